@@ -1,0 +1,142 @@
+//! The gRPC API, and the conversions that keep its generated types at the edge.
+
+use jiff::Timestamp;
+
+use crate::{document, event, failure::Failure, run};
+
+#[allow(clippy::large_enum_variant, reason = "generated")]
+mod generated {
+    tonic::include_proto!("abide.v1");
+}
+pub use generated::*;
+
+/// The largest message in either direction. One tool result can fill half of it.
+pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
+
+/// The other side sent a value that this build does not know.
+#[derive(Debug, thiserror::Error)]
+#[error("the worker sent `{0}`, which this build of abide does not understand; use the same version on both sides")]
+pub struct Unintelligible(String);
+
+fn parse<T: std::str::FromStr>(text: String) -> Result<T, Unintelligible> {
+    text.parse().map_err(|_| Unintelligible(text))
+}
+
+fn time(milliseconds: i64) -> Result<Timestamp, Unintelligible> {
+    Timestamp::from_millisecond(milliseconds).map_err(|_| Unintelligible(milliseconds.to_string()))
+}
+
+impl From<run::Run> for Run {
+    fn from(run: run::Run) -> Self {
+        Self {
+            id: run.id.to_string(),
+            session: run.session.to_string(),
+            org: run.org,
+            agent: run.agent,
+            model: run.model,
+            state: run.state.to_string(),
+            output: run.output,
+            reason: run.reason.map(|reason| Reason { code: reason.code.to_string(), message: reason.message }),
+            input_tokens: run.usage.input_tokens,
+            output_tokens: run.usage.output_tokens,
+            cost_micros: run.usage.cost_micros,
+            approvals: run.waiting.approvals.into_iter().map(Into::into).collect(),
+            stuck: run.stuck,
+            created_at: run.created_at.as_millisecond(),
+            ended_at: run.ended_at.map(|at| at.as_millisecond()),
+        }
+    }
+}
+
+impl TryFrom<Run> for run::Run {
+    type Error = Unintelligible;
+
+    fn try_from(run: Run) -> Result<Self, Unintelligible> {
+        let reason = run.reason.map(|reason| Ok(Failure { code: parse(reason.code)?, message: reason.message }));
+        Ok(Self {
+            id: parse(run.id)?,
+            session: parse(run.session)?,
+            org: run.org,
+            agent: run.agent,
+            model: run.model,
+            state: parse(run.state)?,
+            output: run.output,
+            reason: reason.transpose()?,
+            usage: run::Usage {
+                input_tokens: run.input_tokens,
+                output_tokens: run.output_tokens,
+                cost_micros: run.cost_micros,
+            },
+            waiting: run::Waiting {
+                approvals: run.approvals.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            },
+            stuck: run.stuck,
+            created_at: time(run.created_at)?,
+            ended_at: run.ended_at.map(time).transpose()?,
+        })
+    }
+}
+
+impl From<run::Approval> for Approval {
+    fn from(approval: run::Approval) -> Self {
+        Self {
+            id: approval.id.to_string(),
+            run: approval.run.to_string(),
+            agent: approval.agent,
+            server: approval.server,
+            tool: approval.tool,
+            arguments_json: approval.arguments.to_string(),
+            source: approval.source.to_string(),
+            message: approval.message,
+            asked_at: approval.asked_at.as_millisecond(),
+        }
+    }
+}
+
+impl TryFrom<Approval> for run::Approval {
+    type Error = Unintelligible;
+
+    fn try_from(approval: Approval) -> Result<Self, Unintelligible> {
+        Ok(Self {
+            id: parse(approval.id)?,
+            run: parse(approval.run)?,
+            agent: approval.agent,
+            server: approval.server,
+            tool: approval.tool,
+            arguments: parse(approval.arguments_json)?,
+            source: parse(approval.source)?,
+            message: approval.message,
+            asked_at: time(approval.asked_at)?,
+        })
+    }
+}
+
+impl From<document::Diagnostic> for Diagnostic {
+    fn from(diagnostic: document::Diagnostic) -> Self {
+        let document::Diagnostic { severity, file, line, column, message, rendered } = diagnostic;
+        Self { is_error: severity == document::Severity::Error, file, line, column, message, rendered }
+    }
+}
+
+impl From<Diagnostic> for document::Diagnostic {
+    fn from(diagnostic: Diagnostic) -> Self {
+        let Diagnostic { is_error, file, line, column, message, rendered } = diagnostic;
+        let severity = if is_error { document::Severity::Error } else { document::Severity::Warning };
+        Self { severity, file, line, column, message, rendered }
+    }
+}
+
+impl From<event::Delta> for watch_run_response::Delta {
+    fn from(delta: event::Delta) -> Self {
+        match delta {
+            event::Delta::Text { step, text } => Self { step, text, reset: false },
+            event::Delta::Reset { step } => Self { step, text: String::new(), reset: true },
+        }
+    }
+}
+
+impl From<watch_run_response::Delta> for event::Delta {
+    fn from(delta: watch_run_response::Delta) -> Self {
+        if delta.reset { Self::Reset { step: delta.step } } else { Self::Text { step: delta.step, text: delta.text } }
+    }
+}

@@ -1,0 +1,130 @@
+//! The activities, as workflows see them.
+//!
+//! Everything here is written into Temporal histories. So it holds ids, names, codes and counts, and never content.
+
+use serde::{Deserialize, Serialize};
+use temporalio_common_wasm::ActivityDefinition;
+
+use crate::{
+    failure::Code,
+    id::{ApprovalId, CallId, HostId, RunId, StepId},
+    run::RunState,
+};
+
+/// The queue that all workers share.
+pub const TASK_QUEUE: &str = "abide";
+
+/// The queue that only this host serves.
+pub fn host_queue(host: HostId) -> String {
+    format!("abide-host-{host}")
+}
+
+/// How many replies in a row may hold nothing but unusable calls before the run fails.
+pub const MAX_FAULTY_REPLIES: u32 = 3;
+
+pub trait Activity: ActivityDefinition + Copy {
+    /// Whether it uses what lives on the run's host, such as an MCP session.
+    const NEEDS_HOST: bool;
+}
+
+macro_rules! activities {
+    ($($(#[$doc:meta])* $marker:ident = $name:literal, hosted: $hosted:literal, $input:ty => $output:ty;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub struct $marker;
+
+        impl Activity for $marker {
+            const NEEDS_HOST: bool = $hosted;
+        }
+
+        impl ActivityDefinition for $marker {
+            type Input = $input;
+            type Output = $output;
+
+            fn name(&self) -> &str {
+                $name
+            }
+        }
+    )*};
+}
+
+activities! {
+    /// Checks the variables, connects to the servers, and stores the run's plan.
+    SetUp = "abide.SetUp", hosted: true, RunId => Outcome<Limits>;
+    /// Makes one model call, and stores its reply with the calls that it asks for.
+    CallModel = "abide.CallModel", hosted: false, ModelStep => Outcome<Turn>;
+    /// Takes one call through the gate and the ledger.
+    CallTool = "abide.CallTool", hosted: true, CallId => Outcome<CallProgress>;
+    /// Gives every open call a result, and closes the run's record.
+    Finish = "abide.Finish", hosted: false, (RunId, Ending) => Outcome<RunState>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome<T> {
+    Done(T),
+    /// The run's sessions live on this other host, whose lease holds. Nothing was done.
+    Elsewhere(HostId),
+    /// The run cannot go on. The message is in the store.
+    Failed(Code),
+    /// The store says that the run was told to stop.
+    Stopped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    /// 0 for none.
+    pub max_tool_rounds: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModelStep {
+    pub id: StepId,
+    pub rounds: Rounds,
+}
+
+/// What the model is to be told about `max_tool_rounds` at this step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rounds {
+    Enough,
+    Few {
+        left: u32,
+    },
+    /// It may still answer, but no call of its reply runs.
+    Spent,
+}
+
+/// A model's reply. Without calls, it is the run's answer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Turn {
+    pub calls: Vec<TurnCall>,
+    /// Every call was cut off, malformed or to no known tool.
+    pub faulty: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TurnCall {
+    /// Empty for a name that the model made up, which is content.
+    pub tool: String,
+    pub repeatable: bool,
+    /// None if it is free to go.
+    pub progress: Option<CallProgress>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallProgress {
+    Gated(ApprovalId),
+    /// It has its result.
+    Settled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Completed,
+    Failed(Code),
+    Cancelled,
+    Terminated,
+}

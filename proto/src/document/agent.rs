@@ -1,0 +1,220 @@
+//! `kind: Agent`.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Fault, Reference, check_variable_names, is_default, named, slugify};
+use crate::variables::Declarations;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct AgentSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: String,
+    /// The start of the system prompt.
+    #[serde(skip_serializing_if = "is_default")]
+    pub instructions: String,
+    /// `provider/name`, such as `anthropic/claude-sonnet-4-6`, `ollama/qwen3` or `script/replies.yaml`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub model: Option<String>,
+    /// The MCP servers whose tools the agent may call.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mcp_server_usages: Vec<McpServerUsage>,
+    /// The variables that a run needs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: Declarations,
+    #[serde(skip_serializing_if = "is_default")]
+    pub execution_config: ExecutionConfig,
+    #[serde(skip_serializing_if = "is_default")]
+    pub skill_refs: Vec<Reference>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sub_agents: Vec<SubAgent>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub datastore_usages: Vec<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub builtin_tools: Vec<String>,
+    /// For built-in tools. Those for a server's tools belong to its usage.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tool_approval_overrides: Vec<ToolApprovalOverride>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub workspace: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub harness: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub notify: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub icon_url: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tags: Vec<String>,
+}
+
+/// A plain name stands for a usage of that server with its default tools.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-shorthand" = "mcp_server_ref"))]
+pub struct McpServerUsage {
+    pub mcp_server_ref: Reference,
+    /// If empty, the server's `default_enabled_tools`, else all its tools.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub enabled_tools: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tool_approval_overrides: Vec<ToolApprovalOverride>,
+    /// Leave the server out, with a warning, when a variable that it needs has no value.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub optional: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ToolApprovalOverride {
+    pub tool_name: String,
+    pub requires_approval: bool,
+    /// What the person is asked. Takes `{{tool_name}}` and `{{args.<key>}}`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub when: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ExecutionConfig {
+    /// How many replies of a run may call tools. Default 200; 0 for no limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_tool_rounds: Option<u32>,
+    /// A longer result reaches the model as its head and tail. Default 30000; 0 for no limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_tool_result_chars: Option<u32>,
+    /// Stigmer's name for `spec.model`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub model_name: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub on_unknown_outcome: OnUnknownOutcome,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_cost_usd: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_total_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub structured_output_schema: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub approval_mode: ApprovalMode,
+    #[serde(skip_serializing_if = "is_default")]
+    pub approval_timeout: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnUnknownOutcome {
+    #[default]
+    TellModel,
+    Ask,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ApprovalMode {
+    #[default]
+    Interactive,
+    Unattended,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SubAgent {
+    pub name: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub description: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub instructions: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mcp_access: Vec<McpAccess>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skill_refs: Vec<Reference>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub model_override: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-shorthand" = "mcp_server"))]
+pub struct McpAccess {
+    pub mcp_server: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub enabled_tools: Vec<String>,
+}
+
+impl ExecutionConfig {
+    pub fn tool_rounds(&self) -> u32 {
+        self.max_tool_rounds.unwrap_or(200)
+    }
+
+    pub fn tool_result_chars(&self) -> usize {
+        match self.max_tool_result_chars.unwrap_or(30_000) {
+            0 => usize::MAX,
+            limit => limit as usize,
+        }
+    }
+}
+
+impl McpServerUsage {
+    pub fn slug(&self) -> String {
+        slugify(&self.mcp_server_ref.slug)
+    }
+}
+
+impl AgentSpec {
+    pub fn chosen_model(&self) -> Option<&str> {
+        self.model.as_deref().or(self.execution_config.model_name.as_deref())
+    }
+
+    /// The fields in use that this version reads but cannot act on. A run that has any is refused.
+    pub fn unsupported(&self) -> Vec<&'static str> {
+        let config = &self.execution_config;
+        let usages = || self.mcp_server_usages.iter();
+        let versioned =
+            |usage: &McpServerUsage| !matches!(usage.mcp_server_ref.version.as_deref(), None | Some("" | "latest"));
+        named([
+            ("skill_refs", !self.skill_refs.is_empty()),
+            ("sub_agents", !self.sub_agents.is_empty()),
+            ("datastore_usages", !self.datastore_usages.is_empty()),
+            ("builtin_tools", !self.builtin_tools.is_empty()),
+            ("tool_approval_overrides", !self.tool_approval_overrides.is_empty()),
+            ("workspace", self.workspace.is_some()),
+            ("harness", self.harness.is_some()),
+            ("notify", self.notify.is_some()),
+            ("mcp_server_usages[].mcp_server_ref.version", usages().any(versioned)),
+            (
+                "mcp_server_usages[].tool_approval_overrides[].when",
+                usages().flat_map(|usage| &usage.tool_approval_overrides).any(|rule| rule.when.is_some()),
+            ),
+            ("execution_config.max_cost_usd", config.max_cost_usd.is_some()),
+            ("execution_config.max_total_tokens", config.max_total_tokens.is_some()),
+            ("execution_config.structured_output_schema", config.structured_output_schema.is_some()),
+            ("execution_config.approval_mode: unattended", config.approval_mode == ApprovalMode::Unattended),
+            ("execution_config.approval_timeout", config.approval_timeout.is_some()),
+            ("execution_config.on_unknown_outcome: ask", config.on_unknown_outcome == OnUnknownOutcome::Ask),
+        ])
+    }
+
+    pub(super) fn check(&self) -> Vec<Fault> {
+        let mut faults = check_variable_names("/env", self.env.keys());
+        if self.model.is_some() && self.execution_config.model_name.is_some() {
+            faults.push(Fault::new(
+                "/execution_config/model_name",
+                "`model` names the model already; keep one of the two",
+            ));
+        }
+        for (index, usage) in self.mcp_server_usages.iter().enumerate() {
+            let at = format!("/mcp_server_usages/{index}");
+            if self.mcp_server_usages[..index].iter().any(|earlier| earlier.slug() == usage.slug()) {
+                faults.push(Fault::new(&at, format!("the server `{}` is listed twice; merge the two", usage.slug())));
+            }
+            let rules = &usage.tool_approval_overrides;
+            for (index, rule) in rules.iter().enumerate() {
+                if rules[..index].iter().any(|earlier| earlier.tool_name == rule.tool_name && earlier.when == rule.when)
+                {
+                    let message = format!("`{}` has an override already; keep one of the two", rule.tool_name);
+                    faults.push(Fault::new(format!("{at}/tool_approval_overrides/{index}/tool_name"), message));
+                }
+            }
+        }
+        faults
+    }
+}

@@ -1,0 +1,183 @@
+//! The YAML that users write.
+//!
+//! Reading goes in three passes, each of which reports all that it finds: `tree` turns bytes into nodes with
+//! positions, `conform` holds the nodes against the schema of the types here, and `check` on each type covers what a
+//! schema cannot say.
+
+mod agent;
+mod conform;
+mod diagnostic;
+mod environment;
+mod mcp_server;
+mod read;
+mod schema;
+mod tree;
+
+use std::collections::BTreeMap;
+
+pub use agent::*;
+pub use diagnostic::{Diagnostic, Severity, did_you_mean};
+pub use environment::*;
+pub use mcp_server::*;
+pub use read::{Located, Reading, duplicates, read, read_script};
+pub use schema::schema;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+pub use tree::MAX_FILE_BYTES;
+
+use crate::variables::{Declarations, Values};
+
+pub const API_VERSION: &str = "agentic.stigmer.ai/v1";
+pub const DEFAULT_ORG: &str = "default";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Document {
+    pub metadata: Metadata,
+    #[serde(flatten)]
+    pub spec: Spec,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", content = "spec")]
+pub enum Spec {
+    Agent(Box<AgentSpec>),
+    McpServer(Box<McpServerSpec>),
+    Environment(EnvironmentSpec),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray)]
+pub enum Kind {
+    Agent,
+    McpServer,
+    Environment,
+}
+
+impl std::str::FromStr for Kind {
+    type Err = String;
+
+    /// Takes any spelling that a person might type: `mcp_server`, `mcp-servers`, `server`.
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().replace(['_', '-'], "").trim_end_matches('s') {
+            "agent" => Ok(Self::Agent),
+            "mcpserver" | "server" => Ok(Self::McpServer),
+            "environment" | "env" => Ok(Self::Environment),
+            "workflow" | "skill" | "schedule" | "datastore" | "agentchannel" | "plugin" => {
+                Err(format!("this version does not support the kind `{text}`; it has Agent, McpServer and Environment"))
+            }
+            _ => {
+                let hint = did_you_mean(text, ["Agent", "McpServer", "Environment"]);
+                Err(format!("unknown kind `{text}`{}", hint.unwrap_or("; use Agent, McpServer or Environment".into())))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Metadata {
+    pub name: String,
+    /// What references and commands use. Made from the name if absent.
+    pub slug: String,
+    /// The organisation. If absent, the command's `--org`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub org: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+    /// Kept, with no effect.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub visibility: Option<String>,
+    /// Set by abide. What a file says here is not used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// Set by abide. What a file says here is not used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<Value>,
+}
+
+/// Another resource. A plain name stands for its slug.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-shorthand" = "slug"))]
+pub struct Reference {
+    pub slug: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub org: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+}
+
+impl Reference {
+    /// A reference never reaches into another organisation.
+    pub fn is_within(&self, org: &str) -> bool {
+        self.org.as_deref().is_none_or(|own| own.is_empty() || own == org)
+    }
+}
+
+impl Document {
+    pub fn kind(&self) -> Kind {
+        match self.spec {
+            Spec::Agent(_) => Kind::Agent,
+            Spec::McpServer(_) => Kind::McpServer,
+            Spec::Environment(_) => Kind::Environment,
+        }
+    }
+
+    /// Takes the secret values out, so that the rest can be stored and shown as it is.
+    pub fn take_secrets(&mut self) -> Values {
+        self.secret_slots().into_iter().filter_map(|(key, slot)| Some((key.clone(), slot.take()?))).collect()
+    }
+
+    /// Puts values into the secrets that have none.
+    pub fn fill_secrets(&mut self, secrets: &Values) {
+        for (key, slot) in self.secret_slots().into_iter().filter(|(_, slot)| slot.is_none()) {
+            *slot = secrets.get(key).cloned();
+        }
+    }
+
+    fn secret_slots(&mut self) -> Vec<(&String, &mut Option<String>)> {
+        fn defaults(env: &mut Declarations) -> Vec<(&String, &mut Option<String>)> {
+            env.iter_mut().filter(|(_, spec)| spec.is_secret).map(|(key, spec)| (key, &mut spec.default)).collect()
+        }
+        match &mut self.spec {
+            Spec::Agent(agent) => defaults(&mut agent.env),
+            Spec::McpServer(server) => defaults(&mut server.env),
+            Spec::Environment(environment) => {
+                let secrets = environment.data.iter_mut().filter(|(_, entry)| entry.is_secret);
+                secrets.map(|(key, entry)| (key, &mut entry.value)).collect()
+            }
+        }
+    }
+}
+
+/// Lower case; spaces and dots become hyphens; other characters outside `a-z0-9-` go.
+pub fn slugify(name: &str) -> String {
+    let hyphenated = name.trim().to_lowercase().replace([' ', '.'], "-");
+    hyphenated.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').collect()
+}
+
+/// A fault that a type's `check` found, at a JSON pointer below `spec`.
+struct Fault {
+    at: String,
+    message: String,
+}
+
+impl Fault {
+    fn new(at: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { at: at.into(), message: message.into() }
+    }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// The names whose flag is set.
+fn named<const N: usize>(fields: [(&'static str, bool); N]) -> Vec<&'static str> {
+    fields.into_iter().filter_map(|(name, used)| used.then_some(name)).collect()
+}

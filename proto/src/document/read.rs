@@ -1,0 +1,195 @@
+//! Reads files into documents, with all their diagnostics.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{
+    API_VERSION, AgentSpec, Document, EnvironmentSpec, Fault, Kind, McpServerSpec, Spec,
+    conform::Conformer,
+    diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span, nearest},
+    schema::{self, Envelope},
+    slugify,
+    tree::{self, Node, Shape},
+};
+use crate::script::Script;
+
+const MAX_DIAGNOSTICS: usize = 50;
+const MAX_SLUG_LENGTH: usize = 63;
+
+/// The documents of a file that are sound, and what is wrong with the others.
+#[derive(Debug, Default)]
+pub struct Reading {
+    pub documents: Vec<Located>,
+    pub errors: Vec<Diagnostic>,
+}
+
+/// A document that still knows its file.
+#[derive(Debug)]
+pub struct Located {
+    pub document: Document,
+    file: Arc<SourceFile>,
+    places: BTreeMap<String, Span>,
+}
+
+impl Located {
+    /// A diagnostic about the value at a JSON pointer, or else about the nearest thing around it.
+    pub fn diagnose(&self, severity: Severity, pointer: &str, message: String) -> Diagnostic {
+        self.file.diagnose(severity, (place_of(&self.places, pointer), message))
+    }
+
+    /// A warning for each field that a run would be refused over.
+    pub fn unsupported(&self) -> Vec<Diagnostic> {
+        let fields = match &self.document.spec {
+            Spec::Agent(agent) => agent.unsupported(),
+            Spec::McpServer(server) => server.unsupported(),
+            Spec::Environment(_) => Vec::new(),
+        };
+        let warn = |field: &str| {
+            let path = field.split([':', '[']).next().unwrap_or(field).replace('.', "/");
+            let message = format!("this version does not support `{field}`, and refuses runs that use it");
+            self.diagnose(Severity::Warning, &format!("/spec/{path}"), message)
+        };
+        fields.iter().map(|field| warn(field)).collect()
+    }
+}
+
+/// An error for each document that names the same resource as an earlier one.
+pub fn duplicates(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
+    let mut seen = BTreeMap::new();
+    let repeated = documents.iter().filter_map(|located| {
+        let (kind, metadata) = (located.document.kind(), &located.document.metadata);
+        let first =
+            seen.insert((metadata.org.as_deref().unwrap_or(default_org), kind, &metadata.slug), &located.file.name)?;
+        let message = format!("the {kind} `{}` is defined in {first} already; rename or remove one", metadata.slug);
+        Some(located.diagnose(Severity::Error, "/metadata/name", message))
+    });
+    repeated.collect()
+}
+
+pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
+    let (file, roots, mut findings) = open(file_name, bytes);
+    let file = Arc::new(file);
+    let mut documents = Vec::new();
+    for root in &roots {
+        let mut conformer = Conformer::default();
+        if let Some(document) = document(root, &mut conformer).filter(|_| conformer.findings.is_empty()) {
+            documents.push(Located { document, file: file.clone(), places: conformer.places });
+        }
+        findings.extend(conformer.findings);
+    }
+    Reading { documents, errors: diagnose(&file, findings) }
+}
+
+pub fn read_script(file_name: &str, bytes: &[u8]) -> Result<Script, Vec<Diagnostic>> {
+    let (file, roots, mut findings) = open(file_name, bytes);
+    let mut conformer = Conformer::default();
+    let script = roots.first().and_then(|root| conformer.conform(root, &schema::of::<Script>(), "")).map(typed);
+    findings.extend(conformer.findings);
+    findings.extend(roots.get(1).map(|second| (second.span.clone(), "a script is one document".to_owned())));
+    script.filter(|_| findings.is_empty()).ok_or_else(|| diagnose(&file, findings))
+}
+
+fn open(file_name: &str, bytes: &[u8]) -> (SourceFile, Vec<std::rc::Rc<Node>>, Vec<Finding>) {
+    let mut findings = Vec::new();
+    let (roots, text) = match tree::decode(bytes) {
+        Ok(text) => (tree::parse(&text, &mut findings), text),
+        Err((text, finding)) => {
+            findings.push(finding);
+            (Vec::new(), text)
+        }
+    };
+    if roots.is_empty() && findings.is_empty() {
+        findings.push((0..0, "the file holds no document".into()));
+    }
+    (SourceFile { name: file_name.to_owned(), text }, roots, findings)
+}
+
+fn diagnose(file: &SourceFile, mut findings: Vec<Finding>) -> Vec<Diagnostic> {
+    findings.sort_by_key(|(span, _)| span.start);
+    if findings.len() > MAX_DIAGNOSTICS {
+        let more = findings.len() - MAX_DIAGNOSTICS;
+        findings.truncate(MAX_DIAGNOSTICS + 1);
+        findings[MAX_DIAGNOSTICS].1 = format!("{more} more errors, from here on, are not shown");
+    }
+    findings.into_iter().map(|finding| file.diagnose(Severity::Error, finding)).collect()
+}
+
+fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
+    let kind = kind_of(root).map_err(|finding| conformer.findings.push(finding)).ok()?;
+    let envelope: Envelope<Value> = typed(conformer.conform(root, &schema::of_kind(kind), "")?);
+    let Envelope { api_version, mut metadata, spec } = envelope;
+
+    let (spec_faults, spec) = match kind {
+        Kind::Agent => checked(spec, AgentSpec::check, |spec| Spec::Agent(Box::new(spec))),
+        Kind::McpServer => checked(spec, McpServerSpec::check, |spec| Spec::McpServer(Box::new(spec))),
+        Kind::Environment => checked(spec, EnvironmentSpec::check, Spec::Environment),
+    };
+    let mut faults: Vec<_> =
+        spec_faults.into_iter().map(|fault| Fault::new(format!("/spec{}", fault.at), fault.message)).collect();
+
+    if api_version.is_some_and(|version| version != API_VERSION) {
+        faults.push(Fault::new("/api_version", format!("unknown apiVersion; use `{API_VERSION}`, or leave it out")));
+    }
+    let (at, slug) = match metadata.slug.as_str() {
+        "" => ("/metadata/name", slugify(&metadata.name)),
+        given => ("/metadata/slug", given.to_owned()),
+    };
+    if metadata.name.is_empty() && slug.is_empty() {
+        faults.push(Fault::new(at, "`metadata` needs `name`"));
+    } else if slug.is_empty() || slug != slugify(&slug) || slug.starts_with('-') || slug.len() > MAX_SLUG_LENGTH {
+        let rule = format!("1 to {MAX_SLUG_LENGTH} of a-z, 0-9 and `-`, with no `-` first");
+        faults.push(Fault::new(at, format!("this gives no usable slug; set `metadata.slug` to {rule}")));
+    }
+    if metadata.name.is_empty() {
+        metadata.name = slug.clone();
+    }
+    (metadata.slug, metadata.id, metadata.version) = (slug, None, None);
+    metadata.org.take_if(|org| org.is_empty());
+
+    faults.retain(|fault| {
+        !conformer.dropped.iter().any(|dropped| dropped.starts_with(&fault.at) || fault.at.starts_with(dropped))
+    });
+    conformer.findings.extend(faults.into_iter().map(|fault| (place_of(&conformer.places, &fault.at), fault.message)));
+    Some(Document { metadata, spec })
+}
+
+fn kind_of(root: &Node) -> Result<Kind, Finding> {
+    let lacking = "a document needs `kind: Agent`, `kind: McpServer` or `kind: Environment`";
+    match (root.entry("kind"), &root.shape) {
+        (Some(entry), _) => match &entry.value.shape {
+            Shape::Scalar { text, .. } if !entry.value.is_null() => {
+                text.parse().map_err(|why| (entry.value.span.clone(), why))
+            }
+            _ => Err((entry.key_span.clone(), lacking.into())),
+        },
+        (None, Shape::Map(entries))
+            if let Some(slip) = entries.iter().find(|e| nearest(&e.key, ["kind"]).is_some()) =>
+        {
+            Err((slip.key_span.clone(), format!("unknown field `{}`; did you mean `kind`?", slip.key)))
+        }
+        (None, Shape::List(_)) => {
+            Err((root.span.clone(), "this is a list; put `---` between documents instead".into()))
+        }
+        (None, _) => Err((root.span.clone(), lacking.into())),
+    }
+}
+
+fn checked<T: DeserializeOwned>(spec: Value, check: fn(&T) -> Vec<Fault>, wrap: fn(T) -> Spec) -> (Vec<Fault>, Spec) {
+    let spec = typed(spec);
+    (check(&spec), wrap(spec))
+}
+
+fn typed<T: DeserializeOwned>(conformed: Value) -> T {
+    serde_json::from_value(conformed).expect("a value that conforms to a type's schema deserialises")
+}
+
+fn place_of(places: &BTreeMap<String, Span>, mut pointer: &str) -> Span {
+    while !places.contains_key(pointer)
+        && let Some((parent, _)) = pointer.rsplit_once('/')
+    {
+        pointer = parent;
+    }
+    places.get(pointer).cloned().unwrap_or_default()
+}

@@ -1,0 +1,200 @@
+//! From bytes to nodes with positions: encodings, anchors, merge keys and the size limits.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
+
+use granit_parser::{Event, Marker, Parser, ScalarStyle};
+
+use super::diagnostic::{Finding, Span};
+
+pub const MAX_FILE_BYTES: usize = 4 << 20;
+const MAX_DEPTH: usize = 64;
+/// What a file may weigh once its aliases are expanded. A file without any cannot reach it.
+const MAX_WEIGHT: usize = 16 << 20;
+
+#[derive(Debug)]
+pub(super) struct Node {
+    pub span: Span,
+    pub shape: Shape,
+    weight: usize,
+    depth: usize,
+}
+
+#[derive(Debug)]
+pub(super) enum Shape {
+    /// Only an unquoted scalar can mean anything but text.
+    Scalar {
+        text: String,
+        quoted: bool,
+    },
+    List(Vec<Rc<Node>>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub key: String,
+    pub key_span: Span,
+    pub value: Rc<Node>,
+}
+
+impl Node {
+    pub fn is_null(&self) -> bool {
+        matches!(&self.shape, Shape::Scalar { text, quoted: false } if matches!(text.as_str(), "" | "~" | "null" | "Null" | "NULL"))
+    }
+
+    pub fn entry(&self, key: &str) -> Option<&Entry> {
+        let Shape::Map(entries) = &self.shape else { return None };
+        entries.iter().find(|entry| entry.key.eq_ignore_ascii_case(key))
+    }
+}
+
+/// UTF-8 or UTF-16, with or without a byte order mark, with any line ending. An error comes with the text so far.
+pub(super) fn decode(bytes: &[u8]) -> Result<String, (String, Finding)> {
+    if bytes.len() > MAX_FILE_BYTES {
+        return Err((String::new(), (0..0, "the file is over the limit of 4 MiB; split it".into())));
+    }
+    let unmarked = match bytes {
+        [0, 1..=255, ..] => encoding_rs::UTF_16BE,
+        [1..=255, 0, ..] => encoding_rs::UTF_16LE,
+        _ => encoding_rs::UTF_8,
+    };
+    let (text, _, malformed) = unmarked.decode(bytes);
+    // Files that were joined with `cat` keep their marks.
+    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
+    match text.find(char::REPLACEMENT_CHARACTER).filter(|_| malformed) {
+        Some(at) => Err((text, (at..at + 3, "this is not UTF-8 or UTF-16; save the file as UTF-8".into()))),
+        None => Ok(text),
+    }
+}
+
+/// The documents that are not empty. Syntax that cannot be read ends the list, with a finding.
+pub(super) fn parse(text: &str, findings: &mut Vec<Finding>) -> Vec<Rc<Node>> {
+    let mut builder =
+        Builder { findings, open: Vec::new(), anchors: BTreeMap::new(), weight: 0, documents: Vec::new() };
+    let offset = |marker: &Marker| marker.byte_offset().unwrap_or(0);
+    for next in Parser::new_from_str(text) {
+        let taken = match next {
+            Ok((event, span)) => builder.take(event, offset(&span.start)..offset(&span.end)),
+            Err(error) => {
+                Err((offset(error.marker())..offset(error.marker()), format!("invalid YAML: {}", error.info())))
+            }
+        };
+        if let Err(finding) = taken {
+            builder.findings.push(finding);
+            break;
+        }
+    }
+    builder.documents
+}
+
+struct Builder<'a> {
+    findings: &'a mut Vec<Finding>,
+    open: Vec<Open>,
+    anchors: BTreeMap<usize, Rc<Node>>,
+    weight: usize,
+    documents: Vec<Rc<Node>>,
+}
+
+/// A list or a map whose end has not come.
+struct Open {
+    span: Span,
+    anchor: usize,
+    children: Vec<Rc<Node>>,
+}
+
+impl Builder<'_> {
+    fn take(&mut self, event: Event<'_>, span: Span) -> Result<(), Finding> {
+        if let Some(tag) = event.tag().filter(|tag| !tag.is_yaml_core_schema()) {
+            self.findings.push((span.clone(), format!("the tag `{}` means nothing here; remove it", tag.original())));
+        }
+        match event {
+            Event::Scalar { value, style, anchor_id, tag, .. } => {
+                let quoted = !matches!(style, ScalarStyle::Plain { .. })
+                    || tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
+                let weight = value.len() + 1;
+                self.weigh(weight, 0, &span)?;
+                let shape = Shape::Scalar { text: value.into_owned(), quoted };
+                self.place(Rc::new(Node { span, shape, weight, depth: 0 }), anchor_id);
+            }
+            Event::Alias { anchor_id, .. } => {
+                let node = self.anchors.get(&anchor_id).cloned();
+                let node =
+                    node.ok_or_else(|| (span.clone(), "an alias cannot be part of its own anchor".to_owned()))?;
+                self.weigh(node.weight * 2, node.depth, &span)?;
+                self.place(node, 0);
+            }
+            Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
+                self.weigh(1, 1, &span)?;
+                self.open.push(Open { span, anchor: anchor_id, children: Vec::new() });
+            }
+            Event::SequenceEnd { .. } => self.close(|_, children| Shape::List(children)),
+            Event::MappingEnd { .. } => self.close(|builder, children| Shape::Map(builder.entries(&children))),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn weigh(&mut self, weight: usize, depth: usize, span: &Span) -> Result<(), Finding> {
+        self.weight += weight;
+        if self.open.len() + depth > MAX_DEPTH {
+            return Err((span.clone(), format!("this is nested deeper than the limit of {MAX_DEPTH} levels")));
+        }
+        if self.weight > MAX_WEIGHT {
+            return Err((span.clone(), "aliases expand this file past the limit of 8 MiB".into()));
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, shape: impl FnOnce(&mut Self, Vec<Rc<Node>>) -> Shape) {
+        let Open { span, anchor, children } = self.open.pop().expect("the parser ends only what it started");
+        let weight = children.iter().map(|child| child.weight).sum::<usize>() + 1;
+        let depth = children.iter().map(|child| child.depth).max().unwrap_or(0) + 1;
+        let shape = shape(self, children);
+        self.place(Rc::new(Node { span, shape, weight, depth }), anchor);
+    }
+
+    fn place(&mut self, node: Rc<Node>, anchor: usize) {
+        if anchor != 0 {
+            self.anchors.insert(anchor, node.clone());
+        }
+        match self.open.last_mut() {
+            Some(parent) => parent.children.push(node),
+            None if node.is_null() => {}
+            None => self.documents.push(node),
+        }
+    }
+
+    fn entries(&mut self, keys_and_values: &[Rc<Node>]) -> Vec<Entry> {
+        let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for [key, value] in keys_and_values.as_chunks().0 {
+            match &key.shape {
+                Shape::Scalar { text, quoted: false } if text == "<<" => self.merge(value, &mut merged),
+                Shape::Scalar { text, .. } if seen.insert(text.clone()) => {
+                    entries.push(Entry { key: text.clone(), key_span: key.span.clone(), value: value.clone() });
+                }
+                Shape::Scalar { text, .. } => {
+                    self.findings.push((
+                        key.span.clone(),
+                        format!("`{text}` appears twice; keep one, or put `---` between two documents"),
+                    ));
+                }
+                _ => self
+                    .findings
+                    .push((key.span.clone(), "a key must be text; put quotes around text that starts with `{`".into())),
+            }
+        }
+        entries.extend(merged.into_iter().filter(|entry: &Entry| seen.insert(entry.key.clone())));
+        entries
+    }
+
+    fn merge(&mut self, source: &Node, into: &mut Vec<Entry>) {
+        match &source.shape {
+            Shape::Map(entries) => into.extend(entries.iter().cloned()),
+            Shape::List(sources) => sources.iter().for_each(|source| self.merge(source, into)),
+            Shape::Scalar { .. } => self.findings.push((source.span.clone(), "`<<` merges only maps".into())),
+        }
+    }
+}

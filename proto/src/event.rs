@@ -1,0 +1,144 @@
+//! A run's event log, which is what every front end reads.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    failure::Failure,
+    id::{ApprovalId, OperationId},
+    run::{CallOutcome, Decision, RunState, Source, Usage},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// From 1, without gaps.
+    pub seq: u64,
+    pub at: Timestamp,
+    #[serde(flatten)]
+    pub kind: EventKind,
+    /// Of a message or a result.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
+    /// Of a call or an approval.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub arguments: Option<Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum EventKind {
+    UserMessage,
+    /// A part of setup has finished.
+    Phase {
+        phase: String,
+        duration_ms: u64,
+    },
+    Started {
+        model: String,
+        tools: u32,
+    },
+    Warning {
+        message: String,
+    },
+    /// A model call failed, and will be made again.
+    Retry {
+        step: u32,
+        attempt: u32,
+        wait_ms: u64,
+        message: String,
+    },
+    /// What abide itself told the model.
+    Notice,
+    AssistantMessage {
+        step: u32,
+        calls: u32,
+        usage: Usage,
+    },
+    /// `source` is absent for a call that was refused before the gate.
+    Call {
+        call: CallName,
+        source: Option<Source>,
+    },
+    ApprovalRequested {
+        call: CallName,
+        approval: ApprovalId,
+        source: Source,
+        message: String,
+    },
+    ApprovalDecided {
+        call: CallName,
+        approval: ApprovalId,
+        decision: Decision,
+        by: String,
+        comment: Option<String>,
+    },
+    /// The ledger holds a write, which is about to be sent.
+    Captured {
+        call: CallName,
+        operation: OperationId,
+    },
+    Result {
+        call: CallName,
+        outcome: CallOutcome,
+    },
+    CancelRequested {
+        by: String,
+    },
+    Ended {
+        state: RunState,
+        reason: Option<Failure>,
+    },
+}
+
+/// Which call an event speaks of.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallName {
+    pub step: u32,
+    pub index: u32,
+    /// Empty if the model named a tool that does not exist.
+    pub server: String,
+    pub tool: String,
+}
+
+/// A selection from the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum View {
+    /// The user's messages and the model's finished ones.
+    Conversation,
+    /// The final answer, and how the run ended.
+    Results,
+    /// Calls, approvals and what the calls returned.
+    Tools,
+    Debug,
+}
+
+impl View {
+    pub fn shows(self, event: &Event) -> bool {
+        use EventKind::*;
+        match (self, &event.kind) {
+            (Self::Debug, _) | (Self::Conversation, UserMessage) => true,
+            (Self::Conversation, AssistantMessage { .. }) => event.text.as_ref().is_some_and(|text| !text.is_empty()),
+            (Self::Results, AssistantMessage { calls: 0, .. } | Ended { .. }) => true,
+            (
+                Self::Tools,
+                Call { .. } | ApprovalRequested { .. } | ApprovalDecided { .. } | Captured { .. } | Result { .. },
+            ) => true,
+            _ => false,
+        }
+    }
+}
+
+/// A model's text on its way. It is never stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Delta {
+    Text {
+        step: u32,
+        text: String,
+    },
+    /// The stream broke, and the text so far of this step is void.
+    Reset {
+        step: u32,
+    },
+}

@@ -1,0 +1,76 @@
+//! Why a run did not complete.
+
+use serde::{Deserialize, Serialize};
+
+/// A code for programs, and a message for people. Only the code may enter a Temporal history.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub code: Code,
+    pub message: String,
+}
+
+/// Stable codes. `docs/errors.md` explains each.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString, strum::EnumIter,
+)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Code {
+    ReferenceNotFound,
+    MissingVariable,
+    McpConnectFailed,
+    LlmMissingApiKey,
+    LlmAuthenticationError,
+    LlmPermissionDenied,
+    LlmModelNotFound,
+    LlmBadRequest,
+    LlmQuotaExhausted,
+    LlmUnavailable,
+    LlmRefused,
+    LlmInvalidToolCalls,
+    ScriptError,
+    MaxToolRounds,
+    Cancelled,
+    Terminated,
+    WorkflowLost,
+    Internal,
+}
+
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Failure {
+        Failure { code: self, message: message.into() }
+    }
+}
+
+/// An error and its causes on one line, leaving out causes that their wrapper already quotes.
+pub fn chain(error: &dyn std::error::Error) -> String {
+    let mut line = error.to_string();
+    let mut next = error.source();
+    while let Some(cause) = next {
+        let text = cause.to_string();
+        if !line.contains(&text) {
+            line = format!("{line}: {text}");
+        }
+        next = cause.source();
+    }
+    line
+}
+
+/// The innermost cause, for errors whose wrappers add only noise.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    #[test]
+    fn the_manual_explains_every_code() {
+        let page = include_str!("../../docs/errors.md");
+        for code in super::Code::iter() {
+            assert!(page.contains(&format!("| `{code}` |")), "docs/errors.md lacks {code}");
+        }
+    }
+}

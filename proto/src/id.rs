@@ -1,0 +1,137 @@
+//! Ids and digests.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+use uuid::Uuid;
+
+macro_rules! uuid_ids {
+    ($($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(Uuid);
+
+        impl From<Uuid> for $name {
+            fn from(uuid: Uuid) -> Self {
+                Self(uuid)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = uuid::Error;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                text.parse().map(Self)
+            }
+        }
+    )*};
+}
+
+uuid_ids! {
+    /// A run, and the id of its Temporal workflow.
+    RunId,
+    /// A conversation.
+    SessionId,
+    /// One question to a person about one call.
+    ApprovalId,
+    /// One life of one worker process.
+    HostId,
+    /// A write in the ledger.
+    OperationId,
+}
+
+/// One model call of a run. Ordinals start at 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepId {
+    pub run: RunId,
+    pub ordinal: u32,
+}
+
+/// One tool call in a model's reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallId {
+    pub run: RunId,
+    pub step: u32,
+    pub index: u32,
+}
+
+impl StepId {
+    pub fn call(self, index: u32) -> CallId {
+        CallId { run: self.run, step: self.ordinal, index }
+    }
+}
+
+impl CallId {
+    /// Derived from the call's place alone, so that every retry, continuation and reset finds the same ledger row.
+    pub fn operation(self) -> OperationId {
+        OperationId(Uuid::new_v5(&self.run.0, format!("{}/{}", self.step, self.index).as_bytes()))
+    }
+}
+
+/// SHA-256, in lowercase hex.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Digest(String);
+
+impl Digest {
+    pub fn of_bytes(bytes: &[u8]) -> Self {
+        Self::from_hash(&Sha256::digest(bytes))
+    }
+
+    /// The digest of the value's canonical form (RFC 8785).
+    pub fn of_json(value: &serde_json::Value) -> Self {
+        Self::of_bytes(&serde_json_canonicalizer::to_vec(value).expect("a JSON value has a canonical form"))
+    }
+
+    pub fn from_hash(hash: &[u8]) -> Self {
+        Self(hex::encode(hash))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl FromStr for Digest {
+    type Err = hex::FromHexError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut hash = [0; 32];
+        hex::decode_to_slice(text, &mut hash)?;
+        Ok(Self::from_hash(&hash))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_digests_follow_rfc_8785() {
+        let digest = |json| Digest::of_json(&serde_json::from_str(json).unwrap()).to_string();
+        assert_eq!(digest("{}"), "44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a");
+        assert_eq!(
+            digest(r#"{"to":"acct-7","amount":12.50,"tags":["b","a"],"meta":{"z":null,"n":1.0}}"#),
+            "cb722173c9a0dee99a1aa58586cd39b4635af4fe88fe76e9dc9cd085d33e72f2"
+        );
+    }
+
+    /// A build that derived other ids would not find the ledger rows of runs in flight, and would send them again.
+    #[test]
+    fn operation_ids_never_change() {
+        let run = "6ba7b810-9dad-11d1-80b4-00c04fd430c8".parse().unwrap();
+        assert_eq!(CallId { run, step: 12, index: 3 }.operation().to_string(), "40ad5a41-0e7e-598d-b784-81a5eb856568");
+    }
+}

@@ -1,0 +1,15 @@
+//! What crosses a boundary in abide: documents, ids, events, the API and the activity contracts. No I/O.
+
+pub mod api;
+pub mod contract;
+pub mod document;
+pub mod event;
+pub mod failure;
+pub mod id;
+pub mod mask;
+pub mod message;
+pub mod plan;
+pub mod run;
+pub mod script;
+pub mod tool;
+pub mod variables;

@@ -1,0 +1,71 @@
+//! The transcript, in a form that belongs to no provider.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub role: Role,
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    User,
+    /// `model` says whose opaque fields the parts carry.
+    Assistant {
+        model: String,
+    },
+    Tool {
+        call_id: String,
+        is_error: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Text(String),
+    Image {
+        media_type: String,
+        base64: String,
+    },
+    Call(ToolCall),
+    /// A provider's own block, such as signed thinking. It goes back to that provider untouched.
+    Opaque(Value),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ToolCall {
+    /// The provider's id for the call.
+    pub id: String,
+    pub name: String,
+    /// As the model wrote them, so not always JSON.
+    pub arguments: String,
+    /// The provider's own fields, such as a signature.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub opaque: Map<String, Value>,
+}
+
+impl ToolCall {
+    /// No text at all is how providers write a call without arguments.
+    pub fn parsed_arguments(&self) -> Result<Map<String, Value>, serde_json::Error> {
+        if self.arguments.trim().is_empty() { Ok(Map::new()) } else { serde_json::from_str(&self.arguments) }
+    }
+}
+
+pub fn text_of(parts: &[Part]) -> String {
+    let texts = parts.iter().filter_map(|part| match part {
+        Part::Text(text) => Some(text.as_str()),
+        _ => None,
+    });
+    texts.collect::<Vec<_>>().join("\n")
+}
+
+pub fn calls_of(parts: &[Part]) -> impl Iterator<Item = &ToolCall> {
+    parts.iter().filter_map(|part| match part {
+        Part::Call(call) => Some(call),
+        _ => None,
+    })
+}

@@ -1,0 +1,124 @@
+//! A run as front ends see it. These types are also the shape of `--json`.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use strum::{Display, EnumString};
+
+use crate::{
+    failure::Failure,
+    id::{ApprovalId, RunId, SessionId},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Run {
+    pub id: RunId,
+    pub session: SessionId,
+    pub org: String,
+    pub agent: String,
+    /// `provider/name`, once setup has chosen it.
+    pub model: Option<String>,
+    pub state: RunState,
+    pub output: Option<String>,
+    pub reason: Option<Failure>,
+    pub usage: Usage,
+    pub waiting: Waiting,
+    /// Set while Temporal cannot get a task of this run's workflow to succeed.
+    pub stuck: Option<String>,
+    pub created_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, strum::VariantNames)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum RunState {
+    Pending,
+    Running,
+    Waiting,
+    Completed,
+    Failed,
+    Cancelled,
+    Terminated,
+}
+
+impl RunState {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running | Self::Waiting)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Cached tokens included.
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    /// Millionths of a US dollar; none where the model's price is not known.
+    pub cost_micros: Option<u64>,
+}
+
+/// What a person has to settle before the run can go on.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Waiting {
+    pub approvals: Vec<Approval>,
+}
+
+impl Serialize for Waiting {
+    /// Scripts may rely on all four lists being there.
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serde_json::json!({"approvals": self.approvals, "reviews": [], "questions": [], "operations": []})
+            .serialize(serializer)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Approval {
+    pub id: ApprovalId,
+    pub run: RunId,
+    pub agent: String,
+    pub server: String,
+    pub tool: String,
+    pub arguments: Value,
+    pub source: Source,
+    pub message: String,
+    pub asked_at: Timestamp,
+}
+
+/// The layer of the approval policy that had the last word on a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Source {
+    Unclassified,
+    Pinned,
+    Override,
+    ApproveAll,
+    UnknownOutcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Decision {
+    Approved,
+    Rejected,
+    Skipped,
+    /// Nobody decided: the run ended, or what the approval was bound to changed.
+    Withdrawn,
+}
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum CallOutcome {
+    Ok,
+    /// The tool answered with an error, or a repeatable call got no answer.
+    Error,
+    /// It never reached the tool.
+    NotRun,
+    Rejected,
+    Skipped,
+    /// A write was sent, and no answer came.
+    Unknown,
+}

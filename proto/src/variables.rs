@@ -1,0 +1,163 @@
+//! A run's variables: where they come from, and `${NAME}` in a server's settings.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    document::{EnvironmentSpec, VariableSpec},
+    mask::Mask,
+};
+
+pub type Values = BTreeMap<String, String>;
+pub type Declarations = BTreeMap<String, VariableSpec>;
+
+pub const PROVIDER_KEYS: [&str; 2] = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
+pub const PROVIDER_ADDRESSES: [&str; 3] = ["ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_HOST"];
+
+/// Local model servers take any key, and people give them words such as `none` or `ollama`.
+const SHORTEST_PROVIDER_KEY: usize = 8;
+
+pub fn provider_variables() -> impl Iterator<Item = &'static str> {
+    PROVIDER_KEYS.into_iter().chain(PROVIDER_ADDRESSES)
+}
+
+/// The values of one run. The store keeps them encrypted until it ends. There is no `Debug`, so no log can hold them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Variables {
+    pub agent: Values,
+    /// By slug. Each server has only the keys that it declares.
+    pub servers: BTreeMap<String, Values>,
+    pub provider: Values,
+    secrets: Vec<(String, String)>,
+}
+
+impl Variables {
+    /// Lowest first: a server's default, the agent's, the environments in their order, the caller's.
+    pub fn resolve<'a>(
+        agent: &Declarations,
+        servers: impl IntoIterator<Item = (&'a str, &'a Declarations)>,
+        environments: &[EnvironmentSpec],
+        caller: &Values,
+    ) -> Self {
+        let mut secrets = Vec::new();
+        let mut look_up = |key: &str, own: Option<&VariableSpec>| {
+            let declarations = [agent.get(key), own];
+            let declarations = || declarations.iter().flatten();
+            let stored = environments.iter().rev().find_map(|environment| environment.data.get(key));
+            let value = caller
+                .get(key)
+                .or(stored.and_then(|entry| entry.value.as_ref()))
+                .or_else(|| declarations().find_map(|declared| declared.default.as_ref()))?;
+            if declarations().any(|declared| declared.is_secret) || stored.is_some_and(|entry| entry.is_secret) {
+                secrets.push((key.to_owned(), value.clone()));
+            }
+            Some((key.to_owned(), value.clone()))
+        };
+        let mut scope = |declared: &Declarations| -> Values {
+            declared.iter().filter_map(|(key, spec)| look_up(key, Some(spec))).collect()
+        };
+        Self {
+            agent: scope(agent),
+            servers: servers.into_iter().map(|(slug, declared)| (slug.to_owned(), scope(declared))).collect(),
+            provider: provider_variables().filter_map(|key| look_up(key, None)).collect(),
+            secrets,
+        }
+    }
+
+    pub fn secrets(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.secrets.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// Masks the run's secrets, and the provider keys of both the caller and the worker.
+    pub fn mask(&self, worker: &Values) -> Mask {
+        let keys = self.provider.iter().chain(worker).map(|(name, value)| (name.as_str(), value.as_str()));
+        let keys = keys.filter(|(name, value)| PROVIDER_KEYS.contains(name) && value.len() >= SHORTEST_PROVIDER_KEY);
+        Mask::new(self.secrets().chain(keys))
+    }
+}
+
+/// The required keys that have no value.
+pub fn missing<'a>(declared: &'a Declarations, values: &Values) -> Vec<&'a str> {
+    let lacking = declared.iter().filter(|(key, spec)| !spec.optional && !values.contains_key(*key));
+    lacking.map(|(key, _)| key.as_str()).collect()
+}
+
+pub fn is_name(text: &str) -> bool {
+    text.starts_with(|c: char| !c.is_ascii_digit()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+/// Fills in `${NAME}` and `${NAME:-default}`. Values are not searched for further placeholders.
+pub fn expand(template: &str, values: &Values) -> String {
+    replace_placeholders(template, |name, default| {
+        values.get(name).map(String::as_str).filter(|value| !value.is_empty()).or(default).unwrap_or("").to_owned()
+    })
+}
+
+/// The names that the template uses with no default.
+pub fn needed_by(template: &str) -> Vec<String> {
+    let mut names = Vec::new();
+    replace_placeholders(template, |name, default| {
+        names.extend(default.is_none().then(|| name.to_owned()));
+        String::new()
+    });
+    names
+}
+
+fn replace_placeholders(template: &str, mut fill: impl FnMut(&str, Option<&str>) -> String) -> String {
+    let mut filled = String::new();
+    let mut rest = template;
+    while let Some((before, after)) = rest.split_once("${")
+        && let Some((inside, tail)) = after.split_once('}')
+    {
+        let (name, default) = inside.split_once(":-").map_or((inside, None), |(name, default)| (name, Some(default)));
+        filled += before;
+        if is_name(name) {
+            filled += &fill(name, default);
+        } else {
+            filled += &format!("${{{inside}}}");
+        }
+        rest = tail;
+    }
+    filled + rest
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn placeholders() {
+        let values = Values::from([("A".into(), "${B}".into()), ("B".into(), "b".into()), ("E".into(), "".into())]);
+        assert_eq!(
+            expand("${A} ${B:-x} ${C:-y} ${E:-z} [${C}] ${not a name} $B ${", &values),
+            "${B} b y z [] ${not a name} $B ${"
+        );
+        assert_eq!(needed_by("${A}/${B:-x}/${1}"), ["A"]);
+    }
+
+    #[test]
+    fn later_sources_win_and_only_declared_keys_are_kept() {
+        let agent = from_value(json!({"B": {"default": "agent"}})).unwrap();
+        let default = json!({"default": "server"});
+        let server = from_value(json!({"A": default, "B": default, "C": default, "D": default, "E": {}})).unwrap();
+        let environments: Vec<_> = from_value(json!([
+            {"data": {"C": {"value": "first"}, "D": {"value": "first"}, "X": {"value": "stray"}}},
+            {"data": {"C": {"value": "second", "is_secret": true}}},
+        ]))
+        .unwrap();
+        let caller = from_value(json!({"D": "caller", "Y": "stray"})).unwrap();
+
+        let variables = Variables::resolve(&agent, [("shop", &server)], &environments, &caller);
+
+        assert_eq!(
+            json!(variables.servers["shop"]),
+            json!({"A": "server", "B": "agent", "C": "second", "D": "caller"})
+        );
+        assert_eq!(missing(&server, &variables.servers["shop"]), ["E"]);
+        assert_eq!(variables.mask(&Values::new()).text("second caller"), "[secret C] caller");
+        assert!(!json!(variables).to_string().contains("stray"));
+    }
+}
