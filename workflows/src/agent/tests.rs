@@ -1,0 +1,159 @@
+use abide_proto::{
+    contract::{CallProgress, Ending, Limits, ModelStep, Rounds, Turn, TurnCall},
+    failure::Code,
+    id::{ApprovalId, CallId, RunId, StepId},
+    run::RunState,
+};
+
+use super::{Command, Event, Machine};
+
+fn run() -> RunId {
+    "00000000-0000-4000-8000-000000000000".parse().unwrap()
+}
+
+fn approval(n: u8) -> ApprovalId {
+    format!("00000000-0000-4000-8000-{n:012}").parse().unwrap()
+}
+
+fn model(ordinal: u32, rounds: Rounds) -> Command {
+    Command::CallModel(ModelStep { id: StepId { run: run(), ordinal }, rounds })
+}
+
+fn tool(step: u32, index: u32) -> Command {
+    Command::CallTool { id: CallId { run: run(), step, index }, tool: "t".into() }
+}
+
+fn read() -> TurnCall {
+    TurnCall { tool: "t".into(), repeatable: true, progress: None }
+}
+
+fn write() -> TurnCall {
+    TurnCall { repeatable: false, ..read() }
+}
+
+fn gated(n: u8) -> TurnCall {
+    TurnCall { progress: Some(CallProgress::Gated(approval(n))), ..write() }
+}
+
+fn reply(calls: impl Into<Vec<TurnCall>>) -> Event {
+    Event::Replied(Turn { calls: calls.into(), faulty: false })
+}
+
+fn settled(index: u32) -> Event {
+    Event::Called { index, progress: CallProgress::Settled }
+}
+
+/// A machine that waits for its first reply.
+fn started(max_tool_rounds: u32) -> Machine {
+    let mut machine = Machine::new(run());
+    assert_eq!(machine.step(Event::Started), [Command::SetUp(run())]);
+    assert_eq!(machine.step(Event::SetUp(Limits { max_tool_rounds })), [model(1, Rounds::Enough)]);
+    machine
+}
+
+#[test]
+fn an_answer_completes_the_run() {
+    let mut machine = started(0);
+    assert_eq!(machine.step(reply([])), [Command::Finish(run(), Ending::Completed)]);
+    assert_eq!(machine.step(Event::Cancelled), []);
+    assert_eq!(machine.step(Event::Finished(RunState::Completed)), [Command::Close(RunState::Completed)]);
+}
+
+#[test]
+fn reads_run_together_and_writes_in_order() {
+    let mut machine = started(0);
+    assert_eq!(machine.step(reply([write(), read(), write(), read()])), [tool(1, 0), tool(1, 1), tool(1, 3)]);
+    assert_eq!(machine.step(settled(1)), []);
+    assert_eq!(machine.step(settled(0)), [tool(1, 2)]);
+    assert_eq!(machine.step(settled(2)), []);
+    assert_eq!(machine.step(settled(3)), [model(2, Rounds::Enough)]);
+}
+
+#[test]
+fn at_most_sixteen_reads_run_at_once() {
+    let mut machine = started(0);
+    assert_eq!(machine.step(reply(vec![read(); 18])).len(), 16);
+    assert_eq!(machine.step(settled(5)), [tool(1, 16)]);
+}
+
+#[test]
+fn free_calls_do_not_wait_and_each_gated_one_goes_when_decided() {
+    let mut machine = started(0);
+    assert_eq!(machine.step(reply([gated(1), gated(2), write()])), [tool(1, 2)]);
+    assert_eq!(machine.step(settled(2)), []);
+    assert_eq!(machine.step(Event::Decided(approval(9))), []);
+    assert_eq!(machine.step(Event::Decided(approval(2))), [tool(1, 1)]);
+    assert_eq!(machine.step(Event::Decided(approval(2))), []);
+    assert_eq!(machine.step(Event::Decided(approval(1))), []);
+    assert_eq!(machine.step(settled(1)), [tool(1, 0)]);
+}
+
+#[test]
+fn a_decision_that_overtakes_its_approval_is_kept() {
+    let mut machine = started(0);
+    assert_eq!(machine.step(Event::Decided(approval(1))), []);
+    assert_eq!(machine.step(reply([gated(1)])), [tool(1, 0)]);
+
+    // That signal was a stranger's. The real one comes while dispatch is still finding that out.
+    assert_eq!(machine.step(Event::Decided(approval(1))), []);
+    let still_gated = Event::Called { index: 0, progress: CallProgress::Gated(approval(1)) };
+    assert_eq!(machine.step(still_gated.clone()), [tool(1, 0)]);
+    assert_eq!(machine.step(still_gated), []);
+}
+
+#[test]
+fn the_model_is_warned_and_then_stopped() {
+    let mut machine = started(5);
+    for (step, rounds) in
+        (1..).zip([Rounds::Enough, Rounds::Enough, Rounds::Enough, Rounds::Few { left: 1 }, Rounds::Spent])
+    {
+        assert_eq!(machine.step(reply([read()])), [tool(step, 0)]);
+        assert_eq!(machine.step(settled(0)), [model(step + 1, rounds)]);
+    }
+    assert_eq!(machine.clone().step(reply([])), [Command::Finish(run(), Ending::Completed)]);
+    assert_eq!(machine.step(reply([read()])), [Command::Finish(run(), Ending::Failed(Code::MaxToolRounds))]);
+}
+
+#[test]
+fn faulty_replies_are_answered_three_times_in_a_row() {
+    let calls = vec![TurnCall { progress: Some(CallProgress::Settled), ..write() }];
+    let faulty = Event::Replied(Turn { calls: calls.clone(), faulty: true });
+    let mut machine = started(0);
+    let events = [faulty.clone(), reply(calls), faulty.clone(), faulty.clone(), faulty.clone()];
+    for (next, event) in (2..).zip(events) {
+        assert_eq!(machine.step(event), [model(next, Rounds::Enough)]);
+    }
+    assert_eq!(machine.step(faulty), [Command::Finish(run(), Ending::Failed(Code::LlmInvalidToolCalls))]);
+}
+
+#[test]
+fn cancelling_starts_nothing_more() {
+    let mut machine = started(0);
+    machine.step(reply([write(), write(), gated(1)]));
+    assert_eq!(machine.step(Event::Cancelled), [Command::Abandon, Command::Finish(run(), Ending::Cancelled)]);
+    assert_eq!(machine.step(settled(0)), []);
+    assert_eq!(machine.step(Event::Decided(approval(1))), []);
+}
+
+#[test]
+fn continue_as_new_drains_first_and_carries_what_is_open() {
+    let mut machine = started(7);
+    machine.step(reply([write(), write(), gated(1)]));
+    assert_eq!(machine.step(Event::HistoryIsLong), []);
+    let [Command::ContinueAsNew(carried)] = &machine.step(settled(0))[..] else { panic!("it should continue") };
+
+    let json = serde_json::json!({
+        "version": 1, "run": run(), "step": 1, "max_tool_rounds": 7, "faulty_replies": 0, "early": [],
+        "phase": {"calling_tools": [
+            {"tool": "t", "repeatable": false, "state": "settled"},
+            {"tool": "t", "repeatable": false, "state": "ready"},
+            {"tool": "t", "repeatable": false, "state": {"gated": approval(1)}},
+        ]},
+    });
+    assert_eq!(serde_json::to_value(carried).unwrap(), json);
+
+    let mut machine: Machine = serde_json::from_value(json).unwrap();
+    assert_eq!(machine.step(Event::Started), [tool(1, 1)]);
+    assert_eq!(machine.step(settled(1)), []);
+    assert_eq!(machine.step(Event::Decided(approval(1))), [tool(1, 2)]);
+}

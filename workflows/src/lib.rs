@@ -1,0 +1,9 @@
+//! abide's workflows. Each is a pure machine, and a thin driver that connects it to Temporal.
+//!
+//! Nothing here touches a clock, a random source, a hash map's order or I/O; `clippy.toml` holds the list.
+
+// The workflow macros emit paths under this name.
+extern crate temporalio_common_wasm as temporalio_common;
+
+pub mod agent;
+mod schedule;

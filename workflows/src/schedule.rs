@@ -1,0 +1,85 @@
+//! Schedules a run's activities: their timeouts and retries, and the way to the run's host.
+
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
+
+use abide_proto::{
+    contract::{Activity, Outcome, host_queue},
+    failure::Code,
+    id::HostId,
+};
+use temporalio_common::{RetryPolicy, data_converters::TemporalDeserializable};
+use temporalio_workflow::{ActivityOptions, WorkflowCancellationToken, WorkflowContext};
+
+/// How soon a dead worker is noticed.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a task waits for the host before any worker may look at the host's lease.
+const HOST_TIMEOUT: Duration = Duration::from_secs(2);
+/// Temporal wants a limit. The ones that matter are the heartbeat's and each call's own.
+const LONGEST_ATTEMPT: Duration = Duration::from_secs(7 * 24 * 3600);
+/// For attempts that died. One that fails by itself says when to come back.
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Why an activity brought no result.
+pub enum Halt {
+    Failed(Code),
+    Stopped,
+}
+
+pub struct Scheduler<'a, W> {
+    ctx: &'a WorkflowContext<W>,
+    /// Known only once an activity has landed on another worker. Until then the shared queue is the faster way there,
+    /// since the worker that holds the workflow gets its activities eagerly.
+    host: Cell<Option<HostId>>,
+    /// Not the workflow's own token: the machine decides what a cancellation stops.
+    token: RefCell<WorkflowCancellationToken>,
+}
+
+impl<'a, W> Scheduler<'a, W> {
+    pub fn new(ctx: &'a WorkflowContext<W>) -> Self {
+        Self { ctx, host: Cell::new(None), token: RefCell::new(WorkflowCancellationToken::new()) }
+    }
+
+    pub async fn run<A, T>(&self, activity: A, input: A::Input, summary: String) -> Result<T, Halt>
+    where
+        A: Activity<Output = Outcome<T>>,
+        A::Input: Clone,
+        Outcome<T>: TemporalDeserializable,
+    {
+        loop {
+            let host = self.host.get().filter(|_| A::NEEDS_HOST);
+            match self.ctx.execute_activity(activity, input.clone(), self.options(host, summary.clone())).await {
+                Ok(Outcome::Done(value)) => return Ok(value),
+                Ok(Outcome::Failed(code)) => return Err(Halt::Failed(code)),
+                Ok(Outcome::Stopped) => return Err(Halt::Stopped),
+                Ok(Outcome::Elsewhere(host)) => self.host.set(Some(host)),
+                Err(_) if host.is_some() => self.host.set(None),
+                Err(_) => return Err(Halt::Failed(Code::Internal)),
+            }
+        }
+    }
+
+    /// Cancels all that is scheduled, so that no retry of it is left waiting.
+    pub fn abandon(&self) {
+        self.token.replace(WorkflowCancellationToken::new()).cancel();
+    }
+
+    fn options(&self, host: Option<HostId>, summary: String) -> ActivityOptions {
+        let retries = RetryPolicy::builder()
+            .initial_interval(RETRY_INTERVAL)
+            .maximum_interval(LONGEST_RETRY_INTERVAL)
+            // Nobody else serves a host's queue, so a retry there would wait for the dead.
+            .maximum_attempts(u32::from(host.is_some()));
+        ActivityOptions::with_start_to_close_timeout(LONGEST_ATTEMPT)
+            .heartbeat_timeout(HEARTBEAT_TIMEOUT)
+            .retry_policy(retries.build())
+            .maybe_task_queue(host.map(host_queue))
+            .maybe_schedule_to_start_timeout(host.map(|_| HOST_TIMEOUT))
+            .cancellation_token(self.token.borrow().clone())
+            .summary(summary)
+            .build()
+    }
+}
