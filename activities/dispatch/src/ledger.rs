@@ -1,0 +1,115 @@
+//! Sends a write at most once: capture it durably, send it, and record what came of it.
+
+use std::time::Duration;
+
+use abide_proto::{
+    id::{Digest, OperationId},
+    tool::ToolResult,
+};
+use abide_store::{Call, Capture, Hold, RENEW_EVERY, Result, Settlement, Store, Tenure};
+use serde_json::Value;
+
+use crate::{Delivery, Link, gate::Permit};
+
+/// How long a write in flight may still take once its run is cancelled. An answer is worth more than an unknown.
+const CANCEL_GRACE: Duration = Duration::from_millis(1500);
+
+/// Leave to send one call, once.
+pub struct Ticket<'a> {
+    call: &'a Call,
+    operation: Option<(OperationId, Digest)>,
+}
+
+impl Ticket<'_> {
+    pub fn tool(&self) -> &str {
+        &self.call.tool
+    }
+
+    pub fn arguments(&self) -> &Value {
+        &self.call.arguments
+    }
+
+    /// The id of a write, and the digest of its arguments.
+    pub fn operation(&self) -> Option<&(OperationId, Digest)> {
+        self.operation.as_ref()
+    }
+}
+
+/// What one try came to.
+pub(crate) enum Attempt {
+    /// The ledger has given the call its result.
+    Recorded,
+    Result(ToolResult),
+    /// Another try is safe. This is the result if there is none.
+    Failed(ToolResult),
+}
+
+/// A write whose ledger row this attempt holds.
+pub(crate) struct Captured<'a> {
+    store: &'a Store,
+    call: &'a Call,
+    arguments: Digest,
+    hold: Hold,
+}
+
+pub(crate) async fn send_repeatable(store: &Store, permit: Permit<'_>, link: &impl Link) -> Delivery {
+    assert!(permit.subject().tool.repeatable, "only a repeatable call may pass the ledger by");
+    link.send(Ticket { call: permit.call(), operation: None }, store.stopped(permit.call().id.run)).await
+}
+
+/// None if another attempt was first.
+pub(crate) async fn capture<'a>(store: &'a Store, permit: Permit<'a>, tenure: Tenure) -> Result<Option<Captured<'a>>> {
+    let (call, subject) = (permit.call(), permit.subject());
+    let capture = Capture {
+        arguments: Digest::of_json(&call.arguments),
+        destination: subject.destination.clone(),
+        authority: subject.authority.clone(),
+    };
+    let hold = store.capture(call.id, &capture, tenure).await?;
+    Ok(hold.map(|hold| Captured { store, call, arguments: capture.arguments, hold }))
+}
+
+impl Captured<'_> {
+    pub async fn send(self, link: &impl Link) -> Result<Attempt> {
+        // The renewals are a task of their own. Polled beside the sending, one could be left holding the database.
+        let (store, hold) = (self.store.clone(), self.hold.clone());
+        let renewals = tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(RENEW_EVERY).await;
+                if let Err(error) = store.renew_hold(&hold).await {
+                    tracing::warn!(%error, "cannot renew the lease on a write");
+                }
+            }
+        });
+        let _renewals = tokio_util::task::AbortOnDropHandle::new(renewals);
+
+        let operation = self.call.id.operation();
+        let (settlement, attempt) = match self.deliver(link).await {
+            Delivery::Answered(result) => (Settlement::Completed(result), Attempt::Recorded),
+            Delivery::Lost(why) => (Settlement::Unknown(ToolResult::unknown(operation, &why)), Attempt::Recorded),
+            Delivery::NotSent(why) => (Settlement::NotSent, Attempt::Failed(ToolResult::not_run(why))),
+        };
+        // If this fails, nothing else is written: the lease runs out, and the outcome is unknown.
+        if self.store.release(&self.hold, &settlement).await? {
+            return Ok(attempt);
+        }
+        tracing::warn!(%operation, "a write ended after its outcome had been given up as unknown");
+        Ok(Attempt::Recorded)
+    }
+
+    async fn deliver(&self, link: &impl Link) -> Delivery {
+        // This process may have been suspended since the capture.
+        if !self.store.may_send(&self.hold).await.unwrap_or(false) {
+            return Delivery::NotSent("the worker lost its right to send it.".into());
+        }
+        let give_up = async {
+            self.store.stopped(self.call.id.run).await;
+            tokio::time::sleep(CANCEL_GRACE).await;
+        };
+        link.send(
+            Ticket { call: self.call, operation: Some((self.call.id.operation(), self.arguments.clone())) },
+            give_up,
+        )
+        .await
+    }
+}

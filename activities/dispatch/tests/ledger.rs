@@ -1,0 +1,223 @@
+//! Dispatch on a real store, at the moments that a test of the whole binary cannot aim at.
+
+use std::sync::{Arc, Mutex};
+
+use abide_dispatch::{Delivery, Link, Subject, Target, Ticket, assess, dispatch};
+use abide_proto::{
+    contract::CallProgress,
+    event::EventKind,
+    id::{CallId, Digest, StepId},
+    plan::{Pin, Pinned, PlannedTool},
+    run::{CallOutcome, Decision, Usage},
+    tool::{ToolDefinition, ToolResult},
+    variables::Variables,
+};
+use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, SecretKey, Settlement, Store, Tenure};
+use serde_json::json;
+
+/// Counts what it is sent.
+#[derive(Clone, Default)]
+struct Server(Arc<Mutex<u32>>);
+
+impl Server {
+    fn calls(&self) -> u32 {
+        *self.0.lock().unwrap()
+    }
+}
+
+impl Target for Server {
+    type Link = Self;
+
+    async fn connect(&self, _: bool) -> Result<Self, String> {
+        Ok(self.clone())
+    }
+}
+
+impl Link for Server {
+    fn definition(&self, _: &str) -> Option<ToolDefinition> {
+        Some(definition())
+    }
+
+    async fn send(&self, _: Ticket<'_>, _: impl Future<Output = ()> + Send) -> Delivery {
+        *self.0.lock().unwrap() += 1;
+        Delivery::Answered(ToolResult::text(CallOutcome::Ok, "charged"))
+    }
+}
+
+fn definition() -> ToolDefinition {
+    ToolDefinition { name: "charge".into(), description: String::new(), input_schema: json!({}) }
+}
+
+/// A run whose model has asked for one write.
+struct Setting {
+    store: Store,
+    call: CallId,
+    tool: PlannedTool,
+    tenure: Tenure,
+    host: abide_proto::id::HostId,
+    approve_all: bool,
+    destination: &'static str,
+    server: Server,
+    _folder: tempfile::TempDir,
+}
+
+impl Setting {
+    async fn new(approve_all: bool) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let key = SecretKey::parse(&SecretKey::generate()).unwrap();
+        let store = Store::open(&folder.path().join("db"), folder.path(), key).await.unwrap();
+        let agent = Pinned { slug: "clerk".into(), version: 1, origin: "/".into(), spec: Default::default() };
+        let pin = Pin { agent, servers: Default::default(), model: None, approve_all };
+        let run = NewRun {
+            org: "o".into(),
+            session: None,
+            request: None,
+            message: "hi".into(),
+            pin,
+            variables: Variables::default(),
+            by: "ada".into(),
+        };
+        let step = StepId { run: store.create_run(run).await.unwrap(), ordinal: 1 };
+        let host = store.new_host().await.unwrap();
+        let Hosting::Here(tenure) = store.claim_run(step.run, host).await.unwrap() else {
+            panic!("nobody else hosts it")
+        };
+        let tool = PlannedTool {
+            name: "shop__charge".into(),
+            server: "shop".into(),
+            definition: definition(),
+            repeatable: false,
+            pin: None,
+            approval_override: None,
+        };
+        let setting = Self {
+            store,
+            call: step.call(0),
+            tool,
+            tenure,
+            host,
+            approve_all,
+            destination: "here",
+            server: Server::default(),
+            _folder: folder,
+        };
+
+        let fate = assess(&setting.store, &setting.subject().await, &json!({})).await.unwrap();
+        let call = NewCall {
+            provider_id: "c".into(),
+            server: "shop".into(),
+            tool: "charge".into(),
+            arguments: json!({}),
+            repeatable: false,
+            fate,
+        };
+        let step = NewStep {
+            id: step,
+            model: "m".into(),
+            notice: None,
+            parts: Vec::new(),
+            usage: Usage::default(),
+            faulty: false,
+            calls: vec![call],
+            warning: None,
+        };
+        setting.store.record_step(step).await.unwrap();
+        setting
+    }
+
+    async fn subject(&self) -> Subject<'_> {
+        let (session, destination) =
+            (self.store.run(self.call.run).await.unwrap().session, Digest::of_bytes(self.destination.as_bytes()));
+        Subject {
+            tool: &self.tool,
+            session,
+            approve_all: self.approve_all,
+            destination,
+            authority: Digest::of_bytes(b""),
+        }
+    }
+
+    async fn dispatch(&self) -> Result<CallProgress, Error> {
+        dispatch(&self.store, self.call, &self.subject().await, self.tenure, &self.server).await
+    }
+
+    /// What an attempt has done that dies or hangs right after its capture.
+    async fn capture(&self) -> Option<abide_store::Hold> {
+        let digest = || Digest::of_bytes(b"");
+        self.store
+            .capture(
+                self.call,
+                &Capture { arguments: digest(), destination: digest(), authority: digest() },
+                self.tenure,
+            )
+            .await
+            .unwrap()
+    }
+
+    async fn outcomes(&self) -> Vec<CallOutcome> {
+        let events = self.store.events(self.call.run, 0).await.unwrap();
+        events
+            .into_iter()
+            .filter_map(|event| if let EventKind::Result { outcome, .. } = event.kind { Some(outcome) } else { None })
+            .collect()
+    }
+}
+
+#[tokio::test]
+async fn of_twenty_racing_attempts_one_sends() {
+    let setting = Setting::new(true).await;
+    for attempt in futures::future::join_all((0..20).map(|_| setting.dispatch())).await {
+        assert_eq!(attempt.unwrap(), CallProgress::Settled);
+    }
+    assert_eq!((setting.server.calls(), setting.outcomes().await), (1, vec![CallOutcome::Ok]));
+}
+
+#[tokio::test]
+async fn a_captured_write_is_nobody_elses_to_send_or_to_settle() {
+    let setting = Setting::new(true).await;
+    let hold = setting.capture().await.unwrap();
+    assert!(setting.capture().await.is_none());
+    assert!(!setting.store.settle(setting.call, &ToolResult::not_run("no")).await.unwrap());
+
+    // This returns when the lease has run out.
+    assert_eq!(setting.dispatch().await.unwrap(), CallProgress::Settled);
+
+    assert!(!setting.store.may_send(&hold).await.unwrap());
+    assert!(!setting.store.release(&hold, &Settlement::NotSent).await.unwrap());
+    assert_eq!((setting.server.calls(), setting.outcomes().await), (0, vec![CallOutcome::Unknown]));
+}
+
+#[tokio::test]
+async fn a_host_that_has_lost_its_run_captures_nothing() {
+    let setting = Setting::new(true).await;
+    setting.store.retire_host(setting.host).await.unwrap();
+    let successor = setting.store.new_host().await.unwrap();
+    assert!(matches!(setting.store.claim_run(setting.call.run, successor).await.unwrap(), Hosting::Here(_)));
+
+    assert!(matches!(setting.dispatch().await, Err(Error::Fenced)));
+    assert_eq!(setting.server.calls(), 0);
+}
+
+#[tokio::test]
+async fn nothing_is_sent_once_the_run_is_cancelled() {
+    let setting = Setting::new(true).await;
+    let hold = setting.capture().await.unwrap();
+    setting.store.cancel(setting.call.run, "ada").await.unwrap();
+    assert!(!setting.store.may_send(&hold).await.unwrap());
+    setting.store.release(&hold, &Settlement::NotSent).await.unwrap();
+
+    assert!(matches!(setting.dispatch().await, Err(Error::Stopped)));
+    assert_eq!(setting.server.calls(), 0);
+}
+
+#[tokio::test]
+async fn an_approval_is_good_for_one_destination() {
+    let mut setting = Setting::new(false).await;
+    let approval = setting.store.inbox("o").await.unwrap().remove(0);
+    assert_eq!(setting.dispatch().await.unwrap(), CallProgress::Gated(approval.id));
+    setting.store.decide(&approval, Decision::Approved, "ada", None).await.unwrap();
+
+    setting.destination = "elsewhere";
+    assert!(matches!(setting.dispatch().await.unwrap(), CallProgress::Gated(again) if again != approval.id));
+    assert_eq!(setting.server.calls(), 0);
+}

@@ -1,0 +1,141 @@
+//! Runs processes on the worker's own machine.
+
+use std::{ffi::OsString, io, path::PathBuf, process::Stdio, time::Duration};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::{
+    process::{Child, Command},
+    sync::oneshot,
+    time::timeout,
+};
+
+use crate::{Error, Executor, Launch, Process};
+
+const INHERITED: &[&str] = &[
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "LANGUAGE",
+    "TZ",
+    "TMPDIR",
+    "TMP",
+    "TEMP",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+];
+
+/// Leads the process group and holds a pipe from the worker. The pipe closes however the worker dies.
+const SENTINEL: &str = "trap '' TERM; read _; sleep 1; kill -s TERM 0; sleep 1; kill -s KILL 0";
+
+/// How long a process has to leave after its input is closed, and again after SIGTERM.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct Local {
+    /// What the program name `abide` stands for.
+    pub own_binary: PathBuf,
+}
+
+#[async_trait::async_trait]
+impl Executor for Local {
+    async fn spawn(&self, launch: Launch) -> Result<Process, Error> {
+        if !launch.folder.is_dir() {
+            return Err(Error::NoFolder(launch.folder));
+        }
+        let failed = |source| Error::Spawn { program: launch.program.clone(), source };
+        let mut sentinel = Command::new("/bin/sh");
+        sentinel.args(["-c", SENTINEL]).env_clear().envs(inherited()).current_dir("/").process_group(0);
+        let sentinel =
+            sentinel.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().map_err(failed)?;
+        let group =
+            sentinel.id().and_then(|id| Pid::from_raw(id as i32)).expect("a child that nobody awaited has an id");
+
+        let program = match launch.program.as_str() {
+            "abide" => self.own_binary.clone(),
+            relative if relative.contains('/') => launch.folder.join(relative),
+            bare => bare.into(),
+        };
+        let mut command = Command::new(program);
+        command.args(&launch.args).current_dir(&launch.folder).env_clear().envs(inherited()).envs(&launch.env);
+        command.process_group(group.as_raw_nonzero().get());
+        let mut child = match command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {
+            Ok(child) => child,
+            Err(error) => {
+                end_group(group, sentinel).await;
+                return Err(if error.kind() == io::ErrorKind::NotFound {
+                    Error::NoProgram(launch.program)
+                } else {
+                    failed(error)
+                });
+            }
+        };
+
+        let (leash, let_go) = oneshot::channel::<()>();
+        let process = Process {
+            stdin: Box::new(child.stdin.take().expect("piped")),
+            stdout: Box::new(child.stdout.take().expect("piped")),
+            stderr: Box::new(child.stderr.take().expect("piped")),
+            leash: Box::new(leash),
+        };
+        tokio::spawn(async move {
+            let _ = let_go.await;
+            if timeout(GRACE, child.wait()).await.is_err() {
+                let _ = kill_process_group(group, Signal::TERM);
+                let _ = timeout(GRACE, child.wait()).await;
+            }
+            end_group(group, sentinel).await;
+        });
+        Ok(process)
+    }
+}
+
+/// The sentinel is not reaped until after the signal, so the group's id cannot have passed to a stranger.
+async fn end_group(group: Pid, mut sentinel: Child) {
+    let _ = kill_process_group(group, Signal::KILL);
+    let _ = sentinel.wait().await;
+}
+
+fn inherited() -> impl Iterator<Item = (OsString, OsString)> {
+    std::env::vars_os().filter(|(name, _)| {
+        let name = name.to_string_lossy().to_uppercase();
+        INHERITED.contains(&name.as_str()) || name.starts_with("LC_")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    async fn shell(script: &str) -> Process {
+        let env = [("DECLARED".to_owned(), "yes".to_owned())].into();
+        let launch = Launch { program: "sh".into(), args: vec!["-c".into(), script.into()], folder: "/".into(), env };
+        Local { own_binary: PathBuf::new() }.spawn(launch).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_process_gets_only_what_is_declared_or_harmless() {
+        assert!(std::env::var_os("CARGO_PKG_NAME").is_some());
+        let mut seen = String::new();
+        shell("env").await.stdout.read_to_string(&mut seen).await.unwrap();
+        assert!(seen.contains("DECLARED=yes") && seen.contains("PATH=") && !seen.contains("CARGO_PKG_NAME"), "{seen}");
+    }
+
+    #[tokio::test]
+    async fn letting_go_ends_descendants_that_ignore_sigterm() {
+        let Process { mut stdout, leash, .. } = shell("trap '' TERM; sleep 600 & echo; wait").await;
+        stdout.read_u8().await.unwrap();
+        drop(leash);
+        // The pipe closes only when the shell and its child, who both hold it, are gone.
+        assert_eq!(timeout(Duration::from_secs(60), stdout.read_to_end(&mut Vec::new())).await.unwrap().unwrap(), 0);
+    }
+}

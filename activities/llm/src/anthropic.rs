@@ -1,0 +1,162 @@
+//! The Anthropic Messages format.
+
+use std::collections::BTreeMap;
+
+use abide_proto::message::{Message, Part, Role, ToolCall};
+use serde_json::{Map, Value, json};
+
+use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, legal, object_schema};
+
+const IMAGE_TYPES: [&str; 4] = ["image/jpeg", "image/png", "image/gif", "image/webp"];
+const MAX_IMAGE_BYTES: usize = 5 << 20;
+
+pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
+    // Results are blocks of a user message, and roles have to alternate.
+    let mut turns: Vec<(&str, Vec<Value>)> = Vec::new();
+    for message in &request.messages {
+        let role = if matches!(message.role, Role::Assistant { .. }) { "assistant" } else { "user" };
+        match (turns.last_mut(), blocks(model, message)) {
+            (_, blocks) if blocks.is_empty() => {}
+            (Some((last, content)), blocks) if *last == role => content.extend(blocks),
+            (_, blocks) => turns.push((role, blocks)),
+        }
+    }
+    let mut body = json!({"model": model.name, "max_tokens": model.max_output(), "stream": true});
+    if !request.system.is_empty() {
+        body["system"] = request.system.into();
+    }
+    if !request.tools.is_empty() {
+        let tools = request.tools.iter();
+        body["tools"] = tools.map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": object_schema(tool.schema)})).collect();
+    }
+    body["messages"] = turns
+        .into_iter()
+        .map(|(role, content)| Value::from_iter([("role", Value::from(role)), ("content", content.into())]))
+        .collect();
+    body
+}
+
+fn blocks(model: &Model, message: &Message) -> Vec<Value> {
+    let own = matches!(&message.role, Role::Assistant { model: author } if model.is_kin_of(author));
+    let mut content: Vec<_> = message.parts.iter().filter_map(|part| block(part, own)).collect();
+    let Role::Tool { call_id, is_error } = &message.role else { return content };
+    if content.is_empty() {
+        content.push(json!({"type": "text", "text": NO_OUTPUT}));
+    }
+    let mut result = json!({"type": "tool_result", "tool_use_id": legal(call_id), "is_error": is_error});
+    result["content"] = content.into();
+    vec![result]
+}
+
+fn block(part: &Part, own: bool) -> Option<Value> {
+    Some(match part {
+        Part::Text(text) if text.trim().is_empty() => return None,
+        Part::Text(text) => json!({"type": "text", "text": text}),
+        Part::Image { media_type, base64 }
+            if IMAGE_TYPES.contains(&media_type.as_str()) && base64.len() <= MAX_IMAGE_BYTES =>
+        {
+            json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}})
+        }
+        Part::Image { media_type, .. } => {
+            json!({"type": "text", "text": format!("[An image ({media_type}) of a type or size that you cannot be shown.]")})
+        }
+        Part::Call(call) => {
+            let input = call.parsed_arguments().unwrap_or_default();
+            let mut block =
+                json!({"type": "tool_use", "id": legal(&call.id), "name": legal(&call.name), "input": input});
+            call.opaque.iter().filter(|_| own).for_each(|(key, value)| block[key] = value.clone());
+            block
+        }
+        Part::Opaque(block) => own.then(|| block.clone())?,
+    })
+}
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    /// By index: the block as it began and grew, and the pieces of its `input`.
+    blocks: BTreeMap<u64, (Map<String, Value>, String)>,
+    stop: Option<Stop>,
+    ended: bool,
+    tokens: Tokens,
+}
+
+impl Stream {
+    /// Counts are cumulative, and a later event may leave some out.
+    fn count(&mut self, usage: &Value) {
+        let Tokens { input, output, cache_read, cache_write } = &mut self.tokens;
+        let counters = [
+            ("input_tokens", input),
+            ("output_tokens", output),
+            ("cache_read_input_tokens", cache_read),
+            ("cache_creation_input_tokens", cache_write),
+        ];
+        for (name, counter) in counters {
+            *counter = usage[name].as_u64().unwrap_or(*counter);
+        }
+    }
+}
+
+impl Decoder for Stream {
+    fn take(&mut self, event: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
+        let index = event["index"].as_u64().unwrap_or(0);
+        match event["type"].as_str().unwrap_or_default() {
+            "message_start" => self.count(&event["message"]["usage"]),
+            "content_block_start" => {
+                let block = event["content_block"].as_object().cloned().unwrap_or_default();
+                block.get("text").and_then(Value::as_str).into_iter().for_each(on_text);
+                self.blocks.insert(index, (block, String::new()));
+            }
+            "content_block_delta" => {
+                let (block, input) = self
+                    .blocks
+                    .get_mut(&index)
+                    .ok_or_else(|| Error::transient("the model's stream skipped the start of a block"))?;
+                *input += event["delta"]["partial_json"].as_str().unwrap_or_default();
+                for field in ["text", "thinking", "signature"] {
+                    let Some(piece) = event["delta"][field].as_str() else { continue };
+                    match block.get_mut(field) {
+                        Some(Value::String(whole)) => *whole += piece,
+                        _ => drop(block.insert(field.into(), piece.into())),
+                    }
+                    if field == "text" {
+                        on_text(piece);
+                    }
+                }
+            }
+            "message_delta" => {
+                self.count(&event["usage"]);
+                self.stop = match event["delta"]["stop_reason"].as_str() {
+                    None => self.stop,
+                    Some("max_tokens" | "model_context_window_exceeded") => Some(Stop::CutOff),
+                    Some("refusal") => Some(Stop::Refused),
+                    Some(_) => Some(Stop::Finished),
+                };
+            }
+            "message_stop" => self.ended = true,
+            // The format may gain events, and clients are told to pass over them.
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Option<Reply> {
+        let stop = self.stop.filter(|_| self.ended)?;
+        Some(Reply { parts: self.blocks.into_values().map(part).collect(), stop, tokens: self.tokens })
+    }
+}
+
+fn part((mut block, input): (Map<String, Value>, String)) -> Part {
+    let kind = block.get("type").and_then(Value::as_str).unwrap_or_default().to_owned();
+    let mut take = |field| match block.shift_remove(field) {
+        Some(Value::String(text)) => text,
+        other => other.map(|value| value.to_string()).unwrap_or_default(),
+    };
+    match kind.as_str() {
+        "text" => Part::Text(take("text")),
+        "tool_use" => {
+            let (_, id, name, whole) = (take("type"), take("id"), take("name"), take("input"));
+            Part::Call(ToolCall { id, name, arguments: if input.is_empty() { whole } else { input }, opaque: block })
+        }
+        _ => Part::Opaque(block.into()),
+    }
+}

@@ -1,0 +1,154 @@
+//! The OpenAI Chat Completions format, which most other servers speak too.
+
+use abide_proto::message::{Message, Part, Role, ToolCall, calls_of, text_of};
+use serde_json::{Map, Value, json};
+
+use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, legal, object_schema};
+
+/// Fields of a reply that DeepSeek, OpenRouter and Gemini want to see again.
+const OPAQUE_FIELDS: [&str; 3] = ["reasoning_content", "reasoning_details", "extra_content"];
+
+pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
+    let system = (!request.system.is_empty()).then(|| json!({"role": "system", "content": request.system}));
+    let mut body = json!({"model": model.name, "stream": true, "stream_options": {"include_usage": true}});
+    if !request.tools.is_empty() {
+        let function = |tool: &crate::Tool<'_>| json!({"name": tool.name, "description": tool.description, "parameters": object_schema(tool.schema)});
+        body["tools"] =
+            request.tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
+    }
+    body["messages"] =
+        system.into_iter().chain(request.messages.iter().filter_map(|entry| message(model, entry))).collect();
+    body
+}
+
+fn message(model: &Model, message: &Message) -> Option<Value> {
+    let mut text = text_of(&message.parts);
+    match &message.role {
+        Role::User => Some(json!({"role": "user", "content": text})),
+        Role::Tool { call_id, is_error } => {
+            for _ in message.parts.iter().filter(|part| matches!(part, Part::Image { .. })) {
+                text += "\n[An image, which a tool's result cannot show you.]";
+            }
+            // The format has no flag for an error.
+            let content = if *is_error {
+                format!("Error: {text}")
+            } else if text.is_empty() {
+                NO_OUTPUT.into()
+            } else {
+                text
+            };
+            Some(json!({"role": "tool", "tool_call_id": call_id, "content": content}))
+        }
+        Role::Assistant { model: author } => {
+            let own = model.is_kin_of(author);
+            let calls: Vec<_> = calls_of(&message.parts).map(|call| tool_call(call, own)).collect();
+            if text.is_empty() && calls.is_empty() {
+                return None;
+            }
+            let mut reply = json!({"role": "assistant", "content": (!text.is_empty()).then_some(text)});
+            if !calls.is_empty() {
+                reply["tool_calls"] = calls.into();
+            }
+            for part in message.parts.iter().filter(|_| own) {
+                if let Part::Opaque(Value::Object(fields)) = part {
+                    fields.iter().for_each(|(key, value)| reply[key] = value.clone());
+                }
+            }
+            Some(reply)
+        }
+    }
+}
+
+fn tool_call(call: &ToolCall, own: bool) -> Value {
+    // Some servers parse the arguments of earlier calls, and fail on those that were cut off.
+    let sound = !call.arguments.trim().is_empty() && call.parsed_arguments().is_ok();
+    let function = json!({"name": legal(&call.name), "arguments": if sound { &call.arguments } else { "{}" }});
+    let mut entry = json!({"id": call.id, "type": "function", "function": function});
+    call.opaque.iter().filter(|_| own).for_each(|(key, value)| entry[key] = value.clone());
+    entry
+}
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    text: String,
+    opaque: Map<String, Value>,
+    calls: Vec<(Option<u64>, ToolCall)>,
+    refused: bool,
+    stop: Option<Stop>,
+    tokens: Tokens,
+}
+
+impl Stream {
+    fn take_call(&mut self, piece: &Value) {
+        let (index, id) = (piece["index"].as_u64(), piece["id"].as_str().unwrap_or_default());
+        // Gemini gives every call the same index, or none, and only a new id tells them apart.
+        let latest = self.calls.iter().rposition(|(known, _)| *known == index);
+        let position = latest.filter(|at| id.is_empty() || self.calls[*at].1.id == id).unwrap_or_else(|| {
+            self.calls.push((
+                index,
+                ToolCall { id: id.into(), name: String::new(), arguments: String::new(), opaque: Map::new() },
+            ));
+            self.calls.len() - 1
+        });
+        let call = &mut self.calls[position].1;
+        if call.name.is_empty() {
+            call.name = piece["function"]["name"].as_str().unwrap_or_default().into();
+        }
+        match &piece["function"]["arguments"] {
+            Value::Null => {}
+            Value::String(text) => call.arguments += text,
+            whole => call.arguments = whole.to_string(),
+        }
+        let fields = piece.as_object().into_iter().flatten();
+        let unknown = fields.filter(|(key, _)| !["index", "id", "type", "function"].contains(&key.as_str()));
+        unknown.for_each(|(key, value)| accumulate(&mut call.opaque, key, value));
+    }
+}
+
+impl Decoder for Stream {
+    fn take(&mut self, chunk: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
+        let (usage, choice) = (&chunk["usage"], &chunk["choices"][0]);
+        if let Some(prompt) = usage["prompt_tokens"].as_u64() {
+            let cache_read = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0).min(prompt);
+            let output = usage["completion_tokens"].as_u64().unwrap_or(0);
+            self.tokens = Tokens { input: prompt - cache_read, output, cache_read, cache_write: 0 };
+        }
+        let delta = &choice["delta"];
+        self.refused |= delta["refusal"].as_str().is_some_and(|text| !text.is_empty());
+        for piece in [&delta["content"], &delta["refusal"]].into_iter().filter_map(Value::as_str) {
+            self.text += piece;
+            on_text(piece);
+        }
+        OPAQUE_FIELDS.iter().for_each(|field| accumulate(&mut self.opaque, field, &delta[field]));
+        delta["tool_calls"].as_array().into_iter().flatten().for_each(|piece| self.take_call(piece));
+        self.stop = match choice["finish_reason"].as_str() {
+            None | Some("") => self.stop,
+            Some("length") => Some(Stop::CutOff),
+            Some("content_filter") => Some(Stop::Refused),
+            Some("error") => return Err(Error::transient("the model's server failed in the middle of its reply")),
+            Some(_) => Some(if self.refused { Stop::Refused } else { Stop::Finished }),
+        };
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Option<Reply> {
+        let opaque = (!self.opaque.is_empty()).then_some(Part::Opaque(self.opaque.into()));
+        let text = (!self.text.is_empty()).then_some(Part::Text(self.text));
+        let calls = self.calls.into_iter().map(|(_, call)| Part::Call(call));
+        Some(Reply {
+            parts: opaque.into_iter().chain(text).chain(calls).collect(),
+            stop: self.stop?,
+            tokens: self.tokens,
+        })
+    }
+}
+
+/// Text and lists arrive in pieces; anything else arrives whole.
+fn accumulate(fields: &mut Map<String, Value>, key: &str, piece: &Value) {
+    match (fields.get_mut(key), piece) {
+        (_, Value::Null) => {}
+        (Some(Value::String(whole)), Value::String(piece)) => *whole += piece,
+        (Some(Value::Array(whole)), Value::Array(piece)) => whole.extend(piece.iter().cloned()),
+        _ => drop(fields.insert(key.to_owned(), piece.clone())),
+    }
+}

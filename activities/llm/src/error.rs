@@ -1,0 +1,75 @@
+//! Tells the errors that time cures from those that a person has to.
+
+use std::time::{Duration, SystemTime};
+
+use abide_proto::failure::{Code, Failure};
+use reqwest::header::HeaderMap;
+use serde_json::Value;
+
+use crate::Model;
+
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Fatal(#[from] Failure),
+    #[error("{message}")]
+    Transient { message: String, retry_after: Option<Duration> },
+}
+
+impl Error {
+    pub(crate) fn transient(message: impl Into<String>) -> Self {
+        Self::Transient { message: message.into(), retry_after: None }
+    }
+
+    pub(crate) fn of_response(model: &Model, status: u16, headers: &HeaderMap, body: &Value) -> Self {
+        let error = if body["error"].is_null() { body } else { &body["error"] };
+        let said = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), str::to_owned);
+        let said: String = said.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(500).collect();
+        let answer = format!("{} answered {status}: {}", model.provider, said.trim_end_matches('.'));
+        let is = |kind: &str| error["type"] == kind || error["code"] == kind;
+        let key = model.provider.key_variable().unwrap_or("the server's settings");
+
+        let (code, message) = match status {
+            _ if status == 402
+                || is("insufficient_quota")
+                || is("billing_error")
+                || said.contains("credit balance is too low") =>
+            {
+                (Code::LlmQuotaExhausted, format!("the account has no quota left; add credit and run again ({answer})"))
+            }
+            408 | 429 | 500.. => return Self::Transient { message: answer, retry_after: retry_after(headers) },
+            401 => (Code::LlmAuthenticationError, format!("the key was refused; check {key} ({answer})")),
+            403 => (Code::LlmPermissionDenied, format!("the key may not use {model}; check {key} ({answer})")),
+            _ if status == 404 || is("model_not_found") => {
+                let hint =
+                    model.spelling_hint().unwrap_or(format!("; check its name and {}", model.provider.address().0));
+                (Code::LlmModelNotFound, format!("the model {model} was not found{hint} ({answer})"))
+            }
+            _ => (Code::LlmBadRequest, answer),
+        };
+        Self::Fatal(Failure { code, message })
+    }
+
+    /// An error that came as an event, after the status line had said 200.
+    pub(crate) fn in_stream(model: &Model, event: &Value) -> Self {
+        let status = match event["error"]["type"].as_str() {
+            _ if let Some(code @ 400..600) = event["error"]["code"].as_u64() => code as u16,
+            Some("invalid_request_error") => 400,
+            Some("rate_limit_error") => 429,
+            Some("overloaded_error") => 529,
+            _ => 500,
+        };
+        Self::of_response(model, status, &HeaderMap::new(), event)
+    }
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let header = |name| headers.get(name)?.to_str().ok();
+    let seconds = |text: &str, unit: f64| Duration::try_from_secs_f64(text.trim().parse::<f64>().ok()? * unit).ok();
+    let date = |text| httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+    let wait = header("retry-after-ms").and_then(|text| seconds(text, 0.001));
+    let wait = wait.or_else(|| header("retry-after").and_then(|text| seconds(text, 1.0).or_else(|| date(text))));
+    wait.map(|wait| wait.min(LONGEST_RETRY_AFTER))
+}

@@ -1,0 +1,186 @@
+use std::{convert::Infallible, time::Duration};
+
+use abide_proto::{
+    failure::Code,
+    message::{Message, Part, Role, calls_of},
+    variables::Values,
+};
+use reqwest::header::HeaderMap;
+use serde_json::{Value, json};
+
+use crate::{Error, Model, Reply, Request, Stop, Tokens, anthropic, chat, client::decode};
+
+fn model(name: &str) -> Model {
+    name.parse().unwrap()
+}
+
+fn values(pairs: &[(&str, &str)]) -> Values {
+    pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+}
+
+/// Feeds the events one byte at a time, which splits them everywhere at once.
+fn read(name: &str, events: &[Value]) -> Result<Reply, Error> {
+    let stream: String = events.iter().map(|event| format!("data: {event}\r\n\r\n")).collect();
+    let bytes = futures::stream::iter(stream.bytes().map(|byte| Ok::<_, Infallible>([byte])));
+    futures::executor::block_on(decode(&model(name), bytes, |_| {}))
+}
+
+fn sent_back(reply: &Reply, author: &str, to: &str) -> Value {
+    let message = Message { role: Role::Assistant { model: author.into() }, parts: reply.parts.clone() };
+    let request = Request { system: "", tools: Vec::new(), messages: vec![&message] };
+    let body = if to.starts_with("anthropic") {
+        anthropic::body(&model(to), &request)
+    } else {
+        chat::body(&model(to), &request)
+    };
+    body["messages"][0].clone()
+}
+
+fn anthropic_events() -> Vec<Value> {
+    let start =
+        |index: u32, block: Value| json!({"type": "content_block_start", "index": index, "content_block": block});
+    let delta = |index: u32, delta: Value| json!({"type": "content_block_delta", "index": index, "delta": delta});
+    vec![
+        json!({"type": "message_start", "message": {"usage": {"input_tokens": 10, "cache_read_input_tokens": 1000, "output_tokens": 1}}}),
+        start(0, json!({"type": "thinking", "thinking": ""})),
+        delta(0, json!({"type": "thinking_delta", "thinking": "Hm… "})),
+        delta(0, json!({"type": "signature_delta", "signature": "c2ln+/=="})),
+        start(1, json!({"type": "redacted_thinking", "data": "b3BhcXVl"})),
+        json!({"type": "ping"}),
+        start(2, json!({"type": "text", "text": ""})),
+        delta(2, json!({"type": "text_delta", "text": "Voilà"})),
+        start(3, json!({"type": "tool_use", "id": "t1", "name": "pay", "input": {}})),
+        delta(3, json!({"type": "input_json_delta", "partial_json": "{\"id\": 90071"})),
+        delta(3, json!({"type": "input_json_delta", "partial_json": "99254740993}"})),
+        json!({"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 20}}),
+        json!({"type": "message_stop"}),
+    ]
+}
+
+fn chat_events() -> Vec<Value> {
+    let chunk = |delta: Value| json!({"choices": [{"delta": delta, "finish_reason": null}]});
+    vec![
+        chunk(json!({"role": "assistant", "content": null, "reasoning_content": "Hm"})),
+        chunk(json!({"content": "Voilà", "reasoning_content": "…"})),
+        chunk(
+            json!({"tool_calls": [{"index": 0, "id": "a", "function": {"name": "pay", "arguments": "{\"n\""}, "extra_content": {"sig": "x"}}]}),
+        ),
+        chunk(json!({"tool_calls": [{"index": 0, "function": {"arguments": ": 1}"}}]})),
+        chunk(
+            json!({"tool_calls": [{"index": 0, "id": "b", "function": {"name": "no such.tool", "arguments": "{\"n\": "}}]}),
+        ),
+        json!({"choices": [{"delta": {}, "finish_reason": "length"}]}),
+        json!({"choices": [], "usage": {"prompt_tokens": 30, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 20}}}),
+    ]
+}
+
+#[test]
+fn anthropic_blocks_go_back_whole_and_in_order() {
+    let reply = read("claude-haiku-4-5", &anthropic_events()).unwrap();
+    assert_eq!(model("claude-haiku-4.5").usage(reply.tokens).cost_micros, Some(10 + 100 + 20 * 5));
+    assert_eq!(
+        sent_back(&reply, "anthropic/a", "anthropic/b")["content"],
+        json!([
+            {"type": "thinking", "thinking": "Hm… ", "signature": "c2ln+/=="},
+            {"type": "redacted_thinking", "data": "b3BhcXVl"},
+            {"type": "text", "text": "Voilà"},
+            {"type": "tool_use", "id": "t1", "name": "pay", "input": {"id": 9007199254740993u64}},
+        ])
+    );
+    assert!(!sent_back(&reply, "anthropic/a", "openai/b").to_string().contains("c2ln"));
+}
+
+#[test]
+fn chat_calls_go_back_with_their_own_fields_and_in_a_form_that_servers_take() {
+    let reply = read("openai/m", &chat_events()).unwrap();
+    assert_eq!(
+        (reply.stop, reply.tokens),
+        (Stop::CutOff, Tokens { input: 10, output: 5, cache_read: 20, cache_write: 0 })
+    );
+    assert_eq!(model("openai/m").usage(reply.tokens).cost_micros, None);
+    assert!(matches!(reply.parts[0], Part::Opaque(_)) && calls_of(&reply.parts).count() == 2);
+    assert_eq!(
+        sent_back(&reply, "openai/m", "openai/m"),
+        json!({"role": "assistant", "content": "Voilà", "reasoning_content": "Hm…", "tool_calls": [
+            {"id": "a", "type": "function", "function": {"name": "pay", "arguments": "{\"n\": 1}"}, "extra_content": {"sig": "x"}},
+            {"id": "b", "type": "function", "function": {"name": "no_such_tool", "arguments": "{}"}},
+        ]})
+    );
+}
+
+#[test]
+fn a_stream_that_stops_early_is_no_reply() {
+    for (name, events, whole) in [("anthropic/m", anthropic_events(), 13), ("openai/m", chat_events(), 6)] {
+        for length in 0..whole {
+            assert!(
+                matches!(read(name, &events[..length]), Err(Error::Transient { .. })),
+                "{name} after {length} events"
+            );
+        }
+    }
+}
+
+#[test]
+fn errors_are_retried_only_where_time_can_cure_them() {
+    let code = |status, body: Value| match Error::of_response(&model("gpt-4o"), status, &HeaderMap::new(), &body) {
+        Error::Fatal(failure) => Some(failure.code),
+        Error::Transient { .. } => None,
+    };
+    for status in [408, 429, 500, 503, 529] {
+        assert_eq!(code(status, json!("<html>")), None);
+    }
+    assert_eq!(code(429, json!({"error": {"code": "insufficient_quota"}})), Some(Code::LlmQuotaExhausted));
+    assert_eq!(code(400, json!({"error": {"message": "no"}})), Some(Code::LlmBadRequest));
+    assert_eq!(code(401, json!({})), Some(Code::LlmAuthenticationError));
+    assert_eq!(code(403, json!({})), Some(Code::LlmPermissionDenied));
+    assert_eq!(code(404, json!({})), Some(Code::LlmModelNotFound));
+    let overloaded = json!({"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}});
+    assert_eq!(read("anthropic/m", &[overloaded]), Err(Error::transient("anthropic answered 529: Overloaded")));
+}
+
+#[test]
+fn retry_after_is_read_in_each_form() {
+    let wait = |name: &'static str, value: &str| {
+        let headers = HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]);
+        let Error::Transient { retry_after, .. } = Error::of_response(&model("o3"), 429, &headers, &json!({})) else {
+            panic!()
+        };
+        retry_after
+    };
+    assert_eq!(wait("retry-after", "5"), Some(Duration::from_secs(5)));
+    assert_eq!(wait("retry-after-ms", "1500"), Some(Duration::from_millis(1500)));
+    assert_eq!(wait("retry-after", "Fri, 01 Jan 2100 00:00:00 GMT"), Some(Duration::from_secs(3600)));
+    assert_eq!(wait("retry-after", "-1"), None);
+}
+
+#[test]
+fn the_workers_key_never_goes_to_a_callers_address() {
+    let (gpt, worker) = (model("gpt-4o"), values(&[("OPENAI_API_KEY", "workers")]));
+    let endpoint = |caller: &[(&str, &str)]| {
+        gpt.endpoint(&values(caller), &worker).map(|found| (found.url.to_string(), found.key.unwrap()))
+    };
+    assert_eq!(endpoint(&[]), Ok(("https://api.openai.com/v1/chat/completions".into(), "workers".into())));
+    let elsewhere = ("OPENAI_BASE_URL", "http://localhost:1/v1/");
+    assert_eq!(endpoint(&[elsewhere]).unwrap_err().code, Code::LlmMissingApiKey);
+    assert_eq!(
+        endpoint(&[elsewhere, ("OPENAI_API_KEY", "own\n")]),
+        Ok(("http://localhost:1/v1/chat/completions".into(), "own".into()))
+    );
+}
+
+#[test]
+fn names_and_hosts_are_read_as_people_write_them() {
+    for (written, meant) in [
+        ("claude-sonnet-4.5", "anthropic/claude-sonnet-4-5"),
+        ("o3", "openai/o3"),
+        ("openai/meta/llama-3.1", "openai/meta/llama-3.1"),
+    ] {
+        assert_eq!(model(written).to_string(), meant);
+    }
+    let chosen = Model::choose(None, &values(&[("OPENAI_API_KEY", "k")]), &Values::new()).unwrap();
+    assert!(chosen.to_string().starts_with("openai/") && chosen.usage(Tokens::default()).cost_micros.is_some());
+    for (host, base) in [("box", "http://box:11434"), ("box:9", "http://box:9"), ("https://box/", "https://box")] {
+        let endpoint = model("ollama/qwen3").endpoint(&values(&[("OLLAMA_HOST", host)]), &Values::new()).unwrap();
+        assert_eq!(endpoint.url.as_str(), format!("{base}/v1/chat/completions"));
+    }
+}

@@ -1,0 +1,136 @@
+//! This worker as a host: the runs whose MCP sessions live here, and the lease that keeps them here.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use abide_executor::Executor;
+use abide_mcp::Session;
+use abide_proto::id::{HostId, RunId};
+use abide_store::{Hosting, RENEW_EVERY, Store, Tenure};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Interruption, Result,
+    context::{RunContext, lock},
+};
+
+/// A run that has waited this long for a person holds nothing on any worker.
+const IDLE_LIMIT: Duration = Duration::from_secs(600);
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
+
+pub(crate) struct Host {
+    pub id: HostId,
+    store: Store,
+    executor: Arc<dyn Executor>,
+    guests: Mutex<HashMap<RunId, Arc<Guest>>>,
+}
+
+/// A run that is hosted here.
+pub(crate) struct Guest {
+    pub tenure: Tenure,
+    store: Store,
+    executor: Arc<dyn Executor>,
+    last_used: Mutex<Instant>,
+    /// By server. Calls that start together take turns at the slot, and so share one session.
+    sessions: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<Session>>>>>,
+}
+
+impl Host {
+    pub async fn new(store: Store, executor: Arc<dyn Executor>) -> abide_store::Result<Self> {
+        Ok(Self { id: store.new_host().await?, store, executor, guests: Mutex::default() })
+    }
+
+    /// Takes the run in, unless it lives on another host.
+    pub async fn admit(&self, run: RunId) -> Result<Arc<Guest>> {
+        let tenure = loop {
+            match self.store.claim_run(run, self.id).await? {
+                Hosting::Here(tenure) => break tenure,
+                Hosting::Elsewhere(host) => return Err(Interruption::Elsewhere(host)),
+                Hosting::Doubtful => sleep(Duration::from_millis(100)).await,
+            }
+        };
+        let mut guests = lock(&self.guests);
+        // Sessions from before the run was away would hold stale state.
+        let guest = guests.get(&run).filter(|guest| guest.tenure == tenure).cloned().unwrap_or_else(|| {
+            let (store, executor) = (self.store.clone(), self.executor.clone());
+            Arc::new(Guest {
+                tenure,
+                store,
+                executor,
+                last_used: Mutex::new(Instant::now()),
+                sessions: Mutex::default(),
+            })
+        });
+        *lock(&guest.last_used) = Instant::now();
+        guests.insert(run, guest.clone());
+        Ok(guest)
+    }
+
+    pub fn release(&self, run: RunId) {
+        lock(&self.guests).remove(&run);
+    }
+
+    pub async fn retire(&self) -> abide_store::Result<()> {
+        lock(&self.guests).clear();
+        self.store.retire_host(self.id).await
+    }
+
+    pub async fn keep(&self) -> Infallible {
+        let renew = async {
+            loop {
+                sleep(RENEW_EVERY).await;
+                // An idle worker leaves the disk alone.
+                let idle = lock(&self.guests).is_empty();
+                if !idle && let Err(error) = self.store.renew_host(self.id).await {
+                    tracing::warn!(%error, "cannot renew this host's lease");
+                }
+            }
+        };
+        let sweep = async {
+            loop {
+                sleep(SWEEP_EVERY).await;
+                self.sweep().await;
+            }
+        };
+        tokio::select! {
+            never = renew => never,
+            never = sweep => never,
+        }
+    }
+
+    /// Lets go of runs that have ended, moved, or waited too long.
+    async fn sweep(&self) {
+        let guests: Vec<_> = lock(&self.guests).iter().map(|(run, guest)| (*run, guest.tenure)).collect();
+        for (run, tenure) in guests {
+            let gone = matches!(self.store.still_hosts(run, tenure).await, Ok(false));
+            let mut guests = lock(&self.guests);
+            let Some(guest) = guests.get(&run).filter(|guest| guest.tenure == tenure) else { continue };
+            if Arc::strong_count(guest) > 1 {
+                *lock(&guest.last_used) = Instant::now();
+            }
+            if gone || lock(&guest.last_used).elapsed() > IDLE_LIMIT {
+                guests.remove(&run);
+            }
+        }
+    }
+}
+
+impl Guest {
+    /// The run's session with a server, opened anew if it was lost.
+    pub async fn session(&self, context: &RunContext, slug: &str, fresh: bool) -> Result<Session, String> {
+        let slot = lock(&self.sessions).entry(slug.to_owned()).or_default().clone();
+        let mut slot = slot.lock().await;
+        if let Some(session) = slot.as_ref()
+            && session.is_usable(fresh).await
+        {
+            return Ok(session.clone());
+        }
+        *slot = None;
+        let reset = self.store.has_reached(context.run, slug).await.unwrap_or(true);
+        Ok(slot.insert(Session::open(&context.server(slug), &*self.executor, &context.mask, reset).await?).clone())
+    }
+}

@@ -1,0 +1,214 @@
+//! abide's activities. This crate knows Temporal and little else: it heartbeats, finds the run's host, and maps errors.
+//! The crates below it do the work, and do not know Temporal.
+//!
+//! Every activity looks in the store's journal first, and writes its result there before it returns. So a retry, or a
+//! reset, finds what was done and does not do it again.
+
+mod call_model;
+mod call_tool;
+mod context;
+mod host;
+mod reply;
+mod set_up;
+mod streaming;
+
+use std::{sync::Arc, time::Duration};
+
+use abide_executor::Executor;
+use abide_proto::{
+    contract::{self, CallProgress, Ending, Limits, ModelStep, Outcome, Turn},
+    failure::{Code, Failure},
+    id::{CallId, HostId, RunId},
+    run::RunState,
+    variables::Values,
+};
+use abide_store::Store;
+use temporalio_common::error::ApplicationFailure;
+use temporalio_macros::activities;
+use temporalio_sdk::activities::{ActivityContext, ActivityError};
+use tokio_util::task::TaskTracker;
+
+use crate::{context::Contexts, host::Host};
+
+const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
+const STORE_RETRY: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Activities(Arc<Services>);
+
+/// What the activities of one worker share.
+struct Services {
+    store: Store,
+    host: Host,
+    contexts: Contexts,
+    models: abide_llm::Client,
+    /// Tool calls under way, which outlive the attempts that began them.
+    calls: TaskTracker,
+}
+
+/// Why an activity ends without its result.
+enum Interruption {
+    Elsewhere(HostId),
+    Failed(Failure),
+    Stopped,
+    /// Temporal is to try again. The label goes into history, so it is fixed text.
+    Retry {
+        label: &'static str,
+        after: Duration,
+    },
+}
+
+type Result<T, E = Interruption> = std::result::Result<T, E>;
+
+impl From<Failure> for Interruption {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl From<abide_store::Error> for Interruption {
+    fn from(error: abide_store::Error) -> Self {
+        use abide_store::Error::*;
+        match error {
+            Stopped => Self::Stopped,
+            Fenced => Self::Retry { label: "RUN_MOVED", after: Duration::from_millis(1) },
+            NotFound(_) | Refused(_) | Corrupt(_) | WrongKey | Migration(_) => {
+                Self::Failed(Code::Internal.because(error.to_string()))
+            }
+            Database(_) | Objects(_) => {
+                tracing::warn!(%error, "an activity waits for the store");
+                Self::Retry { label: "STORE_UNAVAILABLE", after: STORE_RETRY }
+            }
+        }
+    }
+}
+
+impl Activities {
+    /// `provider_settings` are the worker's own keys and addresses.
+    pub async fn new(
+        store: Store,
+        executor: Arc<dyn Executor>,
+        models: abide_llm::Client,
+        provider_settings: Values,
+    ) -> abide_store::Result<Self> {
+        let host = Host::new(store.clone(), executor).await?;
+        let contexts = Contexts::new(store.clone(), provider_settings);
+        Ok(Self(Arc::new(Services { store, host, contexts, models, calls: TaskTracker::new() })))
+    }
+
+    pub fn host(&self) -> HostId {
+        self.0.host.id
+    }
+
+    /// Renews this host's lease and closes sessions that are no longer needed, for as long as it is polled.
+    pub async fn keep_hosting(&self) -> std::convert::Infallible {
+        self.0.host.keep().await
+    }
+
+    /// Returns once no tool call is under way.
+    pub async fn drained(&self) {
+        self.0.calls.close();
+        self.0.calls.wait().await;
+    }
+
+    /// Closes all sessions, and lets their runs move at once.
+    pub async fn retire(&self) -> abide_store::Result<()> {
+        self.0.host.retire().await
+    }
+
+    /// Runs an activity's work until it is done or Temporal has given up on this attempt.
+    async fn attempt<T>(
+        &self,
+        ctx: &ActivityContext,
+        run: RunId,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<Outcome<T>, ActivityError> {
+        let heartbeats = async {
+            loop {
+                tokio::time::sleep(HEARTBEAT_EVERY).await;
+                let _ = ctx.record_heartbeat(()).await;
+            }
+        };
+        let work = async {
+            match work.await {
+                Err(Interruption::Failed(failure)) => {
+                    self.0.store.note_failure(run, &failure).await?;
+                    Err(Interruption::Failed(failure))
+                }
+                other => other,
+            }
+        };
+        let result = tokio::select! {
+            result = work => result,
+            () = ctx.cancelled() => return Err(ActivityError::cancelled()),
+            never = heartbeats => never,
+        };
+        match result {
+            Ok(value) => Ok(Outcome::Done(value)),
+            Err(Interruption::Elsewhere(host)) => Ok(Outcome::Elsewhere(host)),
+            Err(Interruption::Failed(failure)) => Ok(Outcome::Failed(failure.code)),
+            Err(Interruption::Stopped) => Ok(Outcome::Stopped),
+            Err(Interruption::Retry { label, after }) => Err(ActivityError::application(
+                ApplicationFailure::builder(label).type_name(label.to_owned()).next_retry_delay(after).build(),
+            )),
+        }
+    }
+}
+
+#[activities]
+impl Activities {
+    #[activity(definition = contract::SetUp)]
+    pub async fn set_up(self: Arc<Self>, ctx: ActivityContext, run: RunId) -> Result<Outcome<Limits>, ActivityError> {
+        self.attempt(&ctx, run, set_up::run(&self.0, run)).await
+    }
+
+    #[activity(definition = contract::CallModel)]
+    pub async fn call_model(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        step: ModelStep,
+    ) -> Result<Outcome<Turn>, ActivityError> {
+        let failing_for = ctx.info().scheduled_time.and_then(|scheduled| scheduled.elapsed().ok()).unwrap_or_default();
+        let attempt = call_model::Attempt { number: ctx.info().attempt, failing_for };
+        self.attempt(&ctx, step.id.run, call_model::run(&self.0, step, attempt)).await
+    }
+
+    #[activity(definition = contract::CallTool)]
+    pub async fn call_tool(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        call: CallId,
+    ) -> Result<Outcome<CallProgress>, ActivityError> {
+        // A task of its own, so that a missed heartbeat does not turn a slow write into an unknown one. Only the store
+        // can stop a call.
+        let services = self.0.clone();
+        let task = self.0.calls.spawn(async move { call_tool::run(&services, call).await });
+        let panicked = |_| Err(Code::Internal.because("the worker panicked in a tool call; its log has more").into());
+        self.attempt(&ctx, call.run, async { task.await.unwrap_or_else(panicked) }).await
+    }
+
+    #[activity(definition = contract::Finish)]
+    pub async fn finish(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (RunId, Ending),
+    ) -> Result<Outcome<RunState>, ActivityError> {
+        let (run, ending) = input;
+        self.attempt(&ctx, run, async {
+            let state = self.0.store.close(run, ending).await?;
+            self.0.host.release(run);
+            self.0.contexts.forget(run);
+            Ok(state)
+        })
+        .await
+    }
+}
+
+/// Gives up on the work when the run is told to stop.
+async fn unless_stopped<T>(store: &Store, run: RunId, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        () = store.stopped(run) => Err(Interruption::Stopped),
+        result = work => result,
+    }
+}

@@ -1,0 +1,175 @@
+-- Times are milliseconds since the Unix epoch, by the database's clock. Queries read it from this view, so that they
+-- are the same on every engine.
+CREATE VIEW clock AS SELECT CAST(unixepoch('subsec') * 1000 AS BIGINT) AS now;
+
+CREATE TABLE settings (
+    name TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+);
+
+-- JSON, compressed, by the SHA-256 of the JSON.
+CREATE TABLE contents (
+    digest TEXT PRIMARY KEY,
+    zstd BLOB -- null if it is in the object store
+);
+
+CREATE TABLE resources (
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    slug TEXT NOT NULL,
+    version BIGINT NOT NULL,
+    secrets BLOB NOT NULL, -- sealed; only the current version has any
+    UNIQUE (org, kind, slug)
+);
+
+CREATE TABLE resource_versions (
+    resource_id TEXT NOT NULL REFERENCES resources ON DELETE CASCADE,
+    version BIGINT NOT NULL,
+    document TEXT NOT NULL,
+    origin TEXT NOT NULL,
+    applied_by TEXT NOT NULL,
+    applied_at BIGINT NOT NULL,
+    PRIMARY KEY (resource_id, version)
+);
+
+CREATE TABLE sessions (
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    runs BIGINT NOT NULL DEFAULT 0,
+    messages BIGINT NOT NULL DEFAULT 0
+);
+
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    session_id TEXT NOT NULL REFERENCES sessions,
+    turn BIGINT NOT NULL, -- its place in the session's queue
+    request_id TEXT,
+    request_digest TEXT,
+    state TEXT NOT NULL,
+    launched BOOLEAN NOT NULL DEFAULT FALSE, -- its start is in the outbox, or delivered
+    stopping BOOLEAN NOT NULL DEFAULT FALSE, -- nothing new may begin
+    message TEXT NOT NULL REFERENCES contents,
+    pin TEXT NOT NULL REFERENCES contents,
+    plan TEXT REFERENCES contents,
+    variables BLOB, -- sealed; deleted when the run ends
+    model TEXT,
+    host_id TEXT,
+    host_epoch BIGINT NOT NULL DEFAULT 0,
+    events BIGINT NOT NULL DEFAULT 0,
+    input_tokens BIGINT NOT NULL DEFAULT 0,
+    output_tokens BIGINT NOT NULL DEFAULT 0,
+    cost_micros BIGINT DEFAULT 0, -- null once a step's price is not known
+    output TEXT REFERENCES contents,
+    reason TEXT, -- a Failure; it can be noted before the run ends
+    stuck TEXT,
+    created_by TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    ended_at BIGINT,
+    UNIQUE (session_id, turn),
+    UNIQUE (org, request_id)
+);
+CREATE INDEX runs_by_age ON runs (org, created_at);
+CREATE INDEX runs_by_state ON runs (org, state, created_at);
+CREATE INDEX live_runs ON runs (id) WHERE ended_at IS NULL;
+
+-- A session's transcript. Rows are only ever appended.
+CREATE TABLE messages (
+    session_id TEXT NOT NULL REFERENCES sessions,
+    position BIGINT NOT NULL,
+    run_id TEXT NOT NULL REFERENCES runs,
+    role TEXT NOT NULL,
+    content TEXT NOT NULL REFERENCES contents,
+    PRIMARY KEY (session_id, position)
+);
+
+CREATE TABLE events (
+    run_id TEXT NOT NULL REFERENCES runs,
+    seq BIGINT NOT NULL,
+    at BIGINT NOT NULL,
+    kind TEXT NOT NULL,
+    content TEXT REFERENCES contents,
+    PRIMARY KEY (run_id, seq)
+);
+
+-- The journal of model calls.
+CREATE TABLE steps (
+    run_id TEXT NOT NULL REFERENCES runs,
+    ordinal BIGINT NOT NULL,
+    reply TEXT NOT NULL REFERENCES contents,
+    position BIGINT NOT NULL, -- of the reply in the transcript
+    faulty BOOLEAN NOT NULL,
+    PRIMARY KEY (run_id, ordinal)
+);
+
+-- The journal of tool calls.
+CREATE TABLE calls (
+    run_id TEXT NOT NULL,
+    step BIGINT NOT NULL,
+    ordinal BIGINT NOT NULL,
+    provider_id TEXT NOT NULL,
+    server TEXT NOT NULL,
+    tool TEXT NOT NULL,
+    arguments TEXT NOT NULL REFERENCES contents,
+    repeatable BOOLEAN NOT NULL,
+    approval_id TEXT, -- the latest
+    outcome TEXT,
+    result TEXT REFERENCES contents,
+    PRIMARY KEY (run_id, step, ordinal),
+    FOREIGN KEY (run_id, step) REFERENCES steps
+);
+
+CREATE TABLE approvals (
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    step BIGINT NOT NULL,
+    ordinal BIGINT NOT NULL,
+    binding TEXT NOT NULL, -- a digest of all that the approval is good for
+    source TEXT NOT NULL,
+    message TEXT NOT NULL,
+    asked_at BIGINT NOT NULL,
+    decision TEXT,
+    comment TEXT,
+    decided_by TEXT,
+    decided_at BIGINT,
+    FOREIGN KEY (run_id, step, ordinal) REFERENCES calls
+);
+CREATE INDEX inbox ON approvals (org, asked_at) WHERE decision IS NULL;
+CREATE INDEX open_approvals ON approvals (run_id) WHERE decision IS NULL;
+
+-- The ledger. It holds no arguments, URLs, headers or credentials.
+CREATE TABLE operations (
+    id TEXT PRIMARY KEY,
+    session_id TEXT NOT NULL REFERENCES sessions,
+    run_id TEXT NOT NULL REFERENCES runs,
+    step BIGINT NOT NULL,
+    ordinal BIGINT NOT NULL,
+    server TEXT NOT NULL,
+    tool TEXT NOT NULL,
+    arguments_digest TEXT NOT NULL,
+    destination_digest TEXT NOT NULL,
+    authority_digest TEXT NOT NULL,
+    state TEXT NOT NULL CHECK (state IN ('sending', 'completed', 'not_sent', 'needs_input', 'unknown')),
+    holder TEXT NOT NULL, -- the attempt that may send
+    lease_until BIGINT NOT NULL,
+    captured_at BIGINT NOT NULL
+);
+CREATE INDEX sending_operations ON operations (run_id) WHERE state = 'sending';
+CREATE INDEX unknown_operations ON operations (session_id) WHERE state = 'unknown';
+
+CREATE TABLE hosts (
+    id TEXT PRIMARY KEY,
+    lease_until BIGINT NOT NULL
+);
+
+-- What Temporal has yet to be told.
+CREATE TABLE outbox (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    run_id TEXT NOT NULL REFERENCES runs,
+    message TEXT NOT NULL
+);
+CREATE INDEX outbox_by_run ON outbox (run_id, id);

@@ -1,0 +1,141 @@
+//! The journal of tool calls. Each gets one result, and the first stands.
+
+use abide_proto::{
+    event::{CallName, EventKind},
+    id::{CallId, Digest, RunId},
+    message::Role,
+    run::{CallOutcome, Decision},
+    tool::ToolResult,
+};
+use serde_json::Value;
+use sqlx::types::Text;
+
+use crate::{
+    Asked, Error, Result, Store,
+    content::Packed,
+    transaction::{LockedRun, Tx},
+};
+
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub id: CallId,
+    pub server: String,
+    pub tool: String,
+    pub arguments: Value,
+    pub settled: bool,
+    /// The latest approval that was asked for.
+    pub asked: Option<Asked>,
+}
+
+#[derive(sqlx::FromRow)]
+pub(crate) struct CallRow {
+    step: i64,
+    ordinal: i64,
+    pub server: String,
+    pub tool: String,
+    pub arguments: Text<Digest>,
+    pub approval_id: Option<String>,
+    outcome: Option<Text<CallOutcome>>,
+}
+
+impl CallRow {
+    pub fn name(&self) -> CallName {
+        CallName {
+            step: self.step as u32,
+            index: self.ordinal as u32,
+            server: self.server.clone(),
+            tool: self.tool.clone(),
+        }
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.outcome.is_some()
+    }
+}
+
+async fn row<'e>(db: impl sqlx::Executor<'e, Database = crate::engine::Db>, call: CallId) -> Result<CallRow> {
+    let select = sqlx::query_as("SELECT * FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3");
+    let row =
+        select.bind(Text(call.run)).bind(i64::from(call.step)).bind(i64::from(call.index)).fetch_optional(db).await?;
+    row.ok_or_else(|| Error::NotFound(format!("run {} has no call {} in step {}", call.run, call.index, call.step)))
+}
+
+impl Store {
+    pub async fn call(&self, id: CallId) -> Result<Call> {
+        let row = row(&self.db.read, id).await?;
+        let asked = match &row.approval_id {
+            Some(approval) => Some(Asked::load(&self.db.read, approval).await?),
+            None => None,
+        };
+        let (arguments, settled) = (self.content(&row.arguments).await?, row.is_settled());
+        Ok(Call { id, server: row.server, tool: row.tool, arguments, settled, asked })
+    }
+
+    /// Gives a call a result that does not come from the ledger. False if the ledger is sending it, in which case only
+    /// the ledger can say how it ended.
+    pub async fn settle(&self, call: CallId, result: &ToolResult) -> Result<bool> {
+        let packed = self.pack(&result.parts).await?;
+        let (mut tx, run) = self.begin_on(call.run).await?;
+        if tx.is_sending(call).await? {
+            return Ok(false);
+        }
+        tx.settle(&run, call, result.outcome, &packed).await?;
+        tx.commit().await?;
+        Ok(true)
+    }
+
+    /// Whether a call of this run may have left state in a session with this server.
+    pub async fn has_reached(&self, run: RunId, server: &str) -> Result<bool> {
+        let select =
+            "SELECT 1 FROM calls WHERE run_id = $1 AND server = $2 AND outcome IN ('ok', 'error', 'unknown') LIMIT 1";
+        Ok(sqlx::query(select).bind(Text(run)).bind(server).fetch_optional(&self.db.read).await?.is_some())
+    }
+}
+
+impl Tx<'_> {
+    pub async fn call(&mut self, call: CallId) -> Result<CallRow> {
+        row(self.db(), call).await
+    }
+
+    /// For results that abide words itself, which are short.
+    pub async fn settle_with(&mut self, run: &LockedRun, call: CallId, result: &ToolResult) -> Result<()> {
+        let packed = self.store.pack(&result.parts).await?;
+        self.settle(run, call, result.outcome, &packed).await
+    }
+
+    pub async fn settle(&mut self, run: &LockedRun, call: CallId, outcome: CallOutcome, result: &Packed) -> Result<()> {
+        let row = self.call(call).await?;
+        if row.is_settled() {
+            return Ok(());
+        }
+        if let Some(approval) = &row.approval_id {
+            self.close_approval(run, approval, Decision::Withdrawn, "abide", None).await?;
+        }
+        let result = self.put(result).await?;
+        let (run_id, step) = (Text(call.run), i64::from(call.step));
+        let update =
+            sqlx::query("UPDATE calls SET outcome = $4, result = $5 WHERE run_id = $1 AND step = $2 AND ordinal = $3");
+        update
+            .bind(run_id)
+            .bind(step)
+            .bind(i64::from(call.index))
+            .bind(Text(outcome))
+            .bind(Text(&result))
+            .execute(self.db())
+            .await?;
+        self.log(run, EventKind::Result { call: row.name(), outcome }, Some(&result)).await?;
+
+        // Results enter the transcript together, in the order of the calls, whatever order they came in.
+        let select = sqlx::query_as(
+            "SELECT provider_id, outcome, result FROM calls WHERE run_id = $1 AND step = $2 ORDER BY ordinal",
+        );
+        type Row = (String, Option<Text<CallOutcome>>, Option<Text<Digest>>);
+        let calls: Vec<Row> = select.bind(run_id).bind(step).fetch_all(self.db()).await?;
+        let results: Option<Vec<_>> =
+            calls.into_iter().map(|(id, outcome, result)| Some((id, outcome?.0, result?.0))).collect();
+        for (call_id, outcome, result) in results.unwrap_or_default() {
+            self.append(run, &Role::Tool { call_id, is_error: outcome != CallOutcome::Ok }, &result).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,174 @@
+//! How runs end: the request to stop, and the one function that closes a run's record.
+
+use abide_proto::{
+    contract::{Ending, MAX_FAULTY_REPLIES},
+    event::EventKind,
+    failure::{Code, Failure},
+    id::{CallId, RunId},
+    run::{CallOutcome, RunState},
+    tool::ToolResult,
+};
+use sqlx::types::Text;
+
+use crate::{
+    Error, Letter, Result, Store, from_json, to_json,
+    transaction::{LockedRun, Tx},
+};
+
+impl Store {
+    /// From here on nothing new begins. A run that is still queued ends at once.
+    pub async fn cancel(&self, run: RunId, by: &str) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        match run.state() {
+            RunState::Cancelled => return Ok(()),
+            state if state.is_final() => {
+                return Err(Error::Refused(format!("run {} has already ended as {state}", run.id())));
+            }
+            _ if run.stopping => return Ok(()),
+            _ => tx.log(&run, EventKind::CancelRequested { by: by.to_owned() }, None).await?,
+        }
+        if run.launched {
+            tx.stop(&run).await?;
+            tx.post(run.id(), Letter::Cancel).await?;
+        } else {
+            tx.try_close(&run, Ending::Cancelled).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Returns once the run has been told to stop.
+    pub async fn stopped(&self, run: RunId) {
+        let mut watch = self.watch(run);
+        loop {
+            let select = sqlx::query_scalar("SELECT stopping FROM runs WHERE id = $1").bind(Text(run));
+            // A store that cannot be read is no order to stop.
+            if let Ok(true) = select.fetch_one(&self.db.read).await {
+                return;
+            }
+            watch.changed().await;
+        }
+    }
+
+    /// Keeps the message for when the run is closed, since the workflow may carry only the code.
+    pub async fn note_failure(&self, run: RunId, failure: &Failure) -> Result<()> {
+        let update = sqlx::query("UPDATE runs SET reason = $2 WHERE id = $1 AND ended_at IS NULL");
+        update.bind(Text(run)).bind(to_json(failure)).execute(&self.db.write).await?;
+        Ok(())
+    }
+
+    pub async fn note_stuck(&self, run: RunId, why: Option<&str>) -> Result<()> {
+        let update =
+            sqlx::query("UPDATE runs SET stuck = $2 WHERE id = $1 AND ended_at IS NULL AND stuck IS DISTINCT FROM $2");
+        update.bind(Text(run)).bind(why).execute(&self.db.write).await?;
+        Ok(())
+    }
+
+    /// Waits for a write in flight, gives every open call a truthful result, deletes the run's variables, and starts
+    /// the session's next run. The first ending stands, and is the one returned.
+    pub async fn close(&self, run: RunId, ending: Ending) -> Result<RunState> {
+        let mut watch = self.watch(run);
+        loop {
+            let (mut tx, run) = self.begin_on(run).await?;
+            let state = tx.try_close(&run, ending).await?;
+            tx.commit().await?;
+            match state {
+                Some(state) => return Ok(state),
+                None => watch.changed().await,
+            }
+        }
+    }
+
+    /// Live runs that Temporal has been told of, in the order of their ids.
+    pub async fn runs_in_temporal(&self, after: Option<RunId>, limit: u32) -> Result<Vec<RunId>> {
+        let select = "SELECT id FROM runs r WHERE ended_at IS NULL AND launched AND id > $1
+                      AND NOT EXISTS (SELECT 1 FROM outbox WHERE run_id = r.id AND message = $3) ORDER BY id LIMIT $2";
+        let after = after.map(|run| run.to_string()).unwrap_or_default();
+        let select = sqlx::query_scalar(select).bind(after).bind(i64::from(limit)).bind(to_json(&Letter::Start));
+        Ok(select.fetch_all(&self.db.read).await?.into_iter().map(|Text(run)| run).collect())
+    }
+}
+
+impl Tx<'_> {
+    async fn stop(&mut self, run: &LockedRun) -> Result<()> {
+        if !run.stopping {
+            sqlx::query("UPDATE runs SET stopping = TRUE WHERE id = $1")
+                .bind(Text(run.id()))
+                .execute(self.db())
+                .await?;
+            self.changed.push(run.id());
+        }
+        self.withdraw_approvals(run).await
+    }
+
+    /// None while a write is in flight.
+    async fn try_close(&mut self, run: &LockedRun, ending: Ending) -> Result<Option<RunState>> {
+        if run.state().is_final() {
+            return Ok(Some(run.state()));
+        }
+        let (state, reason) = verdict(ending, run.reason.as_ref().map(from_json).transpose()?);
+        self.stop(run).await?;
+        self.give_up_on_dead_senders(run).await?;
+
+        let select = sqlx::query_as(
+            "SELECT step, ordinal, repeatable FROM calls WHERE run_id = $1 AND outcome IS NULL ORDER BY step, ordinal",
+        );
+        let open: Vec<(i64, i64, bool)> = select.bind(Text(run.id())).fetch_all(self.db()).await?;
+        let ended = if state == RunState::Failed { "failed".into() } else { format!("was {state}") };
+        let mut in_flight = false;
+        for (step, index, repeatable) in open {
+            let call = CallId { run: run.id(), step: step as u32, index: index as u32 };
+            if self.is_sending(call).await? {
+                in_flight = true;
+            } else if repeatable {
+                // Nothing records whether a repeatable call went out.
+                let result =
+                    ToolResult::text(CallOutcome::Error, format!("This call has no result: the run {ended} first."));
+                self.settle_with(run, call, &result).await?;
+            } else {
+                self.settle_with(run, call, &ToolResult::not_run(format!("the run {ended} first."))).await?;
+            }
+        }
+        if in_flight {
+            return Ok(None);
+        }
+
+        sqlx::query(
+            "UPDATE runs SET state = $2, reason = $3, variables = NULL, stuck = NULL, ended_at = (SELECT now FROM clock),
+                 output = (SELECT reply FROM steps WHERE run_id = $1 AND $2 = 'completed' ORDER BY ordinal DESC LIMIT 1)
+             WHERE id = $1",
+        )
+        .bind(Text(run.id()))
+        .bind(Text(state))
+        .bind(reason.as_ref().map(to_json))
+        .execute(self.db())
+        .await?;
+        self.log(run, EventKind::Ended { state, reason }, None).await?;
+        self.launch_next(run.session()).await?;
+        Ok(Some(state))
+    }
+}
+
+fn verdict(ending: Ending, noted: Option<Failure>) -> (RunState, Option<Failure>) {
+    let (state, code) = match ending {
+        Ending::Completed => return (RunState::Completed, None),
+        Ending::Failed(code) => (RunState::Failed, code),
+        Ending::Cancelled => (RunState::Cancelled, Code::Cancelled),
+        Ending::Terminated => (RunState::Terminated, Code::Terminated),
+    };
+    let message = match code {
+        Code::Cancelled => "the run was cancelled".into(),
+        Code::Terminated => "the run's workflow was terminated in Temporal".into(),
+        Code::MaxToolRounds => {
+            "the model still called tools after its last round; raise `execution_config.max_tool_rounds`, or continue the \
+             session with another message"
+                .into()
+        }
+        Code::LlmInvalidToolCalls => format!(
+            "the model made only cut-off or invalid calls, after being told so {MAX_FAULTY_REPLIES} times; `abide logs --view \
+             tools` shows them"
+        ),
+        Code::WorkflowLost => "Temporal no longer has this run's workflow; continue the session with another message".into(),
+        _ => "the run's workflow failed; the worker's log has more".into(),
+    };
+    (state, Some(noted.filter(|failure| failure.code == code).unwrap_or(Failure { code, message })))
+}

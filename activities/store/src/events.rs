@@ -1,0 +1,66 @@
+//! Each run's numbered log.
+
+use abide_proto::{
+    event::{Event, EventKind},
+    id::{Digest, RunId},
+    message::{Part, text_of},
+};
+use sqlx::types::Text;
+
+use crate::{
+    Result, Store, from_json, timestamp, to_json,
+    transaction::{LockedRun, Tx},
+};
+
+const PAGE: i64 = 64;
+
+impl Store {
+    /// The next page after a cursor, with the content that the events refer to. Empty at the end.
+    pub async fn events(&self, run: RunId, after: u64) -> Result<Vec<Event>> {
+        let select = "SELECT seq, at, kind, content FROM events WHERE run_id = $1 AND seq > $2 ORDER BY seq LIMIT $3";
+        let after = i64::try_from(after).unwrap_or(i64::MAX);
+        let rows: Vec<(i64, i64, String, Option<Text<Digest>>)> =
+            sqlx::query_as(select).bind(Text(run)).bind(after).bind(PAGE).fetch_all(&self.db.read).await?;
+        let mut events = Vec::new();
+        for (seq, at, kind, content) in rows {
+            let mut event =
+                Event { seq: seq as u64, at: timestamp(at), kind: from_json(kind)?, text: None, arguments: None };
+            match (&event.kind, content) {
+                (_, None) => {}
+                (EventKind::Call { .. } | EventKind::ApprovalRequested { .. }, Some(digest)) => {
+                    event.arguments = Some(self.content(&digest).await?);
+                }
+                (_, Some(digest)) => event.text = Some(text_of(&self.content::<Vec<Part>>(&digest).await?)),
+            }
+            events.push(event);
+        }
+        Ok(events)
+    }
+
+    /// Logs something that changes nothing else. The log of a run that has ended is closed.
+    pub async fn log(&self, run: RunId, kind: EventKind) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        if !run.state().is_final() {
+            tx.log(&run, kind, None).await?;
+        }
+        tx.commit().await
+    }
+}
+
+impl Tx<'_> {
+    pub async fn log(&mut self, run: &LockedRun, kind: EventKind, content: Option<&Digest>) -> Result<()> {
+        let count = sqlx::query_scalar("UPDATE runs SET events = events + 1 WHERE id = $1 RETURNING events");
+        let seq: i64 = count.bind(Text(run.id())).fetch_one(self.db()).await?;
+        sqlx::query("INSERT INTO events VALUES ($1, $2, (SELECT now FROM clock), $3, $4)")
+            .bind(Text(run.id()))
+            .bind(seq)
+            .bind(to_json(&kind))
+            .bind(content.map(Text))
+            .execute(self.db())
+            .await?;
+        if !self.changed.contains(&run.id()) {
+            self.changed.push(run.id());
+        }
+        Ok(())
+    }
+}

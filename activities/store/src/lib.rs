@@ -1,0 +1,142 @@
+//! abide's store: one SQL database, with large content beside it in an object store.
+//!
+//! Each public method that writes is one transaction, holding the change, its events and its outbox rows. The queries
+//! keep to what SQLite and PostgreSQL share; all that is SQLite's own is in `engine` and `migrations/sqlite`.
+
+mod approvals;
+mod calls;
+mod closing;
+mod content;
+mod engine;
+mod events;
+mod hosts;
+mod ledger;
+mod live;
+mod outbox;
+mod resources;
+mod runs;
+mod seal;
+mod steps;
+mod transaction;
+mod transcript;
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use abide_proto::id::Digest;
+pub use approvals::{Asked, Question};
+pub use calls::Call;
+pub use hosts::{Hosting, Tenure};
+pub use ledger::{Capture, Hold, Settlement, UnknownOperation};
+pub use live::{Pulse, Watch};
+pub use outbox::{Letter, Outgoing};
+pub use resources::{Applied, Change, Resource};
+pub use runs::{Brief, NewRun, RunFilter};
+pub use seal::SecretKey;
+pub use steps::{Fate, NewCall, NewStep};
+
+/// How long a host, or the sender of a write, counts as alive after its last renewal.
+pub const LEASE: Duration = Duration::from_secs(4);
+pub const RENEW_EVERY: Duration = Duration::from_millis(750);
+const LEASE_MS: i64 = LEASE.as_millis() as i64;
+
+#[derive(Clone)]
+pub struct Store {
+    db: engine::Pools,
+    objects: Arc<dyn object_store::ObjectStore>,
+    key: Arc<SecretKey>,
+    live: Arc<live::Hub>,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    NotFound(String),
+    /// The request cannot be met in the state that things are in.
+    #[error("{0}")]
+    Refused(String),
+    #[error("the run was told to stop")]
+    Stopped,
+    #[error("the run has moved to another worker")]
+    Fenced,
+    #[error("the store holds damaged data ({0}); restore it from a backup")]
+    Corrupt(String),
+    #[error(
+        "a secret in the store was encrypted with another key; restore the key file, or set ABIDE_SECRET_KEY to that key"
+    )]
+    WrongKey,
+    #[error("the database failed: {0}")]
+    Database(#[from] sqlx::Error),
+    #[error("the database cannot be used by this version of abide: {0}")]
+    Migration(#[from] sqlx::migrate::MigrateError),
+    #[error("the blob store failed: {0}")]
+    Objects(#[from] object_store::Error),
+}
+
+impl Store {
+    /// Opens or creates the database, and migrates it. `blobs` is a folder that exists.
+    pub async fn open(database: &Path, blobs: &Path, key: SecretKey) -> Result<Self> {
+        let objects = object_store::local::LocalFileSystem::new_with_prefix(blobs)?.with_fsync(true);
+        Ok(Self {
+            db: engine::open(database).await?,
+            objects: Arc::new(objects),
+            key: Arc::new(key),
+            live: Arc::default(),
+        })
+    }
+
+    /// A digest that cannot be checked against guesses without the store's key.
+    pub fn keyed_digest(&self, value: &serde_json::Value) -> Digest {
+        self.key.digest(Digest::of_json(value).as_str().as_bytes())
+    }
+
+    pub async fn setting(&self, name: &str) -> Result<Option<String>> {
+        Ok(sqlx::query_scalar("SELECT value FROM settings WHERE name = $1")
+            .bind(name)
+            .fetch_optional(&self.db.read)
+            .await?)
+    }
+
+    pub async fn set_setting(&self, name: &str, value: &str) -> Result<()> {
+        let upsert = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
+        sqlx::query(upsert).bind(name).bind(value).execute(&self.db.write).await?;
+        Ok(())
+    }
+}
+
+fn mint<Id: From<uuid::Uuid>>() -> Id {
+    uuid::Uuid::new_v4().into()
+}
+
+fn to_json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("stored types serialise to JSON")
+}
+
+fn from_json<T: serde::de::DeserializeOwned>(json: impl AsRef<[u8]>) -> Result<T> {
+    serde_json::from_slice(json.as_ref()).map_err(|_| Error::Corrupt(format!("not a {}", std::any::type_name::<T>())))
+}
+
+fn timestamp(milliseconds: i64) -> jiff::Timestamp {
+    jiff::Timestamp::from_millisecond(milliseconds).unwrap_or_default()
+}
+
+/// The one id among those that a prefix matched.
+fn only<Id: std::fmt::Display>(what: &str, prefix: &str, mut matches: Vec<sqlx::types::Text<Id>>) -> Result<Id> {
+    match matches.len() {
+        1 if !prefix.is_empty() => Ok(matches.remove(0).0),
+        2.. if !prefix.is_empty() => {
+            let (first, second) = (&matches[0].0, &matches[1].0);
+            Err(Error::Refused(format!(
+                "`{prefix}` fits more than one {what}, such as {first} and {second}; give more of the id"
+            )))
+        }
+        _ => Err(Error::NotFound(format!("no {what} has an id that starts with `{prefix}`"))),
+    }
+}
+
+/// Every id that starts with the prefix sorts from the first of these, and before the second.
+fn prefix_range(prefix: &str) -> (String, String) {
+    let prefix = prefix.to_lowercase();
+    (prefix.clone(), prefix + "g")
+}

@@ -1,0 +1,80 @@
+//! Wakes those who wait on a run. The database has the truth; this only says when to look.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use abide_proto::{event::Delta, id::RunId};
+use tokio::sync::{Notify, broadcast};
+
+use crate::Store;
+
+/// Changes made by other processes are found by looking this often.
+const POLL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug)]
+pub enum Pulse {
+    /// The run may have changed.
+    Changed,
+    Delta(Delta),
+}
+
+#[derive(Default)]
+pub(crate) struct Hub {
+    runs: Mutex<HashMap<RunId, broadcast::Sender<Pulse>>>,
+    pub outbox: Notify,
+}
+
+impl Hub {
+    fn runs(&self) -> MutexGuard<'_, HashMap<RunId, broadcast::Sender<Pulse>>> {
+        self.runs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn publish(&self, run: RunId, pulse: Pulse) {
+        if let Some(watchers) = self.runs().get(&run) {
+            // The last watcher may just have left.
+            let _ = watchers.send(pulse);
+        }
+    }
+}
+
+pub struct Watch {
+    run: RunId,
+    hub: Arc<Hub>,
+    pulses: broadcast::Receiver<Pulse>,
+}
+
+impl Store {
+    /// Call it before reading what is to be watched, and no change is missed.
+    pub fn watch(&self, run: RunId) -> Watch {
+        let pulses = self.live.runs().entry(run).or_insert_with(|| broadcast::channel(128).0).subscribe();
+        Watch { run, hub: self.live.clone(), pulses }
+    }
+
+    /// Reaches this process's watchers only.
+    pub fn stream(&self, run: RunId, delta: Delta) {
+        self.live.publish(run, Pulse::Delta(delta));
+    }
+}
+
+impl Watch {
+    pub async fn next(&mut self) -> Pulse {
+        // A watcher that lagged has lost deltas, which the finished message makes good.
+        tokio::time::timeout(POLL, self.pulses.recv()).await.ok().and_then(Result::ok).unwrap_or(Pulse::Changed)
+    }
+
+    pub async fn changed(&mut self) {
+        let _ = tokio::time::timeout(POLL, async { while let Ok(Pulse::Delta(_)) = self.pulses.recv().await {} }).await;
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let mut runs = self.hub.runs();
+        if runs.get(&self.run).is_some_and(|watchers| watchers.receiver_count() == 1) {
+            runs.remove(&self.run);
+        }
+    }
+}

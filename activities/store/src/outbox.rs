@@ -1,0 +1,53 @@
+//! What Temporal has yet to be told. A row is written with the change that it announces, and holds only ids.
+
+use std::time::Duration;
+
+use abide_proto::id::{ApprovalId, RunId};
+use serde::{Deserialize, Serialize};
+use sqlx::types::Text;
+
+use crate::{Result, Store, from_json, to_json, transaction::Tx};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Letter {
+    Start,
+    Decided(ApprovalId),
+    Cancel,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Outgoing {
+    id: i64,
+    pub run: RunId,
+    pub letter: Letter,
+}
+
+impl Store {
+    /// The oldest letter of each run, so that they can go side by side and each run's stay in order.
+    pub async fn outgoing(&self) -> Result<Vec<Outgoing>> {
+        let select = "SELECT id, run_id, message FROM outbox o
+                      WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE run_id = o.run_id AND id < o.id) ORDER BY id LIMIT 32";
+        let rows: Vec<(i64, Text<RunId>, String)> = sqlx::query_as(select).fetch_all(&self.db.read).await?;
+        rows.into_iter().map(|(id, run, letter)| Ok(Outgoing { id, run: run.0, letter: from_json(letter)? })).collect()
+    }
+
+    pub async fn delivered(&self, outgoing: Outgoing) -> Result<()> {
+        sqlx::query("DELETE FROM outbox WHERE id = $1").bind(outgoing.id).execute(&self.db.write).await?;
+        Ok(())
+    }
+
+    /// Returns when this process has posted a letter, or in time to find one that a dead process left.
+    pub async fn outbox_stirred(&self) {
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.live.outbox.notified()).await;
+    }
+}
+
+impl Tx<'_> {
+    pub async fn post(&mut self, run: RunId, letter: Letter) -> Result<()> {
+        let insert = sqlx::query("INSERT INTO outbox (run_id, message) VALUES ($1, $2)");
+        insert.bind(Text(run)).bind(to_json(&letter)).execute(self.db()).await?;
+        self.posted = true;
+        Ok(())
+    }
+}

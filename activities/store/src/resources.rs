@@ -1,0 +1,152 @@
+//! Applied documents and their versions.
+
+use std::path::PathBuf;
+
+use abide_proto::{
+    document::{Document, Kind, Spec, did_you_mean, slugify},
+    variables::Values,
+};
+use sqlx::types::Text;
+use uuid::Uuid;
+
+use crate::{Error, Result, Store, from_json, to_json, transaction::Tx};
+
+/// The current version of a resource.
+pub struct Resource {
+    pub id: String,
+    pub version: u32,
+    pub origin: PathBuf,
+    /// Without its secrets' values.
+    pub document: Document,
+    secrets: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub struct Applied {
+    pub org: String,
+    pub kind: Kind,
+    pub slug: String,
+    pub id: String,
+    pub version: u32,
+    pub change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Change {
+    Created,
+    Updated,
+    Unchanged,
+}
+
+type Row = (String, i64, String, String, Vec<u8>);
+
+const SELECT: &str = "SELECT r.id, r.version, v.origin, v.document, r.secrets
+                      FROM resources r JOIN resource_versions v ON v.resource_id = r.id AND v.version = r.version
+                      WHERE r.org = $1 AND r.kind = $2 AND r.slug BETWEEN $3 AND $4 ORDER BY r.slug";
+
+fn resource((id, version, origin, document, secrets): Row) -> Result<Resource> {
+    Ok(Resource { id, version: version as u32, origin: origin.into(), document: from_json(document)?, secrets })
+}
+
+impl Store {
+    /// Upserts all the documents, each with the folder that it came from, or none of them.
+    pub async fn apply(&self, org: &str, documents: Vec<(Document, String)>, by: &str) -> Result<Vec<Applied>> {
+        let mut tx = self.begin().await?;
+        let mut applied = Vec::new();
+        for (document, origin) in documents {
+            applied.push(tx.upsert(org, document, &origin, by).await?);
+        }
+        tx.commit().await?;
+        Ok(applied)
+    }
+
+    pub async fn resources(&self, org: &str, kind: Kind) -> Result<Vec<Resource>> {
+        self.resources_between(org, kind, "", &"z".repeat(64)).await
+    }
+
+    pub async fn find_resource(&self, org: &str, kind: Kind, name: &str) -> Result<Option<Resource>> {
+        let slug = slugify(name);
+        Ok(self.resources_between(org, kind, &slug, &slug).await?.pop())
+    }
+
+    pub async fn resource(&self, org: &str, kind: Kind, name: &str) -> Result<Resource> {
+        match self.find_resource(org, kind, name).await? {
+            Some(resource) => Ok(resource),
+            None => {
+                let known = self.resources(org, kind).await?;
+                let hint = did_you_mean(name, known.iter().map(|resource| resource.document.metadata.slug.as_str()));
+                let hint = hint.unwrap_or_else(|| "; add it with `abide apply -f FILE`".into());
+                Err(Error::NotFound(format!("there is no {kind} `{name}` in the organisation `{org}`{hint}")))
+            }
+        }
+    }
+
+    /// The document with its secrets' values.
+    pub fn reveal(&self, resource: &Resource) -> Result<Document> {
+        let mut document = resource.document.clone();
+        document.fill_secrets(&self.key.open(&resource.id, &resource.secrets)?);
+        Ok(document)
+    }
+
+    /// Runs that have pinned it are not affected.
+    pub async fn delete_resource(&self, resource: &Resource) -> Result<()> {
+        sqlx::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(&self.db.write).await?;
+        Ok(())
+    }
+
+    async fn resources_between(&self, org: &str, kind: Kind, first: &str, last: &str) -> Result<Vec<Resource>> {
+        let select = sqlx::query_as(SELECT).bind(org).bind(Text(kind)).bind(first).bind(last);
+        select.fetch_all(&self.db.read).await?.into_iter().map(resource).collect()
+    }
+}
+
+impl Tx<'_> {
+    async fn upsert(&mut self, org: &str, mut document: Document, origin: &str, by: &str) -> Result<Applied> {
+        let org = document.metadata.org.get_or_insert_with(|| org.to_owned()).clone();
+        let (kind, slug) = (document.kind(), document.metadata.slug.clone());
+        let select = sqlx::query_as(SELECT).bind(&org).bind(Text(kind)).bind(&slug).bind(&slug);
+        let current = select.fetch_optional(self.db()).await?.map(resource).transpose()?;
+        // If the key is lost, applying the secrets again is the way back.
+        let kept: Option<Values> = current.as_ref().and_then(|old| self.store.key.open(&old.id, &old.secrets).ok());
+
+        // What `abide get` prints has no secret values, and can be applied again.
+        if let (Spec::Environment(_), Some(kept)) = (&document.spec, &kept) {
+            document.fill_secrets(kept);
+        }
+        if let Spec::Environment(environment) = &document.spec
+            && let Some((key, _)) = environment.data.iter().find(|(_, entry)| entry.value.is_none())
+        {
+            return Err(Error::Refused(format!(
+                "the secret `{key}` of the Environment `{slug}` has no value yet; give it `value`"
+            )));
+        }
+        let secrets = document.take_secrets();
+
+        let (id, version, change) = match current {
+            None => (Uuid::new_v4().to_string(), 1, Change::Created),
+            Some(old) if old.document == document && old.origin == *origin && kept.as_ref() == Some(&secrets) => {
+                return Ok(Applied { org, kind, slug, id: old.id, version: old.version, change: Change::Unchanged });
+            }
+            Some(old) => (old.id, old.version + 1, Change::Updated),
+        };
+        sqlx::query("INSERT INTO resources VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET version = $5, secrets = $6")
+            .bind(&id)
+            .bind(&org)
+            .bind(Text(kind))
+            .bind(&slug)
+            .bind(i64::from(version))
+            .bind(self.store.key.seal(&id, &secrets))
+            .execute(self.db())
+            .await?;
+        sqlx::query("INSERT INTO resource_versions VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock))")
+            .bind(&id)
+            .bind(i64::from(version))
+            .bind(to_json(&document))
+            .bind(origin)
+            .bind(by)
+            .execute(self.db())
+            .await?;
+        Ok(Applied { org, kind, slug, id, version, change })
+    }
+}

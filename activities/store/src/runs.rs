@@ -1,0 +1,248 @@
+//! Runs and sessions: creating them, and reading them.
+
+use abide_proto::{
+    event::EventKind,
+    id::{Digest, RunId, SessionId},
+    message::{Part, Role, text_of},
+    plan::{Pin, Plan},
+    run::{Run, RunState, Usage, Waiting},
+    variables::Variables,
+};
+use sqlx::types::Text;
+
+use crate::{Error, Letter, Result, Store, from_json, mint, only, prefix_range, timestamp, transaction::Tx};
+
+pub struct NewRun {
+    pub org: String,
+    pub session: Option<SessionId>,
+    /// The caller's id for the request, and a digest of its input.
+    pub request: Option<(String, Digest)>,
+    pub message: String,
+    pub pin: Pin,
+    pub variables: Variables,
+    pub by: String,
+}
+
+/// What an activity has to know to work for a run.
+pub struct Brief {
+    pub session: SessionId,
+    pub pin: Pin,
+    pub variables: Variables,
+}
+
+pub struct RunFilter {
+    pub state: Option<RunState>,
+    pub session: Option<SessionId>,
+    pub limit: u32,
+}
+
+#[derive(sqlx::FromRow)]
+struct Row {
+    session_id: Text<SessionId>,
+    org: String,
+    agent: String,
+    model: Option<String>,
+    state: Text<RunState>,
+    output: Option<Text<Digest>>,
+    reason: Option<String>,
+    input_tokens: i64,
+    output_tokens: i64,
+    cost_micros: Option<i64>,
+    stuck: Option<String>,
+    created_at: i64,
+    ended_at: Option<i64>,
+}
+
+const BY_REQUEST: &str = "SELECT id, request_digest FROM runs WHERE org = $1 AND request_id = $2";
+
+fn same_request(found: Option<(Text<RunId>, Text<Digest>)>, (id, digest): &(String, Digest)) -> Result<Option<RunId>> {
+    match found {
+        Some((run, known)) if known.0 != *digest => Err(Error::Refused(format!(
+            "the request id `{id}` belongs to run {}, which had other input; use a new id",
+            run.0
+        ))),
+        found => Ok(found.map(|(run, _)| run.0)),
+    }
+}
+
+impl Store {
+    /// The run that this request made before, if any.
+    pub async fn requested(&self, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
+        same_request(
+            sqlx::query_as(BY_REQUEST).bind(org).bind(&request.0).fetch_optional(&self.db.read).await?,
+            request,
+        )
+    }
+
+    /// Adds a run to its session's queue.
+    pub async fn create_run(&self, new: NewRun) -> Result<RunId> {
+        let (message, pin) = (self.pack(&[Part::Text(new.message)]).await?, self.pack(&new.pin).await?);
+        let mut tx = self.begin().await?;
+        if let Some(request) = &new.request {
+            let found = sqlx::query_as(BY_REQUEST).bind(&new.org).bind(&request.0).fetch_optional(tx.db()).await?;
+            if let Some(run) = same_request(found, request)? {
+                return Ok(run);
+            }
+        }
+        let (id, session, agent): (RunId, _, _) = (mint(), new.session.unwrap_or_else(mint), &new.pin.agent.slug);
+        let join = "INSERT INTO sessions (id, org, agent, runs) VALUES ($1, $2, $3, 1)
+                    ON CONFLICT (id) DO UPDATE SET runs = sessions.runs + 1 RETURNING runs, agent";
+        let (turn, owner): (i64, String) =
+            sqlx::query_as(join).bind(Text(session)).bind(&new.org).bind(agent).fetch_one(tx.db()).await?;
+        if owner != *agent {
+            return Err(Error::Refused(format!(
+                "session {session} is a conversation with `{owner}`, not with `{agent}`"
+            )));
+        }
+        let (message, pin) = (tx.put(&message).await?, tx.put(&pin).await?);
+        sqlx::query(
+            "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
+                               created_by, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, (SELECT now FROM clock))",
+        )
+        .bind(Text(id))
+        .bind(&new.org)
+        .bind(agent)
+        .bind(Text(session))
+        .bind(turn)
+        .bind(new.request.as_ref().map(|(id, _)| id))
+        .bind(new.request.as_ref().map(|(_, digest)| Text(digest)))
+        .bind(Text(&message))
+        .bind(Text(pin))
+        .bind(self.key.seal(&id.to_string(), &new.variables))
+        .bind(&new.by)
+        .execute(tx.db())
+        .await?;
+        let run = tx.lock(id).await?;
+        tx.log(&run, EventKind::UserMessage, Some(&message)).await?;
+        tx.launch_next(session).await?;
+        if !tx.posted {
+            let message = "an earlier run of this session has not ended, so this one waits its turn".into();
+            tx.log(&run, EventKind::Warning { message }, None).await?;
+        }
+        tx.commit().await?;
+        Ok(id)
+    }
+
+    pub async fn brief(&self, run: RunId) -> Result<Brief> {
+        let select = sqlx::query_as("SELECT session_id, pin, variables FROM runs WHERE id = $1").bind(Text(run));
+        type Row = (Text<SessionId>, Text<Digest>, Option<Vec<u8>>);
+        let row: Option<Row> = select.fetch_optional(&self.db.read).await?;
+        let (session, pin, variables) = row.ok_or_else(|| Error::unknown_run(run))?;
+        let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
+        Ok(Brief { session: session.0, pin: self.content(&pin).await?, variables })
+    }
+
+    pub async fn pin(&self, run: RunId) -> Result<Pin> {
+        let select = sqlx::query_scalar("SELECT pin FROM runs WHERE id = $1").bind(Text(run));
+        let pin: Option<Text<Digest>> = select.fetch_optional(&self.db.read).await?;
+        self.content(&pin.ok_or_else(|| Error::unknown_run(run))?.0).await
+    }
+
+    /// None until setup has finished.
+    pub async fn plan(&self, run: RunId) -> Result<Option<Plan>> {
+        let select = sqlx::query_scalar("SELECT plan FROM runs WHERE id = $1").bind(Text(run));
+        let plan: Option<Option<Text<Digest>>> = select.fetch_optional(&self.db.read).await?;
+        match plan.ok_or_else(|| Error::unknown_run(run))? {
+            Some(digest) => self.content(&digest).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Ends setup: the run's message enters the transcript, and it is running. The first plan stands.
+    pub async fn record_plan(&self, run: RunId, plan: &Plan, events: Vec<EventKind>) -> Result<()> {
+        let packed = self.pack(plan).await?;
+        let (mut tx, run) = self.begin_on(run).await?;
+        if run.plan.is_some() {
+            return Ok(());
+        }
+        run.may_go_on()?;
+        let digest = tx.put(&packed).await?;
+        let update = sqlx::query("UPDATE runs SET plan = $2, model = $3, state = 'running' WHERE id = $1");
+        update.bind(Text(run.id())).bind(Text(digest)).bind(&plan.model).execute(tx.db()).await?;
+        tx.append(&run, &Role::User, &run.message).await?;
+        let started = EventKind::Started { model: plan.model.clone(), tools: plan.tools.len() as u32 };
+        for event in events.into_iter().chain([started]) {
+            tx.log(&run, event, None).await?;
+        }
+        tx.commit().await
+    }
+
+    pub async fn run(&self, id: RunId) -> Result<Run> {
+        let select = sqlx::query_as("SELECT * FROM runs WHERE id = $1").bind(Text(id));
+        let row: Row = select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(id))?;
+        let output = match &row.output {
+            Some(digest) => Some(text_of(&self.content::<Vec<Part>>(digest).await?)),
+            None => None,
+        };
+        let approvals = if row.state.0 == RunState::Waiting { self.open_approvals(id).await? } else { Vec::new() };
+        Ok(Run {
+            id,
+            session: row.session_id.0,
+            org: row.org,
+            agent: row.agent,
+            model: row.model,
+            // The last approval may have been decided between the two reads.
+            state: if row.state.0 == RunState::Waiting && approvals.is_empty() {
+                RunState::Running
+            } else {
+                row.state.0
+            },
+            output,
+            reason: row.reason.filter(|_| row.state.is_final()).map(from_json).transpose()?,
+            usage: Usage {
+                input_tokens: row.input_tokens as u64,
+                output_tokens: row.output_tokens as u64,
+                cost_micros: row.cost_micros.map(|cost| cost as u64),
+            },
+            waiting: Waiting { approvals },
+            stuck: row.stuck,
+            created_at: timestamp(row.created_at),
+            ended_at: row.ended_at.map(timestamp),
+        })
+    }
+
+    /// Newest first.
+    pub async fn runs(&self, org: &str, filter: RunFilter) -> Result<Vec<Run>> {
+        let mut select = sqlx::QueryBuilder::new("SELECT id FROM runs WHERE org = ");
+        select.push_bind(org);
+        if let Some(state) = filter.state {
+            select.push(" AND state = ").push_bind(Text(state));
+        }
+        if let Some(session) = filter.session {
+            select.push(" AND session_id = ").push_bind(Text(session));
+        }
+        select.push(" ORDER BY created_at DESC LIMIT ").push_bind(i64::from(filter.limit));
+        let mut runs = Vec::new();
+        for id in select.build_query_scalar::<Text<RunId>>().fetch_all(&self.db.read).await? {
+            runs.push(self.run(id.0).await?);
+        }
+        Ok(runs)
+    }
+
+    pub async fn find_run(&self, org: &str, prefix: &str) -> Result<RunId> {
+        let (from, to) = prefix_range(prefix);
+        // `org || ''` keeps the planner off the indexes by organisation, which would have it read every run.
+        let select = sqlx::query_scalar("SELECT id FROM runs WHERE id >= $1 AND id < $2 AND org || '' = $3 LIMIT 2");
+        only("run", prefix, select.bind(from).bind(to).bind(org).fetch_all(&self.db.read).await?)
+    }
+
+    pub async fn find_session(&self, org: &str, prefix: &str) -> Result<SessionId> {
+        let (from, to) = prefix_range(prefix);
+        let select = sqlx::query_scalar("SELECT id FROM sessions WHERE id >= $1 AND id < $2 AND org = $3 LIMIT 2");
+        only("session", prefix, select.bind(from).bind(to).bind(org).fetch_all(&self.db.read).await?)
+    }
+}
+
+impl Tx<'_> {
+    /// Starts the oldest live run of the session, unless it has been started. So there is one at a time.
+    pub async fn launch_next(&mut self, session: SessionId) -> Result<()> {
+        sqlx::query("UPDATE sessions SET runs = runs WHERE id = $1").bind(Text(session)).execute(self.db()).await?;
+        let launch = "UPDATE runs SET launched = TRUE WHERE NOT launched
+                      AND id = (SELECT id FROM runs WHERE session_id = $1 AND ended_at IS NULL ORDER BY turn LIMIT 1) RETURNING id";
+        match sqlx::query_scalar(launch).bind(Text(session)).fetch_optional(self.db()).await? {
+            Some(Text(run)) => self.post(run, Letter::Start).await,
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! A transaction that tells watchers and the outbox once it has committed.
+
+use abide_proto::{
+    id::{Digest, HostId, RunId, SessionId},
+    run::RunState,
+};
+use sqlx::{Database, Transaction, types::Text};
+
+use crate::{
+    Error, Pulse, Result, Store,
+    engine::{self, Db},
+};
+
+pub(crate) struct Tx<'a> {
+    pub store: &'a Store,
+    inner: Transaction<'static, Db>,
+    pub changed: Vec<RunId>,
+    pub posted: bool,
+}
+
+/// What a transaction has to know of a run. Holding one means that the run's row is locked.
+#[derive(sqlx::FromRow)]
+pub(crate) struct LockedRun {
+    id: Text<RunId>,
+    session_id: Text<SessionId>,
+    state: Text<RunState>,
+    pub org: String,
+    pub launched: bool,
+    pub stopping: bool,
+    pub message: Text<Digest>,
+    pub plan: Option<Text<Digest>>,
+    pub reason: Option<String>,
+    pub host_id: Option<Text<HostId>>,
+    pub host_epoch: i64,
+}
+
+impl LockedRun {
+    pub fn id(&self) -> RunId {
+        self.id.0
+    }
+
+    pub fn session(&self) -> SessionId {
+        self.session_id.0
+    }
+
+    pub fn state(&self) -> RunState {
+        self.state.0
+    }
+
+    pub fn may_go_on(&self) -> Result<()> {
+        if self.stopping { Err(Error::Stopped) } else { Ok(()) }
+    }
+}
+
+impl Store {
+    pub(crate) async fn begin(&self) -> Result<Tx<'_>> {
+        Ok(Tx { store: self, inner: engine::begin(&self.db).await?, changed: Vec::new(), posted: false })
+    }
+
+    /// Every change to a run starts here, so the changes to one run are serial.
+    pub(crate) async fn begin_on(&self, run: RunId) -> Result<(Tx<'_>, LockedRun)> {
+        let mut tx = self.begin().await?;
+        let run = tx.lock(run).await?;
+        Ok((tx, run))
+    }
+}
+
+impl Tx<'_> {
+    pub fn db(&mut self) -> &mut <Db as Database>::Connection {
+        &mut self.inner
+    }
+
+    pub async fn lock(&mut self, run: RunId) -> Result<LockedRun> {
+        // SQLite has no FOR UPDATE. An update that changes nothing locks the row on any engine.
+        let lock = "UPDATE runs SET events = events WHERE id = $1
+                    RETURNING id, session_id, state, org, launched, stopping, message, plan, reason, host_id, host_epoch";
+        let row = sqlx::query_as(lock).bind(Text(run)).fetch_optional(self.db()).await?;
+        row.ok_or_else(|| Error::unknown_run(run))
+    }
+
+    pub async fn commit(self) -> Result<()> {
+        self.inner.commit().await?;
+        for run in self.changed {
+            self.store.live.publish(run, Pulse::Changed);
+        }
+        if self.posted {
+            self.store.live.outbox.notify_one();
+        }
+        Ok(())
+    }
+}
+
+impl Error {
+    pub(crate) fn unknown_run(run: RunId) -> Self {
+        Self::NotFound(format!("this store has no run {run}"))
+    }
+}
