@@ -1,0 +1,246 @@
+//! The gRPC service. It answers from the store, and leaves Temporal to the outbox.
+
+mod apply;
+mod start;
+mod watch;
+
+use std::str::FromStr;
+
+use abide_proto::{
+    api::{
+        abide_service_server::{AbideService, AbideServiceServer},
+        *,
+    },
+    document::{DEFAULT_ORG, Kind},
+    run::{Decision, RunState},
+    variables::Values,
+};
+use abide_store::{RunFilter, Store};
+use futures::{StreamExt, stream::BoxStream};
+use tokio::net::UnixListener;
+use tokio_stream::wrappers::UnixListenerStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, service::interceptor::InterceptedService};
+
+use crate::{
+    history,
+    local::{dev_server::DevServer, home::Home},
+    serve::Temporal,
+};
+
+const MAX_COMMENT_BYTES: usize = 16 << 10;
+
+#[derive(Clone)]
+pub struct Api {
+    pub store: Store,
+    pub temporal: Temporal,
+    pub home: Home,
+    pub background: bool,
+    pub stopping: CancellationToken,
+}
+
+/// A `Status` that the store's errors turn into with `?`.
+struct Refusal(Status);
+
+type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+impl From<abide_store::Error> for Refusal {
+    fn from(error: abide_store::Error) -> Self {
+        Self(status(error))
+    }
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        refusal.0
+    }
+}
+
+fn status(error: abide_store::Error) -> Status {
+    match error {
+        abide_store::Error::NotFound(message) => Status::not_found(message),
+        abide_store::Error::Refused(message) => Status::failed_precondition(message),
+        other => Status::internal(other.to_string()),
+    }
+}
+
+fn parse<T: FromStr>(what: &str, text: &str) -> Result<T, Status> {
+    text.parse().map_err(|_| Status::invalid_argument(format!("`{text}` is not a {what}")))
+}
+
+fn kind(text: &str) -> Result<Kind, Status> {
+    text.parse().map_err(Status::invalid_argument)
+}
+
+fn org(given: &str) -> &str {
+    if given.is_empty() { DEFAULT_ORG } else { given }
+}
+
+/// Whoever holds the home's token is the account that the worker runs under.
+fn caller() -> String {
+    crate::env("USER").unwrap_or("the local owner".into())
+}
+
+impl Api {
+    pub async fn serve(self, listener: UnixListener, token: String) -> anyhow::Result<()> {
+        let expected = format!("Bearer {token}");
+        let authenticate = move |request: Request<()>| {
+            let given = request.metadata().get("authorization").map(|value| value.as_bytes()).unwrap_or_default();
+            match aws_lc_rs::constant_time::verify_slices_are_equal(given, expected.as_bytes()) {
+                Ok(()) => Ok(request),
+                Err(_) => Err(Status::unauthenticated(
+                    "the worker refused the token; ABIDE_TOKEN must be what keys/api.token holds in its home",
+                )),
+            }
+        };
+        let service = AbideServiceServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let service = InterceptedService::new(service, authenticate);
+        Ok(tonic::transport::Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)).await?)
+    }
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl AbideService for Api {
+    type WatchRunStream = BoxStream<'static, Result<WatchRunResponse, Status>>;
+    type GetHistoryStream = BoxStream<'static, Result<GetHistoryResponse, Status>>;
+
+    async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ApplyResponse> {
+        Ok(apply::apply(&self.store, request.into_inner()).await?.into())
+    }
+
+    async fn get_resources(&self, request: Request<GetResourcesRequest>) -> Reply<GetResourcesResponse> {
+        let request = request.into_inner();
+        let (org, kind) = (org(&request.org), kind(&request.kind)?);
+        let resources = match request.name {
+            Some(name) => vec![self.store.resource(org, kind, &name).await.map_err(status)?],
+            None => self.store.resources(org, kind).await.map_err(status)?,
+        };
+        Ok(GetResourcesResponse { documents_json: resources.into_iter().map(apply::as_applied).collect() }.into())
+    }
+
+    async fn delete_resource(&self, request: Request<DeleteResourceRequest>) -> Reply<DeleteResourceResponse> {
+        let request = request.into_inner();
+        let resource =
+            self.store.resource(org(&request.org), kind(&request.kind)?, &request.name).await.map_err(status)?;
+        self.store.delete_resource(&resource).await.map_err(status)?;
+        Ok(DeleteResourceResponse { slug: resource.document.metadata.slug }.into())
+    }
+
+    async fn list_variables(&self, request: Request<ListVariablesRequest>) -> Reply<ListVariablesResponse> {
+        let request = request.into_inner();
+        Ok(ListVariablesResponse { names: start::variables(&self.store, org(&request.org), &request.agent).await? }
+            .into())
+    }
+
+    async fn start_run(&self, request: Request<StartRunRequest>) -> Reply<StartRunResponse> {
+        let run = start::start(&self.store, request.into_inner()).await?;
+        Ok(StartRunResponse { run: Some(self.store.run(run).await.map_err(status)?.into()) }.into())
+    }
+
+    async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<GetRunResponse> {
+        let request = request.into_inner();
+        let run = self.store.find_run(org(&request.org), &request.run).await.map_err(status)?;
+        Ok(GetRunResponse { run: Some(self.store.run(run).await.map_err(status)?.into()) }.into())
+    }
+
+    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
+        let request = request.into_inner();
+        if !(1..=1000).contains(&request.limit) {
+            return Err(Status::invalid_argument("the limit must be from 1 to 1000"));
+        }
+        let session = match &request.session {
+            Some(prefix) => Some(self.store.find_session(org(&request.org), prefix).await.map_err(status)?),
+            None => None,
+        };
+        let state = request.state.as_deref().map(|state| parse::<RunState>("state", state)).transpose()?;
+        let runs = self
+            .store
+            .runs(org(&request.org), RunFilter { state, session, limit: request.limit })
+            .await
+            .map_err(status)?;
+        Ok(ListRunsResponse { runs: runs.into_iter().map(Into::into).collect() }.into())
+    }
+
+    async fn watch_run(&self, request: Request<WatchRunRequest>) -> Reply<Self::WatchRunStream> {
+        Ok(watch::watch(self.clone(), request.into_inner()).await?.into())
+    }
+
+    async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<CancelRunResponse> {
+        let request = request.into_inner();
+        let run = self.store.find_run(org(&request.org), &request.run).await.map_err(status)?;
+        self.store.cancel(run, &caller()).await.map_err(status)?;
+        Ok(CancelRunResponse { run: Some(self.store.run(run).await.map_err(status)?.into()) }.into())
+    }
+
+    async fn get_history(&self, request: Request<GetHistoryRequest>) -> Reply<Self::GetHistoryStream> {
+        let request = request.into_inner();
+        let run = self.store.find_run(org(&request.org), &request.run).await.map_err(status)?;
+        let unreachable = |cause: Status| {
+            Status::aborted(format!("cannot read from Temporal at {}: {}", self.temporal.address, cause.message()))
+        };
+        let histories = self.temporal.histories(run).await.map_err(unreachable)?;
+        if histories.is_empty() {
+            return Err(Status::not_found(format!(
+                "Temporal has no history of run {run}: it has not started, or retention has removed it"
+            )));
+        }
+        let encode = |found| {
+            history::to_json(&found)
+                .map(|history_json| GetHistoryResponse { history_json })
+                .map_err(|error| Status::internal(error.to_string()))
+        };
+        Ok(futures::stream::iter(histories).map(encode).boxed().into())
+    }
+
+    async fn list_inbox(&self, request: Request<ListInboxRequest>) -> Reply<ListInboxResponse> {
+        let approvals = self.store.inbox(org(&request.get_ref().org)).await.map_err(status)?;
+        Ok(ListInboxResponse { approvals: approvals.into_iter().map(Into::into).collect() }.into())
+    }
+
+    async fn decide(&self, request: Request<DecideRequest>) -> Reply<DecideResponse> {
+        let request = request.into_inner();
+        let decision = request.decision.parse().ok().filter(|decision| *decision != Decision::Withdrawn);
+        let decision =
+            decision.ok_or_else(|| Status::invalid_argument("the decision must be approved, rejected or skipped"))?;
+        let approval = self.store.find_approval(org(&request.org), &request.approval).await.map_err(status)?;
+        let comment = match request.comment.filter(|comment| !comment.trim().is_empty()) {
+            Some(comment) if comment.len() > MAX_COMMENT_BYTES => {
+                return Err(Status::invalid_argument("a comment may have at most 16 KiB"));
+            }
+            // A run that has ended has no variables, and no approval that could take the comment.
+            Some(comment) => self
+                .store
+                .brief(approval.run)
+                .await
+                .ok()
+                .map(|brief| brief.variables.mask(&Values::new()).text(&comment)),
+            None => None,
+        };
+        self.store.decide(&approval, decision, &caller(), comment.as_deref()).await.map_err(status)?;
+        Ok(DecideResponse { approval: Some(approval.into()) }.into())
+    }
+
+    async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
+        let dev_server = DevServer(&self.home).running().ok().flatten().filter(|_| self.temporal.is_dev_server());
+        let status = GetStatusResponse {
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            build: crate::build_id(),
+            temporal_address: self.temporal.address.clone(),
+            temporal_namespace: self.temporal.namespace.clone(),
+            temporal_ui: dev_server.map(|server| format!("http://127.0.0.1:{}", server.ui_port)),
+            dev_server_pid: dev_server.map(|server| server.pid),
+            outage: self.temporal.outages().borrow().clone(),
+            background: self.background,
+        };
+        Ok(status.into())
+    }
+}

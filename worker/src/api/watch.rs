@@ -1,0 +1,76 @@
+//! Streams a run: its stored events from a cursor, its state, and its text as it comes.
+
+use abide_proto::{
+    api::{WatchRunRequest, WatchRunResponse, watch_run_response::Update},
+    event::View,
+};
+use abide_store::Pulse;
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use tonic::Status;
+
+use super::{Api, Result, org, parse, status};
+
+enum Wake {
+    Pulse(Pulse),
+    Outage,
+    Stopping,
+}
+
+pub(super) async fn watch(
+    api: Api,
+    request: WatchRunRequest,
+) -> Result<BoxStream<'static, Result<WatchRunResponse, Status>>> {
+    if api.stopping.is_cancelled() {
+        return Err(stopped().into());
+    }
+    let id = api.store.find_run(org(&request.org), &request.run).await?;
+    let view = request.view.as_deref().map(|view| parse::<View>("view", view)).transpose()?;
+    let updates = async_stream::try_stream! {
+        let (mut watch, mut outages) = (api.store.watch(id), api.temporal.outages());
+        outages.mark_changed();
+        let (mut cursor, mut last_told) = (request.after, None);
+        loop {
+            // The state is read first, so that all the events that led to it go out ahead of it.
+            let run = api.store.run(id).await.map_err(status)?;
+            while let Some(view) = view {
+                let page = api.store.events(id, cursor).await.map_err(status)?;
+                let Some(last) = page.last() else { break };
+                cursor = last.seq;
+                for event in page.iter().filter(|event| view.shows(event)) {
+                    yield Update::EventJson(serde_json::to_string(event).expect("events serialise"));
+                }
+            }
+            let ended = run.state.is_final();
+            let standing = Some((run.state, run.waiting.clone(), run.stuck.clone()));
+            if standing != last_told {
+                last_told = standing;
+                yield Update::Run(run.into());
+            }
+            if ended || !request.follow {
+                break;
+            }
+            loop {
+                let wake = tokio::select! {
+                    pulse = watch.next() => Wake::Pulse(pulse),
+                    _ = outages.changed() => Wake::Outage,
+                    () = api.stopping.cancelled() => Wake::Stopping,
+                };
+                match wake {
+                    Wake::Pulse(Pulse::Changed) => break,
+                    Wake::Pulse(Pulse::Delta(delta)) => yield Update::Delta(delta.into()),
+                    Wake::Outage => {
+                        let outage = outages.borrow().clone();
+                        yield Update::Outage(outage.unwrap_or_default());
+                    }
+                    Wake::Stopping => Err(stopped())?,
+                }
+            }
+        }
+    };
+    Ok(updates.map_ok(|update| WatchRunResponse { update: Some(update) }).boxed())
+}
+
+/// It has a code of its own, so that a follower does not start again what somebody has just stopped.
+fn stopped() -> Status {
+    Status::aborted("the worker is stopping")
+}

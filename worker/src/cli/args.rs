@@ -1,0 +1,203 @@
+//! The command line's grammar.
+
+use std::path::PathBuf;
+
+use abide_proto::{
+    document::{DEFAULT_ORG, Kind},
+    event::View,
+    run::RunState,
+};
+use clap::{
+    Args, Parser, Subcommand,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use strum::VariantNames;
+
+/// Runs AI agents that survive any crash, wait for people, and never send a write twice.
+#[derive(Parser)]
+#[command(
+    name = "abide",
+    version,
+    after_help = "Exit status: 0 done, 1 failed or refused, 2 bad usage or an invalid document, 3 waiting for a person."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print JSON on stdout
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// The organisation to act in
+    #[arg(long, global = true, env = "ABIDE_ORG", default_value = DEFAULT_ORG, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub org: String,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Watch a real run survive a real crash; needs no key
+    Demo,
+    /// Run an agent and follow it
+    Run(RunArgs),
+
+    /// Create or update the resources in files, all or none
+    Apply(Files),
+    /// Check files; needs no worker
+    Validate(Files),
+    /// Print the JSON Schema of documents, for editors
+    Schema,
+    /// List resources, or print one
+    Get {
+        /// agent, mcp-server or environment
+        kind: Kind,
+        name: Option<String>,
+    },
+    /// Delete a resource; runs that use it go on
+    Delete {
+        /// agent, mcp-server or environment
+        kind: Kind,
+        name: String,
+    },
+
+    /// List runs, newest first
+    Runs {
+        /// Only runs in this state
+        #[arg(long, value_parser = one_of::<RunState>())]
+        state: Option<RunState>,
+        /// Only runs of this session
+        #[arg(long, value_name = "ID")]
+        session: Option<String>,
+        /// At most this many, up to 1000
+        #[arg(long, default_value_t = 50)]
+        limit: u32,
+    },
+    /// Show a run's state, answer and usage, and what it waits for
+    Show(RunRef),
+    /// Print a run's event log
+    Logs {
+        #[command(flatten)]
+        run: RunRef,
+        /// Go on until the run ends
+        #[arg(short, long)]
+        follow: bool,
+        /// Which events to print
+        #[arg(long, default_value = "conversation", value_parser = one_of::<View>())]
+        view: View,
+    },
+    /// Follow a run from its start, as `run` does
+    Attach(RunRef),
+    /// Wait until a run has ended or waits for a person
+    Wait {
+        #[command(flatten)]
+        run: RunRef,
+        /// Give up after this many seconds, with exit status 1
+        #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+        timeout: Option<std::time::Duration>,
+    },
+
+    /// List the calls that wait for approval
+    Inbox,
+    /// Let a call run
+    Approve(ApprovalRef),
+    /// Refuse a call; the model is told, and the run goes on
+    Reject {
+        #[command(flatten)]
+        approval: ApprovalRef,
+        /// What to tell the model
+        #[arg(short, long, value_name = "TEXT")]
+        message: Option<String>,
+    },
+    /// Leave a call out; the run goes on without it
+    Skip(ApprovalRef),
+    /// Stop a run
+    Cancel(RunRef),
+
+    /// Run the worker and its API in the foreground
+    Worker {
+        /// Serve the API on this Unix socket too
+        #[arg(long, value_name = "PATH")]
+        listen: Option<PathBuf>,
+        #[arg(long, hide = true)]
+        background: bool,
+    },
+    /// Start the worker in the background
+    Up,
+    /// Say whether the worker runs, and where its Temporal is
+    Status,
+    /// Stop the worker and its dev server; runs go on at the next start
+    Down,
+
+    /// Print a run's Temporal history as JSON
+    History(RunRef),
+    /// Check that this build can replay histories; needs no worker
+    Replay {
+        /// From `abide history` or `temporal workflow show -o json`
+        #[arg(required = true)]
+        files: Vec<PathBuf>,
+    },
+
+    /// The demo's MCP server
+    #[command(hide = true)]
+    DemoShop,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// An agent's name, or a file with one agent, which is applied first
+    #[arg(value_name = "NAME|FILE")]
+    pub agent: String,
+    /// What to tell the agent; read from stdin if that is a pipe or a file
+    pub message: Option<String>,
+    /// Print the run's id, and do not follow it
+    #[arg(short, long)]
+    pub detach: bool,
+    /// The same id with the same input gives the same run
+    #[arg(long, value_name = "ID")]
+    pub request_id: Option<String>,
+    /// Continue this session
+    #[arg(long, value_name = "ID")]
+    pub session: Option<String>,
+    /// Use this model, and not the agent's
+    #[arg(long, value_name = "PROVIDER/NAME")]
+    pub model: Option<String>,
+    /// Set a variable that the agent or a server declares
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub env: Vec<String>,
+    /// Take variables from this Environment; later ones win
+    #[arg(long, value_name = "NAME")]
+    pub environment: Vec<String>,
+    /// Ask for no approval, except to repeat a write whose outcome is unknown
+    #[arg(long)]
+    pub approve_all: bool,
+}
+
+#[derive(Args)]
+pub struct Files {
+    /// A YAML or JSON file, a folder of them, or - for stdin
+    #[arg(short, long = "file", value_name = "PATH", required = true, num_args = 1..)]
+    pub files: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct RunRef {
+    /// The run's id, or the start of it
+    pub run: String,
+}
+
+#[derive(Args)]
+pub struct ApprovalRef {
+    /// The approval's id, or the start of it, as in `abide inbox`
+    pub id: String,
+}
+
+fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + std::str::FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
+}
+
+fn seconds(text: &str) -> Result<std::time::Duration, &'static str> {
+    text.parse()
+        .ok()
+        .and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("give a number of seconds")
+}

@@ -1,0 +1,150 @@
+//! A run's updates, without gap or repeat, across the worker's death.
+
+use std::time::Duration;
+
+use abide_proto::{
+    api::{WatchRunRequest, WatchRunResponse, watch_run_response},
+    event::{Delta, Event, View},
+    run::Run,
+};
+use anyhow::{Context, Result, bail};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tonic::{Code, Streaming};
+
+use super::{
+    Globals,
+    door::{Api, Door, is_lost_connection},
+    output,
+};
+
+/// How long a follower waits out an outage of Temporal, or for a stopped worker's successor.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub enum Update {
+    Event(Box<Event>),
+    Run(Box<Run>),
+    Delta(Delta),
+    /// The worker is gone, and with it any text that was on its way.
+    Interrupted,
+}
+
+pub struct Feed {
+    door: Door,
+    pub api: Api,
+    request: WatchRunRequest,
+    come_back: String,
+    state: State,
+    outage: Option<(String, Instant)>,
+}
+
+enum State {
+    Open(Box<Streaming<WatchRunResponse>>),
+    Lost,
+    /// Somebody stopped the worker on purpose, so only they may bring one back.
+    Stopped,
+}
+
+impl Feed {
+    pub async fn open(globals: &Globals, door: &Door, run: String, view: Option<View>, follow: bool) -> Result<Self> {
+        let mut api = door.open().await?.api;
+        let come_back = format!(
+            "The run is kept; come back with `{}`",
+            globals.suggest(format_args!("attach {}", output::short(&run)))
+        );
+        let request = WatchRunRequest {
+            org: globals.org.clone(),
+            run,
+            after: 0,
+            follow,
+            view: view.map(|view| view.to_string()),
+        };
+        let state = match api.watch_run(request.clone()).await {
+            Ok(stream) => State::Open(Box::new(stream.into_inner())),
+            Err(status) if is_lost_connection(&status) => State::Lost,
+            Err(status) => return Err(status.into()),
+        };
+        Ok(Self { door: door.clone(), api, request, come_back, state, outage: None })
+    }
+
+    /// None after the last. It is safe to drop the future and call again.
+    pub async fn next(&mut self) -> Result<Option<Update>> {
+        loop {
+            let State::Open(stream) = &mut self.state else {
+                self.reconnect().await?;
+                continue;
+            };
+            let message = match &self.outage {
+                None => stream.message().await,
+                Some((why, since)) => match timeout_at(*since + PATIENCE, stream.message()).await {
+                    Ok(message) => message,
+                    Err(_) => bail!("the worker {why}. {}", self.come_back),
+                },
+            };
+            let update = match message {
+                Ok(Some(response)) => response.update,
+                Ok(None) => return Ok(None),
+                Err(status) => {
+                    self.state = match status.code() {
+                        Code::Aborted => State::Stopped,
+                        _ if is_lost_connection(&status) => State::Lost,
+                        _ => return Err(status.into()),
+                    };
+                    return Ok(Some(Update::Interrupted));
+                }
+            };
+            match update {
+                Some(watch_run_response::Update::EventJson(json)) => {
+                    let event: Event =
+                        serde_json::from_str(&json).context("the worker is of another version than this command")?;
+                    self.request.after = event.seq;
+                    return Ok(Some(Update::Event(Box::new(event))));
+                }
+                Some(watch_run_response::Update::Run(run)) => {
+                    // The prefix that the user gave might not stay unique.
+                    self.request.run = run.id.clone();
+                    return Ok(Some(Update::Run(Box::new(run.try_into()?))));
+                }
+                Some(watch_run_response::Update::Delta(delta)) => return Ok(Some(Update::Delta(delta.into()))),
+                Some(watch_run_response::Update::Outage(why)) => {
+                    self.outage = (!why.is_empty()).then(|| (why, Instant::now()))
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// The first state that the run is seen in and that passes the test.
+    pub async fn until(&mut self, wanted: impl Fn(&Run) -> bool) -> Result<Run> {
+        while let Some(update) = self.next().await? {
+            if let Update::Run(run) = update
+                && wanted(&run)
+            {
+                return Ok(*run);
+            }
+        }
+        bail!("the worker ended the stream early. {}", self.come_back)
+    }
+
+    async fn reconnect(&mut self) -> Result<()> {
+        let opened = match (&self.state, &self.door) {
+            (State::Stopped, Door::Local { home, autostart: Some(_) }) => {
+                let door = Door::Local { home: home.clone(), autostart: None };
+                timeout(PATIENCE, door.await_worker())
+                    .await
+                    .ok()
+                    .with_context(|| format!("the worker was stopped. {}", self.come_back))??
+            }
+            _ => self.door.await_worker().await?,
+        };
+        self.api = opened.api;
+        match self.api.watch_run(self.request.clone()).await {
+            Ok(stream) => self.state = State::Open(Box::new(stream.into_inner())),
+            // The worker that answered is the one that is leaving.
+            Err(status) if is_lost_connection(&status) || status.code() == Code::Aborted => {
+                sleep(Duration::from_millis(100)).await
+            }
+            Err(status) => return Err(status.into()),
+        }
+        Ok(())
+    }
+}

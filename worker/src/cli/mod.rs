@@ -1,0 +1,137 @@
+//! The command line. It reaches runs and resources through the API alone.
+
+mod args;
+pub mod door;
+pub mod feed;
+mod follow;
+mod inbox;
+pub mod output;
+pub mod prompt;
+pub mod render;
+mod replay;
+mod resources;
+mod run;
+mod runs;
+mod stack;
+
+use std::process::ExitCode;
+
+use abide_proto::{document, run::Decision};
+use anyhow::Result;
+use args::{Cli, Command};
+use clap::Parser;
+use door::Door;
+use serde_json::json;
+
+use crate::{demo, local::home::Home, serve};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Done = 0,
+    Failed = 1,
+    Usage = 2,
+    Waiting = 3,
+    Interrupted = 130,
+}
+
+/// An error that is the user's way of asking, and so has exit status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Misuse(pub String);
+
+/// What every command is told.
+pub struct Globals {
+    pub json: bool,
+    pub org: String,
+}
+
+impl Globals {
+    /// A command to suggest, which acts in the same organisation.
+    pub fn suggest(&self, command: impl std::fmt::Display) -> String {
+        if self.org == document::DEFAULT_ORG {
+            format!("abide {command}")
+        } else {
+            format!("abide {command} --org {}", output::line(&self.org))
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let globals = Globals { json: cli.json, org: cli.org };
+    let mut builder = match cli.command {
+        Command::Worker { .. } => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome = builder.enable_all().build().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(execute(cli.command, &globals));
+        // A thread that reads stdin would otherwise be waited for.
+        runtime.shutdown_background();
+        outcome
+    });
+    ExitCode::from(outcome.unwrap_or_else(|error| report(&error, &globals)) as u8)
+}
+
+async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
+    match command {
+        Command::Demo => demo::run(globals).await,
+        Command::DemoShop => demo::shop::serve().await.map(|()| Exit::Done),
+        Command::Run(args) => run::run(globals, args).await,
+
+        Command::Apply(files) => resources::apply(globals, &files.files).await,
+        Command::Validate(files) => resources::validate(globals, &files.files),
+        Command::Schema => {
+            output::json(&document::schema());
+            Ok(Exit::Done)
+        }
+        Command::Get { kind, name } => resources::get(globals, kind, name).await,
+        Command::Delete { kind, name } => resources::delete(globals, kind, name).await,
+
+        Command::Runs { state, session, limit } => runs::list(globals, state, session, limit).await,
+        Command::Show(run) => runs::show(globals, run.run).await,
+        Command::Logs { run, follow, view } => runs::logs(globals, run.run, view, follow).await,
+        Command::Attach(run) => follow::attach(globals, &Door::from_env()?, run.run).await,
+        Command::Wait { run, timeout } => runs::wait(globals, run.run, timeout).await,
+        Command::Cancel(run) => runs::cancel(globals, run.run).await,
+
+        Command::Inbox => inbox::list(globals).await,
+        Command::Approve(approval) => inbox::decide(globals, approval.id, Decision::Approved, None).await,
+        Command::Reject { approval, message } => inbox::decide(globals, approval.id, Decision::Rejected, message).await,
+        Command::Skip(approval) => inbox::decide(globals, approval.id, Decision::Skipped, None).await,
+
+        Command::Worker { listen, background } => {
+            let options = serve::Options { background, listen, json_ready_line: globals.json };
+            serve::run(Home::from_env()?, options).await.map(|()| Exit::Done)
+        }
+        Command::Up => stack::up(globals).await,
+        Command::Status => stack::status(globals).await,
+        Command::Down => stack::down(globals).await,
+
+        Command::History(run) => replay::history(globals, run.run).await,
+        Command::Replay { files } => replay::replay(globals, &files).await,
+    }
+}
+
+fn report(error: &anyhow::Error, globals: &Globals) -> Exit {
+    use tonic::Code::*;
+    let (code, message) = match error.downcast_ref::<tonic::Status>() {
+        Some(status) if door::is_lost_connection(status) => {
+            ("unavailable", "the connection to the worker broke; try again".to_owned())
+        }
+        Some(status) => {
+            let code = match status.code() {
+                InvalidArgument => "usage",
+                NotFound => "not_found",
+                FailedPrecondition | Unauthenticated => "refused",
+                _ => "failed",
+            };
+            (code, status.message().to_owned())
+        }
+        None => (if error.is::<Misuse>() { "usage" } else { "failed" }, abide_proto::failure::chain(error.as_ref())),
+    };
+    output::error(&message);
+    if globals.json {
+        output::json(&json!({"error": {"code": code, "message": message}}));
+    }
+    if code == "usage" { Exit::Usage } else { Exit::Failed }
+}

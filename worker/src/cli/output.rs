@@ -1,0 +1,127 @@
+//! Writing to a terminal or a pipe. Text from models, tools and files is escaped here, so that it stays text.
+
+use std::{
+    fmt::Display,
+    io::{IsTerminal, Write},
+};
+
+use anstyle::{AnsiColor, Style};
+use serde::Serialize;
+
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const NOTABLE: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+
+/// A line on stdout. A reader that has left, as `head` does, ends the command quietly.
+pub fn out(line: impl Display) {
+    stdout_written(writeln!(anstream::stdout(), "{line}"));
+}
+
+/// Part of a line on stdout.
+pub fn out_piece(piece: &str) {
+    let mut stdout = std::io::stdout();
+    stdout_written(stdout.write_all(piece.as_bytes()).and_then(|()| stdout.flush()));
+}
+
+fn stdout_written(result: std::io::Result<()>) {
+    match result {
+        Ok(()) => {}
+        Err(closed) if closed.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
+        Err(other) => {
+            error(&format!("cannot write to stdout: {other}"));
+            std::process::exit(1);
+        }
+    }
+}
+
+/// A line on stderr.
+pub fn note(line: impl Display) {
+    let _ = writeln!(anstream::stderr(), "{line}");
+}
+
+pub fn error(message: &str) {
+    note(format_args!("{BAD}error:{BAD:#} {}", text(message)));
+}
+
+pub fn warning(message: &str) {
+    note(format_args!("{NOTABLE}warning:{NOTABLE:#} {}", text(message)));
+}
+
+/// A run's answer. A pipe gets it byte for byte.
+pub fn answer(answer: &str) {
+    out_piece(&if std::io::stdout().is_terminal() { text(answer) } else { answer.to_owned() });
+    if !answer.ends_with('\n') {
+        out_piece("\n");
+    }
+}
+
+/// Indented on a terminal, and one line elsewhere.
+pub fn json(value: &impl Serialize) {
+    if std::io::stdout().is_terminal() {
+        out_piece(&(text(&serde_json::to_string_pretty(value).expect("output serialises")) + "\n"));
+    } else {
+        json_line(value);
+    }
+}
+
+pub fn json_line(value: &impl Serialize) {
+    out_piece(&(line(&serde_json::to_string(value).expect("output serialises")) + "\n"));
+}
+
+/// Escapes control and bidirectional characters as `\uXXXX`, which inside a JSON string means the same.
+pub fn text(untrusted: &str) -> String {
+    let is_unsafe = |c: char| {
+        let bidirectional =
+            matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        bidirectional || (c.is_control() && c != '\n' && c != '\t')
+    };
+    let mut safe = String::with_capacity(untrusted.len());
+    for c in untrusted.replace("\r\n", "\n").chars() {
+        if is_unsafe(c) { safe += &format!("\\u{:04x}", c as u32) } else { safe.push(c) }
+    }
+    safe
+}
+
+/// Like [`text`], on one line.
+pub fn line(untrusted: &str) -> String {
+    text(untrusted).replace('\n', "\\n").replace('\t', "\\t")
+}
+
+/// The start of the text, on one line.
+pub fn excerpt(untrusted: &str, chars: usize) -> String {
+    let mut words = untrusted.split_whitespace().flat_map(|word| word.chars().chain([' ']));
+    let start: String = words.by_ref().take(chars).collect();
+    line(start.trim_end()) + if words.nth(1).is_some() { "…" } else { "" }
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    out(table.trim_fmt());
+}
+
+/// Names and values in two columns, without those that have no value.
+pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) {
+    for (name, value) in fields {
+        value.into_iter().for_each(|value| out(format_args!("{DIM}{name:8}{DIM:#} {value}")));
+    }
+}
+
+/// Enough of an id to type.
+pub fn short(id: impl Display) -> String {
+    id.to_string().chars().take(8).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escapes_and_direction_marks_stay_text() {
+        let hostile = "a\u{1b}[2J\r\u{9b}\u{202e}é\n";
+        assert_eq!(super::text(hostile), "a\\u001b[2J\\u000d\\u009b\\u202eé\n");
+        let json = super::line(&serde_json::to_string(hostile).unwrap());
+        assert!(!json.contains('\u{202e}') && serde_json::from_str::<String>(&json).unwrap() == hostile);
+    }
+}

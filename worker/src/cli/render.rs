@@ -1,0 +1,186 @@
+//! How events and approvals read.
+
+use std::io::IsTerminal;
+
+use abide_proto::{
+    event::{CallName, Delta, Event, EventKind},
+    run::{Approval, CallOutcome, Decision, Source, Usage},
+};
+
+use super::output::{self, BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text};
+
+const EXCERPT: usize = 160;
+
+/// Tells a run as it happens. The model's text goes to stdout on a terminal; all else goes to stderr.
+pub struct Narrator {
+    live: bool,
+    /// What has been printed of the reply that is on its way.
+    streamed: String,
+    finished_step: u32,
+}
+
+impl Narrator {
+    pub fn new() -> Self {
+        Self { live: std::io::stdout().is_terminal(), streamed: String::new(), finished_step: 0 }
+    }
+
+    /// Whether the answer has been printed with the other events.
+    pub fn is_live(&self) -> bool {
+        self.live
+    }
+
+    pub fn quiet_stdout(self) -> Self {
+        Self { live: false, ..self }
+    }
+
+    pub fn delta(&mut self, delta: Delta) {
+        match delta {
+            Delta::Text { step, text: piece } if self.live && step > self.finished_step => {
+                output::out_piece(&text(&piece));
+                self.streamed += &piece;
+            }
+            Delta::Text { .. } => {}
+            Delta::Reset { .. } => self.interrupt(),
+        }
+    }
+
+    pub fn interrupt(&mut self) {
+        if self.end_line() {
+            output::note(format_args!("{DIM}(that reply broke off, and does not count){DIM:#}"));
+        }
+    }
+
+    pub fn event(&mut self, event: &Event) {
+        let said = event.text.as_deref().unwrap_or_default();
+        match &event.kind {
+            EventKind::AssistantMessage { step, calls, .. } => {
+                self.finished_step = *step;
+                if self.live {
+                    // A follower that joined in mid-reply has missed its start.
+                    let rest = said
+                        .strip_prefix(self.streamed.as_str())
+                        .map(text)
+                        .unwrap_or_else(|| format!("\n{}", text(said)));
+                    output::out_piece(&rest);
+                    self.streamed = said.to_owned();
+                    self.end_line();
+                } else if *calls > 0 && !said.trim().is_empty() {
+                    output::note(text(said.trim()));
+                }
+            }
+            EventKind::UserMessage | EventKind::Phase { .. } | EventKind::Captured { .. } => {}
+            EventKind::ApprovalRequested { .. } | EventKind::Ended { .. } => {}
+            _ => {
+                self.end_line();
+                output::note(describe(event, false));
+            }
+        }
+    }
+
+    /// False if no line was open.
+    pub fn end_line(&mut self) -> bool {
+        let streamed = std::mem::take(&mut self.streamed);
+        if !streamed.is_empty() && !streamed.ends_with('\n') {
+            output::out_piece("\n");
+        }
+        !streamed.is_empty()
+    }
+}
+
+/// An event in a line, or in `full`.
+pub fn describe(event: &Event, full: bool) -> String {
+    let said = event.text.as_deref().unwrap_or_default();
+    let shown = |untrusted: &str| {
+        if full { text(untrusted.trim_end()).replace('\n', "\n    ") } else { excerpt(untrusted, EXCERPT) }
+    };
+    let arguments = || shown(&event.arguments.as_ref().map(ToString::to_string).unwrap_or_default());
+    match &event.kind {
+        EventKind::UserMessage => format!("{BOLD}user:{BOLD:#} {}", shown(said)),
+        EventKind::AssistantMessage { calls, .. } if said.is_empty() => {
+            format!("{BOLD}assistant:{BOLD:#} ({})", count(*calls as usize, "call"))
+        }
+        EventKind::AssistantMessage { .. } => format!("{BOLD}assistant:{BOLD:#} {}", shown(said)),
+        EventKind::Notice => format!("{DIM}{}{DIM:#}", shown(said)),
+        EventKind::Phase { phase, duration_ms } => format!("{DIM}set up {phase} in {duration_ms} ms{DIM:#}"),
+        EventKind::Started { model: name, tools } => {
+            format!("{DIM}model {}, {}{DIM:#}", model(name), count(*tools as usize, "tool"))
+        }
+        EventKind::Warning { message } => format!("{NOTABLE}warning:{NOTABLE:#} {}", line(message)),
+        EventKind::Retry { wait_ms, message, .. } => {
+            format!("{NOTABLE}trying again in {} s:{NOTABLE:#} {}", wait_ms.div_ceil(1000), line(message))
+        }
+        EventKind::Call { call, source } => {
+            let source = source.filter(|_| full).map(|source| format!(" {DIM}({source}){DIM:#}")).unwrap_or_default();
+            format!("→ {BOLD}{}{BOLD:#} {}{source}", name(call), arguments())
+        }
+        EventKind::ApprovalRequested { call, approval, message, .. } => {
+            format!("{NOTABLE}?{NOTABLE:#} {} waits for approval {}: {}", name(call), short(approval), line(message))
+        }
+        EventKind::ApprovalDecided { call, decision: Decision::Withdrawn, .. } => {
+            format!("  the approval of {} was withdrawn", name(call))
+        }
+        EventKind::ApprovalDecided { call, decision, by, .. } => {
+            format!("  {} was {decision} by {}", name(call), line(by))
+        }
+        EventKind::Captured { call, operation } => {
+            format!("{DIM}  {} is in the ledger as {operation}{DIM:#}", name(call))
+        }
+        EventKind::Result { call, outcome: CallOutcome::Ok } => {
+            format!("{GOOD}←{GOOD:#} {} {DIM}{}{DIM:#}", name(call), shown(said))
+        }
+        EventKind::Result { call, outcome: CallOutcome::Unknown } if !full => {
+            format!(
+                "{NOTABLE}← {}: outcome unknown.{NOTABLE:#} No answer came, so it may have happened. It is not sent again.",
+                name(call)
+            )
+        }
+        EventKind::Result { call, outcome } => {
+            format!("{BAD}←{BAD:#} {} ({}) {}", name(call), outcome.to_string().replace('_', " "), shown(said))
+        }
+        EventKind::CancelRequested { by } => format!("{} asked to cancel the run", line(by)),
+        EventKind::Ended { state, reason: None } => format!("{BOLD}{state}{BOLD:#}"),
+        EventKind::Ended { state, reason: Some(reason) } => {
+            format!("{BOLD}{state}{BOLD:#} ({}): {}", reason.code, shown(&reason.message))
+        }
+    }
+}
+
+/// The arguments are always there in full, since they are what will run.
+pub fn approval(approval: &Approval) -> String {
+    let why = match approval.source {
+        Source::Unclassified => "no rule clears this tool",
+        Source::Pinned => "the server's file pins this tool",
+        Source::Override => "the agent's file asks for it",
+        Source::UnknownOutcome => "an earlier call of this tool may have happened",
+        Source::ApproveAll => "all calls are approved",
+    };
+    let Approval { id, run, agent, server, tool, arguments, source, message, .. } = approval;
+    format!(
+        "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {server}/{} {}\n  why   {why} ({source})\n  run   {} of {agent}",
+        short(id),
+        line(message),
+        line(tool),
+        line(&arguments.to_string()),
+        short(run),
+    )
+}
+
+pub fn model(name: &str) -> String {
+    if name.starts_with("script/") { format!("{} (scripted)", line(name)) } else { line(name) }
+}
+
+pub fn usage(usage: Usage) -> String {
+    format!("{} tokens in, {} out, cost {}", usage.input_tokens, usage.output_tokens, cost(usage))
+}
+
+pub fn cost(usage: Usage) -> String {
+    usage.cost_micros.map_or("unknown".into(), |micros| format!("${:.4}", micros as f64 / 1e6))
+}
+
+pub fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn name(call: &CallName) -> String {
+    if call.server.is_empty() { excerpt(&call.tool, 64) } else { format!("{}/{}", call.server, line(&call.tool)) }
+}

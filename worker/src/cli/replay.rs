@@ -1,0 +1,53 @@
+//! `abide history` and `replay`.
+
+use std::path::{Path, PathBuf};
+
+use abide_proto::api::GetHistoryRequest;
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::{Exit, Globals, door::Door, output, render};
+use crate::history;
+
+pub async fn history(globals: &Globals, run: String) -> Result<Exit> {
+    let mut histories =
+        Door::api().await?.get_history(GetHistoryRequest { org: globals.org.clone(), run }).await?.into_inner();
+    while let Some(next) = histories.message().await? {
+        output::answer(&next.history_json);
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn replay(globals: &Globals, files: &[PathBuf]) -> Result<Exit> {
+    let (mut exit, mut results) = (Exit::Done, Vec::new());
+    for file in files {
+        let outcome = replay_file(file).await;
+        match &outcome {
+            Ok(_) if globals.json => {}
+            Ok(events) => output::out(format_args!("{} replays ({})", file.display(), render::count(*events, "event"))),
+            Err((status, error)) => {
+                exit = if exit == Exit::Usage { exit } else { *status };
+                output::error(&format!("{}: {error:#}", file.display()));
+            }
+        }
+        results.push(json!({"file": file.to_string_lossy(), "ok": outcome.is_ok(), "error": outcome.err().map(|(_, error)| format!("{error:#}"))}));
+    }
+    if globals.json {
+        output::json(&results);
+    }
+    Ok(exit)
+}
+
+/// The number of events.
+async fn replay_file(file: &Path) -> Result<usize, (Exit, anyhow::Error)> {
+    let text =
+        if file == Path::new("-") { std::io::read_to_string(std::io::stdin()) } else { std::fs::read_to_string(file) };
+    let histories =
+        text.context("cannot read it").and_then(|text| history::from_json(text.trim_start_matches('\u{feff}')));
+    let mut events = 0;
+    for history in histories.map_err(|error| (Exit::Usage, error))? {
+        events += history.events.len();
+        history::replay(history).await.map_err(|error| (Exit::Failed, error))?;
+    }
+    Ok(events)
+}

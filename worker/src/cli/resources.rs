@@ -1,0 +1,190 @@
+//! `abide apply`, `validate`, `get` and `delete`.
+
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use abide_proto::{
+    api::{Applied, ApplyRequest, DeleteResourceRequest, GetResourcesRequest, apply_request::File},
+    document::{self, Diagnostic, Kind, Located, MAX_FILE_BYTES, Severity},
+};
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use super::{
+    Exit, Globals, Misuse,
+    door::{Api, Door},
+    output, render,
+};
+
+/// Files that have been read and checked here, so that a mistake costs no worker.
+pub struct Sources {
+    files: Vec<File>,
+    pub documents: Vec<Located>,
+    pub errors: Vec<Diagnostic>,
+}
+
+impl Sources {
+    pub fn read(paths: &[PathBuf], globals: &Globals) -> Result<Self> {
+        let mut sources = Self { files: Vec::new(), documents: Vec::new(), errors: Vec::new() };
+        for path in paths {
+            let unreadable = |path: &Path, error| Misuse(format!("cannot read {}: {error}", path.display()));
+            for path in files_at(path).map_err(|error| unreadable(path, error))? {
+                let file = load(&path).map_err(|error| unreadable(&path, error))?;
+                let reading = document::read(&file.name, &file.content);
+                sources.documents.extend(reading.documents);
+                sources.errors.extend(reading.errors);
+                sources.files.push(file);
+            }
+        }
+        sources.errors.extend(document::duplicates(&sources.documents, &globals.org));
+        Ok(sources)
+    }
+
+    /// What was applied, and the warnings.
+    pub async fn apply(self, api: &mut Api, globals: &Globals) -> Result<(Vec<Applied>, Vec<Diagnostic>)> {
+        let response = api.apply(ApplyRequest { org: globals.org.clone(), files: self.files }).await?.into_inner();
+        let diagnostics: Vec<Diagnostic> = response.diagnostics.into_iter().map(Into::into).collect();
+        if let Some(error) = diagnostics.iter().find(|diagnostic| diagnostic.severity == Severity::Error) {
+            bail!(Misuse(format!(
+                "the worker, which is of another version, refused {}:{}: {}",
+                error.file, error.line, error.message
+            )));
+        }
+        Ok((response.applied, diagnostics))
+    }
+}
+
+fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = std::fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.is_file()
+            && has_document_extension(file)
+            && !file.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".")
+    });
+    files.sort();
+    if files.is_empty() {
+        Err(std::io::Error::other("the folder holds no .yaml, .yml or .json file"))
+    } else {
+        Ok(files)
+    }
+}
+
+pub fn has_document_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
+}
+
+fn load(path: &Path) -> std::io::Result<File> {
+    let is_stdin = path == Path::new("-");
+    let source: Box<dyn Read> =
+        if is_stdin { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut content = Vec::new();
+    // One byte more is enough for the reader to refuse it.
+    source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut content)?;
+    let folder = match path.parent().filter(|folder| path.is_file() && !folder.as_os_str().is_empty()) {
+        Some(folder) => folder.canonicalize()?,
+        None => std::env::current_dir()?,
+    };
+    let name = if is_stdin { "<stdin>".into() } else { path.display().to_string() };
+    Ok(File { name, content, folder: folder.display().to_string() })
+}
+
+/// For files with errors.
+pub fn report_diagnostics(globals: &Globals, errors: &[Diagnostic]) -> Exit {
+    print_diagnostics(errors);
+    if globals.json {
+        let error = json!({"code": "invalid_document", "message": errors.first().map(|first| &first.message)});
+        output::json(&json!({"error": error, "diagnostics": errors}));
+    }
+    Exit::Usage
+}
+
+pub fn print_diagnostics(diagnostics: &[Diagnostic]) {
+    diagnostics.iter().for_each(|diagnostic| output::note(output::text(&diagnostic.rendered) + "\n"));
+}
+
+pub fn validate(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
+    let sources = Sources::read(paths, globals)?;
+    if !sources.errors.is_empty() {
+        return Ok(report_diagnostics(globals, &sources.errors));
+    }
+    let warnings: Vec<_> = sources.documents.iter().flat_map(Located::unsupported).collect();
+    print_diagnostics(&warnings);
+    let documents = sources.documents.iter().map(|located| (located.document.kind(), &located.document.metadata.slug));
+    if globals.json {
+        let documents: Vec<_> = documents.map(|(kind, slug)| json!({"kind": kind, "slug": slug})).collect();
+        output::json(&json!({"documents": documents, "diagnostics": warnings}));
+    } else {
+        documents.for_each(|(kind, slug)| output::out(format_args!("{kind} {slug} is valid")));
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn apply(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
+    let sources = Sources::read(paths, globals)?;
+    if !sources.errors.is_empty() {
+        let exit = report_diagnostics(globals, &sources.errors);
+        output::note(format_args!("Nothing was applied, because of {}.", render::count(sources.errors.len(), "error")));
+        return Ok(exit);
+    }
+    let (applied, warnings) = sources.apply(&mut Door::api().await?, globals).await?;
+    print_diagnostics(&warnings);
+    if globals.json {
+        let entry = |Applied { org, kind, slug, id, version, change }| json!({"org": org, "kind": kind, "slug": slug, "id": id, "version": version, "change": change});
+        output::json(&json!({"applied": applied.into_iter().map(entry).collect::<Vec<_>>(), "diagnostics": warnings}));
+        return Ok(Exit::Done);
+    }
+    for Applied { org, kind, slug, version, change, .. } in applied {
+        let elsewhere =
+            if org == globals.org { String::new() } else { format!(" in the organisation {}", output::line(&org)) };
+        output::out(format_args!("{kind} {slug} {change}{elsewhere} (version {version})"));
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn get(globals: &Globals, kind: Kind, name: Option<String>) -> Result<Exit> {
+    let one = name.is_some();
+    let response = Door::api()
+        .await?
+        .get_resources(GetResourcesRequest { org: globals.org.clone(), kind: kind.to_string(), name })
+        .await?;
+    let documents = response
+        .into_inner()
+        .documents_json
+        .iter()
+        .map(|json| serde_json::from_str(json))
+        .collect::<Result<Vec<Value>, _>>()?;
+    match &documents[..] {
+        [document] if one && globals.json => output::json(document),
+        [document] if one => output::answer(&serde_saphyr::to_string(document)?),
+        all if globals.json => output::json(&all),
+        [] => output::note(format_args!("There is no {kind} yet. Add one with `abide apply -f FILE`.")),
+        all => {
+            let text = |value: &Value| output::excerpt(value.as_str().unwrap_or_default(), 70);
+            let row = |found: &Value| {
+                [
+                    text(&found["metadata"]["slug"]),
+                    found["metadata"]["version"].to_string(),
+                    text(&found["spec"]["description"]),
+                ]
+            };
+            output::table(["NAME", "VERSION", "DESCRIPTION"], all.iter().map(row));
+        }
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn delete(globals: &Globals, kind: Kind, name: String) -> Result<Exit> {
+    let request = DeleteResourceRequest { org: globals.org.clone(), kind: kind.to_string(), name };
+    let slug = Door::api().await?.delete_resource(request).await?.into_inner().slug;
+    if globals.json {
+        output::json(&json!({"kind": kind, "slug": slug, "change": "deleted"}))
+    } else {
+        output::out(format_args!("{kind} {slug} deleted"))
+    }
+    Ok(Exit::Done)
+}

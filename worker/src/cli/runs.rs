@@ -1,0 +1,146 @@
+//! `abide runs`, `show`, `logs`, `wait` and `cancel`.
+
+use std::time::Duration;
+
+use abide_proto::{
+    api::{CancelRunRequest, GetRunRequest, ListRunsRequest},
+    event::View,
+    run::{Run, RunState},
+};
+use anyhow::Result;
+use jiff::{Timestamp, tz::TimeZone};
+use tokio::time::timeout;
+
+use super::{
+    Exit, Globals,
+    door::{Api, Door},
+    feed::{Feed, Update},
+    follow::conclude,
+    output::{self, DIM, short},
+    render,
+};
+
+/// Cancelling takes about two seconds at most, unless the worker or Temporal is down.
+const CANCEL_WAIT: Duration = Duration::from_secs(10);
+
+pub async fn list(globals: &Globals, state: Option<RunState>, session: Option<String>, limit: u32) -> Result<Exit> {
+    let request =
+        ListRunsRequest { org: globals.org.clone(), state: state.map(|state| state.to_string()), session, limit };
+    let runs = Door::api().await?.list_runs(request).await?.into_inner().runs;
+    let runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
+    if globals.json {
+        output::json(&runs);
+    } else if runs.is_empty() {
+        output::note("There are no such runs. Start one with `abide run`.");
+    } else {
+        let row = |run: &Run| {
+            let scripted =
+                if run.model.as_ref().is_some_and(|model| model.starts_with("script/")) { " (scripted)" } else { "" };
+            [
+                short(run.id),
+                format!("{}{scripted}", run.agent),
+                run.state.to_string(),
+                local(run.created_at),
+                render::cost(run.usage),
+                short(run.session),
+            ]
+        };
+        output::table(["RUN", "AGENT", "STATE", "STARTED", "COST", "SESSION"], runs.iter().map(row));
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
+    let run = fetch(&mut Door::api().await?, globals, run).await?;
+    if globals.json {
+        output::json(&run);
+        return Ok(Exit::Done);
+    }
+    let fields = [
+        ("run", Some(run.id.to_string())),
+        ("session", Some(run.session.to_string())),
+        ("agent", Some(run.agent.clone())),
+        ("model", run.model.as_deref().map(render::model)),
+        ("state", Some(run.state.to_string())),
+        ("reason", run.reason.as_ref().map(|reason| format!("{}: {}", reason.code, output::text(&reason.message)))),
+        ("stuck", run.stuck.clone()),
+        ("started", Some(local(run.created_at))),
+        ("ended", run.ended_at.map(local)),
+        ("usage", Some(render::usage(run.usage))),
+    ];
+    output::fields(fields);
+    run.waiting.approvals.iter().for_each(|approval| output::out(format_args!("\n{}", render::approval(approval))));
+    run.output.iter().for_each(|answer| output::out(format_args!("\n{}", output::text(answer))));
+    Ok(Exit::Done)
+}
+
+pub async fn logs(globals: &Globals, run: String, view: View, follow: bool) -> Result<Exit> {
+    let mut feed = Feed::open(globals, &Door::from_env()?, run, Some(view), follow).await?;
+    while let Some(update) = feed.next().await? {
+        let Update::Event(event) = update else { continue };
+        if globals.json {
+            output::json_line(&event);
+        } else if view == View::Debug {
+            let at = event.at.to_zoned_datetime(TimeZone::system());
+            output::out(format_args!(
+                "{DIM}{:3} {}{DIM:#} {}",
+                event.seq,
+                at.strftime("%H:%M:%S%.3f"),
+                render::describe(&event, true)
+            ));
+        } else {
+            output::out(render::describe(&event, true));
+        }
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn wait(globals: &Globals, run: String, limit: Option<Duration>) -> Result<Exit> {
+    let mut feed = Feed::open(globals, &Door::from_env()?, run, None, true).await?;
+    let at_rest = |run: &Run| run.state.is_final() || run.state == RunState::Waiting;
+    // The first state comes at once, whatever the limit.
+    let mut run = feed.until(|_| true).await?;
+    if !at_rest(&run) {
+        run = match timeout(limit.unwrap_or(Duration::MAX), feed.until(at_rest)).await {
+            Ok(rested) => rested?,
+            Err(_) => fetch(&mut feed.api, globals, run.id.to_string()).await.unwrap_or(run),
+        };
+    }
+    Ok(conclude(globals, &run, false))
+}
+
+pub async fn cancel(globals: &Globals, run: String) -> Result<Exit> {
+    let door = Door::from_env()?;
+    let cancelled = door.open().await?.api.cancel_run(CancelRunRequest { org: globals.org.clone(), run }).await?;
+    let mut run: Run = cancelled.into_inner().run.unwrap_or_default().try_into()?;
+    let ended = async {
+        Feed::open(globals, &door, run.id.to_string(), None, true).await?.until(|run| run.state.is_final()).await
+    };
+    if let Ok(Ok(ended)) = timeout(CANCEL_WAIT, ended).await {
+        run = ended;
+    }
+    match run.state {
+        _ if globals.json => output::json(&run),
+        RunState::Cancelled => output::out(format_args!("Run {} is cancelled.", short(run.id))),
+        state if state.is_final() => output::out(format_args!("Run {} ended as {state} first.", short(run.id))),
+        _ => output::out(format_args!(
+            "Run {} starts nothing more, and ends once Temporal has been told.",
+            short(run.id)
+        )),
+    }
+    Ok(Exit::Done)
+}
+
+async fn fetch(api: &mut Api, globals: &Globals, run: String) -> Result<Run> {
+    Ok(api
+        .get_run(GetRunRequest { org: globals.org.clone(), run })
+        .await?
+        .into_inner()
+        .run
+        .unwrap_or_default()
+        .try_into()?)
+}
+
+fn local(at: Timestamp) -> String {
+    at.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}

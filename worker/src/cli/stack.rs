@@ -1,0 +1,102 @@
+//! `abide up`, `status` and `down`.
+
+use abide_proto::api::GetStatusResponse;
+use anyhow::{Result, bail};
+use serde_json::json;
+
+use super::{Exit, Globals, door::Door, output};
+use crate::local::{
+    daemon::{self, Inheritance},
+    dev_server::DevServer,
+    home::Home,
+};
+
+pub async fn up(globals: &Globals) -> Result<Exit> {
+    let door = Door::Local { home: Home::from_env()?, autostart: Some(Inheritance::All) };
+    let status = door.open().await?.status;
+    check_same_temporal(&door, &status)?;
+    print_status(globals, &door, &status);
+    Ok(Exit::Done)
+}
+
+pub async fn status(globals: &Globals) -> Result<Exit> {
+    let door = Door::from_env()?;
+    match (door.knock().await?, &door) {
+        (Some(opened), _) => {
+            print_status(globals, &door, &opened.status);
+            return Ok(if opened.status.outage.is_some() { Exit::Failed } else { Exit::Done });
+        }
+        _ if globals.json => output::json(&json!({"running": false})),
+        (None, Door::Remote { address, .. }) => output::out(format_args!("No worker answers at {address}.")),
+        (None, Door::Local { home, .. }) => {
+            output::out(format_args!("No worker runs for {}. Start one with `abide up`.", home.path().display()))
+        }
+    }
+    Ok(Exit::Failed)
+}
+
+pub async fn down(globals: &Globals) -> Result<Exit> {
+    let home = Home::from_env()?;
+    let mut stopped = daemon::stop(&home).await?;
+    // A worker that was killed has left its dev server behind.
+    let alone = home.lock("workers").try_take()?;
+    if alone.is_some() {
+        stopped |= DevServer(&home).stop().await?;
+    }
+    match (stopped, alone) {
+        (_, alone) if globals.json => output::json(&json!({"stopped": stopped, "running": alone.is_none()})),
+        (_, None) => {
+            output::out("Stopped one worker. Another still runs for this home; run `abide down` again to stop it too.")
+        }
+        (true, _) => output::out("Stopped. Runs that had not ended go on when a worker is back."),
+        (false, _) => output::out("Nothing was running."),
+    }
+    Ok(Exit::Done)
+}
+
+/// A worker that is running does not see this shell's TEMPORAL_ADDRESS, and the run would go somewhere else.
+pub fn check_same_temporal(door: &Door, status: &GetStatusResponse) -> Result<()> {
+    if let (Door::Local { .. }, Some(wanted)) = (door, crate::env("TEMPORAL_ADDRESS"))
+        && !wanted
+            .replace("localhost", "127.0.0.1")
+            .contains(&status.temporal_address.replace("localhost", "127.0.0.1"))
+    {
+        bail!(
+            "TEMPORAL_ADDRESS is {wanted}, but the worker that runs uses {}; stop it first with `abide down`",
+            status.temporal_address
+        );
+    }
+    Ok(())
+}
+
+fn print_status(globals: &Globals, door: &Door, status: &GetStatusResponse) {
+    let home = if let Door::Local { home, .. } = door { Some(home) } else { None };
+    let GetStatusResponse {
+        pid,
+        version,
+        build,
+        temporal_address,
+        temporal_namespace,
+        temporal_ui,
+        dev_server_pid,
+        outage,
+        background,
+    } = status;
+    if globals.json {
+        return output::json(&json!({
+            "running": true, "pid": pid, "version": version, "build": build, "home": home.map(|home| home.path().to_string_lossy()),
+            "temporal_address": temporal_address, "temporal_namespace": temporal_namespace, "temporal_ui": temporal_ui,
+            "dev_server_pid": dev_server_pid, "outage": outage,
+        }));
+    }
+    let own = dev_server_pid.map(|pid| format!(" (the dev server, process {pid})")).unwrap_or_default();
+    let fields = [
+        ("worker", Some(format!("version {version}, process {pid}"))),
+        ("temporal", Some(format!("{temporal_address}, namespace {temporal_namespace}{own}"))),
+        ("outage", outage.clone()),
+        ("web ui", temporal_ui.clone()),
+        ("home", home.map(|home| home.path().display().to_string())),
+        ("log", home.filter(|_| *background).map(|home| home.log_path("worker").display().to_string())),
+    ];
+    output::fields(fields);
+}

@@ -1,0 +1,160 @@
+//! `abide demo`: a refund, with the worker killed in the middle of it. It has a home of its own, and leaves nothing behind.
+
+pub mod shop;
+
+use std::{path::Path, time::Duration};
+
+use abide_proto::{
+    api::{ApplyRequest, DecideRequest, StartRunRequest, apply_request::File},
+    document::DEFAULT_ORG,
+    event::{EventKind, View},
+    run::{Approval, Decision, Run, RunState},
+};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{
+    cli::{
+        Exit, Globals,
+        door::Door,
+        feed::{Feed, Update},
+        output::{self, BOLD, GOOD},
+        prompt::{Answer, Prompt},
+        render::{self, Narrator},
+    },
+    local::{
+        daemon::{self, Inheritance},
+        dev_server::DevServer,
+        home::Home,
+    },
+};
+
+const AGENT: &str = include_str!("../../../examples/refund.yaml");
+const SCRIPT: &str = include_str!("../../../examples/scripts/refund.yaml");
+const MESSAGE: &str = "Order 1042 arrived broken. Please refund it.";
+
+pub async fn run(globals: &Globals) -> Result<Exit> {
+    let folder = tempfile::Builder::new().prefix("abide-demo-").tempdir()?;
+    let home = Home::at(&folder.path().join("home"))?;
+    let [mut interrupt, mut terminate, mut hangup] =
+        [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()]
+            .map(|kind| signal(kind).expect("these can be caught"));
+    let globals = Globals { json: globals.json, org: DEFAULT_ORG.into() };
+    let outcome = tokio::select! {
+        outcome = story(&globals, folder.path(), &home) => outcome,
+        _ = interrupt.recv() => Ok(Exit::Interrupted),
+        _ = terminate.recv() => Ok(Exit::Interrupted),
+        _ = hangup.recv() => Ok(Exit::Interrupted),
+    };
+    daemon::kill(&home).await?;
+    DevServer(&home).stop().await?;
+    outcome
+}
+
+async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
+    let say = |text: &str| if globals.json { output::note(text) } else { output::out(text) };
+    let chapter = |title: &str| say(&format!("\n{BOLD}{title}{BOLD:#}"));
+    say("An agent refunds an order, and its worker is killed in the middle of the refund.");
+    say("Temporal, the shop's MCP server and the crash are real. The model is scripted, so you need no key.");
+
+    let door = Door::Local { home: home.clone(), autostart: Some(Inheritance::NoProvidersOrCluster) };
+    let mut feed = Feed::open(globals, &door, start(&door, folder).await?, Some(View::Debug), true).await?;
+    chapter(&format!("1. A customer writes: \"{MESSAGE}\""));
+
+    let (mut narrator, mut killed_at) = (Narrator::new().quiet_stdout(), None);
+    let run = loop {
+        match feed.next().await?.context("the worker ended the stream early")? {
+            Update::Run(run) if run.state.is_final() => break *run,
+            Update::Run(run) => {
+                let Some(approval) = run.waiting.approvals.first() else { continue };
+                chapter("2. A refund needs a person's approval. The run would wait for days.");
+                let (decision, comment) = decide(globals, approval, &say).await;
+                let request = DecideRequest {
+                    org: String::new(),
+                    approval: approval.id.to_string(),
+                    decision: decision.to_string(),
+                    comment,
+                };
+                feed.api.decide(request).await?;
+                if decision != Decision::Approved {
+                    say(
+                        "\nYou did not approve, so the shop was never asked to refund. Run the demo again, and approve, to see the crash.",
+                    );
+                    return Ok(Exit::Done);
+                }
+            }
+            Update::Event(event) if matches!(event.kind, EventKind::Captured { .. }) => {
+                let paid = async {
+                    while shop::refunds(folder).is_empty() {
+                        sleep(Duration::from_millis(20)).await
+                    }
+                };
+                timeout(Duration::from_secs(30), paid).await.context("the shop did not record the refund")?;
+                chapter("3. The shop has paid, but has not answered yet. This is the worst moment to crash.");
+                let pid = daemon::kill(home).await?.context("the worker was not running")?;
+                say(&format!("kill -9 {pid}"));
+                killed_at = Some(Instant::now());
+                chapter("4. A new worker takes over. It finds the refund in the ledger, with no answer.");
+            }
+            Update::Event(event) => narrator.event(&event),
+            Update::Delta(_) | Update::Interrupted => {}
+        }
+    };
+    ensure!(
+        run.state == RunState::Completed,
+        "the demo's run ended as {}: {}",
+        run.state,
+        run.reason.map(|why| why.message).unwrap_or_default()
+    );
+    let seconds = killed_at.context("the run ended before the refund")?.elapsed().as_secs_f64();
+    output::note(run.output.as_deref().unwrap_or_default());
+
+    let refunds = shop::refunds(folder);
+    chapter("5. The shop's own record:");
+    refunds.iter().for_each(|refund| say(&format!("order {}  refunded ${:.2}", refund.order, refund.amount)));
+    ensure!(refunds.len() == 1, "the shop shows {} refunds, where there should be one", refunds.len());
+    say(&format!("{GOOD}One refund.{GOOD:#} The run completed {seconds:.1} s after the kill."));
+
+    chapter("Run your own agent");
+    say("Copy examples/refund.yaml from abide's source, point it at your MCP servers, and give it a model:");
+    say("  export ANTHROPIC_API_KEY=…");
+    say(&format!("  abide run examples/refund.yaml \"{MESSAGE}\" --model anthropic/claude-sonnet-4-6"));
+    say("Or, with a local model and no key:");
+    say(&format!("  abide run examples/refund.yaml \"{MESSAGE}\" --model ollama/qwen3"));
+    say("(In a checkout, `cargo install --path worker` gives you `abide`, or write `cargo run --` for it.)");
+    if globals.json {
+        output::json(&json!({"run": run, "refunds": refunds, "seconds_after_kill": seconds}));
+    }
+    Ok(Exit::Done)
+}
+
+/// Gives the run's id.
+async fn start(door: &Door, folder: &Path) -> Result<String> {
+    std::fs::create_dir(folder.join("scripts"))?;
+    std::fs::write(folder.join("scripts/refund.yaml"), SCRIPT)?;
+    let mut api = door.open().await?.api;
+    let file = File { name: "refund.yaml".into(), content: AGENT.into(), folder: folder.display().to_string() };
+    api.apply(ApplyRequest { org: String::new(), files: vec![file] }).await?;
+    let variables = [("SHOP_REPLY_SECONDS".to_owned(), "60".to_owned())].into();
+    let request = StartRunRequest { agent: "clerk".into(), message: MESSAGE.into(), variables, ..Default::default() };
+    let run: Run = api.start_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
+    Ok(run.id.to_string())
+}
+
+async fn decide(globals: &Globals, approval: &Approval, say: &impl Fn(&str)) -> (Decision, Option<String>) {
+    if globals.json || !Prompt::is_possible() {
+        output::note(render::approval(approval));
+        say("There is no terminal to ask, so the demo approves.");
+        return (Decision::Approved, None);
+    }
+    let mut prompt = Prompt::new();
+    prompt.ask(approval);
+    match prompt.answer().await {
+        Answer::Decided(decision, comment) => (decision, comment),
+        Answer::Later => (Decision::Skipped, None),
+    }
+}

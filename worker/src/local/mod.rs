@@ -1,0 +1,12 @@
+//! What runs on this machine, under one home: the worker in the background, and Temporal's dev server.
+//!
+//! A process counts as running exactly while it holds a file lock, which the kernel releases however it dies. So there
+//! is no stale state to clean up, and a process id is believed only while its lock is held.
+
+pub mod daemon;
+pub mod dev_server;
+pub mod home;
+pub mod install;
+mod lock;
+
+pub use lock::Lock;

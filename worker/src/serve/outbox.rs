@@ -1,0 +1,74 @@
+//! Tells Temporal what the store has recorded. Any letter may arrive twice, and that is harmless.
+
+use std::time::Duration;
+
+use abide_proto::contract::TASK_QUEUE;
+use abide_store::{Letter, Outgoing, Store};
+use abide_workflows::agent::{ExecuteAgent, Machine};
+use anyhow::Result;
+use temporalio_client::{
+    WorkflowIdReusePolicy, WorkflowStartOptions,
+    errors::{WorkflowInteractionError, WorkflowStartError},
+};
+use temporalio_common::{data_converters::RawValue, protos::temporal::api::common::v1::Payload};
+
+use super::{Temporal, reconciler};
+
+/// How soon a workflow task that a dead worker held goes to another.
+const WORKFLOW_TASK_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub async fn deliver(store: Store, temporal: Temporal) -> Result<()> {
+    loop {
+        let letters = store
+            .outgoing()
+            .await
+            .inspect_err(|error| tracing::warn!(%error, "cannot read the outbox"))
+            .unwrap_or_default();
+        let deliveries = letters.into_iter().map(|outgoing| deliver_one(&store, &temporal, outgoing));
+        if !futures::future::join_all(deliveries).await.contains(&true) {
+            store.outbox_stirred().await;
+        }
+    }
+}
+
+async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> bool {
+    let delivered = async {
+        let found = send(store, temporal, outgoing).await?;
+        store.delivered(outgoing).await?;
+        if found { Ok(()) } else { reconciler::reconcile(store, temporal, outgoing.run).await }
+    };
+    delivered
+        .await
+        .inspect_err(
+            |error| tracing::warn!(run = %outgoing.run, letter = ?outgoing.letter, %error, "not delivered yet"),
+        )
+        .is_ok()
+}
+
+/// False if the workflow is closed or gone.
+async fn send(store: &Store, temporal: &Temporal, Outgoing { run, letter, .. }: Outgoing) -> Result<bool> {
+    let workflow = temporal.client.get_workflow_handle::<ExecuteAgent>(run.to_string());
+    let sent = match letter {
+        Letter::Start => {
+            let options = WorkflowStartOptions::new(TASK_QUEUE, run.to_string())
+                .id_reuse_policy(WorkflowIdReusePolicy::RejectDuplicate)
+                .task_timeout(WORKFLOW_TASK_TIMEOUT)
+                .static_summary(store.run(run).await?.agent);
+            return match temporal.client.start_workflow(ExecuteAgent::run, Machine::new(run), options.build()).await {
+                Ok(_) | Err(WorkflowStartError::AlreadyStarted { .. }) => Ok(true),
+                Err(error) => Err(error.into()),
+            };
+        }
+        Letter::Decided(approval) => {
+            let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
+            let payload = Payload { metadata, data: serde_json::to_vec(&approval)?, ..Default::default() };
+            workflow.signal(ExecuteAgent::decided, RawValue::new(vec![payload]), Default::default()).await
+        }
+        Letter::Cancel => workflow.cancel(Default::default()).await,
+    };
+    match sent {
+        Ok(()) => Ok(true),
+        Err(WorkflowInteractionError::NotFound(_)) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,53 @@
+//! Settles runs whose workflows Temporal closed behind our back: terminated, timed out, failed or lost.
+
+use std::time::Duration;
+
+use abide_proto::{contract::Ending, failure::Code, id::RunId};
+use abide_store::Store;
+use anyhow::Result;
+use temporalio_common::protos::temporal::api::enums::v1::WorkflowExecutionStatus;
+
+use super::Temporal;
+
+/// Live runs are looked at in turn, so the cost does not grow with their number.
+const RUNS_A_ROUND: u32 = 10;
+const ROUND: Duration = Duration::from_secs(1);
+/// A crash costs a workflow task one attempt. More than this many mean that it fails by itself.
+const STUCK_AFTER_ATTEMPTS: i32 = 2;
+
+pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
+    let mut cursor = None;
+    loop {
+        tokio::time::sleep(ROUND).await;
+        let runs = store.runs_in_temporal(cursor, RUNS_A_ROUND).await.unwrap_or_default();
+        cursor = runs.last().copied().filter(|_| runs.len() == RUNS_A_ROUND as usize);
+        for run in runs {
+            if let Err(error) = reconcile(&store, &temporal, run).await {
+                tracing::debug!(%run, %error, "not reconciled in this round");
+            }
+        }
+    }
+}
+
+pub async fn reconcile(store: &Store, temporal: &Temporal, run: RunId) -> Result<()> {
+    use WorkflowExecutionStatus::*;
+    let description = temporal.describe(run).await?;
+    let status = description
+        .as_ref()
+        .map(|found| found.workflow_execution_info.as_ref().map_or(Unspecified, |info| info.status()));
+    let ending = match status {
+        None => Ending::Failed(Code::WorkflowLost),
+        Some(Terminated) => Ending::Terminated,
+        Some(Canceled) => Ending::Cancelled,
+        // A workflow that ends in order has closed the record first, and the first ending stands.
+        Some(Completed | Failed | TimedOut) => Ending::Failed(Code::Internal),
+        Some(_) => {
+            let attempts = description.and_then(|found| found.pending_workflow_task).map_or(0, |task| task.attempt);
+            let stuck = "a task of its workflow keeps failing, most likely because the worker's build cannot replay its history; \
+                         check with `abide history` and `abide replay`";
+            return Ok(store.note_stuck(run, (attempts > STUCK_AFTER_ATTEMPTS).then_some(stuck)).await?);
+        }
+    };
+    store.close(run, ending).await?;
+    Ok(())
+}

@@ -1,0 +1,250 @@
+//! The connection to Temporal, and the two workers on it.
+
+use std::{sync::Arc, time::Duration};
+
+use abide_activities::Activities;
+use abide_proto::{
+    contract::{TASK_QUEUE, host_queue},
+    id::RunId,
+};
+use abide_store::Store;
+use abide_workflows::agent::ExecuteAgent;
+use anyhow::{Result, anyhow, bail, ensure};
+use temporalio_client::{
+    Client, ClientOptions, Connection, ConnectionOptions, envconfig::LoadClientConfigProfileOptions,
+};
+use temporalio_common::protos::temporal::api::{
+    common::v1::WorkflowExecution,
+    history::v1::{History, history_event::Attributes},
+    workflowservice::v1::{
+        DescribeNamespaceRequest, DescribeWorkflowExecutionRequest, DescribeWorkflowExecutionResponse,
+        GetSystemInfoRequest, GetWorkflowExecutionHistoryRequest,
+    },
+};
+use temporalio_sdk::{Runtime, Worker, WorkerOptions};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tonic::{Code, Request, Status};
+
+use crate::{
+    env,
+    local::{dev_server::DevServer, home::Home},
+};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+/// The dev server listens a moment before it has its namespace.
+const DEV_SERVER_CONNECT_LIMIT: Duration = Duration::from_secs(60);
+const REQUEST_LIMIT: Duration = Duration::from_secs(5);
+/// How long a workflow task waits for the worker that has the run cached, and may be dead.
+const STICKY_TIMEOUT: Duration = Duration::from_secs(1);
+const DEV_SERVER: &str = "this home's dev server";
+
+pub fn joins_a_cluster() -> bool {
+    env("TEMPORAL_ADDRESS").or(env("TEMPORAL_PROFILE")).is_some()
+}
+
+#[derive(Clone)]
+pub struct Temporal {
+    pub client: Client,
+    pub address: String,
+    pub namespace: String,
+    dev_port: Option<u16>,
+    outage: Arc<watch::Sender<Option<String>>>,
+}
+
+impl Temporal {
+    /// Joins the cluster that the environment names, or else the home's dev server.
+    pub async fn connect(home: &Home, store: &Store) -> Result<Self> {
+        let (mut connection, options, dev_port) = if joins_a_cluster() {
+            let loaded = ClientOptions::load_from_config(LoadClientConfigProfileOptions::default());
+            let (connection, options) =
+                loaded.map_err(|error| anyhow!("the TEMPORAL_* settings cannot be used: {error}"))?;
+            (connection, options, None)
+        } else {
+            let port = DevServer(home).ensure().await?.port;
+            let url = url::Url::parse(&format!("http://127.0.0.1:{port}"))?;
+            (ConnectionOptions::new(url).build(), ClientOptions::new("default").build(), Some(port))
+        };
+        connection.identity = format!("abide-{}", std::process::id());
+        let address = connection.target.authority().to_owned();
+        let namespace = options.namespace.clone();
+
+        let deadline = Instant::now() + if dev_port.is_some() { DEV_SERVER_CONNECT_LIMIT } else { CONNECT_LIMIT };
+        let (connection, namespace_id) = loop {
+            let error = match timeout(CONNECT_LIMIT, reach(connection.clone(), &namespace)).await {
+                Ok(Ok(reached)) => break reached,
+                Ok(Err(error)) => error.root_cause().to_string(),
+                Err(_) => "it does not answer".to_owned(),
+            };
+            if Instant::now() > deadline {
+                match dev_port {
+                    Some(_) => bail!(
+                        "cannot reach the dev server at {address}: {error}; see {}",
+                        home.log_path("temporal").display()
+                    ),
+                    None => bail!(
+                        "cannot reach Temporal at {address}: {error}. Check TEMPORAL_ADDRESS, or unset it to use a local dev server"
+                    ),
+                }
+            }
+            sleep(Duration::from_millis(50)).await;
+        };
+        let place =
+            if dev_port.is_some() { DEV_SERVER.to_owned() } else { format!("{address}, namespace {namespace}") };
+        refuse_to_strand_runs(store, &place, &namespace_id).await?;
+        Ok(Self {
+            client: Client::new(connection, options)?,
+            address,
+            namespace,
+            dev_port,
+            outage: Arc::new(watch::Sender::new(None)),
+        })
+    }
+
+    pub fn is_dev_server(&self) -> bool {
+        self.dev_port.is_some()
+    }
+
+    /// Why Temporal cannot be reached, whenever that changes.
+    pub fn outages(&self) -> watch::Receiver<Option<String>> {
+        self.outage.subscribe()
+    }
+
+    /// The workers, to be polled on one thread, and the function that has them stop taking tasks.
+    pub fn workers(
+        &self,
+        activities: &Activities,
+    ) -> Result<(impl Future<Output = Result<()>> + use<>, impl Fn() + use<>)> {
+        let runtime = Runtime::from_current_tokio(Default::default())?;
+        let options = |queue: String| {
+            WorkerOptions::new(queue)
+                .register_activities(activities.clone())
+                .sticky_queue_schedule_to_start_timeout(STICKY_TIMEOUT)
+                .max_heartbeat_throttle_interval(Duration::from_millis(500))
+                // Whatever an attempt had begun is in the store, or can be done again.
+                .graceful_shutdown_period(Duration::from_millis(100))
+        };
+        let worker = |options| Worker::new(&runtime, self.client.clone(), options).map_err(|error| anyhow!("{error}"));
+        let mut shared = worker(options(TASK_QUEUE.into()).register_workflow::<ExecuteAgent>()?.build())?;
+        let mut own = worker(options(host_queue(activities.host())).build())?;
+        let handles = (shared.shutdown_handle(), own.shutdown_handle());
+        let run = async move {
+            let _runtime = runtime;
+            tokio::try_join!(shared.run(), own.run())
+                .map(drop)
+                .map_err(|error| anyhow!("the Temporal worker failed: {error}"))
+        };
+        Ok((run, move || (handles.0(), handles.1()).0))
+    }
+
+    /// Restarts a dev server that has died, and notices outages.
+    pub async fn look_after(self, home: Home) -> Result<()> {
+        loop {
+            sleep(Duration::from_millis(500)).await;
+            if let Some(port) = self.dev_port
+                && DevServer(&home).running()?.is_none_or(|running| running.port != port)
+            {
+                tracing::warn!("the dev server is gone; starting it again");
+                let moved = DevServer(&home).ensure().await?.port != port;
+                ensure!(!moved, "the dev server's port was taken while it was down; start the worker again");
+            }
+            let answer = self
+                .client
+                .connection()
+                .workflow_service()
+                .get_system_info(limited(GetSystemInfoRequest::default()))
+                .await;
+            let outage = answer.is_err().then(|| format!("cannot reach Temporal at {}", self.address));
+            if *self.outage.borrow() != outage {
+                tracing::warn!("{}", outage.as_deref().unwrap_or("Temporal answers again"));
+                self.outage.send_replace(outage);
+            }
+        }
+    }
+
+    /// None if Temporal has no such workflow.
+    pub async fn describe(&self, run: RunId) -> Result<Option<DescribeWorkflowExecutionResponse>, Status> {
+        let execution = Some(WorkflowExecution { workflow_id: run.to_string(), run_id: String::new() });
+        let request = limited(DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution });
+        match self.client.connection().workflow_service().describe_workflow_execution(request).await {
+            Ok(description) => Ok(Some(description.into_inner())),
+            Err(status) if status.code() == Code::NotFound => Ok(None),
+            Err(status) => Err(status),
+        }
+    }
+
+    /// Of each execution that Temporal still has, oldest first.
+    pub async fn histories(&self, run: RunId) -> Result<Vec<History>, Status> {
+        let mut histories = Vec::new();
+        let mut execution = String::new();
+        loop {
+            let history = match self.history(run, execution).await {
+                Err(status) if status.code() == Code::NotFound => return Ok(histories),
+                history => history?,
+            };
+            execution = match history.events.first().and_then(|event| event.attributes.as_ref()) {
+                Some(Attributes::WorkflowExecutionStartedEventAttributes(start)) => {
+                    start.continued_execution_run_id.clone()
+                }
+                _ => String::new(),
+            };
+            histories.insert(0, history);
+            if execution.is_empty() {
+                return Ok(histories);
+            }
+        }
+    }
+
+    async fn history(&self, run: RunId, execution: String) -> Result<History, Status> {
+        let mut request = GetWorkflowExecutionHistoryRequest {
+            namespace: self.namespace.clone(),
+            execution: Some(WorkflowExecution { workflow_id: run.to_string(), run_id: execution }),
+            ..Default::default()
+        };
+        let (mut service, mut events) = (self.client.connection().workflow_service(), Vec::new());
+        loop {
+            let page = service.get_workflow_execution_history(limited(request.clone())).await?.into_inner();
+            events.extend(page.history.unwrap_or_default().events);
+            if page.next_page_token.is_empty() {
+                return Ok(History { events });
+            }
+            request.next_page_token = page.next_page_token;
+        }
+    }
+}
+
+fn limited<T>(message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    request.set_timeout(REQUEST_LIMIT);
+    request
+}
+
+/// Gives the namespace's id too, which is the same under any address.
+async fn reach(options: ConnectionOptions, namespace: &str) -> Result<(Connection, String)> {
+    let connection = Connection::connect(options).await?;
+    let request = limited(DescribeNamespaceRequest { namespace: namespace.to_owned(), ..Default::default() });
+    let described =
+        connection.workflow_service().describe_namespace(request).await.map_err(|status| match status.code() {
+            Code::NotFound => anyhow!("it has no namespace `{namespace}` (TEMPORAL_NAMESPACE)"),
+            _ => anyhow!("{}", status.message()),
+        })?;
+    Ok((connection, described.into_inner().namespace_info.unwrap_or_default().id))
+}
+
+/// On another Temporal, the reconciler would find no workflow for the live runs, and close them as lost.
+async fn refuse_to_strand_runs(store: &Store, place: &str, namespace_id: &str) -> Result<()> {
+    if let (Some(last_place), Some(last_id)) =
+        (store.setting("temporal").await?, store.setting("temporal_namespace_id").await?)
+        && last_place != place
+        && last_id != namespace_id
+        && let Some(run) = store.runs_in_temporal(None, 1).await?.first()
+    {
+        bail!(
+            "this home has live runs, such as {run}, on {last_place}; finish or cancel them there, or give {place} another ABIDE_HOME"
+        );
+    }
+    store.set_setting("temporal", place).await?;
+    Ok(store.set_setting("temporal_namespace_id", namespace_id).await?)
+}
