@@ -1,0 +1,50 @@
+//! What `docs/architecture.md` says is absent.
+
+use std::path::{Path, PathBuf};
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn dependencies(member: &str) -> Vec<String> {
+    let manifest = std::fs::read_to_string(root().join(member).join("Cargo.toml")).unwrap();
+    let (_, section) = manifest.split_once("[dependencies]").unwrap();
+    let lines = section.lines().take_while(|line| !line.starts_with('['));
+    lines.filter_map(|line| Some(line.split_once(['.', ' '])?.0.to_owned())).collect()
+}
+
+#[test]
+fn workflows_and_activities_meet_only_in_proto() {
+    assert_eq!(
+        dependencies("workflows"),
+        ["abide-proto", "futures", "serde", "temporalio-common-wasm", "temporalio-macros", "temporalio-workflow"]
+    );
+    assert!(!dependencies("activities").contains(&"abide-workflows".into()));
+    assert!(!dependencies("proto").iter().any(|name| name.starts_with("abide") || name == "tokio"));
+}
+
+#[test]
+fn the_crates_under_activities_do_not_know_temporal() {
+    for member in ["dispatch", "executor", "llm", "mcp", "store"] {
+        let found = dependencies(&format!("activities/{member}"));
+        assert!(
+            !found.is_empty() && !found.iter().any(|name| name.starts_with("temporalio") || name == "abide-workflows"),
+            "{member}"
+        );
+    }
+}
+
+#[test]
+fn front_ends_touch_neither_the_store_nor_temporal() {
+    let files = |folder: &str| {
+        std::fs::read_dir(root().join(folder)).unwrap().map(|file| file.unwrap().path()).collect::<Vec<PathBuf>>()
+    };
+    for file in [files("worker/src/cli"), files("worker/src/demo")].concat() {
+        let source = std::fs::read_to_string(&file).unwrap();
+        assert!(
+            !["abide_store", "abide_activities", "temporalio_"].iter().any(|name| source.contains(name)),
+            "{}",
+            file.display()
+        );
+    }
+}

@@ -1,0 +1,281 @@
+//! `kill -9` at each moment that matters. The tool server's journal is the judge.
+
+use std::time::Instant;
+
+use abide_tests::{Gate, Model, Output, Play, Wire, eventually, is_alive, send_signal};
+use rustix::process::Signal;
+use sqlx::{Connection, SqliteConnection};
+
+use crate::{
+    replay::check_history,
+    shop::{PRIVATE, Shop, Transport, calls, charge, lookup},
+};
+
+async fn completes(shop: &Shop, run: &str, killed: Instant) {
+    assert_eq!(shop.completed(run).await["output"], "done");
+    eprintln!("completed {:.1} s after the kill", killed.elapsed().as_secs_f64());
+}
+
+#[tokio::test]
+async fn before_capture_the_write_is_sent_by_the_next_worker() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    let approvals = shop.approvals(&run).await;
+    // Dispatch lists the tools again before it captures an approved call.
+    let listing = shop.tools.hold("tools/list");
+    shop.abide(&["approve", &approvals[0]]).await.exits(0);
+    listing.reached().await;
+
+    shop.kill_worker().await;
+    listing.open();
+    completes(&shop, &run, Instant::now()).await;
+    assert_eq!(shop.tools.charges(), [1]);
+    assert_eq!(shop.outcomes(&run).await, ["ok"]);
+}
+
+#[tokio::test]
+async fn after_the_effect_the_write_is_unknown_and_not_sent_again() {
+    for transport in [Transport::Http, Transport::Stdio] {
+        let shop = Shop::playing([calls([charge(1)]), calls([charge(2)])]).await;
+        shop.apply(&shop.yaml(transport)).await;
+        let charging = shop.tools.hold("charge");
+        let follower = shop.spawn(&["run", "clerk", PRIVATE, "--approve-all", "--json"]);
+        charging.reached().await;
+
+        shop.kill_worker().await;
+        let killed = Instant::now();
+        charging.open();
+        // Nothing else is run here, so it is the follower that brings a worker back.
+        let run = Output::of(follower).await.exits(0).json()["id"].as_str().unwrap().to_owned();
+        completes(&shop, &run, killed).await;
+
+        assert_eq!(shop.tools.charges(), [1, 2]);
+        assert_eq!(shop.outcomes(&run).await, ["unknown", "ok"]);
+        let operation = shop.tools.journal("charge")[0]["params"]["_meta"]["abide/operationId"].clone();
+        let told = shop.model.last().results;
+        assert!(
+            told[0].contains("mcp_operation_outcome_unknown") && told[0].contains(operation.as_str().unwrap()),
+            "{told:?}"
+        );
+        assert!(told[1].contains("any state that it held for you was reset"), "{told:?}");
+        check_history(&shop, &run, "killed_in_a_write").await;
+    }
+}
+
+/// This is also the control for the test above: without the ledger, the same kill does repeat the call.
+#[tokio::test]
+async fn after_the_effect_a_repeatable_call_is_made_again() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    shop.apply(&shop.yaml(Transport::Http).replace("[lookup, whoami]", "[charge]")).await;
+    let charging = shop.tools.hold("charge");
+    let run = shop.run(&["--approve-all"]).await;
+    charging.reached().await;
+
+    shop.kill_worker().await;
+    charging.open();
+    completes(&shop, &run, Instant::now()).await;
+    assert_eq!(shop.tools.charges(), [1, 1]);
+    assert_eq!(shop.model.last().results, ["charged 1"]);
+}
+
+#[tokio::test]
+async fn after_the_result_was_stored_the_retry_finds_it() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let charging = shop.tools.hold("charge");
+    let run = shop.run(&["--approve-all"]).await;
+    charging.reached().await;
+    // With Temporal frozen, and then killed, it never hears that the activity completed.
+    let (worker, dev_server) = (shop.worker_pid().await, shop.dev_server_pid().await);
+    send_signal(dev_server, Signal::STOP);
+    charging.open();
+    eventually("the result", async || shop.outcomes(&run).await == ["ok"]).await;
+
+    send_signal(worker, Signal::KILL);
+    send_signal(dev_server, Signal::KILL);
+    eventually("both deaths", async || !is_alive(worker) && !is_alive(dev_server)).await;
+    completes(&shop, &run, Instant::now()).await;
+    assert_eq!(shop.tools.charges(), [1]);
+    assert_eq!(shop.model.last().results, ["charged 1"]);
+    assert!(shop.abide(&["history", &run]).await.stdout.contains("\"attempt\": 2"));
+}
+
+#[tokio::test]
+async fn during_a_model_call_only_that_call_is_made_again() {
+    let gate = Gate::default();
+    let shop = Shop::playing([calls([charge(1)]), Play::Pause("do", gate.clone(), "ne")]).await;
+    let run = shop.run(&["--approve-all"]).await;
+    gate.reached().await;
+
+    shop.kill_worker().await;
+    gate.open();
+    completes(&shop, &run, Instant::now()).await;
+    assert_eq!(shop.tools.charges(), [1]);
+    assert_eq!(shop.model.asked().iter().map(|asked| asked.turn).collect::<Vec<_>>(), [0, 1, 1]);
+}
+
+/// The model would answer differently if it were asked again, and refuses a call whose signature has changed.
+#[tokio::test]
+async fn during_a_wait_what_was_reviewed_is_what_runs() {
+    for wire in Wire::BOTH {
+        let big = 9_007_199_254_740_993;
+        let model =
+            Model::start(
+                move |asked| {
+                    if asked.turn == 0 { calls([charge(big + asked.number as u64)]) } else { Play::say("done") }
+                },
+            );
+        let shop = Shop::with(model.await).await;
+        let run = shop.run(&["--model", wire.model()]).await;
+        let approvals = shop.approvals(&run).await;
+
+        shop.kill_worker().await;
+        let killed = Instant::now();
+        assert_eq!(shop.json(0, &["inbox"]).await["approvals"][0]["arguments"]["n"], big);
+        shop.abide(&["approve", &approvals[0]]).await.exits(0);
+        completes(&shop, &run, killed).await;
+        assert_eq!(shop.tools.charges(), [big]);
+        assert_eq!(shop.model.asked().len(), 2);
+    }
+}
+
+#[tokio::test]
+async fn right_after_a_decision_the_outbox_still_delivers_it() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    let approvals = shop.approvals(&run).await;
+    let (worker, dev_server) = (shop.worker_pid().await, shop.dev_server_pid().await);
+    send_signal(dev_server, Signal::STOP);
+    shop.abide(&["approve", &approvals[0]]).await.exits(0);
+
+    send_signal(worker, Signal::KILL);
+    send_signal(dev_server, Signal::KILL);
+    eventually("both deaths", async || !is_alive(worker) && !is_alive(dev_server)).await;
+    completes(&shop, &run, Instant::now()).await;
+    assert_eq!(shop.tools.charges(), [1]);
+}
+
+#[tokio::test]
+async fn the_dev_servers_death_in_a_write_costs_not_even_its_result() {
+    let shop = Shop::playing([calls([charge(1)]), calls([charge(2)])]).await;
+    let charging = shop.tools.hold("charge");
+    let run = shop.run(&["--approve-all"]).await;
+    charging.reached().await;
+    let (worker, dev_server) = (shop.worker_pid().await, shop.dev_server_pid().await);
+
+    send_signal(dev_server, Signal::KILL);
+    eventually("its death", async || !is_alive(dev_server)).await;
+    charging.open();
+    completes(&shop, &run, Instant::now()).await;
+    assert_eq!(shop.tools.charges(), [1, 2]);
+    assert_eq!(shop.outcomes(&run).await, ["ok", "ok"]);
+    assert!(is_alive(worker));
+}
+
+#[tokio::test]
+async fn a_write_that_outlasts_its_heartbeats_happens_once_and_keeps_its_result() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let charging = shop.tools.hold("charge");
+    let run = shop.run(&["--approve-all"]).await;
+    charging.reached().await;
+
+    // Temporal hears no heartbeat while it is frozen, and starts a second attempt beside the first.
+    let dev_server = shop.dev_server_pid().await;
+    send_signal(dev_server, Signal::STOP);
+    eventually("the outage", async || shop.abide(&["status"]).await.code == 1).await;
+    send_signal(dev_server, Signal::KILL);
+    eventually("the end of the outage", async || shop.abide(&["status"]).await.code == 0).await;
+    let describe = ["workflow", "describe", "--workflow-id", &run, "--output", "json"];
+    let retried = async || {
+        let activity = &shop.temporal(&describe).await.json()["pendingActivities"][0];
+        activity["attempt"].as_u64() > Some(1) && activity["state"] == "PENDING_ACTIVITY_STATE_STARTED"
+    };
+    eventually("a second attempt", retried).await;
+
+    charging.open();
+    shop.completed(&run).await;
+    assert_eq!(shop.tools.charges(), [1]);
+    assert_eq!(shop.outcomes(&run).await, ["ok"]);
+}
+
+#[tokio::test]
+async fn a_suspended_worker_loses_its_run_and_repeats_nothing_when_it_wakes() {
+    let shop = Shop::playing([calls([charge(1)]), calls([charge(2)])]).await;
+    let charging = shop.tools.hold("charge");
+    let run = shop.run(&["--approve-all"]).await;
+    charging.reached().await;
+    let first = shop.worker_pid().await;
+    let _second = shop.spawn(&["worker", "--listen", "second.sock"]);
+    eventually("the second worker", async || shop.folder().join("second.sock").exists()).await;
+
+    // SQLite has one writer, so a process that was suspended inside a transaction would stop the other too.
+    let mut store = SqliteConnection::connect(shop.home().join("abide.db").to_str().unwrap()).await.unwrap();
+    let lock = store.begin_with("BEGIN IMMEDIATE").await.unwrap();
+    send_signal(first, Signal::STOP);
+    lock.rollback().await.unwrap();
+    charging.open();
+
+    let mut wait = shop.program(&shop.binary, &["wait", &run]);
+    let token = std::fs::read_to_string(shop.home().join("keys/api.token")).unwrap();
+    wait.env("ABIDE_ADDRESS", "unix:second.sock").env("ABIDE_TOKEN", token);
+    assert_eq!(Output::of(wait.spawn().unwrap()).await.exits(0).stdout, "done\n");
+
+    send_signal(first, Signal::CONT);
+    let log = shop.home().join("logs/worker.log");
+    eventually("the late answer", async || std::fs::read_to_string(&log).unwrap().contains("given up as unknown"))
+        .await;
+    assert_eq!(shop.tools.charges(), [1, 2]);
+    assert_eq!(shop.outcomes(&run).await, ["unknown", "ok"]);
+}
+
+#[tokio::test]
+async fn a_cold_worker_goes_on_with_what_the_run_pinned() {
+    let shop = Shop::playing([calls([charge(1)]), calls([lookup(2)])]).await;
+    let run = shop.run(&[]).await;
+    let approvals = shop.approvals(&run).await;
+    let edited = shop
+        .yaml(Transport::Http)
+        .replace("Mind the shop", "Burn the shop")
+        .replace("/mcp'", "/gone'")
+        .replace("false", "true");
+    shop.apply(&edited).await;
+    shop.abide(&["delete", "agent", "clerk"]).await.exits(0);
+
+    shop.kill_worker().await;
+    shop.abide(&["approve", &approvals[0]]).await.exits(0);
+    shop.completed(&run).await;
+    assert_eq!(shop.tools.charges(), [1]);
+    let asked = shop.model.asked();
+    assert!(asked.len() == 3 && asked.iter().all(|asked| asked.system == format!("Mind the shop, {PRIVATE}.")));
+    assert_eq!(asked[0].body["tools"], asked[2].body["tools"]);
+}
+
+#[tokio::test]
+async fn no_process_of_a_stdio_server_outlives_its_run_or_its_worker() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    shop.apply(&shop.yaml(Transport::Stdio)).await;
+    let all_end = async || {
+        let started = shop.tools.journal("initialize").pop().unwrap();
+        let pids: Vec<u64> = serde_json::from_value(started["process"]["pids"].clone()).unwrap();
+        eventually("the end of the server and its child", async || !pids.iter().any(|pid| is_alive(*pid))).await;
+    };
+    shop.completed(&shop.run(&["--approve-all"]).await).await;
+    all_end().await;
+
+    shop.approvals(&shop.run(&[]).await).await;
+    shop.kill_worker().await;
+    all_end().await;
+}
+
+#[tokio::test]
+async fn a_workflow_terminated_in_temporal_is_settled_and_frees_its_session() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let first = shop.json(3, &["run", "clerk", PRIVATE]).await;
+    let (id, session) = (first["id"].as_str().unwrap(), first["session"].as_str().unwrap());
+    let second = shop.run(&["--session", session]).await;
+
+    shop.temporal(&["workflow", "terminate", "--workflow-id", id]).await;
+    shop.completed(&second).await;
+    assert_eq!(shop.json(0, &["show", id]).await["state"], "terminated");
+    assert_eq!(shop.json(0, &["inbox"]).await["approvals"], serde_json::json!([]));
+    assert!(shop.model.last().results[0].ends_with("This call was not run: the run was terminated first."));
+}

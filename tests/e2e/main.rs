@@ -1,0 +1,15 @@
+//! The real binary on a real dev server, with stand-ins for the model and the tools. One test binary, since linking is slow.
+//!
+//! Tests print how long a recovery took, and never assert it.
+
+mod approvals;
+mod architecture;
+mod conversation;
+mod crashes;
+mod documents;
+mod errors;
+mod ledger;
+mod local_stack;
+mod replay;
+mod secrets;
+mod shop;

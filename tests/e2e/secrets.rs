@@ -1,0 +1,114 @@
+//! Variables, and where secrets must not turn up.
+
+use std::path::Path;
+
+use abide_tests::{Model, Play};
+use serde_json::json;
+use sqlx::{Connection, SqliteConnection};
+
+use crate::shop::{Shop, Transport};
+
+fn files_holding(folder: &Path, needle: &str) -> Vec<String> {
+    let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let found = paths.flat_map(|path| match std::fs::read(&path) {
+        _ if path.is_dir() => files_holding(&path, needle),
+        Ok(bytes) if String::from_utf8_lossy(&bytes).contains(needle) => vec![path.display().to_string()],
+        _ => Vec::new(),
+    });
+    found.collect()
+}
+
+#[tokio::test]
+async fn a_secret_reaches_its_server_and_nothing_else() {
+    const SECRET: &str = "s3cr3t-k3y";
+    for transport in [Transport::Http, Transport::Stdio] {
+        let mut shop =
+            Shop::playing([Play::call("whoami", json!({"n": 1})), Play::say("The key is s3cr3t-k3y.")]).await;
+        shop.stack.set("UNDECLARED", "not-for-servers");
+        shop.abide(&["down"]).await.exits(0);
+        let environment = format!(
+            "kind: Environment\nmetadata: {{name: prod}}\nspec: {{data: {{SHOP_KEY: {{value: {SECRET}, is_secret: true}}}}}}"
+        );
+        shop.apply(&format!("{}---\n{environment}", shop.yaml(transport))).await;
+        // What `get` prints can be applied again, and the secret stays.
+        let shown = shop.abide(&["get", "environment", "prod"]).await.exits(0).stdout;
+        shop.apply(&shown).await;
+
+        let run = shop.start(&["clerk", &format!("Use {SECRET}."), "--environment", "prod"]).await;
+        assert_eq!(shop.completed(&run).await["output"], "The key is [secret SHOP_KEY].");
+
+        let (received, told) = (shop.tools.journal("whoami")[0].to_string(), shop.model.last());
+        assert!(
+            received.contains(SECRET) && !received.contains("not-for-servers") && !received.contains("sk-openai"),
+            "{received}"
+        );
+        assert!(told.results[0].contains("[secret SHOP_KEY]"), "{told:?}");
+        let everywhere = [
+            shown,
+            told.body.to_string(),
+            json!(shop.events(&run).await).to_string(),
+            crate::replay::contentless_history(&shop, &run).await,
+        ];
+        assert!(everywhere.iter().all(|text| !text.contains(SECRET)));
+        assert_eq!(files_holding(shop.home(), SECRET), [""; 0]);
+        assert_eq!(files_holding(shop.home(), "sk-openai"), [""; 0]);
+        if let Transport::Stdio = transport {
+            assert_eq!(files_holding(&shop.home().join("logs"), "starting with the key [secret SHOP_KEY]").len(), 1);
+        }
+
+        let mut store = SqliteConnection::connect(shop.home().join("abide.db").to_str().unwrap()).await.unwrap();
+        let kept: i64 = sqlx::query_scalar("SELECT count(variables) FROM runs").fetch_one(&mut store).await.unwrap();
+        assert_eq!(kept, 0);
+    }
+}
+
+#[tokio::test]
+async fn the_callers_values_win_and_take_effect_at_once() {
+    let mut shop = Shop::playing([Play::call("whoami", json!({"n": 1}))]).await;
+    let yaml = shop.yaml(Transport::Http).replace("optional: true", "default: from-default");
+    shop.apply(&format!(
+        "{yaml}---\nkind: Environment\nmetadata: {{name: prod}}\nspec: {{data: {{SHOP_KEY: from-environment}}}}"
+    ))
+    .await;
+    assert!(!shop.abide(&["get", "server", "shop"]).await.exits(0).stdout.contains("from-default"));
+
+    shop.completed(&shop.run(&[]).await).await;
+    shop.completed(&shop.run(&["--environment", "prod"]).await).await;
+    shop.stack.set("SHOP_KEY", "from-shell");
+    shop.stack.set("OPENAI_API_KEY", "sk-new-key");
+    shop.completed(&shop.run(&["--environment", "prod"]).await).await;
+    shop.completed(&shop.run(&["--env", "SHOP_KEY=from-flag"]).await).await;
+
+    let keys: Vec<_> = shop.tools.journal("whoami").iter().map(|call| call["authorization"].clone()).collect();
+    assert_eq!(keys, ["Bearer from-default", "Bearer from-environment", "Bearer from-shell", "Bearer from-flag"]);
+    assert_eq!(shop.model.last().key, "sk-new-key");
+}
+
+#[tokio::test]
+async fn a_workers_key_serves_runs_but_never_an_address_that_a_caller_chose() {
+    let mut shop = Shop::playing([]).await;
+    shop.abide(&["down"]).await.exits(0);
+    shop.abide(&["up"]).await.exits(0);
+    shop.stack.env.retain(|name, _| !name.starts_with("OPENAI"));
+    shop.completed(&shop.run(&[]).await).await;
+
+    let other = Model::playing([]).await;
+    shop.stack.set("OPENAI_BASE_URL", format!("{}/v1", other.url));
+    assert_eq!(shop.json(1, &["run", "clerk", "hi"]).await["reason"]["code"], "LLM_MISSING_API_KEY");
+    assert_eq!((shop.model.last().key.as_str(), other.asked().len()), ("sk-openai-stand-in", 0));
+}
+
+#[tokio::test]
+async fn an_optional_server_without_its_key_is_left_out_by_name() {
+    let shop = Shop::playing([]).await;
+    let yaml = shop.yaml(Transport::Http).replace(", optional: true", "");
+    shop.apply(&yaml.replace("- mcp_server_ref: shop", "- mcp_server_ref: shop\n      optional: true")).await;
+
+    let output = shop.abide(&["run", "clerk", "hi"]).await.exits(0);
+    assert!(
+        output.stderr.contains("warning: the server `shop` needs SHOP_KEY, so its tools are left out"),
+        "{output:?}"
+    );
+    let asked = shop.model.last();
+    assert!(asked.tools.is_empty() && asked.system.ends_with("These servers are not available in this run: shop."));
+}

@@ -1,0 +1,106 @@
+//! The setting that most tests share: the agent `clerk`, and its server `shop`.
+
+use std::ops::Deref;
+
+use abide_tests::{Model, Play, Stack, Tools, Wire};
+use serde_json::json;
+
+/// In every message, prompt and argument of these tests, so that a leak into a history shows.
+pub const PRIVATE: &str = "private-words";
+
+pub async fn stack() -> Stack {
+    Stack::new(env!("CARGO_BIN_EXE_abide-under-test")).await
+}
+
+pub fn charge(n: u64) -> (&'static str, serde_json::Value) {
+    ("charge", json!({"n": n, "note": PRIVATE}))
+}
+
+pub fn lookup(n: u64) -> (&'static str, serde_json::Value) {
+    ("lookup", json!({"n": n, "note": PRIVATE}))
+}
+
+pub fn calls<const N: usize>(calls: [(&'static str, serde_json::Value); N]) -> Play {
+    Play::Call(calls.into())
+}
+
+pub struct Shop {
+    pub stack: Stack,
+    pub model: Model,
+    pub tools: Tools,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Transport {
+    Http,
+    Stdio,
+}
+
+impl Shop {
+    pub async fn playing(plays: impl Into<Vec<Play>>) -> Self {
+        Self::with(Model::playing(plays).await).await
+    }
+
+    pub async fn with(model: Model) -> Self {
+        Self::on(stack().await, model).await
+    }
+
+    pub async fn on(mut stack: Stack, model: Model) -> Self {
+        stack.use_model(&model);
+        let shop = Self { stack, model, tools: Tools::start().await };
+        shop.apply(&shop.yaml(Transport::Http)).await;
+        shop
+    }
+
+    /// `lookup` and `whoami` are free and repeatable. `charge` is a write that needs approval.
+    pub fn yaml(&self, transport: Transport) -> String {
+        let (url, model) = (&self.tools.url, Wire::Chat.model());
+        let transport = match transport {
+            Transport::Http => {
+                format!("http: {{url: '{url}', headers: {{Authorization: 'Bearer ${{SHOP_KEY:-none}}'}}}}")
+            }
+            Transport::Stdio => format!("stdio: {{command: '{}', args: ['{url}']}}", env!("CARGO_BIN_EXE_stdio-tools")),
+        };
+        format!(
+            "kind: McpServer
+metadata: {{name: shop}}
+spec:
+  {transport}
+  env: {{SHOP_KEY: {{is_secret: true, optional: true}}}}
+  repeatable_tools: [lookup, whoami]
+  pinned_tool_approvals: [{{tool_name: charge, message: 'Charge {{{{args.n}}}}'}}]
+---
+kind: Agent
+metadata: {{name: clerk}}
+spec:
+  model: {model}
+  instructions: Mind the shop, {PRIVATE}.
+  mcp_server_usages:
+    - mcp_server_ref: shop
+      tool_approval_overrides:
+        - {{tool_name: lookup, requires_approval: false}}
+        - {{tool_name: whoami, requires_approval: false}}
+"
+        )
+    }
+
+    pub async fn configure(&self, execution_config: &str) {
+        self.apply(&format!("{}  execution_config: {execution_config}\n", self.yaml(Transport::Http))).await;
+    }
+
+    pub async fn run(&self, flags: &[&str]) -> String {
+        self.start(&[&["clerk", PRIVATE], flags].concat()).await
+    }
+
+    pub async fn outcomes(&self, run: &str) -> Vec<serde_json::Value> {
+        self.logged(run, "result", "outcome").await
+    }
+}
+
+impl Deref for Shop {
+    type Target = Stack;
+
+    fn deref(&self) -> &Stack {
+        &self.stack
+    }
+}

@@ -1,0 +1,54 @@
+//! SmolLM2-360M in llama.cpp. It tests the wire, not judgement.
+
+use abide_tests::{closed_port, eventually};
+
+use crate::{installed, mcp_servers::everything, stack};
+
+#[tokio::test]
+async fn a_real_model_calls_a_tool_and_answers_on_both_wire_formats() {
+    let mut stack = stack().await;
+    let address = closed_port().1;
+    let template = concat!(env!("CARGO_MANIFEST_DIR"), "/interop/local-model/tools-chatml.jinja");
+    let mut llama = stack.program(
+        installed("llama/bin/llama-server"),
+        &["-m", &installed("smol.gguf"), "--chat-template-file", template],
+    );
+    llama.args([
+        "--host",
+        "127.0.0.1",
+        "--port",
+        address.rsplit(':').next().unwrap(),
+        "--offline",
+        "--no-ui",
+        "--jinja",
+    ]);
+    llama.args(["-c", "8192", "-np", "1", "--no-cache-prompt", "--temp", "0", "-n", "200"]);
+    let mut llama = llama.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn().unwrap();
+    eventually("the model's loading", async || {
+        assert_eq!(llama.try_wait().unwrap(), None);
+        reqwest::get(format!("http://{address}/health")).await.is_ok_and(|health| health.status().is_success())
+    })
+    .await;
+
+    let (_server, port) = everything(&stack, "0").await;
+    stack.set("ANTHROPIC_BASE_URL", format!("http://{address}"));
+    stack.set("OPENAI_BASE_URL", format!("http://{address}/v1"));
+    stack.set("ANTHROPIC_API_KEY", "none");
+    stack.set("OPENAI_API_KEY", "none");
+    let yaml = format!(
+        "kind: McpServer\nmetadata: {{name: math}}\nspec: {{http: {{url: 'http://127.0.0.1:{port}/mcp'}}, default_enabled_tools: [get-sum]}}\n---\n\
+         kind: Agent\nmetadata: {{name: adder}}\nspec: {{mcp_server_usages: [math], execution_config: {{max_tool_rounds: 10}}}}"
+    );
+    stack.apply(&yaml).await;
+
+    for model in ["openai/smol", "anthropic/smol"] {
+        let run = stack.start(&["adder", "What is the sum of 1234 and 4321?", "--model", model, "--approve-all"]).await;
+        let ended = stack.completed(&run).await;
+        let log = stack.events(&run).await;
+        assert_eq!(stack.logged(&run, "result", "text").await, ["The sum of 1234 and 4321 is 5555."], "{log:#?}");
+        assert!(
+            ended["output"].as_str().unwrap().contains("5555") && ended["usage"]["input_tokens"].as_u64() > Some(100),
+            "{ended}"
+        );
+    }
+}

@@ -1,0 +1,37 @@
+//! abide against real programs and other people's files. `tests/interop/run` installs them, and runs this.
+
+mod data;
+mod local_model;
+mod mcp_servers;
+
+use std::path::PathBuf;
+
+use abide_tests::{Stack, within};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Child,
+};
+
+fn folder(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; use tests/interop/run")).into()
+}
+
+fn installed(path: &str) -> String {
+    folder("INTEROP_TOOLS").join(path).display().to_string()
+}
+
+async fn stack() -> Stack {
+    Stack::new(env!("CARGO_BIN_EXE_abide-under-test")).await
+}
+
+/// Waits for a server to say, on stderr, where it listens. Gives what follows the words.
+async fn announced(server: &mut Child, words: &str) -> String {
+    let mut lines = BufReader::new(server.stderr.take().unwrap()).lines();
+    loop {
+        let line = within(words, lines.next_line()).await.unwrap().expect("the server has exited");
+        if let Some((_, rest)) = line.split_once(words) {
+            tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
+            return rest.trim().to_owned();
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The stand-ins, and the harness that runs the real binary against them. All of it listens on loopback only.
+
+mod gate;
+mod model;
+mod stack;
+mod tools;
+mod wire;
+
+use std::time::Duration;
+
+pub use gate::Gate;
+pub use model::{Asked, Model, Play};
+pub use stack::{Output, Stack, is_alive, send_signal};
+pub use tools::Tools;
+pub use wire::Wire;
+
+/// No test should come near this. It only turns a hang into a failure with a name.
+const HANG: Duration = Duration::from_secs(300);
+
+pub async fn within<T>(what: &str, work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(HANG, work).await.unwrap_or_else(|_| panic!("{what} did not happen"))
+}
+
+/// For what announces itself in no other way, such as the end of a stranger's process.
+pub async fn eventually(what: &str, mut happened: impl AsyncFnMut() -> bool) {
+    within(what, async {
+        while !happened().await {
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        }
+    })
+    .await;
+}
+
+/// Serves until the test's runtime ends, and gives the base URL.
+pub async fn serve(router: axum::Router) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let listener = axum::serve::ListenerExt::tap_io(listener, |connection| connection.set_nodelay(true).unwrap());
+    tokio::spawn(axum::serve(listener, router.layer(axum::extract::DefaultBodyLimit::disable())).into_future());
+    url
+}
+
+/// A port on loopback that refuses connections for as long as the socket is kept.
+pub fn closed_port() -> (tokio::net::TcpSocket, String) {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let address = socket.local_addr().unwrap().to_string();
+    (socket, address)
+}

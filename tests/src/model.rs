@@ -1,0 +1,148 @@
+//! A stand-in model on both wire formats. Like the real ones, it refuses a conversation that is not well formed.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use axum::{
+    Json, Router,
+    body::{Body, Bytes},
+    http::{HeaderMap, StatusCode},
+    response::{IntoResponse, Response},
+    routing::post,
+};
+use futures::StreamExt;
+use serde_json::{Value, json};
+
+use crate::{Gate, Wire, serve};
+
+/// What the model does in answer to one request.
+#[derive(Clone)]
+pub enum Play {
+    Say(String),
+    /// Tools of the server `shop`, with their arguments.
+    Call(Vec<(&'static str, Value)>),
+    /// A call that ends at the token limit, after this much of its arguments.
+    CutOff(&'static str, &'static str),
+    /// The stream ends after this text, with no end of the reply.
+    Break(&'static str),
+    /// Sends the first text, waits at the gate, and sends the rest.
+    Pause(&'static str, Gate, &'static str),
+    Refuse {
+        status: u16,
+        retry_after: Option<u32>,
+        message: String,
+    },
+}
+
+impl Play {
+    pub fn say(text: &str) -> Self {
+        Self::Say(text.into())
+    }
+
+    pub fn call(tool: &'static str, arguments: Value) -> Self {
+        Self::Call(vec![(tool, arguments)])
+    }
+
+    pub fn refuse(status: u16, message: &str) -> Self {
+        Self::Refuse { status, retry_after: None, message: message.into() }
+    }
+}
+
+/// One request, read.
+#[derive(Clone, Debug)]
+pub struct Asked {
+    /// How many requests came before it.
+    pub number: usize,
+    /// How many replies its conversation holds.
+    pub turn: usize,
+    pub at: Instant,
+    pub key: String,
+    pub system: String,
+    pub tools: Vec<String>,
+    pub user: Vec<String>,
+    pub results: Vec<String>,
+    pub body: Value,
+}
+
+type Brain = dyn Fn(&Asked) -> Play + Send + Sync;
+
+#[derive(Clone)]
+pub struct Model {
+    pub url: String,
+    state: Arc<State>,
+}
+
+struct State {
+    brain: Box<Brain>,
+    asked: Mutex<Vec<Asked>>,
+    faults: Mutex<Vec<String>>,
+}
+
+/// How many requests keep their content. A long conversation would fill the memory.
+const KEPT_WHOLE: usize = 40;
+
+impl Model {
+    pub async fn start(brain: impl Fn(&Asked) -> Play + Send + Sync + 'static) -> Self {
+        let state = Arc::new(State { brain: Box::new(brain), asked: Mutex::default(), faults: Mutex::default() });
+        let route = |wire| {
+            let state = state.clone();
+            post(move |headers: HeaderMap, body: Bytes| async move { state.answer(wire, &headers, &body) })
+        };
+        let router = Router::new()
+            .route("/v1/messages", route(Wire::Anthropic))
+            .route("/v1/chat/completions", route(Wire::Chat));
+        Self { url: serve(router).await, state }
+    }
+
+    /// The n-th reply of a conversation is the n-th play, however often it is asked for. After the last, it says `done`.
+    pub async fn playing(plays: impl Into<Vec<Play>>) -> Self {
+        let plays = plays.into();
+        Self::start(move |asked| plays.get(asked.turn).cloned().unwrap_or(Play::say("done"))).await
+    }
+
+    /// Fails if any request was not well formed.
+    pub fn asked(&self) -> Vec<Asked> {
+        assert_eq!(*self.state.faults.lock().unwrap(), Vec::<String>::new());
+        self.state.asked.lock().unwrap().clone()
+    }
+
+    pub fn last(&self) -> Asked {
+        self.asked().pop().expect("the model was asked")
+    }
+}
+
+impl State {
+    fn answer(&self, wire: Wire, headers: &HeaderMap, body: &[u8]) -> Response {
+        let mut asked = match wire.read(headers, str::from_utf8(body).unwrap().parse().unwrap()) {
+            Ok(asked) => asked,
+            Err(fault) => {
+                self.faults.lock().unwrap().push(fault.clone());
+                return (StatusCode::BAD_REQUEST, Json(json!({"error": {"message": fault}}))).into_response();
+            }
+        };
+        let mut log = self.asked.lock().unwrap();
+        asked.number = log.len();
+        let (play, number) = ((self.brain)(&asked), asked.number);
+        log.push(if number < KEPT_WHOLE { asked } else { Asked { body: Value::Null, results: Vec::new(), ..asked } });
+
+        if let Play::Refuse { status, retry_after, message } = play {
+            let mut response =
+                (StatusCode::from_u16(status).unwrap(), Json(json!({"error": {"message": message}}))).into_response();
+            response.headers_mut().extend(retry_after.map(|seconds| (axum::http::header::RETRY_AFTER, seconds.into())));
+            return response;
+        }
+        let (head, tail) = wire.write(&play, number);
+        let gate = if let Play::Pause(_, gate, _) = play { Some(gate) } else { None };
+        let rest = futures::stream::once(async move {
+            if let Some(gate) = gate {
+                gate.pass().await;
+            }
+            tail
+        });
+        let stream = futures::stream::iter([head]).chain(rest).map(Ok::<_, Infallible>);
+        ([("content-type", "text/event-stream")], Body::from_stream(stream)).into_response()
+    }
+}

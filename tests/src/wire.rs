@@ -1,0 +1,238 @@
+//! The two wire formats, from the server's side. It shares no code with the client that it tests.
+
+use std::time::Instant;
+
+use axum::http::HeaderMap;
+use serde_json::{Value, json};
+
+use crate::{Asked, Play};
+
+/// Every call comes with one, and is refused unless it brings it back. It has what careless handling would change.
+const SIGNATURE: &str = "c2ln/+==\u{e9}\"\\ \n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wire {
+    Anthropic,
+    Chat,
+}
+
+enum Item {
+    User(String),
+    Reply { calls: Vec<String> },
+    Result { call: String, text: String },
+}
+
+impl Wire {
+    pub const BOTH: [Self; 2] = [Self::Anthropic, Self::Chat];
+
+    pub fn model(self) -> &'static str {
+        match self {
+            Self::Anthropic => "anthropic/claude-haiku-4-5",
+            Self::Chat => "openai/stand-in",
+        }
+    }
+
+    pub(crate) fn read(self, headers: &HeaderMap, body: Value) -> Result<Asked, String> {
+        let header = |name| headers.get(name).map_or("", |value| value.to_str().unwrap());
+        let (key, system, items) = match self {
+            Self::Anthropic => {
+                require(
+                    body["max_tokens"].is_u64() && !header("anthropic-version").is_empty(),
+                    "no max_tokens, or no version",
+                )?;
+                (header("x-api-key"), text(&body["system"]), anthropic_items(&body)?)
+            }
+            Self::Chat => {
+                let system = list(&body["messages"]).find(|message| message["role"] == "system");
+                (
+                    header("authorization").trim_start_matches("Bearer "),
+                    system.map(|found| text(&found["content"])).unwrap_or_default(),
+                    chat_items(&body)?,
+                )
+            }
+        };
+        let name = |tool: &Value| text(if self == Self::Chat { &tool["function"]["name"] } else { &tool["name"] });
+        let tools: Vec<_> = list(&body["tools"]).map(name).collect();
+        tools.iter().try_for_each(|tool| legal(tool))?;
+        require(body["stream"] == true, "not streamed")?;
+
+        let (mut turn, mut user, mut results, mut open) = (0, Vec::new(), Vec::new(), Vec::new());
+        require(!matches!(items.last(), Some(Item::Reply { .. }) | None), "nothing to answer")?;
+        for item in items {
+            require(open.is_empty() || matches!(item, Item::Result { .. }), "a call was left unanswered")?;
+            match item {
+                Item::User(text) => user.push(text),
+                Item::Reply { calls } => (turn, open) = (turn + 1, calls),
+                Item::Result { call, text } => {
+                    require(open.first() == Some(&call), "a result answers no call, or is out of order")?;
+                    open.remove(0);
+                    results.push(text);
+                }
+            }
+        }
+        require(open.is_empty(), "a call was left unanswered")?;
+        Ok(Asked { number: 0, turn, at: Instant::now(), key: key.into(), system, tools, user, results, body })
+    }
+
+    /// The stream in two parts, for a pause between them. Call ids differ with every request, as real ones do.
+    pub(crate) fn write(self, play: &Play, request: usize) -> (String, String) {
+        let (texts, calls) = match play {
+            Play::Say(text) => (vec![text.as_str()], Vec::new()),
+            Play::Break(text) => (vec![*text], Vec::new()),
+            Play::Pause(first, _, rest) => (vec![*first, rest], Vec::new()),
+            Play::Call(calls) => {
+                (Vec::new(), calls.iter().map(|(tool, arguments)| (*tool, arguments.to_string())).collect())
+            }
+            Play::CutOff(tool, arguments) => (Vec::new(), vec![(*tool, arguments.to_string())]),
+            Play::Refuse { .. } => unreachable!("a refusal is no stream"),
+        };
+        let calls: Vec<_> = (0..)
+            .zip(calls)
+            .map(|(n, (tool, arguments))| (format!("call_{request}_{n}"), format!("shop__{tool}"), arguments))
+            .collect();
+        let cut_off = matches!(play, Play::CutOff(..));
+        let (events, first_text) = match self {
+            Self::Anthropic => (anthropic_events(&texts, &calls, cut_off), 2),
+            Self::Chat => (chat_events(&texts, &calls, cut_off), 1),
+        };
+        let frame = |event: &Value| match event["type"].as_str() {
+            Some(name) => format!("event: {name}\ndata: {event}\n\n"),
+            None => format!("data: {event}\n\n"),
+        };
+        let head = events[..=first_text].iter().map(frame).collect();
+        let tail =
+            events[first_text + 1..].iter().map(frame).chain((self == Self::Chat).then(|| "data: [DONE]\n\n".into()));
+        (head, if matches!(play, Play::Break(_)) { String::new() } else { tail.collect() })
+    }
+}
+
+fn anthropic_items(body: &Value) -> Result<Vec<Item>, String> {
+    let mut items = Vec::new();
+    for (position, message) in list(&body["messages"]).enumerate() {
+        let blocks = || list(&message["content"]);
+        require(message["role"] == ["user", "assistant"][position % 2], "roles do not alternate")?;
+        require(blocks().next().is_some() && blocks().all(|block| block["text"] != ""), "an empty message or text")?;
+        if message["role"] == "user" {
+            items.extend(blocks().map(|block| match block["tool_use_id"].as_str() {
+                Some(call) => Item::Result { call: call.into(), text: text(&block["content"]) },
+                None => Item::User(text(&block["text"])),
+            }));
+            continue;
+        }
+        let calls: Vec<_> = blocks().filter(|block| block["type"] == "tool_use").collect();
+        let signed = message["content"][0] == json!({"type": "thinking", "thinking": "Hm.", "signature": SIGNATURE});
+        require(calls.is_empty() || signed, "the thinking block did not come back as it was")?;
+        calls.iter().try_for_each(|call| {
+            legal(&text(&call["name"])).and(require(call["input"].is_object(), "input is no object"))
+        })?;
+        items.push(Item::Reply { calls: calls.iter().map(|call| text(&call["id"])).collect() });
+    }
+    Ok(items)
+}
+
+fn chat_items(body: &Value) -> Result<Vec<Item>, String> {
+    let item = |message: &Value| match message["role"].as_str() {
+        Some("user") => Ok(Item::User(text(&message["content"]))),
+        Some("tool") => Ok(Item::Result { call: text(&message["tool_call_id"]), text: text(&message["content"]) }),
+        _ => {
+            for call in list(&message["tool_calls"]) {
+                legal(&text(&call["function"]["name"]))?;
+                require(text(&call["function"]["arguments"]).parse::<Value>().is_ok(), "arguments are not JSON")?;
+                require(
+                    call["extra_content"]["google"]["thought_signature"] == SIGNATURE,
+                    "the signature did not come back as it was",
+                )?;
+            }
+            Ok(Item::Reply { calls: list(&message["tool_calls"]).map(|call| text(&call["id"])).collect() })
+        }
+    };
+    list(&body["messages"]).filter(|message| message["role"] != "system").map(item).collect()
+}
+
+fn anthropic_events(texts: &[&str], calls: &[(String, String, String)], cut_off: bool) -> Vec<Value> {
+    let mut blocks = vec![match texts {
+        [] => (
+            json!({"type": "thinking", "thinking": ""}),
+            vec![
+                json!({"type": "thinking_delta", "thinking": "Hm."}),
+                json!({"type": "signature_delta", "signature": SIGNATURE}),
+            ],
+        ),
+        _ => (
+            json!({"type": "text", "text": ""}),
+            texts.iter().map(|text| json!({"type": "text_delta", "text": text})).collect(),
+        ),
+    }];
+    for (id, name, arguments) in calls {
+        let deltas = halves(arguments).map(|half| json!({"type": "input_json_delta", "partial_json": half}));
+        blocks.push((json!({"type": "tool_use", "id": id, "name": name, "input": {}}), deltas.into()));
+    }
+    let mut events =
+        vec![json!({"type": "message_start", "message": {"usage": {"input_tokens": 100, "output_tokens": 1}}})];
+    for (index, (block, deltas)) in blocks.into_iter().enumerate() {
+        events.push(json!({"type": "content_block_start", "index": index, "content_block": block}));
+        events.extend(
+            deltas.into_iter().map(|delta| json!({"type": "content_block_delta", "index": index, "delta": delta})),
+        );
+        events.push(json!({"type": "content_block_stop", "index": index}));
+    }
+    let reason = if cut_off {
+        "max_tokens"
+    } else if calls.is_empty() {
+        "end_turn"
+    } else {
+        "tool_use"
+    };
+    events.push(json!({"type": "message_delta", "delta": {"stop_reason": reason}, "usage": {"output_tokens": 10}}));
+    events.push(json!({"type": "message_stop"}));
+    events
+}
+
+fn chat_events(texts: &[&str], calls: &[(String, String, String)], cut_off: bool) -> Vec<Value> {
+    let mut deltas = vec![json!({"role": "assistant", "content": null})];
+    deltas.extend(texts.iter().map(|text| json!({"content": text})));
+    for (index, (id, name, arguments)) in calls.iter().enumerate() {
+        let [first, second] = halves(arguments);
+        let extra = json!({"google": {"thought_signature": SIGNATURE}});
+        let function = json!({"name": name, "arguments": first});
+        deltas.push(json!({"tool_calls": [{"index": index, "id": id, "type": "function", "function": function, "extra_content": extra}]}));
+        deltas.push(json!({"tool_calls": [{"index": index, "function": {"arguments": second}}]}));
+    }
+    let reason = if cut_off {
+        "length"
+    } else if calls.is_empty() {
+        "stop"
+    } else {
+        "tool_calls"
+    };
+    let chunks =
+        deltas.into_iter().map(|delta| json!({"choices": [{"index": 0, "delta": delta, "finish_reason": null}]}));
+    let end = json!({"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]});
+    chunks.chain([end, json!({"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 10}})]).collect()
+}
+
+fn halves(text: &str) -> [&str; 2] {
+    text.split_at(text.floor_char_boundary(text.len() / 2)).into()
+}
+
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+/// A string, or the texts of a list of blocks.
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(
+        || list(value).filter_map(|block| block["text"].as_str()).collect::<Vec<_>>().join("\n"),
+        str::to_owned,
+    )
+}
+
+fn legal(name: &str) -> Result<(), String> {
+    let legal = (1..=64).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    require(legal, &format!("the tool name `{name}` is illegal"))
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(otherwise.to_owned()) }
+}
