@@ -64,7 +64,7 @@ async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator) -> 
         };
         tokio::select! {
             update = feed.next() => match update?.context("the worker ended the stream early")? {
-                Update::Event(event) if asking.is_some() => held.push(event),
+                Update::Event(event) if asking.is_some() => held.push(*event),
                 Update::Event(event) => narrator.event(&event),
                 Update::Delta(delta) if asking.is_none() => narrator.delta(delta),
                 Update::Delta(_) => {}
