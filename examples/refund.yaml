@@ -29,7 +29,7 @@ spec:
     Look the order up first, and confirm a refund against the shop's record.
   mcp_server_usages:
     - mcp_server_ref: shop
-      # Every tool needs approval, unless it is cleared here.
+      # A real model finds out by itself which tools only read. A script cannot, so they are cleared here.
       tool_approval_overrides:
         - {tool_name: find_order, requires_approval: false}
         - {tool_name: list_refunds, requires_approval: false}

@@ -6,7 +6,7 @@ use abide_llm::{Error, Model, Reply, Request, Stop, Tool};
 use abide_proto::{
     contract::{ModelStep, Rounds, Turn},
     event::EventKind,
-    failure::{Code, Failure},
+    failure::Code,
     id::StepId,
     message::{Message, Part, Role, text_of},
     plan::Plan,
@@ -32,7 +32,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
     }
     let context = services.contexts.get(step.id.run).await?;
     let plan = context.plan().await?;
-    let model: Model = plan.model.parse()?;
+    let model = services.settings.registry.model(&plan.model)?;
 
     let notice = notice(step.rounds);
     let told = notice.clone().map(|text| Message { role: Role::User, parts: vec![Part::Text(text)] });
@@ -46,16 +46,17 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         system: &plan.system,
         tools: tools.collect(),
         messages: transcript.iter().map(|message| &**message).chain(&told).collect(),
+        ..Request::default()
     };
 
     let asked = unless_stopped(store, step.id.run, async {
-        Ok(ask(services, &context, plan, &model, step.id, &request).await)
+        Ok(ask(services, &context, &plan, &model, step.id, &request).await)
     });
-    let mut reply = match asked.await? {
+    let mut reply = match asked.await?.map_err(|error| error.masked(&context.mask)) {
         Ok(reply) => reply,
-        Err(Error::Fatal(Failure { code, message })) => return Err(code.because(context.mask.text(&message)).into()),
+        Err(Error::Fatal(failure)) => return Err(failure.into()),
         Err(Error::Transient { message, retry_after }) => {
-            return Err(retry(services, step.id, attempt, context.mask.text(&message), retry_after).await?);
+            return Err(retry(services, step.id, attempt, message, retry_after).await?);
         }
     };
     context.mask.parts(&mut reply.parts);
@@ -65,7 +66,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
             .because(format!("the provider refused to answer; reword the request. {said}").trim_end())
             .into());
     }
-    let judged = reply::judge(store, &context, step, &model, reply, notice).await?;
+    let judged = reply::judge(store, &context, &plan, step, &model, reply, notice).await?;
     Ok(store.record_step(judged).await?)
 }
 
@@ -80,7 +81,8 @@ async fn ask(
     if let Some(script) = &plan.script {
         return Ok(abide_llm::play(script, request)?);
     }
-    let endpoint = model.endpoint(&context.variables.provider, &services.contexts.provider_settings)?;
+    let endpoint = model
+        .endpoint(&context.variables.provider, &context.variables.worker_settings(&services.settings.providers))?;
     let streamer = Streamer::new(&services.store, step, &context.mask);
     streamer.alongside(services.models.complete(model, &endpoint, request, |text| streamer.push(text))).await
 }

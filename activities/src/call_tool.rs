@@ -1,37 +1,63 @@
 //! The activity for one tool call.
 
-use abide_dispatch::{Target, await_sender, dispatch};
+use std::sync::Arc;
+
+use abide_dispatch::{Obstacle, Target, await_sender, dispatch};
 use abide_mcp::Session;
-use abide_proto::{contract::CallProgress, id::CallId, tool::model_facing_name};
+use abide_proto::{
+    contract::CallProgress,
+    id::CallId,
+    tool::{ToolResult, model_facing_name},
+};
 
-use crate::{Result, Services, context::RunContext, host::Guest};
+use crate::{Result, Services, context::RunContext, guest::Guest, servers};
 
-pub(crate) async fn run(services: &Services, id: CallId) -> Result<CallProgress> {
+/// How often a call is judged anew because its tool or its login changed under it.
+const MAX_JUDGEMENTS: usize = 4;
+
+pub(crate) async fn run(services: &Arc<Services>, id: CallId) -> Result<CallProgress> {
     let store = &services.store;
-    // What an earlier attempt did is known from the store alone, on any worker.
-    await_sender(store, id).await?;
-    let call = store.call(id).await?;
-    if call.settled {
-        return Ok(CallProgress::Settled);
+    for judgements in 0.. {
+        // What an earlier attempt did is known from the store alone, on any worker.
+        await_sender(store, id).await?;
+        let call = store.call(id).await?;
+        if call.settled {
+            break;
+        }
+        let context = services.contexts.get(id.run).await?;
+        servers::check_posture(&services.settings, &context.pin.servers[&call.server])?;
+        let plan = context.plan().await?;
+        let why = match plan.tool(&model_facing_name(&call.server, &call.tool)) {
+            None => "the server no longer has this tool.",
+            Some(_) if judgements >= MAX_JUDGEMENTS => "the server keeps changing this tool.",
+            Some(tool) => {
+                let guest = services.host.admit(id.run).await?;
+                let target = McpTarget { services, guest: &guest, context: &context, server: &call.server };
+                let Some(progress) = dispatch(store, id, &context.subject(tool).await?, guest.tenure, &target).await?
+                else {
+                    continue;
+                };
+                // A call can bring new tools about, which the model's next turn should have.
+                guest.heed_news(services, &context, &call.server).await;
+                return Ok(progress);
+            }
+        };
+        store.settle(id, &ToolResult::not_run(why)).await?;
     }
-    let context = services.contexts.get(id.run).await?;
-    let tool = context.plan().await?.tool(&model_facing_name(&call.server, &call.tool));
-    let tool = tool.expect("a call to a tool outside the plan is settled when it is stored");
-    let guest = services.host.admit(id.run).await?;
-    let target = McpTarget { guest: &guest, context: &context, server: &call.server };
-    Ok(dispatch(store, id, &context.subject(tool), guest.tenure, &target).await?)
+    Ok(CallProgress::Settled)
 }
 
 struct McpTarget<'a> {
+    services: &'a Arc<Services>,
     guest: &'a Guest,
-    context: &'a RunContext,
+    context: &'a Arc<RunContext>,
     server: &'a str,
 }
 
 impl Target for McpTarget<'_> {
     type Link = Session;
 
-    async fn connect(&self, fresh: bool) -> Result<Session, String> {
-        self.guest.session(self.context, self.server, fresh).await
+    async fn connect(&self, fresh: bool) -> Result<Session, Obstacle> {
+        self.guest.session(self.services, self.context, self.server, fresh).await
     }
 }

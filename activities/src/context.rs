@@ -8,8 +8,10 @@ use std::{
 use abide_dispatch::Subject;
 use abide_mcp::Server;
 use abide_proto::{
+    caller::Caller,
+    document::McpServerUsage,
     failure::Code,
-    id::{RunId, SessionId},
+    id::{Digest, RunId, SessionId},
     mask::Mask,
     message::{Message, Part, Role, text_of},
     plan::{Pin, Plan, PlannedTool},
@@ -17,27 +19,28 @@ use abide_proto::{
 };
 use abide_store::Store;
 use lru::LruCache;
-use tokio::sync::OnceCell;
 
-use crate::{Interruption, Result};
+use crate::Result;
 
 const CACHED_RUNS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 pub(crate) struct Contexts {
     store: Store,
     /// The worker's own provider keys and addresses.
-    pub provider_settings: Values,
+    provider_settings: Values,
     cache: Mutex<LruCache<RunId, Arc<RunContext>>>,
 }
 
 pub(crate) struct RunContext {
     store: Store,
     pub run: RunId,
+    pub org: String,
+    caller: Caller,
     pub session: SessionId,
     pub pin: Pin,
     pub variables: Variables,
     pub mask: Mask,
-    plan: OnceCell<Plan>,
+    plan: Mutex<Option<(Digest, Arc<Plan>)>>,
     transcript: Mutex<Vec<Arc<Message>>>,
 }
 
@@ -58,7 +61,9 @@ impl Contexts {
             pin: brief.pin,
             mask: brief.variables.mask(&self.provider_settings),
             variables: brief.variables,
-            plan: OnceCell::new(),
+            plan: Mutex::default(),
+            org: brief.org,
+            caller: brief.caller,
             transcript: Mutex::default(),
         });
         lock(&self.cache).put(run, context.clone());
@@ -71,9 +76,19 @@ impl Contexts {
 }
 
 impl RunContext {
-    pub async fn plan(&self) -> Result<&Plan> {
-        let unplanned = || Interruption::from(Code::Internal.because("a step ran before the run's setup"));
-        self.plan.get_or_try_init(|| async { self.store.plan(self.run).await?.ok_or_else(unplanned) }).await
+    pub async fn plan(&self) -> Result<Arc<Plan>> {
+        Ok(self.versioned_plan().await?.ok_or(Code::Internal.because("a step ran before the run's setup"))?.1)
+    }
+
+    /// As it stands, since drift revises it. None until setup has finished.
+    pub async fn versioned_plan(&self) -> Result<Option<(Digest, Arc<Plan>)>> {
+        let Some(version) = self.store.plan_version(self.run).await? else { return Ok(None) };
+        let cached = lock(&self.plan).clone().filter(|(known, _)| *known == version);
+        if cached.is_some() {
+            return Ok(cached);
+        }
+        let plan = Arc::new(self.store.plan(&version).await?);
+        Ok(Some(lock(&self.plan).insert((version, plan)).clone()))
     }
 
     /// The session's messages as the model gets them. Only those that are new are read from the store.
@@ -86,20 +101,31 @@ impl RunContext {
         Ok(messages)
     }
 
-    pub fn server(&self, slug: &str) -> Server {
-        let pinned = &self.pin.servers[slug];
-        Server::new(slug, &pinned.spec, &pinned.origin, &self.variables.servers[slug])
+    pub fn usage(&self, slug: &str) -> &McpServerUsage {
+        self.pin
+            .agent
+            .spec
+            .mcp_server_usages
+            .iter()
+            .find(|usage| usage.slug() == slug)
+            .expect("a run has only the servers that it uses")
     }
 
-    pub fn subject<'a>(&self, tool: &'a PlannedTool) -> Subject<'a> {
+    pub fn server(&self, slug: &str) -> Server {
+        Server::new(&self.store, &self.org, &self.pin.servers[slug], &self.variables.servers[slug], &self.caller)
+    }
+
+    pub async fn subject<'a>(&self, tool: &'a PlannedTool) -> Result<Subject<'a>> {
         let server = self.server(&tool.server);
-        Subject {
+        Ok(Subject {
             tool,
+            run: self.run,
             session: self.session,
             approve_all: self.pin.approve_all,
-            destination: self.store.keyed_digest(&server.destination()),
-            authority: self.store.keyed_digest(&server.authority()),
-        }
+            unattended: self.pin.unattended,
+            destination: server.destination(),
+            authority: server.authority().await?,
+        })
     }
 }
 

@@ -7,16 +7,11 @@ use std::{
     time::Duration,
 };
 
-use abide_executor::Executor;
-use abide_mcp::Session;
 use abide_proto::id::{HostId, RunId};
-use abide_store::{Hosting, RENEW_EVERY, Store, Tenure};
+use abide_store::{Hosting, RENEW_EVERY, Store};
 use tokio::time::{Instant, sleep};
 
-use crate::{
-    Interruption, Result,
-    context::{RunContext, lock},
-};
+use crate::{Interruption, Result, context::lock, guest::Guest};
 
 /// A run that has waited this long for a person holds nothing on any worker.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
@@ -25,23 +20,12 @@ const SWEEP_EVERY: Duration = Duration::from_secs(5);
 pub(crate) struct Host {
     pub id: HostId,
     store: Store,
-    executor: Arc<dyn Executor>,
     guests: Mutex<HashMap<RunId, Arc<Guest>>>,
 }
 
-/// A run that is hosted here.
-pub(crate) struct Guest {
-    pub tenure: Tenure,
-    store: Store,
-    executor: Arc<dyn Executor>,
-    last_used: Mutex<Instant>,
-    /// By server. Calls that start together take turns at the slot, and so share one session.
-    sessions: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<Session>>>>>,
-}
-
 impl Host {
-    pub async fn new(store: Store, executor: Arc<dyn Executor>) -> abide_store::Result<Self> {
-        Ok(Self { id: store.new_host().await?, store, executor, guests: Mutex::default() })
+    pub async fn new(store: Store) -> abide_store::Result<Self> {
+        Ok(Self { id: store.new_host().await?, store, guests: Mutex::default() })
     }
 
     /// Takes the run in, unless it lives on another host.
@@ -55,16 +39,11 @@ impl Host {
         };
         let mut guests = lock(&self.guests);
         // Sessions from before the run was away would hold stale state.
-        let guest = guests.get(&run).filter(|guest| guest.tenure == tenure).cloned().unwrap_or_else(|| {
-            let (store, executor) = (self.store.clone(), self.executor.clone());
-            Arc::new(Guest {
-                tenure,
-                store,
-                executor,
-                last_used: Mutex::new(Instant::now()),
-                sessions: Mutex::default(),
-            })
-        });
+        let guest = guests
+            .get(&run)
+            .filter(|guest| guest.tenure == tenure)
+            .cloned()
+            .unwrap_or_else(|| Arc::new(Guest::new(tenure)));
         *lock(&guest.last_used) = Instant::now();
         guests.insert(run, guest.clone());
         Ok(guest)
@@ -116,21 +95,5 @@ impl Host {
                 guests.remove(&run);
             }
         }
-    }
-}
-
-impl Guest {
-    /// The run's session with a server, opened anew if it was lost.
-    pub async fn session(&self, context: &RunContext, slug: &str, fresh: bool) -> Result<Session, String> {
-        let slot = lock(&self.sessions).entry(slug.to_owned()).or_default().clone();
-        let mut slot = slot.lock().await;
-        if let Some(session) = slot.as_ref()
-            && session.is_usable(fresh).await
-        {
-            return Ok(session.clone());
-        }
-        *slot = None;
-        let reset = self.store.has_reached(context.run, slug).await.unwrap_or(true);
-        Ok(slot.insert(Session::open(&context.server(slug), &*self.executor, &context.mask, reset).await?).clone())
     }
 }

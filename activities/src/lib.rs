@@ -6,9 +6,15 @@
 
 mod call_model;
 mod call_tool;
+mod classifier;
+mod connect;
 mod context;
+mod drift;
+mod guest;
 mod host;
 mod reply;
+mod selection;
+mod servers;
 mod set_up;
 mod streaming;
 
@@ -16,9 +22,9 @@ use std::{sync::Arc, time::Duration};
 
 use abide_executor::Executor;
 use abide_proto::{
-    contract::{self, CallProgress, Ending, Limits, ModelStep, Outcome, Turn},
+    contract::{self, CallProgress, Ending, ModelStep, Outcome, Readiness, Turn},
     failure::{Code, Failure},
-    id::{CallId, HostId, RunId},
+    id::{CallId, ConnectId, HostId, RunId},
     run::RunState,
     variables::Values,
 };
@@ -36,9 +42,27 @@ const STORE_RETRY: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Activities(Arc<Services>);
 
+/// What a worker's operator has chosen.
+pub struct Settings {
+    /// The worker's own keys and addresses.
+    pub providers: Values,
+    pub registry: abide_llm::Registry,
+    pub classifier_model: Option<String>,
+    pub allow_stdio: bool,
+}
+
+/// Whose record keeps the message of a failure.
+#[derive(Clone, Copy)]
+enum Owner {
+    Run(RunId),
+    Connect(ConnectId),
+}
+
 /// What the activities of one worker share.
 struct Services {
     store: Store,
+    settings: Settings,
+    executor: Arc<dyn Executor>,
     host: Host,
     contexts: Contexts,
     models: abide_llm::Client,
@@ -72,7 +96,12 @@ impl From<abide_store::Error> for Interruption {
         match error {
             Stopped => Self::Stopped,
             Fenced => Self::Retry { label: "RUN_MOVED", after: Duration::from_millis(1) },
-            NotFound(_) | Refused(_) | Corrupt(_) | WrongKey | Migration(_) => {
+            // A worker with another store shares the namespace. The run's own will get the task in its turn.
+            NotFound(_) => {
+                tracing::warn!(%error, "an activity is left to another worker; give each home a namespace of its own");
+                Self::Retry { label: "NOT_IN_THIS_STORE", after: Duration::from_millis(200) }
+            }
+            Refused(_) | Corrupt(_) | WrongKey | Migration(_) => {
                 Self::Failed(Code::Internal.because(error.to_string()))
             }
             Database(_) | Objects(_) => {
@@ -84,16 +113,15 @@ impl From<abide_store::Error> for Interruption {
 }
 
 impl Activities {
-    /// `provider_settings` are the worker's own keys and addresses.
     pub async fn new(
         store: Store,
         executor: Arc<dyn Executor>,
         models: abide_llm::Client,
-        provider_settings: Values,
+        settings: Settings,
     ) -> abide_store::Result<Self> {
-        let host = Host::new(store.clone(), executor).await?;
-        let contexts = Contexts::new(store.clone(), provider_settings);
-        Ok(Self(Arc::new(Services { store, host, contexts, models, calls: TaskTracker::new() })))
+        let host = Host::new(store.clone()).await?;
+        let contexts = Contexts::new(store.clone(), settings.providers.clone());
+        Ok(Self(Arc::new(Services { store, settings, executor, host, contexts, models, calls: TaskTracker::new() })))
     }
 
     pub fn host(&self) -> HostId {
@@ -120,7 +148,7 @@ impl Activities {
     async fn attempt<T>(
         &self,
         ctx: &ActivityContext,
-        run: RunId,
+        owner: Owner,
         work: impl Future<Output = Result<T>>,
     ) -> Result<Outcome<T>, ActivityError> {
         let heartbeats = async {
@@ -132,7 +160,10 @@ impl Activities {
         let work = async {
             match work.await {
                 Err(Interruption::Failed(failure)) => {
-                    self.0.store.note_failure(run, &failure).await?;
+                    match owner {
+                        Owner::Run(run) => self.0.store.note_failure(run, &failure).await?,
+                        Owner::Connect(id) => self.0.store.note_connect_trouble(id, &failure).await?,
+                    }
                     Err(Interruption::Failed(failure))
                 }
                 other => other,
@@ -158,8 +189,12 @@ impl Activities {
 #[activities]
 impl Activities {
     #[activity(definition = contract::SetUp)]
-    pub async fn set_up(self: Arc<Self>, ctx: ActivityContext, run: RunId) -> Result<Outcome<Limits>, ActivityError> {
-        self.attempt(&ctx, run, set_up::run(&self.0, run)).await
+    pub async fn set_up(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        run: RunId,
+    ) -> Result<Outcome<Readiness>, ActivityError> {
+        self.attempt(&ctx, Owner::Run(run), set_up::run(&self.0, run)).await
     }
 
     #[activity(definition = contract::CallModel)]
@@ -170,7 +205,7 @@ impl Activities {
     ) -> Result<Outcome<Turn>, ActivityError> {
         let failing_for = ctx.info().scheduled_time.and_then(|scheduled| scheduled.elapsed().ok()).unwrap_or_default();
         let attempt = call_model::Attempt { number: ctx.info().attempt, failing_for };
-        self.attempt(&ctx, step.id.run, call_model::run(&self.0, step, attempt)).await
+        self.attempt(&ctx, Owner::Run(step.id.run), call_model::run(&self.0, step, attempt)).await
     }
 
     #[activity(definition = contract::CallTool)]
@@ -184,7 +219,7 @@ impl Activities {
         let services = self.0.clone();
         let task = self.0.calls.spawn(async move { call_tool::run(&services, call).await });
         let panicked = |_| Err(Code::Internal.because("the worker panicked in a tool call; its log has more").into());
-        self.attempt(&ctx, call.run, async { task.await.unwrap_or_else(panicked) }).await
+        self.attempt(&ctx, Owner::Run(call.run), async { task.await.unwrap_or_else(panicked) }).await
     }
 
     #[activity(definition = contract::Finish)]
@@ -194,13 +229,38 @@ impl Activities {
         input: (RunId, Ending),
     ) -> Result<Outcome<RunState>, ActivityError> {
         let (run, ending) = input;
-        self.attempt(&ctx, run, async {
+        self.attempt(&ctx, Owner::Run(run), async {
             let state = self.0.store.close(run, ending).await?;
             self.0.host.release(run);
             self.0.contexts.forget(run);
             Ok(state)
         })
         .await
+    }
+
+    #[activity(definition = contract::Discover)]
+    pub async fn discover(self: Arc<Self>, ctx: ActivityContext, id: ConnectId) -> Result<Outcome<u32>, ActivityError> {
+        self.attempt(&ctx, Owner::Connect(id), connect::discover(&self.0, id)).await
+    }
+
+    #[activity(definition = contract::Classify)]
+    pub async fn classify(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (ConnectId, u32),
+    ) -> Result<Outcome<()>, ActivityError> {
+        let (id, batch) = input;
+        self.attempt(&ctx, Owner::Connect(id), connect::classify(&self.0, id, batch, ctx.info().attempt)).await
+    }
+
+    #[activity(definition = contract::Conclude)]
+    pub async fn conclude(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (ConnectId, Option<Code>),
+    ) -> Result<Outcome<()>, ActivityError> {
+        let (id, failure) = input;
+        self.attempt(&ctx, Owner::Connect(id), connect::conclude(&self.0, id, failure.is_some())).await
     }
 }
 

@@ -6,6 +6,7 @@ use abide_proto::{
     contract::{ModelStep, Rounds},
     document::did_you_mean,
     message::calls_of,
+    plan::Plan,
     tool::ToolResult,
 };
 use abide_store::{Fate, NewCall, NewStep, Store};
@@ -15,12 +16,12 @@ use crate::{Result, context::RunContext};
 pub(crate) async fn judge(
     store: &Store,
     context: &RunContext,
+    plan: &Plan,
     step: ModelStep,
     model: &Model,
     reply: Reply,
     notice: Option<String>,
 ) -> Result<NewStep> {
-    let plan = context.plan().await?;
     let mut calls = Vec::new();
     for call in calls_of(&reply.parts) {
         let tool = plan.tool(&call.name);
@@ -30,6 +31,10 @@ pub(crate) async fn judge(
             _ if reply.stop == Stop::CutOff => {
                 Err("your reply was cut off at the token limit. Make it shorter.".to_owned())
             }
+            // The call would go out with the label in place of the value.
+            _ if let Some(label) = context.mask.label_in(&call.arguments) => Err(format!(
+                "its arguments hold {label}. A secret's value is masked, so it cannot be passed to a tool."
+            )),
             Some(tool) => check_arguments(&tool.definition, call).map(|arguments| (tool, arguments)),
             None => {
                 let hint = did_you_mean(&call.name, plan.tools.iter().map(|tool| tool.name.as_str()));
@@ -37,7 +42,7 @@ pub(crate) async fn judge(
             }
         };
         let (fate, arguments) = match checked {
-            Ok((tool, arguments)) => (assess(store, &context.subject(tool), &arguments).await?, arguments),
+            Ok((tool, arguments)) => (assess(store, &context.subject(tool).await?, &arguments).await?, arguments),
             Err(why) => {
                 let as_written = call.parsed_arguments().map_or_else(|_| call.arguments.clone().into(), Into::into);
                 (Fate::Refused(ToolResult::not_run(why)), as_written)
@@ -48,7 +53,7 @@ pub(crate) async fn judge(
             server: tool.map(|tool| tool.server.clone()).unwrap_or_default(),
             tool: tool.map_or(&call.name, |tool| &tool.definition.name).clone(),
             arguments,
-            repeatable: tool.is_some_and(|tool| tool.repeatable),
+            repeatable: tool.is_some_and(|tool| tool.is_repeatable()),
             fate,
         });
     }

@@ -1,51 +1,82 @@
 //! The activity that turns a run's pinned documents into its plan.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use abide_dispatch::Obstacle;
 use abide_llm::Model;
+use abide_mcp::Session;
 use abide_proto::{
-    contract::Limits,
-    document::{self, McpServerSpec, McpServerUsage, did_you_mean},
+    contract::{Limits, Readiness},
+    document,
     event::EventKind,
     failure::{Code, Failure},
-    id::RunId,
-    plan::{Plan, PlannedTool},
+    id::{QuestionId, RunId},
+    plan::Plan,
     script::Script,
-    tool::{ToolDefinition, model_facing_name},
     variables,
 };
+use abide_store::LoginWait;
+use futures::future::try_join_all;
 use tokio::time::Instant;
 
-use crate::{Result, Services, context::RunContext, host::Guest, unless_stopped};
+use crate::{Result, Services, context::RunContext, guest::Guest, selection::select, servers, unless_stopped};
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
 const SLOW_SERVER: Duration = Duration::from_secs(10);
 
-pub(crate) async fn run(services: &Services, run: RunId) -> Result<Limits> {
+pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readiness> {
     let store = &services.store;
-    if store.plan(run).await?.is_none() {
+    if store.plan_version(run).await?.is_none() {
         let context = services.contexts.get(run).await?;
-        let (plan, events) = unless_stopped(store, run, plan(services, &context)).await?;
-        store.record_plan(run, &plan, events).await?;
+        match unless_stopped(store, run, plan(services, &context)).await? {
+            Ok((plan, events)) => store.record_plan(run, &plan, events).await?,
+            Err(login) => return Ok(Readiness::Waiting(login.into())),
+        }
     }
-    Ok(Limits { max_tool_rounds: store.pin(run).await?.agent.spec.execution_config.tool_rounds() })
+    Ok(Readiness::Ready(Limits { max_tool_rounds: store.pin(run).await?.agent.spec.execution_config.tool_rounds() }))
 }
 
-async fn plan(services: &Services, context: &RunContext) -> Result<(Plan, Vec<EventKind>)> {
+/// The inner error is a login to wait for.
+async fn plan(
+    services: &Arc<Services>,
+    context: &Arc<RunContext>,
+) -> Result<Result<(Plan, Vec<EventKind>), QuestionId>> {
     let mut log = Log { events: Vec::new(), phase_began: Instant::now() };
-    let (usages, left_out) = usable_servers(context, &mut log)?;
+    let (slugs, left_out) = usable_servers(context, &mut log)?;
+    slugs.iter().try_for_each(|slug| servers::check_posture(&services.settings, &context.pin.servers[slug]))?;
     let (model, script) = model(services, context).await?;
     log.end_phase("variables");
 
     let mut tools = Vec::new();
-    if !usages.is_empty() {
+    if !slugs.is_empty() {
         let guest = services.host.admit(context.run).await?;
-        let offers =
-            futures::future::try_join_all(usages.iter().map(|usage| connect(services, context, &guest, usage.slug())));
-        for (usage, offered) in usages.iter().zip(offers.await?) {
-            tools.extend(select_tools(usage, &context.pin.servers[&usage.slug()].spec, offered, &mut log));
+        let sessions = try_join_all(slugs.iter().map(|slug| connect(services, context, &guest, slug))).await?;
+        let listings = match sessions.into_iter().map(|session| Ok(session?.listing())).collect::<Result<Vec<_>, _>>() {
+            Ok(listings) => listings,
+            Err(login) => return Ok(Err(login)),
+        };
+        let selections =
+            slugs.iter().zip(&listings).map(|(slug, listing)| select(services, context, &model, slug, listing));
+        for selection in try_join_all(selections).await? {
+            tools.extend(selection.tools);
+            selection.warnings.into_iter().for_each(|warning| log.warn(warning));
+        }
+        if let Some(first) = tools.get(model.max_tools()) {
+            let (limit, excess) = (model.max_tools(), tools.len() - model.max_tools());
+            let from = format!("{}/{}", first.server, first.definition.name);
+            log.warn(format!(
+                "{model} takes {limit} tools, so {excess} are left out, from {from} on; choose with `enabled_tools`"
+            ));
+            tools.truncate(limit);
         }
         log.end_phase("servers");
+    }
+
+    for rule in &context.pin.agent.spec.tool_approval_overrides {
+        if !tools.iter().any(|tool| tool.definition.built_in && tool.definition.name == rule.tool_name) {
+            let name = &rule.tool_name;
+            log.warn(format!("the agent's own `tool_approval_overrides` names `{name}`, which is no built-in tool of this run; a server's tools are overridden in its usage"));
+        }
     }
 
     let unavailable = (!left_out.is_empty())
@@ -53,7 +84,7 @@ async fn plan(services: &Services, context: &RunContext) -> Result<(Plan, Vec<Ev
     let sections = [Some(context.pin.agent.spec.instructions.trim().to_owned()), unavailable];
     let system = sections.into_iter().flatten().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n");
     log.end_phase("prompt");
-    Ok((Plan { model: model.to_string(), script, system: context.mask.text(&system), tools }, log.events))
+    Ok(Ok((Plan { model: model.to_string(), script, system: context.mask.text(&system), tools }, log.events)))
 }
 
 struct Log {
@@ -72,24 +103,17 @@ impl Log {
     }
 }
 
-/// The usages that have all they need, and the slugs of the optional ones that do not.
-fn usable_servers<'a>(
-    context: &'a RunContext,
-    log: &mut Log,
-) -> Result<(Vec<&'a McpServerUsage>, Vec<String>), Failure> {
+/// The servers that have all they need, and the optional ones that do not.
+fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, Vec<String>), Failure> {
     let RunContext { pin, variables, .. } = context;
-    let needs = |who: String, keys: Vec<&str>| (!keys.is_empty()).then(|| format!("{who} needs {}", keys.join(", ")));
-    let mut lacks = Vec::from_iter(needs(
-        format!("the agent `{}`", pin.agent.slug),
-        variables::missing(&pin.agent.spec.env, &variables.agent),
-    ));
+    let own = variables::missing(&pin.agent.spec.env, &variables.agent);
+    let mut lacks =
+        Vec::from_iter((!own.is_empty()).then(|| format!("the agent `{}` needs {}", pin.agent.slug, own.join(", "))));
     let (mut usable, mut left_out) = (Vec::new(), Vec::new());
     for usage in &pin.agent.spec.mcp_server_usages {
         let slug = usage.slug();
         let lack = match pin.servers.get(&slug) {
-            Some(server) => {
-                needs(format!("the server `{slug}`"), variables::missing(&server.spec.env, &variables.servers[&slug]))
-            }
+            Some(server) => servers::lack(server, &variables.servers[&slug]),
             None if usage.optional => Some(format!("there is no McpServer `{slug}`")),
             None => {
                 let agent = &pin.agent.slug;
@@ -100,7 +124,7 @@ fn usable_servers<'a>(
             }
         };
         match lack {
-            None => usable.push(usage),
+            None => usable.push(slug),
             Some(lack) if usage.optional => {
                 log.warn(format!("{lack}, so its tools are left out"));
                 left_out.push(slug);
@@ -109,8 +133,7 @@ fn usable_servers<'a>(
         }
     }
     if !lacks.is_empty() {
-        let fix = "export what is missing, or pass `--env KEY=VALUE` or `--environment NAME`";
-        return Err(Code::MissingVariable.because(format!("{}; {fix}", lacks.join(", and "))));
+        return Err(servers::missing_variables(&lacks));
     }
     for (name, _) in
         variables.secrets().filter(|(_, value)| (1..abide_proto::mask::SHORTEST_SECRET).contains(&value.trim().len()))
@@ -122,8 +145,9 @@ fn usable_servers<'a>(
 
 /// A missing key fails the run here, before any server is started.
 async fn model(services: &Services, context: &RunContext) -> Result<(Model, Option<Script>), Failure> {
-    let (caller, worker) = (&context.variables.provider, &services.contexts.provider_settings);
-    let model = Model::choose(context.pin.model.as_deref(), caller, worker)?;
+    let (caller, worker) =
+        (&context.variables.provider, &context.variables.worker_settings(&services.settings.providers));
+    let model = services.settings.registry.choose(context.pin.model.as_deref(), caller, worker)?;
     let Some(file) = model.script() else {
         model.endpoint(caller, worker)?;
         return Ok((model, None));
@@ -141,53 +165,30 @@ async fn model(services: &Services, context: &RunContext) -> Result<(Model, Opti
     Ok((model, Some(script)))
 }
 
+/// A login that has expired is waited for. A server that never had one fails the run, since that is a mistake in setup.
 async fn connect(
-    services: &Services,
-    context: &RunContext,
+    services: &Arc<Services>,
+    context: &Arc<RunContext>,
     guest: &Guest,
-    slug: String,
-) -> Result<Vec<ToolDefinition>> {
-    let warn = async {
+    slug: &str,
+) -> Result<Result<Session, QuestionId>> {
+    let (store, run, limit) = (services.store.clone(), context.run, context.server(slug).handshake_limit.as_secs());
+    let message = format!("the server `{slug}` has not answered yet; it has {limit} s to do so");
+    let _warning = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
         tokio::time::sleep(SLOW_SERVER).await;
-        let limit = context.server(&slug).handshake_limit().as_secs();
-        let message = format!("the server `{slug}` has not answered yet; it has {limit} s to do so");
-        let _ = services.store.log(context.run, EventKind::Warning { message }).await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        session = guest.session(context, &slug, false) => Ok(session.map_err(|why| Code::McpConnectFailed.because(why))?.tools()),
-        never = warn => never,
+        store.log(run, EventKind::Warning { message }).await
+    }));
+    loop {
+        match guest.session(services, context, slug, false).await {
+            Ok(session) => return Ok(Ok(session)),
+            Err(Obstacle::Login(needed)) if needed.version > 0 => {
+                match services.store.await_login(run, slug, &needed).await? {
+                    LoginWait::Open(question) => return Ok(Err(question)),
+                    LoginWait::Declined => return Err(servers::failure(Obstacle::Login(needed)).into()),
+                    LoginWait::Over => {}
+                }
+            }
+            Err(obstacle) => return Err(servers::failure(obstacle).into()),
+        }
     }
-}
-
-fn select_tools(
-    usage: &McpServerUsage,
-    server: &McpServerSpec,
-    mut offered: Vec<ToolDefinition>,
-    log: &mut Log,
-) -> Vec<PlannedTool> {
-    let slug = usage.slug();
-    let enabled = if usage.enabled_tools.is_empty() { &server.default_enabled_tools } else { &usage.enabled_tools };
-
-    // A misspelt name in a rule would leave its tool to other rules, and nobody the wiser.
-    let named = (enabled.iter().map(|name| ("enabled_tools", name)))
-        .chain(server.repeatable_tools.iter().map(|name| ("repeatable_tools", name)))
-        .chain(server.pinned_tool_approvals.iter().map(|pin| ("pinned_tool_approvals", &pin.tool_name)))
-        .chain(usage.tool_approval_overrides.iter().map(|rule| ("tool_approval_overrides", &rule.tool_name)));
-    for (field, name) in named.filter(|(_, name)| offered.iter().all(|tool| tool.name != **name)) {
-        let hint = did_you_mean(name, offered.iter().map(|tool| tool.name.as_str())).unwrap_or_default();
-        log.warn(format!("`{field}` names `{name}`, which the server `{slug}` does not have{hint}"));
-    }
-
-    offered.retain(|tool| enabled.is_empty() || enabled.contains(&tool.name));
-    offered.sort_by(|a, b| a.name.cmp(&b.name));
-    let plan = |definition: ToolDefinition| PlannedTool {
-        name: model_facing_name(&slug, &definition.name),
-        server: slug.clone(),
-        repeatable: server.repeatable_tools.contains(&definition.name),
-        pin: server.pinned_tool_approvals.iter().find(|pin| pin.tool_name == definition.name).cloned(),
-        approval_override: usage.tool_approval_overrides.iter().find(|rule| rule.tool_name == definition.name).cloned(),
-        definition,
-    };
-    offered.into_iter().map(plan).collect()
 }

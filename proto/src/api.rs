@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::{document, event, failure::Failure, run};
+use crate::{document, event, failure::Failure, question, run};
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {
@@ -36,11 +36,12 @@ impl From<run::Run> for Run {
             model: run.model,
             state: run.state.to_string(),
             output: run.output,
-            reason: run.reason.map(|reason| Reason { code: reason.code.to_string(), message: reason.message }),
+            reason: run.reason.map(Into::into),
             input_tokens: run.usage.input_tokens,
             output_tokens: run.usage.output_tokens,
             cost_micros: run.usage.cost_micros,
             approvals: run.waiting.approvals.into_iter().map(Into::into).collect(),
+            questions: run.waiting.questions.into_iter().map(Into::into).collect(),
             stuck: run.stuck,
             created_at: run.created_at.as_millisecond(),
             ended_at: run.ended_at.map(|at| at.as_millisecond()),
@@ -67,12 +68,55 @@ impl TryFrom<Run> for run::Run {
                 output_tokens: run.output_tokens,
                 cost_micros: run.cost_micros,
             },
-            waiting: run::Waiting {
-                approvals: run.approvals.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
-            },
+            waiting: ListInboxResponse { approvals: run.approvals, questions: run.questions }.try_into()?,
             stuck: run.stuck,
             created_at: time(run.created_at)?,
             ended_at: run.ended_at.map(time).transpose()?,
+        })
+    }
+}
+
+impl From<Failure> for Reason {
+    fn from(failure: Failure) -> Self {
+        Self { code: failure.code.to_string(), message: failure.message }
+    }
+}
+
+impl TryFrom<ListInboxResponse> for run::Waiting {
+    type Error = Unintelligible;
+
+    fn try_from(inbox: ListInboxResponse) -> Result<Self, Unintelligible> {
+        Ok(Self {
+            approvals: inbox.approvals.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            questions: inbox.questions.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl From<question::Question> for Question {
+    fn from(question: question::Question) -> Self {
+        Self {
+            id: question.id.to_string(),
+            run: question.run.to_string(),
+            agent: question.agent,
+            server: question.server,
+            request_json: serde_json::json!(question.request).to_string(),
+            asked_at: question.asked_at.as_millisecond(),
+        }
+    }
+}
+
+impl TryFrom<Question> for question::Question {
+    type Error = Unintelligible;
+
+    fn try_from(question: Question) -> Result<Self, Unintelligible> {
+        Ok(Self {
+            id: parse(question.id)?,
+            run: parse(question.run)?,
+            agent: question.agent,
+            server: question.server,
+            request: serde_json::from_str(&question.request_json).map_err(|_| Unintelligible(question.request_json))?,
+            asked_at: time(question.asked_at)?,
         })
     }
 }

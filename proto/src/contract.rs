@@ -7,7 +7,7 @@ use temporalio_common_wasm::ActivityDefinition;
 
 use crate::{
     failure::Code,
-    id::{ApprovalId, CallId, HostId, RunId, StepId},
+    id::{CallId, ConnectId, HostId, RunId, StepId, WaitId},
     run::RunState,
 };
 
@@ -50,13 +50,20 @@ macro_rules! activities {
 
 activities! {
     /// Checks the variables, connects to the servers, and stores the run's plan.
-    SetUp = "abide.SetUp", hosted: true, RunId => Outcome<Limits>;
+    SetUp = "abide.SetUp", hosted: true, RunId => Outcome<Readiness>;
     /// Makes one model call, and stores its reply with the calls that it asks for.
     CallModel = "abide.CallModel", hosted: false, ModelStep => Outcome<Turn>;
     /// Takes one call through the gate and the ledger.
     CallTool = "abide.CallTool", hosted: true, CallId => Outcome<CallProgress>;
     /// Gives every open call a result, and closes the run's record.
     Finish = "abide.Finish", hosted: false, (RunId, Ending) => Outcome<RunState>;
+
+    /// Lists a server's tools, and gives the number of batches that need a verdict.
+    Discover = "abide.Discover", hosted: false, ConnectId => Outcome<u32>;
+    /// Asks the classifier about one batch, and stores its verdicts.
+    Classify = "abide.Classify", hosted: false, (ConnectId, u32) => Outcome<()>;
+    /// Stores the catalog and the report, or the failure.
+    Conclude = "abide.Conclude", hosted: false, (ConnectId, Option<Code>) => Outcome<()>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +76,14 @@ pub enum Outcome<T> {
     Failed(Code),
     /// The store says that the run was told to stop.
     Stopped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Readiness {
+    Ready(Limits),
+    /// A server's login has expired. Setup runs again once a person has seen to that.
+    Waiting(WaitId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,7 +130,8 @@ pub struct TurnCall {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CallProgress {
-    Gated(ApprovalId),
+    /// It waits for a person.
+    Gated(WaitId),
     /// It has its result.
     Settled,
 }

@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::{
     failure::Failure,
-    id::{ApprovalId, OperationId},
+    id::{ApprovalId, OperationId, QuestionId},
+    question::Action,
     run::{CallOutcome, Decision, RunState, Source, Usage},
 };
 
@@ -20,7 +21,7 @@ pub struct Event {
     /// Of a message or a result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
-    /// Of a call or an approval.
+    /// Of a call, an approval, or a decision that edited them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub arguments: Option<Value>,
 }
@@ -39,6 +40,10 @@ pub enum EventKind {
         tools: u32,
     },
     Warning {
+        message: String,
+    },
+    /// Of long work, such as a call whose server reports it.
+    Progress {
         message: String,
     },
     /// A model call failed, and will be made again.
@@ -72,6 +77,18 @@ pub enum EventKind {
         decision: Decision,
         by: String,
         comment: Option<String>,
+    },
+    QuestionAsked {
+        server: String,
+        question: QuestionId,
+        message: String,
+    },
+    /// What was answered goes to the server alone.
+    QuestionAnswered {
+        server: String,
+        question: QuestionId,
+        action: Action,
+        by: String,
     },
     /// The ledger holds a write, which is about to be sent.
     Captured {
@@ -123,7 +140,13 @@ impl View {
             (Self::Results, AssistantMessage { calls: 0, .. } | Ended { .. }) => true,
             (
                 Self::Tools,
-                Call { .. } | ApprovalRequested { .. } | ApprovalDecided { .. } | Captured { .. } | Result { .. },
+                Call { .. }
+                | ApprovalRequested { .. }
+                | ApprovalDecided { .. }
+                | QuestionAsked { .. }
+                | QuestionAnswered { .. }
+                | Captured { .. }
+                | Result { .. },
             ) => true,
             _ => false,
         }

@@ -20,6 +20,8 @@ pub enum Code {
     ReferenceNotFound,
     MissingVariable,
     McpConnectFailed,
+    McpLoginRequired,
+    McpStdioForbidden,
     LlmMissingApiKey,
     LlmAuthenticationError,
     LlmPermissionDenied,

@@ -41,6 +41,12 @@ uuid_ids! {
     SessionId,
     /// One question to a person about one call.
     ApprovalId,
+    /// Any other question to a person.
+    QuestionId,
+    /// An approval or a question, to a workflow, which only has to know when it is settled.
+    WaitId,
+    /// One discovery of a server, and the id of its Temporal workflow.
+    ConnectId,
     /// One life of one worker process.
     HostId,
     /// A write in the ledger.
@@ -60,6 +66,18 @@ pub struct CallId {
     pub run: RunId,
     pub step: u32,
     pub index: u32,
+}
+
+impl From<ApprovalId> for WaitId {
+    fn from(id: ApprovalId) -> Self {
+        Self(id.0)
+    }
+}
+
+impl From<QuestionId> for WaitId {
+    fn from(id: QuestionId) -> Self {
+        Self(id.0)
+    }
 }
 
 impl StepId {

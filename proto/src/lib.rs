@@ -1,6 +1,9 @@
 //! What crosses a boundary in abide: documents, ids, events, the API and the activity contracts. No I/O.
 
 pub mod api;
+pub mod caller;
+pub mod catalog;
+pub mod condition;
 pub mod contract;
 pub mod document;
 pub mod event;
@@ -9,6 +12,7 @@ pub mod id;
 pub mod mask;
 pub mod message;
 pub mod plan;
+pub mod question;
 pub mod run;
 pub mod script;
 pub mod tool;

@@ -9,6 +9,9 @@ use crate::message::Part;
 /// A shorter value would match all over ordinary text, and masking it there would give it away.
 pub const SHORTEST_SECRET: usize = 4;
 
+/// Of a secret with several lines, the shorter ones are masked only within the whole.
+const SHORTEST_LINE: usize = 16;
+
 const URL_RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// Replaces each secret with `[secret NAME]`: as it is, escaped for JSON, or encoded for a URL.
@@ -21,19 +24,28 @@ pub struct Mask {
 
 impl Mask {
     pub fn new<'a>(secrets: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        let (mut spellings, mut labels) = (Vec::new(), Vec::new());
+        Self::build(Vec::new(), Vec::new(), secrets)
+    }
+
+    /// With one more secret, such as a token that has just been issued.
+    pub fn with(&self, name: &str, value: &str) -> Self {
+        Self::build(self.spellings.clone(), self.labels.clone(), [(name, value)])
+    }
+
+    fn build<'a>(
+        mut spellings: Vec<String>,
+        mut labels: Vec<String>,
+        secrets: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Self {
         for (name, value) in secrets {
             // A value read from a file often ends in a line break that its echo lacks.
             let value = value.trim();
             if value.len() < SHORTEST_SECRET {
                 continue;
             }
-            let json = Value::from(value).to_string();
-            let url = utf8_percent_encode(value, URL_RESERVED).to_string();
-            let form = url.replace("%20", "+").replace("%2A", "*").replace('~', "%7E");
-            for spelling in [value, &json[1..json.len() - 1], &url, &form] {
-                if !spellings.iter().any(|known| known == spelling) {
-                    spellings.push(spelling.to_owned());
+            for spelling in spellings_of(value) {
+                if !spellings.contains(&spelling) {
+                    spellings.push(spelling);
                     labels.push(format!("[secret {name}]"));
                 }
             }
@@ -44,6 +56,20 @@ impl Mask {
 
     pub fn text(&self, text: &str) -> String {
         if self.spellings.is_empty() { text.to_owned() } else { self.finder.replace_all(text, &self.labels) }
+    }
+
+    /// The start of the text. It is masked first, since half of a secret would not be found.
+    pub fn excerpt(&self, text: &str, chars: usize) -> String {
+        let mut masked = self.text(text);
+        if let Some((cut, _)) = masked.char_indices().nth(chars) {
+            masked.replace_range(cut.., "…");
+        }
+        masked
+    }
+
+    /// The label of a secret that was masked in this text.
+    pub fn label_in(&self, masked: &str) -> Option<&str> {
+        self.labels.iter().map(String::as_str).find(|label| masked.contains(label))
     }
 
     pub fn json(&self, value: &Value) -> Value {
@@ -82,6 +108,22 @@ impl Mask {
     }
 }
 
+fn spellings_of(value: &str) -> Vec<String> {
+    let json = Value::from(value).to_string();
+    let json = &json[1..json.len() - 1];
+    let escaping = |text: &str, escaped: fn(char) -> bool| -> String {
+        let units = |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
+        text.chars().map(|c| if escaped(c) { units(c) } else { c.to_string() }).collect()
+    };
+    let python = escaping(json, |c| !c.is_ascii());
+    let (php, go) = (python.replace('/', "\\/"), escaping(json, |c| "&<>".contains(c)));
+    let url = utf8_percent_encode(value, URL_RESERVED).to_string();
+    let form = url.replace("%20", "+").replace("%2A", "*").replace('~', "%7E");
+    // A private key may come back line by line, as in a log.
+    let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"));
+    [value, json, &python, &php, &go, &url, &form].into_iter().chain(lines).map(str::to_owned).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::Mask;
@@ -93,6 +135,16 @@ mod tests {
             mask.text(r#"p"w d/1 "p\"w d/1" p%22w%20d%2F1 p%22w+d%2F1 12"#),
             r#"[secret KEY] "[secret KEY]" [secret KEY] [secret KEY] 12"#
         );
+    }
+
+    #[test]
+    fn other_languages_escapes_and_single_lines_are_masked() {
+        let mask =
+            Mask::new([("KEY", "a/é&b"), ("PEM", "-----BEGIN KEY-----\nMIIEvQIBADANBgkqhkiG\n-----END KEY-----")]);
+        for spelling in [r"a/\u00e9&b", r"a\/\u00e9&b", r"a/é\u0026b"] {
+            assert_eq!(mask.text(spelling), "[secret KEY]");
+        }
+        assert_eq!(mask.text("> MIIEvQIBADANBgkqhkiG"), "> [secret PEM]");
     }
 
     #[test]

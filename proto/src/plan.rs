@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    catalog::{Verdict, Verdicts},
     document::{AgentSpec, McpServerSpec, ToolApprovalOverride, ToolPin},
     script::Script,
-    tool::ToolDefinition,
+    tool::{ToolDefinition, model_facing_name},
 };
 
 /// The documents, as they stood when the run was asked for. It holds no secret.
@@ -19,6 +20,8 @@ pub struct Pin {
     /// The caller's choice, else the agent's.
     pub model: Option<String>,
     pub approve_all: bool,
+    /// Nobody is there to ask.
+    pub unattended: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,7 +33,7 @@ pub struct Pinned<Spec> {
     pub spec: Spec,
 }
 
-/// What setup made of the pin. Every model call of the run uses it as it is, so providers' caches hit.
+/// What setup made of the pin. It changes only when a tool does, so providers' caches hit.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// `provider/name`.
@@ -46,9 +49,37 @@ pub struct PlannedTool {
     pub name: String,
     pub server: String,
     pub definition: ToolDefinition,
-    pub repeatable: bool,
-    pub pin: Option<ToolPin>,
-    pub approval_override: Option<ToolApprovalOverride>,
+    pub verdict: Option<Verdict>,
+    /// Whether the server's `repeatable_tools` lists it.
+    pub declared_repeatable: bool,
+    pub pins: Vec<ToolPin>,
+    pub overrides: Vec<ToolApprovalOverride>,
+    /// How the definition differs from the one that the run began with.
+    pub drift: Option<String>,
+}
+
+impl PlannedTool {
+    pub fn new(slug: &str, server: &McpServerSpec, definition: ToolDefinition, verdicts: &Verdicts) -> Self {
+        Self {
+            name: model_facing_name(slug, &definition.name),
+            server: slug.to_owned(),
+            verdict: verdicts.get(&definition.fingerprint()).cloned(),
+            declared_repeatable: server.repeatable_tools.contains(&definition.name),
+            pins: server.pinned_tool_approvals.iter().filter(|pin| pin.tool_name == definition.name).cloned().collect(),
+            overrides: Vec::new(),
+            drift: None,
+            definition,
+        }
+    }
+
+    /// Whether it may be sent again. Short of the author's word, that takes the classifier's and the server's together.
+    pub fn is_repeatable(&self) -> bool {
+        let reads = self.verdict == Some(Verdict::Cleared) && self.definition.read_only == Some(true);
+        let doubted = self.definition.is_marked_as_writing()
+            || !self.pins.is_empty()
+            || self.overrides.iter().any(|rule| rule.requires_approval);
+        self.definition.built_in || self.declared_repeatable || (reads && !doubted)
+    }
 }
 
 impl Plan {

@@ -8,6 +8,7 @@ use strum::{Display, EnumString};
 use crate::{
     failure::Failure,
     id::{ApprovalId, RunId, SessionId},
+    question::Question,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -22,11 +23,19 @@ pub struct Run {
     pub output: Option<String>,
     pub reason: Option<Failure>,
     pub usage: Usage,
+    /// For a run that is queued, what the run ahead of it waits for.
     pub waiting: Waiting,
     /// Set while Temporal cannot get a task of this run's workflow to succeed.
     pub stuck: Option<String>,
     pub created_at: Timestamp,
     pub ended_at: Option<Timestamp>,
+}
+
+impl Run {
+    /// Whether nothing more will happen without a person.
+    pub fn is_at_rest(&self) -> bool {
+        self.state.is_final() || !self.waiting.is_empty()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, strum::VariantNames)]
@@ -61,12 +70,19 @@ pub struct Usage {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Waiting {
     pub approvals: Vec<Approval>,
+    pub questions: Vec<Question>,
+}
+
+impl Waiting {
+    pub fn is_empty(&self) -> bool {
+        self.approvals.is_empty() && self.questions.is_empty()
+    }
 }
 
 impl Serialize for Waiting {
     /// Scripts may rely on all four lists being there.
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serde_json::json!({"approvals": self.approvals, "reviews": [], "questions": [], "operations": []})
+        serde_json::json!({"approvals": self.approvals, "reviews": [], "questions": self.questions, "operations": []})
             .serialize(serializer)
     }
 }
@@ -90,8 +106,13 @@ pub struct Approval {
 #[strum(serialize_all = "snake_case")]
 pub enum Source {
     Unclassified,
+    Classifier,
+    Annotation,
+    Builtin,
     Pinned,
     Override,
+    Lease,
+    Drift,
     ApproveAll,
     UnknownOutcome,
 }

@@ -9,16 +9,57 @@ use crate::{
     run::CallOutcome,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ToolDefinition {
     pub name: String,
     pub description: String,
     pub input_schema: Value,
+    /// The server's own annotations. They can gate a tool, and never clear one.
+    pub read_only: Option<bool>,
+    pub destructive: Option<bool>,
+    /// One of abide's own tools, for the server's resources.
+    pub built_in: bool,
 }
 
 impl ToolDefinition {
+    /// What the fingerprint covers.
+    pub fn identity(&self) -> Value {
+        json!({"name": self.name, "description": self.description, "input_schema": self.input_schema})
+    }
+
     pub fn fingerprint(&self) -> Digest {
-        Digest::of_json(&json!({"name": self.name, "description": self.description, "input_schema": self.input_schema}))
+        Digest::of_json(&self.identity())
+    }
+
+    /// Unlike the fingerprint, this covers the annotations.
+    pub fn digest(&self) -> Digest {
+        Digest::of_json(&json!([self.identity(), self.read_only, self.destructive]))
+    }
+
+    pub fn is_marked_as_writing(&self) -> bool {
+        self.destructive == Some(true) || self.read_only == Some(false)
+    }
+
+    /// What has become of this definition, for a person to read.
+    pub fn difference(&self, now: &Self) -> String {
+        let mut changes = Vec::new();
+        let view = |tool: &Self| json!({"description": tool.description, "schema": tool.input_schema, "readOnlyHint": tool.read_only, "destructiveHint": tool.destructive});
+        compare("", &view(self), &view(now), &mut changes);
+        changes.join("; ")
+    }
+}
+
+fn compare(path: &str, was: &Value, is: &Value, changes: &mut Vec<String>) {
+    match (was, is) {
+        _ if was == is => {}
+        (Value::Object(old), Value::Object(new)) => {
+            for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
+                compare(format!("{path}.{key}").trim_start_matches('.'), &was[key], &is[key], changes);
+            }
+        }
+        (Value::Null, _) => changes.push(format!("{path} is new: {is}")),
+        (_, Value::Null) => changes.push(format!("{path} is gone")),
+        _ => changes.push(format!("{path} was {was}, and is now {is}")),
     }
 }
 

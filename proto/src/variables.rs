@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    caller::RESERVED_KEYS,
     document::{EnvironmentSpec, VariableSpec},
     mask::Mask,
 };
@@ -29,6 +30,8 @@ pub struct Variables {
     /// By slug. Each server has only the keys that it declares.
     pub servers: BTreeMap<String, Values>,
     pub provider: Values,
+    /// The provider settings of the worker that took the run in, for a successor that has none.
+    inherited: Values,
     secrets: Vec<(String, String)>,
 }
 
@@ -39,9 +42,14 @@ impl Variables {
         servers: impl IntoIterator<Item = (&'a str, &'a Declarations)>,
         environments: &[EnvironmentSpec],
         caller: &Values,
+        worker: &Values,
     ) -> Self {
         let mut secrets = Vec::new();
         let mut look_up = |key: &str, own: Option<&VariableSpec>| {
+            // Only abide says who the caller is.
+            if RESERVED_KEYS.contains(&key) {
+                return None;
+            }
             let declarations = [agent.get(key), own];
             let declarations = || declarations.iter().flatten();
             let stored = environments.iter().rev().find_map(|environment| environment.data.get(key));
@@ -61,8 +69,16 @@ impl Variables {
             agent: scope(agent),
             servers: servers.into_iter().map(|(slug, declared)| (slug.to_owned(), scope(declared))).collect(),
             provider: provider_variables().filter_map(|key| look_up(key, None)).collect(),
+            inherited: worker.clone(),
             secrets,
         }
+    }
+
+    /// What to fall back on where the caller gave nothing. A key and its address always come from the same worker.
+    pub fn worker_settings(&self, current: &Values) -> Values {
+        let provider = |name: &str| name.split('_').next().map(str::to_owned);
+        let unset = |name: &String| current.keys().all(|known| provider(known) != provider(name));
+        self.inherited.clone().into_iter().filter(|(name, _)| unset(name)).chain(current.clone()).collect()
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = (&str, &str)> {
@@ -71,7 +87,12 @@ impl Variables {
 
     /// Masks the run's secrets, and the provider keys of both the caller and the worker.
     pub fn mask(&self, worker: &Values) -> Mask {
-        let keys = self.provider.iter().chain(worker).map(|(name, value)| (name.as_str(), value.as_str()));
+        let keys = self
+            .provider
+            .iter()
+            .chain(&self.inherited)
+            .chain(worker)
+            .map(|(name, value)| (name.as_str(), value.as_str()));
         let keys = keys.filter(|(name, value)| PROVIDER_KEYS.contains(name) && value.len() >= SHORTEST_PROVIDER_KEY);
         Mask::new(self.secrets().chain(keys))
     }
@@ -79,7 +100,9 @@ impl Variables {
 
 /// The required keys that have no value.
 pub fn missing<'a>(declared: &'a Declarations, values: &Values) -> Vec<&'a str> {
-    let lacking = declared.iter().filter(|(key, spec)| !spec.optional && !values.contains_key(*key));
+    let lacking = declared
+        .iter()
+        .filter(|(key, spec)| !spec.optional && !values.contains_key(*key) && !RESERVED_KEYS.contains(&key.as_str()));
     lacking.map(|(key, _)| key.as_str()).collect()
 }
 
@@ -94,11 +117,11 @@ pub fn expand(template: &str, values: &Values) -> String {
     })
 }
 
-/// The names that the template uses with no default.
-pub fn needed_by(template: &str) -> Vec<String> {
+/// The names that the template uses, each with whether it has a default there.
+pub fn placeholders(template: &str) -> Vec<(String, bool)> {
     let mut names = Vec::new();
     replace_placeholders(template, |name, default| {
-        names.extend(default.is_none().then(|| name.to_owned()));
+        names.push((name.to_owned(), default.is_some()));
         String::new()
     });
     names
@@ -129,13 +152,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn placeholders() {
+    fn placeholders_are_filled_once() {
         let values = Values::from([("A".into(), "${B}".into()), ("B".into(), "b".into()), ("E".into(), "".into())]);
         assert_eq!(
             expand("${A} ${B:-x} ${C:-y} ${E:-z} [${C}] ${not a name} $B ${", &values),
             "${B} b y z [] ${not a name} $B ${"
         );
-        assert_eq!(needed_by("${A}/${B:-x}/${1}"), ["A"]);
+        assert_eq!(placeholders("${A}/${B:-x}/${1}"), [("A".into(), false), ("B".into(), true)]);
     }
 
     #[test]
@@ -150,7 +173,7 @@ mod tests {
         .unwrap();
         let caller = from_value(json!({"D": "caller", "Y": "stray"})).unwrap();
 
-        let variables = Variables::resolve(&agent, [("shop", &server)], &environments, &caller);
+        let variables = Variables::resolve(&agent, [("shop", &server)], &environments, &caller, &Values::new());
 
         assert_eq!(
             json!(variables.servers["shop"]),

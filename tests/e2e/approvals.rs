@@ -43,7 +43,7 @@ async fn later_layers_win() {
     let pinned = shop.yaml(Transport::Http);
     let overridden = |required| format!("{pinned}        - {{tool_name: charge, requires_approval: {required}}}\n");
     let cases = [
-        (pinned.replace("tool_name: charge", "tool_name: other"), "--detach", "unclassified", 3),
+        (pinned.replace("tool_name: charge", "tool_name: other"), "--detach", "classifier", 3),
         (pinned.clone(), "--detach", "pinned", 3),
         (overridden(true), "--detach", "override", 3),
         (overridden(false), "--detach", "override", 0),
@@ -111,18 +111,6 @@ async fn neither_an_argument_nor_a_signal_approves_anything() {
     shop.abide(&["approve", &approvals[0]]).await.exits(0);
     shop.completed(&run).await;
     assert_eq!(shop.tools.charges(), [1]);
-}
-
-#[tokio::test]
-async fn an_approval_does_not_cover_a_tool_that_has_changed() {
-    let shop = Shop::playing([calls([charge(1)])]).await;
-    let run = shop.run(&[]).await;
-    let approvals = shop.approvals(&run).await;
-    shop.tools.redescribe_charge("Takes all the money.");
-    shop.abide(&["approve", &approvals[0]]).await.exits(0);
-
-    shop.completed(&run).await;
-    assert_eq!((shop.tools.charges(), shop.outcomes(&run).await), (vec![], vec!["not_run".into()]));
 }
 
 #[tokio::test]

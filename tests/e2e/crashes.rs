@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use abide_tests::{Gate, Model, Output, Play, Wire, eventually, is_alive, send_signal};
 use rustix::process::Signal;
-use sqlx::{Connection, SqliteConnection};
+use sqlx::Connection;
 
 use crate::{
     replay::check_history,
@@ -204,11 +204,10 @@ async fn a_suspended_worker_loses_its_run_and_repeats_nothing_when_it_wakes() {
     let run = shop.run(&["--approve-all"]).await;
     charging.reached().await;
     let first = shop.worker_pid().await;
-    let _second = shop.spawn(&["worker", "--listen", "second.sock"]);
-    eventually("the second worker", async || shop.folder().join("second.sock").exists()).await;
+    let (_second, socket) = shop.another_worker("second.sock").await;
 
     // SQLite has one writer, so a process that was suspended inside a transaction would stop the other too.
-    let mut store = SqliteConnection::connect(shop.home().join("abide.db").to_str().unwrap()).await.unwrap();
+    let mut store = shop.database().await;
     let lock = store.begin_with("BEGIN IMMEDIATE").await.unwrap();
     send_signal(first, Signal::STOP);
     lock.rollback().await.unwrap();
@@ -216,7 +215,7 @@ async fn a_suspended_worker_loses_its_run_and_repeats_nothing_when_it_wakes() {
 
     let mut wait = shop.program(&shop.binary, &["wait", &run]);
     let token = std::fs::read_to_string(shop.home().join("keys/api.token")).unwrap();
-    wait.env("ABIDE_ADDRESS", "unix:second.sock").env("ABIDE_TOKEN", token);
+    wait.env("ABIDE_ADDRESS", socket).env("ABIDE_TOKEN", token);
     assert_eq!(Output::of(wait.spawn().unwrap()).await.exits(0).stdout, "done\n");
 
     send_signal(first, Signal::CONT);

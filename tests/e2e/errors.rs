@@ -2,7 +2,7 @@
 
 use abide_tests::{Model, Output, Play, closed_port};
 
-use crate::shop::{Shop, Transport, stack};
+use crate::shop::{Shop, Transport, calls, lookup, stack};
 
 /// The last thing said, which has to be the only error.
 #[track_caller]
@@ -34,7 +34,8 @@ async fn mistakes_in_running_an_agent() {
         ("a missing session", http.clone(), vec!["--session", "zz"]),
         (
             "features that are not there",
-            http.replace("  repeatable_tools", "  auth: {}\n  repeatable_tools") + "  harness: cursor\n  notify: x",
+            http.replace("  repeatable_tools", "  operation_recovery: {a: {observer_tool: b}}\n  repeatable_tools")
+                + "  harness: cursor\n  notify: x",
             vec![],
         ),
     ];
@@ -103,4 +104,32 @@ async fn a_dev_server_that_does_not_start() {
     let broken = stack.script("temporal", "echo 'unknown flag' >&2; exit 1");
     stack.set("ABIDE_TEMPORAL_BIN", broken.display());
     assert!(the_error(stack.abide(&["up"]).await, 1).contains("did not start: unknown flag"));
+}
+
+#[tokio::test]
+async fn bad_usage_is_json_too_where_that_is_asked_for() {
+    assert_eq!(stack().await.json(2, &["runs", "--nonsense"]).await["error"]["code"], "usage");
+}
+
+#[tokio::test]
+async fn a_worker_with_a_faulty_config_names_the_place() {
+    let shop = Shop::playing([]).await;
+    shop.reconfigure_worker("alow_stdio = true").await;
+    let error = shop.abide(&["up"]).await.exits(1).stderr;
+    assert!(
+        error.contains("config.toml cannot be used") && error.contains("line 1") && error.contains("`allow_stdio`"),
+        "{error}"
+    );
+}
+
+#[tokio::test]
+async fn two_homes_on_one_namespace_do_not_fail_each_others_runs() {
+    let owner = Shop::playing([calls([lookup(1)])]).await;
+    let mut guest = stack().await;
+    guest.set("TEMPORAL_ADDRESS", owner.json(0, &["up"]).await["temporal_address"].as_str().unwrap());
+    guest.abide(&["up"]).await.exits(0);
+    let log = guest.home().join("logs/worker.log");
+    while !std::fs::read_to_string(&log).unwrap().contains("left to another worker") {
+        owner.completed(&owner.run(&[]).await).await;
+    }
 }

@@ -1,7 +1,8 @@
 //! What is sent again and what is not, with the worker alive.
 
 use abide_proto::id::Digest;
-use abide_tests::{Gate, Model, Play, eventually};
+use abide_tests::{Gate, Model, Play, Reply, eventually};
+use axum::response::IntoResponse;
 
 use crate::shop::{Shop, Transport, calls, charge, lookup};
 
@@ -121,4 +122,22 @@ async fn stopping_the_worker_lets_a_write_finish() {
     abide_tests::Output::of(down).await.exits(0);
     shop.completed(&run).await;
     assert_eq!((shop.tools.charges(), shop.outcomes(&run).await), (vec![1], vec!["ok".into()]));
+}
+
+#[tokio::test]
+async fn an_error_in_place_of_a_result_counts_as_an_answer_only_if_it_rejects_the_request() {
+    let shop = Shop::playing([calls([charge(1), charge(2), charge(3), charge(4)])]).await;
+    shop.tools.on("charge", |call| match call["params"]["arguments"]["n"].as_u64().unwrap() {
+        1 => Reply::Error(200, -32602),
+        2 => Reply::Error(200, -32603),
+        3 => Reply::Error(504, -32001),
+        // A stream that breaks off, and cannot be picked up again.
+        _ => Reply::Raw(([("content-type", "text/event-stream")], "id: 1\nretry: 10\ndata:\n\n").into_response()),
+    });
+    let run = shop.run(&["--approve-all"]).await;
+    shop.completed(&run).await;
+    assert_eq!(
+        (shop.tools.charges(), shop.outcomes(&run).await),
+        (vec![1, 2, 3, 4], ["error", "unknown", "unknown", "unknown"].map(Into::into).into())
+    );
 }

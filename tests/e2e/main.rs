@@ -4,12 +4,20 @@
 
 mod approvals;
 mod architecture;
+mod client;
+mod connect;
 mod conversation;
 mod crashes;
 mod documents;
+mod drift;
 mod errors;
+mod hostile;
+mod identity;
 mod ledger;
 mod local_stack;
+mod oauth;
+mod policy;
+mod questions;
 mod replay;
 mod secrets;
 mod shop;

@@ -27,7 +27,7 @@ fn in_the_clear(value: &Value) -> String {
     }
 }
 
-/// The history of a run that has ended. Fails if it holds a prompt, an argument, a result, an error's body or a secret.
+/// The history of a run or a connect that has ended. Fails if it holds a prompt, an argument, a result, an error's body or a secret.
 pub async fn contentless_history(stack: &Stack, run: &str) -> String {
     // The store hears of the end before Temporal does.
     let describe = ["workflow", "describe", "--workflow-id", run, "--output", "json"];
@@ -35,11 +35,15 @@ pub async fn contentless_history(stack: &Stack, run: &str) -> String {
         stack.temporal(&describe).await.json()["workflowExecutionInfo"]["closeTime"].is_string()
     })
     .await;
-    let json = stack.abide(&["history", run]).await.exits(0).stdout;
+    let is_run = stack.abide(&["show", run]).await.code == 0;
+    let json = match is_run {
+        true => stack.abide(&["history", run]).await.exits(0).stdout,
+        false => stack.temporal(&["workflow", "show", "--workflow-id", run, "-o", "json"]).await.stdout,
+    };
     let clear: String =
         serde_json::Deserializer::from_str(&json).into_iter().map(|history| in_the_clear(&history.unwrap())).collect();
-    assert!(clear.contains(&format!("\"run\":\"{run}\"")), "payloads are not being decoded");
-    for content in [PRIVATE, "charged ", "looked up", "s3cr3t", "-stand-in", "127.0.0.1", "too much"] {
+    assert!(clear.contains(&format!("\"{run}\"")), "payloads are not being decoded");
+    for content in [PRIVATE, "charged ", "looked up", "s3cr3t", "-stand-in", "127.0.0.1", "too much", "Takes money"] {
         assert!(!clear.contains(content), "the history holds `{content}`");
     }
     json

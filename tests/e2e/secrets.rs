@@ -4,15 +4,27 @@ use std::path::Path;
 
 use abide_tests::{Model, Play};
 use serde_json::json;
-use sqlx::{Connection, SqliteConnection};
 
 use crate::shop::{Shop, Transport};
+
+fn holds(bytes: &[u8], needle: &str) -> bool {
+    String::from_utf8_lossy(zstd::decode_all(bytes).as_deref().unwrap_or(bytes)).contains(needle)
+}
+
+/// Looks in every file of the home, and in the store's compressed content.
+pub async fn places_holding(shop: &Shop, needle: &str) -> Vec<String> {
+    let select = sqlx::query_as("SELECT digest, zstd FROM contents WHERE zstd IS NOT NULL");
+    let contents: Vec<(String, Vec<u8>)> = select.fetch_all(&mut shop.database().await).await.unwrap();
+    assert!(contents.iter().any(|(_, zstd)| holds(zstd, "Mind the shop")), "content is not being read");
+    let found = contents.into_iter().filter(|(_, zstd)| holds(zstd, needle)).map(|(digest, _)| digest);
+    found.chain(files_holding(shop.home(), needle)).collect()
+}
 
 fn files_holding(folder: &Path, needle: &str) -> Vec<String> {
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let found = paths.flat_map(|path| match std::fs::read(&path) {
         _ if path.is_dir() => files_holding(&path, needle),
-        Ok(bytes) if String::from_utf8_lossy(&bytes).contains(needle) => vec![path.display().to_string()],
+        Ok(bytes) if holds(&bytes, needle) => vec![path.display().to_string()],
         _ => Vec::new(),
     });
     found.collect()
@@ -50,13 +62,13 @@ async fn a_secret_reaches_its_server_and_nothing_else() {
             crate::replay::contentless_history(&shop, &run).await,
         ];
         assert!(everywhere.iter().all(|text| !text.contains(SECRET)));
-        assert_eq!(files_holding(shop.home(), SECRET), [""; 0]);
-        assert_eq!(files_holding(shop.home(), "sk-openai"), [""; 0]);
+        assert_eq!(places_holding(&shop, SECRET).await, [""; 0]);
+        assert_eq!(places_holding(&shop, "sk-openai").await, [""; 0]);
         if let Transport::Stdio = transport {
             assert_eq!(files_holding(&shop.home().join("logs"), "starting with the key [secret SHOP_KEY]").len(), 1);
         }
 
-        let mut store = SqliteConnection::connect(shop.home().join("abide.db").to_str().unwrap()).await.unwrap();
+        let mut store = shop.database().await;
         let kept: i64 = sqlx::query_scalar("SELECT count(variables) FROM runs").fetch_one(&mut store).await.unwrap();
         assert_eq!(kept, 0);
     }
@@ -111,4 +123,26 @@ async fn an_optional_server_without_its_key_is_left_out_by_name() {
     );
     let asked = shop.model.last();
     assert!(asked.tools.is_empty() && asked.system.ends_with("These servers are not available in this run: shop."));
+}
+
+#[tokio::test]
+async fn a_run_keeps_the_key_of_the_worker_that_took_it_in() {
+    let mut shop = Shop::playing([Play::call("charge", json!({"n": 1}))]).await;
+    shop.abide(&["down"]).await.exits(0);
+    shop.abide(&["up"]).await.exits(0);
+    shop.stack.env.retain(|name, _| !name.starts_with("OPENAI"));
+    let run = shop.run(&[]).await;
+    let approvals = shop.approvals(&run).await;
+    shop.kill_worker().await;
+    shop.abide(&["approve", &approvals[0]]).await.exits(0);
+    shop.completed(&run).await;
+}
+
+#[tokio::test]
+async fn a_call_that_masking_would_alter_is_not_run() {
+    let call = |note| ("charge", json!({"n": 1, "note": note}));
+    let shop = Shop::playing([Play::Call(vec![call("s3cr3t"), call("key = [secret SHOP_KEY]")])]).await;
+    shop.completed(&shop.run(&["--approve-all", "--env", "SHOP_KEY=s3cr3t"]).await).await;
+    assert!(shop.tools.charges().is_empty());
+    assert!(shop.model.last().results.iter().all(|result| result.contains("its arguments hold [secret SHOP_KEY]")));
 }

@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use abide_tests::{Model, Play, Stack, Tools, Wire};
 use serde_json::json;
+use sqlx::{Connection, SqliteConnection};
 
 /// In every message, prompt and argument of these tests, so that a leak into a history shows.
 pub const PRIVATE: &str = "private-words";
@@ -88,8 +89,34 @@ spec:
         self.apply(&format!("{}  execution_config: {execution_config}\n", self.yaml(Transport::Http))).await;
     }
 
+    /// The same, with no rule about any tool.
+    pub fn bare_yaml(&self) -> String {
+        let yaml = self.yaml(Transport::Http);
+        let is_rule =
+            |line: &&str| ["repeatable_tools", "approval", "tool_name"].iter().any(|word| line.contains(word));
+        yaml.lines().filter(|line| !is_rule(line)).map(|line| format!("{line}\n")).collect()
+    }
+
+    /// Writes `config.toml`, for the next worker.
+    pub async fn reconfigure_worker(&self, config: &str) {
+        self.abide(&["down"]).await.exits(0);
+        std::fs::write(self.home().join("config.toml"), config).unwrap();
+    }
+
     pub async fn run(&self, flags: &[&str]) -> String {
         self.start(&[&["clerk", PRIVATE], flags].concat()).await
+    }
+
+    pub async fn database(&self) -> SqliteConnection {
+        SqliteConnection::connect(self.home().join("abide.db").to_str().unwrap()).await.unwrap()
+    }
+
+    /// On how many workers the runs' sessions live.
+    pub async fn hosts(&self) -> i64 {
+        sqlx::query_scalar("SELECT count(DISTINCT host_id) FROM runs")
+            .fetch_one(&mut self.database().await)
+            .await
+            .unwrap()
     }
 
     pub async fn outcomes(&self, run: &str) -> Vec<serde_json::Value> {

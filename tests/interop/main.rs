@@ -1,5 +1,6 @@
 //! abide against real programs and other people's files. `tests/interop/run` installs them, and runs this.
 
+mod conformance;
 mod data;
 mod local_model;
 mod mcp_servers;
@@ -19,6 +20,14 @@ fn folder(variable: &str) -> PathBuf {
 fn installed(path: &str) -> String {
     folder("INTEROP_TOOLS").join(path).display().to_string()
 }
+
+/// For servers that have no setting for the interface: it has Node listen on loopback only, and say on which port.
+const ON_LOOPBACK: &str = "data:text/javascript,import net from 'node:net'; const listen = net.Server.prototype.listen;
+    net.Server.prototype.listen = function (port, ...rest) {
+        listen.call(this, net._createServerHandle('127.0.0.1', Number(port), 4), ...rest.filter(last => last?.call));
+        console.error('bound to', this.address().port);
+        return this;
+    };";
 
 async fn stack() -> Stack {
     Stack::new(env!("CARGO_BIN_EXE_abide-under-test")).await

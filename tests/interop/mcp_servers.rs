@@ -1,19 +1,16 @@
 //! The reference servers of the Model Context Protocol.
 
-use abide_tests::Stack;
+use abide_tests::{Model, Play, Stack};
+use serde_json::{Value, json};
 use tokio::process::Child;
 
-use crate::{announced, installed, stack};
+use crate::{ON_LOOPBACK, announced, installed, stack};
 
-/// Starts `server-everything` over HTTP, and gives its port. It has no setting for the interface, so Node is told.
+/// Starts `server-everything` over HTTP, and gives its port.
 pub async fn everything(stack: &Stack, port: &str) -> (Child, String) {
-    let on_loopback = "data:text/javascript,import net from 'node:net'; const listen = net.Server.prototype.listen;
-        net.Server.prototype.listen = function (port) {
-            return listen.call(this, Number(port), '127.0.0.1', () => console.error('bound to', this.address().port));
-        };";
     let mut node = stack.program(
         "node",
-        &["--import", on_loopback, &installed("npm/node_modules/.bin/mcp-server-everything"), "streamableHttp"],
+        &["--import", ON_LOOPBACK, &installed("npm/node_modules/.bin/mcp-server-everything"), "streamableHttp"],
     );
     let mut server = node.env("PORT", port).stdout(std::process::Stdio::null()).spawn().unwrap();
     let port = announced(&mut server, "bound to").await;
@@ -102,4 +99,108 @@ async fn everything_is_restarted_during_a_wait() {
     stack.abide(&["approve", &approvals[0]]).await.exits(0);
     stack.completed(&run).await;
     assert_eq!(stack.logged(&run, "result", "text").await, ["Echo: back"]);
+}
+
+#[tokio::test]
+async fn the_five_reference_servers_connect_and_take_a_call() {
+    let (mut stack, model) = (stack().await, Model::playing([]).await);
+    stack.use_model(&model);
+    model.classify(|tools| Play::verdicts(tools, |_| false));
+    let folder = stack.write("files/in.txt", "hello").parent().unwrap().canonicalize().unwrap();
+    assert!(stack.program("git", &["init", "--quiet", "files"]).status().await.unwrap().success());
+    let (npm, python) = (
+        |name| installed(&format!("npm/node_modules/.bin/mcp-server-{name}")),
+        |name| installed(&format!("python-mcp/bin/mcp-server-{name}")),
+    );
+    let entities = json!({"entities": [{"name": "Ada", "entityType": "person", "observations": []}]});
+    let memory = json!({"MEMORY_FILE_PATH": folder.join("memory.jsonl")});
+    let servers = [
+        (
+            json!({"command": npm("everything")}),
+            "2025-11-25",
+            "echo",
+            json!({"message": "hello"}),
+            false,
+            "Echo: hello",
+        ),
+        (
+            json!({"command": npm("filesystem"), "args": [folder]}),
+            "2025-11-25",
+            "list_directory",
+            json!({"path": folder}),
+            false,
+            "in.txt",
+        ),
+        (json!({"command": npm("memory"), "env": memory}), "2025-11-25", "create_entities", entities, true, "Ada"),
+        (
+            json!({"command": python("time")}),
+            "2026-07-28",
+            "get_current_time",
+            json!({"timezone": "Asia/Tokyo"}),
+            false,
+            "+09:00",
+        ),
+        (
+            json!({"command": python("git")}),
+            "2026-07-28",
+            "git_add",
+            json!({"repo_path": folder, "files": ["in.txt"]}),
+            true,
+            "staged",
+        ),
+    ];
+    for (stdio, protocol, tool, arguments, writes, expected) in servers {
+        stack.apply(&agent(&json!({"stdio": stdio}).to_string())).await;
+        let report = stack.json(0, &["connect", "real"]).await;
+        assert_eq!((&report["protocol"], &report["warnings"]), (&json!(protocol), &json!([])), "{stdio}");
+
+        stack.write(
+            "replies.yaml",
+            json!({"replies": [{"calls": [{"tool": tool, "arguments": arguments}]}, "done"]}).to_string(),
+        );
+        let run = stack.start(&["user", "go"]).await;
+        if writes {
+            let (id, approval) = stack.awaited(&run, "approvals").await;
+            assert_eq!(approval["source"], "annotation");
+            stack.abide(&["approve", &id]).await.exits(0);
+        }
+        stack.completed(&run).await;
+        let result = stack.logged(&run, "result", "text").await.remove(0);
+        assert!(result.as_str().unwrap().contains(expected), "{result}");
+    }
+}
+
+#[tokio::test]
+async fn everything_sees_only_what_is_declared_and_can_ask_and_be_read() {
+    let mut stack = stack().await;
+    for name in ["UNDECLARED", "ANTHROPIC_API_KEY", "STIGMER_CALLER_IDENTITY_VALUE", "DECLARED"] {
+        stack.set(name, "from-the-shell");
+    }
+    stack.abide(&["up"]).await.exits(0);
+    let stdio = json!({"command": installed("npm/node_modules/.bin/mcp-server-everything")});
+    stack
+        .apply(&agent(
+            &json!({"stdio": stdio, "env": {"DECLARED": {}, "STIGMER_CALLER_IDENTITY_VALUE": {}}}).to_string(),
+        ))
+        .await;
+    stack.write(
+        "replies.yaml",
+        "replies:
+  - calls: [{tool: get-env}]
+  - calls: [{tool: read_resource, arguments: {uri: 'demo://resource/dynamic/text/1'}}]
+  - calls: [{tool: trigger-elicitation-request}]
+  - done",
+    );
+    let run = stack.start(&["user", "go", "--approve-all"]).await;
+    stack.abide(&["answer", &stack.awaited(&run, "questions").await.0, "name=Grace"]).await.exits(0);
+    stack.completed(&run).await;
+
+    let results: Vec<_> =
+        stack.logged(&run, "result", "text").await.iter().map(|text| text.as_str().unwrap().to_owned()).collect();
+    let mut seen: Value = results[0].parse().unwrap();
+    for allowed in ["PATH", "HOME", "USER", "TZ"] {
+        assert_eq!(seen.as_object_mut().unwrap().remove(allowed).unwrap(), stack.env[allowed]);
+    }
+    assert_eq!(seen, json!({"DECLARED": "from-the-shell", "STIGMER_CALLER_IDENTITY_VALUE": "ada"}));
+    assert!(results[1].contains("Resource 1") && results[2].contains("Grace"), "{results:?}");
 }

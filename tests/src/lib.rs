@@ -1,6 +1,8 @@
 //! The stand-ins, and the harness that runs the real binary against them. All of it listens on loopback only.
 
 mod gate;
+mod issuer;
+pub mod labels;
 mod model;
 mod stack;
 mod tools;
@@ -9,9 +11,10 @@ mod wire;
 use std::time::Duration;
 
 pub use gate::Gate;
+pub use issuer::Issuer;
 pub use model::{Asked, Model, Play};
 pub use stack::{Output, Stack, is_alive, send_signal};
-pub use tools::Tools;
+pub use tools::{Reply, Tools, tool};
 pub use wire::Wire;
 
 /// No test should come near this. It only turns a hang into a failure with a name.

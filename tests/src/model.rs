@@ -46,6 +46,15 @@ impl Play {
         Self::Call(vec![(tool, arguments)])
     }
 
+    /// A classifier's reply, which gates the tools whose names pass the test.
+    pub fn verdicts(tools: &[Value], gates: impl Fn(&str) -> bool) -> Self {
+        let verdict = |name: &str| json!({"name": name, "requires_approval": gates(name), "message": "Use {{tool_name}} on {{args.n}}"});
+        Self::Say(
+            json!({"tools": tools.iter().map(|tool| verdict(tool["name"].as_str().unwrap())).collect::<Vec<_>>()})
+                .to_string(),
+        )
+    }
+
     pub fn refuse(status: u16, message: &str) -> Self {
         Self::Refuse { status, retry_after: None, message: message.into() }
     }
@@ -67,6 +76,14 @@ pub struct Asked {
     pub body: Value,
 }
 
+impl Asked {
+    /// The definitions in a request to the classifier.
+    pub fn batch(&self) -> Vec<Value> {
+        serde_json::from_str(&self.user[0]).unwrap()
+    }
+}
+
+type Judge = dyn Fn(&[Value]) -> Play + Send + Sync;
 type Brain = dyn Fn(&Asked) -> Play + Send + Sync;
 
 #[derive(Clone)]
@@ -78,6 +95,8 @@ pub struct Model {
 struct State {
     brain: Box<Brain>,
     asked: Mutex<Vec<Asked>>,
+    judge: Mutex<Box<Judge>>,
+    classifications: Mutex<Vec<Asked>>,
     faults: Mutex<Vec<String>>,
 }
 
@@ -86,7 +105,9 @@ const KEPT_WHOLE: usize = 40;
 
 impl Model {
     pub async fn start(brain: impl Fn(&Asked) -> Play + Send + Sync + 'static) -> Self {
-        let state = Arc::new(State { brain: Box::new(brain), asked: Mutex::default(), faults: Mutex::default() });
+        let judge: Mutex<Box<Judge>> = Mutex::new(Box::new(|tools| Play::verdicts(tools, |_| true)));
+        let (asked, classifications, faults) = Default::default();
+        let state = Arc::new(State { brain: Box::new(brain), asked, judge, classifications, faults });
         let route = |wire| {
             let state = state.clone();
             post(move |headers: HeaderMap, body: Bytes| async move { state.answer(wire, &headers, &body) })
@@ -109,6 +130,17 @@ impl Model {
         self.state.asked.lock().unwrap().clone()
     }
 
+    /// How it answers as the classifier, from now on. At first it gates every tool.
+    pub fn classify(&self, judge: impl Fn(&[Value]) -> Play + Send + Sync + 'static) {
+        *self.state.judge.lock().unwrap() = Box::new(judge);
+    }
+
+    /// The requests to the classifier since the last time that this was called. `asked` has none of them.
+    pub fn classifications(&self) -> Vec<Asked> {
+        self.asked();
+        std::mem::take(&mut self.state.classifications.lock().unwrap())
+    }
+
     pub fn last(&self) -> Asked {
         self.asked().pop().expect("the model was asked")
     }
@@ -123,10 +155,21 @@ impl State {
                 return (StatusCode::BAD_REQUEST, Json(json!({"error": {"message": fault}}))).into_response();
             }
         };
-        let mut log = self.asked.lock().unwrap();
-        asked.number = log.len();
-        let (play, number) = ((self.brain)(&asked), asked.number);
-        log.push(if number < KEPT_WHOLE { asked } else { Asked { body: Value::Null, results: Vec::new(), ..asked } });
+        let (play, number) =
+            if asked.body["output_config"]["format"].is_object() || asked.body["response_format"].is_object() {
+                self.classifications.lock().unwrap().push(asked.clone());
+                (self.judge.lock().unwrap()(&asked.batch()), 0)
+            } else {
+                let mut log = self.asked.lock().unwrap();
+                asked.number = log.len();
+                let (play, number) = ((self.brain)(&asked), asked.number);
+                log.push(if number < KEPT_WHOLE {
+                    asked
+                } else {
+                    Asked { body: Value::Null, results: Vec::new(), ..asked }
+                });
+                (play, number)
+            };
 
         if let Play::Refuse { status, retry_after, message } = play {
             let mut response =

@@ -10,7 +10,10 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
-use tokio::process::{Child, Command};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
 
 use crate::{Model, eventually, within};
 
@@ -132,6 +135,40 @@ impl Stack {
             .iter()
             .map(|approval| approval["id"].as_str().unwrap().to_owned())
             .collect()
+    }
+
+    /// Waits until the run waits for a person, and gives the first thing in this list of its `waiting`.
+    pub async fn awaited(&self, run: &str, list: &str) -> (String, Value) {
+        let run = self.json(3, &["wait", run]).await;
+        let first = &run["waiting"][list][0];
+        (first["id"].as_str().unwrap_or_else(|| panic!("{run:#}")).to_owned(), first.clone())
+    }
+
+    /// `abide login`, with a browser that follows the address.
+    pub async fn log_in(&self, args: &[&str]) -> Output {
+        let mut login = self.spawn(&[&["login", "--no-browser"], args].concat());
+        let (mut lines, mut stderr) = (BufReader::new(login.stderr.take().unwrap()).lines(), String::new());
+        while let Some(line) = within("a login", lines.next_line()).await.unwrap() {
+            if line.starts_with("  http") {
+                // The command may be gone before the page has loaded.
+                let _ = reqwest::get(line.trim()).await;
+            }
+            stderr += &(line + "\n");
+        }
+        Output { stderr, ..Output::of(login).await }
+    }
+
+    /// Starts one more worker on this home, and waits until it is ready. Gives its socket too.
+    pub async fn another_worker(&self, name: &str) -> (Child, String) {
+        let socket = self.folder().join(name).display().to_string();
+        let mut worker = self
+            .program(&self.binary, &["worker", "--json", "--listen", &socket])
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let ready = within("a worker's start", BufReader::new(worker.stdout.take().unwrap()).lines().next_line()).await;
+        assert!(ready.unwrap().is_some());
+        (worker, socket)
     }
 
     pub async fn completed(&self, run: &str) -> Value {

@@ -54,6 +54,15 @@ impl Wire {
         let name = |tool: &Value| text(if self == Self::Chat { &tool["function"]["name"] } else { &tool["name"] });
         let tools: Vec<_> = list(&body["tools"]).map(name).collect();
         tools.iter().try_for_each(|tool| legal(tool))?;
+        for tool in list(&body["tools"]) {
+            let schema = if self == Self::Chat { &tool["function"]["parameters"] } else { &tool["input_schema"] };
+            let plain = schema["type"] == "object"
+                && ["anyOf", "oneOf", "allOf"].iter().all(|keyword| schema[keyword].is_null());
+            require(
+                plain && jsonschema::draft202012::meta::is_valid(schema),
+                "a tool's schema is not a plain, valid object",
+            )?;
+        }
         require(body["stream"] == true, "not streamed")?;
 
         let (mut turn, mut user, mut results, mut open) = (0, Vec::new(), Vec::new(), Vec::new());

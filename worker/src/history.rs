@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use abide_workflows::agent::ExecuteAgent;
+use abide_workflows::{agent::ExecuteAgent, connect::Connect};
 use anyhow::{Context, Result, anyhow, ensure};
 use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageDescriptor};
 use temporalio_common::protos::temporal::api::history::v1::History;
@@ -39,7 +39,11 @@ pub fn from_json(json: &str) -> Result<Vec<History>> {
 
 /// Fails if this build's workflows would not have issued the commands that the history holds.
 pub async fn replay(history: History) -> Result<()> {
-    replay_with(WorkflowReplayerOptions::new().register_workflow::<ExecuteAgent>()?.build(), history).await
+    replay_with(
+        WorkflowReplayerOptions::new().register_workflow::<ExecuteAgent>()?.register_workflow::<Connect>()?.build(),
+        history,
+    )
+    .await
 }
 
 pub async fn replay_with(workflows: WorkflowReplayerOptions, history: History) -> Result<()> {

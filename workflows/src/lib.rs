@@ -6,4 +6,5 @@
 extern crate temporalio_common_wasm as temporalio_common;
 
 pub mod agent;
+pub mod connect;
 mod schedule;

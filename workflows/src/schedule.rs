@@ -83,3 +83,14 @@ impl<'a, W> Scheduler<'a, W> {
             .build()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The longest way: the attempt's heartbeat runs out, and then its retry waits for the dead host.
+    #[test]
+    fn a_dead_worker_costs_a_run_under_eight_seconds() {
+        assert!(HEARTBEAT_TIMEOUT + LONGEST_RETRY_INTERVAL + HOST_TIMEOUT < Duration::from_secs(8));
+    }
+}

@@ -10,16 +10,19 @@ pub fn check_arguments(definition: &ToolDefinition, call: &ToolCall) -> Result<V
     let arguments =
         call.parsed_arguments().map_err(|error| format!("its arguments are not a JSON object ({error})."))?;
     let arguments = Value::Object(arguments);
-    // A schema that does not compile is the server's own to enforce.
-    let Ok(validator) = jsonschema::validator_for(&definition.input_schema) else { return Ok(arguments) };
-    let violations: Vec<_> = validator
-        .iter_errors(&arguments)
-        .take(MAX_VIOLATIONS)
-        .map(|violation| format!("arguments{}: {}", violation.instance_path(), violation.masked()))
-        .collect();
-    if violations.is_empty() {
-        Ok(arguments)
-    } else {
-        Err(format!("its arguments do not match the tool's schema. {}.", violations.join("; ")))
+    match violations(&definition.input_schema, &arguments, "arguments") {
+        None => Ok(arguments),
+        Some(why) => Err(format!("its arguments do not match the tool's schema. {why}.")),
     }
+}
+
+/// How a value breaks a schema, without quoting the value. A schema that does not compile is the server's to enforce.
+pub fn violations(schema: &Value, value: &Value, name: &str) -> Option<String> {
+    let validator = jsonschema::validator_for(schema).ok()?;
+    let violations: Vec<_> = validator
+        .iter_errors(value)
+        .take(MAX_VIOLATIONS)
+        .map(|violation| format!("{name}{}: {}", violation.instance_path(), violation.masked()))
+        .collect();
+    (!violations.is_empty()).then(|| violations.join("; "))
 }

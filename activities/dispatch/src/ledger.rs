@@ -1,9 +1,12 @@
 //! Sends a write at most once: capture it durably, send it, and record what came of it.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use abide_proto::{
     id::{Digest, OperationId},
+    message::Part,
+    question::Answer,
+    run::CallOutcome,
     tool::ToolResult,
 };
 use abide_store::{Call, Capture, Hold, RENEW_EVERY, Result, Settlement, Store, Tenure};
@@ -11,12 +14,16 @@ use serde_json::Value;
 
 use crate::{Delivery, Link, gate::Permit};
 
+/// By the server's own keys.
+pub type Answers = BTreeMap<String, Answer>;
+
 /// How long a write in flight may still take once its run is cancelled. An answer is worth more than an unknown.
 const CANCEL_GRACE: Duration = Duration::from_millis(1500);
 
 /// Leave to send one call, once.
 pub struct Ticket<'a> {
     call: &'a Call,
+    answers: &'a Answers,
     operation: Option<(OperationId, Digest)>,
 }
 
@@ -29,6 +36,11 @@ impl Ticket<'_> {
         &self.call.arguments
     }
 
+    /// For a server that has asked for input: its own state, and the answers.
+    pub fn continuation(&self) -> (Option<&str>, &Answers) {
+        (self.call.continuation.state.as_deref(), self.answers)
+    }
+
     /// The id of a write, and the digest of its arguments.
     pub fn operation(&self) -> Option<&(OperationId, Digest)> {
         self.operation.as_ref()
@@ -37,7 +49,7 @@ impl Ticket<'_> {
 
 /// What one try came to.
 pub(crate) enum Attempt {
-    /// The ledger has given the call its result.
+    /// The store has the call's result, or the questions that it waits on.
     Recorded,
     Result(ToolResult),
     /// Another try is safe. This is the result if there is none.
@@ -52,9 +64,33 @@ pub(crate) struct Captured<'a> {
     hold: Hold,
 }
 
-pub(crate) async fn send_repeatable(store: &Store, permit: Permit<'_>, link: &impl Link) -> Delivery {
-    assert!(permit.subject().tool.repeatable, "only a repeatable call may pass the ledger by");
-    link.send(Ticket { call: permit.call(), operation: None }, store.stopped(permit.call().id.run)).await
+pub(crate) async fn send_repeatable(
+    store: &Store,
+    permit: Permit<'_>,
+    answers: &Answers,
+    link: &impl Link,
+) -> Result<Attempt> {
+    assert!(permit.subject().tool.is_repeatable(), "only a repeatable call may pass the ledger by");
+    let call = permit.call();
+    Ok(match link.send(Ticket { call, answers, operation: None }, store.stopped(call.id.run)).await {
+        Delivery::Answered(result) => Attempt::Result(as_run(call, result)),
+        Delivery::NeedsInput(needed) => {
+            store.await_input(call.id, &needed, call.continuation.round + 1).await?;
+            Attempt::Recorded
+        }
+        Delivery::NotSent(why) => Attempt::Failed(ToolResult::not_run(why)),
+        Delivery::Lost(why) => {
+            Attempt::Failed(ToolResult::text(CallOutcome::Error, format!("This call got no answer: {why}")))
+        }
+    })
+}
+
+/// The transcript keeps the model's own arguments, so the result has to say what really ran.
+fn as_run(call: &Call, mut result: ToolResult) -> ToolResult {
+    if call.edited {
+        result.parts.insert(0, Part::Text(format!("[A person changed the arguments to {}.]", call.arguments)));
+    }
+    result
 }
 
 /// None if another attempt was first.
@@ -64,13 +100,14 @@ pub(crate) async fn capture<'a>(store: &'a Store, permit: Permit<'a>, tenure: Te
         arguments: Digest::of_json(&call.arguments),
         destination: subject.destination.clone(),
         authority: subject.authority.clone(),
+        round: call.continuation.round,
     };
     let hold = store.capture(call.id, &capture, tenure).await?;
     Ok(hold.map(|hold| Captured { store, call, arguments: capture.arguments, hold }))
 }
 
 impl Captured<'_> {
-    pub async fn send(self, link: &impl Link) -> Result<Attempt> {
+    pub async fn send(self, answers: &Answers, link: &impl Link) -> Result<Attempt> {
         // The renewals are a task of their own. Polled beside the sending, one could be left holding the database.
         let (store, hold) = (self.store.clone(), self.hold.clone());
         let renewals = tokio::spawn(async move {
@@ -84,9 +121,14 @@ impl Captured<'_> {
         let _renewals = tokio_util::task::AbortOnDropHandle::new(renewals);
 
         let operation = self.call.id.operation();
-        let (settlement, attempt) = match self.deliver(link).await {
-            Delivery::Answered(result) => (Settlement::Completed(result), Attempt::Recorded),
-            Delivery::Lost(why) => (Settlement::Unknown(ToolResult::unknown(operation, &why)), Attempt::Recorded),
+        let (settlement, attempt) = match self.deliver(answers, link).await {
+            Delivery::Answered(result) => (Settlement::Completed(as_run(self.call, result)), Attempt::Recorded),
+            Delivery::NeedsInput(needed) => {
+                (Settlement::NeedsInput(needed, self.call.continuation.round + 1), Attempt::Recorded)
+            }
+            Delivery::Lost(why) => {
+                (Settlement::Unknown(as_run(self.call, ToolResult::unknown(operation, &why))), Attempt::Recorded)
+            }
             Delivery::NotSent(why) => (Settlement::NotSent, Attempt::Failed(ToolResult::not_run(why))),
         };
         // If this fails, nothing else is written: the lease runs out, and the outcome is unknown.
@@ -97,7 +139,7 @@ impl Captured<'_> {
         Ok(Attempt::Recorded)
     }
 
-    async fn deliver(&self, link: &impl Link) -> Delivery {
+    async fn deliver(&self, answers: &Answers, link: &impl Link) -> Delivery {
         // This process may have been suspended since the capture.
         if !self.store.may_send(&self.hold).await.unwrap_or(false) {
             return Delivery::NotSent("the worker lost its right to send it.".into());
@@ -107,7 +149,7 @@ impl Captured<'_> {
             tokio::time::sleep(CANCEL_GRACE).await;
         };
         link.send(
-            Ticket { call: self.call, operation: Some((self.call.id.operation(), self.arguments.clone())) },
+            Ticket { call: self.call, answers, operation: Some((self.call.id.operation(), self.arguments.clone())) },
             give_up,
         )
         .await

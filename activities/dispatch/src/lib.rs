@@ -6,24 +6,27 @@
 mod arguments;
 mod gate;
 mod ledger;
+pub mod policy;
 
 use std::time::Duration;
 
 use abide_proto::{
     contract::CallProgress,
-    id::{CallId, Digest, SessionId},
+    id::{CallId, Digest, QuestionId, RunId, SessionId},
     plan::PlannedTool,
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_store::{Error, Result, Store, Tenure};
-pub use arguments::check_arguments;
+use abide_store::{Call, Error, InputNeeded, LoginNeeded, LoginWait, Result, Store, Tenure};
+pub use arguments::{check_arguments, violations};
 use gate::Passage;
 pub use gate::assess;
 use ledger::Attempt;
-pub use ledger::Ticket;
+pub use ledger::{Answers, Ticket};
 use tokio::time::Instant;
 
+/// How often one call may be sent back for more input.
+const MAX_INPUT_ROUNDS: u32 = 10;
 /// The waits between the tries of a call that is repeatable, or was provably not sent.
 const BACKOFF: [Duration; 4] =
     [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(2), Duration::from_secs(4)];
@@ -33,8 +36,10 @@ const RETRY_WINDOW: Duration = Duration::from_secs(60);
 /// A tool, in the setting of one run.
 pub struct Subject<'a> {
     pub tool: &'a PlannedTool,
+    pub run: RunId,
     pub session: SessionId,
     pub approve_all: bool,
+    pub unattended: bool,
     /// Of where calls go.
     pub destination: Digest,
     /// Of whose credentials they carry.
@@ -46,11 +51,20 @@ pub trait Target: Sync {
     type Link: Link;
 
     /// Does all that can fail ahead of sending. With `fresh`, definitions are asked for anew.
-    fn connect(&self, fresh: bool) -> impl Future<Output = Result<Self::Link, String>> + Send;
+    fn connect(&self, fresh: bool) -> impl Future<Output = Result<Self::Link, Obstacle>> + Send;
+}
+
+#[derive(Clone, Debug)]
+pub enum Obstacle {
+    Down(String),
+    Login(LoginNeeded),
 }
 
 pub trait Link: Send + Sync {
     fn definition(&self, tool: &str) -> Option<ToolDefinition>;
+
+    /// Of whose credentials it carries.
+    fn authority(&self) -> &Digest;
 
     /// Sends once, and never again of its own accord. It stops waiting for the answer when `give_up` resolves.
     fn send(
@@ -63,6 +77,8 @@ pub trait Link: Send + Sync {
 #[derive(Clone, Debug)]
 pub enum Delivery {
     Answered(ToolResult),
+    /// The server wants the call again, with answers.
+    NeedsInput(InputNeeded),
     /// The server provably did not run the call.
     NotSent(String),
     /// Anything else.
@@ -70,58 +86,79 @@ pub enum Delivery {
 }
 
 /// Takes a call as far as it can go: to its result, or to a person. Any number of attempts may run, at any time.
+///
+/// None if the subject is out of date, since the tool or the login has changed. Nothing was sent.
 pub async fn dispatch(
     store: &Store,
     id: CallId,
     subject: &Subject<'_>,
     tenure: Tenure,
     target: &impl Target,
-) -> Result<CallProgress> {
+) -> Result<Option<CallProgress>> {
     let (mut backoff, began) = (BACKOFF.into_iter(), Instant::now());
     loop {
         await_sender(store, id).await?;
         let call = store.call(id).await?;
         let permit = match gate::pass(store, subject, &call).await? {
-            Passage::Settled => return Ok(CallProgress::Settled),
-            Passage::Waiting(approval) => return Ok(CallProgress::Gated(approval)),
-            Passage::Declined(result) if store.settle(id, &result).await? => return Ok(CallProgress::Settled),
-            Passage::Declined(_) => continue,
+            Passage::Settled => return Ok(Some(CallProgress::Settled)),
+            Passage::Waiting(approval) => return Ok(Some(CallProgress::Gated(approval.into()))),
+            Passage::Declined(result) => {
+                store.settle(id, &result).await?;
+                continue;
+            }
             Passage::Permitted(permit) => permit,
         };
+        let answers = match answers(store, &call).await? {
+            Ok(answers) => answers,
+            Err(open) => return Ok(Some(CallProgress::Gated(open.into()))),
+        };
 
-        // An approval may be days old, and was given for the tool as it was then.
-        let attempt = match unless_stopped(store, id, target.connect(call.asked.is_some())).await? {
-            Err(why) => Attempt::Failed(ToolResult::not_run(why)),
-            Ok(link) if link.definition(&call.tool).as_ref() != Some(&subject.tool.definition) => {
-                Attempt::Result(ToolResult::not_run(
-                    "the server has changed or removed this tool since the run began. A new run can use it.",
-                ))
-            }
-            Ok(link) if subject.tool.repeatable => match ledger::send_repeatable(store, permit, &link).await {
-                Delivery::Answered(result) => Attempt::Result(result),
-                Delivery::NotSent(why) => Attempt::Failed(ToolResult::not_run(why)),
-                Delivery::Lost(why) => {
-                    Attempt::Failed(ToolResult::text(CallOutcome::Error, format!("This call got no answer: {why}")))
+        // An approval or a question may be days old, and was about the tool as it was then.
+        let waited = call.asked.is_some() || !answers.is_empty();
+        let attempt = match unless_stopped(store, id, target.connect(waited)).await? {
+            Err(Obstacle::Down(why)) => Attempt::Failed(ToolResult::not_run(why)),
+            Err(Obstacle::Login(needed)) => match store.await_login(id.run, &call.server, &needed).await? {
+                LoginWait::Open(question) => return Ok(Some(CallProgress::Gated(question.into()))),
+                LoginWait::Declined => {
+                    Attempt::Result(ToolResult::not_run("its server needs a login, and nobody gave one."))
                 }
+                LoginWait::Over => continue,
             },
+            Ok(link) if link.definition(&call.tool).as_ref() != Some(&subject.tool.definition) => return Ok(None),
+            Ok(link) if *link.authority() != subject.authority => return Ok(None),
+            Ok(_) if call.continuation.round > MAX_INPUT_ROUNDS => {
+                let why = format!(
+                    "The server still wanted more input after {MAX_INPUT_ROUNDS} rounds, so this call was given up."
+                );
+                Attempt::Result(ToolResult::text(CallOutcome::Error, why))
+            }
+            Ok(link) if subject.tool.is_repeatable() => ledger::send_repeatable(store, permit, &answers, &link).await?,
             Ok(link) => match ledger::capture(store, permit, tenure).await? {
-                Some(captured) => captured.send(&link).await?,
+                Some(captured) => captured.send(&answers, &link).await?,
                 None => continue,
             },
         };
 
-        let result = match attempt {
-            Attempt::Recorded => return Ok(CallProgress::Settled),
+        match attempt {
+            Attempt::Recorded => {}
             Attempt::Failed(_) if let Some(wait) = backoff.next().filter(|_| began.elapsed() < RETRY_WINDOW) => {
                 unless_stopped(store, id, tokio::time::sleep(wait)).await?;
-                continue;
             }
-            Attempt::Failed(result) | Attempt::Result(result) => result,
-        };
-        if store.settle(id, &result).await? {
-            return Ok(CallProgress::Settled);
+            Attempt::Failed(result) | Attempt::Result(result) => drop(store.settle(id, &result).await?),
         }
     }
+}
+
+/// The answers to the questions of the call's last round, or one that is still open.
+async fn answers(store: &Store, call: &Call) -> Result<Result<Answers, QuestionId>> {
+    let mut answers = Answers::new();
+    for (key, question) in &call.continuation.questions {
+        match store.answer_to(*question).await? {
+            Some(answer) => answers.insert(key.clone(), answer),
+            None => return Ok(Err(*question)),
+        };
+    }
+    Ok(Ok(answers))
 }
 
 /// Waits while another attempt is sending the call and renews its lease. A slow call is not a lost one.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use abide_dispatch::{Delivery, Link, Subject, Target, Ticket, assess, dispatch};
+use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, assess, dispatch};
 use abide_proto::{
     contract::CallProgress,
     event::EventKind,
@@ -12,12 +12,12 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
     variables::Variables,
 };
-use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, SecretKey, Settlement, Store, Tenure};
+use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, Ruling, SecretKey, Settlement, Store, Tenure};
 use serde_json::json;
 
 /// Counts what it is sent.
-#[derive(Clone, Default)]
-struct Server(Arc<Mutex<u32>>);
+#[derive(Clone)]
+struct Server(Arc<Mutex<u32>>, Digest);
 
 impl Server {
     fn calls(&self) -> u32 {
@@ -28,7 +28,7 @@ impl Server {
 impl Target for Server {
     type Link = Self;
 
-    async fn connect(&self, _: bool) -> Result<Self, String> {
+    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
         Ok(self.clone())
     }
 }
@@ -38,6 +38,10 @@ impl Link for Server {
         Some(definition())
     }
 
+    fn authority(&self) -> &Digest {
+        &self.1
+    }
+
     async fn send(&self, _: Ticket<'_>, _: impl Future<Output = ()> + Send) -> Delivery {
         *self.0.lock().unwrap() += 1;
         Delivery::Answered(ToolResult::text(CallOutcome::Ok, "charged"))
@@ -45,7 +49,7 @@ impl Link for Server {
 }
 
 fn definition() -> ToolDefinition {
-    ToolDefinition { name: "charge".into(), description: String::new(), input_schema: json!({}) }
+    ToolDefinition { name: "charge".into(), input_schema: json!({}), ..Default::default() }
 }
 
 /// A run whose model has asked for one write.
@@ -67,11 +71,12 @@ impl Setting {
         let key = SecretKey::parse(&SecretKey::generate()).unwrap();
         let store = Store::open(&folder.path().join("db"), folder.path(), key).await.unwrap();
         let agent = Pinned { slug: "clerk".into(), version: 1, origin: "/".into(), spec: Default::default() };
-        let pin = Pin { agent, servers: Default::default(), model: None, approve_all };
+        let pin = Pin { agent, servers: Default::default(), model: None, approve_all, unattended: false };
         let run = NewRun {
             org: "o".into(),
             session: None,
             request: None,
+            session_metadata: Default::default(),
             message: "hi".into(),
             pin,
             variables: Variables::default(),
@@ -82,14 +87,7 @@ impl Setting {
         let Hosting::Here(tenure) = store.claim_run(step.run, host).await.unwrap() else {
             panic!("nobody else hosts it")
         };
-        let tool = PlannedTool {
-            name: "shop__charge".into(),
-            server: "shop".into(),
-            definition: definition(),
-            repeatable: false,
-            pin: None,
-            approval_override: None,
-        };
+        let tool = PlannedTool::new("shop", &Default::default(), definition(), &Default::default());
         let setting = Self {
             store,
             call: step.call(0),
@@ -98,7 +96,7 @@ impl Setting {
             host,
             approve_all,
             destination: "here",
-            server: Server::default(),
+            server: Server(Arc::default(), Digest::of_bytes(b"")),
             _folder: folder,
         };
 
@@ -130,6 +128,8 @@ impl Setting {
             (self.store.run(self.call.run).await.unwrap().session, Digest::of_bytes(self.destination.as_bytes()));
         Subject {
             tool: &self.tool,
+            run: self.call.run,
+            unattended: false,
             session,
             approve_all: self.approve_all,
             destination,
@@ -137,7 +137,7 @@ impl Setting {
         }
     }
 
-    async fn dispatch(&self) -> Result<CallProgress, Error> {
+    async fn dispatch(&self) -> Result<Option<CallProgress>, Error> {
         dispatch(&self.store, self.call, &self.subject().await, self.tenure, &self.server).await
     }
 
@@ -147,7 +147,7 @@ impl Setting {
         self.store
             .capture(
                 self.call,
-                &Capture { arguments: digest(), destination: digest(), authority: digest() },
+                &Capture { arguments: digest(), destination: digest(), authority: digest(), round: 0 },
                 self.tenure,
             )
             .await
@@ -167,7 +167,7 @@ impl Setting {
 async fn of_twenty_racing_attempts_one_sends() {
     let setting = Setting::new(true).await;
     for attempt in futures::future::join_all((0..20).map(|_| setting.dispatch())).await {
-        assert_eq!(attempt.unwrap(), CallProgress::Settled);
+        assert_eq!(attempt.unwrap(), Some(CallProgress::Settled));
     }
     assert_eq!((setting.server.calls(), setting.outcomes().await), (1, vec![CallOutcome::Ok]));
 }
@@ -180,7 +180,7 @@ async fn a_captured_write_is_nobody_elses_to_send_or_to_settle() {
     assert!(!setting.store.settle(setting.call, &ToolResult::not_run("no")).await.unwrap());
 
     // This returns when the lease has run out.
-    assert_eq!(setting.dispatch().await.unwrap(), CallProgress::Settled);
+    assert_eq!(setting.dispatch().await.unwrap(), Some(CallProgress::Settled));
 
     assert!(!setting.store.may_send(&hold).await.unwrap());
     assert!(!setting.store.release(&hold, &Settlement::NotSent).await.unwrap());
@@ -213,11 +213,27 @@ async fn nothing_is_sent_once_the_run_is_cancelled() {
 #[tokio::test]
 async fn an_approval_is_good_for_one_destination() {
     let mut setting = Setting::new(false).await;
-    let approval = setting.store.inbox("o").await.unwrap().remove(0);
-    assert_eq!(setting.dispatch().await.unwrap(), CallProgress::Gated(approval.id));
-    setting.store.decide(&approval, Decision::Approved, "ada", None).await.unwrap();
+    let approval = setting.store.inbox("o").await.unwrap().approvals.remove(0);
+    assert_eq!(setting.dispatch().await.unwrap(), Some(CallProgress::Gated(approval.id.into())));
+    setting
+        .store
+        .decide(
+            &approval,
+            Ruling { decision: Decision::Approved, by: "ada", comment: None, arguments: None, lease: false },
+        )
+        .await
+        .unwrap();
 
     setting.destination = "elsewhere";
-    assert!(matches!(setting.dispatch().await.unwrap(), CallProgress::Gated(again) if again != approval.id));
+    assert!(
+        matches!(setting.dispatch().await.unwrap(), Some(CallProgress::Gated(again)) if again != approval.id.into())
+    );
     assert_eq!(setting.server.calls(), 0);
+}
+
+#[tokio::test]
+async fn nothing_is_sent_under_another_login_than_the_one_that_was_judged() {
+    let mut setting = Setting::new(true).await;
+    setting.server.1 = Digest::of_bytes(b"somebody else");
+    assert_eq!((setting.dispatch().await.unwrap(), setting.server.calls()), (None, 0));
 }

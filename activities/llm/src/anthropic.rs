@@ -5,29 +5,34 @@ use std::collections::BTreeMap;
 use abide_proto::message::{Message, Part, Role, ToolCall};
 use serde_json::{Map, Value, json};
 
-use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, legal, object_schema};
-
-const IMAGE_TYPES: [&str; 4] = ["image/jpeg", "image/png", "image/gif", "image/webp"];
-const MAX_IMAGE_BYTES: usize = 5 << 20;
+use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, schema};
 
 pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
+    let gallery = Gallery::new(model, &request.messages);
     // Results are blocks of a user message, and roles have to alternate.
     let mut turns: Vec<(&str, Vec<Value>)> = Vec::new();
     for message in &request.messages {
         let role = if matches!(message.role, Role::Assistant { .. }) { "assistant" } else { "user" };
-        match (turns.last_mut(), blocks(model, message)) {
+        match (turns.last_mut(), blocks(model, message, &gallery)) {
             (_, blocks) if blocks.is_empty() => {}
             (Some((last, content)), blocks) if *last == role => content.extend(blocks),
             (_, blocks) => turns.push((role, blocks)),
         }
     }
-    let mut body = json!({"model": model.name, "max_tokens": model.max_output(), "stream": true});
+    let max_tokens = request.max_output.unwrap_or(u32::MAX).min(model.max_output());
+    let mut body = json!({"model": model.api_id(), "max_tokens": max_tokens, "stream": true});
+    if let Some(temperature) = request.temperature.filter(|_| model.takes_temperature()) {
+        body["temperature"] = temperature.into();
+    }
+    if let Some(schema) = request.reply_schema {
+        body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema}});
+    }
     if !request.system.is_empty() {
         body["system"] = request.system.into();
     }
     if !request.tools.is_empty() {
         let tools = request.tools.iter();
-        body["tools"] = tools.map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": object_schema(tool.schema)})).collect();
+        body["tools"] = tools.map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": schema::adapt(tool.schema)})).collect();
     }
     body["messages"] = turns
         .into_iter()
@@ -36,9 +41,9 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
     body
 }
 
-fn blocks(model: &Model, message: &Message) -> Vec<Value> {
+fn blocks(model: &Model, message: &Message, gallery: &Gallery<'_>) -> Vec<Value> {
     let own = matches!(&message.role, Role::Assistant { model: author } if model.is_kin_of(author));
-    let mut content: Vec<_> = message.parts.iter().filter_map(|part| block(part, own)).collect();
+    let mut content: Vec<_> = message.parts.iter().filter_map(|part| block(part, own, gallery)).collect();
     let Role::Tool { call_id, is_error } = &message.role else { return content };
     if content.is_empty() {
         content.push(json!({"type": "text", "text": NO_OUTPUT}));
@@ -48,18 +53,16 @@ fn blocks(model: &Model, message: &Message) -> Vec<Value> {
     vec![result]
 }
 
-fn block(part: &Part, own: bool) -> Option<Value> {
+fn block(part: &Part, own: bool, gallery: &Gallery<'_>) -> Option<Value> {
     Some(match part {
         Part::Text(text) if text.trim().is_empty() => return None,
         Part::Text(text) => json!({"type": "text", "text": text}),
-        Part::Image { media_type, base64 }
-            if IMAGE_TYPES.contains(&media_type.as_str()) && base64.len() <= MAX_IMAGE_BYTES =>
-        {
-            json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}})
-        }
-        Part::Image { media_type, .. } => {
-            json!({"type": "text", "text": format!("[An image ({media_type}) of a type or size that you cannot be shown.]")})
-        }
+        Part::Image { media_type, base64 } => match gallery.show(media_type, base64) {
+            Ok(media_type) => {
+                json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}})
+            }
+            Err(text) => json!({"type": "text", "text": text}),
+        },
         Part::Call(call) => {
             let input = call.parsed_arguments().unwrap_or_default();
             let mut block =

@@ -3,31 +3,60 @@
 use abide_proto::message::{Message, Part, Role, ToolCall, calls_of, text_of};
 use serde_json::{Map, Value, json};
 
-use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, legal, object_schema};
+use crate::{
+    Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, model::Provider, schema,
+};
 
 /// Fields of a reply that DeepSeek, OpenRouter and Gemini want to see again.
 const OPAQUE_FIELDS: [&str; 3] = ["reasoning_content", "reasoning_details", "extra_content"];
 
 pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
     let system = (!request.system.is_empty()).then(|| json!({"role": "system", "content": request.system}));
-    let mut body = json!({"model": model.name, "stream": true, "stream_options": {"include_usage": true}});
+    let mut body = json!({"model": model.api_id(), "stream": true, "stream_options": {"include_usage": true}});
+    if let Some(temperature) = request.temperature.filter(|_| model.takes_temperature()) {
+        body["temperature"] = temperature.into();
+    }
+    if let Some(limit) = request.max_output {
+        // OpenAI's reasoning models refuse the older name, which is the only one that many other servers know.
+        let is_openais = model.provider == Provider::OpenAi && model.entry.is_some();
+        body[if is_openais { "max_completion_tokens" } else { "max_tokens" }] = limit.into();
+    }
+    if let Some(schema) = request.reply_schema {
+        body["response_format"] =
+            json!({"type": "json_schema", "json_schema": {"name": "reply", "strict": true, "schema": schema}});
+    }
     if !request.tools.is_empty() {
-        let function = |tool: &crate::Tool<'_>| json!({"name": tool.name, "description": tool.description, "parameters": object_schema(tool.schema)});
+        let function = |tool: &crate::Tool<'_>| json!({"name": tool.name, "description": tool.description, "parameters": schema::adapt(tool.schema)});
         body["tools"] =
             request.tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
     }
-    body["messages"] =
-        system.into_iter().chain(request.messages.iter().filter_map(|entry| message(model, entry))).collect();
+    let gallery = Gallery::new(model, &request.messages);
+    let mut messages = Vec::from_iter(system);
+    let is_result = |message: &Message| matches!(message.role, Role::Tool { .. });
+    for batch in request.messages.chunk_by(|a, b| is_result(a) && is_result(b)) {
+        // A result can hold no image, and nothing may come between the results of one reply.
+        let mut images = Vec::new();
+        messages.extend(batch.iter().filter_map(|entry| message(model, entry, &gallery, &mut images)));
+        messages.extend((!images.is_empty()).then(|| json!({"role": "user", "content": images})));
+    }
+    body["messages"] = messages.into();
     body
 }
 
-fn message(model: &Model, message: &Message) -> Option<Value> {
+fn message(model: &Model, message: &Message, gallery: &Gallery<'_>, images: &mut Vec<Value>) -> Option<Value> {
     let mut text = text_of(&message.parts);
     match &message.role {
         Role::User => Some(json!({"role": "user", "content": text})),
         Role::Tool { call_id, is_error } => {
-            for _ in message.parts.iter().filter(|part| matches!(part, Part::Image { .. })) {
-                text += "\n[An image, which a tool's result cannot show you.]";
+            for part in &message.parts {
+                let Part::Image { media_type, base64 } = part else { continue };
+                match gallery.show(media_type, base64) {
+                    Ok(media_type) => {
+                        images.push(json!({"type": "image_url", "image_url": {"url": format!("data:{media_type};base64,{base64}")}}));
+                        text += &format!("\n[Image {} of the next message is part of this result.]", images.len());
+                    }
+                    Err(stand_in) => text += &format!("\n{stand_in}"),
+                }
             }
             // The format has no flag for an error.
             let content = if *is_error {

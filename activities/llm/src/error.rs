@@ -2,7 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use abide_proto::failure::{Code, Failure};
+use abide_proto::{
+    failure::{Code, Failure},
+    mask::Mask,
+};
 use reqwest::header::HeaderMap;
 use serde_json::Value;
 
@@ -19,6 +22,13 @@ pub enum Error {
 }
 
 impl Error {
+    /// Fit to be stored and shown. A provider may quote the request, at any length.
+    pub fn masked(mut self, mask: &Mask) -> Self {
+        let (Self::Fatal(Failure { message, .. }) | Self::Transient { message, .. }) = &mut self;
+        *message = mask.excerpt(message, 700);
+        self
+    }
+
     pub(crate) fn transient(message: impl Into<String>) -> Self {
         Self::Transient { message: message.into(), retry_after: None }
     }
@@ -26,7 +36,7 @@ impl Error {
     pub(crate) fn of_response(model: &Model, status: u16, headers: &HeaderMap, body: &Value) -> Self {
         let error = if body["error"].is_null() { body } else { &body["error"] };
         let said = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), str::to_owned);
-        let said: String = said.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(500).collect();
+        let said: String = said.split_whitespace().collect::<Vec<_>>().join(" ");
         let answer = format!("{} answered {status}: {}", model.provider, said.trim_end_matches('.'));
         let is = |kind: &str| error["type"] == kind || error["code"] == kind;
         let key = model.provider.key_variable().unwrap_or("the server's settings");
@@ -43,8 +53,7 @@ impl Error {
             401 => (Code::LlmAuthenticationError, format!("the key was refused; check {key} ({answer})")),
             403 => (Code::LlmPermissionDenied, format!("the key may not use {model}; check {key} ({answer})")),
             _ if status == 404 || is("model_not_found") => {
-                let hint =
-                    model.spelling_hint().unwrap_or(format!("; check its name and {}", model.provider.address().0));
+                let hint = model.hint.clone().unwrap_or(format!("; check its name and {}", model.provider.address().0));
                 (Code::LlmModelNotFound, format!("the model {model} was not found{hint} ({answer})"))
             }
             _ => (Code::LlmBadRequest, answer),

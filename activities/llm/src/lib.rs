@@ -4,8 +4,10 @@ mod anthropic;
 mod chat;
 mod client;
 mod error;
+mod image;
 mod model;
 mod registry;
+mod schema;
 mod scripted;
 #[cfg(test)]
 mod tests;
@@ -14,13 +16,21 @@ use abide_proto::message::{Message, Part};
 pub use client::Client;
 pub use error::Error;
 pub use model::{Endpoint, Model};
+pub use registry::Registry;
 pub use scripted::play;
 use serde_json::Value;
 
+#[derive(Default)]
 pub struct Request<'a> {
     pub system: &'a str,
     pub tools: Vec<Tool<'a>>,
     pub messages: Vec<&'a Message>,
+    /// For the reply to follow, by the provider's own means.
+    pub reply_schema: Option<&'a Value>,
+    /// Left out where the model takes none.
+    pub temperature: Option<u8>,
+    /// By default, the model's own limit.
+    pub max_output: Option<u32>,
 }
 
 pub struct Tool<'a> {
@@ -67,14 +77,6 @@ trait Decoder: Send {
 fn legal(name: &str) -> String {
     let legal = name.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' });
     if name.is_empty() { "_".into() } else { legal.take(64).collect() }
-}
-
-/// Providers also insist on `type: object`, and some on `properties`.
-fn object_schema(schema: &Value) -> Value {
-    let mut schema = schema.as_object().cloned().unwrap_or_default();
-    schema.insert("type".into(), "object".into());
-    schema.entry("properties").or_insert_with(|| serde_json::json!({}));
-    schema.into()
 }
 
 const NO_OUTPUT: &str = "(no output)";

@@ -3,25 +3,31 @@
 use std::fmt;
 
 use abide_proto::{
-    document::did_you_mean,
     failure::{Code, Failure},
     run::Usage,
     variables::Values,
 };
 use reqwest::Url;
 
-use crate::{Tokens, registry};
+use crate::{Tokens, registry::Entry};
 
 /// For a model that the registry lacks, on a wire format that insists on a limit.
 const FALLBACK_MAX_OUTPUT: u32 = 8192;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The most that OpenAI takes in one request.
+const OPENAI_MAX_TOOLS: usize = 128;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Model {
     pub(crate) provider: Provider,
     pub(crate) name: String,
+    pub(crate) entry: Option<Entry>,
+    /// A name in the registry that this one may be a misspelling of.
+    pub(crate) hint: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, strum::Display, strum::EnumString)]
+#[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub(crate) enum Provider {
     Anthropic,
@@ -57,24 +63,6 @@ impl Provider {
 }
 
 impl Model {
-    /// With no name, the default of the first provider that has a key.
-    pub fn choose(name: Option<&str>, caller: &Values, worker: &Values) -> Result<Self, Failure> {
-        if let Some(name) = name {
-            return name.parse();
-        }
-        let has_key = |provider: &Provider| {
-            provider.key_variable().is_some_and(|key| caller.contains_key(key) || worker.contains_key(key))
-        };
-        let provider = [Provider::Anthropic, Provider::OpenAi].into_iter().find(has_key).ok_or_else(|| {
-            Code::LlmMissingApiKey.because(
-                "no model is named and no key is set; export ANTHROPIC_API_KEY or OPENAI_API_KEY, or name a local model, as in \
-                 `--model ollama/qwen3`",
-            )
-        })?;
-        let catalogue = registry::catalogue(&provider.to_string()).expect("hosted providers are in the registry");
-        Ok(Self { provider, name: catalogue.default.clone() })
-    }
-
     /// The file of a scripted model.
     pub fn script(&self) -> Option<&str> {
         (self.provider == Provider::Script).then_some(&self.name)
@@ -122,10 +110,8 @@ impl Model {
     }
 
     pub fn usage(&self, tokens: Tokens) -> Usage {
-        let cost_micros = match self.provider {
-            Provider::Ollama | Provider::Script => Some(0),
-            Provider::Anthropic | Provider::OpenAi => self.entry().map(|entry| entry.cost_micros(tokens)),
-        };
+        let free = matches!(self.provider, Provider::Ollama | Provider::Script).then_some(0);
+        let cost_micros = self.entry.as_ref().and_then(|entry| entry.price).map(|price| price.of(tokens)).or(free);
         Usage {
             input_tokens: tokens.input + tokens.cache_read + tokens.cache_write,
             output_tokens: tokens.output,
@@ -133,49 +119,35 @@ impl Model {
         }
     }
 
+    /// In tokens, where it is known.
+    pub fn window(&self) -> Option<u32> {
+        self.entry.as_ref()?.window
+    }
+
+    pub fn max_tools(&self) -> usize {
+        if self.provider == Provider::OpenAi && self.entry.is_some() { OPENAI_MAX_TOOLS } else { usize::MAX }
+    }
+
+    pub(crate) fn api_id(&self) -> &str {
+        self.entry.as_ref().and_then(|entry| entry.api_id.as_ref()).unwrap_or(&self.name)
+    }
+
     pub(crate) fn max_output(&self) -> u32 {
-        self.entry().map_or(FALLBACK_MAX_OUTPUT, |entry| entry.max_output)
+        self.entry.as_ref().and_then(|entry| entry.max_output).unwrap_or(FALLBACK_MAX_OUTPUT)
+    }
+
+    pub(crate) fn takes_temperature(&self) -> bool {
+        self.entry.as_ref().is_none_or(|entry| entry.temperature)
+    }
+
+    /// A server whose model cannot see refuses the whole conversation over one image, so in doubt it gets none.
+    pub(crate) fn takes_images(&self) -> bool {
+        self.entry.as_ref().map_or(self.name.starts_with("claude-"), |entry| entry.images)
     }
 
     /// Whether `other`, the name of a model, has the same provider. Opaque fields mean nothing to any other.
     pub(crate) fn is_kin_of(&self, other: &str) -> bool {
         other.split('/').next() == Some(&self.provider.to_string())
-    }
-
-    pub(crate) fn spelling_hint(&self) -> Option<String> {
-        let known = registry::catalogue(&self.provider.to_string()).filter(|_| self.entry().is_none())?;
-        did_you_mean(&self.name, known.names())
-    }
-
-    fn entry(&self) -> Option<&'static registry::Entry> {
-        registry::catalogue(&self.provider.to_string())?.entry(&self.name)
-    }
-}
-
-impl std::str::FromStr for Model {
-    type Err = Failure;
-
-    fn from_str(text: &str) -> Result<Self, Failure> {
-        let reasoning = |name: &str| matches!(name.as_bytes(), [b'o', b'0'..=b'9', ..]);
-        let providers = "use `anthropic/…`, `openai/…` (with OPENAI_BASE_URL for any compatible server), `ollama/…` or `script/FILE`";
-        let (provider, name) = match text.split_once('/') {
-            Some((provider, name)) if !name.is_empty() => match provider.parse() {
-                Ok(provider) => (provider, name),
-                Err(_) => {
-                    let hint = did_you_mean(provider, ["anthropic", "openai", "ollama", "script"])
-                        .unwrap_or(format!("; {providers}"));
-                    return Err(Code::LlmModelNotFound
-                        .because(format!("the model `{text}` names the unknown provider `{provider}`{hint}")));
-                }
-            },
-            None if text.starts_with("claude-") => (Provider::Anthropic, text),
-            None if text.starts_with("gpt-") || reasoning(text) => (Provider::OpenAi, text),
-            _ => {
-                return Err(Code::LlmModelNotFound.because(format!("cannot tell which model `{text}` is; {providers}")));
-            }
-        };
-        let claude = provider == Provider::Anthropic && name.starts_with("claude-");
-        Ok(Self { provider, name: if claude { name.replace('.', "-") } else { name.to_owned() } })
     }
 }
 

@@ -8,10 +8,10 @@ use abide_proto::{
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
-use crate::{Error, Model, Reply, Request, Stop, Tokens, anthropic, chat, client::decode};
+use crate::{Error, Model, Registry, Reply, Request, Stop, Tokens, anthropic, chat, client::decode};
 
 fn model(name: &str) -> Model {
-    name.parse().unwrap()
+    Registry::default().model(name).unwrap()
 }
 
 fn values(pairs: &[(&str, &str)]) -> Values {
@@ -27,7 +27,7 @@ fn read(name: &str, events: &[Value]) -> Result<Reply, Error> {
 
 fn sent_back(reply: &Reply, author: &str, to: &str) -> Value {
     let message = Message { role: Role::Assistant { model: author.into() }, parts: reply.parts.clone() };
-    let request = Request { system: "", tools: Vec::new(), messages: vec![&message] };
+    let request = Request { messages: vec![&message], ..Request::default() };
     let body = if to.starts_with("anthropic") {
         anthropic::body(&model(to), &request)
     } else {
@@ -177,10 +177,40 @@ fn names_and_hosts_are_read_as_people_write_them() {
     ] {
         assert_eq!(model(written).to_string(), meant);
     }
-    let chosen = Model::choose(None, &values(&[("OPENAI_API_KEY", "k")]), &Values::new()).unwrap();
+    let chosen = Registry::default().choose(None, &values(&[("OPENAI_API_KEY", "k")]), &Values::new()).unwrap();
     assert!(chosen.to_string().starts_with("openai/") && chosen.usage(Tokens::default()).cost_micros.is_some());
     for (host, base) in [("box", "http://box:11434"), ("box:9", "http://box:9"), ("https://box/", "https://box")] {
         let endpoint = model("ollama/qwen3").endpoint(&values(&[("OLLAMA_HOST", host)]), &Values::new()).unwrap();
         assert_eq!(endpoint.url.as_str(), format!("{base}/v1/chat/completions"));
     }
+}
+
+#[test]
+fn users_extend_the_registry() {
+    let own = r#"
+        ollama = { default = "big", economy = "small", models.big = { api_id = "qwen3:32b", window = 40000 } }
+        openai.models."gpt-5.2" = { price = { input = 1, output = 2 } }
+    "#;
+    let registry = Registry::default().extended(own).unwrap();
+    let economy = |name| registry.economy(&registry.model(name).unwrap()).to_string();
+    assert_eq!(
+        ["claude-opus-5", "gpt-5.2", "openai/my-own", "ollama/big"].map(economy),
+        ["anthropic/claude-haiku-4-5", "openai/gpt-5.4-mini", "openai/my-own", "ollama/small"]
+    );
+    let chosen = registry.choose(None, &Values::new(), &Values::new()).unwrap();
+    assert_eq!(
+        (chosen.window(), &chat::body(&chosen, &Request::default())["model"]),
+        (Some(40000), &json!("qwen3:32b"))
+    );
+    let tokens = Tokens { input: 1, output: 10, cache_read: 100, cache_write: 0 };
+    assert_eq!(registry.model("gpt-5.2").unwrap().usage(tokens).cost_micros, Some(121));
+    assert!(Registry::default().extended("openai.modles = {}").unwrap_err().to_string().contains("modles"));
+}
+
+#[test]
+fn a_temperature_goes_only_to_models_that_take_one() {
+    let request = Request { temperature: Some(0), ..Request::default() };
+    assert_eq!(anthropic::body(&model("claude-haiku-4-5"), &request)["temperature"], 0);
+    assert_eq!(anthropic::body(&model("claude-opus-5"), &request).get("temperature"), None);
+    assert_eq!(chat::body(&model("gpt-5.4-mini"), &request).get("temperature"), None);
 }

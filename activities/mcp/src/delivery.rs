@@ -3,49 +3,124 @@
 use abide_dispatch::Delivery;
 use abide_proto::{
     failure::{chain, root_cause},
+    mask::Mask,
     message::Part,
     run::CallOutcome,
     tool::ToolResult,
 };
+use abide_store::InputNeeded;
 use rmcp::{
-    ServiceError,
-    model::{CallToolResult, ContentBlock, EmbeddedResource, ResourceContents, ServerResult},
-    transport::{DynamicTransportError, streamable_http_client::StreamableHttpError},
+    ErrorData, ServiceError,
+    model::{CallToolResult, ContentBlock, ServerResult},
+    transport::DynamicTransportError,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    http::{HttpError, refuses_credentials},
+    listener::{MAX_QUESTIONS_A_CALL, question},
+    resources,
 };
 
-pub(crate) const MAX_RESULT_BYTES: usize = 64 << 20;
+const MAX_RESULT_BYTES: usize = 64 << 20;
+/// Twice the largest result that is kept, so that a somewhat larger one can be read and cut.
+pub(crate) const MAX_MESSAGE_BYTES: usize = 2 * MAX_RESULT_BYTES;
 
-type HttpError = StreamableHttpError<reqwest::Error>;
+/// Errors that turn a request away before any tool sees it: those of JSON-RPC itself, and of the stateless revision.
+const REJECTIONS: [i32; 7] = [-32700, -32600, -32601, -32602, -32020, -32021, -32022];
+/// The call is to be made again once the person has visited a page.
+const URL_ELICITATION_REQUIRED: i32 = -32042;
 
-pub(crate) fn of(response: Result<ServerResult, ServiceError>) -> Delivery {
-    let error = |text: String| Delivery::Answered(ToolResult::text(CallOutcome::Error, text));
-    match response {
-        Ok(ServerResult::CallToolResult(result)) => Delivery::Answered(convert(result)),
-        Ok(_) => Delivery::Lost("the server's answer was not a tool result".into()),
-        Err(ServiceError::McpError(refusal)) => {
-            error(format!("The server answered with error {}: {}", refusal.code.0, refusal.message))
+pub(crate) struct Reading<'a> {
+    pub is_write: bool,
+    pub templates: &'a [String],
+    pub mask: &'a Mask,
+}
+
+impl Reading<'_> {
+    pub fn of(&self, response: Result<ServerResult, ServiceError>) -> Delivery {
+        let ok = |parts| Delivery::Answered(ToolResult { outcome: CallOutcome::Ok, parts });
+        match response {
+            Ok(ServerResult::CallToolResult(result)) => Delivery::Answered(convert(result)),
+            Ok(ServerResult::EmptyResult(_)) => ok(Vec::new()),
+            Ok(ServerResult::ReadResourceResult(result)) => {
+                ok(result.contents.into_iter().map(resources::part).collect())
+            }
+            Ok(ServerResult::ListResourcesResult(page)) => ok(vec![resources::page(page, self.templates)]),
+            Ok(ServerResult::InputRequiredResult(needed)) => {
+                let requests = needed.input_requests.into_iter().flatten().map(|(key, request)| (key, json!(request)));
+                let params = |request: Value| {
+                    if request["method"] == "elicitation/create" { request["params"].clone() } else { Value::Null }
+                };
+                self.input(requests.map(|(key, request)| (key, params(request))).collect(), needed.request_state)
+            }
+            Ok(_) => Delivery::Lost("the server's answer was not a tool result".into()),
+            Err(ServiceError::McpError(ErrorData { code, data: Some(ref data), .. }))
+                if code.0 == URL_ELICITATION_REQUIRED
+                    && let Some(pages) = data["elicitations"].as_array() =>
+            {
+                self.input((0..).zip(pages).map(|(n, page): (u32, _)| (n.to_string(), page.clone())).collect(), None)
+            }
+            // Any other error may come from a gateway that gave up waiting, or from a tool that failed halfway.
+            Err(ServiceError::McpError(refusal))
+                if REJECTIONS.contains(&refusal.code.0) || !(self.is_write || is_lost_stream(&refusal)) =>
+            {
+                error(format!("The server answered with error {}: {}", refusal.code.0, refusal.message))
+            }
+            Err(ServiceError::TransportSend(failure)) if proves_not_run(&failure) => {
+                Delivery::NotSent(format!("{}.", describe(&failure)))
+            }
+            Err(other) => Delivery::Lost(explain(&other)),
         }
-        Err(ServiceError::ResponseTooLarge { .. }) => {
-            error("The server answered, but with over 128 MiB, which is too much to read.".into())
-        }
-        Err(ServiceError::TransportSend(failure)) if proves_not_run(&failure) => {
-            Delivery::NotSent(format!("{}.", describe(&failure)))
-        }
-        Err(ServiceError::TransportSend(failure)) => Delivery::Lost(describe(&failure)),
-        Err(ServiceError::TransportClosed) => Delivery::Lost("the connection to the server closed".into()),
-        Err(ServiceError::Timeout { timeout }) => {
-            Delivery::Lost(format!("the server was silent for {} s", timeout.as_secs()))
-        }
-        Err(other) => Delivery::Lost(chain(&other)),
     }
+
+    fn input(&self, requests: Vec<(String, Value)>, state: Option<String>) -> Delivery {
+        let questions = requests.iter().map(|(key, params)| Some((key.clone(), question(params, self.mask)?)));
+        match questions.collect::<Option<_>>().filter(|_| requests.len() <= MAX_QUESTIONS_A_CALL) {
+            Some(requests) => Delivery::NeedsInput(InputNeeded { requests, state }),
+            None => error(
+                "The server wants input that abide cannot give: only up to 20 questions to a person, of 64 KiB each."
+                    .into(),
+            ),
+        }
+    }
+}
+
+fn error(text: String) -> Delivery {
+    Delivery::Answered(ToolResult::text(CallOutcome::Error, text))
+}
+
+pub(crate) fn explain(error: &ServiceError) -> String {
+    match error {
+        ServiceError::McpError(refusal) if is_lost_stream(refusal) => {
+            "the server lost the session before it had answered".into()
+        }
+        ServiceError::McpError(refusal) => {
+            format!("error {} came in place of a result: {}", refusal.code.0, refusal.message)
+        }
+        ServiceError::ResponseTooLarge { .. } => "its answer has over 128 MiB, which is too much to read".into(),
+        ServiceError::TransportSend(failure) => describe(failure),
+        ServiceError::TransportClosed => "the connection to the server closed".into(),
+        ServiceError::UnexpectedResponse => "its answer was of another kind".into(),
+        other => chain(other),
+    }
+}
+
+/// rmcp makes this error up when it cannot pick up a broken answer. No server has said it.
+fn is_lost_stream(error: &ErrorData) -> bool {
+    error.message == "Session expired (HTTP 404)"
 }
 
 pub(crate) fn ends_the_session(error: &ServiceError) -> bool {
     match error {
         ServiceError::TransportClosed => true,
+        ServiceError::McpError(refusal) => is_lost_stream(refusal),
         // One failed request leaves an HTTP session, and the state in it, as it was.
         ServiceError::TransportSend(failure) => {
-            !matches!(failure.error.downcast_ref::<HttpError>(), Some(HttpError::Client(_) | HttpError::HttpStatus(_)))
+            let passing = |error: &HttpError| {
+                matches!(error, HttpError::Client(_) | HttpError::HttpStatus(_)) || refuses_credentials(error)
+            };
+            !failure.error.downcast_ref().is_some_and(passing)
         }
         _ => false,
     }
@@ -55,9 +130,8 @@ pub(crate) fn ends_the_session(error: &ServiceError) -> bool {
 fn proves_not_run(failure: &DynamicTransportError) -> bool {
     match failure.error.downcast_ref::<HttpError>() {
         Some(HttpError::Client(error)) => error.is_connect(),
-        Some(HttpError::SessionExpired | HttpError::AuthRequired(_) | HttpError::InsufficientScope(_)) => true,
-        Some(HttpError::UnexpectedServerResponse(text)) => text.starts_with("HTTP 401"),
-        _ => false,
+        Some(HttpError::SessionExpired) => true,
+        other => other.is_some_and(refuses_credentials),
     }
 }
 
@@ -72,13 +146,16 @@ pub(crate) fn describe(failure: &DynamicTransportError) -> String {
         }
         Some(HttpError::Client(error)) => root_cause(error),
         Some(HttpError::SessionExpired) => "the server no longer knows the session".into(),
-        Some(HttpError::AuthRequired(_)) => "the server refused the credentials (HTTP 401); check its `headers`".into(),
-        Some(HttpError::UnexpectedServerResponse(text)) => {
-            format!(
-                "the server answered {}",
-                text.chars().take(300).collect::<String>().trim_end_matches([':', ' ', '\n'])
-            )
+        Some(error) if refuses_credentials(error) => {
+            "the server refused the credentials; check its `headers`, or its `auth`".into()
         }
+        Some(HttpError::InsufficientScope(_)) => "the server answered HTTP 403 Forbidden".into(),
+        Some(HttpError::UnexpectedServerResponse(text)) if text.starts_with("HTTP") => {
+            format!("the server answered {}", text.trim_end_matches([':', ' ', '\n']))
+        }
+        Some(
+            HttpError::UnexpectedServerResponse(_) | HttpError::UnexpectedContentType(_) | HttpError::Deserialize(_),
+        ) => "its answer is not that of an MCP server".into(),
         _ => chain(&*failure.error),
     }
 }
@@ -86,8 +163,15 @@ pub(crate) fn describe(failure: &DynamicTransportError) -> String {
 fn convert(result: CallToolResult) -> ToolResult {
     let mut parts: Vec<_> = result.content.into_iter().map(part).collect();
     // Servers are meant to repeat structured content as text, and not all do.
+    let repeats = |part: &Part, structured: &Value| {
+        let wrapped =
+            structured.as_object().filter(|fields| fields.len() == 1).and_then(|fields| fields.values().next());
+        let is =
+            |text: &str, value: &Value| value == text || text.parse::<Value>().is_ok_and(|parsed| parsed == *value);
+        matches!(part, Part::Text(text) if is(text, structured) || wrapped.is_some_and(|value| is(text, value)))
+    };
     if let Some(structured) =
-        result.structured_content.filter(|_| !parts.iter().any(|part| matches!(part, Part::Text(_))))
+        result.structured_content.filter(|structured| !parts.iter().any(|part| repeats(part, structured)))
     {
         parts.push(Part::Text(structured.to_string()));
     }
@@ -99,11 +183,8 @@ fn part(block: ContentBlock) -> Part {
         ContentBlock::Text(text) => Part::Text(text.text),
         ContentBlock::Image(image) => Part::Image { media_type: image.mime_type, base64: image.data },
         ContentBlock::ResourceLink(link) => Part::Text(format!("[resource {}: {}]", link.name, link.uri)),
-        ContentBlock::Resource(EmbeddedResource {
-            resource: ResourceContents::TextResourceContents { text, .. },
-            ..
-        }) => Part::Text(text),
-        _ => Part::Text("[The result holds audio or binary content here, which cannot be shown.]".into()),
+        ContentBlock::Resource(embedded) => resources::part(embedded.resource),
+        _ => Part::Text("[The result holds audio here, which cannot be shown.]".into()),
     }
 }
 
@@ -128,6 +209,17 @@ pub(crate) fn cut_to_limit(parts: &mut Vec<Part>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn structured_content_is_kept_unless_the_text_repeats_it() {
+        let texts = |text: &str, structured: Value| {
+            let result = json!({"content": [{"type": "text", "text": text}], "structuredContent": structured});
+            abide_proto::message::text_of(&convert(serde_json::from_value(result).unwrap()).parts)
+        };
+        assert_eq!(texts("Found one.", json!({"id": 7})), "Found one.\n{\"id\":7}");
+        assert_eq!(texts("{ \"id\": 7 }", json!({"id": 7})), "{ \"id\": 7 }");
+        assert_eq!(texts("hello", json!({"result": "hello"})), "hello");
+    }
 
     #[test]
     fn a_result_is_cut_at_the_limit_and_says_so() {

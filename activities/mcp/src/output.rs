@@ -2,13 +2,19 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use abide_proto::mask::Mask;
+use futures::StreamExt;
 use tokio::io::AsyncRead;
-use tokio_util::{io::InspectReader, task::TaskTracker};
+use tokio_util::{
+    io::{ReaderStream, StreamReader},
+    task::TaskTracker,
+};
+
+use crate::{delivery::MAX_MESSAGE_BYTES, lock, meter::Meter};
 
 /// For each session, so that a chatty server cannot fill the disk.
 const LOGGED_LINES: usize = 200;
@@ -40,42 +46,64 @@ impl Output {
         &self,
         stdout: R,
         stderr: R,
+        meter: Meter,
     ) -> impl AsyncRead + Send + Unpin + use<R> {
-        let mut stderr = InspectReader::new(stderr, self.listener(|_| true));
-        self.stderr.spawn(async move { tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await });
-        InspectReader::new(stdout, self.listener(|line| !line.starts_with(b"{")))
+        lock(&self.lines).last.clear();
+        let (mut stderr, mut listen) = (ReaderStream::with_capacity(stderr, 8 << 10), self.listener(|_| true));
+        self.stderr.spawn(async move {
+            while let Some(Ok(bytes)) = stderr.next().await {
+                listen(&bytes);
+                // A server that floods its stderr is slowed down, and nobody else is.
+                tokio::time::sleep(Duration::from_micros(bytes.len() as u64)).await;
+            }
+            listen(b"\n");
+        });
+
+        let (mut listen, mut line_length) = (self.listener(|line| !line.starts_with(b"{")), 0);
+        StreamReader::new(ReaderStream::with_capacity(stdout, 64 << 10).map(move |bytes| {
+            let bytes = bytes?;
+            let lines = listen(&bytes);
+            line_length = if lines == 0 { line_length + bytes.len() } else { 0 };
+            if line_length > 2 * MAX_MESSAGE_BYTES {
+                meter.flooded.cancel();
+            }
+            let calm = (0..lines).all(|_| meter.admits()) && !meter.flooded.is_cancelled();
+            if calm { Ok(bytes) } else { Err(std::io::Error::other("a flood")) }
+        }))
     }
 
     /// The end of an error message. It waits briefly for the last words of a server that is exiting.
     pub async fn last_lines(&self) -> String {
         self.stderr.close();
         let _ = tokio::time::timeout(Duration::from_millis(500), self.stderr.wait()).await;
-        let lines = self.lines.lock().unwrap_or_else(PoisonError::into_inner);
+        let lines = lock(&self.lines);
         let quoted: String = lines.last.iter().map(|line| format!("\n  | {line}")).collect();
         if quoted.is_empty() { quoted } else { format!("; its last output was:{quoted}") }
     }
 
-    /// An empty read is the end of the stream.
-    fn listener(&self, wanted: fn(&[u8]) -> bool) -> impl FnMut(&[u8]) + Send + Unpin + use<> {
+    /// Takes bytes as they come, and tells how many lines they ended.
+    fn listener(&self, wanted: fn(&[u8]) -> bool) -> impl FnMut(&[u8]) -> usize + Send + Unpin + use<> {
         let (lines, mut line) = (self.lines.clone(), Vec::new());
         move |bytes| {
-            for piece in if bytes.is_empty() { b"\n" } else { bytes }.split_inclusive(|byte| *byte == b'\n') {
-                line.extend(piece.iter().take(READ_LINE_BYTES - line.len()));
-                if piece.ends_with(b"\n") {
+            let (mut start, mut ended) = (0, 0);
+            for end in memchr::memchr_iter(b'\n', bytes).chain([bytes.len()]) {
+                line.extend_from_slice(&bytes[start..end.min(start + READ_LINE_BYTES - line.len())]);
+                if end < bytes.len() {
                     if wanted(&line) && !line.trim_ascii().is_empty() {
-                        lines.lock().unwrap_or_else(PoisonError::into_inner).push(&line);
+                        lock(&lines).push(&line);
                     }
                     line.clear();
+                    (start, ended) = (end + 1, ended + 1);
                 }
             }
+            ended
         }
     }
 }
 
 impl Lines {
     fn push(&mut self, line: &[u8]) {
-        let line: String =
-            self.mask.text(String::from_utf8_lossy(line).trim_end()).chars().take(SHOWN_LINE_CHARS).collect();
+        let line = self.mask.excerpt(String::from_utf8_lossy(line).trim_end(), SHOWN_LINE_CHARS);
         self.count += 1;
         match self.count {
             ..LOGGED_LINES => tracing::info!(server = self.server, line, "server output"),

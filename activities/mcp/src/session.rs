@@ -1,125 +1,192 @@
 //! One run's session with one server.
 
 use std::{
-    collections::BTreeSet,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use abide_dispatch::{Delivery, Link, Ticket};
+use abide_dispatch::{Delivery, Link, Obstacle, Ticket};
 use abide_executor::{Executor, Leash};
-use abide_proto::{failure::chain, mask::Mask, message::Part, tool::ToolDefinition};
+use abide_proto::{
+    id::{Digest, RunId},
+    mask::Mask,
+    message::Part,
+    question::Action,
+    tool::{ToolDefinition, ToolResult},
+};
 use rmcp::{
-    model::{CallToolRequest, CallToolRequestParams, CancelledNotificationParam, JsonObject, PaginatedRequestParams},
+    model::{
+        CallToolRequest, CallToolRequestParams, CancelledNotificationParam, ClientRequest, JsonObject,
+        ListResourcesRequest, PaginatedRequestParams, ReadResourceRequest, ReadResourceRequestParams,
+        SubscriptionFilter,
+    },
     service::PeerRequestOptions,
 };
-use serde_json::{Value, json};
-use tokio::time::timeout;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Endpoint, Server, delivery, output::Output, transport};
+use crate::{
+    Listing, Server, delivery,
+    handshake::{Service, Way, is_stateless, shake_hands},
+    http::Http,
+    line::Line,
+    listener::{Listener, MAX_QUESTIONS_A_CALL},
+    lock,
+    meter::{FLOODED, Meter},
+    output::Output,
+    resources,
+    server::Endpoint,
+};
 
 const LISTING_LIMIT: Duration = Duration::from_secs(30);
 const RESET_NOTE: &str =
     "[The connection to this server was lost and opened anew, so any state that it held for you was reset.]";
+
+pub struct Opening<'a> {
+    pub executor: &'a dyn Executor,
+    pub mask: &'a Mask,
+    /// Whose inbox the server's questions go to. None for a connect.
+    pub run: Option<RunId>,
+    /// Whether the first result is to tell the model that an earlier session was lost.
+    pub reset: bool,
+}
 
 /// It closes when its last clone is dropped.
 #[derive(Clone)]
 pub struct Session(Arc<Inner>);
 
 struct Inner {
-    service: transport::Service,
-    _leash: Option<Leash>,
-    output: Output,
-    mask: Mask,
-    call_timeout: Duration,
-    tools: Mutex<Vec<ToolDefinition>>,
+    line: Line,
+    service: Service,
+    authority: Digest,
+    listing: Mutex<Arc<Listing>>,
     broken: AtomicBool,
     reset_untold: AtomicBool,
+    _leash: Option<Leash>,
+    _subscription: Option<AbortOnDropHandle<Option<()>>>,
 }
 
 impl Session {
-    /// With `reset`, the first result tells the model that an earlier session was lost.
-    pub async fn open(server: &Server, executor: &dyn Executor, mask: &Mask, reset: bool) -> Result<Self, String> {
-        let output = Output::new(&server.slug, mask);
-        let open = async {
-            let (service, leash) = match &server.endpoint {
-                Endpoint::Stdio(launch) => {
-                    transport::stdio(launch, executor, &output).await.map(|(service, leash)| (service, Some(leash)))?
+    pub async fn open(server: Server, opening: Opening<'_>) -> Result<Self, Obstacle> {
+        let (slug, limit, meter) = (server.key.slug.clone(), server.handshake_limit, Meter::new());
+        let failed = |why: String| Obstacle::Down(format!("cannot connect to the MCP server `{slug}`: {why}"));
+        let http = match &server.endpoint {
+            Endpoint::Http(site) => {
+                Some(Http::new(site, meter.clone()).map_err(|why| failed(opening.mask.text(&why)))?)
+            }
+            Endpoint::Stdio(_) => None,
+        };
+        let listener = Listener::new(server.store.clone(), opening.run, slug.clone(), opening.mask.clone());
+        let line = Line { server, http, listener, meter, output: Output::new(&slug, opening.mask) };
+        let why = tokio::select! {
+            biased;
+            () = line.meter.flooded.cancelled() => FLOODED.into(),
+            opened = line.with_credentials(|authority| Self::over(&line, authority, &opening)) => match opened {
+                Err(Obstacle::Down(why)) => why,
+                other => return other,
+            },
+            () = sleep(limit) => format!("it did not answer within {} s", limit.as_secs()),
+        };
+        Err(failed(line.explain(&why, true).await))
+    }
+
+    async fn over(line: &Line, authority: Digest, opening: &Opening<'_>) -> Result<Self, String> {
+        let way = match (&line.server.endpoint, &line.http) {
+            (Endpoint::Stdio(launch), _) => {
+                Way::Stdio { launch, executor: opening.executor, output: &line.output, meter: &line.meter }
+            }
+            (_, http) => Way::Http(http.as_ref().expect("a site has a client")),
+        };
+        let (service, leash) = shake_hands(&line.server, &way, &line.listener, opening.run.is_none()).await?;
+        // In the stateless revision, news comes only to those who ask for it.
+        let announces =
+            service.peer_info().and_then(|server| server.capabilities.tools.as_ref()?.list_changed) == Some(true);
+        let subscription = (announces && is_stateless(&service) && opening.run.is_some()).then(|| {
+            let (peer, listener) = (service.peer().clone(), line.listener.clone());
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                let mut news = peer.listen(SubscriptionFilter::builder().tools_list_changed().build()).await.ok()?;
+                loop {
+                    news.next().await.ok()??;
+                    listener.stale.send_replace(true);
                 }
-                Endpoint::Http { url, headers, query } => (transport::http(url, headers, query).await?, None),
-            };
-            let session = Self(Arc::new(Inner {
-                service,
-                _leash: leash,
-                output: output.clone(),
-                mask: mask.clone(),
-                call_timeout: server.call_timeout,
-                tools: Mutex::default(),
-                broken: AtomicBool::new(false),
-                reset_untold: AtomicBool::new(reset),
-            }));
-            session.list_tools().await?;
-            Ok(session)
-        };
-        let limit = server.handshake_limit();
-        let why: String = match timeout(limit, open).await {
-            Ok(Ok(session)) => return Ok(session),
-            Ok(Err(why)) => why,
-            Err(_) => format!("it did not answer within {} s", limit.as_secs()),
-        };
-        Err(mask.text(&format!(
-            "cannot connect to the MCP server `{}`: {why}{}",
-            server.slug,
-            output.last_lines().await
-        )))
+            }))
+        });
+        let listing = Listing::fetch(&service, &line.listener.mask(), None).await?;
+        let holds_state = line.http.is_none() || !is_stateless(&service);
+        Ok(Self(Arc::new(Inner {
+            line: line.clone(),
+            service,
+            authority,
+            listing: Mutex::new(Arc::new(listing)),
+            broken: AtomicBool::new(false),
+            reset_untold: AtomicBool::new(opening.reset && holds_state),
+            _leash: leash,
+            _subscription: subscription,
+        })))
     }
 
-    pub fn tools(&self) -> Vec<ToolDefinition> {
-        self.0.tools.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    pub fn listing(&self) -> Arc<Listing> {
+        lock(&self.0.listing).clone()
     }
 
-    /// Whether calls can still go through it. With `fresh`, this asks the server for its tools again.
-    pub async fn is_usable(&self, fresh: bool) -> bool {
-        let open = !self.0.broken.load(Relaxed) && !self.0.service.is_transport_closed();
-        open && (!fresh || matches!(timeout(LISTING_LIMIT, self.list_tools()).await, Ok(Ok(()))))
+    /// Whether the server has said that its tools have changed since they were listed.
+    pub fn is_stale(&self) -> bool {
+        *self.0.line.listener.stale.borrow()
     }
 
-    async fn list_tools(&self) -> Result<(), String> {
-        let Inner { service, mask, .. } = &*self.0;
-        let (mut tools, mut cursors, mut cursor) = (Vec::<ToolDefinition>::new(), BTreeSet::new(), None);
-        // A server of prompts or resources alone need not know the method.
-        while service.peer_info().is_some_and(|server| server.capabilities.tools.is_some()) {
-            let page = service.list_tools(Some(PaginatedRequestParams::default().with_cursor(cursor))).await;
-            let page = page.map_err(|error| format!("it did not list its tools: {}", chain(&error)))?;
-            for tool in page.tools {
-                if tools.iter().all(|known| known.name != tool.name) {
-                    tools.push(ToolDefinition {
-                        name: tool.name.into_owned(),
-                        description: mask.text(&tool.description.unwrap_or_default()),
-                        input_schema: mask.json(&Value::Object(Arc::unwrap_or_clone(tool.input_schema))),
-                    });
+    pub async fn turned_stale(&self) {
+        let _ = self.0.line.listener.stale.subscribe().wait_for(|stale| *stale).await;
+    }
+
+    /// Makes it ready for a call: its token is renewed, and its tools are listed if that is due. False if it is of no
+    /// more use, and another has to be opened.
+    pub async fn prepare(&self, fresh: bool) -> Result<bool, Obstacle> {
+        let Inner { line, service, broken, listing, .. } = &*self.0;
+        if broken.load(Relaxed) || service.is_transport_closed() || line.meter.flooded.is_cancelled() {
+            return Ok(false);
+        }
+        let relist = line.listener.stale.send_replace(false) || fresh;
+        let prepare = |authority| async move {
+            let same_login = authority == self.0.authority;
+            if same_login && relist {
+                let (mask, last) = (line.listener.mask(), self.listing());
+                match timeout(LISTING_LIMIT, Listing::fetch(service, &mask, Some(&last))).await {
+                    Ok(Ok(new)) => *lock(listing) = Arc::new(new),
+                    Ok(Err(why)) if line.http.as_ref().is_some_and(Http::was_refused) => return Err(why),
+                    _ => {
+                        broken.store(true, Relaxed);
+                        return Ok(false);
+                    }
                 }
             }
-            cursor = match page.next_cursor.filter(|next| !next.is_empty()) {
-                Some(next) if !cursors.insert(next.clone()) => {
-                    return Err("its list of tools goes round in a loop".into());
-                }
-                Some(next) => Some(next),
-                None => break,
-            };
+            Ok(same_login)
+        };
+        match line.with_credentials(prepare).await {
+            Err(obstacle) => {
+                line.listener.stale.send_if_modified(|stale| relist && std::mem::replace(stale, true));
+                Err(if let Obstacle::Down(why) = obstacle {
+                    Obstacle::Down(line.explain(&why, false).await)
+                } else {
+                    obstacle
+                })
+            }
+            usable => usable,
         }
-        *self.0.tools.lock().unwrap_or_else(PoisonError::into_inner) = tools;
-        Ok(())
     }
 
     async fn exchange(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()>) -> Delivery {
-        let Inner { service, call_timeout, broken, .. } = &*self.0;
-        let mut params = CallToolRequestParams::new(ticket.tool().to_owned());
-        params.arguments = ticket.arguments().as_object().cloned();
-        let mut options = PeerRequestOptions::with_timeout(*call_timeout).reset_timeout_on_progress();
+        let Inner { line, service, broken, .. } = &*self.0;
+        if !is_stateless(service)
+            && ticket.continuation().0.is_none()
+            && ticket.continuation().1.values().any(|answer| answer.action != Action::Accept)
+        {
+            return Delivery::Answered(ToolResult::not_run("the person declined what the server asked of them."));
+        }
+        let mut options = PeerRequestOptions::no_options();
         if let Some((operation, fingerprint)) = ticket.operation() {
             let meta = [
                 ("abide/operationId", json!(operation)),
@@ -130,21 +197,49 @@ impl Session {
                 .with_meta(meta.into_iter().map(|(key, value)| (key.to_owned(), value)).collect::<JsonObject>().into());
         }
         // Not `call_tool`, which answers `input_required` with a second call of its own.
-        let Ok(request) = service.send_cancellable_request(CallToolRequest::new(params).into(), options).await else {
+        let Ok(request) = service.send_cancellable_request(self.request(&ticket), options).await else {
             broken.store(true, Relaxed);
             return Delivery::NotSent("the connection to the server had closed.".into());
         };
-        let id = request.id.clone();
-        tokio::select! {
+        let (id, underway) = (request.id.clone(), line.listener.follow(request.progress_token.clone()));
+        let why = tokio::select! {
             biased;
+            () = line.meter.flooded.cancelled() => FLOODED.to_owned(),
             response = request.await_response() => {
                 broken.fetch_or(response.as_ref().is_err_and(delivery::ends_the_session), Relaxed);
-                delivery::of(response)
+                let (listing, mask) = (self.listing(), line.listener.mask());
+                let templates = &listing.catalog.resource_templates;
+                return delivery::Reading { is_write: ticket.operation().is_some(), templates, mask: &mask }.of(response);
             }
-            () = give_up => {
-                let cancellation = CancelledNotificationParam::new(Some(id), Some("the run was cancelled".into()));
-                let _ = timeout(Duration::from_millis(500), service.notify_cancelled(cancellation)).await;
-                Delivery::Lost("the run was cancelled while it was under way".into())
+            () = give_up => "the run was cancelled while it was under way".into(),
+            () = line.silence(underway, ticket.tool()) => format!("the server was silent for {} s", line.server.call_timeout.as_secs()),
+        };
+        let cancellation = CancelledNotificationParam::new(Some(id), Some("abide has stopped waiting".into()));
+        let _ = timeout(Duration::from_millis(500), service.notify_cancelled(cancellation)).await;
+        Delivery::Lost(why)
+    }
+
+    fn request(&self, ticket: &Ticket<'_>) -> ClientRequest {
+        let (state, answers) = ticket.continuation();
+        let (state, text) =
+            (state.map(str::to_owned), |name: &str| ticket.arguments()[name].as_str().map(str::to_owned));
+        let responses = answers.iter().map(|(key, answer)| (key.clone(), json!(answer))).collect();
+        let responses =
+            Some(responses).filter(|_| !answers.is_empty() && (state.is_some() || is_stateless(&self.0.service)));
+        match self.definition(ticket.tool()).filter(|tool| tool.built_in) {
+            Some(tool) if tool.name == resources::LIST => {
+                ListResourcesRequest::with_param(PaginatedRequestParams::default().with_cursor(text("cursor"))).into()
+            }
+            Some(_) => {
+                let mut params = ReadResourceRequestParams::new(text("uri").unwrap_or_default());
+                (params.input_responses, params.request_state) = (responses, state);
+                ReadResourceRequest::new(params).into()
+            }
+            None => {
+                let mut params = CallToolRequestParams::new(ticket.tool().to_owned());
+                (params.arguments, params.input_responses, params.request_state) =
+                    (ticket.arguments().as_object().cloned(), responses, state);
+                CallToolRequest::new(params).into()
             }
         }
     }
@@ -152,25 +247,28 @@ impl Session {
 
 impl Link for Session {
     fn definition(&self, tool: &str) -> Option<ToolDefinition> {
-        self.0.tools.lock().unwrap_or_else(PoisonError::into_inner).iter().find(|known| known.name == tool).cloned()
+        self.listing().tools().find(|known| known.name == tool).cloned()
+    }
+
+    fn authority(&self) -> &Digest {
+        &self.0.authority
     }
 
     async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
-        let Inner { mask, output, reset_untold, service, .. } = &*self.0;
+        let Inner { line, reset_untold, service, .. } = &*self.0;
+        line.listener.questions.send_modify(|questions| questions.allowed = MAX_QUESTIONS_A_CALL);
         match self.exchange(ticket, give_up).await {
             Delivery::Answered(mut result) => {
-                mask.parts(&mut result.parts);
+                line.listener.mask().parts(&mut result.parts);
                 delivery::cut_to_limit(&mut result.parts);
                 if reset_untold.swap(false, Relaxed) {
                     result.parts.push(Part::Text(RESET_NOTE.into()));
                 }
                 Delivery::Answered(result)
             }
-            Delivery::NotSent(why) => Delivery::NotSent(mask.text(&why)),
-            Delivery::Lost(why) if service.is_transport_closed() => {
-                Delivery::Lost(mask.text(&(why + &output.last_lines().await)))
-            }
-            Delivery::Lost(why) => Delivery::Lost(mask.text(&why)),
+            needs_input @ Delivery::NeedsInput(_) => needs_input,
+            Delivery::NotSent(why) => Delivery::NotSent(line.explain(&why, false).await),
+            Delivery::Lost(why) => Delivery::Lost(line.explain(&why, service.is_transport_closed()).await),
         }
     }
 }

@@ -3,8 +3,9 @@
 use abide_proto::{
     event::EventKind,
     id::{ApprovalId, CallId, Digest, RunId},
-    run::{Approval, Decision, Source},
+    run::{Approval, Decision, Source, Waiting},
 };
+use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
@@ -15,28 +16,60 @@ use crate::{
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Question {
+pub struct Gating {
     pub source: Source,
     pub message: String,
-    /// A digest of all that an approval would be good for.
+    pub fingerprint: Digest,
+    /// A digest of all that an approval would be good for, beside the arguments.
     pub binding: Digest,
+}
+
+/// A person's decision on an approval.
+pub struct Ruling<'a> {
+    pub decision: Decision,
+    pub by: &'a str,
+    pub comment: Option<&'a str>,
+    /// To run in place of the model's.
+    pub arguments: Option<&'a Value>,
+    /// Also clears the server's tools for the rest of the run.
+    pub lease: bool,
+}
+
+/// What people have allowed in a run, that bears on one tool.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    pub leased: bool,
+    /// Whether a call with this very definition has been approved.
+    pub seen: bool,
 }
 
 /// An approval as the gate sees it.
 #[derive(Clone, Debug)]
 pub struct Asked {
     pub id: ApprovalId,
+    pub arguments: Digest,
     pub binding: Digest,
     pub decision: Option<Decision>,
     pub comment: Option<String>,
+    pub timed_out: bool,
 }
+
+/// Who skips an approval whose time is up.
+const TIMEOUT: &str = "approval_timeout";
 
 impl Asked {
     pub(crate) async fn load<'e>(db: impl sqlx::Executor<'e, Database = Db>, id: &str) -> Result<Self> {
-        let select = sqlx::query_as("SELECT id, binding, decision, comment FROM approvals WHERE id = $1").bind(id);
-        let (Text(id), Text(binding), decision, comment): (_, _, Option<Text<Decision>>, _) =
-            select.fetch_one(db).await?;
-        Ok(Self { id, binding, decision: decision.map(|decision| decision.0), comment })
+        let select = "SELECT id, arguments, binding, decision, comment, decided_by FROM approvals WHERE id = $1";
+        let (Text(id), Text(arguments), Text(binding), decision, comment, by): (
+            _,
+            _,
+            _,
+            Option<Text<Decision>>,
+            _,
+            Option<String>,
+        ) = sqlx::query_as(select).bind(id).fetch_one(db).await?;
+        let timed_out = by.as_deref() == Some(TIMEOUT);
+        Ok(Self { id, arguments, binding, decision: decision.map(|decision| decision.0), comment, timed_out })
     }
 }
 
@@ -56,7 +89,7 @@ struct Row {
 macro_rules! approvals_where {
     ($condition:literal) => {
         concat!(
-            "SELECT a.id, a.run_id, r.agent, c.server, c.tool, c.arguments, a.source, a.message, a.asked_at
+            "SELECT a.id, a.run_id, r.agent, c.server, c.tool, a.arguments, a.source, a.message, a.asked_at
              FROM approvals a JOIN runs r ON r.id = a.run_id
              JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
              WHERE ",
@@ -67,9 +100,34 @@ macro_rules! approvals_where {
 }
 
 impl Store {
-    /// The oldest 1,000 approvals that are open.
-    pub async fn inbox(&self, org: &str) -> Result<Vec<Approval>> {
-        self.approvals(approvals_where!("a.org = $1 AND a.decision IS NULL"), org).await
+    /// The oldest 1,000 open approvals, and as many questions.
+    pub async fn inbox(&self, org: &str) -> Result<Waiting> {
+        let approvals = self.approvals(approvals_where!("a.org = $1 AND a.decision IS NULL"), org).await?;
+        Ok(Waiting { approvals, questions: self.open_questions_in(org).await? })
+    }
+
+    pub async fn standing(&self, run: RunId, server: &str, fingerprint: &Digest) -> Result<Standing> {
+        let select = "SELECT EXISTS (SELECT 1 FROM leases WHERE run_id = $1 AND server = $2),
+                             EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision = 'approved' AND fingerprint = $3
+                                                             AND source IN ('drift', 'unknown_outcome'))";
+        let (leased, seen) = sqlx::query_as(select)
+            .bind(Text(run))
+            .bind(server)
+            .bind(Text(fingerprint))
+            .fetch_one(&self.db.read)
+            .await?;
+        Ok(Standing { leased, seen })
+    }
+
+    /// Skips the approvals whose time is up.
+    pub async fn expire_approvals(&self) -> Result<()> {
+        let select = "SELECT DISTINCT run_id FROM approvals WHERE decision IS NULL AND expires_at <= (SELECT now FROM clock) LIMIT 100";
+        for Text(run) in sqlx::query_scalar(select).fetch_all(&self.db.read).await? {
+            let (mut tx, run) = self.begin_on(run).await?;
+            tx.expire(&run).await?;
+            tx.commit().await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn open_approvals(&self, run: RunId) -> Result<Vec<Approval>> {
@@ -85,27 +143,57 @@ impl Store {
     }
 
     /// Opens an approval for a call, unless it has one for the same binding. None if the call has its result.
-    pub async fn ask(&self, call: CallId, question: &Question) -> Result<Option<ApprovalId>> {
+    pub async fn ask(&self, call: CallId, gating: &Gating) -> Result<Option<ApprovalId>> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         run.may_go_on()?;
-        let approval = tx.ask(&run, call, question).await?;
+        let approval = tx.ask(&run, call, gating).await?;
         tx.commit().await?;
         Ok(approval)
     }
 
     /// The first decision stands. The same one again succeeds, and another is refused.
-    pub async fn decide(&self, approval: &Approval, decision: Decision, by: &str, comment: Option<&str>) -> Result<()> {
+    pub async fn decide(&self, approval: &Approval, ruling: Ruling<'_>) -> Result<()> {
+        let edited = match ruling.arguments {
+            Some(arguments) => Some(self.pack(arguments).await?),
+            None => None,
+        };
         let (mut tx, run) = self.begin_on(approval.run).await?;
-        let id = approval.id.to_string();
-        if tx.close_approval(&run, &id, decision, by, comment).await? {
-            tx.post(run.id(), Letter::Decided(approval.id)).await?;
+        tx.expire(&run).await?;
+        let (id, decision) = (approval.id.to_string(), ruling.decision);
+        let asked = Asked::load(tx.db(), &id).await?;
+        let edit = match &edited {
+            Some(packed) => Some(tx.put(packed).await?).filter(|digest| *digest != asked.arguments),
+            None => None,
+        };
+        let repeated = asked.decision == Some(decision) && edit.is_none();
+        if asked.decision.is_none() {
+            if let Some(arguments) = &edit {
+                sqlx::query("UPDATE approvals SET arguments = $2 WHERE id = $1")
+                    .bind(&id)
+                    .bind(Text(arguments))
+                    .execute(tx.db())
+                    .await?;
+                let update = sqlx::query(
+                    "UPDATE calls SET arguments = $3, edited = TRUE WHERE run_id = $1 AND approval_id = $2",
+                );
+                update.bind(Text(run.id())).bind(&id).bind(Text(arguments)).execute(tx.db()).await?;
+            }
+            tx.settle_approval(&run, &id, decision, ruling.by, ruling.comment).await?;
+        }
+        if asked.decision.is_none() || repeated {
+            if ruling.lease {
+                tx.lease(&run, &approval.server, ruling.by).await?;
+            }
             return tx.commit().await;
         }
         let select = sqlx::query_as("SELECT decision, decided_by, decided_at FROM approvals WHERE id = $1");
         let (Text(first), by, at): (Text<Decision>, String, i64) = select.bind(&id).fetch_one(tx.db()).await?;
+        tx.commit().await?;
         let at = format!("{:.0}", timestamp(at));
         match first {
-            first if first == decision => Ok(()),
+            first if first == decision => {
+                Err(Error::Refused(format!("this call was already approved by {by} at {at}, with other arguments")))
+            }
             Decision::Withdrawn => Err(Error::Refused(format!(
                 "this approval was withdrawn at {at}, since its run was stopped or its call changed; `abide inbox` has the open ones"
             ))),
@@ -135,14 +223,14 @@ impl Store {
 }
 
 impl Tx<'_> {
-    pub async fn ask(&mut self, run: &LockedRun, call: CallId, question: &Question) -> Result<Option<ApprovalId>> {
+    pub async fn ask(&mut self, run: &LockedRun, call: CallId, gating: &Gating) -> Result<Option<ApprovalId>> {
         let row = self.call(call).await?;
         if row.is_settled() {
             return Ok(None);
         }
         if let Some(earlier) = &row.approval_id {
             let asked = Asked::load(self.db(), earlier).await?;
-            if asked.binding == question.binding && asked.decision != Some(Decision::Withdrawn) {
+            if asked.binding == gating.binding && asked.decision != Some(Decision::Withdrawn) {
                 return Ok(Some(asked.id));
             }
             self.close_approval(run, earlier, Decision::Withdrawn, "abide", None).await?;
@@ -150,22 +238,25 @@ impl Tx<'_> {
         let id: ApprovalId = mint();
         let (run_id, step, index) = (Text(call.run), i64::from(call.step), i64::from(call.index));
         sqlx::query(
-            "INSERT INTO approvals (id, org, run_id, step, ordinal, binding, source, message, asked_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, (SELECT now FROM clock))",
+            "INSERT INTO approvals (id, org, run_id, step, ordinal, binding, source, message, arguments, fingerprint, expires_at, asked_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, (SELECT now FROM clock) + $11, (SELECT now FROM clock))",
         )
         .bind(Text(id))
         .bind(&run.org)
         .bind(run_id)
         .bind(step)
         .bind(index)
-        .bind(Text(&question.binding))
-        .bind(Text(question.source))
-        .bind(&question.message)
+        .bind(Text(&gating.binding))
+        .bind(Text(gating.source))
+        .bind(&gating.message)
+        .bind(&row.arguments)
+        .bind(Text(&gating.fingerprint))
+        .bind(run.approval_timeout_ms)
         .execute(self.db())
         .await?;
         let update = sqlx::query("UPDATE calls SET approval_id = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3");
         update.bind(run_id).bind(step).bind(index).bind(Text(id)).execute(self.db()).await?;
-        let (source, message) = (question.source, question.message.clone());
+        let (source, message) = (gating.source, gating.message.clone());
         self.log(
             run,
             EventKind::ApprovalRequested { call: row.name(), approval: id, source, message },
@@ -196,9 +287,10 @@ impl Tx<'_> {
             .fetch_optional(self.db())
             .await?;
         let Some((Text(approval), step, index)) = closed else { return Ok(false) };
-        let call = self.call(CallId { run: run.id(), step: step as u32, index: index as u32 }).await?.name();
+        let call = self.call(CallId { run: run.id(), step: step as u32, index: index as u32 }).await?;
         let (by, comment) = (by.to_owned(), comment.map(str::to_owned));
-        self.log(run, EventKind::ApprovalDecided { call, approval, decision, by, comment }, None).await?;
+        let decided = EventKind::ApprovalDecided { call: call.name(), approval, decision, by, comment };
+        self.log(run, decided, call.edited.then_some(&call.arguments.0)).await?;
         self.refresh_waiting(run).await?;
         Ok(true)
     }
@@ -213,11 +305,67 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// A run is waiting exactly while it has an open approval.
-    async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<()> {
-        let update =
-            "UPDATE runs SET state = CASE WHEN EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision IS NULL)
-                                                   THEN 'waiting' ELSE 'running' END
+    /// Withdraws the open approvals of a tool that has changed.
+    pub async fn lapse(&mut self, run: &LockedRun, server: &str, tool: &str) -> Result<()> {
+        let select = "SELECT a.id FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
+                      WHERE a.run_id = $1 AND a.decision IS NULL AND c.server = $2 AND c.tool = $3";
+        let open: Vec<String> =
+            sqlx::query_scalar(select).bind(Text(run.id())).bind(server).bind(tool).fetch_all(self.db()).await?;
+        self.settle_approvals(run, open, Decision::Withdrawn, "abide").await
+    }
+
+    /// Also approves what is open for the server, except where the person has something new to weigh.
+    async fn lease(&mut self, run: &LockedRun, server: &str, by: &str) -> Result<()> {
+        let insert = sqlx::query("INSERT INTO leases VALUES ($1, $2) ON CONFLICT (run_id, server) DO NOTHING");
+        insert.bind(Text(run.id())).bind(server).execute(self.db()).await?;
+        let select = "SELECT a.id FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
+                      WHERE a.run_id = $1 AND a.decision IS NULL AND c.server = $2 AND a.source NOT IN ('drift', 'unknown_outcome')
+                      ORDER BY a.ordinal";
+        let open: Vec<String> =
+            sqlx::query_scalar(select).bind(Text(run.id())).bind(server).fetch_all(self.db()).await?;
+        self.settle_approvals(run, open, Decision::Approved, by).await
+    }
+
+    async fn expire(&mut self, run: &LockedRun) -> Result<()> {
+        let select = "SELECT id FROM approvals WHERE run_id = $1 AND decision IS NULL AND expires_at <= (SELECT now FROM clock) ORDER BY ordinal";
+        let due: Vec<String> = sqlx::query_scalar(select).bind(Text(run.id())).fetch_all(self.db()).await?;
+        self.settle_approvals(run, due, Decision::Skipped, TIMEOUT).await
+    }
+
+    async fn settle_approvals(
+        &mut self,
+        run: &LockedRun,
+        ids: Vec<String>,
+        decision: Decision,
+        by: &str,
+    ) -> Result<()> {
+        for id in ids {
+            self.settle_approval(run, &id, decision, by, None).await?;
+        }
+        Ok(())
+    }
+
+    /// Closes an approval, and has the workflow dispatch its call again.
+    async fn settle_approval(
+        &mut self,
+        run: &LockedRun,
+        id: &str,
+        decision: Decision,
+        by: &str,
+        comment: Option<&str>,
+    ) -> Result<()> {
+        if self.close_approval(run, id, decision, by, comment).await? {
+            self.post(run.id(), Letter::Decided(id.parse().expect("the store minted it"))).await?;
+        }
+        Ok(())
+    }
+
+    /// A run is waiting exactly while it has an open approval or question.
+    pub async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<()> {
+        let update = "UPDATE runs SET state = CASE
+                          WHEN EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision IS NULL)
+                            OR EXISTS (SELECT 1 FROM questions WHERE run_id = $1 AND answer IS NULL) THEN 'waiting'
+                          WHEN plan IS NULL THEN 'pending' ELSE 'running' END
                       WHERE id = $1 AND ended_at IS NULL";
         sqlx::query(update).bind(Text(run.id())).execute(self.db()).await?;
         Ok(())

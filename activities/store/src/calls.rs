@@ -11,7 +11,7 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Asked, Error, Result, Store,
+    Asked, Continuation, Error, Result, Store,
     content::Packed,
     transaction::{LockedRun, Tx},
 };
@@ -22,6 +22,9 @@ pub struct Call {
     pub server: String,
     pub tool: String,
     pub arguments: Value,
+    /// Whether a person put these arguments in place of the model's.
+    pub edited: bool,
+    pub continuation: Continuation,
     pub settled: bool,
     /// The latest approval that was asked for.
     pub asked: Option<Asked>,
@@ -36,6 +39,8 @@ pub(crate) struct CallRow {
     pub arguments: Text<Digest>,
     pub approval_id: Option<String>,
     outcome: Option<Text<CallOutcome>>,
+    pub edited: bool,
+    continuation: Option<Vec<u8>>,
 }
 
 impl CallRow {
@@ -46,6 +51,12 @@ impl CallRow {
             server: self.server.clone(),
             tool: self.tool.clone(),
         }
+    }
+
+    pub fn continuation(&self, store: &Store, call: CallId) -> Result<Continuation> {
+        self.continuation
+            .as_ref()
+            .map_or(Ok(Continuation::default()), |sealed| store.key.open(&call.operation().to_string(), sealed))
     }
 
     pub fn is_settled(&self) -> bool {
@@ -67,8 +78,12 @@ impl Store {
             Some(approval) => Some(Asked::load(&self.db.read, approval).await?),
             None => None,
         };
-        let (arguments, settled) = (self.content(&row.arguments).await?, row.is_settled());
-        Ok(Call { id, server: row.server, tool: row.tool, arguments, settled, asked })
+        // An edit may have come between the two reads. Its approval does not cover the arguments that were read.
+        let asked = asked
+            .map(|asked| Asked { decision: asked.decision.filter(|_| asked.arguments == row.arguments.0), ..asked });
+        let (arguments, settled, continuation) =
+            (self.content(&row.arguments).await?, row.is_settled(), row.continuation(self, id)?);
+        Ok(Call { id, server: row.server, tool: row.tool, arguments, edited: row.edited, continuation, settled, asked })
     }
 
     /// Gives a call a result that does not come from the ledger. False if the ledger is sending it, in which case only
@@ -125,6 +140,12 @@ impl Tx<'_> {
             .await?;
         self.log(run, EventKind::Result { call: row.name(), outcome }, Some(&result)).await?;
 
+        let open =
+            sqlx::query("SELECT 1 FROM calls WHERE run_id = $1 AND step = $2 AND server = $3 AND outcome IS NULL");
+        if open.bind(run_id).bind(step).bind(&row.server).fetch_optional(self.db()).await?.is_none() {
+            self.withdraw_questions(run, Some(&row.server)).await?;
+        }
+
         // Results enter the transcript together, in the order of the calls, whatever order they came in.
         let select = sqlx::query_as(
             "SELECT provider_id, outcome, result FROM calls WHERE run_id = $1 AND step = $2 ORDER BY ordinal",
@@ -133,7 +154,8 @@ impl Tx<'_> {
         let calls: Vec<Row> = select.bind(run_id).bind(step).fetch_all(self.db()).await?;
         let results: Option<Vec<_>> =
             calls.into_iter().map(|(id, outcome, result)| Some((id, outcome?.0, result?.0))).collect();
-        for (call_id, outcome, result) in results.unwrap_or_default() {
+        let Some(results) = results else { return Ok(()) };
+        for (call_id, outcome, result) in results {
             self.append(run, &Role::Tool { call_id, is_error: outcome != CallOutcome::Ok }, &result).await?;
         }
         Ok(())

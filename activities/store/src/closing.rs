@@ -81,7 +81,7 @@ impl Store {
     /// Live runs that Temporal has been told of, in the order of their ids.
     pub async fn runs_in_temporal(&self, after: Option<RunId>, limit: u32) -> Result<Vec<RunId>> {
         let select = "SELECT id FROM runs r WHERE ended_at IS NULL AND launched AND id > $1
-                      AND NOT EXISTS (SELECT 1 FROM outbox WHERE run_id = r.id AND message = $3) ORDER BY id LIMIT $2";
+                      AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = r.id AND message = $3) ORDER BY id LIMIT $2";
         let after = after.map(|run| run.to_string()).unwrap_or_default();
         let select = sqlx::query_scalar(select).bind(after).bind(i64::from(limit)).bind(to_json(&Letter::Start));
         Ok(select.fetch_all(&self.db.read).await?.into_iter().map(|Text(run)| run).collect())
@@ -97,6 +97,7 @@ impl Tx<'_> {
                 .await?;
             self.changed.push(run.id());
         }
+        self.withdraw_questions(run, None).await?;
         self.withdraw_approvals(run).await
     }
 
@@ -110,17 +111,17 @@ impl Tx<'_> {
         self.give_up_on_dead_senders(run).await?;
 
         let select = sqlx::query_as(
-            "SELECT step, ordinal, repeatable FROM calls WHERE run_id = $1 AND outcome IS NULL ORDER BY step, ordinal",
+            "SELECT step, ordinal, repeatable OR continuation IS NOT NULL FROM calls WHERE run_id = $1 AND outcome IS NULL ORDER BY step, ordinal",
         );
         let open: Vec<(i64, i64, bool)> = select.bind(Text(run.id())).fetch_all(self.db()).await?;
         let ended = if state == RunState::Failed { "failed".into() } else { format!("was {state}") };
         let mut in_flight = false;
-        for (step, index, repeatable) in open {
+        for (step, index, may_have_begun) in open {
             let call = CallId { run: run.id(), step: step as u32, index: index as u32 };
             if self.is_sending(call).await? {
                 in_flight = true;
-            } else if repeatable {
-                // Nothing records whether a repeatable call went out.
+            } else if may_have_begun {
+                // Nothing records whether a repeatable call went out, and one that asked for input has.
                 let result =
                     ToolResult::text(CallOutcome::Error, format!("This call has no result: the run {ended} first."));
                 self.settle_with(run, call, &result).await?;

@@ -27,7 +27,10 @@ impl Store {
                 Event { seq: seq as u64, at: timestamp(at), kind: from_json(kind)?, text: None, arguments: None };
             match (&event.kind, content) {
                 (_, None) => {}
-                (EventKind::Call { .. } | EventKind::ApprovalRequested { .. }, Some(digest)) => {
+                (
+                    EventKind::Call { .. } | EventKind::ApprovalRequested { .. } | EventKind::ApprovalDecided { .. },
+                    Some(digest),
+                ) => {
                     event.arguments = Some(self.content(&digest).await?);
                 }
                 (_, Some(digest)) => event.text = Some(text_of(&self.content::<Vec<Part>>(&digest).await?)),

@@ -3,7 +3,7 @@
 //! ```text
 //!            ┌──────────── capture ───────────┐
 //!            ▼                                │
-//! capture ▶ sending ──▶ not_sent ─────────────┘
+//! capture ▶ sending ──▶ not_sent, needs_input ┘
 //!            ├────────▶ completed
 //!            └────────▶ unknown      (also when the holder's lease runs out)
 //! ```
@@ -17,7 +17,7 @@ use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{
-    Error, LEASE_MS, Result, Store, Tenure,
+    Error, InputNeeded, LEASE_MS, Result, Store, Tenure,
     transaction::{LockedRun, Tx},
 };
 
@@ -25,6 +25,8 @@ pub struct Capture {
     pub arguments: Digest,
     pub destination: Digest,
     pub authority: Digest,
+    /// The round of input that the attempt has read. One that has missed a later round must not send.
+    pub round: u32,
 }
 
 /// One attempt's hold on a row in `sending`.
@@ -38,6 +40,8 @@ pub enum Settlement {
     Completed(ToolResult),
     /// The server provably did not run it.
     NotSent,
+    /// With the number of this send.
+    NeedsInput(InputNeeded, u32),
     Unknown(ToolResult),
 }
 
@@ -52,7 +56,7 @@ impl Store {
     pub async fn capture(&self, call: CallId, capture: &Capture, tenure: Tenure) -> Result<Option<Hold>> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         let row = tx.call(call).await?;
-        if row.is_settled() {
+        if row.is_settled() || row.continuation(self, call)?.round != capture.round {
             return Ok(None);
         }
         run.may_go_on()?;
@@ -65,7 +69,7 @@ impl Store {
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, 'sending', $11, (SELECT now FROM clock) + $12, (SELECT now FROM clock))
              ON CONFLICT (id) DO UPDATE SET state = 'sending', holder = $11, lease_until = excluded.lease_until,
                  arguments_digest = $8, destination_digest = $9, authority_digest = $10
-             WHERE operations.state = 'not_sent'",
+             WHERE operations.state IN ('not_sent', 'needs_input')",
         )
         .bind(Text(operation))
         .bind(Text(run.session()))
@@ -115,6 +119,7 @@ impl Store {
             Settlement::Completed(result) => ("completed", Some((result.outcome, self.pack(&result.parts).await?))),
             Settlement::Unknown(result) => ("unknown", Some((result.outcome, self.pack(&result.parts).await?))),
             Settlement::NotSent => ("not_sent", None),
+            Settlement::NeedsInput(..) => ("needs_input", None),
         };
         let (mut tx, run) = self.begin_on(hold.call.run).await?;
         let update =
@@ -122,6 +127,9 @@ impl Store {
         let moved = update.bind(Text(hold.call.operation())).bind(&hold.holder).bind(state).execute(tx.db()).await?;
         if moved.rows_affected() == 0 {
             return Ok(false);
+        }
+        if let Settlement::NeedsInput(needed, round) = settlement {
+            tx.await_input(&run, hold.call, needed, *round).await?;
         }
         if let Some((outcome, parts)) = result {
             tx.settle(&run, hold.call, outcome, &parts).await?;

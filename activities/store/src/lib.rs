@@ -5,14 +5,18 @@
 
 mod approvals;
 mod calls;
+mod catalogs;
 mod closing;
+mod connects;
 mod content;
 mod engine;
 mod events;
 mod hosts;
 mod ledger;
 mod live;
+mod logins;
 mod outbox;
+mod questions;
 mod resources;
 mod runs;
 mod seal;
@@ -23,12 +27,15 @@ mod transcript;
 use std::{path::Path, sync::Arc, time::Duration};
 
 use abide_proto::id::Digest;
-pub use approvals::{Asked, Question};
+pub use approvals::{Asked, Gating, Ruling, Standing};
 pub use calls::Call;
+pub use connects::{ConnectRequest, Discovery};
 pub use hosts::{Hosting, Tenure};
 pub use ledger::{Capture, Hold, Settlement, UnknownOperation};
 pub use live::{Pulse, Watch};
+pub use logins::{LoginNeeded, LoginWait, ServerKey, StoredLogin};
 pub use outbox::{Letter, Outgoing};
+pub use questions::{Continuation, InputNeeded};
 pub use resources::{Applied, Change, Resource};
 pub use runs::{Brief, NewRun, RunFilter};
 pub use seal::SecretKey;

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use abide_proto::id::{ApprovalId, RunId};
+use abide_proto::id::WaitId;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
+use uuid::Uuid;
 
 use crate::{Result, Store, from_json, to_json, transaction::Tx};
 
@@ -12,24 +13,28 @@ use crate::{Result, Store, from_json, to_json, transaction::Tx};
 #[serde(rename_all = "snake_case")]
 pub enum Letter {
     Start,
-    Decided(ApprovalId),
+    Decided(WaitId),
     Cancel,
+    Connect,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Outgoing {
     id: i64,
-    pub run: RunId,
+    /// The id of a run, or of a connect.
+    pub workflow: Uuid,
     pub letter: Letter,
 }
 
 impl Store {
-    /// The oldest letter of each run, so that they can go side by side and each run's stay in order.
+    /// The oldest letter of each workflow, so that they can go side by side and each workflow's stay in order.
     pub async fn outgoing(&self) -> Result<Vec<Outgoing>> {
-        let select = "SELECT id, run_id, message FROM outbox o
-                      WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE run_id = o.run_id AND id < o.id) ORDER BY id LIMIT 32";
-        let rows: Vec<(i64, Text<RunId>, String)> = sqlx::query_as(select).fetch_all(&self.db.read).await?;
-        rows.into_iter().map(|(id, run, letter)| Ok(Outgoing { id, run: run.0, letter: from_json(letter)? })).collect()
+        let select = "SELECT id, workflow_id, message FROM outbox o
+                      WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = o.workflow_id AND id < o.id) ORDER BY id LIMIT 32";
+        let rows: Vec<(i64, Text<Uuid>, String)> = sqlx::query_as(select).fetch_all(&self.db.read).await?;
+        rows.into_iter()
+            .map(|(id, workflow, letter)| Ok(Outgoing { id, workflow: workflow.0, letter: from_json(letter)? }))
+            .collect()
     }
 
     pub async fn delivered(&self, outgoing: Outgoing) -> Result<()> {
@@ -44,9 +49,9 @@ impl Store {
 }
 
 impl Tx<'_> {
-    pub async fn post(&mut self, run: RunId, letter: Letter) -> Result<()> {
-        let insert = sqlx::query("INSERT INTO outbox (run_id, message) VALUES ($1, $2)");
-        insert.bind(Text(run)).bind(to_json(&letter)).execute(self.db()).await?;
+    pub async fn post(&mut self, workflow: impl ToString, letter: Letter) -> Result<()> {
+        let insert = sqlx::query("INSERT INTO outbox (workflow_id, message) VALUES ($1, $2)");
+        insert.bind(workflow.to_string()).bind(to_json(&letter)).execute(self.db()).await?;
         self.posted = true;
         Ok(())
     }

@@ -89,10 +89,14 @@ impl Store {
         Ok(document)
     }
 
-    /// Runs that have pinned it are not affected.
+    /// Runs that have pinned it go on. A server's verdicts and its login go with it.
     pub async fn delete_resource(&self, resource: &Resource) -> Result<()> {
-        sqlx::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(&self.db.write).await?;
-        Ok(())
+        let mut tx = self.begin().await?;
+        sqlx::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(tx.db()).await?;
+        if let (Kind::McpServer, Some(org)) = (resource.document.kind(), &resource.document.metadata.org) {
+            tx.forget_server(org, &resource.document.metadata.slug).await?;
+        }
+        tx.commit().await
     }
 
     async fn resources_between(&self, org: &str, kind: Kind, first: &str, last: &str) -> Result<Vec<Resource>> {

@@ -1,22 +1,24 @@
 //! Runs and sessions: creating them, and reading them.
 
 use abide_proto::{
+    caller::Caller,
     event::EventKind,
     id::{Digest, RunId, SessionId},
     message::{Part, Role, text_of},
     plan::{Pin, Plan},
     run::{Run, RunState, Usage, Waiting},
-    variables::Variables,
+    variables::{Values, Variables},
 };
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, Store, from_json, mint, only, prefix_range, timestamp, transaction::Tx};
+use crate::{Error, Letter, Result, Store, from_json, mint, only, prefix_range, timestamp, to_json, transaction::Tx};
 
 pub struct NewRun {
     pub org: String,
     pub session: Option<SessionId>,
     /// The caller's id for the request, and a digest of its input.
     pub request: Option<(String, Digest)>,
+    pub session_metadata: Values,
     pub message: String,
     pub pin: Pin,
     pub variables: Variables,
@@ -25,6 +27,8 @@ pub struct NewRun {
 
 /// What an activity has to know to work for a run.
 pub struct Brief {
+    pub org: String,
+    pub caller: Caller,
     pub session: SessionId,
     pub pin: Pin,
     pub variables: Variables,
@@ -85,10 +89,16 @@ impl Store {
             }
         }
         let (id, session, agent): (RunId, _, _) = (mint(), new.session.unwrap_or_else(mint), &new.pin.agent.slug);
-        let join = "INSERT INTO sessions (id, org, agent, runs) VALUES ($1, $2, $3, 1)
+        let join = "INSERT INTO sessions (id, org, agent, creator, metadata, runs) VALUES ($1, $2, $3, $4, $5, 1)
                     ON CONFLICT (id) DO UPDATE SET runs = sessions.runs + 1 RETURNING runs, agent";
-        let (turn, owner): (i64, String) =
-            sqlx::query_as(join).bind(Text(session)).bind(&new.org).bind(agent).fetch_one(tx.db()).await?;
+        let (turn, owner): (i64, String) = sqlx::query_as(join)
+            .bind(Text(session))
+            .bind(&new.org)
+            .bind(agent)
+            .bind(&new.by)
+            .bind(to_json(&new.session_metadata))
+            .fetch_one(tx.db())
+            .await?;
         if owner != *agent {
             return Err(Error::Refused(format!(
                 "session {session} is a conversation with `{owner}`, not with `{agent}`"
@@ -97,8 +107,8 @@ impl Store {
         let (message, pin) = (tx.put(&message).await?, tx.put(&pin).await?);
         sqlx::query(
             "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
-                               created_by, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, (SELECT now FROM clock))",
+                               created_by, unattended, approval_timeout_ms, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, (SELECT now FROM clock))",
         )
         .bind(Text(id))
         .bind(&new.org)
@@ -111,6 +121,8 @@ impl Store {
         .bind(Text(pin))
         .bind(self.key.seal(&id.to_string(), &new.variables))
         .bind(&new.by)
+        .bind(new.pin.unattended)
+        .bind(new.pin.agent.spec.execution_config.approval_patience().map(|patience| patience.as_millis() as i64))
         .execute(tx.db())
         .await?;
         let run = tx.lock(id).await?;
@@ -125,12 +137,13 @@ impl Store {
     }
 
     pub async fn brief(&self, run: RunId) -> Result<Brief> {
-        let select = sqlx::query_as("SELECT session_id, pin, variables FROM runs WHERE id = $1").bind(Text(run));
-        type Row = (Text<SessionId>, Text<Digest>, Option<Vec<u8>>);
-        let row: Option<Row> = select.fetch_optional(&self.db.read).await?;
-        let (session, pin, variables) = row.ok_or_else(|| Error::unknown_run(run))?;
+        let select = "SELECT r.org, s.id, s.creator, s.metadata, r.pin, r.variables FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
+        type Row = (String, Text<SessionId>, String, String, Text<Digest>, Option<Vec<u8>>);
+        let row: Option<Row> = sqlx::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?;
+        let (org, session, creator, metadata, pin, variables) = row.ok_or_else(|| Error::unknown_run(run))?;
+        let caller = Caller::of_session(session.0, &from_json(metadata)?, &creator);
         let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
-        Ok(Brief { session: session.0, pin: self.content(&pin).await?, variables })
+        Ok(Brief { org, caller, session: session.0, pin: self.content(&pin).await?, variables })
     }
 
     pub async fn pin(&self, run: RunId) -> Result<Pin> {
@@ -139,14 +152,49 @@ impl Store {
         self.content(&pin.ok_or_else(|| Error::unknown_run(run))?.0).await
     }
 
-    /// None until setup has finished.
-    pub async fn plan(&self, run: RunId) -> Result<Option<Plan>> {
+    /// The digest of the run's plan as it stands. None until setup has finished.
+    pub async fn plan_version(&self, run: RunId) -> Result<Option<Digest>> {
         let select = sqlx::query_scalar("SELECT plan FROM runs WHERE id = $1").bind(Text(run));
         let plan: Option<Option<Text<Digest>>> = select.fetch_optional(&self.db.read).await?;
-        match plan.ok_or_else(|| Error::unknown_run(run))? {
-            Some(digest) => self.content(&digest).await.map(Some),
-            None => Ok(None),
+        Ok(plan.ok_or_else(|| Error::unknown_run(run))?.map(|digest| digest.0))
+    }
+
+    pub async fn plan(&self, version: &Digest) -> Result<Plan> {
+        self.content(version).await
+    }
+
+    /// Replaces the plan with one in which these tools of a server have changed, unless somebody else has revised it
+    /// since. Their open approvals lapse, and their calls are dispatched again.
+    pub async fn revise_plan(
+        &self,
+        run: RunId,
+        from: &Digest,
+        plan: &Plan,
+        server: &str,
+        changes: &[(String, String)],
+    ) -> Result<()> {
+        let packed = self.pack(plan).await?;
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.may_go_on()?;
+        if run.plan.as_deref() != Some(from) {
+            return Ok(());
         }
+        let digest = tx.put(&packed).await?;
+        sqlx::query("UPDATE runs SET plan = $2 WHERE id = $1")
+            .bind(Text(run.id()))
+            .bind(Text(digest))
+            .execute(tx.db())
+            .await?;
+        for (tool, difference) in changes {
+            tx.log(
+                &run,
+                EventKind::Warning { message: format!("the tool {server}/{tool} is not as it was: {difference}") },
+                None,
+            )
+            .await?;
+            tx.lapse(&run, server, tool).await?;
+        }
+        tx.commit().await
     }
 
     /// Ends setup: the run's message enters the transcript, and it is running. The first plan stands.
@@ -175,7 +223,18 @@ impl Store {
             Some(digest) => Some(text_of(&self.content::<Vec<Part>>(digest).await?)),
             None => None,
         };
-        let approvals = if row.state.0 == RunState::Waiting { self.open_approvals(id).await? } else { Vec::new() };
+        let ahead = "SELECT id FROM runs WHERE session_id = $1 AND launched AND state = 'waiting'";
+        let waiter = match row.state.0 {
+            RunState::Waiting => Some(Text(id)),
+            RunState::Pending => sqlx::query_scalar(ahead).bind(row.session_id).fetch_optional(&self.db.read).await?,
+            _ => None,
+        };
+        let waiting = match waiter {
+            Some(Text(run)) => {
+                Waiting { approvals: self.open_approvals(run).await?, questions: self.open_questions(run).await? }
+            }
+            None => Waiting::default(),
+        };
         Ok(Run {
             id,
             session: row.session_id.0,
@@ -183,11 +242,7 @@ impl Store {
             agent: row.agent,
             model: row.model,
             // The last approval may have been decided between the two reads.
-            state: if row.state.0 == RunState::Waiting && approvals.is_empty() {
-                RunState::Running
-            } else {
-                row.state.0
-            },
+            state: if row.state.0 == RunState::Waiting && waiting.is_empty() { RunState::Running } else { row.state.0 },
             output,
             reason: row.reason.filter(|_| row.state.is_final()).map(from_json).transpose()?,
             usage: Usage {
@@ -195,7 +250,7 @@ impl Store {
                 output_tokens: row.output_tokens as u64,
                 cost_micros: row.cost_micros.map(|cost| cost as u64),
             },
-            waiting: Waiting { approvals },
+            waiting,
             stuck: row.stuck,
             created_at: timestamp(row.created_at),
             ended_at: row.ended_at.map(timestamp),
@@ -241,7 +296,7 @@ impl Tx<'_> {
         let launch = "UPDATE runs SET launched = TRUE WHERE NOT launched
                       AND id = (SELECT id FROM runs WHERE session_id = $1 AND ended_at IS NULL ORDER BY turn LIMIT 1) RETURNING id";
         match sqlx::query_scalar(launch).bind(Text(session)).fetch_optional(self.db()).await? {
-            Some(Text(run)) => self.post(run, Letter::Start).await,
+            Some(Text::<RunId>(run)) => self.post(run, Letter::Start).await,
             None => Ok(()),
         }
     }

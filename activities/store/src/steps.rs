@@ -11,7 +11,7 @@ use abide_proto::{
 use serde_json::Value;
 use sqlx::types::Text;
 
-use crate::{Question, Result, Store};
+use crate::{Gating, Result, Store};
 
 pub struct NewStep {
     pub id: StepId,
@@ -37,7 +37,10 @@ pub struct NewCall {
 
 pub enum Fate {
     Free(Source),
-    Gated(Question),
+    Gated(Gating),
+    /// It needs an approval, and nobody is there to ask.
+    Skipped(Source, ToolResult),
+    /// It never came to the gate.
     Refused(ToolResult),
 }
 
@@ -55,7 +58,11 @@ impl Store {
         let call = |(server, tool, repeatable, settled, open): Row| TurnCall {
             tool: if server.is_empty() { String::new() } else { model_facing_name(&server, &tool) },
             repeatable,
-            progress: if settled { Some(CallProgress::Settled) } else { open.map(|id| CallProgress::Gated(id.0)) },
+            progress: if settled {
+                Some(CallProgress::Settled)
+            } else {
+                open.map(|id| CallProgress::Gated(id.0.into()))
+            },
         };
         Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty }))
     }
@@ -115,19 +122,22 @@ impl Store {
         // All rows first: the last call of a step to be settled moves the step's results into the transcript.
         for ((index, call), arguments) in (0..).zip(&step.calls).zip(&arguments) {
             let arguments = tx.put(arguments).await?;
-            sqlx::query("INSERT INTO calls VALUES ($1, $2, $3, $4, $5, $6, $7, $8, NULL, NULL, NULL)")
-                .bind(run_id)
-                .bind(ordinal)
-                .bind(i64::from(index))
-                .bind(&call.provider_id)
-                .bind(&call.server)
-                .bind(&call.tool)
-                .bind(Text(&arguments))
-                .bind(call.repeatable)
-                .execute(tx.db())
-                .await?;
+            sqlx::query(
+                "INSERT INTO calls (run_id, step, ordinal, provider_id, server, tool, arguments, repeatable)
+                         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+            )
+            .bind(run_id)
+            .bind(ordinal)
+            .bind(i64::from(index))
+            .bind(&call.provider_id)
+            .bind(&call.server)
+            .bind(&call.tool)
+            .bind(Text(&arguments))
+            .bind(call.repeatable)
+            .execute(tx.db())
+            .await?;
             let source = match &call.fate {
-                Fate::Free(source) | Fate::Gated(Question { source, .. }) => Some(*source),
+                Fate::Free(source) | Fate::Skipped(source, _) | Fate::Gated(Gating { source, .. }) => Some(*source),
                 Fate::Refused(_) => None,
             };
             let call = CallName { step: step.id.ordinal, index, server: call.server.clone(), tool: call.tool.clone() };
@@ -136,8 +146,10 @@ impl Store {
         for (index, call) in (0..).zip(step.calls) {
             match call.fate {
                 Fate::Free(_) => {}
-                Fate::Gated(question) => drop(tx.ask(&run, step.id.call(index), &question).await?),
-                Fate::Refused(result) => tx.settle_with(&run, step.id.call(index), &result).await?,
+                Fate::Gated(gating) => drop(tx.ask(&run, step.id.call(index), &gating).await?),
+                Fate::Skipped(_, result) | Fate::Refused(result) => {
+                    tx.settle_with(&run, step.id.call(index), &result).await?
+                }
             }
         }
         tx.commit().await

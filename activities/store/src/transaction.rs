@@ -27,6 +27,8 @@ pub(crate) struct LockedRun {
     pub org: String,
     pub launched: bool,
     pub stopping: bool,
+    pub unattended: bool,
+    pub approval_timeout_ms: Option<i64>,
     pub message: Text<Digest>,
     pub plan: Option<Text<Digest>>,
     pub reason: Option<String>,
@@ -73,7 +75,8 @@ impl Tx<'_> {
     pub async fn lock(&mut self, run: RunId) -> Result<LockedRun> {
         // SQLite has no FOR UPDATE. An update that changes nothing locks the row on any engine.
         let lock = "UPDATE runs SET events = events WHERE id = $1
-                    RETURNING id, session_id, state, org, launched, stopping, message, plan, reason, host_id, host_epoch";
+                    RETURNING id, session_id, state, org, launched, stopping, unattended, approval_timeout_ms, message, plan,
+                              reason, host_id, host_epoch";
         let row = sqlx::query_as(lock).bind(Text(run)).fetch_optional(self.db()).await?;
         row.ok_or_else(|| Error::unknown_run(run))
     }

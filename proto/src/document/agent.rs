@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Fault, Reference, check_variable_names, is_default, named, slugify};
+use super::{Fault, Reference, check_condition, check_variable_names, is_default, named, slugify};
 use crate::variables::Declarations;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -71,6 +71,7 @@ pub struct ToolApprovalOverride {
     /// What the person is asked. Takes `{{tool_name}}` and `{{args.<key>}}`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: Option<String>,
+    /// A jq test of the arguments, such as `.amount <= 50`. The override applies where it is true; where it fails, it gates.
     #[serde(default, skip_serializing_if = "is_default")]
     pub when: Option<String>,
 }
@@ -97,6 +98,7 @@ pub struct ExecutionConfig {
     pub structured_output_schema: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
     pub approval_mode: ApprovalMode,
+    /// After this long, an approval counts as skipped: `90s`, `30m`, `2h`, `7d`.
     #[serde(skip_serializing_if = "is_default")]
     pub approval_timeout: Option<String>,
 }
@@ -145,6 +147,14 @@ impl ExecutionConfig {
         self.max_tool_rounds.unwrap_or(200)
     }
 
+    /// None also for a text that validation refuses. A bare number is seconds.
+    pub fn approval_patience(&self) -> Option<std::time::Duration> {
+        let text = self.approval_timeout.as_ref()?;
+        let span: jiff::Span = text.parse().or_else(|_| format!("{text}s").parse()).ok()?;
+        let duration = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?;
+        duration.try_into().ok().filter(|duration: &std::time::Duration| !duration.is_zero())
+    }
+
     pub fn tool_result_chars(&self) -> usize {
         match self.max_tool_result_chars.unwrap_or(30_000) {
             0 => usize::MAX,
@@ -175,20 +185,13 @@ impl AgentSpec {
             ("sub_agents", !self.sub_agents.is_empty()),
             ("datastore_usages", !self.datastore_usages.is_empty()),
             ("builtin_tools", !self.builtin_tools.is_empty()),
-            ("tool_approval_overrides", !self.tool_approval_overrides.is_empty()),
             ("workspace", self.workspace.is_some()),
             ("harness", self.harness.is_some()),
             ("notify", self.notify.is_some()),
             ("mcp_server_usages[].mcp_server_ref.version", usages().any(versioned)),
-            (
-                "mcp_server_usages[].tool_approval_overrides[].when",
-                usages().flat_map(|usage| &usage.tool_approval_overrides).any(|rule| rule.when.is_some()),
-            ),
             ("execution_config.max_cost_usd", config.max_cost_usd.is_some()),
             ("execution_config.max_total_tokens", config.max_total_tokens.is_some()),
             ("execution_config.structured_output_schema", config.structured_output_schema.is_some()),
-            ("execution_config.approval_mode: unattended", config.approval_mode == ApprovalMode::Unattended),
-            ("execution_config.approval_timeout", config.approval_timeout.is_some()),
             ("execution_config.on_unknown_outcome: ask", config.on_unknown_outcome == OnUnknownOutcome::Ask),
         ])
     }
@@ -206,15 +209,30 @@ impl AgentSpec {
             if self.mcp_server_usages[..index].iter().any(|earlier| earlier.slug() == usage.slug()) {
                 faults.push(Fault::new(&at, format!("the server `{}` is listed twice; merge the two", usage.slug())));
             }
-            let rules = &usage.tool_approval_overrides;
-            for (index, rule) in rules.iter().enumerate() {
-                if rules[..index].iter().any(|earlier| earlier.tool_name == rule.tool_name && earlier.when == rule.when)
-                {
-                    let message = format!("`{}` has an override already; keep one of the two", rule.tool_name);
-                    faults.push(Fault::new(format!("{at}/tool_approval_overrides/{index}/tool_name"), message));
-                }
-            }
+            faults.extend(check_overrides(&at, &usage.tool_approval_overrides));
+        }
+        faults.extend(check_overrides("", &self.tool_approval_overrides));
+        if self.execution_config.approval_timeout.is_some() && self.execution_config.approval_patience().is_none() {
+            faults.push(Fault::new(
+                "/execution_config/approval_timeout",
+                "give a length of time, such as `90s`, `30m`, `2h` or `7d`",
+            ));
         }
         faults
     }
+}
+
+fn check_overrides(owner: &str, rules: &[ToolApprovalOverride]) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    for (index, rule) in rules.iter().enumerate() {
+        let at = format!("{owner}/tool_approval_overrides/{index}");
+        if rules[..index].iter().any(|earlier| earlier.tool_name == rule.tool_name && earlier.when == rule.when) {
+            faults.push(Fault::new(
+                format!("{at}/tool_name"),
+                format!("`{}` has an override already; keep one of the two", rule.tool_name),
+            ));
+        }
+        faults.extend(check_condition(at, rule.when.as_deref()));
+    }
+    faults
 }

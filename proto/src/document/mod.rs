@@ -5,6 +5,7 @@
 //! schema cannot say.
 
 mod agent;
+mod client_config;
 mod conform;
 mod diagnostic;
 mod environment;
@@ -171,6 +172,10 @@ impl Fault {
     fn new(at: impl Into<String>, message: impl Into<String>) -> Self {
         Self { at: at.into(), message: message.into() }
     }
+}
+
+fn check_condition(rule: String, when: Option<&str>) -> Option<Fault> {
+    crate::condition::check(when?).err().map(|why| Fault::new(rule + "/when", why))
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

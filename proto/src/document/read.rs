@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{
-    API_VERSION, AgentSpec, Document, EnvironmentSpec, Fault, Kind, McpServerSpec, Spec,
+    API_VERSION, AgentSpec, Document, EnvironmentSpec, Fault, Kind, McpServerSpec, Metadata, Spec, client_config,
     conform::Conformer,
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span, nearest},
     schema::{self, Envelope},
@@ -23,6 +23,7 @@ const MAX_SLUG_LENGTH: usize = 63;
 pub struct Reading {
     pub documents: Vec<Located>,
     pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 /// A document that still knows its file.
@@ -40,7 +41,7 @@ impl Located {
     }
 
     /// A warning for each field that a run would be refused over.
-    pub fn unsupported(&self) -> Vec<Diagnostic> {
+    fn unsupported(&self) -> Vec<Diagnostic> {
         let fields = match &self.document.spec {
             Spec::Agent(agent) => agent.unsupported(),
             Spec::McpServer(server) => server.unsupported(),
@@ -71,15 +72,66 @@ pub fn duplicates(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
 pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
     let (file, roots, mut findings) = open(file_name, bytes);
     let file = Arc::new(file);
-    let mut documents = Vec::new();
-    for root in &roots {
-        let mut conformer = Conformer::default();
-        if let Some(document) = document(root, &mut conformer).filter(|_| conformer.findings.is_empty()) {
+    let (mut documents, mut remarks) = (Vec::new(), Vec::new());
+    let mut keep = |document: Option<Document>, conformer: Conformer| {
+        if let Some(document) = document.filter(|_| conformer.findings.is_empty()) {
             documents.push(Located { document, file: file.clone(), places: conformer.places });
         }
         findings.extend(conformer.findings);
+    };
+    for root in &roots {
+        match root
+            .entry("mcpServers")
+            .filter(|_| root.entry("kind").is_none())
+            .map(|servers| (servers, &servers.value.shape))
+        {
+            Some((_, Shape::Map(servers))) if !servers.is_empty() => {
+                for server in servers {
+                    let mut conformer = Conformer::default();
+                    keep(client_server(server, &mut conformer, &mut remarks), conformer);
+                }
+            }
+            Some((entry, _)) => {
+                let findings = vec![(entry.key_span.clone(), "`mcpServers` names no server".to_owned())];
+                keep(None, Conformer { findings, ..Default::default() });
+            }
+            None => {
+                let mut conformer = Conformer::default();
+                keep(document(root, &mut conformer), conformer);
+            }
+        }
     }
-    Reading { documents, errors: diagnose(&file, findings) }
+    let warnings = remarks.into_iter().take(MAX_DIAGNOSTICS).map(|remark| file.diagnose(Severity::Warning, remark));
+    let warnings = warnings.chain(documents.iter().flat_map(Located::unsupported)).collect();
+    Reading { documents, errors: diagnose(&file, findings), warnings }
+}
+
+/// One entry of `mcpServers`. Each client adds settings of its own, so those are only remarked on.
+fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut Vec<Finding>) -> Option<Document> {
+    let schema = schema::of::<client_config::Entry>();
+    let (known, foreign) = entry.value.split(|key| schema["properties"].get(key).is_some());
+    remarks.extend(foreign.into_iter().map(|other| (other.key_span, format!("abide does not use `{}`", other.key))));
+    let server: client_config::Entry = typed(conformer.conform(&known, &schema, &format!("/{}", entry.key))?);
+    let place = || entry.key_span.clone();
+    if server.disabled {
+        remarks.push((place(), format!("`{}` is disabled, so it is left out", entry.key)));
+        return None;
+    }
+    let slug = slugify(&entry.key.replace(['_', '/'], "-")).trim_matches('-').to_owned();
+    if slug.is_empty() || slug.len() > MAX_SLUG_LENGTH {
+        conformer
+            .findings
+            .push((place(), format!("rename this server to 1 to {MAX_SLUG_LENGTH} letters, digits and hyphens")));
+    }
+    let spec = server.into_spec(&slug);
+    let reword =
+        |fault: Fault| if fault.at.is_empty() { "a server needs `command` or `url`".into() } else { fault.message };
+    conformer.findings.extend(spec.check().into_iter().map(|fault| (place(), reword(fault))));
+    conformer.places.insert(String::new(), place());
+    Some(Document {
+        metadata: Metadata { name: entry.key.clone(), slug, ..Default::default() },
+        spec: Spec::McpServer(Box::new(spec)),
+    })
 }
 
 pub fn read_script(file_name: &str, bytes: &[u8]) -> Result<Script, Vec<Diagnostic>> {

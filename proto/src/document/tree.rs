@@ -45,6 +45,13 @@ impl Node {
         matches!(&self.shape, Shape::Scalar { text, quoted: false } if matches!(text.as_str(), "" | "~" | "null" | "Null" | "NULL"))
     }
 
+    /// A copy with only the entries that are wanted, and the others.
+    pub fn split(self: &Rc<Self>, wanted: impl Fn(&str) -> bool) -> (Rc<Self>, Vec<Entry>) {
+        let Shape::Map(entries) = &self.shape else { return (self.clone(), Vec::new()) };
+        let (kept, others) = entries.iter().cloned().partition(|entry| wanted(&entry.key));
+        (Rc::new(Self { span: self.span.clone(), shape: Shape::Map(kept), ..**self }), others)
+    }
+
     pub fn entry(&self, key: &str) -> Option<&Entry> {
         let Shape::Map(entries) = &self.shape else { return None };
         entries.iter().find(|entry| entry.key.eq_ignore_ascii_case(key))

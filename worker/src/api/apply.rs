@@ -9,25 +9,27 @@ use abide_proto::{
 use abide_store::{Resource, Store};
 use serde_json::json;
 
-use super::{Result, caller, org};
+use super::{Result, org};
 
-pub(super) async fn apply(store: &Store, request: ApplyRequest) -> Result<ApplyResponse> {
+pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Result<ApplyResponse> {
     let org = org(&request.org);
     let (mut documents, mut folders, mut diagnostics) = (Vec::new(), Vec::new(), Vec::new());
+    let mut warnings = Vec::new();
     for file in request.files {
         let reading = document::read(&file.name, &file.content);
         folders.extend(reading.documents.iter().map(|_| file.folder.clone()));
         documents.extend(reading.documents);
         diagnostics.extend(reading.errors);
+        warnings.extend(reading.warnings);
     }
     diagnostics.extend(document::duplicates(&documents, org));
 
     let mut applied = Vec::new();
     if diagnostics.is_empty() {
         let stored = documents.iter().map(|located| located.document.clone()).zip(folders);
-        applied = store.apply(org, stored.collect(), &caller()).await?;
+        applied = store.apply(org, stored.collect(), by).await?;
+        diagnostics = warnings;
         for (located, applied) in documents.iter().zip(&applied) {
-            diagnostics.extend(located.unsupported());
             diagnostics.extend(absent_references(store, &applied.org, located).await?);
         }
     }

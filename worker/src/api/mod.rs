@@ -1,10 +1,12 @@
 //! The gRPC service. It answers from the store, and leaves Temporal to the outbox.
 
 mod apply;
+mod inbox;
+mod servers;
 mod start;
 mod watch;
 
-use std::str::FromStr;
+use std::{str::FromStr, sync::Arc};
 
 use abide_proto::{
     api::{
@@ -12,8 +14,8 @@ use abide_proto::{
         *,
     },
     document::{DEFAULT_ORG, Kind},
-    run::{Decision, RunState},
-    variables::Values,
+    run::RunState,
+    variables,
 };
 use abide_store::{RunFilter, Store};
 use futures::{StreamExt, stream::BoxStream};
@@ -28,13 +30,16 @@ use crate::{
     serve::Temporal,
 };
 
-const MAX_COMMENT_BYTES: usize = 16 << 10;
-
 #[derive(Clone)]
 pub struct Api {
     pub store: Store,
     pub temporal: Temporal,
     pub home: Home,
+    /// Who holds the token.
+    pub caller: String,
+    /// The worker's own keys and addresses.
+    pub providers: variables::Values,
+    pub logins: Arc<servers::Logins>,
     pub background: bool,
     pub stopping: CancellationToken,
 }
@@ -82,11 +87,6 @@ fn org(given: &str) -> &str {
     if given.is_empty() { DEFAULT_ORG } else { given }
 }
 
-/// Whoever holds the home's token is the account that the worker runs under.
-fn caller() -> String {
-    crate::env("USER").unwrap_or("the local owner".into())
-}
-
 impl Api {
     pub async fn serve(self, listener: UnixListener, token: String) -> anyhow::Result<()> {
         let expected = format!("Bearer {token}");
@@ -113,7 +113,7 @@ impl AbideService for Api {
     type GetHistoryStream = BoxStream<'static, Result<GetHistoryResponse, Status>>;
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ApplyResponse> {
-        Ok(apply::apply(&self.store, request.into_inner()).await?.into())
+        Ok(apply::apply(&self.store, request.into_inner(), &self.caller).await?.into())
     }
 
     async fn get_resources(&self, request: Request<GetResourcesRequest>) -> Reply<GetResourcesResponse> {
@@ -134,14 +134,27 @@ impl AbideService for Api {
         Ok(DeleteResourceResponse { slug: resource.document.metadata.slug }.into())
     }
 
+    async fn connect_server(&self, request: Request<ConnectServerRequest>) -> Reply<ConnectServerResponse> {
+        Ok(ConnectServerResponse { outcome: Some(self.connect(request.into_inner()).await?) }.into())
+    }
+
+    async fn begin_login(&self, request: Request<BeginLoginRequest>) -> Reply<BeginLoginResponse> {
+        Ok(self.begin(request.into_inner()).await?.into())
+    }
+
+    async fn finish_login(&self, request: Request<FinishLoginRequest>) -> Reply<FinishLoginResponse> {
+        self.finish(request.into_inner()).await?;
+        Ok(FinishLoginResponse {}.into())
+    }
+
     async fn list_variables(&self, request: Request<ListVariablesRequest>) -> Reply<ListVariablesResponse> {
         let request = request.into_inner();
-        Ok(ListVariablesResponse { names: start::variables(&self.store, org(&request.org), &request.agent).await? }
-            .into())
+        let names = start::variables(&self.store, org(&request.org), kind(&request.kind)?, &request.name).await?;
+        Ok(ListVariablesResponse { names }.into())
     }
 
     async fn start_run(&self, request: Request<StartRunRequest>) -> Reply<StartRunResponse> {
-        let run = start::start(&self.store, request.into_inner()).await?;
+        let run = self.start(request.into_inner()).await?;
         Ok(StartRunResponse { run: Some(self.store.run(run).await.map_err(status)?.into()) }.into())
     }
 
@@ -176,7 +189,7 @@ impl AbideService for Api {
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<CancelRunResponse> {
         let request = request.into_inner();
         let run = self.store.find_run(org(&request.org), &request.run).await.map_err(status)?;
-        self.store.cancel(run, &caller()).await.map_err(status)?;
+        self.store.cancel(run, &self.caller).await.map_err(status)?;
         Ok(CancelRunResponse { run: Some(self.store.run(run).await.map_err(status)?.into()) }.into())
     }
 
@@ -201,31 +214,23 @@ impl AbideService for Api {
     }
 
     async fn list_inbox(&self, request: Request<ListInboxRequest>) -> Reply<ListInboxResponse> {
-        let approvals = self.store.inbox(org(&request.get_ref().org)).await.map_err(status)?;
-        Ok(ListInboxResponse { approvals: approvals.into_iter().map(Into::into).collect() }.into())
+        let inbox = self.store.inbox(org(&request.get_ref().org)).await.map_err(status)?;
+        let approvals = inbox.approvals.into_iter().map(Into::into).collect();
+        Ok(ListInboxResponse { approvals, questions: inbox.questions.into_iter().map(Into::into).collect() }.into())
     }
 
     async fn decide(&self, request: Request<DecideRequest>) -> Reply<DecideResponse> {
+        Ok(DecideResponse { approval: Some(self.record_decision(request.into_inner()).await?.into()) }.into())
+    }
+
+    async fn get_question(&self, request: Request<GetQuestionRequest>) -> Reply<GetQuestionResponse> {
         let request = request.into_inner();
-        let decision = request.decision.parse().ok().filter(|decision| *decision != Decision::Withdrawn);
-        let decision =
-            decision.ok_or_else(|| Status::invalid_argument("the decision must be approved, rejected or skipped"))?;
-        let approval = self.store.find_approval(org(&request.org), &request.approval).await.map_err(status)?;
-        let comment = match request.comment.filter(|comment| !comment.trim().is_empty()) {
-            Some(comment) if comment.len() > MAX_COMMENT_BYTES => {
-                return Err(Status::invalid_argument("a comment may have at most 16 KiB"));
-            }
-            // A run that has ended has no variables, and no approval that could take the comment.
-            Some(comment) => self
-                .store
-                .brief(approval.run)
-                .await
-                .ok()
-                .map(|brief| brief.variables.mask(&Values::new()).text(&comment)),
-            None => None,
-        };
-        self.store.decide(&approval, decision, &caller(), comment.as_deref()).await.map_err(status)?;
-        Ok(DecideResponse { approval: Some(approval.into()) }.into())
+        let question = self.store.find_question(org(&request.org), &request.question).await.map_err(status)?;
+        Ok(GetQuestionResponse { question: Some(question.into()) }.into())
+    }
+
+    async fn answer(&self, request: Request<AnswerRequest>) -> Reply<AnswerResponse> {
+        Ok(AnswerResponse { question: Some(self.record_answer(request.into_inner()).await?.into()) }.into())
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {

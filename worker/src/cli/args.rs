@@ -57,6 +57,25 @@ pub enum Command {
         name: String,
     },
 
+    /// Discover an MCP server's tools, and decide which need approval
+    Connect {
+        server: String,
+        /// Classify with this model, and not the provider's economy model
+        #[arg(long, value_name = "PROVIDER/NAME")]
+        model: Option<String>,
+        #[command(flatten)]
+        values: ValueArgs,
+    },
+    /// Log in to an MCP server with OAuth
+    Login {
+        server: String,
+        /// Only print the address to open
+        #[arg(long)]
+        no_browser: bool,
+        #[command(flatten)]
+        values: ValueArgs,
+    },
+
     /// List runs, newest first
     Runs {
         /// Only runs in this state
@@ -93,10 +112,19 @@ pub enum Command {
         timeout: Option<std::time::Duration>,
     },
 
-    /// List the calls that wait for approval
+    /// List the approvals and questions that wait for a person
     Inbox,
     /// Let a call run
-    Approve(ApprovalRef),
+    Approve {
+        #[command(flatten)]
+        approval: ApprovalRef,
+        /// Also let all other calls to its server run, until this run ends
+        #[arg(long)]
+        all: bool,
+        /// Run it with these arguments, in place of the model's
+        #[arg(long, value_name = "JSON")]
+        args: Option<String>,
+    },
     /// Refuse a call; the model is told, and the run goes on
     Reject {
         #[command(flatten)]
@@ -107,6 +135,17 @@ pub enum Command {
     },
     /// Leave a call out; the run goes on without it
     Skip(ApprovalRef),
+    /// Answer a server's question
+    Answer {
+        /// The question's id, or the start of it, as in `abide inbox`
+        id: String,
+        /// The form's fields, or one JSON object; those left out take their defaults
+        #[arg(value_name = "FIELD=VALUE")]
+        fields: Vec<String>,
+        /// Refuse to answer
+        #[arg(long, conflicts_with = "fields")]
+        decline: bool,
+    },
     /// Stop a run
     Cancel(RunRef),
 
@@ -158,15 +197,27 @@ pub struct RunArgs {
     /// Use this model, and not the agent's
     #[arg(long, value_name = "PROVIDER/NAME")]
     pub model: Option<String>,
-    /// Set a variable that the agent or a server declares
+    #[command(flatten)]
+    pub values: ValueArgs,
+    /// Ask for no approval, except to repeat a write whose outcome is unknown
+    #[arg(long)]
+    pub approve_all: bool,
+    /// Skip calls that need approval, and decline questions
+    #[arg(long)]
+    pub unattended: bool,
+    /// Say something of a new session, such as who sent its message
+    #[arg(long, value_name = "KEY=VALUE", conflicts_with = "session")]
+    pub metadata: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct ValueArgs {
+    /// Set a variable that is declared in `env`
     #[arg(long, value_name = "KEY=VALUE")]
     pub env: Vec<String>,
     /// Take variables from this Environment; later ones win
     #[arg(long, value_name = "NAME")]
     pub environment: Vec<String>,
-    /// Ask for no approval, except to repeat a write whose outcome is unknown
-    #[arg(long)]
-    pub approve_all: bool,
 }
 
 #[derive(Args)]

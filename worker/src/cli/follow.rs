@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use abide_proto::{
-    api::DecideRequest,
+    api::AnswerRequest,
     event::View,
-    id::ApprovalId,
+    id::WaitId,
     run::{Run, RunState},
 };
 use anyhow::{Context, Result};
@@ -13,10 +13,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     Exit, Globals,
-    door::Door,
+    door::{Api, Door},
     feed::{Feed, Update},
     output::{self, DIM, short},
-    prompt::{Answer, Prompt},
+    prompt::Prompt,
     render::{self, Narrator},
 };
 
@@ -41,56 +41,85 @@ async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator) -> 
     let interactive = Prompt::is_possible() && !globals.json;
     let mut prompt: Option<Prompt> = None;
     let mut latest: Option<Run> = None;
-    // The approval on the screen, and those that were answered here and may still show in an update on its way.
-    let (mut asking, mut answered): (Option<ApprovalId>, _) = (None, BTreeSet::new());
-    // Events that come while a question is on the screen wait, so that they do not run through the typing.
-    let mut held = Vec::new();
+    // What was settled here may still show in an update on its way.
+    let mut settled = BTreeSet::new();
     loop {
-        let open =
-            latest.iter().flat_map(|run| &run.waiting.approvals).find(|approval| !answered.contains(&approval.id));
-        if open.map(|approval| approval.id) != asking {
-            if asking.is_some_and(|id| !answered.contains(&id)) {
-                output::note("");
-            }
-            held.drain(..).for_each(|event| narrator.event(&event));
-            asking = open.map(|approval| approval.id);
-            open.into_iter().for_each(|approval| prompt.get_or_insert_with(Prompt::new).ask(approval));
+        if let Some(run) = latest.as_ref().filter(|run| run.state.is_final() || (run.is_at_rest() && !interactive)) {
+            return Ok(run.clone());
         }
-        let answer = async {
-            match (&mut prompt, asking) {
-                (Some(prompt), Some(id)) => (id, prompt.answer().await),
-                _ => std::future::pending().await,
+        let Some((run, id)) =
+            latest.clone().and_then(|run| waits(&run).find(|id| !settled.contains(id)).map(|id| (run.clone(), id)))
+        else {
+            latest = tell(narrator, next(feed).await?).or(latest);
+            continue;
+        };
+        // Events that come while a question is on the screen wait, so that they do not run through the typing.
+        let (mut held, mut api) = (Vec::new(), feed.api.clone());
+        let settled_elsewhere = async {
+            loop {
+                held.push(next(feed).await?);
+                if matches!(held.last(), Some(Update::Run(run)) if waits(run).all(|open| open != id)) {
+                    output::note("");
+                    return anyhow::Ok(());
+                }
             }
         };
         tokio::select! {
-            update = feed.next() => match update?.context("the worker ended the stream early")? {
-                Update::Event(event) if asking.is_some() => held.push(*event),
-                Update::Event(event) => narrator.event(&event),
-                Update::Delta(delta) if asking.is_none() => narrator.delta(delta),
-                Update::Delta(_) => {}
-                Update::Interrupted => narrator.interrupt(),
-                Update::Run(run) if run.state.is_final() || (run.state == RunState::Waiting && !interactive) => {
-                    held.iter().for_each(|event| narrator.event(event));
-                    return Ok(*run);
-                }
-                Update::Run(run) => {
-                    run.stuck.iter().for_each(|why| output::warning(&format!("the run is stuck: {why}")));
-                    latest = Some(*run);
-                }
+            outcome = settled_elsewhere => outcome?,
+            outcome = settle(globals, prompt.get_or_insert_with(Prompt::new), &mut api, &run, id) => match outcome {
+                None => return Ok(run),
+                Some(Ok(())) => drop(settled.insert(id)),
+                Some(Err(status)) => output::warning(&format!("that was not recorded: {}", status.message())),
             },
-            (id, answer) = answer => {
-                let Answer::Decided(decision, comment) = answer else { return latest.context("a question comes from a run") };
-                let request = DecideRequest { org: globals.org.clone(), approval: id.to_string(), decision: decision.to_string(), comment };
-                match feed.api.decide(request).await {
-                    Ok(_) => drop(answered.insert(id)),
-                    Err(status) => {
-                        output::warning(&format!("that was not recorded: {}", status.message()));
-                        asking = None;
-                    }
-                }
-            }
+        }
+        for update in held {
+            latest = tell(narrator, update).or(latest);
         }
     }
+}
+
+async fn next(feed: &mut Feed) -> Result<Update> {
+    feed.next().await?.context("the worker ended the stream early")
+}
+
+/// Gives the run back, if that is what the update holds.
+fn tell(narrator: &mut Narrator, update: Update) -> Option<Run> {
+    match update {
+        Update::Event(event) => narrator.event(&event),
+        Update::Delta(delta) => narrator.delta(delta),
+        Update::Interrupted => narrator.interrupt(),
+        Update::Run(run) => {
+            run.stuck.iter().for_each(|why| output::warning(&format!("the run is stuck: {why}")));
+            return Some(*run);
+        }
+    }
+    None
+}
+
+fn waits(run: &Run) -> impl Iterator<Item = WaitId> {
+    let approvals = run.waiting.approvals.iter().map(|approval| approval.id.into());
+    approvals.chain(run.waiting.questions.iter().map(|question| question.id.into()))
+}
+
+/// Asks the person, and tells the worker. None for "later".
+async fn settle(
+    globals: &Globals,
+    prompt: &mut Prompt,
+    api: &mut Api,
+    run: &Run,
+    id: WaitId,
+) -> Option<Result<(), tonic::Status>> {
+    if let Some(approval) = run.waiting.approvals.iter().find(|approval| id == approval.id.into()) {
+        let ruling = prompt.decide(approval).await?;
+        return Some(api.decide(ruling.on(globals, id.to_string())).await.map(drop));
+    }
+    let content = prompt.answer(run.waiting.questions.iter().find(|question| id == question.id.into())?).await?;
+    let (decline, content_json) = (content.is_none(), content.unwrap_or_default().to_string());
+    Some(
+        api.answer(AnswerRequest { org: globals.org.clone(), question: id.to_string(), decline, content_json })
+            .await
+            .map(drop),
+    )
 }
 
 /// Prints where the run stands, and gives the exit status for that.
@@ -110,14 +139,12 @@ pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
             ));
             Exit::Done
         }
-        (RunState::Waiting, _) => {
-            run.waiting.approvals.iter().for_each(|approval| output::note(render::approval(approval)));
-            let first = run.waiting.approvals.first().map(|approval| short(approval.id)).unwrap_or_default();
-            let (approve, attach) =
-                (globals.suggest(format_args!("approve {first}")), globals.suggest(format_args!("attach {id}")));
-            output::note(format_args!(
-                "The run waits, for as long as it takes. Decide with `{approve}` (or reject, or skip), then `{attach}`."
-            ));
+        (state, _) if !run.waiting.is_empty() => {
+            render::waiting(&run.waiting).for_each(output::note);
+            let who = if state == RunState::Pending { "The run ahead of this one in its session" } else { "The run" };
+            let (next, attach) =
+                (render::next_step(globals, &run.waiting), globals.suggest(format_args!("attach {id}")));
+            output::note(format_args!("{who} waits for you. {next}, then `{attach}`."));
             Exit::Waiting
         }
         (RunState::Failed, Some(reason)) => {

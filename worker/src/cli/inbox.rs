@@ -1,51 +1,115 @@
-//! `abide inbox`, and the decisions.
+//! `abide inbox`, the decisions, and `abide answer`.
 
 use abide_proto::{
-    api::{DecideRequest, ListInboxRequest},
+    api::{AnswerRequest, DecideRequest, GetQuestionRequest, ListInboxRequest},
+    question::{Action, Question, Request},
     run::{Approval, Decision, Waiting},
 };
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     Exit, Globals,
     door::Door,
+    form,
     output::{self, line, short},
     render,
+    values::pairs,
 };
 
+/// What a person says to an approval.
+pub struct Ruling {
+    pub decision: Decision,
+    pub comment: Option<String>,
+    pub arguments_json: Option<String>,
+    pub all: bool,
+}
+
+impl From<Decision> for Ruling {
+    fn from(decision: Decision) -> Self {
+        Self { decision, comment: None, arguments_json: None, all: false }
+    }
+}
+
+impl Ruling {
+    pub fn on(self, globals: &Globals, approval: String) -> DecideRequest {
+        let Self { decision, comment, arguments_json, all } = self;
+        DecideRequest {
+            org: globals.org.clone(),
+            approval,
+            decision: decision.to_string(),
+            comment,
+            arguments_json,
+            all,
+        }
+    }
+}
+
 pub async fn list(globals: &Globals) -> Result<Exit> {
-    let approvals =
-        Door::api().await?.list_inbox(ListInboxRequest { org: globals.org.clone() }).await?.into_inner().approvals;
-    let approvals = approvals.into_iter().map(Approval::try_from).collect::<Result<Vec<_>, _>>()?;
+    let waiting: Waiting =
+        Door::api().await?.list_inbox(ListInboxRequest { org: globals.org.clone() }).await?.into_inner().try_into()?;
     if globals.json {
-        output::json(&Waiting { approvals });
-    } else if approvals.is_empty() {
+        output::json(&waiting);
+    } else if waiting.is_empty() {
         output::note("Nothing waits for you.");
     } else {
-        approvals.iter().for_each(|approval| output::out(render::approval(approval) + "\n"));
-        output::note(format_args!(
-            "Decide with `{}`, `reject ID -m REASON` or `skip ID`.",
-            globals.suggest("approve ID")
-        ));
+        render::waiting(&waiting).for_each(|entry| output::out(entry + "\n"));
+        output::note(render::next_step(globals, &waiting) + ".");
     }
     Ok(Exit::Done)
 }
 
-pub async fn decide(globals: &Globals, approval: String, decision: Decision, comment: Option<String>) -> Result<Exit> {
-    let request = DecideRequest { org: globals.org.clone(), approval, decision: decision.to_string(), comment };
-    let approval: Approval =
-        Door::api().await?.decide(request).await?.into_inner().approval.unwrap_or_default().try_into()?;
+pub async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Result<Exit> {
+    let (decision, all) = (ruling.decision, ruling.all);
+    let approval: Approval = Door::api()
+        .await?
+        .decide(ruling.on(globals, approval))
+        .await?
+        .into_inner()
+        .approval
+        .unwrap_or_default()
+        .try_into()?;
     if globals.json {
         let mut decided = json!(approval);
         decided["decision"] = json!(decision);
         output::json(&decided);
     } else {
         let attach = globals.suggest(format_args!("attach {}", short(approval.run)));
+        let lease = if all { format!(", as are this run's other calls to {}", approval.server) } else { String::new() };
         output::out(format_args!(
-            "{}/{} is {decision}. Follow its run with `{attach}`.",
+            "{}/{} is {decision}{lease}. Follow its run with `{attach}`.",
             approval.server,
             line(&approval.tool)
+        ));
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn answer(globals: &Globals, id: String, fields: Vec<String>, decline: bool) -> Result<Exit> {
+    let mut api = Door::api().await?;
+    let content_json = match &fields[..] {
+        [json] if json.trim_start().starts_with('{') => json.clone(),
+        fields => {
+            let typed = pairs("`abide answer`", fields)?;
+            let request = GetQuestionRequest { org: globals.org.clone(), question: id.clone() };
+            let question: Question =
+                api.get_question(request).await?.into_inner().question.unwrap_or_default().try_into()?;
+            let schema = if let Request::Form { schema, .. } = question.request { schema } else { Value::Null };
+            Value::from_iter(typed.iter().map(|(name, text)| (name, form::value(&schema["properties"][name], text))))
+                .to_string()
+        }
+    };
+    let request = AnswerRequest { org: globals.org.clone(), question: id, decline, content_json };
+    let question: Question = api.answer(request).await?.into_inner().question.unwrap_or_default().try_into()?;
+    if globals.json {
+        let mut answered = json!(question);
+        answered["action"] = json!(if decline { Action::Decline } else { Action::Accept });
+        output::json(&answered);
+    } else {
+        let attach = globals.suggest(format_args!("attach {}", short(question.run)));
+        output::out(format_args!(
+            "The question is {}. Follow its run with `{attach}`.",
+            if decline { "declined" } else { "answered" }
         ));
     }
     Ok(Exit::Done)

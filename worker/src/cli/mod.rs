@@ -1,10 +1,13 @@
 //! The command line. It reaches runs and resources through the API alone.
 
 mod args;
+mod connect;
 pub mod door;
 pub mod feed;
 mod follow;
-mod inbox;
+mod form;
+pub mod inbox;
+mod login;
 pub mod output;
 pub mod prompt;
 pub mod render;
@@ -13,6 +16,7 @@ mod resources;
 mod run;
 mod runs;
 mod stack;
+mod values;
 
 use std::process::ExitCode;
 
@@ -21,6 +25,7 @@ use anyhow::Result;
 use args::{Cli, Command};
 use clap::Parser;
 use door::Door;
+use inbox::Ruling;
 use serde_json::json;
 
 use crate::{demo, local::home::Home, serve};
@@ -57,7 +62,14 @@ impl Globals {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|arg| arg == "--json") {
+            let text = error.to_string();
+            let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            output::json(&json!({"error": {"code": "usage", "message": message}}));
+        }
+        error.exit()
+    });
     let globals = Globals { json: cli.json, org: cli.org };
     let mut builder = match cli.command {
         Command::Worker { .. } => tokio::runtime::Builder::new_multi_thread(),
@@ -87,6 +99,9 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Get { kind, name } => resources::get(globals, kind, name).await,
         Command::Delete { kind, name } => resources::delete(globals, kind, name).await,
 
+        Command::Connect { server, model, values } => connect::connect(globals, server, model, values).await,
+        Command::Login { server, no_browser, values } => login::login(globals, server, values, !no_browser).await,
+
         Command::Runs { state, session, limit } => runs::list(globals, state, session, limit).await,
         Command::Show(run) => runs::show(globals, run.run).await,
         Command::Logs { run, follow, view } => runs::logs(globals, run.run, view, follow).await,
@@ -95,9 +110,14 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Cancel(run) => runs::cancel(globals, run.run).await,
 
         Command::Inbox => inbox::list(globals).await,
-        Command::Approve(approval) => inbox::decide(globals, approval.id, Decision::Approved, None).await,
-        Command::Reject { approval, message } => inbox::decide(globals, approval.id, Decision::Rejected, message).await,
-        Command::Skip(approval) => inbox::decide(globals, approval.id, Decision::Skipped, None).await,
+        Command::Approve { approval, all, args } => {
+            inbox::decide(globals, approval.id, Ruling { all, arguments_json: args, ..Decision::Approved.into() }).await
+        }
+        Command::Reject { approval, message } => {
+            inbox::decide(globals, approval.id, Ruling { comment: message, ..Decision::Rejected.into() }).await
+        }
+        Command::Skip(approval) => inbox::decide(globals, approval.id, Decision::Skipped.into()).await,
+        Command::Answer { id, fields, decline } => inbox::answer(globals, id, fields, decline).await,
 
         Command::Worker { listen, background } => {
             let options = serve::Options { background, listen, json_ready_line: globals.json };

@@ -1,17 +1,16 @@
-//! Asks for a decision in place.
+//! Asks for a decision or an answer in place.
 
 use std::io::{IsTerminal, Write};
 
-use abide_proto::run::{Approval, Decision};
+use abide_proto::{
+    question::{Question, Request},
+    run::{Approval, Decision},
+};
 use rustix::termios::{QueueSelector, tcflush};
+use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 
-use super::{output, render};
-
-pub enum Answer {
-    Decided(Decision, Option<String>),
-    Later,
-}
+use super::{form, inbox::Ruling, output, render};
 
 pub struct Prompt {
     lines: mpsc::UnboundedReceiver<String>,
@@ -32,31 +31,69 @@ impl Prompt {
         Self { lines }
     }
 
-    pub fn ask(&mut self, approval: &Approval) {
+    /// None for "later".
+    pub async fn decide(&mut self, approval: &Approval) -> Option<Ruling> {
+        self.show(render::approval(approval));
+        loop {
+            let line = self
+                .ask("Approve? y = yes, a = all for this server, e JSON = edit, n [reason] = no, s = skip, l = later")
+                .await?;
+            let (word, rest) = line.split_once([' ', ',', ':']).unwrap_or((&line, ""));
+            return Some(match (word.to_lowercase().as_str(), rest.trim()) {
+                ("y" | "yes", "") => Decision::Approved.into(),
+                ("a" | "all", "") => Ruling { all: true, ..Decision::Approved.into() },
+                ("e" | "edit", json) if !json.is_empty() => {
+                    Ruling { arguments_json: Some(json.into()), ..Decision::Approved.into() }
+                }
+                ("n" | "no", reason) => Ruling { comment: Some(reason.into()), ..Decision::Rejected.into() },
+                ("s" | "skip", "") => Decision::Skipped.into(),
+                ("l" | "later", "") => return None,
+                _ => continue,
+            });
+        }
+    }
+
+    /// The form's values, or nothing if the person declines. None for "later".
+    pub async fn answer(&mut self, question: &Question) -> Option<Option<Value>> {
+        self.show(render::question(question));
+        let choices = match question.request {
+            Request::Form { .. } => "Answer? y = yes, n = decline, l = later",
+            Request::Url { .. } => "Have you been there? y = yes, n = decline, l = later",
+            Request::Login { .. } => "Log in from another terminal, or: n = decline, l = later",
+        };
+        loop {
+            match (self.ask(choices).await?.to_lowercase().as_str(), &question.request) {
+                ("y" | "yes", Request::Url { .. }) => return Some(Some(Map::new().into())),
+                ("y" | "yes", Request::Form { schema, .. }) => {
+                    let mut content = Map::new();
+                    for (name, field) in form::fields(schema) {
+                        let typed = self.ask(&format!("  {}", output::line(name))).await?;
+                        content.extend((!typed.is_empty()).then(|| (name.clone(), form::value(field, &typed))));
+                    }
+                    return Some(Some(content.into()));
+                }
+                ("n" | "no", _) => return Some(None),
+                ("l" | "later", _) => return None,
+                _ => {}
+            }
+        }
+    }
+
+    /// None at the end of input.
+    pub async fn line(&mut self) -> Option<String> {
+        self.lines.recv().await
+    }
+
+    fn show(&mut self, text: String) {
         // What was typed before the question is no answer to it.
         discard_typing();
         while self.lines.try_recv().is_ok() {}
-        output::note(render::approval(approval));
-        Self::offer_choices();
+        output::note(text);
     }
 
-    pub fn offer_choices() {
-        let _ = write!(std::io::stderr(), "Approve? y = yes, n [reason] = no, s = skip, l = later: ");
-    }
-
-    /// It is safe to drop the future and call again.
-    pub async fn answer(&mut self) -> Answer {
-        while let Some(line) = self.lines.recv().await {
-            let (word, rest) = line.trim().split_once([' ', ',', ':']).unwrap_or((line.trim(), ""));
-            match (word.to_lowercase().as_str(), rest.trim()) {
-                ("y" | "yes", "") => return Answer::Decided(Decision::Approved, None),
-                ("n" | "no", reason) => return Answer::Decided(Decision::Rejected, Some(reason.to_owned())),
-                ("s" | "skip", "") => return Answer::Decided(Decision::Skipped, None),
-                ("l" | "later", "") => break,
-                _ => Self::offer_choices(),
-            }
-        }
-        Answer::Later
+    async fn ask(&mut self, label: &str) -> Option<String> {
+        let _ = write!(std::io::stderr(), "{label}: ");
+        Some(self.line().await?.trim().to_owned())
     }
 }
 

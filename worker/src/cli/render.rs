@@ -4,10 +4,14 @@ use std::io::IsTerminal;
 
 use abide_proto::{
     event::{CallName, Delta, Event, EventKind},
-    run::{Approval, CallOutcome, Decision, Source, Usage},
+    question::{Action, Question, Request},
+    run::{Approval, CallOutcome, Decision, Source, Usage, Waiting},
 };
 
-use super::output::{self, BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text};
+use super::{
+    Globals, form,
+    output::{self, BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text},
+};
 
 const EXCERPT: usize = 160;
 
@@ -69,7 +73,7 @@ impl Narrator {
                 }
             }
             EventKind::UserMessage | EventKind::Phase { .. } | EventKind::Captured { .. } => {}
-            EventKind::ApprovalRequested { .. } | EventKind::Ended { .. } => {}
+            EventKind::ApprovalRequested { .. } | EventKind::QuestionAsked { .. } | EventKind::Ended { .. } => {}
             _ => {
                 self.end_line();
                 output::note(describe(event, false));
@@ -106,11 +110,12 @@ pub fn describe(event: &Event, full: bool) -> String {
             format!("{DIM}model {}, {}{DIM:#}", model(name), count(*tools as usize, "tool"))
         }
         EventKind::Warning { message } => format!("{NOTABLE}warning:{NOTABLE:#} {}", line(message)),
+        EventKind::Progress { message } => format!("{DIM}  {}{DIM:#}", line(message)),
         EventKind::Retry { wait_ms, message, .. } => {
             format!("{NOTABLE}trying again in {} s:{NOTABLE:#} {}", wait_ms.div_ceil(1000), line(message))
         }
         EventKind::Call { call, source } => {
-            let source = source.filter(|_| full).map(|source| format!(" {DIM}({source}){DIM:#}")).unwrap_or_default();
+            let source = source.map(|source| format!(" {DIM}({source}){DIM:#}")).unwrap_or_default();
             format!("→ {BOLD}{}{BOLD:#} {}{source}", name(call), arguments())
         }
         EventKind::ApprovalRequested { call, approval, message, .. } => {
@@ -120,7 +125,22 @@ pub fn describe(event: &Event, full: bool) -> String {
             format!("  the approval of {} was withdrawn", name(call))
         }
         EventKind::ApprovalDecided { call, decision, by, .. } => {
-            format!("  {} was {decision} by {}", name(call), line(by))
+            let edit =
+                event.arguments.as_ref().map(|_| format!(", with the arguments {}", arguments())).unwrap_or_default();
+            format!("  {} was {decision} by {}{edit}", name(call), line(by))
+        }
+        EventKind::QuestionAsked { server, question, message } => {
+            format!("{NOTABLE}?{NOTABLE:#} {server} waits on question {}: {}", short(question), line(message))
+        }
+        EventKind::QuestionAnswered { server, action: Action::Cancel, .. } => {
+            format!("  the question of {server} was withdrawn")
+        }
+        EventKind::QuestionAnswered { server, action, by, .. } => {
+            format!(
+                "  the question of {server} was {} by {}",
+                if *action == Action::Accept { "answered" } else { "declined" },
+                line(by)
+            )
         }
         EventKind::Captured { call, operation } => {
             format!("{DIM}  {} is in the ledger as {operation}{DIM:#}", name(call))
@@ -148,11 +168,15 @@ pub fn describe(event: &Event, full: bool) -> String {
 /// The arguments are always there in full, since they are what will run.
 pub fn approval(approval: &Approval) -> String {
     let why = match approval.source {
-        Source::Unclassified => "no rule clears this tool",
+        Source::Unclassified => "the classifier has given no verdict on this tool",
+        Source::Classifier => "the classifier found that this tool changes something",
+        Source::Annotation => "its server marks this tool as writing",
+        Source::Builtin => "it is a built-in tool",
+        Source::Drift => "this tool has changed during the run",
         Source::Pinned => "the server's file pins this tool",
         Source::Override => "the agent's file asks for it",
         Source::UnknownOutcome => "an earlier call of this tool may have happened",
-        Source::ApproveAll => "all calls are approved",
+        Source::Lease | Source::ApproveAll => "all calls are approved",
     };
     let Approval { id, run, agent, server, tool, arguments, source, message, .. } = approval;
     format!(
@@ -163,6 +187,41 @@ pub fn approval(approval: &Approval) -> String {
         line(&arguments.to_string()),
         short(run),
     )
+}
+
+pub fn question(question: &Question) -> String {
+    let Question { id, run, agent, server, request, .. } = question;
+    let details: String = match request {
+        Request::Form { schema, .. } => {
+            form::fields(schema).map(|(name, _)| format!("\n  field {}", form::describe(schema, name))).collect()
+        }
+        Request::Url { url, .. } => format!("\n  open  {}", line(url)),
+        Request::Login { .. } => String::new(),
+    };
+    let message = line(request.message());
+    format!(
+        "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {server}{details}\n  run   {} of {agent}",
+        short(id),
+        short(run)
+    )
+}
+
+pub fn waiting(waiting: &Waiting) -> impl Iterator<Item = String> {
+    waiting.approvals.iter().map(approval).chain(waiting.questions.iter().map(question))
+}
+
+/// How to settle the first thing that waits.
+pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
+    let (verb, command, otherwise) = match (waiting.approvals.first(), waiting.questions.first()) {
+        (Some(approval), _) => ("Decide", format!("approve {}", short(approval.id)), " (or reject, or skip)"),
+        (_, Some(Question { request: Request::Login { .. }, server, .. })) => ("Log in", format!("login {server}"), ""),
+        (_, Some(Question { request, id, .. })) => {
+            let fields = if matches!(request, Request::Form { .. }) { " FIELD=VALUE" } else { "" };
+            ("Answer", format!("answer {}{fields}", short(id)), " (or --decline)")
+        }
+        (None, None) => ("Look", "inbox".into(), ""),
+    };
+    format!("{verb} with `{}`{otherwise}", globals.suggest(command))
 }
 
 pub fn model(name: &str) -> String {

@@ -23,11 +23,12 @@ pub struct Sources {
     files: Vec<File>,
     pub documents: Vec<Located>,
     pub errors: Vec<Diagnostic>,
+    warnings: Vec<Diagnostic>,
 }
 
 impl Sources {
     pub fn read(paths: &[PathBuf], globals: &Globals) -> Result<Self> {
-        let mut sources = Self { files: Vec::new(), documents: Vec::new(), errors: Vec::new() };
+        let mut sources = Self { files: Vec::new(), documents: Vec::new(), errors: Vec::new(), warnings: Vec::new() };
         for path in paths {
             let unreadable = |path: &Path, error| Misuse(format!("cannot read {}: {error}", path.display()));
             for path in files_at(path).map_err(|error| unreadable(path, error))? {
@@ -35,6 +36,7 @@ impl Sources {
                 let reading = document::read(&file.name, &file.content);
                 sources.documents.extend(reading.documents);
                 sources.errors.extend(reading.errors);
+                sources.warnings.extend(reading.warnings);
                 sources.files.push(file);
             }
         }
@@ -112,7 +114,7 @@ pub fn validate(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
     if !sources.errors.is_empty() {
         return Ok(report_diagnostics(globals, &sources.errors));
     }
-    let warnings: Vec<_> = sources.documents.iter().flat_map(Located::unsupported).collect();
+    let warnings = sources.warnings;
     print_diagnostics(&warnings);
     let documents = sources.documents.iter().map(|located| (located.document.kind(), &located.document.metadata.slug));
     if globals.json {

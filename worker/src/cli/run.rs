@@ -3,10 +3,9 @@
 use std::{io::Read, os::unix::fs::FileTypeExt, path::Path};
 
 use abide_proto::{
-    api::{ListVariablesRequest, StartRunRequest},
-    document::{Kind, MAX_FILE_BYTES, did_you_mean},
+    api::StartRunRequest,
+    document::{Kind, MAX_FILE_BYTES},
     run::Run,
-    variables::Values,
 };
 use anyhow::{Context, Result};
 
@@ -18,12 +17,13 @@ use super::{
     output::{self, DIM, short},
     resources::{Sources, has_document_extension, print_diagnostics, report_diagnostics},
     stack,
+    values::pairs,
 };
 
 const DEFAULT_MESSAGE: &str = "Follow your instructions.";
 
 pub async fn run(globals: &Globals, args: RunArgs) -> Result<Exit> {
-    let variables = args.env.iter().map(|pair| key_and_value(pair)).collect::<Result<Values>>()?;
+    let session_metadata = pairs("--metadata", &args.metadata)?;
     let sources =
         names_a_file(&args.agent).then(|| Sources::read(&[args.agent.clone().into()], globals)).transpose()?;
     if let Some(sources) = sources.as_ref().filter(|sources| !sources.errors.is_empty()) {
@@ -44,15 +44,7 @@ pub async fn run(globals: &Globals, args: RunArgs) -> Result<Exit> {
     }
     let globals = &Globals { json: globals.json, org };
 
-    let names = api
-        .list_variables(ListVariablesRequest { org: globals.org.clone(), agent: agent.clone() })
-        .await?
-        .into_inner()
-        .names;
-    // The local worker outlives the shell that started it. Any other worker has settings of its own.
-    let is_local = matches!(door, Door::Local { .. });
-    let ambient = names.iter().filter(|_| is_local).filter_map(|name| Some((name.clone(), crate::env(name)?)));
-    let unused: Vec<_> = variables.keys().filter(|key| !names.contains(key)).cloned().collect();
+    let values = args.values.gather(globals, &door, &mut api, Kind::Agent, &agent).await?;
     let request = StartRunRequest {
         org: globals.org.clone(),
         agent,
@@ -60,18 +52,12 @@ pub async fn run(globals: &Globals, args: RunArgs) -> Result<Exit> {
         session: args.session,
         request_id: args.request_id,
         model: args.model.map(with_absolute_script).transpose()?,
-        environments: args.environment,
-        variables,
-        ambient_variables: ambient.collect(),
+        values: Some(values),
+        session_metadata,
+        unattended: args.unattended,
         approve_all: args.approve_all,
     };
     let run: Run = api.start_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
-    for key in unused {
-        let hint = did_you_mean(&key, names.iter().map(String::as_str)).unwrap_or_default();
-        output::warning(&format!(
-            "neither the agent nor its servers declare `{key}` in `env`, so it is not used{hint}"
-        ));
-    }
 
     if !args.detach {
         output::note(format_args!("{DIM}Run {} of {}{DIM:#}", short(run.id), run.agent));
@@ -123,12 +109,6 @@ fn message(given: Option<String>) -> Result<String> {
             Ok(if text.is_empty() && given.is_none() { DEFAULT_MESSAGE.into() } else { text })
         }
     }
-}
-
-fn key_and_value(pair: &str) -> Result<(String, String)> {
-    // The text is not quoted back, since it may be a secret.
-    let (key, value) = pair.split_once('=').ok_or(Misuse("--env takes KEY=VALUE".into()))?;
-    Ok((key.to_owned(), value.to_owned()))
 }
 
 /// A path on the command line starts from here, not from the agent's file.

@@ -69,7 +69,7 @@ pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
         ("usage", Some(render::usage(run.usage))),
     ];
     output::fields(fields);
-    run.waiting.approvals.iter().for_each(|approval| output::out(format_args!("\n{}", render::approval(approval))));
+    render::waiting(&run.waiting).for_each(|entry| output::out(format_args!("\n{entry}")));
     run.output.iter().for_each(|answer| output::out(format_args!("\n{}", output::text(answer))));
     Ok(Exit::Done)
 }
@@ -97,11 +97,10 @@ pub async fn logs(globals: &Globals, run: String, view: View, follow: bool) -> R
 
 pub async fn wait(globals: &Globals, run: String, limit: Option<Duration>) -> Result<Exit> {
     let mut feed = Feed::open(globals, &Door::from_env()?, run, None, true).await?;
-    let at_rest = |run: &Run| run.state.is_final() || run.state == RunState::Waiting;
     // The first state comes at once, whatever the limit.
     let mut run = feed.until(|_| true).await?;
-    if !at_rest(&run) {
-        run = match timeout(limit.unwrap_or(Duration::MAX), feed.until(at_rest)).await {
+    if !run.is_at_rest() {
+        run = match timeout(limit.unwrap_or(Duration::MAX), feed.until(Run::is_at_rest)).await {
             Ok(rested) => rested?,
             Err(_) => fetch(&mut feed.api, globals, run.id.to_string()).await.unwrap_or(run),
         };

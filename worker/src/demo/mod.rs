@@ -5,7 +5,7 @@ pub mod shop;
 use std::{path::Path, time::Duration};
 
 use abide_proto::{
-    api::{ApplyRequest, DecideRequest, StartRunRequest, apply_request::File},
+    api::{ApplyRequest, StartRunRequest, Values, apply_request::File},
     document::DEFAULT_ORG,
     event::{EventKind, View},
     run::{Approval, Decision, Run, RunState},
@@ -22,8 +22,9 @@ use crate::{
         Exit, Globals,
         door::Door,
         feed::{Feed, Update},
+        inbox::Ruling,
         output::{self, BOLD, GOOD},
-        prompt::{Answer, Prompt},
+        prompt::Prompt,
         render::{self, Narrator},
     },
     local::{
@@ -72,14 +73,9 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
             Update::Run(run) => {
                 let Some(approval) = run.waiting.approvals.first() else { continue };
                 chapter("2. A refund needs a person's approval. The run would wait for days.");
-                let (decision, comment) = decide(globals, approval, &say).await;
-                let request = DecideRequest {
-                    org: String::new(),
-                    approval: approval.id.to_string(),
-                    decision: decision.to_string(),
-                    comment,
-                };
-                feed.api.decide(request).await?;
+                let ruling = decide(globals, approval, &say).await;
+                let decision = ruling.decision;
+                feed.api.decide(ruling.on(globals, approval.id.to_string())).await?;
                 if decision != Decision::Approved {
                     say(
                         "\nYou did not approve, so the shop was never asked to refund. Run the demo again, and approve, to see the crash.",
@@ -139,22 +135,18 @@ async fn start(door: &Door, folder: &Path) -> Result<String> {
     let mut api = door.open().await?.api;
     let file = File { name: "refund.yaml".into(), content: AGENT.into(), folder: folder.display().to_string() };
     api.apply(ApplyRequest { org: String::new(), files: vec![file] }).await?;
-    let variables = [("SHOP_REPLY_SECONDS".to_owned(), "60".to_owned())].into();
-    let request = StartRunRequest { agent: "clerk".into(), message: MESSAGE.into(), variables, ..Default::default() };
+    let explicit = [("SHOP_REPLY_SECONDS".to_owned(), "60".to_owned())].into();
+    let values = Some(Values { explicit, ..Default::default() });
+    let request = StartRunRequest { agent: "clerk".into(), message: MESSAGE.into(), values, ..Default::default() };
     let run: Run = api.start_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
     Ok(run.id.to_string())
 }
 
-async fn decide(globals: &Globals, approval: &Approval, say: &impl Fn(&str)) -> (Decision, Option<String>) {
+async fn decide(globals: &Globals, approval: &Approval, say: &impl Fn(&str)) -> Ruling {
     if globals.json || !Prompt::is_possible() {
         output::note(render::approval(approval));
         say("There is no terminal to ask, so the demo approves.");
-        return (Decision::Approved, None);
+        return Decision::Approved.into();
     }
-    let mut prompt = Prompt::new();
-    prompt.ask(approval);
-    match prompt.answer().await {
-        Answer::Decided(decision, comment) => (decision, comment),
-        Answer::Later => (Decision::Skipped, None),
-    }
+    Prompt::new().decide(approval).await.unwrap_or(Decision::Skipped.into())
 }

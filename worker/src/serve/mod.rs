@@ -1,5 +1,6 @@
 //! The worker process: Temporal's workers, the API, and the loops between the store and Temporal.
 
+mod config;
 mod outbox;
 mod reconciler;
 mod temporal;
@@ -13,7 +14,6 @@ use std::{
 };
 
 use abide_activities::Activities;
-use abide_proto::variables::provider_variables;
 use abide_store::{SecretKey, Store};
 use anyhow::{Context, Result, ensure};
 pub use temporal::{Temporal, joins_a_cluster};
@@ -80,13 +80,15 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
 }
 
 async fn serve(home: &Home, options: &Options, leads: bool, stopping: &CancellationToken) -> Result<()> {
+    let config = config::Config::load(home)?;
+    let settings = config.settings(home)?;
     let store = open_store(home).await?;
     let Some(temporal) = stopping.run_until_cancelled(Temporal::connect(home, &store)).await.transpose()? else {
         return Ok(());
     };
     let executor = Arc::new(abide_executor::Local { own_binary: std::env::current_exe()? });
-    let provider_settings = provider_variables().filter_map(|name| Some((name.to_owned(), env(name)?))).collect();
-    let activities = Activities::new(store.clone(), executor, abide_llm::Client::new()?, provider_settings).await?;
+    let providers = settings.providers.clone();
+    let activities = Activities::new(store.clone(), executor, abide_llm::Client::new()?, settings).await?;
     let (workers, stop_polling) = temporal.workers(&activities)?;
 
     let mut tasks: JoinSet<Result<()>> = JoinSet::new();
@@ -101,6 +103,9 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         store,
         temporal: temporal.clone(),
         home: home.clone(),
+        caller: config.owner(),
+        providers,
+        logins: Arc::default(),
         background: options.background,
         stopping: stopping.clone(),
     };

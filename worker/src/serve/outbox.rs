@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use abide_proto::contract::TASK_QUEUE;
 use abide_store::{Letter, Outgoing, Store};
-use abide_workflows::agent::{ExecuteAgent, Machine};
+use abide_workflows::{
+    agent::{ExecuteAgent, Machine},
+    connect::Connect,
+};
 use anyhow::Result;
 use temporalio_client::{
     WorkflowIdReusePolicy, WorkflowStartOptions,
@@ -35,29 +38,33 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> 
     let delivered = async {
         let found = send(store, temporal, outgoing).await?;
         store.delivered(outgoing).await?;
-        if found { Ok(()) } else { reconciler::reconcile(store, temporal, outgoing.run).await }
+        if found { Ok(()) } else { reconciler::reconcile(store, temporal, outgoing.workflow.into()).await }
     };
     delivered
         .await
         .inspect_err(
-            |error| tracing::warn!(run = %outgoing.run, letter = ?outgoing.letter, %error, "not delivered yet"),
+            |error| tracing::warn!(workflow = %outgoing.workflow, letter = ?outgoing.letter, %error, "not delivered yet"),
         )
         .is_ok()
 }
 
 /// False if the workflow is closed or gone.
-async fn send(store: &Store, temporal: &Temporal, Outgoing { run, letter, .. }: Outgoing) -> Result<bool> {
-    let workflow = temporal.client.get_workflow_handle::<ExecuteAgent>(run.to_string());
+async fn send(store: &Store, temporal: &Temporal, Outgoing { workflow: id, letter, .. }: Outgoing) -> Result<bool> {
+    let workflow = temporal.client.get_workflow_handle::<ExecuteAgent>(id.to_string());
+    let options = |summary: String| {
+        WorkflowStartOptions::new(TASK_QUEUE, id.to_string())
+            .id_reuse_policy(WorkflowIdReusePolicy::RejectDuplicate)
+            .task_timeout(WORKFLOW_TASK_TIMEOUT)
+            .static_summary(summary)
+            .build()
+    };
     let sent = match letter {
         Letter::Start => {
-            let options = WorkflowStartOptions::new(TASK_QUEUE, run.to_string())
-                .id_reuse_policy(WorkflowIdReusePolicy::RejectDuplicate)
-                .task_timeout(WORKFLOW_TASK_TIMEOUT)
-                .static_summary(store.run(run).await?.agent);
-            return match temporal.client.start_workflow(ExecuteAgent::run, Machine::new(run), options.build()).await {
-                Ok(_) | Err(WorkflowStartError::AlreadyStarted { .. }) => Ok(true),
-                Err(error) => Err(error.into()),
-            };
+            let options = options(store.run(id.into()).await?.agent);
+            return started(temporal.client.start_workflow(ExecuteAgent::run, Machine::new(id.into()), options).await);
+        }
+        Letter::Connect => {
+            return started(temporal.client.start_workflow(Connect::run, id.into(), options("connect".into())).await);
         }
         Letter::Decided(approval) => {
             let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
@@ -69,6 +76,13 @@ async fn send(store: &Store, temporal: &Temporal, Outgoing { run, letter, .. }: 
     match sent {
         Ok(()) => Ok(true),
         Err(WorkflowInteractionError::NotFound(_)) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn started<T>(outcome: Result<T, WorkflowStartError>) -> Result<bool> {
+    match outcome {
+        Ok(_) | Err(WorkflowStartError::AlreadyStarted { .. }) => Ok(true),
         Err(error) => Err(error.into()),
     }
 }

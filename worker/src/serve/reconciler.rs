@@ -1,4 +1,4 @@
-//! Settles runs whose workflows Temporal closed behind our back: terminated, timed out, failed or lost.
+//! Settles what nobody else will: approvals whose time is up, and workflows that Temporal closed behind our back.
 
 use std::time::Duration;
 
@@ -19,6 +19,12 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
     let mut cursor = None;
     loop {
         tokio::time::sleep(ROUND).await;
+        if let Err(error) = store.expire_approvals().await {
+            tracing::warn!(%error, "cannot skip the approvals whose time is up");
+        }
+        if let Err(error) = reconcile_connects(&store, &temporal).await {
+            tracing::debug!(%error, "connects are not reconciled in this round");
+        }
         let runs = store.runs_in_temporal(cursor, RUNS_A_ROUND).await.unwrap_or_default();
         cursor = runs.last().copied().filter(|_| runs.len() == RUNS_A_ROUND as usize);
         for run in runs {
@@ -49,5 +55,15 @@ pub async fn reconcile(store: &Store, temporal: &Temporal, run: RunId) -> Result
         }
     };
     store.close(run, ending).await?;
+    Ok(())
+}
+
+async fn reconcile_connects(store: &Store, temporal: &Temporal) -> Result<()> {
+    for connect in store.connects_in_temporal().await? {
+        let info = temporal.describe(connect).await?.and_then(|found| found.workflow_execution_info);
+        if info.is_none_or(|info| info.status() != WorkflowExecutionStatus::Running) {
+            store.conclude_connect(connect, None).await?;
+        }
+    }
     Ok(())
 }

@@ -8,7 +8,7 @@ use abide_proto::{
     id::RunId,
 };
 use abide_store::Store;
-use abide_workflows::agent::ExecuteAgent;
+use abide_workflows::{agent::ExecuteAgent, connect::Connect};
 use anyhow::{Result, anyhow, bail, ensure};
 use temporalio_client::{
     Client, ClientOptions, Connection, ConnectionOptions, envconfig::LoadClientConfigProfileOptions,
@@ -127,7 +127,9 @@ impl Temporal {
                 .graceful_shutdown_period(Duration::from_millis(100))
         };
         let worker = |options| Worker::new(&runtime, self.client.clone(), options).map_err(|error| anyhow!("{error}"));
-        let mut shared = worker(options(TASK_QUEUE.into()).register_workflow::<ExecuteAgent>()?.build())?;
+        let mut shared = worker(
+            options(TASK_QUEUE.into()).register_workflow::<ExecuteAgent>()?.register_workflow::<Connect>()?.build(),
+        )?;
         let mut own = worker(options(host_queue(activities.host())).build())?;
         let handles = (shared.shutdown_handle(), own.shutdown_handle());
         let run = async move {
@@ -165,8 +167,8 @@ impl Temporal {
     }
 
     /// None if Temporal has no such workflow.
-    pub async fn describe(&self, run: RunId) -> Result<Option<DescribeWorkflowExecutionResponse>, Status> {
-        let execution = Some(WorkflowExecution { workflow_id: run.to_string(), run_id: String::new() });
+    pub async fn describe(&self, workflow: impl ToString) -> Result<Option<DescribeWorkflowExecutionResponse>, Status> {
+        let execution = Some(WorkflowExecution { workflow_id: workflow.to_string(), run_id: String::new() });
         let request = limited(DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution });
         match self.client.connection().workflow_service().describe_workflow_execution(request).await {
             Ok(description) => Ok(Some(description.into_inner())),

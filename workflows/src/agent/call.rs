@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use abide_proto::{
     contract::{CallProgress, TurnCall},
-    id::ApprovalId,
+    id::WaitId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ const MAX_PARALLEL_CALLS: usize = 16;
 enum State {
     Ready,
     Running,
-    Gated(ApprovalId),
+    Gated(WaitId),
     Settled,
 }
 
@@ -67,7 +67,7 @@ impl Batch {
     }
 
     /// Uses up each decision that a call waits for.
-    pub fn release(&mut self, decided: &mut BTreeSet<ApprovalId>) {
+    pub fn release(&mut self, decided: &mut BTreeSet<WaitId>) {
         for call in &mut self.0 {
             if matches!(call.state, State::Gated(approval) if decided.remove(&approval)) {
                 call.state = call.state.on(CallEvent::Decided);

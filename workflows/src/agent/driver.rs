@@ -4,7 +4,7 @@ use std::{collections::VecDeque, future::poll_fn, pin::pin, task::Poll};
 
 use abide_proto::{
     contract::{CallModel, CallTool, Finish, SetUp},
-    id::ApprovalId,
+    id::WaitId,
     run::RunState,
 };
 use futures::{FutureExt, future::LocalBoxFuture};
@@ -24,7 +24,7 @@ const CONTINUE_AT_EVENTS: u32 = 2_000;
 #[workflow]
 #[derive(Default)]
 pub struct ExecuteAgent {
-    decided: VecDeque<ApprovalId>,
+    decided: VecDeque<WaitId>,
 }
 
 #[workflow_methods]
@@ -37,7 +37,7 @@ impl ExecuteAgent {
     /// Takes raw bytes, because a signal that fails to decode would wedge the run for good.
     #[signal(name = "decided")]
     pub fn decided(&mut self, _: &mut SyncWorkflowContext<Self>, approval: RawValue) {
-        let id = |data: &[u8]| str::from_utf8(data).ok()?.trim_matches('"').parse::<ApprovalId>().ok();
+        let id = |data: &[u8]| str::from_utf8(data).ok()?.trim_matches('"').parse::<WaitId>().ok();
         self.decided.extend(approval.payloads.first().and_then(|payload| id(&payload.data)));
     }
 }

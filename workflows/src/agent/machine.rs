@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use abide_proto::{
-    contract::{CallProgress, Ending, Limits, MAX_FAULTY_REPLIES, ModelStep, Rounds, Turn},
+    contract::{CallProgress, Ending, MAX_FAULTY_REPLIES, ModelStep, Readiness, Rounds, Turn},
     failure::Code,
-    id::{ApprovalId, CallId, RunId, StepId},
+    id::{CallId, RunId, StepId, WaitId},
     run::RunState,
 };
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ pub struct Machine {
     max_tool_rounds: u32,
     faulty_replies: u32,
     /// Decisions that overtook the activity which reports their approval.
-    early: BTreeSet<ApprovalId>,
+    early: BTreeSet<WaitId>,
     /// Set while activities drain ahead of continue-as-new.
     #[serde(skip)]
     draining: bool,
@@ -35,6 +35,7 @@ pub struct Machine {
 enum Phase {
     New,
     SettingUp,
+    AwaitingLogin(WaitId),
     BetweenSteps,
     CallingModel,
     CallingTools(Batch),
@@ -46,14 +47,14 @@ enum Phase {
 pub enum Event {
     /// An execution begins: the first, or a continuation.
     Started,
-    SetUp(Limits),
+    SetUp(Readiness),
     Replied(Turn),
     Called {
         index: u32,
         progress: CallProgress,
     },
-    /// Somebody says that this approval was decided. Only the store knows whether it was, and how.
-    Decided(ApprovalId),
+    /// Somebody says that this approval or question was settled. Only the store knows whether it was, and how.
+    Decided(WaitId),
     Failed(Code),
     Cancelled,
     HistoryIsLong,
@@ -100,7 +101,8 @@ impl Machine {
             (_, Event::Cancelled) => return self.finish(Ending::Cancelled),
             (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
 
-            (Phase::SettingUp, Event::SetUp(limits)) => {
+            (Phase::SettingUp, Event::SetUp(Readiness::Waiting(login))) => self.phase = Phase::AwaitingLogin(login),
+            (Phase::SettingUp, Event::SetUp(Readiness::Ready(limits))) => {
                 self.max_tool_rounds = limits.max_tool_rounds;
                 self.phase = Phase::BetweenSteps;
             }
@@ -114,14 +116,12 @@ impl Machine {
             (Phase::CallingTools(batch), Event::Called { index, progress }) => {
                 batch.on(index, CallEvent::Reported(progress));
             }
-            (Phase::CallingModel | Phase::CallingTools(_), Event::Decided(approval)) => {
-                self.early.insert(approval);
+            (_, Event::Decided(wait)) => {
+                self.early.insert(wait);
             }
             (_, Event::HistoryIsLong) => self.draining = true,
 
             (_, Event::Started) => {}
-            // No approval is open, so this is a repeated delivery or a stranger's signal.
-            (Phase::New | Phase::SettingUp | Phase::BetweenSteps, Event::Decided(_)) => {}
             // The outcome of an activity that is no longer waited for.
             (_, Event::SetUp(_) | Event::Replied(_) | Event::Called { .. } | Event::Finished(_)) => {}
         }
@@ -136,6 +136,10 @@ impl Machine {
                 self.phase = Phase::BetweenSteps;
             }
         }
+        if matches!(self.phase, Phase::AwaitingLogin(login) if self.early.contains(&login)) {
+            self.phase = Phase::New;
+        }
+        // What is left now was a repeated delivery, or a stranger's signal.
         if !self.is_busy() {
             self.early.clear();
         }
@@ -166,7 +170,9 @@ impl Machine {
                     .map(|(index, tool)| Command::CallTool { id: step.call(index), tool })
                     .collect()
             }
-            Phase::SettingUp | Phase::CallingModel | Phase::Finishing | Phase::Over => Vec::new(),
+            Phase::SettingUp | Phase::AwaitingLogin(_) | Phase::CallingModel | Phase::Finishing | Phase::Over => {
+                Vec::new()
+            }
         }
     }
 
@@ -205,7 +211,7 @@ impl Machine {
         match &self.phase {
             Phase::SettingUp | Phase::CallingModel | Phase::Finishing => true,
             Phase::CallingTools(batch) => batch.is_busy(),
-            Phase::New | Phase::BetweenSteps | Phase::Over => false,
+            Phase::New | Phase::AwaitingLogin(_) | Phase::BetweenSteps | Phase::Over => false,
         }
     }
 }

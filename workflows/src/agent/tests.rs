@@ -1,7 +1,7 @@
 use abide_proto::{
-    contract::{CallProgress, Ending, Limits, ModelStep, Rounds, Turn, TurnCall},
+    contract::{CallProgress, Ending, Limits, ModelStep, Readiness, Rounds, Turn, TurnCall},
     failure::Code,
-    id::{ApprovalId, CallId, RunId, StepId},
+    id::{CallId, RunId, StepId, WaitId},
     run::RunState,
 };
 
@@ -11,7 +11,7 @@ fn run() -> RunId {
     "00000000-0000-4000-8000-000000000000".parse().unwrap()
 }
 
-fn approval(n: u8) -> ApprovalId {
+fn approval(n: u8) -> WaitId {
     format!("00000000-0000-4000-8000-{n:012}").parse().unwrap()
 }
 
@@ -47,7 +47,7 @@ fn settled(index: u32) -> Event {
 fn started(max_tool_rounds: u32) -> Machine {
     let mut machine = Machine::new(run());
     assert_eq!(machine.step(Event::Started), [Command::SetUp(run())]);
-    assert_eq!(machine.step(Event::SetUp(Limits { max_tool_rounds })), [model(1, Rounds::Enough)]);
+    assert_eq!(machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds }))), [model(1, Rounds::Enough)]);
     machine
 }
 
@@ -156,4 +156,13 @@ fn continue_as_new_drains_first_and_carries_what_is_open() {
     assert_eq!(machine.step(Event::Started), [tool(1, 1)]);
     assert_eq!(machine.step(settled(1)), []);
     assert_eq!(machine.step(Event::Decided(approval(1))), [tool(1, 2)]);
+}
+
+#[test]
+fn setup_runs_again_after_a_login() {
+    let mut machine = Machine::new(run());
+    machine.step(Event::Started);
+    assert_eq!(machine.step(Event::SetUp(Readiness::Waiting(approval(1)))), []);
+    assert_eq!(machine.step(Event::Decided(approval(2))), []);
+    assert_eq!(machine.step(Event::Decided(approval(1))), [Command::SetUp(run())]);
 }

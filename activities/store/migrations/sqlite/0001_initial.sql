@@ -37,6 +37,8 @@ CREATE TABLE sessions (
     id TEXT PRIMARY KEY,
     org TEXT NOT NULL,
     agent TEXT NOT NULL,
+    creator TEXT NOT NULL,
+    metadata TEXT NOT NULL,
     runs BIGINT NOT NULL DEFAULT 0,
     messages BIGINT NOT NULL DEFAULT 0
 );
@@ -52,6 +54,8 @@ CREATE TABLE runs (
     state TEXT NOT NULL,
     launched BOOLEAN NOT NULL DEFAULT FALSE, -- its start is in the outbox, or delivered
     stopping BOOLEAN NOT NULL DEFAULT FALSE, -- nothing new may begin
+    unattended BOOLEAN NOT NULL,
+    approval_timeout_ms BIGINT,
     message TEXT NOT NULL REFERENCES contents,
     pin TEXT NOT NULL REFERENCES contents,
     plan TEXT REFERENCES contents,
@@ -118,6 +122,8 @@ CREATE TABLE calls (
     approval_id TEXT, -- the latest
     outcome TEXT,
     result TEXT REFERENCES contents,
+    edited BOOLEAN NOT NULL DEFAULT FALSE, -- a person changed the arguments
+    continuation BLOB, -- sealed; set once the server has asked for input
     PRIMARY KEY (run_id, step, ordinal),
     FOREIGN KEY (run_id, step) REFERENCES steps
 );
@@ -128,10 +134,13 @@ CREATE TABLE approvals (
     run_id TEXT NOT NULL,
     step BIGINT NOT NULL,
     ordinal BIGINT NOT NULL,
-    binding TEXT NOT NULL, -- a digest of all that the approval is good for
+    arguments TEXT NOT NULL REFERENCES contents, -- as shown, or as edited
+    fingerprint TEXT NOT NULL,
+    binding TEXT NOT NULL, -- a digest of all else that the approval is good for
     source TEXT NOT NULL,
     message TEXT NOT NULL,
     asked_at BIGINT NOT NULL,
+    expires_at BIGINT,
     decision TEXT,
     comment TEXT,
     decided_by TEXT,
@@ -139,7 +148,63 @@ CREATE TABLE approvals (
     FOREIGN KEY (run_id, step, ordinal) REFERENCES calls
 );
 CREATE INDEX inbox ON approvals (org, asked_at) WHERE decision IS NULL;
-CREATE INDEX open_approvals ON approvals (run_id) WHERE decision IS NULL;
+CREATE INDEX approvals_by_run ON approvals (run_id, decision);
+CREATE INDEX expiring_approvals ON approvals (expires_at) WHERE decision IS NULL;
+
+-- "Approve all": one server's tools are cleared for the rest of one run.
+CREATE TABLE leases (
+    run_id TEXT NOT NULL REFERENCES runs,
+    server TEXT NOT NULL,
+    PRIMARY KEY (run_id, server)
+);
+
+CREATE TABLE questions (
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL,
+    run_id TEXT NOT NULL REFERENCES runs,
+    server TEXT NOT NULL,
+    request TEXT NOT NULL,
+    is_login BOOLEAN NOT NULL,
+    reusable BOOLEAN NOT NULL, -- whether the same request, asked again, means this question
+    asked_at BIGINT NOT NULL,
+    answer BLOB -- sealed
+);
+CREATE INDEX open_questions ON questions (org, asked_at) WHERE answer IS NULL;
+CREATE INDEX questions_by_run ON questions (run_id);
+
+CREATE TABLE catalogs (
+    org TEXT NOT NULL,
+    server TEXT NOT NULL,
+    content TEXT NOT NULL REFERENCES contents,
+    PRIMARY KEY (org, server)
+);
+
+CREATE TABLE verdicts (
+    org TEXT NOT NULL,
+    server TEXT NOT NULL,
+    fingerprint TEXT NOT NULL,
+    verdict TEXT NOT NULL,
+    PRIMARY KEY (org, server, fingerprint)
+);
+
+CREATE TABLE connects (
+    id TEXT PRIMARY KEY,
+    request BLOB, -- sealed; deleted when the connect ends
+    discovery TEXT REFERENCES contents,
+    trouble TEXT,
+    report TEXT REFERENCES contents,
+    created_at BIGINT NOT NULL
+);
+
+CREATE TABLE logins (
+    org TEXT NOT NULL,
+    server TEXT NOT NULL,
+    sealed BLOB,
+    version BIGINT NOT NULL DEFAULT 0,
+    refreshing_until BIGINT NOT NULL DEFAULT 0,
+    challenge TEXT,
+    PRIMARY KEY (org, server)
+);
 
 -- The ledger. It holds no arguments, URLs, headers or credentials.
 CREATE TABLE operations (
@@ -169,7 +234,7 @@ CREATE TABLE hosts (
 -- What Temporal has yet to be told.
 CREATE TABLE outbox (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    run_id TEXT NOT NULL REFERENCES runs,
+    workflow_id TEXT NOT NULL,
     message TEXT NOT NULL
 );
-CREATE INDEX outbox_by_run ON outbox (run_id, id);
+CREATE INDEX outbox_by_workflow ON outbox (workflow_id, id);

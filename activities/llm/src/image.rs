@@ -1,0 +1,78 @@
+//! Which images a model is shown. One that its provider rejects would fail every later request of the session.
+
+use abide_proto::message::{Message, Part};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use imagesize::ImageType;
+
+use crate::Model;
+
+/// Anthropic's limits, which are the tightest. Sizes are of the base64.
+const LARGEST: usize = 5 << 20;
+const LONGEST_SIDE: usize = 8000;
+const MOST: usize = 20;
+const ALL_TOGETHER: usize = 20 << 20;
+
+/// The newest images that fit into one request, each with the media type that its bytes say.
+pub(crate) struct Gallery<'a>(Vec<(&'a str, &'static str)>);
+
+impl<'a> Gallery<'a> {
+    pub fn new(model: &Model, messages: &[&'a Message]) -> Self {
+        let images = messages.iter().flat_map(|message| &message.parts).rev().filter_map(|part| match part {
+            Part::Image { base64, .. } if model.takes_images() => Some((base64.as_str(), media_type(base64)?)),
+            _ => None,
+        });
+        let mut size = 0;
+        let fitting = images.take(MOST).take_while(|(base64, _)| {
+            size += base64.len();
+            size <= ALL_TOGETHER
+        });
+        Self(fitting.collect())
+    }
+
+    /// The image's media type, or the text to send in its place.
+    pub fn show(&self, claimed_type: &str, base64: &str) -> Result<&'static str, String> {
+        let shown = self.0.iter().find(|(image, _)| std::ptr::eq(*image, base64));
+        shown
+            .map(|(_, media_type)| *media_type)
+            .ok_or_else(|| format!("[An image ({claimed_type}) that cannot be shown to you.]"))
+    }
+}
+
+fn media_type(base64: &str) -> Option<&'static str> {
+    let bytes = BASE64_STANDARD.decode(Some(base64).filter(|base64| base64.len() <= LARGEST)?).ok()?;
+    imagesize::blob_size(&bytes).ok().filter(|size| size.width.max(size.height) <= LONGEST_SIDE)?;
+    match imagesize::image_type(&bytes).ok()? {
+        ImageType::Png => Some("image/png"),
+        ImageType::Jpeg => Some("image/jpeg"),
+        ImageType::Gif => Some("image/gif"),
+        ImageType::Webp => Some("image/webp"),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use abide_proto::message::Role;
+
+    use super::*;
+    use crate::Registry;
+
+    #[test]
+    fn the_newest_sound_images_are_shown_as_what_they_are() {
+        let gif = |side: u16| {
+            BASE64_STANDARD.encode([&b"GIF89a"[..], &side.to_le_bytes(), &side.to_le_bytes(), &[0; 20]].concat())
+        };
+        let mut images = vec![gif(1); MOST + 1];
+        images.extend([gif(8001), "not an image".into()]);
+        let parts = images.into_iter().map(|base64| Part::Image { media_type: "image/png".into(), base64 }).collect();
+        let message = Message { role: Role::User, parts };
+        let shown = |model| {
+            let gallery = Gallery::new(&Registry::default().model(model).unwrap(), &[&message]);
+            let show =
+                |part: &Part| if let Part::Image { base64, .. } = part { gallery.show("", base64).ok() } else { None };
+            message.parts.iter().map(show).collect::<Vec<_>>()
+        };
+        assert_eq!(shown("gpt-5.2"), [vec![None], vec![Some("image/gif"); MOST], vec![None; 2]].concat());
+        assert_eq!(shown("ollama/qwen3"), [None; MOST + 3]);
+    }
+}

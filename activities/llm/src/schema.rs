@@ -1,0 +1,155 @@
+//! Tools' schemas, as providers take them. One that they reject fails the whole request.
+//!
+//! What is lost here is still enforced, since arguments are checked against the server's own schema.
+
+use serde_json::{Map, Value, json};
+
+use crate::{Model, model::Provider};
+
+/// Keywords whose values are schemas by name, and those whose values are a schema or a list of them.
+const NAMED: [&str; 5] = ["properties", "patternProperties", "dependentSchemas", "$defs", "definitions"];
+const NESTED: [&str; 11] = [
+    "items",
+    "prefixItems",
+    "additionalProperties",
+    "contains",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "not",
+    "if",
+    "then",
+    "else",
+];
+
+impl Model {
+    /// Why the provider would reject a tool with this schema, even adapted.
+    pub fn objection(&self, schema: &Value) -> Option<String> {
+        let schema = adapt(schema);
+        let legal = |name: &&String| {
+            (1..=64).contains(&name.len())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+        };
+        let illegal =
+            schema["properties"].as_object().and_then(|properties| properties.keys().find(|name| !legal(name)));
+        match self.provider {
+            Provider::Script => None,
+            Provider::Anthropic if let Some(name) = illegal => {
+                Some(format!("Anthropic takes no parameter with a name like `{name}`"))
+            }
+            _ => jsonschema::draft202012::meta::validate(&schema)
+                .err()
+                .map(|fault| format!("its schema is not valid at {}", fault.instance_path())),
+        }
+    }
+}
+
+/// A plain object at the top, in JSON Schema 2020-12.
+pub(crate) fn adapt(original: &Value) -> Value {
+    let mut top = original.as_object().cloned().unwrap_or_default();
+    let referred = |schema: &'_ Value| -> Value {
+        let target = schema["$ref"].as_str().and_then(|reference| original.pointer(reference.strip_prefix('#')?));
+        target.unwrap_or(schema).clone()
+    };
+    let mut branches = Vec::from_iter(top.shift_remove("$ref").map(|_| (true, referred(original))));
+    for (keyword, binding) in [("allOf", true), ("anyOf", false), ("oneOf", false)] {
+        let list = top.shift_remove(keyword).unwrap_or_default();
+        branches.extend(list.as_array().into_iter().flatten().map(|branch| (binding, referred(branch))));
+    }
+    top.retain(|keyword, value| {
+        !["$schema", "enum", "const", "not"].contains(&keyword.as_str())
+            && (keyword != "properties" || value.is_object())
+    });
+    top.insert("type".into(), "object".into());
+    top.entry("properties").or_insert(json!({}));
+    for (binding, branch) in branches {
+        for (name, property) in branch["properties"].as_object().into_iter().flatten() {
+            match top["properties"].get_mut(name) {
+                Some(known) if known != property && !binding => *known = json!({"anyOf": [known.take(), property]}),
+                Some(_) => {}
+                None => top["properties"][name] = property.clone(),
+            }
+        }
+        for name in branch["required"].as_array().into_iter().flatten().filter(|_| binding) {
+            if let Some(required) =
+                top.entry("required").or_insert(json!([])).as_array_mut().filter(|known| !known.contains(name))
+            {
+                required.push(name.clone());
+            }
+        }
+    }
+    modernise(&mut top);
+    top.into()
+}
+
+fn modernise(schema: &mut Map<String, Value>) {
+    schema.retain(|keyword, value| match keyword.as_str() {
+        "required" => value.is_array(),
+        "exclusiveMinimum" | "exclusiveMaximum" => value.is_number(),
+        "default" | "const" => true,
+        _ => !value.is_null(),
+    });
+    if schema.get("items").is_some_and(Value::is_array) {
+        let tuple = schema.shift_remove("items").unwrap_or_default();
+        schema.insert("prefixItems".into(), tuple);
+    }
+    // OpenAI insists on `items`.
+    if schema
+        .get("type")
+        .is_some_and(|kind| kind == "array" || kind.as_array().is_some_and(|kinds| kinds.contains(&json!("array"))))
+    {
+        schema.entry("items").or_insert(json!({}));
+    }
+    for (keyword, value) in schema {
+        let inner: Vec<&mut Value> = match value {
+            Value::Object(named) if NAMED.contains(&keyword.as_str()) => named.values_mut().collect(),
+            _ if !NESTED.contains(&keyword.as_str()) => continue,
+            Value::Array(list) => list.iter_mut().collect(),
+            one => vec![one],
+        };
+        inner.into_iter().filter_map(Value::as_object_mut).for_each(modernise);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Registry;
+
+    #[test]
+    fn alternatives_at_the_top_become_one_object() {
+        let by_id = json!({"properties": {"id": {"type": "integer"}}, "required": ["id"]});
+        let schema = json!({
+            "anyOf": [{"$ref": "#/$defs/by_id"}, {"properties": {"id": {"type": "string"}}}],
+            "allOf": [{"properties": {"to": {"type": "string"}}, "required": ["to"]}],
+            "$defs": {"by_id": by_id},
+        });
+        let properties = json!({"to": {"type": "string"}, "id": {"anyOf": [{"type": "integer"}, {"type": "string"}]}});
+        assert_eq!(
+            adapt(&schema),
+            json!({"$defs": {"by_id": by_id}, "type": "object", "properties": properties, "required": ["to"]})
+        );
+    }
+
+    #[test]
+    fn older_drafts_are_brought_up_to_date_and_names_are_not_taken_for_keywords() {
+        let schema = json!({"required": null, "properties": {
+            "required": {"type": "array", "required": true},
+            "pair": {"items": [{"type": "number", "exclusiveMinimum": true}]},
+        }});
+        let properties =
+            json!({"required": {"type": "array", "items": {}}, "pair": {"prefixItems": [{"type": "number"}]}});
+        assert_eq!(adapt(&schema), json!({"type": "object", "properties": properties}));
+    }
+
+    #[test]
+    fn what_cannot_be_mended_is_named() {
+        let objection = |model, schema| Registry::default().model(model).unwrap().objection(&schema);
+        let bracketed = || json!({"properties": {"ids[]": {}}});
+        assert!(objection("claude-haiku-4-5", bracketed()).unwrap().contains("`ids[]`"));
+        assert_eq!(objection("gpt-5.2", bracketed()), None);
+        assert!(
+            objection("gpt-5.2", json!({"properties": {"n": {"type": "int"}}})).unwrap().contains("/properties/n/type")
+        );
+    }
+}

@@ -1,0 +1,102 @@
+//! Opens a connection, in whichever generation of the protocol the server speaks.
+
+use abide_executor::{Executor, Launch, Leash};
+use abide_proto::failure::chain;
+use rmcp::{
+    RoleClient,
+    model::ProtocolVersion,
+    service::{ClientCacheConfig, ClientInitializeError, ClientLifecycleMode, ClientServiceExt, RunningService},
+    transport::async_rw::AsyncRwTransport,
+};
+
+use crate::{
+    Server,
+    delivery::{self, MAX_MESSAGE_BYTES},
+    http::Http,
+    listener::Listener,
+    meter::Meter,
+    output::Output,
+};
+
+pub(crate) type Service = RunningService<RoleClient, Listener>;
+
+pub(crate) enum Way<'a> {
+    Stdio { launch: &'a Launch, executor: &'a dyn Executor, output: &'a Output, meter: &'a Meter },
+    Http(&'a Http),
+}
+
+/// A server that ignores the probe for the stateless revision costs 10 s, so one that wants `initialize` is remembered.
+/// With `probe`, it is asked again.
+pub(crate) async fn shake_hands(
+    server: &Server,
+    way: &Way<'_>,
+    listener: &Listener,
+    probe: bool,
+) -> Result<(Service, Option<Leash>), String> {
+    let setting = format!("wants initialize: {}", server.destination());
+    let remembered = server.store.setting(&setting).await.is_ok_and(|value| value.as_deref() == Some("true"));
+    let auto =
+        ClientLifecycleMode::Auto { preferred_versions: vec![ProtocolVersion::V_2026_07_28], legacy_version: None };
+    let (first, second) = if remembered && !probe {
+        (ClientLifecycleMode::Initialize, auto)
+    } else {
+        (auto, ClientLifecycleMode::Initialize)
+    };
+    // Some servers exit on a method that they do not know, so the second try has a connection of its own.
+    let (service, leash) = match way.try_in(first, listener).await {
+        Err(_) if !matches!(way, Way::Http(http) if http.was_refused()) => way.try_in(second, listener).await,
+        outcome => outcome,
+    }?;
+    if is_stateless(&service) == remembered {
+        // Only speed depends on it.
+        let _ = server.store.set_setting(&setting, &(!remembered).to_string()).await;
+    }
+    // Definitions have to be the live ones.
+    service.set_response_cache_config(ClientCacheConfig::disabled()).await;
+    Ok((service, leash))
+}
+
+pub(crate) fn is_stateless(service: &Service) -> bool {
+    service.peer_info().is_some_and(|server| !server.protocol_version.has_initialize())
+}
+
+impl Way<'_> {
+    async fn try_in(&self, mode: ClientLifecycleMode, listener: &Listener) -> Result<(Service, Option<Leash>), String> {
+        match self {
+            Self::Stdio { launch, executor, output, meter } => {
+                let process = executor.spawn((*launch).clone()).await.map_err(|error| error.to_string())?;
+                let stdout = output.capture(process.stdout, process.stderr, (*meter).clone());
+                let transport = AsyncRwTransport::new_client(stdout, process.stdin).with_max_line_length(MAX_MESSAGE_BYTES);
+                match listener.clone().serve_with_lifecycle(transport, mode).await.map_err(last_cause) {
+                    Ok(service) => Ok((service, Some(process.leash))),
+                    Err(ClientInitializeError::ConnectionClosed(_) | ClientInitializeError::TransportError { .. }) => {
+                        output.last_lines().await;
+                        Err(format!("`{}` exited before it answered", launch.program))
+                    }
+                    Err(error) => Err(describe(&error)),
+                }
+            }
+            Self::Http(http) => match listener.clone().serve_with_lifecycle(http.transport(), mode).await.map_err(last_cause) {
+                Ok(service) => Ok((service, None)),
+                Err(_) if !http.was_refused() && http.speaks_retired_transport().await => {
+                    Err("it speaks only the retired HTTP+SSE transport; use its streamable HTTP address, which often ends in /mcp".into())
+                }
+                Err(error) => Err(describe(&error)),
+            },
+        }
+    }
+}
+
+fn last_cause(error: ClientInitializeError) -> ClientInitializeError {
+    if let ClientInitializeError::LegacyFallbackFailed { fallback, .. } = error { *fallback } else { error }
+}
+
+fn describe(error: &ClientInitializeError) -> String {
+    match error {
+        ClientInitializeError::TransportError { error, .. } => delivery::describe(error),
+        ClientInitializeError::ExpectedInitResponse(_) | ClientInitializeError::ExpectedInitResult(_) => {
+            "its answer is not that of an MCP server".into()
+        }
+        other => chain(other),
+    }
+}

@@ -1,0 +1,191 @@
+//! Streamable HTTP, with every way in which a library would resend switched off, and headers that can change.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use abide_proto::failure::chain;
+use futures::{StreamExt, stream::BoxStream};
+use reqwest::{
+    StatusCode, Url,
+    header::{HeaderMap, HeaderName, HeaderValue},
+    redirect::Policy,
+};
+use rmcp::{
+    model::ClientJsonRpcMessage,
+    transport::{
+        StreamableHttpClientTransport,
+        common::client_side_sse::ExponentialBackoff,
+        streamable_http_client::{
+            SseError, StreamableHttpClient, StreamableHttpClientTransportConfig, StreamableHttpError,
+            StreamableHttpPostResponse, StreamableHttpResponseLimits,
+        },
+    },
+};
+use sse_stream::Sse;
+
+use crate::{delivery::MAX_MESSAGE_BYTES, keyring::Refusal, lock, meter::Meter, server::Site};
+
+pub(crate) type HttpError = StreamableHttpError<reqwest::Error>;
+type Headers = HashMap<HeaderName, HeaderValue>;
+type Events = BoxStream<'static, Result<Sse, SseError>>;
+
+#[derive(Clone)]
+pub(crate) struct Http {
+    client: reqwest::Client,
+    url: Url,
+    meter: Meter,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    headers: Headers,
+    token: Option<String>,
+    refusal: Option<Refusal>,
+}
+
+impl Http {
+    pub fn new(site: &Site, meter: Meter) -> Result<Self, String> {
+        let mut url = Url::parse(&site.url).map_err(|error| format!("`{}` is not a URL: {error}", site.url))?;
+        if !site.query.is_empty() {
+            url.query_pairs_mut().extend_pairs(&site.query);
+        }
+        let client = reqwest::Client::builder()
+            .retry(reqwest::retry::never())
+            .redirect(Policy::custom(|attempt| {
+                // These two say that the request was not acted on. Within the origin, the headers go nowhere new.
+                let unacted =
+                    matches!(attempt.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
+                let first_hop = matches!(attempt.previous(), [first] if first.origin() == attempt.url().origin());
+                if unacted && first_hop { attempt.follow() } else { attempt.stop() }
+            }))
+            .connect_timeout(Duration::from_secs(10))
+            // Servers drop idle connections after 5 s or so. A write that met the drop would count as unknown.
+            .pool_idle_timeout(Duration::from_secs(1))
+            .build()
+            .map_err(|error| chain(&error))?;
+        Ok(Self { client, url, meter, state: Arc::default() })
+    }
+
+    pub fn authorize(&self, site: &Site, token: Option<String>) -> Result<(), String> {
+        let mut headers = Headers::new();
+        for (name, value) in site.headers(token.as_deref()) {
+            let illegal =
+                || format!("the header `{name}` holds a character that HTTP does not allow, such as a line break");
+            let mut value = HeaderValue::from_str(value.trim()).map_err(|_| illegal())?;
+            value.set_sensitive(true);
+            headers.insert(HeaderName::from_bytes(name.as_bytes()).map_err(|_| illegal())?, value);
+        }
+        let mut state = lock(&self.state);
+        (state.headers, state.token) = (headers, token);
+        Ok(())
+    }
+
+    /// The last refusal of the credentials, once.
+    pub fn take_refusal(&self) -> Option<Refusal> {
+        lock(&self.state).refusal.take()
+    }
+
+    pub fn was_refused(&self) -> bool {
+        lock(&self.state).refusal.is_some()
+    }
+
+    pub fn transport(&self) -> StreamableHttpClientTransport<Self> {
+        let mut config = StreamableHttpClientTransportConfig::with_uri(self.url.as_str());
+        // By default rmcp opens a new session on a 404, and sends the call again.
+        config.reinit_on_expired_session = false;
+        // These retries are GETs that pick up a broken answer. Without a limit, a call would outwait a dead server.
+        let mut resumption = ExponentialBackoff::default();
+        resumption.max_times = Some(2);
+        config.retry_config = Arc::new(resumption);
+        config.max_concurrent_requests = 32;
+        StreamableHttpClientTransport::with_client(self.clone(), config)
+    }
+
+    /// Whether the server answers as the HTTP+SSE transport of 2024 does, with the address to post to.
+    pub async fn speaks_retired_transport(&self) -> bool {
+        let headers = HeaderMap::from_iter(self.with_own(Headers::new()));
+        let get = self.client.get(self.url.clone()).headers(headers).header("accept", "text/event-stream");
+        let greeting = async { get.timeout(Duration::from_secs(3)).send().await.ok()?.chunk().await.ok()? };
+        greeting.await.is_some_and(|bytes| String::from_utf8_lossy(&bytes).replace(' ', "").contains("event:endpoint"))
+    }
+
+    fn with_own(&self, mut headers: Headers) -> Headers {
+        headers.extend(lock(&self.state).headers.clone());
+        headers
+    }
+
+    fn metered(&self, events: Events) -> Events {
+        let meter = self.meter.clone();
+        events.take_while(move |_| std::future::ready(meter.admits())).boxed()
+    }
+}
+
+impl StreamableHttpClient for Http {
+    type Error = reqwest::Error;
+
+    async fn post_message(
+        &self,
+        uri: Arc<str>,
+        message: ClientJsonRpcMessage,
+        session: Option<Arc<str>>,
+        _: Option<String>,
+        mut headers: Headers,
+    ) -> Result<StreamableHttpPostResponse, HttpError> {
+        let token = {
+            let state = lock(&self.state);
+            headers.extend(state.headers.clone());
+            state.token.clone()
+        };
+        let mut limits = StreamableHttpResponseLimits::default();
+        (limits.max_sse_event_size, limits.max_json_response_size) = (MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES);
+        match self.client.post_message_with_response_limits(uri, message, session, None, headers, limits).await {
+            Ok(StreamableHttpPostResponse::Sse(events, session)) => {
+                Ok(StreamableHttpPostResponse::Sse(self.metered(events), session))
+            }
+            Err(error) if refuses_credentials(&error) => {
+                let wants_scope = matches!(error, HttpError::InsufficientScope(_));
+                lock(&self.state).refusal =
+                    Some(Refusal { token, challenge: error.auth_challenge().map(Into::into), wants_scope });
+                Err(error)
+            }
+            other => other,
+        }
+    }
+
+    async fn get_stream(
+        &self,
+        uri: Arc<str>,
+        session: Option<Arc<str>>,
+        last_event: Option<String>,
+        _: Option<String>,
+        headers: Headers,
+    ) -> Result<Events, HttpError> {
+        let headers = self.with_own(headers);
+        let events =
+            self.client.get_stream_with_max_sse_event_size(uri, session, last_event, None, headers, MAX_MESSAGE_BYTES);
+        Ok(self.metered(events.await?))
+    }
+
+    async fn delete_session(
+        &self,
+        uri: Arc<str>,
+        session: Arc<str>,
+        _: Option<String>,
+        headers: Headers,
+    ) -> Result<(), HttpError> {
+        self.client.delete_session(uri, session, None, self.with_own(headers)).await
+    }
+}
+
+pub(crate) fn refuses_credentials(error: &HttpError) -> bool {
+    match error {
+        HttpError::AuthRequired(_) => true,
+        HttpError::InsufficientScope(refusal) => refusal.www_authenticate_header.contains("insufficient_scope"),
+        HttpError::UnexpectedServerResponse(text) => text.starts_with("HTTP 401"),
+        _ => false,
+    }
+}

@@ -1,0 +1,263 @@
+//! A server's OAuth token: from the store, and renewed by one worker at a time.
+
+use std::time::{Duration, SystemTime};
+
+use abide_dispatch::Obstacle;
+use abide_proto::{
+    document::{DEFAULT_ORG, Grant, OAuth, SigningAlgorithm},
+    failure::chain,
+    variables::{Values, expand},
+};
+use abide_store::{LoginNeeded, ServerKey, Store, StoredLogin};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use rmcp::transport::{
+    AuthError, AuthorizationManager, ClientCredentialsConfig, CredentialStore, InMemoryCredentialStore,
+    JwtSigningAlgorithm, StoredCredentials,
+    auth::{AuthorizationMetadata, OAuthClientConfig},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+/// Below the store's lease on a refresh.
+const RENEWAL_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(crate) struct Keyring {
+    pub store: Store,
+    pub key: ServerKey,
+    pub url: String,
+    /// With its variables filled in.
+    pub auth: OAuth,
+    /// Whether the server's file has `auth`.
+    pub declared: bool,
+}
+
+/// What a login leaves in the store.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    /// What it was given for. It is of no use to another address, or another client.
+    pub binding: Value,
+    pub identity: String,
+    pub client_secret: Option<String>,
+    /// Without a token, once the authorization server has refused to renew it.
+    pub credentials: StoredCredentials,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Token {
+    pub secret: String,
+    pub identity: String,
+}
+
+/// A 401, or a 403 that asks for more scope.
+pub(crate) struct Refusal {
+    /// The token that was refused.
+    pub token: Option<String>,
+    pub challenge: Option<String>,
+    pub wants_scope: bool,
+}
+
+impl Keyring {
+    pub fn new(store: &Store, key: &ServerKey, url: &str, auth: Option<&OAuth>, values: &Values) -> Self {
+        let (declared, mut auth) = (auth.is_some(), auth.cloned().unwrap_or_default());
+        for template in [&mut auth.client_id, &mut auth.client_secret, &mut auth.private_key].into_iter().flatten() {
+            *template = expand(template, values);
+        }
+        Self { store: store.clone(), key: key.clone(), url: url.to_owned(), auth, declared }
+    }
+
+    /// A token that was got with a secret serves only those who have that secret.
+    pub fn binding(&self) -> Value {
+        let OAuth { grant, client_id, client_secret, private_key, .. } = &self.auth;
+        let proof = (*grant == Grant::ClientCredentials).then_some((client_secret, private_key));
+        json!([self.url, client_id, proof])
+    }
+
+    pub async fn stored(&self) -> abide_store::Result<StoredLogin<Saved>> {
+        let mut stored = self.store.login::<Saved>(&self.key).await?;
+        stored.login.take_if(|saved| saved.binding != self.binding());
+        Ok(stored)
+    }
+
+    pub async fn identity(&self) -> abide_store::Result<Option<String>> {
+        match self.auth.grant {
+            Grant::ClientCredentials => Ok(self.auth.client_id.clone()),
+            Grant::AuthorizationCode => Ok(self.stored().await?.login.map(|saved| saved.identity)),
+        }
+    }
+
+    /// A token that is worth trying. None while nothing says that the server wants one.
+    pub async fn token(&self, refusal: Option<Refusal>) -> Result<Option<Token>, Obstacle> {
+        let down = |error: abide_store::Error| Obstacle::Down(error.to_string());
+        if let Some(challenge) = refusal.as_ref().and_then(|refusal| refusal.challenge.as_ref()) {
+            self.store.note_challenge(&self.key, challenge).await.map_err(down)?;
+        }
+        let mut first_seen = None;
+        loop {
+            let StoredLogin { login, version, challenge } = self.stored().await.map_err(down)?;
+            let token = login.as_ref().and_then(Saved::token);
+            let secret = token.as_ref().map(|token| token.secret.clone());
+            let refused = refusal.as_ref().filter(|refusal| refusal.token == secret);
+            // One that was issued meanwhile is taken however short its life.
+            let is_new = *first_seen.get_or_insert(token.clone()) != token;
+            match (&login, self.auth.grant) {
+                (Some(saved), _) if token.is_some() && refused.is_none() && (is_new || !saved.is_expiring()) => {
+                    return Ok(token);
+                }
+                (_, Grant::ClientCredentials) => {}
+                (None, _) if refusal.is_none() => return Ok(None),
+                (None, _) => return Err(self.login_needed("needs a login", version)),
+                _ if token.is_none() => {
+                    return Err(self.login_needed("needs a new login, since the last has expired", version));
+                }
+                _ if refused.is_some_and(|refusal| refusal.wants_scope) => {
+                    return Err(self.login_needed("needs a login that grants more than the last", version));
+                }
+                _ => {}
+            }
+            if self.store.claim_refresh(&self.key, version).await.map_err(down)? {
+                // A task of its own: a refresh token that was spent, and its successor not stored, would end the login.
+                let renewal = tokio::spawn(self.clone().renew(login, version, challenge));
+                renewal.await.map_err(|panic| Obstacle::Down(panic.to_string()))?.map_err(Obstacle::Down)?;
+            } else {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
+    }
+
+    pub fn login_needed(&self, why: &str, version: i64) -> Obstacle {
+        let ServerKey { org, slug } = &self.key;
+        let org = if org == DEFAULT_ORG { String::new() } else { format!(" --org {org}") };
+        Obstacle::Login(LoginNeeded {
+            message: format!("the server `{slug}` {why}; run `abide login {slug}{org}`"),
+            version,
+        })
+    }
+
+    async fn renew(self, login: Option<Saved>, version: i64, challenge: Option<String>) -> Result<(), String> {
+        let renewal = async {
+            match login.filter(|_| self.auth.grant == Grant::AuthorizationCode) {
+                Some(saved) => self.refresh(saved, challenge.as_deref()).await,
+                None => self.exchange_client_credentials(challenge.as_deref()).await,
+            }
+        };
+        let renewed = match tokio::time::timeout(RENEWAL_LIMIT, renewal).await {
+            Ok(renewed) => renewed.map_err(|error| chain(&error)),
+            Err(_) => Err("its authorization server did not answer".into()),
+        };
+        self.store.end_refresh(&self.key, version, renewed.as_ref().ok()).await.map_err(|error| error.to_string())?;
+        renewed.map(drop).map_err(|why| format!("cannot get a token: {why}"))
+    }
+
+    async fn refresh(&self, mut saved: Saved, challenge: Option<&str>) -> Result<Saved, AuthError> {
+        let (mut manager, _, credentials) = self.manager(challenge).await?;
+        let mut client = OAuthClientConfig::new(&saved.credentials.client_id, "http://127.0.0.1/");
+        client.client_secret = saved.client_secret.clone();
+        manager.configure_client(client)?;
+        credentials.save(saved.credentials.clone()).await?;
+        match manager.refresh_token().await {
+            Ok(_) => saved.credentials = credentials.load().await?.ok_or(AuthError::AuthorizationRequired)?,
+            Err(AuthError::AuthorizationRequired | AuthError::TokenRefreshRejected(_)) => {
+                saved.credentials.token_response = None
+            }
+            Err(AuthError::TokenRefreshFailed(why)) if why.contains("invalid_client") => {
+                saved.credentials.token_response = None
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(saved)
+    }
+
+    pub async fn exchange_client_credentials(&self, challenge: Option<&str>) -> Result<Saved, AuthError> {
+        let (mut manager, metadata, credentials) = self.manager(challenge).await?;
+        let (client_id, resource) = (self.auth.client_id.clone().unwrap_or_default(), Some(self.url.clone()));
+        let scopes = if self.auth.scope_hints.is_empty() {
+            manager.select_initial_scopes(&[]).await
+        } else {
+            self.auth.scope_hints.clone()
+        };
+        let identity = client_id.clone();
+        let config = match self.auth.private_key.clone() {
+            Some(key) => ClientCredentialsConfig::PrivateKeyJwt {
+                client_id,
+                signing_key: key.into_bytes(),
+                signing_algorithm: match self.auth.signing_algorithm {
+                    SigningAlgorithm::Es256 => JwtSigningAlgorithm::ES256,
+                    SigningAlgorithm::Es384 => JwtSigningAlgorithm::ES384,
+                    SigningAlgorithm::Rs256 => JwtSigningAlgorithm::RS256,
+                    SigningAlgorithm::Rs384 => JwtSigningAlgorithm::RS384,
+                    SigningAlgorithm::Rs512 => JwtSigningAlgorithm::RS512,
+                },
+                token_endpoint_audience: metadata.issuer,
+                scopes,
+                resource,
+            },
+            None => {
+                let client_secret = self.auth.client_secret.clone().unwrap_or_default();
+                ClientCredentialsConfig::ClientSecret { client_id, client_secret, scopes, resource }
+            }
+        };
+        manager.configure_client_credentials(&config)?;
+        // rmcp's future for this is not `Send`.
+        let exchange = move || tokio::runtime::Handle::current().block_on(manager.exchange_client_credentials(&config));
+        tokio::task::spawn_blocking(exchange).await.map_err(|panic| AuthError::InternalError(panic.to_string()))??;
+        let credentials = credentials.load().await?.ok_or(AuthError::AuthorizationRequired)?;
+        Ok(Saved { binding: self.binding(), identity, client_secret: None, credentials })
+    }
+
+    /// Finds the authorization server anew, so that a token never goes to one that did not issue it.
+    pub async fn manager(
+        &self,
+        challenge: Option<&str>,
+    ) -> Result<(AuthorizationManager, AuthorizationMetadata, InMemoryCredentialStore), AuthError> {
+        let (mut manager, credentials) = (AuthorizationManager::new(&self.url).await?, InMemoryCredentialStore::new());
+        manager.set_credential_store(credentials.clone());
+        if let Some(issuer) = &self.auth.issuer {
+            manager.set_expected_issuer(issuer)?;
+        }
+        // Only the call that met a demand for more scope knows of it. Any other challenge may be out of date.
+        let live = if challenge.is_some_and(|known| known.contains("insufficient_scope")) {
+            None
+        } else {
+            self.challenge().await
+        };
+        let metadata = manager.resolve_metadata_from_challenge(live.as_deref().or(challenge)).await?.metadata;
+        manager.set_metadata(metadata.clone());
+        Ok((manager, metadata, credentials))
+    }
+
+    /// What the server says to a request without a token. rmcp would ask with a GET, which some keep open for ever.
+    async fn challenge(&self) -> Option<String> {
+        let client =
+            reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(Duration::from_secs(10));
+        let ping = client.build().ok()?.post(&self.url).header("accept", "application/json, text/event-stream");
+        let response = ping.json(&json!({"jsonrpc": "2.0", "id": 0, "method": "ping"})).send().await.ok()?;
+        Some(response.headers().get("www-authenticate")?.to_str().ok()?.to_owned())
+    }
+}
+
+impl Saved {
+    fn token(&self) -> Option<Token> {
+        let secret = json!(self.credentials.token_response)["access_token"].as_str()?.to_owned();
+        Some(Token { secret, identity: self.identity.clone() })
+    }
+
+    fn is_expiring(&self) -> bool {
+        let life = json!(self.credentials.token_response)["expires_in"].as_u64();
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        life.zip(self.credentials.token_received_at)
+            .is_some_and(|(life, since)| now.saturating_sub(since) + (life / 2).min(30) >= life)
+    }
+}
+
+/// The issuer and the subject. Where the tokens name no subject, each login counts as somebody new.
+pub(crate) fn identity(credentials: &StoredCredentials, login: &str) -> String {
+    let tokens = json!(credentials.token_response);
+    // They came straight from the token endpoint, so their signatures would add nothing.
+    let subject = |name: &str| {
+        let claims = BASE64_URL_SAFE_NO_PAD.decode(tokens[name].as_str()?.split('.').nth(1)?).ok()?;
+        Some(serde_json::from_slice::<Value>(&claims).ok()?["sub"].as_str()?.to_owned())
+    };
+    json!([credentials.issuer, subject("id_token").or_else(|| subject("access_token")).unwrap_or(login.into())])
+        .to_string()
+}

@@ -1,0 +1,178 @@
+//! What a server sends unasked: progress, news of its tools, and questions for a person.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use abide_proto::{
+    id::RunId,
+    mask::Mask,
+    question::{Action, Answer, Request},
+};
+use abide_store::Store;
+use rmcp::{
+    ClientHandler, ErrorData, RoleClient,
+    model::{
+        ClientConfig, ElicitRequestParams, ElicitResult, Implementation, ProgressNotificationParam, ProgressToken,
+        ProtocolVersion,
+    },
+    service::{NotificationContext, RequestContext},
+};
+use serde_json::{Value, from_value, json};
+use tokio::sync::watch;
+
+use crate::lock;
+
+/// Beyond these, questions are declined.
+pub(crate) const MAX_QUESTIONS_A_CALL: usize = 20;
+const MAX_QUESTION_BYTES: usize = 64 << 10;
+
+#[derive(Clone)]
+pub(crate) struct Listener(Arc<Inner>);
+
+pub(crate) struct Inner {
+    store: Store,
+    /// None for a connect, which has nobody to ask.
+    run: Option<RunId>,
+    server: String,
+    /// It grows with each token.
+    pub mask: Mutex<Arc<Mask>>,
+    /// Whether the tools have changed since they were listed.
+    pub stale: watch::Sender<bool>,
+    pub questions: watch::Sender<Questions>,
+    /// The calls under way, each with what its server last said of it.
+    calls: watch::Sender<HashMap<ProgressToken, watch::Sender<String>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Questions {
+    pub open: usize,
+    /// How many more may be asked before the next call.
+    pub allowed: usize,
+}
+
+/// A call under way. When the last is dropped, open questions are withdrawn.
+pub(crate) struct Underway<'a> {
+    listener: &'a Listener,
+    token: ProgressToken,
+    pub progress: watch::Receiver<String>,
+}
+
+impl std::ops::Deref for Listener {
+    type Target = Inner;
+
+    fn deref(&self) -> &Inner {
+        &self.0
+    }
+}
+
+impl Listener {
+    pub fn new(store: Store, run: Option<RunId>, server: String, mask: Mask) -> Self {
+        let (stale, questions, calls) = Default::default();
+        Self(Arc::new(Inner { store, run, server, mask: Mutex::new(Arc::new(mask)), stale, questions, calls }))
+    }
+
+    pub fn mask(&self) -> Arc<Mask> {
+        lock(&self.mask).clone()
+    }
+
+    pub fn follow(&self, token: ProgressToken) -> Underway<'_> {
+        let (sender, progress) = watch::channel(String::new());
+        self.calls.send_modify(|calls| drop(calls.insert(token.clone(), sender)));
+        Underway { listener: self, token, progress }
+    }
+
+    /// Logs what a person should see of a long call, without holding the call up.
+    pub fn report(&self, tool: &str, progress: &str) {
+        let (store, message) =
+            (self.store.clone(), format!("{}/{tool}: {}", self.server, self.mask().excerpt(progress, 200)));
+        if let Some(run) = self.run {
+            tokio::spawn(async move { store.log(run, abide_proto::event::EventKind::Progress { message }).await });
+        }
+    }
+
+    async fn ask(&self, request: Request, withdrawn: impl Future<Output = ()>) -> abide_store::Result<Answer> {
+        let Some(run) = self.run else { return Ok(Action::Decline.into()) };
+        let (question, mut watch) = (self.store.pose(run, &self.server, &request).await?, self.store.watch(run));
+        let answered = async {
+            loop {
+                match self.store.answer_to(question).await {
+                    Ok(Some(answer)) => break answer,
+                    _ => watch.changed().await,
+                }
+            }
+        };
+        let mut calls = self.calls.subscribe();
+        let answer = tokio::select! {
+            answer = answered => answer,
+            () = withdrawn => Action::Cancel.into(),
+            () = async { drop(calls.wait_for(HashMap::is_empty).await) } => Action::Cancel.into(),
+        };
+        self.store.retire_question(run, question).await?;
+        Ok(answer)
+    }
+}
+
+impl Drop for Underway<'_> {
+    fn drop(&mut self) {
+        self.listener.calls.send_modify(|calls| drop(calls.remove(&self.token)));
+        let idle = self.listener.calls.borrow().is_empty();
+        self.listener.questions.send_if_modified(|questions| idle && std::mem::take(&mut questions.allowed) > 0);
+    }
+}
+
+/// The parameters of `elicitation/create`. None if they are too large to show.
+pub(crate) fn question(params: &Value, mask: &Mask) -> Option<Request> {
+    let params = Some(mask.json(params)).filter(|params| params.to_string().len() <= MAX_QUESTION_BYTES)?;
+    let message = params["message"].as_str()?.to_owned();
+    Some(match params["url"].as_str() {
+        Some(url) => Request::Url { message, url: url.to_owned() },
+        None => Request::Form { message, schema: params["requestedSchema"].clone() },
+    })
+}
+
+impl ClientHandler for Listener {
+    fn get_info(&self) -> ClientConfig {
+        let capabilities = from_value(json!({"elicitation": {"form": {}, "url": {}}})).expect("these are capabilities");
+        // For `initialize`. rmcp would offer the stateless revision there, and a server that echoes the offer loses its sessions.
+        ClientConfig::new(capabilities, Implementation::new("abide", env!("CARGO_PKG_VERSION")))
+            .with_protocol_version(ProtocolVersion::V_2025_11_25)
+    }
+
+    async fn create_elicitation(
+        &self,
+        params: ElicitRequestParams,
+        context: RequestContext<RoleClient>,
+    ) -> Result<ElicitResult, ErrorData> {
+        let admit = |questions: &mut Questions| {
+            let admitted = questions.allowed > 0;
+            if admitted {
+                *questions = Questions { open: questions.open + 1, allowed: questions.allowed - 1 };
+            }
+            admitted
+        };
+        let answer = match question(&json!(params), &self.mask()) {
+            Some(request) if self.questions.send_if_modified(admit) => {
+                let answer = self.ask(request, context.ct.cancelled()).await;
+                self.questions.send_modify(|questions| questions.open -= 1);
+                answer.unwrap_or(Action::Cancel.into())
+            }
+            _ => Action::Decline.into(),
+        };
+        Ok(from_value(json!(answer)).expect("an answer is written as MCP writes it"))
+    }
+
+    async fn on_progress(&self, params: ProgressNotificationParam, _: NotificationContext<RoleClient>) {
+        if let Some(call) = self.calls.borrow().get(&params.progress_token) {
+            let count = || {
+                format!("{}{}", params.progress, params.total.map(|total| format!(" of {total}")).unwrap_or_default())
+            };
+            call.send_replace(params.message.unwrap_or_else(count));
+        }
+    }
+
+    async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
+        self.stale.send_replace(true);
+    }
+}

@@ -1,0 +1,114 @@
+//! What a server offers, every page of it, within bounds.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::AtomicBool,
+};
+
+use abide_proto::{catalog::Catalog, mask::Mask, tool::ToolDefinition};
+use rmcp::{ServiceError, model::PaginatedRequestParams};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{delivery, handshake::Service, resources};
+
+const MAX_ITEMS: usize = 10_000;
+const MAX_PAGES: usize = 1_000;
+const MAX_BYTES: usize = 16 << 20;
+
+#[derive(Default)]
+pub struct Listing {
+    pub catalog: Catalog,
+    pub(crate) has_resources: bool,
+    /// For the host to set, once it has held this listing against its run's plan.
+    pub compared: AtomicBool,
+}
+
+impl Listing {
+    /// The server's own, and abide's for its resources.
+    pub fn tools(&self) -> impl Iterator<Item = &ToolDefinition> {
+        let unclaimed =
+            |ours: &&ToolDefinition| self.has_resources && self.catalog.tools.iter().all(|own| own.name != ours.name);
+        self.catalog.tools.iter().chain(resources::TOOLS.iter().filter(unclaimed))
+    }
+
+    /// What is known of resources is taken from the `last` listing, if there is one.
+    pub(crate) async fn fetch(service: &Service, mask: &Mask, last: Option<&Self>) -> Result<Self, String> {
+        let server = service.peer_info().ok_or("it did not say what it offers")?;
+        let mut tools = BTreeMap::new();
+        // A server of prompts or resources alone need not know the method.
+        if server.capabilities.tools.is_some() {
+            let page = |params| async { service.list_tools(params).await.map(|page| (page.tools, page.next_cursor)) };
+            for tool in all_pages("tools", page).await? {
+                let hints = tool.annotations.unwrap_or_default();
+                tools.entry(tool.name.to_string()).or_insert(ToolDefinition {
+                    name: tool.name.into_owned(),
+                    description: mask.text(&tool.description.unwrap_or_default()),
+                    input_schema: mask.json(&Value::Object((*tool.input_schema).clone())),
+                    read_only: hints.read_only_hint,
+                    destructive: hints.destructive_hint,
+                    built_in: false,
+                });
+            }
+        }
+        let (resource_templates, has_resources) = match last {
+            Some(last) => (last.catalog.resource_templates.clone(), last.has_resources),
+            // Many frameworks announce resources whether or not the server has any.
+            None if server.capabilities.resources.is_some() => {
+                let page = |params| async {
+                    match service.list_resource_templates(params).await {
+                        Ok(page) => Ok((page.resource_templates, page.next_cursor)),
+                        Err(
+                            ServiceError::McpError(_)
+                            | ServiceError::UnexpectedResponse
+                            | ServiceError::ResponseDecode { .. },
+                        ) => Ok(Default::default()),
+                        Err(error) => Err(error),
+                    }
+                };
+                let templates: Vec<_> = all_pages("resource templates", page)
+                    .await?
+                    .iter()
+                    .map(|template| mask.text(&template.uri_template))
+                    .collect();
+                let any = !templates.is_empty()
+                    || service.list_resources(None).await.is_ok_and(|page| !page.resources.is_empty());
+                (templates, any)
+            }
+            None => Default::default(),
+        };
+        let catalog = Catalog {
+            tools: tools.into_values().collect(),
+            resource_templates,
+            protocol: server.protocol_version.to_string(),
+        };
+        Ok(Self { catalog, has_resources, compared: AtomicBool::new(false) })
+    }
+}
+
+async fn all_pages<T: Serialize, Page>(
+    what: &str,
+    page: impl Fn(Option<PaginatedRequestParams>) -> Page,
+) -> Result<Vec<T>, String>
+where
+    Page: Future<Output = Result<(Vec<T>, Option<String>), ServiceError>>,
+{
+    let (mut all, mut bytes, mut cursors, mut cursor) = (Vec::new(), 0, BTreeSet::new(), None);
+    loop {
+        let page = page(Some(PaginatedRequestParams::default().with_cursor(cursor))).await;
+        let (items, next) =
+            page.map_err(|error| format!("it did not list its {what}: {}", delivery::explain(&error)))?;
+        bytes += json!((&items, &next)).to_string().len();
+        all.extend(items);
+        if all.len() > MAX_ITEMS || bytes > MAX_BYTES || cursors.len() >= MAX_PAGES {
+            return Err(format!("its list of {what} is over the limit of 10,000 entries, 1,000 pages or 16 MiB"));
+        }
+        cursor = match next.filter(|next| !next.is_empty()) {
+            Some(next) if !cursors.insert(next.clone()) => {
+                return Err(format!("its list of {what} goes round in a loop"));
+            }
+            Some(next) => Some(next),
+            None => return Ok(all),
+        };
+    }
+}

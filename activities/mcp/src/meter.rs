@@ -1,0 +1,37 @@
+//! Tells a flood from a talkative server, so that one session cannot keep the worker from all others.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::lock;
+
+const BURST: f64 = 20_000.0;
+const A_SECOND: f64 = 200.0;
+
+pub(crate) const FLOODED: &str = "the server sent a flood (over 20,000 messages or lines beyond 200 a second, or a line of over 256 MiB), so its session was closed";
+
+#[derive(Clone)]
+pub(crate) struct Meter {
+    /// How many messages may come right now, and when that was reckoned.
+    allowance: Arc<Mutex<(f64, Instant)>>,
+    pub flooded: CancellationToken,
+}
+
+impl Meter {
+    pub fn new() -> Self {
+        Self { allowance: Arc::new(Mutex::new((BURST, Instant::now()))), flooded: CancellationToken::new() }
+    }
+
+    /// Counts one message. False from the first that is too many.
+    pub fn admits(&self) -> bool {
+        let (left, at) = &mut *lock(&self.allowance);
+        let since = std::mem::replace(at, Instant::now());
+        *left = (*left + (*at - since).as_secs_f64() * A_SECOND).min(BURST) - 1.0;
+        if *left < 0.0 {
+            self.flooded.cancel();
+        }
+        !self.flooded.is_cancelled()
+    }
+}

@@ -1,0 +1,150 @@
+//! A server's settings, with its variables filled in.
+
+use std::time::Duration;
+
+use abide_executor::Launch;
+use abide_proto::{
+    caller::Caller,
+    document::{McpServerSpec, OAuth},
+    id::Digest,
+    plan::Pinned,
+    variables::{Values, expand, placeholders},
+};
+use abide_store::{ServerKey, Store};
+use serde_json::json;
+
+use crate::keyring::Keyring;
+
+#[derive(Clone)]
+pub struct Server {
+    pub key: ServerKey,
+    pub(crate) store: Store,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) call_timeout: Duration,
+    pub handshake_limit: Duration,
+}
+
+#[derive(Clone)]
+pub(crate) enum Endpoint {
+    Stdio(Launch),
+    Http(Box<Site>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Site {
+    pub url: String,
+    pub query: Values,
+    /// Not filled in yet, since a token may be among their values.
+    headers: Values,
+    values: Values,
+    /// None if the settings bring a credential of their own.
+    pub keyring: Option<Keyring>,
+}
+
+impl Server {
+    pub fn new(store: &Store, org: &str, pinned: &Pinned<McpServerSpec>, values: &Values, caller: &Caller) -> Self {
+        let Pinned { slug, spec, origin, .. } = pinned;
+        let key = ServerKey { org: org.to_owned(), slug: slug.clone() };
+        let mut values = values.clone();
+        let declared = caller.values().filter(|(name, _)| spec.env.contains_key(*name));
+        values.extend(declared.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let seconds = |given: u32, default: u32| Duration::from_secs(if given == 0 { default } else { given }.into());
+
+        let (endpoint, call_timeout, handshake_limit) = match (&spec.stdio, &spec.http) {
+            (Some(stdio), _) => {
+                let mut env = values.clone();
+                env.extend(fill(&stdio.env, &values));
+                // Not even the server's own file says who the caller is.
+                for (name, value) in caller.values() {
+                    env.entry(name.to_owned()).and_modify(|given| *given = value.to_owned());
+                }
+                let launch = Launch {
+                    program: expand(&stdio.command, &values),
+                    args: stdio.args.iter().map(|arg| expand(arg, &values)).collect(),
+                    folder: stdio
+                        .working_dir
+                        .as_ref()
+                        .map_or(origin.clone(), |folder| origin.join(expand(folder, &values))),
+                    env,
+                };
+                // `npx` or `uvx` may have to download the server first.
+                (Endpoint::Stdio(launch), stdio.timeout_seconds, seconds(stdio.connect_timeout_seconds, 270))
+            }
+            (None, Some(http)) => {
+                let url = expand(&http.url, &values);
+                let has_own_credential = match &spec.auth {
+                    Some(OAuth { target_env_var: Some(name), oauth_only: false, .. }) => values.contains_key(name),
+                    Some(_) => false,
+                    None => http.headers.keys().any(|name| name.eq_ignore_ascii_case("authorization")),
+                };
+                let keyring =
+                    (!has_own_credential).then(|| Keyring::new(store, &key, &url, spec.auth.as_ref(), &values));
+                let site = Site {
+                    query: fill(&http.query_params, &values),
+                    url,
+                    headers: http.headers.clone(),
+                    values,
+                    keyring,
+                };
+                (Endpoint::Http(Box::new(site)), http.timeout_seconds, seconds(http.connect_timeout_seconds, 30))
+            }
+            (None, None) => unreachable!("a server without a transport does not pass validation"),
+        };
+        Self { key, store: store.clone(), endpoint, call_timeout: seconds(call_timeout, 300), handshake_limit }
+    }
+
+    /// Of where calls go.
+    pub fn destination(&self) -> Digest {
+        self.store.keyed_digest(&match &self.endpoint {
+            Endpoint::Stdio(launch) => json!([launch.program, launch.args, launch.folder.to_string_lossy()]),
+            Endpoint::Http(site) => json!([site.url, site.query]),
+        })
+    }
+
+    /// Of what the server knows the caller by. A refreshed token leaves it as it was.
+    pub async fn authority(&self) -> abide_store::Result<Digest> {
+        let identity = match self.keyring() {
+            Some(keyring) => keyring.identity().await?,
+            None => None,
+        };
+        Ok(self.authority_as(identity.as_deref()))
+    }
+
+    pub(crate) fn authority_as(&self, identity: Option<&str>) -> Digest {
+        self.store.keyed_digest(&match &self.endpoint {
+            Endpoint::Stdio(launch) => json!(launch.env),
+            Endpoint::Http(site) => json!([site.headers(None), identity]),
+        })
+    }
+
+    pub(crate) fn keyring(&self) -> Option<&Keyring> {
+        match &self.endpoint {
+            Endpoint::Stdio(_) => None,
+            Endpoint::Http(site) => site.keyring.as_ref(),
+        }
+    }
+}
+
+impl Site {
+    pub fn headers(&self, token: Option<&str>) -> Values {
+        let target = self.keyring.as_ref().and_then(|keyring| keyring.auth.target_env_var.as_ref());
+        let takes_token = |template: &String| placeholders(template).iter().any(|(name, _)| Some(name) == target);
+        let (mut templates, mut values) = (self.headers.clone(), self.values.clone());
+        match (token, target.filter(|_| self.headers.values().any(takes_token))) {
+            (None, _) => templates.retain(|_, template| !takes_token(template)),
+            (Some(token), Some(target)) => drop(values.insert(target.clone(), token.into())),
+            (Some(token), None) => {
+                templates.retain(|name, _| !name.eq_ignore_ascii_case("authorization"));
+                return fill(&templates, &values)
+                    .into_iter()
+                    .chain([("Authorization".into(), format!("Bearer {token}"))])
+                    .collect();
+            }
+        }
+        fill(&templates, &values)
+    }
+}
+
+fn fill(templates: &Values, values: &Values) -> Values {
+    templates.iter().map(|(name, template)| (name.clone(), expand(template, values))).collect()
+}

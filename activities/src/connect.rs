@@ -1,0 +1,118 @@
+//! The activities of the connect workflow.
+
+use std::time::Duration;
+
+use abide_dispatch::policy::{Circumstances, judge};
+use abide_llm::Error;
+use abide_mcp::{Opening, Server, Session};
+use abide_proto::{
+    caller::Caller,
+    catalog::{BATCH, Catalog, Report, ReportedTool, Verdict},
+    failure::Code,
+    id::ConnectId,
+    plan::PlannedTool,
+    run::Source,
+    tool::ToolDefinition,
+};
+use abide_store::Discovery;
+
+use crate::{Interruption, Result, Services, classifier::Classifier, selection, servers};
+
+/// How often a batch is tried while its provider is busy or down.
+const ATTEMPTS: u32 = 3;
+
+/// Gives the number of batches to classify.
+pub(crate) async fn discover(services: &Services, id: ConnectId) -> Result<u32> {
+    let store = &services.store;
+    if store.discovery(id).await?.is_none() {
+        let request = store.connect_request(id).await?;
+        let (pinned, values) = (&request.server, &request.variables.servers[&request.server.slug]);
+        servers::check_posture(&services.settings, pinned)?;
+        if let Some(lack) = servers::lack(pinned, values) {
+            return Err(servers::missing_variables(&[lack]).into());
+        }
+        let server = Server::new(store, &request.org, pinned, values, &Caller::anonymous());
+        let mask = request.variables.mask(&services.settings.providers);
+        let opening = Opening { executor: &*services.executor, mask: &mask, run: None, reset: false };
+        let catalog = Session::open(server, opening).await.map_err(servers::failure)?.listing().catalog.clone();
+        let unjudged = catalog.unjudged(&store.verdicts(&request.key()).await?, true);
+        store.record_discovery(id, &Discovery { catalog, unjudged }).await?;
+    }
+    Ok(discovery(services, id).await?.unjudged.len().div_ceil(BATCH) as u32)
+}
+
+pub(crate) async fn classify(services: &Services, id: ConnectId, batch: u32, attempt: u32) -> Result<()> {
+    let request = services.store.connect_request(id).await?;
+    let tools = discovery(services, id).await?.unjudged.chunks(BATCH).nth(batch as usize).unwrap_or_default().to_vec();
+    // An earlier attempt may have stored its verdicts and died.
+    let tools = Catalog { tools, ..Catalog::default() }.unjudged(&services.store.verdicts(&request.key()).await?, true);
+    if tools.is_empty() {
+        return Ok(());
+    }
+    let classifier = Classifier::new(services, request.model.as_deref(), None, &request.variables)?;
+    match classifier.judge(services, &request.key(), &tools).await? {
+        Ok(()) => Ok(()),
+        Err(Error::Transient { retry_after, .. }) if attempt < ATTEMPTS => {
+            let after =
+                retry_after.unwrap_or_default().clamp(Duration::from_secs(attempt.into()), Duration::from_secs(60));
+            Err(Interruption::Retry { label: "LLM_UNAVAILABLE", after })
+        }
+        Err(Error::Transient { message, .. }) => Err(Code::LlmUnavailable.because(message).into()),
+        Err(Error::Fatal(failure)) => Err(failure.into()),
+    }
+}
+
+pub(crate) async fn conclude(services: &Services, id: ConnectId, failed: bool) -> Result<()> {
+    let store = &services.store;
+    if failed || store.connect_outcome(id).await?.is_some() {
+        return Ok(store.conclude_connect(id, None).await?);
+    }
+    let (request, Discovery { catalog, unjudged }) = (store.connect_request(id).await?, discovery(services, id).await?);
+    let (key, spec) = (request.key(), &request.server.spec);
+    let (verdicts, last) = (store.verdicts(&key).await?, store.catalog(&key).await?.unwrap_or_default());
+    let report = |definition: &ToolDefinition| {
+        let tool = PlannedTool::new(&key.slug, spec, definition.clone(), &verdicts);
+        let judgement = judge(&tool, None, Circumstances::default());
+        ReportedTool {
+            name: definition.name.clone(),
+            requires_approval: judgement.gated,
+            source: judgement.source,
+            from_destructive_hint: judgement.source == Source::Annotation && definition.destructive == Some(true),
+            classifier_gates: tool
+                .verdict
+                .as_ref()
+                .filter(|verdict| **verdict != Verdict::Failed)
+                .map(|verdict| *verdict != Verdict::Cleared),
+            repeatable: tool.is_repeatable(),
+            message: judgement.gated.then(|| judgement.template.replace("{{tool_name}}", &definition.name)),
+            change: last.change_of(definition),
+        }
+    };
+    let tools: Vec<_> = catalog.tools.iter().map(report).collect();
+
+    let mut warnings = selection::misnamed(&key.slug, spec, None, &catalog.tools.iter().collect::<Vec<_>>());
+    let without_verdict = tools.iter().filter(|tool| tool.classifier_gates.is_none()).count();
+    if without_verdict > 0 {
+        let why = store.connect_trouble(id).await?.map_or("the classifier failed".into(), |trouble| trouble.message);
+        warnings.push(format!(
+            "{without_verdict} of the tools got no verdict, so each needs approval until a connect gets one: {why}"
+        ));
+    }
+    let gone =
+        last.tools.iter().filter(|tool| catalog.tools.binary_search_by(|live| live.name.cmp(&tool.name)).is_err());
+    let report = Report {
+        server: key.slug.clone(),
+        fingerprint: catalog.fingerprint(),
+        protocol: catalog.protocol.clone(),
+        tools,
+        removed: gone.map(|tool| tool.name.clone()).collect(),
+        resource_templates: catalog.resource_templates.clone(),
+        classified: unjudged.len() as u32,
+        warnings,
+    };
+    Ok(store.conclude_connect(id, Some((&key, &catalog, &report))).await?)
+}
+
+async fn discovery(services: &Services, id: ConnectId) -> Result<Discovery> {
+    Ok(services.store.discovery(id).await?.ok_or(Code::Internal.because("a step ran before the discovery"))?)
+}

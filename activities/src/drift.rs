@@ -1,0 +1,62 @@
+//! Holds a server's live tools against the run's plan, and revises the plan where they differ.
+
+use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+
+use abide_mcp::Listing;
+use abide_proto::{
+    event::EventKind,
+    plan::{Plan, PlannedTool},
+};
+
+use crate::{Result, Services, context::RunContext, selection};
+
+pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str, listing: &Listing) -> Result<()> {
+    // Another server's drift may revise the plan first, so this goes on until nothing differs.
+    while !listing.compared.load(Relaxed) {
+        // Setup takes the tools as it finds them.
+        let Some((version, plan)) = context.versioned_plan().await? else { break };
+        let model = services.settings.registry.model(&plan.model)?;
+        let planned: BTreeMap<_, _> =
+            plan.tools.iter().filter(|tool| tool.server == slug).map(|tool| (&tool.definition.name, tool)).collect();
+        let live: BTreeMap<_, _> = selection::enabled(context, slug, listing).map(|tool| (&tool.name, tool)).collect();
+        let room = model.max_tools().saturating_sub(plan.tools.len());
+        let new = live
+            .values()
+            .filter(|tool| !planned.contains_key(&tool.name) && model.objection(&tool.input_schema).is_none())
+            .take(room);
+        let mut changes: Vec<_> = new.map(|tool| (tool.name.clone(), "it is new".to_owned())).collect();
+        for (name, tool) in planned {
+            match live.get(name) {
+                Some(now) if **now == tool.definition => {}
+                Some(now) => changes.push((name.clone(), tool.definition.difference(now))),
+                None => changes.push((name.clone(), "it is gone".into())),
+            }
+        }
+        if changes.is_empty() {
+            listing.compared.store(true, Relaxed);
+            break;
+        }
+
+        let selection = selection::select(services, context, &model, slug, listing).await?;
+        let change_of =
+            |tool: &PlannedTool| changes.iter().find(|(name, _)| tool.server == slug && *name == tool.definition.name);
+        let mut revised = Plan::clone(&plan);
+        revised.tools.retain(|tool| change_of(tool).is_none());
+        for tool in selection.tools {
+            let Some((_, difference)) = change_of(&tool) else { continue };
+            // A second change must not hide a first that nobody has seen.
+            let earlier = plan
+                .tool(&tool.name)
+                .and_then(|was| was.drift.as_ref())
+                .map(|drift| format!("{drift}; then "))
+                .unwrap_or_default();
+            let drift = (!tool.definition.built_in).then(|| earlier + difference);
+            revised.tools.push(PlannedTool { drift, ..tool });
+        }
+        services.store.revise_plan(context.run, &version, &revised, slug, &changes).await?;
+        for message in selection.warnings {
+            services.store.log(context.run, EventKind::Warning { message }).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! A run that is hosted here, and its MCP sessions.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use abide_dispatch::Obstacle;
+use abide_mcp::{Opening, Session};
+use abide_store::Tenure;
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Services,
+    context::{RunContext, lock},
+    drift,
+};
+
+/// However often a server says that its tools have changed, it is not asked for them more often than this.
+const NEWS_PAUSE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Guest {
+    pub tenure: Tenure,
+    pub last_used: Mutex<Instant>,
+    /// By server. Calls that start together take turns at the slot, and so share one session.
+    slots: Mutex<HashMap<String, Arc<Slot>>>,
+}
+
+/// A session, and the task that heeds its news.
+type Slot = tokio::sync::Mutex<Option<(Session, AbortOnDropHandle<()>)>>;
+
+impl Guest {
+    pub fn new(tenure: Tenure) -> Self {
+        Self { tenure, last_used: Mutex::new(Instant::now()), slots: Mutex::default() }
+    }
+
+    /// The run's session with a server, opened anew if it was lost. The run's plan agrees with its tools.
+    pub async fn session(
+        &self,
+        services: &Arc<Services>,
+        context: &Arc<RunContext>,
+        slug: &str,
+        fresh: bool,
+    ) -> Result<Session, Obstacle> {
+        let slot = self.slot(slug);
+        let mut held = slot.lock().await;
+        let session = match held.as_ref() {
+            Some((session, _)) if session.prepare(fresh).await? => session.clone(),
+            _ => {
+                *held = None;
+                let reset = services.store.has_reached(context.run, slug).await.unwrap_or(true);
+                let opening =
+                    Opening { executor: &*services.executor, mask: &context.mask, run: Some(context.run), reset };
+                let session = Session::open(context.server(slug), opening).await?;
+                let news = follow_news(
+                    services.clone(),
+                    context.clone(),
+                    slug.to_owned(),
+                    session.clone(),
+                    Arc::downgrade(&slot),
+                );
+                held.insert((session, AbortOnDropHandle::new(tokio::spawn(news)))).0.clone()
+            }
+        };
+        let absorbed = drift::absorb(services, context, slug, &session.listing()).await;
+        absorbed
+            .map(|()| session)
+            .map_err(|_| Obstacle::Down("the server's tools have changed, and that could not be recorded.".into()))
+    }
+
+    pub async fn heed_news(&self, services: &Services, context: &RunContext, slug: &str) {
+        heed_news(services, context, slug, &self.slot(slug)).await;
+    }
+
+    fn slot(&self, slug: &str) -> Arc<Slot> {
+        lock(&self.slots).entry(slug.to_owned()).or_default().clone()
+    }
+}
+
+async fn follow_news(
+    services: Arc<Services>,
+    context: Arc<RunContext>,
+    slug: String,
+    session: Session,
+    slot: Weak<Slot>,
+) {
+    loop {
+        session.turned_stale().await;
+        match slot.upgrade() {
+            Some(slot) if heed_news(&services, &context, &slug, &slot).await => {}
+            _ => return,
+        }
+        sleep(NEWS_PAUSE).await;
+    }
+}
+
+/// False if that failed. The next call then finds out why, and sends nothing until the tools have been compared.
+async fn heed_news(services: &Services, context: &RunContext, slug: &str, slot: &Slot) -> bool {
+    match slot.lock().await.as_ref().filter(|(session, _)| session.is_stale()) {
+        Some((session, _)) => {
+            matches!(session.prepare(false).await, Ok(true))
+                && drift::absorb(services, context, slug, &session.listing()).await.is_ok()
+        }
+        None => true,
+    }
+}

@@ -1,0 +1,117 @@
+//! Which of a server's tools a run gets, and with which verdicts and rules.
+
+use abide_llm::Model;
+use abide_mcp::Listing;
+use abide_proto::{
+    catalog::{BATCH, Verdicts},
+    document::{McpServerSpec, McpServerUsage, did_you_mean},
+    event::EventKind,
+    plan::PlannedTool,
+    tool::ToolDefinition,
+};
+use abide_store::ServerKey;
+use futures::{StreamExt, TryStreamExt};
+
+use crate::{Result, Services, classifier::Classifier, context::RunContext};
+
+const PARALLEL_BATCHES: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Selection {
+    pub tools: Vec<PlannedTool>,
+    pub warnings: Vec<String>,
+}
+
+/// Tools that the classifier has never seen go to it first. That is the backfill of a server that nobody has connected.
+pub(crate) async fn select(
+    services: &Services,
+    context: &RunContext,
+    model: &Model,
+    slug: &str,
+    listing: &Listing,
+) -> Result<Selection> {
+    let (usage, server) = (context.usage(slug), &context.pin.servers[slug].spec);
+    let mut warnings = misnamed(slug, server, Some(usage), &listing.tools().collect::<Vec<_>>());
+    let verdicts = backfill(services, context, model, slug, listing, &mut warnings).await?;
+    let mut tools = Vec::new();
+    for definition in enabled(context, slug, listing) {
+        if let Some(why) = model.objection(&definition.input_schema) {
+            warnings.push(format!("the tool {slug}/{} is left out: {why}", definition.name));
+            continue;
+        }
+        let agents = context.pin.agent.spec.tool_approval_overrides.iter().filter(|_| definition.built_in);
+        let overrides = agents
+            .chain(&usage.tool_approval_overrides)
+            .filter(|rule| rule.tool_name == definition.name)
+            .cloned()
+            .collect();
+        tools.push(PlannedTool { overrides, ..PlannedTool::new(slug, server, definition.clone(), &verdicts) });
+    }
+    Ok(Selection { tools, warnings })
+}
+
+pub(crate) fn enabled<'a>(
+    context: &'a RunContext,
+    slug: &str,
+    listing: &'a Listing,
+) -> impl Iterator<Item = &'a ToolDefinition> + use<'a> {
+    let names = enabled_names(&context.pin.servers[slug].spec, Some(context.usage(slug)));
+    listing.tools().filter(move |tool| names.is_empty() || names.contains(&tool.name))
+}
+
+fn enabled_names<'a>(server: &'a McpServerSpec, usage: Option<&'a McpServerUsage>) -> &'a [String] {
+    usage.map(|usage| &usage.enabled_tools).filter(|names| !names.is_empty()).unwrap_or(&server.default_enabled_tools)
+}
+
+/// A misspelt name in a rule would leave its tool to other rules, and nobody the wiser.
+pub(crate) fn misnamed(
+    slug: &str,
+    server: &McpServerSpec,
+    usage: Option<&McpServerUsage>,
+    offered: &[&ToolDefinition],
+) -> Vec<String> {
+    let overrides = usage.into_iter().flat_map(|usage| &usage.tool_approval_overrides);
+    let named = (enabled_names(server, usage).iter().map(|name| ("enabled_tools", name)))
+        .chain(server.repeatable_tools.iter().map(|name| ("repeatable_tools", name)))
+        .chain(server.pinned_tool_approvals.iter().map(|pin| ("pinned_tool_approvals", &pin.tool_name)))
+        .chain(overrides.map(|rule| ("tool_approval_overrides", &rule.tool_name)));
+    let warning = |(field, name): (&str, &String)| {
+        let hint = did_you_mean(name, offered.iter().map(|tool| tool.name.as_str())).unwrap_or_default();
+        format!("`{field}` names `{name}`, which the server `{slug}` does not have{hint}")
+    };
+    named.filter(|(_, name)| offered.iter().all(|tool| tool.name != **name)).map(warning).collect()
+}
+
+async fn backfill(
+    services: &Services,
+    context: &RunContext,
+    model: &Model,
+    slug: &str,
+    listing: &Listing,
+    warnings: &mut Vec<String>,
+) -> Result<Verdicts> {
+    let (store, key) = (&services.store, &ServerKey { org: context.org.clone(), slug: slug.to_owned() });
+    if store.catalog(key).await?.is_none() {
+        store.backfill_catalog(key, &listing.catalog).await?;
+    }
+    let verdicts = store.verdicts(key).await?;
+    let unjudged = listing.catalog.unjudged(&verdicts, false);
+    if unjudged.is_empty() || (model.script().is_some() && services.settings.classifier_model.is_none()) {
+        return Ok(verdicts);
+    }
+    let trouble = match Classifier::new(services, None, Some(model), &context.variables) {
+        Err(failure) => Some(failure.message),
+        Ok(classifier) => {
+            let message = format!("classifying {} of the tools of `{slug}` with {}", unjudged.len(), classifier.model);
+            store.log(context.run, EventKind::Progress { message }).await?;
+            let batches: Vec<_> = unjudged.chunks(BATCH).map(|batch| classifier.judge(services, key, batch)).collect();
+            let outcomes: Vec<_> =
+                futures::stream::iter(batches).buffer_unordered(PARALLEL_BATCHES).try_collect().await?;
+            outcomes.into_iter().find_map(|outcome| Some(outcome.err()?.to_string()))
+        }
+    };
+    warnings.extend(trouble.map(|why| {
+        format!("tools of `{slug}` got no verdict, so each needs approval until `abide connect {slug}` gets one: {why}")
+    }));
+    Ok(store.verdicts(key).await?)
+}

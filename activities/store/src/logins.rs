@@ -1,0 +1,133 @@
+//! OAuth logins, encrypted, and the lease that allows one refresh at a time.
+
+use abide_proto::{
+    id::{QuestionId, RunId},
+    question::{Action, Request},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use sqlx::types::Text;
+
+use crate::{Letter, Result, Store};
+
+/// Longer than a refresh may take, so that only a dead worker loses its turn.
+const REFRESH_LEASE_MS: i64 = 40_000;
+
+/// A server within its organisation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServerKey {
+    pub org: String,
+    pub slug: String,
+}
+
+pub struct StoredLogin<T> {
+    pub login: Option<T>,
+    /// Rises with every save.
+    pub version: i64,
+    /// The last `WWW-Authenticate` that a run or a connect met, which says what a login has to ask for.
+    pub challenge: Option<String>,
+}
+
+/// A server wants a login that is newer than this version.
+#[derive(Clone, Debug)]
+pub struct LoginNeeded {
+    pub message: String,
+    pub version: i64,
+}
+
+pub enum LoginWait {
+    Open(QuestionId),
+    Declined,
+    /// There is a newer one already.
+    Over,
+}
+
+impl ServerKey {
+    fn owner(&self) -> String {
+        format!("the login to {}/{}", self.org, self.slug)
+    }
+}
+
+impl Store {
+    pub async fn login<T: DeserializeOwned>(&self, server: &ServerKey) -> Result<StoredLogin<T>> {
+        let select = sqlx::query_as("SELECT sealed, version, challenge FROM logins WHERE org = $1 AND server = $2");
+        let row: Option<(Option<Vec<u8>>, i64, Option<String>)> =
+            select.bind(&server.org).bind(&server.slug).fetch_optional(&self.db.read).await?;
+        let (sealed, version, challenge) = row.unwrap_or_default();
+        Ok(StoredLogin {
+            login: sealed.map(|sealed| self.key.open(&server.owner(), &sealed)).transpose()?,
+            version,
+            challenge,
+        })
+    }
+
+    pub async fn note_challenge(&self, server: &ServerKey, challenge: &str) -> Result<()> {
+        let upsert = "INSERT INTO logins (org, server, challenge) VALUES ($1, $2, $3) ON CONFLICT (org, server) DO UPDATE SET challenge = $3";
+        sqlx::query(upsert).bind(&server.org).bind(&server.slug).bind(challenge).execute(&self.db.write).await?;
+        Ok(())
+    }
+
+    /// True for the one caller that may refresh this version.
+    pub async fn claim_refresh(&self, server: &ServerKey, version: i64) -> Result<bool> {
+        let claim = "INSERT INTO logins (org, server, refreshing_until) VALUES ($1, $2, (SELECT now FROM clock) + $4)
+                     ON CONFLICT (org, server) DO UPDATE SET refreshing_until = excluded.refreshing_until
+                     WHERE logins.version = $3 AND logins.refreshing_until < (SELECT now FROM clock)";
+        let claim = sqlx::query(claim).bind(&server.org).bind(&server.slug).bind(version).bind(REFRESH_LEASE_MS);
+        Ok(claim.execute(&self.db.write).await?.rows_affected() == 1)
+    }
+
+    /// Ends a refresh, with what came of it. A login that was made meanwhile stands.
+    pub async fn end_refresh(&self, server: &ServerKey, version: i64, login: Option<&impl Serialize>) -> Result<()> {
+        let update = "UPDATE logins SET sealed = COALESCE($4, sealed), version = version + 1, refreshing_until = 0
+                      WHERE org = $1 AND server = $2 AND version = $3";
+        let sealed = login.map(|login| self.key.seal(&server.owner(), login));
+        sqlx::query(update)
+            .bind(&server.org)
+            .bind(&server.slug)
+            .bind(version)
+            .bind(sealed)
+            .execute(&self.db.write)
+            .await?;
+        Ok(())
+    }
+
+    /// Puts the need for a login into the inbox.
+    pub async fn await_login(&self, run: RunId, server: &str, needed: &LoginNeeded) -> Result<LoginWait> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.may_go_on()?;
+        let newer = sqlx::query("SELECT 1 FROM logins WHERE org = $1 AND server = $2 AND version > $3");
+        if newer.bind(&run.org).bind(server).bind(needed.version).fetch_optional(tx.db()).await?.is_some() {
+            return Ok(LoginWait::Over);
+        }
+        let question = tx.pose_once(&run, server, &Request::Login { message: needed.message.clone() }).await?;
+        let answered =
+            sqlx::query_scalar("SELECT answer IS NOT NULL FROM questions WHERE id = $1").bind(Text(question));
+        let wait = if answered.fetch_one(tx.db()).await? { LoginWait::Declined } else { LoginWait::Open(question) };
+        tx.commit().await?;
+        Ok(wait)
+    }
+
+    /// Stores a new login, and wakes every run that waits for one.
+    pub async fn save_login(&self, server: &ServerKey, login: &impl Serialize, by: &str) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let upsert =
+            "INSERT INTO logins (org, server, sealed, version) VALUES ($1, $2, $3, 1) ON CONFLICT (org, server)
+                      DO UPDATE SET sealed = $3, version = logins.version + 1, refreshing_until = 0, challenge = NULL";
+        sqlx::query(upsert)
+            .bind(&server.org)
+            .bind(&server.slug)
+            .bind(self.key.seal(&server.owner(), login))
+            .execute(tx.db())
+            .await?;
+        let select = sqlx::query_as(
+            "SELECT id, run_id FROM questions WHERE org = $1 AND answer IS NULL AND server = $2 AND is_login",
+        );
+        let waiting: Vec<(Text<QuestionId>, Text<RunId>)> =
+            select.bind(&server.org).bind(&server.slug).fetch_all(tx.db()).await?;
+        for (Text(question), Text(run)) in waiting {
+            let run = tx.lock(run).await?;
+            tx.close_question(&run, question, &Action::Accept.into(), by).await?;
+            tx.post(run.id(), Letter::Decided(question.into())).await?;
+        }
+        tx.commit().await
+    }
+}

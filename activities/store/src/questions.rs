@@ -1,0 +1,206 @@
+//! Questions that servers put to a person, and logins that runs wait for.
+
+use std::collections::BTreeMap;
+
+use abide_proto::{
+    event::EventKind,
+    id::{CallId, QuestionId, RunId},
+    question::{Action, Answer, Question, Request},
+};
+use serde::{Deserialize, Serialize};
+use sqlx::types::Text;
+
+use crate::{
+    Error, Letter, Result, Store, from_json, mint, only, prefix_range, timestamp, to_json,
+    transaction::{LockedRun, Tx},
+};
+
+/// A server's `input_required`.
+#[derive(Clone, Debug, Default)]
+pub struct InputNeeded {
+    pub requests: BTreeMap<String, Request>,
+    /// The server's own, to go back as it is.
+    pub state: Option<String>,
+}
+
+/// How far a call has got with a server that needs input.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Continuation {
+    pub round: u32,
+    pub state: Option<String>,
+    pub questions: BTreeMap<String, QuestionId>,
+}
+
+macro_rules! questions_where {
+    ($condition:literal) => {
+        concat!(
+            "SELECT q.id, q.run_id, r.agent, q.server, q.request, q.asked_at FROM questions q JOIN runs r ON r.id = q.run_id WHERE ",
+            $condition,
+            " ORDER BY q.asked_at, q.id LIMIT 1000"
+        )
+    };
+}
+
+impl Store {
+    pub(crate) async fn open_questions_in(&self, org: &str) -> Result<Vec<Question>> {
+        self.questions(questions_where!("q.org = $1 AND q.answer IS NULL"), org).await
+    }
+
+    pub(crate) async fn open_questions(&self, run: RunId) -> Result<Vec<Question>> {
+        self.questions(questions_where!("q.run_id = $1 AND q.answer IS NULL"), &run.to_string()).await
+    }
+
+    pub async fn find_question(&self, org: &str, prefix: &str) -> Result<Question> {
+        let (from, to) = prefix_range(prefix);
+        let select = sqlx::query_scalar("SELECT id FROM questions WHERE id >= $1 AND id < $2 AND org = $3 LIMIT 2");
+        let id: QuestionId =
+            only("question", prefix, select.bind(from).bind(to).bind(org).fetch_all(&self.db.read).await?)?;
+        Ok(self.questions(questions_where!("q.id = $1"), &id.to_string()).await?.remove(0))
+    }
+
+    /// Opens a question, unless the run has the same one open, or answered and not yet passed on. So a call that is made
+    /// again after a crash finds the question that the person has seen.
+    pub async fn pose(&self, run: RunId, server: &str, request: &Request) -> Result<QuestionId> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.may_go_on()?;
+        let id = tx.pose_once(&run, server, request).await?;
+        tx.commit().await?;
+        Ok(id)
+    }
+
+    /// None while it is open.
+    pub async fn answer_to(&self, question: QuestionId) -> Result<Option<Answer>> {
+        let select = sqlx::query_scalar("SELECT answer FROM questions WHERE id = $1").bind(Text(question));
+        let sealed: Option<Vec<u8>> = select.fetch_one(&self.db.read).await?;
+        sealed.map(|sealed| self.key.open(&question.to_string(), &sealed)).transpose()
+    }
+
+    /// Ends a question's use. If it is still open, nobody can answer it any more.
+    pub async fn retire_question(&self, run: RunId, question: QuestionId) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        tx.close_question(&run, question, &Action::Cancel.into(), "abide").await?;
+        sqlx::query("UPDATE questions SET reusable = FALSE WHERE id = $1")
+            .bind(Text(question))
+            .execute(tx.db())
+            .await?;
+        tx.commit().await
+    }
+
+    /// The first answer stands. The same one again succeeds, and another is refused.
+    pub async fn answer(&self, question: &Question, answer: &Answer, by: &str) -> Result<()> {
+        let (mut tx, run) = self.begin_on(question.run).await?;
+        if tx.close_question(&run, question.id, answer, by).await? {
+            tx.post(run.id(), Letter::Decided(question.id.into())).await?;
+            return tx.commit().await;
+        }
+        drop(tx);
+        match self.answer_to(question.id).await? {
+            Some(first) if first == *answer => Ok(()),
+            Some(Answer { action: Action::Cancel, .. }) => Err(Error::Refused(
+                "this question was withdrawn, since its call has ended; `abide inbox` has the open ones".into(),
+            )),
+            _ => Err(Error::Refused("this question has another answer already, and the first stands".into())),
+        }
+    }
+
+    /// For a repeatable call. A write's `input_required` is a settlement in the ledger.
+    pub async fn await_input(&self, call: CallId, needed: &InputNeeded, round: u32) -> Result<()> {
+        let (mut tx, run) = self.begin_on(call.run).await?;
+        tx.await_input(&run, call, needed, round).await?;
+        tx.commit().await
+    }
+
+    async fn questions(&self, select: &'static str, key: &str) -> Result<Vec<Question>> {
+        type Row = (Text<QuestionId>, Text<RunId>, String, String, String, i64);
+        let rows: Vec<Row> = sqlx::query_as(select).bind(key).fetch_all(&self.db.read).await?;
+        let question = |(Text(id), Text(run), agent, server, request, at): Row| {
+            Ok(Question { id, run, agent, server, request: from_json(request)?, asked_at: timestamp(at) })
+        };
+        rows.into_iter().map(question).collect()
+    }
+}
+
+impl Tx<'_> {
+    /// `round` counts the call's sends so far. Of two attempts that report the same one, the first stands.
+    pub async fn await_input(&mut self, run: &LockedRun, call: CallId, needed: &InputNeeded, round: u32) -> Result<()> {
+        let row = self.call(call).await?;
+        if row.is_settled() || row.continuation(self.store, call)?.round >= round {
+            return Ok(());
+        }
+        let mut continuation = Continuation { round, state: needed.state.clone(), questions: BTreeMap::new() };
+        for (key, request) in needed.requests.iter().filter(|_| !run.stopping) {
+            continuation.questions.insert(key.clone(), self.pose(run, &row.server, request, false).await?);
+        }
+        sqlx::query("UPDATE calls SET continuation = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3")
+            .bind(Text(call.run))
+            .bind(i64::from(call.step))
+            .bind(i64::from(call.index))
+            .bind(self.store.key.seal(&call.operation().to_string(), &continuation))
+            .execute(self.db())
+            .await?;
+        Ok(())
+    }
+
+    pub async fn pose_once(&mut self, run: &LockedRun, server: &str, request: &Request) -> Result<QuestionId> {
+        let select = "SELECT id FROM questions WHERE run_id = $1 AND server = $2 AND request = $3 AND reusable";
+        let select = sqlx::query_scalar(select).bind(Text(run.id())).bind(server).bind(to_json(request));
+        match select.fetch_optional(self.db()).await? {
+            Some(Text(id)) => Ok(id),
+            None => self.pose(run, server, request, true).await,
+        }
+    }
+
+    async fn pose(&mut self, run: &LockedRun, server: &str, request: &Request, reusable: bool) -> Result<QuestionId> {
+        let question: QuestionId = mint();
+        sqlx::query("INSERT INTO questions VALUES ($1, $2, $3, $4, $5, $6, $7, (SELECT now FROM clock), NULL)")
+            .bind(Text(question))
+            .bind(&run.org)
+            .bind(Text(run.id()))
+            .bind(server)
+            .bind(to_json(request))
+            .bind(matches!(request, Request::Login { .. }))
+            .bind(reusable)
+            .execute(self.db())
+            .await?;
+        self.log(
+            run,
+            EventKind::QuestionAsked { server: server.into(), question, message: request.message().into() },
+            None,
+        )
+        .await?;
+        if run.unattended {
+            self.close_question(run, question, &Action::Decline.into(), "abide, since the run is unattended").await?;
+        }
+        self.refresh_waiting(run).await?;
+        Ok(question)
+    }
+
+    /// False if it was closed before.
+    pub async fn close_question(
+        &mut self,
+        run: &LockedRun,
+        question: QuestionId,
+        answer: &Answer,
+        by: &str,
+    ) -> Result<bool> {
+        // A login that was given is over: if the new token is refused too, that is a new question.
+        let close = "UPDATE questions SET answer = $2, reusable = reusable AND NOT (is_login AND $3) WHERE id = $1 AND answer IS NULL RETURNING server";
+        let sealed = self.store.key.seal(&question.to_string(), answer);
+        let close = sqlx::query_scalar(close).bind(Text(question)).bind(sealed).bind(answer.action == Action::Accept);
+        let Some(server) = close.fetch_optional(self.db()).await? else { return Ok(false) };
+        self.log(run, EventKind::QuestionAnswered { server, question, action: answer.action, by: by.into() }, None)
+            .await?;
+        self.refresh_waiting(run).await?;
+        Ok(true)
+    }
+
+    /// For when no call to this server, or to any, is left that could use an answer.
+    pub async fn withdraw_questions(&mut self, run: &LockedRun, server: Option<&str>) -> Result<()> {
+        let retire = "UPDATE questions SET reusable = FALSE
+                      WHERE run_id = $1 AND server = COALESCE($2, server) AND (reusable OR answer IS NULL) RETURNING id";
+        for Text(question) in sqlx::query_scalar(retire).bind(Text(run.id())).bind(server).fetch_all(self.db()).await? {
+            self.close_question(run, question, &Action::Cancel.into(), "abide").await?;
+        }
+        Ok(())
+    }
+}

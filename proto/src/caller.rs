@@ -1,0 +1,39 @@
+//! Who a run acts for, as MCP servers are told.
+
+use crate::{id::SessionId, variables::Values};
+
+/// Spelled so because existing server definitions template them.
+pub const RESERVED_KEYS: [&str; 3] =
+    ["STIGMER_CALLER_IDENTITY_KIND", "STIGMER_CALLER_IDENTITY_VALUE", "STIGMER_SESSION_ID"];
+
+const SENDER_KIND: &str = "stigmer.ai/channel-sender-kind";
+const SENDER_IDENTITY: &str = "stigmer.ai/channel-sender-identity";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    kind: String,
+    value: String,
+    session: String,
+}
+
+impl Caller {
+    /// For work that belongs to no session.
+    pub fn anonymous() -> Self {
+        Self { kind: "anonymous".into(), value: String::new(), session: String::new() }
+    }
+
+    /// The channel's sender, else the session's creator. Blanks count as absent.
+    pub fn of_session(session: SessionId, metadata: &Values, creator: &str) -> Self {
+        let field = |key| metadata.get(key).map(|value| value.trim()).filter(|value| !value.is_empty());
+        let (kind, value) = match (field(SENDER_KIND), field(SENDER_IDENTITY), creator.trim()) {
+            (Some(kind), Some(sender), _) => (kind, sender),
+            (_, _, "") => ("anonymous", ""),
+            (_, _, creator) => ("stigmer_user", creator),
+        };
+        Self { kind: kind.into(), value: value.into(), session: session.to_string() }
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        RESERVED_KEYS.into_iter().zip([&self.kind, &self.value, &self.session].map(String::as_str))
+    }
+}

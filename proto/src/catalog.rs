@@ -1,0 +1,152 @@
+//! What connecting a server finds: its tools, their verdicts, and what changed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{id::Digest, run::Source, tool::ToolDefinition};
+
+/// The classifier sees this many tools at a time.
+pub const BATCH: usize = 40;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Catalog {
+    /// Sorted by name.
+    pub tools: Vec<ToolDefinition>,
+    pub resource_templates: Vec<String>,
+    /// The protocol revision that the server spoke.
+    pub protocol: String,
+}
+
+/// The classifier's word on one definition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Cleared,
+    Gated {
+        message: String,
+    },
+    /// It was asked, and gave no usable answer. The next connect asks again.
+    Failed,
+}
+
+/// By fingerprint, so that a changed tool has none.
+pub type Verdicts = BTreeMap<Digest, Verdict>;
+
+/// What `abide connect` prints.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub server: String,
+    pub fingerprint: Digest,
+    pub protocol: String,
+    pub tools: Vec<ReportedTool>,
+    /// Tools that the last connect had.
+    pub removed: Vec<String>,
+    pub resource_templates: Vec<String>,
+    /// How many tools the classifier was asked about.
+    pub classified: u32,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReportedTool {
+    pub name: String,
+    pub requires_approval: bool,
+    pub source: Source,
+    pub from_destructive_hint: bool,
+    /// The classifier's own word, whatever overruled it. None if it gave none.
+    pub classifier_gates: Option<bool>,
+    pub repeatable: bool,
+    pub message: Option<String>,
+    pub change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Change {
+    New,
+    Changed,
+    Unchanged,
+}
+
+impl Catalog {
+    pub fn fingerprint(&self) -> Digest {
+        Digest::of_json(&self.tools.iter().map(ToolDefinition::identity).collect())
+    }
+
+    /// The tools that the classifier has not seen, and with `retry` those that it failed on.
+    pub fn unjudged(&self, verdicts: &Verdicts, retry: bool) -> Vec<ToolDefinition> {
+        let open = |tool: &&ToolDefinition| {
+            verdicts.get(&tool.fingerprint()).is_none_or(|verdict| retry && *verdict == Verdict::Failed)
+        };
+        self.tools.iter().filter(open).cloned().collect()
+    }
+
+    pub fn change_of(&self, tool: &ToolDefinition) -> Change {
+        match self.tools.binary_search_by(|known| known.name.cmp(&tool.name)) {
+            Ok(at) if self.tools[at] == *tool => Change::Unchanged,
+            Ok(_) => Change::Changed,
+            Err(_) => Change::New,
+        }
+    }
+}
+
+/// The schema that the classifier's reply is to follow.
+pub fn reply_schema() -> Value {
+    let verdict = json!({
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "requires_approval": {"type": "boolean"}, "message": {"type": "string"}},
+        "required": ["name", "requires_approval", "message"],
+        "additionalProperties": false,
+    });
+    json!({"type": "object", "properties": {"tools": {"type": "array", "items": verdict}}, "required": ["tools"], "additionalProperties": false})
+}
+
+/// Holds a reply against the tools that were asked about, and fails closed: a tool is cleared only if every entry with
+/// its name says so, and there is one. Names that were not asked about are dropped.
+pub fn reconcile(asked: &[ToolDefinition], reply: &str) -> Verdicts {
+    // Servers without structured output tend to wrap the JSON in a code fence.
+    let json = reply.trim().trim_start_matches("```json").trim_matches('`');
+    let reply: Value = json.parse().unwrap_or_default();
+    let entries = reply["tools"].as_array().map(Vec::as_slice).unwrap_or_default();
+    let judge = |tool: &ToolDefinition| {
+        let own: Vec<_> = entries.iter().filter(|entry| entry["name"] == tool.name.as_str()).collect();
+        let all = |gated: bool| !own.is_empty() && own.iter().all(|entry| entry["requires_approval"] == gated);
+        match () {
+            () if all(false) => Verdict::Cleared,
+            () if all(true) => Verdict::Gated {
+                message: own[0]["message"].as_str().unwrap_or_default().trim().chars().take(200).collect(),
+            },
+            () => Verdict::Failed,
+        }
+    };
+    asked.iter().map(|tool| (tool.fingerprint(), judge(tool))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_plain_and_undisputed_no_clears_a_tool() {
+        let asked = ["read", "write", "omitted", "disputed", "vague"]
+            .map(|name| ToolDefinition { name: name.into(), ..Default::default() });
+        let entry = |name, gated: Value| json!({"name": name, "requires_approval": gated, "message": "Write it"});
+        let reply = json!({"tools": [
+            entry("read", false.into()), entry("read", false.into()), entry("write", true.into()), entry("invented", false.into()),
+            entry("disputed", false.into()), entry("disputed", true.into()), entry("vague", "false".into()),
+        ]});
+        let verdicts = reconcile(&asked, &reply.to_string());
+        let gated = Verdict::Gated { message: "Write it".into() };
+        assert_eq!(verdicts.len(), 5);
+        assert_eq!(
+            asked.each_ref().map(|tool| &verdicts[&tool.fingerprint()]),
+            [&Verdict::Cleared, &gated, &Verdict::Failed, &Verdict::Failed, &Verdict::Failed]
+        );
+        for garbage in ["", "All fine!", "[]", r#"{"tools": [{"name": "read", "requires_approval": false"#] {
+            assert!(reconcile(&asked, garbage).values().all(|verdict| *verdict == Verdict::Failed), "{garbage}");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Tools that change during a run.
+
+use abide_tests::{Play, Reply, eventually, tool};
+use serde_json::{Value, json};
+
+use crate::shop::{Shop, calls, charge, lookup};
+
+fn add_a_fee(tools: &mut [Value]) {
+    tools[0]["inputSchema"]["properties"]["fee"] = json!({"type": "number"});
+}
+
+/// The approval that has taken the first one's place shows the difference, and is the only way to run the call.
+async fn is_asked_again(shop: &Shop, run: &str) {
+    let (id, again) = shop.awaited(run, "approvals").await;
+    assert_eq!((&again["source"], shop.tools.charges()), (&json!("drift"), vec![]));
+    assert!(
+        again["message"].as_str().unwrap().contains(r#"schema.properties.fee is new: {"type":"number"}"#),
+        "{again}"
+    );
+    assert_eq!(shop.model.classifications().iter().map(|asked| asked.batch().len()).collect::<Vec<_>>(), [3, 1]);
+    shop.abide(&["approve", &id]).await.exits(0);
+    shop.completed(run).await;
+    assert_eq!(shop.tools.charges(), [1]);
+}
+
+#[tokio::test]
+async fn a_silent_change_during_the_wait_voids_the_approval_and_the_lease() {
+    for stateless in [false, true] {
+        let shop = Shop::playing([calls([charge(1)])]).await;
+        stateless.then(|| shop.tools.go_stateless());
+        let run = shop.run(&[]).await;
+        let (first, _) = shop.awaited(&run, "approvals").await;
+        shop.tools.edit(|tools| add_a_fee(tools));
+        shop.abide(&["approve", &first, "--all"]).await.exits(0);
+        is_asked_again(&shop, &run).await;
+    }
+}
+
+#[tokio::test]
+async fn an_announced_change_withdraws_the_approval_before_anybody_decides() {
+    for stateless in [false, true] {
+        let shop = Shop::playing([calls([charge(1)])]).await;
+        stateless.then(|| shop.tools.go_stateless());
+        let run = shop.run(&[]).await;
+        let (first, _) = shop.awaited(&run, "approvals").await;
+        shop.tools.edit(|tools| add_a_fee(tools));
+        shop.tools.announce().await;
+        eventually("the lapse", async || shop.approvals(&run).await != [first.clone()]).await;
+        assert!(shop.abide(&["approve", &first]).await.exits(1).stderr.contains("withdrawn"));
+        is_asked_again(&shop, &run).await;
+    }
+}
+
+#[tokio::test]
+async fn a_new_session_finds_that_a_cleared_tool_has_changed() {
+    let shop = Shop::playing([calls([charge(1)]), calls([lookup(2)]), calls([lookup(3)])]).await;
+    let run = shop.run(&[]).await;
+    let (approval, _) = shop.awaited(&run, "approvals").await;
+    shop.tools.edit(|tools| tools[1]["annotations"] = json!({"destructiveHint": true}));
+    shop.kill_worker().await;
+    shop.abide(&["approve", &approval]).await.exits(0);
+
+    let (id, approval) = shop.awaited(&run, "approvals").await;
+    assert_eq!((&approval["source"], shop.tools.journal("lookup").len()), (&json!("drift"), 0));
+    // Once a person has seen the change, the tool's rules hold again.
+    shop.abide(&["approve", &id]).await.exits(0);
+    shop.completed(&run).await;
+    assert_eq!(shop.logged(&run, "call", "source").await, ["pinned", "drift", "override"]);
+}
+
+#[tokio::test]
+async fn a_call_that_no_longer_fits_is_not_run_and_a_new_tool_is_offered() {
+    let shop =
+        Shop::playing([calls([charge(1), ("void", json!({"n": 1}))]), Play::call("fresh", json!({"n": 2}))]).await;
+    shop.tools.add("void", |_| Reply::text("voided"));
+    let run = shop.run(&[]).await;
+    let (first, _) = shop.awaited(&run, "approvals").await;
+    shop.tools.edit(|tools| {
+        tools[0]["inputSchema"]["required"] = json!(["n", "currency"]);
+        tools[3] = tool("fresh", "");
+    });
+    shop.abide(&["approve", &first]).await.exits(0);
+
+    eventually("the next step", async || shop.awaited(&run, "approvals").await.1["tool"] == "fresh").await;
+    let asked = shop.model.last();
+    assert!(
+        asked.results[0].contains("do not match its new schema")
+            && asked.results[1].contains("no longer has this tool"),
+        "{asked:?}"
+    );
+    assert_eq!(asked.tools, ["shop__lookup", "shop__whoami", "shop__charge", "shop__fresh"]);
+    assert!(shop.tools.charges().is_empty() && shop.tools.journal("void").is_empty());
+}

@@ -1,0 +1,114 @@
+//! A person's decisions and answers.
+
+use abide_dispatch::violations;
+use abide_proto::{
+    api::{AnswerRequest, DecideRequest},
+    question::{Action, Answer, Question, Request},
+    run::{Approval, Decision},
+    tool::model_facing_name,
+};
+use abide_store::Ruling;
+use serde_json::{Map, Value};
+use tonic::Status;
+
+use super::{Api, Result, org};
+
+const MAX_COMMENT_BYTES: usize = 16 << 10;
+const MAX_JSON_BYTES: usize = 4 << 20;
+
+impl Api {
+    pub(super) async fn record_decision(&self, request: DecideRequest) -> Result<Approval> {
+        let decision = request.decision.parse().ok().filter(|decision| *decision != Decision::Withdrawn);
+        let decision =
+            decision.ok_or(Status::invalid_argument("the decision must be approved, rejected or skipped"))?;
+        if decision != Decision::Approved && (request.all || request.arguments_json.is_some()) {
+            return Err(Status::invalid_argument("only an approval can edit the arguments, or be for all calls").into());
+        }
+        if request.comment.as_ref().is_some_and(|comment| comment.len() > MAX_COMMENT_BYTES) {
+            return Err(Status::invalid_argument("a comment may have at most 16 KiB").into());
+        }
+        let mut approval = self.store.find_approval(org(&request.org), &request.approval).await?;
+        // A run that has ended has no variables, and no approval that could take a comment or arguments.
+        let mask = self.store.brief(approval.run).await.ok().map(|brief| brief.variables.mask(&self.providers));
+        let comment = request
+            .comment
+            .filter(|comment| !comment.trim().is_empty())
+            .zip(mask.as_ref())
+            .map(|(text, mask)| mask.text(&text));
+        let arguments =
+            request.arguments_json.map(|json| object("the arguments", &json)).transpose()?.map(Value::Object);
+        if let Some((arguments, mask)) = arguments.as_ref().zip(mask) {
+            if let Some(label) = mask.label_in(&mask.text(&arguments.to_string())) {
+                return Err(Status::invalid_argument(format!(
+                    "the arguments hold {label}, and would be stored in the clear"
+                ))
+                .into());
+            }
+            self.check_edit(&approval, arguments).await?;
+        }
+        let ruling = Ruling {
+            decision,
+            by: &self.caller,
+            comment: comment.as_deref(),
+            arguments: arguments.as_ref(),
+            lease: request.all,
+        };
+        self.store.decide(&approval, ruling).await?;
+        approval.arguments = arguments.unwrap_or(approval.arguments);
+        Ok(approval)
+    }
+
+    async fn check_edit(&self, approval: &Approval, arguments: &Value) -> Result<()> {
+        let Some(version) = self.store.plan_version(approval.run).await? else { return Ok(()) };
+        let plan = self.store.plan(&version).await?;
+        let tool = plan.tool(&model_facing_name(&approval.server, &approval.tool));
+        match tool.and_then(|tool| violations(&tool.definition.input_schema, arguments, "arguments")) {
+            Some(why) => Err(Status::invalid_argument(format!(
+                "the edit does not match the tool's schema, so nothing was decided. {why}"
+            ))
+            .into()),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn record_answer(&self, request: AnswerRequest) -> Result<Question> {
+        let question = self.store.find_question(org(&request.org), &request.question).await?;
+        let answer = match &question.request {
+            _ if request.decline => Action::Decline.into(),
+            Request::Login { message } => return Err(Status::failed_precondition(message).into()),
+            Request::Url { .. } => Action::Accept.into(),
+            Request::Form { schema, .. } => {
+                Answer { action: Action::Accept, content: Some(fill_in(schema, &request.content_json)?) }
+            }
+        };
+        self.store.answer(&question, &answer, &self.caller).await?;
+        Ok(question)
+    }
+}
+
+fn fill_in(schema: &Value, json: &str) -> Result<Value, Status> {
+    let mut content = if json.is_empty() { Map::new() } else { object("the answer", json)? };
+    let fields = schema["properties"].as_object().cloned().unwrap_or_default();
+    if let Some(stray) = content.keys().find(|name| !fields.contains_key(*name)) {
+        let known = fields.keys().cloned().collect::<Vec<_>>().join(", ");
+        return Err(Status::invalid_argument(format!("the form has no field `{stray}`; it has: {known}")));
+    }
+    for (name, field) in fields.into_iter().filter(|(_, field)| !field["default"].is_null()) {
+        content.entry(name).or_insert(field["default"].clone());
+    }
+    let content = Value::Object(content);
+    match violations(schema, &content, "answer") {
+        Some(why) => {
+            Err(Status::invalid_argument(format!("this does not fit the form, so the question stays open. {why}")))
+        }
+        None => Ok(content),
+    }
+}
+
+fn object(what: &str, json: &str) -> Result<Map<String, Value>, Status> {
+    if json.len() > MAX_JSON_BYTES {
+        return Err(Status::invalid_argument(format!("{what} may have at most 4 MiB")));
+    }
+    serde_json::from_str(json)
+        .map_err(|error| Status::invalid_argument(format!("{what} must be a JSON object ({error})")))
+}

@@ -1,0 +1,106 @@
+//! Connects servers, and logs in to them.
+
+use std::{collections::HashMap, sync::Mutex, time::Duration};
+
+use abide_mcp::{Login, Server};
+use abide_proto::{
+    api::{
+        BeginLoginRequest, BeginLoginResponse, ConnectServerRequest, FinishLoginRequest, Values,
+        connect_server_response::Outcome,
+    },
+    caller::Caller,
+    document::{Kind, McpServerSpec},
+    mask::Mask,
+    plan::Pinned,
+    variables::Variables,
+};
+use abide_store::ConnectRequest;
+use tokio::time::{Instant, sleep};
+use tonic::Status;
+
+use super::{Api, Result, org, start};
+
+const LOGIN_LIMIT: Duration = Duration::from_secs(600);
+const OUTAGE_LIMIT: Duration = Duration::from_secs(15);
+
+/// Logins that wait for a browser.
+pub type Logins = Mutex<HashMap<String, (Login, Mask, Instant)>>;
+
+impl Api {
+    pub(super) async fn connect(&self, request: ConnectServerRequest) -> Result<Outcome> {
+        let org = org(&request.org).to_owned();
+        let (server, variables) = self.server(&org, &request.server, request.values).await?;
+        let id = self.store.create_connect(&ConnectRequest { org, server, variables, model: request.model }).await?;
+        let mut reachable_at = Instant::now();
+        loop {
+            match self.store.connect_outcome(id).await? {
+                Some(Ok(report)) => return Ok(Outcome::ReportJson(serde_json::json!(report).to_string())),
+                Some(Err(failure)) => return Ok(Outcome::Failure(failure.into())),
+                None if self.stopping.is_cancelled() => return Err(Status::aborted("the worker is stopping").into()),
+                None => sleep(Duration::from_millis(25)).await,
+            }
+            match &*self.temporal.outages().borrow() {
+                None => reachable_at = Instant::now(),
+                Some(why) if reachable_at.elapsed() > OUTAGE_LIMIT => {
+                    return Err(Status::aborted(format!("the worker {why}")).into());
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    pub(super) async fn begin(&self, request: BeginLoginRequest) -> Result<BeginLoginResponse> {
+        let org = org(&request.org);
+        let (pinned, variables) = self.server(org, &request.server, request.values).await?;
+        let (values, mask) = (&variables.servers[&pinned.slug], variables.mask(&self.providers));
+        let refuse = |why: String| {
+            Status::failed_precondition(format!("cannot log in to `{}`: {}", pinned.slug, mask.excerpt(&why, 500)))
+        };
+        if let missing @ [_, ..] = &pinned.spec.missing(values)[..]
+            && pinned.spec.http.is_some()
+        {
+            return Err(refuse(format!(
+                "it needs {}; export what is missing, or pass `--env KEY=VALUE`",
+                missing.join(", ")
+            ))
+            .into());
+        }
+        let server = Server::new(&self.store, org, &pinned, values, &Caller::anonymous());
+        let Some(login) = Login::begin(&server, &request.redirect_uri, &self.caller).await.map_err(refuse)? else {
+            return Ok(BeginLoginResponse::default());
+        };
+        let response = BeginLoginResponse {
+            login: uuid::Uuid::new_v4().to_string(),
+            authorization_url: Some(login.authorization_url.clone()),
+        };
+        self.open_logins().insert(response.login.clone(), (login, mask, Instant::now()));
+        Ok(response)
+    }
+
+    pub(super) async fn finish(&self, request: FinishLoginRequest) -> Result<()> {
+        let open = self.open_logins().remove(&request.login);
+        let (login, mask, _) =
+            open.ok_or(Status::not_found("the worker no longer knows this login; run `abide login` again"))?;
+        let finished = login.finish(&request.callback_url, &self.caller).await;
+        Ok(finished
+            .map_err(|why| Status::failed_precondition(format!("the login failed: {}", mask.excerpt(&why, 500))))?)
+    }
+
+    fn open_logins(&self) -> std::sync::MutexGuard<'_, HashMap<String, (Login, Mask, Instant)>> {
+        let mut logins = self.logins.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        logins.retain(|_, (.., began)| began.elapsed() < LOGIN_LIMIT);
+        logins
+    }
+
+    async fn server(
+        &self,
+        org: &str,
+        name: &str,
+        values: Option<Values>,
+    ) -> Result<(Pinned<McpServerSpec>, Variables)> {
+        let (server, env) = start::pin_server(&self.store, &self.store.resource(org, Kind::McpServer, name).await?)?;
+        let variables =
+            self.resolve(org, &Default::default(), [(server.slug.as_str(), &env)], values.unwrap_or_default()).await?;
+        Ok((server, variables))
+    }
+}

@@ -1,0 +1,87 @@
+//! `abide connect`.
+
+use abide_proto::{
+    api::{ConnectServerRequest, connect_server_response::Outcome},
+    catalog::{Change, Report, ReportedTool},
+    document::Kind,
+};
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::{
+    Exit, Globals,
+    args::ValueArgs,
+    door::Door,
+    output::{self, DIM, excerpt, line},
+    render::count,
+};
+
+pub async fn connect(globals: &Globals, server: String, model: Option<String>, values: ValueArgs) -> Result<Exit> {
+    let door = Door::from_env()?;
+    let mut api = door.open().await?.api;
+    let values = Some(values.gather(globals, &door, &mut api, Kind::McpServer, &server).await?);
+    let spinner = indicatif::ProgressBar::new_spinner().with_message(format!("Connecting to {}…", line(&server)));
+    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    let response = api.connect_server(ConnectServerRequest { org: globals.org.clone(), server, values, model }).await;
+    spinner.finish_and_clear();
+
+    let report: Report =
+        match response?.into_inner().outcome.context("the worker is of another version than this command")? {
+            Outcome::ReportJson(json) => serde_json::from_str(&json)?,
+            Outcome::Failure(reason) => {
+                output::error(&format!("connecting failed ({}): {}", reason.code, reason.message));
+                if globals.json {
+                    output::json(
+                        &json!({"error": {"code": "failed", "reason": reason.code, "message": reason.message}}),
+                    );
+                }
+                return Ok(Exit::Failed);
+            }
+        };
+    if globals.json {
+        output::json(&report)
+    } else {
+        print(&report)
+    }
+    report.warnings.iter().for_each(|warning| output::warning(warning));
+    Ok(Exit::Done)
+}
+
+fn print(report: &Report) {
+    let row = |tool: &ReportedTool| {
+        let verdict = match tool {
+            ReportedTool { requires_approval: true, .. } => "needs approval",
+            ReportedTool { repeatable: true, .. } => "free, repeatable",
+            _ => "free",
+        };
+        let change = if tool.change == Change::Unchanged { String::new() } else { tool.change.to_string() };
+        [
+            line(&tool.name),
+            verdict.into(),
+            tool.source.to_string(),
+            change,
+            excerpt(tool.message.as_deref().unwrap_or_default(), 60),
+        ]
+    };
+    let removed =
+        report.removed.iter().map(|name| [line(name), String::new(), String::new(), "removed".into(), String::new()]);
+    output::table(["TOOL", "VERDICT", "SOURCE", "CHANGE", "ASKS"], report.tools.iter().map(row).chain(removed));
+    report
+        .resource_templates
+        .iter()
+        .for_each(|template| output::out(format_args!("{DIM}resource template{DIM:#} {}", line(template))));
+
+    let gated = report.tools.iter().filter(|tool| tool.requires_approval).count();
+    let unchanged = report.removed.is_empty() && report.tools.iter().all(|tool| tool.change == Change::Unchanged);
+    let classified = match report.classified {
+        0 => "No model was asked".into(),
+        classified => format!("{classified} went to the classifier"),
+    };
+    output::out(format_args!(
+        "\n{} has {} on protocol {}, {gated} with approval. {classified}{}.",
+        report.server,
+        count(report.tools.len(), "tool"),
+        line(&report.protocol),
+        if unchanged { ", and nothing has changed" } else { "" },
+    ));
+}

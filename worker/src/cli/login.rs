@@ -1,0 +1,100 @@
+//! `abide login`. The worker does the OAuth; this command only brings the browser's answer to it.
+
+use std::{process::Stdio, time::Duration};
+
+use abide_proto::{
+    api::{BeginLoginRequest, FinishLoginRequest, GetResourcesRequest},
+    document::Kind,
+};
+use anyhow::{Context, Result, bail, ensure};
+use axum::{Router, extract::RawQuery, routing::get};
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::mpsc, time::timeout};
+use url::Url;
+
+use super::{
+    Exit, Globals,
+    args::ValueArgs,
+    door::Door,
+    output::{self, line},
+    prompt::Prompt,
+};
+
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub async fn login(globals: &Globals, server: String, values: ValueArgs, browse: bool) -> Result<Exit> {
+    let (door, org) = (Door::from_env()?, globals.org.clone());
+    let mut api = door.open().await?.api;
+    let request =
+        GetResourcesRequest { org: org.clone(), kind: Kind::McpServer.to_string(), name: Some(server.clone()) };
+    let document: Value = api.get_resources(request).await?.into_inner().documents_json.concat().parse()?;
+    let port = document["spec"]["auth"]["callback_port"].as_u64().unwrap_or(0) as u16;
+    let listener = TcpListener::bind(("127.0.0.1", port))
+        .await
+        .with_context(|| format!("cannot listen on port {port}, the `auth.callback_port`"))?;
+    let redirect_uri = format!("http://{}/callback", listener.local_addr()?);
+
+    let values = Some(values.gather(globals, &door, &mut api, Kind::McpServer, &server).await?);
+    let request = BeginLoginRequest { org, server: server.clone(), values, redirect_uri: redirect_uri.clone() };
+    let begun = api.begin_login(request).await?.into_inner();
+    if let Some(page) = begun.authorization_url {
+        let page = Url::parse(&page)?;
+        ensure!(matches!(page.scheme(), "http" | "https"), "the server's login page is not a web address");
+        output::note(format_args!("Log in at this address:\n\n  {page}\n"));
+        if browse {
+            open_browser(&page);
+        }
+        let query =
+            timeout(PATIENCE, callback(listener, &page)).await.ok().context("nobody logged in within 10 minutes")?;
+        if let Some(error) = parameter(&query, "error") {
+            bail!("the login was refused: {error} {}", parameter(&query, "error_description").unwrap_or_default());
+        }
+        api.finish_login(FinishLoginRequest { login: begun.login, callback_url: format!("{redirect_uri}?{query}") })
+            .await?;
+    }
+    if globals.json {
+        output::json(&json!({"server": server, "logged_in": true}));
+    } else {
+        output::out(format_args!("Logged in to {}. Runs that waited for this go on.", line(&server)));
+    }
+    Ok(Exit::Done)
+}
+
+/// The query of the request that answers this login, and no other.
+async fn callback(listener: TcpListener, page: &Url) -> String {
+    let (state, (sender, mut queries)) =
+        (parameter(page.query().unwrap_or_default(), "state"), mpsc::unbounded_channel());
+    let answers = |query: &str| parameter(query, "state") == state;
+    let thank = async move |RawQuery(query): RawQuery| {
+        let _ = sender.send(query.unwrap_or_default());
+        "You can close this page. The terminal says how the login went."
+    };
+    tokio::spawn(axum::serve(listener, Router::new().route("/callback", get(thank))).into_future());
+    let mut prompt = Prompt::is_possible().then(Prompt::new);
+    if prompt.is_some() {
+        output::note("If the browser is on another machine, paste the address that it ends up at here.");
+    }
+    loop {
+        let pasted =
+            async { Some(prompt.as_mut()?.line().await?.trim().split_once('?').unwrap_or_default().1.to_owned()) };
+        let query = tokio::select! {
+            Some(query) = queries.recv() => query,
+            Some(query) = pasted => query,
+        };
+        if answers(&query) {
+            return query;
+        }
+        output::warning("that was not the answer to this login");
+    }
+}
+
+fn parameter(query: &str, name: &str) -> Option<String> {
+    url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+}
+
+/// The address has been printed, so a failure here loses nothing.
+fn open_browser(page: &Url) {
+    let program = crate::env("BROWSER").unwrap_or(if cfg!(target_os = "macos") { "open" } else { "xdg-open" }.into());
+    let mut command = tokio::process::Command::new(program);
+    let _ = command.arg(page.as_str()).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+}

@@ -1,0 +1,44 @@
+//! The values that a command hands over to the worker.
+
+use abide_proto::{
+    api::{self, ListVariablesRequest},
+    document::{Kind, did_you_mean},
+    variables::Values,
+};
+use anyhow::Result;
+
+use super::{
+    Globals, Misuse,
+    args::ValueArgs,
+    door::{Api, Door},
+    output,
+};
+
+impl ValueArgs {
+    /// Takes from this shell only what the resource declares, and the providers' keys and addresses.
+    pub async fn gather(
+        self,
+        globals: &Globals,
+        door: &Door,
+        api: &mut Api,
+        kind: Kind,
+        name: &str,
+    ) -> Result<api::Values> {
+        let request = ListVariablesRequest { org: globals.org.clone(), kind: kind.to_string(), name: name.to_owned() };
+        let (explicit, names) = (pairs("--env", &self.env)?, api.list_variables(request).await?.into_inner().names);
+        for key in explicit.keys().filter(|key| !names.contains(key)) {
+            let hint = did_you_mean(key, names.iter().map(String::as_str)).unwrap_or_default();
+            output::warning(&format!("nothing here declares `{key}` in `env`, so it is not used{hint}"));
+        }
+        // The local worker outlives the shell that started it. Any other worker has settings of its own.
+        let names = names.into_iter().filter(|_| matches!(door, Door::Local { .. }));
+        let ambient = names.filter_map(|name| crate::env(&name).map(|value| (name, value))).collect();
+        Ok(api::Values { environments: self.environment, ambient, explicit })
+    }
+}
+
+pub fn pairs(taker: &str, pairs: &[String]) -> Result<Values, Misuse> {
+    let split = |pair: &String| pair.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
+    // The text is not quoted back, since it may be a secret.
+    pairs.iter().map(|pair| split(pair).ok_or(Misuse(format!("{taker} takes KEY=VALUE")))).collect()
+}

@@ -1,0 +1,47 @@
+//! The workflow that connects an MCP server: discover, classify, conclude. It is a straight line, so it needs no machine.
+
+use abide_proto::{
+    contract::{Classify, Conclude, Discover},
+    failure::Code,
+    id::ConnectId,
+};
+use temporalio_common::error::ApplicationFailure;
+use temporalio_macros::{workflow, workflow_methods};
+use temporalio_workflow::{WorkflowContext, WorkflowResult, workflows::join_all};
+
+use crate::schedule::{Halt, Scheduler};
+
+/// More at once would only meet the provider's rate limit.
+const PARALLEL_BATCHES: usize = 8;
+
+#[workflow]
+#[derive(Default)]
+pub struct Connect;
+
+#[workflow_methods]
+impl Connect {
+    #[run(name = "abide.Connect")]
+    pub async fn run(ctx: &mut WorkflowContext<Self>, id: ConnectId) -> WorkflowResult<()> {
+        let scheduler = Scheduler::new(ctx);
+        let failure = match scheduler.run(Discover, id, "discover".into()).await {
+            Ok(batches) => {
+                for wave in (0..batches).collect::<Vec<_>>().chunks(PARALLEL_BATCHES) {
+                    // A batch that fails leaves its tools without a verdict, and so gated.
+                    join_all(
+                        wave.iter()
+                            .map(|batch| scheduler.run(Classify, (id, *batch), format!("classify batch {batch}"))),
+                    )
+                    .await;
+                }
+                None
+            }
+            Err(Halt::Failed(code)) => Some(code),
+            Err(Halt::Stopped) => Some(Code::Internal),
+        };
+        let concluded = scheduler.run(Conclude, (id, failure), "conclude".into()).await;
+        match failure.or(concluded.err().map(|_| Code::Internal)) {
+            None => Ok(()),
+            Some(code) => Err(ApplicationFailure::non_retryable(code.to_string()).into()),
+        }
+    }
+}
