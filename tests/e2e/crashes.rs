@@ -273,6 +273,7 @@ async fn a_workflow_terminated_in_temporal_is_settled_and_frees_its_session() {
     let second = shop.run(&["--session", session]).await;
 
     shop.temporal(&["workflow", "terminate", "--workflow-id", id]).await;
+    shop.abide(&["logs", id, "--follow"]).await.exits(0);
     shop.completed(&second).await;
     assert_eq!(shop.json(0, &["show", id]).await["state"], "terminated");
     assert_eq!(shop.json(0, &["inbox"]).await["approvals"], serde_json::json!([]));

@@ -24,7 +24,7 @@ fn installed(path: &str) -> String {
 /// For servers that have no setting for the interface: it has Node listen on loopback only, and say on which port.
 const ON_LOOPBACK: &str = "data:text/javascript,import net from 'node:net'; const listen = net.Server.prototype.listen;
     net.Server.prototype.listen = function (port, ...rest) {
-        listen.call(this, net._createServerHandle('127.0.0.1', Number(port), 4), ...rest.filter(last => last?.call));
+        listen.call(this, net._createServerHandle('127.0.0.1', Number(port), 4), ...rest.filter(last => typeof last == 'function'));
         console.error('bound to', this.address().port);
         return this;
     };";

@@ -174,7 +174,7 @@ async fn the_five_reference_servers_connect_and_take_a_call() {
 async fn everything_sees_only_what_is_declared_and_can_ask_and_be_read() {
     let mut stack = stack().await;
     for name in ["UNDECLARED", "ANTHROPIC_API_KEY", "STIGMER_CALLER_IDENTITY_VALUE", "DECLARED"] {
-        stack.set(name, "from-the-shell");
+        stack.set(name, format!("{name} of the shell"));
     }
     stack.abide(&["up"]).await.exits(0);
     let stdio = json!({"command": installed("npm/node_modules/.bin/mcp-server-everything")});
@@ -201,6 +201,6 @@ async fn everything_sees_only_what_is_declared_and_can_ask_and_be_read() {
     for allowed in ["PATH", "HOME", "USER", "TZ"] {
         assert_eq!(seen.as_object_mut().unwrap().remove(allowed).unwrap(), stack.env[allowed]);
     }
-    assert_eq!(seen, json!({"DECLARED": "from-the-shell", "STIGMER_CALLER_IDENTITY_VALUE": "ada"}));
+    assert_eq!(seen, json!({"DECLARED": "DECLARED of the shell", "STIGMER_CALLER_IDENTITY_VALUE": "ada"}));
     assert!(results[1].contains("Resource 1") && results[2].contains("Grace"), "{results:?}");
 }

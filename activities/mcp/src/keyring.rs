@@ -221,19 +221,44 @@ impl Keyring {
         } else {
             self.challenge().await
         };
-        let metadata = manager.resolve_metadata_from_challenge(live.as_deref().or(challenge)).await?.metadata;
+        let metadata = match manager.resolve_metadata_from_challenge(live.as_deref().or(challenge)).await {
+            Err(AuthError::AuthorizationServerMismatch { ref expected_issuer, .. })
+                if let Some(own) = self.own_metadata(expected_issuer).await =>
+            {
+                own
+            }
+            resolution => resolution?.metadata,
+        };
         manager.set_metadata(metadata.clone());
         Ok((manager, metadata, credentials))
     }
 
+    /// A server of 2025-03-26 is its own authorization server, and may name any path on itself as the issuer.
+    async fn own_metadata(&self, expected_issuer: &str) -> Option<AuthorizationMetadata> {
+        let origin = |url: &str| Some(reqwest::Url::parse(url).ok()?.origin().ascii_serialization());
+        let own = origin(&self.url)
+            .filter(|own| own == expected_issuer.trim_end_matches('/') && self.auth.issuer.is_none())?;
+        let response =
+            plain_client()?.get(format!("{own}/.well-known/oauth-authorization-server")).send().await.ok()?;
+        let metadata: AuthorizationMetadata = response.json().await.ok()?;
+        let urls = [
+            metadata.issuer.as_ref()?,
+            &metadata.token_endpoint,
+            metadata.registration_endpoint.as_ref().unwrap_or(&own),
+        ];
+        urls.iter().all(|url| origin(url).as_ref() == Some(&own)).then_some(metadata)
+    }
+
     /// What the server says to a request without a token. rmcp would ask with a GET, which some keep open for ever.
     async fn challenge(&self) -> Option<String> {
-        let client =
-            reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(Duration::from_secs(10));
-        let ping = client.build().ok()?.post(&self.url).header("accept", "application/json, text/event-stream");
+        let ping = plain_client()?.post(&self.url).header("accept", "application/json, text/event-stream");
         let response = ping.json(&json!({"jsonrpc": "2.0", "id": 0, "method": "ping"})).send().await.ok()?;
         Some(response.headers().get("www-authenticate")?.to_str().ok()?.to_owned())
     }
+}
+
+fn plain_client() -> Option<reqwest::Client> {
+    reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(Duration::from_secs(10)).build().ok()
 }
 
 impl Saved {
