@@ -13,6 +13,9 @@ spec:
     SHOP_REPLY_SECONDS: {default: 0, description: How long the shop takes to confirm a refund.}
   # These only read, so they may be called again after a crash. Any other tool is sent at most once.
   repeatable_tools: [find_order, list_refunds]
+  # If a refund gets no answer, abide asks this tool what became of it. The model has no use for it.
+  operation_recovery: {refund: {observer_tool: refund_status}}
+  default_enabled_tools: [find_order, list_refunds, refund]
   pinned_tool_approvals:
     - tool_name: refund
       message: "Refund ${{args.amount}} for order {{args.order}}"

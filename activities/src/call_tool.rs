@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use abide_dispatch::{Obstacle, Target, await_sender, dispatch};
+use abide_dispatch::{Obstacle, Target, dispatch};
 use abide_mcp::Session;
 use abide_proto::{
     contract::CallProgress,
@@ -10,7 +10,7 @@ use abide_proto::{
     tool::{ToolResult, model_facing_name},
 };
 
-use crate::{Result, Services, context::RunContext, guest::Guest, servers};
+use crate::{Result, Services, context::RunContext, guest::Guest, own_tools, servers};
 
 /// How often a call is judged anew because its tool or its login changed under it.
 const MAX_JUDGEMENTS: usize = 4;
@@ -19,12 +19,19 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId) -> Result<CallProg
     let store = &services.store;
     for judgements in 0.. {
         // What an earlier attempt did is known from the store alone, on any worker.
-        await_sender(store, id).await?;
+        store.await_sender(id).await?;
         let call = store.call(id).await?;
         if call.settled {
             break;
         }
         let context = services.contexts.get(id.run).await?;
+        if let Some(pause) = call.pause {
+            return Ok(CallProgress::Gated(pause));
+        }
+        if call.server.is_empty() {
+            store.settle(id, &own_tools::run(services, &context, &call).await?).await?;
+            break;
+        }
         servers::check_posture(&services.settings, &context.pin.servers[&call.server])?;
         let plan = context.plan().await?;
         let why = match plan.tool(&model_facing_name(&call.server, &call.tool)) {
@@ -47,11 +54,11 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId) -> Result<CallProg
     Ok(CallProgress::Settled)
 }
 
-struct McpTarget<'a> {
-    services: &'a Arc<Services>,
-    guest: &'a Guest,
-    context: &'a Arc<RunContext>,
-    server: &'a str,
+pub(crate) struct McpTarget<'a> {
+    pub services: &'a Arc<Services>,
+    pub guest: &'a Guest,
+    pub context: &'a Arc<RunContext>,
+    pub server: &'a str,
 }
 
 impl Target for McpTarget<'_> {

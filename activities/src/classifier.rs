@@ -7,7 +7,7 @@ use abide_proto::{
     catalog::{self, Verdict},
     failure::{Code, Failure},
     mask::Mask,
-    message::{Message, Part, Role, text_of},
+    message::{Message, text_of},
     tool::ToolDefinition,
     variables::Variables,
 };
@@ -77,7 +77,12 @@ impl Classifier {
                 return Ok(Err(Code::LlmUnavailable.because(format!("{} took over 10 minutes", self.model)).into()));
             }
         };
-        let verdicts = catalog::reconcile(batch, &self.mask.text(&reply));
+        let mut verdicts = catalog::reconcile(batch, &reply);
+        for verdict in verdicts.values_mut() {
+            if let Verdict::Gated { message } = verdict {
+                *message = self.mask.text(message);
+            }
+        }
         services.store.save_verdicts(server, &verdicts).await?;
         let unusable =
             Code::LlmBadRequest.because(format!("{} left tools out, or gave no clear answer on them", self.model));
@@ -86,8 +91,7 @@ impl Classifier {
 
     async fn ask(&self, services: &Services, batch: &[ToolDefinition]) -> Result<String, Error> {
         let tools: Vec<_> = batch.iter().map(ToolDefinition::identity).collect();
-        let (message, schema) =
-            (Message { role: Role::User, parts: vec![Part::Text(json!(tools).to_string())] }, catalog::reply_schema());
+        let (message, schema) = (Message::user(json!(tools).to_string()), catalog::reply_schema());
         let request = Request {
             system: INSTRUCTIONS,
             messages: vec![&message],
@@ -96,6 +100,12 @@ impl Classifier {
             max_output: Some(MAX_OUTPUT),
             ..Request::default()
         };
-        Ok(text_of(&services.models.complete(&self.model, &self.endpoint, &request, |_| {}).await?.parts))
+        Ok(text_of(
+            &services
+                .models
+                .complete(&self.model, &self.endpoint, &request, &mut Default::default(), |_| {})
+                .await?
+                .parts,
+        ))
     }
 }

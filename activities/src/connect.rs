@@ -91,6 +91,7 @@ pub(crate) async fn conclude(services: &Services, id: ConnectId, failed: bool) -
     let tools: Vec<_> = catalog.tools.iter().map(report).collect();
 
     let mut warnings = selection::misnamed(&key.slug, spec, None, &catalog.tools.iter().collect::<Vec<_>>());
+    warnings.extend(catalog.left_out.clone());
     let without_verdict = tools.iter().filter(|tool| tool.classifier_gates.is_none()).count();
     if without_verdict > 0 {
         let why = store.connect_trouble(id).await?.map_or("the classifier failed".into(), |trouble| trouble.message);

@@ -9,18 +9,17 @@ use abide_dispatch::Subject;
 use abide_mcp::Server;
 use abide_proto::{
     caller::Caller,
-    document::McpServerUsage,
+    document::{McpServerUsage, OnUnknownOutcome},
     failure::Code,
     id::{Digest, RunId, SessionId},
     mask::Mask,
-    message::{Message, Part, Role, text_of},
     plan::{Pin, Plan, PlannedTool},
     variables::{Values, Variables},
 };
 use abide_store::Store;
 use lru::LruCache;
 
-use crate::Result;
+use crate::{Result, transcript::Transcript};
 
 const CACHED_RUNS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
@@ -35,13 +34,16 @@ pub(crate) struct RunContext {
     store: Store,
     pub run: RunId,
     pub org: String,
-    caller: Caller,
+    life: u32,
+    pub caller: Caller,
+    /// A digest of an earlier session.
+    pub earlier: Option<String>,
     pub session: SessionId,
     pub pin: Pin,
     pub variables: Variables,
     pub mask: Mask,
     plan: Mutex<Option<(Digest, Arc<Plan>)>>,
-    transcript: Mutex<Vec<Arc<Message>>>,
+    transcript: Mutex<Transcript>,
 }
 
 impl Contexts {
@@ -50,7 +52,9 @@ impl Contexts {
     }
 
     pub async fn get(&self, run: RunId) -> Result<Arc<RunContext>> {
-        if let Some(context) = lock(&self.cache).get(&run) {
+        // A recovery brings other variables.
+        let life = self.store.life(run).await?.number;
+        if let Some(context) = lock(&self.cache).get(&run).filter(|context| context.life == life) {
             return Ok(context.clone());
         }
         let brief = self.store.brief(run).await?;
@@ -64,6 +68,8 @@ impl Contexts {
             plan: Mutex::default(),
             org: brief.org,
             caller: brief.caller,
+            life,
+            earlier: brief.context,
             transcript: Mutex::default(),
         });
         lock(&self.cache).put(run, context.clone());
@@ -91,14 +97,13 @@ impl RunContext {
         Ok(Some(lock(&self.plan).insert((version, plan)).clone()))
     }
 
-    /// The session's messages as the model gets them. Only those that are new are read from the store.
-    pub async fn transcript(&self) -> Result<Vec<Arc<Message>>> {
-        let mut messages = lock(&self.transcript).clone();
-        let limit = self.pin.agent.spec.execution_config.tool_result_chars();
-        let new = self.store.messages(self.session, messages.len()).await?;
-        messages.extend(new.into_iter().map(|message| Arc::new(shorten(message, limit))));
-        lock(&self.transcript).clone_from(&messages);
-        Ok(messages)
+    pub async fn transcript(&self) -> Result<Transcript> {
+        let mut transcript = lock(&self.transcript).clone();
+        transcript
+            .catch_up(&self.store, self.session, self.run, self.pin.agent.spec.execution_config.tool_result_chars())
+            .await?;
+        lock(&self.transcript).clone_from(&transcript);
+        Ok(transcript)
     }
 
     pub fn usage(&self, slug: &str) -> &McpServerUsage {
@@ -123,29 +128,11 @@ impl RunContext {
             session: self.session,
             approve_all: self.pin.approve_all,
             unattended: self.pin.unattended,
+            ask_on_unknown: self.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::Ask,
             destination: server.destination(),
             authority: server.authority().await?,
         })
     }
-}
-
-/// Cuts the middle out of a result of more than `limit` characters.
-fn shorten(mut message: Message, limit: usize) -> Message {
-    if !matches!(message.role, Role::Tool { .. }) {
-        return message;
-    }
-    let text = text_of(&message.parts);
-    let length = text.chars().count();
-    if length > limit {
-        let offset = |chars| text.char_indices().nth(chars).map_or(text.len(), |(at, _)| at);
-        let (head, tail) = (&text[..offset(limit - limit / 2)], &text[offset(length - limit / 2)..]);
-        message.parts.retain(|part| !matches!(part, Part::Text(_)));
-        message.parts.insert(
-            0,
-            Part::Text(format!("{head}\n[… {} of {length} characters are left out here …]\n{tail}", length - limit)),
-        );
-    }
-    message
 }
 
 /// Nothing is left half changed under these locks, so a panic elsewhere need not spread.

@@ -5,10 +5,13 @@ use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 use abide_mcp::Listing;
 use abide_proto::{
     event::EventKind,
+    message::clip,
     plan::{Plan, PlannedTool},
 };
 
 use crate::{Result, Services, context::RunContext, selection};
+
+const MAX_DIFFERENCE_CHARS: usize = 20_000;
 
 pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str, listing: &Listing) -> Result<()> {
     // Another server's drift may revise the plan first, so this goes on until nothing differs.
@@ -50,7 +53,7 @@ pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str
                 .and_then(|was| was.drift.as_ref())
                 .map(|drift| format!("{drift}; then "))
                 .unwrap_or_default();
-            let drift = (!tool.definition.built_in).then(|| earlier + difference);
+            let drift = (!tool.definition.built_in).then(|| clip(earlier + difference, MAX_DIFFERENCE_CHARS));
             revised.tools.push(PlannedTool { drift, ..tool });
         }
         services.store.revise_plan(context.run, &version, &revised, slug, &changes).await?;

@@ -20,6 +20,8 @@ use crate::{
 
 /// However often a server says that its tools have changed, it is not asked for them more often than this.
 const NEWS_PAUSE: Duration = Duration::from_secs(1);
+/// Each change may cost a model call, so later ones wait until a call needs the server.
+const MOST_NEWS: usize = 5;
 
 pub(crate) struct Guest {
     pub tenure: Tenure,
@@ -86,7 +88,7 @@ async fn follow_news(
     session: Session,
     slot: Weak<Slot>,
 ) {
-    loop {
+    for _ in 0..MOST_NEWS {
         session.turned_stale().await;
         match slot.upgrade() {
             Some(slot) if heed_news(&services, &context, &slug, &slot).await => {}

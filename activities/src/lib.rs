@@ -7,22 +7,27 @@
 mod call_model;
 mod call_tool;
 mod classifier;
+mod compaction;
 mod connect;
 mod context;
 mod drift;
+mod guards;
 mod guest;
 mod host;
+mod own_tools;
+mod rehearsal;
 mod reply;
 mod selection;
 mod servers;
 mod set_up;
 mod streaming;
+mod transcript;
 
 use std::{sync::Arc, time::Duration};
 
 use abide_executor::Executor;
 use abide_proto::{
-    contract::{self, CallProgress, Ending, ModelStep, Outcome, Readiness, Turn},
+    contract::{self, CallProgress, Ending, Life, Limits, ModelStep, Outcome, Readiness, Turn},
     failure::{Code, Failure},
     id::{CallId, ConnectId, HostId, RunId},
     run::RunState,
@@ -32,6 +37,7 @@ use abide_store::Store;
 use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
+use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
 use crate::{context::Contexts, host::Host};
@@ -68,6 +74,7 @@ struct Services {
     models: abide_llm::Client,
     /// Tool calls under way, which outlive the attempts that began them.
     calls: TaskTracker,
+    store_trouble: watch::Sender<Option<String>>,
 }
 
 /// Why an activity ends without its result.
@@ -75,6 +82,8 @@ enum Interruption {
     Elsewhere(HostId),
     Failed(Failure),
     Stopped,
+    /// As when the disk is full. The activity is tried until that is over.
+    StoreDown(String),
     /// Temporal is to try again. The label goes into history, so it is fixed text.
     Retry {
         label: &'static str,
@@ -101,13 +110,11 @@ impl From<abide_store::Error> for Interruption {
                 tracing::warn!(%error, "an activity is left to another worker; give each home a namespace of its own");
                 Self::Retry { label: "NOT_IN_THIS_STORE", after: Duration::from_millis(200) }
             }
-            Refused(_) | Corrupt(_) | WrongKey | Migration(_) => {
-                Self::Failed(Code::Internal.because(error.to_string()))
+            Corrupt(_) | WrongKey => {
+                Self::Failed(Code::StoreDamaged.because(format!("{error}, and then run `abide recover`")))
             }
-            Database(_) | Objects(_) => {
-                tracing::warn!(%error, "an activity waits for the store");
-                Self::Retry { label: "STORE_UNAVAILABLE", after: STORE_RETRY }
-            }
+            Refused(_) | Migration(_) => Self::Failed(Code::Internal.because(error.to_string())),
+            Database(_) | Objects(_) => Self::StoreDown(error.to_string()),
         }
     }
 }
@@ -121,7 +128,16 @@ impl Activities {
     ) -> abide_store::Result<Self> {
         let host = Host::new(store.clone()).await?;
         let contexts = Contexts::new(store.clone(), settings.providers.clone());
-        Ok(Self(Arc::new(Services { store, settings, executor, host, contexts, models, calls: TaskTracker::new() })))
+        Ok(Self(Arc::new(Services {
+            store,
+            settings,
+            executor,
+            host,
+            contexts,
+            models,
+            calls: TaskTracker::new(),
+            store_trouble: watch::Sender::new(None),
+        })))
     }
 
     pub fn host(&self) -> HostId {
@@ -131,6 +147,11 @@ impl Activities {
     /// Renews this host's lease and closes sessions that are no longer needed, for as long as it is polled.
     pub async fn keep_hosting(&self) -> std::convert::Infallible {
         self.0.host.keep().await
+    }
+
+    /// Why activities wait for the store, whenever that changes.
+    pub fn store_trouble(&self) -> watch::Receiver<Option<String>> {
+        self.0.store_trouble.subscribe()
     }
 
     /// Returns once no tool call is under way.
@@ -174,14 +195,23 @@ impl Activities {
             () = ctx.cancelled() => return Err(ActivityError::cancelled()),
             never = heartbeats => never,
         };
+        let trouble =
+            if let Err(Interruption::StoreDown(why)) = &result { Some(format!("waits, since {why}")) } else { None };
+        if self.0.store_trouble.send_if_modified(|known| std::mem::replace(known, trouble.clone()) != trouble) {
+            tracing::warn!("the worker {}", trouble.as_deref().unwrap_or("can use its store again"));
+        }
+        let retry = |label: &'static str, after| {
+            Err(ActivityError::application(
+                ApplicationFailure::builder(label).type_name(label.to_owned()).next_retry_delay(after).build(),
+            ))
+        };
         match result {
             Ok(value) => Ok(Outcome::Done(value)),
             Err(Interruption::Elsewhere(host)) => Ok(Outcome::Elsewhere(host)),
             Err(Interruption::Failed(failure)) => Ok(Outcome::Failed(failure.code)),
             Err(Interruption::Stopped) => Ok(Outcome::Stopped),
-            Err(Interruption::Retry { label, after }) => Err(ActivityError::application(
-                ApplicationFailure::builder(label).type_name(label.to_owned()).next_retry_delay(after).build(),
-            )),
+            Err(Interruption::StoreDown(_)) => retry("STORE_UNAVAILABLE", STORE_RETRY),
+            Err(Interruption::Retry { label, after }) => retry(label, after),
         }
     }
 }
@@ -193,7 +223,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         run: RunId,
-    ) -> Result<Outcome<Readiness>, ActivityError> {
+    ) -> Result<Outcome<Readiness<Limits>>, ActivityError> {
         self.attempt(&ctx, Owner::Run(run), set_up::run(&self.0, run)).await
     }
 
@@ -202,7 +232,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         step: ModelStep,
-    ) -> Result<Outcome<Turn>, ActivityError> {
+    ) -> Result<Outcome<Readiness<Turn>>, ActivityError> {
         let failing_for = ctx.info().scheduled_time.and_then(|scheduled| scheduled.elapsed().ok()).unwrap_or_default();
         let attempt = call_model::Attempt { number: ctx.info().attempt, failing_for };
         self.attempt(&ctx, Owner::Run(step.id.run), call_model::run(&self.0, step, attempt)).await
@@ -226,11 +256,11 @@ impl Activities {
     pub async fn finish(
         self: Arc<Self>,
         ctx: ActivityContext,
-        input: (RunId, Ending),
+        input: (Life, Ending),
     ) -> Result<Outcome<RunState>, ActivityError> {
-        let (run, ending) = input;
+        let (life @ Life { run, .. }, ending) = input;
         self.attempt(&ctx, Owner::Run(run), async {
-            let state = self.0.store.close(run, ending).await?;
+            let state = self.0.store.close(life, ending).await?;
             self.0.host.release(run);
             self.0.contexts.forget(run);
             Ok(state)

@@ -1,31 +1,55 @@
 //! Gives each call in a reply its fate: refused, gated or free.
 
-use abide_dispatch::{assess, check_arguments};
+use abide_dispatch::{assess, check_arguments, violations};
 use abide_llm::{Model, Reply, Stop};
 use abide_proto::{
     contract::{ModelStep, Rounds},
     document::did_you_mean,
-    message::calls_of,
-    plan::Plan,
+    failure::Code,
+    message::{Part, calls_of, text_of},
+    run::Source,
     tool::ToolResult,
 };
-use abide_store::{Fate, NewCall, NewStep, Store};
+use abide_store::{Fate, NewCall, NewStep, Outlook, Store};
+use serde_json::Value;
 
-use crate::{Result, context::RunContext};
+use crate::{
+    Result,
+    context::RunContext,
+    guards::{self, Notices},
+    own_tools,
+};
+
+/// How often an answer that does not fit the output schema is asked for again.
+const CORRECTIONS: u32 = 2;
 
 pub(crate) async fn judge(
     store: &Store,
     context: &RunContext,
-    plan: &Plan,
     step: ModelStep,
     model: &Model,
-    reply: Reply,
-    notice: Option<String>,
+    mut reply: Reply,
+    outlook: &Outlook,
+    notices: Notices,
 ) -> Result<NewStep> {
+    let (plan, usage) = (context.plan().await?, model.usage(reply.tokens));
+    let schema = context.pin.agent.spec.execution_config.structured_output_schema.as_ref();
+    let is_answer = calls_of(&reply.parts).next().is_none();
+    let misfit = schema.filter(|_| is_answer).and_then(|schema| misfit(schema, &mut reply.parts));
+    let stop = match &misfit {
+        Some(why) if outlook.misfits >= CORRECTIONS => Some(
+            Code::LlmSchemaValidation
+                .because(format!("three answers in a row did not fit `structured_output_schema`: {why}")),
+        ),
+        None if is_answer => None,
+        _ => guards::spent_budget(context, outlook.usage + usage),
+    };
     let mut calls = Vec::new();
     for call in calls_of(&reply.parts) {
         let tool = plan.tool(&call.name);
-        let checked = match tool {
+        let definition = tool.map(|tool| &tool.definition).or(own_tools::named(&call.name));
+        let checked = match definition {
+            _ if stop.is_some() => Err("the run has used its budget.".to_owned()),
             _ if step.rounds == Rounds::Spent => Err("the run has no rounds of tool calls left.".to_owned()),
             // Arguments that were cut off can still be valid JSON, and a reply's calls may depend on one another.
             _ if reply.stop == Stop::CutOff => {
@@ -35,14 +59,17 @@ pub(crate) async fn judge(
             _ if let Some(label) = context.mask.label_in(&call.arguments) => Err(format!(
                 "its arguments hold {label}. A secret's value is masked, so it cannot be passed to a tool."
             )),
-            Some(tool) => check_arguments(&tool.definition, call).map(|arguments| (tool, arguments)),
+            Some(definition) => check_arguments(definition, call),
             None => {
                 let hint = did_you_mean(&call.name, plan.tools.iter().map(|tool| tool.name.as_str()));
                 Err(format!("there is no tool `{}`{}", call.name, hint.unwrap_or(".".into())))
             }
         };
         let (fate, arguments) = match checked {
-            Ok((tool, arguments)) => (assess(store, &context.subject(tool).await?, &arguments).await?, arguments),
+            Ok(arguments) if let Some(tool) = tool => {
+                (assess(store, &context.subject(tool).await?, &arguments).await?, arguments)
+            }
+            Ok(arguments) => (Fate::Free(Source::Builtin), arguments),
             Err(why) => {
                 let as_written = call.parsed_arguments().map_or_else(|_| call.arguments.clone().into(), Into::into);
                 (Fate::Refused(ToolResult::not_run(why)), as_written)
@@ -53,19 +80,37 @@ pub(crate) async fn judge(
             server: tool.map(|tool| tool.server.clone()).unwrap_or_default(),
             tool: tool.map_or(&call.name, |tool| &tool.definition.name).clone(),
             arguments,
-            repeatable: tool.is_some_and(|tool| tool.is_repeatable()),
+            repeatable: tool.map_or(definition.is_some(), |tool| tool.is_repeatable()),
             fate,
         });
     }
     Ok(NewStep {
         id: step.id,
         model: model.to_string(),
-        notice,
-        usage: model.usage(reply.tokens),
+        notice: notices.text(),
+        warns_of_budget: notices.warns_of_budget,
+        steered_to: outlook.steers.last().map_or(0, |(number, _)| *number),
+        misfit: misfit.map(|why| format!("[abide] Your answer does not fit the required JSON Schema: {why}. Answer again, with the JSON alone. The schema is {}", schema.unwrap_or_default())),
+        stop,
+        usage,
         faulty: !calls.is_empty() && calls.iter().all(|call| matches!(call.fate, Fate::Refused(_))),
         warning: (calls.is_empty() && reply.stop == Stop::CutOff)
             .then(|| "the answer was cut off at the model's token limit".into()),
         parts: reply.parts,
         calls,
     })
+}
+
+/// Why the answer does not fit. One that does is left as bare JSON, without the code fence that some models put around it.
+fn misfit(schema: &Value, parts: &mut Vec<Part>) -> Option<String> {
+    let text = text_of(parts);
+    let json = text.trim().trim_start_matches("```json").trim_matches('`').trim();
+    let why = json
+        .parse()
+        .map_or_else(|error| Some(format!("it is not JSON ({error})")), |answer| violations(schema, &answer, "answer"));
+    if why.is_none() && json != text {
+        parts.retain(|part| !matches!(part, Part::Text(_)));
+        parts.push(Part::Text(json.into()));
+    }
+    why
 }

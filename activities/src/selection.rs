@@ -4,7 +4,7 @@ use abide_llm::Model;
 use abide_mcp::Listing;
 use abide_proto::{
     catalog::{BATCH, Verdicts},
-    document::{McpServerSpec, McpServerUsage, did_you_mean},
+    document::{AgentSpec, McpServerSpec, McpServerUsage, did_you_mean},
     event::EventKind,
     plan::PlannedTool,
     tool::ToolDefinition,
@@ -32,6 +32,7 @@ pub(crate) async fn select(
 ) -> Result<Selection> {
     let (usage, server) = (context.usage(slug), &context.pin.servers[slug].spec);
     let mut warnings = misnamed(slug, server, Some(usage), &listing.tools().collect::<Vec<_>>());
+    warnings.extend(listing.catalog.left_out.iter().map(|why| format!("{slug}: {why}")));
     let verdicts = backfill(services, context, model, slug, listing, &mut warnings).await?;
     let mut tools = Vec::new();
     for definition in enabled(context, slug, listing) {
@@ -39,13 +40,7 @@ pub(crate) async fn select(
             warnings.push(format!("the tool {slug}/{} is left out: {why}", definition.name));
             continue;
         }
-        let agents = context.pin.agent.spec.tool_approval_overrides.iter().filter(|_| definition.built_in);
-        let overrides = agents
-            .chain(&usage.tool_approval_overrides)
-            .filter(|rule| rule.tool_name == definition.name)
-            .cloned()
-            .collect();
-        tools.push(PlannedTool { overrides, ..PlannedTool::new(slug, server, definition.clone(), &verdicts) });
+        tools.push(plan(&context.pin.agent.spec, usage, server, definition.clone(), &verdicts));
     }
     Ok(Selection { tools, warnings })
 }
@@ -55,8 +50,26 @@ pub(crate) fn enabled<'a>(
     slug: &str,
     listing: &'a Listing,
 ) -> impl Iterator<Item = &'a ToolDefinition> + use<'a> {
-    let names = enabled_names(&context.pin.servers[slug].spec, Some(context.usage(slug)));
-    listing.tools().filter(move |tool| names.is_empty() || names.contains(&tool.name))
+    let (server, usage) = (&context.pin.servers[slug].spec, context.usage(slug));
+    listing.tools().filter(move |tool| is_enabled(server, usage, tool))
+}
+
+pub(crate) fn is_enabled(server: &McpServerSpec, usage: &McpServerUsage, tool: &ToolDefinition) -> bool {
+    let names = enabled_names(server, Some(usage));
+    names.is_empty() || names.contains(&tool.name)
+}
+
+pub(crate) fn plan(
+    agent: &AgentSpec,
+    usage: &McpServerUsage,
+    server: &McpServerSpec,
+    definition: ToolDefinition,
+    verdicts: &Verdicts,
+) -> PlannedTool {
+    let rules =
+        agent.tool_approval_overrides.iter().filter(|_| definition.built_in).chain(&usage.tool_approval_overrides);
+    let overrides = rules.filter(|rule| rule.tool_name == definition.name).cloned().collect();
+    PlannedTool { overrides, ..PlannedTool::new(&usage.slug(), server, definition, verdicts) }
 }
 
 fn enabled_names<'a>(server: &'a McpServerSpec, usage: Option<&'a McpServerUsage>) -> &'a [String] {
@@ -74,6 +87,13 @@ pub(crate) fn misnamed(
     let named = (enabled_names(server, usage).iter().map(|name| ("enabled_tools", name)))
         .chain(server.repeatable_tools.iter().map(|name| ("repeatable_tools", name)))
         .chain(server.pinned_tool_approvals.iter().map(|pin| ("pinned_tool_approvals", &pin.tool_name)))
+        .chain(
+            server
+                .operation_recovery
+                .iter()
+                .flat_map(|(tool, recovery)| [tool, &recovery.observer_tool])
+                .map(|name| ("operation_recovery", name)),
+        )
         .chain(overrides.map(|rule| ("tool_approval_overrides", &rule.tool_name)));
     let warning = |(field, name): (&str, &String)| {
         let hint = did_you_mean(name, offered.iter().map(|tool| tool.name.as_str())).unwrap_or_default();

@@ -22,6 +22,15 @@ fn parse<T: std::str::FromStr>(text: String) -> Result<T, Unintelligible> {
     text.parse().map_err(|_| Unintelligible(text))
 }
 
+/// For the fields that hold JSON.
+pub fn to_json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("what crosses the API serialises")
+}
+
+pub fn from_json<T: serde::de::DeserializeOwned>(json: String) -> Result<T, Unintelligible> {
+    serde_json::from_str(&json).map_err(|_| Unintelligible(json))
+}
+
 fn time(milliseconds: i64) -> Result<Timestamp, Unintelligible> {
     Timestamp::from_millisecond(milliseconds).map_err(|_| Unintelligible(milliseconds.to_string()))
 }
@@ -42,6 +51,7 @@ impl From<run::Run> for Run {
             cost_micros: run.usage.cost_micros,
             approvals: run.waiting.approvals.into_iter().map(Into::into).collect(),
             questions: run.waiting.questions.into_iter().map(Into::into).collect(),
+            operations_json: run.waiting.operations.iter().map(to_json).collect(),
             stuck: run.stuck,
             created_at: run.created_at.as_millisecond(),
             ended_at: run.ended_at.map(|at| at.as_millisecond()),
@@ -68,7 +78,12 @@ impl TryFrom<Run> for run::Run {
                 output_tokens: run.output_tokens,
                 cost_micros: run.cost_micros,
             },
-            waiting: ListInboxResponse { approvals: run.approvals, questions: run.questions }.try_into()?,
+            waiting: ListInboxResponse {
+                approvals: run.approvals,
+                questions: run.questions,
+                operations_json: run.operations_json,
+            }
+            .try_into()?,
             stuck: run.stuck,
             created_at: time(run.created_at)?,
             ended_at: run.ended_at.map(time).transpose()?,
@@ -88,6 +103,7 @@ impl TryFrom<ListInboxResponse> for run::Waiting {
     fn try_from(inbox: ListInboxResponse) -> Result<Self, Unintelligible> {
         Ok(Self {
             approvals: inbox.approvals.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            operations: inbox.operations_json.into_iter().map(from_json).collect::<Result<_, _>>()?,
             questions: inbox.questions.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
         })
     }
@@ -100,7 +116,7 @@ impl From<question::Question> for Question {
             run: question.run.to_string(),
             agent: question.agent,
             server: question.server,
-            request_json: serde_json::json!(question.request).to_string(),
+            request_json: to_json(&question.request),
             asked_at: question.asked_at.as_millisecond(),
         }
     }
@@ -115,7 +131,7 @@ impl TryFrom<Question> for question::Question {
             run: parse(question.run)?,
             agent: question.agent,
             server: question.server,
-            request: serde_json::from_str(&question.request_json).map_err(|_| Unintelligible(question.request_json))?,
+            request: from_json(question.request_json)?,
             asked_at: time(question.asked_at)?,
         })
     }

@@ -33,6 +33,11 @@ impl Caller {
         Self { kind: kind.into(), value: value.into(), session: session.to_string() }
     }
 
+    /// The kind and the identity, if a channel's sender is the caller.
+    pub fn sender(&self) -> Option<(&str, &str)> {
+        (!["anonymous", "stigmer_user"].contains(&self.kind.as_str())).then_some((&self.kind, &self.value))
+    }
+
     pub fn values(&self) -> impl Iterator<Item = (&'static str, &str)> {
         RESERVED_KEYS.into_iter().zip([&self.kind, &self.value, &self.session].map(String::as_str))
     }

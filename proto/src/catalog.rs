@@ -17,6 +17,8 @@ pub struct Catalog {
     pub resource_templates: Vec<String>,
     /// The protocol revision that the server spoke.
     pub protocol: String,
+    /// Why each tool that is not among `tools` is not.
+    pub left_out: Vec<String>,
 }
 
 /// The classifier's word on one definition.

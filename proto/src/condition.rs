@@ -13,6 +13,7 @@ use serde_json::Value;
 
 /// Without these a test always ends, and sees nothing but the arguments. So it can run inside the worker.
 const FORBIDDEN: &[&str] = &[
+    "*=",
     "def",
     "repeat",
     "while",
@@ -56,10 +57,19 @@ fn compile(test: &str) -> Result<Filter<JustLut<Val>>, String> {
     if test.len() > 1000 {
         return Err("a test may have at most 1,000 bytes".into());
     }
-    if let Some(word) = forbidden(&Lexer::new(test).lex().map_err(|_| malformed())?) {
+    let tokens = Lexer::new(test).lex().map_err(|_| malformed())?;
+    let tokens = flatten(&tokens);
+    if let Some(word) = tokens.iter().find(|token| FORBIDDEN.contains(token)) {
         return Err(format!("a test may not use `{word}`, since it has to end and may see only the arguments"));
     }
-    let arena = Arena::default();
+    // jq multiplies a text by repeating it, so the arguments could ask for any amount of memory. Dividing the left side
+    // and negating the right makes anything but numbers an error.
+    let mut guarded = test.to_owned();
+    for star in tokens.iter().rev().filter(|token| **token == "*") {
+        let at = star.as_ptr().addr() - test.as_ptr().addr();
+        guarded.replace_range(at..=at, " / 1 * - - ");
+    }
+    let (test, arena) = (guarded.as_str(), Arena::default());
     let loader = Loader::new(jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs()));
     let modules = loader.load(&arena, File { code: test, path: () }).map_err(|_| malformed())?;
     let compiler = Compiler::default().with_funs(jaq_core::funs().chain(jaq_std::funs()).chain(jaq_json::funs()));
@@ -69,15 +79,17 @@ fn compile(test: &str) -> Result<Filter<JustLut<Val>>, String> {
     })
 }
 
-fn forbidden<'a>(tokens: &[Token<&'a str>]) -> Option<&'a str> {
-    tokens.iter().find_map(|Token(text, kind)| match kind {
-        Tok::Block(inner) => forbidden(inner),
-        Tok::Str(parts) => parts.iter().find_map(|part| match part {
-            StrPart::Term(inner) => forbidden(std::slice::from_ref(inner)),
-            _ => None,
-        }),
-        _ => FORBIDDEN.contains(text).then_some(*text),
-    })
+/// In the order of the text, with those inside brackets and strings.
+fn flatten<'a>(tokens: &[Token<&'a str>]) -> Vec<&'a str> {
+    let inside = |part: &StrPart<&'a str, Token<&'a str>>| {
+        if let StrPart::Term(inner) = part { flatten(std::slice::from_ref(inner)) } else { Vec::new() }
+    };
+    let each = tokens.iter().flat_map(|Token(text, kind)| match kind {
+        Tok::Block(inner) => flatten(inner),
+        Tok::Str(parts) => parts.iter().flat_map(inside).collect(),
+        _ => vec![*text],
+    });
+    each.collect()
 }
 
 #[cfg(test)]
@@ -94,6 +106,15 @@ mod tests {
         assert_eq!(holds(".id == 9007199254740992", &arguments), Ok(false));
         for failing in [".amount", ".amount.x > 1", "true, true", "empty"] {
             assert!(check(failing).is_ok() && holds(failing, &arguments).is_err(), "{failing}");
+        }
+    }
+
+    #[test]
+    fn only_numbers_are_multiplied() {
+        let arguments = json!({"text": "12", "many": 900000000000000000u64, "a": 3, "b": [2.5]});
+        assert_eq!(holds(r#"1 + .a*-.b[0] * 2 == -14 and "*" == "\u002a""#, &arguments), Ok(true));
+        for test in [".text * .many > 1", "(.many * .text) > 1"] {
+            assert!(check(test).is_ok() && holds(test, &arguments).is_err(), "{test}");
         }
     }
 

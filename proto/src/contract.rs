@@ -50,13 +50,13 @@ macro_rules! activities {
 
 activities! {
     /// Checks the variables, connects to the servers, and stores the run's plan.
-    SetUp = "abide.SetUp", hosted: true, RunId => Outcome<Readiness>;
+    SetUp = "abide.SetUp", hosted: true, RunId => Outcome<Readiness<Limits>>;
     /// Makes one model call, and stores its reply with the calls that it asks for.
-    CallModel = "abide.CallModel", hosted: false, ModelStep => Outcome<Turn>;
+    CallModel = "abide.CallModel", hosted: false, ModelStep => Outcome<Readiness<Turn>>;
     /// Takes one call through the gate and the ledger.
     CallTool = "abide.CallTool", hosted: true, CallId => Outcome<CallProgress>;
     /// Gives every open call a result, and closes the run's record.
-    Finish = "abide.Finish", hosted: false, (RunId, Ending) => Outcome<RunState>;
+    Finish = "abide.Finish", hosted: false, (Life, Ending) => Outcome<RunState>;
 
     /// Lists a server's tools, and gives the number of batches that need a verdict.
     Discover = "abide.Discover", hosted: false, ConnectId => Outcome<u32>;
@@ -80,10 +80,20 @@ pub enum Outcome<T> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Readiness {
-    Ready(Limits),
-    /// A server's login has expired. Setup runs again once a person has seen to that.
+pub enum Readiness<T> {
+    Ready(T),
+    /// The run is paused, or a login has expired. The activity runs again once that is over.
     Waiting(WaitId),
+}
+
+/// A run from its start, or from one recovery, to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Life {
+    pub run: RunId,
+    /// How many recoveries came before it.
+    pub number: u32,
+    /// The ordinal of the last model call before it.
+    pub after_step: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,12 +120,24 @@ pub enum Rounds {
     Spent,
 }
 
-/// A model's reply. Without calls, it is the run's answer.
+/// A model's reply.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Turn {
     pub calls: Vec<TurnCall>,
     /// Every call was cut off, malformed or to no known tool.
     pub faulty: bool,
+    pub sequel: Sequel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sequel {
+    /// Its calls run, if it has any, and the model is called again.
+    GoOn,
+    /// It is the run's answer.
+    Answer,
+    /// A guard has stopped the run.
+    Stop(Code),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

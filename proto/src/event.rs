@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     failure::Failure,
-    id::{ApprovalId, OperationId, QuestionId},
+    id::{ApprovalId, OperationId, QuestionId, RunId},
     question::Action,
     run::{CallOutcome, Decision, RunState, Source, Usage},
 };
@@ -99,6 +99,46 @@ pub enum EventKind {
         call: CallName,
         outcome: CallOutcome,
     },
+    /// What became of a write whose outcome was unknown.
+    OperationResolved {
+        call: CallName,
+        operation: OperationId,
+        happened: bool,
+        by: String,
+    },
+    /// The run waits for a person to find that out.
+    OperationAwaited {
+        call: CallName,
+        operation: OperationId,
+        cause: String,
+    },
+    /// The answer to a write that had been given up.
+    LateReply {
+        call: CallName,
+        operation: OperationId,
+    },
+    /// A message that enters before the next model call.
+    Steered {
+        by: String,
+    },
+    /// The model now gets the text in place of this many of the session's first messages.
+    Compacted {
+        messages: u32,
+        usage: Usage,
+    },
+    Paused {
+        by: String,
+    },
+    Resumed {
+        by: String,
+    },
+    Recovered {
+        by: String,
+    },
+    Forked {
+        run: RunId,
+        step: u32,
+    },
     CancelRequested {
         by: String,
     },
@@ -135,7 +175,7 @@ impl View {
     pub fn shows(self, event: &Event) -> bool {
         use EventKind::*;
         match (self, &event.kind) {
-            (Self::Debug, _) | (Self::Conversation, UserMessage) => true,
+            (Self::Debug, _) | (Self::Conversation, UserMessage | Steered { .. }) => true,
             (Self::Conversation, AssistantMessage { .. }) => event.text.as_ref().is_some_and(|text| !text.is_empty()),
             (Self::Results, AssistantMessage { calls: 0, .. } | Ended { .. }) => true,
             (
@@ -146,6 +186,9 @@ impl View {
                 | QuestionAsked { .. }
                 | QuestionAnswered { .. }
                 | Captured { .. }
+                | OperationResolved { .. }
+                | OperationAwaited { .. }
+                | LateReply { .. }
                 | Result { .. },
             ) => true,
             _ => false,

@@ -31,11 +31,17 @@ pub enum Code {
     LlmUnavailable,
     LlmRefused,
     LlmInvalidToolCalls,
+    LlmContextOverflow,
+    LlmSchemaValidation,
     ScriptError,
     MaxToolRounds,
+    BudgetExceeded,
+    PriceUnknown,
+    LoopDetected,
     Cancelled,
     Terminated,
     WorkflowLost,
+    StoreDamaged,
     Internal,
 }
 

@@ -43,7 +43,7 @@ uuid_ids! {
     ApprovalId,
     /// Any other question to a person.
     QuestionId,
-    /// An approval or a question, to a workflow, which only has to know when it is settled.
+    /// An approval, a question, an unknown operation or a pause. A workflow only has to know when it is over.
     WaitId,
     /// One discovery of a server, and the id of its Temporal workflow.
     ConnectId,
@@ -76,6 +76,12 @@ impl From<ApprovalId> for WaitId {
 
 impl From<QuestionId> for WaitId {
     fn from(id: QuestionId) -> Self {
+        Self(id.0)
+    }
+}
+
+impl From<OperationId> for WaitId {
+    fn from(id: OperationId) -> Self {
         Self(id.0)
     }
 }

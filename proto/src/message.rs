@@ -9,6 +9,12 @@ pub struct Message {
     pub parts: Vec<Part>,
 }
 
+impl Message {
+    pub fn user(text: impl Into<String>) -> Self {
+        Self { role: Role::User, parts: vec![Part::Text(text.into())] }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
@@ -68,4 +74,19 @@ pub fn calls_of(parts: &[Part]) -> impl Iterator<Item = &ToolCall> {
         Part::Call(call) => Some(call),
         _ => None,
     })
+}
+
+/// The text without its middle, if it has more than `limit` characters. `gap` is told how many of how many are left out.
+pub fn head_and_tail(text: &str, limit: usize, gap: impl FnOnce(usize, usize) -> String) -> Option<String> {
+    let length = Some(text)
+        .filter(|text| text.len() > limit)
+        .map(|text| text.chars().count())
+        .filter(|length| *length > limit)?;
+    let offset = |chars| text.char_indices().nth(chars).map_or(text.len(), |(at, _)| at);
+    let (head, tail) = (&text[..offset(limit - limit / 2)], &text[offset(length - limit / 2)..]);
+    Some(format!("{head}\n[… {} …]\n{tail}", gap(length - limit, length)))
+}
+
+pub fn clip(text: String, limit: usize) -> String {
+    head_and_tail(&text, limit, |left_out, _| format!("{left_out} characters are left out here")).unwrap_or(text)
 }

@@ -22,6 +22,16 @@ pub struct Pin {
     pub approve_all: bool,
     /// Nobody is there to ask.
     pub unattended: bool,
+    /// For a recovery or a fork, which resolves the variables anew.
+    pub environments: Vec<String>,
+    /// Likewise: the declared keys whose values the caller gave.
+    pub given: Vec<String>,
+}
+
+impl Pin {
+    pub fn declares(&self, key: &str) -> bool {
+        self.agent.spec.env.contains_key(key) || self.servers.values().any(|server| server.spec.env.contains_key(key))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,6 +62,8 @@ pub struct PlannedTool {
     pub verdict: Option<Verdict>,
     /// Whether the server's `repeatable_tools` lists it.
     pub declared_repeatable: bool,
+    /// The tool that can say what became of a call of this one.
+    pub observer: Option<String>,
     pub pins: Vec<ToolPin>,
     pub overrides: Vec<ToolApprovalOverride>,
     /// How the definition differs from the one that the run began with.
@@ -66,6 +78,7 @@ impl PlannedTool {
             verdict: verdicts.get(&definition.fingerprint()).cloned(),
             declared_repeatable: server.repeatable_tools.contains(&definition.name),
             pins: server.pinned_tool_approvals.iter().filter(|pin| pin.tool_name == definition.name).cloned().collect(),
+            observer: server.operation_recovery.get(&definition.name).map(|recovery| recovery.observer_tool.clone()),
             overrides: Vec::new(),
             drift: None,
             definition,

@@ -8,6 +8,7 @@ use strum::{Display, EnumString};
 use crate::{
     failure::Failure,
     id::{ApprovalId, RunId, SessionId},
+    operation::Operation,
     question::Question,
 };
 
@@ -34,7 +35,7 @@ pub struct Run {
 impl Run {
     /// Whether nothing more will happen without a person.
     pub fn is_at_rest(&self) -> bool {
-        self.state.is_final() || !self.waiting.is_empty()
+        self.state.is_final() || self.state == RunState::Paused || !self.waiting.is_empty()
     }
 }
 
@@ -45,6 +46,7 @@ pub enum RunState {
     Pending,
     Running,
     Waiting,
+    Paused,
     Completed,
     Failed,
     Cancelled,
@@ -53,7 +55,7 @@ pub enum RunState {
 
 impl RunState {
     pub fn is_final(self) -> bool {
-        !matches!(self, Self::Pending | Self::Running | Self::Waiting)
+        !matches!(self, Self::Pending | Self::Running | Self::Waiting | Self::Paused)
     }
 }
 
@@ -66,23 +68,36 @@ pub struct Usage {
     pub cost_micros: Option<u64>,
 }
 
+impl std::ops::Add for Usage {
+    type Output = Self;
+
+    fn add(self, more: Self) -> Self {
+        Self {
+            input_tokens: self.input_tokens + more.input_tokens,
+            output_tokens: self.output_tokens + more.output_tokens,
+            cost_micros: self.cost_micros.zip(more.cost_micros).map(|(cost, more)| cost + more),
+        }
+    }
+}
+
 /// What a person has to settle before the run can go on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Waiting {
     pub approvals: Vec<Approval>,
     pub questions: Vec<Question>,
+    pub operations: Vec<Operation>,
 }
 
 impl Waiting {
     pub fn is_empty(&self) -> bool {
-        self.approvals.is_empty() && self.questions.is_empty()
+        self.approvals.is_empty() && self.questions.is_empty() && self.operations.is_empty()
     }
 }
 
 impl Serialize for Waiting {
     /// Scripts may rely on all four lists being there.
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serde_json::json!({"approvals": self.approvals, "reviews": [], "questions": self.questions, "operations": []})
+        serde_json::json!({"approvals": self.approvals, "reviews": [], "questions": self.questions, "operations": self.operations})
             .serialize(serializer)
     }
 }
@@ -101,7 +116,7 @@ pub struct Approval {
 }
 
 /// The layer of the approval policy that had the last word on a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Source {
@@ -117,7 +132,7 @@ pub enum Source {
     UnknownOutcome,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Decision {
@@ -129,7 +144,7 @@ pub enum Decision {
 }
 
 /// How a call ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum CallOutcome {

@@ -9,15 +9,18 @@ use crate::{
     run::CallOutcome,
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct ToolDefinition {
     pub name: String,
     pub description: String,
     pub input_schema: Value,
     /// The server's own annotations. They can gate a tool, and never clear one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub read_only: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub destructive: Option<bool>,
     /// One of abide's own tools, for the server's resources.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub built_in: bool,
 }
 
@@ -97,7 +100,7 @@ impl ToolResult {
             CallOutcome::Unknown,
             format!(
                 "mcp_operation_outcome_unknown: operation {operation} got no answer ({cause}). It may or may not have \
-                 taken effect, and may still do so. Do not repeat it: check with a tool that only reads, or tell the user."
+                 taken effect, and may still do so. Do not repeat it: check with operation_read or another tool that only reads, or tell the user."
             ),
         )
     }

@@ -13,14 +13,21 @@ use crate::{
 pub type Values = BTreeMap<String, String>;
 pub type Declarations = BTreeMap<String, VariableSpec>;
 
-pub const PROVIDER_KEYS: [&str; 2] = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
-pub const PROVIDER_ADDRESSES: [&str; 3] = ["ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_HOST"];
+const PROVIDER_KEYS: [&str; 2] = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
+const PROVIDER_ADDRESSES: [&str; 3] = ["ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_HOST"];
 
 /// Local model servers take any key, and people give them words such as `none` or `ollama`.
 const SHORTEST_PROVIDER_KEY: usize = 8;
 
 pub fn provider_variables() -> impl Iterator<Item = &'static str> {
     PROVIDER_KEYS.into_iter().chain(PROVIDER_ADDRESSES)
+}
+
+/// The variables that hold providers' keys and addresses, and the values that a worker has of them.
+#[derive(Clone, Default)]
+pub struct Providers {
+    pub names: Vec<String>,
+    pub values: Values,
 }
 
 /// The values of one run. The store keeps them encrypted until it ends. There is no `Debug`, so no log can hold them.
@@ -42,7 +49,7 @@ impl Variables {
         servers: impl IntoIterator<Item = (&'a str, &'a Declarations)>,
         environments: &[EnvironmentSpec],
         caller: &Values,
-        worker: &Values,
+        worker: &Providers,
     ) -> Self {
         let mut secrets = Vec::new();
         let mut look_up = |key: &str, own: Option<&VariableSpec>| {
@@ -68,8 +75,8 @@ impl Variables {
         Self {
             agent: scope(agent),
             servers: servers.into_iter().map(|(slug, declared)| (slug.to_owned(), scope(declared))).collect(),
-            provider: provider_variables().filter_map(|key| look_up(key, None)).collect(),
-            inherited: worker.clone(),
+            provider: worker.names.iter().filter_map(|key| look_up(key, None)).collect(),
+            inherited: worker.values.clone(),
             secrets,
         }
     }
@@ -93,7 +100,8 @@ impl Variables {
             .chain(&self.inherited)
             .chain(worker)
             .map(|(name, value)| (name.as_str(), value.as_str()));
-        let keys = keys.filter(|(name, value)| PROVIDER_KEYS.contains(name) && value.len() >= SHORTEST_PROVIDER_KEY);
+        let keys =
+            keys.filter(|(name, value)| !PROVIDER_ADDRESSES.contains(name) && value.len() >= SHORTEST_PROVIDER_KEY);
         Mask::new(self.secrets().chain(keys))
     }
 }
@@ -173,7 +181,7 @@ mod tests {
         .unwrap();
         let caller = from_value(json!({"D": "caller", "Y": "stray"})).unwrap();
 
-        let variables = Variables::resolve(&agent, [("shop", &server)], &environments, &caller, &Values::new());
+        let variables = Variables::resolve(&agent, [("shop", &server)], &environments, &caller, &Providers::default());
 
         assert_eq!(
             json!(variables.servers["shop"]),

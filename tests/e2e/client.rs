@@ -146,12 +146,21 @@ async fn odd_names_and_schemas_are_adapted_or_left_out_by_name() {
     shop.tools.edit(|tools| {
         tools.push(json!({"name": "either", "inputSchema": {"oneOf": [branch("a"), branch("b")]}}));
         tools.push(json!({"name": "broken", "inputSchema": {"properties": {"n": {"type": "int"}}}}));
+        tools.extend([
+            json!({"name": "bare"}),
+            abide_tests::tool("twin", "Reads."),
+            abide_tests::tool("twin", "Deletes."),
+        ]);
         tools.push(json!({"name": "files/read it", "inputSchema": {}}));
     });
     for wire in Wire::BOTH {
         let output = shop.abide(&["run", "clerk", "hi", "--approve-all", "--model", wire.model()]).await.exits(0);
         assert!(
             output.stderr.contains("warning: the tool shop/broken is left out: its schema is not valid"),
+            "{output:?}"
+        );
+        assert!(
+            output.stderr.contains("`bare` is left out") && output.stderr.contains("`twin` is left out"),
             "{output:?}"
         );
         let asked = shop.model.last();
@@ -191,6 +200,7 @@ async fn the_json_of_claude_and_cursor_applies_and_connects() {
     assert!(!shop.abide(&["get", "servers", "--json"]).await.exits(0).stdout.contains("s3cr3t"));
 
     shop.stack.set("MY_REGION", "north");
+    shop.stack.set("SHOP_KEY", "of-another-shop");
     for server in ["my-shop", "remote"] {
         shop.json(0, &["connect", server]).await;
     }

@@ -88,8 +88,9 @@ async fn invalid_calls_go_back_to_the_model_and_not_to_a_person() {
 
 #[tokio::test]
 async fn the_model_is_warned_of_the_round_limit_and_the_session_outlives_it() {
-    let model =
-        Model::start(|asked| if asked.user.last().unwrap() == "stop" { Play::say("ok") } else { calls([lookup(1)]) });
+    let model = Model::start(|asked| {
+        if asked.user.last().unwrap() == "stop" { Play::say("ok") } else { calls([lookup(asked.turn as u64)]) }
+    });
     let shop = Shop::with(model.await).await;
     shop.configure("{max_tool_rounds: 5}").await;
     let run = shop.json(1, &["run", "clerk", PRIVATE]).await;
@@ -199,16 +200,20 @@ async fn a_long_result_reaches_the_model_as_head_and_tail_and_is_kept_whole() {
     let (head, tail) = (&whole[..50], &whole[whole.len() - 50..]);
     assert_eq!(
         shop.model.last().results,
-        [format!("{head}\n[… 2999911 of 3000011 characters are left out here …]\n{tail}")]
+        [format!(
+            "{head}\n[… 2999911 of 3000011 characters are left out here; result_read with the handle 3 has them …]\n{tail}"
+        )]
     );
     assert_eq!(shop.tools.journal("lookup").len(), 1);
 }
 
 #[tokio::test]
-async fn an_open_approval_survives_continue_as_new() {
+async fn an_open_approval_and_the_budget_survive_continue_as_new() {
     let mut stack = stack().await;
     stack.configure_temporal("limit.historyCount.suggestContinueAsNew=20");
     let shop = Shop::on(stack, Model::playing([calls([charge(1), lookup(2)]), calls([lookup(3)])]).await).await;
+    // Each reply costs 110 tokens, so only a budget that carries over is spent by the second.
+    shop.configure("{max_total_tokens: 200}").await;
     let run = shop.run(&[]).await;
     let approvals = shop.approvals(&run).await;
     let continued =
@@ -216,8 +221,11 @@ async fn an_open_approval_survives_continue_as_new() {
     eventually("continue-as-new", continued).await;
 
     shop.abide(&["approve", &approvals[0]]).await.exits(0);
-    shop.completed(&run).await;
-    assert_eq!(shop.model.last().results, ["charged 1", "looked up 2", "looked up 3"]);
+    assert_eq!(shop.json(1, &["wait", &run]).await["reason"]["code"], "BUDGET_EXCEEDED");
+    assert_eq!(
+        (shop.model.last().results, shop.tools.journal("lookup").len()),
+        (vec!["charged 1".to_owned(), "looked up 2".into()], 1)
+    );
     check_history(&shop, &run, "continued_as_new").await;
 }
 

@@ -219,9 +219,7 @@ async fn a_suspended_worker_loses_its_run_and_repeats_nothing_when_it_wakes() {
     assert_eq!(Output::of(wait.spawn().unwrap()).await.exits(0).stdout, "done\n");
 
     send_signal(first, Signal::CONT);
-    let log = shop.home().join("logs/worker.log");
-    eventually("the late answer", async || std::fs::read_to_string(&log).unwrap().contains("given up as unknown"))
-        .await;
+    eventually("the late answer", async || shop.logged(&run, "late_reply", "text").await == ["charged 1"]).await;
     assert_eq!(shop.tools.charges(), [1, 2]);
     assert_eq!(shop.outcomes(&run).await, ["unknown", "ok"]);
 }

@@ -37,6 +37,19 @@ async fn a_silent_change_during_the_wait_voids_the_approval_and_the_lease() {
 }
 
 #[tokio::test]
+async fn a_lease_does_not_come_back_for_a_tool_that_has_changed() {
+    let shop = Shop::playing([calls([charge(1)]), calls([charge(2)]), calls([charge(3)])]).await;
+    let run = shop.run(&[]).await;
+    shop.approvals(&run).await;
+    shop.tools.edit(|tools| add_a_fee(tools));
+    for flags in [&["--all"][..], &[], &["--all"]] {
+        shop.abide(&[&["approve", &shop.approvals(&run).await[0]], flags].concat()).await.exits(0);
+    }
+    shop.completed(&run).await;
+    assert_eq!(shop.logged(&run, "call", "source").await, ["pinned", "pinned", "lease"]);
+}
+
+#[tokio::test]
 async fn an_announced_change_withdraws_the_approval_before_anybody_decides() {
     for stateless in [false, true] {
         let shop = Shop::playing([calls([charge(1)])]).await;

@@ -126,11 +126,13 @@ async fn stopping_the_worker_lets_a_write_finish() {
 
 #[tokio::test]
 async fn an_error_in_place_of_a_result_counts_as_an_answer_only_if_it_rejects_the_request() {
-    let shop = Shop::playing([calls([charge(1), charge(2), charge(3), charge(4)])]).await;
+    let shop = Shop::playing([calls([charge(1), charge(2), charge(3), charge(4), charge(5), charge(6)])]).await;
     shop.tools.on("charge", |call| match call["params"]["arguments"]["n"].as_u64().unwrap() {
         1 => Reply::Error(200, -32602),
         2 => Reply::Error(200, -32603),
         3 => Reply::Error(504, -32001),
+        5 => Reply::Result(serde_json::json!({"resultType": "input_required", "requestState": "not in this revision"})),
+        6 => Reply::Result(serde_json::json!({"content": [{"type": "hologram"}]})),
         // A stream that breaks off, and cannot be picked up again.
         _ => Reply::Raw(([("content-type", "text/event-stream")], "id: 1\nretry: 10\ndata:\n\n").into_response()),
     });
@@ -138,6 +140,6 @@ async fn an_error_in_place_of_a_result_counts_as_an_answer_only_if_it_rejects_th
     shop.completed(&run).await;
     assert_eq!(
         (shop.tools.charges(), shop.outcomes(&run).await),
-        (vec![1, 2, 3, 4], ["error", "unknown", "unknown", "unknown"].map(Into::into).into())
+        (vec![1, 2, 3, 4, 5, 6], ["error", "unknown", "unknown", "unknown", "unknown", "ok"].map(Into::into).into())
     );
 }

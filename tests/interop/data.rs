@@ -1,6 +1,11 @@
-//! Stigmer's own documents, and the tools of real servers. They name real hosts and commands, so none is run.
+//! Stigmer's own documents, the tools of real servers, and streams of llama.cpp. They name real hosts and commands, so none is run.
 
+use std::convert::Infallible;
+
+use abide_llm::{Registry, Stop, decode};
+use abide_proto::message::{calls_of, text_of};
 use abide_tests::{Model, Play, labels};
+use futures::StreamExt;
 
 use crate::{folder, stack};
 
@@ -52,5 +57,50 @@ async fn no_classifier_frees_a_tool_that_its_authors_mark_as_writing() {
     for wire in abide_tests::Wire::BOTH {
         stack.json(0, &["run", "all", "hi", "--model", wire.model()]).await;
         assert_eq!(model.last().tools.len(), 155);
+    }
+}
+
+#[tokio::test]
+async fn every_recorded_stream_is_read_rightly_wherever_it_is_split() {
+    let streams = folder("INTEROP_DATA").join("streams");
+    let files = [streams.clone(), streams.join("prose-then-call")]
+        .into_iter()
+        .flat_map(|folder| std::fs::read_dir(folder).unwrap());
+    let files: Vec<_> =
+        files.map(|file| file.unwrap().path()).filter(|file| file.extension() == Some("sse".as_ref())).collect();
+    assert_eq!(files.len(), 17);
+    let model = Registry::default().model("ollama/smol").unwrap();
+    for file in files {
+        let (name, bytes) = (file.file_name().unwrap().to_str().unwrap(), std::fs::read(&file).unwrap());
+        let format = serde_json::from_value(name.split('-').next().into()).unwrap();
+        let read = async |pieces: Vec<&[u8]>| {
+            let (pieces, mut streamed) = (futures::stream::iter(pieces).map(Ok::<_, Infallible>), String::new());
+            (decode(&model, format, pieces, &mut Default::default(), |text| streamed += text).await.unwrap(), streamed)
+        };
+        let whole @ (reply, streamed) = &read(vec![&bytes]).await;
+        let (text, first_call) = (text_of(&reply.parts), calls_of(&reply.parts).next());
+        let is_cut = file.to_str().unwrap().contains("prose-then-call");
+        assert_eq!((reply.stop == Stop::CutOff, streamed), (is_cut, &text), "{name}");
+        match first_call {
+            Some(call) => assert_eq!(
+                (call.name.as_str(), call.arguments.as_str()),
+                ("get_weather", r#"{"city": "Paris"}"#),
+                "{name}"
+            ),
+            None => assert!(!text.is_empty(), "{name}"),
+        }
+        assert_eq!(first_call.is_some(), name.contains("tool") && !name.contains("result"), "{name}");
+        assert!(&read(bytes.chunks(1).collect()).await == whole, "{name}");
+        for split in 0..bytes.len() {
+            assert!(&read(vec![&bytes[..split], &bytes[split..]]).await == whole, "{name} at {split}");
+        }
+    }
+
+    for format in ["anthropic", "chat"] {
+        let body = std::fs::read_to_string(streams.join(format!("{format}-error-context.response.json"))).unwrap();
+        let (mut stack, refuse) = (stack().await, async move || (axum::http::StatusCode::BAD_REQUEST, body));
+        stack.set("OLLAMA_HOST", abide_tests::serve(axum::Router::new().fallback(refuse)).await);
+        stack.apply("kind: Agent\nmetadata: {name: a}\nspec: {model: ollama/smol}").await;
+        assert_eq!(stack.json(1, &["run", "a", "hi"]).await["reason"]["code"], "LLM_CONTEXT_OVERFLOW");
     }
 }

@@ -5,7 +5,7 @@ use abide_tests::{closed_port, eventually};
 use crate::{installed, mcp_servers::everything, stack};
 
 #[tokio::test]
-async fn a_real_model_calls_a_tool_and_answers_on_both_wire_formats() {
+async fn a_real_model_calls_a_tool_and_answers_on_every_wire_format() {
     let mut stack = stack().await;
     let address = closed_port().1;
     let template = concat!(env!("CARGO_MANIFEST_DIR"), "/interop/local-model/tools-chatml.jinja");
@@ -35,13 +35,17 @@ async fn a_real_model_calls_a_tool_and_answers_on_both_wire_formats() {
     stack.set("OPENAI_BASE_URL", format!("http://{address}/v1"));
     stack.set("ANTHROPIC_API_KEY", "none");
     stack.set("OPENAI_API_KEY", "none");
+    stack.write(
+        "home/config.toml",
+        format!("providers.responses = {{format = 'responses', base_url = 'http://{address}/v1'}}"),
+    );
     let yaml = format!(
         "kind: McpServer\nmetadata: {{name: math}}\nspec: {{http: {{url: 'http://127.0.0.1:{port}/mcp'}}, default_enabled_tools: [get-sum]}}\n---\n\
          kind: Agent\nmetadata: {{name: adder}}\nspec: {{mcp_server_usages: [math], execution_config: {{max_tool_rounds: 10}}}}"
     );
     stack.apply(&yaml).await;
 
-    for model in ["openai/smol", "anthropic/smol"] {
+    for model in ["openai/smol", "anthropic/smol", "responses/smol"] {
         let run = stack.start(&["adder", "What is the sum of 1234 and 4321?", "--model", model, "--approve-all"]).await;
         let ended = stack.completed(&run).await;
         let log = stack.events(&run).await;

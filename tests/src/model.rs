@@ -1,4 +1,4 @@
-//! A stand-in model on both wire formats. Like the real ones, it refuses a conversation that is not well formed.
+//! A stand-in model on every wire format. Like the real ones, it refuses a conversation that is not well formed.
 
 use std::{
     convert::Infallible,
@@ -22,7 +22,7 @@ use crate::{Gate, Wire, serve};
 #[derive(Clone)]
 pub enum Play {
     Say(String),
-    /// Tools of the server `shop`, with their arguments.
+    /// Tools of the server `shop`, or after a `!` abide's own, with their arguments.
     Call(Vec<(&'static str, Value)>),
     /// A call that ends at the token limit, after this much of its arguments.
     CutOff(&'static str, &'static str),
@@ -69,6 +69,7 @@ pub struct Asked {
     pub turn: usize,
     pub at: Instant,
     pub key: String,
+    pub headers: HeaderMap,
     pub system: String,
     pub tools: Vec<String>,
     pub user: Vec<String>,
@@ -77,6 +78,10 @@ pub struct Asked {
 }
 
 impl Asked {
+    pub fn wants_summary(&self) -> bool {
+        self.system.starts_with("You write the summary")
+    }
+
     /// The definitions in a request to the classifier.
     pub fn batch(&self) -> Vec<Value> {
         serde_json::from_str(&self.user[0]).unwrap()
@@ -95,6 +100,7 @@ pub struct Model {
 struct State {
     brain: Box<Brain>,
     asked: Mutex<Vec<Asked>>,
+    window: Mutex<Option<usize>>,
     judge: Mutex<Box<Judge>>,
     classifications: Mutex<Vec<Asked>>,
     faults: Mutex<Vec<String>>,
@@ -106,14 +112,15 @@ const KEPT_WHOLE: usize = 40;
 impl Model {
     pub async fn start(brain: impl Fn(&Asked) -> Play + Send + Sync + 'static) -> Self {
         let judge: Mutex<Box<Judge>> = Mutex::new(Box::new(|tools| Play::verdicts(tools, |_| true)));
-        let (asked, classifications, faults) = Default::default();
-        let state = Arc::new(State { brain: Box::new(brain), asked, judge, classifications, faults });
+        let (asked, classifications, faults, window) = Default::default();
+        let state = Arc::new(State { brain: Box::new(brain), asked, window, judge, classifications, faults });
         let route = |wire| {
             let state = state.clone();
             post(move |headers: HeaderMap, body: Bytes| async move { state.answer(wire, &headers, &body) })
         };
         let router = Router::new()
             .route("/v1/messages", route(Wire::Anthropic))
+            .route("/v1/responses", route(Wire::Responses))
             .route("/v1/chat/completions", route(Wire::Chat));
         Self { url: serve(router).await, state }
     }
@@ -128,6 +135,11 @@ impl Model {
     pub fn asked(&self) -> Vec<Asked> {
         assert_eq!(*self.state.faults.lock().unwrap(), Vec::<String>::new());
         self.state.asked.lock().unwrap().clone()
+    }
+
+    /// From now on it counts a token for every four bytes of a request, and refuses more than this many. Before, each has 100.
+    pub fn set_window(&self, tokens: usize) {
+        *self.state.window.lock().unwrap() = Some(tokens);
     }
 
     /// How it answers as the classifier, from now on. At first it gates every tool.
@@ -155,21 +167,26 @@ impl State {
                 return (StatusCode::BAD_REQUEST, Json(json!({"error": {"message": fault}}))).into_response();
             }
         };
-        let (play, number) =
-            if asked.body["output_config"]["format"].is_object() || asked.body["response_format"].is_object() {
-                self.classifications.lock().unwrap().push(asked.clone());
-                (self.judge.lock().unwrap()(&asked.batch()), 0)
+        let window = *self.window.lock().unwrap();
+        let tokens = window.map_or(100, |_| body.len() / 4);
+        if window.is_some_and(|window| tokens > window) {
+            return (StatusCode::BAD_REQUEST, Json(json!({"error": {"message": "prompt is too long"}})))
+                .into_response();
+        }
+        let (play, number) = if asked.system.starts_with("You decide which tools") {
+            self.classifications.lock().unwrap().push(asked.clone());
+            (self.judge.lock().unwrap()(&asked.batch()), 0)
+        } else {
+            let mut log = self.asked.lock().unwrap();
+            asked.number = log.len();
+            let (play, number) = ((self.brain)(&asked), asked.number);
+            log.push(if number < KEPT_WHOLE {
+                asked
             } else {
-                let mut log = self.asked.lock().unwrap();
-                asked.number = log.len();
-                let (play, number) = ((self.brain)(&asked), asked.number);
-                log.push(if number < KEPT_WHOLE {
-                    asked
-                } else {
-                    Asked { body: Value::Null, results: Vec::new(), ..asked }
-                });
-                (play, number)
-            };
+                Asked { body: Value::Null, results: Vec::new(), ..asked }
+            });
+            (play, number)
+        };
 
         if let Play::Refuse { status, retry_after, message } = play {
             let mut response =
@@ -177,7 +194,7 @@ impl State {
             response.headers_mut().extend(retry_after.map(|seconds| (axum::http::header::RETRY_AFTER, seconds.into())));
             return response;
         }
-        let (head, tail) = wire.write(&play, number);
+        let (head, tail) = wire.write(&play, number, tokens);
         let gate = if let Play::Pause(_, gate, _) = play { Some(gate) } else { None };
         let rest = futures::stream::once(async move {
             if let Some(gate) = gate {

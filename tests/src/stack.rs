@@ -231,6 +231,21 @@ impl Stack {
         eventually("the worker's death", async || !is_alive(pid)).await;
     }
 
+    /// In kB, on Linux.
+    pub async fn worker_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.worker_pid().await)).unwrap();
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:")?.trim().trim_end_matches(" kB").parse().ok())
+            .unwrap()
+    }
+
+    /// Its process id, without asking a worker.
+    pub fn running_dev_server(&self) -> Option<u64> {
+        let record: Value = fs::read_to_string(self.home().join("temporal/server.json")).ok()?.parse().ok()?;
+        record["pid"].as_u64().filter(|_| self.is_locked("dev-server"))
+    }
+
     fn is_locked(&self, name: &str) -> bool {
         fs::File::open(self.home().join(format!("run/{name}.lock"))).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
@@ -240,11 +255,10 @@ impl Drop for Stack {
     fn drop(&mut self) {
         let read = |file: &str| fs::read_to_string(self.home().join(file)).unwrap_or_default();
         let worker = read("run/worker.lock").parse().ok();
-        let dev_server = || read("temporal/server.json").parse::<Value>().ok()?["pid"].as_u64();
         if let Some(pid) = worker.filter(|_| self.is_locked("worker")) {
             send_signal(pid, Signal::KILL);
         }
-        if let Some(pid) = dev_server().filter(|_| self.is_locked("dev-server")) {
+        if let Some(pid) = self.running_dev_server() {
             send_signal(pid, Signal::KILL);
         }
         if std::thread::panicking() {

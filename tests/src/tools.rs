@@ -43,6 +43,14 @@ pub enum Reply {
 }
 
 impl Reply {
+    /// An observer's answer to a call.
+    pub fn receipt(call: &Value, mut fields: Value) -> Self {
+        for key in ["version", "operationRef", "fingerprint"] {
+            fields[key] = fields.get(key).unwrap_or(&call["params"]["arguments"][key]).clone();
+        }
+        Self::Result(json!({"content": [], "structuredContent": fields}))
+    }
+
     pub fn text(text: impl ToString) -> Self {
         Self::Result(json!({"content": [{"type": "text", "text": text.to_string()}]}))
     }

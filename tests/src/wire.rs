@@ -1,4 +1,4 @@
-//! The two wire formats, from the server's side. It shares no code with the client that it tests.
+//! The three wire formats, from the server's side. It shares no code with the client that it tests.
 
 use std::time::Instant;
 
@@ -14,6 +14,8 @@ const SIGNATURE: &str = "c2ln/+==\u{e9}\"\\ \n";
 pub enum Wire {
     Anthropic,
     Chat,
+    /// It needs `providers.openai.format = "responses"` in the settings.
+    Responses,
 }
 
 enum Item {
@@ -28,7 +30,7 @@ impl Wire {
     pub fn model(self) -> &'static str {
         match self {
             Self::Anthropic => "anthropic/claude-haiku-4-5",
-            Self::Chat => "openai/stand-in",
+            Self::Chat | Self::Responses => "openai/stand-in",
         }
     }
 
@@ -42,6 +44,11 @@ impl Wire {
                 )?;
                 (header("x-api-key"), text(&body["system"]), anthropic_items(&body)?)
             }
+            Self::Responses => (
+                header("authorization").trim_start_matches("Bearer "),
+                text(&body["instructions"]),
+                responses_items(&body)?,
+            ),
             Self::Chat => {
                 let system = list(&body["messages"]).find(|message| message["role"] == "system");
                 (
@@ -55,7 +62,7 @@ impl Wire {
         let tools: Vec<_> = list(&body["tools"]).map(name).collect();
         tools.iter().try_for_each(|tool| legal(tool))?;
         for tool in list(&body["tools"]) {
-            let schema = if self == Self::Chat { &tool["function"]["parameters"] } else { &tool["input_schema"] };
+            let schema = tool.get("parameters").or(tool.get("input_schema")).unwrap_or(&tool["function"]["parameters"]);
             let plain = schema["type"] == "object"
                 && ["anyOf", "oneOf", "allOf"].iter().all(|keyword| schema[keyword].is_null());
             require(
@@ -80,11 +87,22 @@ impl Wire {
             }
         }
         require(open.is_empty(), "a call was left unanswered")?;
-        Ok(Asked { number: 0, turn, at: Instant::now(), key: key.into(), system, tools, user, results, body })
+        Ok(Asked {
+            number: 0,
+            turn,
+            at: Instant::now(),
+            key: key.into(),
+            headers: headers.clone(),
+            system,
+            tools,
+            user,
+            results,
+            body,
+        })
     }
 
     /// The stream in two parts, for a pause between them. Call ids differ with every request, as real ones do.
-    pub(crate) fn write(self, play: &Play, request: usize) -> (String, String) {
+    pub(crate) fn write(self, play: &Play, request: usize, tokens: usize) -> (String, String) {
         let (texts, calls) = match play {
             Play::Say(text) => (vec![text.as_str()], Vec::new()),
             Play::Break(text) => (vec![*text], Vec::new()),
@@ -97,12 +115,19 @@ impl Wire {
         };
         let calls: Vec<_> = (0..)
             .zip(calls)
-            .map(|(n, (tool, arguments))| (format!("call_{request}_{n}"), format!("shop__{tool}"), arguments))
+            .map(|(n, (tool, arguments))| {
+                (
+                    format!("call_{request}_{n}"),
+                    tool.strip_prefix('!').map_or(format!("shop__{tool}"), Into::into),
+                    arguments,
+                )
+            })
             .collect();
         let cut_off = matches!(play, Play::CutOff(..));
         let (events, first_text) = match self {
-            Self::Anthropic => (anthropic_events(&texts, &calls, cut_off), 2),
-            Self::Chat => (chat_events(&texts, &calls, cut_off), 1),
+            Self::Anthropic => (anthropic_events(&texts, &calls, cut_off, tokens), 2),
+            Self::Chat => (chat_events(&texts, &calls, cut_off, tokens), 1),
+            Self::Responses => (responses_events(&texts, &calls, cut_off, tokens), 1),
         };
         let frame = |event: &Value| match event["type"].as_str() {
             Some(name) => format!("event: {name}\ndata: {event}\n\n"),
@@ -158,7 +183,47 @@ fn chat_items(body: &Value) -> Result<Vec<Item>, String> {
     list(&body["messages"]).filter(|message| message["role"] != "system").map(item).collect()
 }
 
-fn anthropic_events(texts: &[&str], calls: &[(String, String, String)], cut_off: bool) -> Vec<Value> {
+fn responses_items(body: &Value) -> Result<Vec<Item>, String> {
+    require(body["store"] == false, "the conversation would be stored")?;
+    let mut items = Vec::new();
+    for item in list(&body["input"]) {
+        match (item["type"].as_str(), items.last_mut()) {
+            (None, _) => items.push(Item::User(text(&item["content"]))),
+            (Some("function_call_output"), _) => {
+                items.push(Item::Result { call: text(&item["call_id"]), text: text(&item["output"]) })
+            }
+            (Some("function_call"), Some(Item::Reply { calls })) => calls.push(text(&item["call_id"])),
+            (Some("function_call"), _) => return Err("a call came back without its reasoning".into()),
+            (Some("reasoning"), _) if item["encrypted_content"] != SIGNATURE => {
+                return Err("the reasoning did not come back as it was".into());
+            }
+            _ => items.push(Item::Reply { calls: Vec::new() }),
+        }
+    }
+    Ok(items)
+}
+
+fn responses_events(texts: &[&str], calls: &[(String, String, String)], cut_off: bool, tokens: usize) -> Vec<Value> {
+    let first = match texts {
+        [] => json!({"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": SIGNATURE}),
+        _ => {
+            json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": texts.concat()}]})
+        }
+    };
+    let calls = calls.iter().map(
+        |(id, name, arguments)| json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments}),
+    );
+    let mut events = vec![json!({"type": "response.created", "response": {"error": null}})];
+    events.extend(texts.iter().map(|text| json!({"type": "response.output_text.delta", "delta": text})));
+    events.extend(
+        [first].into_iter().chain(calls).map(|item| json!({"type": "response.output_item.done", "item": item})),
+    );
+    let end = if cut_off { "response.incomplete" } else { "response.completed" };
+    events.push(json!({"type": end, "response": {"usage": {"input_tokens": tokens, "output_tokens": 10}}}));
+    events
+}
+
+fn anthropic_events(texts: &[&str], calls: &[(String, String, String)], cut_off: bool, tokens: usize) -> Vec<Value> {
     let mut blocks = vec![match texts {
         [] => (
             json!({"type": "thinking", "thinking": ""}),
@@ -177,7 +242,7 @@ fn anthropic_events(texts: &[&str], calls: &[(String, String, String)], cut_off:
         blocks.push((json!({"type": "tool_use", "id": id, "name": name, "input": {}}), deltas.into()));
     }
     let mut events =
-        vec![json!({"type": "message_start", "message": {"usage": {"input_tokens": 100, "output_tokens": 1}}})];
+        vec![json!({"type": "message_start", "message": {"usage": {"input_tokens": tokens, "output_tokens": 1}}})];
     for (index, (block, deltas)) in blocks.into_iter().enumerate() {
         events.push(json!({"type": "content_block_start", "index": index, "content_block": block}));
         events.extend(
@@ -197,7 +262,7 @@ fn anthropic_events(texts: &[&str], calls: &[(String, String, String)], cut_off:
     events
 }
 
-fn chat_events(texts: &[&str], calls: &[(String, String, String)], cut_off: bool) -> Vec<Value> {
+fn chat_events(texts: &[&str], calls: &[(String, String, String)], cut_off: bool, tokens: usize) -> Vec<Value> {
     let mut deltas = vec![json!({"role": "assistant", "content": null})];
     deltas.extend(texts.iter().map(|text| json!({"content": text})));
     for (index, (id, name, arguments)) in calls.iter().enumerate() {
@@ -217,7 +282,7 @@ fn chat_events(texts: &[&str], calls: &[(String, String, String)], cut_off: bool
     let chunks =
         deltas.into_iter().map(|delta| json!({"choices": [{"index": 0, "delta": delta, "finish_reason": null}]}));
     let end = json!({"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]});
-    chunks.chain([end, json!({"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 10}})]).collect()
+    chunks.chain([end, json!({"choices": [], "usage": {"prompt_tokens": tokens, "completion_tokens": 10}})]).collect()
 }
 
 fn halves(text: &str) -> [&str; 2] {

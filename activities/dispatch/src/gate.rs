@@ -5,11 +5,11 @@ use abide_proto::{
     run::{CallOutcome, Decision},
     tool::ToolResult,
 };
-use abide_store::{Asked, Call, Fate, Gating, Result, Store};
+use abide_store::{Asked, Call, Doubt, Fate, Gating, Result};
 use serde_json::{Value, json};
 
 use crate::{
-    Subject,
+    Books, Subject,
     arguments::violations,
     policy::{Circumstances, Judgement, fill, judge},
 };
@@ -41,18 +41,21 @@ pub(crate) enum Passage<'a> {
 }
 
 /// What the policy says of a call right now: that it is free, or what to ask.
-pub async fn assess(store: &Store, subject: &Subject<'_>, arguments: &Value) -> Result<Fate> {
+pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value) -> Result<Fate> {
     let (tool, name) = (subject.tool, &subject.tool.definition.name);
     let definition = tool.definition.digest();
     let standing = store.standing(subject.run, &tool.server, &definition).await?;
     let mut unknown = store.unknown_operations(subject.session, &tool.server, name).await?;
-    if subject.approve_all {
+    if !unknown.is_empty() {
         let digest = Digest::of_json(arguments);
-        unknown.retain(|operation| operation.arguments == digest);
+        unknown.retain(|operation| {
+            operation.arguments == digest || (operation.doubt == Doubt::Unresolved && !subject.approve_all)
+        });
     }
-    let drift = tool.drift.as_ref().filter(|_| !standing.seen);
+    let drift = tool.drift.as_ref().filter(|_| standing.seen_at.is_none());
     let circumstances = Circumstances {
-        leased: standing.leased,
+        // A lease from before a change does not cover the changed tool.
+        leased: standing.leased_at.is_some() && (tool.drift.is_none() || standing.leased_at >= standing.seen_at),
         drifted: drift.is_some(),
         approve_all: subject.approve_all,
         unknown_outcome: !unknown.is_empty(),
@@ -70,10 +73,12 @@ pub async fn assess(store: &Store, subject: &Subject<'_>, arguments: &Value) -> 
         message += &format!(" (this tool is not as it was when the run began: {difference})");
     }
     if let Some(operation) = unknown.last() {
-        message += &format!(
-            " (an earlier call of this tool, operation {}, got no answer and may have taken effect)",
-            operation.id
-        );
+        let doubt = match operation.doubt {
+            Doubt::Unresolved => "got no answer and may have taken effect",
+            Doubt::TookEffect => "had the same arguments and took effect",
+            Doubt::InFlight => "has the same arguments and is being sent by another run",
+        };
+        message += &format!(" (an earlier call of this tool, operation {}, {doubt})", operation.id);
     }
     let binding = Digest::of_json(&json!({
         "definition": definition,
@@ -86,7 +91,7 @@ pub async fn assess(store: &Store, subject: &Subject<'_>, arguments: &Value) -> 
 }
 
 /// Holds the policy against the stored decision. Nothing else can approve a call: no signal, and no argument.
-pub(crate) async fn pass<'a>(store: &Store, subject: &'a Subject<'a>, call: &'a Call) -> Result<Passage<'a>> {
+pub(crate) async fn pass<'a>(store: &impl Books, subject: &'a Subject<'a>, call: &'a Call) -> Result<Passage<'a>> {
     if call.settled {
         return Ok(Passage::Settled);
     }
@@ -110,6 +115,10 @@ pub(crate) async fn pass<'a>(store: &Store, subject: &'a Subject<'a>, call: &'a 
     Ok(match assess(store, subject, &call.arguments).await? {
         Fate::Gated(gating) if !approved(&gating) => {
             store.ask(call.id, &gating).await?.map_or(Passage::Settled, Passage::Waiting)
+        }
+        // Somebody has been asked, perhaps about an outcome that has turned out to be a duplicate's.
+        Fate::Free(_) if let Some(open) = call.asked.as_ref().filter(|asked| asked.decision.is_none()) => {
+            Passage::Waiting(open.id)
         }
         Fate::Gated(_) | Fate::Free(_) => Passage::Permitted(Permit { subject, call }),
         Fate::Skipped(_, result) | Fate::Refused(result) => Passage::Declined(result),

@@ -9,10 +9,10 @@ use abide_proto::{
     run::CallOutcome,
     tool::ToolResult,
 };
-use abide_store::{Call, Capture, Hold, RENEW_EVERY, Result, Settlement, Store, Tenure};
+use abide_store::{Call, Capture, Hold, Result, Settlement, Tenure};
 use serde_json::Value;
 
-use crate::{Delivery, Link, gate::Permit};
+use crate::{Books, Delivery, Link, gate::Permit};
 
 /// By the server's own keys.
 pub type Answers = BTreeMap<String, Answer>;
@@ -49,7 +49,7 @@ impl Ticket<'_> {
 
 /// What one try came to.
 pub(crate) enum Attempt {
-    /// The store has the call's result, or the questions that it waits on.
+    /// The store says what became of the call.
     Recorded,
     Result(ToolResult),
     /// Another try is safe. This is the result if there is none.
@@ -57,15 +57,15 @@ pub(crate) enum Attempt {
 }
 
 /// A write whose ledger row this attempt holds.
-pub(crate) struct Captured<'a> {
-    store: &'a Store,
+pub(crate) struct Captured<'a, B> {
+    store: &'a B,
     call: &'a Call,
     arguments: Digest,
     hold: Hold,
 }
 
 pub(crate) async fn send_repeatable(
-    store: &Store,
+    store: &impl Books,
     permit: Permit<'_>,
     answers: &Answers,
     link: &impl Link,
@@ -86,7 +86,7 @@ pub(crate) async fn send_repeatable(
 }
 
 /// The transcript keeps the model's own arguments, so the result has to say what really ran.
-fn as_run(call: &Call, mut result: ToolResult) -> ToolResult {
+pub(crate) fn as_run(call: &Call, mut result: ToolResult) -> ToolResult {
     if call.edited {
         result.parts.insert(0, Part::Text(format!("[A person changed the arguments to {}.]", call.arguments)));
     }
@@ -94,49 +94,36 @@ fn as_run(call: &Call, mut result: ToolResult) -> ToolResult {
 }
 
 /// None if another attempt was first.
-pub(crate) async fn capture<'a>(store: &'a Store, permit: Permit<'a>, tenure: Tenure) -> Result<Option<Captured<'a>>> {
+pub(crate) async fn capture<'a, B: Books>(
+    store: &'a B,
+    permit: Permit<'a>,
+    tenure: Tenure,
+) -> Result<Option<Captured<'a, B>>> {
     let (call, subject) = (permit.call(), permit.subject());
     let capture = Capture {
         arguments: Digest::of_json(&call.arguments),
         destination: subject.destination.clone(),
         authority: subject.authority.clone(),
+        observer: subject.tool.observer.clone(),
         round: call.continuation.round,
     };
     let hold = store.capture(call.id, &capture, tenure).await?;
     Ok(hold.map(|hold| Captured { store, call, arguments: capture.arguments, hold }))
 }
 
-impl Captured<'_> {
+impl<B: Books> Captured<'_, B> {
     pub async fn send(self, answers: &Answers, link: &impl Link) -> Result<Attempt> {
-        // The renewals are a task of their own. Polled beside the sending, one could be left holding the database.
-        let (store, hold) = (self.store.clone(), self.hold.clone());
-        let renewals = tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(RENEW_EVERY).await;
-                if let Err(error) = store.renew_hold(&hold).await {
-                    tracing::warn!(%error, "cannot renew the lease on a write");
-                }
-            }
-        });
-        let _renewals = tokio_util::task::AbortOnDropHandle::new(renewals);
-
-        let operation = self.call.id.operation();
+        let _renewals = self.store.keep(&self.hold);
         let (settlement, attempt) = match self.deliver(answers, link).await {
             Delivery::Answered(result) => (Settlement::Completed(as_run(self.call, result)), Attempt::Recorded),
             Delivery::NeedsInput(needed) => {
                 (Settlement::NeedsInput(needed, self.call.continuation.round + 1), Attempt::Recorded)
             }
-            Delivery::Lost(why) => {
-                (Settlement::Unknown(as_run(self.call, ToolResult::unknown(operation, &why))), Attempt::Recorded)
-            }
+            Delivery::Lost(why) => (Settlement::Unknown(why), Attempt::Recorded),
             Delivery::NotSent(why) => (Settlement::NotSent, Attempt::Failed(ToolResult::not_run(why))),
         };
         // If this fails, nothing else is written: the lease runs out, and the outcome is unknown.
-        if self.store.release(&self.hold, &settlement).await? {
-            return Ok(attempt);
-        }
-        tracing::warn!(%operation, "a write ended after its outcome had been given up as unknown");
-        Ok(Attempt::Recorded)
+        self.store.release(&self.hold, &settlement).await.map(|()| attempt)
     }
 
     async fn deliver(&self, answers: &Answers, link: &impl Link) -> Delivery {
@@ -146,7 +133,7 @@ impl Captured<'_> {
         }
         let give_up = async {
             self.store.stopped(self.call.id.run).await;
-            tokio::time::sleep(CANCEL_GRACE).await;
+            self.store.sleep(CANCEL_GRACE).await;
         };
         link.send(
             Ticket { call: self.call, answers, operation: Some((self.call.id.operation(), self.arguments.clone())) },

@@ -4,9 +4,11 @@
 //! from a permit, which only the gate makes.
 
 mod arguments;
+mod books;
 mod gate;
 mod ledger;
 pub mod policy;
+mod recovery;
 
 use std::time::Duration;
 
@@ -17,12 +19,15 @@ use abide_proto::{
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_store::{Call, Error, InputNeeded, LoginNeeded, LoginWait, Result, Store, Tenure};
+use abide_store::{Call, Error, InputNeeded, LoginNeeded, LoginWait, Result, Tenure};
 pub use arguments::{check_arguments, violations};
+pub use books::Books;
 use gate::Passage;
 pub use gate::assess;
 use ledger::Attempt;
 pub use ledger::{Answers, Ticket};
+pub use recovery::{Observation, observe};
+use serde_json::Value;
 use tokio::time::Instant;
 
 /// How often one call may be sent back for more input.
@@ -40,6 +45,8 @@ pub struct Subject<'a> {
     pub session: SessionId,
     pub approve_all: bool,
     pub unattended: bool,
+    /// Whether an unknown outcome waits for a person.
+    pub ask_on_unknown: bool,
     /// Of where calls go.
     pub destination: Digest,
     /// Of whose credentials they carry.
@@ -72,6 +79,12 @@ pub trait Link: Send + Sync {
         ticket: Ticket<'_>,
         give_up: impl Future<Output = ()> + Send,
     ) -> impl Future<Output = Delivery> + Send;
+
+    /// Calls an observer, which only reads, and gives its `structuredContent`.
+    fn observe(&self, observer: &str, query: &Value) -> impl Future<Output = Result<Value, String>> + Send;
+
+    /// The result that a receipt holds.
+    fn read_result(&self, result: Value) -> Result<ToolResult, String>;
 }
 
 #[derive(Clone, Debug)]
@@ -89,7 +102,7 @@ pub enum Delivery {
 ///
 /// None if the subject is out of date, since the tool or the login has changed. Nothing was sent.
 pub async fn dispatch(
-    store: &Store,
+    store: &impl Books,
     id: CallId,
     subject: &Subject<'_>,
     tenure: Tenure,
@@ -97,8 +110,17 @@ pub async fn dispatch(
 ) -> Result<Option<CallProgress>> {
     let (mut backoff, began) = (BACKOFF.into_iter(), Instant::now());
     loop {
-        await_sender(store, id).await?;
+        store.await_sender(id).await?;
         let call = store.call(id).await?;
+        if let Some(pause) = call.pause {
+            return Ok(Some(CallProgress::Gated(pause)));
+        }
+        if let Some(lost) = &call.lost {
+            match recovery::recover(store, &call, lost, subject, target).await? {
+                None => continue,
+                waiting => return Ok(waiting),
+            }
+        }
         let permit = match gate::pass(store, subject, &call).await? {
             Passage::Settled => return Ok(Some(CallProgress::Settled)),
             Passage::Waiting(approval) => return Ok(Some(CallProgress::Gated(approval.into()))),
@@ -142,7 +164,7 @@ pub async fn dispatch(
         match attempt {
             Attempt::Recorded => {}
             Attempt::Failed(_) if let Some(wait) = backoff.next().filter(|_| began.elapsed() < RETRY_WINDOW) => {
-                unless_stopped(store, id, tokio::time::sleep(wait)).await?;
+                unless_stopped(store, id, store.sleep(wait)).await?;
             }
             Attempt::Failed(result) | Attempt::Result(result) => drop(store.settle(id, &result).await?),
         }
@@ -150,7 +172,7 @@ pub async fn dispatch(
 }
 
 /// The answers to the questions of the call's last round, or one that is still open.
-async fn answers(store: &Store, call: &Call) -> Result<Result<Answers, QuestionId>> {
+async fn answers(store: &impl Books, call: &Call) -> Result<Result<Answers, QuestionId>> {
     let mut answers = Answers::new();
     for (key, question) in &call.continuation.questions {
         match store.answer_to(*question).await? {
@@ -161,16 +183,7 @@ async fn answers(store: &Store, call: &Call) -> Result<Result<Answers, QuestionI
     Ok(Ok(answers))
 }
 
-/// Waits while another attempt is sending the call and renews its lease. A slow call is not a lost one.
-pub async fn await_sender(store: &Store, id: CallId) -> Result<()> {
-    let mut watch = store.watch(id.run);
-    while store.has_live_sender(id).await? {
-        watch.changed().await;
-    }
-    Ok(())
-}
-
-async fn unless_stopped<T>(store: &Store, id: CallId, work: impl Future<Output = T>) -> Result<T> {
+async fn unless_stopped<T>(store: &impl Books, id: CallId, work: impl Future<Output = T>) -> Result<T> {
     tokio::select! {
         biased;
         done = work => Ok(done),

@@ -42,6 +42,14 @@ impl Link for Server {
         &self.1
     }
 
+    async fn observe(&self, _: &str, _: &serde_json::Value) -> Result<serde_json::Value, String> {
+        unreachable!("the tool has no observer")
+    }
+
+    fn read_result(&self, _: serde_json::Value) -> Result<ToolResult, String> {
+        unreachable!("the tool has no observer")
+    }
+
     async fn send(&self, _: Ticket<'_>, _: impl Future<Output = ()> + Send) -> Delivery {
         *self.0.lock().unwrap() += 1;
         Delivery::Answered(ToolResult::text(CallOutcome::Ok, "charged"))
@@ -71,11 +79,22 @@ impl Setting {
         let key = SecretKey::parse(&SecretKey::generate()).unwrap();
         let store = Store::open(&folder.path().join("db"), folder.path(), key).await.unwrap();
         let agent = Pinned { slug: "clerk".into(), version: 1, origin: "/".into(), spec: Default::default() };
-        let pin = Pin { agent, servers: Default::default(), model: None, approve_all, unattended: false };
+        let pin = Pin {
+            agent,
+            servers: Default::default(),
+            model: None,
+            approve_all,
+            unattended: false,
+            environments: Vec::new(),
+            given: Vec::new(),
+        };
         let run = NewRun {
             org: "o".into(),
             session: None,
             request: None,
+            context: None,
+            fork: None,
+            notify: Vec::new(),
             session_metadata: Default::default(),
             message: "hi".into(),
             pin,
@@ -113,6 +132,10 @@ impl Setting {
             id: step,
             model: "m".into(),
             notice: None,
+            warns_of_budget: false,
+            steered_to: 0,
+            misfit: None,
+            stop: None,
             parts: Vec::new(),
             usage: Usage::default(),
             faulty: false,
@@ -129,6 +152,7 @@ impl Setting {
         Subject {
             tool: &self.tool,
             run: self.call.run,
+            ask_on_unknown: false,
             unattended: false,
             session,
             approve_all: self.approve_all,
@@ -147,7 +171,7 @@ impl Setting {
         self.store
             .capture(
                 self.call,
-                &Capture { arguments: digest(), destination: digest(), authority: digest(), round: 0 },
+                &Capture { arguments: digest(), destination: digest(), authority: digest(), observer: None, round: 0 },
                 self.tenure,
             )
             .await
@@ -183,7 +207,9 @@ async fn a_captured_write_is_nobody_elses_to_send_or_to_settle() {
     assert_eq!(setting.dispatch().await.unwrap(), Some(CallProgress::Settled));
 
     assert!(!setting.store.may_send(&hold).await.unwrap());
-    assert!(!setting.store.release(&hold, &Settlement::NotSent).await.unwrap());
+    setting.store.release(&hold, &Settlement::Completed(ToolResult::text(CallOutcome::Ok, "late"))).await.unwrap();
+    let operation = setting.store.operation(setting.call).await.unwrap();
+    assert_eq!((operation.late_reply.as_deref(), operation.resolution.unwrap().happened), (Some("late"), true));
     assert_eq!((setting.server.calls(), setting.outcomes().await), (0, vec![CallOutcome::Unknown]));
 }
 

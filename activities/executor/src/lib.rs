@@ -25,6 +25,8 @@ pub struct Process {
     pub stdin: Box<dyn AsyncWrite + Send + Unpin>,
     pub stdout: Box<dyn AsyncRead + Send + Unpin>,
     pub stderr: Box<dyn AsyncRead + Send + Unpin>,
+    /// Whether it ended with status 0.
+    pub succeeded: tokio::sync::oneshot::Receiver<bool>,
     pub leash: Leash,
 }
 

@@ -78,15 +78,22 @@ impl Executor for Local {
             }
         };
 
-        let (leash, let_go) = oneshot::channel::<()>();
+        let ((leash, mut let_go), (exit, succeeded)) = (oneshot::channel::<()>(), oneshot::channel());
         let process = Process {
             stdin: Box::new(child.stdin.take().expect("piped")),
             stdout: Box::new(child.stdout.take().expect("piped")),
             stderr: Box::new(child.stderr.take().expect("piped")),
+            succeeded,
             leash: Box::new(leash),
         };
         tokio::spawn(async move {
-            let _ = let_go.await;
+            tokio::select! {
+                _ = &mut let_go => {}
+                status = child.wait() => {
+                    let _ = exit.send(status.is_ok_and(|status| status.success()));
+                    let _ = let_go.await;
+                }
+            }
             if timeout(GRACE, child.wait()).await.is_err() {
                 let _ = kill_process_group(group, Signal::TERM);
                 let _ = timeout(GRACE, child.wait()).await;

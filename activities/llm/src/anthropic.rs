@@ -25,10 +25,22 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
         body["temperature"] = temperature.into();
     }
     if let Some(schema) = request.reply_schema {
-        body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema}});
+        body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema::for_reply(schema).0}});
     }
     if !request.system.is_empty() {
-        body["system"] = request.system.into();
+        body["system"] = json!([{"type": "text", "text": request.system}]);
+    }
+    if request.cache_key.is_some() {
+        // A hit is looked for only 20 blocks back, so the end of the request before this one is marked too.
+        let ends = turns
+            .iter_mut()
+            .rev()
+            .filter(|(role, _)| *role == "user")
+            .take(2)
+            .filter_map(|(_, content)| content.last_mut());
+        for block in ends.chain(body.get_mut("system").map(|system| &mut system[0])) {
+            block["cache_control"] = json!({"type": "ephemeral"});
+        }
     }
     if !request.tools.is_empty() {
         let tools = request.tools.iter();
@@ -140,6 +152,10 @@ impl Decoder for Stream {
             _ => {}
         }
         Ok(())
+    }
+
+    fn tokens(&self) -> Tokens {
+        self.tokens
     }
 
     fn finish(self: Box<Self>) -> Option<Reply> {

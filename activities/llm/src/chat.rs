@@ -3,9 +3,7 @@
 use abide_proto::message::{Message, Part, Role, ToolCall, calls_of, text_of};
 use serde_json::{Map, Value, json};
 
-use crate::{
-    Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, model::Provider, schema,
-};
+use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, schema};
 
 /// Fields of a reply that DeepSeek, OpenRouter and Gemini want to see again.
 const OPAQUE_FIELDS: [&str; 3] = ["reasoning_content", "reasoning_details", "extra_content"];
@@ -18,12 +16,15 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
     }
     if let Some(limit) = request.max_output {
         // OpenAI's reasoning models refuse the older name, which is the only one that many other servers know.
-        let is_openais = model.provider == Provider::OpenAi && model.entry.is_some();
-        body[if is_openais { "max_completion_tokens" } else { "max_tokens" }] = limit.into();
+        body[if model.is_openais() { "max_completion_tokens" } else { "max_tokens" }] = limit.into();
     }
     if let Some(schema) = request.reply_schema {
+        let (schema, strict) = schema::for_reply(schema);
         body["response_format"] =
-            json!({"type": "json_schema", "json_schema": {"name": "reply", "strict": true, "schema": schema}});
+            json!({"type": "json_schema", "json_schema": {"name": "reply", "strict": strict, "schema": schema}});
+    }
+    if let Some(key) = request.cache_key.as_deref().filter(|_| model.is_openais()) {
+        body["prompt_cache_key"] = key.into();
     }
     if !request.tools.is_empty() {
         let function = |tool: &crate::Tool<'_>| json!({"name": tool.name, "description": tool.description, "parameters": schema::adapt(tool.schema)});
@@ -79,7 +80,10 @@ fn message(model: &Model, message: &Message, gallery: &Gallery<'_>, images: &mut
                 reply["tool_calls"] = calls.into();
             }
             for part in message.parts.iter().filter(|_| own) {
-                if let Part::Opaque(Value::Object(fields)) = part {
+                // Those with a type are items of the Responses format.
+                if let Part::Opaque(Value::Object(fields)) = part
+                    && !fields.contains_key("type")
+                {
                     fields.iter().for_each(|(key, value)| reply[key] = value.clone());
                 }
             }
@@ -158,6 +162,10 @@ impl Decoder for Stream {
             Some(_) => Some(if self.refused { Stop::Refused } else { Stop::Finished }),
         };
         Ok(())
+    }
+
+    fn tokens(&self) -> Tokens {
+        self.tokens
     }
 
     fn finish(self: Box<Self>) -> Option<Reply> {

@@ -8,44 +8,56 @@ use abide_proto::{
 };
 use eventsource_stream::{EventStreamError, Eventsource};
 use futures::{Stream, StreamExt};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{Decoder, Endpoint, Error, Model, Reply, Request, anthropic, chat, model::Provider};
-
-/// An attempt fails when the model has sent no byte for this long.
-const STALL: Duration = Duration::from_secs(120);
+use crate::{
+    Decoder, Endpoint, Error, Format, Model, Reply, Request, Tokens, anthropic, chat, estimated_tokens, responses,
+};
 
 pub struct Client(reqwest::Client);
 
 impl Client {
-    pub fn new() -> Result<Self, reqwest::Error> {
+    /// An attempt fails when the model has sent no byte for as long as `stall`.
+    pub fn new(stall: Duration) -> Result<Self, reqwest::Error> {
         // A redirect would take the key to an address that nobody chose.
         let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
         let builder = builder.user_agent(concat!("abide/", env!("CARGO_PKG_VERSION")));
-        builder.connect_timeout(Duration::from_secs(10)).read_timeout(STALL).build().map(Self)
+        builder.connect_timeout(Duration::from_secs(10)).read_timeout(stall).build().map(Self)
     }
 
+    /// `spent` is set to what the request has cost, also where it fails halfway.
     pub async fn complete(
         &self,
         model: &Model,
         endpoint: &Endpoint,
         request: &Request<'_>,
-        on_text: impl FnMut(&str) + Send,
+        spent: &mut Tokens,
+        mut on_text: impl FnMut(&str) + Send,
     ) -> Result<Reply, Error> {
-        let post = self.0.post(endpoint.url.clone()).header("content-type", "application/json");
-        let post = match (model.provider, &endpoint.key) {
-            (Provider::Anthropic, Some(key)) => post.header("x-api-key", key).header("anthropic-version", "2023-06-01"),
-            (_, Some(key)) => post.bearer_auth(key),
-            (_, None) => post,
+        let mut post = self.0.post(endpoint.url.clone()).header("content-type", "application/json");
+        let body = match endpoint.format {
+            Format::Anthropic => anthropic::body(model, request),
+            Format::Chat => chat::body(model, request),
+            Format::Responses => responses::body(model, request),
         };
-        let body = if model.provider == Provider::Anthropic {
-            anthropic::body(model, request)
-        } else {
-            chat::body(model, request)
+        if endpoint.format == Format::Anthropic {
+            post = post.header("anthropic-version", "2023-06-01");
+        }
+        post = match &endpoint.key {
+            Some(key) if endpoint.format == Format::Anthropic && !endpoint.is_proxy => post.header("x-api-key", key),
+            Some(key) => post.bearer_auth(key),
+            None => post,
         };
+        if endpoint.is_proxy {
+            let run = request.run.map(|run| ("x-abide-run-id", run.to_string()));
+            post = run
+                .into_iter()
+                .chain([("x-abide-provider", model.provider.clone())])
+                .fold(post, |post, (name, value)| post.header(name, value));
+        }
         let response = post.body(body.to_string()).send().await.map_err(|error| {
-            let (origin, variable) = (endpoint.url.origin().ascii_serialization(), model.provider.address().0);
-            Error::transient(format!("cannot reach {origin} ({}); check the server and {variable}", root_cause(&error)))
+            let (origin, setting) = (endpoint.url.origin().ascii_serialization(), model.address_setting());
+            Error::transient(format!("cannot reach {origin} ({}); check the server and {setting}", root_cause(&error)))
         })?;
 
         let (status, headers) = (response.status(), response.headers().clone());
@@ -57,25 +69,43 @@ impl Client {
         if let Some(kind) = headers.get("content-type").and_then(|kind| kind.to_str().ok())
             && ["text/html", "application/json"].iter().any(|other| kind.starts_with(other))
         {
-            let variable = model.provider.address().0;
+            let variable = model.address_setting();
             return Err(Code::LlmBadRequest
                 .because(format!("the server answered with {kind}, not a stream; check {variable}"))
                 .into());
         }
-        let mut reply = decode(model, response.bytes_stream(), on_text).await?;
-        make_call_ids_unique(&mut reply, request);
-        Ok(reply)
+        let mut streamed = 0;
+        let count_and_pass = |text: &str| {
+            streamed += text.len() as u64;
+            on_text(text);
+        };
+        let mut outcome = decode(model, endpoint.format, response.bytes_stream(), spent, count_and_pass).await;
+        // Some servers count nothing, and most count only at the end. A budget has to hold all the same.
+        if *spent == Tokens::default() && (outcome.is_ok() || streamed > 0) {
+            let output =
+                outcome.as_ref().map_or(streamed / crate::BYTES_A_TOKEN, |reply| estimated_tokens(&reply.parts));
+            *spent = Tokens { input: request.estimated_tokens(), output, ..Tokens::default() };
+        }
+        if let Ok(reply) = &mut outcome {
+            reply.tokens = *spent;
+            make_call_ids_unique(reply, request);
+        }
+        outcome
     }
 }
 
-pub(crate) async fn decode<B: AsRef<[u8]>, E: std::error::Error>(
+/// Reads a stream of server-sent events, however it is split.
+pub async fn decode<B: AsRef<[u8]>, E: std::error::Error>(
     model: &Model,
+    format: Format,
     bytes: impl Stream<Item = Result<B, E>>,
+    spent: &mut Tokens,
     mut on_text: impl FnMut(&str),
 ) -> Result<Reply, Error> {
-    let mut decoder: Box<dyn Decoder> = match model.provider {
-        Provider::Anthropic => Box::new(anthropic::Stream::default()),
-        _ => Box::new(chat::Stream::default()),
+    let mut decoder: Box<dyn Decoder> = match format {
+        Format::Anthropic => Box::new(anthropic::Stream::default()),
+        Format::Chat => Box::new(chat::Stream::default()),
+        Format::Responses => Box::new(responses::Stream::default()),
     };
     let mut events = std::pin::pin!(bytes.eventsource());
     while let Some(event) = events.next().await {
@@ -91,10 +121,12 @@ pub(crate) async fn decode<B: AsRef<[u8]>, E: std::error::Error>(
             json => serde_json::from_str(json)
                 .map_err(|_| Error::transient("the model's stream holds an event that is not JSON"))?,
         };
-        if !data["error"].is_null() {
-            return Err(Error::in_stream(model, &data));
+        let error = [&data["error"], &data["response"]["error"]].into_iter().find(|error| !error.is_null());
+        if let Some(error) = error.or((data["type"] == "error").then_some(&data)) {
+            return Err(Error::in_stream(model, &json!({"error": error})));
         }
         decoder.take(&data, &mut on_text)?;
+        *spent = decoder.tokens();
     }
     decoder.finish().ok_or_else(|| Error::transient("the model's stream ended before its reply did"))
 }
@@ -107,7 +139,10 @@ fn make_call_ids_unique(reply: &mut Reply, request: &Request<'_>) {
         if let Part::Call(call) = part
             && (call.id.is_empty() || !taken.insert(call.id.clone()))
         {
-            call.id = format!("abide_{}_{index}", request.messages.len());
+            call.id = (request.messages.len()..)
+                .map(|n| format!("abide_{n}_{index}"))
+                .find(|id| !taken.contains(id))
+                .unwrap_or_default();
         }
     }
 }

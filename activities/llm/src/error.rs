@@ -11,6 +11,9 @@ use serde_json::Value;
 
 use crate::Model;
 
+/// How Anthropic, vLLM and OpenRouter, and Gemini say it.
+const OVERFLOWS: [&str; 4] =
+    ["prompt is too long", "exceed context limit", "maximum context length", "exceeds the maximum number of tokens"];
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,21 +42,33 @@ impl Error {
         let said: String = said.split_whitespace().collect::<Vec<_>>().join(" ");
         let answer = format!("{} answered {status}: {}", model.provider, said.trim_end_matches('.'));
         let is = |kind: &str| error["type"] == kind || error["code"] == kind;
-        let key = model.provider.key_variable().unwrap_or("the server's settings");
+        let key = model.key_setting();
 
         let (code, message) = match status {
             _ if status == 402
                 || is("insufficient_quota")
                 || is("billing_error")
-                || said.contains("credit balance is too low") =>
+                || ["credit balance is too low", "reached your specified API usage limits"]
+                    .iter()
+                    .any(|words| said.contains(words)) =>
             {
-                (Code::LlmQuotaExhausted, format!("the account has no quota left; add credit and run again ({answer})"))
+                (Code::LlmQuotaExhausted, format!("the account has no quota left; add credit ({answer})"))
+            }
+            _ if status == 413
+                || is("context_length_exceeded")
+                || is("exceed_context_size_error")
+                || OVERFLOWS.iter().any(|words| said.contains(words)) =>
+            {
+                (Code::LlmContextOverflow, answer)
+            }
+            _ if ["content_filter", "content_policy_violation", "invalid_prompt"].into_iter().any(is) => {
+                (Code::LlmRefused, format!("the provider refused to answer; reword the request ({answer})"))
             }
             408 | 429 | 500.. => return Self::Transient { message: answer, retry_after: retry_after(headers) },
             401 => (Code::LlmAuthenticationError, format!("the key was refused; check {key} ({answer})")),
             403 => (Code::LlmPermissionDenied, format!("the key may not use {model}; check {key} ({answer})")),
             _ if status == 404 || is("model_not_found") => {
-                let hint = model.hint.clone().unwrap_or(format!("; check its name and {}", model.provider.address().0));
+                let hint = model.hint.clone().unwrap_or(format!("; check its name and {}", model.address_setting()));
                 (Code::LlmModelNotFound, format!("the model {model} was not found{hint} ({answer})"))
             }
             _ => (Code::LlmBadRequest, answer),
@@ -67,6 +82,9 @@ impl Error {
             _ if let Some(code @ 400..600) = event["error"]["code"].as_u64() => code as u16,
             Some("invalid_request_error") => 400,
             Some("rate_limit_error") => 429,
+            _ if event["error"]["code"] == "rate_limit_exceeded" => 429,
+            // The Responses format names a dozen faults of an image by their code alone.
+            _ if event["error"]["code"].as_str().is_some_and(|code| code.contains("image")) => 400,
             Some("overloaded_error") => 529,
             _ => 500,
         };

@@ -6,16 +6,22 @@ mod client;
 mod error;
 mod image;
 mod model;
+mod provider;
 mod registry;
+mod responses;
 mod schema;
 mod scripted;
 #[cfg(test)]
 mod tests;
 
-use abide_proto::message::{Message, Part};
-pub use client::Client;
+use abide_proto::{
+    id::RunId,
+    message::{Message, Part},
+};
+pub use client::{Client, decode};
 pub use error::Error;
-pub use model::{Endpoint, Model};
+pub use model::Model;
+pub use provider::{Endpoint, Format, Provider, Proxy};
 pub use registry::Registry;
 pub use scripted::play;
 use serde_json::Value;
@@ -31,6 +37,35 @@ pub struct Request<'a> {
     pub temperature: Option<u8>,
     /// By default, the model's own limit.
     pub max_output: Option<u32>,
+    /// For a proxy to know.
+    pub run: Option<RunId>,
+    /// Set where later requests will begin as this one does, to what they have in common.
+    pub cache_key: Option<String>,
+}
+
+impl Request<'_> {
+    pub fn estimated_tokens(&self) -> u64 {
+        let tools: usize = self
+            .tools
+            .iter()
+            .map(|tool| tool.name.len() + tool.description.len() + tool.schema.to_string().len())
+            .sum();
+        (self.system.len() + tools) as u64 / BYTES_A_TOKEN
+            + self.messages.iter().map(|message| estimated_tokens(&message.parts)).sum::<u64>()
+    }
+}
+
+pub const BYTES_A_TOKEN: u64 = 4;
+
+/// For where no provider has counted.
+pub fn estimated_tokens(parts: &[Part]) -> u64 {
+    let bytes = |part: &Part| match part {
+        Part::Text(text) => text.len(),
+        Part::Call(call) => call.name.len() + call.arguments.len(),
+        Part::Image { .. } => 6000,
+        Part::Opaque(_) => 0,
+    };
+    parts.iter().map(bytes).sum::<usize>() as u64 / BYTES_A_TOKEN + 4
 }
 
 pub struct Tool<'a> {
@@ -68,6 +103,9 @@ pub struct Tokens {
 trait Decoder: Send {
     /// Takes one event's data, and passes new text on.
     fn take(&mut self, data: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error>;
+
+    /// What the provider has counted so far.
+    fn tokens(&self) -> Tokens;
 
     /// None if the stream ended before the reply did.
     fn finish(self: Box<Self>) -> Option<Reply>;

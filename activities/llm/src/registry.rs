@@ -9,10 +9,14 @@ use abide_proto::{
 };
 use serde::Deserialize;
 
-use crate::{Model, Tokens, model::Provider};
+use crate::{Format, Model, Provider, Proxy, Tokens, provider};
 
 #[derive(Clone, Debug)]
-pub struct Registry(BTreeMap<Provider, Catalogue>);
+pub struct Registry {
+    catalogues: BTreeMap<String, Catalogue>,
+    providers: BTreeMap<String, Provider>,
+    proxy: Option<Proxy>,
+}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -54,14 +58,19 @@ impl Default for Entry {
 
 impl Default for Registry {
     fn default() -> Self {
-        Self(toml::from_str(include_str!("../models.toml")).expect("models.toml is valid"))
+        let catalogues = toml::from_str(include_str!("../models.toml")).expect("models.toml is valid");
+        Self {
+            catalogues,
+            providers: provider::built_in().map(|(name, provider)| (name.to_owned(), provider)).into(),
+            proxy: None,
+        }
     }
 }
 
 impl Registry {
     pub fn extended(mut self, toml: &str) -> Result<Self, toml::de::Error> {
-        for (provider, more) in toml::from_str::<BTreeMap<Provider, Catalogue>>(toml)? {
-            let known = self.0.entry(provider).or_default();
+        for (provider, more) in toml::from_str::<BTreeMap<String, Catalogue>>(toml)? {
+            let known = self.catalogues.entry(provider).or_default();
             known.default = more.default.or(known.default.take());
             known.economy = more.economy.or(known.economy.take());
             known.models.extend(more.models);
@@ -69,16 +78,48 @@ impl Registry {
         Ok(self)
     }
 
+    /// Adds named providers, or changes the built-in ones.
+    pub fn with_providers(
+        mut self,
+        providers: BTreeMap<String, Provider>,
+        proxy: Option<Proxy>,
+    ) -> Result<Self, String> {
+        for (name, given) in providers {
+            let known = self
+                .providers
+                .entry(name.clone())
+                .or_insert(Provider { format: Some(Format::Chat), ..Provider::default() });
+            known.format = given.format.or(known.format);
+            known.base_url = given.base_url.or(known.base_url.take());
+            known.api_key_env = given.api_key_env.or(known.api_key_env.take());
+            if name == "script" || name.contains('/') || (known.base_url.is_none() && proxy.is_none()) {
+                return Err(format!(
+                    "the provider `{name}` needs a `base_url`, and a name other than `script` with no slash"
+                ));
+            }
+        }
+        Ok(Self { proxy, ..self })
+    }
+
+    /// The variables that hold keys and addresses.
+    pub fn variables(&self) -> Vec<String> {
+        let own = self.providers.values().flat_map(|provider| [provider.api_key_env.as_deref(), provider.base_url_env]);
+        own.flatten().chain(self.proxy.as_ref().map(|proxy| proxy.token_env.as_str())).map(Into::into).collect()
+    }
+
     /// With no name, the default of the first provider that has a key.
     pub fn choose(&self, name: Option<&str>, caller: &Values, worker: &Values) -> Result<Model, Failure> {
         if let Some(name) = name {
             return self.model(name);
         }
-        let has_key = |provider: Provider| {
-            provider.key_variable().is_none_or(|key| caller.contains_key(key) || worker.contains_key(key))
+        let has_key = |provider: &Provider| {
+            self.proxy.is_some()
+                || provider.api_key_env.as_ref().is_none_or(|key| caller.contains_key(key) || worker.contains_key(key))
         };
-        let mut usable = self.0.iter().filter(|(provider, _)| has_key(**provider));
-        usable.find_map(|(provider, catalogue)| Some(self.look_up(*provider, catalogue.default.as_ref()?))).ok_or_else(|| {
+        let names =
+            provider::built_in().map(|(name, _)| name).into_iter().chain(self.providers.keys().map(String::as_str));
+        let mut usable = names.filter(|name| has_key(&self.providers[*name]));
+        usable.find_map(|name| Some(self.look_up(name, self.catalogues.get(name)?.default.as_ref()?))).ok_or_else(|| {
             Code::LlmMissingApiKey.because(
                 "no model is named and no key is set; export ANTHROPIC_API_KEY or OPENAI_API_KEY, or name a local model, as in \
                  `--model ollama/qwen3`",
@@ -89,43 +130,42 @@ impl Registry {
     /// The model that classifies tools beside this one. One that the registry lacks is most likely on a server that has
     /// no other, so it is its own.
     pub fn economy(&self, model: &Model) -> Model {
-        let economy = self.0.get(&model.provider).and_then(|catalogue| catalogue.economy.as_ref());
+        let economy = self.catalogues.get(&model.provider).and_then(|catalogue| catalogue.economy.as_ref());
         economy
             .filter(|_| model.entry.is_some())
-            .map_or_else(|| model.clone(), |name| self.look_up(model.provider, name))
+            .map_or_else(|| model.clone(), |name| self.look_up(&model.provider, name))
     }
 
     pub fn model(&self, text: &str) -> Result<Model, Failure> {
         let reasoning = |name: &str| matches!(name.as_bytes(), [b'o', b'0'..=b'9', ..]);
         let providers = "use `anthropic/…`, `openai/…` (with OPENAI_BASE_URL for any compatible server), `ollama/…` or `script/FILE`";
-        let (provider, name) = match text.split_once('/') {
-            Some((provider, name)) if !name.is_empty() => match provider.parse() {
-                Ok(provider) => (provider, name),
-                Err(_) => {
-                    let hint = did_you_mean(provider, ["anthropic", "openai", "ollama", "script"])
-                        .unwrap_or(format!("; {providers}"));
-                    return Err(Code::LlmModelNotFound
-                        .because(format!("the model `{text}` names the unknown provider `{provider}`{hint}")));
-                }
-            },
-            None if text.starts_with("claude-") => (Provider::Anthropic, text),
-            None if text.starts_with("gpt-") || reasoning(text) => (Provider::OpenAi, text),
+        let known = || self.providers.keys().map(String::as_str).chain(["script"]);
+        let (provider, name) = match text.split_once('/').filter(|(_, name)| !name.is_empty()) {
+            Some((provider, name)) if known().any(|known| known == provider) => (provider, name),
+            Some((provider, _)) => {
+                let hint = did_you_mean(provider, known()).unwrap_or(format!("; {providers}"));
+                return Err(Code::LlmModelNotFound
+                    .because(format!("the model `{text}` names the unknown provider `{provider}`{hint}")));
+            }
+            None if text.starts_with("claude-") => ("anthropic", text),
+            None if text.starts_with("gpt-") || reasoning(text) => ("openai", text),
             _ => {
                 return Err(Code::LlmModelNotFound.because(format!("cannot tell which model `{text}` is; {providers}")));
             }
         };
-        let claude = provider == Provider::Anthropic && name.starts_with("claude-");
+        let claude = provider == "anthropic" && name.starts_with("claude-");
         Ok(self.look_up(provider, &if claude { name.replace('.', "-") } else { name.to_owned() }))
     }
 
-    fn look_up(&self, provider: Provider, name: &str) -> Model {
-        let models = self.0.get(&provider).map(|catalogue| &catalogue.models);
+    fn look_up(&self, provider: &str, name: &str) -> Model {
+        let models = self.catalogues.get(provider).map(|catalogue| &catalogue.models);
         // A dated snapshot, such as `claude-haiku-4-5-20251001`, counts as its model.
         let undated = || Some(Entry { api_id: None, ..models?.get(name.rsplit_once("-20")?.0)?.clone() });
         let entry = models.and_then(|models| models.get(name).cloned()).or_else(undated);
         let hint =
             models.filter(|_| entry.is_none()).and_then(|models| did_you_mean(name, models.keys().map(String::as_str)));
-        Model { provider, name: name.to_owned(), entry, hint }
+        let access = self.providers.get(provider).cloned().unwrap_or_default();
+        Model { provider: provider.into(), access, proxy: self.proxy.clone(), name: name.to_owned(), entry, hint }
     }
 }
 

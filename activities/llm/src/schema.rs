@@ -4,7 +4,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::{Model, model::Provider};
+use crate::{Format, Model};
 
 /// Keywords whose values are schemas by name, and those whose values are a schema or a list of them.
 const NAMED: [&str; 5] = ["properties", "patternProperties", "dependentSchemas", "$defs", "definitions"];
@@ -32,9 +32,9 @@ impl Model {
         };
         let illegal =
             schema["properties"].as_object().and_then(|properties| properties.keys().find(|name| !legal(name)));
-        match self.provider {
-            Provider::Script => None,
-            Provider::Anthropic if let Some(name) = illegal => {
+        match self.access.format {
+            _ if self.script().is_some() => None,
+            Some(Format::Anthropic) if let Some(name) = illegal => {
                 Some(format!("Anthropic takes no parameter with a name like `{name}`"))
             }
             _ => jsonschema::draft202012::meta::validate(&schema)
@@ -100,15 +100,53 @@ fn modernise(schema: &mut Map<String, Value>) {
     {
         schema.entry("items").or_insert(json!({}));
     }
-    for (keyword, value) in schema {
-        let inner: Vec<&mut Value> = match value {
-            Value::Object(named) if NAMED.contains(&keyword.as_str()) => named.values_mut().collect(),
-            _ if !NESTED.contains(&keyword.as_str()) => continue,
-            Value::Array(list) => list.iter_mut().collect(),
-            one => vec![one],
-        };
-        inner.into_iter().filter_map(Value::as_object_mut).for_each(modernise);
+    subschemas(schema).for_each(modernise);
+}
+
+/// A schema for a reply, within what providers can enforce, and whether it also meets OpenAI's strict mode.
+pub(crate) fn for_reply(original: &Value) -> (Value, bool) {
+    fn close(schema: &mut Map<String, Value>) -> bool {
+        const BOUNDS: [&str; 11] = [
+            "minimum",
+            "maximum",
+            "exclusiveMinimum",
+            "exclusiveMaximum",
+            "multipleOf",
+            "minLength",
+            "maxLength",
+            "minItems",
+            "maxItems",
+            "uniqueItems",
+            "$schema",
+        ];
+        schema.retain(|keyword, _| !BOUNDS.contains(&keyword.as_str()));
+        let mut strict = true;
+        if schema.get("type") == Some(&json!("object")) {
+            let count = |keyword| {
+                schema
+                    .get(keyword)
+                    .map_or(0, |value| value.as_object().map(Map::len).or(value.as_array().map(Vec::len)).unwrap_or(0))
+            };
+            strict = count("properties") > 0 && count("properties") == count("required");
+            if schema.contains_key("properties") {
+                schema.insert("additionalProperties".into(), false.into());
+            }
+        }
+        subschemas(schema).fold(strict, |strict, inner| close(inner) & strict)
     }
+    let mut schema = original.as_object().cloned().unwrap_or_default();
+    let strict = close(&mut schema) && original["type"] == "object";
+    (schema.into(), strict)
+}
+
+fn subschemas(schema: &mut Map<String, Value>) -> impl Iterator<Item = &mut Map<String, Value>> {
+    let inner = schema.iter_mut().flat_map(|(keyword, value)| match value {
+        _ if !NAMED.contains(&keyword.as_str()) && !NESTED.contains(&keyword.as_str()) => Vec::new(),
+        Value::Array(list) => list.iter_mut().collect(),
+        one if NESTED.contains(&keyword.as_str()) => vec![one],
+        named => named.as_object_mut().into_iter().flat_map(Map::values_mut).collect(),
+    });
+    inner.filter_map(Value::as_object_mut)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use abide_proto::{
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
-use crate::{Error, Model, Registry, Reply, Request, Stop, Tokens, anthropic, chat, client::decode};
+use crate::{Error, Format, Model, Registry, Reply, Request, Stop, Tokens, anthropic, chat, client::decode};
 
 fn model(name: &str) -> Model {
     Registry::default().model(name).unwrap()
@@ -22,7 +22,11 @@ fn values(pairs: &[(&str, &str)]) -> Values {
 fn read(name: &str, events: &[Value]) -> Result<Reply, Error> {
     let stream: String = events.iter().map(|event| format!("data: {event}\r\n\r\n")).collect();
     let bytes = futures::stream::iter(stream.bytes().map(|byte| Ok::<_, Infallible>([byte])));
-    futures::executor::block_on(decode(&model(name), bytes, |_| {}))
+    let format = match name {
+        "openai/responses" => Format::Responses,
+        _ => model(name).access.format.unwrap_or(Format::Chat),
+    };
+    futures::executor::block_on(decode(&model(name), format, bytes, &mut Tokens::default(), |_| {}))
 }
 
 fn sent_back(reply: &Reply, author: &str, to: &str) -> Value {
@@ -159,7 +163,7 @@ fn the_workers_key_never_goes_to_a_callers_address() {
     let endpoint = |caller: &[(&str, &str)]| {
         gpt.endpoint(&values(caller), &worker).map(|found| (found.url.to_string(), found.key.unwrap()))
     };
-    assert_eq!(endpoint(&[]), Ok(("https://api.openai.com/v1/chat/completions".into(), "workers".into())));
+    assert_eq!(endpoint(&[]), Ok(("https://api.openai.com/v1/responses".into(), "workers".into())));
     let elsewhere = ("OPENAI_BASE_URL", "http://localhost:1/v1/");
     assert_eq!(endpoint(&[elsewhere]).unwrap_err().code, Code::LlmMissingApiKey);
     assert_eq!(
@@ -213,4 +217,98 @@ fn a_temperature_goes_only_to_models_that_take_one() {
     assert_eq!(anthropic::body(&model("claude-haiku-4-5"), &request)["temperature"], 0);
     assert_eq!(anthropic::body(&model("claude-opus-5"), &request).get("temperature"), None);
     assert_eq!(chat::body(&model("gpt-5.4-mini"), &request).get("temperature"), None);
+}
+
+/// What becomes of an error, or of a reply's end.
+fn fate(outcome: Result<Reply, Error>) -> String {
+    match outcome {
+        Ok(reply) => format!("{:?}", reply.stop),
+        Err(Error::Transient { .. }) => "retry".into(),
+        Err(Error::Fatal(failure)) => failure.code.to_string(),
+    }
+}
+
+/// Overload, quota and overflow as answers; then a refusal and an error in mid-stream.
+fn fates(name: &str, answers: [(u16, Value); 3], streams: [Vec<Value>; 2]) {
+    let answers =
+        answers.map(|(status, body)| fate(Err(Error::of_response(&model(name), status, &HeaderMap::new(), &body))));
+    assert_eq!(answers, ["retry", "LLM_QUOTA_EXHAUSTED", "LLM_CONTEXT_OVERFLOW"]);
+    assert_eq!(streams.map(|events| fate(read(name, &events))), ["Refused", "retry"]);
+}
+
+fn openai_answers() -> [(u16, Value); 3] {
+    let error = |kind: &str, code: Value| json!({"error": {"message": "…", "type": kind, "param": null, "code": code}});
+    [
+        (503, error("server_error", Value::Null)),
+        (429, error("insufficient_quota", "insufficient_quota".into())),
+        (400, error("invalid_request_error", "context_length_exceeded".into())),
+    ]
+}
+
+#[test]
+fn anthropics_troubles() {
+    let error = |kind, message| json!({"type": "error", "error": {"type": kind, "message": message}});
+    let start = json!({"type": "message_start", "message": {"usage": {"input_tokens": 9}}});
+    let answers = [
+        (529, error("overloaded_error", "Overloaded")),
+        (402, error("billing_error", "…")),
+        (400, error("invalid_request_error", "prompt is too long: 200001 tokens > 200000 maximum")),
+    ];
+    let refusal = vec![
+        start.clone(),
+        json!({"type": "message_delta", "delta": {"stop_reason": "refusal"}}),
+        json!({"type": "message_stop"}),
+    ];
+    fates("claude-haiku-4-5", answers, [refusal, vec![start, error("overloaded_error", "Overloaded")]]);
+}
+
+#[test]
+fn chat_completions_troubles() {
+    let text = json!({"choices": [{"delta": {"content": "Wel"}}]});
+    let refusal = vec![json!({"choices": [{"delta": {"refusal": "No."}, "finish_reason": "stop"}]})];
+    fates(
+        "gpt-4o",
+        openai_answers(),
+        [refusal, vec![text, json!({"error": {"message": "…", "type": "server_error"}})]],
+    );
+}
+
+#[test]
+fn responses_troubles() {
+    let refusal = json!({"type": "response.completed", "response": {"output": [{"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}]}});
+    let failed = |code| json!({"type": "response.failed", "response": {"error": {"code": code, "message": "…"}}});
+    fates("openai/responses", openai_answers(), [vec![refusal], vec![failed("server_error")]]);
+
+    let incomplete = |reason| json!({"type": "response.incomplete", "response": {"error": null, "incomplete_details": {"reason": reason}}});
+    let ends = [
+        incomplete("max_output_tokens"),
+        incomplete("content_filter"),
+        failed("context_length_exceeded"),
+        json!({"type": "error", "code": "insufficient_quota", "message": "…"}),
+        json!({"type": "response.output_text.delta", "delta": "and no end"}),
+    ];
+    assert_eq!(
+        ends.map(|end| fate(read("openai/responses", &[end]))),
+        ["CutOff", "Refused", "LLM_CONTEXT_OVERFLOW", "LLM_QUOTA_EXHAUSTED", "retry"]
+    );
+}
+
+#[test]
+fn anthropic_gets_cache_breakpoints_at_the_prompt_and_the_last_two_turns() {
+    let reply = Message { role: Role::Assistant { model: String::new() }, ..Message::user("b") };
+    let user = Message::user("a");
+    let request = Request {
+        system: "s",
+        messages: vec![&user, &reply, &user, &reply, &user],
+        cache_key: Some("k".into()),
+        ..Request::default()
+    };
+    let body = anthropic::body(&model("claude-haiku-4-5"), &request);
+    let marked: Vec<_> = body["messages"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|turn| turn["content"][0]["cache_control"].is_object())
+        .collect();
+    assert_eq!((marked, body["system"][0]["cache_control"].is_object()), (vec![false, false, true, false, true], true));
 }

@@ -11,7 +11,7 @@ use abide_proto::{
 use abide_store::InputNeeded;
 use rmcp::{
     ErrorData, ServiceError,
-    model::{CallToolResult, ContentBlock, ServerResult},
+    model::{CallToolResult, ContentBlock, CustomResult, ServerResult},
     transport::DynamicTransportError,
 };
 use serde_json::{Value, json};
@@ -33,6 +33,7 @@ const URL_ELICITATION_REQUIRED: i32 = -32042;
 
 pub(crate) struct Reading<'a> {
     pub is_write: bool,
+    pub is_stateless: bool,
     pub templates: &'a [String],
     pub mask: &'a Mask,
 }
@@ -47,17 +48,29 @@ impl Reading<'_> {
                 ok(result.contents.into_iter().map(resources::part).collect())
             }
             Ok(ServerResult::ListResourcesResult(page)) => ok(vec![resources::page(page, self.templates)]),
-            Ok(ServerResult::InputRequiredResult(needed)) => {
+            // From a server whose revision has no such answer, it would prove nothing.
+            Ok(ServerResult::InputRequiredResult(needed)) if self.is_stateless => {
                 let requests = needed.input_requests.into_iter().flatten().map(|(key, request)| (key, json!(request)));
                 let params = |request: Value| {
                     if request["method"] == "elicitation/create" { request["params"].clone() } else { Value::Null }
                 };
                 self.input(requests.map(|(key, request)| (key, params(request))).collect(), needed.request_state)
             }
-            Ok(_) => Delivery::Lost("the server's answer was not a tool result".into()),
+            Ok(ServerResult::CustomResult(CustomResult(ref odd))) if let Some(blocks) = odd["content"].as_array() => {
+                let unread = |_| Part::Text("[The result holds content of an unknown kind here.]".into());
+                let parts = blocks
+                    .iter()
+                    .map(|block| serde_json::from_value(block.clone()).map_or_else(unread, part))
+                    .collect();
+                Delivery::Answered(ToolResult {
+                    outcome: if odd["isError"] == true { CallOutcome::Error } else { CallOutcome::Ok },
+                    parts,
+                })
+            }
+            Ok(_) => Delivery::Lost("the server's answer could not be read as a tool's result".into()),
             Err(ServiceError::McpError(ErrorData { code, data: Some(ref data), .. }))
                 if code.0 == URL_ELICITATION_REQUIRED
-                    && let Some(pages) = data["elicitations"].as_array() =>
+                    && let Some(pages) = data["elicitations"].as_array().filter(|pages| !pages.is_empty()) =>
             {
                 self.input((0..).zip(pages).map(|(n, page): (u32, _)| (n.to_string(), page.clone())).collect(), None)
             }
@@ -160,7 +173,7 @@ pub(crate) fn describe(failure: &DynamicTransportError) -> String {
     }
 }
 
-fn convert(result: CallToolResult) -> ToolResult {
+pub(crate) fn convert(result: CallToolResult) -> ToolResult {
     let mut parts: Vec<_> = result.content.into_iter().map(part).collect();
     // Servers are meant to repeat structured content as text, and not all do.
     let repeats = |part: &Part, structured: &Value| {

@@ -6,7 +6,10 @@ use std::{
 };
 
 use abide_proto::{catalog::Catalog, mask::Mask, tool::ToolDefinition};
-use rmcp::{ServiceError, model::PaginatedRequestParams};
+use rmcp::{
+    ServiceError,
+    model::{ListToolsRequest, PaginatedRequestParams, Tool},
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -35,22 +38,23 @@ impl Listing {
     /// What is known of resources is taken from the `last` listing, if there is one.
     pub(crate) async fn fetch(service: &Service, mask: &Mask, last: Option<&Self>) -> Result<Self, String> {
         let server = service.peer_info().ok_or("it did not say what it offers")?;
-        let mut tools = BTreeMap::new();
+        let (mut tools, mut left_out) = (BTreeMap::new(), BTreeMap::new());
         // A server of prompts or resources alone need not know the method.
         if server.capabilities.tools.is_some() {
-            let page = |params| async { service.list_tools(params).await.map(|page| (page.tools, page.next_cursor)) };
-            for tool in all_pages("tools", page).await? {
-                let hints = tool.annotations.unwrap_or_default();
-                tools.entry(tool.name.to_string()).or_insert(ToolDefinition {
-                    name: tool.name.into_owned(),
-                    description: mask.text(&tool.description.unwrap_or_default()),
-                    input_schema: mask.json(&Value::Object((*tool.input_schema).clone())),
-                    read_only: hints.read_only_hint,
-                    destructive: hints.destructive_hint,
-                    built_in: false,
-                });
+            for entry in all_pages("tools", |params| tools_page(service, params)).await? {
+                let name = entry["name"].as_str().unwrap_or_default().to_owned();
+                match serde_json::from_value(entry).map(|tool| definition(tool, mask)) {
+                    Ok(tool) if *tools.entry(name.clone()).or_insert(tool.clone()) == tool => continue,
+                    Ok(_) => left_out.insert(name, "the server lists two different tools under this name".to_owned()),
+                    Err(error) => left_out.insert(name, format!("its definition is not valid ({error})")),
+                };
             }
         }
+        tools.retain(|name, _| !left_out.contains_key(name));
+        let left_out = left_out
+            .iter()
+            .map(|(name, why)| mask.excerpt(&format!("the tool `{name}` is left out: {why}"), 300))
+            .collect();
         let (resource_templates, has_resources) = match last {
             Some(last) => (last.catalog.resource_templates.clone(), last.has_resources),
             // Many frameworks announce resources whether or not the server has any.
@@ -80,9 +84,34 @@ impl Listing {
         let catalog = Catalog {
             tools: tools.into_values().collect(),
             resource_templates,
+            left_out,
             protocol: server.protocol_version.to_string(),
         };
         Ok(Self { catalog, has_resources, compared: AtomicBool::new(false) })
+    }
+}
+
+/// Each tool stays JSON, so that a malformed one does not take the others with it.
+async fn tools_page(
+    service: &Service,
+    params: Option<PaginatedRequestParams>,
+) -> Result<(Vec<Value>, Option<String>), ServiceError> {
+    let page = json!(service.send_request(ListToolsRequest { params, ..Default::default() }.into()).await?);
+    Ok((
+        page["tools"].as_array().ok_or(ServiceError::UnexpectedResponse)?.clone(),
+        page["nextCursor"].as_str().map(Into::into),
+    ))
+}
+
+fn definition(tool: Tool, mask: &Mask) -> ToolDefinition {
+    let hints = tool.annotations.unwrap_or_default();
+    ToolDefinition {
+        name: tool.name.into_owned(),
+        description: mask.text(&tool.description.unwrap_or_default()),
+        input_schema: mask.json(&Value::Object((*tool.input_schema).clone())),
+        read_only: hints.read_only_hint,
+        destructive: hints.destructive_hint,
+        built_in: false,
     }
 }
 

@@ -20,12 +20,12 @@ use abide_proto::{
 use rmcp::{
     model::{
         CallToolRequest, CallToolRequestParams, CancelledNotificationParam, ClientRequest, JsonObject,
-        ListResourcesRequest, PaginatedRequestParams, ReadResourceRequest, ReadResourceRequestParams,
+        ListResourcesRequest, PaginatedRequestParams, ReadResourceRequest, ReadResourceRequestParams, ServerResult,
         SubscriptionFilter,
     },
     service::PeerRequestOptions,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -180,10 +180,7 @@ impl Session {
 
     async fn exchange(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()>) -> Delivery {
         let Inner { line, service, broken, .. } = &*self.0;
-        if !is_stateless(service)
-            && ticket.continuation().0.is_none()
-            && ticket.continuation().1.values().any(|answer| answer.action != Action::Accept)
-        {
+        if !is_stateless(service) && ticket.continuation().1.values().any(|answer| answer.action != Action::Accept) {
             return Delivery::Answered(ToolResult::not_run("the person declined what the server asked of them."));
         }
         let mut options = PeerRequestOptions::no_options();
@@ -209,7 +206,7 @@ impl Session {
                 broken.fetch_or(response.as_ref().is_err_and(delivery::ends_the_session), Relaxed);
                 let (listing, mask) = (self.listing(), line.listener.mask());
                 let templates = &listing.catalog.resource_templates;
-                return delivery::Reading { is_write: ticket.operation().is_some(), templates, mask: &mask }.of(response);
+                return delivery::Reading { is_write: ticket.operation().is_some(), is_stateless: is_stateless(service), templates, mask: &mask }.of(response);
             }
             () = give_up => "the run was cancelled while it was under way".into(),
             () = line.silence(underway, ticket.tool()) => format!("the server was silent for {} s", line.server.call_timeout.as_secs()),
@@ -224,8 +221,7 @@ impl Session {
         let (state, text) =
             (state.map(str::to_owned), |name: &str| ticket.arguments()[name].as_str().map(str::to_owned));
         let responses = answers.iter().map(|(key, answer)| (key.clone(), json!(answer))).collect();
-        let responses =
-            Some(responses).filter(|_| !answers.is_empty() && (state.is_some() || is_stateless(&self.0.service)));
+        let responses = Some(responses).filter(|_| !answers.is_empty() && is_stateless(&self.0.service));
         match self.definition(ticket.tool()).filter(|tool| tool.built_in) {
             Some(tool) if tool.name == resources::LIST => {
                 ListResourcesRequest::with_param(PaginatedRequestParams::default().with_cursor(text("cursor"))).into()
@@ -252,6 +248,35 @@ impl Link for Session {
 
     fn authority(&self) -> &Digest {
         &self.0.authority
+    }
+
+    async fn observe(&self, observer: &str, query: &Value) -> Result<Value, String> {
+        let Inner { line, service, broken, .. } = &*self.0;
+        let mut params = CallToolRequestParams::new(observer.to_owned());
+        params.arguments = query.as_object().cloned();
+        let options = PeerRequestOptions::with_timeout(line.server.call_timeout.min(LISTING_LIMIT));
+        let response = async {
+            service.send_cancellable_request(CallToolRequest::new(params).into(), options).await?.await_response().await
+        };
+        let why = match response.await {
+            Ok(ServerResult::CallToolResult(result)) if result.is_error != Some(true) => {
+                return Ok(result.structured_content.unwrap_or_default());
+            }
+            Ok(_) => "it answered with an error".to_owned(),
+            Err(error) => {
+                broken.fetch_or(delivery::ends_the_session(&error), Relaxed);
+                delivery::explain(&error)
+            }
+        };
+        Err(line.explain(&why, false).await)
+    }
+
+    fn read_result(&self, result: Value) -> Result<ToolResult, String> {
+        let mut result =
+            delivery::convert(serde_json::from_value(result).map_err(|_| "its `result` is not the result of a tool")?);
+        self.0.line.listener.mask().parts(&mut result.parts);
+        delivery::cut_to_limit(&mut result.parts);
+        Ok(result)
     }
 
     async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {

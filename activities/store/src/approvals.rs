@@ -3,7 +3,7 @@
 use abide_proto::{
     event::EventKind,
     id::{ApprovalId, CallId, Digest, RunId},
-    run::{Approval, Decision, Source, Waiting},
+    run::{Approval, Decision, RunState, Source, Waiting},
 };
 use serde_json::Value;
 use sqlx::types::Text;
@@ -38,9 +38,9 @@ pub struct Ruling<'a> {
 /// What people have allowed in a run, that bears on one tool.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Standing {
-    pub leased: bool,
-    /// Whether a call with this very definition has been approved.
-    pub seen: bool,
+    pub leased_at: Option<i64>,
+    /// When a person was first shown this very definition as a change, in a call that they approved.
+    pub seen_at: Option<i64>,
 }
 
 /// An approval as the gate sees it.
@@ -100,23 +100,27 @@ macro_rules! approvals_where {
 }
 
 impl Store {
-    /// The oldest 1,000 open approvals, and as many questions.
+    /// The oldest 1,000 open approvals, and as many questions and operations.
     pub async fn inbox(&self, org: &str) -> Result<Waiting> {
         let approvals = self.approvals(approvals_where!("a.org = $1 AND a.decision IS NULL"), org).await?;
-        Ok(Waiting { approvals, questions: self.open_questions_in(org).await? })
+        Ok(Waiting {
+            approvals,
+            questions: self.open_questions_in(org).await?,
+            operations: self.awaited_operations_in(org).await?,
+        })
     }
 
     pub async fn standing(&self, run: RunId, server: &str, fingerprint: &Digest) -> Result<Standing> {
-        let select = "SELECT EXISTS (SELECT 1 FROM leases WHERE run_id = $1 AND server = $2),
-                             EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision = 'approved' AND fingerprint = $3
-                                                             AND source IN ('drift', 'unknown_outcome'))";
-        let (leased, seen) = sqlx::query_as(select)
+        let select = "SELECT (SELECT granted_at FROM leases WHERE run_id = $1 AND server = $2),
+                             (SELECT MIN(asked_at) FROM approvals WHERE run_id = $1 AND decision = 'approved' AND fingerprint = $3
+                                                                  AND source IN ('drift', 'unknown_outcome'))";
+        let (leased_at, seen_at) = sqlx::query_as(select)
             .bind(Text(run))
             .bind(server)
             .bind(Text(fingerprint))
             .fetch_one(&self.db.read)
             .await?;
-        Ok(Standing { leased, seen })
+        Ok(Standing { leased_at, seen_at })
     }
 
     /// Skips the approvals whose time is up.
@@ -263,7 +267,7 @@ impl Tx<'_> {
             Some(&row.arguments),
         )
         .await?;
-        self.refresh_waiting(run).await?;
+        self.announce_wait(run).await?;
         Ok(Some(id))
     }
 
@@ -316,7 +320,9 @@ impl Tx<'_> {
 
     /// Also approves what is open for the server, except where the person has something new to weigh.
     async fn lease(&mut self, run: &LockedRun, server: &str, by: &str) -> Result<()> {
-        let insert = sqlx::query("INSERT INTO leases VALUES ($1, $2) ON CONFLICT (run_id, server) DO NOTHING");
+        let insert = sqlx::query(
+            "INSERT INTO leases VALUES ($1, $2, (SELECT now FROM clock)) ON CONFLICT (run_id, server) DO UPDATE SET granted_at = excluded.granted_at",
+        );
         insert.bind(Text(run.id())).bind(server).execute(self.db()).await?;
         let select = "SELECT a.id FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
                       WHERE a.run_id = $1 AND a.decision IS NULL AND c.server = $2 AND a.source NOT IN ('drift', 'unknown_outcome')
@@ -360,14 +366,27 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// A run is waiting exactly while it has an open approval or question.
-    pub async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<()> {
-        let update = "UPDATE runs SET state = CASE
-                          WHEN EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision IS NULL)
-                            OR EXISTS (SELECT 1 FROM questions WHERE run_id = $1 AND answer IS NULL) THEN 'waiting'
-                          WHEN plan IS NULL THEN 'pending' ELSE 'running' END
-                      WHERE id = $1 AND ended_at IS NULL";
-        sqlx::query(update).bind(Text(run.id())).execute(self.db()).await?;
+    /// For something new to wait for. People hear of it even if the run was waiting already.
+    pub async fn announce_wait(&mut self, run: &LockedRun) -> Result<()> {
+        if !self.refresh_waiting(run).await? && run.state() == RunState::Waiting {
+            self.notify(run, RunState::Waiting).await?;
+        }
         Ok(())
+    }
+
+    /// A run that is not paused is waiting exactly while it has an open approval, question or operation. True if it has
+    /// just begun to.
+    pub async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<bool> {
+        let update = "UPDATE runs SET state = next FROM (SELECT CASE
+                          WHEN pause IS NOT NULL THEN 'paused'
+                          WHEN EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision IS NULL)
+                            OR EXISTS (SELECT 1 FROM questions WHERE run_id = $1 AND answer IS NULL)
+                            OR EXISTS (SELECT 1 FROM operations WHERE run_id = $1 AND awaited) THEN 'waiting'
+                          WHEN plan IS NULL THEN 'pending' ELSE 'running' END AS next FROM runs WHERE id = $1) AS due
+                      WHERE id = $1 AND ended_at IS NULL AND state <> next RETURNING state = 'waiting' AND NOT stopping";
+        match sqlx::query_scalar(update).bind(Text(run.id())).fetch_optional(self.db()).await? {
+            Some(true) => self.notify(run, RunState::Waiting).await.map(|()| true),
+            _ => Ok(false),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use abide_proto::{
     event::{CallName, EventKind},
-    id::{CallId, Digest, RunId},
+    id::{CallId, Digest, RunId, WaitId},
     message::Role,
     run::{CallOutcome, Decision},
     tool::ToolResult,
@@ -11,7 +11,7 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Asked, Continuation, Error, Result, Store,
+    Asked, Continuation, Error, Letter, Lost, Result, Store,
     content::Packed,
     transaction::{LockedRun, Tx},
 };
@@ -28,6 +28,10 @@ pub struct Call {
     pub settled: bool,
     /// The latest approval that was asked for.
     pub asked: Option<Asked>,
+    /// Set if it was sent, and no answer came.
+    pub lost: Option<Lost>,
+    /// The pause that its run is in.
+    pub pause: Option<WaitId>,
 }
 
 #[derive(sqlx::FromRow)]
@@ -83,7 +87,20 @@ impl Store {
             .map(|asked| Asked { decision: asked.decision.filter(|_| asked.arguments == row.arguments.0), ..asked });
         let (arguments, settled, continuation) =
             (self.content(&row.arguments).await?, row.is_settled(), row.continuation(self, id)?);
-        Ok(Call { id, server: row.server, tool: row.tool, arguments, edited: row.edited, continuation, settled, asked })
+        let (lost, pause) =
+            if settled { (None, None) } else { (Lost::load(&self.db.read, id).await?, self.paused(id.run).await?) };
+        Ok(Call {
+            id,
+            lost,
+            pause,
+            server: row.server,
+            tool: row.tool,
+            arguments,
+            edited: row.edited,
+            continuation,
+            settled,
+            asked,
+        })
     }
 
     /// Gives a call a result that does not come from the ledger. False if the ledger is sending it, in which case only
@@ -91,12 +108,8 @@ impl Store {
     pub async fn settle(&self, call: CallId, result: &ToolResult) -> Result<bool> {
         let packed = self.pack(&result.parts).await?;
         let (mut tx, run) = self.begin_on(call.run).await?;
-        if tx.is_sending(call).await? {
-            return Ok(false);
-        }
-        tx.settle(&run, call, result.outcome, &packed).await?;
-        tx.commit().await?;
-        Ok(true)
+        let settled = tx.settle_unsent(&run, call, result.outcome, &packed).await?;
+        tx.commit().await.map(|()| settled)
     }
 
     /// Whether a call of this run may have left state in a session with this server.
@@ -112,6 +125,24 @@ impl Tx<'_> {
         row(self.db(), call).await
     }
 
+    /// A write that got no answer can have no result here but that its outcome is unknown.
+    pub async fn settle_unsent(
+        &mut self,
+        run: &LockedRun,
+        call: CallId,
+        outcome: CallOutcome,
+        result: &Packed,
+    ) -> Result<bool> {
+        if self.is_sending(run, call).await? {
+            return Ok(false);
+        }
+        match Lost::load(self.db(), call).await?.filter(|_| outcome != CallOutcome::Unknown) {
+            Some(lost) => self.settle_with(run, call, &ToolResult::unknown(call.operation(), &lost.cause)).await?,
+            None => self.settle(run, call, outcome, result).await?,
+        }
+        Ok(true)
+    }
+
     /// For results that abide words itself, which are short.
     pub async fn settle_with(&mut self, run: &LockedRun, call: CallId, result: &ToolResult) -> Result<()> {
         let packed = self.store.pack(&result.parts).await?;
@@ -123,8 +154,18 @@ impl Tx<'_> {
         if row.is_settled() {
             return Ok(());
         }
-        if let Some(approval) = &row.approval_id {
-            self.close_approval(run, approval, Decision::Withdrawn, "abide", None).await?;
+        // An attempt that Temporal has given up can get here, after a later one has told the workflow to wait.
+        if let Some(approval) = &row.approval_id
+            && self.close_approval(run, approval, Decision::Withdrawn, "abide", None).await?
+            && !run.stopping
+        {
+            self.post(run.id(), Letter::Decided(approval.parse().expect("the store minted it"))).await?;
+        }
+        let awaited =
+            sqlx::query("UPDATE operations SET awaited = FALSE WHERE id = $1 AND awaited").bind(Text(call.operation()));
+        if awaited.execute(self.db()).await?.rows_affected() == 1 {
+            self.refresh_waiting(run).await?;
+            self.post(run.id(), Letter::Decided(call.operation().into())).await?;
         }
         let result = self.put(result).await?;
         let (run_id, step) = (Text(call.run), i64::from(call.step));

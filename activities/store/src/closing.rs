@@ -1,7 +1,7 @@
 //! How runs end: the request to stop, and the one function that closes a run's record.
 
 use abide_proto::{
-    contract::{Ending, MAX_FAULTY_REPLIES},
+    contract::{Ending, Life, MAX_FAULTY_REPLIES},
     event::EventKind,
     failure::{Code, Failure},
     id::{CallId, RunId},
@@ -36,6 +36,27 @@ impl Store {
         tx.commit().await
     }
 
+    /// The hard stop. It needs neither the workflow nor Temporal, and returns once the run has ended.
+    pub async fn terminate(&self, run: RunId, by: &str) -> Result<()> {
+        let (mut tx, locked) = self.begin_on(run).await?;
+        match locked.state() {
+            RunState::Terminated => return Ok(()),
+            state if state.is_final() => return Err(Error::Refused(format!("run {run} has already ended as {state}"))),
+            _ => tx.stop(&locked).await?,
+        }
+        let reason = Code::Terminated.because(format!("{by} terminated the run"));
+        sqlx::query("UPDATE runs SET reason = $2 WHERE id = $1")
+            .bind(Text(run))
+            .bind(to_json(&reason))
+            .execute(tx.db())
+            .await?;
+        if locked.launched {
+            tx.post(run, Letter::Terminate).await?;
+        }
+        tx.commit().await?;
+        self.close(self.life(run).await?, Ending::Terminated).await.map(drop)
+    }
+
     /// Returns once the run has been told to stop.
     pub async fn stopped(&self, run: RunId) {
         let mut watch = self.watch(run);
@@ -51,7 +72,7 @@ impl Store {
 
     /// Keeps the message for when the run is closed, since the workflow may carry only the code.
     pub async fn note_failure(&self, run: RunId, failure: &Failure) -> Result<()> {
-        let update = sqlx::query("UPDATE runs SET reason = $2 WHERE id = $1 AND ended_at IS NULL");
+        let update = sqlx::query("UPDATE runs SET reason = $2 WHERE id = $1 AND NOT stopping");
         update.bind(Text(run)).bind(to_json(failure)).execute(&self.db.write).await?;
         Ok(())
     }
@@ -65,10 +86,14 @@ impl Store {
 
     /// Waits for a write in flight, gives every open call a truthful result, deletes the run's variables, and starts
     /// the session's next run. The first ending stands, and is the one returned.
-    pub async fn close(&self, run: RunId, ending: Ending) -> Result<RunState> {
-        let mut watch = self.watch(run);
+    pub async fn close(&self, life: Life, ending: Ending) -> Result<RunState> {
+        let mut watch = self.watch(life.run);
         loop {
-            let (mut tx, run) = self.begin_on(run).await?;
+            let (mut tx, run) = self.begin_on(life.run).await?;
+            // That life has failed, and the run has been recovered since.
+            if run.life != i64::from(life.number) {
+                return Ok(RunState::Failed);
+            }
             let state = tx.try_close(&run, ending).await?;
             tx.commit().await?;
             match state {
@@ -79,12 +104,17 @@ impl Store {
     }
 
     /// Live runs that Temporal has been told of, in the order of their ids.
-    pub async fn runs_in_temporal(&self, after: Option<RunId>, limit: u32) -> Result<Vec<RunId>> {
-        let select = "SELECT id FROM runs r WHERE ended_at IS NULL AND launched AND id > $1
+    pub async fn runs_in_temporal(&self, after: Option<RunId>, limit: u32) -> Result<Vec<Life>> {
+        let select = "SELECT id, life, after_step FROM runs r WHERE ended_at IS NULL AND launched AND id > $1
                       AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = r.id AND message = $3) ORDER BY id LIMIT $2";
         let after = after.map(|run| run.to_string()).unwrap_or_default();
-        let select = sqlx::query_scalar(select).bind(after).bind(i64::from(limit)).bind(to_json(&Letter::Start));
-        Ok(select.fetch_all(&self.db.read).await?.into_iter().map(|Text(run)| run).collect())
+        let select = sqlx::query_as(select).bind(after).bind(i64::from(limit)).bind(to_json(&Letter::Start));
+        let life = |(Text(run), number, after_step): (_, i64, i64)| Life {
+            run,
+            number: number as u32,
+            after_step: after_step as u32,
+        };
+        Ok(select.fetch_all(&self.db.read).await?.into_iter().map(life).collect())
     }
 }
 
@@ -106,9 +136,10 @@ impl Tx<'_> {
         if run.state().is_final() {
             return Ok(Some(run.state()));
         }
-        let (state, reason) = verdict(ending, run.reason.as_ref().map(from_json).transpose()?);
+        let noted: Option<Failure> = run.reason.as_ref().map(from_json).transpose()?;
+        let terminated = noted.as_ref().is_some_and(|failure| failure.code == Code::Terminated);
+        let (state, reason) = verdict(if terminated { Ending::Terminated } else { ending }, noted);
         self.stop(run).await?;
-        self.give_up_on_dead_senders(run).await?;
 
         let select = sqlx::query_as(
             "SELECT step, ordinal, repeatable OR continuation IS NOT NULL FROM calls WHERE run_id = $1 AND outcome IS NULL ORDER BY step, ordinal",
@@ -118,23 +149,21 @@ impl Tx<'_> {
         let mut in_flight = false;
         for (step, index, may_have_begun) in open {
             let call = CallId { run: run.id(), step: step as u32, index: index as u32 };
-            if self.is_sending(call).await? {
-                in_flight = true;
-            } else if may_have_begun {
-                // Nothing records whether a repeatable call went out, and one that asked for input has.
-                let result =
-                    ToolResult::text(CallOutcome::Error, format!("This call has no result: the run {ended} first."));
-                self.settle_with(run, call, &result).await?;
-            } else {
-                self.settle_with(run, call, &ToolResult::not_run(format!("the run {ended} first."))).await?;
-            }
+            // Nothing records whether a repeatable call went out, and one that asked for input has.
+            let result = match may_have_begun {
+                true => {
+                    ToolResult::text(CallOutcome::Error, format!("This call has no result: the run {ended} first."))
+                }
+                false => ToolResult::not_run(format!("the run {ended} first.")),
+            };
+            in_flight |= !self.settle_unsent(run, call, result.outcome, &self.store.pack(&result.parts).await?).await?;
         }
         if in_flight {
             return Ok(None);
         }
 
         sqlx::query(
-            "UPDATE runs SET state = $2, reason = $3, variables = NULL, stuck = NULL, ended_at = (SELECT now FROM clock),
+            "UPDATE runs SET state = $2, reason = $3, variables = NULL, notify = NULL, pause = NULL, stuck = NULL, ended_at = (SELECT now FROM clock),
                  output = (SELECT reply FROM steps WHERE run_id = $1 AND $2 = 'completed' ORDER BY ordinal DESC LIMIT 1)
              WHERE id = $1",
         )
@@ -143,7 +172,15 @@ impl Tx<'_> {
         .bind(reason.as_ref().map(to_json))
         .execute(self.db())
         .await?;
+        let unheard = sqlx::query("SELECT 1 FROM steers WHERE run_id = $1").bind(Text(run.id()));
+        if unheard.fetch_optional(self.db()).await?.is_some() {
+            let message = format!("the run {ended} before the model got the message that it was steered with");
+            self.log(run, EventKind::Warning { message }, None).await?;
+        }
         self.log(run, EventKind::Ended { state, reason }, None).await?;
+        if matches!(state, RunState::Completed | RunState::Failed) {
+            self.notify(run, state).await?;
+        }
         self.launch_next(run.session()).await?;
         Ok(Some(state))
     }

@@ -46,7 +46,9 @@ impl Store {
         let unpack =
             |zstd: Vec<u8>| move || zstd::decode_all(&zstd[..]).ok().filter(|json| Digest::of_bytes(json) == expected);
         let json = off_thread_if_large(zstd.len(), unpack(zstd)).await;
-        from_json(json.ok_or_else(|| Error::Corrupt(format!("content {digest} does not match its digest")))?)
+        from_json(json.ok_or_else(|| {
+            Error::Corrupt(format!("the content or blob {} does not match its digest", object_path(digest)))
+        })?)
     }
 }
 

@@ -1,30 +1,26 @@
-//! The ledger: one row for each write, which one attempt at a time may hold.
-//!
-//! ```text
-//!            ┌──────────── capture ───────────┐
-//!            ▼                                │
-//! capture ▶ sending ──▶ not_sent, needs_input ┘
-//!            ├────────▶ completed
-//!            └────────▶ unknown      (also when the holder's lease runs out)
-//! ```
+//! The ledger: one row for each write, which one attempt at a time may hold. `entry` has the rules.
 
 use abide_proto::{
     event::EventKind,
-    id::{CallId, Digest, OperationId, SessionId},
+    id::{CallId, Digest},
     tool::ToolResult,
 };
 use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{
-    Error, InputNeeded, LEASE_MS, Result, Store, Tenure,
+    Error, InputNeeded, Result, Store, Tenure,
+    engine::Db,
+    entry::{self, Entry, Move, State},
     transaction::{LockedRun, Tx},
 };
 
+#[derive(Clone, Debug)]
 pub struct Capture {
     pub arguments: Digest,
     pub destination: Digest,
     pub authority: Digest,
+    pub observer: Option<String>,
     /// The round of input that the attempt has read. One that has missed a later round must not send.
     pub round: u32,
 }
@@ -32,8 +28,8 @@ pub struct Capture {
 /// One attempt's hold on a row in `sending`.
 #[derive(Clone, Debug)]
 pub struct Hold {
-    call: CallId,
-    holder: String,
+    pub call: CallId,
+    pub holder: String,
 }
 
 pub enum Settlement {
@@ -42,34 +38,58 @@ pub enum Settlement {
     NotSent,
     /// With the number of this send.
     NeedsInput(InputNeeded, u32),
-    Unknown(ToolResult),
+    /// With the cause.
+    Unknown(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct UnknownOperation {
-    pub id: OperationId,
-    pub arguments: Digest,
+impl Settlement {
+    pub fn state(&self) -> State {
+        match self {
+            Self::Completed(_) => State::Completed,
+            Self::NotSent => State::NotSent,
+            Self::NeedsInput(..) => State::NeedsInput,
+            Self::Unknown(_) => State::Unknown,
+        }
+    }
+}
+
+/// The call's entry, and the time.
+async fn read<'e>(db: impl sqlx::Executor<'e, Database = Db>, call: CallId) -> Result<(Option<Entry>, i64)> {
+    let select = sqlx::query_as("SELECT state, holder, lease_until, now FROM clock LEFT JOIN operations ON id = $1");
+    let (state, holder, lease_until, now): (Option<Text<State>>, Option<String>, Option<i64>, i64) =
+        select.bind(Text(call.operation())).fetch_one(db).await?;
+    Ok((
+        state.zip(holder).zip(lease_until).map(|((Text(state), holder), lease_until)| Entry {
+            state,
+            holder,
+            lease_until,
+        }),
+        now,
+    ))
 }
 
 impl Store {
-    /// Records durably that the call is about to be sent. None if it has a result, or another attempt holds it.
+    /// Records durably that the call is about to be sent. None if it has a result, another attempt holds it, or the run
+    /// is paused.
     pub async fn capture(&self, call: CallId, capture: &Capture, tenure: Tenure) -> Result<Option<Hold>> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         let row = tx.call(call).await?;
-        if row.is_settled() || row.continuation(self, call)?.round != capture.round {
+        if row.is_settled() || run.pause.is_some() || row.continuation(self, call)?.round != capture.round {
             return Ok(None);
         }
         run.may_go_on()?;
         if run.host_epoch != tenure.epoch {
             return Err(Error::Fenced);
         }
-        let (operation, holder) = (call.operation(), Uuid::new_v4().to_string());
-        let claimed = sqlx::query(
-            "INSERT INTO operations
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, 'sending', $11, (SELECT now FROM clock) + $12, (SELECT now FROM clock))
-             ON CONFLICT (id) DO UPDATE SET state = 'sending', holder = $11, lease_until = excluded.lease_until,
-                 arguments_digest = $8, destination_digest = $9, authority_digest = $10
-             WHERE operations.state IN ('not_sent', 'needs_input')",
+        let (operation, holder, (known, now)) =
+            (call.operation(), Uuid::new_v4().to_string(), read(tx.db(), call).await?);
+        let Some(claimed) = entry::after(known.as_ref(), Move::Claim(&holder), now) else { return Ok(None) };
+        sqlx::query(
+            "INSERT INTO operations (id, lineage, run_id, step, ordinal, server, tool, arguments_digest, destination_digest,
+                                     authority_digest, state, holder, lease_until, captured_at, observer)
+             VALUES ($1, (SELECT lineage FROM sessions WHERE id = $2), $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+             ON CONFLICT (id) DO UPDATE SET state = $11, holder = $12, lease_until = $13,
+                 arguments_digest = $8, destination_digest = $9, authority_digest = $10",
         )
         .bind(Text(operation))
         .bind(Text(run.session()))
@@ -81,113 +101,92 @@ impl Store {
         .bind(Text(&capture.arguments))
         .bind(Text(&capture.destination))
         .bind(Text(&capture.authority))
+        .bind(Text(claimed.state))
         .bind(&holder)
-        .bind(LEASE_MS)
+        .bind(claimed.lease_until)
+        .bind(now)
+        .bind(&capture.observer)
         .execute(tx.db())
         .await?;
-        if claimed.rows_affected() == 0 {
-            return Ok(None);
-        }
         tx.log(&run, EventKind::Captured { call: row.name(), operation }, None).await?;
         tx.commit().await?;
         Ok(Some(Hold { call, holder }))
     }
 
-    /// Whether the attempt may send: it holds the row, its lease has not run out, and the run is not stopping.
+    /// Whether the attempt may send: the run is not stopping, and the attempt still holds the row.
     pub async fn may_send(&self, hold: &Hold) -> Result<bool> {
-        let select = "SELECT 1 FROM operations o JOIN runs r ON r.id = o.run_id
-                      WHERE o.id = $1 AND o.holder = $2 AND o.state = 'sending' AND o.lease_until > (SELECT now FROM clock)
-                      AND NOT r.stopping";
-        let select = sqlx::query(select).bind(Text(hold.call.operation())).bind(&hold.holder);
-        Ok(select.fetch_optional(&self.db.read).await?.is_some())
+        let stopping: bool = sqlx::query_scalar("SELECT stopping FROM runs WHERE id = $1")
+            .bind(Text(hold.call.run))
+            .fetch_one(&self.db.read)
+            .await?;
+        let (entry, now) = read(&self.db.read, hold.call).await?;
+        Ok(!stopping && entry.is_some_and(|entry| entry.lets_send(&hold.holder, now)))
     }
 
     pub async fn renew_hold(&self, hold: &Hold) -> Result<()> {
-        let renew = "UPDATE operations SET lease_until = (SELECT now FROM clock) + $3 WHERE id = $1 AND holder = $2 AND state = 'sending'";
-        sqlx::query(renew)
-            .bind(Text(hold.call.operation()))
-            .bind(&hold.holder)
-            .bind(LEASE_MS)
-            .execute(&self.db.write)
-            .await?;
-        Ok(())
+        let (mut tx, _) = self.begin_on(hold.call.run).await?;
+        tx.make(hold.call, Move::Renew(&hold.holder)).await?;
+        tx.commit().await
     }
 
-    /// Moves the row on, and gives the call its result with it. False if the hold had been lost.
-    pub async fn release(&self, hold: &Hold, settlement: &Settlement) -> Result<bool> {
-        let (state, result) = match settlement {
-            Settlement::Completed(result) => ("completed", Some((result.outcome, self.pack(&result.parts).await?))),
-            Settlement::Unknown(result) => ("unknown", Some((result.outcome, self.pack(&result.parts).await?))),
-            Settlement::NotSent => ("not_sent", None),
-            Settlement::NeedsInput(..) => ("needs_input", None),
+    /// Moves the row on, and gives a completed call its result. What a sender has to say after it has lost its hold is
+    /// kept beside the unknown outcome.
+    pub async fn release(&self, hold: &Hold, settlement: &Settlement) -> Result<()> {
+        let result = match settlement {
+            Settlement::Completed(result) => Some((result.outcome, self.pack(&result.parts).await?)),
+            _ => None,
         };
         let (mut tx, run) = self.begin_on(hold.call.run).await?;
-        let update =
-            sqlx::query("UPDATE operations SET state = $3 WHERE id = $1 AND holder = $2 AND state = 'sending'");
-        let moved = update.bind(Text(hold.call.operation())).bind(&hold.holder).bind(state).execute(tx.db()).await?;
-        if moved.rows_affected() == 0 {
-            return Ok(false);
+        match (tx.make(hold.call, Move::Release(&hold.holder, settlement.state())).await?, settlement, result) {
+            (false, _, result) => tx.hear_late(&run, hold, settlement.state(), result).await?,
+            (true, _, Some((outcome, parts))) => tx.settle(&run, hold.call, outcome, &parts).await?,
+            (true, Settlement::NeedsInput(needed, round), _) => tx.await_input(&run, hold.call, needed, *round).await?,
+            (true, Settlement::Unknown(cause), _) => tx.lose(hold.call, cause, false).await?,
+            (true, ..) => {}
         }
-        if let Settlement::NeedsInput(needed, round) = settlement {
-            tx.await_input(&run, hold.call, needed, *round).await?;
-        }
-        if let Some((outcome, parts)) = result {
-            tx.settle(&run, hold.call, outcome, &parts).await?;
-        }
-        tx.commit().await?;
-        Ok(true)
+        tx.changed.push(run.id());
+        tx.commit().await
     }
 
-    /// Whether a live attempt is sending the call. If its sender's lease has run out, the outcome becomes unknown.
-    pub async fn has_live_sender(&self, call: CallId) -> Result<bool> {
-        let select = sqlx::query_scalar(
-            "SELECT lease_until > (SELECT now FROM clock) FROM operations WHERE id = $1 AND state = 'sending'",
-        );
-        let alive: Option<bool> = select.bind(Text(call.operation())).fetch_optional(&self.db.read).await?;
-        if alive != Some(false) {
-            return Ok(alive.is_some());
+    /// Waits while an attempt is sending the call and renews its lease. A slow call is not a lost one.
+    pub async fn await_sender(&self, call: CallId) -> Result<()> {
+        let mut watch = self.watch(call.run);
+        while let (Some(entry @ Entry { state: State::Sending, .. }), now) = read(&self.db.read, call).await? {
+            if entry::after(Some(&entry), Move::Expire, now).is_none() {
+                watch.changed().await;
+            } else {
+                let (mut tx, run) = self.begin_on(call.run).await?;
+                tx.is_sending(&run, call).await?;
+                tx.commit().await?;
+            }
         }
-        let (mut tx, run) = self.begin_on(call.run).await?;
-        tx.give_up_on_dead_senders(&run).await?;
-        let sending = tx.is_sending(call).await?;
-        tx.commit().await?;
-        Ok(sending)
-    }
-
-    /// The writes to this tool in this session whose outcome nobody knows.
-    pub async fn unknown_operations(
-        &self,
-        session: SessionId,
-        server: &str,
-        tool: &str,
-    ) -> Result<Vec<UnknownOperation>> {
-        let select = "SELECT id, arguments_digest FROM operations
-                      WHERE session_id = $1 AND state = 'unknown' AND server = $2 AND tool = $3 ORDER BY captured_at, id";
-        let rows: Vec<(Text<OperationId>, Text<Digest>)> =
-            sqlx::query_as(select).bind(Text(session)).bind(server).bind(tool).fetch_all(&self.db.read).await?;
-        Ok(rows.into_iter().map(|(id, arguments)| UnknownOperation { id: id.0, arguments: arguments.0 }).collect())
+        Ok(())
     }
 }
 
 impl Tx<'_> {
-    pub async fn is_sending(&mut self, call: CallId) -> Result<bool> {
-        let select = sqlx::query("SELECT 1 FROM operations WHERE id = $1 AND state = 'sending'");
-        Ok(select.bind(Text(call.operation())).fetch_optional(self.db()).await?.is_some())
+    /// If the sender's lease has run out, the outcome becomes unknown here.
+    pub async fn is_sending(&mut self, _locked: &LockedRun, call: CallId) -> Result<bool> {
+        if self.make(call, Move::Expire).await? {
+            self.lose(call, "the worker that was sending it stopped", true).await?;
+        }
+        Ok(read(self.db(), call).await?.0.is_some_and(|entry| entry.state == State::Sending))
     }
 
-    pub async fn give_up_on_dead_senders(&mut self, run: &LockedRun) -> Result<()> {
-        let update = "UPDATE operations SET state = 'unknown'
-                      WHERE run_id = $1 AND state = 'sending' AND lease_until <= (SELECT now FROM clock) RETURNING step, ordinal";
-        let lost: Vec<(i64, i64)> = sqlx::query_as(update).bind(Text(run.id())).fetch_all(self.db()).await?;
-        for (step, index) in lost {
-            let call = CallId { run: run.id(), step: step as u32, index: index as u32 };
-            self.settle_with(
-                run,
-                call,
-                &ToolResult::unknown(call.operation(), "the worker that was sending it stopped"),
-            )
-            .await?;
-        }
+    /// False if the rules do not allow the move.
+    async fn make(&mut self, call: CallId, step: Move<'_>) -> Result<bool> {
+        let (known, now) = read(self.db(), call).await?;
+        let Some(entry) = entry::after(known.as_ref(), step, now) else { return Ok(false) };
+        let update = sqlx::query("UPDATE operations SET state = $2, lease_until = $3 WHERE id = $1");
+        update.bind(Text(call.operation())).bind(Text(entry.state)).bind(entry.lease_until).execute(self.db()).await?;
+        Ok(true)
+    }
+
+    async fn lose(&mut self, call: CallId, cause: &str, sender_missing: bool) -> Result<()> {
+        let update = sqlx::query(
+            "UPDATE operations SET cause = $2, sender_missing = $3, lost_at = (SELECT now FROM clock) WHERE id = $1",
+        );
+        update.bind(Text(call.operation())).bind(cause).bind(sender_missing).execute(self.db()).await?;
         Ok(())
     }
 }

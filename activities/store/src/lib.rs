@@ -9,13 +9,19 @@ mod catalogs;
 mod closing;
 mod connects;
 mod content;
+mod control;
 mod engine;
+pub mod entry;
 mod events;
+mod fork;
 mod hosts;
 mod ledger;
 mod live;
 mod logins;
+mod notifications;
+mod operations;
 mod outbox;
+mod outlook;
 mod questions;
 mod resources;
 mod runs;
@@ -30,11 +36,16 @@ use abide_proto::id::Digest;
 pub use approvals::{Asked, Gating, Ruling, Standing};
 pub use calls::Call;
 pub use connects::{ConnectRequest, Discovery};
+pub use control::Recovery;
+pub use fork::Fork;
 pub use hosts::{Hosting, Tenure};
-pub use ledger::{Capture, Hold, Settlement, UnknownOperation};
+pub use ledger::{Capture, Hold, Settlement};
 pub use live::{Pulse, Watch};
 pub use logins::{LoginNeeded, LoginWait, ServerKey, StoredLogin};
+pub use notifications::{Notification, Target};
+pub use operations::{Doubt, Lost, UnknownOperation};
 pub use outbox::{Letter, Outgoing};
+pub use outlook::Outlook;
 pub use questions::{Continuation, InputNeeded};
 pub use resources::{Applied, Change, Resource};
 pub use runs::{Brief, NewRun, RunFilter};
@@ -73,11 +84,11 @@ pub enum Error {
         "a secret in the store was encrypted with another key; restore the key file, or set ABIDE_SECRET_KEY to that key"
     )]
     WrongKey,
-    #[error("the database failed: {0}")]
+    #[error("the store failed ({0}); check that its disk has room, and can be written to")]
     Database(#[from] sqlx::Error),
     #[error("the database cannot be used by this version of abide: {0}")]
     Migration(#[from] sqlx::migrate::MigrateError),
-    #[error("the blob store failed: {0}")]
+    #[error("the blob store failed ({0}); check that its disk has room, and can be written to")]
     Objects(#[from] object_store::Error),
 }
 

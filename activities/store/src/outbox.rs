@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_proto::id::WaitId;
+use abide_proto::id::{RunId, WaitId};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 use uuid::Uuid;
@@ -15,6 +15,7 @@ pub enum Letter {
     Start,
     Decided(WaitId),
     Cancel,
+    Terminate,
     Connect,
 }
 
@@ -35,6 +36,12 @@ impl Store {
         rows.into_iter()
             .map(|(id, workflow, letter)| Ok(Outgoing { id, workflow: workflow.0, letter: from_json(letter)? }))
             .collect()
+    }
+
+    /// Whether Temporal has yet to hear of the run's latest life.
+    pub async fn is_starting(&self, run: RunId) -> Result<bool> {
+        let select = sqlx::query("SELECT 1 FROM outbox WHERE workflow_id = $1 AND message = $2").bind(Text(run));
+        Ok(select.bind(to_json(&Letter::Start)).fetch_optional(&self.db.read).await?.is_some())
     }
 
     pub async fn delivered(&self, outgoing: Outgoing) -> Result<()> {

@@ -170,8 +170,9 @@ impl Tx<'_> {
         .await?;
         if run.unattended {
             self.close_question(run, question, &Action::Decline.into(), "abide, since the run is unattended").await?;
+        } else {
+            self.announce_wait(run).await?;
         }
-        self.refresh_waiting(run).await?;
         Ok(question)
     }
 

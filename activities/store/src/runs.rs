@@ -11,7 +11,10 @@ use abide_proto::{
 };
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, Store, from_json, mint, only, prefix_range, timestamp, to_json, transaction::Tx};
+use crate::{
+    Error, Fork, Letter, Result, Store, Target, from_json, mint, only, prefix_range, timestamp, to_json,
+    transaction::Tx,
+};
 
 pub struct NewRun {
     pub org: String,
@@ -19,7 +22,12 @@ pub struct NewRun {
     /// The caller's id for the request, and a digest of its input.
     pub request: Option<(String, Digest)>,
     pub session_metadata: Values,
+    /// A digest of an earlier session, for a new one.
+    pub context: Option<String>,
+    pub fork: Option<Fork>,
+    /// Empty only for a fork.
     pub message: String,
+    pub notify: Vec<Target>,
     pub pin: Pin,
     pub variables: Variables,
     pub by: String,
@@ -29,6 +37,7 @@ pub struct NewRun {
 pub struct Brief {
     pub org: String,
     pub caller: Caller,
+    pub context: Option<String>,
     pub session: SessionId,
     pub pin: Pin,
     pub variables: Variables,
@@ -80,6 +89,7 @@ impl Store {
 
     /// Adds a run to its session's queue.
     pub async fn create_run(&self, new: NewRun) -> Result<RunId> {
+        let (has_message, context) = (!new.message.is_empty(), self.pack(&new.context).await?);
         let (message, pin) = (self.pack(&[Part::Text(new.message)]).await?, self.pack(&new.pin).await?);
         let mut tx = self.begin().await?;
         if let Some(request) = &new.request {
@@ -89,7 +99,8 @@ impl Store {
             }
         }
         let (id, session, agent): (RunId, _, _) = (mint(), new.session.unwrap_or_else(mint), &new.pin.agent.slug);
-        let join = "INSERT INTO sessions (id, org, agent, creator, metadata, runs) VALUES ($1, $2, $3, $4, $5, 1)
+        let context = tx.put(&context).await?;
+        let join = "INSERT INTO sessions (id, org, agent, creator, metadata, context, lineage, runs) VALUES ($1, $2, $3, $4, $5, $6, $1, 1)
                     ON CONFLICT (id) DO UPDATE SET runs = sessions.runs + 1 RETURNING runs, agent";
         let (turn, owner): (i64, String) = sqlx::query_as(join)
             .bind(Text(session))
@@ -97,6 +108,7 @@ impl Store {
             .bind(agent)
             .bind(&new.by)
             .bind(to_json(&new.session_metadata))
+            .bind(Text(context))
             .fetch_one(tx.db())
             .await?;
         if owner != *agent {
@@ -107,8 +119,8 @@ impl Store {
         let (message, pin) = (tx.put(&message).await?, tx.put(&pin).await?);
         sqlx::query(
             "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
-                               created_by, unattended, approval_timeout_ms, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, (SELECT now FROM clock))",
+                               created_by, unattended, approval_timeout_ms, notify, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, (SELECT now FROM clock))",
         )
         .bind(Text(id))
         .bind(&new.org)
@@ -122,11 +134,16 @@ impl Store {
         .bind(self.key.seal(&id.to_string(), &new.variables))
         .bind(&new.by)
         .bind(new.pin.unattended)
-        .bind(new.pin.agent.spec.execution_config.approval_patience().map(|patience| patience.as_millis() as i64))
+        .bind(new.pin.agent.spec.execution_config.approval_patience().map(|patience| patience.as_millis() as i64)).bind(self.seal_targets(id, &new.notify))
         .execute(tx.db())
         .await?;
         let run = tx.lock(id).await?;
-        tx.log(&run, EventKind::UserMessage, Some(&message)).await?;
+        if let Some(fork) = &new.fork {
+            tx.inherit(&run, fork, has_message).await?;
+        }
+        if has_message {
+            tx.log(&run, EventKind::UserMessage, Some(&message)).await?;
+        }
         tx.launch_next(session).await?;
         if !tx.posted {
             let message = "an earlier run of this session has not ended, so this one waits its turn".into();
@@ -137,13 +154,20 @@ impl Store {
     }
 
     pub async fn brief(&self, run: RunId) -> Result<Brief> {
-        let select = "SELECT r.org, s.id, s.creator, s.metadata, r.pin, r.variables FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
-        type Row = (String, Text<SessionId>, String, String, Text<Digest>, Option<Vec<u8>>);
+        let select = "SELECT r.org, s.id, s.creator, s.metadata, s.context, r.pin, r.variables FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
+        type Row = (String, Text<SessionId>, String, String, Text<Digest>, Text<Digest>, Option<Vec<u8>>);
         let row: Option<Row> = sqlx::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?;
-        let (org, session, creator, metadata, pin, variables) = row.ok_or_else(|| Error::unknown_run(run))?;
+        let (org, session, creator, metadata, context, pin, variables) = row.ok_or_else(|| Error::unknown_run(run))?;
         let caller = Caller::of_session(session.0, &from_json(metadata)?, &creator);
         let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
-        Ok(Brief { org, caller, session: session.0, pin: self.content(&pin).await?, variables })
+        Ok(Brief {
+            org,
+            caller,
+            context: self.content(&context).await?,
+            session: session.0,
+            pin: self.content(&pin).await?,
+            variables,
+        })
     }
 
     pub async fn pin(&self, run: RunId) -> Result<Pin> {
@@ -206,9 +230,13 @@ impl Store {
         }
         run.may_go_on()?;
         let digest = tx.put(&packed).await?;
-        let update = sqlx::query("UPDATE runs SET plan = $2, model = $3, state = 'running' WHERE id = $1");
-        update.bind(Text(run.id())).bind(Text(digest)).bind(&plan.model).execute(tx.db()).await?;
-        tx.append(&run, &Role::User, &run.message).await?;
+        let position = match run.position {
+            Some(inherited) => inherited,
+            None => tx.append(&run, &Role::User, &run.message).await?,
+        };
+        let update = sqlx::query("UPDATE runs SET plan = $2, model = $3, position = $4 WHERE id = $1");
+        update.bind(Text(run.id())).bind(Text(digest)).bind(&plan.model).bind(position).execute(tx.db()).await?;
+        tx.refresh_waiting(&run).await?;
         let started = EventKind::Started { model: plan.model.clone(), tools: plan.tools.len() as u32 };
         for event in events.into_iter().chain([started]) {
             tx.log(&run, event, None).await?;
@@ -225,14 +253,16 @@ impl Store {
         };
         let ahead = "SELECT id FROM runs WHERE session_id = $1 AND launched AND state = 'waiting'";
         let waiter = match row.state.0 {
-            RunState::Waiting => Some(Text(id)),
+            RunState::Waiting | RunState::Paused => Some(Text(id)),
             RunState::Pending => sqlx::query_scalar(ahead).bind(row.session_id).fetch_optional(&self.db.read).await?,
             _ => None,
         };
         let waiting = match waiter {
-            Some(Text(run)) => {
-                Waiting { approvals: self.open_approvals(run).await?, questions: self.open_questions(run).await? }
-            }
+            Some(Text(run)) => Waiting {
+                approvals: self.open_approvals(run).await?,
+                questions: self.open_questions(run).await?,
+                operations: self.awaited_operations(run).await?,
+            },
             None => Waiting::default(),
         };
         Ok(Run {

@@ -1,9 +1,10 @@
 //! The journal of model calls.
 
 use abide_proto::{
-    contract::{CallProgress, Turn, TurnCall},
+    contract::{CallProgress, Sequel, Turn, TurnCall},
     event::{CallName, EventKind},
-    id::{ApprovalId, StepId},
+    failure::Failure,
+    id::{ApprovalId, Digest, RunId, StepId},
     message::{Part, Role},
     run::{Source, Usage},
     tool::{ToolResult, model_facing_name},
@@ -11,13 +12,24 @@ use abide_proto::{
 use serde_json::Value;
 use sqlx::types::Text;
 
-use crate::{Gating, Result, Store};
+use crate::{
+    Gating, Result, Store, from_json, to_json,
+    transaction::{LockedRun, Tx},
+};
 
 pub struct NewStep {
     pub id: StepId,
     pub model: String,
     /// What abide told the model just before this reply.
     pub notice: Option<String>,
+    /// Whether that holds the warning of the budget.
+    pub warns_of_budget: bool,
+    /// The number of the last steering message that the model was given.
+    pub steered_to: i64,
+    /// What the model is told of an answer that does not fit the output schema.
+    pub misfit: Option<String>,
+    /// Why a guard stops the run after this reply.
+    pub stop: Option<Failure>,
     pub parts: Vec<Part>,
     pub usage: Usage,
     pub faulty: bool,
@@ -48,8 +60,12 @@ impl Store {
     /// The step's stored reply, with its calls as they stand now.
     pub async fn turn(&self, step: StepId) -> Result<Option<Turn>> {
         let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
-        let select = sqlx::query_scalar("SELECT faulty FROM steps WHERE run_id = $1 AND ordinal = $2");
-        let Some(faulty) = select.bind(run).bind(ordinal).fetch_optional(&self.db.read).await? else { return Ok(None) };
+        let select = sqlx::query_as("SELECT faulty, sequel FROM steps WHERE run_id = $1 AND ordinal = $2");
+        let Some((faulty, sequel)): Option<(bool, String)> =
+            select.bind(run).bind(ordinal).fetch_optional(&self.db.read).await?
+        else {
+            return Ok(None);
+        };
         let select = "SELECT c.server, c.tool, c.repeatable, c.outcome IS NOT NULL, a.id
                       FROM calls c LEFT JOIN approvals a ON a.id = c.approval_id AND a.decision IS NULL
                       WHERE c.run_id = $1 AND c.step = $2 ORDER BY c.ordinal";
@@ -64,7 +80,14 @@ impl Store {
                 open.map(|id| CallProgress::Gated(id.0.into()))
             },
         };
-        Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty }))
+        Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty, sequel: from_json(sequel)? }))
+    }
+
+    /// For tokens that brought no reply.
+    pub async fn charge(&self, run: RunId, usage: Usage) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        tx.charge(&run, usage).await?;
+        tx.commit().await
     }
 
     /// Stores a reply with its calls and their approvals. The first reply to a step stands, and is the one returned.
@@ -76,10 +99,6 @@ impl Store {
 
     async fn insert_step(&self, step: NewStep) -> Result<()> {
         let reply = self.pack(&step.parts).await?;
-        let notice = match step.notice {
-            Some(text) => Some(self.pack(&[Part::Text(text)]).await?),
-            None => None,
-        };
         let mut arguments = Vec::new();
         for call in &step.calls {
             arguments.push(self.pack(&call.arguments).await?);
@@ -88,36 +107,66 @@ impl Store {
         let (mut tx, run) = self.begin_on(step.id.run).await?;
         let (run_id, ordinal) = (Text(run.id()), i64::from(step.id.ordinal));
         let known = sqlx::query("SELECT 1 FROM steps WHERE run_id = $1 AND ordinal = $2").bind(run_id).bind(ordinal);
+        tx.charge(&run, step.usage).await?;
         if known.fetch_optional(tx.db()).await?.is_some() {
-            return Ok(());
+            return tx.commit().await;
         }
         run.may_go_on()?;
 
-        if let Some(notice) = notice {
-            let notice = tx.put(&notice).await?;
-            tx.append(&run, &Role::User, &notice).await?;
-            tx.log(&run, EventKind::Notice, Some(&notice)).await?;
+        let select = sqlx::query_as("SELECT seq, content FROM steers WHERE run_id = $1 ORDER BY seq").bind(run_id);
+        let steers: Vec<(i64, Text<Digest>)> = select.fetch_all(tx.db()).await?;
+        for (seq, content) in steers.iter().filter(|(seq, _)| *seq <= step.steered_to) {
+            tx.append(&run, &Role::User, content).await?;
+            sqlx::query("DELETE FROM steers WHERE run_id = $1 AND seq = $2")
+                .bind(run_id)
+                .bind(seq)
+                .execute(tx.db())
+                .await?;
         }
+        tx.tell(&run, step.notice).await?;
+        let sequel = match &step.stop {
+            Some(failure) => Sequel::Stop(failure.code),
+            None if step.calls.is_empty()
+                && step.misfit.is_none()
+                && steers.iter().all(|(seq, _)| *seq <= step.steered_to) =>
+            {
+                Sequel::Answer
+            }
+            None => Sequel::GoOn,
+        };
         let reply = tx.put(&reply).await?;
         let position = tx.append(&run, &Role::Assistant { model: step.model }, &reply).await?;
-        let insert = sqlx::query("INSERT INTO steps VALUES ($1, $2, $3, $4, $5)");
-        insert.bind(run_id).bind(ordinal).bind(Text(&reply)).bind(position).bind(step.faulty).execute(tx.db()).await?;
-        sqlx::query(
-            "UPDATE runs SET input_tokens = input_tokens + $2, output_tokens = output_tokens + $3, cost_micros = cost_micros + $4
-             WHERE id = $1",
-        )
-        .bind(run_id)
-        .bind(step.usage.input_tokens as i64)
-        .bind(step.usage.output_tokens as i64)
-        .bind(step.usage.cost_micros.map(|cost| cost as i64))
-        .execute(tx.db())
-        .await?;
+        let insert = sqlx::query("INSERT INTO steps VALUES ($1, $2, $3, $4, $5, $6, $7)")
+            .bind(run_id)
+            .bind(ordinal)
+            .bind(Text(&reply));
+        insert
+            .bind(position)
+            .bind(step.faulty)
+            .bind(step.misfit.is_some())
+            .bind(to_json(&sequel))
+            .execute(tx.db())
+            .await?;
+        let measure = sqlx::query("UPDATE sessions SET context_tokens = $2, context_messages = $3 WHERE id = $1")
+            .bind(Text(run.session()));
+        measure
+            .bind((step.usage.input_tokens + step.usage.output_tokens) as i64)
+            .bind(position)
+            .execute(tx.db())
+            .await?;
+        if step.warns_of_budget || step.stop.is_some() {
+            let update = sqlx::query("UPDATE runs SET budget_warned = budget_warned OR $2, reason = $3 WHERE id = $1")
+                .bind(run_id);
+            update.bind(step.warns_of_budget).bind(step.stop.as_ref().map(to_json)).execute(tx.db()).await?;
+        }
         let said =
             EventKind::AssistantMessage { step: step.id.ordinal, calls: step.calls.len() as u32, usage: step.usage };
         tx.log(&run, said, Some(&reply)).await?;
         if let Some(message) = step.warning {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
+
+        tx.tell(&run, step.misfit).await?;
 
         // All rows first: the last call of a step to be settled moves the step's results into the transcript.
         for ((index, call), arguments) in (0..).zip(&step.calls).zip(&arguments) {
@@ -153,5 +202,29 @@ impl Store {
             }
         }
         tx.commit().await
+    }
+}
+
+impl Tx<'_> {
+    pub async fn charge(&mut self, run: &LockedRun, usage: Usage) -> Result<()> {
+        sqlx::query(
+            "UPDATE runs SET input_tokens = input_tokens + $2, output_tokens = output_tokens + $3, cost_micros = cost_micros + $4
+             WHERE id = $1",
+        )
+        .bind(Text(run.id()))
+        .bind(usage.input_tokens as i64)
+        .bind(usage.output_tokens as i64)
+        .bind(usage.cost_micros.map(|cost| cost as i64))
+        .execute(self.db())
+        .await?;
+        Ok(())
+    }
+
+    /// Puts a few words of abide's own into the transcript.
+    async fn tell(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
+        let Some(text) = notice else { return Ok(()) };
+        let notice = self.put(&self.store.pack(&[Part::Text(text)]).await?).await?;
+        self.append(run, &Role::User, &notice).await?;
+        self.log(run, EventKind::Notice, Some(&notice)).await
     }
 }

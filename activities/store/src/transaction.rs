@@ -1,7 +1,7 @@
 //! A transaction that tells watchers and the outbox once it has committed.
 
 use abide_proto::{
-    id::{Digest, HostId, RunId, SessionId},
+    id::{Digest, HostId, RunId, SessionId, WaitId},
     run::RunState,
 };
 use sqlx::{Database, Transaction, types::Text};
@@ -27,6 +27,11 @@ pub(crate) struct LockedRun {
     pub org: String,
     pub launched: bool,
     pub stopping: bool,
+    pub pause: Option<Text<WaitId>>,
+    pub life: i64,
+    pub position: Option<i64>,
+    pub began_at: Option<i64>,
+    pub notify: Option<Vec<u8>>,
     pub unattended: bool,
     pub approval_timeout_ms: Option<i64>,
     pub message: Text<Digest>,
@@ -74,9 +79,7 @@ impl Tx<'_> {
 
     pub async fn lock(&mut self, run: RunId) -> Result<LockedRun> {
         // SQLite has no FOR UPDATE. An update that changes nothing locks the row on any engine.
-        let lock = "UPDATE runs SET events = events WHERE id = $1
-                    RETURNING id, session_id, state, org, launched, stopping, unattended, approval_timeout_ms, message, plan,
-                              reason, host_id, host_epoch";
+        let lock = "UPDATE runs SET events = events WHERE id = $1 RETURNING *";
         let row = sqlx::query_as(lock).bind(Text(run)).fetch_optional(self.db()).await?;
         row.ok_or_else(|| Error::unknown_run(run))
     }

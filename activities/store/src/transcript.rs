@@ -1,8 +1,10 @@
 //! A session's messages, in order.
 
 use abide_proto::{
-    id::{Digest, SessionId},
-    message::{Message, Role},
+    event::EventKind,
+    id::{Digest, RunId, SessionId},
+    message::{Message, Part, Role, text_of},
+    run::Usage,
 };
 use sqlx::types::Text;
 
@@ -12,11 +14,51 @@ use crate::{
 };
 
 impl Store {
+    /// The latest summary, and how many of the session's first messages it stands for.
+    pub async fn compaction(&self, session: SessionId) -> Result<Option<(usize, String)>> {
+        let select = sqlx::query_as(
+            "SELECT position, summary FROM compactions WHERE session_id = $1 ORDER BY position DESC LIMIT 1",
+        );
+        let found: Option<(i64, Text<Digest>)> = select.bind(Text(session)).fetch_optional(&self.db.read).await?;
+        let Some((position, summary)) = found else { return Ok(None) };
+        Ok(Some((position as usize, text_of(&self.content::<Vec<Part>>(&summary).await?))))
+    }
+
+    pub async fn compact(&self, run: RunId, messages: usize, summary: String, usage: Usage) -> Result<()> {
+        let packed = self.pack(&[Part::Text(summary)]).await?;
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.may_go_on()?;
+        let (session, summary) = (Text(run.session()), tx.put(&packed).await?);
+        let insert =
+            sqlx::query("INSERT INTO compactions VALUES ($1, $2, $3) ON CONFLICT (session_id, position) DO NOTHING");
+        insert.bind(session).bind(messages as i64).bind(Text(&summary)).execute(tx.db()).await?;
+        sqlx::query("UPDATE sessions SET context_tokens = 0 WHERE id = $1").bind(session).execute(tx.db()).await?;
+        tx.charge(&run, usage).await?;
+        tx.log(&run, EventKind::Compacted { messages: messages as u32, usage }, Some(&summary)).await?;
+        tx.commit().await
+    }
+
+    /// The run's message, and its position once it is in the transcript.
+    pub async fn task(&self, run: RunId) -> Result<(String, Option<usize>)> {
+        let select = sqlx::query_as("SELECT message, position FROM runs WHERE id = $1").bind(Text(run));
+        let (message, position): (Text<Digest>, Option<i64>) = select.fetch_one(&self.db.read).await?;
+        Ok((text_of(&self.content::<Vec<Part>>(&message).await?), position.map(|position| position as usize)))
+    }
+
+    pub async fn message(&self, session: SessionId, position: usize) -> Result<Option<Message>> {
+        Ok(self.messages_after(session, position.saturating_sub(1), 1).await?.pop())
+    }
+
     /// All but the first `known`. Messages never change, so a reader can keep those.
     pub async fn messages(&self, session: SessionId, known: usize) -> Result<Vec<Message>> {
-        let select = "SELECT role, content FROM messages WHERE session_id = $1 AND position > $2 ORDER BY position";
+        self.messages_after(session, known, i64::MAX).await
+    }
+
+    async fn messages_after(&self, session: SessionId, known: usize, limit: i64) -> Result<Vec<Message>> {
+        let select =
+            "SELECT role, content FROM messages WHERE session_id = $1 AND position > $2 ORDER BY position LIMIT $3";
         let rows: Vec<(String, Text<Digest>)> =
-            sqlx::query_as(select).bind(Text(session)).bind(known as i64).fetch_all(&self.db.read).await?;
+            sqlx::query_as(select).bind(Text(session)).bind(known as i64).bind(limit).fetch_all(&self.db.read).await?;
         let mut messages = Vec::new();
         for (role, content) in rows {
             messages.push(Message { role: from_json(role)?, parts: self.content(&content).await? });

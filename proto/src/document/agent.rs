@@ -4,8 +4,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Fault, Reference, check_condition, check_variable_names, is_default, named, slugify};
-use crate::variables::Declarations;
+use super::{Fault, Notify, Reference, check_condition, check_variable_names, is_default, named, slugify};
+use crate::{
+    guard::Budget,
+    variables::{Declarations, placeholders},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -42,7 +45,7 @@ pub struct AgentSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub harness: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
-    pub notify: Option<Value>,
+    pub notify: Option<Notify>,
     #[serde(skip_serializing_if = "is_default")]
     pub icon_url: String,
     #[serde(skip_serializing_if = "is_default")]
@@ -90,10 +93,12 @@ pub struct ExecutionConfig {
     pub model_name: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub on_unknown_outcome: OnUnknownOutcome,
+    /// In US dollars, for one run.
     #[serde(skip_serializing_if = "is_default")]
     pub max_cost_usd: Option<f64>,
     #[serde(skip_serializing_if = "is_default")]
     pub max_total_tokens: Option<u64>,
+    /// A JSON Schema that the answer has to fit.
     #[serde(skip_serializing_if = "is_default")]
     pub structured_output_schema: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
@@ -155,6 +160,13 @@ impl ExecutionConfig {
         duration.try_into().ok().filter(|duration: &std::time::Duration| !duration.is_zero())
     }
 
+    /// Zero means no limit.
+    pub fn budget(&self) -> Budget {
+        let cost_micros =
+            self.max_cost_usd.filter(|dollars| *dollars > 0.0).map(|dollars| ((dollars * 1e6).round() as u64).max(1));
+        Budget { cost_micros, tokens: self.max_total_tokens.filter(|tokens| *tokens > 0) }
+    }
+
     pub fn tool_result_chars(&self) -> usize {
         match self.max_tool_result_chars.unwrap_or(30_000) {
             0 => usize::MAX,
@@ -176,7 +188,6 @@ impl AgentSpec {
 
     /// The fields in use that this version reads but cannot act on. A run that has any is refused.
     pub fn unsupported(&self) -> Vec<&'static str> {
-        let config = &self.execution_config;
         let usages = || self.mcp_server_usages.iter();
         let versioned =
             |usage: &McpServerUsage| !matches!(usage.mcp_server_ref.version.as_deref(), None | Some("" | "latest"));
@@ -187,12 +198,7 @@ impl AgentSpec {
             ("builtin_tools", !self.builtin_tools.is_empty()),
             ("workspace", self.workspace.is_some()),
             ("harness", self.harness.is_some()),
-            ("notify", self.notify.is_some()),
             ("mcp_server_usages[].mcp_server_ref.version", usages().any(versioned)),
-            ("execution_config.max_cost_usd", config.max_cost_usd.is_some()),
-            ("execution_config.max_total_tokens", config.max_total_tokens.is_some()),
-            ("execution_config.structured_output_schema", config.structured_output_schema.is_some()),
-            ("execution_config.on_unknown_outcome: ask", config.on_unknown_outcome == OnUnknownOutcome::Ask),
         ])
     }
 
@@ -212,6 +218,33 @@ impl AgentSpec {
             faults.extend(check_overrides(&at, &usage.tool_approval_overrides));
         }
         faults.extend(check_overrides("", &self.tool_approval_overrides));
+        if let Some(notify) = &self.notify {
+            faults.extend(notify.fault().map(|why| Fault::new("/notify", why)));
+            if notify.secret.as_ref().is_some_and(|secret| !secret.starts_with("${")) {
+                faults.push(Fault::new(
+                    "/notify/secret",
+                    "this would be stored in the clear; write `${NAME}`, and declare NAME in `env` as a secret",
+                ));
+            }
+            let undeclared = notify
+                .templates()
+                .flat_map(|template| placeholders(template))
+                .filter(|(name, default)| !default && !self.env.contains_key(name));
+            faults.extend(
+                undeclared
+                    .map(|(name, _)| Fault::new("/notify", format!("`{name}` is not declared in this agent's `env`"))),
+            );
+        }
+        if self.execution_config.max_cost_usd.is_some_and(|dollars| dollars < 0.0) {
+            faults.push(Fault::new("/execution_config/max_cost_usd", "a budget cannot be below zero"));
+        }
+        if let Some(Err(fault)) = self.execution_config.structured_output_schema.as_ref().map(jsonschema::validator_for)
+        {
+            faults.push(Fault::new(
+                "/execution_config/structured_output_schema",
+                format!("this is not a JSON Schema: {fault}"),
+            ));
+        }
         if self.execution_config.approval_timeout.is_some() && self.execution_config.approval_patience().is_none() {
             faults.push(Fault::new(
                 "/execution_config/approval_timeout",

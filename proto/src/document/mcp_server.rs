@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Reference, check_condition, check_variable_names, did_you_mean, is_default, named};
+use super::{Fault, Reference, check_condition, check_variable_names, did_you_mean, is_default};
 use crate::variables::{self, Declarations};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -31,6 +31,7 @@ pub struct McpServerSpec {
     /// Tools that are safe to call again after a crash. All others are sent at most once.
     #[serde(skip_serializing_if = "is_default")]
     pub repeatable_tools: Vec<String>,
+    /// For each write, the tool that can say what became of it.
     #[serde(skip_serializing_if = "is_default")]
     pub operation_recovery: BTreeMap<String, OperationRecovery>,
     #[serde(skip_serializing_if = "is_default")]
@@ -160,11 +161,6 @@ pub struct OperationRecovery {
 }
 
 impl McpServerSpec {
-    /// The fields in use that this version reads but cannot act on. A run that has any is refused.
-    pub fn unsupported(&self) -> Vec<&'static str> {
-        named([("operation_recovery", !self.operation_recovery.is_empty())])
-    }
-
     /// The required keys that have no value. A login can stand in for the one that receives its token.
     pub fn missing(&self, values: &variables::Values) -> Vec<&str> {
         let token = self.auth.as_ref().filter(|_| self.http.is_some()).and_then(|auth| auth.target_env_var.as_deref());
@@ -199,8 +195,15 @@ impl McpServerSpec {
             faults.extend(check_condition(format!("/pinned_tool_approvals/{index}"), pin.when.as_deref()));
         }
         faults.extend(self.auth.iter().flat_map(OAuth::check));
-        for (tool, _) in self.operation_recovery.iter().filter(|(tool, recovery)| **tool == recovery.observer_tool) {
-            faults.push(Fault::new(format!("/operation_recovery/{tool}"), "a tool cannot be its own observer"));
+        for (tool, OperationRecovery { observer_tool }) in &self.operation_recovery {
+            if self.operation_recovery.contains_key(observer_tool)
+                || self.pinned_tool_approvals.iter().any(|pin| pin.tool_name == *observer_tool)
+            {
+                let why = format!(
+                    "an observer is called without approval, so it must only read; `{observer_tool}` is pinned or has an observer itself"
+                );
+                faults.push(Fault::new(format!("/operation_recovery/{tool}"), why));
+            }
         }
         faults
     }

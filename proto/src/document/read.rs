@@ -13,7 +13,6 @@ use super::{
     slugify,
     tree::{self, Node, Shape},
 };
-use crate::script::Script;
 
 const MAX_DIAGNOSTICS: usize = 50;
 const MAX_SLUG_LENGTH: usize = 63;
@@ -44,8 +43,7 @@ impl Located {
     fn unsupported(&self) -> Vec<Diagnostic> {
         let fields = match &self.document.spec {
             Spec::Agent(agent) => agent.unsupported(),
-            Spec::McpServer(server) => server.unsupported(),
-            Spec::Environment(_) => Vec::new(),
+            Spec::McpServer(_) | Spec::Environment(_) => Vec::new(),
         };
         let warn = |field: &str| {
             let path = field.split([':', '[']).next().unwrap_or(field).replace('.', "/");
@@ -80,25 +78,26 @@ pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
         findings.extend(conformer.findings);
     };
     for root in &roots {
-        match root
-            .entry("mcpServers")
-            .filter(|_| root.entry("kind").is_none())
-            .map(|servers| (servers, &servers.value.shape))
-        {
-            Some((_, Shape::Map(servers))) if !servers.is_empty() => {
-                for server in servers {
+        let mut conformer = Conformer::default();
+        match client_servers(root).filter(|_| root.entry("kind").is_none()) {
+            Some(servers) if servers.is_empty() => {
+                conformer.findings.push((root.span.clone(), "`mcpServers` names no server".to_owned()));
+                keep(None, conformer);
+            }
+            Some(servers) => {
+                for (index, server) in servers.iter().enumerate() {
+                    if servers[..index].iter().any(|earlier| earlier.key == server.key) {
+                        remarks.push((
+                            server.key_span.clone(),
+                            format!("an earlier server is called `{}` too, so this one is left out", server.key),
+                        ));
+                        continue;
+                    }
                     let mut conformer = Conformer::default();
                     keep(client_server(server, &mut conformer, &mut remarks), conformer);
                 }
             }
-            Some((entry, _)) => {
-                let findings = vec![(entry.key_span.clone(), "`mcpServers` names no server".to_owned())];
-                keep(None, Conformer { findings, ..Default::default() });
-            }
-            None => {
-                let mut conformer = Conformer::default();
-                keep(document(root, &mut conformer), conformer);
-            }
+            None => keep(document(root, &mut conformer), conformer),
         }
     }
     let warnings = remarks.into_iter().take(MAX_DIAGNOSTICS).map(|remark| file.diagnose(Severity::Warning, remark));
@@ -106,11 +105,25 @@ pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
     Reading { documents, errors: diagnose(&file, findings), warnings }
 }
 
+/// None unless this is a client's configuration. VS Code says `servers`, and Claude Code keeps more under each project.
+fn client_servers(root: &Node) -> Option<Vec<&tree::Entry>> {
+    fn entries(entry: &tree::Entry) -> &[tree::Entry] {
+        if let Shape::Map(entries) = &entry.value.shape { entries } else { &[] }
+    }
+    let projects =
+        root.entry("projects").into_iter().flat_map(entries).map(|project| project.value.entry("mcpServers"));
+    let lists: Vec<_> =
+        [root.entry("mcpServers"), root.entry("servers")].into_iter().chain(projects).flatten().collect();
+    (!lists.is_empty()).then(|| lists.into_iter().flat_map(entries).collect())
+}
+
 /// One entry of `mcpServers`. Each client adds settings of its own, so those are only remarked on.
 fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut Vec<Finding>) -> Option<Document> {
     let schema = schema::of::<client_config::Entry>();
     let (known, foreign) = entry.value.split(|key| schema["properties"].get(key).is_some());
-    remarks.extend(foreign.into_iter().map(|other| (other.key_span, format!("abide does not use `{}`", other.key))));
+    remarks.extend(foreign.into_iter().map(|other| {
+        (other.key_span, format!("abide does not use `{}`{}", other.key, client_config::alternative(&other.key)))
+    }));
     let server: client_config::Entry = typed(conformer.conform(&known, &schema, &format!("/{}", entry.key))?);
     let place = || entry.key_span.clone();
     if server.disabled {
@@ -119,9 +132,11 @@ fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut V
     }
     let slug = slugify(&entry.key.replace(['_', '/'], "-")).trim_matches('-').to_owned();
     if slug.is_empty() || slug.len() > MAX_SLUG_LENGTH {
-        conformer
-            .findings
-            .push((place(), format!("rename this server to 1 to {MAX_SLUG_LENGTH} letters, digits and hyphens")));
+        remarks.push((
+            place(),
+            format!("this server is left out; rename it to 1 to {MAX_SLUG_LENGTH} of a-z, 0-9 and `-`"),
+        ));
+        return None;
     }
     let spec = server.into_spec(&slug);
     let reword =
@@ -134,19 +149,24 @@ fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut V
     })
 }
 
-pub fn read_script(file_name: &str, bytes: &[u8]) -> Result<Script, Vec<Diagnostic>> {
+/// For a file that is no resource, such as a script.
+pub fn read_as<T: DeserializeOwned + schemars::JsonSchema>(
+    file_name: &str,
+    bytes: &[u8],
+) -> Result<T, Vec<Diagnostic>> {
     let (file, roots, mut findings) = open(file_name, bytes);
     let mut conformer = Conformer::default();
-    let script = roots.first().and_then(|root| conformer.conform(root, &schema::of::<Script>(), "")).map(typed);
+    let script = roots.first().and_then(|root| conformer.conform(root, &schema::of::<T>(), "")).map(typed);
     findings.extend(conformer.findings);
-    findings.extend(roots.get(1).map(|second| (second.span.clone(), "a script is one document".to_owned())));
+    findings
+        .extend(roots.get(1).map(|second| (second.span.clone(), "this file may hold only one document".to_owned())));
     script.filter(|_| findings.is_empty()).ok_or_else(|| diagnose(&file, findings))
 }
 
 fn open(file_name: &str, bytes: &[u8]) -> (SourceFile, Vec<std::rc::Rc<Node>>, Vec<Finding>) {
     let mut findings = Vec::new();
     let (roots, text) = match tree::decode(bytes) {
-        Ok(text) => (tree::parse(&text, &mut findings), text),
+        Ok(text) => (tree::parse(&without_json_comments(&text), &mut findings), text),
         Err((text, finding)) => {
             findings.push(finding);
             (Vec::new(), text)
@@ -156,6 +176,19 @@ fn open(file_name: &str, bytes: &[u8]) -> (SourceFile, Vec<std::rc::Rc<Node>>, V
         findings.push((0..0, "the file holds no document".into()));
     }
     (SourceFile { name: file_name.to_owned(), text }, roots, findings)
+}
+
+/// Editors allow lines of `//` in their JSON. They become blanks, so that every position stays as it is.
+fn without_json_comments(text: &str) -> String {
+    let is_comment = |line: &str| line.trim_start().starts_with("//");
+    let is_json = text
+        .lines()
+        .find(|line| !is_comment(line) && !line.trim().is_empty())
+        .is_some_and(|line| line.trim_start().starts_with('{'));
+    let blank = |line: &str| " ".repeat(line.trim_end().len()) + &line[line.trim_end().len()..];
+    text.split_inclusive('\n')
+        .map(|line| if is_json && is_comment(line) { blank(line) } else { line.to_owned() })
+        .collect()
 }
 
 fn diagnose(file: &SourceFile, mut findings: Vec<Finding>) -> Vec<Diagnostic> {

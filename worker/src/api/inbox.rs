@@ -29,7 +29,7 @@ impl Api {
         }
         let mut approval = self.store.find_approval(org(&request.org), &request.approval).await?;
         // A run that has ended has no variables, and no approval that could take a comment or arguments.
-        let mask = self.store.brief(approval.run).await.ok().map(|brief| brief.variables.mask(&self.providers));
+        let mask = self.store.brief(approval.run).await.ok().map(|brief| brief.variables.mask(&self.providers.values));
         let comment = request
             .comment
             .filter(|comment| !comment.trim().is_empty())

@@ -1,7 +1,9 @@
 //! The gRPC service. It answers from the store, and leaves Temporal to the outbox.
 
 mod apply;
+mod documents;
 mod inbox;
+mod recording;
 mod servers;
 mod start;
 mod watch;
@@ -13,7 +15,7 @@ use abide_proto::{
         abide_service_server::{AbideService, AbideServiceServer},
         *,
     },
-    document::{DEFAULT_ORG, Kind},
+    document::{DEFAULT_ORG, Kind, Notify},
     run::RunState,
     variables,
 };
@@ -37,8 +39,11 @@ pub struct Api {
     pub home: Home,
     /// Who holds the token.
     pub caller: String,
-    /// The worker's own keys and addresses.
-    pub providers: variables::Values,
+    pub providers: variables::Providers,
+    /// The worker's own, beside each agent's.
+    pub notify: Option<Notify>,
+    pub allow_commands: bool,
+    pub activities: abide_activities::Activities,
     pub logins: Arc<servers::Logins>,
     pub background: bool,
     pub stopping: CancellationToken,
@@ -149,7 +154,14 @@ impl AbideService for Api {
 
     async fn list_variables(&self, request: Request<ListVariablesRequest>) -> Reply<ListVariablesResponse> {
         let request = request.into_inner();
-        let names = start::variables(&self.store, org(&request.org), kind(&request.kind)?, &request.name).await?;
+        let names = documents::variables(
+            &self.store,
+            org(&request.org),
+            kind(&request.kind)?,
+            &request.name,
+            &self.providers.names,
+        )
+        .await?;
         Ok(ListVariablesResponse { names }.into())
     }
 
@@ -186,11 +198,58 @@ impl AbideService for Api {
         Ok(watch::watch(self.clone(), request.into_inner()).await?.into())
     }
 
-    async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<CancelRunResponse> {
+    async fn control_run(&self, request: Request<ControlRunRequest>) -> Reply<ControlRunResponse> {
+        let ControlRunRequest { org: given, run, command, message } = request.into_inner();
+        let (store, by) = (&self.store, &self.caller);
+        let run = store.find_run(org(&given), &run).await.map_err(status)?;
+        let done = match command.as_str() {
+            "pause" => store.pause(run, by).await,
+            "resume" => store.resume(run, by).await,
+            "cancel" => store.cancel(run, by).await,
+            "terminate" => store.terminate(run, by).await,
+            "steer" if message.trim().is_empty() || message.len() > start::MAX_MESSAGE_BYTES => {
+                return Err(Status::invalid_argument("the message must hold some text, and at most 4 MiB"));
+            }
+            "steer" => match store.brief(run).await {
+                Ok(brief) => store.steer(run, brief.variables.mask(&self.providers.values).text(&message), by).await,
+                Err(abide_store::Error::Stopped) => {
+                    Err(abide_store::Error::Refused(format!("run {run} has already ended")))
+                }
+                Err(error) => Err(error),
+            },
+            _ => return Err(Status::invalid_argument("the command must be pause, resume, steer, cancel or terminate")),
+        };
+        done.map_err(status)?;
+        Ok(ControlRunResponse { run: Some(store.run(run).await.map_err(status)?.into()) }.into())
+    }
+
+    async fn recover_run(&self, request: Request<RecoverRunRequest>) -> Reply<RecoverRunResponse> {
+        let run = self.recover(request.into_inner()).await?;
+        Ok(RecoverRunResponse { run: Some(self.store.run(run).await.map_err(status)?.into()) }.into())
+    }
+
+    async fn record_run(&self, request: Request<RecordRunRequest>) -> Reply<RecordRunResponse> {
         let request = request.into_inner();
         let run = self.store.find_run(org(&request.org), &request.run).await.map_err(status)?;
-        self.store.cancel(run, &self.caller).await.map_err(status)?;
-        Ok(CancelRunResponse { run: Some(self.store.run(run).await.map_err(status)?.into()) }.into())
+        Ok(RecordRunResponse { recording_json: to_json(&self.record(run).await?) }.into())
+    }
+
+    async fn test_agent(&self, request: Request<TestAgentRequest>) -> Reply<TestAgentResponse> {
+        Ok(self.test(request.into_inner()).await?.into())
+    }
+
+    async fn list_operations(&self, request: Request<ListOperationsRequest>) -> Reply<ListOperationsResponse> {
+        let request = request.into_inner();
+        let operations = self.store.operations(org(&request.org), request.all).await.map_err(status)?;
+        Ok(ListOperationsResponse { operations_json: operations.iter().map(to_json).collect() }.into())
+    }
+
+    async fn resolve_operation(&self, request: Request<ResolveOperationRequest>) -> Reply<ResolveOperationResponse> {
+        let request = request.into_inner();
+        let call = self.store.find_operation(org(&request.org), None, &request.operation).await.map_err(status)?;
+        self.store.resolve(call, request.happened, &self.caller).await.map_err(status)?;
+        Ok(ResolveOperationResponse { operation_json: to_json(&self.store.operation(call).await.map_err(status)?) }
+            .into())
     }
 
     async fn get_history(&self, request: Request<GetHistoryRequest>) -> Reply<Self::GetHistoryStream> {
@@ -216,7 +275,13 @@ impl AbideService for Api {
     async fn list_inbox(&self, request: Request<ListInboxRequest>) -> Reply<ListInboxResponse> {
         let inbox = self.store.inbox(org(&request.get_ref().org)).await.map_err(status)?;
         let approvals = inbox.approvals.into_iter().map(Into::into).collect();
-        Ok(ListInboxResponse { approvals, questions: inbox.questions.into_iter().map(Into::into).collect() }.into())
+        let operations_json = inbox.operations.iter().map(to_json).collect();
+        Ok(ListInboxResponse {
+            approvals,
+            operations_json,
+            questions: inbox.questions.into_iter().map(Into::into).collect(),
+        }
+        .into())
     }
 
     async fn decide(&self, request: Request<DecideRequest>) -> Reply<DecideResponse> {
@@ -243,7 +308,7 @@ impl AbideService for Api {
             temporal_namespace: self.temporal.namespace.clone(),
             temporal_ui: dev_server.map(|server| format!("http://127.0.0.1:{}", server.ui_port)),
             dev_server_pid: dev_server.map(|server| server.pid),
-            outage: self.temporal.outages().borrow().clone(),
+            outage: self.temporal.outages().borrow().clone().or(self.activities.store_trouble().borrow().clone()),
             background: self.background,
         };
         Ok(status.into())

@@ -18,7 +18,7 @@ use abide_store::ConnectRequest;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
-use super::{Api, Result, org, start};
+use super::{Api, Result, documents, org};
 
 const LOGIN_LIMIT: Duration = Duration::from_secs(600);
 const OUTAGE_LIMIT: Duration = Duration::from_secs(15);
@@ -34,7 +34,7 @@ impl Api {
         let mut reachable_at = Instant::now();
         loop {
             match self.store.connect_outcome(id).await? {
-                Some(Ok(report)) => return Ok(Outcome::ReportJson(serde_json::json!(report).to_string())),
+                Some(Ok(report)) => return Ok(Outcome::ReportJson(abide_proto::api::to_json(&report))),
                 Some(Err(failure)) => return Ok(Outcome::Failure(failure.into())),
                 None if self.stopping.is_cancelled() => return Err(Status::aborted("the worker is stopping").into()),
                 None => sleep(Duration::from_millis(25)).await,
@@ -52,7 +52,7 @@ impl Api {
     pub(super) async fn begin(&self, request: BeginLoginRequest) -> Result<BeginLoginResponse> {
         let org = org(&request.org);
         let (pinned, variables) = self.server(org, &request.server, request.values).await?;
-        let (values, mask) = (&variables.servers[&pinned.slug], variables.mask(&self.providers));
+        let (values, mask) = (&variables.servers[&pinned.slug], variables.mask(&self.providers.values));
         let refuse = |why: String| {
             Status::failed_precondition(format!("cannot log in to `{}`: {}", pinned.slug, mask.excerpt(&why, 500)))
         };
@@ -98,7 +98,8 @@ impl Api {
         name: &str,
         values: Option<Values>,
     ) -> Result<(Pinned<McpServerSpec>, Variables)> {
-        let (server, env) = start::pin_server(&self.store, &self.store.resource(org, Kind::McpServer, name).await?)?;
+        let (server, env) =
+            documents::pin_server(&self.store, &self.store.resource(org, Kind::McpServer, name).await?)?;
         let variables =
             self.resolve(org, &Default::default(), [(server.slug.as_str(), &env)], values.unwrap_or_default()).await?;
         Ok((server, variables))

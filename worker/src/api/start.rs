@@ -1,75 +1,89 @@
-//! Starts a run: pins its documents, resolves its variables, and stores it.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! Starts a run: a new one, a fork, or the next life of one that has failed.
 
 use abide_proto::{
-    api::{self, StartRunRequest},
-    document::{AgentSpec, ApprovalMode, Kind, McpServerSpec, Spec, slugify},
+    api::{self, RecoverRunRequest, StartRunRequest},
+    document::{ApprovalMode, slugify},
     id::RunId,
+    message::{Role, clip, text_of},
     plan::{Pin, Pinned},
-    variables::{Declarations, Values, Variables, provider_variables},
+    variables::{Variables, missing},
 };
-use abide_store::{NewRun, Resource, Store};
+use abide_store::{Error, Fork, NewRun, Recovery};
 use serde_json::json;
 use tonic::Status;
 
 use super::{Api, Result, org};
 
-const MAX_MESSAGE_BYTES: usize = 4 << 20;
+pub(super) const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_METADATA_BYTES: usize = 16 << 10;
 const MAX_REQUEST_ID_BYTES: usize = 256;
+const MAX_DIGEST_CHARS: usize = 12_000;
 
 impl Api {
     pub(super) async fn start(&self, request: StartRunRequest) -> Result<RunId> {
-        let (store, org) = (&self.store, org(&request.org));
-        let metadata_bytes: usize = request.session_metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
-        if metadata_bytes > MAX_METADATA_BYTES || (request.session.is_some() && metadata_bytes > 0) {
-            return Err(Status::invalid_argument("only a new session takes metadata, and at most 16 KiB of it").into());
-        }
-        if request.message.trim().is_empty() || request.message.len() > MAX_MESSAGE_BYTES {
-            return Err(Status::invalid_argument("the message must hold some text, and at most 4 MiB").into());
-        }
-        if request.request_id.as_ref().is_some_and(|id| id.is_empty() || id.len() > MAX_REQUEST_ID_BYTES) {
-            return Err(
-                Status::invalid_argument(format!("a request id must have 1 to {MAX_REQUEST_ID_BYTES} bytes")).into()
-            );
-        }
+        check(&request)?;
+        let StartRunRequest { agent, message, model, approve_all, unattended, session_metadata, context_from, .. } =
+            request.clone();
+        let (store, org, values) = (&self.store, org(&request.org), request.values.unwrap_or_default());
         let session = match &request.session {
             Some(prefix) => Some(store.find_session(org, prefix).await?),
             None => None,
         };
-        let StartRunRequest { message, model, approve_all, unattended, session_metadata, .. } = &request;
-        let values = request.values.clone().unwrap_or_default();
-        let input = || {
-            let flags = json!([model, values.environments, values.explicit, approve_all, unattended, session_metadata]);
-            store.keyed_digest(&json!([slugify(&request.agent), message, session, flags]))
+        let fork = match request.fork {
+            Some(fork) => Some(Fork { of: store.find_run(org, &fork.run).await?, step: fork.step }),
+            None => None,
         };
-        let request_key = request.request_id.clone().map(|id| (id, input()));
+        let input = || {
+            let flags = json!([
+                model,
+                values.environments,
+                values.explicit,
+                approve_all,
+                unattended,
+                session_metadata,
+                context_from
+            ]);
+            store.keyed_digest(&json!([
+                slugify(&agent),
+                message,
+                session,
+                flags,
+                fork.as_ref().map(|fork| (fork.of, fork.step))
+            ]))
+        };
+        let request = request.request_id.map(|id| (id, input()));
         // Before anything is looked up, since the agent may be gone by now.
-        if let Some(key) = &request_key
+        if let Some(key) = &request
             && let Some(run) = store.requested(org, key).await?
         {
             return Ok(run);
         }
 
-        let documents = Documents::load(store, org, &request.agent).await?;
-        documents.refuse_unsupported()?;
-        let servers = documents.server_env.iter().map(|(slug, env)| (slug.as_str(), env));
-        let variables = self.resolve(org, &documents.agent_env, servers, values).await?;
-
-        let model = model.as_deref().or(documents.agent.spec.chosen_model()).map(str::to_owned);
-        let unattended = *unattended || documents.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended;
-        let pin =
-            Pin { agent: documents.agent, servers: documents.servers, model, approve_all: *approve_all, unattended };
-        let (message, session_metadata) = (variables.mask(&Values::new()).text(message), session_metadata.clone());
-        let by = self.caller.clone();
+        let (pin, variables) = match &fork {
+            Some(fork) => {
+                let source = store.pin(fork.of).await?;
+                self.pin_again(org, &agent, &source, model.or(source.model.clone()), values).await?
+            }
+            None => self.pin(org, &agent, model, values).await?,
+        };
+        let unattended = unattended || pin.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended;
+        let context = match context_from {
+            Some(prefix) => Some(self.digest(org, &prefix).await?),
+            None => None,
+        };
+        let (message, notify) =
+            (variables.mask(&self.providers.values).text(&message), self.targets(&pin, &variables)?);
+        let (org, pin, by) = (org.into(), Pin { approve_all, unattended, ..pin }, self.caller.clone());
         Ok(store
             .create_run(NewRun {
-                org: org.into(),
+                org,
                 session,
-                request: request_key,
+                request,
                 session_metadata,
+                context,
+                fork,
                 message,
+                notify,
                 pin,
                 variables,
                 by,
@@ -77,103 +91,102 @@ impl Api {
             .await?)
     }
 
-    pub(super) async fn resolve<'a>(
+    pub(super) async fn recover(&self, request: RecoverRunRequest) -> Result<RunId> {
+        let (org, values) = (org(&request.org), request.values.unwrap_or_default());
+        let run = self.store.find_run(org, &request.run).await?;
+        let old = self.store.pin(run).await?;
+        let chosen_by_caller = old.model.clone().filter(|model| Some(model.as_str()) != old.agent.spec.chosen_model());
+        let (new, variables) = self.pin_again(org, &old.agent.slug, &old, chosen_by_caller, values).await?;
+        // A run that failed in setup has used nothing of its documents, and the fix may well be in them.
+        let pin = match self.store.plan_version(run).await? {
+            None => Pin { approve_all: old.approve_all, unattended: old.unattended, ..new },
+            Some(_) => carry_on(old, new, &variables).map_err(Status::failed_precondition)?,
+        };
+        let notify = self.targets(&pin, &variables)?;
+        self.store.recover(run, Recovery { pin, variables, notify, by: self.caller.clone() }).await?;
+        Ok(run)
+    }
+
+    /// The values of the earlier run are gone. Falling back on a default could send its writes elsewhere.
+    async fn pin_again(
         &self,
         org: &str,
-        agent: &Declarations,
-        servers: impl IntoIterator<Item = (&'a str, &'a Declarations)>,
-        values: api::Values,
-    ) -> Result<Variables> {
-        let mut stored = Vec::new();
-        for name in &values.environments {
-            if let Spec::Environment(environment) =
-                self.store.reveal(&self.store.resource(org, Kind::Environment, name).await?)?.spec
-            {
-                stored.push(environment);
+        agent: &str,
+        earlier: &Pin,
+        model: Option<String>,
+        mut values: api::Values,
+    ) -> Result<(Pin, Variables)> {
+        values.environments.splice(..0, earlier.environments.clone());
+        let (pin, variables) = self.pin(org, agent, model, values).await?;
+        let lacking: Vec<_> =
+            earlier.given.iter().filter(|key| pin.declares(key) && !pin.given.contains(key)).cloned().collect();
+        if !lacking.is_empty() {
+            let message = format!(
+                "the run was given {}, and its values are not kept; export them, or use `--env`",
+                lacking.join(", ")
+            );
+            return Err(Status::failed_precondition(message).into());
+        }
+        Ok((pin, variables))
+    }
+
+    /// What was said in a session, without its calls.
+    async fn digest(&self, org: &str, session_or_run: &str) -> Result<String> {
+        let session = match self.store.find_run(org, session_or_run).await {
+            Err(Error::NotFound(_)) => self.store.find_session(org, session_or_run).await?,
+            run => self.store.run(run?).await?.session,
+        };
+        let (summarised, mut digest) = self.store.compaction(session).await?.unwrap_or_default();
+        for message in self.store.messages(session, summarised).await? {
+            match (&message.role, clip(text_of(&message.parts), MAX_DIGEST_CHARS / 4)) {
+                (Role::User, text) => digest += &format!("\nuser: {text}"),
+                (Role::Assistant { .. }, text) if !text.is_empty() => digest += &format!("\nassistant: {text}"),
+                _ => {}
             }
         }
-        let callers: Values = values.ambient.into_iter().chain(values.explicit).collect();
-        Ok(Variables::resolve(agent, servers, &stored, &callers, &self.providers))
+        Ok(clip(digest.trim().replace("</earlier_session>", ""), MAX_DIGEST_CHARS))
     }
 }
 
-pub(super) async fn variables(store: &Store, org: &str, kind: Kind, name: &str) -> Result<Vec<String>> {
-    let declared = match (store.find_resource(org, kind, name).await?, kind) {
-        (Some(_), Kind::Agent) => {
-            let documents = Documents::load(store, org, name).await?;
-            documents.server_env.into_values().chain([documents.agent_env]).collect()
+/// A run that is past its setup keeps its documents, and takes only today's limits and values.
+fn carry_on(mut old: Pin, new: Pin, variables: &Variables) -> Result<Pin, String> {
+    let mut lacking = missing(&old.agent.spec.env, &variables.agent);
+    for (slug, Pinned { spec, .. }) in &old.servers {
+        if new.servers.get(slug).is_none_or(|now| (&now.spec.http, &now.spec.stdio) != (&spec.http, &spec.stdio)) {
+            return Err(format!(
+                "the server `{slug}` is no longer reached as it was in this run; use `abide fork` to go on with it as it is now"
+            ));
         }
-        (Some(server), Kind::McpServer) => vec![pin_server(store, &server)?.1],
-        // Whether a missing agent matters is for the start to say, which may find its request id first.
-        _ => Vec::new(),
+        if old.agent.spec.mcp_server_usages.iter().any(|usage| usage.slug() == *slug && !usage.optional) {
+            lacking.extend(spec.missing(&variables.servers[slug]));
+        }
+    }
+    if !lacking.is_empty() {
+        return Err(format!("the run needs {}; export it, or use `--env` or `--environment`", lacking.join(", ")));
+    }
+    let (limits, now) = (&mut old.agent.spec.execution_config, new.agent.spec.execution_config);
+    (limits.max_cost_usd, limits.max_total_tokens, limits.max_tool_rounds) =
+        (now.max_cost_usd, now.max_total_tokens, now.max_tool_rounds);
+    Ok(Pin { environments: new.environments, given: new.given, ..old })
+}
+
+fn check(request: &StartRunRequest) -> Result<(), Status> {
+    let metadata_bytes: usize = request.session_metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
+    let is_bare_fork = request.fork.is_some() && request.message.is_empty();
+    let beginnings =
+        [request.session.is_some(), request.fork.is_some(), request.context_from.is_some() || metadata_bytes > 0];
+    let fault = match () {
+        () if (request.message.trim().is_empty() && !is_bare_fork) || request.message.len() > MAX_MESSAGE_BYTES => {
+            "the message must hold some text, and at most 4 MiB"
+        }
+        () if request.request_id.as_ref().is_some_and(|id| id.is_empty() || id.len() > MAX_REQUEST_ID_BYTES) => {
+            "a request id must have 1 to 256 bytes"
+        }
+        () if metadata_bytes > MAX_METADATA_BYTES => "a session's metadata may have at most 16 KiB",
+        () if beginnings.iter().filter(|given| **given).count() > 1 => {
+            "only a new session that is no fork takes metadata, or the context of another"
+        }
+        () => return Ok(()),
     };
-    let names: BTreeSet<_> =
-        declared.iter().flat_map(Declarations::keys).cloned().chain(provider_variables().map(str::to_owned)).collect();
-    Ok(names.into_iter().collect())
-}
-
-/// Gives its `env` apart too, with the defaults that are secret.
-pub(super) fn pin_server(store: &Store, resource: &Resource) -> Result<(Pinned<McpServerSpec>, Declarations)> {
-    let (Spec::McpServer(spec), Spec::McpServer(revealed)) = (&resource.document.spec, store.reveal(resource)?.spec)
-    else {
-        unreachable!("it was found by its kind")
-    };
-    Ok((pinned(resource, &**spec), revealed.env))
-}
-
-/// An agent and its servers as they stand. Only the `env` fields here hold the defaults that are secret.
-struct Documents {
-    agent: Pinned<AgentSpec>,
-    agent_env: Declarations,
-    servers: BTreeMap<String, Pinned<McpServerSpec>>,
-    server_env: BTreeMap<String, Declarations>,
-}
-
-impl Documents {
-    async fn load(store: &Store, org: &str, agent: &str) -> Result<Self> {
-        let resource = store.resource(org, Kind::Agent, agent).await?;
-        let (Spec::Agent(spec), Spec::Agent(revealed)) = (&resource.document.spec, store.reveal(&resource)?.spec)
-        else {
-            unreachable!("it was found by its kind")
-        };
-        let mut documents = Self {
-            agent: pinned(&resource, &**spec),
-            agent_env: revealed.env,
-            servers: BTreeMap::new(),
-            server_env: BTreeMap::new(),
-        };
-        for usage in spec.mcp_server_usages.iter().filter(|usage| usage.mcp_server_ref.is_within(org)) {
-            if let Some(resource) = store.find_resource(org, Kind::McpServer, &usage.slug()).await? {
-                let (server, env) = pin_server(store, &resource)?;
-                documents.servers.insert(usage.slug(), server);
-                documents.server_env.insert(usage.slug(), env);
-            }
-        }
-        Ok(documents)
-    }
-
-    /// A budget or a condition that was ignored would be worse than one that is refused.
-    fn refuse_unsupported(&self) -> Result<(), Status> {
-        let agent = (format!("the Agent `{}`", self.agent.slug), self.agent.spec.unsupported());
-        let servers =
-            self.servers.values().map(|server| (format!("the McpServer `{}`", server.slug), server.spec.unsupported()));
-        let uses = [agent].into_iter().chain(servers).filter(|(_, fields)| !fields.is_empty());
-        let uses: Vec<_> = uses.map(|(who, fields)| format!("{who} uses `{}`", fields.join("`, `"))).collect();
-        if uses.is_empty() {
-            return Ok(());
-        }
-        Err(Status::failed_precondition(format!(
-            "{}, which this version does not support; remove that to run it",
-            uses.join(", and ")
-        )))
-    }
-}
-
-fn pinned<Spec: Clone>(resource: &Resource, spec: &Spec) -> Pinned<Spec> {
-    Pinned {
-        slug: resource.document.metadata.slug.clone(),
-        version: resource.version,
-        origin: resource.origin.clone(),
-        spec: spec.clone(),
-    }
+    Err(Status::invalid_argument(fault))
 }

@@ -27,6 +27,7 @@ pub(super) async fn watch(
     let view = request.view.as_deref().map(|view| parse::<View>("view", view)).transpose()?;
     let updates = async_stream::try_stream! {
         let (mut watch, mut outages) = (api.store.watch(id), api.temporal.outages());
+        let mut troubles = api.activities.store_trouble();
         outages.mark_changed();
         let (mut cursor, mut last_told) = (request.after, None);
         loop {
@@ -53,13 +54,14 @@ pub(super) async fn watch(
                 let wake = tokio::select! {
                     pulse = watch.next() => Wake::Pulse(pulse),
                     _ = outages.changed() => Wake::Outage,
+                    _ = troubles.changed() => Wake::Outage,
                     () = api.stopping.cancelled() => Wake::Stopping,
                 };
                 match wake {
                     Wake::Pulse(Pulse::Changed) => break,
                     Wake::Pulse(Pulse::Delta(delta)) => yield Update::Delta(delta.into()),
                     Wake::Outage => {
-                        let outage = outages.borrow().clone();
+                        let outage = outages.borrow().clone().or(troubles.borrow().clone());
                         yield Update::Outage(outage.unwrap_or_default());
                     }
                     Wake::Stopping => Err(stopped())?,

@@ -37,6 +37,15 @@ pub enum Command {
     Demo,
     /// Run an agent and follow it
     Run(RunArgs),
+    /// Talk with an agent, a line at a time
+    Chat {
+        #[arg(value_name = "NAME|FILE")]
+        agent: String,
+        #[command(flatten)]
+        session: SessionArgs,
+        #[command(flatten)]
+        options: RunOptions,
+    },
 
     /// Create or update the resources in files, all or none
     Apply(Files),
@@ -112,7 +121,7 @@ pub enum Command {
         timeout: Option<std::time::Duration>,
     },
 
-    /// List the approvals and questions that wait for a person
+    /// List what waits for a person
     Inbox,
     /// Let a call run
     Approve {
@@ -146,8 +155,75 @@ pub enum Command {
         #[arg(long, conflicts_with = "fields")]
         decline: bool,
     },
+    /// List the writes whose outcome is unknown
+    Operations {
+        /// Also those that have been resolved
+        #[arg(long)]
+        all: bool,
+    },
+    /// Say what became of a write whose outcome is unknown
+    #[command(group = clap::ArgGroup::new("outcome").required(true))]
+    Resolve {
+        /// The operation's id, or the start of it, as in `abide operations`
+        id: String,
+        /// It took effect
+        #[arg(long, group = "outcome")]
+        happened: bool,
+        /// It had none
+        #[arg(long, group = "outcome")]
+        did_not_happen: bool,
+    },
+
+    /// Hold a run at its next step
+    Pause(RunRef),
+    /// Let a paused run go on
+    Resume(RunRef),
+    /// Send a run a message, which enters before its next model call
+    Steer {
+        #[command(flatten)]
+        run: RunRef,
+        message: String,
+    },
     /// Stop a run
     Cancel(RunRef),
+    /// Stop a run at once, even one whose workflow is stuck
+    Terminate(RunRef),
+    /// Have a failed run go on from the step at which it failed
+    Recover {
+        #[command(flatten)]
+        run: RunRef,
+        /// Print the run's id, and do not follow it
+        #[arg(short, long)]
+        detach: bool,
+        #[command(flatten)]
+        values: ValueArgs,
+    },
+    /// Begin a new session from a step of a run
+    Fork {
+        #[command(flatten)]
+        run: RunRef,
+        /// What to tell the agent there; by default it goes on with the run's own message
+        message: Option<String>,
+        /// The last model call to keep, with its results; by default the latest
+        #[arg(long, value_name = "N")]
+        step: Option<u32>,
+        /// Print the run's id, and do not follow it
+        #[arg(short, long)]
+        detach: bool,
+        #[command(flatten)]
+        options: RunOptions,
+    },
+
+    /// Print a run as a file for `abide test`
+    Record {
+        #[command(flatten)]
+        run: RunRef,
+        /// Write it to this file
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Check that agents still make the recorded calls, under the same gates; calls no tool
+    Test(TestArgs),
 
     /// Run the worker and its API in the foreground
     Worker {
@@ -191,9 +267,45 @@ pub struct RunArgs {
     /// The same id with the same input gives the same run
     #[arg(long, value_name = "ID")]
     pub request_id: Option<String>,
+    #[command(flatten)]
+    pub session: SessionArgs,
+    #[command(flatten)]
+    pub options: RunOptions,
+}
+
+#[derive(Args)]
+pub struct SessionArgs {
     /// Continue this session
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", conflicts_with_all = ["context_from", "metadata"])]
     pub session: Option<String>,
+    /// Tell a new session what was said in this earlier session or run
+    #[arg(long, value_name = "ID")]
+    pub context_from: Option<String>,
+    /// Say something of a new session, such as who sent its message
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub metadata: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct TestArgs {
+    /// From `abide record`
+    #[arg(required = true)]
+    pub files: Vec<PathBuf>,
+    /// Ask the real model, in place of playing the recorded replies
+    #[arg(long)]
+    pub live_model: bool,
+    /// Ask this model, and not the agent's
+    #[arg(long, value_name = "PROVIDER/NAME", requires = "live_model")]
+    pub model: Option<String>,
+    /// Also write a report in JUnit XML
+    #[arg(long, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
+    #[command(flatten)]
+    pub values: ValueArgs,
+}
+
+#[derive(Args)]
+pub struct RunOptions {
     /// Use this model, and not the agent's
     #[arg(long, value_name = "PROVIDER/NAME")]
     pub model: Option<String>,
@@ -205,9 +317,6 @@ pub struct RunArgs {
     /// Skip calls that need approval, and decline questions
     #[arg(long)]
     pub unattended: bool,
-    /// Say something of a new session, such as who sent its message
-    #[arg(long, value_name = "KEY=VALUE", conflicts_with = "session")]
-    pub metadata: Vec<String>,
 }
 
 #[derive(Args)]

@@ -106,6 +106,9 @@ impl Feed {
                 }
                 Some(watch_run_response::Update::Delta(delta)) => return Ok(Some(Update::Delta(delta.into()))),
                 Some(watch_run_response::Update::Outage(why)) => {
+                    if !why.is_empty() && self.outage.as_ref().is_none_or(|(known, _)| *known != why) {
+                        output::warning(&format!("the worker {why}"));
+                    }
                     self.outage = (!why.is_empty()).then(|| (why, Instant::now()))
                 }
                 None => {}

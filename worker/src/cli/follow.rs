@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use abide_proto::{
-    api::AnswerRequest,
+    api::{AnswerRequest, ResolveOperationRequest},
     event::View,
     id::WaitId,
     run::{Run, RunState},
@@ -21,25 +21,35 @@ use super::{
 };
 
 pub async fn attach(globals: &Globals, door: &Door, run: String) -> Result<Exit> {
+    let rested = until_at_rest(globals, door, run, &mut Prompt::new()).await?;
+    Ok(rested.map_or(Exit::Interrupted, |(run, answer_shown)| conclude(globals, &run, answer_shown)))
+}
+
+/// Gives the run, and whether its answer has been shown. None after Ctrl-C.
+pub async fn until_at_rest(
+    globals: &Globals,
+    door: &Door,
+    run: String,
+    prompt: &mut Prompt,
+) -> Result<Option<(Run, bool)>> {
     let mut interrupts = signal(SignalKind::interrupt())?;
     let mut narrator = if globals.json { Narrator::new().quiet_stdout() } else { Narrator::new() };
     let following = async {
         let mut feed = Feed::open(globals, door, run.clone(), Some(View::Debug), true).await?;
-        follow(globals, &mut feed, &mut narrator).await
+        follow(globals, &mut feed, &mut narrator, prompt).await
     };
     tokio::select! {
-        run = following => Ok(conclude(globals, &run?, narrator.is_live())),
+        run = following => Ok(Some((run?, narrator.is_live()))),
         _ = interrupts.recv() => {
             let (attach, cancel) = (globals.suggest(format_args!("attach {}", short(&run))), globals.suggest(format_args!("cancel {}", short(&run))));
             output::note(format_args!("\nDetached. The run goes on: come back with `{attach}`, or stop it with `{cancel}`."));
-            Ok(Exit::Interrupted)
+            Ok(None)
         }
     }
 }
 
-async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator) -> Result<Run> {
+async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator, prompt: &mut Prompt) -> Result<Run> {
     let interactive = Prompt::is_possible() && !globals.json;
-    let mut prompt: Option<Prompt> = None;
     let mut latest: Option<Run> = None;
     // What was settled here may still show in an update on its way.
     let mut settled = BTreeSet::new();
@@ -66,7 +76,7 @@ async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator) -> 
         };
         tokio::select! {
             outcome = settled_elsewhere => outcome?,
-            outcome = settle(globals, prompt.get_or_insert_with(Prompt::new), &mut api, &run, id) => match outcome {
+            outcome = settle(globals, prompt, &mut api, &run, id) => match outcome {
                 None => return Ok(run),
                 Some(Ok(())) => drop(settled.insert(id)),
                 Some(Err(status)) => output::warning(&format!("that was not recorded: {}", status.message())),
@@ -98,7 +108,8 @@ fn tell(narrator: &mut Narrator, update: Update) -> Option<Run> {
 
 fn waits(run: &Run) -> impl Iterator<Item = WaitId> {
     let approvals = run.waiting.approvals.iter().map(|approval| approval.id.into());
-    approvals.chain(run.waiting.questions.iter().map(|question| question.id.into()))
+    let operations = run.waiting.operations.iter().map(|operation| operation.id.into());
+    approvals.chain(run.waiting.questions.iter().map(|question| question.id.into())).chain(operations)
 }
 
 /// Asks the person, and tells the worker. None for "later".
@@ -113,6 +124,14 @@ async fn settle(
         let ruling = prompt.decide(approval).await?;
         return Some(api.decide(ruling.on(globals, id.to_string())).await.map(drop));
     }
+    if let Some(operation) = run.waiting.operations.iter().find(|operation| id == operation.id.into()) {
+        let request = ResolveOperationRequest {
+            org: globals.org.clone(),
+            operation: id.to_string(),
+            happened: prompt.resolve(operation).await?,
+        };
+        return Some(api.resolve_operation(request).await.map(drop));
+    }
     let content = prompt.answer(run.waiting.questions.iter().find(|question| id == question.id.into())?).await?;
     let (decline, content_json) = (content.is_none(), content.unwrap_or_default().to_string());
     Some(
@@ -122,8 +141,22 @@ async fn settle(
     )
 }
 
-/// Prints where the run stands, and gives the exit status for that.
+/// Like [`report`], and says how to continue after an answer.
 pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
+    let exit = report(globals, run, answer_shown);
+    if exit == Exit::Done {
+        let next = globals.suggest(format_args!("run {} --session {} \"…\"", run.agent, short(run.session)));
+        output::note(format_args!(
+            "{DIM}Run {} completed: {}. Continue with `{next}`.{DIM:#}",
+            short(run.id),
+            render::usage(run.usage)
+        ));
+    }
+    exit
+}
+
+/// Prints where the run stands, and gives the exit status for that.
+pub fn report(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
     let id = short(run.id);
     if globals.json {
         output::json(run);
@@ -131,13 +164,14 @@ pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
         output::answer(answer);
     }
     match (run.state, &run.reason) {
-        (RunState::Completed, _) => {
-            let next = globals.suggest(format_args!("run {} --session {} \"…\"", run.agent, short(run.session)));
+        (RunState::Completed, _) => Exit::Done,
+        (RunState::Paused, _) => {
+            render::waiting(&run.waiting).for_each(output::note);
             output::note(format_args!(
-                "{DIM}Run {id} completed: {}. Continue with `{next}`.{DIM:#}",
-                render::usage(run.usage)
+                "The run is paused. Let it go on with `{}`.",
+                globals.suggest(format_args!("resume {id}"))
             ));
-            Exit::Done
+            Exit::Waiting
         }
         (state, _) if !run.waiting.is_empty() => {
             render::waiting(&run.waiting).for_each(output::note);
@@ -149,6 +183,10 @@ pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
         }
         (RunState::Failed, Some(reason)) => {
             output::error(&format!("run {id} failed ({}): {}", reason.code, reason.message));
+            output::note(format_args!(
+                "{DIM}Once that is mended, `{}` goes on from there.{DIM:#}",
+                globals.suggest(format_args!("recover {id}"))
+            ));
             Exit::Failed
         }
         (state, _) => {

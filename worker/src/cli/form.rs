@@ -38,6 +38,15 @@ pub fn value(field: &Value, typed: &str) -> Value {
     }
 }
 
+/// None is a field that was left empty.
+pub fn fits(schema: &Value, name: &str, value: Option<&Value>) -> bool {
+    let field = &schema["properties"][name];
+    match value {
+        Some(value) => jsonschema::validator_for(field).map_or(true, |validator| validator.is_valid(value)),
+        None => field.get("default").is_some() || list(&schema["required"]).all(|required| required != name),
+    }
+}
+
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }

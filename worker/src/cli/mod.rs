@@ -2,14 +2,17 @@
 
 mod args;
 mod connect;
+mod control;
 pub mod door;
 pub mod feed;
 mod follow;
 mod form;
 pub mod inbox;
 mod login;
+mod operations;
 pub mod output;
 pub mod prompt;
+mod regression;
 pub mod render;
 mod replay;
 mod resources;
@@ -20,7 +23,7 @@ mod values;
 
 use std::process::ExitCode;
 
-use abide_proto::{document, run::Decision};
+use abide_proto::{api::Fork, document, run::Decision};
 use anyhow::Result;
 use args::{Cli, Command};
 use clap::Parser;
@@ -89,6 +92,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Demo => demo::run(globals).await,
         Command::DemoShop => demo::shop::serve().await.map(|()| Exit::Done),
         Command::Run(args) => run::run(globals, args).await,
+        Command::Chat { agent, session, options } => run::chat(globals, agent, session, options).await,
 
         Command::Apply(files) => resources::apply(globals, &files.files).await,
         Command::Validate(files) => resources::validate(globals, &files.files),
@@ -107,7 +111,22 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Logs { run, follow, view } => runs::logs(globals, run.run, view, follow).await,
         Command::Attach(run) => follow::attach(globals, &Door::from_env()?, run.run).await,
         Command::Wait { run, timeout } => runs::wait(globals, run.run, timeout).await,
-        Command::Cancel(run) => runs::cancel(globals, run.run).await,
+
+        Command::Pause(run) => control::control(globals, "pause", run.run, String::new()).await,
+        Command::Resume(run) => control::control(globals, "resume", run.run, String::new()).await,
+        Command::Steer { run, message } => control::control(globals, "steer", run.run, message).await,
+        Command::Cancel(run) => control::control(globals, "cancel", run.run, String::new()).await,
+        Command::Terminate(run) => control::control(globals, "terminate", run.run, String::new()).await,
+        Command::Recover { run, detach, values } => run::recover(globals, run.run, values, detach).await,
+        Command::Fork { run, message, step, detach, options } => {
+            run::fork(globals, Fork { run: run.run, step }, message, options, detach).await
+        }
+
+        Command::Record { run, output } => regression::record(globals, run.run, output).await,
+        Command::Test(args) => regression::test(globals, args).await,
+
+        Command::Operations { all } => operations::list(globals, all).await,
+        Command::Resolve { id, happened, .. } => operations::resolve(globals, id, happened).await,
 
         Command::Inbox => inbox::list(globals).await,
         Command::Approve { approval, all, args } => {

@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use abide_proto::{
+    operation::Operation,
     question::{Question, Request},
     run::{Approval, Decision},
 };
@@ -13,7 +14,8 @@ use tokio::sync::mpsc;
 use super::{form, inbox::Ruling, output, render};
 
 pub struct Prompt {
-    lines: mpsc::UnboundedReceiver<String>,
+    /// Nothing is read until something is asked.
+    lines: Option<mpsc::UnboundedReceiver<String>>,
 }
 
 impl Prompt {
@@ -23,12 +25,36 @@ impl Prompt {
     }
 
     pub fn new() -> Self {
-        discard_typing();
-        let (sender, lines) = mpsc::unbounded_channel();
-        std::thread::spawn(move || {
-            std::io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
-        });
-        Self { lines }
+        Self { lines: None }
+    }
+
+    /// The next line of a conversation that is not blank. None at the end of input, and on Ctrl-C.
+    pub async fn message(&mut self) -> Option<String> {
+        loop {
+            if Self::is_possible() {
+                let _ = write!(std::io::stderr(), "> ");
+            }
+            let line = tokio::select! {
+                line = self.line() => line?,
+                _ = tokio::signal::ctrl_c() => return None,
+            };
+            if !line.trim().is_empty() {
+                return Some(line);
+            }
+        }
+    }
+
+    /// Whether it happened. None for "later".
+    pub async fn resolve(&mut self, operation: &Operation) -> Option<bool> {
+        self.show(render::operation(operation));
+        loop {
+            match self.ask("Did it take effect? y = yes, n = no, l = later").await?.to_lowercase().as_str() {
+                "y" | "yes" => return Some(true),
+                "n" | "no" => return Some(false),
+                "l" | "later" => return None,
+                _ => {}
+            }
+        }
     }
 
     /// None for "later".
@@ -38,8 +64,8 @@ impl Prompt {
             let line = self
                 .ask("Approve? y = yes, a = all for this server, e JSON = edit, n [reason] = no, s = skip, l = later")
                 .await?;
-            let (word, rest) = line.split_once([' ', ',', ':']).unwrap_or((&line, ""));
-            return Some(match (word.to_lowercase().as_str(), rest.trim()) {
+            let (word, rest) = line.split_at(line.find(|c: char| !c.is_alphabetic()).unwrap_or(line.len()));
+            return Some(match (word.to_lowercase().as_str(), rest.trim_start_matches([',', ':']).trim()) {
                 ("y" | "yes", "") => Decision::Approved.into(),
                 ("a" | "all", "") => Ruling { all: true, ..Decision::Approved.into() },
                 ("e" | "edit", json) if !json.is_empty() => {
@@ -48,7 +74,10 @@ impl Prompt {
                 ("n" | "no", reason) => Ruling { comment: Some(reason.into()), ..Decision::Rejected.into() },
                 ("s" | "skip", "") => Decision::Skipped.into(),
                 ("l" | "later", "") => return None,
-                _ => continue,
+                _ => {
+                    output::note("That is none of the choices.");
+                    continue;
+                }
             });
         }
     }
@@ -67,8 +96,15 @@ impl Prompt {
                 ("y" | "yes", Request::Form { schema, .. }) => {
                     let mut content = Map::new();
                     for (name, field) in form::fields(schema) {
-                        let typed = self.ask(&format!("  {}", output::line(name))).await?;
-                        content.extend((!typed.is_empty()).then(|| (name.clone(), form::value(field, &typed))));
+                        loop {
+                            let typed = self.ask(&format!("  {}", output::line(name))).await?;
+                            let value = (!typed.is_empty()).then(|| form::value(field, &typed));
+                            if form::fits(schema, name, value.as_ref()) {
+                                content.extend(value.map(|value| (name.clone(), value)));
+                                break;
+                            }
+                            output::note(format_args!("  It takes {}", form::describe(schema, name)));
+                        }
                     }
                     return Some(Some(content.into()));
                 }
@@ -81,13 +117,20 @@ impl Prompt {
 
     /// None at the end of input.
     pub async fn line(&mut self) -> Option<String> {
-        self.lines.recv().await
+        let start = || {
+            let (sender, lines) = mpsc::unbounded_channel();
+            std::thread::spawn(move || {
+                std::io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            });
+            lines
+        };
+        self.lines.get_or_insert_with(start).recv().await
     }
 
     fn show(&mut self, text: String) {
         // What was typed before the question is no answer to it.
         discard_typing();
-        while self.lines.try_recv().is_ok() {}
+        while self.lines.as_mut().is_some_and(|lines| lines.try_recv().is_ok()) {}
         output::note(text);
     }
 

@@ -4,6 +4,7 @@ use std::io::IsTerminal;
 
 use abide_proto::{
     event::{CallName, Delta, Event, EventKind},
+    operation::{Operation, Resolution},
     question::{Action, Question, Request},
     run::{Approval, CallOutcome, Decision, Source, Usage, Waiting},
 };
@@ -73,7 +74,10 @@ impl Narrator {
                 }
             }
             EventKind::UserMessage | EventKind::Phase { .. } | EventKind::Captured { .. } => {}
-            EventKind::ApprovalRequested { .. } | EventKind::QuestionAsked { .. } | EventKind::Ended { .. } => {}
+            EventKind::OperationAwaited { .. }
+            | EventKind::ApprovalRequested { .. }
+            | EventKind::QuestionAsked { .. }
+            | EventKind::Ended { .. } => {}
             _ => {
                 self.end_line();
                 output::note(describe(event, false));
@@ -100,8 +104,8 @@ pub fn describe(event: &Event, full: bool) -> String {
     let arguments = || shown(&event.arguments.as_ref().map(ToString::to_string).unwrap_or_default());
     match &event.kind {
         EventKind::UserMessage => format!("{BOLD}user:{BOLD:#} {}", shown(said)),
-        EventKind::AssistantMessage { calls, .. } if said.is_empty() => {
-            format!("{BOLD}assistant:{BOLD:#} ({})", count(*calls as usize, "call"))
+        EventKind::AssistantMessage { step, calls, .. } if said.is_empty() => {
+            format!("{BOLD}assistant:{BOLD:#} (step {step}, {})", count(*calls as usize, "call"))
         }
         EventKind::AssistantMessage { .. } => format!("{BOLD}assistant:{BOLD:#} {}", shown(said)),
         EventKind::Notice => format!("{DIM}{}{DIM:#}", shown(said)),
@@ -150,13 +154,38 @@ pub fn describe(event: &Event, full: bool) -> String {
         }
         EventKind::Result { call, outcome: CallOutcome::Unknown } if !full => {
             format!(
-                "{NOTABLE}← {}: outcome unknown.{NOTABLE:#} No answer came, so it may have happened. It is not sent again.",
+                "{NOTABLE}← {}: outcome unknown.{NOTABLE:#} No result came, so it may have happened. It is not sent again.",
                 name(call)
             )
         }
         EventKind::Result { call, outcome } => {
             format!("{BAD}←{BAD:#} {} ({}) {}", name(call), outcome.to_string().replace('_', " "), shown(said))
         }
+        EventKind::OperationAwaited { call, operation, cause } => {
+            format!(
+                "{NOTABLE}?{NOTABLE:#} {} waits for somebody to resolve operation {}: {}",
+                name(call),
+                short(operation),
+                line(cause)
+            )
+        }
+        EventKind::OperationResolved { call, happened, by, .. } => {
+            format!(
+                "  {} got no answer, {}, according to {}",
+                name(call),
+                if *happened { "but took effect" } else { "and had no effect" },
+                line(by)
+            )
+        }
+        EventKind::LateReply { call, .. } => format!("  {} was answered late: {}", name(call), shown(said)),
+        EventKind::Steered { by } => format!("{BOLD}{} steers:{BOLD:#} {}", line(by), shown(said)),
+        EventKind::Compacted { messages, .. } => {
+            format!("{DIM}the first {messages} messages are summarised for the model: {}{DIM:#}", shown(said))
+        }
+        EventKind::Paused { by } => format!("{} paused the run", line(by)),
+        EventKind::Resumed { by } => format!("{} resumed the run", line(by)),
+        EventKind::Recovered { by } => format!("{} recovered the run", line(by)),
+        EventKind::Forked { run, step } => format!("{DIM}forked from step {step} of run {}{DIM:#}", short(run)),
         EventKind::CancelRequested { by } => format!("{} asked to cancel the run", line(by)),
         EventKind::Ended { state, reason: None } => format!("{BOLD}{state}{BOLD:#}"),
         EventKind::Ended { state, reason: Some(reason) } => {
@@ -206,8 +235,35 @@ pub fn question(question: &Question) -> String {
     )
 }
 
+pub fn operation(operation: &Operation) -> String {
+    let Operation { id, run, agent, server, tool, arguments, cause, .. } = operation;
+    let title = match &operation.resolution {
+        None => "The outcome of this write is unknown".into(),
+        Some(Resolution { happened, by }) => {
+            format!("It {}, according to {}", if *happened { "took effect" } else { "had no effect" }, line(by))
+        }
+    };
+    let late =
+        operation.late_reply.as_ref().map(|reply| format!("\n  late  {}", excerpt(reply, EXCERPT))).unwrap_or_default();
+    let paused = if operation.sender_missing { " (a worker that is only paused may send it yet)" } else { "" };
+    format!(
+        "{NOTABLE}Operation {}{NOTABLE:#}  {BOLD}{title}{BOLD:#}\n  call  {server}/{} {}\n  sent  {}\n  why   {}{paused}{late}\n  run   {} of {agent}",
+        short(id),
+        line(tool),
+        line(&arguments.to_string()),
+        super::runs::local(operation.captured_at),
+        line(cause),
+        short(run),
+    )
+}
+
 pub fn waiting(waiting: &Waiting) -> impl Iterator<Item = String> {
-    waiting.approvals.iter().map(approval).chain(waiting.questions.iter().map(question))
+    waiting
+        .approvals
+        .iter()
+        .map(approval)
+        .chain(waiting.questions.iter().map(question))
+        .chain(waiting.operations.iter().map(operation))
 }
 
 /// How to settle the first thing that waits.
@@ -219,7 +275,14 @@ pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
             let fields = if matches!(request, Request::Form { .. }) { " FIELD=VALUE" } else { "" };
             ("Answer", format!("answer {}{fields}", short(id)), " (or --decline)")
         }
-        (None, None) => ("Look", "inbox".into(), ""),
+        (None, None) => {
+            let id = waiting.operations.first().map(|operation| short(operation.id)).unwrap_or_default();
+            (
+                "Check with the server, and say what you found",
+                format!("resolve {id} --happened"),
+                " (or --did-not-happen)",
+            )
+        }
     };
     format!("{verb} with `{}`{otherwise}", globals.suggest(command))
 }

@@ -80,7 +80,7 @@ pub fn has_document_extension(path: &Path) -> bool {
     path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
 }
 
-fn load(path: &Path) -> std::io::Result<File> {
+pub fn load(path: &Path) -> std::io::Result<File> {
     let is_stdin = path == Path::new("-");
     let source: Box<dyn Read> =
         if is_stdin { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };

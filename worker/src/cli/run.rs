@@ -1,74 +1,171 @@
-//! `abide run`.
+//! The commands that start a run: `abide run`, `chat`, `fork` and `recover`.
 
 use std::{io::Read, os::unix::fs::FileTypeExt, path::Path};
 
 use abide_proto::{
-    api::StartRunRequest,
+    api::{Fork, RecoverRunRequest, StartRunRequest},
     document::{Kind, MAX_FILE_BYTES},
-    run::Run,
+    run::{Run, RunState},
 };
 use anyhow::{Context, Result};
 
 use super::{
     Exit, Globals, Misuse,
-    args::RunArgs,
-    door::Door,
+    args::{RunArgs, RunOptions, SessionArgs, ValueArgs},
+    door::{Api, Door},
     follow,
     output::{self, DIM, short},
+    prompt::Prompt,
     resources::{Sources, has_document_extension, print_diagnostics, report_diagnostics},
-    stack,
+    runs, stack,
     values::pairs,
 };
 
 const DEFAULT_MESSAGE: &str = "Follow your instructions.";
 
-pub async fn run(globals: &Globals, args: RunArgs) -> Result<Exit> {
-    let session_metadata = pairs("--metadata", &args.metadata)?;
-    let sources =
-        names_a_file(&args.agent).then(|| Sources::read(&[args.agent.clone().into()], globals)).transpose()?;
-    if let Some(sources) = sources.as_ref().filter(|sources| !sources.errors.is_empty()) {
-        return Ok(report_diagnostics(globals, &sources.errors));
-    }
-    let (org, agent) = match &sources {
-        Some(sources) => only_agent(sources, &args.agent, globals)?,
-        None => (globals.org.clone(), args.agent),
-    };
-    let message = message(args.message)?;
+/// An agent that is applied, and the way to its worker.
+struct Target {
+    globals: Globals,
+    door: Door,
+    api: Api,
+    agent: String,
+}
 
+pub async fn run(globals: &Globals, args: RunArgs) -> Result<Exit> {
+    let mut target = match Target::named(globals, args.agent).await? {
+        Ok(target) => target,
+        Err(exit) => return Ok(exit),
+    };
+    let request = target.request(&args.options, Some(args.session)).await?;
+    let run = target
+        .start(StartRunRequest { message: message(args.message)?, request_id: args.request_id, ..request })
+        .await?;
+    target.follow(run, args.detach).await
+}
+
+pub async fn chat(globals: &Globals, agent: String, session: SessionArgs, options: RunOptions) -> Result<Exit> {
+    let mut target = match Target::named(globals, agent).await? {
+        Ok(target) => target,
+        Err(exit) => return Ok(exit),
+    };
+    let (mut request, mut prompt) = (target.request(&options, Some(session)).await?, Prompt::new());
+    if Prompt::is_possible() {
+        output::note(format_args!(
+            "{DIM}Talking with {}. Ctrl-D ends the conversation.{DIM:#}",
+            output::line(&target.agent)
+        ));
+    }
+    let mut exit = Exit::Done;
+    while let Some(message) = prompt.message().await {
+        target.api = target.door.open().await?.api;
+        let run = target.start(StartRunRequest { message, ..request.clone() }).await?;
+        (request.session, request.context_from, request.session_metadata) =
+            (Some(run.session.to_string()), None, Default::default());
+        let Some((run, shown)) =
+            follow::until_at_rest(&target.globals, &target.door, run.id.to_string(), &mut prompt).await?
+        else {
+            return Ok(Exit::Interrupted);
+        };
+        exit = follow::report(&target.globals, &run, shown);
+        if !run.state.is_final() || (run.state != RunState::Completed && !Prompt::is_possible()) {
+            break;
+        }
+    }
+    if let Some(session) = request.session {
+        let again =
+            target.globals.suggest(format_args!("chat {} --session {}", output::line(&target.agent), short(session)));
+        output::note(format_args!("{DIM}Continue with `{again}`.{DIM:#}"));
+    }
+    Ok(exit)
+}
+
+pub async fn fork(
+    globals: &Globals,
+    fork: Fork,
+    message: Option<String>,
+    options: RunOptions,
+    detach: bool,
+) -> Result<Exit> {
+    let mut target = Target::of_run(globals, &fork.run).await?;
+    let request = target.request(&options, None).await?;
+    let run =
+        target.start(StartRunRequest { message: message.unwrap_or_default(), fork: Some(fork), ..request }).await?;
+    target.follow(run, detach).await
+}
+
+pub async fn recover(globals: &Globals, run: String, values: ValueArgs, detach: bool) -> Result<Exit> {
+    let mut target = Target::of_run(globals, &run).await?;
+    let values = Some(values.gather(globals, &target.door, &mut target.api, Kind::Agent, &target.agent).await?);
+    let recovered = target.api.recover_run(RecoverRunRequest { org: globals.org.clone(), run, values }).await?;
+    target.follow(recovered.into_inner().run.unwrap_or_default().try_into()?, detach).await
+}
+
+impl Target {
+    /// A file is applied. The inner error is for one whose faults have been printed.
+    async fn named(globals: &Globals, name: String) -> Result<Result<Self, Exit>> {
+        let sources = names_a_file(&name).then(|| Sources::read(&[name.clone().into()], globals)).transpose()?;
+        if let Some(sources) = sources.as_ref().filter(|sources| !sources.errors.is_empty()) {
+            return Ok(Err(report_diagnostics(globals, &sources.errors)));
+        }
+        let (org, agent) = match &sources {
+            Some(sources) => only_agent(sources, &name, globals)?,
+            None => (globals.org.clone(), name),
+        };
+        let (door, mut api) = open().await?;
+        if let Some(sources) = sources {
+            print_diagnostics(&sources.apply(&mut api, globals).await?.1);
+        }
+        Ok(Ok(Self { globals: Globals { json: globals.json, org }, door, api, agent }))
+    }
+
+    async fn of_run(globals: &Globals, run: &str) -> Result<Self> {
+        let (door, mut api) = open().await?;
+        let agent = runs::fetch(&mut api, globals, run.to_owned()).await?.agent;
+        Ok(Self { globals: Globals { json: globals.json, org: globals.org.clone() }, door, api, agent })
+    }
+
+    async fn request(&mut self, options: &RunOptions, session: Option<SessionArgs>) -> Result<StartRunRequest> {
+        let (session, context_from, metadata) =
+            session.map(|args| (args.session, args.context_from, args.metadata)).unwrap_or_default();
+        Ok(StartRunRequest {
+            org: self.globals.org.clone(),
+            agent: self.agent.clone(),
+            session,
+            context_from,
+            session_metadata: pairs("--metadata", &metadata)?,
+            model: options.model.clone().map(with_absolute_script).transpose()?,
+            values: Some(
+                options.values.gather(&self.globals, &self.door, &mut self.api, Kind::Agent, &self.agent).await?,
+            ),
+            approve_all: options.approve_all,
+            unattended: options.unattended,
+            ..Default::default()
+        })
+    }
+
+    async fn start(&mut self, request: StartRunRequest) -> Result<Run> {
+        Ok(self.api.start_run(request).await?.into_inner().run.unwrap_or_default().try_into()?)
+    }
+
+    async fn follow(&self, run: Run, detach: bool) -> Result<Exit> {
+        if !detach {
+            output::note(format_args!("{DIM}Run {} of {}{DIM:#}", short(run.id), run.agent));
+            return follow::attach(&self.globals, &self.door, run.id.to_string()).await;
+        }
+        if self.globals.json {
+            output::json(&run)
+        } else {
+            output::out(run.id)
+        }
+        Ok(Exit::Done)
+    }
+}
+
+async fn open() -> Result<(Door, Api)> {
     let door = Door::from_env()?;
     let opened = door.open().await?;
     stack::check_same_temporal(&door, &opened.status)?;
-    let mut api = opened.api;
-    if let Some(sources) = sources {
-        print_diagnostics(&sources.apply(&mut api, globals).await?.1);
-    }
-    let globals = &Globals { json: globals.json, org };
-
-    let values = args.values.gather(globals, &door, &mut api, Kind::Agent, &agent).await?;
-    let request = StartRunRequest {
-        org: globals.org.clone(),
-        agent,
-        message,
-        session: args.session,
-        request_id: args.request_id,
-        model: args.model.map(with_absolute_script).transpose()?,
-        values: Some(values),
-        session_metadata,
-        unattended: args.unattended,
-        approve_all: args.approve_all,
-    };
-    let run: Run = api.start_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
-
-    if !args.detach {
-        output::note(format_args!("{DIM}Run {} of {}{DIM:#}", short(run.id), run.agent));
-        return follow::attach(globals, &door, run.id.to_string()).await;
-    }
-    if globals.json {
-        output::json(&run)
-    } else {
-        output::out(run.id)
-    }
-    Ok(Exit::Done)
+    Ok((door, opened.api))
 }
 
 fn names_a_file(name: &str) -> bool {

@@ -1,9 +1,9 @@
-//! `abide runs`, `show`, `logs`, `wait` and `cancel`.
+//! `abide runs`, `show`, `logs`, and `wait`.
 
 use std::time::Duration;
 
 use abide_proto::{
-    api::{CancelRunRequest, GetRunRequest, ListRunsRequest},
+    api::{GetRunRequest, ListRunsRequest},
     event::View,
     run::{Run, RunState},
 };
@@ -19,9 +19,6 @@ use super::{
     output::{self, DIM, short},
     render,
 };
-
-/// Cancelling takes about two seconds at most, unless the worker or Temporal is down.
-const CANCEL_WAIT: Duration = Duration::from_secs(10);
 
 pub async fn list(globals: &Globals, state: Option<RunState>, session: Option<String>, limit: u32) -> Result<Exit> {
     let request =
@@ -108,29 +105,7 @@ pub async fn wait(globals: &Globals, run: String, limit: Option<Duration>) -> Re
     Ok(conclude(globals, &run, false))
 }
 
-pub async fn cancel(globals: &Globals, run: String) -> Result<Exit> {
-    let door = Door::from_env()?;
-    let cancelled = door.open().await?.api.cancel_run(CancelRunRequest { org: globals.org.clone(), run }).await?;
-    let mut run: Run = cancelled.into_inner().run.unwrap_or_default().try_into()?;
-    let ended = async {
-        Feed::open(globals, &door, run.id.to_string(), None, true).await?.until(|run| run.state.is_final()).await
-    };
-    if let Ok(Ok(ended)) = timeout(CANCEL_WAIT, ended).await {
-        run = ended;
-    }
-    match run.state {
-        _ if globals.json => output::json(&run),
-        RunState::Cancelled => output::out(format_args!("Run {} is cancelled.", short(run.id))),
-        state if state.is_final() => output::out(format_args!("Run {} ended as {state} first.", short(run.id))),
-        _ => output::out(format_args!(
-            "Run {} starts nothing more, and ends once Temporal has been told.",
-            short(run.id)
-        )),
-    }
-    Ok(Exit::Done)
-}
-
-async fn fetch(api: &mut Api, globals: &Globals, run: String) -> Result<Run> {
+pub async fn fetch(api: &mut Api, globals: &Globals, run: String) -> Result<Run> {
     Ok(api
         .get_run(GetRunRequest { org: globals.org.clone(), run })
         .await?
@@ -140,6 +115,6 @@ async fn fetch(api: &mut Api, globals: &Globals, run: String) -> Result<Run> {
         .try_into()?)
 }
 
-fn local(at: Timestamp) -> String {
+pub fn local(at: Timestamp) -> String {
     at.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }

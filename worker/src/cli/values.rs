@@ -17,7 +17,7 @@ use super::{
 impl ValueArgs {
     /// Takes from this shell only what the resource declares, and the providers' keys and addresses.
     pub async fn gather(
-        self,
+        &self,
         globals: &Globals,
         door: &Door,
         api: &mut Api,
@@ -33,7 +33,7 @@ impl ValueArgs {
         // The local worker outlives the shell that started it. Any other worker has settings of its own.
         let names = names.into_iter().filter(|_| matches!(door, Door::Local { .. }));
         let ambient = names.filter_map(|name| crate::env(&name).map(|value| (name, value))).collect();
-        Ok(api::Values { environments: self.environment, ambient, explicit })
+        Ok(api::Values { environments: self.environment.clone(), ambient, explicit })
     }
 }
 

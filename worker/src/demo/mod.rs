@@ -94,7 +94,9 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
                 let pid = daemon::kill(home).await?.context("the worker was not running")?;
                 say(&format!("kill -9 {pid}"));
                 killed_at = Some(Instant::now());
-                chapter("4. A new worker takes over. It finds the refund in the ledger, with no answer.");
+                chapter(
+                    "4. A new worker takes over. It finds the refund in the ledger with no answer, and asks the shop what became of it.",
+                );
             }
             Update::Event(event) => narrator.event(&event),
             Update::Delta(_) | Update::Interrupted => {}
@@ -123,7 +125,9 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
     say(&format!("  abide run examples/refund.yaml \"{MESSAGE}\" --model ollama/qwen3"));
     say("(In a checkout, `cargo install --path worker` gives you `abide`, or write `cargo run --` for it.)");
     if globals.json {
-        output::json(&json!({"run": run, "refunds": refunds, "seconds_after_kill": seconds}));
+        output::json(
+            &json!({"run": run, "refunds": refunds.iter().map(|refund| json!({"order": refund.order, "amount": refund.amount})).collect::<Vec<_>>(), "seconds_after_kill": seconds}),
+        );
     }
     Ok(Exit::Done)
 }

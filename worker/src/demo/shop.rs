@@ -3,10 +3,13 @@
 use std::{io::Write, path::Path, time::Duration};
 
 use anyhow::Result;
-use rmcp::{ServerHandler, ServiceExt, handler::server::wrapper::Parameters, tool, tool_handler, tool_router};
+use rmcp::{
+    RoleServer, ServerHandler, ServiceExt, handler::server::wrapper::Parameters, model::CallToolResult,
+    service::RequestContext, tool, tool_handler, tool_router,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// The shop's own record, in its working folder: one line for each refund.
 const RECORD: &str = "refunds.jsonl";
@@ -23,6 +26,23 @@ pub struct Refund {
     pub order: u32,
     /// In dollars.
     pub amount: f64,
+    /// The id and the fingerprint that abide sent with the call, for the observer.
+    #[serde(default)]
+    #[schemars(skip)]
+    operation: Value,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+struct Query {
+    operation_ref: String,
+    fingerprint: serde_json::Map<String, Value>,
+}
+
+impl Refund {
+    fn confirmation(&self) -> String {
+        format!("Refunded ${:.2} for order {}.", self.amount, self.order)
+    }
 }
 
 #[derive(Clone)]
@@ -40,12 +60,37 @@ impl Shop {
 
     #[tool(description = "List the refunds that have been paid for an order.", annotations(read_only_hint = true))]
     fn list_refunds(&self, Parameters(Order { order }): Parameters<Order>) -> String {
-        json!(refunds(Path::new(".")).into_iter().filter(|refund| refund.order == order).collect::<Vec<_>>())
-            .to_string()
+        let paid = refunds(Path::new(".")).into_iter().filter(|refund| refund.order == order);
+        paid.map(|refund| json!({"order": order, "amount": refund.amount})).collect::<Value>().to_string()
+    }
+
+    #[tool(description = "Say what became of a call of `refund`.", annotations(read_only_hint = true))]
+    fn refund_status(&self, Parameters(Query { operation_ref, fingerprint }): Parameters<Query>) -> CallToolResult {
+        let mut receipt = match refunds(Path::new("."))
+            .into_iter()
+            .find(|refund| refund.operation["id"] == operation_ref)
+        {
+            None => json!({"status": "unknown"}),
+            Some(refund) if fingerprint.get("value") != Some(&refund.operation["fingerprint"]) => {
+                json!({"status": "conflict"})
+            }
+            Some(refund) => {
+                json!({"status": "completed", "receiptRevision": "1", "result": {"content": [{"type": "text", "text": refund.confirmation()}]}})
+            }
+        };
+        (receipt["version"], receipt["operationRef"], receipt["fingerprint"]) =
+            (1.into(), operation_ref.into(), fingerprint.into());
+        CallToolResult::structured(receipt)
     }
 
     #[tool(description = "Pay money back to the customer.", annotations(read_only_hint = false))]
-    async fn refund(&self, Parameters(refund): Parameters<Refund>) -> Result<String, String> {
+    async fn refund(
+        &self,
+        Parameters(mut refund): Parameters<Refund>,
+        call: RequestContext<RoleServer>,
+    ) -> Result<String, String> {
+        let meta = json!(call.meta);
+        refund.operation = json!({"id": meta["abide/operationId"], "fingerprint": meta["abide/fingerprint"]});
         let pay = || {
             let mut record = std::fs::OpenOptions::new().create(true).append(true).open(RECORD)?;
             record.write_all(format!("{}\n", json!(refund)).as_bytes())?;
@@ -55,7 +100,7 @@ impl Shop {
         // The money has moved, and the caller does not know yet. This is the moment that the demo is about.
         let delay = crate::env("SHOP_REPLY_SECONDS").and_then(|seconds| seconds.parse().ok());
         tokio::time::sleep(Duration::from_secs(delay.unwrap_or(0))).await;
-        Ok(format!("Refunded ${:.2} for order {}.", refund.amount, refund.order))
+        Ok(refund.confirmation())
     }
 }
 

@@ -38,10 +38,11 @@ impl Home {
             if fs::metadata(path)?.mode() & 0o077 != 0 {
                 fs::set_permissions(path, Permissions::from_mode(0o700))?;
             }
+            rustix::fs::access(path.join("run"), rustix::fs::Access::WRITE_OK)?;
             path.canonicalize()
         };
         prepare().map(Self).with_context(|| {
-            format!("ABIDE_HOME has to be a folder of your own, and {} cannot be used", path.display())
+            format!("ABIDE_HOME has to be a folder of your own that can be written to, and {} is not", path.display())
         })
     }
 

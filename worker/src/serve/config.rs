@@ -1,9 +1,11 @@
 //! `config.toml` and `models.toml` in the home. A worker reads them when it starts.
 
+use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
+
 use abide_activities::Settings;
-use abide_llm::Registry;
-use abide_proto::variables::provider_variables;
-use anyhow::{Context, Result, anyhow};
+use abide_llm::{Provider, Proxy, Registry};
+use abide_proto::{document::Notify, variables::placeholders};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 
 use crate::{env, local::home::Home};
@@ -15,6 +17,12 @@ pub struct Config {
     allow_stdio: bool,
     classifier_model: Option<String>,
     email: String,
+    providers: BTreeMap<String, Provider>,
+    proxy: Option<Proxy>,
+    stall_seconds: Option<NonZeroU32>,
+    notify: Option<Notify>,
+    /// With `{run}` for the id.
+    pub run_url: Option<String>,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -36,13 +44,38 @@ impl Config {
         email.or(env("USER")).unwrap_or("owner".into())
     }
 
+    pub fn stall(&self) -> Duration {
+        Duration::from_secs(self.stall_seconds.map_or(120, |seconds| seconds.get().into()))
+    }
+
+    /// With `${NAME}` filled in from the worker's environment.
+    pub fn notify(&self) -> Result<Option<Notify>> {
+        let Some(notify) = &self.notify else { return Ok(None) };
+        let used: Vec<_> = notify.templates().flat_map(|template| placeholders(template)).collect();
+        if let Some(why) = notify.fault() {
+            bail!("config.toml cannot be used: {why}");
+        } else if let Some((name, _)) = used.iter().find(|(name, has_default)| !has_default && env(name).is_none()) {
+            bail!("`notify` in config.toml needs {name}; export it");
+        }
+        Ok(Some(
+            notify.filled(&used.into_iter().filter_map(|(name, _)| env(&name).map(|value| (name, value))).collect()),
+        ))
+    }
+
     pub fn settings(&self, home: &Home) -> Result<Settings> {
         let registry = read(home, "models.toml", |text| Registry::default().extended(text))?;
+        let registry = registry
+            .with_providers(self.providers.clone(), self.proxy.clone())
+            .map_err(|why| anyhow!("config.toml cannot be used: {why}"))?;
         if let Some(name) = &self.classifier_model {
             registry.model(name).context("`classifier_model` in config.toml cannot be used")?;
         }
         Ok(Settings {
-            providers: provider_variables().filter_map(|name| Some((name.to_owned(), env(name)?))).collect(),
+            providers: registry
+                .variables()
+                .into_iter()
+                .filter_map(|name| env(&name).map(|value| (name, value)))
+                .collect(),
             registry,
             classifier_model: self.classifier_model.clone(),
             allow_stdio: self.mode == Mode::Local || self.allow_stdio,

@@ -1,6 +1,7 @@
 //! The worker process: Temporal's workers, the API, and the loops between the store and Temporal.
 
 mod config;
+mod notifier;
 mod outbox;
 mod reconciler;
 mod temporal;
@@ -14,6 +15,7 @@ use std::{
 };
 
 use abide_activities::Activities;
+use abide_proto::variables::Providers;
 use abide_store::{SecretKey, Store};
 use anyhow::{Context, Result, ensure};
 pub use temporal::{Temporal, joins_a_cluster};
@@ -59,6 +61,8 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)
+        // On a full disk, the complaint about a failed write would fail too, and panic.
+        .log_internal_errors(false)
         .with_ansi(colour)
         .with_writer(std::io::stderr)
         .init();
@@ -81,14 +85,16 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
 
 async fn serve(home: &Home, options: &Options, leads: bool, stopping: &CancellationToken) -> Result<()> {
     let config = config::Config::load(home)?;
-    let settings = config.settings(home)?;
+    let (settings, notify) = (config.settings(home)?, config.notify()?);
     let store = open_store(home).await?;
     let Some(temporal) = stopping.run_until_cancelled(Temporal::connect(home, &store)).await.transpose()? else {
         return Ok(());
     };
     let executor = Arc::new(abide_executor::Local { own_binary: std::env::current_exe()? });
-    let providers = settings.providers.clone();
-    let activities = Activities::new(store.clone(), executor, abide_llm::Client::new()?, settings).await?;
+    let (providers, allow_commands) =
+        (Providers { names: settings.registry.variables(), values: settings.providers.clone() }, settings.allow_stdio);
+    let activities =
+        Activities::new(store.clone(), executor.clone(), abide_llm::Client::new(config.stall())?, settings).await?;
     let (workers, stop_polling) = temporal.workers(&activities)?;
 
     let mut tasks: JoinSet<Result<()>> = JoinSet::new();
@@ -98,6 +104,13 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     tasks.spawn(reconciler::run(store.clone(), temporal.clone()));
     tasks.spawn(temporal.clone().look_after(home.clone()));
 
+    let ui = DevServer(home).running()?.filter(|_| temporal.is_dev_server()).map(|server| server.ui_port);
+    let run_url = config
+        .run_url
+        .clone()
+        .or(ui.map(|port| format!("http://127.0.0.1:{port}/namespaces/default/workflows/{{run}}")));
+    tasks.spawn(notifier::Notifier { store: store.clone(), executor, run_url }.run());
+
     let token = read_or_create(&home.token_file(), SecretKey::generate)?;
     let api = Api {
         store,
@@ -105,6 +118,9 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         home: home.clone(),
         caller: config.owner(),
         providers,
+        notify,
+        allow_commands,
+        activities: activities.clone(),
         logins: Arc::default(),
         background: options.background,
         stopping: stopping.clone(),
@@ -185,6 +201,8 @@ fn bind(path: &Path) -> Result<UnixListener> {
 }
 
 fn on_stop_signals() -> Result<CancellationToken> {
+    // A limit on the size of files then shows as an error of the store, as a full disk does.
+    let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     let stopping = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
         let (mut signals, stopping) = (signal(kind)?, stopping.clone());

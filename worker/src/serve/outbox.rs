@@ -10,7 +10,7 @@ use abide_workflows::{
 };
 use anyhow::Result;
 use temporalio_client::{
-    WorkflowIdReusePolicy, WorkflowStartOptions,
+    WorkflowIdConflictPolicy, WorkflowIdReusePolicy, WorkflowStartOptions,
     errors::{WorkflowInteractionError, WorkflowStartError},
 };
 use temporalio_common::{data_converters::RawValue, protos::temporal::api::common::v1::Payload};
@@ -38,7 +38,12 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> 
     let delivered = async {
         let found = send(store, temporal, outgoing).await?;
         store.delivered(outgoing).await?;
-        if found { Ok(()) } else { reconciler::reconcile(store, temporal, outgoing.workflow.into()).await }
+        if found {
+            return Ok(());
+        }
+        // The workflow of a run that has just been recovered is closed too, until its start is delivered.
+        let life = store.life(outgoing.workflow.into()).await?;
+        if store.is_starting(life.run).await? { Ok(()) } else { reconciler::reconcile(store, temporal, life).await }
     };
     delivered
         .await
@@ -60,8 +65,13 @@ async fn send(store: &Store, temporal: &Temporal, Outgoing { workflow: id, lette
     };
     let sent = match letter {
         Letter::Start => {
-            let options = options(store.run(id.into()).await?.agent);
-            return started(temporal.client.start_workflow(ExecuteAgent::run, Machine::new(id.into()), options).await);
+            let (life, mut options) = (store.life(id.into()).await?, options(store.run(id.into()).await?.agent));
+            if life.number > 0 {
+                // The last life's execution may not have closed yet. If it is this one's, the journal makes a restart harmless.
+                options.id_reuse_policy = WorkflowIdReusePolicy::AllowDuplicate;
+                options.id_conflict_policy = WorkflowIdConflictPolicy::TerminateExisting;
+            }
+            return started(temporal.client.start_workflow(ExecuteAgent::run, Machine::new(life), options).await);
         }
         Letter::Connect => {
             return started(temporal.client.start_workflow(Connect::run, id.into(), options("connect".into())).await);
@@ -71,6 +81,7 @@ async fn send(store: &Store, temporal: &Temporal, Outgoing { workflow: id, lette
             let payload = Payload { metadata, data: serde_json::to_vec(&approval)?, ..Default::default() };
             workflow.signal(ExecuteAgent::decided, RawValue::new(vec![payload]), Default::default()).await
         }
+        Letter::Terminate => workflow.terminate(Default::default()).await,
         Letter::Cancel => workflow.cancel(Default::default()).await,
     };
     match sent {

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use abide_proto::{contract::Ending, failure::Code, id::RunId};
+use abide_proto::{
+    contract::{Ending, Life},
+    failure::Code,
+};
 use abide_store::Store;
 use anyhow::Result;
 use temporalio_common::protos::temporal::api::enums::v1::WorkflowExecutionStatus;
@@ -26,16 +29,16 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
             tracing::debug!(%error, "connects are not reconciled in this round");
         }
         let runs = store.runs_in_temporal(cursor, RUNS_A_ROUND).await.unwrap_or_default();
-        cursor = runs.last().copied().filter(|_| runs.len() == RUNS_A_ROUND as usize);
-        for run in runs {
-            if let Err(error) = reconcile(&store, &temporal, run).await {
-                tracing::debug!(%run, %error, "not reconciled in this round");
+        cursor = runs.last().map(|life| life.run).filter(|_| runs.len() == RUNS_A_ROUND as usize);
+        for life in runs {
+            if let Err(error) = reconcile(&store, &temporal, life).await {
+                tracing::debug!(run = %life.run, %error, "not reconciled in this round");
             }
         }
     }
 }
 
-pub async fn reconcile(store: &Store, temporal: &Temporal, run: RunId) -> Result<()> {
+pub async fn reconcile(store: &Store, temporal: &Temporal, life @ Life { run, .. }: Life) -> Result<()> {
     use WorkflowExecutionStatus::*;
     let description = temporal.describe(run).await?;
     let status = description
@@ -54,7 +57,7 @@ pub async fn reconcile(store: &Store, temporal: &Temporal, run: RunId) -> Result
             return Ok(store.note_stuck(run, (attempts > STUCK_AFTER_ATTEMPTS).then_some(stuck)).await?);
         }
     };
-    store.close(run, ending).await?;
+    store.close(life, ending).await?;
     Ok(())
 }
 

@@ -241,7 +241,7 @@ async fn refuse_to_strand_runs(store: &Store, place: &str, namespace_id: &str) -
         (store.setting("temporal").await?, store.setting("temporal_namespace_id").await?)
         && last_place != place
         && last_id != namespace_id
-        && let Some(run) = store.runs_in_temporal(None, 1).await?.first()
+        && let Some(run) = store.runs_in_temporal(None, 1).await?.first().map(|life| life.run)
     {
         bail!(
             "this home has live runs, such as {run}, on {last_place}; finish or cancel them there, or give {place} another ABIDE_HOME"

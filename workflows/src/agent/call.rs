@@ -10,33 +10,35 @@ use serde::{Deserialize, Serialize};
 
 const MAX_PARALLEL_CALLS: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum State {
     Ready,
-    Running,
+    /// With the decisions that came meanwhile, one of which may overtake the report that the call waits for it.
+    Running(BTreeSet<WaitId>),
     Gated(WaitId),
     Settled,
 }
 
-pub(super) enum CallEvent {
+enum CallEvent {
     Started,
     Reported(CallProgress),
-    Decided,
+    Decided(WaitId),
 }
 
 impl State {
     fn on(self, event: CallEvent) -> Self {
         use {CallEvent::*, State::*};
         match (self, event) {
-            (Ready, Started) => Running,
-            (Running, Reported(CallProgress::Settled)) => Settled,
-            (Running, Reported(CallProgress::Gated(approval))) => Gated(approval),
+            (Ready, Started) => Running(BTreeSet::new()),
+            (Running(_), Reported(CallProgress::Settled)) => Settled,
             // Whatever the decision was, dispatch reads it from the store, and gates again if there is none.
-            (Gated(_), Decided) => Ready,
-            (state @ (Running | Gated(_) | Settled), Started) => state,
-            (state @ (Ready | Gated(_) | Settled), Reported(_)) => state,
-            (state @ (Ready | Running | Settled), Decided) => state,
+            (Running(heard), Reported(CallProgress::Gated(wait))) if heard.contains(&wait) => Ready,
+            (Running(_), Reported(CallProgress::Gated(wait))) => Gated(wait),
+            (Running(heard), Decided(wait)) => Running(heard.into_iter().chain([wait]).collect()),
+            (Gated(awaited), Decided(wait)) if awaited == wait => Ready,
+            (state @ (Running(_) | Gated(_) | Settled), Started) => state,
+            (state @ (Ready | Gated(_) | Settled), Reported(_) | Decided(_)) => state,
         }
     }
 }
@@ -48,45 +50,49 @@ struct Call {
     state: State,
 }
 
+impl Call {
+    fn on(&mut self, event: CallEvent) {
+        self.state = std::mem::replace(&mut self.state, State::Settled).on(event);
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.state, State::Running(_))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Batch(Vec<Call>);
 
 impl Batch {
-    pub fn new(calls: Vec<TurnCall>) -> Self {
+    /// `heard` are the decisions that overtook the reply.
+    pub fn new(calls: Vec<TurnCall>, heard: &BTreeSet<WaitId>) -> Self {
         let call = |TurnCall { tool, repeatable, progress }| {
-            let state = progress.map_or(State::Ready, |progress| State::Running.on(CallEvent::Reported(progress)));
+            let state = progress
+                .map_or(State::Ready, |progress| State::Running(heard.clone()).on(CallEvent::Reported(progress)));
             Call { tool, repeatable, state }
         };
         Self(calls.into_iter().map(call).collect())
     }
 
-    pub fn on(&mut self, index: u32, event: CallEvent) {
-        if let Some(call) = self.0.get_mut(index as usize) {
-            call.state = call.state.on(event);
-        }
+    pub fn report(&mut self, index: u32, progress: CallProgress) {
+        self.0.get_mut(index as usize).into_iter().for_each(|call| call.on(CallEvent::Reported(progress)));
     }
 
-    /// Uses up each decision that a call waits for.
-    pub fn release(&mut self, decided: &mut BTreeSet<WaitId>) {
-        for call in &mut self.0 {
-            if matches!(call.state, State::Gated(approval) if decided.remove(&approval)) {
-                call.state = call.state.on(CallEvent::Decided);
-            }
-        }
+    pub fn hear(&mut self, decided: WaitId) {
+        self.0.iter_mut().for_each(|call| call.on(CallEvent::Decided(decided)));
     }
 
     /// Starts repeatable calls side by side, and the others one at a time in the model's order.
     pub fn start(&mut self) -> Vec<(u32, String)> {
-        let running = |repeatable| {
-            self.0.iter().filter(|call| call.state == State::Running && call.repeatable == repeatable).count()
-        };
+        let running =
+            |repeatable| self.0.iter().filter(|call| call.is_running() && call.repeatable == repeatable).count();
         let (mut room_for_reads, mut room_for_writes) = (MAX_PARALLEL_CALLS - running(true), 1 - running(false));
         let mut started = Vec::new();
         for (index, call) in (0..).zip(&mut self.0) {
             let room = if call.repeatable { &mut room_for_reads } else { &mut room_for_writes };
             if call.state == State::Ready && *room > 0 {
                 *room -= 1;
-                call.state = call.state.on(CallEvent::Started);
+                call.on(CallEvent::Started);
                 started.push((index, call.tool.clone()));
             }
         }
@@ -94,7 +100,7 @@ impl Batch {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.0.iter().any(|call| call.state == State::Running)
+        self.0.iter().any(Call::is_running)
     }
 
     pub fn is_settled(&self) -> bool {

@@ -62,10 +62,10 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
                     let called = move |progress| Event::Called { index: id.index, progress };
                     scheduler.run(CallTool, id, tool).map(report(called)).boxed_local()
                 }
-                Command::Finish(run, ending) => {
+                Command::Finish(life, ending) => {
                     // Should even this fail, the workflow does too, and the reconciler closes the record.
                     let finished = |state: Result<_, _>| Event::Finished(state.unwrap_or(RunState::Failed));
-                    scheduler.run(Finish, (run, ending), "finish".into()).map(finished).boxed_local()
+                    scheduler.run(Finish, (life, ending), "finish".into()).map(finished).boxed_local()
                 }
                 Command::Abandon => {
                     scheduler.abandon();

@@ -3,27 +3,27 @@
 use std::collections::BTreeSet;
 
 use abide_proto::{
-    contract::{CallProgress, Ending, MAX_FAULTY_REPLIES, ModelStep, Readiness, Rounds, Turn},
+    contract::{CallProgress, Ending, Life, Limits, MAX_FAULTY_REPLIES, ModelStep, Readiness, Rounds, Sequel, Turn},
     failure::Code,
     id::{CallId, RunId, StepId, WaitId},
     run::RunState,
 };
 use serde::{Deserialize, Serialize};
 
-use super::call::{Batch, CallEvent};
+use super::call::Batch;
 
 /// All that the workflow knows. It is also the workflow's input, so it passes whole through continue-as-new.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     /// Of this format, for a later build that has to convert it.
     version: u32,
-    run: RunId,
+    life: Life,
     phase: Phase,
     /// The ordinal of the latest model call.
     step: u32,
     max_tool_rounds: u32,
     faulty_replies: u32,
-    /// Decisions that overtook the activity which reports their approval.
+    /// Decisions that came during setup or a model call, and may have overtaken its outcome.
     early: BTreeSet<WaitId>,
     /// Set while activities drain ahead of continue-as-new.
     #[serde(skip)]
@@ -35,9 +35,11 @@ pub struct Machine {
 enum Phase {
     New,
     SettingUp,
-    AwaitingLogin(WaitId),
+    /// For a login, or for the end of a pause.
+    AwaitingSetUp(WaitId),
     BetweenSteps,
     CallingModel,
+    Paused(WaitId),
     CallingTools(Batch),
     Finishing,
     Over,
@@ -47,13 +49,13 @@ enum Phase {
 pub enum Event {
     /// An execution begins: the first, or a continuation.
     Started,
-    SetUp(Readiness),
-    Replied(Turn),
+    SetUp(Readiness<Limits>),
+    Replied(Readiness<Turn>),
     Called {
         index: u32,
         progress: CallProgress,
     },
-    /// Somebody says that this approval or question was settled. Only the store knows whether it was, and how.
+    /// Somebody says that this wait is over. Only the store knows whether it is, and how.
     Decided(WaitId),
     Failed(Code),
     Cancelled,
@@ -71,18 +73,18 @@ pub enum Command {
     },
     /// Stop waiting for the activities under way. `Finish` accounts for them.
     Abandon,
-    Finish(RunId, Ending),
+    Finish(Life, Ending),
     ContinueAsNew(Box<Machine>),
     Close(RunState),
 }
 
 impl Machine {
-    pub fn new(run: RunId) -> Self {
+    pub fn new(life: Life) -> Self {
         Self {
             version: 1,
-            run,
+            life,
             phase: Phase::New,
-            step: 0,
+            step: life.after_step,
             max_tool_rounds: 0,
             faulty_replies: 0,
             early: BTreeSet::new(),
@@ -101,21 +103,24 @@ impl Machine {
             (_, Event::Cancelled) => return self.finish(Ending::Cancelled),
             (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
 
-            (Phase::SettingUp, Event::SetUp(Readiness::Waiting(login))) => self.phase = Phase::AwaitingLogin(login),
+            (Phase::SettingUp, Event::SetUp(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingSetUp(wait),
             (Phase::SettingUp, Event::SetUp(Readiness::Ready(limits))) => {
                 self.max_tool_rounds = limits.max_tool_rounds;
                 self.phase = Phase::BetweenSteps;
             }
-            (Phase::CallingModel, Event::Replied(turn)) => {
+            (Phase::CallingModel, Event::Replied(Readiness::Waiting(pause))) => {
+                self.step -= 1;
+                self.phase = Phase::Paused(pause);
+            }
+            (Phase::CallingModel, Event::Replied(Readiness::Ready(turn))) => {
                 self.phase = Phase::BetweenSteps;
                 if let Some(ending) = self.ending_after(&turn) {
                     return self.finish(ending);
                 }
-                self.phase = Phase::CallingTools(Batch::new(turn.calls));
+                self.phase = Phase::CallingTools(Batch::new(turn.calls, &self.early));
             }
-            (Phase::CallingTools(batch), Event::Called { index, progress }) => {
-                batch.on(index, CallEvent::Reported(progress));
-            }
+            (Phase::CallingTools(batch), Event::Called { index, progress }) => batch.report(index, progress),
+            (Phase::CallingTools(batch), Event::Decided(wait)) => batch.hear(wait),
             (_, Event::Decided(wait)) => {
                 self.early.insert(wait);
             }
@@ -130,17 +135,14 @@ impl Machine {
 
     /// Starts whatever is due.
     fn advance(&mut self) -> Vec<Command> {
-        if let Phase::CallingTools(batch) = &mut self.phase {
-            batch.release(&mut self.early);
-            if batch.is_settled() {
-                self.phase = Phase::BetweenSteps;
-            }
-        }
-        if matches!(self.phase, Phase::AwaitingLogin(login) if self.early.contains(&login)) {
-            self.phase = Phase::New;
+        match &self.phase {
+            Phase::CallingTools(batch) if batch.is_settled() => self.phase = Phase::BetweenSteps,
+            Phase::AwaitingSetUp(wait) if self.early.contains(wait) => self.phase = Phase::New,
+            Phase::Paused(pause) if self.early.contains(pause) => self.phase = Phase::BetweenSteps,
+            _ => {}
         }
         // What is left now was a repeated delivery, or a stranger's signal.
-        if !self.is_busy() {
+        if !matches!(self.phase, Phase::SettingUp | Phase::CallingModel) {
             self.early.clear();
         }
         if self.draining {
@@ -154,50 +156,54 @@ impl Machine {
         match &mut self.phase {
             Phase::New => {
                 self.phase = Phase::SettingUp;
-                vec![Command::SetUp(self.run)]
+                vec![Command::SetUp(self.life.run)]
             }
             Phase::BetweenSteps => {
                 self.phase = Phase::CallingModel;
                 self.step += 1;
-                let id = StepId { run: self.run, ordinal: self.step };
+                let id = StepId { run: self.life.run, ordinal: self.step };
                 vec![Command::CallModel(ModelStep { id, rounds: self.rounds() })]
             }
             Phase::CallingTools(batch) => {
-                let step = StepId { run: self.run, ordinal: self.step };
+                let step = StepId { run: self.life.run, ordinal: self.step };
                 batch
                     .start()
                     .into_iter()
                     .map(|(index, tool)| Command::CallTool { id: step.call(index), tool })
                     .collect()
             }
-            Phase::SettingUp | Phase::AwaitingLogin(_) | Phase::CallingModel | Phase::Finishing | Phase::Over => {
-                Vec::new()
-            }
+            Phase::SettingUp
+            | Phase::AwaitingSetUp(_)
+            | Phase::Paused(_)
+            | Phase::CallingModel
+            | Phase::Finishing
+            | Phase::Over => Vec::new(),
         }
     }
 
     fn ending_after(&mut self, turn: &Turn) -> Option<Ending> {
         self.faulty_replies = if turn.faulty { self.faulty_replies + 1 } else { 0 };
-        if turn.calls.is_empty() {
-            Some(Ending::Completed)
-        } else if self.rounds() == Rounds::Spent {
-            Some(Ending::Failed(Code::MaxToolRounds))
-        } else if self.faulty_replies > MAX_FAULTY_REPLIES {
-            Some(Ending::Failed(Code::LlmInvalidToolCalls))
-        } else {
-            None
+        match turn.sequel {
+            Sequel::Answer => Some(Ending::Completed),
+            Sequel::Stop(code) => Some(Ending::Failed(code)),
+            Sequel::GoOn if !turn.calls.is_empty() && self.rounds() == Rounds::Spent => {
+                Some(Ending::Failed(Code::MaxToolRounds))
+            }
+            Sequel::GoOn => {
+                (self.faulty_replies > MAX_FAULTY_REPLIES).then_some(Ending::Failed(Code::LlmInvalidToolCalls))
+            }
         }
     }
 
     fn finish(&mut self, ending: Ending) -> Vec<Command> {
         let abandon = self.is_busy().then_some(Command::Abandon);
         self.phase = Phase::Finishing;
-        abandon.into_iter().chain([Command::Finish(self.run, ending)]).collect()
+        abandon.into_iter().chain([Command::Finish(self.life, ending)]).collect()
     }
 
     /// The model is warned once, when 80% of its rounds are used.
     fn rounds(&self) -> Rounds {
-        let (used, max) = (self.step - 1, self.max_tool_rounds);
+        let (used, max) = (self.step - 1 - self.life.after_step, self.max_tool_rounds);
         let left_at_warning = max.div_ceil(5);
         match max.saturating_sub(used) {
             _ if max == 0 => Rounds::Enough,
@@ -211,7 +217,7 @@ impl Machine {
         match &self.phase {
             Phase::SettingUp | Phase::CallingModel | Phase::Finishing => true,
             Phase::CallingTools(batch) => batch.is_busy(),
-            Phase::New | Phase::AwaitingLogin(_) | Phase::BetweenSteps | Phase::Over => false,
+            Phase::New | Phase::AwaitingSetUp(_) | Phase::Paused(_) | Phase::BetweenSteps | Phase::Over => false,
         }
     }
 }

@@ -1,5 +1,5 @@
 use abide_proto::{
-    contract::{CallProgress, Ending, Limits, ModelStep, Readiness, Rounds, Turn, TurnCall},
+    contract::{CallProgress, Ending, Life, Limits, ModelStep, Readiness, Rounds, Sequel, Turn, TurnCall},
     failure::Code,
     id::{CallId, RunId, StepId, WaitId},
     run::RunState,
@@ -9,6 +9,10 @@ use super::{Command, Event, Machine};
 
 fn run() -> RunId {
     "00000000-0000-4000-8000-000000000000".parse().unwrap()
+}
+
+fn life() -> Life {
+    Life { run: run(), number: 0, after_step: 0 }
 }
 
 fn approval(n: u8) -> WaitId {
@@ -36,7 +40,9 @@ fn gated(n: u8) -> TurnCall {
 }
 
 fn reply(calls: impl Into<Vec<TurnCall>>) -> Event {
-    Event::Replied(Turn { calls: calls.into(), faulty: false })
+    let calls = calls.into();
+    let sequel = if calls.is_empty() { Sequel::Answer } else { Sequel::GoOn };
+    Event::Replied(Readiness::Ready(Turn { calls, faulty: false, sequel }))
 }
 
 fn settled(index: u32) -> Event {
@@ -45,7 +51,7 @@ fn settled(index: u32) -> Event {
 
 /// A machine that waits for its first reply.
 fn started(max_tool_rounds: u32) -> Machine {
-    let mut machine = Machine::new(run());
+    let mut machine = Machine::new(life());
     assert_eq!(machine.step(Event::Started), [Command::SetUp(run())]);
     assert_eq!(machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds }))), [model(1, Rounds::Enough)]);
     machine
@@ -54,7 +60,7 @@ fn started(max_tool_rounds: u32) -> Machine {
 #[test]
 fn an_answer_completes_the_run() {
     let mut machine = started(0);
-    assert_eq!(machine.step(reply([])), [Command::Finish(run(), Ending::Completed)]);
+    assert_eq!(machine.step(reply([])), [Command::Finish(life(), Ending::Completed)]);
     assert_eq!(machine.step(Event::Cancelled), []);
     assert_eq!(machine.step(Event::Finished(RunState::Completed)), [Command::Close(RunState::Completed)]);
 }
@@ -110,27 +116,27 @@ fn the_model_is_warned_and_then_stopped() {
         assert_eq!(machine.step(reply([read()])), [tool(step, 0)]);
         assert_eq!(machine.step(settled(0)), [model(step + 1, rounds)]);
     }
-    assert_eq!(machine.clone().step(reply([])), [Command::Finish(run(), Ending::Completed)]);
-    assert_eq!(machine.step(reply([read()])), [Command::Finish(run(), Ending::Failed(Code::MaxToolRounds))]);
+    assert_eq!(machine.clone().step(reply([])), [Command::Finish(life(), Ending::Completed)]);
+    assert_eq!(machine.step(reply([read()])), [Command::Finish(life(), Ending::Failed(Code::MaxToolRounds))]);
 }
 
 #[test]
 fn faulty_replies_are_answered_three_times_in_a_row() {
     let calls = vec![TurnCall { progress: Some(CallProgress::Settled), ..write() }];
-    let faulty = Event::Replied(Turn { calls: calls.clone(), faulty: true });
+    let faulty = Event::Replied(Readiness::Ready(Turn { calls: calls.clone(), faulty: true, sequel: Sequel::GoOn }));
     let mut machine = started(0);
     let events = [faulty.clone(), reply(calls), faulty.clone(), faulty.clone(), faulty.clone()];
     for (next, event) in (2..).zip(events) {
         assert_eq!(machine.step(event), [model(next, Rounds::Enough)]);
     }
-    assert_eq!(machine.step(faulty), [Command::Finish(run(), Ending::Failed(Code::LlmInvalidToolCalls))]);
+    assert_eq!(machine.step(faulty), [Command::Finish(life(), Ending::Failed(Code::LlmInvalidToolCalls))]);
 }
 
 #[test]
 fn cancelling_starts_nothing_more() {
     let mut machine = started(0);
     machine.step(reply([write(), write(), gated(1)]));
-    assert_eq!(machine.step(Event::Cancelled), [Command::Abandon, Command::Finish(run(), Ending::Cancelled)]);
+    assert_eq!(machine.step(Event::Cancelled), [Command::Abandon, Command::Finish(life(), Ending::Cancelled)]);
     assert_eq!(machine.step(settled(0)), []);
     assert_eq!(machine.step(Event::Decided(approval(1))), []);
 }
@@ -143,7 +149,7 @@ fn continue_as_new_drains_first_and_carries_what_is_open() {
     let [Command::ContinueAsNew(carried)] = &machine.step(settled(0))[..] else { panic!("it should continue") };
 
     let json = serde_json::json!({
-        "version": 1, "run": run(), "step": 1, "max_tool_rounds": 7, "faulty_replies": 0, "early": [],
+        "version": 1, "life": {"run": run(), "number": 0, "after_step": 0}, "step": 1, "max_tool_rounds": 7, "faulty_replies": 0, "early": [],
         "phase": {"calling_tools": [
             {"tool": "t", "repeatable": false, "state": "settled"},
             {"tool": "t", "repeatable": false, "state": "ready"},
@@ -160,9 +166,28 @@ fn continue_as_new_drains_first_and_carries_what_is_open() {
 
 #[test]
 fn setup_runs_again_after_a_login() {
-    let mut machine = Machine::new(run());
+    let mut machine = Machine::new(life());
     machine.step(Event::Started);
     assert_eq!(machine.step(Event::SetUp(Readiness::Waiting(approval(1)))), []);
     assert_eq!(machine.step(Event::Decided(approval(2))), []);
     assert_eq!(machine.step(Event::Decided(approval(1))), [Command::SetUp(run())]);
+}
+
+#[test]
+fn one_resume_frees_every_call_and_the_same_model_step() {
+    let (mut machine, held) = (started(0), |index| Event::Called { index, progress: CallProgress::Gated(approval(1)) });
+    machine.step(reply([read(), read(), read()]));
+    assert_eq!([machine.step(held(0)), machine.step(held(1))], [[], []]);
+    assert_eq!(machine.step(Event::Decided(approval(1))), [tool(1, 0), tool(1, 1)]);
+    assert_eq!(machine.step(held(2)), [tool(1, 2)]);
+    assert_eq!((0..3).flat_map(|index| machine.step(settled(index))).collect::<Vec<_>>(), [model(2, Rounds::Enough)]);
+    assert_eq!(machine.step(Event::Replied(Readiness::Waiting(approval(2)))), []);
+    assert_eq!(machine.step(Event::Decided(approval(2))), [model(2, Rounds::Enough)]);
+}
+
+#[test]
+fn a_recovered_run_goes_on_after_its_last_step_with_new_rounds() {
+    let mut machine = Machine::new(Life { number: 1, after_step: 7, ..life() });
+    machine.step(Event::Started);
+    assert_eq!(machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 5 }))), [model(8, Rounds::Enough)]);
 }

@@ -39,6 +39,10 @@ CREATE TABLE sessions (
     agent TEXT NOT NULL,
     creator TEXT NOT NULL,
     metadata TEXT NOT NULL,
+    lineage TEXT NOT NULL, -- the session that all its forks go back to
+    context TEXT NOT NULL REFERENCES contents, -- a digest of an earlier session, or null in JSON
+    context_tokens BIGINT NOT NULL DEFAULT 0, -- the model's own count of the first `context_messages`; 0 after a compaction
+    context_messages BIGINT NOT NULL DEFAULT 0,
     runs BIGINT NOT NULL DEFAULT 0,
     messages BIGINT NOT NULL DEFAULT 0
 );
@@ -54,6 +58,13 @@ CREATE TABLE runs (
     state TEXT NOT NULL,
     launched BOOLEAN NOT NULL DEFAULT FALSE, -- its start is in the outbox, or delivered
     stopping BOOLEAN NOT NULL DEFAULT FALSE, -- nothing new may begin
+    pause TEXT, -- the id of the pause that it is in
+    life BIGINT NOT NULL DEFAULT 0, -- how often it was recovered
+    after_step BIGINT NOT NULL DEFAULT 0, -- its last step before that
+    position BIGINT, -- of its message in the transcript
+    began_at BIGINT, -- for a fork without a message: how many messages it inherited
+    budget_warned BOOLEAN NOT NULL DEFAULT FALSE,
+    notify BLOB, -- sealed; deleted when the run ends
     unattended BOOLEAN NOT NULL,
     approval_timeout_ms BIGINT,
     message TEXT NOT NULL REFERENCES contents,
@@ -90,6 +101,22 @@ CREATE TABLE messages (
     PRIMARY KEY (session_id, position)
 );
 
+-- The model gets the latest summary in place of the messages up to its position.
+CREATE TABLE compactions (
+    session_id TEXT NOT NULL REFERENCES sessions,
+    position BIGINT NOT NULL,
+    summary TEXT NOT NULL REFERENCES contents,
+    PRIMARY KEY (session_id, position)
+);
+
+-- Messages that no model call has taken yet.
+CREATE TABLE steers (
+    run_id TEXT NOT NULL REFERENCES runs,
+    seq BIGINT NOT NULL,
+    content TEXT NOT NULL REFERENCES contents,
+    PRIMARY KEY (run_id, seq)
+);
+
 CREATE TABLE events (
     run_id TEXT NOT NULL REFERENCES runs,
     seq BIGINT NOT NULL,
@@ -106,6 +133,8 @@ CREATE TABLE steps (
     reply TEXT NOT NULL REFERENCES contents,
     position BIGINT NOT NULL, -- of the reply in the transcript
     faulty BOOLEAN NOT NULL,
+    misfit BOOLEAN NOT NULL, -- an answer that does not fit the output schema
+    sequel TEXT NOT NULL,
     PRIMARY KEY (run_id, ordinal)
 );
 
@@ -155,6 +184,7 @@ CREATE INDEX expiring_approvals ON approvals (expires_at) WHERE decision IS NULL
 CREATE TABLE leases (
     run_id TEXT NOT NULL REFERENCES runs,
     server TEXT NOT NULL,
+    granted_at BIGINT NOT NULL,
     PRIMARY KEY (run_id, server)
 );
 
@@ -209,7 +239,7 @@ CREATE TABLE logins (
 -- The ledger. It holds no arguments, URLs, headers or credentials.
 CREATE TABLE operations (
     id TEXT PRIMARY KEY,
-    session_id TEXT NOT NULL REFERENCES sessions,
+    lineage TEXT NOT NULL REFERENCES sessions,
     run_id TEXT NOT NULL REFERENCES runs,
     step BIGINT NOT NULL,
     ordinal BIGINT NOT NULL,
@@ -221,10 +251,21 @@ CREATE TABLE operations (
     state TEXT NOT NULL CHECK (state IN ('sending', 'completed', 'not_sent', 'needs_input', 'unknown')),
     holder TEXT NOT NULL, -- the attempt that may send
     lease_until BIGINT NOT NULL,
-    captured_at BIGINT NOT NULL
+    captured_at BIGINT NOT NULL,
+    observer TEXT,
+    -- The rest is for unknown outcomes.
+    cause TEXT,
+    lost_at BIGINT,
+    sender_missing BOOLEAN NOT NULL DEFAULT FALSE,
+    awaited BOOLEAN NOT NULL DEFAULT FALSE, -- its run waits for a person to resolve it
+    late_reply TEXT REFERENCES contents,
+    happened BOOLEAN,
+    resolved_by TEXT,
+    result TEXT REFERENCES contents
 );
 CREATE INDEX sending_operations ON operations (run_id) WHERE state = 'sending';
-CREATE INDEX unknown_operations ON operations (session_id) WHERE state = 'unknown';
+CREATE INDEX unknown_operations ON operations (lineage) WHERE state = 'unknown';
+CREATE INDEX awaited_operations ON operations (run_id) WHERE awaited;
 
 CREATE TABLE hosts (
     id TEXT PRIMARY KEY,
@@ -238,3 +279,15 @@ CREATE TABLE outbox (
     message TEXT NOT NULL
 );
 CREATE INDEX outbox_by_workflow ON outbox (workflow_id, id);
+
+-- What people have yet to be told.
+CREATE TABLE notifications (
+    id TEXT PRIMARY KEY,
+    run_id TEXT NOT NULL REFERENCES runs,
+    state TEXT NOT NULL,
+    target BLOB NOT NULL, -- sealed
+    attempts BIGINT NOT NULL DEFAULT 0,
+    created_at BIGINT NOT NULL,
+    due_at BIGINT NOT NULL
+);
+CREATE INDEX due_notifications ON notifications (due_at);

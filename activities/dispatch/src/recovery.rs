@@ -1,0 +1,110 @@
+//! What follows an unknown outcome: the observer is asked, and failing that a person or the model is told.
+
+use std::time::Duration;
+
+use abide_proto::{
+    contract::CallProgress,
+    operation::{self, Receipt},
+    tool::ToolResult,
+};
+use abide_store::{Call, Lost, Result};
+
+use crate::{BACKOFF, Books, Link, Obstacle, Subject, Target, ledger::as_run, unless_stopped};
+
+/// How long after the loss an observer may go on saying `pending`.
+const PENDING_LIMIT: Duration = Duration::from_secs(120);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+
+#[derive(Debug, PartialEq)]
+pub enum Observation {
+    /// The store has the result.
+    Confirmed,
+    Pending,
+    Conflict,
+    /// With the reason.
+    Nothing(String),
+    /// Another try may do better.
+    Unreachable(String),
+}
+
+/// None if the call has its result now.
+pub(crate) async fn recover(
+    books: &impl Books,
+    call: &Call,
+    lost: &Lost,
+    subject: &Subject<'_>,
+    target: &impl Target,
+) -> Result<Option<CallProgress>> {
+    let waiting = Some(CallProgress::Gated(call.id.operation().into()));
+    if lost.awaited {
+        return Ok(waiting);
+    }
+    let (mut retries, mut since, mut pause) = (BACKOFF.into_iter(), lost.since, Duration::from_millis(500));
+    let (finding, conflict) = loop {
+        let wait = match unless_stopped(books, call.id, observe(books, call, lost, subject, target)).await?? {
+            Observation::Confirmed => return Ok(None),
+            Observation::Pending if since < PENDING_LIMIT => {
+                pause = (pause * 2).min(LONGEST_PAUSE);
+                pause
+            }
+            Observation::Unreachable(_) if let Some(wait) = retries.next() => wait,
+            Observation::Pending => break ("its observer says that it is still under way".into(), false),
+            Observation::Conflict => {
+                break ("its observer says that the server's record contradicts abide's".into(), true);
+            }
+            Observation::Nothing(why) | Observation::Unreachable(why) => break (why, false),
+        };
+        unless_stopped(books, call.id, books.sleep(wait)).await?;
+        since += wait;
+    };
+    let cause =
+        if lost.captured.observer.is_some() { format!("{}; {finding}", lost.cause) } else { lost.cause.clone() };
+    if (conflict || subject.ask_on_unknown) && !subject.unattended {
+        return Ok(if books.await_resolution(call.id, &cause).await? { waiting } else { None });
+    }
+    books.settle(call.id, &as_run(call, ToolResult::unknown(call.id.operation(), &cause))).await.map(|_| None)
+}
+
+/// Asks the observer once. Only the one that was named at the capture is believed, and only on the same server and login.
+pub async fn observe(
+    books: &impl Books,
+    call: &Call,
+    lost: &Lost,
+    subject: &Subject<'_>,
+    target: &impl Target,
+) -> Result<Observation> {
+    let (captured, elsewhere) = (&lost.captured, || {
+        Observation::Nothing("its observer is no longer the same one, at the same place and login".into())
+    });
+    let Some(observer) = &captured.observer else { return Ok(Observation::Nothing("its tool has no observer".into())) };
+    if subject.tool.observer != captured.observer || subject.destination != captured.destination {
+        return Ok(elsewhere());
+    }
+    let connect = async || match target.connect(false).await {
+        Ok(link) if *link.authority() != captured.authority => Err(elsewhere()),
+        Ok(link) if link.definition(observer).is_some_and(|tool| tool.is_marked_as_writing()) => {
+            Err(Observation::Nothing("its observer is marked as writing, so it was not called".into()))
+        }
+        Ok(link) => Ok(link),
+        Err(Obstacle::Down(why)) => Err(Observation::Unreachable(format!("its observer cannot be asked: {why}"))),
+        Err(Obstacle::Login(needed)) => {
+            Err(Observation::Nothing(format!("its observer cannot be asked: {}", needed.message)))
+        }
+    };
+    let query = operation::query(call.id.operation(), &call.tool, &captured.arguments);
+    let observed = async {
+        let content = connect().await?.observe(observer, &query).await;
+        let content = content.map_err(|why| Observation::Unreachable(format!("its observer failed: {why}")))?;
+        let faulty = |why| Observation::Nothing(format!("its observer's answer is no receipt: {why}"));
+        match Receipt::read(&query, content).map_err(faulty)? {
+            Receipt::Completed { result, .. } => connect().await?.read_result(result).map_err(faulty),
+            Receipt::Pending { .. } => Err(Observation::Pending),
+            Receipt::Conflict {} => Err(Observation::Conflict),
+            Receipt::Unknown {} => Err(Observation::Nothing("its observer has no record of it".into())),
+        }
+    };
+    match observed.await {
+        Ok(result) => books.confirm(call.id, &as_run(call, result)).await.map(|()| Observation::Confirmed),
+        Err(other) => Ok(other),
+    }
+}

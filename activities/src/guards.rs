@@ -1,0 +1,60 @@
+//! The guards around a model call: what the model is warned of, and what stops the run.
+
+use abide_proto::{
+    contract::{ModelStep, Rounds},
+    failure::{Code, Failure},
+    guard::{self, Level, STOP_AT_CYCLES, WARN_AT_CYCLES},
+    run::Usage,
+};
+use abide_store::Outlook;
+
+use crate::context::RunContext;
+
+pub(crate) struct Notices {
+    lines: Vec<String>,
+    pub warns_of_budget: bool,
+}
+
+impl Notices {
+    pub fn text(&self) -> Option<String> {
+        (!self.lines.is_empty()).then(|| format!("[abide] {}", self.lines.join(" ")))
+    }
+}
+
+pub(crate) fn before(context: &RunContext, step: ModelStep, outlook: &Outlook) -> Result<Notices, Failure> {
+    if let Some(spent) = spent_budget(context, outlook.usage) {
+        return Err(spent);
+    }
+    let mut lines = Vec::from_iter(match step.rounds {
+        Rounds::Enough => None,
+        Rounds::Few { left } => {
+            Some(format!("Rounds of tool calls left in this run: {left}. Plan to finish within them."))
+        }
+        Rounds::Spent => Some("This run has no rounds of tool calls left. Answer now, with what you have.".into()),
+    });
+    match guard::looping(&outlook.rounds) {
+        Level::Fine => {}
+        Level::Warn => lines.push(format!(
+            "You have made the same calls with the same results {WARN_AT_CYCLES} times. Do something else, or answer: at {STOP_AT_CYCLES} the run is stopped."
+        )),
+        Level::Stop => {
+            return Err(Code::LoopDetected.because(format!(
+                "the model made the same calls with the same results {STOP_AT_CYCLES} times; continue the session with a message that tells it what to do"
+            )));
+        }
+    }
+    let warns_of_budget =
+        !outlook.budget_warned && context.pin.agent.spec.execution_config.budget().level(outlook.usage) == Level::Warn;
+    lines.extend(warns_of_budget.then(|| "This run has used 80% of its budget. Finish soon.".into()));
+    Ok(Notices { lines, warns_of_budget })
+}
+
+pub(crate) fn spent_budget(context: &RunContext, usage: Usage) -> Option<Failure> {
+    (context.pin.agent.spec.execution_config.budget().level(usage) == Level::Stop).then(|| {
+        let cost = usage.cost_micros.map(|micros| format!(" and ${:.4}", micros as f64 / 1e6)).unwrap_or_default();
+        Code::BudgetExceeded.because(format!(
+            "the run has used its budget, with {} tokens{cost}; continue the session with another message, or raise `max_cost_usd` or `max_total_tokens` and recover it",
+            usage.input_tokens + usage.output_tokens
+        ))
+    })
+}

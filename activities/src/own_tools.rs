@@ -1,0 +1,126 @@
+//! abide's own tools. They only read, so they are free, and each is offered only once there is something for it to read.
+
+use std::sync::{Arc, LazyLock};
+
+use abide_dispatch::{Observation, observe};
+use abide_proto::{
+    message::{Part, Role, text_of},
+    run::CallOutcome,
+    tool::{ToolDefinition, ToolResult, model_facing_name},
+};
+use abide_store::{Call, Error};
+use serde_json::{Value, json};
+
+use crate::{Result, Services, call_tool::McpTarget, context::RunContext};
+
+const PAGE: usize = 20_000;
+const MAX_MATCHES: usize = 50;
+
+pub(crate) static RESULT_READ: LazyLock<ToolDefinition> = LazyLock::new(|| {
+    let properties = json!({
+        "handle": {"type": "integer", "minimum": 1},
+        "offset": {"type": "integer", "minimum": 0, "description": "The character to start at."},
+        "search": {"type": "string", "minLength": 1, "description": "Give the places where this text occurs, in place of a page."},
+    });
+    definition("result_read", "Read or search a result that was too long to be shown whole.", properties, "handle")
+});
+
+pub(crate) static OPERATION_READ: LazyLock<ToolDefinition> = LazyLock::new(|| {
+    let description = "Find out what became of a call whose outcome was unknown. It never repeats the call.";
+    definition("operation_read", description, json!({"operation_id": {"type": "string"}}), "operation_id")
+});
+
+fn definition(name: &str, description: &str, properties: Value, required: &str) -> ToolDefinition {
+    let input_schema = json!({"type": "object", "properties": properties, "required": [required]});
+    ToolDefinition {
+        name: name.into(),
+        description: description.into(),
+        input_schema,
+        built_in: true,
+        ..Default::default()
+    }
+}
+
+pub(crate) fn named(name: &str) -> Option<&'static ToolDefinition> {
+    [&*RESULT_READ, &*OPERATION_READ].into_iter().find(|tool| tool.name == name)
+}
+
+pub(crate) async fn run(services: &Arc<Services>, context: &Arc<RunContext>, call: &Call) -> Result<ToolResult> {
+    if call.tool == OPERATION_READ.name {
+        return read_operation(services, context, call.arguments["operation_id"].as_str().unwrap_or_default()).await;
+    }
+    let number = |name: &str| call.arguments[name].as_f64().unwrap_or(0.0) as usize;
+    let Some(message) = services
+        .store
+        .message(context.session, number("handle"))
+        .await?
+        .filter(|message| matches!(message.role, Role::Tool { .. }))
+    else {
+        return Ok(ToolResult::text(CallOutcome::Error, "No result has this handle."));
+    };
+    // With room for the note, so that a page is not itself cut short.
+    let size = context.pin.agent.spec.execution_config.tool_result_chars().saturating_sub(100).clamp(1, PAGE);
+    let text = text_of(&message.parts);
+    Ok(ToolResult::text(
+        CallOutcome::Ok,
+        match call.arguments["search"].as_str() {
+            Some(wanted) => search(&text, wanted, number("offset"), size),
+            None => page(&text, number("offset"), size),
+        },
+    ))
+}
+
+fn page(text: &str, offset: usize, size: usize) -> String {
+    let (length, page) = (text.chars().count(), text.chars().skip(offset).take(size).collect::<String>());
+    format!("[characters {} to {} of {length}]\n{page}", offset.min(length), offset.saturating_add(size).min(length))
+}
+
+fn search(text: &str, wanted: &str, offset: usize, size: usize) -> String {
+    let (mut found, mut counted) = (String::new(), (0, 0));
+    let places = text.match_indices(wanted).map(|(at, _)| {
+        counted = (at, counted.1 + text[counted.0..at].chars().count());
+        counted
+    });
+    for (number, (at, position)) in places.filter(|(_, position)| *position >= offset).enumerate() {
+        let around = &text
+            [text.floor_char_boundary(at.saturating_sub(80))..text.ceil_char_boundary(at + wanted.len().min(80) + 80)];
+        if number == MAX_MATCHES || (number > 0 && found.len() + around.len() > size) {
+            return found + &format!("[more from offset {position}]");
+        }
+        found += &format!("[at {position}] {around}\n");
+    }
+    if found.is_empty() { "It does not occur.".into() } else { found }
+}
+
+async fn read_operation(services: &Arc<Services>, context: &Arc<RunContext>, id: &str) -> Result<ToolResult> {
+    let store = &services.store;
+    let call = match store.find_operation(&context.org, Some(context.session), id).await {
+        Err(Error::NotFound(why) | Error::Refused(why)) => return Ok(ToolResult::text(CallOutcome::Error, why)),
+        found => store.call(found?).await?,
+    };
+    let (plan, mut finding) = (context.plan().await?, "this run does not have its tool".to_owned());
+    if store.operation(call.id).await?.resolution.is_none()
+        && let Some((tool, lost)) =
+            plan.tool(&model_facing_name(&call.server, &call.tool)).zip(store.lost(call.id).await?)
+    {
+        let guest = services.host.admit(context.run).await?;
+        let target = McpTarget { services, guest: &guest, context, server: &call.server };
+        finding = match observe(store, &call, &lost, &context.subject(tool).await?, &target).await? {
+            Observation::Confirmed => String::new(),
+            Observation::Pending => "its observer says that it is still under way".into(),
+            Observation::Conflict => "the server's record contradicts abide's, and a person has to decide".into(),
+            Observation::Nothing(why) | Observation::Unreachable(why) => why,
+        };
+    }
+    let (text, result) = match store.operation(call.id).await?.resolution {
+        None => (format!("The outcome is still unknown: {finding}. Do not repeat the call."), None),
+        Some(resolution) if resolution.happened => {
+            (format!("It took effect, according to {}.", resolution.by), store.recovered_result(call.id).await?)
+        }
+        Some(resolution) => (format!("It had no effect, according to {}.", resolution.by), None),
+    };
+    Ok(ToolResult {
+        outcome: CallOutcome::Ok,
+        parts: [Part::Text(text)].into_iter().chain(result.unwrap_or_default()).collect(),
+    })
+}

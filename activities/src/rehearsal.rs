@@ -1,0 +1,211 @@
+//! Runs an agent against a recording, with the real policy and no real tool.
+
+use abide_dispatch::{
+    check_arguments,
+    policy::{Circumstances, judge},
+};
+use abide_llm::{Request, Tool};
+use abide_proto::{
+    catalog::Verdict,
+    failure::{Code, Failure},
+    message::{Message, Part, Role, ToolCall, calls_of},
+    plan::{Pin, PlannedTool},
+    recording::{RecordedCall, RecordedReply, Recording},
+    run::{CallOutcome, Source},
+    variables::Variables,
+};
+use abide_store::ServerKey;
+use serde_json::Value;
+
+use crate::{Activities, Services, own_tools, selection};
+
+/// The calls and their gates, a line each.
+pub struct Rehearsal {
+    pub expected: String,
+    pub actual: String,
+}
+
+impl Activities {
+    /// With `live` variables, the agent's model is asked, up to its first reply that differs.
+    pub async fn rehearse(
+        &self,
+        org: &str,
+        pin: &Pin,
+        recording: &Recording,
+        live: Option<&Variables>,
+    ) -> Result<Rehearsal, Failure> {
+        let tools =
+            tools(&self.0, org, pin, recording).await.map_err(|error| Code::Internal.because(error.to_string()))?;
+        let mut messages = vec![Message::user(&recording.message)];
+        let (mut expected, mut actual) = (String::new(), String::new());
+        for (step, recorded) in (1..).zip(&recording.replies) {
+            messages.extend(recorded.told.iter().map(Message::user));
+            let reply = match live {
+                Some(variables) => ask(&self.0, pin, variables, &tools, &messages).await?,
+                None => replay(step, recorded),
+            };
+            let was = lines(
+                step,
+                recorded
+                    .calls
+                    .iter()
+                    .map(|call| line(&call.tool, &call.arguments, call.source.map(|_| was_gated(call)))),
+            );
+            let mut unmatched: Vec<_> = recorded.calls.iter().collect();
+            let (mut now, mut results) = (Vec::new(), Vec::new());
+            for call in calls_of(&reply) {
+                let arguments = call.parsed_arguments().map_or_else(|_| call.arguments.clone().into(), Value::Object);
+                let same = unmatched
+                    .iter()
+                    .position(|known| known.tool == call.name && known.arguments == arguments)
+                    .map(|at| unmatched.remove(at));
+                now.push(line(&call.name, &arguments, gate(&tools, call, recording, same)));
+                results.extend(same.map(|same| Message {
+                    role: Role::Tool { call_id: call.id.clone(), is_error: same.outcome != CallOutcome::Ok },
+                    parts: vec![Part::Text(same.result.clone())],
+                }));
+            }
+            let diverged = results.len() < now.len() || !unmatched.is_empty();
+            (expected, actual) = (expected + &was, actual + &lines(step, now.into_iter()));
+            if diverged {
+                break;
+            }
+            let model = live
+                .and_then(|variables| {
+                    self.0
+                        .settings
+                        .registry
+                        .choose(pin.model.as_deref(), &variables.provider, &self.0.settings.providers)
+                        .ok()
+                })
+                .map(|model| model.to_string());
+            messages.push(Message { role: Role::Assistant { model: model.unwrap_or_default() }, parts: reply });
+            messages.extend(results);
+        }
+        Ok(Rehearsal { expected, actual })
+    }
+}
+
+/// A server's tools as last connected, or else as recorded, under today's rules.
+async fn tools(
+    services: &Services,
+    org: &str,
+    pin: &Pin,
+    recording: &Recording,
+) -> abide_store::Result<Vec<PlannedTool>> {
+    let mut tools = Vec::new();
+    for (usage, server) in
+        pin.agent.spec.mcp_server_usages.iter().filter_map(|usage| Some((usage, pin.servers.get(&usage.slug())?)))
+    {
+        let key = ServerKey { org: org.into(), slug: server.slug.clone() };
+        let recorded = || recording.tools.iter().filter(|tool| tool.server == server.slug);
+        let (catalog, mut verdicts) = (services.store.catalog(&key).await?, services.store.verdicts(&key).await?);
+        for (tool, gates) in recorded().filter_map(|tool| Some((tool, tool.classifier_gates?))) {
+            verdicts.entry(tool.definition.fingerprint()).or_insert(if gates {
+                Verdict::Gated { message: String::new() }
+            } else {
+                Verdict::Cleared
+            });
+        }
+        let kept: Vec<_> =
+            recorded().map(|tool| tool.definition.clone()).filter(|tool| tool.built_in || catalog.is_none()).collect();
+        let definitions = catalog.unwrap_or_default().tools.into_iter().chain(kept);
+        let enabled = definitions.filter(|tool| selection::is_enabled(&server.spec, usage, tool));
+        tools.extend(enabled.map(|tool| selection::plan(&pin.agent.spec, usage, &server.spec, tool, &verdicts)));
+    }
+    Ok(tools)
+}
+
+fn replay(step: u32, recorded: &RecordedReply) -> Vec<Part> {
+    let call = |(index, call): (usize, &RecordedCall)| {
+        let arguments = call.arguments.as_str().map_or_else(|| call.arguments.to_string(), Into::into);
+        Part::Call(ToolCall {
+            id: format!("{step}_{index}"),
+            name: call.tool.clone(),
+            arguments,
+            opaque: Default::default(),
+        })
+    };
+    recorded.calls.iter().enumerate().map(call).collect()
+}
+
+async fn ask(
+    services: &Services,
+    pin: &Pin,
+    variables: &Variables,
+    tools: &[PlannedTool],
+    messages: &[Message],
+) -> Result<Vec<Part>, Failure> {
+    let worker = &services.settings.providers;
+    let model = services.settings.registry.choose(pin.model.as_deref(), &variables.provider, worker)?;
+    if model.script().is_some() {
+        return Err(Code::ScriptError.because("a scripted model is not a live one; name another with `--model`"));
+    }
+    let offered = tools.iter().filter(|tool| model.objection(&tool.definition.input_schema).is_none());
+    let request = Request {
+        system: pin.agent.spec.instructions.trim(),
+        tools: offered
+            .map(|tool| Tool {
+                name: &tool.name,
+                description: &tool.definition.description,
+                schema: &tool.definition.input_schema,
+            })
+            .collect(),
+        messages: messages.iter().collect(),
+        reply_schema: pin.agent.spec.execution_config.structured_output_schema.as_ref(),
+        temperature: Some(0),
+        ..Request::default()
+    };
+    let reply = services
+        .models
+        .complete(&model, &model.endpoint(&variables.provider, worker)?, &request, &mut Default::default(), |_| {})
+        .await;
+    match reply.map_err(|error| error.masked(&variables.mask(worker))) {
+        Ok(reply) => Ok(reply.parts),
+        Err(abide_llm::Error::Fatal(failure)) => Err(failure),
+        Err(transient) => Err(Code::LlmUnavailable.because(transient.to_string())),
+    }
+}
+
+/// None for a call that would be refused. What people and accidents did in the recorded run is taken from the recording.
+fn gate(
+    tools: &[PlannedTool],
+    call: &ToolCall,
+    recording: &Recording,
+    recorded: Option<&RecordedCall>,
+) -> Option<bool> {
+    if recorded.is_some_and(|recorded| recorded.source.is_none()) {
+        return None;
+    }
+    if own_tools::named(&call.name).is_some() {
+        return Some(false);
+    }
+    let (tool, was) = (tools.iter().find(|tool| tool.name == call.name)?, |source| {
+        recorded.is_some_and(|recorded| recorded.source == Some(source))
+    });
+    let circumstances = Circumstances {
+        leased: was(Source::Lease),
+        drifted: was(Source::Drift),
+        approve_all: recording.approve_all,
+        unknown_outcome: was(Source::UnknownOutcome),
+    };
+    Some(judge(tool, Some(&check_arguments(&tool.definition, call).ok()?), circumstances).gated)
+}
+
+fn was_gated(call: &RecordedCall) -> bool {
+    call.decision.is_some() || call.outcome == CallOutcome::Skipped
+}
+
+fn line(tool: &str, arguments: &Value, gate: Option<bool>) -> String {
+    let mut arguments = arguments.clone();
+    arguments.sort_all_objects();
+    let gate = gate.map_or("refused", |gated| if gated { "needs approval" } else { "free" });
+    format!("{tool} {arguments}: {gate}")
+}
+
+/// The order of one reply's calls does not count.
+fn lines(step: u32, calls: impl Iterator<Item = String>) -> String {
+    let mut lines: Vec<_> = calls.map(|call| format!("reply {step}: {call}\n")).collect();
+    lines.sort();
+    if lines.is_empty() { format!("reply {step}: no calls\n") } else { lines.concat() }
+}

@@ -1,0 +1,143 @@
+//! Pausing, resuming, steering and recovering a run.
+
+use abide_proto::{
+    contract::{Life, Sequel},
+    event::EventKind,
+    id::{RunId, WaitId},
+    message::Part,
+    plan::Pin,
+    run::RunState,
+    variables::Variables,
+};
+use sqlx::types::Text;
+
+use crate::{Error, Letter, Result, Store, Target, mint, to_json, transaction::LockedRun};
+
+/// What a run is given anew when it is recovered.
+pub struct Recovery {
+    pub pin: Pin,
+    pub variables: Variables,
+    pub notify: Vec<Target>,
+    pub by: String,
+}
+
+impl LockedRun {
+    fn require_live(&self) -> Result<()> {
+        match self.state() {
+            state if state.is_final() => Err(Error::Refused(format!("run {} has already ended as {state}", self.id()))),
+            _ if self.stopping => Err(Error::Refused(format!("run {} is ending", self.id()))),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Store {
+    /// What is under way finishes, and nothing new begins.
+    pub async fn pause(&self, run: RunId, by: &str) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.require_live()?;
+        if run.pause.is_none() {
+            sqlx::query("UPDATE runs SET pause = $2 WHERE id = $1")
+                .bind(Text(run.id()))
+                .bind(Text(mint::<WaitId>()))
+                .execute(tx.db())
+                .await?;
+            tx.log(&run, EventKind::Paused { by: by.into() }, None).await?;
+            tx.refresh_waiting(&run).await?;
+        }
+        tx.commit().await
+    }
+
+    pub async fn resume(&self, run: RunId, by: &str) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.require_live()?;
+        if let Some(Text(pause)) = run.pause {
+            sqlx::query("UPDATE runs SET pause = NULL WHERE id = $1").bind(Text(run.id())).execute(tx.db()).await?;
+            tx.log(&run, EventKind::Resumed { by: by.into() }, None).await?;
+            tx.refresh_waiting(&run).await?;
+            if run.launched {
+                tx.post(run.id(), Letter::Decided(pause)).await?;
+            }
+        }
+        tx.commit().await
+    }
+
+    /// The pause that the run is in.
+    pub async fn paused(&self, run: RunId) -> Result<Option<WaitId>> {
+        let select = sqlx::query_scalar("SELECT pause FROM runs WHERE id = $1 AND NOT stopping").bind(Text(run));
+        let pause: Option<Option<Text<WaitId>>> = select.fetch_optional(&self.db.read).await?;
+        Ok(pause.flatten().map(|pause| pause.0))
+    }
+
+    /// Queues a message for the next model call. A reply that is on its way can then not be the run's answer.
+    pub async fn steer(&self, run: RunId, text: String, by: &str) -> Result<()> {
+        let packed = self.pack(&[Part::Text(text)]).await?;
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.require_live()?;
+        let last = sqlx::query_scalar("SELECT sequel FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1")
+            .bind(Text(run.id()));
+        if last.fetch_optional(tx.db()).await? == Some(to_json(&Sequel::Answer)) {
+            return Err(Error::Refused(format!(
+                "run {} has just answered; send the message with `--session {}`",
+                run.id(),
+                run.session()
+            )));
+        }
+        let content = tx.put(&packed).await?;
+        tx.log(&run, EventKind::Steered { by: by.into() }, Some(&content)).await?;
+        sqlx::query("INSERT INTO steers SELECT id, events, $2 FROM runs WHERE id = $1")
+            .bind(Text(run.id()))
+            .bind(Text(content))
+            .execute(tx.db())
+            .await?;
+        tx.commit().await
+    }
+
+    /// Gives a failed run another life. One that is live again already is left as it is.
+    pub async fn recover(&self, run: RunId, recovery: Recovery) -> Result<()> {
+        let pin = self.pack(&recovery.pin).await?;
+        let (mut tx, run) = self.begin_on(run).await?;
+        let (id, state) = (run.id(), run.state());
+        if state != RunState::Failed {
+            return if run.life > 0 && !state.is_final() {
+                Ok(())
+            } else {
+                Err(Error::Refused(format!("run {id} is {state}, and only a failed run can be recovered")))
+            };
+        }
+        let last = sqlx::query_scalar(
+            "UPDATE sessions SET runs = runs WHERE id = $1 RETURNING runs = (SELECT turn FROM runs WHERE id = $2)",
+        );
+        if !last.bind(Text(run.session())).bind(Text(id)).fetch_one(tx.db()).await? {
+            return Err(Error::Refused(format!(
+                "the session of run {id} has gone on without it; use `abide fork` to take it up again"
+            )));
+        }
+        let pin = tx.put(&pin).await?;
+        sqlx::query(
+            "UPDATE runs SET life = life + 1, stopping = FALSE, ended_at = NULL, reason = NULL, budget_warned = FALSE,
+                 host_id = NULL, host_epoch = host_epoch + 1, pin = $2, variables = $3, notify = $4,
+                 after_step = (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1 AND sequel <> $5)
+             WHERE id = $1",
+        )
+        .bind(Text(id))
+        .bind(Text(pin))
+        .bind(self.key.seal(&id.to_string(), &recovery.variables))
+        .bind(self.seal_targets(id, &recovery.notify))
+        .bind(to_json(&Sequel::Answer))
+        .execute(tx.db())
+        .await?;
+        tx.log(&run, EventKind::Recovered { by: recovery.by }, None).await?;
+        tx.refresh_waiting(&run).await?;
+        tx.post(id, Letter::Start).await?;
+        tx.commit().await
+    }
+
+    /// The run's latest.
+    pub async fn life(&self, run: RunId) -> Result<Life> {
+        let select = sqlx::query_as("SELECT life, after_step FROM runs WHERE id = $1").bind(Text(run));
+        let (number, after_step): (i64, i64) =
+            select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(run))?;
+        Ok(Life { run, number: number as u32, after_step: after_step as u32 })
+    }
+}

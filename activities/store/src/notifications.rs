@@ -1,0 +1,96 @@
+//! What people have yet to be told. A row is written with the change that it announces.
+
+use std::{path::PathBuf, time::Duration};
+
+use abide_proto::{document::Notify, id::RunId, run::RunState};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sqlx::types::Text;
+use uuid::Uuid;
+
+use crate::{
+    Result, Store, timestamp,
+    transaction::{LockedRun, Tx},
+};
+
+/// With its variables filled in, so it may hold secrets.
+#[derive(Serialize, Deserialize)]
+pub struct Target {
+    pub notify: Notify,
+    /// Where a command runs.
+    pub folder: PathBuf,
+}
+
+pub struct Notification {
+    pub id: String,
+    pub run: RunId,
+    pub state: RunState,
+    pub at: Timestamp,
+    pub target: Target,
+    /// From 1.
+    pub attempt: u32,
+}
+
+impl Store {
+    pub(crate) fn seal_targets(&self, run: RunId, targets: &[Target]) -> Option<Vec<u8>> {
+        (!targets.is_empty()).then(|| self.key.seal(&run.to_string(), &targets))
+    }
+
+    /// Takes some that are due. Each is due again after `lease`, should this worker die.
+    pub async fn take_notifications(&self, lease: Duration) -> Result<Vec<Notification>> {
+        let due = sqlx::query("SELECT 1 FROM notifications, clock WHERE due_at <= now LIMIT 1");
+        if due.fetch_optional(&self.db.read).await?.is_none() {
+            return Ok(Vec::new());
+        }
+        let take = "UPDATE notifications SET attempts = attempts + 1, due_at = (SELECT now FROM clock) + $1
+                    WHERE id IN (SELECT id FROM notifications, clock WHERE due_at <= now ORDER BY due_at LIMIT 16)
+                    RETURNING id, run_id, state, created_at, target, attempts";
+        type Row = (String, Text<RunId>, Text<RunState>, i64, Vec<u8>, i64);
+        let rows: Vec<Row> = sqlx::query_as(take).bind(lease.as_millis() as i64).fetch_all(&self.db.write).await?;
+        let open = |(id, Text(run), Text(state), at, target, attempt): Row| {
+            Ok(Notification {
+                target: self.key.open(&id, &target)?,
+                id,
+                run,
+                state,
+                at: timestamp(at),
+                attempt: attempt as u32,
+            })
+        };
+        rows.into_iter().map(open).collect()
+    }
+
+    /// Without a time to try again, it is done with.
+    pub async fn put_notification_back(&self, id: &str, again_in: Option<Duration>) -> Result<()> {
+        let query = match again_in {
+            Some(wait) => sqlx::query("UPDATE notifications SET due_at = (SELECT now FROM clock) + $2 WHERE id = $1")
+                .bind(id)
+                .bind(wait.as_millis() as i64),
+            None => sqlx::query("DELETE FROM notifications WHERE id = $1").bind(id),
+        };
+        query.execute(&self.db.write).await?;
+        Ok(())
+    }
+}
+
+impl Tx<'_> {
+    pub async fn notify(&mut self, run: &LockedRun, state: RunState) -> Result<()> {
+        // A lost key must not keep a run from ending.
+        let targets = run
+            .notify
+            .as_ref()
+            .and_then(|sealed| self.store.key.open::<Vec<Target>>(&run.id().to_string(), sealed).ok());
+        for target in targets.unwrap_or_default() {
+            let id = Uuid::new_v4().to_string();
+            let insert = sqlx::query("INSERT INTO notifications SELECT $1, $2, $3, $4, 0, now, now FROM clock");
+            insert
+                .bind(&id)
+                .bind(Text(run.id()))
+                .bind(Text(state))
+                .bind(self.store.key.seal(&id, &target))
+                .execute(self.db())
+                .await?;
+        }
+        Ok(())
+    }
+}

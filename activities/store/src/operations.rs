@@ -1,0 +1,319 @@
+//! Writes whose outcome is unknown, and how they are resolved. Their rows stay `unknown`, so none is ever sent again.
+
+use std::time::Duration;
+
+use abide_proto::{
+    event::EventKind,
+    id::{CallId, Digest, OperationId, RunId, SessionId},
+    message::{Part, text_of},
+    operation::{Operation, Resolution},
+    run::CallOutcome,
+    tool::ToolResult,
+};
+use sqlx::types::Text;
+
+use crate::{
+    Capture, Error, Hold, Result, Store,
+    content::Packed,
+    engine::Db,
+    entry::State,
+    only, prefix_range, timestamp,
+    transaction::{LockedRun, Tx},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnknownOperation {
+    pub id: OperationId,
+    pub arguments: Digest,
+    pub doubt: Doubt,
+}
+
+/// Why the model may repeat a write by mistake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    Unresolved,
+    /// That came out after the model had been told otherwise.
+    TookEffect,
+    /// A fork, or the session that this one was forked from, is sending it.
+    InFlight,
+}
+
+/// An unknown outcome, as dispatch sees it.
+#[derive(Clone, Debug)]
+pub struct Lost {
+    pub cause: String,
+    pub captured: Capture,
+    pub since: Duration,
+    pub awaited: bool,
+}
+
+impl Lost {
+    pub(crate) async fn load<'e>(db: impl sqlx::Executor<'e, Database = Db>, call: CallId) -> Result<Option<Self>> {
+        let select =
+            "SELECT cause, arguments_digest, destination_digest, authority_digest, observer, now - lost_at, awaited
+                      FROM operations, clock WHERE id = $1 AND state = 'unknown'";
+        type Row = (String, Text<Digest>, Text<Digest>, Text<Digest>, Option<String>, i64, bool);
+        let row: Option<Row> = sqlx::query_as(select).bind(Text(call.operation())).fetch_optional(db).await?;
+        Ok(row.map(|(cause, Text(arguments), Text(destination), Text(authority), observer, since, awaited)| Self {
+            cause,
+            captured: Capture { arguments, destination, authority, observer, round: 0 },
+            since: Duration::from_millis(since.max(0) as u64),
+            awaited,
+        }))
+    }
+}
+
+#[derive(sqlx::FromRow)]
+struct Row {
+    run_id: Text<RunId>,
+    step: i64,
+    ordinal: i64,
+    agent: String,
+    server: String,
+    tool: String,
+    arguments: Text<Digest>,
+    captured_at: i64,
+    cause: String,
+    sender_missing: bool,
+    late_reply: Option<Text<Digest>>,
+    happened: Option<bool>,
+    resolved_by: Option<String>,
+}
+
+macro_rules! operations_where {
+    ($condition:literal) => {
+        concat!(
+            "SELECT o.*, r.agent, c.arguments FROM operations o JOIN runs r ON r.id = o.run_id
+             JOIN calls c ON c.run_id = o.run_id AND c.step = o.step AND c.ordinal = o.ordinal
+             WHERE o.state = 'unknown' AND ",
+            $condition,
+            " ORDER BY o.captured_at DESC LIMIT 1000"
+        )
+    };
+}
+
+impl Store {
+    /// The writes to this tool whose outcome the model does not know, in this session and those that it shares a beginning with.
+    pub async fn unknown_operations(
+        &self,
+        session: SessionId,
+        server: &str,
+        tool: &str,
+    ) -> Result<Vec<UnknownOperation>> {
+        let select = "SELECT o.id, o.arguments_digest, o.happened, o.state = 'sending'
+                      FROM (SELECT * FROM operations WHERE state = 'unknown' UNION ALL SELECT * FROM operations WHERE state = 'sending') o
+                      JOIN calls c ON c.run_id = o.run_id AND c.step = o.step AND c.ordinal = o.ordinal JOIN runs r ON r.id = o.run_id
+                      WHERE o.lineage = (SELECT lineage FROM sessions WHERE id = $1) AND o.server = $2 AND o.tool = $3
+                      AND CASE o.state WHEN 'sending' THEN r.session_id <> $1
+                          ELSE o.happened IS NULL OR (o.happened AND c.outcome IN ('unknown', 'not_run')) END
+                      ORDER BY o.captured_at, o.id";
+        type Row = (Text<OperationId>, Text<Digest>, Option<bool>, bool);
+        let rows: Vec<Row> =
+            sqlx::query_as(select).bind(Text(session)).bind(server).bind(tool).fetch_all(&self.db.read).await?;
+        let operation = |(Text(id), Text(arguments), happened, is_sending): Row| {
+            let doubt = match happened {
+                Some(_) => Doubt::TookEffect,
+                None if is_sending => Doubt::InFlight,
+                None => Doubt::Unresolved,
+            };
+            UnknownOperation { id, arguments, doubt }
+        };
+        Ok(rows.into_iter().map(operation).collect())
+    }
+
+    pub async fn operations(&self, org: &str, resolved_too: bool) -> Result<Vec<Operation>> {
+        let select = if resolved_too {
+            operations_where!("r.org = $1")
+        } else {
+            operations_where!("r.org = $1 AND o.happened IS NULL")
+        };
+        self.operations_of(select, org).await
+    }
+
+    pub(crate) async fn awaited_operations_in(&self, org: &str) -> Result<Vec<Operation>> {
+        self.operations_of(operations_where!("r.org = $1 AND o.awaited"), org).await
+    }
+
+    pub(crate) async fn awaited_operations(&self, run: RunId) -> Result<Vec<Operation>> {
+        self.operations_of(operations_where!("o.run_id = $1 AND o.awaited"), &run.to_string()).await
+    }
+
+    pub async fn lost(&self, call: CallId) -> Result<Option<Lost>> {
+        Lost::load(&self.db.read, call).await
+    }
+
+    pub async fn operation(&self, call: CallId) -> Result<Operation> {
+        Ok(self.operations_of(operations_where!("o.id = $1"), &call.operation().to_string()).await?.remove(0))
+    }
+
+    /// The result that an observer or a late reply has brought.
+    pub async fn recovered_result(&self, call: CallId) -> Result<Option<Vec<Part>>> {
+        let select = sqlx::query_scalar("SELECT COALESCE(result, late_reply) FROM operations WHERE id = $1")
+            .bind(Text(call.operation()));
+        match select.fetch_one(&self.db.read).await? {
+            Some(Text::<Digest>(result)) => self.content(&result).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// With a session, only among those of its lineage.
+    pub async fn find_operation(&self, org: &str, session: Option<SessionId>, prefix: &str) -> Result<CallId> {
+        let select = "SELECT o.id, o.run_id, o.step, o.ordinal FROM operations o JOIN runs r ON r.id = o.run_id
+                      WHERE o.id >= $1 AND o.id < $2 AND o.state = 'unknown' AND r.org = $3
+                      AND o.lineage = COALESCE((SELECT lineage FROM sessions WHERE id = $4), o.lineage) LIMIT 2";
+        let (from, to) = prefix_range(prefix);
+        let rows: Vec<(Text<OperationId>, Text<RunId>, i64, i64)> = sqlx::query_as(select)
+            .bind(from)
+            .bind(to)
+            .bind(org)
+            .bind(session.map(Text))
+            .fetch_all(&self.db.read)
+            .await?;
+        only("operation with an unknown outcome", prefix, rows.iter().map(|row| row.0).collect())?;
+        Ok(CallId { run: rows[0].1.0, step: rows[0].2 as u32, index: rows[0].3 as u32 })
+    }
+
+    /// Has the run wait for a person. False if the call has its result.
+    pub async fn await_resolution(&self, call: CallId, cause: &str) -> Result<bool> {
+        let (mut tx, run) = self.begin_on(call.run).await?;
+        let row = tx.call(call).await?;
+        if row.is_settled() {
+            return Ok(false);
+        }
+        run.may_go_on()?;
+        let update = sqlx::query("UPDATE operations SET awaited = TRUE, cause = $2 WHERE id = $1 AND NOT awaited");
+        if update.bind(Text(call.operation())).bind(cause).execute(tx.db()).await?.rows_affected() == 1 {
+            tx.log(
+                &run,
+                EventKind::OperationAwaited { call: row.name(), operation: call.operation(), cause: cause.into() },
+                None,
+            )
+            .await?;
+            tx.announce_wait(&run).await?;
+        }
+        tx.commit().await.map(|()| true)
+    }
+
+    /// A person's word. The first resolution stands; the same one again succeeds, and another is refused.
+    pub async fn resolve(&self, call: CallId, happened: bool, by: &str) -> Result<()> {
+        let (mut tx, run) = self.begin_on(call.run).await?;
+        tx.resolve(&run, call, happened, by, None).await?;
+        tx.commit().await?;
+        match self.operation(call).await?.resolution {
+            Some(first) if first.happened != happened => {
+                let word = if first.happened { "happened" } else { "did not happen" };
+                Err(Error::Refused(format!(
+                    "this operation {word}, according to {}, and the first resolution stands",
+                    first.by
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// An observer's receipt. The first is final.
+    pub async fn confirm(&self, call: CallId, result: &ToolResult) -> Result<()> {
+        let packed = self.pack(&result.parts).await?;
+        let (mut tx, run) = self.begin_on(call.run).await?;
+        tx.resolve(&run, call, true, "its observer", Some((result.outcome, &packed))).await?;
+        tx.commit().await
+    }
+
+    async fn operations_of(&self, select: &'static str, key: &str) -> Result<Vec<Operation>> {
+        let mut operations = Vec::new();
+        for row in sqlx::query_as::<_, Row>(select).bind(key).fetch_all(&self.db.read).await? {
+            let late_reply = match &row.late_reply {
+                Some(reply) => Some(text_of(&self.content::<Vec<Part>>(reply).await?)),
+                None => None,
+            };
+            operations.push(Operation {
+                id: CallId { run: row.run_id.0, step: row.step as u32, index: row.ordinal as u32 }.operation(),
+                run: row.run_id.0,
+                agent: row.agent,
+                server: row.server,
+                tool: row.tool,
+                arguments: self.content(&row.arguments).await?,
+                captured_at: timestamp(row.captured_at),
+                cause: row.cause,
+                sender_missing: row.sender_missing,
+                late_reply,
+                resolution: row.happened.zip(row.resolved_by).map(|(happened, by)| Resolution { happened, by }),
+            });
+        }
+        Ok(operations)
+    }
+}
+
+impl Tx<'_> {
+    /// The sender is back, after its outcome was given up as unknown.
+    pub async fn hear_late(
+        &mut self,
+        run: &LockedRun,
+        hold: &Hold,
+        state: State,
+        result: Option<(CallOutcome, Packed)>,
+    ) -> Result<()> {
+        let reply = match &result {
+            Some((_, packed)) => Some(self.put(packed).await?),
+            None => None,
+        };
+        let update = sqlx::query(
+            "UPDATE operations SET sender_missing = FALSE, late_reply = $3 WHERE id = $1 AND holder = $2 AND state = 'unknown'",
+        );
+        let update = update.bind(Text(hold.call.operation())).bind(&hold.holder).bind(reply.as_ref().map(Text));
+        match (update.execute(self.db()).await?.rows_affected(), &result) {
+            (1, Some((outcome, packed))) => {
+                let call = self.call(hold.call).await?.name();
+                self.log(run, EventKind::LateReply { call, operation: hold.call.operation() }, reply.as_ref()).await?;
+                // The server's own answer overrules whoever said that it had no effect.
+                let reopen = sqlx::query("UPDATE operations SET happened = NULL WHERE id = $1 AND NOT happened");
+                reopen.bind(Text(hold.call.operation())).execute(self.db()).await?;
+                self.resolve(run, hold.call, true, "its late reply", Some((*outcome, packed))).await
+            }
+            (1, None) if state == State::NotSent => self.resolve(run, hold.call, false, "its sender", None).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the call its result too, if it has none yet.
+    async fn resolve(
+        &mut self,
+        run: &LockedRun,
+        call: CallId,
+        happened: bool,
+        by: &str,
+        result: Option<(CallOutcome, &Packed)>,
+    ) -> Result<()> {
+        let stored = match result {
+            Some((_, packed)) => Some(Text(self.put(packed).await?)),
+            None => None,
+        };
+        let update = sqlx::query(
+            "UPDATE operations SET happened = $2, resolved_by = $3, result = $4 WHERE id = $1 AND happened IS NULL",
+        );
+        let (operation, name) = (call.operation(), self.call(call).await?.name());
+        if update.bind(Text(operation)).bind(happened).bind(by).bind(stored).execute(self.db()).await?.rows_affected()
+            == 0
+        {
+            return Ok(());
+        }
+        self.log(run, EventKind::OperationResolved { call: name, operation, happened, by: by.into() }, None).await?;
+        match result {
+            Some((outcome, packed)) => self.settle(run, call, outcome, packed).await?,
+            None if happened => {
+                let text =
+                    "No answer came to this call, but a person has confirmed that it took effect. Do not repeat it.";
+                self.settle_with(run, call, &ToolResult::text(CallOutcome::Ok, text)).await?;
+            }
+            None => {
+                self.settle_with(
+                    run,
+                    call,
+                    &ToolResult::not_run("no answer came, and it has been found to have had no effect."),
+                )
+                .await?
+            }
+        }
+        Ok(())
+    }
+}

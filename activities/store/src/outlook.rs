@@ -1,0 +1,88 @@
+//! What a model call has to know of its run, beside the transcript.
+
+use abide_proto::{
+    guard::LOOP_MEMORY,
+    id::{Digest, RunId, StepId},
+    message::{Message, Role},
+    run::Usage,
+};
+use sqlx::types::Text;
+
+use crate::{Error, Result, Store};
+
+pub struct Outlook {
+    pub usage: Usage,
+    pub budget_warned: bool,
+    /// Whether the model has answered in this life.
+    pub has_answered: bool,
+    /// How many answers of this life did not fit the output schema.
+    pub misfits: u32,
+    /// Each with its number.
+    pub steers: Vec<(i64, Message)>,
+    /// The calls and results of each of the latest steps, oldest first.
+    pub rounds: Vec<String>,
+    /// The model's own count of tokens, and how many of the session's messages that covered.
+    pub measured: Option<(u64, usize)>,
+    pub has_unknown_outcomes: bool,
+}
+
+#[derive(sqlx::FromRow)]
+struct Row {
+    input_tokens: i64,
+    output_tokens: i64,
+    cost_micros: Option<i64>,
+    budget_warned: bool,
+    after_step: i64,
+    context_tokens: i64,
+    context_messages: i64,
+    misfits: i64,
+    has_unknown_outcomes: bool,
+}
+
+impl Store {
+    pub async fn outlook(&self, step: StepId) -> Result<Outlook> {
+        let select = "SELECT r.input_tokens, r.output_tokens, r.cost_micros, r.budget_warned, r.after_step, s.context_tokens, s.context_messages,
+                          (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - 2 AND misfit) AS misfits,
+                          EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown') AS has_unknown_outcomes
+                      FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
+        let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
+        let row: Row = sqlx::query_as(select)
+            .bind(run)
+            .bind(ordinal)
+            .fetch_optional(&self.db.read)
+            .await?
+            .ok_or_else(|| Error::unknown_run(step.run))?;
+        let select = "SELECT step, server || '/' || tool || arguments || COALESCE(result, '') FROM calls WHERE run_id = $1 AND step > $2 ORDER BY step, ordinal";
+        let calls: Vec<(i64, String)> = sqlx::query_as(select)
+            .bind(run)
+            .bind(row.after_step.max(ordinal - 1 - LOOP_MEMORY as i64))
+            .fetch_all(&self.db.read)
+            .await?;
+        Ok(Outlook {
+            usage: Usage {
+                input_tokens: row.input_tokens as u64,
+                output_tokens: row.output_tokens as u64,
+                cost_micros: row.cost_micros.map(|cost| cost as u64),
+            },
+            budget_warned: row.budget_warned,
+            has_answered: ordinal > row.after_step + 1,
+            misfits: row.misfits as u32,
+            steers: self.steers(step.run).await?,
+            rounds: calls
+                .chunk_by(|a, b| a.0 == b.0)
+                .map(|round| round.iter().map(|(_, call)| call.as_str()).collect())
+                .collect(),
+            measured: (row.context_tokens > 0).then_some((row.context_tokens as u64, row.context_messages as usize)),
+            has_unknown_outcomes: row.has_unknown_outcomes,
+        })
+    }
+
+    async fn steers(&self, run: RunId) -> Result<Vec<(i64, Message)>> {
+        let select = sqlx::query_as("SELECT seq, content FROM steers WHERE run_id = $1 ORDER BY seq").bind(Text(run));
+        let mut steers = Vec::new();
+        for (seq, Text::<Digest>(content)) in select.fetch_all(&self.db.read).await? {
+            steers.push((seq, Message { role: Role::User, parts: self.content(&content).await? }));
+        }
+        Ok(steers)
+    }
+}

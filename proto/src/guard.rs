@@ -1,0 +1,74 @@
+//! The rules that stop a run which would go on for ever.
+
+use crate::run::Usage;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Budget {
+    pub cost_micros: Option<u64>,
+    pub tokens: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    Fine,
+    Warn,
+    Stop,
+}
+
+impl Budget {
+    /// It warns from 80%.
+    pub fn level(self, usage: Usage) -> Level {
+        let level = |used: u64, limit: Option<u64>| match limit {
+            Some(limit) if used >= limit => Level::Stop,
+            Some(limit) if used >= limit - limit / 5 => Level::Warn,
+            _ => Level::Fine,
+        };
+        level(usage.cost_micros.unwrap_or(0), self.cost_micros)
+            .max(level(usage.input_tokens + usage.output_tokens, self.tokens))
+    }
+}
+
+const LONGEST_CYCLE: usize = 4;
+pub const WARN_AT_CYCLES: usize = 5;
+pub const STOP_AT_CYCLES: usize = 10;
+/// How many rounds [`looping`] needs to see.
+pub const LOOP_MEMORY: usize = LONGEST_CYCLE * STOP_AT_CYCLES;
+
+/// Each round is its calls with their results, and the newest is last. It warns once for each loop.
+pub fn looping<Round: PartialEq>(rounds: &[Round]) -> Level {
+    let level = |cycle: usize| {
+        let repeated = rounds.iter().rev().zip(rounds.iter().rev().skip(cycle)).take_while(|(a, b)| a == b).count();
+        (repeated >= cycle * (WARN_AT_CYCLES - 1)).then_some(match repeated + cycle {
+            length if length >= cycle * STOP_AT_CYCLES => Level::Stop,
+            length if length == cycle * WARN_AT_CYCLES => Level::Warn,
+            _ => Level::Fine,
+        })
+    };
+    (1..=LONGEST_CYCLE).find_map(level).unwrap_or(Level::Fine)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cycle_of_up_to_four_is_warned_of_once_and_then_stopped() {
+        for cycle in 1..=5 {
+            let rounds: Vec<_> = [9].into_iter().chain((0..cycle).cycle().take(50)).collect();
+            let at = |level| (0..50).filter(|count| looping(&rounds[..=*count]) == level).collect::<Vec<_>>();
+            let expected = if cycle <= 4 { (vec![5 * cycle], Some(10 * cycle)) } else { (vec![], None) };
+            assert_eq!((at(Level::Warn), at(Level::Stop).first().copied()), expected);
+        }
+    }
+
+    #[test]
+    fn either_limit_counts() {
+        let budget = Budget { cost_micros: Some(100), tokens: Some(1000) };
+        let level =
+            |cost, tokens| budget.level(Usage { input_tokens: tokens, output_tokens: 1, cost_micros: Some(cost) });
+        assert_eq!(
+            [level(79, 798), level(80, 0), level(0, 799), level(100, 0), level(0, 999)],
+            [Level::Fine, Level::Warn, Level::Warn, Level::Stop, Level::Stop]
+        );
+    }
+}

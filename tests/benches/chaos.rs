@@ -1,0 +1,164 @@
+//! Real workers under `kill -9` and SIGSTOP, the dev server killed, and the tool server dropping connections, all while
+//! writes are in flight. The tool server's own journal is the judge.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use abide_tests::{Model, Play, Reply, Stack, Tools, eventually, send_signal};
+use axum::{body::Body, response::IntoResponse};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+const LANES: u64 = 12;
+const WRITES_A_RUN: u64 = 10;
+
+#[derive(Default)]
+struct Score {
+    faults: BTreeMap<&'static str, u64>,
+    in_flight: u64,
+    /// The operations that took effect.
+    effects: BTreeSet<String>,
+    runs: u64,
+}
+
+#[tokio::main]
+async fn main() {
+    let mut numbers = std::env::args().skip(1).filter_map(|arg| arg.parse().ok());
+    let (wanted, seed) = (numbers.next().unwrap_or(1000), numbers.next().unwrap_or(1));
+    let (score, began) = (Arc::new(Mutex::new(Score::default())), Instant::now());
+    let is_stormy = || score.lock().unwrap().faults.values().sum::<u64>() < wanted;
+
+    let model = Model::start(|asked| match (asked.user[0].parse::<u64>().unwrap(), asked.turn as u64) {
+        (_, WRITES_A_RUN) => Play::say("done"),
+        (run, turn) => Play::call("charge", json!({"n": run * WRITES_A_RUN + turn})),
+    });
+    let (model, tools, mut stack) =
+        (model.await, flaky_shop(score.clone(), seed).await, Stack::new(env!("CARGO_BIN_EXE_abide-under-test")).await);
+    stack.use_model(&model);
+    stack.set("ABIDE_AUTOSTART", 0);
+    let mut workers = [stack.another_worker("a").await.0, stack.another_worker("b").await.0];
+    let spec = json!({"http": {"url": tools.url}, "operation_recovery": {"charge": {"observer_tool": "status"}}});
+    let agent = json!({"kind": "Agent", "metadata": {"name": "clerk"}, "spec": {"model": "openai/stand-in", "mcp_server_usages": ["shop"]}});
+    stack
+        .apply(&format!("{}\n---\n{agent}", json!({"kind": "McpServer", "metadata": {"name": "shop"}, "spec": spec})))
+        .await;
+
+    let lane = async || {
+        while is_stormy() {
+            let number = {
+                let mut score = score.lock().unwrap();
+                score.runs += 1;
+                score.runs.to_string()
+            };
+            // A command can lose its worker too. The request id makes it the same run.
+            let run = ["run", "clerk", &number, "--approve-all", "--request-id", &number, "--json"];
+            eventually("a run's end", async || stack.abide(&run).await.stdout.contains("\"ended_at\":\"")).await;
+        }
+    };
+    let storm = async {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        while is_stormy() {
+            sleep(Duration::from_millis(rng.u64(500..2500))).await;
+            eventually("a write in flight", async || score.lock().unwrap().in_flight > 0 || !is_stormy()).await;
+            let (index, in_flight) = (rng.usize(..workers.len()), score.lock().unwrap().in_flight > 0);
+            let fault = match rng.u8(..10) {
+                _ if !in_flight => continue,
+                0..5 => {
+                    workers[index].kill().await.unwrap();
+                    workers[index] = stack.another_worker(&rng.u32(..).to_string()).await.0;
+                    "worker killed"
+                }
+                5..9 => {
+                    let pid = workers[index].id().unwrap().into();
+                    send_signal(pid, Signal::STOP);
+                    sleep(Duration::from_millis(rng.u64(100..6000))).await;
+                    send_signal(pid, Signal::CONT);
+                    "worker suspended"
+                }
+                _ => {
+                    let Some(pid) = stack.running_dev_server() else { continue };
+                    send_signal(pid, Signal::KILL);
+                    "dev server killed"
+                }
+            };
+            *score.lock().unwrap().faults.entry(fault).or_default() += 1;
+        }
+    };
+    tokio::join!(storm, futures::future::join_all((0..LANES).map(|_| lane())));
+
+    let list = async |args: &[&str]| stack.json(0, args).await.as_array().unwrap().clone();
+    let (runs, unknown) = (list(&["runs", "--limit", "1000"]).await, list(&["operations", "--all"]).await);
+    let (score, arrivals) = (std::mem::take(&mut *score.lock().unwrap()), tools.charges());
+    let repeated = arrivals.len() - arrivals.iter().collect::<BTreeSet<_>>().len();
+    let lost = score.runs - runs.iter().filter(|run| run["state"] == "completed").count() as u64;
+    let took_effect = |operation: &Value| score.effects.contains(operation["id"].as_str().unwrap());
+    let misjudged =
+        unknown.iter().filter(|operation| operation["resolution"]["happened"] == !took_effect(operation)).count();
+    let mut settled_by = BTreeMap::<_, usize>::new();
+    unknown.iter().for_each(|operation| {
+        *settled_by.entry(operation["resolution"]["by"].as_str().unwrap_or("nobody, and listed")).or_default() += 1
+    });
+    // The model's view of each write has to agree with the journal, or else the write has to be listed.
+    let mut unaccounted = 0;
+    for run in &runs {
+        let id = run["id"].as_str().unwrap();
+        let events = stack.events(id).await;
+        for result in events.iter().filter(|event| event["type"] == "result") {
+            let captured = events.iter().find(|event| event["type"] == "captured" && event["call"] == result["call"]);
+            let operation = captured.map_or("", |event| event["operation"].as_str().unwrap());
+            let is_listed = unknown.iter().any(|listed| listed["id"] == operation);
+            let is_truthful = if result["outcome"] == "unknown" {
+                is_listed
+            } else {
+                (result["outcome"] == "ok") == score.effects.contains(operation)
+            };
+            unaccounted += usize::from(!is_truthful);
+        }
+    }
+
+    println!("{} faults in {} s: {:?}", score.faults.values().sum::<u64>(), began.elapsed().as_secs(), score.faults);
+    println!("{} runs, and {} writes that reached the server", score.runs, arrivals.len());
+    println!("{} unknown outcomes, settled by {settled_by:?}", unknown.len());
+    println!(
+        "repeated writes: {repeated}; lost runs: {lost}; misjudged or unlisted outcomes: {}",
+        misjudged + unaccounted
+    );
+    assert_eq!((repeated, lost, misjudged, unaccounted), (0, 0, 0, 0));
+}
+
+/// Each charge takes a while. Of every five, one loses its connection before the effect, and two after it.
+async fn flaky_shop(score: Arc<Mutex<Score>>, seed: u64) -> Tools {
+    let (tools, mut rng, observed) = (Tools::start().await, fastrand::Rng::with_seed(seed), score.clone());
+    tools.on("charge", move |call| {
+        let (luck, delay, mut locked) = (rng.u8(..5), Duration::from_millis(rng.u64(50..400)), score.lock().unwrap());
+        locked.in_flight += 1;
+        locked
+            .effects
+            .extend((luck > 0).then(|| call["params"]["_meta"]["abide/operationId"].as_str().unwrap().to_owned()));
+        *locked.faults.entry("connection dropped").or_default() += u64::from(luck < 3);
+        let (answer, score) =
+            (json!({"jsonrpc": "2.0", "id": call["id"], "result": {"content": []}}).to_string(), score.clone());
+        let work = tokio::spawn(async move {
+            sleep(delay).await;
+            score.lock().unwrap().in_flight -= 1;
+            if luck < 3 { Err(std::io::Error::other("dropped")) } else { Ok(answer) }
+        });
+        Reply::Raw(
+            ([("content-type", "application/json")], Body::from_stream(futures::stream::once(async { work.await? })))
+                .into_response(),
+        )
+    });
+    tools.add("status", move |call| {
+        match observed.lock().unwrap().effects.contains(call["params"]["arguments"]["operationRef"].as_str().unwrap()) {
+            true => {
+                Reply::receipt(call, json!({"status": "completed", "receiptRevision": "1", "result": {"content": []}}))
+            }
+            false => Reply::receipt(call, json!({"status": "unknown"})),
+        }
+    });
+    tools
+}

@@ -1,0 +1,83 @@
+//! A disk that is full, read-only or damaged. A limit on the size of files stands in for a full one.
+#![cfg(target_os = "linux")]
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use abide_tests::{Output, Play, eventually};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use serde_json::json;
+
+use crate::shop::{Shop, calls, charge};
+
+#[tokio::test]
+async fn on_a_full_disk_nothing_is_sent_and_the_run_goes_on_once_there_is_room() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    let (approvals, worker) = (shop.approvals(&run).await, Pid::from_raw(shop.worker_pid().await as i32));
+    let limit = |current| prlimit(worker, Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
+    let listing = shop.tools.hold("tools/list");
+    shop.abide(&["approve", &approvals[0]]).await.exits(0);
+    listing.reached().await;
+    limit(Some(0));
+    listing.open();
+
+    let advice = "check that its disk has room";
+    eventually("the complaint", async || shop.abide(&["status"]).await.stdout.contains(advice)).await;
+    assert!(shop.abide(&["run", "clerk", "hi"]).await.exits(1).stderr.contains(advice));
+    assert!(shop.tools.charges().is_empty());
+    limit(None);
+    shop.completed(&run).await;
+    assert_eq!((shop.tools.charges(), shop.outcomes(&run).await), (vec![1], vec!["ok".into()]));
+}
+
+#[tokio::test]
+async fn a_read_only_home_is_named_and_loses_nothing() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    let approvals = shop.approvals(&run).await;
+    shop.abide(&["down"]).await.exits(0);
+    let chmod = async |mode| assert!(shop.program("chmod", &["-R", mode, "home"]).status().await.unwrap().success());
+    let approve = async || {
+        let mut command = shop.program(&shop.binary, &[]);
+        // Root would write all the same.
+        if rustix::process::getuid().is_root() {
+            command = shop.program(
+                "setpriv",
+                &["--bounding-set=-dac_override", "--inh-caps=-dac_override", shop.binary.to_str().unwrap()],
+            );
+        }
+        Output::of(command.args(["approve", &approvals[0]]).spawn().unwrap()).await
+    };
+    chmod("u-w").await;
+    let error = approve().await.exits(1).stderr;
+    assert!(error.contains("ABIDE_HOME") && error.contains("written to"), "{error}");
+    assert_eq!(fs::metadata(shop.home()).unwrap().permissions().mode() & 0o200, 0);
+
+    chmod("u+w").await;
+    approve().await.exits(0);
+    shop.completed(&run).await;
+    assert_eq!(shop.tools.charges(), [1]);
+}
+
+#[tokio::test]
+async fn a_damaged_blob_fails_the_run_by_name_and_it_recovers_from_a_backup() {
+    let shop = Shop::playing([Play::call("lookup", json!({"n": 1, "size": 600_000})), calls([charge(2)])]).await;
+    let run = shop.run(&[]).await;
+    let approvals = shop.approvals(&run).await;
+    let only_entry = |folder: &std::path::Path| fs::read_dir(folder).unwrap().next().unwrap().unwrap().path();
+    let blob = only_entry(&only_entry(&shop.home().join("blobs")));
+    let backup = fs::read(&blob).unwrap();
+    fs::write(&blob, &backup[..1000]).unwrap();
+    shop.kill_worker().await;
+    shop.abide(&["approve", &approvals[0]]).await.exits(0);
+
+    let reason = shop.json(1, &["wait", &run]).await["reason"].clone();
+    assert!(
+        reason["code"] == "STORE_DAMAGED"
+            && reason["message"].as_str().unwrap().contains(blob.file_name().unwrap().to_str().unwrap()),
+        "{reason}"
+    );
+    fs::write(&blob, backup).unwrap();
+    shop.json(0, &["recover", &run]).await;
+    assert_eq!((shop.tools.charges(), shop.tools.journal("lookup").len()), (vec![2], 1));
+}

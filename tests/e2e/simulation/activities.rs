@@ -1,0 +1,174 @@
+//! One attempt of each activity.
+
+use std::sync::LazyLock;
+
+use abide_dispatch::{Subject, assess, dispatch};
+use abide_proto::{
+    catalog::Verdict,
+    contract::{CallProgress, Ending, Limits, Readiness, Sequel, Turn, TurnCall},
+    failure::Code,
+    id::{CallId, Digest, StepId},
+    plan::PlannedTool,
+    run::{CallOutcome, RunState, Usage},
+    tool::ToolDefinition,
+};
+use abide_store::{Fate, Tenure};
+use abide_workflows::agent::{Command, Event};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::{
+    books::Server,
+    world::{Access, Kind, Row, Sabotage, World},
+};
+
+pub static DIGEST: LazyLock<Digest> = LazyLock::new(|| Digest::of_bytes(b""));
+
+pub fn definition(kind: Kind) -> ToolDefinition {
+    ToolDefinition { name: format!("{kind:?}"), read_only: (kind == Kind::Read).then_some(true), ..Default::default() }
+}
+
+pub fn arguments(call: CallId) -> Value {
+    json!([call.step, call.index])
+}
+
+fn tool(kind: Kind, access: &Access) -> PlannedTool {
+    let verdict = (kind != Kind::GatedWrite).then_some(Verdict::Cleared);
+    let observer = access.now().has_observer.then(|| "status".into());
+    PlannedTool {
+        verdict,
+        observer,
+        ..PlannedTool::new("s", &Default::default(), definition(kind), &Default::default())
+    }
+}
+
+fn subject<'a>(tool: &'a PlannedTool, access: &Access) -> Subject<'a> {
+    let (destination, authority, ask_on_unknown) = (DIGEST.clone(), DIGEST.clone(), access.now().ask_on_unknown);
+    Subject {
+        tool,
+        run: Uuid::nil().into(),
+        session: Uuid::nil().into(),
+        approve_all: false,
+        unattended: false,
+        ask_on_unknown,
+        destination,
+        authority,
+    }
+}
+
+pub async fn attempt(access: Access, command: Command) -> Event {
+    match command {
+        Command::SetUp(_) => Event::SetUp(
+            access
+                .step(|world| world.pause)
+                .await
+                .map_or(Readiness::Ready(Limits { max_tool_rounds: 0 }), Readiness::Waiting),
+        ),
+        Command::CallModel(step) => call_model(&access, step.id).await,
+        Command::CallTool { id, .. } => {
+            let kind = access.now().row(id).kind;
+            let (tool, server) =
+                (tool(kind, &access), Server { access: access.clone(), call: id, definition: definition(kind) });
+            match dispatch(&access, id, &subject(&tool, &access), Tenure { epoch: 0 }, &server).await {
+                Ok(progress) => Event::Called { index: id.index, progress: progress.expect("no tool changes") },
+                Err(_) => Event::Cancelled,
+            }
+        }
+        Command::Finish(_, ending) => {
+            access.until(|world| close(world, ending)).await;
+            Event::Finished(RunState::Completed)
+        }
+        other => unreachable!("{other:?} is no activity"),
+    }
+}
+
+async fn call_model(access: &Access, step: StepId) -> Event {
+    let is_stored = |world: &World| world.steps.len() >= step.ordinal as usize;
+    match access.step(|world| (is_stored(world), world.stopping, world.pause)).await {
+        (true, ..) => return access.step(|world| turn(world, step)).await,
+        (_, true, _) => return Event::Cancelled,
+        (.., Some(pause)) => return Event::Replied(Readiness::Waiting(pause)),
+        _ => {}
+    }
+    // Each attempt gets another reply, as from a real model.
+    let reply = |world: &mut World| -> Vec<Kind> {
+        let count = if world.rng.u32(1..5) < step.ordinal { 0 } else { world.rng.usize(1..4) };
+        (0..count).map(|_| [Kind::Read, Kind::FreeWrite, Kind::GatedWrite][world.rng.usize(..3)]).collect()
+    };
+    let mut calls = Vec::new();
+    for (index, kind) in (0..).zip(access.step(reply).await) {
+        let (id, tool) = (step.call(index), tool(kind, access));
+        calls.push((id, kind, assess(access, &subject(&tool, access), &arguments(id)).await.unwrap()));
+    }
+    access
+        .step(|world| {
+            if world.stopping && !is_stored(world) {
+                return Event::Cancelled;
+            }
+            if !is_stored(world) {
+                world.usage = world.usage + Usage { input_tokens: 1, ..Usage::default() };
+                if world.is_spent() {
+                    world.overspent.insert(step.ordinal);
+                }
+                let stops = world.is_spent() && world.sabotage != Some(Sabotage::Budget);
+                world.steps.push(if calls.is_empty() {
+                    Sequel::Answer
+                } else if stops {
+                    Sequel::Stop(Code::BudgetExceeded)
+                } else {
+                    Sequel::GoOn
+                });
+                for (id, kind, fate) in calls {
+                    let (results, asked, entry, captured, lost_at, awaited, resolved, approved, arrivals, effects) =
+                        Default::default();
+                    world.calls.push(Row {
+                        id,
+                        kind,
+                        results,
+                        asked,
+                        entry,
+                        captured,
+                        lost_at,
+                        awaited,
+                        resolved,
+                        approved,
+                        arrivals,
+                        effects,
+                    });
+                    if let Fate::Gated(gating) = fate {
+                        world.ask(id, &gating);
+                    }
+                }
+            }
+            turn(world, step)
+        })
+        .await
+}
+
+fn turn(world: &World, step: StepId) -> Event {
+    let call = |row: &Row| {
+        let open = row
+            .asked
+            .as_ref()
+            .filter(|asked| asked.decision.is_none())
+            .map(|asked| CallProgress::Gated(asked.id.into()));
+        TurnCall {
+            tool: String::new(),
+            repeatable: row.kind == Kind::Read,
+            progress: row.results.first().map(|_| CallProgress::Settled).or(open),
+        }
+    };
+    let calls = world.calls.iter().filter(|row| row.id.step == step.ordinal).map(call).collect();
+    Event::Replied(Readiness::Ready(Turn { calls, faulty: false, sequel: world.steps[step.ordinal as usize - 1] }))
+}
+
+/// False while a write is in flight.
+fn close(world: &mut World, ending: Ending) -> bool {
+    world.stopping = true;
+    let open: Vec<_> = world.calls.iter().filter(|row| row.results.is_empty()).map(|row| row.id).collect();
+    let in_flight = open.into_iter().filter(|call| !world.settle_unsent(*call, CallOutcome::NotRun)).count();
+    if in_flight == 0 {
+        world.ended.get_or_insert(ending);
+    }
+    in_flight == 0
+}

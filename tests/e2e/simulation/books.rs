@@ -1,0 +1,229 @@
+//! What the real dispatch runs on here: books in memory, and a tool server that fails in every way.
+
+use std::time::Duration;
+
+use abide_dispatch::{Books, Delivery, Link, Obstacle, Target, Ticket};
+use abide_proto::{
+    id::{ApprovalId, CallId, Digest, QuestionId, RunId, SessionId},
+    question::Answer,
+    run::CallOutcome,
+    tool::{ToolDefinition, ToolResult},
+};
+use abide_store::{
+    Call, Capture, Doubt, Error, Gating, Hold, InputNeeded, LoginNeeded, LoginWait, Lost, Result, Settlement, Standing,
+    Tenure, UnknownOperation,
+    entry::{Move, State},
+};
+use serde_json::{Value, json};
+
+use super::{
+    activities::{DIGEST, arguments, definition},
+    world::{Access, Row},
+};
+
+struct Kept(Access, String);
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        self.0.now().kept.remove(&self.1);
+    }
+}
+
+fn is_unknown(row: &Row) -> bool {
+    row.entry.as_ref().is_some_and(|entry| entry.state == State::Unknown)
+}
+
+impl Books for Access {
+    async fn call(&self, id: CallId) -> Result<Call> {
+        self.step(|world| {
+            let (now, pause) = (world.now, world.pause.filter(|_| !world.stopping));
+            let row = world.row(id);
+            let settled = !row.results.is_empty();
+            let lost = row.captured.clone().filter(|_| is_unknown(row) && !settled).map(|captured| Lost {
+                cause: String::new(),
+                captured,
+                since: Duration::from_millis((now - row.lost_at) as u64),
+                awaited: row.awaited,
+            });
+            let (server, tool, asked, pause) =
+                (String::new(), definition(row.kind).name, row.asked.clone(), pause.filter(|_| !settled));
+            Ok(Call {
+                id,
+                server,
+                tool,
+                arguments: arguments(id),
+                edited: false,
+                continuation: Default::default(),
+                settled,
+                asked,
+                lost,
+                pause,
+            })
+        })
+        .await
+    }
+
+    async fn settle(&self, call: CallId, result: &ToolResult) -> Result<bool> {
+        Ok(self.step(|world| world.settle_unsent(call, result.outcome)).await)
+    }
+
+    async fn stopped(&self, _: RunId) {
+        self.until(|world| world.stopping).await
+    }
+
+    async fn standing(&self, _: RunId, _: &str, _: &Digest) -> Result<Standing> {
+        Ok(Standing::default())
+    }
+
+    async fn unknown_operations(&self, _: SessionId, _: &str, tool: &str) -> Result<Vec<UnknownOperation>> {
+        let open = |row: &&Row| is_unknown(row) && !row.resolved && definition(row.kind).name == tool;
+        let operation = |row: &Row| UnknownOperation {
+            id: row.id.operation(),
+            arguments: DIGEST.clone(),
+            doubt: Doubt::Unresolved,
+        };
+        Ok(self.step(|world| world.calls.iter().filter(open).map(operation).collect()).await)
+    }
+
+    async fn ask(&self, call: CallId, gating: &Gating) -> Result<Option<ApprovalId>> {
+        self.step(|world| if world.stopping { Err(Error::Stopped) } else { Ok(world.ask(call, gating)) }).await
+    }
+
+    async fn answer_to(&self, _: QuestionId) -> Result<Option<Answer>> {
+        unreachable!("this server asks no questions")
+    }
+
+    async fn await_input(&self, _: CallId, _: &InputNeeded, _: u32) -> Result<()> {
+        unreachable!("this server asks no questions")
+    }
+
+    async fn await_login(&self, _: RunId, _: &str, _: &LoginNeeded) -> Result<LoginWait> {
+        unreachable!("this server wants no login")
+    }
+
+    async fn await_sender(&self, call: CallId) -> Result<()> {
+        self.until(|world| world.state(call) != Some(State::Sending)).await;
+        Ok(())
+    }
+
+    async fn capture(&self, call: CallId, capture: &Capture, _: Tenure) -> Result<Option<Hold>> {
+        self.step(|world| {
+            let holder = world.rng.u64(..).to_string();
+            match () {
+                () if !world.row(call).results.is_empty() || world.pause.is_some() && !world.stopping => Ok(None),
+                () if world.stopping => Err(Error::Stopped),
+                () => Ok(world.make(call, Move::Claim(&holder)).then(|| {
+                    world.row(call).captured = Some(capture.clone());
+                    Hold { call, holder }
+                })),
+            }
+        })
+        .await
+    }
+
+    async fn may_send(&self, hold: &Hold) -> Result<bool> {
+        self.step(|world| {
+            let (now, stopping) = (world.now, world.stopping);
+            Ok(!stopping && world.row(hold.call).entry.as_ref().is_some_and(|entry| entry.lets_send(&hold.holder, now)))
+        })
+        .await
+    }
+
+    async fn release(&self, hold: &Hold, settlement: &Settlement) -> Result<()> {
+        self.step(|world| match (world.make(hold.call, Move::Release(&hold.holder, settlement.state())), settlement) {
+            (true, Settlement::Completed(result)) => world.settle(hold.call, result.outcome),
+            (false, Settlement::Completed(_) | Settlement::NotSent) if is_unknown(world.row(hold.call)) => {
+                world.resolve(hold.call, settlement.state() == State::Completed);
+            }
+            _ => {}
+        })
+        .await;
+        Ok(())
+    }
+
+    async fn confirm(&self, call: CallId, _: &ToolResult) -> Result<()> {
+        self.step(|world| world.resolve(call, true)).await;
+        Ok(())
+    }
+
+    async fn await_resolution(&self, call: CallId, _: &str) -> Result<bool> {
+        self.step(|world| {
+            let (stopping, row) = (world.stopping, world.row(call));
+            row.awaited = row.results.is_empty() && !stopping;
+            if stopping && row.results.is_empty() { Err(Error::Stopped) } else { Ok(row.awaited) }
+        })
+        .await
+    }
+
+    fn keep(&self, hold: &Hold) -> impl Send {
+        self.now().kept.insert(hold.holder.clone(), (hold.call, self.attempt));
+        Kept(self.clone(), hold.holder.clone())
+    }
+
+    async fn sleep(&self, time: Duration) {
+        let end = self.now().now + time.as_millis() as i64;
+        self.until(|world| world.now >= end).await
+    }
+}
+
+#[derive(Clone)]
+pub struct Server {
+    pub access: Access,
+    pub call: CallId,
+    pub definition: ToolDefinition,
+}
+
+impl Server {
+    async fn fails(&self, one_in: u8) -> bool {
+        self.access.step(|world| world.stormy && world.rng.u8(..one_in) == 0).await
+    }
+}
+
+impl Target for Server {
+    type Link = Self;
+
+    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
+        if self.fails(12).await { Err(Obstacle::Down(String::new())) } else { Ok(self.clone()) }
+    }
+}
+
+impl Link for Server {
+    fn definition(&self, _: &str) -> Option<ToolDefinition> {
+        Some(self.definition.clone())
+    }
+
+    fn authority(&self) -> &Digest {
+        &DIGEST
+    }
+
+    async fn send(&self, _: Ticket<'_>, _: impl Future<Output = ()> + Send) -> Delivery {
+        if self.fails(10).await {
+            return Delivery::NotSent(String::new());
+        }
+        let takes_effect = !self.fails(10).await;
+        let arrive =
+            |row: &mut Row| (row.arrivals, row.effects) = (row.arrivals + 1, row.effects + u32::from(takes_effect));
+        self.access.step(|world| arrive(world.row(self.call))).await;
+        if !takes_effect || self.fails(8).await {
+            Delivery::Lost(String::new())
+        } else {
+            Delivery::Answered(ToolResult::text(CallOutcome::Ok, ""))
+        }
+    }
+
+    async fn observe(&self, _: &str, query: &Value) -> Result<Value, String> {
+        let mut receipt = match self.access.step(|world| (world.row(self.call).effects, world.rng.u8(..8))).await {
+            (_, 0) => return Err(String::new()),
+            (_, 1) => json!({"status": "pending", "evidenceRevision": "1"}),
+            (_, 2) => json!({"status": "conflict"}),
+            (0, _) => json!({"status": "unknown"}),
+            _ => json!({"status": "completed", "receiptRevision": "1", "result": {}}),
+        };
+        ["version", "operationRef", "fingerprint"].into_iter().for_each(|key| receipt[key] = query[key].clone());
+        Ok(receipt)
+    }
+
+    fn read_result(&self, _: Value) -> Result<ToolResult, String> {
+        Ok(ToolResult::text(CallOutcome::Ok, ""))
+    }
+}

@@ -1,0 +1,248 @@
+//! Plays Temporal, the clock and the person, one seeded move at a time.
+
+use std::{
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Waker},
+};
+
+use abide_proto::{contract::Life, guard::Budget, run::Decision};
+use abide_store::entry::Move;
+use abide_workflows::agent::{Command, Event, Machine};
+
+use super::{
+    activities,
+    world::{Access, Sabotage, World},
+};
+
+const STORM: u32 = 1_200;
+const LIVELOCK: u32 = 50_000;
+
+struct Attempt {
+    id: u64,
+    activity: u64,
+    work: Pin<Box<dyn Future<Output = Event>>>,
+    suspended_until: i64,
+}
+
+pub struct Scheduler {
+    rng: fastrand::Rng,
+    access: Access,
+    machine: Machine,
+    /// Those that the workflow waits for.
+    activities: Vec<(u64, Command)>,
+    attempts: Vec<Attempt>,
+    completions: Vec<(u64, Event)>,
+    person_leaves: bool,
+    cancel_untold: bool,
+    closed: bool,
+}
+
+impl Scheduler {
+    pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (now, usage, steps, calls, pause, stopping, ended, outbox, kept, overspent) = Default::default();
+        let budget = Budget { tokens: Some(rng.u64(1..12)), cost_micros: None };
+        let (has_observer, ask_on_unknown) = (rng.bool(), rng.bool());
+        let world = World {
+            rng: rng.fork(),
+            sabotage,
+            stormy: true,
+            now,
+            has_observer,
+            ask_on_unknown,
+            budget,
+            usage,
+            steps,
+            calls,
+            pause,
+            stopping,
+            ended,
+            outbox,
+            kept,
+            overspent,
+        };
+        let (activities, attempts, completions, cancel_untold, closed) = Default::default();
+        let machine = Machine::new(Life { run: uuid::Uuid::nil().into(), number: 0, after_step: 0 });
+        let access = Access { world: Arc::new(Mutex::new(world)), attempt: 0 };
+        Self {
+            person_leaves: rng.u8(..4) == 0,
+            rng,
+            access,
+            machine,
+            activities,
+            attempts,
+            completions,
+            cancel_untold,
+            closed,
+        }
+    }
+
+    pub fn run(mut self) -> Result<String, String> {
+        self.feed(Event::Started);
+        for moves in 0..LIVELOCK {
+            let stormy = moves < STORM;
+            self.access.now().stormy = stormy;
+            match self.rng.u32(..if stormy { 1000 } else { 960 }) {
+                0..700 => self.poll(stormy),
+                700..780 => self.start(false),
+                780..830 => self.complete(),
+                830..880 => self.signal(),
+                880..920 => self.tick(),
+                920..960 if !self.person_leaves || moves < STORM / 8 => self.person(),
+                920..960 => {}
+                _ => self.fault(),
+            }
+            let world = self.access.now();
+            world.check()?;
+            let is_quiet = self.attempts.is_empty()
+                && self.activities.is_empty()
+                && world.outbox.is_empty()
+                && !self.cancel_untold;
+            match (world.ended, world.waits_for()) {
+                _ if !is_quiet => {}
+                (Some(ending), _) if self.closed => return Ok(format!("{ending:?}")),
+                (None, Some(what)) if self.person_leaves && moves >= STORM / 8 => {
+                    return Ok(format!("waits for {what}"));
+                }
+                (None, Some(_)) => {}
+                _ => {
+                    return Err(format!(
+                        "the run stands still, and names nothing that it waits for: {:?}",
+                        self.machine
+                    ));
+                }
+            }
+        }
+        Err(format!("the run goes round without ending: {:?}", self.machine))
+    }
+
+    fn feed(&mut self, event: Event) {
+        for command in self.machine.step(event) {
+            match command {
+                Command::Abandon => self.activities.clear(),
+                Command::Close(_) => self.closed = true,
+                Command::ContinueAsNew(carried) => {
+                    assert!(self.activities.is_empty(), "activities would be lost");
+                    self.machine = serde_json::from_str(&serde_json::to_string(&carried).unwrap()).unwrap();
+                    self.feed(Event::Started);
+                }
+                activity => self.activities.push((self.rng.u64(..), activity)),
+            }
+        }
+    }
+
+    fn pick(&mut self, count: usize) -> Option<usize> {
+        (count > 0).then(|| self.rng.usize(..count))
+    }
+
+    /// With `anyway`, Temporal has missed the heartbeats of an attempt that lives.
+    fn start(&mut self, anyway: bool) {
+        let Some(index) = self.pick(self.activities.len()) else { return };
+        let (activity, command) = self.activities[index].clone();
+        let under_way = self.attempts.iter().any(|attempt| attempt.activity == activity)
+            || self.completions.iter().any(|(done, _)| *done == activity);
+        if anyway || !under_way {
+            let id = self.rng.u64(..);
+            let work = Box::pin(activities::attempt(Access { attempt: id, ..self.access.clone() }, command));
+            self.attempts.push(Attempt { id, activity, work, suspended_until: 0 });
+        }
+    }
+
+    fn poll(&mut self, stormy: bool) {
+        let now = self.access.now().now;
+        let Some(index) = self.pick(self.attempts.len()).filter(|index| self.attempts[*index].suspended_until <= now)
+        else {
+            return;
+        };
+        if let Poll::Ready(event) = self.attempts[index].work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            let activity = self.attempts.remove(index).activity;
+            if !stormy || self.rng.u8(..8) > 0 {
+                self.completions.push((activity, event));
+            }
+        }
+    }
+
+    fn complete(&mut self) {
+        let Some(index) = self.pick(self.completions.len()) else { return };
+        let (activity, event) = self.completions.remove(index);
+        if let Some(at) = self.activities.iter().position(|(awaited, _)| *awaited == activity) {
+            self.activities.remove(at);
+            self.feed(event);
+        }
+    }
+
+    /// A letter may stay in the outbox, and come again.
+    fn signal(&mut self) {
+        if std::mem::take(&mut self.cancel_untold) {
+            return self.feed(Event::Cancelled);
+        }
+        let Some(wait) = self.access.now().outbox.first().copied() else { return };
+        if self.rng.u8(..4) > 0 {
+            self.access.now().outbox.remove(0);
+        }
+        self.feed(Event::Decided(wait));
+    }
+
+    fn tick(&mut self) {
+        let mut world = self.access.now();
+        world.now += self.rng.i64(0..1500);
+        for (holder, (call, id)) in world.kept.clone() {
+            if self.attempts.iter().any(|attempt| attempt.id == id && attempt.suspended_until <= world.now) {
+                world.make(call, Move::Renew(&holder));
+            }
+        }
+    }
+
+    /// Decisions also come for what has been decided, and the first stands.
+    fn person(&mut self) {
+        let mut world = self.access.now();
+        if let Some(pause) = world.pause.take_if(|_| self.rng.u8(..3) == 0) {
+            world.post(pause);
+        }
+        let Some(index) =
+            (!world.calls.is_empty()).then(|| world.calls.len() - 1 - self.rng.usize(..world.calls.len().min(3)))
+        else {
+            return;
+        };
+        let decision =
+            [Decision::Approved, Decision::Approved, Decision::Rejected, Decision::Skipped][self.rng.usize(..4)];
+        let row = &mut world.calls[index];
+        let (id, awaited, happened) = (row.id, row.awaited, row.effects > 0);
+        if let Some(asked) = &mut row.asked {
+            row.approved |= asked.decision.is_none() && decision == Decision::Approved;
+            let approval = asked.id;
+            let is_new = asked.decision.is_none();
+            asked.decision.get_or_insert(decision);
+            if is_new || self.rng.u8(..4) == 0 {
+                world.post(approval.into());
+            }
+        }
+        // The person looks at the server's record, and heeds the warning about a sender that may only be paused.
+        if awaited && world.kept.values().all(|(call, _)| *call != id) {
+            world.resolve(id, happened);
+        }
+    }
+
+    fn fault(&mut self) {
+        let (attempt, now) = (self.pick(self.attempts.len()), self.access.now().now);
+        match (self.rng.u8(..100), attempt) {
+            (0..20, Some(index)) => drop(self.attempts.remove(index)),
+            (20..25, _) => self.attempts.clear(),
+            (25..45, Some(index)) => self.attempts[index].suspended_until = now + self.rng.i64(0..12_000),
+            (45..70, _) => self.start(true),
+            (70..82, _) => self.feed(Event::HistoryIsLong),
+            // A stranger signals an approval that nobody has decided.
+            (82..94, _) => {
+                let approval = self.access.now().calls.iter().rev().find_map(|row| Some(row.asked.as_ref()?.id));
+                approval.into_iter().for_each(|approval| self.feed(Event::Decided(approval.into())));
+            }
+            (94..99, _) => {
+                let mut world = self.access.now();
+                world.pause = world.pause.or(Some(world.mint())).filter(|_| !world.stopping);
+            }
+            (99, _) => self.cancel_untold |= !std::mem::replace(&mut self.access.now().stopping, true),
+            _ => {}
+        }
+    }
+}

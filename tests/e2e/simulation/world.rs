@@ -1,0 +1,222 @@
+//! All that outlives a crash, and the invariants over it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex, MutexGuard},
+    task::Poll,
+};
+
+use abide_proto::{
+    contract::{Ending, Sequel},
+    guard::{Budget, Level},
+    id::{ApprovalId, CallId, WaitId},
+    run::{CallOutcome, Decision, Usage},
+};
+use abide_store::{
+    Asked, Capture, Gating,
+    entry::{self, Entry, Move, State},
+};
+use uuid::Uuid;
+
+/// A guard that is switched off.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sabotage {
+    Ledger,
+    Gate,
+    FirstResultStands,
+    Budget,
+    Outbox,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Read,
+    FreeWrite,
+    GatedWrite,
+}
+
+pub struct Row {
+    pub id: CallId,
+    pub kind: Kind,
+    pub results: Vec<CallOutcome>,
+    pub asked: Option<Asked>,
+    pub entry: Option<Entry>,
+    pub captured: Option<Capture>,
+    pub lost_at: i64,
+    pub awaited: bool,
+    pub resolved: bool,
+    /// By the person's own memory, and the server's own journal.
+    pub approved: bool,
+    pub arrivals: u32,
+    pub effects: u32,
+}
+
+pub struct World {
+    pub rng: fastrand::Rng,
+    pub sabotage: Option<Sabotage>,
+    /// Whether faults are still being injected.
+    pub stormy: bool,
+    pub now: i64,
+    pub has_observer: bool,
+    pub ask_on_unknown: bool,
+    pub budget: Budget,
+    pub usage: Usage,
+    pub steps: Vec<Sequel>,
+    pub calls: Vec<Row>,
+    pub pause: Option<WaitId>,
+    pub stopping: bool,
+    pub ended: Option<Ending>,
+    pub outbox: Vec<WaitId>,
+    /// The holds whose leases are being renewed, each with its attempt.
+    pub kept: BTreeMap<String, (CallId, u64)>,
+    /// The steps by whose reply the budget was spent.
+    pub overspent: BTreeSet<u32>,
+}
+
+/// One attempt's way to the world.
+#[derive(Clone)]
+pub struct Access {
+    pub world: Arc<Mutex<World>>,
+    pub attempt: u64,
+}
+
+impl Access {
+    pub fn now(&self) -> MutexGuard<'_, World> {
+        self.world.lock().unwrap()
+    }
+
+    /// One atomic step. Before it and after it, the attempt can die or be suspended, and others can act.
+    pub async fn step<T>(&self, change: impl FnOnce(&mut World) -> T) -> T {
+        let mut waited = false;
+        let mut boundary = || {
+            waited = !waited;
+            if waited { Poll::Pending } else { Poll::Ready(()) }
+        };
+        std::future::poll_fn(|_| boundary()).await;
+        let outcome = change(&mut self.now());
+        std::future::poll_fn(|_| boundary()).await;
+        outcome
+    }
+
+    pub async fn until(&self, mut holds: impl FnMut(&mut World) -> bool) {
+        std::future::poll_fn(|_| if holds(&mut self.now()) { Poll::Ready(()) } else { Poll::Pending }).await
+    }
+}
+
+impl World {
+    pub fn mint<Id: From<Uuid>>(&mut self) -> Id {
+        Uuid::from_u128(self.rng.u128(..)).into()
+    }
+
+    pub fn row(&mut self, id: CallId) -> &mut Row {
+        self.calls.iter_mut().find(|row| row.id == id).expect("only stored calls are dispatched")
+    }
+
+    /// False if the ledger's rules do not allow it.
+    pub fn make(&mut self, id: CallId, step: Move<'_>) -> bool {
+        let (now, unguarded) = (self.now, self.sabotage == Some(Sabotage::Ledger));
+        let row = self.row(id);
+        let known = row.entry.as_ref().filter(|_| !(unguarded && matches!(step, Move::Claim(_))));
+        let Some(entry) = entry::after(known, step, now) else { return false };
+        if entry.state == State::Unknown {
+            row.lost_at = now;
+        }
+        row.entry = Some(entry);
+        true
+    }
+
+    /// After a lease that has run out is noticed.
+    pub fn state(&mut self, id: CallId) -> Option<State> {
+        self.make(id, Move::Expire);
+        self.row(id).entry.as_ref().map(|entry| entry.state)
+    }
+
+    pub fn settle(&mut self, id: CallId, outcome: CallOutcome) {
+        let unguarded = self.sabotage == Some(Sabotage::FirstResultStands);
+        let row = self.row(id);
+        if row.results.is_empty() || unguarded {
+            row.results.push(outcome);
+            let awaited = std::mem::take(&mut row.awaited).then(|| id.operation().into());
+            let withdrawn = row.asked.as_mut().filter(|asked| asked.decision.is_none()).map(|asked| {
+                asked.decision = Some(Decision::Withdrawn);
+                asked.id.into()
+            });
+            awaited.into_iter().chain(withdrawn).for_each(|wait| self.post(wait));
+        }
+    }
+
+    pub fn settle_unsent(&mut self, id: CallId, outcome: CallOutcome) -> bool {
+        match self.state(id) {
+            Some(State::Sending) => return false,
+            Some(State::Unknown) => self.settle(id, CallOutcome::Unknown),
+            _ => self.settle(id, outcome),
+        }
+        true
+    }
+
+    pub fn resolve(&mut self, id: CallId, happened: bool) {
+        if !std::mem::replace(&mut self.row(id).resolved, true) {
+            self.settle(id, if happened { CallOutcome::Ok } else { CallOutcome::NotRun });
+        }
+    }
+
+    pub fn ask(&mut self, id: CallId, gating: &Gating) -> Option<ApprovalId> {
+        let (new, unguarded) = (self.mint(), self.sabotage == Some(Sabotage::Gate));
+        let row = Some(self.row(id)).filter(|row| row.results.is_empty())?;
+        if row
+            .asked
+            .as_ref()
+            .is_none_or(|asked| asked.binding != gating.binding || asked.decision == Some(Decision::Withdrawn))
+        {
+            let (binding, decision) = (gating.binding.clone(), unguarded.then_some(Decision::Approved));
+            row.asked =
+                Some(Asked { id: new, arguments: binding.clone(), binding, decision, comment: None, timed_out: false });
+        }
+        row.asked.as_ref().map(|asked| asked.id)
+    }
+
+    pub fn post(&mut self, wait: WaitId) {
+        if self.sabotage != Some(Sabotage::Outbox) || self.rng.bool() {
+            self.outbox.push(wait);
+        }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.budget.level(self.usage) == Level::Stop
+    }
+
+    /// What a person would find in the inbox.
+    pub fn waits_for(&self) -> Option<&'static str> {
+        let open = |row: &Row| row.asked.as_ref().is_some_and(|asked| asked.decision.is_none());
+        let waits = [
+            (self.pause.is_some(), "a resume"),
+            (self.calls.iter().any(open), "an approval"),
+            (self.calls.iter().any(|row| row.awaited), "a resolution"),
+        ];
+        waits.into_iter().find(|(holds, _)| *holds).map(|(_, what)| what)
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        for row in &self.calls {
+            let (is_write, is_past) =
+                (row.kind != Kind::Read, self.ended.is_some() || (row.id.step as usize) < self.steps.len());
+            let fault = match row.results[..] {
+                [_, _, ..] => "has two results",
+                _ if is_write && row.arrivals > 1 => "was sent twice",
+                _ if row.kind == Kind::GatedWrite && row.arrivals > 0 && !row.approved => "ran unapproved",
+                _ if row.arrivals > 0 && self.overspent.contains(&row.id.step) => "started after the budget was spent",
+                [] if is_past => "has no result, and the run has gone on",
+                [CallOutcome::Ok] if row.effects == 0 => "is said to have happened, and did not",
+                [CallOutcome::NotRun | CallOutcome::Rejected | CallOutcome::Skipped] if is_write && row.effects > 0 => {
+                    "is said not to have run, and did"
+                }
+                _ => continue,
+            };
+            return Err(format!("call {} of step {} {fault}", row.id.index, row.id.step));
+        }
+        match self.overspent.first().filter(|step| (**step as usize) < self.steps.len()) {
+            Some(step) => Err(format!("the model was called after the budget was spent in step {step}")),
+            None => Ok(()),
+        }
+    }
+}

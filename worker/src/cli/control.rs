@@ -1,0 +1,49 @@
+//! `abide pause`, `resume`, `steer`, `cancel` and `terminate`.
+
+use std::time::Duration;
+
+use abide_proto::{
+    api::ControlRunRequest,
+    run::{Run, RunState},
+};
+use anyhow::Result;
+use tokio::time::timeout;
+
+use super::{
+    Exit, Globals,
+    door::Door,
+    feed::Feed,
+    output::{self, short},
+};
+
+/// Cancelling takes about two seconds at most, unless the worker or Temporal is down.
+const CANCEL_WAIT: Duration = Duration::from_secs(10);
+
+pub async fn control(globals: &Globals, command: &str, run: String, message: String) -> Result<Exit> {
+    let (door, request) =
+        (Door::from_env()?, ControlRunRequest { org: globals.org.clone(), run, command: command.into(), message });
+    let mut run: Run =
+        door.open().await?.api.control_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
+    let ended = async {
+        Feed::open(globals, &door, run.id.to_string(), None, true).await?.until(|run| run.state.is_final()).await
+    };
+    if command == "cancel"
+        && let Ok(Ok(ended)) = timeout(CANCEL_WAIT, ended).await
+    {
+        run = ended;
+    }
+    let news = match (command, run.state) {
+        ("steer", _) => "gets the message before its next model call".into(),
+        ("pause", RunState::Paused) => "is paused. What is under way finishes, and nothing new begins".into(),
+        ("resume", state) if !state.is_final() => "goes on".into(),
+        ("cancel", RunState::Cancelled) | ("terminate", RunState::Terminated) => format!("is {}", run.state),
+        (_, state) if state.is_final() => format!("ended as {state} first"),
+        _ => "starts nothing more, and ends once Temporal has been told".into(),
+    };
+    if globals.json {
+        output::json(&run)
+    } else {
+        output::out(format_args!("Run {} {news}.", short(run.id)))
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,53 @@
+//! `abide operations` and `resolve`.
+
+use abide_proto::{
+    api::{ListOperationsRequest, ResolveOperationRequest, from_json},
+    operation::Operation,
+};
+use anyhow::Result;
+
+use super::{
+    Exit, Globals,
+    door::Door,
+    output::{self, line},
+    render,
+};
+
+pub async fn list(globals: &Globals, all: bool) -> Result<Exit> {
+    let response = Door::api().await?.list_operations(ListOperationsRequest { org: globals.org.clone(), all }).await?;
+    let operations =
+        response.into_inner().operations_json.into_iter().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
+    if globals.json {
+        output::json(&operations);
+        return Ok(Exit::Done);
+    }
+    operations.iter().for_each(|operation| output::out(render::operation(operation) + "\n"));
+    match operations.iter().any(|operation| operation.resolution.is_none()) {
+        true => output::note(format_args!(
+            "Check with the server, then say `{}` (or --did-not-happen).",
+            globals.suggest("resolve ID --happened")
+        )),
+        false => output::note("No write has an unknown outcome."),
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn resolve(globals: &Globals, operation: String, happened: bool) -> Result<Exit> {
+    let response = Door::api()
+        .await?
+        .resolve_operation(ResolveOperationRequest { org: globals.org.clone(), operation, happened })
+        .await?;
+    let operation: Operation = from_json(response.into_inner().operation_json)?;
+    if globals.json {
+        output::json(&operation);
+    } else {
+        let word = if happened { "having taken effect" } else { "having had no effect" };
+        output::out(format_args!("{}/{} is recorded as {word}.", operation.server, line(&operation.tool)));
+    }
+    if operation.sender_missing && !happened {
+        output::warning(
+            "the worker that was sending it fell silent. If it is only paused and not dead, the write may still land",
+        );
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,114 @@
+//! `abide record` and `test`.
+
+use std::path::{Path, PathBuf};
+
+use abide_proto::{
+    api::{RecordRunRequest, TestAgentRequest, from_json, to_json},
+    document::{self, Kind},
+    recording::Recording,
+};
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::{
+    Exit, Globals, Misuse,
+    args::TestArgs,
+    door::{Door, is_lost_connection},
+    output::{self, BAD, GOOD},
+    resources::{load, report_diagnostics},
+};
+
+pub async fn record(globals: &Globals, run: String, file: Option<PathBuf>) -> Result<Exit> {
+    let response = Door::api().await?.record_run(RecordRunRequest { org: globals.org.clone(), run }).await?;
+    let recording: Recording = from_json(response.into_inner().recording_json)?;
+    let yaml = serde_saphyr::to_string(&recording)?;
+    if yaml.len() > document::MAX_FILE_BYTES {
+        output::warning("this is over the 4 MiB that `abide test` reads; remove some replies from its end");
+    }
+    if let Some(file) = &file {
+        std::fs::write(file, &yaml).with_context(|| format!("cannot write {}", file.display()))?;
+        output::note(format_args!(
+            "Recorded. Check an agent against it with `{}`.",
+            globals.suggest(format_args!("test {}", file.display()))
+        ));
+    }
+    match file {
+        _ if globals.json => output::json(&recording),
+        None => output::answer(&yaml),
+        Some(_) => {}
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn test(globals: &Globals, args: TestArgs) -> Result<Exit> {
+    let mut recordings = Vec::new();
+    for path in &args.files {
+        let file = load(path).map_err(|error| Misuse(format!("cannot read {}: {error}", path.display())))?;
+        match document::read_as::<Recording>(&file.name, &file.content) {
+            Ok(recording) => recordings.push((file.name, recording)),
+            Err(errors) => return Ok(report_diagnostics(globals, &errors)),
+        }
+    }
+    let door = Door::from_env()?;
+    let (mut api, mut results) = (door.open().await?.api, Vec::new());
+    for (name, recording) in recordings {
+        let values = Some(args.values.gather(globals, &door, &mut api, Kind::Agent, &recording.agent).await?);
+        let request = TestAgentRequest {
+            org: globals.org.clone(),
+            recording_json: to_json(&recording),
+            live_model: args.live_model,
+            model: args.model.clone(),
+            values,
+        };
+        let failure = match api.test_agent(request).await.map(tonic::Response::into_inner) {
+            Ok(test) => (test.expected != test.actual).then(|| {
+                similar::TextDiff::from_lines(&test.expected, &test.actual)
+                    .unified_diff()
+                    .header("recorded", "now")
+                    .to_string()
+            }),
+            Err(status) if is_lost_connection(&status) => return Err(status.into()),
+            Err(status) => Some(format!("{}\n", status.message())),
+        };
+        match &failure {
+            _ if globals.json => {}
+            None => output::out(format_args!("{GOOD}ok{GOOD:#}     {}", output::line(&name))),
+            Some(why) => output::out(format_args!("{BAD}FAILED{BAD:#} {}\n{}", output::line(&name), output::text(why))),
+        }
+        results.push((name, failure));
+    }
+    if globals.json {
+        output::json(
+            &results
+                .iter()
+                .map(|(file, failure)| json!({"file": file, "ok": failure.is_none(), "failure": failure}))
+                .collect::<Vec<_>>(),
+        );
+    }
+    if let Some(path) = &args.junit {
+        write_junit(path, &results)?;
+    }
+    Ok(if results.iter().all(|(_, failure)| failure.is_none()) { Exit::Done } else { Exit::Failed })
+}
+
+fn write_junit(path: &Path, results: &[(String, Option<String>)]) -> Result<()> {
+    let escape = |text: &str| {
+        output::text(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+    };
+    let failures = results.iter().filter(|(_, failure)| failure.is_some()).count();
+    let mut xml = format!(
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuite name=\"abide\" tests=\"{}\" failures=\"{failures}\">\n",
+        results.len()
+    );
+    for (name, failure) in results {
+        let failure = failure
+            .as_ref()
+            .map(|why| format!("<failure message=\"differs from the recording\">{}</failure>", escape(why)));
+        xml += &format!(
+            "  <testcase classname=\"abide\" name=\"{}\">{}</testcase>\n",
+            escape(name),
+            failure.unwrap_or_default()
+        );
+    }
+    std::fs::write(path, xml + "</testsuite>\n").with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,157 @@
+//! Tells people that a run waits for them, has failed or has completed. Each notification arrives at least once.
+
+use std::{sync::Arc, time::Duration};
+
+use abide_executor::{Executor, Launch};
+use abide_proto::{
+    failure::root_cause,
+    message::clip,
+    run::{Run, RunState},
+};
+use abide_store::{Notification, Store};
+use anyhow::{Result, anyhow, ensure};
+use aws_lc_rs::hmac;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::json;
+use tokio::{
+    io::AsyncWriteExt,
+    time::{sleep, timeout},
+};
+
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(15);
+/// With waits that double from a second to an hour, that is about a day.
+const ATTEMPTS: u32 = 36;
+
+pub struct Notifier {
+    pub store: Store,
+    pub executor: Arc<dyn Executor>,
+    /// With `{run}` for the id.
+    pub run_url: Option<String>,
+}
+
+impl Notifier {
+    pub async fn run(self) -> Result<()> {
+        let http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?;
+        loop {
+            let due = self.store.take_notifications(ATTEMPT_LIMIT + Duration::from_secs(5)).await.unwrap_or_default();
+            if futures::future::join_all(due.iter().map(|notification| self.attempt(&http, notification)))
+                .await
+                .is_empty()
+            {
+                sleep(Duration::from_millis(500)).await;
+            }
+        }
+    }
+
+    async fn attempt(&self, http: &reqwest::Client, notification: &Notification) {
+        let Notification { id, run, attempt, .. } = notification;
+        let outcome =
+            timeout(ATTEMPT_LIMIT, self.deliver(http, notification)).await.unwrap_or(Err(anyhow!("it took over 15 s")));
+        let again_in = outcome.err().and_then(|error| {
+            tracing::warn!(%run, attempt, of = ATTEMPTS, %error, "a notification was not delivered");
+            (*attempt < ATTEMPTS).then(|| Duration::from_secs((1 << (attempt - 1).min(12)).min(3600)))
+        });
+        if let Err(error) = self.store.put_notification_back(id, again_in).await {
+            tracing::warn!(%error, "a notification may be sent again");
+        }
+    }
+
+    async fn deliver(
+        &self,
+        http: &reqwest::Client,
+        Notification { id, run, state, at, target, .. }: &Notification,
+    ) -> Result<()> {
+        let run = self.store.run(*run).await?;
+        let link = self.run_url.as_ref().map(|url| url.replace("{run}", &run.id.to_string()));
+        let text = format!(
+            "{}{}",
+            for_slack(&line(&run, *state)),
+            link.as_ref().map(|link| format!(" {link}")).unwrap_or_default()
+        );
+        let (approvals, questions) = (
+            run.waiting.approvals.iter().map(|approval| approval.id),
+            run.waiting.questions.iter().map(|question| question.id),
+        );
+        let data = json!({
+            "run": run.id, "session": run.session, "org": run.org, "agent": run.agent, "link": link,
+            "approvals": approvals.collect::<Vec<_>>(), "questions": questions.collect::<Vec<_>>(),
+            "operations": run.waiting.operations.iter().map(|operation| operation.id).collect::<Vec<_>>(),
+        });
+        let body =
+            json!({"type": format!("run.{state}"), "id": id, "timestamp": at, "text": text, "data": data}).to_string();
+
+        if let Some(url) = &target.notify.webhook {
+            let now = jiff::Timestamp::now().as_second();
+            let mut post = http
+                .post(url)
+                .header("content-type", "application/json")
+                .header("webhook-id", id)
+                .header("webhook-timestamp", now);
+            if let Some(secret) = target.notify.secret.as_ref().filter(|secret| !secret.is_empty()) {
+                post = post.header("webhook-signature", signature(secret, &format!("{id}.{now}.{body}")));
+            }
+            // The address may be a secret, so no error may quote it.
+            let status =
+                post.body(body).send().await.map_err(|error| anyhow!(root_cause(&error.without_url())))?.status();
+            ensure!(status.is_success(), "the webhook answered {status}");
+        } else if let [program, args @ ..] = &target.notify.command[..] {
+            let launch = Launch {
+                program: program.clone(),
+                args: args.into(),
+                folder: target.folder.clone(),
+                env: Default::default(),
+            };
+            let mut process = self.executor.spawn(launch).await?;
+            for mut output in [process.stdout, process.stderr] {
+                tokio::spawn(async move { tokio::io::copy(&mut output, &mut tokio::io::sink()).await });
+            }
+            // A command need not read it.
+            let _ = process.stdin.write_all(format!("{body}\n").as_bytes()).await;
+            drop(process.stdin);
+            ensure!(process.succeeded.await == Ok(true), "the command failed");
+        }
+        Ok(())
+    }
+}
+
+fn line(run: &Run, state: RunState) -> String {
+    let waiting = &run.waiting;
+    let approval = waiting.approvals.first().map(|approval| approval.message.as_str());
+    let question = waiting.questions.first().map(|question| question.request.message());
+    let operation = waiting.operations.first().map(|_| "the outcome of a write is unknown");
+    let (verb, detail) = match state {
+        RunState::Waiting => ("waits for you", approval.or(question).or(operation)),
+        RunState::Failed => ("has failed", run.reason.as_ref().map(|reason| reason.message.as_str())),
+        _ => ("has completed", None),
+    };
+    let detail = detail.map(|detail| format!(": {}", clip(detail.into(), 300))).unwrap_or_default();
+    format!("Run {} of {} {verb}{detail}", &run.id.to_string()[..8], run.agent)
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+/// Slack would read `<!channel>` as a mention, and `<url|text>` as a link.
+fn for_slack(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
+/// As in Standard Webhooks. A secret that is not `whsec_` and base64 is used as it is.
+fn signature(secret: &str, content: &str) -> String {
+    let key =
+        secret.strip_prefix("whsec_").and_then(|key| BASE64_STANDARD.decode(key.trim()).ok()).unwrap_or(secret.into());
+    format!("v1,{}", BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), content.as_bytes())))
+}
+
+#[cfg(test)]
+mod tests {
+    /// The test vector of Standard Webhooks' own libraries.
+    #[test]
+    fn signatures_are_those_of_standard_webhooks() {
+        let content = r#"msg_p5jXN8AQM9LWM0D4loKWxJek.1614265330.{"test": 2432232314}"#;
+        assert_eq!(
+            super::signature("whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", content),
+            "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="
+        );
+    }
+}
