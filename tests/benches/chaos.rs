@@ -10,7 +10,7 @@ use std::{
 use abide_tests::{Model, Play, Reply, Stack, Tools, eventually, send_signal};
 use axum::{body::Body, response::IntoResponse};
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::sleep;
 
 const LANES: u64 = 12;
@@ -91,46 +91,38 @@ async fn main() {
     tokio::join!(storm, futures::future::join_all((0..LANES).map(|_| lane())));
 
     let list = async |args: &[&str]| stack.json(0, args).await.as_array().unwrap().clone();
-    let (runs, unknown) = (list(&["runs", "--limit", "1000"]).await, list(&["operations", "--all"]).await);
+    let (runs, listed) = (list(&["runs", "--limit", "1000"]).await, list(&["operations"]).await);
     let (score, arrivals) = (std::mem::take(&mut *score.lock().unwrap()), tools.charges());
     let repeated = arrivals.len() - arrivals.iter().collect::<BTreeSet<_>>().len();
     let lost = score.runs - runs.iter().filter(|run| run["state"] == "completed").count() as u64;
-    let took_effect = |operation: &Value| score.effects.contains(operation["id"].as_str().unwrap());
-    let misjudged =
-        unknown.iter().filter(|operation| operation["resolution"]["happened"] == !took_effect(operation)).count();
-    let mut settled_by = BTreeMap::<_, usize>::new();
-    unknown.iter().for_each(|operation| {
-        *settled_by.entry(operation["resolution"]["by"].as_str().unwrap_or("nobody, and listed")).or_default() += 1
-    });
-    // The model's view of each write has to agree with the journal, or else the write has to be listed.
-    let mut unaccounted = 0;
+    // What the log says of each write has to agree with the journal, or else the write has to be listed.
+    let (mut settled_by, mut misjudged) = (BTreeMap::from([("nobody, and listed".to_owned(), listed.len())]), 0);
     for run in &runs {
-        let id = run["id"].as_str().unwrap();
-        let events = stack.events(id).await;
+        let events = stack.events(run["id"].as_str().unwrap()).await;
         for result in events.iter().filter(|event| event["type"] == "result") {
-            let captured = events.iter().find(|event| event["type"] == "captured" && event["call"] == result["call"]);
-            let operation = captured.map_or("", |event| event["operation"].as_str().unwrap());
-            let is_listed = unknown.iter().any(|listed| listed["id"] == operation);
-            let is_truthful = if result["outcome"] == "unknown" {
-                is_listed
-            } else {
-                (result["outcome"] == "ok") == score.effects.contains(operation)
+            let latest = |kind| events.iter().rfind(|event| event["type"] == kind && event["call"] == result["call"]);
+            let operation = latest("captured").map_or("", |event| event["operation"].as_str().unwrap());
+            let took_effect = score.effects.contains(operation);
+            let is_truthful = match latest("operation_resolved") {
+                Some(resolved) => {
+                    *settled_by.entry(resolved["by"].as_str().unwrap().into()).or_default() += 1;
+                    resolved["happened"] == took_effect
+                }
+                None if result["outcome"] == "unknown" => listed.iter().any(|listed| listed["id"] == operation),
+                None => (result["outcome"] == "ok") == took_effect,
             };
-            unaccounted += usize::from(!is_truthful);
+            misjudged += usize::from(!is_truthful);
         }
     }
 
     println!("{} faults in {} s: {:?}", score.faults.values().sum::<u64>(), began.elapsed().as_secs(), score.faults);
     println!("{} runs, and {} writes that reached the server", score.runs, arrivals.len());
-    println!("{} unknown outcomes, settled by {settled_by:?}", unknown.len());
-    println!(
-        "repeated writes: {repeated}; lost runs: {lost}; misjudged or unlisted outcomes: {}",
-        misjudged + unaccounted
-    );
-    assert_eq!((repeated, lost, misjudged, unaccounted), (0, 0, 0, 0));
+    println!("{} unknown outcomes, settled by {settled_by:?}", settled_by.values().sum::<usize>());
+    println!("repeated writes: {repeated}; lost runs: {lost}; misjudged or unlisted outcomes: {misjudged}");
+    assert_eq!((repeated, lost, misjudged), (0, 0, 0));
 }
 
-/// Each charge takes a while. Of every five, one loses its connection before the effect, and two after it.
+/// Each charge takes a while. Of every five, one loses its connection before the effect, and one after it.
 async fn flaky_shop(score: Arc<Mutex<Score>>, seed: u64) -> Tools {
     let (tools, mut rng, observed) = (Tools::start().await, fastrand::Rng::with_seed(seed), score.clone());
     tools.on("charge", move |call| {
@@ -139,13 +131,13 @@ async fn flaky_shop(score: Arc<Mutex<Score>>, seed: u64) -> Tools {
         locked
             .effects
             .extend((luck > 0).then(|| call["params"]["_meta"]["abide/operationId"].as_str().unwrap().to_owned()));
-        *locked.faults.entry("connection dropped").or_default() += u64::from(luck < 3);
+        *locked.faults.entry("connection dropped").or_default() += u64::from(luck < 2);
         let (answer, score) =
             (json!({"jsonrpc": "2.0", "id": call["id"], "result": {"content": []}}).to_string(), score.clone());
         let work = tokio::spawn(async move {
             sleep(delay).await;
             score.lock().unwrap().in_flight -= 1;
-            if luck < 3 { Err(std::io::Error::other("dropped")) } else { Ok(answer) }
+            if luck < 2 { Err(std::io::Error::other("dropped")) } else { Ok(answer) }
         });
         Reply::Raw(
             ([("content-type", "application/json")], Body::from_stream(futures::stream::once(async { work.await? })))

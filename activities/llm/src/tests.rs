@@ -284,12 +284,13 @@ fn responses_troubles() {
         incomplete("max_output_tokens"),
         incomplete("content_filter"),
         failed("context_length_exceeded"),
+        failed("invalid_image"),
         json!({"type": "error", "code": "insufficient_quota", "message": "…"}),
         json!({"type": "response.output_text.delta", "delta": "and no end"}),
     ];
     assert_eq!(
         ends.map(|end| fate(read("openai/responses", &[end]))),
-        ["CutOff", "Refused", "LLM_CONTEXT_OVERFLOW", "LLM_QUOTA_EXHAUSTED", "retry"]
+        ["CutOff", "Refused", "LLM_CONTEXT_OVERFLOW", "LLM_BAD_REQUEST", "LLM_QUOTA_EXHAUSTED", "retry"]
     );
 }
 
