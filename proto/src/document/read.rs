@@ -1,5 +1,6 @@
 //! Reads files into documents, with all their diagnostics.
 
+use heck::ToSnakeCase;
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::de::DeserializeOwned;
@@ -120,7 +121,7 @@ fn client_servers(root: &Node) -> Option<Vec<&tree::Entry>> {
 /// One entry of `mcpServers`. Each client adds settings of its own, so those are only remarked on.
 fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut Vec<Finding>) -> Option<Document> {
     let schema = schema::of::<client_config::Entry>();
-    let (known, foreign) = entry.value.split(|key| schema["properties"].get(key).is_some());
+    let (known, foreign) = entry.value.split(|key| schema["properties"].get(key.to_snake_case()).is_some());
     remarks.extend(foreign.into_iter().map(|other| {
         (other.key_span, format!("abide does not use `{}`{}", other.key, client_config::alternative(&other.key)))
     }));
