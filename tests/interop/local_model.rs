@@ -35,10 +35,13 @@ async fn a_real_model_calls_a_tool_and_answers_on_every_wire_format() {
     stack.set("OPENAI_BASE_URL", format!("http://{address}/v1"));
     stack.set("ANTHROPIC_API_KEY", "none");
     stack.set("OPENAI_API_KEY", "none");
-    stack.write(
-        "home/config.toml",
-        format!("providers.responses = {{format = 'responses', base_url = 'http://{address}/v1'}}"),
+    // This model takes minutes to classify the server's tools, so a classifier without a key fails closed in its place.
+    let config = format!(
+        "providers.responses = {{format = 'responses', base_url = 'http://{address}/v1'}}\n\
+         providers.keyless = {{base_url = 'http://{address}/v1', api_key_env = 'NO_SUCH_KEY'}}\n\
+         classifier_model = 'keyless/smol'"
     );
+    stack.write("home/config.toml", config);
     let yaml = format!(
         "kind: McpServer\nmetadata: {{name: math}}\nspec: {{http: {{url: 'http://127.0.0.1:{port}/mcp'}}, default_enabled_tools: [get-sum]}}\n---\n\
          kind: Agent\nmetadata: {{name: adder}}\nspec: {{mcp_server_usages: [math], execution_config: {{max_tool_rounds: 10}}}}"
