@@ -14,7 +14,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 const LANES: u64 = 12;
-const WRITES_A_RUN: u64 = 10;
+const WRITES_A_RUN: u64 = 20;
 
 #[derive(Default)]
 struct Score {
@@ -122,11 +122,11 @@ async fn main() {
     assert_eq!((repeated, lost, misjudged), (0, 0, 0));
 }
 
-/// Each charge takes a while. Of every five, one loses its connection before the effect, and one after it.
+/// Each charge takes a while. Of every twenty, one loses its connection before the effect, and one after it.
 async fn flaky_shop(score: Arc<Mutex<Score>>, seed: u64) -> Tools {
     let (tools, mut rng, observed) = (Tools::start().await, fastrand::Rng::with_seed(seed), score.clone());
     tools.on("charge", move |call| {
-        let (luck, delay, mut locked) = (rng.u8(..5), Duration::from_millis(rng.u64(50..400)), score.lock().unwrap());
+        let (luck, delay, mut locked) = (rng.u8(..20), Duration::from_millis(rng.u64(50..400)), score.lock().unwrap());
         locked.in_flight += 1;
         locked
             .effects

@@ -26,6 +26,8 @@ pub(crate) async fn open(file: &Path) -> Result<Pools> {
         // A capture has to be on disk before its call is sent.
         .synchronous(SqliteSynchronous::Full)
         .pragma("fullfsync", "on")
+        // In KiB, for each connection. What a step reads is recent, and the system's cache has the rest.
+        .pragma("cache_size", "-256")
         .pragma("wal_autocheckpoint", "200")
         .pragma("journal_size_limit", "1048576")
         .busy_timeout(Duration::from_secs(10))
