@@ -52,6 +52,10 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         let context = services.contexts.get(run).await?;
         let (plan, outlook, transcript) =
             (context.plan().await?, store.outlook(step.id).await?, context.transcript().await?);
+        // An attempt that was given up may have stored the reply during those reads, which then ran ahead of this step.
+        if let Some(turn) = store.turn(step.id).await? {
+            return Ok(Readiness::Ready(turn));
+        }
         let model = services.settings.registry.model(&plan.model)?;
         let asker = Asker { services, context: &context, plan: &plan, model: &model, step: step.id };
         let notices = guards::before(&context, step, &outlook)?;

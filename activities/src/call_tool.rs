@@ -10,7 +10,7 @@ use abide_proto::{
     tool::{ToolResult, model_facing_name},
 };
 
-use crate::{Result, Services, context::RunContext, guest::Guest, own_tools, servers};
+use crate::{Result, Services, builtin, context::RunContext, guest::Guest, own_tools, servers};
 
 /// How often a call is judged anew because its tool or its login changed under it.
 const MAX_JUDGEMENTS: usize = 4;
@@ -28,17 +28,25 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId) -> Result<CallProg
         if let Some(pause) = call.pause {
             return Ok(CallProgress::Gated(pause));
         }
+        let plan = context.plan().await?;
+        if let Some((planned, tool)) =
+            plan.tool(&call.tool).zip(call.tool.parse().ok()).filter(|_| call.server.is_empty())
+        {
+            match builtin::call(services, &context, &call, tool, planned).await? {
+                Some(progress) => return Ok(progress),
+                None => continue,
+            }
+        }
         if call.server.is_empty() {
             store.settle(id, &own_tools::run(services, &context, &call).await?).await?;
             break;
         }
         servers::check_posture(&services.settings, &context.pin.servers[&call.server])?;
-        let plan = context.plan().await?;
         let why = match plan.tool(&model_facing_name(&call.server, &call.tool)) {
             None => "the server no longer has this tool.",
             Some(_) if judgements >= MAX_JUDGEMENTS => "the server keeps changing this tool.",
             Some(tool) => {
-                let guest = services.host.admit(id.run).await?;
+                let guest = services.admit(&context).await?;
                 let target = McpTarget { services, guest: &guest, context: &context, server: &call.server };
                 let Some(progress) = dispatch(store, id, &context.subject(tool).await?, guest.tenure, &target).await?
                 else {

@@ -121,7 +121,13 @@ impl RunContext {
     }
 
     pub async fn subject<'a>(&self, tool: &'a PlannedTool) -> Result<Subject<'a>> {
-        let server = self.server(&tool.server);
+        let (destination, authority) = match tool.server.as_str() {
+            "" => (Digest::of_bytes(self.session.to_string().as_bytes()), Digest::of_bytes(&[])),
+            slug => {
+                let server = self.server(slug);
+                (server.destination(), server.authority().await?)
+            }
+        };
         Ok(Subject {
             tool,
             run: self.run,
@@ -129,8 +135,8 @@ impl RunContext {
             approve_all: self.pin.approve_all,
             unattended: self.pin.unattended,
             ask_on_unknown: self.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::Ask,
-            destination: server.destination(),
-            authority: server.authority().await?,
+            destination,
+            authority,
         })
     }
 }

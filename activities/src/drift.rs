@@ -22,7 +22,8 @@ pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str
         let planned: BTreeMap<_, _> =
             plan.tools.iter().filter(|tool| tool.server == slug).map(|tool| (&tool.definition.name, tool)).collect();
         let live: BTreeMap<_, _> = selection::enabled(context, slug, listing).map(|tool| (&tool.name, tool)).collect();
-        let room = model.max_tools().saturating_sub(plan.tools.len());
+        // In plan mode, what the plan lacks was left out on purpose.
+        let room = if context.pin.setting.reads_only { 0 } else { model.max_tools().saturating_sub(plan.tools.len()) };
         let new = live
             .values()
             .filter(|tool| !planned.contains_key(&tool.name) && model.objection(&tool.input_schema).is_none())

@@ -8,7 +8,7 @@ use abide_proto::{
 };
 use abide_store::Outlook;
 
-use crate::context::RunContext;
+use crate::{builtin::describe_state, context::RunContext};
 
 pub(crate) struct Notices {
     lines: Vec<String>,
@@ -46,6 +46,10 @@ pub(crate) fn before(context: &RunContext, step: ModelStep, outlook: &Outlook) -
     let warns_of_budget =
         !outlook.budget_warned && context.pin.agent.spec.execution_config.budget().level(outlook.usage) == Level::Warn;
     lines.extend(warns_of_budget.then(|| "This run has used 80% of its budget. Finish soon.".into()));
+    lines.extend(outlook.commands.iter().map(|command| {
+        let hint = if command.output.is_some() { "; command_read has its output" } else { "" };
+        format!("{}{hint}.", describe_state(&command.id, command.state))
+    }));
     Ok(Notices { lines, warns_of_budget })
 }
 

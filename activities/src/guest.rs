@@ -1,4 +1,4 @@
-//! A run that is hosted here, and its MCP sessions.
+//! A run that is hosted here, with its MCP sessions and its workspace.
 
 use std::{
     collections::HashMap,
@@ -9,13 +9,17 @@ use std::{
 use abide_dispatch::Obstacle;
 use abide_mcp::{Opening, Session};
 use abide_store::Tenure;
-use tokio::time::{Instant, sleep};
+use abide_workspace::Workspace;
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, sleep},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Services,
     context::{RunContext, lock},
-    drift,
+    drift, servers,
 };
 
 /// However often a server says that its tools have changed, it is not asked for them more often than this.
@@ -28,6 +32,7 @@ pub(crate) struct Guest {
     pub last_used: Mutex<Instant>,
     /// By server. Calls that start together take turns at the slot, and so share one session.
     slots: Mutex<HashMap<String, Arc<Slot>>>,
+    workspace: OnceCell<Arc<Workspace>>,
 }
 
 /// A session, and the task that heeds its news.
@@ -35,7 +40,38 @@ type Slot = tokio::sync::Mutex<Option<(Session, AbortOnDropHandle<()>)>>;
 
 impl Guest {
     pub fn new(tenure: Tenure) -> Self {
-        Self { tenure, last_used: Mutex::new(Instant::now()), slots: Mutex::default() }
+        Self { tenure, last_used: Mutex::new(Instant::now()), slots: Mutex::default(), workspace: OnceCell::new() }
+    }
+
+    /// Restored from its snapshot, if the run is new here. `begins` is for setup, which takes the baseline.
+    pub async fn workspace(
+        &self,
+        services: &Services,
+        context: &RunContext,
+        begins: bool,
+    ) -> crate::Result<Arc<Workspace>> {
+        let opening = abide_workspace::Opening {
+            store: &services.store,
+            executor: services.executor.clone(),
+            grounds: &services.settings.grounds,
+            org: &context.org,
+            session: context.session,
+            run: context.run,
+            tenure: self.tenure,
+            pin: &context.pin,
+            variables: &context.variables.agent,
+            mask: &context.mask,
+            begins,
+        };
+        let open = async || {
+            servers::check_workspace_posture(&services.settings, &context.pin)?;
+            Workspace::open(opening).await.map(Arc::new)
+        };
+        Ok(self.workspace.get_or_try_init(open).await?.clone())
+    }
+
+    pub fn has_commands(&self) -> bool {
+        self.workspace.get().is_some_and(|workspace| workspace.has_commands())
     }
 
     /// The run's session with a server, opened anew if it was lost. The run's plan agrees with its tools.
@@ -78,6 +114,12 @@ impl Guest {
 
     fn slot(&self, slug: &str) -> Arc<Slot> {
         lock(&self.slots).entry(slug.to_owned()).or_default().clone()
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        self.workspace.get().inspect(|workspace| workspace.abandon());
     }
 }
 

@@ -1,4 +1,4 @@
-//! This worker as a host: the runs whose MCP sessions live here, and the lease that keeps them here.
+//! This worker as a host: the runs whose MCP sessions and workspaces live here, and the lease that keeps them here.
 
 use std::{
     collections::HashMap,
@@ -9,12 +9,14 @@ use std::{
 
 use abide_proto::id::{HostId, RunId};
 use abide_store::{Hosting, RENEW_EVERY, Store};
+use abide_workspace::Grounds;
 use tokio::time::{Instant, sleep};
 
 use crate::{Interruption, Result, context::lock, guest::Guest};
 
-/// A run that has waited this long for a person holds nothing on any worker.
+/// A run that has waited this long for a person holds nothing on any worker, unless a command of its runs.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
+const TIDY_EVERY: Duration = Duration::from_secs(3600);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Host {
@@ -58,7 +60,7 @@ impl Host {
         self.store.retire_host(self.id).await
     }
 
-    pub async fn keep(&self) -> Infallible {
+    pub async fn keep(&self, grounds: &Grounds) -> Infallible {
         let renew = async {
             loop {
                 sleep(RENEW_EVERY).await;
@@ -75,7 +77,15 @@ impl Host {
                 self.sweep().await;
             }
         };
+        let tidy = async {
+            loop {
+                let grounds = grounds.clone();
+                let _ = tokio::task::spawn_blocking(move || grounds.sweep()).await;
+                sleep(TIDY_EVERY).await;
+            }
+        };
         tokio::select! {
+            never = tidy => never,
             never = renew => never,
             never = sweep => never,
         }
@@ -88,7 +98,7 @@ impl Host {
             let gone = matches!(self.store.still_hosts(run, tenure).await, Ok(false));
             let mut guests = lock(&self.guests);
             let Some(guest) = guests.get(&run).filter(|guest| guest.tenure == tenure) else { continue };
-            if Arc::strong_count(guest) > 1 {
+            if Arc::strong_count(guest) > 1 || guest.has_commands() {
                 *lock(&guest.last_used) = Instant::now();
             }
             if gone || lock(&guest.last_used).elapsed() > IDLE_LIMIT {

@@ -4,6 +4,7 @@
 //! Every activity looks in the store's journal first, and writes its result there before it returns. So a retry, or a
 //! reset, finds what was done and does not do it again.
 
+mod builtin;
 mod call_model;
 mod call_tool;
 mod classifier;
@@ -15,11 +16,14 @@ mod guards;
 mod guest;
 mod host;
 mod own_tools;
+mod prompt;
 mod rehearsal;
 mod reply;
+mod review;
 mod selection;
 mod servers;
 mod set_up;
+mod skills;
 mod streaming;
 mod transcript;
 
@@ -38,7 +42,7 @@ use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use tokio::sync::watch;
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{context::Contexts, host::Host};
 
@@ -54,7 +58,9 @@ pub struct Settings {
     pub providers: Values,
     pub registry: abide_llm::Registry,
     pub classifier_model: Option<String>,
+    /// Whether it may run programs, and work in its machine's folders.
     pub allow_stdio: bool,
+    pub grounds: abide_workspace::Grounds,
 }
 
 /// Whose record keeps the message of a failure.
@@ -75,6 +81,8 @@ struct Services {
     /// Tool calls under way, which outlive the attempts that began them.
     calls: TaskTracker,
     store_trouble: watch::Sender<Option<String>>,
+    attempts: watch::Sender<u64>,
+    quitting: CancellationToken,
 }
 
 /// Why an activity ends without its result.
@@ -114,8 +122,29 @@ impl From<abide_store::Error> for Interruption {
                 Self::Failed(Code::StoreDamaged.because(format!("{error}, and then run `abide recover`")))
             }
             Refused(_) | Migration(_) => Self::Failed(Code::Internal.because(error.to_string())),
-            Database(_) | Objects(_) => Self::StoreDown(error.to_string()),
+            Database(_) | Objects(_) | Copy(_) => Self::StoreDown(error.to_string()),
         }
+    }
+}
+
+impl From<abide_workspace::Error> for Interruption {
+    fn from(error: abide_workspace::Error) -> Self {
+        match error {
+            abide_workspace::Error::Store(error) => error.into(),
+            abide_workspace::Error::Failed(failure) => failure.into(),
+            abide_workspace::Error::Refused(why) => Code::WorkspaceUnavailable.because(why).into(),
+        }
+    }
+}
+
+impl Services {
+    /// A run in a local folder is left to a worker on that folder's machine.
+    async fn admit(&self, context: &context::RunContext) -> Result<Arc<guest::Guest>> {
+        let setting = &context.pin.setting;
+        if setting.folders().next().is_some() && setting.machine != self.settings.grounds.machine {
+            return Err(Interruption::Retry { label: "FOLDER_ON_ANOTHER_MACHINE", after: Duration::from_millis(200) });
+        }
+        self.host.admit(context.run).await
     }
 }
 
@@ -137,6 +166,8 @@ impl Activities {
             models,
             calls: TaskTracker::new(),
             store_trouble: watch::Sender::new(None),
+            attempts: watch::Sender::new(0),
+            quitting: CancellationToken::new(),
         })))
     }
 
@@ -146,12 +177,22 @@ impl Activities {
 
     /// Renews this host's lease and closes sessions that are no longer needed, for as long as it is polled.
     pub async fn keep_hosting(&self) -> std::convert::Infallible {
-        self.0.host.keep().await
+        self.0.host.keep(&self.0.settings.grounds).await
     }
 
     /// Why activities wait for the store, whenever that changes.
     pub fn store_trouble(&self) -> watch::Receiver<Option<String>> {
         self.0.store_trouble.subscribe()
+    }
+
+    /// How many attempts this worker has begun.
+    pub fn attempts(&self) -> watch::Receiver<u64> {
+        self.0.attempts.subscribe()
+    }
+
+    /// Hands all attempts back to Temporal. Whatever one had begun is in the store, or can be done again.
+    pub fn quit(&self) {
+        self.0.quitting.cancel();
     }
 
     /// Returns once no tool call is under way.
@@ -165,6 +206,13 @@ impl Activities {
         self.0.host.retire().await
     }
 
+    /// In a task of its own, so that a missed heartbeat does not turn a slow write into an unknown one. Only the store
+    /// can stop it.
+    async fn detached<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+        let panicked = |_| Err(Code::Internal.because("the worker panicked; its log has more").into());
+        self.0.calls.spawn(work).await.unwrap_or_else(panicked)
+    }
+
     /// Runs an activity's work until it is done or Temporal has given up on this attempt.
     async fn attempt<T>(
         &self,
@@ -172,6 +220,7 @@ impl Activities {
         owner: Owner,
         work: impl Future<Output = Result<T>>,
     ) -> Result<Outcome<T>, ActivityError> {
+        self.0.attempts.send_modify(|count| *count += 1);
         let heartbeats = async {
             loop {
                 tokio::time::sleep(HEARTBEAT_EVERY).await;
@@ -191,10 +240,11 @@ impl Activities {
             }
         };
         let result = tokio::select! {
-            result = work => result,
-            () = ctx.cancelled() => return Err(ActivityError::cancelled()),
-            never = heartbeats => never,
-        };
+                    result = work => result,
+                    () = ctx.cancelled() => return Err(ActivityError::cancelled()),
+        () = self.0.quitting.cancelled() => Err(Interruption::Retry { label: "WORKER_STOPPING", after: Duration::from_millis(200) }),
+                    never = heartbeats => never,
+                };
         let trouble =
             if let Err(Interruption::StoreDown(why)) = &result { Some(format!("waits, since {why}")) } else { None };
         if self.0.store_trouble.send_if_modified(|known| std::mem::replace(known, trouble.clone()) != trouble) {
@@ -244,12 +294,19 @@ impl Activities {
         ctx: ActivityContext,
         call: CallId,
     ) -> Result<Outcome<CallProgress>, ActivityError> {
-        // A task of its own, so that a missed heartbeat does not turn a slow write into an unknown one. Only the store
-        // can stop a call.
         let services = self.0.clone();
-        let task = self.0.calls.spawn(async move { call_tool::run(&services, call).await });
-        let panicked = |_| Err(Code::Internal.because("the worker panicked in a tool call; its log has more").into());
-        self.attempt(&ctx, Owner::Run(call.run), async { task.await.unwrap_or_else(panicked) }).await
+        self.attempt(&ctx, Owner::Run(call.run), self.detached(async move { call_tool::run(&services, call).await }))
+            .await
+    }
+
+    #[activity(definition = contract::Review)]
+    pub async fn review(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        run: RunId,
+    ) -> Result<Outcome<Readiness<()>>, ActivityError> {
+        let services = self.0.clone();
+        self.attempt(&ctx, Owner::Run(run), self.detached(async move { review::run(&services, run).await })).await
     }
 
     #[activity(definition = contract::Finish)]
@@ -260,8 +317,11 @@ impl Activities {
     ) -> Result<Outcome<RunState>, ActivityError> {
         let (life @ Life { run, .. }, ending) = input;
         self.attempt(&ctx, Owner::Run(run), async {
+            // First, so that the session's next run finds the workspace's folder free.
+            if self.0.store.life(run).await? == life {
+                self.0.host.release(run);
+            }
             let state = self.0.store.close(life, ending).await?;
-            self.0.host.release(run);
             self.0.contexts.forget(run);
             Ok(state)
         })

@@ -103,7 +103,7 @@ async fn read_operation(services: &Arc<Services>, context: &Arc<RunContext>, id:
         && let Some((tool, lost)) =
             plan.tool(&model_facing_name(&call.server, &call.tool)).zip(store.lost(call.id).await?)
     {
-        let guest = services.host.admit(context.run).await?;
+        let guest = services.admit(context).await?;
         let target = McpTarget { services, guest: &guest, context, server: &call.server };
         finding = match observe(store, &call, &lost, &context.subject(tool).await?, &target).await? {
             Observation::Confirmed => String::new(),

@@ -17,7 +17,7 @@ use abide_proto::{
 use abide_store::ServerKey;
 use serde_json::Value;
 
-use crate::{Activities, Services, own_tools, selection};
+use crate::{Activities, Services, builtin, own_tools, selection};
 
 /// The calls and their gates, a line each.
 pub struct Rehearsal {
@@ -93,7 +93,13 @@ async fn tools(
     pin: &Pin,
     recording: &Recording,
 ) -> abide_store::Result<Vec<PlannedTool>> {
-    let mut tools = Vec::new();
+    // Whether the run had a workspace was the caller's choice too.
+    let (listed, recorded) =
+        (&pin.agent.spec.builtin_tools, recording.tools.iter().filter(|tool| tool.server.is_empty()));
+    let mut builtins = pin.builtins();
+    let had = recorded.filter_map(|tool| tool.definition.name.parse().ok());
+    builtins.extend(had.filter(|tool| listed.is_none() && !pin.builtins().contains(tool)));
+    let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, pin, None)).collect();
     for (usage, server) in
         pin.agent.spec.mcp_server_usages.iter().filter_map(|usage| Some((usage, pin.servers.get(&usage.slug())?)))
     {

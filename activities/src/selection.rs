@@ -1,5 +1,6 @@
 //! Which of a server's tools a run gets, and with which verdicts and rules.
 
+use abide_dispatch::policy::judge;
 use abide_llm::Model;
 use abide_mcp::Listing;
 use abide_proto::{
@@ -41,6 +42,13 @@ pub(crate) async fn select(
             continue;
         }
         tools.push(plan(&context.pin.agent.spec, usage, server, definition.clone(), &verdicts));
+    }
+    if context.pin.setting.reads_only {
+        tools.retain(|tool| {
+            tool.is_repeatable()
+                && !tool.definition.is_marked_as_writing()
+                && !judge(tool, None, Default::default()).gated
+        });
     }
     Ok(Selection { tools, warnings })
 }

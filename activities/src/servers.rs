@@ -1,11 +1,13 @@
-//! What keeps a server from being used, in a connect and in a run alike.
+//! What keeps a server or a workspace from being used.
 
 use abide_dispatch::Obstacle;
 use abide_proto::{
+    builtin::Builtin,
     document::McpServerSpec,
     failure::{Code, Failure},
-    plan::Pinned,
+    plan::{Pin, Pinned},
     variables::Values,
+    workspace::{Entry, Origin},
 };
 
 use crate::Settings;
@@ -19,6 +21,23 @@ pub(crate) fn check_posture(settings: &Settings, server: &Pinned<McpServerSpec>)
          worker's config.toml",
         server.slug
     )))
+}
+
+pub(crate) fn check_workspace_posture(settings: &Settings, pin: &Pin) -> Result<(), Failure> {
+    let is_remote = |entry: &Entry| match &entry.origin {
+        Origin::Git(source) => source.url.starts_with("https://") || source.url.starts_with("http://"),
+        Origin::Folder(_) => false,
+        Origin::Copy => true,
+    };
+    if settings.allow_stdio
+        || (pin.setting.entries().iter().all(is_remote) && !pin.builtins().contains(&Builtin::Execute))
+    {
+        return Ok(());
+    }
+    Err(Code::WorkspaceUnavailable.because(
+        "a worker in cloud mode runs no command, and works only in repositories that it clones over HTTP; leave `execute` out of \
+         `builtin_tools`, or set `allow_stdio = true` in the worker's config.toml",
+    ))
 }
 
 pub(crate) fn lack(server: &Pinned<McpServerSpec>, values: &Values) -> Option<String> {

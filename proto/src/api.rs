@@ -37,6 +37,7 @@ fn time(milliseconds: i64) -> Result<Timestamp, Unintelligible> {
 
 impl From<run::Run> for Run {
     fn from(run: run::Run) -> Self {
+        let ListInboxResponse { approvals, questions, operations_json, reviews_json } = run.waiting.into();
         Self {
             id: run.id.to_string(),
             session: run.session.to_string(),
@@ -49,9 +50,11 @@ impl From<run::Run> for Run {
             input_tokens: run.usage.input_tokens,
             output_tokens: run.usage.output_tokens,
             cost_micros: run.usage.cost_micros,
-            approvals: run.waiting.approvals.into_iter().map(Into::into).collect(),
-            questions: run.waiting.questions.into_iter().map(Into::into).collect(),
-            operations_json: run.waiting.operations.iter().map(to_json).collect(),
+            approvals,
+            questions,
+            operations_json,
+            reviews_json,
+            artifacts_json: run.artifacts.iter().map(to_json).collect(),
             stuck: run.stuck,
             created_at: run.created_at.as_millisecond(),
             ended_at: run.ended_at.map(|at| at.as_millisecond()),
@@ -72,6 +75,7 @@ impl TryFrom<Run> for run::Run {
             model: run.model,
             state: parse(run.state)?,
             output: run.output,
+            artifacts: run.artifacts_json.into_iter().map(from_json).collect::<Result<_, _>>()?,
             reason: reason.transpose()?,
             usage: run::Usage {
                 input_tokens: run.input_tokens,
@@ -82,12 +86,36 @@ impl TryFrom<Run> for run::Run {
                 approvals: run.approvals,
                 questions: run.questions,
                 operations_json: run.operations_json,
+                reviews_json: run.reviews_json,
             }
             .try_into()?,
             stuck: run.stuck,
             created_at: time(run.created_at)?,
             ended_at: run.ended_at.map(time).transpose()?,
         })
+    }
+}
+
+impl From<run::Waiting> for ListInboxResponse {
+    fn from(waiting: run::Waiting) -> Self {
+        Self {
+            approvals: waiting.approvals.into_iter().map(Into::into).collect(),
+            questions: waiting.questions.into_iter().map(Into::into).collect(),
+            operations_json: waiting.operations.iter().map(to_json).collect(),
+            reviews_json: waiting.reviews.iter().map(to_json).collect(),
+        }
+    }
+}
+
+impl apply_request::Skill {
+    /// Gives the document its tags too.
+    pub fn read(&self) -> document::Reading {
+        let files: Vec<_> = (self.files.iter())
+            .map(|file| document::FolderFile { path: &file.path, content: &file.content, executable: file.executable })
+            .collect();
+        let mut reading = document::read_folder(&self.name, &self.folder_name, &files);
+        reading.documents.iter_mut().for_each(|skill| skill.document.metadata.tags.clone_from(&self.tags));
+        reading
     }
 }
 
@@ -103,6 +131,7 @@ impl TryFrom<ListInboxResponse> for run::Waiting {
     fn try_from(inbox: ListInboxResponse) -> Result<Self, Unintelligible> {
         Ok(Self {
             approvals: inbox.approvals.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            reviews: inbox.reviews_json.into_iter().map(from_json).collect::<Result<_, _>>()?,
             operations: inbox.operations_json.into_iter().map(from_json).collect::<Result<_, _>>()?,
             questions: inbox.questions.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
         })

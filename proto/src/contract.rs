@@ -55,6 +55,8 @@ activities! {
     CallModel = "abide.CallModel", hosted: false, ModelStep => Outcome<Readiness<Turn>>;
     /// Takes one call through the gate and the ledger.
     CallTool = "abide.CallTool", hosted: true, CallId => Outcome<CallProgress>;
+    /// Captures the run's change set, and once that is decided, brings the workspace into line with it.
+    Review = "abide.Review", hosted: true, RunId => Outcome<Readiness<()>>;
     /// Gives every open call a result, and closes the run's record.
     Finish = "abide.Finish", hosted: false, (Life, Ending) => Outcome<RunState>;
 
@@ -82,7 +84,7 @@ pub enum Outcome<T> {
 #[serde(rename_all = "snake_case")]
 pub enum Readiness<T> {
     Ready(T),
-    /// The run is paused, or a login has expired. The activity runs again once that is over.
+    /// The run is paused, a login has expired, or files wait for review. The activity runs again once that is over.
     Waiting(WaitId),
 }
 
@@ -100,6 +102,9 @@ pub struct Life {
 pub struct Limits {
     /// 0 for none.
     pub max_tool_rounds: u32,
+    /// Whether the run may change files, which are then reviewed after its answer.
+    #[serde(default)]
+    pub edits: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,9 +6,11 @@ use serde_json::Value;
 
 use crate::{
     failure::Failure,
-    id::{ApprovalId, OperationId, QuestionId, RunId},
+    id::{ApprovalId, ChangeSetId, OperationId, QuestionId, RunId},
     question::Action,
+    review::FileDecision,
     run::{CallOutcome, Decision, RunState, Source, Usage},
+    workspace::Artifact,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -117,6 +119,39 @@ pub enum EventKind {
         call: CallName,
         operation: OperationId,
     },
+    /// Without a status, it was lost with its worker.
+    CommandEnded {
+        command: String,
+        status: Option<i32>,
+    },
+    Published {
+        artifact: Artifact,
+    },
+    ChangesCaptured {
+        change_set: ChangeSetId,
+        files: u32,
+    },
+    ReviewDecided {
+        decision: FileDecision,
+        files: u32,
+        /// The first 20.
+        paths: Vec<String>,
+        by: String,
+    },
+    /// Rejected files have been changed meanwhile, so nothing was restored.
+    ReviewConflict {
+        /// The first 20.
+        paths: Vec<String>,
+    },
+    Reconciled {
+        approved: u32,
+        restored: u32,
+    },
+    Pushed {
+        url: String,
+        branch: String,
+        commit: String,
+    },
     /// A message that enters before the next model call.
     Steered {
         by: String,
@@ -153,7 +188,7 @@ pub enum EventKind {
 pub struct CallName {
     pub step: u32,
     pub index: u32,
-    /// Empty if the model named a tool that does not exist.
+    /// Empty for a built-in tool, and for one that does not exist.
     pub server: String,
     pub tool: String,
 }
@@ -177,7 +212,10 @@ impl View {
         match (self, &event.kind) {
             (Self::Debug, _) | (Self::Conversation, UserMessage | Steered { .. }) => true,
             (Self::Conversation, AssistantMessage { .. }) => event.text.as_ref().is_some_and(|text| !text.is_empty()),
-            (Self::Results, AssistantMessage { calls: 0, .. } | Ended { .. }) => true,
+            (
+                Self::Results,
+                AssistantMessage { calls: 0, .. } | Published { .. } | Reconciled { .. } | Pushed { .. } | Ended { .. },
+            ) => true,
             (
                 Self::Tools,
                 Call { .. }
@@ -189,6 +227,8 @@ impl View {
                 | OperationResolved { .. }
                 | OperationAwaited { .. }
                 | LateReply { .. }
+                | CommandEnded { .. }
+                | Published { .. }
                 | Result { .. },
             ) => true,
             _ => false,

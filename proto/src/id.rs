@@ -1,6 +1,6 @@
 //! Ids and digests.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, io, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
@@ -43,7 +43,9 @@ uuid_ids! {
     ApprovalId,
     /// Any other question to a person.
     QuestionId,
-    /// An approval, a question, an unknown operation or a pause. A workflow only has to know when it is over.
+    /// All that one run has changed in its workspace.
+    ChangeSetId,
+    /// An approval, a question, a change set, an unknown operation or a pause. A workflow only has to know when it is over.
     WaitId,
     /// One discovery of a server, and the id of its Temporal workflow.
     ConnectId,
@@ -68,23 +70,17 @@ pub struct CallId {
     pub index: u32,
 }
 
-impl From<ApprovalId> for WaitId {
-    fn from(id: ApprovalId) -> Self {
-        Self(id.0)
-    }
+macro_rules! waits {
+    ($($id:ident),*) => {$(
+        impl From<$id> for WaitId {
+            fn from(id: $id) -> Self {
+                Self(id.0)
+            }
+        }
+    )*};
 }
 
-impl From<QuestionId> for WaitId {
-    fn from(id: QuestionId) -> Self {
-        Self(id.0)
-    }
-}
-
-impl From<OperationId> for WaitId {
-    fn from(id: OperationId) -> Self {
-        Self(id.0)
-    }
-}
+waits!(ApprovalId, QuestionId, OperationId, ChangeSetId);
 
 impl StepId {
     pub fn call(self, index: u32) -> CallId {
@@ -119,6 +115,36 @@ impl Digest {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+}
+
+/// Passes bytes on, and knows their digest and their number.
+pub struct Hashing<W> {
+    pub inner: W,
+    hash: Sha256,
+    pub size: u64,
+}
+
+impl<W> Hashing<W> {
+    pub fn new(inner: W) -> Self {
+        Self { inner, hash: Sha256::new(), size: 0 }
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest::from_hash(&self.hash.clone().finalize())
+    }
+}
+
+impl<W: io::Write> io::Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.inner.write(bytes)?;
+        self.hash.update(&bytes[..written]);
+        self.size += written as u64;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
     }
 }
 

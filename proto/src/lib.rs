@@ -1,6 +1,7 @@
 //! What crosses a boundary in abide: documents, ids, events, the API and the activity contracts. No I/O.
 
 pub mod api;
+pub mod builtin;
 pub mod caller;
 pub mod catalog;
 pub mod condition;
@@ -16,7 +17,9 @@ pub mod operation;
 pub mod plan;
 pub mod question;
 pub mod recording;
+pub mod review;
 pub mod run;
 pub mod script;
 pub mod tool;
 pub mod variables;
+pub mod workspace;

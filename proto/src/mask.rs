@@ -1,5 +1,7 @@
 //! Takes secrets out of text before it is stored, logged or sent to a model.
 
+use std::{collections::BTreeSet, sync::OnceLock};
+
 use aho_corasick::{AhoCorasick, MatchKind};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
@@ -20,6 +22,7 @@ pub struct Mask {
     spellings: Vec<String>,
     labels: Vec<String>,
     finder: AhoCorasick,
+    streaming: OnceLock<AhoCorasick>,
 }
 
 impl Mask {
@@ -29,7 +32,21 @@ impl Mask {
 
     /// With one more secret, such as a token that has just been issued.
     pub fn with(&self, name: &str, value: &str) -> Self {
-        Self::build(self.spellings.clone(), self.labels.clone(), [(name, value)])
+        self.with_all([(name, value)])
+    }
+
+    pub fn with_all<'a>(&self, secrets: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        Self::build(self.spellings.clone(), self.labels.clone(), secrets)
+    }
+
+    /// The labels of the secrets that a stream of bytes holds.
+    pub fn found_in(&self, bytes: impl std::io::Read) -> std::io::Result<BTreeSet<&str>> {
+        // Only an automaton that reports matches as it meets them can search a stream.
+        let finder = self.streaming.get_or_init(|| AhoCorasick::new(&self.spellings).expect("as the other was built"));
+        match self.spellings.is_empty() {
+            true => Ok(BTreeSet::new()),
+            false => finder.stream_find_iter(bytes).map(|found| Ok(&*self.labels[found?.pattern()])).collect(),
+        }
     }
 
     fn build<'a>(
@@ -51,7 +68,12 @@ impl Mask {
             }
         }
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings);
-        Self { finder: finder.expect("secrets are far below the automaton's size limit"), spellings, labels }
+        Self {
+            finder: finder.expect("secrets are far below the automaton's size limit"),
+            spellings,
+            labels,
+            streaming: OnceLock::new(),
+        }
     }
 
     pub fn text(&self, text: &str) -> String {

@@ -1,7 +1,12 @@
 //! The transcript, in a form that belongs to no provider.
 
+use base64::{Engine, prelude::BASE64_STANDARD};
+use imagesize::ImageType;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+/// In base64 that is 5 MiB, which is the tightest of the providers' limits.
+const LARGEST_IMAGE: usize = (5 << 20) / 4 * 3;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
@@ -40,6 +45,24 @@ pub enum Part {
     Call(ToolCall),
     /// A provider's own block, such as signed thinking. It goes back to that provider untouched.
     Opaque(Value),
+}
+
+impl Part {
+    /// None unless the bytes are an image of a kind and a size that models take.
+    pub fn image(bytes: &[u8]) -> Option<Self> {
+        let media_type = image_type(bytes).filter(|_| bytes.len() <= LARGEST_IMAGE)?;
+        Some(Self::Image { media_type: media_type.into(), base64: BASE64_STANDARD.encode(bytes) })
+    }
+}
+
+pub fn image_type(bytes: &[u8]) -> Option<&'static str> {
+    match imagesize::image_type(bytes).ok()? {
+        ImageType::Png => Some("image/png"),
+        ImageType::Jpeg => Some("image/jpeg"),
+        ImageType::Gif => Some("image/gif"),
+        ImageType::Webp => Some("image/webp"),
+        _ => None,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

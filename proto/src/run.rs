@@ -10,6 +10,8 @@ use crate::{
     id::{ApprovalId, RunId, SessionId},
     operation::Operation,
     question::Question,
+    review::Review,
+    workspace::Artifact,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -21,7 +23,9 @@ pub struct Run {
     /// `provider/name`, once setup has chosen it.
     pub model: Option<String>,
     pub state: RunState,
+    /// The answer, which is there already while its files are reviewed.
     pub output: Option<String>,
+    pub artifacts: Vec<Artifact>,
     pub reason: Option<Failure>,
     pub usage: Usage,
     /// For a run that is queued, what the run ahead of it waits for.
@@ -81,24 +85,17 @@ impl std::ops::Add for Usage {
 }
 
 /// What a person has to settle before the run can go on.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Waiting {
     pub approvals: Vec<Approval>,
+    pub reviews: Vec<Review>,
     pub questions: Vec<Question>,
     pub operations: Vec<Operation>,
 }
 
 impl Waiting {
     pub fn is_empty(&self) -> bool {
-        self.approvals.is_empty() && self.questions.is_empty() && self.operations.is_empty()
-    }
-}
-
-impl Serialize for Waiting {
-    /// Scripts may rely on all four lists being there.
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serde_json::json!({"approvals": self.approvals, "reviews": [], "questions": self.questions, "operations": self.operations})
-            .serialize(serializer)
+        self.approvals.is_empty() && self.reviews.is_empty() && self.questions.is_empty() && self.operations.is_empty()
     }
 }
 

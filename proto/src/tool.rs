@@ -19,7 +19,7 @@ pub struct ToolDefinition {
     pub read_only: Option<bool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub destructive: Option<bool>,
-    /// One of abide's own tools, for the server's resources.
+    /// One of abide's own tools, such as those for a server's resources.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub built_in: bool,
 }
@@ -67,9 +67,13 @@ fn compare(path: &str, was: &Value, is: &Value, changes: &mut Vec<String>) {
 }
 
 /// `<server>__<tool>`, within `[a-zA-Z0-9_-]{1,64}`. It depends on nothing else, so it is the same in every run.
+/// A built-in tool has no server, and goes by its own name.
 ///
 /// A slug has no underscore, so two tools can only collide once a name is altered, and those get a hash.
 pub fn model_facing_name(server: &str, tool: &str) -> String {
+    if server.is_empty() {
+        return tool.to_owned();
+    }
     let name = format!("{server}__{tool}");
     let legal = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
     if name.len() <= 64 && name.chars().all(legal) {

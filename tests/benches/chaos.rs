@@ -94,6 +94,9 @@ async fn main() {
     let (runs, listed) = (list(&["runs", "--limit", "1000"]).await, list(&["operations"]).await);
     let (score, arrivals) = (std::mem::take(&mut *score.lock().unwrap()), tools.charges());
     let repeated = arrivals.len() - arrivals.iter().collect::<BTreeSet<_>>().len();
+    runs.iter()
+        .filter(|run| run["state"] != "completed")
+        .for_each(|run| println!("lost: {} {}", run["id"], run["reason"]));
     let lost = score.runs - runs.iter().filter(|run| run["state"] == "completed").count() as u64;
     // What the log says of each write has to agree with the journal, or else the write has to be listed.
     let (mut settled_by, mut misjudged) = (BTreeMap::from([("nobody, and listed".to_owned(), listed.len())]), 0);

@@ -25,7 +25,7 @@ fn workflows_and_activities_meet_only_in_proto() {
 
 #[test]
 fn the_crates_under_activities_do_not_know_temporal() {
-    for member in ["dispatch", "executor", "llm", "mcp", "store"] {
+    for member in ["dispatch", "executor", "llm", "mcp", "store", "workspace"] {
         let found = dependencies(&format!("activities/{member}"));
         assert!(
             !found.is_empty() && !found.iter().any(|name| name.starts_with("temporalio") || name == "abide-workflows"),
@@ -42,7 +42,9 @@ fn front_ends_touch_neither_the_store_nor_temporal() {
     for file in [files("worker/src/cli"), files("worker/src/demo")].concat() {
         let source = std::fs::read_to_string(&file).unwrap();
         assert!(
-            !["abide_store", "abide_activities", "temporalio_"].iter().any(|name| source.contains(name)),
+            !["abide_store", "abide_activities", "abide_workspace", "temporalio_"]
+                .iter()
+                .any(|name| source.contains(name)),
             "{}",
             file.display()
         );

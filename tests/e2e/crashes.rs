@@ -277,3 +277,15 @@ async fn a_workflow_terminated_in_temporal_is_settled_and_frees_its_session() {
     assert_eq!(shop.json(0, &["inbox"]).await["approvals"], serde_json::json!([]));
     assert!(shop.model.last().results[0].ends_with("This call was not run: the run was terminated first."));
 }
+
+#[tokio::test]
+async fn runs_go_on_while_the_sdks_workers_are_renewed() {
+    let shop = Shop::playing((0..20).map(|n| calls([charge(n)])).collect::<Vec<_>>()).await;
+    shop.reconfigure_worker("renew_pollers_after = 7").await;
+    let runs = [shop.run(&["--approve-all"]).await, shop.run(&["--approve-all"]).await];
+    for run in runs {
+        shop.completed(&run).await;
+        assert_eq!(shop.outcomes(&run).await, ["ok"; 20]);
+    }
+    assert_eq!((shop.tools.charges().len(), shop.model.asked().len()), (40, 42));
+}

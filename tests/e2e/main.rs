@@ -5,6 +5,8 @@
 mod approvals;
 mod architecture;
 mod client;
+mod coder;
+mod commands;
 mod compaction;
 mod connect;
 mod control;
@@ -27,6 +29,9 @@ mod providers;
 mod questions;
 mod regression;
 mod replay;
+mod review;
 mod secrets;
 mod shop;
 mod simulation;
+mod skills;
+mod workspaces;

@@ -1,11 +1,12 @@
-//! Stigmer's own documents, the tools of real servers, and streams of llama.cpp. They name real hosts and commands, so none is run.
+//! Stigmer's own documents, published skills, the tools of real servers, and streams of llama.cpp. They name real hosts and commands, so none is run.
 
 use std::convert::Infallible;
 
 use abide_llm::{Registry, Stop, decode};
 use abide_proto::message::{calls_of, text_of};
-use abide_tests::{Model, Play, labels};
+use abide_tests::{Model, Output, Play, labels};
 use futures::StreamExt;
+use serde_json::json;
 
 use crate::{folder, stack};
 
@@ -26,8 +27,29 @@ async fn stigmers_documents_apply_as_they_are() {
 
     let refusal = stack.abide(&["run", "engineering-manager", "hi"]).await.exits(1).stderr;
     assert!(refusal.contains("uses `sub_agents`"), "{refusal}");
-    let refusal = stack.abide(&["run", "code-review-agent", "hi"]).await.exits(1).stderr;
-    assert!(refusal.contains("uses `skill_refs`"), "{refusal}");
+}
+
+#[tokio::test]
+async fn every_skill_of_the_plugins_loads() {
+    let model = Model::start(|asked| match asked.turn {
+        0 => Play::call("!load_skill", json!({"name": asked.user[0]})),
+        _ => Play::say("done"),
+    });
+    let (mut stack, model) = (stack().await, model.await);
+    stack.use_model(&model);
+    stack.apply("{kind: Agent, metadata: {name: reader}, spec: {model: openai/stand-in}}").await;
+    let plugins = folder("INTEROP_DATA").join("plugins").display().to_string();
+    let files = Output::of(stack.program("find", &[&plugins, "-name", "SKILL.md"]).spawn().unwrap()).await.stdout;
+    for file in files.lines() {
+        let applied = stack.json(0, &["apply", "-f", file]).await;
+        let slug = applied["applied"][0]["slug"].as_str().unwrap();
+        let run = stack.json(0, &["run", "reader", slug, "--skill", slug]).await;
+        let (text, loaded) =
+            (std::fs::read_to_string(file).unwrap(), stack.logged(run["id"].as_str().unwrap(), "result", "text").await);
+        let body = text.splitn(3, "---").nth(2).unwrap().trim().replace("\r\n", "\n");
+        assert!(loaded[0].as_str().unwrap().starts_with(&body), "{file}");
+    }
+    assert!(files.lines().count() > 70);
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ mod conformance;
 mod data;
 mod local_model;
 mod mcp_servers;
+mod npm;
 
 use std::path::PathBuf;
 

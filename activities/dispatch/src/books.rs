@@ -47,7 +47,7 @@ books! {
     fn settle(call: CallId, result: &ToolResult) -> Result<bool>;
     fn stopped(run: RunId) -> ();
 
-    fn standing(run: RunId, server: &str, definition: &Digest) -> Result<Standing>;
+    fn standing(run: RunId, scope: &str, definition: &Digest) -> Result<Standing>;
     fn unknown_operations(session: SessionId, server: &str, tool: &str) -> Result<Vec<UnknownOperation>>;
     fn ask(call: CallId, gating: &Gating) -> Result<Option<ApprovalId>>;
 

@@ -1,6 +1,7 @@
 //! Whether a call may go, and on whose word.
 
 use abide_proto::{
+    builtin::lease_scope,
     id::{ApprovalId, Digest},
     run::{CallOutcome, Decision},
     tool::ToolResult,
@@ -44,7 +45,7 @@ pub(crate) enum Passage<'a> {
 pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value) -> Result<Fate> {
     let (tool, name) = (subject.tool, &subject.tool.definition.name);
     let definition = tool.definition.digest();
-    let standing = store.standing(subject.run, &tool.server, &definition).await?;
+    let standing = store.standing(subject.run, lease_scope(&tool.server, name), &definition).await?;
     let mut unknown = store.unknown_operations(subject.session, &tool.server, name).await?;
     if !unknown.is_empty() {
         let digest = Digest::of_json(arguments);

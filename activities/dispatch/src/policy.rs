@@ -35,6 +35,7 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
     }];
     layers.extend(tool.definition.is_marked_as_writing().then_some((Source::Annotation, true, None)));
     layers.extend(tool.definition.built_in.then_some((Source::Builtin, false, None)));
+    layers.extend(tool.gate.iter().map(|(gate, message)| (Source::Builtin, gate.stops(arguments), Some(message))));
     for pin in tool.pins.iter().filter(|pin| holds(&pin.when) != Some(false)) {
         layers.push((Source::Pinned, true, pin.message.as_ref()));
     }

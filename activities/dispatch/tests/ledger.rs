@@ -10,7 +10,6 @@ use abide_proto::{
     plan::{Pin, Pinned, PlannedTool},
     run::{CallOutcome, Decision, Usage},
     tool::{ToolDefinition, ToolResult},
-    variables::Variables,
 };
 use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, Ruling, SecretKey, Settlement, Store, Tenure};
 use serde_json::json;
@@ -79,28 +78,7 @@ impl Setting {
         let key = SecretKey::parse(&SecretKey::generate()).unwrap();
         let store = Store::open(&folder.path().join("db"), folder.path(), key).await.unwrap();
         let agent = Pinned { slug: "clerk".into(), version: 1, origin: "/".into(), spec: Default::default() };
-        let pin = Pin {
-            agent,
-            servers: Default::default(),
-            model: None,
-            approve_all,
-            unattended: false,
-            environments: Vec::new(),
-            given: Vec::new(),
-        };
-        let run = NewRun {
-            org: "o".into(),
-            session: None,
-            request: None,
-            context: None,
-            fork: None,
-            notify: Vec::new(),
-            session_metadata: Default::default(),
-            message: "hi".into(),
-            pin,
-            variables: Variables::default(),
-            by: "ada".into(),
-        };
+        let run = NewRun::plain("o", Pin { approve_all, ..Pin::of(agent) }, "hi", "ada");
         let step = StepId { run: store.create_run(run).await.unwrap(), ordinal: 1 };
         let host = store.new_host().await.unwrap();
         let Hosting::Here(tenure) = store.claim_run(step.run, host).await.unwrap() else {
@@ -129,6 +107,7 @@ impl Setting {
             fate,
         };
         let step = NewStep {
+            announces: Vec::new(),
             id: step,
             model: "m".into(),
             notice: None,

@@ -1,15 +1,20 @@
 //! Where a run's processes live. All spawning goes through [`Executor`], so a sandbox can do it from afar.
 
+pub mod confine;
 mod local;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+pub use confine::Confinement;
 pub use local::Local;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 #[async_trait::async_trait]
 pub trait Executor: Send + Sync {
     async fn spawn(&self, launch: Launch) -> Result<Process, Error>;
+
+    /// What a confined process can do here that it should not. None if there is nothing.
+    async fn confinement_gap(&self) -> Option<&'static str>;
 }
 
 #[derive(Clone)]
@@ -19,14 +24,16 @@ pub struct Launch {
     pub folder: PathBuf,
     /// All that the process gets, beyond a short list of harmless settings such as `PATH`.
     pub env: BTreeMap<String, String>,
+    /// For an agent's command. It is also ended at once when it is let go.
+    pub confinement: Option<Confinement>,
 }
 
 pub struct Process {
     pub stdin: Box<dyn AsyncWrite + Send + Unpin>,
     pub stdout: Box<dyn AsyncRead + Send + Unpin>,
     pub stderr: Box<dyn AsyncRead + Send + Unpin>,
-    /// Whether it ended with status 0.
-    pub succeeded: tokio::sync::oneshot::Receiver<bool>,
+    /// As a shell gives it: after a signal, 128 and its number.
+    pub status: tokio::sync::oneshot::Receiver<i32>,
     pub leash: Leash,
 }
 

@@ -1,15 +1,15 @@
 //! Runs processes on the worker's own machine.
 
-use std::{ffi::OsString, io, path::PathBuf, process::Stdio, time::Duration};
+use std::{ffi::OsString, io, os::unix::process::ExitStatusExt, path::PathBuf, process::Stdio, time::Duration};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
     process::{Child, Command},
-    sync::oneshot,
+    sync::{OnceCell, oneshot},
     time::timeout,
 };
 
-use crate::{Error, Executor, Launch, Process};
+use crate::{Confinement, Error, Executor, Launch, Process, confine::Means};
 
 const INHERITED: &[&str] = &[
     "PATH",
@@ -41,11 +41,38 @@ const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Local {
     /// What the program name `abide` stands for.
-    pub own_binary: PathBuf,
+    own_binary: PathBuf,
+    means: OnceCell<Means>,
+}
+
+impl Local {
+    pub fn new(own_binary: PathBuf) -> Self {
+        Self { own_binary, means: OnceCell::new() }
+    }
+
+    /// The strongest that work here, which only a trial can tell.
+    async fn means(&self) -> Means {
+        let trials = async {
+            let confinement = Confinement { read_only: vec![std::env::temp_dir()], ..Default::default() };
+            for means in Means::CANDIDATES {
+                let mut trial = means.command(&self.own_binary, &confinement, "/bin/sh".into());
+                trial.args(["-c", ":"]).env_clear().current_dir("/").stdin(Stdio::null());
+                if trial.output().await.is_ok_and(|output| output.status.success()) {
+                    return *means;
+                }
+            }
+            Means::None
+        };
+        *self.means.get_or_init(|| trials).await
+    }
 }
 
 #[async_trait::async_trait]
 impl Executor for Local {
+    async fn confinement_gap(&self) -> Option<&'static str> {
+        self.means().await.gap()
+    }
+
     async fn spawn(&self, launch: Launch) -> Result<Process, Error> {
         if !launch.folder.is_dir() {
             return Err(Error::NoFolder(launch.folder));
@@ -63,7 +90,10 @@ impl Executor for Local {
             relative if relative.contains('/') => launch.folder.join(relative),
             bare => bare.into(),
         };
-        let mut command = Command::new(program);
+        let (mut command, grace) = match &launch.confinement {
+            Some(confinement) => (self.means().await.command(&self.own_binary, confinement, program), Duration::ZERO),
+            None => (Command::new(program), GRACE),
+        };
         command.args(&launch.args).current_dir(&launch.folder).env_clear().envs(inherited()).envs(&launch.env);
         command.process_group(group.as_raw_nonzero().get());
         let mut child = match command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {
@@ -78,25 +108,25 @@ impl Executor for Local {
             }
         };
 
-        let ((leash, mut let_go), (exit, succeeded)) = (oneshot::channel::<()>(), oneshot::channel());
+        let ((leash, mut let_go), (exit, status)) = (oneshot::channel::<()>(), oneshot::channel());
         let process = Process {
             stdin: Box::new(child.stdin.take().expect("piped")),
             stdout: Box::new(child.stdout.take().expect("piped")),
             stderr: Box::new(child.stderr.take().expect("piped")),
-            succeeded,
+            status,
             leash: Box::new(leash),
         };
         tokio::spawn(async move {
             tokio::select! {
                 _ = &mut let_go => {}
                 status = child.wait() => {
-                    let _ = exit.send(status.is_ok_and(|status| status.success()));
+                    let _ = exit.send(status.ok().and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))).unwrap_or(-1));
                     let _ = let_go.await;
                 }
             }
-            if timeout(GRACE, child.wait()).await.is_err() {
+            if timeout(grace, child.wait()).await.is_err() {
                 let _ = kill_process_group(group, Signal::TERM);
-                let _ = timeout(GRACE, child.wait()).await;
+                let _ = timeout(grace, child.wait()).await;
             }
             end_group(group, sentinel).await;
         });
@@ -125,8 +155,14 @@ mod tests {
 
     async fn shell(script: &str) -> Process {
         let env = [("DECLARED".to_owned(), "yes".to_owned())].into();
-        let launch = Launch { program: "sh".into(), args: vec!["-c".into(), script.into()], folder: "/".into(), env };
-        Local { own_binary: PathBuf::new() }.spawn(launch).await.unwrap()
+        let launch = Launch {
+            program: "sh".into(),
+            args: vec!["-c".into(), script.into()],
+            folder: "/".into(),
+            env,
+            confinement: None,
+        };
+        Local::new(PathBuf::new()).spawn(launch).await.unwrap()
     }
 
     #[tokio::test]

@@ -44,16 +44,32 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
     body
 }
 
+fn image_url(media_type: &str, base64: &str) -> Value {
+    json!({"type": "image_url", "image_url": {"url": format!("data:{media_type};base64,{base64}")}})
+}
+
 fn message(model: &Model, message: &Message, gallery: &Gallery<'_>, images: &mut Vec<Value>) -> Option<Value> {
     let mut text = text_of(&message.parts);
     match &message.role {
+        Role::User if message.parts.iter().any(|part| matches!(part, Part::Image { .. })) => {
+            let image = |part: &Part| {
+                let Part::Image { media_type, base64 } = part else { return None };
+                Some(match gallery.show(media_type, base64) {
+                    Ok(media_type) => image_url(media_type, base64),
+                    Err(stand_in) => json!({"type": "text", "text": stand_in}),
+                })
+            };
+            let content =
+                [json!({"type": "text", "text": text})].into_iter().chain(message.parts.iter().filter_map(image));
+            Some(json!({"role": "user", "content": content.collect::<Vec<_>>()}))
+        }
         Role::User => Some(json!({"role": "user", "content": text})),
         Role::Tool { call_id, is_error } => {
             for part in &message.parts {
                 let Part::Image { media_type, base64 } = part else { continue };
                 match gallery.show(media_type, base64) {
                     Ok(media_type) => {
-                        images.push(json!({"type": "image_url", "image_url": {"url": format!("data:{media_type};base64,{base64}")}}));
+                        images.push(image_url(media_type, base64));
                         text += &format!("\n[Image {} of the next message is part of this result.]", images.len());
                     }
                     Err(stand_in) => text += &format!("\n{stand_in}"),

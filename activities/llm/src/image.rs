@@ -1,8 +1,7 @@
 //! Which images a model is shown. One that its provider rejects would fail every later request of the session.
 
-use abide_proto::message::{Message, Part};
+use abide_proto::message::{Message, Part, image_type};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use imagesize::ImageType;
 
 use crate::Model;
 
@@ -41,13 +40,7 @@ impl<'a> Gallery<'a> {
 fn media_type(base64: &str) -> Option<&'static str> {
     let bytes = BASE64_STANDARD.decode(Some(base64).filter(|base64| base64.len() <= LARGEST)?).ok()?;
     imagesize::blob_size(&bytes).ok().filter(|size| size.width.max(size.height) <= LONGEST_SIDE)?;
-    match imagesize::image_type(&bytes).ok()? {
-        ImageType::Png => Some("image/png"),
-        ImageType::Jpeg => Some("image/jpeg"),
-        ImageType::Gif => Some("image/gif"),
-        ImageType::Webp => Some("image/webp"),
-        _ => None,
-    }
+    image_type(&bytes)
 }
 
 #[cfg(test)]

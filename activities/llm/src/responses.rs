@@ -32,7 +32,7 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
 
 fn items(model: &Model, message: &Message, gallery: &Gallery<'_>) -> Vec<Value> {
     let author = match &message.role {
-        Role::User => return vec![json!({"role": "user", "content": text_of(&message.parts)})],
+        Role::User => return vec![json!({"role": "user", "content": output(&message.parts, false, gallery)})],
         Role::Tool { call_id, is_error } => {
             return vec![
                 json!({"type": "function_call_output", "call_id": legal(call_id), "output": output(&message.parts, *is_error, gallery)}),

@@ -66,6 +66,7 @@ impl Server {
                         .as_ref()
                         .map_or(origin.clone(), |folder| origin.join(expand(folder, &values))),
                     env,
+                    confinement: None,
                 };
                 // `npx` or `uvx` may have to download the server first.
                 (Endpoint::Stdio(launch), stdio.timeout_seconds, seconds(stdio.connect_timeout_seconds, 270))

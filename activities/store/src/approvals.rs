@@ -1,6 +1,7 @@
 //! Questions to a person about calls, and their decisions.
 
 use abide_proto::{
+    builtin::lease_scope,
     event::EventKind,
     id::{ApprovalId, CallId, Digest, RunId},
     run::{Approval, Decision, RunState, Source, Waiting},
@@ -31,7 +32,7 @@ pub struct Ruling<'a> {
     pub comment: Option<&'a str>,
     /// To run in place of the model's.
     pub arguments: Option<&'a Value>,
-    /// Also clears the server's tools for the rest of the run.
+    /// Also clears the server's tools, or the built-in's category, for the rest of the run.
     pub lease: bool,
 }
 
@@ -100,26 +101,23 @@ macro_rules! approvals_where {
 }
 
 impl Store {
-    /// The oldest 1,000 open approvals, and as many questions and operations.
+    /// The oldest 1,000 open approvals, and as many reviews, questions and operations.
     pub async fn inbox(&self, org: &str) -> Result<Waiting> {
         let approvals = self.approvals(approvals_where!("a.org = $1 AND a.decision IS NULL"), org).await?;
         Ok(Waiting {
             approvals,
+            reviews: self.open_reviews_in(org).await?,
             questions: self.open_questions_in(org).await?,
             operations: self.awaited_operations_in(org).await?,
         })
     }
 
-    pub async fn standing(&self, run: RunId, server: &str, fingerprint: &Digest) -> Result<Standing> {
-        let select = "SELECT (SELECT granted_at FROM leases WHERE run_id = $1 AND server = $2),
+    pub async fn standing(&self, run: RunId, scope: &str, fingerprint: &Digest) -> Result<Standing> {
+        let select = "SELECT (SELECT granted_at FROM leases WHERE run_id = $1 AND scope = $2),
                              (SELECT MIN(asked_at) FROM approvals WHERE run_id = $1 AND decision = 'approved' AND fingerprint = $3
                                                                   AND source IN ('drift', 'unknown_outcome'))";
-        let (leased_at, seen_at) = sqlx::query_as(select)
-            .bind(Text(run))
-            .bind(server)
-            .bind(Text(fingerprint))
-            .fetch_one(&self.db.read)
-            .await?;
+        let (leased_at, seen_at) =
+            sqlx::query_as(select).bind(Text(run)).bind(scope).bind(Text(fingerprint)).fetch_one(&self.db.read).await?;
         Ok(Standing { leased_at, seen_at })
     }
 
@@ -186,7 +184,7 @@ impl Store {
         }
         if asked.decision.is_none() || repeated {
             if ruling.lease {
-                tx.lease(&run, &approval.server, ruling.by).await?;
+                tx.lease(&run, lease_scope(&approval.server, &approval.tool), ruling.by).await?;
             }
             return tx.commit().await;
         }
@@ -318,17 +316,21 @@ impl Tx<'_> {
         self.settle_approvals(run, open, Decision::Withdrawn, "abide").await
     }
 
-    /// Also approves what is open for the server, except where the person has something new to weigh.
-    async fn lease(&mut self, run: &LockedRun, server: &str, by: &str) -> Result<()> {
+    /// Also approves what is open in its scope, except where the person has something new to weigh.
+    async fn lease(&mut self, run: &LockedRun, scope: &str, by: &str) -> Result<()> {
         let insert = sqlx::query(
-            "INSERT INTO leases VALUES ($1, $2, (SELECT now FROM clock)) ON CONFLICT (run_id, server) DO UPDATE SET granted_at = excluded.granted_at",
+            "INSERT INTO leases VALUES ($1, $2, (SELECT now FROM clock)) ON CONFLICT (run_id, scope) DO UPDATE SET granted_at = excluded.granted_at",
         );
-        insert.bind(Text(run.id())).bind(server).execute(self.db()).await?;
-        let select = "SELECT a.id FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
-                      WHERE a.run_id = $1 AND a.decision IS NULL AND c.server = $2 AND a.source NOT IN ('drift', 'unknown_outcome')
-                      ORDER BY a.ordinal";
-        let open: Vec<String> =
-            sqlx::query_scalar(select).bind(Text(run.id())).bind(server).fetch_all(self.db()).await?;
+        insert.bind(Text(run.id())).bind(scope).execute(self.db()).await?;
+        let select = "SELECT a.id, c.server, c.tool FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
+                      WHERE a.run_id = $1 AND a.decision IS NULL AND a.source NOT IN ('drift', 'unknown_outcome') ORDER BY a.ordinal";
+        let open: Vec<(String, String, String)> =
+            sqlx::query_as(select).bind(Text(run.id())).fetch_all(self.db()).await?;
+        let open = open
+            .into_iter()
+            .filter(|(_, server, tool)| lease_scope(server, tool) == scope)
+            .map(|(id, ..)| id)
+            .collect();
         self.settle_approvals(run, open, Decision::Approved, by).await
     }
 
@@ -374,13 +376,14 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// A run that is not paused is waiting exactly while it has an open approval, question or operation. True if it has
-    /// just begun to.
+    /// A run that is not paused is waiting exactly while it has an open approval, question, review or operation. True if
+    /// it has just begun to.
     pub async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<bool> {
         let update = "UPDATE runs SET state = next FROM (SELECT CASE
                           WHEN pause IS NOT NULL THEN 'paused'
                           WHEN EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision IS NULL)
                             OR EXISTS (SELECT 1 FROM questions WHERE run_id = $1 AND answer IS NULL)
+                            OR EXISTS (SELECT 1 FROM change_sets WHERE run_id = $1 AND awaited)
                             OR EXISTS (SELECT 1 FROM operations WHERE run_id = $1 AND awaited) THEN 'waiting'
                           WHEN plan IS NULL THEN 'pending' ELSE 'running' END AS next FROM runs WHERE id = $1) AS due
                       WHERE id = $1 AND ended_at IS NULL AND state <> next RETURNING state = 'waiting' AND NOT stopping";

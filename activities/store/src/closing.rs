@@ -128,6 +128,7 @@ impl Tx<'_> {
             self.changed.push(run.id());
         }
         self.withdraw_questions(run, None).await?;
+        self.withdraw_review(run).await?;
         self.withdraw_approvals(run).await
     }
 
@@ -175,6 +176,11 @@ impl Tx<'_> {
         let unheard = sqlx::query("SELECT 1 FROM steers WHERE run_id = $1").bind(Text(run.id()));
         if unheard.fetch_optional(self.db()).await?.is_some() {
             let message = format!("the run {ended} before the model got the message that it was steered with");
+            self.log(run, EventKind::Warning { message }, None).await?;
+        }
+        if self.leave_workspace(run).await? && state != RunState::Completed {
+            let id = &run.id().to_string()[..8];
+            let message = format!("the run's edits stay in its workspace, unreviewed; `abide review {id}` shows them");
             self.log(run, EventKind::Warning { message }, None).await?;
         }
         self.log(run, EventKind::Ended { state, reason }, None).await?;

@@ -1,9 +1,16 @@
 //! Content, stored once under its digest: small in SQL, large in the object store.
 
-use abide_proto::id::Digest;
-use object_store::{ObjectStoreExt, path::Path};
+use std::{
+    fs::File,
+    io::{self, Seek, Write},
+};
+
+use abide_proto::id::{Digest, Hashing};
+use futures::TryStreamExt;
+use object_store::{GetResult, ObjectStoreExt, buffered::BufWriter, path::Path};
 use serde::{Serialize, de::DeserializeOwned};
 use sqlx::types::Text;
+use tokio::{io::AsyncWriteExt, task::spawn_blocking};
 
 use crate::{Error, Result, Store, from_json, to_json, transaction::Tx};
 
@@ -16,12 +23,20 @@ pub(crate) struct Packed {
     zstd: Option<Vec<u8>>,
 }
 
+enum Stored {
+    Inline(Vec<u8>),
+    Object(Box<GetResult>),
+}
+
 impl Store {
     pub(crate) async fn pack(&self, value: &impl Serialize) -> Result<Packed> {
-        let json = to_json(value);
-        let (digest, zstd) = off_thread_if_large(json.len(), move || {
-            let zstd = zstd::bulk::compress(json.as_bytes(), zstd::DEFAULT_COMPRESSION_LEVEL);
-            (Digest::of_bytes(json.as_bytes()), zstd.expect("compressing in memory cannot fail"))
+        self.pack_bytes(to_json(value).into()).await
+    }
+
+    async fn pack_bytes(&self, bytes: Vec<u8>) -> Result<Packed> {
+        let (digest, zstd) = off_thread_if_large(bytes.len(), move || {
+            let zstd = zstd::bulk::compress(&bytes, zstd::DEFAULT_COMPRESSION_LEVEL);
+            (Digest::of_bytes(&bytes), zstd.expect("compressing in memory cannot fail"))
         })
         .await;
         if zstd.len() <= LARGEST_INLINE {
@@ -31,25 +46,108 @@ impl Store {
         Ok(Packed { digest, zstd: None })
     }
 
-    pub(crate) async fn content<T: DeserializeOwned>(&self, digest: &Digest) -> Result<T> {
-        let select = sqlx::query_scalar("SELECT zstd FROM contents WHERE digest = $1").bind(Text(digest));
-        let zstd: Vec<u8> = match select.fetch_one(&self.db.read).await? {
-            Some(inline) => inline,
-            None => match self.objects.get(&object_path(digest)).await {
-                Err(object_store::Error::NotFound { path, .. }) => {
-                    return Err(Error::Corrupt(format!("{path} is missing")));
-                }
-                found => found?.bytes().await?.into(),
-            },
+    /// Which of these the store has. At most a few thousand at a time.
+    pub async fn known_blobs(&self, digests: impl IntoIterator<Item = &Digest>) -> Result<Vec<Digest>> {
+        let mut select = sqlx::QueryBuilder::new("SELECT digest FROM contents WHERE digest IN (''");
+        digests.into_iter().for_each(|digest| _ = select.push(", ").push_bind(Text(digest)));
+        let known: Vec<Text<Digest>> = select.push(")").build_query_scalar().fetch_all(&self.db.read).await?;
+        Ok(known.into_iter().map(|digest| digest.0).collect())
+    }
+
+    pub async fn put_blobs(&self, blobs: Vec<Vec<u8>>) -> Result<()> {
+        let mut packs = Vec::new();
+        for blob in blobs {
+            packs.push(self.pack_bytes(blob).await?);
+        }
+        self.put_packed(&packs).await
+    }
+
+    /// For a file of any size, from where it stands to its end. Gives its digest and its size.
+    pub async fn put_file(&self, mut file: impl io::Read + Send + 'static) -> Result<(Digest, u64)> {
+        let compress = move || -> io::Result<_> {
+            let mut hashing = Hashing::new(zstd::Encoder::new(tempfile::tempfile()?, zstd::DEFAULT_COMPRESSION_LEVEL)?);
+            io::copy(&mut file, &mut hashing)?;
+            let (digest, size, mut archive) = (hashing.digest(), hashing.size, hashing.inner.finish()?);
+            archive.rewind().map(|()| (digest, size, archive))
+        };
+        let (digest, size, archive) = spawn_blocking(compress).await.expect("the work does not panic")?;
+        let mut upload = BufWriter::new(self.objects.clone(), object_path(&digest));
+        tokio::io::copy(&mut tokio::fs::File::from_std(archive), &mut upload).await?;
+        upload.shutdown().await?;
+        self.put_packed(&[Packed { digest: digest.clone(), zstd: None }]).await?;
+        Ok((digest, size))
+    }
+
+    async fn put_packed(&self, packs: &[Packed]) -> Result<()> {
+        if packs.is_empty() {
+            return Ok(());
+        }
+        let mut tx = self.begin().await?;
+        for packed in packs {
+            tx.put(packed).await?;
+        }
+        tx.commit().await
+    }
+
+    pub async fn content<T: DeserializeOwned>(&self, digest: &Digest) -> Result<T> {
+        from_json(self.blob(digest).await?)
+    }
+
+    pub async fn blob(&self, digest: &Digest) -> Result<Vec<u8>> {
+        let zstd = match self.stored(digest).await? {
+            Stored::Inline(zstd) => zstd,
+            Stored::Object(object) => object.bytes().await?.into(),
         };
         let expected = digest.clone();
-        let unpack =
-            |zstd: Vec<u8>| move || zstd::decode_all(&zstd[..]).ok().filter(|json| Digest::of_bytes(json) == expected);
-        let json = off_thread_if_large(zstd.len(), unpack(zstd)).await;
-        from_json(json.ok_or_else(|| {
-            Error::Corrupt(format!("the content or blob {} does not match its digest", object_path(digest)))
-        })?)
+        let unpack = |zstd: Vec<u8>| {
+            move || zstd::decode_all(&zstd[..]).ok().filter(|bytes| Digest::of_bytes(bytes) == expected)
+        };
+        off_thread_if_large(zstd.len(), unpack(zstd)).await.ok_or_else(|| mismatch(digest))
     }
+
+    /// For a blob of any size. It is checked by its size and digest as it is written, so the file is of use only if this succeeds.
+    pub async fn copy_blob(&self, digest: &Digest, size: u64, to: File) -> Result<File> {
+        let archive: Box<dyn io::Read + Send> = match self.stored(digest).await? {
+            Stored::Inline(zstd) => Box::new(io::Cursor::new(zstd)),
+            Stored::Object(object) => {
+                let (mut archive, mut pieces) = (tempfile::tempfile()?, object.into_stream());
+                while let Some(piece) = pieces.try_next().await? {
+                    archive.write_all(&piece)?;
+                }
+                archive.rewind()?;
+                Box::new(archive)
+            }
+        };
+        let digest = digest.clone();
+        let unpack = move || {
+            let (mut bytes, mut hashing) = (io::Read::take(zstd::Decoder::new(archive)?, size + 1), Hashing::new(to));
+            match io::copy(&mut bytes, &mut hashing) {
+                Ok(copied) if copied == size && hashing.digest() == digest => Ok(hashing.inner),
+                Err(error) if error.raw_os_error().is_some() => Err(error.into()),
+                _ => Err(mismatch(&digest)),
+            }
+        };
+        spawn_blocking(unpack).await.expect("the work does not panic")
+    }
+
+    async fn stored(&self, digest: &Digest) -> Result<Stored> {
+        let select = sqlx::query_scalar("SELECT zstd FROM contents WHERE digest = $1").bind(Text(digest));
+        match select
+            .fetch_optional(&self.db.read)
+            .await?
+            .ok_or_else(|| Error::Corrupt(format!("{digest} is missing")))?
+        {
+            Some(inline) => Ok(Stored::Inline(inline)),
+            None => match self.objects.get(&object_path(digest)).await {
+                Err(object_store::Error::NotFound { path, .. }) => Err(Error::Corrupt(format!("{path} is missing"))),
+                found => Ok(Stored::Object(Box::new(found?))),
+            },
+        }
+    }
+}
+
+fn mismatch(digest: &Digest) -> Error {
+    Error::Corrupt(format!("the content or blob {} does not match its digest", object_path(digest)))
 }
 
 impl Tx<'_> {
@@ -67,9 +165,5 @@ fn object_path(digest: &Digest) -> Path {
 
 /// Heartbeats and leases share the runtime's threads, and must not wait behind megabytes.
 async fn off_thread_if_large<T: Send + 'static>(size: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
-    if size <= LARGEST_INLINE {
-        work()
-    } else {
-        tokio::task::spawn_blocking(work).await.expect("the work does not panic")
-    }
+    if size <= LARGEST_INLINE { work() } else { spawn_blocking(work).await.expect("the work does not panic") }
 }

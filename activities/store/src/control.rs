@@ -113,6 +113,7 @@ impl Store {
                 "the session of run {id} has gone on without it; use `abide fork` to take it up again"
             )));
         }
+        tx.claim_folders(&run, &recovery.pin).await?;
         let pin = tx.put(&pin).await?;
         sqlx::query(
             "UPDATE runs SET life = life + 1, stopping = FALSE, ended_at = NULL, reason = NULL, budget_warned = FALSE,

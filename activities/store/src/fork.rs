@@ -83,6 +83,7 @@ impl Tx<'_> {
             let update = "UPDATE runs SET position = $2, message = $3, began_at = (SELECT messages FROM sessions WHERE id = session_id) WHERE id = $1";
             sqlx::query(update).bind(Text(run.id())).bind(start).bind(&source.message).execute(self.db()).await?;
         }
+        self.inherit_workspace(run, fork.of, step).await?;
         self.log(run, EventKind::Forked { run: fork.of, step: step as u32 }, None).await
     }
 }

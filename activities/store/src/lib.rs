@@ -7,6 +7,7 @@ mod approvals;
 mod calls;
 mod catalogs;
 mod closing;
+mod commands;
 mod connects;
 mod content;
 mod control;
@@ -24,17 +25,20 @@ mod outbox;
 mod outlook;
 mod questions;
 mod resources;
+mod reviews;
 mod runs;
 mod seal;
 mod steps;
 mod transaction;
 mod transcript;
+mod workspaces;
 
 use std::{path::Path, sync::Arc, time::Duration};
 
 use abide_proto::id::Digest;
 pub use approvals::{Asked, Gating, Ruling, Standing};
 pub use calls::Call;
+pub use commands::{Command, CommandState};
 pub use connects::{ConnectRequest, Discovery};
 pub use control::Recovery;
 pub use fork::Fork;
@@ -48,9 +52,11 @@ pub use outbox::{Letter, Outgoing};
 pub use outlook::Outlook;
 pub use questions::{Continuation, InputNeeded};
 pub use resources::{Applied, Change, Resource};
+pub use reviews::{FileRuling, StoredChanges};
 pub use runs::{Brief, NewRun, RunFilter};
 pub use seal::SecretKey;
 pub use steps::{Fate, NewCall, NewStep};
+pub use workspaces::{Intent, Snapshot};
 
 /// How long a host, or the sender of a write, counts as alive after its last renewal.
 pub const LEASE: Duration = Duration::from_secs(4);
@@ -90,6 +96,8 @@ pub enum Error {
     Migration(#[from] sqlx::migrate::MigrateError),
     #[error("the blob store failed ({0}); check that its disk has room, and can be written to")]
     Objects(#[from] object_store::Error),
+    #[error("a file cannot be copied to or from the store ({0}); check that the disk has room")]
+    Copy(#[from] std::io::Error),
 }
 
 impl Store {

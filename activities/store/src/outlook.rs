@@ -8,7 +8,7 @@ use abide_proto::{
 };
 use sqlx::types::Text;
 
-use crate::{Error, Result, Store};
+use crate::{Command, Error, Result, Store};
 
 pub struct Outlook {
     pub usage: Usage,
@@ -24,6 +24,8 @@ pub struct Outlook {
     /// The model's own count of tokens, and how many of the session's messages that covered.
     pub measured: Option<(u64, usize)>,
     pub has_unknown_outcomes: bool,
+    /// Those that have ended without the model's knowledge.
+    pub commands: Vec<Command>,
 }
 
 #[derive(sqlx::FromRow)]
@@ -37,13 +39,15 @@ struct Row {
     context_messages: i64,
     misfits: i64,
     has_unknown_outcomes: bool,
+    has_notices: bool,
 }
 
 impl Store {
     pub async fn outlook(&self, step: StepId) -> Result<Outlook> {
         let select = "SELECT r.input_tokens, r.output_tokens, r.cost_micros, r.budget_warned, r.after_step, s.context_tokens, s.context_messages,
                           (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - 2 AND misfit) AS misfits,
-                          EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown') AS has_unknown_outcomes
+                          EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown') AS has_unknown_outcomes,
+                          EXISTS (SELECT 1 FROM commands WHERE run_id = r.id AND notice) AS has_notices
                       FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
         let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
         let row: Row = sqlx::query_as(select)
@@ -74,6 +78,7 @@ impl Store {
                 .collect(),
             measured: (row.context_tokens > 0).then_some((row.context_tokens as u64, row.context_messages as usize)),
             has_unknown_outcomes: row.has_unknown_outcomes,
+            commands: if row.has_notices { self.unannounced_commands(step.run).await? } else { Vec::new() },
         })
     }
 

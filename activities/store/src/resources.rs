@@ -82,6 +82,19 @@ impl Store {
         }
     }
 
+    /// Newest first.
+    pub async fn versions(&self, resource: &Resource) -> Result<Vec<Document>> {
+        let select =
+            sqlx::query_scalar("SELECT document FROM resource_versions WHERE resource_id = $1 ORDER BY version DESC");
+        select
+            .bind(&resource.id)
+            .fetch_all(&self.db.read)
+            .await?
+            .into_iter()
+            .map(|json: String| from_json(json))
+            .collect()
+    }
+
     /// The document with its secrets' values.
     pub fn reveal(&self, resource: &Resource) -> Result<Document> {
         let mut document = resource.document.clone();

@@ -27,10 +27,21 @@ pub struct NewRun {
     pub fork: Option<Fork>,
     /// Empty only for a fork.
     pub message: String,
+    /// The images among its attachments.
+    pub images: Vec<Part>,
     pub notify: Vec<Target>,
     pub pin: Pin,
     pub variables: Variables,
     pub by: String,
+}
+
+impl NewRun {
+    /// In a session of its own, with no variables.
+    pub fn plain(org: &str, pin: Pin, message: &str, by: &str) -> Self {
+        let (session, request, session_metadata, context, fork, images, notify, variables) = Default::default();
+        let (org, message, by) = (org.into(), message.into(), by.into());
+        Self { org, session, request, session_metadata, context, fork, message, images, notify, pin, variables, by }
+    }
 }
 
 /// What an activity has to know to work for a run.
@@ -90,7 +101,8 @@ impl Store {
     /// Adds a run to its session's queue.
     pub async fn create_run(&self, new: NewRun) -> Result<RunId> {
         let (has_message, context) = (!new.message.is_empty(), self.pack(&new.context).await?);
-        let (message, pin) = (self.pack(&[Part::Text(new.message)]).await?, self.pack(&new.pin).await?);
+        let parts: Vec<_> = [Part::Text(new.message)].into_iter().chain(new.images).collect();
+        let (message, pin) = (self.pack(&parts).await?, self.pack(&new.pin).await?);
         let mut tx = self.begin().await?;
         if let Some(request) = &new.request {
             let found = sqlx::query_as(BY_REQUEST).bind(&new.org).bind(&request.0).fetch_optional(tx.db()).await?;
@@ -138,6 +150,7 @@ impl Store {
         .execute(tx.db())
         .await?;
         let run = tx.lock(id).await?;
+        tx.claim_folders(&run, &new.pin).await?;
         if let Some(fork) = &new.fork {
             tx.inherit(&run, fork, has_message).await?;
         }
@@ -260,6 +273,7 @@ impl Store {
         let waiting = match waiter {
             Some(Text(run)) => Waiting {
                 approvals: self.open_approvals(run).await?,
+                reviews: self.open_reviews(run).await?,
                 questions: self.open_questions(run).await?,
                 operations: self.awaited_operations(run).await?,
             },
@@ -274,6 +288,7 @@ impl Store {
             // The last approval may have been decided between the two reads.
             state: if row.state.0 == RunState::Waiting && waiting.is_empty() { RunState::Running } else { row.state.0 },
             output,
+            artifacts: self.artifacts(id).await?,
             reason: row.reason.filter(|_| row.state.is_final()).map(from_json).transpose()?,
             usage: Usage {
                 input_tokens: row.input_tokens as u64,

@@ -1,6 +1,7 @@
 //! The journal of model calls.
 
 use abide_proto::{
+    builtin::Builtin,
     contract::{CallProgress, Sequel, Turn, TurnCall},
     event::{CallName, EventKind},
     failure::Failure,
@@ -24,6 +25,8 @@ pub struct NewStep {
     pub notice: Option<String>,
     /// Whether that holds the warning of the budget.
     pub warns_of_budget: bool,
+    /// The commands whose end it tells of.
+    pub announces: Vec<String>,
     /// The number of the last steering message that the model was given.
     pub steered_to: i64,
     /// What the model is told of an answer that does not fit the output schema.
@@ -39,7 +42,7 @@ pub struct NewStep {
 
 pub struct NewCall {
     pub provider_id: String,
-    /// Empty if the model named a tool that does not exist.
+    /// Empty for a built-in tool, and for one that does not exist.
     pub server: String,
     pub tool: String,
     pub arguments: Value,
@@ -72,7 +75,11 @@ impl Store {
         type Row = (String, String, bool, bool, Option<Text<ApprovalId>>);
         let rows: Vec<Row> = sqlx::query_as(select).bind(run).bind(ordinal).fetch_all(&self.db.read).await?;
         let call = |(server, tool, repeatable, settled, open): Row| TurnCall {
-            tool: if server.is_empty() { String::new() } else { model_facing_name(&server, &tool) },
+            tool: if server.is_empty() && tool.parse::<Builtin>().is_err() {
+                String::new()
+            } else {
+                model_facing_name(&server, &tool)
+            },
             repeatable,
             progress: if settled {
                 Some(CallProgress::Settled)
@@ -124,6 +131,10 @@ impl Store {
                 .await?;
         }
         tx.tell(&run, step.notice).await?;
+        for command in &step.announces {
+            let update = sqlx::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2");
+            update.bind(run_id).bind(command).execute(tx.db()).await?;
+        }
         let sequel = match &step.stop {
             Some(failure) => Sequel::Stop(failure.code),
             None if step.calls.is_empty()
@@ -221,7 +232,7 @@ impl Tx<'_> {
     }
 
     /// Puts a few words of abide's own into the transcript.
-    async fn tell(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
+    pub async fn tell(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
         let Some(text) = notice else { return Ok(()) };
         let notice = self.put(&self.store.pack(&[Part::Text(text)]).await?).await?;
         self.append(run, &Role::User, &notice).await?;

@@ -4,8 +4,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Fault, Notify, Reference, check_condition, check_variable_names, is_default, named, slugify};
+use super::{
+    Fault, Notify, Reference, WorkspaceSpec, check_condition, check_variable_names, is_default, named, slugify,
+};
 use crate::{
+    builtin::Builtin,
     guard::Budget,
     variables::{Declarations, placeholders},
 };
@@ -29,19 +32,21 @@ pub struct AgentSpec {
     pub env: Declarations,
     #[serde(skip_serializing_if = "is_default")]
     pub execution_config: ExecutionConfig,
+    /// A skill's `version` is a tag, or the start of its digest.
     #[serde(skip_serializing_if = "is_default")]
     pub skill_refs: Vec<Reference>,
     #[serde(skip_serializing_if = "is_default")]
     pub sub_agents: Vec<SubAgent>,
     #[serde(skip_serializing_if = "is_default")]
     pub datastore_usages: Vec<Value>,
+    /// If absent, an agent with a workspace gets all but `web_fetch`, and any other gets none.
     #[serde(skip_serializing_if = "is_default")]
-    pub builtin_tools: Vec<String>,
+    pub builtin_tools: Option<Vec<Builtin>>,
     /// For built-in tools. Those for a server's tools belong to its usage.
     #[serde(skip_serializing_if = "is_default")]
     pub tool_approval_overrides: Vec<ToolApprovalOverride>,
     #[serde(skip_serializing_if = "is_default")]
-    pub workspace: Option<Value>,
+    pub workspace: Option<WorkspaceSpec>,
     #[serde(skip_serializing_if = "is_default")]
     pub harness: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
@@ -188,17 +193,12 @@ impl AgentSpec {
 
     /// The fields in use that this version reads but cannot act on. A run that has any is refused.
     pub fn unsupported(&self) -> Vec<&'static str> {
-        let usages = || self.mcp_server_usages.iter();
-        let versioned =
-            |usage: &McpServerUsage| !matches!(usage.mcp_server_ref.version.as_deref(), None | Some("" | "latest"));
+        let versioned = self.mcp_server_usages.iter().any(|usage| usage.mcp_server_ref.version().is_some());
         named([
-            ("skill_refs", !self.skill_refs.is_empty()),
             ("sub_agents", !self.sub_agents.is_empty()),
             ("datastore_usages", !self.datastore_usages.is_empty()),
-            ("builtin_tools", !self.builtin_tools.is_empty()),
-            ("workspace", self.workspace.is_some()),
             ("harness", self.harness.is_some()),
-            ("mcp_server_usages[].mcp_server_ref.version", usages().any(versioned)),
+            ("mcp_server_usages[].mcp_server_ref.version", versioned),
         ])
     }
 
@@ -218,6 +218,7 @@ impl AgentSpec {
             faults.extend(check_overrides(&at, &usage.tool_approval_overrides));
         }
         faults.extend(check_overrides("", &self.tool_approval_overrides));
+        faults.extend(self.workspace.iter().flat_map(WorkspaceSpec::check));
         if let Some(notify) = &self.notify {
             faults.extend(notify.fault().map(|why| Fault::new("/notify", why)));
             if notify.secret.as_ref().is_some_and(|secret| !secret.starts_with("${")) {

@@ -13,7 +13,9 @@ mod mcp_server;
 mod notify;
 mod read;
 mod schema;
+mod skill;
 mod tree;
+mod workspace;
 
 use std::collections::BTreeMap;
 
@@ -22,17 +24,21 @@ pub use diagnostic::{Diagnostic, Severity, did_you_mean};
 pub use environment::*;
 pub use mcp_server::*;
 pub use notify::Notify;
-pub use read::{Located, Reading, duplicates, read, read_as};
+pub use read::{Located, Reading, duplicates, read, read_as, read_folder};
 pub use schema::schema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+pub use skill::*;
+use strum::VariantNames;
 pub use tree::MAX_FILE_BYTES;
+pub use workspace::*;
 
 use crate::variables::{Declarations, Values};
 
 pub const API_VERSION: &str = "agentic.stigmer.ai/v1";
 pub const DEFAULT_ORG: &str = "default";
+const MAX_SLUG_LENGTH: usize = 63;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Document {
@@ -47,13 +53,17 @@ pub enum Spec {
     Agent(Box<AgentSpec>),
     McpServer(Box<McpServerSpec>),
     Environment(EnvironmentSpec),
+    Skill(SkillSpec),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray, VariantNames,
+)]
 pub enum Kind {
     Agent,
     McpServer,
     Environment,
+    Skill,
 }
 
 impl std::str::FromStr for Kind {
@@ -65,12 +75,16 @@ impl std::str::FromStr for Kind {
             "agent" => Ok(Self::Agent),
             "mcpserver" | "server" => Ok(Self::McpServer),
             "environment" | "env" => Ok(Self::Environment),
-            "workflow" | "skill" | "schedule" | "datastore" | "agentchannel" | "plugin" => {
-                Err(format!("this version does not support the kind `{text}`; it has Agent, McpServer and Environment"))
+            "skill" => Ok(Self::Skill),
+            "workflow" | "schedule" | "datastore" | "agentchannel" | "plugin" => {
+                Err(format!("this version does not support the kind `{text}`; it has {}", Self::VARIANTS.join(", ")))
             }
             _ => {
-                let hint = did_you_mean(text, ["Agent", "McpServer", "Environment"]);
-                Err(format!("unknown kind `{text}`{}", hint.unwrap_or("; use Agent, McpServer or Environment".into())))
+                let hint = did_you_mean(text, Self::VARIANTS.iter().copied());
+                Err(format!(
+                    "unknown kind `{text}`{}",
+                    hint.unwrap_or(format!("; use one of {}", Self::VARIANTS.join(", ")))
+                ))
             }
         }
     }
@@ -116,6 +130,11 @@ pub struct Reference {
 }
 
 impl Reference {
+    /// The tag or the digest that it asks for, unless it takes the latest version.
+    pub fn version(&self) -> Option<&str> {
+        self.version.as_deref().filter(|version| !matches!(*version, "" | "latest"))
+    }
+
     /// A reference never reaches into another organisation.
     pub fn is_within(&self, org: &str) -> bool {
         self.org.as_deref().is_none_or(|own| own.is_empty() || own == org)
@@ -128,6 +147,7 @@ impl Document {
             Spec::Agent(_) => Kind::Agent,
             Spec::McpServer(_) => Kind::McpServer,
             Spec::Environment(_) => Kind::Environment,
+            Spec::Skill(_) => Kind::Skill,
         }
     }
 
@@ -150,6 +170,7 @@ impl Document {
         match &mut self.spec {
             Spec::Agent(agent) => defaults(&mut agent.env),
             Spec::McpServer(server) => defaults(&mut server.env),
+            Spec::Skill(_) => Vec::new(),
             Spec::Environment(environment) => {
                 let secrets = environment.data.iter_mut().filter(|(_, entry)| entry.is_secret);
                 secrets.map(|(key, entry)| (key, &mut entry.value)).collect()

@@ -1,22 +1,23 @@
 //! Reads files into documents, with all their diagnostics.
 
-use heck::ToSnakeCase;
 use std::{collections::BTreeMap, sync::Arc};
 
+use heck::ToSnakeCase;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{
-    API_VERSION, AgentSpec, Document, EnvironmentSpec, Fault, Kind, McpServerSpec, Metadata, Spec, client_config,
+    API_VERSION, AgentSpec, Document, EnvironmentSpec, Fault, FolderFile, Kind, MAX_SLUG_LENGTH, McpServerSpec,
+    Metadata, SKILL_FILE, SkillSpec, Spec, client_config,
     conform::Conformer,
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span, nearest},
+    read_skill,
     schema::{self, Envelope},
     slugify,
     tree::{self, Node, Shape},
 };
 
 const MAX_DIAGNOSTICS: usize = 50;
-const MAX_SLUG_LENGTH: usize = 63;
 
 /// The documents of a file that are sound, and what is wrong with the others.
 #[derive(Debug, Default)]
@@ -44,7 +45,7 @@ impl Located {
     fn unsupported(&self) -> Vec<Diagnostic> {
         let fields = match &self.document.spec {
             Spec::Agent(agent) => agent.unsupported(),
-            Spec::McpServer(_) | Spec::Environment(_) => Vec::new(),
+            Spec::McpServer(_) | Spec::Environment(_) | Spec::Skill(_) => Vec::new(),
         };
         let warn = |field: &str| {
             let path = field.split([':', '[']).next().unwrap_or(field).replace('.', "/");
@@ -104,6 +105,21 @@ pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
     let warnings = remarks.into_iter().take(MAX_DIAGNOSTICS).map(|remark| file.diagnose(Severity::Warning, remark));
     let warnings = warnings.chain(documents.iter().flat_map(Located::unsupported)).collect();
     Reading { documents, errors: diagnose(&file, findings), warnings }
+}
+
+/// A skill's folder. `name` is its SKILL.md, as diagnostics are to show it.
+pub fn read_folder(name: &str, folder: &str, files: &[FolderFile<'_>]) -> Reading {
+    let main = files.iter().find(|file| file.path == SKILL_FILE).map(|file| file.content).unwrap_or_default();
+    let text = tree::decode(main).unwrap_or_else(|(text, _)| text);
+    let file = Arc::new(SourceFile { name: name.to_owned(), text });
+    match read_skill(folder, files) {
+        Err(why) => Reading { errors: diagnose(&file, vec![(0..0, why)]), ..Default::default() },
+        Ok((document, remarks)) => Reading {
+            warnings: remarks.into_iter().map(|remark| file.diagnose(Severity::Warning, (0..0, remark))).collect(),
+            documents: vec![Located { document, file, places: BTreeMap::new() }],
+            errors: Vec::new(),
+        },
+    }
 }
 
 /// None unless this is a client's configuration. VS Code says `servers`, and Claude Code keeps more under each project.
@@ -211,6 +227,7 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
         Kind::Agent => checked(spec, AgentSpec::check, |spec| Spec::Agent(Box::new(spec))),
         Kind::McpServer => checked(spec, McpServerSpec::check, |spec| Spec::McpServer(Box::new(spec))),
         Kind::Environment => checked(spec, EnvironmentSpec::check, Spec::Environment),
+        Kind::Skill => checked(spec, SkillSpec::check, Spec::Skill),
     };
     let mut faults: Vec<_> =
         spec_faults.into_iter().map(|fault| Fault::new(format!("/spec{}", fault.at), fault.message)).collect();
@@ -232,6 +249,10 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
         metadata.name = slug.clone();
     }
     (metadata.slug, metadata.id, metadata.version) = (slug, None, None);
+    if kind == Kind::Skill {
+        // `abide get` adds it.
+        metadata.annotations.remove("digest");
+    }
     metadata.org.take_if(|org| org.is_empty());
 
     faults.retain(|fault| {
@@ -242,7 +263,7 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
 }
 
 fn kind_of(root: &Node) -> Result<Kind, Finding> {
-    let lacking = "a document needs `kind: Agent`, `kind: McpServer` or `kind: Environment`";
+    let lacking = "a document needs a `kind`, such as `kind: Agent` or `kind: McpServer`";
     match (root.entry("kind"), &root.shape) {
         (Some(entry), _) => match &entry.value.shape {
             Shape::Scalar { text, .. } if !entry.value.is_null() => {

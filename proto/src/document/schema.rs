@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
-use super::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Metadata};
+use super::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Metadata, SkillSpec};
 
 /// On an object's schema: the field that a plain scalar stands for.
 pub(super) const SHORTHAND: &str = "x-shorthand";
@@ -44,6 +44,7 @@ pub(super) fn of_kind(kind: Kind) -> Value {
         Kind::Agent => of::<Envelope<AgentSpec>>(),
         Kind::McpServer => of::<Envelope<McpServerSpec>>(),
         Kind::Environment => of::<Envelope<EnvironmentSpec>>(),
+        Kind::Skill => of::<Envelope<SkillSpec>>(),
     };
     schema["title"] = kind.to_string().into();
     schema["properties"]["kind"] = json!({"type": "string"});

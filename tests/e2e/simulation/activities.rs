@@ -62,7 +62,7 @@ pub async fn attempt(access: Access, command: Command) -> Event {
             access
                 .step(|world| world.pause)
                 .await
-                .map_or(Readiness::Ready(Limits { max_tool_rounds: 0 }), Readiness::Waiting),
+                .map_or(Readiness::Ready(Limits { max_tool_rounds: 0, edits: false }), Readiness::Waiting),
         ),
         Command::CallModel(step) => call_model(&access, step.id).await,
         Command::CallTool { id, .. } => {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use abide_proto::{
     api::{Applied, ApplyRequest, ApplyResponse},
-    document::{self, API_VERSION, Diagnostic, Kind, Located, Severity, Spec, did_you_mean},
+    document::{self, API_VERSION, Diagnostic, Kind, Located, Severity, Spec, default_skills, did_you_mean, slugify},
+    workspace::is_secret,
 };
 use abide_store::{Resource, Store};
 use serde_json::json;
@@ -15,14 +16,29 @@ pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Res
     let org = org(&request.org);
     let (mut documents, mut folders, mut diagnostics) = (Vec::new(), Vec::new(), Vec::new());
     let mut warnings = Vec::new();
-    for file in request.files {
-        let reading = document::read(&file.name, &file.content);
-        folders.extend(reading.documents.iter().map(|_| file.folder.clone()));
+    let files = request.files.iter().map(|file| (document::read(&file.name, &file.content), file.folder.as_str()));
+    // A skill has no path that could be relative, so it is the same from whichever folder it comes.
+    for (reading, folder) in files.chain(request.skills.iter().map(|skill| (skill.read(), ""))) {
+        folders.extend(reading.documents.iter().map(|_| folder.to_owned()));
         documents.extend(reading.documents);
         diagnostics.extend(reading.errors);
         warnings.extend(reading.warnings);
     }
     diagnostics.extend(document::duplicates(&documents, org));
+
+    if diagnostics.is_empty() {
+        let blobs: Vec<_> = request
+            .skills
+            .into_iter()
+            .flat_map(|skill| skill.files)
+            .filter(|file| !is_secret(&file.path))
+            .map(|file| file.content)
+            .collect();
+        store.put_blobs(blobs).await?;
+        for located in &documents {
+            diagnostics.extend(absent_files(store, located).await?);
+        }
+    }
 
     let mut applied = Vec::new();
     if diagnostics.is_empty() {
@@ -44,35 +60,50 @@ pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Res
     Ok(ApplyResponse { applied: applied.collect(), diagnostics: diagnostics.into_iter().map(Into::into).collect() })
 }
 
+async fn absent_files(store: &Store, located: &Located) -> Result<Option<Diagnostic>> {
+    let Spec::Skill(skill) = &located.document.spec else { return Ok(None) };
+    let wanted: BTreeSet<_> = skill.files.values().filter_map(|file| file.sha256.parse().ok()).collect();
+    let message = "this worker does not have these files; apply the skill's folder".into();
+    let has_all = wanted.len() <= document::MAX_SKILL_FILES && store.known_blobs(&wanted).await?.len() == wanted.len();
+    Ok((!has_all).then(|| located.diagnose(Severity::Error, "/spec/files", message)))
+}
+
 async fn absent_references(store: &Store, org: &str, located: &Located) -> Result<Vec<Diagnostic>> {
     let Spec::Agent(agent) = &located.document.spec else { return Ok(Vec::new()) };
-    let servers = store.resources(org, Kind::McpServer).await?;
-    let known: BTreeSet<_> = servers.iter().map(|server| server.document.metadata.slug.as_str()).collect();
-    let warnings = agent.mcp_server_usages.iter().enumerate().filter_map(|(index, usage)| {
-        let slug = usage.slug();
-        let message = if !usage.mcp_server_ref.is_within(org) {
+    let servers = (agent.mcp_server_usages.iter().enumerate()).map(|(index, usage)| {
+        (Kind::McpServer, format!("mcp_server_usages/{index}/mcp_server_ref"), &usage.mcp_server_ref)
+    });
+    let skills =
+        agent.skill_refs.iter().enumerate().map(|(index, skill)| (Kind::Skill, format!("skill_refs/{index}"), skill));
+    let (references, mut warnings) = (servers.chain(skills).collect::<Vec<_>>(), Vec::new());
+    for (kind, at, reference) in references {
+        let slug = slugify(&reference.slug);
+        let is_default = kind == Kind::Skill && default_skills().contains_key(&slug);
+        let message = if !reference.is_within(org) {
             format!(
                 "a reference cannot reach into another organisation; apply `{slug}` in `{org}`, and remove `org` here"
             )
-        } else if known.contains(slug.as_str()) {
-            return None;
+        } else if is_default || store.find_resource(org, kind, &slug).await?.is_some() {
+            continue;
         } else {
-            let hint =
-                did_you_mean(&slug, known.iter().copied()).unwrap_or("; apply it before running this agent".into());
-            format!("there is no McpServer `{slug}` in the organisation `{org}`{hint}")
+            let known = store.resources(org, kind).await?;
+            let hint = did_you_mean(&slug, known.iter().map(|known| known.document.metadata.slug.as_str()));
+            format!(
+                "there is no {kind} `{slug}` in the organisation `{org}`{}",
+                hint.unwrap_or("; apply it before running this agent".into())
+            )
         };
-        Some(located.diagnose(
-            Severity::Warning,
-            &format!("/spec/mcp_server_usages/{index}/mcp_server_ref/slug"),
-            message,
-        ))
-    });
-    Ok(warnings.collect())
+        warnings.push(located.diagnose(Severity::Warning, &format!("/spec/{at}/slug"), message));
+    }
+    Ok(warnings)
 }
 
 /// The resource as a document that can be applied again.
 pub(super) fn as_applied(Resource { id, version, mut document, .. }: Resource) -> String {
     (document.metadata.id, document.metadata.version) = (Some(id), Some(version.into()));
+    if let Spec::Skill(skill) = &document.spec {
+        document.metadata.annotations.insert("digest".into(), skill.digest().to_string());
+    }
     let fields = json!(document);
     json!({"apiVersion": API_VERSION, "kind": fields["kind"], "metadata": fields["metadata"], "spec": fields["spec"]})
         .to_string()

@@ -7,6 +7,7 @@ use abide_proto::{
     document::{AgentSpec, Kind, McpServerSpec, Spec},
     plan::{Pin, Pinned},
     variables::{Declarations, Values, Variables},
+    workspace::Setting,
 };
 use abide_store::{Resource, Store, Target};
 use tonic::Status;
@@ -21,6 +22,7 @@ impl Api {
         agent: &str,
         model: Option<String>,
         values: api::Values,
+        setting: Setting,
     ) -> Result<(Pin, Variables)> {
         let Documents { agent, agent_env, servers, server_env } = Documents::load(&self.store, org, agent).await?;
         if let fields @ [_, ..] = &agent.spec.unsupported()[..] {
@@ -39,9 +41,9 @@ impl Api {
         let variables =
             self.resolve(org, &agent_env, server_env.iter().map(|(slug, env)| (slug.as_str(), env)), values).await?;
         let model = model.or(agent.spec.chosen_model().map(Into::into));
-        let mut pin =
-            Pin { agent, servers, model, approve_all: false, unattended: false, environments, given: Vec::new() };
+        let mut pin = Pin { servers, model, environments, ..Pin::of(agent) };
         pin.given = given.into_iter().filter(|key| pin.declares(key)).collect();
+        self.furnish(org, &mut pin, setting).await?;
         Ok((pin, variables))
     }
 

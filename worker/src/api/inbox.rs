@@ -13,7 +13,7 @@ use tonic::Status;
 
 use super::{Api, Result, org};
 
-const MAX_COMMENT_BYTES: usize = 16 << 10;
+pub(super) const MAX_COMMENT_BYTES: usize = 16 << 10;
 const MAX_JSON_BYTES: usize = 4 << 20;
 
 impl Api {

@@ -4,7 +4,9 @@ mod apply;
 mod documents;
 mod inbox;
 mod recording;
+mod review;
 mod servers;
+mod setting;
 mod start;
 mod watch;
 
@@ -43,6 +45,8 @@ pub struct Api {
     /// The worker's own, beside each agent's.
     pub notify: Option<Notify>,
     pub allow_commands: bool,
+    pub executor: Arc<dyn abide_executor::Executor>,
+    pub grounds: abide_workspace::Grounds,
     pub activities: abide_activities::Activities,
     pub logins: Arc<servers::Logins>,
     pub background: bool,
@@ -115,6 +119,8 @@ type Reply<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl AbideService for Api {
     type WatchRunStream = BoxStream<'static, Result<WatchRunResponse, Status>>;
+    type GetReviewStream = BoxStream<'static, Result<GetReviewResponse, Status>>;
+    type GetArtifactStream = BoxStream<'static, Result<GetArtifactResponse, Status>>;
     type GetHistoryStream = BoxStream<'static, Result<GetHistoryResponse, Status>>;
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ApplyResponse> {
@@ -273,15 +279,24 @@ impl AbideService for Api {
     }
 
     async fn list_inbox(&self, request: Request<ListInboxRequest>) -> Reply<ListInboxResponse> {
-        let inbox = self.store.inbox(org(&request.get_ref().org)).await.map_err(status)?;
-        let approvals = inbox.approvals.into_iter().map(Into::into).collect();
-        let operations_json = inbox.operations.iter().map(to_json).collect();
-        Ok(ListInboxResponse {
-            approvals,
-            operations_json,
-            questions: inbox.questions.into_iter().map(Into::into).collect(),
-        }
-        .into())
+        Ok(Response::new(self.store.inbox(org(&request.get_ref().org)).await.map_err(status)?.into()))
+    }
+
+    async fn get_review(&self, request: Request<GetReviewRequest>) -> Reply<Self::GetReviewStream> {
+        Ok(self.review(request.into_inner()).await?.into())
+    }
+
+    async fn get_patch(&self, request: Request<GetPatchRequest>) -> Reply<GetPatchResponse> {
+        Ok(self.patch(request.into_inner()).await?.into())
+    }
+
+    async fn decide_review(&self, request: Request<DecideReviewRequest>) -> Reply<DecideReviewResponse> {
+        self.record_review(request.into_inner()).await?;
+        Ok(DecideReviewResponse {}.into())
+    }
+
+    async fn get_artifact(&self, request: Request<GetArtifactRequest>) -> Reply<Self::GetArtifactStream> {
+        Ok(self.artifact(request.into_inner()).await?.into())
     }
 
     async fn decide(&self, request: Request<DecideRequest>) -> Reply<DecideResponse> {

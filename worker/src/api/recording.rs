@@ -84,8 +84,9 @@ impl Api {
         let recording: Recording = serde_json::from_str(&request.recording_json)
             .map_err(|error| Status::invalid_argument(format!("this is no recording: {error}")))?;
         let org = org(&request.org);
-        let (pin, variables) =
-            self.pin(org, &recording.agent, request.model, request.values.unwrap_or_default()).await?;
+        let (pin, variables) = self
+            .pin(org, &recording.agent, request.model, request.values.unwrap_or_default(), Default::default())
+            .await?;
         let rehearsal = self.activities.rehearse(org, &pin, &recording, request.live_model.then_some(&variables)).await;
         let rehearsal = rehearsal.map_err(|failure| Status::failed_precondition(failure.message))?;
         Ok(TestAgentResponse { expected: rehearsal.expected, actual: rehearsal.actual })

@@ -3,16 +3,18 @@
 use abide_proto::{
     api::{self, RecoverRunRequest, StartRunRequest},
     document::{ApprovalMode, slugify},
-    id::RunId,
-    message::{Role, clip, text_of},
+    id::{Digest, RunId},
+    message::{Part, Role, clip, text_of},
     plan::{Pin, Pinned},
     variables::{Variables, missing},
+    workspace::Setting,
 };
 use abide_store::{Error, Fork, NewRun, Recovery};
+use prost::Message;
 use serde_json::json;
 use tonic::Status;
 
-use super::{Api, Result, org};
+use super::{Api, Result, org, setting::forked};
 
 pub(super) const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_METADATA_BYTES: usize = 16 << 10;
@@ -24,16 +26,19 @@ impl Api {
         check(&request)?;
         let StartRunRequest { agent, message, model, approve_all, unattended, session_metadata, context_from, .. } =
             request.clone();
-        let (store, org, values) = (&self.store, org(&request.org), request.values.unwrap_or_default());
+        let (store, org, values) = (&self.store, org(&request.org), request.values.clone().unwrap_or_default());
         let session = match &request.session {
             Some(prefix) => Some(store.find_session(org, prefix).await?),
             None => None,
         };
-        let fork = match request.fork {
+        let fork = match &request.fork {
             Some(fork) => Some(Fork { of: store.find_run(org, &fork.run).await?, step: fork.step }),
             None => None,
         };
         let input = || {
+            let attached: Vec<_> =
+                request.attachments.iter().map(|file| (&file.path, Digest::of_bytes(&file.content))).collect();
+            let workspace: Vec<_> = request.workspace.iter().map(|entry| hex::encode(entry.encode_to_vec())).collect();
             let flags = json!([
                 model,
                 values.environments,
@@ -41,7 +46,11 @@ impl Api {
                 approve_all,
                 unattended,
                 session_metadata,
-                context_from
+                context_from,
+                workspace,
+                attached,
+                request.skills,
+                request.plan
             ]);
             store.keyed_digest(&json!([
                 slugify(&agent),
@@ -51,9 +60,9 @@ impl Api {
                 fork.as_ref().map(|fork| (fork.of, fork.step))
             ]))
         };
-        let request = request.request_id.map(|id| (id, input()));
+        let key = request.request_id.clone().map(|id| (id, input()));
         // Before anything is looked up, since the agent may be gone by now.
-        if let Some(key) = &request
+        if let Some(key) = &key
             && let Some(run) = store.requested(org, key).await?
         {
             return Ok(run);
@@ -62,9 +71,16 @@ impl Api {
         let (pin, variables) = match &fork {
             Some(fork) => {
                 let source = store.pin(fork.of).await?;
-                self.pin_again(org, &agent, &source, model.or(source.model.clone()), values).await?
+                let setting = self.setting(&request, forked(source.setting.clone())).await?;
+                self.pin_again(org, &agent, &source, model.or(source.model.clone()), values, setting).await?
             }
-            None => self.pin(org, &agent, model, values).await?,
+            None => {
+                let inherited = match session {
+                    Some(session) => Setting { attachments: Vec::new(), ..store.latest_pin(session).await?.setting },
+                    None => Setting::default(),
+                };
+                self.pin(org, &agent, model, values, self.setting(&request, inherited).await?).await?
+            }
         };
         let unattended = unattended || pin.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended;
         let context = match context_from {
@@ -78,7 +94,8 @@ impl Api {
             .create_run(NewRun {
                 org,
                 session,
-                request,
+                request: key,
+                images: request.attachments.iter().filter_map(|file| Part::image(&file.content)).collect(),
                 session_metadata,
                 context,
                 fork,
@@ -96,7 +113,14 @@ impl Api {
         let run = self.store.find_run(org, &request.run).await?;
         let old = self.store.pin(run).await?;
         let chosen_by_caller = old.model.clone().filter(|model| Some(model.as_str()) != old.agent.spec.chosen_model());
-        let (new, variables) = self.pin_again(org, &old.agent.slug, &old, chosen_by_caller, values).await?;
+        // A repository that the agent's document named, and that could never be cloned, may have been corrected there.
+        let mut setting = old.setting.clone();
+        if self.store.latest_snapshot(self.store.run(run).await?.session).await?.is_none() {
+            setting
+                .entries
+                .take_if(|entries| self.own_entries(&old.agent).is_ok_and(|own| own.as_ref() == Some(entries)));
+        }
+        let (new, variables) = self.pin_again(org, &old.agent.slug, &old, chosen_by_caller, values, setting).await?;
         // A run that failed in setup has used nothing of its documents, and the fix may well be in them.
         let pin = match self.store.plan_version(run).await? {
             None => Pin { approve_all: old.approve_all, unattended: old.unattended, ..new },
@@ -115,9 +139,10 @@ impl Api {
         earlier: &Pin,
         model: Option<String>,
         mut values: api::Values,
+        setting: Setting,
     ) -> Result<(Pin, Variables)> {
         values.environments.splice(..0, earlier.environments.clone());
-        let (pin, variables) = self.pin(org, agent, model, values).await?;
+        let (pin, variables) = self.pin(org, agent, model, values, setting).await?;
         let lacking: Vec<_> =
             earlier.given.iter().filter(|key| pin.declares(key) && !pin.given.contains(key)).cloned().collect();
         if !lacking.is_empty() {
@@ -183,6 +208,7 @@ fn check(request: &StartRunRequest) -> Result<(), Status> {
             "a request id must have 1 to 256 bytes"
         }
         () if metadata_bytes > MAX_METADATA_BYTES => "a session's metadata may have at most 16 KiB",
+        () if is_bare_fork && !request.attachments.is_empty() => "a fork takes attachments only with a message",
         () if beginnings.iter().filter(|given| **given).count() > 1 => {
             "only a new session that is no fork takes metadata, or the context of another"
         }

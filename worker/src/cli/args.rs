@@ -48,20 +48,26 @@ pub enum Command {
     },
 
     /// Create or update the resources in files, all or none
-    Apply(Files),
+    Apply {
+        #[command(flatten)]
+        files: Files,
+        /// Tag this version of the skills, for a reference's `version`
+        #[arg(long, value_name = "TAG")]
+        tag: Vec<String>,
+    },
     /// Check files; needs no worker
     Validate(Files),
     /// Print the JSON Schema of documents, for editors
     Schema,
     /// List resources, or print one
     Get {
-        /// agent, mcp-server or environment
+        /// agent, mcp-server, environment or skill
         kind: Kind,
         name: Option<String>,
     },
     /// Delete a resource; runs that use it go on
     Delete {
-        /// agent, mcp-server or environment
+        /// agent, mcp-server, environment or skill
         kind: Kind,
         name: String,
     },
@@ -121,13 +127,16 @@ pub enum Command {
         timeout: Option<std::time::Duration>,
     },
 
+    /// Save the files that a run has published
+    Download(DownloadArgs),
+
     /// List what waits for a person
     Inbox,
     /// Let a call run
     Approve {
         #[command(flatten)]
         approval: ApprovalRef,
-        /// Also let all other calls to its server run, until this run ends
+        /// Also let all other calls to its server, or of its built-in kind, run until this run ends
         #[arg(long)]
         all: bool,
         /// Run it with these arguments, in place of the model's
@@ -144,11 +153,13 @@ pub enum Command {
     },
     /// Leave a call out; the run goes on without it
     Skip(ApprovalRef),
-    /// Answer a server's question
+    /// Show the files that a run has changed, or decide on them
+    Review(ReviewArgs),
+    /// Answer a question of an agent or a server
     Answer {
         /// The question's id, or the start of it, as in `abide inbox`
         id: String,
-        /// The form's fields, or one JSON object; those left out take their defaults
+        /// The form's fields, or one JSON object, or the value of its only field; those left out take their defaults
         #[arg(value_name = "FIELD=VALUE")]
         fields: Vec<String>,
         /// Refuse to answer
@@ -311,12 +322,75 @@ pub struct RunOptions {
     pub model: Option<String>,
     #[command(flatten)]
     pub values: ValueArgs,
-    /// Ask for no approval, except to repeat a write whose outcome is unknown
+    /// Ask for no approval and no review, except to repeat a write whose outcome is unknown
     #[arg(long)]
     pub approve_all: bool,
     /// Skip calls that need approval, and decline questions
     #[arg(long)]
     pub unattended: bool,
+    /// Work in this folder, in place, or in a clone of this repository (URL#BRANCH); several become subfolders
+    #[arg(long, value_name = "[NAME=]DIR|URL")]
+    pub workspace: Vec<String>,
+    /// Put this file into the workspace; an image is also shown to the model
+    #[arg(long, value_name = "FILE")]
+    pub attach: Vec<PathBuf>,
+    /// Give the session this skill, which wins over the agent's of that name
+    #[arg(long, value_name = "NAME[@VERSION]")]
+    pub skill: Vec<String>,
+    /// Offer only the tools that read, and ask for a plan
+    #[arg(long)]
+    pub plan: bool,
+}
+
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("decision").multiple(true))]
+pub struct ReviewArgs {
+    #[command(flatten)]
+    pub run: RunRef,
+    /// Keep the agent's version of these files or folders
+    #[arg(long, value_name = "PATH", num_args = 1.., group = "decision")]
+    pub approve: Vec<String>,
+    /// Return these to how they were before the run
+    #[arg(long, value_name = "PATH", num_args = 1.., group = "decision")]
+    pub reject: Vec<String>,
+    /// After a conflict: leave these as they are now
+    #[arg(long, value_name = "PATH", num_args = 1.., group = "decision")]
+    pub keep: Vec<String>,
+    /// Approve all that has no other decision
+    #[arg(long, group = "decision", conflicts_with = "reject_all")]
+    pub approve_all: bool,
+    /// Reject all that has no other decision
+    #[arg(long, group = "decision")]
+    pub reject_all: bool,
+    /// What to tell the model about the rejected files, with the session's next message
+    #[arg(short, long, value_name = "TEXT", requires = "decision")]
+    pub message: Option<String>,
+    /// Also approve changes that cannot be shown: binary, over 1 MiB, or holding a secret
+    #[arg(long, requires = "decision")]
+    pub acknowledge: bool,
+    /// Decide only if the change set has this digest, as `--json` gave it
+    #[arg(long, value_name = "SHA256", requires = "decision")]
+    pub digest: Option<String>,
+    /// Print all of the changes for `git apply`
+    #[arg(long, conflicts_with = "decision")]
+    pub patch: bool,
+    /// Print the patch that takes them back
+    #[arg(long, requires = "patch")]
+    pub reverse: bool,
+}
+
+#[derive(Args)]
+pub struct DownloadArgs {
+    #[command(flatten)]
+    pub run: RunRef,
+    /// By default all
+    pub names: Vec<String>,
+    /// Where to save them
+    #[arg(short, long, value_name = "FOLDER", default_value = ".")]
+    pub output: PathBuf,
+    /// Replace files that are there
+    #[arg(long)]
+    pub force: bool,
 }
 
 #[derive(Args)]
@@ -331,7 +405,7 @@ pub struct ValueArgs {
 
 #[derive(Args)]
 pub struct Files {
-    /// A YAML or JSON file, a folder of them, or - for stdin
+    /// A YAML or JSON file, a folder of them, a skill's folder, or - for stdin
     #[arg(short, long = "file", value_name = "PATH", required = true, num_args = 1..)]
     pub files: Vec<PathBuf>,
 }

@@ -18,6 +18,7 @@ use super::{
     output::{self, DIM, short},
     prompt::Prompt,
     render::{self, Narrator},
+    review,
 };
 
 pub async fn attach(globals: &Globals, door: &Door, run: String) -> Result<Exit> {
@@ -78,8 +79,16 @@ async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator, pro
             outcome = settled_elsewhere => outcome?,
             outcome = settle(globals, prompt, &mut api, &run, id) => match outcome {
                 None => return Ok(run),
+                // A review can come back under its id, with a conflict. An update that is out of date does no harm there.
+                Some(Ok(())) if !run.waiting.reviews.is_empty() => latest = None,
                 Some(Ok(())) => drop(settled.insert(id)),
-                Some(Err(status)) => output::warning(&format!("that was not recorded: {}", status.message())),
+                Some(Err(error)) => {
+                    let why = error.downcast_ref().map_or(error.to_string(), |status: &tonic::Status| status.message().into());
+                    output::warning(&format!("that was not recorded: {why}"));
+                    if !run.waiting.reviews.is_empty() {
+                        return Ok(run);
+                    }
+                }
             },
         }
         for update in held {
@@ -109,20 +118,26 @@ fn tell(narrator: &mut Narrator, update: Update) -> Option<Run> {
 fn waits(run: &Run) -> impl Iterator<Item = WaitId> {
     let approvals = run.waiting.approvals.iter().map(|approval| approval.id.into());
     let operations = run.waiting.operations.iter().map(|operation| operation.id.into());
-    approvals.chain(run.waiting.questions.iter().map(|question| question.id.into())).chain(operations)
+    approvals
+        .chain(run.waiting.questions.iter().map(|question| question.id.into()))
+        .chain(operations)
+        .chain(run.waiting.reviews.iter().flat_map(|review| &review.change_sets).map(|id| (*id).into()))
 }
 
 /// Asks the person, and tells the worker. None for "later".
-async fn settle(
-    globals: &Globals,
-    prompt: &mut Prompt,
-    api: &mut Api,
-    run: &Run,
-    id: WaitId,
-) -> Option<Result<(), tonic::Status>> {
+async fn settle(globals: &Globals, prompt: &mut Prompt, api: &mut Api, run: &Run, id: WaitId) -> Option<Result<()>> {
+    if let Some(review) =
+        run.waiting.reviews.iter().find(|review| review.change_sets.iter().any(|set| id == (*set).into()))
+    {
+        let decide = async {
+            let set = review::fetch(globals, api, &review.run.to_string(), false).await?;
+            review::in_place(globals, prompt, api, &set).await
+        };
+        return decide.await.map(|is_done| is_done.then_some(())).transpose();
+    }
     if let Some(approval) = run.waiting.approvals.iter().find(|approval| id == approval.id.into()) {
         let ruling = prompt.decide(approval).await?;
-        return Some(api.decide(ruling.on(globals, id.to_string())).await.map(drop));
+        return Some(api.decide(ruling.on(globals, id.to_string())).await.map(drop).map_err(Into::into));
     }
     if let Some(operation) = run.waiting.operations.iter().find(|operation| id == operation.id.into()) {
         let request = ResolveOperationRequest {
@@ -130,20 +145,28 @@ async fn settle(
             operation: id.to_string(),
             happened: prompt.resolve(operation).await?,
         };
-        return Some(api.resolve_operation(request).await.map(drop));
+        return Some(api.resolve_operation(request).await.map(drop).map_err(Into::into));
     }
     let content = prompt.answer(run.waiting.questions.iter().find(|question| id == question.id.into())?).await?;
     let (decline, content_json) = (content.is_none(), content.unwrap_or_default().to_string());
     Some(
         api.answer(AnswerRequest { org: globals.org.clone(), question: id.to_string(), decline, content_json })
             .await
-            .map(drop),
+            .map(drop)
+            .map_err(Into::into),
     )
 }
 
 /// Like [`report`], and says how to continue after an answer.
 pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
     let exit = report(globals, run, answer_shown);
+    if exit == Exit::Done && !run.artifacts.is_empty() {
+        let download = globals.suggest(format_args!("download {}", short(run.id)));
+        output::note(format_args!(
+            "It has published {}. Save with `{download}`.",
+            render::count(run.artifacts.len(), "file")
+        ));
+    }
     if exit == Exit::Done {
         let next = globals.suggest(format_args!("run {} --session {} \"…\"", run.agent, short(run.session)));
         output::note(format_args!(
@@ -178,7 +201,12 @@ pub fn report(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
             let who = if state == RunState::Pending { "The run ahead of this one in its session" } else { "The run" };
             let (next, attach) =
                 (render::next_step(globals, &run.waiting), globals.suggest(format_args!("attach {id}")));
-            output::note(format_args!("{who} waits for you. {next}, then `{attach}`."));
+            let then = if run.waiting.reviews.is_empty() || state == RunState::Pending {
+                format!(", then `{attach}`")
+            } else {
+                String::new()
+            };
+            output::note(format_args!("{who} waits for you. {next}{then}."));
             Exit::Waiting
         }
         (RunState::Failed, Some(reason)) => {

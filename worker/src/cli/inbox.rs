@@ -2,6 +2,7 @@
 
 use abide_proto::{
     api::{AnswerRequest, DecideRequest, GetQuestionRequest, ListInboxRequest},
+    builtin::lease_scope,
     question::{Action, Question, Request},
     run::{Approval, Decision, Waiting},
 };
@@ -12,7 +13,7 @@ use super::{
     Exit, Globals,
     door::Door,
     form,
-    output::{self, line, short},
+    output::{self, short},
     render,
     values::pairs,
 };
@@ -75,12 +76,13 @@ pub async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Resu
         output::json(&decided);
     } else {
         let attach = globals.suggest(format_args!("attach {}", short(approval.run)));
-        let lease = if all { format!(", as are this run's other calls to {}", approval.server) } else { String::new() };
-        output::out(format_args!(
-            "{}/{} is {decision}{lease}. Follow its run with `{attach}`.",
-            approval.server,
-            line(&approval.tool)
-        ));
+        let lease = match approval.server.as_str() {
+            _ if !all => String::new(),
+            "" => format!(", as are this run's other {}", lease_scope("", &approval.tool)),
+            server => format!(", as are this run's other calls to {server}"),
+        };
+        let tool = render::tool_name(&approval.server, &approval.tool);
+        output::out(format_args!("{tool} is {decision}{lease}. Follow its run with `{attach}`."));
     }
     Ok(Exit::Done)
 }
@@ -90,11 +92,19 @@ pub async fn answer(globals: &Globals, id: String, fields: Vec<String>, decline:
     let content_json = match &fields[..] {
         [json] if json.trim_start().starts_with('{') => json.clone(),
         fields => {
-            let typed = pairs("`abide answer`", fields)?;
             let request = GetQuestionRequest { org: globals.org.clone(), question: id.clone() };
             let question: Question =
                 api.get_question(request).await?.into_inner().question.unwrap_or_default().try_into()?;
             let schema = if let Request::Form { schema, .. } = question.request { schema } else { Value::Null };
+            let typed = match (&form::fields(&schema).collect::<Vec<_>>()[..], fields) {
+                ([(name, _)], [text])
+                    if !text.starts_with(&format!("{name}="))
+                        && (question.server.is_empty() || !text.contains('=')) =>
+                {
+                    [((*name).clone(), text.clone())].into()
+                }
+                _ => pairs("`abide answer`", fields)?,
+            };
             Value::from_iter(typed.iter().map(|(name, text)| (name, form::value(&schema["properties"][name], text))))
                 .to_string()
         }

@@ -3,11 +3,14 @@
 mod args;
 mod connect;
 mod control;
+mod diff;
 pub mod door;
+mod download;
 pub mod feed;
 mod follow;
 mod form;
 pub mod inbox;
+mod inputs;
 mod login;
 mod operations;
 pub mod output;
@@ -16,6 +19,7 @@ mod regression;
 pub mod render;
 mod replay;
 mod resources;
+mod review;
 mod run;
 mod runs;
 mod stack;
@@ -65,6 +69,12 @@ impl Globals {
 }
 
 pub fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    if let [_, first, rest @ ..] = &std::env::args_os().collect::<Vec<_>>()[..]
+        && first == abide_executor::confine::HELPER
+    {
+        return abide_executor::confine::main(rest);
+    }
     let cli = Cli::try_parse().unwrap_or_else(|error| {
         if error.use_stderr() && std::env::args_os().any(|arg| arg == "--json") {
             let text = error.to_string();
@@ -94,7 +104,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Run(args) => run::run(globals, args).await,
         Command::Chat { agent, session, options } => run::chat(globals, agent, session, options).await,
 
-        Command::Apply(files) => resources::apply(globals, &files.files).await,
+        Command::Apply { files, tag } => resources::apply(globals, &files.files, &tag).await,
         Command::Validate(files) => resources::validate(globals, &files.files),
         Command::Schema => {
             output::json(&document::schema());
@@ -127,6 +137,9 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
 
         Command::Operations { all } => operations::list(globals, all).await,
         Command::Resolve { id, happened, .. } => operations::resolve(globals, id, happened).await,
+
+        Command::Review(args) => review::review(globals, args).await,
+        Command::Download(args) => download::download(globals, args).await,
 
         Command::Inbox => inbox::list(globals).await,
         Command::Approve { approval, all, args } => {

@@ -6,17 +6,15 @@ use abide_proto::{
 };
 use anyhow::Result;
 
-use super::{
-    Exit, Globals,
-    door::Door,
-    output::{self, line},
-    render,
-};
+use super::{Exit, Globals, door::Door, output, render};
 
 pub async fn list(globals: &Globals, all: bool) -> Result<Exit> {
     let response = Door::api().await?.list_operations(ListOperationsRequest { org: globals.org.clone(), all }).await?;
     let operations =
         response.into_inner().operations_json.into_iter().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
+    if operations.len() >= 1000 {
+        output::warning("these are the latest 1,000; resolve them to see older ones");
+    }
     if globals.json {
         output::json(&operations);
         return Ok(Exit::Done);
@@ -42,7 +40,7 @@ pub async fn resolve(globals: &Globals, operation: String, happened: bool) -> Re
         output::json(&operation);
     } else {
         let word = if happened { "having taken effect" } else { "having had no effect" };
-        output::out(format_args!("{}/{} is recorded as {word}.", operation.server, line(&operation.tool)));
+        output::out(format_args!("{} is recorded as {word}.", render::tool_name(&operation.server, &operation.tool)));
     }
     if operation.sender_missing && !happened {
         output::warning(

@@ -25,7 +25,7 @@ pub fn out_piece(piece: &str) {
     stdout_written(stdout.write_all(piece.as_bytes()).and_then(|()| stdout.flush()));
 }
 
-fn stdout_written(result: std::io::Result<()>) {
+pub fn stdout_written(result: std::io::Result<()>) {
     match result {
         Ok(()) => {}
         Err(closed) if closed.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),

@@ -3,15 +3,23 @@
 use std::io::{IsTerminal, Write};
 
 use abide_proto::{
+    builtin::lease_scope,
     operation::Operation,
     question::{Question, Request},
+    review::{FileDecision, ShownChange},
     run::{Approval, Decision},
 };
 use rustix::termios::{QueueSelector, tcflush};
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 
-use super::{form, inbox::Ruling, output, render};
+use super::{diff, form, inbox::Ruling, output, render};
+
+pub struct FileChoice {
+    pub decision: FileDecision,
+    pub for_rest: bool,
+    pub comment: Option<String>,
+}
 
 pub struct Prompt {
     /// Nothing is read until something is asked.
@@ -60,12 +68,13 @@ impl Prompt {
     /// None for "later".
     pub async fn decide(&mut self, approval: &Approval) -> Option<Ruling> {
         self.show(render::approval(approval));
+        let scope = if approval.server.is_empty() { lease_scope("", &approval.tool) } else { "for this server" };
         loop {
             let line = self
-                .ask("Approve? y = yes, a = all for this server, e JSON = edit, n [reason] = no, s = skip, l = later")
+                .ask(&format!("Approve? y = yes, a = all {scope}, e JSON = edit, n [reason] = no, s = skip, l = later"))
                 .await?;
-            let (word, rest) = line.split_at(line.find(|c: char| !c.is_alphabetic()).unwrap_or(line.len()));
-            return Some(match (word.to_lowercase().as_str(), rest.trim_start_matches([',', ':']).trim()) {
+            let (word, rest) = first_word(&line);
+            return Some(match (word.as_str(), rest) {
                 ("y" | "yes", "") => Decision::Approved.into(),
                 ("a" | "all", "") => Ruling { all: true, ..Decision::Approved.into() },
                 ("e" | "edit", json) if !json.is_empty() => {
@@ -79,6 +88,35 @@ impl Prompt {
                     continue;
                 }
             });
+        }
+    }
+
+    /// None for "later".
+    pub async fn review(&mut self, change: &ShownChange, number: usize, of: usize) -> Option<FileChoice> {
+        self.show(format!("\n{}", diff::change(change)));
+        let choices = match change.conflict {
+            true => "It has been changed since. k = keep it as it is, r = it is as the agent left it again, l = later",
+            false if change.hidden.is_some() => {
+                "Approve it unseen? y = yes, n [reason] = no, r [reason] = reject the rest, l = later"
+            }
+            false => "Approve? y = yes, n [reason] = no, a = approve the rest, r [reason] = reject the rest, l = later",
+        };
+        loop {
+            let line = self.ask(&format!("({number}/{of}) {choices}")).await?;
+            let (word, rest) = first_word(&line);
+            let (decision, for_rest) = match (word.as_str(), change.conflict) {
+                ("l" | "later", _) => return None,
+                ("k" | "keep", true) => (FileDecision::Kept, false),
+                ("r", true) | ("n" | "no", false) => (FileDecision::Rejected, false),
+                ("r", false) => (FileDecision::Rejected, true),
+                ("y" | "yes", false) if rest.is_empty() => (FileDecision::Approved, false),
+                ("a" | "all", false) if rest.is_empty() && change.hidden.is_none() => (FileDecision::Approved, true),
+                _ => {
+                    output::note("That is none of the choices.");
+                    continue;
+                }
+            };
+            return Some(FileChoice { decision, for_rest, comment: (!rest.is_empty()).then(|| rest.into()) });
         }
     }
 
@@ -138,6 +176,12 @@ impl Prompt {
         let _ = write!(std::io::stderr(), "{label}: ");
         Some(self.line().await?.trim().to_owned())
     }
+}
+
+/// In lower case, and what follows it.
+fn first_word(line: &str) -> (String, &str) {
+    let (word, rest) = line.split_at(line.find(|c: char| !c.is_alphabetic()).unwrap_or(line.len()));
+    (word.to_lowercase(), rest.trim_start_matches([',', ':']).trim())
 }
 
 fn discard_typing() {

@@ -4,13 +4,14 @@ use std::io::IsTerminal;
 
 use abide_proto::{
     event::{CallName, Delta, Event, EventKind},
+    id::RunId,
     operation::{Operation, Resolution},
     question::{Action, Question, Request},
     run::{Approval, CallOutcome, Decision, Source, Usage, Waiting},
 };
 
 use super::{
-    Globals, form,
+    Globals, diff, form,
     output::{self, BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text},
 };
 
@@ -77,6 +78,8 @@ impl Narrator {
             EventKind::OperationAwaited { .. }
             | EventKind::ApprovalRequested { .. }
             | EventKind::QuestionAsked { .. }
+            | EventKind::ReviewConflict { .. }
+            | EventKind::CommandEnded { .. }
             | EventKind::Ended { .. } => {}
             _ => {
                 self.end_line();
@@ -134,14 +137,15 @@ pub fn describe(event: &Event, full: bool) -> String {
             format!("  {} was {decision} by {}{edit}", name(call), line(by))
         }
         EventKind::QuestionAsked { server, question, message } => {
-            format!("{NOTABLE}?{NOTABLE:#} {server} waits on question {}: {}", short(question), line(message))
+            format!("{NOTABLE}?{NOTABLE:#} {} waits on question {}: {}", asker(server), short(question), line(message))
         }
         EventKind::QuestionAnswered { server, action: Action::Cancel, .. } => {
-            format!("  the question of {server} was withdrawn")
+            format!("  the question of {} was withdrawn", asker(server))
         }
         EventKind::QuestionAnswered { server, action, by, .. } => {
             format!(
-                "  the question of {server} was {} by {}",
+                "  the question of {} was {} by {}",
+                asker(server),
                 if *action == Action::Accept { "answered" } else { "declined" },
                 line(by)
             )
@@ -178,6 +182,29 @@ pub fn describe(event: &Event, full: bool) -> String {
             )
         }
         EventKind::LateReply { call, .. } => format!("  {} was answered late: {}", name(call), shown(said)),
+        EventKind::CommandEnded { command, status: Some(status) } => {
+            format!("{DIM}  command {command} exited with status {status}{DIM:#}")
+        }
+        EventKind::CommandEnded { command, status: None } => {
+            format!("  command {command} was lost with its worker, and is not started again")
+        }
+        EventKind::Published { artifact } => {
+            format!("{DIM}  published {} ({} bytes){DIM:#}", line(&artifact.name), artifact.size)
+        }
+        EventKind::ChangesCaptured { files, .. } => {
+            format!("{DIM}the run has changed {}{DIM:#}", count(*files as usize, "file"))
+        }
+        EventKind::ReviewDecided { decision, files, paths, by } => {
+            let which = if *files > 3 { count(*files as usize, "file") } else { line(&paths.join(", ")) };
+            format!("  {} {decision} {which}", line(by))
+        }
+        EventKind::ReviewConflict { paths } => {
+            format!("{NOTABLE}conflict:{NOTABLE:#} changed by somebody else meanwhile: {}", line(&paths.join(", ")))
+        }
+        EventKind::Reconciled { approved, restored } => {
+            format!("{} approved, {restored} taken back", count(*approved as usize, "file"))
+        }
+        EventKind::Pushed { url, branch, commit } => format!("pushed {} to {branch} of {}", short(commit), line(url)),
         EventKind::Steered { by } => format!("{BOLD}{} steers:{BOLD:#} {}", line(by), shown(said)),
         EventKind::Compacted { messages, .. } => {
             format!("{DIM}the first {messages} messages are summarised for the model: {}{DIM:#}", shown(said))
@@ -200,7 +227,7 @@ pub fn approval(approval: &Approval) -> String {
         Source::Unclassified => "the classifier has given no verdict on this tool",
         Source::Classifier => "the classifier found that this tool changes something",
         Source::Annotation => "its server marks this tool as writing",
-        Source::Builtin => "it is a built-in tool",
+        Source::Builtin => "this built-in tool needs approval for such a call",
         Source::Drift => "this tool has changed during the run",
         Source::Pinned => "the server's file pins this tool",
         Source::Override => "the agent's file asks for it",
@@ -209,10 +236,10 @@ pub fn approval(approval: &Approval) -> String {
     };
     let Approval { id, run, agent, server, tool, arguments, source, message, .. } = approval;
     format!(
-        "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {server}/{} {}\n  why   {why} ({source})\n  run   {} of {agent}",
+        "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {} {}\n  why   {why} ({source})\n  run   {} of {agent}",
         short(id),
         line(message),
-        line(tool),
+        tool_name(server, tool),
         line(&arguments.to_string()),
         short(run),
     )
@@ -229,8 +256,9 @@ pub fn question(question: &Question) -> String {
     };
     let message = line(request.message());
     format!(
-        "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {server}{details}\n  run   {} of {agent}",
+        "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {}{details}\n  run   {} of {agent}",
         short(id),
+        asker(server),
         short(run)
     )
 }
@@ -247,9 +275,9 @@ pub fn operation(operation: &Operation) -> String {
         operation.late_reply.as_ref().map(|reply| format!("\n  late  {}", excerpt(reply, EXCERPT))).unwrap_or_default();
     let paused = if operation.sender_missing { " (a worker that is only paused may send it yet)" } else { "" };
     format!(
-        "{NOTABLE}Operation {}{NOTABLE:#}  {BOLD}{title}{BOLD:#}\n  call  {server}/{} {}\n  sent  {}\n  why   {}{paused}{late}\n  run   {} of {agent}",
+        "{NOTABLE}Operation {}{NOTABLE:#}  {BOLD}{title}{BOLD:#}\n  call  {} {}\n  sent  {}\n  why   {}{paused}{late}\n  run   {} of {agent}",
         short(id),
-        line(tool),
+        tool_name(server, tool),
         line(&arguments.to_string()),
         super::runs::local(operation.captured_at),
         line(cause),
@@ -264,6 +292,7 @@ pub fn waiting(waiting: &Waiting) -> impl Iterator<Item = String> {
         .map(approval)
         .chain(waiting.questions.iter().map(question))
         .chain(waiting.operations.iter().map(operation))
+        .chain(waiting.reviews.iter().map(diff::review))
 }
 
 /// How to settle the first thing that waits.
@@ -271,9 +300,19 @@ pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
     let (verb, command, otherwise) = match (waiting.approvals.first(), waiting.questions.first()) {
         (Some(approval), _) => ("Decide", format!("approve {}", short(approval.id)), " (or reject, or skip)"),
         (_, Some(Question { request: Request::Login { .. }, server, .. })) => ("Log in", format!("login {server}"), ""),
-        (_, Some(Question { request, id, .. })) => {
-            let fields = if matches!(request, Request::Form { .. }) { " FIELD=VALUE" } else { "" };
+        (_, Some(Question { request, id, server, .. })) => {
+            let fields = match request {
+                Request::Form { .. } if server.is_empty() => " \"…\"",
+                Request::Form { .. } => " FIELD=VALUE",
+                _ => "",
+            };
             ("Answer", format!("answer {}{fields}", short(id)), " (or --decline)")
+        }
+        (None, None) if let Some(review) = waiting.reviews.first().filter(|_| waiting.operations.is_empty()) => {
+            if !review.conflicts.is_empty() {
+                return after_conflict(globals, review.run);
+            }
+            ("Look at its edits", format!("review {}", short(review.run)), "")
         }
         (None, None) => {
             let id = waiting.operations.first().map(|operation| short(operation.id)).unwrap_or_default();
@@ -285,6 +324,11 @@ pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
         }
     };
     format!("{verb} with `{}`{otherwise}", globals.suggest(command))
+}
+
+pub fn after_conflict(globals: &Globals, run: RunId) -> String {
+    let keep = globals.suggest(format_args!("review {} --keep PATH", short(run)));
+    format!("Leave such a file as it is with `{keep}`, or undo its later edit and --reject it again")
 }
 
 pub fn model(name: &str) -> String {
@@ -304,5 +348,13 @@ pub fn count(count: usize, noun: &str) -> String {
 }
 
 fn name(call: &CallName) -> String {
-    if call.server.is_empty() { excerpt(&call.tool, 64) } else { format!("{}/{}", call.server, line(&call.tool)) }
+    tool_name(&call.server, &call.tool)
+}
+
+pub fn tool_name(server: &str, tool: &str) -> String {
+    if server.is_empty() { excerpt(tool, 64) } else { format!("{server}/{}", line(tool)) }
+}
+
+fn asker(server: &str) -> &str {
+    if server.is_empty() { "the agent" } else { server }
 }

@@ -6,8 +6,11 @@ use std::{
 };
 
 use abide_proto::{
-    api::{Applied, ApplyRequest, DeleteResourceRequest, GetResourcesRequest, apply_request::File},
-    document::{self, Diagnostic, Kind, Located, MAX_FILE_BYTES, Severity},
+    api::{
+        Applied, ApplyRequest, DeleteResourceRequest, GetResourcesRequest,
+        apply_request::{File, Skill},
+    },
+    document::{self, Diagnostic, Kind, Located, MAX_FILE_BYTES, Reading, Severity},
 };
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
@@ -15,44 +18,67 @@ use serde_json::{Value, json};
 use super::{
     Exit, Globals, Misuse,
     door::{Api, Door},
-    output, render,
+    inputs, output, render,
 };
 
 /// Files that have been read and checked here, so that a mistake costs no worker.
+#[derive(Default)]
 pub struct Sources {
     files: Vec<File>,
+    skills: Vec<Skill>,
     pub documents: Vec<Located>,
     pub errors: Vec<Diagnostic>,
     warnings: Vec<Diagnostic>,
 }
 
 impl Sources {
-    pub fn read(paths: &[PathBuf], globals: &Globals) -> Result<Self> {
-        let mut sources = Self { files: Vec::new(), documents: Vec::new(), errors: Vec::new(), warnings: Vec::new() };
+    pub fn read(paths: &[PathBuf], tags: &[String], globals: &Globals) -> Result<Self> {
+        let mut sources = Self::default();
         for path in paths {
             let unreadable = |path: &Path, error| Misuse(format!("cannot read {}: {error}", path.display()));
-            for path in files_at(path).map_err(|error| unreadable(path, error))? {
+            let skills = inputs::skill_folders(path);
+            for folder in &skills {
+                let skill = inputs::skill(folder, tags).map_err(|error| unreadable(folder, error))?;
+                sources.take(skill.read());
+                sources.skills.push(skill);
+            }
+            // A skill's own YAML is no document.
+            let is_skill = skills.iter().any(|folder| folder == path || path.is_file());
+            let files = if is_skill { Vec::new() } else { files_at(path).map_err(|error| unreadable(path, error))? };
+            if files.is_empty() && skills.is_empty() {
+                bail!(unreadable(
+                    path,
+                    std::io::Error::other("the folder holds no .yaml, .yml or .json file, and no SKILL.md")
+                ));
+            }
+            for path in files {
                 let file = load(&path).map_err(|error| unreadable(&path, error))?;
-                let reading = document::read(&file.name, &file.content);
-                sources.documents.extend(reading.documents);
-                sources.errors.extend(reading.errors);
-                sources.warnings.extend(reading.warnings);
+                sources.take(document::read(&file.name, &file.content));
                 sources.files.push(file);
             }
+        }
+        if !tags.is_empty() && sources.skills.is_empty() {
+            bail!(Misuse("--tag is for a skill's folder, and there is none here".into()));
         }
         sources.errors.extend(document::duplicates(&sources.documents, &globals.org));
         Ok(sources)
     }
 
+    fn take(&mut self, reading: Reading) {
+        self.documents.extend(reading.documents);
+        self.errors.extend(reading.errors);
+        self.warnings.extend(reading.warnings);
+    }
+
     /// What was applied, and the warnings.
     pub async fn apply(self, api: &mut Api, globals: &Globals) -> Result<(Vec<Applied>, Vec<Diagnostic>)> {
-        let response = api.apply(ApplyRequest { org: globals.org.clone(), files: self.files }).await?.into_inner();
+        let response = api
+            .apply(ApplyRequest { org: globals.org.clone(), files: self.files, skills: self.skills })
+            .await?
+            .into_inner();
         let diagnostics: Vec<Diagnostic> = response.diagnostics.into_iter().map(Into::into).collect();
         if let Some(error) = diagnostics.iter().find(|diagnostic| diagnostic.severity == Severity::Error) {
-            bail!(Misuse(format!(
-                "the worker, which is of another version, refused {}:{}: {}",
-                error.file, error.line, error.message
-            )));
+            bail!(Misuse(format!("the worker refused {}:{}: {}", error.file, error.line, error.message)));
         }
         Ok((response.applied, diagnostics))
     }
@@ -69,11 +95,7 @@ fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
             && !file.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".")
     });
     files.sort();
-    if files.is_empty() {
-        Err(std::io::Error::other("the folder holds no .yaml, .yml or .json file"))
-    } else {
-        Ok(files)
-    }
+    Ok(files)
 }
 
 pub fn has_document_extension(path: &Path) -> bool {
@@ -110,7 +132,7 @@ pub fn print_diagnostics(diagnostics: &[Diagnostic]) {
 }
 
 pub fn validate(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
-    let sources = Sources::read(paths, globals)?;
+    let sources = Sources::read(paths, &[], globals)?;
     if !sources.errors.is_empty() {
         return Ok(report_diagnostics(globals, &sources.errors));
     }
@@ -126,8 +148,8 @@ pub fn validate(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-pub async fn apply(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
-    let sources = Sources::read(paths, globals)?;
+pub async fn apply(globals: &Globals, paths: &[PathBuf], tags: &[String]) -> Result<Exit> {
+    let sources = Sources::read(paths, tags, globals)?;
     if !sources.errors.is_empty() {
         let exit = report_diagnostics(globals, &sources.errors);
         output::note(format_args!("Nothing was applied, because of {}.", render::count(sources.errors.len(), "error")));

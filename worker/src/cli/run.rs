@@ -13,7 +13,7 @@ use super::{
     Exit, Globals, Misuse,
     args::{RunArgs, RunOptions, SessionArgs, ValueArgs},
     door::{Api, Door},
-    follow,
+    follow, inputs,
     output::{self, DIM, short},
     prompt::Prompt,
     resources::{Sources, has_document_extension, print_diagnostics, report_diagnostics},
@@ -61,6 +61,7 @@ pub async fn chat(globals: &Globals, agent: String, session: SessionArgs, option
         let run = target.start(StartRunRequest { message, ..request.clone() }).await?;
         (request.session, request.context_from, request.session_metadata) =
             (Some(run.session.to_string()), None, Default::default());
+        request.attachments.clear();
         let Some((run, shown)) =
             follow::until_at_rest(&target.globals, &target.door, run.id.to_string(), &mut prompt).await?
         else {
@@ -103,7 +104,7 @@ pub async fn recover(globals: &Globals, run: String, values: ValueArgs, detach: 
 impl Target {
     /// A file is applied. The inner error is for one whose faults have been printed.
     async fn named(globals: &Globals, name: String) -> Result<Result<Self, Exit>> {
-        let sources = names_a_file(&name).then(|| Sources::read(&[name.clone().into()], globals)).transpose()?;
+        let sources = names_a_file(&name).then(|| Sources::read(&[name.clone().into()], &[], globals)).transpose()?;
         if let Some(sources) = sources.as_ref().filter(|sources| !sources.errors.is_empty()) {
             return Ok(Err(report_diagnostics(globals, &sources.errors)));
         }
@@ -139,6 +140,10 @@ impl Target {
             ),
             approve_all: options.approve_all,
             unattended: options.unattended,
+            workspace: inputs::workspace(&options.workspace)?,
+            attachments: inputs::attachments(&options.attach)?,
+            skills: options.skill.clone(),
+            plan: options.plan,
             ..Default::default()
         })
     }

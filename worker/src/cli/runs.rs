@@ -64,6 +64,13 @@ pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
         ("started", Some(local(run.created_at))),
         ("ended", run.ended_at.map(local)),
         ("usage", Some(render::usage(run.usage))),
+        (
+            "files",
+            run.artifacts
+                .iter()
+                .map(|artifact| output::line(&artifact.name))
+                .reduce(|all, name| format!("{all}, {name}")),
+        ),
     ];
     output::fields(fields);
     render::waiting(&run.waiting).for_each(|entry| output::out(format_args!("\n{entry}")));

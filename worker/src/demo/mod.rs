@@ -138,7 +138,7 @@ async fn start(door: &Door, folder: &Path) -> Result<String> {
     std::fs::write(folder.join("scripts/refund.yaml"), SCRIPT)?;
     let mut api = door.open().await?.api;
     let file = File { name: "refund.yaml".into(), content: AGENT.into(), folder: folder.display().to_string() };
-    api.apply(ApplyRequest { org: String::new(), files: vec![file] }).await?;
+    api.apply(ApplyRequest { files: vec![file], ..Default::default() }).await?;
     let explicit = [("SHOP_REPLY_SECONDS".to_owned(), "60".to_owned())].into();
     let values = Some(Values { explicit, ..Default::default() });
     let request = StartRunRequest { agent: "clerk".into(), message: MESSAGE.into(), values, ..Default::default() };

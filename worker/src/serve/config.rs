@@ -20,6 +20,7 @@ pub struct Config {
     providers: BTreeMap<String, Provider>,
     proxy: Option<Proxy>,
     stall_seconds: Option<NonZeroU32>,
+    renew_pollers_after: Option<NonZeroU32>,
     notify: Option<Notify>,
     /// With `{run}` for the id.
     pub run_url: Option<String>,
@@ -46,6 +47,11 @@ impl Config {
 
     pub fn stall(&self) -> Duration {
         Duration::from_secs(self.stall_seconds.map_or(120, |seconds| seconds.get().into()))
+    }
+
+    /// In activities.
+    pub fn renewal(&self) -> u64 {
+        self.renew_pollers_after.map_or(5_000, |activities| activities.get().into())
     }
 
     /// With `${NAME}` filled in from the worker's environment.
@@ -79,6 +85,7 @@ impl Config {
             registry,
             classifier_model: self.classifier_model.clone(),
             allow_stdio: self.mode == Mode::Local || self.allow_stdio,
+            grounds: abide_workspace::Grounds::new(home.path().into()),
         })
     }
 }

@@ -3,6 +3,7 @@
 mod config;
 mod notifier;
 mod outbox;
+mod pollers;
 mod reconciler;
 mod temporal;
 
@@ -17,6 +18,7 @@ use std::{
 use abide_activities::Activities;
 use abide_proto::variables::Providers;
 use abide_store::{SecretKey, Store};
+use abide_workspace::Grounds;
 use anyhow::{Context, Result, ensure};
 pub use temporal::{Temporal, joins_a_cluster};
 use tokio::{
@@ -90,12 +92,12 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     let Some(temporal) = stopping.run_until_cancelled(Temporal::connect(home, &store)).await.transpose()? else {
         return Ok(());
     };
-    let executor = Arc::new(abide_executor::Local { own_binary: std::env::current_exe()? });
+    let executor = Arc::new(abide_executor::Local::new(std::env::current_exe()?));
     let (providers, allow_commands) =
         (Providers { names: settings.registry.variables(), values: settings.providers.clone() }, settings.allow_stdio);
     let activities =
         Activities::new(store.clone(), executor.clone(), abide_llm::Client::new(config.stall())?, settings).await?;
-    let (workers, stop_polling) = temporal.workers(&activities)?;
+    let workers = pollers::run(temporal.client.clone(), activities.clone(), config.renewal(), stopping.clone());
 
     let mut tasks: JoinSet<Result<()>> = JoinSet::new();
     let hosting = activities.clone();
@@ -109,7 +111,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         .run_url
         .clone()
         .or(ui.map(|port| format!("http://127.0.0.1:{port}/namespaces/default/workflows/{{run}}")));
-    tasks.spawn(notifier::Notifier { store: store.clone(), executor, run_url }.run());
+    tasks.spawn(notifier::Notifier { store: store.clone(), executor: executor.clone(), run_url }.run());
 
     let token = read_or_create(&home.token_file(), SecretKey::generate)?;
     let api = Api {
@@ -120,6 +122,8 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         providers,
         notify,
         allow_commands,
+        executor,
+        grounds: Grounds::new(home.path().into()),
         activities: activities.clone(),
         logins: Arc::default(),
         background: options.background,
@@ -153,13 +157,13 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
 
     let mut workers = std::pin::pin!(workers);
     let outcome = tokio::select! {
+        biased;
         () = stopping.cancelled() => Ok(()),
         Some(ended) = tasks.join_next() => ended?,
         ended = &mut workers => return ended,
     };
     tracing::info!("stopping; tool calls in flight have {} s to finish", DRAIN_LIMIT.as_secs());
     stopping.cancel();
-    stop_polling();
     let polled_out = async { _ = timeout(Duration::from_secs(2), workers).await };
     let _ = tokio::join!(timeout(DRAIN_LIMIT, activities.drained()), polled_out);
     // A task that had been polled may have begun a call meanwhile.

@@ -75,6 +75,7 @@ impl Notifier {
         let data = json!({
             "run": run.id, "session": run.session, "org": run.org, "agent": run.agent, "link": link,
             "approvals": approvals.collect::<Vec<_>>(), "questions": questions.collect::<Vec<_>>(),
+            "reviews": run.waiting.reviews.iter().flat_map(|review| &review.change_sets).collect::<Vec<_>>(),
             "operations": run.waiting.operations.iter().map(|operation| operation.id).collect::<Vec<_>>(),
         });
         let body =
@@ -100,6 +101,7 @@ impl Notifier {
                 args: args.into(),
                 folder: target.folder.clone(),
                 env: Default::default(),
+                confinement: None,
             };
             let mut process = self.executor.spawn(launch).await?;
             for mut output in [process.stdout, process.stderr] {
@@ -108,7 +110,7 @@ impl Notifier {
             // A command need not read it.
             let _ = process.stdin.write_all(format!("{body}\n").as_bytes()).await;
             drop(process.stdin);
-            ensure!(process.succeeded.await == Ok(true), "the command failed");
+            ensure!(process.status.await == Ok(0), "the command failed");
         }
         Ok(())
     }
@@ -120,7 +122,10 @@ fn line(run: &Run, state: RunState) -> String {
     let question = waiting.questions.first().map(|question| question.request.message());
     let operation = waiting.operations.first().map(|_| "the outcome of a write is unknown");
     let (verb, detail) = match state {
-        RunState::Waiting => ("waits for you", approval.or(question).or(operation)),
+        RunState::Waiting => (
+            "waits for you",
+            approval.or(question).or(operation).or(waiting.reviews.first().map(|_| "its edits are ready for review")),
+        ),
         RunState::Failed => ("has failed", run.reason.as_ref().map(|reason| reason.message.as_str())),
         _ => ("has completed", None),
     };

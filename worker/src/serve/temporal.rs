@@ -1,14 +1,9 @@
-//! The connection to Temporal, and the two workers on it.
+//! The connection to Temporal.
 
 use std::{sync::Arc, time::Duration};
 
-use abide_activities::Activities;
-use abide_proto::{
-    contract::{TASK_QUEUE, host_queue},
-    id::RunId,
-};
+use abide_proto::id::RunId;
 use abide_store::Store;
-use abide_workflows::{agent::ExecuteAgent, connect::Connect};
 use anyhow::{Result, anyhow, bail, ensure};
 use temporalio_client::{
     Client, ClientOptions, Connection, ConnectionOptions, envconfig::LoadClientConfigProfileOptions,
@@ -21,7 +16,6 @@ use temporalio_common::protos::temporal::api::{
         GetSystemInfoRequest, GetWorkflowExecutionHistoryRequest,
     },
 };
-use temporalio_sdk::{Runtime, Worker, WorkerOptions};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -37,8 +31,6 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// The dev server listens a moment before it has its namespace.
 const DEV_SERVER_CONNECT_LIMIT: Duration = Duration::from_secs(60);
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
-/// How long a workflow task waits for the worker that has the run cached, and may be dead.
-const STICKY_TIMEOUT: Duration = Duration::from_secs(1);
 const DEV_SERVER: &str = "this home's dev server";
 
 pub fn joins_a_cluster() -> bool {
@@ -110,35 +102,6 @@ impl Temporal {
     /// Why Temporal cannot be reached, whenever that changes.
     pub fn outages(&self) -> watch::Receiver<Option<String>> {
         self.outage.subscribe()
-    }
-
-    /// The workers, to be polled on one thread, and the function that has them stop taking tasks.
-    pub fn workers(
-        &self,
-        activities: &Activities,
-    ) -> Result<(impl Future<Output = Result<()>> + use<>, impl Fn() + use<>)> {
-        let runtime = Runtime::from_current_tokio(Default::default())?;
-        let options = |queue: String| {
-            WorkerOptions::new(queue)
-                .register_activities(activities.clone())
-                .sticky_queue_schedule_to_start_timeout(STICKY_TIMEOUT)
-                .max_heartbeat_throttle_interval(Duration::from_millis(500))
-                // Whatever an attempt had begun is in the store, or can be done again.
-                .graceful_shutdown_period(Duration::from_millis(100))
-        };
-        let worker = |options| Worker::new(&runtime, self.client.clone(), options).map_err(|error| anyhow!("{error}"));
-        let mut shared = worker(
-            options(TASK_QUEUE.into()).register_workflow::<ExecuteAgent>()?.register_workflow::<Connect>()?.build(),
-        )?;
-        let mut own = worker(options(host_queue(activities.host())).build())?;
-        let handles = (shared.shutdown_handle(), own.shutdown_handle());
-        let run = async move {
-            let _runtime = runtime;
-            tokio::try_join!(shared.run(), own.run())
-                .map(drop)
-                .map_err(|error| anyhow!("the Temporal worker failed: {error}"))
-        };
-        Ok((run, move || (handles.0(), handles.1()).0))
     }
 
     /// Restarts a dev server that has died, and notices outages.

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, future::poll_fn, pin::pin, task::Poll};
 
 use abide_proto::{
-    contract::{CallModel, CallTool, Finish, SetUp},
+    contract::{CallModel, CallTool, Finish, Review, SetUp},
     id::WaitId,
     run::RunState,
 };
@@ -61,6 +61,9 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
                 Command::CallTool { id, tool } => {
                     let called = move |progress| Event::Called { index: id.index, progress };
                     scheduler.run(CallTool, id, tool).map(report(called)).boxed_local()
+                }
+                Command::Review(run) => {
+                    scheduler.run(Review, run, "review".into()).map(report(Event::Reviewed)).boxed_local()
                 }
                 Command::Finish(life, ending) => {
                     // Should even this fail, the workflow does too, and the reconciler closes the record.

@@ -22,8 +22,10 @@ pub struct Machine {
     /// The ordinal of the latest model call.
     step: u32,
     max_tool_rounds: u32,
+    #[serde(default)]
+    edits: bool,
     faulty_replies: u32,
-    /// Decisions that came during setup or a model call, and may have overtaken its outcome.
+    /// Decisions that came during setup, a model call or a review, and may have overtaken its outcome.
     early: BTreeSet<WaitId>,
     /// Set while activities drain ahead of continue-as-new.
     #[serde(skip)]
@@ -41,6 +43,10 @@ enum Phase {
     CallingModel,
     Paused(WaitId),
     CallingTools(Batch),
+    /// The agent is done, and its edits have yet to be reviewed.
+    Answered,
+    Reviewing,
+    AwaitingReview(WaitId),
     Finishing,
     Over,
 }
@@ -55,6 +61,7 @@ pub enum Event {
         index: u32,
         progress: CallProgress,
     },
+    Reviewed(Readiness<()>),
     /// Somebody says that this wait is over. Only the store knows whether it is, and how.
     Decided(WaitId),
     Failed(Code),
@@ -71,6 +78,7 @@ pub enum Command {
         id: CallId,
         tool: String,
     },
+    Review(RunId),
     /// Stop waiting for the activities under way. `Finish` accounts for them.
     Abandon,
     Finish(Life, Ending),
@@ -86,6 +94,7 @@ impl Machine {
             phase: Phase::New,
             step: life.after_step,
             max_tool_rounds: 0,
+            edits: false,
             faulty_replies: 0,
             early: BTreeSet::new(),
             draining: false,
@@ -105,7 +114,7 @@ impl Machine {
 
             (Phase::SettingUp, Event::SetUp(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingSetUp(wait),
             (Phase::SettingUp, Event::SetUp(Readiness::Ready(limits))) => {
-                self.max_tool_rounds = limits.max_tool_rounds;
+                (self.max_tool_rounds, self.edits) = (limits.max_tool_rounds, limits.edits);
                 self.phase = Phase::BetweenSteps;
             }
             (Phase::CallingModel, Event::Replied(Readiness::Waiting(pause))) => {
@@ -114,10 +123,16 @@ impl Machine {
             }
             (Phase::CallingModel, Event::Replied(Readiness::Ready(turn))) => {
                 self.phase = Phase::BetweenSteps;
-                if let Some(ending) = self.ending_after(&turn) {
-                    return self.finish(ending);
+                match self.ending_after(&turn) {
+                    Some(Ending::Completed) if self.edits => self.phase = Phase::Answered,
+                    Some(ending) => return self.finish(ending),
+                    None => self.phase = Phase::CallingTools(Batch::new(turn.calls, &self.early)),
                 }
-                self.phase = Phase::CallingTools(Batch::new(turn.calls, &self.early));
+            }
+            (Phase::Reviewing, Event::Reviewed(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingReview(wait),
+            (Phase::Reviewing, Event::Reviewed(Readiness::Ready(()))) => {
+                self.phase = Phase::Answered;
+                return self.finish(Ending::Completed);
             }
             (Phase::CallingTools(batch), Event::Called { index, progress }) => batch.report(index, progress),
             (Phase::CallingTools(batch), Event::Decided(wait)) => batch.hear(wait),
@@ -128,7 +143,10 @@ impl Machine {
 
             (_, Event::Started) => {}
             // The outcome of an activity that is no longer waited for.
-            (_, Event::SetUp(_) | Event::Replied(_) | Event::Called { .. } | Event::Finished(_)) => {}
+            (
+                _,
+                Event::SetUp(_) | Event::Replied(_) | Event::Called { .. } | Event::Reviewed(_) | Event::Finished(_),
+            ) => {}
         }
         self.advance()
     }
@@ -139,10 +157,11 @@ impl Machine {
             Phase::CallingTools(batch) if batch.is_settled() => self.phase = Phase::BetweenSteps,
             Phase::AwaitingSetUp(wait) if self.early.contains(wait) => self.phase = Phase::New,
             Phase::Paused(pause) if self.early.contains(pause) => self.phase = Phase::BetweenSteps,
+            Phase::AwaitingReview(wait) if self.early.contains(wait) => self.phase = Phase::Answered,
             _ => {}
         }
         // What is left now was a repeated delivery, or a stranger's signal.
-        if !matches!(self.phase, Phase::SettingUp | Phase::CallingModel) {
+        if !matches!(self.phase, Phase::SettingUp | Phase::CallingModel | Phase::Reviewing) {
             self.early.clear();
         }
         if self.draining {
@@ -172,7 +191,13 @@ impl Machine {
                     .map(|(index, tool)| Command::CallTool { id: step.call(index), tool })
                     .collect()
             }
+            Phase::Answered => {
+                self.phase = Phase::Reviewing;
+                vec![Command::Review(self.life.run)]
+            }
             Phase::SettingUp
+            | Phase::Reviewing
+            | Phase::AwaitingReview(_)
             | Phase::AwaitingSetUp(_)
             | Phase::Paused(_)
             | Phase::CallingModel
@@ -215,9 +240,15 @@ impl Machine {
 
     fn is_busy(&self) -> bool {
         match &self.phase {
-            Phase::SettingUp | Phase::CallingModel | Phase::Finishing => true,
+            Phase::SettingUp | Phase::CallingModel | Phase::Reviewing | Phase::Finishing => true,
             Phase::CallingTools(batch) => batch.is_busy(),
-            Phase::New | Phase::AwaitingSetUp(_) | Phase::Paused(_) | Phase::BetweenSteps | Phase::Over => false,
+            Phase::New
+            | Phase::AwaitingSetUp(_)
+            | Phase::Paused(_)
+            | Phase::BetweenSteps
+            | Phase::Answered
+            | Phase::AwaitingReview(_)
+            | Phase::Over => false,
         }
     }
 }

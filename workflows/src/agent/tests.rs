@@ -53,7 +53,10 @@ fn settled(index: u32) -> Event {
 fn started(max_tool_rounds: u32) -> Machine {
     let mut machine = Machine::new(life());
     assert_eq!(machine.step(Event::Started), [Command::SetUp(run())]);
-    assert_eq!(machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds }))), [model(1, Rounds::Enough)]);
+    assert_eq!(
+        machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds, edits: false }))),
+        [model(1, Rounds::Enough)]
+    );
     machine
 }
 
@@ -189,5 +192,25 @@ fn one_resume_frees_every_call_and_the_same_model_step() {
 fn a_recovered_run_goes_on_after_its_last_step_with_new_rounds() {
     let mut machine = Machine::new(Life { number: 1, after_step: 7, ..life() });
     machine.step(Event::Started);
-    assert_eq!(machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 5 }))), [model(8, Rounds::Enough)]);
+    assert_eq!(
+        machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 5, edits: false }))),
+        [model(8, Rounds::Enough)]
+    );
+}
+
+#[test]
+fn edits_are_reviewed_after_the_answer_for_as_long_as_that_takes() {
+    let mut machine = Machine::new(life());
+    machine.step(Event::Started);
+    machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 0, edits: true })));
+    let (review, waiting) = ([Command::Review(run())], Event::Reviewed(Readiness::Waiting(approval(1))));
+    assert_eq!(machine.step(reply([])), review);
+    assert_eq!(machine.step(waiting.clone()), []);
+    assert_eq!(machine.clone().step(Event::Cancelled), [Command::Finish(life(), Ending::Cancelled)]);
+    assert_eq!(machine.step(Event::Decided(approval(1))), review);
+
+    // A conflict, whose decision overtakes the report of it.
+    assert_eq!(machine.step(Event::Decided(approval(1))), []);
+    assert_eq!(machine.step(waiting), review);
+    assert_eq!(machine.step(Event::Reviewed(Readiness::Ready(()))), [Command::Finish(life(), Ending::Completed)]);
 }

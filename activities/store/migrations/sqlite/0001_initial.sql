@@ -7,7 +7,7 @@ CREATE TABLE settings (
     value TEXT NOT NULL
 );
 
--- JSON, compressed, by the SHA-256 of the JSON.
+-- JSON or a file, compressed, by the SHA-256 of its bytes.
 CREATE TABLE contents (
     digest TEXT PRIMARY KEY,
     zstd BLOB -- null if it is in the object store
@@ -180,12 +180,12 @@ CREATE INDEX inbox ON approvals (org, asked_at) WHERE decision IS NULL;
 CREATE INDEX approvals_by_run ON approvals (run_id, decision);
 CREATE INDEX expiring_approvals ON approvals (expires_at) WHERE decision IS NULL;
 
--- "Approve all": one server's tools are cleared for the rest of one run.
+-- "Approve all": one server's tools, or a category of built-in ones, are cleared for the rest of one run.
 CREATE TABLE leases (
     run_id TEXT NOT NULL REFERENCES runs,
-    server TEXT NOT NULL,
+    scope TEXT NOT NULL,
     granted_at BIGINT NOT NULL,
-    PRIMARY KEY (run_id, server)
+    PRIMARY KEY (run_id, scope)
 );
 
 CREATE TABLE questions (
@@ -291,3 +291,62 @@ CREATE TABLE notifications (
     due_at BIGINT NOT NULL
 );
 CREATE INDEX due_notifications ON notifications (due_at);
+
+-- A session's workspace over time. The last row is how it stands.
+CREATE TABLE snapshots (
+    session_id TEXT NOT NULL REFERENCES sessions,
+    seq BIGINT NOT NULL,
+    run_id TEXT NOT NULL REFERENCES runs,
+    step BIGINT NOT NULL, -- the run's latest model call
+    edited BOOLEAN NOT NULL, -- it differs from its baseline
+    content TEXT NOT NULL REFERENCES contents,
+    PRIMARY KEY (session_id, seq)
+);
+CREATE INDEX snapshots_by_run ON snapshots (run_id, step, seq);
+
+-- The local folders that live runs may write to.
+CREATE TABLE folder_claims (
+    run_id TEXT NOT NULL REFERENCES runs,
+    folder TEXT NOT NULL, -- the machine, and the path with a slash at its end
+    PRIMARY KEY (run_id, folder)
+);
+
+CREATE TABLE change_sets (
+    run_id TEXT PRIMARY KEY REFERENCES runs,
+    id TEXT NOT NULL,
+    org TEXT NOT NULL,
+    content TEXT NOT NULL REFERENCES contents,
+    awaited BOOLEAN NOT NULL DEFAULT FALSE,
+    reconciled BOOLEAN NOT NULL DEFAULT FALSE,
+    captured_at BIGINT NOT NULL
+);
+CREATE INDEX awaited_change_sets ON change_sets (org, captured_at) WHERE awaited;
+
+CREATE TABLE changed_files (
+    run_id TEXT NOT NULL REFERENCES change_sets,
+    path TEXT NOT NULL,
+    decision TEXT,
+    decided_by TEXT,
+    comment TEXT,
+    conflict BOOLEAN NOT NULL DEFAULT FALSE,
+    PRIMARY KEY (run_id, path)
+);
+
+CREATE TABLE commands (
+    run_id TEXT NOT NULL REFERENCES runs,
+    id TEXT NOT NULL,
+    seq BIGINT NOT NULL,
+    state TEXT NOT NULL CHECK (state IN ('running', 'exited', 'lost')),
+    status BIGINT,
+    output TEXT REFERENCES contents,
+    notice BOOLEAN NOT NULL DEFAULT FALSE, -- it has ended, and the model does not know
+    PRIMARY KEY (run_id, id)
+);
+
+CREATE TABLE artifacts (
+    run_id TEXT NOT NULL REFERENCES runs,
+    name TEXT NOT NULL,
+    sha256 TEXT NOT NULL REFERENCES contents,
+    size BIGINT NOT NULL,
+    PRIMARY KEY (run_id, name)
+);

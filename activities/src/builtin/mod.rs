@@ -1,0 +1,142 @@
+//! The built-in tools. They go through dispatch like a server's: the same gate, and for writes the same ledger.
+
+mod definitions;
+mod perform;
+mod web;
+
+use std::sync::Arc;
+
+use abide_dispatch::{Delivery, Link, Obstacle, Target, Ticket, dispatch};
+use abide_proto::{
+    builtin::Builtin,
+    contract::CallProgress,
+    document::OnUnknownOutcome,
+    id::{CallId, Digest},
+    plan::PlannedTool,
+    run::CallOutcome,
+    tool::{ToolDefinition, ToolResult},
+};
+use abide_store::Call;
+use abide_workspace::{Error, Workspace};
+pub(crate) use definitions::plan;
+pub(crate) use perform::describe_state;
+use serde_json::Value;
+
+use crate::{Result, Services, context::RunContext, unless_stopped};
+
+/// None if the call has to be looked at again.
+pub(crate) async fn call(
+    services: &Services,
+    context: &RunContext,
+    call: &Call,
+    tool: Builtin,
+    planned: &PlannedTool,
+) -> Result<Option<CallProgress>> {
+    let (store, guest) = (&services.store, services.admit(context).await?);
+    let workspace = match context.pin.setting.entries {
+        Some(_) => Some(unless_stopped(store, context.run, guest.workspace(services, context, false)).await?),
+        None => None,
+    };
+    let subject = context.subject(planned).await?;
+    let desk = Desk {
+        services,
+        context,
+        workspace: workspace.as_ref(),
+        id: call.id,
+        tool,
+        planned,
+        authority: &subject.authority,
+    };
+    if call.lost.is_some() && desk.account_for_loss().await? {
+        return Ok(None);
+    }
+    Ok(dispatch(store, call.id, &subject, guest.tenure, &desk).await?)
+}
+
+/// What one call of a built-in tool works with.
+#[derive(Clone, Copy)]
+struct Desk<'a> {
+    services: &'a Services,
+    context: &'a RunContext,
+    workspace: Option<&'a Arc<Workspace>>,
+    id: CallId,
+    tool: Builtin,
+    planned: &'a PlannedTool,
+    authority: &'a Digest,
+}
+
+impl Desk<'_> {
+    /// For a write whose worker stopped. A file shows whether it was written. True if the call has its result now.
+    async fn account_for_loss(&self) -> Result<bool> {
+        let (store, Some(workspace)) = (&self.services.store, self.workspace) else { return Ok(false) };
+        let tells_model =
+            self.context.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::TellModel;
+        match self.tool {
+            Builtin::Execute if tells_model => {
+                let Ok(sighting) = workspace.look_at(Some(&self.command_id()), 0, Default::default()).await else {
+                    return Ok(false);
+                };
+                let result = perform::report(sighting);
+                match result.outcome {
+                    CallOutcome::Unknown => drop(store.settle(self.id, &result).await?),
+                    _ => store.confirm(self.id, &result).await?,
+                }
+            }
+            Builtin::Execute | Builtin::CommandInput => return Ok(false),
+            _ if workspace.took_effect(self.id.operation()).await? => {
+                store.confirm(self.id, &ToolResult::text(CallOutcome::Ok, "This was done.")).await?;
+            }
+            _ => store.resolve(self.id, false, "its workspace").await?,
+        }
+        Ok(true)
+    }
+
+    fn command_id(&self) -> String {
+        self.id.operation().to_string()[..8].to_owned()
+    }
+}
+
+impl Target for Desk<'_> {
+    type Link = Self;
+
+    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
+        Ok(*self)
+    }
+}
+
+impl Link for Desk<'_> {
+    fn definition(&self, _: &str) -> Option<ToolDefinition> {
+        Some(self.planned.definition.clone())
+    }
+
+    fn authority(&self) -> &Digest {
+        self.authority
+    }
+
+    async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
+        // A write is seen through. A command ends by itself when its run is stopped.
+        let outcome = tokio::select! {
+            outcome = self.perform(&ticket) => outcome,
+            () = give_up, if !self.tool.writes() => return Delivery::Lost("the run was stopped".into()),
+        };
+        let mut result = match outcome {
+            Ok(Delivery::Answered(result)) => result,
+            Ok(other) => return other,
+            Err(Error::Store(error)) => return Delivery::Lost(error.to_string()),
+            Err(error) => ToolResult::text(CallOutcome::Error, error.to_string()),
+        };
+        match self.workspace {
+            Some(workspace) => workspace.mask().parts(&mut result.parts),
+            None => self.context.mask.parts(&mut result.parts),
+        }
+        Delivery::Answered(result)
+    }
+
+    async fn observe(&self, _: &str, _: &Value) -> Result<Value, String> {
+        Err("a built-in tool has no observer".into())
+    }
+
+    fn read_result(&self, _: Value) -> Result<ToolResult, String> {
+        Err("a built-in tool has no receipts".into())
+    }
+}

@@ -1,0 +1,154 @@
+//! What each built-in tool does, and how its result reads.
+
+use std::time::Duration;
+
+use abide_dispatch::{Delivery, Ticket};
+use abide_proto::{
+    builtin::Builtin::*,
+    question::{Action, Request},
+    run::CallOutcome,
+    tool::ToolResult,
+};
+use abide_store::{CommandState, InputNeeded};
+use abide_workspace::{Edit, Error, Page, Result, Sighting};
+use serde_json::{Value, json};
+
+use super::{Desk, web};
+use crate::skills;
+
+impl Desk<'_> {
+    pub(super) async fn perform(&self, ticket: &Ticket<'_>) -> Result<Delivery> {
+        let arguments = ticket.arguments();
+        let (given, flag) = (|name: &str| arguments[name].as_str(), |name: &str| arguments[name] == true);
+        let text = |name: &str| given(name).unwrap_or_default().to_owned();
+        let number = |name: &str, default: i64| arguments[name].as_f64().map_or(default, |number| number as i64);
+        let millis = |name: &str, default| Duration::from_millis(number(name, default) as u64);
+        let workspace = || self.workspace.ok_or(Error::Refused("This run has no workspace.".into()));
+        let (path, command, cursor) = (given("path").unwrap_or("."), given("command_id"), number("cursor", 0));
+        let ok = |text: String| ToolResult::text(CallOutcome::Ok, text);
+
+        Ok(Delivery::Answered(match self.tool {
+            ReadFile => {
+                let page =
+                    workspace()?.read(path, number("offset", 1) as usize, number("limit", 2000) as usize).await?;
+                ToolResult { outcome: CallOutcome::Ok, parts: vec![page] }
+            }
+            Ls => ok(workspace()?.list(path).await?),
+            Glob => ok(workspace()?.glob(&text("pattern"), path).await?),
+            Grep => {
+                let (glob, ignore_case) = (given("glob").map(Into::into), flag("ignore_case"));
+                ok(workspace()?
+                    .grep(abide_workspace::Grep { pattern: text("pattern"), path: path.into(), glob, ignore_case })
+                    .await?)
+            }
+            WriteFile | EditFile | DeleteFile => {
+                let edit = match self.tool {
+                    WriteFile => Edit::Write { content: text("content") },
+                    EditFile => {
+                        Edit::Replace { old: text("old_string"), new: text("new_string"), all: flag("replace_all") }
+                    }
+                    _ => Edit::Delete,
+                };
+                let report = workspace()?.edit(self.id.operation(), path, edit).await?;
+                match workspace()?.snapshot().await {
+                    Err(Error::Failed(failure)) => {
+                        ok(format!("{report} But no snapshot could be taken, since {failure}."))
+                    }
+                    taken => taken.map(|()| ok(report))?,
+                }
+            }
+            Execute => {
+                let id = self.command_id();
+                workspace()?.start(&id, &text("command")).await?;
+                report(workspace()?.look_at(Some(&id), 0, millis("yield_time_ms", 10_000)).await?)
+            }
+            CommandRead | CommandWait | CommandStop => {
+                if self.tool == CommandStop {
+                    workspace()?.stop(command).await?;
+                }
+                let patience = if self.tool == CommandRead { Duration::ZERO } else { millis("timeout_ms", 45_000) };
+                let cursor = if self.tool == CommandStop { -2000 } else { cursor };
+                ToolResult {
+                    outcome: CallOutcome::Ok,
+                    ..report(workspace()?.look_at(command, cursor, patience).await?)
+                }
+            }
+            CommandInput => {
+                workspace()?.feed(command, &text("input"), flag("close")).await?;
+                ok("Written. Use command_read or command_wait for what follows.".into())
+            }
+            PublishArtifact => {
+                let artifact = workspace()?.publish(path, given("name")).await?;
+                ok(format!("Published `{}`, with {} bytes.", artifact.name, artifact.size))
+            }
+            WriteTodos => ok(todos(&arguments["todos"])),
+            AskUser => return Ok(ask(ticket)),
+            LoadSkill => ok(skills::load(&self.services.store, &self.context.pin, &text("name"), given("file")).await?),
+            WebFetch => {
+                let allowed = self.context.pin.workspace().allowed_hosts;
+                ok(web::fetch(&text("url"), &allowed, web::is_public).await.map_err(Error::Refused)?)
+            }
+        }))
+    }
+}
+
+pub(crate) fn describe_state(id: &str, state: CommandState) -> String {
+    match state {
+        CommandState::Running => format!("Command {id} is running"),
+        CommandState::Exited(status) => format!("Command {id} exited with status {status}"),
+        CommandState::Lost => format!(
+            "Command {id} is lost: its worker stopped while it ran. It is not started again. Its output is gone, and its \
+             changes to files may be; what else it did is not known, so check before you repeat it"
+        ),
+    }
+}
+
+pub(super) fn report(Sighting { command, page: Page { text, cursor, total, dropped }, age }: Sighting) -> ToolResult {
+    let mut head = describe_state(&command.id, command.state);
+    // With its age, so that waiting for a silent command is not taken for a loop.
+    head.extend((command.state == CommandState::Running).then(|| format!(", since {} s", age.as_secs())));
+    if command.state == CommandState::Running || (text.len() as u64) < total {
+        head += &format!(
+            ". This is its output from byte {} of {total}; the next cursor is {cursor}",
+            cursor - text.len() as u64
+        );
+    }
+    head.extend((dropped > 0).then(|| format!(". {dropped} bytes after the first 256 KiB were dropped")));
+    let outcome = match command.state {
+        CommandState::Running | CommandState::Exited(0) => CallOutcome::Ok,
+        CommandState::Exited(_) => CallOutcome::Error,
+        CommandState::Lost => CallOutcome::Unknown,
+    };
+    ToolResult::text(outcome, format!("[{head}.]\n{text}"))
+}
+
+fn todos(todos: &Value) -> String {
+    let line = |todo: &Value| {
+        let mark = match todo["status"].as_str() {
+            Some("completed") => 'x',
+            Some("in_progress") => '>',
+            _ => ' ',
+        };
+        format!("\n[{mark}] {}", todo["content"].as_str().unwrap_or_default())
+    };
+    format!("Your list:{}", todos.as_array().into_iter().flatten().map(line).collect::<String>())
+}
+
+/// As a server would ask, so the question waits in the same inbox.
+fn ask(ticket: &Ticket<'_>) -> Delivery {
+    let Some(answer) = ticket.continuation().1.get("answer") else {
+        let (arguments, mut field) = (ticket.arguments(), json!({"type": "string"}));
+        if arguments["options"].as_array().is_some_and(|options| !options.is_empty()) {
+            field["enum"] = arguments["options"].clone();
+        }
+        let schema = json!({"type": "object", "properties": {"answer": field}, "required": ["answer"]});
+        let request = Request::Form { message: arguments["question"].as_str().unwrap_or_default().into(), schema };
+        return Delivery::NeedsInput(InputNeeded { requests: [("answer".into(), request)].into(), state: None });
+    };
+    Delivery::Answered(match answer.content.as_ref().and_then(|content| content["answer"].as_str()) {
+        Some(text) if answer.action == Action::Accept => ToolResult::text(CallOutcome::Ok, text),
+        _ => {
+            ToolResult::text(CallOutcome::Skipped, "Nobody answered. Use your own judgement, and say what you assumed.")
+        }
+    })
+}

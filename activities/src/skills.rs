@@ -1,0 +1,67 @@
+//! Skills: how the prompt lists them, and `load_skill`.
+
+use abide_proto::{
+    builtin::Builtin,
+    document::{SKILL_FILE, SkillSpec, default_skills, did_you_mean, slugify},
+    plan::Pin,
+};
+use abide_store::Store;
+use abide_workspace::{Error, Result};
+use bm25::{Language, SearchEngineBuilder};
+
+/// From this many, only those that have to do with the message are described.
+const RANKED_FROM: usize = 8;
+const MOST_FILES_NAMED: usize = 100;
+
+fn present(pin: &Pin) -> impl Iterator<Item = (&str, &SkillSpec)> {
+    pin.skills.iter().filter_map(|(slug, skill)| Some((slug.as_str(), skill.as_ref()?)))
+}
+
+pub(crate) fn section(pin: &Pin, message: &str) -> Option<String> {
+    let (mut described, mut others): (Vec<_>, Vec<_>) =
+        present(pin).partition(|(slug, _)| default_skills().contains_key(*slug));
+    if described.len() + others.len() < RANKED_FROM {
+        described.append(&mut others);
+    } else {
+        let corpus = others.iter().map(|(slug, skill)| format!("{} {}", slug.replace('-', " "), skill.description));
+        let mut found =
+            SearchEngineBuilder::<u32>::with_corpus(Language::English, corpus).build().search(message, None);
+        found.sort_by(|a, b| b.score.total_cmp(&a.score).then(a.document.id.cmp(&b.document.id)));
+        described.extend(found.iter().map(|hit| others[hit.document.id as usize]));
+        others.retain(|(slug, _)| described.iter().all(|(known, _)| known != slug));
+    }
+    let one_line = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let mut lines: Vec<_> =
+        described.iter().map(|(slug, skill)| format!("- {slug}: {}", one_line(&skill.description))).collect();
+    lines.extend(
+        (!others.is_empty())
+            .then(|| format!("Also: {}", others.iter().map(|(slug, _)| *slug).collect::<Vec<_>>().join(", "))),
+    );
+    (!lines.is_empty()).then(|| {
+        format!(
+            "<skills>\nBefore a task that one of these fits, get it with load_skill.\n{}\n</skills>",
+            lines.join("\n")
+        )
+    })
+}
+
+pub(crate) async fn load(store: &Store, pin: &Pin, name: &str, file: Option<&str>) -> Result<String> {
+    let Some((slug, skill)) = present(pin).find(|(slug, _)| *slug == slugify(name)) else {
+        let hint = did_you_mean(name, present(pin).map(|(slug, _)| slug));
+        return Err(Error::Refused(format!("There is no skill `{name}`{}", hint.unwrap_or(".".into()))));
+    };
+    if let Some(path) = file.filter(|path| !path.is_empty()) {
+        let sha256 = skill.files.get(path.trim_start_matches("./")).and_then(|file| file.sha256.parse().ok());
+        let bytes =
+            store.blob(&sha256.ok_or(Error::Refused(format!("The skill `{slug}` has no file `{path}`.")))?).await?;
+        return String::from_utf8(bytes).map_err(|_| Error::Refused(format!("`{path}` is not text.")));
+    }
+    let files: Vec<_> =
+        skill.files.keys().filter(|path| *path != SKILL_FILE).take(MOST_FILES_NAMED).map(String::as_str).collect();
+    let place = match pin.builtins().contains(&Builtin::Execute) {
+        true => format!("They are at $SKILLS/{slug}/, read-only, for commands and read_file"),
+        false => "Get one with load_skill and `file`".into(),
+    };
+    let note = (!files.is_empty()).then(|| format!("\n\n[This skill has the files {}. {place}.]", files.join(", ")));
+    Ok(skill.instructions.clone() + &note.unwrap_or_default())
+}

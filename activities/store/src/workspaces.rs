@@ -1,0 +1,170 @@
+//! Snapshots of workspaces, who may write to a local folder, and what runs have published.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use abide_proto::{
+    event::EventKind,
+    id::{Digest, OperationId, RunId, SessionId},
+    plan::Pin,
+    review::Leaf,
+    workspace::Artifact,
+};
+use serde::{Deserialize, Serialize};
+use sqlx::types::Text;
+
+use crate::{
+    Error, Result, Store, Tenure,
+    transaction::{LockedRun, Tx},
+};
+
+const MAX_ARTIFACTS: i64 = 100;
+
+/// All that another worker needs to go on with a workspace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// The digest of the tree of files as they are.
+    pub head: Digest,
+    /// And of the tree that a review compares them with.
+    pub baseline: Digest,
+    pub edited: bool,
+    /// What each repository was cloned at, by its entry's name.
+    pub commits: BTreeMap<String, String>,
+    /// The paths that a file tool has written. They count even if they are ignored.
+    pub touched: BTreeSet<String>,
+    /// What was at those of them that the baseline ignores.
+    pub earlier: BTreeMap<String, Leaf>,
+    pub intent: Option<Intent>,
+}
+
+/// What a file tool was last about to do. After a crash, the file tells whether it did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Intent {
+    pub operation: OperationId,
+    pub path: String,
+    /// A keyed digest of the content. None for a deletion.
+    pub mark: Option<Digest>,
+}
+
+impl Store {
+    pub async fn latest_snapshot(&self, session: SessionId) -> Result<Option<Snapshot>> {
+        self.snapshot(
+            "SELECT content FROM snapshots WHERE session_id = $1 ORDER BY seq DESC LIMIT 1",
+            session.to_string(),
+        )
+        .await
+    }
+
+    pub async fn last_snapshot_of(&self, run: RunId) -> Result<Option<Snapshot>> {
+        self.snapshot(
+            "SELECT content FROM snapshots WHERE run_id = $1 ORDER BY step DESC, seq DESC LIMIT 1",
+            run.to_string(),
+        )
+        .await
+    }
+
+    async fn snapshot(&self, select: &'static str, key: String) -> Result<Option<Snapshot>> {
+        match sqlx::query_scalar(select).bind(key).fetch_optional(&self.db.read).await? {
+            Some(Text::<Digest>(content)) => self.content(&content).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Only the run's host may, and until the run has ended.
+    pub async fn record_snapshot(&self, run: RunId, tenure: Tenure, snapshot: &Snapshot) -> Result<()> {
+        let packed = self.pack(snapshot).await?;
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.is_hosted_under(tenure)?;
+        let content = tx.put(&packed).await?;
+        let insert = "INSERT INTO snapshots VALUES ($1, (SELECT COALESCE(MAX(seq), 0) + 1 FROM snapshots WHERE session_id = $1), $2,
+                      (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $2), $3, $4)";
+        let insert = sqlx::query(insert).bind(Text(run.session())).bind(Text(run.id()));
+        insert.bind(snapshot.edited).bind(Text(content)).execute(tx.db()).await?;
+        tx.commit().await
+    }
+
+    /// Of the session's latest run.
+    pub async fn latest_pin(&self, session: SessionId) -> Result<Pin> {
+        let select = sqlx::query_scalar("SELECT pin FROM runs WHERE session_id = $1 ORDER BY turn DESC LIMIT 1");
+        let pin: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
+        self.content(&pin).await
+    }
+
+    /// It takes the place of an earlier one of its name.
+    pub async fn publish(&self, run: RunId, artifact: Artifact) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.may_go_on()?;
+        let count = sqlx::query_scalar("SELECT count(*) FROM artifacts WHERE run_id = $1 AND name <> $2");
+        let others: i64 = count.bind(Text(run.id())).bind(&artifact.name).fetch_one(tx.db()).await?;
+        if others >= MAX_ARTIFACTS {
+            return Err(Error::Refused(format!(
+                "a run may publish {MAX_ARTIFACTS} files; put the rest into an archive"
+            )));
+        }
+        let upsert = "INSERT INTO artifacts VALUES ($1, $2, $3, $4)
+                      ON CONFLICT (run_id, name) DO UPDATE SET sha256 = $3, size = $4 WHERE artifacts.sha256 <> $3";
+        let upsert = sqlx::query(upsert).bind(Text(run.id())).bind(&artifact.name).bind(Text(&artifact.sha256));
+        if upsert.bind(artifact.size as i64).execute(tx.db()).await?.rows_affected() == 1 {
+            tx.log(&run, EventKind::Published { artifact }, None).await?;
+        }
+        tx.commit().await
+    }
+
+    pub async fn artifacts(&self, run: RunId) -> Result<Vec<Artifact>> {
+        let select = sqlx::query_as("SELECT name, sha256, size FROM artifacts WHERE run_id = $1 ORDER BY name");
+        let artifact = |(name, Text(sha256), size): (_, _, i64)| Artifact { name, sha256, size: size as u64 };
+        Ok(select.bind(Text(run)).fetch_all(&self.db.read).await?.into_iter().map(artifact).collect())
+    }
+}
+
+impl LockedRun {
+    pub(crate) fn is_hosted_under(&self, tenure: Tenure) -> Result<()> {
+        match self.state() {
+            state if state.is_final() => Err(Error::Stopped),
+            _ if self.host_epoch != tenure.epoch => Err(Error::Fenced),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Tx<'_> {
+    /// One run writes to a folder at a time. Those of one session take turns anyway.
+    pub async fn claim_folders(&mut self, run: &LockedRun, pin: &Pin) -> Result<()> {
+        for (_, folder) in pin.setting.folders().filter(|_| pin.edits()) {
+            let claim = format!("{}:{}/", pin.setting.machine, folder.display());
+            let select = "SELECT c.run_id FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
+                          AND (substr(c.folder, 1, length($2)) = $2 OR substr($2, 1, length(c.folder)) = c.folder)";
+            let select = sqlx::query_scalar(select).bind(Text(run.session())).bind(&claim);
+            if let Some(other) = select.fetch_optional(self.db()).await?.map(|id: String| id[..8].to_owned()) {
+                return Err(Error::Refused(format!(
+                    "run {other} is working in {}, or waits for its review; finish that with `abide attach {other}`, cancel it, or use `--plan`",
+                    folder.display()
+                )));
+            }
+            let insert = sqlx::query("INSERT INTO folder_claims VALUES ($1, $2) ON CONFLICT DO NOTHING");
+            insert.bind(Text(run.id())).bind(claim).execute(self.db()).await?;
+        }
+        Ok(())
+    }
+
+    /// For a run that ends. True if it leaves edits that nobody has reviewed.
+    pub async fn leave_workspace(&mut self, run: &LockedRun) -> Result<bool> {
+        sqlx::query("DELETE FROM folder_claims WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
+        let select =
+            sqlx::query_scalar("SELECT edited FROM snapshots WHERE run_id = $1 ORDER BY step DESC, seq DESC LIMIT 1");
+        Ok(select.bind(Text(run.id())).fetch_optional(self.db()).await? == Some(true))
+    }
+
+    /// Begins a fork's workspace as the other run's stood after a step.
+    pub async fn inherit_workspace(&mut self, run: &LockedRun, of: RunId, step: i64) -> Result<()> {
+        let copy = "INSERT INTO snapshots SELECT $1, 1, $2, 0, edited, content FROM snapshots
+                    WHERE run_id = $3 AND step <= $4 ORDER BY step DESC, seq DESC LIMIT 1";
+        sqlx::query(copy)
+            .bind(Text(run.session()))
+            .bind(Text(run.id()))
+            .bind(Text(of))
+            .bind(step)
+            .execute(self.db())
+            .await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! The store, for threads that block. Small blobs go to it in batches.
+
+use std::{collections::BTreeMap, sync::Mutex};
+
+use abide_proto::id::Digest;
+use abide_store::{Result, Store};
+use tokio::runtime::Handle;
+
+use crate::lock;
+
+/// Each batch holds the database's lock once, and leases must not wait long for it.
+const BATCH_BLOBS: usize = 400;
+const BATCH_BYTES: usize = 4 << 20;
+
+pub(crate) struct Blobs {
+    pub store: Store,
+    runtime: Handle,
+}
+
+pub(crate) struct Batch<'a> {
+    blobs: &'a Blobs,
+    pending: Mutex<(BTreeMap<Digest, Vec<u8>>, usize)>,
+}
+
+impl Blobs {
+    pub fn new(store: Store) -> Self {
+        Self { store, runtime: Handle::current() }
+    }
+
+    pub fn wait<T>(&self, work: impl Future<Output = T>) -> T {
+        self.runtime.block_on(work)
+    }
+
+    pub fn batch(&self) -> Batch<'_> {
+        Batch { blobs: self, pending: Mutex::default() }
+    }
+
+    /// A digest that tells nothing of a secret, however short.
+    pub fn mark(&self, sha256: &Digest) -> Digest {
+        self.store.keyed_digest(&sha256.as_str().into())
+    }
+}
+
+impl Batch<'_> {
+    pub fn add(&self, digest: Digest, bytes: Vec<u8>) -> Result<()> {
+        let mut pending = lock(&self.pending);
+        pending.1 += bytes.len();
+        pending.0.insert(digest, bytes);
+        let is_full = pending.0.len() >= BATCH_BLOBS || pending.1 >= BATCH_BYTES;
+        drop(pending);
+        if is_full { self.flush() } else { Ok(()) }
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        let ((mut blobs, _), store) = (std::mem::take(&mut *lock(&self.pending)), &self.blobs.store);
+        if blobs.is_empty() {
+            return Ok(());
+        }
+        self.blobs.wait(store.known_blobs(blobs.keys()))?.iter().for_each(|known| _ = blobs.remove(known));
+        self.blobs.wait(store.put_blobs(blobs.into_values().collect()))
+    }
+}

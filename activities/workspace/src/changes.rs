@@ -1,0 +1,120 @@
+//! What differs between two snapshots, and how that reads. It needs the store, and no folder.
+
+use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, sync::Arc};
+
+use abide_executor::Executor;
+use abide_proto::{
+    review::{Change, Changes, Leaf},
+    workspace::is_secret,
+};
+use abide_store::{Snapshot, Store};
+use similar::TextDiff;
+
+use crate::{Error, Result, git::Git, layout::native, tree::Tree};
+
+pub async fn of(store: &Store, snapshot: &Snapshot) -> abide_store::Result<Changes> {
+    if !snapshot.edited {
+        return Ok(Changes::default());
+    }
+    let head = Tree::load(store, &snapshot.head, None).await?;
+    Ok(between(&Tree::load(store, &snapshot.baseline, Some(&head)).await?, &head, &snapshot.earlier))
+}
+
+/// `earlier` has the files that the baseline ignores.
+pub(crate) fn between(baseline: &Tree, head: &Tree, earlier: &BTreeMap<String, Leaf>) -> Changes {
+    let mut sides: BTreeMap<_, _> =
+        baseline.differences(head).into_iter().map(|(path, old, new)| (path, (old, new))).collect();
+    sides.extend(earlier.iter().map(|(path, leaf)| (path.clone(), (Some(leaf.clone()), head.leaf(path).cloned()))));
+    let (mut changes, mut gone) = (Changes::default(), BTreeMap::<_, Vec<_>>::new());
+    for (path, (before, after)) in sides.into_iter().filter(|(_, (before, after))| before != after) {
+        if is_secret(&path) || matches!(before, Some(Leaf::Secret { .. })) {
+            changes.secrets.push(path);
+        } else if let (Some(leaf @ Leaf::File { size: 1.., .. }), None) = (&before, &after) {
+            gone.entry(leaf.sha256()).or_default().push(Change { path, old_path: None, before, after });
+        } else {
+            changes.files.push(Change { path, old_path: None, before, after });
+        }
+    }
+    // A rename is a file whose content has gone from one place and appeared in another.
+    for change in changes.files.iter_mut().filter(|change| change.before.is_none()) {
+        let content = change.after.as_ref().filter(|leaf| leaf.size() > 0).and_then(Leaf::sha256);
+        let Some(twins) = gone.get_mut(&content).filter(|twins| !twins.is_empty()) else { continue };
+        let is_namesake = |twin: &Change| twin.path.rsplit('/').next() == change.path.rsplit('/').next();
+        let twin = twins.swap_remove(twins.iter().position(is_namesake).unwrap_or(0));
+        (change.old_path, change.before) = (Some(twin.path), twin.before);
+    }
+    changes.files.extend(gone.into_values().flatten());
+    changes.files.sort_by(|a, b| a.path.cmp(&b.path));
+    changes
+}
+
+/// The hunks. None for a change that cannot be shown, or leaves the content as it was.
+pub async fn diff(store: &Store, change: &Change) -> abide_store::Result<Option<String>> {
+    if change.hidden().is_some() || change.keeps_content() {
+        return Ok(None);
+    }
+    let content = async |leaf: &Option<Leaf>| match leaf {
+        Some(Leaf::File { sha256, .. }) => store.blob(sha256).await,
+        Some(Leaf::Link { target }) => Ok(format!("{target}\n").into()),
+        Some(Leaf::Secret { .. }) | None => Ok(Vec::new()),
+    };
+    let (old, new) = (content(&change.before).await?, content(&change.after).await?);
+    Ok(tokio::task::spawn_blocking(move || hunks(&old, &new)).await.ok())
+}
+
+fn hunks(old: &[u8], new: &[u8]) -> String {
+    // Only a line feed ends a line, as in git.
+    let lines = |bytes: &[u8]| -> Vec<String> {
+        let line = |line: &[u8]| {
+            line.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+        };
+        bytes.split_inclusive(|byte| *byte == b'\n').map(line).collect()
+    };
+    let (old, new) = (lines(old), lines(new));
+    let (old, new): (Vec<&str>, Vec<&str>) =
+        (old.iter().map(|line| &**line).collect(), new.iter().map(|line| &**line).collect());
+    let mut config = TextDiff::configure();
+    config.newline_terminated(true).timeout(std::time::Duration::from_secs(2));
+    config.diff_slices(&old, &new).unified_diff().to_string()
+}
+
+/// As `git apply` takes it, byte for byte. A file that holds a secret is left out.
+pub async fn patch(store: &Store, executor: Arc<dyn Executor>, changes: &Changes, reverse: bool) -> Result<Vec<u8>> {
+    let folder = tempfile::tempdir()?;
+    let [old, new] = if reverse { ["b", "a"] } else { ["a", "b"] }.map(|side| folder.path().join(side));
+    [&old, &new].into_iter().try_for_each(fs::create_dir)?;
+    let files = changes.files.iter().filter(|change| !matches!(change.after, Some(Leaf::Secret { .. })));
+    for (path, before, after) in files.flat_map(Change::sides) {
+        for (side, leaf) in [(&old, before), (&new, after)] {
+            let (place, Some(leaf)) = (side.join(native(path)), leaf) else { continue };
+            fs::create_dir_all(place.parent().unwrap_or(side))?;
+            match leaf {
+                Leaf::File { sha256, size, mode, .. } => {
+                    let file = store.copy_blob(sha256, *size, fs::File::create_new(place)?).await?;
+                    file.set_permissions(fs::Permissions::from_mode(mode & 0o777 | 0o400))?;
+                }
+                Leaf::Link { target } => std::os::unix::fs::symlink(native(target), place)?,
+                Leaf::Secret { .. } => {}
+            }
+        }
+    }
+    let git = Git { executor, tokens: Default::default() };
+    let unaffected = git
+        .at(folder.path())
+        .env("GIT_CONFIG_GLOBAL", "/dev/null")
+        .env("GIT_CONFIG_NOSYSTEM", 1)
+        .env("GIT_DIR", "none");
+    let args = ["diff", "--no-index", "--binary", "--no-prefix", "--no-renames", "a", "b"];
+    unaffected.comparing().run(&args).await.map_err(|why| Error::Refused(format!("the patch cannot be made: {why}")))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_diff_shows_line_ends_and_foreign_bytes() {
+        assert_eq!(
+            super::hunks(b"same\ncaf\xe9\r\nend\n", b"same\ncaf\xe8\nend"),
+            "@@ -1,3 +1,3 @@\n same\n-caf\\xe9\r\n-end\n+caf\\xe8\n+end\n\\ No newline at end of file\n"
+        );
+    }
+}

@@ -1,0 +1,258 @@
+//! An agent's commands. Each runs confined, in a task that outlives the call that started it.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use abide_executor::{Confinement, Launch, Process};
+use abide_proto::{failure::Code, id::Digest, mask::Mask, variables::Values, workspace::SECRET_FOLDERS};
+use abide_store::{Command, CommandState};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Error, Opening, Page, Result, Workspace,
+    layout::Layout,
+    lock,
+    output::{Output, take_text},
+};
+
+const MOST_RUNNING: usize = 16;
+const INPUT_PATIENCE: Duration = Duration::from_secs(10);
+/// The status of a command that was stopped, as a shell would give it after SIGKILL.
+const KILLED: i32 = 137;
+/// One stream keeps the order of what is printed. The line is an argument, and no part of this script.
+const SHELL: &str = r#"exec 2>&1; command -v bash >/dev/null && exec bash -c "$1"; exec /bin/sh -c "$1""#;
+const CACHES: [(&str, &str); 9] = [
+    ("XDG_CACHE_HOME", "xdg"),
+    ("CARGO_HOME", "cargo"),
+    ("npm_config_cache", "npm"),
+    ("YARN_CACHE_FOLDER", "yarn"),
+    ("PIP_CACHE_DIR", "pip"),
+    ("UV_CACHE_DIR", "uv"),
+    ("GOCACHE", "go"),
+    ("GOMODCACHE", "go-modules"),
+    ("GRADLE_USER_HOME", "gradle"),
+];
+
+pub(crate) struct Commands {
+    env: Values,
+    confinement: Confinement,
+    running: Mutex<BTreeMap<String, Arc<Running>>>,
+}
+
+pub struct Sighting {
+    pub command: Command,
+    pub page: Page,
+    /// Of one that is running.
+    pub age: Duration,
+}
+
+struct Running {
+    output: Mutex<Output>,
+    stdin: tokio::sync::Mutex<Option<Box<dyn AsyncWrite + Send + Unpin>>>,
+    began: Instant,
+    stop: CancellationToken,
+    /// Once the store has its end.
+    ended: CancellationToken,
+}
+
+impl Commands {
+    pub fn new(opening: &Opening<'_>, layout: &Layout, variables: Values) -> Result<Self> {
+        let (grounds, user) = (opening.grounds, std::env::home_dir().unwrap_or_default());
+        let cache = grounds.home.join("cache").join(&Digest::of_bytes(opening.org.as_bytes()).as_str()[..16]);
+        let temp = layout.slot.path.join("tmp");
+        [&temp, &cache.join("cargo")].into_iter().try_for_each(fs::create_dir_all)?;
+        // It may name a mirror. The link is there already after the first time.
+        let _ = std::os::unix::fs::symlink(user.join(".cargo/config.toml"), cache.join("cargo/config.toml"));
+
+        let places = CACHES.map(|(name, folder)| (name, cache.join(folder))).into_iter();
+        let places = places.chain(["TMPDIR", "TMP", "TEMP"].map(|name| (name, temp.clone())));
+        let places = places
+            .chain([("SKILLS", layout.skills.path.clone()), ("GIT_CEILING_DIRECTORIES", layout.slot.path.clone())]);
+        let mut env: Values = places.map(|(name, path)| (name.to_owned(), path.display().to_string())).collect();
+        env.extend(
+            [("GIT_OPTIONAL_LOCKS", "0"), ("TERM", "dumb"), ("PAGER", "cat")]
+                .map(|(name, value)| (name.into(), value.into())),
+        );
+        env.extend(
+            ["RUSTUP_HOME", "JAVA_HOME", "GOROOT"]
+                .into_iter()
+                .filter_map(|name| Some((name.into(), std::env::var(name).ok()?))),
+        );
+        env.extend(variables);
+
+        let mut writable: Vec<PathBuf> =
+            layout.roots().map(|(_, root)| root.path.clone()).chain([temp, cache]).collect();
+        for given in opening.pin.workspace().writable_paths {
+            let unusable = |why: String| {
+                Code::WorkspaceUnavailable.because(format!("`writable_paths` cannot have {given}: {why}"))
+            };
+            let path = given.strip_prefix("~/").map_or(PathBuf::from(&given), |rest| user.join(rest));
+            let path = path.canonicalize().map_err(|error| unusable(format!("{error}; create it")))?;
+            grounds.objection(&path).map_or(Ok(()), |why| Err(unusable(why)))?;
+            writable.push(path);
+        }
+        let keys = SECRET_FOLDERS.iter().filter_map(|folder| user.join(folder).canonicalize().ok());
+        let entries = opening.pin.setting.entries().iter().map(|entry| layout.locate(&entry.name));
+        let confinement = Confinement {
+            hidden: keys.chain([grounds.home.clone()]).collect(),
+            readable: vec![layout.skills.path.clone()],
+            writable,
+            read_only: entries
+                .filter_map(|(root, rest)| root.path.join(rest).join(".git").canonicalize().ok())
+                .collect(),
+        };
+        Ok(Self { env, confinement, running: Mutex::default() })
+    }
+
+    pub async fn stop_all(&self) {
+        let running: Vec<_> = lock(&self.running).values().cloned().collect();
+        running.iter().for_each(|command| command.stop.cancel());
+        for command in running {
+            command.ended.cancelled().await;
+        }
+    }
+
+    fn find(&self, id: &str) -> Option<Arc<Running>> {
+        lock(&self.running).get(id).cloned()
+    }
+}
+
+impl Workspace {
+    pub fn has_commands(&self) -> bool {
+        !lock(&self.commands.running).is_empty()
+    }
+
+    /// For a workspace whose run has ended or moved. Its commands hold it until they are gone.
+    pub fn abandon(&self) {
+        lock(&self.commands.running).values().for_each(|command| command.stop.cancel());
+    }
+
+    pub async fn start(self: &Arc<Self>, id: &str, line: &str) -> Result<()> {
+        if lock(&self.commands.running).len() >= MOST_RUNNING {
+            return Err(Error::Refused(format!(
+                "{MOST_RUNNING} commands are running already. Wait for one, or stop one."
+            )));
+        }
+        let launch = Launch {
+            program: "/bin/sh".into(),
+            args: ["-c", SHELL, "sh", line].map(Into::into).into(),
+            folder: self.disk.layout.top.path.clone(),
+            env: self.commands.env.clone(),
+            confinement: Some(self.commands.confinement.clone()),
+        };
+        self.store.begin_command(self.run, self.tenure, id).await?;
+        let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {
+            Ok(process) => process,
+            Err(error) => {
+                let mut output = Output::default();
+                output.push(&error.to_string());
+                return Ok(self.store.end_command(self.run, self.tenure, id, 126, &output).await?);
+            }
+        };
+        let (output, stop, ended) = Default::default();
+        let running = Arc::new(Running { output, stdin: Some(stdin).into(), began: Instant::now(), stop, ended });
+        lock(&self.commands.running).insert(id.to_owned(), running.clone());
+
+        let (workspace, id) = (self.clone(), id.to_owned());
+        tokio::spawn(async move {
+            let (store, mask) = (&workspace.store, workspace.mask());
+            let _ended = running.ended.clone().drop_guard();
+            let mut pumps =
+                std::pin::pin!(async { tokio::join!(pump(stdout, &running, &mask), pump(stderr, &running, &mask)) });
+            let (mut status, mut is_drained) = (status, false);
+            let code = loop {
+                tokio::select! {
+                    _ = &mut pumps, if !is_drained => is_drained = true,
+                    status = &mut status => break status.unwrap_or(KILLED),
+                    () = running.stop.cancelled() => break KILLED,
+                    () = store.stopped(workspace.run) => break KILLED,
+                }
+            };
+            drop(leash);
+            if !is_drained {
+                // Where descendants can get away, one may hold the pipe open.
+                let _ = timeout(Duration::from_secs(1), pumps).await;
+            }
+            workspace.conclude(&id, &running, code).await;
+        });
+        Ok(())
+    }
+
+    async fn conclude(&self, id: &str, running: &Running, status: i32) {
+        if let Err(Error::Failed(failure)) = self.snapshot().await {
+            lock(&running.output).push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
+        }
+        let output = lock(&running.output).clone();
+        use abide_store::Error::{Database, Objects};
+        while let Err(error @ (Database(_) | Objects(_))) =
+            self.store.end_command(self.run, self.tenure, id, status, &output).await
+        {
+            tracing::warn!(%error, "cannot record the end of a command");
+            sleep(Duration::from_secs(2)).await;
+        }
+        lock(&self.commands.running).remove(id);
+    }
+
+    /// Waits for the command's end, for at most `patience`. Without an id, it is the run's latest.
+    pub async fn look_at(&self, id: Option<&str>, cursor: i64, patience: Duration) -> Result<Sighting> {
+        let id = self.command(id).await?.id;
+        let running = self.commands.find(&id);
+        if let Some(running) = &running {
+            let _ = timeout(patience, running.ended.cancelled()).await;
+        }
+        let command = self.command(Some(&id)).await?;
+        let page = match (&command.output, &running) {
+            (Some(output), _) => self.store.content::<Output>(output).await?.page(cursor),
+            (None, Some(running)) => lock(&running.output).page(cursor),
+            (None, None) => Page::default(),
+        };
+        if command.state != CommandState::Running {
+            self.store.withdraw_notice(self.run, &id).await?;
+        }
+        Ok(Sighting { command, page, age: running.map(|running| running.began.elapsed()).unwrap_or_default() })
+    }
+
+    pub async fn stop(&self, id: Option<&str>) -> Result<()> {
+        self.commands.find(&self.command(id).await?.id).inspect(|running| running.stop.cancel());
+        Ok(())
+    }
+
+    pub async fn feed(&self, id: Option<&str>, input: &str, close: bool) -> Result<()> {
+        let id = self.command(id).await?.id;
+        let running = self.commands.find(&id).ok_or(Error::Refused(format!("Command {id} is no longer running.")))?;
+        let mut slot = running.stdin.lock().await;
+        let stdin = slot.as_mut().ok_or(Error::Refused(format!("The input of command {id} is closed.")))?;
+        match timeout(INPUT_PATIENCE, async { stdin.write_all(input.as_bytes()).await.and(stdin.flush().await) }).await
+        {
+            Ok(Ok(())) => drop(slot.take_if(|_| close)),
+            _ => {
+                return Err(Error::Refused(format!(
+                    "Command {id} does not read its input, and may have got only part of this."
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    async fn command(&self, id: Option<&str>) -> Result<Command> {
+        self.store.command(self.run, id).await?.ok_or(Error::Refused("This run has no such command.".into()))
+    }
+}
+
+async fn pump(mut from: impl AsyncRead + Unpin, running: &Running, mask: &Mask) {
+    let (mut bytes, mut text) = (Vec::with_capacity(64 << 10), String::new());
+    while let Ok(1..) = from.read_buf(&mut bytes).await {
+        text += &take_text(&mut bytes);
+        lock(&running.output).push(&mask.drain(&mut text));
+    }
+    lock(&running.output).push(&mask.text(&(text + &String::from_utf8_lossy(&bytes))));
+}

@@ -1,0 +1,167 @@
+//! `write_file`, `edit_file` and `delete_file`.
+
+use std::io::{self, Read, Write};
+
+use abide_proto::{
+    id::{Digest, OperationId},
+    workspace::is_secret,
+};
+use abide_store::Intent;
+use memchr::memmem;
+
+use crate::{
+    Disk, Error, Result, Workspace,
+    layout::SKILLS,
+    refusal,
+    restore::{DRAFT, replace},
+    scan,
+};
+
+const LARGEST_EDITED: u64 = 16 << 20;
+
+pub enum Edit {
+    Write { content: String },
+    Replace { old: String, new: String, all: bool },
+    Delete,
+}
+
+impl Workspace {
+    /// Gives what to tell the model. The caller takes a snapshot next.
+    pub async fn edit(&self, operation: OperationId, given: &str, edit: Edit) -> Result<String> {
+        let mut state = self.state.lock().await;
+        let (given, baseline, touched) = (given.to_owned(), state.baseline.clone(), state.recorded.touched.clone());
+        let prepare = move |disk: &Disk| {
+            let path = disk.layout.resolve(&given, !matches!(edit, Edit::Delete))?;
+            let (content, report) = disk.edited(&path, edit)?;
+            let earlier =
+                if baseline.ignores(&path) && !touched.contains(&path) { scan::one(disk, &path)? } else { None };
+            Ok((path, content, report, earlier))
+        };
+        let (path, content, report, earlier) = self.disk.work(prepare).await?;
+
+        let mut intended = state.recorded.clone();
+        let mark = content.as_ref().map(|content| self.disk.blobs.mark(&Digest::of_bytes(content)));
+        intended.touched.insert(path.clone());
+        intended.earlier.extend(earlier.map(|leaf| (path.clone(), leaf)));
+        intended.intent = Some(Intent { operation, path: path.clone(), mark });
+        self.record(&mut state, intended).await?;
+
+        let apply = move |disk: &Disk| {
+            let (root, rest) = disk.layout.locate(&path);
+            let write = |content: Vec<u8>| {
+                replace(&root.dir, &rest, |mut file| {
+                    file.write_all(&content).and_then(|()| file.sync_all()).map(|()| file)
+                })
+            };
+            content.map_or_else(|| root.dir.remove_file(&rest), write).map_err(refusal(&path))
+        };
+        self.disk.work(apply).await.map(|()| report)
+    }
+
+    /// For an edit whose worker stopped in the middle of it.
+    pub async fn took_effect(&self, operation: OperationId) -> Result<bool> {
+        let intent = self.state.lock().await.recorded.intent.clone().filter(|intent| intent.operation == operation);
+        let Some(Intent { path, mark, .. }) = intent else { return Ok(false) };
+        let check = move |disk: &Disk| {
+            let (root, rest) = disk.layout.locate(&path);
+            let _ = root.dir.remove_file(rest.with_file_name(DRAFT));
+            Ok(disk.holds(&path, mark.map(|mark| abide_proto::review::Leaf::Secret { mark }).as_ref())?)
+        };
+        self.disk.work(check).await
+    }
+}
+
+impl Disk {
+    /// What the file is to hold, and the report of that.
+    fn edited(&self, path: &str, edit: Edit) -> Result<(Option<Vec<u8>>, String)> {
+        let refuse = |why: &str| Err(Error::Refused(format!("`{path}` {why}")));
+        let (root, rest) = self.layout.locate(path);
+        let found = root.dir.symlink_metadata(rest);
+        if path.split('/').any(|part| part.eq_ignore_ascii_case(".git") || part == DRAFT || part == SKILLS) {
+            return refuse("is read-only.");
+        } else if found.as_ref().is_ok_and(|found| found.is_dir()) {
+            return refuse("is a folder. Name a file.");
+        }
+        if let Edit::Write { content: new } | Edit::Replace { new, .. } = &edit
+            && (self.mask().label_in(new).is_some() || (is_secret(path) && new.contains("[secret ")))
+        {
+            return refuse("would get the mask of a secret in place of its value. Use edit_file on the other parts.");
+        }
+        match edit {
+            Edit::Delete => found.map(|_| (None, format!("Deleted `{path}`."))).map_err(refusal(path)),
+            Edit::Write { content } => {
+                let report = format!(
+                    "{} `{path}`, with {} bytes.",
+                    if found.is_ok() { "Overwrote" } else { "Created" },
+                    content.len()
+                );
+                Ok((Some(content.into()), report))
+            }
+            Edit::Replace { old, new, all } => {
+                let bytes = self.read_whole(path, LARGEST_EDITED)?;
+                match replaced(&bytes, &old, &new, all) {
+                    Ok((bytes, 1)) => Ok((Some(bytes), format!("Edited `{path}`."))),
+                    Ok((bytes, places)) => Ok((Some(bytes), format!("Edited `{path}` in {places} places."))),
+                    Err(why) => refuse(&why),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn read_whole(&self, path: &str, limit: u64) -> Result<Vec<u8>> {
+        let read = || {
+            let (file, mut bytes) = (self.layout.open(path)?, Vec::new());
+            if file.metadata()?.len() > limit {
+                return Err(io::Error::other(format!("it has over {} MiB. Use grep, or a command", limit >> 20)));
+            }
+            file.take(limit).read_to_end(&mut bytes).map(|_| bytes)
+        };
+        read().map_err(refusal(path))
+    }
+}
+
+/// The file keeps its encoding and its line ends. Also gives the number of places.
+fn replaced(bytes: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8>, usize), String> {
+    let is_utf8 = str::from_utf8(bytes).is_ok();
+    let spell = |text: &str, crlf: bool| {
+        let text = if crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text.to_owned() };
+        let latin_1 = || {
+            text.chars().map(|c| u8::try_from(c).map_err(|_| format!("is in Latin-1, which has no `{c}`."))).collect()
+        };
+        if is_utf8 { Ok(text.clone().into_bytes()) } else { latin_1() }
+    };
+    let mostly_crlf = memmem::find_iter(bytes, "\r\n").count() * 2 > memchr::memchr_iter(b'\n', bytes).count();
+    for crlf in [mostly_crlf, !mostly_crlf] {
+        let (old, new): (Vec<u8>, Vec<u8>) = (spell(old, crlf)?, spell(new, crlf)?);
+        let places: Vec<_> = memmem::find_iter(bytes, &old).collect();
+        if places.len() > 1 && !all {
+            return Err(format!(
+                "has `old_string` {} times. Give more of its surroundings, or set `replace_all`.",
+                places.len()
+            ));
+        } else if (bytes.len() + places.len() * new.len()) as u64 > 2 * LARGEST_EDITED {
+            return Err("would grow to over 32 MiB.".into());
+        } else if !places.is_empty() {
+            let starts = [0].into_iter().chain(places.iter().map(|at| at + old.len()));
+            let kept: Vec<_> =
+                starts.zip(places.iter().copied().chain([bytes.len()])).map(|(from, to)| &bytes[from..to]).collect();
+            return Ok((kept.join(&new[..]), places.len()));
+        }
+    }
+    Err("does not have `old_string`. Read the file, and copy the text exactly.".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::replaced;
+
+    #[test]
+    fn an_edit_keeps_the_encoding_and_the_line_ends() {
+        assert_eq!(replaced(b"a\r\nb\r\n", "a\nb", "x\ny\nz", false), Ok((b"x\r\ny\r\nz\r\n".into(), 1)));
+        assert_eq!(replaced(b"a\r\nb\r\nc\nd\r\n", "c\nd", "x\ny", false), Ok((b"a\r\nb\r\nx\ny\r\n".into(), 1)));
+        assert_eq!(replaced(b"caf\xe9 caf\xe9", "café", "thé", true), Ok((b"th\xe9 th\xe9".into(), 2)));
+        assert!(replaced(b"caf\xe9", "café", "€", false).unwrap_err().contains("Latin-1"));
+        assert!(replaced(b"a a", "a", "b", false).unwrap_err().contains("2 times"));
+        assert!(replaced(b"a", "b", "c", true).unwrap_err().contains("does not have"));
+    }
+}

@@ -1,0 +1,133 @@
+//! Git itself, for all that is git's. It runs unconfined, so never on settings that an agent could have written.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
+
+use abide_executor::{Executor, Launch};
+use abide_proto::{document::GitSource, variables::Values};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+const TIME_LIMIT: Duration = Duration::from_secs(600);
+const MOST_OUTPUT: u64 = 64 << 20;
+
+/// They serve the clone and the push, and no command gets them.
+pub(crate) const TOKENS: [&str; 2] = ["GIT_TOKEN", "GITHUB_TOKEN"];
+
+pub(crate) struct Git {
+    pub executor: Arc<dyn Executor>,
+    pub tokens: Values,
+}
+
+/// One run of git. Its error is git's own last words.
+pub(crate) struct Invocation<'a> {
+    git: &'a Git,
+    folder: &'a Path,
+    settings: Vec<(String, String)>,
+    env: BTreeMap<String, String>,
+    input: Vec<u8>,
+    worst_status: i32,
+}
+
+impl Git {
+    pub fn at<'a>(&'a self, folder: &'a Path) -> Invocation<'a> {
+        let settings = [
+            ("core.fsmonitor", "false"),
+            ("core.hooksPath", "/dev/null"),
+            ("gc.auto", "0"),
+            ("maintenance.auto", "false"),
+        ];
+        let env = [("GIT_TERMINAL_PROMPT", "0"), ("GIT_OPTIONAL_LOCKS", "0"), ("GIT_LITERAL_PATHSPECS", "1")];
+        let owned = |(key, value): (&str, &str)| (key.to_owned(), value.to_owned());
+        let agent = std::env::var("SSH_AUTH_SOCK").map(|socket| ("SSH_AUTH_SOCK".to_owned(), socket));
+        let env = env.map(owned).into_iter().chain(agent).collect();
+        Invocation { git: self, folder, settings: settings.map(owned).into(), env, input: Vec::new(), worst_status: 0 }
+    }
+
+    /// Into a folder that is empty. Gives the commit.
+    pub async fn clone_into(&self, folder: &Path, source: &GitSource, commit: Option<&str>) -> Result<String, String> {
+        let wanted = commit.or(source.commit.as_deref()).or(source.branch.as_deref()).unwrap_or("HEAD");
+        let depth = Some(source.depth.unwrap_or(1)).filter(|depth| *depth > 0).map(|depth| format!("--depth={depth}"));
+        self.at(folder).run(&["init", "--quiet"]).await?;
+        self.at(folder).run(&["remote", "add", "--", "origin", &source.url]).await?;
+        let fetch: Vec<_> =
+            ["fetch", "--quiet"].into_iter().chain(depth.as_deref()).chain(["--", "origin", wanted]).collect();
+        self.at(folder).logged_in(&source.url).run(&fetch).await?;
+        self.at(folder).logged_in(&source.url).run(&["checkout", "--quiet", "--detach", "FETCH_HEAD"]).await?;
+        self.at(folder).line(&["rev-parse", "HEAD"]).await
+    }
+
+    /// The files that git tracks although they are ignored. None where there is no repository.
+    pub async fn tracked_though_ignored(&self, folder: &Path) -> Vec<String> {
+        let listed = self.at(folder).run(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]).await;
+        listed
+            .unwrap_or_default()
+            .split(|byte| *byte == 0)
+            .filter(|path| !path.is_empty())
+            .map(crate::layout::text)
+            .collect()
+    }
+}
+
+impl Invocation<'_> {
+    /// The token goes in a header for this host alone, and into no file or command line.
+    pub fn logged_in(mut self, url: &str) -> Self {
+        let Some(url) = url::Url::parse(url).ok().filter(|url| url.scheme().starts_with("http")) else { return self };
+        let usable = &TOKENS[..if url.host_str() == Some("github.com") { 2 } else { 1 }];
+        if let Some(token) = usable.iter().filter_map(|name| self.git.tokens.get(*name)).find(|token| !token.is_empty())
+        {
+            let login = BASE64_STANDARD.encode(format!("x-access-token:{}", token.trim()));
+            let key = format!("http.{}/.extraHeader", url.origin().ascii_serialization());
+            self.settings.push((key, format!("Authorization: Basic {login}")));
+        }
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.env.insert(name.into(), value.to_string());
+        self
+    }
+
+    pub fn input(self, input: Vec<u8>) -> Self {
+        Self { input, ..self }
+    }
+
+    /// For `git diff`, which says with status 1 that there is a difference.
+    pub fn comparing(self) -> Self {
+        Self { worst_status: 1, ..self }
+    }
+
+    pub async fn line(self, args: &[&str]) -> Result<String, String> {
+        Ok(String::from_utf8_lossy(&self.run(args).await?).trim().to_owned())
+    }
+
+    pub async fn run(self, args: &[&str]) -> Result<Vec<u8>, String> {
+        let Self { git, folder, settings, mut env, input, worst_status } = self;
+        env.insert("GIT_CONFIG_COUNT".into(), settings.len().to_string());
+        for (index, (key, value)) in settings.into_iter().enumerate() {
+            env.extend([(format!("GIT_CONFIG_KEY_{index}"), key), (format!("GIT_CONFIG_VALUE_{index}"), value)]);
+        }
+        let args = args.iter().map(|arg| (*arg).to_owned()).collect();
+        let launch = Launch { program: "git".into(), args, folder: folder.into(), env, confinement: None };
+        let process = git.executor.spawn(launch).await.map_err(|error| error.to_string())?;
+        let (mut stdin, stdout, stderr) = (process.stdin, process.stdout, process.stderr);
+        let read = async |from: Box<dyn tokio::io::AsyncRead + Send + Unpin>| {
+            let mut bytes = Vec::new();
+            from.take(MOST_OUTPUT + 1).read_to_end(&mut bytes).await.map_err(|error| error.to_string())?;
+            if bytes.len() as u64 > MOST_OUTPUT { Err("git's output is over 64 MiB".to_owned()) } else { Ok(bytes) }
+        };
+        let feed = async move {
+            // Git need not read it.
+            let _ = stdin.write_all(&input).await;
+            Ok(())
+        };
+        let ended = async { Ok::<_, String>(process.status.await.unwrap_or(-1)) };
+        let work = async { tokio::try_join!(feed, read(stdout), read(stderr), ended) };
+        let ((), output, complaint, status) =
+            tokio::time::timeout(TIME_LIMIT, work).await.map_err(|_| "git took over 10 minutes")??;
+        drop(process.leash);
+        match (0..=worst_status).contains(&status) {
+            true => Ok(output),
+            false => Err(abide_proto::message::clip(String::from_utf8_lossy(&complaint).trim().to_owned(), 1000)),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Where a workspace's paths are on this machine. Files are opened beneath a root's handle, which no link can leave.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    io,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Component, Path, PathBuf},
+};
+
+use abide_proto::workspace::{ESCAPES, escaped_byte, is_secret};
+use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
+use rustix::fs::OFlags;
+
+use crate::{Error, Result, slot::Slot, tree::join};
+
+/// Where skills are mounted. Commands have a variable of this name.
+pub(crate) const SKILLS: &str = "$SKILLS";
+
+pub(crate) struct Layout {
+    pub top: Root,
+    /// The local folders among several entries. The top has a link to each, for commands.
+    pub linked: BTreeMap<String, Root>,
+    pub skills: Root,
+    pub slot: Slot,
+}
+
+pub(crate) struct Root {
+    /// Canonical.
+    pub path: PathBuf,
+    pub dir: Dir,
+    /// It is the user's own, and is never restored from a snapshot.
+    pub local: bool,
+}
+
+impl Root {
+    pub fn open(path: &Path, local: bool) -> io::Result<Self> {
+        let path = path.canonicalize()?;
+        Ok(Self { dir: Dir::open_ambient_dir(&path, cap_std::ambient_authority())?, path, local })
+    }
+}
+
+impl Layout {
+    pub fn roots(&self) -> impl Iterator<Item = (&str, &Root)> {
+        self.linked.iter().map(|(name, root)| (name.as_str(), root)).chain([("", &self.top)])
+    }
+
+    /// The root that a workspace's path is under, and the way from there.
+    pub fn locate(&self, path: &str) -> (&Root, PathBuf) {
+        let (first, rest) = path.split_once('/').unwrap_or((path, ""));
+        let (root, rest) = match self.linked.get(first) {
+            Some(root) => (root, rest),
+            None if first == SKILLS => (&self.skills, rest),
+            None => (&self.top, path),
+        };
+        (root, native(if rest.is_empty() { "." } else { rest }).into())
+    }
+
+    /// The workspace's path of a canonical one.
+    pub fn name_of(&self, real: &Path) -> Option<String> {
+        self.roots().chain([(SKILLS, &self.skills)]).find_map(|(name, root)| {
+            let rest = text(real.strip_prefix(&root.path).ok()?.as_os_str().as_bytes());
+            Some(if rest.is_empty() { name.to_owned() } else { join(name, &rest) })
+        })
+    }
+
+    /// What a path of the model's leads to, which need not exist. Without `follow`, a link at its end is meant itself.
+    pub fn resolve(&self, given: &str, follow: bool) -> Result<String> {
+        let full = match given.strip_prefix(SKILLS) {
+            Some(rest) => self.skills.path.join(native(rest.trim_start_matches('/'))),
+            None => self.top.path.join(native(given)),
+        };
+        let real = full.ancestors().skip(usize::from(!follow)).find_map(|known| {
+            let (start, rest) = (known.canonicalize().ok()?, full.strip_prefix(known).ok()?);
+            rest.components().all(|part| matches!(part, Component::Normal(_))).then(|| start.join(rest))
+        });
+        match real.and_then(|real| self.name_of(&real)) {
+            None => Err(Error::Refused(format!("`{given}` is not in the workspace, and file tools cannot leave it."))),
+            // The gate has judged the name that was given.
+            Some(path) if is_secret(&path) && !is_secret(given) => {
+                Err(Error::Refused(format!("`{given}` leads to the secret path `{path}`. Name that one itself.")))
+            }
+            Some(path) => Ok(path),
+        }
+    }
+
+    /// Only a regular file. Opening a pipe would wait for ever.
+    pub fn open(&self, path: &str) -> io::Result<std::fs::File> {
+        let ((root, rest), flags) = (self.locate(path), OFlags::NONBLOCK | OFlags::NOFOLLOW);
+        let file =
+            root.dir.open_with(rest, OpenOptions::new().read(true).custom_flags(flags.bits() as i32))?.into_std();
+        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }
+    }
+}
+
+pub(crate) fn text(name: &[u8]) -> String {
+    let escape = |byte: &u8| char::from_u32(ESCAPES + u32::from(*byte)).expect("it is below the last character");
+    match str::from_utf8(name) {
+        Ok(plain) if memchr::memchr(0xF4, name).is_none() => plain.to_owned(),
+        _ => name.iter().map(|byte| if byte.is_ascii() { char::from(*byte) } else { escape(byte) }).collect(),
+    }
+}
+
+pub(crate) fn native(path: &str) -> OsString {
+    let mut bytes = Vec::with_capacity(path.len());
+    for c in path.chars() {
+        match escaped_byte(c) {
+            Some(byte) => bytes.push(byte),
+            None => bytes.extend(c.encode_utf8(&mut [0; 4]).as_bytes()),
+        }
+    }
+    OsString::from_vec(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_name_comes_back_from_text_as_it_was() {
+        for name in [&b"caf\xe9"[..], "café 😀".as_bytes(), "\u{10ffe9}".as_bytes(), b"\xff\xf4"] {
+            assert_eq!(native(&text(name)).as_bytes(), name);
+        }
+    }
+}

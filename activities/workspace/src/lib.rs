@@ -1,0 +1,159 @@
+//! A run's files and commands, on its host.
+//!
+//! The folder is a working copy. What counts is the latest snapshot in the store, which another worker can restore.
+
+mod blobs;
+pub mod changes;
+mod commands;
+mod edit;
+mod git;
+mod layout;
+mod opening;
+mod output;
+mod read;
+mod reconcile;
+mod restore;
+mod rules;
+mod scan;
+mod search;
+mod secrets;
+mod slot;
+mod tree;
+mod walk;
+
+use std::{
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use abide_executor::Executor;
+use abide_proto::{
+    failure::{Code, Failure},
+    id::RunId,
+    mask::Mask,
+    review::Changes,
+};
+use abide_store::{Snapshot, Store, Tenure};
+pub use commands::Sighting;
+pub use edit::Edit;
+pub use opening::Opening;
+pub use output::Page;
+pub use search::Grep;
+pub use slot::Grounds;
+
+use crate::{blobs::Blobs, commands::Commands, git::Git, layout::Layout, secrets::Secrets, tree::Tree};
+
+pub struct Workspace {
+    store: Store,
+    run: RunId,
+    tenure: Tenure,
+    executor: Arc<dyn Executor>,
+    git: Git,
+    disk: Arc<Disk>,
+    commands: Commands,
+    /// Held over an edit and its snapshot.
+    state: tokio::sync::Mutex<State>,
+}
+
+/// What work on another thread needs.
+struct Disk {
+    layout: Layout,
+    blobs: Blobs,
+    secrets: Mutex<Secrets>,
+}
+
+struct State {
+    /// As the store has it.
+    recorded: Snapshot,
+    baseline: Tree,
+    /// From the latest scan, which spares the next one reading what has not changed.
+    head: Tree,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] abide_store::Error),
+    /// The run cannot go on with this workspace.
+    #[error(transparent)]
+    Failed(#[from] Failure),
+    /// One call cannot be done. The text is for the model.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Code::WorkspaceUnavailable.because(format!("the workspace cannot be read or written: {error}")).into()
+    }
+}
+
+impl Workspace {
+    /// Of the run's secrets, and of the values in the workspace's secret files.
+    pub fn mask(&self) -> Arc<Mask> {
+        self.disk.mask()
+    }
+
+    /// Stores what has changed since the last one.
+    pub async fn snapshot(&self) -> Result<()> {
+        self.snapshot_locked(&mut *self.state.lock().await).await
+    }
+
+    /// Ends the commands that still run, and gives all that differs from the baseline.
+    pub async fn final_changes(&self) -> Result<Changes> {
+        self.commands.stop_all().await;
+        let mut state = self.state.lock().await;
+        self.snapshot_locked(&mut state).await?;
+        Ok(changes::between(&state.baseline, &state.head, &state.recorded.earlier))
+    }
+
+    async fn snapshot_locked(&self, state: &mut State) -> Result<()> {
+        let (baseline, cache, touched) = (state.baseline.clone(), state.head.clone(), state.recorded.touched.clone());
+        state.head = self.disk.work(move |disk| scan::against(disk, &baseline, &cache, &touched)).await?;
+        let edited = !changes::between(&state.baseline, &state.head, &state.recorded.earlier).is_empty();
+        self.record(state, Snapshot { head: state.head.digest().clone(), edited, ..state.recorded.clone() }).await
+    }
+
+    async fn record(&self, state: &mut State, snapshot: Snapshot) -> Result<()> {
+        if snapshot != state.recorded {
+            self.store.record_snapshot(self.run, self.tenure, &snapshot).await?;
+            state.recorded = snapshot;
+        }
+        Ok(())
+    }
+}
+
+impl Disk {
+    /// On a thread of its own, so that heartbeats and leases go on.
+    async fn work<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let disk = self.clone();
+        match tokio::task::spawn_blocking(move || work(&disk)).await {
+            Ok(result) => result,
+            Err(_) => Err(Code::Internal.because("work on the workspace broke off; the worker's log has more").into()),
+        }
+    }
+
+    fn mask(&self) -> Arc<Mask> {
+        lock(&self.secrets).mask.clone()
+    }
+}
+
+/// Nothing is left half changed under these locks, so a panic elsewhere need not spread.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For a path that the model has named.
+fn refusal(path: &str) -> impl Fn(io::Error) -> Error {
+    move |error| {
+        Error::Refused(match error.kind() {
+            io::ErrorKind::NotFound => format!("`{path}` does not exist. Use ls or glob to find it."),
+            _ => format!("`{path}`: {error}"),
+        })
+    }
+}

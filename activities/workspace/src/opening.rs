@@ -1,0 +1,251 @@
+//! Brings a workspace to this worker: for a run that begins, or one that has moved here.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    sync::{Arc, Mutex},
+};
+
+use abide_executor::Executor;
+use abide_proto::{
+    event::EventKind,
+    failure::Code,
+    id::{RunId, SessionId},
+    mask::Mask,
+    plan::Pin,
+    review::Leaf,
+    variables::Values,
+    workspace::{INPUTS, Setting},
+};
+use abide_store::{Snapshot, Store, Tenure};
+
+use crate::{
+    Disk, Grounds, Result, State, Workspace,
+    blobs::Blobs,
+    changes,
+    commands::Commands,
+    git::{Git, TOKENS},
+    layout::{Layout, Root},
+    restore::{replace, unless_absent},
+    scan,
+    secrets::Secrets,
+    slot::Slot,
+    tree::{Node, Tree, join},
+};
+
+pub struct Opening<'a> {
+    pub store: &'a Store,
+    pub executor: Arc<dyn Executor>,
+    pub grounds: &'a Grounds,
+    pub org: &'a str,
+    pub session: SessionId,
+    pub run: RunId,
+    pub tenure: Tenure,
+    pub pin: &'a Pin,
+    /// The agent's own.
+    pub variables: &'a Values,
+    pub mask: &'a Mask,
+    /// The run has done nothing yet, so its baseline is taken now.
+    pub begins: bool,
+}
+
+impl Workspace {
+    pub async fn open(opening: Opening<'_>) -> Result<Self> {
+        let Opening { store, run, tenure, pin: Pin { setting, .. }, .. } = opening;
+        let (tokens, variables) = (opening.variables.clone().into_iter())
+            .partition(|(name, _)| TOKENS.contains(&name.as_str()) && setting.repositories().next().is_some());
+        let git = Git { executor: opening.executor.clone(), tokens };
+        let mask = opening.mask.with_all(git.tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())));
+        let (slot, latest) = (opening.grounds.take(opening.session)?, store.latest_snapshot(opening.session).await?);
+
+        let commits = clone(&opening, &git, &slot, latest.as_ref()).await?;
+        let disk = Disk::new(lay_out(opening.grounds, setting, slot)?, store, mask);
+        let (mut baseline, mut head) = Default::default();
+        if let Some(latest) = &latest {
+            head = Tree::load(store, &latest.head, None).await?;
+            baseline = Tree::load(store, &latest.baseline, Some(&head)).await?;
+            if !disk.layout.top.local {
+                let target = head.clone();
+                disk.work(move |disk| disk.align(&target)).await?;
+            }
+        }
+        mount_skills(store, opening.pin, &disk.layout.skills.path).await?;
+        store.lose_commands(run, tenure).await?;
+
+        let state = match latest {
+            Some(recorded) if !opening.begins => State { recorded, baseline, head },
+            latest => {
+                let unreviewed = latest.filter(|latest| latest.edited).map(|latest| (latest, baseline));
+                begin(&opening, &git, &disk, head, unreviewed, commits).await?
+            }
+        };
+        let commands = Commands::new(&opening, &disk.layout, variables)?;
+        let workspace = Self {
+            store: store.clone(),
+            run,
+            tenure,
+            executor: opening.executor,
+            git,
+            disk,
+            commands,
+            state: state.into(),
+        };
+        if !opening.begins {
+            // This learns the secrets, and what a lost command has done to a local folder. The agent may yet mend one that is too large.
+            match workspace.snapshot().await {
+                Err(crate::Error::Failed(failure)) if failure.code == Code::WorkspaceTooLarge => {}
+                other => other?,
+            }
+        }
+        Ok(workspace)
+    }
+}
+
+impl Disk {
+    pub(crate) fn new(layout: Layout, store: &Store, mask: Mask) -> Arc<Self> {
+        Arc::new(Self { layout, blobs: Blobs::new(store.clone()), secrets: Mutex::new(Secrets::new(mask)) })
+    }
+}
+
+/// Clones the repositories that this folder lacks, at the commits that the session began with.
+async fn clone(
+    opening: &Opening<'_>,
+    git: &Git,
+    slot: &Slot,
+    latest: Option<&Snapshot>,
+) -> Result<BTreeMap<String, String>> {
+    let mut commits = latest.map(|latest| latest.commits.clone()).unwrap_or_default();
+    for (name, source) in opening.pin.setting.repositories() {
+        let (folder, draft, known) = (slot.path.join("files").join(name), slot.path.join("clone"), commits.get(name));
+        if known.is_some() && folder.exists() {
+            continue;
+        }
+        let message = format!("cloning {}", source.url);
+        opening.store.log(opening.run, EventKind::Progress { message }).await?;
+        [&folder, &draft].into_iter().try_for_each(|folder| empty(folder))?;
+        match git.clone_into(&draft, source, known.map(String::as_str)).await {
+            Ok(commit) => drop(commits.insert(name.to_owned(), commit)),
+            Err(why) if known.is_some() => {
+                let message = format!(
+                    "{} cannot be cloned again, so its files are restored without their history: {why}",
+                    source.url
+                );
+                opening.store.log(opening.run, EventKind::Warning { message: opening.mask.text(&message) }).await?;
+                continue;
+            }
+            Err(why) => {
+                let fix = "check the address and the branch; for a private one, declare GIT_TOKEN in the agent's `env`";
+                return Err(Code::WorkspaceUnavailable
+                    .because(opening.mask.text(&format!("{} cannot be cloned; {fix}. {why}", source.url)))
+                    .into());
+            }
+        }
+        fs::rename(draft, folder.components().collect::<std::path::PathBuf>())?;
+    }
+    Ok(commits)
+}
+
+pub(crate) fn empty(folder: &Path) -> io::Result<()> {
+    unless_absent(fs::remove_dir_all(folder)).and_then(|()| fs::create_dir_all(folder))
+}
+
+pub(crate) fn lay_out(grounds: &Grounds, setting: &Setting, slot: Slot) -> Result<Layout> {
+    let managed =
+        |name: &str| fs::create_dir_all(slot.path.join(name)).and_then(|()| Root::open(&slot.path.join(name), false));
+    let (mut top, skills, mut linked) = (managed("files")?, managed("skills")?, BTreeMap::new());
+    for (name, folder) in setting.folders() {
+        let unusable = |why: String| Code::WorkspaceUnavailable.because(why);
+        let root = Root::open(folder, true)
+            .map_err(|error| unusable(format!("the workspace {} cannot be opened: {error}", folder.display())))?;
+        grounds.objection(&root.path).map_or(Ok(()), |why| Err(unusable(why)))?;
+        if name.is_empty() {
+            top = root;
+        } else {
+            unless_absent(top.dir.remove_file(name))?;
+            top.dir.symlink_contents(&root.path, name)?;
+            linked.insert(name.to_owned(), root);
+        }
+    }
+    Ok(Layout { top, linked, skills, slot })
+}
+
+async fn mount_skills(store: &Store, pin: &Pin, folder: &Path) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        fs::remove_dir_all(entry?.path())?;
+    }
+    for (slug, skill) in &pin.skills {
+        for (path, file) in skill.iter().flat_map(|skill| &skill.files) {
+            let (path, Ok(sha256)) = (folder.join(slug).join(path), file.sha256.parse()) else { continue };
+            fs::create_dir_all(path.parent().unwrap_or(folder))?;
+            tokio::fs::write(&path, store.blob(&sha256).await?).await?;
+            fs::set_permissions(&path, fs::Permissions::from_mode(if file.executable { 0o555 } else { 0o444 }))?;
+        }
+    }
+    Ok(())
+}
+
+/// Takes the run's baseline. Edits that an earlier run has left unreviewed in a managed folder join this run's.
+async fn begin(
+    opening: &Opening<'_>,
+    git: &Git,
+    disk: &Arc<Disk>,
+    head: Tree,
+    unreviewed: Option<(Snapshot, Tree)>,
+    commits: BTreeMap<String, String>,
+) -> Result<State> {
+    let (setting, mut forced) = (opening.pin.setting.clone(), BTreeSet::new());
+    let clones =
+        setting.repositories().filter(|(name, _)| head.folder(name).is_none_or(|folder| folder.leaves.is_empty()));
+    for name in setting.folders().map(|(name, _)| name).chain(clones.map(|(name, _)| name)) {
+        let (root, rest) = disk.layout.locate(name);
+        forced.extend(git.tracked_though_ignored(&root.path.join(rest)).await.iter().map(|path| join(name, path)));
+    }
+    let unreviewed = unreviewed.filter(|_| !disk.layout.top.local);
+    let (old_baseline, earlier) = unreviewed.clone().map(|(latest, baseline)| (baseline, latest.earlier)).unzip();
+    let (baseline, head) = disk
+        .work(move |disk| {
+            let attached = attach(disk, &setting)?;
+            if !disk.layout.top.local {
+                forced.extend(attached);
+            }
+            // What the user ignores in a local folder may have changed since the session's last run.
+            let mut guide = if disk.layout.top.local { Node::default() } else { Node::clone(&head) };
+            guide.folders.retain(|name, _| !disk.layout.linked.contains_key(name));
+            let head = scan::afresh(disk, &Tree::seal(guide).0, &forced)?;
+            let Some(mut kept) = old_baseline.map(|old| Node::clone(&old)) else { return Ok((head.clone(), head)) };
+            kept.folders
+                .extend(head.folders.clone().into_iter().filter(|(name, _)| disk.layout.linked.contains_key(name)));
+            let (baseline, bytes) = Tree::seal(kept);
+            disk.blobs.wait(disk.blobs.store.put_blobs(vec![bytes]))?;
+            Ok((baseline, head))
+        })
+        .await?;
+    let mut earlier: BTreeMap<String, Leaf> = earlier.unwrap_or_default();
+    let mut touched = unreviewed.map(|(latest, _)| latest.touched).unwrap_or_default();
+    touched.retain(|path| !disk.layout.locate(path).0.local);
+    earlier.retain(|path, _| touched.contains(path));
+    let edited = !changes::between(&baseline, &head, &earlier).is_empty();
+    let (head_digest, baseline_digest) = (head.digest().clone(), baseline.digest().clone());
+    let recorded =
+        Snapshot { head: head_digest, baseline: baseline_digest, edited, commits, touched, earlier, intent: None };
+    opening.store.record_snapshot(opening.run, opening.tenure, &recorded).await?;
+    Ok(State { recorded, baseline, head })
+}
+
+/// Gives their paths.
+fn attach(disk: &Disk, setting: &Setting) -> Result<Vec<String>> {
+    let (top, mut paths) = (&disk.layout.top.dir, Vec::new());
+    for attachment in &setting.attachments {
+        let (path, sha256) = (setting.path_of(attachment), attachment.sha256.clone());
+        disk.put(&path, &Leaf::File { sha256, size: attachment.size, mode: 0o644, binary: false })?;
+        paths.push(path);
+    }
+    if !paths.is_empty() && !setting.entries().is_empty() {
+        let rules = join(INPUTS, ".gitignore");
+        replace(top, rules.as_ref(), |mut file| io::Write::write_all(&mut file, b"*\n").map(|()| file))?;
+        paths.push(rules);
+    }
+    Ok(paths)
+}

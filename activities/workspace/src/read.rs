@@ -1,0 +1,135 @@
+//! `read_file`, `ls` and `publish_artifact`.
+
+use std::io::Seek;
+
+use abide_proto::{
+    message::{Part, clip},
+    workspace::{Artifact, is_file_name, is_secret},
+};
+
+use crate::{Disk, Error, Result, Workspace, layout::text, refusal, secrets::setting_in};
+
+const LARGEST_READ: u64 = 32 << 20;
+const LARGEST_ARTIFACT: u64 = 1 << 30;
+const PAGE_BYTES: usize = 24_000;
+const LONGEST_LINE: usize = 4000;
+const MOST_ENTRIES: usize = 1000;
+
+impl Workspace {
+    /// Lines count from 1.
+    pub async fn read(&self, given: &str, first: usize, most: usize) -> Result<Part> {
+        let given = given.to_owned();
+        let read = move |disk: &Disk| {
+            let path = disk.layout.resolve(&given, true)?;
+            let bytes = disk.read_whole(&path, LARGEST_READ)?;
+            if is_secret(&path) {
+                return Ok(Part::Text(outline(&path, &bytes)));
+            }
+            if let Some(image) = Part::image(&bytes) {
+                return Ok(image);
+            }
+            let (text, note) =
+                decoded(&bytes).ok_or(Error::Refused(format!("`{path}` is binary, with {} bytes.", bytes.len())))?;
+            Ok(Part::Text(page(&disk.mask().text(&text), first, most) + note))
+        };
+        self.disk.work(read).await
+    }
+
+    /// The text of a file, if there is one that may be shown.
+    pub async fn text_of(&self, given: String) -> Option<String> {
+        let read = move |disk: &Disk| disk.read_whole(&disk.layout.resolve(&given, true)?, 1 << 20);
+        Some(self.mask().text(&decoded(&self.disk.work(read).await.ok()?)?.0))
+    }
+
+    pub async fn list(&self, given: &str) -> Result<String> {
+        let given = given.to_owned();
+        let list = move |disk: &Disk| {
+            let (root, rest) = disk.layout.locate(&disk.layout.resolve(&given, true)?);
+            let mut lines = Vec::new();
+            for entry in root.dir.read_dir(&rest).map_err(refusal(&given))?.flatten() {
+                let (name, Ok(found)) = (text(entry.file_name().as_encoded_bytes()), entry.metadata()) else {
+                    continue;
+                };
+                lines.push(match root.dir.read_link_contents(rest.join(entry.file_name())) {
+                    Ok(target) if !disk.layout.linked.values().any(|root| root.path == target) => {
+                        format!("{name} -> {}", target.display())
+                    }
+                    _ if found.is_file() => format!("{name} ({} bytes)", found.len()),
+                    _ => format!("{name}/"),
+                });
+            }
+            lines.sort();
+            Ok(listed(lines, MOST_ENTRIES, "The folder is empty."))
+        };
+        self.disk.work(list).await
+    }
+
+    pub async fn publish(&self, given: &str, name: Option<&str>) -> Result<Artifact> {
+        let (given, name) = (given.to_owned(), name.map(str::to_owned));
+        let open = move |disk: &Disk| {
+            let path = disk.layout.resolve(&given, true)?;
+            let name = name.unwrap_or_else(|| path.rsplit('/').next().unwrap_or_default().to_owned());
+            let mut file = disk.layout.open(&path).map_err(refusal(&path))?;
+            let size = file.metadata()?.len();
+            let why = match () {
+                () if !is_file_name(&name) => "its name must be one that a file can have, without `/`",
+                () if size > LARGEST_ARTIFACT => "it has over 1 GiB",
+                () if is_secret(&path) || is_secret(&name) => "it is a secret path",
+                () if !disk.mask().found_in(&file)?.is_empty() => "it holds a secret",
+                () => return Ok((file.rewind().map(|()| std::io::Read::take(file, size))?, name)),
+            };
+            Err(Error::Refused(format!("`{path}` cannot be published, since {why}.")))
+        };
+        let (file, name) = self.disk.work(open).await?;
+        let (sha256, size) = self.store.put_file(file).await?;
+        let artifact = Artifact { name, sha256, size };
+        match self.store.publish(self.run, artifact.clone()).await {
+            Err(abide_store::Error::Refused(why)) => Err(Error::Refused(why)),
+            published => Ok(published.map(|()| artifact)?),
+        }
+    }
+}
+
+pub(crate) fn listed(mut lines: Vec<String>, most: usize, if_none: &str) -> String {
+    if lines.len() > most {
+        lines.truncate(most);
+        lines.push(format!("[There are more than these {most}. Narrow the search.]"));
+    }
+    if lines.is_empty() { if_none.into() } else { lines.join("\n") }
+}
+
+/// With a note for the model. None for a binary file.
+pub(crate) fn decoded(bytes: &[u8]) -> Option<(String, &'static str)> {
+    match str::from_utf8(bytes) {
+        _ if memchr::memchr(0, bytes).is_some() => None,
+        Ok(text) => Some((text.into(), "")),
+        Err(_) => Some((
+            bytes.iter().map(|byte| char::from(*byte)).collect(),
+            "\n[This file is read as Latin-1. edit_file keeps it so.]",
+        )),
+    }
+}
+
+fn page(text: &str, first: usize, most: usize) -> String {
+    let (lines, mut page, mut last) = (text.split_inclusive('\n').count(), String::new(), first.max(1) - 1);
+    for line in text.split_inclusive('\n').skip(last).take(most) {
+        if page.len() + line.len().min(LONGEST_LINE) > PAGE_BYTES {
+            break;
+        }
+        (page, last) = (page + &clip(line.into(), LONGEST_LINE), last + 1);
+    }
+    match () {
+        () if lines == 0 => "[The file is empty.]".into(),
+        () if page.is_empty() => format!("[The file has only {lines} lines.]"),
+        () if first <= 1 && last == lines => page,
+        () => format!("{}\n[Lines {} to {last} of {lines}.]", page.trim_end_matches('\n'), first.max(1)),
+    }
+}
+
+/// A result is stored, and a secret file's content may not be. So the model gets only the names of its settings.
+fn outline(path: &str, bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    let names: String =
+        text.lines().filter_map(setting_in).take(500).map(|(name, _)| format!("\n{name}=[secret {name}]")).collect();
+    format!("[`{path}` is a secret file of {} bytes. Its values are never shown.]{names}", bytes.len())
+}

@@ -1,0 +1,155 @@
+//! Puts files in place. Each appears whole or not at all, so all of this can be done again after a crash.
+
+use std::{
+    collections::BTreeSet,
+    fs::{File, Permissions},
+    io,
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    path::Path,
+};
+
+use abide_proto::review::Leaf;
+use cap_std::fs::{Dir, OpenOptions};
+
+use crate::{
+    Disk, Result,
+    layout::{native, text},
+    scan,
+    tree::Tree,
+};
+
+/// The name under which a file is written, beside its place. Scans pass it over.
+pub(crate) const DRAFT: &str = ".abide-draft";
+
+/// Writes a file through a draft. `fill` gets it empty.
+pub(crate) fn replace<E: From<io::Error>>(
+    dir: &Dir,
+    path: &Path,
+    fill: impl FnOnce(File) -> Result<File, E>,
+) -> Result<(), E> {
+    let draft = clear_draft(dir, path)?;
+    let file = dir.open_with(&draft, OpenOptions::new().write(true).create_new(true))?.into_std();
+    if let Ok(old) = dir.symlink_metadata(path) {
+        use cap_std::fs::MetadataExt;
+        // Only root may, and only for root does it matter.
+        let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
+        if old.is_file() {
+            file.set_permissions(Permissions::from_mode(old.mode() & 0o7777))?;
+        }
+    }
+    let written = fill(file).and_then(|_| Ok(dir.rename(&draft, dir, path)?));
+    written.inspect_err(|_| _ = dir.remove_file(&draft))
+}
+
+fn clear_draft(dir: &Dir, path: &Path) -> io::Result<std::path::PathBuf> {
+    let draft = path.with_file_name(DRAFT);
+    if let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) {
+        dir.create_dir_all(parent)?;
+    }
+    unless_absent(dir.remove_file(&draft)).map(|()| draft)
+}
+
+pub(crate) fn unless_absent(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
+impl Disk {
+    /// A secret cannot be put back, and is passed over.
+    pub(crate) fn put(&self, path: &str, leaf: &Leaf) -> Result<()> {
+        let (root, rest) = self.layout.locate(path);
+        match leaf {
+            Leaf::File { sha256, size, mode, .. } => replace(&root.dir, &rest, |file| {
+                let file = self.blobs.wait(self.blobs.store.copy_blob(sha256, *size, file))?;
+                file.set_permissions(Permissions::from_mode(*mode))?;
+                // A managed folder can be restored again.
+                if root.local {
+                    file.sync_all()?;
+                }
+                Ok(file)
+            }),
+            Leaf::Link { target } => {
+                let draft = clear_draft(&root.dir, &rest)?;
+                root.dir.symlink_contents(native(target), &draft)?;
+                Ok(root.dir.rename(&draft, &root.dir, &rest)?)
+            }
+            Leaf::Secret { .. } => Ok(()),
+        }
+    }
+
+    pub(crate) fn remove(&self, path: &str) -> io::Result<()> {
+        let (root, rest) = self.layout.locate(path);
+        unless_absent(root.dir.remove_file(rest))
+    }
+
+    /// Whether exactly this is at the path, with no link on the way to it. A folder is no file.
+    pub(crate) fn holds(&self, path: &str, leaf: Option<&Leaf>) -> io::Result<bool> {
+        let (root, rest) = self.layout.locate(path);
+        let found = match self.obstacle(path) {
+            Some(_) => None,
+            None => {
+                root.dir.symlink_metadata(&rest).map(Some).or_else(|error| unless_absent(Err(error)).map(|()| None))?
+            }
+        };
+        Ok(match (found.filter(|found| !found.is_dir()), leaf) {
+            (None, leaf) => leaf.is_none(),
+            (Some(found), Some(Leaf::Link { target })) if found.is_symlink() => {
+                text(root.dir.read_link_contents(&rest)?.as_os_str().as_bytes()) == *target
+            }
+            (Some(found), Some(leaf)) if found.is_file() => {
+                let Ok(file) = self.layout.open(path) else { return Ok(false) };
+                let (mode, (sha256, size, binary)) =
+                    (file.metadata()?.permissions().mode() & 0o7777, scan::measure(file)?);
+                *leaf == Leaf::Secret { mark: self.blobs.mark(&sha256) }
+                    || *leaf == Leaf::File { sha256, size, mode, binary }
+            }
+            (Some(_), _) => false,
+        })
+    }
+
+    /// What stands where the path needs a folder.
+    pub(crate) fn obstacle<'a>(&self, path: &'a str) -> Option<&'a str> {
+        path.match_indices('/').map(|(end, _)| &path[..end]).find(|above| {
+            let (root, rest) = self.layout.locate(above);
+            root.dir.symlink_metadata(rest).is_ok_and(|found| !found.is_dir())
+        })
+    }
+
+    /// Makes what abide manages of the workspace as a snapshot has it. Gives the paths that it has written.
+    pub(crate) fn align(&self, target: &Tree) -> Result<Vec<String>> {
+        let is_managed = |path: &String| !self.layout.locate(path).0.local;
+        let is_secret = |leaf: &Option<Leaf>| matches!(leaf, Some(Leaf::Secret { .. }));
+        let found = scan::against(self, target, &Tree::default(), &BTreeSet::new())?;
+        let mut differences = found.differences(target);
+        // Neither what a secret file held nor its removal is a snapshot's to say.
+        differences.retain(|(path, _, wanted)| {
+            is_managed(path) && !is_secret(wanted) && !abide_proto::workspace::is_secret(path)
+        });
+        for (path, ..) in differences.iter().filter(|(.., wanted)| wanted.is_none()) {
+            self.remove(path)?;
+        }
+        let top = &self.layout.top.dir;
+        // One that still has something in it stays.
+        found
+            .folders_beyond(target)
+            .iter()
+            .rev()
+            .filter(|path| is_managed(path))
+            .for_each(|path| _ = top.remove_dir(native(path)));
+        for path in target.folders_beyond(&found).iter().filter(|path| is_managed(path)) {
+            top.create_dir_all(native(path))?;
+        }
+        let mut written = Vec::new();
+        for (path, leaf) in differences.into_iter().filter_map(|(path, _, wanted)| Some((path, wanted?))) {
+            if top.symlink_metadata(native(&path)).is_ok_and(|found| found.is_dir()) {
+                top.remove_dir_all(native(&path))?;
+            }
+            self.put(&path, &leaf)?;
+            written.push(path);
+        }
+        Ok(written)
+    }
+}

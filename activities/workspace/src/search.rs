@@ -1,0 +1,97 @@
+//! `glob` and `grep`. Both pass over what git ignores.
+
+use std::{io, path::Path};
+
+use abide_proto::workspace::is_secret;
+use globset::{GlobBuilder, GlobMatcher};
+use grep_regex::RegexMatcherBuilder;
+use grep_searcher::{BinaryDetection, SearcherBuilder, sinks::Bytes};
+use ignore::WalkBuilder;
+
+use crate::{
+    Disk, Error, Result, Workspace,
+    read::{decoded, listed},
+    refusal,
+};
+
+const MOST_PATHS: usize = 500;
+const MOST_LINES: usize = 200;
+const LONGEST_LINE: usize = 300;
+
+pub struct Grep {
+    pub pattern: String,
+    pub path: String,
+    pub glob: Option<String>,
+    pub ignore_case: bool,
+}
+
+impl Workspace {
+    pub async fn glob(&self, pattern: &str, under: &str) -> Result<String> {
+        let (pattern, under) = (matcher(pattern)?, under.to_owned());
+        let search = move |disk: &Disk| Ok(disk.files(&under, Some(pattern))?.take(MOST_PATHS + 1).collect());
+        Ok(listed(self.disk.work(search).await?, MOST_PATHS, "No file matches."))
+    }
+
+    pub async fn grep(&self, Grep { pattern, path, glob, ignore_case }: Grep) -> Result<String> {
+        let search = move |disk: &Disk| {
+            let regex = RegexMatcherBuilder::new()
+                .case_insensitive(ignore_case)
+                .multi_line(true)
+                .crlf(true)
+                .line_terminator(Some(b'\n'))
+                .build(&pattern);
+            let regex =
+                regex.map_err(|error| Error::Refused(format!("The pattern is no regular expression: {error}")))?;
+            let mut searcher =
+                SearcherBuilder::new().binary_detection(BinaryDetection::quit(0)).heap_limit(Some(32 << 20)).build();
+            let (mask, mut lines) = (disk.mask(), Vec::new());
+            for path in disk.files(&path, glob.as_deref().map(matcher).transpose()?)?.filter(|path| !is_secret(path)) {
+                let keep = Bytes(|number, line| {
+                    let line = decoded(line).unwrap_or_default().0;
+                    lines.push(format!("{path}:{number}:{}", mask.excerpt(line.trim_end(), LONGEST_LINE)));
+                    io::Result::Ok(lines.len() <= MOST_LINES)
+                });
+                // A file that cannot be searched has no match.
+                let _ = disk.layout.open(&path).and_then(|file| searcher.search_file(&regex, &file, keep));
+                if lines.len() > MOST_LINES {
+                    break;
+                }
+            }
+            Ok(lines)
+        };
+        Ok(listed(self.disk.work(search).await?, MOST_LINES, "Nothing matches."))
+    }
+}
+
+/// As in `.gitignore`, a pattern without a slash fits a name at any depth.
+fn matcher(pattern: &str) -> Result<GlobMatcher> {
+    let pattern =
+        if pattern.contains('/') { pattern.trim_start_matches("./").to_owned() } else { format!("**/{pattern}") };
+    let glob = GlobBuilder::new(&pattern).literal_separator(true).build();
+    Ok(glob.map_err(|error| Error::Refused(format!("The pattern is no glob: {error}")))?.compile_matcher())
+}
+
+impl Disk {
+    /// In order. The pattern is held against the way from `under`.
+    fn files(&self, under: &str, pattern: Option<GlobMatcher>) -> Result<impl Iterator<Item = String>> {
+        let start = self.layout.resolve(under, true)?;
+        let (root, rest) = self.layout.locate(&start);
+        root.dir.metadata(&rest).map_err(refusal(under))?;
+        let mut walk = WalkBuilder::new(root.path.join(rest).components().as_path());
+        self.layout.linked.values().filter(|_| start.is_empty()).for_each(|root| _ = walk.add(&root.path));
+        // Above a managed folder there is nothing of the project's.
+        let is_in_repository = root.path.ancestors().any(|folder| folder.join(".git").exists());
+        walk.hidden(false)
+            .ignore(false)
+            .require_git(root.local && is_in_repository)
+            .parents(root.local && is_in_repository);
+        walk.filter_entry(|entry| entry.file_name() != ".git").sort_by_file_name(Ord::cmp);
+        let files = walk.build().flatten().filter(|entry| entry.file_type().is_some_and(|kind| !kind.is_dir()));
+        let fits = move |path: &String| {
+            let rest = Path::new(path).strip_prefix(&start).ok().filter(|rest| !rest.as_os_str().is_empty());
+            !self.layout.linked.contains_key(path)
+                && pattern.as_ref().is_none_or(|pattern| pattern.is_match(rest.unwrap_or(path.as_ref())))
+        };
+        Ok(files.filter_map(|entry| self.layout.name_of(entry.path())).filter(fits))
+    }
+}

@@ -1,0 +1,109 @@
+//! The values in a workspace's secret files. A command can print or copy such a file, so they are masked like variables.
+
+use std::{collections::BTreeSet, io::Read, sync::Arc};
+
+use abide_proto::mask::Mask;
+
+use crate::layout::Layout;
+
+const MOST_FILES: usize = 100;
+const MOST_VALUES: usize = 1000;
+const LARGEST_FILE: u64 = 64 << 10;
+const TELLING_WORDS: [&str; 9] = ["key", "token", "secret", "pass", "pwd", "cred", "auth", "private", "salt"];
+
+pub(crate) struct Secrets {
+    pub mask: Arc<Mask>,
+    /// It only grows: a file that is moved or removed still had its values.
+    known: BTreeSet<String>,
+}
+
+impl Secrets {
+    pub fn new(mask: Mask) -> Self {
+        Self { mask: Arc::new(mask), known: BTreeSet::new() }
+    }
+
+    pub fn learn(&mut self, layout: &Layout, mut paths: Vec<String>) {
+        paths.sort_by_key(|path| (path.len(), path.clone()));
+        let mut new = Vec::new();
+        for path in paths.iter().take(MOST_FILES) {
+            let mut bytes = Vec::new();
+            let _ = layout.open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes));
+            for (name, value) in String::from_utf8_lossy(&bytes).lines().filter_map(secret_in) {
+                if self.known.len() < MOST_VALUES && self.known.insert(value.to_owned()) {
+                    new.push((name.map_or(format!("in {path}"), Into::into), value.to_owned()));
+                }
+            }
+        }
+        if !new.is_empty() {
+            self.mask = Arc::new(self.mask.with_all(new.iter().map(|(name, value)| (name.as_str(), value.as_str()))));
+        }
+    }
+}
+
+/// `NAME=value`, or `"name": "value",`.
+pub(crate) fn setting_in(line: &str) -> Option<(&str, &str)> {
+    let (name, value) = line.trim().trim_start_matches("export ").split_once('=').or(line.split_once(": "))?;
+    let (name, value) = (name.trim().trim_matches('"'), value.trim());
+    let value = match value.chars().next().filter(|quote| "\"'".contains(*quote)) {
+        Some(quote) => value[1..].rsplit_once(quote).map_or(&value[1..], |(inside, _)| inside),
+        None => value.split(" #").next().unwrap_or(value).trim_end(),
+    };
+    let name = name.rsplit(':').next().unwrap_or(name);
+    // The last line of a block in base64 ends in `=`.
+    let is_name =
+        name.len() <= 64 && !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+    (is_name && !value.trim_matches('=').is_empty()).then_some((name, value))
+}
+
+/// Such files hold plain settings too. Masking `localhost` or `production` would garble the project.
+fn secret_in(line: &str) -> Option<(Option<&str>, &str)> {
+    let Some((name, value)) = setting_in(line) else {
+        let word = line.split_whitespace().last().filter(|_| !line.starts_with("-----"))?;
+        return looks_random(word).then_some((None, word));
+    };
+    let is_named = TELLING_WORDS.iter().any(|word| name.to_lowercase().contains(word));
+    let is_word = value.len() < 12 && value.chars().all(|c| c.is_ascii_lowercase());
+    let password = || {
+        let (login, _) = value.split_once("://")?.1.rsplit_once('@')?;
+        let (_, password) = login.split_once(':')?;
+        Some(if password.len() >= 8 && !password.chars().all(|c| c.is_ascii_lowercase()) { password } else { value })
+    };
+    let is_secret = (is_named && value.len() >= 8 && !is_word && !value.starts_with(['/', '$'])) || looks_random(value);
+    password().or(is_secret.then_some(value)).map(|value| (Some(name), value))
+}
+
+fn looks_random(value: &str) -> bool {
+    let is_mixed = value.contains(|c: char| c.is_ascii_digit()) && value.contains(|c: char| c.is_ascii_alphabetic());
+    let is_place = value.starts_with(['/', '.', '~']) || (value.contains("://") && value.len() < 60);
+    !is_place && !value.contains(' ') && value.len() >= if is_mixed { 12 } else { 20 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::secret_in;
+
+    #[test]
+    fn secrets_are_told_from_settings() {
+        for (line, value) in [
+            ("export API_KEY='abc def-1'  # ours", "abc def-1"),
+            ("CANARY=canary-7f3a9b # a note", "canary-7f3a9b"),
+            ("DATABASE_URL=postgres://app:Tr0ub4dor@db/app", "Tr0ub4dor"),
+            ("//registry.example/:_authToken=npm_abcdefgh", "npm_abcdefgh"),
+            ("  \"password\": \"hunter2hunter\",", "hunter2hunter"),
+            ("MIIEvQIBADANBgkqhkiG9w0BAQEFAASC==", "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC=="),
+            ("machine example login ada password s3cr3t-s3cr3t", "s3cr3t-s3cr3t"),
+        ] {
+            assert_eq!(secret_in(line).map(|(_, value)| value), Some(value), "{line}");
+        }
+        for line in [
+            "NODE_ENV=production",
+            "DB_PASSWORD=postgres",
+            "URL=http://localhost:3000",
+            "KEY_FILE=/etc/app/tls1.key",
+            "-----BEGIN PRIVATE KEY-----",
+            "",
+        ] {
+            assert_eq!(secret_in(line), None, "{line}");
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The folders that a worker keeps for sessions.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+/// A session's folder is kept this long after its last use, for what snapshots ignore, such as build results.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// What a worker has for workspaces.
+#[derive(Clone)]
+pub struct Grounds {
+    /// abide's home, which is canonical. Commands cannot read it, but for their own folders in it.
+    pub home: PathBuf,
+    pub machine: String,
+}
+
+/// A folder that this process alone uses, for as long as it holds the lock. A worker that is only suspended keeps its own.
+pub(crate) struct Slot {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Grounds {
+    pub fn new(home: PathBuf) -> Self {
+        Self { home, machine: rustix::system::uname().nodename().to_string_lossy().into_owned() }
+    }
+
+    /// Why a canonical folder cannot be handed to an agent.
+    pub fn objection(&self, folder: &Path) -> Option<String> {
+        (self.home.starts_with(folder) || folder.starts_with(&self.home)).then(|| {
+            format!(
+                "{} overlaps abide's home, {}, which no agent may reach; choose another folder",
+                folder.display(),
+                self.home.display()
+            )
+        })
+    }
+
+    pub(crate) fn take(&self, owner: impl std::fmt::Display) -> io::Result<Slot> {
+        let mut number = 0;
+        loop {
+            let path = self.home.join(format!("workspaces/{owner}-{number}"));
+            fs::create_dir_all(&path)?;
+            let lock = File::create(path.join("lock"))?;
+            match lock.try_lock() {
+                Ok(()) => return Ok(Slot { path, _lock: lock }),
+                Err(fs::TryLockError::WouldBlock) => number += 1,
+                Err(fs::TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
+
+    /// Removes the folders that have not been used for a week. Their snapshots stay.
+    pub fn sweep(&self) {
+        for folder in fs::read_dir(self.home.join("workspaces")).into_iter().flatten().flatten() {
+            let Ok(lock) = File::open(folder.path().join("lock")) else { continue };
+            let is_old =
+                lock.metadata().and_then(|lock| lock.modified()).is_ok_and(|used| used + KEPT_FOR < SystemTime::now());
+            if is_old
+                && lock.try_lock().is_ok()
+                && let Err(error) = fs::remove_dir_all(folder.path())
+            {
+                tracing::warn!(%error, folder = %folder.path().display(), "cannot remove an old workspace");
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_old_folders_that_nobody_holds_are_swept() {
+        let home = tempfile::tempdir().unwrap();
+        let grounds = Grounds::new(home.path().into());
+        let [held, old, recent] = [(); 3].map(|()| grounds.take("session").unwrap());
+        [&held, &old].iter().for_each(|slot| slot._lock.set_modified(SystemTime::UNIX_EPOCH).unwrap());
+        [&old, &recent].iter().for_each(|slot| slot._lock.unlock().unwrap());
+        grounds.sweep();
+        assert_eq!([held, old, recent].map(|slot| slot.path.exists()), [true, false, true]);
+    }
+}

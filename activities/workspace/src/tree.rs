@@ -1,0 +1,138 @@
+//! A snapshot's folders, each stored under the digest of what it holds. So a change costs its file and its path.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use abide_proto::{id::Digest, review::Leaf};
+use abide_store::Store;
+use serde::{Deserialize, Serialize};
+
+use crate::walk::Stamp;
+
+#[derive(Clone)]
+pub(crate) struct Tree(Arc<(Digest, Node)>);
+
+#[derive(Clone, Default)]
+pub(crate) struct Node {
+    pub folders: BTreeMap<String, Tree>,
+    /// A stamp is how the file stood on this machine when it was read. It is not stored.
+    pub leaves: BTreeMap<String, (Leaf, Option<Stamp>)>,
+    /// What was there and does not count. It stays that way whatever becomes of `.gitignore`, so no review can offer
+    /// to remove it as something that the agent has added.
+    pub ignored: BTreeSet<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<Name: Ord, D, L> {
+    folders: BTreeMap<Name, D>,
+    leaves: BTreeMap<Name, L>,
+    ignored: BTreeSet<Name>,
+}
+
+/// A path, what one tree has there, and what another has.
+pub(crate) type Difference = (String, Option<Leaf>, Option<Leaf>);
+
+impl Default for Tree {
+    fn default() -> Self {
+        Self::seal(Node::default()).0
+    }
+}
+
+impl std::ops::Deref for Tree {
+    type Target = Node;
+
+    fn deref(&self) -> &Node {
+        &self.0.1
+    }
+}
+
+impl Tree {
+    /// Also gives the bytes that are to be stored.
+    pub fn seal(node: Node) -> (Self, Vec<u8>) {
+        let stored = Stored {
+            folders: node.folders.iter().map(|(name, folder)| (name, folder.digest())).collect(),
+            leaves: node.leaves.iter().map(|(name, (leaf, _))| (name, leaf)).collect(),
+            ignored: node.ignored.iter().collect(),
+        };
+        let bytes = serde_json::to_vec(&stored).expect("a folder serialises");
+        (Self(Arc::new((Digest::of_bytes(&bytes), node))), bytes)
+    }
+
+    /// What it shares with `like` is not read again.
+    pub async fn load(store: &Store, digest: &Digest, like: Option<&Self>) -> abide_store::Result<Self> {
+        if let Some(same) = like.filter(|like| like.digest() == digest) {
+            return Ok(same.clone());
+        }
+        let stored: Stored<String, Digest, Leaf> = store.content(digest).await?;
+        let leaves = stored.leaves.into_iter().map(|(name, leaf)| (name, (leaf, None))).collect();
+        let mut node = Node { folders: BTreeMap::new(), leaves, ignored: stored.ignored };
+        for (name, digest) in stored.folders {
+            let folder = Box::pin(Self::load(store, &digest, like.and_then(|like| like.folders.get(&name)))).await?;
+            node.folders.insert(name, folder);
+        }
+        Ok(Self(Arc::new((digest.clone(), node))))
+    }
+
+    pub fn digest(&self) -> &Digest {
+        &self.0.0
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub fn folder(&self, path: &str) -> Option<&Self> {
+        path.split('/').filter(|name| !name.is_empty()).try_fold(self, |tree, name| tree.folders.get(name))
+    }
+
+    pub fn leaf(&self, path: &str) -> Option<&Leaf> {
+        let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
+        Some(&self.folder(folder)?.leaves.get(name)?.0)
+    }
+
+    pub fn ignores(&self, path: &str) -> bool {
+        let (name, rest) = path.split_once('/').unwrap_or((path, ""));
+        self.ignored.contains(name) || self.folders.get(name).is_some_and(|folder| folder.ignores(rest))
+    }
+
+    pub fn differences(&self, other: &Self) -> Vec<Difference> {
+        let mut found = Vec::new();
+        compare("", self, other, &mut found);
+        found
+    }
+
+    /// The folders that the other lacks, each before those in it.
+    pub fn folders_beyond(&self, other: &Self) -> Vec<String> {
+        let (mut paths, empty) = (Vec::new(), Self::default());
+        for (name, folder) in &self.folders {
+            let twin = other.folders.get(name);
+            if twin.is_none_or(|twin| twin.digest() != folder.digest()) {
+                paths.extend(twin.is_none().then(|| name.clone()));
+                paths.extend(folder.folders_beyond(twin.unwrap_or(&empty)).iter().map(|path| join(name, path)));
+            }
+        }
+        paths
+    }
+}
+
+fn compare(path: &str, old: &Node, new: &Node, found: &mut Vec<Difference>) {
+    for name in old.leaves.keys().chain(new.leaves.keys().filter(|name| !old.leaves.contains_key(*name))) {
+        let [was, is] = [old, new].map(|node| node.leaves.get(name).map(|(leaf, _)| leaf));
+        if was != is {
+            found.push((join(path, name), was.cloned(), is.cloned()));
+        }
+    }
+    let empty = Node::default();
+    for name in old.folders.keys().chain(new.folders.keys().filter(|name| !old.folders.contains_key(*name))) {
+        let [was, is] = [old, new].map(|node| node.folders.get(name));
+        if was.map(Tree::digest) != is.map(Tree::digest) {
+            compare(&join(path, name), was.map_or(&empty, |tree| tree), is.map_or(&empty, |tree| tree), found);
+        }
+    }
+}
+
+pub(crate) fn join(folder: &str, name: &str) -> String {
+    if folder.is_empty() { name.to_owned() } else { format!("{folder}/{name}") }
+}

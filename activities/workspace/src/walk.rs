@@ -1,0 +1,197 @@
+//! The first half of a scan: which files count, and which of them may have changed. It reads no file but `.gitignore`.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, Read},
+    os::fd::OwnedFd,
+    path::Path,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use abide_proto::{failure::Code, workspace::is_secret};
+use rayon::prelude::*;
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
+
+use crate::{
+    Result,
+    layout::{Layout, Root, native, text},
+    lock,
+    restore::DRAFT,
+    rules::Rules,
+    tree::{Tree, join},
+};
+
+const MAX_FILES: u64 = 100_000;
+const MAX_BYTES: u64 = 4 << 30;
+const MAX_DEPTH: usize = 128;
+
+/// A file with the same stamp has the same content.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    inode: u64,
+    size: u64,
+    /// Unlike the time of modification, no program can set this one back.
+    changed: Duration,
+    modified: i64,
+}
+
+/// A folder as it was listed.
+#[derive(Default)]
+pub(crate) struct Listing {
+    pub folders: Vec<(String, Listing)>,
+    /// Files and links. One that has only just changed has no stamp, since it could change again within the clock's tick.
+    pub leaves: Vec<(String, Option<Stamp>)>,
+    pub ignored: BTreeSet<String>,
+}
+
+pub(crate) struct Walk<'a> {
+    layout: &'a Layout,
+    /// They count whatever the rules say.
+    forced: &'a BTreeSet<String>,
+    began: Duration,
+    files: AtomicU64,
+    bytes: AtomicU64,
+    secrets: Mutex<Vec<String>>,
+}
+
+struct Place<'a> {
+    path: String,
+    real: &'a Path,
+    rules: Rules,
+    /// It is ignored, and is entered only for what is forced, or what the guide has.
+    hidden: bool,
+    guide: Option<&'a Tree>,
+}
+
+/// What the guide counts or ignores stays so. Also gives the secret paths, ignored ones too.
+pub(crate) fn walk(layout: &Layout, guide: &Tree, forced: &BTreeSet<String>) -> Result<(Listing, Vec<String>)> {
+    let (files, bytes, secrets) = Default::default();
+    let walk =
+        Walk { layout, forced, began: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), files, bytes, secrets };
+    let mut top = walk.root("", &layout.top, Some(guide))?;
+    for (name, root) in &layout.linked {
+        top.folders.push((name.clone(), walk.root(name, root, guide.folders.get(name))?));
+    }
+    Ok((top, std::mem::take(&mut lock(&walk.secrets))))
+}
+
+impl Walk<'_> {
+    fn root(&self, name: &str, root: &Root, guide: Option<&Tree>) -> Result<Listing> {
+        let folder = open_folder(&root.dir, ".".as_ref())?;
+        self.folder(
+            folder,
+            Place { path: name.into(), real: &root.path, rules: Rules::around(root), hidden: false, guide },
+        )
+    }
+
+    fn folder(&self, folder: OwnedFd, mut place: Place<'_>) -> Result<Listing> {
+        let mut entries = Vec::new();
+        for entry in Dir::read_from(&folder).map_err(io::Error::from)? {
+            let entry = entry.map_err(io::Error::from)?;
+            let name = text(entry.file_name().to_bytes());
+            let is_link = place.path.is_empty() && self.layout.linked.contains_key(&name);
+            // One that has gone since it was listed is not there.
+            if !matches!(&*name, "." | ".." | ".git" | DRAFT)
+                && !is_link
+                && let Ok(stat) = statat(&folder, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW)
+            {
+                if name == ".gitignore" {
+                    place.rules = place.rules.with(place.real, &read_rules(&folder).unwrap_or_default());
+                }
+                entries.push((name, stat));
+            }
+        }
+
+        let (mut listing, mut below) = (Listing::default(), BTreeMap::new());
+        let (mut files, mut bytes) = (0, 0);
+        for (name, stat) in entries {
+            let (kind, path) = (FileType::from_raw_mode(stat.st_mode), join(&place.path, &name));
+            let (is_folder, guide) = (kind == FileType::Directory, place.guide);
+            let is_known =
+                guide.is_some_and(|guide| guide.leaves.contains_key(&name) || guide.folders.contains_key(&name));
+            let is_hidden = || {
+                place.hidden
+                    || guide.is_some_and(|guide| guide.ignored.contains(&name))
+                    || place.rules.ignore(|| place.real.join(native(&name)), is_folder)
+            };
+            let counts = is_known || !is_hidden() || self.is_forced(&path);
+            match kind {
+                FileType::Directory if counts => drop(below.insert(name.clone(), (path.clone(), is_hidden()))),
+                FileType::RegularFile | FileType::Symlink if counts => {
+                    (files, bytes) = (files + 1, bytes + stat.st_size as u64);
+                    listing.leaves.push((name, self.stamp(&stat)));
+                }
+                _ => drop(listing.ignored.insert(name)),
+            }
+            if kind == FileType::RegularFile && is_secret(&path) {
+                lock(&self.secrets).push(path);
+            }
+        }
+        self.count(files, bytes, &place.path)?;
+
+        let enter = |(name, (path, hidden)): (String, (String, bool))| {
+            let (real, guide) =
+                (&place.real.join(native(&name)), place.guide.and_then(|guide| guide.folders.get(&name)));
+            let inner = Place { path, real, rules: place.rules.clone(), hidden, guide };
+            match open_folder(&folder, &native(&name)) {
+                Ok(opened) => Ok((name, Some(self.folder(opened, inner)?))),
+                Err(error) if is_out_of_reach(&error) => Ok((name, None)),
+                Err(error) => Err(error.into()),
+            }
+        };
+        for (name, inner) in below.into_par_iter().map(enter).collect::<Result<Vec<_>>>()? {
+            match inner {
+                Some(inner) => listing.folders.push((name, inner)),
+                None => drop(listing.ignored.insert(name)),
+            }
+        }
+        Ok(listing)
+    }
+
+    fn is_forced(&self, path: &str) -> bool {
+        let inside = format!("{path}/");
+        self.forced.contains(path)
+            || self.forced.range(inside.clone()..).next().is_some_and(|next| next.starts_with(&inside))
+    }
+
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
+    fn stamp(&self, stat: &Stat) -> Option<Stamp> {
+        let changed = Duration::new(stat.st_ctime as u64, stat.st_ctime_nsec as u32);
+        let tick = Duration::from_millis(if stat.st_ctime_nsec == 0 { 2000 } else { 50 });
+        let stamp =
+            Stamp { inode: stat.st_ino as u64, size: stat.st_size as u64, changed, modified: stat.st_mtime as i64 };
+        (changed.saturating_add(tick) < self.began).then_some(stamp)
+    }
+
+    fn count(&self, files: u64, bytes: u64, path: &str) -> Result<()> {
+        let excess = match () {
+            () if self.files.fetch_add(files, Relaxed) + files > MAX_FILES => "over 100,000 files",
+            () if self.bytes.fetch_add(bytes, Relaxed) + bytes > MAX_BYTES => "over 4 GiB",
+            () if path.matches('/').count() >= MAX_DEPTH => "folders over 128 deep",
+            () => return Ok(()),
+        };
+        let fix = "remove some, or name them in .gitignore";
+        Err(Code::WorkspaceTooLarge.because(format!("the workspace has {excess}, at `{path}/`; {fix}")).into())
+    }
+}
+
+/// It may not be read, or is no longer what it was when it was listed.
+pub(crate) fn is_out_of_reach(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), NotFound | PermissionDenied | NotADirectory | Other)
+        || error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error())
+}
+
+fn open_folder(parent: impl std::os::fd::AsFd, name: &std::ffi::OsStr) -> io::Result<OwnedFd> {
+    Ok(openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+fn read_rules(folder: &OwnedFd) -> io::Result<Vec<u8>> {
+    let file = openat(folder, ".gitignore", OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    let mut bytes = Vec::new();
+    std::fs::File::from(file).take(1 << 20).read_to_end(&mut bytes).map(|_| bytes)
+}

@@ -1,0 +1,128 @@
+//! Where a run's files come from, and which of them are secret.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    document::{GitSource, Reference},
+    id::Digest,
+};
+
+pub const MAX_ATTACHMENT_BYTES: usize = 64 << 20;
+
+/// What the caller gave a run, beside its message.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Setting {
+    /// None for a run without a workspace. With no entry, it begins as an empty folder.
+    pub entries: Option<Vec<Entry>>,
+    /// Where the local folders are.
+    pub machine: String,
+    pub attachments: Vec<Artifact>,
+    /// The session's, which win over the agent's.
+    pub skills: Vec<Reference>,
+    /// Plan mode: nothing may be changed.
+    pub reads_only: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Its subfolder. Empty if it is the whole workspace.
+    pub name: String,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    /// Edited in place.
+    Folder(PathBuf),
+    Git(GitSource),
+    /// In a fork: what was a local folder, restored from a snapshot.
+    Copy,
+}
+
+/// A file that is kept by its hash: one that was attached, or one that an agent published.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Artifact {
+    pub name: String,
+    pub sha256: Digest,
+    pub size: u64,
+}
+
+impl Setting {
+    pub fn entries(&self) -> &[Entry] {
+        self.entries.as_deref().unwrap_or_default()
+    }
+
+    /// The local folders, each with its name.
+    pub fn folders(&self) -> impl Iterator<Item = (&str, &PathBuf)> {
+        self.entries().iter().filter_map(|entry| match &entry.origin {
+            Origin::Folder(folder) => Some((entry.name.as_str(), folder)),
+            Origin::Git(_) | Origin::Copy => None,
+        })
+    }
+
+    pub fn repositories(&self) -> impl Iterator<Item = (&str, &GitSource)> {
+        self.entries().iter().filter_map(|entry| match &entry.origin {
+            Origin::Git(source) => Some((entry.name.as_str(), source)),
+            Origin::Folder(_) | Origin::Copy => None,
+        })
+    }
+
+    /// Where an attachment is put. In a project it is kept out of the way, and out of git.
+    pub fn path_of(&self, attachment: &Artifact) -> String {
+        if self.entries().is_empty() { attachment.name.clone() } else { format!("{INPUTS}/{}", attachment.name) }
+    }
+}
+
+pub const INPUTS: &str = ".abide/inputs";
+
+/// In a path, a byte that is not UTF-8 is written as the private character at this offset, so that every name is text.
+pub const ESCAPES: u32 = 0x10_FF00;
+
+pub fn escaped_byte(c: char) -> Option<u8> {
+    u32::from(c).checked_sub(ESCAPES).map(|byte| byte as u8).filter(|byte| !byte.is_ascii())
+}
+
+/// Whether it can be the name of one file or folder.
+pub fn is_file_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..")
+        && !name.eq_ignore_ascii_case(".git")
+        && name.len() <= 255
+        && !name.contains(|c: char| c == '/' || c.is_control())
+}
+
+/// Whether the file's content may never be captured, shown, published or stored.
+pub fn is_secret(path: &str) -> bool {
+    let path = path.to_lowercase();
+    let mut parts = path.rsplit('/').filter(|part| !matches!(*part, "" | "."));
+    let name = parts.next().unwrap_or_default();
+    let ends = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    let is_ssh_key = ["id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"].iter().any(|key| name.starts_with(key));
+    matches!(name, ".env" | ".npmrc" | ".netrc" | ".pgpass" | ".htpasswd" | "credentials")
+        || (name.starts_with(".env.") && !ends(&[".example", ".sample", ".template"]))
+        || (is_ssh_key && !ends(&[".pub"]))
+        || ends(&[".pem", ".key", ".p12", ".pfx", ".jks", ".tfstate", ".tfstate.backup", ".tfvars", ".kdbx"])
+        || parts.any(|folder| SECRET_FOLDERS.contains(&folder))
+}
+
+pub const SECRET_FOLDERS: [&str; 4] = [".ssh", ".gnupg", ".aws", ".kube"];
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn secret_paths_are_known_in_any_case_and_folder() {
+        for path in
+            ".env a/.ENV.local ./.npmrc x/credentials id_ed25519_sk Tls.PEM prod.tfvars .Ssh/config a/.aws/b/c .env/."
+                .split(' ')
+        {
+            assert!(super::is_secret(path), "{path}");
+        }
+        for path in ".env.example .env.local.Template env .envrc id_rsa.pub keys.rs credentials/mod.rs .env/bin/python"
+            .split(' ')
+        {
+            assert!(!super::is_secret(path), "{path}");
+        }
+    }
+}

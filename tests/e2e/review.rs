@@ -1,0 +1,248 @@
+//! Change sets: what they hold, and what deciding them does to the user's folder.
+
+use std::{fs, path::PathBuf};
+
+use abide_proto::id::Digest;
+use abide_tests::{Output, Play, eventually};
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::{
+    coder::{Coder, edit, has, in_turn, sh, write},
+    replay::check_history,
+};
+
+const ODD_FILES: &str = r#"cd repo
+printf 'a\r\nb\r\n' > crlf.txt; printf 'caf\xe9\n' > latin.txt; printf '\x00\x01\xff' > data.bin; : > empty
+echo x > 'with space.txt'; echo y > 'né.txt'; echo z > "$(printf 'old\xe9')"; ln -s a.txt link; ln -s /nowhere dangling
+echo '#!/bin/sh' > run.sh; chmod 750 run.sh; echo private > own; chmod 600 own; echo moves > moved.txt; echo file > swap
+echo 'build/' > .gitignore; mkdir build; echo built > build/out; echo tracked > build/tracked; echo kept > build/kept
+git add . && git add -f build/tracked && git commit -qm odd
+echo staged >> a.txt; git add a.txt; echo unstaged >> a.txt; echo untracked > notes.txt
+echo stashed >> b.txt; git stash -q -- b.txt"#;
+
+fn meddling() -> Vec<Play> {
+    in_turn([
+        edit("a.txt", "one", "uno"),
+        edit("crlf.txt", "a\nb", "a\nc"),
+        edit("latin.txt", "café", "thé"),
+        edit("run.sh", "sh", "bash"),
+        write("new/deep/file.txt", "new\n"),
+        write("build/out", "by a tool\n"),
+        ("!delete_file", json!({"path": "with space.txt"})),
+        ("!delete_file", json!({"path": "link"})),
+        sh(
+            r"printf '\x00\x02' > data.bin; echo full > empty; rm né.txt old* notes.txt; ln -sfn b.txt dangling; chmod 644 own
+             mv moved.txt there.txt; echo more >> b.txt; rm swap; mkdir swap; echo inner > swap/inner
+             echo changed > build/tracked; rm .gitignore; git add -A; git stash drop; git branch stray",
+        ),
+    ])
+}
+
+const GIT_STATE: &str = "cd repo; cksum .git/index; git for-each-ref; git stash list";
+
+#[tokio::test]
+async fn rejecting_everything_brings_back_every_byte_and_mode() {
+    let coder = Coder::playing(meddling()).await;
+    coder.shell(ODD_FILES).await;
+    let (before, git_before) = (coder.tree("repo"), coder.shell(GIT_STATE).await);
+    let run = coder.run_in_repo().await;
+
+    let changes = coder.changes(&run).await;
+    assert_eq!(fs::read(coder.folder().join("repo/crlf.txt")).unwrap(), b"a\r\nc\r\n");
+    assert_eq!(fs::read(coder.folder().join("repo/latin.txt")).unwrap(), b"th\xe9\n");
+    // What was ignored is not the agent's, though `.gitignore` is gone.
+    assert!(!changes.contains_key("build/kept"));
+    assert_eq!(
+        ["there.txt", "own", "data.bin", "build/out"].map(|path| &changes[path]),
+        ["rename", "mode", "binary", "modify"]
+    );
+    insta::assert_snapshot!(coder.abide(&["review", &run]).await.exits(0).stdout);
+
+    // The patch takes a copy of the agent's work back to the user's, as far as git knows modes.
+    let patch = format!(
+        "cp -a repo copy; cd copy; '{}' review {run} --patch --reverse | git apply; chmod 600 own; chmod 750 run.sh",
+        coder.binary.display()
+    );
+    coder.shell(&patch).await;
+    assert_eq!(coder.tree("copy"), before);
+
+    coder.abide(&["review", &run, "--reject-all"]).await.exits(0);
+    assert_eq!(coder.tree("repo"), before);
+    assert_eq!(coder.shell(GIT_STATE).await, git_before);
+    check_history(&coder, &run, "review").await;
+}
+
+#[tokio::test]
+async fn a_mixed_decision_survives_a_kill_before_it_and_one_in_the_middle_of_reconciling() {
+    let coder = Coder::playing([meddling(), in_turn([sh("echo cut > large.txt")])].concat()).await;
+    coder.shell(ODD_FILES).await;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let large: Vec<u8> = (0..2 << 20).map(|_| rng.u8(..)).collect();
+    coder.write("repo/large.txt", &large);
+    let (before, git_before) = (coder.tree("repo"), coder.shell(GIT_STATE).await);
+    let run = coder.run_in_repo().await;
+    coder.changes(&run).await;
+    let agents = coder.tree("repo");
+    coder.kill_worker().await;
+
+    // With a pipe in its blob's place, the worker gets no further than this file.
+    let digest = Digest::of_bytes(&large).to_string();
+    let blob = format!("home/blobs/{}/{}", &digest[..2], &digest[2..]);
+    coder.shell(&format!("mv {blob} blob; mkfifo {blob}")).await;
+    let approved = [
+        "b.txt",
+        "crlf.txt",
+        "new",
+        "new/deep",
+        "new/deep/file.txt",
+        "né.txt",
+        "there.txt",
+        "moved.txt",
+        "data.bin",
+        "own",
+    ];
+    let deciding = coder.spawn(&[
+        "review",
+        &run,
+        "--reject-all",
+        "--acknowledge",
+        "--approve",
+        "b.txt",
+        "crlf.txt",
+        "new/",
+        "né.txt",
+        "moved.txt",
+        "data.bin",
+        "own",
+    ]);
+    eventually("the first files' return", async || coder.text("repo/empty").is_empty()).await;
+    assert_eq!(coder.text("repo/run.sh"), "#!/bin/bash\n");
+    let worker = coder.worker_pid().await;
+    abide_tests::send_signal(worker, rustix::process::Signal::STOP);
+    coder.shell(&format!("mv blob {blob}; kill -9 {worker}")).await;
+
+    has(&Output::of(deciding).await.exits(0).stderr, &["7 files approved, 15 taken back"]);
+    let mut expected = before;
+    for path in approved.map(PathBuf::from) {
+        expected.remove(&path);
+        expected.extend(agents.get_key_value(&path).map(|(path, file)| (path.clone(), file.clone())));
+    }
+    assert!(coder.tree("repo") == expected, "{:?}", coder.tree("repo").keys());
+    assert_eq!(coder.shell(GIT_STATE).await, git_before);
+}
+
+/// Scenario 27.
+#[tokio::test]
+async fn a_file_edited_by_hand_is_a_conflict_and_nothing_is_written() {
+    let coder = Coder::playing(in_turn([write("a.txt", "agent's\n"), write("b.txt", "agent's\n")])).await;
+    let run = coder.run_in_repo().await;
+    coder.changes(&run).await;
+    coder.write("repo/b.txt", "by hand\n");
+
+    let refused = coder.abide(&["review", &run, "--reject-all", "-m", "too terse"]).await.exits(3);
+    has(&refused.stderr, &["Conflict", "file  b.txt", "--keep PATH"]);
+    assert_eq!([coder.text("repo/a.txt"), coder.text("repo/b.txt")], ["agent's\n", "by hand\n"]);
+    assert_eq!(coder.json(0, &["inbox"]).await["reviews"][0]["conflicts"], json!(["b.txt"]));
+    coder.abide(&["review", &run, "--reject", "b.txt"]).await.exits(3);
+
+    coder.abide(&["review", &run, "--keep", "b.txt"]).await.exits(0);
+    assert_eq!([coder.text("repo/a.txt"), coder.text("repo/b.txt")], ["one\n", "by hand\n"]);
+
+    let session = coder.completed(&run).await["session"].as_str().unwrap().to_owned();
+    coder.json(0, &["run", "coder", "again", "--session", &session]).await;
+    has(
+        &coder.model.last().user.join("\n"),
+        &["taken back: a.txt. They said: too terse", "by hand instead: b.txt", "again"],
+    );
+}
+
+#[tokio::test]
+async fn decisions_name_what_they_saw_and_the_first_stands() {
+    let coder = Coder::playing(in_turn([sh(
+        r"echo 1 > a.txt; echo 2 > b.txt; printf '\0' > c.bin; yes | head -c 2000000 > d.txt",
+    )]))
+    .await;
+    let run = coder.run(&["--workspace", "repo", "--unattended"]).await;
+    coder.changes(&run).await;
+    let decide = async |code, args: &[&str]| coder.abide(&[&["review", &run], args].concat()).await.exits(code).stderr;
+
+    has(&decide(1, &["--reject-all", "--digest", &"0".repeat(64)]).await, &["digest is not of these changes"]);
+    has(&decide(1, &["--approve-all"]).await, &["`c.bin` cannot be shown, since it is binary", "--acknowledge"]);
+    has(&decide(1, &["--approve", "d.txt"]).await, &["over 1 MiB"]);
+    has(&decide(2, &["--approve", "a.tx"]).await, &["did you mean `a.txt`"]);
+    has(&decide(2, &["--approve", "a.txt", "--reject", "a.txt"]).await, &["two different decisions"]);
+    has(&decide(1, &["--keep", "a.txt"]).await, &["has no conflict"]);
+    has(&decide(0, &["--approve", "a.txt"]).await, &["3 of 4 left"]);
+    decide(0, &["--approve", "a.txt"]).await;
+    has(&decide(1, &["--reject", "a.txt", "b.txt"]).await, &["already approved by ada"]);
+
+    // Another session may not write here meanwhile.
+    fs::create_dir(coder.folder().join("repo/inner")).unwrap();
+    has(
+        &coder.abide(&["run", "coder", "go", "--workspace", "repo/inner"]).await.exits(1).stderr,
+        &[&run[..8], "is working in"],
+    );
+
+    let digest = coder.json(0, &["review", &run]).await["digest"].as_str().unwrap().to_owned();
+    decide(0, &["--approve-all", "--acknowledge", "--digest", &digest]).await;
+    assert_eq!(
+        (coder.text("repo/b.txt"), &coder.json(0, &["review", &run]).await["state"]),
+        ("2\n".into(), &json!("reconciled"))
+    );
+    has(&decide(1, &["--reject-all"]).await, &["has ended"]);
+}
+
+#[tokio::test]
+async fn a_terminal_decides_in_place() {
+    let coder = Coder::playing(in_turn([sh("for f in a b c d; do echo $'\\e[2Jnew' > $f.txt; done")])).await;
+    let line = format!("{} run coder go --workspace repo", coder.binary.display());
+    let mut terminal =
+        coder.program("script", &["-qefc", &line, "/dev/null"]).stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let (mut keys, mut screen, mut shown) =
+        (terminal.stdin.take().unwrap(), terminal.stdout.take().unwrap(), Vec::new());
+    for (prompt, answer) in [("(1/4)", "y\n"), ("(2/4)", "n not this\n"), ("(3/4)", "a\n")] {
+        while !String::from_utf8_lossy(&shown).contains(prompt) {
+            assert!(
+                abide_tests::within(prompt, screen.read_buf(&mut shown)).await.unwrap() > 0,
+                "{}",
+                String::from_utf8_lossy(&shown)
+            );
+        }
+        keys.write_all(answer.as_bytes()).await.unwrap();
+    }
+    screen.read_to_end(&mut shown).await.unwrap();
+    has(&String::from_utf8_lossy(&shown), &["+\\u001b[2Jnew", "3 files approved, 1 taken back"]);
+    assert!(terminal.wait().await.unwrap().success());
+    assert_eq!(coder.text("repo/b.txt"), "two\n");
+}
+
+#[tokio::test]
+async fn a_cancelled_run_says_where_its_edits_are() {
+    let coder = Coder::playing(in_turn([write("a.txt", "half\n"), ("!ask_user", json!({"question": "Go on?"}))])).await;
+    let run = coder.run_in_repo().await;
+    coder.awaited(&run, "questions").await;
+    coder.abide(&["cancel", &run]).await.exits(0);
+    coder.abide(&["wait", &run]).await.exits(1);
+    has(&json!(coder.logged(&run, "warning", "message").await).to_string(), &["unreviewed"]);
+    let shown = coder.abide(&["review", &run]).await.exits(0);
+    has(&(shown.stdout + &shown.stderr), &["-one\n+half", "--patch --reverse | git apply"]);
+    // The folder is free again.
+    coder.run_in_repo().await;
+}
+
+#[tokio::test]
+async fn without_review_each_edit_needs_approval_and_a_lease_covers_one_category() {
+    let delete = ("!delete_file", json!({"path": "b.txt"}));
+    let coder = Coder::playing(in_turn([write("c.txt", "1"), edit("a.txt", "one", "1"), delete])).await;
+    coder.define(json!({"workspace": {"review": false}})).await;
+    let run = coder.run_in_repo().await;
+    let (first, approval) = coder.awaited(&run, "approvals").await;
+    assert_eq!([&approval["source"], &approval["message"]], ["builtin", "Write c.txt"]);
+    has(&coder.abide(&["approve", &first, "--all"]).await.exits(0).stdout, &["other file writes"]);
+    let (second, approval) = coder.awaited(&run, "approvals").await;
+    assert_eq!(approval["tool"], "delete_file");
+    coder.abide(&["reject", &second]).await.exits(0);
+    coder.completed(&run).await;
+    assert_eq!(coder.shell("cd repo; cat a.txt b.txt c.txt").await, "1\ntwo\n1");
+}

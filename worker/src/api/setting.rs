@@ -1,0 +1,179 @@
+//! A run's workspace, attachments and skills: from its caller, its session and its agent, in this order.
+
+use std::{collections::BTreeMap, path::Path};
+
+use abide_proto::{
+    api::{NamedFile, StartRunRequest, WorkspaceEntry, workspace_entry},
+    builtin::Builtin,
+    document::{AgentSpec, EntrySpec, GitSource, Kind, Reference, SkillSpec, Spec, default_skills, slugify},
+    id::Digest,
+    plan::{Pin, Pinned},
+    workspace::{Artifact, Entry, MAX_ATTACHMENT_BYTES, Origin, Setting, is_file_name, is_secret},
+};
+use tonic::Status;
+
+use super::{Api, Result};
+
+const MAX_ATTACHMENTS: usize = 100;
+/// Of a digest that names a skill's version.
+const SHORTEST_DIGEST: usize = 8;
+
+impl Api {
+    /// `inherited` is what the session has, or the run that is forked.
+    pub(super) async fn setting(&self, request: &StartRunRequest, inherited: Setting) -> Result<Setting> {
+        let given = request.workspace.iter().map(|entry| self.entry(entry)).collect::<Result<Vec<_>, _>>()?;
+        let is_named = |(index, entry): (usize, &Entry)| {
+            is_file_name(&entry.name) && given[..index].iter().all(|other| other.name != entry.name)
+        };
+        if !matches!(&given[..], [Entry { name, .. }] if name.is_empty()) && !given.iter().enumerate().all(is_named) {
+            return Err(Status::invalid_argument(
+                "give each part of the workspace a name of its own, as in `--workspace api=../api`",
+            )
+            .into());
+        }
+        let mut setting = Setting { reads_only: request.plan, ..inherited };
+        if !given.is_empty() {
+            if setting.entries.as_ref().is_some_and(|own| *own != given) {
+                return Err(Status::failed_precondition("this conversation has another workspace, and keeps it; leave `--workspace` out, or begin a new session").into());
+            }
+            (setting.entries, setting.machine) = (Some(given), self.grounds.machine.clone());
+        }
+        for skill in &request.skills {
+            let (name, version) =
+                skill.split_once('@').map_or((&**skill, None), |(name, version)| (name, Some(version.into())));
+            setting.skills.retain(|known| known.slug != slugify(name));
+            setting.skills.push(Reference { slug: slugify(name), kind: None, org: None, version });
+        }
+        setting.attachments.extend(attachments(&request.attachments)?);
+        self.store.put_blobs(request.attachments.iter().map(|file| file.content.clone()).collect()).await?;
+        Ok(setting)
+    }
+
+    /// Adds what the agent's own document says.
+    pub(super) async fn furnish(&self, org: &str, pin: &mut Pin, mut setting: Setting) -> Result<()> {
+        if setting.entries.is_none() {
+            let own = self.own_entries(&pin.agent)?;
+            setting.entries = own.or((!setting.attachments.is_empty()).then(Vec::new));
+            setting.machine.clone_from(&self.grounds.machine);
+        }
+        pin.setting = setting;
+        let mut skills = BTreeMap::new();
+        if pin.setting.entries.is_some() && pin.builtins().contains(&Builtin::LoadSkill) {
+            skills.extend(default_skills().clone().into_iter().map(|(slug, skill)| (slug, Some(skill))));
+        }
+        for reference in pin.agent.spec.skill_refs.iter().chain(&pin.setting.skills) {
+            let slug = slugify(&reference.slug);
+            let default = || default_skills().get(&slug).filter(|_| reference.version().is_none()).cloned();
+            let skill = self.skill(org, reference).await?.or_else(default);
+            skills.insert(slug, skill);
+        }
+        pin.skills = skills;
+        Ok(())
+    }
+
+    /// None for an agent that has no workspace of its own.
+    pub(super) fn own_entries(&self, agent: &Pinned<AgentSpec>) -> Result<Option<Vec<Entry>>, Status> {
+        let Some(workspace) = &agent.spec.workspace else {
+            return Ok(agent.spec.builtin_tools.iter().flatten().any(|tool| tool.needs_workspace()).then(Vec::new));
+        };
+        let whole = workspace.git.clone().map(|git| EntrySpec { name: String::new(), git: Some(git), path: None });
+        let entry = |EntrySpec { name, git, path }| {
+            let origin = match git {
+                Some(git) if git.url.starts_with('.') => {
+                    Origin::Git(GitSource { url: agent.origin.join(&git.url).display().to_string(), ..git })
+                }
+                Some(git) => Origin::Git(git),
+                None => self.folder(&agent.origin.join(path.unwrap_or_default()))?,
+            };
+            Ok(Entry { name, origin })
+        };
+        whole.into_iter().chain(workspace.entries.clone()).map(entry).collect::<Result<_, _>>().map(Some)
+    }
+
+    fn entry(&self, WorkspaceEntry { name, origin, branch }: &WorkspaceEntry) -> Result<Entry, Status> {
+        let origin = match origin {
+            Some(workspace_entry::Origin::Folder(folder)) if folder.starts_with('/') => {
+                self.folder(Path::new(folder))?
+            }
+            Some(workspace_entry::Origin::GitUrl(url)) => {
+                let source = GitSource { url: url.clone(), branch: branch.clone(), ..Default::default() };
+                source.fault().map_or(Ok(Origin::Git(source)), |(_, why)| {
+                    Err(Status::invalid_argument(format!("--workspace: {why}")))
+                })?
+            }
+            _ => {
+                return Err(Status::invalid_argument(
+                    "a workspace needs an absolute folder, or the address of a repository",
+                ));
+            }
+        };
+        Ok(Entry { name: name.clone(), origin })
+    }
+
+    fn folder(&self, given: &Path) -> Result<Origin, Status> {
+        let folder = given.canonicalize().ok().filter(|folder| folder.is_dir() && folder.to_str().is_some());
+        let missing = || {
+            format!("the workspace {} is no folder on the worker's machine, or its path is not UTF-8", given.display())
+        };
+        let folder = folder.ok_or_else(|| Status::invalid_argument(missing()))?;
+        self.grounds
+            .objection(&folder)
+            .map_or(Ok(Origin::Folder(folder)), |why| Err(Status::invalid_argument(format!("the workspace {why}"))))
+    }
+
+    /// The newest version that has the tag or the digest.
+    async fn skill(&self, org: &str, reference: &Reference) -> Result<Option<SkillSpec>> {
+        let found =
+            self.store.find_resource(org, Kind::Skill, &reference.slug).await?.filter(|_| reference.is_within(org));
+        let Some(resource) = found else { return Ok(None) };
+        let versions = match reference.version() {
+            Some(_) => self.store.versions(&resource).await?,
+            None => vec![resource.document],
+        };
+        Ok(versions.into_iter().find_map(|document| {
+            let Spec::Skill(skill) = document.spec else { return None };
+            let fits = |wanted: &str| {
+                document.metadata.tags.iter().any(|tag| tag == wanted)
+                    || (wanted.len() >= SHORTEST_DIGEST && skill.digest().as_str().starts_with(wanted))
+            };
+            reference.version().is_none_or(fits).then_some(skill)
+        }))
+    }
+}
+
+/// A fork never rewinds the user's own folder. It works on a copy, which lacks the attachments as it lacks all that is ignored.
+pub(super) fn forked(mut setting: Setting) -> Setting {
+    if setting.folders().next().is_none() {
+        setting.attachments.clear();
+    }
+    for entry in setting.entries.iter_mut().flatten().filter(|entry| matches!(entry.origin, Origin::Folder(_))) {
+        entry.origin = Origin::Copy;
+    }
+    setting
+}
+
+fn attachments(files: &[NamedFile]) -> Result<Vec<Artifact>, Status> {
+    if files.len() > MAX_ATTACHMENTS
+        || files.iter().map(|file| file.content.len()).sum::<usize>() > MAX_ATTACHMENT_BYTES
+    {
+        return Err(Status::invalid_argument(
+            "a run takes at most 100 attachments, and 64 MiB; put more into a folder, and use `--workspace`",
+        ));
+    }
+    let attachment = |(index, NamedFile { path: name, content, .. }): (usize, &NamedFile)| {
+        let why = match () {
+            () if !is_file_name(name) => "its name cannot be used; rename it",
+            () if is_secret(name) => "it is a secret file, which is never stored; declare its values in `env`",
+            () if files[..index].iter().any(|earlier| earlier.path == *name) => "another has the same name; rename one",
+            () => {
+                return Ok(Artifact {
+                    name: name.clone(),
+                    sha256: Digest::of_bytes(content),
+                    size: content.len() as u64,
+                });
+            }
+        };
+        Err(Status::invalid_argument(format!("`{name}` cannot be attached, since {why}")))
+    };
+    files.iter().enumerate().map(attachment).collect()
+}

@@ -1,0 +1,75 @@
+//! `abide download`.
+
+use std::{fs, io::Write, os::unix::fs::PermissionsExt, path::Path};
+
+use abide_proto::{
+    api::GetArtifactRequest,
+    id::Hashing,
+    workspace::{Artifact, is_file_name},
+};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+
+use super::{
+    Exit, Globals, Misuse,
+    args::DownloadArgs,
+    door::Door,
+    output::{self, line, short},
+    runs,
+};
+
+pub async fn download(
+    globals: &Globals,
+    DownloadArgs { run, names, output: folder, force }: DownloadArgs,
+) -> Result<Exit> {
+    let mut api = Door::api().await?;
+    let mut run = runs::fetch(&mut api, globals, run.run).await?;
+    if let Some(stray) = names.iter().find(|name| run.artifacts.iter().all(|artifact| artifact.name != **name)) {
+        bail!(Misuse(format!("run {0} has published no `{stray}`; `abide show {0}` lists what it has", short(run.id))));
+    }
+    run.artifacts.retain(|artifact| names.is_empty() || names.contains(&artifact.name));
+    for artifact in &run.artifacts {
+        ensure!(is_file_name(&artifact.name), "the worker sent a name that no file may have");
+        let path = folder.join(&artifact.name);
+        let is_in_the_way = !force && path.symlink_metadata().is_ok() && !holds(&path, artifact);
+        ensure!(
+            !is_in_the_way,
+            "{} exists already, so nothing was saved; use `--output FOLDER` or `--force`",
+            path.display()
+        );
+    }
+
+    let mut saved = Vec::new();
+    for artifact in &run.artifacts {
+        let request =
+            GetArtifactRequest { org: globals.org.clone(), run: run.id.to_string(), name: artifact.name.clone() };
+        let (mut pieces, path) = (api.get_artifact(request).await?.into_inner(), folder.join(&artifact.name));
+        let unwritable = || format!("cannot write {}", path.display());
+        let draft = fs::create_dir_all(&folder).and_then(|()| {
+            tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(&folder)
+        });
+        let mut draft = Hashing::new(draft.with_context(unwritable)?);
+        while let Some(response) = pieces.message().await? {
+            draft.write_all(&response.piece).with_context(unwritable)?;
+        }
+        ensure!(draft.digest() == artifact.sha256, "`{}` did not arrive as it was published; try again", artifact.name);
+        draft.inner.persist(&path).with_context(unwritable)?;
+        if !globals.json {
+            output::out(line(&path.display().to_string()));
+        }
+        saved.push(json!({"name": artifact.name, "sha256": artifact.sha256, "size": artifact.size, "path": path.to_string_lossy()}));
+    }
+    if globals.json {
+        output::json(&saved);
+    } else if saved.is_empty() {
+        output::note("The run has published no file.");
+    }
+    Ok(Exit::Done)
+}
+
+fn holds(path: &Path, artifact: &Artifact) -> bool {
+    let mut hashing = Hashing::new(std::io::sink());
+    path.is_file()
+        && fs::File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hashing)).is_ok()
+        && hashing.digest() == artifact.sha256
+}

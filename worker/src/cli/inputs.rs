@@ -1,0 +1,99 @@
+//! What a command reads from this machine for the worker: workspaces, attachments and skills' folders.
+
+use std::{
+    io::{self, Read},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use abide_proto::{
+    api::{NamedFile, WorkspaceEntry, apply_request::Skill, workspace_entry::Origin},
+    document::{MAX_SKILL_BYTES, MAX_SKILL_FILES, SKILL_FILE},
+    workspace::{MAX_ATTACHMENT_BYTES, is_file_name},
+};
+
+use super::Misuse;
+
+/// Each is `[NAME=]FOLDER` or `[NAME=]URL[#BRANCH]`. Of several, one without a name is called as its folder or repository is.
+pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, Misuse> {
+    let entry = |text: &String| {
+        let named = text.split_once('=').filter(|(name, _)| is_file_name(name) && !Path::new(text).exists());
+        let (name, place) = named.map_or((None, text.as_str()), |(name, place)| (Some(name), place));
+        let (url, branch) = place.split_once('#').map_or((place, None), |(url, branch)| (url, Some(branch.to_owned())));
+        let is_bare = |folder: &PathBuf| folder.join("HEAD").is_file() && folder.join("objects").is_dir();
+        let is_remote = url.split_once(':').is_some_and(|(start, _)| !start.contains('/'));
+        let (origin, branch) = match (Path::new(url).canonicalize(), Path::new(place).canonicalize()) {
+            (Ok(bare), _) if is_bare(&bare) => (Origin::GitUrl(bare.display().to_string()), branch),
+            (_, Ok(folder)) if folder.is_dir() => (Origin::Folder(folder.display().to_string()), None),
+            _ if is_remote => (Origin::GitUrl(url.into()), branch),
+            _ => {
+                return Err(Misuse(format!(
+                    "--workspace takes a folder or a repository's address, and `{place}` is neither"
+                )));
+            }
+        };
+        let (Origin::Folder(place) | Origin::GitUrl(place)) = &origin;
+        let own_name =
+            place.trim_end_matches('/').trim_end_matches(".git").rsplit(['/', ':']).next().filter(|_| given.len() > 1);
+        Ok(WorkspaceEntry { name: name.or(own_name).unwrap_or_default().into(), origin: Some(origin), branch })
+    };
+    given.iter().map(entry).collect()
+}
+
+pub fn attachments(paths: &[PathBuf]) -> Result<Vec<NamedFile>, Misuse> {
+    let mut room = MAX_ATTACHMENT_BYTES;
+    let mut attach = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let file = read(path, name, &mut room, "attachments may have 64 MiB together; for more, use `--workspace`");
+        file.map_err(|error| Misuse(format!("cannot attach {}: {error}", path.display())))
+    };
+    paths.iter().map(&mut attach).collect()
+}
+
+/// The skill that the path is, or those in the folders directly under it.
+pub fn skill_folders(path: &Path) -> Vec<PathBuf> {
+    if path.file_name().is_some_and(|name| name == SKILL_FILE) {
+        return vec![path.with_file_name(".")];
+    } else if path.join(SKILL_FILE).is_file() {
+        return vec![path.to_owned()];
+    }
+    let below = std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut folders: Vec<_> = below.filter(|folder| folder.join(SKILL_FILE).is_file()).collect();
+    folders.sort();
+    folders
+}
+
+/// Without what the folder's own `.gitignore` names.
+pub fn skill(folder: &Path, tags: &[String]) -> io::Result<Skill> {
+    let (top, mut files, mut room) = (folder.canonicalize()?, Vec::new(), MAX_SKILL_BYTES);
+    let mut walk = ignore::WalkBuilder::new(&top);
+    walk.standard_filters(false).git_ignore(true).require_git(false).sort_by_file_name(Ord::cmp);
+    for entry in walk.filter_entry(|entry| entry.file_name() != ".git" && entry.file_name() != ".DS_Store").build() {
+        let path = entry.map_err(io::Error::other)?.into_path();
+        let name = path.strip_prefix(&top).unwrap_or(&path).to_string_lossy().into_owned();
+        if !path.canonicalize().is_ok_and(|real| real.starts_with(&top) && (real.is_file() || real == path)) {
+            return Err(io::Error::other(format!(
+                "the link `{name}` does not lead to a file in the skill; copy what it stands for"
+            )));
+        } else if files.len() == MAX_SKILL_FILES {
+            return Err(io::Error::other("a skill may have at most 2,000 files"));
+        } else if path.is_file() {
+            files.push(read(&path, name, &mut room, "a skill may have at most 32 MiB")?);
+        }
+    }
+    let (name, folder_name) = (folder.components().as_path().join(SKILL_FILE), top.file_name().unwrap_or_default());
+    Ok(Skill {
+        name: name.display().to_string(),
+        folder_name: folder_name.to_string_lossy().into(),
+        files,
+        tags: tags.into(),
+    })
+}
+
+fn read(path: &Path, name: String, room: &mut usize, limit: &str) -> io::Result<NamedFile> {
+    let (file, mut content) = (std::fs::File::open(path)?, Vec::new());
+    let executable = file.metadata()?.permissions().mode() & 0o100 != 0;
+    file.take(*room as u64 + 1).read_to_end(&mut content)?;
+    *room = room.checked_sub(content.len()).ok_or(io::Error::other(limit))?;
+    Ok(NamedFile { path: name, content, executable })
+}
