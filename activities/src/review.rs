@@ -7,7 +7,7 @@ use abide_proto::{
     event::EventKind,
     id::RunId,
     message::clip,
-    review::{Change, FileDecision},
+    review::{Change, FileDecision, Leaf},
 };
 use abide_store::StoredChanges;
 use abide_workspace::{Error, Workspace};
@@ -60,6 +60,9 @@ async fn reconcile(services: &Services, context: &RunContext, workspace: &Worksp
     };
     let (approved, rejected) = (decided(FileDecision::Approved).len() as u32, decided(FileDecision::Rejected));
     let mut events = vec![EventKind::Reconciled { approved, restored: rejected.len() as u32 }];
+    let withheld =
+        decided(FileDecision::Approved).into_iter().filter(|change| matches!(change.after, Some(Leaf::Secret { .. })));
+    let left_out: Vec<_> = withheld.map(|change| change.path).chain(set.changes.secrets.clone()).take(20).collect();
     let conflicts = workspace.take_back(rejected).await?;
     if !conflicts.is_empty() {
         return Ok(store.await_review(run, &conflicts).await.map(drop)?);
@@ -80,7 +83,12 @@ async fn reconcile(services: &Services, context: &RunContext, workspace: &Worksp
         let push =
             async { Ok(workspace.push(&services.settings.grounds, name, source, &branch, &message, time).await?) };
         let commit = unless_stopped(store, run, push).await?;
-        events.extend(commit.map(|commit| EventKind::Pushed { url: source.url.clone(), branch, commit }));
+        events.extend(commit.map(|commit| EventKind::Pushed {
+            url: source.url.clone(),
+            branch,
+            commit,
+            left_out: left_out.clone(),
+        }));
     }
     Ok(store.record_reconciled(run, events, notice(&set)).await?)
 }

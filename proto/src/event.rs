@@ -151,6 +151,8 @@ pub enum EventKind {
         url: String,
         branch: String,
         commit: String,
+        /// The files that are secret, or hold a secret. The first 20.
+        left_out: Vec<String>,
     },
     /// A message that enters before the next model call.
     Steered {

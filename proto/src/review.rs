@@ -137,6 +137,8 @@ pub struct Changes {
     pub files: Vec<Change>,
     /// The secret paths that have changed. That cannot be undone, so there is nothing to decide.
     pub secrets: Vec<String>,
+    /// The first 100 new paths that are ignored, and so are not reviewed.
+    pub ignored: Vec<String>,
 }
 
 impl Changes {
@@ -182,6 +184,7 @@ pub struct ChangeSet {
     pub digest: Digest,
     pub changes: Vec<ShownChange>,
     pub secrets: Vec<String>,
+    pub ignored: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -68,7 +68,7 @@ async fn a_command_reaches_neither_abide_nor_what_is_outside() {
         "echo x > .git/hooks/pre-commit",
         "umount .git",
     ];
-    let allowed = "cat ~/outside.txt; echo x > $TMPDIR/a; echo x > $XDG_CACHE_HOME; rm $XDG_CACHE_HOME; echo x > ~/open/a; echo x > /dev/null; env";
+    let allowed = "cat ~/outside.txt; echo x > $TMPDIR/a; echo x > $XDG_CACHE_HOME; rm $XDG_CACHE_HOME; echo x > ~/open/a; echo x > /dev/null; script -qec true /dev/null < /dev/null; env";
     let mut coder = Coder::playing([Play::Call(
         [allowed].iter().chain(&attempts).map(|line| sh(&format!("set -e; {line}"))).collect(),
     )])

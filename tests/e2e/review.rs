@@ -226,7 +226,7 @@ async fn a_cancelled_run_says_where_its_edits_are() {
     coder.abide(&["wait", &run]).await.exits(1);
     has(&json!(coder.logged(&run, "warning", "message").await).to_string(), &["unreviewed"]);
     let shown = coder.abide(&["review", &run]).await.exits(0);
-    has(&(shown.stdout + &shown.stderr), &["-one\n+half", "--patch --reverse | git apply"]);
+    has(&(shown.stdout + &shown.stderr), &["-one\n+half", "--patch --reverse | git --work-tree=. apply"]);
     // The folder is free again.
     coder.run_in_repo().await;
 }
@@ -245,4 +245,35 @@ async fn without_review_each_edit_needs_approval_and_a_lease_covers_one_category
     coder.abide(&["reject", &second]).await.exits(0);
     coder.completed(&run).await;
     assert_eq!(coder.shell("cd repo; cat a.txt b.txt c.txt").await, "1\ntwo\n1");
+}
+
+#[tokio::test]
+async fn rejecting_a_move_of_what_no_snapshot_holds_moves_it_back() {
+    let moves = "mv .env env-old; mv tls.p12 tls.old; mv data data-old; mv lib vendor; rm -r own; rm -rf vendor/.git; cat build/.env .npmrc
+                 mkdir sly; echo '*' > sly/.gitignore; echo x > sly/conftest.py";
+    let coder = Coder::playing(in_turn([sh(moves)])).await;
+    coder.shell(
+        r"mkdir repo/pkg; cd repo/pkg; printf '.env\ndata\nbuild\n' > .gitignore; echo A=1 > .env; printf '\1\2' > tls.p12
+          mkdir -p data/raw build own/empty; echo rows > data/raw/1.csv; echo mine > own/file; chmod 700 own
+          echo KEY=first-s3cr3t > build/.env; echo KEY=second-s3cr3t > build/npm; ln -s build/npm .npmrc
+          git clone -q .. lib",
+    )
+    .await;
+    let before = coder.tree("repo");
+    let run = coder.run(&["--workspace", "repo/pkg"]).await;
+    let changes = coder.changes(&run).await;
+    assert_eq!(
+        ["env-old", "tls.old", "data-old/raw/1.csv", "sly/.gitignore"].map(|path| &changes[path]),
+        ["rename", "rename", "add", "add"]
+    );
+    has(&coder.abide(&["review", &run]).await.stdout, &["ignored sly/conftest.py, vendor/.git"]);
+    assert!(!coder.results()[0].contains("s3cr3t"), "{:?}", coder.results());
+
+    // The patch finds its files in a subfolder of a repository too.
+    let undo = format!("'{}' review {run} --patch --reverse | git --work-tree=. apply", coder.binary.display());
+    assert_eq!(coder.shell(&format!("cp -a repo copy; cd copy/pkg; {undo}; cat own/file")).await, "mine\n");
+
+    coder.abide(&["review", &run, "--reject-all"]).await.exits(0);
+    coder.shell("cd repo/pkg; rm -r sly; git -C lib fsck; test -d lib/.git").await;
+    assert_eq!(coder.tree("repo"), before);
 }

@@ -131,13 +131,15 @@ impl Tx<'_> {
     pub async fn claim_folders(&mut self, run: &LockedRun, pin: &Pin) -> Result<()> {
         for (_, folder) in pin.setting.folders().filter(|_| pin.edits()) {
             let claim = format!("{}:{}/", pin.setting.machine, folder.display());
-            let select = "SELECT c.run_id FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
+            let select =
+                "SELECT c.run_id, c.folder FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
                           AND (substr(c.folder, 1, length($2)) = $2 OR substr($2, 1, length(c.folder)) = c.folder)";
-            let select = sqlx::query_scalar(select).bind(Text(run.session())).bind(&claim);
-            if let Some(other) = select.fetch_optional(self.db()).await?.map(|id: String| id[..8].to_owned()) {
+            let select = sqlx::query_as::<_, (String, String)>(select).bind(Text(run.session())).bind(&claim);
+            if let Some((other, held)) = select.fetch_optional(self.db()).await? {
+                let other = &other[..8];
                 return Err(Error::Refused(format!(
                     "run {other} is working in {}, or waits for its review; finish that with `abide attach {other}`, cancel it, or use `--plan`",
-                    folder.display()
+                    &held[pin.setting.machine.len() + 1..]
                 )));
             }
             let insert = sqlx::query("INSERT INTO folder_claims VALUES ($1, $2) ON CONFLICT DO NOTHING");

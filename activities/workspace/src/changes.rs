@@ -12,6 +12,8 @@ use similar::TextDiff;
 
 use crate::{Error, Result, git::Git, layout::native, tree::Tree};
 
+const MOST_IGNORED: usize = 100;
+
 pub async fn of(store: &Store, snapshot: &Snapshot) -> abide_store::Result<Changes> {
     if !snapshot.edited {
         return Ok(Changes::default());
@@ -25,9 +27,14 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, earlier: &BTreeMap<String, L
     let mut sides: BTreeMap<_, _> =
         baseline.differences(head).into_iter().map(|(path, old, new)| (path, (old, new))).collect();
     sides.extend(earlier.iter().map(|(path, leaf)| (path.clone(), (Some(leaf.clone()), head.leaf(path).cloned()))));
-    let (mut changes, mut gone) = (Changes::default(), BTreeMap::<_, Vec<_>>::new());
+    let (mut changes, mut gone, mut gone_secrets) = (Changes::default(), BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    let ignored = head.all_ignored(Some(baseline)).into_iter().map(|(path, _)| path);
+    changes.ignored = ignored.filter(|path| !baseline.ignores(path)).take(MOST_IGNORED).collect();
     for (path, (before, after)) in sides.into_iter().filter(|(_, (before, after))| before != after) {
         if is_secret(&path) || matches!(before, Some(Leaf::Secret { .. })) {
+            if let (Some(secret), None) = (before, after) {
+                gone_secrets.insert(secret, path.clone());
+            }
             changes.secrets.push(path);
         } else if let (Some(leaf @ Leaf::File { size: 1.., .. }), None) = (&before, &after) {
             gone.entry(leaf.sha256()).or_default().push(Change { path, old_path: None, before, after });
@@ -37,6 +44,11 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, earlier: &BTreeMap<String, L
     }
     // A rename is a file whose content has gone from one place and appeared in another.
     for change in changes.files.iter_mut().filter(|change| change.before.is_none()) {
+        if let Some(old_path) = change.after.as_ref().and_then(|leaf| gone_secrets.remove(leaf)) {
+            changes.secrets.retain(|path| *path != old_path);
+            (change.old_path, change.before) = (Some(old_path), change.after.clone());
+            continue;
+        }
         let content = change.after.as_ref().filter(|leaf| leaf.size() > 0).and_then(Leaf::sha256);
         let Some(twins) = gone.get_mut(&content).filter(|twins| !twins.is_empty()) else { continue };
         let is_namesake = |twin: &Change| twin.path.rsplit('/').next() == change.path.rsplit('/').next();

@@ -22,6 +22,7 @@ use crate::{
     layout::Layout,
     lock,
     output::{Output, take_text},
+    tree::Tree,
 };
 
 const MOST_RUNNING: usize = 16;
@@ -65,7 +66,7 @@ struct Running {
 }
 
 impl Commands {
-    pub fn new(opening: &Opening<'_>, layout: &Layout, variables: Values) -> Result<Self> {
+    pub fn new(opening: &Opening<'_>, layout: &Layout, baseline: &Tree, variables: Values) -> Result<Self> {
         let (grounds, user) = (opening.grounds, std::env::home_dir().unwrap_or_default());
         let cache = grounds.home.join("cache").join(&Digest::of_bytes(opening.org.as_bytes()).as_str()[..16]);
         let temp = layout.slot.path.join("tmp");
@@ -101,14 +102,14 @@ impl Commands {
             writable.push(path);
         }
         let keys = SECRET_FOLDERS.iter().filter_map(|folder| user.join(folder).canonicalize().ok());
-        let entries = opening.pin.setting.entries().iter().map(|entry| layout.locate(&entry.name));
+        let repositories =
+            baseline.all_ignored(None).into_iter().filter(|(path, _)| path.rsplit('/').next() == Some(".git"));
+        let repositories = repositories.map(|(path, _)| layout.locate(&path));
         let confinement = Confinement {
             hidden: keys.chain([grounds.home.clone()]).collect(),
             readable: vec![layout.skills.path.clone()],
             writable,
-            read_only: entries
-                .filter_map(|(root, rest)| root.path.join(rest).join(".git").canonicalize().ok())
-                .collect(),
+            read_only: repositories.filter_map(|(root, rest)| root.path.join(rest).canonicalize().ok()).collect(),
         };
         Ok(Self { env, confinement, running: Mutex::default() })
     }

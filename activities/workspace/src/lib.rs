@@ -19,6 +19,7 @@ mod search;
 mod secrets;
 mod slot;
 mod tree;
+mod undo;
 mod walk;
 
 use std::{

@@ -81,7 +81,7 @@ impl Workspace {
                 begin(&opening, &git, &disk, head, unreviewed, commits).await?
             }
         };
-        let commands = Commands::new(&opening, &disk.layout, variables)?;
+        let commands = Commands::new(&opening, &disk.layout, &state.baseline, variables)?;
         let workspace = Self {
             store: store.clone(),
             run,

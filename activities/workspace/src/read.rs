@@ -7,7 +7,7 @@ use abide_proto::{
     workspace::{Artifact, is_file_name, is_secret},
 };
 
-use crate::{Disk, Error, Result, Workspace, layout::text, refusal, secrets::setting_in};
+use crate::{Disk, Error, Result, Workspace, layout::text, lock, refusal, scan, secrets::setting_in};
 
 const LARGEST_READ: u64 = 32 << 20;
 const LARGEST_ARTIFACT: u64 = 1 << 30;
@@ -22,7 +22,7 @@ impl Workspace {
         let read = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, true)?;
             let bytes = disk.read_whole(&path, LARGEST_READ)?;
-            if is_secret(&path) {
+            if is_secret(&path) || lock(&disk.secrets).targets.contains(&path) {
                 return Ok(Part::Text(outline(&path, &bytes)));
             }
             if let Some(image) = Part::image(&bytes) {
@@ -75,7 +75,7 @@ impl Workspace {
                 () if !is_file_name(&name) => "its name must be one that a file can have, without `/`",
                 () if size > LARGEST_ARTIFACT => "it has over 1 GiB",
                 () if is_secret(&path) || is_secret(&name) => "it is a secret path",
-                () if !disk.mask().found_in(&file)?.is_empty() => "it holds a secret",
+                () if disk.is_copy_of_secret(&path)? || !disk.mask().found_in(&file)?.is_empty() => "it holds a secret",
                 () => return Ok((file.rewind().map(|()| std::io::Read::take(file, size))?, name)),
             };
             Err(Error::Refused(format!("`{path}` cannot be published, since {why}.")))
@@ -87,6 +87,13 @@ impl Workspace {
             Err(abide_store::Error::Refused(why)) => Err(Error::Refused(why)),
             published => Ok(published.map(|()| artifact)?),
         }
+    }
+}
+
+impl Disk {
+    fn is_copy_of_secret(&self, path: &str) -> std::io::Result<bool> {
+        let (sha256, ..) = scan::measure(self.layout.open(path)?)?;
+        Ok(lock(&self.secrets).digests.contains(&sha256))
     }
 }
 

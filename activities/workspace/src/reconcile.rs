@@ -1,6 +1,6 @@
 //! Carries out a review: takes back what was rejected, and pushes what is left.
 
-use std::{collections::BTreeSet, os::unix::ffi::OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 
 use abide_proto::{
     document::GitSource,
@@ -13,9 +13,8 @@ use abide_store::Snapshot;
 
 use crate::{
     Disk, Error, Grounds, Result, Workspace,
-    layout::{native, text},
+    layout::native,
     opening::{empty, lay_out},
-    tree::{Tree, join},
 };
 
 impl Workspace {
@@ -105,65 +104,5 @@ impl Workspace {
         let commit = pushed.await.map_err(failed);
         let _ = tokio::fs::remove_dir_all(scratch).await;
         commit
-    }
-}
-
-impl Disk {
-    fn take_back(&self, rejected: &[Change], baseline: &Tree) -> Result<Vec<String>> {
-        let sides = || rejected.iter().flat_map(|change| change.sides().into_iter().map(|side| (&change.path, side)));
-        let going: BTreeSet<_> =
-            sides().filter(|(_, (_, before, _))| before.is_none()).map(|(_, (path, ..))| path).collect();
-        let (mut conflicts, mut due) = (BTreeSet::new(), Vec::new());
-        for (name, (path, before, after)) in sides() {
-            // It may have been taken back before a crash, or by hand.
-            if self.holds(path, before)? {
-                continue;
-            }
-            let is_clear =
-                || self.obstacle(path).is_none_or(|obstacle| going.contains(obstacle)) && self.empties(path, &going);
-            if self.holds(path, after)? && (before.is_none() || is_clear()) {
-                due.push((path, before));
-            } else {
-                conflicts.insert(name.clone());
-            }
-        }
-        if !conflicts.is_empty() {
-            return Ok(conflicts.into_iter().collect());
-        }
-
-        due.iter().filter(|(_, before)| before.is_none()).try_for_each(|(path, _)| self.remove(path))?;
-        for path in &going {
-            let made = path.rmatch_indices('/').map(|(end, _)| &path[..end]);
-            for folder in made.take_while(|folder| baseline.folder(folder).is_none() && !baseline.ignores(folder)) {
-                let (root, rest) = self.layout.locate(folder);
-                // One that still has something in it stays.
-                let _ = root.dir.remove_dir(rest);
-            }
-        }
-        for (path, leaf) in due.into_iter().filter_map(|(path, before)| Some((path, before?))) {
-            let (root, rest) = self.layout.locate(path);
-            if root.dir.symlink_metadata(&rest).is_ok_and(|found| found.is_dir()) {
-                root.dir.remove_dir_all(&rest)?;
-            }
-            self.put(path, leaf)?;
-        }
-        Ok(Vec::new())
-    }
-
-    /// False if the path is a folder with a file in it that stays.
-    fn empties(&self, path: &str, going: &BTreeSet<&str>) -> bool {
-        let (root, rest) = self.layout.locate(path);
-        if self.obstacle(path).is_some() || !root.dir.symlink_metadata(&rest).is_ok_and(|found| found.is_dir()) {
-            return true;
-        }
-        root.dir.read_dir(rest).is_ok_and(|mut entries| {
-            entries.all(|entry| {
-                entry.is_ok_and(|entry| {
-                    let inner = join(path, &text(entry.file_name().as_encoded_bytes()));
-                    going.contains(&*inner)
-                        || (entry.file_type().is_ok_and(|kind| kind.is_dir()) && self.empties(&inner, going))
-                })
-            })
-        })
     }
 }

@@ -80,6 +80,16 @@ impl Disk {
         }
     }
 
+    /// With the mode that a snapshot has for it, though its owner has to be able to fill it. One that is there stays as it is.
+    pub(crate) fn make_folder(&self, path: &str, tree: &Tree) -> io::Result<()> {
+        let ((root, rest), mode) =
+            (self.layout.locate(path), tree.folder(path).map_or(0o755, |folder| folder.mode | 0o700));
+        match root.dir.create_dir(&rest) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            made => made.and_then(|()| root.dir.set_permissions(rest, cap_std::fs::PermissionsExt::from_mode(mode))),
+        }
+    }
+
     pub(crate) fn remove(&self, path: &str) -> io::Result<()> {
         let (root, rest) = self.layout.locate(path);
         unless_absent(root.dir.remove_file(rest))
@@ -99,6 +109,8 @@ impl Disk {
             (Some(found), Some(Leaf::Link { target })) if found.is_symlink() => {
                 text(root.dir.read_link_contents(&rest)?.as_os_str().as_bytes()) == *target
             }
+            // A scan takes what it cannot read as absent.
+            (Some(found), None) => found.is_file() && self.layout.open(path).is_err(),
             (Some(found), Some(leaf)) if found.is_file() => {
                 let Ok(file) = self.layout.open(path) else { return Ok(false) };
                 let (mode, (sha256, size, binary)) =
@@ -140,7 +152,7 @@ impl Disk {
             .filter(|path| is_managed(path))
             .for_each(|path| _ = top.remove_dir(native(path)));
         for path in target.folders_beyond(&found).iter().filter(|path| is_managed(path)) {
-            top.create_dir_all(native(path))?;
+            self.make_folder(path, target)?;
         }
         let mut written = Vec::new();
         for (path, leaf) in differences.into_iter().filter_map(|(path, _, wanted)| Some((path, wanted?))) {

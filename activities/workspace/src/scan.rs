@@ -84,7 +84,7 @@ impl Scan<'_> {
         };
         if let Some(cache) = cache
             && (cache.folders.len(), cache.leaves.len()) == (folders.len(), listing.leaves.len())
-            && cache.ignored == listing.ignored
+            && (&cache.ignored, cache.mode) == (&listing.ignored, listing.mode)
             && folders.iter().all(|(name, folder)| cache.folders.get(name).is_some_and(|known| known.is(folder)))
             && listing.leaves.iter().all(|(name, stamp)| cached(name, stamp).is_some())
         {
@@ -95,11 +95,16 @@ impl Scan<'_> {
             Some(leaf) => Ok((Some(leaf.clone()), name, stamp)),
             None => Ok((self.leaf(&join(path, &name))?, name, stamp)),
         };
-        let mut node = Node { folders: folders.into_iter().collect(), ignored: listing.ignored, ..Node::default() };
+        let mut node = Node {
+            folders: folders.into_iter().collect(),
+            ignored: listing.ignored,
+            mode: listing.mode,
+            ..Node::default()
+        };
         for (leaf, name, stamp) in listing.leaves.into_par_iter().map(read).collect::<Result<Vec<_>>>()? {
             match leaf {
                 Some(leaf) => drop(node.leaves.insert(name, (leaf, stamp))),
-                None => drop(node.ignored.insert(name)),
+                None => drop(node.ignored.insert(name, Default::default())),
             }
         }
         let (tree, bytes) = Tree::seal(node);
@@ -129,7 +134,8 @@ impl Scan<'_> {
         let rest = |file| Read::take(file, if is_whole { 0 } else { u64::MAX });
         let (mut sha256, mut size, binary) = measure(bytes.as_slice().chain(rest(&file)))?;
         (&file).seek(io::SeekFrom::Start(bytes.len() as u64))?;
-        if is_secret(path) || self.leaks(path, &sha256, bytes.as_slice().chain(rest(&file)))? {
+        let is_linked_to = lock(&self.disk.secrets).targets.contains(path);
+        if is_secret(path) || is_linked_to || self.leaks(path, &sha256, bytes.as_slice().chain(rest(&file)))? {
             return Ok(Leaf::Secret { mark: blobs.mark(&sha256) });
         }
         if is_whole {
@@ -149,9 +155,12 @@ impl Scan<'_> {
         if matches!(was, Some(Leaf::File { sha256, .. }) if sha256 == content_sha256) {
             return Ok(false);
         }
-        let found = mask.found_in(content)?;
+        let (found, is_copy) = (mask.found_in(content)?, lock(&self.disk.secrets).digests.contains(content_sha256));
         match was {
-            _ if found.is_empty() => Ok(false),
+            _ if found.is_empty() && !is_copy => Ok(false),
+            // As after a rename. Nothing new would be stored.
+            _ if !blobs.wait(blobs.store.known_blobs([content_sha256]))?.is_empty() => Ok(false),
+            _ if is_copy => Ok(true),
             Some(Leaf::File { sha256, size, .. }) => {
                 let mut old = blobs.wait(blobs.store.copy_blob(sha256, *size, tempfile::tempfile()?))?;
                 old.rewind()?;

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeSet, io::Read, sync::Arc};
 
-use abide_proto::mask::Mask;
+use abide_proto::{id::Digest, mask::Mask};
+use rustix::fs::{Mode, OFlags};
 
 use crate::layout::Layout;
 
@@ -15,11 +16,15 @@ pub(crate) struct Secrets {
     pub mask: Arc<Mask>,
     /// It only grows: a file that is moved or removed still had its values.
     known: BTreeSet<String>,
+    /// Of the files themselves, by which a copy is known.
+    pub digests: BTreeSet<Digest>,
+    /// The paths that a link with a secret name leads to.
+    pub targets: BTreeSet<String>,
 }
 
 impl Secrets {
     pub fn new(mask: Mask) -> Self {
-        Self { mask: Arc::new(mask), known: BTreeSet::new() }
+        Self { mask: Arc::new(mask), known: BTreeSet::new(), digests: BTreeSet::new(), targets: BTreeSet::new() }
     }
 
     pub fn learn(&mut self, layout: &Layout, mut paths: Vec<String>) {
@@ -27,7 +32,16 @@ impl Secrets {
         let mut new = Vec::new();
         for path in paths.iter().take(MOST_FILES) {
             let mut bytes = Vec::new();
-            let _ = layout.open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes));
+            let (root, rest) = layout.locate(path);
+            let Ok(real) = root.path.join(rest).canonicalize() else { continue };
+            self.targets.extend(layout.name_of(&real).filter(|target| target != path));
+            // Even where it leads out of the workspace, since a command would follow it too. Nothing of it is kept but the mask.
+            let opened =
+                rustix::fs::open(&real, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).map(std::fs::File::from);
+            if let Some(file) = opened.ok().filter(|_| real.is_file()) {
+                let _ = file.take(LARGEST_FILE).read_to_end(&mut bytes);
+            }
+            self.digests.extend((!bytes.is_empty()).then(|| Digest::of_bytes(&bytes)));
             for (name, value) in String::from_utf8_lossy(&bytes).lines().filter_map(secret_in) {
                 if self.known.len() < MOST_VALUES && self.known.insert(value.to_owned()) {
                     new.push((name.map_or(format!("in {path}"), Into::into), value.to_owned()));

@@ -1,9 +1,6 @@
 //! A snapshot's folders, each stored under the digest of what it holds. So a change costs its file and its path.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use abide_proto::{id::Digest, review::Leaf};
 use abide_store::Store;
@@ -21,14 +18,19 @@ pub(crate) struct Node {
     pub leaves: BTreeMap<String, (Leaf, Option<Stamp>)>,
     /// What was there and does not count. It stays that way whatever becomes of `.gitignore`, so no review can offer
     /// to remove it as something that the agent has added.
-    pub ignored: BTreeSet<String>,
+    pub ignored: BTreeMap<String, Identity>,
+    pub mode: u32,
 }
+
+/// An inode and a time of modification, which moving a file or a folder leaves as they are.
+pub(crate) type Identity = (u64, i64, u32);
 
 #[derive(Serialize, Deserialize)]
 struct Stored<Name: Ord, D, L> {
     folders: BTreeMap<Name, D>,
     leaves: BTreeMap<Name, L>,
-    ignored: BTreeSet<Name>,
+    ignored: BTreeMap<Name, Identity>,
+    mode: u32,
 }
 
 /// A path, what one tree has there, and what another has.
@@ -54,7 +56,8 @@ impl Tree {
         let stored = Stored {
             folders: node.folders.iter().map(|(name, folder)| (name, folder.digest())).collect(),
             leaves: node.leaves.iter().map(|(name, (leaf, _))| (name, leaf)).collect(),
-            ignored: node.ignored.iter().collect(),
+            ignored: node.ignored.iter().map(|(name, identity)| (name, *identity)).collect(),
+            mode: node.mode,
         };
         let bytes = serde_json::to_vec(&stored).expect("a folder serialises");
         (Self(Arc::new((Digest::of_bytes(&bytes), node))), bytes)
@@ -67,7 +70,7 @@ impl Tree {
         }
         let stored: Stored<String, Digest, Leaf> = store.content(digest).await?;
         let leaves = stored.leaves.into_iter().map(|(name, leaf)| (name, (leaf, None))).collect();
-        let mut node = Node { folders: BTreeMap::new(), leaves, ignored: stored.ignored };
+        let mut node = Node { folders: BTreeMap::new(), leaves, ignored: stored.ignored, mode: stored.mode };
         for (name, digest) in stored.folders {
             let folder = Box::pin(Self::load(store, &digest, like.and_then(|like| like.folders.get(&name)))).await?;
             node.folders.insert(name, folder);
@@ -94,7 +97,27 @@ impl Tree {
 
     pub fn ignores(&self, path: &str) -> bool {
         let (name, rest) = path.split_once('/').unwrap_or((path, ""));
-        self.ignored.contains(name) || self.folders.get(name).is_some_and(|folder| folder.ignores(rest))
+        self.ignored.contains_key(name) || self.folders.get(name).is_some_and(|folder| folder.ignores(rest))
+    }
+
+    /// Itself and all folders in it, each before those that it holds. Those that `like` has too are left out.
+    pub fn nodes(&self, path: &str, like: Option<&Self>) -> Vec<(String, &Self)> {
+        if like.is_some_and(|like| like.digest() == self.digest()) {
+            return Vec::new();
+        }
+        let inner = self
+            .folders
+            .iter()
+            .flat_map(|(name, folder)| folder.nodes(&join(path, name), like.and_then(|like| like.folders.get(name))));
+        [(path.to_owned(), self)].into_iter().chain(inner).collect()
+    }
+
+    /// All that it ignores, in the folders that `like` does not have too.
+    pub fn all_ignored(&self, like: Option<&Self>) -> Vec<(String, Identity)> {
+        let each = |(path, node): (String, &Self)| {
+            node.ignored.iter().map(|(name, identity)| (join(&path, name), *identity)).collect::<Vec<_>>()
+        };
+        self.nodes("", like).into_iter().flat_map(each).collect()
     }
 
     pub fn differences(&self, other: &Self) -> Vec<Difference> {
@@ -105,15 +128,11 @@ impl Tree {
 
     /// The folders that the other lacks, each before those in it.
     pub fn folders_beyond(&self, other: &Self) -> Vec<String> {
-        let (mut paths, empty) = (Vec::new(), Self::default());
-        for (name, folder) in &self.folders {
-            let twin = other.folders.get(name);
-            if twin.is_none_or(|twin| twin.digest() != folder.digest()) {
-                paths.extend(twin.is_none().then(|| name.clone()));
-                paths.extend(folder.folders_beyond(twin.unwrap_or(&empty)).iter().map(|path| join(name, path)));
-            }
-        }
-        paths
+        self.nodes("", Some(other))
+            .into_iter()
+            .map(|(path, _)| path)
+            .filter(|path| other.folder(path).is_none())
+            .collect()
     }
 }
 

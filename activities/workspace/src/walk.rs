@@ -22,7 +22,7 @@ use crate::{
     lock,
     restore::DRAFT,
     rules::Rules,
-    tree::{Tree, join},
+    tree::{Identity, Tree, join},
 };
 
 const MAX_FILES: u64 = 100_000;
@@ -45,7 +45,8 @@ pub(crate) struct Listing {
     pub folders: Vec<(String, Listing)>,
     /// Files and links. One that has only just changed has no stamp, since it could change again within the clock's tick.
     pub leaves: Vec<(String, Option<Stamp>)>,
-    pub ignored: BTreeSet<String>,
+    pub ignored: BTreeMap<String, Identity>,
+    pub mode: u32,
 }
 
 pub(crate) struct Walk<'a> {
@@ -88,6 +89,7 @@ impl Walk<'_> {
         )
     }
 
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
     fn folder(&self, folder: OwnedFd, mut place: Place<'_>) -> Result<Listing> {
         let mut entries = Vec::new();
         for entry in Dir::read_from(&folder).map_err(io::Error::from)? {
@@ -95,7 +97,7 @@ impl Walk<'_> {
             let name = text(entry.file_name().to_bytes());
             let is_link = place.path.is_empty() && self.layout.linked.contains_key(&name);
             // One that has gone since it was listed is not there.
-            if !matches!(&*name, "." | ".." | ".git" | DRAFT)
+            if !matches!(&*name, "." | ".." | DRAFT)
                 && !is_link
                 && let Ok(stat) = statat(&folder, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW)
             {
@@ -106,8 +108,11 @@ impl Walk<'_> {
             }
         }
 
-        let (mut listing, mut below) = (Listing::default(), BTreeMap::new());
-        let (mut files, mut bytes) = (0, 0);
+        let mode = rustix::fs::fstat(&folder).map_err(io::Error::from)?.st_mode as u32 & 0o7777;
+        let (mut listing, mut below) = (Listing { mode, ..Listing::default() }, BTreeMap::new());
+        let (mut files, mut bytes, mut largest) = (0, 0, (0, String::new()));
+        // A folder that ignores itself would otherwise hide from a review. A tool's cache may.
+        let is_cache = entries.iter().any(|(name, _)| matches!(&**name, "CACHEDIR.TAG" | "pyvenv.cfg"));
         for (name, stat) in entries {
             let (kind, path) = (FileType::from_raw_mode(stat.st_mode), join(&place.path, &name));
             let (is_folder, guide) = (kind == FileType::Directory, place.guide);
@@ -115,23 +120,33 @@ impl Walk<'_> {
                 guide.is_some_and(|guide| guide.leaves.contains_key(&name) || guide.folders.contains_key(&name));
             let is_hidden = || {
                 place.hidden
-                    || guide.is_some_and(|guide| guide.ignored.contains(&name))
+                    || guide.is_some_and(|guide| guide.ignored.contains_key(&name))
                     || place.rules.ignore(|| place.real.join(native(&name)), is_folder)
             };
-            let counts = is_known || !is_hidden() || self.is_forced(&path);
+            let is_notable = !place.hidden && !is_folder && (is_secret(&path) || (name == ".gitignore" && !is_cache));
+            let counts = name != ".git" && (is_known || is_notable || !is_hidden() || self.is_forced(&path));
+            let identity = guide.and_then(|guide| guide.ignored.get(&name).copied()).unwrap_or(identity(&stat));
             match kind {
                 FileType::Directory if counts => drop(below.insert(name.clone(), (path.clone(), is_hidden()))),
                 FileType::RegularFile | FileType::Symlink if counts => {
                     (files, bytes) = (files + 1, bytes + stat.st_size as u64);
+                    if stat.st_size > largest.0 {
+                        largest = (stat.st_size, path.clone());
+                    }
                     listing.leaves.push((name, self.stamp(&stat)));
                 }
-                _ => drop(listing.ignored.insert(name)),
+                _ => {
+                    if is_folder && name != ".git" {
+                        self.glance(&folder, &name, &path);
+                    }
+                    listing.ignored.insert(name, identity);
+                }
             }
-            if kind == FileType::RegularFile && is_secret(&path) {
+            if !is_folder && is_secret(&path) {
                 lock(&self.secrets).push(path);
             }
         }
-        self.count(files, bytes, &place.path)?;
+        self.count(files, bytes, &place.path, &largest.1)?;
 
         let enter = |(name, (path, hidden)): (String, (String, bool))| {
             let (real, guide) =
@@ -146,10 +161,20 @@ impl Walk<'_> {
         for (name, inner) in below.into_par_iter().map(enter).collect::<Result<Vec<_>>>()? {
             match inner {
                 Some(inner) => listing.folders.push((name, inner)),
-                None => drop(listing.ignored.insert(name)),
+                None => drop(listing.ignored.insert(name, Identity::default())),
             }
         }
         Ok(listing)
+    }
+
+    /// Looks for secret files at the top of an ignored folder. All of it would take too long.
+    fn glance(&self, parent: &OwnedFd, name: &str, path: &str) {
+        let entries =
+            open_folder(parent, &native(name)).ok().and_then(|folder| Dir::new(folder).ok()).into_iter().flatten();
+        let paths =
+            entries.map_while(Result::ok).take(1000).map(|entry| join(path, &text(entry.file_name().to_bytes())));
+        let secrets: Vec<_> = paths.filter(|path| is_secret(path)).collect();
+        lock(&self.secrets).extend(secrets);
     }
 
     fn is_forced(&self, path: &str) -> bool {
@@ -167,16 +192,24 @@ impl Walk<'_> {
         (changed.saturating_add(tick) < self.began).then_some(stamp)
     }
 
-    fn count(&self, files: u64, bytes: u64, path: &str) -> Result<()> {
+    fn count(&self, files: u64, bytes: u64, path: &str, largest: &str) -> Result<()> {
         let excess = match () {
-            () if self.files.fetch_add(files, Relaxed) + files > MAX_FILES => "over 100,000 files",
-            () if self.bytes.fetch_add(bytes, Relaxed) + bytes > MAX_BYTES => "over 4 GiB",
-            () if path.matches('/').count() >= MAX_DEPTH => "folders over 128 deep",
+            () if self.files.fetch_add(files, Relaxed) + files > MAX_FILES => {
+                format!("over 100,000 files, with those in `./{path}`")
+            }
+            () if self.bytes.fetch_add(bytes, Relaxed) + bytes > MAX_BYTES => format!("over 4 GiB, with `{largest}`"),
+            () if path.matches('/').count() >= MAX_DEPTH => format!("folders over 128 deep, in `{path}`"),
             () => return Ok(()),
         };
-        let fix = "remove some, or name them in .gitignore";
-        Err(Code::WorkspaceTooLarge.because(format!("the workspace has {excess}, at `{path}/`; {fix}")).into())
+        Err(Code::WorkspaceTooLarge
+            .because(format!("the workspace has {excess}; remove some, or name them in .gitignore"))
+            .into())
     }
+}
+
+#[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
+pub(crate) fn identity(stat: &Stat) -> Identity {
+    (stat.st_ino as u64, stat.st_mtime as i64, stat.st_mtime_nsec as u32)
 }
 
 /// It may not be read, or is no longer what it was when it was listed.

@@ -35,7 +35,15 @@ impl Api {
             None => ReviewState::Capturing,
         };
         let (id, digest) = (stored.as_ref().map(|set| set.id), changes.digest());
-        let head = ChangeSet { id, run, state, digest, changes: Vec::new(), secrets: changes.secrets };
+        let head = ChangeSet {
+            id,
+            run,
+            state,
+            digest,
+            changes: Vec::new(),
+            secrets: changes.secrets,
+            ignored: changes.ignored,
+        };
         let store = self.store.clone();
         let parts = async_stream::try_stream! {
             yield Part::ChangeSetJson(to_json(&head));

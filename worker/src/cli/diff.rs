@@ -61,13 +61,17 @@ fn file_mode(git_mode: &str) -> String {
     if git_mode == "120000" { "a link".into() } else { format!("mode {}", git_mode[2..].trim_start_matches('0')) }
 }
 
-pub fn secrets(set: &ChangeSet) -> impl Iterator<Item = String> {
-    set.secrets.iter().map(|path| {
-        format!(
-            "{NOTABLE}secret{NOTABLE:#} {BOLD}{}{BOLD:#} {DIM}(changed; never shown, and cannot be taken back){DIM:#}",
-            name(path)
-        )
-    })
+/// What has changed too, and is not for deciding.
+pub fn aside(set: &ChangeSet) -> impl Iterator<Item = String> {
+    let entry = |label: &str, paths: String, note: &str| {
+        format!("{NOTABLE}{label}{NOTABLE:#} {BOLD}{paths}{BOLD:#} {DIM}({note}){DIM:#}")
+    };
+    let ignored = set.ignored.iter().map(|path| name(path)).reduce(|all, path| format!("{all}, {path}"));
+    let ignored = ignored.map(|paths| entry("ignored", paths, "new; not reviewed, and not taken back"));
+    set.secrets
+        .iter()
+        .map(move |path| entry("secret", name(path), "changed; never shown, and cannot be taken back"))
+        .chain(ignored)
 }
 
 /// For the inbox.

@@ -25,6 +25,9 @@ pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, Misuse> {
         let (origin, branch) = match (Path::new(url).canonicalize(), Path::new(place).canonicalize()) {
             (Ok(bare), _) if is_bare(&bare) => (Origin::GitUrl(bare.display().to_string()), branch),
             (_, Ok(folder)) if folder.is_dir() => (Origin::Folder(folder.display().to_string()), None),
+            (Ok(repository), _) if repository.join(".git").exists() => {
+                (Origin::GitUrl(repository.display().to_string()), branch)
+            }
             _ if is_remote => (Origin::GitUrl(url.into()), branch),
             _ => {
                 return Err(Misuse(format!(

@@ -204,7 +204,18 @@ pub fn describe(event: &Event, full: bool) -> String {
         EventKind::Reconciled { approved, restored } => {
             format!("{} approved, {restored} taken back", count(*approved as usize, "file"))
         }
-        EventKind::Pushed { url, branch, commit } => format!("pushed {} to {branch} of {}", short(commit), line(url)),
+        EventKind::Pushed { url, branch, commit, left_out } => {
+            let lacking = format!(
+                "\n{NOTABLE}warning:{NOTABLE:#} the commit lacks what is secret, or holds a secret: {}",
+                line(&left_out.join(", "))
+            );
+            format!(
+                "pushed {} to {branch} of {}{}",
+                short(commit),
+                line(url),
+                if left_out.is_empty() { "" } else { &lacking }
+            )
+        }
         EventKind::Steered { by } => format!("{BOLD}{} steers:{BOLD:#} {}", line(by), shown(said)),
         EventKind::Compacted { messages, .. } => {
             format!("{DIM}the first {messages} messages are summarised for the model: {}{DIM:#}", shown(said))

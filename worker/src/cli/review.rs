@@ -83,7 +83,7 @@ pub async fn fetch(globals: &Globals, api: &mut Api, run: &str, without_diffs: b
 
 /// Shows each open file and asks. Each answer is recorded at once. False if the person has left some for later.
 pub async fn in_place(globals: &Globals, prompt: &mut Prompt, api: &mut Api, set: &ChangeSet) -> Result<bool> {
-    diff::secrets(set).for_each(output::note);
+    diff::aside(set).for_each(output::note);
     let open: Vec<_> = set.changes.iter().filter(|change| change.is_open()).collect();
     let mut index = 0;
     while let Some(change) = open.get(index) {
@@ -153,7 +153,7 @@ fn show(globals: &Globals, set: &ChangeSet) -> Exit {
         output::json(set);
         return Exit::Done;
     }
-    set.changes.iter().map(diff::change).chain(diff::secrets(set)).for_each(|entry| output::out(entry + "\n"));
+    set.changes.iter().map(diff::change).chain(diff::aside(set)).for_each(|entry| output::out(entry + "\n"));
     let command = |flags: &str| globals.suggest(format_args!("review {} {flags}", short(set.run)));
     output::note(match set.state {
         _ if set.changes.is_empty() && set.secrets.is_empty() => "The run has changed no file.".into(),
@@ -168,7 +168,7 @@ fn show(globals: &Globals, set: &ChangeSet) -> Exit {
         ReviewState::Decided => "All are decided, and the worker is carrying that out.".into(),
         ReviewState::Reconciled => "This review is over.".into(),
         ReviewState::Failed => format!(
-            "The run ended first, so these edits are still in its workspace. In a local folder, `{} | git apply` takes them back.",
+            "The run ended first, so these edits are still in its workspace. `abide recover` goes on with a run that has failed. At the top of a local folder, `{} | git --work-tree=. apply` takes them back.",
             command("--patch --reverse")
         ),
     });

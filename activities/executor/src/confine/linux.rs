@@ -47,10 +47,14 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
             supervise(Command::new(std::env::current_exe()?).args([HELPER, "init"]).args(&arguments[1..]))
         }
         Some("init") => {
-            // Neither is needed, and a container may refuse them.
+            // These are its own, so they can be granted. None is needed, and a container may refuse them.
             let plain = MountFlags::NOSUID | MountFlags::NODEV;
             let _ = mount("proc", "/proc", "proc", plain | MountFlags::NOEXEC, None);
             confinement.writable.extend(mount("shm", "/dev/shm", "tmpfs", plain, None).map(|()| "/dev/shm".into()));
+            let terminals = mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"newinstance,ptmxmode=0666");
+            if terminals.and_then(|()| mount_bind_recursive("/dev/pts/ptmx", "/dev/ptmx")).is_ok() {
+                confinement.writable.extend(["/dev/pts".into(), "/dev/ptmx".into()]);
+            }
             confinement.read_only.iter().filter(|path| path.exists()).try_for_each(|path| make_read_only(path))?;
             restrict(&confinement)?;
             supervise(Command::new(program).args(rest))
