@@ -29,7 +29,7 @@ use crate::{
 /// How many summaries one attempt may make before its request has to fit.
 const MAX_COMPACTIONS: u32 = 12;
 /// How long a provider that has never answered this run is tried. One that has is tried for ever: laptops sleep.
-const PATIENCE: Duration = Duration::from_secs(15 * 60);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(15 * 60);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
@@ -37,6 +37,13 @@ pub(crate) struct Attempt {
     /// From 1.
     pub number: u32,
     pub failing_for: Duration,
+}
+
+impl Attempt {
+    pub fn of(ctx: &temporalio_sdk::activities::ActivityContext) -> Self {
+        let failing_for = ctx.info().scheduled_time.and_then(|scheduled| scheduled.elapsed().ok()).unwrap_or_default();
+        Self { number: ctx.info().attempt, failing_for }
+    }
 }
 
 pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) -> Result<Readiness<Turn>> {
@@ -50,15 +57,18 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
             return Ok(Readiness::Waiting(pause));
         }
         let context = services.contexts.get(run).await?;
-        let (plan, outlook, transcript) =
-            (context.plan().await?, store.outlook(step.id).await?, context.transcript().await?);
+        let (plan, outlook, transcript) = (
+            context.plan().await?,
+            store.outlook(step.id, context.pin.corrections.unwrap_or(reply::CORRECTIONS)).await?,
+            context.transcript().await?,
+        );
         // An attempt that was given up may have stored the reply during those reads, which then ran ahead of this step.
         if let Some(turn) = store.turn(step.id).await? {
             return Ok(Readiness::Ready(turn));
         }
         let model = services.settings.registry.model(&plan.model)?;
         let asker = Asker { services, context: &context, plan: &plan, model: &model, step: step.id };
-        let notices = guards::before(&context, step, &outlook)?;
+        let notices = guards::before(step, &outlook)?;
         let told = notices.text().map(Message::user);
         let request = asker.request(&transcript, &outlook, told.as_ref());
 
@@ -187,7 +197,7 @@ impl<'a> Asker<'a> {
 }
 
 /// Logs the wait, where a person can see it, and hands it to Temporal, where it outlives this worker.
-async fn retry(
+pub(crate) async fn retry(
     services: &Services,
     step: StepId,
     attempt: Attempt,

@@ -96,7 +96,7 @@ impl Classifier {
             system: INSTRUCTIONS,
             messages: vec![&message],
             reply_schema: Some(&schema),
-            temperature: Some(0),
+            temperature: Some(0.into()),
             max_output: Some(MAX_OUTPUT),
             ..Request::default()
         };

@@ -21,7 +21,7 @@ use lru::LruCache;
 
 use crate::{Result, transcript::Transcript};
 
-const CACHED_RUNS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const CACHED_RUNS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 pub(crate) struct Contexts {
     store: Store,
@@ -34,7 +34,9 @@ pub(crate) struct RunContext {
     store: Store,
     pub run: RunId,
     pub org: String,
-    life: u32,
+    pub life: u32,
+    /// The run whose workspace it works in.
+    pub family: RunId,
     pub caller: Caller,
     /// A digest of an earlier session.
     pub earlier: Option<String>,
@@ -69,6 +71,7 @@ impl Contexts {
             org: brief.org,
             caller: brief.caller,
             life,
+            family: brief.family,
             earlier: brief.context,
             transcript: Mutex::default(),
         });
@@ -128,16 +131,21 @@ impl RunContext {
                 (server.destination(), server.authority().await?)
             }
         };
-        Ok(Subject {
+        Ok(self.subject_at(tool, destination, authority))
+    }
+
+    pub fn subject_at<'a>(&self, tool: &'a PlannedTool, destination: Digest, authority: Digest) -> Subject<'a> {
+        Subject {
             tool,
             run: self.run,
             session: self.session,
             approve_all: self.pin.approve_all,
             unattended: self.pin.unattended,
+            authored: self.pin.workflow.is_some(),
             ask_on_unknown: self.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::Ask,
             destination,
             authority,
-        })
+        }
     }
 }
 

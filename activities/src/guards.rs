@@ -3,12 +3,14 @@
 use abide_proto::{
     contract::{ModelStep, Rounds},
     failure::{Code, Failure},
-    guard::{self, Level, STOP_AT_CYCLES, WARN_AT_CYCLES},
+    guard::{self, Budget, Level, STOP_AT_CYCLES, WARN_AT_CYCLES},
     run::Usage,
 };
 use abide_store::Outlook;
 
-use crate::{builtin::describe_state, context::RunContext};
+use crate::builtin::describe_state;
+
+pub(crate) const NOTHING: Usage = Usage { input_tokens: 0, output_tokens: 0, cost_micros: Some(0) };
 
 pub(crate) struct Notices {
     lines: Vec<String>,
@@ -21,8 +23,8 @@ impl Notices {
     }
 }
 
-pub(crate) fn before(context: &RunContext, step: ModelStep, outlook: &Outlook) -> Result<Notices, Failure> {
-    if let Some(spent) = spent_budget(context, outlook.usage) {
+pub(crate) fn before(step: ModelStep, outlook: &Outlook) -> Result<Notices, Failure> {
+    if let Some(spent) = spent_budget(&outlook.budgets, NOTHING) {
         return Err(spent);
     }
     let mut lines = Vec::from_iter(match step.rounds {
@@ -44,7 +46,7 @@ pub(crate) fn before(context: &RunContext, step: ModelStep, outlook: &Outlook) -
         }
     }
     let warns_of_budget =
-        !outlook.budget_warned && context.pin.agent.spec.execution_config.budget().level(outlook.usage) == Level::Warn;
+        !outlook.budget_warned && outlook.budgets.iter().any(|(budget, usage)| budget.level(*usage) == Level::Warn);
     lines.extend(warns_of_budget.then(|| "This run has used 80% of its budget. Finish soon.".into()));
     lines.extend(outlook.commands.iter().map(|command| {
         let hint = if command.output.is_some() { "; command_read has its output" } else { "" };
@@ -53,9 +55,10 @@ pub(crate) fn before(context: &RunContext, step: ModelStep, outlook: &Outlook) -
     Ok(Notices { lines, warns_of_budget })
 }
 
-pub(crate) fn spent_budget(context: &RunContext, usage: Usage) -> Option<Failure> {
-    (context.pin.agent.spec.execution_config.budget().level(usage) == Level::Stop).then(|| {
-        let cost = usage.cost_micros.map(|micros| format!(" and ${:.4}", micros as f64 / 1e6)).unwrap_or_default();
+/// One budget covers a run and all of its descendants. `more` has not been charged yet.
+pub(crate) fn spent_budget(budgets: &[(Budget, Usage)], more: Usage) -> Option<Failure> {
+    budgets.iter().map(|(budget, usage)| (budget, *usage + more)).find(|(budget, usage)| budget.level(*usage) == Level::Stop).map(|(_, usage)| {
+let cost = usage.cost_micros.map(|micros| format!(" and ${:.4}", micros as f64 / 1e6)).unwrap_or_default();
         Code::BudgetExceeded.because(format!(
             "the run has used its budget, with {} tokens{cost}; continue the session with another message, or raise `max_cost_usd` or `max_total_tokens` and recover it",
             usage.input_tokens + usage.output_tokens

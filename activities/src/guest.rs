@@ -8,6 +8,7 @@ use std::{
 
 use abide_dispatch::Obstacle;
 use abide_mcp::{Opening, Session};
+use abide_proto::id::Digest;
 use abide_store::Tenure;
 use abide_workspace::Workspace;
 use tokio::{
@@ -33,6 +34,8 @@ pub(crate) struct Guest {
     /// By server. Calls that start together take turns at the slot, and so share one session.
     slots: Mutex<HashMap<String, Arc<Slot>>>,
     workspace: OnceCell<Arc<Workspace>>,
+    /// A workflow's, by where they lead.
+    pub sessions: tokio::sync::Mutex<HashMap<Digest, Session>>,
 }
 
 /// A session, and the task that heeds its news.
@@ -40,7 +43,13 @@ type Slot = tokio::sync::Mutex<Option<(Session, AbortOnDropHandle<()>)>>;
 
 impl Guest {
     pub fn new(tenure: Tenure) -> Self {
-        Self { tenure, last_used: Mutex::new(Instant::now()), slots: Mutex::default(), workspace: OnceCell::new() }
+        Self {
+            tenure,
+            last_used: Mutex::new(Instant::now()),
+            slots: Mutex::default(),
+            workspace: OnceCell::new(),
+            sessions: Default::default(),
+        }
     }
 
     /// Restored from its snapshot, if the run is new here. `begins` is for setup, which takes the baseline.

@@ -12,9 +12,11 @@ mod compaction;
 mod connect;
 mod context;
 mod drift;
+mod flow;
 mod guards;
 mod guest;
 mod host;
+mod launcher;
 mod own_tools;
 mod prompt;
 mod rehearsal;
@@ -27,11 +29,17 @@ mod skills;
 mod streaming;
 mod transcript;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use abide_executor::Executor;
 use abide_proto::{
-    contract::{self, CallProgress, Ending, Life, Limits, ModelStep, Outcome, Readiness, Turn},
+    contract::{
+        self, CallProgress, ChildWaits, Ending, Life, Limits, ModelStep, Outcome, Readiness, TaskProgress, TaskStep,
+        Turn,
+    },
     failure::{Code, Failure},
     id::{CallId, ConnectId, HostId, RunId},
     run::RunState,
@@ -43,8 +51,13 @@ use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use uuid::Uuid;
 
 use crate::{context::Contexts, host::Host};
+pub use crate::{
+    flow::jq,
+    launcher::{Launcher, Order},
+};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
 const STORE_RETRY: Duration = Duration::from_secs(2);
@@ -68,6 +81,7 @@ pub struct Settings {
 enum Owner {
     Run(RunId),
     Connect(ConnectId),
+    Schedule(Uuid),
 }
 
 /// What the activities of one worker share.
@@ -83,6 +97,8 @@ struct Services {
     store_trouble: watch::Sender<Option<String>>,
     attempts: watch::Sender<u64>,
     quitting: CancellationToken,
+    launcher: OnceLock<Box<dyn Launcher>>,
+    flow: flow::Tools,
 }
 
 /// Why an activity ends without its result.
@@ -146,6 +162,12 @@ impl Services {
         }
         self.host.admit(context.run).await
     }
+
+    /// A sub-agent's is that of the run at the head of its family, which has the same host.
+    async fn workspace(&self, context: &context::RunContext, begins: bool) -> Result<Arc<abide_workspace::Workspace>> {
+        let head = self.contexts.get(context.family).await?;
+        self.admit(&head).await?.workspace(self, &head, begins && context.family == context.run).await
+    }
 }
 
 impl Activities {
@@ -168,7 +190,14 @@ impl Activities {
             store_trouble: watch::Sender::new(None),
             attempts: watch::Sender::new(0),
             quitting: CancellationToken::new(),
+            launcher: OnceLock::new(),
+            flow: flow::Tools::default(),
         })))
+    }
+
+    /// Once, before the first activity.
+    pub fn launch_with(&self, launcher: impl Launcher + 'static) {
+        self.0.launcher.get_or_init(|| Box::new(launcher));
     }
 
     pub fn host(&self) -> HostId {
@@ -233,6 +262,9 @@ impl Activities {
                     match owner {
                         Owner::Run(run) => self.0.store.note_failure(run, &failure).await?,
                         Owner::Connect(id) => self.0.store.note_connect_trouble(id, &failure).await?,
+                        Owner::Schedule(id) => {
+                            self.0.store.note_schedule_trouble(&id.to_string(), Some(&failure.message)).await?
+                        }
                     }
                     Err(Interruption::Failed(failure))
                 }
@@ -283,8 +315,7 @@ impl Activities {
         ctx: ActivityContext,
         step: ModelStep,
     ) -> Result<Outcome<Readiness<Turn>>, ActivityError> {
-        let failing_for = ctx.info().scheduled_time.and_then(|scheduled| scheduled.elapsed().ok()).unwrap_or_default();
-        let attempt = call_model::Attempt { number: ctx.info().attempt, failing_for };
+        let attempt = call_model::Attempt::of(&ctx);
         self.attempt(&ctx, Owner::Run(step.id.run), call_model::run(&self.0, step, attempt)).await
     }
 
@@ -307,6 +338,52 @@ impl Activities {
     ) -> Result<Outcome<Readiness<()>>, ActivityError> {
         let services = self.0.clone();
         self.attempt(&ctx, Owner::Run(run), self.detached(async move { review::run(&services, run).await })).await
+    }
+
+    #[activity(definition = contract::RunTask)]
+    pub async fn run_task(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        step: TaskStep,
+    ) -> Result<Outcome<TaskProgress>, ActivityError> {
+        let (services, attempt) = (self.0.clone(), call_model::Attempt::of(&ctx));
+        self.attempt(
+            &ctx,
+            Owner::Run(step.run),
+            self.detached(async move { flow::run(&services, step, attempt).await }),
+        )
+        .await
+    }
+
+    #[activity(definition = contract::PropagateApprovals)]
+    pub async fn propagate_approvals(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (RunId, ChildWaits),
+    ) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Run(input.0), async { Ok(self.0.store.propagate(input.0, false, input.1).await?) })
+            .await
+    }
+
+    #[activity(definition = contract::PropagateReviews)]
+    pub async fn propagate_reviews(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (RunId, ChildWaits),
+    ) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Run(input.0), async { Ok(self.0.store.propagate(input.0, true, input.1).await?) })
+            .await
+    }
+
+    #[activity(definition = contract::StartScheduled)]
+    pub async fn start_scheduled(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        resource: Uuid,
+    ) -> Result<Outcome<()>, ActivityError> {
+        // Temporal puts the time into the workflow's id.
+        let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
+        self.attempt(&ctx, Owner::Schedule(resource), launcher::on_schedule(&self.0, resource, occasion)).await
     }
 
     #[activity(definition = contract::Finish)]

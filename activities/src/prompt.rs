@@ -15,8 +15,7 @@ pub(crate) async fn system(
     left_out: &[String],
 ) -> String {
     let (pin, setting) = (&context.pin, &context.pin.setting);
-    let plan_mode = setting
-        .reads_only
+    let plan_mode = (setting.reads_only && pin.depth == 0)
         .then(|| "This run is in plan mode: change nothing. Find out what you need, and answer with a plan.".into());
     let workspace = match workspace {
         Some(workspace) => Some(describe(pin, workspace).await),

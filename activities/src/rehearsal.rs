@@ -159,7 +159,7 @@ async fn ask(
             .collect(),
         messages: messages.iter().collect(),
         reply_schema: pin.agent.spec.execution_config.structured_output_schema.as_ref(),
-        temperature: Some(0),
+        temperature: Some(0.into()),
         ..Request::default()
     };
     let reply = services

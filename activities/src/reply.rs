@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// How often an answer that does not fit the output schema is asked for again.
-const CORRECTIONS: u32 = 2;
+pub(crate) const CORRECTIONS: u32 = 2;
 
 pub(crate) async fn judge(
     store: &Store,
@@ -37,12 +37,14 @@ pub(crate) async fn judge(
     let is_answer = calls_of(&reply.parts).next().is_none();
     let misfit = schema.filter(|_| is_answer).and_then(|schema| misfit(schema, &mut reply.parts));
     let stop = match &misfit {
-        Some(why) if outlook.misfits >= CORRECTIONS => Some(
-            Code::LlmSchemaValidation
-                .because(format!("three answers in a row did not fit `structured_output_schema`: {why}")),
-        ),
+        Some(why) if outlook.misfits >= context.pin.corrections.unwrap_or(CORRECTIONS) => {
+            Some(Code::LlmSchemaValidation.because(format!(
+                "the answer did not fit `structured_output_schema`, after {} corrections: {why}",
+                outlook.misfits
+            )))
+        }
         None if is_answer => None,
-        _ => guards::spent_budget(context, outlook.usage + usage),
+        _ => guards::spent_budget(&outlook.budgets, usage),
     };
     let mut calls = Vec::new();
     for call in calls_of(&reply.parts) {
@@ -103,7 +105,7 @@ announces: outlook.commands.iter().map(|command| command.id.clone()).collect(),
 }
 
 /// Why the answer does not fit. One that does is left as bare JSON, without the code fence that some models put around it.
-fn misfit(schema: &Value, parts: &mut Vec<Part>) -> Option<String> {
+pub(crate) fn misfit(schema: &Value, parts: &mut Vec<Part>) -> Option<String> {
     let text = text_of(parts);
     let json = text.trim().trim_start_matches("```json").trim_matches('`').trim();
     let why = json

@@ -31,7 +31,7 @@ pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>
         }
         let context = services.contexts.get(run).await?;
         let guest = services.admit(&context).await?;
-        let workspace = unless_stopped(store, run, guest.workspace(services, &context, false)).await?;
+        let workspace = unless_stopped(store, run, services.workspace(&context, false)).await?;
         if let Some(set) = set {
             reconcile(services, &context, &workspace, set).await?;
             continue;

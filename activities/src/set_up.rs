@@ -40,7 +40,10 @@ pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readines
         }
     }
     let pin = store.pin(run).await?;
-    Ok(Readiness::Ready(Limits { max_tool_rounds: pin.agent.spec.execution_config.tool_rounds(), edits: pin.edits() }))
+    Ok(Readiness::Ready(Limits {
+        max_tool_rounds: pin.agent.spec.execution_config.tool_rounds(),
+        edits: pin.edits() && pin.depth == 0,
+    }))
 }
 
 /// The inner error is a login to wait for.
@@ -51,7 +54,14 @@ async fn plan(
     let mut log = Log { events: Vec::new(), phase_began: Instant::now() };
     let (slugs, left_out) = usable_servers(context, &mut log)?;
     slugs.iter().try_for_each(|slug| servers::check_posture(&services.settings, &context.pin.servers[slug]))?;
-    let (model, script) = model(services, context).await?;
+    if context.pin.workflow.is_some() {
+        if context.pin.edits() {
+            services.workspace(context, true).await?;
+            services.executor.confinement_gap().await.inspect(|gap| log.warn((*gap).into()));
+        }
+        return Ok(Ok((Plan::default(), log.events)));
+    }
+    let (model, script) = model(services, context, context.pin.model.as_deref()).await?;
     if let Some((slug, _)) = context.pin.skills.iter().find(|(_, skill)| skill.is_none()) {
         let fix = "apply its folder, or check the `version` that is asked for";
         return Err(Code::ReferenceNotFound
@@ -62,7 +72,7 @@ async fn plan(
 
     let (builtins, mut workspace, mut gap) = (context.pin.builtins(), None, None);
     if context.pin.setting.entries.is_some() {
-        workspace = Some(services.admit(context).await?.workspace(services, context, true).await?);
+        workspace = Some(services.workspace(context, true).await?);
         if builtins.contains(&Builtin::Execute) {
             gap = services.executor.confinement_gap().await;
             gap.inspect(|gap| log.warn((*gap).into()));
@@ -95,7 +105,7 @@ async fn plan(
         log.end_phase("servers");
     }
 
-    for rule in &context.pin.agent.spec.tool_approval_overrides {
+    for rule in context.pin.agent.spec.tool_approval_overrides.iter().filter(|_| context.pin.depth == 0) {
         if !tools.iter().any(|tool| tool.definition.built_in && tool.definition.name == rule.tool_name) {
             let name = &rule.tool_name;
             log.warn(format!("the agent's own `tool_approval_overrides` names `{name}`, which is no built-in tool of this run; a server's tools are overridden in its usage"));
@@ -165,16 +175,21 @@ fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, V
 }
 
 /// A missing key fails the run here, before any server is started.
-async fn model(services: &Services, context: &RunContext) -> Result<(Model, Option<Script>), Failure> {
+pub(crate) async fn model(
+    services: &Services,
+    context: &RunContext,
+    name: Option<&str>,
+) -> Result<(Model, Option<Script>)> {
     let (caller, worker) =
         (&context.variables.provider, &context.variables.worker_settings(&services.settings.providers));
-    let model = services.settings.registry.choose(context.pin.model.as_deref(), caller, worker)?;
-    if context.pin.agent.spec.execution_config.budget().cost_micros.is_some()
-        && model.usage(Default::default()).cost_micros.is_none()
+    let model = services.settings.registry.choose(name, caller, worker)?;
+    if model.usage(Default::default()).cost_micros.is_none()
+        && services.store.budgets(context.run).await?.iter().any(|(budget, _)| budget.cost_micros.is_some())
     {
         let fix = "add its price to models.toml in ABIDE_HOME, or use `max_total_tokens`";
         return Err(Code::PriceUnknown
-            .because(format!("`max_cost_usd` cannot be kept, since the price of {model} is not known; {fix}")));
+            .because(format!("`max_cost_usd` cannot be kept, since the price of {model} is not known; {fix}"))
+            .into());
     }
     let Some(file) = model.script() else {
         model.endpoint(caller, worker)?;
@@ -185,7 +200,7 @@ async fn model(services: &Services, context: &RunContext) -> Result<(Model, Opti
         |why: String| Code::ScriptError.because(format!("cannot read the script {}: {why}", path.display()));
     let metadata = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
     if !metadata.is_file() || metadata.len() > document::MAX_FILE_BYTES as u64 {
-        return Err(unreadable("it is not a file of at most 4 MiB".into()));
+        return Err(unreadable("it is not a file of at most 4 MiB".into()).into());
     }
     let bytes = tokio::fs::read(&path).await.map_err(|error| unreadable(error.to_string()))?;
     let script = document::read_as(file, &bytes)

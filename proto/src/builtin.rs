@@ -38,6 +38,7 @@ pub enum Builtin {
     AskUser,
     LoadSkill,
     WebFetch,
+    Task,
 }
 
 /// Which calls of a built-in tool need approval.
@@ -55,7 +56,7 @@ impl Builtin {
     pub const BROWSING: [Self; 4] = [Self::ReadFile, Self::Ls, Self::Glob, Self::Grep];
 
     pub fn needs_workspace(self) -> bool {
-        !matches!(self, Self::WriteTodos | Self::AskUser | Self::LoadSkill | Self::WebFetch)
+        !matches!(self, Self::WriteTodos | Self::AskUser | Self::LoadSkill | Self::WebFetch | Self::Task)
     }
 
     pub fn writes(self) -> bool {

@@ -4,10 +4,12 @@
 
 use serde::{Deserialize, Serialize};
 use temporalio_common_wasm::ActivityDefinition;
+use uuid::Uuid;
 
 use crate::{
     failure::Code,
-    id::{CallId, ConnectId, HostId, RunId, StepId, WaitId},
+    flow::{Flow, List},
+    id::{CallId, ConnectId, HostId, RunId, StepId, TaskId, WaitId},
     run::RunState,
 };
 
@@ -59,6 +61,15 @@ activities! {
     Review = "abide.Review", hosted: true, RunId => Outcome<Readiness<()>>;
     /// Gives every open call a result, and closes the run's record.
     Finish = "abide.Finish", hosted: false, (Life, Ending) => Outcome<RunState>;
+
+    /// Takes one task of a declarative workflow as far as it can go by itself.
+    RunTask = "abide.RunTask", hosted: true, TaskStep => Outcome<TaskProgress>;
+    /// Stores which approvals, questions and unknown outcomes a child waits for, with its parent's status.
+    PropagateApprovals = "abide.PropagateApprovals", hosted: false, (RunId, ChildWaits) => Outcome<()>;
+    /// Likewise its change sets.
+    PropagateReviews = "abide.PropagateReviews", hosted: false, (RunId, ChildWaits) => Outcome<()>;
+    /// Starts a schedule's run, unless its last one is in the way.
+    StartScheduled = "abide.StartScheduled", hosted: false, Uuid => Outcome<()>;
 
     /// Lists a server's tools, and gives the number of batches that need a verdict.
     Discover = "abide.Discover", hosted: false, ConnectId => Outcome<u32>;
@@ -170,4 +181,100 @@ pub enum Ending {
     Failed(Code),
     Cancelled,
     Terminated,
+}
+
+/// What a child tells its parent whenever that changes. It covers the child's own descendants.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChildStatus {
+    pub child: RunId,
+    /// It rises with each of the child's reports.
+    pub seq: u32,
+    pub approvals: Vec<WaitId>,
+    pub reviews: Vec<WaitId>,
+    pub ended: bool,
+}
+
+/// One half of a child's status, which replaces what its parent has stored of that.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChildWaits {
+    pub child: RunId,
+    pub seq: u32,
+    pub waits: Vec<WaitId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskStep {
+    pub run: RunId,
+    pub task: TaskId,
+    pub node: u32,
+    /// None for the workflow itself.
+    pub place: Option<Place>,
+    /// How many times it has had lanes run.
+    pub round: u32,
+    /// What came of the last of those.
+    pub report: Option<Report>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub parent: TaskId,
+    pub round: u32,
+    pub lane: u32,
+    pub ordinal: u32,
+    /// The task whose output is its input. Without one, that comes from the parent.
+    pub after: Option<TaskId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Report {
+    /// With the task that ran last, or won, and the directive that left the lanes.
+    Finished {
+        last: Option<TaskId>,
+        flow: Flow,
+    },
+    Faulted(TaskId),
+    TimedOut,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TaskProgress {
+    Done(Flow),
+    /// The error is in the store.
+    Faulted,
+    /// The `while` of its loop is false, so it has not begun.
+    Break,
+    /// It is to be asked again when that is over, or at that time, whichever comes first.
+    Waiting {
+        wait: Option<WaitId>,
+        until: Option<Millis>,
+    },
+    Run(Lanes),
+}
+
+/// Since the Unix epoch.
+pub type Millis = i64;
+
+/// The tasks inside a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lanes {
+    pub round: u32,
+    pub list: List,
+    pub spread: Spread,
+    pub not_before: Option<Millis>,
+    pub deadline: Option<Millis>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Spread {
+    /// One lane goes through the list.
+    Once,
+    /// One lane after another does, and each takes the last one's output.
+    Chain { count: u32 },
+    /// Up to `width` lanes do at a time. A tolerant one outlives a lane's fault.
+    Parallel { count: u32, width: u32, tolerant: bool },
+    /// Each task of the list is a lane.
+    Branches { compete: bool },
 }

@@ -154,6 +154,41 @@ pub enum EventKind {
         /// The files that are secret, or hold a secret. The first 20.
         left_out: Vec<String>,
     },
+    TaskStarted {
+        task: TaskName,
+    },
+    TaskSkipped {
+        task: TaskName,
+    },
+    TaskCompleted {
+        task: TaskName,
+        duration_ms: u64,
+        /// Of a call to a model, an agent or a workflow.
+        usage: Option<Usage>,
+    },
+    TaskFailed {
+        task: TaskName,
+        duration_ms: u64,
+        error: Value,
+    },
+    TaskRetrying {
+        task: TaskName,
+        wait_ms: u64,
+    },
+    ChildStarted {
+        run: RunId,
+        name: String,
+    },
+    ChildEnded {
+        run: RunId,
+        name: String,
+        state: RunState,
+    },
+    /// An event has been sent to the run.
+    Signalled {
+        event_type: String,
+        by: String,
+    },
     /// A message that enters before the next model call.
     Steered {
         by: String,
@@ -185,6 +220,16 @@ pub enum EventKind {
     },
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskName {
+    pub name: String,
+    /// A JSON pointer into the workflow.
+    pub reference: String,
+    pub kind: String,
+    /// From 1. Each retry of a `try` around it counts.
+    pub attempt: u32,
+}
+
 /// Which call an event speaks of.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallName {
@@ -214,6 +259,7 @@ impl View {
         match (self, &event.kind) {
             (Self::Debug, _) | (Self::Conversation, UserMessage | Steered { .. }) => true,
             (Self::Conversation, AssistantMessage { .. }) => event.text.as_ref().is_some_and(|text| !text.is_empty()),
+            (Self::Conversation, TaskCompleted { .. } | TaskFailed { .. }) => true,
             (
                 Self::Results,
                 AssistantMessage { calls: 0, .. } | Published { .. } | Reconciled { .. } | Pushed { .. } | Ended { .. },

@@ -37,6 +37,7 @@ pub enum Code {
     WorkspaceUnavailable,
     WorkspaceTooLarge,
     WriteBackFailed,
+    TaskFailed,
     MaxToolRounds,
     BudgetExceeded,
     PriceUnknown,

@@ -43,9 +43,11 @@ uuid_ids! {
     ApprovalId,
     /// Any other question to a person.
     QuestionId,
+    /// One execution of one task of a workflow.
+    TaskId,
     /// All that one run has changed in its workspace.
     ChangeSetId,
-    /// An approval, a question, a change set, an unknown operation or a pause. A workflow only has to know when it is over.
+    /// An approval, a question, a change set, an unknown operation, a pause, a child or a listener. A workflow only has to know when it is over.
     WaitId,
     /// One discovery of a server, and the id of its Temporal workflow.
     ConnectId,
@@ -80,7 +82,25 @@ macro_rules! waits {
     )*};
 }
 
-waits!(ApprovalId, QuestionId, OperationId, ChangeSetId);
+waits!(ApprovalId, QuestionId, OperationId, ChangeSetId, RunId, TaskId);
+
+impl RunId {
+    pub fn is_nil(self) -> bool {
+        self.0.is_nil()
+    }
+
+    /// The task that is the whole workflow.
+    pub fn root_task(self) -> TaskId {
+        TaskId(self.0)
+    }
+}
+
+impl TaskId {
+    /// Derived from its place alone, so that a retry, a recovery and a reset all find what it has done.
+    pub fn child(self, round: u32, lane: u32, ordinal: u32) -> Self {
+        Self(Uuid::new_v5(&self.0, format!("{round}/{lane}/{ordinal}").as_bytes()))
+    }
+}
 
 impl StepId {
     pub fn call(self, index: u32) -> CallId {

@@ -9,6 +9,7 @@ pub mod contract;
 pub mod document;
 pub mod event;
 pub mod failure;
+pub mod flow;
 pub mod guard;
 pub mod id;
 pub mod mask;

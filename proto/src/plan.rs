@@ -1,6 +1,6 @@
 //! What a run fixes at its start, so that later edits touch only new runs.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
@@ -9,6 +9,7 @@ use crate::{
     builtin::{Builtin, Gate},
     catalog::{Verdict, Verdicts},
     document::{AgentSpec, McpServerSpec, SkillSpec, ToolApprovalOverride, ToolPin, WorkspaceSpec},
+    flow::Program,
     script::Script,
     tool::{ToolDefinition, model_facing_name},
     workspace::Setting,
@@ -22,7 +23,15 @@ pub struct Pin {
     pub servers: BTreeMap<String, Pinned<McpServerSpec>>,
     /// By slug: the session's and the agent's. None for one that did not exist.
     pub skills: BTreeMap<String, Option<SkillSpec>>,
+    /// Those that only its sub-agents have.
+    pub sub_agent_skills: BTreeMap<String, Option<SkillSpec>>,
     pub setting: Setting,
+    /// Set for a workflow's run. `agent` then holds what the two have in common.
+    pub workflow: Option<Arc<PinnedWorkflow>>,
+    /// How many sub-agents lie between the run and the agent that a person or a workflow started.
+    pub depth: u32,
+    /// How often an answer that misses its schema is asked for again, if that is not twice.
+    pub corrections: Option<u32>,
     /// The caller's choice, else the agent's.
     pub model: Option<String>,
     pub approve_all: bool,
@@ -34,11 +43,40 @@ pub struct Pin {
     pub given: Vec<String>,
 }
 
+/// Compiled when the run is asked for, so that a later build numbers its tasks alike.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PinnedWorkflow {
+    pub program: Program,
+    /// Zero for no limit.
+    pub max_duration_seconds: u32,
+    /// The keys that the agents and workflows declare which it names.
+    pub passes_on: Vec<String>,
+    /// How many runs have started one another before it, whether or not they wait.
+    pub generation: u32,
+}
+
+pub const MAX_SUB_AGENT_DEPTH: u32 = 3;
+
 impl Pin {
     /// With nothing but the agent.
     pub fn of(agent: Pinned<AgentSpec>) -> Self {
         let (servers, skills, setting, model, approve_all, unattended, environments, given) = Default::default();
-        Self { agent, servers, skills, setting, model, approve_all, unattended, environments, given }
+        let (sub_agent_skills, workflow, depth, corrections) = Default::default();
+        Self {
+            agent,
+            sub_agent_skills,
+            workflow,
+            depth,
+            corrections,
+            servers,
+            skills,
+            setting,
+            model,
+            approve_all,
+            unattended,
+            environments,
+            given,
+        }
     }
 
     pub fn workspace(&self) -> WorkspaceSpec {
@@ -53,8 +91,15 @@ impl Pin {
             // An attachment is no reason to hand out a shell.
             None => setting.entries.is_some() && Builtin::BROWSING.contains(tool),
         };
-        let is_needed = |tool: &Builtin| *tool == Builtin::LoadSkill && !self.skills.is_empty();
-        let is_barred = |tool: &Builtin| setting.reads_only && (tool.writes() || *tool == Builtin::WebFetch);
+        let is_needed = |tool: &Builtin| match tool {
+            Builtin::LoadSkill => !self.skills.is_empty(),
+            Builtin::Task => !spec.sub_agents.is_empty(),
+            _ => false,
+        };
+        let is_barred = |tool: &Builtin| {
+            (setting.reads_only && (tool.writes() || *tool == Builtin::WebFetch))
+                || (*tool == Builtin::Task && self.depth >= MAX_SUB_AGENT_DEPTH)
+        };
         Builtin::VARIANTS
             .iter()
             .copied()
@@ -68,7 +113,9 @@ impl Pin {
     }
 
     pub fn declares(&self, key: &str) -> bool {
-        self.agent.spec.env.contains_key(key) || self.servers.values().any(|server| server.spec.env.contains_key(key))
+        self.agent.spec.env.contains_key(key)
+            || self.servers.values().any(|server| server.spec.env.contains_key(key))
+            || self.workflow.iter().flat_map(|workflow| &workflow.passes_on).any(|name| name == key)
     }
 }
 
@@ -82,9 +129,9 @@ pub struct Pinned<Spec> {
 }
 
 /// What setup made of the pin. It changes only when a tool does, so providers' caches hit.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
-    /// `provider/name`.
+    /// `provider/name`. Empty for a workflow.
     pub model: String,
     pub script: Option<Script>,
     pub system: String,

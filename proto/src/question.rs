@@ -11,10 +11,24 @@ pub struct Question {
     pub id: QuestionId,
     pub run: RunId,
     pub agent: String,
+    /// The way to its run from the root of its tree, such as `release/review/critic`.
+    pub path: String,
     pub server: String,
     #[serde(flatten)]
     pub request: Request,
     pub asked_at: Timestamp,
+}
+
+impl Question {
+    /// In place of a server's slug, which has no space.
+    pub fn asker_for(task: &str) -> String {
+        format!("task {task}")
+    }
+
+    /// Whether it comes from `call: human`, and so has an `outcome`.
+    pub fn is_a_tasks(&self) -> bool {
+        self.server.starts_with(&Self::asker_for(""))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

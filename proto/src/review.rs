@@ -216,6 +216,8 @@ impl ShownChange {
 pub struct Review {
     pub run: RunId,
     pub agent: String,
+    /// The way to its run from the root of its tree, such as `release/review/critic`.
+    pub path: String,
     pub change_sets: Vec<ChangeSetId>,
     pub files: u32,
     pub undecided: u32,

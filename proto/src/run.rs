@@ -19,12 +19,15 @@ pub struct Run {
     pub id: RunId,
     pub session: SessionId,
     pub org: String,
+    /// Or the workflow.
     pub agent: String,
+    pub kind: RunKind,
+    pub parent: Option<RunId>,
     /// `provider/name`, once setup has chosen it.
     pub model: Option<String>,
     pub state: RunState,
-    /// The answer, which is there already while its files are reviewed.
-    pub output: Option<String>,
+    /// A workflow's value, or an agent's answer, which is there already while its files are reviewed.
+    pub output: Option<Value>,
     pub artifacts: Vec<Artifact>,
     pub reason: Option<Failure>,
     pub usage: Usage,
@@ -36,7 +39,32 @@ pub struct Run {
     pub ended_at: Option<Timestamp>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum RunKind {
+    Agent,
+    Workflow,
+}
+
+/// A task or a child run, in the tree of a run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Branch {
+    pub name: String,
+    pub kind: String,
+    pub state: String,
+    pub run: Option<RunId>,
+    pub branches: Vec<Branch>,
+    /// How many more it has, which are left out.
+    pub more: u32,
+}
+
 impl Run {
+    /// Text as it is, and any other value as JSON.
+    pub fn output_text(&self) -> Option<String> {
+        self.output.as_ref().map(|output| output.as_str().map_or_else(|| format!("{output:#}"), Into::into))
+    }
+
     /// Whether nothing more will happen without a person.
     pub fn is_at_rest(&self) -> bool {
         self.state.is_final() || self.state == RunState::Paused || !self.waiting.is_empty()
@@ -104,6 +132,8 @@ pub struct Approval {
     pub id: ApprovalId,
     pub run: RunId,
     pub agent: String,
+    /// The way to its run from the root of its tree, such as `release/review/critic`.
+    pub path: String,
     pub server: String,
     pub tool: String,
     pub arguments: Value,
@@ -121,6 +151,8 @@ pub enum Source {
     Classifier,
     Annotation,
     Builtin,
+    /// Its author has written the call out.
+    Workflow,
     Pinned,
     Override,
     Lease,
@@ -154,4 +186,18 @@ pub enum CallOutcome {
     Skipped,
     /// A write was sent, and no answer came.
     Unknown,
+}
+
+/// A schedule, as it stands.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Timetable {
+    pub name: String,
+    /// The agent or the workflow that it runs.
+    pub target: String,
+    pub when: String,
+    pub paused: bool,
+    pub next_at: Option<Timestamp>,
+    pub last_run: Option<RunId>,
+    /// Why it could not start its last run.
+    pub trouble: Option<String>,
 }

@@ -13,6 +13,9 @@ use crate::{
 pub type Values = BTreeMap<String, String>;
 pub type Declarations = BTreeMap<String, VariableSpec>;
 
+/// In place of a server's slug, for the keys that a workflow's agents and workflows declare.
+pub const DESCENDANTS: &str = "(descendants)";
+
 const PROVIDER_KEYS: [&str; 2] = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
 const PROVIDER_ADDRESSES: [&str; 3] = ["ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_HOST"];
 
@@ -79,6 +82,17 @@ impl Variables {
             inherited: worker.values.clone(),
             secrets,
         }
+    }
+
+    /// What the caller has given for the run's descendants, and the providers' settings that it has given.
+    pub fn for_children(&self) -> Values {
+        self.servers.get(DESCENDANTS).cloned().unwrap_or_default().into_iter().chain(self.provider.clone()).collect()
+    }
+
+    /// Has a child mask its parent's secrets too, and fall back on the same worker's keys.
+    pub fn inherit(&mut self, parent: &Self) {
+        self.secrets.extend(parent.secrets.iter().cloned());
+        self.inherited = parent.worker_settings(&self.inherited);
     }
 
     /// What to fall back on where the caller gave nothing. A key and its address always come from the same worker.

@@ -17,7 +17,16 @@ fn dependencies(member: &str) -> Vec<String> {
 fn workflows_and_activities_meet_only_in_proto() {
     assert_eq!(
         dependencies("workflows"),
-        ["abide-proto", "futures", "serde", "temporalio-common-wasm", "temporalio-macros", "temporalio-workflow"]
+        [
+            "abide-proto",
+            "futures",
+            "serde",
+            "serde_json",
+            "temporalio-common-wasm",
+            "temporalio-macros",
+            "temporalio-workflow",
+            "uuid"
+        ]
     );
     assert!(!dependencies("activities").contains(&"abide-workflows".into()));
     assert!(!dependencies("proto").iter().any(|name| name.starts_with("abide") || name == "tokio"));

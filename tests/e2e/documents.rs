@@ -104,7 +104,7 @@ spec:
 ---
 kind: Agnet
 ---
-kind: Workflow
+kind: Datastore
 ---
 knid: Agent
 ---

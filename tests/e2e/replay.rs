@@ -42,7 +42,9 @@ pub async fn contentless_history(stack: &Stack, run: &str) -> String {
     };
     let clear: String =
         serde_json::Deserializer::from_str(&json).into_iter().map(|history| in_the_clear(&history.unwrap())).collect();
-    assert!(clear.contains(&format!("\"{run}\"")), "payloads are not being decoded");
+    // A schedule's workflow is named after the resource that it is given.
+    let id = run.strip_prefix("abide-").map_or(run, |rest| &rest[..36]);
+    assert!(clear.contains(&format!("\"{id}\"")), "payloads are not being decoded");
     for content in [PRIVATE, "charged ", "looked up", "s3cr3t", "-stand-in", "127.0.0.1", "too much", "Takes money"] {
         assert!(!clear.contains(content), "the history holds `{content}`");
     }

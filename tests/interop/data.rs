@@ -24,9 +24,6 @@ async fn stigmers_documents_apply_as_they_are() {
     assert_eq!(stack.json(0, &command("validate")).await["documents"].as_array().unwrap().len(), files);
     assert_eq!(stack.json(0, &command("apply")).await["applied"].as_array().unwrap().len(), files);
     stack.abide(&["get", "environment", "global-defaults", "--org", "acme-corp"]).await.exits(0);
-
-    let refusal = stack.abide(&["run", "engineering-manager", "hi"]).await.exits(1).stderr;
-    assert!(refusal.contains("uses `sub_agents`"), "{refusal}");
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ pub mod labels;
 mod model;
 mod stack;
 mod tools;
+mod web;
 mod wire;
 
 use std::time::Duration;
@@ -15,6 +16,7 @@ pub use issuer::Issuer;
 pub use model::{Asked, Model, Play};
 pub use stack::{Output, Stack, is_alive, send_signal};
 pub use tools::{Reply, Tools, tool};
+pub use web::{Visit, Web};
 pub use wire::Wire;
 
 /// No test should come near this. It only turns a hang into a failure with a name.

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use abide_workflows::{agent::ExecuteAgent, connect::Connect};
+use abide_workflows::{agent::ExecuteAgent, connect::Connect, dsl::ExecuteWorkflow, scheduled::Scheduled};
 use anyhow::{Context, Result, anyhow, ensure};
 use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageDescriptor};
 use temporalio_common::protos::temporal::api::history::v1::History;
@@ -40,7 +40,12 @@ pub fn from_json(json: &str) -> Result<Vec<History>> {
 /// Fails if this build's workflows would not have issued the commands that the history holds.
 pub async fn replay(history: History) -> Result<()> {
     replay_with(
-        WorkflowReplayerOptions::new().register_workflow::<ExecuteAgent>()?.register_workflow::<Connect>()?.build(),
+        WorkflowReplayerOptions::new()
+            .register_workflow::<ExecuteAgent>()?
+            .register_workflow::<ExecuteWorkflow>()?
+            .register_workflow::<Connect>()?
+            .register_workflow::<Scheduled>()?
+            .build(),
         history,
     )
     .await

@@ -7,8 +7,17 @@ pub mod history;
 mod local;
 mod serve;
 
-pub use cli::main;
 pub use local::install::temporal_program;
+
+/// The binary is also the helper that confines a command, and the one that evaluates expressions.
+pub fn main() -> std::process::ExitCode {
+    match &std::env::args_os().collect::<Vec<_>>()[..] {
+        #[cfg(target_os = "linux")]
+        [_, first, rest @ ..] if first == abide_executor::confine::HELPER => abide_executor::confine::main(rest),
+        [_, first] if first == abide_activities::jq::HELPER => abide_activities::jq::main(),
+        _ => cli::main(),
+    }
+}
 
 /// Differs between any two builds, also of one version.
 fn build_id() -> String {

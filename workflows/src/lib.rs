@@ -6,5 +6,11 @@
 extern crate temporalio_common_wasm as temporalio_common;
 
 pub mod agent;
+pub mod children;
 pub mod connect;
+pub mod dsl;
+mod events;
 mod schedule;
+pub mod scheduled;
+
+pub use events::News;

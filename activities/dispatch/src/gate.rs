@@ -2,6 +2,7 @@
 
 use abide_proto::{
     builtin::lease_scope,
+    contract::CallProgress,
     id::{ApprovalId, Digest},
     run::{CallOutcome, Decision},
     tool::ToolResult,
@@ -46,7 +47,11 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
     let (tool, name) = (subject.tool, &subject.tool.definition.name);
     let definition = tool.definition.digest();
     let standing = store.standing(subject.run, lease_scope(&tool.server, name), &definition).await?;
-    let mut unknown = store.unknown_operations(subject.session, &tool.server, name).await?;
+    let mut unknown = if subject.authored {
+        Vec::new()
+    } else {
+        store.unknown_operations(subject.session, &tool.server, name).await?
+    };
     if !unknown.is_empty() {
         let digest = Digest::of_json(arguments);
         unknown.retain(|operation| {
@@ -123,6 +128,16 @@ pub(crate) async fn pass<'a>(store: &impl Books, subject: &'a Subject<'a>, call:
         }
         Fate::Gated(_) | Fate::Free(_) => Passage::Permitted(Permit { subject, call }),
         Fate::Skipped(_, result) | Fate::Refused(result) => Passage::Declined(result),
+    })
+}
+
+/// The gate alone, for a call that sends nothing and is idempotent in the store. None if it may go.
+pub async fn admit(store: &impl Books, subject: &Subject<'_>, call: &Call) -> Result<Option<CallProgress>> {
+    Ok(match pass(store, subject, call).await? {
+        Passage::Permitted(_) => None,
+        Passage::Waiting(approval) => Some(CallProgress::Gated(approval.into())),
+        Passage::Declined(result) => store.settle(call.id, &result).await.map(|_| Some(CallProgress::Settled))?,
+        Passage::Settled => Some(CallProgress::Settled),
     })
 }
 

@@ -23,7 +23,7 @@ use abide_store::{Call, Error, InputNeeded, LoginNeeded, LoginWait, Result, Tenu
 pub use arguments::{check_arguments, violations};
 pub use books::Books;
 use gate::Passage;
-pub use gate::assess;
+pub use gate::{admit, assess};
 use ledger::Attempt;
 pub use ledger::{Answers, Ticket};
 pub use recovery::{Observation, observe};
@@ -47,6 +47,8 @@ pub struct Subject<'a> {
     pub unattended: bool,
     /// Whether an unknown outcome waits for a person.
     pub ask_on_unknown: bool,
+    /// A workflow's author has written the call, and says by a retry policy when it is repeated.
+    pub authored: bool,
     /// Of where calls go.
     pub destination: Digest,
     /// Of whose credentials they carry.

@@ -131,6 +131,7 @@ impl Setting {
         Subject {
             tool: &self.tool,
             run: self.call.run,
+            authored: false,
             ask_on_unknown: false,
             unattended: false,
             session,

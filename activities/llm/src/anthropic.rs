@@ -21,7 +21,7 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
     }
     let max_tokens = request.max_output.unwrap_or(u32::MAX).min(model.max_output());
     let mut body = json!({"model": model.api_id(), "max_tokens": max_tokens, "stream": true});
-    if let Some(temperature) = request.temperature.filter(|_| model.takes_temperature()) {
+    if let Some(temperature) = request.temperature.clone().filter(|_| model.takes_temperature()) {
         body["temperature"] = temperature.into();
     }
     if let Some(schema) = request.reply_schema {

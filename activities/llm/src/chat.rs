@@ -11,7 +11,7 @@ const OPAQUE_FIELDS: [&str; 3] = ["reasoning_content", "reasoning_details", "ext
 pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
     let system = (!request.system.is_empty()).then(|| json!({"role": "system", "content": request.system}));
     let mut body = json!({"model": model.api_id(), "stream": true, "stream_options": {"include_usage": true}});
-    if let Some(temperature) = request.temperature.filter(|_| model.takes_temperature()) {
+    if let Some(temperature) = request.temperature.clone().filter(|_| model.takes_temperature()) {
         body["temperature"] = temperature.into();
     }
     if let Some(limit) = request.max_output {

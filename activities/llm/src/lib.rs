@@ -34,7 +34,7 @@ pub struct Request<'a> {
     /// For the reply to follow, by the provider's own means.
     pub reply_schema: Option<&'a Value>,
     /// Left out where the model takes none.
-    pub temperature: Option<u8>,
+    pub temperature: Option<serde_json::Number>,
     /// By default, the model's own limit.
     pub max_output: Option<u32>,
     /// For a proxy to know.

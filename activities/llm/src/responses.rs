@@ -19,7 +19,7 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
         // Those that take no temperature are the ones that reason. The others refuse this.
         "include": (!model.takes_temperature()).then_some(["reasoning.encrypted_content"]),
         "instructions": Some(request.system).filter(|system| !system.is_empty()),
-        "temperature": request.temperature.filter(|_| model.takes_temperature()),
+        "temperature": request.temperature.clone().filter(|_| model.takes_temperature()),
         "max_output_tokens": request.max_output,
         "prompt_cache_key": request.cache_key,
         "text": request.reply_schema.map(schema::for_reply).map(format),

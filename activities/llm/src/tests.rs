@@ -213,7 +213,7 @@ fn users_extend_the_registry() {
 
 #[test]
 fn a_temperature_goes_only_to_models_that_take_one() {
-    let request = Request { temperature: Some(0), ..Request::default() };
+    let request = Request { temperature: Some(0.into()), ..Request::default() };
     assert_eq!(anthropic::body(&model("claude-haiku-4-5"), &request)["temperature"], 0);
     assert_eq!(anthropic::body(&model("claude-opus-5"), &request).get("temperature"), None);
     assert_eq!(chat::body(&model("gpt-5.4-mini"), &request).get("temperature"), None);

@@ -133,6 +133,20 @@ impl Session {
         lock(&self.0.listing).clone()
     }
 
+    /// For a workflow: one of the methods that only read, with the result as the server gave it.
+    pub async fn read(&self, method: &str, parameters: &Value) -> Result<Value, String> {
+        let Inner { line, service, .. } = &*self.0;
+        let request =
+            json!({"method": method, "params": if parameters.is_null() { json!({}) } else { parameters.clone() }});
+        let request: ClientRequest =
+            serde_json::from_value(request).map_err(|_| format!("these are not the parameters of {method}"))?;
+        let options = PeerRequestOptions::with_timeout(line.server.call_timeout);
+        match async { service.send_cancellable_request(request, options).await?.await_response().await }.await {
+            Ok(result) => Ok(json!(result)),
+            Err(error) => Err(line.explain(&delivery::explain(&error), false).await),
+        }
+    }
+
     /// Whether the server has said that its tools have changed since they were listed.
     pub fn is_stale(&self) -> bool {
         *self.0.line.listener.stale.borrow()

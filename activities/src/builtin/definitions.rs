@@ -30,11 +30,11 @@ pub(crate) fn plan(tool: Builtin, pin: &Pin, gap: Option<&str>) -> PlannedTool {
     PlannedTool {
         gate: Some((tool.gate(&pin.workspace()), format!("{question}{caveat}"))),
         overrides: rules.cloned().map(with_caveat).collect(),
-        ..PlannedTool::new("", &McpServerSpec::default(), definition(tool), &Default::default())
+        ..PlannedTool::new("", &McpServerSpec::default(), definition(tool, pin), &Default::default())
     }
 }
 
-fn definition(tool: Builtin) -> ToolDefinition {
+fn definition(tool: Builtin, pin: &Pin) -> ToolDefinition {
     let text = |about: &str| json!({"type": "string", "description": about});
     let flag = |about: &str| json!({"type": "boolean", "description": about});
     let number = |least: u32, most: u32, about: &str| json!({"type": "integer", "minimum": least, "maximum": most, "description": about});
@@ -122,6 +122,21 @@ fn definition(tool: Builtin) -> ToolDefinition {
             json!({"name": {"type": "string"}, "file": text("A path in the skill's folder.")}),
             &["name"],
         ),
+        Task => {
+            let helpers = super::delegation::helpers(pin);
+            let about: Vec<_> =
+                helpers.iter().map(|helper| format!("{}: {}", helper.name, helper.description)).collect();
+            let names: Vec<_> = helpers.iter().map(|helper| &helper.name).collect();
+            (
+                "Hand a task to a sub-agent, and get its answer. It sees nothing of this conversation. Those of one reply work side by side.",
+                json!({
+                    "subagent_type": {"type": "string", "enum": names, "description": about.join("\n")},
+                    "prompt": {"type": "string", "minLength": 1, "description": "The whole task, and what to report."},
+                    "description": text("A few words, for the user."),
+                }),
+                &["subagent_type", "prompt"],
+            )
+        }
         WebFetch => ("Get a public web page as text.", json!({"url": {"type": "string"}}), &["url"]),
     };
     ToolDefinition {

@@ -1,6 +1,7 @@
 //! The built-in tools. They go through dispatch like a server's: the same gate, and for writes the same ledger.
 
 mod definitions;
+mod delegation;
 mod perform;
 mod web;
 
@@ -32,9 +33,12 @@ pub(crate) async fn call(
     tool: Builtin,
     planned: &PlannedTool,
 ) -> Result<Option<CallProgress>> {
+    if tool == Builtin::Task {
+        return delegation::call(services, context, call, planned).await;
+    }
     let (store, guest) = (&services.store, services.admit(context).await?);
     let workspace = match context.pin.setting.entries {
-        Some(_) => Some(unless_stopped(store, context.run, guest.workspace(services, context, false)).await?),
+        Some(_) => Some(unless_stopped(store, context.run, services.workspace(context, false)).await?),
         None => None,
     };
     let subject = context.subject(planned).await?;
@@ -73,7 +77,9 @@ impl Desk<'_> {
             self.context.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::TellModel;
         match self.tool {
             Builtin::Execute if tells_model => {
-                let Ok(sighting) = workspace.look_at(Some(&self.command_id()), 0, Default::default()).await else {
+                let Ok(sighting) =
+                    workspace.look_at(self.id.run, Some(&self.command_id()), 0, Default::default()).await
+                else {
                     return Ok(false);
                 };
                 let result = perform::report(sighting);
@@ -83,7 +89,7 @@ impl Desk<'_> {
                 }
             }
             Builtin::Execute | Builtin::CommandInput => return Ok(false),
-            _ if workspace.took_effect(self.id.operation()).await? => {
+            _ if workspace.took_effect(self.id).await? => {
                 store.confirm(self.id, &ToolResult::text(CallOutcome::Ok, "This was done.")).await?;
             }
             _ => store.resolve(self.id, false, "its workspace").await?,

@@ -18,7 +18,7 @@ use crate::skills;
 
 impl Desk<'_> {
     pub(super) async fn perform(&self, ticket: &Ticket<'_>) -> Result<Delivery> {
-        let arguments = ticket.arguments();
+        let (run, arguments) = (self.id.run, ticket.arguments());
         let (given, flag) = (|name: &str| arguments[name].as_str(), |name: &str| arguments[name] == true);
         let text = |name: &str| given(name).unwrap_or_default().to_owned();
         let number = |name: &str, default: i64| arguments[name].as_f64().map_or(default, |number| number as i64);
@@ -49,7 +49,7 @@ impl Desk<'_> {
                     }
                     _ => Edit::Delete,
                 };
-                let report = workspace()?.edit(self.id.operation(), path, edit).await?;
+                let report = workspace()?.edit(self.id, path, edit).await?;
                 match workspace()?.snapshot().await {
                     Err(Error::Failed(failure)) => {
                         ok(format!("{report} But no snapshot could be taken, since {failure}."))
@@ -59,22 +59,22 @@ impl Desk<'_> {
             }
             Execute => {
                 let id = self.command_id();
-                workspace()?.start(&id, &text("command")).await?;
-                report(workspace()?.look_at(Some(&id), 0, millis("yield_time_ms", 10_000)).await?)
+                workspace()?.start(run, &id, &text("command")).await?;
+                report(workspace()?.look_at(run, Some(&id), 0, millis("yield_time_ms", 10_000)).await?)
             }
             CommandRead | CommandWait | CommandStop => {
                 if self.tool == CommandStop {
-                    workspace()?.stop(command).await?;
+                    workspace()?.stop(run, command).await?;
                 }
                 let patience = if self.tool == CommandRead { Duration::ZERO } else { millis("timeout_ms", 45_000) };
                 let cursor = if self.tool == CommandStop { -2000 } else { cursor };
                 ToolResult {
                     outcome: CallOutcome::Ok,
-                    ..report(workspace()?.look_at(command, cursor, patience).await?)
+                    ..report(workspace()?.look_at(run, command, cursor, patience).await?)
                 }
             }
             CommandInput => {
-                workspace()?.feed(command, &text("input"), flag("close")).await?;
+                workspace()?.feed(run, command, &text("input"), flag("close")).await?;
                 ok("Written. Use command_read or command_wait for what follows.".into())
             }
             PublishArtifact => {
@@ -82,6 +82,7 @@ impl Desk<'_> {
                 ok(format!("Published `{}`, with {} bytes.", artifact.name, artifact.size))
             }
             WriteTodos => ok(todos(&arguments["todos"])),
+            Task => unreachable!("it is no call that is sent"),
             AskUser => return Ok(ask(ticket)),
             LoadSkill => ok(skills::load(&self.services.store, &self.context.pin, &text("name"), given("file")).await?),
             WebFetch => {

@@ -79,6 +79,7 @@ struct Row {
     id: Text<ApprovalId>,
     run_id: Text<RunId>,
     agent: String,
+    path: String,
     server: String,
     tool: String,
     arguments: Text<Digest>,
@@ -90,7 +91,7 @@ struct Row {
 macro_rules! approvals_where {
     ($condition:literal) => {
         concat!(
-            "SELECT a.id, a.run_id, r.agent, c.server, c.tool, a.arguments, a.source, a.message, a.asked_at
+            "SELECT a.id, a.run_id, r.agent, r.path, c.server, c.tool, a.arguments, a.source, a.message, a.asked_at
              FROM approvals a JOIN runs r ON r.id = a.run_id
              JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
              WHERE ",
@@ -113,7 +114,7 @@ impl Store {
     }
 
     pub async fn standing(&self, run: RunId, scope: &str, fingerprint: &Digest) -> Result<Standing> {
-        let select = "SELECT (SELECT granted_at FROM leases WHERE run_id = $1 AND scope = $2),
+        let select = "SELECT (SELECT granted_at FROM leases WHERE run_id = (SELECT family_id FROM runs WHERE id = $1) AND scope = $2),
                              (SELECT MIN(asked_at) FROM approvals WHERE run_id = $1 AND decision = 'approved' AND fingerprint = $3
                                                                   AND source IN ('drift', 'unknown_outcome'))";
         let (leased_at, seen_at) =
@@ -133,7 +134,7 @@ impl Store {
     }
 
     pub(crate) async fn open_approvals(&self, run: RunId) -> Result<Vec<Approval>> {
-        self.approvals(approvals_where!("a.run_id = $1 AND a.decision IS NULL"), &run.to_string()).await
+        self.approvals(approvals_where!("a.id IN (SELECT id FROM approvals WHERE run_id = $1 AND decision IS NULL UNION ALL SELECT wait_id FROM child_waits WHERE run_id = $1) AND a.decision IS NULL"), &run.to_string()).await
     }
 
     pub async fn find_approval(&self, org: &str, prefix: &str) -> Result<Approval> {
@@ -212,6 +213,7 @@ impl Store {
                 id: row.id.0,
                 run: row.run_id.0,
                 agent: row.agent,
+                path: row.path,
                 server: row.server,
                 tool: row.tool,
                 arguments: self.content(&row.arguments).await?,
@@ -316,22 +318,22 @@ impl Tx<'_> {
         self.settle_approvals(run, open, Decision::Withdrawn, "abide").await
     }
 
-    /// Also approves what is open in its scope, except where the person has something new to weigh.
+    /// It holds for the run's whole family. Also approves what is open in its scope, except where the person has something new to weigh.
     async fn lease(&mut self, run: &LockedRun, scope: &str, by: &str) -> Result<()> {
         let insert = sqlx::query(
             "INSERT INTO leases VALUES ($1, $2, (SELECT now FROM clock)) ON CONFLICT (run_id, scope) DO UPDATE SET granted_at = excluded.granted_at",
         );
-        insert.bind(Text(run.id())).bind(scope).execute(self.db()).await?;
-        let select = "SELECT a.id, c.server, c.tool FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
-                      WHERE a.run_id = $1 AND a.decision IS NULL AND a.source NOT IN ('drift', 'unknown_outcome') ORDER BY a.ordinal";
-        let open: Vec<(String, String, String)> =
-            sqlx::query_as(select).bind(Text(run.id())).fetch_all(self.db()).await?;
-        let open = open
-            .into_iter()
-            .filter(|(_, server, tool)| lease_scope(server, tool) == scope)
-            .map(|(id, ..)| id)
-            .collect();
-        self.settle_approvals(run, open, Decision::Approved, by).await
+        insert.bind(run.family_id).bind(scope).execute(self.db()).await?;
+        let select = "SELECT a.run_id, a.id, c.server, c.tool FROM runs r JOIN approvals a ON a.run_id = r.id
+                      JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
+                      WHERE r.family_id = $1 AND a.decision IS NULL AND a.source NOT IN ('drift', 'unknown_outcome') ORDER BY a.ordinal";
+        let open: Vec<(Text<RunId>, String, String, String)> =
+            sqlx::query_as(select).bind(run.family_id).fetch_all(self.db()).await?;
+        for (Text(member), id, ..) in open.into_iter().filter(|(.., server, tool)| lease_scope(server, tool) == scope) {
+            let member = self.lock(member).await?;
+            self.settle_approval(&member, &id, Decision::Approved, by, None).await?;
+        }
+        Ok(())
     }
 
     async fn expire(&mut self, run: &LockedRun) -> Result<()> {
@@ -376,17 +378,19 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// A run that is not paused is waiting exactly while it has an open approval, question, review or operation. True if
+    /// A run that is not paused is waiting exactly while it or a child has an open approval, question, review or operation. True if
     /// it has just begun to.
     pub async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<bool> {
         let update = "UPDATE runs SET state = next FROM (SELECT CASE
                           WHEN pause IS NOT NULL THEN 'paused'
                           WHEN EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision IS NULL)
                             OR EXISTS (SELECT 1 FROM questions WHERE run_id = $1 AND answer IS NULL)
+                            OR EXISTS (SELECT 1 FROM child_waits WHERE run_id = $1)
                             OR EXISTS (SELECT 1 FROM change_sets WHERE run_id = $1 AND awaited)
                             OR EXISTS (SELECT 1 FROM operations WHERE run_id = $1 AND awaited) THEN 'waiting'
                           WHEN plan IS NULL THEN 'pending' ELSE 'running' END AS next FROM runs WHERE id = $1) AS due
                       WHERE id = $1 AND ended_at IS NULL AND state <> next RETURNING state = 'waiting' AND NOT stopping";
+        self.report_status(run, None).await?;
         match sqlx::query_scalar(update).bind(Text(run.id())).fetch_optional(self.db()).await? {
             Some(true) => self.notify(run, RunState::Waiting).await.map(|()| true),
             _ => Ok(false),

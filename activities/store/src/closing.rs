@@ -5,7 +5,7 @@ use abide_proto::{
     event::EventKind,
     failure::{Code, Failure},
     id::{CallId, RunId},
-    run::{CallOutcome, RunState},
+    run::{CallOutcome, RunKind, RunState},
     tool::ToolResult,
 };
 use sqlx::types::Text;
@@ -19,20 +19,10 @@ impl Store {
     /// From here on nothing new begins. A run that is still queued ends at once.
     pub async fn cancel(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        match run.state() {
-            RunState::Cancelled => return Ok(()),
-            state if state.is_final() => {
-                return Err(Error::Refused(format!("run {} has already ended as {state}", run.id())));
-            }
-            _ if run.stopping => return Ok(()),
-            _ => tx.log(&run, EventKind::CancelRequested { by: by.to_owned() }, None).await?,
+        if run.state().is_final() && run.state() != RunState::Cancelled {
+            return Err(Error::Refused(format!("run {} has already ended as {}", run.id(), run.state())));
         }
-        if run.launched {
-            tx.stop(&run).await?;
-            tx.post(run.id(), Letter::Cancel).await?;
-        } else {
-            tx.try_close(&run, Ending::Cancelled).await?;
-        }
+        tx.cancel(run.id(), by).await?;
         tx.commit().await
     }
 
@@ -119,7 +109,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    async fn stop(&mut self, run: &LockedRun) -> Result<()> {
+    pub async fn stop(&mut self, run: &LockedRun) -> Result<()> {
         if !run.stopping {
             sqlx::query("UPDATE runs SET stopping = TRUE WHERE id = $1")
                 .bind(Text(run.id()))
@@ -127,13 +117,14 @@ impl Tx<'_> {
                 .await?;
             self.changed.push(run.id());
         }
+        self.cancel_children(run).await?;
         self.withdraw_questions(run, None).await?;
         self.withdraw_review(run).await?;
         self.withdraw_approvals(run).await
     }
 
     /// None while a write is in flight.
-    async fn try_close(&mut self, run: &LockedRun, ending: Ending) -> Result<Option<RunState>> {
+    pub async fn try_close(&mut self, run: &LockedRun, ending: Ending) -> Result<Option<RunState>> {
         if run.state().is_final() {
             return Ok(Some(run.state()));
         }
@@ -165,7 +156,8 @@ impl Tx<'_> {
 
         sqlx::query(
             "UPDATE runs SET state = $2, reason = $3, variables = NULL, notify = NULL, pause = NULL, stuck = NULL, ended_at = (SELECT now FROM clock),
-                 output = (SELECT reply FROM steps WHERE run_id = $1 AND $2 = 'completed' ORDER BY ordinal DESC LIMIT 1)
+                 output = CASE WHEN $2 <> 'completed' THEN NULL WHEN kind = 'workflow' THEN output
+                     ELSE (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) END
              WHERE id = $1",
         )
         .bind(Text(run.id()))
@@ -178,7 +170,7 @@ impl Tx<'_> {
             let message = format!("the run {ended} before the model got the message that it was steered with");
             self.log(run, EventKind::Warning { message }, None).await?;
         }
-        if self.leave_workspace(run).await? && state != RunState::Completed {
+        if self.leave_workspace(run).await? && state != RunState::Completed && run.kind.0 == RunKind::Agent {
             let id = &run.id().to_string()[..8];
             let message = format!("the run's edits stay in its workspace, unreviewed; `abide review {id}` shows them");
             self.log(run, EventKind::Warning { message }, None).await?;
@@ -187,6 +179,8 @@ impl Tx<'_> {
         if matches!(state, RunState::Completed | RunState::Failed) {
             self.notify(run, state).await?;
         }
+        self.cancel_tasks(run).await?;
+        self.report_status(run, Some(state)).await?;
         self.launch_next(run.session()).await?;
         Ok(Some(state))
     }
@@ -214,5 +208,8 @@ fn verdict(ending: Ending, noted: Option<Failure>) -> (RunState, Option<Failure>
         Code::WorkflowLost => "Temporal no longer has this run's workflow; continue the session with another message".into(),
         _ => "the run's workflow failed; the worker's log has more".into(),
     };
-    (state, Some(noted.filter(|failure| failure.code == code).unwrap_or(Failure { code, message })))
+    // A workflow's duration is kept as a timeout of its outermost task.
+    let fits =
+        |failure: &Failure| failure.code == code || (code, failure.code) == (Code::TaskFailed, Code::BudgetExceeded);
+    (state, Some(noted.filter(fits).unwrap_or(Failure { code, message })))
 }

@@ -67,12 +67,12 @@ impl Store {
         tx.commit().await
     }
 
-    /// For a host that takes a run in: it has none of its commands.
+    /// For a host that takes a run in: it has none of its commands, nor of its sub-agents'.
     pub async fn lose_commands(&self, run: RunId, tenure: Tenure) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(tenure)?;
-        let update =
-            "UPDATE commands SET state = 'lost', notice = TRUE WHERE run_id = $1 AND state = 'running' RETURNING id";
+        let update = "UPDATE commands SET state = 'lost', notice = TRUE 
+                      WHERE run_id IN (SELECT id FROM runs WHERE family_id = $1) AND state = 'running' RETURNING id";
         for command in sqlx::query_scalar(update).bind(Text(run.id())).fetch_all(tx.db()).await? {
             tx.log(&run, EventKind::CommandEnded { command, status: None }, None).await?;
         }

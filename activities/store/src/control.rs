@@ -6,12 +6,15 @@ use abide_proto::{
     id::{RunId, WaitId},
     message::Part,
     plan::Pin,
-    run::RunState,
+    run::{RunKind, RunState},
     variables::Variables,
 };
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, Store, Target, mint, to_json, transaction::LockedRun};
+use crate::{
+    Error, Letter, Result, Store, Target, mint, to_json,
+    transaction::{LockedRun, Tx},
+};
 
 /// What a run is given anew when it is recovered.
 pub struct Recovery {
@@ -32,18 +35,15 @@ impl LockedRun {
 }
 
 impl Store {
-    /// What is under way finishes, and nothing new begins.
+    /// What is under way finishes, and nothing new begins, in its descendants too.
     pub async fn pause(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.require_live()?;
-        if run.pause.is_none() {
-            sqlx::query("UPDATE runs SET pause = $2 WHERE id = $1")
-                .bind(Text(run.id()))
-                .bind(Text(mint::<WaitId>()))
-                .execute(tx.db())
-                .await?;
-            tx.log(&run, EventKind::Paused { by: by.into() }, None).await?;
-            tx.refresh_waiting(&run).await?;
+        for run in tx.with_descendants(run.id()).await?.iter().filter(|run| run.pause.is_none()) {
+            let update = sqlx::query("UPDATE runs SET pause = $2 WHERE id = $1").bind(Text(run.id()));
+            update.bind(Text(mint::<WaitId>())).execute(tx.db()).await?;
+            tx.log(run, EventKind::Paused { by: by.into() }, None).await?;
+            tx.refresh_waiting(run).await?;
         }
         tx.commit().await
     }
@@ -51,7 +51,8 @@ impl Store {
     pub async fn resume(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.require_live()?;
-        if let Some(Text(pause)) = run.pause {
+        for run in tx.with_descendants(run.id()).await? {
+            let Some(Text(pause)) = run.pause else { continue };
             sqlx::query("UPDATE runs SET pause = NULL WHERE id = $1").bind(Text(run.id())).execute(tx.db()).await?;
             tx.log(&run, EventKind::Resumed { by: by.into() }, None).await?;
             tx.refresh_waiting(&run).await?;
@@ -74,6 +75,11 @@ impl Store {
         let packed = self.pack(&[Part::Text(text)]).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         run.require_live()?;
+        if run.kind.0 == RunKind::Workflow {
+            return Err(Error::Refused(
+                "a workflow cannot be steered; steer one of its agents, or use `abide send`".into(),
+            ));
+        }
         let last = sqlx::query_scalar("SELECT sequel FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1")
             .bind(Text(run.id()));
         if last.fetch_optional(tx.db()).await? == Some(to_json(&Sequel::Answer)) {
@@ -95,7 +101,6 @@ impl Store {
 
     /// Gives a failed run another life. One that is live again already is left as it is.
     pub async fn recover(&self, run: RunId, recovery: Recovery) -> Result<()> {
-        let pin = self.pack(&recovery.pin).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         let (id, state) = (run.id(), run.state());
         if state != RunState::Failed {
@@ -113,24 +118,7 @@ impl Store {
                 "the session of run {id} has gone on without it; use `abide fork` to take it up again"
             )));
         }
-        tx.claim_folders(&run, &recovery.pin).await?;
-        let pin = tx.put(&pin).await?;
-        sqlx::query(
-            "UPDATE runs SET life = life + 1, stopping = FALSE, ended_at = NULL, reason = NULL, budget_warned = FALSE,
-                 host_id = NULL, host_epoch = host_epoch + 1, pin = $2, variables = $3, notify = $4,
-                 after_step = (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1 AND sequel <> $5)
-             WHERE id = $1",
-        )
-        .bind(Text(id))
-        .bind(Text(pin))
-        .bind(self.key.seal(&id.to_string(), &recovery.variables))
-        .bind(self.seal_targets(id, &recovery.notify))
-        .bind(to_json(&Sequel::Answer))
-        .execute(tx.db())
-        .await?;
-        tx.log(&run, EventKind::Recovered { by: recovery.by }, None).await?;
-        tx.refresh_waiting(&run).await?;
-        tx.post(id, Letter::Start).await?;
+        tx.revive(&run, recovery).await?;
         tx.commit().await
     }
 
@@ -140,5 +128,33 @@ impl Store {
         let (number, after_step): (i64, i64) =
             select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(run))?;
         Ok(Life { run, number: number as u32, after_step: after_step as u32 })
+    }
+}
+
+impl Tx<'_> {
+    pub async fn revive(&mut self, run: &LockedRun, recovery: Recovery) -> Result<()> {
+        let (id, budget) = (run.id(), recovery.pin.agent.spec.execution_config.budget());
+        self.claim_folders(run, &recovery.pin).await?;
+        let pin = self.put(&self.store.pack(&recovery.pin).await?).await?;
+        sqlx::query(
+            "UPDATE runs SET life = life + 1, launched = TRUE, status = NULL, max_cost_micros = $6, max_tokens = $7,
+                 stopping = FALSE, ended_at = NULL, reason = NULL, budget_warned = FALSE,
+                 host_id = NULL, host_epoch = host_epoch + 1, pin = $2, variables = $3, notify = $4,
+                 after_step = (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1 AND sequel <> $5)
+             WHERE id = $1",
+        )
+        .bind(Text(id))
+        .bind(Text(pin))
+        .bind(self.store.key.seal(&id.to_string(), &recovery.variables))
+        .bind(self.store.seal_targets(id, &recovery.notify))
+        .bind(to_json(&Sequel::Answer))
+        .bind(budget.cost_micros.map(|cost| cost as i64))
+        .bind(budget.tokens.map(|tokens| tokens as i64))
+        .execute(self.db())
+        .await?;
+        self.log(run, EventKind::Recovered { by: recovery.by }, None).await?;
+        self.refresh_waiting(run).await?;
+        self.post(id, Letter::Start).await?;
+        Ok(())
     }
 }

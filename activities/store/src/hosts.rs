@@ -61,7 +61,7 @@ impl Store {
         Ok(())
     }
 
-    /// Makes `me` the run's host, unless another's lease holds.
+    /// Makes `me` the host of the run and its whole family, unless another's lease holds.
     pub async fn claim_run(&self, run: RunId, me: HostId) -> Result<Hosting> {
         let standing = sqlx::query_as(STANDING).bind(Text(run)).fetch_optional(&self.db.read).await?;
         if let Some(hosting) = judge(standing.ok_or_else(|| Error::unknown_run(run))?, me)? {
@@ -73,8 +73,8 @@ impl Store {
         }
         let epoch = locked.host_epoch + i64::from(locked.host_id.map(|host| host.0) != Some(me));
         sqlx::query(RENEW).bind(Text(me)).bind(LEASE_MS).execute(tx.db()).await?;
-        let update = sqlx::query("UPDATE runs SET host_id = $2, host_epoch = $3 WHERE id = $1");
-        update.bind(Text(run)).bind(Text(me)).bind(epoch).execute(tx.db()).await?;
+        let update = sqlx::query("UPDATE runs SET host_id = $2, host_epoch = $3 WHERE family_id = $1");
+        update.bind(locked.family_id).bind(Text(me)).bind(epoch).execute(tx.db()).await?;
         tx.commit().await?;
         Ok(Hosting::Here(Tenure { epoch }))
     }

@@ -6,6 +6,7 @@
 mod approvals;
 mod calls;
 mod catalogs;
+mod children;
 mod closing;
 mod commands;
 mod connects;
@@ -27,8 +28,11 @@ mod questions;
 mod resources;
 mod reviews;
 mod runs;
+mod schedules;
 mod seal;
+mod signals;
 mod steps;
+mod tasks;
 mod transaction;
 mod transcript;
 mod workspaces;
@@ -38,6 +42,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 use abide_proto::id::Digest;
 pub use approvals::{Asked, Gating, Ruling, Standing};
 pub use calls::Call;
+pub use children::{MAX_DEPTH, Parent};
 pub use commands::{Command, CommandState};
 pub use connects::{ConnectRequest, Discovery};
 pub use control::Recovery;
@@ -56,6 +61,7 @@ pub use reviews::{FileRuling, StoredChanges};
 pub use runs::{Brief, NewRun, RunFilter};
 pub use seal::SecretKey;
 pub use steps::{Fate, NewCall, NewStep};
+pub use tasks::{Saved, TaskChange, TaskRow, TaskState};
 pub use workspaces::{Intent, Snapshot};
 
 /// How long a host, or the sender of a write, counts as alive after its last renewal.

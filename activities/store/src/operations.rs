@@ -104,7 +104,7 @@ impl Store {
                       FROM (SELECT * FROM operations WHERE state = 'unknown' UNION ALL SELECT * FROM operations WHERE state = 'sending') o
                       JOIN calls c ON c.run_id = o.run_id AND c.step = o.step AND c.ordinal = o.ordinal JOIN runs r ON r.id = o.run_id
                       WHERE o.lineage = (SELECT lineage FROM sessions WHERE id = $1) AND o.server = $2 AND o.tool = $3
-                      AND CASE o.state WHEN 'sending' THEN r.session_id <> $1
+                      AND CASE o.state WHEN 'sending' THEN r.root_id NOT IN (SELECT root_id FROM runs WHERE session_id = $1)
                           ELSE o.happened IS NULL OR (o.happened AND c.outcome IN ('unknown', 'not_run')) END
                       ORDER BY o.captured_at, o.id";
         type Row = (Text<OperationId>, Text<Digest>, Option<bool>, bool);
@@ -135,7 +135,13 @@ impl Store {
     }
 
     pub(crate) async fn awaited_operations(&self, run: RunId) -> Result<Vec<Operation>> {
-        self.operations_of(operations_where!("o.run_id = $1 AND o.awaited"), &run.to_string()).await
+        self.operations_of(
+            operations_where!(
+                "o.awaited AND (o.run_id = $1 OR o.id IN (SELECT wait_id FROM child_waits WHERE run_id = $1))"
+            ),
+            &run.to_string(),
+        )
+        .await
     }
 
     pub async fn lost(&self, call: CallId) -> Result<Option<Lost>> {

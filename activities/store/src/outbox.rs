@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use abide_proto::id::{RunId, WaitId};
+use abide_proto::{
+    contract::ChildStatus,
+    id::{RunId, WaitId},
+};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{Result, Store, from_json, to_json, transaction::Tx};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Letter {
     Start,
@@ -17,12 +20,15 @@ pub enum Letter {
     Cancel,
     Terminate,
     Connect,
+    Child(ChildStatus),
+    /// A resource's schedule has changed, or is gone.
+    Schedule,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Outgoing {
     id: i64,
-    /// The id of a run, or of a connect.
+    /// The id of a run, a connect or a resource.
     pub workflow: Uuid,
     pub letter: Letter,
 }
@@ -44,7 +50,7 @@ impl Store {
         Ok(select.bind(to_json(&Letter::Start)).fetch_optional(&self.db.read).await?.is_some())
     }
 
-    pub async fn delivered(&self, outgoing: Outgoing) -> Result<()> {
+    pub async fn delivered(&self, outgoing: &Outgoing) -> Result<()> {
         sqlx::query("DELETE FROM outbox WHERE id = $1").bind(outgoing.id).execute(&self.db.write).await?;
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! What a model call has to know of its run, beside the transcript.
 
 use abide_proto::{
-    guard::LOOP_MEMORY,
+    guard::{Budget, LOOP_MEMORY},
     id::{Digest, RunId, StepId},
     message::{Message, Role},
     run::Usage,
@@ -11,7 +11,8 @@ use sqlx::types::Text;
 use crate::{Command, Error, Result, Store};
 
 pub struct Outlook {
-    pub usage: Usage,
+    /// Of the run and its ancestors.
+    pub budgets: Vec<(Budget, Usage)>,
     pub budget_warned: bool,
     /// Whether the model has answered in this life.
     pub has_answered: bool,
@@ -30,9 +31,6 @@ pub struct Outlook {
 
 #[derive(sqlx::FromRow)]
 struct Row {
-    input_tokens: i64,
-    output_tokens: i64,
-    cost_micros: Option<i64>,
     budget_warned: bool,
     after_step: i64,
     context_tokens: i64,
@@ -43,9 +41,10 @@ struct Row {
 }
 
 impl Store {
-    pub async fn outlook(&self, step: StepId) -> Result<Outlook> {
-        let select = "SELECT r.input_tokens, r.output_tokens, r.cost_micros, r.budget_warned, r.after_step, s.context_tokens, s.context_messages,
-                          (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - 2 AND misfit) AS misfits,
+    /// It looks back for as many answers as may be corrected.
+    pub async fn outlook(&self, step: StepId, corrections: u32) -> Result<Outlook> {
+        let select = "SELECT r.budget_warned, r.after_step, s.context_tokens, s.context_messages,
+                          (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - $3 AND misfit) AS misfits,
                           EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown') AS has_unknown_outcomes,
                           EXISTS (SELECT 1 FROM commands WHERE run_id = r.id AND notice) AS has_notices
                       FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
@@ -53,6 +52,7 @@ impl Store {
         let row: Row = sqlx::query_as(select)
             .bind(run)
             .bind(ordinal)
+            .bind(i64::from(corrections))
             .fetch_optional(&self.db.read)
             .await?
             .ok_or_else(|| Error::unknown_run(step.run))?;
@@ -63,11 +63,7 @@ impl Store {
             .fetch_all(&self.db.read)
             .await?;
         Ok(Outlook {
-            usage: Usage {
-                input_tokens: row.input_tokens as u64,
-                output_tokens: row.output_tokens as u64,
-                cost_micros: row.cost_micros.map(|cost| cost as u64),
-            },
+            budgets: self.budgets(step.run).await?,
             budget_warned: row.budget_warned,
             has_answered: ordinal > row.after_step + 1,
             misfits: row.misfits as u32,

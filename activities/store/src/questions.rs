@@ -34,7 +34,7 @@ pub struct Continuation {
 macro_rules! questions_where {
     ($condition:literal) => {
         concat!(
-            "SELECT q.id, q.run_id, r.agent, q.server, q.request, q.asked_at FROM questions q JOIN runs r ON r.id = q.run_id WHERE ",
+            "SELECT q.id, q.run_id, r.agent, r.path, q.server, q.request, q.asked_at FROM questions q JOIN runs r ON r.id = q.run_id WHERE ",
             $condition,
             " ORDER BY q.asked_at, q.id LIMIT 1000"
         )
@@ -47,7 +47,7 @@ impl Store {
     }
 
     pub(crate) async fn open_questions(&self, run: RunId) -> Result<Vec<Question>> {
-        self.questions(questions_where!("q.run_id = $1 AND q.answer IS NULL"), &run.to_string()).await
+        self.questions(questions_where!("q.id IN (SELECT id FROM questions WHERE run_id = $1 UNION ALL SELECT wait_id FROM child_waits WHERE run_id = $1) AND q.answer IS NULL"), &run.to_string()).await
     }
 
     pub async fn find_question(&self, org: &str, prefix: &str) -> Result<Question> {
@@ -73,6 +73,13 @@ impl Store {
         let select = sqlx::query_scalar("SELECT answer FROM questions WHERE id = $1").bind(Text(question));
         let sealed: Option<Vec<u8>> = select.fetch_one(&self.db.read).await?;
         sealed.map(|sealed| self.key.open(&question.to_string(), &sealed)).transpose()
+    }
+
+    /// Who has closed it, and when.
+    pub async fn answerer(&self, question: QuestionId) -> Result<(String, jiff::Timestamp)> {
+        let select =
+            sqlx::query_as("SELECT answered_by, answered_at FROM questions WHERE id = $1").bind(Text(question));
+        Ok(select.fetch_one(&self.db.read).await.map(|(by, at)| (by, timestamp(at)))?)
     }
 
     /// Ends a question's use. If it is still open, nobody can answer it any more.
@@ -111,10 +118,10 @@ impl Store {
     }
 
     async fn questions(&self, select: &'static str, key: &str) -> Result<Vec<Question>> {
-        type Row = (Text<QuestionId>, Text<RunId>, String, String, String, i64);
+        type Row = (Text<QuestionId>, Text<RunId>, String, String, String, String, i64);
         let rows: Vec<Row> = sqlx::query_as(select).bind(key).fetch_all(&self.db.read).await?;
-        let question = |(Text(id), Text(run), agent, server, request, at): Row| {
-            Ok(Question { id, run, agent, server, request: from_json(request)?, asked_at: timestamp(at) })
+        let question = |(Text(id), Text(run), agent, path, server, request, at): Row| {
+            Ok(Question { id, run, agent, path, server, request: from_json(request)?, asked_at: timestamp(at) })
         };
         rows.into_iter().map(question).collect()
     }
@@ -150,18 +157,26 @@ impl Tx<'_> {
         }
     }
 
-    async fn pose(&mut self, run: &LockedRun, server: &str, request: &Request, reusable: bool) -> Result<QuestionId> {
+    pub async fn pose(
+        &mut self,
+        run: &LockedRun,
+        server: &str,
+        request: &Request,
+        reusable: bool,
+    ) -> Result<QuestionId> {
         let question: QuestionId = mint();
-        sqlx::query("INSERT INTO questions VALUES ($1, $2, $3, $4, $5, $6, $7, (SELECT now FROM clock), NULL)")
-            .bind(Text(question))
-            .bind(&run.org)
-            .bind(Text(run.id()))
-            .bind(server)
-            .bind(to_json(request))
-            .bind(matches!(request, Request::Login { .. }))
-            .bind(reusable)
-            .execute(self.db())
-            .await?;
+        sqlx::query(
+            "INSERT INTO questions VALUES ($1, $2, $3, $4, $5, $6, $7, (SELECT now FROM clock), NULL, NULL, NULL)",
+        )
+        .bind(Text(question))
+        .bind(&run.org)
+        .bind(Text(run.id()))
+        .bind(server)
+        .bind(to_json(request))
+        .bind(matches!(request, Request::Login { .. }))
+        .bind(reusable)
+        .execute(self.db())
+        .await?;
         self.log(
             run,
             EventKind::QuestionAsked { server: server.into(), question, message: request.message().into() },
@@ -185,9 +200,11 @@ impl Tx<'_> {
         by: &str,
     ) -> Result<bool> {
         // A login that was given is over: if the new token is refused too, that is a new question.
-        let close = "UPDATE questions SET answer = $2, reusable = reusable AND NOT (is_login AND $3) WHERE id = $1 AND answer IS NULL RETURNING server";
+        let close = "UPDATE questions SET answer = $2, answered_by = $4, answered_at = (SELECT now FROM clock),
+                     reusable = reusable AND NOT (is_login AND $3) WHERE id = $1 AND answer IS NULL RETURNING server";
         let sealed = self.store.key.seal(&question.to_string(), answer);
-        let close = sqlx::query_scalar(close).bind(Text(question)).bind(sealed).bind(answer.action == Action::Accept);
+        let close =
+            sqlx::query_scalar(close).bind(Text(question)).bind(sealed).bind(answer.action == Action::Accept).bind(by);
         let Some(server) = close.fetch_optional(self.db()).await? else { return Ok(false) };
         self.log(run, EventKind::QuestionAnswered { server, question, action: answer.action, by: by.into() }, None)
             .await?;

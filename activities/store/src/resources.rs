@@ -9,7 +9,7 @@ use abide_proto::{
 use sqlx::types::Text;
 use uuid::Uuid;
 
-use crate::{Error, Result, Store, from_json, to_json, transaction::Tx};
+use crate::{Error, Letter, Result, Store, from_json, to_json, transaction::Tx};
 
 /// The current version of a resource.
 pub struct Resource {
@@ -82,6 +82,14 @@ impl Store {
         }
     }
 
+    pub async fn resource_by_id(&self, id: Uuid) -> Result<Option<Resource>> {
+        let select = sqlx::query_as("SELECT org, kind, slug FROM resources WHERE id = $1").bind(Text(id));
+        match select.fetch_optional(&self.db.read).await? {
+            Some::<(String, Text<Kind>, String)>((org, kind, slug)) => self.find_resource(&org, kind.0, &slug).await,
+            None => Ok(None),
+        }
+    }
+
     /// Newest first.
     pub async fn versions(&self, resource: &Resource) -> Result<Vec<Document>> {
         let select =
@@ -106,6 +114,9 @@ impl Store {
     pub async fn delete_resource(&self, resource: &Resource) -> Result<()> {
         let mut tx = self.begin().await?;
         sqlx::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(tx.db()).await?;
+        if resource.document.timetable().is_some() {
+            tx.post(&resource.id, Letter::Schedule).await?;
+        }
         if let (Kind::McpServer, Some(org)) = (resource.document.kind(), &resource.document.metadata.org) {
             tx.forget_server(org, &resource.document.metadata.slug).await?;
         }
@@ -140,6 +151,8 @@ impl Tx<'_> {
         }
         let secrets = document.take_secrets();
 
+        let is_timed =
+            document.timetable().is_some() || current.as_ref().is_some_and(|old| old.document.timetable().is_some());
         let (id, version, change) = match current {
             None => (Uuid::new_v4().to_string(), 1, Change::Created),
             Some(old) if old.document == document && old.origin == *origin && kept.as_ref() == Some(&secrets) => {
@@ -164,6 +177,9 @@ impl Tx<'_> {
             .bind(by)
             .execute(self.db())
             .await?;
+        if is_timed {
+            self.post(&id, Letter::Schedule).await?;
+        }
         Ok(Applied { org, kind, slug, id, version, change })
     }
 }

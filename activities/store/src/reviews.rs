@@ -44,10 +44,10 @@ impl StoredChanges {
 macro_rules! reviews_where {
     ($condition:literal) => {
         concat!(
-            "SELECT s.run_id, r.agent, s.id, count(*), count(*) - count(f.decision), count(*) FILTER (WHERE f.conflict)
+            "SELECT s.run_id, r.agent, r.path, s.id, count(*), count(*) - count(f.decision), count(*) FILTER (WHERE f.conflict)
              FROM change_sets s JOIN runs r ON r.id = s.run_id JOIN changed_files f ON f.run_id = s.run_id WHERE s.awaited AND ",
             $condition,
-            " GROUP BY s.run_id, r.agent, s.id, s.captured_at ORDER BY s.captured_at LIMIT 1000"
+            " GROUP BY s.run_id, r.agent, r.path, s.id, s.captured_at ORDER BY s.captured_at LIMIT 1000"
         )
     };
 }
@@ -194,14 +194,14 @@ impl Store {
     }
 
     pub(crate) async fn open_reviews(&self, run: RunId) -> Result<Vec<Review>> {
-        self.reviews(reviews_where!("s.run_id = $1"), &run.to_string()).await
+        self.reviews(reviews_where!("s.id IN (SELECT id FROM change_sets WHERE run_id = $1 UNION ALL SELECT wait_id FROM child_waits WHERE run_id = $1)"), &run.to_string()).await
     }
 
     async fn reviews(&self, select: &'static str, key: &str) -> Result<Vec<Review>> {
-        let rows: Vec<(Text<RunId>, _, _, i64, i64, i64)> =
+        let rows: Vec<(Text<RunId>, _, _, _, i64, i64, i64)> =
             sqlx::query_as(select).bind(key).fetch_all(&self.db.read).await?;
         let mut reviews = Vec::new();
-        for (run, agent, Text(id), files, undecided, conflicts) in rows {
+        for (run, agent, path, Text(id), files, undecided, conflicts) in rows {
             let select = sqlx::query_scalar(
                 "SELECT path FROM changed_files WHERE run_id = $1 AND conflict ORDER BY path LIMIT $2",
             );
@@ -210,7 +210,7 @@ impl Store {
                 _ => select.bind(run).bind(NAMED as i64).fetch_all(&self.db.read).await?,
             };
             let (files, undecided) = (files as u32, undecided as u32);
-            reviews.push(Review { run: run.0, agent, change_sets: vec![id], files, undecided, conflicts });
+            reviews.push(Review { run: run.0, agent, path, change_sets: vec![id], files, undecided, conflicts });
         }
         Ok(reviews)
     }

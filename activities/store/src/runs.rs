@@ -6,14 +6,14 @@ use abide_proto::{
     id::{Digest, RunId, SessionId},
     message::{Part, Role, text_of},
     plan::{Pin, Plan},
-    run::{Run, RunState, Usage, Waiting},
+    run::{Run, RunKind, RunState, Usage, Waiting},
     variables::{Values, Variables},
 };
 use sqlx::types::Text;
 
 use crate::{
-    Error, Fork, Letter, Result, Store, Target, from_json, mint, only, prefix_range, timestamp, to_json,
-    transaction::Tx,
+    Error, Fork, Letter, Parent, Recovery, Result, Store, Target, from_json, mint, only, prefix_range, timestamp,
+    to_json, transaction::Tx,
 };
 
 pub struct NewRun {
@@ -25,7 +25,10 @@ pub struct NewRun {
     /// A digest of an earlier session, for a new one.
     pub context: Option<String>,
     pub fork: Option<Fork>,
-    /// Empty only for a fork.
+    pub parent: Option<Parent>,
+    /// The id of the resource whose schedule has started it.
+    pub schedule: Option<String>,
+    /// Empty only for a fork. For a workflow, its input as JSON.
     pub message: String,
     /// The images among its attachments.
     pub images: Vec<Part>,
@@ -40,7 +43,22 @@ impl NewRun {
     pub fn plain(org: &str, pin: Pin, message: &str, by: &str) -> Self {
         let (session, request, session_metadata, context, fork, images, notify, variables) = Default::default();
         let (org, message, by) = (org.into(), message.into(), by.into());
-        Self { org, session, request, session_metadata, context, fork, message, images, notify, pin, variables, by }
+        Self {
+            org,
+            parent: None,
+            schedule: None,
+            session,
+            request,
+            session_metadata,
+            context,
+            fork,
+            message,
+            images,
+            notify,
+            pin,
+            variables,
+            by,
+        }
     }
 }
 
@@ -50,6 +68,8 @@ pub struct Brief {
     pub caller: Caller,
     pub context: Option<String>,
     pub session: SessionId,
+    /// The run whose workspace it works in.
+    pub family: RunId,
     pub pin: Pin,
     pub variables: Variables,
 }
@@ -57,6 +77,7 @@ pub struct Brief {
 pub struct RunFilter {
     pub state: Option<RunState>,
     pub session: Option<SessionId>,
+    pub children: bool,
     pub limit: u32,
 }
 
@@ -65,6 +86,8 @@ struct Row {
     session_id: Text<SessionId>,
     org: String,
     agent: String,
+    kind: Text<RunKind>,
+    parent_id: Option<Text<RunId>>,
     model: Option<String>,
     state: Text<RunState>,
     output: Option<Text<Digest>>,
@@ -110,6 +133,21 @@ impl Store {
                 return Ok(run);
             }
         }
+        if let Some(parent) = &new.parent {
+            let above = tx.lock(parent.run).await?;
+            above.may_go_on()?;
+            if let Some((task, _)) = parent.task
+                && tx.open_task(&above, task).await?.is_none()
+            {
+                return Err(Error::Refused("its task has ended".into()));
+            }
+            let known = sqlx::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND parent_key = $2")
+                .bind(Text(parent.run));
+            if let Some(Text(child)) = known.bind(&parent.key).fetch_optional(tx.db()).await? {
+                return Ok(child);
+            }
+        }
+        let budget = new.pin.agent.spec.execution_config.budget();
         let (id, session, agent): (RunId, _, _) = (mint(), new.session.unwrap_or_else(mint), &new.pin.agent.slug);
         let context = tx.put(&context).await?;
         let join = "INSERT INTO sessions (id, org, agent, creator, metadata, context, lineage, runs) VALUES ($1, $2, $3, $4, $5, $6, $1, 1)
@@ -131,8 +169,9 @@ impl Store {
         let (message, pin) = (tx.put(&message).await?, tx.put(&pin).await?);
         sqlx::query(
             "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
-                               created_by, unattended, approval_timeout_ms, notify, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, (SELECT now FROM clock))",
+                               created_by, unattended, approval_timeout_ms, notify, kind, schedule_id, max_cost_micros, max_tokens,
+                               root_id, family_id, path, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $1, $1, $3, (SELECT now FROM clock))",
         )
         .bind(Text(id))
         .bind(&new.org)
@@ -147,8 +186,17 @@ impl Store {
         .bind(&new.by)
         .bind(new.pin.unattended)
         .bind(new.pin.agent.spec.execution_config.approval_patience().map(|patience| patience.as_millis() as i64)).bind(self.seal_targets(id, &new.notify))
+        .bind(Text(if new.pin.workflow.is_some() { RunKind::Workflow } else { RunKind::Agent }))
+        .bind(&new.schedule)
+        .bind(budget.cost_micros.map(|cost| cost as i64))
+        .bind(budget.tokens.map(|tokens| tokens as i64))
         .execute(tx.db())
         .await?;
+        tx.adopt(id, session, agent, new.parent.as_ref()).await?;
+        if let Some(Parent { run, task: Some((task, _)), .. }) = &new.parent {
+            let update = sqlx::query("UPDATE tasks SET child_id = $3 WHERE run_id = $1 AND id = $2");
+            update.bind(Text(run)).bind(Text(task)).bind(Text(id)).execute(tx.db()).await?;
+        }
         let run = tx.lock(id).await?;
         tx.claim_folders(&run, &new.pin).await?;
         if let Some(fork) = &new.fork {
@@ -158,7 +206,7 @@ impl Store {
             tx.log(&run, EventKind::UserMessage, Some(&message)).await?;
         }
         tx.launch_next(session).await?;
-        if !tx.posted {
+        if !tx.posted && new.parent.is_none() {
             let message = "an earlier run of this session has not ended, so this one waits its turn".into();
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
@@ -166,16 +214,30 @@ impl Store {
         Ok(id)
     }
 
+    /// For a workflow that is recovered: its child that has failed or was cancelled goes on too, with these values.
+    pub async fn revive_child(&self, child: RunId, new: NewRun) -> Result<()> {
+        let old = self.pin(child).await?;
+        let (mut tx, run) = self.begin_on(child).await?;
+        if matches!(run.state(), RunState::Failed | RunState::Cancelled | RunState::Terminated) {
+            let pin = if run.plan.is_some() { old } else { new.pin };
+            tx.revive(&run, Recovery { pin, variables: new.variables, notify: new.notify, by: "its parent".into() })
+                .await?;
+        }
+        tx.commit().await
+    }
+
     pub async fn brief(&self, run: RunId) -> Result<Brief> {
-        let select = "SELECT r.org, s.id, s.creator, s.metadata, s.context, r.pin, r.variables FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
-        type Row = (String, Text<SessionId>, String, String, Text<Digest>, Text<Digest>, Option<Vec<u8>>);
+        let select = "SELECT r.org, s.id, s.creator, s.metadata, s.context, r.pin, r.variables, r.family_id FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
+        type Row = (String, Text<SessionId>, String, String, Text<Digest>, Text<Digest>, Option<Vec<u8>>, Text<RunId>);
         let row: Option<Row> = sqlx::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?;
-        let (org, session, creator, metadata, context, pin, variables) = row.ok_or_else(|| Error::unknown_run(run))?;
+        let (org, session, creator, metadata, context, pin, variables, Text(family)) =
+            row.ok_or_else(|| Error::unknown_run(run))?;
         let caller = Caller::of_session(session.0, &from_json(metadata)?, &creator);
         let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
         Ok(Brief {
             org,
             caller,
+            family,
             context: self.content(&context).await?,
             session: session.0,
             pin: self.content(&pin).await?,
@@ -247,11 +309,11 @@ impl Store {
             Some(inherited) => inherited,
             None => tx.append(&run, &Role::User, &run.message).await?,
         };
-        let update = sqlx::query("UPDATE runs SET plan = $2, model = $3, position = $4 WHERE id = $1");
+        let update = sqlx::query("UPDATE runs SET plan = $2, model = NULLIF($3, ''), position = $4 WHERE id = $1");
         update.bind(Text(run.id())).bind(Text(digest)).bind(&plan.model).bind(position).execute(tx.db()).await?;
         tx.refresh_waiting(&run).await?;
         let started = EventKind::Started { model: plan.model.clone(), tools: plan.tools.len() as u32 };
-        for event in events.into_iter().chain([started]) {
+        for event in events.into_iter().chain((!plan.model.is_empty()).then_some(started)) {
             tx.log(&run, event, None).await?;
         }
         tx.commit().await
@@ -261,7 +323,8 @@ impl Store {
         let select = sqlx::query_as("SELECT * FROM runs WHERE id = $1").bind(Text(id));
         let row: Row = select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(id))?;
         let output = match &row.output {
-            Some(digest) => Some(text_of(&self.content::<Vec<Part>>(digest).await?)),
+            Some(digest) if row.kind.0 == RunKind::Workflow => Some(self.content(digest).await?),
+            Some(digest) => Some(text_of(&self.content::<Vec<Part>>(digest).await?).into()),
             None => None,
         };
         let ahead = "SELECT id FROM runs WHERE session_id = $1 AND launched AND state = 'waiting'";
@@ -284,6 +347,8 @@ impl Store {
             session: row.session_id.0,
             org: row.org,
             agent: row.agent,
+            kind: row.kind.0,
+            parent: row.parent_id.map(|parent| parent.0),
             model: row.model,
             // The last approval may have been decided between the two reads.
             state: if row.state.0 == RunState::Waiting && waiting.is_empty() { RunState::Running } else { row.state.0 },
@@ -308,6 +373,9 @@ impl Store {
         select.push_bind(org);
         if let Some(state) = filter.state {
             select.push(" AND state = ").push_bind(Text(state));
+        }
+        if !filter.children && filter.session.is_none() {
+            select.push(" AND parent_id IS NULL");
         }
         if let Some(session) = filter.session {
             select.push(" AND session_id = ").push_bind(Text(session));
@@ -335,11 +403,14 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// Starts the oldest live run of the session, unless it has been started. So there is one at a time.
+    /// Starts the oldest live run of the session, unless it has been started. So there is one at a time. Of one
+    /// run's sub-agents, four work at a time.
     pub async fn launch_next(&mut self, session: SessionId) -> Result<()> {
         sqlx::query("UPDATE sessions SET runs = runs WHERE id = $1").bind(Text(session)).execute(self.db()).await?;
         let launch = "UPDATE runs SET launched = TRUE WHERE NOT launched
-                      AND id = (SELECT id FROM runs WHERE session_id = $1 AND ended_at IS NULL ORDER BY turn LIMIT 1) RETURNING id";
+                      AND id = (SELECT id FROM runs WHERE session_id = $1 AND ended_at IS NULL ORDER BY turn LIMIT 1)
+                      AND (family_id = id OR (SELECT count(*) FROM runs s WHERE s.parent_id = runs.parent_id AND s.launched AND s.ended_at IS NULL) < 4)
+                      RETURNING id";
         match sqlx::query_scalar(launch).bind(Text(session)).fetch_optional(self.db()).await? {
             Some(Text::<RunId>(run)) => self.post(run, Letter::Start).await,
             None => Ok(()),

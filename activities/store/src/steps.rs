@@ -220,7 +220,7 @@ impl Tx<'_> {
     pub async fn charge(&mut self, run: &LockedRun, usage: Usage) -> Result<()> {
         sqlx::query(
             "UPDATE runs SET input_tokens = input_tokens + $2, output_tokens = output_tokens + $3, cost_micros = cost_micros + $4
-             WHERE id = $1",
+             WHERE id IN (SELECT ancestor_id FROM ancestors WHERE run_id = $1)",
         )
         .bind(Text(run.id()))
         .bind(usage.input_tokens as i64)

@@ -2,7 +2,7 @@
 
 use abide_proto::{
     id::{Digest, HostId, RunId, SessionId, WaitId},
-    run::RunState,
+    run::{RunKind, RunState},
 };
 use sqlx::{Database, Transaction, types::Text};
 
@@ -25,6 +25,10 @@ pub(crate) struct LockedRun {
     session_id: Text<SessionId>,
     state: Text<RunState>,
     pub org: String,
+    pub agent: String,
+    pub kind: Text<RunKind>,
+    pub parent_id: Option<Text<RunId>>,
+    pub family_id: Text<RunId>,
     pub launched: bool,
     pub stopping: bool,
     pub pause: Option<Text<WaitId>>,

@@ -33,7 +33,8 @@ pub struct Snapshot {
     pub touched: BTreeSet<String>,
     /// What was at those of them that the baseline ignores.
     pub earlier: BTreeMap<String, Leaf>,
-    pub intent: Option<Intent>,
+    /// Of the run, and of each of its sub-agents.
+    pub intents: BTreeMap<RunId, Intent>,
 }
 
 /// What a file tool was last about to do. After a crash, the file tells whether it did.
@@ -127,14 +128,18 @@ impl LockedRun {
 }
 
 impl Tx<'_> {
-    /// One run writes to a folder at a time. Those of one session take turns anyway.
+    /// One run writes to a folder at a time. Those of one session take turns anyway, and a child may use its ancestors'.
     pub async fn claim_folders(&mut self, run: &LockedRun, pin: &Pin) -> Result<()> {
-        for (_, folder) in pin.setting.folders().filter(|_| pin.edits()) {
+        for (_, folder) in pin.setting.folders().filter(|_| pin.edits() && pin.depth == 0) {
             let claim = format!("{}:{}/", pin.setting.machine, folder.display());
             let select =
                 "SELECT c.run_id, c.folder FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
+                          AND r.id NOT IN (SELECT ancestor_id FROM ancestors WHERE run_id = $3)
                           AND (substr(c.folder, 1, length($2)) = $2 OR substr($2, 1, length(c.folder)) = c.folder)";
-            let select = sqlx::query_as::<_, (String, String)>(select).bind(Text(run.session())).bind(&claim);
+            let select = sqlx::query_as::<_, (String, String)>(select)
+                .bind(Text(run.session()))
+                .bind(&claim)
+                .bind(Text(run.id()));
             if let Some((other, held)) = select.fetch_optional(self.db()).await? {
                 let other = &other[..8];
                 return Err(Error::Refused(format!(

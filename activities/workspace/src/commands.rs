@@ -9,7 +9,13 @@ use std::{
 };
 
 use abide_executor::{Confinement, Launch, Process};
-use abide_proto::{failure::Code, id::Digest, mask::Mask, variables::Values, workspace::SECRET_FOLDERS};
+use abide_proto::{
+    failure::Code,
+    id::{Digest, RunId},
+    mask::Mask,
+    variables::Values,
+    workspace::SECRET_FOLDERS,
+};
 use abide_store::{Command, CommandState};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
@@ -137,26 +143,27 @@ impl Workspace {
         lock(&self.commands.running).values().for_each(|command| command.stop.cancel());
     }
 
-    pub async fn start(self: &Arc<Self>, id: &str, line: &str) -> Result<()> {
+    /// At the top of the workspace, confined, and with the environment of a command.
+    pub fn launch(&self, program: &str, args: Vec<String>) -> Launch {
+        let (folder, env) = (self.disk.layout.top.path.clone(), self.commands.env.clone());
+        Launch { program: program.into(), args, folder, env, confinement: Some(self.commands.confinement.clone()) }
+    }
+
+    /// `run` is the workspace's own, or one of its sub-agents.
+    pub async fn start(self: &Arc<Self>, run: RunId, id: &str, line: &str) -> Result<()> {
         if lock(&self.commands.running).len() >= MOST_RUNNING {
             return Err(Error::Refused(format!(
                 "{MOST_RUNNING} commands are running already. Wait for one, or stop one."
             )));
         }
-        let launch = Launch {
-            program: "/bin/sh".into(),
-            args: ["-c", SHELL, "sh", line].map(Into::into).into(),
-            folder: self.disk.layout.top.path.clone(),
-            env: self.commands.env.clone(),
-            confinement: Some(self.commands.confinement.clone()),
-        };
-        self.store.begin_command(self.run, self.tenure, id).await?;
+        let launch = self.launch("/bin/sh", ["-c", SHELL, "sh", line].map(Into::into).into());
+        self.store.begin_command(run, self.tenure, id).await?;
         let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {
             Ok(process) => process,
             Err(error) => {
                 let mut output = Output::default();
                 output.push(&error.to_string());
-                return Ok(self.store.end_command(self.run, self.tenure, id, 126, &output).await?);
+                return Ok(self.store.end_command(run, self.tenure, id, 126, &output).await?);
             }
         };
         let (output, stop, ended) = Default::default();
@@ -175,7 +182,7 @@ impl Workspace {
                     _ = &mut pumps, if !is_drained => is_drained = true,
                     status = &mut status => break status.unwrap_or(KILLED),
                     () = running.stop.cancelled() => break KILLED,
-                    () = store.stopped(workspace.run) => break KILLED,
+                    () = store.stopped(run) => break KILLED,
                 }
             };
             drop(leash);
@@ -183,19 +190,19 @@ impl Workspace {
                 // Where descendants can get away, one may hold the pipe open.
                 let _ = timeout(Duration::from_secs(1), pumps).await;
             }
-            workspace.conclude(&id, &running, code).await;
+            workspace.conclude(run, &id, &running, code).await;
         });
         Ok(())
     }
 
-    async fn conclude(&self, id: &str, running: &Running, status: i32) {
+    async fn conclude(&self, run: RunId, id: &str, running: &Running, status: i32) {
         if let Err(Error::Failed(failure)) = self.snapshot().await {
             lock(&running.output).push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
         }
         let output = lock(&running.output).clone();
         use abide_store::Error::{Database, Objects};
         while let Err(error @ (Database(_) | Objects(_))) =
-            self.store.end_command(self.run, self.tenure, id, status, &output).await
+            self.store.end_command(run, self.tenure, id, status, &output).await
         {
             tracing::warn!(%error, "cannot record the end of a command");
             sleep(Duration::from_secs(2)).await;
@@ -204,31 +211,31 @@ impl Workspace {
     }
 
     /// Waits for the command's end, for at most `patience`. Without an id, it is the run's latest.
-    pub async fn look_at(&self, id: Option<&str>, cursor: i64, patience: Duration) -> Result<Sighting> {
-        let id = self.command(id).await?.id;
+    pub async fn look_at(&self, run: RunId, id: Option<&str>, cursor: i64, patience: Duration) -> Result<Sighting> {
+        let id = self.command(run, id).await?.id;
         let running = self.commands.find(&id);
         if let Some(running) = &running {
             let _ = timeout(patience, running.ended.cancelled()).await;
         }
-        let command = self.command(Some(&id)).await?;
+        let command = self.command(run, Some(&id)).await?;
         let page = match (&command.output, &running) {
             (Some(output), _) => self.store.content::<Output>(output).await?.page(cursor),
             (None, Some(running)) => lock(&running.output).page(cursor),
             (None, None) => Page::default(),
         };
         if command.state != CommandState::Running {
-            self.store.withdraw_notice(self.run, &id).await?;
+            self.store.withdraw_notice(run, &id).await?;
         }
         Ok(Sighting { command, page, age: running.map(|running| running.began.elapsed()).unwrap_or_default() })
     }
 
-    pub async fn stop(&self, id: Option<&str>) -> Result<()> {
-        self.commands.find(&self.command(id).await?.id).inspect(|running| running.stop.cancel());
+    pub async fn stop(&self, run: RunId, id: Option<&str>) -> Result<()> {
+        self.commands.find(&self.command(run, id).await?.id).inspect(|running| running.stop.cancel());
         Ok(())
     }
 
-    pub async fn feed(&self, id: Option<&str>, input: &str, close: bool) -> Result<()> {
-        let id = self.command(id).await?.id;
+    pub async fn feed(&self, run: RunId, id: Option<&str>, input: &str, close: bool) -> Result<()> {
+        let id = self.command(run, id).await?.id;
         let running = self.commands.find(&id).ok_or(Error::Refused(format!("Command {id} is no longer running.")))?;
         let mut slot = running.stdin.lock().await;
         let stdin = slot.as_mut().ok_or(Error::Refused(format!("The input of command {id} is closed.")))?;
@@ -244,8 +251,8 @@ impl Workspace {
         Ok(())
     }
 
-    async fn command(&self, id: Option<&str>) -> Result<Command> {
-        self.store.command(self.run, id).await?.ok_or(Error::Refused("This run has no such command.".into()))
+    async fn command(&self, run: RunId, id: Option<&str>) -> Result<Command> {
+        self.store.command(run, id).await?.ok_or(Error::Refused("This run has no such command.".into()))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 
 use abide_proto::{
-    id::{Digest, OperationId},
+    id::{CallId, Digest},
     workspace::is_secret,
 };
 use abide_store::Intent;
@@ -27,7 +27,7 @@ pub enum Edit {
 
 impl Workspace {
     /// Gives what to tell the model. The caller takes a snapshot next.
-    pub async fn edit(&self, operation: OperationId, given: &str, edit: Edit) -> Result<String> {
+    pub async fn edit(&self, call: CallId, given: &str, edit: Edit) -> Result<String> {
         let mut state = self.state.lock().await;
         let (given, baseline, touched) = (given.to_owned(), state.baseline.clone(), state.recorded.touched.clone());
         let prepare = move |disk: &Disk| {
@@ -43,7 +43,7 @@ impl Workspace {
         let mark = content.as_ref().map(|content| self.disk.blobs.mark(&Digest::of_bytes(content)));
         intended.touched.insert(path.clone());
         intended.earlier.extend(earlier.map(|leaf| (path.clone(), leaf)));
-        intended.intent = Some(Intent { operation, path: path.clone(), mark });
+        intended.intents.insert(call.run, Intent { operation: call.operation(), path: path.clone(), mark });
         self.record(&mut state, intended).await?;
 
         let apply = move |disk: &Disk| {
@@ -59,8 +59,16 @@ impl Workspace {
     }
 
     /// For an edit whose worker stopped in the middle of it.
-    pub async fn took_effect(&self, operation: OperationId) -> Result<bool> {
-        let intent = self.state.lock().await.recorded.intent.clone().filter(|intent| intent.operation == operation);
+    pub async fn took_effect(&self, call: CallId) -> Result<bool> {
+        let intent = self
+            .state
+            .lock()
+            .await
+            .recorded
+            .intents
+            .get(&call.run)
+            .cloned()
+            .filter(|intent| intent.operation == call.operation());
         let Some(Intent { path, mark, .. }) = intent else { return Ok(false) };
         let check = move |disk: &Disk| {
             let (root, rest) = disk.layout.locate(&path);

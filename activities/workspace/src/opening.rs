@@ -175,7 +175,9 @@ async fn mount_skills(store: &Store, pin: &Pin, folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         fs::remove_dir_all(entry?.path())?;
     }
-    for (slug, skill) in &pin.skills {
+    for (slug, skill) in
+        pin.skills.iter().chain(pin.sub_agent_skills.iter().filter(|(slug, _)| !pin.skills.contains_key(*slug)))
+    {
         for (path, file) in skill.iter().flat_map(|skill| &skill.files) {
             let (path, Ok(sha256)) = (folder.join(slug).join(path), file.sha256.parse()) else { continue };
             fs::create_dir_all(path.parent().unwrap_or(folder))?;
@@ -228,8 +230,15 @@ async fn begin(
     earlier.retain(|path, _| touched.contains(path));
     let edited = !changes::between(&baseline, &head, &earlier).is_empty();
     let (head_digest, baseline_digest) = (head.digest().clone(), baseline.digest().clone());
-    let recorded =
-        Snapshot { head: head_digest, baseline: baseline_digest, edited, commits, touched, earlier, intent: None };
+    let recorded = Snapshot {
+        head: head_digest,
+        baseline: baseline_digest,
+        edited,
+        commits,
+        touched,
+        earlier,
+        intents: BTreeMap::new(),
+    };
     opening.store.record_snapshot(opening.run, opening.tenure, &recorded).await?;
     Ok(State { recorded, baseline, head })
 }

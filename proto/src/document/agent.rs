@@ -195,7 +195,6 @@ impl AgentSpec {
     pub fn unsupported(&self) -> Vec<&'static str> {
         let versioned = self.mcp_server_usages.iter().any(|usage| usage.mcp_server_ref.version().is_some());
         named([
-            ("sub_agents", !self.sub_agents.is_empty()),
             ("datastore_usages", !self.datastore_usages.is_empty()),
             ("harness", self.harness.is_some()),
             ("mcp_server_usages[].mcp_server_ref.version", versioned),
@@ -218,6 +217,24 @@ impl AgentSpec {
             faults.extend(check_overrides(&at, &usage.tool_approval_overrides));
         }
         faults.extend(check_overrides("", &self.tool_approval_overrides));
+        for (index, sub_agent) in self.sub_agents.iter().enumerate() {
+            let is_taken = self.sub_agents[..index].iter().any(|earlier| earlier.name == sub_agent.name);
+            if is_taken || sub_agent.name.trim().is_empty() || sub_agent.name.len() > 64 {
+                faults.push(Fault::new(
+                    format!("/sub_agents/{index}/name"),
+                    "give each sub-agent a name of its own, of 1 to 64 bytes",
+                ));
+            }
+            for (place, access) in sub_agent.mcp_access.iter().enumerate() {
+                if self.mcp_server_usages.iter().all(|usage| usage.slug() != slugify(&access.mcp_server)) {
+                    let message = format!(
+                        "a sub-agent has at most its parent's tools; add `{}` to `mcp_server_usages`",
+                        access.mcp_server
+                    );
+                    faults.push(Fault::new(format!("/sub_agents/{index}/mcp_access/{place}/mcp_server"), message));
+                }
+            }
+        }
         faults.extend(self.workspace.iter().flat_map(WorkspaceSpec::check));
         if let Some(notify) = &self.notify {
             faults.extend(notify.fault().map(|why| Fault::new("/notify", why)));
@@ -232,8 +249,9 @@ impl AgentSpec {
                 .flat_map(|template| placeholders(template))
                 .filter(|(name, default)| !default && !self.env.contains_key(name));
             faults.extend(
-                undeclared
-                    .map(|(name, _)| Fault::new("/notify", format!("`{name}` is not declared in this agent's `env`"))),
+                undeclared.map(|(name, _)| {
+                    Fault::new("/notify", format!("`{name}` is not declared in this document's `env`"))
+                }),
             );
         }
         if self.execution_config.max_cost_usd.is_some_and(|dollars| dollars < 0.0) {

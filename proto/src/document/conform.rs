@@ -29,7 +29,10 @@ impl Conformer {
         self.places.entry(at.to_owned()).or_insert_with(|| node.span.clone());
         let name = label(at);
         let result = match (type_of(schema), &node.shape) {
-            (None, _) => Ok(untyped(node)),
+            (None, _) => {
+                self.note_places(node, at);
+                Ok(untyped(node))
+            }
             (Some("object"), Shape::Map(entries)) => return self.object(entries, schema, at),
             (Some("object"), _) if node.is_null() => return self.object(&[], schema, at),
             (Some("object"), Shape::Scalar { .. }) if let Some(field) = schema[SHORTHAND].as_str() => {
@@ -97,7 +100,7 @@ impl Conformer {
             return Some(known);
         }
         // By convention, such keys of a document hold anchors.
-        if at.is_empty() && entry.key.starts_with("x-") {
+        if matches!(at, "" | "/spec") && entry.key.starts_with("x-") {
             return None;
         }
         let names = || fields.keys().map(String::as_str);
@@ -108,6 +111,26 @@ impl Conformer {
         };
         self.findings.push((entry.key_span.clone(), format!("unknown field `{}` in {}; {hint}", entry.key, label(at))));
         meant.filter(|meant| self.findings.len() < 100 && all.iter().all(|other| other.key.to_snake_case() != *meant))
+    }
+
+    /// For the checks that look into a value of which the schema says nothing.
+    fn note_places(&mut self, node: &Node, at: &str) {
+        let mut note = |at: String, node: &Node, span: &Span| {
+            self.places.insert(
+                at.clone(),
+                if matches!(node.shape, Shape::Scalar { .. }) && !node.is_null() { &node.span } else { span }.clone(),
+            );
+            self.note_places(node, &at);
+        };
+        match &node.shape {
+            Shape::Map(entries) => {
+                entries.iter().for_each(|entry| note(format!("{at}/{}", entry.key), &entry.value, &entry.key_span))
+            }
+            Shape::List(items) => {
+                items.iter().enumerate().for_each(|(index, item)| note(format!("{at}/{index}"), item, &item.span))
+            }
+            Shape::Scalar { .. } => {}
+        }
     }
 
     fn drop_value(&mut self, at: &str, span: Span, message: String) {

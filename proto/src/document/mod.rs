@@ -12,9 +12,11 @@ mod environment;
 mod mcp_server;
 mod notify;
 mod read;
+mod schedule;
 mod schema;
 mod skill;
 mod tree;
+mod workflow;
 mod workspace;
 
 use std::collections::BTreeMap;
@@ -25,6 +27,7 @@ pub use environment::*;
 pub use mcp_server::*;
 pub use notify::Notify;
 pub use read::{Located, Reading, duplicates, read, read_as, read_folder};
+pub use schedule::*;
 pub use schema::schema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -32,6 +35,7 @@ use serde_json::Value;
 pub use skill::*;
 use strum::VariantNames;
 pub use tree::MAX_FILE_BYTES;
+pub use workflow::*;
 pub use workspace::*;
 
 use crate::variables::{Declarations, Values};
@@ -54,6 +58,8 @@ pub enum Spec {
     McpServer(Box<McpServerSpec>),
     Environment(EnvironmentSpec),
     Skill(SkillSpec),
+    Workflow(Box<WorkflowSpec>),
+    Schedule(Box<ScheduleSpec>),
 }
 
 #[derive(
@@ -64,6 +70,8 @@ pub enum Kind {
     McpServer,
     Environment,
     Skill,
+    Workflow,
+    Schedule,
 }
 
 impl std::str::FromStr for Kind {
@@ -76,7 +84,9 @@ impl std::str::FromStr for Kind {
             "mcpserver" | "server" => Ok(Self::McpServer),
             "environment" | "env" => Ok(Self::Environment),
             "skill" => Ok(Self::Skill),
-            "workflow" | "schedule" | "datastore" | "agentchannel" | "plugin" => {
+            "workflow" => Ok(Self::Workflow),
+            "schedule" => Ok(Self::Schedule),
+            "datastore" | "agentchannel" | "plugin" => {
                 Err(format!("this version does not support the kind `{text}`; it has {}", Self::VARIANTS.join(", ")))
             }
             _ => {
@@ -142,12 +152,23 @@ impl Reference {
 }
 
 impl Document {
+    /// What it has Temporal start by the clock.
+    pub fn timetable(&self) -> Option<ScheduleSpec> {
+        match &self.spec {
+            Spec::Schedule(schedule) => Some((**schedule).clone()),
+            Spec::Workflow(workflow) => workflow.timetable(&self.metadata.slug),
+            _ => None,
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         match self.spec {
             Spec::Agent(_) => Kind::Agent,
             Spec::McpServer(_) => Kind::McpServer,
             Spec::Environment(_) => Kind::Environment,
             Spec::Skill(_) => Kind::Skill,
+            Spec::Workflow(_) => Kind::Workflow,
+            Spec::Schedule(_) => Kind::Schedule,
         }
     }
 
@@ -170,7 +191,8 @@ impl Document {
         match &mut self.spec {
             Spec::Agent(agent) => defaults(&mut agent.env),
             Spec::McpServer(server) => defaults(&mut server.env),
-            Spec::Skill(_) => Vec::new(),
+            Spec::Workflow(workflow) => defaults(&mut workflow.env),
+            Spec::Skill(_) | Spec::Schedule(_) => Vec::new(),
             Spec::Environment(environment) => {
                 let secrets = environment.data.iter_mut().filter(|(_, entry)| entry.is_secret);
                 secrets.map(|(key, entry)| (key, &mut entry.value)).collect()
@@ -186,13 +208,13 @@ pub fn slugify(name: &str) -> String {
 }
 
 /// A fault that a type's `check` found, at a JSON pointer below `spec`.
-struct Fault {
-    at: String,
-    message: String,
+pub(crate) struct Fault {
+    pub at: String,
+    pub message: String,
 }
 
 impl Fault {
-    fn new(at: impl Into<String>, message: impl Into<String>) -> Self {
+    pub fn new(at: impl Into<String>, message: impl Into<String>) -> Self {
         Self { at: at.into(), message: message.into() }
     }
 }
@@ -208,4 +230,15 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 /// The names whose flag is set.
 fn named<const N: usize>(fields: [(&'static str, bool); N]) -> Vec<&'static str> {
     fields.into_iter().filter_map(|(name, used)| used.then_some(name)).collect()
+}
+
+impl Spec {
+    /// Of what can be run.
+    pub fn as_agent(&self) -> Option<AgentSpec> {
+        match self {
+            Self::Agent(agent) => Some((**agent).clone()),
+            Self::Workflow(workflow) => Some(workflow.as_agent(&workflow.program())),
+            _ => None,
+        }
+    }
 }

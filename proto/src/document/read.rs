@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     API_VERSION, AgentSpec, Document, EnvironmentSpec, Fault, FolderFile, Kind, MAX_SLUG_LENGTH, McpServerSpec,
-    Metadata, SKILL_FILE, SkillSpec, Spec, client_config,
+    Metadata, SKILL_FILE, ScheduleSpec, SkillSpec, Spec, WorkflowSpec, client_config,
     conform::Conformer,
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span, nearest},
     read_skill,
@@ -45,7 +45,7 @@ impl Located {
     fn unsupported(&self) -> Vec<Diagnostic> {
         let fields = match &self.document.spec {
             Spec::Agent(agent) => agent.unsupported(),
-            Spec::McpServer(_) | Spec::Environment(_) | Spec::Skill(_) => Vec::new(),
+            _ => Vec::new(),
         };
         let warn = |field: &str| {
             let path = field.split([':', '[']).next().unwrap_or(field).replace('.', "/");
@@ -219,8 +219,26 @@ fn diagnose(file: &SourceFile, mut findings: Vec<Finding>) -> Vec<Diagnostic> {
 }
 
 fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
-    let kind = kind_of(root).map_err(|finding| conformer.findings.push(finding)).ok()?;
-    let envelope: Envelope<Value> = typed(conformer.conform(root, &schema::of_kind(kind), "")?);
+    let is_plain_workflow =
+        root.entry("kind").is_none() && (root.entry("document").is_some() || root.entry("do").is_some());
+    let kind = if is_plain_workflow {
+        Kind::Workflow
+    } else {
+        kind_of(root).map_err(|finding| conformer.findings.push(finding)).ok()?
+    };
+    let envelope: Envelope<Value> = if is_plain_workflow {
+        conformer.places.insert(String::new(), root.span.clone());
+        let spec = conformer.conform(root, &schema::of::<WorkflowSpec>(), "/spec")?;
+        if spec["document"].is_null() {
+            conformer
+                .findings
+                .push((root.span.clone(), "a workflow begins with `document: {dsl: 1.0.0, name: …}`".into()));
+        }
+        let name = spec["document"]["name"].as_str().unwrap_or("unnamed").to_owned();
+        Envelope { api_version: None, metadata: Metadata { name, ..Default::default() }, spec }
+    } else {
+        typed(conformer.conform(root, &schema::of_kind(kind), "")?)
+    };
     let Envelope { api_version, mut metadata, spec } = envelope;
 
     let (spec_faults, spec) = match kind {
@@ -228,6 +246,8 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
         Kind::McpServer => checked(spec, McpServerSpec::check, |spec| Spec::McpServer(Box::new(spec))),
         Kind::Environment => checked(spec, EnvironmentSpec::check, Spec::Environment),
         Kind::Skill => checked(spec, SkillSpec::check, Spec::Skill),
+        Kind::Workflow => checked(spec, WorkflowSpec::check, |spec| Spec::Workflow(Box::new(spec))),
+        Kind::Schedule => checked(spec, ScheduleSpec::check, |spec| Spec::Schedule(Box::new(spec))),
     };
     let mut faults: Vec<_> =
         spec_faults.into_iter().map(|fault| Fault::new(format!("/spec{}", fault.at), fault.message)).collect();

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
-use super::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Metadata, SkillSpec};
+use super::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Metadata, ScheduleSpec, SkillSpec, WorkflowSpec};
 
 /// On an object's schema: the field that a plain scalar stands for.
 pub(super) const SHORTHAND: &str = "x-shorthand";
@@ -45,6 +45,8 @@ pub(super) fn of_kind(kind: Kind) -> Value {
         Kind::McpServer => of::<Envelope<McpServerSpec>>(),
         Kind::Environment => of::<Envelope<EnvironmentSpec>>(),
         Kind::Skill => of::<Envelope<SkillSpec>>(),
+        Kind::Workflow => of::<Envelope<WorkflowSpec>>(),
+        Kind::Schedule => of::<Envelope<ScheduleSpec>>(),
     };
     schema["title"] = kind.to_string().into();
     schema["properties"]["kind"] = json!({"type": "string"});

@@ -46,6 +46,7 @@ fn subject<'a>(tool: &'a PlannedTool, access: &Access) -> Subject<'a> {
     let (destination, authority, ask_on_unknown) = (DIGEST.clone(), DIGEST.clone(), access.now().ask_on_unknown);
     Subject {
         tool,
+        authored: false,
         run: Uuid::nil().into(),
         session: Uuid::nil().into(),
         approve_all: false,

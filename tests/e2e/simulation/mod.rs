@@ -5,7 +5,9 @@
 
 mod activities;
 mod books;
+mod forest;
 mod scheduler;
+mod trees;
 mod world;
 
 use world::Sabotage;
@@ -46,4 +48,21 @@ fn each_check_fails_once_its_guard_is_off() {
             (0..2000).filter_map(|seed| simulate(seed, Some(sabotage)).err()).find(|fault| fault.contains(complaint));
         assert!(caught.is_some(), "{sabotage:?} went unnoticed");
     }
+}
+
+#[test]
+fn two_thousand_trees_show_each_wait_on_every_ancestor_and_end() {
+    let mut ends = std::collections::BTreeMap::<_, u32>::new();
+    for seed in 0..2000 {
+        *ends.entry(trees::simulate(seed, true).unwrap_or_else(|fault| panic!("seed {seed}: {fault}"))).or_default() +=
+            1;
+    }
+    eprintln!("{ends:?}");
+    let expected = ["Completed", "Failed(TaskFailed)", "Cancelled", "waits for a grandchild"];
+    assert!(expected.iter().all(|end| ends.get(*end) > Some(&20)), "the faults no longer reach everything: {ends:?}");
+}
+
+#[test]
+fn a_tree_goes_wrong_once_late_reports_count() {
+    assert!((0..2000).filter_map(|seed| trees::simulate(seed, false).err()).any(|fault| fault.contains("shows")));
 }

@@ -4,7 +4,11 @@ use std::collections::BTreeSet;
 
 use abide_proto::{
     api::{Applied, ApplyRequest, ApplyResponse},
-    document::{self, API_VERSION, Diagnostic, Kind, Located, Severity, Spec, default_skills, did_you_mean, slugify},
+    document::{
+        self, API_VERSION, Diagnostic, Document, Kind, Located, Reference, Severity, Spec, default_skills,
+        did_you_mean, slugify,
+    },
+    variables::{Providers, Values, Variables, missing},
     workspace::is_secret,
 };
 use abide_store::{Resource, Store};
@@ -37,6 +41,8 @@ pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Res
         store.put_blobs(blobs).await?;
         for located in &documents {
             diagnostics.extend(absent_files(store, located).await?);
+            let org = located.document.metadata.org.as_deref().unwrap_or(org);
+            diagnostics.extend(unsourced(store, org, &documents, located).await?);
         }
     }
 
@@ -68,14 +74,93 @@ async fn absent_files(store: &Store, located: &Located) -> Result<Option<Diagnos
     Ok((!has_all).then(|| located.diagnose(Severity::Error, "/spec/files", message)))
 }
 
+/// Nobody is there to give a scheduled run its variables.
+async fn unsourced(store: &Store, org: &str, batch: &[Located], located: &Located) -> Result<Option<Diagnostic>> {
+    let Some(schedule) = located.document.timetable() else { return Ok(None) };
+    let find = async |kind: Kind, name: &str| -> Result<Option<Spec>> {
+        let is_it = |new: &&Document| {
+            new.kind() == kind
+                && new.metadata.slug == slugify(name)
+                && new.metadata.org.as_deref().is_none_or(|own| own == org)
+        };
+        Ok(match batch.iter().map(|located| &located.document).find(is_it) {
+            Some(new) => Some(new.spec.clone()),
+            None => store
+                .find_resource(org, kind, name)
+                .await?
+                .map(|old| store.reveal(&old))
+                .transpose()?
+                .map(|old| old.spec),
+        })
+    };
+    let (mut given, mut target, mut servers) = (Values::new(), None, Vec::new());
+    if let Some(name) = &schedule.environment {
+        let Some(Spec::Environment(environment)) = find(Kind::Environment, name).await? else {
+            return Ok(Some(located.diagnose(
+                Severity::Error,
+                "/spec/environment",
+                format!("there is no Environment `{name}`; apply it first"),
+            )));
+        };
+        given.extend(environment.data.into_keys().map(|key| (key, "given".into())));
+    }
+    for kind in schedule.target_kinds() {
+        target = target.or(find(kind, &schedule.target.slug).await?.and_then(|spec| spec.as_agent()));
+    }
+    let Some(target) = target else { return Ok(None) };
+    for usage in target.mcp_server_usages.iter().filter(|usage| !usage.optional) {
+        if let Some(Spec::McpServer(server)) = find(Kind::McpServer, &usage.slug()).await? {
+            servers.push((usage.slug(), server));
+        }
+    }
+    let declared = servers.iter().map(|(slug, server)| (slug.as_str(), &server.env));
+    let variables = Variables::resolve(&target.env, declared, &[], &given, &Providers::default());
+    let of_servers = servers.iter().flat_map(|(slug, server)| server.missing(&variables.servers[slug]));
+    let lacking: BTreeSet<_> = missing(&target.env, &variables.agent).into_iter().chain(of_servers).collect();
+    let (at, fix) = match located.document.kind() {
+        Kind::Schedule => ("/spec/target", "name an Environment that has it in `environment`"),
+        _ => ("/spec/schedule", "give it a `default`, or write a Schedule document with an `environment`"),
+    };
+    Ok(lacking.first().map(|key| {
+        located.diagnose(Severity::Error, at, format!("a scheduled run would have no value for `{key}`; {fix}"))
+    }))
+}
+
 async fn absent_references(store: &Store, org: &str, located: &Located) -> Result<Vec<Diagnostic>> {
-    let Spec::Agent(agent) = &located.document.spec else { return Ok(Vec::new()) };
-    let servers = (agent.mcp_server_usages.iter().enumerate()).map(|(index, usage)| {
-        (Kind::McpServer, format!("mcp_server_usages/{index}/mcp_server_ref"), &usage.mcp_server_ref)
-    });
-    let skills =
-        agent.skill_refs.iter().enumerate().map(|(index, skill)| (Kind::Skill, format!("skill_refs/{index}"), skill));
-    let (references, mut warnings) = (servers.chain(skills).collect::<Vec<_>>(), Vec::new());
+    let mut references = Vec::new();
+    match &located.document.spec {
+        Spec::Agent(agent) => {
+            for (index, usage) in agent.mcp_server_usages.iter().enumerate() {
+                references.push((
+                    Kind::McpServer,
+                    format!("/mcp_server_usages/{index}/mcp_server_ref/slug"),
+                    usage.mcp_server_ref.clone(),
+                ));
+            }
+            references.extend(
+                agent
+                    .skill_refs
+                    .iter()
+                    .enumerate()
+                    .map(|(index, skill)| (Kind::Skill, format!("/skill_refs/{index}/slug"), skill.clone())),
+            );
+        }
+        Spec::Workflow(workflow) => {
+            let reference = |slug| Reference { slug, kind: None, org: None, version: None };
+            references.extend(workflow.references().into_iter().map(|(kind, name, at)| (kind, at, reference(name))));
+        }
+        Spec::Schedule(schedule) => {
+            let mut kind = schedule.target_kinds()[0];
+            if schedule.target.kind.is_none()
+                && store.find_resource(org, Kind::Workflow, &schedule.target.slug).await?.is_some()
+            {
+                kind = Kind::Workflow;
+            }
+            references.push((kind, "/target/slug".into(), schedule.target.clone()));
+        }
+        _ => {}
+    }
+    let mut warnings = Vec::new();
     for (kind, at, reference) in references {
         let slug = slugify(&reference.slug);
         let is_default = kind == Kind::Skill && default_skills().contains_key(&slug);
@@ -89,11 +174,15 @@ async fn absent_references(store: &Store, org: &str, located: &Located) -> Resul
             let known = store.resources(org, kind).await?;
             let hint = did_you_mean(&slug, known.iter().map(|known| known.document.metadata.slug.as_str()));
             format!(
-                "there is no {kind} `{slug}` in the organisation `{org}`{}",
-                hint.unwrap_or("; apply it before running this agent".into())
+                "there is no {kind}{} `{slug}` in the organisation `{org}`{}",
+                if located.document.kind() == Kind::Schedule && reference.kind.is_none() { " or Workflow" } else { "" },
+                hint.unwrap_or(format!(
+                    "; apply it before running this {}",
+                    located.document.kind().to_string().to_lowercase()
+                ))
             )
         };
-        warnings.push(located.diagnose(Severity::Warning, &format!("/spec/{at}/slug"), message));
+        warnings.push(located.diagnose(Severity::Warning, &format!("/spec{at}"), message));
     }
     Ok(warnings)
 }

@@ -1,12 +1,15 @@
-//! Pins an agent and its servers as they stand, and resolves their variables.
+//! Pins an agent or a workflow, and its servers, as they stand, and resolves their variables.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use abide_proto::{
     api,
-    document::{AgentSpec, Kind, McpServerSpec, Spec},
-    plan::{Pin, Pinned},
-    variables::{Declarations, Values, Variables},
+    document::{AgentSpec, Kind, McpServerSpec, Spec, WorkflowSpec, did_you_mean},
+    plan::{Pin, Pinned, PinnedWorkflow},
+    variables::{DESCENDANTS, Declarations, Values, Variables},
     workspace::Setting,
 };
 use abide_store::{Resource, Store, Target};
@@ -15,16 +18,51 @@ use tonic::Status;
 use super::{Api, Result};
 
 impl Api {
+    /// The agent or the workflow of this name.
+    pub(super) async fn runnable(&self, org: &str, kind: Option<Kind>, name: &str) -> Result<Resource> {
+        let store = &self.store;
+        match kind {
+            Some(kind @ (Kind::Agent | Kind::Workflow)) => return Ok(store.resource(org, kind, name).await?),
+            Some(_) => return Err(Status::invalid_argument("only an agent or a workflow can be run").into()),
+            None => {}
+        }
+        match (
+            store.find_resource(org, Kind::Agent, name).await?,
+            store.find_resource(org, Kind::Workflow, name).await?,
+        ) {
+            (Some(_), Some(_)) => Err(Status::invalid_argument(format!(
+                "`{name}` is an agent and a workflow; give the `kind` that you mean"
+            ))
+            .into()),
+            (Some(only), None) | (None, Some(only)) => Ok(only),
+            (None, None) => {
+                let workflows = store.resources(org, Kind::Workflow).await?;
+                let is_close =
+                    did_you_mean(name, workflows.iter().map(|known| known.document.metadata.slug.as_str())).is_some();
+                Ok(store.resource(org, if is_close { Kind::Workflow } else { Kind::Agent }, name).await?)
+            }
+        }
+    }
+
     /// The pin has none of a run's flags set.
     pub(super) async fn pin(
         &self,
         org: &str,
-        agent: &str,
+        resource: &Resource,
         model: Option<String>,
         values: api::Values,
         setting: Setting,
     ) -> Result<(Pin, Variables)> {
-        let Documents { agent, agent_env, servers, server_env } = Documents::load(&self.store, org, agent).await?;
+        let Documents { agent, agent_env, servers, mut server_env, workflow } =
+            Documents::load(&self.store, org, resource).await?;
+        let passed_on = descendants_env(&self.store, org, workflow.as_ref()).await?;
+        let workflow = workflow.map(|workflow| PinnedWorkflow {
+            program: workflow.program(),
+            max_duration_seconds: workflow.budget.max_duration_seconds,
+            passes_on: passed_on.keys().cloned().collect(),
+            generation: 0,
+        });
+        server_env.extend(workflow.as_ref().map(|_| (DESCENDANTS.into(), passed_on)));
         if let fields @ [_, ..] = &agent.spec.unsupported()[..] {
             // A setting that was ignored would be worse than one that is refused.
             let message = format!(
@@ -41,7 +79,7 @@ impl Api {
         let variables =
             self.resolve(org, &agent_env, server_env.iter().map(|(slug, env)| (slug.as_str(), env)), values).await?;
         let model = model.or(agent.spec.chosen_model().map(Into::into));
-        let mut pin = Pin { servers, model, environments, ..Pin::of(agent) };
+        let mut pin = Pin { servers, model, environments, workflow: workflow.map(Arc::new), ..Pin::of(agent) };
         pin.given = given.into_iter().filter(|key| pin.declares(key)).collect();
         self.furnish(org, &mut pin, setting).await?;
         Ok((pin, variables))
@@ -94,17 +132,39 @@ pub(super) async fn variables(
     name: &str,
     providers: &[String],
 ) -> Result<Vec<String>> {
-    let declared = match (store.find_resource(org, kind, name).await?, kind) {
-        (Some(_), Kind::Agent) => {
-            let documents = Documents::load(store, org, name).await?;
-            documents.server_env.into_values().chain([documents.agent_env]).collect()
+    let mut declared = Vec::new();
+    // Whether a missing agent matters is for the start to say, which may find its request id first.
+    for kind in if kind == Kind::McpServer { vec![kind] } else { vec![Kind::Agent, Kind::Workflow] } {
+        match store.find_resource(org, kind, name).await? {
+            Some(server) if kind == Kind::McpServer => declared.push(pin_server(store, &server)?.1),
+            Some(resource) => {
+                let documents = Documents::load(store, org, &resource).await?;
+                declared.push(descendants_env(store, org, documents.workflow.as_ref()).await?);
+                declared.extend(documents.server_env.into_values().chain([documents.agent_env]));
+            }
+            None => {}
         }
-        (Some(server), Kind::McpServer) => vec![pin_server(store, &server)?.1],
-        // Whether a missing agent matters is for the start to say, which may find its request id first.
-        _ => Vec::new(),
-    };
+    }
     let names: BTreeSet<_> = declared.iter().flat_map(Declarations::keys).chain(providers).cloned().collect();
     Ok(names.into_iter().collect())
+}
+
+/// What is declared by the agents and workflows that a workflow names, and so on down. Each applies its own defaults.
+async fn descendants_env(store: &Store, org: &str, workflow: Option<&WorkflowSpec>) -> Result<Declarations> {
+    let (mut due, mut seen, mut all) =
+        (workflow.map(WorkflowSpec::references).unwrap_or_default(), BTreeSet::new(), Declarations::new());
+    while let Some((kind, name, _)) = due.pop() {
+        let found = store.find_resource(org, kind, &name).await?;
+        let Some(resource) = found.filter(|found| kind != Kind::McpServer && seen.insert(found.id.clone())) else {
+            continue;
+        };
+        let documents = Documents::load(store, org, &resource).await?;
+        due.extend(documents.workflow.iter().flat_map(WorkflowSpec::references));
+        for (key, declared) in documents.server_env.into_values().chain([documents.agent_env]).flatten() {
+            all.entry(key).or_default().is_secret |= declared.is_secret;
+        }
+    }
+    Ok(all)
 }
 
 /// Gives its `env` apart too, with the defaults that are secret.
@@ -122,20 +182,24 @@ struct Documents {
     agent_env: Declarations,
     servers: BTreeMap<String, Pinned<McpServerSpec>>,
     server_env: BTreeMap<String, Declarations>,
+    /// With it, `agent` is what a workflow has in common with one.
+    workflow: Option<WorkflowSpec>,
 }
 
 impl Documents {
-    async fn load(store: &Store, org: &str, agent: &str) -> Result<Self> {
-        let resource = store.resource(org, Kind::Agent, agent).await?;
-        let (Spec::Agent(spec), Spec::Agent(revealed)) = (&resource.document.spec, store.reveal(&resource)?.spec)
-        else {
-            unreachable!("it was found by its kind")
-        };
+    async fn load(store: &Store, org: &str, resource: &Resource) -> Result<Self> {
+        let as_agent = |spec: &Spec| spec.as_agent().expect("it was found by its kind");
+        let spec = as_agent(&resource.document.spec);
         let mut documents = Self {
-            agent: pinned(&resource, &**spec),
-            agent_env: revealed.env,
+            agent: pinned(resource, &spec),
+            agent_env: as_agent(&store.reveal(resource)?.spec).env,
             servers: BTreeMap::new(),
             server_env: BTreeMap::new(),
+            workflow: if let Spec::Workflow(workflow) = &resource.document.spec {
+                Some((**workflow).clone())
+            } else {
+                None
+            },
         };
         for usage in spec.mcp_server_usages.iter().filter(|usage| usage.mcp_server_ref.is_within(org)) {
             if let Some(resource) = store.find_resource(org, Kind::McpServer, &usage.slug()).await? {

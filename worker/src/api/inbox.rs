@@ -1,14 +1,14 @@
-//! A person's decisions and answers.
+//! A person's decisions, answers and events.
 
 use abide_dispatch::violations;
 use abide_proto::{
-    api::{AnswerRequest, DecideRequest},
+    api::{AnswerRequest, DecideRequest, SendEventRequest},
     question::{Action, Answer, Question, Request},
     run::{Approval, Decision},
     tool::model_facing_name,
 };
 use abide_store::Ruling;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use tonic::Status;
 
 use super::{Api, Result, org};
@@ -73,6 +73,16 @@ impl Api {
 
     pub(super) async fn record_answer(&self, request: AnswerRequest) -> Result<Question> {
         let question = self.store.find_question(org(&request.org), &request.question).await?;
+        if let Request::Form { schema, .. } = &question.request
+            && let Some(approvers) =
+                schema["x-approvers"].as_array().filter(|names| names.iter().all(|name| *name != *self.caller))
+        {
+            let (names, caller) = (Value::from(approvers.clone()), &self.caller);
+            return Err(Status::failed_precondition(format!(
+                "the task's `approvers` are {names}, and you are `{caller}`"
+            ))
+            .into());
+        }
         let answer = match &question.request {
             _ if request.decline => Action::Decline.into(),
             Request::Login { message } => return Err(Status::failed_precondition(message).into()),
@@ -83,6 +93,26 @@ impl Api {
         };
         self.store.answer(&question, &answer, &self.caller).await?;
         Ok(question)
+    }
+
+    /// Gives the event as the run has it.
+    pub(super) async fn record_event(&self, request: SendEventRequest) -> Result<Value> {
+        let run = self.store.find_run(org(&request.org), &request.run).await?;
+        let mut event = json!({"id": uuid::Uuid::new_v4(), "specversion": "1.0", "source": "/abide/send", "time": jiff::Timestamp::now()});
+        object("the event", &request.event_json)?.into_iter().for_each(|(name, value)| event[name] = value);
+        if ["type", "id", "source"]
+            .iter()
+            .any(|name| event[name].as_str().is_none_or(|text| text.is_empty() || text.len() > 1000))
+        {
+            return Err(
+                Status::invalid_argument("an event's `type`, `id` and `source` are text of 1 to 1,000 bytes").into()
+            );
+        }
+        if let Ok(brief) = self.store.brief(run).await {
+            event = brief.variables.mask(&self.providers.values).json(&event);
+        }
+        self.store.signal(run, &event, &self.caller, false).await?;
+        Ok(event)
     }
 }
 

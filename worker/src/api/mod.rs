@@ -3,8 +3,10 @@
 mod apply;
 mod documents;
 mod inbox;
+mod launcher;
 mod recording;
 mod review;
+mod schedules;
 mod servers;
 mod setting;
 mod start;
@@ -53,26 +55,32 @@ pub struct Api {
     pub stopping: CancellationToken,
 }
 
-/// A `Status` that the store's errors turn into with `?`.
-struct Refusal(Status);
+/// What `?` makes of a status, and of the store's errors.
+enum Refusal {
+    Status(Status),
+    Store(abide_store::Error),
+}
 
 type Result<T, E = Refusal> = std::result::Result<T, E>;
 
 impl From<abide_store::Error> for Refusal {
     fn from(error: abide_store::Error) -> Self {
-        Self(status(error))
+        Self::Store(error)
     }
 }
 
 impl From<Status> for Refusal {
     fn from(status: Status) -> Self {
-        Self(status)
+        Self::Status(status)
     }
 }
 
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
-        refusal.0
+        match refusal {
+            Refusal::Status(status) => status,
+            Refusal::Store(error) => status(error),
+        }
     }
 }
 
@@ -97,6 +105,10 @@ fn org(given: &str) -> &str {
 }
 
 impl Api {
+    fn unreachable(&self, cause: &Status) -> Status {
+        Status::aborted(format!("cannot read from Temporal at {}: {}", self.temporal.address, cause.message()))
+    }
+
     pub async fn serve(self, listener: UnixListener, token: String) -> anyhow::Result<()> {
         let expected = format!("Bearer {token}");
         let authenticate = move |request: Request<()>| {
@@ -182,6 +194,26 @@ impl AbideService for Api {
         Ok(GetRunResponse { run: Some(self.store.run(run).await.map_err(status)?.into()) }.into())
     }
 
+    async fn get_tree(&self, request: Request<GetTreeRequest>) -> Reply<GetTreeResponse> {
+        let request = request.into_inner();
+        let run = self.store.find_run(org(&request.org), &request.run).await.map_err(status)?;
+        Ok(GetTreeResponse { tree_json: to_json(&self.store.tree(run).await.map_err(status)?) }.into())
+    }
+
+    async fn send_event(&self, request: Request<SendEventRequest>) -> Reply<SendEventResponse> {
+        Ok(SendEventResponse { event_json: to_json(&self.record_event(request.into_inner()).await?) }.into())
+    }
+
+    async fn list_schedules(&self, request: Request<ListSchedulesRequest>) -> Reply<ListSchedulesResponse> {
+        let schedules = self.timetables(org(&request.get_ref().org)).await?;
+        Ok(ListSchedulesResponse { schedules_json: schedules.iter().map(to_json).collect() }.into())
+    }
+
+    async fn control_schedule(&self, request: Request<ControlScheduleRequest>) -> Reply<ControlScheduleResponse> {
+        let run = self.steer_schedule(request.into_inner()).await?;
+        Ok(ControlScheduleResponse { run: run.map(|run| run.to_string()) }.into())
+    }
+
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
         let request = request.into_inner();
         if !(1..=1000).contains(&request.limit) {
@@ -194,7 +226,7 @@ impl AbideService for Api {
         let state = request.state.as_deref().map(|state| parse::<RunState>("state", state)).transpose()?;
         let runs = self
             .store
-            .runs(org(&request.org), RunFilter { state, session, limit: request.limit })
+            .runs(org(&request.org), RunFilter { state, session, children: request.children, limit: request.limit })
             .await
             .map_err(status)?;
         Ok(ListRunsResponse { runs: runs.into_iter().map(Into::into).collect() }.into())
@@ -261,10 +293,7 @@ impl AbideService for Api {
     async fn get_history(&self, request: Request<GetHistoryRequest>) -> Reply<Self::GetHistoryStream> {
         let request = request.into_inner();
         let run = self.store.find_run(org(&request.org), &request.run).await.map_err(status)?;
-        let unreachable = |cause: Status| {
-            Status::aborted(format!("cannot read from Temporal at {}: {}", self.temporal.address, cause.message()))
-        };
-        let histories = self.temporal.histories(run).await.map_err(unreachable)?;
+        let histories = self.temporal.histories(run).await.map_err(|cause| self.unreachable(&cause))?;
         if histories.is_empty() {
             return Err(Status::not_found(format!(
                 "Temporal has no history of run {run}: it has not started, or retention has removed it"

@@ -3,6 +3,7 @@
 use abide_proto::{
     api::{TestAgentRequest, TestAgentResponse},
     catalog::Verdict,
+    document::Kind,
     event::{CallName, EventKind},
     id::RunId,
     message::clip,
@@ -12,7 +13,7 @@ use abide_proto::{
 };
 use tonic::Status;
 
-use super::{Api, Result, org};
+use super::{Api, Result, org, start::require_own_agent};
 
 impl Api {
     pub(super) async fn record(&self, run: RunId) -> Result<Recording> {
@@ -24,6 +25,7 @@ impl Api {
             .into());
         };
         let (pin, plan) = (store.pin(run).await?, store.plan(&version).await?);
+        require_own_agent(&pin, "recorded")?;
         let (mut replies, mut told, mut cursor) = (Vec::<RecordedReply>::new(), Vec::new(), 0);
         while let page @ [.., last] = &store.events(run, cursor).await?[..] {
             cursor = last.seq;
@@ -85,7 +87,13 @@ impl Api {
             .map_err(|error| Status::invalid_argument(format!("this is no recording: {error}")))?;
         let org = org(&request.org);
         let (pin, variables) = self
-            .pin(org, &recording.agent, request.model, request.values.unwrap_or_default(), Default::default())
+            .pin(
+                org,
+                &self.store.resource(org, Kind::Agent, &recording.agent).await?,
+                request.model,
+                request.values.unwrap_or_default(),
+                Default::default(),
+            )
             .await?;
         let rehearsal = self.activities.rehearse(org, &pin, &recording, request.live_model.then_some(&variables)).await;
         let rehearsal = rehearsal.map_err(|failure| Status::failed_precondition(failure.message))?;

@@ -61,14 +61,22 @@ impl Api {
         if pin.setting.entries.is_some() && pin.builtins().contains(&Builtin::LoadSkill) {
             skills.extend(default_skills().clone().into_iter().map(|(slug, skill)| (slug, Some(skill))));
         }
-        for reference in pin.agent.spec.skill_refs.iter().chain(&pin.setting.skills) {
+        skills.extend(self.skills(org, pin.agent.spec.skill_refs.iter().chain(&pin.setting.skills).collect()).await?);
+        pin.skills = skills;
+        pin.sub_agent_skills =
+            self.skills(org, pin.agent.spec.sub_agents.iter().flat_map(|helper| &helper.skill_refs).collect()).await?;
+        Ok(())
+    }
+
+    async fn skills(&self, org: &str, references: Vec<&Reference>) -> Result<BTreeMap<String, Option<SkillSpec>>> {
+        let mut skills = BTreeMap::new();
+        for reference in references {
             let slug = slugify(&reference.slug);
             let default = || default_skills().get(&slug).filter(|_| reference.version().is_none()).cloned();
             let skill = self.skill(org, reference).await?.or_else(default);
             skills.insert(slug, skill);
         }
-        pin.skills = skills;
-        Ok(())
+        Ok(skills)
     }
 
     /// None for an agent that has no workspace of its own.
@@ -110,7 +118,7 @@ impl Api {
         Ok(Entry { name: name.clone(), origin })
     }
 
-    fn folder(&self, given: &Path) -> Result<Origin, Status> {
+    pub(super) fn folder(&self, given: &Path) -> Result<Origin, Status> {
         let folder = given.canonicalize().ok().filter(|folder| folder.is_dir() && folder.to_str().is_some());
         let missing = || {
             format!("the workspace {} is no folder on the worker's machine, or its path is not UTF-8", given.display())

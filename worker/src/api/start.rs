@@ -1,25 +1,28 @@
 //! Starts a run: a new one, a fork, or the next life of one that has failed.
 
+use std::sync::Arc;
+
 use abide_proto::{
     api::{self, RecoverRunRequest, StartRunRequest},
-    document::{ApprovalMode, slugify},
+    document::{ApprovalMode, Kind, slugify},
     id::{Digest, RunId},
     message::{Part, Role, clip, text_of},
-    plan::{Pin, Pinned},
+    plan::{Pin, Pinned, PinnedWorkflow},
     variables::{Variables, missing},
     workspace::Setting,
 };
 use abide_store::{Error, Fork, NewRun, Recovery};
 use prost::Message;
-use serde_json::json;
+use serde_json::{Value, json};
 use tonic::Status;
 
-use super::{Api, Result, org, setting::forked};
+use super::{Api, Result, kind, org, setting::forked};
 
 pub(super) const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_METADATA_BYTES: usize = 16 << 10;
 const MAX_REQUEST_ID_BYTES: usize = 256;
 const MAX_DIGEST_CHARS: usize = 12_000;
+const DEFAULT_MESSAGE: &str = "Follow your instructions.";
 
 impl Api {
     pub(super) async fn start(&self, request: StartRunRequest) -> Result<RunId> {
@@ -50,7 +53,8 @@ impl Api {
                 workspace,
                 attached,
                 request.skills,
-                request.plan
+                request.plan,
+                request.kind
             ]);
             store.keyed_digest(&json!([
                 slugify(&agent),
@@ -71,24 +75,46 @@ impl Api {
         let (pin, variables) = match &fork {
             Some(fork) => {
                 let source = store.pin(fork.of).await?;
+                require_own_agent(&source, "forked")?;
                 let setting = self.setting(&request, forked(source.setting.clone())).await?;
                 self.pin_again(org, &agent, &source, model.or(source.model.clone()), values, setting).await?
             }
             None => {
                 let inherited = match session {
-                    Some(session) => Setting { attachments: Vec::new(), ..store.latest_pin(session).await?.setting },
+                    Some(session) => {
+                        let last = store.latest_pin(session).await?;
+                        require_own_agent(&last, "continued")?;
+                        Setting { attachments: Vec::new(), ..last.setting }
+                    }
                     None => Setting::default(),
                 };
-                self.pin(org, &agent, model, values, self.setting(&request, inherited).await?).await?
+                let wanted = if session.is_some() {
+                    Some(Kind::Agent)
+                } else {
+                    request.kind.as_deref().map(kind).transpose()?
+                };
+                let resource = self.runnable(org, wanted, &agent).await?;
+                self.pin(org, &resource, model, values, self.setting(&request, inherited).await?).await?
             }
         };
+        if pin.workflow.is_some()
+            && (context_from.is_some() || request.plan || !request.attachments.is_empty() || !request.skills.is_empty())
+        {
+            return Err(Status::invalid_argument(
+                "--attach, --skill, --plan and --context-from are for an agent; a workflow takes its input",
+            )
+            .into());
+        }
         let unattended = unattended || pin.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended;
         let context = match context_from {
             Some(prefix) => Some(self.digest(org, &prefix).await?),
             None => None,
         };
-        let (message, notify) =
-            (variables.mask(&self.providers.values).text(&message), self.targets(&pin, &variables)?);
+        let input =
+            message.map(|text| text.parse().ok().filter(|_| pin.workflow.is_some()).unwrap_or(Value::String(text)));
+        let message =
+            if input.is_none() && fork.is_some() { String::new() } else { self.message(&pin, &variables, input) };
+        let notify = self.targets(&pin, &variables)?;
         let (org, pin, by) = (org.into(), Pin { approve_all, unattended, ..pin }, self.caller.clone());
         Ok(store
             .create_run(NewRun {
@@ -104,13 +130,30 @@ impl Api {
                 pin,
                 variables,
                 by,
+                parent: None,
+                schedule: None,
             })
             .await?)
+    }
+
+    /// As it is stored: for an agent text, and for a workflow JSON.
+    pub(super) fn message(&self, pin: &Pin, variables: &Variables, input: Option<Value>) -> String {
+        match (input.map(|input| variables.mask(&self.providers.values).json(&input)), &pin.workflow) {
+            (Some(Value::String(text)), None) if !text.trim().is_empty() => text,
+            (None | Some(Value::Null | Value::String(_)), None) => DEFAULT_MESSAGE.into(),
+            (input, _) => input.unwrap_or(json!({})).to_string(),
+        }
     }
 
     pub(super) async fn recover(&self, request: RecoverRunRequest) -> Result<RunId> {
         let (org, values) = (org(&request.org), request.values.unwrap_or_default());
         let run = self.store.find_run(org, &request.run).await?;
+        if let Some(parent) = self.store.run(run).await?.parent {
+            return Err(Status::failed_precondition(format!(
+                "this run is part of run {parent}; recover that one, and it goes on too"
+            ))
+            .into());
+        }
         let old = self.store.pin(run).await?;
         let chosen_by_caller = old.model.clone().filter(|model| Some(model.as_str()) != old.agent.spec.chosen_model());
         // A repository that the agent's document named, and that could never be cloned, may have been corrected there.
@@ -142,7 +185,11 @@ impl Api {
         setting: Setting,
     ) -> Result<(Pin, Variables)> {
         values.environments.splice(..0, earlier.environments.clone());
-        let (pin, variables) = self.pin(org, agent, model, values, setting).await?;
+        let resource = self
+            .store
+            .resource(org, if earlier.workflow.is_some() { Kind::Workflow } else { Kind::Agent }, agent)
+            .await?;
+        let (pin, variables) = self.pin(org, &resource, model, values, setting).await?;
         let lacking: Vec<_> =
             earlier.given.iter().filter(|key| pin.declares(key) && !pin.given.contains(key)).cloned().collect();
         if !lacking.is_empty() {
@@ -192,16 +239,34 @@ fn carry_on(mut old: Pin, new: Pin, variables: &Variables) -> Result<Pin, String
     let (limits, now) = (&mut old.agent.spec.execution_config, new.agent.spec.execution_config);
     (limits.max_cost_usd, limits.max_total_tokens, limits.max_tool_rounds) =
         (now.max_cost_usd, now.max_total_tokens, now.max_tool_rounds);
-    Ok(Pin { environments: new.environments, given: new.given, ..old })
+    let workflow = old.workflow.take().zip(new.workflow).map(|(old, new)| {
+        Arc::new(PinnedWorkflow {
+            program: old.program.clone(),
+            generation: old.generation,
+            ..Arc::unwrap_or_clone(new)
+        })
+    });
+    Ok(Pin { environments: new.environments, given: new.given, workflow, ..old })
+}
+
+pub(super) fn require_own_agent(pin: &Pin, done: &str) -> Result<(), Status> {
+    let whose = if pin.workflow.is_some() {
+        "a workflow"
+    } else if pin.depth > 0 {
+        "a sub-agent"
+    } else {
+        return Ok(());
+    };
+    Err(Status::failed_precondition(format!("the run of {whose} cannot be {done}; only an agent's own can")))
 }
 
 fn check(request: &StartRunRequest) -> Result<(), Status> {
     let metadata_bytes: usize = request.session_metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
-    let is_bare_fork = request.fork.is_some() && request.message.is_empty();
+    let is_bare_fork = request.fork.is_some() && request.message.is_none();
     let beginnings =
         [request.session.is_some(), request.fork.is_some(), request.context_from.is_some() || metadata_bytes > 0];
     let fault = match () {
-        () if (request.message.trim().is_empty() && !is_bare_fork) || request.message.len() > MAX_MESSAGE_BYTES => {
+        () if request.message.as_ref().is_some_and(|text| text.trim().is_empty() || text.len() > MAX_MESSAGE_BYTES) => {
             "the message must hold some text, and at most 4 MiB"
         }
         () if request.request_id.as_ref().is_some_and(|id| id.is_empty() || id.len() > MAX_REQUEST_ID_BYTES) => {

@@ -35,7 +35,7 @@ pub struct Cli {
 pub enum Command {
     /// Watch a real run survive a real crash; needs no key
     Demo,
-    /// Run an agent and follow it
+    /// Run an agent or a workflow, and follow it
     Run(RunArgs),
     /// Talk with an agent, a line at a time
     Chat {
@@ -61,13 +61,13 @@ pub enum Command {
     Schema,
     /// List resources, or print one
     Get {
-        /// agent, mcp-server, environment or skill
+        /// agent, mcp-server, environment, skill, workflow or schedule
         kind: Kind,
         name: Option<String>,
     },
     /// Delete a resource; runs that use it go on
     Delete {
-        /// agent, mcp-server, environment or skill
+        /// agent, mcp-server, environment, skill, workflow or schedule
         kind: Kind,
         name: String,
     },
@@ -99,11 +99,14 @@ pub enum Command {
         /// Only runs of this session
         #[arg(long, value_name = "ID")]
         session: Option<String>,
+        /// Also those that another run has started
+        #[arg(long)]
+        all: bool,
         /// At most this many, up to 1000
         #[arg(long, default_value_t = 50)]
         limit: u32,
     },
-    /// Show a run's state, answer and usage, and what it waits for
+    /// Show a run's state, answer and usage, its tasks and children, and what it waits for
     Show(RunRef),
     /// Print a run's event log
     Logs {
@@ -155,11 +158,11 @@ pub enum Command {
     Skip(ApprovalRef),
     /// Show the files that a run has changed, or decide on them
     Review(ReviewArgs),
-    /// Answer a question of an agent or a server
+    /// Answer a question of an agent, a server or a workflow
     Answer {
         /// The question's id, or the start of it, as in `abide inbox`
         id: String,
-        /// The form's fields, or one JSON object, or the value of its only field; those left out take their defaults
+        /// The form's fields, or one JSON object, or the value of its only field, or a task's outcome; those left out take their defaults
         #[arg(value_name = "FIELD=VALUE")]
         fields: Vec<String>,
         /// Refuse to answer
@@ -195,6 +198,8 @@ pub enum Command {
         run: RunRef,
         message: String,
     },
+    /// Send an event to a workflow's run, which keeps it until a `listen` takes it
+    Send(SendArgs),
     /// Stop a run
     Cancel(RunRef),
     /// Stop a run at once, even one whose workflow is stuck
@@ -223,6 +228,12 @@ pub enum Command {
         detach: bool,
         #[command(flatten)]
         options: RunOptions,
+    },
+
+    /// List the schedules, or pause, resume or trigger one
+    Schedule {
+        #[command(subcommand)]
+        command: Option<ScheduleCommand>,
     },
 
     /// Print a run as a file for `abide test`
@@ -265,13 +276,45 @@ pub enum Command {
     DemoShop,
 }
 
+#[derive(Subcommand)]
+pub enum ScheduleCommand {
+    /// List the schedules, with their next times
+    List,
+    /// Have it start no run until it is resumed
+    Pause { name: String },
+    /// Let a paused schedule go on
+    Resume { name: String },
+    /// Start its run now, and print the id
+    Trigger { name: String },
+}
+
+#[derive(Args)]
+pub struct SendArgs {
+    #[command(flatten)]
+    pub run: RunRef,
+    /// The event's type
+    #[arg(value_name = "TYPE")]
+    pub kind: String,
+    /// Its data: JSON, or else text
+    pub data: Option<String>,
+    /// Set another attribute, such as `subject` or `source`; an event with the same `id` counts once
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub with: Vec<String>,
+}
+
 #[derive(Args)]
 pub struct RunArgs {
-    /// An agent's name, or a file with one agent, which is applied first
+    /// The name of an agent or a workflow, or a file with one, which is applied first
     #[arg(value_name = "NAME|FILE")]
     pub agent: String,
-    /// What to tell the agent; read from stdin if that is a pipe or a file
+    /// What to tell the agent, or the workflow's input (JSON, or else text); read from stdin if that is a pipe or a file
     pub message: Option<String>,
+    /// A field of the input, whose value is JSON, or else text
+    #[arg(long, value_name = "KEY=VALUE", conflicts_with = "message")]
+    pub input: Vec<String>,
+    /// Which one is meant, if an agent and a workflow have the name
+    #[arg(long, value_name = "agent|workflow")]
+    pub kind: Option<Kind>,
     /// Print the run's id, and do not follow it
     #[arg(short, long)]
     pub detach: bool,

@@ -1,19 +1,22 @@
-//! `abide pause`, `resume`, `steer`, `cancel` and `terminate`.
+//! `abide pause`, `resume`, `steer`, `send`, `cancel` and `terminate`.
 
 use std::time::Duration;
 
 use abide_proto::{
-    api::ControlRunRequest,
+    api::{ControlRunRequest, SendEventRequest, from_json},
     run::{Run, RunState},
 };
 use anyhow::Result;
+use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{
     Exit, Globals,
+    args::SendArgs,
     door::Door,
     feed::Feed,
     output::{self, short},
+    values::{json_or_text, pairs},
 };
 
 /// Cancelling takes about two seconds at most, unless the worker or Temporal is down.
@@ -44,6 +47,19 @@ pub async fn control(globals: &Globals, command: &str, run: String, message: Str
         output::json(&run)
     } else {
         output::out(format_args!("Run {} {news}.", short(run.id)))
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn send(globals: &Globals, SendArgs { run, kind, data, with }: SendArgs) -> Result<Exit> {
+    let mut event = Value::from_iter(pairs("--with", &with)?);
+    (event["type"], event["data"]) = (kind.into(), data.map(json_or_text).unwrap_or_default());
+    let request = SendEventRequest { org: globals.org.clone(), run: run.run.clone(), event_json: event.to_string() };
+    let event: Value = from_json(Door::api().await?.send_event(request).await?.into_inner().event_json)?;
+    if globals.json {
+        output::json(&event)
+    } else {
+        output::out(format_args!("Run {} has the event, and keeps it until a `listen` takes it.", short(run.run)))
     }
     Ok(Exit::Done)
 }

@@ -75,11 +75,11 @@ pub fn aside(set: &ChangeSet) -> impl Iterator<Item = String> {
 }
 
 /// For the inbox.
-pub fn review(Review { run, agent, files, undecided, conflicts, .. }: &Review) -> String {
+pub fn review(Review { run, path, files, undecided, conflicts, .. }: &Review) -> String {
     let title = match conflicts.is_empty() {
         true => format!("{} changed, {undecided} to decide", count(*files as usize, "file")),
         false => "Conflict: rejected files have been changed meanwhile, so nothing was taken back".into(),
     };
     let paths: String = conflicts.iter().map(|path| format!("\n  file  {}", name(path))).collect();
-    format!("{NOTABLE}Review {0}{NOTABLE:#}  {BOLD}{title}{BOLD:#}{paths}\n  run   {0} of {agent}", short(run))
+    format!("{NOTABLE}Review {0}{NOTABLE:#}  {BOLD}{title}{BOLD:#}{paths}\n  run   {0} of {1}", short(run), line(path))
 }

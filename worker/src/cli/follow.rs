@@ -6,7 +6,7 @@ use abide_proto::{
     api::{AnswerRequest, ResolveOperationRequest},
     event::View,
     id::WaitId,
-    run::{Run, RunState},
+    run::{Run, RunKind, RunState},
 };
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
@@ -40,7 +40,10 @@ pub async fn until_at_rest(
         follow(globals, &mut feed, &mut narrator, prompt).await
     };
     tokio::select! {
-        run = following => Ok(Some((run?, narrator.is_live()))),
+        run = following => run.map(|run| {
+            let answer_shown = narrator.is_live() && run.kind == RunKind::Agent;
+            Some((run, answer_shown))
+        }),
         _ = interrupts.recv() => {
             let (attach, cancel) = (globals.suggest(format_args!("attach {}", short(&run))), globals.suggest(format_args!("cancel {}", short(&run))));
             output::note(format_args!("\nDetached. The run goes on: come back with `{attach}`, or stop it with `{cancel}`."));
@@ -64,6 +67,8 @@ async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator, pro
             latest = tell(narrator, next(feed).await?).or(latest);
             continue;
         };
+        let is_review =
+            run.waiting.reviews.iter().flat_map(|review| &review.change_sets).any(|set| id == (*set).into());
         // Events that come while a question is on the screen wait, so that they do not run through the typing.
         let (mut held, mut api) = (Vec::new(), feed.api.clone());
         let settled_elsewhere = async {
@@ -80,12 +85,12 @@ async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator, pro
             outcome = settle(globals, prompt, &mut api, &run, id) => match outcome {
                 None => return Ok(run),
                 // A review can come back under its id, with a conflict. An update that is out of date does no harm there.
-                Some(Ok(())) if !run.waiting.reviews.is_empty() => latest = None,
+                Some(Ok(())) if is_review => latest = None,
                 Some(Ok(())) => drop(settled.insert(id)),
                 Some(Err(error)) => {
                     let why = error.downcast_ref().map_or(error.to_string(), |status: &tonic::Status| status.message().into());
                     output::warning(&format!("that was not recorded: {why}"));
-                    if !run.waiting.reviews.is_empty() {
+                    if is_review {
                         return Ok(run);
                     }
                 }
@@ -169,8 +174,13 @@ pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
     }
     if exit == Exit::Done {
         let next = globals.suggest(format_args!("run {} --session {} \"…\"", run.agent, short(run.session)));
+        let sequel = if run.kind == RunKind::Agent && run.parent.is_none() {
+            format!(" Continue with `{next}`.")
+        } else {
+            String::new()
+        };
         output::note(format_args!(
-            "{DIM}Run {} completed: {}. Continue with `{next}`.{DIM:#}",
+            "{DIM}Run {} completed: {}.{sequel}{DIM:#}",
             short(run.id),
             render::usage(run.usage)
         ));
@@ -183,8 +193,8 @@ pub fn report(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
     let id = short(run.id);
     if globals.json {
         output::json(run);
-    } else if let Some(answer) = run.output.as_ref().filter(|_| !answer_shown) {
-        output::answer(answer);
+    } else if let Some(answer) = run.output_text().filter(|_| !answer_shown) {
+        output::answer(&answer);
     }
     match (run.state, &run.reason) {
         (RunState::Completed, _) => Exit::Done,
@@ -201,7 +211,7 @@ pub fn report(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
             let who = if state == RunState::Pending { "The run ahead of this one in its session" } else { "The run" };
             let (next, attach) =
                 (render::next_step(globals, &run.waiting), globals.suggest(format_args!("attach {id}")));
-            let then = if run.waiting.reviews.is_empty() || state == RunState::Pending {
+            let then = if run.waiting.reviews.iter().all(|review| review.run != run.id) || state == RunState::Pending {
                 format!(", then `{attach}`")
             } else {
                 String::new()
@@ -213,7 +223,7 @@ pub fn report(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
             output::error(&format!("run {id} failed ({}): {}", reason.code, reason.message));
             output::note(format_args!(
                 "{DIM}Once that is mended, `{}` goes on from there.{DIM:#}",
-                globals.suggest(format_args!("recover {id}"))
+                globals.suggest(format_args!("recover {}", short(run.parent.unwrap_or(run.id))))
             ));
             Exit::Failed
         }

@@ -95,8 +95,11 @@ pub async fn answer(globals: &Globals, id: String, fields: Vec<String>, decline:
             let request = GetQuestionRequest { org: globals.org.clone(), question: id.clone() };
             let question: Question =
                 api.get_question(request).await?.into_inner().question.unwrap_or_default().try_into()?;
-            let schema = if let Request::Form { schema, .. } = question.request { schema } else { Value::Null };
-            let typed = match (&form::fields(&schema).collect::<Vec<_>>()[..], fields) {
+            let schema = if let Request::Form { schema, .. } = &question.request { schema } else { &Value::Null };
+            let typed = match (&form::fields(schema).collect::<Vec<_>>()[..], fields) {
+                (_, [outcome, rest @ ..]) if question.is_a_tasks() && !outcome.contains('=') => {
+                    pairs("`abide answer`", &[&[format!("outcome={outcome}")], rest].concat())?
+                }
                 ([(name, _)], [text])
                     if !text.starts_with(&format!("{name}="))
                         && (question.server.is_empty() || !text.contains('=')) =>

@@ -22,7 +22,9 @@ mod resources;
 mod review;
 mod run;
 mod runs;
+mod schedule;
 mod stack;
+mod tasks;
 mod values;
 
 use std::process::ExitCode;
@@ -69,12 +71,6 @@ impl Globals {
 }
 
 pub fn main() -> ExitCode {
-    #[cfg(target_os = "linux")]
-    if let [_, first, rest @ ..] = &std::env::args_os().collect::<Vec<_>>()[..]
-        && first == abide_executor::confine::HELPER
-    {
-        return abide_executor::confine::main(rest);
-    }
     let cli = Cli::try_parse().unwrap_or_else(|error| {
         if error.use_stderr() && std::env::args_os().any(|arg| arg == "--json") {
             let text = error.to_string();
@@ -116,7 +112,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Connect { server, model, values } => connect::connect(globals, server, model, values).await,
         Command::Login { server, no_browser, values } => login::login(globals, server, values, !no_browser).await,
 
-        Command::Runs { state, session, limit } => runs::list(globals, state, session, limit).await,
+        Command::Runs { state, session, all, limit } => runs::list(globals, state, session, all, limit).await,
         Command::Show(run) => runs::show(globals, run.run).await,
         Command::Logs { run, follow, view } => runs::logs(globals, run.run, view, follow).await,
         Command::Attach(run) => follow::attach(globals, &Door::from_env()?, run.run).await,
@@ -125,12 +121,15 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Pause(run) => control::control(globals, "pause", run.run, String::new()).await,
         Command::Resume(run) => control::control(globals, "resume", run.run, String::new()).await,
         Command::Steer { run, message } => control::control(globals, "steer", run.run, message).await,
+        Command::Send(args) => control::send(globals, args).await,
         Command::Cancel(run) => control::control(globals, "cancel", run.run, String::new()).await,
         Command::Terminate(run) => control::control(globals, "terminate", run.run, String::new()).await,
         Command::Recover { run, detach, values } => run::recover(globals, run.run, values, detach).await,
         Command::Fork { run, message, step, detach, options } => {
             run::fork(globals, Fork { run: run.run, step }, message, options, detach).await
         }
+
+        Command::Schedule { command } => schedule::schedule(globals, command).await,
 
         Command::Record { run, output } => regression::record(globals, run.run, output).await,
         Command::Test(args) => regression::test(globals, args).await,

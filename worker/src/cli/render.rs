@@ -13,6 +13,7 @@ use abide_proto::{
 use super::{
     Globals, diff, form,
     output::{self, BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text},
+    tasks,
 };
 
 const EXCERPT: usize = 160;
@@ -81,6 +82,7 @@ impl Narrator {
             | EventKind::ReviewConflict { .. }
             | EventKind::CommandEnded { .. }
             | EventKind::Ended { .. } => {}
+            other if !tasks::is_news(other) => {}
             _ => {
                 self.end_line();
                 output::note(describe(event, false));
@@ -229,6 +231,7 @@ pub fn describe(event: &Event, full: bool) -> String {
         EventKind::Ended { state, reason: Some(reason) } => {
             format!("{BOLD}{state}{BOLD:#} ({}): {}", reason.code, shown(&reason.message))
         }
+        other => tasks::describe(other).unwrap_or_default(),
     }
 }
 
@@ -239,25 +242,27 @@ pub fn approval(approval: &Approval) -> String {
         Source::Classifier => "the classifier found that this tool changes something",
         Source::Annotation => "its server marks this tool as writing",
         Source::Builtin => "this built-in tool needs approval for such a call",
+        Source::Workflow => "the workflow has this call",
         Source::Drift => "this tool has changed during the run",
         Source::Pinned => "the server's file pins this tool",
         Source::Override => "the agent's file asks for it",
         Source::UnknownOutcome => "an earlier call of this tool may have happened",
         Source::Lease | Source::ApproveAll => "all calls are approved",
     };
-    let Approval { id, run, agent, server, tool, arguments, source, message, .. } = approval;
+    let Approval { id, run, path, server, tool, arguments, source, message, .. } = approval;
     format!(
-        "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {} {}\n  why   {why} ({source})\n  run   {} of {agent}",
+        "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {} {}\n  why   {why} ({source})\n  run   {} of {}",
         short(id),
         line(message),
         tool_name(server, tool),
         line(&arguments.to_string()),
         short(run),
+        line(path),
     )
 }
 
 pub fn question(question: &Question) -> String {
-    let Question { id, run, agent, server, request, .. } = question;
+    let Question { id, run, path, server, request, .. } = question;
     let details: String = match request {
         Request::Form { schema, .. } => {
             form::fields(schema).map(|(name, _)| format!("\n  field {}", form::describe(schema, name))).collect()
@@ -265,12 +270,15 @@ pub fn question(question: &Question) -> String {
         Request::Url { url, .. } => format!("\n  open  {}", line(url)),
         Request::Login { .. } => String::new(),
     };
-    let message = line(request.message());
+    // What a workflow shows a person may be a whole draft.
+    let message =
+        if question.is_a_tasks() { text(request.message()).replace('\n', "\n  │ ") } else { line(request.message()) };
     format!(
-        "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {}{details}\n  run   {} of {agent}",
+        "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {}{details}\n  run   {} of {}",
         short(id),
         asker(server),
-        short(run)
+        short(run),
+        line(path)
     )
 }
 
@@ -311,9 +319,10 @@ pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
     let (verb, command, otherwise) = match (waiting.approvals.first(), waiting.questions.first()) {
         (Some(approval), _) => ("Decide", format!("approve {}", short(approval.id)), " (or reject, or skip)"),
         (_, Some(Question { request: Request::Login { .. }, server, .. })) => ("Log in", format!("login {server}"), ""),
-        (_, Some(Question { request, id, server, .. })) => {
+        (_, Some(question @ Question { request, id, server, .. })) => {
             let fields = match request {
                 Request::Form { .. } if server.is_empty() => " \"…\"",
+                Request::Form { .. } if question.is_a_tasks() => " OUTCOME",
                 Request::Form { .. } => " FIELD=VALUE",
                 _ => "",
             };
@@ -366,6 +375,6 @@ pub fn tool_name(server: &str, tool: &str) -> String {
     if server.is_empty() { excerpt(tool, 64) } else { format!("{server}/{}", line(tool)) }
 }
 
-fn asker(server: &str) -> &str {
-    if server.is_empty() { "the agent" } else { server }
+fn asker(server: &str) -> String {
+    if server.is_empty() { "the agent".into() } else { line(server) }
 }

@@ -32,8 +32,9 @@ use super::{
 pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
     let door = Door::from_env()?;
     let mut api = door.open().await?.api;
+    let run = whose(globals, &mut api, args.run.run).await?;
     if args.patch {
-        return patch(globals, &mut api, args.run.run, args.reverse).await;
+        return patch(globals, &mut api, run, args.reverse).await;
     }
     let named = [
         (&args.approve, FileDecision::Approved),
@@ -42,7 +43,7 @@ pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
     ];
     let rest = args.approve_all.then_some(FileDecision::Approved).or(args.reject_all.then_some(FileDecision::Rejected));
     let decides = rest.is_some() || named.iter().any(|(paths, _)| !paths.is_empty());
-    let set = fetch(globals, &mut api, &args.run.run, decides).await?;
+    let set = fetch(globals, &mut api, &run, decides).await?;
     if decides {
         let request = DecideReviewRequest {
             files: chosen(&set, named)?,
@@ -63,6 +64,21 @@ pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
         return Ok(show(globals, &set));
     }
     outcome(globals, &door, &mut api, &set.run.to_string()).await
+}
+
+/// The run itself, unless it is a descendant whose files wait.
+async fn whose(globals: &Globals, api: &mut Api, run: String) -> Result<String> {
+    let run = super::runs::fetch(api, globals, run).await?;
+    match &run.waiting.reviews[..] {
+        reviews if run.state == RunState::Pending || reviews.iter().all(|review| review.run == run.id) => {
+            Ok(run.id.to_string())
+        }
+        [only] => Ok(only.run.to_string()),
+        several => {
+            let ids: Vec<_> = several.iter().map(|review| format!("{} ({})", short(review.run), review.path)).collect();
+            Err(Misuse(format!("several of its children wait for a review; give one of {}", ids.join(", "))).into())
+        }
+    }
 }
 
 pub async fn fetch(globals: &Globals, api: &mut Api, run: &str, without_diffs: bool) -> Result<ChangeSet> {

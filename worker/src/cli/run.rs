@@ -18,33 +18,36 @@ use super::{
     prompt::Prompt,
     resources::{Sources, has_document_extension, print_diagnostics, report_diagnostics},
     runs, stack,
-    values::pairs,
+    values::{json_or_text, pairs},
 };
 
-const DEFAULT_MESSAGE: &str = "Follow your instructions.";
-
-/// An agent that is applied, and the way to its worker.
+/// An agent or a workflow that is applied, and the way to its worker.
 struct Target {
     globals: Globals,
     door: Door,
     api: Api,
     agent: String,
+    kind: Option<Kind>,
 }
 
 pub async fn run(globals: &Globals, args: RunArgs) -> Result<Exit> {
-    let mut target = match Target::named(globals, args.agent).await? {
+    let mut target = match Target::named(globals, args.agent, args.kind).await? {
         Ok(target) => target,
         Err(exit) => return Ok(exit),
     };
     let request = target.request(&args.options, Some(args.session)).await?;
-    let run = target
-        .start(StartRunRequest { message: message(args.message)?, request_id: args.request_id, ..request })
-        .await?;
+    let fields = pairs("--input", &args.input)?.into_iter().map(|(key, value)| (key, json_or_text(value)));
+    let message = if args.input.is_empty() {
+        message(args.message)?
+    } else {
+        Some(serde_json::Value::from_iter(fields).to_string())
+    };
+    let run = target.start(StartRunRequest { message, request_id: args.request_id, ..request }).await?;
     target.follow(run, args.detach).await
 }
 
 pub async fn chat(globals: &Globals, agent: String, session: SessionArgs, options: RunOptions) -> Result<Exit> {
-    let mut target = match Target::named(globals, agent).await? {
+    let mut target = match Target::named(globals, agent, Some(Kind::Agent)).await? {
         Ok(target) => target,
         Err(exit) => return Ok(exit),
     };
@@ -58,7 +61,7 @@ pub async fn chat(globals: &Globals, agent: String, session: SessionArgs, option
     let mut exit = Exit::Done;
     while let Some(message) = prompt.message().await {
         target.api = target.door.open().await?.api;
-        let run = target.start(StartRunRequest { message, ..request.clone() }).await?;
+        let run = target.start(StartRunRequest { message: Some(message), ..request.clone() }).await?;
         (request.session, request.context_from, request.session_metadata) =
             (Some(run.session.to_string()), None, Default::default());
         request.attachments.clear();
@@ -89,8 +92,7 @@ pub async fn fork(
 ) -> Result<Exit> {
     let mut target = Target::of_run(globals, &fork.run).await?;
     let request = target.request(&options, None).await?;
-    let run =
-        target.start(StartRunRequest { message: message.unwrap_or_default(), fork: Some(fork), ..request }).await?;
+    let run = target.start(StartRunRequest { message, fork: Some(fork), ..request }).await?;
     target.follow(run, detach).await
 }
 
@@ -103,26 +105,26 @@ pub async fn recover(globals: &Globals, run: String, values: ValueArgs, detach: 
 
 impl Target {
     /// A file is applied. The inner error is for one whose faults have been printed.
-    async fn named(globals: &Globals, name: String) -> Result<Result<Self, Exit>> {
+    async fn named(globals: &Globals, name: String, kind: Option<Kind>) -> Result<Result<Self, Exit>> {
         let sources = names_a_file(&name).then(|| Sources::read(&[name.clone().into()], &[], globals)).transpose()?;
         if let Some(sources) = sources.as_ref().filter(|sources| !sources.errors.is_empty()) {
             return Ok(Err(report_diagnostics(globals, &sources.errors)));
         }
-        let (org, agent) = match &sources {
-            Some(sources) => only_agent(sources, &name, globals)?,
-            None => (globals.org.clone(), name),
+        let (org, agent, kind) = match &sources {
+            Some(sources) => only_one(sources, &name, kind, globals)?,
+            None => (globals.org.clone(), name, kind),
         };
         let (door, mut api) = open().await?;
         if let Some(sources) = sources {
             print_diagnostics(&sources.apply(&mut api, globals).await?.1);
         }
-        Ok(Ok(Self { globals: Globals { json: globals.json, org }, door, api, agent }))
+        Ok(Ok(Self { globals: Globals { json: globals.json, org }, door, api, agent, kind }))
     }
 
     async fn of_run(globals: &Globals, run: &str) -> Result<Self> {
         let (door, mut api) = open().await?;
         let agent = runs::fetch(&mut api, globals, run.to_owned()).await?.agent;
-        Ok(Self { globals: Globals { json: globals.json, org: globals.org.clone() }, door, api, agent })
+        Ok(Self { globals: Globals { json: globals.json, org: globals.org.clone() }, door, api, agent, kind: None })
     }
 
     async fn request(&mut self, options: &RunOptions, session: Option<SessionArgs>) -> Result<StartRunRequest> {
@@ -131,6 +133,7 @@ impl Target {
         Ok(StartRunRequest {
             org: self.globals.org.clone(),
             agent: self.agent.clone(),
+            kind: self.kind.map(|kind| kind.to_string()),
             session,
             context_from,
             session_metadata: pairs("--metadata", &metadata)?,
@@ -177,30 +180,39 @@ fn names_a_file(name: &str) -> bool {
     name.contains('/') || has_document_extension(Path::new(name))
 }
 
-/// Its organisation and its slug.
-fn only_agent(sources: &Sources, file: &str, globals: &Globals) -> Result<(String, String)> {
-    let documents = sources.documents.iter().map(|located| &located.document);
-    let agents: Vec<_> =
-        documents.filter(|document| document.kind() == Kind::Agent).map(|document| &document.metadata).collect();
-    match agents[..] {
-        [agent] => Ok((agent.org.clone().unwrap_or(globals.org.clone()), agent.slug.clone())),
-        [] => Err(Misuse(format!("{file} holds no Agent")).into()),
-        _ => {
-            let slugs = agents.iter().map(|agent| agent.slug.as_str()).collect::<Vec<_>>().join(", ");
+/// Its organisation, its slug and its kind. A workflow comes before the agents that it may call.
+fn only_one(
+    sources: &Sources,
+    file: &str,
+    kind: Option<Kind>,
+    globals: &Globals,
+) -> Result<(String, String, Option<Kind>)> {
+    let of = |kind| {
+        sources.documents.iter().map(|located| &located.document).filter(move |document| document.kind() == kind)
+    };
+    let kind = kind.unwrap_or(if of(Kind::Workflow).count() > 0 { Kind::Workflow } else { Kind::Agent });
+    match &of(kind).map(|document| &document.metadata).collect::<Vec<_>>()[..] {
+        [only] => Ok((only.org.clone().unwrap_or(globals.org.clone()), only.slug.clone(), Some(kind))),
+        [] => Err(Misuse(format!("{file} holds no {kind}")).into()),
+        several => {
+            let (slugs, noun) = (
+                several.iter().map(|one| one.slug.as_str()).collect::<Vec<_>>().join(", "),
+                kind.to_string().to_lowercase(),
+            );
             Err(Misuse(format!(
-                "{file} holds several agents ({slugs}); use `abide apply -f {file}`, then run one by its name"
+                "{file} holds several {noun}s ({slugs}); use `abide apply -f {file}`, then run one by its name"
             ))
             .into())
         }
     }
 }
 
-fn message(given: Option<String>) -> Result<String> {
+fn message(given: Option<String>) -> Result<Option<String>> {
     // Only where input is really being fed in. A socket that a supervisor left open might never end.
     let piped = || std::fs::metadata("/dev/stdin").is_ok_and(|stdin| stdin.is_file() || stdin.file_type().is_fifo());
     match given {
-        Some(text) if text != "-" => Ok(text),
-        None if !piped() => Ok(DEFAULT_MESSAGE.into()),
+        Some(text) if text != "-" => Ok(Some(text)),
+        None if !piped() => Ok(None),
         _ => {
             let mut bytes = Vec::new();
             std::io::stdin()
@@ -208,7 +220,7 @@ fn message(given: Option<String>) -> Result<String> {
                 .read_to_end(&mut bytes)
                 .context("cannot read the message from stdin")?;
             let text = String::from_utf8_lossy(&bytes).into_owned();
-            Ok(if text.is_empty() && given.is_none() { DEFAULT_MESSAGE.into() } else { text })
+            Ok(Some(text).filter(|text| !text.is_empty() || given.is_some()))
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use abide_proto::{
-    api::{GetRunRequest, ListRunsRequest},
+    api::{GetRunRequest, GetTreeRequest, ListRunsRequest, from_json},
     event::View,
-    run::{Run, RunState},
+    run::{Branch, Run, RunKind, RunState},
 };
 use anyhow::Result;
 use jiff::{Timestamp, tz::TimeZone};
@@ -16,13 +16,24 @@ use super::{
     door::{Api, Door},
     feed::{Feed, Update},
     follow::conclude,
-    output::{self, DIM, short},
-    render,
+    output::{self, DIM, line, short},
+    render, tasks,
 };
 
-pub async fn list(globals: &Globals, state: Option<RunState>, session: Option<String>, limit: u32) -> Result<Exit> {
-    let request =
-        ListRunsRequest { org: globals.org.clone(), state: state.map(|state| state.to_string()), session, limit };
+pub async fn list(
+    globals: &Globals,
+    state: Option<RunState>,
+    session: Option<String>,
+    children: bool,
+    limit: u32,
+) -> Result<Exit> {
+    let request = ListRunsRequest {
+        org: globals.org.clone(),
+        state: state.map(|state| state.to_string()),
+        session,
+        children,
+        limit,
+    };
     let runs = Door::api().await?.list_runs(request).await?.into_inner().runs;
     let runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
     if globals.json {
@@ -35,7 +46,7 @@ pub async fn list(globals: &Globals, state: Option<RunState>, session: Option<St
                 if run.model.as_ref().is_some_and(|model| model.starts_with("script/")) { " (scripted)" } else { "" };
             [
                 short(run.id),
-                format!("{}{scripted}", run.agent),
+                format!("{}{scripted}", line(&run.agent)),
                 run.state.to_string(),
                 local(run.created_at),
                 render::cost(run.usage),
@@ -48,15 +59,25 @@ pub async fn list(globals: &Globals, state: Option<RunState>, session: Option<St
 }
 
 pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
-    let run = fetch(&mut Door::api().await?, globals, run).await?;
+    let mut api = Door::api().await?;
+    let run = fetch(&mut api, globals, run).await?;
+    let tree: Branch = from_json(
+        api.get_tree(GetTreeRequest { org: globals.org.clone(), run: run.id.to_string() })
+            .await?
+            .into_inner()
+            .tree_json,
+    )?;
     if globals.json {
-        output::json(&run);
+        let mut shown = serde_json::json!(run);
+        shown["tree"] = serde_json::json!(tree.branches);
+        output::json(&shown);
         return Ok(Exit::Done);
     }
     let fields = [
         ("run", Some(run.id.to_string())),
         ("session", Some(run.session.to_string())),
-        ("agent", Some(run.agent.clone())),
+        (if run.kind == RunKind::Agent { "agent" } else { "workflow" }, Some(line(&run.agent))),
+        ("parent", run.parent.map(|parent| parent.to_string())),
         ("model", run.model.as_deref().map(render::model)),
         ("state", Some(run.state.to_string())),
         ("reason", run.reason.as_ref().map(|reason| format!("{}: {}", reason.code, output::text(&reason.message)))),
@@ -73,8 +94,11 @@ pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
         ),
     ];
     output::fields(fields);
+    if !tree.branches.is_empty() {
+        output::out(format_args!("\n{}\n{}", line(&tree.name), tasks::tree(&tree, "").join("\n")));
+    }
     render::waiting(&run.waiting).for_each(|entry| output::out(format_args!("\n{entry}")));
-    run.output.iter().for_each(|answer| output::out(format_args!("\n{}", output::text(answer))));
+    run.output_text().iter().for_each(|answer| output::out(format_args!("\n{}", output::text(answer))));
     Ok(Exit::Done)
 }
 

@@ -42,3 +42,7 @@ pub fn pairs(taker: &str, pairs: &[String]) -> Result<Values, Misuse> {
     // The text is not quoted back, since it may be a secret.
     pairs.iter().map(|pair| split(pair).ok_or(Misuse(format!("{taker} takes KEY=VALUE")))).collect()
 }
+
+pub fn json_or_text(text: String) -> serde_json::Value {
+    text.parse().unwrap_or(text.into())
+}

@@ -109,7 +109,7 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
         run.reason.map(|why| why.message).unwrap_or_default()
     );
     let seconds = killed_at.context("the run ended before the refund")?.elapsed().as_secs_f64();
-    output::note(run.output.as_deref().unwrap_or_default());
+    output::note(run.output_text().as_deref().unwrap_or_default());
 
     let refunds = shop::refunds(folder);
     chapter("5. The shop's own record:");
@@ -141,7 +141,8 @@ async fn start(door: &Door, folder: &Path) -> Result<String> {
     api.apply(ApplyRequest { files: vec![file], ..Default::default() }).await?;
     let explicit = [("SHOP_REPLY_SECONDS".to_owned(), "60".to_owned())].into();
     let values = Some(Values { explicit, ..Default::default() });
-    let request = StartRunRequest { agent: "clerk".into(), message: MESSAGE.into(), values, ..Default::default() };
+    let request =
+        StartRunRequest { agent: "clerk".into(), message: Some(MESSAGE.into()), values, ..Default::default() };
     let run: Run = api.start_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
     Ok(run.id.to_string())
 }

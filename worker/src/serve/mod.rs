@@ -5,6 +5,7 @@ mod notifier;
 mod outbox;
 mod pollers;
 mod reconciler;
+mod schedules;
 mod temporal;
 
 use std::{
@@ -129,6 +130,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         background: options.background,
         stopping: stopping.clone(),
     };
+    activities.launch_with(api.clone());
     if let Some(path) = &options.listen {
         ensure!(
             tokio::net::UnixStream::connect(path).await.is_err(),

@@ -2,20 +2,21 @@
 
 use std::time::Duration;
 
-use abide_proto::contract::TASK_QUEUE;
+use abide_proto::{contract::TASK_QUEUE, run::RunKind};
 use abide_store::{Letter, Outgoing, Store};
 use abide_workflows::{
-    agent::{ExecuteAgent, Machine},
+    agent::{self, ExecuteAgent},
     connect::Connect,
+    dsl::{self, ExecuteWorkflow},
 };
 use anyhow::Result;
 use temporalio_client::{
     WorkflowIdConflictPolicy, WorkflowIdReusePolicy, WorkflowStartOptions,
     errors::{WorkflowInteractionError, WorkflowStartError},
 };
-use temporalio_common::{data_converters::RawValue, protos::temporal::api::common::v1::Payload};
+use temporalio_common::data_converters::RawValue;
 
-use super::{Temporal, reconciler};
+use super::{Temporal, reconciler, temporal::payload};
 
 /// How soon a workflow task that a dead worker held goes to another.
 const WORKFLOW_TASK_TIMEOUT: Duration = Duration::from_secs(4);
@@ -36,8 +37,8 @@ pub async fn deliver(store: Store, temporal: Temporal) -> Result<()> {
 
 async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> bool {
     let delivered = async {
-        let found = send(store, temporal, outgoing).await?;
-        store.delivered(outgoing).await?;
+        let found = send(store, temporal, &outgoing).await?;
+        store.delivered(&outgoing).await?;
         if found {
             return Ok(());
         }
@@ -54,7 +55,12 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> 
 }
 
 /// False if the workflow is closed or gone.
-async fn send(store: &Store, temporal: &Temporal, Outgoing { workflow: id, letter, .. }: Outgoing) -> Result<bool> {
+async fn send(
+    store: &Store,
+    temporal: &Temporal,
+    &Outgoing { workflow: id, ref letter, .. }: &Outgoing,
+) -> Result<bool> {
+    // Both kinds of run take the same signals.
     let workflow = temporal.client.get_workflow_handle::<ExecuteAgent>(id.to_string());
     let options = |summary: String| {
         WorkflowStartOptions::new(TASK_QUEUE, id.to_string())
@@ -65,21 +71,31 @@ async fn send(store: &Store, temporal: &Temporal, Outgoing { workflow: id, lette
     };
     let sent = match letter {
         Letter::Start => {
-            let (life, mut options) = (store.life(id.into()).await?, options(store.run(id.into()).await?.agent));
+            let (life, run) = (store.life(id.into()).await?, store.run(id.into()).await?);
+            let mut options = options(run.agent);
             if life.number > 0 {
                 // The last life's execution may not have closed yet. If it is this one's, the journal makes a restart harmless.
                 options.id_reuse_policy = WorkflowIdReusePolicy::AllowDuplicate;
                 options.id_conflict_policy = WorkflowIdConflictPolicy::TerminateExisting;
             }
-            return started(temporal.client.start_workflow(ExecuteAgent::run, Machine::new(life), options).await);
+            return match run.kind {
+                RunKind::Agent => {
+                    started(temporal.client.start_workflow(ExecuteAgent::run, agent::Machine::new(life), options).await)
+                }
+                RunKind::Workflow => started(
+                    temporal.client.start_workflow(ExecuteWorkflow::run, dsl::Machine::new(life), options).await,
+                ),
+            };
         }
         Letter::Connect => {
             return started(temporal.client.start_workflow(Connect::run, id.into(), options("connect".into())).await);
         }
-        Letter::Decided(approval) => {
-            let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
-            let payload = Payload { metadata, data: serde_json::to_vec(&approval)?, ..Default::default() };
-            workflow.signal(ExecuteAgent::decided, RawValue::new(vec![payload]), Default::default()).await
+        Letter::Schedule => return temporal.follow_timetable(store, id).await.map(|()| true),
+        Letter::Decided(wait) => {
+            workflow.signal(ExecuteAgent::decided, RawValue::new(vec![payload(wait)]), Default::default()).await
+        }
+        Letter::Child(status) => {
+            workflow.signal(ExecuteAgent::child, RawValue::new(vec![payload(status)]), Default::default()).await
         }
         Letter::Terminate => workflow.terminate(Default::default()).await,
         Letter::Cancel => workflow.cancel(Default::default()).await,

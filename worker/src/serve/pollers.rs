@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use abide_activities::Activities;
 use abide_proto::contract::{TASK_QUEUE, host_queue};
-use abide_workflows::{agent::ExecuteAgent, connect::Connect};
+use abide_workflows::{agent::ExecuteAgent, connect::Connect, dsl::ExecuteWorkflow, scheduled::Scheduled};
 use anyhow::{Result, anyhow};
 use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use temporalio_client::Client;
@@ -52,7 +52,12 @@ fn generation(
     };
     let worker = |options| Worker::new(runtime, client.clone(), options).map_err(|error| anyhow!("{error}"));
     let mut shared = worker(
-        options(TASK_QUEUE.into()).register_workflow::<ExecuteAgent>()?.register_workflow::<Connect>()?.build(),
+        options(TASK_QUEUE.into())
+            .register_workflow::<ExecuteAgent>()?
+            .register_workflow::<ExecuteWorkflow>()?
+            .register_workflow::<Connect>()?
+            .register_workflow::<Scheduled>()?
+            .build(),
     )?;
     let mut own = worker(options(host_queue(activities.host())).build())?;
     let handles = (shared.shutdown_handle(), own.shutdown_handle());

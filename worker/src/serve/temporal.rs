@@ -9,7 +9,7 @@ use temporalio_client::{
     Client, ClientOptions, Connection, ConnectionOptions, envconfig::LoadClientConfigProfileOptions,
 };
 use temporalio_common::protos::temporal::api::{
-    common::v1::WorkflowExecution,
+    common::v1::{Payload, WorkflowExecution},
     history::v1::{History, history_event::Attributes},
     workflowservice::v1::{
         DescribeNamespaceRequest, DescribeWorkflowExecutionRequest, DescribeWorkflowExecutionResponse,
@@ -180,7 +180,12 @@ impl Temporal {
     }
 }
 
-fn limited<T>(message: T) -> Request<T> {
+pub(super) fn payload(value: &impl serde::Serialize) -> Payload {
+    let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
+    Payload { metadata, data: abide_proto::api::to_json(value).into(), ..Default::default() }
+}
+
+pub(super) fn limited<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.set_timeout(REQUEST_LIMIT);
     request
@@ -209,6 +214,9 @@ async fn refuse_to_strand_runs(store: &Store, place: &str, namespace_id: &str) -
         bail!(
             "this home has live runs, such as {run}, on {last_place}; finish or cancel them there, or give {place} another ABIDE_HOME"
         );
+    }
+    if store.setting("temporal_namespace_id").await?.is_some_and(|last| last != namespace_id) {
+        store.announce_schedules().await?;
     }
     store.set_setting("temporal", place).await?;
     Ok(store.set_setting("temporal_namespace_id", namespace_id).await?)

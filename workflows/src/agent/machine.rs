@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use abide_proto::{
-    contract::{CallProgress, Ending, Life, Limits, MAX_FAULTY_REPLIES, ModelStep, Readiness, Rounds, Sequel, Turn},
+    contract::{
+        CallProgress, ChildStatus, Ending, Life, Limits, MAX_FAULTY_REPLIES, ModelStep, Readiness, Rounds, Sequel, Turn,
+    },
     failure::Code,
     id::{CallId, RunId, StepId, WaitId},
     run::RunState,
@@ -11,6 +13,10 @@ use abide_proto::{
 use serde::{Deserialize, Serialize};
 
 use super::call::Batch;
+use crate::{
+    News,
+    children::{Children, Propagation, Topic},
+};
 
 /// All that the workflow knows. It is also the workflow's input, so it passes whole through continue-as-new.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +33,8 @@ pub struct Machine {
     faulty_replies: u32,
     /// Decisions that came during setup, a model call or a review, and may have overtaken its outcome.
     early: BTreeSet<WaitId>,
+    #[serde(default)]
+    children: Children,
     /// Set while activities drain ahead of continue-as-new.
     #[serde(skip)]
     draining: bool,
@@ -64,6 +72,12 @@ pub enum Event {
     Reviewed(Readiness<()>),
     /// Somebody says that this wait is over. Only the store knows whether it is, and how.
     Decided(WaitId),
+    Child(ChildStatus),
+    Propagated {
+        topic: Topic,
+        child: RunId,
+        seq: u32,
+    },
     Failed(Code),
     Cancelled,
     HistoryIsLong,
@@ -79,11 +93,24 @@ pub enum Command {
         tool: String,
     },
     Review(RunId),
+    Propagate(RunId, Propagation),
     /// Stop waiting for the activities under way. `Finish` accounts for them.
     Abandon,
     Finish(Life, Ending),
     ContinueAsNew(Box<Machine>),
     Close(RunState),
+}
+
+impl From<News> for Event {
+    fn from(news: News) -> Self {
+        match news {
+            News::Decided(wait) => Self::Decided(wait),
+            News::Child(status) => Self::Child(status),
+            News::Propagated { topic, child, seq } => Self::Propagated { topic, child, seq },
+            News::Cancelled => Self::Cancelled,
+            News::HistoryIsLong => Self::HistoryIsLong,
+        }
+    }
 }
 
 impl Machine {
@@ -97,11 +124,27 @@ impl Machine {
             edits: false,
             faulty_replies: 0,
             early: BTreeSet::new(),
+            children: Children::default(),
             draining: false,
         }
     }
 
     pub fn step(&mut self, event: Event) -> Vec<Command> {
+        let (due, event) = match event {
+            _ if matches!(self.phase, Phase::Finishing | Phase::Over) => (Vec::new(), event),
+            Event::Started => (self.children.unsaved(), event),
+            // A call of `task` waits for its child's end as for a decision.
+            Event::Child(status) if status.ended => {
+                (self.children.hear(status.clone()), Event::Decided(status.child.into()))
+            }
+            Event::Child(ref status) => (self.children.hear(status.clone()), event),
+            _ => (Vec::new(), event),
+        };
+        let run = self.life.run;
+        due.into_iter().map(|propagation| Command::Propagate(run, propagation)).chain(self.on(event)).collect()
+    }
+
+    fn on(&mut self, event: Event) -> Vec<Command> {
         match (&mut self.phase, event) {
             (Phase::Finishing, Event::Finished(state)) => {
                 self.phase = Phase::Over;
@@ -141,7 +184,8 @@ impl Machine {
             }
             (_, Event::HistoryIsLong) => self.draining = true,
 
-            (_, Event::Started) => {}
+            (_, Event::Propagated { topic, child, seq }) => self.children.saved(topic, child, seq),
+            (_, Event::Started | Event::Child(_)) => {}
             // The outcome of an activity that is no longer waited for.
             (
                 _,

@@ -53,6 +53,18 @@ CREATE TABLE runs (
     agent TEXT NOT NULL,
     session_id TEXT NOT NULL REFERENCES sessions,
     turn BIGINT NOT NULL, -- its place in the session's queue
+    kind TEXT NOT NULL, -- agent or workflow
+    parent_id TEXT REFERENCES runs,
+    parent_key TEXT, -- the call or the task that started it
+    root_id TEXT NOT NULL,
+    family_id TEXT NOT NULL, -- itself, or for a sub-agent the run whose host, workspace and leases it shares
+    path TEXT NOT NULL,
+    status_seq BIGINT NOT NULL DEFAULT 0, -- of its last report to its parent
+    status TEXT, -- a digest of what that said
+    schedule_id TEXT,
+    max_cost_micros BIGINT,
+    max_tokens BIGINT,
+    context TEXT REFERENCES contents, -- a workflow's `$context`
     request_id TEXT,
     request_digest TEXT,
     state TEXT NOT NULL,
@@ -75,7 +87,7 @@ CREATE TABLE runs (
     host_id TEXT,
     host_epoch BIGINT NOT NULL DEFAULT 0,
     events BIGINT NOT NULL DEFAULT 0,
-    input_tokens BIGINT NOT NULL DEFAULT 0,
+    input_tokens BIGINT NOT NULL DEFAULT 0, -- these three count its descendants too
     output_tokens BIGINT NOT NULL DEFAULT 0,
     cost_micros BIGINT DEFAULT 0, -- null once a step's price is not known
     output TEXT REFERENCES contents,
@@ -85,8 +97,11 @@ CREATE TABLE runs (
     created_at BIGINT NOT NULL,
     ended_at BIGINT,
     UNIQUE (session_id, turn),
-    UNIQUE (org, request_id)
+    UNIQUE (org, request_id),
+    UNIQUE (parent_id, parent_key)
 );
+CREATE INDEX runs_by_family ON runs (family_id);
+CREATE INDEX live_scheduled_runs ON runs (schedule_id) WHERE ended_at IS NULL;
 CREATE INDEX runs_by_age ON runs (org, created_at);
 CREATE INDEX runs_by_state ON runs (org, state, created_at);
 CREATE INDEX live_runs ON runs (id) WHERE ended_at IS NULL;
@@ -197,7 +212,9 @@ CREATE TABLE questions (
     is_login BOOLEAN NOT NULL,
     reusable BOOLEAN NOT NULL, -- whether the same request, asked again, means this question
     asked_at BIGINT NOT NULL,
-    answer BLOB -- sealed
+    answer BLOB, -- sealed
+    answered_by TEXT,
+    answered_at BIGINT
 );
 CREATE INDEX open_questions ON questions (org, asked_at) WHERE answer IS NULL;
 CREATE INDEX questions_by_run ON questions (run_id);
@@ -349,4 +366,68 @@ CREATE TABLE artifacts (
     sha256 TEXT NOT NULL REFERENCES contents,
     size BIGINT NOT NULL,
     PRIMARY KEY (run_id, name)
+);
+
+-- Each run with itself, and with each run above it.
+CREATE TABLE ancestors (
+    run_id TEXT NOT NULL REFERENCES runs,
+    ancestor_id TEXT NOT NULL REFERENCES runs,
+    PRIMARY KEY (run_id, ancestor_id)
+);
+CREATE INDEX descendants ON ancestors (ancestor_id);
+
+-- Call-agent status: what each child of a run waits for, and the report that last said so.
+CREATE TABLE child_reports (
+    run_id TEXT NOT NULL REFERENCES runs,
+    child_id TEXT NOT NULL,
+    of_reviews BOOLEAN NOT NULL,
+    seq BIGINT NOT NULL,
+    PRIMARY KEY (run_id, child_id, of_reviews)
+);
+
+CREATE TABLE child_waits (
+    run_id TEXT NOT NULL REFERENCES runs,
+    child_id TEXT NOT NULL,
+    is_review BOOLEAN NOT NULL,
+    wait_id TEXT NOT NULL,
+    PRIMARY KEY (run_id, child_id, is_review, wait_id)
+);
+CREATE INDEX change_sets_by_id ON change_sets (id);
+
+-- The journal of a workflow's tasks.
+CREATE TABLE tasks (
+    run_id TEXT NOT NULL REFERENCES runs,
+    id TEXT NOT NULL,
+    parent_id TEXT,
+    parent_round BIGINT NOT NULL,
+    lane BIGINT NOT NULL,
+    ordinal BIGINT NOT NULL,
+    seq BIGINT NOT NULL,
+    name TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    state TEXT NOT NULL,
+    life BIGINT NOT NULL,
+    revision BIGINT NOT NULL,
+    round BIGINT NOT NULL,
+    listening BOOLEAN NOT NULL,
+    record TEXT NOT NULL,
+    -- What it has started.
+    step BIGINT,
+    question_id TEXT,
+    child_id TEXT,
+    PRIMARY KEY (run_id, id)
+);
+CREATE INDEX inner_tasks ON tasks (run_id, parent_id, parent_round, lane, ordinal);
+CREATE INDEX open_tasks ON tasks (run_id, parent_id) WHERE state = 'open';
+CREATE INDEX listening_tasks ON tasks (run_id) WHERE listening;
+
+-- The events that have been sent to a workflow's run.
+CREATE TABLE signals (
+    run_id TEXT NOT NULL REFERENCES runs,
+    seq BIGINT NOT NULL,
+    event_id TEXT NOT NULL,
+    content TEXT NOT NULL REFERENCES contents,
+    consumed_by TEXT, -- a task
+    PRIMARY KEY (run_id, seq),
+    UNIQUE (run_id, event_id)
 );

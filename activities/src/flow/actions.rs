@@ -1,0 +1,285 @@
+//! What each kind of task does, when it begins and when its lanes have ended.
+
+use abide_proto::{
+    contract::{Millis, Report, Spread},
+    event::EventKind,
+    flow::{
+        Action, Backoff, Catch, Expr, Flow, List, Loop, OnError, Retry, duration,
+        problem::{Problem, Trouble},
+    },
+    id::{Digest, TaskId},
+};
+use serde_json::{Value, json};
+
+use super::{Flowing, Next, Record, Task, now, record_of, values::moment};
+
+/// A loop's items are stored this many together, so that taking one costs no more in a long list.
+const CHUNK: usize = 100;
+const MAX_ITEMS: usize = 100_000;
+/// Without a delay of the author's.
+const RETRY_DELAY: Millis = 1000;
+const LONGEST_DELAY: Millis = 24 * 3_600_000;
+
+impl Task<'_> {
+    pub(super) async fn act(&mut self) -> Flowing<Next> {
+        let (node, input) = (self.node, self.input());
+        let (last, flow) = match (&node.action, self.step.report) {
+            (Action::Try { body, catch }, Some(report @ (Report::Faulted(_) | Report::TimedOut)))
+                if self.record.memo["caught"] != true =>
+            {
+                return self.catch(*body, catch, report).await;
+            }
+            (_, Some(Report::Faulted(task))) => {
+                return Err(Problem(self.load(&self.output_of(Some(task)).await?).await?).into());
+            }
+            (Action::Listen(listen), _) => return self.listen(listen).await,
+            (_, Some(Report::Finished { last, flow })) => (last, flow),
+            (_, Some(Report::TimedOut)) => return Err(self.timeout()),
+            (_, None) => return self.begin(input).await,
+        };
+        // `exit` has done its work by ending the lanes. The others lead further out.
+        let (output, onward) =
+            (self.output_of(last).await?, Some(flow).filter(|flow| matches!(flow, Flow::End | Flow::Goto(_))));
+        self.change.winner = last.filter(|_| matches!(node.action, Action::Fork { compete: true, .. }));
+        Ok(match &node.action {
+            Action::For(Loop { parallel: Some(_), on_error, .. }) if onward.is_none() => {
+                Next::Done(self.collect(*on_error).await?, None)
+            }
+            Action::Fork { compete: false, .. } if onward.is_none() => {
+                Next::Done(self.collect(OnError::FailFast).await?, None)
+            }
+            Action::Try { catch, .. } if self.record.memo["caught"] == true => {
+                Next::Done(output, onward.or(catch.then))
+            }
+            Action::Extended { task, after, .. } => match self.record.memo["stage"].as_str() {
+                // Here `exit` leaves the task that is extended, which then does not run.
+                Some("before") if flow != Flow::Continue => Next::Done(output, onward),
+                Some("before") => self.stage(json!({"stage": "task"}), *task, input),
+                Some("task") if after.len > 0 => self.stage(json!({"stage": "after", "flow": flow}), *after, output),
+                _ => Next::Done(
+                    output,
+                    onward.or(serde_json::from_value(self.record.memo["flow"].clone()).ok()).or(Some(flow)),
+                ),
+            },
+            _ => Next::Done(output, onward),
+        })
+    }
+
+    async fn begin(&mut self, input: Digest) -> Flowing<Next> {
+        let node = self.node;
+        Ok(match &node.action {
+            Action::Do(list) => Next::Run(*list, Spread::Once),
+            Action::Fork { branches, compete } => Next::Run(*branches, Spread::Branches { compete: *compete }),
+            Action::Set(value) => {
+                let value = self.evaluate(value, &input).await?;
+                Next::Done(self.keep(value)?, None)
+            }
+            Action::Switch(cases) => {
+                for (test, flow) in cases.iter().filter_map(|(test, flow)| Some((test.as_ref()?, flow))) {
+                    if self.holds(test, &input).await? {
+                        return Ok(Next::Done(input, Some(*flow)));
+                    }
+                }
+                Next::Done(input, cases.iter().find(|(test, _)| test.is_none()).map(|(_, flow)| *flow))
+            }
+            Action::Raise(error) => return Err(Problem(self.evaluate(error, &input).await?).into()),
+            Action::Wait(length) => {
+                let end = duration::end(&self.evaluate(length, &input).await?, self.record.began)
+                    .map_err(|why| Trouble::Expression.because(why))?;
+                if end <= now() { Next::Done(input, None) } else { Next::Wait(None, Some(end)) }
+            }
+            Action::Emit(event) => {
+                let (given, source) =
+                    (self.evaluate(event, &input).await?, format!("/{}", self.context.pin.agent.slug));
+                let mut event = json!({"id": self.step.task, "specversion": "1.0", "time": moment(self.record.began)["iso8601"], "source": source});
+                given.as_object().into_iter().flatten().for_each(|(name, value)| event[name] = value.clone());
+                let event = self.keep(event)?;
+                self.hold().await?;
+                let by = format!("the task {} of {}", node.name, self.context.pin.agent.slug);
+                self.services.store.signal(self.step.run, &self.load(&event).await?, &by, true).await?;
+                Next::Done(event, None)
+            }
+            Action::For(Loop { items, body, parallel, on_error, .. }) => {
+                let items = match self.evaluate(items, &input).await? {
+                    Value::Array(items) if items.len() <= MAX_ITEMS => items,
+                    _ => {
+                        return Err(Trouble::Expression
+                            .because("`for.in` has to give a list, of at most 100,000 items")
+                            .into());
+                    }
+                };
+                self.record.chunks =
+                    items.chunks(CHUNK).map(|chunk| self.keep(chunk.into())).collect::<Flowing<_>>()?;
+                self.record.memo = json!({"node": self.step.node});
+                let (count, tolerant) = (items.len() as u32, *on_error != OnError::FailFast);
+                Next::Run(
+                    *body,
+                    parallel.map_or(Spread::Chain { count }, |width| Spread::Parallel { count, width, tolerant }),
+                )
+            }
+            Action::Try { body, catch } => self.attempt(*body, catch.retry.as_ref(), 1, None).await?,
+            Action::Function { arguments, body } => {
+                if let Some(arguments) = arguments {
+                    let arguments = self.evaluate(arguments, &input).await?;
+                    self.record.feed = Some(self.keep(arguments)?);
+                }
+                Next::Run(*body, Spread::Once)
+            }
+            Action::Extended { when: Some(when), task, .. } if !self.holds(when, &input).await? => {
+                self.stage(json!({}), *task, input)
+            }
+            Action::Extended { before, .. } => self.stage(json!({"stage": "before"}), *before, input),
+            Action::Call { callee, with, routes } => self.call(*callee, with, routes).await?,
+            Action::Listen(listen) => self.listen(listen).await?,
+        })
+    }
+
+    fn stage(&mut self, memo: Value, list: List, feed: Digest) -> Next {
+        (self.record.memo, self.record.feed) = (memo, Some(feed));
+        Next::Run(list, Spread::Once)
+    }
+
+    /// Binds the loop's variables. False if its `while` does not hold.
+    pub(super) async fn take_item(
+        &mut self,
+        parent: &Record,
+        lane: u32,
+        is_first: bool,
+        input: &Digest,
+    ) -> Flowing<bool> {
+        let Action::For(rules) = &self.program.nodes[parent.memo["node"].as_u64().unwrap_or_default() as usize].action
+        else {
+            return Ok(true);
+        };
+        let item = self.load(&parent.chunks[lane as usize / CHUNK]).await?[lane as usize % CHUNK].take();
+        for (name, value) in [(&rules.each, item), (&rules.at, lane.into())] {
+            let value = self.keep(value)?;
+            self.record.scope.insert(name.clone(), value);
+        }
+        self.record.input.clone_from(&parent.input);
+        match rules.condition.as_ref().filter(|_| is_first) {
+            Some(condition) => self.holds(condition, input).await,
+            None => Ok(true),
+        }
+    }
+
+    /// Without a task, what the lanes were given.
+    pub(super) async fn output_of(&self, task: Option<TaskId>) -> Flowing<Digest> {
+        let output = match task {
+            Some(task) => record_of(&self.services.store.task_row(self.step.run, task).await?.record).output,
+            None => self.record.feed.clone(),
+        };
+        Ok(output.unwrap_or_else(|| self.input()))
+    }
+
+    /// Each lane's output, in their order.
+    async fn collect(&mut self, on_error: OnError) -> Flowing<Digest> {
+        let mut outputs = Vec::new();
+        for lane in self
+            .services
+            .store
+            .lane_ends(self.step.run, self.step.task, self.step.round - 1)
+            .await?
+            .iter()
+            .map(|json| record_of(json))
+        {
+            match (self.load_any(&lane.output).await?, lane.failed) {
+                (_, true) if on_error == OnError::Skip => {}
+                (error, true) => outputs.push(json!({"error": error})),
+                (output, false) => outputs.push(output),
+            }
+        }
+        self.keep(outputs.into())
+    }
+
+    async fn attempt(
+        &mut self,
+        body: List,
+        retry: Option<&Retry>,
+        number: u32,
+        not_before: Option<Millis>,
+    ) -> Flowing<Next> {
+        let deadline = match retry.and_then(|retry| retry.attempt_duration.as_ref()) {
+            Some(length) => Some(not_before.unwrap_or_else(now) + self.duration(length, &self.input()).await?),
+            None => None,
+        };
+        self.record.memo = json!({"attempt": number, "not_before": not_before, "attempt_deadline": deadline});
+        Ok(Next::Run(body, Spread::Once))
+    }
+
+    async fn catch(&mut self, body: List, catch: &Catch, report: Report) -> Flowing<Next> {
+        let error = match report {
+            Report::Faulted(task) => self.output_of(Some(task)).await?,
+            _ => self.keep(Trouble::Timeout.because("an attempt took over its `limit.attempt.duration`").0)?,
+        };
+        let (problem, outer) = (Problem(self.load(&error).await?), self.record.scope.clone());
+        self.record.scope.insert(catch.name.clone(), error.clone());
+        let number = self.record.memo["attempt"].as_u64().unwrap_or(1) as u32;
+        let judged = async {
+            let is_caught = problem.fits(&catch.errors) && self.passes(&catch.when, &catch.except_when).await?;
+            Flowing::Ok((
+                is_caught,
+                if let (true, Some(retry)) = (is_caught, &catch.retry) {
+                    self.delay(retry, number).await?
+                } else {
+                    None
+                },
+            ))
+        };
+        let judged = judged.await;
+        self.record.scope = outer;
+        match judged? {
+            (_, Some(delay)) => {
+                self.change.events.push(EventKind::TaskRetrying {
+                    task: abide_proto::event::TaskName { attempt: number + 1, ..self.name() },
+                    wait_ms: delay as u64,
+                });
+                self.attempt(body, catch.retry.as_ref(), number + 1, Some(now() + delay)).await
+            }
+            // Retries that have run out, with nothing to do instead, are no success.
+            (is_caught, None)
+                if !is_caught || (catch.retry.is_some() && catch.body.len == 0 && catch.then.is_none()) =>
+            {
+                Err(problem.into())
+            }
+            _ => {
+                (self.record.memo, self.record.binds) = (json!({"caught": true}), [(catch.name.clone(), error)].into());
+                Ok(Next::Run(catch.body, Spread::Once))
+            }
+        }
+    }
+
+    async fn passes(&self, when: &Option<Expr>, except_when: &Option<Expr>) -> Flowing<bool> {
+        for (test, wanted) in [(when, true), (except_when, false)] {
+            if let Some(test) = test
+                && self.holds(test, &self.input()).await? != wanted
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Before the attempt after this one. None if there is to be none.
+    async fn delay(&self, retry: &Retry, number: u32) -> Flowing<Option<Millis>> {
+        if retry.count.is_some_and(|count| number > count) || !self.passes(&retry.when, &retry.except_when).await? {
+            return Ok(None);
+        }
+        let input = self.input();
+        let base = if let Some(delay) = &retry.delay { self.duration(delay, &input).await? } else { RETRY_DELAY };
+        let factor = match retry.backoff {
+            Backoff::Constant => 1,
+            Backoff::Linear => i64::from(number),
+            Backoff::Exponential => 1 << (number - 1).min(40),
+        };
+        let mut delay = base.saturating_mul(factor).min(LONGEST_DELAY.max(base));
+        if let Some((from, to)) = &retry.jitter {
+            let (from, to) = (self.duration(from, &input).await?, self.duration(to, &input).await?);
+            delay += fastrand::i64(from..=to.max(from));
+        }
+        Ok(match &retry.duration {
+            Some(limit) if now() + delay > self.record.began + self.duration(limit, &input).await? => None,
+            _ => Some(delay),
+        })
+    }
+}

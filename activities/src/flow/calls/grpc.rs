@@ -1,0 +1,184 @@
+//! `call: grpc`, for a unary method that a `.proto` file describes.
+
+use std::time::Duration;
+
+use abide_proto::{
+    failure::root_cause,
+    flow::problem::{Problem, Trouble},
+};
+use prost::Message;
+use prost_reflect::{DynamicMessage, MessageDescriptor, MethodDescriptor, SerializeOptions};
+use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver, IncludeFileResolver};
+use serde_json::json;
+use tonic::{
+    Code, Status,
+    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
+    transport::{ClientTlsConfig, Endpoint},
+};
+
+use super::{
+    Called, With,
+    ledger::{Request, Sent},
+    plain,
+};
+use crate::flow::{Flowing, Task};
+
+const MAIN: &str = "main.proto";
+
+struct Grpc {
+    endpoint: Endpoint,
+    method: MethodDescriptor,
+    message: DynamicMessage,
+    authorization: Option<(String, String)>,
+}
+
+impl Task<'_> {
+    pub(super) async fn grpc(&self, With { shown, real }: &With) -> Flowing<Called> {
+        self.refuse_masks(real)?;
+        let unusable = |why: String| Trouble::Configuration.because(why);
+        let (service, name) = (&real["service"], plain(&real["method"]));
+        let source = String::from_utf8_lossy(&self.document(&real["proto"]).await?).into_owned();
+        let folder = self.local_path(&real["proto"]["endpoint"])?.and_then(|path| Some(path.parent()?.to_owned()));
+        let method = find(source, folder, &plain(&service["name"]), &name).map_err(unusable)?;
+        let arguments = if real["arguments"].is_null() { json!({}) } else { real["arguments"].clone() };
+        let message = DynamicMessage::deserialize(method.input(), arguments)
+            .map_err(|error| Trouble::Validation.because(format!("`arguments`: {error}")))?;
+
+        let port = service["port"].as_u64().unwrap_or(443);
+        let address = format!("{}://{}:{port}", if port == 443 { "https" } else { "http" }, plain(&service["host"]));
+        let secure = |endpoint: Endpoint| {
+            if port == 443 { endpoint.tls_config(ClientTlsConfig::new().with_enabled_roots()) } else { Ok(endpoint) }
+        };
+        let endpoint = Endpoint::from_shared(address).and_then(secure).map_err(|error| unusable(root_cause(&error)))?;
+        let endpoint = endpoint.connect_timeout(Duration::from_secs(30));
+        let endpoint =
+            if self.record.deadline.is_none() { endpoint.timeout(Duration::from_secs(300)) } else { endpoint };
+        let logged =
+            json!({"method": method.full_name(), "host": shown["service"]["host"], "arguments": shown["arguments"]});
+        let grpc =
+            Grpc { endpoint, method, message, authorization: self.authorization(&real["authentication"]).await? };
+        self.send("grpc", logged, false, &grpc).await
+    }
+}
+
+/// A file from the web can import only Google's own types.
+fn find(
+    source: String,
+    folder: Option<std::path::PathBuf>,
+    service: &str,
+    method: &str,
+) -> Result<MethodDescriptor, String> {
+    struct Main(String);
+
+    impl FileResolver for Main {
+        fn open_file(&self, name: &str) -> Result<File, protox::Error> {
+            if name == MAIN { File::from_source(name, &self.0) } else { Err(protox::Error::file_not_found(name)) }
+        }
+    }
+
+    let mut files = ChainFileResolver::new();
+    files.add(Main(source));
+    files.add(GoogleFileResolver::new());
+    folder.into_iter().for_each(|folder| files.add(IncludeFileResolver::new(folder)));
+    let pool = protox::Compiler::with_file_resolver(files)
+        .open_file(MAIN)
+        .map_err(|error| format!("the proto cannot be read: {error}"))?
+        .descriptor_pool();
+    let found = pool.services().find(|known| known.full_name() == service || known.name() == service);
+    match found.and_then(|found| found.methods().find(|known| known.name() == method)) {
+        Some(found) if found.is_client_streaming() || found.is_server_streaming() => {
+            Err("abide does not support streaming methods".into())
+        }
+        found => found.ok_or(format!("the proto has no method {service}.{method}")),
+    }
+}
+
+impl Request for Grpc {
+    async fn send(&self) -> Sent {
+        let connect = async {
+            let mut client = tonic::client::Grpc::new(self.endpoint.connect().await?);
+            client.ready().await.map(|()| client)
+        };
+        let mut client = match connect.await {
+            Ok(client) => client,
+            Err(error) => return Sent::Not(root_cause(&error)),
+        };
+        let mut request = tonic::Request::new(self.message.clone());
+        if let Some(header) = self.authorization.as_ref().and_then(|(_, header)| header.parse().ok()) {
+            request.metadata_mut().insert("authorization", header);
+        }
+        let path = format!("/{}/{}", self.method.parent_service().full_name(), self.method.name());
+        let path = path.parse().expect("a proto's names fit into a path");
+        match client.unary(request, path, Dynamic(self.method.output())).await {
+            Ok(reply) => {
+                let json = reply.get_ref().serialize_with_options(
+                    serde_json::value::Serializer,
+                    &SerializeOptions::new().skip_default_fields(false),
+                );
+                Sent::Answered(json.map_err(|error| Trouble::Runtime.because(error)))
+            }
+            // One with a cause was made here, from a connection that broke, and not by the server.
+            Err(status)
+                if std::error::Error::source(&status).is_some()
+                    || matches!(status.code(), Code::Cancelled | Code::DeadlineExceeded) =>
+            {
+                Sent::Lost(root_cause(&status))
+            }
+            Err(status) => Sent::Answered(Err(problem(&status))),
+        }
+    }
+}
+
+/// With the HTTP status that `google.rpc.Code` gives for it.
+fn problem(status: &Status) -> Problem {
+    Trouble::Communication
+        .because(format!("the server answered {:?}: {}", status.code(), status.message()))
+        .with_status(match status.code() {
+            Code::InvalidArgument | Code::FailedPrecondition | Code::OutOfRange => 400,
+            Code::Unauthenticated => 401,
+            Code::PermissionDenied => 403,
+            Code::NotFound => 404,
+            Code::AlreadyExists | Code::Aborted => 409,
+            Code::ResourceExhausted => 429,
+            Code::Unimplemented => 501,
+            Code::Unavailable => 503,
+            _ => 500,
+        })
+}
+
+/// With the type of the reply.
+#[derive(Clone)]
+struct Dynamic(MessageDescriptor);
+
+impl Codec for Dynamic {
+    type Encode = DynamicMessage;
+    type Decode = DynamicMessage;
+    type Encoder = Self;
+    type Decoder = Self;
+
+    fn encoder(&mut self) -> Self {
+        self.clone()
+    }
+
+    fn decoder(&mut self) -> Self {
+        self.clone()
+    }
+}
+
+impl Encoder for Dynamic {
+    type Item = DynamicMessage;
+    type Error = Status;
+
+    fn encode(&mut self, message: DynamicMessage, to: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        message.encode(to).map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+impl Decoder for Dynamic {
+    type Item = DynamicMessage;
+    type Error = Status;
+
+    fn decode(&mut self, from: &mut DecodeBuf<'_>) -> Result<Option<DynamicMessage>, Status> {
+        DynamicMessage::decode(self.0.clone(), from).map(Some).map_err(|error| Status::from_error(error.into()))
+    }
+}

@@ -1,0 +1,215 @@
+//! `call: http`, and the fetching of documents that other calls need.
+
+use std::{sync::LazyLock, time::Duration};
+
+use abide_proto::{
+    failure::root_cause,
+    flow::problem::{Problem, Trouble},
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::{Client, Method, Response, header::CONTENT_TYPE, redirect::Policy};
+use serde_json::{Value, json};
+use url::Url;
+
+use super::{
+    Called, With,
+    ledger::{Request, Sent},
+    list, pairs, plain,
+};
+use crate::flow::{Flowing, Task};
+
+const MOST_BYTES: usize = 8 << 20;
+/// For a server that says nothing, in a task that has no timeout.
+const PATIENCE: Duration = Duration::from_secs(300);
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+/// It never sends again by itself. A connection that was kept could turn out closed, and leave a write's outcome unknown.
+fn client(redirects: Policy) -> Client {
+    let builder = Client::builder().redirect(redirects).retry(reqwest::retry::never()).pool_max_idle_per_host(0);
+    builder.connect_timeout(Duration::from_secs(30)).user_agent("abide").build().expect("these settings are sound")
+}
+
+pub(super) static PLAIN: LazyLock<Client> = LazyLock::new(|| client(Policy::none()));
+static FOLLOWING: LazyLock<Client> = LazyLock::new(|| client(Policy::limited(5)));
+
+struct Http {
+    request: reqwest::Request,
+    /// The request as `output: response` has it, without its secrets.
+    described: Value,
+    output: String,
+    takes_redirects: bool,
+}
+
+impl Task<'_> {
+    pub(super) async fn http(&self, With { shown, real }: &With) -> Flowing<Called> {
+        self.refuse_masks(real)?;
+        let unusable = |why: String| Trouble::Configuration.because(why);
+        let method = Method::from_bytes(plain(&real["method"]).to_uppercase().as_bytes())
+            .map_err(|_| unusable("`method` is no HTTP method".into()))?;
+        let mut request = PLAIN.request(method.clone(), self.address(&real["endpoint"], &real["query"]).await?);
+        for (name, value) in pairs(&real["headers"]).chain(self.authorization(&real["authentication"]).await?) {
+            request = request.header(name, value);
+        }
+        let kind =
+            pairs(&real["headers"]).find(|(name, _)| name.eq_ignore_ascii_case("content-type")).map(|(_, kind)| kind);
+        request = match (&real["body"], kind) {
+            (Value::Null, _) => request,
+            (Value::String(text), kind)
+                if kind.as_ref().is_none_or(|kind| !kind.contains("json") || text.parse::<Value>().is_ok()) =>
+            {
+                request.body(text.clone())
+            }
+            (body, Some(kind)) if kind.contains("x-www-form-urlencoded") => request.body(form(pairs(body))),
+            (body, _) => request.json(body),
+        };
+        let request = if self.record.deadline.is_none() { request.timeout(PATIENCE) } else { request };
+        let request = request.build().map_err(|error| unusable(root_cause(&error.without_url())))?;
+
+        let uri = self.address(&shown["endpoint"], &shown["query"]).await.map(String::from).ok();
+        let headers: Value = pairs(&shown["headers"]).collect();
+        let described = json!({"method": method.as_str(), "uri": uri, "headers": headers});
+        let logged = json!({"method": method.as_str(), "uri": uri, "body": shown["body"]});
+        let http =
+            Http { request, described, output: plain(&real["output"]), takes_redirects: real["redirect"] == true };
+        self.send("http", logged, matches!(method, Method::GET | Method::HEAD), &http).await
+    }
+
+    /// `{name}` stands for that field of the task's input, and cannot reach beyond its place in the address.
+    pub(super) async fn address(&self, endpoint: &Value, query: &Value) -> Flowing<Url> {
+        let template = plain(endpoint.get("uri").unwrap_or(endpoint));
+        // Only what the author has written is a template. What an expression gives is data.
+        let task = self.program.definition.pointer(&self.node.reference);
+        let is_template =
+            template.contains('{') && task.is_some_and(|task| task.to_string().contains(&json!(template).to_string()));
+        let address = if is_template { expand(&template, &self.load(&self.input()).await?)? } else { template };
+        let url = Url::parse(&address).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let mut url = url.ok_or(Trouble::Configuration.because("the endpoint is not an http or https address"))?;
+        for (name, value) in query.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            let values = if value.is_array() { list(value).collect() } else { vec![value] };
+            url.query_pairs_mut().extend_pairs(values.into_iter().map(|value| (name, plain(value))));
+        }
+        Ok(url)
+    }
+
+    /// From the web, or with `file://` from the folder of the workflow's file.
+    pub(super) async fn document(&self, resource: &Value) -> Flowing<Vec<u8>> {
+        let endpoint = &resource["endpoint"];
+        if let Some(path) = self.local_path(endpoint)? {
+            let unreadable =
+                |why: String| Trouble::Configuration.because(format!("{} cannot be read: {why}", path.display()));
+            let found = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
+            if !found.is_file() || found.len() > MOST_BYTES as u64 {
+                return Err(unreadable("it is not a file of at most 8 MiB".into()).into());
+            }
+            return Ok(tokio::fs::read(&path).await.map_err(|error| unreadable(error.to_string()))?);
+        }
+        let mut request = FOLLOWING.get(self.address(endpoint, &Value::Null).await?);
+        if let Some((name, value)) = self.authorization(&endpoint["authentication"]).await? {
+            request = request.header(name, value);
+        }
+        Ok(fetch(request).await?)
+    }
+
+    pub(super) fn local_path(&self, endpoint: &Value) -> Flowing<Option<std::path::PathBuf>> {
+        match plain(endpoint.get("uri").unwrap_or(endpoint)).strip_prefix("file://") {
+            Some(_) if !self.services.settings.allow_stdio => {
+                Err(Trouble::Configuration.because("a worker in cloud mode reads no file").into())
+            }
+            path => Ok(path.map(|path| self.context.pin.agent.origin.join(path))),
+        }
+    }
+}
+
+pub(super) fn expand(template: &str, values: &Value) -> Result<String, Problem> {
+    let (mut filled, mut rest) = (String::new(), template);
+    while let Some((before, after)) = rest.split_once('{')
+        && let Some((name, tail)) = after.split_once('}')
+    {
+        let value =
+            values.get(name).filter(|value| !value.is_null() && !value.is_array() && !value.is_object()).map(plain);
+        let value = value.filter(|value| !matches!(&**value, "." | ".."));
+        let value = value
+            .ok_or_else(|| Trouble::Expression.because(format!("the address needs `{name}`, as text or a number")))?;
+        (filled, rest) = (format!("{filled}{before}{}", utf8_percent_encode(&value, RESERVED)), tail);
+    }
+    Ok(filled + rest)
+}
+
+pub(super) fn form(fields: impl Iterator<Item = (String, String)>) -> String {
+    url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish()
+}
+
+/// The body of an answer that is a success.
+pub(super) async fn fetch(request: reqwest::RequestBuilder) -> Result<Vec<u8>, Problem> {
+    let failed = |error: reqwest::Error| Trouble::Communication.because(root_cause(&error.without_url()));
+    let response = request.timeout(Duration::from_secs(60)).send().await.map_err(failed)?;
+    let (status, url) = (response.status(), response.url().clone());
+    match body(response).await.map_err(failed)?.filter(|_| status.is_success()) {
+        Some(bytes) => Ok(bytes),
+        None => Err(Trouble::Communication
+            .because(format!(
+                "{}{} answered {status}, or with over 8 MiB",
+                url.origin().ascii_serialization(),
+                url.path()
+            ))
+            .with_status(status.as_u16())),
+    }
+}
+
+/// None if it is too long.
+async fn body(mut response: Response) -> reqwest::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    while bytes.len() <= MOST_BYTES
+        && let Some(piece) = response.chunk().await?
+    {
+        bytes.extend(piece);
+    }
+    Ok(Some(bytes).filter(|bytes| bytes.len() <= MOST_BYTES))
+}
+
+impl Request for Http {
+    async fn send(&self) -> Sent {
+        let request = self.request.try_clone().expect("its body is in memory");
+        let client = if self.takes_redirects && request.method().is_safe() { &FOLLOWING } else { &PLAIN };
+        let response = match client.execute(request).await {
+            Ok(response) => response,
+            Err(error) if error.is_connect() => return Sent::Not(root_cause(&error.without_url())),
+            Err(error) => return Sent::Lost(root_cause(&error.without_url())),
+        };
+        let (status, headers) = (response.status(), response.headers().clone());
+        let bytes = match body(response).await {
+            Ok(Some(bytes)) => bytes,
+            Ok(None) => return Sent::Lost("its answer has over 8 MiB".into()),
+            Err(error) => return Sent::Lost(root_cause(&error.without_url())),
+        };
+        let text = || String::from_utf8_lossy(&bytes);
+        let is_write = !self.request.method().is_safe();
+        // These come from a gateway that has had no answer, or follow a form whether or not it was taken.
+        if is_write
+            && (matches!(status.as_u16(), 502 | 504) || (matches!(status.as_u16(), 301 | 302) && !self.takes_redirects))
+        {
+            return Sent::Lost(format!("the server answered {status}"));
+        }
+        if !(status.is_success() || (status.is_redirection() && self.takes_redirects) || (is_write && status == 303)) {
+            return Sent::Answered(Err(Trouble::Communication
+                .because(format!("the server answered {status}: {}", text()))
+                .with_status(status.as_u16())));
+        }
+        let is_json =
+            headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).is_some_and(|kind| kind.contains("json"));
+        let content = match serde_json::from_slice(&bytes).ok().filter(|_| is_json) {
+            _ if self.output == "raw" || str::from_utf8(&bytes).is_err() => BASE64_STANDARD.encode(&bytes).into(),
+            _ if bytes.is_empty() => Value::Null,
+            parsed => parsed.unwrap_or_else(|| text().into()),
+        };
+        let headers: Value =
+            headers.iter().map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes()))).collect();
+        Sent::Answered(Ok(match self.output.as_str() {
+            "response" => {
+                json!({"request": self.described, "statusCode": status.as_u16(), "headers": headers, "content": content})
+            }
+            _ => content,
+        }))
+    }
+}

@@ -1,0 +1,225 @@
+//! Takes a task's call through dispatch, as an agent's goes: a write is captured first, and sent at most once.
+
+use std::time::Duration;
+
+use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch};
+use abide_proto::{
+    catalog::Verdict,
+    contract::CallProgress,
+    document::McpServerSpec,
+    flow::problem::{Problem, Trouble},
+    id::{Digest, WaitId},
+    message::{Part, text_of},
+    plan::PlannedTool,
+    run::CallOutcome,
+    tool::{ToolDefinition, ToolResult},
+};
+use abide_store::TaskState;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::Called;
+use crate::flow::{Flowing, Stop, Task, now};
+
+/// How long a write may still take once nobody waits for it. An answer is worth more than an unknown.
+const GRACE: Duration = Duration::from_millis(1500);
+
+/// A call that is not a server's tool.
+pub(super) trait Request: Sync {
+    /// Sends once.
+    fn send(&self) -> impl Future<Output = Sent> + Send;
+}
+
+pub(super) enum Sent {
+    Answered(Result<Value, Problem>),
+    /// It provably did not arrive.
+    Not(String),
+    Lost(String),
+}
+
+impl Task<'_> {
+    /// `shown` is what the log and the ledger get of it.
+    pub(super) async fn send(
+        &self,
+        name: &str,
+        shown: Value,
+        repeatable: bool,
+        request: &impl Request,
+    ) -> Flowing<Called> {
+        let definition = ToolDefinition { name: name.into(), ..Default::default() };
+        let tool = PlannedTool {
+            verdict: Some(Verdict::Cleared),
+            declared_repeatable: repeatable,
+            ..PlannedTool::new("", &McpServerSpec::default(), definition, &Default::default())
+        };
+        let subject = self.context.subject(&tool).await?;
+        let link = Direct { task: self, request, subject: &subject };
+        Ok(match self.dispatch(&subject, &shown, &link).await? {
+            Err(wait) => Called::Waiting(wait, None),
+            Ok(result) => match (result.outcome, text_of(&result.parts).parse::<Value>().unwrap_or_default()) {
+                (CallOutcome::Ok, output) => Called::Done(output),
+                (_, error @ Value::Object(_)) => return Err(Problem(error).into()),
+                _ => return Err(Trouble::Communication.because(text_of(&result.parts)).into()),
+            },
+        })
+    }
+
+    /// The result, unless the outcome is unknown. The inner error is what the call waits for.
+    pub(super) async fn dispatch(
+        &self,
+        subject: &Subject<'_>,
+        arguments: &Value,
+        target: &impl Target,
+    ) -> Flowing<Result<ToolResult, WaitId>> {
+        let (store, tool) = (&self.services.store, subject.tool);
+        let tenure = self.services.admit(self.context).await?.tenure;
+        let (name, arguments) =
+            ((tool.server.as_str(), tool.definition.name.as_str()), self.context.mask.json(arguments));
+        let call = store.open_call(&self.step, name, &arguments, tool.is_repeatable()).await?.ok_or(Stop::Unwanted)?;
+        let overdue = || self.record.deadline.is_some_and(|deadline| deadline <= now());
+        let target = Bounded { task: self, inner: target };
+        // A read is simply dropped. A write has to be told, so that the ledger hears of it.
+        let progress = tokio::select! {
+            biased;
+            progress = dispatch(store, call, subject, tenure, &target) => progress?,
+            () = self.ended(), if tool.is_repeatable() => return Err(if overdue() { self.timeout() } else { Stop::Unwanted }),
+        };
+        let result = match progress {
+            None => {
+                return Err(Trouble::Communication
+                    .because("the server changed this tool, or its login, while it was called")
+                    .into());
+            }
+            Some(CallProgress::Gated(wait)) => return Ok(Err(wait)),
+            Some(CallProgress::Settled) => store.call_result(call).await?.ok_or(Stop::Stale)?,
+        };
+        if result.outcome != CallOutcome::Unknown {
+            return if result.outcome != CallOutcome::Ok && overdue() { Err(self.timeout()) } else { Ok(Ok(result)) };
+        }
+        let operation = store.operation(call).await?;
+        if operation.resolution.is_some_and(|resolution| resolution.happened) {
+            return Ok(Ok(ToolResult {
+                outcome: CallOutcome::Ok,
+                parts: store.recovered_result(call).await?.unwrap_or_default(),
+            }));
+        }
+        let detail = format!(
+            "operation {} got no answer ({}), and may have taken effect; settle it with `abide resolve`",
+            operation.id, operation.cause
+        );
+        Err(if overdue() { Trouble::Timeout } else { Trouble::OutcomeUnknown }.because(detail).into())
+    }
+
+    /// Returns when the task's time is up, or a little after the task around it has gone on without it.
+    pub(super) async fn ended(&self) {
+        loop {
+            let left = self.record.deadline.map_or(i64::MAX, |deadline| deadline - now());
+            if left <= 0 {
+                return;
+            }
+            sleep(Duration::from_millis(left.min(250) as u64)).await;
+            if self
+                .services
+                .store
+                .task_row(self.step.run, self.step.task)
+                .await
+                .is_ok_and(|row| row.state() != TaskState::Open)
+            {
+                return sleep(GRACE).await;
+            }
+        }
+    }
+}
+
+/// A target, or its link, that also gives up when the task has ended.
+struct Bounded<'a, T> {
+    task: &'a Task<'a>,
+    inner: T,
+}
+
+impl<'a, T: Target> Target for Bounded<'a, &T> {
+    type Link = Bounded<'a, T::Link>;
+
+    async fn connect(&self, fresh: bool) -> Result<Self::Link, Obstacle> {
+        if self.task.record.deadline.is_some_and(|deadline| deadline <= now()) {
+            return Err(Obstacle::Down("its time was up.".into()));
+        }
+        Ok(Bounded { task: self.task, inner: self.inner.connect(fresh).await? })
+    }
+}
+
+impl<L: Link> Link for Bounded<'_, L> {
+    fn definition(&self, tool: &str) -> Option<ToolDefinition> {
+        self.inner.definition(tool)
+    }
+
+    fn authority(&self) -> &Digest {
+        self.inner.authority()
+    }
+
+    async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
+        let either = async {
+            tokio::select! {
+                () = give_up => {}
+                () = self.task.ended() => {}
+            }
+        };
+        self.inner.send(ticket, either).await
+    }
+
+    async fn observe(&self, observer: &str, query: &Value) -> Result<Value, String> {
+        self.inner.observe(observer, query).await
+    }
+
+    fn read_result(&self, result: Value) -> Result<ToolResult, String> {
+        self.inner.read_result(result)
+    }
+}
+
+struct Direct<'a, R> {
+    task: &'a Task<'a>,
+    request: &'a R,
+    subject: &'a Subject<'a>,
+}
+
+impl<R: Request> Target for Direct<'_, R> {
+    type Link = Self;
+
+    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
+        Ok(Self { ..*self })
+    }
+}
+
+impl<R: Request> Link for Direct<'_, R> {
+    fn definition(&self, _: &str) -> Option<ToolDefinition> {
+        Some(self.subject.tool.definition.clone())
+    }
+
+    fn authority(&self) -> &Digest {
+        &self.subject.authority
+    }
+
+    async fn send(&self, _: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
+        let mask = self.task.mask();
+        let answered = |outcome, value| {
+            Delivery::Answered(ToolResult { outcome, parts: vec![Part::Text(json!(mask.json(&value)).to_string())] })
+        };
+        tokio::select! {
+            sent = self.request.send() => match sent {
+                Sent::Answered(Ok(output)) => answered(CallOutcome::Ok, output),
+                Sent::Answered(Err(Problem(error))) => answered(CallOutcome::Error, error),
+                Sent::Not(why) => Delivery::NotSent(mask.text(&why)),
+                Sent::Lost(why) => Delivery::Lost(mask.text(&why)),
+            },
+            () = give_up => Delivery::Lost("its task ended while it was under way".into()),
+        }
+    }
+
+    async fn observe(&self, _: &str, _: &Value) -> Result<Value, String> {
+        Err("only a server's tool has an observer".into())
+    }
+
+    fn read_result(&self, _: Value) -> Result<ToolResult, String> {
+        Err("only a server's tool has receipts".into())
+    }
+}

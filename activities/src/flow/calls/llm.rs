@@ -1,0 +1,139 @@
+//! `call: llm`: one reply of a model, with no tools.
+
+use abide_llm::{Error, Request, Stop as Stopped, Tokens};
+use abide_proto::{
+    failure::{Code, Failure},
+    flow::{FALLBACK, problem::Trouble},
+    id::StepId,
+    message::{Message, Role, text_of},
+    run::Usage,
+};
+use abide_store::TaskState;
+use serde_json::{Value, json};
+
+use super::{Called, plain};
+use crate::{
+    Interruption,
+    call_model::{PATIENCE, retry},
+    flow::{Flowing, Stop, Task},
+    reply::{CORRECTIONS, misfit},
+    set_up, unless_stopped,
+};
+
+const MAX_TOKENS: u64 = 4096;
+
+impl Task<'_> {
+    pub(super) async fn llm(&mut self, with: &Value) -> Flowing<Called> {
+        let result = match serde_json::from_value(self.record.memo["result"].clone()) {
+            Ok(stored) => self.load(&stored).await?,
+            Err(_) => {
+                let (result, usage) = tokio::select! {
+                    asked = unless_stopped(&self.services.store, self.step.run, async { Ok(self.ask(with).await) }) => asked??,
+                    () = self.ended() => return Err(self.timeout()),
+                };
+                // Before anything can fail, so that it is not paid for twice. One that missed its schema is worth nothing.
+                let stored = if result["parse_error"].is_null() { Some(self.keep(result.clone())?) } else { None };
+                (self.record.memo, self.record.usage, self.change.usage) =
+                    (json!({"result": stored}), Some(usage), Some(usage));
+                if stored.is_some() {
+                    self.save(TaskState::Open).await?;
+                }
+                result
+            }
+        };
+        match (result["parse_error"].as_str(), with["on_invalid"].as_str()) {
+            (None, _) | (_, None) => Ok(Called::Done(result)),
+            (_, Some(FALLBACK)) => Ok(Called::Routed(result, FALLBACK.into())),
+            (Some(why), _) => Err(Trouble::Validation
+                .because(format!("{}: the reply does not fit `response_schema`: {why}", Code::LlmSchemaValidation))
+                .into()),
+        }
+    }
+
+    async fn ask(&self, with: &Value) -> Flowing<(Value, Usage)> {
+        let (services, context) = (self.services, self.context);
+        let (model, script) =
+            match set_up::model(services, context, with["model"].as_str().or(context.pin.model.as_deref())).await {
+                Err(Interruption::Failed(failure)) => return Err(fault(failure)),
+                other => other?,
+            };
+        let (system, schema) = (plain(&with["system_prompt"]), with.get("schema"));
+        let corrects = matches!(with["on_invalid"].as_str(), Some("retry" | FALLBACK));
+        let corrections = with["max_retries"].as_u64().unwrap_or(CORRECTIONS.into()) * u64::from(corrects);
+        let (mut messages, mut usage) = (vec![Message::user(plain(&with["prompt"]))], model.usage(Tokens::default()));
+        loop {
+            let request = Request {
+                system: &system,
+                messages: messages.iter().collect(),
+                reply_schema: schema,
+                temperature: Some(with["temperature"].as_number().cloned().unwrap_or(0.into())),
+                max_output: Some(with["max_tokens"].as_u64().unwrap_or(MAX_TOKENS) as u32),
+                run: Some(context.run),
+                ..Request::default()
+            };
+            let mut spent = Tokens::default();
+            let reply = match &script {
+                Some(script) => abide_llm::play(script, &request).map_err(Error::from),
+                None => {
+                    let settings = context.variables.worker_settings(&services.settings.providers);
+                    let endpoint = model.endpoint(&context.variables.provider, &settings).map_err(fault)?;
+                    services.models.complete(&model, &endpoint, &request, &mut spent, |_| {}).await
+                }
+            };
+            let mut reply = match reply {
+                Ok(reply) if reply.stop != Stopped::Refused => reply,
+                failed => {
+                    services.store.charge(context.run, usage + model.usage(spent)).await?;
+                    return Err(self
+                        .unanswered(
+                            failed.err().unwrap_or(Code::LlmRefused.because("the provider refused to answer").into()),
+                        )
+                        .await?);
+                }
+            };
+            usage = usage + model.usage(reply.tokens);
+            let why = schema.and_then(|schema| misfit(schema, &mut reply.parts));
+            if let Some(why) = why.as_ref().filter(|_| (messages.len() as u64 / 2) < corrections) {
+                messages.push(Message { role: Role::Assistant { model: model.to_string() }, parts: reply.parts });
+                messages.push(Message::user(format!(
+                    "Your answer does not fit the required JSON Schema: {why}. Answer again, with the JSON alone."
+                )));
+                continue;
+            }
+            let (text, name) = (text_of(&reply.parts), model.to_string());
+            let structured = schema.filter(|_| why.is_none()).and_then(|_| text.parse::<Value>().ok());
+            let (provider, name) = name.split_once('/').unwrap_or_default();
+            let mut result = json!({
+                "result": structured.clone().unwrap_or(text.clone().into()), "text": text, "structured": structured, "model": name, "provider": provider,
+                "input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost_micros": usage.cost_micros,
+            });
+            why.into_iter().for_each(|why| result["parse_error"] = why.into());
+            return Ok((result, usage));
+        }
+    }
+
+    /// A provider's passing trouble is waited out, until the task's time is up, or else for 15 minutes.
+    async fn unanswered(&self, error: Error) -> Flowing<Stop> {
+        Ok(match error.masked(&self.context.mask) {
+            Error::Fatal(failure) => fault(failure),
+            Error::Transient { message, .. } if self.attempt.failing_for > PATIENCE => {
+                fault(Code::LlmUnavailable.because(message))
+            }
+            Error::Transient { message, retry_after } => {
+                retry(self.services, StepId { run: self.step.run, ordinal: 0 }, self.attempt, message, retry_after)
+                    .await?
+                    .into()
+            }
+        })
+    }
+}
+
+fn fault(Failure { code, message }: Failure) -> Stop {
+    let trouble = match code {
+        Code::LlmAuthenticationError | Code::LlmPermissionDenied => Trouble::Authentication,
+        Code::LlmUnavailable | Code::LlmQuotaExhausted => Trouble::Communication,
+        Code::LlmRefused | Code::LlmContextOverflow | Code::LlmBadRequest => Trouble::Runtime,
+        _ => Trouble::Configuration,
+    };
+    trouble.because(format!("{code}: {message}")).into()
+}

@@ -1,0 +1,152 @@
+//! `call: mcp`, to an applied server or to one that the task describes.
+
+use abide_dispatch::{Link, Obstacle, Target, violations};
+use abide_mcp::{Opening, Server, Session};
+use abide_proto::{
+    document::{McpServerSpec, slugify},
+    flow::{duration, problem::Trouble},
+    id::Digest,
+    message::{Part, text_of},
+    plan::{Pinned, PlannedTool},
+    run::CallOutcome,
+};
+use abide_store::ServerKey;
+use serde_json::{Value, json};
+
+use super::{Called, With, list, pairs, plain};
+use crate::{
+    flow::{Flowing, Task},
+    guest::Guest,
+    servers,
+};
+
+/// No slug has a space.
+const INLINE: &str = "mcp server";
+
+/// The run's one session with a server, so that its state lasts from task to task.
+struct Line<'a> {
+    task: &'a Task<'a>,
+    guest: &'a Guest,
+    server: Server,
+    key: Digest,
+}
+
+impl Target for Line<'_> {
+    type Link = Session;
+
+    async fn connect(&self, fresh: bool) -> Result<Session, Obstacle> {
+        let mut sessions = self.guest.sessions.lock().await;
+        if let Some(session) = sessions.get(&self.key)
+            && session.prepare(fresh).await?
+        {
+            return Ok(session.clone());
+        }
+        let (services, context, mask) = (self.task.services, self.task.context, self.task.mask());
+        let opening = Opening { executor: &*services.executor, mask: &mask, run: Some(context.run), reset: false };
+        let session = Session::open(self.server.clone(), opening).await?;
+        sessions.insert(self.key.clone(), session.clone());
+        Ok(session)
+    }
+}
+
+impl Task<'_> {
+    pub(super) async fn mcp(&self, With { shown, real }: &With) -> Flowing<Called> {
+        self.refuse_masks(real)?;
+        let (store, context) = (&self.services.store, self.context);
+        let (pinned, values) = match real["server"].as_str().map(slugify) {
+            Some(slug) => {
+                let missing = Trouble::Configuration.because("`server` has to be written out, and not an expression");
+                (context.pin.servers.get(&slug).ok_or(missing)?.clone(), context.variables.servers[&slug].clone())
+            }
+            None => self.described(real).await?,
+        };
+        servers::check_posture(&self.services.settings, &pinned)
+            .map_err(|failure| Trouble::Configuration.because(failure))?;
+        let (guest, server) =
+            (self.services.admit(context).await?, Server::new(store, &context.org, &pinned, &values, &context.caller));
+        let (destination, authority) = (server.destination(), server.authority().await?);
+        let line = Line {
+            task: self,
+            guest: &guest,
+            server,
+            key: store.keyed_digest(&json!([pinned.slug, pinned.spec, values])),
+        };
+        let connecting = async {
+            line.connect(false).await.map_err(|obstacle| Trouble::Communication.because(servers::failure(obstacle)))
+        };
+        let session = tokio::select! {
+            session = connecting => session?,
+            () = self.ended() => return Err(self.timeout()),
+        };
+
+        let method = plain(&real["method"]);
+        if method != "tools/call" {
+            return tokio::select! {
+                result = session.read(&method, &real["parameters"]) => Ok(Called::Done(result.map_err(|why| Trouble::Communication.because(why))?)),
+                () = self.ended() => Err(self.timeout()),
+            };
+        }
+        // A tool gets its arguments as they are stored, and as a person may have approved them.
+        self.refuse_masks(&shown["parameters"]).map_err(|_| {
+            Trouble::Configuration.because("a tool's arguments cannot hold a secret; give it to the server")
+        })?;
+        let (name, arguments) =
+            (plain(&shown["parameters"]["name"]), shown["parameters"].get("arguments").cloned().unwrap_or(json!({})));
+        let definition = session
+            .definition(&name)
+            .ok_or_else(|| Trouble::Configuration.because(format!("the server has no tool `{name}`")))?;
+        violations(&definition.input_schema, &arguments, "arguments")
+            .map_or(Ok(()), |why| Err(Trouble::Validation.because(why)))?;
+        let verdicts = store.verdicts(&ServerKey { org: context.org.clone(), slug: pinned.slug.clone() }).await?;
+        let judged = PlannedTool::new(&pinned.slug, &pinned.spec, definition, &verdicts);
+        // The author has written the call, so only the server's own pins ask for an approval.
+        let gate = Some((abide_proto::builtin::Gate::None, "Execute {{tool_name}}".into()));
+        let tool = PlannedTool { declared_repeatable: judged.is_repeatable(), gate, ..judged };
+        let subject = context.subject_at(&tool, destination, authority);
+        let result = match self.dispatch(&subject, &arguments, &line).await? {
+            Ok(result) if result.outcome == CallOutcome::Ok => result,
+            Ok(result) if result.outcome == CallOutcome::NotRun => {
+                return Err(Trouble::Communication.because(text_of(&result.parts)).into());
+            }
+            Ok(result) => return Err(Trouble::Runtime.because(text_of(&result.parts)).into()),
+            Err(wait) => return Ok(Called::Waiting(wait, None)),
+        };
+        let block = |part: &Part| match part {
+            Part::Image { media_type, base64 } => json!({"type": "image", "mimeType": media_type, "data": base64}),
+            other => json!({"type": "text", "text": text_of(std::slice::from_ref(other))}),
+        };
+        let content: Vec<_> = result.parts.iter().map(block).collect();
+        let structured = content.iter().rev().find_map(|block| block["text"].as_str()?.parse::<Value>().ok());
+        Ok(Called::Done(json!({"content": content, "structuredContent": structured, "isError": false})))
+    }
+
+    /// Each value is a variable of the server, so that nothing in it is read as a placeholder.
+    async fn described(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::variables::Values)> {
+        let (http, stdio, mut values) =
+            (&with["transport"]["http"], &with["transport"]["stdio"], abide_proto::variables::Values::new());
+        let mut quote = |text: String| match text.contains("${") {
+            true => {
+                let name = format!("ABIDE_TEXT_{}", values.len());
+                values.insert(name.clone(), text);
+                format!("${{{name}}}")
+            }
+            false => text,
+        };
+        let timeout_seconds = duration::millis(&with["timeout"]).map_or(0, |length| (length / 1000).max(1));
+        let spec = if http.is_null() {
+            let args: Vec<_> = list(&stdio["arguments"]).map(|argument| quote(plain(argument))).collect();
+            let env: Value = pairs(&stdio["environment"]).map(|(name, value)| (name, quote(value))).collect();
+            json!({"stdio": {"command": quote(plain(&stdio["command"])), "args": args, "env": env, "timeout_seconds": timeout_seconds}})
+        } else {
+            let (url, login) = (
+                self.address(&http["endpoint"], &Value::Null).await?,
+                self.authorization(&with["authentication"]).await?,
+            );
+            let headers: Value =
+                pairs(&http["headers"]).chain(login).map(|(name, value)| (name, quote(value))).collect();
+            json!({"http": {"url": quote(url.into()), "headers": headers, "timeout_seconds": timeout_seconds}})
+        };
+        let spec = serde_json::from_value(spec).map_err(|error| Trouble::Configuration.because(error))?;
+        Ok((Pinned { slug: INLINE.into(), version: 0, origin: self.context.pin.agent.origin.clone(), spec }, values))
+    }
+}

@@ -1,0 +1,146 @@
+//! `call` and `run`.
+
+mod authentication;
+mod child;
+mod grpc;
+mod http;
+mod human;
+mod ledger;
+mod llm;
+mod mcp;
+mod openapi;
+mod process;
+
+use abide_proto::{
+    flow::{Callee, Expr, Flow, problem::Trouble},
+    id::{CallId, WaitId},
+    run::CallOutcome,
+};
+use serde_json::{Value, json};
+
+use super::{Flowing, Next, Task, values::is_true};
+
+/// What a call comes to.
+enum Called {
+    Done(Value),
+    /// With the name of the route that it takes.
+    Routed(Value, String),
+    Waiting(WaitId, Option<i64>),
+}
+
+/// A call's arguments.
+struct With {
+    /// With masks for secrets. Only this is stored, or shown to a model or a person.
+    shown: Value,
+    real: Value,
+}
+
+impl Task<'_> {
+    pub(super) async fn call(&mut self, callee: Callee, with: &Expr, routes: &[(String, Flow)]) -> Flowing<Next> {
+        let shown = self.evaluate(with, &self.input()).await;
+        let sends_secrets = !matches!(callee, Callee::Llm | Callee::Human | Callee::Validate);
+        let with = match (if sends_secrets { self.reveal(with).await? } else { None }, shown) {
+            // An expression may need a secret's own shape, as `fromjson` does.
+            (Some(real), shown) => With { shown: shown.unwrap_or(json!({})), real },
+            (None, shown) => shown.map(|shown| With { real: shown.clone(), shown })?,
+        };
+        self.hold().await?;
+        let called = match callee {
+            Callee::Http => self.http(&with).await?,
+            Callee::Openapi => self.openapi(&with).await?,
+            Callee::Grpc => self.grpc(&with).await?,
+            Callee::Mcp => self.mcp(&with).await?,
+            Callee::Shell | Callee::Script => self.process(&with).await?,
+            Callee::Agent | Callee::Workflow => self.child(callee, &with).await?,
+            Callee::Llm => self.llm(&with.shown).await?,
+            Callee::Human => self.human(&with.shown).await?,
+            Callee::Validate => {
+                let data = if let Some(data) = with.shown.get("input") {
+                    data.clone()
+                } else {
+                    self.load(&self.input()).await?
+                };
+                Called::Done(validate(&with.shown, data))
+            }
+        };
+        Ok(match called {
+            Called::Done(output) => Next::Done(self.keep(output)?, None),
+            Called::Routed(output, route) => {
+                Next::Done(self.keep(output)?, routes.iter().find(|(name, _)| *name == route).map(|(_, flow)| *flow))
+            }
+            Called::Waiting(wait, until) => Next::Wait(Some(wait), until),
+        })
+    }
+
+    /// For a recovery: forgets what has failed, so that it is done again. What has succeeded is kept, and so is a write
+    /// that may have.
+    pub(super) async fn prepare_repeat(&mut self) -> Flowing<()> {
+        let store = &self.services.store;
+        if let Some(step) = self.row.step {
+            let call = CallId { run: self.step.run, step: step as u32, index: 0 };
+            self.change.forgets_call = match store.call_result(call).await?.map(|result| result.outcome) {
+                Some(CallOutcome::Ok) => false,
+                Some(CallOutcome::Unknown) => {
+                    store.operation(call).await?.resolution.is_some_and(|resolution| !resolution.happened)
+                }
+                _ => true,
+            };
+        }
+        if let Some(question) = self.row.question_id {
+            self.change.forgets_question =
+                store.answer_to(question.0).await?.is_none_or(|answer| answer.content.is_none());
+        }
+        if self.row.child_id.is_some() {
+            self.record.memo = json!({"revives": true});
+        }
+        Ok(())
+    }
+
+    /// A value that was stored has lost its secrets, and would go out with their masks in it.
+    fn refuse_masks(&self, real: &Value) -> Flowing<()> {
+        match self.context.mask.label_in(&real.to_string()) {
+            Some(label) => Err(Trouble::Configuration
+                .because(format!(
+                    "its arguments hold {label}, the mask of a secret; name `$secrets` in the call itself"
+                ))
+                .into()),
+            None => Ok(()),
+        }
+    }
+}
+
+fn validate(with: &Value, data: Value) -> Value {
+    let misfit = with
+        .get("schema")
+        .filter(|schema| !schema.is_null())
+        .and_then(|schema| abide_dispatch::violations(schema, &data, "data"));
+    let broken = list(&with["rules"]).filter(|rule| !is_true(&rule["holds"]));
+    let errors: Vec<_> = misfit
+        .into_iter()
+        .chain(broken.map(|rule| plain(if rule["message"].is_null() { &rule["name"] } else { &rule["message"] })))
+        .collect();
+    json!({"valid": errors.is_empty(), "errors": errors, "data": data})
+}
+
+/// Text as it is, null as nothing, and any other value as JSON.
+fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+/// A map's entries that are not null, as text.
+fn pairs(value: &Value) -> impl Iterator<Item = (String, String)> {
+    value
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(name, value)| (name.clone(), plain(value)))
+}

@@ -1,0 +1,162 @@
+//! `listen`: takes the run's events that fit, one at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use abide_proto::{
+    contract::{Report, Spread},
+    flow::{EventFilter, Expr, Flow, Listen, Strategy},
+    id::Digest,
+};
+use abide_store::TaskState;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Flowing, Next, Task, values::is_true};
+
+const MOST_EVENTS: usize = 10_000;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Memo {
+    /// Its last lanes have ended, and it listens again.
+    between: bool,
+    count: u32,
+    /// What it has consumed, as it is read or as `foreach` has made it.
+    taken: Vec<Digest>,
+    /// The filters that have had their event, of `to` and of `until`.
+    met: [BTreeSet<usize>; 2],
+    correlations: BTreeMap<String, Value>,
+}
+
+impl Task<'_> {
+    pub(super) async fn listen(&mut self, listen: &Listen) -> Flowing<Next> {
+        // From here on an event wakes it, so none is missed between a look and the wait.
+        self.hold().await?;
+        let mut memo: Memo = serde_json::from_value(self.record.memo.clone()).unwrap_or_default();
+        if let Some(Report::Finished { last, flow }) = self.step.report.filter(|_| !memo.between) {
+            let output = self.output_of(last).await?;
+            if flow != Flow::Continue {
+                return Ok(Next::Done(output, Some(flow).filter(|flow| *flow != Flow::Exit)));
+            }
+            memo.taken.push(output);
+            self.note(&Memo { between: true, ..memo }).await?;
+            return Err(super::Stop::Stale);
+        }
+        let mut cursor = 0;
+        while !self.has_heard_enough(listen, &memo).await? {
+            let (seq, event, side) = loop {
+                let Some((seq, event)) = self.services.store.next_signal(self.step.run, cursor).await? else {
+                    return Ok(Next::Wait(Some(self.step.task.into()), None));
+                };
+                let event = self.load(&event).await?;
+                cursor = seq;
+                if let Some(until) = &listen.until_events
+                    && self.takes(until, &event, &mut memo, 1).await?
+                {
+                    break (seq, event, 1);
+                } else if self.takes(&listen.to, &event, &mut memo, 0).await? {
+                    break (seq, event, 0);
+                }
+            };
+            self.change.consumes = Some(seq);
+            if side == 0 {
+                let read = self.keep(if listen.envelopes { event } else { event["data"].clone() })?;
+                // One that listens for ever keeps only the latest.
+                memo.taken.drain(..memo.taken.len().saturating_sub(MOST_EVENTS - 1));
+                memo.count += 1;
+                if let Some((item, at, body)) = &listen.foreach {
+                    self.record.binds =
+                        [(item.clone(), read.clone()), (at.clone(), self.keep((memo.count - 1).into())?)].into();
+                    (self.record.feed, self.record.memo) = (Some(read), json!(Memo { between: false, ..memo }));
+                    return Ok(Next::Run(*body, Spread::Once));
+                }
+                memo.taken.push(read);
+            }
+            self.note(&memo).await?;
+        }
+        let taken = self.taken(&memo).await?;
+        Ok(Next::Done(self.keep(taken)?, None))
+    }
+
+    async fn note(&mut self, memo: &Memo) -> Flowing<()> {
+        self.record.memo = json!(memo);
+        self.save(TaskState::Open).await
+    }
+
+    async fn taken(&self, memo: &Memo) -> Flowing<Value> {
+        let mut values = Vec::new();
+        for digest in &memo.taken {
+            values.push(self.load(digest).await?);
+        }
+        Ok(values.into())
+    }
+
+    async fn has_heard_enough(&self, listen: &Listen, memo: &Memo) -> Flowing<bool> {
+        let is_met = |strategy: &Strategy, met: &BTreeSet<usize>| {
+            if strategy.needs_all { met.len() == strategy.filters.len() } else { !met.is_empty() }
+        };
+        Ok(match (&listen.until_true, &listen.until_events) {
+            (Some(test), _) if !listen.to.needs_all => {
+                memo.count > 0 && is_true(&self.evaluate_on(test, &self.taken(memo).await?, None).await?)
+            }
+            (_, Some(until)) if !listen.to.needs_all => is_met(until, &memo.met[1]),
+            _ => is_met(&listen.to, &memo.met[0]),
+        })
+    }
+
+    /// Notes the filter that the event meets.
+    async fn takes(&self, strategy: &Strategy, event: &Value, memo: &mut Memo, side: usize) -> Flowing<bool> {
+        let any = [EventFilter::default()];
+        for (index, filter) in if strategy.filters.is_empty() { &any } else { &strategy.filters[..] }.iter().enumerate()
+        {
+            if !(strategy.needs_all && memo.met[side].contains(&index))
+                && let Some(found) = self.fits(filter, event, &memo.correlations).await?
+            {
+                memo.met[side].insert(index);
+                memo.correlations.extend(found);
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The values that it correlates by. None if it does not fit.
+    async fn fits(
+        &self,
+        filter: &EventFilter,
+        event: &Value,
+        known: &BTreeMap<String, Value>,
+    ) -> Flowing<Option<Vec<(String, Value)>>> {
+        for (attribute, wanted) in &filter.with {
+            let found = &event[attribute];
+            let fits = match wanted {
+                Expr::Literal(Value::String(pattern)) if let Some(text) = found.as_str() => {
+                    text == pattern
+                        || regex::Regex::new(&format!("^(?:{pattern})$")).is_ok_and(|pattern| pattern.is_match(text))
+                }
+                Expr::Literal(value) => value == found,
+                // Anybody may send an event of any shape, and that must not fail the run.
+                test => match self.evaluate_on(test, found, None).await {
+                    Err(super::Stop::Fault(_)) => false,
+                    result => result.map(|result| result == true || (result == *found && !result.is_boolean()))?,
+                },
+            };
+            if !fits {
+                return Ok(None);
+            }
+        }
+        let mut found = Vec::new();
+        for (name, from, expect) in &filter.correlate {
+            let Ok(value) = self.evaluate_on(from, event, None).await else { return Ok(None) };
+            let expected = match expect {
+                Some(expect) => Some(self.evaluate(expect, &self.input()).await?),
+                None => known.get(name).cloned(),
+            };
+            if expected.is_some_and(|expected| expected != value) {
+                return Ok(None);
+            }
+            found.push((name.clone(), value));
+        }
+        Ok(Some(found))
+    }
+}

@@ -1,0 +1,379 @@
+//! The activity for one task of a declarative workflow: it evaluates the task's expressions, makes its call, and says what
+//! the machine has to know. The same task asked again gives the same answer.
+
+mod actions;
+mod calls;
+pub mod jq;
+mod listen;
+mod values;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex, Weak},
+};
+
+use abide_proto::{
+    contract::{Lanes, Millis, Report, Spread, TaskProgress, TaskStep},
+    event::{EventKind, TaskName},
+    failure::Code,
+    flow::{
+        Action, Filter, Flow, List, Node, Program,
+        problem::{Problem, Trouble},
+    },
+    id::{Digest, TaskId, WaitId},
+    run::Usage,
+};
+use abide_store::{Saved, TaskChange, TaskRow, TaskState};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    Interruption, Result, Services,
+    call_model::Attempt,
+    context::{RunContext, lock},
+    guards,
+};
+
+/// What the tasks of one worker share.
+#[derive(Default)]
+pub(crate) struct Tools {
+    jq: jq::Pool,
+    /// A second attempt at a task waits for the first, which may be paying for a model's reply.
+    turns: Mutex<HashMap<TaskId, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+/// What the store keeps of a task. Every value is a digest.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Record {
+    began: Millis,
+    deadline: Option<Millis>,
+    attempt: u32,
+    raw_input: Option<Digest>,
+    input: Option<Digest>,
+    /// The run's, when the task began.
+    context: Option<Digest>,
+    /// The variables that loops and catches have bound around it.
+    scope: BTreeMap<String, Digest>,
+    /// Its last, and what their tasks get: an input, more variables, and for a loop its items in chunks.
+    lanes: Option<Lanes>,
+    feed: Option<Digest>,
+    binds: BTreeMap<String, Digest>,
+    chunks: Vec<Digest>,
+    /// Each action's own.
+    memo: Value,
+    usage: Option<Usage>,
+    /// Or the error.
+    output: Option<Digest>,
+    flow: Flow,
+    failed: bool,
+}
+
+/// One attempt at a task.
+struct Task<'a> {
+    services: &'a Arc<Services>,
+    context: &'a Arc<RunContext>,
+    program: &'a Program,
+    node: &'a Node,
+    step: TaskStep,
+    attempt: Attempt,
+    row: TaskRow,
+    record: Record,
+    /// What has yet to be saved.
+    change: TaskChange,
+    values: BTreeMap<Digest, Value>,
+    /// What its call has made of secrets, or was issued. A server may echo these.
+    credentials: Mutex<Vec<String>>,
+}
+
+/// What an action comes to.
+enum Next {
+    /// With its raw output. Without a directive, it is the task's own `then`.
+    Done(Digest, Option<Flow>),
+    Wait(Option<WaitId>, Option<Millis>),
+    Run(List, Spread),
+}
+
+enum Stop {
+    Fault(Problem),
+    /// The store has moved on, so all is read again.
+    Stale,
+    /// Nobody waits for this task any more.
+    Unwanted,
+    Interrupted(Interruption),
+}
+
+type Flowing<T> = Result<T, Stop>;
+
+impl From<Problem> for Stop {
+    fn from(problem: Problem) -> Self {
+        Self::Fault(problem)
+    }
+}
+
+impl From<Interruption> for Stop {
+    fn from(interruption: Interruption) -> Self {
+        Self::Interrupted(interruption)
+    }
+}
+
+impl From<abide_store::Error> for Stop {
+    fn from(error: abide_store::Error) -> Self {
+        Self::Interrupted(error.into())
+    }
+}
+
+fn now() -> Millis {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+fn record_of(json: &str) -> Record {
+    serde_json::from_str(json).unwrap_or_default()
+}
+
+pub(crate) async fn run(services: &Arc<Services>, step: TaskStep, attempt: Attempt) -> Result<TaskProgress> {
+    let turn = {
+        let mut turns = lock(&services.flow.turns);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(&step.task).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(step.task, Arc::downgrade(&turn));
+        turn
+    };
+    let _turn = turn.lock().await;
+    loop {
+        let (context, row) =
+            (&services.contexts.get(step.run).await?, services.store.task_row(step.run, step.task).await?);
+        let program =
+            &context.pin.workflow.as_ref().ok_or(Code::Internal.because("this run is not a workflow's"))?.program;
+        let (node, record, (change, values, credentials)) =
+            (&program.nodes[step.node as usize], record_of(&row.record), Default::default());
+        let mut task =
+            Task { services, context, program, node, step, attempt, row, record, change, values, credentials };
+        let progress = match task.advance().await {
+            Err(Stop::Fault(problem)) => task.fail(problem).await,
+            other => other,
+        };
+        match progress {
+            Ok(progress) => return Ok(progress),
+            Err(Stop::Stale) => {}
+            Err(Stop::Unwanted | Stop::Fault(_)) => return Ok(TaskProgress::Faulted),
+            Err(Stop::Interrupted(interruption)) => return Err(interruption),
+        }
+    }
+}
+
+impl Task<'_> {
+    async fn advance(&mut self) -> Flowing<TaskProgress> {
+        let store = &self.services.store;
+        match self.row.state() {
+            TaskState::Completed | TaskState::Skipped => return Ok(TaskProgress::Done(self.record.flow)),
+            _ if self.row.revision > 0 && self.row.life < self.context.life.into() && !self.is_tolerated().await? => {
+                return self.reopen().await;
+            }
+            TaskState::Failed | TaskState::Cancelled => return Ok(TaskProgress::Faulted),
+            TaskState::Open => {}
+        }
+        if let Some(lanes) =
+            self.record.lanes.filter(|_| self.row.round > self.step.round.into() && self.record.memo["between"] != true)
+        {
+            return Ok(TaskProgress::Run(lanes));
+        }
+        if let Some(pause) = store.paused(self.step.run).await? {
+            return Ok(TaskProgress::Waiting { wait: Some(pause), until: None });
+        }
+        if self.row.revision == 0
+            && let Some(progress) = self.enter().await?
+        {
+            return Ok(progress);
+        }
+        // The tasks inside it may have exported. A call keeps its context, so that its arguments stay as they were.
+        if self.row.round > 0 {
+            self.record.context = store.workflow_context(self.step.run).await?;
+        }
+        let next = match self.step.report {
+            Some(Report::TimedOut) if !self.is_attempt_overdue() => return Err(self.timeout()),
+            _ => self.act().await?,
+        };
+        match next {
+            Next::Done(raw, flow) => self.complete(raw, flow.unwrap_or(self.node.then)).await,
+            Next::Wait(..) if self.record.deadline.is_some_and(|deadline| deadline <= now()) => Err(self.timeout()),
+            Next::Wait(wait, until) => {
+                self.hold().await?;
+                Ok(TaskProgress::Waiting { wait, until: until.into_iter().chain(self.record.deadline).min() })
+            }
+            Next::Run(list, spread) => {
+                let time = |key: &str| self.record.memo[key].as_i64();
+                let deadline = self.record.deadline.into_iter().chain(time("attempt_deadline")).min();
+                let lanes =
+                    Lanes { round: self.row.round as u32, list, spread, not_before: time("not_before"), deadline };
+                (self.record.lanes, self.row.round) = (Some(lanes), self.row.round + 1);
+                self.change.stops = self.step.report.is_some();
+                self.save(TaskState::Open).await.map(|()| TaskProgress::Run(lanes))
+            }
+        }
+    }
+
+    /// Takes its input and its variables. Gives the answer, if the task does not run.
+    async fn enter(&mut self) -> Flowing<Option<TaskProgress>> {
+        let (store, run, node) = (&self.services.store, self.step.run, self.node);
+        if let Some(spent) = guards::spent_budget(&store.budgets(run).await?, guards::NOTHING) {
+            return Err(Interruption::Failed(spent).into());
+        }
+        self.record =
+            Record { began: now(), attempt: 1, context: store.workflow_context(run).await?, ..Record::default() };
+        let raw = match self.step.place {
+            None => self.keep(store.task(run).await?.0.parse().unwrap_or_default())?,
+            Some(place) => {
+                let parent = record_of(&store.task_row(run, place.parent).await?.record);
+                let before = match place.after {
+                    Some(task) => record_of(&store.task_row(run, task).await?.record).output,
+                    None => parent.feed.clone().or(parent.input.clone()),
+                };
+                let raw = before.ok_or(Stop::Unwanted)?;
+                self.record.attempt = parent.memo["attempt"].as_u64().map_or(parent.attempt, |attempt| attempt as u32);
+                self.record.scope = parent.scope.clone().into_iter().chain(parent.binds.clone()).collect();
+                if !parent.chunks.is_empty() && !self.take_item(&parent, place.lane, place.ordinal == 0, &raw).await? {
+                    return Ok(Some(TaskProgress::Break));
+                }
+                raw
+            }
+        };
+        (self.record.raw_input, self.record.input) = (Some(raw.clone()), Some(raw.clone()));
+        if let Some(condition) = &node.condition
+            && !self.holds(condition, &raw).await?
+        {
+            self.record.output = Some(raw);
+            self.change.events.push(EventKind::TaskSkipped { task: self.name() });
+            return self.save(TaskState::Skipped).await.map(|()| Some(TaskProgress::Done(Flow::Continue)));
+        }
+        self.change.events.push(EventKind::TaskStarted { task: self.name() });
+        self.validate(&node.input, &raw, "input").await?;
+        let input = self.transform(&node.input, raw).await?;
+        self.record.input = Some(input.clone());
+        let timeout = match &node.timeout {
+            Some(length) => Some(self.duration(length, &input).await?),
+            None => None,
+        };
+        self.record.deadline =
+            timeout.into_iter().chain(self.longest_run()).min().map(|length| self.record.began + length);
+        Ok(None)
+    }
+
+    async fn complete(&mut self, raw: Digest, flow: Flow) -> Flowing<TaskProgress> {
+        let (node, store) = (self.node, &self.services.store);
+        // Other branches may have exported since this task began.
+        self.record.context = store.workflow_context(self.step.run).await?;
+        self.record.output = Some(raw.clone());
+        let output = self.transform(&node.output, raw).await?;
+        self.validate(&node.output, &output, "output").await?;
+        self.record.output = Some(output.clone());
+        if node.export.expr.is_some() {
+            let exported = self.transform(&node.export, output.clone()).await?;
+            self.validate(&node.export, &exported, "context").await?;
+            self.change.context = Some((self.record.context.clone(), exported));
+        }
+        let (task, duration_ms) = (self.name(), (now() - self.record.began).max(0) as u64);
+        self.change.events.push(EventKind::TaskCompleted { task, duration_ms, usage: self.record.usage });
+        (self.record.flow, self.change.stops) = (flow, self.row.revision > 0);
+        self.change.outcome = self.step.place.is_none().then_some(Ok(output));
+        self.save(TaskState::Completed).await.map(|()| TaskProgress::Done(flow))
+    }
+
+    async fn fail(&mut self, Problem(mut error): Problem) -> Flowing<TaskProgress> {
+        let is_own = error["instance"].is_null();
+        if is_own {
+            error["instance"] = if self.node.reference.is_empty() { "/" } else { &self.node.reference }.into();
+        }
+        let error = self.context.mask.json(&error);
+        let (task, duration_ms) = (self.name(), (now() - self.record.began).max(0) as u64);
+        self.change.events.push(EventKind::TaskFailed { task, duration_ms, error: error.clone() });
+        if self.step.place.is_none() {
+            let failure = match self.longest_run().filter(|longest| is_own && duration_ms as i64 >= *longest) {
+                Some(longest) => Code::BudgetExceeded
+                    .because(format!("the run took over its `max_duration_seconds` of {}", longest / 1000)),
+                None => Code::TaskFailed.because(format!(
+                    "{}, in {}",
+                    Problem(error.clone()),
+                    error["instance"].as_str().unwrap_or_default()
+                )),
+            };
+            self.change.outcome = Some(Err(failure));
+        }
+        (self.record.output, self.record.failed) = (self.keep(error).ok(), true);
+        (self.change.context, self.change.stops) = (None, true);
+        self.save(TaskState::Failed).await.map(|()| TaskProgress::Faulted)
+    }
+
+    /// For a run that is recovered. A task with lanes takes up its last ones, so the machine finds its way down to the
+    /// tasks that had not completed. Their time begins again.
+    async fn reopen(&mut self) -> Flowing<TaskProgress> {
+        let (shift, record) = (now() - self.record.began, &mut self.record);
+        let times = record.deadline.iter_mut().chain(record.lanes.iter_mut().flat_map(|lanes| &mut lanes.deadline));
+        times.chain([&mut record.began]).for_each(|time| *time += shift);
+        (record.output, record.failed) = (None, false);
+        if self.row.round == 0 && self.row.step.is_none() && self.row.child_id.is_none() && self.record.memo.is_null() {
+            // It may have failed over its input.
+            self.enter().await?.map_or(Ok(()), |_| Err(Stop::Stale))?;
+        }
+        self.prepare_repeat().await?;
+        self.save(TaskState::Open).await?;
+        Err(Stop::Stale)
+    }
+
+    /// A fault that a loop has gone on after is part of its result.
+    async fn is_tolerated(&self) -> Flowing<bool> {
+        let Some(place) = self.step.place.filter(|_| self.row.state() == TaskState::Failed) else { return Ok(false) };
+        let parent = record_of(&self.services.store.task_row(self.step.run, place.parent).await?.record);
+        Ok(parent.lanes.is_some_and(|lanes| matches!(lanes.spread, Spread::Parallel { tolerant: true, .. })))
+    }
+
+    async fn validate(&self, filter: &Filter, value: &Digest, what: &str) -> Flowing<()> {
+        let Some(schema) = &filter.schema else { return Ok(()) };
+        abide_dispatch::violations(schema, &self.load(value).await?, what)
+            .map_or(Ok(()), |why| Err(Trouble::Validation.because(why).into()))
+    }
+
+    /// Has the task in the store, before it starts anything.
+    async fn hold(&mut self) -> Flowing<()> {
+        if self.row.revision == 0 { self.save(TaskState::Open).await } else { Ok(()) }
+    }
+
+    async fn save(&mut self, state: TaskState) -> Flowing<()> {
+        let change = TaskChange {
+            name: self.node.name.clone(),
+            kind: self.node.kind.clone(),
+            state,
+            round: self.row.round as u32,
+            record: json!(self.record).to_string(),
+            listening: state == TaskState::Open && matches!(self.node.action, Action::Listen(_)),
+            values: std::mem::take(&mut self.values).into_values().collect(),
+            ..std::mem::take(&mut self.change)
+        };
+        match self.services.store.save_task(&self.step, self.row.revision, change).await? {
+            Saved::Done => self.row.revision += 1,
+            Saved::Stale => return Err(Stop::Stale),
+            Saved::Unwanted => return Err(Stop::Unwanted),
+        }
+        Ok(())
+    }
+
+    fn name(&self) -> TaskName {
+        let Node { name, reference, kind, .. } = self.node;
+        TaskName { name: name.clone(), reference: reference.clone(), kind: kind.clone(), attempt: self.record.attempt }
+    }
+
+    fn timeout(&self) -> Stop {
+        let seconds = (self.record.deadline.unwrap_or_else(now) - self.record.began) as f64 / 1000.0;
+        Trouble::Timeout.because(format!("`{}` took over {seconds} s", self.node.name)).into()
+    }
+
+    /// Whether it is one attempt of a `try` that has run out of time, and not the task.
+    fn is_attempt_overdue(&self) -> bool {
+        self.record.lanes.is_some_and(|lanes| lanes.deadline != self.record.deadline)
+    }
+
+    fn longest_run(&self) -> Option<Millis> {
+        let seconds = self.context.pin.workflow.as_ref().filter(|_| self.step.place.is_none())?.max_duration_seconds;
+        (seconds > 0).then_some(i64::from(seconds) * 1000)
+    }
+}

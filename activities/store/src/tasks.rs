@@ -1,0 +1,322 @@
+//! The journal of a workflow's tasks, and what each has started: a call, a question or a child.
+
+use abide_proto::{
+    contract::{Sequel, TaskStep},
+    event::{CallName, EventKind},
+    failure::Failure,
+    id::{CallId, Digest, QuestionId, RunId, TaskId},
+    message::Part,
+    question::{Action, Request},
+    run::{CallOutcome, Source, Usage},
+    tool::ToolResult,
+};
+use serde_json::Value;
+use sqlx::types::Text;
+
+use crate::{
+    Result, Store, to_json,
+    transaction::{LockedRun, Tx},
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum TaskState {
+    #[default]
+    Open,
+    Completed,
+    Skipped,
+    Failed,
+    /// The task around it has ended, or has gone on without it.
+    Cancelled,
+}
+
+#[derive(Default, sqlx::FromRow)]
+pub struct TaskRow {
+    state: Option<Text<TaskState>>,
+    pub life: i64,
+    /// 0 for a task that is not stored yet.
+    pub revision: i64,
+    pub round: i64,
+    /// The interpreter's own, as JSON.
+    pub record: String,
+    pub step: Option<i64>,
+    pub question_id: Option<Text<QuestionId>>,
+    pub child_id: Option<Text<RunId>>,
+}
+
+impl TaskRow {
+    pub fn state(&self) -> TaskState {
+        self.state.map(|state| state.0).unwrap_or_default()
+    }
+}
+
+/// All that one step of a task changes.
+#[derive(Default)]
+pub struct TaskChange {
+    pub name: String,
+    pub kind: String,
+    pub state: TaskState,
+    pub round: u32,
+    pub record: String,
+    pub listening: bool,
+    /// What the record refers to by digest.
+    pub values: Vec<Value>,
+    pub events: Vec<EventKind>,
+    /// The run's context as it was read, and as it is to be.
+    pub context: Option<(Option<Digest>, Digest)>,
+    pub usage: Option<Usage>,
+    pub consumes: Option<i64>,
+    /// Of a race.
+    pub winner: Option<TaskId>,
+    /// Stops the tasks inside it, and whatever it has started.
+    pub stops: bool,
+    /// For another attempt after a recovery.
+    pub forgets_call: bool,
+    pub forgets_question: bool,
+    /// Of the whole run.
+    pub outcome: Option<Result<Digest, Failure>>,
+}
+
+#[derive(PartialEq)]
+pub enum Saved {
+    Done,
+    /// The task or the context has changed since it was read.
+    Stale,
+    /// The task around it has gone on without it.
+    Unwanted,
+}
+
+impl Store {
+    pub async fn task_row(&self, run: RunId, task: TaskId) -> Result<TaskRow> {
+        let select =
+            sqlx::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2").bind(Text(run)).bind(Text(task));
+        Ok(select.fetch_optional(&self.db.read).await?.unwrap_or_default())
+    }
+
+    /// The record of the last task of each lane, in the lanes' order.
+    pub async fn lane_ends(&self, run: RunId, task: TaskId, round: u32) -> Result<Vec<String>> {
+        let select = "SELECT record FROM tasks t WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND NOT EXISTS (
+                          SELECT 1 FROM tasks WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND lane = t.lane AND ordinal > t.ordinal
+                      ) ORDER BY lane";
+        Ok(sqlx::query_scalar(select)
+            .bind(Text(run))
+            .bind(Text(task))
+            .bind(i64::from(round))
+            .fetch_all(&self.db.read)
+            .await?)
+    }
+
+    pub async fn workflow_context(&self, run: RunId) -> Result<Option<Digest>> {
+        let select = sqlx::query_scalar("SELECT context FROM runs WHERE id = $1").bind(Text(run));
+        Ok(select
+            .fetch_one(&self.db.read)
+            .await
+            .map(|context: Option<Text<Digest>>| context.map(|context| context.0))?)
+    }
+
+    /// `revision` is that of the row as it was read.
+    pub async fn save_task(&self, step: &TaskStep, revision: i64, change: TaskChange) -> Result<Saved> {
+        let mut packs = Vec::new();
+        for value in &change.values {
+            packs.push(self.pack(value).await?);
+        }
+        let (mut tx, run) = self.begin_on(step.run).await?;
+        run.may_go_on()?;
+        let (run_id, id, place) = (Text(step.run), Text(step.task), step.place);
+        if let Some(place) = place {
+            let wanted =
+                sqlx::query("SELECT 1 FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open' AND round = $3 + 1");
+            if wanted
+                .bind(run_id)
+                .bind(Text(place.parent))
+                .bind(i64::from(place.round))
+                .fetch_optional(tx.db())
+                .await?
+                .is_none()
+            {
+                return Ok(Saved::Unwanted);
+            }
+        }
+        for packed in &packs {
+            tx.put(packed).await?;
+        }
+        let upsert = "INSERT INTO tasks (run_id, id, parent_id, parent_round, lane, ordinal, seq, name, kind, state, life, revision, round, listening, record)
+                      VALUES ($1, $2, $3, $4, $5, $6, (SELECT events FROM runs WHERE id = $1), $7, $8, $9, $10, $11 + 1, $12, $13, $14)
+                      ON CONFLICT (run_id, id) DO UPDATE SET state = $9, life = $10, revision = $11 + 1, round = $12, listening = $13, record = $14,
+                          step = CASE WHEN $15 THEN NULL ELSE tasks.step END, question_id = CASE WHEN $16 THEN NULL ELSE tasks.question_id END
+                      WHERE tasks.revision = $11";
+        let [round, lane, ordinal] =
+            place.map_or([0; 3], |place| [place.round, place.lane, place.ordinal]).map(i64::from);
+        let upsert = sqlx::query(upsert)
+            .bind(run_id)
+            .bind(id)
+            .bind(place.map(|place| Text(place.parent)))
+            .bind(round)
+            .bind(lane)
+            .bind(ordinal);
+        let upsert =
+            upsert.bind(&change.name).bind(&change.kind).bind(Text(change.state)).bind(run.life).bind(revision);
+        let upsert = upsert
+            .bind(i64::from(change.round))
+            .bind(change.listening)
+            .bind(&change.record)
+            .bind(change.forgets_call)
+            .bind(change.forgets_question);
+        let mut is_current = upsert.execute(tx.db()).await?.rows_affected() == 1;
+        if let Some((old, new)) = change.context {
+            let update = sqlx::query("UPDATE runs SET context = $3 WHERE id = $1 AND context IS NOT DISTINCT FROM $2");
+            is_current &=
+                update.bind(run_id).bind(old.map(Text)).bind(Text(new)).execute(tx.db()).await?.rows_affected() == 1;
+        }
+        if let Some(seq) = change.consumes {
+            let update = sqlx::query(
+                "UPDATE signals SET consumed_by = $3 WHERE run_id = $1 AND seq = $2 AND consumed_by IS NULL",
+            );
+            is_current &= update.bind(run_id).bind(seq).bind(id).execute(tx.db()).await?.rows_affected() == 1;
+        }
+        if !is_current {
+            return Ok(Saved::Stale);
+        }
+        if let Some(usage) = change.usage {
+            tx.charge(&run, usage).await?;
+        }
+        if change.stops {
+            tx.stop_within(&run, step.task).await?;
+        }
+        if let Some(winner) = change.winner {
+            tx.return_signals(step.run, step.task, winner).await?;
+        }
+        if let Some(outcome) = change.outcome {
+            let update = sqlx::query("UPDATE runs SET output = $2, reason = $3 WHERE id = $1").bind(run_id);
+            update
+                .bind(outcome.as_ref().ok().map(Text))
+                .bind(outcome.as_ref().err().map(to_json))
+                .execute(tx.db())
+                .await?;
+        }
+        for event in change.events {
+            tx.log(&run, event, None).await?;
+        }
+        tx.commit().await.map(|()| Saved::Done)
+    }
+
+    /// Gives the task a call in the journal, so that it goes through dispatch like an agent's. None if the task has ended.
+    pub async fn open_call(
+        &self,
+        step: &TaskStep,
+        name: (&str, &str),
+        arguments: &Value,
+        repeatable: bool,
+    ) -> Result<Option<CallId>> {
+        let packed = self.pack(arguments).await?;
+        let (mut tx, run) = self.begin_on(step.run).await?;
+        let Some(row) = tx.open_task(&run, step.task).await? else { return Ok(None) };
+        let call = |ordinal: i64| Some(CallId { run: step.run, step: ordinal as u32, index: 0 });
+        if let Some(ordinal) = row.step {
+            return Ok(call(ordinal));
+        }
+        let (run_id, arguments, (server, tool)) = (Text(step.run), tx.put(&packed).await?, name);
+        let insert = "INSERT INTO steps VALUES ($1, (SELECT COALESCE(MAX(ordinal), 0) + 1 FROM steps WHERE run_id = $1), $2, 0, FALSE, FALSE, $3) RETURNING ordinal";
+        let ordinal: i64 = sqlx::query_scalar(insert)
+            .bind(run_id)
+            .bind(Text(&arguments))
+            .bind(to_json(&Sequel::GoOn))
+            .fetch_one(tx.db())
+            .await?;
+        let insert = "INSERT INTO calls (run_id, step, ordinal, provider_id, server, tool, arguments, repeatable) VALUES ($1, $2, 0, '', $3, $4, $5, $6)";
+        sqlx::query(insert)
+            .bind(run_id)
+            .bind(ordinal)
+            .bind(server)
+            .bind(tool)
+            .bind(Text(&arguments))
+            .bind(repeatable)
+            .execute(tx.db())
+            .await?;
+        let update = sqlx::query("UPDATE tasks SET step = $3 WHERE run_id = $1 AND id = $2");
+        update.bind(run_id).bind(Text(step.task)).bind(ordinal).execute(tx.db()).await?;
+        let name = CallName { step: ordinal as u32, index: 0, server: server.into(), tool: tool.into() };
+        tx.log(&run, EventKind::Call { call: name, source: Some(Source::Workflow) }, Some(&arguments)).await?;
+        tx.commit().await.map(|()| call(ordinal))
+    }
+
+    pub async fn call_result(&self, call: CallId) -> Result<Option<ToolResult>> {
+        let select = "SELECT outcome, result FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3 AND outcome IS NOT NULL";
+        let select = sqlx::query_as(select).bind(Text(call.run)).bind(i64::from(call.step)).bind(i64::from(call.index));
+        let Some((Text::<CallOutcome>(outcome), Text::<Digest>(result))) = select.fetch_optional(&self.db.read).await?
+        else {
+            return Ok(None);
+        };
+        Ok(Some(ToolResult { outcome, parts: self.content::<Vec<Part>>(&result).await? }))
+    }
+
+    /// None if the task has ended.
+    pub async fn pose_for_task(&self, step: &TaskStep, asker: &str, request: &Request) -> Result<Option<QuestionId>> {
+        let (mut tx, run) = self.begin_on(step.run).await?;
+        let question = match tx.open_task(&run, step.task).await?.map(|row| row.question_id) {
+            Some(None) => tx.pose(&run, asker, request, false).await?,
+            known => return Ok(known.flatten().map(|question| question.0)),
+        };
+        let update = sqlx::query("UPDATE tasks SET question_id = $3 WHERE run_id = $1 AND id = $2");
+        update.bind(Text(step.run)).bind(Text(step.task)).bind(Text(question)).execute(tx.db()).await?;
+        tx.commit().await.map(|()| Some(question))
+    }
+
+    /// Tells people again that the run waits for them.
+    pub async fn remind(&self, run: RunId) -> Result<()> {
+        let (mut tx, _) = self.begin_on(run).await?;
+        let select = sqlx::query_scalar("SELECT root_id FROM runs WHERE id = $1").bind(Text(run));
+        let Text(root) = select.fetch_one(tx.db()).await?;
+        let root = tx.lock(root).await?;
+        tx.announce_wait(&root).await?;
+        tx.commit().await
+    }
+}
+
+impl Tx<'_> {
+    pub async fn open_task(&mut self, run: &LockedRun, task: TaskId) -> Result<Option<TaskRow>> {
+        run.may_go_on()?;
+        let select = sqlx::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open'");
+        Ok(select.bind(Text(run.id())).bind(Text(task)).fetch_optional(self.db()).await?)
+    }
+
+    /// For a run that ends.
+    pub async fn cancel_tasks(&mut self, run: &LockedRun) -> Result<()> {
+        let update = "UPDATE tasks SET state = 'cancelled', listening = FALSE, revision = revision + 1 WHERE run_id = $1 AND state = 'open'";
+        sqlx::query(update).bind(Text(run.id())).execute(self.db()).await?;
+        Ok(())
+    }
+
+    /// A write that is in flight is left to the ledger.
+    async fn stop_within(&mut self, run: &LockedRun, task: TaskId) -> Result<()> {
+        let mut tasks = vec![task];
+        while let Some(task) = tasks.pop() {
+            let select = sqlx::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2")
+                .bind(Text(run.id()))
+                .bind(Text(task));
+            let row: TaskRow = select.fetch_one(self.db()).await?;
+            if let Some(Text(question)) = row.question_id {
+                self.close_question(run, question, &Action::Cancel.into(), "abide").await?;
+            }
+            if let Some(Text(child)) = row.child_id {
+                self.cancel(child, "its parent").await?;
+            }
+            if let Some(step) = row.step {
+                let result = self.store.pack(&ToolResult::not_run("its task ended first.").parts).await?;
+                self.settle_unsent(
+                    run,
+                    CallId { run: run.id(), step: step as u32, index: 0 },
+                    CallOutcome::NotRun,
+                    &result,
+                )
+                .await?;
+            }
+            let cancel = "UPDATE tasks SET state = 'cancelled', listening = FALSE, revision = revision + 1
+                          WHERE run_id = $1 AND parent_id = $2 AND state = 'open' RETURNING id";
+            let inner: Vec<Text<TaskId>> =
+                sqlx::query_scalar(cancel).bind(Text(run.id())).bind(Text(task)).fetch_all(self.db()).await?;
+            tasks.extend(inner.into_iter().map(|task| task.0));
+        }
+        Ok(())
+    }
+}

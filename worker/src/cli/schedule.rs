@@ -1,0 +1,53 @@
+//! `abide schedule`.
+
+use abide_proto::{
+    api::{ControlScheduleRequest, ListSchedulesRequest, from_json},
+    run::Timetable,
+};
+use anyhow::Result;
+use serde_json::json;
+
+use super::{
+    Exit, Globals,
+    args::ScheduleCommand,
+    door::Door,
+    output::{self, line, short},
+    runs::local,
+};
+
+pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Result<Exit> {
+    let (command, name, news) = match command {
+        None | Some(ScheduleCommand::List) => return list(globals).await,
+        Some(ScheduleCommand::Pause { name }) => ("pause", name, "is paused. A run that it has started goes on"),
+        Some(ScheduleCommand::Resume { name }) => ("resume", name, "goes on"),
+        Some(ScheduleCommand::Trigger { name }) => ("trigger", name, ""),
+    };
+    let request = ControlScheduleRequest { org: globals.org.clone(), name: name.clone(), command: command.into() };
+    match Door::api().await?.control_schedule(request).await?.into_inner().run {
+        run if globals.json => output::json(&json!({"name": name, "command": command, "run": run})),
+        Some(run) => output::out(run),
+        None => output::out(format_args!("The schedule {} {news}.", line(&name))),
+    }
+    Ok(Exit::Done)
+}
+
+async fn list(globals: &Globals) -> Result<Exit> {
+    let listed =
+        Door::api().await?.list_schedules(ListSchedulesRequest { org: globals.org.clone() }).await?.into_inner();
+    let schedules = listed.schedules_json.into_iter().map(from_json).collect::<Result<Vec<Timetable>, _>>()?;
+    if globals.json {
+        output::json(&schedules);
+    } else if schedules.is_empty() {
+        output::note("There is no schedule yet. Apply a Schedule, or a workflow that has a `schedule`.");
+    } else {
+        let row = |Timetable { name, target, when, paused, next_at, last_run, .. }: &Timetable| {
+            let next = if *paused { "paused".into() } else { next_at.map(local).unwrap_or_default() };
+            [name.clone(), line(target), line(when), next, last_run.map(short).unwrap_or_default()]
+        };
+        output::table(["NAME", "RUNS", "WHEN", "NEXT", "LAST RUN"], schedules.iter().map(row));
+        for Timetable { name, trouble, .. } in &schedules {
+            trouble.iter().for_each(|why| output::warning(&format!("{name} could not start a run: {why}")));
+        }
+    }
+    Ok(Exit::Done)
+}

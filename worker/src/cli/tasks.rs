@@ -1,0 +1,87 @@
+//! How a workflow's tasks read: in the log, and as a tree with a run's children.
+
+use abide_proto::{
+    event::{EventKind, TaskName},
+    flow::problem::Problem,
+    run::Branch,
+};
+
+use super::{
+    output::{BAD, BOLD, DIM, GOOD, NOTABLE, line, short},
+    render,
+};
+
+/// False for what a follower would only be told twice: the frame around tasks, the start of what takes no time, and an
+/// error on its way up.
+pub fn is_news(event: &EventKind) -> bool {
+    let takes_time =
+        |task: &TaskName| ["call ", "run ", "listen", "wait"].iter().any(|kind| task.kind.starts_with(kind));
+    match event {
+        EventKind::TaskStarted { task } => takes_time(task),
+        EventKind::TaskCompleted { task, .. } => !matches!(task.kind.as_str(), "workflow" | "do" | "try"),
+        EventKind::TaskFailed { task, error, .. } => error["instance"] == task.reference,
+        _ => true,
+    }
+}
+
+/// None for an event of another sort.
+pub fn describe(event: &EventKind) -> Option<String> {
+    let named = |task: &TaskName| format!("{BOLD}{}{BOLD:#}", line(&task.name));
+    Some(match event {
+        EventKind::TaskStarted { task } => format!("· {} {DIM}({}){DIM:#}", named(task), task.kind),
+        EventKind::TaskSkipped { task } => format!("{DIM}- {} is skipped{DIM:#}", line(&task.name)),
+        EventKind::TaskCompleted { task, duration_ms, usage } => {
+            let usage = usage.map(|usage| format!(", {}", render::usage(usage))).unwrap_or_default();
+            format!("{GOOD}✓{GOOD:#} {} {DIM}{}{usage}{DIM:#}", named(task), length(*duration_ms))
+        }
+        EventKind::TaskFailed { task, error, .. } => {
+            format!("{BAD}✗{BAD:#} {} {}", named(task), line(&Problem(error.clone()).to_string()))
+        }
+        EventKind::TaskRetrying { task, wait_ms } => {
+            format!(
+                "{NOTABLE}trying {} again in {}{NOTABLE:#} (attempt {})",
+                line(&task.name),
+                length(*wait_ms),
+                task.attempt
+            )
+        }
+        EventKind::ChildStarted { run, name } => format!("{DIM}  {} works as run {}{DIM:#}", line(name), short(run)),
+        EventKind::ChildEnded { run, name, state } => {
+            format!("{DIM}  run {} of {}: {state}{DIM:#}", short(run), line(name))
+        }
+        EventKind::Signalled { event_type, by } => {
+            format!("{DIM}  the event {} came from {}{DIM:#}", line(event_type), line(by))
+        }
+        _ => return None,
+    })
+}
+
+/// Its lines, without the root.
+pub fn tree(branch: &Branch, indent: &str) -> Vec<String> {
+    let mut lines = Vec::from_iter((branch.more > 0).then(|| format!("{indent}├─ {DIM}{} more{DIM:#}", branch.more)));
+    for (index, inner) in branch.branches.iter().enumerate() {
+        let (joint, stem) = if index + 1 == branch.branches.len() { ("└─", "   ") } else { ("├─", "│  ") };
+        let style = match inner.state.as_str() {
+            "completed" => GOOD,
+            "failed" | "terminated" => BAD,
+            "skipped" | "cancelled" => DIM,
+            _ => NOTABLE,
+        };
+        let run = inner.run.map(|run| format!(", run {}", short(run))).unwrap_or_default();
+        lines.push(format!(
+            "{indent}{joint} {} {DIM}({}{run}){DIM:#} {style}{}{style:#}",
+            line(&inner.name),
+            inner.kind,
+            inner.state
+        ));
+        lines.extend(tree(inner, &format!("{indent}{stem}")));
+    }
+    lines
+}
+
+fn length(millis: u64) -> String {
+    format!(
+        "{:#}",
+        jiff::SignedDuration::from_millis(if millis < 1000 { millis } else { (millis + 500) / 1000 * 1000 } as i64)
+    )
+}

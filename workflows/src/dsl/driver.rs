@@ -1,0 +1,109 @@
+//! Turns the machine's commands into SDK calls, and their outcomes into events.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use abide_proto::{
+    contract::{Finish, Readiness, RunTask, SetUp},
+    run::RunState,
+};
+use futures::FutureExt;
+use temporalio_common::data_converters::RawValue;
+use temporalio_macros::{workflow, workflow_methods};
+use temporalio_workflow::{ContinueAsNewOptions, SyncWorkflowContext, WorkflowContext, WorkflowResult};
+
+use super::{Command, Event, Machine};
+use crate::{
+    News,
+    events::{Events, Inbox, Listening, close},
+    schedule::{Halt, Scheduler},
+};
+
+/// A worker whose clock is behind Temporal's would otherwise be asked again at once, and again.
+const SHORTEST_TIMER: Duration = Duration::from_millis(20);
+const GRACE: Duration = Duration::from_secs(2);
+
+#[workflow]
+#[derive(Default)]
+pub struct ExecuteWorkflow(Inbox);
+
+impl Listening for ExecuteWorkflow {
+    fn has_news(&self) -> bool {
+        self.0.has_news()
+    }
+
+    fn inbox(&mut self) -> &mut Inbox {
+        &mut self.0
+    }
+}
+
+#[workflow_methods]
+impl ExecuteWorkflow {
+    #[run(name = "abide.ExecuteWorkflow")]
+    pub async fn run(ctx: &mut WorkflowContext<Self>, machine: Machine) -> WorkflowResult<RunState> {
+        drive(ctx, machine).await
+    }
+
+    #[signal(name = "decided")]
+    pub fn decided(&mut self, _: &mut SyncWorkflowContext<Self>, wait: RawValue) {
+        self.0.decided(wait);
+    }
+
+    #[signal(name = "child")]
+    pub fn child(&mut self, _: &mut SyncWorkflowContext<Self>, status: RawValue) {
+        self.0.child(status);
+    }
+}
+
+async fn drive(ctx: &WorkflowContext<ExecuteWorkflow>, mut machine: Machine) -> WorkflowResult<RunState> {
+    let scheduler = Scheduler::new(ctx);
+    let (mut events, mut event) = (Events::new(ctx), Event::Started);
+    let halted = |halt| match halt {
+        Halt::Failed(code) => Event::Failed(code),
+        Halt::Stopped => News::Cancelled.into(),
+    };
+    loop {
+        for command in machine.step(event) {
+            let work = match command {
+                Command::SetUp(run) => {
+                    let set_up = |readiness| match readiness {
+                        Readiness::Ready(_) => Event::SetUp(Readiness::Ready(())),
+                        Readiness::Waiting(wait) => Event::SetUp(Readiness::Waiting(wait)),
+                    };
+                    scheduler
+                        .run(SetUp, run, "set up".into())
+                        .map(move |outcome| outcome.map_or_else(halted, set_up))
+                        .boxed_local()
+                }
+                Command::RunTask(step) => {
+                    let progressed = move |progress| Event::Progressed(step.task, progress);
+                    scheduler
+                        .run(RunTask, step, format!("task {}", step.node))
+                        .map(move |outcome| outcome.map_or_else(halted, progressed))
+                        .boxed_local()
+                }
+                Command::Wake(time) => {
+                    let now =
+                        ctx.workflow_time().and_then(|now| now.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+                    let length = Duration::from_millis(time.max(0) as u64).saturating_sub(now).max(SHORTEST_TIMER);
+                    ctx.timer(length).map(move |_| Event::Time(time)).boxed_local()
+                }
+                Command::Grace => ctx.timer(GRACE).map(|_| Event::GraceIsOver).boxed_local(),
+                Command::Propagate(run, propagation) => {
+                    events.propagate(&scheduler, run, propagation);
+                    continue;
+                }
+                Command::Finish(life, ending) => {
+                    events.under_way.clear();
+                    let finished = |state: Result<_, _>| Event::Finished(state.unwrap_or(RunState::Failed));
+                    scheduler.run(Finish, (life, ending), "finish".into()).map(finished).boxed_local()
+                }
+                Command::ContinueAsNew(carried) => {
+                    match ctx.continue_as_new(*carried, ContinueAsNewOptions::default())? {}
+                }
+                Command::Close(state) => return close(state),
+            };
+            events.under_way.push(work);
+        }
+        event = events.next().await;
+    }
+}

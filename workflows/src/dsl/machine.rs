@@ -1,0 +1,318 @@
+//! The tasks of a run that have begun and not ended, as a function from events to commands.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use abide_proto::{
+    contract::{Ending, Life, Millis, Place, Readiness, Report, TaskProgress, TaskStep},
+    failure::Code,
+    id::{RunId, TaskId, WaitId},
+    run::RunState,
+};
+use serde::{Deserialize, Serialize};
+
+use super::body::{Body, Sequel};
+use crate::{
+    News,
+    children::{Children, Propagation},
+};
+
+const MAX_ACTIVITIES: usize = 64;
+/// Beyond this, each task runs one lane at a time. So the machine stays far below the size of a payload.
+const MAX_OPEN_TASKS: usize = 2000;
+
+/// It is also the workflow's input, so it passes whole through continue-as-new.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    /// Of this format, for a later build that has to convert it.
+    version: u32,
+    life: Life,
+    phase: Phase,
+    tasks: BTreeMap<TaskId, Task>,
+    children: Children,
+    /// The tasks that are `Due`, in order.
+    #[serde(skip)]
+    queue: VecDeque<TaskId>,
+    /// The activities under way, each with the waits that have ended since it began, one of which it may be about to report.
+    #[serde(skip)]
+    busy: BTreeMap<TaskId, BTreeSet<WaitId>>,
+    #[serde(skip)]
+    timers: BTreeSet<Millis>,
+    /// Set while activities get a moment to finish ahead of continue-as-new.
+    #[serde(skip)]
+    draining: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Phase {
+    /// With the waits that have ended meanwhile.
+    SettingUp(BTreeSet<WaitId>),
+    AwaitingSetUp(WaitId),
+    Running,
+    Finishing,
+    Over,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Task {
+    step: TaskStep,
+    state: State,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum State {
+    /// Its activity is to run, or is running.
+    Due,
+    Waiting {
+        wait: Option<WaitId>,
+        until: Option<Millis>,
+    },
+    Open(Body),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// An execution begins: the first, or a continuation.
+    Started,
+    SetUp(Readiness<()>),
+    Progressed(TaskId, TaskProgress),
+    Time(Millis),
+    GraceIsOver,
+    Failed(Code),
+    Finished(RunState),
+    News(News),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    SetUp(RunId),
+    RunTask(TaskStep),
+    Wake(Millis),
+    Propagate(RunId, Propagation),
+    /// The activities under way are left to themselves. The store stops them.
+    Finish(Life, Ending),
+    /// Activities get only this short time to drain, since a command may run for hours. One that is asked again after
+    /// continue-as-new joins the attempt that is under way.
+    Grace,
+    ContinueAsNew(Box<Machine>),
+    Close(RunState),
+}
+
+impl From<News> for Event {
+    fn from(news: News) -> Self {
+        Self::News(news)
+    }
+}
+
+impl Machine {
+    pub fn new(life: Life) -> Self {
+        let (tasks, children, queue, busy, timers) = Default::default();
+        Self {
+            version: 1,
+            life,
+            phase: Phase::SettingUp(BTreeSet::new()),
+            tasks,
+            children,
+            queue,
+            busy,
+            timers,
+            draining: false,
+        }
+    }
+
+    pub fn step(&mut self, event: Event) -> Vec<Command> {
+        let (run, mut commands) = (self.life.run, Vec::new());
+        let propagate =
+            |due: Vec<Propagation>| due.into_iter().map(move |propagation| Command::Propagate(run, propagation));
+        match (&mut self.phase, event) {
+            (Phase::Finishing, Event::Finished(state)) => {
+                self.phase = Phase::Over;
+                return vec![Command::Close(state)];
+            }
+            // The first ending stands.
+            (Phase::Finishing | Phase::Over, _) => return Vec::new(),
+            (_, Event::News(News::Cancelled)) => return self.finish(Ending::Cancelled),
+            (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
+            (_, Event::News(News::HistoryIsLong)) => {
+                self.draining = true;
+                commands.push(Command::Grace);
+            }
+            (_, Event::GraceIsOver) => return self.continue_as_new(),
+
+            (Phase::SettingUp(_), Event::Started) => return vec![Command::SetUp(run)],
+            (Phase::SettingUp(heard), Event::News(News::Decided(wait))) => drop(heard.insert(wait)),
+            (Phase::SettingUp(heard), Event::SetUp(Readiness::Waiting(wait))) => match heard.remove(&wait) {
+                true => return vec![Command::SetUp(run)],
+                false => self.phase = Phase::AwaitingSetUp(wait),
+            },
+            (Phase::AwaitingSetUp(awaited), Event::News(News::Decided(wait))) if *awaited == wait => {
+                self.phase = Phase::SettingUp(BTreeSet::new());
+                return vec![Command::SetUp(run)];
+            }
+            (Phase::SettingUp(_), Event::SetUp(Readiness::Ready(()))) => {
+                self.phase = Phase::Running;
+                self.add(run.root_task(), 0, None);
+            }
+
+            (_, Event::Started) => {
+                self.queue =
+                    self.tasks.iter().filter(|(_, task)| task.state == State::Due).map(|(id, _)| *id).collect();
+                commands.extend(propagate(self.children.unsaved()));
+            }
+            (_, Event::Progressed(id, progress)) => {
+                if let Some(ending) = self.progressed(id, progress) {
+                    return self.finish(ending);
+                }
+            }
+            (_, Event::Time(now)) => self.tick(now),
+            (_, Event::News(News::Decided(wait))) => self.hear(wait),
+            (_, Event::News(News::Child(status))) => {
+                status.ended.then(|| self.hear(status.child.into()));
+                commands.extend(propagate(self.children.hear(status)));
+            }
+            (_, Event::News(News::Propagated { topic, child, seq })) => self.children.saved(topic, child, seq),
+            (_, Event::SetUp(_) | Event::Finished(_)) => {}
+        }
+        self.advance(commands)
+    }
+
+    /// Starts the activities that there is room for, and the timer for the earliest time that matters.
+    fn advance(&mut self, mut commands: Vec<Command>) -> Vec<Command> {
+        if self.draining {
+            let is_drained = self.busy.is_empty()
+                && self.children.unsaved().is_empty()
+                && !matches!(self.phase, Phase::SettingUp(_));
+            return if is_drained { self.continue_as_new() } else { commands };
+        }
+        while self.busy.len() < MAX_ACTIVITIES
+            && let Some(id) = self.queue.pop_front()
+        {
+            if let Some(task) = self.tasks.get(&id) {
+                self.busy.insert(id, BTreeSet::new());
+                commands.push(Command::RunTask(task.step));
+            }
+        }
+        let times = self.tasks.values().flat_map(|task| match &task.state {
+            State::Due => [None, None],
+            State::Waiting { until, .. } => [*until, None],
+            State::Open(body) => [body.lanes.not_before, body.lanes.deadline],
+        });
+        if let Some(time) = times.flatten().min().filter(|time| self.timers.first().is_none_or(|set| time < set)) {
+            self.timers.insert(time);
+            commands.push(Command::Wake(time));
+        }
+        commands
+    }
+
+    fn add(&mut self, id: TaskId, node: u32, place: Option<Place>) {
+        let step = TaskStep { run: self.life.run, task: id, node, place, round: 0, report: None };
+        self.tasks.insert(id, Task { step, state: State::Due });
+        self.queue.push_back(id);
+    }
+
+    fn add_inner(&mut self, node: u32, place: Place) {
+        self.add(place.parent.child(place.round, place.lane, place.ordinal), node, Some(place));
+    }
+
+    fn ask_again(&mut self, id: TaskId) {
+        self.tasks.entry(id).and_modify(|task| task.state = State::Due);
+        self.queue.push_back(id);
+    }
+
+    /// Gives the run's ending, if that has come.
+    fn progressed(&mut self, id: TaskId, progress: TaskProgress) -> Option<Ending> {
+        let heard = self.busy.remove(&id)?;
+        // A task that has lost a race, or whose time is up, is no longer waited for.
+        let task = self.tasks.get_mut(&id)?;
+        match progress {
+            TaskProgress::Waiting { wait: Some(wait), .. } if heard.contains(&wait) => self.ask_again(id),
+            TaskProgress::Waiting { wait, until } => task.state = State::Waiting { wait, until },
+            TaskProgress::Run(lanes) => {
+                task.state = State::Open(Body::new(lanes));
+                self.fill(id);
+            }
+            TaskProgress::Done(_) | TaskProgress::Faulted | TaskProgress::Break => {
+                let TaskStep { node, place, .. } = self.tasks.remove(&id)?.step;
+                let Some(place) = place else {
+                    return Some(if progress == TaskProgress::Faulted {
+                        Ending::Failed(Code::TaskFailed)
+                    } else {
+                        Ending::Completed
+                    });
+                };
+                match self.body(place.parent)?.after(id, node, place, progress) {
+                    Sequel::Next(node, place) => self.add_inner(node, place),
+                    Sequel::LaneEnded => self.fill(place.parent),
+                    Sequel::Over(report) => self.conclude(place.parent, report),
+                }
+            }
+        }
+        None
+    }
+
+    fn body(&mut self, id: TaskId) -> Option<&mut Body> {
+        if let State::Open(body) = &mut self.tasks.get_mut(&id)?.state { Some(body) } else { None }
+    }
+
+    fn fill(&mut self, id: TaskId) {
+        loop {
+            let room = self.tasks.len() < MAX_OPEN_TASKS;
+            let Some((node, place)) = self.body(id).and_then(|body| body.begin(id, room)) else { break };
+            self.add_inner(node, place);
+        }
+        if let Some(report) = self.body(id).and_then(|body| body.report()) {
+            self.conclude(id, report);
+        }
+    }
+
+    /// Drops what is left inside the task, and tells its activity what came of its lanes.
+    fn conclude(&mut self, id: TaskId, report: Report) {
+        let Some(round) = self.body(id).map(|body| body.lanes.round + 1) else { return };
+        let mut emptied = BTreeSet::from([id]);
+        while !emptied.is_empty() {
+            let is_inside =
+                |_: &TaskId, task: &mut Task| task.step.place.is_some_and(|place| emptied.contains(&place.parent));
+            emptied = self.tasks.extract_if(.., is_inside).map(|(id, _)| id).collect();
+        }
+        self.tasks.entry(id).and_modify(|task| task.step = TaskStep { round, report: Some(report), ..task.step });
+        self.ask_again(id);
+    }
+
+    fn hear(&mut self, ended: WaitId) {
+        self.busy.values_mut().for_each(|heard| _ = heard.insert(ended));
+        let waiting = self
+            .tasks
+            .iter()
+            .filter(|(_, task)| matches!(task.state, State::Waiting { wait: Some(wait), .. } if wait == ended));
+        waiting.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.ask_again(id));
+    }
+
+    fn tick(&mut self, now: Millis) {
+        self.timers.retain(|time| *time > now);
+        let has_come = |time: Option<Millis>| time.is_some_and(|time| time <= now);
+        for id in self.tasks.keys().copied().collect::<Vec<_>>() {
+            match self.tasks.get_mut(&id).map(|task| &mut task.state) {
+                Some(State::Waiting { until, .. }) if has_come(*until) => self.ask_again(id),
+                Some(State::Open(body)) if has_come(body.lanes.deadline) => self.conclude(id, Report::TimedOut),
+                Some(State::Open(body)) if has_come(body.lanes.not_before) => {
+                    body.lanes.not_before = None;
+                    self.fill(id);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn continue_as_new(&mut self) -> Vec<Command> {
+        let (queue, busy, timers) = Default::default();
+        let carried = Self { queue, busy, timers, draining: false, ..self.clone() };
+        self.phase = Phase::Over;
+        vec![Command::ContinueAsNew(Box::new(carried))]
+    }
+
+    fn finish(&mut self, ending: Ending) -> Vec<Command> {
+        self.phase = Phase::Finishing;
+        vec![Command::Finish(self.life, ending)]
+    }
+}

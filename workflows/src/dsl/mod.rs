@@ -1,0 +1,11 @@
+//! The workflow that interprets a declarative one.
+//!
+//! The machine has the control flow: order, jumps, loops, races, timeouts and retries' delays. It never sees a value or an
+//! expression. An activity evaluates those for one task at a time, and answers with a directive, a count or a time.
+
+mod body;
+mod driver;
+mod machine;
+
+pub use driver::ExecuteWorkflow;
+pub use machine::{Command, Event, Machine};

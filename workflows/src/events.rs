@@ -1,0 +1,127 @@
+//! What a driver waits for: a cancellation, a signal, a history that has grown long, or the end of what it has scheduled.
+
+use std::{collections::VecDeque, future::poll_fn, pin::pin, task::Poll};
+
+use abide_proto::{
+    contract::{ChildStatus, PropagateApprovals, PropagateReviews},
+    id::{RunId, WaitId},
+    run::RunState,
+};
+use futures::{FutureExt, future::LocalBoxFuture};
+use temporalio_common::{data_converters::RawValue, error::ApplicationFailure};
+use temporalio_workflow::{
+    WaitConditionOptions, WorkflowCancellationToken, WorkflowContext, WorkflowResult, WorkflowTermination,
+};
+
+use crate::{
+    children::{Propagation, Topic},
+    schedule::Scheduler,
+};
+
+/// Half of where Temporal starts to suggest it, since waking a run replays all of its history.
+const CONTINUE_AT_EVENTS: u32 = 2_000;
+
+/// What both machines hear alike.
+#[derive(Clone, Debug, PartialEq)]
+pub enum News {
+    /// Somebody says that this wait is over. Only the store knows whether it is, and how.
+    Decided(WaitId),
+    Child(ChildStatus),
+    Propagated {
+        topic: Topic,
+        child: RunId,
+        seq: u32,
+    },
+    Cancelled,
+    HistoryIsLong,
+}
+
+/// Signals come as raw bytes, because one that fails to decode would wedge the run for good.
+#[derive(Default)]
+pub struct Inbox(VecDeque<News>);
+
+impl Inbox {
+    pub fn has_news(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    pub fn decided(&mut self, signal: RawValue) {
+        let id = |data: &[u8]| str::from_utf8(data).ok()?.trim_matches('"').parse().ok();
+        self.0.extend(signal.payloads.first().and_then(|payload| id(&payload.data)).map(News::Decided));
+    }
+
+    pub fn child(&mut self, signal: RawValue) {
+        self.0.extend(
+            signal.payloads.first().and_then(|payload| serde_json::from_slice(&payload.data).ok()).map(News::Child),
+        );
+    }
+}
+
+pub trait Listening {
+    fn has_news(&self) -> bool;
+    fn inbox(&mut self) -> &mut Inbox;
+}
+
+pub struct Events<'a, W, E> {
+    ctx: &'a WorkflowContext<W>,
+    pub under_way: Vec<LocalBoxFuture<'a, E>>,
+    told_cancelled: bool,
+    told_long: bool,
+}
+
+impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
+    pub fn new(ctx: &'a WorkflowContext<W>) -> Self {
+        Self { ctx, under_way: Vec::new(), told_cancelled: false, told_long: false }
+    }
+
+    /// Whatever becomes of it, the run goes on.
+    pub fn propagate(&mut self, scheduler: &'a Scheduler<'a, W>, run: RunId, Propagation(topic, waits): Propagation) {
+        let done = News::Propagated { topic, child: waits.child, seq: waits.seq };
+        let activity = match topic {
+            Topic::Approvals => {
+                scheduler.run(PropagateApprovals, (run, waits), "a child's approvals".into()).boxed_local()
+            }
+            Topic::Reviews => scheduler.run(PropagateReviews, (run, waits), "a child's reviews".into()).boxed_local(),
+        };
+        self.under_way.push(activity.map(|_| done.into()).boxed_local());
+    }
+
+    /// The order is fixed, for replay. Signals come before a long history, so that none is left behind by continue-as-new.
+    pub async fn next(&mut self) -> E {
+        let ctx = self.ctx;
+        let never = WaitConditionOptions::builder().cancellation_token(WorkflowCancellationToken::new()).build();
+        let mut signalled = pin!(ctx.wait_condition_with_options(W::has_news, never));
+        let mut cancelled = pin!(ctx.cancelled());
+        poll_fn(|task| {
+            if !self.told_cancelled && cancelled.as_mut().poll(task).is_ready() {
+                self.told_cancelled = true;
+                return Poll::Ready(News::Cancelled.into());
+            }
+            if signalled.as_mut().poll(task).is_ready() {
+                return Poll::Ready(
+                    ctx.state_mut(|state| state.inbox().0.pop_front()).expect("the condition held").into(),
+                );
+            }
+            if !self.told_long && (ctx.continue_as_new_suggested() || ctx.history_length() >= CONTINUE_AT_EVENTS) {
+                self.told_long = true;
+                return Poll::Ready(News::HistoryIsLong.into());
+            }
+            for index in 0..self.under_way.len() {
+                if let Poll::Ready(event) = self.under_way[index].poll_unpin(task) {
+                    drop(self.under_way.remove(index));
+                    return Poll::Ready(event);
+                }
+            }
+            Poll::Pending
+        })
+        .await
+    }
+}
+
+pub fn close(state: RunState) -> WorkflowResult<RunState> {
+    match state {
+        RunState::Completed => Ok(state),
+        RunState::Cancelled => Err(WorkflowTermination::cancelled()),
+        _ => Err(ApplicationFailure::non_retryable(format!("the run is {state}; `abide show` has the reason")).into()),
+    }
+}

@@ -1,0 +1,25 @@
+//! What a Temporal Schedule starts. A run is made in the store, so this only has one made.
+
+use abide_proto::contract::StartScheduled;
+use temporalio_common::error::ApplicationFailure;
+use temporalio_macros::{workflow, workflow_methods};
+use temporalio_workflow::{WorkflowContext, WorkflowResult};
+use uuid::Uuid;
+
+use crate::schedule::Scheduler;
+
+#[workflow]
+#[derive(Default)]
+pub struct Scheduled;
+
+#[workflow_methods]
+impl Scheduled {
+    /// Takes the id of the resource that has the schedule.
+    #[run(name = "abide.Scheduled")]
+    pub async fn run(ctx: &mut WorkflowContext<Self>, resource: Uuid) -> WorkflowResult<()> {
+        let started = Scheduler::new(ctx).run(StartScheduled, resource, "start the run".into()).await;
+        started.map_err(|_| {
+            ApplicationFailure::non_retryable("no run was started; `abide schedule` has the reason").into()
+        })
+    }
+}
