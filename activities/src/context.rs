@@ -59,7 +59,13 @@ impl Contexts {
         if let Some(context) = lock(&self.cache).get(&run).filter(|context| context.life == life) {
             return Ok(context.clone());
         }
-        let brief = self.store.brief(run).await?;
+        let mut brief = self.store.brief(run).await?;
+        // A script of replies, and a workflow's files, are found from there.
+        if let Some(package) = brief.pin.agent.package.as_ref().filter(|_| {
+            brief.pin.workflow.is_some() || brief.pin.model.as_ref().is_some_and(|model| model.starts_with("script/"))
+        }) {
+            brief.pin.agent.origin = self.store.mount(&brief.org, package).await?;
+        }
         let context = Arc::new(RunContext {
             store: self.store.clone(),
             run,

@@ -21,7 +21,8 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::{
-    Result, Services, builtin, context::RunContext, guest::Guest, prompt, selection::select, servers, unless_stopped,
+    Interruption, Result, Services, builtin, context::RunContext, guest::Guest, prompt, selection::select, servers,
+    unless_stopped,
 };
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
@@ -52,7 +53,7 @@ async fn plan(
     context: &Arc<RunContext>,
 ) -> Result<Result<(Plan, Vec<EventKind>), QuestionId>> {
     let mut log = Log { events: Vec::new(), phase_began: Instant::now() };
-    let (slugs, left_out) = usable_servers(context, &mut log)?;
+    let (slugs, mut left_out) = usable_servers(context, &mut log)?;
     slugs.iter().try_for_each(|slug| servers::check_posture(&services.settings, &context.pin.servers[slug]))?;
     if context.pin.workflow.is_some() {
         if context.pin.edits() {
@@ -83,13 +84,25 @@ async fn plan(
     let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, &context.pin, gap)).collect();
     if !slugs.is_empty() {
         let guest = services.admit(context).await?;
-        let sessions = try_join_all(slugs.iter().map(|slug| connect(services, context, &guest, slug))).await?;
-        let listings = match sessions.into_iter().map(|session| Ok(session?.listing())).collect::<Result<Vec<_>, _>>() {
-            Ok(listings) => listings,
-            Err(login) => return Ok(Err(login)),
+        let is_optional = |slug: &str| {
+            context.pin.agent.spec.mcp_server_usages.iter().any(|usage| usage.optional && usage.slug() == slug)
         };
-        let selections =
-            slugs.iter().zip(&listings).map(|(slug, listing)| select(services, context, &model, slug, listing));
+        let attempt = async |slug| match connect(services, context, &guest, slug).await {
+            Err(Interruption::Failed(failure)) if is_optional(slug) => Ok(Err(failure)),
+            other => other.map(Ok),
+        };
+        let mut listings = Vec::new();
+        for (slug, session) in slugs.iter().zip(try_join_all(slugs.iter().map(String::as_str).map(attempt)).await?) {
+            match session {
+                Ok(Ok(session)) => listings.push((slug, session.listing())),
+                Ok(Err(login)) => return Ok(Err(login)),
+                Err(failure) => {
+                    log.warn(format!("the tools of `{slug}` are left out: {}", failure.message));
+                    left_out.push(slug.clone());
+                }
+            }
+        }
+        let selections = listings.iter().map(|(slug, listing)| select(services, context, &model, slug, listing));
         for selection in try_join_all(selections).await? {
             tools.extend(selection.tools);
             selection.warnings.into_iter().for_each(|warning| log.warn(warning));

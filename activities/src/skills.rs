@@ -2,8 +2,9 @@
 
 use abide_proto::{
     builtin::Builtin,
-    document::{SKILL_FILE, SkillSpec, default_skills, did_you_mean, slugify},
+    document::{SKILL_FILE, SkillSpec, default_skills, did_you_mean, slug_of_name},
     plan::Pin,
+    plugin::Listing,
 };
 use abide_store::Store;
 use abide_workspace::{Error, Result};
@@ -46,18 +47,27 @@ pub(crate) fn section(pin: &Pin, message: &str) -> Option<String> {
 }
 
 pub(crate) async fn load(store: &Store, pin: &Pin, name: &str, file: Option<&str>) -> Result<String> {
-    let Some((slug, skill)) = present(pin).find(|(slug, _)| *slug == slugify(name)) else {
+    // A plugin's texts say `plugin:skill`, and know nothing of a prefix.
+    let (whole, own) = (slug_of_name(name), slug_of_name(name.rsplit(':').next().unwrap_or(name)));
+    let found = present(pin).find(|(slug, _)| *slug == whole).or(present(pin).find(|(slug, _)| *slug == own));
+    let prefixed = || present(pin).find(|(slug, skill)| skill.package.is_some() && slug.ends_with(&format!("-{own}")));
+    let Some((slug, skill)) = found.or_else(prefixed) else {
         let hint = did_you_mean(name, present(pin).map(|(slug, _)| slug));
         return Err(Error::Refused(format!("There is no skill `{name}`{}", hint.unwrap_or(".".into()))));
     };
+    let (listing, folder): (Listing, _) =
+        match skill.package.as_ref().and_then(|package| Some((package.digest.parse().ok()?, &package.folder))) {
+            Some((package, folder)) => (store.content(&package).await?, folder.as_str()),
+            None => (skill.files.clone(), ""),
+        };
     if let Some(path) = file.filter(|path| !path.is_empty()) {
-        let sha256 = skill.files.get(path.trim_start_matches("./")).and_then(|file| file.sha256.parse().ok());
+        let sha256 = abide_plugin::resolve(folder, path).and_then(|path| listing.get(&path)?.sha256.parse().ok());
         let bytes =
             store.blob(&sha256.ok_or(Error::Refused(format!("The skill `{slug}` has no file `{path}`.")))?).await?;
         return String::from_utf8(bytes).map_err(|_| Error::Refused(format!("`{path}` is not text.")));
     }
-    let files: Vec<_> =
-        skill.files.keys().filter(|path| *path != SKILL_FILE).take(MOST_FILES_NAMED).map(String::as_str).collect();
+    let files = listing.keys().filter_map(|path| abide_plugin::below(folder, path)).filter(|path| *path != SKILL_FILE);
+    let files: Vec<_> = files.take(MOST_FILES_NAMED).collect();
     let place = match pin.builtins().contains(&Builtin::Execute) {
         true => format!("They are at $SKILLS/{slug}/, read-only, for commands and read_file"),
         false => "Get one with load_skill and `file`".into(),

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::{
     failure::Code,
     flow::{Flow, List},
-    id::{CallId, ConnectId, HostId, RunId, StepId, TaskId, WaitId},
+    id::{CallId, ConnectId, HostId, PushId, RunId, StepId, TaskId, WaitId},
     run::RunState,
 };
 
@@ -70,6 +70,15 @@ activities! {
     PropagateReviews = "abide.PropagateReviews", hosted: false, (RunId, ChildWaits) => Outcome<()>;
     /// Starts a schedule's run, unless its last one is in the way.
     StartScheduled = "abide.StartScheduled", hosted: false, Uuid => Outcome<()>;
+
+    /// Reads a package, and judges its slugs. False if that settles the push: it is refused, a dry run, or changes nothing.
+    PlanPush = "abide.PlanPush", hosted: false, PushId => Outcome<bool>;
+    /// Waits for the plugin's turn, keeps the files and the version, and marks the plugin as installing.
+    StagePush = "abide.StagePush", hosted: false, PushId => Outcome<()>;
+    /// Writes and drops the members in one transaction, which also makes the plugin ready.
+    InstallPush = "abide.InstallPush", hosted: false, PushId => Outcome<()>;
+    /// Marks a plugin that is still installing as failed, and deletes the upload.
+    ClosePush = "abide.ClosePush", hosted: false, PushId => Outcome<()>;
 
     /// Lists a server's tools, and gives the number of batches that need a verdict.
     Discover = "abide.Discover", hosted: false, ConnectId => Outcome<u32>;

@@ -51,6 +51,7 @@ uuid_ids! {
     WaitId,
     /// One discovery of a server, and the id of its Temporal workflow.
     ConnectId,
+    PushId,
     /// One life of one worker process.
     HostId,
     /// A write in the ledger.

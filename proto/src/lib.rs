@@ -16,6 +16,7 @@ pub mod mask;
 pub mod message;
 pub mod operation;
 pub mod plan;
+pub mod plugin;
 pub mod question;
 pub mod recording;
 pub mod review;

@@ -10,6 +10,7 @@ use crate::{
     catalog::{Verdict, Verdicts},
     document::{AgentSpec, McpServerSpec, SkillSpec, ToolApprovalOverride, ToolPin, WorkspaceSpec},
     flow::Program,
+    id::Digest,
     script::Script,
     tool::{ToolDefinition, model_facing_name},
     workspace::Setting,
@@ -125,6 +126,8 @@ pub struct Pinned<Spec> {
     pub version: u32,
     /// The folder of the file that it came from, where its relative paths start.
     pub origin: PathBuf,
+    /// Of a plugin's member: its files, which take the place of that folder.
+    pub package: Option<Digest>,
     pub spec: Spec,
 }
 

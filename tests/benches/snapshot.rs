@@ -41,7 +41,8 @@ async fn main() {
     let database = home.join("db");
     let store = Store::open(&database, &home, SecretKey::parse(&SecretKey::generate()).unwrap()).await.unwrap();
     let entries = Some(vec![Entry { name: String::new(), origin: Origin::Folder(repo.clone()) }]);
-    let agent = Pinned { slug: "coder".into(), version: 1, origin: "/".into(), spec: Default::default() };
+    let agent =
+        Pinned { slug: "coder".into(), version: 1, origin: "/".into(), package: None, spec: Default::default() };
     let pin = Pin { setting: Setting { entries, ..Default::default() }, ..Pin::of(agent) };
     let run = store.create_run(NewRun::plain("default", pin.clone(), "go", "ada")).await.unwrap();
     let Hosting::Here(tenure) = store.claim_run(run, store.new_host().await.unwrap()).await.unwrap() else { panic!() };

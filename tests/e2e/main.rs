@@ -25,6 +25,7 @@ mod local_stack;
 mod notify;
 mod oauth;
 mod operations;
+mod plugins;
 mod policy;
 mod providers;
 mod questions;

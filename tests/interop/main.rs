@@ -5,6 +5,7 @@ mod data;
 mod local_model;
 mod mcp_servers;
 mod npm;
+mod plugins;
 mod workflows;
 
 use std::path::PathBuf;

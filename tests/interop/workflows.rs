@@ -204,3 +204,13 @@ async fn stigmers_workflows_run_to_their_results() {
     assert_eq!(web.visits("/data")[0].headers["x-workflow-label"], "multi-step-example");
     assert_eq!(web.visits("/results")[0].body.parse::<Value>().unwrap()["workflow_label"], "multi-step-example");
 }
+
+#[tokio::test]
+async fn scripts_run_in_python_and_node() {
+    let stack = stack().await;
+    let tasks = "
+- python: {run: {script: {language: python, code: 'import sys; print(sys.argv[1] * 2)', arguments: ['${ . }']}}}
+- node: {run: {script: {language: js, code: 'console.log(process.argv[2].trim() + process.env.END)', arguments: ['${ . }'], environment: {END: '!'}}}}";
+    stack.write("flow.yaml", format!("document: {{dsl: 1.0.0, name: flow}}\ndo:{tasks}"));
+    assert_eq!(stack.json(0, &["run", "flow.yaml", "ha"]).await["output"], "haha!\n");
+}

@@ -217,7 +217,7 @@ impl Stack {
     }
 
     pub async fn worker_pid(&self) -> u64 {
-        self.json(0, &["status"]).await["pid"].as_u64().unwrap()
+        self.abide(&["status", "--json"]).await.json()["pid"].as_u64().unwrap()
     }
 
     pub async fn dev_server_pid(&self) -> u64 {

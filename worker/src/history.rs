@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 
-use abide_workflows::{agent::ExecuteAgent, connect::Connect, dsl::ExecuteWorkflow, scheduled::Scheduled};
+use abide_workflows::{
+    agent::ExecuteAgent, connect::Connect, dsl::ExecuteWorkflow, plugin::PushPlugin, scheduled::Scheduled,
+};
 use anyhow::{Context, Result, anyhow, ensure};
 use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageDescriptor};
 use temporalio_common::protos::temporal::api::history::v1::History;
@@ -44,6 +46,7 @@ pub async fn replay(history: History) -> Result<()> {
             .register_workflow::<ExecuteAgent>()?
             .register_workflow::<ExecuteWorkflow>()?
             .register_workflow::<Connect>()?
+            .register_workflow::<PushPlugin>()?
             .register_workflow::<Scheduled>()?
             .build(),
         history,

@@ -10,6 +10,7 @@ pub mod children;
 pub mod connect;
 pub mod dsl;
 mod events;
+pub mod plugin;
 mod schedule;
 pub mod scheduled;
 

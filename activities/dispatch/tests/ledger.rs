@@ -77,7 +77,8 @@ impl Setting {
         let folder = tempfile::tempdir().unwrap();
         let key = SecretKey::parse(&SecretKey::generate()).unwrap();
         let store = Store::open(&folder.path().join("db"), folder.path(), key).await.unwrap();
-        let agent = Pinned { slug: "clerk".into(), version: 1, origin: "/".into(), spec: Default::default() };
+        let agent =
+            Pinned { slug: "clerk".into(), version: 1, origin: "/".into(), package: None, spec: Default::default() };
         let run = NewRun::plain("o", Pin { approve_all, ..Pin::of(agent) }, "hi", "ada");
         let step = StepId { run: store.create_run(run).await.unwrap(), ordinal: 1 };
         let host = store.new_host().await.unwrap();

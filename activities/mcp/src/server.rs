@@ -8,6 +8,7 @@ use abide_proto::{
     document::{McpServerSpec, OAuth},
     id::Digest,
     plan::Pinned,
+    plugin::{DATA_VARIABLES, ROOT_VARIABLES},
     variables::{Values, expand, placeholders},
 };
 use abide_store::{ServerKey, Store};
@@ -22,6 +23,7 @@ pub struct Server {
     pub(crate) endpoint: Endpoint,
     pub(crate) call_timeout: Duration,
     pub handshake_limit: Duration,
+    package: Option<Digest>,
 }
 
 #[derive(Clone)]
@@ -43,11 +45,21 @@ pub(crate) struct Site {
 
 impl Server {
     pub fn new(store: &Store, org: &str, pinned: &Pinned<McpServerSpec>, values: &Values, caller: &Caller) -> Self {
-        let Pinned { slug, spec, origin, .. } = pinned;
+        let Pinned { slug, spec, origin, package, .. } = pinned;
+        let origin = &package.as_ref().map_or(origin.clone(), |package| store.package_folder(org, package));
         let key = ServerKey { org: org.to_owned(), slug: slug.clone() };
         let mut values = values.clone();
         let declared = caller.values().filter(|(name, _)| spec.env.contains_key(*name));
         values.extend(declared.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        if package.is_some() {
+            let (root, data) = (origin.display().to_string(), store.data_folder(org, slug).display().to_string());
+            values.extend(
+                ROOT_VARIABLES
+                    .map(|name| (name.into(), root.clone()))
+                    .into_iter()
+                    .chain(DATA_VARIABLES.map(|name| (name.into(), data.clone()))),
+            );
+        }
         let seconds = |given: u32, default: u32| Duration::from_secs(if given == 0 { default } else { given }.into());
 
         let (endpoint, call_timeout, handshake_limit) = match (&spec.stdio, &spec.http) {
@@ -91,7 +103,23 @@ impl Server {
             }
             (None, None) => unreachable!("a server without a transport does not pass validation"),
         };
-        Self { key, store: store.clone(), endpoint, call_timeout: seconds(call_timeout, 300), handshake_limit }
+        Self {
+            key,
+            store: store.clone(),
+            endpoint,
+            call_timeout: seconds(call_timeout, 300),
+            handshake_limit,
+            package: package.clone(),
+        }
+    }
+
+    /// Brings the files of a plugin's program to this machine.
+    pub(crate) async fn mount(&self) -> abide_store::Result<()> {
+        if let (Some(package), Endpoint::Stdio(_)) = (&self.package, &self.endpoint) {
+            self.store.mount(&self.key.org, package).await?;
+            std::fs::create_dir_all(self.store.data_folder(&self.key.org, &self.key.slug))?;
+        }
+        Ok(())
     }
 
     /// Of where calls go.

@@ -74,6 +74,7 @@ impl Session {
     pub async fn open(server: Server, opening: Opening<'_>) -> Result<Self, Obstacle> {
         let (slug, limit, meter) = (server.key.slug.clone(), server.handshake_limit, Meter::new());
         let failed = |why: String| Obstacle::Down(format!("cannot connect to the MCP server `{slug}`: {why}"));
+        server.mount().await.map_err(|error| failed(error.to_string()))?;
         let http = match &server.endpoint {
             Endpoint::Http(site) => {
                 Some(Http::new(site, meter.clone()).map_err(|why| failed(opening.mask.text(&why)))?)

@@ -38,9 +38,7 @@ pub(super) fn helpers(pin: &Pin) -> Vec<SubAgent> {
         name: name.into(),
         description: description.into(),
         instructions: instructions.into(),
-        mcp_access: Vec::new(),
-        skill_refs: Vec::new(),
-        model_override: None,
+        ..SubAgent::default()
     };
     declared.iter().cloned().chain(built_in.map(helper)).collect()
 }
@@ -107,6 +105,7 @@ fn narrowed(parent: &Pin, helper: SubAgent, model: &str) -> Pin {
         Some("general-purpose" | "explore") => (spec.mcp_server_usages.clone(), parent.builtins()),
         _ => (spec.mcp_server_usages.iter().filter_map(granted).collect(), parent.builtins()),
     };
+    builtins.retain(|tool| helper.builtin_tools.as_ref().is_none_or(|listed| listed.contains(tool)));
     if built_in == Some("shell") {
         builtins.retain(|tool| {
             Builtin::BROWSING.contains(tool) || *tool == Builtin::Execute || tool.to_string().starts_with("command_")
@@ -125,6 +124,8 @@ fn narrowed(parent: &Pin, helper: SubAgent, model: &str) -> Pin {
                 helper.instructions.clone()
             },
             mcp_server_usages,
+            // Those alone would bring `task` back.
+            sub_agents: if builtins.contains(&Builtin::Task) { spec.sub_agents.clone() } else { Vec::new() },
             builtin_tools: Some(builtins),
             // The budget is kept over the whole tree, and the answer is for the parent.
             execution_config: ExecutionConfig {

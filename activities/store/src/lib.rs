@@ -24,6 +24,9 @@ mod notifications;
 mod operations;
 mod outbox;
 mod outlook;
+mod packages;
+mod plugins;
+mod pushes;
 mod questions;
 mod resources;
 mod reviews;
@@ -55,6 +58,7 @@ pub use notifications::{Notification, Target};
 pub use operations::{Doubt, Lost, UnknownOperation};
 pub use outbox::{Letter, Outgoing};
 pub use outlook::Outlook;
+pub use pushes::{Origin, Push};
 pub use questions::{Continuation, InputNeeded};
 pub use resources::{Applied, Change, Resource};
 pub use reviews::{FileRuling, StoredChanges};
@@ -73,6 +77,8 @@ const LEASE_MS: i64 = LEASE.as_millis() as i64;
 pub struct Store {
     db: engine::Pools,
     objects: Arc<dyn object_store::ObjectStore>,
+    /// Where this machine unpacks plugins.
+    unpacked: Arc<Path>,
     key: Arc<SecretKey>,
     live: Arc<live::Hub>,
 }
@@ -113,6 +119,7 @@ impl Store {
         Ok(Self {
             db: engine::open(database).await?,
             objects: Arc::new(objects),
+            unpacked: blobs.with_file_name("plugins").into(),
             key: Arc::new(key),
             live: Arc::default(),
         })

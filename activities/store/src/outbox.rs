@@ -20,6 +20,7 @@ pub enum Letter {
     Cancel,
     Terminate,
     Connect,
+    Push,
     Child(ChildStatus),
     /// A resource's schedule has changed, or is gone.
     Schedule,
@@ -28,7 +29,7 @@ pub enum Letter {
 #[derive(Clone, Debug)]
 pub struct Outgoing {
     id: i64,
-    /// The id of a run, a connect or a resource.
+    /// The id of a run, a connect, a push or a resource.
     pub workflow: Uuid,
     pub letter: Letter,
 }

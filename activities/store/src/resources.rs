@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use abide_proto::{
     document::{Document, Kind, Spec, did_you_mean, slugify},
+    plugin::PLUGIN_LABEL,
     variables::Values,
 };
 use sqlx::types::Text;
@@ -55,6 +56,10 @@ impl Store {
         let mut tx = self.begin().await?;
         let mut applied = Vec::new();
         for (document, origin) in documents {
+            let own = document.metadata.org.as_deref().unwrap_or(org);
+            let old = tx.resource(own, document.kind(), &document.metadata.slug).await?;
+            tx.require_unmanaged(old.as_ref().map_or(&document, |old| &old.document)).await?;
+            tx.require_unmanaged(&document).await?;
             applied.push(tx.upsert(org, document, &origin, by).await?);
         }
         tx.commit().await?;
@@ -113,13 +118,8 @@ impl Store {
     /// Runs that have pinned it go on. A server's verdicts and its login go with it.
     pub async fn delete_resource(&self, resource: &Resource) -> Result<()> {
         let mut tx = self.begin().await?;
-        sqlx::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(tx.db()).await?;
-        if resource.document.timetable().is_some() {
-            tx.post(&resource.id, Letter::Schedule).await?;
-        }
-        if let (Kind::McpServer, Some(org)) = (resource.document.kind(), &resource.document.metadata.org) {
-            tx.forget_server(org, &resource.document.metadata.slug).await?;
-        }
+        tx.require_unmanaged(&resource.document).await?;
+        tx.remove(resource).await?;
         tx.commit().await
     }
 
@@ -130,11 +130,31 @@ impl Store {
 }
 
 impl Tx<'_> {
-    async fn upsert(&mut self, org: &str, mut document: Document, origin: &str, by: &str) -> Result<Applied> {
+    pub async fn resource(&mut self, org: &str, kind: Kind, slug: &str) -> Result<Option<Resource>> {
+        let select = sqlx::query_as(SELECT).bind(org).bind(Text(kind)).bind(slug).bind(slug);
+        select.fetch_optional(self.db()).await?.map(resource).transpose()
+    }
+
+    pub async fn resources(&mut self, org: &str, kind: Kind) -> Result<Vec<Resource>> {
+        let select = sqlx::query_as(SELECT).bind(org).bind(Text(kind)).bind("").bind("z".repeat(64));
+        select.fetch_all(self.db()).await?.into_iter().map(resource).collect()
+    }
+
+    pub async fn remove(&mut self, resource: &Resource) -> Result<()> {
+        sqlx::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(self.db()).await?;
+        if resource.document.timetable().is_some() {
+            self.post(&resource.id, Letter::Schedule).await?;
+        }
+        if let (Kind::McpServer, Some(org)) = (resource.document.kind(), &resource.document.metadata.org) {
+            self.forget_server(org, &resource.document.metadata.slug).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn upsert(&mut self, org: &str, mut document: Document, origin: &str, by: &str) -> Result<Applied> {
         let org = document.metadata.org.get_or_insert_with(|| org.to_owned()).clone();
         let (kind, slug) = (document.kind(), document.metadata.slug.clone());
-        let select = sqlx::query_as(SELECT).bind(&org).bind(Text(kind)).bind(&slug).bind(&slug);
-        let current = select.fetch_optional(self.db()).await?.map(resource).transpose()?;
+        let current = self.resource(&org, kind, &slug).await?;
         // If the key is lost, applying the secrets again is the way back.
         let kept: Option<Values> = current.as_ref().and_then(|old| self.store.key.open(&old.id, &old.secrets).ok());
 
@@ -160,13 +180,13 @@ impl Tx<'_> {
             }
             Some(old) => (old.id, old.version + 1, Change::Updated),
         };
-        sqlx::query("INSERT INTO resources VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET version = $5, secrets = $6")
+        sqlx::query("INSERT INTO resources VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO UPDATE SET version = $5, secrets = $6, plugin_id = $7")
             .bind(&id)
             .bind(&org)
             .bind(Text(kind))
             .bind(&slug)
             .bind(i64::from(version))
-            .bind(self.store.key.seal(&id, &secrets))
+            .bind(self.store.key.seal(&id, &secrets)).bind(document.metadata.labels.get(PLUGIN_LABEL))
             .execute(self.db())
             .await?;
         sqlx::query("INSERT INTO resource_versions VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock))")

@@ -13,6 +13,7 @@ use abide_proto::{
     failure::Code,
     id::{Digest, RunId},
     mask::Mask,
+    plugin::{ROOT_VARIABLES, mount_point},
     variables::Values,
     workspace::SECRET_FOLDERS,
 };
@@ -94,6 +95,10 @@ impl Commands {
                 .into_iter()
                 .filter_map(|name| Some((name.into(), std::env::var(name).ok()?))),
         );
+        if let Some(package) = &opening.pin.agent.package {
+            let root = layout.skills.path.join(mount_point(package)).display().to_string();
+            env.extend(ROOT_VARIABLES.map(|name| (name.into(), root.clone())));
+        }
         env.extend(variables);
 
         let mut writable: Vec<PathBuf> =

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
-    os::unix::fs::PermissionsExt,
     path::Path,
     sync::{Arc, Mutex},
 };
@@ -15,6 +14,7 @@ use abide_proto::{
     id::{RunId, SessionId},
     mask::Mask,
     plan::Pin,
+    plugin::mount_point,
     review::Leaf,
     variables::Values,
     workspace::{INPUTS, Setting},
@@ -171,19 +171,25 @@ pub(crate) fn lay_out(grounds: &Grounds, setting: &Setting, slot: Slot) -> Resul
     Ok(Layout { top, linked, skills, slot })
 }
 
+/// A plugin's skill is a link into its whole package, so that paths such as `../shared.md` lead somewhere.
 async fn mount_skills(store: &Store, pin: &Pin, folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         fs::remove_dir_all(entry?.path())?;
     }
-    for (slug, skill) in
-        pin.skills.iter().chain(pin.sub_agent_skills.iter().filter(|(slug, _)| !pin.skills.contains_key(*slug)))
-    {
-        for (path, file) in skill.iter().flat_map(|skill| &skill.files) {
-            let (path, Ok(sha256)) = (folder.join(slug).join(path), file.sha256.parse()) else { continue };
-            fs::create_dir_all(path.parent().unwrap_or(folder))?;
-            tokio::fs::write(&path, store.blob(&sha256).await?).await?;
-            fs::set_permissions(&path, fs::Permissions::from_mode(if file.executable { 0o555 } else { 0o444 }))?;
+    let skills =
+        pin.skills.iter().chain(pin.sub_agent_skills.iter().filter(|(slug, _)| !pin.skills.contains_key(*slug)));
+    let mut packages = BTreeSet::from_iter(pin.agent.package.clone());
+    for (slug, skill) in skills.filter_map(|(slug, skill)| Some((slug, skill.as_ref()?))) {
+        match skill.package.as_ref().and_then(|package| Some((package.digest.parse().ok()?, &package.folder))) {
+            Some((package, own)) => {
+                std::os::unix::fs::symlink(Path::new(&mount_point(&package)).join(own), folder.join(slug))?;
+                packages.insert(package);
+            }
+            None => store.write_files(&skill.files, &folder.join(slug), 0o444).await?,
         }
+    }
+    for package in &packages {
+        store.write_files(&store.content(package).await?, &folder.join(mount_point(package)), 0o444).await?;
     }
     Ok(())
 }

@@ -67,7 +67,7 @@ pub struct McpServerUsage {
     pub enabled_tools: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub tool_approval_overrides: Vec<ToolApprovalOverride>,
-    /// Leave the server out, with a warning, when a variable that it needs has no value.
+    /// Leave the server out, with a warning, when it lacks a variable or a login, or does not answer.
     #[serde(default, skip_serializing_if = "is_default")]
     pub optional: bool,
 }
@@ -129,7 +129,7 @@ pub enum ApprovalMode {
     Unattended,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SubAgent {
     pub name: String,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -142,6 +142,9 @@ pub struct SubAgent {
     pub skill_refs: Vec<Reference>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub model_override: Option<String>,
+    /// Of its parent's. If absent, all of them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub builtin_tools: Option<Vec<Builtin>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -9,6 +9,7 @@ mod client_config;
 mod conform;
 mod diagnostic;
 mod environment;
+mod front_matter;
 mod mcp_server;
 mod notify;
 mod read;
@@ -24,6 +25,7 @@ use std::collections::BTreeMap;
 pub use agent::*;
 pub use diagnostic::{Diagnostic, Severity, did_you_mean};
 pub use environment::*;
+pub use front_matter::{Form, FrontMatter};
 pub use mcp_server::*;
 pub use notify::Notify;
 pub use read::{Located, Reading, duplicates, read, read_as, read_folder};
@@ -42,7 +44,7 @@ use crate::variables::{Declarations, Values};
 
 pub const API_VERSION: &str = "agentic.stigmer.ai/v1";
 pub const DEFAULT_ORG: &str = "default";
-const MAX_SLUG_LENGTH: usize = 63;
+pub const MAX_SLUG_LENGTH: usize = 63;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Document {
@@ -63,7 +65,18 @@ pub enum Spec {
 }
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray, VariantNames,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
+    VariantNames,
 )]
 pub enum Kind {
     Agent,
@@ -86,7 +99,8 @@ impl std::str::FromStr for Kind {
             "skill" => Ok(Self::Skill),
             "workflow" => Ok(Self::Workflow),
             "schedule" => Ok(Self::Schedule),
-            "datastore" | "agentchannel" | "plugin" => {
+            "plugin" => Err("a plugin is no document; use `abide plugin`".into()),
+            "datastore" | "agentchannel" => {
                 Err(format!("this version does not support the kind `{text}`; it has {}", Self::VARIANTS.join(", ")))
             }
             _ => {
@@ -140,6 +154,10 @@ pub struct Reference {
 }
 
 impl Reference {
+    pub fn to(slug: impl Into<String>) -> Self {
+        Self { slug: slug.into(), kind: None, org: None, version: None }
+    }
+
     /// The tag or the digest that it asks for, unless it takes the latest version.
     pub fn version(&self) -> Option<&str> {
         self.version.as_deref().filter(|version| !matches!(*version, "" | "latest"))
@@ -159,6 +177,11 @@ impl Document {
             Spec::Workflow(workflow) => workflow.timetable(&self.metadata.slug),
             _ => None,
         }
+    }
+
+    /// The files that it has come with, if it is a plugin's.
+    pub fn package(&self) -> Option<crate::id::Digest> {
+        self.metadata.labels.get(crate::plugin::VERSION_LABEL)?.parse().ok()
     }
 
     pub fn kind(&self) -> Kind {
@@ -207,6 +230,11 @@ pub fn slugify(name: &str) -> String {
     hyphenated.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').collect()
 }
 
+/// For a name from elsewhere, in which more than spaces stand between words. It may be empty, or too long.
+pub fn slug_of_name(name: &str) -> String {
+    slugify(&name.replace(['_', ':', '/'], "-")).trim_matches('-').to_owned()
+}
+
 /// A fault that a type's `check` found, at a JSON pointer below `spec`.
 pub(crate) struct Fault {
     pub at: String,
@@ -233,6 +261,50 @@ fn named<const N: usize>(fields: [(&'static str, bool); N]) -> Vec<&'static str>
 }
 
 impl Spec {
+    pub fn env(&self) -> Option<&Declarations> {
+        match self {
+            Self::Agent(agent) => Some(&agent.env),
+            Self::McpServer(server) => Some(&server.env),
+            Self::Workflow(workflow) => Some(&workflow.env),
+            _ => None,
+        }
+    }
+
+    /// The resources that it names: each with the kinds that it may be of, and the pointer to the name.
+    pub fn references(&self) -> Vec<(Vec<Kind>, Reference, String)> {
+        let mut found = Vec::new();
+        match self {
+            Self::Agent(agent) => {
+                for (index, usage) in agent.mcp_server_usages.iter().enumerate() {
+                    found.push((
+                        vec![Kind::McpServer],
+                        usage.mcp_server_ref.clone(),
+                        format!("/mcp_server_usages/{index}/mcp_server_ref/slug"),
+                    ));
+                }
+                let helpers = agent
+                    .sub_agents
+                    .iter()
+                    .enumerate()
+                    .map(|(index, helper)| (format!("/sub_agents/{index}"), &helper.skill_refs));
+                for (owner, skills) in [(String::new(), &agent.skill_refs)].into_iter().chain(helpers) {
+                    let skill = |(index, skill): (usize, &Reference)| {
+                        (vec![Kind::Skill], skill.clone(), format!("{owner}/skill_refs/{index}/slug"))
+                    };
+                    found.extend(skills.iter().enumerate().map(skill));
+                }
+            }
+            Self::Workflow(workflow) => found.extend(
+                workflow.references().into_iter().map(|(kind, name, at)| (vec![kind], Reference::to(name), at)),
+            ),
+            Self::Schedule(schedule) => {
+                found.push((schedule.target_kinds(), schedule.target.clone(), "/target/slug".into()))
+            }
+            _ => {}
+        }
+        found
+    }
+
     /// Of what can be run.
     pub fn as_agent(&self) -> Option<AgentSpec> {
         match self {

@@ -13,7 +13,7 @@ use super::{
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span, nearest},
     read_skill,
     schema::{self, Envelope},
-    slugify,
+    slug_of_name, slugify,
     tree::{self, Node, Shape},
 };
 
@@ -147,7 +147,7 @@ fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut V
         remarks.push((place(), format!("`{}` is disabled, so it is left out", entry.key)));
         return None;
     }
-    let slug = slugify(&entry.key.replace(['_', '/'], "-")).trim_matches('-').to_owned();
+    let slug = slug_of_name(&entry.key);
     if slug.is_empty() || slug.len() > MAX_SLUG_LENGTH {
         remarks.push((
             place(),

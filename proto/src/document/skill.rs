@@ -6,10 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{
-    Document, Fault, Metadata, Spec, is_default, slugify,
-    tree::{self, Shape},
-};
+use super::{Document, Fault, FrontMatter, Metadata, Spec, is_default, slug_of_name};
 use crate::{
     id::Digest,
     workspace::{is_file_name, is_secret},
@@ -18,7 +15,7 @@ use crate::{
 pub const SKILL_FILE: &str = "SKILL.md";
 pub const MAX_SKILL_FILES: usize = 2_000;
 pub const MAX_SKILL_BYTES: usize = 32 << 20;
-const MAX_DESCRIPTION_CHARS: usize = 2_000;
+pub const MAX_DESCRIPTION_CHARS: usize = 2_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SkillSpec {
@@ -30,6 +27,16 @@ pub struct SkillSpec {
     /// By path. Set by applying a skill's folder.
     #[serde(default, skip_serializing_if = "is_default")]
     pub files: BTreeMap<String, SkillFile>,
+    /// In place of `files`. Set by pushing a plugin.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub package: Option<SkillPackage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SkillPackage {
+    pub digest: String,
+    /// The skill's own, in the package. Empty for the top.
+    pub folder: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -56,6 +63,15 @@ impl SkillSpec {
         if self.description.trim().is_empty() || self.description.chars().count() > MAX_DESCRIPTION_CHARS {
             faults.push(Fault::new("/description", "a skill's `description` must have 1 to 2,000 characters"));
         }
+        let is_sound = |package: &SkillPackage| {
+            package.digest.parse::<Digest>().is_ok() && package.folder.split_terminator('/').all(is_file_name)
+        };
+        if !self.package.iter().all(is_sound) {
+            faults.push(Fault::new(
+                "/package",
+                "this names no folder of a package; leave `package` to `abide plugin push`",
+            ));
+        }
         for (path, file) in &self.files {
             if !path.split('/').all(is_file_name) || is_secret(path) || file.sha256.parse::<Digest>().is_err() {
                 faults.push(Fault::new(
@@ -71,13 +87,11 @@ impl SkillSpec {
 /// Those that ship in the binary, by slug.
 pub fn default_skills() -> &'static BTreeMap<String, SkillSpec> {
     static SKILLS: LazyLock<BTreeMap<String, SkillSpec>> = LazyLock::new(|| {
-        let (mut fields, body) = front_matter(include_str!("../../skills/abide-yaml/SKILL.md"));
+        let FrontMatter { mut fields, body, .. } =
+            FrontMatter::read(include_bytes!("../../skills/abide-yaml/SKILL.md")).expect("it is text");
         let mut field = |name| fields.remove(name).expect("a default skill has its front matter");
-        [(
-            field("name"),
-            SkillSpec { description: field("description"), instructions: body.trim().into(), files: BTreeMap::new() },
-        )]
-        .into()
+        [(field("name"), SkillSpec { description: field("description"), instructions: body, ..Default::default() })]
+            .into()
     });
     &SKILLS
 }
@@ -88,14 +102,13 @@ pub fn read_skill(folder: &str, files: &[FolderFile<'_>]) -> Result<(Document, V
         return Err("a skill may have at most 2,000 files and 32 MiB".into());
     }
     let main = files.iter().find(|file| file.path == SKILL_FILE).ok_or("a skill needs a SKILL.md")?;
-    let text = tree::decode(main.content).map_err(|(_, (_, why))| why)?.replace("\r\n", "\n");
-    let (mut fields, body) = front_matter(&text);
+    let FrontMatter { mut fields, body, .. } = FrontMatter::read(main.content)?;
     let mut remarks = Vec::new();
     let name = fields.remove("name").unwrap_or_else(|| {
         remarks.push(format!("its front matter has no `name`, so the skill is called `{folder}`"));
         folder.to_owned()
     });
-    let slug = slugify(&name.replace(['_', ':', '/'], "-")).trim_matches('-').to_owned();
+    let slug = slug_of_name(&name);
     if slug.is_empty() || slug.len() > super::MAX_SLUG_LENGTH {
         return Err(format!("the name `{name}` cannot be used; give `name` 1 to 63 of a-z, 0-9 and `-`"));
     }
@@ -110,48 +123,13 @@ pub fn read_skill(folder: &str, files: &[FolderFile<'_>]) -> Result<(Document, V
         (file.path.to_owned(), SkillFile { sha256, executable: file.executable })
     };
     let spec =
-        SkillSpec { description, instructions: body.trim().into(), files: files.into_iter().map(stored).collect() };
+        SkillSpec { description, instructions: body, files: files.into_iter().map(stored).collect(), package: None };
     match spec.check().pop() {
         Some(fault) => Err(fault.message),
         None => {
             Ok((Document { metadata: Metadata { name, slug, ..Default::default() }, spec: Spec::Skill(spec) }, remarks))
         }
     }
-}
-
-/// The fields that hold text, and the body. Much front matter is no valid YAML, and is then read a line at a time.
-fn front_matter(text: &str) -> (BTreeMap<String, String>, &str) {
-    let is_fence = |line: &str| line.trim_end() == "---";
-    let Some((_, rest)) = text.trim_start().split_once('\n').filter(|(first, _)| is_fence(first)) else {
-        return (BTreeMap::new(), text);
-    };
-    let length = rest.split_inclusive('\n').take_while(|line| !is_fence(line)).map(str::len).sum();
-    let (head, body) = (&rest[..length], rest[length..].split_once('\n').map_or("", |(_, body)| body));
-
-    let (mut findings, mut fields) = (Vec::new(), Vec::<(String, String)>::new());
-    match tree::parse(head, &mut findings).first().map(|root| &root.shape) {
-        Some(Shape::Map(entries)) if findings.is_empty() => {
-            for entry in entries.iter().filter(|entry| !entry.value.is_null()) {
-                if let Shape::Scalar { text, .. } = &entry.value.shape {
-                    fields.push((entry.key.clone(), text.clone()));
-                }
-            }
-        }
-        _ => {
-            for line in head.lines() {
-                match (line.split_once(':').filter(|(key, _)| !key.contains([' ', '\t'])), fields.last_mut()) {
-                    (Some((key, value)), _) => {
-                        fields.push((key.into(), value.trim().trim_start_matches(['>', '|', '-']).into()))
-                    }
-                    (None, Some((_, value))) => *value += &format!(" {}", line.trim()),
-                    (None, None) => {}
-                }
-            }
-            fields.iter_mut().for_each(|(_, value)| *value = value.trim().trim_matches(['"', '\'']).into());
-        }
-    }
-    let fields = fields.into_iter().map(|(key, value)| (key, value.trim().to_owned()));
-    (fields.filter(|(_, value)| !value.is_empty()).collect(), body)
 }
 
 #[cfg(test)]

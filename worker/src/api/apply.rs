@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use abide_proto::{
     api::{Applied, ApplyRequest, ApplyResponse},
     document::{
-        self, API_VERSION, Diagnostic, Document, Kind, Located, Reference, Severity, Spec, default_skills,
-        did_you_mean, slugify,
+        self, API_VERSION, Diagnostic, Document, Kind, Located, Severity, Spec, default_skills, did_you_mean, slugify,
     },
     variables::{Providers, Values, Variables, missing},
     workspace::is_secret,
@@ -127,59 +126,27 @@ async fn unsourced(store: &Store, org: &str, batch: &[Located], located: &Locate
 }
 
 async fn absent_references(store: &Store, org: &str, located: &Located) -> Result<Vec<Diagnostic>> {
-    let mut references = Vec::new();
-    match &located.document.spec {
-        Spec::Agent(agent) => {
-            for (index, usage) in agent.mcp_server_usages.iter().enumerate() {
-                references.push((
-                    Kind::McpServer,
-                    format!("/mcp_server_usages/{index}/mcp_server_ref/slug"),
-                    usage.mcp_server_ref.clone(),
-                ));
-            }
-            references.extend(
-                agent
-                    .skill_refs
-                    .iter()
-                    .enumerate()
-                    .map(|(index, skill)| (Kind::Skill, format!("/skill_refs/{index}/slug"), skill.clone())),
-            );
-        }
-        Spec::Workflow(workflow) => {
-            let reference = |slug| Reference { slug, kind: None, org: None, version: None };
-            references.extend(workflow.references().into_iter().map(|(kind, name, at)| (kind, at, reference(name))));
-        }
-        Spec::Schedule(schedule) => {
-            let mut kind = schedule.target_kinds()[0];
-            if schedule.target.kind.is_none()
-                && store.find_resource(org, Kind::Workflow, &schedule.target.slug).await?.is_some()
-            {
-                kind = Kind::Workflow;
-            }
-            references.push((kind, "/target/slug".into(), schedule.target.clone()));
-        }
-        _ => {}
-    }
     let mut warnings = Vec::new();
-    for (kind, at, reference) in references {
+    for (kinds, reference, at) in located.document.spec.references() {
         let slug = slugify(&reference.slug);
-        let is_default = kind == Kind::Skill && default_skills().contains_key(&slug);
+        let mut exists = kinds == [Kind::Skill] && default_skills().contains_key(&slug);
+        for kind in &kinds {
+            exists |= store.find_resource(org, *kind, &slug).await?.is_some();
+        }
         let message = if !reference.is_within(org) {
             format!(
                 "a reference cannot reach into another organisation; apply `{slug}` in `{org}`, and remove `org` here"
             )
-        } else if is_default || store.find_resource(org, kind, &slug).await?.is_some() {
+        } else if exists {
             continue;
         } else {
-            let known = store.resources(org, kind).await?;
+            let (known, user) =
+                (store.resources(org, kinds[0]).await?, located.document.kind().to_string().to_lowercase());
             let hint = did_you_mean(&slug, known.iter().map(|known| known.document.metadata.slug.as_str()));
+            let kinds = kinds.iter().map(Kind::to_string).collect::<Vec<_>>().join(" or ");
             format!(
-                "there is no {kind}{} `{slug}` in the organisation `{org}`{}",
-                if located.document.kind() == Kind::Schedule && reference.kind.is_none() { " or Workflow" } else { "" },
-                hint.unwrap_or(format!(
-                    "; apply it before running this {}",
-                    located.document.kind().to_string().to_lowercase()
-                ))
+                "there is no {kinds} `{slug}` in the organisation `{org}`{}",
+                hint.unwrap_or(format!("; apply it before running this {user}"))
             )
         };
         warnings.push(located.diagnose(Severity::Warning, &format!("/spec{at}"), message));

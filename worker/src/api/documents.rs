@@ -217,6 +217,7 @@ fn pinned<Spec: Clone>(resource: &Resource, spec: &Spec) -> Pinned<Spec> {
         slug: resource.document.metadata.slug.clone(),
         version: resource.version,
         origin: resource.origin.clone(),
+        package: resource.document.package(),
         spec: spec.clone(),
     }
 }

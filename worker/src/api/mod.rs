@@ -4,6 +4,7 @@ mod apply;
 mod documents;
 mod inbox;
 mod launcher;
+mod plugins;
 mod recording;
 mod review;
 mod schedules;
@@ -168,6 +169,32 @@ impl AbideService for Api {
     async fn finish_login(&self, request: Request<FinishLoginRequest>) -> Reply<FinishLoginResponse> {
         self.finish(request.into_inner()).await?;
         Ok(FinishLoginResponse {}.into())
+    }
+
+    async fn push_plugin(&self, request: Request<PushPluginRequest>) -> Reply<PushPluginResponse> {
+        Ok(PushPluginResponse { push: self.begin_push(request.into_inner()).await?.to_string() }.into())
+    }
+
+    async fn await_push(&self, request: Request<AwaitPushRequest>) -> Reply<AwaitPushResponse> {
+        Ok(AwaitPushResponse { report_json: to_json(&self.pushed(request.into_inner()).await?) }.into())
+    }
+
+    async fn get_plugins(&self, request: Request<GetPluginsRequest>) -> Reply<GetPluginsResponse> {
+        let (request, mut reports_json) = (request.into_inner(), Vec::new());
+        let names = match request.name {
+            Some(name) => vec![name],
+            None => self.store.plugin_names(org(&request.org)).await.map_err(status)?,
+        };
+        for name in names {
+            reports_json.push(to_json(&self.store.plugin(org(&request.org), &name).await.map_err(status)?.1));
+        }
+        Ok(GetPluginsResponse { reports_json }.into())
+    }
+
+    async fn delete_plugin(&self, request: Request<DeletePluginRequest>) -> Reply<DeletePluginResponse> {
+        let request = request.into_inner();
+        let report = self.store.delete_plugin(org(&request.org), &request.name).await.map_err(status)?;
+        Ok(DeletePluginResponse { report_json: to_json(&report) }.into())
     }
 
     async fn list_variables(&self, request: Request<ListVariablesRequest>) -> Reply<ListVariablesResponse> {

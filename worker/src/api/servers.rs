@@ -31,11 +31,21 @@ impl Api {
         let org = org(&request.org).to_owned();
         let (server, variables) = self.server(&org, &request.server, request.values).await?;
         let id = self.store.create_connect(&ConnectRequest { org, server, variables, model: request.model }).await?;
+        Ok(match self.outcome(|| self.store.connect_outcome(id)).await? {
+            Ok(report) => Outcome::ReportJson(abide_proto::api::to_json(&report)),
+            Err(failure) => Outcome::Failure(failure.into()),
+        })
+    }
+
+    /// Of a short workflow, once the store has it.
+    pub(super) async fn outcome<T, Look: Future<Output = abide_store::Result<Option<T>>>>(
+        &self,
+        look: impl Fn() -> Look,
+    ) -> Result<T> {
         let mut reachable_at = Instant::now();
         loop {
-            match self.store.connect_outcome(id).await? {
-                Some(Ok(report)) => return Ok(Outcome::ReportJson(abide_proto::api::to_json(&report))),
-                Some(Err(failure)) => return Ok(Outcome::Failure(failure.into())),
+            match look().await? {
+                Some(outcome) => return Ok(outcome),
                 None if self.stopping.is_cancelled() => return Err(Status::aborted("the worker is stopping").into()),
                 None => sleep(Duration::from_millis(25)).await,
             }

@@ -72,6 +72,10 @@ pub enum Command {
         name: String,
     },
 
+    /// Install the plugins of Claude Code, Cursor and Codex
+    #[command(subcommand)]
+    Plugin(super::plugin::PluginCommand),
+
     /// Discover an MCP server's tools, and decide which need approval
     Connect {
         server: String,

@@ -14,6 +14,8 @@ mod inputs;
 mod login;
 mod operations;
 pub mod output;
+mod plugin;
+mod plugin_source;
 pub mod prompt;
 mod regression;
 pub mod render;
@@ -108,6 +110,8 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         }
         Command::Get { kind, name } => resources::get(globals, kind, name).await,
         Command::Delete { kind, name } => resources::delete(globals, kind, name).await,
+
+        Command::Plugin(command) => plugin::plugin(globals, command).await,
 
         Command::Connect { server, model, values } => connect::connect(globals, server, model, values).await,
         Command::Login { server, no_browser, values } => login::login(globals, server, values, !no_browser).await,

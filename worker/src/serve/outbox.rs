@@ -8,6 +8,7 @@ use abide_workflows::{
     agent::{self, ExecuteAgent},
     connect::Connect,
     dsl::{self, ExecuteWorkflow},
+    plugin::PushPlugin,
 };
 use anyhow::Result;
 use temporalio_client::{
@@ -89,6 +90,11 @@ async fn send(
         }
         Letter::Connect => {
             return started(temporal.client.start_workflow(Connect::run, id.into(), options("connect".into())).await);
+        }
+        Letter::Push => {
+            return started(
+                temporal.client.start_workflow(PushPlugin::run, id.into(), options("plugin push".into())).await,
+            );
         }
         Letter::Schedule => return temporal.follow_timetable(store, id).await.map(|()| true),
         Letter::Decided(wait) => {

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use abide_activities::Activities;
 use abide_proto::contract::{TASK_QUEUE, host_queue};
-use abide_workflows::{agent::ExecuteAgent, connect::Connect, dsl::ExecuteWorkflow, scheduled::Scheduled};
+use abide_workflows::{
+    agent::ExecuteAgent, connect::Connect, dsl::ExecuteWorkflow, plugin::PushPlugin, scheduled::Scheduled,
+};
 use anyhow::{Result, anyhow};
 use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use temporalio_client::Client;
@@ -56,6 +58,7 @@ fn generation(
             .register_workflow::<ExecuteAgent>()?
             .register_workflow::<ExecuteWorkflow>()?
             .register_workflow::<Connect>()?
+            .register_workflow::<PushPlugin>()?
             .register_workflow::<Scheduled>()?
             .build(),
     )?;

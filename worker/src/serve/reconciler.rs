@@ -25,8 +25,8 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
         if let Err(error) = store.expire_approvals().await {
             tracing::warn!(%error, "cannot skip the approvals whose time is up");
         }
-        if let Err(error) = reconcile_connects(&store, &temporal).await {
-            tracing::debug!(%error, "connects are not reconciled in this round");
+        if let Err(error) = reconcile_errands(&store, &temporal).await {
+            tracing::debug!(%error, "connects and pushes are not reconciled in this round");
         }
         let runs = store.runs_in_temporal(cursor, RUNS_A_ROUND).await.unwrap_or_default();
         cursor = runs.last().map(|life| life.run).filter(|_| runs.len() == RUNS_A_ROUND as usize);
@@ -61,11 +61,19 @@ pub async fn reconcile(store: &Store, temporal: &Temporal, life @ Life { run, ..
     Ok(())
 }
 
-async fn reconcile_connects(store: &Store, temporal: &Temporal) -> Result<()> {
+async fn reconcile_errands(store: &Store, temporal: &Temporal) -> Result<()> {
+    let is_over = async |workflow: String| {
+        let info = temporal.describe(workflow).await?.and_then(|found| found.workflow_execution_info);
+        anyhow::Ok(info.is_none_or(|info| info.status() != WorkflowExecutionStatus::Running))
+    };
     for connect in store.connects_in_temporal().await? {
-        let info = temporal.describe(connect).await?.and_then(|found| found.workflow_execution_info);
-        if info.is_none_or(|info| info.status() != WorkflowExecutionStatus::Running) {
+        if is_over(connect.to_string()).await? {
             store.conclude_connect(connect, None).await?;
+        }
+    }
+    for push in store.pushes_in_temporal().await? {
+        if is_over(push.to_string()).await? {
+            store.close_push(push).await?;
         }
     }
     Ok(())

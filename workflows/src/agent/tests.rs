@@ -153,7 +153,7 @@ fn continue_as_new_drains_first_and_carries_what_is_open() {
 
     let json = serde_json::json!({
         "version": 1, "life": {"run": run(), "number": 0, "after_step": 0}, "step": 1, "max_tool_rounds": 7, "faulty_replies": 0, "early": [],
-        "children": {"entries": {}},
+        "edits": false, "children": {"entries": {}},
         "phase": {"calling_tools": [
             {"tool": "t", "repeatable": false, "state": "settled"},
             {"tool": "t", "repeatable": false, "state": "ready"},

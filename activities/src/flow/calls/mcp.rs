@@ -147,6 +147,16 @@ impl Task<'_> {
             json!({"http": {"url": quote(url.into()), "headers": headers, "timeout_seconds": timeout_seconds}})
         };
         let spec = serde_json::from_value(spec).map_err(|error| Trouble::Configuration.because(error))?;
-        Ok((Pinned { slug: INLINE.into(), version: 0, origin: self.context.pin.agent.origin.clone(), spec }, values))
+        let workflow = &self.context.pin.agent;
+        Ok((
+            Pinned {
+                slug: INLINE.into(),
+                version: 0,
+                origin: workflow.origin.clone(),
+                package: workflow.package.clone(),
+                spec,
+            },
+            values,
+        ))
     }
 }

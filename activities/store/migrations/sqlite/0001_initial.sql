@@ -20,8 +20,10 @@ CREATE TABLE resources (
     slug TEXT NOT NULL,
     version BIGINT NOT NULL,
     secrets BLOB NOT NULL, -- sealed; only the current version has any
+    plugin_id TEXT, -- as in its label
     UNIQUE (org, kind, slug)
 );
+CREATE INDEX resources_by_plugin ON resources (plugin_id) WHERE plugin_id IS NOT NULL;
 
 CREATE TABLE resource_versions (
     resource_id TEXT NOT NULL REFERENCES resources ON DELETE CASCADE,
@@ -430,4 +432,39 @@ CREATE TABLE signals (
     consumed_by TEXT, -- a task
     PRIMARY KEY (run_id, seq),
     UNIQUE (run_id, event_id)
+);
+
+CREATE TABLE plugins (
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL,
+    name TEXT NOT NULL,
+    state TEXT NOT NULL,
+    current BIGINT, -- the version that its members are of
+    wanted BIGINT NOT NULL, -- the version of its last push
+    push_id TEXT, -- whose turn it is
+    failure TEXT,
+    UNIQUE (org, name)
+);
+
+CREATE TABLE plugin_versions (
+    plugin_id TEXT NOT NULL REFERENCES plugins ON DELETE CASCADE,
+    number BIGINT NOT NULL,
+    fingerprint TEXT NOT NULL, -- of the bundle
+    digest TEXT NOT NULL REFERENCES contents, -- the listing of its files
+    tag TEXT,
+    bundle BLOB NOT NULL, -- sealed
+    report TEXT, -- once it has been installed
+    pushed_by TEXT NOT NULL,
+    pushed_at BIGINT NOT NULL,
+    PRIMARY KEY (plugin_id, number),
+    UNIQUE (plugin_id, fingerprint)
+);
+
+-- A row lasts until its outcome has been collected.
+CREATE TABLE pushes (
+    id TEXT PRIMARY KEY,
+    request TEXT NOT NULL,
+    outcome TEXT,
+    closed BOOLEAN NOT NULL DEFAULT FALSE,
+    created_at BIGINT NOT NULL
 );

@@ -1,0 +1,204 @@
+//! The plugin's one agent, with all of its skills, servers and sub-agents.
+
+use abide_proto::{
+    builtin::Builtin::{self, *},
+    document::{AgentSpec, Kind, McpAccess, McpServerUsage, Reference, Spec, SubAgent, VariableSpec, slug_of_name},
+    plugin::Remark,
+};
+
+use crate::{
+    overlays::AGENT,
+    reader::{Reader, slug},
+    split,
+};
+
+const BUILT_IN_SUB_AGENTS: [&str; 3] = ["general-purpose", "explore", "shell"];
+const COMMANDS: &[Builtin] = &[Execute, CommandRead, CommandWait, CommandInput, CommandStop];
+
+/// Claude Code's tools, in lower case, and those that stand for each.
+const TOOLS: [(&str, &[Builtin]); 11] = [
+    ("read notebookread", &[ReadFile]),
+    ("ls", &[Ls]),
+    ("glob", &[Glob, Ls]),
+    ("grep", &[Grep]),
+    ("write", &[WriteFile]),
+    ("edit multiedit notebookedit", &[EditFile]),
+    ("bash shell", COMMANDS),
+    ("bashoutput killshell killbash", &[]),
+    ("todowrite", &[WriteTodos]),
+    ("askuserquestion", &[AskUser]),
+    ("task agent", &[Task]),
+];
+
+impl Reader<'_> {
+    pub fn agent(&mut self) {
+        if self.package.has(AGENT) {
+            return self.agent_overlay();
+        }
+        let mut sub_agents = Vec::new();
+        for path in self.pages("agents") {
+            let helper = self.sub_agent(path, &sub_agents);
+            sub_agents.extend(helper);
+        }
+        let (skills, servers) = (self.slugs(Kind::Skill), self.slugs(Kind::McpServer));
+        let has_texts = !skills.is_empty() || !sub_agents.is_empty();
+        // One server that lacks a login must not keep the rest of a plugin from working.
+        let optional = has_texts || servers.len() > 1;
+        let usage = |slug| McpServerUsage {
+            mcp_server_ref: Reference::to(slug),
+            enabled_tools: Vec::new(),
+            tool_approval_overrides: Vec::new(),
+            optional,
+        };
+        let is_for_a_server = |key: &String| {
+            self.members.iter().filter_map(|member| member.document.spec.env()).any(|env| env.contains_key(key))
+        };
+        let env = self.manifest.variables().into_iter().filter(|(key, _)| !is_for_a_server(key));
+        let description = self.manifest.text("description").unwrap_or_default();
+        let spec = AgentSpec {
+            instructions: format!(
+                "You do what the user asks, with the skills and tools of the plugin {}. {description}",
+                self.name
+            )
+            .trim()
+            .into(),
+            description,
+            env: env.map(|(key, variable)| (key, VariableSpec { optional: true, ..variable })).collect(),
+            mcp_server_usages: servers.into_iter().map(usage).collect(),
+            skill_refs: skills.into_iter().map(Reference::to).collect(),
+            workspace: has_texts.then(Default::default),
+            sub_agents,
+            ..Default::default()
+        };
+        self.add(self.manifest.path, self.name.clone(), Spec::Agent(Box::new(spec)));
+    }
+
+    fn sub_agent(&mut self, path: &str, earlier: &[SubAgent]) -> Option<SubAgent> {
+        let page = self.page(path)?;
+        let field = |key: &str| page.front.fields.get(key).map(String::as_str);
+        let names = field("name")
+            .into_iter()
+            .chain([split(path).1.split('.').next()?, path.rsplit_once('.')?.0])
+            .filter_map(slug);
+        let Some((choice, name)) = names.enumerate().find(|(_, name)| earlier.iter().all(|other| other.name != *name))
+        else {
+            self.warn(Remark::MemberLeftOut, path, "it has no name of its own that gives a slug; rename it");
+            return None;
+        };
+        if choice > 0 {
+            self.warn(Remark::MemberRenamed, path, format!("another sub-agent has its name, so this one is `{name}`"));
+        }
+        if BUILT_IN_SUB_AGENTS.contains(&name.as_str()) {
+            self.warn(
+                Remark::SubAgentNameBuiltin,
+                path,
+                format!("it takes the place of the built-in sub-agent `{name}`"),
+            );
+        }
+        // A bare name would tie the plugin to one provider.
+        let hint = field("model").filter(|hint| *hint != "inherit");
+        let model_override = hint.filter(|hint| hint.contains('/') && !hint.starts_with("script/")).map(Into::into);
+        if let (Some(hint), None) = (hint, &model_override) {
+            self.warn(
+                Remark::ModelHintUnresolved,
+                path,
+                format!("`{hint}` names no provider's model, so it gets its parent's"),
+            );
+        }
+        let (granted, denied) =
+            (field("tools").filter(|tools| !tools.starts_with('*')).map(words), field("disallowedTools").map(words));
+        let (builtin_tools, mcp_access) =
+            self.tools(path, granted, &denied.unwrap_or_default(), field("readonly") == Some("true"));
+        let skill_refs = self.slugs(Kind::Skill).into_iter().map(Reference::to).collect();
+        Some(SubAgent {
+            name,
+            description: page.description,
+            instructions: page.instructions,
+            mcp_access,
+            skill_refs,
+            model_override,
+            builtin_tools,
+        })
+    }
+
+    fn tools(
+        &mut self,
+        path: &str,
+        granted: Option<Vec<String>>,
+        denied: &[String],
+        reads_only: bool,
+    ) -> (Option<Vec<Builtin>>, Vec<McpAccess>) {
+        let own = |word: &String| {
+            TOOLS
+                .iter()
+                .find(|(theirs, _)| theirs.split(' ').any(|name| word.eq_ignore_ascii_case(name)))
+                .map(|(_, ours)| *ours)
+        };
+        let of = |words: &[String]| words.iter().filter_map(own).flatten().copied().collect::<Vec<_>>();
+        let mut builtins = granted.as_deref().map_or(
+            TOOLS.iter().flat_map(|(_, ours)| ours.iter().copied()).chain([DeleteFile, PublishArtifact]).collect(),
+            of,
+        );
+        let barred = of(denied);
+        let is_barred = |tool: &Builtin| {
+            barred.contains(tool)
+                || (reads_only && tool.writes())
+                || (*tool == DeleteFile && barred.contains(&WriteFile))
+        };
+        builtins.retain(|tool| !is_barred(tool));
+        builtins.sort_by_key(|tool| *tool as u8);
+        builtins.dedup();
+
+        let mut access = Vec::new();
+        for server in self.slugs(Kind::McpServer) {
+            let tools =
+                |words: &[String]| words.iter().filter_map(|word| self.tool_of(&server, word)).collect::<Vec<_>>();
+            match granted.as_deref().map(tools) {
+                _ if !tools(denied).is_empty() => {}
+                Some(tools) if tools.is_empty() => {}
+                tools => access.push(McpAccess {
+                    enabled_tools: tools.filter(|tools| !tools.contains(&String::new())).unwrap_or_default(),
+                    mcp_server: server,
+                }),
+            }
+        }
+        let is_known = |word: &&String| {
+            own(word).is_some()
+                || *word == "Skill"
+                || access.iter().any(|access| self.tool_of(&access.mcp_server, word).is_some())
+        };
+        let unknown: Vec<_> = granted.iter().flatten().filter(|word| !is_known(word)).cloned().collect();
+        if !unknown.is_empty() {
+            self.warn(
+                Remark::SettingIgnored,
+                path,
+                format!("it does not get {}, which the plugin's agent lacks", unknown.join(", ")),
+            );
+        }
+        (Some(builtins).filter(|_| granted.is_some() || !denied.is_empty() || reads_only), access)
+    }
+
+    /// The tool in `mcp__server__tool`, or `mcp__plugin_name_server__tool`, if it is this server's. Empty for all of them.
+    fn tool_of(&self, server: &str, word: &str) -> Option<String> {
+        let rest = word.strip_prefix("mcp__")?;
+        let (owner, tool) = rest.split_once("__").unwrap_or((rest, ""));
+        let owner = slug_of_name(owner);
+        let mut endings = owner
+            .match_indices('-')
+            .map(|(at, _)| &owner[at + 1..])
+            .filter(|_| owner.starts_with("plugin-"))
+            .chain([owner.as_str()]);
+        endings.any(|name| self.slug(name).as_deref() == Some(server)).then(|| tool.into())
+    }
+}
+
+/// The names in a list with commas or spaces, without what is in brackets after each.
+fn words(list: &str) -> Vec<String> {
+    let outside: Vec<_> = list.split(')').map(|piece| piece.split('(').next().unwrap_or_default()).collect();
+    let joined = outside.join(" ");
+    joined
+        .split(|c: char| !c.is_alphanumeric() && !"_-".contains(c))
+        .filter(|word| !word.trim_matches('-').is_empty())
+        .map(Into::into)
+        .collect()
+}

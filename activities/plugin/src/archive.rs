@@ -1,0 +1,205 @@
+//! A zip as a package: the same files give the same package, however they were packed. Nothing is written to disk.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, Cursor, Read},
+    sync::Arc,
+};
+
+use abide_proto::{
+    document::SkillFile,
+    id::{Digest, Hashing},
+    plugin::{Listing, Remark, Warning},
+    workspace::{is_file_name, is_secret},
+};
+use zip::ZipArchive;
+
+use crate::{Causes, below, manifest, marketplace, resolve, split};
+
+pub const MAX_PACKED_BYTES: usize = 100 << 20;
+pub(crate) const MAX_UNPACKED_BYTES: u64 = 500 << 20;
+pub(crate) const MAX_ENTRIES: usize = 10_000;
+pub(crate) const TOO_LARGE: &str = "a package may have 100 MiB packed, 500 MiB unpacked, and 10,000 files";
+pub(crate) const LITTER: [&str; 3] = [".git", "__MACOSX", ".DS_Store"];
+/// With folders and litter. The zip's index is read whole, so this is looked at first.
+const MAX_RECORDS: usize = 50_000;
+const MAX_LINK_DEPTH: u32 = 8;
+const MAX_PATH_BYTES: usize = 1000;
+
+#[derive(Clone)]
+pub struct Package {
+    zip: ZipArchive<Cursor<Arc<[u8]>>>,
+    entries: BTreeMap<String, Entry>,
+    pub listing: Listing,
+    pub digest: Digest,
+    pub(crate) warnings: Vec<Warning>,
+}
+
+#[derive(Clone)]
+struct Entry {
+    index: usize,
+    size: u64,
+    executable: bool,
+    link: Option<String>,
+}
+
+impl Package {
+    /// All that the index can tell is checked before a file is inflated. No file is inflated beyond the size that it claims.
+    pub fn open(bytes: Arc<[u8]>) -> Result<Self, Causes> {
+        if bytes.len() > MAX_PACKED_BYTES || memchr::memmem::find_iter(&bytes, b"PK\x01\x02").nth(MAX_RECORDS).is_some()
+        {
+            return Err(vec![TOO_LARGE.into()]);
+        }
+        let mut zip =
+            ZipArchive::new(Cursor::new(bytes)).map_err(|error| vec![format!("this is not a zip: {error}")])?;
+        let (mut causes, mut warnings) = (Causes::new(), Vec::new());
+        let found = without_wrapper(index(&mut zip, &mut causes)?);
+        let mut links =
+            Links { all: &found, causes: &mut causes, warnings: &mut warnings, entries: BTreeMap::new(), count: 0 };
+        found.iter().for_each(|(path, entry)| links.copy(path, path, entry, 0));
+        let Links { mut entries, count, .. } = links;
+        if count > MAX_ENTRIES
+            || entries.values().fold(0u64, |sum, entry| sum.saturating_add(entry.size)) > MAX_UNPACKED_BYTES
+        {
+            causes.push(TOO_LARGE.into());
+        }
+        let folders: BTreeSet<_> =
+            entries.keys().flat_map(|path| path.match_indices('/').map(|(at, _)| &path[..at])).collect();
+        causes.extend(
+            entries
+                .keys()
+                .filter(|path| folders.contains(path.as_str()))
+                .map(|path| format!("{path} is both a file and a folder")),
+        );
+        if !causes.is_empty() {
+            return Err(causes);
+        }
+        entries.retain(|path, _| {
+            let why =
+                if is_secret(path) { "it is a secret file, which is never stored" } else { "its name cannot be used" };
+            let is_kept = !is_secret(path) && path.len() <= MAX_PATH_BYTES && path.split('/').all(is_file_name);
+            warnings.extend((!is_kept).then(|| Remark::FileLeftOut.at(path, why)));
+            is_kept
+        });
+        let mut listing = Listing::new();
+        for (path, entry) in &entries {
+            let mut hashing = Hashing::new(io::sink());
+            inflate(&mut zip, entry, &mut hashing).map_err(|why| vec![format!("{path}: {why}")])?;
+            listing
+                .insert(path.clone(), SkillFile { sha256: hashing.digest().to_string(), executable: entry.executable });
+        }
+        let digest = Digest::of_bytes(&serde_json::to_vec(&listing).expect("a listing serialises"));
+        Ok(Self { zip, entries, listing, digest, warnings })
+    }
+
+    /// None if it has no such file, or one over this size.
+    pub fn file(&self, path: &str, most: usize) -> Option<Vec<u8>> {
+        let (entry, mut bytes) = (self.entries.get(path).filter(|entry| entry.size <= most as u64)?, Vec::new());
+        inflate(&mut self.zip.clone(), entry, &mut bytes).ok().map(|()| bytes)
+    }
+
+    pub(crate) fn has(&self, path: &str) -> bool {
+        self.listing.contains_key(path)
+    }
+
+    /// The file itself, or all that is below the folder.
+    pub(crate) fn under<'a>(&'a self, place: &str) -> Vec<&'a str> {
+        self.listing.keys().map(String::as_str).filter(|path| *path == place || below(place, path).is_some()).collect()
+    }
+}
+
+fn inflate(zip: &mut ZipArchive<Cursor<Arc<[u8]>>>, entry: &Entry, to: &mut impl io::Write) -> Result<(), String> {
+    let mut file = zip.by_index(entry.index).map_err(|error| error.to_string())?.take(entry.size + 1);
+    match io::copy(&mut file, to).map_err(|error| error.to_string())? == entry.size {
+        true => Ok(()),
+        false => Err("it inflates to another size than the zip says".into()),
+    }
+}
+
+fn index(zip: &mut ZipArchive<Cursor<Arc<[u8]>>>, causes: &mut Causes) -> Result<BTreeMap<String, Entry>, Causes> {
+    let mut entries = BTreeMap::new();
+    for index in 0..zip.len() {
+        let file = zip.by_index_raw(index).map_err(|error| vec![format!("the zip is damaged: {error}")])?;
+        let name = String::from_utf8_lossy(file.name_raw()).replace('\\', "/");
+        let (is_link, executable) = (file.is_symlink(), file.unix_mode().is_some_and(|mode| mode & 0o100 != 0));
+        let mut entry = Entry { index, size: file.size(), executable, link: None };
+        drop(file);
+        let Some(path) = resolve("", &name).filter(|_| name.split('/').all(|part| part != "..")) else {
+            causes.push(format!("{name}: this path leaves the package"));
+            continue;
+        };
+        if name.ends_with('/') || path.is_empty() || path.split('/').any(|part| LITTER.contains(&part)) {
+            continue;
+        }
+        if is_link {
+            let (mut target, size) = (Vec::new(), entry.size.min(MAX_PATH_BYTES as u64));
+            inflate(zip, &Entry { size, ..entry.clone() }, &mut target)
+                .map_err(|why| vec![format!("{path}: {why}")])?;
+            entry.link = Some(String::from_utf8_lossy(&target).into());
+        }
+        entries.insert(path, entry);
+    }
+    Ok(entries)
+}
+
+/// A zip often has one folder at its top, with the plugin in it.
+fn without_wrapper(entries: BTreeMap<String, Entry>) -> BTreeMap<String, Entry> {
+    let top = entries.keys().next().and_then(|path| path.split_once('/')).map_or("", |(top, _)| top).to_owned();
+    let mut marks = manifest::DIALECTS.iter().map(|(manifest, _)| *manifest).chain(marketplace::FILES);
+    let is_marked = marks.clone().any(|mark| entries.contains_key(mark));
+    if is_marked
+        || !entries.keys().all(|path| below(&top, path).is_some())
+        || !marks.any(|mark| entries.contains_key(&format!("{top}/{mark}")))
+    {
+        return entries;
+    }
+    entries.into_iter().map(|(path, entry)| (path[top.len() + 1..].to_owned(), entry)).collect()
+}
+
+/// Puts copies in the place of links.
+struct Links<'a> {
+    all: &'a BTreeMap<String, Entry>,
+    causes: &'a mut Causes,
+    warnings: &'a mut Vec<Warning>,
+    entries: BTreeMap<String, Entry>,
+    /// Of files, links and copies.
+    count: usize,
+}
+
+impl Links<'_> {
+    /// The same place, by folders that are no links.
+    fn past_links(&self, mut path: String) -> Option<String> {
+        for _ in 0..MAX_LINK_DEPTH {
+            let mut folders = path.match_indices('/').map(|(at, _)| path.split_at(at));
+            let Some((folder, link, rest)) =
+                folders.find_map(|(folder, rest)| Some((folder, self.all.get(folder)?.link.as_ref()?, rest)))
+            else {
+                break;
+            };
+            path = resolve(split(folder).0, &format!("{link}{rest}"))?;
+        }
+        Some(path)
+    }
+
+    /// Has the entry at `source` appear at `path`.
+    fn copy(&mut self, path: &str, source: &str, entry: &Entry, depth: u32) {
+        self.count += 1;
+        if self.count > MAX_ENTRIES {
+            return;
+        }
+        let Some(link) = &entry.link else { return drop(self.entries.insert(path.into(), entry.clone())) };
+        let Some(target) = resolve(split(source).0, link).and_then(|target| self.past_links(target)) else {
+            return self
+                .causes
+                .extend((depth == 0).then(|| format!("{path}: this link leaves the package, for {link}")));
+        };
+        let inside = self.all.range(target.clone()..).take_while(|(other, _)| other.starts_with(&target));
+        let inside: Vec<_> = inside.filter(|(other, _)| **other == target || below(&target, other).is_some()).collect();
+        if inside.is_empty() || below(&target, source).is_some() || depth == MAX_LINK_DEPTH {
+            return self.warnings.push(Remark::FileLeftOut.at(path, "this link leads nowhere, or in a circle"));
+        }
+        for (other, entry) in inside {
+            self.copy(&format!("{path}{}", &other[target.len()..]), other, entry, depth + 1);
+        }
+    }
+}

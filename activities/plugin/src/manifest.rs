@@ -1,0 +1,181 @@
+//! The four dialects of a manifest, and a marketplace's entry beside or in place of one.
+
+use abide_proto::{
+    document::{MAX_FILE_BYTES, VariableSpec, read_as},
+    plugin::Remark,
+    variables::Declarations,
+};
+use serde_json::{Value, json};
+
+use crate::{reader::Reader, resolve};
+
+/// Each manifest, with its dialect's file of servers. The first that is there names the plugin.
+pub(crate) const DIALECTS: [(&str, &str); 4] = [
+    ("plugin.json", "mcp.json"),
+    (".claude-plugin/plugin.json", ".mcp.json"),
+    (".cursor-plugin/plugin.json", "mcp.json"),
+    (".codex-plugin/plugin.json", ".mcp.json"),
+];
+const ENTRY: &str = "marketplace.json";
+
+/// What abide has no use for: the manifest's key, and the usual place.
+const IGNORED: [(&str, &str); 10] = [
+    ("hooks", "hooks"),
+    ("rules", "rules"),
+    ("apps", ".app.json"),
+    ("lspServers", ".lsp.json"),
+    ("outputStyles", "output-styles"),
+    ("monitors", "monitors"),
+    ("themes", "themes"),
+    ("channels", "channels"),
+    ("settings", "settings.json"),
+    ("workflows", "workflows"),
+];
+
+pub(crate) struct Manifest {
+    pub path: &'static str,
+    pub fields: Value,
+    pub servers_file: &'static str,
+}
+
+pub(crate) fn object(path: &str, bytes: &[u8]) -> Result<Value, String> {
+    // JSON's own reader lets a key come twice, as the hosts do. The other takes comments, a byte order mark and UTF-16.
+    let lenient =
+        |error: serde_json::Error| read_as(path, bytes).map_err(|_| format!("{path}: this is not JSON: {error}"));
+    let value: Value = serde_json::from_slice(bytes).or_else(lenient)?;
+    Some(value).filter(Value::is_object).ok_or(format!("{path}: this is not a JSON object"))
+}
+
+/// A key of `userConfig` as the name of a variable.
+pub(crate) fn variable_name(key: &str) -> String {
+    key.to_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+}
+
+impl Manifest {
+    pub fn find(package: &crate::Package, entry: Option<&Value>) -> Result<Self, String> {
+        let mut found = DIALECTS.into_iter().filter(|(path, _)| package.has(path)).peekable();
+        while let Some((path, servers_file)) = found.next() {
+            let mut fields =
+                object(path, &package.file(path, MAX_FILE_BYTES).ok_or(format!("{path}: a manifest may have 4 MiB"))?)?;
+            // Other tools have a `plugin.json` too.
+            if fields["name"].is_string() || found.peek().is_none() {
+                for (key, value) in entry.and_then(Value::as_object).into_iter().flatten() {
+                    fields.as_object_mut().expect("it is an object").entry(key).or_insert(value.clone());
+                }
+                return Ok(Self { path, fields, servers_file });
+            }
+        }
+        let lacking = match crate::marketplace::FILES.iter().find(|path| package.has(path)) {
+            Some(_) => {
+                "this is a marketplace; push one of its plugins, as `abide plugin push NAME --marketplace SOURCE`"
+                    .into()
+            }
+            None => format!(
+                "there is no manifest; add one of {}, with the plugin's `name`",
+                DIALECTS.map(|(path, _)| path).join(", ")
+            ),
+        };
+        Ok(Self {
+            path: ENTRY,
+            fields: entry.filter(|entry| entry.is_object()).ok_or(lacking)?.clone(),
+            servers_file: ".mcp.json",
+        })
+    }
+
+    pub fn is_entry(&self) -> bool {
+        self.path == ENTRY
+    }
+
+    pub fn text(&self, key: &str) -> Option<String> {
+        let value = &self.fields[key];
+        value
+            .as_str()
+            .map(|text| text.trim().to_owned())
+            .or(value.as_number().map(ToString::to_string))
+            .filter(|text| !text.is_empty())
+    }
+
+    /// One value, or each of a list.
+    pub fn each(&self, key: &str) -> Vec<Value> {
+        match &self.fields[key] {
+            Value::Array(items) => items.clone(),
+            Value::Null => Vec::new(),
+            one => vec![one.clone()],
+        }
+    }
+
+    /// From Claude's `userConfig`, and from Cursor's `variables`, which is a JSON Schema.
+    pub fn variables(&self) -> Declarations {
+        let fields = |owner: &Value| owner.as_object().cloned().unwrap_or_default();
+        let spec = |field: &Value, is_secret: bool, is_required: bool| VariableSpec {
+            is_secret,
+            optional: !is_required,
+            default: field
+                .get("default")
+                .filter(|value| !value.is_null())
+                .map(|value| value.as_str().map_or(value.to_string(), Into::into)),
+            description: field["description"].as_str().or(field["title"].as_str()).unwrap_or_default().into(),
+        };
+        let (config, schema) = (fields(&self.fields["userConfig"]), &self.fields["variables"]);
+        let claude = config.iter().map(|(key, field)| {
+            (variable_name(key), spec(field, field["sensitive"] == true, field["required"] == true))
+        });
+        let is_required = |key: &str| schema["required"].as_array().is_some_and(|keys| keys.contains(&json!(key)));
+        let cursor = fields(&schema["properties"])
+            .into_iter()
+            .map(|(key, field)| (key.clone(), spec(&field, field.get("default").is_none(), is_required(&key))));
+        claude.chain(cursor).filter(|(name, _)| abide_proto::variables::is_name(name)).collect()
+    }
+}
+
+impl<'a> Reader<'a> {
+    /// The files at a path that the manifest declares.
+    pub fn declared(&mut self, key: &str, given: &Value) -> Vec<&'a str> {
+        let (manifest, Some(text)) = (self.manifest.path, given.as_str().or(given["path"].as_str())) else {
+            self.warn(Remark::SettingIgnored, self.manifest.path, format!("`{key}` has something that is no path"));
+            return Vec::new();
+        };
+        let Some(place) = resolve("", text.trim_start_matches("${CLAUDE_PLUGIN_ROOT}/").trim_end_matches('*')) else {
+            self.causes.push(format!("{manifest}: the path `{text}` of `{key}` leaves the package"));
+            return Vec::new();
+        };
+        let files = self.package.under(&place);
+        if files.is_empty() {
+            self.warn(
+                Remark::DeclaredPathMissing,
+                manifest,
+                format!("`{key}` names `{text}`, which the package does not have"),
+            );
+        }
+        files
+    }
+
+    /// Those in the folder of this name, and those that are declared. Entries that share a folder each have only their own.
+    pub fn component(&mut self, key: &str) -> Vec<&'a str> {
+        let given = self.manifest.each(key);
+        let mut files =
+            if self.manifest.is_entry() && !given.is_empty() { Vec::new() } else { self.package.under(key) };
+        given.iter().for_each(|given| files.extend(self.declared(key, given)));
+        files.sort_by_key(|path| (path.matches('/').count(), *path));
+        files.dedup();
+        files
+    }
+
+    pub fn note_ignored(&mut self) {
+        for (key, place) in IGNORED {
+            let given = &self.manifest.fields[key];
+            let is_declared = !(given.is_null() || *given == json!({}) || *given == json!([]));
+            match (self.package.under(place).is_empty(), is_declared) {
+                (false, _) => {
+                    self.warn(Remark::ComponentIgnored, place, format!("abide does not use a plugin's {key}"))
+                }
+                (true, true) => self.warn(
+                    Remark::ComponentIgnored,
+                    self.manifest.path,
+                    format!("abide does not use a plugin's {key}"),
+                ),
+                (true, false) => {}
+            }
+        }
+    }
+}

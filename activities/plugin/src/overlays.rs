@@ -1,0 +1,104 @@
+//! The documents under `ai.stigmer/`, which replace what would be composed.
+
+use abide_proto::{
+    document::{self, Document, Kind, MAX_FILE_BYTES, Spec, slugify},
+    plugin::{Member, PLUGIN_LABEL, Remark, VERSION_LABEL},
+};
+use serde_json::json;
+
+use crate::{reader::Reader, servers::free_from_paths, split};
+
+pub(crate) const AGENT: &str = "ai.stigmer/agent.yaml";
+
+impl<'a> Reader<'a> {
+    pub fn server_overlays(&mut self) {
+        for (path, mut document) in self.overlays("ai.stigmer/mcp-servers", Kind::McpServer) {
+            let Some(slug) = split(path).1.rsplit_once('.').and_then(|(name, _)| self.slug(name)) else { continue };
+            if let Spec::McpServer(server) = &mut document.spec {
+                free_from_paths(server);
+            }
+            self.members
+                .retain(|member| member.document.kind() != Kind::McpServer || member.document.metadata.slug != slug);
+            self.add_overlay(path, slug, document);
+        }
+    }
+
+    pub fn agent_overlay(&mut self) {
+        if !self.package.under("agents").is_empty() {
+            self.warn(Remark::ComponentIgnored, "agents", format!("{AGENT} has the sub-agents in their place"));
+        }
+        for (path, document) in self.overlays(AGENT, Kind::Agent) {
+            let own = &document.metadata.slug;
+            self.add_overlay(path, self.slug(own).filter(|_| *own != self.name).unwrap_or(own.clone()), document);
+        }
+    }
+
+    /// After these, all members are known, and the overlays' references can follow a prefix.
+    pub fn workflows(&mut self) {
+        for (path, document) in self.overlays("ai.stigmer/workflows", Kind::Workflow) {
+            let slug = self.slug(&document.metadata.slug).unwrap_or_default();
+            if self.slugs(Kind::Workflow).contains(&slug) || self.slugs(Kind::Agent).contains(&slug) {
+                self.causes
+                    .push(format!("{path}: the plugin's agent or another workflow is called `{slug}` too; rename it"));
+            }
+            if document.timetable().is_some() {
+                self.causes.push(format!(
+                    "{path}: a plugin starts nothing by itself; remove `schedule`, and apply a Schedule for it"
+                ));
+            }
+            self.add_overlay(path, slug, document);
+        }
+        for index in 0..self.members.len() {
+            if self.members[index].path.starts_with("ai.stigmer/") {
+                self.members[index].document = self.redirected(&self.members[index].document);
+            }
+        }
+    }
+
+    fn redirected(&self, document: &Document) -> Document {
+        let member = |kind: Kind, name: &str| {
+            self.slug(name).filter(|slug| *slug != slugify(name) && self.slugs(kind).contains(slug))
+        };
+        let mut fields = json!(document);
+        for (kinds, reference, at) in document.spec.references() {
+            if let (Some(slug), Some(place)) = (member(kinds[0], &reference.slug), fields["spec"].pointer_mut(&at)) {
+                *place = slug.into();
+            }
+        }
+        let mut document: Document = serde_json::from_value(fields).expect("only names have changed");
+        if let Spec::Agent(agent) = &mut document.spec {
+            for access in agent.sub_agents.iter_mut().flat_map(|helper| &mut helper.mcp_access) {
+                access.mcp_server = member(Kind::McpServer, &access.mcp_server).unwrap_or(access.mcp_server.clone());
+            }
+        }
+        document
+    }
+
+    fn overlays(&mut self, place: &str, kind: Kind) -> Vec<(&'a str, Document)> {
+        let mut found = Vec::new();
+        for path in
+            self.package.under(place).into_iter().filter(|path| path.ends_with(".yaml") || path.ends_with(".yml"))
+        {
+            let mut reading = document::read(path, &self.package.file(path, MAX_FILE_BYTES).unwrap_or_default());
+            reading.warnings.iter().for_each(|remark| self.warn(Remark::SettingIgnored, path, &remark.message));
+            self.causes.extend(reading.errors.iter().map(|error| format!("{path}:{}: {}", error.line, error.message)));
+            match reading.documents.pop() {
+                Some(only) if only.document.kind() == kind && reading.documents.is_empty() => {
+                    found.push((path, only.document))
+                }
+                _ if reading.errors.is_empty() => {
+                    self.causes.push(format!("{path}: this has to hold one {kind}, and nothing else"))
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+
+    /// It cannot choose its organisation, or its plugin.
+    fn add_overlay(&mut self, path: &str, slug: String, mut document: Document) {
+        (document.metadata.slug, document.metadata.org) = (slug, None);
+        document.metadata.labels.retain(|label, _| ![PLUGIN_LABEL, VERSION_LABEL].contains(&label.as_str()));
+        self.members.push(Member { path: path.into(), document });
+    }
+}

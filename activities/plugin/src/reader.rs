@@ -1,0 +1,184 @@
+//! Reads a package into its members.
+
+use abide_proto::{
+    document::{
+        Document, Form, FrontMatter, Kind, MAX_DESCRIPTION_CHARS, MAX_FILE_BYTES, MAX_SLUG_LENGTH, Metadata, Spec,
+        slug_of_name,
+    },
+    id::Digest,
+    plugin::{Bundle, Member, Options, ROOT_VARIABLES, Remark, Warning, mount_point},
+};
+
+use crate::{
+    Causes, Package,
+    manifest::{Manifest, variable_name},
+};
+
+/// Of the instructions of all members, which every run pins.
+const MAX_TEXT_BYTES: usize = 32 << 20;
+
+pub(crate) struct Reader<'a> {
+    pub package: &'a Package,
+    pub manifest: Manifest,
+    pub name: String,
+    prefix: bool,
+    pub members: Vec<Member>,
+    pub causes: Causes,
+    warnings: Vec<Warning>,
+    text_bytes: usize,
+}
+
+/// A skill's, a command's or a sub-agent's file.
+pub(crate) struct Page {
+    pub front: FrontMatter,
+    pub description: String,
+    pub instructions: String,
+}
+
+pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
+    let manifest = Manifest::find(package, options.entry.as_ref()).map_err(|why| vec![why])?;
+    let name = options.name.clone().or(manifest.text("name")).and_then(|name| slug(&name));
+    let nameless =
+        format!("{}: the plugin needs a `name` with letters from a to z; give it one, or use `--name`", manifest.path);
+    let (causes, warnings) = (Vec::from_iter(name.is_none().then_some(nameless)), package.warnings.clone());
+    let mut reader = Reader {
+        package,
+        manifest,
+        name: name.unwrap_or_default(),
+        prefix: options.prefix,
+        members: Vec::new(),
+        causes,
+        warnings,
+        text_bytes: 0,
+    };
+    if reader.manifest.is_entry() {
+        reader.warn(
+            Remark::ManifestFromMarketplace,
+            reader.manifest.path,
+            "the package has no manifest, so the marketplace's entry stands in",
+        );
+    }
+    reader.note_ignored();
+    reader.skills();
+    reader.servers();
+    reader.server_overlays();
+    reader.agent();
+    reader.workflows();
+    reader.finish()
+}
+
+/// One that is too long keeps its start, and a mark of the rest.
+pub(crate) fn slug(name: &str) -> Option<String> {
+    let slug = Some(slug_of_name(name)).filter(|slug| !slug.is_empty())?;
+    let mark =
+        |slug: &str| format!("{}-{}", &slug[..MAX_SLUG_LENGTH - 7], &Digest::of_bytes(slug.as_bytes()).as_str()[..6]);
+    Some(if slug.len() > MAX_SLUG_LENGTH { mark(&slug) } else { slug })
+}
+
+impl Reader<'_> {
+    pub fn warn(&mut self, kind: Remark, path: &str, message: impl Into<String>) {
+        self.warnings.push(kind.at(path, message));
+    }
+
+    /// Of a member of this name. None if it has no letter that a slug can have.
+    pub fn slug(&self, name: &str) -> Option<String> {
+        slug(name).and_then(|own| if self.prefix { slug(&format!("{}-{own}", self.name)) } else { Some(own) })
+    }
+
+    pub fn slugs(&self, kind: Kind) -> Vec<String> {
+        self.members
+            .iter()
+            .filter(|member| member.document.kind() == kind)
+            .map(|member| member.document.metadata.slug.clone())
+            .collect()
+    }
+
+    pub fn add(&mut self, path: &str, slug: String, spec: Spec) {
+        let metadata = Metadata { name: slug.clone(), slug, ..Default::default() };
+        self.members.push(Member { path: path.into(), document: Document { metadata, spec } });
+    }
+
+    /// None, with a warning, for a file that is no text.
+    pub fn page(&mut self, path: &str) -> Option<Page> {
+        if self.text_bytes > MAX_TEXT_BYTES {
+            return None;
+        }
+        let front = self
+            .package
+            .file(path, MAX_FILE_BYTES)
+            .ok_or("it has over 4 MiB".into())
+            .and_then(|bytes| FrontMatter::read(&bytes));
+        let front = front.inspect_err(|why| self.warn(Remark::MemberLeftOut, path, why)).ok()?;
+        self.text_bytes += front.body.len();
+        if front.form == Form::Loose {
+            self.warn(
+                Remark::FrontMatterInvalid,
+                path,
+                "its front matter is not valid YAML, so it was read a line at a time",
+            );
+        }
+        let first_line =
+            front.body.lines().map(|line| line.trim_matches(['#', ' ', '\t', '>'])).find(|line| !line.is_empty());
+        let description = match front.fields.get("description") {
+            Some(given) if given.chars().count() <= MAX_DESCRIPTION_CHARS => given.clone(),
+            Some(long) => {
+                self.warn(Remark::DescriptionGuessed, path, "its description is cut to 2,000 characters");
+                long.chars().take(MAX_DESCRIPTION_CHARS).collect()
+            }
+            None => {
+                self.warn(
+                    Remark::DescriptionGuessed,
+                    path,
+                    "it has no `description` in front matter, so its first line is taken",
+                );
+                first_line.unwrap_or(path).chars().take(200).collect()
+            }
+        };
+        let root = format!("$SKILLS/{}", mount_point(&self.package.digest));
+        let instructions = ROOT_VARIABLES
+            .iter()
+            .fold(with_variables(&front.body), |text, name| text.replace(&format!("${{{name}}}"), &root));
+        Some(Page { front, description, instructions })
+    }
+
+    fn finish(mut self) -> Result<Bundle, Causes> {
+        if self.text_bytes > MAX_TEXT_BYTES {
+            self.causes.push("the skills, commands and agents of a plugin may have 32 MiB of text together".into());
+        }
+        let version = self.manifest.text("version");
+        let tag = version.clone().filter(|tag| tag.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)));
+        if version != tag {
+            self.warn(
+                Remark::VersionNotTaggable,
+                self.manifest.path,
+                "its version has more than letters, digits and `._-`, so only its digest names it",
+            );
+        }
+        self.members.iter_mut().for_each(|member| member.document.metadata.tags.extend(tag.clone()));
+        let (description, digest) =
+            (self.manifest.text("description").unwrap_or_default(), self.package.digest.clone());
+        match self.causes.is_empty() {
+            true => Ok(Bundle {
+                name: self.name,
+                version,
+                description,
+                digest,
+                members: self.members,
+                warnings: self.warnings,
+            }),
+            false => Err(self.causes),
+        }
+    }
+}
+
+/// `${user_config.key}` becomes `${KEY}`.
+pub(crate) fn with_variables(text: &str) -> String {
+    let mut pieces = text.split("${user_config.");
+    let start = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(start, |text, piece| {
+        match piece.split_once('}').filter(|(key, _)| !key.contains(char::is_whitespace)) {
+            Some((key, rest)) => format!("{text}${{{}}}{rest}", variable_name(key)),
+            None => format!("{text}${{user_config.{piece}"),
+        }
+    })
+}

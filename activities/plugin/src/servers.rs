@@ -1,0 +1,131 @@
+//! A plugin's MCP servers, and their variables.
+
+use abide_proto::{
+    document::{self, Kind, MAX_FILE_BYTES, McpServerSpec, Spec, VariableSpec},
+    plugin::{DATA_VARIABLES, ROOT_VARIABLES, Remark},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::object,
+    reader::{Reader, with_variables},
+};
+
+/// Any shell has these, and masking them would spoil every path.
+const PLAIN_VARIABLES: [&str; 6] = ["HOME", "PATH", "PWD", "USER", "TMPDIR", "SHELL"];
+
+impl Reader<'_> {
+    pub fn servers(&mut self) {
+        let (declared, mut configs, mut files) = (self.manifest.each("mcpServers"), Vec::new(), Vec::new());
+        for given in &declared {
+            match given {
+                Value::Object(_) => configs.push((self.manifest.path, given.clone())),
+                path => files.extend(self.declared("mcpServers", path)),
+            }
+        }
+        if configs.is_empty() && files.is_empty() {
+            files.extend(
+                [self.manifest.servers_file, ".mcp.json", "mcp.json"].into_iter().find(|path| self.package.has(path)),
+            );
+        }
+        for path in files {
+            match self
+                .package
+                .file(path, MAX_FILE_BYTES)
+                .ok_or("it has over 4 MiB".into())
+                .and_then(|bytes| object(path, &bytes))
+            {
+                Ok(config) => configs.push((path, config)),
+                Err(why) => self.warn(Remark::MemberLeftOut, path, format!("its servers are left out: {why}")),
+            }
+        }
+        for (path, config) in configs {
+            let servers = ["mcpServers", "mcp_servers", "servers"]
+                .into_iter()
+                .find_map(|wrapper| config.get(wrapper))
+                .unwrap_or(&config);
+            for (name, entry) in servers.as_object().into_iter().flatten().filter(|(name, _)| !name.starts_with('$')) {
+                if let Err(why) = self.server(path, name, entry) {
+                    self.warn(Remark::MemberLeftOut, path, format!("the server `{name}` is left out: {why}"));
+                }
+            }
+        }
+    }
+
+    fn server(&mut self, path: &str, name: &str, entry: &Value) -> Result<(), String> {
+        let slug = self
+            .slug(name)
+            .filter(|slug| !self.slugs(Kind::McpServer).contains(slug))
+            .ok_or("it has no name of its own that gives a slug")?;
+        if entry["url"] == "" && entry["command"].is_null() {
+            return Err("its URL is empty".into());
+        }
+        let (entry, timeout) = in_claudes_words(entry.clone());
+        let config = with_variables(&json!({"mcpServers": {&slug: entry}}).to_string())
+            .replace("${CLAUDE_PROJECT_DIR}", "${PWD}");
+        let reading = document::read(path, config.as_bytes());
+        let why = reading.errors.iter().chain(&reading.warnings).next().map(|first| first.message.clone());
+        let Some(Spec::McpServer(mut spec)) = reading.documents.into_iter().next().map(|located| located.document.spec)
+        else {
+            return Err(why.unwrap_or_default());
+        };
+        reading.warnings.iter().for_each(|remark| {
+            self.warn(Remark::SettingIgnored, path, format!("the server `{name}`: {}", remark.message))
+        });
+        if entry["type"] == "sse" {
+            self.warn(
+                Remark::SettingIgnored,
+                path,
+                format!("the server `{name}` is said to speak SSE, and is tried as streamable HTTP"),
+            );
+        }
+        spec.stdio.iter_mut().for_each(|stdio| stdio.timeout_seconds = timeout);
+        spec.http.iter_mut().for_each(|http| http.timeout_seconds = timeout);
+        let declared = self.manifest.variables();
+        for (key, variable) in spec.env.iter_mut().filter(|(_, variable)| variable.default.is_none()) {
+            match declared.get(key) {
+                Some(known) => {
+                    *variable = VariableSpec { is_secret: known.is_secret || variable.is_secret, ..known.clone() }
+                }
+                None => variable.is_secret |= !variable.optional && !PLAIN_VARIABLES.contains(&key.as_str()),
+            }
+        }
+        free_from_paths(&mut spec);
+        self.add(path, slug, Spec::McpServer(spec));
+        Ok(())
+    }
+}
+
+/// The worker fills these in, so no run has to.
+pub(crate) fn free_from_paths(server: &mut McpServerSpec) {
+    for name in ROOT_VARIABLES.into_iter().chain(DATA_VARIABLES) {
+        server
+            .env
+            .entry(name.into())
+            .and_modify(|variable| *variable = VariableSpec { optional: true, ..Default::default() });
+    }
+}
+
+/// Codex has settings of its own. Gives the timeout of a call apart, or 0.
+fn in_claudes_words(mut entry: Value) -> (Value, u32) {
+    let Some(fields) = entry.as_object_mut() else { return (entry, 0) };
+    let mut take = |key: &str| fields.shift_remove(key).unwrap_or_default();
+    let (token, fixed, named, passed) =
+        (take("bearer_token_env_var"), take("http_headers"), take("env_http_headers"), take("env_vars"));
+    let timeout = take("tool_timeout_sec").as_u64().and_then(|seconds| seconds.try_into().ok()).unwrap_or(0);
+    let mut set = |map: &str, key: &str, value: Value| {
+        _ = fields.entry(map).or_insert(json!({})).as_object_mut().map(|map| map.insert(key.into(), value))
+    };
+    token.as_str().into_iter().for_each(|name| set("headers", "Authorization", format!("Bearer ${{{name}}}").into()));
+    fixed.as_object().into_iter().flatten().for_each(|(header, value)| set("headers", header, value.clone()));
+    for (header, name) in named.as_object().into_iter().flatten() {
+        set("headers", header, format!("${{{}}}", name.as_str().unwrap_or_default()).into());
+    }
+    passed
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .for_each(|name| set("env", name, format!("${{{name}:-}}").into()));
+    (entry, timeout)
+}

@@ -1,0 +1,80 @@
+//! Skills, and the commands that become skills.
+
+use abide_proto::{
+    document::{Kind, SKILL_FILE, SkillPackage, SkillSpec, Spec},
+    plugin::Remark,
+};
+
+use crate::{
+    below,
+    reader::{Page, Reader, slug},
+    split,
+};
+
+const ARGUMENTS: &str = "\n\n[$ARGUMENTS stands for what the user has given with this request.]";
+
+impl<'a> Reader<'a> {
+    pub fn skills(&mut self) {
+        let mut files = self.component("skills");
+        files.extend(self.package.has(SKILL_FILE).then_some(SKILL_FILE).filter(|top| !files.contains(top)));
+        for path in files.into_iter().filter(|path| split(path).1.eq_ignore_ascii_case(SKILL_FILE)) {
+            let (folder, Some(page)) = (split(path).0, self.page(path)) else { continue };
+            let own = if folder.is_empty() { self.name.clone() } else { split(folder).1.to_owned() };
+            let name =
+                page.front.fields.get("name").filter(|name| slug(name).is_some()).cloned().unwrap_or(own.clone());
+            if name != own && !folder.is_empty() || slug(&name).as_ref() != Some(&name) {
+                let called = self.slug(&name).unwrap_or_default();
+                self.warn(
+                    Remark::MemberRenamed,
+                    path,
+                    format!("its name and its folder's differ, or are no slug; the skill is `{called}`"),
+                );
+            }
+            self.add_skill(path, [name, own, below("skills", folder).unwrap_or(folder).into()], page);
+        }
+        for path in self.pages("commands") {
+            let Some(page) = self.page(path) else { continue };
+            let name = below("commands", path).unwrap_or(split(path).1).rsplit_once('.').unwrap_or_default().0;
+            self.add_skill(path, [name.into(), format!("{name}-command"), path.into()], page);
+        }
+    }
+
+    /// The Markdown files of a component.
+    pub fn pages(&mut self, key: &str) -> Vec<&'a str> {
+        let is_page = |path: &&str| {
+            let name = split(path).1.to_lowercase();
+            [".md", ".mdc", ".markdown"].iter().any(|end| name.ends_with(end))
+                && name != "readme.md"
+                && !name.starts_with(['_', '.'])
+        };
+        let (pages, others): (Vec<_>, Vec<_>) = self.component(key).into_iter().partition(is_page);
+        others.iter().for_each(|path| {
+            self.warn(Remark::ComponentIgnored, path, format!("this is among the {key}, and is not one"))
+        });
+        pages
+    }
+
+    /// Under the first of the names that is free.
+    fn add_skill(&mut self, path: &str, names: [String; 3], page: Page) {
+        let taken = self.slugs(Kind::Skill);
+        let mut slugs = names.iter().filter_map(|name| self.slug(name)).enumerate();
+        let Some((choice, slug)) = slugs.find(|(_, slug)| !taken.contains(slug)) else {
+            return self.warn(Remark::MemberLeftOut, path, "it has no name of its own that gives a slug; rename it");
+        };
+        if choice > 0 {
+            self.warn(
+                Remark::MemberRenamed,
+                path,
+                format!("another skill is called `{}` too, so this one is `{slug}`", names[0]),
+            );
+        }
+        let note = if page.instructions.contains("$ARGUMENTS") { ARGUMENTS } else { "" };
+        let spec = SkillSpec {
+            description: page.description,
+            instructions: page.instructions.replace("${CLAUDE_SKILL_DIR}", &format!("$SKILLS/{slug}")) + note,
+            files: Default::default(),
+            package: Some(SkillPackage { digest: self.package.digest.to_string(), folder: split(path).0.into() }),
+        };
+        self.add(path, slug, Spec::Skill(spec));
+    }
+}

@@ -1,0 +1,358 @@
+use std::io::{Cursor, Write};
+
+use abide_proto::{
+    builtin::Builtin,
+    document::{AgentSpec, Spec},
+    plugin::{Bundle, Options},
+};
+use serde_json::{Value, json};
+use zip::{ZipWriter, write::SimpleFileOptions};
+
+use crate::{Causes, Package, marketplace, read};
+
+const MANIFEST: (&str, &str) = (".claude-plugin/plugin.json", r#"{"name": "kit"}"#);
+const SKILL: &str = "---\nname: pdf\ndescription: Fills forms.\n---\nBody";
+
+/// Content that starts with `-> ` is a link's target.
+fn zip(files: &[(&str, &str)]) -> Vec<u8> {
+    let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
+    for (path, content) in files {
+        match content.strip_prefix("-> ") {
+            Some(target) => zip.add_symlink(*path, target, SimpleFileOptions::DEFAULT).unwrap(),
+            None => zip
+                .start_file(*path, SimpleFileOptions::DEFAULT)
+                .map(|()| zip.write_all(content.as_bytes()).unwrap())
+                .unwrap(),
+        }
+    }
+    zip.finish().unwrap().into_inner()
+}
+
+fn try_read(files: &[(&str, &str)], options: Options) -> Result<Bundle, Causes> {
+    read(&Package::open(zip(files).into())?, &options)
+}
+
+fn bundle(files: &[(&str, &str)]) -> Bundle {
+    let manifest = files.iter().all(|(path, _)| !path.ends_with("plugin.json")).then_some(MANIFEST);
+    try_read(&[files, manifest.as_slice()].concat(), Options::default()).unwrap()
+}
+
+/// Its members but the agent, and the kinds of its warnings.
+fn outline(bundle: &Bundle) -> String {
+    let members = bundle
+        .members
+        .iter()
+        .map(|member| &member.document)
+        .filter(|document| !matches!(document.spec, Spec::Agent(_)));
+    let members = members.map(|document| format!("{}:{}", document.kind(), document.metadata.slug));
+    members.chain(bundle.warnings.iter().map(|warning| warning.kind.to_string())).collect::<Vec<_>>().join(" ")
+}
+
+fn spec(bundle: &Bundle, index: usize) -> Value {
+    json!(bundle.members[index].document)["spec"].take()
+}
+
+fn agent(bundle: &Bundle) -> &AgentSpec {
+    bundle
+        .members
+        .iter()
+        .find_map(|member| if let Spec::Agent(agent) = &member.document.spec { Some(agent) } else { None })
+        .unwrap()
+}
+
+#[test]
+fn front_matter_that_is_no_yaml() {
+    let read =
+        bundle(&[("skills/pdf/SKILL.md", "\u{feff}---\r\nname: pdf\r\ndescription: Use for: forms\r\n---\r\nBody")]);
+    assert_eq!(
+        (outline(&read).as_str(), &spec(&read, 0)["description"]),
+        ("Skill:pdf front-matter-invalid", &json!("Use for: forms"))
+    );
+}
+
+#[test]
+fn an_agent_or_a_command_without_front_matter() {
+    let read =
+        bundle(&[("agents/critic.md", "# Finds faults\nBe harsh."), ("commands/git/push.md", "Push $ARGUMENTS")]);
+    assert_eq!(outline(&read), "Skill:git-push description-guessed description-guessed");
+    assert_eq!(
+        (&*agent(&read).sub_agents[0].name, &*agent(&read).sub_agents[0].description),
+        ("critic", "Finds faults")
+    );
+}
+
+#[test]
+fn a_skill_whose_name_is_not_its_folders_or_no_slug() {
+    let named = |name: &str| outline(&bundle(&[("skills/forms/SKILL.md", &SKILL.replace("pdf", name))]));
+    let long = named(&"x".repeat(80));
+    assert_eq!(
+        [named("pdf"), named("My PDF_Tool!"), named("表单")],
+        ["Skill:pdf member-renamed", "Skill:my-pdf-tool member-renamed", "Skill:forms"]
+    );
+    assert_eq!(long.find(' '), Some("Skill:".len() + 63));
+}
+
+#[test]
+fn skills_that_are_deep_at_the_top_or_there_twice() {
+    let read =
+        bundle(&[("skills/office/pdf/SKILL.md", SKILL), ("skills/pdf/SKILL.md", SKILL), ("commands/pdf.md", SKILL)]);
+    assert_eq!(outline(&read), "Skill:pdf Skill:office-pdf Skill:pdf-command member-renamed member-renamed");
+    assert_eq!(outline(&bundle(&[("SKILL.md", SKILL)])), "Skill:pdf");
+}
+
+#[test]
+fn a_skill_that_links_upwards_has_the_whole_package() {
+    let files = [MANIFEST, ("skills/pdf/SKILL.md", SKILL), ("skills/shared.md", "Shared")];
+    let (package, skill) = (Package::open(zip(&files).into()).unwrap(), spec(&bundle(&files), 0));
+    let linked = crate::resolve(skill["package"]["folder"].as_str().unwrap(), "../shared.md").unwrap();
+    assert_eq!(
+        (json!(package.digest), package.file(&linked, 100)),
+        (skill["package"]["digest"].clone(), Some("Shared".into()))
+    );
+}
+
+#[test]
+fn servers_without_their_wrapper_or_a_url() {
+    let read =
+        bundle(&[(".mcp.json", r#"{"a": {"url": "https://a.example"}, "b": {"type": "http", "url": ""}, "c": 3}"#)]);
+    assert_eq!(outline(&read), "McpServer:a member-left-out member-left-out");
+    assert!(!agent(&read).mcp_server_usages[0].optional && agent(&read).workspace.is_none());
+}
+
+#[test]
+fn a_declared_path_that_is_missing_and_one_that_is_there() {
+    let manifest = r#"{"name": "kit", "skills": ["./gone", "./extra/"], "mcpServers": "./gone.json", "hooks": {}, "rules": "./rules"}"#;
+    let read = bundle(&[(".cursor-plugin/plugin.json", manifest), ("extra/pdf/SKILL.md", SKILL)]);
+    assert_eq!(outline(&read), "Skill:pdf component-ignored declared-path-missing declared-path-missing");
+}
+
+#[test]
+fn a_marketplaces_entry_stands_in_and_has_only_what_it_declares() {
+    let list = json!({"metadata": {"pluginRoot": "./all"}, "plugins": [
+        {"name": "kit", "source": "kit", "skills": ["./skills/pdf"]},
+        {"name": "far", "source": {"source": "git-subdir", "url": "ada/far", "path": "sub", "ref": "main", "sha": "abc"}},
+        {"name": "out", "source": "../../x"},
+    ]});
+    let find = |name| marketplace::find(|path| (path == marketplace::FILES[1]).then(|| list.to_string().into()), name);
+    let (entry, place) = find("kit").unwrap();
+    let read = try_read(
+        &[("skills/pdf/SKILL.md", SKILL), ("skills/other/SKILL.md", "x")],
+        Options { entry: Some(entry), ..Options::default() },
+    );
+    assert_eq!(
+        (outline(&read.unwrap()).as_str(), place.folder.as_str()),
+        ("Skill:pdf manifest-from-marketplace", "all/kit")
+    );
+    let far = marketplace::Place {
+        repository: Some("https://github.com/ada/far".into()),
+        revision: Some("abc".into()),
+        folder: "sub".into(),
+    };
+    assert_eq!(find("far").unwrap().1, far);
+    assert!(find("out").unwrap_err().contains("leaves") && find("kits").unwrap_err().contains("did you mean `kit`"));
+}
+
+#[test]
+fn the_first_manifest_names_the_plugin_and_its_dialect_the_servers() {
+    let mut files = vec![
+        (".mcp.json", r#"{"dot": {"command": "x"}}"#),
+        ("mcp.json", r#"{"$schema": "x", "mcpServers": {"plain": {"command": "x"}}}"#),
+    ];
+    for (path, manifest, expected) in [
+        (".codex-plugin/plugin.json", r#"{"name": "codex"}"#, "codex McpServer:dot"),
+        (".cursor-plugin/plugin.json", r#"{"name": "cursor"}"#, "cursor McpServer:plain"),
+        (
+            ".claude-plugin/plugin.json",
+            r#"{"name": "claude", "mcpServers": {"inline": {"command": "x"}}}"#,
+            "claude McpServer:inline",
+        ),
+        ("plugin.json", r#"{"name": "Open Kit", "version": "1+2"}"#, "open-kit McpServer:plain version-not-taggable"),
+    ] {
+        files.push((path, manifest));
+        assert_eq!(format!("{} {}", bundle(&files).name, outline(&bundle(&files))), expected);
+    }
+}
+
+#[test]
+fn variables_are_declared_or_inferred_as_required_secrets() {
+    let manifest = json!({"name": "kit", "userConfig": {"region": {"default": "eu"}, "api_token": {"sensitive": true, "required": true}}});
+    let server = json!({"s": {"command": "${CLAUDE_PLUGIN_ROOT}/s", "args": ["${user_config.region}", "${user_config.api_token}", "${SITE}", "${LEVEL:-1}"]},
+                        "t": {"url": "https://t.example", "bearer_token_env_var": "T"}});
+    let read = bundle(&[("plugin.json", &manifest.to_string()), (".mcp.json", &server.to_string())]);
+    let env = json!({"API_TOKEN": {"is_secret": true}, "CLAUDE_PLUGIN_ROOT": {"optional": true}, "LEVEL": {"optional": true},
+                     "REGION": {"optional": true, "default": "eu"}, "SITE": {"is_secret": true}});
+    assert_eq!(
+        (&spec(&read, 0)["env"], &spec(&read, 1)["http"]["headers"]["Authorization"]),
+        (&env, &json!("Bearer ${T}"))
+    );
+}
+
+#[test]
+fn a_sub_agents_tools_and_model_in_each_spelling() {
+    let helper = |head: &str| {
+        let read = bundle(&[
+            ("agents/a.md", &format!("---\ndescription: x\n{head}\n---\n")),
+            (".mcp.json", r#"{"db": {"command": "x"}}"#),
+        ]);
+        (agent(&read).sub_agents[0].clone(), outline(&read).replace("McpServer:db", "").trim().to_owned())
+    };
+    for tools in [
+        "Read, Grep, mcp__db__find",
+        "[\"Read\", \"Grep\", \"mcp__plugin_kit_db__find\"]",
+        "\n  - Grep\n  - Read\n  - mcp__db__find",
+    ] {
+        let (helper, warnings) = helper(&format!("tools: {tools}\nmodel: inherit"));
+        assert_eq!((helper.builtin_tools, &*warnings), (Some(vec![Builtin::ReadFile, Builtin::Grep]), ""));
+        assert_eq!(json!(helper.mcp_access), json!([{"mcp_server": "db", "enabled_tools": ["find"]}]));
+    }
+    let (free, warnings) = helper("name: Explore\nmodel: sonnet");
+    assert_eq!(
+        (free.builtin_tools, free.mcp_access.len(), &*warnings),
+        (None, 1, "sub-agent-name-builtin model-hint-unresolved")
+    );
+    assert!(!helper("readonly: true").0.builtin_tools.unwrap().into_iter().any(Builtin::writes));
+    assert_eq!(
+        (helper("tools: []").0.builtin_tools, helper("tools: WebSearch").1.as_str()),
+        (Some(vec![]), "setting-ignored")
+    );
+}
+
+#[test]
+fn overlays_replace_what_is_composed_and_follow_a_prefix() {
+    let files = [
+        MANIFEST,
+        ("skills/pdf/SKILL.md", SKILL),
+        (".mcp.json", r#"{"db": {"command": "old"}}"#),
+        (
+            "ai.stigmer/mcp-servers/db.yaml",
+            "{kind: McpServer, metadata: {name: db, org: other}, spec: {stdio: {command: new}}}",
+        ),
+        (
+            "ai.stigmer/agent.yaml",
+            "{kind: Agent, metadata: {name: kit}, spec: {skill_refs: [pdf, house], mcp_server_usages: [db], sub_agents: [{name: a, mcp_access: [db]}]}}",
+        ),
+        (
+            "ai.stigmer/workflows/w.yaml",
+            "{document: {dsl: 1.0.0, name: w}, do: [a: {call: mcp, with: {server: db, method: tools/list}}]}",
+        ),
+    ];
+    let read = try_read(&files, Options { prefix: true, ..Options::default() }).unwrap();
+    assert_eq!(outline(&read), "Skill:kit-pdf McpServer:kit-db Workflow:kit-w");
+    assert_eq!((&spec(&read, 1)["stdio"]["command"], &read.members[1].document.metadata.org), (&json!("new"), &None));
+    assert_eq!(spec(&read, 2)["skill_refs"], json!([{"slug": "kit-pdf"}, {"slug": "house"}]));
+    assert_eq!(
+        [
+            &spec(&read, 2)["sub_agents"][0]["mcp_access"][0]["mcp_server"],
+            &spec(&read, 3)["do"][0]["a"]["with"]["server"]
+        ],
+        ["kit-db"; 2]
+    );
+}
+
+#[test]
+fn the_same_files_give_the_same_digest_however_they_are_packed() {
+    let plain = bundle(&[("a/x", "text"), ("b/x", "text"), ("c", "text")]).digest;
+    let wrapped = [
+        ("top/c", "-> b/x"),
+        ("top/b", "-> ./a/"),
+        ("top/a/x", "text"),
+        ("__MACOSX/top/._c", ""),
+        ("top/.git/HEAD", ""),
+        ("top/.claude-plugin/plugin.json", MANIFEST.1),
+    ];
+    assert_eq!(bundle(&wrapped).digest, plain);
+    assert_ne!(bundle(&[("a/x", "text"), ("b/x", "text"), ("c", "texts")]).digest, plain);
+    assert_eq!(
+        outline(&bundle(&[("a/loop", "-> .."), ("b", "-> c"), ("c", "-> b"), (".env", "KEY=1")])),
+        ["file-left-out"; 4].join(" ")
+    );
+}
+
+#[test]
+fn a_refusal_has_every_cause() {
+    let causes = |files: &[(&str, &str)]| try_read(files, Options::default()).unwrap_err();
+    assert_eq!(
+        causes(&[
+            MANIFEST,
+            ("../up", ""),
+            ("a/../b", ""),
+            ("/etc/x", ""),
+            ("C:\\x", ""),
+            ("l", "-> ../x"),
+            ("m", "-> /etc")
+        ])
+        .len(),
+        6
+    );
+    assert!(causes(&[MANIFEST, ("a", ""), ("a/b", "")])[0].contains("both a file and a folder"));
+    assert!(causes(&[("skills/pdf/SKILL.md", SKILL)])[0].contains("no manifest"));
+    assert!(causes(&[("plugin.json", "{\n\"name\": [")])[0].contains("at line 2"));
+    let overlay = ("ai.stigmer/agent.yaml", "{kind: Agent, metadata: {name: kit}, spec: {modle: x}}");
+    assert_eq!(causes(&[("plugin.json", r#"{"skills": "../x"}"#), overlay]).len(), 3);
+}
+
+#[test]
+fn a_zip_is_held_to_the_limits_and_to_its_own_word() {
+    let claiming = |size: u32| {
+        let mut bytes = zip(&[("big", &"0".repeat(100_000))]);
+        let record = memchr::memmem::find(&bytes, b"PK\x01\x02").unwrap();
+        bytes[record + 24..record + 28].copy_from_slice(&size.to_le_bytes());
+        Package::open(bytes.into()).err().unwrap().remove(0)
+    };
+    assert!(claiming(501 << 20).contains("500 MiB") && claiming(10).starts_with("big: "));
+    let names: Vec<_> = (0..10_001).map(|n| n.to_string()).collect();
+    assert!(Package::open(zip(&names.iter().map(|name| (name.as_str(), "")).collect::<Vec<_>>()).into()).is_err());
+}
+
+fn any_value(rng: &mut fastrand::Rng, depth: u32) -> Value {
+    const WORDS: [&str; 20] = [
+        "name",
+        "version",
+        "skills",
+        "agents",
+        "commands",
+        "mcpServers",
+        "userConfig",
+        "variables",
+        "properties",
+        "url",
+        "command",
+        "args",
+        "env",
+        "default",
+        "headers",
+        "env_vars",
+        "./skills",
+        "",
+        "é/${x}",
+        "https://a.example/${user_config.name}",
+    ];
+    match rng.u32(..if depth == 0 { 4 } else { 8 }) {
+        0 => [json!(null), json!(true), json!(-1.5)][rng.usize(..3)].clone(),
+        1..4 => WORDS[rng.usize(..WORDS.len())].into(),
+        4 => (0..rng.usize(..3)).map(|_| any_value(rng, depth - 1)).collect(),
+        _ => (0..rng.usize(..8)).map(|_| (WORDS[rng.usize(..WORDS.len())], any_value(rng, depth - 1))).collect(),
+    }
+}
+
+#[test]
+fn any_manifest_gives_members_that_could_be_applied() {
+    for seed in 0..300 {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let mut manifest: Value = ["version", "skills", "agents", "userConfig", "variables"]
+            .into_iter()
+            .map(|key| (key, any_value(rng, 2)))
+            .collect();
+        (manifest["name"], manifest["mcpServers"]) =
+            (json!("kit"), json!({"a": any_value(rng, 2), "b": {"url": any_value(rng, 0)}}));
+        for member in bundle(&[("plugin.json", &manifest.to_string()), ("skills/pdf/SKILL.md", SKILL)]).members {
+            let again = abide_proto::document::read("member", json!(member.document).to_string().as_bytes());
+            assert_eq!(
+                again.documents.first().map(|located| &located.document),
+                Some(&member.document),
+                "seed {seed}: {:?}",
+                again.errors
+            );
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Each activity of the contract, as Temporal calls it.
+
+use std::sync::Arc;
+
+use abide_proto::{
+    contract::{
+        self, CallProgress, ChildWaits, Ending, Life, Limits, ModelStep, Outcome, Readiness, TaskProgress, TaskStep,
+        Turn,
+    },
+    failure::Code,
+    id::{CallId, ConnectId, PushId, RunId},
+    run::RunState,
+};
+use temporalio_macros::activities;
+use temporalio_sdk::activities::{ActivityContext, ActivityError};
+use uuid::Uuid;
+
+use crate::{Activities, Owner, call_model, call_tool, connect, flow, launcher, push, review, set_up};
+
+#[activities]
+impl Activities {
+    #[activity(definition = contract::SetUp)]
+    pub async fn set_up(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        run: RunId,
+    ) -> Result<Outcome<Readiness<Limits>>, ActivityError> {
+        self.attempt(&ctx, Owner::Run(run), set_up::run(&self.0, run)).await
+    }
+
+    #[activity(definition = contract::CallModel)]
+    pub async fn call_model(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        step: ModelStep,
+    ) -> Result<Outcome<Readiness<Turn>>, ActivityError> {
+        let attempt = call_model::Attempt::of(&ctx);
+        self.attempt(&ctx, Owner::Run(step.id.run), call_model::run(&self.0, step, attempt)).await
+    }
+
+    #[activity(definition = contract::CallTool)]
+    pub async fn call_tool(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        call: CallId,
+    ) -> Result<Outcome<CallProgress>, ActivityError> {
+        let services = self.0.clone();
+        self.attempt(&ctx, Owner::Run(call.run), self.detached(async move { call_tool::run(&services, call).await }))
+            .await
+    }
+
+    #[activity(definition = contract::Review)]
+    pub async fn review(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        run: RunId,
+    ) -> Result<Outcome<Readiness<()>>, ActivityError> {
+        let services = self.0.clone();
+        self.attempt(&ctx, Owner::Run(run), self.detached(async move { review::run(&services, run).await })).await
+    }
+
+    #[activity(definition = contract::RunTask)]
+    pub async fn run_task(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        step: TaskStep,
+    ) -> Result<Outcome<TaskProgress>, ActivityError> {
+        let (services, attempt) = (self.0.clone(), call_model::Attempt::of(&ctx));
+        self.attempt(
+            &ctx,
+            Owner::Run(step.run),
+            self.detached(async move { flow::run(&services, step, attempt).await }),
+        )
+        .await
+    }
+
+    #[activity(definition = contract::PropagateApprovals)]
+    pub async fn propagate_approvals(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (RunId, ChildWaits),
+    ) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Run(input.0), async { Ok(self.0.store.propagate(input.0, false, input.1).await?) })
+            .await
+    }
+
+    #[activity(definition = contract::PropagateReviews)]
+    pub async fn propagate_reviews(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (RunId, ChildWaits),
+    ) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Run(input.0), async { Ok(self.0.store.propagate(input.0, true, input.1).await?) })
+            .await
+    }
+
+    #[activity(definition = contract::StartScheduled)]
+    pub async fn start_scheduled(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        resource: Uuid,
+    ) -> Result<Outcome<()>, ActivityError> {
+        // Temporal puts the time into the workflow's id.
+        let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
+        self.attempt(&ctx, Owner::Schedule(resource), launcher::on_schedule(&self.0, resource, occasion)).await
+    }
+
+    #[activity(definition = contract::Finish)]
+    pub async fn finish(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (Life, Ending),
+    ) -> Result<Outcome<RunState>, ActivityError> {
+        let (life @ Life { run, .. }, ending) = input;
+        self.attempt(&ctx, Owner::Run(run), async {
+            // First, so that the session's next run finds the workspace's folder free.
+            if self.0.store.life(run).await? == life {
+                self.0.host.release(run);
+            }
+            let state = self.0.store.close(life, ending).await?;
+            self.0.contexts.forget(run);
+            Ok(state)
+        })
+        .await
+    }
+
+    #[activity(definition = contract::PlanPush)]
+    pub async fn plan_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<bool>, ActivityError> {
+        self.attempt(&ctx, Owner::Push(id), push::plan(&self.0.store, id)).await
+    }
+
+    #[activity(definition = contract::StagePush)]
+    pub async fn stage_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Push(id), push::stage(&self.0.store, id)).await
+    }
+
+    #[activity(definition = contract::InstallPush)]
+    pub async fn install_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Push(id), push::install(&self.0.store, id)).await
+    }
+
+    #[activity(definition = contract::ClosePush)]
+    pub async fn close_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Push(id), async { Ok(self.0.store.close_push(id).await?) }).await
+    }
+
+    #[activity(definition = contract::Discover)]
+    pub async fn discover(self: Arc<Self>, ctx: ActivityContext, id: ConnectId) -> Result<Outcome<u32>, ActivityError> {
+        self.attempt(&ctx, Owner::Connect(id), connect::discover(&self.0, id)).await
+    }
+
+    #[activity(definition = contract::Classify)]
+    pub async fn classify(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (ConnectId, u32),
+    ) -> Result<Outcome<()>, ActivityError> {
+        let (id, batch) = input;
+        self.attempt(&ctx, Owner::Connect(id), connect::classify(&self.0, id, batch, ctx.info().attempt)).await
+    }
+
+    #[activity(definition = contract::Conclude)]
+    pub async fn conclude(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (ConnectId, Option<Code>),
+    ) -> Result<Outcome<()>, ActivityError> {
+        let (id, failure) = input;
+        self.attempt(&ctx, Owner::Connect(id), connect::conclude(&self.0, id, failure.is_some())).await
+    }
+}

@@ -1,0 +1,99 @@
+//! The activities of the workflow that pushes a plugin.
+
+use std::time::Duration;
+
+use abide_plugin::{Causes, Package, refusal};
+use abide_proto::{
+    id::PushId,
+    plugin::{Bundle, Report, State},
+};
+use abide_store::{Origin, Push, Store};
+use tokio::task::spawn_blocking;
+
+use crate::Result;
+
+/// Each batch of files holds the database's lock once, and leases must not wait long for it.
+const BATCH_FILES: usize = 200;
+const BATCH_BYTES: usize = 4 << 20;
+
+/// False if the push has its outcome.
+pub(crate) async fn plan(store: &Store, id: PushId) -> Result<bool> {
+    let Some(push) = store.push(id).await? else { return Ok(false) };
+    let judged = match read(store, id, &push).await? {
+        Ok((bundle, _)) => {
+            let objections: Causes =
+                bundle.members.iter().flat_map(|member| push.permissions.objections(member)).collect();
+            match store.survey(&push.org, &bundle).await? {
+                Ok(report) if objections.is_empty() => Ok(report),
+                other => Err([objections, other.err().unwrap_or_default()].concat()),
+            }
+        }
+        Err(causes) => Err(causes),
+    };
+    let outcome = match judged {
+        Ok(report) if push.dry_run => Ok(Report { state: State::Planned, ..report }),
+        Ok(report) if report.changed || report.state != State::Ready => return Ok(true),
+        Ok(converged) => Ok(converged),
+        Err(causes) => Err(refusal(&causes)),
+    };
+    store.settle_push(id, &outcome).await?;
+    Ok(false)
+}
+
+pub(crate) async fn stage(store: &Store, id: PushId) -> Result<()> {
+    let Some(push) = store.push(id).await? else { return Ok(()) };
+    let (bundle, package) = match read(store, id, &push).await? {
+        Ok(read) => read,
+        Err(causes) => return Ok(store.settle_push(id, &Err(refusal(&causes))).await?),
+    };
+    if let Some(package) = package {
+        keep(store, package).await?;
+    }
+    while !store.stage(id, &push, &bundle).await? {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}
+
+pub(crate) async fn install(store: &Store, id: PushId) -> Result<()> {
+    let Some(push) = store.push(id).await? else { return Ok(()) };
+    Ok(store.install(id, &push).await?)
+}
+
+async fn read(store: &Store, id: PushId, push: &Push) -> Result<Result<(Bundle, Option<Package>), Causes>> {
+    Ok(match &push.origin {
+        Origin::Version { plugin, number } => Ok((store.bundle(plugin, *number).await?, None)),
+        Origin::Upload(options) => {
+            let (zip, options) = (store.upload(id).await?, options.clone());
+            let read = move || {
+                Package::open(zip).and_then(|package| Ok((abide_plugin::read(&package, &options)?, Some(package))))
+            };
+            spawn_blocking(read)
+                .await
+                .unwrap_or_else(|_| Err(vec!["reading it broke off; the worker's log has more".into()]))
+        }
+    })
+}
+
+/// The listing goes last, so a store that has it has all the files.
+async fn keep(store: &Store, package: Package) -> Result<()> {
+    if !store.known_blobs([&package.digest]).await?.is_empty() {
+        return Ok(());
+    }
+    let (sender, mut batches) = tokio::sync::mpsc::channel(1);
+    spawn_blocking(move || {
+        let mut batch = Vec::new();
+        for path in package.listing.keys() {
+            batch.push(package.file(path, usize::MAX).expect("it was inflated once before"));
+            if batch.len() == BATCH_FILES || batch.iter().map(Vec::len).sum::<usize>() > BATCH_BYTES {
+                sender.blocking_send(std::mem::take(&mut batch)).ok()?;
+            }
+        }
+        batch.push(serde_json::to_vec(&package.listing).ok()?);
+        sender.blocking_send(batch).ok()
+    });
+    while let Some(batch) = batches.recv().await {
+        store.put_blobs(batch).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,273 @@
+//! Plugins, their versions, and their members.
+
+use abide_proto::{
+    document::{Document, Kind, did_you_mean, slug_of_name, slugify},
+    id::{Digest, PushId},
+    plugin::{Bundle, Listed, Member, PLUGIN_LABEL, Remark, Report, State, VERSION_LABEL, Verdict, Version, judge},
+};
+use sqlx::types::Text;
+use uuid::Uuid;
+
+use crate::{Error, Push, Resource, Result, Store, from_json, timestamp, to_json, transaction::Tx};
+
+#[derive(sqlx::FromRow)]
+struct Head {
+    id: String,
+    state: Text<State>,
+    current: Option<i64>,
+    wanted: i64,
+    push_id: Option<Text<PushId>>,
+    failure: Option<String>,
+}
+
+/// What installing a bundle would do.
+struct Survey {
+    report: Report,
+    held: Vec<String>,
+    dropped: Vec<Resource>,
+}
+
+impl Store {
+    /// The report of a dry run, or why slugs are held. It writes nothing.
+    pub async fn survey(&self, org: &str, bundle: &Bundle) -> Result<Result<Report, Vec<String>>> {
+        let Survey { report, held, .. } = self.begin().await?.survey(org, bundle).await?;
+        Ok(if held.is_empty() { Ok(report) } else { Err(held) })
+    }
+
+    /// Keeps the version, whose files are stored already. False while it is another push's turn.
+    pub async fn stage(&self, id: PushId, Push { org, by, .. }: &Push, bundle: &Bundle) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        if sqlx::query("UPDATE pushes SET closed = closed WHERE id = $1 AND outcome IS NULL")
+            .bind(Text(id))
+            .execute(tx.db())
+            .await?
+            .rows_affected()
+            == 0
+        {
+            return Ok(true);
+        }
+        let claim = "INSERT INTO plugins (id, org, name, state, wanted, push_id) VALUES ($1, $2, $3, 'installing', 0, $4)
+                     ON CONFLICT (org, name) DO UPDATE SET state = 'installing', push_id = $4, failure = NULL WHERE COALESCE(plugins.push_id, $4) = $4 RETURNING id";
+        let claim = sqlx::query_scalar(claim).bind(Text(Uuid::new_v4())).bind(org).bind(&bundle.name).bind(Text(id));
+        let Some::<String>(plugin) = claim.fetch_optional(tx.db()).await? else { return Ok(false) };
+        let keep = "INSERT INTO plugin_versions
+                    VALUES ($1, (SELECT COALESCE(MAX(number), 0) + 1 FROM plugin_versions WHERE plugin_id = $1), $2, $3, $4, $5, NULL, $6, (SELECT now FROM clock))
+                    ON CONFLICT (plugin_id, fingerprint) DO UPDATE SET bundle = $5 RETURNING number";
+        let keep = sqlx::query_scalar(keep)
+            .bind(&plugin)
+            .bind(Text(self.keyed_digest(&serde_json::json!(bundle))))
+            .bind(Text(&bundle.digest));
+        let number: i64 =
+            keep.bind(&bundle.version).bind(self.key.seal(&plugin, bundle)).bind(by).fetch_one(tx.db()).await?;
+        sqlx::query("UPDATE plugins SET wanted = $2 WHERE id = $1").bind(&plugin).bind(number).execute(tx.db()).await?;
+        tx.commit().await.map(|()| true)
+    }
+
+    /// Judges the slugs again, since another plugin may have taken one, and settles the push either way.
+    pub async fn install(&self, id: PushId, Push { org, by, .. }: &Push) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let select =
+            sqlx::query_as("UPDATE plugins SET state = state WHERE push_id = $1 RETURNING id, wanted").bind(Text(id));
+        let Some::<(String, i64)>((plugin, number)) = select.fetch_optional(tx.db()).await? else { return Ok(()) };
+        let bundle = self.bundle(&plugin, number as u32).await?;
+        let Survey { mut report, held, dropped } = tx.survey(org, &bundle).await?;
+        if !held.is_empty() {
+            tx.settle_push(
+                id,
+                &Err(format!("the plugin `{}` could not be installed: {}", bundle.name, held.join("; "))),
+            )
+            .await?;
+            return tx.commit().await;
+        }
+        for Member { document, .. } in &bundle.members {
+            tx.upsert(org, stamped(document, org, &plugin, &bundle.digest), "", by).await?;
+        }
+        for resource in &dropped {
+            tx.remove(resource).await?;
+        }
+        let ready = sqlx::query("UPDATE plugins SET state = 'ready', current = wanted, push_id = NULL WHERE id = $1");
+        ready.bind(&plugin).execute(tx.db()).await?;
+        report.state = State::Ready;
+        let update = sqlx::query("UPDATE plugin_versions SET report = $3 WHERE plugin_id = $1 AND number = $2")
+            .bind(&plugin)
+            .bind(number);
+        update
+            .bind(to_json(&Report { changed: false, dropped: Vec::new(), ..report.clone() }))
+            .execute(tx.db())
+            .await?;
+        tx.settle_push(id, &Ok(report)).await?;
+        tx.commit().await
+    }
+
+    pub async fn bundle(&self, plugin: &str, number: u32) -> Result<Bundle> {
+        let select =
+            sqlx::query_scalar("SELECT bundle FROM plugin_versions WHERE plugin_id = $1 AND number = $2").bind(plugin);
+        let sealed: Option<Vec<u8>> = select.bind(i64::from(number)).fetch_optional(&self.db.read).await?;
+        self.key.open(plugin, &sealed.ok_or(Error::Refused("the plugin has been deleted meanwhile".into()))?)
+    }
+
+    pub async fn plugin_names(&self, org: &str) -> Result<Vec<String>> {
+        Ok(sqlx::query_scalar("SELECT name FROM plugins WHERE org = $1 ORDER BY name")
+            .bind(org)
+            .fetch_all(&self.db.read)
+            .await?)
+    }
+
+    /// Its id, and how it stands, with the versions that have been installed.
+    pub async fn plugin(&self, org: &str, name: &str) -> Result<(String, Report)> {
+        let select =
+            sqlx::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2").bind(org).bind(slug_of_name(name));
+        let Some::<Head>(head) = select.fetch_optional(&self.db.read).await? else {
+            let hint = did_you_mean(name, self.plugin_names(org).await?.iter().map(String::as_str)).unwrap_or_default();
+            return Err(Error::NotFound(format!("there is no plugin `{name}` in the organisation `{org}`{hint}")));
+        };
+        let select = "SELECT number, tag, digest, pushed_by, pushed_at, CASE WHEN number = $2 THEN report END FROM plugin_versions
+                      WHERE plugin_id = $1 AND report IS NOT NULL ORDER BY number DESC";
+        type Row = (i64, Option<String>, Text<Digest>, String, i64, Option<String>);
+        let rows: Vec<Row> = sqlx::query_as(select).bind(&head.id).bind(head.current).fetch_all(&self.db.read).await?;
+        let report = match rows.iter().find_map(|row| row.5.as_ref()) {
+            Some(report) => from_json(report)?,
+            None => {
+                Report { members: Vec::new(), ..self.bundle(&head.id, head.wanted as u32).await?.report(State::Failed) }
+            }
+        };
+        let version = |(number, version, Text(digest), pushed_by, at, report): Row| Version {
+            number: number as u32,
+            version,
+            digest,
+            current: report.is_some(),
+            pushed_by,
+            pushed_at: timestamp(at),
+        };
+        Ok((
+            head.id,
+            Report {
+                state: head.state.0,
+                failure: head.failure,
+                versions: rows.into_iter().map(version).collect(),
+                ..report
+            },
+        ))
+    }
+
+    /// With its members, unless something else names one. Runs that have pinned them go on.
+    pub async fn delete_plugin(&self, org: &str, name: &str) -> Result<Report> {
+        let ((id, report), mut tx) = (self.plugin(org, name).await?, self.begin().await?);
+        if tx.head(org, &report.name).await?.is_some_and(|head| head.push_id.is_some()) {
+            return Err(Error::Refused(format!(
+                "the plugin `{}` is being installed; try again in a moment",
+                report.name
+            )));
+        }
+        let (members, mut uses) = (tx.members(org, &id).await?, Vec::new());
+        for kind in [Kind::Agent, Kind::Workflow, Kind::Schedule] {
+            for other in
+                tx.resources(org, kind).await?.iter().filter(|other| members.iter().all(|member| member.id != other.id))
+            {
+                for (kinds, reference, _) in other.document.spec.references() {
+                    let is_named = |member: &&Document| {
+                        kinds.contains(&member.kind()) && member.metadata.slug == slugify(&reference.slug)
+                    };
+                    let named = members.iter().map(|member| &member.document).find(is_named);
+                    uses.extend(named.map(|member| {
+                        format!(
+                            "the {kind} `{}` uses its {} `{}`",
+                            other.document.metadata.slug,
+                            member.kind(),
+                            member.metadata.slug
+                        )
+                    }));
+                }
+            }
+        }
+        if !uses.is_empty() {
+            return Err(Error::Refused(format!(
+                "the plugin `{}` stays, since {}; change or delete that first",
+                report.name,
+                uses.join(", and ")
+            )));
+        }
+        for member in &members {
+            tx.remove(member).await?;
+        }
+        sqlx::query("DELETE FROM plugins WHERE id = $1").bind(&id).execute(tx.db()).await?;
+        tx.commit().await?;
+        Ok(Report { changed: true, dropped: report.members, members: Vec::new(), versions: Vec::new(), ..report })
+    }
+}
+
+fn stamped(document: &Document, org: &str, plugin: &str, digest: &Digest) -> Document {
+    let mut document = document.clone();
+    document.metadata.labels.extend([(PLUGIN_LABEL.into(), plugin.into()), (VERSION_LABEL.into(), digest.to_string())]);
+    document.metadata.org = Some(org.into());
+    document
+}
+
+impl Tx<'_> {
+    /// A member is changed only with its plugin.
+    pub async fn require_unmanaged(&mut self, document: &Document) -> Result<()> {
+        let Some(plugin) = document.metadata.labels.get(PLUGIN_LABEL) else { return Ok(()) };
+        let Some(name) = self.plugin_name(plugin).await? else { return Ok(()) };
+        Err(Error::Refused(format!(
+            "the {} `{}` belongs to the plugin `{name}`; push or delete the plugin, or make a copy with another slug and without the label `{PLUGIN_LABEL}`",
+            document.kind(),
+            document.metadata.slug
+        )))
+    }
+
+    async fn plugin_name(&mut self, id: &str) -> Result<Option<String>> {
+        Ok(sqlx::query_scalar("SELECT name FROM plugins WHERE id = $1").bind(id).fetch_optional(self.db()).await?)
+    }
+
+    async fn head(&mut self, org: &str, name: &str) -> Result<Option<Head>> {
+        Ok(sqlx::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2")
+            .bind(org)
+            .bind(name)
+            .fetch_optional(self.db())
+            .await?)
+    }
+
+    async fn members(&mut self, org: &str, plugin: &str) -> Result<Vec<Resource>> {
+        let select =
+            sqlx::query_as("SELECT kind, slug FROM resources WHERE plugin_id = $1 AND org = $2 ORDER BY kind, slug");
+        let (keys, mut members): (Vec<(Text<Kind>, String)>, _) =
+            (select.bind(plugin).bind(org).fetch_all(self.db()).await?, Vec::new());
+        for (kind, slug) in keys {
+            members.extend(self.resource(org, kind.0, &slug).await?);
+        }
+        Ok(members)
+    }
+
+    async fn survey(&mut self, org: &str, bundle: &Bundle) -> Result<Survey> {
+        let head = self.head(org, &bundle.name).await?;
+        let (plugin, mut held) = (head.as_ref().map(|head| head.id.as_str()), Vec::new());
+        let mut report = bundle.report(head.as_ref().map_or(State::Planned, |head| head.state.0));
+        let mut dropped = self.members(org, plugin.unwrap_or_default()).await?;
+        for Member { path, document } in &bundle.members {
+            let (kind, slug) = (document.kind(), &document.metadata.slug);
+            let holder = self.resource(org, kind, slug).await?;
+            let fix =
+                if *slug == bundle.name && kind == Kind::Agent { "push with `--name`" } else { "push with `--prefix`" };
+            match judge(plugin, document, holder.as_ref().map(|holder| &holder.document.metadata)) {
+                Verdict::Free | Verdict::Ours => {}
+                Verdict::Adopt => report.warnings.push(
+                    Remark::MemberAdopted.at(path, format!("the {kind} `{slug}` was there, and is now this plugin's")),
+                ),
+                Verdict::HeldByPlugin(id) => held.push(format!(
+                    "the {kind} `{slug}` belongs to the plugin `{}`; {fix}",
+                    self.plugin_name(&id).await?.unwrap_or(id)
+                )),
+                Verdict::HeldUnmanaged => held.push(format!(
+                    "there is already the {kind} `{slug}`, of no plugin; rename or delete it first, or {fix}"
+                )),
+            }
+            let mut wanted = stamped(document, org, plugin.unwrap_or_default(), &bundle.digest);
+            wanted.take_secrets();
+            report.changed |= holder.as_ref().is_none_or(|holder| holder.document != wanted);
+            dropped.retain(|member| holder.as_ref().is_none_or(|holder| holder.id != member.id));
+        }
+        report.dropped = dropped.iter().map(|member| Listed::of(&member.document)).collect();
+        report.changed |= !dropped.is_empty();
+        Ok(Survey { report, held, dropped })
+    }
+}

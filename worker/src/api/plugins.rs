@@ -1,0 +1,72 @@
+//! Pushes and rollbacks, which are handed to their workflow.
+
+use abide_proto::{
+    api::{AwaitPushRequest, PushPluginRequest, from_json, push_plugin_request::Source},
+    id::PushId,
+    plugin::{Options, Permissions, Report},
+};
+use abide_store::{Origin, Push};
+use tonic::Status;
+
+use super::{Api, Result, org, parse};
+
+const SHORTEST_DIGEST: usize = 8;
+const MAX_ENTRY_BYTES: usize = 1 << 20;
+
+impl Api {
+    pub(super) async fn begin_push(&self, request: PushPluginRequest) -> Result<PushId> {
+        let PushPluginRequest { org: given, source, name, entry_json, prefix, dry_run } = request;
+        let (origin, zip) = match source {
+            Some(Source::Zip(zip))
+                if zip.len() <= abide_plugin::MAX_PACKED_BYTES
+                    && entry_json.iter().all(|json| json.len() <= MAX_ENTRY_BYTES) =>
+            {
+                let entry = entry_json
+                    .map(from_json)
+                    .transpose()
+                    .map_err(|_| Status::invalid_argument("the entry is not JSON"))?;
+                (Origin::Upload(Options { prefix, name, entry }), Some(zip))
+            }
+            Some(Source::Earlier(wanted)) => {
+                (self.earlier(org(&given), &name.unwrap_or_default(), &wanted).await?, None)
+            }
+            _ => {
+                return Err(Status::invalid_argument(
+                    "a push needs a zip of at most 100 MiB, and its entry may have 1 MiB",
+                )
+                .into());
+            }
+        };
+        let push =
+            Push { org: org(&given).into(), origin, dry_run, by: self.caller.clone(), permissions: self.permissions() };
+        Ok(self.store.create_push(&push, zip).await?)
+    }
+
+    pub(super) async fn pushed(&self, request: AwaitPushRequest) -> Result<Report> {
+        let id = parse("push", &request.push)?;
+        Ok(self
+            .outcome(|| self.store.collect_push(org(&request.org), id))
+            .await?
+            .map_err(Status::failed_precondition)?)
+    }
+
+    /// Whoever holds the home's token is its owner.
+    fn permissions(&self) -> Permissions {
+        Permissions::all()
+    }
+
+    async fn earlier(&self, org: &str, name: &str, wanted: &str) -> Result<Origin> {
+        let (plugin, Report { versions, .. }) = self.store.plugin(org, name).await?;
+        let found = match wanted {
+            "" => versions.iter().skip_while(|version| !version.current).nth(1),
+            _ => versions.iter().find(|version| {
+                version.version.as_deref() == Some(wanted)
+                    || (wanted.len() >= SHORTEST_DIGEST && version.digest.as_str().starts_with(wanted))
+            }),
+        };
+        let which = if wanted.is_empty() { "earlier version".into() } else { format!("version `{wanted}`") };
+        let missing =
+            Status::not_found(format!("the plugin `{name}` has no {which}; `abide plugin show {name}` lists them"));
+        Ok(Origin::Version { plugin, number: found.ok_or(missing)?.number })
+    }
+}

@@ -1,0 +1,194 @@
+//! `abide plugin`.
+
+use abide_plugin::{Package, refusal};
+use abide_proto::{
+    api::{
+        AwaitPushRequest, DeletePluginRequest, GetPluginsRequest, PushPluginRequest, from_json,
+        push_plugin_request::Source,
+    },
+    document::Kind,
+    plugin::{Listed, Options, Report, State},
+};
+use anyhow::Result;
+use clap::Subcommand;
+use tonic::Status;
+
+use super::{
+    Exit, Globals,
+    door::{Door, is_lost_connection},
+    output::{self, BOLD, DIM, line, short},
+    plugin_source,
+    render::count,
+    runs::local,
+};
+
+#[derive(Subcommand)]
+pub enum PluginCommand {
+    /// Install or upgrade a plugin; nothing from it is run
+    Push {
+        /// A folder, a zip, a git address (URL#BRANCH), or with --marketplace a plugin's name
+        source: String,
+        /// The folder, zip or git address of a marketplace
+        #[arg(long, value_name = "SOURCE")]
+        marketplace: Option<String>,
+        /// Put the plugin's name before the slug of each skill, server and workflow
+        #[arg(long)]
+        prefix: bool,
+        /// Install it under this name, and not its own
+        #[arg(long)]
+        name: Option<String>,
+        /// Print what would be done, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// List the plugins
+    List,
+    /// Show a plugin's members, warnings and versions
+    Show { name: String },
+    /// Return to an earlier version
+    Rollback {
+        name: String,
+        /// Its version, or 8 characters of its digest; by default the one before the current
+        version: Option<String>,
+        /// Print what would be done, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Delete a plugin with its members; runs that use it go on
+    Delete { name: String },
+}
+
+pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
+    let org = globals.org.clone();
+    match command {
+        PluginCommand::Push { source, marketplace, prefix, name, dry_run } => {
+            let (zip, entry) = plugin_source::fetch(&source, marketplace.as_deref())?;
+            // Read here too, so that a mistake costs no worker.
+            let options = Options { prefix, name, entry };
+            let read = Package::open(zip[..].into()).and_then(|package| abide_plugin::read(&package, &options));
+            read.map_err(|causes| Status::failed_precondition(refusal(&causes)))?;
+            let (name, entry_json) = (options.name, options.entry.map(|entry| entry.to_string()));
+            push(globals, PushPluginRequest { org, source: Some(Source::Zip(zip)), name, entry_json, prefix, dry_run })
+                .await?;
+        }
+        PluginCommand::Rollback { name, version, dry_run } => {
+            let source = Some(Source::Earlier(version.unwrap_or_default()));
+            push(globals, PushPluginRequest { org, source, name: Some(name), dry_run, ..Default::default() }).await?;
+        }
+        PluginCommand::List => list(globals, &get(org, None).await?),
+        PluginCommand::Show { name } => get(org, Some(name)).await?.iter().for_each(|report| show(globals, report)),
+        PluginCommand::Delete { name } => {
+            let report: Report = from_json(
+                Door::api().await?.delete_plugin(DeletePluginRequest { org, name }).await?.into_inner().report_json,
+            )?;
+            match globals.json {
+                true => output::json(&report),
+                false => output::out(format_args!(
+                    "Plugin {} deleted, with {}",
+                    report.name,
+                    count(report.dropped.len(), "member")
+                )),
+            }
+        }
+    }
+    Ok(Exit::Done)
+}
+
+async fn get(org: String, name: Option<String>) -> Result<Vec<Report>> {
+    let reports = Door::api().await?.get_plugins(GetPluginsRequest { org, name }).await?.into_inner().reports_json;
+    Ok(reports.into_iter().map(from_json).collect::<Result<_, _>>()?)
+}
+
+/// Outlasts the worker's death.
+async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
+    let door = Door::from_env()?;
+    let mut api = door.open().await?.api;
+    let awaited =
+        AwaitPushRequest { org: globals.org.clone(), push: api.push_plugin(request).await?.into_inner().push };
+    let report: Report = loop {
+        match api.await_push(awaited.clone()).await {
+            Err(status) if is_lost_connection(&status) => api = door.await_worker().await?.api,
+            reply => break from_json(reply?.into_inner().report_json)?,
+        }
+    };
+    if globals.json {
+        output::json(&report);
+        return Ok(());
+    }
+    let news = match (report.state, report.changed) {
+        (_, false) => "is unchanged",
+        (State::Planned, _) => "would be installed",
+        _ => "is installed",
+    };
+    describe(&report, news);
+    if let Some(agent) =
+        report.members.iter().find(|member| member.kind == Kind::Agent).filter(|_| report.state == State::Ready)
+    {
+        output::note(format_args!(
+            "{DIM}Run it with `{}`.{DIM:#}",
+            globals.suggest(format_args!("run {} \"…\"", agent.slug))
+        ));
+    }
+    Ok(())
+}
+
+fn describe(report: &Report, news: &str) {
+    let Report { name, version, digest, members, dropped, needs, warnings, .. } = report;
+    warnings.iter().for_each(|warning| {
+        output::warning(&line(&format!("{}: {} ({})", warning.path, warning.message, warning.kind)))
+    });
+    let version = version.as_ref().map(|version| format!(" {}", line(version))).unwrap_or_default();
+    output::out(format_args!("Plugin {BOLD}{name}{BOLD:#}{version} ({}) {news}", short(digest)));
+    for Listed { kind, slug, reaches } in members {
+        let reaches = reaches.as_ref().map(|reaches| format!("  {DIM}{}{DIM:#}", line(reaches))).unwrap_or_default();
+        output::out(format_args!("  {kind:9} {slug}{reaches}"));
+    }
+    dropped.iter().for_each(|Listed { kind, slug, .. }| output::out(format_args!("  {kind:9} {slug} is dropped")));
+    if !needs.is_empty() {
+        output::out(format_args!(
+            "It needs {}: from the shell, `--env` or `--environment`.",
+            Vec::from_iter(needs.clone()).join(", ")
+        ));
+    }
+}
+
+fn show(globals: &Globals, report: &Report) {
+    if globals.json {
+        return output::json(report);
+    }
+    report.failure.iter().for_each(|why| output::warning(why));
+    describe(
+        report,
+        &if report.state == State::Failed { "has failed its last push".into() } else { format!("is {}", report.state) },
+    );
+    let rows = report.versions.iter().map(|version| {
+        let tag = format!(
+            "{}{}",
+            line(version.version.as_deref().unwrap_or("-")),
+            if version.current { " (current)" } else { "" }
+        );
+        [tag, short(&version.digest), local(version.pushed_at), line(&version.pushed_by)]
+    });
+    output::out("");
+    output::table(["VERSION", "DIGEST", "PUSHED", "BY"], rows);
+}
+
+fn list(globals: &Globals, reports: &[Report]) {
+    let row = |report: &Report| {
+        let of = |kind| report.members.iter().filter(|member| member.kind == kind).count().to_string();
+        let version = line(report.version.as_deref().unwrap_or(&short(&report.digest)));
+        [
+            report.name.clone(),
+            version,
+            report.state.to_string(),
+            of(Kind::Skill),
+            of(Kind::McpServer),
+            output::excerpt(&report.description, 60),
+        ]
+    };
+    match reports {
+        _ if globals.json => output::json(&reports),
+        [] => output::note("There is no plugin yet. Install one with `abide plugin push SOURCE`."),
+        _ => output::table(["NAME", "VERSION", "STATE", "SKILLS", "SERVERS", "DESCRIPTION"], reports.iter().map(row)),
+    }
+}

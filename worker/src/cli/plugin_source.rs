@@ -1,0 +1,140 @@
+//! From what a person names to a zip: a folder, a zip, a repository, or an entry of a marketplace.
+
+use std::{
+    fs,
+    io::Read,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use abide_plugin::{MAX_PACKED_BYTES, Package, below, marketplace, pack, refusal};
+use abide_proto::document::MAX_FILE_BYTES;
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::Value;
+
+use super::{
+    Misuse,
+    output::{self, DIM},
+};
+
+enum Source {
+    Folder(PathBuf),
+    Zip(Vec<u8>),
+}
+
+/// With the marketplace's entry.
+pub fn fetch(source: &str, market: Option<&str>) -> Result<(Vec<u8>, Option<Value>)> {
+    let scratch = tempfile::tempdir()?;
+    let (first, second) = (scratch.path().join("first"), scratch.path().join("second"));
+    let Some(market) = market else {
+        return Ok((zip_of(open(source, &first)?)?, None));
+    };
+    let list = marketplace::FILES
+        .iter()
+        .find_map(|file| market.strip_suffix(file))
+        .map_or(market, |top| if top.is_empty() { "." } else { top });
+    let opened = open(list, &first)?;
+    let package = if let Source::Zip(zip) = &opened {
+        Some(Package::open(zip[..].into()).map_err(|causes| anyhow!(refusal(&causes)))?)
+    } else {
+        None
+    };
+    let read = |path: &str| match &opened {
+        Source::Folder(top) => read_at_most(&top.join(path), MAX_FILE_BYTES).ok(),
+        Source::Zip(_) => package.as_ref()?.file(path, MAX_FILE_BYTES),
+    };
+    let (entry, place) = marketplace::find(read, source).map_err(|why| anyhow!(why))?;
+    let top = match (place.repository, &package, opened) {
+        // A stranger's list may not name this machine's own repositories.
+        (Some(url), ..) => clone(&url, place.revision.as_deref(), &second, Path::new(list).is_dir())?,
+        (None, _, Source::Folder(top)) => top,
+        (None, package, _) => {
+            for (path, file) in package
+                .iter()
+                .flat_map(|package| &package.listing)
+                .filter(|(path, _)| below(&place.folder, path).is_some())
+            {
+                let to = second.join(path);
+                fs::create_dir_all(to.parent().unwrap_or(&second))?;
+                fs::write(
+                    &to,
+                    package.as_ref().and_then(|package| package.file(path, usize::MAX)).unwrap_or_default(),
+                )?;
+                fs::set_permissions(to, fs::Permissions::from_mode(if file.executable { 0o755 } else { 0o644 }))?;
+            }
+            second
+        }
+    };
+    let folder = top
+        .join(&place.folder)
+        .canonicalize()
+        .ok()
+        .filter(|folder| folder.is_dir() && top.canonicalize().is_ok_and(|top| folder.starts_with(top)));
+    let folder = folder.with_context(|| {
+        format!("the entry for `{source}` names `{}`, which is no folder of its repository", place.folder)
+    })?;
+    Ok((zip_of(Source::Folder(folder))?, Some(entry)))
+}
+
+/// A repository is cloned into `scratch`.
+fn open(given: &str, scratch: &Path) -> Result<Source> {
+    let (path, (url, revision)) =
+        (Path::new(given), given.split_once('#').map_or((given, None), |(url, revision)| (url, Some(revision))));
+    if path.is_file() {
+        Ok(Source::Zip(read_at_most(path, MAX_PACKED_BYTES).with_context(|| format!("cannot read {given}"))?))
+    } else if path.is_dir() && !(path.join("objects").is_dir() && path.join("HEAD").is_file()) {
+        Ok(Source::Folder(path.into()))
+    } else if let Ok(local) = Path::new(url).canonicalize() {
+        clone(&local.to_string_lossy(), revision, scratch, true).map(Source::Folder)
+    } else if url.contains(':') {
+        clone(url, revision, scratch, true).map(Source::Folder)
+    } else {
+        Err(Misuse(format!("`{given}` is no folder, zip or git address; a plugin's name needs `--marketplace`")).into())
+    }
+}
+
+fn zip_of(source: Source) -> Result<Vec<u8>> {
+    match source {
+        Source::Zip(zip) => Ok(zip),
+        Source::Folder(folder) => pack(&folder).with_context(|| format!("cannot pack {}", folder.display())),
+    }
+}
+
+/// One byte more is enough for the reader to refuse it.
+fn read_at_most(path: &Path, most: usize) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs::File::open(path)?.take(most as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// With the user's own git and its logins. Nothing of the repository runs: it brings no hook, and no submodule is fetched.
+fn clone(url: &str, revision: Option<&str>, folder: &Path, may_be_local: bool) -> Result<PathBuf> {
+    let shown = url.rsplit('@').next().unwrap_or(url);
+    output::note(format_args!("{DIM}Fetching {}…{DIM:#}", output::line(shown)));
+    fs::create_dir_all(folder)?;
+    let revision = revision.unwrap_or("HEAD");
+    for words in [
+        &["init", "-q"][..],
+        &["fetch", "-q", "--depth=1", "--", url, revision],
+        &["checkout", "-q", "--detach", "FETCH_HEAD"],
+    ] {
+        let mut git = Command::new("git");
+        git.args(["-c", "core.hooksPath=/dev/null", "-c", "core.autocrlf=false"])
+            .args(words)
+            .current_dir(folder)
+            .stdin(Stdio::null());
+        git.env("GIT_ALLOW_PROTOCOL", if may_be_local { "https:http:ssh:git:file" } else { "https:http:ssh:git" });
+        let done = git
+            .env_remove("GIT_DIR")
+            .env_remove("GIT_WORK_TREE")
+            .env_remove("GIT_INDEX_FILE")
+            .output()
+            .context("cannot run git")?;
+        ensure!(
+            done.status.success(),
+            "cannot fetch {revision} of {shown}: {}",
+            String::from_utf8_lossy(&done.stderr).trim()
+        );
+    }
+    Ok(folder.into())
+}

@@ -1,0 +1,32 @@
+//! The workflow that pushes a plugin: plan, stage, install, close. It is a straight line, so it needs no machine.
+
+use abide_proto::{
+    contract::{ClosePush, InstallPush, PlanPush, StagePush},
+    id::PushId,
+};
+use temporalio_common::error::ApplicationFailure;
+use temporalio_macros::{workflow, workflow_methods};
+use temporalio_workflow::{WorkflowContext, WorkflowResult};
+
+use crate::schedule::{Halt, Scheduler};
+
+#[workflow]
+#[derive(Default)]
+pub struct PushPlugin;
+
+#[workflow_methods]
+impl PushPlugin {
+    #[run(name = "abide.PushPlugin")]
+    pub async fn run(ctx: &mut WorkflowContext<Self>, id: PushId) -> WorkflowResult<()> {
+        let scheduler = Scheduler::new(ctx);
+        let push = async {
+            if scheduler.run(PlanPush, id, "plan".into()).await? {
+                scheduler.run(StagePush, id, "stage".into()).await?;
+                scheduler.run(InstallPush, id, "install".into()).await?;
+            }
+            Ok::<_, Halt>(())
+        };
+        let (pushed, closed) = (push.await, scheduler.run(ClosePush, id, "close".into()).await);
+        pushed.and(closed).map_err(|_| ApplicationFailure::non_retryable("the push was refused, or has failed").into())
+    }
+}
