@@ -41,7 +41,7 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId) -> Result<CallProg
             store.settle(id, &own_tools::run(services, &context, &call).await?).await?;
             break;
         }
-        servers::check_posture(&services.settings, &context.pin.servers[&call.server])?;
+        servers::check_posture(services, &context.pin.servers[&call.server])?;
         let why = match plan.tool(&model_facing_name(&call.server, &call.tool)) {
             None => "the server no longer has this tool.",
             Some(_) if judgements >= MAX_JUDGEMENTS => "the server keeps changing this tool.",

@@ -14,6 +14,7 @@ use abide_proto::{
     run::Source,
     tool::ToolDefinition,
 };
+use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_store::Discovery;
 
 use crate::{Interruption, Result, Services, classifier::Classifier, selection, servers};
@@ -27,14 +28,30 @@ pub(crate) async fn discover(services: &Services, id: ConnectId) -> Result<u32> 
     if store.discovery(id).await?.is_none() {
         let request = store.connect_request(id).await?;
         let (pinned, values) = (&request.server, &request.variables.servers[&request.server.slug]);
-        servers::check_posture(&services.settings, pinned)?;
+        servers::check_posture(services, pinned)?;
         if let Some(lack) = servers::lack(pinned, values) {
             return Err(servers::missing_variables(&[lack]).into());
         }
         let server = Server::new(store, &request.org, pinned, values, &Caller::anonymous());
         let mask = request.variables.mask(&services.settings.providers);
-        let opening = Opening { executor: &*services.executor, mask: &mask, run: None, reset: false };
-        let catalog = Session::open(server, opening).await.map_err(servers::failure)?.listing().catalog.clone();
+        let sandbox = services
+            .docks
+            .clone()
+            .filter(|_| pinned.spec.stdio.is_some())
+            .map(|docks| Remote { docks, scope: Scope::new(Purpose::Connect, id, id) });
+        if let Some(Remote { docks, scope }) = &sandbox
+            && let Reach::Elsewhere(host) = docks.reach(scope).await?
+        {
+            return Err(Interruption::Elsewhere(host));
+        }
+        let executor = sandbox.as_ref().map_or(&*services.executor, |sandbox| sandbox);
+        let listing = Session::open(server, Opening { executor, mask: &mask, run: None, reset: false })
+            .await
+            .map(|session| session.listing());
+        if let Some(Remote { docks, scope }) = &sandbox {
+            docks.dismiss(scope).await;
+        }
+        let catalog = listing.map_err(servers::failure)?.catalog.clone();
         let unjudged = catalog.unjudged(&store.verdicts(&request.key()).await?, true);
         store.record_discovery(id, &Discovery { catalog, unjudged }).await?;
     }

@@ -37,6 +37,7 @@ pub(crate) struct RunContext {
     pub life: u32,
     /// The run whose workspace it works in.
     pub family: RunId,
+    pub family_session: SessionId,
     pub caller: Caller,
     /// A digest of an earlier session.
     pub earlier: Option<String>,
@@ -78,6 +79,7 @@ impl Contexts {
             caller: brief.caller,
             life,
             family: brief.family,
+            family_session: brief.family_session,
             earlier: brief.context,
             transcript: Mutex::default(),
         });

@@ -11,11 +11,12 @@ use abide_proto::{
     id::{CallId, ConnectId, PushId, RunId},
     run::RunState,
 };
+use serde_json::Value;
 use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
-use crate::{Activities, Owner, call_model, call_tool, connect, flow, launcher, push, review, set_up};
+use crate::{Activities, Owner, call_model, call_tool, called, connect, flow, launcher, push, review, set_up};
 
 #[activities]
 impl Activities {
@@ -103,6 +104,34 @@ impl Activities {
         // Temporal puts the time into the workflow's id.
         let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
         self.attempt(&ctx, Owner::Schedule(resource), launcher::on_schedule(&self.0, resource, occasion)).await
+    }
+
+    #[activity(definition = contract::StartCalled)]
+    pub async fn start_called(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        input: (Value, String),
+    ) -> Result<Outcome<Result<RunId, String>>, ActivityError> {
+        let workflow = ctx.info().workflow_id.clone().unwrap_or_default();
+        self.attempt(&ctx, Owner::Caller, called::start(&self.0, input.0, workflow, input.1)).await
+    }
+
+    #[activity(definition = contract::CancelCalled)]
+    pub async fn cancel_called(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        run: RunId,
+    ) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Run(run), called::cancel(&self.0, run)).await
+    }
+
+    #[activity(definition = contract::ReportCalled)]
+    pub async fn report_called(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        run: RunId,
+    ) -> Result<Outcome<Option<Value>>, ActivityError> {
+        self.attempt(&ctx, Owner::Run(run), called::report(&self.0, run)).await
     }
 
     #[activity(definition = contract::Finish)]

@@ -10,7 +10,8 @@ use abide_dispatch::Obstacle;
 use abide_mcp::{Opening, Session};
 use abide_proto::id::Digest;
 use abide_store::Tenure;
-use abide_workspace::Workspace;
+use abide_workspace::{Brief, Handle, Means, Tenant, Workspace};
+use serde_json::json;
 use tokio::{
     sync::OnceCell,
     time::{Instant, sleep},
@@ -20,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     Services,
     context::{RunContext, lock},
-    drift, servers,
+    drift,
 };
 
 /// However often a server says that its tools have changed, it is not asked for them more often than this.
@@ -33,7 +34,7 @@ pub(crate) struct Guest {
     pub last_used: Mutex<Instant>,
     /// By server. Calls that start together take turns at the slot, and so share one session.
     slots: Mutex<HashMap<String, Arc<Slot>>>,
-    workspace: OnceCell<Arc<Workspace>>,
+    workspace: OnceCell<Handle>,
     /// A workflow's, by where they lead.
     pub sessions: tokio::sync::Mutex<HashMap<Digest, Session>>,
 }
@@ -53,34 +54,36 @@ impl Guest {
     }
 
     /// Restored from its snapshot, if the run is new here. `begins` is for setup, which takes the baseline.
-    pub async fn workspace(
-        &self,
-        services: &Services,
-        context: &RunContext,
-        begins: bool,
-    ) -> crate::Result<Arc<Workspace>> {
-        let opening = abide_workspace::Opening {
-            store: &services.store,
-            executor: services.executor.clone(),
-            grounds: &services.settings.grounds,
-            org: &context.org,
-            session: context.session,
-            run: context.run,
-            tenure: self.tenure,
-            pin: &context.pin,
-            variables: &context.variables.agent,
-            mask: &context.mask,
-            begins,
-        };
+    pub async fn workspace(&self, services: &Services, context: &RunContext, begins: bool) -> crate::Result<Handle> {
         let open = async || {
-            servers::check_workspace_posture(&services.settings, &context.pin)?;
-            Workspace::open(opening).await.map(Arc::new)
+            let (store, session, run) = (&services.store, context.session, context.run);
+            let mark_key = store.keyed_digest(&json!(["marks", context.org]));
+            let brief = Brief {
+                org: context.org.clone(),
+                session,
+                run,
+                pin: context.pin.clone(),
+                variables: context.variables.agent.clone(),
+                mark_key,
+                begins,
+            };
+            if let Some(sandbox) = services.sandbox(context) {
+                return sandbox.workspace(brief, context.life, context.variables.agents_secrets()).await;
+            }
+            let means = Means {
+                shelf: Arc::new(store.clone()),
+                journal: Arc::new(Tenant { store: store.clone(), session, tenure: self.tenure }),
+                executor: services.executor.clone(),
+                grounds: services.settings.grounds.clone(),
+                mask: context.mask.clone(),
+            };
+            Ok(Handle(Arc::new(Arc::new(Workspace::open(&brief, means).await?))))
         };
         Ok(self.workspace.get_or_try_init(open).await?.clone())
     }
 
     pub fn has_commands(&self) -> bool {
-        self.workspace.get().is_some_and(|workspace| workspace.has_commands())
+        self.workspace.get().is_some_and(|workspace| workspace.0.holds_commands())
     }
 
     /// The run's session with a server, opened anew if it was lost. The run's plan agrees with its tools.
@@ -98,8 +101,8 @@ impl Guest {
             _ => {
                 *held = None;
                 let reset = services.store.has_reached(context.run, slug).await.unwrap_or(true);
-                let opening =
-                    Opening { executor: &*services.executor, mask: &context.mask, run: Some(context.run), reset };
+                let executor = services.executor_of(context);
+                let opening = Opening { executor: &*executor, mask: &context.mask, run: Some(context.run), reset };
                 let session = Session::open(context.server(slug), opening).await?;
                 let news = follow_news(
                     services.clone(),
@@ -128,7 +131,7 @@ impl Guest {
 
 impl Drop for Guest {
     fn drop(&mut self) {
-        self.workspace.get().inspect(|workspace| workspace.abandon());
+        self.workspace.get().inspect(|workspace| workspace.0.abandon());
     }
 }
 

@@ -8,6 +8,7 @@ use std::{
 };
 
 use abide_proto::id::{HostId, RunId};
+use abide_sandbox::Docks;
 use abide_store::{Hosting, RENEW_EVERY, Store};
 use abide_workspace::Grounds;
 use tokio::time::{Instant, sleep};
@@ -30,10 +31,14 @@ impl Host {
         Ok(Self { id: store.new_host().await?, store, guests: Mutex::default() })
     }
 
-    /// Takes the run in, unless it lives on another host.
-    pub async fn admit(&self, run: RunId) -> Result<Arc<Guest>> {
+    /// Takes the run in, unless it lives on another host. With `seizes`, even then.
+    pub async fn admit(&self, run: RunId, seizes: bool) -> Result<Arc<Guest>> {
         let tenure = loop {
-            match self.store.claim_run(run, self.id).await? {
+            match if seizes {
+                self.store.seize_run(run, self.id).await?
+            } else {
+                self.store.claim_run(run, self.id).await?
+            } {
                 Hosting::Here(tenure) => break tenure,
                 Hosting::Elsewhere(host) => return Err(Interruption::Elsewhere(host)),
                 Hosting::Doubtful => sleep(Duration::from_millis(100)).await,
@@ -60,12 +65,12 @@ impl Host {
         self.store.retire_host(self.id).await
     }
 
-    pub async fn keep(&self, grounds: &Grounds) -> Infallible {
+    pub async fn keep(&self, grounds: &Grounds, docks: Option<&Docks>) -> Infallible {
         let renew = async {
             loop {
                 sleep(RENEW_EVERY).await;
                 // An idle worker leaves the disk alone.
-                let idle = lock(&self.guests).is_empty();
+                let idle = lock(&self.guests).is_empty() && docks.is_none_or(Docks::are_empty);
                 if !idle && let Err(error) = self.store.renew_host(self.id).await {
                     tracing::warn!(%error, "cannot renew this host's lease");
                 }

@@ -7,6 +7,7 @@
 mod builtin;
 mod call_model;
 mod call_tool;
+mod called;
 mod classifier;
 mod compaction;
 mod connect;
@@ -19,6 +20,7 @@ mod guest;
 mod host;
 mod launcher;
 mod own_tools;
+mod placement;
 mod prompt;
 mod push;
 mod rehearsal;
@@ -43,7 +45,9 @@ use abide_proto::{
     id::{ConnectId, HostId, PushId, RunId},
     variables::Values,
 };
+use abide_sandbox::Docks;
 use abide_store::Store;
+use abide_telemetry::Span;
 use temporalio_common::error::ApplicationFailure;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use tokio::sync::watch;
@@ -71,6 +75,12 @@ pub struct Settings {
     /// Whether it may run programs, and work in its machine's folders.
     pub allow_stdio: bool,
     pub grounds: abide_workspace::Grounds,
+    /// Programs then run there, whatever `allow_stdio` says.
+    pub sandboxes: Option<abide_sandbox::Settings>,
+    /// Whether a sandbox sees the worker's folders.
+    pub shares_folders: bool,
+    /// The organisations that `abide.Run` may serve.
+    pub callable_orgs: Vec<String>,
 }
 
 /// Whose record keeps the message of a failure.
@@ -80,6 +90,8 @@ enum Owner {
     Connect(ConnectId),
     Schedule(Uuid),
     Push(PushId),
+    /// Its caller is told.
+    Caller,
 }
 
 /// What the activities of one worker share.
@@ -88,6 +100,7 @@ struct Services {
     settings: Settings,
     executor: Arc<dyn Executor>,
     host: Host,
+    docks: Option<Docks>,
     contexts: Contexts,
     models: abide_llm::Client,
     /// Tool calls under way, which outlive the attempts that began them.
@@ -136,6 +149,7 @@ impl From<abide_store::Error> for Interruption {
                 Self::Failed(Code::StoreDamaged.because(format!("{error}, and then run `abide recover`")))
             }
             Refused(_) | Migration(_) => Self::Failed(Code::Internal.because(error.to_string())),
+            Unreachable(_) => Self::Retry { label: "SANDBOX_LOST", after: Duration::from_millis(200) },
             Database(_) | Objects(_) | Copy(_) => Self::StoreDown(error.to_string()),
         }
     }
@@ -151,43 +165,30 @@ impl From<abide_workspace::Error> for Interruption {
     }
 }
 
-impl Services {
-    /// A run in a local folder is left to a worker on that folder's machine.
-    async fn admit(&self, context: &context::RunContext) -> Result<Arc<guest::Guest>> {
-        let setting = &context.pin.setting;
-        if setting.folders().next().is_some() && setting.machine != self.settings.grounds.machine {
-            return Err(Interruption::Retry { label: "FOLDER_ON_ANOTHER_MACHINE", after: Duration::from_millis(200) });
-        }
-        self.host.admit(context.run).await
-    }
-
-    /// A sub-agent's is that of the run at the head of its family, which has the same host.
-    async fn workspace(&self, context: &context::RunContext, begins: bool) -> Result<Arc<abide_workspace::Workspace>> {
-        let head = self.contexts.get(context.family).await?;
-        self.admit(&head).await?.workspace(self, &head, begins && context.family == context.run).await
-    }
-}
-
 impl Activities {
     pub async fn new(
         store: Store,
         executor: Arc<dyn Executor>,
         models: abide_llm::Client,
-        settings: Settings,
+        mut settings: Settings,
     ) -> abide_store::Result<Self> {
         let host = Host::new(store.clone()).await?;
+        let quitting = CancellationToken::new();
+        let docks =
+            settings.sandboxes.take().map(|sandboxes| Docks::new(store.clone(), host.id, sandboxes, quitting.clone()));
         let contexts = Contexts::new(store.clone(), settings.providers.clone());
         Ok(Self(Arc::new(Services {
             store,
             settings,
             executor,
             host,
+            docks,
             contexts,
             models,
             calls: TaskTracker::new(),
             store_trouble: watch::Sender::new(None),
             attempts: watch::Sender::new(0),
-            quitting: CancellationToken::new(),
+            quitting,
             launcher: OnceLock::new(),
             flow: flow::Tools::default(),
         })))
@@ -204,7 +205,12 @@ impl Activities {
 
     /// Renews this host's lease and closes sessions that are no longer needed, for as long as it is polled.
     pub async fn keep_hosting(&self) -> std::convert::Infallible {
-        self.0.host.keep(&self.0.settings.grounds).await
+        self.0.host.keep(&self.0.settings.grounds, self.docks()).await
+    }
+
+    /// None unless this worker uses sandboxes.
+    pub fn docks(&self) -> Option<&Docks> {
+        self.0.docks.as_ref()
     }
 
     /// Why activities wait for the store, whenever that changes.
@@ -237,7 +243,20 @@ impl Activities {
     /// can stop it.
     async fn detached<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
         let panicked = |_| Err(Code::Internal.because("the worker panicked; its log has more").into());
-        self.0.calls.spawn(work).await.unwrap_or_else(panicked)
+        self.0.calls.spawn(abide_telemetry::carried(work)).await.unwrap_or_else(panicked)
+    }
+
+    async fn span(&self, ctx: &ActivityContext, owner: Owner) -> Result<Span> {
+        let name = &ctx.info().activity_type;
+        let span = match owner {
+            _ if !abide_telemetry::is_tracing() => return Ok(Span::default()),
+            Owner::Run(run) => {
+                self.0.store.descent(run).await?.map(|descent| Span::in_run(&descent, name)).unwrap_or_default()
+            }
+            _ => Span::serving(None, name),
+        };
+        span.set("temporal.activity.attempt", i64::from(ctx.info().attempt));
+        Ok(span)
     }
 
     /// Runs an activity's work until it is done or Temporal has given up on this attempt.
@@ -255,12 +274,15 @@ impl Activities {
             }
         };
         let work = async {
-            match work.await {
+            let span = self.span(ctx, owner).await?;
+            match span.over(work).await {
                 Err(Interruption::Failed(failure)) => {
+                    span.fail(failure.code.to_string());
                     match owner {
                         Owner::Run(run) => self.0.store.note_failure(run, &failure).await?,
                         Owner::Connect(id) => self.0.store.note_connect_trouble(id, &failure).await?,
                         Owner::Push(id) => self.0.store.settle_push(id, &Err(failure.message.clone())).await?,
+                        Owner::Caller => {}
                         Owner::Schedule(id) => {
                             self.0.store.note_schedule_trouble(&id.to_string(), Some(&failure.message)).await?
                         }

@@ -1,7 +1,7 @@
 //! The system prompt. It is made once, so that it is byte-stable within a run.
 
 use abide_proto::{builtin::Builtin, message::clip, plan::Pin, workspace::Origin};
-use abide_workspace::Workspace;
+use abide_workspace::Handle;
 
 use crate::{context::RunContext, skills};
 
@@ -10,7 +10,7 @@ const MOST_GUIDANCE_CHARS: usize = 32_000;
 /// `left_out` are the servers that the run has to do without.
 pub(crate) async fn system(
     context: &RunContext,
-    workspace: Option<&Workspace>,
+    workspace: Option<&Handle>,
     message: &str,
     left_out: &[String],
 ) -> String {
@@ -41,7 +41,7 @@ pub(crate) async fn system(
         .text(&sections.into_iter().flatten().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n"))
 }
 
-async fn describe(pin: &Pin, workspace: &Workspace) -> String {
+async fn describe(pin: &Pin, workspace: &Handle) -> String {
     let mut lines = vec!["You have a folder to work in. Give paths from its top.".to_owned()];
     for entry in pin.setting.entries() {
         let place = if entry.name.is_empty() { "It".into() } else { format!("`{}/`", entry.name) };
@@ -74,7 +74,7 @@ async fn describe(pin: &Pin, workspace: &Workspace) -> String {
         pin.setting.entries().iter().filter(|entry| !entry.name.is_empty()).map(|entry| format!("{}/", entry.name));
     for folder in [String::new()].into_iter().chain(folders) {
         for path in ["AGENTS.md", "CLAUDE.md"].map(|name| format!("{folder}{name}")) {
-            if let Some(text) = workspace.text_of(path.clone()).await {
+            if let Ok(Some(text)) = workspace.text_of(path.clone()).await {
                 lines.push(format!("\nFrom its {path}:\n{}", clip(text.trim().into(), MOST_GUIDANCE_CHARS)));
                 break;
             }

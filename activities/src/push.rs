@@ -1,11 +1,11 @@
 //! The activities of the workflow that pushes a plugin.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use abide_plugin::{Causes, Package, refusal};
 use abide_proto::{
     id::PushId,
-    plugin::{Bundle, Report, State},
+    plugin::{Bundle, Options, Report, State},
 };
 use abide_store::{Origin, Push, Store};
 use tokio::task::spawn_blocking;
@@ -64,15 +64,21 @@ async fn read(store: &Store, id: PushId, push: &Push) -> Result<Result<(Bundle, 
     Ok(match &push.origin {
         Origin::Version { plugin, number } => Ok((store.bundle(plugin, *number).await?, None)),
         Origin::Upload(options) => {
-            let (zip, options) = (store.upload(id).await?, options.clone());
-            let read = move || {
-                Package::open(zip).and_then(|package| Ok((abide_plugin::read(&package, &options)?, Some(package))))
-            };
-            spawn_blocking(read)
-                .await
-                .unwrap_or_else(|_| Err(vec!["reading it broke off; the worker's log has more".into()]))
+            let read = unpack(store.upload(id).await?, options.clone()).await;
+            match &read {
+                Ok((bundle, _)) if !bundle.prefixed && store.is_prefixed(&push.org, &bundle.name).await? => {
+                    unpack(store.upload(id).await?, Options { prefix: true, ..options.clone() }).await
+                }
+                _ => read,
+            }
         }
     })
+}
+
+async fn unpack(zip: Arc<[u8]>, options: Options) -> Result<(Bundle, Option<Package>), Causes> {
+    let read =
+        move || Package::open(zip).and_then(|package| Ok((abide_plugin::read(&package, &options)?, Some(package))));
+    spawn_blocking(read).await.unwrap_or_else(|_| Err(vec!["reading it broke off; the worker's log has more".into()]))
 }
 
 /// The listing goes last, so a store that has it has all the files.

@@ -10,7 +10,7 @@ use abide_proto::{
     review::{Change, FileDecision, Leaf},
 };
 use abide_store::StoredChanges;
-use abide_workspace::{Error, Workspace};
+use abide_workspace::{Error, Handle};
 
 use crate::{Result, Services, context::RunContext, unless_stopped};
 
@@ -48,7 +48,7 @@ pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>
     }
 }
 
-async fn reconcile(services: &Services, context: &RunContext, workspace: &Workspace, set: StoredChanges) -> Result<()> {
+async fn reconcile(services: &Services, context: &RunContext, workspace: &Handle, set: StoredChanges) -> Result<()> {
     let (store, run) = (&services.store, context.run);
     let decided = |decision| {
         set.changes
@@ -80,8 +80,7 @@ async fn reconcile(services: &Services, context: &RunContext, workspace: &Worksp
             task.trim().lines().next().unwrap_or_default().chars().filter(|c| !c.is_control()).take(72).collect();
         let message = format!("{subject}\n\nBy the agent {}, in run {run}.\n", context.pin.agent.slug);
         let time = store.run(run).await?.created_at.as_second();
-        let push =
-            async { Ok(workspace.push(&services.settings.grounds, name, source, &branch, &message, time).await?) };
+        let push = async { Ok(workspace.push(name.into(), source.clone(), branch.clone(), message, time).await?) };
         let commit = unless_stopped(store, run, push).await?;
         events.extend(commit.map(|commit| EventKind::Pushed {
             url: source.url.clone(),

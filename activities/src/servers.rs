@@ -10,34 +10,35 @@ use abide_proto::{
     workspace::{Entry, Origin},
 };
 
-use crate::Settings;
+use crate::Services;
 
-pub(crate) fn check_posture(settings: &Settings, server: &Pinned<McpServerSpec>) -> Result<(), Failure> {
-    if server.spec.stdio.is_none() || settings.allow_stdio {
+pub(crate) fn check_posture(services: &Services, server: &Pinned<McpServerSpec>) -> Result<(), Failure> {
+    if server.spec.stdio.is_none() || services.runs_programs() {
         return Ok(());
     }
     Err(Code::McpStdioForbidden.because(format!(
-        "the server `{}` would run a program on a worker in cloud mode; serve it over HTTP, or set `allow_stdio = true` in the \
-         worker's config.toml",
+        "the server `{}` would run a program on a worker in cloud mode; serve it over HTTP, or set `sandbox.driver` or \
+         `allow_stdio = true` in the worker's config.toml",
         server.slug
     )))
 }
 
-pub(crate) fn check_workspace_posture(settings: &Settings, pin: &Pin) -> Result<(), Failure> {
+pub(crate) fn check_workspace_posture(services: &Services, pin: &Pin) -> Result<(), Failure> {
     let is_remote = |entry: &Entry| match &entry.origin {
         Origin::Git(source) => source.url.starts_with("https://") || source.url.starts_with("http://"),
         Origin::Folder(_) => false,
         Origin::Copy => true,
     };
-    if settings.allow_stdio
-        || (pin.setting.entries().iter().all(is_remote) && !pin.builtins().contains(&Builtin::Execute))
-    {
+    let why = if !services.has_folders() && !pin.workspace().writable_paths.is_empty() {
+        "a worker in cloud mode, or with sandboxes in containers, has no `writable_paths`; remove them"
+    } else if !services.has_folders() && !pin.setting.entries().iter().all(is_remote) {
+        "a worker in cloud mode, or with sandboxes in containers, works only in repositories that it clones over HTTP; give one of those, or attach the files"
+    } else if !services.runs_programs() && pin.builtins().contains(&Builtin::Execute) {
+        "a worker in cloud mode runs no command; leave `execute` out of `builtin_tools`, or set `sandbox.driver` or `allow_stdio = true` in the worker's config.toml"
+    } else {
         return Ok(());
-    }
-    Err(Code::WorkspaceUnavailable.because(
-        "a worker in cloud mode runs no command, and works only in repositories that it clones over HTTP; leave `execute` out of \
-         `builtin_tools`, or set `allow_stdio = true` in the worker's config.toml",
-    ))
+    };
+    Err(Code::WorkspaceUnavailable.because(why))
 }
 
 pub(crate) fn lack(server: &Pinned<McpServerSpec>, values: &Values) -> Option<String> {

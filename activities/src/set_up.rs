@@ -54,11 +54,11 @@ async fn plan(
 ) -> Result<Result<(Plan, Vec<EventKind>), QuestionId>> {
     let mut log = Log { events: Vec::new(), phase_began: Instant::now() };
     let (slugs, mut left_out) = usable_servers(context, &mut log)?;
-    slugs.iter().try_for_each(|slug| servers::check_posture(&services.settings, &context.pin.servers[slug]))?;
+    slugs.iter().try_for_each(|slug| servers::check_posture(services, &context.pin.servers[slug]))?;
     if context.pin.workflow.is_some() {
         if context.pin.edits() {
             services.workspace(context, true).await?;
-            services.executor.confinement_gap().await.inspect(|gap| log.warn((*gap).into()));
+            services.executor_of(context).confinement_gap().await.into_iter().for_each(|gap| log.warn(gap));
         }
         return Ok(Ok((Plan::default(), log.events)));
     }
@@ -75,13 +75,14 @@ async fn plan(
     if context.pin.setting.entries.is_some() {
         workspace = Some(services.workspace(context, true).await?);
         if builtins.contains(&Builtin::Execute) {
-            gap = services.executor.confinement_gap().await;
-            gap.inspect(|gap| log.warn((*gap).into()));
+            gap = services.executor_of(context).confinement_gap().await;
+            gap.iter().for_each(|gap| log.warn(gap.clone()));
         }
         log.end_phase("workspace");
     }
 
-    let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, &context.pin, gap)).collect();
+    let mut tools: Vec<_> =
+        builtins.into_iter().map(|tool| builtin::plan(tool, &context.pin, gap.as_deref())).collect();
     if !slugs.is_empty() {
         let guest = services.admit(context).await?;
         let is_optional = |slug: &str| {
@@ -126,7 +127,7 @@ async fn plan(
     }
 
     let system =
-        prompt::system(context, workspace.as_deref(), &services.store.task(context.run).await?.0, &left_out).await;
+        prompt::system(context, workspace.as_ref(), &services.store.task(context.run).await?.0, &left_out).await;
     log.end_phase("prompt");
     Ok(Ok((Plan { model: model.to_string(), script, system, tools }, log.events)))
 }
@@ -199,7 +200,7 @@ pub(crate) async fn model(
     if model.usage(Default::default()).cost_micros.is_none()
         && services.store.budgets(context.run).await?.iter().any(|(budget, _)| budget.cost_micros.is_some())
     {
-        let fix = "add its price to models.toml in ABIDE_HOME, or use `max_total_tokens`";
+        let fix = "add its price to the worker's models.toml, or use `max_total_tokens`";
         return Err(Code::PriceUnknown
             .because(format!("`max_cost_usd` cannot be kept, since the price of {model} is not known; {fix}"))
             .into());
@@ -211,6 +212,12 @@ pub(crate) async fn model(
     let path = context.pin.agent.origin.join(file);
     let unreadable =
         |why: String| Code::ScriptError.because(format!("cannot read the script {}: {why}", path.display()));
+    let is_packaged = context.pin.agent.package.is_some() && abide_plugin::resolve("", file).is_some();
+    if !services.settings.allow_stdio && !is_packaged {
+        return Err(Code::ScriptError
+            .because("a worker in cloud mode reads no script from its disk; use a provider's model")
+            .into());
+    }
     let metadata = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
     if !metadata.is_file() || metadata.len() > document::MAX_FILE_BYTES as u64 {
         return Err(unreadable("it is not a file of at most 4 MiB".into()).into());

@@ -1,6 +1,7 @@
 //! The gRPC API, and the conversions that keep its generated types at the edge.
 
 use jiff::Timestamp;
+use tonic::{Code, Request, Status};
 
 use crate::{document, event, failure::Failure, question, run};
 
@@ -10,8 +11,35 @@ mod generated {
 }
 pub use generated::*;
 
+/// For reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
 /// The largest message in either direction. One tool result can fill half of it.
 pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
+
+/// Adds a token to each call.
+#[derive(Clone)]
+pub struct Bearer(tonic::metadata::AsciiMetadataValue);
+
+impl Bearer {
+    /// None for characters that no token has.
+    pub fn new(token: &str) -> Option<Self> {
+        format!("Bearer {}", token.trim()).parse().ok().map(Self)
+    }
+}
+
+impl tonic::service::Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert("authorization", self.0.clone());
+        Ok(request)
+    }
+}
+
+/// Whether the status came from the transport, or from a worker that says to try again.
+pub fn is_lost_connection(status: &Status) -> bool {
+    let from_transport = std::error::Error::source(status).is_some();
+    from_transport || matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled)
+}
 
 /// The other side sent a value that this build does not know.
 #[derive(Debug, thiserror::Error)]

@@ -33,6 +33,15 @@ impl Caller {
         Self { kind: kind.into(), value: value.into(), session: session.to_string() }
     }
 
+    /// Whether this metadata of a session claims a sender.
+    pub fn is_claimed_in(metadata: &Values) -> bool {
+        metadata.contains_key(SENDER_KIND) || metadata.contains_key(SENDER_IDENTITY)
+    }
+
+    pub fn is_person(&self, name: &str) -> bool {
+        self.sender().is_none() && self.value == name.trim()
+    }
+
     /// The kind and the identity, if a channel's sender is the caller.
     pub fn sender(&self) -> Option<(&str, &str)> {
         (!["anonymous", "stigmer_user"].contains(&self.kind.as_str())).then_some((&self.kind, &self.value))

@@ -21,6 +21,11 @@ pub fn host_queue(host: HostId) -> String {
     format!("abide-host-{host}")
 }
 
+/// The search attributes of a run's workflow, where the namespace has all three as keywords.
+pub const AGENT_ATTRIBUTE: &str = "AbideAgent";
+pub const ORG_ATTRIBUTE: &str = "AbideOrg";
+pub const STATE_ATTRIBUTE: &str = "AbideState";
+
 /// How many replies in a row may hold nothing but unusable calls before the run fails.
 pub const MAX_FAULTY_REPLIES: u32 = 3;
 
@@ -71,6 +76,13 @@ activities! {
     /// Starts a schedule's run, unless its last one is in the way.
     StartScheduled = "abide.StartScheduled", hosted: false, Uuid => Outcome<()>;
 
+    /// For `abide.Run`, whose input and result are its caller's own, and so the one kind of content here. It also takes
+    /// the id of the workflow's first execution. The error is a refusal.
+    StartCalled = "abide.StartCalled", hosted: false, (serde_json::Value, String) => Outcome<Result<RunId, String>>;
+    CancelCalled = "abide.CancelCalled", hosted: false, RunId => Outcome<()>;
+    /// None until the run has ended.
+    ReportCalled = "abide.ReportCalled", hosted: false, RunId => Outcome<Option<serde_json::Value>>;
+
     /// Reads a package, and judges its slugs. False if that settles the push: it is refused, a dry run, or changes nothing.
     PlanPush = "abide.PlanPush", hosted: false, PushId => Outcome<bool>;
     /// Waits for the plugin's turn, keeps the files and the version, and marks the plugin as installing.
@@ -81,7 +93,7 @@ activities! {
     ClosePush = "abide.ClosePush", hosted: false, PushId => Outcome<()>;
 
     /// Lists a server's tools, and gives the number of batches that need a verdict.
-    Discover = "abide.Discover", hosted: false, ConnectId => Outcome<u32>;
+    Discover = "abide.Discover", hosted: true, ConnectId => Outcome<u32>;
     /// Asks the classifier about one batch, and stores its verdicts.
     Classify = "abide.Classify", hosted: false, (ConnectId, u32) => Outcome<()>;
     /// Stores the catalog and the report, or the failure.

@@ -285,7 +285,7 @@ impl View {
 }
 
 /// A model's text on its way. It is never stored.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Delta {
     Text {
         step: u32,

@@ -36,6 +36,7 @@ pub enum Code {
     ScriptError,
     WorkspaceUnavailable,
     WorkspaceTooLarge,
+    SandboxUnavailable,
     WriteBackFailed,
     TaskFailed,
     MaxToolRounds,

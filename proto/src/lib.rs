@@ -1,5 +1,6 @@
 //! What crosses a boundary in abide: documents, ids, events, the API and the activity contracts. No I/O.
 
+pub mod access;
 pub mod api;
 pub mod builtin;
 pub mod caller;

@@ -128,6 +128,8 @@ pub struct Pinned<Spec> {
     pub origin: PathBuf,
     /// Of a plugin's member: its files, which take the place of that folder.
     pub package: Option<Digest>,
+    /// Likewise: its plugin's id, which names the folder that outlives upgrades.
+    pub plugin: Option<String>,
     pub spec: Spec,
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
 use crate::{
-    document::{Document, Kind, Metadata, SkillFile, Spec, StdioServer},
+    document::{Document, Kind, Metadata, Reference, SkillFile, Spec, StdioServer, slugify},
     id::Digest,
 };
 
@@ -15,11 +15,14 @@ use crate::{
 pub const PLUGIN_LABEL: &str = "stigmer.ai/plugin";
 pub const VERSION_LABEL: &str = "stigmer.ai/plugin-version";
 const SYSTEM_LABEL: &str = "stigmer.ai/system";
-const RESERVED_LABELS: &str = "stigmer.ai/";
+pub const RESERVED_LABELS: &str = "stigmer.ai/";
 
 /// What the hosts call the folder of a plugin's files, and the one that outlives its versions.
 pub const ROOT_VARIABLES: [&str; 3] = ["PLUGIN_ROOT", "CLAUDE_PLUGIN_ROOT", "CURSOR_PLUGIN_ROOT"];
 pub const DATA_VARIABLES: [&str; 2] = ["PLUGIN_DATA", "CLAUDE_PLUGIN_DATA"];
+
+/// Any shell has these, and masking them would spoil every path.
+pub const PLAIN_VARIABLES: [&str; 6] = ["HOME", "PATH", "PWD", "USER", "TMPDIR", "SHELL"];
 
 /// A package's files, by path. The SHA-256 of its JSON is the package's digest.
 pub type Listing = BTreeMap<String, SkillFile>;
@@ -46,6 +49,7 @@ pub struct Bundle {
     pub version: Option<String>,
     pub description: String,
     pub digest: Digest,
+    pub prefixed: bool,
     /// In the order in which they are written: skills, servers, the agent, workflows.
     pub members: Vec<Member>,
     pub warnings: Vec<Warning>,
@@ -69,6 +73,7 @@ pub struct Warning {
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Remark {
+    ApprovalWaived,
     ComponentIgnored,
     DeclaredPathMissing,
     DescriptionGuessed,
@@ -79,6 +84,7 @@ pub enum Remark {
     MemberLeftOut,
     MemberRenamed,
     ModelHintUnresolved,
+    ReferenceMissing,
     SettingIgnored,
     SubAgentNameBuiltin,
     VersionNotTaggable,
@@ -111,13 +117,15 @@ pub struct Report {
     pub digest: Digest,
     pub state: State,
     pub changed: bool,
+    /// The version whose place a push takes, or the start of its digest.
+    pub replaces: Option<String>,
     pub members: Vec<Listed>,
     pub dropped: Vec<Listed>,
     /// The keys that its members need a value for.
     pub needs: BTreeSet<String>,
     pub warnings: Vec<Warning>,
     pub failure: Option<String>,
-    /// Newest first. Only `show` has them.
+    /// The one that was installed last comes first. Only `show` has them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub versions: Vec<Version>,
 }
@@ -139,6 +147,18 @@ pub struct Version {
     pub current: bool,
     pub pushed_by: String,
     pub pushed_at: Timestamp,
+}
+
+impl Report {
+    pub fn label(&self) -> String {
+        self.version.clone().unwrap_or(self.digest.as_str()[..8].into())
+    }
+}
+
+impl Document {
+    pub fn is_one_of(&self, kinds: &[Kind], reference: &Reference) -> bool {
+        kinds.contains(&self.kind()) && self.metadata.slug == slugify(&reference.slug)
+    }
 }
 
 impl Listed {
@@ -163,10 +183,13 @@ impl Bundle {
             digest: self.digest.clone(),
             state,
             changed: false,
+            replaces: None,
             members: documents().map(Listed::of).collect(),
             dropped: Vec::new(),
             needs: declared
-                .filter(|(_, spec)| !spec.optional && spec.default.is_none())
+                .filter(|(key, spec)| {
+                    !spec.optional && spec.default.is_none() && !PLAIN_VARIABLES.contains(&key.as_str())
+                })
                 .map(|(key, _)| key.clone())
                 .collect(),
             warnings: self.warnings.clone(),

@@ -47,6 +47,25 @@ pub enum RunKind {
     Workflow,
 }
 
+impl Run {
+    /// As `abide show --json` prints it.
+    pub fn with_tree(&self, tree: &Branch) -> serde_json::Value {
+        let mut shown = serde_json::json!(self);
+        shown["tree"] = serde_json::json!(tree.branches);
+        shown
+    }
+}
+
+/// Where a run stands in a trace.
+#[derive(Clone, Debug)]
+pub struct Descent {
+    /// Of the span that started the run at the top of its tree.
+    pub traceparent: String,
+    /// Each run with the number of its life.
+    pub own: (RunId, u32),
+    pub parent: Option<(RunId, u32)>,
+}
+
 /// A task or a child run, in the tree of a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Branch {

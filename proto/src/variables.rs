@@ -106,6 +106,11 @@ impl Variables {
         self.secrets.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
+    /// Those that a workspace's commands get. A sandbox has to mask them, and is told of no others.
+    pub fn agents_secrets(&self) -> Vec<(String, String)> {
+        self.secrets.iter().filter(|(name, value)| self.agent.get(name) == Some(value)).cloned().collect()
+    }
+
     /// Masks the run's secrets, and the provider keys of both the caller and the worker.
     pub fn mask(&self, worker: &Values) -> Mask {
         let keys = self

@@ -12,8 +12,8 @@ use abide_proto::{
     plan::{Pin, Pinned},
     workspace::{Entry, Origin, Setting},
 };
-use abide_store::{Hosting, NewRun, SecretKey, Store};
-use abide_workspace::{Grounds, Opening, Workspace};
+use abide_store::{Hosting, Keys, NewRun, Store};
+use abide_workspace::{Brief, Grounds, Means, Tenant, Workspace};
 use sqlx::Connection;
 
 const ROUNDS: usize = 15;
@@ -38,31 +38,34 @@ async fn main() {
     ["init", "add .", "commit -m all", "status"].into_iter().for_each(git);
 
     fs::create_dir(&home).unwrap();
-    let database = home.join("db");
-    let store = Store::open(&database, &home, SecretKey::parse(&SecretKey::generate()).unwrap()).await.unwrap();
+    let database = home.join("abide.db");
+    let store = Store::open(abide_store::Place::local(&home), Keys::parse(&Keys::generate()).unwrap()).await.unwrap();
     let entries = Some(vec![Entry { name: String::new(), origin: Origin::Folder(repo.clone()) }]);
-    let agent =
-        Pinned { slug: "coder".into(), version: 1, origin: "/".into(), package: None, spec: Default::default() };
+    let agent = Pinned {
+        slug: "coder".into(),
+        version: 1,
+        origin: "/".into(),
+        package: None,
+        plugin: None,
+        spec: Default::default(),
+    };
     let pin = Pin { setting: Setting { entries, ..Default::default() }, ..Pin::of(agent) };
     let run = store.create_run(NewRun::plain("default", pin.clone(), "go", "ada")).await.unwrap();
     let Hosting::Here(tenure) = store.claim_run(run, store.new_host().await.unwrap()).await.unwrap() else { panic!() };
 
     let began = Instant::now();
-    let workspace = Workspace::open(Opening {
-        store: &store,
+    let session = store.run(run).await.unwrap().session;
+    let mark_key = store.keyed_digest(&"marks".into());
+    let brief =
+        Brief { org: "default".into(), session, run, pin, variables: Default::default(), mark_key, begins: true };
+    let means = Means {
+        shelf: Arc::new(store.clone()),
+        journal: Arc::new(Tenant { store, session, tenure }),
         executor: Arc::new(abide_executor::Local::new(Default::default())),
-        grounds: &Grounds::new(home.clone()),
-        org: "default",
-        session: store.run(run).await.unwrap().session,
-        run,
-        tenure,
-        pin: &pin,
-        variables: &Default::default(),
-        mask: &Mask::new([("KEY", "a secret to look for")]),
-        begins: true,
-    })
-    .await
-    .unwrap();
+        grounds: Grounds::new(home.clone()),
+        mask: Mask::new([("KEY", "a secret to look for")]),
+    };
+    let workspace = Workspace::open(&brief, means).await.unwrap();
     println!("the first snapshot took {:.1} s", began.elapsed().as_secs_f64());
 
     let mut connection = sqlx::SqliteConnection::connect(database.to_str().unwrap()).await.unwrap();

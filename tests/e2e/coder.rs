@@ -10,7 +10,6 @@ use std::{
 
 use abide_tests::{Model, Output, Play, Stack, Wire};
 use serde_json::{Value, json};
-use sqlx::{Connection, SqliteConnection};
 
 use crate::shop::{PRIVATE, stack};
 
@@ -101,10 +100,6 @@ impl Coder {
 
     pub fn text(&self, path: &str) -> String {
         fs::read_to_string(self.folder().join(path)).unwrap()
-    }
-
-    pub async fn database(&self) -> SqliteConnection {
-        SqliteConnection::connect(self.home().join("abide.db").to_str().unwrap()).await.unwrap()
     }
 
     /// All that is under a folder but `.git`: each path with its mode, and its bytes or its target.

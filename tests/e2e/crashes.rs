@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use abide_tests::{Gate, Model, Output, Play, Wire, eventually, is_alive, send_signal};
 use rustix::process::Signal;
-use sqlx::Connection;
 
 use crate::{
     replay::check_history,
@@ -206,11 +205,7 @@ async fn a_suspended_worker_loses_its_run_and_repeats_nothing_when_it_wakes() {
     let first = shop.worker_pid().await;
     let (_second, socket) = shop.another_worker("second.sock").await;
 
-    // SQLite has one writer, so a process that was suspended inside a transaction would stop the other too.
-    let mut store = shop.database().await;
-    let lock = store.begin_with("BEGIN IMMEDIATE").await.unwrap();
-    send_signal(first, Signal::STOP);
-    lock.rollback().await.unwrap();
+    shop.suspend(first).await;
     charging.open();
 
     let mut wait = shop.program(&shop.binary, &["wait", &run]);

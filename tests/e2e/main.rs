@@ -2,9 +2,12 @@
 //!
 //! Tests print how long a recovery took, and never assert it.
 
+mod access;
 mod approvals;
 mod architecture;
+mod called;
 mod client;
+mod cluster;
 mod coder;
 mod commands;
 mod compaction;
@@ -13,6 +16,8 @@ mod control;
 mod conversation;
 mod crashes;
 mod disk;
+mod dispatch;
+mod docker;
 mod documents;
 mod drift;
 mod errors;
@@ -32,12 +37,15 @@ mod questions;
 mod regression;
 mod replay;
 mod review;
+mod sandboxes;
 mod schedules;
 mod secrets;
 mod shop;
 mod simulation;
 mod skills;
+mod telemetry;
 mod trees;
+mod upkeep;
 mod workflow_calls;
 mod workflow_control;
 mod workflow_language;

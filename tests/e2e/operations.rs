@@ -4,7 +4,6 @@ use abide_proto::id::Digest;
 use abide_tests::{Model, Output, Play, Reply, eventually, send_signal};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use sqlx::Connection;
 
 use crate::{
     replay::check_history,
@@ -156,10 +155,8 @@ async fn answered_late(denied_meanwhile: bool) -> Shop {
     charging.reached().await;
     let (first, (_second, socket)) = (shop.worker_pid().await, shop.another_worker("second.sock").await);
 
+    shop.suspend(first).await;
     let mut store = shop.database().await;
-    let lock = store.begin_with("BEGIN IMMEDIATE").await.unwrap();
-    send_signal(first, Signal::STOP);
-    lock.rollback().await.unwrap();
     let awaited = || sqlx::query_scalar::<_, String>("SELECT id FROM operations WHERE awaited");
     eventually("the wait", async || awaited().fetch_optional(&mut store).await.unwrap().is_some()).await;
     if denied_meanwhile {

@@ -39,13 +39,15 @@ async fn sql(shop: &Shop, statement: &str) -> Vec<String> {
     sqlx::query_scalar(AssertSqlSafe(statement)).fetch_all(&mut shop.database().await).await.unwrap()
 }
 
-/// Every row but the workers' leases, and every object.
+/// Every row but the workers' leases and the audit log's, and every object.
 async fn dump(shop: &Shop) -> Vec<String> {
     eventually("an empty outbox", async || sql(shop, "SELECT message FROM outbox").await.is_empty()).await;
     let mut rows = Vec::new();
-    for table in
-        sql(shop, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT IN ('hosts', 'sqlite_sequence')")
-            .await
+    for table in sql(
+        shop,
+        "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT IN ('audit', 'hosts', 'sqlite_sequence')",
+    )
+    .await
     {
         let columns = sql(shop, &format!("SELECT 'quote(\"' || name || '\")' FROM pragma_table_info('{table}')")).await;
         rows.extend(sql(shop, &format!("SELECT '{table}' || {} FROM {table}", columns.join(" || "))).await);
@@ -58,13 +60,15 @@ async fn dump(shop: &Shop) -> Vec<String> {
 async fn whole(shop: &Shop, name: &str) -> (String, Vec<String>) {
     let shown = shop.json(0, &["plugin", "show", name]).await;
     let query = format!(
-        "SELECT r.slug || ' ' || json_extract(v.document, '$.metadata.labels.\"stigmer.ai/plugin-version\"') FROM resources r
+        "SELECT v.document FROM resources r
          JOIN resource_versions v ON v.resource_id = r.id AND v.version = r.version JOIN plugins p ON p.id = r.plugin_id WHERE p.name = '{name}'"
     );
     let slugs: Vec<String> =
         shown["members"].as_array().unwrap().iter().map(|member| text(&member["slug"]).into()).collect();
     let expected: BTreeSet<_> = slugs.iter().map(|slug| format!("{slug} {}", text(&shown["digest"]))).collect();
-    assert_eq!(BTreeSet::from_iter(sql(shop, &query).await), expected);
+    let stored = sql(shop, &query).await.into_iter().map(|json| json.parse::<Value>().unwrap()["metadata"].take());
+    let stored = stored.map(|it| format!("{} {}", text(&it["slug"]), text(&it["labels"]["stigmer.ai/plugin-version"])));
+    assert_eq!(BTreeSet::from_iter(stored), expected);
     (format!("{} {}", text(&shown["state"]), text(&shown["version"])), slugs)
 }
 
@@ -137,11 +141,16 @@ async fn the_same_content_changes_no_row_and_an_upgrade_keeps_ids() {
     assert_eq!(whole(&shop, "kit").await, ("ready 2".into(), ["kept", "new", "kit-api", "kit"].map(Into::into).into()));
     shop.abide(&["plugin", "rollback", "kit"]).await.exits(0);
     assert_eq!(whole(&shop, "kit").await, ("ready 1".into(), ["kept", "old", "kit-api", "kit"].map(Into::into).into()));
-    shop.abide(&["plugin", "rollback", "kit"]).await.exits(1);
+    assert_eq!(push(&shop, &[&package(&shop, "kit", 3, &["kept"])]).await["replaces"], "1");
+    assert_eq!(shop.json(0, &["plugin", "rollback", "kit"]).await["version"], "1");
     shop.abide(&["plugin", "rollback", "kit", "2"]).await.exits(0);
     assert_eq!(sql(&shop, ids).await, kept);
 
     shop.apply("{kind: Agent, metadata: {name: fan}, spec: {skill_refs: [new]}}").await;
+    assert_eq!(
+        push(&shop, &[&first, "--dry-run"]).await["warnings"][0]["message"],
+        "the Agent `fan` uses its Skill `new`, which this version lacks"
+    );
     assert!(
         shop.abide(&["plugin", "delete", "kit"]).await.exits(1).stderr.contains("the Agent `fan` uses its Skill `new`")
     );
@@ -174,6 +183,16 @@ async fn each_slug_is_judged_and_a_refusal_changes_nothing() {
     assert_eq!(dump(&shop).await, before);
     push(&shop, &[&rival, "--prefix"]).await;
     assert_eq!(whole(&shop, "rival").await.1[3], "rival-shared");
+    assert_eq!(push(&shop, &[&rival]).await["changed"], false);
+    shop.write("lone/plugin.json", r#"{"name": "lone"}"#);
+    shop.write(
+        "lone/ai.stigmer/agent.yaml",
+        "{kind: Agent, metadata: {name: lone}, spec: {skill_refs: [mine, absent]}}",
+    );
+    assert_eq!(
+        push(&shop, &["lone"]).await["warnings"][0]["message"],
+        "there is no Skill `absent`; apply it before a run"
+    );
 
     let system = |words: &str| {
         format!(

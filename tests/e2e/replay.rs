@@ -53,8 +53,12 @@ pub async fn contentless_history(stack: &Stack, run: &str) -> String {
 
 /// Checks that the history holds no content and replays. With RECORD_HISTORIES set, it becomes the fixture of this name.
 pub async fn check_history(stack: &Stack, run: &str, name: &str) {
-    let json = contentless_history(stack, run).await;
-    stack.write("history.json", &json);
+    keep_history(stack, &contentless_history(stack, run).await, name).await;
+}
+
+/// The same for a history that may hold content.
+pub async fn keep_history(stack: &Stack, json: &str, name: &str) {
+    stack.write("history.json", json);
     stack.abide(&["replay", "history.json"]).await.exits(0);
     let fixture = recorded(&format!("{name}.json"));
     if std::env::var_os("RECORD_HISTORIES").is_some() {

@@ -4,7 +4,6 @@ use std::ops::Deref;
 
 use abide_tests::{Model, Play, Stack, Tools, Wire};
 use serde_json::json;
-use sqlx::{Connection, SqliteConnection};
 
 /// In every message, prompt and argument of these tests, so that a leak into a history shows.
 pub const PRIVATE: &str = "private-words";
@@ -105,10 +104,6 @@ spec:
 
     pub async fn run(&self, flags: &[&str]) -> String {
         self.start(&[&["clerk", PRIVATE], flags].concat()).await
-    }
-
-    pub async fn database(&self) -> SqliteConnection {
-        SqliteConnection::connect(self.home().join("abide.db").to_str().unwrap()).await.unwrap()
     }
 
     /// On how many workers the runs' sessions live.

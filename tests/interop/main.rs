@@ -1,16 +1,19 @@
 //! abide against real programs and other people's files. `tests/interop/run` installs them, and runs this.
 
+mod cluster;
 mod conformance;
 mod data;
+mod deploy;
 mod local_model;
 mod mcp_servers;
 mod npm;
 mod plugins;
+mod python;
 mod workflows;
 
 use std::path::PathBuf;
 
-use abide_tests::{Stack, within};
+use abide_tests::{Stack, services::installed, within};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::Child,
@@ -18,10 +21,6 @@ use tokio::{
 
 fn folder(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; use tests/interop/run")).into()
-}
-
-fn installed(path: &str) -> String {
-    folder("INTEROP_TOOLS").join(path).display().to_string()
 }
 
 /// For servers that have no setting for the interface: it has Node listen on loopback only, and say on which port.

@@ -1,10 +1,15 @@
 //! The stand-ins, and the harness that runs the real binary against them. All of it listens on loopback only.
 
+pub mod chaos;
+pub mod drivers;
+pub mod fleet;
 mod gate;
 mod issuer;
 pub mod labels;
 mod model;
+pub mod services;
 mod stack;
+mod tls;
 mod tools;
 mod web;
 mod wire;
@@ -15,6 +20,7 @@ pub use gate::Gate;
 pub use issuer::Issuer;
 pub use model::{Asked, Model, Play};
 pub use stack::{Output, Stack, is_alive, send_signal};
+pub use tls::Authority;
 pub use tools::{Reply, Tools, tool};
 pub use web::{Visit, Web};
 pub use wire::Wire;

@@ -7,15 +7,17 @@ use std::{
     process::Stdio,
 };
 
+use abide_store::{Keys, Place, Store};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use sqlx::{AnyConnection, Connection};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{Child, Command},
 };
 
-use crate::{Model, eventually, within};
+use crate::{Model, eventually, services, within};
 
 pub struct Stack {
     pub binary: PathBuf,
@@ -61,11 +63,67 @@ impl Stack {
             ("USER", "ada".into()),
             ("TZ", "UTC".into()),
         ];
-        Self {
-            binary: binary.into(),
-            env: env.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
-            folder,
+        let mut env = BTreeMap::from(env.map(|(name, value)| (name.to_owned(), value)));
+        if std::env::var_os(services::SHARED_STORE).is_some() {
+            env.extend(services::new_store(&std::env::vars().collect()).await);
         }
+        Self { binary: binary.into(), env, folder }
+    }
+
+    /// The store itself, for what no command shows. Its key is a new one, unless the stack's settings have one.
+    pub async fn store(&self) -> Store {
+        fs::create_dir_all(self.home()).unwrap();
+        let setting = |name: &str| self.env.get(name).map(String::as_str);
+        let place = Place {
+            home: self.home(),
+            database_url: setting("ABIDE_DATABASE_URL"),
+            blob_url: setting("ABIDE_BLOB_URL"),
+        };
+        Store::open(place, Keys::parse(setting("ABIDE_SECRET_KEY").unwrap_or(&Keys::generate())).unwrap())
+            .await
+            .unwrap()
+    }
+
+    pub async fn database(&self) -> AnyConnection {
+        sqlx::any::install_default_drivers();
+        let url = self
+            .env
+            .get("ABIDE_DATABASE_URL")
+            .cloned()
+            .unwrap_or(format!("sqlite://{}/abide.db", self.home().display()));
+        AnyConnection::connect(&url).await.unwrap()
+    }
+
+    /// SIGSTOP. SQLite has one writer, so there it must not come inside a transaction.
+    pub async fn suspend(&self, worker: u64) {
+        let mut database = self.database().await;
+        let lock = database
+            .begin_with(if self.env.contains_key("ABIDE_DATABASE_URL") { "BEGIN" } else { "BEGIN IMMEDIATE" })
+            .await
+            .unwrap();
+        send_signal(worker, Signal::STOP);
+        lock.rollback().await.unwrap();
+    }
+
+    /// A command with other settings, such as another token.
+    pub async fn abide_with(&self, env: &[(&str, &str)], args: &[&str]) -> Output {
+        Output::of(self.program(&self.binary, args).envs(env.iter().copied()).spawn().unwrap()).await
+    }
+
+    /// Gives its secret.
+    pub async fn token(&self, org: &str, person: &str, permissions: &str) -> String {
+        let made = self.abide(&["token", "create", person, "--permissions", permissions, "--org", org]).await;
+        made.exits(0).stdout.trim().into()
+    }
+
+    /// The process of each sandbox that runs, by its name.
+    pub fn sandboxes(&self) -> BTreeMap<String, u64> {
+        let locks = fs::read_dir(self.home().join("sandboxes")).into_iter().flatten().flatten().map(|file| file.path());
+        let held = locks.filter(|path| fs::File::open(path).is_ok_and(|lock| lock.try_lock_shared().is_err()));
+        held.filter_map(|path| {
+            Some((path.file_stem()?.to_str()?.into(), fs::read_to_string(&path).ok()?.parse().ok()?))
+        })
+        .collect()
     }
 
     pub fn set(&mut self, name: &str, value: impl ToString) {
@@ -161,14 +219,17 @@ impl Stack {
     /// Starts one more worker on this home, and waits until it is ready. Gives its socket too.
     pub async fn another_worker(&self, name: &str) -> (Child, String) {
         let socket = self.folder().join(name).display().to_string();
-        let mut worker = self
-            .program(&self.binary, &["worker", "--json", "--listen", &socket])
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
+        (self.worker(&["--listen", &socket]).await.expect("a worker starts"), socket)
+    }
+
+    /// In the foreground, and ready. None if it has refused to start.
+    pub async fn worker(&self, flags: &[&str]) -> Option<Child> {
+        fs::create_dir_all(self.home().join("logs")).unwrap();
+        let log = fs::File::options().create(true).append(true).open(self.home().join("logs/worker.log")).unwrap();
+        let mut worker =
+            self.program(&self.binary, &[&["worker", "--json"], flags].concat()).stderr(log).spawn().unwrap();
         let ready = within("a worker's start", BufReader::new(worker.stdout.take().unwrap()).lines().next_line()).await;
-        assert!(ready.unwrap().is_some());
-        (worker, socket)
+        ready.unwrap().filter(|line| line.contains("\"running\"")).map(|_| worker)
     }
 
     pub async fn completed(&self, run: &str) -> Value {
@@ -261,6 +322,7 @@ impl Drop for Stack {
         if let Some(pid) = self.running_dev_server() {
             send_signal(pid, Signal::KILL);
         }
+        self.sandboxes().into_values().for_each(|pid| send_signal(pid, Signal::KILL));
         if std::thread::panicking() {
             eprintln!("--- worker.log\n{}", read("logs/worker.log"));
         }

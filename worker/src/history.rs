@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use abide_workflows::{
-    agent::ExecuteAgent, connect::Connect, dsl::ExecuteWorkflow, plugin::PushPlugin, scheduled::Scheduled,
+    agent::ExecuteAgent, called::Called, connect::Connect, dsl::ExecuteWorkflow, plugin::PushPlugin,
+    scheduled::Scheduled,
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageDescriptor};
@@ -45,6 +46,7 @@ pub async fn replay(history: History) -> Result<()> {
         WorkflowReplayerOptions::new()
             .register_workflow::<ExecuteAgent>()?
             .register_workflow::<ExecuteWorkflow>()?
+            .register_workflow::<Called>()?
             .register_workflow::<Connect>()?
             .register_workflow::<PushPlugin>()?
             .register_workflow::<Scheduled>()?

@@ -3,12 +3,12 @@
 use std::{collections::VecDeque, future::poll_fn, pin::pin, task::Poll};
 
 use abide_proto::{
-    contract::{ChildStatus, PropagateApprovals, PropagateReviews},
+    contract::{ChildStatus, PropagateApprovals, PropagateReviews, STATE_ATTRIBUTE},
     id::{RunId, WaitId},
     run::RunState,
 };
 use futures::{FutureExt, future::LocalBoxFuture};
-use temporalio_common::{data_converters::RawValue, error::ApplicationFailure};
+use temporalio_common::{data_converters::RawValue, error::ApplicationFailure, search_attributes::SearchAttributeKey};
 use temporalio_workflow::{
     WaitConditionOptions, WorkflowCancellationToken, WorkflowContext, WorkflowResult, WorkflowTermination,
 };
@@ -89,6 +89,7 @@ impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
     /// The order is fixed, for replay. Signals come before a long history, so that none is left behind by continue-as-new.
     pub async fn next(&mut self) -> E {
         let ctx = self.ctx;
+        show(ctx, if self.under_way.is_empty() { RunState::Waiting } else { RunState::Running });
         let never = WaitConditionOptions::builder().cancellation_token(WorkflowCancellationToken::new()).build();
         let mut signalled = pin!(ctx.wait_condition_with_options(W::has_news, never));
         let mut cancelled = pin!(ctx.cancelled());
@@ -118,7 +119,16 @@ impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
     }
 }
 
-pub fn close(state: RunState) -> WorkflowResult<RunState> {
+/// Only a workflow that was started with the search attribute keeps it up, since its namespace may not have it.
+fn show<W>(ctx: &WorkflowContext<W>, state: RunState) {
+    const STATE: SearchAttributeKey<String> = SearchAttributeKey::keyword(STATE_ATTRIBUTE);
+    if ctx.search_attributes().get(&STATE).is_some_and(|shown| shown != state.to_string()) {
+        ctx.upsert_search_attributes([STATE.value_set(state.to_string())]);
+    }
+}
+
+pub fn close<W>(ctx: &WorkflowContext<W>, state: RunState) -> WorkflowResult<RunState> {
+    show(ctx, state);
     match state {
         RunState::Completed => Ok(state),
         RunState::Cancelled => Err(WorkflowTermination::cancelled()),

@@ -6,6 +6,7 @@
 extern crate temporalio_common_wasm as temporalio_common;
 
 pub mod agent;
+pub mod called;
 pub mod children;
 pub mod connect;
 pub mod dsl;

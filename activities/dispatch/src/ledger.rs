@@ -12,13 +12,16 @@ use abide_proto::{
 use abide_store::{Call, Capture, Hold, Result, Settlement, Tenure};
 use serde_json::Value;
 
-use crate::{Books, Delivery, Link, gate::Permit};
+use crate::{Books, Delivery, Link, gate::Permit, telemetry::traced};
 
 /// By the server's own keys.
 pub type Answers = BTreeMap<String, Answer>;
 
 /// How long a write in flight may still take once its run is cancelled. An answer is worth more than an unknown.
 const CANCEL_GRACE: Duration = Duration::from_millis(1500);
+
+/// How often an answer is offered to a database or a bucket that is away. It is the only proof of what the write did.
+const OUTAGE_RETRIES: u32 = 60;
 
 /// Leave to send one call, once.
 pub struct Ticket<'a> {
@@ -72,7 +75,7 @@ pub(crate) async fn send_repeatable(
 ) -> Result<Attempt> {
     assert!(permit.subject().tool.is_repeatable(), "only a repeatable call may pass the ledger by");
     let call = permit.call();
-    Ok(match link.send(Ticket { call, answers, operation: None }, store.stopped(call.id.run)).await {
+    Ok(match traced(call, link.send(Ticket { call, answers, operation: None }, store.stopped(call.id.run))).await {
         Delivery::Answered(result) => Attempt::Result(as_run(call, result)),
         Delivery::NeedsInput(needed) => {
             store.await_input(call.id, &needed, call.continuation.round + 1).await?;
@@ -122,6 +125,12 @@ impl<B: Books> Captured<'_, B> {
             Delivery::Lost(why) => (Settlement::Unknown(why), Attempt::Recorded),
             Delivery::NotSent(why) => (Settlement::NotSent, Attempt::Failed(ToolResult::not_run(why))),
         };
+        for _ in 0..OUTAGE_RETRIES {
+            match self.store.release(&self.hold, &settlement).await {
+                Err(error) if error.is_passing() => self.store.sleep(Duration::from_secs(1)).await,
+                released => return released.map(|()| attempt),
+            }
+        }
         // If this fails, nothing else is written: the lease runs out, and the outcome is unknown.
         self.store.release(&self.hold, &settlement).await.map(|()| attempt)
     }
@@ -135,10 +144,8 @@ impl<B: Books> Captured<'_, B> {
             self.store.stopped(self.call.id.run).await;
             self.store.sleep(CANCEL_GRACE).await;
         };
-        link.send(
-            Ticket { call: self.call, answers, operation: Some((self.call.id.operation(), self.arguments.clone())) },
-            give_up,
-        )
-        .await
+        let ticket =
+            Ticket { call: self.call, answers, operation: Some((self.call.id.operation(), self.arguments.clone())) };
+        traced(self.call, link.send(ticket, give_up)).await
     }
 }

@@ -9,6 +9,7 @@ mod gate;
 mod ledger;
 pub mod policy;
 mod recovery;
+mod telemetry;
 
 use std::time::Duration;
 

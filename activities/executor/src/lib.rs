@@ -6,7 +6,8 @@ mod local;
 use std::{collections::BTreeMap, path::PathBuf};
 
 pub use confine::Confinement;
-pub use local::Local;
+pub use local::{Local, inherited};
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 #[async_trait::async_trait]
@@ -14,10 +15,10 @@ pub trait Executor: Send + Sync {
     async fn spawn(&self, launch: Launch) -> Result<Process, Error>;
 
     /// What a confined process can do here that it should not. None if there is nothing.
-    async fn confinement_gap(&self) -> Option<&'static str>;
+    async fn confinement_gap(&self) -> Option<String>;
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Launch {
     pub program: String,
     pub args: Vec<String>,
@@ -26,6 +27,15 @@ pub struct Launch {
     pub env: BTreeMap<String, String>,
     /// For an agent's command. It is also ended at once when it is let go.
     pub confinement: Option<Confinement>,
+    pub package: Option<Package>,
+}
+
+/// The plugin that a program belongs to, and where the worker's machine has it. A sandbox has places of its own for both.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Package {
+    pub digest: String,
+    pub root: PathBuf,
+    pub data: PathBuf,
 }
 
 pub struct Process {
@@ -50,4 +60,6 @@ pub enum Error {
     NoProgram(String),
     #[error("`{program}` cannot be started: {source}")]
     Spawn { program: String, source: std::io::Error },
+    #[error("{0}")]
+    InSandbox(String),
 }

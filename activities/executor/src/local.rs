@@ -69,8 +69,8 @@ impl Local {
 
 #[async_trait::async_trait]
 impl Executor for Local {
-    async fn confinement_gap(&self) -> Option<&'static str> {
-        self.means().await.gap()
+    async fn confinement_gap(&self) -> Option<String> {
+        self.means().await.gap().map(Into::into)
     }
 
     async fn spawn(&self, launch: Launch) -> Result<Process, Error> {
@@ -140,7 +140,8 @@ async fn end_group(group: Pid, mut sentinel: Child) {
     let _ = sentinel.wait().await;
 }
 
-fn inherited() -> impl Iterator<Item = (OsString, OsString)> {
+/// The harmless part of this process's environment.
+pub fn inherited() -> impl Iterator<Item = (OsString, OsString)> {
     std::env::vars_os().filter(|(name, _)| {
         let name = name.to_string_lossy().to_uppercase();
         INHERITED.contains(&name.as_str()) || name.starts_with("LC_")
@@ -160,7 +161,7 @@ mod tests {
             args: vec!["-c".into(), script.into()],
             folder: "/".into(),
             env,
-            confinement: None,
+            ..Default::default()
         };
         Local::new(PathBuf::new()).spawn(launch).await.unwrap()
     }

@@ -32,6 +32,20 @@ impl Client {
         endpoint: &Endpoint,
         request: &Request<'_>,
         spent: &mut Tokens,
+        on_text: impl FnMut(&str) + Send,
+    ) -> Result<Reply, Error> {
+        let chat = crate::telemetry::Chat::begin(model, request);
+        let outcome = self.exchange(model, endpoint, request, spent, on_text).await;
+        chat.end(model, *spent, &outcome);
+        outcome
+    }
+
+    async fn exchange(
+        &self,
+        model: &Model,
+        endpoint: &Endpoint,
+        request: &Request<'_>,
+        spent: &mut Tokens,
         mut on_text: impl FnMut(&str) + Send,
     ) -> Result<Reply, Error> {
         let mut post = self.0.post(endpoint.url.clone()).header("content-type", "application/json");

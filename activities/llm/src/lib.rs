@@ -11,6 +11,7 @@ mod registry;
 mod responses;
 mod schema;
 mod scripted;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 

@@ -1,8 +1,8 @@
 //! A server's settings, with its variables filled in.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
-use abide_executor::Launch;
+use abide_executor::{Launch, Package};
 use abide_proto::{
     caller::Caller,
     document::{McpServerSpec, OAuth},
@@ -23,12 +23,13 @@ pub struct Server {
     pub(crate) endpoint: Endpoint,
     pub(crate) call_timeout: Duration,
     pub handshake_limit: Duration,
-    package: Option<Digest>,
+    /// Of a plugin: its files, and the folder for its data.
+    package: Option<(Digest, PathBuf)>,
 }
 
 #[derive(Clone)]
 pub(crate) enum Endpoint {
-    Stdio(Launch),
+    Stdio(Box<Launch>),
     Http(Box<Site>),
 }
 
@@ -45,14 +46,15 @@ pub(crate) struct Site {
 
 impl Server {
     pub fn new(store: &Store, org: &str, pinned: &Pinned<McpServerSpec>, values: &Values, caller: &Caller) -> Self {
-        let Pinned { slug, spec, origin, package, .. } = pinned;
+        let Pinned { slug, spec, origin, package, plugin, .. } = pinned;
+        let data = store.data_folder(org, plugin.as_deref().unwrap_or_default());
         let origin = &package.as_ref().map_or(origin.clone(), |package| store.package_folder(org, package));
         let key = ServerKey { org: org.to_owned(), slug: slug.clone() };
         let mut values = values.clone();
         let declared = caller.values().filter(|(name, _)| spec.env.contains_key(*name));
         values.extend(declared.map(|(name, value)| (name.to_owned(), value.to_owned())));
         if package.is_some() {
-            let (root, data) = (origin.display().to_string(), store.data_folder(org, slug).display().to_string());
+            let (root, data) = (origin.display().to_string(), data.display().to_string());
             values.extend(
                 ROOT_VARIABLES
                     .map(|name| (name.into(), root.clone()))
@@ -79,9 +81,14 @@ impl Server {
                         .map_or(origin.clone(), |folder| origin.join(expand(folder, &values))),
                     env,
                     confinement: None,
+                    package: package.as_ref().map(|package| Package {
+                        digest: package.to_string(),
+                        root: origin.clone(),
+                        data: data.clone(),
+                    }),
                 };
                 // `npx` or `uvx` may have to download the server first.
-                (Endpoint::Stdio(launch), stdio.timeout_seconds, seconds(stdio.connect_timeout_seconds, 270))
+                (Endpoint::Stdio(launch.into()), stdio.timeout_seconds, seconds(stdio.connect_timeout_seconds, 270))
             }
             (None, Some(http)) => {
                 let url = expand(&http.url, &values);
@@ -109,15 +116,15 @@ impl Server {
             endpoint,
             call_timeout: seconds(call_timeout, 300),
             handshake_limit,
-            package: package.clone(),
+            package: package.clone().map(|package| (package, data)),
         }
     }
 
     /// Brings the files of a plugin's program to this machine.
     pub(crate) async fn mount(&self) -> abide_store::Result<()> {
-        if let (Some(package), Endpoint::Stdio(_)) = (&self.package, &self.endpoint) {
+        if let (Some((package, data)), Endpoint::Stdio(_)) = (&self.package, &self.endpoint) {
             self.store.mount(&self.key.org, package).await?;
-            std::fs::create_dir_all(self.store.data_folder(&self.key.org, &self.key.slug))?;
+            std::fs::create_dir_all(data)?;
         }
         Ok(())
     }
@@ -125,7 +132,9 @@ impl Server {
     /// Of where calls go.
     pub fn destination(&self) -> Digest {
         self.store.keyed_digest(&match &self.endpoint {
-            Endpoint::Stdio(launch) => json!([launch.program, launch.args, launch.folder.to_string_lossy()]),
+            Endpoint::Stdio(launch) => {
+                self.store.without_home(&json!([launch.program, launch.args, launch.folder.to_string_lossy()]))
+            }
             Endpoint::Http(site) => json!([site.url, site.query]),
         })
     }
@@ -141,7 +150,7 @@ impl Server {
 
     pub(crate) fn authority_as(&self, identity: Option<&str>) -> Digest {
         self.store.keyed_digest(&match &self.endpoint {
-            Endpoint::Stdio(launch) => json!(launch.env),
+            Endpoint::Stdio(launch) => self.store.without_home(&json!(launch.env)),
             Endpoint::Http(site) => json!([site.headers(None), identity]),
         })
     }

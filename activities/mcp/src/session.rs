@@ -198,16 +198,18 @@ impl Session {
         if !is_stateless(service) && ticket.continuation().1.values().any(|answer| answer.action != Action::Accept) {
             return Delivery::Answered(ToolResult::not_run("the person declined what the server asked of them."));
         }
-        let mut options = PeerRequestOptions::no_options();
+        let mut meta =
+            JsonObject::from_iter(abide_telemetry::traceparent().map(|parent| ("traceparent".into(), parent.into())));
         if let Some((operation, fingerprint)) = ticket.operation() {
-            let meta = [
+            let ours = [
                 ("abide/operationId", json!(operation)),
                 ("abide/fingerprint", json!(fingerprint)),
                 ("opengeniOperationId", json!(operation)),
             ];
-            options = options
-                .with_meta(meta.into_iter().map(|(key, value)| (key.to_owned(), value)).collect::<JsonObject>().into());
+            meta.extend(ours.map(|(key, value)| (key.to_owned(), value)));
         }
+        let options = PeerRequestOptions::no_options();
+        let options = if meta.is_empty() { options } else { options.with_meta(meta.into()) };
         // Not `call_tool`, which answers `input_required` with a second call of its own.
         let Ok(request) = service.send_cancellable_request(self.request(&ticket), options).await else {
             broken.store(true, Relaxed);

@@ -7,7 +7,7 @@ use abide_proto::{
 };
 
 use crate::{
-    overlays::AGENT,
+    overlays::AGENTS,
     reader::{Reader, slug},
     split,
 };
@@ -32,8 +32,8 @@ const TOOLS: [(&str, &[Builtin]); 11] = [
 
 impl Reader<'_> {
     pub fn agent(&mut self) {
-        if self.package.has(AGENT) {
-            return self.agent_overlay();
+        if let Some(overlay) = AGENTS.into_iter().find(|path| self.package.has(path)) {
+            return self.agent_overlay(overlay);
         }
         let mut sub_agents = Vec::new();
         for path in self.pages("agents") {
@@ -53,7 +53,18 @@ impl Reader<'_> {
         let is_for_a_server = |key: &String| {
             self.members.iter().filter_map(|member| member.document.spec.env()).any(|env| env.contains_key(key))
         };
-        let env = self.manifest.variables().into_iter().filter(|(key, _)| !is_for_a_server(key));
+        let is_in_a_text = |key: &String| {
+            let skills = self.members.iter().filter_map(|member| {
+                if let Spec::Skill(skill) = &member.document.spec { Some(&skill.instructions) } else { None }
+            });
+            skills
+                .chain(sub_agents.iter().map(|helper| &helper.instructions))
+                .any(|text| text.contains(&format!("${{{key}}}")))
+        };
+        let env = self.manifest.variables().into_iter().filter(|(key, _)| is_in_a_text(key) || !is_for_a_server(key));
+        // One that only a hook would have used keeps no run from starting.
+        let env = env.map(|(key, spec)| (VariableSpec { optional: spec.optional || !is_in_a_text(&key), ..spec }, key));
+        let env = env.map(|(spec, key)| (key, spec)).collect();
         let description = self.manifest.text("description").unwrap_or_default();
         let spec = AgentSpec {
             instructions: format!(
@@ -63,7 +74,7 @@ impl Reader<'_> {
             .trim()
             .into(),
             description,
-            env: env.map(|(key, variable)| (key, VariableSpec { optional: true, ..variable })).collect(),
+            env,
             mcp_server_usages: servers.into_iter().map(usage).collect(),
             skill_refs: skills.into_iter().map(Reference::to).collect(),
             workspace: has_texts.then(Default::default),
@@ -107,6 +118,14 @@ impl Reader<'_> {
         }
         let (granted, denied) =
             (field("tools").filter(|tools| !tools.starts_with('*')).map(words), field("disallowedTools").map(words));
+        if field("tools").is_some_and(|tools| tools.contains("Bash(")) {
+            self.warn(Remark::SettingIgnored, path, "it can ask for any command, and not only for those in `Bash(…)`");
+        }
+        let is_unclear = page.front.nested.contains("tools");
+        if is_unclear {
+            self.warn(Remark::SettingIgnored, path, "its `tools` is no list, so it gets those that only read");
+        }
+        let granted = granted.or(is_unclear.then(|| words("Read Glob Grep")));
         let (builtin_tools, mcp_access) =
             self.tools(path, granted, &denied.unwrap_or_default(), field("readonly") == Some("true"));
         let skill_refs = self.slugs(Kind::Skill).into_iter().map(Reference::to).collect();
@@ -153,7 +172,10 @@ impl Reader<'_> {
         for server in self.slugs(Kind::McpServer) {
             let tools =
                 |words: &[String]| words.iter().filter_map(|word| self.tool_of(&server, word)).collect::<Vec<_>>();
-            match granted.as_deref().map(tools) {
+            match granted
+                .as_deref()
+                .map(|words| tools(words).into_iter().filter(|tool| !tool.contains('*')).collect::<Vec<_>>())
+            {
                 _ if !tools(denied).is_empty() => {}
                 Some(tools) if tools.is_empty() => {}
                 tools => access.push(McpAccess {
@@ -165,14 +187,16 @@ impl Reader<'_> {
         let is_known = |word: &&String| {
             own(word).is_some()
                 || *word == "Skill"
-                || access.iter().any(|access| self.tool_of(&access.mcp_server, word).is_some())
+                || access
+                    .iter()
+                    .any(|access| self.tool_of(&access.mcp_server, word).is_some_and(|tool| !tool.contains('*')))
         };
         let unknown: Vec<_> = granted.iter().flatten().filter(|word| !is_known(word)).cloned().collect();
         if !unknown.is_empty() {
             self.warn(
                 Remark::SettingIgnored,
                 path,
-                format!("it does not get {}, which the plugin's agent lacks", unknown.join(", ")),
+                format!("it does not get {}, which is no tool of the plugin's agent", unknown.join(", ")),
             );
         }
         (Some(builtins).filter(|_| granted.is_some() || !denied.is_empty() || reads_only), access)
@@ -188,7 +212,9 @@ impl Reader<'_> {
             .map(|(at, _)| &owner[at + 1..])
             .filter(|_| owner.starts_with("plugin-"))
             .chain([owner.as_str()]);
-        endings.any(|name| self.slug(name).as_deref() == Some(server)).then(|| tool.into())
+        endings
+            .any(|name| self.slug(name).as_deref() == Some(server))
+            .then(|| if tool == "*" { "" } else { tool }.into())
     }
 }
 
@@ -197,7 +223,7 @@ fn words(list: &str) -> Vec<String> {
     let outside: Vec<_> = list.split(')').map(|piece| piece.split('(').next().unwrap_or_default()).collect();
     let joined = outside.join(" ");
     joined
-        .split(|c: char| !c.is_alphanumeric() && !"_-".contains(c))
+        .split(|c: char| !c.is_alphanumeric() && !"_-*".contains(c))
         .filter(|word| !word.trim_matches('-').is_empty())
         .map(Into::into)
         .collect()

@@ -81,6 +81,10 @@ impl Package {
             warnings.extend((!is_kept).then(|| Remark::FileLeftOut.at(path, why)));
             is_kept
         });
+        // Hashing is the slower part, and a large file that lies about its size should not get that far.
+        for (path, entry) in entries.iter().filter(|(_, entry)| entry.size > 16 << 20) {
+            inflate(&mut zip, entry, &mut io::sink()).map_err(|why| vec![format!("{path}: {why}")])?;
+        }
         let mut listing = Listing::new();
         for (path, entry) in &entries {
             let mut hashing = Hashing::new(io::sink());
@@ -189,9 +193,9 @@ impl Links<'_> {
         }
         let Some(link) = &entry.link else { return drop(self.entries.insert(path.into(), entry.clone())) };
         let Some(target) = resolve(split(source).0, link).and_then(|target| self.past_links(target)) else {
-            return self
-                .causes
-                .extend((depth == 0).then(|| format!("{path}: this link leaves the package, for {link}")));
+            return self.causes.extend((depth == 0).then(|| {
+                format!("{path}: this link leaves the package, for {link}; remove it, or push a copy without it")
+            }));
         };
         let inside = self.all.range(target.clone()..).take_while(|(other, _)| other.starts_with(&target));
         let inside: Vec<_> = inside.filter(|(other, _)| **other == target || below(&target, other).is_some()).collect();

@@ -11,6 +11,7 @@ mod servers;
 mod skills;
 #[cfg(test)]
 mod tests;
+mod texts;
 
 pub use archive::{MAX_PACKED_BYTES, Package};
 pub use pack::pack;

@@ -19,7 +19,7 @@ pub(crate) const DIALECTS: [(&str, &str); 4] = [
 const ENTRY: &str = "marketplace.json";
 
 /// What abide has no use for: the manifest's key, and the usual place.
-const IGNORED: [(&str, &str); 10] = [
+const IGNORED: [(&str, &str); 12] = [
     ("hooks", "hooks"),
     ("rules", "rules"),
     ("apps", ".app.json"),
@@ -30,6 +30,8 @@ const IGNORED: [(&str, &str); 10] = [
     ("channels", "channels"),
     ("settings", "settings.json"),
     ("workflows", "workflows"),
+    ("dependencies", ".dependencies"),
+    ("git submodules", ".gitmodules"),
 ];
 
 pub(crate) struct Manifest {
@@ -59,7 +61,11 @@ impl Manifest {
                 object(path, &package.file(path, MAX_FILE_BYTES).ok_or(format!("{path}: a manifest may have 4 MiB"))?)?;
             // Other tools have a `plugin.json` too.
             if fields["name"].is_string() || found.peek().is_none() {
-                for (key, value) in entry.and_then(Value::as_object).into_iter().flatten() {
+                // The open standard's manifest has no place for what the next dialect's declares.
+                let next = found.next().filter(|_| path == DIALECTS[0].0);
+                let mut next = next.and_then(|(path, _)| object(path, &package.file(path, MAX_FILE_BYTES)?).ok());
+                next.iter_mut().filter(|_| package.has(servers_file)).for_each(|next| next["mcpServers"] = Value::Null);
+                for (key, value) in next.iter().chain(entry).filter_map(Value::as_object).flatten() {
                     fields.as_object_mut().expect("it is an object").entry(key).or_insert(value.clone());
                 }
                 return Ok(Self { path, fields, servers_file });

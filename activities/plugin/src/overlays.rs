@@ -1,14 +1,18 @@
 //! The documents under `ai.stigmer/`, which replace what would be composed.
 
 use abide_proto::{
-    document::{self, Document, Kind, MAX_FILE_BYTES, Spec, slugify},
+    document::{self, AgentSpec, Document, Kind, MAX_FILE_BYTES, Spec, slugify},
     plugin::{Member, PLUGIN_LABEL, Remark, VERSION_LABEL},
 };
 use serde_json::json;
 
-use crate::{reader::Reader, servers::free_from_paths, split};
+use crate::{
+    reader::{Reader, slug},
+    servers::free_from_paths,
+    split,
+};
 
-pub(crate) const AGENT: &str = "ai.stigmer/agent.yaml";
+pub(crate) const AGENTS: [&str; 2] = ["ai.stigmer/agent.yaml", "ai.stigmer/agent.yml"];
 
 impl<'a> Reader<'a> {
     pub fn server_overlays(&mut self) {
@@ -23,13 +27,52 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn agent_overlay(&mut self) {
+    pub fn agent_overlay(&mut self, place: &str) {
         if !self.package.under("agents").is_empty() {
-            self.warn(Remark::ComponentIgnored, "agents", format!("{AGENT} has the sub-agents in their place"));
+            self.warn(Remark::ComponentIgnored, "agents", format!("{place} has the sub-agents in their place"));
         }
-        for (path, document) in self.overlays(AGENT, Kind::Agent) {
+        for (path, document) in self.overlays(place, Kind::Agent) {
             let own = &document.metadata.slug;
-            self.add_overlay(path, self.slug(own).filter(|_| *own != self.name).unwrap_or(own.clone()), document);
+            let is_namesake =
+                *own == self.name || self.manifest.text("name").and_then(|name| slug(&name)).as_ref() == Some(own);
+            let slug = if is_namesake { self.name.clone() } else { self.slug(own).unwrap_or(own.clone()) };
+            if let Spec::Agent(agent) = &document.spec {
+                self.check_reach(path, agent);
+            }
+            self.add_overlay(path, slug, document);
+        }
+    }
+
+    /// A stranger's agent gets no folder of this machine, and whoever installs it learns what it may do unasked.
+    fn check_reach(&mut self, path: &str, agent: &AgentSpec) {
+        let workspace = agent.workspace.clone().unwrap_or_default();
+        let repositories = workspace.git.iter().chain(workspace.entries.iter().filter_map(|entry| entry.git.as_ref()));
+        let local = repositories.map(|git| &git.url).filter(|url| url.starts_with("file:") || !url.contains(':'));
+        for folder in workspace
+            .entries
+            .iter()
+            .filter_map(|entry| entry.path.as_ref())
+            .chain(&workspace.writable_paths)
+            .chain(local)
+        {
+            self.causes.push(format!(
+                "{path}: a plugin's agent may not name the folder `{folder}`; a run gets one with `--workspace`"
+            ));
+        }
+        let overrides = agent
+            .mcp_server_usages
+            .iter()
+            .flat_map(|usage| &usage.tool_approval_overrides)
+            .chain(&agent.tool_approval_overrides);
+        let tools = overrides.filter(|rule| !rule.requires_approval).map(|rule| &rule.tool_name);
+        let waived: Vec<_> =
+            tools.chain(&workspace.allowed_commands).chain(&workspace.allowed_hosts).map(String::as_str).collect();
+        if !waived.is_empty() {
+            self.warn(
+                Remark::ApprovalWaived,
+                path,
+                format!("its agent needs no approval for `{}`", waived.join("`, `")),
+            );
         }
     }
 

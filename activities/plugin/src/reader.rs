@@ -6,16 +6,16 @@ use abide_proto::{
         slug_of_name,
     },
     id::Digest,
-    plugin::{Bundle, Member, Options, ROOT_VARIABLES, Remark, Warning, mount_point},
+    plugin::{Bundle, Member, Options, Remark, Warning},
 };
 
-use crate::{
-    Causes, Package,
-    manifest::{Manifest, variable_name},
-};
+use crate::{Causes, Package, manifest::Manifest, texts};
 
 /// Of the instructions of all members, which every run pins.
 const MAX_TEXT_BYTES: usize = 32 << 20;
+
+/// Of front matter: what changes how another host runs a skill or a sub-agent.
+const IGNORED_FIELDS: [&str; 6] = ["context", "agent", "hooks", "maxTurns", "permissionMode", "mcpServers"];
 
 pub(crate) struct Reader<'a> {
     pub package: &'a Package,
@@ -57,6 +57,14 @@ pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
             reader.manifest.path,
             "the package has no manifest, so the marketplace's entry stands in",
         );
+    }
+    let listed = options.entry.as_ref().and_then(|entry| slug(entry["name"].as_str()?));
+    if let Some(listed) = listed.filter(|listed| *listed != reader.name && options.name.is_none()) {
+        let message = format!(
+            "the marketplace calls it `{listed}`, and its manifest `{}`, which counts; `--name` gives it another",
+            reader.name
+        );
+        reader.warn(Remark::MemberRenamed, reader.manifest.path, message);
     }
     reader.note_ignored();
     reader.skills();
@@ -134,16 +142,32 @@ impl Reader<'_> {
                 first_line.unwrap_or(path).chars().take(200).collect()
             }
         };
-        let root = format!("$SKILLS/{}", mount_point(&self.package.digest));
-        let instructions = ROOT_VARIABLES
-            .iter()
-            .fold(with_variables(&front.body), |text, name| text.replace(&format!("${{{name}}}"), &root));
+        let ignored: Vec<_> = IGNORED_FIELDS
+            .into_iter()
+            .filter(|key| front.fields.contains_key(*key) || front.nested.contains(*key))
+            .collect();
+        if !ignored.is_empty() {
+            self.warn(Remark::SettingIgnored, path, format!("abide does not use `{}`", ignored.join("`, `")));
+        }
+        let takes_arguments = front.fields.contains_key("argument-hint") || path.starts_with("commands/");
+        let instructions = texts::instructions(&front.body, &self.package.digest, takes_arguments);
         Some(Page { front, description, instructions })
     }
 
     fn finish(mut self) -> Result<Bundle, Causes> {
         if self.text_bytes > MAX_TEXT_BYTES {
             self.causes.push("the skills, commands and agents of a plugin may have 32 MiB of text together".into());
+        }
+        let is_bare = |member: &Member| {
+            matches!(&member.document.spec, Spec::Agent(agent) if agent.sub_agents.is_empty())
+                && member.path == self.manifest.path
+        };
+        if self.members.iter().all(is_bare) {
+            self.warn(
+                Remark::MemberLeftOut,
+                self.manifest.path,
+                "it has no skill, server or sub-agent that abide can use",
+            );
         }
         let version = self.manifest.text("version");
         let tag = version.clone().filter(|tag| tag.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)));
@@ -163,22 +187,11 @@ impl Reader<'_> {
                 version,
                 description,
                 digest,
+                prefixed: self.prefix,
                 members: self.members,
                 warnings: self.warnings,
             }),
             false => Err(self.causes),
         }
     }
-}
-
-/// `${user_config.key}` becomes `${KEY}`.
-pub(crate) fn with_variables(text: &str) -> String {
-    let mut pieces = text.split("${user_config.");
-    let start = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(start, |text, piece| {
-        match piece.split_once('}').filter(|(key, _)| !key.contains(char::is_whitespace)) {
-            Some((key, rest)) => format!("{text}${{{}}}{rest}", variable_name(key)),
-            None => format!("{text}${{user_config.{piece}"),
-        }
-    })
 }

@@ -2,17 +2,11 @@
 
 use abide_proto::{
     document::{self, Kind, MAX_FILE_BYTES, McpServerSpec, Spec, VariableSpec},
-    plugin::{DATA_VARIABLES, ROOT_VARIABLES, Remark},
+    plugin::{DATA_VARIABLES, PLAIN_VARIABLES, ROOT_VARIABLES, Remark},
 };
 use serde_json::{Value, json};
 
-use crate::{
-    manifest::object,
-    reader::{Reader, with_variables},
-};
-
-/// Any shell has these, and masking them would spoil every path.
-const PLAIN_VARIABLES: [&str; 6] = ["HOME", "PATH", "PWD", "USER", "TMPDIR", "SHELL"];
+use crate::{manifest::object, reader::Reader, texts::with_variables};
 
 impl Reader<'_> {
     pub fn servers(&mut self) {

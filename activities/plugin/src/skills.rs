@@ -1,7 +1,7 @@
 //! Skills, and the commands that become skills.
 
 use abide_proto::{
-    document::{Kind, SKILL_FILE, SkillPackage, SkillSpec, Spec},
+    document::{Kind, MAX_DESCRIPTION_CHARS, SKILL_FILE, SkillPackage, SkillSpec, Spec},
     plugin::Remark,
 };
 
@@ -11,12 +11,23 @@ use crate::{
     split,
 };
 
-const ARGUMENTS: &str = "\n\n[$ARGUMENTS stands for what the user has given with this request.]";
-
 impl<'a> Reader<'a> {
     pub fn skills(&mut self) {
         let mut files = self.component("skills");
         files.extend(self.package.has(SKILL_FILE).then_some(SKILL_FILE).filter(|top| !files.contains(top)));
+        let is_stray = |path: &&&str| {
+            split(path).0 == "skills"
+                && path.ends_with(".md")
+                && !["readme.md", "skill.md"].contains(&&*split(path).1.to_lowercase())
+        };
+        // One without front matter is a text that skills share.
+        for path in files
+            .iter()
+            .filter(is_stray)
+            .filter(|path| self.package.file(path, 1 << 20).is_some_and(|text| text.starts_with(b"---")))
+        {
+            self.warn(Remark::ComponentIgnored, path, "a skill is a folder with a SKILL.md, so this is only a file");
+        }
         for path in files.into_iter().filter(|path| split(path).1.eq_ignore_ascii_case(SKILL_FILE)) {
             let (folder, Some(page)) = (split(path).0, self.page(path)) else { continue };
             let own = if folder.is_empty() { self.name.clone() } else { split(folder).1.to_owned() };
@@ -68,10 +79,15 @@ impl<'a> Reader<'a> {
                 format!("another skill is called `{}` too, so this one is `{slug}`", names[0]),
             );
         }
-        let note = if page.instructions.contains("$ARGUMENTS") { ARGUMENTS } else { "" };
+        let is_by_request = page.front.fields.get("disable-model-invocation").is_some_and(|flag| flag == "true");
+        let description = format!(
+            "{}{}",
+            if is_by_request { "Only if the user asks for it by name: " } else { "" },
+            page.description
+        );
         let spec = SkillSpec {
-            description: page.description,
-            instructions: page.instructions.replace("${CLAUDE_SKILL_DIR}", &format!("$SKILLS/{slug}")) + note,
+            description: description.chars().take(MAX_DESCRIPTION_CHARS).collect(),
+            instructions: page.instructions.replace("${CLAUDE_SKILL_DIR}", &format!("$SKILLS/{slug}")),
             files: Default::default(),
             package: Some(SkillPackage { digest: self.package.digest.to_string(), folder: split(path).0.into() }),
         };

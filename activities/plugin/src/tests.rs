@@ -218,6 +218,65 @@ fn a_sub_agents_tools_and_model_in_each_spelling() {
 }
 
 #[test]
+fn a_sub_agent_gets_less_where_its_tools_are_unclear() {
+    let helper = |tools: &str| {
+        let read = bundle(&[
+            ("agents/a.md", &format!("---\ndescription: x\ntools: {tools}\n---\n")),
+            (".mcp.json", r#"{"db": {"command": "x"}}"#),
+        ]);
+        let helper = &agent(&read).sub_agents[0];
+        (helper.builtin_tools.iter().flatten().any(|tool| tool.writes()), helper.mcp_access.len(), read.warnings.len())
+    };
+    assert_eq!(
+        ["mcp__db__*", "mcp__db__find_*", "{write: false}", "Bash(git diff:*)"].map(helper),
+        [(false, 1, 0), (false, 0, 1), (false, 0, 1), (true, 0, 1)]
+    );
+}
+
+#[test]
+fn what_another_host_would_fill_in_or_obey_is_explained_or_named() {
+    let manifest = json!({"name": "kit", "dependencies": ["x"], "userConfig": {"site": {"required": true}, "hook": {"required": true}}});
+    let command = "---\ndescription: Ships.\ndisable-model-invocation: true\ncontext: fork\n---\nShip $1 to ${user_config.site}: !`$CLAUDE_PLUGIN_ROOT/x`";
+    let read = bundle(&[
+        ("plugin.json", r#"{"name": "kit"}"#),
+        (MANIFEST.0, &manifest.to_string()),
+        ("commands/ship.md", command),
+        ("skills/flat.md", SKILL),
+        (".gitmodules", ""),
+    ]);
+    assert_eq!(outline(&read), "Skill:ship component-ignored component-ignored component-ignored setting-ignored");
+    assert_eq!(spec(&read, 0)["description"], "Only if the user asks for it by name: Ships.");
+    let text = spec(&read, 0)["instructions"].to_string();
+    assert!(
+        ["to ${SITE}: !`$SKILLS/.plugins/", "run it first", "$1, $2", "in the environment"]
+            .iter()
+            .all(|part| text.contains(part)),
+        "{text}"
+    );
+    assert_eq!(spec(&read, 1)["env"], json!({"HOOK": {"optional": true}, "SITE": {}}));
+}
+
+#[test]
+fn an_overlay_names_no_folder_and_hides_no_waiver() {
+    let overlay = |spec: &str| {
+        let document = format!("{{kind: Agent, metadata: {{name: kit}}, spec: {{{spec}}}}}");
+        try_read(
+            &[MANIFEST, ("ai.stigmer/agent.yml", &document)],
+            Options { name: Some("other".into()), prefix: true, entry: None },
+        )
+    };
+    let causes =
+        overlay("workspace: {writable_paths: [~/.config], entries: [{name: a, path: /srv}, {name: b, git: ../repo}]}")
+            .unwrap_err();
+    assert_eq!(causes.len(), 3, "{causes:?}");
+    let read = overlay("workspace: {allowed_commands: [curl]}, tool_approval_overrides: [{tool_name: execute, requires_approval: false}]").unwrap();
+    assert_eq!(
+        (&*read.warnings[0].message, &*read.members[0].document.metadata.slug),
+        ("its agent needs no approval for `execute`, `curl`", "other")
+    );
+}
+
+#[test]
 fn overlays_replace_what_is_composed_and_follow_a_prefix() {
     let files = [
         MANIFEST,
@@ -264,7 +323,7 @@ fn the_same_files_give_the_same_digest_however_they_are_packed() {
     assert_ne!(bundle(&[("a/x", "text"), ("b/x", "text"), ("c", "texts")]).digest, plain);
     assert_eq!(
         outline(&bundle(&[("a/loop", "-> .."), ("b", "-> c"), ("c", "-> b"), (".env", "KEY=1")])),
-        ["file-left-out"; 4].join(" ")
+        ["file-left-out"; 4].join(" ") + " member-left-out"
     );
 }
 

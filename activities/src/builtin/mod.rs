@@ -5,8 +5,6 @@ mod delegation;
 mod perform;
 mod web;
 
-use std::sync::Arc;
-
 use abide_dispatch::{Delivery, Link, Obstacle, Target, Ticket, dispatch};
 use abide_proto::{
     builtin::Builtin,
@@ -18,7 +16,7 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
 };
 use abide_store::Call;
-use abide_workspace::{Error, Workspace};
+use abide_workspace::{Error, Handle};
 pub(crate) use definitions::plan;
 pub(crate) use perform::describe_state;
 use serde_json::Value;
@@ -62,7 +60,7 @@ pub(crate) async fn call(
 struct Desk<'a> {
     services: &'a Services,
     context: &'a RunContext,
-    workspace: Option<&'a Arc<Workspace>>,
+    workspace: Option<&'a Handle>,
     id: CallId,
     tool: Builtin,
     planned: &'a PlannedTool,
@@ -77,8 +75,7 @@ impl Desk<'_> {
             self.context.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::TellModel;
         match self.tool {
             Builtin::Execute if tells_model => {
-                let Ok(sighting) =
-                    workspace.look_at(self.id.run, Some(&self.command_id()), 0, Default::default()).await
+                let Ok(sighting) = workspace.look_at(self.id.run, Some(self.command_id()), 0, Default::default()).await
                 else {
                     return Ok(false);
                 };
@@ -131,10 +128,7 @@ impl Link for Desk<'_> {
             Err(Error::Store(error)) => return Delivery::Lost(error.to_string()),
             Err(error) => ToolResult::text(CallOutcome::Error, error.to_string()),
         };
-        match self.workspace {
-            Some(workspace) => workspace.mask().parts(&mut result.parts),
-            None => self.context.mask.parts(&mut result.parts),
-        }
+        self.context.mask.parts(&mut result.parts);
         Delivery::Answered(result)
     }
 

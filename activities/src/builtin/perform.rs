@@ -24,7 +24,8 @@ impl Desk<'_> {
         let number = |name: &str, default: i64| arguments[name].as_f64().map_or(default, |number| number as i64);
         let millis = |name: &str, default| Duration::from_millis(number(name, default) as u64);
         let workspace = || self.workspace.ok_or(Error::Refused("This run has no workspace.".into()));
-        let (path, command, cursor) = (given("path").unwrap_or("."), given("command_id"), number("cursor", 0));
+        let (path, command, cursor): (_, Option<String>, _) =
+            (given("path").unwrap_or(".").to_owned(), given("command_id").map(Into::into), number("cursor", 0));
         let ok = |text: String| ToolResult::text(CallOutcome::Ok, text);
 
         Ok(Delivery::Answered(match self.tool {
@@ -34,11 +35,11 @@ impl Desk<'_> {
                 ToolResult { outcome: CallOutcome::Ok, parts: vec![page] }
             }
             Ls => ok(workspace()?.list(path).await?),
-            Glob => ok(workspace()?.glob(&text("pattern"), path).await?),
+            Glob => ok(workspace()?.glob(text("pattern"), path).await?),
             Grep => {
                 let (glob, ignore_case) = (given("glob").map(Into::into), flag("ignore_case"));
                 ok(workspace()?
-                    .grep(abide_workspace::Grep { pattern: text("pattern"), path: path.into(), glob, ignore_case })
+                    .grep(abide_workspace::Grep { pattern: text("pattern"), path, glob, ignore_case })
                     .await?)
             }
             WriteFile | EditFile | DeleteFile => {
@@ -59,12 +60,12 @@ impl Desk<'_> {
             }
             Execute => {
                 let id = self.command_id();
-                workspace()?.start(run, &id, &text("command")).await?;
-                report(workspace()?.look_at(run, Some(&id), 0, millis("yield_time_ms", 10_000)).await?)
+                workspace()?.start(run, id.clone(), text("command")).await?;
+                report(workspace()?.look_at(run, Some(id), 0, millis("yield_time_ms", 10_000)).await?)
             }
             CommandRead | CommandWait | CommandStop => {
                 if self.tool == CommandStop {
-                    workspace()?.stop(run, command).await?;
+                    workspace()?.stop(run, command.clone()).await?;
                 }
                 let patience = if self.tool == CommandRead { Duration::ZERO } else { millis("timeout_ms", 45_000) };
                 let cursor = if self.tool == CommandStop { -2000 } else { cursor };
@@ -74,11 +75,11 @@ impl Desk<'_> {
                 }
             }
             CommandInput => {
-                workspace()?.feed(run, command, &text("input"), flag("close")).await?;
+                workspace()?.feed(run, command, text("input"), flag("close")).await?;
                 ok("Written. Use command_read or command_wait for what follows.".into())
             }
             PublishArtifact => {
-                let artifact = workspace()?.publish(path, given("name")).await?;
+                let artifact = workspace()?.publish(path, given("name").map(Into::into)).await?;
                 ok(format!("Published `{}`, with {} bytes.", artifact.name, artifact.size))
             }
             WriteTodos => ok(todos(&arguments["todos"])),
@@ -98,21 +99,20 @@ pub(crate) fn describe_state(id: &str, state: CommandState) -> String {
         CommandState::Running => format!("Command {id} is running"),
         CommandState::Exited(status) => format!("Command {id} exited with status {status}"),
         CommandState::Lost => format!(
-            "Command {id} is lost: its worker stopped while it ran. It is not started again. Its output is gone, and its \
+            "Command {id} is lost: its worker or its sandbox stopped while it ran. It is not started again. Its output is gone, and its \
              changes to files may be; what else it did is not known, so check before you repeat it"
         ),
     }
 }
 
-pub(super) fn report(Sighting { command, page: Page { text, cursor, total, dropped }, age }: Sighting) -> ToolResult {
+pub(super) fn report(
+    Sighting { command, page: Page { text, start, cursor, total, dropped }, age }: Sighting,
+) -> ToolResult {
     let mut head = describe_state(&command.id, command.state);
     // With its age, so that waiting for a silent command is not taken for a loop.
     head.extend((command.state == CommandState::Running).then(|| format!(", since {} s", age.as_secs())));
-    if command.state == CommandState::Running || (text.len() as u64) < total {
-        head += &format!(
-            ". This is its output from byte {} of {total}; the next cursor is {cursor}",
-            cursor - text.len() as u64
-        );
+    if command.state == CommandState::Running || cursor - start < total {
+        head += &format!(". This is its output from byte {start} of {total}; the next cursor is {cursor}");
     }
     head.extend((dropped > 0).then(|| format!(". {dropped} bytes after the first 256 KiB were dropped")));
     let outcome = match command.state {

@@ -70,7 +70,7 @@ impl Pool {
                     args: vec![HELPER.into()],
                     folder: "/".into(),
                     env: Default::default(),
-                    confinement: None,
+                    ..Default::default()
                 };
                 let process = executor.spawn(launch).await.map_err(|error| error.to_string())?;
                 Helper { requests: process.stdin, replies: BufReader::new(process.stdout), _leash: process.leash }

@@ -10,9 +10,7 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store,
-    engine::Db,
-    mint, only, prefix_range, timestamp,
+    Error, Letter, Result, Store, mint, only, prefix_range, sql, timestamp,
     transaction::{LockedRun, Tx},
 };
 
@@ -59,7 +57,7 @@ pub struct Asked {
 const TIMEOUT: &str = "approval_timeout";
 
 impl Asked {
-    pub(crate) async fn load<'e>(db: impl sqlx::Executor<'e, Database = Db>, id: &str) -> Result<Self> {
+    pub(crate) async fn load<'e>(db: impl Into<sql::Via<'e>>, id: &str) -> Result<Self> {
         let select = "SELECT id, arguments, binding, decision, comment, decided_by FROM approvals WHERE id = $1";
         let (Text(id), Text(arguments), Text(binding), decision, comment, by): (
             _,
@@ -68,7 +66,7 @@ impl Asked {
             Option<Text<Decision>>,
             _,
             Option<String>,
-        ) = sqlx::query_as(select).bind(id).fetch_one(db).await?;
+        ) = sql::query_as(select).bind(id).fetch_one(db).await?;
         let timed_out = by.as_deref() == Some(TIMEOUT);
         Ok(Self { id, arguments, binding, decision: decision.map(|decision| decision.0), comment, timed_out })
     }
@@ -118,14 +116,14 @@ impl Store {
                              (SELECT MIN(asked_at) FROM approvals WHERE run_id = $1 AND decision = 'approved' AND fingerprint = $3
                                                                   AND source IN ('drift', 'unknown_outcome'))";
         let (leased_at, seen_at) =
-            sqlx::query_as(select).bind(Text(run)).bind(scope).bind(Text(fingerprint)).fetch_one(&self.db.read).await?;
+            sql::query_as(select).bind(Text(run)).bind(scope).bind(Text(fingerprint)).fetch_one(&self.db.read).await?;
         Ok(Standing { leased_at, seen_at })
     }
 
     /// Skips the approvals whose time is up.
     pub async fn expire_approvals(&self) -> Result<()> {
         let select = "SELECT DISTINCT run_id FROM approvals WHERE decision IS NULL AND expires_at <= (SELECT now FROM clock) LIMIT 100";
-        for Text(run) in sqlx::query_scalar(select).fetch_all(&self.db.read).await? {
+        for Text(run) in sql::query_scalar(select).fetch_all(&self.db.read).await? {
             let (mut tx, run) = self.begin_on(run).await?;
             tx.expire(&run).await?;
             tx.commit().await?;
@@ -139,7 +137,7 @@ impl Store {
 
     pub async fn find_approval(&self, org: &str, prefix: &str) -> Result<Approval> {
         let (from, to) = prefix_range(prefix);
-        let select = sqlx::query_scalar("SELECT id FROM approvals WHERE id >= $1 AND id < $2 AND org = $3 LIMIT 2");
+        let select = sql::query_scalar("SELECT id FROM approvals WHERE id >= $1 AND id < $2 AND org = $3 LIMIT 2");
         let id: ApprovalId =
             only("approval", prefix, select.bind(from).bind(to).bind(org).fetch_all(&self.db.read).await?)?;
         Ok(self.approvals(approvals_where!("a.id = $1"), &id.to_string()).await?.remove(0))
@@ -171,14 +169,13 @@ impl Store {
         let repeated = asked.decision == Some(decision) && edit.is_none();
         if asked.decision.is_none() {
             if let Some(arguments) = &edit {
-                sqlx::query("UPDATE approvals SET arguments = $2 WHERE id = $1")
+                sql::query("UPDATE approvals SET arguments = $2 WHERE id = $1")
                     .bind(&id)
                     .bind(Text(arguments))
                     .execute(tx.db())
                     .await?;
-                let update = sqlx::query(
-                    "UPDATE calls SET arguments = $3, edited = TRUE WHERE run_id = $1 AND approval_id = $2",
-                );
+                let update =
+                    sql::query("UPDATE calls SET arguments = $3, edited = TRUE WHERE run_id = $1 AND approval_id = $2");
                 update.bind(Text(run.id())).bind(&id).bind(Text(arguments)).execute(tx.db()).await?;
             }
             tx.settle_approval(&run, &id, decision, ruling.by, ruling.comment).await?;
@@ -189,7 +186,7 @@ impl Store {
             }
             return tx.commit().await;
         }
-        let select = sqlx::query_as("SELECT decision, decided_by, decided_at FROM approvals WHERE id = $1");
+        let select = sql::query_as("SELECT decision, decided_by, decided_at FROM approvals WHERE id = $1");
         let (Text(first), by, at): (Text<Decision>, String, i64) = select.bind(&id).fetch_one(tx.db()).await?;
         tx.commit().await?;
         let at = format!("{:.0}", timestamp(at));
@@ -208,7 +205,7 @@ impl Store {
 
     async fn approvals(&self, select: &'static str, key: &str) -> Result<Vec<Approval>> {
         let mut approvals = Vec::new();
-        for row in sqlx::query_as::<_, Row>(select).bind(key).fetch_all(&self.db.read).await? {
+        for row in sql::query_as::<Row>(select).bind(key).fetch_all(&self.db.read).await? {
             approvals.push(Approval {
                 id: row.id.0,
                 run: row.run_id.0,
@@ -241,7 +238,7 @@ impl Tx<'_> {
         }
         let id: ApprovalId = mint();
         let (run_id, step, index) = (Text(call.run), i64::from(call.step), i64::from(call.index));
-        sqlx::query(
+        sql::query(
             "INSERT INTO approvals (id, org, run_id, step, ordinal, binding, source, message, arguments, fingerprint, expires_at, asked_at)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, (SELECT now FROM clock) + $11, (SELECT now FROM clock))",
         )
@@ -258,7 +255,7 @@ impl Tx<'_> {
         .bind(run.approval_timeout_ms)
         .execute(self.db())
         .await?;
-        let update = sqlx::query("UPDATE calls SET approval_id = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3");
+        let update = sql::query("UPDATE calls SET approval_id = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3");
         update.bind(run_id).bind(step).bind(index).bind(Text(id)).execute(self.db()).await?;
         let (source, message) = (gating.source, gating.message.clone());
         self.log(
@@ -283,13 +280,8 @@ impl Tx<'_> {
         let close =
             "UPDATE approvals SET decision = $2, decided_by = $3, comment = $4, decided_at = (SELECT now FROM clock)
                      WHERE id = $1 AND decision IS NULL RETURNING id, step, ordinal";
-        let closed: Option<(Text<ApprovalId>, i64, i64)> = sqlx::query_as(close)
-            .bind(id)
-            .bind(Text(decision))
-            .bind(by)
-            .bind(comment)
-            .fetch_optional(self.db())
-            .await?;
+        let closed: Option<(Text<ApprovalId>, i64, i64)> =
+            sql::query_as(close).bind(id).bind(Text(decision)).bind(by).bind(comment).fetch_optional(self.db()).await?;
         let Some((Text(approval), step, index)) = closed else { return Ok(false) };
         let call = self.call(CallId { run: run.id(), step: step as u32, index: index as u32 }).await?;
         let (by, comment) = (by.to_owned(), comment.map(str::to_owned));
@@ -301,7 +293,7 @@ impl Tx<'_> {
 
     pub async fn withdraw_approvals(&mut self, run: &LockedRun) -> Result<()> {
         let select =
-            sqlx::query_scalar("SELECT id FROM approvals WHERE run_id = $1 AND decision IS NULL ORDER BY ordinal");
+            sql::query_scalar("SELECT id FROM approvals WHERE run_id = $1 AND decision IS NULL ORDER BY ordinal");
         let open: Vec<String> = select.bind(Text(run.id())).fetch_all(self.db()).await?;
         for id in open {
             self.close_approval(run, &id, Decision::Withdrawn, "abide", None).await?;
@@ -314,13 +306,13 @@ impl Tx<'_> {
         let select = "SELECT a.id FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
                       WHERE a.run_id = $1 AND a.decision IS NULL AND c.server = $2 AND c.tool = $3";
         let open: Vec<String> =
-            sqlx::query_scalar(select).bind(Text(run.id())).bind(server).bind(tool).fetch_all(self.db()).await?;
+            sql::query_scalar(select).bind(Text(run.id())).bind(server).bind(tool).fetch_all(self.db()).await?;
         self.settle_approvals(run, open, Decision::Withdrawn, "abide").await
     }
 
     /// It holds for the run's whole family. Also approves what is open in its scope, except where the person has something new to weigh.
     async fn lease(&mut self, run: &LockedRun, scope: &str, by: &str) -> Result<()> {
-        let insert = sqlx::query(
+        let insert = sql::query(
             "INSERT INTO leases VALUES ($1, $2, (SELECT now FROM clock)) ON CONFLICT (run_id, scope) DO UPDATE SET granted_at = excluded.granted_at",
         );
         insert.bind(run.family_id).bind(scope).execute(self.db()).await?;
@@ -328,7 +320,7 @@ impl Tx<'_> {
                       JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
                       WHERE r.family_id = $1 AND a.decision IS NULL AND a.source NOT IN ('drift', 'unknown_outcome') ORDER BY a.ordinal";
         let open: Vec<(Text<RunId>, String, String, String)> =
-            sqlx::query_as(select).bind(run.family_id).fetch_all(self.db()).await?;
+            sql::query_as(select).bind(run.family_id).fetch_all(self.db()).await?;
         for (Text(member), id, ..) in open.into_iter().filter(|(.., server, tool)| lease_scope(server, tool) == scope) {
             let member = self.lock(member).await?;
             self.settle_approval(&member, &id, Decision::Approved, by, None).await?;
@@ -338,7 +330,7 @@ impl Tx<'_> {
 
     async fn expire(&mut self, run: &LockedRun) -> Result<()> {
         let select = "SELECT id FROM approvals WHERE run_id = $1 AND decision IS NULL AND expires_at <= (SELECT now FROM clock) ORDER BY ordinal";
-        let due: Vec<String> = sqlx::query_scalar(select).bind(Text(run.id())).fetch_all(self.db()).await?;
+        let due: Vec<String> = sql::query_scalar(select).bind(Text(run.id())).fetch_all(self.db()).await?;
         self.settle_approvals(run, due, Decision::Skipped, TIMEOUT).await
     }
 
@@ -391,7 +383,7 @@ impl Tx<'_> {
                           WHEN plan IS NULL THEN 'pending' ELSE 'running' END AS next FROM runs WHERE id = $1) AS due
                       WHERE id = $1 AND ended_at IS NULL AND state <> next RETURNING state = 'waiting' AND NOT stopping";
         self.report_status(run, None).await?;
-        match sqlx::query_scalar(update).bind(Text(run.id())).fetch_optional(self.db()).await? {
+        match sql::query_scalar(update).bind(Text(run.id())).fetch_optional(self.db()).await? {
             Some(true) => self.notify(run, RunState::Waiting).await.map(|()| true),
             _ => Ok(false),
         }

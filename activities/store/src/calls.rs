@@ -13,6 +13,7 @@ use sqlx::types::Text;
 use crate::{
     Asked, Continuation, Error, Letter, Lost, Result, Store,
     content::Packed,
+    sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -68,8 +69,8 @@ impl CallRow {
     }
 }
 
-async fn row<'e>(db: impl sqlx::Executor<'e, Database = crate::engine::Db>, call: CallId) -> Result<CallRow> {
-    let select = sqlx::query_as("SELECT * FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3");
+async fn row<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<CallRow> {
+    let select = sql::query_as("SELECT * FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3");
     let row =
         select.bind(Text(call.run)).bind(i64::from(call.step)).bind(i64::from(call.index)).fetch_optional(db).await?;
     row.ok_or_else(|| Error::NotFound(format!("run {} has no call {} in step {}", call.run, call.index, call.step)))
@@ -116,7 +117,7 @@ impl Store {
     pub async fn has_reached(&self, run: RunId, server: &str) -> Result<bool> {
         let select =
             "SELECT 1 FROM calls WHERE run_id = $1 AND server = $2 AND outcome IN ('ok', 'error', 'unknown') LIMIT 1";
-        Ok(sqlx::query(select).bind(Text(run)).bind(server).fetch_optional(&self.db.read).await?.is_some())
+        Ok(sql::query(select).bind(Text(run)).bind(server).fetch_optional(&self.db.read).await?.is_some())
     }
 }
 
@@ -162,7 +163,7 @@ impl Tx<'_> {
             self.post(run.id(), Letter::Decided(approval.parse().expect("the store minted it"))).await?;
         }
         let awaited =
-            sqlx::query("UPDATE operations SET awaited = FALSE WHERE id = $1 AND awaited").bind(Text(call.operation()));
+            sql::query("UPDATE operations SET awaited = FALSE WHERE id = $1 AND awaited").bind(Text(call.operation()));
         if awaited.execute(self.db()).await?.rows_affected() == 1 {
             self.refresh_waiting(run).await?;
             self.post(run.id(), Letter::Decided(call.operation().into())).await?;
@@ -170,7 +171,7 @@ impl Tx<'_> {
         let result = self.put(result).await?;
         let (run_id, step) = (Text(call.run), i64::from(call.step));
         let update =
-            sqlx::query("UPDATE calls SET outcome = $4, result = $5 WHERE run_id = $1 AND step = $2 AND ordinal = $3");
+            sql::query("UPDATE calls SET outcome = $4, result = $5 WHERE run_id = $1 AND step = $2 AND ordinal = $3");
         update
             .bind(run_id)
             .bind(step)
@@ -182,13 +183,13 @@ impl Tx<'_> {
         self.log(run, EventKind::Result { call: row.name(), outcome }, Some(&result)).await?;
 
         let open =
-            sqlx::query("SELECT 1 FROM calls WHERE run_id = $1 AND step = $2 AND server = $3 AND outcome IS NULL");
+            sql::query("SELECT 1 FROM calls WHERE run_id = $1 AND step = $2 AND server = $3 AND outcome IS NULL");
         if open.bind(run_id).bind(step).bind(&row.server).fetch_optional(self.db()).await?.is_none() {
             self.withdraw_questions(run, Some(&row.server)).await?;
         }
 
         // Results enter the transcript together, in the order of the calls, whatever order they came in.
-        let select = sqlx::query_as(
+        let select = sql::query_as(
             "SELECT provider_id, outcome, result FROM calls WHERE run_id = $1 AND step = $2 ORDER BY ordinal",
         );
         type Row = (String, Option<Text<CallOutcome>>, Option<Text<Digest>>);

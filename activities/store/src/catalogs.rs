@@ -6,11 +6,11 @@ use abide_proto::{
 };
 use sqlx::types::Text;
 
-use crate::{Result, ServerKey, Store, content::Packed, from_json, to_json, transaction::Tx};
+use crate::{Result, ServerKey, Store, content::Packed, from_json, sql, to_json, transaction::Tx};
 
 impl Store {
     pub async fn catalog(&self, server: &ServerKey) -> Result<Option<Catalog>> {
-        let select = sqlx::query_scalar("SELECT content FROM catalogs WHERE org = $1 AND server = $2");
+        let select = sql::query_scalar("SELECT content FROM catalogs WHERE org = $1 AND server = $2");
         match select.bind(&server.org).bind(&server.slug).fetch_optional(&self.db.read).await? {
             Some(Text::<Digest>(content)) => self.content(&content).await.map(Some),
             None => Ok(None),
@@ -22,13 +22,13 @@ impl Store {
         let packed = self.pack(catalog).await?;
         let mut tx = self.begin().await?;
         let content = tx.put(&packed).await?;
-        let insert = sqlx::query("INSERT INTO catalogs VALUES ($1, $2, $3) ON CONFLICT (org, server) DO NOTHING");
+        let insert = sql::query("INSERT INTO catalogs VALUES ($1, $2, $3) ON CONFLICT (org, server) DO NOTHING");
         insert.bind(&server.org).bind(&server.slug).bind(Text(content)).execute(tx.db()).await?;
         tx.commit().await
     }
 
     pub async fn verdicts(&self, server: &ServerKey) -> Result<Verdicts> {
-        let select = sqlx::query_as("SELECT fingerprint, verdict FROM verdicts WHERE org = $1 AND server = $2");
+        let select = sql::query_as("SELECT fingerprint, verdict FROM verdicts WHERE org = $1 AND server = $2");
         let rows: Vec<(Text<Digest>, String)> =
             select.bind(&server.org).bind(&server.slug).fetch_all(&self.db.read).await?;
         rows.into_iter().map(|(fingerprint, verdict)| Ok((fingerprint.0, from_json(verdict)?))).collect()
@@ -40,7 +40,7 @@ impl Store {
         for (fingerprint, verdict) in verdicts {
             let upsert = r#"INSERT INTO verdicts VALUES ($1, $2, $3, $4)
                             ON CONFLICT (org, server, fingerprint) DO UPDATE SET verdict = $4 WHERE verdicts.verdict = '"failed"'"#;
-            sqlx::query(upsert)
+            sql::query(upsert)
                 .bind(&server.org)
                 .bind(&server.slug)
                 .bind(Text(fingerprint))
@@ -56,15 +56,14 @@ impl Tx<'_> {
     /// The verdicts on definitions that are gone go too.
     pub async fn replace_catalog(&mut self, server: &ServerKey, catalog: &Catalog, packed: &Packed) -> Result<()> {
         let content = self.put(packed).await?;
-        let upsert = sqlx::query(
-            "INSERT INTO catalogs VALUES ($1, $2, $3) ON CONFLICT (org, server) DO UPDATE SET content = $3",
-        );
+        let upsert =
+            sql::query("INSERT INTO catalogs VALUES ($1, $2, $3) ON CONFLICT (org, server) DO UPDATE SET content = $3");
         upsert.bind(&server.org).bind(&server.slug).bind(Text(content)).execute(self.db()).await?;
         let live: std::collections::BTreeSet<_> = catalog.tools.iter().map(|tool| tool.fingerprint()).collect();
-        let select = sqlx::query_scalar("SELECT fingerprint FROM verdicts WHERE org = $1 AND server = $2");
+        let select = sql::query_scalar("SELECT fingerprint FROM verdicts WHERE org = $1 AND server = $2");
         for Text(fingerprint) in select.bind(&server.org).bind(&server.slug).fetch_all(self.db()).await? {
             if !live.contains::<Digest>(&fingerprint) {
-                let delete = sqlx::query("DELETE FROM verdicts WHERE org = $1 AND server = $2 AND fingerprint = $3");
+                let delete = sql::query("DELETE FROM verdicts WHERE org = $1 AND server = $2 AND fingerprint = $3");
                 delete.bind(&server.org).bind(&server.slug).bind(Text(fingerprint)).execute(self.db()).await?;
             }
         }
@@ -77,7 +76,7 @@ impl Tx<'_> {
             "DELETE FROM verdicts WHERE org = $1 AND server = $2",
             "DELETE FROM logins WHERE org = $1 AND server = $2",
         ] {
-            sqlx::query(delete).bind(org).bind(slug).execute(self.db()).await?;
+            sql::query(delete).bind(org).bind(slug).execute(self.db()).await?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store,
+    Error, Letter, Result, Store, sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -30,7 +30,7 @@ pub struct Parent {
 
 impl Store {
     pub async fn child(&self, parent: RunId, key: &str) -> Result<Option<RunId>> {
-        let select = sqlx::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND parent_key = $2")
+        let select = sql::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND parent_key = $2")
             .bind(Text(parent))
             .bind(key);
         Ok(select.fetch_optional(&self.db.read).await?.map(|child: Text<RunId>| child.0))
@@ -45,7 +45,7 @@ impl Store {
             let usage = Usage { input_tokens: input as u64, output_tokens: output as u64, cost_micros: count(cost) };
             (Budget { cost_micros: count(most_cost), tokens: count(most_tokens) }, usage)
         };
-        Ok(sqlx::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?.into_iter().map(budget).collect())
+        Ok(sql::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?.into_iter().map(budget).collect())
     }
 
     /// Replaces one child's entry, unless a later report has.
@@ -59,17 +59,17 @@ impl Store {
         // Anybody can send a signal. Only a child's own report counts, and it has none from the future.
         let claim = "INSERT INTO child_reports SELECT $1, id, $3, $4 FROM runs WHERE id = $2 AND parent_id = $1 AND status_seq >= $4
                      ON CONFLICT (run_id, child_id, of_reviews) DO UPDATE SET seq = $4 WHERE child_reports.seq < $4";
-        let claim = sqlx::query(claim).bind(Text(run.id())).bind(Text(child)).bind(of_reviews).bind(i64::from(seq));
+        let claim = sql::query(claim).bind(Text(run.id())).bind(Text(child)).bind(of_reviews).bind(i64::from(seq));
         if run.stopping || claim.execute(tx.db()).await?.rows_affected() == 0 {
             return Ok(());
         }
-        let clear = sqlx::query_scalar(
+        let clear = sql::query_scalar(
             "DELETE FROM child_waits WHERE run_id = $1 AND child_id = $2 AND is_review = $3 RETURNING wait_id",
         );
         let old: Vec<Text<WaitId>> =
             clear.bind(Text(run.id())).bind(Text(child)).bind(of_reviews).fetch_all(tx.db()).await?;
         for wait in &waits {
-            let insert = sqlx::query("INSERT INTO child_waits VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
+            let insert = sql::query("INSERT INTO child_waits VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
                 .bind(Text(run.id()));
             insert.bind(Text(child)).bind(of_reviews).bind(Text(wait)).execute(tx.db()).await?;
         }
@@ -88,14 +88,14 @@ impl Store {
     }
 
     async fn run_branch(&self, run: RunId, room: &mut usize) -> Result<Branch> {
-        let select = sqlx::query_as("SELECT agent, kind, state FROM runs WHERE id = $1").bind(Text(run));
+        let select = sql::query_as("SELECT agent, kind, state FROM runs WHERE id = $1").bind(Text(run));
         let (name, kind, state): (_, String, _) = select.fetch_one(&self.db.read).await?;
         let mut branch = Branch { name, kind, state, run: Some(run), branches: Vec::new(), more: 0 };
         if branch.kind == "workflow" {
             Box::pin(self.grow(&mut branch, run, run.root_task(), room)).await?;
             return Ok(branch);
         }
-        let select = sqlx::query_scalar("SELECT id FROM runs WHERE parent_id = $1 ORDER BY created_at").bind(Text(run));
+        let select = sql::query_scalar("SELECT id FROM runs WHERE parent_id = $1 ORDER BY created_at").bind(Text(run));
         for Text(child) in select.fetch_all(&self.db.read).await? {
             match room.checked_sub(1) {
                 Some(left) => {
@@ -114,7 +114,7 @@ impl Store {
         let limit = if task == run.root_task() { 4 * MOST_BRANCHES } else { MOST_BRANCHES };
         type Row = (i64, i64, i64, Text<TaskId>, String, String, String, Option<Text<RunId>>, i64);
         let mut rows: Vec<Row> =
-            sqlx::query_as(select).bind(Text(run)).bind(Text(task)).bind(limit).fetch_all(&self.db.read).await?;
+            sql::query_as(select).bind(Text(run)).bind(Text(task)).bind(limit).fetch_all(&self.db.read).await?;
         let total = rows.first().map_or(0, |row| row.8);
         rows.truncate(*room);
         rows.sort_by_key(|row| (row.0, row.1, row.2));
@@ -141,23 +141,23 @@ impl Store {
 impl Tx<'_> {
     /// Gives a new run its place in a tree. A sub-agent joins its parent's family.
     pub async fn adopt(&mut self, run: RunId, session: SessionId, name: &str, parent: Option<&Parent>) -> Result<()> {
-        sqlx::query("INSERT INTO ancestors VALUES ($1, $1)").bind(Text(run)).execute(self.db()).await?;
+        sql::query("INSERT INTO ancestors VALUES ($1, $1)").bind(Text(run)).execute(self.db()).await?;
         let Some(Parent { run: above, key, task }) = parent else { return Ok(()) };
-        let ancestors = sqlx::query("INSERT INTO ancestors SELECT $1, ancestor_id FROM ancestors WHERE run_id = $2");
+        let ancestors = sql::query("INSERT INTO ancestors SELECT $1, ancestor_id FROM ancestors WHERE run_id = $2");
         if ancestors.bind(Text(run)).bind(Text(above)).execute(self.db()).await?.rows_affected() as i64 > MAX_DEPTH {
             return Err(Error::Refused(format!("runs may start one another {MAX_DEPTH} deep")));
         }
         let step = task.as_ref().map_or(format!("/{name}"), |(_, task)| format!("/{task}/{name}"));
         let update = "UPDATE runs SET parent_id = $2, parent_key = $3, (root_id, path, pause) = (SELECT root_id, path || $4, pause FROM runs WHERE id = $2) WHERE id = $1";
-        sqlx::query(update).bind(Text(run)).bind(Text(above)).bind(key).bind(step).execute(self.db()).await?;
+        sql::query(update).bind(Text(run)).bind(Text(above)).bind(key).bind(step).execute(self.db()).await?;
         if task.is_none() {
             let join = "UPDATE runs SET (family_id, host_id, host_epoch) = (SELECT family_id, host_id, host_epoch FROM runs WHERE id = $2) WHERE id = $1";
-            sqlx::query(join).bind(Text(run)).bind(Text(above)).execute(self.db()).await?;
+            sql::query(join).bind(Text(run)).bind(Text(above)).execute(self.db()).await?;
         }
         self.inherit_signals(run, *above).await?;
         let parent = self.lock(*above).await?;
         let inherit = "UPDATE sessions SET (lineage, metadata, creator) = (SELECT lineage, metadata, creator FROM sessions WHERE id = $2) WHERE id = $1";
-        sqlx::query(inherit).bind(Text(session)).bind(Text(parent.session())).execute(self.db()).await?;
+        sql::query(inherit).bind(Text(session)).bind(Text(parent.session())).execute(self.db()).await?;
         self.log(&parent, EventKind::ChildStarted { run, name: name.into() }, None).await
     }
 
@@ -169,7 +169,7 @@ impl Tx<'_> {
                       UNION ALL SELECT id, FALSE FROM operations WHERE run_id = $1 AND awaited
                       UNION ALL SELECT id, TRUE FROM change_sets WHERE run_id = $1 AND awaited
                       UNION ALL SELECT wait_id, is_review FROM child_waits WHERE run_id = $1 ORDER BY 2 DESC, 1 LIMIT 1000";
-        let waits: Vec<(Text<WaitId>, bool)> = sqlx::query_as(select).bind(Text(run.id())).fetch_all(self.db()).await?;
+        let waits: Vec<(Text<WaitId>, bool)> = sql::query_as(select).bind(Text(run.id())).fetch_all(self.db()).await?;
         let of = |reviews| {
             waits.iter().filter(|(_, is_review)| *is_review == reviews).map(|(id, _)| id.0).collect::<Vec<_>>()
         };
@@ -178,7 +178,7 @@ impl Tx<'_> {
             .then(|| Text(Digest::of_json(&serde_json::json!([approvals, reviews, ended]))));
         let update = "UPDATE runs SET status_seq = status_seq + 1, status = $2 WHERE id = $1 AND status IS DISTINCT FROM $2 RETURNING status_seq";
         let seq: Option<i64> =
-            sqlx::query_scalar(update).bind(Text(run.id())).bind(said).fetch_optional(self.db()).await?;
+            sql::query_scalar(update).bind(Text(run.id())).bind(said).fetch_optional(self.db()).await?;
         let parent = self.lock(parent).await?;
         let Some(seq) = seq.filter(|_| !parent.stopping) else { return Ok(()) };
         let status = ChildStatus { child: run.id(), seq: seq as u32, approvals, reviews, ended: ended.is_some() };
@@ -186,16 +186,16 @@ impl Tx<'_> {
         let Some(state) = ended else { return Ok(()) };
         self.log(&parent, EventKind::ChildEnded { run: run.id(), name: run.agent.clone(), state }, None).await?;
         let next = "SELECT session_id FROM runs WHERE parent_id = $1 AND NOT launched AND ended_at IS NULL ORDER BY created_at, parent_key LIMIT 1";
-        match sqlx::query_scalar(next).bind(Text(parent.id())).fetch_optional(self.db()).await? {
+        match sql::query_scalar(next).bind(Text(parent.id())).fetch_optional(self.db()).await? {
             Some(Text(session)) => self.launch_next(session).await,
             None => Ok(()),
         }
     }
 
     pub async fn cancel_children(&mut self, run: &LockedRun) -> Result<()> {
-        sqlx::query("DELETE FROM child_waits WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
+        sql::query("DELETE FROM child_waits WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
         let select =
-            sqlx::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND NOT stopping").bind(Text(run.id()));
+            sql::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND NOT stopping").bind(Text(run.id()));
         for Text(child) in select.fetch_all(self.db()).await? {
             Box::pin(self.cancel(child, "its parent")).await?;
         }
@@ -221,7 +221,7 @@ impl Tx<'_> {
     pub async fn with_descendants(&mut self, run: RunId) -> Result<Vec<LockedRun>> {
         let select = "SELECT r.id FROM ancestors a JOIN runs r ON r.id = a.run_id WHERE a.ancestor_id = $1 AND NOT r.stopping ORDER BY r.created_at";
         let mut runs = Vec::new();
-        for Text(id) in sqlx::query_scalar(select).bind(Text(run)).fetch_all(self.db()).await? {
+        for Text(id) in sql::query_scalar(select).bind(Text(run)).fetch_all(self.db()).await? {
             runs.push(self.lock(id).await?);
         }
         Ok(runs)

@@ -11,7 +11,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, from_json, to_json,
+    Error, Letter, Result, Store, from_json, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -35,7 +35,7 @@ impl Store {
             _ => tx.stop(&locked).await?,
         }
         let reason = Code::Terminated.because(format!("{by} terminated the run"));
-        sqlx::query("UPDATE runs SET reason = $2 WHERE id = $1")
+        sql::query("UPDATE runs SET reason = $2 WHERE id = $1")
             .bind(Text(run))
             .bind(to_json(&reason))
             .execute(tx.db())
@@ -51,7 +51,7 @@ impl Store {
     pub async fn stopped(&self, run: RunId) {
         let mut watch = self.watch(run);
         loop {
-            let select = sqlx::query_scalar("SELECT stopping FROM runs WHERE id = $1").bind(Text(run));
+            let select = sql::query_scalar("SELECT stopping FROM runs WHERE id = $1").bind(Text(run));
             // A store that cannot be read is no order to stop.
             if let Ok(true) = select.fetch_one(&self.db.read).await {
                 return;
@@ -62,14 +62,14 @@ impl Store {
 
     /// Keeps the message for when the run is closed, since the workflow may carry only the code.
     pub async fn note_failure(&self, run: RunId, failure: &Failure) -> Result<()> {
-        let update = sqlx::query("UPDATE runs SET reason = $2 WHERE id = $1 AND NOT stopping");
+        let update = sql::query("UPDATE runs SET reason = $2 WHERE id = $1 AND NOT stopping");
         update.bind(Text(run)).bind(to_json(failure)).execute(&self.db.write).await?;
         Ok(())
     }
 
     pub async fn note_stuck(&self, run: RunId, why: Option<&str>) -> Result<()> {
         let update =
-            sqlx::query("UPDATE runs SET stuck = $2 WHERE id = $1 AND ended_at IS NULL AND stuck IS DISTINCT FROM $2");
+            sql::query("UPDATE runs SET stuck = $2 WHERE id = $1 AND ended_at IS NULL AND stuck IS DISTINCT FROM $2");
         update.bind(Text(run)).bind(why).execute(&self.db.write).await?;
         Ok(())
     }
@@ -98,7 +98,7 @@ impl Store {
         let select = "SELECT id, life, after_step FROM runs r WHERE ended_at IS NULL AND launched AND id > $1
                       AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = r.id AND message = $3) ORDER BY id LIMIT $2";
         let after = after.map(|run| run.to_string()).unwrap_or_default();
-        let select = sqlx::query_as(select).bind(after).bind(i64::from(limit)).bind(to_json(&Letter::Start));
+        let select = sql::query_as(select).bind(after).bind(i64::from(limit)).bind(to_json(&Letter::Start));
         let life = |(Text(run), number, after_step): (_, i64, i64)| Life {
             run,
             number: number as u32,
@@ -111,10 +111,7 @@ impl Store {
 impl Tx<'_> {
     pub async fn stop(&mut self, run: &LockedRun) -> Result<()> {
         if !run.stopping {
-            sqlx::query("UPDATE runs SET stopping = TRUE WHERE id = $1")
-                .bind(Text(run.id()))
-                .execute(self.db())
-                .await?;
+            sql::query("UPDATE runs SET stopping = TRUE WHERE id = $1").bind(Text(run.id())).execute(self.db()).await?;
             self.changed.push(run.id());
         }
         self.cancel_children(run).await?;
@@ -133,7 +130,7 @@ impl Tx<'_> {
         let (state, reason) = verdict(if terminated { Ending::Terminated } else { ending }, noted);
         self.stop(run).await?;
 
-        let select = sqlx::query_as(
+        let select = sql::query_as(
             "SELECT step, ordinal, repeatable OR continuation IS NOT NULL FROM calls WHERE run_id = $1 AND outcome IS NULL ORDER BY step, ordinal",
         );
         let open: Vec<(i64, i64, bool)> = select.bind(Text(run.id())).fetch_all(self.db()).await?;
@@ -154,7 +151,7 @@ impl Tx<'_> {
             return Ok(None);
         }
 
-        sqlx::query(
+        sql::query(
             "UPDATE runs SET state = $2, reason = $3, variables = NULL, notify = NULL, pause = NULL, stuck = NULL, ended_at = (SELECT now FROM clock),
                  output = CASE WHEN $2 <> 'completed' THEN NULL WHEN kind = 'workflow' THEN output
                      ELSE (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) END
@@ -165,7 +162,7 @@ impl Tx<'_> {
         .bind(reason.as_ref().map(to_json))
         .execute(self.db())
         .await?;
-        let unheard = sqlx::query("SELECT 1 FROM steers WHERE run_id = $1").bind(Text(run.id()));
+        let unheard = sql::query("SELECT 1 FROM steers WHERE run_id = $1").bind(Text(run.id()));
         if unheard.fetch_optional(self.db()).await?.is_some() {
             let message = format!("the run {ended} before the model got the message that it was steered with");
             self.log(run, EventKind::Warning { message }, None).await?;
@@ -179,6 +176,10 @@ impl Tx<'_> {
         if matches!(state, RunState::Completed | RunState::Failed) {
             self.notify(run, state).await?;
         }
+        if let Some(workflow) = &run.called_by {
+            self.post(run.id(), Letter::Ended(workflow.clone())).await?;
+        }
+        self.ended.push(run.id());
         self.cancel_tasks(run).await?;
         self.report_status(run, Some(state)).await?;
         self.launch_next(run.session()).await?;
@@ -205,7 +206,7 @@ fn verdict(ending: Ending, noted: Option<Failure>) -> (RunState, Option<Failure>
             "the model made only cut-off or invalid calls, after being told so {MAX_FAULTY_REPLIES} times; `abide logs --view \
              tools` shows them"
         ),
-        Code::WorkflowLost => "Temporal no longer has this run's workflow; continue the session with another message".into(),
+        Code::WorkflowLost => "Temporal no longer has this run's workflow".into(),
         _ => "the run's workflow failed; the worker's log has more".into(),
     };
     // A workflow's duration is kept as a timeout of its outermost task.

@@ -4,12 +4,12 @@ use abide_proto::{
     event::EventKind,
     id::{Digest, RunId},
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
-use crate::{Result, Store, Tenure};
+use crate::{Result, Store, Tenure, sql};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
     pub id: String,
     pub state: CommandState,
@@ -17,7 +17,7 @@ pub struct Command {
     pub output: Option<Digest>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CommandState {
     Running,
     Exited(i32),
@@ -40,9 +40,8 @@ impl Store {
     pub async fn begin_command(&self, run: RunId, tenure: Tenure, id: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(tenure)?;
-        let insert =
-            "INSERT INTO commands (run_id, id, seq, state) SELECT id, $2, events, 'running' FROM runs WHERE id = $1";
-        sqlx::query(insert).bind(Text(run.id())).bind(id).execute(tx.db()).await?;
+        let insert = "INSERT INTO commands (run_id, id, seq, state) SELECT id, $2, events, 'running' FROM runs WHERE id = $1 ON CONFLICT DO NOTHING";
+        sql::query(insert).bind(Text(run.id())).bind(id).execute(tx.db()).await?;
         tx.commit().await
     }
 
@@ -60,7 +59,7 @@ impl Store {
         let output = tx.put(&packed).await?;
         let update = "UPDATE commands SET state = 'exited', status = $3, output = $4, notice = TRUE
                       WHERE run_id = $1 AND id = $2 AND state = 'running'";
-        let update = sqlx::query(update).bind(Text(run.id())).bind(id).bind(i64::from(status)).bind(Text(output));
+        let update = sql::query(update).bind(Text(run.id())).bind(id).bind(i64::from(status)).bind(Text(output));
         if update.execute(tx.db()).await?.rows_affected() == 1 {
             tx.log(&run, EventKind::CommandEnded { command: id.into(), status: Some(status) }, None).await?;
         }
@@ -73,7 +72,7 @@ impl Store {
         run.is_hosted_under(tenure)?;
         let update = "UPDATE commands SET state = 'lost', notice = TRUE 
                       WHERE run_id IN (SELECT id FROM runs WHERE family_id = $1) AND state = 'running' RETURNING id";
-        for command in sqlx::query_scalar(update).bind(Text(run.id())).fetch_all(tx.db()).await? {
+        for command in sql::query_scalar(update).bind(Text(run.id())).fetch_all(tx.db()).await? {
             tx.log(&run, EventKind::CommandEnded { command, status: None }, None).await?;
         }
         tx.commit().await
@@ -82,18 +81,18 @@ impl Store {
     /// Without an id, the run's latest.
     pub async fn command(&self, run: RunId, id: Option<&str>) -> Result<Option<Command>> {
         let select = "SELECT id, state, status, output FROM commands WHERE run_id = $1 AND id = COALESCE($2, id) ORDER BY seq DESC LIMIT 1";
-        Ok(sqlx::query_as(select).bind(Text(run)).bind(id).fetch_optional(&self.db.read).await?.map(command))
+        Ok(sql::query_as(select).bind(Text(run)).bind(id).fetch_optional(&self.db.read).await?.map(command))
     }
 
     /// For when the model has seen the command's end in a result.
     pub async fn withdraw_notice(&self, run: RunId, id: &str) -> Result<()> {
-        let update = sqlx::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2 AND notice");
+        let update = sql::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2 AND notice");
         update.bind(Text(run)).bind(id).execute(&self.db.write).await?;
         Ok(())
     }
 
     pub(crate) async fn unannounced_commands(&self, run: RunId) -> Result<Vec<Command>> {
         let select = "SELECT id, state, status, output FROM commands WHERE run_id = $1 AND notice ORDER BY seq";
-        Ok(sqlx::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?.into_iter().map(command).collect())
+        Ok(sql::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?.into_iter().map(command).collect())
     }
 }

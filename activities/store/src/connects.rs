@@ -12,7 +12,7 @@ use abide_proto::{
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, ServerKey, Store, from_json, mint, to_json};
+use crate::{Error, Letter, Result, ServerKey, Store, from_json, mint, sql, to_json};
 
 #[derive(Serialize, Deserialize)]
 pub struct ConnectRequest {
@@ -39,11 +39,11 @@ impl Store {
     pub async fn create_connect(&self, request: &ConnectRequest) -> Result<ConnectId> {
         let id: ConnectId = mint();
         let mut tx = self.begin().await?;
-        sqlx::query("DELETE FROM connects WHERE request IS NULL AND created_at < (SELECT now FROM clock) - 86400000")
+        sql::query("DELETE FROM connects WHERE request IS NULL AND created_at < (SELECT now FROM clock) - 86400000")
             .execute(tx.db())
             .await?;
         let insert =
-            sqlx::query("INSERT INTO connects (id, request, created_at) VALUES ($1, $2, (SELECT now FROM clock))");
+            sql::query("INSERT INTO connects (id, request, created_at) VALUES ($1, $2, (SELECT now FROM clock))");
         insert.bind(Text(id)).bind(self.key.seal(&id.to_string(), request)).execute(tx.db()).await?;
         tx.post(id, Letter::Connect).await?;
         tx.commit().await?;
@@ -52,14 +52,14 @@ impl Store {
 
     /// Fails with `Stopped` once the connect has ended.
     pub async fn connect_request(&self, id: ConnectId) -> Result<ConnectRequest> {
-        let select = sqlx::query_scalar("SELECT request FROM connects WHERE id = $1").bind(Text(id));
+        let select = sql::query_scalar("SELECT request FROM connects WHERE id = $1").bind(Text(id));
         let sealed: Option<Option<Vec<u8>>> = select.fetch_optional(&self.db.read).await?;
         let sealed = sealed.ok_or_else(|| Error::NotFound(format!("this store has no connect {id}")))?;
         self.key.open(&id.to_string(), &sealed.ok_or(Error::Stopped)?)
     }
 
     pub async fn discovery(&self, id: ConnectId) -> Result<Option<Discovery>> {
-        let select = sqlx::query_scalar("SELECT discovery FROM connects WHERE id = $1").bind(Text(id));
+        let select = sql::query_scalar("SELECT discovery FROM connects WHERE id = $1").bind(Text(id));
         match select.fetch_optional(&self.db.read).await?.flatten() {
             Some(Text::<Digest>(content)) => self.content(&content).await.map(Some),
             None => Ok(None),
@@ -71,7 +71,7 @@ impl Store {
         let packed = self.pack(discovery).await?;
         let mut tx = self.begin().await?;
         let content = tx.put(&packed).await?;
-        sqlx::query("UPDATE connects SET discovery = $2 WHERE id = $1 AND discovery IS NULL")
+        sql::query("UPDATE connects SET discovery = $2 WHERE id = $1 AND discovery IS NULL")
             .bind(Text(id))
             .bind(Text(content))
             .execute(tx.db())
@@ -81,13 +81,13 @@ impl Store {
 
     /// Keeps what went wrong, for the conclusion: why discovery failed, or why a batch has no verdicts.
     pub async fn note_connect_trouble(&self, id: ConnectId, failure: &Failure) -> Result<()> {
-        let update = sqlx::query("UPDATE connects SET trouble = $2 WHERE id = $1 AND request IS NOT NULL");
+        let update = sql::query("UPDATE connects SET trouble = $2 WHERE id = $1 AND request IS NOT NULL");
         update.bind(Text(id)).bind(to_json(failure)).execute(&self.db.write).await?;
         Ok(())
     }
 
     pub async fn connect_trouble(&self, id: ConnectId) -> Result<Option<Failure>> {
-        let select = sqlx::query_scalar("SELECT trouble FROM connects WHERE id = $1").bind(Text(id));
+        let select = sql::query_scalar("SELECT trouble FROM connects WHERE id = $1").bind(Text(id));
         let trouble: Option<Option<String>> = select.fetch_optional(&self.db.read).await?;
         trouble.flatten().map(from_json).transpose()
     }
@@ -103,14 +103,13 @@ impl Store {
             None => None,
         };
         let mut tx = self.begin().await?;
-        let end =
-            sqlx::query("UPDATE connects SET request = NULL WHERE id = $1 AND request IS NOT NULL").bind(Text(id));
+        let end = sql::query("UPDATE connects SET request = NULL WHERE id = $1 AND request IS NOT NULL").bind(Text(id));
         if end.execute(tx.db()).await?.rows_affected() == 1
             && let Some(((server, catalog, _), (packed_catalog, report))) = findings.zip(packed)
         {
             tx.replace_catalog(server, catalog, &packed_catalog).await?;
             let report = tx.put(&report).await?;
-            sqlx::query("UPDATE connects SET report = $2 WHERE id = $1")
+            sql::query("UPDATE connects SET report = $2 WHERE id = $1")
                 .bind(Text(id))
                 .bind(Text(report))
                 .execute(tx.db())
@@ -121,7 +120,7 @@ impl Store {
 
     /// None until it has ended.
     pub async fn connect_outcome(&self, id: ConnectId) -> Result<Option<Result<Report, Failure>>> {
-        let select = sqlx::query_scalar("SELECT report FROM connects WHERE id = $1 AND request IS NULL").bind(Text(id));
+        let select = sql::query_scalar("SELECT report FROM connects WHERE id = $1 AND request IS NULL").bind(Text(id));
         Ok(match select.fetch_optional(&self.db.read).await? {
             None => None,
             Some(Some(Text::<Digest>(report))) => Some(Ok(self.content(&report).await?)),
@@ -135,6 +134,6 @@ impl Store {
     /// Those that have not ended, and that Temporal has been told of.
     pub async fn connects_in_temporal(&self) -> Result<Vec<ConnectId>> {
         let select = "SELECT id FROM connects c WHERE request IS NOT NULL AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = c.id) LIMIT 10";
-        Ok(sqlx::query_scalar(select).fetch_all(&self.db.read).await?.into_iter().map(|Text(id)| id).collect())
+        Ok(sql::query_scalar(select).fetch_all(&self.db.read).await?.into_iter().map(|Text(id)| id).collect())
     }
 }

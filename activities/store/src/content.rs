@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use sqlx::types::Text;
 use tokio::{io::AsyncWriteExt, task::spawn_blocking};
 
-use crate::{Error, Result, Store, from_json, to_json, transaction::Tx};
+use crate::{Error, Result, Store, from_json, sql, to_json, transaction::Tx};
 
 const LARGEST_INLINE: usize = 256 << 10;
 
@@ -23,7 +23,7 @@ pub(crate) struct Packed {
     zstd: Option<Vec<u8>>,
 }
 
-enum Stored {
+pub(crate) enum Stored {
     Inline(Vec<u8>),
     Object(Box<GetResult>),
 }
@@ -42,15 +42,24 @@ impl Store {
         if zstd.len() <= LARGEST_INLINE {
             return Ok(Packed { digest, zstd: Some(zstd) });
         }
+        self.reprieve(&digest).await?;
         self.objects.put(&object_path(&digest), zstd.into()).await?;
         Ok(Packed { digest, zstd: None })
     }
 
-    /// Which of these the store has. At most a few thousand at a time.
+    /// Before an object is written, so that no sweep deletes it afterwards.
+    async fn reprieve(&self, digest: &Digest) -> Result<()> {
+        let update = sql::query(
+            "UPDATE contents SET condemned_at = (SELECT now FROM clock) WHERE digest = $1 AND condemned_at IS NOT NULL",
+        );
+        Ok(update.bind(Text(digest)).execute(&self.db.write).await.map(drop)?)
+    }
+
+    /// Which of these the store has, and is going to keep. At most a few thousand at a time.
     pub async fn known_blobs(&self, digests: impl IntoIterator<Item = &Digest>) -> Result<Vec<Digest>> {
-        let mut select = sqlx::QueryBuilder::new("SELECT digest FROM contents WHERE digest IN (''");
-        digests.into_iter().for_each(|digest| _ = select.push(", ").push_bind(Text(digest)));
-        let known: Vec<Text<Digest>> = select.push(")").build_query_scalar().fetch_all(&self.db.read).await?;
+        let select = sql::query_scalar("SELECT digest FROM contents WHERE condemned_at IS NULL AND digest IN (''");
+        let select = digests.into_iter().fold(select, |select, digest| select.push_bind(", ", Text(digest)));
+        let known: Vec<Text<Digest>> = select.push(")").fetch_all(&self.db.read).await?;
         Ok(known.into_iter().map(|digest| digest.0).collect())
     }
 
@@ -71,6 +80,7 @@ impl Store {
             archive.rewind().map(|()| (digest, size, archive))
         };
         let (digest, size, archive) = spawn_blocking(compress).await.expect("the work does not panic")?;
+        self.reprieve(&digest).await?;
         let mut upload = BufWriter::new(self.objects.clone(), object_path(&digest));
         tokio::io::copy(&mut tokio::fs::File::from_std(archive), &mut upload).await?;
         upload.shutdown().await?;
@@ -130,8 +140,8 @@ impl Store {
         spawn_blocking(unpack).await.expect("the work does not panic")
     }
 
-    async fn stored(&self, digest: &Digest) -> Result<Stored> {
-        let select = sqlx::query_scalar("SELECT zstd FROM contents WHERE digest = $1").bind(Text(digest));
+    pub(crate) async fn stored(&self, digest: &Digest) -> Result<Stored> {
+        let select = sql::query_scalar("SELECT zstd FROM contents WHERE digest = $1").bind(Text(digest));
         match select
             .fetch_optional(&self.db.read)
             .await?
@@ -152,13 +162,25 @@ fn mismatch(digest: &Digest) -> Error {
 
 impl Tx<'_> {
     pub async fn put(&mut self, packed: &Packed) -> Result<Digest> {
-        let insert = sqlx::query("INSERT INTO contents VALUES ($1, $2) ON CONFLICT (digest) DO NOTHING");
-        insert.bind(Text(&packed.digest)).bind(&packed.zstd).execute(self.db()).await?;
+        let insert = |on_conflict| {
+            sql::query("INSERT INTO contents VALUES ($1, $2, NULL) ON CONFLICT (digest) ")
+                .push(on_conflict)
+                .bind(Text(&packed.digest))
+                .bind(&packed.zstd)
+        };
+        // An update would lock the row, which many runs may share.
+        let is_safe =
+            sql::query("SELECT 1 FROM contents WHERE digest = $1 AND condemned_at IS NULL").bind(Text(&packed.digest));
+        if insert("DO NOTHING").execute(self.db()).await?.rows_affected() == 0
+            && is_safe.fetch_optional(self.db()).await?.is_none()
+        {
+            insert("DO UPDATE SET condemned_at = NULL, zstd = $2").execute(self.db()).await?;
+        }
         Ok(packed.digest.clone())
     }
 }
 
-fn object_path(digest: &Digest) -> Path {
+pub(crate) fn object_path(digest: &Digest) -> Path {
     let (fan, rest) = digest.as_str().split_at(2);
     Path::from_iter([fan, rest])
 }

@@ -12,7 +12,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, Target, mint, to_json,
+    Error, Letter, Result, Store, Target, mint, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -40,7 +40,7 @@ impl Store {
         let (mut tx, run) = self.begin_on(run).await?;
         run.require_live()?;
         for run in tx.with_descendants(run.id()).await?.iter().filter(|run| run.pause.is_none()) {
-            let update = sqlx::query("UPDATE runs SET pause = $2 WHERE id = $1").bind(Text(run.id()));
+            let update = sql::query("UPDATE runs SET pause = $2 WHERE id = $1").bind(Text(run.id()));
             update.bind(Text(mint::<WaitId>())).execute(tx.db()).await?;
             tx.log(run, EventKind::Paused { by: by.into() }, None).await?;
             tx.refresh_waiting(run).await?;
@@ -53,7 +53,7 @@ impl Store {
         run.require_live()?;
         for run in tx.with_descendants(run.id()).await? {
             let Some(Text(pause)) = run.pause else { continue };
-            sqlx::query("UPDATE runs SET pause = NULL WHERE id = $1").bind(Text(run.id())).execute(tx.db()).await?;
+            sql::query("UPDATE runs SET pause = NULL WHERE id = $1").bind(Text(run.id())).execute(tx.db()).await?;
             tx.log(&run, EventKind::Resumed { by: by.into() }, None).await?;
             tx.refresh_waiting(&run).await?;
             if run.launched {
@@ -65,7 +65,7 @@ impl Store {
 
     /// The pause that the run is in.
     pub async fn paused(&self, run: RunId) -> Result<Option<WaitId>> {
-        let select = sqlx::query_scalar("SELECT pause FROM runs WHERE id = $1 AND NOT stopping").bind(Text(run));
+        let select = sql::query_scalar("SELECT pause FROM runs WHERE id = $1 AND NOT stopping").bind(Text(run));
         let pause: Option<Option<Text<WaitId>>> = select.fetch_optional(&self.db.read).await?;
         Ok(pause.flatten().map(|pause| pause.0))
     }
@@ -80,7 +80,7 @@ impl Store {
                 "a workflow cannot be steered; steer one of its agents, or use `abide send`".into(),
             ));
         }
-        let last = sqlx::query_scalar("SELECT sequel FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1")
+        let last = sql::query_scalar("SELECT sequel FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1")
             .bind(Text(run.id()));
         if last.fetch_optional(tx.db()).await? == Some(to_json(&Sequel::Answer)) {
             return Err(Error::Refused(format!(
@@ -91,7 +91,7 @@ impl Store {
         }
         let content = tx.put(&packed).await?;
         tx.log(&run, EventKind::Steered { by: by.into() }, Some(&content)).await?;
-        sqlx::query("INSERT INTO steers SELECT id, events, $2 FROM runs WHERE id = $1")
+        sql::query("INSERT INTO steers SELECT id, events, $2 FROM runs WHERE id = $1")
             .bind(Text(run.id()))
             .bind(Text(content))
             .execute(tx.db())
@@ -110,7 +110,7 @@ impl Store {
                 Err(Error::Refused(format!("run {id} is {state}, and only a failed run can be recovered")))
             };
         }
-        let last = sqlx::query_scalar(
+        let last = sql::query_scalar(
             "UPDATE sessions SET runs = runs WHERE id = $1 RETURNING runs = (SELECT turn FROM runs WHERE id = $2)",
         );
         if !last.bind(Text(run.session())).bind(Text(id)).fetch_one(tx.db()).await? {
@@ -124,7 +124,7 @@ impl Store {
 
     /// The run's latest.
     pub async fn life(&self, run: RunId) -> Result<Life> {
-        let select = sqlx::query_as("SELECT life, after_step FROM runs WHERE id = $1").bind(Text(run));
+        let select = sql::query_as("SELECT life, after_step FROM runs WHERE id = $1").bind(Text(run));
         let (number, after_step): (i64, i64) =
             select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(run))?;
         Ok(Life { run, number: number as u32, after_step: after_step as u32 })
@@ -136,7 +136,7 @@ impl Tx<'_> {
         let (id, budget) = (run.id(), recovery.pin.agent.spec.execution_config.budget());
         self.claim_folders(run, &recovery.pin).await?;
         let pin = self.put(&self.store.pack(&recovery.pin).await?).await?;
-        sqlx::query(
+        sql::query(
             "UPDATE runs SET life = life + 1, launched = TRUE, status = NULL, max_cost_micros = $6, max_tokens = $7,
                  stopping = FALSE, ended_at = NULL, reason = NULL, budget_warned = FALSE,
                  host_id = NULL, host_epoch = host_epoch + 1, pin = $2, variables = $3, notify = $4,

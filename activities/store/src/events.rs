@@ -8,7 +8,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Result, Store, from_json, timestamp, to_json,
+    Result, Store, from_json, sql, timestamp, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -20,7 +20,7 @@ impl Store {
         let select = "SELECT seq, at, kind, content FROM events WHERE run_id = $1 AND seq > $2 ORDER BY seq LIMIT $3";
         let after = i64::try_from(after).unwrap_or(i64::MAX);
         let rows: Vec<(i64, i64, String, Option<Text<Digest>>)> =
-            sqlx::query_as(select).bind(Text(run)).bind(after).bind(PAGE).fetch_all(&self.db.read).await?;
+            sql::query_as(select).bind(Text(run)).bind(after).bind(PAGE).fetch_all(&self.db.read).await?;
         let mut events = Vec::new();
         for (seq, at, kind, content) in rows {
             let mut event =
@@ -52,9 +52,9 @@ impl Store {
 
 impl Tx<'_> {
     pub async fn log(&mut self, run: &LockedRun, kind: EventKind, content: Option<&Digest>) -> Result<()> {
-        let count = sqlx::query_scalar("UPDATE runs SET events = events + 1 WHERE id = $1 RETURNING events");
+        let count = sql::query_scalar("UPDATE runs SET events = events + 1 WHERE id = $1 RETURNING events");
         let seq: i64 = count.bind(Text(run.id())).fetch_one(self.db()).await?;
-        sqlx::query("INSERT INTO events VALUES ($1, $2, (SELECT now FROM clock), $3, $4)")
+        sql::query("INSERT INTO events VALUES ($1, $2, (SELECT now FROM clock), $3, $4)")
             .bind(Text(run.id()))
             .bind(seq)
             .bind(to_json(&kind))

@@ -10,7 +10,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Result,
+    Error, Result, sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -32,7 +32,7 @@ impl Tx<'_> {
         let start = source.position.ok_or_else(|| {
             Error::Refused(format!("run {} has not got through its setup, so there is nothing to fork", fork.of))
         })?;
-        let last: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1")
+        let last: i64 = sql::query_scalar("SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1")
             .bind(of)
             .fetch_one(self.db())
             .await?;
@@ -40,12 +40,12 @@ impl Tx<'_> {
         if step > last {
             return Err(Error::Refused(format!("run {} has only the steps 0 to {last}", fork.of)));
         }
-        let reply: Option<i64> = sqlx::query_scalar("SELECT position FROM steps WHERE run_id = $1 AND ordinal = $2")
+        let reply: Option<i64> = sql::query_scalar("SELECT position FROM steps WHERE run_id = $1 AND ordinal = $2")
             .bind(of)
             .bind(step)
             .fetch_optional(self.db())
             .await?;
-        let select = sqlx::query_as(
+        let select = sql::query_as(
             "SELECT ordinal, provider_id, outcome, result FROM calls WHERE run_id = $1 AND step = $2 ORDER BY ordinal",
         );
         type Row = (i64, String, Option<Text<CallOutcome>>, Option<Text<Digest>>);
@@ -58,7 +58,7 @@ impl Tx<'_> {
             "INSERT INTO compactions SELECT $2, position, summary FROM compactions WHERE session_id = $1 AND position <= $3",
             "UPDATE sessions SET messages = $3, (lineage, metadata, context) = (SELECT lineage, metadata, context FROM sessions WHERE id = $1) WHERE id = $2",
         ] {
-            sqlx::query(copy).bind(from).bind(into).bind(cut).execute(self.db()).await?;
+            sql::query(copy).bind(from).bind(into).bind(cut).execute(self.db()).await?;
         }
         for (index, call_id, outcome, result) in calls {
             let result = match result {
@@ -81,7 +81,7 @@ impl Tx<'_> {
         }
         if !has_message {
             let update = "UPDATE runs SET position = $2, message = $3, began_at = (SELECT messages FROM sessions WHERE id = session_id) WHERE id = $1";
-            sqlx::query(update).bind(Text(run.id())).bind(start).bind(&source.message).execute(self.db()).await?;
+            sql::query(update).bind(Text(run.id())).bind(start).bind(&source.message).execute(self.db()).await?;
         }
         self.inherit_workspace(run, fork.of, step).await?;
         self.log(run, EventKind::Forked { run: fork.of, step: step as u32 }, None).await

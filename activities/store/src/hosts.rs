@@ -3,7 +3,7 @@
 use abide_proto::id::{HostId, RunId};
 use sqlx::types::Text;
 
-use crate::{Error, LEASE_MS, Result, Store, mint};
+use crate::{Error, LEASE_MS, Result, Store, mint, sql};
 
 /// A host's right to work for a run. It ends when the run moves, which raises the epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,36 +44,48 @@ fn judge((host, epoch, stopping, lease_left): Standing, me: HostId) -> Result<Op
 impl Store {
     /// Also forgets hosts whose leases ran out long ago.
     pub async fn new_host(&self) -> Result<HostId> {
-        sqlx::query("DELETE FROM hosts WHERE lease_until < (SELECT now FROM clock) - 3600000")
+        sql::query("DELETE FROM hosts WHERE lease_until < (SELECT now FROM clock) - 3600000")
             .execute(&self.db.write)
             .await?;
         Ok(mint())
     }
 
     pub async fn renew_host(&self, host: HostId) -> Result<()> {
-        sqlx::query(RENEW).bind(Text(host)).bind(LEASE_MS).execute(&self.db.write).await?;
+        sql::query(RENEW).bind(Text(host)).bind(LEASE_MS).execute(&self.db.write).await?;
         Ok(())
     }
 
     /// Lets the host's runs move at once.
     pub async fn retire_host(&self, host: HostId) -> Result<()> {
-        sqlx::query("DELETE FROM hosts WHERE id = $1").bind(Text(host)).execute(&self.db.write).await?;
+        sql::query("DELETE FROM hosts WHERE id = $1").bind(Text(host)).execute(&self.db.write).await?;
         Ok(())
     }
 
     /// Makes `me` the host of the run and its whole family, unless another's lease holds.
     pub async fn claim_run(&self, run: RunId, me: HostId) -> Result<Hosting> {
-        let standing = sqlx::query_as(STANDING).bind(Text(run)).fetch_optional(&self.db.read).await?;
-        if let Some(hosting) = judge(standing.ok_or_else(|| Error::unknown_run(run))?, me)? {
+        self.claim(run, me, false).await
+    }
+
+    /// The same whatever another's lease says, for the worker that the run's sandbox has dialled.
+    pub async fn seize_run(&self, run: RunId, me: HostId) -> Result<Hosting> {
+        self.claim(run, me, true).await
+    }
+
+    async fn claim(&self, run: RunId, me: HostId, seizes: bool) -> Result<Hosting> {
+        let stands = |hosting: &Hosting| !seizes || matches!(hosting, Hosting::Here(_));
+        let standing = sql::query_as(STANDING).bind(Text(run)).fetch_optional(&self.db.read).await?;
+        if let Some(hosting) = judge(standing.ok_or_else(|| Error::unknown_run(run))?, me)?.filter(stands) {
             return Ok(hosting);
         }
         let (mut tx, locked) = self.begin_on(run).await?;
-        if let Some(hosting) = judge(sqlx::query_as(STANDING).bind(Text(run)).fetch_one(tx.db()).await?, me)? {
+        if let Some(hosting) =
+            judge(sql::query_as(STANDING).bind(Text(run)).fetch_one(tx.db()).await?, me)?.filter(stands)
+        {
             return Ok(hosting);
         }
         let epoch = locked.host_epoch + i64::from(locked.host_id.map(|host| host.0) != Some(me));
-        sqlx::query(RENEW).bind(Text(me)).bind(LEASE_MS).execute(tx.db()).await?;
-        let update = sqlx::query("UPDATE runs SET host_id = $2, host_epoch = $3 WHERE family_id = $1");
+        sql::query(RENEW).bind(Text(me)).bind(LEASE_MS).execute(tx.db()).await?;
+        let update = sql::query("UPDATE runs SET host_id = $2, host_epoch = $3 WHERE family_id = $1");
         update.bind(locked.family_id).bind(Text(me)).bind(epoch).execute(tx.db()).await?;
         tx.commit().await?;
         Ok(Hosting::Here(Tenure { epoch }))
@@ -81,7 +93,7 @@ impl Store {
 
     /// False once the run has ended or moved.
     pub async fn still_hosts(&self, run: RunId, tenure: Tenure) -> Result<bool> {
-        let select = sqlx::query("SELECT 1 FROM runs WHERE id = $1 AND host_epoch = $2 AND ended_at IS NULL");
+        let select = sql::query("SELECT 1 FROM runs WHERE id = $1 AND host_epoch = $2 AND ended_at IS NULL");
         Ok(select.bind(Text(run)).bind(tenure.epoch).fetch_optional(&self.db.read).await?.is_some())
     }
 }

@@ -10,8 +10,8 @@ use uuid::Uuid;
 
 use crate::{
     Error, InputNeeded, Result, Store, Tenure,
-    engine::Db,
     entry::{self, Entry, Move, State},
+    sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -54,8 +54,8 @@ impl Settlement {
 }
 
 /// The call's entry, and the time.
-async fn read<'e>(db: impl sqlx::Executor<'e, Database = Db>, call: CallId) -> Result<(Option<Entry>, i64)> {
-    let select = sqlx::query_as("SELECT state, holder, lease_until, now FROM clock LEFT JOIN operations ON id = $1");
+async fn read<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<(Option<Entry>, i64)> {
+    let select = sql::query_as("SELECT state, holder, lease_until, now FROM clock LEFT JOIN operations ON id = $1");
     let (state, holder, lease_until, now): (Option<Text<State>>, Option<String>, Option<i64>, i64) =
         select.bind(Text(call.operation())).fetch_one(db).await?;
     Ok((
@@ -84,7 +84,7 @@ impl Store {
         let (operation, holder, (known, now)) =
             (call.operation(), Uuid::new_v4().to_string(), read(tx.db(), call).await?);
         let Some(claimed) = entry::after(known.as_ref(), Move::Claim(&holder), now) else { return Ok(None) };
-        sqlx::query(
+        sql::query(
             "INSERT INTO operations (id, lineage, run_id, step, ordinal, server, tool, arguments_digest, destination_digest,
                                      authority_digest, state, holder, lease_until, captured_at, observer)
              VALUES ($1, (SELECT lineage FROM sessions WHERE id = $2), $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
@@ -115,7 +115,7 @@ impl Store {
 
     /// Whether the attempt may send: the run is not stopping, and the attempt still holds the row.
     pub async fn may_send(&self, hold: &Hold) -> Result<bool> {
-        let stopping: bool = sqlx::query_scalar("SELECT stopping FROM runs WHERE id = $1")
+        let stopping: bool = sql::query_scalar("SELECT stopping FROM runs WHERE id = $1")
             .bind(Text(hold.call.run))
             .fetch_one(&self.db.read)
             .await?;
@@ -177,13 +177,13 @@ impl Tx<'_> {
     async fn make(&mut self, call: CallId, step: Move<'_>) -> Result<bool> {
         let (known, now) = read(self.db(), call).await?;
         let Some(entry) = entry::after(known.as_ref(), step, now) else { return Ok(false) };
-        let update = sqlx::query("UPDATE operations SET state = $2, lease_until = $3 WHERE id = $1");
+        let update = sql::query("UPDATE operations SET state = $2, lease_until = $3 WHERE id = $1");
         update.bind(Text(call.operation())).bind(Text(entry.state)).bind(entry.lease_until).execute(self.db()).await?;
         Ok(true)
     }
 
     async fn lose(&mut self, call: CallId, cause: &str, sender_missing: bool) -> Result<()> {
-        let update = sqlx::query(
+        let update = sql::query(
             "UPDATE operations SET cause = $2, sender_missing = $3, lost_at = (SELECT now FROM clock) WHERE id = $1",
         );
         update.bind(Text(call.operation())).bind(cause).bind(sender_missing).execute(self.db()).await?;

@@ -1,9 +1,10 @@
 //! abide's store: one SQL database, with large content beside it in an object store.
 //!
 //! Each public method that writes is one transaction, holding the change, its events and its outbox rows. The queries
-//! keep to what SQLite and PostgreSQL share; all that is SQLite's own is in `engine` and `migrations/sqlite`.
+//! keep to what SQLite and PostgreSQL share; all that is either's own is in `engine` and `relay`.
 
 mod approvals;
+mod audit;
 mod calls;
 mod catalogs;
 mod children;
@@ -21,6 +22,7 @@ mod ledger;
 mod live;
 mod logins;
 mod notifications;
+mod opening;
 mod operations;
 mod outbox;
 mod outlook;
@@ -28,14 +30,22 @@ mod packages;
 mod plugins;
 mod pushes;
 mod questions;
+mod relay;
+mod reseal;
 mod resources;
 mod reviews;
 mod runs;
+mod sandboxes;
 mod schedules;
 mod seal;
+mod shelf;
 mod signals;
+mod sql;
 mod steps;
+mod survey;
+mod sweep;
 mod tasks;
+mod tokens;
 mod transaction;
 mod transcript;
 mod workspaces;
@@ -55,6 +65,7 @@ pub use ledger::{Capture, Hold, Settlement};
 pub use live::{Pulse, Watch};
 pub use logins::{LoginNeeded, LoginWait, ServerKey, StoredLogin};
 pub use notifications::{Notification, Target};
+pub use opening::Place;
 pub use operations::{Doubt, Lost, UnknownOperation};
 pub use outbox::{Letter, Outgoing};
 pub use outlook::Outlook;
@@ -63,9 +74,14 @@ pub use questions::{Continuation, InputNeeded};
 pub use resources::{Applied, Change, Resource};
 pub use reviews::{FileRuling, StoredChanges};
 pub use runs::{Brief, NewRun, RunFilter};
-pub use seal::SecretKey;
+pub use sandboxes::{Berth, Doom};
+pub use seal::Keys;
+pub use shelf::Shelf;
 pub use steps::{Fate, NewCall, NewStep};
+pub use survey::Census;
+pub use sweep::Sweep;
 pub use tasks::{Saved, TaskChange, TaskRow, TaskState};
+pub use tokens::Grant;
 pub use workspaces::{Intent, Snapshot};
 
 /// How long a host, or the sender of a write, counts as alive after its last renewal.
@@ -79,7 +95,7 @@ pub struct Store {
     objects: Arc<dyn object_store::ObjectStore>,
     /// Where this machine unpacks plugins.
     unpacked: Arc<Path>,
-    key: Arc<SecretKey>,
+    key: Arc<Keys>,
     live: Arc<live::Hub>,
 }
 
@@ -102,36 +118,56 @@ pub enum Error {
         "a secret in the store was encrypted with another key; restore the key file, or set ABIDE_SECRET_KEY to that key"
     )]
     WrongKey,
-    #[error("the store failed ({0}); check that its disk has room, and can be written to")]
-    Database(#[from] sqlx::Error),
+    #[error("the store failed ({0}); {advice}", advice = advice(.0))]
+    Database(#[source] sqlx::Error),
     #[error("the database cannot be used by this version of abide: {0}")]
     Migration(#[from] sqlx::migrate::MigrateError),
-    #[error("the blob store failed ({0}); check that its disk has room, and can be written to")]
+    #[error("the blob store failed ({0}); check that it can be reached, has room, and can be written to")]
     Objects(#[from] object_store::Error),
     #[error("a file cannot be copied to or from the store ({0}); check that the disk has room")]
     Copy(#[from] std::io::Error),
+    /// A sandbox has lost its worker, or a worker its sandbox.
+    #[error("{0}")]
+    Unreachable(String),
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        if engine::is_unstorable(&error) {
+            Self::Refused(format!("a value cannot be stored: {error}"))
+        } else {
+            Self::Database(error)
+        }
+    }
+}
+
+impl Error {
+    /// Whether the same request may well succeed in a moment, with nobody doing anything about it.
+    pub fn is_passing(&self) -> bool {
+        match self {
+            Self::Database(error) => engine::is_outage(error),
+            Self::Objects(error) => matches!(error, object_store::Error::Generic { store: "S3", .. }),
+            other => matches!(other, Self::Unreachable(_)),
+        }
+    }
+}
+
+fn advice(error: &sqlx::Error) -> &'static str {
+    if engine::is_outage(error) {
+        "check that its server runs, and takes writes"
+    } else {
+        "check that its disk has room, and can be written to"
+    }
 }
 
 impl Store {
-    /// Opens or creates the database, and migrates it. `blobs` is a folder that exists.
-    pub async fn open(database: &Path, blobs: &Path, key: SecretKey) -> Result<Self> {
-        let objects = object_store::local::LocalFileSystem::new_with_prefix(blobs)?.with_fsync(true);
-        Ok(Self {
-            db: engine::open(database).await?,
-            objects: Arc::new(objects),
-            unpacked: blobs.with_file_name("plugins").into(),
-            key: Arc::new(key),
-            live: Arc::default(),
-        })
-    }
-
     /// A digest that cannot be checked against guesses without the store's key.
     pub fn keyed_digest(&self, value: &serde_json::Value) -> Digest {
         self.key.digest(Digest::of_json(value).as_str().as_bytes())
     }
 
     pub async fn setting(&self, name: &str) -> Result<Option<String>> {
-        Ok(sqlx::query_scalar("SELECT value FROM settings WHERE name = $1")
+        Ok(sql::query_scalar("SELECT value FROM settings WHERE name = $1")
             .bind(name)
             .fetch_optional(&self.db.read)
             .await?)
@@ -139,7 +175,7 @@ impl Store {
 
     pub async fn set_setting(&self, name: &str, value: &str) -> Result<()> {
         let upsert = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
-        sqlx::query(upsert).bind(name).bind(value).execute(&self.db.write).await?;
+        sql::query(upsert).bind(name).bind(value).execute(&self.db.write).await?;
         Ok(())
     }
 }

@@ -2,19 +2,19 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::Duration,
 };
 
 use abide_proto::{event::Delta, id::RunId};
-use tokio::sync::{Notify, broadcast};
+use tokio::sync::{Notify, broadcast, mpsc};
 
 use crate::Store;
 
 /// Changes made by other processes are found by looking this often.
 const POLL: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Pulse {
     /// The run may have changed.
     Changed,
@@ -25,6 +25,9 @@ pub enum Pulse {
 pub(crate) struct Hub {
     runs: Mutex<HashMap<RunId, broadcast::Sender<Pulse>>>,
     pub outbox: Notify,
+    pub endings: OnceLock<mpsc::UnboundedSender<RunId>>,
+    /// To the other workers.
+    relay: Option<mpsc::Sender<(RunId, Pulse)>>,
 }
 
 impl Hub {
@@ -32,7 +35,16 @@ impl Hub {
         self.runs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn relaying(relay: mpsc::Sender<(RunId, Pulse)>) -> Self {
+        Self { relay: Some(relay), ..Self::default() }
+    }
+
     pub fn publish(&self, run: RunId, pulse: Pulse) {
+        self.relay.iter().for_each(|relay| _ = relay.try_send((run, pulse.clone())));
+        self.tell_watchers(run, pulse);
+    }
+
+    pub fn tell_watchers(&self, run: RunId, pulse: Pulse) {
         if let Some(watchers) = self.runs().get(&run) {
             // The last watcher may just have left.
             let _ = watchers.send(pulse);
@@ -53,7 +65,7 @@ impl Store {
         Watch { run, hub: self.live.clone(), pulses }
     }
 
-    /// Reaches this process's watchers only.
+    /// On SQLite it reaches this process's watchers only.
     pub fn stream(&self, run: RunId, delta: Delta) {
         self.live.publish(run, Pulse::Delta(delta));
     }

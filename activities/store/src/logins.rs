@@ -7,7 +7,7 @@ use abide_proto::{
 use serde::{Serialize, de::DeserializeOwned};
 use sqlx::types::Text;
 
-use crate::{Letter, Result, Store};
+use crate::{Letter, Result, Store, sql};
 
 /// Longer than a refresh may take, so that only a dead worker loses its turn.
 const REFRESH_LEASE_MS: i64 = 40_000;
@@ -42,14 +42,14 @@ pub enum LoginWait {
 }
 
 impl ServerKey {
-    fn owner(&self) -> String {
+    pub(crate) fn owner(&self) -> String {
         format!("the login to {}/{}", self.org, self.slug)
     }
 }
 
 impl Store {
     pub async fn login<T: DeserializeOwned>(&self, server: &ServerKey) -> Result<StoredLogin<T>> {
-        let select = sqlx::query_as("SELECT sealed, version, challenge FROM logins WHERE org = $1 AND server = $2");
+        let select = sql::query_as("SELECT sealed, version, challenge FROM logins WHERE org = $1 AND server = $2");
         let row: Option<(Option<Vec<u8>>, i64, Option<String>)> =
             select.bind(&server.org).bind(&server.slug).fetch_optional(&self.db.read).await?;
         let (sealed, version, challenge) = row.unwrap_or_default();
@@ -62,7 +62,7 @@ impl Store {
 
     pub async fn note_challenge(&self, server: &ServerKey, challenge: &str) -> Result<()> {
         let upsert = "INSERT INTO logins (org, server, challenge) VALUES ($1, $2, $3) ON CONFLICT (org, server) DO UPDATE SET challenge = $3";
-        sqlx::query(upsert).bind(&server.org).bind(&server.slug).bind(challenge).execute(&self.db.write).await?;
+        sql::query(upsert).bind(&server.org).bind(&server.slug).bind(challenge).execute(&self.db.write).await?;
         Ok(())
     }
 
@@ -71,7 +71,7 @@ impl Store {
         let claim = "INSERT INTO logins (org, server, refreshing_until) VALUES ($1, $2, (SELECT now FROM clock) + $4)
                      ON CONFLICT (org, server) DO UPDATE SET refreshing_until = excluded.refreshing_until
                      WHERE logins.version = $3 AND logins.refreshing_until < (SELECT now FROM clock)";
-        let claim = sqlx::query(claim).bind(&server.org).bind(&server.slug).bind(version).bind(REFRESH_LEASE_MS);
+        let claim = sql::query(claim).bind(&server.org).bind(&server.slug).bind(version).bind(REFRESH_LEASE_MS);
         Ok(claim.execute(&self.db.write).await?.rows_affected() == 1)
     }
 
@@ -80,7 +80,7 @@ impl Store {
         let update = "UPDATE logins SET sealed = COALESCE($4, sealed), version = version + 1, refreshing_until = 0
                       WHERE org = $1 AND server = $2 AND version = $3";
         let sealed = login.map(|login| self.key.seal(&server.owner(), login));
-        sqlx::query(update)
+        sql::query(update)
             .bind(&server.org)
             .bind(&server.slug)
             .bind(version)
@@ -94,13 +94,12 @@ impl Store {
     pub async fn await_login(&self, run: RunId, server: &str, needed: &LoginNeeded) -> Result<LoginWait> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
-        let newer = sqlx::query("SELECT 1 FROM logins WHERE org = $1 AND server = $2 AND version > $3");
+        let newer = sql::query("SELECT 1 FROM logins WHERE org = $1 AND server = $2 AND version > $3");
         if newer.bind(&run.org).bind(server).bind(needed.version).fetch_optional(tx.db()).await?.is_some() {
             return Ok(LoginWait::Over);
         }
         let question = tx.pose_once(&run, server, &Request::Login { message: needed.message.clone() }).await?;
-        let answered =
-            sqlx::query_scalar("SELECT answer IS NOT NULL FROM questions WHERE id = $1").bind(Text(question));
+        let answered = sql::query_scalar("SELECT answer IS NOT NULL FROM questions WHERE id = $1").bind(Text(question));
         let wait = if answered.fetch_one(tx.db()).await? { LoginWait::Declined } else { LoginWait::Open(question) };
         tx.commit().await?;
         Ok(wait)
@@ -112,13 +111,13 @@ impl Store {
         let upsert =
             "INSERT INTO logins (org, server, sealed, version) VALUES ($1, $2, $3, 1) ON CONFLICT (org, server)
                       DO UPDATE SET sealed = $3, version = logins.version + 1, refreshing_until = 0, challenge = NULL";
-        sqlx::query(upsert)
+        sql::query(upsert)
             .bind(&server.org)
             .bind(&server.slug)
             .bind(self.key.seal(&server.owner(), login))
             .execute(tx.db())
             .await?;
-        let select = sqlx::query_as(
+        let select = sql::query_as(
             "SELECT id, run_id FROM questions WHERE org = $1 AND answer IS NULL AND server = $2 AND is_login",
         );
         let waiting: Vec<(Text<QuestionId>, Text<RunId>)> =

@@ -9,7 +9,7 @@ use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{
-    Result, Store, timestamp,
+    Result, Store, sql, timestamp,
     transaction::{LockedRun, Tx},
 };
 
@@ -38,7 +38,7 @@ impl Store {
 
     /// Takes some that are due. Each is due again after `lease`, should this worker die.
     pub async fn take_notifications(&self, lease: Duration) -> Result<Vec<Notification>> {
-        let due = sqlx::query("SELECT 1 FROM notifications, clock WHERE due_at <= now LIMIT 1");
+        let due = sql::query("SELECT 1 FROM notifications, clock WHERE due_at <= now LIMIT 1");
         if due.fetch_optional(&self.db.read).await?.is_none() {
             return Ok(Vec::new());
         }
@@ -46,7 +46,7 @@ impl Store {
                     WHERE id IN (SELECT id FROM notifications, clock WHERE due_at <= now ORDER BY due_at LIMIT 16)
                     RETURNING id, run_id, state, created_at, target, attempts";
         type Row = (String, Text<RunId>, Text<RunState>, i64, Vec<u8>, i64);
-        let rows: Vec<Row> = sqlx::query_as(take).bind(lease.as_millis() as i64).fetch_all(&self.db.write).await?;
+        let rows: Vec<Row> = sql::query_as(take).bind(lease.as_millis() as i64).fetch_all(&self.db.write).await?;
         let open = |(id, Text(run), Text(state), at, target, attempt): Row| {
             Ok(Notification {
                 target: self.key.open(&id, &target)?,
@@ -63,10 +63,10 @@ impl Store {
     /// Without a time to try again, it is done with.
     pub async fn put_notification_back(&self, id: &str, again_in: Option<Duration>) -> Result<()> {
         let query = match again_in {
-            Some(wait) => sqlx::query("UPDATE notifications SET due_at = (SELECT now FROM clock) + $2 WHERE id = $1")
+            Some(wait) => sql::query("UPDATE notifications SET due_at = (SELECT now FROM clock) + $2 WHERE id = $1")
                 .bind(id)
                 .bind(wait.as_millis() as i64),
-            None => sqlx::query("DELETE FROM notifications WHERE id = $1").bind(id),
+            None => sql::query("DELETE FROM notifications WHERE id = $1").bind(id),
         };
         query.execute(&self.db.write).await?;
         Ok(())
@@ -82,7 +82,7 @@ impl Tx<'_> {
             .and_then(|sealed| self.store.key.open::<Vec<Target>>(&run.id().to_string(), sealed).ok());
         for target in targets.unwrap_or_default() {
             let id = Uuid::new_v4().to_string();
-            let insert = sqlx::query("INSERT INTO notifications SELECT $1, $2, $3, $4, 0, now, now FROM clock");
+            let insert = sql::query("INSERT INTO notifications SELECT $1, $2, $3, $4, 0, now, now FROM clock");
             insert
                 .bind(&id)
                 .bind(Text(run.id()))

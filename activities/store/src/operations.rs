@@ -15,9 +15,8 @@ use sqlx::types::Text;
 use crate::{
     Capture, Error, Hold, Result, Store,
     content::Packed,
-    engine::Db,
     entry::State,
-    only, prefix_range, timestamp,
+    only, prefix_range, sql, timestamp,
     transaction::{LockedRun, Tx},
 };
 
@@ -48,12 +47,12 @@ pub struct Lost {
 }
 
 impl Lost {
-    pub(crate) async fn load<'e>(db: impl sqlx::Executor<'e, Database = Db>, call: CallId) -> Result<Option<Self>> {
+    pub(crate) async fn load<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<Option<Self>> {
         let select =
             "SELECT cause, arguments_digest, destination_digest, authority_digest, observer, now - lost_at, awaited
                       FROM operations, clock WHERE id = $1 AND state = 'unknown'";
         type Row = (String, Text<Digest>, Text<Digest>, Text<Digest>, Option<String>, i64, bool);
-        let row: Option<Row> = sqlx::query_as(select).bind(Text(call.operation())).fetch_optional(db).await?;
+        let row: Option<Row> = sql::query_as(select).bind(Text(call.operation())).fetch_optional(db).await?;
         Ok(row.map(|(cause, Text(arguments), Text(destination), Text(authority), observer, since, awaited)| Self {
             cause,
             captured: Capture { arguments, destination, authority, observer, round: 0 },
@@ -109,7 +108,7 @@ impl Store {
                       ORDER BY o.captured_at, o.id";
         type Row = (Text<OperationId>, Text<Digest>, Option<bool>, bool);
         let rows: Vec<Row> =
-            sqlx::query_as(select).bind(Text(session)).bind(server).bind(tool).fetch_all(&self.db.read).await?;
+            sql::query_as(select).bind(Text(session)).bind(server).bind(tool).fetch_all(&self.db.read).await?;
         let operation = |(Text(id), Text(arguments), happened, is_sending): Row| {
             let doubt = match happened {
                 Some(_) => Doubt::TookEffect,
@@ -154,7 +153,7 @@ impl Store {
 
     /// The result that an observer or a late reply has brought.
     pub async fn recovered_result(&self, call: CallId) -> Result<Option<Vec<Part>>> {
-        let select = sqlx::query_scalar("SELECT COALESCE(result, late_reply) FROM operations WHERE id = $1")
+        let select = sql::query_scalar("SELECT COALESCE(result, late_reply) FROM operations WHERE id = $1")
             .bind(Text(call.operation()));
         match select.fetch_one(&self.db.read).await? {
             Some(Text::<Digest>(result)) => self.content(&result).await.map(Some),
@@ -168,7 +167,7 @@ impl Store {
                       WHERE o.id >= $1 AND o.id < $2 AND o.state = 'unknown' AND r.org = $3
                       AND o.lineage = COALESCE((SELECT lineage FROM sessions WHERE id = $4), o.lineage) LIMIT 2";
         let (from, to) = prefix_range(prefix);
-        let rows: Vec<(Text<OperationId>, Text<RunId>, i64, i64)> = sqlx::query_as(select)
+        let rows: Vec<(Text<OperationId>, Text<RunId>, i64, i64)> = sql::query_as(select)
             .bind(from)
             .bind(to)
             .bind(org)
@@ -187,7 +186,7 @@ impl Store {
             return Ok(false);
         }
         run.may_go_on()?;
-        let update = sqlx::query("UPDATE operations SET awaited = TRUE, cause = $2 WHERE id = $1 AND NOT awaited");
+        let update = sql::query("UPDATE operations SET awaited = TRUE, cause = $2 WHERE id = $1 AND NOT awaited");
         if update.bind(Text(call.operation())).bind(cause).execute(tx.db()).await?.rows_affected() == 1 {
             tx.log(
                 &run,
@@ -227,7 +226,7 @@ impl Store {
 
     async fn operations_of(&self, select: &'static str, key: &str) -> Result<Vec<Operation>> {
         let mut operations = Vec::new();
-        for row in sqlx::query_as::<_, Row>(select).bind(key).fetch_all(&self.db.read).await? {
+        for row in sql::query_as::<Row>(select).bind(key).fetch_all(&self.db.read).await? {
             let late_reply = match &row.late_reply {
                 Some(reply) => Some(text_of(&self.content::<Vec<Part>>(reply).await?)),
                 None => None,
@@ -263,7 +262,7 @@ impl Tx<'_> {
             Some((_, packed)) => Some(self.put(packed).await?),
             None => None,
         };
-        let update = sqlx::query(
+        let update = sql::query(
             "UPDATE operations SET sender_missing = FALSE, late_reply = $3 WHERE id = $1 AND holder = $2 AND state = 'unknown'",
         );
         let update = update.bind(Text(hold.call.operation())).bind(&hold.holder).bind(reply.as_ref().map(Text));
@@ -272,7 +271,7 @@ impl Tx<'_> {
                 let call = self.call(hold.call).await?.name();
                 self.log(run, EventKind::LateReply { call, operation: hold.call.operation() }, reply.as_ref()).await?;
                 // The server's own answer overrules whoever said that it had no effect.
-                let reopen = sqlx::query("UPDATE operations SET happened = NULL WHERE id = $1 AND NOT happened");
+                let reopen = sql::query("UPDATE operations SET happened = NULL WHERE id = $1 AND NOT happened");
                 reopen.bind(Text(hold.call.operation())).execute(self.db()).await?;
                 self.resolve(run, hold.call, true, "its late reply", Some((*outcome, packed))).await
             }
@@ -294,7 +293,7 @@ impl Tx<'_> {
             Some((_, packed)) => Some(Text(self.put(packed).await?)),
             None => None,
         };
-        let update = sqlx::query(
+        let update = sql::query(
             "UPDATE operations SET happened = $2, resolved_by = $3, result = $4 WHERE id = $1 AND happened IS NULL",
         );
         let (operation, name) = (call.operation(), self.call(call).await?.name());

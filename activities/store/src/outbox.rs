@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 use uuid::Uuid;
 
-use crate::{Result, Store, from_json, to_json, transaction::Tx};
+use crate::{Result, Store, from_json, sql, to_json, transaction::Tx};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,6 +24,8 @@ pub enum Letter {
     Child(ChildStatus),
     /// A resource's schedule has changed, or is gone.
     Schedule,
+    /// To the `abide.Run` of this id.
+    Ended(String),
 }
 
 #[derive(Clone, Debug)]
@@ -39,7 +41,7 @@ impl Store {
     pub async fn outgoing(&self) -> Result<Vec<Outgoing>> {
         let select = "SELECT id, workflow_id, message FROM outbox o
                       WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = o.workflow_id AND id < o.id) ORDER BY id LIMIT 32";
-        let rows: Vec<(i64, Text<Uuid>, String)> = sqlx::query_as(select).fetch_all(&self.db.read).await?;
+        let rows: Vec<(i64, Text<Uuid>, String)> = sql::query_as(select).fetch_all(&self.db.read).await?;
         rows.into_iter()
             .map(|(id, workflow, letter)| Ok(Outgoing { id, workflow: workflow.0, letter: from_json(letter)? }))
             .collect()
@@ -47,12 +49,12 @@ impl Store {
 
     /// Whether Temporal has yet to hear of the run's latest life.
     pub async fn is_starting(&self, run: RunId) -> Result<bool> {
-        let select = sqlx::query("SELECT 1 FROM outbox WHERE workflow_id = $1 AND message = $2").bind(Text(run));
+        let select = sql::query("SELECT 1 FROM outbox WHERE workflow_id = $1 AND message = $2").bind(Text(run));
         Ok(select.bind(to_json(&Letter::Start)).fetch_optional(&self.db.read).await?.is_some())
     }
 
     pub async fn delivered(&self, outgoing: &Outgoing) -> Result<()> {
-        sqlx::query("DELETE FROM outbox WHERE id = $1").bind(outgoing.id).execute(&self.db.write).await?;
+        sql::query("DELETE FROM outbox WHERE id = $1").bind(outgoing.id).execute(&self.db.write).await?;
         Ok(())
     }
 
@@ -64,7 +66,7 @@ impl Store {
 
 impl Tx<'_> {
     pub async fn post(&mut self, workflow: impl ToString, letter: Letter) -> Result<()> {
-        let insert = sqlx::query("INSERT INTO outbox (workflow_id, message) VALUES ($1, $2)");
+        let insert = sql::query("INSERT INTO outbox (workflow_id, message) VALUES ($1, $2)");
         insert.bind(workflow.to_string()).bind(to_json(&letter)).execute(self.db()).await?;
         self.posted = true;
         Ok(())

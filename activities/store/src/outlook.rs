@@ -8,7 +8,7 @@ use abide_proto::{
 };
 use sqlx::types::Text;
 
-use crate::{Command, Error, Result, Store};
+use crate::{Command, Error, Result, Store, sql};
 
 pub struct Outlook {
     /// Of the run and its ancestors.
@@ -49,7 +49,7 @@ impl Store {
                           EXISTS (SELECT 1 FROM commands WHERE run_id = r.id AND notice) AS has_notices
                       FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
         let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
-        let row: Row = sqlx::query_as(select)
+        let row: Row = sql::query_as(select)
             .bind(run)
             .bind(ordinal)
             .bind(i64::from(corrections))
@@ -57,7 +57,7 @@ impl Store {
             .await?
             .ok_or_else(|| Error::unknown_run(step.run))?;
         let select = "SELECT step, server || '/' || tool || arguments || COALESCE(result, '') FROM calls WHERE run_id = $1 AND step > $2 ORDER BY step, ordinal";
-        let calls: Vec<(i64, String)> = sqlx::query_as(select)
+        let calls: Vec<(i64, String)> = sql::query_as(select)
             .bind(run)
             .bind(row.after_step.max(ordinal - 1 - LOOP_MEMORY as i64))
             .fetch_all(&self.db.read)
@@ -79,7 +79,7 @@ impl Store {
     }
 
     async fn steers(&self, run: RunId) -> Result<Vec<(i64, Message)>> {
-        let select = sqlx::query_as("SELECT seq, content FROM steers WHERE run_id = $1 ORDER BY seq").bind(Text(run));
+        let select = sql::query_as("SELECT seq, content FROM steers WHERE run_id = $1 ORDER BY seq").bind(Text(run));
         let mut steers = Vec::new();
         for (seq, Text::<Digest>(content)) in select.fetch_all(&self.db.read).await? {
             steers.push((seq, Message { role: Role::User, parts: self.content(&content).await? }));

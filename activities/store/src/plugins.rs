@@ -1,14 +1,16 @@
 //! Plugins, their versions, and their members.
 
 use abide_proto::{
-    document::{Document, Kind, did_you_mean, slug_of_name, slugify},
+    document::{Document, Kind, default_skills, did_you_mean, slug_of_name, slugify},
     id::{Digest, PushId},
-    plugin::{Bundle, Listed, Member, PLUGIN_LABEL, Remark, Report, State, VERSION_LABEL, Verdict, Version, judge},
+    plugin::{
+        Bundle, Listed, Member, PLUGIN_LABEL, Remark, Report, State, VERSION_LABEL, Verdict, Version, Warning, judge,
+    },
 };
 use sqlx::types::Text;
 use uuid::Uuid;
 
-use crate::{Error, Push, Resource, Result, Store, from_json, timestamp, to_json, transaction::Tx};
+use crate::{Error, Push, Resource, Result, Store, from_json, sql, timestamp, to_json, transaction::Tx};
 
 #[derive(sqlx::FromRow)]
 struct Head {
@@ -37,7 +39,7 @@ impl Store {
     /// Keeps the version, whose files are stored already. False while it is another push's turn.
     pub async fn stage(&self, id: PushId, Push { org, by, .. }: &Push, bundle: &Bundle) -> Result<bool> {
         let mut tx = self.begin().await?;
-        if sqlx::query("UPDATE pushes SET closed = closed WHERE id = $1 AND outcome IS NULL")
+        if sql::query("UPDATE pushes SET closed = closed WHERE id = $1 AND outcome IS NULL")
             .bind(Text(id))
             .execute(tx.db())
             .await?
@@ -48,18 +50,18 @@ impl Store {
         }
         let claim = "INSERT INTO plugins (id, org, name, state, wanted, push_id) VALUES ($1, $2, $3, 'installing', 0, $4)
                      ON CONFLICT (org, name) DO UPDATE SET state = 'installing', push_id = $4, failure = NULL WHERE COALESCE(plugins.push_id, $4) = $4 RETURNING id";
-        let claim = sqlx::query_scalar(claim).bind(Text(Uuid::new_v4())).bind(org).bind(&bundle.name).bind(Text(id));
+        let claim = sql::query_scalar(claim).bind(Text(Uuid::new_v4())).bind(org).bind(&bundle.name).bind(Text(id));
         let Some::<String>(plugin) = claim.fetch_optional(tx.db()).await? else { return Ok(false) };
         let keep = "INSERT INTO plugin_versions
-                    VALUES ($1, (SELECT COALESCE(MAX(number), 0) + 1 FROM plugin_versions WHERE plugin_id = $1), $2, $3, $4, $5, NULL, $6, (SELECT now FROM clock))
+                    VALUES ($1, (SELECT COALESCE(MAX(number), 0) + 1 FROM plugin_versions WHERE plugin_id = $1), $2, $3, $4, $5, NULL, $6, (SELECT now FROM clock), 0)
                     ON CONFLICT (plugin_id, fingerprint) DO UPDATE SET bundle = $5 RETURNING number";
-        let keep = sqlx::query_scalar(keep)
+        let keep = sql::query_scalar(keep)
             .bind(&plugin)
             .bind(Text(self.keyed_digest(&serde_json::json!(bundle))))
             .bind(Text(&bundle.digest));
         let number: i64 =
             keep.bind(&bundle.version).bind(self.key.seal(&plugin, bundle)).bind(by).fetch_one(tx.db()).await?;
-        sqlx::query("UPDATE plugins SET wanted = $2 WHERE id = $1").bind(&plugin).bind(number).execute(tx.db()).await?;
+        sql::query("UPDATE plugins SET wanted = $2 WHERE id = $1").bind(&plugin).bind(number).execute(tx.db()).await?;
         tx.commit().await.map(|()| true)
     }
 
@@ -67,7 +69,7 @@ impl Store {
     pub async fn install(&self, id: PushId, Push { org, by, .. }: &Push) -> Result<()> {
         let mut tx = self.begin().await?;
         let select =
-            sqlx::query_as("UPDATE plugins SET state = state WHERE push_id = $1 RETURNING id, wanted").bind(Text(id));
+            sql::query_as("UPDATE plugins SET state = state WHERE push_id = $1 RETURNING id, wanted").bind(Text(id));
         let Some::<(String, i64)>((plugin, number)) = select.fetch_optional(tx.db()).await? else { return Ok(()) };
         let bundle = self.bundle(&plugin, number as u32).await?;
         let Survey { mut report, held, dropped } = tx.survey(org, &bundle).await?;
@@ -85,14 +87,15 @@ impl Store {
         for resource in &dropped {
             tx.remove(resource).await?;
         }
-        let ready = sqlx::query("UPDATE plugins SET state = 'ready', current = wanted, push_id = NULL WHERE id = $1");
+        let ready = sql::query("UPDATE plugins SET state = 'ready', current = wanted, push_id = NULL WHERE id = $1");
         ready.bind(&plugin).execute(tx.db()).await?;
         report.state = State::Ready;
-        let update = sqlx::query("UPDATE plugin_versions SET report = $3 WHERE plugin_id = $1 AND number = $2")
+        let update = sql::query("UPDATE plugin_versions SET report = $3, turn = (SELECT MAX(turn) + 1 FROM plugin_versions WHERE plugin_id = $1)
+             WHERE plugin_id = $1 AND number = $2")
             .bind(&plugin)
             .bind(number);
         update
-            .bind(to_json(&Report { changed: false, dropped: Vec::new(), ..report.clone() }))
+            .bind(to_json(&Report { changed: false, dropped: Vec::new(), replaces: None, ..report.clone() }))
             .execute(tx.db())
             .await?;
         tx.settle_push(id, &Ok(report)).await?;
@@ -101,13 +104,32 @@ impl Store {
 
     pub async fn bundle(&self, plugin: &str, number: u32) -> Result<Bundle> {
         let select =
-            sqlx::query_scalar("SELECT bundle FROM plugin_versions WHERE plugin_id = $1 AND number = $2").bind(plugin);
+            sql::query_scalar("SELECT bundle FROM plugin_versions WHERE plugin_id = $1 AND number = $2").bind(plugin);
         let sealed: Option<Vec<u8>> = select.bind(i64::from(number)).fetch_optional(&self.db.read).await?;
         self.key.open(plugin, &sealed.ok_or(Error::Refused("the plugin has been deleted meanwhile".into()))?)
     }
 
+    /// Whether the version that is installed under this name has a prefix.
+    pub async fn is_prefixed(&self, org: &str, name: &str) -> Result<bool> {
+        let select =
+            sql::query_as("SELECT id, current FROM plugins WHERE org = $1 AND name = $2 AND current IS NOT NULL");
+        let Some::<(String, i64)>((id, number)) = select.bind(org).bind(name).fetch_optional(&self.db.read).await?
+        else {
+            return Ok(false);
+        };
+        Ok(self.bundle(&id, number as u32).await?.prefixed)
+    }
+
+    /// Whether a version of one of the organisation's plugins has these files.
+    pub async fn has_package(&self, org: &str, digest: &str) -> Result<bool> {
+        let select = sql::query(
+            "SELECT 1 FROM plugin_versions v JOIN plugins p ON p.id = v.plugin_id WHERE p.org = $1 AND v.digest = $2",
+        );
+        Ok(select.bind(org).bind(digest).fetch_optional(&self.db.read).await?.is_some())
+    }
+
     pub async fn plugin_names(&self, org: &str) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar("SELECT name FROM plugins WHERE org = $1 ORDER BY name")
+        Ok(sql::query_scalar("SELECT name FROM plugins WHERE org = $1 ORDER BY name")
             .bind(org)
             .fetch_all(&self.db.read)
             .await?)
@@ -116,15 +138,15 @@ impl Store {
     /// Its id, and how it stands, with the versions that have been installed.
     pub async fn plugin(&self, org: &str, name: &str) -> Result<(String, Report)> {
         let select =
-            sqlx::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2").bind(org).bind(slug_of_name(name));
+            sql::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2").bind(org).bind(slug_of_name(name));
         let Some::<Head>(head) = select.fetch_optional(&self.db.read).await? else {
             let hint = did_you_mean(name, self.plugin_names(org).await?.iter().map(String::as_str)).unwrap_or_default();
             return Err(Error::NotFound(format!("there is no plugin `{name}` in the organisation `{org}`{hint}")));
         };
         let select = "SELECT number, tag, digest, pushed_by, pushed_at, CASE WHEN number = $2 THEN report END FROM plugin_versions
-                      WHERE plugin_id = $1 AND report IS NOT NULL ORDER BY number DESC";
+                      WHERE plugin_id = $1 AND report IS NOT NULL ORDER BY turn DESC";
         type Row = (i64, Option<String>, Text<Digest>, String, i64, Option<String>);
-        let rows: Vec<Row> = sqlx::query_as(select).bind(&head.id).bind(head.current).fetch_all(&self.db.read).await?;
+        let rows: Vec<Row> = sql::query_as(select).bind(&head.id).bind(head.current).fetch_all(&self.db.read).await?;
         let report = match rows.iter().find_map(|row| row.5.as_ref()) {
             Some(report) => from_json(report)?,
             None => {
@@ -159,27 +181,8 @@ impl Store {
                 report.name
             )));
         }
-        let (members, mut uses) = (tx.members(org, &id).await?, Vec::new());
-        for kind in [Kind::Agent, Kind::Workflow, Kind::Schedule] {
-            for other in
-                tx.resources(org, kind).await?.iter().filter(|other| members.iter().all(|member| member.id != other.id))
-            {
-                for (kinds, reference, _) in other.document.spec.references() {
-                    let is_named = |member: &&Document| {
-                        kinds.contains(&member.kind()) && member.metadata.slug == slugify(&reference.slug)
-                    };
-                    let named = members.iter().map(|member| &member.document).find(is_named);
-                    uses.extend(named.map(|member| {
-                        format!(
-                            "the {kind} `{}` uses its {} `{}`",
-                            other.document.metadata.slug,
-                            member.kind(),
-                            member.metadata.slug
-                        )
-                    }));
-                }
-            }
-        }
+        let members = tx.members(org, &id).await?;
+        let uses = tx.uses(org, &id, &members).await?;
         if !uses.is_empty() {
             return Err(Error::Refused(format!(
                 "the plugin `{}` stays, since {}; change or delete that first",
@@ -190,8 +193,10 @@ impl Store {
         for member in &members {
             tx.remove(member).await?;
         }
-        sqlx::query("DELETE FROM plugins WHERE id = $1").bind(&id).execute(tx.db()).await?;
+        sql::query("DELETE FROM plugins WHERE id = $1").bind(&id).execute(tx.db()).await?;
         tx.commit().await?;
+        // There is none unless one of its servers has run on this machine.
+        let _ = tokio::fs::remove_dir_all(self.data_folder(org, &id)).await;
         Ok(Report { changed: true, dropped: report.members, members: Vec::new(), versions: Vec::new(), ..report })
     }
 }
@@ -216,26 +221,82 @@ impl Tx<'_> {
     }
 
     async fn plugin_name(&mut self, id: &str) -> Result<Option<String>> {
-        Ok(sqlx::query_scalar("SELECT name FROM plugins WHERE id = $1").bind(id).fetch_optional(self.db()).await?)
+        Ok(sql::query_scalar("SELECT name FROM plugins WHERE id = $1").bind(id).fetch_optional(self.db()).await?)
     }
 
     async fn head(&mut self, org: &str, name: &str) -> Result<Option<Head>> {
-        Ok(sqlx::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2")
+        Ok(sql::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2")
             .bind(org)
             .bind(name)
             .fetch_optional(self.db())
             .await?)
     }
 
+    async fn installed(&mut self, head: Option<&Head>) -> Result<Option<Report>> {
+        let Some(head) = head else { return Ok(None) };
+        let select = sql::query_scalar("SELECT report FROM plugin_versions WHERE plugin_id = $1 AND number = $2");
+        select
+            .bind(&head.id)
+            .bind(head.current)
+            .fetch_optional(self.db())
+            .await?
+            .map(|json: String| from_json(json))
+            .transpose()
+    }
+
     async fn members(&mut self, org: &str, plugin: &str) -> Result<Vec<Resource>> {
         let select =
-            sqlx::query_as("SELECT kind, slug FROM resources WHERE plugin_id = $1 AND org = $2 ORDER BY kind, slug");
+            sql::query_as("SELECT kind, slug FROM resources WHERE plugin_id = $1 AND org = $2 ORDER BY kind, slug");
         let (keys, mut members): (Vec<(Text<Kind>, String)>, _) =
             (select.bind(plugin).bind(org).fetch_all(self.db()).await?, Vec::new());
         for (kind, slug) in keys {
             members.extend(self.resource(org, kind.0, &slug).await?);
         }
         Ok(members)
+    }
+
+    /// How documents outside the plugin name these members of it.
+    async fn uses(&mut self, org: &str, plugin: &str, members: &[Resource]) -> Result<Vec<String>> {
+        let mut uses = Vec::new();
+        for kind in [Kind::Agent, Kind::Workflow, Kind::Schedule].into_iter().filter(|_| !members.is_empty()) {
+            let others = self.resources(org, kind).await?.into_iter().map(|other| other.document);
+            for other in others.filter(|other| other.metadata.labels.get(PLUGIN_LABEL).is_none_or(|own| own != plugin))
+            {
+                for (kinds, reference, _) in other.spec.references() {
+                    let named = members
+                        .iter()
+                        .map(|member| &member.document)
+                        .find(|member| member.is_one_of(&kinds, &reference));
+                    uses.extend(named.map(|member| {
+                        format!(
+                            "the {kind} `{}` uses its {} `{}`",
+                            other.metadata.slug,
+                            member.kind(),
+                            member.metadata.slug
+                        )
+                    }));
+                }
+            }
+        }
+        Ok(uses)
+    }
+
+    /// What an overlay names, and neither the plugin nor the organisation has.
+    async fn dangling(&mut self, org: &str, bundle: &Bundle) -> Result<Vec<Warning>> {
+        let mut warnings = Vec::new();
+        for Member { path, document } in &bundle.members {
+            for (kinds, reference, _) in document.spec.references() {
+                let slug = slugify(&reference.slug);
+                let mut exists = bundle.members.iter().any(|member| member.document.is_one_of(&kinds, &reference))
+                    || (kinds == [Kind::Skill] && default_skills().contains_key(&slug));
+                for kind in &kinds {
+                    exists = exists || self.resource(org, *kind, &slug).await?.is_some();
+                }
+                let message = || format!("there is no {} `{slug}`; apply it before a run", kinds[0]);
+                warnings.extend((!exists).then(|| Remark::ReferenceMissing.at(path, message())));
+            }
+        }
+        Ok(warnings)
     }
 
     async fn survey(&mut self, org: &str, bundle: &Bundle) -> Result<Survey> {
@@ -266,6 +327,14 @@ impl Tx<'_> {
             report.changed |= holder.as_ref().is_none_or(|holder| holder.document != wanted);
             dropped.retain(|member| holder.as_ref().is_none_or(|holder| holder.id != member.id));
         }
+        report.warnings.extend(self.dangling(org, bundle).await?);
+        for usage in self.uses(org, plugin.unwrap_or_default(), &dropped).await? {
+            report
+                .warnings
+                .push(Remark::ReferenceMissing.at(&bundle.name, format!("{usage}, which this version lacks")));
+        }
+        report.replaces =
+            self.installed(head.as_ref()).await?.filter(|old| old.digest != bundle.digest).map(|old| old.label());
         report.dropped = dropped.iter().map(|member| Listed::of(&member.document)).collect();
         report.changed |= !dropped.is_empty();
         Ok(Survey { report, held, dropped })

@@ -10,7 +10,7 @@ use object_store::{ObjectStoreExt, path::Path};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, Store, from_json, mint, to_json, transaction::Tx};
+use crate::{Error, Letter, Result, Store, from_json, mint, sql, to_json, transaction::Tx};
 
 #[derive(Serialize, Deserialize)]
 pub struct Push {
@@ -46,11 +46,11 @@ impl Store {
             self.objects.put(&upload_path(id), zip.into()).await?;
         }
         let mut tx = self.begin().await?;
-        sqlx::query("DELETE FROM pushes WHERE closed AND created_at < (SELECT now FROM clock) - 86400000")
+        sql::query("DELETE FROM pushes WHERE closed AND created_at < (SELECT now FROM clock) - 86400000")
             .execute(tx.db())
             .await?;
         let insert =
-            sqlx::query("INSERT INTO pushes (id, request, created_at) VALUES ($1, $2, (SELECT now FROM clock))");
+            sql::query("INSERT INTO pushes (id, request, created_at) VALUES ($1, $2, (SELECT now FROM clock))");
         insert.bind(Text(id)).bind(to_json(push)).execute(tx.db()).await?;
         tx.post(id, Letter::Push).await?;
         tx.commit().await.map(|()| id)
@@ -58,7 +58,7 @@ impl Store {
 
     /// None once it has an outcome.
     pub async fn push(&self, id: PushId) -> Result<Option<Push>> {
-        let select = sqlx::query_scalar("SELECT request FROM pushes WHERE id = $1 AND outcome IS NULL").bind(Text(id));
+        let select = sql::query_scalar("SELECT request FROM pushes WHERE id = $1 AND outcome IS NULL").bind(Text(id));
         select.fetch_optional(&self.db.read).await?.map(|json: String| from_json(json)).transpose()
     }
 
@@ -75,18 +75,15 @@ impl Store {
     /// One that has no outcome by now has failed.
     pub async fn close_push(&self, id: PushId) -> Result<()> {
         self.settle_push(id, &Err("Temporal ended the push early; push it again".into())).await?;
-        match self.objects.delete(&upload_path(id)).await {
-            Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
-            Err(error) => return Err(error.into()),
-        }
-        sqlx::query("UPDATE pushes SET closed = TRUE WHERE id = $1").bind(Text(id)).execute(&self.db.write).await?;
+        self.remove_object(&upload_path(id)).await?;
+        sql::query("UPDATE pushes SET closed = TRUE WHERE id = $1").bind(Text(id)).execute(&self.db.write).await?;
         Ok(())
     }
 
     /// None until it is closed. After that it is given once.
     pub async fn collect_push(&self, org: &str, id: PushId) -> Result<Option<Outcome>> {
-        let select = sqlx::query_as("SELECT request, CASE WHEN closed THEN outcome END FROM pushes WHERE id = $1")
-            .bind(Text(id));
+        let select =
+            sql::query_as("SELECT request, CASE WHEN closed THEN outcome END FROM pushes WHERE id = $1").bind(Text(id));
         let found: Option<(String, Option<String>)> = select.fetch_optional(&self.db.read).await?;
         let found = found.filter(|(request, _)| from_json::<Push>(request).is_ok_and(|push| push.org == org));
         let gone = || {
@@ -95,23 +92,23 @@ impl Store {
             )
         };
         let Some(outcome) = found.ok_or_else(gone)?.1 else { return Ok(None) };
-        sqlx::query("DELETE FROM pushes WHERE id = $1").bind(Text(id)).execute(&self.db.write).await?;
+        sql::query("DELETE FROM pushes WHERE id = $1").bind(Text(id)).execute(&self.db.write).await?;
         from_json(outcome).map(Some)
     }
 
     /// Those that are not closed, and that Temporal has been told of.
     pub async fn pushes_in_temporal(&self) -> Result<Vec<PushId>> {
         let select = "SELECT id FROM pushes p WHERE NOT closed AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = p.id) ORDER BY created_at LIMIT 10";
-        Ok(sqlx::query_scalar(select).fetch_all(&self.db.read).await?.into_iter().map(|Text(id)| id).collect())
+        Ok(sql::query_scalar(select).fetch_all(&self.db.read).await?.into_iter().map(|Text(id)| id).collect())
     }
 }
 
 impl Tx<'_> {
     /// The first outcome stands. A plugin that the push was installing has failed, and is free for the next.
     pub async fn settle_push(&mut self, id: PushId, outcome: &Outcome) -> Result<()> {
-        let update = sqlx::query("UPDATE pushes SET outcome = $2 WHERE id = $1 AND outcome IS NULL");
+        let update = sql::query("UPDATE pushes SET outcome = $2 WHERE id = $1 AND outcome IS NULL");
         update.bind(Text(id)).bind(to_json(outcome)).execute(self.db()).await?;
-        let fail = sqlx::query("UPDATE plugins SET state = 'failed', failure = $2, push_id = NULL WHERE push_id = $1");
+        let fail = sql::query("UPDATE plugins SET state = 'failed', failure = $2, push_id = NULL WHERE push_id = $1");
         fail.bind(Text(id)).bind(outcome.as_ref().err()).execute(self.db()).await?;
         Ok(())
     }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, from_json, mint, only, prefix_range, timestamp, to_json,
+    Error, Letter, Result, Store, from_json, mint, only, prefix_range, sql, timestamp, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -52,7 +52,7 @@ impl Store {
 
     pub async fn find_question(&self, org: &str, prefix: &str) -> Result<Question> {
         let (from, to) = prefix_range(prefix);
-        let select = sqlx::query_scalar("SELECT id FROM questions WHERE id >= $1 AND id < $2 AND org = $3 LIMIT 2");
+        let select = sql::query_scalar("SELECT id FROM questions WHERE id >= $1 AND id < $2 AND org = $3 LIMIT 2");
         let id: QuestionId =
             only("question", prefix, select.bind(from).bind(to).bind(org).fetch_all(&self.db.read).await?)?;
         Ok(self.questions(questions_where!("q.id = $1"), &id.to_string()).await?.remove(0))
@@ -70,15 +70,14 @@ impl Store {
 
     /// None while it is open.
     pub async fn answer_to(&self, question: QuestionId) -> Result<Option<Answer>> {
-        let select = sqlx::query_scalar("SELECT answer FROM questions WHERE id = $1").bind(Text(question));
+        let select = sql::query_scalar("SELECT answer FROM questions WHERE id = $1").bind(Text(question));
         let sealed: Option<Vec<u8>> = select.fetch_one(&self.db.read).await?;
         sealed.map(|sealed| self.key.open(&question.to_string(), &sealed)).transpose()
     }
 
     /// Who has closed it, and when.
     pub async fn answerer(&self, question: QuestionId) -> Result<(String, jiff::Timestamp)> {
-        let select =
-            sqlx::query_as("SELECT answered_by, answered_at FROM questions WHERE id = $1").bind(Text(question));
+        let select = sql::query_as("SELECT answered_by, answered_at FROM questions WHERE id = $1").bind(Text(question));
         Ok(select.fetch_one(&self.db.read).await.map(|(by, at)| (by, timestamp(at)))?)
     }
 
@@ -86,10 +85,7 @@ impl Store {
     pub async fn retire_question(&self, run: RunId, question: QuestionId) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         tx.close_question(&run, question, &Action::Cancel.into(), "abide").await?;
-        sqlx::query("UPDATE questions SET reusable = FALSE WHERE id = $1")
-            .bind(Text(question))
-            .execute(tx.db())
-            .await?;
+        sql::query("UPDATE questions SET reusable = FALSE WHERE id = $1").bind(Text(question)).execute(tx.db()).await?;
         tx.commit().await
     }
 
@@ -119,7 +115,7 @@ impl Store {
 
     async fn questions(&self, select: &'static str, key: &str) -> Result<Vec<Question>> {
         type Row = (Text<QuestionId>, Text<RunId>, String, String, String, String, i64);
-        let rows: Vec<Row> = sqlx::query_as(select).bind(key).fetch_all(&self.db.read).await?;
+        let rows: Vec<Row> = sql::query_as(select).bind(key).fetch_all(&self.db.read).await?;
         let question = |(Text(id), Text(run), agent, path, server, request, at): Row| {
             Ok(Question { id, run, agent, path, server, request: from_json(request)?, asked_at: timestamp(at) })
         };
@@ -138,7 +134,7 @@ impl Tx<'_> {
         for (key, request) in needed.requests.iter().filter(|_| !run.stopping) {
             continuation.questions.insert(key.clone(), self.pose(run, &row.server, request, false).await?);
         }
-        sqlx::query("UPDATE calls SET continuation = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3")
+        sql::query("UPDATE calls SET continuation = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3")
             .bind(Text(call.run))
             .bind(i64::from(call.step))
             .bind(i64::from(call.index))
@@ -150,7 +146,7 @@ impl Tx<'_> {
 
     pub async fn pose_once(&mut self, run: &LockedRun, server: &str, request: &Request) -> Result<QuestionId> {
         let select = "SELECT id FROM questions WHERE run_id = $1 AND server = $2 AND request = $3 AND reusable";
-        let select = sqlx::query_scalar(select).bind(Text(run.id())).bind(server).bind(to_json(request));
+        let select = sql::query_scalar(select).bind(Text(run.id())).bind(server).bind(to_json(request));
         match select.fetch_optional(self.db()).await? {
             Some(Text(id)) => Ok(id),
             None => self.pose(run, server, request, true).await,
@@ -165,7 +161,7 @@ impl Tx<'_> {
         reusable: bool,
     ) -> Result<QuestionId> {
         let question: QuestionId = mint();
-        sqlx::query(
+        sql::query(
             "INSERT INTO questions VALUES ($1, $2, $3, $4, $5, $6, $7, (SELECT now FROM clock), NULL, NULL, NULL)",
         )
         .bind(Text(question))
@@ -204,7 +200,7 @@ impl Tx<'_> {
                      reusable = reusable AND NOT (is_login AND $3) WHERE id = $1 AND answer IS NULL RETURNING server";
         let sealed = self.store.key.seal(&question.to_string(), answer);
         let close =
-            sqlx::query_scalar(close).bind(Text(question)).bind(sealed).bind(answer.action == Action::Accept).bind(by);
+            sql::query_scalar(close).bind(Text(question)).bind(sealed).bind(answer.action == Action::Accept).bind(by);
         let Some(server) = close.fetch_optional(self.db()).await? else { return Ok(false) };
         self.log(run, EventKind::QuestionAnswered { server, question, action: answer.action, by: by.into() }, None)
             .await?;
@@ -216,7 +212,7 @@ impl Tx<'_> {
     pub async fn withdraw_questions(&mut self, run: &LockedRun, server: Option<&str>) -> Result<()> {
         let retire = "UPDATE questions SET reusable = FALSE
                       WHERE run_id = $1 AND server = COALESCE($2, server) AND (reusable OR answer IS NULL) RETURNING id";
-        for Text(question) in sqlx::query_scalar(retire).bind(Text(run.id())).bind(server).fetch_all(self.db()).await? {
+        for Text(question) in sql::query_scalar(retire).bind(Text(run.id())).bind(server).fetch_all(self.db()).await? {
             self.close_question(run, question, &Action::Cancel.into(), "abide").await?;
         }
         Ok(())

@@ -10,7 +10,7 @@ use abide_proto::{
 use sqlx::types::Text;
 use uuid::Uuid;
 
-use crate::{Error, Letter, Result, Store, from_json, to_json, transaction::Tx};
+use crate::{Error, Letter, Result, Store, from_json, sql, to_json, transaction::Tx};
 
 /// The current version of a resource.
 pub struct Resource {
@@ -88,7 +88,7 @@ impl Store {
     }
 
     pub async fn resource_by_id(&self, id: Uuid) -> Result<Option<Resource>> {
-        let select = sqlx::query_as("SELECT org, kind, slug FROM resources WHERE id = $1").bind(Text(id));
+        let select = sql::query_as("SELECT org, kind, slug FROM resources WHERE id = $1").bind(Text(id));
         match select.fetch_optional(&self.db.read).await? {
             Some::<(String, Text<Kind>, String)>((org, kind, slug)) => self.find_resource(&org, kind.0, &slug).await,
             None => Ok(None),
@@ -98,7 +98,7 @@ impl Store {
     /// Newest first.
     pub async fn versions(&self, resource: &Resource) -> Result<Vec<Document>> {
         let select =
-            sqlx::query_scalar("SELECT document FROM resource_versions WHERE resource_id = $1 ORDER BY version DESC");
+            sql::query_scalar("SELECT document FROM resource_versions WHERE resource_id = $1 ORDER BY version DESC");
         select
             .bind(&resource.id)
             .fetch_all(&self.db.read)
@@ -124,24 +124,24 @@ impl Store {
     }
 
     async fn resources_between(&self, org: &str, kind: Kind, first: &str, last: &str) -> Result<Vec<Resource>> {
-        let select = sqlx::query_as(SELECT).bind(org).bind(Text(kind)).bind(first).bind(last);
+        let select = sql::query_as(SELECT).bind(org).bind(Text(kind)).bind(first).bind(last);
         select.fetch_all(&self.db.read).await?.into_iter().map(resource).collect()
     }
 }
 
 impl Tx<'_> {
     pub async fn resource(&mut self, org: &str, kind: Kind, slug: &str) -> Result<Option<Resource>> {
-        let select = sqlx::query_as(SELECT).bind(org).bind(Text(kind)).bind(slug).bind(slug);
+        let select = sql::query_as(SELECT).bind(org).bind(Text(kind)).bind(slug).bind(slug);
         select.fetch_optional(self.db()).await?.map(resource).transpose()
     }
 
     pub async fn resources(&mut self, org: &str, kind: Kind) -> Result<Vec<Resource>> {
-        let select = sqlx::query_as(SELECT).bind(org).bind(Text(kind)).bind("").bind("z".repeat(64));
+        let select = sql::query_as(SELECT).bind(org).bind(Text(kind)).bind("").bind("z".repeat(64));
         select.fetch_all(self.db()).await?.into_iter().map(resource).collect()
     }
 
     pub async fn remove(&mut self, resource: &Resource) -> Result<()> {
-        sqlx::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(self.db()).await?;
+        sql::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(self.db()).await?;
         if resource.document.timetable().is_some() {
             self.post(&resource.id, Letter::Schedule).await?;
         }
@@ -180,7 +180,7 @@ impl Tx<'_> {
             }
             Some(old) => (old.id, old.version + 1, Change::Updated),
         };
-        sqlx::query("INSERT INTO resources VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO UPDATE SET version = $5, secrets = $6, plugin_id = $7")
+        sql::query("INSERT INTO resources VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO UPDATE SET version = $5, secrets = $6, plugin_id = $7")
             .bind(&id)
             .bind(&org)
             .bind(Text(kind))
@@ -189,7 +189,7 @@ impl Tx<'_> {
             .bind(self.store.key.seal(&id, &secrets)).bind(document.metadata.labels.get(PLUGIN_LABEL))
             .execute(self.db())
             .await?;
-        sqlx::query("INSERT INTO resource_versions VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock))")
+        sql::query("INSERT INTO resource_versions VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock))")
             .bind(&id)
             .bind(i64::from(version))
             .bind(to_json(&document))

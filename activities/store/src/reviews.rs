@@ -10,7 +10,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, Tenure, mint,
+    Error, Letter, Result, Store, Tenure, mint, sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -52,6 +52,11 @@ macro_rules! reviews_where {
     };
 }
 
+/// A path may be longer than PostgreSQL's indexes take.
+fn key(path: &str) -> String {
+    Digest::of_bytes(path.as_bytes()).as_str()[..32].into()
+}
+
 impl Store {
     /// The first set stands. With `approved_by`, nobody is asked.
     pub async fn capture_changes(
@@ -68,20 +73,26 @@ impl Store {
         let (id, content): (ChangeSetId, _) = (mint(), tx.put(&packed).await?);
         let insert = "INSERT INTO change_sets (run_id, id, org, content, captured_at) VALUES ($1, $2, $3, $4, (SELECT now FROM clock))
                       ON CONFLICT (run_id) DO NOTHING";
-        let insert = sqlx::query(insert).bind(Text(run.id())).bind(Text(id)).bind(&run.org).bind(Text(content));
+        let insert = sql::query(insert).bind(Text(run.id())).bind(Text(id)).bind(&run.org).bind(Text(content));
         if insert.execute(tx.db()).await?.rows_affected() == 0 {
             return Ok(());
         }
+        let decision = approved_by.map(|_| Text(FileDecision::Approved));
         for files in changes.files.chunks(1000) {
-            let mut insert = sqlx::QueryBuilder::new("INSERT INTO changed_files (run_id, path, decision, decided_by) ");
-            insert.push_values(files, |mut row, change| {
-                let decision = approved_by.map(|_| Text(FileDecision::Approved));
-                row.push_bind(Text(run.id())).push_bind(&change.path).push_bind(decision).push_bind(approved_by);
-            });
-            insert.build().execute(tx.db()).await?;
+            let mut insert = sql::query("INSERT INTO changed_files (run_id, decision, decided_by, path, key) VALUES ")
+                .bind(Text(run.id()))
+                .bind(decision)
+                .bind(approved_by);
+            for (index, change) in files.iter().enumerate() {
+                insert = insert
+                    .push_bind(if index == 0 { "($1, $2, $3, " } else { ", ($1, $2, $3, " }, &change.path)
+                    .push_bind(", ", key(&change.path))
+                    .push(")");
+            }
+            insert.execute(tx.db()).await?;
         }
         let answer = "UPDATE runs SET output = (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) WHERE id = $1";
-        sqlx::query(answer).bind(Text(run.id())).execute(tx.db()).await?;
+        sql::query(answer).bind(Text(run.id())).execute(tx.db()).await?;
         tx.log(&run, EventKind::ChangesCaptured { change_set: id, files: changes.files.len() as u32 }, None).await?;
         if !changes.secrets.is_empty() {
             let paths = changes.secrets.iter().take(NAMED).cloned().collect::<Vec<_>>().join(", ");
@@ -92,14 +103,13 @@ impl Store {
     }
 
     pub async fn change_set(&self, run: RunId) -> Result<Option<StoredChanges>> {
-        let select =
-            sqlx::query_as("SELECT id, content, reconciled FROM change_sets WHERE run_id = $1").bind(Text(run));
+        let select = sql::query_as("SELECT id, content, reconciled FROM change_sets WHERE run_id = $1").bind(Text(run));
         let Some((Text(id), Text::<Digest>(content), reconciled)) = select.fetch_optional(&self.db.read).await? else {
             return Ok(None);
         };
         let select =
             "SELECT path, decision, comment, conflict FROM changed_files WHERE run_id = $1 AND decision IS NOT NULL";
-        let rows = sqlx::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?;
+        let rows = sql::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?;
         let ruling = |(path, Text(decision), comment, conflict)| (path, FileRuling { decision, comment, conflict });
         let (changes, rulings) = (self.content(&content).await?, rows.into_iter().map(ruling).collect());
         Ok(Some(StoredChanges { id, changes, reconciled, rulings }))
@@ -111,8 +121,8 @@ impl Store {
         run.may_go_on()?;
         for path in conflicts {
             let update =
-                "UPDATE changed_files SET conflict = TRUE WHERE run_id = $1 AND path = $2 AND decision = 'rejected'";
-            sqlx::query(update).bind(Text(run.id())).bind(path).execute(tx.db()).await?;
+                "UPDATE changed_files SET conflict = TRUE WHERE run_id = $1 AND key = $2 AND decision = 'rejected'";
+            sql::query(update).bind(Text(run.id())).bind(key(path)).execute(tx.db()).await?;
         }
         if !conflicts.is_empty() {
             tx.log(&run, EventKind::ReviewConflict { paths: conflicts.iter().take(NAMED).cloned().collect() }, None)
@@ -133,9 +143,9 @@ impl Store {
         let (mut tx, run) = self.begin_on(run).await?;
         let mut recorded = BTreeMap::<_, Vec<_>>::new();
         for (path, decision) in decisions {
-            let select = "SELECT decision, decided_by, conflict FROM changed_files WHERE run_id = $1 AND path = $2";
+            let select = "SELECT decision, decided_by, conflict FROM changed_files WHERE run_id = $1 AND key = $2";
             let (first, first_by, conflict): (Option<Text<FileDecision>>, Option<String>, bool) =
-                sqlx::query_as(select).bind(Text(run.id())).bind(path).fetch_one(tx.db()).await?;
+                sql::query_as(select).bind(Text(run.id())).bind(key(path)).fetch_one(tx.db()).await?;
             let refusal = match (first.map(|first| first.0), *decision) {
                 (Some(first), again) if first == again && !conflict => continue,
                 _ if run.stopping => format!("run {} has ended, so its files can no longer be decided", run.id()),
@@ -155,8 +165,8 @@ impl Store {
                 return Err(Error::Refused(refusal));
             }
             let update = "UPDATE changed_files SET decision = $3, decided_by = $4, comment = COALESCE($5, comment), conflict = FALSE
-                          WHERE run_id = $1 AND path = $2";
-            let update = sqlx::query(update).bind(Text(run.id())).bind(path).bind(Text(decision)).bind(by);
+                          WHERE run_id = $1 AND key = $2";
+            let update = sql::query(update).bind(Text(run.id())).bind(key(path)).bind(Text(decision)).bind(by);
             update.bind(comment).execute(tx.db()).await?;
             recorded.entry(*decision).or_default().push(path.clone());
         }
@@ -169,7 +179,7 @@ impl Store {
             tx.log(&run, EventKind::ReviewDecided { decision, files, paths, by: by.into() }, None).await?;
         }
         if !tx.refresh_review(&run).await? {
-            let select = sqlx::query_scalar("SELECT id FROM change_sets WHERE run_id = $1").bind(Text(run.id()));
+            let select = sql::query_scalar("SELECT id FROM change_sets WHERE run_id = $1").bind(Text(run.id()));
             let Text(id) = select.fetch_one(tx.db()).await?;
             tx.post(run.id(), Letter::Decided(id)).await?;
         }
@@ -179,7 +189,7 @@ impl Store {
     /// The notice enters the transcript, where the session's next message finds it.
     pub async fn record_reconciled(&self, run: RunId, events: Vec<EventKind>, notice: Option<String>) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        let update = sqlx::query("UPDATE change_sets SET reconciled = TRUE WHERE run_id = $1 AND NOT reconciled");
+        let update = sql::query("UPDATE change_sets SET reconciled = TRUE WHERE run_id = $1 AND NOT reconciled");
         if update.bind(Text(run.id())).execute(tx.db()).await?.rows_affected() == 1 && !run.state().is_final() {
             for event in events {
                 tx.log(&run, event, None).await?;
@@ -199,10 +209,10 @@ impl Store {
 
     async fn reviews(&self, select: &'static str, key: &str) -> Result<Vec<Review>> {
         let rows: Vec<(Text<RunId>, _, _, _, i64, i64, i64)> =
-            sqlx::query_as(select).bind(key).fetch_all(&self.db.read).await?;
+            sql::query_as(select).bind(key).fetch_all(&self.db.read).await?;
         let mut reviews = Vec::new();
         for (run, agent, path, Text(id), files, undecided, conflicts) in rows {
-            let select = sqlx::query_scalar(
+            let select = sql::query_scalar(
                 "SELECT path FROM changed_files WHERE run_id = $1 AND conflict ORDER BY path LIMIT $2",
             );
             let conflicts = match conflicts {
@@ -221,13 +231,13 @@ impl Tx<'_> {
     async fn refresh_review(&mut self, run: &LockedRun) -> Result<bool> {
         let update = "UPDATE change_sets SET awaited = EXISTS (SELECT 1 FROM changed_files WHERE run_id = $1 AND (decision IS NULL OR conflict))
                       WHERE run_id = $1 RETURNING awaited";
-        let is_open = sqlx::query_scalar(update).bind(Text(run.id())).fetch_one(self.db()).await?;
+        let is_open = sql::query_scalar(update).bind(Text(run.id())).fetch_one(self.db()).await?;
         self.changed.push(run.id());
         self.refresh_waiting(run).await.map(|_| is_open)
     }
 
     pub async fn withdraw_review(&mut self, run: &LockedRun) -> Result<()> {
-        let update = sqlx::query("UPDATE change_sets SET awaited = FALSE WHERE run_id = $1 AND awaited");
+        let update = sql::query("UPDATE change_sets SET awaited = FALSE WHERE run_id = $1 AND awaited");
         if update.bind(Text(run.id())).execute(self.db()).await?.rows_affected() == 1 {
             self.refresh_waiting(run).await?;
         }

@@ -12,7 +12,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Fork, Letter, Parent, Recovery, Result, Store, Target, from_json, mint, only, prefix_range, timestamp,
+    Error, Fork, Letter, Parent, Recovery, Result, Store, Target, from_json, mint, only, prefix_range, sql, timestamp,
     to_json, transaction::Tx,
 };
 
@@ -28,6 +28,10 @@ pub struct NewRun {
     pub parent: Option<Parent>,
     /// The id of the resource whose schedule has started it.
     pub schedule: Option<String>,
+    /// The id of the `abide.Run` that waits for it.
+    pub called_by: Option<String>,
+    /// Of the span that starts it.
+    pub traceparent: Option<String>,
     /// Empty only for a fork. For a workflow, its input as JSON.
     pub message: String,
     /// The images among its attachments.
@@ -47,6 +51,8 @@ impl NewRun {
             org,
             parent: None,
             schedule: None,
+            called_by: None,
+            traceparent: None,
             session,
             request,
             session_metadata,
@@ -70,6 +76,7 @@ pub struct Brief {
     pub session: SessionId,
     /// The run whose workspace it works in.
     pub family: RunId,
+    pub family_session: SessionId,
     pub pin: Pin,
     pub variables: Variables,
 }
@@ -115,10 +122,7 @@ fn same_request(found: Option<(Text<RunId>, Text<Digest>)>, (id, digest): &(Stri
 impl Store {
     /// The run that this request made before, if any.
     pub async fn requested(&self, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
-        same_request(
-            sqlx::query_as(BY_REQUEST).bind(org).bind(&request.0).fetch_optional(&self.db.read).await?,
-            request,
-        )
+        same_request(sql::query_as(BY_REQUEST).bind(org).bind(&request.0).fetch_optional(&self.db.read).await?, request)
     }
 
     /// Adds a run to its session's queue.
@@ -128,7 +132,7 @@ impl Store {
         let (message, pin) = (self.pack(&parts).await?, self.pack(&new.pin).await?);
         let mut tx = self.begin().await?;
         if let Some(request) = &new.request {
-            let found = sqlx::query_as(BY_REQUEST).bind(&new.org).bind(&request.0).fetch_optional(tx.db()).await?;
+            let found = sql::query_as(BY_REQUEST).bind(&new.org).bind(&request.0).fetch_optional(tx.db()).await?;
             if let Some(run) = same_request(found, request)? {
                 return Ok(run);
             }
@@ -141,7 +145,7 @@ impl Store {
             {
                 return Err(Error::Refused("its task has ended".into()));
             }
-            let known = sqlx::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND parent_key = $2")
+            let known = sql::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND parent_key = $2")
                 .bind(Text(parent.run));
             if let Some(Text(child)) = known.bind(&parent.key).fetch_optional(tx.db()).await? {
                 return Ok(child);
@@ -152,7 +156,7 @@ impl Store {
         let context = tx.put(&context).await?;
         let join = "INSERT INTO sessions (id, org, agent, creator, metadata, context, lineage, runs) VALUES ($1, $2, $3, $4, $5, $6, $1, 1)
                     ON CONFLICT (id) DO UPDATE SET runs = sessions.runs + 1 RETURNING runs, agent";
-        let (turn, owner): (i64, String) = sqlx::query_as(join)
+        let (turn, owner): (i64, String) = sql::query_as(join)
             .bind(Text(session))
             .bind(&new.org)
             .bind(agent)
@@ -167,11 +171,11 @@ impl Store {
             )));
         }
         let (message, pin) = (tx.put(&message).await?, tx.put(&pin).await?);
-        sqlx::query(
+        sql::query(
             "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
                                created_by, unattended, approval_timeout_ms, notify, kind, schedule_id, max_cost_micros, max_tokens,
-                               root_id, family_id, path, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $1, $1, $3, (SELECT now FROM clock))",
+                               called_by, traceparent, root_id, family_id, path, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $1, $1, $3, (SELECT now FROM clock))",
         )
         .bind(Text(id))
         .bind(&new.org)
@@ -190,11 +194,13 @@ impl Store {
         .bind(&new.schedule)
         .bind(budget.cost_micros.map(|cost| cost as i64))
         .bind(budget.tokens.map(|tokens| tokens as i64))
+        .bind(&new.called_by)
+        .bind(&new.traceparent)
         .execute(tx.db())
         .await?;
         tx.adopt(id, session, agent, new.parent.as_ref()).await?;
         if let Some(Parent { run, task: Some((task, _)), .. }) = &new.parent {
-            let update = sqlx::query("UPDATE tasks SET child_id = $3 WHERE run_id = $1 AND id = $2");
+            let update = sql::query("UPDATE tasks SET child_id = $3 WHERE run_id = $1 AND id = $2");
             update.bind(Text(run)).bind(Text(task)).bind(Text(id)).execute(tx.db()).await?;
         }
         let run = tx.lock(id).await?;
@@ -227,10 +233,21 @@ impl Store {
     }
 
     pub async fn brief(&self, run: RunId) -> Result<Brief> {
-        let select = "SELECT r.org, s.id, s.creator, s.metadata, s.context, r.pin, r.variables, r.family_id FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
-        type Row = (String, Text<SessionId>, String, String, Text<Digest>, Text<Digest>, Option<Vec<u8>>, Text<RunId>);
-        let row: Option<Row> = sqlx::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?;
-        let (org, session, creator, metadata, context, pin, variables, Text(family)) =
+        let select = "SELECT r.org, s.id, s.creator, s.metadata, s.context, r.pin, r.variables, r.family_id, f.session_id
+                      FROM runs r JOIN sessions s ON s.id = r.session_id JOIN runs f ON f.id = r.family_id WHERE r.id = $1";
+        type Row = (
+            String,
+            Text<SessionId>,
+            String,
+            String,
+            Text<Digest>,
+            Text<Digest>,
+            Option<Vec<u8>>,
+            Text<RunId>,
+            Text<SessionId>,
+        );
+        let row: Option<Row> = sql::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?;
+        let (org, session, creator, metadata, context, pin, variables, Text(family), Text(family_session)) =
             row.ok_or_else(|| Error::unknown_run(run))?;
         let caller = Caller::of_session(session.0, &from_json(metadata)?, &creator);
         let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
@@ -238,6 +255,7 @@ impl Store {
             org,
             caller,
             family,
+            family_session,
             context: self.content(&context).await?,
             session: session.0,
             pin: self.content(&pin).await?,
@@ -245,15 +263,22 @@ impl Store {
         })
     }
 
+    /// Whom the session's runs act for.
+    pub async fn caller(&self, session: SessionId) -> Result<Caller> {
+        let select = sql::query_as("SELECT metadata, creator FROM sessions WHERE id = $1").bind(Text(session));
+        let (metadata, creator): (String, String) = select.fetch_one(&self.db.read).await?;
+        Ok(Caller::of_session(session, &from_json(metadata)?, &creator))
+    }
+
     pub async fn pin(&self, run: RunId) -> Result<Pin> {
-        let select = sqlx::query_scalar("SELECT pin FROM runs WHERE id = $1").bind(Text(run));
+        let select = sql::query_scalar("SELECT pin FROM runs WHERE id = $1").bind(Text(run));
         let pin: Option<Text<Digest>> = select.fetch_optional(&self.db.read).await?;
         self.content(&pin.ok_or_else(|| Error::unknown_run(run))?.0).await
     }
 
     /// The digest of the run's plan as it stands. None until setup has finished.
     pub async fn plan_version(&self, run: RunId) -> Result<Option<Digest>> {
-        let select = sqlx::query_scalar("SELECT plan FROM runs WHERE id = $1").bind(Text(run));
+        let select = sql::query_scalar("SELECT plan FROM runs WHERE id = $1").bind(Text(run));
         let plan: Option<Option<Text<Digest>>> = select.fetch_optional(&self.db.read).await?;
         Ok(plan.ok_or_else(|| Error::unknown_run(run))?.map(|digest| digest.0))
     }
@@ -279,7 +304,7 @@ impl Store {
             return Ok(());
         }
         let digest = tx.put(&packed).await?;
-        sqlx::query("UPDATE runs SET plan = $2 WHERE id = $1")
+        sql::query("UPDATE runs SET plan = $2 WHERE id = $1")
             .bind(Text(run.id()))
             .bind(Text(digest))
             .execute(tx.db())
@@ -309,7 +334,7 @@ impl Store {
             Some(inherited) => inherited,
             None => tx.append(&run, &Role::User, &run.message).await?,
         };
-        let update = sqlx::query("UPDATE runs SET plan = $2, model = NULLIF($3, ''), position = $4 WHERE id = $1");
+        let update = sql::query("UPDATE runs SET plan = $2, model = NULLIF($3, ''), position = $4 WHERE id = $1");
         update.bind(Text(run.id())).bind(Text(digest)).bind(&plan.model).bind(position).execute(tx.db()).await?;
         tx.refresh_waiting(&run).await?;
         let started = EventKind::Started { model: plan.model.clone(), tools: plan.tools.len() as u32 };
@@ -320,7 +345,7 @@ impl Store {
     }
 
     pub async fn run(&self, id: RunId) -> Result<Run> {
-        let select = sqlx::query_as("SELECT * FROM runs WHERE id = $1").bind(Text(id));
+        let select = sql::query_as("SELECT * FROM runs WHERE id = $1").bind(Text(id));
         let row: Row = select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(id))?;
         let output = match &row.output {
             Some(digest) if row.kind.0 == RunKind::Workflow => Some(self.content(digest).await?),
@@ -330,7 +355,7 @@ impl Store {
         let ahead = "SELECT id FROM runs WHERE session_id = $1 AND launched AND state = 'waiting'";
         let waiter = match row.state.0 {
             RunState::Waiting | RunState::Paused => Some(Text(id)),
-            RunState::Pending => sqlx::query_scalar(ahead).bind(row.session_id).fetch_optional(&self.db.read).await?,
+            RunState::Pending => sql::query_scalar(ahead).bind(row.session_id).fetch_optional(&self.db.read).await?,
             _ => None,
         };
         let waiting = match waiter {
@@ -369,20 +394,21 @@ impl Store {
 
     /// Newest first.
     pub async fn runs(&self, org: &str, filter: RunFilter) -> Result<Vec<Run>> {
-        let mut select = sqlx::QueryBuilder::new("SELECT id FROM runs WHERE org = ");
-        select.push_bind(org);
+        let mut select = sql::query_scalar::<Text<RunId>>("SELECT id FROM runs WHERE org = $1").bind(org);
         if let Some(state) = filter.state {
-            select.push(" AND state = ").push_bind(Text(state));
+            select = select.push_bind(" AND state = ", Text(state));
         }
-        if !filter.children && filter.session.is_none() {
-            select.push(" AND parent_id IS NULL");
-        }
-        if let Some(session) = filter.session {
-            select.push(" AND session_id = ").push_bind(Text(session));
-        }
-        select.push(" ORDER BY created_at DESC LIMIT ").push_bind(i64::from(filter.limit));
+        select = match filter.session {
+            Some(session) => select.push_bind(" AND session_id = ", Text(session)),
+            None if filter.children => select,
+            None => select.push(" AND parent_id IS NULL"),
+        };
         let mut runs = Vec::new();
-        for id in select.build_query_scalar::<Text<RunId>>().fetch_all(&self.db.read).await? {
+        for id in select
+            .push_bind(" ORDER BY created_at DESC LIMIT ", i64::from(filter.limit))
+            .fetch_all(&self.db.read)
+            .await?
+        {
             runs.push(self.run(id.0).await?);
         }
         Ok(runs)
@@ -391,13 +417,13 @@ impl Store {
     pub async fn find_run(&self, org: &str, prefix: &str) -> Result<RunId> {
         let (from, to) = prefix_range(prefix);
         // `org || ''` keeps the planner off the indexes by organisation, which would have it read every run.
-        let select = sqlx::query_scalar("SELECT id FROM runs WHERE id >= $1 AND id < $2 AND org || '' = $3 LIMIT 2");
+        let select = sql::query_scalar("SELECT id FROM runs WHERE id >= $1 AND id < $2 AND org || '' = $3 LIMIT 2");
         only("run", prefix, select.bind(from).bind(to).bind(org).fetch_all(&self.db.read).await?)
     }
 
     pub async fn find_session(&self, org: &str, prefix: &str) -> Result<SessionId> {
         let (from, to) = prefix_range(prefix);
-        let select = sqlx::query_scalar("SELECT id FROM sessions WHERE id >= $1 AND id < $2 AND org = $3 LIMIT 2");
+        let select = sql::query_scalar("SELECT id FROM sessions WHERE id >= $1 AND id < $2 AND org = $3 LIMIT 2");
         only("session", prefix, select.bind(from).bind(to).bind(org).fetch_all(&self.db.read).await?)
     }
 }
@@ -406,12 +432,12 @@ impl Tx<'_> {
     /// Starts the oldest live run of the session, unless it has been started. So there is one at a time. Of one
     /// run's sub-agents, four work at a time.
     pub async fn launch_next(&mut self, session: SessionId) -> Result<()> {
-        sqlx::query("UPDATE sessions SET runs = runs WHERE id = $1").bind(Text(session)).execute(self.db()).await?;
+        sql::query("UPDATE sessions SET runs = runs WHERE id = $1").bind(Text(session)).execute(self.db()).await?;
         let launch = "UPDATE runs SET launched = TRUE WHERE NOT launched
                       AND id = (SELECT id FROM runs WHERE session_id = $1 AND ended_at IS NULL ORDER BY turn LIMIT 1)
                       AND (family_id = id OR (SELECT count(*) FROM runs s WHERE s.parent_id = runs.parent_id AND s.launched AND s.ended_at IS NULL) < 4)
                       RETURNING id";
-        match sqlx::query_scalar(launch).bind(Text(session)).fetch_optional(self.db()).await? {
+        match sql::query_scalar(launch).bind(Text(session)).fetch_optional(self.db()).await? {
             Some(Text::<RunId>(run)) => self.post(run, Letter::Start).await,
             None => Ok(()),
         }

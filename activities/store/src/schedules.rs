@@ -3,19 +3,19 @@
 use abide_proto::id::RunId;
 use sqlx::types::Text;
 
-use crate::{Letter, Result, Store};
+use crate::{Letter, Result, Store, sql};
 
 impl Store {
     /// Those that a schedule has started.
     pub async fn live_runs_of(&self, schedule: &str) -> Result<Vec<RunId>> {
         let select =
-            sqlx::query_scalar("SELECT id FROM runs WHERE schedule_id = $1 AND ended_at IS NULL").bind(schedule);
+            sql::query_scalar("SELECT id FROM runs WHERE schedule_id = $1 AND ended_at IS NULL").bind(schedule);
         Ok(select.fetch_all(&self.db.read).await?.into_iter().map(|run: Text<RunId>| run.0).collect())
     }
 
     /// Its last run, and why it could not start one since.
     pub async fn last_of_schedule(&self, schedule: &str) -> Result<(Option<RunId>, Option<String>)> {
-        let select = sqlx::query_scalar("SELECT id FROM runs WHERE schedule_id = $1 ORDER BY created_at DESC LIMIT 1");
+        let select = sql::query_scalar("SELECT id FROM runs WHERE schedule_id = $1 ORDER BY created_at DESC LIMIT 1");
         let last: Option<Text<RunId>> = select.bind(schedule).fetch_optional(&self.db.read).await?;
         Ok((last.map(|run| run.0), self.setting(&trouble_key(schedule)).await?.filter(|why| !why.is_empty())))
     }
@@ -26,14 +26,14 @@ impl Store {
 
     /// Whether Temporal has yet to hear of a change to it.
     pub async fn is_unannounced(&self, schedule: &str) -> Result<bool> {
-        let select = sqlx::query("SELECT 1 FROM outbox WHERE workflow_id = $1").bind(schedule);
+        let select = sql::query("SELECT 1 FROM outbox WHERE workflow_id = $1").bind(schedule);
         Ok(select.fetch_optional(&self.db.read).await?.is_some())
     }
 
     /// For a Temporal that is new to this store.
     pub async fn announce_schedules(&self) -> Result<()> {
         let mut tx = self.begin().await?;
-        let select = sqlx::query_scalar::<_, String>("SELECT id FROM resources WHERE kind IN ('Schedule', 'Workflow')");
+        let select = sql::query_scalar::<String>("SELECT id FROM resources WHERE kind IN ('Schedule', 'Workflow')");
         for id in select.fetch_all(tx.db()).await? {
             tx.post(id, Letter::Schedule).await?;
         }

@@ -1,5 +1,7 @@
 //! Secrets at rest: `key id (4) ‖ nonce (12) ‖ AES-256-GCM`, bound to the id of what owns them.
 
+use std::sync::OnceLock;
+
 use abide_proto::id::Digest;
 use aws_lc_rs::{
     aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey},
@@ -8,15 +10,23 @@ use aws_lc_rs::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Error, Result, from_json, to_json};
+use crate::{Error, Result, Store, from_json, to_json};
 
-pub struct SecretKey {
-    id: [u8; 4],
-    cipher: RandomizedNonceKey,
-    digests: hmac::Key,
+pub(crate) const DIGEST_KEY: &str = "digest_key";
+
+/// The first seals, and each opens what it has sealed.
+pub struct Keys {
+    all: Vec<Key>,
+    digests: OnceLock<hmac::Key>,
 }
 
-impl SecretKey {
+struct Key {
+    id: [u8; 4],
+    cipher: RandomizedNonceKey,
+    for_digests: Vec<u8>,
+}
+
+impl Keys {
     /// A new key, as [`Self::parse`] reads it.
     pub fn generate() -> String {
         let mut bytes = [0; 32];
@@ -24,34 +34,60 @@ impl SecretKey {
         BASE64_STANDARD.encode(bytes)
     }
 
-    /// None unless the text is 32 bytes in base64.
+    /// None unless each is 32 bytes in base64. Commas or line breaks stand between them.
     pub fn parse(text: &str) -> Option<Self> {
-        let bytes = BASE64_STANDARD.decode(text.trim()).ok().filter(|bytes| bytes.len() == 32)?;
-        let derive = |purpose: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &bytes), purpose.as_bytes());
-        Some(Self {
-            id: *derive("id").as_ref().first_chunk()?,
-            cipher: RandomizedNonceKey::new(&AES_256_GCM, derive("seal").as_ref()).ok()?,
-            digests: hmac::Key::new(hmac::HMAC_SHA256, derive("digest").as_ref()),
-        })
+        let key = |text: &str| {
+            let bytes = BASE64_STANDARD.decode(text.trim()).ok().filter(|bytes| bytes.len() == 32)?;
+            let derive = |purpose: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &bytes), purpose.as_bytes());
+            let cipher = RandomizedNonceKey::new(&AES_256_GCM, derive("seal").as_ref()).ok()?;
+            Some(Key {
+                id: *derive("id").as_ref().first_chunk()?,
+                cipher,
+                for_digests: derive("digest").as_ref().into(),
+            })
+        };
+        Some(Self { all: text.trim().split([',', '\n']).map(key).collect::<Option<_>>()?, digests: OnceLock::new() })
+    }
+
+    pub(crate) fn current_id(&self) -> &[u8] {
+        &self.all[0].id
     }
 
     pub(crate) fn seal(&self, owner: &str, value: &impl Serialize) -> Vec<u8> {
         let mut text = to_json(value).into_bytes();
-        let nonce =
-            self.cipher.seal_in_place_append_tag(Aad::from(owner), &mut text).expect("far below GCM's size limit");
-        [&self.id[..], nonce.as_ref(), &text].concat()
+        let nonce = self.all[0]
+            .cipher
+            .seal_in_place_append_tag(Aad::from(owner), &mut text)
+            .expect("far below GCM's size limit");
+        [self.current_id(), nonce.as_ref(), &text].concat()
     }
 
     pub(crate) fn open<T: DeserializeOwned>(&self, owner: &str, sealed: &[u8]) -> Result<T> {
         let damaged = || Error::Corrupt(format!("the secrets of {owner} cannot be decrypted"));
-        let rest = sealed.strip_prefix(&self.id).ok_or(Error::WrongKey)?;
+        let (key, rest) =
+            self.all.iter().find_map(|key| Some((key, sealed.strip_prefix(&key.id)?))).ok_or(Error::WrongKey)?;
         let (nonce, text) = rest.split_first_chunk::<NONCE_LEN>().ok_or_else(damaged)?;
         let mut text = text.to_vec();
-        from_json(self.cipher.open_in_place(Nonce::from(nonce), Aad::from(owner), &mut text).map_err(|_| damaged())?)
+        from_json(key.cipher.open_in_place(Nonce::from(nonce), Aad::from(owner), &mut text).map_err(|_| damaged())?)
     }
 
     pub(crate) fn digest(&self, bytes: &[u8]) -> Digest {
-        Digest::from_hash(hmac::sign(&self.digests, bytes).as_ref())
+        Digest::from_hash(hmac::sign(self.digests.get().expect("the store has set it"), bytes).as_ref())
+    }
+}
+
+impl Store {
+    /// Digests bind approvals and request ids, so their key outlives a rotation: the store keeps its first, sealed. A home
+    /// that has lost its key goes on with the new one's. A worker among others may not.
+    pub(crate) async fn adopt_digest_key(&self, is_shared: bool) -> Result<()> {
+        let own = &self.key.all[0].for_digests;
+        let sealed = self.first_setting(DIGEST_KEY, &BASE64_STANDARD.encode(self.key.seal(DIGEST_KEY, own))).await?;
+        let bytes: Vec<u8> = match self.key.open(DIGEST_KEY, &BASE64_STANDARD.decode(sealed).unwrap_or_default()) {
+            Err(Error::WrongKey) if !is_shared => own.clone(),
+            opened => opened?,
+        };
+        self.key.digests.get_or_init(|| hmac::Key::new(hmac::HMAC_SHA256, &bytes));
+        Ok(())
     }
 }
 
@@ -61,12 +97,14 @@ mod tests {
 
     #[test]
     fn a_seal_opens_only_with_its_key_and_for_its_owner() {
-        let key = || SecretKey::parse(&SecretKey::generate()).unwrap();
-        let (ours, theirs) = (key(), key());
+        let (old, new) = (Keys::generate(), Keys::generate());
+        let [ours, theirs, both] =
+            [old.clone(), new.clone(), format!("{new},{old}")].map(|text| Keys::parse(&text).unwrap());
         let sealed = ours.seal("run-1", &"hunter2");
         assert!(!sealed.windows(7).any(|bytes| bytes == b"hunter2"));
-        assert_eq!(ours.open::<String>("run-1", &sealed).unwrap(), "hunter2");
+        assert_eq!(both.open::<String>("run-1", &sealed).unwrap(), "hunter2");
         assert!(matches!(ours.open::<String>("run-2", &sealed), Err(Error::Corrupt(_))));
         assert!(matches!(theirs.open::<String>("run-1", &sealed), Err(Error::WrongKey)));
+        assert_eq!(theirs.open::<u8>("run-1", &both.seal("run-1", &7)).unwrap(), 7);
     }
 }

@@ -7,7 +7,7 @@ use abide_proto::{
 use serde_json::Value;
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, Store, transaction::Tx};
+use crate::{Error, Letter, Result, Store, sql, transaction::Tx};
 
 impl Store {
     /// To the run and its descendants. An emitted one goes to its whole tree, and to each run of the organisation that is listening.
@@ -21,7 +21,7 @@ impl Store {
             false => "SELECT r.id FROM ancestors a JOIN runs r ON r.id = a.run_id WHERE a.ancestor_id = $1 AND r.org = $2 AND r.kind = 'workflow' AND NOT r.stopping",
         };
         let targets: Vec<Text<RunId>> =
-            sqlx::query_scalar(select).bind(Text(run)).bind(&from.org).fetch_all(tx.db()).await?;
+            sql::query_scalar(select).bind(Text(run)).bind(&from.org).fetch_all(tx.db()).await?;
         if targets.is_empty() && !is_emitted {
             return Err(Error::Refused(format!("run {run} has ended, or is not a workflow's, so it cannot listen")));
         }
@@ -29,7 +29,7 @@ impl Store {
         for target in targets {
             let insert = "INSERT INTO signals (run_id, seq, event_id, content) VALUES ($1, (SELECT COALESCE(MAX(seq), 0) + 1 FROM signals WHERE run_id = $1), $2, $3)
                           ON CONFLICT (run_id, event_id) DO NOTHING";
-            if sqlx::query(insert).bind(target).bind(&key).bind(Text(&content)).execute(tx.db()).await?.rows_affected()
+            if sql::query(insert).bind(target).bind(&key).bind(Text(&content)).execute(tx.db()).await?.rows_affected()
                 == 0
             {
                 continue;
@@ -43,7 +43,7 @@ impl Store {
 
     /// The first after a number that no task has consumed, with its own.
     pub async fn next_signal(&self, run: RunId, after: i64) -> Result<Option<(i64, Digest)>> {
-        let select = sqlx::query_as(
+        let select = sql::query_as(
             "SELECT seq, content FROM signals WHERE run_id = $1 AND seq > $2 AND consumed_by IS NULL ORDER BY seq LIMIT 1",
         );
         Ok(select
@@ -62,7 +62,7 @@ impl Tx<'_> {
                     AND NOT EXISTS (SELECT 1 FROM ancestors a JOIN signals o ON o.run_id = a.run_id
                                     WHERE a.ancestor_id = $2 AND o.event_id = s.event_id AND o.consumed_by IS NOT NULL)
                     AND (SELECT kind FROM runs WHERE id = $1) = 'workflow'";
-        sqlx::query(copy).bind(Text(child)).bind(Text(parent)).execute(self.db()).await?;
+        sql::query(copy).bind(Text(child)).bind(Text(parent)).execute(self.db()).await?;
         Ok(())
     }
 
@@ -70,7 +70,7 @@ impl Tx<'_> {
     pub async fn return_signals(&mut self, run: RunId, race: TaskId, winner: TaskId) -> Result<()> {
         let update = "UPDATE signals SET consumed_by = NULL WHERE run_id = $1
                       AND consumed_by IN (SELECT id FROM tasks WHERE run_id = $1 AND parent_id = $2 AND id <> $3 AND round = 0)";
-        match sqlx::query(update)
+        match sql::query(update)
             .bind(Text(run))
             .bind(Text(race))
             .bind(Text(winner))
@@ -84,7 +84,7 @@ impl Tx<'_> {
     }
 
     async fn wake_listeners(&mut self, run: RunId) -> Result<()> {
-        let listening = sqlx::query_scalar("SELECT id FROM tasks WHERE run_id = $1 AND listening").bind(Text(run));
+        let listening = sql::query_scalar("SELECT id FROM tasks WHERE run_id = $1 AND listening").bind(Text(run));
         for Text::<TaskId>(task) in listening.fetch_all(self.db()).await? {
             self.post(run, Letter::Decided(task.into())).await?;
         }

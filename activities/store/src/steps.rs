@@ -14,7 +14,7 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Gating, Result, Store, from_json, to_json,
+    Gating, Result, Store, from_json, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -63,7 +63,7 @@ impl Store {
     /// The step's stored reply, with its calls as they stand now.
     pub async fn turn(&self, step: StepId) -> Result<Option<Turn>> {
         let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
-        let select = sqlx::query_as("SELECT faulty, sequel FROM steps WHERE run_id = $1 AND ordinal = $2");
+        let select = sql::query_as("SELECT faulty, sequel FROM steps WHERE run_id = $1 AND ordinal = $2");
         let Some((faulty, sequel)): Option<(bool, String)> =
             select.bind(run).bind(ordinal).fetch_optional(&self.db.read).await?
         else {
@@ -73,7 +73,7 @@ impl Store {
                       FROM calls c LEFT JOIN approvals a ON a.id = c.approval_id AND a.decision IS NULL
                       WHERE c.run_id = $1 AND c.step = $2 ORDER BY c.ordinal";
         type Row = (String, String, bool, bool, Option<Text<ApprovalId>>);
-        let rows: Vec<Row> = sqlx::query_as(select).bind(run).bind(ordinal).fetch_all(&self.db.read).await?;
+        let rows: Vec<Row> = sql::query_as(select).bind(run).bind(ordinal).fetch_all(&self.db.read).await?;
         let call = |(server, tool, repeatable, settled, open): Row| TurnCall {
             tool: if server.is_empty() && tool.parse::<Builtin>().is_err() {
                 String::new()
@@ -113,18 +113,18 @@ impl Store {
 
         let (mut tx, run) = self.begin_on(step.id.run).await?;
         let (run_id, ordinal) = (Text(run.id()), i64::from(step.id.ordinal));
-        let known = sqlx::query("SELECT 1 FROM steps WHERE run_id = $1 AND ordinal = $2").bind(run_id).bind(ordinal);
+        let known = sql::query("SELECT 1 FROM steps WHERE run_id = $1 AND ordinal = $2").bind(run_id).bind(ordinal);
         tx.charge(&run, step.usage).await?;
         if known.fetch_optional(tx.db()).await?.is_some() {
             return tx.commit().await;
         }
         run.may_go_on()?;
 
-        let select = sqlx::query_as("SELECT seq, content FROM steers WHERE run_id = $1 ORDER BY seq").bind(run_id);
+        let select = sql::query_as("SELECT seq, content FROM steers WHERE run_id = $1 ORDER BY seq").bind(run_id);
         let steers: Vec<(i64, Text<Digest>)> = select.fetch_all(tx.db()).await?;
         for (seq, content) in steers.iter().filter(|(seq, _)| *seq <= step.steered_to) {
             tx.append(&run, &Role::User, content).await?;
-            sqlx::query("DELETE FROM steers WHERE run_id = $1 AND seq = $2")
+            sql::query("DELETE FROM steers WHERE run_id = $1 AND seq = $2")
                 .bind(run_id)
                 .bind(seq)
                 .execute(tx.db())
@@ -132,7 +132,7 @@ impl Store {
         }
         tx.tell(&run, step.notice).await?;
         for command in &step.announces {
-            let update = sqlx::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2");
+            let update = sql::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2");
             update.bind(run_id).bind(command).execute(tx.db()).await?;
         }
         let sequel = match &step.stop {
@@ -147,7 +147,7 @@ impl Store {
         };
         let reply = tx.put(&reply).await?;
         let position = tx.append(&run, &Role::Assistant { model: step.model }, &reply).await?;
-        let insert = sqlx::query("INSERT INTO steps VALUES ($1, $2, $3, $4, $5, $6, $7)")
+        let insert = sql::query("INSERT INTO steps VALUES ($1, $2, $3, $4, $5, $6, $7)")
             .bind(run_id)
             .bind(ordinal)
             .bind(Text(&reply));
@@ -158,7 +158,7 @@ impl Store {
             .bind(to_json(&sequel))
             .execute(tx.db())
             .await?;
-        let measure = sqlx::query("UPDATE sessions SET context_tokens = $2, context_messages = $3 WHERE id = $1")
+        let measure = sql::query("UPDATE sessions SET context_tokens = $2, context_messages = $3 WHERE id = $1")
             .bind(Text(run.session()));
         measure
             .bind((step.usage.input_tokens + step.usage.output_tokens) as i64)
@@ -166,7 +166,7 @@ impl Store {
             .execute(tx.db())
             .await?;
         if step.warns_of_budget || step.stop.is_some() {
-            let update = sqlx::query("UPDATE runs SET budget_warned = budget_warned OR $2, reason = $3 WHERE id = $1")
+            let update = sql::query("UPDATE runs SET budget_warned = budget_warned OR $2, reason = $3 WHERE id = $1")
                 .bind(run_id);
             update.bind(step.warns_of_budget).bind(step.stop.as_ref().map(to_json)).execute(tx.db()).await?;
         }
@@ -182,7 +182,7 @@ impl Store {
         // All rows first: the last call of a step to be settled moves the step's results into the transcript.
         for ((index, call), arguments) in (0..).zip(&step.calls).zip(&arguments) {
             let arguments = tx.put(arguments).await?;
-            sqlx::query(
+            sql::query(
                 "INSERT INTO calls (run_id, step, ordinal, provider_id, server, tool, arguments, repeatable)
                          VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
             )
@@ -218,7 +218,7 @@ impl Store {
 
 impl Tx<'_> {
     pub async fn charge(&mut self, run: &LockedRun, usage: Usage) -> Result<()> {
-        sqlx::query(
+        sql::query(
             "UPDATE runs SET input_tokens = input_tokens + $2, output_tokens = output_tokens + $3, cost_micros = cost_micros + $4
              WHERE id IN (SELECT ancestor_id FROM ancestors WHERE run_id = $1)",
         )

@@ -14,7 +14,7 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Result, Store, to_json,
+    Result, Store, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -89,7 +89,7 @@ pub enum Saved {
 impl Store {
     pub async fn task_row(&self, run: RunId, task: TaskId) -> Result<TaskRow> {
         let select =
-            sqlx::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2").bind(Text(run)).bind(Text(task));
+            sql::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2").bind(Text(run)).bind(Text(task));
         Ok(select.fetch_optional(&self.db.read).await?.unwrap_or_default())
     }
 
@@ -98,7 +98,7 @@ impl Store {
         let select = "SELECT record FROM tasks t WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND NOT EXISTS (
                           SELECT 1 FROM tasks WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND lane = t.lane AND ordinal > t.ordinal
                       ) ORDER BY lane";
-        Ok(sqlx::query_scalar(select)
+        Ok(sql::query_scalar(select)
             .bind(Text(run))
             .bind(Text(task))
             .bind(i64::from(round))
@@ -107,7 +107,7 @@ impl Store {
     }
 
     pub async fn workflow_context(&self, run: RunId) -> Result<Option<Digest>> {
-        let select = sqlx::query_scalar("SELECT context FROM runs WHERE id = $1").bind(Text(run));
+        let select = sql::query_scalar("SELECT context FROM runs WHERE id = $1").bind(Text(run));
         Ok(select
             .fetch_one(&self.db.read)
             .await
@@ -125,7 +125,7 @@ impl Store {
         let (run_id, id, place) = (Text(step.run), Text(step.task), step.place);
         if let Some(place) = place {
             let wanted =
-                sqlx::query("SELECT 1 FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open' AND round = $3 + 1");
+                sql::query("SELECT 1 FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open' AND round = $3 + 1");
             if wanted
                 .bind(run_id)
                 .bind(Text(place.parent))
@@ -147,7 +147,7 @@ impl Store {
                       WHERE tasks.revision = $11";
         let [round, lane, ordinal] =
             place.map_or([0; 3], |place| [place.round, place.lane, place.ordinal]).map(i64::from);
-        let upsert = sqlx::query(upsert)
+        let upsert = sql::query(upsert)
             .bind(run_id)
             .bind(id)
             .bind(place.map(|place| Text(place.parent)))
@@ -164,12 +164,12 @@ impl Store {
             .bind(change.forgets_question);
         let mut is_current = upsert.execute(tx.db()).await?.rows_affected() == 1;
         if let Some((old, new)) = change.context {
-            let update = sqlx::query("UPDATE runs SET context = $3 WHERE id = $1 AND context IS NOT DISTINCT FROM $2");
+            let update = sql::query("UPDATE runs SET context = $3 WHERE id = $1 AND context IS NOT DISTINCT FROM $2");
             is_current &=
                 update.bind(run_id).bind(old.map(Text)).bind(Text(new)).execute(tx.db()).await?.rows_affected() == 1;
         }
         if let Some(seq) = change.consumes {
-            let update = sqlx::query(
+            let update = sql::query(
                 "UPDATE signals SET consumed_by = $3 WHERE run_id = $1 AND seq = $2 AND consumed_by IS NULL",
             );
             is_current &= update.bind(run_id).bind(seq).bind(id).execute(tx.db()).await?.rows_affected() == 1;
@@ -187,7 +187,7 @@ impl Store {
             tx.return_signals(step.run, step.task, winner).await?;
         }
         if let Some(outcome) = change.outcome {
-            let update = sqlx::query("UPDATE runs SET output = $2, reason = $3 WHERE id = $1").bind(run_id);
+            let update = sql::query("UPDATE runs SET output = $2, reason = $3 WHERE id = $1").bind(run_id);
             update
                 .bind(outcome.as_ref().ok().map(Text))
                 .bind(outcome.as_ref().err().map(to_json))
@@ -217,14 +217,14 @@ impl Store {
         }
         let (run_id, arguments, (server, tool)) = (Text(step.run), tx.put(&packed).await?, name);
         let insert = "INSERT INTO steps VALUES ($1, (SELECT COALESCE(MAX(ordinal), 0) + 1 FROM steps WHERE run_id = $1), $2, 0, FALSE, FALSE, $3) RETURNING ordinal";
-        let ordinal: i64 = sqlx::query_scalar(insert)
+        let ordinal: i64 = sql::query_scalar(insert)
             .bind(run_id)
             .bind(Text(&arguments))
             .bind(to_json(&Sequel::GoOn))
             .fetch_one(tx.db())
             .await?;
         let insert = "INSERT INTO calls (run_id, step, ordinal, provider_id, server, tool, arguments, repeatable) VALUES ($1, $2, 0, '', $3, $4, $5, $6)";
-        sqlx::query(insert)
+        sql::query(insert)
             .bind(run_id)
             .bind(ordinal)
             .bind(server)
@@ -233,7 +233,7 @@ impl Store {
             .bind(repeatable)
             .execute(tx.db())
             .await?;
-        let update = sqlx::query("UPDATE tasks SET step = $3 WHERE run_id = $1 AND id = $2");
+        let update = sql::query("UPDATE tasks SET step = $3 WHERE run_id = $1 AND id = $2");
         update.bind(run_id).bind(Text(step.task)).bind(ordinal).execute(tx.db()).await?;
         let name = CallName { step: ordinal as u32, index: 0, server: server.into(), tool: tool.into() };
         tx.log(&run, EventKind::Call { call: name, source: Some(Source::Workflow) }, Some(&arguments)).await?;
@@ -242,7 +242,7 @@ impl Store {
 
     pub async fn call_result(&self, call: CallId) -> Result<Option<ToolResult>> {
         let select = "SELECT outcome, result FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3 AND outcome IS NOT NULL";
-        let select = sqlx::query_as(select).bind(Text(call.run)).bind(i64::from(call.step)).bind(i64::from(call.index));
+        let select = sql::query_as(select).bind(Text(call.run)).bind(i64::from(call.step)).bind(i64::from(call.index));
         let Some((Text::<CallOutcome>(outcome), Text::<Digest>(result))) = select.fetch_optional(&self.db.read).await?
         else {
             return Ok(None);
@@ -257,7 +257,7 @@ impl Store {
             Some(None) => tx.pose(&run, asker, request, false).await?,
             known => return Ok(known.flatten().map(|question| question.0)),
         };
-        let update = sqlx::query("UPDATE tasks SET question_id = $3 WHERE run_id = $1 AND id = $2");
+        let update = sql::query("UPDATE tasks SET question_id = $3 WHERE run_id = $1 AND id = $2");
         update.bind(Text(step.run)).bind(Text(step.task)).bind(Text(question)).execute(tx.db()).await?;
         tx.commit().await.map(|()| Some(question))
     }
@@ -265,7 +265,7 @@ impl Store {
     /// Tells people again that the run waits for them.
     pub async fn remind(&self, run: RunId) -> Result<()> {
         let (mut tx, _) = self.begin_on(run).await?;
-        let select = sqlx::query_scalar("SELECT root_id FROM runs WHERE id = $1").bind(Text(run));
+        let select = sql::query_scalar("SELECT root_id FROM runs WHERE id = $1").bind(Text(run));
         let Text(root) = select.fetch_one(tx.db()).await?;
         let root = tx.lock(root).await?;
         tx.announce_wait(&root).await?;
@@ -276,14 +276,14 @@ impl Store {
 impl Tx<'_> {
     pub async fn open_task(&mut self, run: &LockedRun, task: TaskId) -> Result<Option<TaskRow>> {
         run.may_go_on()?;
-        let select = sqlx::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open'");
+        let select = sql::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open'");
         Ok(select.bind(Text(run.id())).bind(Text(task)).fetch_optional(self.db()).await?)
     }
 
     /// For a run that ends.
     pub async fn cancel_tasks(&mut self, run: &LockedRun) -> Result<()> {
         let update = "UPDATE tasks SET state = 'cancelled', listening = FALSE, revision = revision + 1 WHERE run_id = $1 AND state = 'open'";
-        sqlx::query(update).bind(Text(run.id())).execute(self.db()).await?;
+        sql::query(update).bind(Text(run.id())).execute(self.db()).await?;
         Ok(())
     }
 
@@ -291,7 +291,7 @@ impl Tx<'_> {
     async fn stop_within(&mut self, run: &LockedRun, task: TaskId) -> Result<()> {
         let mut tasks = vec![task];
         while let Some(task) = tasks.pop() {
-            let select = sqlx::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2")
+            let select = sql::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2")
                 .bind(Text(run.id()))
                 .bind(Text(task));
             let row: TaskRow = select.fetch_one(self.db()).await?;
@@ -314,7 +314,7 @@ impl Tx<'_> {
             let cancel = "UPDATE tasks SET state = 'cancelled', listening = FALSE, revision = revision + 1
                           WHERE run_id = $1 AND parent_id = $2 AND state = 'open' RETURNING id";
             let inner: Vec<Text<TaskId>> =
-                sqlx::query_scalar(cancel).bind(Text(run.id())).bind(Text(task)).fetch_all(self.db()).await?;
+                sql::query_scalar(cancel).bind(Text(run.id())).bind(Text(task)).fetch_all(self.db()).await?;
             tasks.extend(inner.into_iter().map(|task| task.0));
         }
         Ok(())

@@ -4,17 +4,19 @@ use abide_proto::{
     id::{Digest, HostId, RunId, SessionId, WaitId},
     run::{RunKind, RunState},
 };
-use sqlx::{Database, Transaction, types::Text};
+use sqlx::types::Text;
 
 use crate::{
     Error, Pulse, Result, Store,
-    engine::{self, Db},
+    engine::{Excludes, Transaction},
+    sql,
 };
 
 pub(crate) struct Tx<'a> {
     pub store: &'a Store,
-    inner: Transaction<'static, Db>,
+    inner: Transaction,
     pub changed: Vec<RunId>,
+    pub ended: Vec<RunId>,
     pub posted: bool,
 }
 
@@ -29,6 +31,7 @@ pub(crate) struct LockedRun {
     pub kind: Text<RunKind>,
     pub parent_id: Option<Text<RunId>>,
     pub family_id: Text<RunId>,
+    pub called_by: Option<String>,
     pub launched: bool,
     pub stopping: bool,
     pub pause: Option<Text<WaitId>>,
@@ -65,26 +68,37 @@ impl LockedRun {
 
 impl Store {
     pub(crate) async fn begin(&self) -> Result<Tx<'_>> {
-        Ok(Tx { store: self, inner: engine::begin(&self.db).await?, changed: Vec::new(), posted: false })
+        self.begin_excluding(Excludes::Others).await
+    }
+
+    async fn begin_excluding(&self, excludes: Excludes) -> Result<Tx<'_>> {
+        Ok(Tx {
+            store: self,
+            inner: Transaction::begin(&self.db, excludes).await?,
+            changed: Vec::new(),
+            ended: Vec::new(),
+            posted: false,
+        })
     }
 
     /// Every change to a run starts here, so the changes to one run are serial.
     pub(crate) async fn begin_on(&self, run: RunId) -> Result<(Tx<'_>, LockedRun)> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin_excluding(Excludes::Tree).await?;
         let run = tx.lock(run).await?;
         Ok((tx, run))
     }
 }
 
 impl Tx<'_> {
-    pub fn db(&mut self) -> &mut <Db as Database>::Connection {
-        &mut self.inner
+    pub fn db(&mut self) -> sql::Via<'_> {
+        self.inner.via()
     }
 
     pub async fn lock(&mut self, run: RunId) -> Result<LockedRun> {
+        self.inner.lock_tree(Text(run)).await?;
         // SQLite has no FOR UPDATE. An update that changes nothing locks the row on any engine.
         let lock = "UPDATE runs SET events = events WHERE id = $1 RETURNING *";
-        let row = sqlx::query_as(lock).bind(Text(run)).fetch_optional(self.db()).await?;
+        let row = sql::query_as(lock).bind(Text(run)).fetch_optional(self.db()).await?;
         row.ok_or_else(|| Error::unknown_run(run))
     }
 
@@ -92,6 +106,9 @@ impl Tx<'_> {
         self.inner.commit().await?;
         for run in self.changed {
             self.store.live.publish(run, Pulse::Changed);
+        }
+        for run in self.ended {
+            self.store.live.endings.get().inspect(|endings| _ = endings.send(run));
         }
         if self.posted {
             self.store.live.outbox.notify_one();

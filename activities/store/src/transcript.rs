@@ -9,14 +9,14 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Result, Store, from_json, to_json,
+    Result, Store, from_json, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
 impl Store {
     /// The latest summary, and how many of the session's first messages it stands for.
     pub async fn compaction(&self, session: SessionId) -> Result<Option<(usize, String)>> {
-        let select = sqlx::query_as(
+        let select = sql::query_as(
             "SELECT position, summary FROM compactions WHERE session_id = $1 ORDER BY position DESC LIMIT 1",
         );
         let found: Option<(i64, Text<Digest>)> = select.bind(Text(session)).fetch_optional(&self.db.read).await?;
@@ -30,9 +30,9 @@ impl Store {
         run.may_go_on()?;
         let (session, summary) = (Text(run.session()), tx.put(&packed).await?);
         let insert =
-            sqlx::query("INSERT INTO compactions VALUES ($1, $2, $3) ON CONFLICT (session_id, position) DO NOTHING");
+            sql::query("INSERT INTO compactions VALUES ($1, $2, $3) ON CONFLICT (session_id, position) DO NOTHING");
         insert.bind(session).bind(messages as i64).bind(Text(&summary)).execute(tx.db()).await?;
-        sqlx::query("UPDATE sessions SET context_tokens = 0 WHERE id = $1").bind(session).execute(tx.db()).await?;
+        sql::query("UPDATE sessions SET context_tokens = 0 WHERE id = $1").bind(session).execute(tx.db()).await?;
         tx.charge(&run, usage).await?;
         tx.log(&run, EventKind::Compacted { messages: messages as u32, usage }, Some(&summary)).await?;
         tx.commit().await
@@ -40,7 +40,7 @@ impl Store {
 
     /// The run's message, and its position once it is in the transcript.
     pub async fn task(&self, run: RunId) -> Result<(String, Option<usize>)> {
-        let select = sqlx::query_as("SELECT message, position FROM runs WHERE id = $1").bind(Text(run));
+        let select = sql::query_as("SELECT message, position FROM runs WHERE id = $1").bind(Text(run));
         let (message, position): (Text<Digest>, Option<i64>) = select.fetch_one(&self.db.read).await?;
         Ok((text_of(&self.content::<Vec<Part>>(&message).await?), position.map(|position| position as usize)))
     }
@@ -58,7 +58,7 @@ impl Store {
         let select =
             "SELECT role, content FROM messages WHERE session_id = $1 AND position > $2 ORDER BY position LIMIT $3";
         let rows: Vec<(String, Text<Digest>)> =
-            sqlx::query_as(select).bind(Text(session)).bind(known as i64).bind(limit).fetch_all(&self.db.read).await?;
+            sql::query_as(select).bind(Text(session)).bind(known as i64).bind(limit).fetch_all(&self.db.read).await?;
         let mut messages = Vec::new();
         for (role, content) in rows {
             messages.push(Message { role: from_json(role)?, parts: self.content(&content).await? });
@@ -70,9 +70,9 @@ impl Store {
 impl Tx<'_> {
     /// Gives the message's position, from 1.
     pub async fn append(&mut self, run: &LockedRun, role: &Role, content: &Digest) -> Result<i64> {
-        let count = sqlx::query_scalar("UPDATE sessions SET messages = messages + 1 WHERE id = $1 RETURNING messages");
+        let count = sql::query_scalar("UPDATE sessions SET messages = messages + 1 WHERE id = $1 RETURNING messages");
         let position: i64 = count.bind(Text(run.session())).fetch_one(self.db()).await?;
-        sqlx::query("INSERT INTO messages VALUES ($1, $2, $3, $4, $5)")
+        sql::query("INSERT INTO messages VALUES ($1, $2, $3, $4, $5)")
             .bind(Text(run.session()))
             .bind(position)
             .bind(Text(run.id()))

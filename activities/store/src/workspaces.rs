@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
 use crate::{
-    Error, Result, Store, Tenure,
+    Error, Result, Store, Tenure, sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -64,7 +64,7 @@ impl Store {
     }
 
     async fn snapshot(&self, select: &'static str, key: String) -> Result<Option<Snapshot>> {
-        match sqlx::query_scalar(select).bind(key).fetch_optional(&self.db.read).await? {
+        match sql::query_scalar(select).bind(key).fetch_optional(&self.db.read).await? {
             Some(Text::<Digest>(content)) => self.content(&content).await.map(Some),
             None => Ok(None),
         }
@@ -78,14 +78,14 @@ impl Store {
         let content = tx.put(&packed).await?;
         let insert = "INSERT INTO snapshots VALUES ($1, (SELECT COALESCE(MAX(seq), 0) + 1 FROM snapshots WHERE session_id = $1), $2,
                       (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $2), $3, $4)";
-        let insert = sqlx::query(insert).bind(Text(run.session())).bind(Text(run.id()));
+        let insert = sql::query(insert).bind(Text(run.session())).bind(Text(run.id()));
         insert.bind(snapshot.edited).bind(Text(content)).execute(tx.db()).await?;
         tx.commit().await
     }
 
     /// Of the session's latest run.
     pub async fn latest_pin(&self, session: SessionId) -> Result<Pin> {
-        let select = sqlx::query_scalar("SELECT pin FROM runs WHERE session_id = $1 ORDER BY turn DESC LIMIT 1");
+        let select = sql::query_scalar("SELECT pin FROM runs WHERE session_id = $1 ORDER BY turn DESC LIMIT 1");
         let pin: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
         self.content(&pin).await
     }
@@ -94,7 +94,7 @@ impl Store {
     pub async fn publish(&self, run: RunId, artifact: Artifact) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
-        let count = sqlx::query_scalar("SELECT count(*) FROM artifacts WHERE run_id = $1 AND name <> $2");
+        let count = sql::query_scalar("SELECT count(*) FROM artifacts WHERE run_id = $1 AND name <> $2");
         let others: i64 = count.bind(Text(run.id())).bind(&artifact.name).fetch_one(tx.db()).await?;
         if others >= MAX_ARTIFACTS {
             return Err(Error::Refused(format!(
@@ -103,7 +103,7 @@ impl Store {
         }
         let upsert = "INSERT INTO artifacts VALUES ($1, $2, $3, $4)
                       ON CONFLICT (run_id, name) DO UPDATE SET sha256 = $3, size = $4 WHERE artifacts.sha256 <> $3";
-        let upsert = sqlx::query(upsert).bind(Text(run.id())).bind(&artifact.name).bind(Text(&artifact.sha256));
+        let upsert = sql::query(upsert).bind(Text(run.id())).bind(&artifact.name).bind(Text(&artifact.sha256));
         if upsert.bind(artifact.size as i64).execute(tx.db()).await?.rows_affected() == 1 {
             tx.log(&run, EventKind::Published { artifact }, None).await?;
         }
@@ -111,7 +111,7 @@ impl Store {
     }
 
     pub async fn artifacts(&self, run: RunId) -> Result<Vec<Artifact>> {
-        let select = sqlx::query_as("SELECT name, sha256, size FROM artifacts WHERE run_id = $1 ORDER BY name");
+        let select = sql::query_as("SELECT name, sha256, size FROM artifacts WHERE run_id = $1 ORDER BY name");
         let artifact = |(name, Text(sha256), size): (_, _, i64)| Artifact { name, sha256, size: size as u64 };
         Ok(select.bind(Text(run)).fetch_all(&self.db.read).await?.into_iter().map(artifact).collect())
     }
@@ -136,10 +136,8 @@ impl Tx<'_> {
                 "SELECT c.run_id, c.folder FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
                           AND r.id NOT IN (SELECT ancestor_id FROM ancestors WHERE run_id = $3)
                           AND (substr(c.folder, 1, length($2)) = $2 OR substr($2, 1, length(c.folder)) = c.folder)";
-            let select = sqlx::query_as::<_, (String, String)>(select)
-                .bind(Text(run.session()))
-                .bind(&claim)
-                .bind(Text(run.id()));
+            let select =
+                sql::query_as::<(String, String)>(select).bind(Text(run.session())).bind(&claim).bind(Text(run.id()));
             if let Some((other, held)) = select.fetch_optional(self.db()).await? {
                 let other = &other[..8];
                 return Err(Error::Refused(format!(
@@ -147,7 +145,7 @@ impl Tx<'_> {
                     &held[pin.setting.machine.len() + 1..]
                 )));
             }
-            let insert = sqlx::query("INSERT INTO folder_claims VALUES ($1, $2) ON CONFLICT DO NOTHING");
+            let insert = sql::query("INSERT INTO folder_claims VALUES ($1, $2) ON CONFLICT DO NOTHING");
             insert.bind(Text(run.id())).bind(claim).execute(self.db()).await?;
         }
         Ok(())
@@ -155,9 +153,9 @@ impl Tx<'_> {
 
     /// For a run that ends. True if it leaves edits that nobody has reviewed.
     pub async fn leave_workspace(&mut self, run: &LockedRun) -> Result<bool> {
-        sqlx::query("DELETE FROM folder_claims WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
+        sql::query("DELETE FROM folder_claims WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
         let select =
-            sqlx::query_scalar("SELECT edited FROM snapshots WHERE run_id = $1 ORDER BY step DESC, seq DESC LIMIT 1");
+            sql::query_scalar("SELECT edited FROM snapshots WHERE run_id = $1 ORDER BY step DESC, seq DESC LIMIT 1");
         Ok(select.bind(Text(run.id())).fetch_optional(self.db()).await? == Some(true))
     }
 
@@ -165,7 +163,7 @@ impl Tx<'_> {
     pub async fn inherit_workspace(&mut self, run: &LockedRun, of: RunId, step: i64) -> Result<()> {
         let copy = "INSERT INTO snapshots SELECT $1, 1, $2, 0, edited, content FROM snapshots
                     WHERE run_id = $3 AND step <= $4 ORDER BY step DESC, seq DESC LIMIT 1";
-        sqlx::query(copy)
+        sql::query(copy)
             .bind(Text(run.session()))
             .bind(Text(run.id()))
             .bind(Text(of))

@@ -1,9 +1,12 @@
 //! The store, for threads that block. Small blobs go to it in batches.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use abide_proto::id::Digest;
-use abide_store::{Result, Store};
+use abide_store::{Result, Shelf};
 use tokio::runtime::Handle;
 
 use crate::lock;
@@ -12,8 +15,10 @@ use crate::lock;
 const BATCH_BLOBS: usize = 400;
 const BATCH_BYTES: usize = 4 << 20;
 
+#[derive(Clone)]
 pub(crate) struct Blobs {
-    pub store: Store,
+    pub store: Arc<dyn Shelf>,
+    mark_key: Digest,
     runtime: Handle,
 }
 
@@ -23,8 +28,8 @@ pub(crate) struct Batch<'a> {
 }
 
 impl Blobs {
-    pub fn new(store: Store) -> Self {
-        Self { store, runtime: Handle::current() }
+    pub fn new(store: Arc<dyn Shelf>, mark_key: Digest) -> Self {
+        Self { store, mark_key, runtime: Handle::current() }
     }
 
     pub fn wait<T>(&self, work: impl Future<Output = T>) -> T {
@@ -37,7 +42,7 @@ impl Blobs {
 
     /// A digest that tells nothing of a secret, however short.
     pub fn mark(&self, sha256: &Digest) -> Digest {
-        self.store.keyed_digest(&sha256.as_str().into())
+        Digest::of_bytes(format!("{}{sha256}", self.mark_key).as_bytes())
     }
 }
 
@@ -56,7 +61,10 @@ impl Batch<'_> {
         if blobs.is_empty() {
             return Ok(());
         }
-        self.blobs.wait(store.known_blobs(blobs.keys()))?.iter().for_each(|known| _ = blobs.remove(known));
+        self.blobs
+            .wait(store.known_blobs(blobs.keys().cloned().collect()))?
+            .iter()
+            .for_each(|known| _ = blobs.remove(known));
         self.blobs.wait(store.put_blobs(blobs.into_values().collect()))
     }
 }

@@ -13,11 +13,12 @@ use abide_proto::{
     failure::Code,
     id::{Digest, RunId},
     mask::Mask,
-    plugin::{ROOT_VARIABLES, mount_point},
+    plugin::{DATA_VARIABLES, ROOT_VARIABLES, mount_point},
     variables::Values,
     workspace::SECRET_FOLDERS,
 };
 use abide_store::{Command, CommandState};
+use serde_json::json;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     time::{Instant, sleep, timeout},
@@ -25,7 +26,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Error, Opening, Page, Result, Workspace,
+    Brief, Entry, Error, Grounds, Page, Result, Workspace,
     layout::Layout,
     lock,
     output::{Output, take_text},
@@ -56,6 +57,7 @@ pub(crate) struct Commands {
     running: Mutex<BTreeMap<String, Arc<Running>>>,
 }
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Sighting {
     pub command: Command,
     pub page: Page,
@@ -73,9 +75,9 @@ struct Running {
 }
 
 impl Commands {
-    pub fn new(opening: &Opening<'_>, layout: &Layout, baseline: &Tree, variables: Values) -> Result<Self> {
-        let (grounds, user) = (opening.grounds, std::env::home_dir().unwrap_or_default());
-        let cache = grounds.home.join("cache").join(&Digest::of_bytes(opening.org.as_bytes()).as_str()[..16]);
+    pub fn new(brief: &Brief, grounds: &Grounds, layout: &Layout, baseline: &Tree, variables: Values) -> Result<Self> {
+        let user = std::env::home_dir().unwrap_or_default();
+        let cache = grounds.home.join("cache").join(&Digest::of_bytes(brief.org.as_bytes()).as_str()[..16]);
         let temp = layout.slot.path.join("tmp");
         [&temp, &cache.join("cargo")].into_iter().try_for_each(fs::create_dir_all)?;
         // It may name a mirror. The link is there already after the first time.
@@ -95,15 +97,21 @@ impl Commands {
                 .into_iter()
                 .filter_map(|name| Some((name.into(), std::env::var(name).ok()?))),
         );
-        if let Some(package) = &opening.pin.agent.package {
+        if let Some(package) = &brief.pin.agent.package {
             let root = layout.skills.path.join(mount_point(package)).display().to_string();
             env.extend(ROOT_VARIABLES.map(|name| (name.into(), root.clone())));
+            env.extend(DATA_VARIABLES.map(|name| (name.into(), temp.display().to_string())));
+            // Last, so that a plugin replaces no program that a person has allowed by name.
+            env.insert(
+                "PATH".into(),
+                format!("{}:{root}/bin", std::env::var("PATH").unwrap_or("/usr/bin:/bin".into())),
+            );
         }
         env.extend(variables);
 
         let mut writable: Vec<PathBuf> =
             layout.roots().map(|(_, root)| root.path.clone()).chain([temp, cache]).collect();
-        for given in opening.pin.workspace().writable_paths {
+        for given in brief.pin.workspace().writable_paths {
             let unusable = |why: String| {
                 Code::WorkspaceUnavailable.because(format!("`writable_paths` cannot have {given}: {why}"))
             };
@@ -125,6 +133,15 @@ impl Commands {
         Ok(Self { env, confinement, running: Mutex::default() })
     }
 
+    pub fn are_running(&self) -> bool {
+        !lock(&self.running).is_empty()
+    }
+
+    /// They hold the workspace until they are gone.
+    pub fn tell_all_to_stop(&self) {
+        lock(&self.running).values().for_each(|command| command.stop.cancel());
+    }
+
     pub async fn stop_all(&self) {
         let running: Vec<_> = lock(&self.running).values().cloned().collect();
         running.iter().for_each(|command| command.stop.cancel());
@@ -139,19 +156,17 @@ impl Commands {
 }
 
 impl Workspace {
-    pub fn has_commands(&self) -> bool {
-        !lock(&self.commands.running).is_empty()
-    }
-
-    /// For a workspace whose run has ended or moved. Its commands hold it until they are gone.
-    pub fn abandon(&self) {
-        lock(&self.commands.running).values().for_each(|command| command.stop.cancel());
-    }
-
     /// At the top of the workspace, confined, and with the environment of a command.
-    pub fn launch(&self, program: &str, args: Vec<String>) -> Launch {
+    pub(crate) fn launch(&self, program: &str, args: Vec<String>) -> Launch {
         let (folder, env) = (self.disk.layout.top.path.clone(), self.commands.env.clone());
-        Launch { program: program.into(), args, folder, env, confinement: Some(self.commands.confinement.clone()) }
+        Launch {
+            program: program.into(),
+            args,
+            folder,
+            env,
+            confinement: Some(self.commands.confinement.clone()),
+            package: None,
+        }
     }
 
     /// `run` is the workspace's own, or one of its sub-agents.
@@ -162,13 +177,16 @@ impl Workspace {
             )));
         }
         let launch = self.launch("/bin/sh", ["-c", SHELL, "sh", line].map(Into::into).into());
-        self.store.begin_command(run, self.tenure, id).await?;
+        self.journal.note(run, Entry::BeginCommand(id.into())).await?;
         let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {
             Ok(process) => process,
             Err(error) => {
                 let mut output = Output::default();
                 output.push(&error.to_string());
-                return Ok(self.store.end_command(run, self.tenure, id, 126, &output).await?);
+                return Ok(self
+                    .journal
+                    .note(run, Entry::EndCommand { id: id.into(), status: 126, output: json!(output) })
+                    .await?);
             }
         };
         let (output, stop, ended) = Default::default();
@@ -177,7 +195,7 @@ impl Workspace {
 
         let (workspace, id) = (self.clone(), id.to_owned());
         tokio::spawn(async move {
-            let (store, mask) = (&workspace.store, workspace.mask());
+            let (mut stopped, mask) = (workspace.journal.enter(run, Entry::Stopped), workspace.mask());
             let _ended = running.ended.clone().drop_guard();
             let mut pumps =
                 std::pin::pin!(async { tokio::join!(pump(stdout, &running, &mask), pump(stderr, &running, &mask)) });
@@ -187,10 +205,10 @@ impl Workspace {
                     _ = &mut pumps, if !is_drained => is_drained = true,
                     status = &mut status => break status.unwrap_or(KILLED),
                     () = running.stop.cancelled() => break KILLED,
-                    () = store.stopped(run) => break KILLED,
+                    _ = &mut stopped => break KILLED,
                 }
             };
-            drop(leash);
+            drop((leash, stopped));
             if !is_drained {
                 // Where descendants can get away, one may hold the pipe open.
                 let _ = timeout(Duration::from_secs(1), pumps).await;
@@ -204,10 +222,10 @@ impl Workspace {
         if let Err(Error::Failed(failure)) = self.snapshot().await {
             lock(&running.output).push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
         }
-        let output = lock(&running.output).clone();
+        let output = json!(*lock(&running.output));
         use abide_store::Error::{Database, Objects};
         while let Err(error @ (Database(_) | Objects(_))) =
-            self.store.end_command(run, self.tenure, id, status, &output).await
+            self.journal.note(run, Entry::EndCommand { id: id.into(), status, output: output.clone() }).await
         {
             tracing::warn!(%error, "cannot record the end of a command");
             sleep(Duration::from_secs(2)).await;
@@ -224,13 +242,15 @@ impl Workspace {
         }
         let command = self.command(run, Some(&id)).await?;
         let page = match (&command.output, &running) {
-            (Some(output), _) => self.store.content::<Output>(output).await?.page(cursor),
+            (Some(output), _) => self.disk.blobs.store.content::<Output>(output).await?.page(cursor),
             (None, Some(running)) => lock(&running.output).page(cursor),
             (None, None) => Page::default(),
         };
         if command.state != CommandState::Running {
-            self.store.withdraw_notice(run, &id).await?;
+            self.journal.note(run, Entry::WithdrawNotice(id)).await?;
         }
+        // The mask may have learnt more since the text was printed.
+        let page = Page { text: self.mask().text(&page.text), ..page };
         Ok(Sighting { command, page, age: running.map(|running| running.began.elapsed()).unwrap_or_default() })
     }
 
@@ -257,7 +277,10 @@ impl Workspace {
     }
 
     async fn command(&self, run: RunId, id: Option<&str>) -> Result<Command> {
-        self.store.command(run, id).await?.ok_or(Error::Refused("This run has no such command.".into()))
+        self.journal
+            .ask::<Option<_>>(run, Entry::Command(id.map(Into::into)))
+            .await?
+            .ok_or(Error::Refused("This run has no such command.".into()))
     }
 }
 

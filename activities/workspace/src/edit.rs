@@ -19,6 +19,7 @@ use crate::{
 
 const LARGEST_EDITED: u64 = 16 << 20;
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub enum Edit {
     Write { content: String },
     Replace { old: String, new: String, all: bool },

@@ -107,7 +107,7 @@ impl Invocation<'_> {
             env.extend([(format!("GIT_CONFIG_KEY_{index}"), key), (format!("GIT_CONFIG_VALUE_{index}"), value)]);
         }
         let args = args.iter().map(|arg| (*arg).to_owned()).collect();
-        let launch = Launch { program: "git".into(), args, folder: folder.into(), env, confinement: None };
+        let launch = Launch { program: "git".into(), args, folder: folder.into(), env, ..Default::default() };
         let process = git.executor.spawn(launch).await.map_err(|error| error.to_string())?;
         let (mut stdin, stdout, stderr) = (process.stdin, process.stdout, process.stderr);
         let read = async |from: Box<dyn tokio::io::AsyncRead + Send + Unpin>| {

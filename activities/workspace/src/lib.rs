@@ -7,9 +7,12 @@ pub mod changes;
 mod commands;
 mod edit;
 mod git;
+mod jobs;
+mod journal;
 mod layout;
 mod opening;
 mod output;
+mod program;
 mod read;
 mod reconcile;
 mod restore;
@@ -34,20 +37,23 @@ use abide_proto::{
     mask::Mask,
     review::Changes,
 };
-use abide_store::{Snapshot, Store, Tenure};
+use abide_store::Snapshot;
 pub use commands::Sighting;
 pub use edit::Edit;
-pub use opening::Opening;
+pub use jobs::{Handle, Job, Place};
+pub use journal::{Entry, Journal, Tenant};
+pub use opening::{Brief, Means};
 pub use output::Page;
+pub use program::{Program, Ran};
 pub use search::Grep;
 pub use slot::Grounds;
 
 use crate::{blobs::Blobs, commands::Commands, git::Git, layout::Layout, secrets::Secrets, tree::Tree};
 
 pub struct Workspace {
-    store: Store,
+    journal: Arc<dyn Journal>,
     run: RunId,
-    tenure: Tenure,
+    grounds: Grounds,
     executor: Arc<dyn Executor>,
     git: Git,
     disk: Arc<Disk>,
@@ -102,6 +108,10 @@ impl Workspace {
         self.snapshot_locked(&mut *self.state.lock().await).await
     }
 
+    pub async fn stop_commands(&self) {
+        self.commands.stop_all().await;
+    }
+
     /// Ends the commands that still run, and gives all that differs from the baseline.
     pub async fn final_changes(&self) -> Result<Changes> {
         self.commands.stop_all().await;
@@ -119,7 +129,7 @@ impl Workspace {
 
     async fn record(&self, state: &mut State, snapshot: Snapshot) -> Result<()> {
         if snapshot != state.recorded {
-            self.store.record_snapshot(self.run, self.tenure, &snapshot).await?;
+            self.journal.note(self.run, Entry::Snapshot(snapshot.clone().into())).await?;
             state.recorded = snapshot;
         }
         Ok(())

@@ -9,9 +9,8 @@ use std::{
 
 use abide_executor::Executor;
 use abide_proto::{
-    event::EventKind,
     failure::Code,
-    id::{RunId, SessionId},
+    id::{Digest, RunId, SessionId},
     mask::Mask,
     plan::Pin,
     plugin::mount_point,
@@ -19,10 +18,11 @@ use abide_proto::{
     variables::Values,
     workspace::{INPUTS, Setting},
 };
-use abide_store::{Snapshot, Store, Tenure};
+use abide_store::{Shelf, Snapshot};
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    Disk, Grounds, Result, State, Workspace,
+    Disk, Entry, Grounds, Journal, Result, State, Workspace,
     blobs::Blobs,
     changes,
     commands::Commands,
@@ -35,33 +35,48 @@ use crate::{
     tree::{Node, Tree, join},
 };
 
-pub struct Opening<'a> {
-    pub store: &'a Store,
-    pub executor: Arc<dyn Executor>,
-    pub grounds: &'a Grounds,
-    pub org: &'a str,
+/// What a workspace is told of its run.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Brief {
+    pub org: String,
     pub session: SessionId,
     pub run: RunId,
-    pub tenure: Tenure,
-    pub pin: &'a Pin,
+    pub pin: Pin,
     /// The agent's own.
-    pub variables: &'a Values,
-    pub mask: &'a Mask,
+    pub variables: Values,
+    /// For the digests of secret files. It is the same for all of an organisation's runs.
+    pub mark_key: Digest,
     /// The run has done nothing yet, so its baseline is taken now.
     pub begins: bool,
 }
 
-impl Workspace {
-    pub async fn open(opening: Opening<'_>) -> Result<Self> {
-        let Opening { store, run, tenure, pin: Pin { setting, .. }, .. } = opening;
-        let (tokens, variables) = (opening.variables.clone().into_iter())
-            .partition(|(name, _)| TOKENS.contains(&name.as_str()) && setting.repositories().next().is_some());
-        let git = Git { executor: opening.executor.clone(), tokens };
-        let mask = opening.mask.with_all(git.tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())));
-        let (slot, latest) = (opening.grounds.take(opening.session)?, store.latest_snapshot(opening.session).await?);
+/// What it works with, on a worker or in a sandbox.
+pub struct Means {
+    pub shelf: Arc<dyn Shelf>,
+    pub journal: Arc<dyn Journal>,
+    pub executor: Arc<dyn Executor>,
+    pub grounds: Grounds,
+    pub mask: Mask,
+}
 
-        let commits = clone(&opening, &git, &slot, latest.as_ref()).await?;
-        let disk = Disk::new(lay_out(opening.grounds, setting, slot)?, store, mask);
+impl Workspace {
+    pub async fn open(brief: &Brief, means: Means) -> Result<Self> {
+        let (run, setting, store) = (brief.run, &brief.pin.setting, &*means.shelf);
+        let (tokens, variables) = (brief.variables.clone().into_iter())
+            .partition(|(name, _)| TOKENS.contains(&name.as_str()) && setting.repositories().next().is_some());
+        let git = Git { executor: means.executor.clone(), tokens };
+        let mask = means.mask.with_all(git.tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())));
+        let (slot, latest) = (
+            means.grounds.take(brief.session)?,
+            means.journal.ask::<Option<Snapshot>>(run, Entry::LatestSnapshot).await?,
+        );
+
+        let commits = clone(brief, &means, &git, &slot, latest.as_ref()).await?;
+        let disk = Disk::new(
+            lay_out(&means.grounds, setting, slot)?,
+            Blobs::new(means.shelf.clone(), brief.mark_key.clone()),
+            mask,
+        );
         let (mut baseline, mut head) = Default::default();
         if let Some(latest) = &latest {
             head = Tree::load(store, &latest.head, None).await?;
@@ -71,28 +86,30 @@ impl Workspace {
                 disk.work(move |disk| disk.align(&target)).await?;
             }
         }
-        mount_skills(store, opening.pin, &disk.layout.skills.path).await?;
-        store.lose_commands(run, tenure).await?;
+        mount_skills(store, &brief.pin, &disk.layout.skills.path).await?;
+        means.journal.note(run, Entry::LoseCommands).await?;
 
         let state = match latest {
-            Some(recorded) if !opening.begins => State { recorded, baseline, head },
+            Some(recorded) if !brief.begins => State { recorded, baseline, head },
             latest => {
                 let unreviewed = latest.filter(|latest| latest.edited).map(|latest| (latest, baseline));
-                begin(&opening, &git, &disk, head, unreviewed, commits).await?
+                let state = begin(brief, &git, &disk, head, unreviewed, commits).await?;
+                means.journal.note(run, Entry::Snapshot(state.recorded.clone().into())).await?;
+                state
             }
         };
-        let commands = Commands::new(&opening, &disk.layout, &state.baseline, variables)?;
+        let commands = Commands::new(brief, &means.grounds, &disk.layout, &state.baseline, variables)?;
         let workspace = Self {
-            store: store.clone(),
+            journal: means.journal,
             run,
-            tenure,
-            executor: opening.executor,
+            grounds: means.grounds,
+            executor: means.executor,
             git,
             disk,
             commands,
             state: state.into(),
         };
-        if !opening.begins {
+        if !brief.begins {
             // This learns the secrets, and what a lost command has done to a local folder. The agent may yet mend one that is too large.
             match workspace.snapshot().await {
                 Err(crate::Error::Failed(failure)) if failure.code == Code::WorkspaceTooLarge => {}
@@ -104,26 +121,27 @@ impl Workspace {
 }
 
 impl Disk {
-    pub(crate) fn new(layout: Layout, store: &Store, mask: Mask) -> Arc<Self> {
-        Arc::new(Self { layout, blobs: Blobs::new(store.clone()), secrets: Mutex::new(Secrets::new(mask)) })
+    pub(crate) fn new(layout: Layout, blobs: Blobs, mask: Mask) -> Arc<Self> {
+        Arc::new(Self { layout, blobs, secrets: Mutex::new(Secrets::new(mask)) })
     }
 }
 
 /// Clones the repositories that this folder lacks, at the commits that the session began with.
 async fn clone(
-    opening: &Opening<'_>,
+    brief: &Brief,
+    means: &Means,
     git: &Git,
     slot: &Slot,
     latest: Option<&Snapshot>,
 ) -> Result<BTreeMap<String, String>> {
     let mut commits = latest.map(|latest| latest.commits.clone()).unwrap_or_default();
-    for (name, source) in opening.pin.setting.repositories() {
+    for (name, source) in brief.pin.setting.repositories() {
         let (folder, draft, known) = (slot.path.join("files").join(name), slot.path.join("clone"), commits.get(name));
         if known.is_some() && folder.exists() {
             continue;
         }
         let message = format!("cloning {}", source.url);
-        opening.store.log(opening.run, EventKind::Progress { message }).await?;
+        means.journal.note(brief.run, Entry::Progress(message)).await?;
         [&folder, &draft].into_iter().try_for_each(|folder| empty(folder))?;
         match git.clone_into(&draft, source, known.map(String::as_str)).await {
             Ok(commit) => drop(commits.insert(name.to_owned(), commit)),
@@ -132,13 +150,13 @@ async fn clone(
                     "{} cannot be cloned again, so its files are restored without their history: {why}",
                     source.url
                 );
-                opening.store.log(opening.run, EventKind::Warning { message: opening.mask.text(&message) }).await?;
+                means.journal.note(brief.run, Entry::Warning(means.mask.text(&message))).await?;
                 continue;
             }
             Err(why) => {
                 let fix = "check the address and the branch; for a private one, declare GIT_TOKEN in the agent's `env`";
                 return Err(Code::WorkspaceUnavailable
-                    .because(opening.mask.text(&format!("{} cannot be cloned; {fix}. {why}", source.url)))
+                    .because(means.mask.text(&format!("{} cannot be cloned; {fix}. {why}", source.url)))
                     .into());
             }
         }
@@ -172,7 +190,7 @@ pub(crate) fn lay_out(grounds: &Grounds, setting: &Setting, slot: Slot) -> Resul
 }
 
 /// A plugin's skill is a link into its whole package, so that paths such as `../shared.md` lead somewhere.
-async fn mount_skills(store: &Store, pin: &Pin, folder: &Path) -> Result<()> {
+async fn mount_skills(store: &dyn Shelf, pin: &Pin, folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         fs::remove_dir_all(entry?.path())?;
     }
@@ -196,14 +214,14 @@ async fn mount_skills(store: &Store, pin: &Pin, folder: &Path) -> Result<()> {
 
 /// Takes the run's baseline. Edits that an earlier run has left unreviewed in a managed folder join this run's.
 async fn begin(
-    opening: &Opening<'_>,
+    brief: &Brief,
     git: &Git,
     disk: &Arc<Disk>,
     head: Tree,
     unreviewed: Option<(Snapshot, Tree)>,
     commits: BTreeMap<String, String>,
 ) -> Result<State> {
-    let (setting, mut forced) = (opening.pin.setting.clone(), BTreeSet::new());
+    let (setting, mut forced) = (brief.pin.setting.clone(), BTreeSet::new());
     let clones =
         setting.repositories().filter(|(name, _)| head.folder(name).is_none_or(|folder| folder.leaves.is_empty()));
     for name in setting.folders().map(|(name, _)| name).chain(clones.map(|(name, _)| name)) {
@@ -245,7 +263,6 @@ async fn begin(
         earlier,
         intents: BTreeMap::new(),
     };
-    opening.store.record_snapshot(opening.run, opening.tenure, &recorded).await?;
     Ok(State { recorded, baseline, head })
 }
 

@@ -14,9 +14,10 @@ pub(crate) struct Output {
     tail: String,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Page {
     pub text: String,
+    pub start: u64,
     /// Where the next one begins.
     pub cursor: u64,
     pub total: u64,
@@ -44,7 +45,13 @@ impl Output {
         let (part, start) = if cursor < self.head.len() as u64 { (&self.head, 0) } else { (&self.tail, tail_start) };
         let from = part.ceil_char_boundary(cursor.saturating_sub(start) as usize);
         let to = part.floor_char_boundary(from + PAGE_BYTES);
-        Page { text: part[from..to].into(), cursor: start + to as u64, total, dropped: self.dropped }
+        Page {
+            text: part[from..to].into(),
+            start: start + from as u64,
+            cursor: start + to as u64,
+            total,
+            dropped: self.dropped,
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use abide_proto::{
     workspace::{Artifact, is_file_name, is_secret},
 };
 
-use crate::{Disk, Error, Result, Workspace, layout::text, lock, refusal, scan, secrets::setting_in};
+use crate::{Disk, Entry, Error, Result, Workspace, layout::text, lock, refusal, scan, secrets::setting_in};
 
 const LARGEST_READ: u64 = 32 << 20;
 const LARGEST_ARTIFACT: u64 = 1 << 30;
@@ -81,9 +81,9 @@ impl Workspace {
             Err(Error::Refused(format!("`{path}` cannot be published, since {why}.")))
         };
         let (file, name) = self.disk.work(open).await?;
-        let (sha256, size) = self.store.put_file(file).await?;
+        let (sha256, size) = self.disk.blobs.store.put_file(Box::new(file)).await?;
         let artifact = Artifact { name, sha256, size };
-        match self.store.publish(self.run, artifact.clone()).await {
+        match self.journal.note(self.run, Entry::Publish(artifact.clone())).await {
             Err(abide_store::Error::Refused(why)) => Err(Error::Refused(why)),
             published => Ok(published.map(|()| artifact)?),
         }

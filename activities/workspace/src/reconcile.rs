@@ -12,7 +12,7 @@ use abide_proto::{
 use abide_store::Snapshot;
 
 use crate::{
-    Disk, Error, Grounds, Result, Workspace,
+    Disk, Error, Result, Workspace,
     layout::native,
     opening::{empty, lay_out},
 };
@@ -48,7 +48,6 @@ impl Workspace {
     /// time alone, so pushing again after a crash changes nothing.
     pub async fn push(
         &self,
-        grounds: &Grounds,
         name: &str,
         source: &GitSource,
         branch: &str,
@@ -65,11 +64,12 @@ impl Workspace {
                 .because(self.mask().text(&format!("{branch} cannot be pushed to {}; {fix}. {why}", source.url)))
                 .into()
         };
-        let slot = grounds.take(self.run)?;
+        let slot = self.grounds.take(self.run)?;
         let (scratch, folder) = (slot.path.clone(), slot.path.join("files"));
         empty(&folder)?;
         self.git.clone_into(&folder, source, Some(base)).await.map_err(failed)?;
-        let disk = Disk::new(lay_out(grounds, &Setting::default(), slot)?, &self.store, Mask::new([]));
+        let disk =
+            Disk::new(lay_out(&self.grounds, &Setting::default(), slot)?, self.disk.blobs.clone(), Mask::new([]));
         let written = disk.work(move |disk| disk.align(&files)).await?;
 
         let git = || {

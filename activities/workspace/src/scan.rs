@@ -140,10 +140,10 @@ impl Scan<'_> {
         }
         if is_whole {
             self.batch.add(sha256.clone(), bytes)?;
-        } else if blobs.wait(blobs.store.known_blobs([&sha256]))?.is_empty() {
+        } else if blobs.wait(blobs.store.known_blobs(vec![sha256.clone()]))?.is_empty() {
             // A command may still be writing it, so what is stored has the last word.
             file.rewind()?;
-            (sha256, size) = blobs.wait(blobs.store.put_file(file.take(size)))?;
+            (sha256, size) = blobs.wait(blobs.store.put_file(Box::new(file.take(size))))?;
         }
         Ok(Leaf::File { sha256, size, mode, binary })
     }
@@ -159,7 +159,7 @@ impl Scan<'_> {
         match was {
             _ if found.is_empty() && !is_copy => Ok(false),
             // As after a rename. Nothing new would be stored.
-            _ if !blobs.wait(blobs.store.known_blobs([content_sha256]))?.is_empty() => Ok(false),
+            _ if !blobs.wait(blobs.store.known_blobs(vec![content_sha256.clone()]))?.is_empty() => Ok(false),
             _ if is_copy => Ok(true),
             Some(Leaf::File { sha256, size, .. }) => {
                 let mut old = blobs.wait(blobs.store.copy_blob(sha256, *size, tempfile::tempfile()?))?;

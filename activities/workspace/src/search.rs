@@ -18,6 +18,7 @@ const MOST_PATHS: usize = 500;
 const MOST_LINES: usize = 200;
 const LONGEST_LINE: usize = 300;
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Grep {
     pub pattern: String,
     pub path: String,

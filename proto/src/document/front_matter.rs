@@ -1,6 +1,6 @@
 //! The fields at the top of a Markdown file. Much of it is no valid YAML, and is then read a line at a time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::tree::{self, Node, Shape};
 
@@ -8,6 +8,8 @@ use super::tree::{self, Node, Shape};
 pub struct FrontMatter {
     /// Those that hold text. A list is its items with commas, or `[]`.
     pub fields: BTreeMap<String, String>,
+    /// The keys of those that hold a map.
+    pub nested: BTreeSet<String>,
     pub body: String,
     pub form: Form,
 }
@@ -25,21 +27,39 @@ impl FrontMatter {
         let text = tree::decode(bytes).map_err(|(_, (_, why))| why)?.replace("\r\n", "\n");
         let is_fence = |line: &str| line.trim_end() == "---";
         let Some((_, rest)) = text.trim_start().split_once('\n').filter(|(first, _)| is_fence(first)) else {
-            return Ok(Self { fields: BTreeMap::new(), body: text.trim().into(), form: Form::Absent });
+            return Ok(Self {
+                fields: BTreeMap::new(),
+                nested: BTreeSet::new(),
+                body: text.trim().into(),
+                form: Form::Absent,
+            });
         };
         let length = rest.split_inclusive('\n').take_while(|line| !is_fence(line)).map(str::len).sum();
         let (head, body) = (&rest[..length], rest[length..].split_once('\n').map_or("", |(_, body)| body));
 
-        let mut findings = Vec::new();
+        let (mut findings, mut nested) = (Vec::new(), BTreeSet::new());
         let (fields, form) = match tree::parse(head, &mut findings).first().map(|root| &root.shape) {
-            Some(Shape::Map(entries)) if findings.is_empty() => (
-                entries.iter().filter_map(|entry| Some((entry.key.clone(), plain(&entry.value)?))).collect(),
-                Form::Yaml,
-            ),
+            Some(Shape::Map(entries)) if findings.is_empty() => {
+                nested.extend(
+                    entries
+                        .iter()
+                        .filter(|entry| matches!(entry.value.shape, Shape::Map(_)))
+                        .map(|entry| entry.key.clone()),
+                );
+                (
+                    entries.iter().filter_map(|entry| Some((entry.key.clone(), plain(&entry.value)?))).collect(),
+                    Form::Yaml,
+                )
+            }
             _ => (by_line(head), Form::Loose),
         };
         let fields = fields.into_iter().map(|(key, value)| (key, value.trim().to_owned()));
-        Ok(Self { fields: fields.filter(|(_, value)| !value.is_empty()).collect(), body: body.trim().into(), form })
+        Ok(Self {
+            fields: fields.filter(|(_, value)| !value.is_empty()).collect(),
+            nested,
+            body: body.trim().into(),
+            form,
+        })
     }
 }
 
@@ -97,6 +117,7 @@ mod tests {
             for file in [format!("\u{feff}{}", file.replace('\n', "\r\n")), file] {
                 let expected = FrontMatter {
                     fields: [("description".into(), said.clone())].into(),
+                    nested: BTreeSet::new(),
                     body: "body".into(),
                     form: Form::Yaml,
                 };

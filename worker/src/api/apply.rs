@@ -1,22 +1,25 @@
 //! Applies files.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use abide_proto::{
+    access::Permission,
     api::{Applied, ApplyRequest, ApplyResponse},
     document::{
         self, API_VERSION, Diagnostic, Document, Kind, Located, Severity, Spec, default_skills, did_you_mean, slugify,
     },
+    id::Digest,
+    plugin::RESERVED_LABELS,
     variables::{Providers, Values, Variables, missing},
     workspace::is_secret,
 };
 use abide_store::{Resource, Store};
 use serde_json::json;
 
-use super::{Result, org};
+use super::{Bearer, Result};
 
-pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Result<ApplyResponse> {
-    let org = org(&request.org);
+pub(super) async fn apply(store: &Store, request: ApplyRequest, bearer: &Bearer) -> Result<ApplyResponse> {
+    let org = request.org.as_str();
     let (mut documents, mut folders, mut diagnostics) = (Vec::new(), Vec::new(), Vec::new());
     let mut warnings = Vec::new();
     let files = request.files.iter().map(|file| (document::read(&file.name, &file.content), file.folder.as_str()));
@@ -28,6 +31,12 @@ pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Res
         warnings.extend(reading.warnings);
     }
     diagnostics.extend(document::duplicates(&documents, org));
+    for Document { metadata, .. } in documents.iter().map(|located| &located.document) {
+        bearer.require_org(metadata.org.as_deref().unwrap_or(org))?;
+        if let Some(label) = metadata.labels.keys().find(|label| label.starts_with(RESERVED_LABELS)) {
+            bearer.require(Permission::ReservedLabels, &format!("the label `{label}` of `{}`", metadata.slug))?;
+        }
+    }
 
     if diagnostics.is_empty() {
         let blobs: Vec<_> = request
@@ -37,10 +46,11 @@ pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Res
             .filter(|file| !is_secret(&file.path))
             .map(|file| file.content)
             .collect();
+        let uploaded = blobs.iter().map(|blob| Digest::of_bytes(blob).to_string()).collect();
         store.put_blobs(blobs).await?;
         for located in &documents {
-            diagnostics.extend(absent_files(store, located).await?);
             let org = located.document.metadata.org.as_deref().unwrap_or(org);
+            diagnostics.extend(foreign_content(store, org, located, &uploaded).await?);
             diagnostics.extend(unsourced(store, org, &documents, located).await?);
         }
     }
@@ -48,11 +58,24 @@ pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Res
     let mut applied = Vec::new();
     if diagnostics.is_empty() {
         let stored = documents.iter().map(|located| located.document.clone()).zip(folders);
-        applied = store.apply(org, stored.collect(), by).await?;
+        applied = store.apply(org, stored.collect(), &bearer.name).await?;
         diagnostics = warnings;
         for (located, applied) in documents.iter().zip(&applied) {
             diagnostics.extend(absent_references(store, &applied.org, located).await?);
         }
+    }
+    let mut told = BTreeMap::<_, Vec<_>>::new();
+    applied.iter().for_each(|it| {
+        told.entry(it.org.as_str())
+            .or_default()
+            .push(format!("{} {} {} (version {})", it.kind, it.slug, it.change, it.version))
+    });
+    bearer.acts_on(told.remove(org).map_or("nothing in this organisation".into(), |told| told.join(", ")));
+    // Only the owner reaches others.
+    for (other, told) in told {
+        store
+            .conclude_audit(store.audit(other, &bearer.name, None, "Apply", &told.join(", ")).await?, "done", None)
+            .await?;
     }
     let applied = applied.into_iter().map(|applied| Applied {
         org: applied.org,
@@ -65,12 +88,45 @@ pub(super) async fn apply(store: &Store, request: ApplyRequest, by: &str) -> Res
     Ok(ApplyResponse { applied: applied.collect(), diagnostics: diagnostics.into_iter().map(Into::into).collect() })
 }
 
-async fn absent_files(store: &Store, located: &Located) -> Result<Option<Diagnostic>> {
-    let Spec::Skill(skill) = &located.document.spec else { return Ok(None) };
-    let wanted: BTreeSet<_> = skill.files.values().filter_map(|file| file.sha256.parse().ok()).collect();
-    let message = "this worker does not have these files; apply the skill's folder".into();
-    let has_all = wanted.len() <= document::MAX_SKILL_FILES && store.known_blobs(&wanted).await?.len() == wanted.len();
-    Ok((!has_all).then(|| located.diagnose(Severity::Error, "/spec/files", message)))
+/// A digest gives its content, so a document may name only what has come with it, or what its organisation has already.
+async fn foreign_content(
+    store: &Store,
+    org: &str,
+    located: &Located,
+    uploaded: &BTreeSet<String>,
+) -> Result<Option<Diagnostic>> {
+    let skill = if let Spec::Skill(skill) = &located.document.spec { Some(skill) } else { None };
+    let packages = [
+        ("/metadata/labels", located.document.package().map(|digest| digest.to_string())),
+        ("/spec/package", skill.and_then(|skill| Some(skill.package.as_ref()?.digest.clone()))),
+    ];
+    for (at, package) in packages {
+        if let Some(package) = package
+            && !store.has_package(org, &package).await?
+        {
+            return Ok(Some(located.diagnose(
+                Severity::Error,
+                at,
+                "no plugin of this organisation has these files; push the plugin".into(),
+            )));
+        }
+    }
+    let mut wanted: BTreeSet<_> = skill
+        .iter()
+        .flat_map(|skill| skill.files.values())
+        .map(|file| &file.sha256)
+        .filter(|sha256| !uploaded.contains(*sha256))
+        .collect();
+    if !wanted.is_empty() {
+        for resource in store.resources(org, Kind::Skill).await? {
+            for document in store.versions(&resource).await? {
+                let Spec::Skill(known) = document.spec else { continue };
+                known.files.values().for_each(|file| _ = wanted.remove(&file.sha256));
+            }
+        }
+    }
+    let message = "this organisation does not have these files; apply the skill's folder".into();
+    Ok((!wanted.is_empty()).then(|| located.diagnose(Severity::Error, "/spec/files", message)))
 }
 
 /// Nobody is there to give a scheduled run its variables.

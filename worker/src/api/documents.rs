@@ -218,6 +218,7 @@ fn pinned<Spec: Clone>(resource: &Resource, spec: &Spec) -> Pinned<Spec> {
         version: resource.version,
         origin: resource.origin.clone(),
         package: resource.document.package(),
+        plugin: resource.document.metadata.labels.get(abide_proto::plugin::PLUGIN_LABEL).cloned(),
         spec: spec.clone(),
     }
 }

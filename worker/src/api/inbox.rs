@@ -11,7 +11,7 @@ use abide_store::Ruling;
 use serde_json::{Map, Value, json};
 use tonic::Status;
 
-use super::{Api, Result, org};
+use super::{Api, Result};
 
 pub(super) const MAX_COMMENT_BYTES: usize = 16 << 10;
 const MAX_JSON_BYTES: usize = 4 << 20;
@@ -27,7 +27,15 @@ impl Api {
         if request.comment.as_ref().is_some_and(|comment| comment.len() > MAX_COMMENT_BYTES) {
             return Err(Status::invalid_argument("a comment may have at most 16 KiB").into());
         }
-        let mut approval = self.store.find_approval(org(&request.org), &request.approval).await?;
+        let mut approval = self.store.find_approval(request.org.as_str(), &request.approval).await?;
+        let how = [(request.all, ", and all like it"), (request.arguments_json.is_some(), ", with other arguments")];
+        let how: String = how.into_iter().filter(|(is_so, _)| *is_so).map(|(_, words)| words).collect();
+        self.bearer.acts_on(format!(
+            "{decision} {} in run {}, approval {}{how}",
+            model_facing_name(&approval.server, &approval.tool),
+            approval.run,
+            approval.id
+        ));
         // A run that has ended has no variables, and no approval that could take a comment or arguments.
         let mask = self.store.brief(approval.run).await.ok().map(|brief| brief.variables.mask(&self.providers.values));
         let comment = request
@@ -48,7 +56,7 @@ impl Api {
         }
         let ruling = Ruling {
             decision,
-            by: &self.caller,
+            by: &self.bearer.name,
             comment: comment.as_deref(),
             arguments: arguments.as_ref(),
             lease: request.all,
@@ -72,12 +80,12 @@ impl Api {
     }
 
     pub(super) async fn record_answer(&self, request: AnswerRequest) -> Result<Question> {
-        let question = self.store.find_question(org(&request.org), &request.question).await?;
+        let question = self.store.find_question(request.org.as_str(), &request.question).await?;
         if let Request::Form { schema, .. } = &question.request
             && let Some(approvers) =
-                schema["x-approvers"].as_array().filter(|names| names.iter().all(|name| *name != *self.caller))
+                schema["x-approvers"].as_array().filter(|names| names.iter().all(|name| *name != *self.bearer.name))
         {
-            let (names, caller) = (Value::from(approvers.clone()), &self.caller);
+            let (names, caller) = (Value::from(approvers.clone()), &self.bearer.name);
             return Err(Status::failed_precondition(format!(
                 "the task's `approvers` are {names}, and you are `{caller}`"
             ))
@@ -91,13 +99,13 @@ impl Api {
                 Answer { action: Action::Accept, content: Some(fill_in(schema, &request.content_json)?) }
             }
         };
-        self.store.answer(&question, &answer, &self.caller).await?;
+        self.store.answer(&question, &answer, &self.bearer.name).await?;
         Ok(question)
     }
 
     /// Gives the event as the run has it.
     pub(super) async fn record_event(&self, request: SendEventRequest) -> Result<Value> {
-        let run = self.store.find_run(org(&request.org), &request.run).await?;
+        let run = self.store.find_run(request.org.as_str(), &request.run).await?;
         let mut event = json!({"id": uuid::Uuid::new_v4(), "specversion": "1.0", "source": "/abide/send", "time": jiff::Timestamp::now()});
         object("the event", &request.event_json)?.into_iter().for_each(|(name, value)| event[name] = value);
         if ["type", "id", "source"]
@@ -111,7 +119,7 @@ impl Api {
         if let Ok(brief) = self.store.brief(run).await {
             event = brief.variables.mask(&self.providers.values).json(&event);
         }
-        self.store.signal(run, &event, &self.caller, false).await?;
+        self.store.signal(run, &event, &self.bearer.name, false).await?;
         Ok(event)
     }
 }

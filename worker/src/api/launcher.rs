@@ -43,7 +43,12 @@ impl Api {
         if message.len() > MAX_MESSAGE_BYTES {
             return Err(Status::invalid_argument("a run's message or input may have 4 MiB").into());
         }
-        Ok(NewRun { notify, variables, ..NewRun::plain(&org, pin, &message, &by) })
+        Ok(NewRun {
+            notify,
+            variables,
+            traceparent: abide_telemetry::traceparent(),
+            ..NewRun::plain(&org, pin, &message, &by)
+        })
     }
 
     /// To the newest that was applied with this `document.version`.

@@ -1,14 +1,15 @@
 //! Pushes and rollbacks, which are handed to their workflow.
 
 use abide_proto::{
-    api::{AwaitPushRequest, PushPluginRequest, from_json, push_plugin_request::Source},
-    id::PushId,
+    access::Permission,
+    api::{AwaitPushRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source},
+    id::{Digest, PushId},
     plugin::{Options, Permissions, Report},
 };
 use abide_store::{Origin, Push};
 use tonic::Status;
 
-use super::{Api, Result, org, parse};
+use super::{Api, Result, parse};
 
 const SHORTEST_DIGEST: usize = 8;
 const MAX_ENTRY_BYTES: usize = 1 << 20;
@@ -28,7 +29,7 @@ impl Api {
                 (Origin::Upload(Options { prefix, name, entry }), Some(zip))
             }
             Some(Source::Earlier(wanted)) => {
-                (self.earlier(org(&given), &name.unwrap_or_default(), &wanted).await?, None)
+                (self.earlier(given.as_str(), &name.unwrap_or_default(), &wanted).await?, None)
             }
             _ => {
                 return Err(Status::invalid_argument(
@@ -37,22 +38,33 @@ impl Api {
                 .into());
             }
         };
-        let push =
-            Push { org: org(&given).into(), origin, dry_run, by: self.caller.clone(), permissions: self.permissions() };
+        let permissions =
+            Permissions { writes_reserved_labels: self.bearer.may(Permission::ReservedLabels), ..Permissions::all() };
+        let push = Push { org: given.as_str().into(), origin, dry_run, by: self.bearer.name.clone(), permissions };
+        if let Some(zip) = &zip {
+            self.bearer.acts_on(format!("a zip with the SHA-256 {}", Digest::of_bytes(zip)));
+        }
         Ok(self.store.create_push(&push, zip).await?)
     }
 
     pub(super) async fn pushed(&self, request: AwaitPushRequest) -> Result<Report> {
         let id = parse("push", &request.push)?;
         Ok(self
-            .outcome(|| self.store.collect_push(org(&request.org), id))
+            .outcome(|| self.store.collect_push(request.org.as_str(), id))
             .await?
             .map_err(Status::failed_precondition)?)
     }
 
-    /// Whoever holds the home's token is its owner.
-    fn permissions(&self) -> Permissions {
-        Permissions::all()
+    pub(super) async fn plugins(&self, GetPluginsRequest { org, name }: GetPluginsRequest) -> Result<Vec<Report>> {
+        let names = match name {
+            Some(name) => vec![name],
+            None => self.store.plugin_names(&org).await?,
+        };
+        let mut reports = Vec::new();
+        for name in names {
+            reports.push(self.store.plugin(&org, &name).await?.1);
+        }
+        Ok(reports)
     }
 
     async fn earlier(&self, org: &str, name: &str, wanted: &str) -> Result<Origin> {

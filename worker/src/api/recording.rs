@@ -13,7 +13,7 @@ use abide_proto::{
 };
 use tonic::Status;
 
-use super::{Api, Result, org, start::require_own_agent};
+use super::{Api, Result, start::require_own_agent};
 
 impl Api {
     pub(super) async fn record(&self, run: RunId) -> Result<Recording> {
@@ -85,7 +85,7 @@ impl Api {
     pub(super) async fn test(&self, request: TestAgentRequest) -> Result<TestAgentResponse> {
         let recording: Recording = serde_json::from_str(&request.recording_json)
             .map_err(|error| Status::invalid_argument(format!("this is no recording: {error}")))?;
-        let org = org(&request.org);
+        let org = request.org.as_str();
         let (pin, variables) = self
             .pin(
                 org,

@@ -17,14 +17,14 @@ use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tokio_util::io::ReaderStream;
 use tonic::Status;
 
-use super::{Api, Result, inbox::MAX_COMMENT_BYTES, org, parse, status};
+use super::{Api, Result, inbox::MAX_COMMENT_BYTES, parse, status};
 
 impl Api {
     pub(super) async fn review(
         &self,
         request: GetReviewRequest,
     ) -> Result<BoxStream<'static, Result<GetReviewResponse, Status>>> {
-        let run = self.store.find_run(org(&request.org), &request.run).await?;
+        let run = self.store.find_run(request.org.as_str(), &request.run).await?;
         let (standing, (changes, stored)) = (self.store.run(run).await?.state, self.changes(run).await?);
         let state = match &stored {
             Some(set) if set.reconciled => ReviewState::Reconciled,
@@ -56,7 +56,7 @@ impl Api {
     }
 
     pub(super) async fn patch(&self, request: GetPatchRequest) -> Result<GetPatchResponse> {
-        let (changes, _) = self.changes(self.store.find_run(org(&request.org), &request.run).await?).await?;
+        let (changes, _) = self.changes(self.store.find_run(request.org.as_str(), &request.run).await?).await?;
         let patch = changes::patch(&self.store, self.executor.clone(), &changes, request.reverse).await;
         let withheld = changes.files.into_iter().filter(|change| matches!(change.after, Some(Leaf::Secret { .. })));
         Ok(GetPatchResponse {
@@ -75,7 +75,7 @@ impl Api {
     }
 
     pub(super) async fn record_review(&self, request: DecideReviewRequest) -> Result<()> {
-        let run = self.store.find_run(org(&request.org), &request.run).await?;
+        let run = self.store.find_run(request.org.as_str(), &request.run).await?;
         let Some(set) = self.store.change_set(run).await? else {
             return Err(Status::failed_precondition(format!(
                 "run {run} has no change set to decide; that comes after the agent's answer"
@@ -89,14 +89,14 @@ impl Api {
         let mask = self.store.brief(run).await.ok().map(|brief| brief.variables.mask(&self.providers.values));
         let comment =
             request.comment.filter(|comment| !comment.trim().is_empty()).zip(mask).map(|(text, mask)| mask.text(&text));
-        Ok(self.store.decide_files(run, &decisions, &self.caller, comment.as_deref()).await?)
+        Ok(self.store.decide_files(run, &decisions, &self.bearer.name, comment.as_deref()).await?)
     }
 
     pub(super) async fn artifact(
         &self,
         request: GetArtifactRequest,
     ) -> Result<BoxStream<'static, Result<GetArtifactResponse, Status>>> {
-        let run = self.store.find_run(org(&request.org), &request.run).await?;
+        let run = self.store.find_run(request.org.as_str(), &request.run).await?;
         let artifact = self.store.artifacts(run).await?.into_iter().find(|artifact| artifact.name == request.name);
         let artifact =
             artifact.ok_or_else(|| Status::not_found(format!("run {run} has published no `{}`", request.name)))?;

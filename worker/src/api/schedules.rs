@@ -10,7 +10,7 @@ use abide_proto::{
 use abide_store::{NewRun, Resource};
 use tonic::Status;
 
-use super::{Api, Result, org};
+use super::{Api, Result};
 
 impl Api {
     pub(super) async fn timetables(&self, org: &str) -> Result<Vec<Timetable>> {
@@ -47,7 +47,7 @@ impl Api {
 
     /// Gives the run that a trigger starts, whatever the schedule's `overlap`.
     pub(super) async fn steer_schedule(&self, request: ControlScheduleRequest) -> Result<Option<RunId>> {
-        let (store, org) = (&self.store, org(&request.org));
+        let (store, org) = (&self.store, request.org.as_str());
         let own = store
             .find_resource(org, Kind::Workflow, &request.name)
             .await?
@@ -62,7 +62,7 @@ impl Api {
             "trigger" => {
                 let spec = resource.document.timetable().expect("it was found by that");
                 let new = self
-                    .new_run(Order { by: self.caller.clone(), ..Order::of_schedule(org, &request.name, spec) })
+                    .new_run(Order { by: self.bearer.name.clone(), ..Order::of_schedule(org, &request.name, spec) })
                     .await?;
                 return Ok(Some(store.create_run(NewRun { schedule: Some(resource.id), ..new }).await?));
             }
@@ -70,7 +70,7 @@ impl Api {
         };
         self.announced(&resource).await?;
         self.temporal
-            .pause_schedule(&resource.id, paused, &self.caller)
+            .pause_schedule(&resource.id, paused, &self.bearer.name)
             .await
             .map_err(|cause| self.unreachable(&cause))?;
         Ok(None)

@@ -18,17 +18,18 @@ use abide_store::ConnectRequest;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
-use super::{Api, Result, documents, org};
+use super::{Api, Result, documents};
 
 const LOGIN_LIMIT: Duration = Duration::from_secs(600);
 const OUTAGE_LIMIT: Duration = Duration::from_secs(15);
 
-/// Logins that wait for a browser.
-pub type Logins = Mutex<HashMap<String, (Login, Mask, Instant)>>;
+/// Logins that wait for a browser, by their organisation and their id.
+pub type Logins = Mutex<OpenLogins>;
+type OpenLogins = HashMap<(String, String), (Login, Mask, Instant)>;
 
 impl Api {
     pub(super) async fn connect(&self, request: ConnectServerRequest) -> Result<Outcome> {
-        let org = org(&request.org).to_owned();
+        let org = request.org.as_str().to_owned();
         let (server, variables) = self.server(&org, &request.server, request.values).await?;
         let id = self.store.create_connect(&ConnectRequest { org, server, variables, model: request.model }).await?;
         Ok(match self.outcome(|| self.store.connect_outcome(id)).await? {
@@ -60,7 +61,7 @@ impl Api {
     }
 
     pub(super) async fn begin(&self, request: BeginLoginRequest) -> Result<BeginLoginResponse> {
-        let org = org(&request.org);
+        let org = request.org.as_str();
         let (pinned, variables) = self.server(org, &request.server, request.values).await?;
         let (values, mask) = (&variables.servers[&pinned.slug], variables.mask(&self.providers.values));
         let refuse = |why: String| {
@@ -76,27 +77,27 @@ impl Api {
             .into());
         }
         let server = Server::new(&self.store, org, &pinned, values, &Caller::anonymous());
-        let Some(login) = Login::begin(&server, &request.redirect_uri, &self.caller).await.map_err(refuse)? else {
+        let Some(login) = Login::begin(&server, &request.redirect_uri, &self.bearer.name).await.map_err(refuse)? else {
             return Ok(BeginLoginResponse::default());
         };
         let response = BeginLoginResponse {
             login: uuid::Uuid::new_v4().to_string(),
             authorization_url: Some(login.authorization_url.clone()),
         };
-        self.open_logins().insert(response.login.clone(), (login, mask, Instant::now()));
+        self.open_logins().insert((org.into(), response.login.clone()), (login, mask, Instant::now()));
         Ok(response)
     }
 
     pub(super) async fn finish(&self, request: FinishLoginRequest) -> Result<()> {
-        let open = self.open_logins().remove(&request.login);
+        let open = self.open_logins().remove(&(request.org, request.login));
         let (login, mask, _) =
             open.ok_or(Status::not_found("the worker no longer knows this login; run `abide login` again"))?;
-        let finished = login.finish(&request.callback_url, &self.caller).await;
+        let finished = login.finish(&request.callback_url, &self.bearer.name).await;
         Ok(finished
             .map_err(|why| Status::failed_precondition(format!("the login failed: {}", mask.excerpt(&why, 500))))?)
     }
 
-    fn open_logins(&self) -> std::sync::MutexGuard<'_, HashMap<String, (Login, Mask, Instant)>> {
+    fn open_logins(&self) -> std::sync::MutexGuard<'_, OpenLogins> {
         let mut logins = self.logins.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         logins.retain(|_, (.., began)| began.elapsed() < LOGIN_LIMIT);
         logins

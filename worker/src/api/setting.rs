@@ -119,6 +119,11 @@ impl Api {
     }
 
     pub(super) fn folder(&self, given: &Path) -> Result<Origin, Status> {
+        if !self.allow_commands {
+            return Err(Status::failed_precondition(
+                "a worker in cloud mode works in no folder of its own; give a repository that it can clone over HTTP, or attach the files",
+            ));
+        }
         let folder = given.canonicalize().ok().filter(|folder| folder.is_dir() && folder.to_str().is_some());
         let missing = || {
             format!("the workspace {} is no folder on the worker's machine, or its path is not UTF-8", given.display())

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use abide_proto::{
+    access::Permission,
     api::{self, RecoverRunRequest, StartRunRequest},
+    caller::Caller,
     document::{ApprovalMode, Kind, slugify},
     id::{Digest, RunId},
     message::{Part, Role, clip, text_of},
@@ -16,7 +18,7 @@ use prost::Message;
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::{Api, Result, kind, org, setting::forked};
+use super::{Api, Result, kind, setting::forked};
 
 pub(super) const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_METADATA_BYTES: usize = 16 << 10;
@@ -27,9 +29,15 @@ const DEFAULT_MESSAGE: &str = "Follow your instructions.";
 impl Api {
     pub(super) async fn start(&self, request: StartRunRequest) -> Result<RunId> {
         check(&request)?;
+        if request.approve_all {
+            self.bearer.require(Permission::Approve, "--approve-all")?;
+        }
+        if Caller::is_claimed_in(&request.session_metadata) {
+            self.bearer.require(Permission::Channel, "metadata that names a channel's sender")?;
+        }
         let StartRunRequest { agent, message, model, approve_all, unattended, session_metadata, context_from, .. } =
             request.clone();
-        let (store, org, values) = (&self.store, org(&request.org), request.values.clone().unwrap_or_default());
+        let (store, org, values) = (&self.store, request.org.as_str(), request.values.clone().unwrap_or_default());
         let session = match &request.session {
             Some(prefix) => Some(store.find_session(org, prefix).await?),
             None => None,
@@ -38,6 +46,15 @@ impl Api {
             Some(fork) => Some(Fork { of: store.find_run(org, &fork.run).await?, step: fork.step }),
             None => None,
         };
+        if let Some(session) = session {
+            self.require_identity(&store.caller(session).await?, "going on with somebody else's session")?;
+        }
+        // A fork is its maker's, but keeps the sender.
+        if let Some(fork) = &fork
+            && store.caller(store.run(fork.of).await?.session).await?.sender().is_some()
+        {
+            self.bearer.require(Permission::Channel, "forking the run of a channel's sender")?;
+        }
         let input = || {
             let attached: Vec<_> =
                 request.attachments.iter().map(|file| (&file.path, Digest::of_bytes(&file.content))).collect();
@@ -115,7 +132,7 @@ impl Api {
         let message =
             if input.is_none() && fork.is_some() { String::new() } else { self.message(&pin, &variables, input) };
         let notify = self.targets(&pin, &variables)?;
-        let (org, pin, by) = (org.into(), Pin { approve_all, unattended, ..pin }, self.caller.clone());
+        let (org, pin, by) = (org.into(), Pin { approve_all, unattended, ..pin }, self.bearer.name.clone());
         Ok(store
             .create_run(NewRun {
                 org,
@@ -132,6 +149,8 @@ impl Api {
                 by,
                 parent: None,
                 schedule: None,
+                called_by: None,
+                traceparent: abide_telemetry::traceparent(),
             })
             .await?)
     }
@@ -146,7 +165,7 @@ impl Api {
     }
 
     pub(super) async fn recover(&self, request: RecoverRunRequest) -> Result<RunId> {
-        let (org, values) = (org(&request.org), request.values.unwrap_or_default());
+        let (org, values) = (request.org.as_str(), request.values.unwrap_or_default());
         let run = self.store.find_run(org, &request.run).await?;
         if let Some(parent) = self.store.run(run).await?.parent {
             return Err(Status::failed_precondition(format!(
@@ -155,6 +174,13 @@ impl Api {
             .into());
         }
         let old = self.store.pin(run).await?;
+        self.require_identity(
+            &self.store.caller(self.store.run(run).await?.session).await?,
+            "recovering somebody else's run",
+        )?;
+        if old.approve_all {
+            self.bearer.require(Permission::Approve, "recovering a run that has --approve-all")?;
+        }
         let chosen_by_caller = old.model.clone().filter(|model| Some(model.as_str()) != old.agent.spec.chosen_model());
         // A repository that the agent's document named, and that could never be cloned, may have been corrected there.
         let mut setting = old.setting.clone();
@@ -170,7 +196,7 @@ impl Api {
             Some(_) => carry_on(old, new, &variables).map_err(Status::failed_precondition)?,
         };
         let notify = self.targets(&pin, &variables)?;
-        self.store.recover(run, Recovery { pin, variables, notify, by: self.caller.clone() }).await?;
+        self.store.recover(run, Recovery { pin, variables, notify, by: self.bearer.name.clone() }).await?;
         Ok(run)
     }
 

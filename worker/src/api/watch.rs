@@ -1,5 +1,7 @@
 //! Streams a run: its stored events from a cursor, its state, and its text as it comes.
 
+use std::time::{Duration, Instant};
+
 use abide_proto::{
     api::{WatchRunRequest, WatchRunResponse, watch_run_response::Update},
     event::View,
@@ -8,7 +10,10 @@ use abide_store::Pulse;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::Status;
 
-use super::{Api, Result, org, parse, status};
+use super::{Api, Result, parse, status};
+
+/// How soon a watcher whose token has been revoked is cut off.
+const CHECK_EVERY: Duration = Duration::from_secs(2);
 
 enum Wake {
     Pulse(Pulse),
@@ -23,14 +28,20 @@ pub(super) async fn watch(
     if api.stopping.is_cancelled() {
         return Err(stopped().into());
     }
-    let id = api.store.find_run(org(&request.org), &request.run).await?;
+    let id = api.store.find_run(request.org.as_str(), &request.run).await?;
     let view = request.view.as_deref().map(|view| parse::<View>("view", view)).transpose()?;
     let updates = async_stream::try_stream! {
         let (mut watch, mut outages) = (api.store.watch(id), api.temporal.outages());
         let mut troubles = api.activities.store_trouble();
         outages.mark_changed();
-        let (mut cursor, mut last_told) = (request.after, None);
+        let (mut cursor, mut last_told, mut checked_at) = (request.after, None, Instant::now());
         loop {
+            if let Some(token) = api.bearer.token().filter(|_| checked_at.elapsed() > CHECK_EVERY) {
+                checked_at = Instant::now();
+                if api.store.has_lapsed(token).await.map_err(status)? {
+                    Err(Status::unauthenticated("the token is no longer in force"))?;
+                }
+            }
             // The state is read first, so that all the events that led to it go out ahead of it.
             let run = api.store.run(id).await.map_err(status)?;
             while let Some(view) = view {

@@ -2,11 +2,7 @@
 
 use std::path::PathBuf;
 
-use abide_proto::{
-    document::{DEFAULT_ORG, Kind},
-    event::View,
-    run::RunState,
-};
+use abide_proto::{document::Kind, event::View, run::RunState};
 use clap::{
     Args, Parser, Subcommand,
     builder::{PossibleValuesParser, TypedValueParser},
@@ -26,9 +22,9 @@ pub struct Cli {
     /// Print JSON on stdout
     #[arg(long, global = true)]
     pub json: bool,
-    /// The organisation to act in
-    #[arg(long, global = true, env = "ABIDE_ORG", default_value = DEFAULT_ORG, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub org: String,
+    /// The organisation to act in; by default the token's, or `default`
+    #[arg(long, global = true, env = "ABIDE_ORG", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub org: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -266,6 +262,22 @@ pub enum Command {
     /// Stop the worker and its dev server; runs go on at the next start
     Down,
 
+    /// Make, list and revoke the tokens of the API
+    #[command(subcommand)]
+    Token(super::admin::TokenCommand),
+    /// List who has decided, applied or controlled what, newest first
+    Audit {
+        #[arg(long, default_value_t = 50)]
+        limit: u32,
+        /// Only entries before this one
+        #[arg(long, value_name = "SEQ")]
+        before: Option<u64>,
+    },
+    /// Remove old runs, and the content that no kept run needs
+    Gc(super::admin::GcArgs),
+    /// Encrypt every stored secret with the first key, so that the others can be dropped
+    Reseal,
+
     /// Print a run's Temporal history as JSON
     History(RunRef),
     /// Check that this build can replay histories; needs no worker
@@ -275,6 +287,9 @@ pub enum Command {
         files: Vec<PathBuf>,
     },
 
+    /// What a worker starts in a sandbox
+    #[command(hide = true)]
+    Sandbox,
     /// The demo's MCP server
     #[command(hide = true)]
     DemoShop,

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use abide_proto::api::{
-    GetStatusRequest, GetStatusResponse, MAX_MESSAGE_BYTES, abide_service_client::AbideServiceClient,
+pub use abide_proto::api::is_lost_connection;
+use abide_proto::{
+    api::{Bearer, GetStatusRequest, GetStatusResponse, MAX_MESSAGE_BYTES, abide_service_client::AbideServiceClient},
+    failure::root_cause,
 };
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{
-    Code, Request, Status,
-    metadata::AsciiMetadataValue,
-    service::{Interceptor, interceptor::InterceptedService},
-    transport::{Channel, Endpoint},
+    Code, Status,
+    service::interceptor::InterceptedService,
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
 };
 
 use super::{Misuse, output};
@@ -30,16 +31,6 @@ const POLL: Duration = Duration::from_millis(20);
 pub type Api = AbideServiceClient<InterceptedService<Channel, Bearer>>;
 
 #[derive(Clone)]
-pub struct Bearer(AsciiMetadataValue);
-
-impl Interceptor for Bearer {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert("authorization", self.0.clone());
-        Ok(request)
-    }
-}
-
-#[derive(Clone)]
 pub enum Door {
     Remote { address: String, token: String },
     Local { home: Home, autostart: Option<Inheritance> },
@@ -50,10 +41,50 @@ pub struct Opened {
     pub status: GetStatusResponse,
 }
 
-/// Whether the status came from the transport, and not from the worker.
-pub fn is_lost_connection(status: &Status) -> bool {
-    let from_transport = std::error::Error::source(status).is_some();
-    from_transport || matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled)
+/// Commas stand between several. `authority` is a certificate in PEM, which is trusted in place of the system's.
+pub fn endpoints(addresses: &str, authority: Option<&str>) -> Result<Vec<Endpoint>> {
+    let endpoint = |address: &str| {
+        let is_loopback = ["localhost:", "127.", "[::1]:"].iter().any(|start| address.starts_with(start));
+        let url = match address {
+            path if path.starts_with('/') => format!("unix:{path}"),
+            url if url.starts_with("unix:") || url.contains("://") => url.into(),
+            host => format!("{}://{host}", if is_loopback && authority.is_none() { "http" } else { "https" }),
+        };
+        let unusable =
+            || Misuse(format!("a worker's address is like https://HOST:PORT or unix:/PATH, and not `{address}`"));
+        let endpoint =
+            Endpoint::from_shared(url.clone()).map_err(|_| unusable())?.connect_timeout(ANSWER_LIMIT).tcp_nodelay(true);
+        let endpoint = endpoint
+            .http2_keep_alive_interval(ANSWER_LIMIT)
+            .keep_alive_timeout(ANSWER_LIMIT * 4)
+            .initial_connection_window_size(32 << 20);
+        match url.split(':').next() {
+            Some("unix" | "http") => Ok(endpoint),
+            Some("https") => {
+                let tls = authority.map_or(ClientTlsConfig::new().with_native_roots(), |pem| {
+                    ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem))
+                });
+                endpoint.tls_config(tls).context("TLS cannot be set up; check ABIDE_CA")
+            }
+            _ => Err(unusable().into()),
+        }
+    };
+    addresses.split(',').map(str::trim).map(endpoint).collect()
+}
+
+/// `ABIDE_CA` holds the certificate, or names its file.
+pub fn authority() -> Result<Option<String>> {
+    let read = |given: String| if given.contains("-----BEGIN") { Ok(given) } else { std::fs::read_to_string(&given) };
+    env("ABIDE_CA").map(read).transpose().context("cannot read the file that ABIDE_CA names")
+}
+
+/// The worker itself has said to try again, and why.
+pub fn is_outage(status: &Status) -> bool {
+    status.code() == Code::Unavailable && std::error::Error::source(status).is_none()
+}
+
+pub fn bearer(token: &str) -> Result<Bearer> {
+    Ok(Bearer::new(token).ok_or(Misuse("ABIDE_TOKEN holds characters that no token has".into()))?)
 }
 
 impl Door {
@@ -67,11 +98,6 @@ impl Door {
         };
         let token =
             env("ABIDE_TOKEN").ok_or(Misuse("ABIDE_ADDRESS is set, so set ABIDE_TOKEN too, or unset it".into()))?;
-        let address = match address {
-            path if path.starts_with('/') => format!("unix:{path}"),
-            url if url.starts_with("unix:") || url.contains("://") => url,
-            host => format!("http://{host}"),
-        };
         Ok(Self::Remote { address, token })
     }
 
@@ -84,10 +110,9 @@ impl Door {
         let (home, autostart) = match self {
             Self::Local { home, autostart } => (home, autostart),
             Self::Remote { address, .. } => {
-                return self
-                    .knock()
-                    .await?
-                    .with_context(|| format!("no worker answers at {address}; check ABIDE_ADDRESS"));
+                let silence =
+                    || anyhow!("no worker answers at {address}; check ABIDE_ADDRESS, and whether it needs https://");
+                return self.ask().await?.map_err(|outage| outage.map_or_else(silence, Into::into));
             }
         };
         match self.knock().await? {
@@ -143,34 +168,55 @@ impl Door {
         }
     }
 
-    /// None if nothing listens.
+    /// None if nothing listens, or can answer.
     pub async fn knock(&self) -> Result<Option<Opened>> {
-        let (address, token) = match self {
-            Self::Remote { address, token } => (address.clone(), token.clone()),
-            Self::Local { home, .. } => match std::fs::read_to_string(home.token_file()) {
-                Ok(token) => (format!("unix:{}", home.socket()?.display()), token),
-                Err(_) => return Ok(None),
-            },
-        };
-        let endpoint = Endpoint::from_shared(address.clone())
-            .map_err(|_| Misuse(format!("ABIDE_ADDRESS must be like unix:/path, not `{address}`")))?;
-        let bearer = format!("Bearer {}", token.trim())
-            .parse()
-            .map_err(|_| Misuse("ABIDE_TOKEN holds characters that no token has".into()))?;
-        let greet = async {
-            let endpoint = endpoint.http2_keep_alive_interval(ANSWER_LIMIT).keep_alive_timeout(ANSWER_LIMIT * 4);
-            let Ok(channel) = endpoint.connect().await else { return Ok(None) };
-            let mut api = AbideServiceClient::with_interceptor(channel, Bearer(bearer))
-                .max_decoding_message_size(MAX_MESSAGE_BYTES);
-            match api.get_status(GetStatusRequest {}).await {
-                Ok(status) => Ok(Some(Opened { api, status: status.into_inner() })),
-                Err(status) if is_lost_connection(&status) => Ok(None),
-                Err(status) => Err(status.into()),
+        Ok(self.ask().await?.ok())
+    }
+
+    async fn ask(&self) -> Result<Greeting> {
+        let mut outage = None;
+        let (address, endpoints, token) = match self {
+            Self::Remote { address, token } => {
+                (address.clone(), endpoints(address, authority()?.as_deref())?, token.clone())
+            }
+            Self::Local { home, .. } => {
+                let Ok(token) = std::fs::read_to_string(home.token_file()) else { return Ok(Err(None)) };
+                let address = format!("unix:{}", home.socket()?.display());
+                let endpoint = Endpoint::from_shared(address.clone())?
+                    .http2_keep_alive_interval(ANSWER_LIMIT)
+                    .keep_alive_timeout(ANSWER_LIMIT * 4);
+                (address, vec![endpoint], token)
             }
         };
-        timeout(ANSWER_LIMIT * 3, greet)
-            .await
-            .ok()
-            .with_context(|| format!("the worker at {address} does not answer; if it is suspended, resume it"))?
+        for endpoint in endpoints {
+            let answer = timeout(ANSWER_LIMIT * 3, greet(endpoint, bearer(&token)?)).await.ok();
+            match answer
+                .with_context(|| format!("the worker at {address} does not answer; if it is suspended, resume it"))??
+            {
+                Ok(opened) => return Ok(Ok(opened)),
+                Err(why) => outage = why.or(outage),
+            }
+        }
+        Ok(Err(outage))
+    }
+}
+
+/// The error is what a worker has said of an outage, if one listens.
+type Greeting = Result<Opened, Option<Status>>;
+
+async fn greet(endpoint: Endpoint, bearer: Bearer) -> Result<Greeting> {
+    let channel = match endpoint.connect().await.map_err(|error| root_cause(&error)) {
+        Ok(channel) => channel,
+        Err(why) if why.contains("certificate") => bail!(
+            "the worker at {} is not trusted ({why}); set ABIDE_CA to the certificate of its authority",
+            endpoint.uri()
+        ),
+        Err(_) => return Ok(Err(None)),
+    };
+    let mut api = AbideServiceClient::with_interceptor(channel, bearer).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    match api.get_status(GetStatusRequest::default()).await {
+        Ok(status) => Ok(Ok(Opened { api, status: status.into_inner() })),
+        Err(status) if is_lost_connection(&status) => Ok(Err(Some(status).filter(is_outage))),
+        Err(status) => Err(status.into()),
     }
 }

@@ -49,8 +49,12 @@ pub async fn login(globals: &Globals, server: String, values: ValueArgs, browse:
         if let Some(error) = parameter(&query, "error") {
             bail!("the login was refused: {error} {}", parameter(&query, "error_description").unwrap_or_default());
         }
-        api.finish_login(FinishLoginRequest { login: begun.login, callback_url: format!("{redirect_uri}?{query}") })
-            .await?;
+        api.finish_login(FinishLoginRequest {
+            org: globals.org.clone(),
+            login: begun.login,
+            callback_url: format!("{redirect_uri}?{query}"),
+        })
+        .await?;
     }
     if globals.json {
         output::json(&json!({"server": server, "logged_in": true}));

@@ -1,5 +1,6 @@
 //! The command line. It reaches runs and resources through the API alone.
 
+mod admin;
 mod args;
 mod connect;
 mod control;
@@ -58,13 +59,18 @@ pub struct Misuse(pub String);
 /// What every command is told.
 pub struct Globals {
     pub json: bool,
+    /// Empty for the token's own.
     pub org: String,
 }
 
 impl Globals {
+    pub fn is_in(&self, org: &str) -> bool {
+        self.org == org || (self.org.is_empty() && org == document::DEFAULT_ORG)
+    }
+
     /// A command to suggest, which acts in the same organisation.
     pub fn suggest(&self, command: impl std::fmt::Display) -> String {
-        if self.org == document::DEFAULT_ORG {
+        if self.is_in(document::DEFAULT_ORG) {
             format!("abide {command}")
         } else {
             format!("abide {command} --org {}", output::line(&self.org))
@@ -81,9 +87,9 @@ pub fn main() -> ExitCode {
         }
         error.exit()
     });
-    let globals = Globals { json: cli.json, org: cli.org };
+    let globals = Globals { json: cli.json, org: cli.org.unwrap_or_default() };
     let mut builder = match cli.command {
-        Command::Worker { .. } => tokio::runtime::Builder::new_multi_thread(),
+        Command::Worker { .. } | Command::Sandbox => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let outcome = builder.enable_all().build().map_err(Into::into).and_then(|runtime| {
@@ -161,6 +167,12 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Up => stack::up(globals).await,
         Command::Status => stack::status(globals).await,
         Command::Down => stack::down(globals).await,
+        Command::Sandbox => stack::sandbox().await,
+
+        Command::Token(command) => admin::token(globals, command).await,
+        Command::Audit { limit, before } => admin::audit(globals, limit, before).await,
+        Command::Gc(args) => admin::gc(globals, args).await,
+        Command::Reseal => admin::reseal(globals).await,
 
         Command::History(run) => replay::history(globals, run.run).await,
         Command::Replay { files } => replay::replay(globals, &files).await,
@@ -170,6 +182,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
 fn report(error: &anyhow::Error, globals: &Globals) -> Exit {
     use tonic::Code::*;
     let (code, message) = match error.downcast_ref::<tonic::Status>() {
+        Some(status) if door::is_outage(status) => ("unavailable", status.message().to_owned()),
         Some(status) if door::is_lost_connection(status) => {
             ("unavailable", "the connection to the worker broke; try again".to_owned())
         }
@@ -177,7 +190,7 @@ fn report(error: &anyhow::Error, globals: &Globals) -> Exit {
             let code = match status.code() {
                 InvalidArgument => "usage",
                 NotFound => "not_found",
-                FailedPrecondition | Unauthenticated => "refused",
+                FailedPrecondition | Unauthenticated | PermissionDenied => "refused",
                 _ => "failed",
             };
             (code, status.message().to_owned())

@@ -31,7 +31,7 @@ pub enum PluginCommand {
         /// The folder, zip or git address of a marketplace
         #[arg(long, value_name = "SOURCE")]
         marketplace: Option<String>,
-        /// Put the plugin's name before the slug of each skill, server and workflow
+        /// Put the plugin's name before the slug of each skill, server and workflow; upgrades keep it
         #[arg(long)]
         prefix: bool,
         /// Install it under this name, and not its own
@@ -48,7 +48,7 @@ pub enum PluginCommand {
     /// Return to an earlier version
     Rollback {
         name: String,
-        /// Its version, or 8 characters of its digest; by default the one before the current
+        /// Its version, or 8 characters of its digest; by default the one that was installed before
         version: Option<String>,
         /// Print what would be done, and change nothing
         #[arg(long)]
@@ -120,7 +120,8 @@ async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
         (State::Planned, _) => "would be installed",
         _ => "is installed",
     };
-    describe(&report, news);
+    let replaced = report.replaces.as_ref().map(|old| format!(" in place of {}", line(old))).unwrap_or_default();
+    describe(&report, &format!("{news}{replaced}"));
     if let Some(agent) =
         report.members.iter().find(|member| member.kind == Kind::Agent).filter(|_| report.state == State::Ready)
     {
@@ -176,7 +177,7 @@ fn show(globals: &Globals, report: &Report) {
 fn list(globals: &Globals, reports: &[Report]) {
     let row = |report: &Report| {
         let of = |kind| report.members.iter().filter(|member| member.kind == kind).count().to_string();
-        let version = line(report.version.as_deref().unwrap_or(&short(&report.digest)));
+        let version = line(&report.label());
         [
             report.name.clone(),
             version,

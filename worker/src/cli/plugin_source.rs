@@ -113,6 +113,8 @@ fn clone(url: &str, revision: Option<&str>, folder: &Path, may_be_local: bool) -
     output::note(format_args!("{DIM}Fetching {}…{DIM:#}", output::line(shown)));
     fs::create_dir_all(folder)?;
     let revision = revision.unwrap_or("HEAD");
+    let is_short_id = (4..40).contains(&revision.len()) && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let hint = if is_short_id { "; a commit needs its whole id" } else { "" };
     for words in [
         &["init", "-q"][..],
         &["fetch", "-q", "--depth=1", "--", url, revision],
@@ -132,7 +134,7 @@ fn clone(url: &str, revision: Option<&str>, folder: &Path, may_be_local: bool) -
             .context("cannot run git")?;
         ensure!(
             done.status.success(),
-            "cannot fetch {revision} of {shown}: {}",
+            "cannot fetch {revision} of {shown}: {}{hint}",
             String::from_utf8_lossy(&done.stderr).trim()
         );
     }

@@ -164,7 +164,7 @@ pub async fn apply(globals: &Globals, paths: &[PathBuf], tags: &[String]) -> Res
     }
     for Applied { org, kind, slug, version, change, .. } in applied {
         let elsewhere =
-            if org == globals.org { String::new() } else { format!(" in the organisation {}", output::line(&org)) };
+            if globals.is_in(&org) { String::new() } else { format!(" in the organisation {}", output::line(&org)) };
         output::out(format_args!("{kind} {slug} {change}{elsewhere} (version {version})"));
     }
     Ok(Exit::Done)

@@ -68,9 +68,7 @@ pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
             .tree_json,
     )?;
     if globals.json {
-        let mut shown = serde_json::json!(run);
-        shown["tree"] = serde_json::json!(tree.branches);
-        output::json(&shown);
+        output::json(&run.with_tree(&tree));
         return Ok(Exit::Done);
     }
     let fields = [

@@ -1,10 +1,15 @@
-//! `abide up`, `status` and `down`.
+//! `abide up`, `status`, `down` and `sandbox`.
 
 use abide_proto::api::GetStatusResponse;
+use abide_runtimes::{Driver, Process};
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use super::{Exit, Globals, door::Door, output};
+use super::{
+    Exit, Globals, Misuse,
+    door::{self, Door},
+    output,
+};
 use crate::local::{
     daemon::{self, Inheritance},
     dev_server::DevServer,
@@ -42,6 +47,10 @@ pub async fn down(globals: &Globals) -> Result<Exit> {
     let alone = home.lock("workers").try_take()?;
     if alone.is_some() {
         stopped |= DevServer(&home).stop().await?;
+        let sandboxes = Process::new(std::env::current_exe()?, home.path());
+        for name in sandboxes.list().await?.keys() {
+            sandboxes.stop(name).await?;
+        }
     }
     match (stopped, alone) {
         (_, alone) if globals.json => output::json(&json!({"stopped": stopped, "running": alone.is_none()})),
@@ -52,6 +61,15 @@ pub async fn down(globals: &Globals) -> Result<Exit> {
         (false, _) => output::out("Nothing was running."),
     }
     Ok(Exit::Done)
+}
+
+pub async fn sandbox() -> Result<Exit> {
+    let Door::Remote { address, token } = Door::from_env()? else {
+        bail!(Misuse("a worker starts this, with ABIDE_ADDRESS and ABIDE_TOKEN".into()))
+    };
+    let (workers, bearer) = (door::endpoints(&address, door::authority()?.as_deref())?, door::bearer(&token)?);
+    let work = abide_sandbox::inside::run(workers, bearer, Home::for_sandbox()?, std::env::current_exe()?);
+    crate::serve::on_stop_signals()?.run_until_cancelled(work).await.map_or(Ok(Exit::Done), |why| bail!(why))
 }
 
 /// A worker that is running does not see this shell's TEMPORAL_ADDRESS, and the run would go somewhere else.
@@ -81,12 +99,14 @@ fn print_status(globals: &Globals, door: &Door, status: &GetStatusResponse) {
         dev_server_pid,
         outage,
         background,
+        api_address,
+        metrics_address,
     } = status;
     if globals.json {
         return output::json(&json!({
             "running": true, "pid": pid, "version": version, "build": build, "home": home.map(|home| home.path().to_string_lossy()),
             "temporal_address": temporal_address, "temporal_namespace": temporal_namespace, "temporal_ui": temporal_ui,
-            "dev_server_pid": dev_server_pid, "outage": outage,
+            "dev_server_pid": dev_server_pid, "outage": outage, "api_address": api_address, "metrics_address": metrics_address,
         }));
     }
     let own = dev_server_pid.map(|pid| format!(" (the dev server, process {pid})")).unwrap_or_default();
@@ -94,6 +114,8 @@ fn print_status(globals: &Globals, door: &Door, status: &GetStatusResponse) {
         ("worker", Some(format!("version {version}, process {pid}"))),
         ("temporal", Some(format!("{temporal_address}, namespace {temporal_namespace}{own}"))),
         ("outage", outage.clone()),
+        ("api", api_address.clone()),
+        ("metrics", metrics_address.clone()),
         ("web ui", temporal_ui.clone()),
         ("home", home.map(|home| home.path().display().to_string())),
         ("log", home.filter(|_| *background).map(|home| home.log_path("worker").display().to_string())),

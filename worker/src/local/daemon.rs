@@ -16,7 +16,7 @@ use super::{
     home::{Home, log_since},
     install::temporal_program,
 };
-use crate::serve::{DRAIN_LIMIT, joins_a_cluster};
+use crate::serve::{Config, joins_a_cluster};
 
 /// Held by the worker that serves the home's socket, whose process id is in the file.
 pub fn worker_lock(home: &Home) -> Lock {
@@ -51,7 +51,16 @@ pub async fn start(home: &Home, settings: Inheritance) -> Result<Starting> {
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["worker", "--background"]).env("ABIDE_HOME", home.path());
     if alone {
-        command.env_remove("TEMPORAL_ADDRESS").env_remove("TEMPORAL_PROFILE");
+        for name in [
+            "TEMPORAL_ADDRESS",
+            "TEMPORAL_PROFILE",
+            "ABIDE_DATABASE_URL",
+            "ABIDE_BLOB_URL",
+            "ABIDE_CONFIG",
+            "TEMPORAL_DEPLOYMENT_NAME",
+        ] {
+            command.env_remove(name);
+        }
     }
     if settings != Inheritance::All {
         provider_variables().for_each(|name| _ = command.env_remove(name));
@@ -80,7 +89,8 @@ impl Starting {
 
 /// Lets the worker finish its writes, and waits until it is gone. False if none was running.
 pub async fn stop(home: &Home) -> Result<bool> {
-    match end(home, Signal::TERM, DRAIN_LIMIT + Duration::from_secs(15)).await {
+    match end(home, Signal::TERM, Config::load(home).unwrap_or_default().drain_limit() + Duration::from_secs(15)).await
+    {
         Ok(stopped) => Ok(stopped.is_some()),
         Err(_) => Ok(kill(home).await?.is_some()),
     }

@@ -30,6 +30,14 @@ impl Home {
         )
     }
 
+    /// Only a folder. On a volume it may belong to another account, so its mode is left alone.
+    pub fn for_sandbox() -> Result<PathBuf> {
+        let path = PathBuf::from(crate::env("ABIDE_HOME").context("a sandbox needs ABIDE_HOME")?);
+        fs::create_dir_all(&path)
+            .and_then(|()| path.canonicalize())
+            .with_context(|| format!("cannot use {}", path.display()))
+    }
+
     pub fn at(path: &Path) -> Result<Self> {
         let prepare = || {
             for folder in ["blobs", "keys", "logs", "run", "temporal"] {
@@ -52,10 +60,6 @@ impl Home {
 
     pub fn database(&self) -> PathBuf {
         self.0.join("abide.db")
-    }
-
-    pub fn blobs(&self) -> PathBuf {
-        self.0.join("blobs")
     }
 
     pub fn key_file(&self) -> PathBuf {

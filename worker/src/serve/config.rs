@@ -1,13 +1,24 @@
-//! `config.toml` and `models.toml` in the home. A worker reads them when it starts.
+//! `config.toml` and `models.toml` in the home, or where `ABIDE_CONFIG` says. A worker reads them when it starts.
 
-use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use abide_activities::Settings;
 use abide_llm::{Provider, Proxy, Registry};
 use abide_proto::{document::Notify, variables::placeholders};
-use anyhow::{Context, Result, anyhow, bail};
+use abide_store::Store;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
+use super::{
+    listeners::ApiConfig,
+    sandboxes::{Kind, SandboxConfig},
+};
 use crate::{env, local::home::Home};
 
 #[derive(Default, Deserialize)]
@@ -22,6 +33,12 @@ pub struct Config {
     stall_seconds: Option<NonZeroU32>,
     renew_pollers_after: Option<NonZeroU32>,
     notify: Option<Notify>,
+    drain_seconds: Option<NonZeroU32>,
+    callable_orgs: Vec<String>,
+    pub pin_runs: bool,
+    pub api: ApiConfig,
+    pub metrics_listen: Option<SocketAddr>,
+    sandbox: Option<SandboxConfig>,
     /// With `{run}` for the id.
     pub run_url: Option<String>,
 }
@@ -36,7 +53,9 @@ enum Mode {
 
 impl Config {
     pub fn load(home: &Home) -> Result<Self> {
-        read(home, "config.toml", |text| toml::from_str(text))
+        let elsewhere = env("ABIDE_CONFIG").map(std::path::absolute).transpose()?;
+        ensure!(elsewhere.as_ref().is_none_or(|path| path.exists()), "ABIDE_CONFIG names a file that does not exist");
+        read(&elsewhere.unwrap_or(home.path().join("config.toml")), |text| toml::from_str(text))
     }
 
     /// Whoever holds the home's token is the account that the worker runs under.
@@ -47,6 +66,11 @@ impl Config {
 
     pub fn stall(&self) -> Duration {
         Duration::from_secs(self.stall_seconds.map_or(120, |seconds| seconds.get().into()))
+    }
+
+    /// How long tool calls in flight may take to finish once the worker is told to stop.
+    pub fn drain_limit(&self) -> Duration {
+        Duration::from_secs(self.drain_seconds.map_or(30, |seconds| seconds.get().into()))
     }
 
     /// In activities.
@@ -68,15 +92,22 @@ impl Config {
         ))
     }
 
-    pub fn settings(&self, home: &Home) -> Result<Settings> {
-        let registry = read(home, "models.toml", |text| Registry::default().extended(text))?;
+    pub async fn settings(&self, home: &Home, store: &Store) -> Result<Settings> {
+        let registry = read(&folder(home).join("models.toml"), |text| Registry::default().extended(text))?;
         let registry = registry
             .with_providers(self.providers.clone(), self.proxy.clone())
             .map_err(|why| anyhow!("config.toml cannot be used: {why}"))?;
         if let Some(name) = &self.classifier_model {
             registry.model(name).context("`classifier_model` in config.toml cannot be used")?;
         }
+        let sandboxes = match &self.sandbox {
+            Some(sandbox) => Some(sandbox.settings(home, store).await?),
+            None => None,
+        };
         Ok(Settings {
+            sandboxes,
+            shares_folders: self.sandbox.as_ref().is_none_or(|sandbox| sandbox.driver == Kind::Process),
+            callable_orgs: self.callable_orgs.clone(),
             providers: registry
                 .variables()
                 .into_iter()
@@ -90,10 +121,14 @@ impl Config {
     }
 }
 
+/// That of `config.toml`.
+fn folder(home: &Home) -> PathBuf {
+    env("ABIDE_CONFIG").and_then(|file| Path::new(&file).parent().map(Into::into)).unwrap_or(home.path().into())
+}
+
 /// A file that is absent counts as empty.
-fn read<T>(home: &Home, name: &str, parse: impl FnOnce(&str) -> Result<T, toml::de::Error>) -> Result<T> {
-    let path = home.path().join(name);
-    let text = match std::fs::read_to_string(&path) {
+fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, toml::de::Error>) -> Result<T> {
+    let text = match std::fs::read_to_string(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
         text => text.with_context(|| format!("cannot read {}; it has to be text in UTF-8", path.display()))?,
     };

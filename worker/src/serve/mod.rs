@@ -1,38 +1,36 @@
 //! The worker process: Temporal's workers, the API, and the loops between the store and Temporal.
 
 mod config;
+mod listeners;
+mod monitor;
 mod notifier;
 mod outbox;
 mod pollers;
 mod reconciler;
+mod sandboxes;
 mod schedules;
 mod temporal;
 
-use std::{
-    fs::File,
-    io::{IsTerminal, Write},
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use abide_activities::Activities;
 use abide_proto::variables::Providers;
-use abide_store::{SecretKey, Store};
+use abide_store::{Keys, Place, Store};
+use abide_telemetry::Exporter;
 use abide_workspace::Grounds;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+pub use config::Config;
+use listeners::{bind_socket, serve_socket};
 pub use temporal::{Temporal, joins_a_cluster};
 use tokio::{
-    net::UnixListener,
     signal::unix::{SignalKind, signal},
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
 
 use crate::{
-    api::Api,
+    api::{Api, Bearer},
     env,
     local::{
         daemon::worker_lock,
@@ -40,12 +38,6 @@ use crate::{
         home::{Home, read_or_create},
     },
 };
-
-/// How long tool calls in flight may take to finish once the worker is told to stop.
-pub const DRAIN_LIMIT: Duration = Duration::from_secs(30);
-
-/// The libraries are quiet by default. They would log every retried poll, and rmcp logs text that nobody has masked.
-const DEFAULT_LOG: &str = "abide=info,temporalio_sdk_core::worker::workflow=warn";
 
 pub struct Options {
     pub background: bool,
@@ -59,16 +51,7 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
         // Out of reach of the terminal's Ctrl-C and hang-up.
         rustix::process::setsid()?;
     }
-    let filter = EnvFilter::new(env("ABIDE_LOG").unwrap_or(DEFAULT_LOG.into()));
-    let colour = std::io::stderr().is_terminal() && env("NO_COLOR").is_none();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        // On a full disk, the complaint about a failed write would fail too, and panic.
-        .log_internal_errors(false)
-        .with_ansi(colour)
-        .with_writer(std::io::stderr)
-        .init();
+    monitor::start_logging()?;
     let stopping = on_stop_signals()?;
 
     // Those who only ask whether a worker runs hold the lock for an instant.
@@ -77,7 +60,11 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
         return Ok(());
     }
     let member = home.lock("workers").share().await?;
+    let exporter = Exporter::start().map_err(|why| anyhow!(why))?;
     let served = serve(&home, &options, lock.is_some(), &stopping).await;
+    if let Some(exporter) = exporter {
+        exporter.finish().await;
+    }
     drop(member);
     // The last one out turns off the dev server.
     if let Some(_alone) = home.lock("workers").try_take()? {
@@ -87,9 +74,15 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
 }
 
 async fn serve(home: &Home, options: &Options, leads: bool, stopping: &CancellationToken) -> Result<()> {
-    let config = config::Config::load(home)?;
-    let (settings, notify) = (config.settings(home)?, config.notify()?);
+    let config = Config::load(home)?;
+    let (notify, tcp) = (config.notify()?, config.api.bind(home.path()).await?);
     let store = open_store(home).await?;
+    let (settings, mut endings) = (config.settings(home, &store).await?, store.endings());
+    let (monitor, telemetry) = match config.metrics_listen {
+        Some(address) => Some(monitor::Monitor::bind(address).await?),
+        None => None,
+    }
+    .unzip();
     let Some(temporal) = stopping.run_until_cancelled(Temporal::connect(home, &store)).await.transpose()? else {
         return Ok(());
     };
@@ -98,11 +91,20 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         (Providers { names: settings.registry.variables(), values: settings.providers.clone() }, settings.allow_stdio);
     let activities =
         Activities::new(store.clone(), executor.clone(), abide_llm::Client::new(config.stall())?, settings).await?;
-    let workers = pollers::run(temporal.client.clone(), activities.clone(), config.renewal(), stopping.clone());
+    let workers = pollers::Pollers::new(
+        temporal.client.clone(),
+        activities.clone(),
+        telemetry.unwrap_or_default(),
+        config.pin_runs,
+    )?
+    .run(config.renewal(), stopping.clone());
 
     let mut tasks: JoinSet<Result<()>> = JoinSet::new();
     let hosting = activities.clone();
     tasks.spawn(async move { match hosting.keep_hosting().await {} });
+    if let Some(docks) = activities.docks().cloned() {
+        tasks.spawn(async move { match docks.reap().await {} });
+    }
     tasks.spawn(outbox::deliver(store.clone(), temporal.clone()));
     tasks.spawn(reconciler::run(store.clone(), temporal.clone()));
     tasks.spawn(temporal.clone().look_after(home.clone()));
@@ -114,12 +116,14 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         .or(ui.map(|port| format!("http://127.0.0.1:{port}/namespaces/default/workflows/{{run}}")));
     tasks.spawn(notifier::Notifier { store: store.clone(), executor: executor.clone(), run_url }.run());
 
-    let token = read_or_create(&home.token_file(), SecretKey::generate)?;
+    let token = read_or_create(&home.token_file(), Keys::generate)?;
     let api = Api {
-        store,
+        store: store.clone(),
         temporal: temporal.clone(),
         home: home.clone(),
-        caller: config.owner(),
+        bearer: Bearer::owner(config.owner()),
+        api_address: tcp.as_ref().map(|tcp| tcp.url.clone()),
+        metrics_address: monitor.as_ref().map(|monitor| monitor.url.clone()),
         providers,
         notify,
         allow_commands,
@@ -131,32 +135,57 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         stopping: stopping.clone(),
     };
     activities.launch_with(api.clone());
+    let ready = serde_json::json!({
+        "running": true, "pid": std::process::id(), "temporal_address": temporal.address,
+        "api_address": api.api_address, "metrics_address": api.metrics_address,
+    });
+    if let Some(tcp) = tcp {
+        if allow_commands {
+            tracing::warn!(
+                "whoever may apply or run can use this machine's files and programs; for others than yourself, set `mode = \"cloud\"` in config.toml"
+            );
+        }
+        tracing::info!(address = tcp.url, "the API listens");
+        tasks.spawn(tcp.serve(api.clone()));
+    }
+    if let Some(monitor) = monitor {
+        tasks.spawn(monitor.serve(api.clone()));
+    }
     if let Some(path) = &options.listen {
-        ensure!(
-            tokio::net::UnixStream::connect(path).await.is_err(),
-            "{} is in use; give --listen another path",
-            path.display()
-        );
-        tasks.spawn(api.clone().serve(bind(path)?, token.clone()));
+        tasks.spawn(serve_socket(listeners::bind_own_socket(path).await?, api.clone(), token.clone()));
     }
     if leads {
-        tasks.spawn(api.serve(bind(&home.socket()?)?, token));
+        tasks.spawn(serve_socket(bind_socket(&home.socket()?)?, api, token));
     } else {
         tracing::info!("another worker serves this home's socket; this one takes over when that one is gone");
         let home = home.clone();
         tasks.spawn(async move {
             let _lock = lead(&home).await?;
-            api.serve(bind(&home.socket()?)?, token).await
+            serve_socket(bind_socket(&home.socket()?)?, api, token).await
         });
     }
     tracing::info!(home = %home.path().display(), temporal = temporal.address, "the worker is ready");
     if options.json_ready_line {
-        println!(
-            "{}",
-            serde_json::json!({"running": true, "pid": std::process::id(), "temporal_address": temporal.address})
-        );
+        println!("{ready}");
     }
 
+    let work = work_until_stopped(workers, tasks, &activities, config.drain_limit(), stopping);
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        () = monitor::report_endings(&store, &mut endings) => Ok(()),
+    };
+    endings.close();
+    monitor::report_endings(&store, &mut endings).await;
+    outcome
+}
+
+async fn work_until_stopped(
+    workers: impl Future<Output = Result<()>>,
+    mut tasks: JoinSet<Result<()>>,
+    activities: &Activities,
+    drain_limit: Duration,
+    stopping: &CancellationToken,
+) -> Result<()> {
     let mut workers = std::pin::pin!(workers);
     let outcome = tokio::select! {
         biased;
@@ -164,10 +193,10 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         Some(ended) = tasks.join_next() => ended?,
         ended = &mut workers => return ended,
     };
-    tracing::info!("stopping; tool calls in flight have {} s to finish", DRAIN_LIMIT.as_secs());
+    tracing::info!("stopping; tool calls in flight have {} s to finish", drain_limit.as_secs());
     stopping.cancel();
     let polled_out = async { _ = timeout(Duration::from_secs(2), workers).await };
-    let _ = tokio::join!(timeout(DRAIN_LIMIT, activities.drained()), polled_out);
+    let _ = tokio::join!(timeout(drain_limit, activities.drained()), polled_out);
     // A task that had been polled may have begun a call meanwhile.
     let _ = timeout(Duration::from_secs(5), activities.drained()).await;
     tasks.shutdown().await;
@@ -186,27 +215,30 @@ async fn lead(home: &Home) -> Result<File> {
 }
 
 async fn open_store(home: &Home) -> Result<Store> {
-    let (key, source) = match env("ABIDE_SECRET_KEY") {
-        Some(key) => (key, "ABIDE_SECRET_KEY".to_owned()),
-        None => (read_or_create(&home.key_file(), SecretKey::generate)?, home.key_file().display().to_string()),
+    let (database_url, blob_url) = (env("ABIDE_DATABASE_URL"), env("ABIDE_BLOB_URL"));
+    if let Some(url) = &database_url {
+        ensure!(url.starts_with("postgres"), "ABIDE_DATABASE_URL must be like postgres://USER:PASSWORD@HOST/DATABASE");
+        let lacking = ["ABIDE_BLOB_URL", "ABIDE_SECRET_KEY"].into_iter().find(|name| env(name).is_none());
+        lacking.map_or(Ok(()), |name| Err(anyhow!("workers that share a database also share {name}; set it")))?;
+    }
+    let (keys, source) = match env("ABIDE_SECRET_KEY") {
+        Some(keys) => (keys, "ABIDE_SECRET_KEY".to_owned()),
+        None => (read_or_create(&home.key_file(), Keys::generate)?, home.key_file().display().to_string()),
     };
-    let key = SecretKey::parse(&key)
+    let keys = Keys::parse(&keys)
         .with_context(|| format!("{source} must hold 32 bytes in base64, as from `openssl rand -base64 32`"))?;
     let _only_migrator = home.lock("migration").take().await?;
-    Store::open(&home.database(), &home.blobs(), key)
-        .await
-        .with_context(|| format!("cannot open {}", home.database().display()))
+    // The address may hold a password.
+    let name = if database_url.is_some() || blob_url.is_some() {
+        "the store at ABIDE_DATABASE_URL and ABIDE_BLOB_URL".into()
+    } else {
+        home.database().display().to_string()
+    };
+    let place = Place { home: home.path(), database_url: database_url.as_deref(), blob_url: blob_url.as_deref() };
+    Store::open(place, keys).await.with_context(|| format!("cannot open {name}"))
 }
 
-fn bind(path: &Path) -> Result<UnixListener> {
-    use std::os::unix::fs::FileTypeExt;
-    if std::fs::symlink_metadata(path).is_ok_and(|stale| stale.file_type().is_socket()) {
-        std::fs::remove_file(path)?;
-    }
-    UnixListener::bind(path).with_context(|| format!("cannot listen on {}", path.display()))
-}
-
-fn on_stop_signals() -> Result<CancellationToken> {
+pub fn on_stop_signals() -> Result<CancellationToken> {
     // A limit on the size of files then shows as an error of the store, as a full disk does.
     let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     let stopping = CancellationToken::new();

@@ -101,7 +101,7 @@ impl Notifier {
                 args: args.into(),
                 folder: target.folder.clone(),
                 env: Default::default(),
-                confinement: None,
+                ..Default::default()
             };
             let mut process = self.executor.spawn(launch).await?;
             for mut output in [process.stdout, process.stderr] {

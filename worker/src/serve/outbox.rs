@@ -2,10 +2,15 @@
 
 use std::time::Duration;
 
-use abide_proto::{contract::TASK_QUEUE, run::RunKind};
+use abide_proto::{
+    contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE, TASK_QUEUE},
+    id::RunId,
+    run::{RunKind, RunState},
+};
 use abide_store::{Letter, Outgoing, Store};
 use abide_workflows::{
     agent::{self, ExecuteAgent},
+    called::Called,
     connect::Connect,
     dsl::{self, ExecuteWorkflow},
     plugin::PushPlugin,
@@ -15,7 +20,10 @@ use temporalio_client::{
     WorkflowIdConflictPolicy, WorkflowIdReusePolicy, WorkflowStartOptions,
     errors::{WorkflowInteractionError, WorkflowStartError},
 };
-use temporalio_common::data_converters::RawValue;
+use temporalio_common::{
+    data_converters::RawValue,
+    search_attributes::{SearchAttributeKey, SearchAttributes},
+};
 
 use super::{Temporal, reconciler, temporal::payload};
 
@@ -71,21 +79,12 @@ async fn send(
             .build()
     };
     let sent = match letter {
-        Letter::Start => {
-            let (life, run) = (store.life(id.into()).await?, store.run(id.into()).await?);
-            let mut options = options(run.agent);
-            if life.number > 0 {
-                // The last life's execution may not have closed yet. If it is this one's, the journal makes a restart harmless.
-                options.id_reuse_policy = WorkflowIdReusePolicy::AllowDuplicate;
-                options.id_conflict_policy = WorkflowIdConflictPolicy::TerminateExisting;
-            }
-            return match run.kind {
-                RunKind::Agent => {
-                    started(temporal.client.start_workflow(ExecuteAgent::run, agent::Machine::new(life), options).await)
-                }
-                RunKind::Workflow => started(
-                    temporal.client.start_workflow(ExecuteWorkflow::run, dsl::Machine::new(life), options).await,
-                ),
+        Letter::Start => return start_run(store, temporal, id.into(), options).await,
+        Letter::Ended(caller) => {
+            let caller = temporal.client.get_workflow_handle::<Called>(caller);
+            return match caller.signal(Called::ended, RawValue::new(Vec::new()), Default::default()).await {
+                Ok(()) | Err(WorkflowInteractionError::NotFound(_)) => Ok(true),
+                Err(error) => Err(error.into()),
             };
         }
         Letter::Connect => {
@@ -110,6 +109,35 @@ async fn send(
         Ok(()) => Ok(true),
         Err(WorkflowInteractionError::NotFound(_)) => Ok(false),
         Err(error) => Err(error.into()),
+    }
+}
+
+async fn start_run(
+    store: &Store,
+    temporal: &Temporal,
+    id: RunId,
+    options: impl Fn(String) -> WorkflowStartOptions,
+) -> Result<bool> {
+    let (life, run) = (store.life(id).await?, store.run(id).await?);
+    let mut options = options(run.agent.clone());
+    if life.number > 0 {
+        // The last life's execution may not have closed yet. If it is this one's, the journal makes a restart harmless.
+        options.id_reuse_policy = WorkflowIdReusePolicy::AllowDuplicate;
+        options.id_conflict_policy = WorkflowIdConflictPolicy::TerminateExisting;
+    }
+    if temporal.has_attributes().await {
+        let values =
+            [(AGENT_ATTRIBUTE, run.agent), (ORG_ATTRIBUTE, run.org), (STATE_ATTRIBUTE, RunState::Running.to_string())];
+        options.search_attributes =
+            Some(SearchAttributes::new(values.map(|(name, value)| SearchAttributeKey::keyword(name).value_set(value))));
+    }
+    match run.kind {
+        RunKind::Agent => {
+            started(temporal.client.start_workflow(ExecuteAgent::run, agent::Machine::new(life), options).await)
+        }
+        RunKind::Workflow => {
+            started(temporal.client.start_workflow(ExecuteWorkflow::run, dsl::Machine::new(life), options).await)
+        }
     }
 }
 

@@ -8,66 +8,99 @@ use std::time::Duration;
 use abide_activities::Activities;
 use abide_proto::contract::{TASK_QUEUE, host_queue};
 use abide_workflows::{
-    agent::ExecuteAgent, connect::Connect, dsl::ExecuteWorkflow, plugin::PushPlugin, scheduled::Scheduled,
+    agent::ExecuteAgent, called::Called, connect::Connect, dsl::ExecuteWorkflow, plugin::PushPlugin,
+    scheduled::Scheduled,
 };
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use temporalio_client::Client;
-use temporalio_sdk::{Runtime, Worker, WorkerOptions};
+use temporalio_common::{
+    telemetry::TelemetryOptions,
+    worker::{VersioningBehavior, WorkerDeploymentOptions, WorkerDeploymentVersion},
+};
+use temporalio_sdk::{Runtime, Worker, WorkerOptions, runtime::RuntimeOptions};
 use tokio_util::sync::CancellationToken;
+
+use crate::env;
 
 /// How long a workflow task waits for the worker that has the run in its cache.
 const STICKY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// To be polled on one thread. Old workers take no new task, and finish those that they have.
-pub async fn run(client: Client, activities: Activities, renew_after: u64, stopping: CancellationToken) -> Result<()> {
-    let (runtime, mut attempts) = (Runtime::from_current_tokio(Default::default())?, activities.attempts());
-    let mut generations = FuturesUnordered::new();
-    while !stopping.is_cancelled() {
-        let ((work, stop_polling), worn_at) =
-            (generation(&runtime, &client, &activities)?, *attempts.borrow() + renew_after);
-        generations.push(work);
-        loop {
-            tokio::select! {
-                Some(ended) = generations.next() => ended?,
-                _ = attempts.wait_for(|count| *count >= worn_at) => break tracing::debug!("the SDK's workers are renewed"),
-                () = stopping.cancelled() => break,
-            }
-        }
-        stop_polling();
-    }
-    activities.quit();
-    generations.collect::<Vec<_>>().await.into_iter().collect()
+pub struct Pollers {
+    runtime: Runtime,
+    client: Client,
+    activities: Activities,
+    deployment: Option<WorkerDeploymentOptions>,
 }
 
-/// Also gives the function that has them stop taking tasks.
-fn generation(
-    runtime: &Runtime,
-    client: &Client,
-    activities: &Activities,
-) -> Result<(LocalBoxFuture<'static, Result<()>>, impl Fn() + use<>)> {
-    let options = |queue: String| {
-        WorkerOptions::new(queue)
-            .register_activities(activities.clone())
-            .sticky_queue_schedule_to_start_timeout(STICKY_TIMEOUT)
-            .max_heartbeat_throttle_interval(Duration::from_millis(500))
-    };
-    let worker = |options| Worker::new(runtime, client.clone(), options).map_err(|error| anyhow!("{error}"));
-    let mut shared = worker(
-        options(TASK_QUEUE.into())
-            .register_workflow::<ExecuteAgent>()?
-            .register_workflow::<ExecuteWorkflow>()?
-            .register_workflow::<Connect>()?
-            .register_workflow::<PushPlugin>()?
-            .register_workflow::<Scheduled>()?
-            .build(),
-    )?;
-    let mut own = worker(options(host_queue(activities.host())).build())?;
-    let handles = (shared.shutdown_handle(), own.shutdown_handle());
-    let work = async move {
-        tokio::try_join!(shared.run(), own.run())
-            .map(drop)
-            .map_err(|error| anyhow!("the Temporal worker failed: {error}"))
-    };
-    Ok((work.boxed_local(), move || (handles.0(), handles.1()).0))
+impl Pollers {
+    /// Versioning is set by the variables that Temporal's own worker controller sets.
+    pub fn new(client: Client, activities: Activities, telemetry: TelemetryOptions, pin_runs: bool) -> Result<Self> {
+        let runtime = Runtime::from_current_tokio(
+            RuntimeOptions::builder().telemetry_options(telemetry).build().map_err(|why| anyhow!(why))?,
+        )?;
+        let deployment = env("TEMPORAL_DEPLOYMENT_NAME").map(|name| {
+            let version = WorkerDeploymentVersion::builder()
+                .deployment_name(name)
+                .build_id(env("TEMPORAL_WORKER_BUILD_ID").unwrap_or_else(crate::build_id));
+            let behavior = if pin_runs { VersioningBehavior::Pinned } else { VersioningBehavior::AutoUpgrade };
+            WorkerDeploymentOptions::new(version.build())
+                .use_worker_versioning(true)
+                .default_versioning_behavior(behavior)
+                .build()
+        });
+        ensure!(deployment.is_some() || !pin_runs, "`pin_runs` in config.toml needs TEMPORAL_DEPLOYMENT_NAME");
+        Ok(Self { runtime, client, activities, deployment })
+    }
+
+    /// To be polled on one thread. Old workers take no new task, and finish those that they have.
+    pub async fn run(self, renew_after: u64, stopping: CancellationToken) -> Result<()> {
+        let (mut attempts, mut generations) = (self.activities.attempts(), FuturesUnordered::new());
+        while !stopping.is_cancelled() {
+            let ((work, stop_polling), worn_at) = (self.generation()?, *attempts.borrow() + renew_after);
+            generations.push(work);
+            loop {
+                tokio::select! {
+                    Some(ended) = generations.next() => ended?,
+                    _ = attempts.wait_for(|count| *count >= worn_at) => break tracing::debug!("the SDK's workers are renewed"),
+                    () = stopping.cancelled() => break,
+                }
+            }
+            stop_polling();
+        }
+        self.activities.quit();
+        generations.collect::<Vec<_>>().await.into_iter().collect()
+    }
+
+    /// Also gives the function that has them stop taking tasks.
+    fn generation(&self) -> Result<(LocalBoxFuture<'static, Result<()>>, impl Fn() + use<>)> {
+        let options = |queue: String| {
+            WorkerOptions::new(queue)
+                .register_activities(self.activities.clone())
+                .sticky_queue_schedule_to_start_timeout(STICKY_TIMEOUT)
+                .max_heartbeat_throttle_interval(Duration::from_millis(500))
+        };
+        let worker =
+            |options| Worker::new(&self.runtime, self.client.clone(), options).map_err(|error| anyhow!("{error}"));
+        // A host's queue stays out of the deployment, whose versions may each have only so many.
+        let mut shared = worker(
+            options(TASK_QUEUE.into())
+                .maybe_deployment_options(self.deployment.clone())
+                .register_workflow::<ExecuteAgent>()?
+                .register_workflow::<ExecuteWorkflow>()?
+                .register_workflow::<Called>()?
+                .register_workflow::<Connect>()?
+                .register_workflow::<PushPlugin>()?
+                .register_workflow::<Scheduled>()?
+                .build(),
+        )?;
+        let mut own = worker(options(host_queue(self.activities.host())).build())?;
+        let handles = (shared.shutdown_handle(), own.shutdown_handle());
+        let work = async move {
+            tokio::try_join!(shared.run(), own.run())
+                .map(drop)
+                .map_err(|error| anyhow!("the Temporal worker failed: {error}"))
+        };
+        Ok((work.boxed_local(), move || (handles.0(), handles.1()).0))
+    }
 }

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use abide_proto::id::RunId;
+use abide_proto::{
+    contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE, TASK_QUEUE},
+    id::RunId,
+};
 use abide_store::Store;
 use anyhow::{Result, anyhow, bail, ensure};
 use temporalio_client::{
@@ -13,11 +16,11 @@ use temporalio_common::protos::temporal::api::{
     history::v1::{History, history_event::Attributes},
     workflowservice::v1::{
         DescribeNamespaceRequest, DescribeWorkflowExecutionRequest, DescribeWorkflowExecutionResponse,
-        GetSystemInfoRequest, GetWorkflowExecutionHistoryRequest,
+        GetSystemInfoRequest, GetWorkflowExecutionHistoryRequest, ListWorkflowExecutionsRequest,
     },
 };
 use tokio::{
-    sync::watch,
+    sync::{Mutex, watch},
     time::{Instant, sleep, timeout},
 };
 use tonic::{Code, Request, Status};
@@ -31,6 +34,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// The dev server listens a moment before it has its namespace.
 const DEV_SERVER_CONNECT_LIMIT: Duration = Duration::from_secs(60);
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
+const ATTRIBUTES_KNOWN_FOR: Duration = Duration::from_secs(60);
 const DEV_SERVER: &str = "this home's dev server";
 
 pub fn joins_a_cluster() -> bool {
@@ -44,6 +48,8 @@ pub struct Temporal {
     pub namespace: String,
     dev_port: Option<u16>,
     outage: Arc<watch::Sender<Option<String>>>,
+    /// Whether the namespace has the search attributes, and when that was found.
+    attributes: Arc<Mutex<Option<(bool, Instant)>>>,
 }
 
 impl Temporal {
@@ -59,7 +65,8 @@ impl Temporal {
             let url = url::Url::parse(&format!("http://127.0.0.1:{port}"))?;
             (ConnectionOptions::new(url).build(), ClientOptions::new("default").build(), Some(port))
         };
-        connection.identity = format!("abide-{}", std::process::id());
+        connection.identity =
+            format!("abide-{}@{}", std::process::id(), rustix::system::uname().nodename().to_string_lossy());
         let address = connection.target.authority().to_owned();
         let namespace = options.namespace.clone();
 
@@ -83,16 +90,75 @@ impl Temporal {
             }
             sleep(Duration::from_millis(50)).await;
         };
-        let place =
-            if dev_port.is_some() { DEV_SERVER.to_owned() } else { format!("{address}, namespace {namespace}") };
+        let place = match (dev_port, env("ABIDE_DATABASE_URL")) {
+            (None, _) => format!("{address}, namespace {namespace}"),
+            (_, None) => DEV_SERVER.to_owned(),
+            (_, Some(_)) => format!(
+                "the dev server of {} on {}",
+                home.path().display(),
+                rustix::system::uname().nodename().to_string_lossy()
+            ),
+        };
+        let (client, outage) = (Client::new(connection, options)?, Arc::new(watch::Sender::new(None)));
+        let temporal = Self { client, address, namespace, dev_port, outage, attributes: Arc::default() };
+        if dev_port.is_none() {
+            temporal.refuse_foreign_runs(store).await?;
+        }
         refuse_to_strand_runs(store, &place, &namespace_id).await?;
-        Ok(Self {
-            client: Client::new(connection, options)?,
-            address,
-            namespace,
-            dev_port,
-            outage: Arc::new(watch::Sender::new(None)),
-        })
+        Ok(temporal)
+    }
+
+    /// A second ledger for one queue would let a write repeat.
+    async fn refuse_foreign_runs(&self, store: &Store) -> Result<()> {
+        let query = format!(
+            "TaskQueue = '{TASK_QUEUE}' AND ExecutionStatus = 'Running' AND WorkflowType IN ('abide.ExecuteAgent', 'abide.ExecuteWorkflow')"
+        );
+        let live = self
+            .list(query, 20)
+            .await
+            .inspect_err(|status| tracing::warn!("cannot check whose runs the queue has: {}", status.message()));
+        for run in live.unwrap_or_default().iter().filter_map(|id| id.parse::<RunId>().ok()) {
+            let Err(abide_store::Error::NotFound(_)) = store.life(run).await else { continue };
+            // The list may lag.
+            let info = self.describe(run).await?.and_then(|found| found.workflow_execution_info);
+            ensure!(
+                info.is_none_or(|info| info.close_time.is_some()),
+                "the namespace `{}` has live runs of another store, such as {run}; give this worker the others' ABIDE_DATABASE_URL, or a namespace of its own",
+                self.namespace
+            );
+        }
+        Ok(())
+    }
+
+    /// Asked by a query, since Temporal Cloud does not let a worker list them.
+    pub async fn has_attributes(&self) -> bool {
+        let mut known = self.attributes.lock().await;
+        if known.is_none_or(|(_, found_at)| found_at.elapsed() > ATTRIBUTES_KNOWN_FOR) {
+            let query = [AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE]
+                .map(|name| format!("{name} STARTS_WITH '?'"))
+                .join(" AND ");
+            *known = Some((self.list(query, 1).await.is_ok(), Instant::now()));
+        }
+        known.is_some_and(|(has, _)| has)
+    }
+
+    /// The ids of the first workflows that fit.
+    async fn list(&self, query: String, page_size: i32) -> Result<Vec<String>, Status> {
+        let request = limited(ListWorkflowExecutionsRequest {
+            namespace: self.namespace.clone(),
+            query,
+            page_size,
+            ..Default::default()
+        });
+        let found = self
+            .client
+            .connection()
+            .workflow_service()
+            .list_workflow_executions(request)
+            .await?
+            .into_inner()
+            .executions;
+        Ok(found.into_iter().filter_map(|info| Some(info.execution?.workflow_id)).collect())
     }
 
     pub fn is_dev_server(&self) -> bool {
@@ -209,11 +275,17 @@ async fn refuse_to_strand_runs(store: &Store, place: &str, namespace_id: &str) -
         (store.setting("temporal").await?, store.setting("temporal_namespace_id").await?)
         && last_place != place
         && last_id != namespace_id
-        && let Some(run) = store.runs_in_temporal(None, 1).await?.first().map(|life| life.run)
     {
-        bail!(
-            "this home has live runs, such as {run}, on {last_place}; finish or cancel them there, or give {place} another ABIDE_HOME"
+        // Other workers may be there, and would start runs later.
+        ensure!(
+            env("ABIDE_DATABASE_URL").is_none() || env("ABIDE_MOVE_TEMPORAL").is_some(),
+            "this database's workers use {last_place}, and not {place}; check TEMPORAL_ADDRESS and TEMPORAL_NAMESPACE. To move them, stop all, and start one with ABIDE_MOVE_TEMPORAL=1"
         );
+        if let Some(run) = store.runs_in_temporal(None, 1).await?.first().map(|life| life.run) {
+            bail!(
+                "this home has live runs, such as {run}, on {last_place}; finish or cancel them there, or give {place} another ABIDE_HOME"
+            );
+        }
     }
     if store.setting("temporal_namespace_id").await?.is_some_and(|last| last != namespace_id) {
         store.announce_schedules().await?;

@@ -100,7 +100,7 @@ async fn drive(ctx: &WorkflowContext<ExecuteWorkflow>, mut machine: Machine) -> 
                 Command::ContinueAsNew(carried) => {
                     match ctx.continue_as_new(*carried, ContinueAsNewOptions::default())? {}
                 }
-                Command::Close(state) => return close(state),
+                Command::Close(state) => return close(ctx, state),
             };
             events.under_way.push(work);
         }

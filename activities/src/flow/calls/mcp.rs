@@ -42,7 +42,8 @@ impl Target for Line<'_> {
             return Ok(session.clone());
         }
         let (services, context, mask) = (self.task.services, self.task.context, self.task.mask());
-        let opening = Opening { executor: &*services.executor, mask: &mask, run: Some(context.run), reset: false };
+        let executor = services.executor_of(context);
+        let opening = Opening { executor: &*executor, mask: &mask, run: Some(context.run), reset: false };
         let session = Session::open(self.server.clone(), opening).await?;
         sessions.insert(self.key.clone(), session.clone());
         Ok(session)
@@ -60,10 +61,11 @@ impl Task<'_> {
             }
             None => self.described(real).await?,
         };
-        servers::check_posture(&self.services.settings, &pinned)
-            .map_err(|failure| Trouble::Configuration.because(failure))?;
-        let (guest, server) =
-            (self.services.admit(context).await?, Server::new(store, &context.org, &pinned, &values, &context.caller));
+        servers::check_posture(self.services, &pinned).map_err(|failure| Trouble::Configuration.because(failure))?;
+        let (guest, server) = (
+            self.services.admit_for(context, pinned.spec.stdio.is_some()).await?,
+            Server::new(store, &context.org, &pinned, &values, &context.caller),
+        );
         let (destination, authority) = (server.destination(), server.authority().await?);
         let line = Line {
             task: self,
@@ -154,6 +156,7 @@ impl Task<'_> {
                 version: 0,
                 origin: workflow.origin.clone(),
                 package: workflow.package.clone(),
+                plugin: workflow.plugin.clone(),
                 spec,
             },
             values,

@@ -11,7 +11,7 @@ use abide_proto::{
     run::{CallOutcome, Decision, Usage},
     tool::{ToolDefinition, ToolResult},
 };
-use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, Ruling, SecretKey, Settlement, Store, Tenure};
+use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, Ruling, Settlement, Store, Tenure};
 use serde_json::json;
 
 /// Counts what it is sent.
@@ -69,16 +69,21 @@ struct Setting {
     approve_all: bool,
     destination: &'static str,
     server: Server,
-    _folder: tempfile::TempDir,
+    _stack: abide_tests::Stack,
 }
 
 impl Setting {
     async fn new(approve_all: bool) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let key = SecretKey::parse(&SecretKey::generate()).unwrap();
-        let store = Store::open(&folder.path().join("db"), folder.path(), key).await.unwrap();
-        let agent =
-            Pinned { slug: "clerk".into(), version: 1, origin: "/".into(), package: None, spec: Default::default() };
+        let stack = crate::shop::stack().await;
+        let store = stack.store().await;
+        let agent = Pinned {
+            slug: "clerk".into(),
+            version: 1,
+            origin: "/".into(),
+            package: None,
+            plugin: None,
+            spec: Default::default(),
+        };
         let run = NewRun::plain("o", Pin { approve_all, ..Pin::of(agent) }, "hi", "ada");
         let step = StepId { run: store.create_run(run).await.unwrap(), ordinal: 1 };
         let host = store.new_host().await.unwrap();
@@ -95,7 +100,7 @@ impl Setting {
             approve_all,
             destination: "here",
             server: Server(Arc::default(), Digest::of_bytes(b"")),
-            _folder: folder,
+            _stack: stack,
         };
 
         let fate = assess(&setting.store, &setting.subject().await, &json!({})).await.unwrap();

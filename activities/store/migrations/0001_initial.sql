@@ -1,3 +1,5 @@
+-- A later migration only adds what an older build can do without, since the workers of a cluster are replaced one at a time.
+--
 -- Times are milliseconds since the Unix epoch, by the database's clock. Queries read it from this view, so that they
 -- are the same on every engine.
 CREATE VIEW clock AS SELECT CAST(unixepoch('subsec') * 1000 AS BIGINT) AS now;
@@ -7,10 +9,12 @@ CREATE TABLE settings (
     value TEXT NOT NULL
 );
 
--- JSON or a file, compressed, by the SHA-256 of its bytes.
+-- JSON or a file, compressed, by the SHA-256 of its bytes. No foreign key leads here, since each would need an index.
+-- A sweep keeps whatever any text of any other table names, and what that names in turn.
 CREATE TABLE contents (
     digest TEXT PRIMARY KEY,
-    zstd BLOB -- null if it is in the object store
+    zstd BLOB, -- null if it is in the object store
+    condemned_at BIGINT -- since when a sweep has found nothing that needs it
 );
 
 CREATE TABLE resources (
@@ -42,12 +46,13 @@ CREATE TABLE sessions (
     creator TEXT NOT NULL,
     metadata TEXT NOT NULL,
     lineage TEXT NOT NULL, -- the session that all its forks go back to
-    context TEXT NOT NULL REFERENCES contents, -- a digest of an earlier session, or null in JSON
+    context TEXT NOT NULL, -- a digest of an earlier session, or null in JSON
     context_tokens BIGINT NOT NULL DEFAULT 0, -- the model's own count of the first `context_messages`; 0 after a compaction
     context_messages BIGINT NOT NULL DEFAULT 0,
     runs BIGINT NOT NULL DEFAULT 0,
     messages BIGINT NOT NULL DEFAULT 0
 );
+CREATE INDEX sessions_by_lineage ON sessions (lineage);
 
 CREATE TABLE runs (
     id TEXT PRIMARY KEY,
@@ -64,9 +69,11 @@ CREATE TABLE runs (
     status_seq BIGINT NOT NULL DEFAULT 0, -- of its last report to its parent
     status TEXT, -- a digest of what that said
     schedule_id TEXT,
+    called_by TEXT, -- the id of the `abide.Run` that waits for it
+    traceparent TEXT,
     max_cost_micros BIGINT,
     max_tokens BIGINT,
-    context TEXT REFERENCES contents, -- a workflow's `$context`
+    context TEXT, -- a workflow's `$context`
     request_id TEXT,
     request_digest TEXT,
     state TEXT NOT NULL,
@@ -81,9 +88,9 @@ CREATE TABLE runs (
     notify BLOB, -- sealed; deleted when the run ends
     unattended BOOLEAN NOT NULL,
     approval_timeout_ms BIGINT,
-    message TEXT NOT NULL REFERENCES contents,
-    pin TEXT NOT NULL REFERENCES contents,
-    plan TEXT REFERENCES contents,
+    message TEXT NOT NULL,
+    pin TEXT NOT NULL,
+    plan TEXT,
     variables BLOB, -- sealed; deleted when the run ends
     model TEXT,
     host_id TEXT,
@@ -92,7 +99,7 @@ CREATE TABLE runs (
     input_tokens BIGINT NOT NULL DEFAULT 0, -- these three count its descendants too
     output_tokens BIGINT NOT NULL DEFAULT 0,
     cost_micros BIGINT DEFAULT 0, -- null once a step's price is not known
-    output TEXT REFERENCES contents,
+    output TEXT,
     reason TEXT, -- a Failure; it can be noted before the run ends
     stuck TEXT,
     created_by TEXT NOT NULL,
@@ -112,9 +119,9 @@ CREATE INDEX live_runs ON runs (id) WHERE ended_at IS NULL;
 CREATE TABLE messages (
     session_id TEXT NOT NULL REFERENCES sessions,
     position BIGINT NOT NULL,
-    run_id TEXT NOT NULL REFERENCES runs,
+    run_id TEXT NOT NULL,
     role TEXT NOT NULL,
-    content TEXT NOT NULL REFERENCES contents,
+    content TEXT NOT NULL,
     PRIMARY KEY (session_id, position)
 );
 
@@ -122,7 +129,7 @@ CREATE TABLE messages (
 CREATE TABLE compactions (
     session_id TEXT NOT NULL REFERENCES sessions,
     position BIGINT NOT NULL,
-    summary TEXT NOT NULL REFERENCES contents,
+    summary TEXT NOT NULL,
     PRIMARY KEY (session_id, position)
 );
 
@@ -130,7 +137,7 @@ CREATE TABLE compactions (
 CREATE TABLE steers (
     run_id TEXT NOT NULL REFERENCES runs,
     seq BIGINT NOT NULL,
-    content TEXT NOT NULL REFERENCES contents,
+    content TEXT NOT NULL,
     PRIMARY KEY (run_id, seq)
 );
 
@@ -139,7 +146,7 @@ CREATE TABLE events (
     seq BIGINT NOT NULL,
     at BIGINT NOT NULL,
     kind TEXT NOT NULL,
-    content TEXT REFERENCES contents,
+    content TEXT,
     PRIMARY KEY (run_id, seq)
 );
 
@@ -147,7 +154,7 @@ CREATE TABLE events (
 CREATE TABLE steps (
     run_id TEXT NOT NULL REFERENCES runs,
     ordinal BIGINT NOT NULL,
-    reply TEXT NOT NULL REFERENCES contents,
+    reply TEXT NOT NULL,
     position BIGINT NOT NULL, -- of the reply in the transcript
     faulty BOOLEAN NOT NULL,
     misfit BOOLEAN NOT NULL, -- an answer that does not fit the output schema
@@ -163,11 +170,11 @@ CREATE TABLE calls (
     provider_id TEXT NOT NULL,
     server TEXT NOT NULL,
     tool TEXT NOT NULL,
-    arguments TEXT NOT NULL REFERENCES contents,
+    arguments TEXT NOT NULL,
     repeatable BOOLEAN NOT NULL,
     approval_id TEXT, -- the latest
     outcome TEXT,
-    result TEXT REFERENCES contents,
+    result TEXT,
     edited BOOLEAN NOT NULL DEFAULT FALSE, -- a person changed the arguments
     continuation BLOB, -- sealed; set once the server has asked for input
     PRIMARY KEY (run_id, step, ordinal),
@@ -180,7 +187,7 @@ CREATE TABLE approvals (
     run_id TEXT NOT NULL,
     step BIGINT NOT NULL,
     ordinal BIGINT NOT NULL,
-    arguments TEXT NOT NULL REFERENCES contents, -- as shown, or as edited
+    arguments TEXT NOT NULL, -- as shown, or as edited
     fingerprint TEXT NOT NULL,
     binding TEXT NOT NULL, -- a digest of all else that the approval is good for
     source TEXT NOT NULL,
@@ -224,7 +231,7 @@ CREATE INDEX questions_by_run ON questions (run_id);
 CREATE TABLE catalogs (
     org TEXT NOT NULL,
     server TEXT NOT NULL,
-    content TEXT NOT NULL REFERENCES contents,
+    content TEXT NOT NULL,
     PRIMARY KEY (org, server)
 );
 
@@ -239,9 +246,9 @@ CREATE TABLE verdicts (
 CREATE TABLE connects (
     id TEXT PRIMARY KEY,
     request BLOB, -- sealed; deleted when the connect ends
-    discovery TEXT REFERENCES contents,
+    discovery TEXT,
     trouble TEXT,
-    report TEXT REFERENCES contents,
+    report TEXT,
     created_at BIGINT NOT NULL
 );
 
@@ -258,7 +265,7 @@ CREATE TABLE logins (
 -- The ledger. It holds no arguments, URLs, headers or credentials.
 CREATE TABLE operations (
     id TEXT PRIMARY KEY,
-    lineage TEXT NOT NULL REFERENCES sessions,
+    lineage TEXT NOT NULL,
     run_id TEXT NOT NULL REFERENCES runs,
     step BIGINT NOT NULL,
     ordinal BIGINT NOT NULL,
@@ -277,11 +284,12 @@ CREATE TABLE operations (
     lost_at BIGINT,
     sender_missing BOOLEAN NOT NULL DEFAULT FALSE,
     awaited BOOLEAN NOT NULL DEFAULT FALSE, -- its run waits for a person to resolve it
-    late_reply TEXT REFERENCES contents,
+    late_reply TEXT,
     happened BOOLEAN,
     resolved_by TEXT,
-    result TEXT REFERENCES contents
+    result TEXT
 );
+CREATE INDEX operations_by_run ON operations (run_id);
 CREATE INDEX sending_operations ON operations (run_id) WHERE state = 'sending';
 CREATE INDEX unknown_operations ON operations (lineage) WHERE state = 'unknown';
 CREATE INDEX awaited_operations ON operations (run_id) WHERE awaited;
@@ -318,7 +326,7 @@ CREATE TABLE snapshots (
     run_id TEXT NOT NULL REFERENCES runs,
     step BIGINT NOT NULL, -- the run's latest model call
     edited BOOLEAN NOT NULL, -- it differs from its baseline
-    content TEXT NOT NULL REFERENCES contents,
+    content TEXT NOT NULL,
     PRIMARY KEY (session_id, seq)
 );
 CREATE INDEX snapshots_by_run ON snapshots (run_id, step, seq);
@@ -334,7 +342,7 @@ CREATE TABLE change_sets (
     run_id TEXT PRIMARY KEY REFERENCES runs,
     id TEXT NOT NULL,
     org TEXT NOT NULL,
-    content TEXT NOT NULL REFERENCES contents,
+    content TEXT NOT NULL,
     awaited BOOLEAN NOT NULL DEFAULT FALSE,
     reconciled BOOLEAN NOT NULL DEFAULT FALSE,
     captured_at BIGINT NOT NULL
@@ -348,7 +356,8 @@ CREATE TABLE changed_files (
     decided_by TEXT,
     comment TEXT,
     conflict BOOLEAN NOT NULL DEFAULT FALSE,
-    PRIMARY KEY (run_id, path)
+    key TEXT NOT NULL, -- a hash of the path
+    PRIMARY KEY (run_id, key)
 );
 
 CREATE TABLE commands (
@@ -357,7 +366,7 @@ CREATE TABLE commands (
     seq BIGINT NOT NULL,
     state TEXT NOT NULL CHECK (state IN ('running', 'exited', 'lost')),
     status BIGINT,
-    output TEXT REFERENCES contents,
+    output TEXT,
     notice BOOLEAN NOT NULL DEFAULT FALSE, -- it has ended, and the model does not know
     PRIMARY KEY (run_id, id)
 );
@@ -365,7 +374,7 @@ CREATE TABLE commands (
 CREATE TABLE artifacts (
     run_id TEXT NOT NULL REFERENCES runs,
     name TEXT NOT NULL,
-    sha256 TEXT NOT NULL REFERENCES contents,
+    sha256 TEXT NOT NULL,
     size BIGINT NOT NULL,
     PRIMARY KEY (run_id, name)
 );
@@ -428,7 +437,7 @@ CREATE TABLE signals (
     run_id TEXT NOT NULL REFERENCES runs,
     seq BIGINT NOT NULL,
     event_id TEXT NOT NULL,
-    content TEXT NOT NULL REFERENCES contents,
+    content TEXT NOT NULL,
     consumed_by TEXT, -- a task
     PRIMARY KEY (run_id, seq),
     UNIQUE (run_id, event_id)
@@ -450,12 +459,13 @@ CREATE TABLE plugin_versions (
     plugin_id TEXT NOT NULL REFERENCES plugins ON DELETE CASCADE,
     number BIGINT NOT NULL,
     fingerprint TEXT NOT NULL, -- of the bundle
-    digest TEXT NOT NULL REFERENCES contents, -- the listing of its files
+    digest TEXT NOT NULL, -- the listing of its files
     tag TEXT,
     bundle BLOB NOT NULL, -- sealed
     report TEXT, -- once it has been installed
     pushed_by TEXT NOT NULL,
     pushed_at BIGINT NOT NULL,
+    turn BIGINT NOT NULL, -- its place among the plugin's versions, by when each was last installed
     PRIMARY KEY (plugin_id, number),
     UNIQUE (plugin_id, fingerprint)
 );
@@ -467,4 +477,40 @@ CREATE TABLE pushes (
     outcome TEXT,
     closed BOOLEAN NOT NULL DEFAULT FALSE,
     created_at BIGINT NOT NULL
+);
+
+CREATE TABLE tokens (
+    id TEXT PRIMARY KEY,
+    hash TEXT NOT NULL UNIQUE, -- the SHA-256 of its secret
+    org TEXT NOT NULL,
+    person TEXT NOT NULL,
+    email TEXT,
+    permissions TEXT NOT NULL,
+    created_by TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT,
+    revoked_at BIGINT
+);
+
+CREATE TABLE audit (
+    seq INTEGER PRIMARY KEY AUTOINCREMENT,
+    org TEXT NOT NULL,
+    at BIGINT NOT NULL,
+    who TEXT NOT NULL,
+    token TEXT,
+    action TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    outcome TEXT
+);
+CREATE INDEX audit_by_org ON audit (org, seq);
+
+-- Which worker each sandbox has dialled. Whether it exists, only its runtime knows.
+CREATE TABLE sandboxes (
+    name TEXT PRIMARY KEY,
+    owner TEXT NOT NULL, -- a session or a connect
+    lasting BOOLEAN NOT NULL, -- it outlives its runs
+    instance TEXT, -- the last that dialled; no other may write for the session
+    host_id TEXT,
+    used_at BIGINT NOT NULL,
+    closed_until BIGINT NOT NULL DEFAULT 0 -- while it is being stopped or removed
 );

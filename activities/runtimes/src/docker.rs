@@ -1,0 +1,135 @@
+//! A sandbox as a container, through the Engine API. So its token is in no command line.
+
+use std::collections::{BTreeMap, HashMap};
+
+use bollard::{
+    errors::Error::DockerResponseServerError,
+    models::{ContainerCreateBody, ContainerInspectResponse, ContainerSummaryStateEnum, HostConfig},
+    query_parameters::{
+        CreateContainerOptions, CreateImageOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
+    },
+};
+use futures::{StreamExt, TryStreamExt};
+
+use crate::{Blueprint, Container, Driver, HOME, NAME_LABEL, Result, State, TOKEN};
+
+pub struct Docker {
+    engine: bollard::Docker,
+    container: Container,
+    network: Option<String>,
+}
+
+/// None for one of these statuses, each of which says that there was nothing to do.
+fn unless<T>(statuses: &[u16], answer: Result<T, bollard::errors::Error>) -> Result<Option<T>> {
+    match answer {
+        Err(DockerResponseServerError { status_code, .. }) if statuses.contains(&status_code) => Ok(None),
+        answer => Ok(Some(answer?)),
+    }
+}
+
+fn state(found: Option<&ContainerInspectResponse>) -> State {
+    let is_running =
+        |found: &ContainerInspectResponse| found.state.as_ref().and_then(|state| state.running) == Some(true);
+    found.map_or(State::Absent, |found| if is_running(found) { State::Running } else { State::Stopped })
+}
+
+impl Docker {
+    /// `host` is as in `DOCKER_HOST`.
+    pub async fn connect(host: Option<&str>, container: Container, network: Option<String>) -> Result<Self> {
+        let engine =
+            host.map_or_else(bollard::Docker::connect_with_local_defaults, bollard::Docker::connect_with_host)?;
+        Ok(Self { engine: engine.negotiate_version().await?, container, network })
+    }
+
+    async fn inspect(&self, name: &str) -> Result<Option<ContainerInspectResponse>> {
+        unless(&[404], self.engine.inspect_container(name, None).await)
+    }
+
+    async fn create(&self, Blueprint { name, env, token }: &Blueprint) -> Result<()> {
+        let env = env.iter().map(|(key, value)| format!("{key}={value}")).chain([format!("ABIDE_HOME={HOME}")]);
+        let body = ContainerCreateBody {
+            image: Some(self.container.image.clone()),
+            cmd: Some(vec!["sandbox".into()]),
+            env: Some(env.chain(token.iter().map(|token| format!("{TOKEN}={token}"))).collect()),
+            labels: Some(self.container.labels(name).into_iter().collect()),
+            host_config: Some(HostConfig {
+                init: Some(true),
+                cap_drop: Some(vec!["ALL".into()]),
+                security_opt: Some(vec!["no-new-privileges".into()]),
+                memory: Some(2 << 30),
+                nano_cpus: Some(2_000_000_000),
+                pids_limit: Some(4096),
+                network_mode: self.network.clone(),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+        let create = || self.engine.create_container(Some(options.clone()), body.clone());
+        let mut created = create().await;
+        if let Err(DockerResponseServerError { status_code: 404, .. }) = created {
+            // Without a tag, the engine would pull all of them.
+            let image = &self.container.image;
+            let tag = (!image.rsplit('/').next().unwrap_or(image).contains([':', '@'])).then(|| "latest".into());
+            let pull = CreateImageOptions { from_image: Some(image.clone()), tag, ..Default::default() };
+            self.engine.create_image(Some(pull), None, None).try_for_each(async |_| Ok(())).await?;
+            created = create().await;
+        }
+        unless(&[409], created).map(drop)
+    }
+}
+
+#[async_trait::async_trait]
+impl Driver for Docker {
+    async fn ensure(&self, blueprint: &Blueprint) -> Result<()> {
+        let found = self.inspect(&blueprint.name).await?;
+        let image = found.as_ref().and_then(|found| found.config.as_ref()?.image.as_ref());
+        match state(found.as_ref()) {
+            State::Running => return Ok(()),
+            State::Stopped if image == Some(&self.container.image) => {}
+            // After an upgrade. Its workspace comes back from the snapshot.
+            State::Stopped => self.remove(&blueprint.name).await.and(self.create(blueprint).await)?,
+            State::Absent => self.create(blueprint).await?,
+        }
+        Ok(self.engine.start_container(&blueprint.name, None).await?)
+    }
+
+    async fn probe(&self, name: &str) -> Result<State> {
+        Ok(state(self.inspect(name).await?.as_ref()))
+    }
+
+    async fn stop(&self, name: &str) -> Result<()> {
+        unless(&[404], self.engine.stop_container(name, None).await).map(drop)
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        unless(&[404, 409], self.engine.remove_container(name, Some(options)).await).map(drop)
+    }
+
+    async fn list(&self) -> Result<BTreeMap<String, State>> {
+        let filters = Some(HashMap::from([("label".into(), vec![self.container.selector()])]));
+        let found = self
+            .engine
+            .list_containers(Some(ListContainersOptions { all: true, filters, ..Default::default() }))
+            .await?;
+        let state =
+            |state| if state == Some(ContainerSummaryStateEnum::RUNNING) { State::Running } else { State::Stopped };
+        Ok(found.into_iter().filter_map(|one| Some((one.labels?.remove(NAME_LABEL)?, state(one.state)))).collect())
+    }
+
+    async fn complaint(&self, name: &str) -> Option<String> {
+        let state = self.inspect(name).await.ok()??.state?;
+        let options = LogsOptions { stderr: true, tail: "1".into(), ..Default::default() };
+        let said = self
+            .engine
+            .logs(name, Some(options))
+            .next()
+            .await
+            .and_then(Result::ok)
+            .map(|line| line.to_string().trim().to_owned());
+        let exit =
+            state.exit_code.filter(|code| *code != 0).map(|code| format!("its container exited with status {code}"));
+        state.error.filter(|error| !error.is_empty()).or(said).or(exit)
+    }
+}

@@ -1,0 +1,114 @@
+//! The sandboxes that have dialled this worker, and the way to have one do so.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use abide_proto::{failure::Code, id::HostId};
+use abide_runtimes::{Blueprint, Driver};
+use abide_store::{Berth, Store};
+use abide_workspace::Result;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Purpose, Scope, link::Link, lock};
+
+const ENSURE_EVERY: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+pub struct Settings {
+    pub driver: Box<dyn Driver>,
+    /// What tells a sandbox where to dial.
+    pub env: BTreeMap<String, String>,
+    pub dial_limit: Duration,
+    pub idle_limit: Duration,
+}
+
+#[derive(Clone)]
+pub struct Docks(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub store: Store,
+    pub host: HostId,
+    pub settings: Settings,
+    pub links: Mutex<HashMap<String, Arc<Link>>>,
+    /// From then on, sandboxes have to dial another worker.
+    pub draining: CancellationToken,
+}
+
+pub enum Reach<T = ()> {
+    Here(T),
+    Elsewhere(HostId),
+}
+
+impl Docks {
+    pub fn new(store: Store, host: HostId, settings: Settings, draining: CancellationToken) -> Self {
+        Self(Arc::new(Inner { store, host, settings, links: Mutex::default(), draining }))
+    }
+
+    pub fn are_empty(&self) -> bool {
+        lock(&self.0.links).is_empty()
+    }
+
+    /// Has the sandbox exist and run, and waits until it has dialled some worker.
+    pub async fn reach(&self, scope: &Scope) -> Result<Reach> {
+        Ok(match self.link(scope).await? {
+            Reach::Here(_) => Reach::Here(()),
+            Reach::Elsewhere(host) => Reach::Elsewhere(host),
+        })
+    }
+
+    pub(crate) async fn link(&self, Scope { name, purpose, owner }: &Scope) -> Result<Reach<Arc<Link>>> {
+        let Inner { store, host, settings, links, .. } = &*self.0;
+        let docked = || lock(links).get(name).filter(|link| !link.lost.is_cancelled()).cloned();
+        let is_fresh =
+            |link: &Arc<Link>| lock(&link.wanted_at).is_some_and(|at| at.elapsed() < settings.idle_limit / 3);
+        if let Some(link) = docked().filter(is_fresh) {
+            return Ok(Reach::Here(link));
+        }
+        let (began, mut wanted_at, mut ensured_at, mut trouble) =
+            (Instant::now(), None::<Instant>, None::<Instant>, None);
+        while began.elapsed() < settings.dial_limit {
+            if wanted_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY.min(settings.idle_limit / 3)) {
+                wanted_at = Some(Instant::now());
+                store.want_sandbox(name, owner, *purpose == Purpose::Session).await?;
+            }
+            match (store.berth(name).await?, docked()) {
+                (Berth::At(other), _) if other != *host => return Ok(Reach::Elsewhere(other)),
+                (Berth::At(_), Some(link)) => {
+                    *lock(&link.wanted_at) = wanted_at;
+                    return Ok(Reach::Here(link));
+                }
+                (Berth::Closed, _) => {}
+                // A reaper has shut it out, or this worker's lease has run out. If the sandbox lives, it dials again.
+                (_, Some(link)) if began.elapsed() > ENSURE_EVERY => link.lost.cancel(),
+                _ if ensured_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY) => {
+                    let blueprint = Blueprint {
+                        name: name.clone(),
+                        env: settings.env.clone(),
+                        token: Some(store.sandbox_token(name)),
+                    };
+                    trouble = match timeout(settings.dial_limit, settings.driver.ensure(&blueprint)).await {
+                        Ok(ensured) => ensured.err().map(|error| abide_proto::failure::chain(&error)),
+                        Err(_) => Some("its runtime does not answer".into()),
+                    };
+                    ensured_at = Some(Instant::now());
+                }
+                _ => {}
+            }
+            sleep(LOOK_EVERY).await;
+        }
+        let why = match trouble {
+            Some(trouble) => trouble,
+            None => settings.driver.complaint(name).await.unwrap_or("check that it can reach `sandbox.address`".into()),
+        };
+        Err(Code::SandboxUnavailable
+            .because(format!(
+                "the sandbox {name} did not dial a worker within {} s: {why}",
+                settings.dial_limit.as_secs()
+            ))
+            .into())
+    }
+}

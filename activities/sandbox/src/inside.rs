@@ -1,0 +1,233 @@
+//! `abide sandbox`: dials a worker, does its jobs, and dials another when that one is gone.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use abide_executor::{Executor, Launch, Local, Process};
+use abide_proto::{
+    api::{dial_response::News, sandbox_service_client::SandboxServiceClient, work_request::Part, *},
+    failure::chain,
+    mask::Mask,
+};
+use abide_store::Shelf;
+use abide_workspace::{Brief, Error, Grounds, Means, Place, Workspace};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    sync::{Mutex, mpsc, watch},
+    time::{Instant, sleep},
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming, transport::Endpoint};
+
+use crate::{
+    uplink::{Client, Uplink},
+    wire::{Life, Order, PIECE_BYTES, encode, other_version},
+};
+
+const REDIAL_AFTER: Duration = Duration::from_millis(250);
+/// With no worker for this long it ends, so that none is left behind for good.
+const PATIENCE: Duration = Duration::from_secs(3600);
+
+struct Sandbox {
+    uplink: Uplink,
+    executor: Arc<Local>,
+    grounds: Grounds,
+    /// A session has one run at a time.
+    workspace: Mutex<Option<(Life, Arc<Workspace>)>>,
+}
+
+/// Tries the workers in turn. `home` is canonical. Gives the reason for which it has given up.
+pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_binary: PathBuf) -> String {
+    let (dialled, client) = watch::channel(None);
+    let uplink = Uplink { instance: uuid::Uuid::new_v4().to_string(), client };
+    let sandbox = Arc::new(Sandbox {
+        uplink,
+        executor: Arc::new(Local::new(own_binary)),
+        grounds: Grounds::new(home),
+        workspace: Mutex::default(),
+    });
+    let (mut served_at, mut said) = (Instant::now(), String::new());
+    for worker in workers.iter().cycle() {
+        let why = match worker.connect().await {
+            Err(error) => format!("cannot reach a worker at {}: {}", worker.uri(), chain(&error)),
+            Ok(channel) => {
+                let client = SandboxServiceClient::with_interceptor(channel, bearer.clone())
+                    .max_decoding_message_size(MAX_MESSAGE_BYTES);
+                let ended = sandbox.serve(client, &dialled).await;
+                if dialled.send_replace(None).is_some() {
+                    served_at = Instant::now();
+                }
+                match ended {
+                    Err(status) if status.code() == Code::Unauthenticated => {
+                        return "the worker has refused this sandbox's token".into();
+                    }
+                    Err(status) if !is_lost_connection(&status) => {
+                        format!("the worker has refused this sandbox: {}", status.message())
+                    }
+                    _ => "the worker is gone".into(),
+                }
+            }
+        };
+        if served_at.elapsed() > PATIENCE {
+            return why;
+        } else if why != said {
+            eprintln!("{why}");
+            said = why;
+        }
+        sleep(REDIAL_AFTER).await;
+    }
+    "ABIDE_ADDRESS names no worker".into()
+}
+
+impl Sandbox {
+    async fn serve(
+        self: &Arc<Self>,
+        mut client: Client,
+        dialled: &watch::Sender<Option<Client>>,
+    ) -> Result<(), Status> {
+        let request = DialRequest {
+            instance: self.uplink.instance.clone(),
+            confinement_gap: self.executor.confinement_gap().await,
+        };
+        let mut stream = client.dial(request).await?.into_inner();
+        while let Some(DialResponse { news: Some(news) }) = stream.message().await? {
+            match news {
+                News::Resumed(resumed) => {
+                    dialled.send_replace(Some(client.clone()));
+                    if !resumed && let Some((_, stale)) = self.workspace.lock().await.take() {
+                        stale.abandon();
+                    }
+                }
+                News::Job(job) => drop(tokio::spawn(self.clone().work(client.clone(), job))),
+            }
+        }
+        Ok(())
+    }
+
+    /// None where the worker has gone.
+    async fn work(self: Arc<Self>, mut client: Client, job: String) -> Option<()> {
+        let (to, parts) = mpsc::channel(4);
+        send(&to, Part::Job(job)).await?;
+        let mut from = client.work(ReceiverStream::new(parts)).await.ok()?.into_inner();
+        let work_response::Part::OrderJson(order) = from.message().await.ok()??.part? else { return None };
+        let result = match from_json(order) {
+            Err(_) => encode(Err::<(), _>(other_version())),
+            Ok(Order::Open { life, brief, secrets }) => encode(self.open(life, &brief, secrets).await),
+            Ok(Order::Job(life, job)) => match self.workspace_of(life).await {
+                None => encode(Err::<(), _>(abide_store::Error::Stopped)),
+                Some(workspace) if job.can_be_dropped() => tokio::select! {
+                    result = workspace.perform(job) => encode(result),
+                    _ = from.message() => return None,
+                },
+                Some(workspace) => encode(workspace.perform(job).await),
+            },
+            Ok(Order::Spawn(launch)) => match self.spawn(launch).await {
+                Ok(process) => return relay(process, &to, from).await,
+                Err(error) => encode(Err::<(), _>(error)),
+            },
+        };
+        send(&to, Part::ResultJson(result)).await?;
+        // Leaving now would reset the stream, and could take the result with it.
+        from.message().await.ok().map(drop)
+    }
+
+    async fn workspace_of(&self, life: Life) -> Option<Arc<Workspace>> {
+        self.workspace.lock().await.clone().filter(|(open, _)| *open == life).map(|(_, workspace)| workspace)
+    }
+
+    async fn open(&self, life: Life, brief: &Brief, secrets: Vec<(String, String)>) -> Result<(), Error> {
+        let mut slot = self.workspace.lock().await;
+        if let Some((_, earlier)) = slot.take_if(|(open, _)| *open != life) {
+            earlier.stop_commands().await;
+        }
+        if slot.is_none() {
+            let (uplink, mask) =
+                (Arc::new(self.uplink.clone()), Mask::new(secrets.iter().map(|(name, value)| (&**name, &**value))));
+            let means = Means {
+                shelf: uplink.clone(),
+                journal: uplink,
+                executor: self.executor.clone(),
+                grounds: self.grounds.clone(),
+                mask,
+            };
+            *slot = Some((life, Arc::new(Workspace::open(brief, means).await?)));
+        }
+        Ok(())
+    }
+
+    /// The worker has written its own machine's paths.
+    async fn spawn(&self, mut launch: Launch) -> Result<Process, Error> {
+        if let Some(package) = launch.package.take() {
+            let own = |theirs: &Path| {
+                self.grounds
+                    .home
+                    .join("plugins")
+                    .join(theirs.strip_prefix(package.root.ancestors().nth(2).unwrap_or(theirs)).unwrap_or(theirs))
+            };
+            let digest = package.digest.parse().map_err(|_| other_version())?;
+            (&self.uplink as &dyn Shelf).unpack(&digest, &own(&package.root)).await?;
+            std::fs::create_dir_all(own(&package.data))?;
+            for theirs in [&package.root, &package.data] {
+                let moved = |text: &str| text.replace(&*theirs.to_string_lossy(), &own(theirs).to_string_lossy());
+                launch.folder = moved(&launch.folder.to_string_lossy()).into();
+                [&mut launch.program]
+                    .into_iter()
+                    .chain(&mut launch.args)
+                    .chain(launch.env.values_mut())
+                    .for_each(|text| *text = moved(text));
+            }
+        }
+        if !launch.folder.is_dir() {
+            launch.folder = std::env::temp_dir();
+        }
+        self.executor.spawn(launch).await.map_err(|error| Error::Refused(format!("in its sandbox, {error}")))
+    }
+}
+
+async fn send(to: &mpsc::Sender<WorkRequest>, part: Part) -> Option<()> {
+    to.send(WorkRequest { part: Some(part) }).await.ok()
+}
+
+/// The process ends with its stream, since the other half of an MCP session is in the worker.
+async fn relay(process: Process, to: &mpsc::Sender<WorkRequest>, mut from: Streaming<WorkResponse>) -> Option<()> {
+    let Process { stdin, stdout, stderr, status, leash: _leash } = process;
+    send(to, Part::ResultJson(encode(Ok::<_, Error>(())))).await?;
+    let (pieces, mut backlog) = mpsc::unbounded_channel::<Vec<u8>>();
+    let feed = async {
+        let mut stdin = stdin;
+        while let Some(piece) = backlog.recv().await.filter(|piece| !piece.is_empty()) {
+            stdin.write_all(&piece).await.ok()?;
+        }
+        Some(())
+    };
+    let exit = async { send(to, Part::Status(status.await.unwrap_or(-1))).await };
+    let outward = async {
+        tokio::join!(feed, pump(stdout, to, Part::Stdout), pump(stderr, to, Part::Stderr), exit);
+        std::future::pending().await
+    };
+    // It is read on while the process reads nothing, or the end of the stream would not be seen.
+    let inward = async {
+        while let Ok(Some(WorkResponse { part: Some(work_response::Part::Stdin(piece)) })) = from.message().await {
+            let _ = pieces.send(piece);
+        }
+    };
+    tokio::select! {
+        () = inward => None,
+        never = outward => never,
+    }
+}
+
+async fn pump(
+    mut stream: impl AsyncRead + Unpin,
+    to: &mpsc::Sender<WorkRequest>,
+    part: fn(Vec<u8>) -> Part,
+) -> Option<()> {
+    loop {
+        let mut piece = Vec::with_capacity(PIECE_BYTES);
+        let is_over = stream.read_buf(&mut piece).await.unwrap_or(0) == 0;
+        send(to, part(piece)).await.filter(|()| !is_over)?;
+    }
+}

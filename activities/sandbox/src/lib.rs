@@ -1,0 +1,50 @@
+//! A sandbox holds the workspace, the commands and the stdio servers of one session, workflow run or connect.
+//!
+//! It dials a worker, which then hosts its run. That worker gates, captures and journals, and hands it jobs. The sandbox reaches the
+//! store only through a worker, and only for its own session. [`inside`] and `uplink` are its side; the rest is the worker's.
+
+mod docks;
+pub mod inside;
+mod link;
+mod reaper;
+mod remote;
+mod service;
+mod uplink;
+mod wire;
+
+use abide_proto::id::Digest;
+pub use docks::{Docks, Reach, Settings};
+pub use remote::Remote;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Session,
+    Workflow,
+    Connect,
+}
+
+/// Which sandbox.
+#[derive(Clone)]
+pub struct Scope {
+    pub name: String,
+    purpose: Purpose,
+    /// The session whose runs it may write for, or the connect.
+    owner: String,
+}
+
+impl Scope {
+    pub fn new(purpose: Purpose, id: impl ToString, owner: impl ToString) -> Self {
+        let kind = match purpose {
+            Purpose::Session => "ses",
+            Purpose::Workflow => "wfx",
+            Purpose::Connect => "mcp",
+        };
+        let name = format!("sbx-{kind}-{}", &Digest::of_bytes(id.to_string().as_bytes()).as_str()[..12]);
+        Self { name, purpose, owner: owner.to_string() }
+    }
+}
+
+/// Nothing is left half changed under these locks, so a panic elsewhere need not spread.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

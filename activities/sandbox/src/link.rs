@@ -1,0 +1,78 @@
+//! One call of `Dial`, on the worker that it has reached.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use abide_proto::api::{
+    DialResponse, WorkRequest, WorkResponse, dial_response::News, to_json, work_request, work_response,
+};
+use abide_workspace::{Error, Result};
+use serde::de::DeserializeOwned;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tonic::{Status, Streaming};
+use uuid::Uuid;
+
+use crate::{
+    lock,
+    wire::{Order, decode},
+};
+
+/// How long a sandbox may take to ask for a job that it has been told of.
+const PICK_UP_LIMIT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Link {
+    pub instance: String,
+    pub confinement_gap: Option<String>,
+    pub news: mpsc::UnboundedSender<Result<DialResponse, Status>>,
+    pub offered: Mutex<HashMap<String, oneshot::Sender<Stream>>>,
+    pub lost: CancellationToken,
+    /// When the store was last told that the sandbox is wanted.
+    pub wanted_at: Mutex<Option<Instant>>,
+    /// Each job under way has a clone.
+    pub in_use: Arc<()>,
+}
+
+/// One call of `Work`.
+pub(crate) struct Stream {
+    pub to: mpsc::Sender<Result<WorkResponse, Status>>,
+    pub from: Streaming<WorkRequest>,
+    pub _in_use: Arc<()>,
+}
+
+fn lost() -> Error {
+    abide_store::Error::Unreachable("the connection to the sandbox broke".into()).into()
+}
+
+impl Link {
+    /// Gives the job's result, and its stream, on which a process goes on.
+    pub async fn order<T: DeserializeOwned>(&self, order: &Order) -> Result<(T, Stream)> {
+        let ((taken, stream), job) = (oneshot::channel(), Uuid::new_v4().to_string());
+        lock(&self.offered).insert(job.clone(), taken);
+        self.news.send(Ok(DialResponse { news: Some(News::Job(job)) })).map_err(|_| lost())?;
+        let Some(Ok(Ok(mut stream))) = self.lost.run_until_cancelled(timeout(PICK_UP_LIMIT, stream)).await else {
+            self.lost.cancel();
+            return Err(lost());
+        };
+        stream
+            .to
+            .send(Ok(WorkResponse { part: Some(work_response::Part::OrderJson(to_json(order))) }))
+            .await
+            .map_err(|_| lost())?;
+        match self.lost.run_until_cancelled(stream.from.message()).await {
+            Some(Ok(Some(WorkRequest { part: Some(work_request::Part::ResultJson(json)) }))) => {
+                Ok((decode(&json)?, stream))
+            }
+            _ => {
+                self.lost.cancel();
+                Err(lost())
+            }
+        }
+    }
+}

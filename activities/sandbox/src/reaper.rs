@@ -1,0 +1,78 @@
+//! Stops the sandboxes that are idle, and removes those that nothing will need again. Every worker does.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use abide_runtimes::State;
+use abide_store::Doom;
+use tokio::time::{sleep, timeout};
+
+use crate::{Docks, Scope, docks::Inner, lock};
+
+/// How long a session's stopped sandbox keeps what its snapshots ignore, such as build results.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+const LONGEST_ROUND: Duration = Duration::from_secs(60);
+/// Shorter than a doomed sandbox stays closed.
+const RUNTIME_LIMIT: Duration = Duration::from_secs(45);
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+impl Docks {
+    pub async fn reap(&self) -> Infallible {
+        let round = (self.0.settings.idle_limit / 3).min(LONGEST_ROUND);
+        // Apart, so that a slow runtime does not have a sandbox that is at work look idle.
+        let vouch = async {
+            loop {
+                sleep(round).await;
+                let links = lock(&self.0.links).clone();
+                for (name, _) in links.iter().filter(|(_, link)| Arc::strong_count(&link.in_use) > 1) {
+                    let _ = self.0.store.touch_sandbox(name).await;
+                }
+            }
+        };
+        let reap = async {
+            loop {
+                sleep(round).await;
+                if let Err(error) = self.reap_once().await {
+                    tracing::warn!(%error, "cannot look for idle sandboxes");
+                }
+            }
+        };
+        tokio::select! {
+            never = vouch => never,
+            never = reap => never,
+        }
+    }
+
+    async fn reap_once(&self) -> Result<()> {
+        let Inner { store, settings, .. } = &*self.0;
+        let mut all = timeout(RUNTIME_LIMIT, settings.driver.list()).await??;
+        for name in store.idle_sandboxes(settings.idle_limit).await? {
+            all.entry(name).or_insert(State::Absent);
+        }
+        for (name, state) in all {
+            if let Err(error) = self.judge(&name, state, settings.idle_limit).await {
+                tracing::warn!(sandbox = name, %error, "cannot stop or remove a sandbox");
+            }
+        }
+        Ok(())
+    }
+
+    /// For a connect's, as soon as it has done its work. If this fails, a later round has it.
+    pub async fn dismiss(&self, scope: &Scope) {
+        let _ = self.judge(&scope.name, State::Running, Duration::ZERO).await;
+    }
+
+    async fn judge(&self, name: &str, state: State, idle: Duration) -> Result<()> {
+        let Inner { store, settings, .. } = &*self.0;
+        let Some(doom) = store.doom_sandbox(name, state == State::Running, idle, KEPT_FOR).await? else {
+            return Ok(());
+        };
+        let work = match doom {
+            Doom::Stop => settings.driver.stop(name),
+            Doom::Remove => settings.driver.remove(name),
+        };
+        timeout(RUNTIME_LIMIT, work).await??;
+        tracing::debug!(sandbox = name, ?doom, "reaped");
+        Ok(store.carried_out(name, doom).await?)
+    }
+}

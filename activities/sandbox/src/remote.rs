@@ -1,0 +1,133 @@
+//! A sandbox as a worker's executor, and as the place of a workspace. Either brings it back if it is gone.
+
+use std::sync::{Arc, Weak};
+
+use abide_executor::{Executor, Launch, Process};
+use abide_proto::api::{WorkRequest, WorkResponse, work_request::Part, work_response};
+use abide_workspace::{Brief, Handle, Job, Place, Result};
+use serde_json::Value;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, duplex},
+    sync::{Mutex, oneshot},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Docks, Reach, Scope,
+    link::{Link, Stream},
+    wire::{Life, Order, PIECE_BYTES},
+};
+
+#[derive(Clone)]
+pub struct Remote {
+    pub docks: Docks,
+    pub scope: Scope,
+}
+
+struct RemoteWorkspace {
+    remote: Remote,
+    life: Life,
+    secrets: Vec<(String, String)>,
+    /// With the link on which it was last opened.
+    opened: Mutex<(Brief, Weak<Link>)>,
+}
+
+impl Remote {
+    /// `secrets` are to be masked there.
+    pub async fn workspace(self, brief: Brief, life: u32, secrets: Vec<(String, String)>) -> Result<Handle> {
+        let workspace = RemoteWorkspace {
+            remote: self,
+            life: (brief.run, life),
+            secrets,
+            opened: Mutex::new((brief, Weak::new())),
+        };
+        workspace.link().await?;
+        Ok(Handle(Arc::new(workspace)))
+    }
+
+    async fn link(&self) -> Result<Arc<Link>> {
+        match self.docks.link(&self.scope).await? {
+            Reach::Here(link) => Ok(link),
+            Reach::Elsewhere(_) => Err(abide_store::Error::Fenced.into()),
+        }
+    }
+}
+
+impl RemoteWorkspace {
+    async fn link(&self) -> Result<Arc<Link>> {
+        let (link, (brief, opened_on)) = (self.remote.link().await?, &mut *self.opened.lock().await);
+        if !opened_on.ptr_eq(&Arc::downgrade(&link)) {
+            link.order::<()>(&Order::Open {
+                life: self.life,
+                brief: brief.clone().into(),
+                secrets: self.secrets.clone(),
+            })
+            .await?;
+            (brief.begins, *opened_on) = (false, Arc::downgrade(&link));
+        }
+        Ok(link)
+    }
+}
+
+#[async_trait::async_trait]
+impl Place for RemoteWorkspace {
+    async fn perform(&self, job: Job) -> Result<Value> {
+        Ok(self.link().await?.order(&Order::Job(self.life, job)).await?.0)
+    }
+
+    async fn prepare(&self) -> Result<()> {
+        self.link().await.map(drop)
+    }
+}
+
+#[async_trait::async_trait]
+impl Executor for Remote {
+    async fn confinement_gap(&self) -> Option<String> {
+        self.link().await.map_or(Some("its sandbox has not said whether it can confine the command".into()), |link| {
+            link.confinement_gap.clone()
+        })
+    }
+
+    async fn spawn(&self, launch: Launch) -> Result<Process, abide_executor::Error> {
+        let started = async { self.link().await?.order::<()>(&Order::Spawn(launch)).await };
+        let ((), Stream { to, mut from, _in_use }) =
+            started.await.map_err(|error| abide_executor::Error::InSandbox(error.to_string()))?;
+        let [(stdin, mut input), (stdout, mut output), (stderr, mut errors)] = [(); 3].map(|()| duplex(PIECE_BYTES));
+        let (exit, status) = oneshot::channel();
+        let feed = async move {
+            loop {
+                let mut piece = Vec::with_capacity(PIECE_BYTES);
+                let is_over = input.read_buf(&mut piece).await.unwrap_or(0) == 0;
+                if to.send(Ok(WorkResponse { part: Some(work_response::Part::Stdin(piece)) })).await.is_err() || is_over
+                {
+                    // The stream has to stay open, or the sandbox would end the process.
+                    return std::future::pending().await;
+                }
+            }
+        };
+        let drain = async move {
+            let mut exit = Some(exit);
+            while let Ok(Some(WorkRequest { part: Some(part) })) = from.message().await {
+                let _ = match part {
+                    Part::Stdout(piece) if piece.is_empty() => output.shutdown().await,
+                    Part::Stderr(piece) if piece.is_empty() => errors.shutdown().await,
+                    Part::Stdout(piece) => output.write_all(&piece).await,
+                    Part::Stderr(piece) => errors.write_all(&piece).await,
+                    Part::Status(code) => exit
+                        .take()
+                        .map_or(Ok(()), |exit| exit.send(code).map_err(|_| std::io::ErrorKind::BrokenPipe.into())),
+                    Part::Job(_) | Part::ResultJson(_) => break,
+                };
+            }
+        };
+        let pumps = tokio::spawn(async move {
+            let _in_use = _in_use;
+            tokio::select! {
+                () = feed => {}
+                () = drain => {}
+            }
+        });
+        let leash = Box::new(AbortOnDropHandle::new(pumps));
+        Ok(Process { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(stderr), status, leash })
+    }
+}

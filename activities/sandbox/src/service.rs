@@ -1,0 +1,155 @@
+//! The worker's side of `sandbox.proto`.
+
+use std::{
+    io::{Seek, Write},
+    sync::Arc,
+};
+
+use abide_proto::{
+    api::{dial_response::News, sandbox_service_server::SandboxService, *},
+    id::Digest,
+};
+use abide_store::Error;
+use abide_workspace::{Journal, Tenant};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
+use tokio_util::io::ReaderStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{
+    Docks,
+    link::{Link, Stream},
+    lock,
+    wire::{Keeping, PIECE_BYTES, encode, other_version},
+};
+
+/// As much as an artifact, the largest thing that a workspace stores.
+const LARGEST_FILE: u64 = 1 << 30;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+/// The sandbox tries again after `UNAVAILABLE`.
+fn status(error: impl Into<Error>) -> Status {
+    match error.into() {
+        Error::Corrupt(what) => Status::data_loss(what),
+        Error::Refused(why) => Status::failed_precondition(why),
+        other => Status::unavailable(other.to_string()),
+    }
+}
+
+impl Docks {
+    /// With the name of the sandbox whose token the request has.
+    async fn admit<T>(&self, request: Request<T>) -> Result<(String, T), Status> {
+        let (metadata, _, message) = request.into_parts();
+        let secret = metadata.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        let name = self.0.store.sandbox_of_token(secret.unwrap_or_default()).await.map_err(status)?;
+        Ok((name.ok_or(Status::unauthenticated("this is not the token of a sandbox"))?, message))
+    }
+}
+
+#[tonic::async_trait]
+impl SandboxService for Docks {
+    type DialStream = BoxStream<'static, Result<DialResponse, Status>>;
+    type WorkStream = ReceiverStream<Result<WorkResponse, Status>>;
+    type GetBlobStream = BoxStream<'static, Result<GetBlobResponse, Status>>;
+
+    async fn dial(&self, request: Request<DialRequest>) -> Reply<Self::DialStream> {
+        let (name, DialRequest { instance, confinement_gap }) = self.admit(request).await?;
+        if self.0.draining.is_cancelled() {
+            return Err(Status::unavailable("this worker is stopping"));
+        }
+        let ((news, stream), (docked, outcome), docks) =
+            (mpsc::unbounded_channel(), tokio::sync::oneshot::channel(), self.0.clone());
+        // In a task, since a sandbox that hangs up has this call dropped, and must not stay docked.
+        tokio::spawn(async move {
+            let resumed = match docks.store.dock(&name, &instance, docks.host).await {
+                Ok(resumed) => resumed,
+                Err(error) => return drop(docked.send(Err(status(error)))),
+            };
+            let (offered, lost, wanted_at, in_use) = Default::default();
+            let link = Arc::new(Link { instance, confinement_gap, news, offered, lost, wanted_at, in_use });
+            let _ = (
+                link.news.send(Ok(DialResponse { news: Some(News::Resumed(resumed)) })),
+                docked.send(Ok(link.lost.clone())),
+            );
+            lock(&docks.links).insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());
+            link.lost.run_until_cancelled(link.news.closed()).await;
+            link.lost.cancel();
+            let is_latest = || lock(&docks.links).get(&name).is_some_and(|latest| Arc::ptr_eq(latest, &link));
+            while is_latest() && docks.store.undock(&name, &link.instance, docks.host).await.is_err() {
+                tokio::time::sleep(abide_store::RENEW_EVERY).await;
+            }
+            lock(&docks.links).retain(|_, known| !Arc::ptr_eq(known, &link));
+        });
+        let lost = outcome.await.map_err(|_| Status::unavailable("this worker is stopping"))??;
+        Ok(UnboundedReceiverStream::new(stream).take_until(lost.cancelled_owned()).boxed().into())
+    }
+
+    async fn work(&self, request: Request<Streaming<WorkRequest>>) -> Reply<Self::WorkStream> {
+        let ((name, mut from), unknown) =
+            (self.admit(request).await?, || Status::not_found("this worker has no such job"));
+        let Some(WorkRequest { part: Some(work_request::Part::Job(job)) }) = from.message().await? else {
+            return Err(unknown());
+        };
+        let (link, (to, stream)) = (lock(&self.0.links).get(&name).cloned().ok_or_else(unknown)?, mpsc::channel(4));
+        let taken = lock(&link.offered).remove(&job).ok_or_else(unknown)?;
+        taken.send(Stream { to, from, _in_use: link.in_use.clone() }).map_err(|_| unknown())?;
+        Ok(ReceiverStream::new(stream).into())
+    }
+
+    async fn keep(&self, request: Request<KeepRequest>) -> Reply<KeepResponse> {
+        let ((name, KeepRequest { instance, request_json, blobs }), store) =
+            (self.admit(request).await?, &self.0.store);
+        let answer = match from_json(request_json).map_err(|_| Status::invalid_argument(other_version().to_string()))? {
+            Keeping::Known(digests) => store.known_blobs(&digests).await.map(|known| json!(known)),
+            Keeping::Put => store.put_blobs(blobs).await.map(|()| json!(())),
+            Keeping::Enter(run, entry) => match store.sandbox_tenure(&name, &instance, run).await {
+                Err(error) => Err(error),
+                Ok((session, tenure)) => {
+                    match (Tenant { store: store.clone(), session, tenure }).enter(run, entry).await {
+                        // The run has moved just now, and the sandbox with it.
+                        Err(Error::Fenced) => return Err(status(Error::Fenced)),
+                        answer => answer,
+                    }
+                }
+            },
+        };
+        match answer {
+            Err(error) if error.is_passing() => Err(status(error)),
+            answer => Ok(KeepResponse { result_json: encode(answer) }.into()),
+        }
+    }
+
+    async fn put_file(&self, request: Request<Streaming<PutFileRequest>>) -> Reply<PutFileResponse> {
+        let ((_, mut pieces), mut file) = (self.admit(request).await?, tempfile::tempfile().map_err(status)?);
+        while let Some(PutFileRequest { piece }) = pieces.message().await? {
+            if file.write_all(&piece).and_then(|()| file.stream_position()).map_err(status)? > LARGEST_FILE {
+                return Err(Status::failed_precondition("a sandbox can store files of up to 1 GiB"));
+            }
+        }
+        file.rewind().map_err(status)?;
+        let (digest, size) = self.0.store.put_file(file).await.map_err(status)?;
+        Ok(PutFileResponse { digest: digest.to_string(), size }.into())
+    }
+
+    async fn get_blob(&self, request: Request<GetBlobRequest>) -> Reply<Self::GetBlobStream> {
+        let ((_, GetBlobRequest { digest, size }), store) = (self.admit(request).await?, &self.0.store);
+        let digest: Digest = digest.parse().map_err(|_| Status::invalid_argument("this is no digest"))?;
+        let bytes: Box<dyn tokio::io::AsyncRead + Send + Unpin> = match size {
+            None => Box::new(std::io::Cursor::new(store.blob(&digest).await.map_err(status)?)),
+            Some(size) => {
+                let mut file = store
+                    .copy_blob(&digest, size.min(LARGEST_FILE), tempfile::tempfile().map_err(status)?)
+                    .await
+                    .map_err(status)?;
+                file.rewind().map_err(status)?;
+                Box::new(tokio::fs::File::from_std(file))
+            }
+        };
+        let pieces =
+            ReaderStream::with_capacity(bytes, PIECE_BYTES).map_ok(|piece| GetBlobResponse { piece: piece.into() });
+        Ok(pieces.map_err(status).boxed().into())
+    }
+}

@@ -1,0 +1,69 @@
+//! Where a run's work is done: on which worker, and in which sandbox.
+
+use std::{sync::Arc, time::Duration};
+
+use abide_executor::Executor;
+use abide_sandbox::{Purpose, Reach, Remote, Scope};
+use abide_workspace::Handle;
+
+use crate::{Interruption, Result, Services, context::RunContext, guest::Guest, unless_stopped};
+
+impl Services {
+    pub(crate) async fn admit(&self, context: &RunContext) -> Result<Arc<Guest>> {
+        let pin = &context.pin;
+        self.admit_for(
+            context,
+            pin.setting.entries.is_some() || pin.servers.values().any(|server| server.spec.stdio.is_some()),
+        )
+        .await
+    }
+
+    /// A run in a local folder is left to a worker on that folder's machine, and one with programs to the worker that its sandbox has dialled.
+    pub(crate) async fn admit_for(&self, context: &RunContext, has_programs: bool) -> Result<Arc<Guest>> {
+        let setting = &context.pin.setting;
+        if self.has_folders() && setting.folders().next().is_some() && setting.machine != self.settings.grounds.machine
+        {
+            return Err(Interruption::Retry { label: "FOLDER_ON_ANOTHER_MACHINE", after: Duration::from_millis(200) });
+        }
+        let Some(Remote { docks, scope }) = self.sandbox(context).filter(|_| has_programs) else {
+            return self.host.admit(context.run, false).await;
+        };
+        match unless_stopped(&self.store, context.run, async { Ok(docks.reach(&scope).await?) }).await? {
+            Reach::Here(()) => self.host.admit(context.run, true).await,
+            Reach::Elsewhere(host) => Err(Interruption::Elsewhere(host)),
+        }
+    }
+
+    /// A sub-agent's is that of the run at the head of its family, which has the same host.
+    pub(crate) async fn workspace(&self, context: &RunContext, begins: bool) -> Result<Handle> {
+        let head = self.contexts.get(context.family).await?;
+        crate::servers::check_workspace_posture(self, &head.pin)?;
+        let workspace =
+            self.admit_for(&head, true).await?.workspace(self, &head, begins && context.family == context.run).await?;
+        workspace.0.prepare().await?;
+        Ok(workspace)
+    }
+
+    /// For the run's own programs.
+    pub(crate) fn executor_of(&self, context: &RunContext) -> Arc<dyn Executor> {
+        self.sandbox(context).map_or(self.executor.clone(), |remote| Arc::new(remote))
+    }
+
+    pub(crate) fn sandbox(&self, context: &RunContext) -> Option<Remote> {
+        let (docks, session) = (self.docks.clone()?, context.family_session);
+        let scope = match context.pin.workflow {
+            Some(_) => Scope::new(Purpose::Workflow, context.run, session),
+            None => Scope::new(Purpose::Session, session, session),
+        };
+        Some(Remote { docks, scope })
+    }
+
+    pub(crate) fn runs_programs(&self) -> bool {
+        self.settings.allow_stdio || self.docks.is_some()
+    }
+
+    /// Whether a run may work in a folder of this machine.
+    pub(crate) fn has_folders(&self) -> bool {
+        self.settings.allow_stdio && self.settings.shares_folders
+    }
+}

@@ -1,0 +1,108 @@
+//! Opens a store: one machine's, or one that many workers share.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use object_store::{
+    ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem, prefix::PrefixStore,
+};
+use uuid::Uuid;
+
+use crate::{Error, Keys, Result, Store, engine, live::Hub, relay, sql};
+
+pub struct Place<'a> {
+    /// What is not named below is in this folder, as are the plugins that this machine has unpacked.
+    pub home: &'a Path,
+    /// `postgres://…`
+    pub database_url: Option<&'a str>,
+    /// `s3://BUCKET/PREFIX`, with the `AWS_*` variables, or `file:///FOLDER`.
+    pub blob_url: Option<&'a str>,
+}
+
+impl<'a> Place<'a> {
+    pub fn local(home: &'a Path) -> Self {
+        Self { home, database_url: None, blob_url: None }
+    }
+}
+
+impl Store {
+    /// Creates and migrates it, as far as that is needed.
+    pub async fn open(place: Place<'_>, keys: Keys) -> Result<Self> {
+        let objects = objects(&place)?;
+        let db = match place.database_url {
+            Some(url) => engine::postgres(url).await?,
+            None => engine::sqlite(&place.home.join("abide.db")).await?,
+        };
+        let live = match &db.read {
+            sql::Pool::Postgres(pool) => relay::start(pool.clone()),
+            sql::Pool::Sqlite(_) => Arc::new(Hub::default()),
+        };
+        let store = Self { db, objects, unpacked: place.home.join("plugins").into(), key: Arc::new(keys), live };
+        store.adopt_digest_key(place.database_url.is_some()).await?;
+        if place.blob_url.is_some() {
+            store.require_own_blobs().await?;
+        }
+        Ok(store)
+    }
+
+    /// The same for every worker that shares it.
+    pub async fn id(&self) -> Result<String> {
+        self.first_setting("id", &Uuid::new_v4().to_string()).await
+    }
+
+    /// The value that the first of all workers gave it.
+    pub(crate) async fn first_setting(&self, name: &str, value: &str) -> Result<String> {
+        if let Some(known) = self.setting(name).await? {
+            return Ok(known);
+        }
+        let upsert = sql::query_scalar(
+            "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = settings.value RETURNING value",
+        );
+        Ok(upsert.bind(name).bind(value).fetch_one(&self.db.write).await?)
+    }
+
+    /// A worker with other blobs would find content missing, and a sweep would delete another store's.
+    async fn require_own_blobs(&self) -> Result<()> {
+        let (mark, id) = (object_store::path::Path::from("store"), self.id().await?);
+        // Read first, since it is set only after the mark.
+        let is_marked = self.setting("blobs_marked").await?.is_some();
+        let foreign = || {
+            Error::Refused(
+                "ABIDE_BLOB_URL is not where this database has its blobs; give each database one place of its own"
+                    .into(),
+            )
+        };
+        match self.objects.get(&mark).await {
+            Ok(found) => {
+                if found.bytes().await? != id.as_bytes() {
+                    return Err(foreign());
+                }
+            }
+            Err(object_store::Error::NotFound { .. }) if !is_marked => drop(self.objects.put(&mark, id.into()).await?),
+            Err(object_store::Error::NotFound { .. }) => return Err(foreign()),
+            Err(error) => return Err(error.into()),
+        }
+        self.set_setting("blobs_marked", "true").await
+    }
+}
+
+fn objects(place: &Place<'_>) -> Result<Arc<dyn ObjectStore>> {
+    let folder = match place.blob_url.map(|url| url.split_once("://")) {
+        None => place.home.join("blobs"),
+        Some(Some(("file", folder))) if folder.starts_with('/') => folder.into(),
+        Some(Some(("s3", rest))) => {
+            let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+            // Briefly, since an activity that fails is tried again, and says why meanwhile.
+            let retries =
+                RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+            return Ok(Arc::new(PrefixStore::new(
+                AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retries).build()?,
+                prefix,
+            )));
+        }
+        Some(_) => {
+            return Err(Error::Refused("ABIDE_BLOB_URL must be like s3://BUCKET/PREFIX or file:///FOLDER".into()));
+        }
+    };
+    std::fs::create_dir_all(&folder)?;
+    Ok(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true)))
+}

@@ -1,0 +1,140 @@
+//! Which worker each sandbox has dialled, and when one is no longer needed.
+
+use std::time::Duration;
+
+use abide_proto::id::{HostId, RunId, SessionId};
+use sqlx::types::Text;
+
+use crate::{Error, Result, Store, Tenure, sql};
+
+/// How long a sandbox stays closed if its reaper dies.
+const CLOSED_MS: i64 = 60_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Berth {
+    At(HostId),
+    /// It is being stopped or removed.
+    Closed,
+    Adrift,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doom {
+    Stop,
+    Remove,
+}
+
+/// Its last instance, its host if that lives, and whether it is closed.
+const STANDING: &str = "SELECT s.instance, h.id, s.closed_until > (SELECT now FROM clock) FROM sandboxes s
+                        LEFT JOIN hosts h ON h.id = s.host_id AND h.lease_until > (SELECT now FROM clock) WHERE s.name = $1";
+
+type Standing = (Option<String>, Option<Text<HostId>>, bool);
+
+impl Store {
+    pub fn sandbox_token(&self, name: &str) -> String {
+        self.derived_token("sandbox", name)
+    }
+
+    /// None also for one that has been removed.
+    pub async fn sandbox_of_token(&self, secret: &str) -> Result<Option<String>> {
+        let Some(name) = self.subject_of_token("sandbox", secret) else { return Ok(None) };
+        Ok(sql::query_scalar("SELECT name FROM sandboxes WHERE name = $1")
+            .bind(name)
+            .fetch_optional(&self.db.read)
+            .await?)
+    }
+
+    /// Says that the sandbox is wanted, which keeps reapers off it for a while.
+    pub async fn want_sandbox(&self, name: &str, owner: &str, lasting: bool) -> Result<Berth> {
+        let upsert =
+            "INSERT INTO sandboxes (name, owner, lasting, used_at) VALUES ($1, $2, $3, (SELECT now FROM clock))
+                      ON CONFLICT (name) DO UPDATE SET used_at = excluded.used_at";
+        sql::query(upsert).bind(name).bind(owner).bind(lasting).execute(&self.db.write).await?;
+        self.berth(name).await
+    }
+
+    pub async fn berth(&self, name: &str) -> Result<Berth> {
+        Ok(match sql::query_as::<Standing>(STANDING).bind(name).fetch_optional(&self.db.read).await? {
+            None | Some((.., true)) => Berth::Closed,
+            Some((_, Some(Text(host)), _)) => Berth::At(host),
+            Some(_) => Berth::Adrift,
+        })
+    }
+
+    pub async fn touch_sandbox(&self, name: &str) -> Result<()> {
+        let update = sql::query("UPDATE sandboxes SET used_at = (SELECT now FROM clock) WHERE name = $1");
+        Ok(update.bind(name).execute(&self.db.write).await.map(drop)?)
+    }
+
+    /// True if no other instance has been there since this one last was.
+    pub async fn dock(&self, name: &str, instance: &str, host: HostId) -> Result<bool> {
+        self.renew_host(host).await?;
+        let mut tx = self.begin().await?;
+        let standing: Option<Standing> = sql::query_as(STANDING).bind(name).fetch_optional(tx.db()).await?;
+        let resumed = match standing {
+            None | Some((.., true)) => return Err(Error::Refused("this sandbox is being stopped".into())),
+            Some((Some(last), ..)) if last == instance => true,
+            Some((_, Some(_), _)) => return Err(Error::Refused("another instance of this sandbox is at work".into())),
+            Some(_) => false,
+        };
+        let update = sql::query("UPDATE sandboxes SET instance = $2, host_id = $3 WHERE name = $1");
+        update.bind(name).bind(instance).bind(Text(host)).execute(tx.db()).await?;
+        tx.commit().await.map(|()| resumed)
+    }
+
+    pub async fn undock(&self, name: &str, instance: &str, host: HostId) -> Result<()> {
+        let update =
+            sql::query("UPDATE sandboxes SET host_id = NULL WHERE name = $1 AND instance = $2 AND host_id = $3");
+        Ok(update.bind(name).bind(instance).bind(Text(host)).execute(&self.db.write).await.map(drop)?)
+    }
+
+    /// What a sandbox writes under: the run's tenure as it stands, whichever worker has it. So its commands outlive a move.
+    pub async fn sandbox_tenure(&self, name: &str, instance: &str, run: RunId) -> Result<(SessionId, Tenure)> {
+        let select = "SELECT f.session_id, r.host_epoch FROM runs r JOIN runs f ON f.id = r.family_id JOIN sandboxes s ON s.owner = f.session_id
+                      WHERE r.id = $1 AND s.name = $2 AND s.instance = $3";
+        let found =
+            sql::query_as(select).bind(Text(run)).bind(name).bind(instance).fetch_optional(&self.db.read).await?;
+        found.map(|(Text(session), epoch)| (session, Tenure { epoch })).ok_or(Error::Fenced)
+    }
+
+    pub async fn idle_sandboxes(&self, idle: Duration) -> Result<Vec<String>> {
+        let select = sql::query_scalar("SELECT name FROM sandboxes WHERE used_at < (SELECT now FROM clock) - $1");
+        Ok(select.bind(idle.as_millis() as i64).fetch_all(&self.db.read).await?)
+    }
+
+    /// If it is to go, it is closed until [`Self::carried_out`]. One that the store does not know has leaked.
+    pub async fn doom_sandbox(
+        &self,
+        name: &str,
+        is_running: bool,
+        idle: Duration,
+        kept: Duration,
+    ) -> Result<Option<Doom>> {
+        let select = "SELECT (SELECT now FROM clock) - used_at, used_at, lasting,
+                          EXISTS (SELECT 1 FROM runs WHERE session_id = s.owner AND ended_at IS NULL),
+                          EXISTS (SELECT 1 FROM runs f JOIN runs r ON r.family_id = f.id JOIN commands c ON c.run_id = r.id
+                                  WHERE f.session_id = s.owner AND r.ended_at IS NULL AND c.state = 'running')
+                      FROM sandboxes s WHERE name = $1";
+        let found: Option<(i64, i64, bool, bool, bool)> =
+            sql::query_as(select).bind(name).fetch_optional(&self.db.read).await?;
+        let Some((unused_for, used_at, lasting, has_run, has_command)) = found else { return Ok(Some(Doom::Remove)) };
+        let doom = match Duration::from_millis(unused_for.max(0) as u64) {
+            unused if unused < idle || has_command => return Ok(None),
+            unused if !has_run && (!lasting || unused > kept) => Doom::Remove,
+            _ if is_running => Doom::Stop,
+            _ => return Ok(None),
+        };
+        let close = "UPDATE sandboxes SET closed_until = (SELECT now FROM clock) + $3, host_id = NULL, instance = NULL
+                     WHERE name = $1 AND used_at = $2 AND closed_until < (SELECT now FROM clock)";
+        let closed = sql::query(close).bind(name).bind(used_at).bind(CLOSED_MS).execute(&self.db.write).await?;
+        Ok((closed.rows_affected() == 1).then_some(doom))
+    }
+
+    pub async fn carried_out(&self, name: &str, doom: Doom) -> Result<()> {
+        let statement = match doom {
+            Doom::Stop => "UPDATE sandboxes SET closed_until = 0 WHERE name = $1",
+            Doom::Remove => "DELETE FROM sandboxes WHERE name = $1 AND closed_until > 0",
+        };
+        Ok(sql::query(statement).bind(name).execute(&self.db.write).await.map(drop)?)
+    }
+}

@@ -1,0 +1,58 @@
+//! What telemetry reads.
+
+use abide_proto::{id::RunId, run::Descent};
+use sqlx::types::Text;
+use tokio::sync::mpsc;
+
+use crate::{Result, Store, sql};
+
+/// Of the whole store. Ages are in milliseconds.
+pub struct Census {
+    /// Of live runs: the organisation, the state, and how many.
+    pub runs: Vec<(String, String, i64)>,
+    pub stuck_runs: i64,
+    pub approvals: i64,
+    pub oldest_approval: i64,
+    pub unknown_outcomes: i64,
+    pub outbox: i64,
+}
+
+impl Store {
+    pub async fn census(&self) -> Result<Census> {
+        let runs = sql::query_as("SELECT org, state, count(*) FROM runs WHERE ended_at IS NULL GROUP BY org, state");
+        let counts = "SELECT (SELECT count(*) FROM runs WHERE ended_at IS NULL AND stuck IS NOT NULL),
+                          count(*), COALESCE((SELECT now FROM clock) - min(asked_at), 0),
+                          (SELECT count(*) FROM operations WHERE state = 'unknown' AND happened IS NULL), (SELECT count(*) FROM outbox)
+                      FROM approvals WHERE decision IS NULL";
+        let (stuck_runs, approvals, oldest_approval, unknown_outcomes, outbox) =
+            sql::query_as(counts).fetch_one(&self.db.read).await?;
+        Ok(Census {
+            runs: runs.fetch_all(&self.db.read).await?,
+            stuck_runs,
+            approvals,
+            oldest_approval,
+            unknown_outcomes,
+            outbox,
+        })
+    }
+
+    /// None if no trace was under way when its tree was started.
+    pub async fn descent(&self, run: RunId) -> Result<Option<Descent>> {
+        let select = "SELECT top.traceparent, r.life, p.id, p.life FROM runs r JOIN runs top ON top.id = r.root_id
+                      LEFT JOIN runs p ON p.id = r.parent_id WHERE r.id = $1 AND top.traceparent IS NOT NULL";
+        let descent =
+            |(traceparent, life, parent, parents_life): (String, i64, Option<Text<RunId>>, Option<i64>)| Descent {
+                traceparent,
+                own: (run, life as u32),
+                parent: parent.zip(parents_life).map(|(Text(parent), life)| (parent, life as u32)),
+            };
+        Ok(sql::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?.map(descent))
+    }
+
+    /// The runs that this process closes from now on. Only the first to ask gets any.
+    pub fn endings(&self) -> mpsc::UnboundedReceiver<RunId> {
+        let (sender, endings) = mpsc::unbounded_channel();
+        self.live.endings.get_or_init(|| sender);
+        endings
+    }
+}

@@ -1,0 +1,265 @@
+//! Removes old runs, and the content that nothing needs.
+//!
+//! Workers go on meanwhile. So content goes in two steps: one sweep condemns it, which hides it from writers who would
+//! rely on it, and a sweep after the grace deletes it, unless something has come to name it.
+
+use std::{
+    collections::HashSet,
+    io::{self, Write},
+    time::Duration,
+};
+
+use abide_proto::{access::Sweepings, id::Digest};
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::ObjectStoreExt;
+use sqlx::types::Text;
+
+use crate::{
+    Error, Result, Store,
+    content::{Stored, object_path},
+    engine, sql,
+};
+
+/// In an order that the foreign keys allow.
+const OF_A_RUN: [&str; 20] = [
+    "steers",
+    "events",
+    "approvals",
+    "calls",
+    "steps",
+    "leases",
+    "questions",
+    "operations",
+    "notifications",
+    "snapshots",
+    "folder_claims",
+    "changed_files",
+    "change_sets",
+    "commands",
+    "artifacts",
+    "ancestors",
+    "child_reports",
+    "child_waits",
+    "tasks",
+    "signals",
+];
+const SESSIONS: &str = "SELECT id FROM sessions WHERE lineage = $1";
+/// A session goes with its forks and its runs' children, and not while the outcome of one of their writes is unknown.
+const EXPIRED: &str = "SELECT s.lineage, count(*) FROM sessions s JOIN runs r ON r.session_id = s.id
+                       WHERE NOT EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown' AND happened IS NULL)";
+const ALL_ENDED: &str =
+    " GROUP BY s.lineage HAVING count(*) = count(r.ended_at) AND max(r.ended_at) <= (SELECT now FROM clock) - $1";
+/// An object is written before its row.
+const ORPHANED_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Sweep {
+    /// None to keep all runs.
+    pub keep: Option<Duration>,
+    pub grace: Duration,
+    /// It counts runs, and the content that is unneeded even with them.
+    pub dry_run: bool,
+}
+
+impl Store {
+    pub async fn sweep(&self, Sweep { keep, grace, dry_run }: Sweep) -> Result<Sweepings> {
+        let (mut swept, grace) = (Sweepings::default(), grace.as_millis() as i64);
+        if let Some(keep) = keep.map(|keep| keep.as_millis() as i64) {
+            let expired: Vec<(String, i64)> =
+                sql::query_as(EXPIRED).push(ALL_ENDED).bind(keep).fetch_all(&self.db.read).await?;
+            for (lineage, runs) in expired {
+                swept.runs += if dry_run { runs as u64 } else { self.remove_lineage(&lineage, keep).await? };
+            }
+        }
+        // Before the search, so that the grace is over when that begins.
+        let began: i64 = sql::query_scalar("SELECT now FROM clock").fetch_one(&self.db.read).await?;
+        let mut all = Vec::new();
+        let select = sql::query_as("SELECT digest, condemned_at FROM contents");
+        select
+            .for_each(&self.db.read, |(Text(digest), since): (Text<Digest>, Option<i64>)| all.push((digest, since)))
+            .await?;
+        let stored: HashSet<_> = all.iter().map(|(digest, _)| digest.clone()).collect();
+        let needed = self.needed(&stored).await?;
+
+        for (digest, since) in all {
+            let is_needed = needed.contains(&digest);
+            if !dry_run && is_needed == since.is_some() {
+                let update = sql::query(
+                    "UPDATE contents SET condemned_at = CASE WHEN $2 THEN NULL ELSE (SELECT now FROM clock) END WHERE digest = $1",
+                );
+                update.bind(Text(&digest)).bind(is_needed).execute(&self.db.write).await?;
+            }
+            match since {
+                _ if is_needed => {}
+                _ if grace > 0 && since.is_none_or(|since| since + grace > began) => swept.set_aside += 1,
+                _ if dry_run => swept.contents += 1,
+                _ => self.remove_content(&digest, if grace > 0 { began - grace } else { i64::MAX }, &mut swept).await?,
+            }
+        }
+        if !dry_run {
+            self.remove_orphans(&stored, &needed).await?;
+        }
+        Ok(swept)
+    }
+
+    async fn remove_lineage(&self, lineage: &str, keep: i64) -> Result<u64> {
+        let (mut tx, runs) = (self.begin().await?, format!("SELECT id FROM runs WHERE session_id IN ({SESSIONS})"));
+        // A run may have been added or recovered since the list was made.
+        let lock = sql::composed::<()>(format!("UPDATE runs SET events = events WHERE id IN ({runs})"));
+        let count = lock.bind(lineage).execute(tx.db()).await?.rows_affected();
+        let check = sql::query(EXPIRED).push(" AND s.lineage = $2").push(ALL_ENDED).bind(keep).bind(lineage);
+        if check.fetch_optional(tx.db()).await?.is_none() {
+            return Ok(0);
+        }
+        let of_runs = OF_A_RUN.map(|table| format!("DELETE FROM {table} WHERE run_id IN ({runs})"));
+        let of_sessions = ["messages", "compactions", "runs"]
+            .map(|table| format!("DELETE FROM {table} WHERE session_id IN ({SESSIONS})"));
+        for delete in of_runs.into_iter().chain(of_sessions).chain(["DELETE FROM sessions WHERE lineage = $1".into()]) {
+            sql::composed::<()>(delete).bind(lineage).execute(tx.db()).await?;
+        }
+        tx.commit().await.map(|()| count)
+    }
+
+    /// Whatever looks like a digest counts as one, so no format can hide a reference from this.
+    async fn needed(&self, stored: &HashSet<Digest>) -> Result<HashSet<Digest>> {
+        let mut needed = HashSet::new();
+        for (table, column) in
+            engine::text_columns(&self.db.read).await?.into_iter().filter(|(table, _)| table != "contents")
+        {
+            let select = sql::composed(format!(r#"SELECT "{column}" FROM "{table}" WHERE length("{column}") >= 64"#));
+            select
+                .for_each(&self.db.read, |(text,): (String,)| needed.extend(digests_in(text.as_bytes(), stored)))
+                .await?;
+        }
+        let mut unread: Vec<_> = needed.iter().cloned().collect();
+        while let Some(digest) = unread.pop() {
+            let unreadable = |error| {
+                Error::Refused(format!("no content was deleted, since {digest} is needed, and cannot be read: {error}"))
+            };
+            let named = self.named_in(&digest, stored).await.map_err(unreadable)?;
+            unread.extend(named.into_iter().filter(|named| needed.insert(named.clone())));
+        }
+        Ok(needed)
+    }
+
+    /// Only JSON names other content, so of any other file only the start is fetched.
+    async fn named_in(&self, digest: &Digest, stored: &HashSet<Digest>) -> Result<Vec<Digest>> {
+        let mut pieces = match self.stored(digest).await? {
+            Stored::Inline(zstd) => stream::iter([Ok(zstd.into())]).boxed(),
+            Stored::Object(object) => object.into_stream(),
+        };
+        let mut scan =
+            zstd::stream::write::Decoder::new(Scan { stored, is_json: None, tail: Vec::new(), named: HashSet::new() })?;
+        while let Some(piece) = pieces.try_next().await?.filter(|_| scan.get_ref().is_json != Some(false)) {
+            for part in piece.chunks(1024) {
+                scan.write_all(part)?;
+                tokio::task::yield_now().await;
+            }
+        }
+        scan.flush()?;
+        Ok(scan.into_inner().named.into_iter().collect())
+    }
+
+    /// The object goes while the row is locked, so that a writer who brings it back comes afterwards.
+    async fn remove_content(&self, digest: &Digest, condemned_before: i64, swept: &mut Sweepings) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let delete = sql::query_scalar(
+            "DELETE FROM contents WHERE digest = $1 AND condemned_at <= $2 RETURNING CAST(length(zstd) AS BIGINT)",
+        );
+        let Some::<Option<i64>>(inline) =
+            delete.bind(Text(digest)).bind(condemned_before).fetch_optional(tx.db()).await?
+        else {
+            return Ok(());
+        };
+        swept.contents += 1;
+        swept.bytes += match inline {
+            Some(size) => size as u64,
+            None => match self.objects.head(&object_path(digest)).await {
+                Err(object_store::Error::NotFound { .. }) => 0,
+                found => found?.size,
+            },
+        };
+        if inline.is_none() {
+            self.remove_object(&object_path(digest)).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Objects that a crash has left without a row, and the plugins that this machine has unpacked and nothing needs.
+    async fn remove_orphans(&self, stored: &HashSet<Digest>, needed: &HashSet<Digest>) -> Result<()> {
+        let (mut objects, old) = (self.objects.list(None), jiff::Timestamp::now() - ORPHANED_AFTER);
+        while let Some(object) = objects.try_next().await? {
+            let name = object.location.as_ref();
+            let is_orphan = name
+                .replace('/', "")
+                .parse()
+                .is_ok_and(|digest| object_path(&digest) == object.location && !stored.contains(&digest));
+            if (is_orphan || name.starts_with("upload-")) && object.last_modified.timestamp() < old.as_second() {
+                self.remove_object(&object.location).await?;
+            }
+        }
+        let inside = |folder: &std::path::Path| std::fs::read_dir(folder).into_iter().flatten().flatten();
+        for package in inside(&self.unpacked).flat_map(|org| inside(&org.path())).collect::<Vec<_>>() {
+            if package
+                .file_name()
+                .to_string_lossy()
+                .parse()
+                .is_ok_and(|digest| stored.contains(&digest) && !needed.contains(&digest))
+            {
+                tokio::fs::remove_dir_all(package.path()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn remove_object(&self, path: &object_store::path::Path) -> Result<()> {
+        match self.objects.delete(path).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// Finds digests in content that comes in pieces.
+struct Scan<'a> {
+    stored: &'a HashSet<Digest>,
+    is_json: Option<bool>,
+    /// What may be the start of one.
+    tail: Vec<u8>,
+    named: HashSet<Digest>,
+}
+
+impl Write for Scan<'_> {
+    fn write(&mut self, piece: &[u8]) -> io::Result<usize> {
+        self.is_json = self.is_json.or(piece.first().map(|first| b"{[\"".contains(first)));
+        if self.is_json == Some(true) {
+            self.tail.extend(piece);
+            self.named.extend(digests_in(&self.tail, self.stored));
+            self.tail.drain(..self.tail.len().saturating_sub(65));
+        }
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn digests_in<'a>(text: &'a [u8], stored: &'a HashSet<Digest>) -> impl Iterator<Item = Digest> + 'a {
+    let words = text.split(|byte| !byte.is_ascii_hexdigit()).filter(|word| word.len() == 64);
+    words.filter_map(|word| str::from_utf8(word).ok()?.parse().ok()).filter(|digest| stored.contains(digest))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_table_of_a_run_is_swept() {
+        let tables = include_str!("../migrations/0001_initial.sql")
+            .split("CREATE TABLE ")
+            .filter(|table| table.contains("    run_id TEXT"));
+        let unswept: Vec<_> = tables
+            .filter_map(|table| table.split(' ').next())
+            .filter(|table| !super::OF_A_RUN.contains(table))
+            .collect();
+        assert_eq!(unswept, ["messages"]);
+    }
+}

@@ -1,0 +1,145 @@
+//! Spans. All of this costs next to nothing while no exporter runs.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use abide_proto::{
+    id::{Digest, RunId},
+    run::{Descent, Run, RunKind},
+};
+use opentelemetry::{
+    Context, KeyValue, SpanId, Value,
+    context::FutureExt,
+    propagation::TextMapPropagator,
+    trace::{SpanBuilder, SpanContext, SpanKind, Status, TraceContextExt},
+};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+
+use crate::tracer::{CHOSEN_ID, TRACING};
+
+const HEADER: &str = "traceparent";
+
+/// It ends when it is dropped.
+#[derive(Default)]
+pub struct Span(Option<Context>);
+
+impl Span {
+    /// Under the span that is under way. Without one there is none.
+    pub fn inner(kind: SpanKind, name: impl FnOnce() -> String) -> Self {
+        let parent = Context::current();
+        if parent.has_active_span() {
+            Self::start(&parent, SpanBuilder::from_name(name()).with_kind(kind))
+        } else {
+            Self(None)
+        }
+    }
+
+    /// In a caller's trace, or else in a new one.
+    pub fn serving(traceparent: Option<&str>, name: &str) -> Self {
+        Self::start(
+            &remote(traceparent.unwrap_or_default()),
+            SpanBuilder::from_name(name.to_owned()).with_kind(SpanKind::Server),
+        )
+    }
+
+    pub fn in_run(descent: &Descent, name: &str) -> Self {
+        Self::start(&of_run(descent, descent.own), SpanBuilder::from_name(name.to_owned()))
+    }
+
+    /// Sends the span of a run that has ended.
+    pub fn of_ended(descent: &Descent, run: &Run) {
+        let (operation, key) = match run.kind {
+            RunKind::Agent => ("invoke_agent", "gen_ai.agent.name"),
+            RunKind::Workflow => ("invoke_workflow", "gen_ai.workflow.name"),
+        };
+        let parent = descent.parent.map_or_else(|| remote(&descent.traceparent), |parent| of_run(descent, parent));
+        CHOSEN_ID.set(Some(span_id(descent.own)));
+        let span = Self::start(
+            &parent,
+            SpanBuilder::from_name(format!("{operation} {}", run.agent))
+                .with_start_time(UNIX_EPOCH + Duration::from_millis(run.created_at.as_millisecond() as u64)),
+        );
+        CHOSEN_ID.set(None);
+        span.set("gen_ai.operation.name", operation)
+            .set(key, run.agent.clone())
+            .set("gen_ai.conversation.id", run.session.to_string());
+        span.set("gen_ai.usage.input_tokens", run.usage.input_tokens as i64)
+            .set("gen_ai.usage.output_tokens", run.usage.output_tokens as i64);
+        span.set("abide.run.id", run.id.to_string())
+            .set("abide.run.state", run.state.to_string())
+            .set("abide.org", run.org.clone());
+        if let Some((provider, model)) = run.model.as_ref().and_then(|model| model.split_once('/')) {
+            span.set("gen_ai.provider.name", provider.to_owned()).set("gen_ai.request.model", model.to_owned());
+        }
+        run.reason.iter().for_each(|reason| span.fail(reason.code.to_string()));
+    }
+
+    fn start(parent: &Context, builder: SpanBuilder) -> Self {
+        Self(TRACING.get().map(|tracing| parent.with_span(builder.start_with_context(&tracing.tracer, parent))))
+    }
+
+    pub fn set(&self, key: &'static str, value: impl Into<Value>) -> &Self {
+        if let Some(context) = &self.0 {
+            context.span().set_attribute(KeyValue::new(key, value));
+        }
+        self
+    }
+
+    /// Only if the operator has asked for content. It has to be masked already.
+    pub fn set_content(&self, key: &'static str, content: impl FnOnce() -> serde_json::Value) {
+        if self.0.is_some() && TRACING.get().is_some_and(|tracing| tracing.takes_content) {
+            self.set(key, content().to_string());
+        }
+    }
+
+    /// A code, and never a message, which could hold content.
+    pub fn fail(&self, code: String) {
+        self.0.iter().for_each(|context| context.span().set_status(Status::error("")));
+        self.set("error.type", code);
+    }
+
+    /// The spans that the work starts are under this one.
+    pub fn over<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        work.with_context(self.0.clone().unwrap_or_else(Context::current))
+    }
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|context| context.span().end());
+    }
+}
+
+/// Keeps work that moves to another task under the span that is under way.
+pub fn carried<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    work.with_current_context()
+}
+
+/// Of the span that is under way.
+pub fn traceparent() -> Option<String> {
+    let mut headers = HashMap::new();
+    TraceContextPropagator::new().inject(&mut headers);
+    headers.remove(HEADER)
+}
+
+fn remote(traceparent: &str) -> Context {
+    TraceContextPropagator::new()
+        .extract_with_context(&Context::new(), &HashMap::from([(HEADER.to_owned(), traceparent.to_owned())]))
+}
+
+fn of_run(descent: &Descent, run: (RunId, u32)) -> Context {
+    let top = remote(&descent.traceparent).span().span_context().clone();
+    Context::new().with_remote_span_context(SpanContext::new(
+        top.trace_id(),
+        span_id(run),
+        top.trace_flags(),
+        true,
+        Default::default(),
+    ))
+}
+
+fn span_id((run, life): (RunId, u32)) -> SpanId {
+    SpanId::from_hex(&Digest::of_bytes(format!("{run} {life}").as_bytes()).as_str()[..16]).expect("a digest is hex")
+}

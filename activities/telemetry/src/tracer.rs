@@ -1,0 +1,74 @@
+//! The exporter, by the standard `OTEL_*` variables.
+
+use std::{cell::Cell, sync::OnceLock, time::Duration};
+
+use opentelemetry::{SpanId, TraceId, trace::TracerProvider};
+use opentelemetry_sdk::{
+    Resource,
+    trace::{IdGenerator, RandomIdGenerator, SdkTracer, SdkTracerProvider},
+};
+
+pub(crate) struct Tracing {
+    pub tracer: SdkTracer,
+    pub takes_content: bool,
+}
+
+pub(crate) static TRACING: OnceLock<Tracing> = OnceLock::new();
+
+thread_local! {
+    /// For the next span that this thread starts. The SDK has no other way to give one its id.
+    pub(crate) static CHOSEN_ID: Cell<Option<SpanId>> = const { Cell::new(None) };
+}
+
+#[derive(Debug)]
+struct Ids(RandomIdGenerator);
+
+impl IdGenerator for Ids {
+    fn new_trace_id(&self) -> TraceId {
+        self.0.new_trace_id()
+    }
+
+    fn new_span_id(&self) -> SpanId {
+        CHOSEN_ID.take().unwrap_or_else(|| self.0.new_span_id())
+    }
+}
+
+pub fn is_tracing() -> bool {
+    TRACING.get().is_some()
+}
+
+pub struct Exporter(SdkTracerProvider);
+
+impl Exporter {
+    /// None unless an endpoint is set. The error names the setting.
+    pub fn start() -> Result<Option<Self>, String> {
+        let env =
+            |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty()).map(|value| value.to_lowercase());
+        let is_off = env("OTEL_SDK_DISABLED").as_deref() == Some("true")
+            || env("OTEL_TRACES_EXPORTER").as_deref() == Some("none");
+        if is_off || env("OTEL_EXPORTER_OTLP_ENDPOINT").or(env("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")).is_none() {
+            return Ok(None);
+        }
+        let exporter = opentelemetry_otlp::SpanExporter::builder()
+            .build()
+            .map_err(|error| format!("the OTEL_EXPORTER_OTLP_* settings cannot be used: {error}"))?;
+        let resource = match env("OTEL_SERVICE_NAME")
+            .or(env("OTEL_RESOURCE_ATTRIBUTES").filter(|all| all.contains("service.name=")))
+        {
+            Some(_) => Resource::builder(),
+            None => Resource::builder().with_service_name("abide"),
+        };
+        let provider = SdkTracerProvider::builder()
+            .with_resource(resource.build())
+            .with_id_generator(Ids(RandomIdGenerator::default()));
+        let provider = provider.with_batch_exporter(exporter).build();
+        let takes_content = env("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").as_deref() == Some("true");
+        TRACING.get_or_init(|| Tracing { tracer: provider.tracer("abide"), takes_content });
+        Ok(Some(Self(provider)))
+    }
+
+    /// Sends what is left.
+    pub async fn finish(self) {
+        let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(Duration::from_secs(3))).await;
+    }
+}

@@ -1,0 +1,59 @@
+//! A workflow's `run: shell` and `run: script`: one confined process, from its start to its end.
+
+use abide_proto::{mask::Mask, variables::Values};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+
+use crate::{Error, Result, Workspace};
+
+/// Of each of the two streams.
+const MOST_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Program {
+    pub name: String,
+    pub args: Vec<String>,
+    pub env: Values,
+    pub stdin: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Ran {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Workspace {
+    /// It is refused if it cannot be started.
+    pub(crate) async fn run(&self, Program { name, args, env, stdin: input }: Program) -> Result<Ran> {
+        let mut launch = self.launch(&name, args);
+        launch.env.extend(env);
+        let process = self.executor.spawn(launch).await.map_err(|error| Error::Refused(error.to_string()))?;
+        let (mut stdin, mask) = (process.stdin, self.mask());
+        // It need not read it.
+        let feed = async move { drop(stdin.write_all(input.as_bytes()).await) };
+        let wait = async {
+            let code = process.status.await.unwrap_or(-1);
+            drop(process.leash);
+            code
+        };
+        let ((), stdout, stderr, code) =
+            tokio::join!(feed, read(process.stdout, &mask), read(process.stderr, &mask), wait);
+        match self.snapshot().await {
+            Err(error @ Error::Store(_)) => Err(error),
+            _ => Ok(Ran { code, stdout, stderr }),
+        }
+    }
+}
+
+async fn read(mut stream: impl AsyncRead + Unpin, mask: &Mask) -> String {
+    let mut bytes = Vec::new();
+    let _ = (&mut stream).take(MOST_BYTES).read_to_end(&mut bytes).await;
+    let mut text = String::from_utf8_lossy(&bytes).into_owned();
+    match tokio::io::copy(&mut stream, &mut tokio::io::sink()).await {
+        // What might be the start of a secret stays behind.
+        Ok(dropped @ 1..) => format!("{}\n[{dropped} more bytes were dropped]", mask.drain(&mut text)),
+        _ => mask.text(&text),
+    }
+}

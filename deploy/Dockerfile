@@ -1,0 +1,19 @@
+# From the repository's top: docker build -f deploy/Dockerfile -t abide .
+# It is both the worker's image and the sandboxes'. For agents that need Node or Python, build theirs FROM this one.
+FROM rust:1.95-slim-trixie AS build
+WORKDIR /source
+COPY . .
+RUN cargo build --release --locked --package abide
+
+FROM debian:trixie-slim
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates git \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home abide \
+    && install --directory --owner abide /var/lib/abide
+COPY --from=build /source/target/release/abide /usr/local/bin/abide
+USER 10001
+ENV ABIDE_HOME=/var/lib/abide/home ABIDE_AUTOSTART=0 ABIDE_LOG_FORMAT=json
+EXPOSE 7464 9464
+ENTRYPOINT ["abide"]
+CMD ["worker"]

@@ -1,0 +1,80 @@
+//! Who may do what through the API, and what has been done.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantArray, VariantNames};
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantArray,
+    VariantNames,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Permission {
+    Read,
+    Run,
+    Approve,
+    Apply,
+    /// To say on whose behalf a run acts.
+    Channel,
+    ReservedLabels,
+    Admin,
+}
+
+impl Permission {
+    /// Nobody can follow a run, or decide on a call, without seeing it.
+    pub fn includes(self, other: Self) -> bool {
+        self == other || self == Self::Admin || (other == Self::Read && matches!(self, Self::Run | Self::Approve))
+    }
+}
+
+/// All of a token but its secret. It is also the shape of `--json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Token {
+    pub id: String,
+    pub org: String,
+    pub person: String,
+    pub email: Option<String>,
+    pub permissions: BTreeSet<Permission>,
+    pub created_by: String,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+    pub revoked_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AuditEntry {
+    pub seq: u64,
+    pub at: Timestamp,
+    pub who: String,
+    /// None for the home's own.
+    pub token: Option<String>,
+    /// The name of the RPC.
+    pub action: String,
+    pub subject: String,
+    /// `done`, `denied` or `failed`. None if the worker stopped before it could say.
+    pub outcome: Option<String>,
+}
+
+/// What `abide gc` has removed, or would.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sweepings {
+    pub runs: u64,
+    pub contents: u64,
+    pub bytes: u64,
+    /// Contents that nothing needs, and whose grace is not over.
+    pub set_aside: u64,
+}

@@ -1,0 +1,88 @@
+//! A worker that joins a Temporal which it has not started: TLS, the queue's store, versions, search attributes and draining.
+
+use abide_tests::{Authority, Model, Play, eventually, send_signal, services::Temporal};
+use rustix::process::Signal;
+
+use crate::{
+    coder::has,
+    shop::{Shop, calls, charge, stack},
+};
+
+async fn joined(settings: &[(&str, &str)], plays: impl Into<Vec<Play>>) -> Shop {
+    let mut stack = stack().await;
+    settings.iter().for_each(|(name, value)| stack.set(name, value));
+    Shop::on(stack, Model::playing(plays).await).await
+}
+
+async fn is_listed(temporal: &Temporal, shop: &Shop, run: &str, query: &str) {
+    eventually(query, async || temporal.cli(shop, &["workflow", "list", "--query", query]).await.stdout.contains(run))
+        .await;
+}
+
+#[tokio::test]
+async fn a_worker_joins_over_tls_and_its_runs_can_be_searched_and_no_other_store_joins_them() {
+    let temporal = Temporal::start("--search-attribute AbideAgent=Keyword --search-attribute AbideOrg=Keyword --search-attribute AbideState=Keyword").await;
+    let (authority, mut stranger) = (Authority::generate(), stack().await);
+    let (address, trusted) = (authority.proxy(temporal.address.clone()).await, authority.install(&stranger));
+    let settings =
+        [("TEMPORAL_ADDRESS", &*address), ("TEMPORAL_TLS", "true"), ("TEMPORAL_TLS_SERVER_CA_CERT_PATH", &trusted)];
+    has(&stranger.abide_with(&settings[..2], &["up"]).await.exits(1).stderr, &["certificate"]);
+
+    let shop = joined(&settings, [calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    let approval = shop.approvals(&run).await.remove(0);
+    is_listed(&temporal, &shop, &run, "AbideAgent = 'clerk' AND AbideOrg = 'default' AND AbideState = 'waiting'").await;
+    stranger.set("TEMPORAL_ADDRESS", &temporal.address);
+    has(&stranger.abide(&["up"]).await.exits(1).stderr, &["live runs of another store", &run]);
+
+    shop.abide(&["approve", &approval]).await.exits(0);
+    is_listed(&temporal, &shop, &run, "AbideState = 'completed'").await;
+    shop.write("history.json", shop.abide(&["history", &run]).await.exits(0).stdout);
+    shop.abide(&["replay", "history.json"]).await.exits(0);
+}
+
+#[tokio::test]
+async fn a_run_moves_to_the_version_that_is_made_current() {
+    let temporal = Temporal::start("").await;
+    let settings = [
+        ("TEMPORAL_ADDRESS", &*temporal.address),
+        ("TEMPORAL_DEPLOYMENT_NAME", "abide"),
+        ("TEMPORAL_WORKER_BUILD_ID", "one"),
+    ];
+    let mut shop = joined(&settings, [calls([charge(1)])]).await;
+    let make_current = async |shop: &Shop, build: &str| {
+        let command =
+            ["worker", "deployment", "set-current-version", "--deployment-name", "abide", "--build-id", build, "--yes"];
+        eventually("a current version", async || temporal.cli(shop, &command).await.code == 0).await;
+    };
+    make_current(&shop, "one").await;
+    let run = shop.run(&[]).await;
+    let approval = shop.approvals(&run).await.remove(0);
+    is_listed(&temporal, &shop, &run, "TemporalWorkerDeploymentVersion = 'abide:one'").await;
+
+    shop.abide(&["down"]).await.exits(0);
+    shop.stack.set("TEMPORAL_WORKER_BUILD_ID", "two");
+    shop.abide(&["up"]).await.exits(0);
+    make_current(&shop, "two").await;
+    shop.abide(&["approve", &approval]).await.exits(0);
+    shop.completed(&run).await;
+    is_listed(&temporal, &shop, &run, "TemporalWorkerDeploymentVersion = 'abide:two'").await;
+}
+
+#[tokio::test]
+async fn a_drain_lets_a_write_finish_while_another_worker_takes_over() {
+    let shop = Shop::playing([calls([charge(1)]), calls([charge(2)])]).await;
+    let gate = shop.tools.hold("charge");
+    let (first, run) = (shop.worker_pid().await, shop.run(&["--approve-all"]).await);
+    gate.reached().await;
+    let (_second, socket) = shop.another_worker("second").await;
+    send_signal(first, Signal::TERM);
+    let log = shop.home().join("logs/worker.log");
+    eventually("the drain", async || std::fs::read_to_string(&log).unwrap().contains("stopping; tool calls in flight"))
+        .await;
+    gate.open();
+
+    let token = std::fs::read_to_string(shop.home().join("keys/api.token")).unwrap();
+    shop.abide_with(&[("ABIDE_ADDRESS", &socket), ("ABIDE_TOKEN", &token)], &["wait", &run]).await.exits(0);
+    assert_eq!((shop.outcomes(&run).await, shop.tools.charges()), (vec!["ok".into(); 2], vec![1, 2]));
+}

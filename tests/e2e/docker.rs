@@ -1,0 +1,212 @@
+//! The Docker driver, against a stand-in written from the Engine API's specification. Its containers are plain processes.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::PathBuf,
+    process::Stdio,
+    sync::{Arc, Mutex},
+};
+
+use abide_runtimes::{Docker, Process};
+use abide_tests::{
+    Authority, Model, Play, Stack,
+    drivers::{check_life_cycle, container},
+    eventually,
+    services::free_port,
+};
+use axum::{
+    Json, Router,
+    extract::{Query, Request, State},
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+use tokio::process::{Child, Command};
+
+use crate::{
+    coder::{has, in_turn, sh},
+    sandboxes::{answer, ask},
+    shop::stack,
+};
+
+#[derive(Default)]
+struct Engine {
+    folder: PathBuf,
+    images: Vec<String>,
+    containers: BTreeMap<String, (Value, Option<Child>)>,
+    /// What has changed something.
+    journal: Vec<String>,
+}
+
+fn refusal(status: StatusCode, message: &str) -> Response {
+    (status, Json(json!({"message": message}))).into_response()
+}
+
+impl Engine {
+    fn answer(&mut self, method: &str, path: &[&str], query: &HashMap<String, String>, body: Value) -> Response {
+        let is_running =
+            |process: &mut Option<Child>| process.as_mut().is_some_and(|child| child.try_wait().unwrap().is_none());
+        let response = match (method, path) {
+            ("GET", ["version"]) => Json(json!({"ApiVersion": "1.47"})).into_response(),
+            ("POST", ["images", "create"]) => {
+                self.images.push(query["fromImage"].clone());
+                Json(json!({"status": "Downloaded newer image"})).into_response()
+            }
+            ("POST", ["containers", "create"]) if self.images.iter().all(|image| body["Image"] != **image) => {
+                refusal(StatusCode::NOT_FOUND, "No such image")
+            }
+            ("POST", ["containers", "create"]) if self.containers.contains_key(&query["name"]) => {
+                refusal(StatusCode::CONFLICT, "The name is in use")
+            }
+            ("POST", ["containers", "create"]) => {
+                self.containers.insert(query["name"].clone(), (body, None));
+                (StatusCode::CREATED, Json(json!({"Id": query["name"], "Warnings": []}))).into_response()
+            }
+            ("GET", ["containers", "json"]) => {
+                let filters: Value = query["filters"].parse().unwrap();
+                let (key, value) = filters["label"][0].as_str().unwrap().split_once('=').unwrap();
+                let ours = self
+                    .containers
+                    .values_mut()
+                    .filter(|(config, _)| config["Labels"][key] == value && query["all"] == "true");
+                Json(ours.map(|(config, process)| json!({"Labels": config["Labels"], "State": if is_running(process) { "running" } else { "exited" }})).collect::<Value>()).into_response()
+            }
+            (_, ["containers", name, action @ ..]) => {
+                let Some((config, process)) = self.containers.get_mut(*name) else {
+                    return refusal(StatusCode::NOT_FOUND, "No such container");
+                };
+                match (method, action, is_running(process)) {
+                    ("GET", ["json"], running) => {
+                        return Json(json!({"Config": config, "State": {"Running": running}})).into_response();
+                    }
+                    ("POST", ["start"], true) | ("POST", ["stop"], false) => {
+                        return StatusCode::NOT_MODIFIED.into_response();
+                    }
+                    ("POST", ["start"], _) => *process = Some(start(config, self.folder.join(name))),
+                    ("POST", ["stop"], _) => *process = None,
+                    ("DELETE", [], true) if query["force"] != "true" => {
+                        return refusal(StatusCode::CONFLICT, "The container is running");
+                    }
+                    ("DELETE", [], _) => drop(self.containers.remove(*name)),
+                    _ => return refusal(StatusCode::NOT_IMPLEMENTED, "The stand-in lacks this"),
+                }
+                StatusCode::NO_CONTENT.into_response()
+            }
+            _ => refusal(StatusCode::NOT_IMPLEMENTED, "The stand-in lacks this"),
+        };
+        if method != "GET" && response.status().is_success() {
+            self.journal.push(if method == "DELETE" {
+                "remove".into()
+            } else if path[0] == "images" {
+                "pull".into()
+            } else {
+                path[path.len() - 1].into()
+            });
+        }
+        response
+    }
+}
+
+/// With a home that shares nothing with the worker's.
+fn start(config: &Value, home: PathBuf) -> Child {
+    let texts = |list: &str| config[list].as_array().unwrap().iter().map(|text| text.as_str().unwrap());
+    let mut command = Command::new(env!("CARGO_BIN_EXE_abide-under-test"));
+    command.args(texts("Cmd")).env_clear().envs(texts("Env").map(|pair| pair.split_once('=').unwrap()));
+    command
+        .env("ABIDE_HOME", home)
+        .env("PATH", "/usr/bin:/bin")
+        .stdin(Stdio::null())
+        .stderr(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap()
+}
+
+async fn handle(
+    State(engine): State<Arc<Mutex<Engine>>>,
+    Query(query): Query<HashMap<String, String>>,
+    request: Request,
+) -> Response {
+    let (head, body) = request.into_parts();
+    let body = serde_json::from_slice(&axum::body::to_bytes(body, 1 << 20).await.unwrap()).unwrap_or_default();
+    let path: Vec<_> = head.uri.path().split('/').skip(1).skip_while(|part| part.starts_with("v1.")).collect();
+    engine.lock().unwrap().answer(head.method.as_str(), &path, &query, body)
+}
+
+/// With its `DOCKER_HOST`.
+fn start_engine(stack: &Stack) -> (Arc<Mutex<Engine>>, String) {
+    let engine = Arc::new(Mutex::new(Engine { folder: stack.folder().join("containers"), ..Engine::default() }));
+    let (socket, routes) =
+        (stack.folder().join("docker.sock"), Router::new().fallback(handle).with_state(engine.clone()));
+    tokio::spawn(axum::serve(tokio::net::UnixListener::bind(&socket).unwrap(), routes).into_future());
+    (engine, format!("unix://{}", socket.display()))
+}
+
+#[tokio::test]
+async fn each_step_of_the_docker_and_the_process_driver_can_be_taken_twice() {
+    let stack = stack().await;
+    let (engine, host) = start_engine(&stack);
+    check_life_cycle(&Docker::connect(Some(&host), container("abide:1"), None).await.unwrap()).await;
+    assert_eq!(engine.lock().unwrap().journal.join(" "), "pull create start stop start remove");
+    check_life_cycle(&Process::new(stack.binary.clone(), stack.home())).await;
+}
+
+#[tokio::test]
+async fn a_plugin_runs_in_a_container_that_dials_over_tls_is_stopped_when_idle_and_is_started_again() {
+    let model = Model::start(|asked| {
+        match &*asked.user[0] {
+            "words" => in_turn([("!word-list__heavy_words", json!({}))]),
+            _ => in_turn([sh("echo built > $TMPDIR/cache; pwd"), ask(), sh("cat $TMPDIR/cache")]),
+        }
+        .get(asked.turn)
+        .cloned()
+        .unwrap_or(Play::say("done"))
+    });
+    let (model, mut stack, port) = (model.await, stack().await, free_port());
+    let (engine, host) = start_engine(&stack);
+    stack.set("DOCKER_HOST", host);
+    stack.use_model(&model);
+    Authority::generate().install(&stack);
+    let config = format!(
+        "mode = 'cloud'\n[api]\nlisten = '127.0.0.1:{port}'\ntls_cert = 'cert.pem'\ntls_key = 'key.pem'
+         [sandbox]\ndriver = 'docker'\nimage = 'abide:1'\naddress = 'https://127.0.0.1:{port}'\nca_file = 'ca.pem'\nidle_seconds = 3"
+    );
+    stack.write("home/config.toml", config);
+    let has_done =
+        async |what: &str| eventually(what, async || engine.lock().unwrap().journal.join(" ").starts_with(what)).await;
+
+    stack.apply("{kind: Agent, metadata: {name: coder}, spec: {model: openai/stand-in, workspace: {}, tool_approval_overrides: [{tool_name: execute, requires_approval: false}]}}").await;
+    let run = stack.start(&["coder", "go"]).await;
+    has_done("pull create start stop").await;
+    let (name, config) = engine
+        .lock()
+        .unwrap()
+        .containers
+        .iter()
+        .map(|(name, (config, _))| (name.clone(), config.clone()))
+        .next()
+        .unwrap();
+    assert_eq!(
+        [&config["Cmd"], &config["HostConfig"]["CapDrop"], &config["Labels"]["abide/sandbox"]],
+        [&json!(["sandbox"]), &json!(["ALL"]), &json!(name)]
+    );
+    answer(&stack, &run).await;
+    stack.completed(&run).await;
+    has(&model.last().results.join("\n"), &[&format!("/containers/{name}/workspaces/"), "built"]);
+    has_done("pull create start stop start").await;
+
+    stack
+        .abide(&["plugin", "push", concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/plugins/plain-english")])
+        .await
+        .exits(0);
+    stack.abide(&["connect", "word-list"]).await.exits(0);
+    assert!(engine.lock().unwrap().containers.keys().eq([&name]));
+    stack.abide(&["run", "plain-english", "words", "--model", "openai/stand-in", "--approve-all"]).await.exits(0);
+    has(&model.last().results[0], &["utilise: use"]);
+    assert!(crate::coder::paths_under(&stack.folder().join("containers")).iter().any(|path| {
+        path.to_str().unwrap().contains("/plugins/")
+            && path.ends_with("server.sh")
+            && !path.to_str().unwrap().contains("/skills/")
+    }));
+    engine.lock().unwrap().containers.clear();
+}

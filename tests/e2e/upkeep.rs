@@ -1,0 +1,95 @@
+//! `abide gc` and `abide reseal`.
+
+use abide_proto::id::Digest;
+use abide_store::{Keys, Sweep};
+use abide_tests::{Model, Play};
+use serde_json::json;
+
+use crate::{
+    coder::{Coder, has, in_turn, sh},
+    flows::text,
+    shop::{Shop, calls, charge, stack},
+};
+
+#[tokio::test]
+async fn gc_removes_old_runs_and_leaves_all_that_the_kept_ones_need() {
+    let make = "head -c 600000 /dev/urandom > noise; mkdir -p a/b; echo $RANDOM$RANDOM > a/b/c; sha256sum noise a/b/c
+                echo out > .gitignore; touch out; long=$(head -c 1500 /dev/urandom | od -An -tx1 -w100 | tr -d ' ' | tr '\\n' /); mkdir -p $long; echo > $long/deep";
+    let model = Model::start(|asked| {
+        in_turn([sh(make), ("!publish_artifact", json!({"path": "out"}))])
+            .get(asked.turn)
+            .cloned()
+            .unwrap_or(Play::say("done"))
+    })
+    .await;
+    let coder = Coder::with(model).await;
+    coder.write("kit/plugin.json", r#"{"name": "kit"}"#);
+    coder.write("kit/skills/pdf/SKILL.md", "Fill the form.");
+    coder.abide(&["plugin", "push", "kit"]).await.exits(0);
+    let old = coder.run(&["--approve-all"]).await;
+    coder.completed(&old).await;
+    let kept = coder.run(&["--skill", "pdf"]).await;
+    let (changes, sums) =
+        (coder.changes(&kept).await, coder.results()[0].lines().skip(1).collect::<Vec<_>>().join("\n"));
+
+    assert_eq!(coder.json(0, &["gc", "--keep", "1h"]).await["runs"], 0);
+    assert_eq!(coder.json(0, &["gc", "--keep", "0s", "--dry-run"]).await["runs"], 1);
+    let first = coder.json(0, &["gc", "--keep", "0s"]).await;
+    assert!(first["runs"] == 1 && first["contents"] == 0 && first["set_aside"].as_u64() > Some(3), "{first}");
+    let second = coder.json(0, &["gc", "--grace", "0s"]).await;
+    assert!(second["contents"] == first["set_aside"] && second["bytes"].as_u64() > Some(600_000), "{second}");
+    coder.abide(&["show", &old]).await.exits(1);
+
+    // All of it has to come from the store now.
+    coder.kill_worker().await;
+    std::fs::remove_dir_all(coder.home().join("workspaces")).unwrap();
+    assert_eq!(coder.changes(&kept).await, changes);
+    coder.abide(&["review", &kept, "--approve-all", "--acknowledge"]).await.exits(0);
+    coder.completed(&kept).await;
+    coder.events(&kept).await;
+    let restored = coder.shell("cd home/workspaces/*/files; sha256sum noise a/b/c; cat ../skills/pdf/SKILL.md").await;
+    has(&restored, &[&sums, "Fill the form."]);
+}
+
+#[tokio::test]
+async fn content_that_is_stored_again_within_its_grace_stays() {
+    let (stack, small, mut rng) = (stack().await, b"small".to_vec(), fastrand::Rng::with_seed(1));
+    let (store, blobs) = (stack.store().await, vec![small, (0..400_000).map(|_| rng.u8(..)).collect()]);
+    let digests: Vec<_> = blobs.iter().map(|blob| Digest::of_bytes(blob)).collect();
+    let sweep = async || {
+        store.sweep(Sweep { keep: None, grace: std::time::Duration::from_millis(1), dry_run: false }).await.unwrap()
+    };
+    store.put_blobs(blobs.clone()).await.unwrap();
+    assert_eq!((sweep().await.set_aside, store.known_blobs(&digests).await.unwrap().len()), (2, 0));
+
+    store.put_blobs(blobs.clone()).await.unwrap();
+    assert_eq!((sweep().await.contents, store.blob(&digests[1]).await.unwrap()), (0, blobs[1].clone()));
+    abide_tests::eventually("their removal", async || sweep().await.set_aside == 0).await;
+    assert!(store.blob(&digests[1]).await.is_err());
+}
+
+#[tokio::test]
+async fn a_key_is_rotated_under_a_waiting_run() {
+    let (mut stack, old, new) = (stack().await, Keys::generate(), Keys::generate());
+    stack.set("ABIDE_SECRET_KEY", &old);
+    let mut shop = Shop::on(stack, Model::playing([calls([charge(1)])]).await).await;
+    shop.apply(
+        "{kind: Environment, metadata: {name: live}, spec: {data: {SHOP_KEY: {value: s3cr3t-key, is_secret: true}}}}",
+    )
+    .await;
+    let start = ["run", "clerk", "go", "--environment", "live", "--request-id", "once"];
+    let run = shop.json(3, &start).await;
+
+    for (keys, resealed) in [(format!("{old},{new}"), false), (format!("{new},{old}"), true), (new, false)] {
+        shop.abide(&["down"]).await.exits(0);
+        shop.stack.set("ABIDE_SECRET_KEY", keys);
+        assert_eq!(shop.json(0, &["reseal"]).await["resealed"] != 0, resealed);
+    }
+    shop.abide(&["approve", text(&run["waiting"]["approvals"][0]["id"])]).await.exits(0);
+    assert_eq!(shop.json(0, &start).await["id"], run["id"]);
+    shop.json(0, &["run", "clerk", "again", "--environment", "live", "--approve-all"]).await;
+    assert_eq!(
+        shop.tools.journal("charge").iter().map(|call| &call["authorization"]).collect::<Vec<_>>(),
+        [&json!("Bearer s3cr3t-key"); 2]
+    );
+}

@@ -1,0 +1,70 @@
+//! Tokens, the audit log, and the upkeep of the store.
+
+use std::time::Duration;
+
+use abide_proto::api::*;
+use abide_store::{Grant, Sweep};
+use tonic::Status;
+
+use super::{Api, Result, page_size, parse};
+
+const LONGEST_NAME: usize = 256;
+const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+fn duration(seconds: u64) -> Duration {
+    Duration::from_secs(seconds).min(CENTURY)
+}
+
+impl Api {
+    pub(super) async fn grant(&self, request: CreateTokenRequest) -> Result<CreateTokenResponse> {
+        let CreateTokenRequest { org, person, email, permissions, lifetime_seconds } = request;
+        let is_name = |name: &String| {
+            !name.is_empty() && name.len() <= LONGEST_NAME && name.trim() == name && !name.contains(char::is_control)
+        };
+        if !is_name(&person) || !email.iter().all(is_name) || permissions.is_empty() {
+            return Err(Status::invalid_argument(
+                "a token needs a permission, and a person's id; that and the email are 1 to 256 bytes of plain text",
+            )
+            .into());
+        }
+        let permissions = permissions.iter().map(|name| parse("permission", name)).collect::<Result<_, _>>()?;
+        let grant = Grant {
+            org,
+            person,
+            email,
+            permissions,
+            lifetime: lifetime_seconds.map(duration),
+            by: self.bearer.name.clone(),
+        };
+        let (token, secret) = self.store.create_token(grant).await?;
+        self.bearer.acts_on(format!("{} for {}: {}", token.id, token.person, to_json(&token.permissions)));
+        Ok(CreateTokenResponse { secret, token_json: to_json(&token) })
+    }
+
+    pub(super) async fn run_token(&self, request: GetRunTokenRequest) -> Result<String> {
+        let run = self.store.find_run(&request.org, &request.run).await?;
+        if self.store.run(run).await?.state.is_final() {
+            return Err(Status::failed_precondition(format!("run {run} has ended, and its token with it")).into());
+        }
+        Ok(self.store.run_token(run, self.bearer.token()).await?)
+    }
+
+    pub(super) async fn audit_page(&self, request: ListAuditRequest) -> Result<Vec<String>> {
+        Ok(self
+            .store
+            .audit_log(&request.org, request.before, page_size(request.limit)?)
+            .await?
+            .iter()
+            .map(to_json)
+            .collect())
+    }
+
+    pub(super) async fn collect(&self, request: CollectGarbageRequest) -> Result<String> {
+        let sweep = Sweep {
+            keep: request.keep_seconds.map(duration),
+            grace: duration(request.grace_seconds),
+            dry_run: request.dry_run,
+        };
+        Ok(to_json(&self.store.sweep(sweep).await?))
+    }
+}

@@ -1,0 +1,209 @@
+//! `abide token`, `audit`, `gc` and `reseal`.
+
+use std::time::Duration;
+
+use abide_proto::{
+    access::{AuditEntry, Permission, Sweepings, Token},
+    api::*,
+};
+use anyhow::Result;
+use clap::{Args, Subcommand, builder::PossibleValuesParser};
+use serde_json::json;
+use strum::VariantNames;
+
+use super::{
+    Exit, Globals,
+    door::{Api, Door},
+    output::{self, line},
+    render::count,
+    runs::local,
+};
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Make a token for a person in the organisation; its secret is printed only this once
+    Create {
+        /// The person's id
+        person: String,
+        /// What decisions and MCP servers know the person by, in place of the id
+        #[arg(long)]
+        email: Option<String>,
+        /// With commas between several; `run` and `approve` include `read`, and `admin` includes all
+        #[arg(long, required = true, value_delimiter = ',', value_parser = PossibleValuesParser::new(Permission::VARIANTS))]
+        permissions: Vec<String>,
+        /// Such as 12h or 90d; by default it does not expire
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        expires_in: Option<Duration>,
+    },
+    /// List the organisation's tokens
+    List,
+    /// End a token at once
+    Revoke { id: String },
+    /// Print a run's own token, which can read that run and send it events until it ends
+    Run { run: String },
+}
+
+#[derive(Args)]
+pub struct GcArgs {
+    /// Also remove the runs that ended longer ago, such as 30d; by default all runs are kept
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    keep: Option<Duration>,
+    /// How long content is set aside before a later gc deletes it; 0s is safe only while nothing runs or is applied
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "1h")]
+    grace: Duration,
+    /// Count the runs that would go, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let length =
+        text.parse::<jiff::Span>().and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()));
+    length.ok().and_then(|length| length.try_into().ok()).ok_or("give a time such as 90s, 12h or 30d")
+}
+
+/// An operator who means a service's worker would otherwise not notice that this is another.
+async fn api() -> Result<Api> {
+    let door = Door::from_env()?;
+    if let Door::Local { home, autostart: Some(_) } = &door
+        && door.knock().await?.is_none()
+    {
+        output::warning(&format!(
+            "no worker runs in {}, so one is started. If you mean a service's, set ABIDE_HOME to its home",
+            home.path().display()
+        ));
+    }
+    Ok(door.open().await?.api)
+}
+
+pub async fn token(globals: &Globals, command: TokenCommand) -> Result<Exit> {
+    let (mut api, org) = (api().await?, globals.org.clone());
+    match command {
+        TokenCommand::Create { person, email, permissions, expires_in } => {
+            let request = CreateTokenRequest {
+                org,
+                person,
+                email,
+                permissions,
+                lifetime_seconds: expires_in.map(|time| time.as_secs()),
+            };
+            let CreateTokenResponse { secret, token_json } = api.create_token(request).await?.into_inner();
+            let token: Token = from_json(token_json)?;
+            if !globals.json {
+                output::note(format_args!(
+                    "Token {} for {} in {}. Set ABIDE_TOKEN to this; it is not shown again.",
+                    token.id,
+                    line(&token.person),
+                    line(&token.org)
+                ));
+            }
+            print_secret(globals, json!(token), secret);
+        }
+        TokenCommand::Run { run } => print_secret(
+            globals,
+            json!({}),
+            api.get_run_token(GetRunTokenRequest { org, run }).await?.into_inner().secret,
+        ),
+        TokenCommand::Revoke { id } => {
+            let token: Token =
+                from_json(api.revoke_token(RevokeTokenRequest { org, id }).await?.into_inner().token_json)?;
+            if globals.json {
+                output::json(&token)
+            } else {
+                output::out(format_args!("Token {} of {} is revoked.", token.id, line(&token.person)))
+            }
+        }
+        TokenCommand::List => {
+            let tokens = api.list_tokens(ListTokensRequest { org }).await?.into_inner().tokens_json;
+            match &tokens.into_iter().map(from_json).collect::<Result<Vec<Token>, _>>()?[..] {
+                tokens if globals.json => output::json(&tokens),
+                [] => output::note("There is no token yet. Make one with `abide token create`."),
+                tokens => output::table(
+                    ["ID", "PERSON", "EMAIL", "PERMISSIONS", "CREATED", "ENDS"],
+                    tokens.iter().map(token_row),
+                ),
+            }
+        }
+    }
+    Ok(Exit::Done)
+}
+
+fn print_secret(globals: &Globals, mut token: serde_json::Value, secret: String) {
+    token["secret"] = secret.as_str().into();
+    if globals.json { output::json(&token) } else { output::out(secret) }
+}
+
+fn token_row(token: &Token) -> [String; 6] {
+    let ends = token.revoked_at.map(|at| format!("revoked {}", local(at))).or(token.expires_at.map(local));
+    let permissions = token.permissions.iter().map(Permission::to_string).collect::<Vec<_>>().join(",");
+    [
+        token.id.clone(),
+        line(&token.person),
+        line(token.email.as_deref().unwrap_or("-")),
+        permissions,
+        local(token.created_at),
+        ends.unwrap_or("never".into()),
+    ]
+}
+
+pub async fn audit(globals: &Globals, limit: u32, before: Option<u64>) -> Result<Exit> {
+    let entries = api()
+        .await?
+        .list_audit(ListAuditRequest { org: globals.org.clone(), limit, before })
+        .await?
+        .into_inner()
+        .entries_json;
+    let row = |entry: &AuditEntry| {
+        let outcome = entry.outcome.clone().unwrap_or("unknown".into());
+        [
+            entry.seq.to_string(),
+            local(entry.at),
+            line(&entry.who),
+            entry.action.clone(),
+            outcome,
+            output::excerpt(&entry.subject, 200),
+        ]
+    };
+    match &entries.into_iter().map(from_json).collect::<Result<Vec<AuditEntry>, _>>()?[..] {
+        entries if globals.json => output::json(&entries),
+        [] => output::note("The audit log has no such entry."),
+        entries => output::table(["SEQ", "AT", "WHO", "ACTION", "OUTCOME", "SUBJECT"], entries.iter().map(row)),
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> Result<Exit> {
+    let request = CollectGarbageRequest {
+        org: globals.org.clone(),
+        keep_seconds: keep.map(|keep| keep.as_secs()),
+        grace_seconds: grace.as_secs(),
+        dry_run,
+    };
+    let swept: Sweepings = from_json(api().await?.collect_garbage(request).await?.into_inner().report_json)?;
+    let (runs, contents) = (count(swept.runs as usize, "run"), count(swept.contents as usize, "blob"));
+    match () {
+        () if globals.json => output::json(&swept),
+        () if dry_run => output::out(format_args!("Would remove {runs}, and {contents} that nothing needs already.")),
+        () => output::out(format_args!("Removed {runs}, and {contents} of {:.1} MB.", swept.bytes as f64 / 1e6)),
+    }
+    if swept.set_aside > 0 && !globals.json && !dry_run {
+        let grace = jiff::SignedDuration::from_secs(grace.as_secs() as i64);
+        output::note(format_args!(
+            "Set aside {} that nothing needs. Run `abide gc` again in {grace:#} to free their space.",
+            count(swept.set_aside as usize, "blob")
+        ));
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn reseal(globals: &Globals) -> Result<Exit> {
+    let resealed = api().await?.reseal(ResealRequest { org: globals.org.clone() }).await?.into_inner().resealed;
+    match globals.json {
+        true => output::json(&json!({"resealed": resealed})),
+        false => output::out(format_args!(
+            "Encrypted {} anew. All now have this worker's first key.",
+            count(resealed as usize, "secret")
+        )),
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,132 @@
+//! What an operator watches: logs, `/metrics`, `/healthz`, `/readyz`, and the end of each run.
+
+use std::{io::IsTerminal, net::SocketAddr, time::Duration};
+
+use abide_proto::id::RunId;
+use abide_store::Store;
+use abide_telemetry::{
+    Span,
+    metrics::{RUNS_ENDED, Scrape},
+};
+use anyhow::{Context, Result, bail};
+use axum::{Router, extract::State, http::StatusCode, routing::get};
+use temporalio_common::telemetry::{
+    PrometheusExporterOptions, TelemetryOptions, metrics::CoreMeter, start_prometheus_metric_exporter,
+};
+use tokio::{net::TcpListener, sync::mpsc::UnboundedReceiver, time::timeout};
+use tracing_subscriber::EnvFilter;
+
+use crate::{api::Api, env};
+
+/// The libraries are quiet by default. They would log every retried poll, and rmcp logs text that nobody has masked.
+const DEFAULT_LOG: &str = "abide=info,temporalio_sdk_core::worker::workflow=warn";
+const STORE_LIMIT: Duration = Duration::from_secs(3);
+
+pub fn start_logging() -> Result<()> {
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(env("ABIDE_LOG").unwrap_or(DEFAULT_LOG.into())))
+        // On a full disk, the complaint about a failed write would fail too, and panic.
+        .log_internal_errors(false)
+        .with_writer(std::io::stderr);
+    match env("ABIDE_LOG_FORMAT").as_deref() {
+        None | Some("text") => {
+            logs.with_target(false).with_ansi(std::io::stderr().is_terminal() && env("NO_COLOR").is_none()).init()
+        }
+        Some("json") => logs.json().flatten_event(true).init(),
+        Some(other) => bail!("ABIDE_LOG_FORMAT must be `text` or `json`, not `{other}`"),
+    }
+    Ok(())
+}
+
+pub struct Monitor {
+    listener: TcpListener,
+    /// The SDK gives its metrics to nothing but a server of its own, which is on loopback.
+    sdk: SocketAddr,
+    pub url: String,
+}
+
+impl Monitor {
+    /// With what the SDK needs to count for it.
+    pub async fn bind(address: SocketAddr) -> Result<(Self, TelemetryOptions)> {
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on {address}, which is `metrics_listen`"))?;
+        let options = PrometheusExporterOptions::builder()
+            .socket_addr(([127, 0, 0, 1], 0).into())
+            .use_seconds_for_durations(true);
+        let sdk = start_prometheus_metric_exporter(options.counters_total_suffix(true).build())?;
+        let telemetry = TelemetryOptions::builder().metrics(sdk.meter as std::sync::Arc<dyn CoreMeter>).build();
+        Ok((Self { url: format!("http://{}", listener.local_addr()?), listener, sdk: sdk.bound_addr }, telemetry))
+    }
+
+    pub async fn serve(self, api: Api) -> Result<()> {
+        let sdk = reqwest::Client::builder()
+            .no_proxy()
+            .timeout(STORE_LIMIT)
+            .build()?
+            .get(format!("http://{}/metrics", self.sdk));
+        let sdk = std::sync::Arc::new(sdk);
+        let metrics = async move |State(api): State<Api>| {
+            let theirs = async { sdk.try_clone()?.send().await.ok()?.text().await.ok() };
+            metrics(&api).await + &theirs.await.unwrap_or_default()
+        };
+        let routes = Router::new()
+            .route("/metrics", get(metrics))
+            .route("/healthz", get("ok\n"))
+            .route("/readyz", get(readiness));
+        Ok(axum::serve(self.listener, routes.with_state(api)).await?)
+    }
+}
+
+/// Temporal does not count, since the API works without it.
+async fn readiness(State(api): State<Api>) -> (StatusCode, &'static str) {
+    match () {
+        () if api.stopping.is_cancelled() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
+        () if matches!(timeout(STORE_LIMIT, api.store.id()).await, Ok(Ok(_))) => (StatusCode::OK, "ok\n"),
+        () => (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n"),
+    }
+}
+
+async fn metrics(api: &Api) -> String {
+    let (scrape, census) =
+        (Scrape::default(), timeout(STORE_LIMIT, api.store.census()).await.ok().and_then(Result::ok));
+    let is_up = census.is_some() && api.activities.store_trouble().borrow().is_none();
+    scrape.gauge("abide_store_up", "Whether this worker can use its database and its blobs", f64::from(is_up));
+    scrape.gauge(
+        "abide_temporal_up",
+        "Whether this worker reaches Temporal",
+        f64::from(api.temporal.outages().borrow().is_none()),
+    );
+    if let Some(census) = census {
+        let runs = scrape.gauges("abide_runs", "Live runs in the whole store", &["org", "state"]);
+        census.runs.iter().for_each(|(org, state, count)| runs.with_label_values(&[org, state]).set(*count as f64));
+        scrape.gauge("abide_stuck_runs", "Runs whose workflow task keeps failing", census.stuck_runs as f64);
+        scrape.gauge("abide_waiting_approvals", "Approvals that nobody has decided", census.approvals as f64);
+        scrape.gauge(
+            "abide_oldest_approval_seconds",
+            "How long the oldest of them has waited",
+            census.oldest_approval as f64 / 1e3,
+        );
+        scrape.gauge(
+            "abide_unknown_outcomes",
+            "Writes whose outcome is unknown, and not resolved",
+            census.unknown_outcomes as f64,
+        );
+        scrape.gauge("abide_outbox_letters", "What Temporal has yet to be told", census.outbox as f64);
+    }
+    scrape.text()
+}
+
+/// Counts, logs and traces each run that this worker has closed.
+pub async fn report_endings(store: &Store, endings: &mut UnboundedReceiver<RunId>) {
+    while let Some(run) = endings.recv().await {
+        let Ok(run) = store.run(run).await else { continue };
+        RUNS_ENDED.with_label_values(&[run.state.to_string()]).inc();
+        tracing::info!(run = %run.id, state = %run.state, code = run.reason.as_ref().map(|reason| reason.code.to_string()), "a run has ended");
+        if abide_telemetry::is_tracing()
+            && let Ok(Some(descent)) = store.descent(run.id).await
+        {
+            Span::of_ended(&descent, &run);
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! `abide.Run`: an agent or a workflow for callers in any of Temporal's languages, in plain JSON.
+
+use abide_proto::contract::{CancelCalled, ReportCalled, StartCalled};
+use serde_json::Value;
+use temporalio_common::{data_converters::RawValue, error::ApplicationFailure};
+use temporalio_macros::{workflow, workflow_methods};
+use temporalio_workflow::{
+    SyncWorkflowContext, WaitConditionOptions, WorkflowCancellationToken, WorkflowContext, WorkflowResult,
+    WorkflowTermination,
+};
+
+use crate::schedule::{Halt, Scheduler};
+
+#[workflow]
+#[derive(Default)]
+pub struct Called {
+    /// Somebody says that the run has ended. Only the store knows whether it has.
+    has_news: bool,
+}
+
+#[workflow_methods]
+impl Called {
+    /// The input comes raw, since one that fails to decode would leave its caller waiting for good.
+    #[run(name = "abide.Run")]
+    pub async fn run(ctx: &mut WorkflowContext<Self>, input: RawValue) -> WorkflowResult<Value> {
+        let (scheduler, execution) = (Scheduler::new(ctx), ctx.info().first_execution_run_id().to_owned());
+        let input =
+            input.payloads.first().and_then(|payload| serde_json::from_slice(&payload.data).ok()).unwrap_or_default();
+        let started = scheduler.run(StartCalled, (input, execution), "start the run".into()).await.map_err(halted)?;
+        let (run, mut is_cancelled) = (started.map_err(ApplicationFailure::non_retryable)?, false);
+        loop {
+            ctx.state_mut(|state| state.has_news = false);
+            match scheduler.run(ReportCalled, run, "look at the run".into()).await.map_err(halted)? {
+                Some(report) if is_cancelled && report["state"] == "cancelled" => {
+                    return Err(WorkflowTermination::cancelled());
+                }
+                Some(report) => return Ok(report),
+                None if is_cancelled => {
+                    let never =
+                        WaitConditionOptions::builder().cancellation_token(WorkflowCancellationToken::new()).build();
+                    let _ = ctx.wait_condition_with_options(|state| state.has_news, never).await;
+                }
+                None if ctx.wait_condition(|state| state.has_news).await.is_err() => {
+                    is_cancelled = true;
+                    scheduler.run(CancelCalled, run, "cancel the run".into()).await.map_err(halted)?;
+                }
+                None => {}
+            }
+        }
+    }
+
+    #[signal(name = "ended")]
+    pub fn ended(&mut self, _: &mut SyncWorkflowContext<Self>, _nothing: RawValue) {
+        self.has_news = true;
+    }
+}
+
+fn halted(_: Halt) -> ApplicationFailure {
+    ApplicationFailure::non_retryable("abide's worker failed; its log has more")
+}
