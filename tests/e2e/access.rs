@@ -71,7 +71,7 @@ async fn every_rpc_lets_through_just_whom_the_table_says() {
     let (run, other) = (shop.run(&[]).await, shop.run(&[]).await);
     let (approval, mut tokens) = (shop.approvals(&run).await.remove(0), Vec::new());
     for permission in PERMISSIONS {
-        tokens.push((permission, shop.token("default", "bo", permission).await));
+        tokens.push((permission, shop.token("default", "ada", permission).await));
     }
     for (name, run) in [("own", &run), ("another run's", &other)] {
         tokens.push((name, shop.abide(&["token", "run", run]).await.exits(0).stdout.trim().into()));

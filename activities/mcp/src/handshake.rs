@@ -44,7 +44,7 @@ pub(crate) async fn shake_hands(
     };
     // Some servers exit on a method that they do not know, so the second try has a connection of its own.
     let (service, leash) = match way.try_in(first, listener).await {
-        Err(_) if !matches!(way, Way::Http(http) if http.was_refused()) => way.try_in(second, listener).await,
+        Err(_) if way.is_worth_another_try() => way.try_in(second, listener).await,
         outcome => outcome,
     }?;
     if is_stateless(&service) == remembered {
@@ -61,6 +61,13 @@ pub(crate) fn is_stateless(service: &Service) -> bool {
 }
 
 impl Way<'_> {
+    fn is_worth_another_try(&self) -> bool {
+        match self {
+            Self::Stdio { meter, .. } => !meter.flooded.is_cancelled(),
+            Self::Http(http) => !http.was_refused(),
+        }
+    }
+
     async fn try_in(&self, mode: ClientLifecycleMode, listener: &Listener) -> Result<(Service, Option<Leash>), String> {
         match self {
             Self::Stdio { launch, executor, output, meter } => {
