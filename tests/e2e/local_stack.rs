@@ -185,3 +185,37 @@ async fn conda_is_used_where_there_is_one() {
     let asked = std::fs::read_to_string(stack.folder().join("asked")).unwrap();
     assert!(asked.contains("--channel conda-forge") && asked.contains("temporalio-cli=1.7.0"), "{asked}");
 }
+
+#[tokio::test]
+async fn the_unit_that_at_login_writes_starts_this_homes_worker() {
+    let stack = stack().await;
+    let refusal = stack.abide_with(&[("TEMPORAL_PROFILE", "work")], &["up", "--at-login"]).await.exits(1).stderr;
+    assert!(refusal.contains("would not keep TEMPORAL_PROFILE"), "{refusal}");
+    stack.abide(&["up", "--at-login"]).await.exits(0);
+    stack.abide(&["down"]).await.exits(0);
+
+    let enabled =
+        || std::fs::read_dir(stack.folder().join(".config/systemd/user/default.target.wants")).unwrap().flatten();
+    let unit = std::fs::read_to_string(enabled().next().unwrap().path()).unwrap();
+    let line =
+        |key: &'static str| unit.lines().filter_map(move |line| line.strip_prefix(key)).collect::<Vec<_>>().join(" ");
+    let start = format!("env -i {} {}", line("Environment="), line("ExecStart="));
+    abide_tests::Output::of(stack.program("sh", &["-c", &start]).spawn().unwrap()).await.exits(0);
+    stack.abide(&["status"]).await.exits(0);
+    stack.abide(&["down", "--at-login"]).await.exits(0);
+    assert_eq!(enabled().count(), 0);
+}
+
+#[tokio::test]
+async fn bash_completes_commands_and_each_has_a_man_page() {
+    let stack = stack().await;
+    stack.write("abide.bash", stack.abide(&["completions", "bash"]).await.exits(0).stdout);
+    let complete =
+        ". ./abide.bash; COMP_WORDS=(abide appr); COMP_CWORD=1; _abide abide appr abide; echo ${COMPREPLY[@]}";
+    assert_eq!(
+        abide_tests::Output::of(stack.program("bash", &["-c", complete]).spawn().unwrap()).await.stdout,
+        "approve\n"
+    );
+    stack.abide(&["man", "man1"]).await.exits(0);
+    assert!(std::fs::read_to_string(stack.folder().join("man1/abide-plugin-push.1")).unwrap().contains("marketplace"));
+}

@@ -256,11 +256,19 @@ pub enum Command {
         background: bool,
     },
     /// Start the worker in the background
-    Up,
+    Up {
+        /// Also start it whenever you log in, so that waiting runs and schedules go on after a reboot
+        #[arg(long)]
+        at_login: bool,
+    },
     /// Say whether the worker runs, and where its Temporal is
     Status,
     /// Stop the worker and its dev server; runs go on at the next start
-    Down,
+    Down {
+        /// Also stop starting it whenever you log in
+        #[arg(long)]
+        at_login: bool,
+    },
 
     /// Make, list and revoke the tokens of the API
     #[command(subcommand)]
@@ -286,6 +294,11 @@ pub enum Command {
         #[arg(required = true)]
         files: Vec<PathBuf>,
     },
+
+    /// Print the script that completes abide's commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder, such as ~/.local/share/man/man1
+    Man { folder: PathBuf },
 
     /// What a worker starts in a sandbox
     #[command(hide = true)]

@@ -18,6 +18,7 @@ pub mod output;
 mod plugin;
 mod plugin_source;
 pub mod prompt;
+mod reference;
 mod regression;
 pub mod render;
 mod replay;
@@ -164,15 +165,18 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
             let options = serve::Options { background, listen, json_ready_line: globals.json };
             serve::run(Home::from_env()?, options).await.map(|()| Exit::Done)
         }
-        Command::Up => stack::up(globals).await,
+        Command::Up { at_login } => stack::up(globals, at_login).await,
         Command::Status => stack::status(globals).await,
-        Command::Down => stack::down(globals).await,
+        Command::Down { at_login } => stack::down(globals, at_login).await,
         Command::Sandbox => stack::sandbox().await,
 
         Command::Token(command) => admin::token(globals, command).await,
         Command::Audit { limit, before } => admin::audit(globals, limit, before).await,
         Command::Gc(args) => admin::gc(globals, args).await,
         Command::Reseal => admin::reseal(globals).await,
+
+        Command::Completions { shell } => reference::completions(shell),
+        Command::Man { folder } => reference::man(globals, &folder),
 
         Command::History(run) => replay::history(globals, run.run).await,
         Command::Replay { files } => replay::replay(globals, &files).await,

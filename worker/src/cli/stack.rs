@@ -11,12 +11,20 @@ use super::{
     output,
 };
 use crate::local::{
+    at_login,
     daemon::{self, Inheritance},
     dev_server::DevServer,
     home::Home,
 };
 
-pub async fn up(globals: &Globals) -> Result<Exit> {
+pub async fn up(globals: &Globals, at_login: bool) -> Result<Exit> {
+    if at_login {
+        let file = at_login::enable(&Home::from_env()?)?;
+        output::note(format_args!(
+            "It starts whenever you log in, by {}. `abide down --at-login` ends that.",
+            file.display()
+        ));
+    }
     let door = Door::Local { home: Home::from_env()?, autostart: Some(Inheritance::All) };
     let status = door.open().await?.status;
     check_same_temporal(&door, &status)?;
@@ -40,8 +48,12 @@ pub async fn status(globals: &Globals) -> Result<Exit> {
     Ok(Exit::Failed)
 }
 
-pub async fn down(globals: &Globals) -> Result<Exit> {
+pub async fn down(globals: &Globals, at_login: bool) -> Result<Exit> {
     let home = Home::from_env()?;
+    if at_login {
+        at_login::disable(&home)?;
+        output::note("It no longer starts when you log in.");
+    }
     let mut stopped = daemon::stop(&home).await?;
     // A worker that was killed has left its dev server behind.
     let alone = home.lock("workers").try_take()?;

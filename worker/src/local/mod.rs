@@ -3,6 +3,7 @@
 //! A process counts as running exactly while it holds a file lock, which the kernel releases however it dies. So there
 //! is no stale state to clean up, and a process id is believed only while its lock is held.
 
+pub mod at_login;
 pub mod daemon;
 pub mod dev_server;
 pub mod home;
