@@ -1,0 +1,81 @@
+"""abide as a peer: its real worker, driven by its real command line."""
+
+import json
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from standin.io import Json
+
+from .process import Process, Tail, require
+
+
+def documents(mcp_url: str) -> list[Json]:
+    """As for the peers, no call needs approval. Only `lookup` may be repeated."""
+    free = [{"tool_name": tool, "requires_approval": False} for tool in ("lookup", "charge")]
+    server = {"http": {"url": mcp_url}, "repeatable_tools": ["lookup"]}
+    agent = {
+        "model": "openai/stand-in",
+        "mcp_server_usages": [{"mcp_server_ref": "rig", "tool_approval_overrides": free}],
+        "execution_config": {"max_tool_rounds": 1000},
+    }
+    return [
+        {"kind": "McpServer", "metadata": {"name": "rig"}, "spec": server},
+        {"kind": "Agent", "metadata": {"name": "rig"}, "spec": agent},
+    ]
+
+
+class AbideWorker(Process):
+    """Each run has a command of its own, which follows it to its end."""
+
+    def __init__(self, children: ExitStack, binary: str, log: Path, env: dict[str, str]) -> None:
+        self._env = {
+            **env,
+            "ABIDE_HOME": env["RIG_STORE"],
+            "ABIDE_AUTOSTART": "0",
+            "TEMPORAL_ADDRESS": env["RIG_TEMPORAL"],
+            # Each store needs a namespace of its own.
+            "TEMPORAL_NAMESPACE": "default" if env["RIG_NAME"] == "main" else env["RIG_NAME"],
+        }
+        self._children, self._binary, self._log = children, binary, log
+        self._commands: dict[str, Process] = {}
+        self._target = log.with_suffix(".yaml")
+        self._target.write_text("\n---\n".join(map(json.dumps, documents(env["RIG_MCP_URL"]))))
+        self._is_applied = False
+        super().__init__([binary, "worker", "--json"], log, self._env)
+
+    def wait_ready(self) -> None:
+        require("the worker", Tail(Path(f"{self._log}.out")).rows, 60)
+        self._ask("apply", "-f", str(self._target))
+        self._is_applied = True
+
+    def start(self, run_id: str, script: Json) -> None:
+        self._follow(run_id, "run", "rig" if self._is_applied else self._target, json.dumps(script))
+
+    def resume(self, run_id: str) -> None:
+        self._follow(run_id, "wait", self.workflow_id(run_id))
+
+    def outcome(self, run_id: str) -> Json | None:
+        if self._commands[run_id].alive():
+            return None
+        run = json.loads(Path(f"{self._log}-{run_id}.out").read_text())
+        if run.get("state") == "completed":
+            return {"output": run["output"]}
+        if run.get("state") == "waiting":
+            # After a write of unknown outcome, abide asks before each further call of that tool.
+            self._ask("approve", run["waiting"]["approvals"][0]["id"])
+            self._follow(run_id, "wait", run["id"])
+            return None
+        return {"error": json.dumps(run.get("reason") or run)}
+
+    def workflow_id(self, run_id: str) -> str:
+        """A workload asks only about its latest run."""
+        return str(json.loads(self._ask("runs", "--limit", "1"))[0]["id"])
+
+    def _follow(self, run_id: str, *args: object) -> None:
+        command = Process([self._binary, *args, "--json"], Path(f"{self._log}-{run_id}"), self._env)
+        self._commands[run_id] = self._children.enter_context(command)
+
+    def _ask(self, *args: str) -> bytes:
+        argv = [self._binary, *args, "--json"]
+        return subprocess.run(argv, env=self._env, capture_output=True, check=True).stdout

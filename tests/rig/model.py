@@ -1,0 +1,62 @@
+#!/usr/bin/env python3
+"""Stateless stand-in for the OpenAI and Anthropic APIs. Its script is in the first message."""
+
+import argparse
+import json
+import time
+from functools import partial
+
+from standin import anthropic_wire, openai_wire
+from standin.io import JsonLines, Response, json_response, serve
+from standin.script import BadRequest, next_reply
+
+WIRES = {"/v1/chat/completions": openai_wire, "/v1/messages": anthropic_wire}
+
+
+def answer(log: JsonLines, trace: JsonLines, path: str, body: bytes) -> Response:
+    arrived = time.time()
+    wire = WIRES.get(path)
+    if wire is None:
+        return json_response(404, openai_wire.error(f"no such path: {path}"))
+    try:
+        request = json.loads(body)
+        log.append(request)
+        if not request.get("model"):
+            raise BadRequest("model is required")
+        conversation = wire.parse(request)
+        reply = next_reply(conversation)
+    except BadRequest as error:
+        return json_response(400, wire.error(str(error)))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        return json_response(400, wire.error(f"malformed request or script: {error!r}"))
+
+    last = conversation.results[-1] if conversation.results else ""
+    trace.append(
+        {
+            "t": arrived,
+            "results": len(conversation.results),
+            "request_bytes": len(body),
+            "last_result_chars": len(last),
+            "last_result_head": last[:160],
+        }
+    )
+    if reply.delay_ms:
+        time.sleep(reply.delay_ms / 1000)
+    input_tokens = len(body) // 4
+    if request.get("stream"):
+        events = wire.stream(request, reply, input_tokens)
+        return Response(200, events.encode(), "text/event-stream")
+    return json_response(200, wire.whole(request, reply, input_tokens))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--log", help="append each request body as a JSON line")
+    parser.add_argument("--trace", help="append a short JSON line per accepted request")
+    args = parser.parse_args()
+    serve(args.port, partial(answer, JsonLines(args.log), JsonLines(args.trace)))
+
+
+if __name__ == "__main__":
+    main()
