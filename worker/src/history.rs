@@ -2,10 +2,7 @@
 
 use std::sync::LazyLock;
 
-use abide_workflows::{
-    agent::ExecuteAgent, called::Called, connect::Connect, dsl::ExecuteWorkflow, plugin::PushPlugin,
-    scheduled::Scheduled,
-};
+use abide_workflows::register_all;
 use anyhow::{Context, Result, anyhow, ensure};
 use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageDescriptor};
 use temporalio_common::protos::temporal::api::history::v1::History;
@@ -42,18 +39,7 @@ pub fn from_json(json: &str) -> Result<Vec<History>> {
 
 /// Fails if this build's workflows would not have issued the commands that the history holds.
 pub async fn replay(history: History) -> Result<()> {
-    replay_with(
-        WorkflowReplayerOptions::new()
-            .register_workflow::<ExecuteAgent>()?
-            .register_workflow::<ExecuteWorkflow>()?
-            .register_workflow::<Called>()?
-            .register_workflow::<Connect>()?
-            .register_workflow::<PushPlugin>()?
-            .register_workflow::<Scheduled>()?
-            .build(),
-        history,
-    )
-    .await
+    replay_with(register_all!(WorkflowReplayerOptions::new()).build(), history).await
 }
 
 pub async fn replay_with(workflows: WorkflowReplayerOptions, history: History) -> Result<()> {

@@ -16,3 +16,17 @@ mod schedule;
 pub mod scheduled;
 
 pub use events::News;
+
+/// Adds every workflow to the options of a worker or of a replayer, whose builders share no trait. So replay knows all that can run.
+#[macro_export]
+macro_rules! register_all {
+    ($builder:expr) => {
+        $builder
+            .register_workflow::<$crate::agent::ExecuteAgent>()?
+            .register_workflow::<$crate::dsl::ExecuteWorkflow>()?
+            .register_workflow::<$crate::called::Called>()?
+            .register_workflow::<$crate::connect::Connect>()?
+            .register_workflow::<$crate::plugin::PushPlugin>()?
+            .register_workflow::<$crate::scheduled::Scheduled>()?
+    };
+}

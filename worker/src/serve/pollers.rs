@@ -7,10 +7,7 @@ use std::time::Duration;
 
 use abide_activities::Activities;
 use abide_proto::contract::{TASK_QUEUE, host_queue};
-use abide_workflows::{
-    agent::ExecuteAgent, called::Called, connect::Connect, dsl::ExecuteWorkflow, plugin::PushPlugin,
-    scheduled::Scheduled,
-};
+use abide_workflows::register_all;
 use anyhow::{Result, anyhow, ensure};
 use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use temporalio_client::Client;
@@ -83,17 +80,8 @@ impl Pollers {
         let worker =
             |options| Worker::new(&self.runtime, self.client.clone(), options).map_err(|error| anyhow!("{error}"));
         // A host's queue stays out of the deployment, whose versions may each have only so many.
-        let mut shared = worker(
-            options(TASK_QUEUE.into())
-                .maybe_deployment_options(self.deployment.clone())
-                .register_workflow::<ExecuteAgent>()?
-                .register_workflow::<ExecuteWorkflow>()?
-                .register_workflow::<Called>()?
-                .register_workflow::<Connect>()?
-                .register_workflow::<PushPlugin>()?
-                .register_workflow::<Scheduled>()?
-                .build(),
-        )?;
+        let shared = options(TASK_QUEUE.into()).maybe_deployment_options(self.deployment.clone());
+        let mut shared = worker(register_all!(shared).build())?;
         let mut own = worker(options(host_queue(self.activities.host())).build())?;
         let handles = (shared.shutdown_handle(), own.shutdown_handle());
         let work = async move {
