@@ -1,11 +1,8 @@
 //! The activity for one model call.
 
-use std::time::Duration;
-
-use abide_llm::{Error, Model, Reply, Request, Stop, Tokens, Tool, estimated_tokens};
+use abide_llm::{Error, Model, Reply, Request, Tokens, Tool, estimated_tokens};
 use abide_proto::{
     contract::{ModelStep, Readiness, Turn},
-    event::EventKind,
     failure::{Code, Failure},
     id::StepId,
     message::{Message, text_of},
@@ -16,9 +13,10 @@ use abide_store::Outlook;
 use futures::FutureExt;
 
 use crate::{
-    Interruption, Result, Services, compaction,
+    Result, Services, compaction,
     context::RunContext,
     guards,
+    models::{self, Attempt, retry},
     own_tools::{OPERATION_READ, RESULT_READ},
     reply,
     streaming::Streamer,
@@ -28,23 +26,8 @@ use crate::{
 
 /// How many summaries one attempt may make before its request has to fit.
 const MAX_COMPACTIONS: u32 = 12;
-/// How long a provider that has never answered this run is tried. One that has is tried for ever: laptops sleep.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(15 * 60);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy)]
-pub(crate) struct Attempt {
-    /// From 1.
-    pub number: u32,
-    pub failing_for: Duration,
-}
-
-impl Attempt {
-    pub fn of(ctx: &temporalio_sdk::activities::ActivityContext) -> Self {
-        let failing_for = ctx.info().scheduled_time.and_then(|scheduled| scheduled.elapsed().ok()).unwrap_or_default();
-        Self { number: ctx.info().attempt, failing_for }
-    }
-}
+const TOO_LONG: &str = "the request is too long, and no summary can shorten it further; send less, offer fewer tools, or \
+                        use a model with a larger window";
 
 pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) -> Result<Readiness<Turn>> {
     let (store, run) = (&services.store, step.id.run);
@@ -72,23 +55,29 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         let told = notices.text().map(Message::user);
         let request = asker.request(&transcript, &outlook, told.as_ref());
 
-        let outcome = unless_stopped(store, run, async {
-            if (overflow.is_some() || is_nearly_full(&model, &request, &transcript, &outlook)) && compactions.next().is_some() {
+        let progress = async {
+            if (overflow.is_some() || is_nearly_full(&model, &request, &transcript, &outlook))
+                && compactions.next().is_some()
+            {
                 let (asker, window) = (&asker, model.window());
-                let ask = move |part: Message| async move { asker.ask(&Request { run: Some(run), ..compaction::request(&part, window) }, false).await };
+                let ask = move |part: Message| async move {
+                    asker.ask(&Request { run: Some(run), ..compaction::request(&part, window) }, false).await
+                };
                 if let Some((messages, reply)) = compaction::summarise(&transcript, window, ask).await? {
                     return Ok(Progress::Summary(messages, reply));
                 }
             }
             match overflow.take() {
-                Some(why) => Err(Code::LlmContextOverflow.because(format!("the request is too long, and no summary can shorten it further; send less, offer fewer tools, or use a model with a larger window ({why})")).into()),
+                Some(why) => Err(Code::LlmContextOverflow.because(format!("{TOO_LONG} ({why})")).into()),
                 None => match asker.ask(&request, true).await {
-                    Err(Error::Fatal(Failure { code: Code::LlmContextOverflow, message })) => Ok(Progress::Overflow(message)),
+                    Err(Error::Fatal(Failure { code: Code::LlmContextOverflow, message })) => {
+                        Ok(Progress::Overflow(message))
+                    }
                     other => other.map(Progress::Reply),
                 },
             }
-        }.map(Ok));
-        match outcome.await? {
+        };
+        match unless_stopped(store, run, Box::pin(progress).map(Ok)).await? {
             Ok(Progress::Summary(messages, reply)) => {
                 store.compact(run, messages, text_of(&reply.parts), model.usage(reply.tokens)).await?;
                 overflow = None;
@@ -100,10 +89,10 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
             Ok(Progress::Overflow(why)) => overflow = Some(why),
             Err(Error::Fatal(failure)) => return Err(failure.into()),
             Err(Error::Transient { message, .. })
-                if !outlook.has_answered && attempt.number > 1 && attempt.failing_for > PATIENCE =>
+                if !outlook.has_answered
+                    && let Some(failure) = attempt.gives_up(&message) =>
             {
-                let minutes = PATIENCE.as_secs() / 60;
-                return Err(Code::LlmUnavailable.because(format!("gave up after {minutes} minutes: {message}")).into());
+                return Err(failure.into());
             }
             Err(Error::Transient { message, retry_after }) => {
                 return Err(retry(services, step.id, attempt, message, retry_after).await?);
@@ -164,27 +153,15 @@ impl<'a> Asker<'a> {
     async fn ask(&self, request: &Request<'_>, watched: bool) -> Result<Reply, Error> {
         let Self { services, context, model, step, .. } = self;
         let mut spent = Tokens::default();
-        let outcome = match &self.plan.script {
-            Some(script) => abide_llm::play(script, request).map_err(Error::from),
-            None => {
-                let variables = &context.variables;
-                let endpoint =
-                    model.endpoint(&variables.provider, &variables.worker_settings(&services.settings.providers))?;
-                let streamer = Streamer::new(&services.store, *step, &context.mask);
-                let on_text = |text: &str| streamer.push(if watched { text } else { "" });
-                streamer.alongside(services.models.complete(model, &endpoint, request, &mut spent, on_text)).await
-            }
-        };
-        let error = match outcome {
-            Ok(mut reply) if reply.stop != Stop::Refused => {
+        let streamer = Streamer::new(&services.store, *step, &context.mask);
+        let on_text = |text: &str| streamer.push(if watched { text } else { "" });
+        let reply =
+            models::complete(services, context, (model, self.plan.script.as_ref()), request, &mut spent, on_text);
+        let error = match streamer.alongside(reply).await {
+            Ok(mut reply) => {
                 context.mask.parts(&mut reply.parts);
                 return Ok(reply);
             }
-            Ok(reply) => Code::LlmRefused
-                .because(
-                    format!("the provider refused to answer; reword the request. {}", text_of(&reply.parts)).trim_end(),
-                )
-                .into(),
             Err(error) => error,
         };
         if spent != Tokens::default()
@@ -194,20 +171,4 @@ impl<'a> Asker<'a> {
         }
         Err(error.masked(&context.mask))
     }
-}
-
-/// Logs the wait, where a person can see it, and hands it to Temporal, where it outlives this worker.
-pub(crate) async fn retry(
-    services: &Services,
-    step: StepId,
-    attempt: Attempt,
-    message: String,
-    asked_for: Option<Duration>,
-) -> Result<Interruption> {
-    let backoff = (Duration::from_millis(500) * (1 << attempt.number.min(10))).min(LONGEST_BACKOFF);
-    let after = asked_for.map_or(backoff, |asked| asked.max(Duration::from_millis(100)));
-    let event =
-        EventKind::Retry { step: step.ordinal, attempt: attempt.number, wait_ms: after.as_millis() as u64, message };
-    services.store.log(step.run, event).await?;
-    Ok(Interruption::Retry { label: "LLM_UNAVAILABLE", after })
 }

@@ -16,7 +16,7 @@ use crate::{Result, Services, builtin, context::RunContext, guest::Guest, own_to
 const MAX_JUDGEMENTS: usize = 4;
 
 pub(crate) async fn run(services: &Arc<Services>, id: CallId) -> Result<CallProgress> {
-    let store = &services.store;
+    let (store, _turn) = (&services.store, services.call_turns.take(id).await);
     for judgements in 0.. {
         // What an earlier attempt did is known from the store alone, on any worker.
         store.await_sender(id).await?;

@@ -1,9 +1,6 @@
 //! What a worker keeps in memory about a run. All of it comes from the store, and can be dropped at any time.
 
-use std::{
-    num::NonZeroUsize,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{num::NonZeroUsize, sync::Arc};
 
 use abide_dispatch::Subject;
 use abide_mcp::Server;
@@ -18,6 +15,7 @@ use abide_proto::{
 };
 use abide_store::Store;
 use lru::LruCache;
+use parking_lot::Mutex;
 
 use crate::{Result, transcript::Transcript};
 
@@ -57,7 +55,7 @@ impl Contexts {
     pub async fn get(&self, run: RunId) -> Result<Arc<RunContext>> {
         // A recovery brings other variables.
         let life = self.store.life(run).await?.number;
-        if let Some(context) = lock(&self.cache).get(&run).filter(|context| context.life == life) {
+        if let Some(context) = self.cache.lock().get(&run).filter(|context| context.life == life) {
             return Ok(context.clone());
         }
         let mut brief = self.store.brief(run).await?;
@@ -83,12 +81,12 @@ impl Contexts {
             earlier: brief.context,
             transcript: Mutex::default(),
         });
-        lock(&self.cache).put(run, context.clone());
+        self.cache.lock().put(run, context.clone());
         Ok(context)
     }
 
     pub fn forget(&self, run: RunId) {
-        lock(&self.cache).pop(&run);
+        self.cache.lock().pop(&run);
     }
 }
 
@@ -100,20 +98,20 @@ impl RunContext {
     /// As it stands, since drift revises it. None until setup has finished.
     pub async fn versioned_plan(&self) -> Result<Option<(Digest, Arc<Plan>)>> {
         let Some(version) = self.store.plan_version(self.run).await? else { return Ok(None) };
-        let cached = lock(&self.plan).clone().filter(|(known, _)| *known == version);
+        let cached = self.plan.lock().clone().filter(|(known, _)| *known == version);
         if cached.is_some() {
             return Ok(cached);
         }
         let plan = Arc::new(self.store.plan(&version).await?);
-        Ok(Some(lock(&self.plan).insert((version, plan)).clone()))
+        Ok(Some(self.plan.lock().insert((version, plan)).clone()))
     }
 
     pub async fn transcript(&self) -> Result<Transcript> {
-        let mut transcript = lock(&self.transcript).clone();
+        let mut transcript = self.transcript.lock().clone();
         transcript
             .catch_up(&self.store, self.session, self.run, self.pin.agent.spec.execution_config.tool_result_chars())
             .await?;
-        lock(&self.transcript).clone_from(&transcript);
+        self.transcript.lock().clone_from(&transcript);
         Ok(transcript)
     }
 
@@ -155,9 +153,4 @@ impl RunContext {
             authority,
         }
     }
-}
-
-/// Nothing is left half changed under these locks, so a panic elsewhere need not spread.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -16,7 +16,7 @@ use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
-use crate::{Activities, Owner, call_model, call_tool, called, connect, flow, launcher, push, review, set_up};
+use crate::{Activities, Owner, call_model, call_tool, called, connect, flow, launcher, models, push, review, set_up};
 
 #[activities]
 impl Activities {
@@ -35,7 +35,7 @@ impl Activities {
         ctx: ActivityContext,
         step: ModelStep,
     ) -> Result<Outcome<Readiness<Turn>>, ActivityError> {
-        let attempt = call_model::Attempt::of(&ctx);
+        let attempt = models::Attempt::of(&ctx);
         self.attempt(&ctx, Owner::Run(step.id.run), call_model::run(&self.0, step, attempt)).await
     }
 
@@ -66,7 +66,7 @@ impl Activities {
         ctx: ActivityContext,
         step: TaskStep,
     ) -> Result<Outcome<TaskProgress>, ActivityError> {
-        let (services, attempt) = (self.0.clone(), call_model::Attempt::of(&ctx));
+        let (services, attempt) = (self.0.clone(), models::Attempt::of(&ctx));
         self.attempt(
             &ctx,
             Owner::Run(step.run),

@@ -57,11 +57,12 @@ pub(crate) fn before(step: ModelStep, outlook: &Outlook) -> Result<Notices, Fail
 
 /// One budget covers a run and all of its descendants. `more` has not been charged yet.
 pub(crate) fn spent_budget(budgets: &[(Budget, Usage)], more: Usage) -> Option<Failure> {
-    budgets.iter().map(|(budget, usage)| (budget, *usage + more)).find(|(budget, usage)| budget.level(*usage) == Level::Stop).map(|(_, usage)| {
-let cost = usage.cost_micros.map(|micros| format!(" and ${:.4}", micros as f64 / 1e6)).unwrap_or_default();
-        Code::BudgetExceeded.because(format!(
-            "the run has used its budget, with {} tokens{cost}; continue the session with another message, or raise `max_cost_usd` or `max_total_tokens` and recover it",
-            usage.input_tokens + usage.output_tokens
-        ))
-    })
+    let mut totals = budgets.iter().map(|(budget, usage)| (budget, *usage + more));
+    let (_, usage) = totals.find(|(budget, usage)| budget.level(*usage) == Level::Stop)?;
+    let cost = usage.cost_micros.map(|micros| format!(" and ${:.4}", micros as f64 / 1e6)).unwrap_or_default();
+    Some(Code::BudgetExceeded.because(format!(
+        "the run has used its budget, with {} tokens{cost}; continue the session with another message, or raise \
+         `max_cost_usd` or `max_total_tokens` and recover it",
+        usage.input_tokens + usage.output_tokens
+    )))
 }

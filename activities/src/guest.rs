@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -11,6 +11,7 @@ use abide_mcp::{Opening, Session};
 use abide_proto::id::Digest;
 use abide_store::Tenure;
 use abide_workspace::{Brief, Handle, Means, Tenant, Workspace};
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
     sync::OnceCell,
@@ -18,11 +19,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    Services,
-    context::{RunContext, lock},
-    drift,
-};
+use crate::{Services, context::RunContext, drift};
 
 /// However often a server says that its tools have changed, it is not asked for them more often than this.
 const NEWS_PAUSE: Duration = Duration::from_secs(1);
@@ -125,7 +122,7 @@ impl Guest {
     }
 
     fn slot(&self, slug: &str) -> Arc<Slot> {
-        lock(&self.slots).entry(slug.to_owned()).or_default().clone()
+        self.slots.lock().entry(slug.to_owned()).or_default().clone()
     }
 }
 

@@ -1,22 +1,23 @@
 //! This worker as a host: the runs whose MCP sessions and workspaces live here, and the lease that keeps them here.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
-use abide_proto::id::{HostId, RunId};
+use abide_proto::{
+    id::{HostId, RunId},
+    run::RunState,
+};
 use abide_sandbox::Docks;
 use abide_store::{Hosting, RENEW_EVERY, Store};
 use abide_workspace::Grounds;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::{Interruption, Result, context::lock, guest::Guest};
+use crate::{Interruption, Result, guest::Guest};
 
 /// A run that has waited this long for a person holds nothing on any worker, unless a command of its runs.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
+/// Nor do those that have waited longest, beyond this many.
+const MOST_IDLE: usize = 256;
 const TIDY_EVERY: Duration = Duration::from_secs(3600);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
@@ -44,24 +45,24 @@ impl Host {
                 Hosting::Doubtful => sleep(Duration::from_millis(100)).await,
             }
         };
-        let mut guests = lock(&self.guests);
+        let mut guests = self.guests.lock();
         // Sessions from before the run was away would hold stale state.
         let guest = guests
             .get(&run)
             .filter(|guest| guest.tenure == tenure)
             .cloned()
             .unwrap_or_else(|| Arc::new(Guest::new(tenure)));
-        *lock(&guest.last_used) = Instant::now();
+        *guest.last_used.lock() = Instant::now();
         guests.insert(run, guest.clone());
         Ok(guest)
     }
 
     pub fn release(&self, run: RunId) {
-        lock(&self.guests).remove(&run);
+        self.guests.lock().remove(&run);
     }
 
     pub async fn retire(&self) -> abide_store::Result<()> {
-        lock(&self.guests).clear();
+        self.guests.lock().clear();
         self.store.retire_host(self.id).await
     }
 
@@ -70,7 +71,7 @@ impl Host {
             loop {
                 sleep(RENEW_EVERY).await;
                 // An idle worker leaves the disk alone.
-                let idle = lock(&self.guests).is_empty() && docks.is_none_or(Docks::are_empty);
+                let idle = self.guests.lock().is_empty() && docks.is_none_or(Docks::are_empty);
                 if !idle && let Err(error) = self.store.renew_host(self.id).await {
                     tracing::warn!(%error, "cannot renew this host's lease");
                 }
@@ -98,16 +99,30 @@ impl Host {
 
     /// Lets go of runs that have ended, moved, or waited too long.
     async fn sweep(&self) {
-        let guests: Vec<_> = lock(&self.guests).iter().map(|(run, guest)| (*run, guest.tenure)).collect();
+        let guests: Vec<_> = self.guests.lock().iter().map(|(run, guest)| (*run, guest.tenure)).collect();
+        let mut waiting = Vec::new();
         for (run, tenure) in guests {
-            let gone = matches!(self.store.still_hosts(run, tenure).await, Ok(false));
-            let mut guests = lock(&self.guests);
+            let state = self.store.state_here(run, tenure).await;
+            let mut guests = self.guests.lock();
             let Some(guest) = guests.get(&run).filter(|guest| guest.tenure == tenure) else { continue };
             if Arc::strong_count(guest) > 1 || guest.has_commands() {
-                *lock(&guest.last_used) = Instant::now();
+                *guest.last_used.lock() = Instant::now();
             }
-            if gone || lock(&guest.last_used).elapsed() > IDLE_LIMIT {
-                guests.remove(&run);
+            let last_used = *guest.last_used.lock();
+            match state {
+                Ok(None) => drop(guests.remove(&run)),
+                _ if last_used.elapsed() > IDLE_LIMIT => drop(guests.remove(&run)),
+                Ok(Some(RunState::Waiting | RunState::Paused)) if last_used.elapsed() > SWEEP_EVERY => {
+                    waiting.push((last_used, run))
+                }
+                _ => {}
+            }
+        }
+        waiting.sort();
+        let mut guests = self.guests.lock();
+        for (last_used, run) in waiting.iter().rev().skip(MOST_IDLE) {
+            if guests.get(run).is_some_and(|guest| *guest.last_used.lock() == *last_used) {
+                guests.remove(run);
             }
         }
     }

@@ -1,5 +1,5 @@
-//! abide's activities. This crate knows Temporal and little else: it heartbeats, finds the run's host, and maps errors.
-//! The crates below it do the work, and do not know Temporal.
+//! abide's activities. This crate heartbeats, finds the run's host and maps errors, and it has the steps themselves: setup, a model
+//! call with its guards, the built-in tools, and a workflow's tasks. The crates below it do not know Temporal.
 //!
 //! Every activity looks in the store's journal first, and writes its result there before it returns. So a retry, or a
 //! reset, finds what was done and does not do it again.
@@ -19,6 +19,7 @@ mod guards;
 mod guest;
 mod host;
 mod launcher;
+mod models;
 mod own_tools;
 mod placement;
 mod prompt;
@@ -32,6 +33,7 @@ mod set_up;
 mod skills;
 mod streaming;
 mod transcript;
+mod turns;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -42,25 +44,29 @@ use abide_executor::Executor;
 use abide_proto::{
     contract::Outcome,
     failure::{Code, Failure},
-    id::{ConnectId, HostId, PushId, RunId},
+    id::{CallId, ConnectId, HostId, PushId, RunId, TaskId},
     variables::Values,
 };
 use abide_sandbox::Docks;
 use abide_store::Store;
 use abide_telemetry::Span;
+use futures::future::BoxFuture;
 use temporalio_common::error::ApplicationFailure;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use uuid::Uuid;
 
-use crate::{context::Contexts, host::Host};
+use crate::{context::Contexts, host::Host, turns::Turns};
 pub use crate::{
     flow::jq,
     launcher::{Launcher, Order},
+    rehearsal::Rehearsal,
 };
 
 const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
+/// A local activity holds up its workflow, so after this long a regular one takes over.
+const LOCAL_LIMIT: Duration = Duration::from_millis(250);
 const STORE_RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -105,11 +111,13 @@ struct Services {
     models: abide_llm::Client,
     /// Tool calls under way, which outlive the attempts that began them.
     calls: TaskTracker,
+    call_turns: Turns<CallId>,
+    task_turns: Turns<TaskId>,
     store_trouble: watch::Sender<Option<String>>,
     attempts: watch::Sender<u64>,
     quitting: CancellationToken,
     launcher: OnceLock<Box<dyn Launcher>>,
-    flow: flow::Tools,
+    jq: jq::Pool,
 }
 
 /// Why an activity ends without its result.
@@ -186,11 +194,13 @@ impl Activities {
             contexts,
             models,
             calls: TaskTracker::new(),
+            call_turns: Turns::new(),
+            task_turns: Turns::new(),
             store_trouble: watch::Sender::new(None),
             attempts: watch::Sender::new(0),
             quitting,
             launcher: OnceLock::new(),
-            flow: flow::Tools::default(),
+            jq: jq::Pool::default(),
         })))
     }
 
@@ -241,9 +251,13 @@ impl Activities {
 
     /// In a task of its own, so that a missed heartbeat does not turn a slow write into an unknown one. Only the store
     /// can stop it.
-    async fn detached<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    fn detached<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> impl Future<Output = Result<T>> {
+        let work = Box::pin(work);
         let panicked = |_| Err(Code::Internal.because("the worker panicked; its log has more").into());
-        self.0.calls.spawn(abide_telemetry::carried(work)).await.unwrap_or_else(panicked)
+        async move { self.0.calls.spawn(abide_telemetry::carried(work)).await.unwrap_or_else(panicked) }
     }
 
     async fn span(&self, ctx: &ActivityContext, owner: Owner) -> Result<Span> {
@@ -260,13 +274,24 @@ impl Activities {
     }
 
     /// Runs an activity's work until it is done or Temporal has given up on this attempt.
-    async fn attempt<T>(
+    fn attempt<'a, T: Send + 'a>(
+        &'a self,
+        ctx: &'a ActivityContext,
+        owner: Owner,
+        work: impl Future<Output = Result<T>> + Send + 'a,
+    ) -> impl Future<Output = Result<Outcome<T>, ActivityError>> + 'a {
+        // It is large, and each future around it would hold a copy.
+        self.supervise(ctx, owner, Box::pin(work))
+    }
+
+    async fn supervise<T>(
         &self,
         ctx: &ActivityContext,
         owner: Owner,
-        work: impl Future<Output = Result<T>>,
+        work: BoxFuture<'_, Result<T>>,
     ) -> Result<Outcome<T>, ActivityError> {
         self.0.attempts.send_modify(|count| *count += 1);
+        let is_local = ctx.info().is_local;
         let heartbeats = async {
             loop {
                 tokio::time::sleep(HEARTBEAT_EVERY).await;
@@ -297,6 +322,7 @@ impl Activities {
             result = work => result,
             () = ctx.cancelled() => return Err(ActivityError::cancelled()),
             () = self.0.quitting.cancelled() => Err(stopping),
+            () = tokio::time::sleep(LOCAL_LIMIT), if is_local => return Ok(Outcome::Unfinished),
             never = heartbeats => never,
         };
         let trouble =
@@ -314,6 +340,7 @@ impl Activities {
             Err(Interruption::Elsewhere(host)) => Ok(Outcome::Elsewhere(host)),
             Err(Interruption::Failed(failure)) => Ok(Outcome::Failed(failure.code)),
             Err(Interruption::Stopped) => Ok(Outcome::Stopped),
+            Err(_) if is_local => Ok(Outcome::Unfinished),
             Err(Interruption::StoreDown(_)) => retry("STORE_UNAVAILABLE", STORE_RETRY),
             Err(Interruption::Retry { label, after }) => retry(label, after),
         }

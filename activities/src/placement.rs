@@ -3,6 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_executor::Executor;
+use abide_proto::{
+    builtin::Builtin,
+    failure::{Code, Failure},
+    plan::Pin,
+    workspace::{Entry, Origin},
+};
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_workspace::Handle;
 
@@ -37,7 +43,7 @@ impl Services {
     /// A sub-agent's is that of the run at the head of its family, which has the same host.
     pub(crate) async fn workspace(&self, context: &RunContext, begins: bool) -> Result<Handle> {
         let head = self.contexts.get(context.family).await?;
-        crate::servers::check_workspace_posture(self, &head.pin)?;
+        check_workspace_posture(self, &head.pin)?;
         let workspace =
             self.admit_for(&head, true).await?.workspace(self, &head, begins && context.family == context.run).await?;
         workspace.0.prepare().await?;
@@ -66,4 +72,22 @@ impl Services {
     pub(crate) fn has_folders(&self) -> bool {
         self.settings.allow_stdio && self.settings.shares_folders
     }
+}
+
+fn check_workspace_posture(services: &Services, pin: &Pin) -> Result<(), Failure> {
+    let is_remote = |entry: &Entry| match &entry.origin {
+        Origin::Git(source) => source.url.starts_with("https://") || source.url.starts_with("http://"),
+        Origin::Folder(_) => false,
+        Origin::Copy => true,
+    };
+    let why = if !services.has_folders() && !pin.workspace().writable_paths.is_empty() {
+        "a worker in cloud mode, or with sandboxes in containers, has no `writable_paths`; remove them"
+    } else if !services.has_folders() && !pin.setting.entries().iter().all(is_remote) {
+        "a worker in cloud mode, or with sandboxes in containers, works only in repositories that it clones over HTTP; give one of those, or attach the files"
+    } else if !services.runs_programs() && pin.builtins().contains(&Builtin::Execute) {
+        "a worker in cloud mode runs no command; leave `execute` out of `builtin_tools`, or set `sandbox.driver` or `allow_stdio = true` in the worker's config.toml"
+    } else {
+        return Ok(());
+    };
+    Err(Code::WorkspaceUnavailable.because(why))
 }

@@ -86,14 +86,21 @@ pub(crate) async fn judge(
             fate,
         });
     }
+    let correction = |why| {
+        format!(
+            "[abide] Your answer does not fit the required JSON Schema: {why}. Answer again, with the JSON alone. The \
+             schema is {}",
+            schema.unwrap_or_default()
+        )
+    };
     Ok(NewStep {
         id: step.id,
         model: model.to_string(),
         notice: notices.text(),
         warns_of_budget: notices.warns_of_budget,
-announces: outlook.commands.iter().map(|command| command.id.clone()).collect(),
+        announces: outlook.commands.iter().map(|command| command.id.clone()).collect(),
         steered_to: outlook.steers.last().map_or(0, |(number, _)| *number),
-        misfit: misfit.map(|why| format!("[abide] Your answer does not fit the required JSON Schema: {why}. Answer again, with the JSON alone. The schema is {}", schema.unwrap_or_default())),
+        misfit: misfit.map(correction),
         stop,
         usage,
         faulty: !calls.is_empty() && calls.iter().all(|call| matches!(call.fate, Fate::Refused(_))),

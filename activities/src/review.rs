@@ -75,7 +75,7 @@ async fn reconcile(services: &Services, context: &RunContext, workspace: &Handle
     for (name, source) in
         context.pin.setting.repositories().filter(|_| approved > 0 && context.pin.workspace().write_back)
     {
-        let (branch, task) = (format!("abide/{run}"), store.task(run).await?.0);
+        let (branch, task) = (format!("abide/{run}"), store.message_of(run).await?.0);
         let subject: String =
             task.trim().lines().next().unwrap_or_default().chars().filter(|c| !c.is_control()).take(72).collect();
         let message = format!("{subject}\n\nBy the agent {}, in run {run}.\n", context.pin.agent.slug);

@@ -1,13 +1,11 @@
-//! What keeps a server or a workspace from being used.
+//! What keeps a server from being used.
 
 use abide_dispatch::Obstacle;
 use abide_proto::{
-    builtin::Builtin,
     document::McpServerSpec,
     failure::{Code, Failure},
-    plan::{Pin, Pinned},
+    plan::Pinned,
     variables::Values,
-    workspace::{Entry, Origin},
 };
 
 use crate::Services;
@@ -21,24 +19,6 @@ pub(crate) fn check_posture(services: &Services, server: &Pinned<McpServerSpec>)
          `allow_stdio = true` in the worker's config.toml",
         server.slug
     )))
-}
-
-pub(crate) fn check_workspace_posture(services: &Services, pin: &Pin) -> Result<(), Failure> {
-    let is_remote = |entry: &Entry| match &entry.origin {
-        Origin::Git(source) => source.url.starts_with("https://") || source.url.starts_with("http://"),
-        Origin::Folder(_) => false,
-        Origin::Copy => true,
-    };
-    let why = if !services.has_folders() && !pin.workspace().writable_paths.is_empty() {
-        "a worker in cloud mode, or with sandboxes in containers, has no `writable_paths`; remove them"
-    } else if !services.has_folders() && !pin.setting.entries().iter().all(is_remote) {
-        "a worker in cloud mode, or with sandboxes in containers, works only in repositories that it clones over HTTP; give one of those, or attach the files"
-    } else if !services.runs_programs() && pin.builtins().contains(&Builtin::Execute) {
-        "a worker in cloud mode runs no command; leave `execute` out of `builtin_tools`, or set `sandbox.driver` or `allow_stdio = true` in the worker's config.toml"
-    } else {
-        return Ok(());
-    };
-    Err(Code::WorkspaceUnavailable.because(why))
 }
 
 pub(crate) fn lack(server: &Pinned<McpServerSpec>, values: &Values) -> Option<String> {

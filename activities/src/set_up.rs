@@ -3,17 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_dispatch::Obstacle;
-use abide_llm::Model;
 use abide_mcp::Session;
 use abide_proto::{
     builtin::Builtin,
     contract::{Limits, Readiness},
-    document,
     event::EventKind,
     failure::{Code, Failure},
     id::{QuestionId, RunId},
     plan::Plan,
-    script::Script,
     variables,
 };
 use abide_store::LoginWait;
@@ -21,8 +18,8 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::{
-    Interruption, Result, Services, builtin, context::RunContext, guest::Guest, prompt, selection::select, servers,
-    unless_stopped,
+    Interruption, Result, Services, builtin, context::RunContext, guest::Guest, models, prompt, selection::select,
+    servers, unless_stopped,
 };
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
@@ -62,7 +59,7 @@ async fn plan(
         }
         return Ok(Ok((Plan::default(), log.events)));
     }
-    let (model, script) = model(services, context, context.pin.model.as_deref()).await?;
+    let (model, script) = models::choose(services, context, context.pin.model.as_deref()).await?;
     if let Some((slug, _)) = context.pin.skills.iter().find(|(_, skill)| skill.is_none()) {
         let fix = "apply its folder, or check the `version` that is asked for";
         return Err(Code::ReferenceNotFound
@@ -127,7 +124,7 @@ async fn plan(
     }
 
     let system =
-        prompt::system(context, workspace.as_ref(), &services.store.task(context.run).await?.0, &left_out).await;
+        prompt::system(context, workspace.as_ref(), &services.store.message_of(context.run).await?.0, &left_out).await;
     log.end_phase("prompt");
     Ok(Ok((Plan { model: model.to_string(), script, system, tools }, log.events)))
 }
@@ -186,46 +183,6 @@ fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, V
         log.warn(format!("the secret {name} is too short to be masked"));
     }
     Ok((usable, left_out))
-}
-
-/// A missing key fails the run here, before any server is started.
-pub(crate) async fn model(
-    services: &Services,
-    context: &RunContext,
-    name: Option<&str>,
-) -> Result<(Model, Option<Script>)> {
-    let (caller, worker) =
-        (&context.variables.provider, &context.variables.worker_settings(&services.settings.providers));
-    let model = services.settings.registry.choose(name, caller, worker)?;
-    if model.usage(Default::default()).cost_micros.is_none()
-        && services.store.budgets(context.run).await?.iter().any(|(budget, _)| budget.cost_micros.is_some())
-    {
-        let fix = "add its price to the worker's models.toml, or use `max_total_tokens`";
-        return Err(Code::PriceUnknown
-            .because(format!("`max_cost_usd` cannot be kept, since the price of {model} is not known; {fix}"))
-            .into());
-    }
-    let Some(file) = model.script() else {
-        model.endpoint(caller, worker)?;
-        return Ok((model, None));
-    };
-    let path = context.pin.agent.origin.join(file);
-    let unreadable =
-        |why: String| Code::ScriptError.because(format!("cannot read the script {}: {why}", path.display()));
-    let is_packaged = context.pin.agent.package.is_some() && abide_plugin::resolve("", file).is_some();
-    if !services.settings.allow_stdio && !is_packaged {
-        return Err(Code::ScriptError
-            .because("a worker in cloud mode reads no script from its disk; use a provider's model")
-            .into());
-    }
-    let metadata = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
-    if !metadata.is_file() || metadata.len() > document::MAX_FILE_BYTES as u64 {
-        return Err(unreadable("it is not a file of at most 4 MiB".into()).into());
-    }
-    let bytes = tokio::fs::read(&path).await.map_err(|error| unreadable(error.to_string()))?;
-    let script = document::read_as(file, &bytes)
-        .map_err(|errors| unreadable(errors.iter().map(|error| format!("\n{error}")).collect()))?;
-    Ok((model, Some(script)))
 }
 
 /// A login that has expired is waited for. A server that never had one fails the run, since that is a mistake in setup.

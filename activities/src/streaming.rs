@@ -1,12 +1,11 @@
 //! Passes a model's text to watchers while it comes: the first piece at once, the rest in batches.
 
-use std::{sync::Mutex, time::Duration};
+use std::time::Duration;
 
 use abide_proto::{event::Delta, id::StepId, mask::Mask};
 use abide_store::Store;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
-
-use crate::context::lock;
 
 const BATCH: Duration = Duration::from_millis(40);
 
@@ -25,7 +24,7 @@ impl<'a> Streamer<'a> {
 
     pub fn push(&self, text: &str) {
         if !text.is_empty() {
-            lock(&self.pending).push_str(text);
+            self.pending.lock().push_str(text);
             self.arrived.notify_one();
         }
     }
@@ -36,7 +35,7 @@ impl<'a> Streamer<'a> {
         let batches = async {
             loop {
                 self.arrived.notified().await;
-                let text = self.mask.drain(&mut lock(&self.pending));
+                let text = self.mask.drain(&mut self.pending.lock());
                 if !text.is_empty() {
                     streamed = true;
                     self.store.stream(self.step.run, Delta::Text { step: self.step.ordinal, text });

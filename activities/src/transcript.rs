@@ -29,7 +29,7 @@ impl Transcript {
             self.messages.drain(..self.messages.len().min(summarised - self.summarised));
             let mut text =
                 format!("[abide] The conversation so far was too long to keep. This is a summary of it.\n\n{summary}");
-            if let (task, Some(position)) = store.task(run).await?
+            if let (task, Some(position)) = store.message_of(run).await?
                 && position <= summarised
             {
                 text += &format!("\n\n[abide] Go on with the user's message, which was:\n\n{task}");

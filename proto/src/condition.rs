@@ -11,7 +11,8 @@ use jaq_core::{
 use jaq_json::Val;
 use serde_json::Value;
 
-/// Without these a test always ends, and sees nothing but the arguments. So it can run inside the worker.
+/// Without these a test always ends, and sees nothing but the arguments. It runs inside the worker, so its author
+/// can still have it ask for too much memory, as by doubling a text forty times.
 const FORBIDDEN: &[&str] = &[
     "*=",
     "def",

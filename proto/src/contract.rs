@@ -1,6 +1,6 @@
 //! The activities, as workflows see them.
 //!
-//! Everything here is written into Temporal histories. So it holds ids, names, codes and counts, and never content.
+//! Everything here is written into Temporal histories. So it holds ids, names, codes and counts, and no content but `abide.Run`'s.
 
 use serde::{Deserialize, Serialize};
 use temporalio_common_wasm::ActivityDefinition;
@@ -110,6 +110,8 @@ pub enum Outcome<T> {
     Failed(Code),
     /// The store says that the run was told to stop.
     Stopped,
+    /// A local activity has not got to the end in its time. A regular one is to take over.
+    Unfinished,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -66,7 +66,7 @@ pub struct StepId {
 }
 
 /// One tool call in a model's reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CallId {
     pub run: RunId,
     pub step: u32,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, VariantArray};
+use strum::{Display, EnumString};
 
 use crate::{
     document::{Document, Kind, Metadata, Reference, SkillFile, Spec, StdioServer, slugify},
@@ -202,15 +202,10 @@ impl Bundle {
 /// What the one who pushes may do.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Permissions {
-    pub creates: BTreeSet<Kind>,
     pub writes_reserved_labels: bool,
 }
 
 impl Permissions {
-    pub fn all() -> Self {
-        Self { creates: Kind::VARIANTS.iter().copied().collect(), writes_reserved_labels: true }
-    }
-
     /// Why this member may not be written.
     pub fn objections(&self, Member { path, document }: &Member) -> Vec<String> {
         let reserved = document
@@ -218,17 +213,14 @@ impl Permissions {
             .labels
             .keys()
             .filter(|label| label.starts_with(RESERVED_LABELS) && !self.writes_reserved_labels);
-        let kind = (!self.creates.contains(&document.kind()))
-            .then(|| format!("{path}: you may not create a {}", document.kind()));
         reserved
             .map(|label| format!("{path}: the label `{label}` is reserved, and you may not write such labels"))
-            .chain(kind)
             .collect()
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Claim {
     Free,
     Ours,
     /// With that plugin's id.
@@ -238,14 +230,14 @@ pub enum Verdict {
 }
 
 /// `plugin` is the id of the newcomer's, if that has one yet.
-pub fn judge(plugin: Option<&str>, newcomer: &Document, holder: Option<&Metadata>) -> Verdict {
+pub fn judge(plugin: Option<&str>, newcomer: &Document, holder: Option<&Metadata>) -> Claim {
     let is_system = |metadata: &Metadata| metadata.labels.get(SYSTEM_LABEL).is_some_and(|marker| marker == "true");
-    let Some(holder) = holder else { return Verdict::Free };
+    let Some(holder) = holder else { return Claim::Free };
     match holder.labels.get(PLUGIN_LABEL) {
-        Some(owner) if Some(owner.as_str()) == plugin => Verdict::Ours,
-        Some(owner) => Verdict::HeldByPlugin(owner.clone()),
-        None if is_system(holder) && is_system(&newcomer.metadata) && newcomer.kind() != Kind::Skill => Verdict::Adopt,
-        None => Verdict::HeldUnmanaged,
+        Some(owner) if Some(owner.as_str()) == plugin => Claim::Ours,
+        Some(owner) => Claim::HeldByPlugin(owner.clone()),
+        None if is_system(holder) && is_system(&newcomer.metadata) && newcomer.kind() != Kind::Skill => Claim::Adopt,
+        None => Claim::HeldUnmanaged,
     }
 }
 
@@ -263,19 +255,19 @@ mod tests {
     fn the_first_row_that_fits_decides() {
         let (system, plain) = (json!({SYSTEM_LABEL: "true"}), json!({}));
         for (kind, newcomer, holder, verdict) in [
-            ("Agent", &plain, None, Verdict::Free),
-            ("Agent", &plain, Some(json!({PLUGIN_LABEL: "us"})), Verdict::Ours),
+            ("Agent", &plain, None, Claim::Free),
+            ("Agent", &plain, Some(json!({PLUGIN_LABEL: "us"})), Claim::Ours),
             (
                 "Agent",
                 &system,
                 Some(json!({PLUGIN_LABEL: "them", SYSTEM_LABEL: "true"})),
-                Verdict::HeldByPlugin("them".into()),
+                Claim::HeldByPlugin("them".into()),
             ),
-            ("Agent", &system, Some(system.clone()), Verdict::Adopt),
-            ("Skill", &system, Some(system.clone()), Verdict::HeldUnmanaged),
-            ("Agent", &plain, Some(system.clone()), Verdict::HeldUnmanaged),
-            ("Agent", &system, Some(plain.clone()), Verdict::HeldUnmanaged),
-            ("Agent", &system, Some(json!({SYSTEM_LABEL: "yes"})), Verdict::HeldUnmanaged),
+            ("Agent", &system, Some(system.clone()), Claim::Adopt),
+            ("Skill", &system, Some(system.clone()), Claim::HeldUnmanaged),
+            ("Agent", &plain, Some(system.clone()), Claim::HeldUnmanaged),
+            ("Agent", &system, Some(plain.clone()), Claim::HeldUnmanaged),
+            ("Agent", &system, Some(json!({SYSTEM_LABEL: "yes"})), Claim::HeldUnmanaged),
         ] {
             let holder = holder.map(|labels| document(kind, labels).metadata);
             assert_eq!(judge(Some("us"), &document(kind, newcomer.clone()), holder.as_ref()), verdict, "{holder:?}");
@@ -283,12 +275,11 @@ mod tests {
     }
 
     #[test]
-    fn a_reserved_label_and_a_kind_each_need_their_permission() {
+    fn a_reserved_label_needs_its_permission() {
         let member =
             Member { path: "a.yaml".into(), document: document("Agent", json!({SYSTEM_LABEL: "true", "team": "x"})) };
-        assert_eq!(Permissions::all().objections(&member), [""; 0]);
-        let objections =
-            Permissions { creates: [Kind::Skill].into(), writes_reserved_labels: false }.objections(&member);
-        assert!(matches!(&objections[..], [label, kind] if label.contains(SYSTEM_LABEL) && kind.contains("Agent")));
+        assert_eq!(Permissions { writes_reserved_labels: true }.objections(&member), [""; 0]);
+        let objections = Permissions { writes_reserved_labels: false }.objections(&member);
+        assert!(matches!(&objections[..], [label] if label.contains(SYSTEM_LABEL)));
     }
 }

@@ -115,7 +115,7 @@ async fn neither_an_argument_nor_a_signal_approves_anything() {
 
 #[tokio::test]
 async fn a_batch_that_is_cancelled_leaves_one_truthful_result_for_each_call() {
-    for wire in Wire::BOTH {
+    for wire in Wire::ANTHROPIC_AND_CHAT {
         let shop =
             Shop::playing([calls([charge(1), charge(2), lookup(3), ("whoami", json!({"n": 4})), charge(5)])]).await;
         let (charging, looking) = (shop.tools.hold("charge"), shop.tools.hold("lookup"));

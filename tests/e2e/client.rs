@@ -153,7 +153,7 @@ async fn odd_names_and_schemas_are_adapted_or_left_out_by_name() {
         ]);
         tools.push(json!({"name": "files/read it", "inputSchema": {}}));
     });
-    for wire in Wire::BOTH {
+    for wire in Wire::ANTHROPIC_AND_CHAT {
         let output = shop.abide(&["run", "clerk", "hi", "--approve-all", "--model", wire.model()]).await.exits(0);
         assert!(
             output.stderr.contains("warning: the tool shop/broken is left out: its schema is not valid"),

@@ -134,6 +134,14 @@ async fn file_tools_cannot_leave_the_workspace() {
 }
 
 #[tokio::test]
+async fn grep_passes_over_the_file_that_a_secret_link_leads_to() {
+    let coder = Coder::playing(in_turn([("!grep", json!({"pattern": "^KEY"}))])).await;
+    coder.shell("cd repo; echo KEY=hidden > settings; ln -s settings .env; echo KEY=plain > notes").await;
+    coder.completed(&coder.run_in_repo().await).await;
+    assert_eq!(coder.results()[0].trim(), "notes:1:KEY=plain");
+}
+
+#[tokio::test]
 async fn a_canary_in_a_secret_file_is_nowhere() {
     const CANARY: &str = "canary-5e1f0c77d2";
     let coder = Coder::playing(in_turn([

@@ -56,7 +56,7 @@ async fn a_request_id_gives_the_same_run_only_for_the_same_input() {
 
 #[tokio::test]
 async fn calls_that_are_cut_off_never_run_and_the_attempts_are_capped() {
-    for wire in Wire::BOTH {
+    for wire in Wire::ANTHROPIC_AND_CHAT {
         // The second is valid JSON, and still may not be all that the model meant.
         let model = Model::start(|asked| Play::CutOff("charge", [r#"{"n": 1"#, r#"{"n": 1}"#][asked.turn % 2]));
         let shop = Shop::with(model.await).await;
@@ -109,7 +109,7 @@ async fn the_model_is_warned_of_the_round_limit_and_the_session_outlives_it() {
 
 #[tokio::test]
 async fn a_rate_limit_is_waited_out_in_view_and_a_refused_key_is_not_retried() {
-    for wire in Wire::BOTH {
+    for wire in Wire::ANTHROPIC_AND_CHAT {
         let model = Model::start(|asked| match asked.number {
             0 => Play::Refuse { status: 429, retry_after: Some(5), message: format!("slow down, {PRIVATE}") },
             1 => Play::say("done"),
@@ -139,7 +139,7 @@ async fn a_rate_limit_is_waited_out_in_view_and_a_refused_key_is_not_retried() {
 
 #[tokio::test]
 async fn a_broken_stream_stores_nothing() {
-    for wire in Wire::BOTH {
+    for wire in Wire::ANTHROPIC_AND_CHAT {
         let shop = Shop::with(
             Model::start(|asked| if asked.number == 0 { Play::Break("half a") } else { Play::say("whole") }).await,
         )
@@ -210,7 +210,7 @@ async fn a_long_result_reaches_the_model_as_head_and_tail_and_is_kept_whole() {
 #[tokio::test]
 async fn an_open_approval_and_the_budget_survive_continue_as_new() {
     let mut stack = stack().await;
-    stack.configure_temporal("limit.historyCount.suggestContinueAsNew=20");
+    stack.configure_temporal("limit.historyCount.suggestContinueAsNew=12");
     let shop = Shop::on(stack, Model::playing([calls([charge(1), lookup(2)]), calls([lookup(3)])]).await).await;
     // Each reply costs 110 tokens, so only a budget that carries over is spent by the second.
     shop.configure("{max_total_tokens: 200}").await;

@@ -115,7 +115,7 @@ async fn during_a_model_call_only_that_call_is_made_again() {
 /// The model would answer differently if it were asked again, and refuses a call whose signature has changed.
 #[tokio::test]
 async fn during_a_wait_what_was_reviewed_is_what_runs() {
-    for wire in Wire::BOTH {
+    for wire in Wire::ANTHROPIC_AND_CHAT {
         let big = 9_007_199_254_740_993;
         let model =
             Model::start(
@@ -283,4 +283,22 @@ async fn runs_go_on_while_the_sdks_workers_are_renewed() {
         assert_eq!(shop.outcomes(&run).await, ["ok"; 20]);
     }
     assert_eq!((shop.tools.charges().len(), shop.model.asked().len()), (40, 42));
+}
+
+#[tokio::test]
+async fn a_read_that_outlasts_its_local_activity_is_sent_once() {
+    let shop = Shop::playing([calls([lookup(1)])]).await;
+    let gate = shop.tools.hold("lookup");
+    let run = shop.run(&[]).await;
+    gate.reached().await;
+    let describe = ["workflow", "describe", "--workflow-id", &run, "--output", "json"];
+    eventually("a regular activity", async || {
+        let pending = shop.temporal(&describe).await.json()["pendingActivities"][0].clone();
+        pending["activityType"]["name"] == "abide.CallTool" && pending["lastHeartbeatTime"].is_string()
+    })
+    .await;
+    gate.open();
+    shop.completed(&run).await;
+    assert_eq!(shop.tools.journal("lookup").len(), 1);
+    check_history(&shop, &run, "slow_read").await;
 }

@@ -104,8 +104,9 @@ async fn an_answer_that_does_not_fit_the_schema_is_asked_for_twice_more() {
     let shop = Shop::with(model.await).await;
     shop.configure("{structured_output_schema: {type: object, properties: {total: {type: integer, minimum: 1}}, required: [total]}}").await;
     let native = json!({"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"], "additionalProperties": false});
-    for (wire, pointer) in
-        Wire::BOTH.into_iter().zip(["/output_config/format/schema", "/response_format/json_schema/schema"])
+    for (wire, pointer) in Wire::ANTHROPIC_AND_CHAT
+        .into_iter()
+        .zip(["/output_config/format/schema", "/response_format/json_schema/schema"])
     {
         assert_eq!(
             shop.json(0, &["run", "clerk", "learn", "--model", wire.model()]).await["output"],

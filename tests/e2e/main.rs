@@ -27,6 +27,7 @@ mod hostile;
 mod identity;
 mod ledger;
 mod local_stack;
+mod manual;
 mod notify;
 mod oauth;
 mod operations;

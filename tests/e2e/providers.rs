@@ -40,7 +40,7 @@ async fn a_proxy_gets_every_request_with_its_own_token_and_the_runs_id() {
     let (mut shop, proxy) = (Shop::playing([]).await, abide_tests::Model::playing([]).await);
     shop.stack.set("GATEWAY_TOKEN", "token-of-the-proxy");
     shop.reconfigure_worker(&format!("proxy = {{url = '{}', token_env = 'GATEWAY_TOKEN'}}", proxy.url)).await;
-    for wire in Wire::BOTH {
+    for wire in Wire::ANTHROPIC_AND_CHAT {
         let run = shop.json(0, &["run", "clerk", "hi", "--model", wire.model()]).await;
         let headers = proxy.last().headers;
         assert!(

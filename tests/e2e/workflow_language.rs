@@ -194,7 +194,7 @@ async fn an_endless_or_exploding_expression_fails_only_its_own_task() {
 async fn mistakes_are_refused_with_their_lines_and_a_missing_agent_is_a_warning() {
     let stack = stack().await;
     let head = "document: {dsl: 1.0.0, namespace: test, name: flow, version: 1.0.0}\ndo:\n";
-    let tasks = "- count:\n    set: ${ .items | lenght }\n    then: finsh\n- finish:\n    call: asyncapi\n- half:\n    set: ${ .a + }\n";
+    let tasks = "- count:\n    set: ${ .items | lenght }\n    then: finsh\n- finish:\n    call: asyncapi\n- half:\n    set: ${ .a + }\n- in/out:\n    set: {}\n";
     stack.write("dsl.yaml", format!("{head}{tasks}"));
     stack.write(
         "stigmer.yaml",

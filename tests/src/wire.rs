@@ -25,7 +25,7 @@ enum Item {
 }
 
 impl Wire {
-    pub const BOTH: [Self; 2] = [Self::Anthropic, Self::Chat];
+    pub const ANTHROPIC_AND_CHAT: [Self; 2] = [Self::Anthropic, Self::Chat];
 
     pub fn model(self) -> &'static str {
         match self {

@@ -3,11 +3,21 @@
 mod api;
 mod cli;
 mod demo;
+mod dial;
 pub mod history;
 mod local;
 mod serve;
 
 pub use local::install::temporal_program;
+
+/// glibc's allocator is slower, and holds on to hundreds of megabytes once long runs have fragmented it.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// An error that is the user's way of asking, and so has exit status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Misuse(String);
 
 /// The binary is also the helper that confines a command, and the one that evaluates expressions.
 pub fn main() -> std::process::ExitCode {

@@ -9,7 +9,7 @@ use temporalio_workflow::{
     WorkflowTermination,
 };
 
-use crate::schedule::{Halt, Scheduler};
+use crate::scheduler::{Halt, Scheduler};
 
 #[workflow]
 #[derive(Default)]

@@ -9,7 +9,7 @@ use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult, workflows::join_all};
 
-use crate::schedule::{Halt, Scheduler};
+use crate::scheduler::{Halt, Scheduler};
 
 /// More at once would only meet the provider's rate limit.
 const PARALLEL_BATCHES: usize = 8;

@@ -15,7 +15,7 @@ use temporalio_workflow::{
 
 use crate::{
     children::{Propagation, Topic},
-    schedule::Scheduler,
+    scheduler::Scheduler,
 };
 
 /// Half of where Temporal starts to suggest it, since waking a run replays all of its history.

@@ -1,4 +1,4 @@
-//! abide's workflows. Each is a pure machine, and a thin driver that connects it to Temporal.
+//! abide's workflows. An agent's and a declarative one are each a pure machine and a thin driver. The rest are straight lines.
 //!
 //! Nothing here touches a clock, a random source, a hash map's order or I/O; `clippy.toml` holds the list.
 
@@ -12,8 +12,8 @@ pub mod connect;
 pub mod dsl;
 mod events;
 pub mod plugin;
-mod schedule;
 pub mod scheduled;
+mod scheduler;
 
 pub use events::News;
 

@@ -8,7 +8,7 @@ use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult};
 
-use crate::schedule::{Halt, Scheduler};
+use crate::scheduler::{Halt, Scheduler};
 
 #[workflow]
 #[derive(Default)]

@@ -6,7 +6,7 @@ use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult};
 use uuid::Uuid;
 
-use crate::schedule::Scheduler;
+use crate::scheduler::Scheduler;
 
 #[workflow]
 #[derive(Default)]

@@ -62,7 +62,7 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
 }
 
 /// Fills in `{{tool_name}}` and `{{args.<key>}}`.
-pub(crate) fn fill(template: &str, tool: &str, arguments: &Value) -> String {
+pub fn fill(template: &str, tool: &str, arguments: &Value) -> String {
     let mut filled = String::new();
     let mut rest = template;
     while let Some((before, after)) = rest.split_once("{{")

@@ -52,7 +52,7 @@ pub type Leash = Box<dyn Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("its working folder {0} does not exist; set `stdio.working_dir`, or apply its file again")]
+    #[error("its working folder {0} does not exist; for a server, set `stdio.working_dir`, or apply its file again")]
     NoFolder(PathBuf),
     #[error(
         "the program `{0}` was not found; install it or give its full path. If it is new on your PATH, run `abide down` first"

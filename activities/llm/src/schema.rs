@@ -94,13 +94,16 @@ fn modernise(schema: &mut Map<String, Value>) {
         schema.insert("prefixItems".into(), tuple);
     }
     // OpenAI insists on `items`.
-    if schema
-        .get("type")
-        .is_some_and(|kind| kind == "array" || kind.as_array().is_some_and(|kinds| kinds.contains(&json!("array"))))
-    {
+    if has_type(schema, "array") {
         schema.entry("items").or_insert(json!({}));
     }
     subschemas(schema).for_each(modernise);
+}
+
+fn has_type(schema: &Map<String, Value>, wanted: &str) -> bool {
+    schema.get("type").is_some_and(|kind| {
+        kind == wanted || kind.as_array().is_some_and(|kinds| kinds.iter().any(|kind| kind == wanted))
+    })
 }
 
 /// A schema for a reply, within what providers can enforce, and whether it also meets OpenAI's strict mode.
@@ -121,7 +124,7 @@ pub(crate) fn for_reply(original: &Value) -> (Value, bool) {
         ];
         schema.retain(|keyword, _| !BOUNDS.contains(&keyword.as_str()));
         let mut strict = true;
-        if schema.get("type") == Some(&json!("object")) {
+        if has_type(schema, "object") {
             let count = |keyword| {
                 schema
                     .get(keyword)

@@ -18,6 +18,9 @@ use crate::{
     output::Output,
 };
 
+const RETIRED: &str =
+    "it speaks only the retired HTTP+SSE transport; use its streamable HTTP address, which often ends in /mcp";
+
 pub(crate) type Service = RunningService<RoleClient, Listener>;
 
 pub(crate) enum Way<'a> {
@@ -73,7 +76,8 @@ impl Way<'_> {
             Self::Stdio { launch, executor, output, meter } => {
                 let process = executor.spawn((*launch).clone()).await.map_err(|error| error.to_string())?;
                 let stdout = output.capture(process.stdout, process.stderr, (*meter).clone());
-                let transport = AsyncRwTransport::new_client(stdout, process.stdin).with_max_line_length(MAX_MESSAGE_BYTES);
+                let transport =
+                    AsyncRwTransport::new_client(stdout, process.stdin).with_max_line_length(MAX_MESSAGE_BYTES);
                 match listener.clone().serve_with_lifecycle(transport, mode).await.map_err(last_cause) {
                     Ok(service) => Ok((service, Some(process.leash))),
                     Err(ClientInitializeError::ConnectionClosed(_) | ClientInitializeError::TransportError { .. }) => {
@@ -83,13 +87,13 @@ impl Way<'_> {
                     Err(error) => Err(describe(&error)),
                 }
             }
-            Self::Http(http) => match listener.clone().serve_with_lifecycle(http.transport(), mode).await.map_err(last_cause) {
-                Ok(service) => Ok((service, None)),
-                Err(_) if !http.was_refused() && http.speaks_retired_transport().await => {
-                    Err("it speaks only the retired HTTP+SSE transport; use its streamable HTTP address, which often ends in /mcp".into())
+            Self::Http(http) => {
+                match listener.clone().serve_with_lifecycle(http.transport(), mode).await.map_err(last_cause) {
+                    Ok(service) => Ok((service, None)),
+                    Err(_) if !http.was_refused() && http.speaks_retired_transport().await => Err(RETIRED.into()),
+                    Err(error) => Err(describe(&error)),
                 }
-                Err(error) => Err(describe(&error)),
-            },
+            }
         }
     }
 }

@@ -2,12 +2,13 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use abide_proto::failure::chain;
 use futures::{StreamExt, stream::BoxStream};
+use parking_lot::Mutex;
 use reqwest::{
     StatusCode, Url,
     header::{HeaderMap, HeaderName, HeaderValue},
@@ -26,11 +27,28 @@ use rmcp::{
 };
 use sse_stream::Sse;
 
-use crate::{delivery::MAX_MESSAGE_BYTES, keyring::Refusal, lock, meter::Meter, server::Site};
+use crate::{delivery::MAX_MESSAGE_BYTES, keyring::Refusal, meter::Meter, server::Site};
 
 pub(crate) type HttpError = StreamableHttpError<reqwest::Error>;
 type Headers = HashMap<HeaderName, HeaderValue>;
 type Events = BoxStream<'static, Result<Sse, SseError>>;
+
+/// One for all sessions, since making one reads the system's certificates. It holds no cookie and no credential.
+static CLIENT: LazyLock<Result<reqwest::Client, String>> = LazyLock::new(|| {
+    reqwest::Client::builder()
+        .retry(reqwest::retry::never())
+        .redirect(Policy::custom(|attempt| {
+            // These two say that the request was not acted on. Within the origin, the headers go nowhere new.
+            let unacted = matches!(attempt.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
+            let first_hop = matches!(attempt.previous(), [first] if first.origin() == attempt.url().origin());
+            if unacted && first_hop { attempt.follow() } else { attempt.stop() }
+        }))
+        .connect_timeout(Duration::from_secs(10))
+        // Servers drop idle connections after 5 s or so. A write that met the drop would count as unknown.
+        .pool_idle_timeout(Duration::from_secs(1))
+        .build()
+        .map_err(|error| chain(&error))
+});
 
 #[derive(Clone)]
 pub(crate) struct Http {
@@ -53,20 +71,7 @@ impl Http {
         if !site.query.is_empty() {
             url.query_pairs_mut().extend_pairs(&site.query);
         }
-        let client = reqwest::Client::builder()
-            .retry(reqwest::retry::never())
-            .redirect(Policy::custom(|attempt| {
-                // These two say that the request was not acted on. Within the origin, the headers go nowhere new.
-                let unacted =
-                    matches!(attempt.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
-                let first_hop = matches!(attempt.previous(), [first] if first.origin() == attempt.url().origin());
-                if unacted && first_hop { attempt.follow() } else { attempt.stop() }
-            }))
-            .connect_timeout(Duration::from_secs(10))
-            // Servers drop idle connections after 5 s or so. A write that met the drop would count as unknown.
-            .pool_idle_timeout(Duration::from_secs(1))
-            .build()
-            .map_err(|error| chain(&error))?;
+        let client = CLIENT.clone()?;
         Ok(Self { client, url, meter, state: Arc::default() })
     }
 
@@ -79,18 +84,18 @@ impl Http {
             value.set_sensitive(true);
             headers.insert(HeaderName::from_bytes(name.as_bytes()).map_err(|_| illegal())?, value);
         }
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         (state.headers, state.token) = (headers, token);
         Ok(())
     }
 
     /// The last refusal of the credentials, once.
     pub fn take_refusal(&self) -> Option<Refusal> {
-        lock(&self.state).refusal.take()
+        self.state.lock().refusal.take()
     }
 
     pub fn was_refused(&self) -> bool {
-        lock(&self.state).refusal.is_some()
+        self.state.lock().refusal.is_some()
     }
 
     pub fn transport(&self) -> StreamableHttpClientTransport<Self> {
@@ -114,7 +119,7 @@ impl Http {
     }
 
     fn with_own(&self, mut headers: Headers) -> Headers {
-        headers.extend(lock(&self.state).headers.clone());
+        headers.extend(self.state.lock().headers.clone());
         headers
     }
 
@@ -136,7 +141,7 @@ impl StreamableHttpClient for Http {
         mut headers: Headers,
     ) -> Result<StreamableHttpPostResponse, HttpError> {
         let token = {
-            let state = lock(&self.state);
+            let state = self.state.lock();
             headers.extend(state.headers.clone());
             state.token.clone()
         };
@@ -148,7 +153,7 @@ impl StreamableHttpClient for Http {
             }
             Err(error) if refuses_credentials(&error) => {
                 let wants_scope = matches!(error, HttpError::InsufficientScope(_));
-                lock(&self.state).refusal =
+                self.state.lock().refusal =
                     Some(Refusal { token, challenge: error.auth_challenge().map(Into::into), wants_scope });
                 Err(error)
             }

@@ -12,7 +12,7 @@ use abide_store::{LoginNeeded, ServerKey, Store, StoredLogin};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use rmcp::transport::{
     AuthError, AuthorizationManager, ClientCredentialsConfig, CredentialStore, InMemoryCredentialStore,
-    JwtSigningAlgorithm, StoredCredentials,
+    JwtSigningAlgorithm, StoredCredentials, WWWAuthenticateParams,
     auth::{AuthorizationMetadata, OAuthClientConfig},
 };
 use serde::{Deserialize, Serialize};
@@ -168,14 +168,22 @@ impl Keyring {
         Ok(saved)
     }
 
-    pub async fn exchange_client_credentials(&self, challenge: Option<&str>) -> Result<Saved, AuthError> {
-        let (mut manager, metadata, credentials) = self.manager(challenge).await?;
-        let (client_id, resource) = (self.auth.client_id.clone().unwrap_or_default(), Some(self.url.clone()));
-        let scopes = if self.auth.scope_hints.is_empty() {
+    pub async fn first_scopes(&self, manager: &mut AuthorizationManager) -> Vec<String> {
+        if self.auth.scope_hints.is_empty() {
             manager.select_initial_scopes(&[]).await
         } else {
             self.auth.scope_hints.clone()
-        };
+        }
+    }
+
+    pub fn demands(&self, challenge: &str) -> Option<WWWAuthenticateParams> {
+        Some(WWWAuthenticateParams::parse(challenge, &self.url.parse().ok()?))
+    }
+
+    pub async fn exchange_client_credentials(&self, challenge: Option<&str>) -> Result<Saved, AuthError> {
+        let (mut manager, metadata, credentials) = self.manager(challenge).await?;
+        let (client_id, resource) = (self.auth.client_id.clone().unwrap_or_default(), Some(self.url.clone()));
+        let scopes = self.first_scopes(&mut manager).await;
         let identity = client_id.clone();
         let config = match self.auth.private_key.clone() {
             Some(key) => ClientCredentialsConfig::PrivateKeyJwt {
@@ -216,7 +224,9 @@ impl Keyring {
             manager.set_expected_issuer(issuer)?;
         }
         // Only the call that met a demand for more scope knows of it. Any other challenge may be out of date.
-        let live = if challenge.is_some_and(|known| known.contains("insufficient_scope")) {
+        let live = if challenge
+            .is_some_and(|known| self.demands(known).is_some_and(|demands| demands.is_insufficient_scope()))
+        {
             None
         } else {
             self.challenge().await

@@ -10,7 +10,6 @@ use crate::{
     Server,
     http::Http,
     listener::{Listener, Underway},
-    lock,
     meter::Meter,
     output::Output,
     server::Endpoint,
@@ -52,7 +51,7 @@ impl Line {
             if let Some(token) = token.as_ref().filter(|token| self.listener.mask().text(&token.secret) == token.secret)
             {
                 let mask = self.listener.mask().with("OAUTH_TOKEN", &token.secret);
-                *lock(&self.listener.mask) = Arc::new(mask);
+                *self.listener.mask.lock() = Arc::new(mask);
             }
             http.authorize(site, token.as_ref().map(|token| token.secret.clone())).map_err(Obstacle::Down)?;
             let outcome = work(self.server.authority_as(token.as_ref().map(|token| token.identity.as_str()))).await;

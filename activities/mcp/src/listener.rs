@@ -1,9 +1,6 @@
 //! What a server sends unasked: progress, news of its tools, and questions for a person.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::HashMap, sync::Arc};
 
 use abide_proto::{
     id::RunId,
@@ -11,6 +8,7 @@ use abide_proto::{
     question::{Action, Answer, Request},
 };
 use abide_store::Store;
+use parking_lot::Mutex;
 use rmcp::{
     ClientHandler, ErrorData, RoleClient,
     model::{
@@ -21,8 +19,6 @@ use rmcp::{
 };
 use serde_json::{Value, from_value, json};
 use tokio::sync::watch;
-
-use crate::lock;
 
 /// Beyond these, questions are declined.
 pub(crate) const MAX_QUESTIONS_A_CALL: usize = 20;
@@ -74,7 +70,7 @@ impl Listener {
     }
 
     pub fn mask(&self) -> Arc<Mask> {
-        lock(&self.mask).clone()
+        self.mask.lock().clone()
     }
 
     pub fn follow(&self, token: ProgressToken) -> Underway<'_> {

@@ -46,19 +46,14 @@ impl Login {
         let (mut manager, metadata, credentials) =
             keyring.manager(stored.challenge.as_deref()).await.map_err(explain)?;
         let auth = &keyring.auth;
-        let mut scopes = if auth.scope_hints.is_empty() {
-            manager.select_initial_scopes(&[]).await
-        } else {
-            auth.scope_hints.clone()
-        };
+        let mut scopes = keyring.first_scopes(&mut manager).await;
         // A login for more scope keeps what the last one had.
         let last = stored.login.map(|saved| saved.credentials).filter(|last| last.issuer == metadata.issuer);
-        let demanded =
-            stored.challenge.iter().filter_map(|challenge| challenge.split_once("scope=\"")?.1.split('"').next());
+        let demanded = stored.challenge.as_deref().and_then(|challenge| keyring.demands(challenge)?.scope);
         scopes.extend(
             last.into_iter()
                 .flat_map(|last| last.granted_scopes)
-                .chain(demanded.flat_map(str::split_whitespace).map(Into::into)),
+                .chain(demanded.iter().flat_map(|scopes| scopes.split_whitespace()).map(Into::into)),
         );
         scopes.sort();
         scopes.dedup();

@@ -1,11 +1,10 @@
 //! Tells a flood from a talkative server, so that one session cannot keep the worker from all others.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-
-use crate::lock;
 
 const BURST: f64 = 20_000.0;
 const A_SECOND: f64 = 200.0;
@@ -26,7 +25,7 @@ impl Meter {
 
     /// Counts one message. False from the first that is too many.
     pub fn admits(&self) -> bool {
-        let (left, at) = &mut *lock(&self.allowance);
+        let (left, at) = &mut *self.allowance.lock();
         let since = std::mem::replace(at, Instant::now());
         *left = (*left + (*at - since).as_secs_f64() * A_SECOND).min(BURST) - 1.0;
         if *left < 0.0 {

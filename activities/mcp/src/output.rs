@@ -1,20 +1,17 @@
 //! What a stdio server prints beside the protocol: its stderr, and stray lines on stdout.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use abide_proto::mask::Mask;
 use futures::StreamExt;
+use parking_lot::Mutex;
 use tokio::io::AsyncRead;
 use tokio_util::{
     io::{ReaderStream, StreamReader},
     task::TaskTracker,
 };
 
-use crate::{delivery::MAX_MESSAGE_BYTES, lock, meter::Meter};
+use crate::{delivery::MAX_MESSAGE_BYTES, meter::Meter};
 
 /// For each session, so that a chatty server cannot fill the disk.
 const LOGGED_LINES: usize = 200;
@@ -48,7 +45,7 @@ impl Output {
         stderr: R,
         meter: Meter,
     ) -> impl AsyncRead + Send + Unpin + use<R> {
-        lock(&self.lines).last.clear();
+        self.lines.lock().last.clear();
         let (mut stderr, mut listen) = (ReaderStream::with_capacity(stderr, 8 << 10), self.listener(|_| true));
         self.stderr.spawn(async move {
             while let Some(Ok(bytes)) = stderr.next().await {
@@ -76,7 +73,7 @@ impl Output {
     pub async fn last_lines(&self) -> String {
         self.stderr.close();
         let _ = tokio::time::timeout(Duration::from_millis(500), self.stderr.wait()).await;
-        let lines = lock(&self.lines);
+        let lines = self.lines.lock();
         let quoted: String = lines.last.iter().map(|line| format!("\n  | {line}")).collect();
         if quoted.is_empty() { quoted } else { format!("; its last output was:{quoted}") }
     }
@@ -90,7 +87,7 @@ impl Output {
                 line.extend_from_slice(&bytes[start..end.min(start + READ_LINE_BYTES - line.len())]);
                 if end < bytes.len() {
                     if wanted(&line) && !line.trim_ascii().is_empty() {
-                        lock(&lines).push(&line);
+                        lines.lock().push(&line);
                     }
                     line.clear();
                     (start, ended) = (end + 1, ended + 1);

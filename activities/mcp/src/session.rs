@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -17,6 +17,7 @@ use abide_proto::{
     question::Action,
     tool::{ToolDefinition, ToolResult},
 };
+use parking_lot::Mutex;
 use rmcp::{
     model::{
         CallToolRequest, CallToolRequestParams, CancelledNotificationParam, ClientRequest, JsonObject,
@@ -35,7 +36,6 @@ use crate::{
     http::Http,
     line::Line,
     listener::{Listener, MAX_QUESTIONS_A_CALL},
-    lock,
     meter::{FLOODED, Meter},
     output::Output,
     resources,
@@ -131,7 +131,7 @@ impl Session {
     }
 
     pub fn listing(&self) -> Arc<Listing> {
-        lock(&self.0.listing).clone()
+        self.0.listing.lock().clone()
     }
 
     /// For a workflow: one of the methods that only read, with the result as the server gave it.
@@ -141,9 +141,10 @@ impl Session {
             json!({"method": method, "params": if parameters.is_null() { json!({}) } else { parameters.clone() }});
         let request: ClientRequest =
             serde_json::from_value(request).map_err(|_| format!("these are not the parameters of {method}"))?;
+        assert!(method != "tools/call", "a tool is called only with a ticket");
         let options = PeerRequestOptions::with_timeout(line.server.call_timeout);
         match async { service.send_cancellable_request(request, options).await?.await_response().await }.await {
-            Ok(result) => Ok(json!(result)),
+            Ok(result) => Ok(line.listener.mask().json(&json!(result))),
             Err(error) => Err(line.explain(&delivery::explain(&error), false).await),
         }
     }
@@ -170,7 +171,7 @@ impl Session {
             if same_login && relist {
                 let (mask, last) = (line.listener.mask(), self.listing());
                 match timeout(LISTING_LIMIT, Listing::fetch(service, &mask, Some(&last))).await {
-                    Ok(Ok(new)) => *lock(listing) = Arc::new(new),
+                    Ok(Ok(new)) => *listing.lock() = Arc::new(new),
                     Ok(Err(why)) if line.http.as_ref().is_some_and(Http::was_refused) => return Err(why),
                     _ => {
                         broken.store(true, Relaxed);
@@ -223,7 +224,8 @@ impl Session {
                 broken.fetch_or(response.as_ref().is_err_and(delivery::ends_the_session), Relaxed);
                 let (listing, mask) = (self.listing(), line.listener.mask());
                 let templates = &listing.catalog.resource_templates;
-                return delivery::Reading { is_write: ticket.operation().is_some(), is_stateless: is_stateless(service), templates, mask: &mask }.of(response);
+                let (is_write, is_stateless) = (ticket.operation().is_some(), is_stateless(service));
+                return delivery::Reading { is_write, is_stateless, templates, mask: &mask }.of(response);
             }
             () = give_up => "the run was cancelled while it was under way".into(),
             () = line.silence(underway, ticket.tool()) => format!("the server was silent for {} s", line.server.call_timeout.as_secs()),

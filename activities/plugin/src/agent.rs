@@ -207,14 +207,9 @@ impl Reader<'_> {
         let rest = word.strip_prefix("mcp__")?;
         let (owner, tool) = rest.split_once("__").unwrap_or((rest, ""));
         let owner = slug_of_name(owner);
-        let mut endings = owner
-            .match_indices('-')
-            .map(|(at, _)| &owner[at + 1..])
-            .filter(|_| owner.starts_with("plugin-"))
-            .chain([owner.as_str()]);
-        endings
-            .any(|name| self.slug(name).as_deref() == Some(server))
-            .then(|| if tool == "*" { "" } else { tool }.into())
+        let own = self.manifest.text("name").map(|name| format!("plugin-{}-", slug_of_name(&name)));
+        let mut names = own.and_then(|own| owner.strip_prefix(&own)).into_iter().chain([owner.as_str()]);
+        names.any(|name| self.slug(name).as_deref() == Some(server)).then(|| if tool == "*" { "" } else { tool }.into())
     }
 }
 

@@ -231,6 +231,7 @@ fn a_sub_agent_gets_less_where_its_tools_are_unclear() {
         ["mcp__db__*", "mcp__db__find_*", "{write: false}", "Bash(git diff:*)"].map(helper),
         [(false, 1, 0), (false, 0, 1), (false, 0, 1), (true, 0, 1)]
     );
+    assert_eq!(["mcp__plugin_kit_my-db__*", "mcp__plugin_other_db__*"].map(helper), [(false, 0, 1); 2]);
 }
 
 #[test]

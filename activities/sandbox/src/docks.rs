@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
@@ -10,10 +10,11 @@ use abide_proto::{failure::Code, id::HostId};
 use abide_runtimes::{Blueprint, Driver};
 use abide_store::{Berth, Store};
 use abide_workspace::Result;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Purpose, Scope, link::Link, lock};
+use crate::{Purpose, Scope, link::Link};
 
 const ENSURE_EVERY: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -49,7 +50,7 @@ impl Docks {
     }
 
     pub fn are_empty(&self) -> bool {
-        lock(&self.0.links).is_empty()
+        self.0.links.lock().is_empty()
     }
 
     /// Has the sandbox exist and run, and waits until it has dialled some worker.
@@ -62,9 +63,9 @@ impl Docks {
 
     pub(crate) async fn link(&self, Scope { name, purpose, owner }: &Scope) -> Result<Reach<Arc<Link>>> {
         let Inner { store, host, settings, links, .. } = &*self.0;
-        let docked = || lock(links).get(name).filter(|link| !link.lost.is_cancelled()).cloned();
+        let docked = || links.lock().get(name).filter(|link| !link.lost.is_cancelled()).cloned();
         let is_fresh =
-            |link: &Arc<Link>| lock(&link.wanted_at).is_some_and(|at| at.elapsed() < settings.idle_limit / 3);
+            |link: &Arc<Link>| link.wanted_at.lock().is_some_and(|at| at.elapsed() < settings.idle_limit / 3);
         if let Some(link) = docked().filter(is_fresh) {
             return Ok(Reach::Here(link));
         }
@@ -78,7 +79,7 @@ impl Docks {
             match (store.berth(name).await?, docked()) {
                 (Berth::At(other), _) if other != *host => return Ok(Reach::Elsewhere(other)),
                 (Berth::At(_), Some(link)) => {
-                    *lock(&link.wanted_at) = wanted_at;
+                    *link.wanted_at.lock() = wanted_at;
                     return Ok(Reach::Here(link));
                 }
                 (Berth::Closed, _) => {}

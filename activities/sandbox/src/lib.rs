@@ -1,7 +1,8 @@
 //! A sandbox holds the workspace, the commands and the stdio servers of one session, workflow run or connect.
 //!
 //! It dials a worker, which then hosts its run. That worker gates, captures and journals, and hands it jobs. The sandbox reaches the
-//! store only through a worker, and only for its own session. [`inside`] and `uplink` are its side; the rest is the worker's.
+//! store only through a worker, and there only its own session's journal, and any blob whose digest it knows.
+//! [`inside`] and `uplink` are its side; the rest is the worker's.
 
 mod docks;
 pub mod inside;
@@ -42,9 +43,4 @@ impl Scope {
         let name = format!("sbx-{kind}-{}", &Digest::of_bytes(id.to_string().as_bytes()).as_str()[..12]);
         Self { name, purpose, owner: owner.to_string() }
     }
-}
-
-/// Nothing is left half changed under these locks, so a panic elsewhere need not spread.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

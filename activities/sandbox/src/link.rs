@@ -1,15 +1,12 @@
 //! One call of `Dial`, on the worker that it has reached.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use abide_proto::api::{
     DialResponse, WorkRequest, WorkResponse, dial_response::News, to_json, work_request, work_response,
 };
 use abide_workspace::{Error, Result};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -19,10 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 use uuid::Uuid;
 
-use crate::{
-    lock,
-    wire::{Order, decode},
-};
+use crate::wire::{Order, decode};
 
 /// How long a sandbox may take to ask for a job that it has been told of.
 const PICK_UP_LIMIT: Duration = Duration::from_secs(30);
@@ -54,7 +48,7 @@ impl Link {
     /// Gives the job's result, and its stream, on which a process goes on.
     pub async fn order<T: DeserializeOwned>(&self, order: &Order) -> Result<(T, Stream)> {
         let ((taken, stream), job) = (oneshot::channel(), Uuid::new_v4().to_string());
-        lock(&self.offered).insert(job.clone(), taken);
+        self.offered.lock().insert(job.clone(), taken);
         self.news.send(Ok(DialResponse { news: Some(News::Job(job)) })).map_err(|_| lost())?;
         let Some(Ok(Ok(mut stream))) = self.lost.run_until_cancelled(timeout(PICK_UP_LIMIT, stream)).await else {
             self.lost.cancel();

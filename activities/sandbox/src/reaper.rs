@@ -6,7 +6,7 @@ use abide_runtimes::State;
 use abide_store::Doom;
 use tokio::time::{sleep, timeout};
 
-use crate::{Docks, Scope, docks::Inner, lock};
+use crate::{Docks, Scope, docks::Inner};
 
 /// How long a session's stopped sandbox keeps what its snapshots ignore, such as build results.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -23,7 +23,7 @@ impl Docks {
         let vouch = async {
             loop {
                 sleep(round).await;
-                let links = lock(&self.0.links).clone();
+                let links = self.0.links.lock().clone();
                 for (name, _) in links.iter().filter(|(_, link)| Arc::strong_count(&link.in_use) > 1) {
                     let _ = self.0.store.touch_sandbox(name).await;
                 }

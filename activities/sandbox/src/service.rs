@@ -21,7 +21,6 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::{
     Docks,
     link::{Link, Stream},
-    lock,
     wire::{Keeping, PIECE_BYTES, encode, other_version},
 };
 
@@ -74,14 +73,14 @@ impl SandboxService for Docks {
                 link.news.send(Ok(DialResponse { news: Some(News::Resumed(resumed)) })),
                 docked.send(Ok(link.lost.clone())),
             );
-            lock(&docks.links).insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());
+            docks.links.lock().insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());
             link.lost.run_until_cancelled(link.news.closed()).await;
             link.lost.cancel();
-            let is_latest = || lock(&docks.links).get(&name).is_some_and(|latest| Arc::ptr_eq(latest, &link));
+            let is_latest = || docks.links.lock().get(&name).is_some_and(|latest| Arc::ptr_eq(latest, &link));
             while is_latest() && docks.store.undock(&name, &link.instance, docks.host).await.is_err() {
                 tokio::time::sleep(abide_store::RENEW_EVERY).await;
             }
-            lock(&docks.links).retain(|_, known| !Arc::ptr_eq(known, &link));
+            docks.links.lock().retain(|_, known| !Arc::ptr_eq(known, &link));
         });
         let lost = outcome.await.map_err(|_| Status::unavailable("this worker is stopping"))??;
         Ok(UnboundedReceiverStream::new(stream).take_until(lost.cancelled_owned()).boxed().into())
@@ -93,8 +92,8 @@ impl SandboxService for Docks {
         let Some(WorkRequest { part: Some(work_request::Part::Job(job)) }) = from.message().await? else {
             return Err(unknown());
         };
-        let (link, (to, stream)) = (lock(&self.0.links).get(&name).cloned().ok_or_else(unknown)?, mpsc::channel(4));
-        let taken = lock(&link.offered).remove(&job).ok_or_else(unknown)?;
+        let (link, (to, stream)) = (self.0.links.lock().get(&name).cloned().ok_or_else(unknown)?, mpsc::channel(4));
+        let taken = link.offered.lock().remove(&job).ok_or_else(unknown)?;
         taken.send(Stream { to, from, _in_use: link.in_use.clone() }).map_err(|_| unknown())?;
         Ok(ReceiverStream::new(stream).into())
     }

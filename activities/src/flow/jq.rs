@@ -4,11 +4,11 @@ use std::{
     collections::HashMap,
     io::{BufRead, Write},
     process::ExitCode,
-    sync::Mutex,
 };
 
 use abide_executor::{Executor, Launch, Leash};
 use abide_proto::flow::expression::{self, Compiled};
+use parking_lot::Mutex;
 use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
     time::{ClockId, clock_gettime},
@@ -18,8 +18,6 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     sync::Semaphore,
 };
-
-use crate::context::lock;
 
 /// The first argument with which abide's binary is to call [`main`].
 pub const HELPER: &str = "__jq";
@@ -32,7 +30,7 @@ const MOST_BUSY: usize = 16;
 const MOST_IDLE: usize = 4;
 const MOST_COMPILED: usize = 500;
 
-pub(super) struct Pool {
+pub(crate) struct Pool {
     idle: Mutex<Vec<Helper>>,
     turns: Semaphore,
 }
@@ -49,6 +47,21 @@ impl Default for Pool {
     }
 }
 
+impl Helper {
+    async fn start(executor: &dyn Executor) -> Result<Self, String> {
+        let launch = Launch {
+            program: "abide".into(),
+            args: vec![HELPER.into()],
+            folder: "/".into(),
+            // What the allocator reserves counts against the limit on memory.
+            env: [("MIMALLOC_ARENA_RESERVE".into(), "32MiB".into())].into(),
+            ..Default::default()
+        };
+        let process = executor.spawn(launch).await.map_err(|error| error.to_string())?;
+        Ok(Self { requests: process.stdin, replies: BufReader::new(process.stdout), _leash: process.leash })
+    }
+}
+
 impl Pool {
     /// `values` are for the globals and then the `variables`.
     pub async fn evaluate(
@@ -61,28 +74,27 @@ impl Pool {
     ) -> Result<Value, String> {
         let (_turn, request) =
             (self.turns.acquire().await, format!("{}\n{}\n", json!([code, variables]), json!([input, values])));
-        let idle = lock(&self.idle).pop();
-        let mut helper = match idle {
-            Some(helper) => helper,
-            None => {
-                let launch = Launch {
-                    program: "abide".into(),
-                    args: vec![HELPER.into()],
-                    folder: "/".into(),
-                    env: Default::default(),
-                    ..Default::default()
-                };
-                let process = executor.spawn(launch).await.map_err(|error| error.to_string())?;
-                Helper { requests: process.stdin, replies: BufReader::new(process.stdout), _leash: process.leash }
+        let mut helper = loop {
+            let idle = self.idle.lock().pop();
+            let Some(mut helper) = idle else {
+                let mut helper = Helper::start(executor).await?;
+                helper
+                    .requests
+                    .write_all(request.as_bytes())
+                    .await
+                    .map_err(|error| format!("its process did not start: {error}"))?;
+                break helper;
+            };
+            // It may have died meanwhile.
+            if helper.requests.write_all(request.as_bytes()).await.is_ok() {
+                break helper;
             }
         };
         let mut reply = Vec::new();
-        if helper.requests.write_all(request.as_bytes()).await.is_ok() {
-            let _ = (&mut helper.replies).take(MAX_VALUE_BYTES as u64).read_until(b'\n', &mut reply).await;
-        }
+        let _ = (&mut helper.replies).take(MAX_VALUE_BYTES as u64).read_until(b'\n', &mut reply).await;
         match reply.last() {
             Some(b'\n') => {
-                let mut idle = lock(&self.idle);
+                let mut idle = self.idle.lock();
                 if idle.len() < MOST_IDLE {
                     idle.push(helper);
                 }

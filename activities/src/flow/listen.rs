@@ -147,7 +147,10 @@ impl Task<'_> {
         }
         let mut found = Vec::new();
         for (name, from, expect) in &filter.correlate {
-            let Ok(value) = self.evaluate_on(from, event, None).await else { return Ok(None) };
+            let value = match self.evaluate_on(from, event, None).await {
+                Err(super::Stop::Fault(_)) => return Ok(None),
+                other => other?,
+            };
             let expected = match expect {
                 Some(expect) => Some(self.evaluate(expect, &self.input()).await?),
                 None => known.get(name).cloned(),

@@ -7,10 +7,7 @@ pub mod jq;
 mod listen;
 mod values;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex, Weak},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use abide_proto::{
     contract::{Lanes, Millis, Report, Spread, TaskProgress, TaskStep},
@@ -20,27 +17,15 @@ use abide_proto::{
         Action, Filter, Flow, List, Node, Program,
         problem::{Problem, Trouble},
     },
-    id::{Digest, TaskId, WaitId},
+    id::{Digest, WaitId},
     run::Usage,
 };
 use abide_store::{Saved, TaskChange, TaskRow, TaskState};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{
-    Interruption, Result, Services,
-    call_model::Attempt,
-    context::{RunContext, lock},
-    guards,
-};
-
-/// What the tasks of one worker share.
-#[derive(Default)]
-pub(crate) struct Tools {
-    jq: jq::Pool,
-    /// A second attempt at a task waits for the first, which may be paying for a model's reply.
-    turns: Mutex<HashMap<TaskId, Weak<tokio::sync::Mutex<()>>>>,
-}
+use crate::{Interruption, Result, Services, context::RunContext, guards, models::Attempt};
 
 /// What the store keeps of a task. Every value is a digest.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -132,14 +117,7 @@ fn record_of(json: &str) -> Record {
 }
 
 pub(crate) async fn run(services: &Arc<Services>, step: TaskStep, attempt: Attempt) -> Result<TaskProgress> {
-    let turn = {
-        let mut turns = lock(&services.flow.turns);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(&step.task).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(step.task, Arc::downgrade(&turn));
-        turn
-    };
-    let _turn = turn.lock().await;
+    let _turn = services.task_turns.take(step.task).await;
     loop {
         let (context, row) =
             (&services.contexts.get(step.run).await?, services.store.task_row(step.run, step.task).await?);
@@ -222,7 +200,7 @@ impl Task<'_> {
         self.record =
             Record { began: now(), attempt: 1, context: store.workflow_context(run).await?, ..Record::default() };
         let raw = match self.step.place {
-            None => self.keep(store.task(run).await?.0.parse().unwrap_or_default())?,
+            None => self.keep(store.message_of(run).await?.0.parse().unwrap_or_default())?,
             Some(place) => {
                 let parent = record_of(&store.task_row(run, place.parent).await?.record);
                 let before = match place.after {

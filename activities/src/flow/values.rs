@@ -100,7 +100,7 @@ impl Task<'_> {
                 }),
                 "workflow" => {
                     let (store, run) = (&self.services.store, self.step.run);
-                    let (input, began) = (store.task(run).await?.0.parse::<Value>().ok(), store.run(run).await?.created_at);
+                    let (input, began) = (store.message_of(run).await?.0.parse::<Value>().ok(), store.run(run).await?.created_at);
                     json!({"id": run, "definition": self.program.definition, "input": input, "startedAt": moment(began.as_millisecond())})
                 }
                 _ => json!({"name": "abide", "version": env!("CARGO_PKG_VERSION"), "metadata": {}}),
@@ -111,7 +111,7 @@ impl Task<'_> {
             names.push(name.clone());
             values.push(self.load(value).await?);
         }
-        let result = self.services.flow.jq.evaluate(&*self.services.executor, code, &names, input, &values).await;
+        let result = self.services.jq.evaluate(&*self.services.executor, code, &names, input, &values).await;
         // An error quotes values, and one that was computed from a secret would not be masked.
         Ok(result.map_err(|why| {
             Trouble::Expression.because(if revealed.is_some() {

@@ -111,6 +111,7 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_family ON runs (family_id);
 CREATE INDEX live_scheduled_runs ON runs (schedule_id) WHERE ended_at IS NULL;
+CREATE INDEX scheduled_runs ON runs (schedule_id, created_at) WHERE schedule_id IS NOT NULL;
 CREATE INDEX runs_by_age ON runs (org, created_at);
 CREATE INDEX runs_by_state ON runs (org, state, created_at);
 CREATE INDEX live_runs ON runs (id) WHERE ended_at IS NULL;
@@ -123,7 +124,7 @@ CREATE TABLE messages (
     role TEXT NOT NULL,
     content TEXT NOT NULL,
     PRIMARY KEY (session_id, position)
-);
+) WITHOUT ROWID;
 
 -- The model gets the latest summary in place of the messages up to its position.
 CREATE TABLE compactions (
@@ -148,7 +149,7 @@ CREATE TABLE events (
     kind TEXT NOT NULL,
     content TEXT,
     PRIMARY KEY (run_id, seq)
-);
+) WITHOUT ROWID;
 
 -- The journal of model calls.
 CREATE TABLE steps (
@@ -160,7 +161,7 @@ CREATE TABLE steps (
     misfit BOOLEAN NOT NULL, -- an answer that does not fit the output schema
     sequel TEXT NOT NULL,
     PRIMARY KEY (run_id, ordinal)
-);
+) WITHOUT ROWID;
 
 -- The journal of tool calls.
 CREATE TABLE calls (
@@ -179,7 +180,7 @@ CREATE TABLE calls (
     continuation BLOB, -- sealed; set once the server has asked for input
     PRIMARY KEY (run_id, step, ordinal),
     FOREIGN KEY (run_id, step) REFERENCES steps
-);
+) WITHOUT ROWID;
 
 CREATE TABLE approvals (
     id TEXT PRIMARY KEY,

@@ -4,7 +4,7 @@ use abide_proto::{
     builtin::lease_scope,
     event::EventKind,
     id::{ApprovalId, CallId, Digest, RunId},
-    run::{Approval, Decision, RunState, Source, Waiting},
+    run::{Approval, Decision, Source},
 };
 use serde_json::Value;
 use sqlx::types::Text;
@@ -72,18 +72,19 @@ impl Asked {
     }
 }
 
-#[derive(sqlx::FromRow)]
-struct Row {
-    id: Text<ApprovalId>,
-    run_id: Text<RunId>,
-    agent: String,
-    path: String,
-    server: String,
-    tool: String,
-    arguments: Text<Digest>,
-    source: Text<Source>,
-    message: String,
-    asked_at: i64,
+sql::record! {
+    struct Row {
+        id: Text<ApprovalId>,
+        run_id: Text<RunId>,
+        agent: String,
+        path: String,
+        server: String,
+        tool: String,
+        arguments: Text<Digest>,
+        source: Text<Source>,
+        message: String,
+        asked_at: i64,
+    }
 }
 
 macro_rules! approvals_where {
@@ -100,15 +101,8 @@ macro_rules! approvals_where {
 }
 
 impl Store {
-    /// The oldest 1,000 open approvals, and as many reviews, questions and operations.
-    pub async fn inbox(&self, org: &str) -> Result<Waiting> {
-        let approvals = self.approvals(approvals_where!("a.org = $1 AND a.decision IS NULL"), org).await?;
-        Ok(Waiting {
-            approvals,
-            reviews: self.open_reviews_in(org).await?,
-            questions: self.open_questions_in(org).await?,
-            operations: self.awaited_operations_in(org).await?,
-        })
+    pub(crate) async fn open_approvals_in(&self, org: &str) -> Result<Vec<Approval>> {
+        self.approvals(approvals_where!("a.org = $1 AND a.decision IS NULL"), org).await
     }
 
     pub async fn standing(&self, run: RunId, scope: &str, fingerprint: &Digest) -> Result<Standing> {
@@ -360,32 +354,5 @@ impl Tx<'_> {
             self.post(run.id(), Letter::Decided(id.parse().expect("the store minted it"))).await?;
         }
         Ok(())
-    }
-
-    /// For something new to wait for. People hear of it even if the run was waiting already.
-    pub async fn announce_wait(&mut self, run: &LockedRun) -> Result<()> {
-        if !self.refresh_waiting(run).await? && run.state() == RunState::Waiting {
-            self.notify(run, RunState::Waiting).await?;
-        }
-        Ok(())
-    }
-
-    /// A run that is not paused is waiting exactly while it or a child has an open approval, question, review or operation. True if
-    /// it has just begun to.
-    pub async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<bool> {
-        let update = "UPDATE runs SET state = next FROM (SELECT CASE
-                          WHEN pause IS NOT NULL THEN 'paused'
-                          WHEN EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision IS NULL)
-                            OR EXISTS (SELECT 1 FROM questions WHERE run_id = $1 AND answer IS NULL)
-                            OR EXISTS (SELECT 1 FROM child_waits WHERE run_id = $1)
-                            OR EXISTS (SELECT 1 FROM change_sets WHERE run_id = $1 AND awaited)
-                            OR EXISTS (SELECT 1 FROM operations WHERE run_id = $1 AND awaited) THEN 'waiting'
-                          WHEN plan IS NULL THEN 'pending' ELSE 'running' END AS next FROM runs WHERE id = $1) AS due
-                      WHERE id = $1 AND ended_at IS NULL AND state <> next RETURNING state = 'waiting' AND NOT stopping";
-        self.report_status(run, None).await?;
-        match sql::query_scalar(update).bind(Text(run.id())).fetch_optional(self.db()).await? {
-            Some(true) => self.notify(run, RunState::Waiting).await.map(|()| true),
-            _ => Ok(false),
-        }
     }
 }

@@ -8,20 +8,20 @@ impl Store {
     /// Gives the entry's number.
     pub async fn audit(&self, org: &str, who: &str, token: Option<&str>, action: &str, subject: &str) -> Result<i64> {
         let insert = "INSERT INTO audit (org, at, who, token, action, subject) VALUES ($1, (SELECT now FROM clock), $2, $3, $4, $5) RETURNING seq";
-        Ok(sql::query_scalar(insert)
+        sql::query_scalar(insert)
             .bind(org)
             .bind(who)
             .bind(token)
             .bind(action)
             .bind(subject)
             .fetch_one(&self.db.write)
-            .await?)
+            .await
     }
 
     /// With a better subject, if the action has found one.
     pub async fn conclude_audit(&self, seq: i64, outcome: &str, subject: Option<&str>) -> Result<()> {
         let update = sql::query("UPDATE audit SET outcome = $2, subject = COALESCE($3, subject) WHERE seq = $1");
-        Ok(update.bind(seq).bind(outcome).bind(subject).execute(&self.db.write).await.map(drop)?)
+        update.bind(seq).bind(outcome).bind(subject).execute(&self.db.write).await.map(drop)
     }
 
     pub async fn audit_log(&self, org: &str, before: Option<u64>, limit: u32) -> Result<Vec<AuditEntry>> {

@@ -35,17 +35,18 @@ pub struct Call {
     pub pause: Option<WaitId>,
 }
 
-#[derive(sqlx::FromRow)]
-pub(crate) struct CallRow {
-    step: i64,
-    ordinal: i64,
-    pub server: String,
-    pub tool: String,
-    pub arguments: Text<Digest>,
-    pub approval_id: Option<String>,
-    outcome: Option<Text<CallOutcome>>,
-    pub edited: bool,
-    continuation: Option<Vec<u8>>,
+sql::record! {
+    pub(crate) struct CallRow {
+        step: i64,
+        ordinal: i64,
+        pub server: String,
+        pub tool: String,
+        pub arguments: Text<Digest>,
+        pub approval_id: Option<String>,
+        outcome: Option<Text<CallOutcome>>,
+        pub edited: bool,
+        continuation: Option<Vec<u8>>,
+    }
 }
 
 impl CallRow {
@@ -146,7 +147,7 @@ impl Tx<'_> {
 
     /// For results that abide words itself, which are short.
     pub async fn settle_with(&mut self, run: &LockedRun, call: CallId, result: &ToolResult) -> Result<()> {
-        let packed = self.store.pack(&result.parts).await?;
+        let packed = Packed::inline(&result.parts);
         self.settle(run, call, result.outcome, &packed).await
     }
 

@@ -11,7 +11,9 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, from_json, sql, to_json,
+    Error, Letter, Result, Store,
+    content::Packed,
+    from_json, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -127,7 +129,7 @@ impl Tx<'_> {
         }
         let noted: Option<Failure> = run.reason.as_ref().map(from_json).transpose()?;
         let terminated = noted.as_ref().is_some_and(|failure| failure.code == Code::Terminated);
-        let (state, reason) = verdict(if terminated { Ending::Terminated } else { ending }, noted);
+        let (state, reason) = final_state(if terminated { Ending::Terminated } else { ending }, noted);
         self.stop(run).await?;
 
         let select = sql::query_as(
@@ -145,7 +147,7 @@ impl Tx<'_> {
                 }
                 false => ToolResult::not_run(format!("the run {ended} first.")),
             };
-            in_flight |= !self.settle_unsent(run, call, result.outcome, &self.store.pack(&result.parts).await?).await?;
+            in_flight |= !self.settle_unsent(run, call, result.outcome, &Packed::inline(&result.parts)).await?;
         }
         if in_flight {
             return Ok(None);
@@ -187,7 +189,7 @@ impl Tx<'_> {
     }
 }
 
-fn verdict(ending: Ending, noted: Option<Failure>) -> (RunState, Option<Failure>) {
+fn final_state(ending: Ending, noted: Option<Failure>) -> (RunState, Option<Failure>) {
     let (state, code) = match ending {
         Ending::Completed => return (RunState::Completed, None),
         Ending::Failed(code) => (RunState::Failed, code),

@@ -1,6 +1,7 @@
 //! Content, stored once under its digest: small in SQL, large in the object store.
 
 use std::{
+    cell::RefCell,
     fs::File,
     io::{self, Seek, Write},
 };
@@ -11,6 +12,7 @@ use object_store::{GetResult, ObjectStoreExt, buffered::BufWriter, path::Path};
 use serde::{Serialize, de::DeserializeOwned};
 use sqlx::types::Text;
 use tokio::{io::AsyncWriteExt, task::spawn_blocking};
+use zstd::bulk::{Compressor, Decompressor};
 
 use crate::{Error, Result, Store, from_json, sql, to_json, transaction::Tx};
 
@@ -21,6 +23,34 @@ pub(crate) struct Packed {
     digest: Digest,
     /// None if it is in the object store already.
     zstd: Option<Vec<u8>>,
+}
+
+impl Packed {
+    /// For what is made inside a transaction, which cannot wait for the object store. It goes into SQL whatever its size.
+    pub fn inline(value: &impl Serialize) -> Self {
+        let (digest, zstd) = squeeze(to_json(value).as_bytes());
+        Self { digest, zstd: Some(zstd) }
+    }
+}
+
+thread_local! {
+    // Making a context takes longer than using it on a short message.
+    static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::default();
+    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+}
+
+fn squeeze(bytes: &[u8]) -> (Digest, Vec<u8>) {
+    let zstd = COMPRESSOR.with_borrow_mut(|compressor| compressor.compress(bytes));
+    (Digest::of_bytes(bytes), zstd.expect("compressing in memory cannot fail"))
+}
+
+fn expand(zstd: &[u8]) -> io::Result<Vec<u8>> {
+    match zstd::zstd_safe::get_frame_content_size(zstd) {
+        Ok(Some(size)) if size <= LARGEST_INLINE as u64 => {
+            DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress(zstd, size as usize))
+        }
+        _ => zstd::decode_all(zstd),
+    }
 }
 
 pub(crate) enum Stored {
@@ -34,11 +64,7 @@ impl Store {
     }
 
     async fn pack_bytes(&self, bytes: Vec<u8>) -> Result<Packed> {
-        let (digest, zstd) = off_thread_if_large(bytes.len(), move || {
-            let zstd = zstd::bulk::compress(&bytes, zstd::DEFAULT_COMPRESSION_LEVEL);
-            (Digest::of_bytes(&bytes), zstd.expect("compressing in memory cannot fail"))
-        })
-        .await;
+        let (digest, zstd) = off_thread_if_large(bytes.len(), move || squeeze(&bytes)).await;
         if zstd.len() <= LARGEST_INLINE {
             return Ok(Packed { digest, zstd: Some(zstd) });
         }
@@ -52,10 +78,10 @@ impl Store {
         let update = sql::query(
             "UPDATE contents SET condemned_at = (SELECT now FROM clock) WHERE digest = $1 AND condemned_at IS NOT NULL",
         );
-        Ok(update.bind(Text(digest)).execute(&self.db.write).await.map(drop)?)
+        update.bind(Text(digest)).execute(&self.db.write).await.map(drop)
     }
 
-    /// Which of these the store has, and is going to keep. At most a few thousand at a time.
+    /// Which of these the store has, and is going to keep. At most a few hundred at a time.
     pub async fn known_blobs(&self, digests: impl IntoIterator<Item = &Digest>) -> Result<Vec<Digest>> {
         let select = sql::query_scalar("SELECT digest FROM contents WHERE condemned_at IS NULL AND digest IN (''");
         let select = digests.into_iter().fold(select, |select, digest| select.push_bind(", ", Text(digest)));
@@ -109,9 +135,7 @@ impl Store {
             Stored::Object(object) => object.bytes().await?.into(),
         };
         let expected = digest.clone();
-        let unpack = |zstd: Vec<u8>| {
-            move || zstd::decode_all(&zstd[..]).ok().filter(|bytes| Digest::of_bytes(bytes) == expected)
-        };
+        let unpack = |zstd: Vec<u8>| move || expand(&zstd).ok().filter(|bytes| Digest::of_bytes(bytes) == expected);
         off_thread_if_large(zstd.len(), unpack(zstd)).await.ok_or_else(|| mismatch(digest))
     }
 

@@ -12,7 +12,9 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, Target, mint, sql, to_json,
+    Error, Letter, Result, Store, Target,
+    content::Packed,
+    mint, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -135,7 +137,7 @@ impl Tx<'_> {
     pub async fn revive(&mut self, run: &LockedRun, recovery: Recovery) -> Result<()> {
         let (id, budget) = (run.id(), recovery.pin.agent.spec.execution_config.budget());
         self.claim_folders(run, &recovery.pin).await?;
-        let pin = self.put(&self.store.pack(&recovery.pin).await?).await?;
+        let pin = self.put(&Packed::inline(&recovery.pin)).await?;
         sql::query(
             "UPDATE runs SET life = life + 1, launched = TRUE, status = NULL, max_cost_micros = $6, max_tokens = $7,
                  stopping = FALSE, ended_at = NULL, reason = NULL, budget_warned = FALSE,

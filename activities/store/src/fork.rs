@@ -10,7 +10,9 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Result, sql,
+    Error, Result,
+    content::Packed,
+    sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -69,7 +71,7 @@ impl Tx<'_> {
                     let result = lost.map_or(ToolResult::text(CallOutcome::Unknown, INHERITED), |lost| {
                         ToolResult::unknown(call.operation(), &lost.cause)
                     });
-                    self.put(&self.store.pack(&result.parts).await?).await?
+                    self.put(&Packed::inline(&result.parts)).await?
                 }
             };
             self.append(

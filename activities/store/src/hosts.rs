@@ -1,6 +1,9 @@
 //! Which worker a run's sessions live on.
 
-use abide_proto::id::{HostId, RunId};
+use abide_proto::{
+    id::{HostId, RunId},
+    run::RunState,
+};
 use sqlx::types::Text;
 
 use crate::{Error, LEASE_MS, Result, Store, mint, sql};
@@ -91,9 +94,10 @@ impl Store {
         Ok(Hosting::Here(Tenure { epoch }))
     }
 
-    /// False once the run has ended or moved.
-    pub async fn still_hosts(&self, run: RunId, tenure: Tenure) -> Result<bool> {
-        let select = sql::query("SELECT 1 FROM runs WHERE id = $1 AND host_epoch = $2 AND ended_at IS NULL");
-        Ok(select.bind(Text(run)).bind(tenure.epoch).fetch_optional(&self.db.read).await?.is_some())
+    /// None once the run has ended or moved.
+    pub async fn state_here(&self, run: RunId, tenure: Tenure) -> Result<Option<RunState>> {
+        let select = sql::query_scalar("SELECT state FROM runs WHERE id = $1 AND host_epoch = $2 AND ended_at IS NULL");
+        let state = select.bind(Text(run)).bind(tenure.epoch).fetch_optional(&self.db.read).await?;
+        Ok(state.map(|Text(state)| state))
     }
 }

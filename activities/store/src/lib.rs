@@ -1,19 +1,20 @@
 //! abide's store: one SQL database, with large content beside it in an object store.
 //!
 //! Each public method that writes is one transaction, holding the change, its events and its outbox rows. The queries
-//! keep to what SQLite and PostgreSQL share; all that is either's own is in `engine` and `relay`.
+//! keep to what SQLite and PostgreSQL share; all that is either's own is in `sql` and `relay`. Where one says `org || ''`, that keeps
+//! the planner off the indexes by organisation, which would have it read every run.
 
 mod approvals;
 mod audit;
 mod calls;
 mod catalogs;
+mod census;
 mod children;
 mod closing;
 mod commands;
 mod connects;
 mod content;
 mod control;
-mod engine;
 pub mod entry;
 mod events;
 mod fork;
@@ -42,12 +43,12 @@ mod shelf;
 mod signals;
 mod sql;
 mod steps;
-mod survey;
 mod sweep;
 mod tasks;
 mod tokens;
 mod transaction;
 mod transcript;
+mod waiting;
 mod workspaces;
 
 use std::{path::Path, sync::Arc, time::Duration};
@@ -55,6 +56,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 use abide_proto::id::Digest;
 pub use approvals::{Asked, Gating, Ruling, Standing};
 pub use calls::Call;
+pub use census::Census;
 pub use children::{MAX_DEPTH, Parent};
 pub use commands::{Command, CommandState};
 pub use connects::{ConnectRequest, Discovery};
@@ -78,7 +80,6 @@ pub use sandboxes::{Berth, Doom};
 pub use seal::Keys;
 pub use shelf::Shelf;
 pub use steps::{Fate, NewCall, NewStep};
-pub use survey::Census;
 pub use sweep::Sweep;
 pub use tasks::{Saved, TaskChange, TaskRow, TaskState};
 pub use tokens::Grant;
@@ -91,7 +92,7 @@ const LEASE_MS: i64 = LEASE.as_millis() as i64;
 
 #[derive(Clone)]
 pub struct Store {
-    db: engine::Pools,
+    db: sql::Pools,
     objects: Arc<dyn object_store::ObjectStore>,
     /// Where this machine unpacks plugins.
     unpacked: Arc<Path>,
@@ -119,9 +120,9 @@ pub enum Error {
     )]
     WrongKey,
     #[error("the store failed ({0}); {advice}", advice = advice(.0))]
-    Database(#[source] sqlx::Error),
+    Database(#[source] sql::Fault),
     #[error("the database cannot be used by this version of abide: {0}")]
-    Migration(#[from] sqlx::migrate::MigrateError),
+    Migration(String),
     #[error("the blob store failed ({0}); check that it can be reached, has room, and can be written to")]
     Objects(#[from] object_store::Error),
     #[error("a file cannot be copied to or from the store ({0}); check that the disk has room")]
@@ -131,9 +132,10 @@ pub enum Error {
     Unreachable(String),
 }
 
-impl From<sqlx::Error> for Error {
-    fn from(error: sqlx::Error) -> Self {
-        if engine::is_unstorable(&error) {
+impl<E: Into<sql::Fault>> From<E> for Error {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        if error.is_unstorable() {
             Self::Refused(format!("a value cannot be stored: {error}"))
         } else {
             Self::Database(error)
@@ -145,15 +147,15 @@ impl Error {
     /// Whether the same request may well succeed in a moment, with nobody doing anything about it.
     pub fn is_passing(&self) -> bool {
         match self {
-            Self::Database(error) => engine::is_outage(error),
+            Self::Database(error) => error.is_outage(),
             Self::Objects(error) => matches!(error, object_store::Error::Generic { store: "S3", .. }),
             other => matches!(other, Self::Unreachable(_)),
         }
     }
 }
 
-fn advice(error: &sqlx::Error) -> &'static str {
-    if engine::is_outage(error) {
+fn advice(error: &sql::Fault) -> &'static str {
+    if error.is_outage() {
         "check that its server runs, and takes writes"
     } else {
         "check that its disk has room, and can be written to"
@@ -167,10 +169,7 @@ impl Store {
     }
 
     pub async fn setting(&self, name: &str) -> Result<Option<String>> {
-        Ok(sql::query_scalar("SELECT value FROM settings WHERE name = $1")
-            .bind(name)
-            .fetch_optional(&self.db.read)
-            .await?)
+        sql::query_scalar("SELECT value FROM settings WHERE name = $1").bind(name).fetch_optional(&self.db.read).await
     }
 
     pub async fn set_setting(&self, name: &str, value: &str) -> Result<()> {

@@ -2,11 +2,12 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use abide_proto::{event::Delta, id::RunId};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, broadcast, mpsc};
 
 use crate::Store;
@@ -32,7 +33,7 @@ pub(crate) struct Hub {
 
 impl Hub {
     fn runs(&self) -> MutexGuard<'_, HashMap<RunId, broadcast::Sender<Pulse>>> {
-        self.runs.lock().unwrap_or_else(PoisonError::into_inner)
+        self.runs.lock()
     }
 
     pub fn relaying(relay: mpsc::Sender<(RunId, Pulse)>) -> Self {

@@ -7,7 +7,7 @@ use object_store::{
 };
 use uuid::Uuid;
 
-use crate::{Error, Keys, Result, Store, engine, live::Hub, relay, sql};
+use crate::{Error, Keys, Result, Store, live::Hub, relay, sql};
 
 pub struct Place<'a> {
     /// What is not named below is in this folder, as are the plugins that this machine has unpacked.
@@ -29,12 +29,12 @@ impl Store {
     pub async fn open(place: Place<'_>, keys: Keys) -> Result<Self> {
         let objects = objects(&place)?;
         let db = match place.database_url {
-            Some(url) => engine::postgres(url).await?,
-            None => engine::sqlite(&place.home.join("abide.db")).await?,
+            Some(url) => sql::Pools::postgres(url).await?,
+            None => sql::Pools::sqlite(&place.home.join("abide.db")).await?,
         };
         let live = match &db.read {
             sql::Pool::Postgres(pool) => relay::start(pool.clone()),
-            sql::Pool::Sqlite(_) => Arc::new(Hub::default()),
+            _ => Arc::new(Hub::default()),
         };
         let store = Self { db, objects, unpacked: place.home.join("plugins").into(), key: Arc::new(keys), live };
         store.adopt_digest_key(place.database_url.is_some()).await?;
@@ -57,7 +57,7 @@ impl Store {
         let upsert = sql::query_scalar(
             "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = settings.value RETURNING value",
         );
-        Ok(upsert.bind(name).bind(value).fetch_one(&self.db.write).await?)
+        upsert.bind(name).bind(value).fetch_one(&self.db.write).await
     }
 
     /// A worker with other blobs would find content missing, and a sweep would delete another store's.

@@ -62,21 +62,22 @@ impl Lost {
     }
 }
 
-#[derive(sqlx::FromRow)]
-struct Row {
-    run_id: Text<RunId>,
-    step: i64,
-    ordinal: i64,
-    agent: String,
-    server: String,
-    tool: String,
-    arguments: Text<Digest>,
-    captured_at: i64,
-    cause: String,
-    sender_missing: bool,
-    late_reply: Option<Text<Digest>>,
-    happened: Option<bool>,
-    resolved_by: Option<String>,
+sql::record! {
+    struct Row {
+        run_id: Text<RunId>,
+        step: i64,
+        ordinal: i64,
+        agent: String,
+        server: String,
+        tool: String,
+        arguments: Text<Digest>,
+        captured_at: i64,
+        cause: String,
+        sender_missing: bool,
+        late_reply: Option<Text<Digest>>,
+        happened: Option<bool>,
+        resolved_by: Option<String>,
+    }
 }
 
 macro_rules! operations_where {
@@ -122,15 +123,15 @@ impl Store {
 
     pub async fn operations(&self, org: &str, resolved_too: bool) -> Result<Vec<Operation>> {
         let select = if resolved_too {
-            operations_where!("r.org = $1")
+            operations_where!("r.org || '' = $1")
         } else {
-            operations_where!("r.org = $1 AND o.happened IS NULL")
+            operations_where!("r.org || '' = $1 AND o.happened IS NULL")
         };
         self.operations_of(select, org).await
     }
 
     pub(crate) async fn awaited_operations_in(&self, org: &str) -> Result<Vec<Operation>> {
-        self.operations_of(operations_where!("r.org = $1 AND o.awaited"), org).await
+        self.operations_of(operations_where!("r.org || '' = $1 AND o.awaited"), org).await
     }
 
     pub(crate) async fn awaited_operations(&self, run: RunId) -> Result<Vec<Operation>> {
@@ -164,7 +165,7 @@ impl Store {
     /// With a session, only among those of its lineage.
     pub async fn find_operation(&self, org: &str, session: Option<SessionId>, prefix: &str) -> Result<CallId> {
         let select = "SELECT o.id, o.run_id, o.step, o.ordinal FROM operations o JOIN runs r ON r.id = o.run_id
-                      WHERE o.id >= $1 AND o.id < $2 AND o.state = 'unknown' AND r.org = $3
+                      WHERE o.id >= $1 AND o.id < $2 AND o.state = 'unknown' AND r.org || '' = $3
                       AND o.lineage = COALESCE((SELECT lineage FROM sessions WHERE id = $4), o.lineage) LIMIT 2";
         let (from, to) = prefix_range(prefix);
         let rows: Vec<(Text<OperationId>, Text<RunId>, i64, i64)> = sql::query_as(select)

@@ -29,15 +29,16 @@ pub struct Outlook {
     pub commands: Vec<Command>,
 }
 
-#[derive(sqlx::FromRow)]
-struct Row {
-    budget_warned: bool,
-    after_step: i64,
-    context_tokens: i64,
-    context_messages: i64,
-    misfits: i64,
-    has_unknown_outcomes: bool,
-    has_notices: bool,
+sql::record! {
+    struct Row {
+        budget_warned: bool,
+        after_step: i64,
+        context_tokens: i64,
+        context_messages: i64,
+        misfits: i64,
+        has_unknown_outcomes: bool,
+        has_notices: bool,
+    }
 }
 
 impl Store {

@@ -4,7 +4,7 @@ use abide_proto::{
     document::{Document, Kind, default_skills, did_you_mean, slug_of_name, slugify},
     id::{Digest, PushId},
     plugin::{
-        Bundle, Listed, Member, PLUGIN_LABEL, Remark, Report, State, VERSION_LABEL, Verdict, Version, Warning, judge,
+        Bundle, Claim, Listed, Member, PLUGIN_LABEL, Remark, Report, State, VERSION_LABEL, Version, Warning, judge,
     },
 };
 use sqlx::types::Text;
@@ -12,14 +12,15 @@ use uuid::Uuid;
 
 use crate::{Error, Push, Resource, Result, Store, from_json, sql, timestamp, to_json, transaction::Tx};
 
-#[derive(sqlx::FromRow)]
-struct Head {
-    id: String,
-    state: Text<State>,
-    current: Option<i64>,
-    wanted: i64,
-    push_id: Option<Text<PushId>>,
-    failure: Option<String>,
+sql::record! {
+    struct Head {
+        id: String,
+        state: Text<State>,
+        current: Option<i64>,
+        wanted: i64,
+        push_id: Option<Text<PushId>>,
+        failure: Option<String>,
+    }
 }
 
 /// What installing a bundle would do.
@@ -129,10 +130,10 @@ impl Store {
     }
 
     pub async fn plugin_names(&self, org: &str) -> Result<Vec<String>> {
-        Ok(sql::query_scalar("SELECT name FROM plugins WHERE org = $1 ORDER BY name")
+        sql::query_scalar("SELECT name FROM plugins WHERE org = $1 ORDER BY name")
             .bind(org)
             .fetch_all(&self.db.read)
-            .await?)
+            .await
     }
 
     /// Its id, and how it stands, with the versions that have been installed.
@@ -221,15 +222,15 @@ impl Tx<'_> {
     }
 
     async fn plugin_name(&mut self, id: &str) -> Result<Option<String>> {
-        Ok(sql::query_scalar("SELECT name FROM plugins WHERE id = $1").bind(id).fetch_optional(self.db()).await?)
+        sql::query_scalar("SELECT name FROM plugins WHERE id = $1").bind(id).fetch_optional(self.db()).await
     }
 
     async fn head(&mut self, org: &str, name: &str) -> Result<Option<Head>> {
-        Ok(sql::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2")
+        sql::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2")
             .bind(org)
             .bind(name)
             .fetch_optional(self.db())
-            .await?)
+            .await
     }
 
     async fn installed(&mut self, head: Option<&Head>) -> Result<Option<Report>> {
@@ -310,15 +311,15 @@ impl Tx<'_> {
             let fix =
                 if *slug == bundle.name && kind == Kind::Agent { "push with `--name`" } else { "push with `--prefix`" };
             match judge(plugin, document, holder.as_ref().map(|holder| &holder.document.metadata)) {
-                Verdict::Free | Verdict::Ours => {}
-                Verdict::Adopt => report.warnings.push(
+                Claim::Free | Claim::Ours => {}
+                Claim::Adopt => report.warnings.push(
                     Remark::MemberAdopted.at(path, format!("the {kind} `{slug}` was there, and is now this plugin's")),
                 ),
-                Verdict::HeldByPlugin(id) => held.push(format!(
+                Claim::HeldByPlugin(id) => held.push(format!(
                     "the {kind} `{slug}` belongs to the plugin `{}`; {fix}",
                     self.plugin_name(&id).await?.unwrap_or(id)
                 )),
-                Verdict::HeldUnmanaged => held.push(format!(
+                Claim::HeldUnmanaged => held.push(format!(
                     "there is already the {kind} `{slug}`, of no plugin; rename or delete it first, or {fix}"
                 )),
             }

@@ -78,7 +78,7 @@ impl Store {
     /// Who has closed it, and when.
     pub async fn answerer(&self, question: QuestionId) -> Result<(String, jiff::Timestamp)> {
         let select = sql::query_as("SELECT answered_by, answered_at FROM questions WHERE id = $1").bind(Text(question));
-        Ok(select.fetch_one(&self.db.read).await.map(|(by, at)| (by, timestamp(at)))?)
+        select.fetch_one(&self.db.read).await.map(|(by, at)| (by, timestamp(at)))
     }
 
     /// Ends a question's use. If it is still open, nobody can answer it any more.

@@ -78,7 +78,7 @@ impl Store {
             return Ok(());
         }
         let decision = approved_by.map(|_| Text(FileDecision::Approved));
-        for files in changes.files.chunks(1000) {
+        for files in changes.files.chunks(100) {
             let mut insert = sql::query("INSERT INTO changed_files (run_id, decision, decided_by, path, key) VALUES ")
                 .bind(Text(run.id()))
                 .bind(decision)

@@ -88,23 +88,24 @@ pub struct RunFilter {
     pub limit: u32,
 }
 
-#[derive(sqlx::FromRow)]
-struct Row {
-    session_id: Text<SessionId>,
-    org: String,
-    agent: String,
-    kind: Text<RunKind>,
-    parent_id: Option<Text<RunId>>,
-    model: Option<String>,
-    state: Text<RunState>,
-    output: Option<Text<Digest>>,
-    reason: Option<String>,
-    input_tokens: i64,
-    output_tokens: i64,
-    cost_micros: Option<i64>,
-    stuck: Option<String>,
-    created_at: i64,
-    ended_at: Option<i64>,
+sql::record! {
+    struct Row {
+        session_id: Text<SessionId>,
+        org: String,
+        agent: String,
+        kind: Text<RunKind>,
+        parent_id: Option<Text<RunId>>,
+        model: Option<String>,
+        state: Text<RunState>,
+        output: Option<Text<Digest>>,
+        reason: Option<String>,
+        input_tokens: i64,
+        output_tokens: i64,
+        cost_micros: Option<i64>,
+        stuck: Option<String>,
+        created_at: i64,
+        ended_at: Option<i64>,
+    }
 }
 
 const BY_REQUEST: &str = "SELECT id, request_digest FROM runs WHERE org = $1 AND request_id = $2";
@@ -416,7 +417,6 @@ impl Store {
 
     pub async fn find_run(&self, org: &str, prefix: &str) -> Result<RunId> {
         let (from, to) = prefix_range(prefix);
-        // `org || ''` keeps the planner off the indexes by organisation, which would have it read every run.
         let select = sql::query_scalar("SELECT id FROM runs WHERE id >= $1 AND id < $2 AND org || '' = $3 LIMIT 2");
         only("run", prefix, select.bind(from).bind(to).bind(org).fetch_all(&self.db.read).await?)
     }

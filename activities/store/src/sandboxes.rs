@@ -38,10 +38,7 @@ impl Store {
     /// None also for one that has been removed.
     pub async fn sandbox_of_token(&self, secret: &str) -> Result<Option<String>> {
         let Some(name) = self.subject_of_token("sandbox", secret) else { return Ok(None) };
-        Ok(sql::query_scalar("SELECT name FROM sandboxes WHERE name = $1")
-            .bind(name)
-            .fetch_optional(&self.db.read)
-            .await?)
+        sql::query_scalar("SELECT name FROM sandboxes WHERE name = $1").bind(name).fetch_optional(&self.db.read).await
     }
 
     /// Says that the sandbox is wanted, which keeps reapers off it for a while.
@@ -63,7 +60,7 @@ impl Store {
 
     pub async fn touch_sandbox(&self, name: &str) -> Result<()> {
         let update = sql::query("UPDATE sandboxes SET used_at = (SELECT now FROM clock) WHERE name = $1");
-        Ok(update.bind(name).execute(&self.db.write).await.map(drop)?)
+        update.bind(name).execute(&self.db.write).await.map(drop)
     }
 
     /// True if no other instance has been there since this one last was.
@@ -85,7 +82,7 @@ impl Store {
     pub async fn undock(&self, name: &str, instance: &str, host: HostId) -> Result<()> {
         let update =
             sql::query("UPDATE sandboxes SET host_id = NULL WHERE name = $1 AND instance = $2 AND host_id = $3");
-        Ok(update.bind(name).bind(instance).bind(Text(host)).execute(&self.db.write).await.map(drop)?)
+        update.bind(name).bind(instance).bind(Text(host)).execute(&self.db.write).await.map(drop)
     }
 
     /// What a sandbox writes under: the run's tenure as it stands, whichever worker has it. So its commands outlive a move.
@@ -99,7 +96,7 @@ impl Store {
 
     pub async fn idle_sandboxes(&self, idle: Duration) -> Result<Vec<String>> {
         let select = sql::query_scalar("SELECT name FROM sandboxes WHERE used_at < (SELECT now FROM clock) - $1");
-        Ok(select.bind(idle.as_millis() as i64).fetch_all(&self.db.read).await?)
+        select.bind(idle.as_millis() as i64).fetch_all(&self.db.read).await
     }
 
     /// If it is to go, it is closed until [`Self::carried_out`]. One that the store does not know has leaked.
@@ -135,6 +132,6 @@ impl Store {
             Doom::Stop => "UPDATE sandboxes SET closed_until = 0 WHERE name = $1",
             Doom::Remove => "DELETE FROM sandboxes WHERE name = $1 AND closed_until > 0",
         };
-        Ok(sql::query(statement).bind(name).execute(&self.db.write).await.map(drop)?)
+        sql::query(statement).bind(name).execute(&self.db.write).await.map(drop)
     }
 }

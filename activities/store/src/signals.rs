@@ -17,8 +17,8 @@ impl Store {
         let select = match is_emitted {
             true => "SELECT id FROM runs WHERE kind = 'workflow' AND NOT stopping AND id IN (
                          SELECT run_id FROM ancestors WHERE ancestor_id = (SELECT root_id FROM runs WHERE id = $1)
-                         UNION SELECT t.run_id FROM tasks t JOIN runs r ON r.id = t.run_id WHERE t.listening AND r.org = $2)",
-            false => "SELECT r.id FROM ancestors a JOIN runs r ON r.id = a.run_id WHERE a.ancestor_id = $1 AND r.org = $2 AND r.kind = 'workflow' AND NOT r.stopping",
+                         UNION SELECT t.run_id FROM tasks t JOIN runs r ON r.id = t.run_id WHERE t.listening AND r.org || '' = $2)",
+            false => "SELECT r.id FROM ancestors a JOIN runs r ON r.id = a.run_id WHERE a.ancestor_id = $1 AND r.org || '' = $2 AND r.kind = 'workflow' AND NOT r.stopping",
         };
         let targets: Vec<Text<RunId>> =
             sql::query_scalar(select).bind(Text(run)).bind(&from.org).fetch_all(tx.db()).await?;

@@ -14,7 +14,9 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Gating, Result, Store, from_json, sql, to_json,
+    Gating, Result, Store,
+    content::Packed,
+    from_json, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -234,7 +236,7 @@ impl Tx<'_> {
     /// Puts a few words of abide's own into the transcript.
     pub async fn tell(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
         let Some(text) = notice else { return Ok(()) };
-        let notice = self.put(&self.store.pack(&[Part::Text(text)]).await?).await?;
+        let notice = self.put(&Packed::inline(&[Part::Text(text)])).await?;
         self.append(run, &Role::User, &notice).await?;
         self.log(run, EventKind::Notice, Some(&notice)).await
     }

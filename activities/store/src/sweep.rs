@@ -17,7 +17,7 @@ use sqlx::types::Text;
 use crate::{
     Error, Result, Store,
     content::{Stored, object_path},
-    engine, sql,
+    sql,
 };
 
 /// In an order that the foreign keys allow.
@@ -122,9 +122,7 @@ impl Store {
     /// Whatever looks like a digest counts as one, so no format can hide a reference from this.
     async fn needed(&self, stored: &HashSet<Digest>) -> Result<HashSet<Digest>> {
         let mut needed = HashSet::new();
-        for (table, column) in
-            engine::text_columns(&self.db.read).await?.into_iter().filter(|(table, _)| table != "contents")
-        {
+        for (table, column) in self.db.text_columns().await?.into_iter().filter(|(table, _)| table != "contents") {
             let select = sql::composed(format!(r#"SELECT "{column}" FROM "{table}" WHERE length("{column}") >= 64"#));
             select
                 .for_each(&self.db.read, |(text,): (String,)| needed.extend(digests_in(text.as_bytes(), stored)))

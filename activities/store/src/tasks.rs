@@ -14,7 +14,9 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Result, Store, sql, to_json,
+    Result, Store,
+    content::Packed,
+    sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -30,18 +32,20 @@ pub enum TaskState {
     Cancelled,
 }
 
-#[derive(Default, sqlx::FromRow)]
-pub struct TaskRow {
-    state: Option<Text<TaskState>>,
-    pub life: i64,
-    /// 0 for a task that is not stored yet.
-    pub revision: i64,
-    pub round: i64,
-    /// The interpreter's own, as JSON.
-    pub record: String,
-    pub step: Option<i64>,
-    pub question_id: Option<Text<QuestionId>>,
-    pub child_id: Option<Text<RunId>>,
+sql::record! {
+    #[derive(Default)]
+    pub struct TaskRow {
+        state: Option<Text<TaskState>>,
+        pub life: i64,
+        /// 0 for a task that is not stored yet.
+        pub revision: i64,
+        pub round: i64,
+        /// The interpreter's own, as JSON.
+        pub record: String,
+        pub step: Option<i64>,
+        pub question_id: Option<Text<QuestionId>>,
+        pub child_id: Option<Text<RunId>>,
+    }
 }
 
 impl TaskRow {
@@ -98,20 +102,12 @@ impl Store {
         let select = "SELECT record FROM tasks t WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND NOT EXISTS (
                           SELECT 1 FROM tasks WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND lane = t.lane AND ordinal > t.ordinal
                       ) ORDER BY lane";
-        Ok(sql::query_scalar(select)
-            .bind(Text(run))
-            .bind(Text(task))
-            .bind(i64::from(round))
-            .fetch_all(&self.db.read)
-            .await?)
+        sql::query_scalar(select).bind(Text(run)).bind(Text(task)).bind(i64::from(round)).fetch_all(&self.db.read).await
     }
 
     pub async fn workflow_context(&self, run: RunId) -> Result<Option<Digest>> {
         let select = sql::query_scalar("SELECT context FROM runs WHERE id = $1").bind(Text(run));
-        Ok(select
-            .fetch_one(&self.db.read)
-            .await
-            .map(|context: Option<Text<Digest>>| context.map(|context| context.0))?)
+        select.fetch_one(&self.db.read).await.map(|context: Option<Text<Digest>>| context.map(|context| context.0))
     }
 
     /// `revision` is that of the row as it was read.
@@ -277,7 +273,7 @@ impl Tx<'_> {
     pub async fn open_task(&mut self, run: &LockedRun, task: TaskId) -> Result<Option<TaskRow>> {
         run.may_go_on()?;
         let select = sql::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open'");
-        Ok(select.bind(Text(run.id())).bind(Text(task)).fetch_optional(self.db()).await?)
+        select.bind(Text(run.id())).bind(Text(task)).fetch_optional(self.db()).await
     }
 
     /// For a run that ends.
@@ -302,7 +298,7 @@ impl Tx<'_> {
                 self.cancel(child, "its parent").await?;
             }
             if let Some(step) = row.step {
-                let result = self.store.pack(&ToolResult::not_run("its task ended first.").parts).await?;
+                let result = Packed::inline(&ToolResult::not_run("its task ended first.").parts);
                 self.settle_unsent(
                     run,
                     CallId { run: run.id(), step: step as u32, index: 0 },

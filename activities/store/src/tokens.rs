@@ -19,17 +19,18 @@ pub struct Grant {
     pub by: String,
 }
 
-#[derive(sqlx::FromRow)]
-struct Row {
-    id: String,
-    org: String,
-    person: String,
-    email: Option<String>,
-    permissions: String,
-    created_by: String,
-    created_at: i64,
-    expires_at: Option<i64>,
-    revoked_at: Option<i64>,
+sql::record! {
+    struct Row {
+        id: String,
+        org: String,
+        person: String,
+        email: Option<String>,
+        permissions: String,
+        created_by: String,
+        created_at: i64,
+        expires_at: Option<i64>,
+        revoked_at: Option<i64>,
+    }
 }
 
 impl Row {

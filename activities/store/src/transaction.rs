@@ -8,8 +8,7 @@ use sqlx::types::Text;
 
 use crate::{
     Error, Pulse, Result, Store,
-    engine::{Excludes, Transaction},
-    sql,
+    sql::{self, Excludes, Transaction},
 };
 
 pub(crate) struct Tx<'a> {
@@ -20,32 +19,33 @@ pub(crate) struct Tx<'a> {
     pub posted: bool,
 }
 
-/// What a transaction has to know of a run. Holding one means that the run's row is locked.
-#[derive(sqlx::FromRow)]
-pub(crate) struct LockedRun {
-    id: Text<RunId>,
-    session_id: Text<SessionId>,
-    state: Text<RunState>,
-    pub org: String,
-    pub agent: String,
-    pub kind: Text<RunKind>,
-    pub parent_id: Option<Text<RunId>>,
-    pub family_id: Text<RunId>,
-    pub called_by: Option<String>,
-    pub launched: bool,
-    pub stopping: bool,
-    pub pause: Option<Text<WaitId>>,
-    pub life: i64,
-    pub position: Option<i64>,
-    pub began_at: Option<i64>,
-    pub notify: Option<Vec<u8>>,
-    pub unattended: bool,
-    pub approval_timeout_ms: Option<i64>,
-    pub message: Text<Digest>,
-    pub plan: Option<Text<Digest>>,
-    pub reason: Option<String>,
-    pub host_id: Option<Text<HostId>>,
-    pub host_epoch: i64,
+sql::record! {
+    /// What a transaction has to know of a run. Holding one means that the run's row is locked.
+    pub(crate) struct LockedRun {
+        id: Text<RunId>,
+        session_id: Text<SessionId>,
+        state: Text<RunState>,
+        pub org: String,
+        pub agent: String,
+        pub kind: Text<RunKind>,
+        pub parent_id: Option<Text<RunId>>,
+        pub family_id: Text<RunId>,
+        pub called_by: Option<String>,
+        pub launched: bool,
+        pub stopping: bool,
+        pub pause: Option<Text<WaitId>>,
+        pub life: i64,
+        pub position: Option<i64>,
+        pub began_at: Option<i64>,
+        pub notify: Option<Vec<u8>>,
+        pub unattended: bool,
+        pub approval_timeout_ms: Option<i64>,
+        pub message: Text<Digest>,
+        pub plan: Option<Text<Digest>>,
+        pub reason: Option<String>,
+        pub host_id: Option<Text<HostId>>,
+        pub host_epoch: i64,
+    }
 }
 
 impl LockedRun {
@@ -74,7 +74,7 @@ impl Store {
     async fn begin_excluding(&self, excludes: Excludes) -> Result<Tx<'_>> {
         Ok(Tx {
             store: self,
-            inner: Transaction::begin(&self.db, excludes).await?,
+            inner: self.db.begin(excludes).await?,
             changed: Vec::new(),
             ended: Vec::new(),
             posted: false,

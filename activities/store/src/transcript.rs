@@ -39,7 +39,7 @@ impl Store {
     }
 
     /// The run's message, and its position once it is in the transcript.
-    pub async fn task(&self, run: RunId) -> Result<(String, Option<usize>)> {
+    pub async fn message_of(&self, run: RunId) -> Result<(String, Option<usize>)> {
         let select = sql::query_as("SELECT message, position FROM runs WHERE id = $1").bind(Text(run));
         let (message, position): (Text<Digest>, Option<i64>) = select.fetch_one(&self.db.read).await?;
         Ok((text_of(&self.content::<Vec<Part>>(&message).await?), position.map(|position| position as usize)))

@@ -1,15 +1,11 @@
 //! The store, for threads that block. Small blobs go to it in batches.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use abide_proto::id::Digest;
 use abide_store::{Result, Shelf};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
-
-use crate::lock;
 
 /// Each batch holds the database's lock once, and leases must not wait long for it.
 const BATCH_BLOBS: usize = 400;
@@ -48,7 +44,7 @@ impl Blobs {
 
 impl Batch<'_> {
     pub fn add(&self, digest: Digest, bytes: Vec<u8>) -> Result<()> {
-        let mut pending = lock(&self.pending);
+        let mut pending = self.pending.lock();
         pending.1 += bytes.len();
         pending.0.insert(digest, bytes);
         let is_full = pending.0.len() >= BATCH_BLOBS || pending.1 >= BATCH_BYTES;
@@ -57,7 +53,7 @@ impl Batch<'_> {
     }
 
     pub fn flush(&self) -> Result<()> {
-        let ((mut blobs, _), store) = (std::mem::take(&mut *lock(&self.pending)), &self.blobs.store);
+        let ((mut blobs, _), store) = (std::mem::take(&mut *self.pending.lock()), &self.blobs.store);
         if blobs.is_empty() {
             return Ok(());
         }

@@ -1,12 +1,6 @@
 //! An agent's commands. Each runs confined, in a task that outlives the call that started it.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::PathBuf,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use abide_executor::{Confinement, Launch, Process};
 use abide_proto::{
@@ -18,6 +12,7 @@ use abide_proto::{
     workspace::SECRET_FOLDERS,
 };
 use abide_store::{Command, CommandState};
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
@@ -28,7 +23,6 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Brief, Entry, Error, Grounds, Page, Result, Workspace,
     layout::Layout,
-    lock,
     output::{Output, take_text},
     tree::Tree,
 };
@@ -134,16 +128,16 @@ impl Commands {
     }
 
     pub fn are_running(&self) -> bool {
-        !lock(&self.running).is_empty()
+        !self.running.lock().is_empty()
     }
 
     /// They hold the workspace until they are gone.
     pub fn tell_all_to_stop(&self) {
-        lock(&self.running).values().for_each(|command| command.stop.cancel());
+        self.running.lock().values().for_each(|command| command.stop.cancel());
     }
 
     pub async fn stop_all(&self) {
-        let running: Vec<_> = lock(&self.running).values().cloned().collect();
+        let running: Vec<_> = self.running.lock().values().cloned().collect();
         running.iter().for_each(|command| command.stop.cancel());
         for command in running {
             command.ended.cancelled().await;
@@ -151,7 +145,7 @@ impl Commands {
     }
 
     fn find(&self, id: &str) -> Option<Arc<Running>> {
-        lock(&self.running).get(id).cloned()
+        self.running.lock().get(id).cloned()
     }
 }
 
@@ -171,7 +165,7 @@ impl Workspace {
 
     /// `run` is the workspace's own, or one of its sub-agents.
     pub async fn start(self: &Arc<Self>, run: RunId, id: &str, line: &str) -> Result<()> {
-        if lock(&self.commands.running).len() >= MOST_RUNNING {
+        if self.commands.running.lock().len() >= MOST_RUNNING {
             return Err(Error::Refused(format!(
                 "{MOST_RUNNING} commands are running already. Wait for one, or stop one."
             )));
@@ -191,7 +185,7 @@ impl Workspace {
         };
         let (output, stop, ended) = Default::default();
         let running = Arc::new(Running { output, stdin: Some(stdin).into(), began: Instant::now(), stop, ended });
-        lock(&self.commands.running).insert(id.to_owned(), running.clone());
+        self.commands.running.lock().insert(id.to_owned(), running.clone());
 
         let (workspace, id) = (self.clone(), id.to_owned());
         tokio::spawn(async move {
@@ -220,17 +214,18 @@ impl Workspace {
 
     async fn conclude(&self, run: RunId, id: &str, running: &Running, status: i32) {
         if let Err(Error::Failed(failure)) = self.snapshot().await {
-            lock(&running.output).push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
+            running.output.lock().push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
         }
-        let output = json!(*lock(&running.output));
+        let output = json!(*running.output.lock());
         use abide_store::Error::{Database, Objects};
+        // A full disk is waited out too. After any other error, the command counts as lost.
         while let Err(error @ (Database(_) | Objects(_))) =
             self.journal.note(run, Entry::EndCommand { id: id.into(), status, output: output.clone() }).await
         {
             tracing::warn!(%error, "cannot record the end of a command");
             sleep(Duration::from_secs(2)).await;
         }
-        lock(&self.commands.running).remove(id);
+        self.commands.running.lock().remove(id);
     }
 
     /// Waits for the command's end, for at most `patience`. Without an id, it is the run's latest.
@@ -243,7 +238,7 @@ impl Workspace {
         let command = self.command(run, Some(&id)).await?;
         let page = match (&command.output, &running) {
             (Some(output), _) => self.disk.blobs.store.content::<Output>(output).await?.page(cursor),
-            (None, Some(running)) => lock(&running.output).page(cursor),
+            (None, Some(running)) => running.output.lock().page(cursor),
             (None, None) => Page::default(),
         };
         if command.state != CommandState::Running {
@@ -288,7 +283,7 @@ async fn pump(mut from: impl AsyncRead + Unpin, running: &Running, mask: &Mask) 
     let (mut bytes, mut text) = (Vec::with_capacity(64 << 10), String::new());
     while let Ok(1..) = from.read_buf(&mut bytes).await {
         text += &take_text(&mut bytes);
-        lock(&running.output).push(&mask.drain(&mut text));
+        running.output.lock().push(&mask.drain(&mut text));
     }
-    lock(&running.output).push(&mask.text(&(text + &String::from_utf8_lossy(&bytes))));
+    running.output.lock().push(&mask.text(&(text + &String::from_utf8_lossy(&bytes))));
 }

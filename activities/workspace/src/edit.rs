@@ -130,7 +130,7 @@ impl Disk {
 }
 
 /// The file keeps its encoding and its line ends. Also gives the number of places.
-fn replaced(bytes: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8>, usize), String> {
+pub fn replaced(bytes: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8>, usize), String> {
     let is_utf8 = str::from_utf8(bytes).is_ok();
     let spell = |text: &str, crlf: bool| {
         let text = if crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text.to_owned() };

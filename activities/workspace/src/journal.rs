@@ -1,4 +1,4 @@
-//! All that a workspace writes about its run, or reads of it. A sandbox can do no more than this.
+//! All that a workspace writes about its run, or reads of it. Beside this, a sandbox can only put and get blobs.
 
 use abide_proto::{
     event::EventKind,

@@ -93,7 +93,7 @@ impl Layout {
     }
 }
 
-pub(crate) fn text(name: &[u8]) -> String {
+pub fn text(name: &[u8]) -> String {
     let escape = |byte: &u8| char::from_u32(ESCAPES + u32::from(*byte)).expect("it is below the last character");
     match str::from_utf8(name) {
         Ok(plain) if memchr::memchr(0xF4, name).is_none() => plain.to_owned(),
@@ -101,7 +101,7 @@ pub(crate) fn text(name: &[u8]) -> String {
     }
 }
 
-pub(crate) fn native(path: &str) -> OsString {
+pub fn native(path: &str) -> OsString {
     let mut bytes = Vec::with_capacity(path.len());
     for c in path.chars() {
         match escaped_byte(c) {

@@ -13,8 +13,8 @@ mod layout;
 mod opening;
 mod output;
 mod program;
+mod push;
 mod read;
-mod reconcile;
 mod restore;
 mod rules;
 mod scan;
@@ -25,10 +25,19 @@ mod tree;
 mod undo;
 mod walk;
 
-use std::{
-    io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+/// For the fuzz targets.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::{
+        edit::replaced,
+        layout::{native, text},
+        output::take_text,
+        read::decoded,
+        secrets::secret_in,
+    };
+}
+
+use std::{io, sync::Arc};
 
 use abide_executor::Executor;
 use abide_proto::{
@@ -44,6 +53,7 @@ pub use jobs::{Handle, Job, Place};
 pub use journal::{Entry, Journal, Tenant};
 pub use opening::{Brief, Means};
 pub use output::Page;
+use parking_lot::Mutex;
 pub use program::{Program, Ran};
 pub use search::Grep;
 pub use slot::Grounds;
@@ -137,6 +147,11 @@ impl Workspace {
 }
 
 impl Disk {
+    /// By its name, or by that of a link to it.
+    fn is_secret(&self, path: &str) -> bool {
+        abide_proto::workspace::is_secret(path) || self.secrets.lock().targets.contains(path)
+    }
+
     /// On a thread of its own, so that heartbeats and leases go on.
     async fn work<T: Send + 'static>(
         self: &Arc<Self>,
@@ -150,13 +165,8 @@ impl Disk {
     }
 
     fn mask(&self) -> Arc<Mask> {
-        lock(&self.secrets).mask.clone()
+        self.secrets.lock().mask.clone()
     }
-}
-
-/// Nothing is left half changed under these locks, so a panic elsewhere need not spread.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// For a path that the model has named.

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
     path::Path,
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use abide_executor::Executor;
@@ -19,6 +19,7 @@ use abide_proto::{
     workspace::{INPUTS, Setting},
 };
 use abide_store::{Shelf, Snapshot};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{

@@ -56,7 +56,7 @@ impl Output {
 }
 
 /// Takes the text out of bytes that arrive in pieces, and leaves the start of a character that is not whole yet.
-pub(crate) fn take_text(bytes: &mut Vec<u8>) -> String {
+pub fn take_text(bytes: &mut Vec<u8>) -> String {
     let is_start = |at: &usize| {
         str::from_utf8(&bytes[*at..]).is_err_and(|fault| fault.valid_up_to() == 0 && fault.error_len().is_none())
     };

@@ -25,7 +25,7 @@ pub struct Ran {
 }
 
 impl Workspace {
-    /// It is refused if it cannot be started.
+    /// One that cannot be started is refused, or under confinement ends with the status 126.
     pub(crate) async fn run(&self, Program { name, args, env, stdin: input }: Program) -> Result<Ran> {
         let mut launch = self.launch(&name, args);
         launch.env.extend(env);

@@ -7,7 +7,7 @@ use abide_proto::{
     workspace::{Artifact, is_file_name, is_secret},
 };
 
-use crate::{Disk, Entry, Error, Result, Workspace, layout::text, lock, refusal, scan, secrets::setting_in};
+use crate::{Disk, Entry, Error, Result, Workspace, layout::text, refusal, scan, secrets::setting_in};
 
 const LARGEST_READ: u64 = 32 << 20;
 const LARGEST_ARTIFACT: u64 = 1 << 30;
@@ -22,7 +22,7 @@ impl Workspace {
         let read = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, true)?;
             let bytes = disk.read_whole(&path, LARGEST_READ)?;
-            if is_secret(&path) || lock(&disk.secrets).targets.contains(&path) {
+            if disk.is_secret(&path) {
                 return Ok(Part::Text(outline(&path, &bytes)));
             }
             if let Some(image) = Part::image(&bytes) {
@@ -37,8 +37,11 @@ impl Workspace {
 
     /// The text of a file, if there is one that may be shown.
     pub async fn text_of(&self, given: String) -> Option<String> {
-        let read = move |disk: &Disk| disk.read_whole(&disk.layout.resolve(&given, true)?, 1 << 20);
-        Some(self.mask().text(&decoded(&self.disk.work(read).await.ok()?)?.0))
+        let read = move |disk: &Disk| {
+            let path = disk.layout.resolve(&given, true)?;
+            if disk.is_secret(&path) { Ok(None) } else { disk.read_whole(&path, 1 << 20).map(Some) }
+        };
+        Some(self.mask().text(&decoded(&self.disk.work(read).await.ok()??)?.0))
     }
 
     pub async fn list(&self, given: &str) -> Result<String> {
@@ -74,7 +77,7 @@ impl Workspace {
             let why = match () {
                 () if !is_file_name(&name) => "its name must be one that a file can have, without `/`",
                 () if size > LARGEST_ARTIFACT => "it has over 1 GiB",
-                () if is_secret(&path) || is_secret(&name) => "it is a secret path",
+                () if disk.is_secret(&path) || is_secret(&name) => "it is a secret path",
                 () if disk.is_copy_of_secret(&path)? || !disk.mask().found_in(&file)?.is_empty() => "it holds a secret",
                 () => return Ok((file.rewind().map(|()| std::io::Read::take(file, size))?, name)),
             };
@@ -93,7 +96,7 @@ impl Workspace {
 impl Disk {
     fn is_copy_of_secret(&self, path: &str) -> std::io::Result<bool> {
         let (sha256, ..) = scan::measure(self.layout.open(path)?)?;
-        Ok(lock(&self.secrets).digests.contains(&sha256))
+        Ok(self.secrets.lock().digests.contains(&sha256))
     }
 }
 
@@ -106,7 +109,7 @@ pub(crate) fn listed(mut lines: Vec<String>, most: usize, if_none: &str) -> Stri
 }
 
 /// With a note for the model. None for a binary file.
-pub(crate) fn decoded(bytes: &[u8]) -> Option<(String, &'static str)> {
+pub fn decoded(bytes: &[u8]) -> Option<(String, &'static str)> {
     match str::from_utf8(bytes) {
         _ if memchr::memchr(0, bytes).is_some() => None,
         Ok(text) => Some((text.into(), "")),

@@ -124,7 +124,7 @@ impl Disk {
 
     /// What stands where the path needs a folder.
     pub(crate) fn obstacle<'a>(&self, path: &'a str) -> Option<&'a str> {
-        path.match_indices('/').map(|(end, _)| &path[..end]).find(|above| {
+        crate::tree::above(path).find(|above| {
             let (root, rest) = self.layout.locate(above);
             root.dir.symlink_metadata(rest).is_ok_and(|found| !found.is_dir())
         })

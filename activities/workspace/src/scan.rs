@@ -12,7 +12,6 @@ use abide_proto::{
     id::{Digest, Hashing},
     mask::Mask,
     review::Leaf,
-    workspace::is_secret,
 };
 use rayon::prelude::*;
 
@@ -20,7 +19,6 @@ use crate::{
     Disk, Result,
     blobs::Batch,
     layout::text,
-    lock,
     tree::{Node, Tree, join},
     walk::{Listing, is_out_of_reach, walk},
 };
@@ -48,7 +46,7 @@ pub(crate) fn against(disk: &Disk, baseline: &Tree, cache: &Tree, forced: &BTree
 
 fn scan(disk: &Disk, guide: &Tree, cache: &Tree, forced: &BTreeSet<String>, guarded: bool) -> Result<Tree> {
     let (listing, secret_paths) = walk(&disk.layout, guide, forced)?;
-    lock(&disk.secrets).learn(&disk.layout, secret_paths);
+    disk.secrets.lock().learn(&disk.layout, secret_paths);
     let scan = Scan { disk, batch: disk.blobs.batch(), guard: guarded.then(|| (disk.mask(), guide)) };
     // The empty tree that stands for "no cache" has not been stored.
     let tree = scan.folder("", listing, Some(cache).filter(|cache| cache.digest() != Tree::default().digest()))?;
@@ -134,8 +132,7 @@ impl Scan<'_> {
         let rest = |file| Read::take(file, if is_whole { 0 } else { u64::MAX });
         let (mut sha256, mut size, binary) = measure(bytes.as_slice().chain(rest(&file)))?;
         (&file).seek(io::SeekFrom::Start(bytes.len() as u64))?;
-        let is_linked_to = lock(&self.disk.secrets).targets.contains(path);
-        if is_secret(path) || is_linked_to || self.leaks(path, &sha256, bytes.as_slice().chain(rest(&file)))? {
+        if self.disk.is_secret(path) || self.leaks(path, &sha256, bytes.as_slice().chain(rest(&file)))? {
             return Ok(Leaf::Secret { mark: blobs.mark(&sha256) });
         }
         if is_whole {
@@ -155,7 +152,7 @@ impl Scan<'_> {
         if matches!(was, Some(Leaf::File { sha256, .. }) if sha256 == content_sha256) {
             return Ok(false);
         }
-        let (found, is_copy) = (mask.found_in(content)?, lock(&self.disk.secrets).digests.contains(content_sha256));
+        let (found, is_copy) = (mask.found_in(content)?, self.disk.secrets.lock().digests.contains(content_sha256));
         match was {
             _ if found.is_empty() && !is_copy => Ok(false),
             // As after a rename. Nothing new would be stored.

@@ -2,7 +2,6 @@
 
 use std::{io, path::Path};
 
-use abide_proto::workspace::is_secret;
 use globset::{GlobBuilder, GlobMatcher};
 use grep_regex::RegexMatcherBuilder;
 use grep_searcher::{BinaryDetection, SearcherBuilder, sinks::Bytes};
@@ -46,7 +45,9 @@ impl Workspace {
             let mut searcher =
                 SearcherBuilder::new().binary_detection(BinaryDetection::quit(0)).heap_limit(Some(32 << 20)).build();
             let (mask, mut lines) = (disk.mask(), Vec::new());
-            for path in disk.files(&path, glob.as_deref().map(matcher).transpose()?)?.filter(|path| !is_secret(path)) {
+            for path in
+                disk.files(&path, glob.as_deref().map(matcher).transpose()?)?.filter(|path| !disk.is_secret(path))
+            {
                 let keep = Bytes(|number, line| {
                     let line = decoded(line).unwrap_or_default().0;
                     lines.push(format!("{path}:{number}:{}", mask.excerpt(line.trim_end(), LONGEST_LINE)));

@@ -55,8 +55,12 @@ impl Secrets {
 }
 
 /// `NAME=value`, or `"name": "value",`.
-pub(crate) fn setting_in(line: &str) -> Option<(&str, &str)> {
-    let (name, value) = line.trim().trim_start_matches("export ").split_once('=').or(line.split_once(": "))?;
+pub fn setting_in(line: &str) -> Option<(&str, &str)> {
+    setting_at(line, "=").or_else(|| setting_at(line, ": "))
+}
+
+fn setting_at<'a>(line: &'a str, separator: &str) -> Option<(&'a str, &'a str)> {
+    let (name, value) = line.trim().trim_start_matches("export ").split_once(separator)?;
     let (name, value) = (name.trim().trim_matches('"'), value.trim());
     let value = match value.chars().next().filter(|quote| "\"'".contains(*quote)) {
         Some(quote) => value[1..].rsplit_once(quote).map_or(&value[1..], |(inside, _)| inside),
@@ -70,7 +74,7 @@ pub(crate) fn setting_in(line: &str) -> Option<(&str, &str)> {
 }
 
 /// Such files hold plain settings too. Masking `localhost` or `production` would garble the project.
-fn secret_in(line: &str) -> Option<(Option<&str>, &str)> {
+pub fn secret_in(line: &str) -> Option<(Option<&str>, &str)> {
     let Some((name, value)) = setting_in(line) else {
         let word = line.split_whitespace().last().filter(|_| !line.starts_with("-----"))?;
         return looks_random(word).then_some((None, word));
@@ -104,6 +108,7 @@ mod tests {
             ("DATABASE_URL=postgres://app:Tr0ub4dor@db/app", "Tr0ub4dor"),
             ("//registry.example/:_authToken=npm_abcdefgh", "npm_abcdefgh"),
             ("  \"password\": \"hunter2hunter\",", "hunter2hunter"),
+            ("  \"secret\": \"QUJDREVGR0hJSg==\",", "QUJDREVGR0hJSg=="),
             ("MIIEvQIBADANBgkqhkiG9w0BAQEFAASC==", "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC=="),
             ("machine example login ada password s3cr3t-s3cr3t", "s3cr3t-s3cr3t"),
         ] {

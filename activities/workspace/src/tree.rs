@@ -152,6 +152,11 @@ fn compare(path: &str, old: &Node, new: &Node, found: &mut Vec<Difference>) {
     }
 }
 
+/// The folders above a path, outermost first.
+pub(crate) fn above(path: &str) -> impl DoubleEndedIterator<Item = &str> {
+    path.match_indices('/').map(|(end, _)| &path[..end])
+}
+
 pub(crate) fn join(folder: &str, name: &str) -> String {
     if folder.is_empty() { name.to_owned() } else { format!("{folder}/{name}") }
 }

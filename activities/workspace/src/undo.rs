@@ -10,18 +10,40 @@ use abide_proto::{
     review::{Change, Leaf},
     workspace::is_secret,
 };
+use abide_store::Snapshot;
 use rustix::fs::{Access, AtFlags, accessat, statat};
 
 use crate::{
-    Disk, Result,
+    Disk, Result, Workspace,
     layout::text,
-    tree::{Identity, Tree, join},
+    tree::{Identity, Tree, above, join},
     walk::identity,
 };
 
-/// The folders above a path, outermost first.
-fn above(path: &str) -> impl DoubleEndedIterator<Item = &str> {
-    path.match_indices('/').map(|(end, _)| &path[..end])
+impl Workspace {
+    /// Returns the files to their baseline. If one cannot be, nothing is written, and the paths in conflict are given.
+    pub async fn take_back(&self, rejected: Vec<Change>) -> Result<Vec<String>> {
+        let state = self.state.lock().await;
+        let baseline = state.baseline.clone();
+        self.disk.work(move |disk| disk.take_back(&rejected, &baseline)).await
+    }
+
+    /// Makes the files as they are now the baseline of the session's next run.
+    pub async fn settle(&self) -> Result<()> {
+        let mut state = self.state.lock().await;
+        self.snapshot_locked(&mut state).await?;
+        let (touched, earlier) = Default::default();
+        let settled = Snapshot {
+            baseline: state.recorded.head.clone(),
+            edited: false,
+            touched,
+            earlier,
+            ..state.recorded.clone()
+        };
+        self.record(&mut state, settled).await?;
+        state.baseline = state.head.clone();
+        Ok(())
+    }
 }
 
 impl Disk {

@@ -5,21 +5,18 @@ use std::{
     io::{self, Read},
     os::fd::OwnedFd,
     path::Path,
-    sync::{
-        Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
 use abide_proto::{failure::Code, workspace::is_secret};
+use parking_lot::Mutex;
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
 
 use crate::{
     Result,
     layout::{Layout, Root, native, text},
-    lock,
     restore::DRAFT,
     rules::Rules,
     tree::{Identity, Tree, join},
@@ -77,7 +74,7 @@ pub(crate) fn walk(layout: &Layout, guide: &Tree, forced: &BTreeSet<String>) -> 
     for (name, root) in &layout.linked {
         top.folders.push((name.clone(), walk.root(name, root, guide.folders.get(name))?));
     }
-    Ok((top, std::mem::take(&mut lock(&walk.secrets))))
+    Ok((top, std::mem::take(&mut walk.secrets.lock())))
 }
 
 impl Walk<'_> {
@@ -143,7 +140,7 @@ impl Walk<'_> {
                 }
             }
             if !is_folder && is_secret(&path) {
-                lock(&self.secrets).push(path);
+                self.secrets.lock().push(path);
             }
         }
         self.count(files, bytes, &place.path, &largest.1)?;
@@ -174,7 +171,7 @@ impl Walk<'_> {
         let paths =
             entries.map_while(Result::ok).take(1000).map(|entry| join(path, &text(entry.file_name().to_bytes())));
         let secrets: Vec<_> = paths.filter(|path| is_secret(path)).collect();
-        lock(&self.secrets).extend(secrets);
+        self.secrets.lock().extend(secrets);
     }
 
     fn is_forced(&self, path: &str) -> bool {

@@ -162,10 +162,7 @@ impl ExecutionConfig {
 
     /// None also for a text that validation refuses. A bare number is seconds.
     pub fn approval_patience(&self) -> Option<std::time::Duration> {
-        let text = self.approval_timeout.as_ref()?;
-        let span: jiff::Span = text.parse().or_else(|_| format!("{text}s").parse()).ok()?;
-        let duration = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?;
-        duration.try_into().ok().filter(|duration: &std::time::Duration| !duration.is_zero())
+        crate::flow::duration::of_text(self.approval_timeout.as_ref()?).filter(|patience| !patience.is_zero())
     }
 
     /// Zero means no limit.

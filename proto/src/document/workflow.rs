@@ -114,11 +114,12 @@ impl WorkflowSpec {
     pub(super) fn check(&self) -> Vec<Fault> {
         let (program, mut faults) = self.compile(true);
         let agent = AgentSpec { mcp_server_usages: Vec::new(), ..self.as_agent(&program) };
+        // The names in `use.secrets` are variables too, and the compiler has checked those.
+        let is_own = |name: &str| self.env.keys().any(|own| name.split('/').next() == Some(own));
         faults.extend(
-            agent
-                .check()
-                .into_iter()
-                .filter(|fault| !fault.at.starts_with("/env") || self.reusable["secrets"].is_null()),
+            agent.check().into_iter().filter(|fault| {
+                self.reusable["secrets"].is_null() || fault.at.strip_prefix("/env/").is_none_or(is_own)
+            }),
         );
         match self
             .schedule

@@ -90,6 +90,10 @@ impl<'a> Compiler<'a> {
         let mut named = Vec::new();
         for item in self.reader.list(at) {
             match &item.entries().collect::<Vec<_>>()[..] {
+                [(name, _)] if name.contains(['/', '~']) => self.reader.fault(
+                    &item,
+                    format!("`{name}` has to do without `/` and `~`, since a task's reference is a path"),
+                ),
                 [only] => named.push(only.clone()),
                 _ => self.reader.fault(&item, "an item here is a name, with all else indented under it"),
             }

@@ -1,4 +1,4 @@
-//! Lengths of time, as workflows write them.
+//! Lengths of time, as documents and flags give them.
 
 use jiff::{Span, SpanRelativeTo, Timestamp};
 use serde_json::Value;
@@ -23,7 +23,7 @@ pub fn millis(value: &Value) -> Result<i64, String> {
     };
     let length = match value {
         Value::Number(seconds) => seconds.as_f64().map(|seconds| seconds * 1000.0),
-        Value::String(text) => text.parse().ok().and_then(of_span),
+        Value::String(text) => text.parse().or_else(|_| format!("{text}s").parse()).ok().and_then(of_span),
         Value::Object(parts) if !parts.is_empty() => {
             parts.iter().map(|(name, count)| Some(unit(name)? * count.as_f64()?)).sum()
         }
@@ -33,6 +33,10 @@ pub fn millis(value: &Value) -> Result<i64, String> {
     length
         .map(|length| length as i64)
         .ok_or("give a length of time up to 100 years, such as `{seconds: 30}` or `PT30S`".into())
+}
+
+pub fn of_text(text: &str) -> Option<std::time::Duration> {
+    millis(&text.into()).ok().map(|length| std::time::Duration::from_millis(length as u64))
 }
 
 /// When a wait that begins now ends. It takes a timestamp too.

@@ -125,10 +125,7 @@ impl Lowering {
                 json!({"switch": get("cases").items().enumerate().map(case).collect::<Value>()})
             }
             "for_each" => {
-                let (each, items) = (
-                    self.reader.variable(&get("each"), "item"),
-                    self.expression(&get("in")).map_or(self.data(&get("in")), code),
-                );
+                let (each, items) = (self.reader.variable(&get("each"), "item"), self.computed(&get("in")));
                 let widths = ["max_parallelism", "batch_size"]
                     .map(|key| self.reader.number(&get(key), MAX_WIDTH).filter(|width| *width > 0));
                 let on_error = self.reader.choice(&get("on_error"), "fail_fast continue skip");
@@ -170,9 +167,7 @@ impl Lowering {
             }
             "transform" => {
                 self.reader.choice(&get("engine"), "jq");
-                let input = get("input")
-                    .given()
-                    .map(|input| json!({"from": self.expression(input).map_or(self.data(input), code)}));
+                let input = get("input").given().map(|input| json!({"from": self.computed(input)}));
                 json!({"input": input, "set": self.expression(&get("expression")).map(code)})
             }
             "validate" => {
@@ -182,9 +177,7 @@ impl Lowering {
                     json!({"name": rule.get("name").value, "holds": code(test), "message": self.data(&rule.get("message"))})
                 };
                 let rules: Value = get("rules").items().map(rule).collect();
-                let input = get("input")
-                    .given()
-                    .map(|input| json!({"from": self.expression(input).map_or(self.data(input), code)}));
+                let input = get("input").given().map(|input| json!({"from": self.computed(input)}));
                 let check = json!({"call": "validate", "input": input, "with": {"schema": get("schema").value, "rules": rules}});
                 self.verdict(config, check, ".valid", ".errors | join(\"; \")")
             }
@@ -327,6 +320,11 @@ impl Lowering {
         let code = self.rewrite(whole(text).unwrap_or(text));
         self.reader.check(at, &code);
         Some(code)
+    }
+
+    /// Here any text is an expression.
+    fn computed(&mut self, at: &At<'_>) -> Value {
+        self.expression(at).map_or_else(|| self.data(at), code)
     }
 
     /// Here an expression may sit inside any text.

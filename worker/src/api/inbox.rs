@@ -3,6 +3,8 @@
 use abide_dispatch::violations;
 use abide_proto::{
     api::{AnswerRequest, DecideRequest, SendEventRequest},
+    id::RunId,
+    mask::Mask,
     question::{Action, Answer, Question, Request},
     run::{Approval, Decision},
     tool::model_facing_name,
@@ -17,6 +19,14 @@ pub(super) const MAX_COMMENT_BYTES: usize = 16 << 10;
 const MAX_JSON_BYTES: usize = 4 << 20;
 
 impl Api {
+    /// None for a run that has ended, which has no variables.
+    pub(super) async fn mask_of(&self, run: RunId) -> Result<Option<Mask>> {
+        match self.store.brief(run).await {
+            Err(abide_store::Error::Stopped) => Ok(None),
+            brief => Ok(Some(brief?.variables.mask(&self.providers.values))),
+        }
+    }
+
     pub(super) async fn record_decision(&self, request: DecideRequest) -> Result<Approval> {
         let decision = request.decision.parse().ok().filter(|decision| *decision != Decision::Withdrawn);
         let decision =
@@ -36,8 +46,7 @@ impl Api {
             approval.run,
             approval.id
         ));
-        // A run that has ended has no variables, and no approval that could take a comment or arguments.
-        let mask = self.store.brief(approval.run).await.ok().map(|brief| brief.variables.mask(&self.providers.values));
+        let mask = self.mask_of(approval.run).await?;
         let comment = request
             .comment
             .filter(|comment| !comment.trim().is_empty())
@@ -116,8 +125,8 @@ impl Api {
                 Status::invalid_argument("an event's `type`, `id` and `source` are text of 1 to 1,000 bytes").into()
             );
         }
-        if let Ok(brief) = self.store.brief(run).await {
-            event = brief.variables.mask(&self.providers.values).json(&event);
+        if let Some(mask) = self.mask_of(run).await? {
+            event = mask.json(&event);
         }
         self.store.signal(run, &event, &self.bearer.name, false).await?;
         Ok(event)

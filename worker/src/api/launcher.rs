@@ -9,7 +9,7 @@ use abide_proto::{
 use abide_store::{NewRun, Resource};
 use tonic::{Code, Status};
 
-use super::{Api, Refusal, Result, start::MAX_MESSAGE_BYTES};
+use super::{Api, Refusal, Result, start::MAX_INPUT_BYTES};
 
 #[tonic::async_trait]
 impl Launcher for Api {
@@ -40,7 +40,7 @@ impl Api {
         let (mut pin, variables) = self.pin(&org, &resource, model, values, setting).await?;
         pin.unattended = pin.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended;
         let (message, notify) = (self.message(&pin, &variables, input), self.targets(&pin, &variables)?);
-        if message.len() > MAX_MESSAGE_BYTES {
+        if message.len() > MAX_INPUT_BYTES {
             return Err(Status::invalid_argument("a run's message or input may have 4 MiB").into());
         }
         Ok(NewRun {

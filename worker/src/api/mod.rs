@@ -1,4 +1,4 @@
-//! The gRPC service. It answers from the store, and leaves Temporal to the outbox.
+//! The gRPC service. It answers from the store, and leaves Temporal to the outbox, but for schedules and histories.
 
 mod access;
 mod admin;

@@ -38,8 +38,7 @@ impl Api {
                 .into());
             }
         };
-        let permissions =
-            Permissions { writes_reserved_labels: self.bearer.may(Permission::ReservedLabels), ..Permissions::all() };
+        let permissions = Permissions { writes_reserved_labels: self.bearer.may(Permission::ReservedLabels) };
         let push = Push { org: given.as_str().into(), origin, dry_run, by: self.bearer.name.clone(), permissions };
         if let Some(zip) = &zip {
             self.bearer.acts_on(format!("a zip with the SHA-256 {}", Digest::of_bytes(zip)));

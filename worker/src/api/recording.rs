@@ -37,11 +37,7 @@ impl Api {
                         replies.push(RecordedReply { told: std::mem::take(&mut told), text, calls: Vec::new() })
                     }
                     EventKind::Call { call, source } => replies.last_mut().into_iter().for_each(|reply| {
-                        let tool = if call.server.is_empty() {
-                            call.tool.clone()
-                        } else {
-                            model_facing_name(&call.server, &call.tool)
-                        };
+                        let tool = model_facing_name(&call.server, &call.tool);
                         let arguments = event.arguments.clone().unwrap_or_default();
                         reply.calls.push(RecordedCall {
                             tool,
@@ -75,7 +71,7 @@ impl Api {
         });
         Ok(Recording {
             agent: pin.agent.slug,
-            message: store.task(run).await?.0,
+            message: store.message_of(run).await?.0,
             approve_all: pin.approve_all,
             replies,
             tools: tools.collect(),

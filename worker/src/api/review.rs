@@ -86,7 +86,7 @@ impl Api {
             return Err(Status::invalid_argument("a comment may have at most 16 KiB").into());
         }
         let decisions = decisions(&set, &request)?;
-        let mask = self.store.brief(run).await.ok().map(|brief| brief.variables.mask(&self.providers.values));
+        let mask = self.mask_of(run).await?;
         let comment =
             request.comment.filter(|comment| !comment.trim().is_empty()).zip(mask).map(|(text, mask)| mask.text(&text));
         Ok(self.store.decide_files(run, &decisions, &self.bearer.name, comment.as_deref()).await?)

@@ -9,7 +9,7 @@ use abide_store::{Error, RunFilter};
 use futures::{StreamExt, stream::BoxStream};
 use tonic::Status;
 
-use super::{Api, Result, page_size, parse, start::MAX_MESSAGE_BYTES};
+use super::{Api, Result, page_size, parse, start::MAX_INPUT_BYTES};
 use crate::history;
 
 impl Api {
@@ -40,7 +40,7 @@ impl Api {
             "resume" => store.resume(run, by).await,
             "cancel" => store.cancel(run, by).await,
             "terminate" => store.terminate(run, by).await,
-            "steer" if message.trim().is_empty() || message.len() > MAX_MESSAGE_BYTES => {
+            "steer" if message.trim().is_empty() || message.len() > MAX_INPUT_BYTES => {
                 return Err(Status::invalid_argument("the message must hold some text, and at most 4 MiB").into());
             }
             "steer" => match store.brief(run).await {

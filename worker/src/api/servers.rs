@@ -1,6 +1,6 @@
 //! Connects servers, and logs in to them.
 
-use std::{collections::HashMap, sync::Mutex, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use abide_mcp::{Login, Server};
 use abide_proto::{
@@ -15,6 +15,7 @@ use abide_proto::{
     variables::Variables,
 };
 use abide_store::ConnectRequest;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
@@ -97,8 +98,8 @@ impl Api {
             .map_err(|why| Status::failed_precondition(format!("the login failed: {}", mask.excerpt(&why, 500))))?)
     }
 
-    fn open_logins(&self) -> std::sync::MutexGuard<'_, OpenLogins> {
-        let mut logins = self.logins.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    fn open_logins(&self) -> MutexGuard<'_, OpenLogins> {
+        let mut logins = self.logins.lock();
         logins.retain(|_, (.., began)| began.elapsed() < LOGIN_LIMIT);
         logins
     }

@@ -20,7 +20,7 @@ use tonic::Status;
 
 use super::{Api, Result, kind, setting::forked};
 
-pub(super) const MAX_MESSAGE_BYTES: usize = 4 << 20;
+pub(super) const MAX_INPUT_BYTES: usize = 4 << 20;
 const MAX_METADATA_BYTES: usize = 16 << 10;
 const MAX_REQUEST_ID_BYTES: usize = 256;
 const MAX_DIGEST_CHARS: usize = 12_000;
@@ -292,7 +292,7 @@ fn check(request: &StartRunRequest) -> Result<(), Status> {
     let beginnings =
         [request.session.is_some(), request.fork.is_some(), request.context_from.is_some() || metadata_bytes > 0];
     let fault = match () {
-        () if request.message.as_ref().is_some_and(|text| text.trim().is_empty() || text.len() > MAX_MESSAGE_BYTES) => {
+        () if request.message.as_ref().is_some_and(|text| text.trim().is_empty() || text.len() > MAX_INPUT_BYTES) => {
             "the message must hold some text, and at most 4 MiB"
         }
         () if request.request_id.as_ref().is_some_and(|id| id.is_empty() || id.len() > MAX_REQUEST_ID_BYTES) => {

@@ -57,9 +57,7 @@ pub struct GcArgs {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let length =
-        text.parse::<jiff::Span>().and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()));
-    length.ok().and_then(|length| length.try_into().ok()).ok_or("give a time such as 90s, 12h or 30d")
+    abide_proto::flow::duration::of_text(text).ok_or("give a time such as 90s, 12h or 30d")
 }
 
 /// An operator who means a service's worker would otherwise not notice that this is another.

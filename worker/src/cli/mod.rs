@@ -38,6 +38,8 @@ use anyhow::Result;
 use args::{Cli, Command};
 use clap::Parser;
 use door::Door;
+
+use crate::Misuse;
 use inbox::Ruling;
 use serde_json::json;
 
@@ -51,11 +53,6 @@ pub enum Exit {
     Waiting = 3,
     Interrupted = 130,
 }
-
-/// An error that is the user's way of asking, and so has exit status 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Misuse(pub String);
 
 /// What every command is told.
 pub struct Globals {

@@ -5,16 +5,15 @@ use abide_runtimes::{Driver, Process};
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use super::{
-    Exit, Globals, Misuse,
-    door::{self, Door},
-    output,
-};
-use crate::local::{
-    at_login,
-    daemon::{self, Inheritance},
-    dev_server::DevServer,
-    home::Home,
+use super::{Exit, Globals, Misuse, door::Door, output};
+use crate::{
+    dial,
+    local::{
+        at_login,
+        daemon::{self, Inheritance},
+        dev_server::DevServer,
+        home::Home,
+    },
 };
 
 pub async fn up(globals: &Globals, at_login: bool) -> Result<Exit> {
@@ -79,7 +78,7 @@ pub async fn sandbox() -> Result<Exit> {
     let Door::Remote { address, token } = Door::from_env()? else {
         bail!(Misuse("a worker starts this, with ABIDE_ADDRESS and ABIDE_TOKEN".into()))
     };
-    let (workers, bearer) = (door::endpoints(&address, door::authority()?.as_deref())?, door::bearer(&token)?);
+    let (workers, bearer) = (dial::endpoints(&address, dial::authority()?.as_deref())?, dial::bearer(&token)?);
     let work = abide_sandbox::inside::run(workers, bearer, Home::for_sandbox()?, std::env::current_exe()?);
     crate::serve::on_stop_signals()?.run_until_cancelled(work).await.map_or(Ok(Exit::Done), |why| bail!(why))
 }

@@ -6,7 +6,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use abide_proto::variables::provider_variables;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -63,7 +62,9 @@ pub async fn start(home: &Home, settings: Inheritance) -> Result<Starting> {
         }
     }
     if settings != Inheritance::All {
-        provider_variables().for_each(|name| _ = command.env_remove(name));
+        // If its settings cannot be used, the worker says why.
+        let registry = Config::load(home).and_then(|config| config.registry(home)).unwrap_or_default();
+        registry.variables().iter().for_each(|name| _ = command.env_remove(name));
     }
     let child =
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().context("cannot start the worker")?;

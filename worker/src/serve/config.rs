@@ -92,11 +92,15 @@ impl Config {
         ))
     }
 
-    pub async fn settings(&self, home: &Home, store: &Store) -> Result<Settings> {
+    pub fn registry(&self, home: &Home) -> Result<Registry> {
         let registry = read(&folder(home).join("models.toml"), |text| Registry::default().extended(text))?;
-        let registry = registry
+        registry
             .with_providers(self.providers.clone(), self.proxy.clone())
-            .map_err(|why| anyhow!("config.toml cannot be used: {why}"))?;
+            .map_err(|why| anyhow!("config.toml cannot be used: {why}"))
+    }
+
+    pub async fn settings(&self, home: &Home, store: &Store) -> Result<Settings> {
+        let registry = self.registry(home)?;
         if let Some(name) = &self.classifier_model {
             registry.model(name).context("`classifier_model` in config.toml cannot be used")?;
         }

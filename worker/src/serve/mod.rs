@@ -5,6 +5,7 @@ mod listeners;
 mod monitor;
 mod notifier;
 mod outbox;
+mod pairing;
 mod pollers;
 mod reconciler;
 mod sandboxes;

@@ -23,6 +23,9 @@ use crate::env;
 /// How long a workflow task waits for the worker that has the run in its cache.
 const STICKY_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A run that has dropped out is replayed when it wakes.
+const CACHED_WORKFLOWS: usize = 256;
+
 pub struct Pollers {
     runtime: Runtime,
     client: Client,
@@ -71,8 +74,12 @@ impl Pollers {
 
     /// Also gives the function that has them stop taking tasks.
     fn generation(&self) -> Result<(LocalBoxFuture<'static, Result<()>>, impl Fn() + use<>)> {
-        let options = |queue: String| {
+        // The SDK's own build id is a checksum, for which it reads the whole program.
+        let unversioned = || WorkerDeploymentOptions::from_build_id(crate::build_id());
+        let options = |queue: String, deployment: Option<&WorkerDeploymentOptions>| {
             WorkerOptions::new(queue)
+                .deployment_options(deployment.cloned().unwrap_or_else(unversioned))
+                .max_cached_workflows(CACHED_WORKFLOWS)
                 .register_activities(self.activities.clone())
                 .sticky_queue_schedule_to_start_timeout(STICKY_TIMEOUT)
                 .max_heartbeat_throttle_interval(Duration::from_millis(500))
@@ -80,9 +87,9 @@ impl Pollers {
         let worker =
             |options| Worker::new(&self.runtime, self.client.clone(), options).map_err(|error| anyhow!("{error}"));
         // A host's queue stays out of the deployment, whose versions may each have only so many.
-        let shared = options(TASK_QUEUE.into()).maybe_deployment_options(self.deployment.clone());
+        let shared = options(TASK_QUEUE.into(), self.deployment.as_ref());
         let mut shared = worker(register_all!(shared).build())?;
-        let mut own = worker(options(host_queue(self.activities.host())).build())?;
+        let mut own = worker(options(host_queue(self.activities.host()), None).build())?;
         let handles = (shared.shutdown_handle(), own.shutdown_handle());
         let work = async move {
             tokio::try_join!(shared.run(), own.run())

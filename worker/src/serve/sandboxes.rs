@@ -8,7 +8,7 @@ use abide_store::Store;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::{cli::door, env, local::home::Home};
+use crate::{dial, env, local::home::Home};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -45,7 +45,7 @@ impl SandboxConfig {
         let read =
             |path: &PathBuf| std::fs::read_to_string(home.path().join(path)).context("cannot read `sandbox.ca_file`");
         let authority = self.ca_file.as_ref().map(read).transpose()?;
-        door::endpoints(&address, authority.as_deref()).context("`sandbox.address` cannot be used")?;
+        dial::endpoints(&address, authority.as_deref()).context("`sandbox.address` cannot be used")?;
         let store = store.id().await?;
         let container = || anyhow::Ok(Container { image: self.image.clone().with_context(|| needs("image"))?, store });
         let driver: Box<dyn Driver> = match self.driver {

@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_proto::{
-    contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE, TASK_QUEUE},
+    contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE},
     id::RunId,
 };
 use abide_store::Store;
 use anyhow::{Result, anyhow, bail, ensure};
 use temporalio_client::{
-    Client, ClientOptions, Connection, ConnectionOptions, envconfig::LoadClientConfigProfileOptions,
+    Client, ClientOptions, Connection, ConnectionOptions, GrpcCompression, envconfig::LoadClientConfigProfileOptions,
 };
 use temporalio_common::protos::temporal::api::{
     common::v1::{Payload, WorkflowExecution},
@@ -25,6 +25,7 @@ use tokio::{
 };
 use tonic::{Code, Request, Status};
 
+use super::pairing;
 use crate::{
     env,
     local::{dev_server::DevServer, home::Home},
@@ -65,6 +66,8 @@ impl Temporal {
             let url = url::Url::parse(&format!("http://127.0.0.1:{port}"))?;
             (ConnectionOptions::new(url).build(), ClientOptions::new("default").build(), Some(port))
         };
+        // Only ids go there, and gzip costs both sides more than all else that they do with one.
+        connection.grpc_compression = GrpcCompression::None;
         connection.identity =
             format!("abide-{}@{}", std::process::id(), rustix::system::uname().nodename().to_string_lossy());
         let address = connection.target.authority().to_owned();
@@ -102,32 +105,10 @@ impl Temporal {
         let (client, outage) = (Client::new(connection, options)?, Arc::new(watch::Sender::new(None)));
         let temporal = Self { client, address, namespace, dev_port, outage, attributes: Arc::default() };
         if dev_port.is_none() {
-            temporal.refuse_foreign_runs(store).await?;
+            pairing::refuse_foreign_runs(&temporal, store).await?;
         }
-        refuse_to_strand_runs(store, &place, &namespace_id).await?;
+        pairing::refuse_to_strand_runs(store, &place, &namespace_id).await?;
         Ok(temporal)
-    }
-
-    /// A second ledger for one queue would let a write repeat.
-    async fn refuse_foreign_runs(&self, store: &Store) -> Result<()> {
-        let query = format!(
-            "TaskQueue = '{TASK_QUEUE}' AND ExecutionStatus = 'Running' AND WorkflowType IN ('abide.ExecuteAgent', 'abide.ExecuteWorkflow')"
-        );
-        let live = self
-            .list(query, 20)
-            .await
-            .inspect_err(|status| tracing::warn!("cannot check whose runs the queue has: {}", status.message()));
-        for run in live.unwrap_or_default().iter().filter_map(|id| id.parse::<RunId>().ok()) {
-            let Err(abide_store::Error::NotFound(_)) = store.life(run).await else { continue };
-            // The list may lag.
-            let info = self.describe(run).await?.and_then(|found| found.workflow_execution_info);
-            ensure!(
-                info.is_none_or(|info| info.close_time.is_some()),
-                "the namespace `{}` has live runs of another store, such as {run}; give this worker the others' ABIDE_DATABASE_URL, or a namespace of its own",
-                self.namespace
-            );
-        }
-        Ok(())
     }
 
     /// Asked by a query, since Temporal Cloud does not let a worker list them.
@@ -143,7 +124,7 @@ impl Temporal {
     }
 
     /// The ids of the first workflows that fit.
-    async fn list(&self, query: String, page_size: i32) -> Result<Vec<String>, Status> {
+    pub(super) async fn list(&self, query: String, page_size: i32) -> Result<Vec<String>, Status> {
         let request = limited(ListWorkflowExecutionsRequest {
             namespace: self.namespace.clone(),
             query,
@@ -267,29 +248,4 @@ async fn reach(options: ConnectionOptions, namespace: &str) -> Result<(Connectio
             _ => anyhow!("{}", status.message()),
         })?;
     Ok((connection, described.into_inner().namespace_info.unwrap_or_default().id))
-}
-
-/// On another Temporal, the reconciler would find no workflow for the live runs, and close them as lost.
-async fn refuse_to_strand_runs(store: &Store, place: &str, namespace_id: &str) -> Result<()> {
-    if let (Some(last_place), Some(last_id)) =
-        (store.setting("temporal").await?, store.setting("temporal_namespace_id").await?)
-        && last_place != place
-        && last_id != namespace_id
-    {
-        // Other workers may be there, and would start runs later.
-        ensure!(
-            env("ABIDE_DATABASE_URL").is_none() || env("ABIDE_MOVE_TEMPORAL").is_some(),
-            "this database's workers use {last_place}, and not {place}; check TEMPORAL_ADDRESS and TEMPORAL_NAMESPACE. To move them, stop all, and start one with ABIDE_MOVE_TEMPORAL=1"
-        );
-        if let Some(run) = store.runs_in_temporal(None, 1).await?.first().map(|life| life.run) {
-            bail!(
-                "this home has live runs, such as {run}, on {last_place}; finish or cancel them there, or give {place} another ABIDE_HOME"
-            );
-        }
-    }
-    if store.setting("temporal_namespace_id").await?.is_some_and(|last| last != namespace_id) {
-        store.announce_schedules().await?;
-    }
-    store.set_setting("temporal", place).await?;
-    Ok(store.set_setting("temporal_namespace_id", namespace_id).await?)
 }

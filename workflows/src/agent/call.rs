@@ -83,7 +83,7 @@ impl Batch {
     }
 
     /// Starts repeatable calls side by side, and the others one at a time in the model's order.
-    pub fn start(&mut self) -> Vec<(u32, String)> {
+    pub fn start(&mut self) -> Vec<(u32, String, bool)> {
         let running =
             |repeatable| self.0.iter().filter(|call| call.is_running() && call.repeatable == repeatable).count();
         let (mut room_for_reads, mut room_for_writes) = (MAX_PARALLEL_CALLS - running(true), 1 - running(false));
@@ -93,7 +93,7 @@ impl Batch {
             if call.state == State::Ready && *room > 0 {
                 *room -= 1;
                 call.on(CallEvent::Started);
-                started.push((index, call.tool.clone()));
+                started.push((index, call.tool.clone(), call.repeatable));
             }
         }
         started

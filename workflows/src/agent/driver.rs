@@ -12,7 +12,7 @@ use temporalio_workflow::{ContinueAsNewOptions, SyncWorkflowContext, WorkflowCon
 use super::{Command, Event, Machine};
 use crate::{
     events::{Events, Inbox, Listening, close},
-    schedule::{Halt, Scheduler},
+    scheduler::{Halt, Route, Scheduler},
 };
 
 #[workflow]
@@ -52,7 +52,9 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
     let mut events = Events::new(ctx);
     let mut event = Event::Started;
     loop {
-        for command in machine.step(event) {
+        let commands = machine.step(event);
+        let quickest = if commands.len() == 1 && events.under_way.is_empty() { Route::Local } else { Route::Regular };
+        for command in commands {
             let activity = match command {
                 Command::SetUp(run) => {
                     scheduler.run(SetUp, run, "set up".into()).map(report(Event::SetUp)).boxed_local()
@@ -61,9 +63,10 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
                     let summary = format!("model call {}", step.id.ordinal);
                     scheduler.run(CallModel, step, summary).map(report(Event::Replied)).boxed_local()
                 }
-                Command::CallTool { id, tool } => {
+                Command::CallTool { id, tool, repeatable } => {
+                    let route = if repeatable { quickest } else { Route::Regular };
                     let called = move |progress| Event::Called { index: id.index, progress };
-                    scheduler.run(CallTool, id, tool).map(report(called)).boxed_local()
+                    scheduler.run_by(route, CallTool, id, tool).map(report(called)).boxed_local()
                 }
                 Command::Review(run) => {
                     scheduler.run(Review, run, "review".into()).map(report(Event::Reviewed)).boxed_local()
@@ -71,7 +74,7 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
                 Command::Finish(life, ending) => {
                     // Should even this fail, the workflow does too, and the reconciler closes the record.
                     let finished = |state: Result<_, _>| Event::Finished(state.unwrap_or(RunState::Failed));
-                    scheduler.run(Finish, (life, ending), "finish".into()).map(finished).boxed_local()
+                    scheduler.run_by(quickest, Finish, (life, ending), "finish".into()).map(finished).boxed_local()
                 }
                 Command::Propagate(run, propagation) => {
                     events.propagate(&scheduler, run, propagation);

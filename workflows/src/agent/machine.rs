@@ -91,6 +91,7 @@ pub enum Command {
     CallTool {
         id: CallId,
         tool: String,
+        repeatable: bool,
     },
     Review(RunId),
     Propagate(RunId, Propagation),
@@ -232,7 +233,7 @@ impl Machine {
                 batch
                     .start()
                     .into_iter()
-                    .map(|(index, tool)| Command::CallTool { id: step.call(index), tool })
+                    .map(|(index, tool, repeatable)| Command::CallTool { id: step.call(index), tool, repeatable })
                     .collect()
             }
             Phase::Answered => {

@@ -24,7 +24,11 @@ fn model(ordinal: u32, rounds: Rounds) -> Command {
 }
 
 fn tool(step: u32, index: u32) -> Command {
-    Command::CallTool { id: CallId { run: run(), step, index }, tool: "t".into() }
+    Command::CallTool { id: CallId { run: run(), step, index }, tool: "t".into(), repeatable: false }
+}
+
+fn lookup(step: u32, index: u32) -> Command {
+    Command::CallTool { id: CallId { run: run(), step, index }, tool: "t".into(), repeatable: true }
 }
 
 fn read() -> TurnCall {
@@ -71,7 +75,7 @@ fn an_answer_completes_the_run() {
 #[test]
 fn reads_run_together_and_writes_in_order() {
     let mut machine = started(0);
-    assert_eq!(machine.step(reply([write(), read(), write(), read()])), [tool(1, 0), tool(1, 1), tool(1, 3)]);
+    assert_eq!(machine.step(reply([write(), read(), write(), read()])), [tool(1, 0), lookup(1, 1), lookup(1, 3)]);
     assert_eq!(machine.step(settled(1)), []);
     assert_eq!(machine.step(settled(0)), [tool(1, 2)]);
     assert_eq!(machine.step(settled(2)), []);
@@ -82,7 +86,7 @@ fn reads_run_together_and_writes_in_order() {
 fn at_most_sixteen_reads_run_at_once() {
     let mut machine = started(0);
     assert_eq!(machine.step(reply(vec![read(); 18])).len(), 16);
-    assert_eq!(machine.step(settled(5)), [tool(1, 16)]);
+    assert_eq!(machine.step(settled(5)), [lookup(1, 16)]);
 }
 
 #[test]
@@ -116,7 +120,7 @@ fn the_model_is_warned_and_then_stopped() {
     for (step, rounds) in
         (1..).zip([Rounds::Enough, Rounds::Enough, Rounds::Enough, Rounds::Few { left: 1 }, Rounds::Spent])
     {
-        assert_eq!(machine.step(reply([read()])), [tool(step, 0)]);
+        assert_eq!(machine.step(reply([read()])), [lookup(step, 0)]);
         assert_eq!(machine.step(settled(0)), [model(step + 1, rounds)]);
     }
     assert_eq!(machine.clone().step(reply([])), [Command::Finish(life(), Ending::Completed)]);
@@ -182,8 +186,8 @@ fn one_resume_frees_every_call_and_the_same_model_step() {
     let (mut machine, held) = (started(0), |index| Event::Called { index, progress: CallProgress::Gated(approval(1)) });
     machine.step(reply([read(), read(), read()]));
     assert_eq!([machine.step(held(0)), machine.step(held(1))], [[], []]);
-    assert_eq!(machine.step(Event::Decided(approval(1))), [tool(1, 0), tool(1, 1)]);
-    assert_eq!(machine.step(held(2)), [tool(1, 2)]);
+    assert_eq!(machine.step(Event::Decided(approval(1))), [lookup(1, 0), lookup(1, 1)]);
+    assert_eq!(machine.step(held(2)), [lookup(1, 2)]);
     assert_eq!((0..3).flat_map(|index| machine.step(settled(index))).collect::<Vec<_>>(), [model(2, Rounds::Enough)]);
     assert_eq!(machine.step(Event::Replied(Readiness::Waiting(approval(2)))), []);
     assert_eq!(machine.step(Event::Decided(approval(2))), [model(2, Rounds::Enough)]);

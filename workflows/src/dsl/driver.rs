@@ -15,7 +15,7 @@ use super::{Command, Event, Machine};
 use crate::{
     News,
     events::{Events, Inbox, Listening, close},
-    schedule::{Halt, Scheduler},
+    scheduler::{Halt, Scheduler},
 };
 
 /// A worker whose clock is behind Temporal's would otherwise be asked again at once, and again.

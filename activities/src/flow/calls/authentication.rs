@@ -12,10 +12,7 @@ use super::{
     http::{PLAIN, fetch, form},
     list, pairs, plain,
 };
-use crate::{
-    context::lock,
-    flow::{Flowing, Task},
-};
+use crate::flow::{Flowing, Task};
 
 impl Task<'_> {
     pub(super) async fn authorization(&self, policy: &Value) -> Flowing<Option<(String, String)>> {
@@ -41,14 +38,15 @@ impl Task<'_> {
             }
         };
         let parts = [&settings["token"], &settings["password"], &settings["client"]["secret"]].map(plain);
-        lock(&self.credentials)
+        self.credentials
+            .lock()
             .extend(parts.into_iter().chain(header.split_once(' ').map(|(_, proof)| proof.to_owned())));
         Ok(Some(("authorization".into(), header)))
     }
 
     /// For what a server answers.
     pub(super) fn mask(&self) -> Mask {
-        let credentials = lock(&self.credentials);
+        let credentials = self.credentials.lock();
         let unknown = credentials.iter().filter(|text| self.context.mask.text(text) == **text);
         self.context.mask.with_all(unknown.map(|text| ("authorization", text.as_str())))
     }

@@ -1,6 +1,6 @@
 //! `call: llm`: one reply of a model, with no tools.
 
-use abide_llm::{Error, Request, Stop as Stopped, Tokens};
+use abide_llm::{Error, Request, Tokens};
 use abide_proto::{
     failure::{Code, Failure},
     flow::{FALLBACK, problem::Trouble},
@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 use super::{Called, plain};
 use crate::{
     Interruption,
-    call_model::{PATIENCE, retry},
     flow::{Flowing, Stop, Task},
+    models::{self, retry},
     reply::{CORRECTIONS, misfit},
-    set_up, unless_stopped,
+    unless_stopped,
 };
 
 const MAX_TOKENS: u64 = 4096;
@@ -53,7 +53,7 @@ impl Task<'_> {
     async fn ask(&self, with: &Value) -> Flowing<(Value, Usage)> {
         let (services, context) = (self.services, self.context);
         let (model, script) =
-            match set_up::model(services, context, with["model"].as_str().or(context.pin.model.as_deref())).await {
+            match models::choose(services, context, with["model"].as_str().or(context.pin.model.as_deref())).await {
                 Err(Interruption::Failed(failure)) => return Err(fault(failure)),
                 other => other?,
             };
@@ -72,23 +72,13 @@ impl Task<'_> {
                 ..Request::default()
             };
             let mut spent = Tokens::default();
-            let reply = match &script {
-                Some(script) => abide_llm::play(script, &request).map_err(Error::from),
-                None => {
-                    let settings = context.variables.worker_settings(&services.settings.providers);
-                    let endpoint = model.endpoint(&context.variables.provider, &settings).map_err(fault)?;
-                    services.models.complete(&model, &endpoint, &request, &mut spent, |_| {}).await
-                }
-            };
+            let reply =
+                models::complete(services, context, (&model, script.as_ref()), &request, &mut spent, |_| {}).await;
             let mut reply = match reply {
-                Ok(reply) if reply.stop != Stopped::Refused => reply,
-                failed => {
+                Ok(reply) => reply,
+                Err(error) => {
                     services.store.charge(context.run, usage + model.usage(spent)).await?;
-                    return Err(self
-                        .unanswered(
-                            failed.err().unwrap_or(Code::LlmRefused.because("the provider refused to answer").into()),
-                        )
-                        .await?);
+                    return Err(self.unanswered(error).await?);
                 }
             };
             usage = usage + model.usage(reply.tokens);
@@ -112,13 +102,11 @@ impl Task<'_> {
         }
     }
 
-    /// A provider's passing trouble is waited out, until the task's time is up, or else for 15 minutes.
+    /// A provider's passing trouble is waited out for 15 minutes, unless the task's time is up before.
     async fn unanswered(&self, error: Error) -> Flowing<Stop> {
         Ok(match error.masked(&self.context.mask) {
             Error::Fatal(failure) => fault(failure),
-            Error::Transient { message, .. } if self.attempt.failing_for > PATIENCE => {
-                fault(Code::LlmUnavailable.because(message))
-            }
+            Error::Transient { message, .. } if let Some(failure) = self.attempt.gives_up(&message) => fault(failure),
             Error::Transient { message, retry_after } => {
                 retry(self.services, StepId { run: self.step.run, ordinal: 0 }, self.attempt, message, retry_after)
                     .await?

@@ -1,4 +1,4 @@
-//! Carries out a review: takes back what was rejected, and pushes what is left.
+//! Pushes what a review has left.
 
 use std::os::unix::ffi::OsStringExt;
 
@@ -6,10 +6,8 @@ use abide_proto::{
     document::GitSource,
     failure::Code,
     mask::Mask,
-    review::Change,
     workspace::{INPUTS, Setting},
 };
-use abide_store::Snapshot;
 
 use crate::{
     Disk, Error, Result, Workspace,
@@ -18,30 +16,6 @@ use crate::{
 };
 
 impl Workspace {
-    /// Returns the files to their baseline. If one cannot be, nothing is written, and the paths in conflict are given.
-    pub async fn take_back(&self, rejected: Vec<Change>) -> Result<Vec<String>> {
-        let state = self.state.lock().await;
-        let baseline = state.baseline.clone();
-        self.disk.work(move |disk| disk.take_back(&rejected, &baseline)).await
-    }
-
-    /// Makes the files as they are now the baseline of the session's next run.
-    pub async fn settle(&self) -> Result<()> {
-        let mut state = self.state.lock().await;
-        self.snapshot_locked(&mut state).await?;
-        let (touched, earlier) = Default::default();
-        let settled = Snapshot {
-            baseline: state.recorded.head.clone(),
-            edited: false,
-            touched,
-            earlier,
-            ..state.recorded.clone()
-        };
-        self.record(&mut state, settled).await?;
-        state.baseline = state.head.clone();
-        Ok(())
-    }
-
     /// Pushes an entry's files as one commit, unless they are as they were cloned. Gives the commit.
     ///
     /// It is made in a fresh clone, where nothing of the agent's can run. It depends on the files, the message and the

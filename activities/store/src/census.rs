@@ -19,7 +19,7 @@ pub struct Census {
 
 impl Store {
     pub async fn census(&self) -> Result<Census> {
-        let runs = sql::query_as("SELECT org, state, count(*) FROM runs WHERE ended_at IS NULL GROUP BY org, state");
+        let runs = sql::query_as("SELECT org || '', state, count(*) FROM runs WHERE ended_at IS NULL GROUP BY 1, 2");
         let counts = "SELECT (SELECT count(*) FROM runs WHERE ended_at IS NULL AND stuck IS NOT NULL),
                           count(*), COALESCE((SELECT now FROM clock) - min(asked_at), 0),
                           (SELECT count(*) FROM operations WHERE state = 'unknown' AND happened IS NULL), (SELECT count(*) FROM outbox)

@@ -11,7 +11,7 @@ use abide_proto::{
     id::HostId,
 };
 use temporalio_common::{RetryPolicy, data_converters::TemporalDeserializable};
-use temporalio_workflow::{ActivityOptions, WorkflowCancellationToken, WorkflowContext};
+use temporalio_workflow::{ActivityOptions, LocalActivityOptions, WorkflowCancellationToken, WorkflowContext};
 
 /// How soon a dead worker is noticed.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -22,6 +22,18 @@ const LONGEST_ATTEMPT: Duration = Duration::from_secs(7 * 24 * 3600);
 /// For attempts that died. One that fails by itself says when to come back.
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A local activity gives up by itself long before this.
+const LONGEST_LOCAL_ATTEMPT: Duration = Duration::from_secs(2);
+
+/// How an activity is tried first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Regular,
+    /// As a local activity, which saves two round trips to Temporal. It may run again after a crash, so it is only for
+    /// what can be repeated. Nothing else may be under way, since a replay need not end two of them in the same order.
+    Local,
+}
 
 /// Why an activity brought no result.
 pub enum Halt {
@@ -49,13 +61,29 @@ impl<'a, W> Scheduler<'a, W> {
         A::Input: Clone,
         Outcome<T>: TemporalDeserializable,
     {
+        self.run_by(Route::Regular, activity, input, summary).await
+    }
+
+    pub async fn run_by<A, T>(&self, mut route: Route, activity: A, input: A::Input, summary: String) -> Result<T, Halt>
+    where
+        A: Activity<Output = Outcome<T>>,
+        A::Input: Clone,
+        Outcome<T>: TemporalDeserializable,
+    {
         loop {
             let host = self.host.get().filter(|_| A::NEEDS_HOST);
-            match self.ctx.execute_activity(activity, input.clone(), self.options(host, summary.clone())).await {
+            let outcome = if std::mem::replace(&mut route, Route::Regular) == Route::Local && host.is_none() {
+                let options = self.local_options(summary.clone());
+                self.ctx.execute_local_activity(activity, input.clone(), options).await.or(Ok(Outcome::Unfinished))
+            } else {
+                self.ctx.execute_activity(activity, input.clone(), self.options(host, summary.clone())).await
+            };
+            match outcome {
                 Ok(Outcome::Done(value)) => return Ok(value),
                 Ok(Outcome::Failed(code)) => return Err(Halt::Failed(code)),
                 Ok(Outcome::Stopped) => return Err(Halt::Stopped),
                 Ok(Outcome::Elsewhere(host)) => self.host.set(Some(host)),
+                Ok(Outcome::Unfinished) => {}
                 Err(_) if host.is_some() => self.host.set(None),
                 Err(_) => return Err(Halt::Failed(Code::Internal)),
             }
@@ -65,6 +93,15 @@ impl<'a, W> Scheduler<'a, W> {
     /// Cancels all that is scheduled, so that no retry of it is left waiting.
     pub fn abandon(&self) {
         self.token.replace(WorkflowCancellationToken::new()).cancel();
+    }
+
+    fn local_options(&self, summary: String) -> LocalActivityOptions {
+        LocalActivityOptions::builder()
+            .schedule_to_close_timeout(LONGEST_LOCAL_ATTEMPT)
+            .retry_policy(RetryPolicy::builder().maximum_attempts(1).build())
+            .cancellation_token(self.token.borrow().clone())
+            .summary(summary)
+            .build()
     }
 
     fn options(&self, host: Option<HostId>, summary: String) -> ActivityOptions {

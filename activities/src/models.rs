@@ -1,0 +1,121 @@
+//! What an agent's step and a workflow's task share of asking a model: which one, how, and when to try again.
+
+use std::time::Duration;
+
+use abide_llm::{Error, Model, Reply, Request, Stop, Tokens};
+use abide_proto::{
+    document,
+    event::EventKind,
+    failure::{Code, Failure},
+    id::StepId,
+    message::text_of,
+    script::Script,
+};
+
+use crate::{Interruption, Result, Services, context::RunContext};
+
+/// How long a provider is tried. One that has answered an agent's run is tried for ever: laptops sleep.
+const PATIENCE: Duration = Duration::from_secs(15 * 60);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Attempt {
+    /// From 1.
+    pub number: u32,
+    failing_for: Duration,
+}
+
+impl Attempt {
+    pub fn of(ctx: &temporalio_sdk::activities::ActivityContext) -> Self {
+        let failing_for = ctx.info().scheduled_time.and_then(|scheduled| scheduled.elapsed().ok()).unwrap_or_default();
+        Self { number: ctx.info().attempt, failing_for }
+    }
+
+    /// Why it is not to be tried again, if so.
+    pub fn gives_up(self, trouble: &str) -> Option<Failure> {
+        (self.number > 1 && self.failing_for > PATIENCE).then(|| {
+            Code::LlmUnavailable.because(format!("gave up after {} minutes: {trouble}", PATIENCE.as_secs() / 60))
+        })
+    }
+}
+
+/// A missing key fails the run here, before any server is started.
+pub(crate) async fn choose(
+    services: &Services,
+    context: &RunContext,
+    name: Option<&str>,
+) -> Result<(Model, Option<Script>)> {
+    let (caller, worker) =
+        (&context.variables.provider, &context.variables.worker_settings(&services.settings.providers));
+    let model = services.settings.registry.choose(name, caller, worker)?;
+    if model.usage(Default::default()).cost_micros.is_none()
+        && services.store.budgets(context.run).await?.iter().any(|(budget, _)| budget.cost_micros.is_some())
+    {
+        let fix = "add its price to the worker's models.toml, or use `max_total_tokens`";
+        return Err(Code::PriceUnknown
+            .because(format!("`max_cost_usd` cannot be kept, since the price of {model} is not known; {fix}"))
+            .into());
+    }
+    let Some(file) = model.script() else {
+        model.endpoint(caller, worker)?;
+        return Ok((model, None));
+    };
+    let path = context.pin.agent.origin.join(file);
+    let unreadable =
+        |why: String| Code::ScriptError.because(format!("cannot read the script {}: {why}", path.display()));
+    let is_packaged = context.pin.agent.package.is_some() && abide_plugin::resolve("", file).is_some();
+    if !services.settings.allow_stdio && !is_packaged {
+        return Err(Code::ScriptError
+            .because("a worker in cloud mode reads no script from its disk; use a provider's model")
+            .into());
+    }
+    let metadata = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
+    if !metadata.is_file() || metadata.len() > document::MAX_FILE_BYTES as u64 {
+        return Err(unreadable("it is not a file of at most 4 MiB".into()).into());
+    }
+    let bytes = tokio::fs::read(&path).await.map_err(|error| unreadable(error.to_string()))?;
+    let script = document::read_as(file, &bytes)
+        .map_err(|errors| unreadable(errors.iter().map(|error| format!("\n{error}")).collect()))?;
+    Ok((model, Some(script)))
+}
+
+/// A refusal is an error. `spent` is what the request has cost, also where it fails.
+pub(crate) async fn complete(
+    services: &Services,
+    context: &RunContext,
+    (model, script): (&Model, Option<&Script>),
+    request: &Request<'_>,
+    spent: &mut Tokens,
+    on_text: impl FnMut(&str) + Send,
+) -> Result<Reply, Error> {
+    let reply = match script {
+        Some(script) => abide_llm::play(script, request)?,
+        None => {
+            let variables = &context.variables;
+            let endpoint =
+                model.endpoint(&variables.provider, &variables.worker_settings(&services.settings.providers))?;
+            services.models.complete(model, &endpoint, request, spent, on_text).await?
+        }
+    };
+    if reply.stop == Stop::Refused {
+        let why = format!("the provider refused to answer; reword the request. {}", text_of(&reply.parts));
+        return Err(Code::LlmRefused.because(why.trim_end()).into());
+    }
+    Ok(reply)
+}
+
+/// Logs the wait, where a person can see it, and hands it to Temporal, where it outlives this worker.
+pub(crate) async fn retry(
+    services: &Services,
+    step: StepId,
+    attempt: Attempt,
+    message: String,
+    asked_for: Option<Duration>,
+) -> Result<Interruption> {
+    let backoff = (Duration::from_millis(500) * (1 << attempt.number.min(10))).min(LONGEST_BACKOFF);
+    let after = asked_for.map_or(backoff, |asked| asked.max(Duration::from_millis(100)));
+    let event =
+        EventKind::Retry { step: step.ordinal, attempt: attempt.number, wait_ms: after.as_millis() as u64, message };
+    services.store.log(step.run, event).await?;
+    Ok(Interruption::Retry { label: "LLM_UNAVAILABLE", after })
+}

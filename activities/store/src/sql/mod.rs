@@ -1,0 +1,232 @@
+//! Queries and transactions, for either engine.
+
+mod postgres;
+mod row;
+mod sqlite;
+
+use std::{borrow::Cow, path::Path};
+
+pub use row::Misfit;
+use row::Value;
+pub(crate) use row::{Bind, Cell, Column, Row, record};
+use sqlx::{PgConnection, PgPool, migrate::Migrator};
+
+use crate::{Error, Result};
+
+/// They are written for SQLite.
+static MIGRATIONS: Migrator = sqlx::migrate!();
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+    #[error(transparent)]
+    Postgres(#[from] sqlx::Error),
+    #[error(transparent)]
+    Misfit(#[from] Misfit),
+}
+
+impl Fault {
+    pub(crate) fn is_outage(&self) -> bool {
+        matches!(self, Self::Postgres(error) if postgres::is_outage(error))
+    }
+
+    pub(crate) fn is_unstorable(&self) -> bool {
+        matches!(self, Self::Postgres(error) if postgres::is_unstorable(error))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Pools {
+    pub read: Pool,
+    pub write: Pool,
+}
+
+#[derive(Clone)]
+pub(crate) enum Pool {
+    SqliteReader(sqlite::Database),
+    SqliteWriter(sqlite::Database),
+    Postgres(PgPool),
+}
+
+impl Pools {
+    pub async fn sqlite(file: &Path) -> Result<Self> {
+        let database = sqlite::Database::open(file).await?;
+        Ok(Self { read: Pool::SqliteReader(database.clone()), write: Pool::SqliteWriter(database) })
+    }
+
+    pub async fn postgres(url: &str) -> Result<Self> {
+        let [read, write] = postgres::open(url).await?.map(Pool::Postgres);
+        Ok(Self { read, write })
+    }
+
+    pub async fn begin(&self, excludes: Excludes) -> Result<Transaction> {
+        Ok(match &self.write {
+            Pool::SqliteReader(database) | Pool::SqliteWriter(database) => Transaction::Sqlite(database.begin().await?),
+            Pool::Postgres(pool) => Transaction::Postgres(postgres::begin(pool, excludes).await?),
+        })
+    }
+
+    /// Each with its table.
+    pub async fn text_columns(&self) -> Result<Vec<(String, String)>> {
+        let select = if let Pool::Postgres(_) = self.read { postgres::TEXT_COLUMNS } else { sqlite::TEXT_COLUMNS };
+        query_as(select).fetch_all(&self.read).await
+    }
+}
+
+pub(crate) enum Transaction {
+    Sqlite(sqlite::Transaction),
+    Postgres(sqlx::PgTransaction<'static>),
+}
+
+/// Which other transactions have to wait for one. On SQLite all do.
+pub(crate) enum Excludes {
+    /// Those on the same tree of runs.
+    Tree,
+    /// Those, and all that do not begin on a run.
+    Others,
+}
+
+impl Transaction {
+    /// Before a run's own row. Parents and children change one another, and would otherwise deadlock.
+    pub async fn lock_tree(&mut self, run: impl Bind) -> Result<()> {
+        if let Self::Postgres(_) = self {
+            query(postgres::LOCK_TREE).bind(run).execute(self.via()).await?;
+        }
+        Ok(())
+    }
+
+    pub fn via(&mut self) -> Via<'_> {
+        match self {
+            Self::Sqlite(tx) => Via::Sqlite(tx),
+            Self::Postgres(tx) => Via::Postgres(tx),
+        }
+    }
+
+    pub async fn commit(self) -> Result<()> {
+        match self {
+            Self::Sqlite(tx) => Ok(tx.commit().await?),
+            Self::Postgres(tx) => Ok(tx.commit().await?),
+        }
+    }
+}
+
+/// What a query runs on.
+pub(crate) enum Via<'a> {
+    Pool(&'a Pool),
+    Sqlite(&'a mut sqlite::Transaction),
+    Postgres(&'a mut PgConnection),
+}
+
+impl<'a> From<&'a Pool> for Via<'a> {
+    fn from(pool: &'a Pool) -> Self {
+        Self::Pool(pool)
+    }
+}
+
+struct Statement {
+    sql: Cow<'static, str>,
+    values: Vec<Value>,
+    /// Those that are wanted of each row, in this order. Empty for all.
+    columns: &'static [&'static str],
+}
+
+#[derive(Default)]
+pub(crate) struct Done {
+    rows: Vec<Vec<Cell>>,
+    affected: u64,
+}
+
+impl Done {
+    pub fn rows_affected(&self) -> u64 {
+        self.affected
+    }
+}
+
+impl Statement {
+    async fn run(self, via: Via<'_>) -> Result<Done> {
+        // PostgreSQL's futures are large, and would be part of every caller's.
+        Ok(match via {
+            Via::Pool(Pool::SqliteReader(database)) => database.read(self).await?,
+            Via::Pool(Pool::SqliteWriter(database)) => database.write(self).await?,
+            Via::Sqlite(tx) => tx.run(&self)?,
+            Via::Pool(Pool::Postgres(pool)) => Box::pin(postgres::run(pool, self)).await?,
+            Via::Postgres(connection) => Box::pin(postgres::run(connection, self)).await?,
+        })
+    }
+}
+
+/// Reads rows as `R`, and gives each as `T`.
+pub(crate) struct Query<R, T> {
+    statement: Statement,
+    take: fn(R) -> T,
+}
+
+pub(crate) fn query(sql: &'static str) -> Query<(), ()> {
+    query_as(sql)
+}
+
+pub(crate) fn query_as<T: Row>(sql: &'static str) -> Query<T, T> {
+    Query::new(sql.into(), |row| row)
+}
+
+/// For a statement that names tables and columns. They have to come from this crate, or from the database's own catalogue.
+pub(crate) fn composed<T: Row>(sql: String) -> Query<T, T> {
+    Query::new(sql.into(), |row| row)
+}
+
+pub(crate) fn query_scalar<T: Column>(sql: &'static str) -> Query<(T,), T> {
+    Query::new(sql.into(), |(value,)| value)
+}
+
+impl<R: Row, T> Query<R, T> {
+    fn new(sql: Cow<'static, str>, take: fn(R) -> T) -> Self {
+        Self { statement: Statement { sql, values: Vec::new(), columns: R::COLUMNS }, take }
+    }
+
+    pub fn bind(mut self, value: impl Bind) -> Self {
+        self.statement.values.push(Bind::value(Some(&value)));
+        self
+    }
+
+    /// More SQL. Only what is written out in this crate can become part of a statement.
+    pub fn push(mut self, sql: &'static str) -> Self {
+        self.statement.sql.to_mut().push_str(sql);
+        self
+    }
+
+    /// More SQL, and then a parameter.
+    pub fn push_bind(self, sql: &'static str, value: impl Bind) -> Self {
+        let mut query = self.push(sql).bind(value);
+        *query.statement.sql.to_mut() += &format!("${}", query.statement.values.len());
+        query
+    }
+
+    pub async fn execute(self, via: impl Into<Via<'_>>) -> Result<Done> {
+        self.statement.run(via.into()).await
+    }
+
+    pub async fn fetch_all(self, via: impl Into<Via<'_>>) -> Result<Vec<T>> {
+        let rows = self.statement.run(via.into()).await?.rows;
+        rows.into_iter().map(|cells| Ok((self.take)(R::read(cells)?))).collect()
+    }
+
+    /// For a query that gives at most one row.
+    pub async fn fetch_optional(self, via: impl Into<Via<'_>>) -> Result<Option<T>> {
+        let first = self.statement.run(via.into()).await?.rows.into_iter().next();
+        Ok(first.map(R::read).transpose()?.map(self.take))
+    }
+
+    pub async fn fetch_one(self, via: impl Into<Via<'_>>) -> Result<T> {
+        self.fetch_optional(via).await?.ok_or_else(|| Error::from(Misfit::NoRow))
+    }
+
+    /// For more rows than memory should hold.
+    pub async fn for_each(self, pool: &Pool, mut each: impl FnMut(T)) -> Result<()> {
+        let each = |cells| R::read(cells).map(self.take).map(&mut each);
+        Ok(match pool {
+            Pool::SqliteReader(database) | Pool::SqliteWriter(database) => database.scan(self.statement, each).await,
+            Pool::Postgres(pool) => postgres::scan(pool, self.statement, each).await,
+        }?)
+    }
+}
