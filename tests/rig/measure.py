@@ -11,20 +11,23 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from bench import alone, workloads
 from bench.process import Tail
 from bench.stack import ROOT, Peer, Stack
 from bench.table import table
-from bench.workloads import WORKLOADS
 from standin.io import Json, JsonLines
 
+WORKLOADS = workloads.WORKLOADS | alone.WORKLOADS
 USES_TEMPORAL = {
     "abide": True,
+    "floor": True,
     "temporal_openai": True,
     "pydantic_temporal": True,
     "langgraph_sqlite": False,
     "pydantic_dbos": False,
 }
 VARIANTS = [
+    "abide+stdio",
     "temporal_openai+tuned",
     "pydantic_temporal+tuned",
     "pydantic_temporal+rollover",
@@ -47,12 +50,20 @@ def parse_args() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def takes_part(label: str, workload: str) -> bool:
+    if label in ("floor", "abide+stdio"):
+        return workload == "timings"
+    return label == "abide" or workload not in alone.WORKLOADS
+
+
 def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
     name, _, variant = label.partition("+")
     python = args.venvs.absolute() / name / "bin" / "python"
     peer = Peer([str(python), str(ROOT / "peers" / f"{name}.py")], USES_TEMPORAL[name], variant)
     if name == "abide":
-        peer = Peer([str(args.abide.absolute())], uses_temporal=True, is_abide=True)
+        peer = Peer([str(args.abide.absolute())], uses_temporal=True, variant=variant, is_abide=True)
+    if name == "floor":
+        peer = Peer([str(args.abide.absolute().parent / "examples" / "floor")], uses_temporal=True)
     cli = os.path.abspath(shutil.which(args.temporal) or args.temporal)
     start_dev = [cli, "server", "start-dev"]
     work = Path(tempfile.mkdtemp(prefix=f"rig-{label}-{workload}-"))
@@ -77,6 +88,8 @@ def main() -> int:
     rows: list[Json] = []
     for workload in args.workloads:
         for label in args.peers * args.repeat:
+            if not takes_part(label, workload):
+                continue
             rows.append(measure(args, label, workload))
             results.append(rows[-1])
             print(rows[-1], file=sys.stderr)

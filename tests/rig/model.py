@@ -8,7 +8,7 @@ from functools import partial
 
 from standin import anthropic_wire, openai_wire
 from standin.io import JsonLines, Response, json_response, serve
-from standin.script import BadRequest, next_reply
+from standin.script import BadRequest, next_reply, verdicts
 
 WIRES = {"/v1/chat/completions": openai_wire, "/v1/messages": anthropic_wire}
 
@@ -24,6 +24,8 @@ def answer(log: JsonLines, trace: JsonLines, path: str, body: bytes) -> Response
         if not request.get("model"):
             raise BadRequest("model is required")
         conversation = wire.parse(request)
+        if reply := verdicts(conversation):
+            return Response(200, wire.stream(request, reply, 0).encode(), "text/event-stream")
         reply = next_reply(conversation)
     except BadRequest as error:
         return json_response(400, wire.error(str(error)))
@@ -44,8 +46,9 @@ def answer(log: JsonLines, trace: JsonLines, path: str, body: bytes) -> Response
         time.sleep(reply.delay_ms / 1000)
     input_tokens = len(body) // 4
     if request.get("stream"):
-        events = wire.stream(request, reply, input_tokens)
-        return Response(200, events.encode(), "text/event-stream")
+        events = wire.stream(request, reply, input_tokens).encode()
+        first_piece = events.index(b"\n\n", events.index(b'"do"')) + 2 if reply.drip_ms else 0
+        return Response(200, events, "text/event-stream", first_piece, reply.drip_ms)
     return json_response(200, wire.whole(request, reply, input_tokens))
 
 

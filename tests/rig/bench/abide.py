@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,27 +10,37 @@ from standin.io import Json
 
 from .process import Process, Tail, require
 
+TOOLS = Path(__file__).resolve().parent.parent / "tools.py"
 
-def documents(mcp_url: str) -> list[Json]:
+
+def documents(env: dict[str, str], gated: bool = False) -> str:
     """As for the peers, no call needs approval. Only `lookup` may be repeated."""
-    free = [{"tool_name": tool, "requires_approval": False} for tool in ("lookup", "charge")]
-    server = {"http": {"url": mcp_url}, "repeatable_tools": ["lookup"]}
+    rules = [
+        {"tool_name": "lookup", "requires_approval": False},
+        {"tool_name": "charge", "requires_approval": gated},
+    ]
+    server: Json = {"http": {"url": env["RIG_MCP_URL"]}}
+    if env["RIG_VARIANT"] == "stdio":
+        args = ["-B", str(TOOLS), "--journal", f"{env['HOME']}/journal.jsonl"]
+        server = {"stdio": {"command": sys.executable, "args": args}}
+    server["repeatable_tools"] = ["lookup"]
     agent = {
         "model": "openai/stand-in",
-        "mcp_server_usages": [{"mcp_server_ref": "rig", "tool_approval_overrides": free}],
+        "mcp_server_usages": [{"mcp_server_ref": "rig", "tool_approval_overrides": rules}],
         "execution_config": {"max_tool_rounds": 1000},
     }
-    return [
+    both = [
         {"kind": "McpServer", "metadata": {"name": "rig"}, "spec": server},
         {"kind": "Agent", "metadata": {"name": "rig"}, "spec": agent},
     ]
+    return "\n---\n".join(map(json.dumps, both))
 
 
 class AbideWorker(Process):
     """Each run has a command of its own, which follows it to its end."""
 
     def __init__(self, children: ExitStack, binary: str, log: Path, env: dict[str, str]) -> None:
-        self._env = {
+        self.env = {
             **env,
             "ABIDE_HOME": env["RIG_STORE"],
             "ABIDE_AUTOSTART": "0",
@@ -37,17 +48,21 @@ class AbideWorker(Process):
             # Each store needs a namespace of its own.
             "TEMPORAL_NAMESPACE": "default" if env["RIG_NAME"] == "main" else env["RIG_NAME"],
         }
-        self._children, self._binary, self._log = children, binary, log
+        self._children, self.binary, self._log = children, binary, log
         self._commands: dict[str, Process] = {}
         self._target = log.with_suffix(".yaml")
-        self._target.write_text("\n---\n".join(map(json.dumps, documents(env["RIG_MCP_URL"]))))
+        self._target.write_text(documents(env))
         self._is_applied = False
-        super().__init__([binary, "worker", "--json"], log, self._env)
+        super().__init__([binary, "worker", "--json"], log, self.env)
 
     def wait_ready(self) -> None:
         require("the worker", Tail(Path(f"{self._log}.out")).rows, 60)
-        self._ask("apply", "-f", str(self._target))
+        self.ask("apply", "-f", str(self._target))
         self._is_applied = True
+
+    def gate_charges(self) -> None:
+        self._target.write_text(documents(self.env, gated=True))
+        self.ask("apply", "-f", str(self._target))
 
     def start(self, run_id: str, script: Json) -> None:
         self._follow(run_id, "run", "rig" if self._is_applied else self._target, json.dumps(script))
@@ -63,19 +78,19 @@ class AbideWorker(Process):
             return {"output": run["output"]}
         if run.get("state") == "waiting":
             # After a write of unknown outcome, abide asks before each further call of that tool.
-            self._ask("approve", run["waiting"]["approvals"][0]["id"])
+            self.ask("approve", run["waiting"]["approvals"][0]["id"])
             self._follow(run_id, "wait", run["id"])
             return None
         return {"error": json.dumps(run.get("reason") or run)}
 
     def workflow_id(self, run_id: str) -> str:
         """A workload asks only about its latest run."""
-        return str(json.loads(self._ask("runs", "--limit", "1"))[0]["id"])
+        return str(json.loads(self.ask("runs", "--limit", "1"))[0]["id"])
 
     def _follow(self, run_id: str, *args: object) -> None:
-        command = Process([self._binary, *args, "--json"], Path(f"{self._log}-{run_id}"), self._env)
+        command = Process([self.binary, *args, "--json"], Path(f"{self._log}-{run_id}"), self.env)
         self._commands[run_id] = self._children.enter_context(command)
 
-    def _ask(self, *args: str) -> bytes:
-        argv = [self._binary, *args, "--json"]
-        return subprocess.run(argv, env=self._env, capture_output=True, check=True).stdout
+    def ask(self, *args: str) -> bytes:
+        argv = [self.binary, *args, "--json"]
+        return subprocess.run(argv, env=self.env, capture_output=True, check=True).stdout

@@ -1,0 +1,138 @@
+"""The workloads that only abide is put through."""
+
+import json
+import os
+import pty
+import select
+import sqlite3
+import subprocess
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from statistics import median
+
+from standin.io import Json
+
+from .abide import AbideWorker
+from .process import require
+from .stack import Stack
+
+CHARGE = {"tool": "charge", "args": {"n": 0, "hold_ms": 0}}
+
+
+def waiting(stack: Stack) -> Json:
+    """10,000 runs that wait for an approval, 200 of them after 50 steps."""
+    worker = _abide(stack)
+    worker.gate_charges()
+    lookups = [[{"tool": "lookup", "args": {"n": n, "size": 200}}] for n in range(50)]
+    scripts = [{"turns": [*(lookups if n % 50 == 0 else []), [CHARGE]]} for n in range(10_000)]
+    with ThreadPoolExecutor(8) as commands:
+        runs = list(commands.map(lambda script: _until_it_waits(worker, script), scripts))
+    time.sleep(15)
+    began, before = time.monotonic(), worker.cpu_ms()
+    time.sleep(60)
+    result: Json = {
+        "rss_mb": worker.rss_mb(),
+        "cpu_pct": (worker.cpu_ms() - before) / (time.monotonic() - began) / 10,
+    }
+
+    def resume_s(run: Json) -> float:
+        """From the start of `abide approve` to the charge's arrival."""
+        charged, approved = len(stack.journal.rows()), time.time()
+        worker.ask("approve", run["waiting"]["approvals"][0]["id"])
+        return float(require("it", lambda: stack.journal.rows()[charged:], 30)[0]["t"] - approved)
+
+    # The oldest, which no cache holds.
+    result["slowest_resume_s"] = max(map(resume_s, runs[1:11]))
+    result["slowest_resume_after_50_s"] = max(map(resume_s, runs[:500:50]))
+    return result
+
+
+def first_token(stack: Stack) -> Json:
+    """From the model's first piece of text to the terminal of `abide run`, over 20 runs."""
+    worker = _abide(stack)
+    delays = []
+    for _ in range(20):
+        terminal, inside = pty.openpty()
+        argv = [worker.binary, "run", "rig", json.dumps({"turns": [], "drip_ms": 300})]
+        with subprocess.Popen(argv, env=worker.env, stdin=inside, stdout=inside, stderr=inside):
+            shown = b""
+            while not shown.rstrip().endswith(b"do"):
+                if not select.select([terminal], [], [], 30)[0]:
+                    raise RuntimeError(f"the first piece did not come by itself: {shown!r}")
+                shown += os.read(terminal, 4096)
+            seen = time.time()
+        delays.append((seen - stack.requests.rows()[-1]["t"]) * 1000)
+        os.close(inside)
+        os.close(terminal)
+    return {"median_ms": median(delays), "slowest_ms": max(delays)}
+
+
+def listing(stack: Stack) -> Json:
+    """`runs` and `inbox` with 100 runs, of which 10 wait, and with copies that make it 100,000."""
+    worker = _abide(stack)
+    worker.gate_charges()
+    for n in range(100):
+        run = _until_it_waits(worker, {"turns": [[CHARGE]]})
+        if n < 90:
+            worker.ask("approve", run["waiting"]["approvals"][0]["id"])
+            worker.ask("wait", run["id"])
+            ended = run["id"]
+
+    def command_ms(command: str) -> float:
+        began = time.monotonic()
+        worker.ask(command)
+        return (time.monotonic() - began) * 1000
+
+    def timed(stored: int) -> Json:
+        time.sleep(2)
+        return {f"{c}_{stored}_ms": median(map(command_ms, [c] * 41)) for c in ("runs", "inbox")}
+
+    few = timed(100)
+    with closing(sqlite3.connect(f"{worker.env['ABIDE_HOME']}/abide.db")) as store, store:
+        _copy(store, ended, 99_900)
+    return few | timed(100_000)
+
+
+def _abide(stack: Stack) -> AbideWorker:
+    worker = stack.worker("main")
+    assert isinstance(worker, AbideWorker)
+    worker.wait_ready()
+    return worker
+
+
+def _until_it_waits(worker: AbideWorker, script: Json) -> Json:
+    argv = [worker.binary, "run", "rig", json.dumps(script), "--json"]
+    ran = subprocess.run(argv, env=worker.env, stdin=subprocess.DEVNULL, capture_output=True)
+    run: Json = json.loads(ran.stdout)
+    if run.get("state") != "waiting":
+        raise RuntimeError(f"unexpected outcome: {run}")
+    return run
+
+
+def _copy(store: sqlite3.Connection, run: str, count: int) -> None:
+    """With its session, steps, calls, approval and events, under new ids."""
+    (session,) = store.execute("SELECT session_id FROM runs WHERE id = ?", [run]).fetchone()
+    (approval,) = store.execute("SELECT id FROM approvals WHERE run_id = ?", [run]).fetchone()
+    owners = {"sessions": "id", "runs": "id"}
+    owners |= dict.fromkeys(["steps", "calls", "approvals", "events"], "run_id")
+    rows = {
+        table: store.execute(
+            f"SELECT * FROM {table} WHERE {owner} IN (?, ?)", [run, session]
+        ).fetchall()
+        for table, owner in owners.items()
+    }
+    keys = store.execute("SELECT request_id FROM runs WHERE id = ?", [run]).fetchone()
+    for _ in range(count):
+        fresh = {old: str(uuid.uuid4()) for old in (run, session, approval, *keys) if old}
+        for table, own in rows.items():
+            insert = f"INSERT INTO {table} VALUES ({', '.join('?' * len(own[0]))})"
+            store.executemany(insert, [[fresh.get(cell, cell) for cell in row] for row in own])
+
+
+WORKLOADS = {
+    "waiting": (waiting, ["rss_mb", "cpu_pct", "slowest_resume_s", "slowest_resume_after_50_s"]),
+    "first_token": (first_token, ["median_ms", "slowest_ms"]),
+    "listing": (listing, ["runs_100_ms", "runs_100000_ms", "inbox_100_ms", "inbox_100000_ms"]),
+}
