@@ -66,6 +66,7 @@ fn files_as_people_save_them_read_like_the_clean_one() {
             .replace("kind: McpServer", "x-base: &base {command: shop, args: []}\nkind: McpServer")
             .replace("    command: shop", "    <<: *base")
             .into(),
+        CLEAN.replace("max_tool_rounds: 3", "max_tool_rounds: 3.0").into(),
         CLEAN.replace("  instructions", "  model:\n  env:\n  instructions").into(),
         clean
             .iter()
@@ -117,6 +118,23 @@ kind: Agent
 spec: [
 "
     ));
+}
+
+#[test]
+fn the_faults_of_pasted_text_are_named() {
+    let cases = [
+        (format!("```yaml\n{CLEAN}```\n"), "fence of Markdown"),
+        (CLEAN.replace("\n  ", "\n\t"), "indented with a tab"),
+        (CLEAN.replace("\n  ", "\n\u{a0}\u{a0}"), "no-break space"),
+        (CLEAN.replace("kind: ", "kind:\u{a0}"), "no-break space"),
+        (CLEAN.replace("name: clerk", "name:\u{a0}clerk"), "no-break space"),
+        (CLEAN.replace("instructions: ", "instructions:\u{a0}"), "no-break space"),
+        (CLEAN.replace("- mcp", "-\u{a0}mcp"), "no-break space"),
+    ];
+    for (file, cause) in cases {
+        assert!(errors(&file).lines().next().unwrap().contains(cause), "{}", errors(&file));
+    }
+    read(CLEAN.replace("One.", "\u{a0}Note:\u{a0}one.").replace("name: clerk", "name: the\u{a0}clerk"));
 }
 
 #[test]

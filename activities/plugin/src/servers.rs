@@ -30,7 +30,10 @@ impl Reader<'_> {
                 .and_then(|bytes| object(path, &bytes))
             {
                 Ok(config) => configs.push((path, config)),
-                Err(why) => self.warn(Remark::MemberLeftOut, path, format!("its servers are left out: {why}")),
+                Err(why) => {
+                    let why = why.trim_start_matches(&format!("{path}: "));
+                    self.warn(Remark::MemberLeftOut, path, format!("its servers are left out: {why}"))
+                }
             }
         }
         for (path, config) in configs {

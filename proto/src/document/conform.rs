@@ -154,7 +154,7 @@ fn scalar(text: &str, kind: &str, schema: &Value) -> Result<Value, String> {
         "boolean" => boolean(text).map(Value::from).ok_or("`true` or `false`".into()),
         "integer" => {
             let most = if schema["format"] == "uint32" { u32::MAX.into() } else { u64::MAX };
-            let whole = text.parse::<u64>().ok().filter(|number| *number <= most);
+            let whole = text.strip_suffix(".0").unwrap_or(text).parse::<u64>().ok().filter(|number| *number <= most);
             whole.map(Value::from).ok_or(format!("a whole number from 0 to {most}"))
         }
         "number" => text.parse().ok().and_then(Number::from_f64).map(Value::Number).ok_or("a number".into()),

@@ -13,6 +13,8 @@ pub const MAX_FILE_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 64;
 /// What a file may weigh once its aliases are expanded. A file without any cannot reach it.
 const MAX_WEIGHT: usize = 16 << 20;
+const FALSE_SPACE: &str =
+    "this has a no-break space (U+00A0) where YAML needs a plain one; replace all of them in the file";
 
 #[derive(Debug)]
 pub(super) struct Node {
@@ -85,9 +87,7 @@ pub(super) fn parse(text: &str, findings: &mut Vec<Finding>) -> Vec<Rc<Node>> {
     for next in Parser::new_from_str(text) {
         let taken = match next {
             Ok((event, span)) => builder.take(event, offset(&span.start)..offset(&span.end)),
-            Err(error) => {
-                Err((offset(error.marker())..offset(error.marker()), format!("invalid YAML: {}", error.info())))
-            }
+            Err(error) => Err(malformed(text, offset(error.marker()), &error.info())),
         };
         if let Err(finding) = taken {
             builder.findings.push(finding);
@@ -95,6 +95,25 @@ pub(super) fn parse(text: &str, findings: &mut Vec<Finding>) -> Vec<Rc<Node>> {
         }
     }
     builder.documents
+}
+
+/// Names the usual faults of text that was pasted from a web page or a chat.
+fn malformed(text: &str, at: usize, why: &str) -> Finding {
+    let start = text.get(..at).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
+    let line = text[start..].lines().next().unwrap_or_default();
+    let why = match line.trim_start_matches(' ') {
+        rest if rest.starts_with("```") => "this is a fence of Markdown; remove the lines with ```".into(),
+        rest if rest.starts_with('\t') && why.contains("tab") => "this line is indented with a tab; use spaces".into(),
+        rest if has_false_space(rest) => FALSE_SPACE.into(),
+        _ => format!("invalid YAML: {why}"),
+    };
+    (at..at, why)
+}
+
+/// A no-break space looks like indentation, or like the gap after a key or a dash, and is text to YAML.
+fn has_false_space(text: &str) -> bool {
+    let word = text.split_once('\u{a0}').map(|(word, _)| word).filter(|word| !word.contains(' '));
+    word.is_some_and(|word| matches!(word, "" | "-") || word.ends_with(':'))
 }
 
 struct Builder<'a> {
@@ -121,6 +140,9 @@ impl Builder<'_> {
             Event::Scalar { value, style, anchor_id, tag, .. } => {
                 let quoted = !matches!(style, ScalarStyle::Plain { .. })
                     || tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
+                if !quoted && has_false_space(&value) {
+                    return Err((span, FALSE_SPACE.into()));
+                }
                 let weight = value.len() + 1;
                 self.weigh(weight, 0, &span)?;
                 let shape = Shape::Scalar { text: value.into_owned(), quoted };
