@@ -61,7 +61,9 @@ def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
     python = args.venvs.absolute() / name / "bin" / "python"
     peer = Peer([str(python), str(ROOT / "peers" / f"{name}.py")], USES_TEMPORAL[name], variant)
     if name == "abide":
-        peer = Peer([str(args.abide.absolute())], uses_temporal=True, variant=variant, is_abide=True)
+        peer = Peer(
+            [str(args.abide.absolute())], uses_temporal=True, variant=variant, is_abide=True
+        )
     if name == "floor":
         peer = Peer([str(args.abide.absolute().parent / "examples" / "floor")], uses_temporal=True)
     cli = os.path.abspath(shutil.which(args.temporal) or args.temporal)
