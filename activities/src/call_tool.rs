@@ -1,6 +1,6 @@
 //! The activity for one tool call.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use abide_dispatch::{Obstacle, Target, dispatch};
 use abide_mcp::Session;
@@ -10,12 +10,12 @@ use abide_proto::{
     tool::{ToolResult, model_facing_name},
 };
 
-use crate::{Result, Services, builtin, context::RunContext, guest::Guest, own_tools, servers};
+use crate::{Interruption, Result, Services, builtin, context::RunContext, guest::Guest, own_tools, servers};
 
 /// How often a call is judged anew because its tool or its login changed under it.
 const MAX_JUDGEMENTS: usize = 4;
 
-pub(crate) async fn run(services: &Arc<Services>, id: CallId) -> Result<CallProgress> {
+pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) -> Result<CallProgress> {
     let (store, _turn) = (&services.store, services.call_turns.take(id).await);
     for judgements in 0.. {
         // What an earlier attempt did is known from the store alone, on any worker.
@@ -45,6 +45,9 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId) -> Result<CallProg
         let why = match plan.tool(&model_facing_name(&call.server, &call.tool)) {
             None => "the server no longer has this tool.",
             Some(_) if judgements >= MAX_JUDGEMENTS => "the server keeps changing this tool.",
+            Some(tool) if is_local && !tool.is_repeatable() => {
+                return Err(Interruption::Retry { label: "NOW_A_WRITE", after: Duration::ZERO });
+            }
             Some(tool) => {
                 let guest = services.admit(&context).await?;
                 let target = McpTarget { services, guest: &guest, context: &context, server: &call.server };

@@ -45,9 +45,13 @@ impl Activities {
         ctx: ActivityContext,
         call: CallId,
     ) -> Result<Outcome<CallProgress>, ActivityError> {
-        let services = self.0.clone();
-        self.attempt(&ctx, Owner::Run(call.run), self.detached(async move { call_tool::run(&services, call).await }))
-            .await
+        let (services, is_local) = (self.0.clone(), ctx.info().is_local);
+        self.attempt(
+            &ctx,
+            Owner::Run(call.run),
+            self.detached(async move { call_tool::run(&services, call, is_local).await }),
+        )
+        .await
     }
 
     #[activity(definition = contract::Review)]
@@ -141,16 +145,18 @@ impl Activities {
         input: (Life, Ending),
     ) -> Result<Outcome<RunState>, ActivityError> {
         let (life @ Life { run, .. }, ending) = input;
-        self.attempt(&ctx, Owner::Run(run), async {
+        let services = self.0.clone();
+        let close = async move {
             // First, so that the session's next run finds the workspace's folder free.
-            if self.0.store.life(run).await? == life {
-                self.0.host.release(run);
+            if services.store.life(run).await? == life {
+                services.host.release(run);
             }
-            let state = self.0.store.close(life, ending).await?;
-            self.0.contexts.forget(run);
+            let state = services.store.close(life, ending).await?;
+            services.contexts.forget(run);
             Ok(state)
-        })
-        .await
+        };
+        // A local activity that ended in the middle of the commit would leave the end unreported.
+        self.attempt(&ctx, Owner::Run(run), self.detached(close)).await
     }
 
     #[activity(definition = contract::PlanPush)]

@@ -134,7 +134,7 @@ fn the_faults_of_pasted_text_are_named() {
     for (file, cause) in cases {
         assert!(errors(&file).lines().next().unwrap().contains(cause), "{}", errors(&file));
     }
-    read(CLEAN.replace("One.", "\u{a0}Note:\u{a0}one.").replace("name: clerk", "name: the\u{a0}clerk"));
+    read(CLEAN.replace("One.", "\u{a0}Note:\u{a0}one.").replace("name: clerk", "name: Note:\u{a0}clerk"));
 }
 
 #[test]

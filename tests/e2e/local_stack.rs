@@ -191,7 +191,8 @@ async fn the_unit_that_at_login_writes_starts_this_homes_worker() {
     let stack = stack().await;
     let refusal = stack.abide_with(&[("TEMPORAL_PROFILE", "work")], &["up", "--at-login"]).await.exits(1).stderr;
     assert!(refusal.contains("would not keep TEMPORAL_PROFILE"), "{refusal}");
-    stack.abide(&["up", "--at-login"]).await.exits(0);
+    stack.write("own.toml", "");
+    stack.abide_with(&[("ABIDE_CONFIG", "own.toml")], &["up", "--at-login"]).await.exits(0);
     stack.abide(&["down"]).await.exits(0);
 
     let enabled =
@@ -199,7 +200,7 @@ async fn the_unit_that_at_login_writes_starts_this_homes_worker() {
     let unit = std::fs::read_to_string(enabled().next().unwrap().path()).unwrap();
     let line =
         |key: &'static str| unit.lines().filter_map(move |line| line.strip_prefix(key)).collect::<Vec<_>>().join(" ");
-    let start = format!("env -i {} {}", line("Environment="), line("ExecStart="));
+    let start = format!("cd /; env -i {} {}", line("Environment="), line("ExecStart="));
     abide_tests::Output::of(stack.program("sh", &["-c", &start]).spawn().unwrap()).await.exits(0);
     stack.abide(&["status"]).await.exits(0);
     stack.abide(&["down", "--at-login"]).await.exits(0);

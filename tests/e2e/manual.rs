@@ -123,7 +123,7 @@ async fn every_command_that_the_manual_shows_works() {
 
 async fn in_a_project(reader: &mut Reader) {
     let project = format!(
-        "mkdir -p .local/share/bash-completion/completions project/skills/pdf; cd project; cp -r '{}/examples' .
+        "mkdir -p project/skills/pdf; cd project; cp -r '{}/examples' .
          printf -- '---\\nname: pdf\\ndescription: Fills in forms.\\n---\\nFill.' > skills/pdf/SKILL.md
          git init -q; git add .; git -c user.name=Ada -c user.email=ada@example.com commit -qm first; git tag v1.2.0",
         root().display()
@@ -133,6 +133,7 @@ async fn in_a_project(reader: &mut Reader) {
     reader.shop.write("project/files.yaml", &blocks("README", "yaml")[0]);
 
     reader.types("README", "cargo run -- demo", &[("cargo run --", "abide")], 0).await;
+    reader.types("installing", "mkdir", &[], 0).await;
     reader.types("installing", "abide completions", &[], 0).await;
     reader.types("installing", "abide man", &[], 0).await;
     reader.exports("README", "ANTHROPIC_API_KEY", &[("…", "sk-ant-exported")]);

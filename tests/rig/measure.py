@@ -5,6 +5,7 @@ import argparse
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -41,7 +42,9 @@ def parse_args() -> argparse.Namespace:
     add("--venvs", type=Path, required=True, help="one virtualenv per peer")
     add("--abide", type=Path, required=True, help="a release build")
     add("--temporal", default="temporal", help="the Temporal CLI")
-    add("--peers", nargs="+", choices=[*USES_TEMPORAL, *VARIANTS], default=list(USES_TEMPORAL))
+    labels = [*USES_TEMPORAL, *VARIANTS]
+    usual = sorted(label for label in labels if not label.endswith("+rollover"))
+    add("--peers", nargs="+", choices=labels, default=usual)
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     add("--repeat", type=int, default=1, help="0 only prints what --results holds")
     add("--port", type=int, default=17400, help="first of five loopback ports")
@@ -74,7 +77,7 @@ def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
     try:
         with ExitStack() as children:
             row |= WORKLOADS[workload][0](Stack(children, peer, work, args.port, start_dev))
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError, subprocess.SubprocessError) as error:
         row["rig_error"] = repr(error)
     if args.keep or "rig_error" in row:
         print(f"kept {work}", file=sys.stderr)

@@ -37,6 +37,8 @@ type Events = BoxStream<'static, Result<Sse, SseError>>;
 static CLIENT: LazyLock<Result<reqwest::Client, String>> = LazyLock::new(|| {
     reqwest::Client::builder()
         .retry(reqwest::retry::never())
+        // On HTTP/2 all runs would share one connection, and so its limit on streams, and its reset.
+        .http1_only()
         .redirect(Policy::custom(|attempt| {
             // These two say that the request was not acted on. Within the origin, the headers go nowhere new.
             let unacted = matches!(attempt.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);

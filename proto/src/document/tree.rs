@@ -84,8 +84,16 @@ pub(super) fn parse(text: &str, findings: &mut Vec<Finding>) -> Vec<Rc<Node>> {
     let mut builder =
         Builder { findings, open: Vec::new(), anchors: BTreeMap::new(), weight: 0, documents: Vec::new() };
     let offset = |marker: &Marker| marker.byte_offset().unwrap_or(0);
+    let begins_a_line = |at: usize| {
+        text.get(..at).is_some_and(|before| matches!(before.trim_end_matches(' ').chars().last(), None | Some('\n')))
+    };
     for next in Parser::new_from_str(text) {
         let taken = match next {
+            Ok((Event::Scalar { value, style: ScalarStyle::Plain { .. }, .. }, span))
+                if has_false_space(&value) && begins_a_line(offset(&span.start)) =>
+            {
+                Err((offset(&span.start)..offset(&span.end), FALSE_SPACE.into()))
+            }
             Ok((event, span)) => builder.take(event, offset(&span.start)..offset(&span.end)),
             Err(error) => Err(malformed(text, offset(error.marker()), &error.info())),
         };
@@ -140,9 +148,6 @@ impl Builder<'_> {
             Event::Scalar { value, style, anchor_id, tag, .. } => {
                 let quoted = !matches!(style, ScalarStyle::Plain { .. })
                     || tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
-                if !quoted && has_false_space(&value) {
-                    return Err((span, FALSE_SPACE.into()));
-                }
                 let weight = value.len() + 1;
                 self.weigh(weight, 0, &span)?;
                 let shape = Shape::Scalar { text: value.into_owned(), quoted };

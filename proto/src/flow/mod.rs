@@ -7,6 +7,7 @@ pub mod expression;
 mod fields;
 mod lower;
 pub mod problem;
+pub mod request;
 
 pub(crate) use compile::compile;
 pub(crate) use lower::lower;

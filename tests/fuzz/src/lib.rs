@@ -14,7 +14,7 @@ use abide_plugin::{Package, marketplace};
 use abide_proto::{
     builtin, catalog, condition,
     document::{self, FrontMatter},
-    flow::{duration, expression},
+    flow::{duration, expression, request},
     mask::Mask,
     operation::Receipt,
     recording::Recording,
@@ -85,7 +85,7 @@ fn streams(bytes: &[u8]) {
     }
 }
 
-/// What a server or a model says in JSON: a tool's schema, a receipt, the classifier's reply.
+/// What a server or a model says in JSON: a tool's schema, a receipt, an OpenAPI document, the classifier's reply.
 fn json(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let tool = ToolDefinition { name: "find".into(), ..Default::default() };
@@ -96,6 +96,7 @@ fn json(bytes: &[u8]) {
         duration::millis(&value),
         duration::end(&value, 0),
         Receipt::read(&value, value.clone()),
+        request::of_openapi(&value, None, &value["with"]),
     );
 }
 
@@ -106,7 +107,7 @@ fn texts(bytes: &[u8]) {
     let values = variables::placeholders(text).into_iter().map(|(name, _)| (name, other.clone())).collect();
     let _ = (variables::expand(text, &values), abide_dispatch::policy::fill(text, "tool", &json!({"a": other})));
     let _ = (expression::whole(text), condition::check(text), duration::of_text(text), builtin::plain_words(text));
-    let _ = (workspace::is_secret(text), marketplace::repository(text));
+    let _ = (workspace::is_secret(text), marketplace::repository(text), request::expand(text, &json!({"a": other})));
     assert!(
         abide_plugin::resolve("a", text)
             .is_none_or(|path| !path.starts_with('/') && path.split('/').all(|part| part != ".."))

@@ -112,11 +112,11 @@ def _until_it_waits(worker: AbideWorker, script: Json) -> Json:
 
 
 def _copy(store: sqlite3.Connection, run: str, count: int) -> None:
-    """With its session, steps, calls, approval and events, under new ids."""
+    """With its session, steps, calls, approval, write and events, under new ids."""
     (session,) = store.execute("SELECT session_id FROM runs WHERE id = ?", [run]).fetchone()
     (approval,) = store.execute("SELECT id FROM approvals WHERE run_id = ?", [run]).fetchone()
     owners = {"sessions": "id", "runs": "id"}
-    owners |= dict.fromkeys(["steps", "calls", "approvals", "events"], "run_id")
+    owners |= dict.fromkeys(["steps", "calls", "approvals", "operations", "events"], "run_id")
     rows = {
         table: store.execute(
             f"SELECT * FROM {table} WHERE {owner} IN (?, ?)", [run, session]
@@ -124,6 +124,7 @@ def _copy(store: sqlite3.Connection, run: str, count: int) -> None:
         for table, owner in owners.items()
     }
     keys = store.execute("SELECT request_id FROM runs WHERE id = ?", [run]).fetchone()
+    keys += store.execute("SELECT id FROM operations WHERE run_id = ?", [run]).fetchone()
     for _ in range(count):
         fresh = {old: str(uuid.uuid4()) for old in (run, session, approval, *keys) if old}
         for table, own in rows.items():

@@ -28,7 +28,7 @@ pub fn enable(home: &Home) -> Result<PathBuf> {
         lost.unwrap_or_default()
     );
     let program = std::env::current_exe()?.display().to_string();
-    let kept = KEPT.into_iter().filter_map(|name| Some((name, env(name)?)));
+    let kept = KEPT.into_iter().filter_map(|name| Some((name, from_anywhere(name, env(name)?))));
     let settings: Settings = kept.chain([("ABIDE_HOME", home.path().display().to_string())]).collect();
     let mut texts = settings.iter().map(|(_, value)| value).chain([&program]);
     ensure!(
@@ -49,6 +49,12 @@ pub fn enable(home: &Home) -> Result<PathBuf> {
     };
     write().with_context(|| format!("cannot write {}", file.display()))?;
     Ok(file)
+}
+
+/// At login the worker starts in another folder.
+fn from_anywhere(name: &str, value: String) -> String {
+    let is_searched = name == "PATH" || (name == "ABIDE_TEMPORAL_BIN" && !value.contains('/'));
+    std::path::absolute(&value).ok().filter(|_| !is_searched).map_or(value, |path| path.display().to_string())
 }
 
 pub fn disable(home: &Home) -> Result<()> {

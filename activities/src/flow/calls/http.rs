@@ -7,13 +7,13 @@ use abide_proto::{
     flow::problem::{Problem, Trouble},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
 use reqwest::{Client, Method, Response, header::CONTENT_TYPE, redirect::Policy};
 use serde_json::{Value, json};
 use url::Url;
 
 use super::{
-    Called, With,
+    Called, With, expand,
     ledger::{Request, Sent},
     list, pairs, plain,
 };
@@ -22,7 +22,6 @@ use crate::flow::{Flowing, Task};
 const MOST_BYTES: usize = 8 << 20;
 /// For a server that says nothing, in a task that has no timeout.
 const PATIENCE: Duration = Duration::from_secs(300);
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// It never sends again by itself. A connection that was kept could turn out closed, and leave a write's outcome unknown.
 fn client(redirects: Policy) -> Client {
@@ -119,21 +118,6 @@ impl Task<'_> {
             path => Ok(path.map(|path| self.context.pin.agent.origin.join(path))),
         }
     }
-}
-
-pub(super) fn expand(template: &str, values: &Value) -> Result<String, Problem> {
-    let (mut filled, mut rest) = (String::new(), template);
-    while let Some((before, after)) = rest.split_once('{')
-        && let Some((name, tail)) = after.split_once('}')
-    {
-        let value =
-            values.get(name).filter(|value| !value.is_null() && !value.is_array() && !value.is_object()).map(plain);
-        let value = value.filter(|value| !matches!(&**value, "." | ".."));
-        let value = value
-            .ok_or_else(|| Trouble::Expression.because(format!("the address needs `{name}`, as text or a number")))?;
-        (filled, rest) = (format!("{filled}{before}{}", utf8_percent_encode(&value, RESERVED)), tail);
-    }
-    Ok(filled + rest)
 }
 
 pub(super) fn form(fields: impl Iterator<Item = (String, String)>) -> String {

@@ -11,6 +11,7 @@ mod mcp;
 mod openapi;
 mod process;
 
+use abide_proto::flow::request::{expand, list, plain};
 use abide_proto::{
     flow::{Callee, Expr, Flow, problem::Trouble},
     id::{CallId, WaitId},
@@ -120,19 +121,6 @@ fn validate(with: &Value, data: Value) -> Value {
         .chain(broken.map(|rule| plain(if rule["message"].is_null() { &rule["name"] } else { &rule["message"] })))
         .collect();
     json!({"valid": errors.is_empty(), "errors": errors, "data": data})
-}
-
-/// Text as it is, null as nothing, and any other value as JSON.
-fn plain(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Null => String::new(),
-        other => other.to_string(),
-    }
-}
-
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
 }
 
 /// A map's entries that are not null, as text.

@@ -59,6 +59,9 @@ impl Database {
             let steps = Migrations::from_iter(MIGRATIONS.iter().map(|step| M::up(step.sql.as_str())));
             match steps.to_latest(&mut writer) {
                 Ok(()) | Err(MigrationDefinition(DatabaseTooFarAhead)) => {}
+                Err(RusqliteError { err, .. }) if is_misfit(&err) => {
+                    return Err(Error::Migration("it has tables that no release has made; use another home".into()));
+                }
                 Err(RusqliteError { err, .. }) => return Err(err.into()),
                 Err(error) => return Err(Error::Migration(error.to_string())),
             }
@@ -69,7 +72,7 @@ impl Database {
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
-        let (mut writer, began) = (self.writer.clone().lock_owned().await, Instant::now());
+        let (began, mut writer) = (Instant::now(), self.writer.clone().lock_owned().await);
         // One that began by reading could not wait for the write lock later.
         while let Err(error) = command(&mut writer, "BEGIN IMMEDIATE") {
             if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || began.elapsed() > BUSY_LIMIT {
@@ -185,6 +188,11 @@ fn connect(file: &Path, access: OpenFlags) -> Result<Connection> {
     // In KiB. What a step reads is recent, and the system's cache has the rest.
     connection.execute_batch("PRAGMA cache_size = -1024")?;
     Ok(connection)
+}
+
+/// The statement is at fault, and not the disk.
+fn is_misfit(error: &rusqlite::Error) -> bool {
+    matches!(error.sqlite_error_code(), None | Some(ErrorCode::Unknown))
 }
 
 fn command(connection: &mut Connection, sql: &str) -> Result<()> {
@@ -306,6 +314,14 @@ mod tests {
         assert!(futures::poll!(&mut begin).is_pending());
         other.execute_batch("COMMIT").unwrap();
         begin.await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_database_with_other_tables_is_refused_as_such() {
+        let (pools, folder) = pools().await;
+        query("PRAGMA user_version = 0").execute(&pools.write).await.unwrap();
+        let refusal = Pools::sqlite(&folder.path().join("db")).await.err().unwrap().to_string();
+        assert!(refusal.contains("use another home"), "{refusal}");
     }
 
     #[tokio::test]
