@@ -20,6 +20,10 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const LIMIT: Duration = Duration::from_secs(60);
+// As abide's, which notice a crash within seconds. Each is a timer that Temporal has to store and to fire.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+const STICKY_TIMEOUT: Duration = Duration::from_secs(1);
+const WORKFLOW_TASK_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Deserialize)]
 struct Order {
@@ -51,7 +55,9 @@ pub struct Steps;
 impl Steps {
     #[run]
     pub async fn run(ctx: &mut WorkflowContext<Self>, script: Script) -> WorkflowResult<u32> {
-        let regular = || ctx.execute_activity(Empty::nothing, (), ActivityOptions::start_to_close_timeout(LIMIT));
+        let options =
+            || ActivityOptions::with_start_to_close_timeout(LIMIT).heartbeat_timeout(HEARTBEAT_TIMEOUT).build();
+        let regular = || ctx.execute_activity(Empty::nothing, (), options());
         for _ in 0..script.steps {
             regular().await?;
             if script.tool == "lookup" {
@@ -72,7 +78,11 @@ async fn main() -> Result<()> {
     connection.grpc_compression = GrpcCompression::None;
     let client = Client::new(Connection::connect(connection).await?, ClientOptions::new("default").build())?;
     let runtime = Runtime::from_current_tokio(Default::default())?;
-    let options = WorkerOptions::new(&queue).register_activities(Empty).register_workflow::<Steps>()?.build();
+    let options = WorkerOptions::new(&queue)
+        .sticky_queue_schedule_to_start_timeout(STICKY_TIMEOUT)
+        .register_activities(Empty)
+        .register_workflow::<Steps>()?
+        .build();
     let mut worker = Worker::new(&runtime, client.clone(), options).map_err(|error| anyhow!("{error}"))?;
     println!("{}", json!({"ready": true}));
     tokio::select! {
@@ -85,8 +95,10 @@ async fn take_orders(client: Client, queue: String) -> Result<()> {
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     while let Some(line) = lines.next_line().await? {
         let Order { id, prompt } = serde_json::from_str(&line)?;
-        let (script, options): (Script, _) =
-            (serde_json::from_str(&prompt)?, WorkflowStartOptions::new(&queue, &id).build());
+        let (script, options): (Script, _) = (
+            serde_json::from_str(&prompt)?,
+            WorkflowStartOptions::new(&queue, &id).task_timeout(WORKFLOW_TASK_TIMEOUT).build(),
+        );
         let workflow = client.start_workflow(Steps::run, script, options).await?;
         tokio::spawn(async move {
             match workflow.get_result(Default::default()).await {
