@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use abide_dispatch::policy::{Circumstances, judge};
+use abide_dispatch::policy;
 use abide_llm::Error;
 use abide_mcp::{Opening, Server, Session};
 use abide_proto::{
     caller::Caller,
-    catalog::{BATCH, Catalog, Report, ReportedTool, Verdict},
+    catalog::{BATCH, Catalog, Report},
     failure::Code,
     id::ConnectId,
     plan::PlannedTool,
-    run::Source,
     tool::ToolDefinition,
 };
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
@@ -88,22 +87,7 @@ pub(crate) async fn conclude(services: &Services, id: ConnectId, failed: bool) -
     let (key, spec) = (request.key(), &request.server.spec);
     let (verdicts, last) = (store.verdicts(&key).await?, store.catalog(&key).await?.unwrap_or_default());
     let report = |definition: &ToolDefinition| {
-        let tool = PlannedTool::new(&key.slug, spec, definition.clone(), &verdicts);
-        let judgement = judge(&tool, None, Circumstances::default());
-        ReportedTool {
-            name: definition.name.clone(),
-            requires_approval: judgement.gated,
-            source: judgement.source,
-            from_destructive_hint: judgement.source == Source::Annotation && definition.destructive == Some(true),
-            classifier_gates: tool
-                .verdict
-                .as_ref()
-                .filter(|verdict| **verdict != Verdict::Failed)
-                .map(|verdict| *verdict != Verdict::Cleared),
-            repeatable: tool.is_repeatable(),
-            message: judgement.gated.then(|| judgement.template.replace("{{tool_name}}", &definition.name)),
-            change: last.change_of(definition),
-        }
+        policy::report(&PlannedTool::new(&key.slug, spec, definition.clone(), &verdicts), last.change_of(definition))
     };
     let tools: Vec<_> = catalog.tools.iter().map(report).collect();
 

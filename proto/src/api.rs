@@ -65,7 +65,7 @@ fn time(milliseconds: i64) -> Result<Timestamp, Unintelligible> {
 
 impl From<run::Run> for Run {
     fn from(run: run::Run) -> Self {
-        let ListInboxResponse { approvals, questions, operations_json, reviews_json } = run.waiting.into();
+        let ListInboxResponse { approvals, questions, operations_json, reviews_json, .. } = run.waiting.into();
         Self {
             id: run.id.to_string(),
             session: run.session.to_string(),
@@ -119,6 +119,7 @@ impl TryFrom<Run> for run::Run {
                 questions: run.questions,
                 operations_json: run.operations_json,
                 reviews_json: run.reviews_json,
+                ..Default::default()
             }
             .try_into()?,
             stuck: run.stuck,
@@ -131,6 +132,7 @@ impl TryFrom<Run> for run::Run {
 impl From<run::Waiting> for ListInboxResponse {
     fn from(waiting: run::Waiting) -> Self {
         Self {
+            total: waiting.len() as u64,
             approvals: waiting.approvals.into_iter().map(Into::into).collect(),
             questions: waiting.questions.into_iter().map(Into::into).collect(),
             operations_json: waiting.operations.iter().map(to_json).collect(),

@@ -64,6 +64,29 @@ pub struct ReportedTool {
     pub change: Change,
 }
 
+impl ReportedTool {
+    pub fn verdict(&self) -> &'static str {
+        match self {
+            Self { requires_approval: true, .. } => "needs approval",
+            Self { repeatable: true, .. } => "free, repeatable",
+            _ => "free",
+        }
+    }
+}
+
+/// A server, with what its last connect, or else its first run, has found.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KnownServer {
+    pub name: String,
+    pub description: String,
+    /// Its address, or the command that starts it.
+    pub reaches: String,
+    /// None if it has never been reached.
+    pub protocol: Option<String>,
+    /// Each with its description.
+    pub tools: Vec<(ReportedTool, String)>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]

@@ -220,6 +220,21 @@ pub enum EventKind {
     },
 }
 
+impl EventKind {
+    /// False for what a follower would only be told twice: the frame around tasks, the start of what takes no time, and an
+    /// error on its way up.
+    pub fn is_news(&self) -> bool {
+        let takes_time =
+            |task: &TaskName| ["call ", "run ", "listen", "wait"].iter().any(|kind| task.kind.starts_with(kind));
+        match self {
+            Self::TaskStarted { task } => takes_time(task),
+            Self::TaskCompleted { task, .. } => !matches!(task.kind.as_str(), "workflow" | "do" | "try"),
+            Self::TaskFailed { task, error, .. } => error["instance"] == task.reference,
+            _ => true,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskName {
     pub name: String,

@@ -131,6 +131,20 @@ impl std::ops::Add for Usage {
     }
 }
 
+/// What the runs of one agent or workflow have used that began on one day, their descendants included.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spending {
+    /// In UTC.
+    pub day: jiff::civil::Date,
+    pub agent: String,
+    pub runs: u64,
+    /// The runs whose cost is not known, and so is not in `cost_micros`.
+    pub unpriced: u64,
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub cost_micros: u64,
+}
+
 /// What a person has to settle before the run can go on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Waiting {
@@ -141,8 +155,12 @@ pub struct Waiting {
 }
 
 impl Waiting {
+    pub fn len(&self) -> usize {
+        self.approvals.len() + self.reviews.len() + self.questions.len() + self.operations.len()
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.approvals.is_empty() && self.reviews.is_empty() && self.questions.is_empty() && self.operations.is_empty()
+        self.len() == 0
     }
 }
 

@@ -23,13 +23,14 @@ use crate::{
 const PERMISSIONS: [&str; 7] = ["read", "run", "approve", "apply", "channel", "reserved-labels", "admin"];
 
 /// Which tokens are let through, and to which RPCs. `own` is the token of the run that the request names.
-const TABLE: [(&str, &str); 11] = [
+const TABLE: [(&str, &str); 12] = [
     ("read run approve apply channel reserved-labels admin own", "GetStatus"),
     ("read run approve apply admin", "ListVariables"),
-    ("read run approve admin own", "GetRun GetTree WatchRun GetArtifact"),
+    ("read run approve admin own", "GetRun GetTree GetGraph WatchRun GetArtifact"),
     (
         "read run approve admin",
-        "GetResources GetPlugins ListRuns ListSchedules ListInbox ListOperations GetQuestion GetReview GetPatch GetHistory RecordRun",
+        "GetResources GetPlugins ListRuns ListSchedules ListInbox ListOperations GetQuestion GetReview GetPatch GetHistory RecordRun \
+         ListServers GetSpending CreateSignIn",
     ),
     ("run admin own", "SendEvent"),
     ("run admin", "StartRun ControlRun RecoverRun ControlSchedule GetRunToken TestAgent"),
@@ -37,6 +38,7 @@ const TABLE: [(&str, &str); 11] = [
     ("apply admin", "Apply DeleteResource ConnectServer BeginLogin FinishLogin PushPlugin AwaitPush DeletePlugin"),
     ("admin", "CreateToken ListTokens RevokeToken ListAudit"),
     ("", "CollectGarbage Reseal"),
+    ("", "RedeemSignIn GetSignIn EndSignIn"),
     ("", "Dial Work Keep PutFile GetBlob"),
 ];
 

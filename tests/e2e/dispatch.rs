@@ -225,7 +225,7 @@ async fn nothing_is_sent_once_the_run_is_cancelled() {
 #[tokio::test]
 async fn an_approval_is_good_for_one_destination() {
     let mut setting = Setting::new(false).await;
-    let approval = setting.store.inbox("o").await.unwrap().approvals.remove(0);
+    let approval = setting.store.inbox("o", 0, 1).await.unwrap().approvals.remove(0);
     assert_eq!(setting.dispatch().await.unwrap(), Some(CallProgress::Gated(approval.id.into())));
     setting
         .store

@@ -12,6 +12,7 @@ mod coder;
 mod commands;
 mod compaction;
 mod connect;
+mod console;
 mod control;
 mod conversation;
 mod crashes;

@@ -1,7 +1,9 @@
 //! abide against real programs and other people's files. `tests/interop/run` installs them, and runs this.
 
+mod browser;
 mod cluster;
 mod conformance;
+mod console;
 mod data;
 mod deploy;
 mod local_model;

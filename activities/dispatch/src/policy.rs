@@ -1,6 +1,11 @@
 //! The layers of the approval policy, as a pure function.
 
-use abide_proto::{catalog::Verdict, condition, plan::PlannedTool, run::Source};
+use abide_proto::{
+    catalog::{Change, ReportedTool, Verdict},
+    condition,
+    plan::PlannedTool,
+    run::Source,
+};
 use serde_json::Value;
 
 /// What holds beside the tool's own rules.
@@ -59,6 +64,22 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
     let (source, gated, _) = *layers.last().expect("the first layer always applies");
     let template = layers.iter().rev().find_map(|(.., message)| message.filter(|message| !message.is_empty()));
     Judgement { source, gated, template: template.cloned().unwrap_or("Execute {{tool_name}}".into()) }
+}
+
+/// How a tool stands outside any run.
+pub fn report(tool: &PlannedTool, change: Change) -> ReportedTool {
+    let (definition, judgement) = (&tool.definition, judge(tool, None, Circumstances::default()));
+    let verdict = tool.verdict.as_ref().filter(|verdict| **verdict != Verdict::Failed);
+    ReportedTool {
+        name: definition.name.clone(),
+        requires_approval: judgement.gated,
+        source: judgement.source,
+        from_destructive_hint: judgement.source == Source::Annotation && definition.destructive == Some(true),
+        classifier_gates: verdict.map(|verdict| *verdict != Verdict::Cleared),
+        repeatable: tool.is_repeatable(),
+        message: judgement.gated.then(|| judgement.template.replace("{{tool_name}}", &definition.name)),
+        change,
+    }
 }
 
 /// Fills in `{{tool_name}}` and `{{args.<key>}}`.

@@ -415,6 +415,7 @@ CREATE TABLE tasks (
     lane BIGINT NOT NULL,
     ordinal BIGINT NOT NULL,
     seq BIGINT NOT NULL,
+    node BIGINT NOT NULL, -- its place in the program
     name TEXT NOT NULL,
     kind TEXT NOT NULL,
     state TEXT NOT NULL,
@@ -491,6 +492,17 @@ CREATE TABLE tokens (
     created_at BIGINT NOT NULL,
     expires_at BIGINT,
     revoked_at BIGINT
+);
+
+-- The browsers that are signed in to the console, or have a link to. Their secrets are derived from the id.
+CREATE TABLE sign_ins (
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL,
+    person TEXT NOT NULL,
+    token TEXT NOT NULL, -- that made it; empty for the home's own
+    permissions TEXT NOT NULL,
+    redeemed BOOLEAN NOT NULL,
+    expires_at BIGINT NOT NULL
 );
 
 CREATE TABLE audit (

@@ -101,8 +101,8 @@ macro_rules! approvals_where {
 }
 
 impl Store {
-    pub(crate) async fn open_approvals_in(&self, org: &str) -> Result<Vec<Approval>> {
-        self.approvals(approvals_where!("a.org = $1 AND a.decision IS NULL"), org).await
+    pub(crate) async fn approval_if_open(&self, id: &str) -> Result<Vec<Approval>> {
+        self.approvals(approvals_where!("a.id = $1 AND a.decision IS NULL"), id).await
     }
 
     pub async fn standing(&self, run: RunId, scope: &str, fingerprint: &Digest) -> Result<Standing> {

@@ -40,6 +40,12 @@ impl Store {
         Ok(events)
     }
 
+    /// The `seq` of its last event.
+    pub async fn event_count(&self, run: RunId) -> Result<u64> {
+        let select = sql::query_scalar("SELECT events FROM runs WHERE id = $1").bind(Text(run));
+        select.fetch_one(&self.db.read).await.map(|count: i64| count as u64)
+    }
+
     /// Logs something that changes nothing else. The log of a run that has ended is closed.
     pub async fn log(&self, run: RunId, kind: EventKind) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;

@@ -130,8 +130,8 @@ impl Store {
         self.operations_of(select, org).await
     }
 
-    pub(crate) async fn awaited_operations_in(&self, org: &str) -> Result<Vec<Operation>> {
-        self.operations_of(operations_where!("r.org || '' = $1 AND o.awaited"), org).await
+    pub(crate) async fn operation_if_awaited(&self, id: &str) -> Result<Vec<Operation>> {
+        self.operations_of(operations_where!("o.id = $1 AND o.awaited"), id).await
     }
 
     pub(crate) async fn awaited_operations(&self, run: RunId) -> Result<Vec<Operation>> {

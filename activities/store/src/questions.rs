@@ -42,8 +42,8 @@ macro_rules! questions_where {
 }
 
 impl Store {
-    pub(crate) async fn open_questions_in(&self, org: &str) -> Result<Vec<Question>> {
-        self.questions(questions_where!("q.org = $1 AND q.answer IS NULL"), org).await
+    pub(crate) async fn question_if_open(&self, id: &str) -> Result<Vec<Question>> {
+        self.questions(questions_where!("q.id = $1 AND q.answer IS NULL"), id).await
     }
 
     pub(crate) async fn open_questions(&self, run: RunId) -> Result<Vec<Question>> {

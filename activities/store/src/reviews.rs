@@ -199,8 +199,8 @@ impl Store {
         tx.commit().await
     }
 
-    pub(crate) async fn open_reviews_in(&self, org: &str) -> Result<Vec<Review>> {
-        self.reviews(reviews_where!("s.org = $1"), org).await
+    pub(crate) async fn review_if_open(&self, run: &str) -> Result<Vec<Review>> {
+        self.reviews(reviews_where!("s.run_id = $1"), run).await
     }
 
     pub(crate) async fn open_reviews(&self, run: RunId) -> Result<Vec<Review>> {

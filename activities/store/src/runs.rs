@@ -85,6 +85,8 @@ pub struct RunFilter {
     pub state: Option<RunState>,
     pub session: Option<SessionId>,
     pub children: bool,
+    /// Only those that are older than this one.
+    pub before: Option<RunId>,
     pub limit: u32,
 }
 
@@ -399,6 +401,11 @@ impl Store {
         if let Some(state) = filter.state {
             select = select.push_bind(" AND state = ", Text(state));
         }
+        if let Some(run) = filter.before {
+            select =
+                select.push_bind(" AND (created_at, id) < (SELECT created_at, id FROM runs WHERE id = ", Text(run));
+            select = select.push(")");
+        }
         select = match filter.session {
             Some(session) => select.push_bind(" AND session_id = ", Text(session)),
             None if filter.children => select,
@@ -406,7 +413,7 @@ impl Store {
         };
         let mut runs = Vec::new();
         for id in select
-            .push_bind(" ORDER BY created_at DESC LIMIT ", i64::from(filter.limit))
+            .push_bind(" ORDER BY created_at DESC, id DESC LIMIT ", i64::from(filter.limit))
             .fetch_all(&self.db.read)
             .await?
         {

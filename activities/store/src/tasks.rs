@@ -4,6 +4,7 @@ use abide_proto::{
     contract::{Sequel, TaskStep},
     event::{CallName, EventKind},
     failure::Failure,
+    flow::graph,
     id::{CallId, Digest, QuestionId, RunId, TaskId},
     message::Part,
     question::{Action, Request},
@@ -105,6 +106,20 @@ impl Store {
         sql::query_scalar(select).bind(Text(run)).bind(Text(task)).bind(i64::from(round)).fetch_all(&self.db.read).await
     }
 
+    /// Empty for an agent's run.
+    pub async fn graph(&self, run: RunId) -> Result<Vec<graph::Task>> {
+        let mut graph = self.pin(run).await?.workflow.map(|workflow| workflow.program.graph()).unwrap_or_default();
+        let select = "SELECT node, count(*), CASE WHEN state <> 'open' THEN state WHEN listening OR question_id IS NOT NULL THEN 'waiting' ELSE 'running' END
+                      FROM tasks WHERE run_id = $1 GROUP BY 1, 3, state ORDER BY state = 'open', max(seq)";
+        let rows: Vec<(i64, i64, String)> = sql::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?;
+        for (node, times, state) in rows {
+            if let Some(task) = graph.get_mut(node as usize) {
+                (task.times, task.state) = (task.times + times as u64, Some(state));
+            }
+        }
+        Ok(graph)
+    }
+
     pub async fn workflow_context(&self, run: RunId) -> Result<Option<Digest>> {
         let select = sql::query_scalar("SELECT context FROM runs WHERE id = $1").bind(Text(run));
         select.fetch_one(&self.db.read).await.map(|context: Option<Text<Digest>>| context.map(|context| context.0))
@@ -136,8 +151,8 @@ impl Store {
         for packed in &packs {
             tx.put(packed).await?;
         }
-        let upsert = "INSERT INTO tasks (run_id, id, parent_id, parent_round, lane, ordinal, seq, name, kind, state, life, revision, round, listening, record)
-                      VALUES ($1, $2, $3, $4, $5, $6, (SELECT events FROM runs WHERE id = $1), $7, $8, $9, $10, $11 + 1, $12, $13, $14)
+        let upsert = "INSERT INTO tasks (run_id, id, parent_id, parent_round, lane, ordinal, seq, name, kind, state, life, revision, round, listening, record, node)
+                      VALUES ($1, $2, $3, $4, $5, $6, (SELECT events FROM runs WHERE id = $1), $7, $8, $9, $10, $11 + 1, $12, $13, $14, $17)
                       ON CONFLICT (run_id, id) DO UPDATE SET state = $9, life = $10, revision = $11 + 1, round = $12, listening = $13, record = $14,
                           step = CASE WHEN $15 THEN NULL ELSE tasks.step END, question_id = CASE WHEN $16 THEN NULL ELSE tasks.question_id END
                       WHERE tasks.revision = $11";
@@ -157,7 +172,8 @@ impl Store {
             .bind(change.listening)
             .bind(&change.record)
             .bind(change.forgets_call)
-            .bind(change.forgets_question);
+            .bind(change.forgets_question)
+            .bind(i64::from(step.node));
         let mut is_current = upsert.execute(tx.db()).await?.rows_affected() == 1;
         if let Some((old, new)) = change.context {
             let update = sql::query("UPDATE runs SET context = $3 WHERE id = $1 AND context IS NOT DISTINCT FROM $2");

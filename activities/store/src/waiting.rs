@@ -8,15 +8,35 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
+const INBOX: &str = "(
+    SELECT 'approval' AS kind, id, asked_at AS since, ordinal FROM approvals WHERE org = $1 AND decision IS NULL
+    UNION ALL SELECT 'question', id, asked_at, 0 FROM questions WHERE org = $1 AND answer IS NULL
+    UNION ALL SELECT 'review', run_id, captured_at, 0 FROM change_sets WHERE org = $1 AND awaited
+    UNION ALL SELECT 'operation', o.id, o.captured_at, 0 FROM operations o JOIN runs r ON r.id = o.run_id WHERE o.awaited AND r.org || '' = $1
+) AS inbox";
+
 impl Store {
-    /// The oldest 1,000 open approvals, and as many reviews, questions and operations.
-    pub async fn inbox(&self, org: &str) -> Result<Waiting> {
-        Ok(Waiting {
-            approvals: self.open_approvals_in(org).await?,
-            reviews: self.open_reviews_in(org).await?,
-            questions: self.open_questions_in(org).await?,
-            operations: self.awaited_operations_in(org).await?,
-        })
+    /// Oldest first.
+    pub async fn inbox(&self, org: &str, offset: u32, limit: u32) -> Result<Waiting> {
+        let select = sql::query_as("SELECT kind, id FROM ").push(INBOX).bind(org);
+        let select = select.push_bind(" ORDER BY since, ordinal, id LIMIT ", i64::from(limit));
+        let entries: Vec<(String, String)> =
+            select.push_bind(" OFFSET ", i64::from(offset)).fetch_all(&self.db.read).await?;
+        let mut waiting = Waiting::default();
+        for (kind, id) in entries {
+            match kind.as_str() {
+                "approval" => waiting.approvals.extend(self.approval_if_open(&id).await?),
+                "question" => waiting.questions.extend(self.question_if_open(&id).await?),
+                "review" => waiting.reviews.extend(self.review_if_open(&id).await?),
+                _ => waiting.operations.extend(self.operation_if_awaited(&id).await?),
+            }
+        }
+        Ok(waiting)
+    }
+
+    pub async fn inbox_size(&self, org: &str) -> Result<u64> {
+        let select = sql::query_scalar("SELECT count(*) FROM ").push(INBOX).bind(org);
+        select.fetch_one(&self.db.read).await.map(|count: i64| count as u64)
     }
 }
 

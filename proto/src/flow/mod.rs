@@ -5,6 +5,7 @@ mod compile;
 pub mod duration;
 pub mod expression;
 mod fields;
+pub mod graph;
 mod lower;
 pub mod problem;
 pub mod request;

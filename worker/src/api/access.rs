@@ -12,6 +12,7 @@ use abide_proto::{
     id::RunId,
     message::clip,
 };
+use abide_store::{Pass, SignIn, Store};
 use abide_telemetry::{Span, metrics::API_CALLS};
 use tonic::{Code, Request, Response, Status};
 
@@ -26,6 +27,8 @@ pub struct Bearer {
     /// As decisions, sessions and the audit log have it.
     pub name: String,
     standing: Standing,
+    /// For a call of the console's.
+    pub sign_in: Option<(SignIn, Pass)>,
     /// What the call has turned out to be about, for the audit log.
     subject: Arc<OnceLock<String>>,
 }
@@ -49,7 +52,7 @@ enum Standing {
 
 impl Bearer {
     pub fn owner(name: String) -> Self {
-        Self { name, standing: Standing::Owner, subject: Arc::default() }
+        Self { name, standing: Standing::Owner, sign_in: None, subject: Arc::default() }
     }
 
     pub fn may(&self, wanted: Permission) -> bool {
@@ -90,6 +93,15 @@ impl Bearer {
         }
     }
 
+    /// For a call that lasts.
+    pub async fn has_lapsed(&self, store: &Store) -> abide_store::Result<bool> {
+        match (&self.sign_in, self.token()) {
+            (Some((sign_in, pass)), _) => Ok(store.sign_in(&sign_in.id, *pass).await?.is_none()),
+            (None, Some(token)) => store.has_lapsed(token).await,
+            (None, None) => Ok(false),
+        }
+    }
+
     fn org(&self) -> Option<&str> {
         match &self.standing {
             Standing::Owner => None,
@@ -100,6 +112,10 @@ impl Bearer {
     fn admit<R: Guarded>(&self, request: &mut R) -> Result<(), Status> {
         self.require_org(request.org())?;
         match (&self.standing, R::NEEDS) {
+            (_, Needs::SignIn(passes)) => match &self.sign_in {
+                Some((_, pass)) if passes.contains(pass) => Ok(()),
+                _ => Err(Status::permission_denied(format!("{} is for the console's own tokens", R::RPC))),
+            },
             (Standing::Owner, _) | (_, Needs::AnyToken) => Ok(()),
             (Standing::Run { run, .. }, _) => {
                 let named = request
@@ -124,6 +140,7 @@ pub enum Needs {
     AnyToken,
     OneOf(&'static [Permission]),
     Owner,
+    SignIn(&'static [Pass]),
 }
 
 pub trait Guarded {
@@ -177,10 +194,13 @@ guards! {
 
     GetRunRequest: READ, or its run;
     GetTreeRequest: READ, or its run;
+    GetGraphRequest: READ, or its run;
     WatchRunRequest: READ, or its run;
     GetArtifactRequest: READ, or its run;
     GetResourcesRequest: READ;
     GetPluginsRequest: READ;
+    ListServersRequest: READ;
+    GetSpendingRequest: READ;
     ListRunsRequest: READ;
     ListSchedulesRequest: READ;
     ListInboxRequest: READ;
@@ -221,6 +241,11 @@ guards! {
     ListTokensRequest: ADMIN;
     ListAuditRequest: ADMIN;
 
+    CreateSignInRequest: READ;
+    RedeemSignInRequest: Needs::SignIn(&[Pass::Link]), audits |_| "the console".to_owned();
+    GetSignInRequest: Needs::SignIn(&[Pass::Cookie, Pass::Key]);
+    EndSignInRequest: Needs::SignIn(&[Pass::Key]);
+
     CollectGarbageRequest: Needs::Owner, audits |it| (!it.dry_run).then(|| it.keep_seconds.map_or("content".into(), |keep| format!("runs older than {keep} s")));
     ResealRequest: Needs::Owner, audits |_| "all secrets".to_owned();
 }
@@ -228,7 +253,7 @@ guards! {
 /// The service. It has its [`Api`] only through [`Self::guarded`].
 pub struct Gate {
     api: Api,
-    /// None on TCP.
+    /// None on TCP, and for the console.
     owners_token: Option<String>,
 }
 
@@ -310,8 +335,16 @@ impl Gate {
         let (store, is_it) = (&self.api.store, |token: &String| {
             aws_lc_rs::constant_time::verify_slices_are_equal(secret.as_bytes(), token.as_bytes()).is_ok()
         });
+        let sign_in = store.sign_in_of(secret).await.map_err(status)?;
         let (name, standing) = if self.owners_token.as_ref().is_some_and(is_it) {
             (self.api.bearer.name.clone(), Standing::Owner)
+        } else if let Some((SignIn { org, person, token, permissions, .. }, pass)) = sign_in.clone() {
+            let permissions = match pass {
+                Pass::Link => BTreeSet::new(),
+                Pass::Cookie => [Read].into(),
+                Pass::Key => permissions,
+            };
+            (person, Standing::Person { token, org, permissions })
         } else if let Some((run, org, token)) = store.run_of_token(secret).await.map_err(status)? {
             (format!("run {run}"), Standing::Run { run, org, token })
         } else if let Some(token) = store.token(secret).await.map_err(status)? {
@@ -324,6 +357,6 @@ impl Gate {
                 "the worker refused the token; set ABIDE_TOKEN to one from `abide token create` that is still in force",
             ));
         };
-        Ok(Bearer { name, standing, subject: Arc::default() })
+        Ok(Bearer { name, standing, sign_in, subject: Arc::default() })
     }
 }

@@ -1,8 +1,8 @@
-//! A person's decisions, answers and events.
+//! What waits for a person, and their decisions, answers and events.
 
 use abide_dispatch::violations;
 use abide_proto::{
-    api::{AnswerRequest, DecideRequest, SendEventRequest},
+    api::{AnswerRequest, DecideRequest, ListInboxRequest, ListInboxResponse, SendEventRequest},
     id::RunId,
     mask::Mask,
     question::{Action, Answer, Question, Request},
@@ -13,12 +13,23 @@ use abide_store::Ruling;
 use serde_json::{Map, Value, json};
 use tonic::Status;
 
-use super::{Api, Result};
+use super::{Api, Result, page_size};
 
 pub(super) const MAX_COMMENT_BYTES: usize = 16 << 10;
 const MAX_JSON_BYTES: usize = 4 << 20;
 
 impl Api {
+    pub(super) async fn inbox(
+        &self,
+        ListInboxRequest { org, offset, limit }: ListInboxRequest,
+    ) -> Result<ListInboxResponse> {
+        let page = match limit.unwrap_or(1000) {
+            0 => Default::default(),
+            limit => self.store.inbox(&org, offset, page_size(limit)?).await?,
+        };
+        Ok(ListInboxResponse { total: self.store.inbox_size(&org).await?, ..page.into() })
+    }
+
     /// None for a run that has ended, which has no variables.
     pub(super) async fn mask_of(&self, run: RunId) -> Result<Option<Mask>> {
         match self.store.brief(run).await {

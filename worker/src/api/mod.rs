@@ -14,6 +14,7 @@ mod schedules;
 mod servers;
 mod service;
 mod setting;
+mod sign_ins;
 mod start;
 mod watch;
 
@@ -33,7 +34,7 @@ use tonic::Status;
 
 use crate::{
     local::{dev_server::DevServer, home::Home},
-    serve::Temporal,
+    serve::{ConsoleConfig, Temporal},
 };
 
 #[derive(Clone)]
@@ -53,6 +54,8 @@ pub struct Api {
     pub background: bool,
     pub api_address: Option<String>,
     pub metrics_address: Option<String>,
+    pub console: Arc<ConsoleConfig>,
+    pub temporal_ui: Option<String>,
     pub stopping: CancellationToken,
 }
 
@@ -121,12 +124,14 @@ impl Api {
             build: crate::build_id(),
             temporal_address: self.temporal.address.clone(),
             temporal_namespace: self.temporal.namespace.clone(),
-            temporal_ui: dev_server.map(|server| format!("http://127.0.0.1:{}", server.ui_port)),
+            temporal_ui: (self.temporal_ui.clone())
+                .or(dev_server.map(|server| format!("http://127.0.0.1:{}", server.ui_port))),
             dev_server_pid: dev_server.map(|server| server.pid),
             outage: self.temporal.outages().borrow().clone().or(self.activities.store_trouble().borrow().clone()),
             background: self.background,
             api_address: self.api_address.clone(),
             metrics_address: self.metrics_address.clone(),
+            console_address: self.console.address(&self.home),
         }
     }
 

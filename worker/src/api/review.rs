@@ -44,11 +44,13 @@ impl Api {
             secrets: changes.secrets,
             ignored: changes.ignored,
         };
-        let store = self.store.clone();
+        let most_diffs = if request.without_diffs { 0 } else { request.most_diffs.unwrap_or(u32::MAX) };
+        let (store, with_diffs) =
+            (self.store.clone(), request.diffs_from..request.diffs_from.saturating_add(most_diffs));
         let parts = async_stream::try_stream! {
             yield Part::ChangeSetJson(to_json(&head));
-            for change in changes.files {
-                let diff = if request.without_diffs { None } else { changes::diff(&store, &change).await.map_err(status)? };
+            for (place, change) in (0..).zip(changes.files) {
+                let diff = if with_diffs.contains(&place) { changes::diff(&store, &change).await.map_err(status)? } else { None };
                 yield Part::ChangeJson(to_json(&shown(change, diff, stored.as_ref())));
             }
         };

@@ -24,8 +24,12 @@ impl Api {
             None => None,
         };
         let state = request.state.as_deref().map(|state| parse::<RunState>("state", state)).transpose()?;
-        let runs =
-            self.store.runs(&request.org, RunFilter { state, session, children: request.children, limit }).await?;
+        let before = match &request.before {
+            Some(prefix) => Some(self.store.find_run(&request.org, prefix).await?),
+            None => None,
+        };
+        let filter = RunFilter { state, session, children: request.children, before, limit };
+        let runs = self.store.runs(&request.org, filter).await?;
         Ok(runs.into_iter().map(Into::into).collect())
     }
 

@@ -1,7 +1,8 @@
-//! Connects servers, and logs in to them.
+//! Lists servers, connects them, and logs in to them.
 
 use std::{collections::HashMap, time::Duration};
 
+use abide_dispatch::policy;
 use abide_mcp::{Login, Server};
 use abide_proto::{
     api::{
@@ -9,12 +10,15 @@ use abide_proto::{
         connect_server_response::Outcome,
     },
     caller::Caller,
-    document::{Kind, McpServerSpec},
+    catalog::{Change, KnownServer},
+    document::{Kind, McpServerSpec, Spec},
     mask::Mask,
-    plan::Pinned,
+    plan::{Pinned, PlannedTool},
+    plugin::Listed,
+    tool::ToolDefinition,
     variables::Variables,
 };
-use abide_store::ConnectRequest;
+use abide_store::{ConnectRequest, ServerKey};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
@@ -29,6 +33,29 @@ pub type Logins = Mutex<OpenLogins>;
 type OpenLogins = HashMap<(String, String), (Login, Mask, Instant)>;
 
 impl Api {
+    pub(super) async fn servers(&self, org: &str) -> Result<Vec<KnownServer>> {
+        let mut servers = Vec::new();
+        for resource in self.store.resources(org, Kind::McpServer).await? {
+            let Spec::McpServer(spec) = &resource.document.spec else { unreachable!("it was found by its kind") };
+            let Listed { slug, reaches, .. } = Listed::of(&resource.document);
+            let key = ServerKey { org: org.into(), slug };
+            let (catalog, verdicts) = (self.store.catalog(&key).await?, self.store.verdicts(&key).await?);
+            let (protocol, tools) = catalog.map(|catalog| (catalog.protocol, catalog.tools)).unzip();
+            let judged = |definition: ToolDefinition| {
+                let tool = PlannedTool::new(&key.slug, spec, definition, &verdicts);
+                (policy::report(&tool, Change::Unchanged), tool.definition.description)
+            };
+            servers.push(KnownServer {
+                tools: tools.into_iter().flatten().map(judged).collect(),
+                name: key.slug,
+                description: spec.description.clone(),
+                reaches: reaches.unwrap_or_default(),
+                protocol,
+            });
+        }
+        Ok(servers)
+    }
+
     pub(super) async fn connect(&self, request: ConnectServerRequest) -> Result<Outcome> {
         let org = request.org.as_str().to_owned();
         let (server, variables) = self.server(&org, &request.server, request.values).await?;

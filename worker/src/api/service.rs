@@ -4,7 +4,7 @@ use abide_proto::api::{abide_service_server::AbideService, *};
 use futures::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
-use super::{Gate, apply, documents, kind, watch};
+use super::{Gate, apply, documents, kind, page_size, watch};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -43,6 +43,13 @@ impl AbideService for Gate {
     async fn connect_server(&self, request: Request<ConnectServerRequest>) -> Reply<ConnectServerResponse> {
         self.guarded(request, |api, request| async move {
             Ok(ConnectServerResponse { outcome: Some(api.connect(request).await?) })
+        })
+        .await
+    }
+
+    async fn list_servers(&self, request: Request<ListServersRequest>) -> Reply<ListServersResponse> {
+        self.guarded(request, |api, request| async move {
+            Ok(ListServersResponse { servers_json: api.servers(&request.org).await?.iter().map(to_json).collect() })
         })
         .await
     }
@@ -118,6 +125,22 @@ impl AbideService for Gate {
         self.guarded(request, |api, request| async move {
             let run = api.store.find_run(&request.org, &request.run).await?;
             Ok(GetTreeResponse { tree_json: to_json(&api.store.tree(run).await?) })
+        })
+        .await
+    }
+
+    async fn get_graph(&self, request: Request<GetGraphRequest>) -> Reply<GetGraphResponse> {
+        self.guarded(request, |api, request| async move {
+            let run = api.store.find_run(&request.org, &request.run).await?;
+            Ok(GetGraphResponse { graph_json: to_json(&api.store.graph(run).await?) })
+        })
+        .await
+    }
+
+    async fn get_spending(&self, request: Request<GetSpendingRequest>) -> Reply<GetSpendingResponse> {
+        self.guarded(request, |api, request| async move {
+            let spendings = api.store.spending(&request.org, page_size(request.days)?).await?;
+            Ok(GetSpendingResponse { spendings_json: spendings.iter().map(to_json).collect() })
         })
         .await
     }
@@ -203,7 +226,7 @@ impl AbideService for Gate {
     }
 
     async fn list_inbox(&self, request: Request<ListInboxRequest>) -> Reply<ListInboxResponse> {
-        self.guarded(request, |api, request| async move { Ok(api.store.inbox(&request.org).await?.into()) }).await
+        self.guarded(request, |api, request| async move { api.inbox(request).await }).await
     }
 
     async fn get_review(&self, request: Request<GetReviewRequest>) -> Reply<Self::GetReviewStream> {
@@ -271,6 +294,25 @@ impl AbideService for Gate {
             Ok(GetRunTokenResponse { secret: api.run_token(request).await? })
         })
         .await
+    }
+
+    async fn create_sign_in(&self, request: Request<CreateSignInRequest>) -> Reply<CreateSignInResponse> {
+        self.guarded(request, |api, request| async move {
+            Ok(CreateSignInResponse { url: api.sign_in_link(request).await? })
+        })
+        .await
+    }
+
+    async fn redeem_sign_in(&self, request: Request<RedeemSignInRequest>) -> Reply<RedeemSignInResponse> {
+        self.guarded(request, |api, _| async move { api.redeem().await }).await
+    }
+
+    async fn get_sign_in(&self, request: Request<GetSignInRequest>) -> Reply<GetSignInResponse> {
+        self.guarded(request, |api, _| async move { Ok(api.signed_in()) }).await
+    }
+
+    async fn end_sign_in(&self, request: Request<EndSignInRequest>) -> Reply<EndSignInResponse> {
+        self.guarded(request, |api, _| async move { api.sign_out().await.map(|()| EndSignInResponse {}) }).await
     }
 
     async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {

@@ -30,25 +30,30 @@ pub(super) async fn watch(
     }
     let id = api.store.find_run(request.org.as_str(), &request.run).await?;
     let view = request.view.as_deref().map(|view| parse::<View>("view", view)).transpose()?;
+    let end = request.before.map_or(u64::MAX, |before| before.saturating_sub(1));
+    let after = match request.last {
+        Some(last) => request.after.max(api.store.event_count(id).await?.min(end).saturating_sub(last.into())),
+        None => request.after,
+    };
     let updates = async_stream::try_stream! {
         let (mut watch, mut outages) = (api.store.watch(id), api.temporal.outages());
         let mut troubles = api.activities.store_trouble();
         outages.mark_changed();
-        let (mut cursor, mut last_told, mut checked_at) = (request.after, None, Instant::now());
+        let (mut cursor, mut last_told, mut checked_at) = (after, None, Instant::now());
         loop {
-            if let Some(token) = api.bearer.token().filter(|_| checked_at.elapsed() > CHECK_EVERY) {
+            if checked_at.elapsed() > CHECK_EVERY {
                 checked_at = Instant::now();
-                if api.store.has_lapsed(token).await.map_err(status)? {
+                if api.bearer.has_lapsed(&api.store).await.map_err(status)? {
                     Err(Status::unauthenticated("the token is no longer in force"))?;
                 }
             }
             // The state is read first, so that all the events that led to it go out ahead of it.
             let run = api.store.run(id).await.map_err(status)?;
-            while let Some(view) = view {
+            while let Some(view) = view.filter(|_| cursor < end) {
                 let page = api.store.events(id, cursor).await.map_err(status)?;
                 let Some(last) = page.last() else { break };
                 cursor = last.seq;
-                for event in page.iter().filter(|event| view.shows(event)) {
+                for event in page.iter().filter(|event| event.seq <= end && view.shows(event)) {
                     yield Update::EventJson(serde_json::to_string(event).expect("events serialise"));
                 }
             }

@@ -135,6 +135,14 @@ pub enum Command {
 
     /// List what waits for a person
     Inbox,
+    /// Open the web console, signed in
+    Console {
+        /// Begin at this run, and not at the inbox
+        run: Option<String>,
+        /// Only print the link
+        #[arg(long)]
+        no_browser: bool,
+    },
     /// Let a call run
     Approve {
         #[command(flatten)]

@@ -49,15 +49,10 @@ pub async fn connect(globals: &Globals, server: String, model: Option<String>, v
 
 fn print(report: &Report) {
     let row = |tool: &ReportedTool| {
-        let verdict = match tool {
-            ReportedTool { requires_approval: true, .. } => "needs approval",
-            ReportedTool { repeatable: true, .. } => "free, repeatable",
-            _ => "free",
-        };
         let change = if tool.change == Change::Unchanged { String::new() } else { tool.change.to_string() };
         [
             line(&tool.name),
-            verdict.into(),
+            tool.verdict().into(),
             tool.source.to_string(),
             change,
             excerpt(tool.message.as_deref().unwrap_or_default(), 60),

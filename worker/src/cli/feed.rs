@@ -54,9 +54,9 @@ impl Feed {
         let request = WatchRunRequest {
             org: globals.org.clone(),
             run,
-            after: 0,
             follow,
             view: view.map(|view| view.to_string()),
+            ..Default::default()
         };
         let state = match api.watch_run(request.clone()).await {
             Ok(stream) => State::Open(Box::new(stream.into_inner())),

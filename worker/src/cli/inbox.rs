@@ -47,8 +47,12 @@ impl Ruling {
 }
 
 pub async fn list(globals: &Globals) -> Result<Exit> {
-    let waiting: Waiting =
-        Door::api().await?.list_inbox(ListInboxRequest { org: globals.org.clone() }).await?.into_inner().try_into()?;
+    let request = ListInboxRequest { org: globals.org.clone(), ..Default::default() };
+    let inbox = Door::api().await?.list_inbox(request).await?.into_inner();
+    let (total, waiting) = (inbox.total, Waiting::try_from(inbox)?);
+    if total > 1000 {
+        output::warning(&format!("these are the oldest 1,000 of {total}; the console has them all"));
+    }
     if globals.json {
         output::json(&waiting);
     } else if waiting.is_empty() {

@@ -97,7 +97,7 @@ fn parameter(query: &str, name: &str) -> Option<String> {
 }
 
 /// The address has been printed, so a failure here loses nothing.
-fn open_browser(page: &Url) {
+pub fn open_browser(page: &Url) {
     let program = crate::env("BROWSER").unwrap_or(if cfg!(target_os = "macos") { "open" } else { "xdg-open" }.into());
     let mut command = tokio::process::Command::new(program);
     let _ = command.arg(page.as_str()).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();

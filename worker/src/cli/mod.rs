@@ -3,6 +3,7 @@
 mod admin;
 mod args;
 mod connect;
+mod console;
 mod control;
 mod diff;
 pub mod door;
@@ -149,6 +150,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Download(args) => download::download(globals, args).await,
 
         Command::Inbox => inbox::list(globals).await,
+        Command::Console { run, no_browser } => console::open(globals, run, !no_browser).await,
         Command::Approve { approval, all, args } => {
             inbox::decide(globals, approval.id, Ruling { all, arguments_json: args, ..Decision::Approved.into() }).await
         }

@@ -5,6 +5,7 @@ use std::{
     io::{IsTerminal, Write},
 };
 
+pub use abide_proto::wording::{excerpt, line, short, text};
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
@@ -70,32 +71,6 @@ pub fn json_line(value: &impl Serialize) {
     out_piece(&(line(&serde_json::to_string(value).expect("output serialises")) + "\n"));
 }
 
-/// Escapes control and bidirectional characters as `\uXXXX`, which inside a JSON string means the same.
-pub fn text(untrusted: &str) -> String {
-    let is_unsafe = |c: char| {
-        let bidirectional =
-            matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        bidirectional || (c.is_control() && c != '\n' && c != '\t')
-    };
-    let mut safe = String::with_capacity(untrusted.len());
-    for c in untrusted.replace("\r\n", "\n").chars() {
-        if is_unsafe(c) { safe += &format!("\\u{:04x}", c as u32) } else { safe.push(c) }
-    }
-    safe
-}
-
-/// Like [`text`], on one line.
-pub fn line(untrusted: &str) -> String {
-    text(untrusted).replace('\n', "\\n").replace('\t', "\\t")
-}
-
-/// The start of the text, on one line.
-pub fn excerpt(untrusted: &str, chars: usize) -> String {
-    let mut words = untrusted.split_whitespace().flat_map(|word| word.chars().chain([' ']));
-    let start: String = words.by_ref().take(chars).collect();
-    line(start.trim_end()) + if words.nth(1).is_some() { "…" } else { "" }
-}
-
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
@@ -107,21 +82,5 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) {
     for (name, value) in fields {
         value.into_iter().for_each(|value| out(format_args!("{DIM}{name:8}{DIM:#} {value}")));
-    }
-}
-
-/// Enough of an id to type.
-pub fn short(id: impl Display) -> String {
-    id.to_string().chars().take(8).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn escapes_and_direction_marks_stay_text() {
-        let hostile = "a\u{1b}[2J\r\u{9b}\u{202e}é\n";
-        assert_eq!(super::text(hostile), "a\\u001b[2J\\u000d\\u009b\\u202eé\n");
-        let json = super::line(&serde_json::to_string(hostile).unwrap());
-        assert!(!json.contains('\u{202e}') && serde_json::from_str::<String>(&json).unwrap() == hostile);
     }
 }

@@ -2,12 +2,14 @@
 
 use std::io::IsTerminal;
 
+pub use abide_proto::wording::{cost, count, model, tool_name};
 use abide_proto::{
     event::{CallName, Delta, Event, EventKind},
     id::RunId,
     operation::{Operation, Resolution},
     question::{Action, Question, Request},
-    run::{Approval, CallOutcome, Decision, Source, Usage, Waiting},
+    run::{Approval, CallOutcome, Decision, Usage, Waiting},
+    wording::{asker, why_it_asks},
 };
 
 use super::{
@@ -82,7 +84,7 @@ impl Narrator {
             | EventKind::ReviewConflict { .. }
             | EventKind::CommandEnded { .. }
             | EventKind::Ended { .. } => {}
-            other if !tasks::is_news(other) => {}
+            other if !other.is_news() => {}
             _ => {
                 self.end_line();
                 output::note(describe(event, false));
@@ -237,18 +239,7 @@ pub fn describe(event: &Event, full: bool) -> String {
 
 /// The arguments are always there in full, since they are what will run.
 pub fn approval(approval: &Approval) -> String {
-    let why = match approval.source {
-        Source::Unclassified => "the classifier has given no verdict on this tool",
-        Source::Classifier => "the classifier found that this tool changes something",
-        Source::Annotation => "its server marks this tool as writing",
-        Source::Builtin => "this built-in tool needs approval for such a call",
-        Source::Workflow => "the workflow has this call",
-        Source::Drift => "this tool has changed during the run",
-        Source::Pinned => "the server's file pins this tool",
-        Source::Override => "the agent's file asks for it",
-        Source::UnknownOutcome => "an earlier call of this tool may have happened",
-        Source::Lease | Source::ApproveAll => "all calls are approved",
-    };
+    let why = why_it_asks(approval.source);
     let Approval { id, run, path, server, tool, arguments, source, message, .. } = approval;
     format!(
         "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {} {}\n  why   {why} ({source})\n  run   {} of {}",
@@ -351,30 +342,10 @@ pub fn after_conflict(globals: &Globals, run: RunId) -> String {
     format!("Leave such a file as it is with `{keep}`, or undo its later edit and --reject it again")
 }
 
-pub fn model(name: &str) -> String {
-    if name.starts_with("script/") { format!("{} (scripted)", line(name)) } else { line(name) }
-}
-
 pub fn usage(usage: Usage) -> String {
     format!("{} tokens in, {} out, cost {}", usage.input_tokens, usage.output_tokens, cost(usage))
 }
 
-pub fn cost(usage: Usage) -> String {
-    usage.cost_micros.map_or("unknown".into(), |micros| format!("${:.4}", micros as f64 / 1e6))
-}
-
-pub fn count(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 fn name(call: &CallName) -> String {
     tool_name(&call.server, &call.tool)
-}
-
-pub fn tool_name(server: &str, tool: &str) -> String {
-    if server.is_empty() { excerpt(tool, 64) } else { format!("{server}/{}", line(tool)) }
-}
-
-fn asker(server: &str) -> String {
-    if server.is_empty() { "the agent".into() } else { line(server) }
 }

@@ -83,7 +83,7 @@ async fn whose(globals: &Globals, api: &mut Api, run: String) -> Result<String> 
 
 pub async fn fetch(globals: &Globals, api: &mut Api, run: &str, without_diffs: bool) -> Result<ChangeSet> {
     let mut parts = api
-        .get_review(GetReviewRequest { org: globals.org.clone(), run: run.into(), without_diffs })
+        .get_review(GetReviewRequest { org: globals.org.clone(), run: run.into(), without_diffs, ..Default::default() })
         .await?
         .into_inner();
     let (mut set, mut changes) = (None, Vec::new());

@@ -32,6 +32,7 @@ pub async fn list(
         state: state.map(|state| state.to_string()),
         session,
         children,
+        before: None,
         limit,
     };
     let runs = Door::api().await?.list_runs(request).await?.into_inner().runs;

@@ -4,25 +4,13 @@ use abide_proto::{
     event::{EventKind, TaskName},
     flow::problem::Problem,
     run::Branch,
+    wording::length,
 };
 
 use super::{
     output::{BAD, BOLD, DIM, GOOD, NOTABLE, line, short},
     render,
 };
-
-/// False for what a follower would only be told twice: the frame around tasks, the start of what takes no time, and an
-/// error on its way up.
-pub fn is_news(event: &EventKind) -> bool {
-    let takes_time =
-        |task: &TaskName| ["call ", "run ", "listen", "wait"].iter().any(|kind| task.kind.starts_with(kind));
-    match event {
-        EventKind::TaskStarted { task } => takes_time(task),
-        EventKind::TaskCompleted { task, .. } => !matches!(task.kind.as_str(), "workflow" | "do" | "try"),
-        EventKind::TaskFailed { task, error, .. } => error["instance"] == task.reference,
-        _ => true,
-    }
-}
 
 /// None for an event of another sort.
 pub fn describe(event: &EventKind) -> Option<String> {
@@ -77,11 +65,4 @@ pub fn tree(branch: &Branch, indent: &str) -> Vec<String> {
         lines.extend(tree(inner, &format!("{indent}{stem}")));
     }
     lines
-}
-
-fn length(millis: u64) -> String {
-    format!(
-        "{:#}",
-        jiff::SignedDuration::from_millis(if millis < 1000 { millis } else { (millis + 500) / 1000 * 1000 } as i64)
-    )
 }

@@ -70,6 +70,11 @@ impl Home {
         self.0.join("keys/api.token")
     }
 
+    /// Holds the address that the console last listened on.
+    pub fn console_file(&self) -> PathBuf {
+        self.0.join("run/console.address")
+    }
+
     pub fn dev_server_folder(&self) -> PathBuf {
         self.0.join("temporal")
     }

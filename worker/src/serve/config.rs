@@ -16,6 +16,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
 use super::{
+    ConsoleConfig,
     listeners::ApiConfig,
     sandboxes::{Kind, SandboxConfig},
 };
@@ -37,6 +38,8 @@ pub struct Config {
     callable_orgs: Vec<String>,
     pub pin_runs: bool,
     pub api: ApiConfig,
+    console: ConsoleConfig,
+    temporal_ui: Option<String>,
     pub metrics_listen: Option<SocketAddr>,
     sandbox: Option<SandboxConfig>,
     /// With `{run}` for the id.
@@ -62,6 +65,20 @@ impl Config {
     pub fn owner(&self) -> String {
         let email = Some(self.email.trim().to_owned()).filter(|email| !email.is_empty());
         email.or(env("USER")).unwrap_or("owner".into())
+    }
+
+    pub fn console(&self) -> Result<ConsoleConfig> {
+        let mut console = self.console.clone();
+        console.in_cloud = self.mode == Mode::Cloud;
+        console.check().map(|()| console)
+    }
+
+    pub fn temporal_ui(&self) -> Result<Option<String>> {
+        ensure!(
+            self.temporal_ui.iter().all(|url| url.starts_with("https://") || url.starts_with("http://")),
+            "`temporal_ui` in config.toml must be like https://HOST"
+        );
+        Ok(self.temporal_ui.as_ref().map(|url| url.trim_end_matches('/').into()))
     }
 
     pub fn stall(&self) -> Duration {

@@ -1,6 +1,7 @@
 //! The worker process: Temporal's workers, the API, and the loops between the store and Temporal.
 
 mod config;
+mod console;
 mod listeners;
 mod monitor;
 mod notifier;
@@ -21,6 +22,7 @@ use abide_telemetry::Exporter;
 use abide_workspace::Grounds;
 use anyhow::{Context, Result, anyhow, ensure};
 pub use config::Config;
+pub use console::ConsoleConfig;
 use listeners::{bind_socket, serve_socket};
 pub use temporal::{Temporal, joins_a_cluster};
 use tokio::{
@@ -77,6 +79,8 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
 async fn serve(home: &Home, options: &Options, leads: bool, stopping: &CancellationToken) -> Result<()> {
     let config = Config::load(home)?;
     let (notify, tcp) = (config.notify()?, config.api.bind(home.path()).await?);
+    let (console, temporal_ui) = (Arc::new(config.console()?), config.temporal_ui()?);
+    let pages = if leads { console.bind(home).await? } else { None };
     let store = open_store(home).await?;
     let (settings, mut endings) = (config.settings(home, &store).await?, store.endings());
     let (monitor, telemetry) = match config.metrics_listen {
@@ -110,11 +114,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     tasks.spawn(reconciler::run(store.clone(), temporal.clone()));
     tasks.spawn(temporal.clone().look_after(home.clone()));
 
-    let ui = DevServer(home).running()?.filter(|_| temporal.is_dev_server()).map(|server| server.ui_port);
-    let run_url = config
-        .run_url
-        .clone()
-        .or(ui.map(|port| format!("http://127.0.0.1:{port}/namespaces/default/workflows/{{run}}")));
+    let run_url = config.run_url.clone().or(console.address(home).map(|address| address + "/runs/{run}"));
     tasks.spawn(notifier::Notifier { store: store.clone(), executor: executor.clone(), run_url }.run());
 
     let token = read_or_create(&home.token_file(), Keys::generate)?;
@@ -125,6 +125,8 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         bearer: Bearer::owner(config.owner()),
         api_address: tcp.as_ref().map(|tcp| tcp.url.clone()),
         metrics_address: monitor.as_ref().map(|monitor| monitor.url.clone()),
+        console,
+        temporal_ui,
         providers,
         notify,
         allow_commands,
@@ -156,13 +158,15 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         tasks.spawn(serve_socket(listeners::bind_own_socket(path).await?, api.clone(), token.clone()));
     }
     if leads {
+        tasks.spawn(console::serve(pages, api.clone()));
         tasks.spawn(serve_socket(bind_socket(&home.socket()?)?, api, token));
     } else {
         tracing::info!("another worker serves this home's socket; this one takes over when that one is gone");
         let home = home.clone();
         tasks.spawn(async move {
             let _lock = lead(&home).await?;
-            serve_socket(bind_socket(&home.socket()?)?, api, token).await
+            let pages = console::serve(api.console.bind(&home).await?, api.clone());
+            tokio::try_join!(pages, serve_socket(bind_socket(&home.socket()?)?, api, token)).map(drop)
         });
     }
     tracing::info!(home = %home.path().display(), temporal = temporal.address, "the worker is ready");

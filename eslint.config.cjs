@@ -1,0 +1,9 @@
+// `tests/interop/run` installs these, and names their folder in NODE_PATH.
+const js = require("@eslint/js");
+const globals = require("globals");
+
+module.exports = [
+  js.configs.recommended,
+  { files: ["worker/console/assets/*.js"], languageOptions: { globals: globals.browser } },
+  { files: ["**/*.cjs"], languageOptions: { globals: globals.node } },
+];

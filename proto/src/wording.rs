@@ -1,0 +1,134 @@
+//! What every front end words alike. Text from models, tools and files comes out with nothing hidden in it.
+
+use std::fmt::Display;
+
+use crate::{
+    review::{ChangeKind, ShownChange},
+    run::{Source, Usage},
+    workspace::escaped_byte,
+};
+
+/// Escapes control and bidirectional characters as `\uXXXX`, which inside a JSON string means the same.
+pub fn text(untrusted: &str) -> String {
+    let is_unsafe = |c: char| {
+        let bidirectional =
+            matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        bidirectional || (c.is_control() && c != '\n' && c != '\t')
+    };
+    let mut safe = String::with_capacity(untrusted.len());
+    for c in untrusted.replace("\r\n", "\n").chars() {
+        if is_unsafe(c) { safe += &format!("\\u{:04x}", c as u32) } else { safe.push(c) }
+    }
+    safe
+}
+
+/// Like [`text`], on one line.
+pub fn line(untrusted: &str) -> String {
+    text(untrusted).replace('\n', "\\n").replace('\t', "\\t")
+}
+
+/// The start of the text, on one line.
+pub fn excerpt(untrusted: &str, chars: usize) -> String {
+    let mut words = untrusted.split_whitespace().flat_map(|word| word.chars().chain([' ']));
+    let start: String = words.by_ref().take(chars).collect();
+    line(start.trim_end()) + if words.nth(1).is_some() { "…" } else { "" }
+}
+
+/// Enough of an id to type.
+pub fn short(id: impl Display) -> String {
+    id.to_string().chars().take(8).collect()
+}
+
+pub fn model(name: &str) -> String {
+    if name.starts_with("script/") { format!("{} (scripted)", line(name)) } else { line(name) }
+}
+
+pub fn cost(usage: Usage) -> String {
+    usage.cost_micros.map_or("unknown".into(), |micros| format!("${:.4}", micros as f64 / 1e6))
+}
+
+pub fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn tool_name(server: &str, tool: &str) -> String {
+    if server.is_empty() { excerpt(tool, 64) } else { format!("{server}/{}", line(tool)) }
+}
+
+pub fn asker(server: &str) -> String {
+    if server.is_empty() { "the agent".into() } else { line(server) }
+}
+
+pub fn length(millis: u64) -> String {
+    format!(
+        "{:#}",
+        jiff::SignedDuration::from_millis(if millis < 1000 { millis } else { (millis + 500) / 1000 * 1000 } as i64)
+    )
+}
+
+pub fn why_it_asks(source: Source) -> &'static str {
+    match source {
+        Source::Unclassified => "the classifier has given no verdict on this tool",
+        Source::Classifier => "the classifier found that this tool changes something",
+        Source::Annotation => "its server marks this tool as writing",
+        Source::Builtin => "this built-in tool needs approval for such a call",
+        Source::Workflow => "the workflow has this call",
+        Source::Drift => "this tool has changed during the run",
+        Source::Pinned => "the server's file pins this tool",
+        Source::Override => "the agent's file asks for it",
+        Source::UnknownOutcome => "an earlier call of this tool may have happened",
+        Source::Lease | Source::ApproveAll => "all calls are approved",
+    }
+}
+
+/// A byte that is not UTF-8 is written `\xNN`.
+pub fn file_name(path: &str) -> String {
+    line(&path.chars().map(|c| escaped_byte(c).map_or(c.into(), |byte| format!("\\x{byte:02x}"))).collect::<String>())
+}
+
+/// What was done to the file, also if that is binary.
+pub fn verb(change: &ShownChange) -> ChangeKind {
+    match (change.kind, &change.old_mode, &change.mode) {
+        (ChangeKind::Rename | ChangeKind::Mode, ..) => change.kind,
+        (_, None, _) => ChangeKind::Add,
+        (_, _, None) if change.sha256.is_none() && change.kind != ChangeKind::Modify => ChangeKind::Delete,
+        _ => ChangeKind::Modify,
+    }
+}
+
+/// What its diff does not show.
+pub fn remarks(ShownChange { mode, old_mode, diff, hidden, .. }: &ShownChange) -> Vec<String> {
+    let file_mode = |git_mode: &str| match git_mode {
+        "120000" => "a link".into(),
+        _ => format!("mode {}", git_mode[2..].trim_start_matches('0')),
+    };
+    let mut remarks = Vec::from_iter(match (old_mode.as_deref(), mode.as_deref()) {
+        (Some(old), Some(new)) if old != new => Some(format!("{} → {}", file_mode(old), file_mode(new))),
+        (None, Some(new)) if new != "100644" && new != "100664" => Some(file_mode(new)),
+        (Some("120000"), _) => Some("a link".into()),
+        _ => None,
+    });
+    remarks.extend(hidden.map(|why| format!("not shown, since {why}")));
+    remarks.extend((diff.as_deref() == Some("")).then(|| "empty".into()));
+    remarks
+}
+
+/// Line ends are noise where they are all the same, and may be the whole change where they are not.
+pub fn diff_rows(diff: &str) -> impl Iterator<Item = String> {
+    let rows = diff.split_terminator('\n');
+    let is_all_crlf = rows.clone().all(|row| row.starts_with(['@', '\\']) || row.ends_with('\r'));
+    rows.map(move |row| {
+        row.strip_suffix('\r').map_or(text(row), |row| text(row) + if is_all_crlf { "" } else { "␍" })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escapes_and_direction_marks_stay_text() {
+        let hostile = "a\u{1b}[2J\r\u{9b}\u{202e}é\n";
+        assert_eq!(super::text(hostile), "a\\u001b[2J\\u000d\\u009b\\u202eé\n");
+        let json = super::line(&serde_json::to_string(hostile).unwrap());
+        assert!(!json.contains('\u{202e}') && serde_json::from_str::<String>(&json).unwrap() == hostile);
+    }
+}

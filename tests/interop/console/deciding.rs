@@ -1,0 +1,84 @@
+//! Each kind of wait, settled on its card.
+
+use abide_tests::Play;
+use serde_json::json;
+
+use super::{Desk, charge, write};
+use crate::browser::Browser;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn calls_are_edited_rejected_and_decided_elsewhere_while_the_page_stays() {
+    let desk = Desk::playing([Play::Call([1, 2, 3, 4].map(charge).into())]).await;
+    let mut browser = Browser::signed_in(&desk, None).await;
+    browser.evaluate("window.unreloaded = true");
+    browser.sees("#empty", "Nothing waits for you");
+    let run = desk.start(&["support", "go"]).await;
+    let approvals = desk.approvals(&run).await;
+    let card = |place: usize, part: &str| format!("#approval-{} {part}", approvals[place]);
+
+    browser.click(&card(0, "summary"));
+    browser.fill(&card(0, "[name=arguments]"), r#"{"n": 10"#);
+    browser.click(&card(0, "text=Approve as edited"));
+    browser.sees("#refused", "JSON");
+    browser.fill(&card(0, "[name=arguments]"), r#"{"n": 10}"#);
+    // What has been typed stays, though the page changes around it.
+    desk.abide(&["skip", &approvals[2]]).await.exits(0);
+    browser.sees(".count", "3");
+    browser.click(&card(0, "text=Approve as edited"));
+    browser.sees(".count", "2");
+
+    browser.click(&card(1, "summary"));
+    browser.fill(&card(1, "[name=comment]"), "paid already");
+    browser.click(&card(1, "button:text('Reject')"));
+    browser.sees(".count", "1");
+
+    // The focus has moved to the next card. Its run and its arguments come before its form.
+    browser.sees(&format!("#approval-{}:focus button:not([aria-disabled])", approvals[3]), "Approve");
+    for key in ["Tab", "Tab", "Tab", "Tab", "Enter"] {
+        browser.ask(json!(["press", key]));
+    }
+    browser.sees("#empty", "Nothing waits for you");
+    desk.completed(&run).await;
+    assert_eq!(desk.tools.charges(), [10, 4]);
+    assert!(desk.model.last().results[1].contains("paid already"));
+    assert_eq!(browser.evaluate("window.unreloaded"), true);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_diff_is_decided_file_by_file() {
+    let desk = Desk::playing([Play::Call(vec![write("a.txt", "one\nzwei\n"), write("b.txt", "new\n")])]).await;
+    let edited = desk.write("project/a.txt", "one\ntwo\n");
+    let run = desk.start(&["coder", "go", "--workspace", "project"]).await;
+    let mut browser = Browser::signed_in(&desk, None).await;
+    browser.click("text=Review the changes");
+    browser.sees("#file-1", "b.txt");
+    assert_eq!(browser.texts("#file-0 :is(.removed, .added) td:last-child"), ["-two", "+zwei"]);
+
+    browser.click("#file-1 button:text('Approve')");
+    browser.sees("#file-1 .badge", "approved");
+    browser.click("#file-0 button:text('Reject')");
+    browser.sees("#file-0 .badge", "rejected");
+    desk.completed(&run).await;
+    let files = [&edited, &edited.with_file_name("b.txt")].map(|file| std::fs::read_to_string(file).unwrap());
+    assert_eq!(files, ["one\ntwo\n", "new\n"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_form_is_answered_and_an_unknown_outcome_resolved() {
+    let desk = Desk::playing([Play::call("book", json!({"n": 1})), Play::Call(vec![charge(1)])]).await;
+    desk.tools.fail("charge", &[502]);
+    let run = desk.start(&["support", "go", "--approve-all"]).await;
+    let mut browser = Browser::signed_in(&desk, Some(&run)).await;
+    browser.click("label:has-text('aisle')");
+    browser.click("fieldset:has-text('meal') label:has-text('Yes')");
+    browser.fill("input[type=number]", "2");
+    browser.click("button:text('Answer')");
+
+    browser.sees(".card h2", "Did shop__charge take effect?");
+    browser.click("text=It happened");
+    browser.sees("#state", "completed");
+    let answer: serde_json::Value = desk.model.last().results[0].parse().unwrap();
+    assert_eq!(answer["content"], json!({"seat": "aisle", "bags": 2, "meal": true}));
+    let resolution = &desk.json(0, &["operations", "--all"]).await[0]["resolution"];
+    assert_eq!((resolution, desk.tools.charges()), (&json!({"happened": true, "by": "ada"}), vec![1]));
+}

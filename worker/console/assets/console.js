@@ -1,0 +1,258 @@
+// Keeps a page current, and submits its forms. All markup comes from the worker, escaped.
+
+const KEY = "abide-key";
+const REFRESH_MS = 1500;
+const RECONNECT_MS = 1000;
+/** How long buttons ignore a click after cards have moved, since it was aimed at another. */
+const SETTLE_MS = 600;
+const MOST_ENTRIES = 1000;
+
+/** @param {string} id */
+const byId = (id) => document.getElementById(id);
+/** @param {string} markup */
+const parse = (markup) => new DOMParser().parseFromString(markup, "text/html");
+
+/**
+ * @param {"told" | "refused" | "offline"} toast
+ * @param {string} text
+ */
+function say(toast, text) {
+  const element = byId(toast);
+  if (element && element.textContent !== text) element.textContent = text;
+}
+
+// Times
+
+/** @type {[Intl.RelativeTimeFormatUnit, number][]} */
+const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
+const RELATIVE = new Intl.RelativeTimeFormat("en");
+const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+
+/** @param {Date} at */
+function ago(at) {
+  const seconds = (Date.now() - at.getTime()) / 1000;
+  const unit = UNITS.find(([, length]) => seconds >= length);
+  return unit ? RELATIVE.format(-Math.floor(seconds / unit[1]), unit[0]) : "just now";
+}
+
+/** @param {ParentNode} root */
+function localise(root) {
+  for (const time of root.querySelectorAll("time")) {
+    const [at, style] = [new Date(time.dateTime), time.dataset.style];
+    if (time.title && style !== "ago") continue;
+    const text = style === "ago" ? ago(at) : (style === "clock" ? CLOCK : DATE).format(at);
+    if (time.textContent !== text) time.textContent = text;
+    time.title = DATE.format(at);
+  }
+}
+
+// Keeping the page current
+
+/** @param {Node} node */
+const idOf = (node) => (node instanceof Element ? node.getAttribute("id") : null);
+
+/**
+ * Makes `live` like `fresh`, and keeps the focus, what is unfolded, and all inside an unchanged `data-keep`.
+ * @param {Node} live
+ * @param {Node} fresh
+ */
+function morph(live, fresh) {
+  if (!(live instanceof Element && fresh instanceof Element)) {
+    if (live.nodeValue !== fresh.nodeValue) live.nodeValue = fresh.nodeValue;
+    return;
+  }
+  if (live.hasAttribute("data-keep") && live.getAttribute("data-keep") === fresh.getAttribute("data-keep")) return;
+  for (const name of new Set([...live.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || name === "aria-disabled" || value === live.getAttribute(name)) continue;
+    if (value === null) live.removeAttribute(name);
+    else live.setAttribute(name, value);
+  }
+
+  const wanted = [...fresh.childNodes];
+  const ids = new Set(wanted.map(idOf));
+  for (const child of [...live.childNodes]) if (idOf(child) && !ids.has(idOf(child))) child.remove();
+  const rest = [...live.childNodes];
+  for (const next of wanted) {
+    // One without an id is never looked for beyond one that has an id.
+    const place = rest.findIndex((old) => (idOf(next) ? idOf(old) === idOf(next) : idOf(old) || old.nodeName === next.nodeName));
+    const old = rest[place];
+    if (old && old.nodeName === next.nodeName && idOf(old) === idOf(next)) {
+      for (const passed of rest.splice(0, place + 1)) if (passed !== old) passed.remove();
+      morph(old, next);
+    } else {
+      live.insertBefore(next, rest[0] ?? null);
+    }
+  }
+  for (const old of rest) old.remove();
+}
+
+const cards = () => [...document.querySelectorAll("main article.card")].filter((card) => card instanceof HTMLElement);
+let settling = 0;
+
+/** @param {Document} fresh */
+function show(fresh) {
+  const [live, next] = [byId("live"), fresh.getElementById("live")];
+  if (!live || !next) return;
+  const [before, focused] = [cards(), document.activeElement];
+  const tops = before.map((card) => card.getBoundingClientRect().top);
+  document.title = fresh.title;
+  localise(next);
+  morph(live, next);
+
+  const after = cards();
+  const moved = after.filter((card) => card.getBoundingClientRect().top !== tops[before.indexOf(card)]);
+  if (moved.length > 0) {
+    for (const card of moved) for (const button of card.querySelectorAll("button")) button.ariaDisabled = "true";
+    clearTimeout(settling);
+    settling = setTimeout(() => {
+      for (const button of document.querySelectorAll("[aria-disabled]")) button.ariaDisabled = null;
+    }, SETTLE_MS);
+  }
+  if (focused && !focused.isConnected) {
+    const place = before.findIndex((card) => card.contains(focused) || card === lastActedOn);
+    (after[Math.min(place, after.length - 1)] ?? byId("main"))?.focus({ preventScroll: true });
+  }
+}
+
+let [lastPage, isRefreshing, isStale] = ["", false, false];
+/** @type {Element | null} */
+let lastActedOn = null;
+
+async function refresh() {
+  isStale = true;
+  if (isRefreshing) return;
+  isRefreshing = true;
+  while (isStale) {
+    isStale = false;
+    try {
+      const kept = document.querySelector("[data-keep]:not(form)")?.getAttribute("data-keep") ?? "";
+      const response = await fetch(location.href, { headers: { "abide-kept": kept }, signal: AbortSignal.timeout(30000) });
+      if (response.status === 401 || response.status === 404) return location.reload();
+      const page = await response.text();
+      say("offline", response.ok ? "" : reason(page));
+      if (response.ok && page !== lastPage) show(parse((lastPage = page)));
+    } catch {
+      say("offline", "The worker does not answer. This page goes on when it is back.");
+    }
+  }
+  localise(document);
+  isRefreshing = false;
+}
+
+/** @param {string} page */
+function reason(page) {
+  return page.startsWith("<") ? (parse(page).getElementById("problem")?.textContent ?? "That did not work.") : page;
+}
+
+// A run's timeline
+
+/** @type {EventSource | undefined} */
+let source;
+
+/** A browser opens only six connections to a host, so a tab that is hidden holds none. */
+function follow() {
+  const [timeline, entries, draft] = [byId("timeline"), byId("entries"), byId("draft")];
+  source?.close();
+  draft?.replaceChildren();
+  if (!timeline?.dataset.stream || !entries || !draft || document.hidden) return;
+
+  /** @param {(markup: HTMLElement) => void} change */
+  const onMarkup = (change) => (/** @type {MessageEvent<string>} */ event) => {
+    const end = document.documentElement;
+    const follows = end.scrollTop > 0 && end.scrollHeight - end.scrollTop - end.clientHeight < 40;
+    const { body } = parse(JSON.parse(event.data));
+    localise(body);
+    change(body);
+    if (follows) end.scrollTop = end.scrollHeight;
+  };
+  source = new EventSource(`${timeline.dataset.stream}?after=${timeline.dataset.after}`);
+  source.addEventListener("draft", onMarkup((markup) => draft.replaceChildren(...markup.childNodes)));
+  source.addEventListener("entry", onMarkup((markup) => {
+    timeline.dataset.after = markup.firstElementChild?.getAttribute("data-seq") ?? timeline.dataset.after;
+    entries.append(...markup.childNodes);
+    const earlier = byId("earlier");
+    if (entries.childElementCount > MOST_ENTRIES && earlier) {
+      entries.firstElementChild?.remove();
+      earlier.setAttribute("href", `?before=${entries.firstElementChild?.getAttribute("data-seq")}#latest`);
+      earlier.hidden = false;
+    }
+  }));
+  source.addEventListener("change", refresh);
+  source.addEventListener("error", () => {
+    const broken = source;
+    broken?.close();
+    setTimeout(() => source === broken && follow(), RECONNECT_MS);
+  });
+}
+
+// Forms
+
+let toastTimer = 0;
+
+/**
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement | null} button
+ */
+async function submit(form, button) {
+  const body = new URLSearchParams();
+  for (const [name, value] of new FormData(form, button)) body.append(name, String(value));
+  for (const field of form.querySelectorAll("textarea")) {
+    if ("onlyIfEdited" in field.dataset && field.value === field.defaultValue) body.delete(field.name);
+  }
+  const headers = { "abide-key": localStorage.getItem(KEY) ?? "" };
+  [form.ariaBusy, lastActedOn] = ["true", form.closest("article")];
+  say("refused", "");
+  try {
+    const response = await fetch(form.getAttribute("action") ?? "", { method: "POST", headers, body });
+    const text = await response.text();
+    if (response.ok) {
+      form.reset();
+      for (const dialog of form.querySelectorAll(":popover-open")) if (dialog instanceof HTMLElement) dialog.hidePopover();
+      say("told", text);
+      clearTimeout(toastTimer);
+      toastTimer = setTimeout(() => say("told", ""), 4000);
+    } else {
+      say("refused", response.status === 401 ? "This browser is not signed in for that. Run `abide console` again." : reason(text));
+    }
+  } catch {
+    say("refused", "The worker did not answer, so this may not have been recorded. Look again when it is back.");
+  }
+  await refresh();
+  form.ariaBusy = null;
+}
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (!(form instanceof HTMLFormElement) || "plain" in form.dataset) return;
+  event.preventDefault();
+  if (!form.ariaBusy && !event.submitter?.ariaDisabled) void submit(form, event.submitter);
+});
+
+document.addEventListener("input", ({ target }) => {
+  if (target instanceof HTMLTextAreaElement && "onlyIfEdited" in target.dataset) {
+    target.form?.classList.toggle("edited", target.value !== target.defaultValue);
+  }
+});
+
+byId("refused")?.addEventListener("click", () => say("refused", ""));
+document.addEventListener("keydown", ({ key }) => key === "Escape" && say("refused", ""));
+
+// Start
+
+const welcome = byId("welcome");
+if (welcome instanceof HTMLAnchorElement) {
+  localStorage.setItem(KEY, welcome.dataset.key ?? "");
+  location.replace(welcome.href);
+} else if (byId("live")) {
+  localise(document);
+  follow();
+  let ticks = 0;
+  // The title of a hidden tab still counts the inbox, if slowly.
+  setInterval(() => (!document.hidden || ++ticks % 20 === 0) && !isRefreshing && refresh(), REFRESH_MS);
+  document.addEventListener("visibilitychange", () => {
+    follow();
+    void refresh();
+  });
+}

@@ -1,0 +1,98 @@
+//! What is around every page.
+
+use abide_proto::{
+    api::{GetStatusRequest, ListInboxRequest},
+    wording::line,
+};
+use maud::{DOCTYPE, Markup, html};
+
+use crate::{
+    Result,
+    parts::{Icon, number},
+    visitor::Visitor,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Section {
+    Inbox,
+    Runs,
+    Operations,
+    Cost,
+    Servers,
+    Plugins,
+}
+
+const SECTIONS: [(Section, &str, &str, Icon); 6] = [
+    (Section::Inbox, "/", "Inbox", Icon::INBOX),
+    (Section::Runs, "/runs", "Runs", Icon::PULSE),
+    (Section::Operations, "/operations", "Outcomes", Icon::QUESTION),
+    (Section::Cost, "/cost", "Cost", Icon::BARS),
+    (Section::Servers, "/servers", "Servers", Icon::SERVER),
+    (Section::Plugins, "/plugins", "Plugins", Icon::BLOCKS),
+];
+
+impl Visitor {
+    pub async fn page(mut self, section: Section, title: &str, body: Markup) -> Result<Markup> {
+        let only_total = ListInboxRequest { limit: Some(0), ..Default::default() };
+        let waiting = self.api.list_inbox(only_total).await?.into_inner().total;
+        let outage = self.api.get_status(GetStatusRequest::default()).await?.into_inner().outage;
+        let count = if waiting > 0 { format!("({waiting}) ") } else { String::new() };
+        let page = html! {
+            a.skip href="#main" { "Skip to the page" }
+            div.shell #live {
+                header.side {
+                    a.brand href="/" { (brand()) }
+                    nav aria-label="Sections" {
+                        @for (own, path, name, icon) in SECTIONS {
+                            a href=(path) aria-current=[(own == section).then_some("page")] {
+                                (icon) span { (name) }
+                                @if own == Section::Inbox && waiting > 0 { " " span.count { (number(waiting)) } }
+                            }
+                        }
+                    }
+                    form.me method="post" action="/sign-out" {
+                        p { b { (line(&self.sign_in.person)) } " " span { (line(&self.sign_in.org)) } }
+                        button.quiet { "Sign out" }
+                    }
+                }
+                main #main tabindex="-1" {
+                    @if let Some(outage) = outage { p.notice.warn #outage { "The worker " (line(&outage)) } }
+                    div #content { (body) }
+                }
+            }
+            div.toasts {
+                p.toast.warn #offline role="status" {}
+                p.toast #told role="status" {}
+                p.toast.bad #refused role="alert" {}
+            }
+        };
+        Ok(document(&format!("{count}{title}"), page))
+    }
+}
+
+/// For somebody who may not be signed in.
+pub fn alone(title: &str, body: Markup) -> Markup {
+    document(title, html! { main.alone { p.brand { (brand()) } div.panel.stack { h1 { (title) } (body) } } })
+}
+
+fn brand() -> Markup {
+    html! { img src="/assets/icon.svg" alt="" width="24" height="24"; "abide" }
+}
+
+fn document(title: &str, body: Markup) -> Markup {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta name="color-scheme" content="light dark";
+                title { (title) " · abide" }
+                link rel="icon" href="/assets/icon.svg";
+                link rel="stylesheet" href="/assets/console.css";
+                script type="module" src="/assets/console.js" {}
+            }
+            body { (body) }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Draws a workflow: tasks that follow one another go down, lanes stand side by side, and a jump runs along the right.
+
+use std::collections::BTreeMap;
+
+use abide_proto::{
+    flow::{
+        Flow,
+        graph::{Lane, Task},
+    },
+    wording::{excerpt, line},
+};
+use maud::{Markup, html};
+
+use crate::parts::{number, tone};
+
+const WIDTH: i32 = 208;
+const HEIGHT: i32 = 48;
+const GAP: i32 = 26;
+const PADDING: i32 = 14;
+const LABEL: i32 = 20;
+/// The room for a jump's label, and between two jumps.
+const JUMP: i32 = 64;
+const TRACK: i32 = 10;
+
+/// With its top left corner at the origin.
+struct Shape {
+    width: i32,
+    height: i32,
+    markup: Markup,
+}
+
+pub fn draw(tasks: &[Task]) -> Markup {
+    let Shape { width, height, markup } = lanes(tasks, &tasks[0].lanes);
+    html! { div.panel.graph tabindex="0" role="group" aria-label="The workflow's tasks, and their states" {
+        svg width=(width + 4) height=(height + 4) {
+            defs { marker #arrow viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path d="M0 0l8 4-8 4z" {} } }
+            (at(2, 2, markup))
+        }
+    } }
+}
+
+fn at(x: i32, y: i32, markup: Markup) -> Markup {
+    html! { g transform={ "translate(" (x) " " (y) ")" } { (markup) } }
+}
+
+fn lanes(tasks: &[Task], lanes: &[Lane]) -> Shape {
+    let top = if lanes.iter().any(|lane| lane.label.is_some()) { LABEL } else { 0 };
+    let (mut left, mut height, mut drawn) = (0, 0, Vec::new());
+    for lane in lanes {
+        let shape = sequence(tasks, &lane.tasks);
+        drawn.push(html! {
+            @if let Some(label) = &lane.label { text.note x=(left + 2) y="11" { (label) } }
+            (at(left, top, shape.markup))
+        });
+        (left, height) = (left + shape.width + PADDING, height.max(top + shape.height));
+    }
+    Shape { width: (left - PADDING).max(0), height, markup: html! { @for lane in drawn { (lane) } } }
+}
+
+fn sequence(tasks: &[Task], places: &[u32]) -> Shape {
+    let shapes: Vec<_> = places.iter().map(|place| task(tasks, &tasks[*place as usize])).collect();
+    let width = shapes.iter().map(|shape| shape.width).max().unwrap_or_default();
+    // The top, the bottom and the right edge of each.
+    let (mut edges, mut top, mut drawn) = (BTreeMap::new(), 0, Vec::new());
+    for (place, shape) in places.iter().zip(shapes) {
+        edges.insert(*place, (top, top + shape.height, (width + shape.width) / 2));
+        drawn.push(at((width - shape.width) / 2, top, shape.markup));
+        top += shape.height + GAP;
+    }
+
+    let mut jumps = 0;
+    for (place, next) in places.iter().zip(places.iter().skip(1).map(Some).chain([None])) {
+        let (_, bottom, right) = edges[place];
+        let (mut straight_on, mut sideways) = (None, BTreeMap::new());
+        for (label, flow) in &tasks[*place as usize].exits {
+            let labels: &mut Vec<&str> = match flow {
+                Flow::Goto(target) if Some(target) != next && edges.contains_key(target) => {
+                    sideways.entry(*target).or_default()
+                }
+                Flow::Goto(target) if Some(target) != next => continue,
+                Flow::Goto(_) | Flow::Continue => straight_on.get_or_insert_default(),
+                Flow::Exit | Flow::End => continue,
+            };
+            labels.extend(label.as_deref());
+        }
+        if let Some(labels) = straight_on.filter(|_| next.is_some()) {
+            drawn.push(html! {
+                path.edge d={ "M" (width / 2) " " (bottom) "v" (GAP - 1) } marker-end="url(#arrow)" {}
+                text.note x=(width / 2 + 8) y=(bottom + 16) { (excerpt(&labels.join(", "), 14)) }
+            });
+        }
+        for (nth, (target, labels)) in (0..).zip(sideways) {
+            let ((target_top, _, target_right), track) = (edges[&target], width + JUMP + jumps * TRACK);
+            let from = bottom - 8 - nth.min(2) * 14;
+            jumps += 1;
+            drawn.push(html! {
+                path.edge.jump d={ "M" (right) " " (from) "H" (track) "V" (target_top + 8) "H" (target_right + 1) } marker-end="url(#arrow)" {}
+                text.note x=(right + 6) y=(from - 3) { (excerpt(&labels.join(", "), 9)) }
+            });
+        }
+    }
+    let beside = if jumps > 0 { JUMP + jumps * TRACK } else { 0 };
+    Shape { width: width + beside, height: top - GAP, markup: html! { @for part in drawn { (part) } } }
+}
+
+fn task(tasks: &[Task], task: &Task) -> Shape {
+    let inside = (!task.lanes.is_empty()).then(|| lanes(tasks, &task.lanes));
+    let (width, height) = inside
+        .as_ref()
+        .map_or((WIDTH, HEIGHT), |inside| (inside.width + 2 * PADDING, HEIGHT + inside.height + PADDING));
+    // A way out of its list has no line.
+    let leaves = task.exits.iter().find_map(|(_, flow)| match flow {
+        Flow::End => Some(" · can end"),
+        Flow::Exit => Some(" · can exit"),
+        _ => None,
+    });
+    let state = task.state.as_deref().unwrap_or("not begun");
+    let markup = html! {
+        g.task.(tone(state)).frame[inside.is_some()].ahead[task.state.is_none()] {
+            title { (line(&task.name)) " (" (task.kind) "): " (state) }
+            rect width=(width) height=(height) rx="9" {}
+            circle cx="16" cy="17" r="4" {}
+            text.name x="28" y="21" { (excerpt(&task.name, if task.times > 1 { 15 } else { 21 })) }
+            @if task.times > 1 { text.note x=(width - 10) y="21" text-anchor="end" { "×" (number(task.times)) } }
+            text.note x="28" y="37" { (task.kind) " · " (state) (leaves.unwrap_or_default()) }
+        }
+        @if let Some(inside) = inside { (at(PADDING, HEIGHT, inside.markup)) }
+    };
+    Shape { width, height, markup }
+}

@@ -1,0 +1,77 @@
+//! A call that waits to be approved.
+
+use abide_proto::{
+    api::DecideRequest,
+    builtin::lease_scope,
+    run::Approval,
+    wording::{line, text, tool_name, why_it_asks},
+};
+use axum::{Form, extract::Path};
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::Card;
+use crate::{Result, parts, visitor::Actor};
+
+pub fn card(approval: &Approval, may_decide: bool) -> Markup {
+    let Approval { id, run, path, server, tool, arguments, source, message, asked_at, .. } = approval;
+    let others = if server.is_empty() { lease_scope("", tool).to_string() } else { format!("calls to {server}") };
+    let card = Card {
+        id: format!("approval-{id}"),
+        kind: "Approval",
+        title: line(message),
+        run: *run,
+        path,
+        since: Some(*asked_at),
+    };
+    card.around(html! {
+        p.muted { code { (tool_name(server, tool)) } " asks because " (why_it_asks(*source)) " (" (source) ")." }
+        (parts::arguments(arguments))
+        @if may_decide {
+            form.stack method="post" action={ "/approvals/" (id) } data-keep {
+                @let json = text(&format!("{arguments:#}"));
+                details.more {
+                    summary { "Edit or comment" }
+                    div.stack {
+                        label.field {
+                            span { "Arguments as JSON" }
+                            textarea.mono name="arguments" rows=(json.lines().count().min(16)) spellcheck="false" data-only-if-edited { (json) }
+                        }
+                        label.field { span { "Comment, for the model" } textarea name="comment" rows="1" {} }
+                        label.choice { input type="checkbox" name="all" value="true"; "Also approve this run's other " (others) }
+                    }
+                }
+                div.actions {
+                    button.primary name="decision" value="approved" { "Approve" span.if-edited { " as edited" } }
+                    button name="decision" value="rejected" { "Reject" }
+                    button.quiet name="decision" value="skipped" { "Skip" }
+                }
+            }
+        }
+    })
+}
+
+#[derive(Deserialize)]
+pub struct Ruling {
+    decision: String,
+    /// Sent only if they were edited.
+    arguments: Option<String>,
+    comment: Option<String>,
+    #[serde(default)]
+    all: bool,
+}
+
+pub async fn decide(Actor(mut api): Actor, Path(approval): Path<String>, Form(ruling): Form<Ruling>) -> Result<String> {
+    let Ruling { decision, arguments, comment, all } = ruling;
+    let approves = decision == "approved";
+    let request = DecideRequest {
+        approval,
+        decision: decision.clone(),
+        comment,
+        arguments_json: arguments.filter(|_| approves),
+        all: all && approves,
+        ..Default::default()
+    };
+    let decided = api.decide(request).await?.into_inner().approval.unwrap_or_default();
+    Ok(format!("{} is {decision}.", tool_name(&decided.server, &decided.tool)))
+}

@@ -1,0 +1,92 @@
+//! What waits for a person, as cards that settle it in place.
+
+pub mod approval;
+pub mod operation;
+pub mod question;
+
+use abide_proto::{
+    access::Permission,
+    api::ListInboxRequest,
+    id::RunId,
+    review::Review,
+    run::Waiting,
+    wording::{count, file_name},
+};
+use axum::extract::Query;
+use jiff::Timestamp;
+use maud::{Markup, html};
+
+use crate::{
+    Result,
+    frame::Section,
+    parts::{self, Icon, Paging},
+    visitor::Visitor,
+};
+
+pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
+    let only_total = ListInboxRequest { limit: Some(0), ..Default::default() };
+    let total = visitor.api.list_inbox(only_total).await?.into_inner().total;
+    let paging = paging.within(total);
+    let places = paging.places();
+    let request = ListInboxRequest { offset: places.start, limit: Some(places.len() as u32), ..Default::default() };
+    let waiting: Waiting = visitor.api.list_inbox(request).await?.into_inner().try_into()?;
+    let body = html! {
+        (parts::heading("Inbox", "What your runs wait for. They can wait as long as you need.", html! {}))
+        @if waiting.is_empty() {
+            (parts::empty(Icon::CHECK, "Nothing waits for you", html! { "Approvals, reviews and questions show up here as they come." }))
+        }
+        (cards(&visitor, &waiting))
+        (paging.links(total))
+    };
+    visitor.page(Section::Inbox, "Inbox", body).await
+}
+
+pub fn cards(visitor: &Visitor, waiting: &Waiting) -> Markup {
+    let may_decide = visitor.may(Permission::Approve);
+    html! { @if !waiting.is_empty() {
+        div.stack #waiting {
+            @if !may_decide { p.notice #only-looks { "You can look. Deciding needs the permission " code { "approve" } "." } }
+            @for approval in &waiting.approvals { (approval::card(approval, may_decide)) }
+            @for waiting in &waiting.reviews { (review(waiting)) }
+            @for question in &waiting.questions { (question::card(question, may_decide)) }
+            @for operation in &waiting.operations { (operation::card(operation, may_decide)) }
+        }
+    } }
+}
+
+struct Card<'a> {
+    id: String,
+    kind: &'a str,
+    title: String,
+    run: RunId,
+    path: &'a str,
+    since: Option<Timestamp>,
+}
+
+impl Card<'_> {
+    fn around(self, body: Markup) -> Markup {
+        let Self { id, kind, title, run, path, since } = self;
+        html! { article.card #(id) tabindex="-1" aria-labelledby={ (id) "-title" } {
+            header {
+                span.kind { (kind) }
+                (parts::run_link(run, path))
+                @if let Some(since) = since { (parts::time(since, "ago")) }
+            }
+            h2 #{ (id) "-title" } { (title) }
+            (body)
+        } }
+    }
+}
+
+fn review(Review { run, path, files, undecided, conflicts, .. }: &Review) -> Markup {
+    let title = format!("{} changed, {undecided} to decide", count(*files as usize, "file"));
+    Card { id: format!("review-{run}"), kind: "Review", title, run: *run, path, since: None }.around(html! {
+        @if !conflicts.is_empty() {
+            p.notice.bad {
+                "Rejected files have been changed meanwhile, so nothing was taken back: "
+                (conflicts.iter().map(|path| file_name(path)).collect::<Vec<_>>().join(", "))
+            }
+        }
+        div.actions { a.button.primary href={ "/runs/" (run) "/review" } { "Review the changes" } }
+    })
+}

@@ -1,0 +1,68 @@
+//! A write whose outcome is unknown, and the page of all that nobody has resolved.
+
+use abide_proto::{
+    access::Permission,
+    api::{ListOperationsRequest, ResolveOperationRequest, from_json},
+    operation::Operation,
+    wording::{line, tool_name},
+};
+use axum::{
+    Form,
+    extract::{Path, Query},
+};
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::Card;
+use crate::{
+    Result,
+    frame::Section,
+    parts::{self, Icon, Paging},
+    visitor::{Actor, Visitor},
+};
+
+pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
+    let all = visitor.api.list_operations(ListOperationsRequest::default()).await?.into_inner().operations_json;
+    let paging = paging.within(all.len() as u64);
+    let operations = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
+    let body = html! {
+        (parts::heading("Unknown outcomes", "Writes that were sent, and got no answer. abide does not send them again.", html! {}))
+        @if operations.is_empty() {
+            (parts::empty(Icon::CHECK, "Every write is accounted for", html! { "One that loses its answer, as in a crash, is listed here until it is resolved." }))
+        }
+        div.stack #operations { @for operation in &operations { (card(operation, visitor.may(Permission::Approve))) } }
+        (paging.links(all.len() as u64))
+    };
+    visitor.page(Section::Operations, "Unknown outcomes", body).await
+}
+
+pub fn card(operation: &Operation, may_decide: bool) -> Markup {
+    let Operation { id, run, agent, server, tool, arguments, captured_at, cause, .. } = operation;
+    let title = format!("Did {} take effect?", tool_name(server, tool));
+    Card { id: format!("operation-{id}"), kind: "Unknown outcome", title, run: *run, path: agent, since: Some(*captured_at) }.around(html! {
+        p.muted { "It was sent, and no answer came: " (line(cause)) ". Check with the server, and say what you found." }
+        (parts::arguments(arguments))
+        @if operation.sender_missing { p.notice.warn { "Its worker fell silent. If that is only paused, it may send the call yet." } }
+        @if let Some(reply) = &operation.late_reply { div { p.muted { "An answer came late:" } (parts::code(reply)) } }
+        @if may_decide {
+            form.actions #{ "resolve-" (id) } method="post" action={ "/operations/" (id) } {
+                button name="happened" value="true" { "It happened" }
+                button name="happened" value="false" { "It did not happen" }
+            }
+        }
+    })
+}
+
+#[derive(Deserialize)]
+pub struct Finding {
+    happened: bool,
+}
+
+pub async fn resolve(
+    Actor(mut api): Actor,
+    Path(operation): Path<String>,
+    Form(Finding { happened }): Form<Finding>,
+) -> Result<&'static str> {
+    api.resolve_operation(ResolveOperationRequest { operation, happened, ..Default::default() }).await?;
+    Ok(if happened { "It is on record that it happened." } else { "It is on record that it did not happen." })
+}

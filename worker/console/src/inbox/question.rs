@@ -1,0 +1,174 @@
+//! A question, with a form made from its schema.
+
+use abide_proto::{
+    api::{AnswerRequest, GetQuestionRequest},
+    form::{self, choices, fields, is_required, plain},
+    question::{Question, Request},
+    wording::{asker, line, text},
+};
+use axum::{Form, extract::Path};
+use maud::{Markup, html};
+use serde_json::{Map, Value};
+
+use super::Card;
+use crate::{
+    Result, markdown,
+    parts::{self, Icon},
+    visitor::Actor,
+};
+
+/// A message with more characters, or with several lines, is no title.
+const LONGEST_TITLE: usize = 160;
+
+pub fn card(question: &Question, may_decide: bool) -> Markup {
+    let Question { id, run, path, server, request, asked_at, .. } = question;
+    let message = request.message().trim();
+    let (first, rest) = message.split_once('\n').unwrap_or((message, ""));
+    let (title, rest) = match first.chars().count() {
+        1..=LONGEST_TITLE => (line(first.trim()), rest),
+        _ => (format!("A question from {}", asker(server)), message),
+    };
+    Card { id: format!("question-{id}"), kind: "Question", title, run: *run, path, since: Some(*asked_at) }.around(html! {
+        p.muted { "Asked by " (asker(server)) "." }
+        @if !rest.trim().is_empty() { div.quote { (markdown::render(rest)) } }
+        @match request {
+            Request::Url { url, .. } => p.code {
+                @match parts::safe_url(url) {
+                    Some(url) => a href=(url) target="_blank" rel="noreferrer" { (url) (Icon::AWAY) },
+                    None => (line(url)),
+                }
+            },
+            Request::Login { .. } => p { "Log in from a terminal: " code { "abide login " (line(server)) } },
+            Request::Form { .. } => {},
+        }
+        @if may_decide {
+            form.stack method="post" action={ "/questions/" (id) } data-keep {
+                @if let Request::Form { schema, .. } = request {
+                    @for (place, (name, field)) in fields(schema).enumerate() { (control(place, name, field, is_required(schema, name))) }
+                }
+                div.actions {
+                    @match request {
+                        Request::Form { .. } => button.primary { "Answer" },
+                        Request::Url { .. } => button.primary { "I have done it" },
+                        Request::Login { .. } => {},
+                    }
+                    button name="decline" value="true" formnovalidate { "Decline" }
+                }
+            }
+        }
+    })
+}
+
+/// A field is sent under its place and a choice as its place, so no name or value has to survive a form's encoding.
+fn control(place: usize, name: &str, field: &Value, is_required: bool) -> Markup {
+    let (options, default, kind) = (options(field), &field["default"], field["type"].as_str());
+    let is_list = kind == Some("array");
+    let caption = html! {
+        (line(field["title"].as_str().unwrap_or(name)))
+        @if !is_required { " " i { "optional" } }
+        @if let Some(about) = field["description"].as_str().filter(|about| !about.is_empty()) { " " small { (text(about)) } }
+    };
+    if !options.is_empty() {
+        let is_default = |value: &Value| default == value || default.as_array().is_some_and(|all| all.contains(value));
+        return html! { fieldset.field {
+            legend { (caption) }
+            div.choices { @for (choice, (value, title)) in options.iter().enumerate() {
+                label.choice {
+                    input type=(if is_list { "checkbox" } else { "radio" }) name=(place) value=(choice)
+                        checked[is_default(value)] required[is_required && !is_list];
+                    (line(&title.map_or_else(|| plain(value), Into::into)))
+                }
+            } }
+        } };
+    }
+    let typed = if default.is_null() { String::new() } else { plain(default) };
+    let input = match (kind, field["format"].as_str()) {
+        (Some("integer" | "number"), _) => Some("number"),
+        (_, Some("uri")) => Some("url"),
+        (_, Some(format @ ("email" | "date"))) => Some(format),
+        (_, Some("date-time")) => Some("text"),
+        _ => None,
+    };
+    let example = match kind {
+        Some("array") => Some("With commas between them, or as JSON"),
+        Some("object") => Some("As JSON"),
+        _ => (field["format"] == "date-time").then_some("2030-01-31T09:00:00Z"),
+    };
+    html! { label.field {
+        span { (caption) }
+        @match input {
+            Some(input) => { input type=(input) name=(place) value=(typed) placeholder=[example] required[is_required]
+                step=[(kind == Some("number")).then_some("any")] min=[field["minimum"].as_f64()] max=[field["maximum"].as_f64()]; },
+            None => textarea name=(place) rows="1" placeholder=[example] required[is_required] { (typed) },
+        }
+    } }
+}
+
+fn options(field: &Value) -> Vec<(&Value, Option<&str>)> {
+    static YES_OR_NO: [Value; 2] = [Value::Bool(true), Value::Bool(false)];
+    if field["type"] == "boolean" { YES_OR_NO.iter().zip([Some("Yes"), Some("No")]).collect() } else { choices(field) }
+}
+
+pub async fn answer(
+    Actor(mut api): Actor,
+    Path(id): Path<String>,
+    Form(sent): Form<Vec<(String, String)>>,
+) -> Result<&'static str> {
+    let request = GetQuestionRequest { question: id.clone(), ..Default::default() };
+    let question: Question = api.get_question(request).await?.into_inner().question.unwrap_or_default().try_into()?;
+    let content =
+        if let Request::Form { schema, .. } = &question.request { content(schema, &sent) } else { Map::new() };
+    let (decline, content_json) = (sent.iter().any(|(name, _)| name == "decline"), Value::Object(content).to_string());
+    api.answer(AnswerRequest { question: id, decline, content_json, ..Default::default() }).await?;
+    Ok(if decline { "The question is declined." } else { "The question is answered." })
+}
+
+/// What does not fit its field is passed on, for the worker to refuse with the reason.
+fn content(schema: &Value, sent: &[(String, String)]) -> Map<String, Value> {
+    let value = |place: usize, name: &str, field: &Value| {
+        let mut given = sent.iter().filter(|(key, _)| *key == place.to_string()).map(|(_, text)| text.as_str());
+        let options = options(field);
+        if !options.is_empty() {
+            let mut chosen = given.filter_map(|choice| Some(options.get(choice.parse::<usize>().ok()?)?.0.clone()));
+            return match field["type"] == "array" {
+                // With no box ticked, a default must not come back.
+                true => Some(chosen.collect::<Vec<_>>())
+                    .filter(|all| !all.is_empty() || is_required(schema, name) || !field["default"].is_null())
+                    .map(Value::Array),
+                false => chosen.next(),
+            };
+        }
+        let typed = given.next().filter(|typed| !typed.is_empty())?;
+        let json = typed.parse().ok().filter(|json: &Value| match field["type"].as_str() {
+            Some("array") => json.is_array(),
+            kind => kind == Some("object"),
+        });
+        Some(json.unwrap_or_else(|| form::value(field, typed)))
+    };
+    let named =
+        fields(schema).enumerate().map(|(place, (name, field))| Some((name.clone(), value(place, name, field)?)));
+    named.flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    #[test]
+    fn what_a_form_sends_gets_the_types_of_its_schema() {
+        let schema = json!({"properties": {
+            "decline": {"type": "string"},
+            "size": {"oneOf": [{"const": 1, "title": "Small"}, {"const": 2, "title": "Large"}]},
+            "extras": {"type": "array", "items": {"enum": ["a", "b"]}, "default": ["a"]},
+            "meal": {"type": "boolean"},
+            "price": {"type": "number"},
+            "tags": {"type": "array"},
+            "note": {"type": "string"},
+        }});
+        let sent = [("0", "7"), ("1", "1"), ("3", "1"), ("4", "1.5"), ("5", "x, y"), ("6", "")];
+        assert_eq!(
+            Value::Object(super::content(&schema, &sent.map(|(name, text)| (name.into(), text.into())))),
+            json!({"decline": "7", "size": 2, "extras": [], "meal": false, "price": 1.5, "tags": ["x", "y"]})
+        );
+    }
+}

@@ -1,0 +1,77 @@
+//! A model's Markdown. Markup in it stays text, it loads nothing, and it links only to the web.
+
+use maud::{Markup, PreEscaped, html};
+use pulldown_cmark::{Alignment, CodeBlockKind, Event, HeadingLevel, Options, Parser, Tag, TagEnd};
+
+use crate::parts::safe_url;
+
+pub fn render(untrusted: &str) -> Markup {
+    let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
+    // Whether each link or image that is open has become an anchor.
+    let mut anchors: Vec<bool> = Vec::new();
+    let mut events = Vec::new();
+    for event in Parser::new_ext(untrusted, options) {
+        match event {
+            Event::Start(
+                ref tag @ (Tag::Link { ref dest_url, link_type, .. } | Tag::Image { ref dest_url, link_type, .. }),
+            ) => {
+                let mailto = if link_type == pulldown_cmark::LinkType::Email { "mailto:" } else { "" };
+                let url = safe_url(&format!("{mailto}{dest_url}")).filter(|_| !anchors.contains(&true));
+                anchors.push(url.is_some());
+                events.extend(url.map(|url| {
+                    let anchor = html! { a href=(url) title=(url) target="_blank" rel="noreferrer" {} };
+                    Event::InlineHtml(anchor.0.trim_end_matches("</a>").to_owned().into())
+                }));
+                events.extend(matches!(tag, Tag::Image { .. }).then(|| Event::Text("Image: ".into())));
+            }
+            Event::End(TagEnd::Link | TagEnd::Image) => {
+                events.extend((anchors.pop() == Some(true)).then(|| Event::InlineHtml("</a>".into())));
+            }
+            other => events.push(inert(other)),
+        }
+    }
+    let mut markup = String::new();
+    pulldown_cmark::html::push_html(&mut markup, events.into_iter());
+    html! { div.prose dir="auto" { (PreEscaped(markup)) } }
+}
+
+/// Leaves nothing of the text in an attribute.
+fn inert(event: Event<'_>) -> Event<'_> {
+    // Below the page's own headings.
+    let demoted = |level: HeadingLevel| HeadingLevel::try_from(level as usize + 2).unwrap_or(HeadingLevel::H6);
+    match event {
+        Event::Html(markup) | Event::InlineHtml(markup) => Event::Text(markup),
+        Event::Start(Tag::HtmlBlock | Tag::CodeBlock(_)) => Event::Start(Tag::CodeBlock(CodeBlockKind::Indented)),
+        Event::End(TagEnd::HtmlBlock) => Event::End(TagEnd::CodeBlock),
+        Event::Start(Tag::Heading { level, .. }) => {
+            Event::Start(Tag::Heading { level: demoted(level), id: None, classes: Vec::new(), attrs: Vec::new() })
+        }
+        Event::End(TagEnd::Heading(level)) => Event::End(TagEnd::Heading(demoted(level))),
+        // It would be written as a style, which the page's policy forbids.
+        Event::Start(Tag::Table(columns)) => Event::Start(Tag::Table(vec![Alignment::None; columns.len()])),
+        Event::TaskListMarker(done) => Event::Text(if done { "☑ " } else { "☐ " }.into()),
+        Event::SoftBreak => Event::HardBreak,
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn markup_stays_text_and_only_web_links_stay_links() {
+        let anchor =
+            r#"<a href="https://a.example/?x=%22" title="https://a.example/?x=%22" target="_blank" rel="noreferrer">"#;
+        for (markdown, expected) in [
+            ("**a** <b onclick=x>", "<p><strong>a</strong> &lt;b onclick=x&gt;</p>".to_owned()),
+            ("<script>x</script>", "<pre><code>&lt;script&gt;x&lt;/script&gt;</code></pre>".into()),
+            ("[a](JaVaScRiPt:x) [b](/sign-in) [c](//h) <data:x>", "<p>a b c data:x</p>".into()),
+            ("[a](java&#9;script:x)", "<p>a</p>".into()),
+            (r#"![a](https://a.example/?x=")"#, format!("<p>{anchor}Image: a</a></p>")),
+            (r#"[![a](https://b.example)](https://a.example/?x=")"#, format!("<p>{anchor}Image: a</a></p>")),
+            ("```x\tcard\ny\n```", "<pre><code>y\n</code></pre>".into()),
+            ("# a", "<h3>a</h3>".into()),
+        ] {
+            assert_eq!(super::render(markdown).0, format!("<div class=\"prose\" dir=\"auto\">{expected}\n</div>"));
+        }
+    }
+}

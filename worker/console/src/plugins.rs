@@ -1,0 +1,59 @@
+//! The plugins that are installed, and what each has brought.
+
+use abide_proto::{
+    api::{GetPluginsRequest, from_json},
+    plugin::Report,
+    wording::{count, line, text},
+};
+use axum::extract::Query;
+use maud::{Markup, html};
+
+use crate::{
+    Result,
+    frame::Section,
+    parts::{self, Icon, Paging},
+    visitor::Visitor,
+};
+
+pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
+    let all = visitor.api.get_plugins(GetPluginsRequest::default()).await?.into_inner().reports_json;
+    let paging = paging.within(all.len() as u64);
+    let plugins = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<Report>, _>>()?;
+    let body = html! {
+        (parts::heading("Plugins", "Packages of agents, skills and servers.", html! {}))
+        @if plugins.is_empty() {
+            (parts::empty(Icon::BLOCKS, "No plugins yet", html! { "Install one for Claude Code, Cursor or Codex with " code { "abide plugin push" } "." }))
+        }
+        div.stack #plugins { @for report in &plugins { (plugin(report)) } }
+        (paging.links(all.len() as u64))
+    };
+    visitor.page(Section::Plugins, "Plugins", body).await
+}
+
+fn plugin(report: &Report) -> Markup {
+    let Report { name, description, state, members, needs, warnings, failure, versions, .. } = report;
+    html! { article.card #{ "plugin-" (name) } {
+        header { h2 { (line(name)) } span.id { (line(&report.label())) } (parts::badge(state)) }
+        @if !description.is_empty() { p { (text(description)) } }
+        @if let Some(failure) = failure { p.notice.bad { "Its last push has failed: " (text(failure)) } }
+        dl.facts {
+            @for member in members {
+                dt { (member.kind) }
+                dd { (member.slug) @if let Some(reaches) = &member.reaches { " " span.mono.muted { (line(reaches)) } } }
+            }
+            @if !needs.is_empty() { dt { "Needs" } dd { @for key in needs { code { (line(key)) } " " } } }
+        }
+        @if !warnings.is_empty() { details.more {
+            summary { (count(warnings.len(), "warning")) }
+            ul { @for warning in warnings { li { code { (line(&warning.path)) } " " (line(&warning.message)) } } }
+        } }
+        @if !versions.is_empty() { details.more {
+            summary { (count(versions.len(), "version")) }
+            ul { @for version in versions { li {
+                code { (line(version.version.as_deref().unwrap_or(&version.digest.as_str()[..8]))) }
+                " by " (line(&version.pushed_by)) ", " (parts::time(version.pushed_at, "ago"))
+                @if version.current { " " (parts::badge("current")) }
+            } } }
+        } }
+    } }
+}

@@ -1,0 +1,46 @@
+//! Why a page or an action has failed. The script takes an action's reason out of the same page.
+
+use abide_proto::{api::Unintelligible, wording::text};
+use axum::{
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use maud::html;
+use tonic::{Code, Status};
+
+use crate::{frame, parts, sign_in};
+
+pub type Result<T, E = Problem> = std::result::Result<T, E>;
+
+pub struct Problem(Status);
+
+impl From<Status> for Problem {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl From<Unintelligible> for Problem {
+    fn from(error: Unintelligible) -> Self {
+        Self(Status::internal(error.to_string()))
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let (status, title) = match self.0.code() {
+            Code::Unauthenticated => return sign_in::form(None),
+            Code::NotFound => (StatusCode::NOT_FOUND, "Not found"),
+            Code::PermissionDenied => (StatusCode::FORBIDDEN, "Not allowed"),
+            Code::InvalidArgument => (StatusCode::BAD_REQUEST, "That cannot be done"),
+            Code::FailedPrecondition => (StatusCode::CONFLICT, "That cannot be done"),
+            Code::Unavailable | Code::Aborted => (StatusCode::SERVICE_UNAVAILABLE, "Try again in a moment"),
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, "Something went wrong"),
+        };
+        let body = html! {
+            p #problem { (parts::sentence(&text(self.0.message()))) }
+            a.button href="/" { "Go to the inbox" }
+        };
+        (status, frame::alone(title, body)).into_response()
+    }
+}

@@ -1,0 +1,200 @@
+//! A run's changes, as diffs that are decided file by file.
+
+use abide_proto::{
+    access::Permission,
+    api::{DecideReviewRequest, GetReviewRequest, decide_review_request::File, from_json, get_review_response::Part},
+    review::{ChangeSet, ReviewState, ShownChange},
+    wording::{count, diff_rows, file_name, line, remarks, short, verb},
+};
+use axum::{
+    Form,
+    extract::{Path, Query},
+};
+use maud::{Markup, html};
+use serde::Deserialize;
+use tonic::Status;
+
+use crate::{
+    Result,
+    frame::Section,
+    parts::{self, Icon, Paging, number},
+    run,
+    visitor::{Actor, Api, Visitor},
+};
+
+/// Of one diff among others. A file's own page has the rest.
+const MOST_ROWS: usize = 600;
+
+#[derive(Deserialize)]
+pub struct Only {
+    /// Its place in the set.
+    file: Option<u32>,
+}
+
+pub async fn page(
+    mut visitor: Visitor,
+    Path(id): Path<String>,
+    Query(paging): Query<Paging>,
+    Query(only): Query<Only>,
+) -> Result<Markup> {
+    let run = run::fetch(&mut visitor.api, id).await?;
+    let mut set = fetch(&mut visitor.api, run.id.to_string(), 0..0).await?;
+    let paging = paging.within(set.changes.len() as u64);
+    let places = only.file.map_or(paging.places(), |place| place..place.saturating_add(1));
+    if !visitor.keeps(set.digest.as_str()) {
+        set = fetch(&mut visitor.api, run.id.to_string(), places.clone()).await?;
+    }
+    let may_decide = visitor.may(Permission::Approve) && set.state == ReviewState::AwaitingReview;
+    let open = set.changes.iter().filter(|change| change.is_open()).count();
+    let body = html! {
+        header.heading { div {
+            p.crumbs { a href="/runs" { "Runs" } " / " a href={ "/runs/" (run.id) } { (line(&run.agent)) " " span.id { (short(run.id)) } } }
+            div.title { h1 { "Changes" } (parts::badge(set.state)) }
+            p.muted { (count(set.changes.len(), "file")) @if set.state == ReviewState::AwaitingReview { ", " (open) " to decide. A file that you reject is taken back." } }
+        } }
+        div.stack #changes {
+            @if !set.secrets.is_empty() { p.notice.warn #secrets { "Secret files have changed. They are never shown, and cannot be taken back: " (listed(&set.secrets)) } }
+            @if !set.ignored.is_empty() { p.notice #ignored { "New and ignored, so neither reviewed nor taken back: " (listed(&set.ignored)) } }
+            @if set.changes.is_empty() { (parts::empty(Icon::FILE, "No files have changed", html! { "What the run writes in its workspace shows up here." })) }
+            @for (place, change) in (0..).zip(&set.changes).filter(|(place, _)| places.contains(place)) {
+                (file(&set, place, change, may_decide, only.file.is_some()))
+            }
+            @if only.file.is_some() { nav.pager aria-label="Pages" { a.button href="review" { "All files" } } }
+            @else { (paging.links(set.changes.len() as u64)) @if may_decide { (the_rest(&set)) } }
+        }
+    };
+    visitor.page(Section::Runs, &format!("Changes of {}", line(&run.agent)), body).await
+}
+
+async fn fetch(api: &mut Api, run: String, with_diffs: std::ops::Range<u32>) -> Result<ChangeSet> {
+    let (diffs_from, most_diffs) = (with_diffs.start, Some(with_diffs.len() as u32));
+    let mut parts =
+        api.get_review(GetReviewRequest { run, diffs_from, most_diffs, ..Default::default() }).await?.into_inner();
+    let (mut set, mut changes) = (None, Vec::new());
+    while let Some(response) = parts.message().await? {
+        match response.part {
+            Some(Part::ChangeSetJson(json)) => set = Some(from_json(json)?),
+            Some(Part::ChangeJson(json)) => changes.push(from_json(json)?),
+            None => {}
+        }
+    }
+    Ok(ChangeSet { changes, ..set.ok_or(Status::internal("the change set did not come"))? })
+}
+
+fn listed(paths: &[String]) -> String {
+    paths.iter().map(|path| file_name(path)).collect::<Vec<_>>().join(", ")
+}
+
+fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, whole: bool) -> Markup {
+    let rows = change.diff.as_deref().map_or(0, |diff| diff.lines().count());
+    let most = if whole { rows } else { MOST_ROWS };
+    html! { article.card.file #{ "file-" (place) } tabindex="-1" aria-labelledby={ "name-" (place) } {
+        header {
+            span.kind { (verb(change)) }
+            h2.mono #{ "name-" (place) } { @if let Some(old) = &change.old_path { (file_name(old)) " → " } (file_name(&change.path)) }
+            @if change.conflict { (parts::badge("conflict")) } @else if let Some(decision) = change.decision { (parts::badge(decision)) }
+        }
+        div #{ "diff-" (place) } data-keep=(set.digest) {
+            @for remark in remarks(change) { p.remark.muted { (parts::sentence(&remark)) } }
+            @if let Some(diff) = change.diff.as_deref().filter(|_| rows > 0) { (table(diff, most)) }
+            @if rows > most { p.remark { a href={ "?file=" (place) } { "Show the other " (number((rows - most) as u64)) " lines" } } }
+        }
+        @if may_decide && change.is_open() {
+            form #{ "decide-" (place) } method="post" action={ "/runs/" (set.run) "/review" } data-keep=(change.conflict) {
+                input type="hidden" name="file" value=(change.digest);
+                @if change.conflict {
+                    p.muted { "Somebody has changed it since. Keep it as it is, or undo that edit and reject it again." }
+                    button.primary name="decision" value="kept" { "Keep" }
+                } @else {
+                    textarea name="comment" rows="1" aria-label="Comment" placeholder="If you reject it, tell the model why" {}
+                    button.primary name="decision" value="approved" { "Approve" @if change.hidden.is_some() { " unseen" } }
+                }
+                button name="decision" value="rejected" { "Reject" }
+            }
+        }
+    } }
+}
+
+fn table(diff: &str, most: usize) -> Markup {
+    let (mut old, mut new) = (0, 0);
+    let rows = diff_rows(diff).take(most).map(|row| {
+        let next = |line: &mut u64| Some(std::mem::replace(line, *line + 1));
+        let (class, numbers) = match row.bytes().next() {
+            Some(b'+') => ("added", [None, next(&mut new)]),
+            Some(b'-') => ("removed", [next(&mut old), None]),
+            Some(b' ') => ("same", [next(&mut old), next(&mut new)]),
+            _ => {
+                let start = |sign: char| row.split_once(sign)?.1.split([',', ' ']).next()?.parse().ok();
+                (old, new) = start('-').zip(start('+')).unwrap_or((old, new));
+                ("hunk", [None, None])
+            }
+        };
+        html! { tr.(class) { @for number in numbers { td { @if let Some(number) = number { (number) } } } td { (row) } } }
+    });
+    let rows: Vec<_> = rows.collect();
+    html! { table.diff { tbody { @for row in rows { (row) } } } }
+}
+
+fn the_rest(set: &ChangeSet) -> Markup {
+    let undecided = || set.changes.iter().filter(|change| change.decision.is_none());
+    let unseen = undecided().filter(|change| change.hidden.is_some()).count();
+    html! { @if undecided().count() > 1 {
+        form.panel.stack #the-rest method="post" action={ "/runs/" (set.run) "/review" } {
+            h2 { "The " (count(undecided().count(), "file")) " with no decision" }
+            input type="hidden" name="set" value=(set.digest);
+            textarea #why name="comment" rows="1" aria-label="Comment" placeholder="If you reject them, tell the model why" {}
+            @if unseen > 0 { label.choice #unseen { input type="checkbox" name="acknowledge" value="true" required; "Approve " (count(unseen, "file")) " that cannot be shown" } }
+            div.actions {
+                button.primary name="decision" value="approved" { "Approve all" }
+                button name="decision" value="rejected" formnovalidate { "Reject all" }
+            }
+        }
+    } }
+}
+
+#[derive(Deserialize)]
+pub struct Ruling {
+    decision: String,
+    /// The digest of one change as it was seen, or else that of the set.
+    file: Option<String>,
+    #[serde(default)]
+    set: String,
+    comment: Option<String>,
+    #[serde(default)]
+    acknowledge: bool,
+}
+
+pub async fn decide(Actor(mut api): Actor, Path(run): Path<String>, Form(ruling): Form<Ruling>) -> Result<String> {
+    let Ruling { decision, file, set, comment, acknowledge } = ruling;
+    let mut request = DecideReviewRequest { run: run.clone(), comment, digest: set, acknowledge, ..Default::default() };
+    let what = match file {
+        Some(digest) => {
+            let change =
+                fetch(&mut api, run, 0..0).await?.changes.into_iter().find(|change| change.digest.as_str() == digest);
+            let path = change
+                .ok_or(Status::failed_precondition("the changes are not those that you saw; look at them again"))?
+                .path;
+            // Its button says that it is unseen.
+            request.acknowledge = true;
+            request.files.push(File { path: path.clone(), decision: decision.clone(), digest });
+            file_name(&path)
+        }
+        None => {
+            request.rest = Some(decision.clone());
+            "The rest".into()
+        }
+    };
+    api.decide_review(request).await?;
+    Ok(format!("{what} is {decision}."))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn lines_are_numbered_from_each_hunk() {
+        let table = super::table("@@ -7,2 +9 @@\n a\n-b\n\\ No newline at end of file\n+c\n", 9).0;
+        let cells: Vec<_> = table.split("<td>").skip(1).map(|cell| cell.split('<').next().unwrap()).collect();
+        assert_eq!(cells[3..9], ["7", "9", " a", "8", "", "-b"]);
+        assert_eq!(cells[12..], ["", "10", "+c"]);
+    }
+}

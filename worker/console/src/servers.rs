@@ -1,0 +1,61 @@
+//! MCP servers, with the verdict on each tool.
+
+use abide_proto::{
+    api::{ListServersRequest, from_json},
+    catalog::KnownServer,
+    wording::{count, excerpt, line, text, why_it_asks},
+};
+use axum::extract::Query;
+use maud::{Markup, html};
+
+use crate::{
+    Result,
+    frame::Section,
+    parts::{self, Icon, Paging},
+    visitor::Visitor,
+};
+
+/// The tools of a server with more are folded away.
+const MOST_UNFOLDED: usize = 12;
+
+pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
+    let all = visitor.api.list_servers(ListServersRequest::default()).await?.into_inner().servers_json;
+    let paging = paging.within(all.len() as u64);
+    let servers = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<KnownServer>, _>>()?;
+    let body = html! {
+        (parts::heading("Servers", "Their tools as last seen, and which of them ask first. An agent's file can overrule that.", html! {}))
+        @if servers.is_empty() {
+            (parts::empty(Icon::SERVER, "No servers yet", html! { "Add those of another host with " code { "abide apply -f .mcp.json" } "." }))
+        }
+        div.stack #servers { @for known in &servers { (server(known)) } }
+        (paging.links(all.len() as u64))
+    };
+    visitor.page(Section::Servers, "Servers", body).await
+}
+
+fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownServer) -> Markup {
+    let gated = tools.iter().filter(|(tool, _)| tool.requires_approval).count();
+    html! { article.card #{ "server-" (name) } {
+        header { h2 { (name) } @match protocol {
+            Some(protocol) => span.muted { "protocol " (line(protocol)) },
+            None => (parts::badge("not connected")),
+        } }
+        @if !description.is_empty() { p { (text(description)) } }
+        p.mono.muted { (line(reaches)) }
+        @if protocol.is_none() {
+            p.muted { "Its first run finds its tools, and so does " code { "abide connect " (name) } "." }
+        } @else {
+            details.more open[tools.len() <= MOST_UNFOLDED] {
+                summary { (count(tools.len(), "tool")) ", " (gated) " with approval" }
+                table.list.plain {
+                    thead { tr { th { "Tool" } th { "Verdict" } th.wide { "Source" } } }
+                    tbody { @for (tool, about) in tools { tr {
+                        th scope="row" { code { (line(&tool.name)) } p.muted { (excerpt(about, 140)) } }
+                        td { (parts::badge(tool.verdict())) }
+                        td.wide.muted title=[tool.requires_approval.then(|| why_it_asks(tool.source))] { (tool.source) }
+                    } } }
+                }
+            }
+        }
+    } }
+}

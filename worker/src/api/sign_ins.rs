@@ -1,0 +1,55 @@
+//! Signs browsers in to the console.
+
+use abide_proto::{
+    access::Permission,
+    api::{CreateSignInRequest, GetSignInResponse, RedeemSignInResponse},
+};
+use abide_store::{SIGN_IN_LIFETIME, SignIn};
+use tonic::Status;
+
+use super::{Api, Result};
+
+/// All that the console has a use for.
+const HANDED_ON: [Permission; 4] = [Permission::Read, Permission::Run, Permission::Approve, Permission::Channel];
+
+impl Api {
+    pub(super) async fn sign_in_link(&self, CreateSignInRequest { org, run }: CreateSignInRequest) -> Result<String> {
+        if self.bearer.sign_in.is_some() {
+            return Err(Status::permission_denied("one sign-in cannot make another; run `abide console`").into());
+        }
+        let run = match run {
+            Some(run) => Some(self.store.find_run(&org, &run).await?),
+            None => None,
+        };
+        let address = self.console.address(&self.home).ok_or(Status::failed_precondition(
+            "this worker serves no console; in cloud mode that needs `listen` and `url` under `[console]` in its config.toml",
+        ))?;
+        let sign_in = SignIn {
+            id: uuid::Uuid::new_v4().to_string(),
+            org,
+            person: self.bearer.name.clone(),
+            token: self.bearer.token().unwrap_or_default().into(),
+            permissions: HANDED_ON.into_iter().filter(|permission| self.bearer.may(*permission)).collect(),
+        };
+        Ok(abide_console::sign_in_link(&address, &self.store.create_sign_in(&sign_in).await?, run))
+    }
+
+    pub(super) async fn redeem(&self) -> Result<RedeemSignInResponse> {
+        let secrets = self.store.redeem_sign_in(&self.own_sign_in().id).await?;
+        let [cookie, key] = secrets.ok_or(Status::unauthenticated("this link has been used"))?;
+        Ok(RedeemSignInResponse { cookie, key, lifetime_seconds: SIGN_IN_LIFETIME.as_secs() })
+    }
+
+    pub(super) fn signed_in(&self) -> GetSignInResponse {
+        let SignIn { person, org, permissions, .. } = self.own_sign_in().clone();
+        GetSignInResponse { person, org, permissions: permissions.iter().map(ToString::to_string).collect() }
+    }
+
+    pub(super) async fn sign_out(&self) -> Result<()> {
+        Ok(self.store.end_sign_in(&self.own_sign_in().id).await?)
+    }
+
+    fn own_sign_in(&self) -> &SignIn {
+        &self.bearer.sign_in.as_ref().expect("the gate lets nobody else through").0
+    }
+}
