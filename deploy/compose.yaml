@@ -4,6 +4,7 @@
 #   docker compose -f deploy/compose.yaml up --detach --build
 #   export ABIDE_ADDRESS=127.0.0.1:7464,127.0.0.1:7465
 #   export ABIDE_TOKEN=$(docker compose -f deploy/compose.yaml exec -T worker-1 abide token create me --permissions admin)
+#   abide console
 name: abide
 
 x-worker: &worker
@@ -32,7 +33,7 @@ x-worker: &worker
 services:
   worker-1:
     <<: *worker
-    ports: ["127.0.0.1:7464:7464", "127.0.0.1:9464:9464"]
+    ports: ["127.0.0.1:7464:7464", "127.0.0.1:7466:7466", "127.0.0.1:9464:9464"]
   worker-2:
     <<: *worker
     ports: ["127.0.0.1:7465:7464", "127.0.0.1:9465:9464"]
@@ -68,6 +69,10 @@ configs:
     content: |
       mode = "cloud"
       metrics_listen = "0.0.0.0:9464"
+      temporal_ui = "http://127.0.0.1:8233"
+      [console]
+      listen = "0.0.0.0:7466"
+      url = "http://127.0.0.1:7466"
       [api]
       listen = "0.0.0.0:7464"
       behind_tls_proxy = true  # there is none, and the port is published on loopback only

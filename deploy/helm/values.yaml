@@ -11,6 +11,8 @@ temporal:
   # Required, as HOST:PORT.
   address: ""
   namespace: default
+  # Its web UI, for the console to link to.
+  ui: ""
 # Required, as s3://BUCKET/PREFIX.
 blobUrl: ""
 # A Secret of yours, all of which becomes the workers' environment: ABIDE_DATABASE_URL and ABIDE_SECRET_KEY, and as needed
@@ -33,6 +35,9 @@ tls:
   # a mesh or a proxy encrypts all that reaches the workers.
   secretName: ""
   behindProxy: false
+
+# Such as https://abide.example.com. With it, the Service has the console on port 7466, for a proxy of yours that provides TLS.
+consoleUrl: ""
 
 sandbox:
   enabled: true

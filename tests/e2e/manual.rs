@@ -102,6 +102,7 @@ async fn every_command_that_the_manual_shows_works() {
     std::os::unix::fs::symlink(&shop.env["ABIDE_TEMPORAL_BIN"], shop.folder().join("bin/temporal")).unwrap();
     shop.script("bin/npx", &format!("exec {} {}", env!("CARGO_BIN_EXE_stdio-tools"), shop.tools.url));
     shop.stack.set("PATH", format!("{}/bin:{}", shop.folder().display(), shop.env["PATH"]));
+    shop.stack.set("BROWSER", "true");
     // The worker has to find that `npx` too.
     shop.abide(&["down"]).await.exits(0);
 
@@ -161,6 +162,10 @@ async fn in_a_project(reader: &mut Reader) {
     for page in ["README", "plugins"] {
         reader.types(page, "abide plugin push", &[], 0).await;
         reader.types(page, "abide run plain-english", &[], 0).await;
+    }
+    for page in ["README", "console"] {
+        let link = reader.types(page, "abide console", &[], 0).await.stdout;
+        assert!(reqwest::get(link.trim()).await.unwrap().status().is_success());
     }
     let notes = reader.types("README", "abide run examples/release-notes.yaml", &[], 3).await;
     assert!(notes.stderr.contains("Publish these notes?"), "{notes:#?}");

@@ -11,6 +11,7 @@ use sqlx::types::Text;
 
 use crate::{
     Error, Letter, Result, Store, sql,
+    tasks::SHOWN_STATE,
     transaction::{LockedRun, Tx},
 };
 
@@ -109,12 +110,13 @@ impl Store {
     }
 
     async fn grow(&self, branch: &mut Branch, run: RunId, task: TaskId, room: &mut usize) -> Result<()> {
-        let select = "SELECT parent_round, lane, ordinal, id, name, kind, state, child_id, count(*) OVER () FROM tasks WHERE run_id = $1 AND parent_id = $2
-                      ORDER BY state IN ('completed', 'skipped'), seq DESC LIMIT $3";
+        let select = sql::query_as("SELECT parent_round, lane, ordinal, id, name, kind, ").push(SHOWN_STATE).push(
+            ", child_id, count(*) OVER () FROM tasks WHERE run_id = $1 AND parent_id = $2
+             ORDER BY state IN ('completed', 'skipped'), seq DESC LIMIT $3",
+        );
         let limit = if task == run.root_task() { 4 * MOST_BRANCHES } else { MOST_BRANCHES };
         type Row = (i64, i64, i64, Text<TaskId>, String, String, String, Option<Text<RunId>>, i64);
-        let mut rows: Vec<Row> =
-            sql::query_as(select).bind(Text(run)).bind(Text(task)).bind(limit).fetch_all(&self.db.read).await?;
+        let mut rows: Vec<Row> = select.bind(Text(run)).bind(Text(task)).bind(limit).fetch_all(&self.db.read).await?;
         let total = rows.first().map_or(0, |row| row.8);
         rows.truncate(*room);
         rows.sort_by_key(|row| (row.0, row.1, row.2));
@@ -123,7 +125,7 @@ impl Store {
             let mut inner = Branch {
                 name: if branch.kind == "for" { format!("{name} [{lane}]") } else { name },
                 kind,
-                state: state.replace("open", "running"),
+                state,
                 run: None,
                 branches: Vec::new(),
                 more: 0,

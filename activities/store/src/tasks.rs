@@ -21,6 +21,10 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
+/// A task's state, as people are told it.
+pub(crate) const SHOWN_STATE: &str =
+    "CASE WHEN state <> 'open' THEN state WHEN listening OR question_id IS NOT NULL THEN 'waiting' ELSE 'running' END";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum TaskState {
@@ -109,9 +113,10 @@ impl Store {
     /// Empty for an agent's run.
     pub async fn graph(&self, run: RunId) -> Result<Vec<graph::Task>> {
         let mut graph = self.pin(run).await?.workflow.map(|workflow| workflow.program.graph()).unwrap_or_default();
-        let select = "SELECT node, count(*), CASE WHEN state <> 'open' THEN state WHEN listening OR question_id IS NOT NULL THEN 'waiting' ELSE 'running' END
-                      FROM tasks WHERE run_id = $1 GROUP BY 1, 3, state ORDER BY state = 'open', max(seq)";
-        let rows: Vec<(i64, i64, String)> = sql::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?;
+        let select = sql::query_as("SELECT node, count(*), ").push(SHOWN_STATE).bind(Text(run));
+        let select =
+            select.push(" FROM tasks WHERE run_id = $1 GROUP BY 1, 3, state ORDER BY state = 'open', max(seq)");
+        let rows: Vec<(i64, i64, String)> = select.fetch_all(&self.db.read).await?;
         for (node, times, state) in rows {
             if let Some(task) = graph.get_mut(node as usize) {
                 (task.times, task.state) = (task.times + times as u64, Some(state));

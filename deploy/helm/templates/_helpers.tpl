@@ -11,7 +11,16 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 mode = "cloud"
 metrics_listen = "0.0.0.0:9464"
 drain_seconds = {{ .Values.drainSeconds }}
+{{- with .Values.temporal.ui }}
+temporal_ui = {{ quote . }}
+{{- end }}
 {{ .Values.config }}
+{{- with .Values.consoleUrl }}
+
+[console]
+listen = "0.0.0.0:7466"
+url = {{ quote . }}
+{{- end }}
 
 [api]
 listen = "0.0.0.0:7464"

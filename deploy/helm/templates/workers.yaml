@@ -106,6 +106,9 @@ spec:
   selector: {{- include "abide.selector" . | nindent 4 }}
   ports:
     - {name: grpc, port: 7464, targetPort: grpc}
+    {{- if .Values.consoleUrl }}
+    - {name: console, port: 7466}
+    {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -126,5 +129,5 @@ spec:
     matchLabels: {{- include "abide.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 7464}, {port: 9464}]
+    - ports: [{port: 7464}, {port: 7466}, {port: 9464}]
 {{- end }}

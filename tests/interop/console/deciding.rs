@@ -14,7 +14,7 @@ async fn calls_are_edited_rejected_and_decided_elsewhere_while_the_page_stays() 
     browser.sees("#empty", "Nothing waits for you");
     let run = desk.start(&["support", "go"]).await;
     let approvals = desk.approvals(&run).await;
-    let card = |place: usize, part: &str| format!("#approval-{} {part}", approvals[place]);
+    let card = |place: usize, part: &str| format!("#approval-{} >> {part}", approvals[place]);
 
     browser.click(&card(0, "summary"));
     browser.fill(&card(0, "[name=arguments]"), r#"{"n": 10"#);
@@ -74,7 +74,7 @@ async fn a_form_is_answered_and_an_unknown_outcome_resolved() {
     browser.fill("input[type=number]", "2");
     browser.click("button:text('Answer')");
 
-    browser.sees(".card h2", "Did shop__charge take effect?");
+    browser.sees(".card h2", "Did shop/charge take effect?");
     browser.click("text=It happened");
     browser.sees("#state", "completed");
     let answer: serde_json::Value = desk.model.last().results[0].parse().unwrap();

@@ -9,6 +9,10 @@ pub fn render(untrusted: &str) -> Markup {
     let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
     // Whether each link or image that is open has become an anchor.
     let mut anchors: Vec<bool> = Vec::new();
+    // The levels, as written, of the headings that the text is under.
+    let mut outline: Vec<HeadingLevel> = Vec::new();
+    // They begin below the page's own headings, and skip no level.
+    let depth = |outline: &[HeadingLevel]| HeadingLevel::try_from(outline.len() + 2).unwrap_or(HeadingLevel::H6);
     let mut events = Vec::new();
     for event in Parser::new_ext(untrusted, options) {
         match event {
@@ -27,6 +31,17 @@ pub fn render(untrusted: &str) -> Markup {
             Event::End(TagEnd::Link | TagEnd::Image) => {
                 events.extend((anchors.pop() == Some(true)).then(|| Event::InlineHtml("</a>".into())));
             }
+            Event::Start(Tag::Heading { level, .. }) => {
+                outline.retain(|outer| *outer < level);
+                outline.push(level);
+                events.push(Event::Start(Tag::Heading {
+                    level: depth(&outline),
+                    id: None,
+                    classes: Vec::new(),
+                    attrs: Vec::new(),
+                }));
+            }
+            Event::End(TagEnd::Heading(_)) => events.push(Event::End(TagEnd::Heading(depth(&outline)))),
             other => events.push(inert(other)),
         }
     }
@@ -37,16 +52,10 @@ pub fn render(untrusted: &str) -> Markup {
 
 /// Leaves nothing of the text in an attribute.
 fn inert(event: Event<'_>) -> Event<'_> {
-    // Below the page's own headings.
-    let demoted = |level: HeadingLevel| HeadingLevel::try_from(level as usize + 2).unwrap_or(HeadingLevel::H6);
     match event {
         Event::Html(markup) | Event::InlineHtml(markup) => Event::Text(markup),
         Event::Start(Tag::HtmlBlock | Tag::CodeBlock(_)) => Event::Start(Tag::CodeBlock(CodeBlockKind::Indented)),
         Event::End(TagEnd::HtmlBlock) => Event::End(TagEnd::CodeBlock),
-        Event::Start(Tag::Heading { level, .. }) => {
-            Event::Start(Tag::Heading { level: demoted(level), id: None, classes: Vec::new(), attrs: Vec::new() })
-        }
-        Event::End(TagEnd::Heading(level)) => Event::End(TagEnd::Heading(demoted(level))),
         // It would be written as a style, which the page's policy forbids.
         Event::Start(Tag::Table(columns)) => Event::Start(Tag::Table(vec![Alignment::None; columns.len()])),
         Event::TaskListMarker(done) => Event::Text(if done { "☑ " } else { "☐ " }.into()),
@@ -69,7 +78,7 @@ mod tests {
             (r#"![a](https://a.example/?x=")"#, format!("<p>{anchor}Image: a</a></p>")),
             (r#"[![a](https://b.example)](https://a.example/?x=")"#, format!("<p>{anchor}Image: a</a></p>")),
             ("```x\tcard\ny\n```", "<pre><code>y\n</code></pre>".into()),
-            ("# a", "<h3>a</h3>".into()),
+            ("## a\n#### b\n# c", "<h3>a</h3>\n<h4>b</h4>\n<h3>c</h3>".into()),
         ] {
             assert_eq!(super::render(markdown).0, format!("<div class=\"prose\" dir=\"auto\">{expected}\n</div>"));
         }

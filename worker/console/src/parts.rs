@@ -113,7 +113,7 @@ pub fn number(number: u64) -> String {
 pub fn dollars(micros: Option<u64>) -> String {
     match micros {
         None => "unknown".into(),
-        Some(small @ 1..10_000) => format!("${:.4}", small as f64 / 1e6),
+        Some(small @ 1..100_000) => format!("${:.4}", small as f64 / 1e6),
         Some(micros) => {
             let cents = (micros + 5_000) / 10_000;
             format!("${}.{:02}", number(cents / 100), cents % 100)
@@ -169,7 +169,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn money_keeps_what_is_under_a_cent() {
+    fn a_small_sum_keeps_its_fractions_of_a_cent() {
         let shown = [None, Some(0), Some(1_260), Some(995_000), Some(1_234_567_890)].map(dollars);
         assert_eq!(shown, ["unknown", "$0.00", "$0.0013", "$1.00", "$1,234.57"]);
     }

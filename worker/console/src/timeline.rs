@@ -111,6 +111,8 @@ impl Entry<'_> {
             kind if !kind.is_news() => return None,
             Phase { .. } | Captured { .. } => return None,
             AssistantMessage { .. } if said.trim().is_empty() => return None,
+            // A workflow with no input.
+            UserMessage if said == "{}" => return None,
 
             UserMessage => ("still", Icon::PERSON, self.bubble()),
             Steered { by } => ("still", Icon::PERSON, html! { p.muted { (line(by)) " steers" } (self.bubble()) }),
