@@ -97,6 +97,7 @@ async fn nothing_works_without_a_sign_in_from_elsewhere_or_under_another_name() 
         has(&visit.get(page).await.1, &["clerk"]);
     }
     has(&visit.get("/servers").await.1, &["charge", "needs approval"]);
+    has(&visit.get("/runs?state=asleep").await.1, &["<h1>Not found</h1>"]);
 }
 
 #[tokio::test]

@@ -112,8 +112,8 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_family ON runs (family_id);
 CREATE INDEX live_scheduled_runs ON runs (schedule_id) WHERE ended_at IS NULL;
 CREATE INDEX scheduled_runs ON runs (schedule_id, created_at) WHERE schedule_id IS NOT NULL;
-CREATE INDEX runs_by_age ON runs (org, created_at);
-CREATE INDEX runs_by_state ON runs (org, state, created_at);
+CREATE INDEX runs_by_age ON runs (org, created_at, id);
+CREATE INDEX runs_by_state ON runs (org, state, created_at, id);
 CREATE INDEX live_runs ON runs (id) WHERE ended_at IS NULL;
 
 -- A session's transcript. Rows are only ever appended.

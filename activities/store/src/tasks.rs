@@ -119,6 +119,7 @@ impl Store {
         let rows: Vec<(i64, i64, String)> = select.fetch_all(&self.db.read).await?;
         for (node, times, state) in rows {
             if let Some(task) = graph.get_mut(node as usize) {
+                task.failures += if state == "failed" { times as u64 } else { 0 };
                 (task.times, task.state) = (task.times + times as u64, Some(state));
             }
         }

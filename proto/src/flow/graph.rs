@@ -16,6 +16,8 @@ pub struct Task {
     /// None until it has begun. Of several times, that of one that has not ended, or else of the last.
     pub state: Option<String>,
     pub times: u64,
+    /// Among those times.
+    pub failures: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +36,7 @@ impl Program {
             exits: self.exits(node),
             state: None,
             times: 0,
+            failures: 0,
         };
         self.nodes.iter().map(task).collect()
     }

@@ -40,6 +40,7 @@ async function main() {
   const commands = {
     audit,
     open: async (url) => (await page.goto(url)).status(),
+    back: async () => void (await page.goBack()),
     click: (selector) => page.click(selector),
     fill: (selector, text) => page.fill(selector, text),
     press: (key) => page.keyboard.press(key),

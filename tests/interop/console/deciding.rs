@@ -82,3 +82,53 @@ async fn a_form_is_answered_and_an_unknown_outcome_resolved() {
     let resolution = &desk.json(0, &["operations", "--all"]).await[0]["resolution"];
     assert_eq!((resolution, desk.tools.charges()), (&json!({"happened": true, "by": "ada"}), vec![1]));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_abandoned_edit_is_not_approved_after_going_back() {
+    let desk = Desk::playing([Play::Call(vec![charge(1), charge(2)])]).await;
+    let run = desk.start(&["support", "go"]).await;
+    let approvals = desk.approvals(&run).await;
+    let mut browser = Browser::signed_in(&desk, None).await;
+    browser.click("summary");
+    browser.fill("[name=arguments]", r#"{"n": 99}"#);
+    browser.click("[name=all]");
+    browser.click("article header a");
+    browser.sees("h1", "support");
+    browser.ask(json!(["back"]));
+    browser.click("button[value=approved]");
+    browser.sees(".count", "1");
+    desk.abide(&["reject", &approvals[1]]).await.exits(0);
+    desk.completed(&run).await;
+    assert_eq!(desk.tools.charges(), [1]);
+
+    // A link that is followed without a sign-in leads to its run after one.
+    browser.click("text=Sign out");
+    browser.sees("h1", "Sign in");
+    assert_eq!(browser.ask(json!(["open", format!("{}/runs/{run}", browser.address)])), 401);
+    browser.fill("[name=token]", &desk.token("default", "bo", "read").await);
+    browser.click("button");
+    browser.sees("#state", "completed");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn deciding_on_all_files_says_what_that_covers_and_shows_a_conflict() {
+    let long = "line\n".repeat(700);
+    let files = (10..37).map(|n| write(&format!("{n}.txt"), if n == 11 { &long } else { "new\n" }));
+    let desk = Desk::playing([Play::Call(files.collect())]).await;
+    desk.write("project/README", "");
+    let run = desk.json(3, &["run", "coder", "go", "--workspace", "project"]).await["id"].as_str().unwrap().to_owned();
+    let edited = desk.write("project/10.txt", "mine\n");
+    let mut browser = Browser::signed_in(&desk, Some(&run)).await;
+    browser.click("text=Review the changes");
+    browser.click("#file-0 button:text('Reject')");
+    browser.sees("#the-rest h2", "26 files");
+    browser.sees("#elsewhere", "2 files");
+    browser.sees("#clipped", "left out");
+    browser.click("text=Approve all");
+
+    browser.click("#conflicts-below >> text=10.txt");
+    browser.sees(".pager", "All files");
+    browser.click("button:text('Keep')");
+    desk.completed(&run).await;
+    assert_eq!(std::fs::read_to_string(edited).unwrap(), "mine\n");
+}

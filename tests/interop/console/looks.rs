@@ -86,6 +86,10 @@ async fn axe_finds_no_fault_in_any_page() {
     for task in ["refunds (call agent): completed", "sign-off (call human): waiting", "file (set): not begun"] {
         assert!(tasks.iter().any(|shown| shown == task), "{tasks:?}");
     }
+    assert_eq!(browser.texts(".choice"), ["Close them", "revise"]);
+    browser.open(&pages[1].1);
+    browser.click("#recover");
+    browser.sees("#entries", "ada recovered the run");
     browser.open(&pages[2].1);
     browser.click("text=Edit or comment");
     audit(&mut browser, "editing");
@@ -126,12 +130,17 @@ async fn markup_from_models_tools_files_and_plugins_stays_text() {
     desk.completed(&answered).await;
     desk.json(3, &["wait", &edited]).await;
     desk.json(3, &["run", "support", "pay"]).await;
+    let ask = json!({"call": "human", "with": {"prompt": "Remove these?", "payload": [tag, "/srv/*/cache/*"]}});
+    let document = json!({"dsl": "1.0.0", "namespace": "test", "name": "ask", "version": "1.0.0"});
+    desk.write("ask.json", json!({"document": document, "do": [{"ask": ask}]}).to_string());
+    desk.json(3, &["run", "ask.json"]).await;
 
     let mut browser = Browser::signed_in(&desk, None).await;
+    browser.sees(".quote", "/srv/*/cache/*");
     for (path, places) in [
         (format!("/runs/{answered}"), &[".bubble", ".prose", "li.good .code", ".arguments"][..]),
         (format!("/runs/{edited}/review"), &[".file h2", ".diff"]),
-        ("/".into(), &[".arguments"]),
+        ("/".into(), &[".arguments", ".quote"]),
         ("/servers".into(), &["#servers"]),
         ("/plugins".into(), &["#plugins"]),
     ] {

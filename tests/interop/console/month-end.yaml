@@ -10,5 +10,5 @@ do:
       call: human
       with:
         prompt: "Close the books for March?\n\n${ .text }"
-        outcomes: [{ name: close }, { name: revise, then: summary }]
+        outcomes: [{ name: close, label: Close them }, { name: revise, then: summary }]
   - file: { set: { closed: true } }

@@ -1,6 +1,8 @@
 // Keeps a page current, and submits its forms. All markup comes from the worker, escaped.
 
 const KEY = "abide-key";
+/** The page that asked for a sign-in. */
+const WANTED = "abide-wanted";
 const REFRESH_MS = 1500;
 const RECONNECT_MS = 1000;
 /** How long buttons ignore a click after cards have moved, since it was aimed at another. */
@@ -199,7 +201,7 @@ async function submit(form, button) {
   const body = new URLSearchParams();
   for (const [name, value] of new FormData(form, button)) body.append(name, String(value));
   for (const field of form.querySelectorAll("textarea")) {
-    if ("onlyIfEdited" in field.dataset && field.value === field.defaultValue) body.delete(field.name);
+    if ("onlyIfEdited" in field.dataset && !form.classList.contains("edited")) body.delete(field.name);
   }
   const headers = { "abide-key": localStorage.getItem(KEY) ?? "" };
   [form.ariaBusy, lastActedOn] = ["true", form.closest("article")];
@@ -209,6 +211,7 @@ async function submit(form, button) {
     const text = await response.text();
     if (response.ok) {
       form.reset();
+      form.classList.remove("edited");
       for (const dialog of form.querySelectorAll(":popover-open")) if (dialog instanceof HTMLElement) dialog.hidePopover();
       say("told", text);
       clearTimeout(toastTimer);
@@ -244,7 +247,10 @@ document.addEventListener("keydown", ({ key }) => key === "Escape" && say("refus
 const welcome = byId("welcome");
 if (welcome instanceof HTMLAnchorElement) {
   localStorage.setItem(KEY, welcome.dataset.key ?? "");
-  location.replace(welcome.href);
+  location.replace((welcome.pathname === "/" && sessionStorage.getItem(WANTED)) || welcome.href);
+  sessionStorage.removeItem(WANTED);
+} else if (byId("sign-in")) {
+  if (location.pathname !== "/sign-in") sessionStorage.setItem(WANTED, location.href);
 } else if (byId("live")) {
   localise(document);
   follow();

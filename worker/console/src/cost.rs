@@ -50,7 +50,7 @@ impl Sum {
 }
 
 pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<Markup> {
-    let days = period.days.unwrap_or(30);
+    let days = period.days.unwrap_or(30).clamp(1, 366);
     let spendings = visitor.api.get_spending(GetSpendingRequest { days, ..Default::default() }).await?.into_inner();
     let spendings = spendings.spendings_json.into_iter().map(from_json).collect::<Result<Vec<Spending>, _>>()?;
     let (mut all, mut agents) = (Sum::default(), BTreeMap::<&str, Sum>::new());

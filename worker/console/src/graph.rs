@@ -19,7 +19,7 @@ const GAP: i32 = 26;
 const PADDING: i32 = 14;
 const LABEL: i32 = 20;
 /// The room for a jump's label, and between two jumps.
-const JUMP: i32 = 64;
+const JUMP: i32 = 100;
 const TRACK: i32 = 10;
 
 /// With its top left corner at the origin.
@@ -95,7 +95,7 @@ fn sequence(tasks: &[Task], places: &[u32]) -> Shape {
             jumps += 1;
             drawn.push(html! {
                 path.edge.jump d={ "M" (right) " " (from) "H" (track) "V" (target_top + 8) "H" (target_right + 1) } marker-end="url(#arrow)" {}
-                text.note x=(right + 6) y=(from - 3) { (excerpt(&labels.join(", "), 9)) }
+                text.note x=(right + 6) y=(from - 3) { (excerpt(&labels.join(", "), 15)) }
             });
         }
     }
@@ -115,6 +115,7 @@ fn task(tasks: &[Task], task: &Task) -> Shape {
         _ => None,
     });
     let state = task.state.as_deref().unwrap_or("not begun");
+    let failed_before = task.failures > 0 && state != "failed";
     let markup = html! {
         g.task.(tone(state)).frame[inside.is_some()].ahead[task.state.is_none()] {
             title { (line(&task.name)) " (" (task.kind) "): " (state) }
@@ -122,7 +123,7 @@ fn task(tasks: &[Task], task: &Task) -> Shape {
             circle cx="16" cy="17" r="4" {}
             text.name x="28" y="21" { (excerpt(&task.name, if task.times > 1 { 15 } else { 21 })) }
             @if task.times > 1 { text.note x=(width - 10) y="21" text-anchor="end" { "×" (number(task.times)) } }
-            text.note x="28" y="37" { (task.kind) " · " (state) (leaves.unwrap_or_default()) }
+            text.note x="28" y="37" { (task.kind) " · " (state) @if failed_before { " · " (number(task.failures)) " failed" } @else { (leaves.unwrap_or_default()) } }
         }
         @if let Some(inside) = inside { (at(PADDING, HEIGHT, inside.markup)) }
     };

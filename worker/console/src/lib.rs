@@ -69,6 +69,7 @@ pub async fn serve(listener: TcpListener, address: String, api: Routes) -> std::
         .route("/assets/console.js", asset("text/javascript; charset=utf-8", include_str!("../assets/console.js")))
         .route("/assets/icon.svg", asset("image/svg+xml", include_str!("../assets/icon.svg")))
         .fallback(async || Problem::from(Status::not_found("there is no such page")))
+        .layer(middleware::map_response(problem::reword))
         .layer(DefaultBodyLimit::max(LARGEST_FORM))
         .layer(middleware::from_fn_with_state(console.clone(), guard::guard))
         .with_state(console);

@@ -1,14 +1,15 @@
 //! A model's Markdown. Markup in it stays text, it loads nothing, and it links only to the web.
 
 use maud::{Markup, PreEscaped, html};
-use pulldown_cmark::{Alignment, CodeBlockKind, Event, HeadingLevel, Options, Parser, Tag, TagEnd};
+use pulldown_cmark::{Alignment, CodeBlockKind, Event, HeadingLevel, LinkType, Options, Parser, Tag, TagEnd};
 
 use crate::parts::safe_url;
 
 pub fn render(untrusted: &str) -> Markup {
     let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
-    // Whether each link or image that is open has become an anchor.
-    let mut anchors: Vec<bool> = Vec::new();
+    // What is to end each link or image that is open.
+    let mut endings: Vec<Event> = Vec::new();
+    let end_of_anchor = Event::InlineHtml("</a>".into());
     // The levels, as written, of the headings that the text is under.
     let mut outline: Vec<HeadingLevel> = Vec::new();
     // They begin below the page's own headings, and skip no level.
@@ -19,18 +20,20 @@ pub fn render(untrusted: &str) -> Markup {
             Event::Start(
                 ref tag @ (Tag::Link { ref dest_url, link_type, .. } | Tag::Image { ref dest_url, link_type, .. }),
             ) => {
-                let mailto = if link_type == pulldown_cmark::LinkType::Email { "mailto:" } else { "" };
-                let url = safe_url(&format!("{mailto}{dest_url}")).filter(|_| !anchors.contains(&true));
-                anchors.push(url.is_some());
+                let mailto = if link_type == LinkType::Email { "mailto:" } else { "" };
+                let url = safe_url(&format!("{mailto}{dest_url}")).filter(|_| !endings.contains(&end_of_anchor));
+                endings.push(match url {
+                    Some(_) => end_of_anchor.clone(),
+                    None if link_type == LinkType::Autolink => Event::Text("".into()),
+                    None => Event::Text(format!(" ({dest_url})").into()),
+                });
                 events.extend(url.map(|url| {
                     let anchor = html! { a href=(url) title=(url) target="_blank" rel="noreferrer" {} };
                     Event::InlineHtml(anchor.0.trim_end_matches("</a>").to_owned().into())
                 }));
                 events.extend(matches!(tag, Tag::Image { .. }).then(|| Event::Text("Image: ".into())));
             }
-            Event::End(TagEnd::Link | TagEnd::Image) => {
-                events.extend((anchors.pop() == Some(true)).then(|| Event::InlineHtml("</a>".into())));
-            }
+            Event::End(TagEnd::Link | TagEnd::Image) => events.extend(endings.pop()),
             Event::Start(Tag::Heading { level, .. }) => {
                 outline.retain(|outer| *outer < level);
                 outline.push(level);
@@ -73,10 +76,16 @@ mod tests {
         for (markdown, expected) in [
             ("**a** <b onclick=x>", "<p><strong>a</strong> &lt;b onclick=x&gt;</p>".to_owned()),
             ("<script>x</script>", "<pre><code>&lt;script&gt;x&lt;/script&gt;</code></pre>".into()),
-            ("[a](JaVaScRiPt:x) [b](/sign-in) [c](//h) <data:x>", "<p>a b c data:x</p>".into()),
-            ("[a](java&#9;script:x)", "<p>a</p>".into()),
+            (
+                "[a](JaVaScRiPt:x) [b](/sign-in) [c](//h) <data:x>",
+                "<p>a (JaVaScRiPt:x) b (/sign-in) c (//h) data:x</p>".into(),
+            ),
+            ("[a](java&#9;script:x)", "<p>a (java\tscript:x)</p>".into()),
             (r#"![a](https://a.example/?x=")"#, format!("<p>{anchor}Image: a</a></p>")),
-            (r#"[![a](https://b.example)](https://a.example/?x=")"#, format!("<p>{anchor}Image: a</a></p>")),
+            (
+                r#"[![a](https://b.example)](https://a.example/?x=")"#,
+                format!("<p>{anchor}Image: a (https://b.example)</a></p>"),
+            ),
             ("```x\tcard\ny\n```", "<pre><code>y\n</code></pre>".into()),
             ("## a\n#### b\n# c", "<h3>a</h3>\n<h4>b</h4>\n<h3>c</h3>".into()),
         ] {

@@ -2,7 +2,7 @@
 
 use abide_proto::{api::Unintelligible, wording::text};
 use axum::{
-    http::StatusCode,
+    http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use maud::html;
@@ -24,6 +24,16 @@ impl From<Unintelligible> for Problem {
     fn from(error: Unintelligible) -> Self {
         Self(Status::internal(error.to_string()))
     }
+}
+
+/// axum refuses a path or a query in plain text, and in the words of its parser.
+pub async fn reword(response: Response) -> Response {
+    let is_plain = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"));
+    if response.status() == StatusCode::BAD_REQUEST && is_plain {
+        return Problem(Status::not_found("there is no such page; part of its address is wrong or cut off"))
+            .into_response();
+    }
+    response
 }
 
 impl IntoResponse for Problem {

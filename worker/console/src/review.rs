@@ -1,9 +1,12 @@
 //! A run's changes, as diffs that are decided file by file.
 
+use std::ops::Range;
+
 use abide_proto::{
     access::Permission,
     api::{DecideReviewRequest, GetReviewRequest, decide_review_request::File, from_json, get_review_response::Part},
     review::{ChangeSet, ReviewState, ShownChange},
+    run::RunKind,
     wording::{count, diff_rows, file_name, line, remarks, short, verb},
 };
 use axum::{
@@ -41,6 +44,12 @@ pub async fn page(
     let mut set = fetch(&mut visitor.api, run.id.to_string(), 0..0).await?;
     let paging = paging.within(set.changes.len() as u64);
     let places = only.file.map_or(paging.places(), |place| place..place.saturating_add(1));
+    if run.kind == RunKind::Workflow && set.changes.is_empty() && set.state == ReviewState::Capturing {
+        return Err(Status::not_found("this workflow has no changes to review").into());
+    }
+    if only.file.is_some_and(|place| place as usize >= set.changes.len()) {
+        return Err(Status::not_found("the changes have no such file").into());
+    }
     if !visitor.keeps(set.digest.as_str()) {
         set = fetch(&mut visitor.api, run.id.to_string(), places.clone()).await?;
     }
@@ -53,6 +62,7 @@ pub async fn page(
             p.muted { (count(set.changes.len(), "file")) @if set.state == ReviewState::AwaitingReview { ", " (open) " to decide. A file that you reject is taken back." } }
         } }
         div.stack #changes {
+            (conflicts(&set, "conflicts"))
             @if !set.secrets.is_empty() { p.notice.warn #secrets { "Secret files have changed. They are never shown, and cannot be taken back: " (listed(&set.secrets)) } }
             @if !set.ignored.is_empty() { p.notice #ignored { "New and ignored, so neither reviewed nor taken back: " (listed(&set.ignored)) } }
             @if set.changes.is_empty() { (parts::empty(Icon::FILE, "No files have changed", html! { "What the run writes in its workspace shows up here." })) }
@@ -60,13 +70,14 @@ pub async fn page(
                 (file(&set, place, change, may_decide, only.file.is_some()))
             }
             @if only.file.is_some() { nav.pager aria-label="Pages" { a.button href="review" { "All files" } } }
-            @else { (paging.links(set.changes.len() as u64)) @if may_decide { (the_rest(&set)) } }
+            @else { (paging.links(set.changes.len() as u64)) @if may_decide { (the_rest(&set, &places)) } }
+            @if only.file.is_none() && set.changes.len() > 2 { (conflicts(&set, "conflicts-below")) }
         }
     };
     visitor.page(Section::Runs, &format!("Changes of {}", line(&run.agent)), body).await
 }
 
-async fn fetch(api: &mut Api, run: String, with_diffs: std::ops::Range<u32>) -> Result<ChangeSet> {
+async fn fetch(api: &mut Api, run: String, with_diffs: Range<u32>) -> Result<ChangeSet> {
     let (diffs_from, most_diffs) = (with_diffs.start, Some(with_diffs.len() as u32));
     let mut parts =
         api.get_review(GetReviewRequest { run, diffs_from, most_diffs, ..Default::default() }).await?.into_inner();
@@ -85,6 +96,18 @@ fn listed(paths: &[String]) -> String {
     paths.iter().map(|path| file_name(path)).collect::<Vec<_>>().join(", ")
 }
 
+/// They come to light only once all is decided, when the reader may be at either end of the page.
+fn conflicts(set: &ChangeSet, id: &str) -> Markup {
+    html! { @if set.changes.iter().any(|change| change.conflict) {
+        p.notice.bad #(id) {
+            "Nothing has been taken back yet. You rejected these, and somebody has changed them since:"
+            @for (place, change) in set.changes.iter().enumerate().filter(|(_, change)| change.conflict) {
+                " " a href={ "?file=" (place) } { (file_name(&change.path)) }
+            }
+        }
+    } }
+}
+
 fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, whole: bool) -> Markup {
     let rows = change.diff.as_deref().map_or(0, |diff| diff.lines().count());
     let most = if whole { rows } else { MOST_ROWS };
@@ -100,7 +123,7 @@ fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, who
             @if rows > most { p.remark { a href={ "?file=" (place) } { "Show the other " (number((rows - most) as u64)) " lines" } } }
         }
         @if may_decide && change.is_open() {
-            form #{ "decide-" (place) } method="post" action={ "/runs/" (set.run) "/review" } data-keep=(change.conflict) {
+            form #{ "decide-" (place) } method="post" autocomplete="off" action={ "/runs/" (set.run) "/review" } data-keep=(change.conflict) {
                 input type="hidden" name="file" value=(change.digest);
                 @if change.conflict {
                     p.muted { "Somebody has changed it since. Keep it as it is, or undo that edit and reject it again." }
@@ -135,12 +158,18 @@ fn table(diff: &str, most: usize) -> Markup {
     html! { table.diff { tbody { @for row in rows { (row) } } } }
 }
 
-fn the_rest(set: &ChangeSet) -> Markup {
+fn the_rest(set: &ChangeSet, shown: &Range<u32>) -> Markup {
     let undecided = || set.changes.iter().filter(|change| change.decision.is_none());
     let unseen = undecided().filter(|change| change.hidden.is_some()).count();
+    let elsewhere =
+        (0..).zip(&set.changes).filter(|(place, change)| change.decision.is_none() && !shown.contains(place)).count();
+    let is_clipped =
+        undecided().any(|change| change.diff.as_ref().is_some_and(|diff| diff.lines().count() > MOST_ROWS));
     html! { @if undecided().count() > 1 {
-        form.panel.stack #the-rest method="post" action={ "/runs/" (set.run) "/review" } {
+        form.panel.stack #the-rest method="post" autocomplete="off" action={ "/runs/" (set.run) "/review" } {
             h2 { "The " (count(undecided().count(), "file")) " with no decision" }
+            @if elsewhere > 0 { p.notice.warn #elsewhere { "That includes " (count(elsewhere, "file")) " on other pages." } }
+            p.notice.warn #clipped data-keep=(set.digest) hidden[!is_clipped] { "It includes the lines that are left out above." }
             input type="hidden" name="set" value=(set.digest);
             textarea #why name="comment" rows="1" aria-label="Comment" placeholder="If you reject them, tell the model why" {}
             @if unseen > 0 { label.choice #unseen { input type="checkbox" name="acknowledge" value="true" required; "Approve " (count(unseen, "file")) " that cannot be shown" } }

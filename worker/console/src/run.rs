@@ -48,7 +48,7 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
     let history = status.temporal_ui.as_ref().map(|ui| format!("{ui}/namespaces/{namespace}/workflows/{id}"));
     let timeline = timeline::section(&mut visitor, run.id, earlier).await?;
 
-    let waits = run.waiting.len();
+    let (waits, is_in_review) = (run.waiting.len(), run.waiting.reviews.iter().any(|review| review.run == run.id));
     run.waiting.approvals.truncate(MOST_CARDS);
     run.waiting.reviews.truncate(MOST_CARDS);
     run.waiting.questions.truncate(MOST_CARDS);
@@ -76,8 +76,8 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
                 }
                 @if !tasks.is_empty() { section #graph { h2 { "Graph" } (graph::draw(&tasks)) } }
                 (timeline)
-                @if may_control && run.kind == RunKind::Agent && !run.state.is_final() {
-                    form.steer #steer method="post" action={ "/runs/" (id) } data-keep {
+                @if may_control && run.kind == RunKind::Agent && !run.state.is_final() && !is_in_review {
+                    form.steer #steer method="post" autocomplete="off" action={ "/runs/" (id) } data-keep {
                         textarea name="message" rows="1" required aria-label="Steer" placeholder="Tell the agent something before its next step" {}
                         button name="command" value="steer" { "Send" }
                     }

@@ -54,7 +54,7 @@ pub fn form(problem: Option<&str>) -> Response {
     let body = html! {
         @if let Some(problem) = problem { p.notice.bad #problem role="alert" { (problem) } }
         p { "Run " code { "abide console" } " in a terminal, and open its link. Or paste a token of yours." }
-        form.stack method="post" action="/sign-in" data-plain {
+        form.stack #sign-in method="post" action="/sign-in" data-plain {
             label.field { span { "Token" } input type="password" name="token" required autocomplete="current-password"; }
             button.primary { "Sign in" }
         }

@@ -141,7 +141,7 @@ impl Entry<'_> {
             }
             LateReply { call, .. } => ("warn", Icon::BACK, self.folded(html! { (tool(call)) " was answered late" })),
             ApprovalRequested { call, message, .. } => {
-                trouble(html! { (tool(call)) " asks for approval: " (line(message)) })
+                trouble(html! { (tool(call)) " asks for approval: " (excerpt(message, 160)) })
             }
             ApprovalDecided { call, decision: Decision::Withdrawn, .. } => {
                 aside(html! { "The approval of " (tool(call)) " was withdrawn" })

@@ -9,7 +9,11 @@ use super::output::line;
 /// Such as `seat (one of window, aisle; required): Where to sit`.
 pub fn describe(schema: &Value, name: &str) -> String {
     let field = &schema["properties"][name];
-    let choices: Vec<_> = choices(field).into_iter().map(|(value, _)| plain(value)).collect();
+    let choice = |(value, title): (&Value, Option<&str>)| match title.filter(|title| value != title) {
+        Some(title) => format!("{} \"{title}\"", plain(value)),
+        None => plain(value),
+    };
+    let choices: Vec<_> = choices(field).into_iter().map(choice).collect();
     let mut notes = vec![match field["type"].as_str() {
         Some("array") => format!("any of {}, with commas", choices.join(", ")),
         _ if !choices.is_empty() => format!("one of {}", choices.join(", ")),

@@ -73,9 +73,12 @@ impl Task<'_> {
 
 /// The author's fields, after the outcome.
 fn form(with: &Value, outcomes: &[String], context: &crate::context::RunContext) -> Request {
-    let labels = list(&with["outcomes"])
-        .filter_map(|outcome| Some(format!("{}: {}", outcome["name"].as_str()?, outcome["label"].as_str()?)));
-    let outcome = json!({"type": "string", "enum": outcomes, "description": labels.collect::<Vec<_>>().join(", ")});
+    let label = |name: &String| list(&with["outcomes"]).find(|outcome| outcome["name"] == *name)?["label"].as_str();
+    let labels: Vec<_> = outcomes.iter().map(|name| label(name).unwrap_or(name)).collect();
+    let mut outcome = json!({"type": "string", "enum": outcomes});
+    if labels != outcomes {
+        outcome["enumNames"] = json!(labels);
+    }
     let mut schema = json!({"type": "object", "properties": {"outcome": outcome}, "required": ["outcome"]});
     let own = &with["form_schema"];
     own["properties"]

@@ -4,13 +4,13 @@ use abide_proto::{
     api::DecideRequest,
     builtin::lease_scope,
     run::Approval,
-    wording::{line, text, tool_name, why_it_asks},
+    wording::{excerpt, text, tool_name, why_it_asks},
 };
 use axum::{Form, extract::Path};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::Card;
+use super::{Card, LONGEST_TITLE};
 use crate::{Result, parts, visitor::Actor};
 
 pub fn card(approval: &Approval, may_decide: bool) -> Markup {
@@ -19,16 +19,18 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
     let card = Card {
         id: format!("approval-{id}"),
         kind: "Approval",
-        title: line(message),
+        title: excerpt(message, LONGEST_TITLE),
         run: *run,
         path,
         since: Some(*asked_at),
     };
     card.around(html! {
         p.muted { code { (tool_name(server, tool)) } " asks because " (why_it_asks(*source)) " (" (source) ")." }
+        @if message.chars().count() > LONGEST_TITLE && !server.is_empty() { p.quote { (text(message)) } }
         (parts::arguments(arguments))
         @if may_decide {
-            form.stack method="post" action={ "/approvals/" (id) } data-keep {
+            // Without `autocomplete`, going back would bring an abandoned edit back, folded away.
+            form.stack method="post" autocomplete="off" action={ "/approvals/" (id) } data-keep {
                 @let json = text(&format!("{arguments:#}"));
                 details.more {
                     summary { "Edit or comment" }

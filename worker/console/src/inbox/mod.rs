@@ -23,6 +23,9 @@ use crate::{
     visitor::Visitor,
 };
 
+/// In characters.
+const LONGEST_TITLE: usize = 160;
+
 pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
     let only_total = ListInboxRequest { limit: Some(0), ..Default::default() };
     let total = visitor.api.list_inbox(only_total).await?.into_inner().total;

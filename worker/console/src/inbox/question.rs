@@ -10,15 +10,12 @@ use axum::{Form, extract::Path};
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 
-use super::Card;
+use super::{Card, LONGEST_TITLE};
 use crate::{
-    Result, markdown,
+    Result,
     parts::{self, Icon},
     visitor::Actor,
 };
-
-/// A message with more characters, or with several lines, is no title.
-const LONGEST_TITLE: usize = 160;
 
 pub fn card(question: &Question, may_decide: bool) -> Markup {
     let Question { id, run, path, server, request, asked_at, .. } = question;
@@ -30,7 +27,8 @@ pub fn card(question: &Question, may_decide: bool) -> Markup {
     };
     Card { id: format!("question-{id}"), kind: "Question", title, run: *run, path, since: Some(*asked_at) }.around(html! {
         p.muted { "Asked by " (asker(server)) "." }
-        @if !rest.trim().is_empty() { div.quote { (markdown::render(rest)) } }
+        // Markdown would change the data in it, such as a path with asterisks.
+        @if !rest.trim().is_empty() { p.quote dir="auto" { (text(rest.trim_start_matches('\n'))) } }
         @match request {
             Request::Url { url, .. } => p.code {
                 @match parts::safe_url(url) {
@@ -42,7 +40,7 @@ pub fn card(question: &Question, may_decide: bool) -> Markup {
             Request::Form { .. } => {},
         }
         @if may_decide {
-            form.stack method="post" action={ "/questions/" (id) } data-keep {
+            form.stack method="post" autocomplete="off" action={ "/questions/" (id) } data-keep {
                 @if let Request::Form { schema, .. } = request {
                     @for (place, (name, field)) in fields(schema).enumerate() { (control(place, name, field, is_required(schema, name))) }
                 }
@@ -138,7 +136,8 @@ fn content(schema: &Value, sent: &[(String, String)]) -> Map<String, Value> {
                 false => chosen.next(),
             };
         }
-        let typed = given.next().filter(|typed| !typed.is_empty())?;
+        // Nor must it for a field that has been emptied.
+        let typed = given.next().filter(|typed| !typed.is_empty() || !field["default"].is_null())?;
         let json = typed.parse().ok().filter(|json: &Value| match field["type"].as_str() {
             Some("array") => json.is_array(),
             kind => kind == Some("object"),
@@ -164,11 +163,12 @@ mod tests {
             "price": {"type": "number"},
             "tags": {"type": "array"},
             "note": {"type": "string"},
+            "greeting": {"type": "string", "default": "hello"},
         }});
-        let sent = [("0", "7"), ("1", "1"), ("3", "1"), ("4", "1.5"), ("5", "x, y"), ("6", "")];
+        let sent = [("0", "7"), ("1", "1"), ("3", "1"), ("4", "1.5"), ("5", "x, y"), ("6", ""), ("7", "")];
         assert_eq!(
             Value::Object(super::content(&schema, &sent.map(|(name, text)| (name.into(), text.into())))),
-            json!({"decline": "7", "size": 2, "extras": [], "meal": false, "price": 1.5, "tags": ["x", "y"]})
+            json!({"decline": "7", "size": 2, "extras": [], "meal": false, "price": 1.5, "tags": ["x", "y"], "greeting": ""})
         );
     }
 }
