@@ -1,10 +1,11 @@
 //! Whom the console lets in. Its pages are tested in a browser, in interop.
 
+use abide_tests::Stack;
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use serde_json::json;
 
 use crate::{
-    coder::has,
+    coder::{Coder, has, in_turn, write},
     flows::text,
     shop::{Shop, calls, charge},
 };
@@ -16,8 +17,8 @@ struct Visit {
 }
 
 impl Visit {
-    async fn as_owner(shop: &Shop) -> Self {
-        let link = shop.json(0, &["console"]).await;
+    async fn as_owner(stack: &Stack) -> Self {
+        let link = stack.json(0, &["console"]).await;
         Self::by(Client::new().get(text(&link["url"]))).await.expect("the link signs in")
     }
 
@@ -126,6 +127,21 @@ async fn a_link_signs_in_once_and_a_sign_in_outlives_the_worker_until_it_is_ende
     has(&shop.abide(&["up"]).await.exits(1).stderr, &["sign-ins would travel in the clear"]);
     shop.reconfigure_worker("mode = 'cloud'").await;
     has(&shop.abide(&["console"]).await.exits(1).stderr, &["serves no console"]);
+}
+
+#[tokio::test]
+async fn an_artifact_is_saved_and_never_shown() {
+    let publish = ("!publish_artifact", json!({"path": "a page.html"}));
+    let coder = Coder::playing(in_turn([write("a page.html", "<script>1</script>"), publish])).await;
+    let run = coder.run(&["--approve-all"]).await;
+    coder.completed(&run).await;
+    let (visit, link) = (Visit::as_owner(&coder).await, format!("/runs/{run}/artifact?name=a%20page%2Ehtml"));
+    has(&visit.get(&format!("/runs/{run}")).await.1, &[&link]);
+
+    let response = visit.request(Method::GET, &link).header("cookie", &visit.cookie).send().await.unwrap();
+    assert_eq!(response.headers()["content-type"], "application/octet-stream");
+    assert_eq!(response.headers()["content-disposition"], "attachment; filename*=UTF-8''a%20page%2Ehtml");
+    assert_eq!(response.text().await.unwrap(), "<script>1</script>");
 }
 
 #[tokio::test]
