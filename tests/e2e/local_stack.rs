@@ -2,7 +2,7 @@
 
 use std::{io::Write, os::unix::fs::PermissionsExt};
 
-use abide_tests::{Gate, Output, Play, Stack, eventually, is_alive, send_signal, serve};
+use abide_tests::{Gate, Output, Play, Stack, eventually, is_alive, send_signal, serve, within};
 use axum::{Json, Router, extract::RawQuery, routing::get};
 use rustix::process::Signal;
 use serde_json::json;
@@ -219,4 +219,26 @@ async fn bash_completes_commands_and_each_has_a_man_page() {
     );
     stack.abide(&["man", "man1"]).await.exits(0);
     assert!(std::fs::read_to_string(stack.folder().join("man1/abide-plugin-push.1")).unwrap().contains("marketplace"));
+}
+
+#[tokio::test]
+async fn a_dev_server_whose_port_is_taken_as_it_starts_is_started_again() {
+    let mut stack = stack().await;
+    let starts = r#"if [ "$1" = server ]; then
+        mkdir ~/first 2>/dev/null && echo 'bind: address already in use' && exit 1
+        mkdir ~/second 2>/dev/null && echo $$ "$8" > ~/draft && mv ~/draft ~/stalled && exec sleep 300
+    fi"#;
+    let program = stack.script("temporal", &format!("{starts}\nexec '{}' \"$@\"", stack.env["ABIDE_TEMPORAL_BIN"]));
+    stack.set("ABIDE_TEMPORAL_BIN", program.display());
+    let (up, stalled) = (stack.spawn(&["up", "--json"]), stack.folder().join("stalled"));
+    eventually("the second start", async || stalled.exists()).await;
+    let stalled = std::fs::read_to_string(stalled).unwrap();
+    let (pid, port) = stalled.trim().split_once(' ').unwrap();
+
+    let taken = format!("127.0.0.1:{port}");
+    let stranger = tokio::net::TcpListener::bind(&taken).await.unwrap();
+    within("the worker's knock", stranger.accept()).await.unwrap();
+    tokio::spawn(async move { while stranger.accept().await.is_ok() {} });
+    send_signal(pid.parse().unwrap(), Signal::KILL);
+    assert_ne!(Output::of(up).await.exits(0).json()["temporal_address"], taken);
 }

@@ -324,7 +324,7 @@ impl Drop for Stack {
         }
         self.sandboxes().into_values().for_each(|pid| send_signal(pid, Signal::KILL));
         if std::thread::panicking() {
-            eprintln!("--- worker.log\n{}", read("logs/worker.log"));
+            eprintln!("--- worker.log\n{}--- temporal.log\n{}", read("logs/worker.log"), read("logs/temporal.log"));
         }
     }
 }

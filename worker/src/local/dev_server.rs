@@ -49,6 +49,17 @@ impl DevServer<'_> {
         if self.life().is_held()? {
             return self.recorded().context("a dev server runs for this home, but its record is gone; stop it by hand");
         }
+        // Somebody can take a port between our choosing it and the server's binding it.
+        for _ in 0..2 {
+            match self.start().await {
+                Err(error) if error.to_string().contains("address already in use") => {}
+                started => return started,
+            }
+        }
+        self.start().await
+    }
+
+    async fn start(&self) -> Result<Running> {
         let program = temporal_program().await?;
         let last = self.recorded();
         let (port, ui_port) = (free_port(last.map(|last| last.port))?, free_port(last.map(|last| last.ui_port))?);

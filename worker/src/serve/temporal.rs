@@ -42,6 +42,10 @@ pub fn joins_a_cluster() -> bool {
     env("TEMPORAL_ADDRESS").or(env("TEMPORAL_PROFILE")).is_some()
 }
 
+fn on_loopback(port: u16) -> Result<url::Url> {
+    Ok(format!("http://127.0.0.1:{port}").parse()?)
+}
+
 #[derive(Clone)]
 pub struct Temporal {
     pub client: Client,
@@ -56,27 +60,26 @@ pub struct Temporal {
 impl Temporal {
     /// Joins the cluster that the environment names, or else the home's dev server.
     pub async fn connect(home: &Home, store: &Store) -> Result<Self> {
-        let (mut connection, options, dev_port) = if joins_a_cluster() {
+        let (mut connection, options, mut dev_port) = if joins_a_cluster() {
             let loaded = ClientOptions::load_from_config(LoadClientConfigProfileOptions::default());
             let (connection, options) =
                 loaded.map_err(|error| anyhow!("the TEMPORAL_* settings cannot be used: {error}"))?;
             (connection, options, None)
         } else {
             let port = DevServer(home).ensure().await?.port;
-            let url = url::Url::parse(&format!("http://127.0.0.1:{port}"))?;
-            (ConnectionOptions::new(url).build(), ClientOptions::new("default").build(), Some(port))
+            (ConnectionOptions::new(on_loopback(port)?).build(), ClientOptions::new("default").build(), Some(port))
         };
         // Only ids go there, and gzip costs both sides more than all else that they do with one.
         connection.grpc_compression = GrpcCompression::None;
         connection.identity =
             format!("abide-{}@{}", std::process::id(), rustix::system::uname().nodename().to_string_lossy());
-        let address = connection.target.authority().to_owned();
         let namespace = options.namespace.clone();
 
         let deadline = Instant::now() + if dev_port.is_some() { DEV_SERVER_CONNECT_LIMIT } else { CONNECT_LIMIT };
-        let (connection, namespace_id) = loop {
+        let (address, (connection, namespace_id)) = loop {
+            let address = connection.target.authority().to_owned();
             let error = match timeout(CONNECT_LIMIT, reach(connection.clone(), &namespace)).await {
-                Ok(Ok(reached)) => break reached,
+                Ok(Ok(reached)) => break (address, reached),
                 Ok(Err(error)) => error.root_cause().to_string(),
                 Err(_) => "it does not answer".to_owned(),
             };
@@ -92,6 +95,11 @@ impl Temporal {
                 }
             }
             sleep(Duration::from_millis(50)).await;
+            // It may have died since its port answered, or that may have been somebody else who took the port.
+            if let Some(port) = &mut dev_port {
+                *port = DevServer(home).ensure().await?.port;
+                connection.target = on_loopback(*port)?;
+            }
         };
         let place = match (dev_port, env("ABIDE_DATABASE_URL")) {
             (None, _) => format!("{address}, namespace {namespace}"),
