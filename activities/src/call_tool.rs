@@ -5,12 +5,15 @@ use std::{sync::Arc, time::Duration};
 use abide_dispatch::{Obstacle, Target, dispatch};
 use abide_mcp::Session;
 use abide_proto::{
+    attachment::Attachment,
     contract::CallProgress,
     id::CallId,
     tool::{ToolResult, model_facing_name},
 };
 
-use crate::{Interruption, Result, Services, builtin, context::RunContext, guest::Guest, own_tools, servers};
+use crate::{
+    Interruption, Result, Services, attachments, builtin, context::RunContext, guest::Guest, own_tools, servers,
+};
 
 /// How often a call is judged anew because its tool or its login changed under it.
 const MAX_JUDGEMENTS: usize = 4;
@@ -33,6 +36,12 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
             plan.tool(&call.tool).zip(call.tool.parse().ok()).filter(|_| call.server.is_empty())
         {
             match builtin::call(services, &context, &call, tool, planned).await? {
+                Some(progress) => return Ok(progress),
+                None => continue,
+            }
+        }
+        if let Some((planned, tool)) = plan.tool(&call.tool).zip(Attachment::named(&call.server, &call.tool)) {
+            match Box::pin(attachments::call(services, &context, &call, tool, planned)).await? {
                 Some(progress) => return Ok(progress),
                 None => continue,
             }

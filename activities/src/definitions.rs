@@ -8,7 +8,7 @@ use abide_proto::{
         Turn,
     },
     failure::Code,
-    id::{CallId, ConnectId, PushId, RunId},
+    id::{CallId, ConnectId, DeliveryId, PushId, RunId},
     run::RunState,
 };
 use serde_json::Value;
@@ -16,7 +16,10 @@ use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
-use crate::{Activities, Owner, call_model, call_tool, called, connect, flow, launcher, models, push, review, set_up};
+use crate::{
+    Activities, Owner, attachments, call_model, call_tool, called, connect, flow, launcher, models, push, review,
+    set_up,
+};
 
 #[activities]
 impl Activities {
@@ -108,6 +111,15 @@ impl Activities {
         // Temporal puts the time into the workflow's id.
         let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
         self.attempt(&ctx, Owner::Schedule(resource), launcher::on_schedule(&self.0, resource, occasion)).await
+    }
+
+    #[activity(definition = contract::SendDelivery)]
+    pub async fn send_delivery(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        id: DeliveryId,
+    ) -> Result<Outcome<()>, ActivityError> {
+        self.attempt(&ctx, Owner::Caller, self.detached(attachments::delivery::run(self.0.store.clone(), id))).await
     }
 
     #[activity(definition = contract::StartCalled)]

@@ -4,6 +4,7 @@
 //! Every activity looks in the store's journal first, and writes its result there before it returns. So a retry, or a
 //! reset, finds what was done and does not do it again.
 
+mod attachments;
 mod builtin;
 mod call_model;
 mod call_tool;
@@ -118,6 +119,7 @@ struct Services {
     quitting: CancellationToken,
     launcher: OnceLock<Box<dyn Launcher>>,
     jq: jq::Pool,
+    templates: attachments::Templates,
 }
 
 /// Why an activity ends without its result.
@@ -201,6 +203,7 @@ impl Activities {
             quitting,
             launcher: OnceLock::new(),
             jq: jq::Pool::default(),
+            templates: attachments::Templates::default(),
         })))
     }
 

@@ -6,6 +6,7 @@ use abide_dispatch::{
 };
 use abide_llm::{Request, Tool};
 use abide_proto::{
+    attachment::Attachment,
     catalog::Verdict,
     failure::{Code, Failure},
     message::{Message, Part, Role, ToolCall, calls_of},
@@ -100,6 +101,15 @@ async fn tools(
     let had = recorded.filter_map(|tool| tool.definition.name.parse().ok());
     builtins.extend(had.filter(|tool| listed.is_none() && !pin.builtins().contains(tool)));
     let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, pin, None)).collect();
+    // A channel is a document beside the agent, and need not be at hand here.
+    let is_kept = |tool| tool == Attachment::SendChannelMessage || !pin.agent.spec.datastore_usages.is_empty();
+    let attached = recording
+        .tools
+        .iter()
+        .filter(|tool| Attachment::named(&tool.server, &tool.definition.name).is_some_and(is_kept));
+    tools.extend(
+        attached.map(|tool| PlannedTool::new("", &Default::default(), tool.definition.clone(), &Default::default())),
+    );
     for (usage, server) in
         pin.agent.spec.mcp_server_usages.iter().filter_map(|usage| Some((usage, pin.servers.get(&usage.slug())?)))
     {

@@ -18,8 +18,8 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::{
-    Interruption, Result, Services, builtin, context::RunContext, guest::Guest, models, prompt, selection::select,
-    servers, unless_stopped,
+    Interruption, Result, Services, attachments, builtin, context::RunContext, guest::Guest, models, prompt,
+    selection::select, servers, unless_stopped,
 };
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
@@ -80,6 +80,10 @@ async fn plan(
 
     let mut tools: Vec<_> =
         builtins.into_iter().map(|tool| builtin::plan(tool, &context.pin, gap.as_deref())).collect();
+    // Ahead of the servers' tools, which are left out first if the model takes too few.
+    let attached = Box::pin(attachments::discover(services, context)).await?;
+    tools.extend(attached.tools);
+    attached.warnings.into_iter().for_each(|warning| log.warn(warning));
     if !slugs.is_empty() {
         let guest = services.admit(context).await?;
         let is_optional = |slug: &str| {
@@ -123,8 +127,8 @@ async fn plan(
         }
     }
 
-    let system =
-        prompt::system(context, workspace.as_ref(), &services.store.message_of(context.run).await?.0, &left_out).await;
+    let message = services.store.message_of(context.run).await?.0;
+    let system = prompt::system(context, workspace.as_ref(), &message, &left_out, &attached.sections).await;
     log.end_phase("prompt");
     Ok(Ok((Plan { model: model.to_string(), script, system, tools }, log.events)))
 }

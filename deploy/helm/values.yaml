@@ -39,6 +39,9 @@ tls:
 # Such as https://abide.example.com. With it, the Service has the console on port 7466, for a proxy of yours that provides TLS.
 consoleUrl: ""
 
+# With it, the Service takes the webhooks of WhatsApp and Slack on port 7467, for a proxy of yours that provides TLS.
+webhooks: false
+
 sandbox:
   enabled: true
   # By default the workers' image.

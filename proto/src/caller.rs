@@ -38,6 +38,16 @@ impl Caller {
         metadata.contains_key(SENDER_KIND) || metadata.contains_key(SENDER_IDENTITY)
     }
 
+    /// The metadata of a session with this sender.
+    pub fn claim(kind: &str, identity: &str) -> Values {
+        [(SENDER_KIND.into(), kind.into()), (SENDER_IDENTITY.into(), identity.into())].into()
+    }
+
+    /// The kind and the value, unless the caller is anonymous.
+    pub fn identity(&self) -> Option<(&str, &str)> {
+        (self.kind != "anonymous").then_some((&self.kind, &self.value))
+    }
+
     pub fn is_person(&self, name: &str) -> bool {
         self.sender().is_none() && self.value == name.trim()
     }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::{
     failure::Code,
     flow::{Flow, List},
-    id::{CallId, ConnectId, HostId, PushId, RunId, StepId, TaskId, WaitId},
+    id::{CallId, ConnectId, DeliveryId, HostId, PushId, RunId, StepId, TaskId, WaitId},
     run::RunState,
 };
 
@@ -75,6 +75,8 @@ activities! {
     PropagateReviews = "abide.PropagateReviews", hosted: false, (RunId, ChildWaits) => Outcome<()>;
     /// Starts a schedule's run, unless its last one is in the way.
     StartScheduled = "abide.StartScheduled", hosted: false, Uuid => Outcome<()>;
+    /// Sends a message through its channel, once, when the provider takes it.
+    SendDelivery = "abide.SendDelivery", hosted: false, DeliveryId => Outcome<()>;
 
     /// For `abide.Run`, whose input and result are its caller's own, and so the one kind of content here. It also takes
     /// the id of the workflow's first execution. The error is a refusal.

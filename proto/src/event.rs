@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
+    channel::SendOutcome,
     failure::Failure,
     id::{ApprovalId, ChangeSetId, OperationId, QuestionId, RunId},
     question::Action,
@@ -189,6 +190,13 @@ pub enum EventKind {
         event_type: String,
         by: String,
     },
+    /// Of an answer to a channel's sender, or of a message that was queued. It may come after the run's end.
+    Delivery {
+        channel: String,
+        recipient: String,
+        outcome: SendOutcome,
+        reason: Option<String>,
+    },
     /// A message that enters before the next model call.
     Steered {
         by: String,
@@ -274,7 +282,7 @@ impl View {
         match (self, &event.kind) {
             (Self::Debug, _) | (Self::Conversation, UserMessage | Steered { .. }) => true,
             (Self::Conversation, AssistantMessage { .. }) => event.text.as_ref().is_some_and(|text| !text.is_empty()),
-            (Self::Conversation, TaskCompleted { .. } | TaskFailed { .. }) => true,
+            (Self::Conversation, TaskCompleted { .. } | TaskFailed { .. } | Delivery { .. }) => true,
             (
                 Self::Results,
                 AssistantMessage { calls: 0, .. } | Published { .. } | Reconciled { .. } | Pushed { .. } | Ended { .. },
@@ -292,6 +300,7 @@ impl View {
                 | LateReply { .. }
                 | CommandEnded { .. }
                 | Published { .. }
+                | Delivery { .. }
                 | Result { .. },
             ) => true,
             _ => false,

@@ -52,10 +52,18 @@ uuid_ids! {
     /// One discovery of a server, and the id of its Temporal workflow.
     ConnectId,
     PushId,
+    /// A message that has yet to go out through a channel, and the id of its Temporal workflow.
+    DeliveryId,
     /// One life of one worker process.
     HostId,
     /// A write in the ledger.
     OperationId,
+}
+
+impl From<OperationId> for DeliveryId {
+    fn from(operation: OperationId) -> Self {
+        Self(operation.0)
+    }
 }
 
 /// One model call of a run. Ordinals start at 1.

@@ -2,9 +2,11 @@
 
 pub mod access;
 pub mod api;
+pub mod attachment;
 pub mod builtin;
 pub mod caller;
 pub mod catalog;
+pub mod channel;
 pub mod condition;
 pub mod contract;
 pub mod document;
@@ -21,6 +23,7 @@ pub mod plan;
 pub mod plugin;
 pub mod question;
 pub mod recording;
+pub mod records;
 pub mod review;
 pub mod run;
 pub mod script;

@@ -38,6 +38,8 @@ pub struct Pin {
     pub approve_all: bool,
     /// Nobody is there to ask.
     pub unattended: bool,
+    /// The channel on which its answer goes to its caller.
+    pub answers_on: Option<String>,
     /// For a recovery or a fork, which resolves the variables anew.
     pub environments: Vec<String>,
     /// Likewise: the declared keys whose values the caller gave.
@@ -62,7 +64,7 @@ impl Pin {
     /// With nothing but the agent.
     pub fn of(agent: Pinned<AgentSpec>) -> Self {
         let (servers, skills, setting, model, approve_all, unattended, environments, given) = Default::default();
-        let (sub_agent_skills, workflow, depth, corrections) = Default::default();
+        let (sub_agent_skills, workflow, depth, corrections, answers_on) = Default::default();
         Self {
             agent,
             sub_agent_skills,
@@ -75,6 +77,7 @@ impl Pin {
             model,
             approve_all,
             unattended,
+            answers_on,
             environments,
             given,
         }

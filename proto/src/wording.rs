@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use crate::{
+    channel::SendOutcome,
     review::{ChangeKind, ShownChange},
     run::{Source, Usage},
     workspace::escaped_byte,
@@ -120,6 +121,17 @@ pub fn diff_rows(diff: &str) -> impl Iterator<Item = String> {
     rows.map(move |row| {
         row.strip_suffix('\r').map_or(text(row), |row| text(row) + if is_all_crlf { "" } else { "␍" })
     })
+}
+
+pub fn delivery(channel: &str, recipient: &str, outcome: SendOutcome, reason: Option<&str>) -> String {
+    let fate = match outcome {
+        SendOutcome::Accepted => "was accepted",
+        SendOutcome::Queued => "is queued",
+        SendOutcome::Refused => "was not delivered",
+        SendOutcome::Unknown => "may or may not have been sent, and is not sent again",
+    };
+    let reason = reason.map(|why| format!(": {why}")).unwrap_or_default();
+    line(&format!("the message to {recipient} on {channel} {fate}{reason}"))
 }
 
 #[cfg(test)]

@@ -35,7 +35,11 @@ const TABLE: [(&str, &str); 12] = [
     ("run admin own", "SendEvent"),
     ("run admin", "StartRun ControlRun RecoverRun ControlSchedule GetRunToken TestAgent"),
     ("approve admin", "Decide Answer DecideReview ResolveOperation"),
-    ("apply admin", "Apply DeleteResource ConnectServer BeginLogin FinishLogin PushPlugin AwaitPush DeletePlugin"),
+    (
+        "apply admin",
+        "Apply DeleteResource ConnectServer BeginLogin FinishLogin PushPlugin AwaitPush DeletePlugin \
+         ListCollections ListRecords ClearRecords",
+    ),
     ("admin", "CreateToken ListTokens RevokeToken ListAudit"),
     ("", "CollectGarbage Reseal"),
     ("", "RedeemSignIn GetSignIn EndSignIn"),

@@ -34,9 +34,19 @@ fn workflows_and_activities_meet_only_in_proto() {
 
 #[test]
 fn the_crates_under_activities_do_not_know_temporal() {
-    for member in
-        ["dispatch", "executor", "llm", "mcp", "plugin", "runtimes", "sandbox", "store", "telemetry", "workspace"]
-    {
+    for member in [
+        "channel",
+        "dispatch",
+        "executor",
+        "llm",
+        "mcp",
+        "plugin",
+        "runtimes",
+        "sandbox",
+        "store",
+        "telemetry",
+        "workspace",
+    ] {
         let found = dependencies(&format!("activities/{member}"));
         assert!(
             !found.is_empty() && !found.iter().any(|name| name.starts_with("temporalio") || name == "abide-workflows"),

@@ -41,14 +41,6 @@ impl Link for Server {
         &self.1
     }
 
-    async fn observe(&self, _: &str, _: &serde_json::Value) -> Result<serde_json::Value, String> {
-        unreachable!("the tool has no observer")
-    }
-
-    fn read_result(&self, _: serde_json::Value) -> Result<ToolResult, String> {
-        unreachable!("the tool has no observer")
-    }
-
     async fn send(&self, _: Ticket<'_>, _: impl Future<Output = ()> + Send) -> Delivery {
         *self.0.lock().unwrap() += 1;
         Delivery::Answered(ToolResult::text(CallOutcome::Ok, "charged"))

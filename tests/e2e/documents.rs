@@ -105,8 +105,6 @@ spec:
 ---
 kind: Agnet
 ---
-kind: Datastore
----
 knid: Agent
 ---
 apiVersion: v2

@@ -167,6 +167,18 @@ async fn in_a_project(reader: &mut Reader) {
         let link = reader.types(page, "abide console", &[], 0).await.stdout;
         assert!(reqwest::get(link.trim()).await.unwrap().status().is_success());
     }
+    for page in ["README", "datastores"] {
+        reader.types(page, "abide run examples/clinic.yaml", &[], 0).await;
+        assert!(reader.types(page, "abide records", &[], 0).await.stdout.contains("Asha Rao"));
+    }
+    reader.types("datastores", "abide records", &[], 0).await;
+    reader.shell("test $(wc -l < bookings.csv) = 2").await.exits(0);
+    reader.shop.apply(&blocks("datastores", "yaml")[0].replace("clinic", "surgery")).await;
+    reader.shop.write("home/config.toml", "webhooks_listen = '127.0.0.1:0'");
+    reader.types("channels", "abide down", &[], 0).await;
+    let warned = reader.types("channels", "abide apply", &[], 0).await.stderr;
+    assert!(warned.matches("warning").count() == 1 && warned.contains("WHATSAPP_APP_SECRET"), "{warned}");
+    reader.shop.apply(&blocks("channels", "yaml")[0]).await;
     let notes = reader.types("README", "abide run examples/release-notes.yaml", &[], 3).await;
     assert!(notes.stderr.contains("Publish these notes?"), "{notes:#?}");
 }

@@ -17,9 +17,9 @@ fn stigmer(path: &str) -> String {
 #[tokio::test]
 async fn stigmers_documents_apply_as_they_are() {
     let stack = stack().await;
-    let folders = ["Agent", "McpServer", "Environment"].map(stigmer);
+    let folders = ["Agent", "McpServer", "Environment", "Datastore", "AgentChannel"].map(stigmer);
     let files: usize = folders.iter().map(|folder| std::fs::read_dir(folder).unwrap().count()).sum();
-    let command = |name| [name, "-f", &folders[0], &folders[1], &folders[2]];
+    let command = |name| [name, "-f"].into_iter().chain(folders.iter().map(String::as_str)).collect::<Vec<_>>();
 
     assert_eq!(stack.json(0, &command("validate")).await["documents"].as_array().unwrap().len(), files);
     assert_eq!(stack.json(0, &command("apply")).await["applied"].as_array().unwrap().len(), files);

@@ -59,7 +59,7 @@ async fn a_real_docker_engine_takes_each_step_twice() {
 }
 
 fn on_loopback(config: &str) -> String {
-    [7464, 7466, 9464]
+    [7464, 7466, 7467, 9464]
         .iter()
         .fold(config.into(), |config, port| config.replace(&format!("0.0.0.0:{port}"), "127.0.0.1:0"))
 }
@@ -110,7 +110,7 @@ async fn a_worker_with_the_charts_settings_and_rights_makes_stops_and_removes_sa
     let (mut stack, model) = (stack().await, Model::playing([]).await);
     let (_servers, config_for) = kubernetes(&stack).await;
     let values = "image=abide:1,temporal.address=temporal:7233,blobUrl=s3://abide,tls.secretName=tls,sandbox.storageClass=fast,imagePullSecret=pull,\
-                  consoleUrl=https://abide.example,temporal.ui=https://temporal.example,\
+                  consoleUrl=https://abide.example,webhooks=true,temporal.ui=https://temporal.example,\
                   extraVolumes[0].name=ca,extraVolumes[0].secret.secretName=ca,extraVolumeMounts[0].name=ca,extraVolumeMounts[0].mountPath=/ca";
     tool(&stack, &format!("helm lint --strict {DEPLOY}/helm --set {values}")).await.exits(0);
     tool(&stack, &format!("helm --kubeconfig admin.conf install abide {DEPLOY}/helm --set {values}")).await.exits(0);
@@ -134,6 +134,7 @@ async fn a_worker_with_the_charts_settings_and_rights_makes_stops_and_removes_sa
         [&status["console_address"], &status["temporal_ui"]],
         ["https://abide.example", "https://temporal.example"]
     );
+    assert!(status["webhooks_address"].is_string());
     for (what, answer) in [
         ("get secrets -n abide-sandboxes", "no\n"),
         ("create deployments", "no\n"),

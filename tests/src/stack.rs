@@ -79,9 +79,8 @@ impl Stack {
             database_url: setting("ABIDE_DATABASE_URL"),
             blob_url: setting("ABIDE_BLOB_URL"),
         };
-        Store::open(place, Keys::parse(setting("ABIDE_SECRET_KEY").unwrap_or(&Keys::generate())).unwrap())
-            .await
-            .unwrap()
+        let own = fs::read_to_string(self.home().join("keys/secret.key")).unwrap_or_else(|_| Keys::generate());
+        Store::open(place, Keys::parse(setting("ABIDE_SECRET_KEY").unwrap_or(&own)).unwrap()).await.unwrap()
     }
 
     pub async fn database(&self) -> AnyConnection {

@@ -9,6 +9,7 @@ pub mod agent;
 pub mod called;
 pub mod children;
 pub mod connect;
+pub mod delivery;
 pub mod dsl;
 mod events;
 pub mod plugin;
@@ -26,6 +27,7 @@ macro_rules! register_all {
             .register_workflow::<$crate::dsl::ExecuteWorkflow>()?
             .register_workflow::<$crate::called::Called>()?
             .register_workflow::<$crate::connect::Connect>()?
+            .register_workflow::<$crate::delivery::Deliver>()?
             .register_workflow::<$crate::plugin::PushPlugin>()?
             .register_workflow::<$crate::scheduled::Scheduled>()?
     };

@@ -84,10 +84,14 @@ pub trait Link: Send + Sync {
     ) -> impl Future<Output = Delivery> + Send;
 
     /// Calls an observer, which only reads, and gives its `structuredContent`.
-    fn observe(&self, observer: &str, query: &Value) -> impl Future<Output = Result<Value, String>> + Send;
+    fn observe(&self, _observer: &str, _query: &Value) -> impl Future<Output = Result<Value, String>> + Send {
+        async { Err("only a server's tool has an observer".into()) }
+    }
 
     /// The result that a receipt holds.
-    fn read_result(&self, result: Value) -> Result<ToolResult, String>;
+    fn read_result(&self, _result: Value) -> Result<ToolResult, String> {
+        Err("only a server's tool has receipts".into())
+    }
 }
 
 #[derive(Clone, Debug)]

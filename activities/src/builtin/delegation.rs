@@ -124,6 +124,10 @@ fn narrowed(parent: &Pin, helper: SubAgent, model: &str) -> Pin {
                 helper.instructions.clone()
             },
             mcp_server_usages,
+            datastore_usages: match built_in {
+                Some("general-purpose" | "explore") => spec.datastore_usages.clone(),
+                _ => Vec::new(),
+            },
             // Those alone would bring `task` back.
             sub_agents: if builtins.contains(&Builtin::Task) { spec.sub_agents.clone() } else { Vec::new() },
             builtin_tools: Some(builtins),

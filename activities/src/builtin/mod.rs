@@ -19,7 +19,6 @@ use abide_store::Call;
 use abide_workspace::{Error, Handle};
 pub(crate) use definitions::plan;
 pub(crate) use perform::describe_state;
-use serde_json::Value;
 
 use crate::{Result, Services, context::RunContext, unless_stopped};
 
@@ -130,13 +129,5 @@ impl Link for Desk<'_> {
         };
         self.context.mask.parts(&mut result.parts);
         Delivery::Answered(result)
-    }
-
-    async fn observe(&self, _: &str, _: &Value) -> Result<Value, String> {
-        Err("a built-in tool has no observer".into())
-    }
-
-    fn read_result(&self, _: Value) -> Result<ToolResult, String> {
-        Err("a built-in tool has no receipts".into())
     }
 }

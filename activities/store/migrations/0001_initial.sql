@@ -70,6 +70,7 @@ CREATE TABLE runs (
     status TEXT, -- a digest of what that said
     schedule_id TEXT,
     called_by TEXT, -- the id of the `abide.Run` that waits for it
+    reply_to TEXT, -- where a channel takes its answer
     traceparent TEXT,
     max_cost_micros BIGINT,
     max_tokens BIGINT,
@@ -527,3 +528,61 @@ CREATE TABLE sandboxes (
     used_at BIGINT NOT NULL,
     closed_until BIGINT NOT NULL DEFAULT 0 -- while it is being stopped or removed
 );
+
+CREATE TABLE collections (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    datastore_id TEXT NOT NULL REFERENCES resources ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    UNIQUE (datastore_id, name)
+);
+
+CREATE TABLE records (
+    collection_id BIGINT NOT NULL REFERENCES collections,
+    seq BIGINT NOT NULL,
+    content TEXT NOT NULL, -- JSON
+    PRIMARY KEY (collection_id, seq)
+) WITHOUT ROWID;
+
+-- Every field of every record that is not empty. So a field's name is data, and a search needs no SQL of its own.
+CREATE TABLE record_keys (
+    collection_id BIGINT NOT NULL,
+    field TEXT NOT NULL,
+    key TEXT NOT NULL, -- sorts as the value does
+    seq BIGINT NOT NULL,
+    PRIMARY KEY (collection_id, field, key, seq)
+) WITHOUT ROWID;
+CREATE UNIQUE INDEX keys_by_record ON record_keys (seq, collection_id, field);
+
+-- What channels have brought lately: so that none starts two runs, and to know who has written within a day.
+CREATE TABLE arrivals (
+    channel_id TEXT NOT NULL REFERENCES resources ON DELETE CASCADE,
+    id TEXT NOT NULL, -- the provider's
+    sender TEXT NOT NULL,
+    sent_at BIGINT NOT NULL,
+    started TEXT NOT NULL, -- a run, which may be gone
+    PRIMARY KEY (channel_id, id)
+);
+CREATE INDEX arrivals_by_sender ON arrivals (channel_id, sender, sent_at);
+CREATE INDEX arrivals_by_age ON arrivals (sent_at);
+
+-- Messages that go out beside their run: answers, and what a provider has turned away for now. They keep the ledger's rules.
+CREATE TABLE deliveries (
+    seq INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    run_id TEXT NOT NULL REFERENCES runs,
+    org TEXT NOT NULL,
+    channel TEXT NOT NULL,
+    recipient TEXT NOT NULL,
+    thread TEXT,
+    is_answer BOOLEAN NOT NULL,
+    content TEXT NOT NULL, -- of an answer its parts, else what is sent
+    pieces_sent BIGINT NOT NULL DEFAULT 0,
+    refusals BIGINT NOT NULL DEFAULT 0,
+    state TEXT NOT NULL DEFAULT 'not_sent',
+    holder TEXT NOT NULL DEFAULT '',
+    lease_until BIGINT NOT NULL DEFAULT 0,
+    created_at BIGINT NOT NULL,
+    due_at BIGINT NOT NULL
+);
+CREATE INDEX deliveries_by_run ON deliveries (run_id);
+CREATE INDEX open_deliveries ON deliveries (channel, recipient, seq) WHERE state IN ('not_sent', 'sending');

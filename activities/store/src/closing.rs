@@ -178,6 +178,7 @@ impl Tx<'_> {
         if matches!(state, RunState::Completed | RunState::Failed) {
             self.notify(run, state).await?;
         }
+        self.answer_sender(run, state).await?;
         if let Some(workflow) = &run.called_by {
             self.post(run.id(), Letter::Ended(workflow.clone())).await?;
         }

@@ -81,34 +81,9 @@ impl Store {
         if run.host_epoch != tenure.epoch {
             return Err(Error::Fenced);
         }
-        let (operation, holder, (known, now)) =
-            (call.operation(), Uuid::new_v4().to_string(), read(tx.db(), call).await?);
+        let (holder, (known, now)) = (Uuid::new_v4().to_string(), read(tx.db(), call).await?);
         let Some(claimed) = entry::after(known.as_ref(), Move::Claim(&holder), now) else { return Ok(None) };
-        sql::query(
-            "INSERT INTO operations (id, lineage, run_id, step, ordinal, server, tool, arguments_digest, destination_digest,
-                                     authority_digest, state, holder, lease_until, captured_at, observer)
-             VALUES ($1, (SELECT lineage FROM sessions WHERE id = $2), $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
-             ON CONFLICT (id) DO UPDATE SET state = $11, holder = $12, lease_until = $13,
-                 arguments_digest = $8, destination_digest = $9, authority_digest = $10",
-        )
-        .bind(Text(operation))
-        .bind(Text(run.session()))
-        .bind(Text(call.run))
-        .bind(i64::from(call.step))
-        .bind(i64::from(call.index))
-        .bind(&row.server)
-        .bind(&row.tool)
-        .bind(Text(&capture.arguments))
-        .bind(Text(&capture.destination))
-        .bind(Text(&capture.authority))
-        .bind(Text(claimed.state))
-        .bind(&holder)
-        .bind(claimed.lease_until)
-        .bind(now)
-        .bind(&capture.observer)
-        .execute(tx.db())
-        .await?;
-        tx.log(&run, EventKind::Captured { call: row.name(), operation }, None).await?;
+        tx.enter(&run, call, capture, &claimed, now).await?;
         tx.commit().await?;
         Ok(Some(Hold { call, holder }))
     }
@@ -165,6 +140,42 @@ impl Store {
 }
 
 impl Tx<'_> {
+    /// For a write to this very database, in this transaction. It is never `sending`, so its outcome is never unknown.
+    pub async fn enter_as_completed(&mut self, run: &LockedRun, call: CallId, capture: &Capture) -> Result<()> {
+        let (_, now) = read(self.db(), call).await?;
+        let entry = Entry { state: State::Completed, holder: String::new(), lease_until: now };
+        self.enter(run, call, capture, &entry, now).await
+    }
+
+    async fn enter(&mut self, run: &LockedRun, call: CallId, capture: &Capture, entry: &Entry, now: i64) -> Result<()> {
+        let (operation, name) = (call.operation(), self.call(call).await?.name());
+        sql::query(
+            "INSERT INTO operations (id, lineage, run_id, step, ordinal, server, tool, arguments_digest, destination_digest,
+                                     authority_digest, state, holder, lease_until, captured_at, observer)
+             VALUES ($1, (SELECT lineage FROM sessions WHERE id = $2), $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+             ON CONFLICT (id) DO UPDATE SET state = $11, holder = $12, lease_until = $13,
+                 arguments_digest = $8, destination_digest = $9, authority_digest = $10",
+        )
+        .bind(Text(operation))
+        .bind(Text(run.session()))
+        .bind(Text(call.run))
+        .bind(i64::from(call.step))
+        .bind(i64::from(call.index))
+        .bind(&name.server)
+        .bind(&name.tool)
+        .bind(Text(&capture.arguments))
+        .bind(Text(&capture.destination))
+        .bind(Text(&capture.authority))
+        .bind(Text(entry.state))
+        .bind(&entry.holder)
+        .bind(entry.lease_until)
+        .bind(now)
+        .bind(&capture.observer)
+        .execute(self.db())
+        .await?;
+        self.log(run, EventKind::Captured { call: name, operation }, None).await
+    }
+
     /// If the sender's lease has run out, the outcome becomes unknown here.
     pub async fn is_sending(&mut self, _locked: &LockedRun, call: CallId) -> Result<bool> {
         if self.make(call, Move::Expire).await? {

@@ -21,6 +21,7 @@ pub enum Letter {
     Terminate,
     Connect,
     Push,
+    Deliver,
     Child(ChildStatus),
     /// A resource's schedule has changed, or is gone.
     Schedule,
@@ -31,7 +32,7 @@ pub enum Letter {
 #[derive(Clone, Debug)]
 pub struct Outgoing {
     id: i64,
-    /// The id of a run, a connect, a push or a resource.
+    /// The id of a run, a connect, a push, a delivery or a resource.
     pub workflow: Uuid,
     pub letter: Letter,
 }

@@ -10,7 +10,7 @@ use abide_proto::{
 use sqlx::types::Text;
 use uuid::Uuid;
 
-use crate::{Error, Letter, Result, Store, from_json, sql, to_json, transaction::Tx};
+use crate::{Datastore, Error, Letter, Result, Store, from_json, sql, to_json, transaction::Tx};
 
 /// The current version of a resource.
 pub struct Resource {
@@ -53,14 +53,22 @@ fn resource((id, version, origin, document, secrets): Row) -> Result<Resource> {
 impl Store {
     /// Upserts all the documents, each with the folder that it came from, or none of them.
     pub async fn apply(&self, org: &str, documents: Vec<(Document, String)>, by: &str) -> Result<Vec<Applied>> {
+        let mut vettings = Vec::new();
+        for (document, _) in &documents {
+            vettings.push(self.vet_records(document.metadata.org.as_deref().unwrap_or(org), document).await?);
+        }
         let mut tx = self.begin().await?;
         let mut applied = Vec::new();
-        for (document, origin) in documents {
+        for ((document, origin), vetting) in documents.into_iter().zip(vettings) {
             let own = document.metadata.org.as_deref().unwrap_or(org);
             let old = tx.resource(own, document.kind(), &document.metadata.slug).await?;
             tx.require_unmanaged(old.as_ref().map_or(&document, |old| &old.document)).await?;
             tx.require_unmanaged(&document).await?;
-            applied.push(tx.upsert(org, document, &origin, by).await?);
+            let done = tx.upsert(org, document.clone(), &origin, by).await?;
+            if let Spec::Datastore(spec) = &document.spec {
+                tx.reshape(&done.id, old.map(Datastore::of), spec, vetting).await?;
+            }
+            applied.push(done);
         }
         tx.commit().await?;
         Ok(applied)
@@ -141,6 +149,9 @@ impl Tx<'_> {
     }
 
     pub async fn remove(&mut self, resource: &Resource) -> Result<()> {
+        if resource.document.kind() == Kind::Datastore {
+            self.require_no_records(resource).await?;
+        }
         sql::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(self.db()).await?;
         if resource.document.timetable().is_some() {
             self.post(&resource.id, Letter::Schedule).await?;

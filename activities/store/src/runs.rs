@@ -12,8 +12,8 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Fork, Letter, Parent, Recovery, Result, Store, Target, from_json, mint, only, prefix_range, sql, timestamp,
-    to_json, transaction::Tx,
+    Arrival, Error, Fork, Letter, Parent, Recovery, Result, Store, Target, from_json, mint, only, prefix_range, sql,
+    timestamp, to_json, transaction::Tx,
 };
 
 pub struct NewRun {
@@ -30,6 +30,8 @@ pub struct NewRun {
     pub schedule: Option<String>,
     /// The id of the `abide.Run` that waits for it.
     pub called_by: Option<String>,
+    /// The channel's message that starts it.
+    pub arrival: Option<Arrival>,
     /// Of the span that starts it.
     pub traceparent: Option<String>,
     /// Empty only for a fork. For a workflow, its input as JSON.
@@ -52,6 +54,7 @@ impl NewRun {
             parent: None,
             schedule: None,
             called_by: None,
+            arrival: None,
             traceparent: None,
             session,
             request,
@@ -156,6 +159,11 @@ impl Store {
         }
         let budget = new.pin.agent.spec.execution_config.budget();
         let (id, session, agent): (RunId, _, _) = (mint(), new.session.unwrap_or_else(mint), &new.pin.agent.slug);
+        if let Some(arrival) = &new.arrival
+            && let Some(earlier) = tx.receive(arrival, id, session).await?
+        {
+            return Ok(earlier);
+        }
         let context = tx.put(&context).await?;
         let join = "INSERT INTO sessions (id, org, agent, creator, metadata, context, lineage, runs) VALUES ($1, $2, $3, $4, $5, $6, $1, 1)
                     ON CONFLICT (id) DO UPDATE SET runs = sessions.runs + 1 RETURNING runs, agent";
@@ -177,8 +185,8 @@ impl Store {
         sql::query(
             "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
                                created_by, unattended, approval_timeout_ms, notify, kind, schedule_id, max_cost_micros, max_tokens,
-                               called_by, traceparent, root_id, family_id, path, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $1, $1, $3, (SELECT now FROM clock))",
+                               called_by, traceparent, reply_to, root_id, family_id, path, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $1, $1, $3, (SELECT now FROM clock))",
         )
         .bind(Text(id))
         .bind(&new.org)
@@ -199,6 +207,7 @@ impl Store {
         .bind(budget.tokens.map(|tokens| tokens as i64))
         .bind(&new.called_by)
         .bind(&new.traceparent)
+        .bind(new.arrival.as_ref().map(Arrival::reply_to))
         .execute(tx.db())
         .await?;
         tx.adopt(id, session, agent, new.parent.as_ref()).await?;

@@ -21,7 +21,8 @@ use crate::{
 };
 
 /// In an order that the foreign keys allow.
-const OF_A_RUN: [&str; 20] = [
+const OF_A_RUN: [&str; 21] = [
+    "deliveries",
     "steers",
     "events",
     "approvals",
@@ -122,7 +123,10 @@ impl Store {
     /// Whatever looks like a digest counts as one, so no format can hide a reference from this.
     async fn needed(&self, stored: &HashSet<Digest>) -> Result<HashSet<Digest>> {
         let mut needed = HashSet::new();
-        for (table, column) in self.db.text_columns().await?.into_iter().filter(|(table, _)| table != "contents") {
+        // Records are large, and hold nothing of abide's.
+        let may_refer =
+            |(table, _): &(String, String)| !["contents", "records", "record_keys"].contains(&table.as_str());
+        for (table, column) in self.db.text_columns().await?.into_iter().filter(may_refer) {
             let select = sql::composed(format!(r#"SELECT "{column}" FROM "{table}" WHERE length("{column}") >= 64"#));
             select
                 .for_each(&self.db.read, |(text,): (String,)| needed.extend(digests_in(text.as_bytes(), stored)))

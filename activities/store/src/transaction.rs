@@ -31,6 +31,7 @@ sql::record! {
         pub parent_id: Option<Text<RunId>>,
         pub family_id: Text<RunId>,
         pub called_by: Option<String>,
+        pub reply_to: Option<String>,
         pub launched: bool,
         pub stopping: bool,
         pub pause: Option<Text<WaitId>>,

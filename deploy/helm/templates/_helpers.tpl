@@ -14,6 +14,9 @@ drain_seconds = {{ .Values.drainSeconds }}
 {{- with .Values.temporal.ui }}
 temporal_ui = {{ quote . }}
 {{- end }}
+{{- if .Values.webhooks }}
+webhooks_listen = "0.0.0.0:7467"
+{{- end }}
 {{ .Values.config }}
 {{- with .Values.consoleUrl }}
 

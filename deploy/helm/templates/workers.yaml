@@ -109,6 +109,9 @@ spec:
     {{- if .Values.consoleUrl }}
     - {name: console, port: 7466}
     {{- end }}
+    {{- if .Values.webhooks }}
+    - {name: webhooks, port: 7467}
+    {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -129,5 +132,5 @@ spec:
     matchLabels: {{- include "abide.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 7464}, {port: 7466}, {port: 9464}]
+    - ports: [{port: 7464}, {port: 7466}, {port: 7467}, {port: 9464}]
 {{- end }}

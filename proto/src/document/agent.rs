@@ -5,9 +5,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Fault, Notify, Reference, WorkspaceSpec, check_condition, check_variable_names, is_default, named, slugify,
+    DatastoreUsage, Fault, Notify, Reference, WorkspaceSpec, check_condition, check_variable_names, is_default, named,
+    slugify,
 };
 use crate::{
+    attachment::Attachment,
     builtin::Builtin,
     guard::Budget,
     variables::{Declarations, placeholders},
@@ -37,8 +39,9 @@ pub struct AgentSpec {
     pub skill_refs: Vec<Reference>,
     #[serde(skip_serializing_if = "is_default")]
     pub sub_agents: Vec<SubAgent>,
+    /// The datastores whose records it may work with, as far as its caller may.
     #[serde(skip_serializing_if = "is_default")]
-    pub datastore_usages: Vec<Value>,
+    pub datastore_usages: Vec<DatastoreUsage>,
     /// If absent, an agent with a workspace gets all but `web_fetch`, and any other gets none.
     #[serde(skip_serializing_if = "is_default")]
     pub builtin_tools: Option<Vec<Builtin>>,
@@ -194,11 +197,7 @@ impl AgentSpec {
     /// The fields in use that this version reads but cannot act on. A run that has any is refused.
     pub fn unsupported(&self) -> Vec<&'static str> {
         let versioned = self.mcp_server_usages.iter().any(|usage| usage.mcp_server_ref.version().is_some());
-        named([
-            ("datastore_usages", !self.datastore_usages.is_empty()),
-            ("harness", self.harness.is_some()),
-            ("mcp_server_usages[].mcp_server_ref.version", versioned),
-        ])
+        named([("harness", self.harness.is_some()), ("mcp_server_usages[].mcp_server_ref.version", versioned)])
     }
 
     pub(super) fn check(&self) -> Vec<Fault> {
@@ -217,6 +216,13 @@ impl AgentSpec {
             faults.extend(check_overrides(&at, &usage.tool_approval_overrides));
         }
         faults.extend(check_overrides("", &self.tool_approval_overrides));
+        for (index, rule) in self.tool_approval_overrides.iter().enumerate() {
+            if Attachment::named("", &rule.tool_name).is_some() {
+                let message =
+                    "this tool never waits for approval; its datastore's grants, or its channel, say what it may do";
+                faults.push(Fault::new(format!("/tool_approval_overrides/{index}/tool_name"), message));
+            }
+        }
         for (index, sub_agent) in self.sub_agents.iter().enumerate() {
             let is_taken = self.sub_agents[..index].iter().any(|earlier| earlier.name == sub_agent.name);
             if is_taken || sub_agent.name.trim().is_empty() || sub_agent.name.len() > 64 {

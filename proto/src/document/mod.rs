@@ -5,8 +5,10 @@
 //! schema cannot say.
 
 mod agent;
+mod channel;
 mod client_config;
 mod conform;
+mod datastore;
 mod diagnostic;
 mod environment;
 mod front_matter;
@@ -23,6 +25,8 @@ mod workspace;
 use std::collections::BTreeMap;
 
 pub use agent::*;
+pub use channel::*;
+pub use datastore::*;
 pub use diagnostic::{Diagnostic, Severity, did_you_mean};
 pub use environment::*;
 pub use front_matter::{Form, FrontMatter};
@@ -62,6 +66,8 @@ pub enum Spec {
     Skill(SkillSpec),
     Workflow(Box<WorkflowSpec>),
     Schedule(Box<ScheduleSpec>),
+    Datastore(DatastoreSpec),
+    AgentChannel(Box<ChannelSpec>),
 }
 
 #[derive(
@@ -85,6 +91,8 @@ pub enum Kind {
     Skill,
     Workflow,
     Schedule,
+    Datastore,
+    AgentChannel,
 }
 
 impl std::str::FromStr for Kind {
@@ -99,10 +107,9 @@ impl std::str::FromStr for Kind {
             "skill" => Ok(Self::Skill),
             "workflow" => Ok(Self::Workflow),
             "schedule" => Ok(Self::Schedule),
+            "datastore" => Ok(Self::Datastore),
+            "agentchannel" | "channel" => Ok(Self::AgentChannel),
             "plugin" => Err("a plugin is no document; use `abide plugin`".into()),
-            "datastore" | "agentchannel" => {
-                Err(format!("this version does not support the kind `{text}`; it has {}", Self::VARIANTS.join(", ")))
-            }
             _ => {
                 let hint = did_you_mean(text, Self::VARIANTS.iter().copied());
                 Err(format!(
@@ -192,6 +199,8 @@ impl Document {
             Spec::Skill(_) => Kind::Skill,
             Spec::Workflow(_) => Kind::Workflow,
             Spec::Schedule(_) => Kind::Schedule,
+            Spec::Datastore(_) => Kind::Datastore,
+            Spec::AgentChannel(_) => Kind::AgentChannel,
         }
     }
 
@@ -215,7 +224,7 @@ impl Document {
             Spec::Agent(agent) => defaults(&mut agent.env),
             Spec::McpServer(server) => defaults(&mut server.env),
             Spec::Workflow(workflow) => defaults(&mut workflow.env),
-            Spec::Skill(_) | Spec::Schedule(_) => Vec::new(),
+            Spec::Skill(_) | Spec::Schedule(_) | Spec::Datastore(_) | Spec::AgentChannel(_) => Vec::new(),
             Spec::Environment(environment) => {
                 let secrets = environment.data.iter_mut().filter(|(_, entry)| entry.is_secret);
                 secrets.map(|(key, entry)| (key, &mut entry.value)).collect()
@@ -251,6 +260,11 @@ fn check_condition(rule: String, when: Option<&str>) -> Option<Fault> {
     crate::condition::check(when?).err().map(|why| Fault::new(rule + "/when", why))
 }
 
+fn zone_fault(zone: Option<&str>) -> Option<String> {
+    let is_known = |zone: &&str| jiff::tz::TimeZone::get(zone).is_ok_and(|found| found.iana_name() == Some(zone));
+    zone.filter(|zone| !is_known(zone)).map(|_| "give a zone such as `Europe/Berlin`".into())
+}
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -282,6 +296,10 @@ impl Spec {
                         format!("/mcp_server_usages/{index}/mcp_server_ref/slug"),
                     ));
                 }
+                for (index, usage) in agent.datastore_usages.iter().enumerate() {
+                    let at = format!("/datastore_usages/{index}/datastore_ref/slug");
+                    found.push((vec![Kind::Datastore], usage.datastore_ref.clone(), at));
+                }
                 let helpers = agent
                     .sub_agents
                     .iter()
@@ -299,6 +317,13 @@ impl Spec {
             ),
             Self::Schedule(schedule) => {
                 found.push((schedule.target_kinds(), schedule.target.clone(), "/target/slug".into()))
+            }
+            Self::AgentChannel(channel) => {
+                found.push((vec![Kind::Agent], channel.agent_ref.clone(), "/agent_ref/slug".into()));
+                let listed = channel.environment_refs.iter().enumerate();
+                let listed = listed.map(|(index, it)| (it, format!("/environment_refs/{index}/slug")));
+                let all = listed.chain(channel.app_ref.iter().map(|it| (it, "/app_ref/slug".into())));
+                found.extend(all.map(|(reference, at)| (vec![Kind::Environment], reference.clone(), at)));
             }
             _ => {}
         }

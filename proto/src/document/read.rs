@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{
-    API_VERSION, AgentSpec, Document, EnvironmentSpec, Fault, FolderFile, Kind, MAX_SLUG_LENGTH, McpServerSpec,
-    Metadata, SKILL_FILE, ScheduleSpec, SkillSpec, Spec, WorkflowSpec, client_config,
+    API_VERSION, AgentSpec, ChannelSpec, DatastoreSpec, Document, EnvironmentSpec, Fault, FolderFile, Kind,
+    MAX_SLUG_LENGTH, McpServerSpec, Metadata, SKILL_FILE, ScheduleSpec, SkillSpec, Spec, WorkflowSpec, client_config,
     conform::Conformer,
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span, nearest},
     read_skill,
@@ -248,6 +248,8 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
         Kind::Skill => checked(spec, SkillSpec::check, Spec::Skill),
         Kind::Workflow => checked(spec, WorkflowSpec::check, |spec| Spec::Workflow(Box::new(spec))),
         Kind::Schedule => checked(spec, ScheduleSpec::check, |spec| Spec::Schedule(Box::new(spec))),
+        Kind::Datastore => checked(spec, DatastoreSpec::check, Spec::Datastore),
+        Kind::AgentChannel => checked(spec, ChannelSpec::check, |spec| Spec::AgentChannel(Box::new(spec))),
     };
     let mut faults: Vec<_> =
         spec_faults.into_iter().map(|fault| Fault::new(format!("/spec{}", fault.at), fault.message)).collect();

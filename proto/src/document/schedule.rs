@@ -106,15 +106,7 @@ impl ScheduleSpec {
                 }),
             ),
             ("/catch_up", self.catch_up_millis().err()),
-            (
-                "/timezone",
-                self.timezone
-                    .as_deref()
-                    .filter(|zone| {
-                        jiff::tz::TimeZone::get(zone).ok().is_none_or(|found| found.iana_name() != Some(zone))
-                    })
-                    .map(|_| "give a zone such as `Europe/Berlin`".into()),
-            ),
+            ("/timezone", super::zone_fault(self.timezone.as_deref())),
             (
                 "/target/kind",
                 self.target

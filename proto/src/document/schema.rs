@@ -6,7 +6,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
-use super::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Metadata, ScheduleSpec, SkillSpec, WorkflowSpec};
+use super::{
+    AgentSpec, ChannelSpec, DatastoreSpec, EnvironmentSpec, Kind, McpServerSpec, Metadata, ScheduleSpec, SkillSpec,
+    WorkflowSpec,
+};
 
 /// On an object's schema: the field that a plain scalar stands for.
 pub(super) const SHORTHAND: &str = "x-shorthand";
@@ -47,6 +50,8 @@ pub(super) fn of_kind(kind: Kind) -> Value {
         Kind::Skill => of::<Envelope<SkillSpec>>(),
         Kind::Workflow => of::<Envelope<WorkflowSpec>>(),
         Kind::Schedule => of::<Envelope<ScheduleSpec>>(),
+        Kind::Datastore => of::<Envelope<DatastoreSpec>>(),
+        Kind::AgentChannel => of::<Envelope<ChannelSpec>>(),
     };
     schema["title"] = kind.to_string().into();
     schema["properties"]["kind"] = json!({"type": "string"});

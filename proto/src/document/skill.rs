@@ -145,7 +145,7 @@ mod tests {
     #[test]
     fn the_default_skill_teaches_only_what_is_valid() {
         let examples: Vec<_> = default_skills()["abide-yaml"].instructions.split("```yaml").skip(1).collect();
-        assert_eq!(examples.len(), 3);
+        assert_eq!(examples.len(), 4);
         for example in examples {
             let reading = crate::document::read("example", example.split("```").next().unwrap().as_bytes());
             assert!(reading.errors.is_empty() && reading.warnings.is_empty(), "{reading:?}");

@@ -161,7 +161,10 @@ fn in_source(origins: &[(String, String)], at: String) -> String {
     match origins.iter().rfind(|(lowered, _)| format!("{at}/").starts_with(&format!("{lowered}/"))) {
         Some((lowered, source)) => format!(
             "{source}/task_config{}",
-            at[lowered.len()..].trim_start_matches("/with").replace("/run/workflow/name", "/workflow")
+            at[lowered.len()..]
+                .trim_start_matches("/do/0/send")
+                .trim_start_matches("/with")
+                .replace("/run/workflow/name", "/workflow")
         ),
         None => at,
     }

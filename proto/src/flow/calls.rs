@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 use super::{Action, Callee, Expr, FALLBACK, compile::Compiler, fields::At};
 use crate::document::did_you_mean;
 
-const CALLS: [&str; 8] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "validate"];
-const PROSE: &[&str] = &["prompt", "system_prompt", "message"];
+const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
+const PROSE: &[&str] = &["prompt", "system_prompt", "message", "text"];
 const ON_INVALID: &str = "fail retry fallback";
 
 /// The arguments of a call, by their names in snake_case.
@@ -53,10 +53,12 @@ impl<'a> Compiler<'a> {
                 "model prompt! system_prompt response_schema temperature max_tokens on_invalid max_retries fallback_task"
             }
             Callee::Human => "prompt! form_schema outcomes approvers timeout on_timeout payload ui_hint",
+            Callee::Channel => "channel! recipient! text template",
             _ => "input schema rules",
         };
         self.reader.map(&with, keys);
-        let prose = if matches!(callee, Callee::Agent | Callee::Llm | Callee::Human) { PROSE } else { &[] };
+        let prose =
+            if matches!(callee, Callee::Agent | Callee::Llm | Callee::Human | Callee::Channel) { PROSE } else { &[] };
         let (mut arguments, mut routes) = (self.arguments(&with, prose), Vec::new());
         match callee {
             Callee::Http | Callee::Openapi => {
@@ -138,6 +140,14 @@ impl<'a> Compiler<'a> {
                         self.flow(&outcome.get("then"))
                             .map(|flow| (outcome.get("name").text().unwrap_or_default().into(), flow)),
                     );
+                }
+            }
+            Callee::Channel => {
+                let template = with.get("template");
+                if with.get("text").given().is_some() == template.given().is_some() {
+                    self.reader.fault(&with, "give either `text` or `template`");
+                } else if template.value.is_object() {
+                    self.reader.map(&template, "name! language parameters header_image_link");
                 }
             }
             _ => drop(self.reader.schema(&with.get("schema"))),

@@ -88,10 +88,7 @@ impl Lowering {
             }
             "human_input" => "prompt! form_schema outcomes approvers timeout on_timeout payload ui_hint",
             "run_workflow" => "workflow! input",
-            "notification" => {
-                self.reader.unsupported(config, "the task `notification`; use `http_call`, or the workflow's `notify`");
-                return Value::Null;
-            }
+            "notification" => "channel! recipients! subject body template",
             _ => return Value::Null,
         };
         let foreign = ["harness", "notification_channels"].map(|key| (key, config.get(key)));
@@ -222,6 +219,7 @@ impl Lowering {
                 let with = self.fields(config, "model prompt system_prompt response_schema temperature max_tokens on_invalid max_retries fallback_task");
                 json!({"call": "llm", "with": with, "timeout": after(get("timeout"))})
             }
+            "notification" => self.notification(config),
             "human_input" => {
                 get("outcomes").items().for_each(|outcome| _ = self.target(&outcome.get("then")));
                 let mut with = self.fields(config, keys);
@@ -232,6 +230,32 @@ impl Lowering {
                 json!({"run": {"workflow": tidy(json!({"name": self.data(&get("workflow")), "input": self.data(&get("input"))}))}})
             }
         }
+    }
+
+    /// One call for each recipient, so that the ledger knows of each whether it was told.
+    fn notification(&mut self, config: &At<'_>) -> Value {
+        let mut with = self.fields(config, "channel template");
+        if !with.contains_key("template") {
+            let (body, subject) = (config.get("body"), config.get("subject"));
+            if body.text().is_none() {
+                self.reader.fault(config, "a notification needs `body` or `template`");
+            }
+            let text = [subject.text(), body.text()].into_iter().flatten().collect::<Vec<_>>().join("\n\n").into();
+            with.insert("text".into(), self.data(&At { value: &text, ..body }));
+        }
+        with.insert("recipient".into(), code("$__recipient"));
+        let recipients = match self.data(&config.get("recipients")) {
+            Value::String(ref text) if let Some(list) = whole(text) => code(format!("[{list}\n] | flatten")),
+            list @ Value::Array(_) => list,
+            one => json!([one]),
+        };
+        let output = "(length > 0 and all(.outcome == \"accepted\")) as $delivered | {channel: .[0].channel, recipients: map(.recipient), \
+                      delivered: $delivered, delivered_at: (if $delivered then now | floor | todate else null end), results: .}";
+        json!({
+            "for": {"each": "__recipient", "in": recipients, "parallel": 1},
+            "do": [{"send": {"call": "channel", "with": with}}],
+            "output": {"as": output},
+        })
     }
 
     /// A model scores the subject, and the threshold decides.

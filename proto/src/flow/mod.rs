@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::expression::Expr;
-use crate::document::Kind;
+use crate::document::{Kind, Provider};
 
 /// The most branches or items that one task runs side by side.
 pub const MAX_WIDTH: u32 = 1000;
@@ -132,6 +132,7 @@ pub enum Callee {
     Agent,
     Llm,
     Human,
+    Channel,
     Validate,
     Shell,
     Script,
@@ -226,13 +227,17 @@ impl Program {
             Action::Call { callee: Callee::Mcp, .. } => {
                 Some((Kind::McpServer, format!("{}/with/server", node.reference)))
             }
+            Action::Call { callee: Callee::Channel, .. } => {
+                Some((Kind::AgentChannel, format!("{}/with/channel", node.reference)))
+            }
             Action::Call { callee: Callee::Workflow, .. } => {
                 Some((Kind::Workflow, format!("{}/run/workflow/name", node.reference)))
             }
             _ => None,
         });
         let named = places.filter_map(|(kind, at)| Some((kind, self.definition.pointer(&at)?.as_str()?, at)));
-        named.filter(|(_, name, _)| expression::whole(name).is_none()).collect()
+        let is_provider = |kind, name: &str| kind == Kind::AgentChannel && name.parse::<Provider>().is_ok();
+        named.filter(|(kind, name, _)| expression::whole(name).is_none() && !is_provider(*kind, name)).collect()
     }
 
     pub fn runs_commands(&self) -> bool {

@@ -126,6 +126,11 @@ impl Entry<'_> {
             }
             Progress { message } => aside(html! { (line(message)) }),
             Warning { message } => trouble(html! { (parts::sentence(&line(message))) }),
+            Delivery { channel, recipient, outcome, reason } => {
+                let words =
+                    html! { (parts::sentence(&wording::delivery(channel, recipient, *outcome, reason.as_deref()))) };
+                if reason.is_some() { trouble(words) } else { aside(words) }
+            }
             Retry { wait_ms, message, .. } => {
                 trouble(html! { "Trying again in " (length(*wait_ms)) ": " (line(message)) })
             }

@@ -229,6 +229,9 @@ guards! {
 
     ApplyRequest: APPLY, audits |it| it.files.iter().map(|file| file.name.as_str()).collect::<Vec<_>>().join(", ");
     DeleteResourceRequest: APPLY, audits |it| format!("{} {}", it.kind, it.name);
+    ListCollectionsRequest: APPLY;
+    ListRecordsRequest: APPLY, audits |it| it.cursor.is_none().then(|| format!("{} {}", it.datastore, it.collection));
+    ClearRecordsRequest: APPLY, audits |it| format!("{} {}", it.datastore, it.collection);
     ConnectServerRequest: APPLY, audits |it| it.server.clone();
     BeginLoginRequest: APPLY, audits |it| it.server.clone();
     FinishLoginRequest: APPLY;

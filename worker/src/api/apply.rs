@@ -16,10 +16,10 @@ use abide_proto::{
 use abide_store::{Resource, Store};
 use serde_json::json;
 
-use super::{Bearer, Result};
+use super::{Api, Result};
 
-pub(super) async fn apply(store: &Store, request: ApplyRequest, bearer: &Bearer) -> Result<ApplyResponse> {
-    let org = request.org.as_str();
+pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyResponse> {
+    let (store, bearer, org) = (&api.store, &api.bearer, request.org.as_str());
     let (mut documents, mut folders, mut diagnostics) = (Vec::new(), Vec::new(), Vec::new());
     let mut warnings = Vec::new();
     let files = request.files.iter().map(|file| (document::read(&file.name, &file.content), file.folder.as_str()));
@@ -62,6 +62,7 @@ pub(super) async fn apply(store: &Store, request: ApplyRequest, bearer: &Bearer)
         diagnostics = warnings;
         for (located, applied) in documents.iter().zip(&applied) {
             diagnostics.extend(absent_references(store, &applied.org, located).await?);
+            diagnostics.extend(api.channel_warnings(&applied.org, located).await?);
         }
     }
     let mut told = BTreeMap::<_, Vec<_>>::new();
@@ -196,8 +197,8 @@ async fn absent_references(store: &Store, org: &str, located: &Located) -> Resul
         } else if exists {
             continue;
         } else {
-            let (known, user) =
-                (store.resources(org, kinds[0]).await?, located.document.kind().to_string().to_lowercase());
+            let known = store.resources(org, kinds[0]).await?;
+            let user = located.document.kind().to_string().to_lowercase().replace("agentchannel", "channel");
             let hint = did_you_mean(&slug, known.iter().map(|known| known.document.metadata.slug.as_str()));
             let kinds = kinds.iter().map(Kind::to_string).collect::<Vec<_>>().join(" or ");
             format!(

@@ -155,7 +155,9 @@ async fn descendants_env(store: &Store, org: &str, workflow: Option<&WorkflowSpe
         (workflow.map(WorkflowSpec::references).unwrap_or_default(), BTreeSet::new(), Declarations::new());
     while let Some((kind, name, _)) = due.pop() {
         let found = store.find_resource(org, kind, &name).await?;
-        let Some(resource) = found.filter(|found| kind != Kind::McpServer && seen.insert(found.id.clone())) else {
+        let Some(resource) =
+            found.filter(|found| matches!(kind, Kind::Agent | Kind::Workflow) && seen.insert(found.id.clone()))
+        else {
             continue;
         };
         let documents = Documents::load(store, org, &resource).await?;

@@ -3,11 +3,13 @@
 mod access;
 mod admin;
 mod apply;
+mod channels;
 mod documents;
 mod inbox;
 mod launcher;
 mod plugins;
 mod recording;
+mod records;
 mod review;
 mod runs;
 mod schedules;
@@ -54,6 +56,7 @@ pub struct Api {
     pub background: bool,
     pub api_address: Option<String>,
     pub metrics_address: Option<String>,
+    pub webhooks_address: Option<String>,
     pub console: Arc<ConsoleConfig>,
     pub temporal_ui: Option<String>,
     pub stopping: CancellationToken,
@@ -131,6 +134,7 @@ impl Api {
             background: self.background,
             api_address: self.api_address.clone(),
             metrics_address: self.metrics_address.clone(),
+            webhooks_address: self.webhooks_address.clone(),
             console_address: self.console.address(&self.home),
         }
     }

@@ -16,7 +16,7 @@ impl AbideService for Gate {
     type GetArtifactStream = BoxStream<'static, Result<GetArtifactResponse, Status>>;
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ApplyResponse> {
-        self.guarded(request, |api, request| async move { apply::apply(&api.store, request, &api.bearer).await }).await
+        self.guarded(request, |api, request| async move { apply::apply(&api, request).await }).await
     }
 
     async fn get_resources(&self, request: Request<GetResourcesRequest>) -> Reply<GetResourcesResponse> {
@@ -37,6 +37,25 @@ impl AbideService for Gate {
             api.store.delete_resource(&resource).await?;
             Ok(DeleteResourceResponse { slug: resource.document.metadata.slug })
         })
+        .await
+    }
+
+    async fn list_collections(&self, request: Request<ListCollectionsRequest>) -> Reply<ListCollectionsResponse> {
+        self.guarded(request, |api, request| async move {
+            Ok(ListCollectionsResponse { collections: api.collections(request).await? })
+        })
+        .await
+    }
+
+    async fn list_records(&self, request: Request<ListRecordsRequest>) -> Reply<ListRecordsResponse> {
+        self.guarded(request, |api, request| async move { api.records(request).await }).await
+    }
+
+    async fn clear_records(&self, request: Request<ClearRecordsRequest>) -> Reply<ClearRecordsResponse> {
+        self.guarded(
+            request,
+            |api, request| async move { Ok(ClearRecordsResponse { records: api.clear(request).await? }) },
+        )
         .await
     }
 

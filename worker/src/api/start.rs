@@ -150,6 +150,7 @@ impl Api {
                 parent: None,
                 schedule: None,
                 called_by: None,
+                arrival: None,
                 traceparent: abide_telemetry::traceparent(),
             })
             .await?)
@@ -189,10 +190,16 @@ impl Api {
                 .entries
                 .take_if(|entries| self.own_entries(&old.agent).is_ok_and(|own| own.as_ref() == Some(entries)));
         }
-        let (new, variables) = self.pin_again(org, &old.agent.slug, &old, chosen_by_caller, values, setting).await?;
+        let (mut new, variables) =
+            self.pin_again(org, &old.agent.slug, &old, chosen_by_caller, values, setting).await?;
+        if let Some(name) = &old.answers_on
+            && let Some(channel) = self.store.channel(org, name).await?
+        {
+            channel.spec.run_config.limit(&mut new.agent.spec.execution_config);
+        }
         // A run that failed in setup has used nothing of its documents, and the fix may well be in them.
         let pin = match self.store.plan_version(run).await? {
-            None => Pin { approve_all: old.approve_all, unattended: old.unattended, ..new },
+            None => Pin { approve_all: old.approve_all, unattended: old.unattended, answers_on: old.answers_on, ..new },
             Some(_) => carry_on(old, new, &variables).map_err(Status::failed_precondition)?,
         };
         let notify = self.targets(&pin, &variables)?;

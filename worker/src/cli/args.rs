@@ -177,6 +177,8 @@ pub enum Command {
         #[arg(long, conflicts_with = "fields")]
         decline: bool,
     },
+    /// List or export a datastore's records
+    Records(super::records::RecordsArgs),
     /// List the writes whose outcome is unknown
     Operations {
         /// Also those that have been resolved

@@ -19,6 +19,7 @@ pub mod output;
 mod plugin;
 mod plugin_source;
 pub mod prompt;
+mod records;
 mod reference;
 mod regression;
 pub mod render;
@@ -142,6 +143,8 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
 
         Command::Record { run, output } => regression::record(globals, run.run, output).await,
         Command::Test(args) => regression::test(globals, args).await,
+
+        Command::Records(args) => records::records(globals, args).await,
 
         Command::Operations { all } => operations::list(globals, all).await,
         Command::Resolve { id, happened, .. } => operations::resolve(globals, id, happened).await,

@@ -72,6 +72,11 @@ pub fn json_line(value: &impl Serialize) {
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    grid(header.map(Into::into).into(), rows.into_iter().map(Into::into));
+}
+
+/// A table whose columns are not known ahead.
+pub fn grid(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));

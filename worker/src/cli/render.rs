@@ -224,6 +224,9 @@ pub fn describe(event: &Event, full: bool) -> String {
         EventKind::Compacted { messages, .. } => {
             format!("{DIM}the first {messages} messages are summarised for the model: {}{DIM:#}", shown(said))
         }
+        EventKind::Delivery { channel, recipient, outcome, reason } => {
+            abide_proto::wording::delivery(channel, recipient, *outcome, reason.as_deref())
+        }
         EventKind::Paused { by } => format!("{} paused the run", line(by)),
         EventKind::Resumed { by } => format!("{} resumed the run", line(by)),
         EventKind::Recovered { by } => format!("{} recovered the run", line(by)),

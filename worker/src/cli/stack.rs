@@ -113,13 +113,14 @@ fn print_status(globals: &Globals, door: &Door, status: &GetStatusResponse) {
         api_address,
         metrics_address,
         console_address,
+        webhooks_address,
     } = status;
     if globals.json {
         return output::json(&json!({
             "running": true, "pid": pid, "version": version, "build": build, "home": home.map(|home| home.path().to_string_lossy()),
             "temporal_address": temporal_address, "temporal_namespace": temporal_namespace, "temporal_ui": temporal_ui,
             "dev_server_pid": dev_server_pid, "outage": outage, "api_address": api_address, "metrics_address": metrics_address,
-            "console_address": console_address,
+            "console_address": console_address, "webhooks_address": webhooks_address,
         }));
     }
     let own = dev_server_pid.map(|pid| format!(" (the dev server, process {pid})")).unwrap_or_default();
@@ -130,6 +131,7 @@ fn print_status(globals: &Globals, door: &Door, status: &GetStatusResponse) {
         ("api", api_address.clone()),
         ("metrics", metrics_address.clone()),
         ("console", console_address.clone()),
+        ("webhooks", webhooks_address.as_ref().map(|address| format!("{address}/channels/ORG/NAME"))),
         ("web ui", temporal_ui.clone()),
         ("home", home.map(|home| home.path().display().to_string())),
         ("log", home.filter(|_| *background).map(|home| home.log_path("worker").display().to_string())),

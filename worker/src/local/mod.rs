@@ -9,5 +9,6 @@ pub mod dev_server;
 pub mod home;
 pub mod install;
 mod lock;
+mod units;
 
 pub use lock::Lock;

@@ -39,6 +39,7 @@ pub struct Config {
     pub pin_runs: bool,
     pub api: ApiConfig,
     console: ConsoleConfig,
+    pub webhooks_listen: Option<SocketAddr>,
     temporal_ui: Option<String>,
     pub metrics_listen: Option<SocketAddr>,
     sandbox: Option<SandboxConfig>,

@@ -12,6 +12,7 @@ mod reconciler;
 mod sandboxes;
 mod schedules;
 mod temporal;
+mod webhooks;
 
 use std::{fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
@@ -81,6 +82,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     let (notify, tcp) = (config.notify()?, config.api.bind(home.path()).await?);
     let (console, temporal_ui) = (Arc::new(config.console()?), config.temporal_ui()?);
     let pages = if leads { console.bind(home).await? } else { None };
+    let webhooks = webhooks::Listener::bind(config.webhooks_listen).await?;
     let store = open_store(home).await?;
     let (settings, mut endings) = (config.settings(home, &store).await?, store.endings());
     let (monitor, telemetry) = match config.metrics_listen {
@@ -125,6 +127,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         bearer: Bearer::owner(config.owner()),
         api_address: tcp.as_ref().map(|tcp| tcp.url.clone()),
         metrics_address: monitor.as_ref().map(|monitor| monitor.url.clone()),
+        webhooks_address: webhooks.as_ref().map(|listener| listener.url.clone()),
         console,
         temporal_ui,
         providers,
@@ -140,7 +143,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     activities.launch_with(api.clone());
     let ready = serde_json::json!({
         "running": true, "pid": std::process::id(), "temporal_address": temporal.address,
-        "api_address": api.api_address, "metrics_address": api.metrics_address,
+        "api_address": api.api_address, "metrics_address": api.metrics_address, "webhooks_address": api.webhooks_address,
     });
     if let Some(tcp) = tcp {
         if allow_commands {
@@ -153,6 +156,9 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     }
     if let Some(monitor) = monitor {
         tasks.spawn(monitor.serve(api.clone()));
+    }
+    if let Some(webhooks) = webhooks {
+        tasks.spawn(webhooks.serve(api.clone()));
     }
     if let Some(path) = &options.listen {
         tasks.spawn(serve_socket(listeners::bind_own_socket(path).await?, api.clone(), token.clone()));

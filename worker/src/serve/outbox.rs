@@ -12,6 +12,7 @@ use abide_workflows::{
     agent::{self, ExecuteAgent},
     called::Called,
     connect::Connect,
+    delivery::Deliver,
     dsl::{self, ExecuteWorkflow},
     plugin::PushPlugin,
 };
@@ -94,6 +95,10 @@ async fn send(
             return started(
                 temporal.client.start_workflow(PushPlugin::run, id.into(), options("plugin push".into())).await,
             );
+        }
+        Letter::Deliver => {
+            let options = options("channel message".into());
+            return started(temporal.client.start_workflow(Deliver::run, id.into(), options).await);
         }
         Letter::Schedule => return temporal.follow_timetable(store, id).await.map(|()| true),
         Letter::Decided(wait) => {

@@ -26,7 +26,7 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
             tracing::warn!(%error, "cannot skip the approvals whose time is up");
         }
         if let Err(error) = reconcile_errands(&store, &temporal).await {
-            tracing::debug!(%error, "connects and pushes are not reconciled in this round");
+            tracing::debug!(%error, "connects, pushes and messages are not reconciled in this round");
         }
         let runs = store.runs_in_temporal(cursor, RUNS_A_ROUND).await.unwrap_or_default();
         cursor = runs.last().map(|life| life.run).filter(|_| runs.len() == RUNS_A_ROUND as usize);
@@ -74,6 +74,11 @@ async fn reconcile_errands(store: &Store, temporal: &Temporal) -> Result<()> {
     for push in store.pushes_in_temporal().await? {
         if is_over(push.to_string()).await? {
             store.close_push(push).await?;
+        }
+    }
+    for delivery in store.deliveries_in_temporal().await? {
+        if is_over(delivery.to_string()).await? {
+            store.abandon_delivery(delivery).await?;
         }
     }
     Ok(())

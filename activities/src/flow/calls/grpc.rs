@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use abide_dispatch::Ticket;
 use abide_proto::{
     failure::root_cause,
     flow::problem::{Problem, Trouble},
@@ -94,7 +95,7 @@ fn find(
 }
 
 impl Request for Grpc {
-    async fn send(&self) -> Sent {
+    async fn send(&self, _: &Ticket<'_>) -> Sent {
         let connect = async {
             let mut client = tonic::client::Grpc::new(self.endpoint.connect().await?);
             client.ready().await.map(|()| client)

@@ -2,6 +2,7 @@
 
 use std::{sync::LazyLock, time::Duration};
 
+use abide_dispatch::Ticket;
 use abide_proto::{
     failure::root_cause,
     flow::problem::{Problem, Trouble},
@@ -153,7 +154,7 @@ async fn body(mut response: Response) -> reqwest::Result<Option<Vec<u8>>> {
 }
 
 impl Request for Http {
-    async fn send(&self) -> Sent {
+    async fn send(&self, _: &Ticket<'_>) -> Sent {
         let request = self.request.try_clone().expect("its body is in memory");
         let client = if self.takes_redirects && request.method().is_safe() { &FOLLOWING } else { &PLAIN };
         let response = match client.execute(request).await {

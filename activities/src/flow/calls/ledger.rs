@@ -27,7 +27,7 @@ const GRACE: Duration = Duration::from_millis(1500);
 /// A call that is not a server's tool.
 pub(super) trait Request: Sync {
     /// Sends once.
-    fn send(&self) -> impl Future<Output = Sent> + Send;
+    fn send(&self, ticket: &Ticket<'_>) -> impl Future<Output = Sent> + Send;
 }
 
 pub(super) enum Sent {
@@ -199,13 +199,13 @@ impl<R: Request> Link for Direct<'_, R> {
         &self.subject.authority
     }
 
-    async fn send(&self, _: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
+    async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
         let mask = self.task.mask();
         let answered = |outcome, value| {
             Delivery::Answered(ToolResult { outcome, parts: vec![Part::Text(json!(mask.json(&value)).to_string())] })
         };
         tokio::select! {
-            sent = self.request.send() => match sent {
+            sent = self.request.send(&ticket) => match sent {
                 Sent::Answered(Ok(output)) => answered(CallOutcome::Ok, output),
                 Sent::Answered(Err(Problem(error))) => answered(CallOutcome::Error, error),
                 Sent::Not(why) => Delivery::NotSent(mask.text(&why)),
@@ -213,13 +213,5 @@ impl<R: Request> Link for Direct<'_, R> {
             },
             () = give_up => Delivery::Lost("its task ended while it was under way".into()),
         }
-    }
-
-    async fn observe(&self, _: &str, _: &Value) -> Result<Value, String> {
-        Err("only a server's tool has an observer".into())
-    }
-
-    fn read_result(&self, _: Value) -> Result<ToolResult, String> {
-        Err("only a server's tool has receipts".into())
     }
 }

@@ -1,6 +1,7 @@
 //! `call` and `run`.
 
 mod authentication;
+mod channel;
 mod child;
 mod grpc;
 mod http;
@@ -39,7 +40,7 @@ struct With {
 impl Task<'_> {
     pub(super) async fn call(&mut self, callee: Callee, with: &Expr, routes: &[(String, Flow)]) -> Flowing<Next> {
         let shown = self.evaluate(with, &self.input()).await;
-        let sends_secrets = !matches!(callee, Callee::Llm | Callee::Human | Callee::Validate);
+        let sends_secrets = !matches!(callee, Callee::Llm | Callee::Human | Callee::Channel | Callee::Validate);
         let with = match (if sends_secrets { self.reveal(with).await? } else { None }, shown) {
             // An expression may need a secret's own shape, as `fromjson` does.
             (Some(real), shown) => With { shown: shown.unwrap_or(json!({})), real },
@@ -55,6 +56,7 @@ impl Task<'_> {
             Callee::Agent | Callee::Workflow => self.child(callee, &with).await?,
             Callee::Llm => self.llm(&with.shown).await?,
             Callee::Human => self.human(&with.shown).await?,
+            Callee::Channel => self.channel(&with.shown).await?,
             Callee::Validate => {
                 let data = if let Some(data) = with.shown.get("input") {
                     data.clone()

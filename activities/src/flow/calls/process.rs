@@ -1,5 +1,6 @@
 //! `run: shell` and `run: script`, confined in the run's workspace like an agent's commands.
 
+use abide_dispatch::Ticket;
 use abide_proto::{flow::problem::Trouble, mask::Mask};
 use abide_workspace::{Error, Handle, Program, Ran};
 use serde_json::{Value, json};
@@ -53,7 +54,7 @@ impl Task<'_> {
 }
 
 impl Request for Command<'_> {
-    async fn send(&self) -> Sent {
+    async fn send(&self, _: &Ticket<'_>) -> Sent {
         let (code, stdout, stderr) = match self.workspace.run(self.program.clone()).await {
             Ok(Ran { code, stdout, stderr }) => (code, self.mask.text(&stdout), self.mask.text(&stderr)),
             Err(Error::Store(error)) => return Sent::Lost(error.to_string()),

@@ -9,12 +9,12 @@ use std::{borrow::Cow, path::Path};
 pub use row::Misfit;
 use row::Value;
 pub(crate) use row::{Bind, Cell, Column, Row, record};
-use sqlx::{PgConnection, PgPool, migrate::Migrator};
+use sqlx::{PgConnection, PgPool};
 
 use crate::{Error, Result};
 
-/// They are written for SQLite.
-static MIGRATIONS: Migrator = sqlx::migrate!();
+/// Each one's name and text, in order from version 1. They are written for SQLite.
+const MIGRATIONS: &[(&str, &str)] = &[("initial", include_str!("../../migrations/0001_initial.sql"))];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
@@ -116,6 +116,17 @@ pub(crate) enum Via<'a> {
     Pool(&'a Pool),
     Sqlite(&'a mut sqlite::Transaction),
     Postgres(&'a mut PgConnection),
+}
+
+impl Via<'_> {
+    /// For one of several queries.
+    pub fn again(&mut self) -> Via<'_> {
+        match self {
+            Self::Pool(pool) => Via::Pool(pool),
+            Self::Sqlite(tx) => Via::Sqlite(tx),
+            Self::Postgres(connection) => Via::Postgres(connection),
+        }
+    }
 }
 
 impl<'a> From<&'a Pool> for Via<'a> {

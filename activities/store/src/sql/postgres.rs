@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use sqlx::{
     Arguments, AssertSqlSafe, ConnectOptions, Either, PgConnection, PgExecutor, PgPool, PgTransaction, Postgres, Row,
     SqlSafeStr, TypeInfo, ValueRef,
-    migrate::{Migration, Migrator},
+    migrate::{Migration, MigrationType, Migrator},
     postgres::{PgArguments, PgConnectOptions, PgDatabaseError, PgPoolOptions, PgRow},
     query::Query,
 };
@@ -38,16 +38,9 @@ pub(super) async fn open(url: &str) -> Result<[PgPool; 2]> {
     // A pooler refuses most settings that come with the connection.
     let options =
         url.parse::<PgConnectOptions>()?.application_name("abide").extra_float_digits(None).disable_statement_logging();
-    let translated = MIGRATIONS.iter().map(|step| {
-        let sql =
-            TRANSLATIONS.iter().fold(step.sql.as_str().to_owned(), |sql, (theirs, ours)| sql.replace(theirs, ours));
-        Migration::new(
-            step.version,
-            step.description.clone(),
-            step.migration_type,
-            AssertSqlSafe(sql).into_sql_str(),
-            false,
-        )
+    let translated = MIGRATIONS.iter().zip(1..).map(|(&(name, sql), version)| {
+        let sql = TRANSLATIONS.iter().fold(sql.to_owned(), |sql, (theirs, ours)| sql.replace(theirs, ours));
+        Migration::new(version, name.into(), MigrationType::Simple, AssertSqlSafe(sql).into_sql_str(), false)
     });
     Migrator::with_migrations(translated.collect())
         .set_ignore_missing(true)

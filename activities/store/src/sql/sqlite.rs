@@ -56,7 +56,7 @@ impl Database {
         off_thread(move || {
             let mut writer = connect(&file, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
             writer.execute_batch(WRITER_SETTINGS)?;
-            let steps = Migrations::from_iter(MIGRATIONS.iter().map(|step| M::up(step.sql.as_str())));
+            let steps = Migrations::from_iter(MIGRATIONS.iter().map(|(_, sql)| M::up(sql)));
             match steps.to_latest(&mut writer) {
                 Ok(()) | Err(MigrationDefinition(DatabaseTooFarAhead)) => {}
                 Err(RusqliteError { err, .. }) if is_misfit(&err) => {

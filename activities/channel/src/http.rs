@@ -1,0 +1,57 @@
+//! One request to a provider.
+
+use std::{sync::LazyLock, time::Duration};
+
+use abide_proto::failure::root_cause;
+use reqwest::{Client, RequestBuilder, StatusCode, redirect::Policy};
+use serde_json::Value;
+
+use crate::{Unsent, header};
+
+const MOST_BYTES: usize = 8 << 20;
+const LONGEST_WAIT: u64 = 3600;
+
+/// It never sends again by itself. A connection that was kept could turn out closed, and leave a message's outcome unknown.
+pub(crate) static CLIENT: LazyLock<Client> = LazyLock::new(|| {
+    let builder = Client::builder().redirect(Policy::none()).retry(reqwest::retry::never()).pool_max_idle_per_host(0);
+    let builder = builder.connect_timeout(Duration::from_secs(10)).timeout(Duration::from_secs(30));
+    builder.user_agent("abide").build().expect("these settings are sound")
+});
+
+pub(crate) struct Answer {
+    pub status: StatusCode,
+    pub retry_after: Option<Duration>,
+    /// Null unless it is JSON.
+    pub body: Value,
+}
+
+pub(crate) async fn exchange(request: RequestBuilder) -> Result<Answer, Unsent> {
+    let fate = |error: reqwest::Error| match (error.is_builder(), error.is_connect(), root_cause(&error.without_url()))
+    {
+        (true, _, why) => Unsent::Refused(format!("the channel's token or address cannot be used: {why}")),
+        (_, true, why) => Unsent::Deferred(format!("the provider cannot be reached: {why}"), None),
+        (_, _, why) => Unsent::Lost(why),
+    };
+    let (mut response, mut body) = (request.send().await.map_err(fate)?, Vec::new());
+    while let Some(chunk) = response.chunk().await.map_err(fate)?.filter(|_| body.len() < MOST_BYTES) {
+        body.extend(chunk);
+    }
+    let seconds = header(response.headers(), "retry-after").and_then(|seconds| seconds.parse::<u64>().ok());
+    Ok(Answer {
+        status: response.status(),
+        retry_after: seconds.map(|seconds| Duration::from_secs(seconds.min(LONGEST_WAIT))),
+        body: serde_json::from_slice(&body).unwrap_or_default(),
+    })
+}
+
+impl Answer {
+    /// For an answer that is not in the provider's own form, such as a proxy's.
+    pub fn by_status(&self) -> Unsent {
+        let why = format!("the provider answered {}", self.status);
+        match self.status.as_u16() {
+            429 => Unsent::Deferred(why, self.retry_after),
+            300..500 => Unsent::Refused(why),
+            _ => Unsent::Lost(why),
+        }
+    }
+}

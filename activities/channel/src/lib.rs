@@ -1,0 +1,192 @@
+//! WhatsApp's Cloud API and Slack's Web API: sending, templates, and reading their webhooks.
+//!
+//! Neither takes an idempotency key. So a message counts as not sent only where the provider says why it turned it away.
+
+mod http;
+mod slack;
+pub mod standard_webhooks;
+mod template;
+mod whatsapp;
+
+use std::time::Duration;
+
+use abide_proto::{
+    channel::{Address, Content, MOST_TEXT_CHARS},
+    document::{ChannelSpec, Provider},
+    id::RunId,
+    mask::Mask,
+    variables::Values,
+};
+use aws_lc_rs::hmac;
+use jiff::Timestamp;
+use reqwest::header::HeaderMap;
+pub use template::{Template, fill};
+
+/// How many messages a long answer may take.
+const MOST_PIECES: usize = 5;
+const TEMPLATE_PATIENCE: Duration = Duration::from_secs(5);
+
+pub const OUTSIDE_WINDOW: &str = "WhatsApp takes free text only within 24 hours of the recipient's last message; send an \
+                                  approved template instead";
+
+/// A channel with its credentials.
+pub struct Line {
+    spec: ChannelSpec,
+    credentials: Values,
+}
+
+/// Why a message is not known to have been accepted.
+#[derive(Debug, PartialEq)]
+pub enum Unsent {
+    /// It was not sent, and may be later. With the time that the provider asks for.
+    Deferred(String, Option<Duration>),
+    Refused(String),
+    /// It may have been sent.
+    Lost(String),
+}
+
+/// What a webhook brings.
+#[derive(Debug, PartialEq)]
+pub enum Incoming {
+    /// To be echoed, as proof that the address is the channel's.
+    Challenge(String),
+    Message(Message),
+    Undelivered {
+        run: RunId,
+        recipient: String,
+        why: String,
+    },
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Message {
+    pub id: String,
+    pub sender: String,
+    /// Where the answer goes: the sender, or a conversation with others.
+    pub conversation: String,
+    pub thread: Option<String>,
+    pub sent_at: Timestamp,
+    pub text: String,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Rejection {
+    /// With what the operator should know. Whoever sent it is told nothing.
+    Unsigned(String),
+    Malformed,
+}
+
+impl Line {
+    pub fn new(spec: ChannelSpec, credentials: Values) -> Self {
+        Self { spec, credentials }
+    }
+
+    /// The credentials that it needs, and has no value for.
+    pub fn lacks(&self) -> Vec<&'static str> {
+        self.keys().iter().copied().filter(|key| self.credential(key).is_err()).collect()
+    }
+
+    /// Why it cannot send at all.
+    pub fn impediment(&self) -> Option<String> {
+        self.credential(self.keys()[0]).err()
+    }
+
+    /// Sends once. What the provider reports later names `run`.
+    pub async fn send(&self, to: &Address, content: &Content, run: RunId) -> Result<(), Unsent> {
+        let sent = match (self.spec.provider(), content) {
+            (Provider::WhatsApp, _) => whatsapp::send(self, to, content, run).await,
+            (Provider::Slack, Content::Text(text)) => slack::send(self, to, text).await,
+            (Provider::Slack, Content::Template(_)) => {
+                Err(Unsent::Refused("Slack has no templates; send `text`".into()))
+            }
+        };
+        sent.map_err(|unsent| match unsent {
+            Unsent::Deferred(why, wait) => Unsent::Deferred(self.masked(&why), wait),
+            Unsent::Refused(why) => Unsent::Refused(self.masked(&why)),
+            Unsent::Lost(why) => Unsent::Lost(self.masked(&why)),
+        })
+    }
+
+    /// The approved ones, by name and language.
+    pub async fn templates(&self) -> Result<Vec<Template>, String> {
+        if self.spec.provider() == Provider::Slack {
+            return Ok(Vec::new());
+        }
+        let read = tokio::time::timeout(TEMPLATE_PATIENCE, whatsapp::templates(self)).await;
+        let mut all = read.unwrap_or(Err("WhatsApp did not answer in 5 s".into())).map_err(|why| self.masked(&why))?;
+        all.sort_by(|a, b| (&a.name, &a.language).cmp(&(&b.name, &b.language)));
+        Ok(all)
+    }
+
+    /// Nothing of the body is read before its signature has been checked.
+    pub fn receive(&self, headers: &HeaderMap, body: &[u8], now: Timestamp) -> Result<Vec<Incoming>, Rejection> {
+        match self.spec.provider() {
+            Provider::WhatsApp => whatsapp::receive(self, headers, body),
+            Provider::Slack => slack::receive(self, headers, body, now),
+        }
+    }
+
+    /// What to echo to WhatsApp's check of the address, which is a GET.
+    pub fn subscribe(&self, query: &str) -> Result<String, Rejection> {
+        whatsapp::subscribe(self, query)
+    }
+
+    /// The first is what it sends with.
+    fn keys(&self) -> &'static [&'static str] {
+        match self.spec.provider() {
+            Provider::WhatsApp => &[whatsapp::ACCESS_TOKEN, whatsapp::APP_SECRET, whatsapp::VERIFY_TOKEN],
+            Provider::Slack => &[slack::BOT_TOKEN, slack::SIGNING_SECRET],
+        }
+    }
+
+    fn credential(&self, key: &str) -> Result<&str, String> {
+        let value = self.credentials.get(key).map(|value| value.trim()).filter(|value| !value.is_empty());
+        value.ok_or_else(|| format!("the channel has no {key}; put it into an Environment that the channel names"))
+    }
+
+    fn masked(&self, text: &str) -> String {
+        Mask::new(self.keys().iter().filter_map(|key| Some((*key, self.credential(key).ok()?)))).excerpt(text, 500)
+    }
+
+    /// HMAC-SHA256, in hex.
+    fn verify(&self, key: &str, signed: &[u8], signature: Option<&str>) -> Result<(), Rejection> {
+        let secret = hmac::Key::new(hmac::HMAC_SHA256, self.credential(key).map_err(Rejection::Unsigned)?.as_bytes());
+        let signature = signature.and_then(|hex| hex::decode(hex).ok()).unwrap_or_default();
+        hmac::verify(&secret, signed, &signature)
+            .map_err(|_| Rejection::Unsigned(format!("it is not signed with {key}")))
+    }
+}
+
+/// A text as messages, cut at the ends of lines or words where that can be done. What does not fit the last is left out.
+pub fn pieces(text: &str) -> Vec<String> {
+    let (mut pieces, mut rest) = (Vec::new(), text.trim());
+    // In bytes, since the providers do not say how they count.
+    while rest.len() > MOST_TEXT_CHARS {
+        let room = &rest[..rest.floor_char_boundary(MOST_TEXT_CHARS - 4)];
+        let late = |mark| room.rfind(mark).filter(|at| *at > room.len() / 2);
+        let (piece, tail) = rest.split_at(late('\n').or_else(|| late(' ')).unwrap_or(room.len()));
+        if pieces.len() + 1 == MOST_PIECES {
+            pieces.push(format!("{piece} …"));
+            return pieces;
+        }
+        pieces.push(piece.into());
+        rest = tail.trim_start();
+    }
+    pieces.extend((!rest.is_empty()).then(|| rest.into()));
+    pieces
+}
+
+fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+fn items(list: &serde_json::Value) -> impl Iterator<Item = &serde_json::Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn text(value: &serde_json::Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,111 @@
+//! What a run's setup finds of them. What cannot be found costs a warning, and the prompt says nothing of it.
+
+use abide_channel::Template;
+use abide_proto::{attachment::Attachment, plan::PlannedTool};
+use abide_store::Store;
+use futures::future::join_all;
+use serde_json::{Value, json};
+
+use super::{definitions::plan, sending};
+use crate::{Result, Services, context::RunContext};
+
+const MOST_TEMPLATES: usize = 30;
+
+#[derive(Default)]
+pub(crate) struct Attached {
+    pub tools: Vec<PlannedTool>,
+    /// Of the system prompt.
+    pub sections: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+pub(crate) async fn discover(services: &Services, context: &RunContext) -> Result<Attached> {
+    let mut attached = Attached::default();
+    attached.add_datastores(&services.store, context).await?;
+    // A sub-agent's name is no Agent's.
+    if context.pin.depth == 0 && !context.pin.setting.reads_only {
+        attached.add_channels(services, context).await?;
+    }
+    Ok(attached)
+}
+
+impl Attached {
+    async fn add_datastores(&mut self, store: &Store, RunContext { org, pin, .. }: &RunContext) -> Result<()> {
+        let mut found: Vec<abide_store::Datastore> = Vec::new();
+        for usage in &pin.agent.spec.datastore_usages {
+            let slug = usage.slug();
+            match store.datastore(org, &slug).await?.filter(|_| usage.datastore_ref.is_within(org)) {
+                Some(_) if found.iter().any(|known| known.slug == slug) => {}
+                Some(datastore) => found.push(datastore),
+                None => self.warnings.push(format!(
+                    "the Datastore `{slug}` is left out, since its organisation has none of that name; apply it"
+                )),
+            }
+        }
+        if found.is_empty() {
+            return Ok(());
+        }
+        let slugs: Vec<_> = found.iter().map(|datastore| datastore.slug.as_str()).collect();
+        let tools = Attachment::OF_RECORDS.into_iter().filter(|tool| !(tool.writes() && pin.setting.reads_only));
+        self.tools.extend(tools.map(|tool| plan(tool, &slugs)));
+        let entries = found.iter().map(|datastore| {
+            let collections: Vec<_> = datastore.spec.collections.iter().map(|collection| &collection.name).collect();
+            json!({"datastore": datastore.slug, "description": datastore.spec.description, "collections": collections})
+        });
+        let advice = "Call describe_datastore before you first use one.";
+        self.sections.push(section("available_datastores", entries, advice));
+        Ok(())
+    }
+
+    async fn add_channels(
+        &mut self,
+        Services { store, templates, .. }: &Services,
+        RunContext { org, pin, .. }: &RunContext,
+    ) -> Result<()> {
+        let mut lines = Vec::new();
+        for channel in sending::channels(store, org, Some(&pin.agent.slug)).await? {
+            match sending::line(store, &channel).await? {
+                Ok(line) => lines.push((channel, line)),
+                Err(why) => self.warnings.push(format!("the channel `{}` is left out: {why}", channel.slug)),
+            }
+        }
+        if lines.is_empty() {
+            return Ok(());
+        }
+        let slugs: Vec<_> = lines.iter().map(|(channel, _)| channel.slug.as_str()).collect();
+        self.tools.push(plan(Attachment::SendChannelMessage, &slugs));
+
+        let mut sendable: Vec<(&str, Template)> = Vec::new();
+        for (slug, read) in
+            slugs.iter().zip(join_all(lines.iter().map(|(channel, line)| templates.of(channel, line))).await)
+        {
+            match read {
+                Ok(all) => {
+                    sendable.extend(all.into_iter().filter(|it| it.unsupported_reason.is_none()).map(|it| (*slug, it)))
+                }
+                Err(why) => self.warnings.push(format!("the templates of the channel `{slug}` cannot be read: {why}")),
+            }
+        }
+        if !sendable.is_empty() {
+            sendable.sort_by(|(_, a), (_, b)| (&a.name, &a.language).cmp(&(&b.name, &b.language)));
+            let entries = sendable.iter().take(MOST_TEMPLATES).map(|(slug, template)| {
+                let mut entry = json!(template);
+                entry["channel"] = json!(slug);
+                entry
+            });
+            let rest = match sendable.len().saturating_sub(MOST_TEMPLATES) {
+                0 => String::new(),
+                more => format!(" {more} more are approved, and not shown."),
+            };
+            let advice = format!("send_channel_message can send these at any time.{rest}");
+            self.sections.push(section("available_channel_templates", entries, &advice));
+        }
+        Ok(())
+    }
+}
+
+/// Each entry is a line of JSON, in which no text can close the tag.
+fn section(tag: &str, entries: impl Iterator<Item = Value>, advice: &str) -> String {
+    let lines: String = entries.map(|entry| entry.to_string().replace('<', "\\u003c") + "\n").collect();
+    format!("<{tag}>\n{lines}{advice}\n</{tag}>")
+}

@@ -1,0 +1,199 @@
+//! A message that an agent or a workflow sends of its own accord. Its first try goes through the ledger.
+
+use std::time::Duration;
+
+use abide_channel::{Line, OUTSIDE_WINDOW, Unsent, fill};
+use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch};
+use abide_proto::{
+    channel::{Address, Content, MOST_TEXT_CHARS, SendOutcome},
+    contract::CallProgress,
+    document::{Provider, slugify},
+    flow::request::plain,
+    id::{Digest, RunId},
+    plan::PlannedTool,
+    run::CallOutcome,
+    tool::{ToolDefinition, ToolResult},
+};
+use abide_store::{Call, Channel, Error, Store};
+use serde_json::{Value, json};
+
+use crate::{Result, Services, context::RunContext};
+
+/// How often a provider's answer is offered to a database that is away. It is the only proof of what was sent.
+const OUTAGE_RETRIES: u32 = 60;
+
+/// With all that can be done ahead of the capture done.
+pub(crate) struct Message<'a> {
+    store: &'a Store,
+    run: RunId,
+    to: Address,
+    line: Line,
+    /// Or why it is refused.
+    content: Result<Content, String>,
+}
+
+/// Those that this agent may send through, or with none a workflow.
+pub(super) async fn channels(store: &Store, org: &str, agent: Option<&str>) -> Result<Vec<Channel>> {
+    let mut all = store.channels(org).await?;
+    all.retain(|channel| channel.spec.lets_send(org, agent));
+    Ok(all)
+}
+
+/// The inner error says why it cannot send.
+pub(super) async fn line(store: &Store, channel: &Channel) -> Result<Result<Line, String>> {
+    let line = match store.credentials(channel).await {
+        Err(unreadable @ (Error::WrongKey | Error::Corrupt(_))) => return Ok(Err(unreadable.to_string())),
+        credentials => Line::new(channel.spec.clone(), credentials?),
+    };
+    Ok(line.impediment().map_or(Ok(line), Err))
+}
+
+/// Whether the provider takes this for the recipient now.
+pub(super) async fn is_in_time(store: &Store, channel: &Channel, recipient: &str, content: &Content) -> Result<bool> {
+    let needs_window = channel.spec.provider() == Provider::WhatsApp && matches!(content, Content::Text(_));
+    Ok(!needs_window || store.has_heard_from(channel, recipient).await?)
+}
+
+pub(super) async fn insist<F: Future<Output = Result<(), Error>>>(record: impl Fn() -> F) -> Result<(), Error> {
+    for _ in 0..OUTAGE_RETRIES {
+        match record().await {
+            Err(error) if error.is_passing() => tokio::time::sleep(Duration::from_secs(1)).await,
+            recorded => return recorded,
+        }
+    }
+    record().await
+}
+
+impl<'a> Message<'a> {
+    /// The inner error says why there is no channel for it.
+    pub async fn prepare(
+        Services { store, templates, .. }: &'a Services,
+        context: &RunContext,
+        arguments: &Value,
+    ) -> Result<Result<Self, String>> {
+        let agent = context.pin.workflow.is_none().then_some(context.pin.agent.slug.as_str());
+        let channel = match choose(channels(store, &context.org, agent).await?, &plain(&arguments["channel"])) {
+            Ok(channel) => channel,
+            Err(why) => return Ok(Err(why)),
+        };
+        let line = match line(store, &channel).await? {
+            Ok(line) => line,
+            Err(why) => return Ok(Err(why)),
+        };
+        let (provider, written, text) =
+            (channel.spec.provider(), plain(&arguments["recipient"]), plain(&arguments["text"]));
+        let recipient = provider.address(&written).and_then(|recipient| {
+            let why = "in a run for this sender, messages may go only to them and to the channel's `staff`";
+            channel.spec.lets_reach(&context.caller, &recipient).then_some(recipient).ok_or(why.into())
+        });
+        let content = match &arguments["template"] {
+            _ if let Err(why) = &recipient => Err(why.clone()),
+            template if template.is_null() == text.trim().is_empty() => Err("give either `text` or `template`".into()),
+            Value::Null if text.chars().count() > MOST_TEXT_CHARS => {
+                Err(format!("a message may have {MOST_TEXT_CHARS} characters"))
+            }
+            Value::Null => Ok(Content::Text(text)),
+            _ if provider == Provider::Slack => Err("Slack has no templates; send `text`".into()),
+            template => fill(template, templates.of(&channel, &line).await).map(Content::Template),
+        };
+        let recipient = recipient.unwrap_or(written);
+        let content = match content {
+            Ok(content) if !is_in_time(store, &channel, &recipient, &content).await? => Err(OUTSIDE_WINDOW.into()),
+            other => other,
+        };
+        let to = Address { channel: channel.slug, recipient, thread: None };
+        Ok(Ok(Self { store, run: context.run, to, line, content }))
+    }
+
+    pub fn answer(&self, outcome: SendOutcome, reason: Option<String>) -> Value {
+        json!({"outcome": outcome, "channel": self.to.channel, "recipient": self.to.recipient, "reason": reason})
+    }
+
+    /// Sends once, and gives the answer for its sender. The error says why its outcome is unknown.
+    pub async fn send(&self, ticket: &Ticket<'_>) -> Result<Value, String> {
+        let answer = |outcome, reason| Ok(self.answer(outcome, reason));
+        let content = match &self.content {
+            Ok(content) => content,
+            Err(why) => return answer(SendOutcome::Refused, Some(why.clone())),
+        };
+        match self.line.send(&self.to, content, self.run).await {
+            Ok(()) => answer(SendOutcome::Accepted, None),
+            Err(Unsent::Refused(why)) => answer(SendOutcome::Refused, Some(why)),
+            Err(Unsent::Lost(why)) => Err(why),
+            Err(Unsent::Deferred(why, wait)) => {
+                let (operation, _) = ticket.operation().expect("a message is a write");
+                let wait = wait.unwrap_or(Duration::from_secs(1));
+                let queued = insist(|| self.store.queue_message((self.run, *operation), &self.to, content, wait));
+                queued.await.map_err(|error| error.to_string())?;
+                answer(SendOutcome::Queued, Some(why))
+            }
+        }
+    }
+}
+
+/// By its name, or as the only one of a provider, or as the only one of all.
+fn choose(mut open: Vec<Channel>, name: &str) -> Result<Channel, String> {
+    if let Some(named) = open.iter().position(|channel| channel.slug == slugify(name)) {
+        return Ok(open.swap_remove(named));
+    }
+    open.retain(|channel| name.is_empty() || name.parse() == Ok(channel.spec.provider()));
+    let slugs: Vec<_> = open.iter().map(|channel| channel.slug.as_str()).collect();
+    match slugs[..] {
+        [_] => Ok(open.swap_remove(0)),
+        [] if name.is_empty() => Err("the agent no longer has a channel that it may send through".into()),
+        [] => Err(format!("there is no AgentChannel `{name}` with `enabled` and `proactive_messaging_enabled`")),
+        _ => Err(format!("give `channel`: one of {}", slugs.join(", "))),
+    }
+}
+
+/// `send_channel_message`.
+pub(super) async fn call(
+    services: &Services,
+    context: &RunContext,
+    call: &Call,
+    planned: &PlannedTool,
+) -> Result<Option<CallProgress>> {
+    let (store, tenure) = (&services.store, services.admit(context).await?.tenure);
+    let (subject, message) =
+        (context.subject(planned).await?, Message::prepare(services, context, &call.arguments).await?);
+    Ok(dispatch(store, call.id, &subject, tenure, &Tool { subject: &subject, message: &message }).await?)
+}
+
+#[derive(Clone, Copy)]
+struct Tool<'a> {
+    subject: &'a Subject<'a>,
+    message: &'a Result<Message<'a>, String>,
+}
+
+impl Target for Tool<'_> {
+    type Link = Self;
+
+    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
+        Ok(*self)
+    }
+}
+
+impl Link for Tool<'_> {
+    fn definition(&self, _: &str) -> Option<ToolDefinition> {
+        Some(self.subject.tool.definition.clone())
+    }
+
+    fn authority(&self) -> &Digest {
+        &self.subject.authority
+    }
+
+    async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
+        let answer = match self.message {
+            Err(why) => Ok(json!({"outcome": SendOutcome::Refused, "reason": why})),
+            Ok(message) => tokio::select! {
+                answer = message.send(&ticket) => answer,
+                () = give_up => Err("the run was stopped while it was under way".into()),
+            },
+        };
+        answer.map_or_else(Delivery::Lost, |answer| {
+            let is_refused = answer["outcome"] == json!(SendOutcome::Refused);
+            let outcome = if is_refused { CallOutcome::Error } else { CallOutcome::Ok };
+            Delivery::Answered(ToolResult::text(outcome, answer.to_string()))
+        })
+    }
+}

@@ -1,0 +1,32 @@
+//! Channels' templates, kept for a minute. WhatsApp allows only so many reads of them an hour.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use abide_channel::{Line, Template};
+use abide_store::Channel;
+use parking_lot::Mutex;
+
+const FRESH_FOR: Duration = Duration::from_secs(60);
+
+/// A channel's id and its version, so that they are read anew once it has been changed.
+type Key = (String, u32);
+
+#[derive(Default)]
+pub(crate) struct Templates(Mutex<HashMap<Key, (Instant, Vec<Template>)>>);
+
+impl Templates {
+    /// A failure is not kept.
+    pub(super) async fn of(&self, channel: &Channel, line: &Line) -> Result<Vec<Template>, String> {
+        let key = (channel.id.clone(), channel.version);
+        self.0.lock().retain(|_, (read_at, _)| read_at.elapsed() < FRESH_FOR);
+        if let Some((_, known)) = self.0.lock().get(&key) {
+            return Ok(known.clone());
+        }
+        let read = line.templates().await?;
+        self.0.lock().insert(key, (Instant::now(), read.clone()));
+        Ok(read)
+    }
+}

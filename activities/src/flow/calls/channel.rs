@@ -1,0 +1,34 @@
+//! `call: channel`: one message to one recipient.
+
+use abide_dispatch::Ticket;
+use abide_proto::{channel::SendOutcome, flow::problem::Trouble};
+use serde_json::Value;
+
+use super::{
+    Called,
+    ledger::{Request, Sent},
+};
+use crate::{
+    attachments::sending::Message,
+    flow::{Flowing, Task},
+};
+
+impl Task<'_> {
+    pub(super) async fn channel(&self, with: &Value) -> Flowing<Called> {
+        let message = Message::prepare(self.services, self.context, with).await?;
+        Ok(match (self.send("channel", with.clone(), false, &message).await?, &message) {
+            // No answer came, and a person has confirmed that it was sent.
+            (Called::Done(Value::Null), Ok(message)) => Called::Done(message.answer(SendOutcome::Accepted, None)),
+            (called, _) => called,
+        })
+    }
+}
+
+impl Request for Result<Message<'_>, String> {
+    async fn send(&self, ticket: &Ticket<'_>) -> Sent {
+        match self {
+            Ok(message) => message.send(ticket).await.map_or_else(Sent::Lost, |answer| Sent::Answered(Ok(answer))),
+            Err(why) => Sent::Answered(Err(Trouble::Configuration.because(why))),
+        }
+    }
+}

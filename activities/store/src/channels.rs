@@ -1,0 +1,114 @@
+//! Channels, their credentials, and the messages that they have brought.
+
+use std::time::Duration;
+
+use abide_proto::{
+    channel::Address,
+    document::{ChannelSpec, Kind, Spec},
+    id::{RunId, SessionId},
+    variables::Values,
+};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sqlx::types::Text;
+
+use crate::{Error, Resource, Result, Store, sql, to_json, transaction::Tx};
+
+/// WhatsApp takes free text for this long after a person's last message. An older message starts no run.
+pub const WINDOW: Duration = Duration::from_secs(24 * 3600);
+const WINDOW_MS: i64 = WINDOW.as_millis() as i64;
+/// Of one sender's runs that have not ended.
+const MOST_QUEUED: i64 = 20;
+
+pub struct Channel {
+    pub id: String,
+    pub version: u32,
+    pub org: String,
+    pub slug: String,
+    pub spec: ChannelSpec,
+}
+
+/// A person's message.
+pub struct Arrival {
+    pub channel_id: String,
+    /// The provider's.
+    pub id: String,
+    pub sender: String,
+    pub sent_at: Timestamp,
+    pub answer_to: Address,
+    pub failure_message: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ReplyTo {
+    pub address: Address,
+    pub failure_message: String,
+}
+
+impl Arrival {
+    pub(crate) fn reply_to(&self) -> String {
+        to_json(&ReplyTo { address: self.answer_to.clone(), failure_message: self.failure_message.clone() })
+    }
+}
+
+impl Channel {
+    fn of(Resource { id, version, document, .. }: Resource) -> Self {
+        let Spec::AgentChannel(spec) = document.spec else { unreachable!("it was found by its kind") };
+        Self { id, version, org: document.metadata.org.unwrap_or_default(), slug: document.metadata.slug, spec: *spec }
+    }
+}
+
+impl Store {
+    pub async fn channels(&self, org: &str) -> Result<Vec<Channel>> {
+        Ok(self.resources(org, Kind::AgentChannel).await?.into_iter().map(Channel::of).collect())
+    }
+
+    pub async fn channel(&self, org: &str, name: &str) -> Result<Option<Channel>> {
+        Ok(self.find_resource(org, Kind::AgentChannel, name).await?.map(Channel::of))
+    }
+
+    /// The values of its environments as they stand, so that a new token holds at once.
+    pub async fn credentials(&self, Channel { org, spec, .. }: &Channel) -> Result<Values> {
+        let mut values = Values::new();
+        for reference in spec.environment_refs.iter().chain(&spec.app_ref).filter(|it| it.is_within(org)) {
+            if let Some(resource) = self.find_resource(org, Kind::Environment, &reference.slug).await?
+                && let Spec::Environment(environment) = self.reveal(&resource)?.spec
+            {
+                values.extend(environment.data.into_iter().filter_map(|(key, entry)| Some((key, entry.value?))));
+            }
+        }
+        Ok(values)
+    }
+
+    /// Whether this person has written within the [`WINDOW`].
+    pub async fn has_heard_from(&self, channel: &Channel, sender: &str) -> Result<bool> {
+        let select =
+            "SELECT 1 FROM arrivals, clock WHERE channel_id = $1 AND sender = $2 AND sent_at > now - $3 LIMIT 1";
+        let select = sql::query(select).bind(&channel.id).bind(sender).bind(WINDOW_MS);
+        Ok(select.fetch_optional(&self.db.read).await?.is_some())
+    }
+}
+
+impl Tx<'_> {
+    /// Notes that the message starts this run. If it has come before, gives the run that it started then.
+    pub async fn receive(&mut self, arrival: &Arrival, run: RunId, session: SessionId) -> Result<Option<RunId>> {
+        let Arrival { channel_id, id, sender, sent_at, .. } = arrival;
+        let known = sql::query_scalar("SELECT started FROM arrivals WHERE channel_id = $1 AND id = $2");
+        if let Some(Text(earlier)) = known.bind(channel_id).bind(id).fetch_optional(self.db()).await? {
+            return Ok(Some(earlier));
+        }
+        let queued = sql::query_scalar::<i64>("SELECT count(*) FROM runs WHERE session_id = $1 AND ended_at IS NULL");
+        if queued.bind(Text(session)).fetch_one(self.db()).await? >= MOST_QUEUED {
+            return Err(Error::Refused(format!(
+                "{MOST_QUEUED} messages of this sender wait for their answers already"
+            )));
+        }
+        // Well after a repeat would have been too old to start a run.
+        let forget = sql::query("DELETE FROM arrivals WHERE sent_at < (SELECT now FROM clock) - $1");
+        forget.bind(2 * WINDOW_MS).execute(self.db()).await?;
+        let insert =
+            sql::query("INSERT INTO arrivals VALUES ($1, $2, $3, $4, $5)").bind(channel_id).bind(id).bind(sender);
+        insert.bind(sent_at.as_millisecond()).bind(Text(run)).execute(self.db()).await?;
+        Ok(None)
+    }
+}

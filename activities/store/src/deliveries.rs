@@ -1,0 +1,311 @@
+//! Messages that go out beside their run, or after it. Each piece of one is sent at most once, by the rules of `entry`.
+
+use std::time::Duration;
+
+use abide_proto::{
+    channel::{Address, Content, SendOutcome},
+    event::EventKind,
+    id::{DeliveryId, Digest, OperationId, RunId},
+    message::{Part, text_of},
+    run::RunState,
+};
+use sqlx::types::Text;
+use uuid::Uuid;
+
+use crate::{
+    Channel, Letter, Result, Store, WINDOW,
+    channels::ReplyTo,
+    content::Packed,
+    entry::{self, Entry, Move, State},
+    from_json, mint, sql,
+    transaction::{LockedRun, Tx},
+};
+
+/// How soon to look again at one that another attempt is sending, or that waits for an earlier one.
+const SOON: i64 = 500;
+
+/// A message that has yet to be sent.
+pub struct Parcel {
+    pub id: DeliveryId,
+    pub run: RunId,
+    pub org: String,
+    pub address: Address,
+    pub is_answer: bool,
+    pub content: Content,
+    pub pieces_sent: usize,
+    /// How often the provider has turned it away.
+    pub refusals: u32,
+    /// Why it is not to be sent any more.
+    pub lapsed: Option<&'static str>,
+    holder: String,
+}
+
+pub enum Turn {
+    Now(Box<Parcel>),
+    After(Duration),
+    Over,
+}
+
+/// What has come of one piece.
+pub enum Progress {
+    /// It was accepted, and more follow.
+    Partly,
+    /// With the reason, and the time to wait.
+    Deferred(String, Duration),
+    /// With the reason, unless it was accepted.
+    Ended(SendOutcome, Option<String>),
+}
+
+sql::record! {
+    struct Row {
+        seq: i64,
+        run_id: Text<RunId>,
+        org: String,
+        channel: String,
+        recipient: String,
+        thread: Option<String>,
+        is_answer: bool,
+        content: Text<Digest>,
+        pieces_sent: i64,
+        refusals: i64,
+        state: Text<State>,
+        holder: String,
+        lease_until: i64,
+        created_at: i64,
+        due_at: i64,
+        now: i64,
+    }
+}
+
+impl Row {
+    async fn load(db: sql::Via<'_>, id: DeliveryId) -> Result<Option<Self>> {
+        sql::query_as("SELECT * FROM deliveries, clock WHERE id = $1").bind(Text(id)).fetch_optional(db).await
+    }
+
+    fn entry(&self) -> Entry {
+        Entry { state: self.state.0, holder: self.holder.clone(), lease_until: self.lease_until }
+    }
+}
+
+impl Store {
+    /// It takes the id of the operation that has tried it first. So it is queued once, and goes no further if that operation
+    /// is found not to have happened.
+    pub async fn queue_message(
+        &self,
+        (run, operation): (RunId, OperationId),
+        to: &Address,
+        content: &Content,
+        wait: Duration,
+    ) -> Result<()> {
+        let (id, (mut tx, run)) = (operation.into(), self.begin_on(run).await?);
+        if Row::load(tx.db(), id).await?.is_none() {
+            let content = tx.put(&Packed::inline(content)).await?;
+            tx.queue(id, &run, to, false, &content, wait).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Messages to one recipient go in their order. One whose sender has fallen silent ends here, as unknown.
+    pub async fn next_turn(&self, id: DeliveryId) -> Result<Turn> {
+        let Some(row) = Row::load((&self.db.read).into(), id).await? else { return Ok(Turn::Over) };
+        let after = |due: i64| Ok(Turn::After(Duration::from_millis((due - row.now).max(SOON) as u64)));
+        match row.state.0 {
+            State::NotSent if row.due_at > row.now => return after(row.due_at),
+            State::NotSent => {}
+            State::Sending => {
+                let (mut tx, run) = self.begin_on(row.run_id.0).await?;
+                if !tx.expire_delivery(&run, id, &row).await? {
+                    return after(0);
+                }
+                return tx.commit().await.map(|()| Turn::Over);
+            }
+            _ => return Ok(Turn::Over),
+        }
+        let ahead = "SELECT due_at FROM deliveries WHERE state IN ('not_sent', 'sending')
+                     AND channel = $1 AND recipient = $2 AND seq < $3 AND org = $4 ORDER BY seq LIMIT 1";
+        let ahead = sql::query_scalar(ahead).bind(&row.channel).bind(&row.recipient).bind(row.seq).bind(&row.org);
+        if let Some(due) = ahead.fetch_optional(&self.db.read).await? {
+            return after(due);
+        }
+        let content = match row.is_answer {
+            true => Content::Text(text_of(&self.content::<Vec<Part>>(&row.content).await?)),
+            false => self.content(&row.content).await?,
+        };
+        let undone = sql::query("SELECT 1 FROM operations WHERE id = $1 AND NOT happened").bind(Text(id));
+        let lapsed = match () {
+            () if row.now - row.created_at >= WINDOW.as_millis() as i64 => Some("it could not be sent for a day"),
+            () if row.is_answer => None,
+            () if matches!(self.run(row.run_id.0).await?.state, RunState::Cancelled | RunState::Terminated) => {
+                Some("its run was stopped")
+            }
+            () => {
+                undone.fetch_optional(&self.db.read).await?.map(|_| "its operation was resolved as not having happened")
+            }
+        };
+        Ok(Turn::Now(Box::new(Parcel {
+            id,
+            run: row.run_id.0,
+            org: row.org,
+            address: Address { channel: row.channel, recipient: row.recipient, thread: row.thread },
+            is_answer: row.is_answer,
+            content,
+            pieces_sent: row.pieces_sent as usize,
+            refusals: row.refusals as u32,
+            lapsed,
+            holder: Uuid::new_v4().to_string(),
+        })))
+    }
+
+    /// Records durably that its next piece is about to be sent. False if another attempt has been first.
+    pub async fn hold_parcel(&self, parcel: &Parcel) -> Result<bool> {
+        let (mut tx, _) = self.begin_on(parcel.run).await?;
+        let is_current = |row: Row| row.pieces_sent == parcel.pieces_sent as i64;
+        let held = Row::load(tx.db(), parcel.id).await?.is_some_and(is_current)
+            && tx.move_delivery(parcel.id, Move::Claim(&parcel.holder)).await?;
+        tx.commit().await.map(|()| held)
+    }
+
+    pub async fn renew_parcel(&self, parcel: &Parcel) -> Result<()> {
+        let (mut tx, _) = self.begin_on(parcel.run).await?;
+        tx.move_delivery(parcel.id, Move::Renew(&parcel.holder)).await?;
+        tx.commit().await
+    }
+
+    /// What a sender has to say after it has lost its hold is logged all the same.
+    pub async fn release_parcel(&self, parcel: &Parcel, progress: &Progress) -> Result<()> {
+        let (state, pieces, refusals, wait, told) = match progress {
+            Progress::Partly => (State::NotSent, 1, 0, Duration::ZERO, None),
+            Progress::Deferred(why, wait) => {
+                let is_news = parcel.is_answer && parcel.refusals == 0;
+                (State::NotSent, 0, 1, *wait, is_news.then(|| (SendOutcome::Queued, Some(why.clone()))))
+            }
+            Progress::Ended(outcome, why) => {
+                let state = if *outcome == SendOutcome::Unknown { State::Unknown } else { State::Completed };
+                (state, 0, 0, Duration::ZERO, Some((*outcome, why.clone())))
+            }
+        };
+        let (mut tx, run) = self.begin_on(parcel.run).await?;
+        if tx.move_delivery(parcel.id, Move::Release(&parcel.holder, state)).await? {
+            let update = "UPDATE deliveries SET pieces_sent = pieces_sent + $2, refusals = refusals + $3,
+                          due_at = (SELECT now FROM clock) + $4 WHERE id = $1";
+            let update = sql::query(update).bind(Text(parcel.id)).bind(pieces as i64).bind(refusals as i64);
+            update.bind(wait.as_millis() as i64).execute(tx.db()).await?;
+        }
+        if let Some((outcome, why)) = told {
+            tx.log(&run, event(&parcel.address.channel, &parcel.address.recipient, outcome, why), None).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Those that Temporal has been told of, that wait for no other, and whose time has come.
+    pub async fn deliveries_in_temporal(&self) -> Result<Vec<DeliveryId>> {
+        let select = "SELECT id FROM deliveries d, clock WHERE state IN ('not_sent', 'sending') AND due_at < now
+                      AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = d.id)
+                      AND NOT EXISTS (SELECT 1 FROM deliveries e WHERE e.state IN ('not_sent', 'sending') AND e.channel = d.channel
+                                      AND e.recipient = d.recipient AND e.seq < d.seq AND e.org = d.org)
+                      ORDER BY due_at LIMIT 10";
+        Ok(sql::query_scalar(select).fetch_all(&self.db.read).await?.into_iter().map(|Text(id)| id).collect())
+    }
+
+    /// For one whose workflow is over, so that the next to its recipient can go.
+    pub async fn abandon_delivery(&self, id: DeliveryId) -> Result<()> {
+        let Some(row) = Row::load((&self.db.read).into(), id).await? else { return Ok(()) };
+        let (mut tx, run) = self.begin_on(row.run_id.0).await?;
+        if !tx.expire_delivery(&run, id, &row).await? && tx.move_delivery(id, Move::Claim("")).await? {
+            tx.move_delivery(id, Move::Release("", State::Completed)).await?;
+            let why = Some("its workflow ended before it was sent".into());
+            tx.log(&run, event(&row.channel, &row.recipient, SendOutcome::Refused, why), None).await?;
+        }
+        tx.commit().await
+    }
+
+    /// For a message that the provider had accepted.
+    pub async fn note_undelivered(&self, run: RunId, channel: &Channel, recipient: &str, why: String) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        if run.org == channel.org {
+            tx.log(&run, event(&channel.slug, recipient, SendOutcome::Refused, Some(why)), None).await?;
+        }
+        tx.commit().await
+    }
+}
+
+impl Tx<'_> {
+    /// With the end of a run that a channel's message has started.
+    pub async fn answer_sender(&mut self, run: &LockedRun, state: RunState) -> Result<()> {
+        let Some(ReplyTo { address, failure_message }) = run.reply_to.as_ref().map(from_json).transpose()? else {
+            return Ok(());
+        };
+        let content: Option<Text<Digest>> = match state {
+            RunState::Completed => {
+                sql::query_scalar("SELECT output FROM runs WHERE id = $1")
+                    .bind(Text(run.id()))
+                    .fetch_one(self.db())
+                    .await?
+            }
+            RunState::Failed if !failure_message.trim().is_empty() => {
+                Some(Text(self.put(&Packed::inline(&[Part::Text(failure_message)])).await?))
+            }
+            _ => None,
+        };
+        match content {
+            Some(content) => self.queue(mint(), run, &address, true, &content, Duration::ZERO).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn queue(
+        &mut self,
+        id: DeliveryId,
+        run: &LockedRun,
+        to: &Address,
+        is_answer: bool,
+        content: &Digest,
+        wait: Duration,
+    ) -> Result<()> {
+        sql::query(
+            "INSERT INTO deliveries (id, run_id, org, channel, recipient, thread, is_answer, content, created_at, due_at)
+             SELECT $1, $2, $3, $4, $5, $6, $7, $8, now, now + $9 FROM clock",
+        )
+        .bind(Text(id))
+        .bind(Text(run.id()))
+        .bind(&run.org)
+        .bind(&to.channel)
+        .bind(&to.recipient)
+        .bind(&to.thread)
+        .bind(is_answer)
+        .bind(Text(content))
+        .bind(wait.as_millis() as i64)
+        .execute(self.db())
+        .await?;
+        self.post(id, Letter::Deliver).await
+    }
+
+    /// False unless its sender has fallen silent.
+    async fn expire_delivery(&mut self, run: &LockedRun, id: DeliveryId, row: &Row) -> Result<bool> {
+        let expired = self.move_delivery(id, Move::Expire).await?;
+        if expired {
+            let why = Some("the worker that was sending it stopped".into());
+            self.log(run, event(&row.channel, &row.recipient, SendOutcome::Unknown, why), None).await?;
+        }
+        Ok(expired)
+    }
+
+    /// Under its run's lock. False if the rules do not allow the move.
+    async fn move_delivery(&mut self, id: DeliveryId, step: Move<'_>) -> Result<bool> {
+        let row = Row::load(self.db(), id).await?;
+        let Some(entry) = row.and_then(|row| entry::after(Some(&row.entry()), step, row.now)) else { return Ok(false) };
+        let update = sql::query("UPDATE deliveries SET state = $2, holder = $3, lease_until = $4 WHERE id = $1");
+        update
+            .bind(Text(id))
+            .bind(Text(entry.state))
+            .bind(entry.holder)
+            .bind(entry.lease_until)
+            .execute(self.db())
+            .await?;
+        Ok(true)
+    }
+}
+
+fn event(channel: &str, recipient: &str, outcome: SendOutcome, reason: Option<String>) -> EventKind {
+    EventKind::Delivery { channel: channel.into(), recipient: recipient.into(), outcome, reason }
+}

@@ -1,0 +1,137 @@
+//! A call that writes a record. The record, the call's ledger row and its result are one transaction.
+
+use abide_proto::{
+    document::{Collection, Verb},
+    id::Digest,
+    records::{
+        Record,
+        access::Access,
+        constraint::Constraints,
+        key,
+        query::{Filter, Op},
+    },
+    tool::ToolResult,
+};
+use jiff::Timestamp;
+use serde_json::{Map, Value};
+use uuid::Uuid;
+
+use super::{
+    Datastore,
+    search::{Selection, judge},
+};
+use crate::{Call, Capture, Result, Store, sql, to_json, transaction::Tx};
+
+#[derive(Clone, Copy)]
+pub enum RecordChange<'a> {
+    Insert(&'a Map<String, Value>),
+    Update(&'a str, &'a Map<String, Value>),
+    Delete(&'a str),
+}
+
+impl Store {
+    /// `answer` makes the call's result of the record, or of why nothing was written. The call is left open if its run is
+    /// paused, or if the datastore has changed since it was read.
+    pub async fn write_record(
+        &self,
+        call: &Call,
+        datastore: &Datastore,
+        access: &Access<'_>,
+        constraints: &Constraints<'_>,
+        change: RecordChange<'_>,
+        answer: impl FnOnce(Result<Record, String>) -> ToolResult,
+    ) -> Result<()> {
+        let (id, (mut tx, run)) = (call.id, self.begin_on(call.id.run).await?);
+        if tx.call(id).await?.is_settled() || run.pause.is_some() {
+            return Ok(());
+        }
+        run.may_go_on()?;
+        let (version, now) = tx.lock_datastore(&datastore.id).await?;
+        if version != Some(datastore.version) {
+            return Ok(());
+        }
+        let outcome = tx.change_record(datastore, access, constraints, change, now).await?;
+        if outcome.is_ok() {
+            let capture = Capture {
+                arguments: Digest::of_json(&call.arguments),
+                destination: Digest::of_bytes(datastore.id.as_bytes()),
+                authority: self.keyed_digest(&access.owner.as_str().into()),
+                observer: None,
+                round: 0,
+            };
+            tx.enter_as_completed(&run, id, &capture).await?;
+        }
+        tx.settle_with(&run, id, &answer(outcome)).await?;
+        tx.commit().await
+    }
+}
+
+impl Tx<'_> {
+    async fn change_record(
+        &mut self,
+        datastore: &Datastore,
+        access: &Access<'_>,
+        constraints: &Constraints<'_>,
+        change: RecordChange<'_>,
+        now: Timestamp,
+    ) -> Result<Result<Record, String>> {
+        let collection = constraints.collection;
+        let place = datastore.collection_id(self.db(), &collection.name).await?;
+        let draft = match change {
+            RecordChange::Insert(given) => {
+                let next = sql::query_scalar("SELECT COALESCE(MAX(seq), 0) + 1 FROM records WHERE collection_id = $1");
+                let seq = next.bind(place).fetch_one(self.db()).await?;
+                let new = |_| Record::new(collection, given, Uuid::new_v4().to_string(), &access.owner, now);
+                access.grant(collection, Verb::Insert).and_then(new).map(|record| (seq, record))
+            }
+            RecordChange::Update(id, given) => (self.reach(place, access, collection, Verb::Update, id).await?)
+                .and_then(|(seq, old)| Ok((seq, old.merged(collection, given, now)?))),
+            RecordChange::Delete(id) => self.reach(place, access, collection, Verb::Delete, id).await?,
+        };
+        let (seq, record) = match draft {
+            Ok(draft) => draft,
+            Err(why) => return Ok(Err(why)),
+        };
+        if let RecordChange::Delete(_) = change {
+            return self.erase_record(place, seq).await.map(|()| Ok(record));
+        }
+        if let Err(why) = judge(self.db(), datastore, constraints, &record).await? {
+            return Ok(Err(why));
+        }
+        self.erase_record(place, seq).await?;
+        let insert = sql::query("INSERT INTO records VALUES ($1, $2, $3)");
+        insert.bind(place).bind(seq).bind(to_json(&record)).execute(self.db()).await?;
+        for (field, value) in record.fields() {
+            let insert = sql::query("INSERT INTO record_keys VALUES ($1, $2, $3, $4)");
+            insert.bind(place).bind(field).bind(key(value)).bind(seq).execute(self.db()).await?;
+        }
+        Ok(Ok(record))
+    }
+
+    /// Somebody else's record is answered for as one that does not exist.
+    async fn reach(
+        &mut self,
+        place: i64,
+        access: &Access<'_>,
+        collection: &Collection,
+        verb: Verb,
+        id: &str,
+    ) -> Result<Result<(i64, Record), String>> {
+        let filters = match access.reach(collection, verb) {
+            Ok(filters) => [filters, vec![Filter::new("id", Op::Eq, &id.into())]].concat(),
+            Err(why) => return Ok(Err(why)),
+        };
+        let found = Selection::of(self.db(), place, &filters).await?.page(self.db(), None, 1, 0).await?.pop();
+        Ok(found.ok_or_else(|| format!("`{}` has no record with this id that this caller may {verb}", collection.name)))
+    }
+
+    pub(super) async fn erase_record(&mut self, place: i64, seq: i64) -> Result<()> {
+        for delete in [
+            "DELETE FROM record_keys WHERE collection_id = $1 AND seq = $2",
+            "DELETE FROM records WHERE collection_id = $1 AND seq = $2",
+        ] {
+            sql::query(delete).bind(place).bind(seq).execute(self.db()).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! The tools of datastores and channels. The worker adds them itself, and no policy gates them.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum Attachment {
+    DescribeDatastore,
+    FindRecords,
+    InsertRecord,
+    UpdateRecord,
+    DeleteRecord,
+    SendChannelMessage,
+}
+
+impl Attachment {
+    pub const OF_RECORDS: [Self; 5] =
+        [Self::DescribeDatastore, Self::FindRecords, Self::InsertRecord, Self::UpdateRecord, Self::DeleteRecord];
+
+    /// A server's tool of the same name is not one.
+    pub fn named(server: &str, tool: &str) -> Option<Self> {
+        tool.parse().ok().filter(|_| server.is_empty())
+    }
+
+    pub fn writes(self) -> bool {
+        !matches!(self, Self::DescribeDatastore | Self::FindRecords)
+    }
+}

@@ -1,0 +1,267 @@
+//! Stand-ins for WhatsApp's Cloud API and Slack's Web API, written from their documentation. Like those, they refuse what is
+//! not well formed. Their journal, and not abide's, says how often a message went out.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{Arc, Mutex},
+};
+
+use aws_lc_rs::hmac;
+use axum::{
+    Json, Router,
+    extract::{Path, Query, State},
+    http::{HeaderMap, StatusCode},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::{Gate, serve, within};
+
+const NUMBER_ID: &str = "100000000000001";
+const ACCOUNT_ID: &str = "200000000000002";
+const TOKEN: &str = "s3cr3t-token";
+const SECRET: &str = "s3cr3t-signing";
+/// Far below the real one's, so that every list has several pages.
+const PAGE: usize = 7;
+
+#[derive(Clone)]
+pub struct Messenger {
+    pub url: String,
+    state: Arc<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    /// The bodies of the messages that have gone out.
+    sent: watch::Sender<Vec<Value>>,
+    /// For the next sends: a status, the seconds to wait and a body, or None to take it.
+    troubles: Mutex<VecDeque<Option<(u16, u32, Value)>>>,
+    hold: Mutex<Option<Gate>>,
+    /// None while that service is down.
+    templates: Mutex<Option<Vec<Value>>>,
+}
+
+/// A webhook, signed.
+#[derive(Clone)]
+pub struct Posting {
+    pub headers: Vec<(&'static str, String)>,
+    pub body: String,
+}
+
+impl Messenger {
+    pub async fn start() -> Self {
+        let state = Arc::new(Inner { templates: Some(Vec::new()).into(), ..Default::default() });
+        let router = Router::new()
+            .route("/v26.0/{number}/messages", post(whatsapp_message))
+            .route(&format!("/v26.0/{NUMBER_ID}"), get(health))
+            .route(&format!("/v26.0/{ACCOUNT_ID}/message_templates"), get(templates))
+            .route("/api/chat.postMessage", post(slack_message));
+        Self { url: serve(router.with_state(state.clone())).await, state }
+    }
+
+    /// The channels `wa` and `team` of this agent, and their credentials.
+    pub fn yaml(&self, agent: &str) -> String {
+        let (url, common) = (
+            &self.url,
+            format!("agent_ref: {agent}, enabled: true, proactive_messaging_enabled: true, staff: ['+91 98000 00001']"),
+        );
+        let secret = |value| format!("{{is_secret: true, value: {value}}}");
+        let (token, signing) = (secret(TOKEN), secret(SECRET));
+        format!(
+            "kind: Environment
+metadata: {{name: apps}}
+spec:
+  data: {{WHATSAPP_ACCESS_TOKEN: {token}, WHATSAPP_APP_SECRET: {signing}, WHATSAPP_VERIFY_TOKEN: knock, SLACK_BOT_TOKEN: {token}, SLACK_SIGNING_SECRET: {signing}}}
+---
+kind: AgentChannel
+metadata: {{name: wa}}
+spec: {{{common}, app_ref: apps, whatsapp: {{phone_number_id: {NUMBER_ID}, base_url: '{url}/v26.0'}}}}
+---
+kind: AgentChannel
+metadata: {{name: team}}
+spec: {{{common}, environment_refs: [apps], slack: {{base_url: '{url}/api'}}}}
+"
+        )
+    }
+
+    pub fn sent(&self) -> Vec<Value> {
+        self.state.sent.borrow().clone()
+    }
+
+    /// Waits for this many.
+    pub async fn await_sent(&self, count: usize) -> Vec<Value> {
+        within("a message", self.state.sent.subscribe().wait_for(|sent| sent.len() >= count)).await.unwrap().clone()
+    }
+
+    /// For one send, after those that have been planned.
+    pub fn fail(&self, status: u16, body: Value) {
+        self.state.troubles.lock().unwrap().push_back(Some((status, 1, body)));
+    }
+
+    /// Likewise.
+    pub fn throttle(&self, seconds: u32) {
+        self.state.troubles.lock().unwrap().push_back(Some((429, seconds, Value::Null)));
+    }
+
+    /// Likewise.
+    pub fn succeed(&self) {
+        self.state.troubles.lock().unwrap().push_back(None);
+    }
+
+    pub fn whatsapp_error(code: u32, details: &str) -> Value {
+        let data = json!({"messaging_product": "whatsapp", "details": details});
+        json!({"error": {"message": format!("(#{code})"), "type": "OAuthException", "code": code, "error_data": data, "fbtrace_id": "A1"}})
+    }
+
+    /// The next message goes out, and its answer waits at this gate.
+    pub fn hold_next(&self) -> Gate {
+        self.state.hold.lock().unwrap().insert(Gate::default()).clone()
+    }
+
+    pub fn set_templates(&self, templates: Option<Vec<Value>>) {
+        *self.state.templates.lock().unwrap() = templates;
+    }
+
+    pub fn template(name: &str, language: &str, body: &str) -> Value {
+        let components = json!([{"type": "BODY", "text": body}]);
+        json!({"id": "1", "name": name, "language": language, "status": "APPROVED", "category": "UTILITY", "components": components})
+    }
+}
+
+impl Posting {
+    /// `list` is `messages` or `statuses`.
+    pub fn whatsapp(list: &str, item: Value) -> Self {
+        Self::whatsapp_to(NUMBER_ID, list, item)
+    }
+
+    pub fn whatsapp_to(number_id: &str, list: &str, item: Value) -> Self {
+        let metadata = json!({"display_phone_number": "15550783881", "phone_number_id": number_id});
+        let value = json!({"messaging_product": "whatsapp", "metadata": metadata, list: [item]});
+        let entry = json!({"id": ACCOUNT_ID, "changes": [{"field": "messages", "value": value}]});
+        let body = json!({"object": "whatsapp_business_account", "entry": [entry]}).to_string();
+        Self { headers: vec![("x-hub-signature-256", format!("sha256={}", sign(&body)))], body }
+    }
+
+    /// `from` has no plus, as WhatsApp writes it.
+    pub fn text_message(id: &str, from: &str, text: &str, age_seconds: i64) -> Value {
+        let timestamp = (jiff::Timestamp::now().as_second() - age_seconds).to_string();
+        json!({"from": from, "id": format!("wamid.{id}"), "timestamp": timestamp, "type": "text", "text": {"body": text}})
+    }
+
+    pub fn slack(envelope: Value, age_seconds: i64) -> Self {
+        let (body, at) = (envelope.to_string(), jiff::Timestamp::now().as_second() - age_seconds);
+        let signature = format!("v0={}", sign(&format!("v0:{at}:{body}")));
+        Self { headers: vec![("x-slack-request-timestamp", at.to_string()), ("x-slack-signature", signature)], body }
+    }
+
+    /// The number makes its `ts` its own.
+    pub fn slack_event(number: u32, mut event: Value) -> Value {
+        event["ts"] = format!("{}.{number:06}", jiff::Timestamp::now().as_second()).into();
+        let authorizations = json!([{"team_id": "T1", "user_id": "UBOT", "is_bot": true}]);
+        json!({"type": "event_callback", "team_id": "T1", "event_id": format!("Ev{number}"), "event": event, "authorizations": authorizations})
+    }
+
+    pub async fn to(&self, url: &str) -> (u16, String) {
+        let request =
+            reqwest::Client::new().post(url).header("content-type", "application/json").body(self.body.clone());
+        let response =
+            self.headers.iter().fold(request, |request, (name, value)| request.header(*name, value)).send().await;
+        let response = response.unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    }
+}
+
+fn sign(text: &str) -> String {
+    hex::encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes()), text.as_bytes()))
+}
+
+fn has_token(headers: &HeaderMap) -> bool {
+    headers.get("authorization").is_some_and(|value| *value == format!("Bearer {TOKEN}"))
+}
+
+fn graph_error(status: u16, code: u32, details: &str) -> Response {
+    (StatusCode::from_u16(status).unwrap(), Json(Messenger::whatsapp_error(code, details))).into_response()
+}
+
+impl Inner {
+    async fn take(&self, message: Value, receipt: Value) -> Response {
+        if let Some((status, wait, body)) = self.troubles.lock().unwrap().pop_front().flatten() {
+            return (StatusCode::from_u16(status).unwrap(), [("retry-after", wait.to_string())], Json(body))
+                .into_response();
+        }
+        let hold = self.hold.lock().unwrap().take();
+        self.sent.send_modify(|sent| sent.push(message));
+        if let Some(gate) = hold {
+            gate.pass().await;
+        }
+        Json(receipt).into_response()
+    }
+}
+
+async fn whatsapp_message(
+    State(state): State<Arc<Inner>>,
+    Path(number): Path<String>,
+    headers: HeaderMap,
+    Json(mut message): Json<Value>,
+) -> Response {
+    if !has_token(&headers) {
+        return graph_error(401, 190, "The access token is not valid.");
+    }
+    let is_addressed = message["to"].as_str().is_some_and(|to| to.starts_with('+')) || message["recipient"].is_string();
+    if message["messaging_product"] != "whatsapp" || !is_addressed {
+        return graph_error(400, 100, "Invalid parameter");
+    }
+    match message["type"].as_str() {
+        Some("text")
+            if message["text"]["body"].as_str().is_some_and(|text| (1..=4096).contains(&text.chars().count())) => {}
+        Some("template") => {
+            let (asked, known) = (&message["template"], state.templates.lock().unwrap().clone());
+            let is_it = |it: &Value| it["name"] == asked["name"] && it["language"] == asked["language"]["code"];
+            if known.is_some_and(|known| !known.iter().any(is_it)) {
+                return graph_error(404, 132001, "No such template in this language.");
+            }
+        }
+        _ => return graph_error(400, 100, "Invalid parameter"),
+    }
+    message["from_number_id"] = number.into();
+    let receipt = json!({"messaging_product": "whatsapp", "contacts": [{"input": message["to"]}], "messages": [{"id": "wamid.out"}]});
+    state.take(message, receipt).await
+}
+
+async fn health(Query(query): Query<BTreeMap<String, String>>) -> Json<Value> {
+    assert_eq!(query["fields"], "health_status");
+    let entities = json!([{"entity_type": "PHONE_NUMBER", "id": NUMBER_ID}, {"entity_type": "WABA", "id": ACCOUNT_ID}]);
+    Json(json!({"health_status": {"can_send_message": "AVAILABLE", "entities": entities}, "id": NUMBER_ID}))
+}
+
+async fn templates(
+    State(state): State<Arc<Inner>>,
+    headers: HeaderMap,
+    Query(query): Query<BTreeMap<String, String>>,
+) -> Response {
+    let Some(all) = state.templates.lock().unwrap().clone().filter(|_| has_token(&headers)) else {
+        return graph_error(503, 2, &format!("The service is down, {TOKEN}."));
+    };
+    let from = query.get("after").map_or(0, |cursor| cursor.parse().unwrap());
+    let mut paging = json!({"cursors": {"before": from.to_string(), "after": (from + PAGE).to_string()}});
+    if from + PAGE < all.len() {
+        paging["next"] = "https://graph.invalid/next".into();
+    }
+    Json(json!({"data": all.into_iter().skip(from).take(PAGE).collect::<Value>(), "paging": paging})).into_response()
+}
+
+async fn slack_message(State(state): State<Arc<Inner>>, headers: HeaderMap, Json(message): Json<Value>) -> Response {
+    let error = match () {
+        () if !has_token(&headers) => "invalid_auth",
+        () if !message["channel"].as_str().is_some_and(|id| id.starts_with(['C', 'D', 'U', '#'])) => {
+            "channel_not_found"
+        }
+        () if message["text"].as_str().is_none_or(str::is_empty) => "no_text",
+        () => {
+            return state.take(message.clone(), json!({"ok": true, "channel": message["channel"], "ts": "1.1"})).await;
+        }
+    };
+    Json(json!({"ok": false, "error": error})).into_response()
+}

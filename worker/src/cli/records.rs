@@ -1,0 +1,129 @@
+//! `abide records`.
+
+use abide_proto::{
+    api::{ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, from_json},
+    flow::request::plain,
+};
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use super::{Exit, Globals, door::Door, output, render};
+
+const USUAL_ROWS: u64 = 25;
+/// Of records that may have 64 KiB each.
+const PAGE: u64 = 200;
+
+#[derive(clap::Args)]
+pub struct RecordsArgs {
+    /// Without one, the collections of all
+    datastore: Option<String>,
+    /// Without one, the datastore's collections and their sizes
+    collection: Option<String>,
+    /// Print every record in full, newest first
+    #[arg(long, value_name = "FORMAT", requires = "collection", conflicts_with = "json")]
+    export: Option<Format>,
+    /// At most this many [default: 25, or with --export all]
+    #[arg(long, requires = "collection", value_parser = clap::value_parser!(u64).range(1..))]
+    limit: Option<u64>,
+    /// Delete all of the collection's records, for good
+    #[arg(long, requires = "collection", conflicts_with_all = ["export", "limit"])]
+    clear: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Jsonl,
+    Csv,
+}
+
+pub async fn records(
+    globals: &Globals,
+    RecordsArgs { datastore, collection, export, limit, clear }: RecordsArgs,
+) -> Result<Exit> {
+    let (Some(datastore), Some(collection)) = (datastore.clone(), collection) else {
+        return collections(globals, datastore).await;
+    };
+    let (mut api, org) = (Door::api().await?, globals.org.clone());
+    if clear {
+        let deleted = api.clear_records(ClearRecordsRequest { org, datastore, collection }).await?.into_inner().records;
+        match globals.json {
+            true => output::json(&json!({"deleted": deleted})),
+            false => output::out(format_args!("{} deleted", render::count(deleted as usize, "record"))),
+        }
+        return Ok(Exit::Done);
+    }
+    let mut request = ListRecordsRequest { org, datastore, collection, limit: 0, cursor: None };
+    let (mut left, mut kept) = (limit.unwrap_or(if export.is_some() { u64::MAX } else { USUAL_ROWS }), Vec::new());
+    let fields = loop {
+        request.limit = left.min(PAGE) as u32;
+        let page = api.list_records(request.clone()).await?.into_inner();
+        if export == Some(Format::Csv) && request.cursor.is_none() {
+            print_row(page.fields.iter().cloned())?;
+        }
+        for json in page.records_json {
+            let record: Map<String, Value> = from_json(json)?;
+            match export {
+                Some(Format::Jsonl) => output::json_line(&record),
+                Some(Format::Csv) => print_row(record.values().map(cell))?,
+                None => kept.push(record),
+            }
+            left -= 1;
+        }
+        request.cursor = page.cursor;
+        if left == 0 || request.cursor.is_none() {
+            break page.fields;
+        }
+    };
+    match export {
+        Some(_) => {}
+        None if globals.json => output::json(&kept),
+        None if kept.is_empty() => output::note("There is no record yet."),
+        None => print_table(&fields, &kept),
+    }
+    if request.cursor.is_some() && export.is_none() {
+        output::note(format_args!("These are the newest {}. Use --limit, or --export for all.", kept.len()));
+    }
+    Ok(Exit::Done)
+}
+
+async fn collections(globals: &Globals, datastore: Option<String>) -> Result<Exit> {
+    let request = ListCollectionsRequest { org: globals.org.clone(), datastore };
+    let all = Door::api().await?.list_collections(request).await?.into_inner().collections.into_iter();
+    match all.len() {
+        _ if globals.json => output::json(
+            &all.map(|it| json!({"datastore": it.datastore, "collection": it.name, "records": it.records}))
+                .collect::<Value>(),
+        ),
+        0 => output::note("There is no Datastore yet. Add one with `abide apply -f FILE`."),
+        _ => output::table(
+            ["DATASTORE", "COLLECTION", "RECORDS"],
+            all.map(|it| [it.datastore, it.name, it.records.to_string()]),
+        ),
+    }
+    Ok(Exit::Done)
+}
+
+/// Without the times of its stamps, which would make it twice as wide.
+fn print_table(fields: &[String], records: &[Map<String, Value>]) {
+    let shown: Vec<_> = fields.iter().filter(|field| !matches!(field.as_str(), "created_at" | "updated_at")).collect();
+    let row = |record: &Map<String, Value>| {
+        shown.iter().map(|field| output::excerpt(&record.get(*field).map(plain).unwrap_or_default(), 40)).collect()
+    };
+    output::grid(shown.iter().map(|field| field.to_uppercase()).collect(), records.iter().map(row));
+}
+
+fn print_row(cells: impl Iterator<Item = String>) -> Result<()> {
+    let mut row = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
+    row.write_record(cells)?;
+    output::answer(&String::from_utf8(row.into_inner()?)?);
+    Ok(())
+}
+
+/// An apostrophe keeps a spreadsheet from running a text as a formula, or making a number of it. A text's own is doubled,
+/// so that taking one off gives the text back.
+fn cell(value: &Value) -> String {
+    let text = plain(value);
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
+    let is_misread = is_formula || text.starts_with(['\t', '\r', '\n', '\'']) || text.trim().parse::<f64>().is_ok();
+    if is_misread && !value.is_number() { format!("'{text}") } else { text }
+}

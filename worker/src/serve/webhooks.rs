@@ -1,0 +1,145 @@
+//! Where WhatsApp and Slack post. A channel's address is `/channels/ORG/NAME`, and its provider's signature is the only way in.
+
+use std::{collections::BTreeSet, net::SocketAddr};
+
+use abide_channel::{Incoming, Line, Rejection};
+use abide_store::{Channel, Store};
+use anyhow::{Context, Result};
+use axum::{
+    Router,
+    body::Bytes,
+    extract::{DefaultBodyLimit, Path, RawQuery, State},
+    http::{HeaderMap, StatusCode},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use jiff::Timestamp;
+use tokio::net::TcpListener;
+
+use crate::api::Api;
+
+/// The most that WhatsApp sends.
+const MOST_BYTES: usize = 3 << 20;
+
+pub struct Listener {
+    listener: TcpListener,
+    pub url: String,
+}
+
+/// Both providers try again after any answer but a success.
+enum Refusal {
+    Absent,
+    Rejected(Rejection),
+    Later(String),
+}
+
+impl Listener {
+    pub async fn bind(address: Option<SocketAddr>) -> Result<Option<Self>> {
+        let Some(address) = address else { return Ok(None) };
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on {address}, which is `webhooks_listen`"))?;
+        Ok(Some(Self { url: format!("http://{}", listener.local_addr()?), listener }))
+    }
+
+    pub async fn serve(self, api: Api) -> Result<()> {
+        let routes = Router::new().route("/channels/{org}/{name}", get(subscribe).post(receive));
+        Ok(axum::serve(self.listener, routes.layer(DefaultBodyLimit::max(MOST_BYTES)).with_state(api)).await?)
+    }
+}
+
+async fn subscribe(
+    State(api): State<Api>,
+    Path((org, name)): Path<(String, String)>,
+    RawQuery(query): RawQuery,
+) -> Response {
+    let echo = async {
+        Ok(line(&api.store, &named(&api.store, &org, &name).await?).await?.subscribe(&query.unwrap_or_default())?)
+    };
+    respond(&name, echo.await)
+}
+
+async fn receive(
+    State(api): State<Api>,
+    Path((org, name)): Path<(String, String)>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
+    respond(&name, take(&api, &org, &name, &headers, &body).await)
+}
+
+/// It answers once the runs are in the store. Gives what to echo.
+async fn take(api: &Api, org: &str, name: &str, headers: &HeaderMap, body: &[u8]) -> Result<String, Refusal> {
+    let (store, now) = (&api.store, Timestamp::now());
+    let channel = named(store, org, name).await?;
+    let incoming = line(store, &channel).await?.receive(headers, body, now)?;
+    let number = |channel: &Channel| channel.spec.whatsapp.as_ref().map(|whatsapp| whatsapp.phone_number_id.clone());
+    let is_whatsapp = channel.spec.whatsapp.is_some();
+    let mut numbers = BTreeSet::from_iter(number(&channel).filter(|_| channel.spec.enabled));
+    let mut batches = vec![(channel, incoming)];
+    // Whatever has to wait holds up no other message.
+    let mut answer = Ok(String::new());
+    // A WhatsApp app has one address for all its numbers. Each of their channels checks the signature for itself.
+    if is_whatsapp {
+        for other in store.channels(org).await?.into_iter().filter(|other| other.spec.enabled) {
+            if let Some(number) = number(&other).filter(|number| !numbers.contains(number))
+                && let Ok(line) = line(store, &other).await.map_err(|refusal| answer = Err(refusal))
+                && let Ok(incoming) = line.receive(headers, body, now)
+            {
+                numbers.insert(number);
+                batches.push((other, incoming));
+            }
+        }
+    }
+    for (channel, incoming) in batches {
+        for one in incoming {
+            let taken = match one {
+                Incoming::Challenge(echo) => return Ok(echo),
+                _ if !channel.spec.enabled => Ok(()),
+                Incoming::Message(message) => api.hear(&channel, message).await,
+                Incoming::Undelivered { run, recipient, why } => {
+                    match store.note_undelivered(run, &channel, &recipient, why).await {
+                        Ok(()) | Err(abide_store::Error::NotFound(_)) => Ok(()),
+                        Err(error) => Err(error.to_string()),
+                    }
+                }
+            };
+            if let Err(why) = taken {
+                answer = Err(Refusal::Later(why));
+            }
+        }
+    }
+    answer
+}
+
+async fn named(store: &Store, org: &str, name: &str) -> Result<Channel, Refusal> {
+    store.channel(org, name).await?.filter(|channel| channel.slug == name).ok_or(Refusal::Absent)
+}
+
+async fn line(store: &Store, channel: &Channel) -> Result<Line, Refusal> {
+    Ok(Line::new(channel.spec.clone(), store.credentials(channel).await?))
+}
+
+fn respond(channel: &str, answer: Result<String, Refusal>) -> Response {
+    let (status, why) = match answer {
+        Ok(echo) => return ([("x-content-type-options", "nosniff")], echo).into_response(),
+        Err(Refusal::Absent) => return StatusCode::NOT_FOUND.into_response(),
+        Err(Refusal::Rejected(Rejection::Unsigned(why))) => (StatusCode::UNAUTHORIZED, why),
+        Err(Refusal::Rejected(Rejection::Malformed)) => (StatusCode::BAD_REQUEST, "it is not JSON".into()),
+        Err(Refusal::Later(why)) => (StatusCode::SERVICE_UNAVAILABLE, why),
+    };
+    tracing::warn!(channel, why, "a webhook was refused");
+    status.into_response()
+}
+
+impl From<Rejection> for Refusal {
+    fn from(rejection: Rejection) -> Self {
+        Self::Rejected(rejection)
+    }
+}
+
+impl From<abide_store::Error> for Refusal {
+    fn from(error: abide_store::Error) -> Self {
+        Self::Later(error.to_string())
+    }
+}

@@ -1,0 +1,21 @@
+//! Sees one message out through its channel. It outlives the run that wrote it, and Temporal keeps the time between its tries.
+
+use abide_proto::{contract::SendDelivery, id::DeliveryId};
+use temporalio_common::error::ApplicationFailure;
+use temporalio_macros::{workflow, workflow_methods};
+use temporalio_workflow::{WorkflowContext, WorkflowResult};
+
+use crate::scheduler::Scheduler;
+
+#[workflow]
+#[derive(Default)]
+pub struct Deliver;
+
+#[workflow_methods]
+impl Deliver {
+    #[run(name = "abide.Deliver")]
+    pub async fn run(ctx: &mut WorkflowContext<Self>, id: DeliveryId) -> WorkflowResult<()> {
+        let sent = Scheduler::new(ctx).run(SendDelivery, id, "send".into()).await;
+        sent.map_err(|_| ApplicationFailure::non_retryable("the message cannot be read from the store").into())
+    }
+}
