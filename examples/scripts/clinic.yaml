@@ -6,4 +6,4 @@ replies:
   - calls:
       - tool: insert_record
         arguments: {collection: bookings, record: {slot: "2027-01-05T10:00:00+05:30", patient_name: Asha Rao}}
-  - text: I have put in your booking for Tuesday 5 January at 10:00.
+  - text: I have asked for Tuesday 5 January at 10:00. `abide records clinic bookings` shows what is booked.

@@ -15,13 +15,8 @@ const NOT_APPLICABLE: [&str; 5] =
 const LOGINS: usize = 3;
 
 #[tokio::test]
-async fn the_suite_for_the_initialize_handshake() {
-    passes("conformance-2025", 25).await;
-}
-
-#[tokio::test]
-async fn the_suite_for_the_stateless_revision() {
-    passes("conformance-2026", 40).await;
+async fn the_suites_for_the_initialize_handshake_and_the_stateless_revision() {
+    tokio::join!(passes("conformance-2025", 25), passes("conformance-2026", 40));
 }
 
 async fn passes(suite: &str, applicable: usize) {
@@ -57,7 +52,7 @@ async fn passes(suite: &str, applicable: usize) {
         args.extend(["--spec-version", "2026-07-28"].into_iter().filter(|_| revisions.contains("2026-07-28")));
         let Output { code, stdout, stderr } = conformance(&args).await;
         if code != 0 || !stderr.contains("OVERALL: PASSED") {
-            eprintln!("=== {scenario}\n{stdout}\n{stderr}");
+            eprintln!("=== {suite} {scenario}\n{stdout}\n{stderr}");
             failed.push(scenario);
         }
     }

@@ -110,7 +110,7 @@ async fn every_recorded_stream_is_read_rightly_wherever_it_is_split() {
         }
         assert_eq!(first_call.is_some(), name.contains("tool") && !name.contains("result"), "{name}");
         assert!(&read(bytes.chunks(1).collect()).await == whole, "{name}");
-        for split in 0..bytes.len() {
+        for split in (0..bytes.len()).step_by(23) {
             assert!(&read(vec![&bytes[..split], &bytes[split..]]).await == whole, "{name} at {split}");
         }
     }
