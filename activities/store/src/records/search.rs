@@ -86,7 +86,8 @@ impl<'a> Selection<'a> {
         for filter in self.filters.iter().filter(|filter| !needs_a_value(filter) || self.lead != Some(&filter.field)) {
             let within = "(SELECT 1 FROM record_keys k WHERE k.seq = r.seq AND k.collection_id = $1 AND k.field = ";
             select = select.push(if needs_a_value(filter) { " AND EXISTS " } else { " AND NOT EXISTS " });
-            select = compare(select.push_bind(within, &filter.field), filter).push(")");
+            // Without the OFFSET, PostgreSQL makes a join of it, and may read every key of a common value.
+            select = compare(select.push_bind(within, &filter.field), filter).push(" LIMIT 1 OFFSET 0)");
         }
         match self.before {
             Some(seq) => select.push_bind(" AND r.seq < ", seq),
