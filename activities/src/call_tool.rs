@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use abide_dispatch::{Obstacle, Target, dispatch};
 use abide_mcp::Session;
 use abide_proto::{
-    attachment::Attachment,
+    attached::AttachedTool,
     contract::CallProgress,
     harness::Leave,
     id::CallId,
@@ -14,7 +14,7 @@ use abide_proto::{
 };
 
 use crate::{
-    Interruption, Result, Services, attachments, builtin, context::RunContext, guest::Guest, harness, own_tools, peers,
+    Interruption, Result, Services, attached, builtin, context::RunContext, guest::Guest, harness, own_tools, peers,
     servers,
 };
 
@@ -43,8 +43,8 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
                 None => continue,
             }
         }
-        if let Some((planned, tool)) = plan.tool(&call.tool).zip(Attachment::named(&call.server, &call.tool)) {
-            match Box::pin(attachments::call(services, &context, &call, tool, planned)).await? {
+        if let Some((planned, tool)) = plan.tool(&call.tool).zip(AttachedTool::named(&call.server, &call.tool)) {
+            match Box::pin(attached::call(services, &context, &call, tool, planned)).await? {
                 Some(progress) => return Ok(progress),
                 None => continue,
             }

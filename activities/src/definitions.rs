@@ -17,8 +17,7 @@ use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
 use crate::{
-    Activities, Owner, attachments, call_model, call_tool, called, connect, flow, launcher, models, push, review,
-    set_up,
+    Activities, Owner, call_model, call_tool, called, channels, connect, flow, launcher, models, push, review, set_up,
 };
 
 #[activities]
@@ -119,7 +118,7 @@ impl Activities {
         ctx: ActivityContext,
         id: DeliveryId,
     ) -> Result<Outcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Caller, self.detached(attachments::delivery::run(self.0.store.clone(), id))).await
+        self.attempt(&ctx, Owner::Caller, self.detached(channels::delivery::run(self.0.store.clone(), id))).await
     }
 
     #[activity(definition = contract::StartCalled)]

@@ -4,11 +4,12 @@
 //! Every activity looks in the store's journal first, and writes its result there before it returns. So a retry, or a
 //! reset, finds what was done and does not do it again.
 
-mod attachments;
+mod attached;
 mod builtin;
 mod call_model;
 mod call_tool;
 mod called;
+mod channels;
 mod classifier;
 mod compaction;
 mod connect;
@@ -125,7 +126,7 @@ struct Services {
     quitting: CancellationToken,
     launcher: OnceLock<Box<dyn Launcher>>,
     jq: jq::Pool,
-    templates: attachments::Templates,
+    templates: channels::Templates,
 }
 
 /// Why an activity ends without its result.
@@ -209,7 +210,7 @@ impl Activities {
             quitting,
             launcher: OnceLock::new(),
             jq: jq::Pool::default(),
-            templates: attachments::Templates::default(),
+            templates: channels::Templates::default(),
         })))
     }
 

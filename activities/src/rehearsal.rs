@@ -6,7 +6,7 @@ use abide_dispatch::{
 };
 use abide_llm::{Request, Tool};
 use abide_proto::{
-    attachment::Attachment,
+    attached::AttachedTool,
     catalog::Verdict,
     failure::{Code, Failure},
     message::{Message, Part, Role, ToolCall, calls_of},
@@ -103,11 +103,11 @@ async fn tools(
     let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, pin, None)).collect();
     tools.extend(crate::peers::plan(pin).into_iter().chain(crate::harness::plan(pin, None)));
     // A channel is a document beside the agent, and need not be at hand here.
-    let is_kept = |tool| tool == Attachment::SendChannelMessage || !pin.agent.spec.datastore_usages.is_empty();
+    let is_kept = |tool| tool == AttachedTool::SendChannelMessage || !pin.agent.spec.datastore_usages.is_empty();
     let attached = recording
         .tools
         .iter()
-        .filter(|tool| Attachment::named(&tool.server, &tool.definition.name).is_some_and(is_kept));
+        .filter(|tool| AttachedTool::named(&tool.server, &tool.definition.name).is_some_and(is_kept));
     tools.extend(
         attached.map(|tool| PlannedTool::new("", &Default::default(), tool.definition.clone(), &Default::default())),
     );

@@ -17,7 +17,7 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::{
-    Interruption, Result, Services, attachments, builtin, context::RunContext, guest::Guest, harness, models, peers,
+    Interruption, Result, Services, attached, builtin, context::RunContext, guest::Guest, harness, models, peers,
     prompt, selection::select, servers, unless_stopped,
 };
 
@@ -90,7 +90,7 @@ async fn plan(
         builtins.into_iter().map(|tool| builtin::plan(tool, &context.pin, gap.as_deref())).collect();
     tools.extend(peers::plan(&context.pin).into_iter().chain(harness::plan(&context.pin, gap.as_deref())));
     // Ahead of the servers' tools, which are left out first if the model takes too few.
-    let attached = Box::pin(attachments::discover(services, context)).await?;
+    let attached = Box::pin(attached::discover(services, context)).await?;
     tools.extend(attached.tools);
     attached.warnings.into_iter().for_each(|warning| log.warn(warning));
     if !slugs.is_empty() {

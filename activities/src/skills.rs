@@ -64,7 +64,10 @@ pub(crate) async fn load(store: &Store, pin: &Pin, name: &str, file: Option<&str
         let sha256 = abide_plugin::resolve(folder, path).and_then(|path| listing.get(&path)?.sha256.parse().ok());
         let bytes =
             store.blob(&sha256.ok_or(Error::Refused(format!("The skill `{slug}` has no file `{path}`.")))?).await?;
-        return String::from_utf8(bytes).map_err(|_| Error::Refused(format!("`{path}` is not text.")));
+        return match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) => Ok(text.into()),
+            _ => Err(Error::Refused(format!("`{path}` is not text in UTF-8 or UTF-16."))),
+        };
     }
     let files = listing.keys().filter_map(|path| abide_plugin::below(folder, path)).filter(|path| *path != SKILL_FILE);
     let files: Vec<_> = files.take(MOST_FILES_NAMED).collect();

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use tonic::{Code, Request, Status};
 
-use crate::{document, event, failure::Failure, question, run};
+use crate::{document, event, failure::Failure, question, review::ChangeSet, run};
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {
@@ -57,6 +57,23 @@ pub fn to_json(value: &impl serde::Serialize) -> String {
 
 pub fn from_json<T: serde::de::DeserializeOwned>(json: String) -> Result<T, Unintelligible> {
     serde_json::from_str(&json).map_err(|_| Unintelligible(json))
+}
+
+impl GetReviewResponse {
+    /// Puts a change set together from its stream.
+    pub async fn collect(mut parts: tonic::Streaming<Self>) -> Result<ChangeSet, Status> {
+        use get_review_response::Part;
+        let (mut set, mut changes) = (None, Vec::new());
+        let garbled = |error: Unintelligible| Status::internal(error.to_string());
+        while let Some(response) = parts.message().await? {
+            match response.part {
+                Some(Part::ChangeSetJson(json)) => set = Some(from_json(json).map_err(garbled)?),
+                Some(Part::ChangeJson(json)) => changes.push(from_json(json).map_err(garbled)?),
+                None => {}
+            }
+        }
+        Ok(ChangeSet { changes, ..set.ok_or(Status::internal("the worker ended the stream early"))? })
+    }
 }
 
 fn time(milliseconds: i64) -> Result<Timestamp, Unintelligible> {

@@ -2,19 +2,21 @@
 
 use serde_json::Value;
 
+use crate::json::items;
+
 pub fn fields(schema: &Value) -> impl Iterator<Item = (&String, &Value)> {
     schema["properties"].as_object().into_iter().flatten()
 }
 
 pub fn is_required(schema: &Value, name: &str) -> bool {
-    list(&schema["required"]).any(|required| required == name)
+    items(&schema["required"]).any(|required| required == name)
 }
 
 /// What the field may be, or its items if it is a list. Each with its title.
 pub fn choices(field: &Value) -> Vec<(&Value, Option<&str>)> {
     let item = if field["type"] == "array" { &field["items"] } else { field };
-    let listed = list(&item["enum"]).enumerate().map(|(place, value)| (value, item["enumNames"][place].as_str()));
-    let titled = ["oneOf", "anyOf"].into_iter().flat_map(|keyword| list(&item[keyword]));
+    let listed = items(&item["enum"]).enumerate().map(|(place, value)| (value, item["enumNames"][place].as_str()));
+    let titled = ["oneOf", "anyOf"].into_iter().flat_map(|keyword| items(&item[keyword]));
     listed.chain(titled.filter_map(|choice| Some((choice.get("const")?, choice["title"].as_str())))).collect()
 }
 
@@ -27,12 +29,4 @@ pub fn value(field: &Value, typed: &str) -> Value {
         (Some("array"), _) => typed.split(',').map(str::trim).filter(|item| !item.is_empty()).collect(),
         _ => typed.into(),
     }
-}
-
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-pub fn plain(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

@@ -2,7 +2,7 @@
 
 pub mod access;
 pub mod api;
-pub mod attachment;
+pub mod attached;
 pub mod builtin;
 pub mod caller;
 pub mod catalog;
@@ -17,6 +17,7 @@ pub mod form;
 pub mod guard;
 pub mod harness;
 pub mod id;
+pub mod json;
 pub mod mask;
 pub mod message;
 pub mod operation;

@@ -142,6 +142,15 @@ async fn grep_passes_over_the_file_that_a_secret_link_leads_to() {
 }
 
 #[tokio::test]
+async fn a_secret_file_with_a_byte_order_mark_is_masked_too() {
+    let coder = Coder::playing(in_turn([sh(r"cat .env .env.local | tr -d '\0\r' | cut -d= -f2")])).await;
+    coder.write("repo/.env", "\u{feff}ONE_KEY=canary-5e1f0c77d2\r\n");
+    coder.write("repo/.env.local", abide_tests::in_utf16("TWO_KEY=canary-77d25e1f0c\n"));
+    coder.completed(&coder.run_in_repo().await).await;
+    has(&coder.results()[0], &["[secret ONE_KEY]\n[secret TWO_KEY]"]);
+}
+
+#[tokio::test]
 async fn a_canary_in_a_secret_file_is_nowhere() {
     const CANARY: &str = "canary-5e1f0c77d2";
     let coder = Coder::playing(in_turn([

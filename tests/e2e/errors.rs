@@ -119,6 +119,13 @@ async fn a_worker_with_a_faulty_config_names_the_place() {
         error.contains("config.toml cannot be used") && error.contains("line 1") && error.contains("`allow_stdio`"),
         "{error}"
     );
+    for (saved, complaint) in
+        [(abide_tests::in_utf16("# Ours\nalow_stdio = true\n"), "line 2"), (b"# caf\xe9".to_vec(), "save it as UTF-8")]
+    {
+        shop.write("home/config.toml", saved);
+        let error = shop.abide(&["up"]).await.exits(1).stderr;
+        assert!(error.contains(complaint), "{error}");
+    }
 }
 
 #[tokio::test]

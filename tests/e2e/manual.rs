@@ -257,12 +257,36 @@ async fn on_a_cluster(reader: &mut Reader) {
     let make_current = reader.line("cluster", "temporal worker", &[]) + " --yes";
     eventually("a current version", async || reader.shell(&make_current).await.code == 0).await;
 
+    let idle = "{document: {dsl: 1.0.0, namespace: a, name: idle, version: 1.0.0}, do: [{rest: {wait: PT1H}}]}";
+    let run = format!("abide run '{}' --detach", other.write("idle.yaml", idle).display());
+    let run = reader.shell(&run).await.exits(0).stdout;
+    // Temporal's search finds a workflow only some time after its start.
+    let (terminate, show) =
+        (reader.line("cluster", "temporal workflow", &[]) + " --yes", format!("abide show --json {run}"));
+    eventually("the run's end", async || {
+        reader.shell(&terminate).await;
+        reader.shell(&show).await.json()["state"] == "terminated"
+    })
+    .await;
+
     let token = reader.types("access", "abide token create", &[], 0).await.stdout;
     let status = reader.shell("abide status --json").await.json();
     let values =
         [("https://abide.example.com:7464", status["api_address"].as_str().unwrap()), ("abide_…", token.trim())];
     reader.exports("access", "ABIDE_ADDRESS", &values);
     reader.types("access", "abide inbox", &[], 0).await;
+}
+
+#[test]
+fn every_whole_document_in_the_manual_is_valid() {
+    let is_whole =
+        |block: &String| block.lines().any(|line| line.starts_with("kind:") || line.starts_with("document:"));
+    let documents: Vec<_> = pages().iter().flat_map(|(page, _)| blocks(page, "yaml")).filter(is_whole).collect();
+    assert!(documents.len() >= 10);
+    for document in documents {
+        let errors = abide_proto::document::read("page.yaml", document.as_bytes()).errors;
+        assert!(errors.is_empty(), "{}", errors[0]);
+    }
 }
 
 #[tokio::test]

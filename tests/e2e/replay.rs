@@ -115,7 +115,7 @@ async fn replay_reads_what_temporal_writes_even_of_a_run_in_flight() {
     shop.completed(&run).await;
     let ours: Value = contentless_history(&shop, &run).await.parse().unwrap();
     let theirs = shop.temporal(&show).await;
-    shop.write("ended.json", &theirs.stdout);
+    shop.write("ended.json", abide_tests::in_utf16(&theirs.stdout));
 
     shop.abide(&["replay", "waiting.json", "ended.json"]).await.exits(0);
     assert_eq!(ours["events"][0], theirs.json()["events"][0]);

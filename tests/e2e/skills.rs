@@ -52,7 +52,7 @@ async fn a_reference_finds_its_version_and_a_sessions_skill_wins() {
     let coder =
         Coder::playing([Play::Call(vec![load("style"), ("!load_skill", json!({"name": "style", "file": "more.md"}))])])
             .await;
-    coder.write("style/more.md", "More.");
+    coder.write("style/more.md", abide_tests::in_utf16("More."));
     let mut digests = Vec::new();
     for version in ["v1", "v2", "v3"] {
         coder.write("style/SKILL.md", skill("style", "How we write", version));

@@ -57,6 +57,11 @@ pub async fn serve(router: axum::Router) -> String {
     url
 }
 
+/// As Windows PowerShell's `>` saves it.
+pub fn in_utf16(text: &str) -> Vec<u8> {
+    format!("\u{feff}{}", text.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
 /// A port on loopback that refuses connections for as long as the socket is kept.
 pub fn closed_port() -> (tokio::net::TcpSocket, String) {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();

@@ -1,6 +1,6 @@
 //! A harness's call of one of its own tools, as its updates and its request for permission describe it.
 
-use abide_proto::{harness::Leave, message::clip};
+use abide_proto::{harness::Leave, json::items, message::clip};
 use serde_json::{Value, json};
 
 use crate::gateway::NAME;
@@ -94,10 +94,6 @@ impl OwnCall {
     pub fn shortened(output: String) -> String {
         clip(output, LONGEST_OUTPUT)
     }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 #[cfg(test)]

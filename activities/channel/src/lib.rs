@@ -14,6 +14,7 @@ use abide_proto::{
     channel::{Address, Content, MOST_TEXT_CHARS},
     document::{ChannelSpec, Provider},
     id::RunId,
+    json::items,
     mask::Mask,
     variables::Values,
 };
@@ -178,10 +179,6 @@ pub fn pieces(text: &str) -> Vec<String> {
 
 fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
-}
-
-fn items(list: &serde_json::Value) -> impl Iterator<Item = &serde_json::Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn text(value: &serde_json::Value) -> &str {

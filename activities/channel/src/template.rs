@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_proto::{channel::FilledTemplate, document::did_you_mean, flow::request::plain};
+use abide_proto::{channel::FilledTemplate, document::did_you_mean, json::plain};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -23,7 +23,8 @@ pub struct Template {
 }
 
 impl Template {
-    pub(crate) fn read(listed: &Value) -> Self {
+    /// From an entry of WhatsApp's list.
+    pub fn read(listed: &Value) -> Self {
         let kind = |part: &Value, key: &str| text(&part[key]).to_lowercase();
         let component =
             |wanted| items(&listed["components"]).find(|it| kind(it, "type") == wanted).unwrap_or(&Value::Null);

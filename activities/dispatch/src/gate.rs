@@ -1,7 +1,7 @@
 //! Whether a call may go, and on whose word.
 
 use abide_proto::{
-    attachment::Attachment,
+    attached::AttachedTool,
     builtin::lease_scope,
     contract::CallProgress,
     id::{ApprovalId, Digest},
@@ -58,8 +58,8 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
     };
     if !unknown.is_empty() {
         let digest = Digest::of_json(arguments);
-        // No attachment waits for a person. So the same message is refused, and any other goes.
-        if Attachment::named(&tool.server, name).is_some() {
+        // No attached tool waits for a person. So the same message is refused, and any other goes.
+        if AttachedTool::named(&tool.server, name).is_some() {
             let same = unknown.iter().find(|operation| operation.arguments == digest);
             let refusal = |id| ToolResult::not_run(format!("the same call, operation {id}, may have taken effect."));
             return Ok(same.map_or(Fate::Free(Source::Builtin), |operation| Fate::Refused(refusal(operation.id))));

@@ -114,6 +114,17 @@ pub(crate) async fn capture<'a, B: Books>(
     Ok(hold.map(|hold| Captured { store, call, arguments: capture.arguments, hold }))
 }
 
+/// Records what became of a write, through an outage of the store.
+pub async fn insist<F: Future<Output = Result<()>>>(store: &impl Books, record: impl Fn() -> F) -> Result<()> {
+    for _ in 0..OUTAGE_RETRIES {
+        match record().await {
+            Err(error) if error.is_passing() => store.sleep(Duration::from_secs(1)).await,
+            recorded => return recorded,
+        }
+    }
+    record().await
+}
+
 impl<B: Books> Captured<'_, B> {
     pub async fn send(self, answers: &Answers, link: &impl Link) -> Result<Attempt> {
         let _renewals = self.store.keep(&self.hold);
@@ -125,14 +136,8 @@ impl<B: Books> Captured<'_, B> {
             Delivery::Lost(why) => (Settlement::Unknown(why), Attempt::Recorded),
             Delivery::NotSent(why) => (Settlement::NotSent, Attempt::Failed(ToolResult::not_run(why))),
         };
-        for _ in 0..OUTAGE_RETRIES {
-            match self.store.release(&self.hold, &settlement).await {
-                Err(error) if error.is_passing() => self.store.sleep(Duration::from_secs(1)).await,
-                released => return released.map(|()| attempt),
-            }
-        }
         // If this fails, nothing else is written: the lease runs out, and the outcome is unknown.
-        self.store.release(&self.hold, &settlement).await.map(|()| attempt)
+        insist(self.store, || self.store.release(&self.hold, &settlement)).await.map(|()| attempt)
     }
 
     async fn deliver(&self, answers: &Answers, link: &impl Link) -> Delivery {

@@ -27,7 +27,7 @@ pub use books::Books;
 use gate::Passage;
 pub use gate::{COMMENT, admit, assess};
 use ledger::Attempt;
-pub use ledger::{Answers, Ticket};
+pub use ledger::{Answers, Ticket, insist};
 pub use recovery::{Observation, observe};
 use serde_json::Value;
 use tokio::time::Instant;

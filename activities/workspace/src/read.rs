@@ -138,7 +138,7 @@ fn page(text: &str, first: usize, most: usize) -> String {
 
 /// A result is stored, and a secret file's content may not be. So the model gets only the names of its settings.
 fn outline(path: &str, bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(bytes);
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let names: String =
         text.lines().filter_map(setting_in).take(500).map(|(name, _)| format!("\n{name}=[secret {name}]")).collect();
     format!("[`{path}` is a secret file of {} bytes. Its values are never shown.]{names}", bytes.len())

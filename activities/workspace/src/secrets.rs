@@ -42,7 +42,7 @@ impl Secrets {
                 let _ = file.take(LARGEST_FILE).read_to_end(&mut bytes);
             }
             self.digests.extend((!bytes.is_empty()).then(|| Digest::of_bytes(&bytes)));
-            for (name, value) in String::from_utf8_lossy(&bytes).lines().filter_map(secret_in) {
+            for (name, value) in encoding_rs::UTF_8.decode(&bytes).0.lines().filter_map(secret_in) {
                 if self.known.len() < MOST_VALUES && self.known.insert(value.to_owned()) {
                     new.push((name.map_or(format!("in {path}"), Into::into), value.to_owned()));
                 }

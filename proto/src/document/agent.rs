@@ -9,7 +9,7 @@ use super::{
     check_variable_names, is_default, named, slugify,
 };
 use crate::{
-    attachment::Attachment,
+    attached::AttachedTool,
     builtin::Builtin,
     guard::Budget,
     variables::{Declarations, placeholders},
@@ -223,7 +223,7 @@ impl AgentSpec {
         }
         faults.extend(check_overrides("", &self.tool_approval_overrides));
         for (index, rule) in self.tool_approval_overrides.iter().enumerate() {
-            if Attachment::named("", &rule.tool_name).is_some() {
+            if AttachedTool::named("", &rule.tool_name).is_some() {
                 let message =
                     "this tool never waits for approval; its datastore's grants, or its channel, say what it may do";
                 faults.push(Fault::new(format!("/tool_approval_overrides/{index}/tool_name"), message));

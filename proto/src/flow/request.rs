@@ -5,21 +5,9 @@ use serde_json::{Map, Value, json};
 use url::Url;
 
 use super::problem::{Problem, Trouble};
+use crate::json::{items, plain};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
-
-/// Text as it is, null as nothing, and any other value as JSON.
-pub fn plain(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Null => String::new(),
-        other => other.to_string(),
-    }
-}
-
-pub fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
 
 /// Fills in each `{name}` of an address.
 pub fn expand(template: &str, values: &Value) -> Result<String, Problem> {
@@ -49,7 +37,7 @@ pub fn of_openapi(api: &Value, source: Option<&Url>, with: &Value) -> Result<Val
 
     let mut given = with["parameters"].as_object().cloned().unwrap_or_default();
     let mut places = json!({"path": {}, "query": {}, "header": {}, "formData": {}, "cookie": {}, "body": {}});
-    for parameter in list(&operation["parameters"]).chain(list(&item["parameters"])) {
+    for parameter in items(&operation["parameters"]).chain(items(&item["parameters"])) {
         let parameter =
             parameter["$ref"].as_str().and_then(|pointer| api.pointer(pointer.strip_prefix('#')?)).unwrap_or(parameter);
         let (name, place) = (plain(&parameter["name"]), plain(&parameter["in"]));

@@ -2,6 +2,9 @@
 //!
 //! Where a parser takes several inputs, a line of `%%` stands between them.
 
+mod channels;
+mod records;
+
 use std::{
     convert::Infallible,
     io::{Cursor, Write},
@@ -28,13 +31,15 @@ use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 6] = [
+pub const TARGETS: [(&str, Target); 8] = [
     ("documents", documents),
     ("plugins", plugins),
     ("streams", streams),
     ("json", json),
     ("texts", texts),
     ("files", files),
+    ("channels", channels::channels),
+    ("records", records::records),
 ];
 
 static MODEL: LazyLock<Model> =

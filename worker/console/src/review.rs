@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use abide_proto::{
     access::Permission,
-    api::{DecideReviewRequest, GetReviewRequest, decide_review_request::File, from_json, get_review_response::Part},
+    api::{DecideReviewRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File},
     review::{ChangeSet, ReviewState, ShownChange},
     run::RunKind,
     wording::{count, diff_rows, file_name, line, remarks, short, verb},
@@ -79,17 +79,8 @@ pub async fn page(
 
 async fn fetch(api: &mut Api, run: String, with_diffs: Range<u32>) -> Result<ChangeSet> {
     let (diffs_from, most_diffs) = (with_diffs.start, Some(with_diffs.len() as u32));
-    let mut parts =
-        api.get_review(GetReviewRequest { run, diffs_from, most_diffs, ..Default::default() }).await?.into_inner();
-    let (mut set, mut changes) = (None, Vec::new());
-    while let Some(response) = parts.message().await? {
-        match response.part {
-            Some(Part::ChangeSetJson(json)) => set = Some(from_json(json)?),
-            Some(Part::ChangeJson(json)) => changes.push(from_json(json)?),
-            None => {}
-        }
-    }
-    Ok(ChangeSet { changes, ..set.ok_or(Status::internal("the change set did not come"))? })
+    let parts = api.get_review(GetReviewRequest { run, diffs_from, most_diffs, ..Default::default() }).await?;
+    Ok(GetReviewResponse::collect(parts.into_inner()).await?)
 }
 
 fn listed(paths: &[String]) -> String {

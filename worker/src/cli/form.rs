@@ -1,7 +1,10 @@
 //! How a form reads on a terminal.
 
-use abide_proto::form::{choices, is_required, plain};
 pub use abide_proto::form::{fields, value};
+use abide_proto::{
+    form::{choices, is_required},
+    json::plain,
+};
 use serde_json::Value;
 
 use super::output::line;

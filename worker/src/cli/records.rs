@@ -2,7 +2,7 @@
 
 use abide_proto::{
     api::{ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, from_json},
-    flow::request::plain,
+    json::plain,
 };
 use anyhow::Result;
 use serde_json::{Map, Value, json};

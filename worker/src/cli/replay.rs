@@ -1,6 +1,9 @@
 //! `abide history` and `replay`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use abide_proto::api::GetHistoryRequest;
 use anyhow::{Context, Result};
@@ -40,10 +43,15 @@ pub async fn replay(globals: &Globals, files: &[PathBuf]) -> Result<Exit> {
 
 /// The number of events.
 async fn replay_file(file: &Path) -> Result<usize, (Exit, anyhow::Error)> {
-    let text =
-        if file == Path::new("-") { std::io::read_to_string(std::io::stdin()) } else { std::fs::read_to_string(file) };
+    let mut piped = Vec::new();
+    let bytes = if file == Path::new("-") {
+        std::io::stdin().read_to_end(&mut piped).map(|_| piped)
+    } else {
+        std::fs::read(file)
+    };
+    // PowerShell's `>` writes UTF-16.
     let histories =
-        text.context("cannot read it").and_then(|text| history::from_json(text.trim_start_matches('\u{feff}')));
+        bytes.context("cannot read it").and_then(|bytes| history::from_json(&encoding_rs::UTF_8.decode(&bytes).0));
     let mut events = 0;
     for history in histories.map_err(|error| (Exit::Usage, error))? {
         events += history.events.len();

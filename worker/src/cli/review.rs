@@ -6,10 +6,7 @@ use std::{
 };
 
 use abide_proto::{
-    api::{
-        DecideReviewRequest, GetPatchRequest, GetReviewRequest, decide_review_request::File, from_json,
-        get_review_response::Part,
-    },
+    api::{DecideReviewRequest, GetPatchRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File},
     document::did_you_mean,
     event::{EventKind, View},
     review::{ChangeSet, FileDecision, ReviewState, ShownChange},
@@ -82,19 +79,8 @@ async fn whose(globals: &Globals, api: &mut Api, run: String) -> Result<String> 
 }
 
 pub async fn fetch(globals: &Globals, api: &mut Api, run: &str, without_diffs: bool) -> Result<ChangeSet> {
-    let mut parts = api
-        .get_review(GetReviewRequest { org: globals.org.clone(), run: run.into(), without_diffs, ..Default::default() })
-        .await?
-        .into_inner();
-    let (mut set, mut changes) = (None, Vec::new());
-    while let Some(response) = parts.message().await? {
-        match response.part {
-            Some(Part::ChangeSetJson(json)) => set = Some(from_json(json)?),
-            Some(Part::ChangeJson(json)) => changes.push(from_json(json)?),
-            None => {}
-        }
-    }
-    Ok(ChangeSet { changes, ..set.context("the worker ended the stream early")? })
+    let request = GetReviewRequest { org: globals.org.clone(), run: run.into(), without_diffs, ..Default::default() };
+    Ok(GetReviewResponse::collect(api.get_review(request).await?.into_inner()).await?)
 }
 
 /// Shows each open file and asks. Each answer is recorded at once. False if the person has left some for later.

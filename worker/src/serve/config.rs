@@ -155,9 +155,11 @@ fn folder(home: &Home) -> PathBuf {
 
 /// A file that is absent counts as empty.
 fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, toml::de::Error>) -> Result<T> {
-    let text = match std::fs::read_to_string(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
-        text => text.with_context(|| format!("cannot read {}; it has to be text in UTF-8", path.display()))?,
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
     };
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{} is not UTF-8 or UTF-16; save it as UTF-8", path.display());
     parse(&text).map_err(|error| anyhow!("{} cannot be used: {}", path.display(), error.to_string().trim_end()))
 }

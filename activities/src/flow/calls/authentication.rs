@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     http::{PLAIN, fetch, form},
-    list, pairs, plain,
+    items, pairs, plain,
 };
 use crate::flow::{Flowing, Task};
 
@@ -66,7 +66,7 @@ async fn token(settings: &Value, discovers: bool) -> Result<String, Problem> {
         false => at(settings["endpoints"]["token"].as_str().unwrap_or("oauth2/token")),
     };
     let (client, words) =
-        (&settings["client"], |key: &str| list(&settings[key]).map(plain).reduce(|all, word| format!("{all} {word}")));
+        (&settings["client"], |key: &str| items(&settings[key]).map(plain).reduce(|all, word| format!("{all} {word}")));
     let mut fields = json!({
         "grant_type": settings["grant"], "scope": words("scopes"), "audience": words("audiences"),
         "username": settings["username"], "password": settings["password"],

@@ -9,7 +9,7 @@ use super::{
     ledger::{Request, Sent},
 };
 use crate::{
-    attachments::sending::Message,
+    channels::sending::Message,
     flow::{Flowing, Task},
 };
 

@@ -17,7 +17,7 @@ use abide_proto::{
 use abide_store::{Error, MAX_DEPTH, NewRun, Parent, TaskState};
 use serde_json::{Value, json};
 
-use super::{Called, With, list, pairs, plain};
+use super::{Called, With, items, pairs, plain};
 use crate::{
     Order,
     flow::{Flowing, Stop, Task, record_of},
@@ -111,7 +111,7 @@ impl Task<'_> {
                 .environments
                 .iter()
                 .cloned()
-                .chain(list(&shown["environment_refs"]).map(|name| plain(name.get("slug").unwrap_or(name))))
+                .chain(items(&shown["environment_refs"]).map(|name| plain(name.get("slug").unwrap_or(name))))
                 .collect(),
             values: context
                 .variables
@@ -160,12 +160,12 @@ impl Task<'_> {
                 (Err(_), Some(path)) => Origin::Folder(self.context.pin.agent.origin.join(path).canonicalize().ok()?),
                 _ => return None,
             };
-            (is_file_name(&name) || (name.is_empty() && list(entries).count() == 1)).then_some(Entry { name, origin })
+            (is_file_name(&name) || (name.is_empty() && items(entries).count() == 1)).then_some(Entry { name, origin })
         };
         let unusable = || {
             Trouble::Configuration.because("each of `workspace_entries` needs a `git` without a login or a `path` that exists, and among several a `name`")
         };
-        let given = list(entries).map(entry).collect::<Option<Vec<_>>>().ok_or_else(unusable)?;
+        let given = items(entries).map(entry).collect::<Option<Vec<_>>>().ok_or_else(unusable)?;
         let entries = [given, own.entries().to_vec()].into_iter().find(|entries| !entries.is_empty());
         Ok(Setting { entries, machine: own.machine.clone(), ..Setting::default() })
     }

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::{
-    Called, With, expand,
+    Called, With, expand, items,
     ledger::{Request, Sent},
-    list, pairs, plain,
+    pairs, plain,
 };
 use crate::flow::{Flowing, Task};
 
@@ -86,7 +86,7 @@ impl Task<'_> {
         let url = Url::parse(&address).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url = url.ok_or(Trouble::Configuration.because("the endpoint is not an http or https address"))?;
         for (name, value) in query.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-            let values = if value.is_array() { list(value).collect() } else { vec![value] };
+            let values = if value.is_array() { items(value).collect() } else { vec![value] };
             url.query_pairs_mut().extend_pairs(values.into_iter().map(|value| (name, plain(value))));
         }
         Ok(url)

@@ -7,7 +7,7 @@ use abide_proto::{
 use abide_store::TaskState;
 use serde_json::{Value, json};
 
-use super::{Called, list, plain};
+use super::{Called, items, plain};
 use crate::flow::{Flowing, Stop, Task, now, values::moment};
 
 const REFUSALS: [&str; 4] = ["reject", "deny", "decline", "refuse"];
@@ -15,7 +15,7 @@ const REFUSALS: [&str; 4] = ["reject", "deny", "decline", "refuse"];
 impl Task<'_> {
     pub(super) async fn human(&mut self, with: &Value) -> Flowing<Called> {
         let mut outcomes: Vec<_> =
-            list(&with["outcomes"]).map(|outcome| plain(outcome.get("name").unwrap_or(outcome))).collect();
+            items(&with["outcomes"]).map(|outcome| plain(outcome.get("name").unwrap_or(outcome))).collect();
         if outcomes.is_empty() {
             outcomes = vec!["approve".into(), "reject".into()];
         }
@@ -73,7 +73,7 @@ impl Task<'_> {
 
 /// The author's fields, after the outcome.
 fn form(with: &Value, outcomes: &[String], context: &crate::context::RunContext) -> Request {
-    let label = |name: &String| list(&with["outcomes"]).find(|outcome| outcome["name"] == *name)?["label"].as_str();
+    let label = |name: &String| items(&with["outcomes"]).find(|outcome| outcome["name"] == *name)?["label"].as_str();
     let labels: Vec<_> = outcomes.iter().map(|name| label(name).unwrap_or(name)).collect();
     let mut outcome = json!({"type": "string", "enum": outcomes});
     if labels != outcomes {
@@ -88,8 +88,8 @@ fn form(with: &Value, outcomes: &[String], context: &crate::context::RunContext)
         .filter(|(name, _)| *name != "outcome")
         .for_each(|(name, field)| schema["properties"][name] = field.clone());
     schema["required"] =
-        list(&schema["required"]).chain(list(&own["required"]).filter(|name| *name != "outcome")).cloned().collect();
-    if list(&with["approvers"]).next().is_some() {
+        items(&schema["required"]).chain(items(&own["required"]).filter(|name| *name != "outcome")).cloned().collect();
+    if items(&with["approvers"]).next().is_some() {
         schema["x-approvers"] = with["approvers"].clone();
     }
     let payload = with

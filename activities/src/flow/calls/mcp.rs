@@ -13,7 +13,7 @@ use abide_proto::{
 use abide_store::ServerKey;
 use serde_json::{Value, json};
 
-use super::{Called, With, list, pairs, plain};
+use super::{Called, With, items, pairs, plain};
 use crate::{
     flow::{Flowing, Task},
     guest::Guest,
@@ -136,7 +136,7 @@ impl Task<'_> {
         };
         let timeout_seconds = duration::millis(&with["timeout"]).map_or(0, |length| (length / 1000).max(1));
         let spec = if http.is_null() {
-            let args: Vec<_> = list(&stdio["arguments"]).map(|argument| quote(plain(argument))).collect();
+            let args: Vec<_> = items(&stdio["arguments"]).map(|argument| quote(plain(argument))).collect();
             let env: Value = pairs(&stdio["environment"]).map(|(name, value)| (name, quote(value))).collect();
             json!({"stdio": {"command": quote(plain(&stdio["command"])), "args": args, "env": env, "timeout_seconds": timeout_seconds}})
         } else {

@@ -12,7 +12,10 @@ mod mcp;
 mod openapi;
 mod process;
 
-use abide_proto::flow::request::{expand, list, plain};
+use abide_proto::{
+    flow::request::expand,
+    json::{items, plain},
+};
 use abide_proto::{
     flow::{Callee, Expr, Flow, problem::Trouble},
     id::{CallId, WaitId},
@@ -117,7 +120,7 @@ fn validate(with: &Value, data: Value) -> Value {
         .get("schema")
         .filter(|schema| !schema.is_null())
         .and_then(|schema| abide_dispatch::violations(schema, &data, "data"));
-    let broken = list(&with["rules"]).filter(|rule| !is_true(&rule["holds"]));
+    let broken = items(&with["rules"]).filter(|rule| !is_true(&rule["holds"]));
     let errors: Vec<_> = misfit
         .into_iter()
         .chain(broken.map(|rule| plain(if rule["message"].is_null() { &rule["name"] } else { &rule["message"] })))

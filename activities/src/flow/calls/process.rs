@@ -6,9 +6,9 @@ use abide_workspace::{Error, Handle, Program, Ran};
 use serde_json::{Value, json};
 
 use super::{
-    Called, With,
+    Called, With, items,
     ledger::{Request, Sent},
-    list, pairs, plain,
+    pairs, plain,
 };
 use crate::flow::{Flowing, Task};
 
@@ -39,7 +39,7 @@ impl Task<'_> {
             _ => ("script", "node", &["--eval", &code, "--", "script"]),
         };
         let workspace = self.services.workspace(self.context, false).await?;
-        let args = words.iter().map(|word| (*word).to_owned()).chain(list(&real["arguments"]).map(plain)).collect();
+        let args = words.iter().map(|word| (*word).to_owned()).chain(items(&real["arguments"]).map(plain)).collect();
         let program = Program {
             name: program.into(),
             args,

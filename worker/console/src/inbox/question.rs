@@ -2,7 +2,8 @@
 
 use abide_proto::{
     api::{AnswerRequest, GetQuestionRequest},
-    form::{self, choices, fields, is_required, plain},
+    form::{self, choices, fields, is_required},
+    json::plain,
     question::{Question, Request},
     wording::{asker, line, text},
 };

@@ -1,7 +1,7 @@
 //! The five record tools. Who the caller is comes from the session, and from no argument.
 
 use abide_proto::{
-    attachment::Attachment,
+    attached::AttachedTool,
     document::{Collection, Verb},
     records::{
         access::Access,
@@ -34,7 +34,7 @@ struct Arguments {
 }
 
 /// Gives the call its result, unless it has to be looked at again.
-pub(super) async fn call(store: &Store, context: &RunContext, call: &Call, tool: Attachment) -> Result<()> {
+pub(super) async fn call(store: &Store, context: &RunContext, call: &Call, tool: AttachedTool) -> Result<()> {
     let result = |answer: Result<Value, String>| match answer {
         Ok(value) => ToolResult::text(CallOutcome::Ok, context.mask.json(&value).to_string()),
         Err(why) => ToolResult::text(CallOutcome::Error, context.mask.text(&why)),
@@ -48,7 +48,7 @@ pub(super) async fn call(store: &Store, context: &RunContext, call: &Call, tool:
         return settle(Err("this datastore no longer exists".into())).await;
     };
     let access = Access::of(&datastore.spec, &context.caller);
-    if tool == Attachment::DescribeDatastore {
+    if tool == AttachedTool::DescribeDatastore {
         return settle(Ok(describe(&datastore, &access))).await;
     }
     let collection = match datastore.spec.collection(&arguments.collection) {
@@ -56,9 +56,9 @@ pub(super) async fn call(store: &Store, context: &RunContext, call: &Call, tool:
         Err(why) => return settle(Err(why)).await,
     };
     let change = match tool {
-        Attachment::InsertRecord => RecordChange::Insert(&arguments.fields),
-        Attachment::UpdateRecord => RecordChange::Update(&arguments.id, &arguments.fields),
-        Attachment::DeleteRecord => RecordChange::Delete(&arguments.id),
+        AttachedTool::InsertRecord => RecordChange::Insert(&arguments.fields),
+        AttachedTool::UpdateRecord => RecordChange::Update(&arguments.id, &arguments.fields),
+        AttachedTool::DeleteRecord => RecordChange::Delete(&arguments.id),
         _ => return settle(find(store, &datastore, &access, collection, arguments).await?).await,
     };
     let constraints = match Constraints::of(&datastore.spec, collection) {

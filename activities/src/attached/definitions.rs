@@ -1,7 +1,7 @@
-//! The attachments' tools, as the model is told of them.
+//! The attached tools, as the model is told of them.
 
 use abide_proto::{
-    attachment::Attachment::{self, *},
+    attached::AttachedTool::{self, *},
     channel::MOST_TEXT_CHARS,
     document::McpServerSpec,
     plan::PlannedTool,
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use strum::VariantNames;
 
 /// `places` are the datastores or the channels that it can reach.
-pub(super) fn plan(tool: Attachment, places: &[&str]) -> PlannedTool {
+pub(super) fn plan(tool: AttachedTool, places: &[&str]) -> PlannedTool {
     let text = json!({"type": "string"});
     let object = |properties: Value, required: &[&str]| json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false});
     let (description, mut properties, mut required): (_, Value, Vec<&str>) = match tool {

@@ -1,13 +1,13 @@
 //! What a run's setup finds of them. What cannot be found costs a warning, and the prompt says nothing of it.
 
 use abide_channel::Template;
-use abide_proto::{attachment::Attachment, plan::PlannedTool};
+use abide_proto::{attached::AttachedTool, plan::PlannedTool};
 use abide_store::Store;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::{definitions::plan, sending};
-use crate::{Result, Services, context::RunContext};
+use super::definitions::plan;
+use crate::{Result, Services, channels::sending, context::RunContext};
 
 const MOST_TEMPLATES: usize = 30;
 
@@ -46,7 +46,7 @@ impl Attached {
             return Ok(());
         }
         let slugs: Vec<_> = found.iter().map(|datastore| datastore.slug.as_str()).collect();
-        let tools = Attachment::OF_RECORDS.into_iter().filter(|tool| !(tool.writes() && pin.setting.reads_only));
+        let tools = AttachedTool::OF_RECORDS.into_iter().filter(|tool| !(tool.writes() && pin.setting.reads_only));
         self.tools.extend(tools.map(|tool| plan(tool, &slugs)));
         let entries = found.iter().map(|datastore| {
             let collections: Vec<_> = datastore.spec.collections.iter().map(|collection| &collection.name).collect();
@@ -73,7 +73,7 @@ impl Attached {
             return Ok(());
         }
         let slugs: Vec<_> = lines.iter().map(|(channel, _)| channel.slug.as_str()).collect();
-        self.tools.push(plan(Attachment::SendChannelMessage, &slugs));
+        self.tools.push(plan(AttachedTool::SendChannelMessage, &slugs));
 
         let mut sendable: Vec<(&str, Template)> = Vec::new();
         for (slug, read) in

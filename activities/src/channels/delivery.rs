@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_channel::{OUTSIDE_WINDOW, Unsent, pieces};
+use abide_dispatch::insist;
 use abide_proto::{
     channel::{Content, SendOutcome},
     id::DeliveryId,
@@ -11,7 +12,7 @@ use abide_store::{Parcel, Progress, RENEW_EVERY, Store, Turn};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::sending::{insist, is_in_time, line};
+use super::sending::{is_in_time, line};
 use crate::{Interruption, Result};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
@@ -52,7 +53,7 @@ pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
         if let Progress::Ended(outcome, Some(why)) = &progress {
             tracing::warn!(run = %parcel.run, channel = parcel.address.channel, %outcome, why, "a message is not known to be sent");
         }
-        insist(|| store.release_parcel(&parcel, &progress)).await?;
+        insist(&store, || store.release_parcel(&parcel, &progress)).await?;
     }
 }
 

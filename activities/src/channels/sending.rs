@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use abide_channel::{Line, OUTSIDE_WINDOW, Unsent, fill};
-use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch};
+use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch, insist};
 use abide_proto::{
     channel::{Address, Content, MOST_TEXT_CHARS, SendOutcome},
     contract::CallProgress,
     document::{Provider, slugify},
-    flow::request::plain,
     id::{Digest, RunId},
+    json::plain,
     plan::PlannedTool,
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
@@ -18,9 +18,6 @@ use abide_store::{Call, Channel, Error, Store};
 use serde_json::{Value, json};
 
 use crate::{Result, Services, context::RunContext};
-
-/// How often a provider's answer is offered to a database that is away. It is the only proof of what was sent.
-const OUTAGE_RETRIES: u32 = 60;
 
 /// With all that can be done ahead of the capture done.
 pub(crate) struct Message<'a> {
@@ -33,14 +30,14 @@ pub(crate) struct Message<'a> {
 }
 
 /// Those that this agent may send through, or with none a workflow.
-pub(super) async fn channels(store: &Store, org: &str, agent: Option<&str>) -> Result<Vec<Channel>> {
+pub(crate) async fn channels(store: &Store, org: &str, agent: Option<&str>) -> Result<Vec<Channel>> {
     let mut all = store.channels(org).await?;
     all.retain(|channel| channel.spec.lets_send(org, agent));
     Ok(all)
 }
 
 /// The inner error says why it cannot send.
-pub(super) async fn line(store: &Store, channel: &Channel) -> Result<Result<Line, String>> {
+pub(crate) async fn line(store: &Store, channel: &Channel) -> Result<Result<Line, String>> {
     let line = match store.credentials(channel).await {
         Err(unreadable @ (Error::WrongKey | Error::Corrupt(_))) => return Ok(Err(unreadable.to_string())),
         credentials => Line::new(channel.spec.clone(), credentials?),
@@ -52,16 +49,6 @@ pub(super) async fn line(store: &Store, channel: &Channel) -> Result<Result<Line
 pub(super) async fn is_in_time(store: &Store, channel: &Channel, recipient: &str, content: &Content) -> Result<bool> {
     let needs_window = channel.spec.provider() == Provider::WhatsApp && matches!(content, Content::Text(_));
     Ok(!needs_window || store.has_heard_from(channel, recipient).await?)
-}
-
-pub(super) async fn insist<F: Future<Output = Result<(), Error>>>(record: impl Fn() -> F) -> Result<(), Error> {
-    for _ in 0..OUTAGE_RETRIES {
-        match record().await {
-            Err(error) if error.is_passing() => tokio::time::sleep(Duration::from_secs(1)).await,
-            recorded => return recorded,
-        }
-    }
-    record().await
 }
 
 impl<'a> Message<'a> {
@@ -123,7 +110,8 @@ impl<'a> Message<'a> {
             Err(Unsent::Deferred(why, wait)) => {
                 let (operation, _) = ticket.operation().expect("a message is a write");
                 let wait = wait.unwrap_or(Duration::from_secs(1));
-                let queued = insist(|| self.store.queue_message((self.run, *operation), &self.to, content, wait));
+                let queued =
+                    insist(self.store, || self.store.queue_message((self.run, *operation), &self.to, content, wait));
                 queued.await.map_err(|error| error.to_string())?;
                 answer(SendOutcome::Queued, Some(why))
             }
@@ -147,7 +135,7 @@ fn choose(mut open: Vec<Channel>, name: &str) -> Result<Channel, String> {
 }
 
 /// `send_channel_message`.
-pub(super) async fn call(
+pub(crate) async fn call(
     services: &Services,
     context: &RunContext,
     call: &Call,

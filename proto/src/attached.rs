@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
-pub enum Attachment {
+pub enum AttachedTool {
     DescribeDatastore,
     FindRecords,
     InsertRecord,
@@ -11,7 +11,7 @@ pub enum Attachment {
     SendChannelMessage,
 }
 
-impl Attachment {
+impl AttachedTool {
     pub const OF_RECORDS: [Self; 5] =
         [Self::DescribeDatastore, Self::FindRecords, Self::InsertRecord, Self::UpdateRecord, Self::DeleteRecord];
 

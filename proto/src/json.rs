@@ -1,0 +1,17 @@
+//! Lenient readings of JSON that somebody else has written.
+
+use serde_json::Value;
+
+/// Text as it is, null as nothing, and any other value as JSON.
+pub fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+/// What is not a list has none.
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
