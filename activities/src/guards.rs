@@ -5,6 +5,7 @@ use abide_proto::{
     failure::{Code, Failure},
     guard::{self, Budget, Level, STOP_AT_CYCLES, WARN_AT_CYCLES},
     run::Usage,
+    wording::dollars,
 };
 use abide_store::Outlook;
 
@@ -59,7 +60,7 @@ pub(crate) fn before(step: ModelStep, outlook: &Outlook) -> Result<Notices, Fail
 pub(crate) fn spent_budget(budgets: &[(Budget, Usage)], more: Usage) -> Option<Failure> {
     let mut totals = budgets.iter().map(|(budget, usage)| (budget, *usage + more));
     let (_, usage) = totals.find(|(budget, usage)| budget.level(*usage) == Level::Stop)?;
-    let cost = usage.cost_micros.map(|micros| format!(" and ${:.4}", micros as f64 / 1e6)).unwrap_or_default();
+    let cost = usage.cost_micros.map(|micros| format!(" and {}", dollars(Some(micros)))).unwrap_or_default();
     Some(Code::BudgetExceeded.because(format!(
         "the run has used its budget, with {} tokens{cost}; continue the session with another message, or raise \
          `max_cost_usd` or `max_total_tokens` and recover it",

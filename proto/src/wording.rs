@@ -5,7 +5,7 @@ use std::fmt::Display;
 use crate::{
     channel::SendOutcome,
     review::{ChangeKind, ShownChange},
-    run::{Source, Usage},
+    run::Source,
     workspace::escaped_byte,
 };
 
@@ -44,8 +44,21 @@ pub fn model(name: &str) -> String {
     if name.starts_with("script/") { format!("{} (scripted)", line(name)) } else { line(name) }
 }
 
-pub fn cost(usage: Usage) -> String {
-    usage.cost_micros.map_or("unknown".into(), |micros| format!("${:.4}", micros as f64 / 1e6))
+pub fn number(number: u64) -> String {
+    let digits = number.to_string();
+    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    groups.collect::<Vec<_>>().join(",")
+}
+
+pub fn dollars(micros: Option<u64>) -> String {
+    match micros {
+        None => "unknown".into(),
+        Some(small @ 1..100_000) => format!("${:.4}", small as f64 / 1e6),
+        Some(micros) => {
+            let cents = (micros + 5_000) / 10_000;
+            format!("${}.{:02}", number(cents / 100), cents % 100)
+        }
+    }
 }
 
 pub fn count(count: usize, noun: &str) -> String {
@@ -141,6 +154,12 @@ pub fn delivery(channel: &str, recipient: &str, outcome: SendOutcome, reason: Op
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_small_sum_keeps_its_fractions_of_a_cent() {
+        let shown = [None, Some(0), Some(1_260), Some(995_000), Some(1_234_567_890)].map(super::dollars);
+        assert_eq!(shown, ["unknown", "$0.00", "$0.0013", "$1.00", "$1,234.57"]);
+    }
+
     #[test]
     fn escapes_and_direction_marks_stay_text() {
         let hostile = "a\u{1b}[2J\r\u{9b}\u{202e}é\n";

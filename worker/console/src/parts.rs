@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+pub use abide_proto::wording::{dollars, number};
 use abide_proto::{
     id::RunId,
     wording::{line, short, text},
@@ -104,23 +105,6 @@ pub fn code(untrusted: &str) -> Markup {
     html! { div.code tabindex="0" { (text(untrusted)) } }
 }
 
-pub fn number(number: u64) -> String {
-    let digits = number.to_string();
-    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
-    groups.collect::<Vec<_>>().join(",")
-}
-
-pub fn dollars(micros: Option<u64>) -> String {
-    match micros {
-        None => "unknown".into(),
-        Some(small @ 1..100_000) => format!("${:.4}", small as f64 / 1e6),
-        Some(micros) => {
-            let cents = (micros + 5_000) / 10_000;
-            format!("${}.{:02}", number(cents / 100), cents % 100)
-        }
-    }
-}
-
 /// The API's messages begin in lower case, and have no full stop.
 pub fn sentence(message: &str) -> String {
     let mut letters = message.trim_end().trim_end_matches('.').chars();
@@ -167,12 +151,6 @@ impl Paging {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_small_sum_keeps_its_fractions_of_a_cent() {
-        let shown = [None, Some(0), Some(1_260), Some(995_000), Some(1_234_567_890)].map(dollars);
-        assert_eq!(shown, ["unknown", "$0.00", "$0.0013", "$1.00", "$1,234.57"]);
-    }
 
     #[test]
     fn a_page_beyond_the_last_is_the_last() {

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-pub use abide_proto::wording::{cost, count, model, tool_name};
+pub use abide_proto::wording::{count, dollars, model, tool_name};
 use abide_proto::{
     event::{CallName, Delta, Event, EventKind},
     id::RunId,
@@ -359,7 +359,7 @@ pub fn usage(usage: Usage) -> String {
     if (usage.input_tokens, usage.output_tokens, usage.cost_micros) == (0, 0, None) {
         return "tokens and cost unknown".into();
     }
-    format!("{} tokens in, {} out, cost {}", usage.input_tokens, usage.output_tokens, cost(usage))
+    format!("{} tokens in, {} out, cost {}", usage.input_tokens, usage.output_tokens, dollars(usage.cost_micros))
 }
 
 fn name(call: &CallName) -> String {

@@ -50,7 +50,7 @@ pub async fn list(
                 format!("{}{scripted}", line(&run.agent)),
                 run.state.to_string(),
                 local(run.created_at),
-                render::cost(run.usage),
+                render::dollars(run.usage.cost_micros),
                 short(run.session),
             ]
         };
