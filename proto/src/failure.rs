@@ -1,6 +1,11 @@
 //! Why a run did not complete.
 
+use std::time::{Duration, SystemTime};
+
+use http::HeaderMap;
 use serde::{Deserialize, Serialize};
+
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 /// A code for programs, and a message for people. Only the code may enter a Temporal history.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -77,6 +82,16 @@ pub fn chain(error: &dyn std::error::Error) -> String {
 /// The innermost cause, for errors whose wrappers add only noise.
 pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+/// How long an answer asks its client to wait.
+pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let header = |name| headers.get(name)?.to_str().ok();
+    let seconds = |text: &str, unit: f64| Duration::try_from_secs_f64(text.trim().parse::<f64>().ok()? * unit).ok();
+    let date = |text| httpdate::parse_http_date(text).ok()?.duration_since(now).ok();
+    let wait = header("retry-after-ms").and_then(|text| seconds(text, 0.001));
+    let wait = wait.or_else(|| header("retry-after").and_then(|text| seconds(text, 1.0).or_else(|| date(text))));
+    wait.map(|wait| wait.min(LONGEST_RETRY_AFTER))
 }
 
 #[cfg(test)]

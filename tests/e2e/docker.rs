@@ -30,7 +30,7 @@ use crate::{
 };
 
 #[derive(Default)]
-struct Engine {
+pub struct Engine {
     folder: PathBuf,
     images: Vec<String>,
     containers: BTreeMap<String, (Value, Option<Child>)>,
@@ -134,7 +134,7 @@ async fn handle(
 }
 
 /// With its `DOCKER_HOST`.
-fn start_engine(stack: &Stack) -> (Arc<Mutex<Engine>>, String) {
+pub fn start_engine(stack: &Stack) -> (Arc<Mutex<Engine>>, String) {
     let engine = Arc::new(Mutex::new(Engine { folder: stack.folder().join("containers"), ..Engine::default() }));
     let (socket, routes) =
         (stack.folder().join("docker.sock"), Router::new().fallback(handle).with_state(engine.clone()));

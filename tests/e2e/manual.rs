@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, path::Path};
 
-use abide_tests::{Model, Output, Play, Reply, Web, eventually, services::Temporal, within};
+use abide_tests::{Authority, Model, Output, Play, Reply, Web, eventually, services::Temporal, within};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -307,4 +307,28 @@ async fn every_command_and_flag_in_the_running_text_exists() {
         let known: Vec<_> = help.split([' ', ',', '\n']).collect();
         assert!(words.iter().filter(|word| word.starts_with('-')).all(|flag| known.contains(flag)), "abide {command}");
     }
+}
+
+/// With addresses on loopback, a certificate of its own, and a stand-in for Docker.
+#[tokio::test]
+async fn a_worker_starts_with_all_the_settings_in_the_manual() {
+    let mut stack = crate::shop::stack().await;
+    let (_engine, host) = crate::docker::start_engine(&stack);
+    stack.set("DOCKER_HOST", host);
+    Authority::generate().install(&stack);
+    let (mut config, mut models) = (toml::Table::new(), toml::Table::new());
+    for block in pages().iter().flat_map(|(page, _)| blocks(page, "toml")) {
+        let block = ["0.0.0.0:9464", "0.0.0.0:7464", "0.0.0.0:7466"]
+            .iter()
+            .fold(block, |block, address| block.replace(address, "127.0.0.1:0"))
+            .replace("/etc/abide/tls.crt", "cert.pem")
+            .replace("/etc/abide/tls.key", "key.pem");
+        assert!(!block.contains("0.0.0.0"), "{block}");
+        let file = if block.contains(".models.") { &mut models } else { &mut config };
+        file.extend(block.parse::<toml::Table>().unwrap());
+    }
+    assert!(config.len() >= 8 && !models.is_empty());
+    stack.write("home/config.toml", config.to_string());
+    stack.write("home/models.toml", models.to_string());
+    assert!(stack.worker(&[]).await.is_some());
 }

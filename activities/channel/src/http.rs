@@ -1,15 +1,17 @@
 //! One request to a provider.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    sync::LazyLock,
+    time::{Duration, SystemTime},
+};
 
-use abide_proto::failure::root_cause;
+use abide_proto::failure::{retry_after, root_cause};
 use reqwest::{Client, RequestBuilder, StatusCode, redirect::Policy};
 use serde_json::Value;
 
-use crate::{Unsent, header};
+use crate::Unsent;
 
 const MOST_BYTES: usize = 8 << 20;
-const LONGEST_WAIT: u64 = 3600;
 
 /// It never sends again by itself. A connection that was kept could turn out closed, and leave a message's outcome unknown.
 pub(crate) static CLIENT: LazyLock<Client> = LazyLock::new(|| {
@@ -36,10 +38,9 @@ pub(crate) async fn exchange(request: RequestBuilder) -> Result<Answer, Unsent> 
     while let Some(chunk) = response.chunk().await.map_err(fate)?.filter(|_| body.len() < MOST_BYTES) {
         body.extend(chunk);
     }
-    let seconds = header(response.headers(), "retry-after").and_then(|seconds| seconds.parse::<u64>().ok());
     Ok(Answer {
         status: response.status(),
-        retry_after: seconds.map(|seconds| Duration::from_secs(seconds.min(LONGEST_WAIT))),
+        retry_after: retry_after(response.headers(), SystemTime::now()),
         body: serde_json::from_slice(&body).unwrap_or_default(),
     })
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use abide_proto::{
-    failure::{Code, Failure},
+    failure::{Code, Failure, retry_after},
     mask::Mask,
 };
 use reqwest::header::HeaderMap;
@@ -14,7 +14,6 @@ use crate::Model;
 /// How Anthropic, vLLM and OpenRouter, and Gemini say it.
 const OVERFLOWS: [&str; 4] =
     ["prompt is too long", "exceed context limit", "maximum context length", "exceeds the maximum number of tokens"];
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -64,7 +63,9 @@ impl Error {
             _ if ["content_filter", "content_policy_violation", "invalid_prompt"].into_iter().any(is) => {
                 (Code::LlmRefused, format!("the provider refused to answer; reword the request ({answer})"))
             }
-            408 | 429 | 500.. => return Self::Transient { message: answer, retry_after: retry_after(headers) },
+            408 | 429 | 500.. => {
+                return Self::Transient { message: answer, retry_after: retry_after(headers, SystemTime::now()) };
+            }
             401 => (Code::LlmAuthenticationError, format!("the key was refused; check {key} ({answer})")),
             403 => (Code::LlmPermissionDenied, format!("the key may not use {model}; check {key} ({answer})")),
             _ if status == 404 || is("model_not_found") => {
@@ -90,13 +91,4 @@ impl Error {
         };
         Self::of_response(model, status, &HeaderMap::new(), event)
     }
-}
-
-fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let header = |name| headers.get(name)?.to_str().ok();
-    let seconds = |text: &str, unit: f64| Duration::try_from_secs_f64(text.trim().parse::<f64>().ok()? * unit).ok();
-    let date = |text| httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
-    let wait = header("retry-after-ms").and_then(|text| seconds(text, 0.001));
-    let wait = wait.or_else(|| header("retry-after").and_then(|text| seconds(text, 1.0).or_else(|| date(text))));
-    wait.map(|wait| wait.min(LONGEST_RETRY_AFTER))
 }
