@@ -205,6 +205,16 @@ mod tests {
     use crate::document::{Spec, read};
 
     #[test]
+    fn a_file_with_comments_reads_as_one_without() {
+        let clean = r#"{"servers": {"a": {"command": "npx", "args": ["-y", "srv@1"], "env": {"K": "v"}}}}"#;
+        let commented = "{\n\t/* mine,\n\tall */\n\t\"servers\": {\"a\": {\n\t\t\"command\": \"npx\", // the server\n\t\t\
+                         \"args\": [\"-y\", /* pinned */ \"srv@1\"], \"env\": { /* key */ \"K\": \"v\"},\n\t}}\n}";
+        let [clean, commented] = [clean, commented].map(|file| read("mcp.json", file.as_bytes()));
+        assert!(commented.errors.is_empty() && commented.warnings.is_empty(), "{commented:?}");
+        assert_eq!(json!(commented.documents[0].document), json!(clean.documents[0].document));
+    }
+
+    #[test]
     fn credentials_become_secrets_of_the_server_and_settings_stay_as_written() {
         let local = json!({"command": "x", "args": ["postgres://u:s3cr3t@db/x", "--api-key", "s3cr3t-one", "--token=s3cr3t-two", "--port", "12345678"], "env": {
             "AUTH_ENABLED": "true", "PROJECT_KEY": "PROJ", "MAX_TOKENS": 1000, "DATABASE_URL": "postgres://staging", "api-key": "s3cr3t-three",

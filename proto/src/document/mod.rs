@@ -13,6 +13,7 @@ mod diagnostic;
 mod environment;
 mod front_matter;
 mod harness;
+mod json_comments;
 mod mcp_server;
 mod notify;
 mod read;

@@ -11,7 +11,7 @@ use super::{
     MAX_SLUG_LENGTH, McpServerSpec, Metadata, SKILL_FILE, ScheduleSpec, SkillSpec, Spec, WorkflowSpec, client_config,
     conform::Conformer,
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span, nearest},
-    read_skill,
+    json_comments, read_skill,
     schema::{self, Envelope},
     slug_of_name, slugify,
     tree::{self, Node, Shape},
@@ -183,7 +183,7 @@ pub fn read_as<T: DeserializeOwned + schemars::JsonSchema>(
 fn open(file_name: &str, bytes: &[u8]) -> (SourceFile, Vec<std::rc::Rc<Node>>, Vec<Finding>) {
     let mut findings = Vec::new();
     let (roots, text) = match tree::decode(bytes) {
-        Ok(text) => (tree::parse(&without_json_comments(&text), &mut findings), text),
+        Ok(text) => (tree::parse(&json_comments::blanked(&text), &mut findings), text),
         Err((text, finding)) => {
             findings.push(finding);
             (Vec::new(), text)
@@ -193,19 +193,6 @@ fn open(file_name: &str, bytes: &[u8]) -> (SourceFile, Vec<std::rc::Rc<Node>>, V
         findings.push((0..0, "the file holds no document".into()));
     }
     (SourceFile { name: file_name.to_owned(), text }, roots, findings)
-}
-
-/// Editors allow lines of `//` in their JSON. They become blanks, so that every position stays as it is.
-fn without_json_comments(text: &str) -> String {
-    let is_comment = |line: &str| line.trim_start().starts_with("//");
-    let is_json = text
-        .lines()
-        .find(|line| !is_comment(line) && !line.trim().is_empty())
-        .is_some_and(|line| line.trim_start().starts_with('{'));
-    let blank = |line: &str| " ".repeat(line.trim_end().len()) + &line[line.trim_end().len()..];
-    text.split_inclusive('\n')
-        .map(|line| if is_json && is_comment(line) { blank(line) } else { line.to_owned() })
-        .collect()
 }
 
 fn diagnose(file: &SourceFile, mut findings: Vec<Finding>) -> Vec<Diagnostic> {
