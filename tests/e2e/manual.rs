@@ -325,7 +325,9 @@ async fn a_worker_starts_with_all_the_settings_in_the_manual() {
             .replace("/etc/abide/tls.key", "key.pem");
         assert!(!block.contains("0.0.0.0"), "{block}");
         let file = if block.contains(".models.") { &mut models } else { &mut config };
-        file.extend(block.parse::<toml::Table>().unwrap());
+        for (key, value) in block.parse::<toml::Table>().unwrap() {
+            assert!(file.insert(key.clone(), value).is_none(), "two blocks set `{key}`, and only one would be tried");
+        }
     }
     assert!(config.len() >= 8 && !models.is_empty());
     stack.write("home/config.toml", config.to_string());
