@@ -2,6 +2,7 @@
 
 import json
 import urllib.request
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote
 
@@ -61,6 +62,20 @@ class Temporal(Process):
             summary["workflow_task_attempt"] = body.get("pendingWorkflowTask", {}).get("attempt")
             summary["last_events"] = self._last_events(run_id)
         return summary
+
+    def activity_times(self, run_id: str) -> list[float]:
+        """When each of the run's regular activities was scheduled, in seconds."""
+        times: list[float] = []
+        token = ""
+        while True:
+            body = self._get(f"/workflows/{run_id}/history?nextPageToken={quote(token, safe='')}")
+            times += [
+                datetime.fromisoformat(event["eventTime"]).timestamp()
+                for event in body["history"]["events"]
+                if "activityTaskScheduledEventAttributes" in event
+            ]
+            if not (token := body.get("nextPageToken", "")):
+                return times
 
     def _last_events(self, run_id: str) -> list[str]:
         body = self._get(f"/workflows/{run_id}/history-reverse?maximumPageSize=3")
