@@ -60,6 +60,10 @@ def takes_part(label: str, workload: str) -> bool:
     return label == "abide" or workload not in alone.WORKLOADS
 
 
+def floor_beside(abide: Path) -> Path:
+    return abide.absolute().parent / "examples" / "floor"
+
+
 def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
     name, _, variant = label.partition("+")
     python = args.venvs.absolute() / name / "bin" / "python"
@@ -69,8 +73,7 @@ def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
             [str(args.abide.absolute())], uses_temporal=True, variant=variant, is_abide=True
         )
     if name == "floor":
-        program = args.abide.absolute().parent / "examples" / "floor"
-        peer = Peer([str(program)], uses_temporal=True, variant=variant)
+        peer = Peer([str(floor_beside(args.abide))], uses_temporal=True, variant=variant)
     cli = os.path.abspath(shutil.which(args.temporal) or args.temporal)
     start_dev = [cli, "server", "start-dev"]
     work = Path(tempfile.mkdtemp(prefix=f"rig-{label}-{workload}-"))
@@ -88,9 +91,18 @@ def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
     return row
 
 
+def uncache(programs: list[Path]) -> None:
+    """Linux maps more of a program that has just been written than of one read from disk."""
+    os.sync()
+    for program in filter(Path.is_file, programs):
+        with program.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def main() -> int:
     args = parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, so that children end too
+    uncache([args.abide, floor_beside(args.abide), *args.venvs.rglob("*.so*")])
     results = JsonLines(args.results)
     rows: list[Json] = []
     for workload in args.workloads:
