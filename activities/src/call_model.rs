@@ -1,11 +1,11 @@
 //! The activity for one model call.
 
-use abide_llm::{Error, Model, Reply, Request, Tokens, Tool, estimated_tokens};
+use abide_llm::{Error, Model, Reply, Request, Said, Tokens, Tool, estimated_tokens};
 use abide_proto::{
     contract::{ModelStep, Readiness, Turn},
     failure::{Code, Failure},
     id::StepId,
-    message::{Message, text_of},
+    message::text_of,
     peer::Received,
     plan::Plan,
     tool::ToolDefinition,
@@ -61,7 +61,9 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
                 Sitting { services, context: &context, plan: &plan, model: &model, transcript: &transcript, step };
             return Box::pin(seat.step(sitting, outlook, notices)).await.map(Readiness::Ready);
         }
-        let told: Vec<_> = outlook.mail.iter().map(Received::worded).chain(notices.text()).map(Message::user).collect();
+        let steers = outlook.steers.iter().map(|(_, steer)| Said::from(steer.clone()));
+        let told: Vec<_> =
+            steers.chain(outlook.mail.iter().map(Received::worded).chain(notices.text()).map(Said::user)).collect();
         let request = asker.request(&transcript, &outlook, &told);
 
         let progress = async {
@@ -69,7 +71,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
                 && compactions.next().is_some()
             {
                 let (asker, window) = (&asker, model.window());
-                let ask = move |part: Message| async move {
+                let ask = move |part: Said| async move {
                     asker.ask(&Request { run: Some(run), ..compaction::request(&part, window) }, false).await
                 };
                 if let Some((messages, reply)) = compaction::summarise(&transcript, window, ask).await? {
@@ -137,7 +139,7 @@ struct Asker<'a> {
 }
 
 impl<'a> Asker<'a> {
-    fn request(&self, transcript: &'a Transcript, outlook: &'a Outlook, told: &'a [Message]) -> Request<'a> {
+    fn request(&self, transcript: &'a Transcript, outlook: &Outlook, told: &'a [Said]) -> Request<'a> {
         let own = [(transcript.has_handles, &*RESULT_READ), (outlook.has_unknown_outcomes, &*OPERATION_READ)];
         let own: Vec<_> = own.into_iter().filter(|(needed, _)| *needed).map(|(_, tool)| (&tool.name, tool)).collect();
         let planned =
@@ -150,7 +152,7 @@ impl<'a> Asker<'a> {
         Request {
             system: &self.plan.system,
             tools: planned.chain(own).map(tool).collect(),
-            messages: transcript.iter().chain(outlook.steers.iter().map(|(_, steer)| steer)).chain(told).collect(),
+            messages: transcript.iter().chain(told).collect(),
             reply_schema: self.context.pin.agent.spec.execution_config.structured_output_schema.as_ref(),
             run: Some(self.step.run),
             cache_key: Some(self.context.session.to_string()),

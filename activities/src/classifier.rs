@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use abide_llm::{Endpoint, Error, Model, Request};
+use abide_llm::{Endpoint, Error, Model, Request, Said};
 use abide_proto::{
     catalog::{self, Verdict},
     failure::{Code, Failure},
     mask::Mask,
-    message::{Message, text_of},
+    message::text_of,
     tool::ToolDefinition,
     variables::Variables,
 };
@@ -91,7 +91,7 @@ impl Classifier {
 
     async fn ask(&self, services: &Services, batch: &[ToolDefinition]) -> Result<String, Error> {
         let tools: Vec<_> = batch.iter().map(ToolDefinition::identity).collect();
-        let (message, schema) = (Message::user(json!(tools).to_string()), catalog::reply_schema());
+        let (message, schema) = (Said::user(json!(tools).to_string()), catalog::reply_schema());
         let request = Request {
             system: INSTRUCTIONS,
             messages: vec![&message],

@@ -4,7 +4,7 @@ use abide_dispatch::{
     check_arguments,
     policy::{Circumstances, judge},
 };
-use abide_llm::{Request, Tool};
+use abide_llm::{Request, Said, Tool};
 use abide_proto::{
     attached::AttachedTool,
     catalog::Verdict,
@@ -37,10 +37,10 @@ impl Activities {
     ) -> Result<Rehearsal, Failure> {
         let tools =
             tools(&self.0, org, pin, recording).await.map_err(|error| Code::Internal.because(error.to_string()))?;
-        let mut messages = vec![Message::user(&recording.message)];
+        let mut messages = vec![Said::user(&recording.message)];
         let (mut expected, mut actual) = (String::new(), String::new());
         for (step, recorded) in (1..).zip(&recording.replies) {
-            messages.extend(recorded.told.iter().map(Message::user));
+            messages.extend(recorded.told.iter().map(Said::user));
             let reply = match live {
                 Some(variables) => ask(&self.0, pin, variables, &tools, &messages).await?,
                 None => replay(step, recorded),
@@ -80,8 +80,8 @@ impl Activities {
                         .ok()
                 })
                 .map(|model| model.to_string());
-            messages.push(Message { role: Role::Assistant { model: model.unwrap_or_default() }, parts: reply });
-            messages.extend(results);
+            messages.push(Message { role: Role::Assistant { model: model.unwrap_or_default() }, parts: reply }.into());
+            messages.extend(results.into_iter().map(Said::from));
         }
         Ok(Rehearsal { expected, actual })
     }
@@ -151,7 +151,7 @@ async fn ask(
     pin: &Pin,
     variables: &Variables,
     tools: &[PlannedTool],
-    messages: &[Message],
+    messages: &[Said],
 ) -> Result<Vec<Part>, Failure> {
     let worker = &services.settings.providers;
     let model = services.settings.registry.choose(pin.model.as_deref(), &variables.provider, worker)?;

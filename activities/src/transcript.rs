@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use abide_llm::Said;
 use abide_proto::{
     id::{RunId, SessionId},
-    message::{Message, Part, Role, head_and_tail, text_of},
+    message::{Part, Role, head_and_tail, text_of},
 };
 use abide_store::{Result, Store};
 
@@ -14,8 +15,8 @@ pub(crate) struct Transcript {
     pub summarised: usize,
     pub summary: String,
     /// The summary as a message, with the run's task if that is among what it stands for.
-    opening: Option<Arc<Message>>,
-    pub messages: Vec<Arc<Message>>,
+    opening: Option<Arc<Said>>,
+    pub messages: Vec<Arc<Said>>,
     /// Whether the model may have seen a handle for `result_read`.
     pub has_handles: bool,
 }
@@ -35,7 +36,7 @@ impl Transcript {
                 text += &format!("\n\n[abide] Go on with the user's message, which was:\n\n{task}");
             }
             self.has_handles |= summary.contains("result_read");
-            (self.summarised, self.summary, self.opening) = (summarised, summary, Some(Arc::new(Message::user(text))));
+            (self.summarised, self.summary, self.opening) = (summarised, summary, Some(Arc::new(Said::user(text))));
         }
         let known = self.summarised + self.messages.len();
         for (position, mut message) in (known + 1..).zip(store.messages(session, known).await?) {
@@ -51,12 +52,12 @@ impl Transcript {
                 message.parts.insert(0, Part::Text(short));
                 self.has_handles = true;
             }
-            self.messages.push(Arc::new(message));
+            self.messages.push(Arc::new(message.into()));
         }
         Ok(())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Message> {
+    pub fn iter(&self) -> impl Iterator<Item = &Said> {
         self.opening.iter().chain(&self.messages).map(|message| &**message)
     }
 }

@@ -3,20 +3,40 @@
 use std::collections::BTreeMap;
 
 use abide_proto::message::{Message, Part, Role, ToolCall};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, schema};
+use crate::{
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
+    image::Gallery,
+    legal,
+    said::{Piece, piece},
+    schema,
+};
 
-pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
+#[derive(Serialize)]
+pub(crate) struct Body<'a> {
+    #[serde(flatten)]
+    rest: Value,
+    messages: Vec<Turn<'a>>,
+}
+
+#[derive(Serialize)]
+struct Turn<'a> {
+    role: &'static str,
+    content: Vec<Piece<'a>>,
+}
+
+pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     let gallery = Gallery::new(model, &request.messages);
     // Results are blocks of a user message, and roles have to alternate.
-    let mut turns: Vec<(&str, Vec<Value>)> = Vec::new();
-    for message in &request.messages {
-        let role = if matches!(message.role, Role::Assistant { .. }) { "assistant" } else { "user" };
-        match (turns.last_mut(), blocks(model, message, &gallery)) {
-            (_, blocks) if blocks.is_empty() => {}
-            (Some((last, content)), blocks) if *last == role => content.extend(blocks),
-            (_, blocks) => turns.push((role, blocks)),
+    let mut turns: Vec<Turn<'_>> = Vec::new();
+    for said in &request.messages {
+        let role = if matches!(said.role, Role::Assistant { .. }) { "assistant" } else { "user" };
+        match (turns.last_mut(), said.pieces(Format::Anthropic, model, |own| blocks(said, own, &gallery))) {
+            (_, content) if content.is_empty() => {}
+            (Some(last), content) if last.role == role => last.content.extend(content),
+            (_, content) => turns.push(Turn { role, content }),
         }
     }
     let max_tokens = request.max_output.unwrap_or(u32::MAX).min(model.max_output());
@@ -32,29 +52,27 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
     }
     if request.cache_key.is_some() {
         // A hit is looked for only 20 blocks back, so the end of the request before this one is marked too.
-        let ends = turns
-            .iter_mut()
-            .rev()
-            .filter(|(role, _)| *role == "user")
-            .take(2)
-            .filter_map(|(_, content)| content.last_mut());
-        for block in ends.chain(body.get_mut("system").map(|system| &mut system[0])) {
-            block["cache_control"] = json!({"type": "ephemeral"});
+        let users = turns.iter_mut().rev().filter(|turn| turn.role == "user");
+        for end in users.take(2).filter_map(|turn| turn.content.last_mut()) {
+            let mut block = serde_json::from_str(end.get()).expect("a piece is JSON");
+            mark(&mut block);
+            *end = piece(&block);
         }
+        body.get_mut("system").into_iter().for_each(|system| mark(&mut system[0]));
     }
     if !request.tools.is_empty() {
         let tools = request.tools.iter();
         body["tools"] = tools.map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": schema::adapt(tool.schema)})).collect();
     }
-    body["messages"] = turns
-        .into_iter()
-        .map(|(role, content)| Value::from_iter([("role", Value::from(role)), ("content", content.into())]))
-        .collect();
-    body
+    Body { rest: body, messages: turns }
 }
 
-fn blocks(model: &Model, message: &Message, gallery: &Gallery<'_>) -> Vec<Value> {
-    let own = matches!(&message.role, Role::Assistant { model: author } if model.is_kin_of(author));
+/// As the end of what the provider is to cache.
+fn mark(block: &mut Value) {
+    block["cache_control"] = json!({"type": "ephemeral"});
+}
+
+fn blocks(message: &Message, own: bool, gallery: &Gallery<'_>) -> Vec<Value> {
     let mut content: Vec<_> = message.parts.iter().filter_map(|part| block(part, own, gallery)).collect();
     let Role::Tool { call_id, is_error } = &message.role else { return content };
     if content.is_empty() {

@@ -1,14 +1,28 @@
 //! The OpenAI Chat Completions format, which most other servers speak too.
 
 use abide_proto::message::{Message, Part, Role, ToolCall, calls_of, text_of};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, schema};
+use crate::{
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
+    image::Gallery,
+    legal,
+    said::{Piece, piece},
+    schema,
+};
 
 /// Fields of a reply that DeepSeek, OpenRouter and Gemini want to see again.
 const OPAQUE_FIELDS: [&str; 3] = ["reasoning_content", "reasoning_details", "extra_content"];
 
-pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
+#[derive(Serialize)]
+pub(crate) struct Body<'a> {
+    #[serde(flatten)]
+    rest: Value,
+    messages: Vec<Piece<'a>>,
+}
+
+pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     let system = (!request.system.is_empty()).then(|| json!({"role": "system", "content": request.system}));
     let mut body = json!({"model": model.api_id(), "stream": true, "stream_options": {"include_usage": true}});
     if let Some(temperature) = request.temperature.clone().filter(|_| model.takes_temperature()) {
@@ -32,23 +46,25 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
             request.tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
     }
     let gallery = Gallery::new(model, &request.messages);
-    let mut messages = Vec::from_iter(system);
+    let mut messages = Vec::from_iter(system.as_ref().map(piece));
     let is_result = |message: &Message| matches!(message.role, Role::Tool { .. });
     for batch in request.messages.chunk_by(|a, b| is_result(a) && is_result(b)) {
         // A result can hold no image, and nothing may come between the results of one reply.
         let mut images = Vec::new();
-        messages.extend(batch.iter().filter_map(|entry| message(model, entry, &gallery, &mut images)));
-        messages.extend((!images.is_empty()).then(|| json!({"role": "user", "content": images})));
+        for said in batch {
+            let render = |own| Vec::from_iter(message(said, own, &gallery, &mut images));
+            messages.extend(said.pieces(Format::Chat, model, render));
+        }
+        messages.extend((!images.is_empty()).then(|| piece(&json!({"role": "user", "content": images}))));
     }
-    body["messages"] = messages.into();
-    body
+    Body { rest: body, messages }
 }
 
 fn image_url(media_type: &str, base64: &str) -> Value {
     json!({"type": "image_url", "image_url": {"url": format!("data:{media_type};base64,{base64}")}})
 }
 
-fn message(model: &Model, message: &Message, gallery: &Gallery<'_>, images: &mut Vec<Value>) -> Option<Value> {
+fn message(message: &Message, own: bool, gallery: &Gallery<'_>, images: &mut Vec<Value>) -> Option<Value> {
     let mut text = text_of(&message.parts);
     match &message.role {
         Role::User if message.parts.iter().any(|part| matches!(part, Part::Image { .. })) => {
@@ -85,8 +101,7 @@ fn message(model: &Model, message: &Message, gallery: &Gallery<'_>, images: &mut
             };
             Some(json!({"role": "tool", "tool_call_id": call_id, "content": content}))
         }
-        Role::Assistant { model: author } => {
-            let own = model.is_kin_of(author);
+        Role::Assistant { .. } => {
             let calls: Vec<_> = calls_of(&message.parts).map(|call| tool_call(call, own)).collect();
             if text.is_empty() && calls.is_empty() {
                 return None;

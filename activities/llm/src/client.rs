@@ -1,6 +1,6 @@
 //! One streamed request.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use abide_proto::{
     failure::{Code, root_cause},
@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 use crate::{
     Decoder, Endpoint, Error, Format, Model, Reply, Request, Tokens, anthropic, chat, estimated_tokens, responses,
 };
+
+/// How long the end of a body is waited for, once the reply is whole.
+const LAST_BYTES: Duration = Duration::from_secs(1);
 
 pub struct Client(reqwest::Client);
 
@@ -50,10 +53,11 @@ impl Client {
     ) -> Result<Reply, Error> {
         let mut post = self.0.post(endpoint.url.clone()).header("content-type", "application/json");
         let body = match endpoint.format {
-            Format::Anthropic => anthropic::body(model, request),
-            Format::Chat => chat::body(model, request),
-            Format::Responses => responses::body(model, request),
-        };
+            Format::Anthropic => serde_json::to_vec(&anthropic::body(model, request)),
+            Format::Chat => serde_json::to_vec(&chat::body(model, request)),
+            Format::Responses => serde_json::to_vec(&responses::body(model, request)),
+        }
+        .expect("a request has only strings as keys");
         if endpoint.format == Format::Anthropic {
             post = post.header("anthropic-version", "2023-06-01");
         }
@@ -69,7 +73,7 @@ impl Client {
                 .chain([("x-abide-provider", model.provider.clone())])
                 .fold(post, |post, (name, value)| post.header(name, value));
         }
-        let response = post.body(body.to_string()).send().await.map_err(|error| {
+        let response = post.body(body).send().await.map_err(|error| {
             let (origin, setting) = (endpoint.url.origin().ascii_serialization(), model.address_setting());
             Error::transient(format!("cannot reach {origin} ({}); check the server and {setting}", root_cause(&error)))
         })?;
@@ -93,7 +97,12 @@ impl Client {
             streamed += text.len() as u64;
             on_text(text);
         };
-        let mut outcome = decode(model, endpoint.format, response.bytes_stream(), spent, count_and_pass).await;
+        let mut bytes = response.bytes_stream().fuse();
+        let mut outcome = decode(model, endpoint.format, &mut bytes, spent, count_and_pass).await;
+        // A body can end a moment after `[DONE]`, and HTTP/1.1 closes a connection whose body was not read to its end.
+        if outcome.is_ok() {
+            tokio::spawn(tokio::time::timeout(LAST_BYTES, bytes.count()));
+        }
         // Some servers count nothing, and most count only at the end. A budget has to hold all the same.
         if *spent == Tokens::default() && (outcome.is_ok() || streamed > 0) {
             let output =
@@ -148,15 +157,67 @@ pub async fn decode<B: AsRef<[u8]>, E: std::error::Error>(
 /// Some servers give no ids, or the same ones in every reply. Others refuse a conversation that holds such calls.
 fn make_call_ids_unique(reply: &mut Reply, request: &Request<'_>) {
     let earlier = request.messages.iter().flat_map(|message| calls_of(&message.parts));
-    let mut taken: BTreeSet<String> = earlier.map(|call| call.id.clone()).collect();
+    let mut taken: Vec<&str> = earlier.map(|call| call.id.as_str()).collect();
     for (index, part) in reply.parts.iter_mut().enumerate() {
-        if let Part::Call(call) = part
-            && (call.id.is_empty() || !taken.insert(call.id.clone()))
-        {
+        let Part::Call(call) = part else { continue };
+        if call.id.is_empty() || taken.contains(&call.id.as_str()) {
             call.id = (request.messages.len()..)
                 .map(|n| format!("abide_{n}_{index}"))
-                .find(|id| !taken.contains(id))
+                .find(|id| !taken.contains(&id.as_str()))
                 .unwrap_or_default();
+        }
+        taken.push(&call.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+        net::TcpListener,
+        sync::Notify,
+    };
+
+    use super::*;
+    use crate::Registry;
+
+    /// The server takes one connection, and ends each body only once the client has its reply.
+    #[tokio::test]
+    async fn a_connection_is_used_again_though_its_body_ends_after_the_reply() {
+        let (listener, replied) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Notify::new());
+        let host = [("OLLAMA_HOST".to_owned(), listener.local_addr().unwrap().to_string())].into_iter().collect();
+        let model = Registry::default().model("ollama/qwen3").unwrap();
+        let (client, endpoint) = (Client::new(Duration::from_secs(60)).unwrap(), model.endpoint(&host, &host).unwrap());
+        let ask =
+            async || client.complete(&model, &endpoint, &Request::default(), &mut Tokens::default(), |_| {}).await;
+
+        let server = async {
+            let mut socket = BufReader::new(listener.accept().await.unwrap().0);
+            drop(listener);
+            socket.read_until(b']', &mut Vec::new()).await.unwrap();
+            let events = format!("data: {}\n\ndata: [DONE]\n\n", json!({"choices": [{"finish_reason": "stop"}]}));
+            let head =
+                format!("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n{:x}\r\n{events}\r\n", events.len());
+            socket.write_all(head.as_bytes()).await.unwrap();
+            replied.notified().await;
+            socket.write_all(b"0\r\n\r\n").await.unwrap();
+            let mut next = Vec::new();
+            socket.read_until(b']', &mut next).await.unwrap();
+            String::from_utf8(next).unwrap()
+        };
+        let asker = async {
+            ask().await.unwrap();
+            tokio::task::yield_now().await;
+            replied.notify_one();
+            // Until the end has been read, it tries a second connection, which is refused.
+            loop {
+                ask().await.unwrap_err();
+            }
+        };
+        tokio::select! {
+            biased;
+            next = server => assert!(next.contains("POST /v1/chat/completions"), "the connection was closed"),
+            never = asker => never,
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Which images a model is shown. One that its provider rejects would fail every later request of the session.
 
-use abide_proto::message::{Message, Part, image_type};
+use abide_proto::message::{Part, image_type};
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use crate::Model;
+use crate::{Model, Said};
 
 /// Anthropic's limits, which are the tightest. Sizes are of the base64.
 const LARGEST: usize = 5 << 20;
@@ -15,7 +15,7 @@ const ALL_TOGETHER: usize = 20 << 20;
 pub(crate) struct Gallery<'a>(Vec<(&'a str, &'static str)>);
 
 impl<'a> Gallery<'a> {
-    pub fn new(model: &Model, messages: &[&'a Message]) -> Self {
+    pub fn new(model: &Model, messages: &[&'a Said]) -> Self {
         let images = messages.iter().flat_map(|message| &message.parts).rev().filter_map(|part| match part {
             Part::Image { base64, .. } if model.takes_images() => Some((base64.as_str(), media_type(base64)?)),
             _ => None,
@@ -45,7 +45,7 @@ fn media_type(base64: &str) -> Option<&'static str> {
 
 #[cfg(test)]
 mod tests {
-    use abide_proto::message::Role;
+    use abide_proto::message::{Message, Role};
 
     use super::*;
     use crate::Registry;
@@ -58,7 +58,7 @@ mod tests {
         let mut images = vec![gif(1); MOST + 1];
         images.extend([gif(8001), "not an image".into()]);
         let parts = images.into_iter().map(|base64| Part::Image { media_type: "image/png".into(), base64 }).collect();
-        let message = Message { role: Role::User, parts };
+        let message = Said::from(Message { role: Role::User, parts });
         let shown = |model| {
             let gallery = Gallery::new(&Registry::default().model(model).unwrap(), &[&message]);
             let show =

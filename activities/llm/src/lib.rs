@@ -9,21 +9,20 @@ mod model;
 mod provider;
 mod registry;
 mod responses;
+mod said;
 mod schema;
 mod scripted;
 mod telemetry;
 #[cfg(test)]
 mod tests;
 
-use abide_proto::{
-    id::RunId,
-    message::{Message, Part},
-};
+use abide_proto::{id::RunId, message::Part};
 pub use client::{Client, decode};
 pub use error::Error;
 pub use model::Model;
 pub use provider::{Endpoint, Format, Provider, Proxy};
 pub use registry::Registry;
+pub use said::Said;
 pub use scripted::play;
 use serde_json::Value;
 
@@ -31,7 +30,7 @@ use serde_json::Value;
 pub struct Request<'a> {
     pub system: &'a str,
     pub tools: Vec<Tool<'a>>,
-    pub messages: Vec<&'a Message>,
+    pub messages: Vec<&'a Said>,
     /// For the reply to follow, by the provider's own means.
     pub reply_schema: Option<&'a Value>,
     /// Left out where the model takes none.

@@ -1,14 +1,24 @@
 //! The OpenAI Responses format. Nothing is stored with the provider, so each request holds the whole conversation.
 
 use abide_proto::message::{Message, Part, Role, ToolCall, calls_of, text_of};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Decoder, Error, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, schema};
+use crate::{
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, said::Piece, schema,
+};
 
 /// Marks an opaque part that holds the `phase` of the message after it, which has to go back with that message.
 const PHASE: &str = "abide.phase";
 
-pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
+#[derive(Serialize)]
+pub(crate) struct Body<'a> {
+    #[serde(flatten)]
+    rest: Value,
+    input: Vec<Piece<'a>>,
+}
+
+pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     let gallery = Gallery::new(model, &request.messages);
     let tool = |tool: &crate::Tool<'_>| json!({"type": "function", "name": tool.name, "description": tool.description, "parameters": schema::adapt(tool.schema), "strict": false});
     let format = |(schema, strict): (Value, bool)| json!({"format": {"type": "json_schema", "name": "reply", "schema": schema, "strict": strict}});
@@ -26,20 +36,23 @@ pub(crate) fn body(model: &Model, request: &Request<'_>) -> Value {
         "tools": (!request.tools.is_empty()).then(|| request.tools.iter().map(tool).collect::<Vec<_>>()),
     });
     body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-    body["input"] = request.messages.iter().flat_map(|message| items(model, message, &gallery)).collect();
-    body
+    let input = request
+        .messages
+        .iter()
+        .flat_map(|said| said.pieces(Format::Responses, model, |own| items(said, own, &gallery)));
+    Body { rest: body, input: input.collect() }
 }
 
-fn items(model: &Model, message: &Message, gallery: &Gallery<'_>) -> Vec<Value> {
-    let author = match &message.role {
+fn items(message: &Message, own: bool, gallery: &Gallery<'_>) -> Vec<Value> {
+    match &message.role {
         Role::User => return vec![json!({"role": "user", "content": output(&message.parts, false, gallery)})],
         Role::Tool { call_id, is_error } => {
             return vec![
                 json!({"type": "function_call_output", "call_id": legal(call_id), "output": output(&message.parts, *is_error, gallery)}),
             ];
         }
-        Role::Assistant { model: author } => author,
-    };
+        Role::Assistant { .. } => {}
+    }
     let (mut items, mut phase) = (Vec::new(), None);
     for part in &message.parts {
         match part {
@@ -57,13 +70,9 @@ fn items(model: &Model, message: &Message, gallery: &Gallery<'_>) -> Vec<Value> 
                 };
                 items.push(json!({"type": "function_call", "call_id": legal(&call.id), "name": legal(&call.name), "arguments": arguments}));
             }
-            Part::Opaque(item) if model.is_kin_of(author) && item["type"] == PHASE => {
-                phase = Some(item["phase"].clone())
-            }
+            Part::Opaque(item) if own && item["type"] == PHASE => phase = Some(item["phase"].clone()),
             // Without its encrypted content, the provider would look for the item among those that it has stored.
-            Part::Opaque(item) if model.is_kin_of(author) && item["encrypted_content"].is_string() => {
-                items.push(item.clone())
-            }
+            Part::Opaque(item) if own && item["encrypted_content"].is_string() => items.push(item.clone()),
             _ => {}
         }
     }

@@ -8,7 +8,7 @@ use abide_proto::{
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
-use crate::{Error, Format, Model, Registry, Reply, Request, Stop, Tokens, anthropic, chat, client::decode};
+use crate::{Error, Format, Model, Registry, Reply, Request, Said, Stop, Tokens, anthropic, chat, client::decode};
 
 fn model(name: &str) -> Model {
     Registry::default().model(name).unwrap()
@@ -30,12 +30,12 @@ fn read(name: &str, events: &[Value]) -> Result<Reply, Error> {
 }
 
 fn sent_back(reply: &Reply, author: &str, to: &str) -> Value {
-    let message = Message { role: Role::Assistant { model: author.into() }, parts: reply.parts.clone() };
+    let message = Said::from(Message { role: Role::Assistant { model: author.into() }, parts: reply.parts.clone() });
     let request = Request { messages: vec![&message], ..Request::default() };
     let body = if to.starts_with("anthropic") {
-        anthropic::body(&model(to), &request)
+        json!(anthropic::body(&model(to), &request))
     } else {
-        chat::body(&model(to), &request)
+        json!(chat::body(&model(to), &request))
     };
     body["messages"][0].clone()
 }
@@ -203,7 +203,7 @@ fn users_extend_the_registry() {
     );
     let chosen = registry.choose(None, &Values::new(), &Values::new()).unwrap();
     assert_eq!(
-        (chosen.window(), &chat::body(&chosen, &Request::default())["model"]),
+        (chosen.window(), &json!(chat::body(&chosen, &Request::default()))["model"]),
         (Some(40000), &json!("qwen3:32b"))
     );
     let tokens = Tokens { input: 1, output: 10, cache_read: 100, cache_write: 0 };
@@ -214,9 +214,9 @@ fn users_extend_the_registry() {
 #[test]
 fn a_temperature_goes_only_to_models_that_take_one() {
     let request = Request { temperature: Some(0.into()), ..Request::default() };
-    assert_eq!(anthropic::body(&model("claude-haiku-4-5"), &request)["temperature"], 0);
-    assert_eq!(anthropic::body(&model("claude-opus-5"), &request).get("temperature"), None);
-    assert_eq!(chat::body(&model("gpt-5.4-mini"), &request).get("temperature"), None);
+    assert_eq!(json!(anthropic::body(&model("claude-haiku-4-5"), &request))["temperature"], 0);
+    assert_eq!(json!(anthropic::body(&model("claude-opus-5"), &request)).get("temperature"), None);
+    assert_eq!(json!(chat::body(&model("gpt-5.4-mini"), &request)).get("temperature"), None);
 }
 
 /// What becomes of an error, or of a reply's end.
@@ -296,15 +296,15 @@ fn responses_troubles() {
 
 #[test]
 fn anthropic_gets_cache_breakpoints_at_the_prompt_and_the_last_two_turns() {
-    let reply = Message { role: Role::Assistant { model: String::new() }, ..Message::user("b") };
-    let user = Message::user("a");
+    let reply = Said::from(Message { role: Role::Assistant { model: String::new() }, ..Message::user("b") });
+    let user = Said::user("a");
     let request = Request {
         system: "s",
         messages: vec![&user, &reply, &user, &reply, &user],
         cache_key: Some("k".into()),
         ..Request::default()
     };
-    let body = anthropic::body(&model("claude-haiku-4-5"), &request);
+    let body = json!(anthropic::body(&model("claude-haiku-4-5"), &request));
     let marked: Vec<_> = body["messages"]
         .as_array()
         .unwrap()

@@ -72,7 +72,7 @@ impl Work<'_> {
 
     pub(super) async fn brief(&mut self, live: &mut Live, outlook: &Outlook, notices: &Notices) -> Result<Vec<Part>> {
         let (transcript, system) = (self.sitting.transcript, self.system());
-        let messages: Vec<_> = transcript.iter().collect();
+        let messages: Vec<&Message> = transcript.iter().map(|said| &**said).collect();
         let (past, new) =
             messages.split_at(messages.iter().rposition(|it| it.role != Role::User).map_or(0, |last| last + 1));
         let (is_new, briefing) = (self.notes.briefing.is_none(), Some(Digest::of_bytes(system.as_bytes())));

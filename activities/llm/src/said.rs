@@ -1,0 +1,102 @@
+//! Each request holds the whole conversation again, so a message is serialised once and keeps its JSON.
+
+use std::{borrow::Cow, ops::Deref, sync::OnceLock};
+
+use abide_proto::message::{Message, Part, Role};
+use serde::Serialize;
+use serde_json::{Value, value::RawValue};
+
+use crate::{Format, Model};
+
+/// A message that can no longer change.
+pub struct Said {
+    message: Message,
+    kept: OnceLock<(Reader, Vec<Box<RawValue>>)>,
+}
+
+/// All that the JSON of a message without images depends on.
+#[derive(Clone, Copy, PartialEq)]
+struct Reader {
+    format: Format,
+    /// Whether the message is a reply of the reader's own provider.
+    own: bool,
+}
+
+/// An element of an array in a request.
+pub(crate) type Piece<'a> = Cow<'a, RawValue>;
+
+pub(crate) fn piece<'a>(value: &impl Serialize) -> Piece<'a> {
+    Cow::Owned(serde_json::value::to_raw_value(value).expect("a request has only strings as keys"))
+}
+
+impl Said {
+    pub fn user(text: impl Into<String>) -> Self {
+        Message::user(text).into()
+    }
+
+    /// What `render` makes of the message, or has made of it before. It is told whether the message is the provider's own.
+    pub(crate) fn pieces(
+        &self,
+        format: Format,
+        model: &Model,
+        mut render: impl FnMut(bool) -> Vec<Value>,
+    ) -> Vec<Piece<'_>> {
+        let own = matches!(&self.role, Role::Assistant { model: author } if model.is_kin_of(author));
+        let reader = Reader { format, own };
+        // Whether an image is shown depends on the images after it.
+        if !self.parts.iter().any(|part| matches!(part, Part::Image { .. })) {
+            let keep = || (reader, render(own).iter().map(|value| piece(value).into_owned()).collect());
+            let (first_reader, kept) = self.kept.get_or_init(keep);
+            if *first_reader == reader {
+                return kept.iter().map(|json| Cow::Borrowed(&**json)).collect();
+            }
+        }
+        render(own).iter().map(piece).collect()
+    }
+}
+
+impl From<Message> for Said {
+    fn from(message: Message) -> Self {
+        Self { message, kept: OnceLock::new() }
+    }
+}
+
+impl Deref for Said {
+    type Target = Message;
+
+    fn deref(&self) -> &Message {
+        &self.message
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::Registry;
+
+    #[test]
+    fn a_message_is_rendered_again_only_for_another_reader_or_with_an_image() {
+        let renderings = |parts: Vec<Part>| {
+            let said = Said::from(Message { role: Role::Assistant { model: "openai/gpt-5.2".into() }, parts });
+            let mut count = 0;
+            let readers = [
+                (Format::Chat, "gpt-5.2"),
+                (Format::Chat, "gpt-5.4-mini"),
+                (Format::Chat, "ollama/qwen3"),
+                (Format::Responses, "gpt-5.2"),
+            ];
+            readers.map(|(format, model)| {
+                let render = |own| {
+                    count += 1;
+                    vec![json!([count, own])]
+                };
+                said.pieces(format, &Registry::default().model(model).unwrap(), render)[0].to_string()
+            })
+        };
+        assert_eq!(renderings(Vec::new()), ["[1,true]", "[1,true]", "[2,false]", "[3,true]"]);
+        let image = Part::Image { media_type: String::new(), base64: String::new() };
+        assert_eq!(renderings(vec![image]), ["[1,true]", "[2,true]", "[3,false]", "[4,true]"]);
+    }
+}
