@@ -10,7 +10,7 @@ use crate::{
     Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
     image::Gallery,
     legal,
-    said::{Piece, piece},
+    said::{Element, element},
     schema,
 };
 
@@ -24,7 +24,7 @@ pub(crate) struct Body<'a> {
 #[derive(Serialize)]
 struct Turn<'a> {
     role: &'static str,
-    content: Vec<Piece<'a>>,
+    content: Vec<Element<'a>>,
 }
 
 pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
@@ -33,7 +33,7 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     let mut turns: Vec<Turn<'_>> = Vec::new();
     for said in &request.messages {
         let role = if matches!(said.role, Role::Assistant { .. }) { "assistant" } else { "user" };
-        match (turns.last_mut(), said.pieces(Format::Anthropic, model, |own| blocks(said, own, &gallery))) {
+        match (turns.last_mut(), said.elements(Format::Anthropic, model, |own| blocks(said, own, &gallery))) {
             (_, content) if content.is_empty() => {}
             (Some(last), content) if last.role == role => last.content.extend(content),
             (_, content) => turns.push(Turn { role, content }),
@@ -54,9 +54,9 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
         // A hit is looked for only 20 blocks back, so the end of the request before this one is marked too.
         let users = turns.iter_mut().rev().filter(|turn| turn.role == "user");
         for end in users.take(2).filter_map(|turn| turn.content.last_mut()) {
-            let mut block = serde_json::from_str(end.get()).expect("a piece is JSON");
+            let mut block = serde_json::from_str(end.get()).expect("an element is JSON");
             mark(&mut block);
-            *end = piece(&block);
+            *end = element(&block);
         }
         body.get_mut("system").into_iter().for_each(|system| mark(&mut system[0]));
     }

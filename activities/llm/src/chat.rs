@@ -8,7 +8,7 @@ use crate::{
     Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
     image::Gallery,
     legal,
-    said::{Piece, piece},
+    said::{Element, element},
     schema,
 };
 
@@ -19,7 +19,7 @@ const OPAQUE_FIELDS: [&str; 3] = ["reasoning_content", "reasoning_details", "ext
 pub(crate) struct Body<'a> {
     #[serde(flatten)]
     rest: Value,
-    messages: Vec<Piece<'a>>,
+    messages: Vec<Element<'a>>,
 }
 
 pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
@@ -46,16 +46,16 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
             request.tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
     }
     let gallery = Gallery::new(model, &request.messages);
-    let mut messages = Vec::from_iter(system.as_ref().map(piece));
+    let mut messages = Vec::from_iter(system.as_ref().map(element));
     let is_result = |message: &Message| matches!(message.role, Role::Tool { .. });
     for batch in request.messages.chunk_by(|a, b| is_result(a) && is_result(b)) {
         // A result can hold no image, and nothing may come between the results of one reply.
         let mut images = Vec::new();
         for said in batch {
             let render = |own| Vec::from_iter(message(said, own, &gallery, &mut images));
-            messages.extend(said.pieces(Format::Chat, model, render));
+            messages.extend(said.elements(Format::Chat, model, render));
         }
-        messages.extend((!images.is_empty()).then(|| piece(&json!({"role": "user", "content": images}))));
+        messages.extend((!images.is_empty()).then(|| element(&json!({"role": "user", "content": images}))));
     }
     Body { rest: body, messages }
 }

@@ -172,6 +172,7 @@ fn make_call_ids_unique(reply: &mut Reply, request: &Request<'_>) {
 
 #[cfg(test)]
 mod tests {
+    use abide_proto::message::Message;
     use tokio::{
         io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
         net::TcpListener,
@@ -179,7 +180,19 @@ mod tests {
     };
 
     use super::*;
-    use crate::Registry;
+    use crate::{Registry, Said};
+
+    #[test]
+    fn a_call_keeps_its_id_only_if_no_other_has_it() {
+        let calls = |ids: &[&str]| -> Vec<_> {
+            let call = |id| json!({"call": {"id": id, "name": "", "arguments": ""}});
+            ids.iter().map(|id| serde_json::from_value(call(id)).unwrap()).collect()
+        };
+        let earlier = Said::from(Message { parts: calls(&["old", "abide_1_0"]), ..Message::user("") });
+        let mut reply = Reply { parts: calls(&["", "abide_2_0", "old", "new", "new"]), ..Reply::default() };
+        make_call_ids_unique(&mut reply, &Request { messages: vec![&earlier], ..Request::default() });
+        assert_eq!(reply.parts, calls(&["abide_2_0", "abide_1_1", "abide_1_2", "new", "abide_1_4"]));
+    }
 
     /// The server takes one connection, and ends each body only once the client has its reply.
     #[tokio::test]

@@ -5,7 +5,8 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, said::Piece, schema,
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, said::Element,
+    schema,
 };
 
 /// Marks an opaque part that holds the `phase` of the message after it, which has to go back with that message.
@@ -15,7 +16,7 @@ const PHASE: &str = "abide.phase";
 pub(crate) struct Body<'a> {
     #[serde(flatten)]
     rest: Value,
-    input: Vec<Piece<'a>>,
+    input: Vec<Element<'a>>,
 }
 
 pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
@@ -39,7 +40,7 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     let input = request
         .messages
         .iter()
-        .flat_map(|said| said.pieces(Format::Responses, model, |own| items(said, own, &gallery)));
+        .flat_map(|said| said.elements(Format::Responses, model, |own| items(said, own, &gallery)));
     Body { rest: body, input: input.collect() }
 }
 

@@ -22,10 +22,10 @@ struct Reader {
     own: bool,
 }
 
-/// An element of an array in a request.
-pub(crate) type Piece<'a> = Cow<'a, RawValue>;
+/// Of an array in a request.
+pub(crate) type Element<'a> = Cow<'a, RawValue>;
 
-pub(crate) fn piece<'a>(value: &impl Serialize) -> Piece<'a> {
+pub(crate) fn element<'a>(value: &impl Serialize) -> Element<'a> {
     Cow::Owned(serde_json::value::to_raw_value(value).expect("a request has only strings as keys"))
 }
 
@@ -35,23 +35,23 @@ impl Said {
     }
 
     /// What `render` makes of the message, or has made of it before. It is told whether the message is the provider's own.
-    pub(crate) fn pieces(
+    pub(crate) fn elements(
         &self,
         format: Format,
         model: &Model,
         mut render: impl FnMut(bool) -> Vec<Value>,
-    ) -> Vec<Piece<'_>> {
+    ) -> Vec<Element<'_>> {
         let own = matches!(&self.role, Role::Assistant { model: author } if model.is_kin_of(author));
         let reader = Reader { format, own };
         // Whether an image is shown depends on the images after it.
         if !self.parts.iter().any(|part| matches!(part, Part::Image { .. })) {
-            let keep = || (reader, render(own).iter().map(|value| piece(value).into_owned()).collect());
+            let keep = || (reader, render(own).iter().map(|value| element(value).into_owned()).collect());
             let (first_reader, kept) = self.kept.get_or_init(keep);
             if *first_reader == reader {
                 return kept.iter().map(|json| Cow::Borrowed(&**json)).collect();
             }
         }
-        render(own).iter().map(piece).collect()
+        render(own).iter().map(element).collect()
     }
 }
 
@@ -92,7 +92,7 @@ mod tests {
                     count += 1;
                     vec![json!([count, own])]
                 };
-                said.pieces(format, &Registry::default().model(model).unwrap(), render)[0].to_string()
+                said.elements(format, &Registry::default().model(model).unwrap(), render)[0].to_string()
             })
         };
         assert_eq!(renderings(Vec::new()), ["[1,true]", "[1,true]", "[2,false]", "[3,true]"]);
