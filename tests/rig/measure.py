@@ -56,8 +56,8 @@ def parse_args() -> argparse.Namespace:
 
 def takes_part(label: str, workload: str) -> bool:
     if label in ("floor", "floor+working", "abide+stdio"):
-        return workload == "timings"
-    return label == "abide" or workload not in alone.WORKLOADS
+        return workload in ("timings", "own_queue")
+    return label == "abide" or workload not in [*alone.WORKLOADS, "own_queue"]
 
 
 def floor_beside(abide: Path) -> Path:

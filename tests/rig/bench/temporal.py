@@ -4,6 +4,7 @@ import json
 import urllib.request
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from standin.io import Json
@@ -16,6 +17,11 @@ SETTINGS = [
     "history.transferProcessorMaxPollRPS=1000",
     "frontend.enableServerVersionCheck=false",
 ]
+
+
+class Scheduled(NamedTuple):
+    seconds: float
+    queue: str
 
 
 class Temporal(Process):
@@ -63,19 +69,18 @@ class Temporal(Process):
             summary["last_events"] = self._last_events(run_id)
         return summary
 
-    def activity_times(self, run_id: str) -> list[float]:
-        """When each of the run's regular activities was scheduled, in seconds."""
-        times: list[float] = []
+    def activities(self, run_id: str) -> list[Scheduled]:
+        """The run's regular activities, in order."""
+        scheduled: list[Scheduled] = []
         token = ""
         while True:
             body = self._get(f"/workflows/{run_id}/history?nextPageToken={quote(token, safe='')}")
-            times += [
-                datetime.fromisoformat(event["eventTime"]).timestamp()
-                for event in body["history"]["events"]
-                if "activityTaskScheduledEventAttributes" in event
-            ]
+            for event in body["history"]["events"]:
+                if activity := event.get("activityTaskScheduledEventAttributes"):
+                    at = datetime.fromisoformat(event["eventTime"]).timestamp()
+                    scheduled.append(Scheduled(at, activity["taskQueue"]["name"]))
             if not (token := body.get("nextPageToken", "")):
-                return times
+                return scheduled
 
     def _last_events(self, run_id: str) -> list[str]:
         body = self._get(f"/workflows/{run_id}/history-reverse?maximumPageSize=3")

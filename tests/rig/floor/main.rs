@@ -17,7 +17,10 @@ use temporalio_sdk::{
     activities::{ActivityContext, ActivityError},
 };
 use temporalio_workflow::{ActivityOptions, LocalActivityOptions, WorkflowContext, WorkflowResult};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    sync::Notify,
+};
 use work::Work;
 
 #[global_allocator]
@@ -26,6 +29,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const LIMIT: Duration = Duration::from_secs(60);
 // As abide's, which notice a crash within seconds. Each is a timer that Temporal has to store and to fire.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+const HOST_TIMEOUT: Duration = Duration::from_secs(2);
 const STICKY_TIMEOUT: Duration = Duration::from_secs(1);
 const WORKFLOW_TASK_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -39,6 +43,8 @@ struct Order {
 struct Script {
     steps: u32,
     tool: String,
+    #[serde(default)]
+    own_queue: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +52,8 @@ pub struct Plan {
     run: String,
     steps: u32,
     is_local: bool,
+    /// For the tool, in place of the workflow's.
+    own_queue: Option<String>,
     /// Whether a last model call follows the steps.
     answers: bool,
 }
@@ -75,20 +83,25 @@ pub struct Steps;
 impl Steps {
     #[run]
     pub async fn run(ctx: &mut WorkflowContext<Self>, plan: Plan) -> WorkflowResult<u32> {
-        let Plan { run, steps, is_local, answers } = plan;
-        let options =
-            || ActivityOptions::with_start_to_close_timeout(LIMIT).heartbeat_timeout(HEARTBEAT_TIMEOUT).build();
+        let Plan { run, steps, is_local, own_queue, answers } = plan;
+        let options = |queue: Option<String>| {
+            ActivityOptions::with_start_to_close_timeout(LIMIT)
+                .heartbeat_timeout(HEARTBEAT_TIMEOUT)
+                .maybe_schedule_to_start_timeout(queue.as_ref().map(|_| HOST_TIMEOUT))
+                .maybe_task_queue(queue)
+                .build()
+        };
         for _ in 0..steps {
-            ctx.execute_activity(Calls::model, run.clone(), options()).await?;
+            ctx.execute_activity(Calls::model, run.clone(), options(None)).await?;
             if is_local {
                 let options = LocalActivityOptions::builder().start_to_close_timeout(LIMIT).build();
                 ctx.execute_local_activity(Calls::tool, run.clone(), options).await?;
             } else {
-                ctx.execute_activity(Calls::tool, run.clone(), options()).await?;
+                ctx.execute_activity(Calls::tool, run.clone(), options(own_queue.clone())).await?;
             }
         }
         if answers {
-            ctx.execute_activity(Calls::model, run, options()).await?;
+            ctx.execute_activity(Calls::model, run, options(None)).await?;
         }
         Ok(steps)
     }
@@ -107,24 +120,39 @@ async fn main() -> Result<()> {
         .register_activities(Calls(work.clone()))
         .register_workflow::<Steps>()?
         .build();
-    let mut worker = Worker::new(&runtime, client.clone(), options).map_err(|error| anyhow!("{error}"))?;
+    let own_options = WorkerOptions::new(own_queue_beside(&queue)).register_activities(Calls(work.clone())).build();
+    let worker = |options| Worker::new(&runtime, client.clone(), options).map_err(|error| anyhow!("{error}"));
+    let (mut shared, own_is_wanted) = (worker(options)?, Notify::new());
+    let own = async {
+        own_is_wanted.notified().await;
+        worker(own_options)?.run().await.map_err(|error| anyhow!("{error}"))
+    };
     println!("{}", json!({"ready": true}));
     tokio::select! {
-        ended = worker.run() => ended.map_err(|error| anyhow!("{error}")),
-        ended = take_orders(client, queue, work) => ended,
+        ended = shared.run() => ended.map_err(|error| anyhow!("{error}")),
+        ended = own => ended,
+        ended = take_orders(&client, queue, work, &own_is_wanted) => ended,
     }
 }
 
-async fn take_orders(client: Client, queue: String, work: Option<Arc<Work>>) -> Result<()> {
+fn own_queue_beside(queue: &str) -> String {
+    format!("{queue}-own")
+}
+
+async fn take_orders(client: &Client, queue: String, work: Option<Arc<Work>>, own_is_wanted: &Notify) -> Result<()> {
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     while let Some(line) = lines.next_line().await? {
         let Order { id, prompt } = serde_json::from_str(&line)?;
-        let Script { steps, tool } = serde_json::from_str(&prompt)?;
+        let Script { steps, tool, own_queue } = serde_json::from_str(&prompt)?;
+        if own_queue {
+            own_is_wanted.notify_one();
+        }
+        let own_queue = own_queue.then(|| own_queue_beside(&queue));
         if let Some(work) = &work {
             work.begin(&id, &prompt).await?;
         }
         let options = WorkflowStartOptions::new(&queue, &id).task_timeout(WORKFLOW_TASK_TIMEOUT).build();
-        let plan = Plan { run: id.clone(), steps, is_local: tool == "lookup", answers: work.is_some() };
+        let plan = Plan { run: id.clone(), steps, is_local: tool == "lookup", own_queue, answers: work.is_some() };
         let workflow = client.start_workflow(Steps::run, plan, options).await?;
         tokio::spawn(async move {
             match workflow.get_result(Default::default()).await {
