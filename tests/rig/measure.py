@@ -30,6 +30,7 @@ USES_TEMPORAL = {
 VARIANTS = [
     "abide+stdio",
     "floor+working",
+    "floor+design",
     "temporal_openai+tuned",
     "pydantic_temporal+tuned",
     "pydantic_temporal+rollover",
@@ -55,7 +56,7 @@ def parse_args() -> argparse.Namespace:
 
 
 def takes_part(label: str, workload: str) -> bool:
-    if label in ("floor", "floor+working", "abide+stdio"):
+    if label.startswith(("floor", "abide+")):
         return workload in ("timings", "own_queue")
     return label == "abide" or workload not in [*alone.WORKLOADS, "own_queue"]
 

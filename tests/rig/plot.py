@@ -39,7 +39,7 @@ def panel(rows: list[Json], peers: list[str], index: int) -> list[str]:
 
 def main() -> None:
     rows = [row for row in Tail(Path(sys.argv[1])).rows() if "wall_ms" in row]
-    rows = [row for row in rows if row["peer"] not in ("floor", "floor+working", "abide+stdio")]
+    rows = [row for row in rows if not row["peer"].startswith(("floor", "abide+"))]
     peers = list(dict.fromkeys(row["peer"] for row in rows))
     width, height = NAMES + len(PANELS) * PANEL, TOP + len(peers) * LINE + 6
     shapes = [text(10, TOP + place * LINE + 12, peer) for place, peer in enumerate(peers)]

@@ -1,8 +1,9 @@
 //! The least that a step can cost on Temporal: two activities that do nothing. It speaks the protocol of `peers/host.py`.
 //!
 //! The second activity is a local one for `lookup`, and a regular one for any other tool. In the variant `working` the two
-//! also do the [work] that no durable agent can leave out.
+//! also do the [work] that no durable agent can leave out, and in `design` what abide's design adds to that.
 
+mod journal;
 mod work;
 
 use std::{sync::Arc, time::Duration};
@@ -56,12 +57,20 @@ pub struct Plan {
     own_queue: Option<String>,
     /// Whether a last model call follows the steps.
     answers: bool,
+    /// Whether it also has a setup and a stored end.
+    as_designed: bool,
 }
 
 pub struct Calls(Option<Arc<Work>>);
 
 #[activities]
 impl Calls {
+    #[activity]
+    pub async fn set_up(self: Arc<Self>, _: ActivityContext, _run: String) -> Result<(), ActivityError> {
+        let Some(work) = &self.0 else { return Ok(()) };
+        Ok(work.set_up().await?)
+    }
+
     #[activity]
     pub async fn model(self: Arc<Self>, _: ActivityContext, run: String) -> Result<(), ActivityError> {
         let Some(work) = &self.0 else { return Ok(()) };
@@ -73,6 +82,12 @@ impl Calls {
         let Some(work) = &self.0 else { return Ok(()) };
         Ok(work.call_tool(&run).await?)
     }
+
+    #[activity]
+    pub async fn finish(self: Arc<Self>, _: ActivityContext, run: String) -> Result<(), ActivityError> {
+        let Some(work) = &self.0 else { return Ok(()) };
+        Ok(work.finish(&run).await?)
+    }
 }
 
 #[workflow]
@@ -83,7 +98,7 @@ pub struct Steps;
 impl Steps {
     #[run]
     pub async fn run(ctx: &mut WorkflowContext<Self>, plan: Plan) -> WorkflowResult<u32> {
-        let Plan { run, steps, is_local, own_queue, answers } = plan;
+        let Plan { run, steps, is_local, own_queue, answers, as_designed } = plan;
         let options = |queue: Option<String>| {
             ActivityOptions::with_start_to_close_timeout(LIMIT)
                 .heartbeat_timeout(HEARTBEAT_TIMEOUT)
@@ -91,17 +106,23 @@ impl Steps {
                 .maybe_task_queue(queue)
                 .build()
         };
+        let locally = || LocalActivityOptions::builder().start_to_close_timeout(LIMIT).build();
+        if as_designed {
+            ctx.execute_activity(Calls::set_up, run.clone(), options(None)).await?;
+        }
         for _ in 0..steps {
             ctx.execute_activity(Calls::model, run.clone(), options(None)).await?;
             if is_local {
-                let options = LocalActivityOptions::builder().start_to_close_timeout(LIMIT).build();
-                ctx.execute_local_activity(Calls::tool, run.clone(), options).await?;
+                ctx.execute_local_activity(Calls::tool, run.clone(), locally()).await?;
             } else {
                 ctx.execute_activity(Calls::tool, run.clone(), options(own_queue.clone())).await?;
             }
         }
         if answers {
-            ctx.execute_activity(Calls::model, run, options(None)).await?;
+            ctx.execute_activity(Calls::model, run.clone(), options(None)).await?;
+        }
+        if as_designed {
+            ctx.execute_local_activity(Calls::finish, run, locally()).await?;
         }
         Ok(steps)
     }
@@ -114,7 +135,8 @@ async fn main() -> Result<()> {
     connection.grpc_compression = GrpcCompression::None;
     let client = Client::new(Connection::connect(connection).await?, ClientOptions::new("default").build())?;
     let runtime = Runtime::from_current_tokio(Default::default())?;
-    let work = (std::env::var("RIG_VARIANT")? == "working").then(Work::new).transpose()?.map(Arc::new);
+    let variant = std::env::var("RIG_VARIANT")?;
+    let work = (!variant.is_empty()).then(|| Work::new(variant == "design")).transpose()?.map(Arc::new);
     let options = WorkerOptions::new(&queue)
         .sticky_queue_schedule_to_start_timeout(STICKY_TIMEOUT)
         .register_activities(Calls(work.clone()))
@@ -152,7 +174,8 @@ async fn take_orders(client: &Client, queue: String, work: Option<Arc<Work>>, ow
             work.begin(&id, &prompt).await?;
         }
         let options = WorkflowStartOptions::new(&queue, &id).task_timeout(WORKFLOW_TASK_TIMEOUT).build();
-        let plan = Plan { run: id.clone(), steps, is_local: tool == "lookup", own_queue, answers: work.is_some() };
+        let (answers, as_designed) = (work.is_some(), work.as_ref().is_some_and(|work| work.as_designed));
+        let plan = Plan { run: id.clone(), steps, is_local: tool == "lookup", own_queue, answers, as_designed };
         let workflow = client.start_workflow(Steps::run, plan, options).await?;
         tokio::spawn(async move {
             match workflow.get_result(Default::default()).await {
