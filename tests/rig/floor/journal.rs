@@ -35,6 +35,8 @@ impl Journal {
         database.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 200; CREATE TABLE journal (entry)",
         )?;
+        // This brings the log to its full size, and a checkpoint has it written from its start again.
+        database.execute("INSERT INTO journal VALUES (zeroblob(?))", [FILE_BYTES as i64])?;
         Ok(Self::Sqlite(database.into()))
     }
 

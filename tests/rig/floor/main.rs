@@ -1,7 +1,7 @@
 //! The least that a step can cost on Temporal: two activities that do nothing. It speaks the protocol of `peers/host.py`.
 //!
 //! The second activity is a local one for `lookup`, and a regular one for any other tool. In the variant `working` the two
-//! also do the [work] that no durable agent can leave out, and in `design` what abide's design adds to that.
+//! also do the least [work] of an agent with a journal, and in `design` what abide's design adds to that.
 
 mod journal;
 mod work;

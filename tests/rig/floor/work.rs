@@ -1,4 +1,4 @@
-//! What every durable agent has to do in a step: two requests, and a wait for the disk after each and before a write.
+//! The least that a step with a journal of its own does: two requests, and a wait for the disk after each and before a write.
 //!
 //! abide's design asks for more: a SQL store, a streamed reply, a setup that opens the run's own MCP session and pins its
 //! tools, and a stored end. Neither kind of work has a policy, events or a client.
