@@ -58,7 +58,7 @@ use abide_telemetry::Span;
 use futures::future::BoxFuture;
 use temporalio_common::error::ApplicationFailure;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use uuid::Uuid;
 
@@ -122,7 +122,8 @@ struct Services {
     call_turns: Turns<CallId>,
     task_turns: Turns<TaskId>,
     store_trouble: watch::Sender<Option<String>>,
-    attempts: watch::Sender<u64>,
+    /// A permit for each that has begun.
+    attempts: Semaphore,
     quitting: CancellationToken,
     launcher: OnceLock<Box<dyn Launcher>>,
     jq: jq::Pool,
@@ -206,7 +207,7 @@ impl Activities {
             call_turns: Turns::new(),
             task_turns: Turns::new(),
             store_trouble: watch::Sender::new(None),
-            attempts: watch::Sender::new(0),
+            attempts: Semaphore::new(0),
             quitting,
             launcher: OnceLock::new(),
             jq: jq::Pool::default(),
@@ -238,9 +239,10 @@ impl Activities {
         self.0.store_trouble.subscribe()
     }
 
-    /// How many attempts this worker has begun.
-    pub fn attempts(&self) -> watch::Receiver<u64> {
-        self.0.attempts.subscribe()
+    /// Returns once so many attempts have begun since it last returned. Its caller sleeps through those before.
+    pub async fn have_begun(&self, attempts: u32) {
+        self.0.attempts.acquire_many(attempts).await.expect("it is never closed").forget();
+        self.0.attempts.forget_permits(usize::MAX);
     }
 
     /// Hands all attempts back to Temporal. Whatever one had begun is in the store, or can be done again.
@@ -300,7 +302,7 @@ impl Activities {
         owner: Owner,
         work: BoxFuture<'_, Result<T>>,
     ) -> Result<Outcome<T>, ActivityError> {
-        self.0.attempts.send_modify(|count| *count += 1);
+        self.0.attempts.add_permits(1);
         let is_local = ctx.info().is_local;
         let heartbeats = async {
             loop {

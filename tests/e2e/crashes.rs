@@ -275,7 +275,8 @@ async fn a_workflow_terminated_in_temporal_is_settled_and_frees_its_session() {
 
 #[tokio::test]
 async fn runs_go_on_while_the_sdks_workers_are_renewed() {
-    let shop = Shop::playing((0..20).map(|n| calls([charge(n)])).collect::<Vec<_>>()).await;
+    let mut shop = Shop::playing((0..20).map(|n| calls([charge(n)])).collect::<Vec<_>>()).await;
+    shop.stack.set("ABIDE_LOG", "abide=debug");
     shop.reconfigure_worker("renew_pollers_after = 7").await;
     let runs = [shop.run(&["--approve-all"]).await, shop.run(&["--approve-all"]).await];
     for run in runs {
@@ -283,6 +284,8 @@ async fn runs_go_on_while_the_sdks_workers_are_renewed() {
         assert_eq!(shop.outcomes(&run).await, ["ok"; 20]);
     }
     assert_eq!((shop.tools.charges().len(), shop.model.asked().len()), (40, 42));
+    let log = std::fs::read_to_string(shop.home().join("logs/worker.log")).unwrap();
+    assert!(log.matches("the SDK's workers are renewed").count() > 1, "{log}");
 }
 
 #[tokio::test]

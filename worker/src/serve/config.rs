@@ -93,8 +93,8 @@ impl Config {
     }
 
     /// In activities.
-    pub fn renewal(&self) -> u64 {
-        self.renew_pollers_after.map_or(5_000, |activities| activities.get().into())
+    pub fn renewal(&self) -> u32 {
+        self.renew_pollers_after.map_or(5_000, NonZeroU32::get)
     }
 
     /// With `${NAME}` filled in from the worker's environment.

@@ -54,15 +54,15 @@ impl Pollers {
     }
 
     /// To be polled on one thread. Old workers take no new task, and finish those that they have.
-    pub async fn run(self, renew_after: u64, stopping: CancellationToken) -> Result<()> {
-        let (mut attempts, mut generations) = (self.activities.attempts(), FuturesUnordered::new());
+    pub async fn run(self, renew_after: u32, stopping: CancellationToken) -> Result<()> {
+        let mut generations = FuturesUnordered::new();
         while !stopping.is_cancelled() {
-            let ((work, stop_polling), worn_at) = (self.generation()?, *attempts.borrow() + renew_after);
+            let (work, stop_polling) = self.generation()?;
             generations.push(work);
             loop {
                 tokio::select! {
                     Some(ended) = generations.next() => ended?,
-                    _ = attempts.wait_for(|count| *count >= worn_at) => break tracing::debug!("the SDK's workers are renewed"),
+                    () = self.activities.have_begun(renew_after) => break tracing::debug!("the SDK's workers are renewed"),
                     () = stopping.cancelled() => break,
                 }
             }
