@@ -25,8 +25,7 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
     let (store, _turn) = (&services.store, services.call_turns.take(id).await);
     for judgements in 0.. {
         // What an earlier attempt did is known from the store alone, on any worker.
-        store.await_sender(id).await?;
-        let call = store.call(id).await?;
+        let call = store.call_at_rest(id).await?;
         if call.settled {
             break;
         }

@@ -12,7 +12,7 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
 };
 use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, Ruling, Settlement, Store, Tenure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// Counts what it is sent.
 #[derive(Clone)]
@@ -66,6 +66,10 @@ struct Setting {
 
 impl Setting {
     async fn new(approve_all: bool) -> Self {
+        Self::calling_with(&json!({}), approve_all).await
+    }
+
+    async fn calling_with(arguments: &Value, approve_all: bool) -> Self {
         let stack = crate::shop::stack().await;
         let store = stack.store().await;
         let agent = Pinned {
@@ -95,12 +99,12 @@ impl Setting {
             _stack: stack,
         };
 
-        let fate = assess(&setting.store, &setting.subject().await, &json!({})).await.unwrap();
+        let fate = assess(&setting.store, &setting.subject().await, arguments).await.unwrap();
         let call = NewCall {
             provider_id: "c".into(),
             server: "shop".into(),
             tool: "charge".into(),
-            arguments: json!({}),
+            arguments: arguments.clone(),
             repeatable: false,
             fate,
         };
@@ -213,6 +217,37 @@ async fn nothing_is_sent_once_the_run_is_cancelled() {
 
     assert!(matches!(setting.dispatch().await, Err(Error::Stopped)));
     assert_eq!(setting.server.calls(), 0);
+}
+
+#[tokio::test]
+async fn a_pause_holds_no_call_that_has_its_result_or_whose_run_is_cancelled() {
+    for cancels in [false, true] {
+        let setting = Setting::new(true).await;
+        let (store, call) = (&setting.store, setting.call);
+        store.pause(call.run, "ada").await.unwrap();
+        assert_eq!(setting.dispatch().await.unwrap(), store.paused(call.run).await.unwrap().map(CallProgress::Gated));
+        if cancels {
+            store.cancel(call.run, "ada").await.unwrap();
+            assert!(matches!(setting.dispatch().await, Err(Error::Stopped)));
+        } else {
+            store.settle(call, &ToolResult::not_run("no")).await.unwrap();
+            assert_eq!(setting.dispatch().await.unwrap(), Some(CallProgress::Settled));
+        }
+        assert_eq!(setting.server.calls(), 0);
+    }
+}
+
+/// They are read with their call's row, from another row, and from the object store.
+#[tokio::test]
+async fn arguments_of_any_size_come_back_whole() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for length in [100, 100_000, 1_000_000] {
+        let arguments = json!({"text": (0..length).map(|_| rng.alphanumeric()).collect::<String>()});
+        let setting = Setting::calling_with(&arguments, true).await;
+        assert!(setting.store.call(setting.call).await.unwrap().arguments == arguments, "{length}");
+        let events = setting.store.events(setting.call.run, 0).await.unwrap();
+        assert!(events.last().unwrap().arguments == Some(arguments), "{length}");
+    }
 }
 
 #[tokio::test]

@@ -43,7 +43,7 @@ macro_rules! books {
 }
 
 books! {
-    fn call(id: CallId) -> Result<Call>;
+    fn call_at_rest(id: CallId) -> Result<Call>;
     fn settle(call: CallId, result: &ToolResult) -> Result<bool>;
     fn stopped(run: RunId) -> ();
 
@@ -55,7 +55,6 @@ books! {
     fn await_input(call: CallId, needed: &InputNeeded, round: u32) -> Result<()>;
     fn await_login(run: RunId, server: &str, needed: &LoginNeeded) -> Result<LoginWait>;
 
-    fn await_sender(call: CallId) -> Result<()>;
     fn capture(call: CallId, capture: &Capture, tenure: Tenure) -> Result<Option<Hold>>;
     fn may_send(hold: &Hold) -> Result<bool>;
     fn release(hold: &Hold, settlement: &Settlement) -> Result<()>;

@@ -118,8 +118,7 @@ pub async fn dispatch(
 ) -> Result<Option<CallProgress>> {
     let (mut backoff, began) = (BACKOFF.into_iter(), Instant::now());
     loop {
-        store.await_sender(id).await?;
-        let call = store.call(id).await?;
+        let call = store.call_at_rest(id).await?;
         if let Some(pause) = call.pause {
             return Ok(Some(CallProgress::Gated(pause)));
         }
@@ -174,7 +173,11 @@ pub async fn dispatch(
             Attempt::Failed(_) if let Some(wait) = backoff.next().filter(|_| began.elapsed() < RETRY_WINDOW) => {
                 unless_stopped(store, id, store.sleep(wait)).await?;
             }
-            Attempt::Failed(result) | Attempt::Result(result) => drop(store.settle(id, &result).await?),
+            Attempt::Failed(result) | Attempt::Result(result) => {
+                if store.settle(id, &result).await? {
+                    return Ok(Some(CallProgress::Settled));
+                }
+            }
         }
     }
 }

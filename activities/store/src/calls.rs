@@ -12,7 +12,8 @@ use sqlx::types::Text;
 
 use crate::{
     Asked, Continuation, Error, Letter, Lost, Result, Store,
-    content::Packed,
+    content::{Packed, with_content},
+    entry::State,
     sql,
     transaction::{LockedRun, Tx},
 };
@@ -60,9 +61,7 @@ impl CallRow {
     }
 
     pub fn continuation(&self, store: &Store, call: CallId) -> Result<Continuation> {
-        self.continuation
-            .as_ref()
-            .map_or(Ok(Continuation::default()), |sealed| store.key.open(&call.operation().to_string(), sealed))
+        unsealed(store, call, self.continuation.as_deref())
     }
 
     pub fn is_settled(&self) -> bool {
@@ -70,16 +69,58 @@ impl CallRow {
     }
 }
 
-async fn row<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<CallRow> {
-    let select = sql::query_as("SELECT * FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3");
-    let row =
-        select.bind(Text(call.run)).bind(i64::from(call.step)).bind(i64::from(call.index)).fetch_optional(db).await?;
-    row.ok_or_else(|| Error::NotFound(format!("run {} has no call {} in step {}", call.run, call.index, call.step)))
+fn unsealed(store: &Store, call: CallId, continuation: Option<&[u8]>) -> Result<Continuation> {
+    continuation.map_or(Ok(Continuation::default()), |sealed| store.key.open(&call.operation().to_string(), sealed))
+}
+
+fn unknown_call(call: CallId) -> Error {
+    Error::NotFound(format!("run {} has no call {} in step {}", call.run, call.index, call.step))
+}
+
+sql::record! {
+    /// A call with its arguments, its state in the ledger and its run's pause, all of one moment.
+    struct Glance {
+        server: String,
+        tool: String,
+        arguments: Text<Digest>,
+        zstd: Option<Vec<u8>>,
+        approval_id: Option<String>,
+        settled: bool,
+        edited: bool,
+        continuation: Option<Vec<u8>>,
+        state: Option<Text<State>>,
+        pause: Option<Text<WaitId>>,
+    }
 }
 
 impl Store {
     pub async fn call(&self, id: CallId) -> Result<Call> {
-        let row = row(&self.db.read, id).await?;
+        self.call_from(id, self.glance(id).await?).await
+    }
+
+    /// The call, once no attempt is sending it.
+    pub async fn call_at_rest(&self, id: CallId) -> Result<Call> {
+        loop {
+            let row = self.glance(id).await?;
+            if row.state.as_deref() != Some(&State::Sending) {
+                return self.call_from(id, row).await;
+            }
+            self.await_sender(id).await?;
+        }
+    }
+
+    async fn glance(&self, id: CallId) -> Result<Glance> {
+        let select = with_content!(
+            "SELECT server, tool, arguments, approval_id, outcome IS NOT NULL AS settled, edited, continuation,
+                    (SELECT state FROM operations WHERE id = $4) AS state,
+                    (SELECT pause FROM runs WHERE id = $1 AND NOT stopping) AS pause", of "arguments",
+            "FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3"
+        );
+        let select = sql::query_as(select).bind(Text(id.run)).bind(i64::from(id.step)).bind(i64::from(id.index));
+        select.bind(Text(id.operation())).fetch_optional(&self.db.read).await?.ok_or_else(|| unknown_call(id))
+    }
+
+    async fn call_from(&self, id: CallId, row: Glance) -> Result<Call> {
         let asked = match &row.approval_id {
             Some(approval) => Some(Asked::load(&self.db.read, approval).await?),
             None => None,
@@ -87,20 +128,17 @@ impl Store {
         // An edit may have come between the two reads. Its approval does not cover the arguments that were read.
         let asked = asked
             .map(|asked| Asked { decision: asked.decision.filter(|_| asked.arguments == row.arguments.0), ..asked });
-        let (arguments, settled, continuation) =
-            (self.content(&row.arguments).await?, row.is_settled(), row.continuation(self, id)?);
-        let (lost, pause) =
-            if settled { (None, None) } else { (Lost::load(&self.db.read, id).await?, self.paused(id.run).await?) };
+        let is_lost = !row.settled && row.state.as_deref() == Some(&State::Unknown);
         Ok(Call {
             id,
-            lost,
-            pause,
+            lost: if is_lost { Lost::load(&self.db.read, id).await? } else { None },
+            pause: row.pause.filter(|_| !row.settled).map(|pause| pause.0),
             server: row.server,
             tool: row.tool,
-            arguments,
+            arguments: self.content_at_hand(&row.arguments, row.zstd).await?,
             edited: row.edited,
-            continuation,
-            settled,
+            continuation: unsealed(self, id, row.continuation.as_deref())?,
+            settled: row.settled,
             asked,
         })
     }
@@ -124,7 +162,9 @@ impl Store {
 
 impl Tx<'_> {
     pub async fn call(&mut self, call: CallId) -> Result<CallRow> {
-        row(self.db(), call).await
+        let select = sql::fields("FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3");
+        let select = select.bind(Text(call.run)).bind(i64::from(call.step)).bind(i64::from(call.index));
+        select.fetch_optional(self.db()).await?.ok_or_else(|| unknown_call(call))
     }
 
     /// A write that got no answer can have no result here but that its outcome is unknown.

@@ -18,6 +18,21 @@ use crate::{Error, Result, Store, from_json, sql, to_json, transaction::Tx};
 
 const LARGEST_INLINE: usize = 256 << 10;
 
+/// A query with one more column: the content that a column names, unless it is too large to be read with many others.
+macro_rules! with_content {
+    ($select:literal, of $column:literal, $from:literal) => {
+        concat!(
+            $select,
+            ", (SELECT zstd FROM contents WHERE digest = ",
+            $column,
+            " AND length(zstd) <= 8192) AS zstd ",
+            $from
+        )
+    };
+}
+
+pub(crate) use with_content;
+
 /// Content that a transaction can take without doing slow work under the lock.
 pub(crate) struct Packed {
     digest: Digest,
@@ -129,14 +144,26 @@ impl Store {
         from_json(self.blob(digest).await?)
     }
 
+    /// For a row of a query [`with_content!`].
+    pub(crate) async fn content_at_hand<T: DeserializeOwned>(
+        &self,
+        digest: &Digest,
+        zstd: Option<Vec<u8>>,
+    ) -> Result<T> {
+        // No read yields between the rows.
+        tokio::task::coop::consume_budget().await;
+        match zstd {
+            Some(zstd) => from_json(unpack(digest, zstd).await?),
+            None => self.content(digest).await,
+        }
+    }
+
     pub async fn blob(&self, digest: &Digest) -> Result<Vec<u8>> {
         let zstd = match self.stored(digest).await? {
             Stored::Inline(zstd) => zstd,
             Stored::Object(object) => object.bytes().await?.into(),
         };
-        let expected = digest.clone();
-        let unpack = |zstd: Vec<u8>| move || expand(&zstd).ok().filter(|bytes| Digest::of_bytes(bytes) == expected);
-        off_thread_if_large(zstd.len(), unpack(zstd)).await.ok_or_else(|| mismatch(digest))
+        unpack(digest, zstd).await
     }
 
     /// For a blob of any size. It is checked by its size and digest as it is written, so the file is of use only if this succeeds.
@@ -178,6 +205,12 @@ impl Store {
             },
         }
     }
+}
+
+async fn unpack(digest: &Digest, zstd: Vec<u8>) -> Result<Vec<u8>> {
+    let (expected, size) = (digest.clone(), zstd.len());
+    let checked = move || expand(&zstd).ok().filter(|bytes| Digest::of_bytes(bytes) == expected);
+    off_thread_if_large(size, checked).await.ok_or_else(|| mismatch(digest))
 }
 
 fn mismatch(digest: &Digest) -> Error {

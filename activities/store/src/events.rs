@@ -8,21 +8,31 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Result, Store, from_json, sql, timestamp, to_json,
+    Result, Store,
+    content::with_content,
+    from_json, sql, timestamp, to_json,
     transaction::{LockedRun, Tx},
 };
 
-const PAGE: i64 = 64;
+/// A shorter page is the last so far.
+pub const EVENTS_A_PAGE: usize = 64;
 
 impl Store {
     /// The next page after a cursor, with the content that the events refer to. Empty at the end.
     pub async fn events(&self, run: RunId, after: u64) -> Result<Vec<Event>> {
-        let select = "SELECT seq, at, kind, content FROM events WHERE run_id = $1 AND seq > $2 ORDER BY seq LIMIT $3";
+        let select = with_content!(
+            "SELECT seq, at, kind, content", of "content",
+            "FROM events WHERE run_id = $1 AND seq > $2 ORDER BY seq LIMIT $3"
+        );
         let after = i64::try_from(after).unwrap_or(i64::MAX);
-        let rows: Vec<(i64, i64, String, Option<Text<Digest>>)> =
-            sql::query_as(select).bind(Text(run)).bind(after).bind(PAGE).fetch_all(&self.db.read).await?;
+        let rows: Vec<(i64, i64, String, Option<Text<Digest>>, _)> = sql::query_as(select)
+            .bind(Text(run))
+            .bind(after)
+            .bind(EVENTS_A_PAGE as i64)
+            .fetch_all(&self.db.read)
+            .await?;
         let mut events = Vec::new();
-        for (seq, at, kind, content) in rows {
+        for (seq, at, kind, content, zstd) in rows {
             let mut event =
                 Event { seq: seq as u64, at: timestamp(at), kind: from_json(kind)?, text: None, arguments: None };
             match (&event.kind, content) {
@@ -31,9 +41,11 @@ impl Store {
                     EventKind::Call { .. } | EventKind::ApprovalRequested { .. } | EventKind::ApprovalDecided { .. },
                     Some(digest),
                 ) => {
-                    event.arguments = Some(self.content(&digest).await?);
+                    event.arguments = Some(self.content_at_hand(&digest, zstd).await?);
                 }
-                (_, Some(digest)) => event.text = Some(text_of(&self.content::<Vec<Part>>(&digest).await?)),
+                (_, Some(digest)) => {
+                    event.text = Some(text_of(&self.content_at_hand::<Vec<Part>>(&digest, zstd).await?))
+                }
             }
             events.push(event);
         }

@@ -74,7 +74,7 @@ impl Store {
     pub async fn capture(&self, call: CallId, capture: &Capture, tenure: Tenure) -> Result<Option<Hold>> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         let row = tx.call(call).await?;
-        if row.is_settled() || run.pause.is_some() || row.continuation(self, call)?.round != capture.round {
+        if row.is_settled() || run.is_paused() || row.continuation(self, call)?.round != capture.round {
             return Ok(None);
         }
         run.may_go_on()?;
@@ -124,7 +124,7 @@ impl Store {
     }
 
     /// Waits while an attempt is sending the call and renews its lease. A slow call is not a lost one.
-    pub async fn await_sender(&self, call: CallId) -> Result<()> {
+    pub(crate) async fn await_sender(&self, call: CallId) -> Result<()> {
         let mut watch = self.watch(call.run);
         while let (Some(entry @ Entry { state: State::Sending, .. }), now) = read(&self.db.read, call).await? {
             if entry::after(Some(&entry), Move::Expire, now).is_none() {

@@ -70,6 +70,7 @@ pub use commands::{Command, CommandState};
 pub use connects::{ConnectRequest, Discovery};
 pub use control::Recovery;
 pub use deliveries::{Parcel, Progress, Turn};
+pub use events::EVENTS_A_PAGE;
 pub use fork::Fork;
 pub use hosts::{Hosting, Tenure};
 pub use ledger::{Capture, Hold, Settlement};

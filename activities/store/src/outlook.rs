@@ -42,6 +42,7 @@ sql::record! {
         has_unknown_outcomes: bool,
         has_notices: bool,
         has_mail: bool,
+        has_steers: bool,
         org: String,
         session_id: String,
     }
@@ -54,7 +55,8 @@ impl Store {
                           (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - $3 AND misfit) AS misfits,
                           EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown') AS has_unknown_outcomes,
                           EXISTS (SELECT 1 FROM commands WHERE run_id = r.id AND notice) AS has_notices,
-            EXISTS (SELECT 1 FROM envelopes WHERE org = r.org AND recipient = s.id AND read_at IS NULL) AS has_mail
+                          EXISTS (SELECT 1 FROM steers WHERE run_id = r.id) AS has_steers,
+                          EXISTS (SELECT 1 FROM envelopes WHERE org = r.org AND recipient = s.id AND read_at IS NULL) AS has_mail
                       FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
         let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
         let row: Row = sql::query_as(select)
@@ -75,7 +77,7 @@ impl Store {
             budget_warned: row.budget_warned,
             has_answered: ordinal > row.after_step + 1,
             misfits: row.misfits as u32,
-            steers: self.steers(step.run).await?,
+            steers: if row.has_steers { self.steers(step.run).await? } else { Vec::new() },
             mail: if row.has_mail { self.mail(&row.org, &row.session_id, false).await? } else { Vec::new() },
             rounds: calls
                 .chunk_by(|a, b| a.0 == b.0)

@@ -372,7 +372,7 @@ impl Store {
     }
 
     pub async fn run(&self, id: RunId) -> Result<Run> {
-        let select = sql::query_as("SELECT * FROM runs WHERE id = $1").bind(Text(id));
+        let select = sql::fields("FROM runs WHERE id = $1").bind(Text(id));
         let row: Row = select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(id))?;
         let output = match &row.output {
             Some(digest) if row.kind.0 == RunKind::Workflow => Some(self.content(digest).await?),

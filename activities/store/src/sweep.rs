@@ -108,7 +108,7 @@ impl Store {
 
     async fn remove_lineage(&self, lineage: &str, keep: i64) -> Result<u64> {
         let (mut tx, runs) = (self.begin().await?, format!("SELECT id FROM runs WHERE session_id IN ({SESSIONS})"));
-        // A run may have been added or recovered since the list was made.
+        // A run may have been added or recovered since the list was made. An update that changes nothing locks.
         let lock = sql::composed::<()>(format!("UPDATE runs SET events = events WHERE id IN ({runs})"));
         let count = lock.bind(lineage).execute(tx.db()).await?.rows_affected();
         let check = sql::query(EXPIRED).push(" AND s.lineage = $2").push(ALL_ENDED).bind(keep).bind(lineage);

@@ -63,6 +63,11 @@ impl LockedRun {
         self.state.0
     }
 
+    /// A stop overrules a pause.
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some() && !self.stopping
+    }
+
     pub fn may_go_on(&self) -> Result<()> {
         if self.stopping { Err(Error::Stopped) } else { Ok(()) }
     }
@@ -98,9 +103,8 @@ impl Tx<'_> {
 
     pub async fn lock(&mut self, run: RunId) -> Result<LockedRun> {
         self.inner.lock_tree(Text(run)).await?;
-        // SQLite has no FOR UPDATE. An update that changes nothing locks the row on any engine.
-        let lock = "UPDATE runs SET events = events WHERE id = $1 RETURNING *";
-        let row = sql::query_as(lock).bind(Text(run)).fetch_optional(self.db()).await?;
+        let select = sql::fields("FROM runs WHERE id = $1").push(self.inner.for_update());
+        let row = select.bind(Text(run)).fetch_optional(self.db()).await?;
         row.ok_or_else(|| Error::unknown_run(run))
     }
 

@@ -9,7 +9,9 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Result, Store, from_json, sql, to_json,
+    Result, Store,
+    content::with_content,
+    from_json, sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -55,13 +57,15 @@ impl Store {
     }
 
     async fn messages_after(&self, session: SessionId, known: usize, limit: i64) -> Result<Vec<Message>> {
-        let select =
-            "SELECT role, content FROM messages WHERE session_id = $1 AND position > $2 ORDER BY position LIMIT $3";
-        let rows: Vec<(String, Text<Digest>)> =
+        let select = with_content!(
+            "SELECT role, content", of "content",
+            "FROM messages WHERE session_id = $1 AND position > $2 ORDER BY position LIMIT $3"
+        );
+        let rows: Vec<(String, Text<Digest>, _)> =
             sql::query_as(select).bind(Text(session)).bind(known as i64).bind(limit).fetch_all(&self.db.read).await?;
         let mut messages = Vec::new();
-        for (role, content) in rows {
-            messages.push(Message { role: from_json(role)?, parts: self.content(&content).await? });
+        for (role, content, zstd) in rows {
+            messages.push(Message { role: from_json(role)?, parts: self.content_at_hand(&content, zstd).await? });
         }
         Ok(messages)
     }

@@ -34,7 +34,8 @@ fn is_unknown(row: &Row) -> bool {
 }
 
 impl Books for Access {
-    async fn call(&self, id: CallId) -> Result<Call> {
+    async fn call_at_rest(&self, id: CallId) -> Result<Call> {
+        self.until(|world| world.state(id) != Some(State::Sending)).await;
         self.step(|world| {
             let (now, pause) = (world.now, world.pause.filter(|_| !world.stopping));
             let row = world.row(id);
@@ -99,11 +100,6 @@ impl Books for Access {
 
     async fn await_login(&self, _: RunId, _: &str, _: &LoginNeeded) -> Result<LoginWait> {
         unreachable!("this server wants no login")
-    }
-
-    async fn await_sender(&self, call: CallId) -> Result<()> {
-        self.until(|world| world.state(call) != Some(State::Sending)).await;
-        Ok(())
     }
 
     async fn capture(&self, call: CallId, capture: &Capture, _: Tenure) -> Result<Option<Hold>> {

@@ -6,7 +6,7 @@ use abide_proto::{
     api::{WatchRunRequest, WatchRunResponse, watch_run_response::Update},
     event::View,
 };
-use abide_store::Pulse;
+use abide_store::{EVENTS_A_PAGE, Pulse};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::Status;
 
@@ -51,10 +51,12 @@ pub(super) async fn watch(
             let run = api.store.run(id).await.map_err(status)?;
             while let Some(view) = view.filter(|_| cursor < end) {
                 let page = api.store.events(id, cursor).await.map_err(status)?;
-                let Some(last) = page.last() else { break };
-                cursor = last.seq;
+                cursor = page.last().map_or(cursor, |last| last.seq);
                 for event in page.iter().filter(|event| event.seq <= end && view.shows(event)) {
                     yield Update::EventJson(serde_json::to_string(event).expect("events serialise"));
+                }
+                if page.len() < EVENTS_A_PAGE {
+                    break;
                 }
             }
             let ended = run.state.is_final();

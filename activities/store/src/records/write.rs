@@ -42,7 +42,7 @@ impl Store {
         answer: impl FnOnce(Result<Record, String>) -> ToolResult,
     ) -> Result<()> {
         let (id, (mut tx, run)) = (call.id, self.begin_on(call.id.run).await?);
-        if tx.call(id).await?.is_settled() || run.pause.is_some() {
+        if tx.call(id).await?.is_settled() || run.is_paused() {
             return Ok(());
         }
         run.may_go_on()?;

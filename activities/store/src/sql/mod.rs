@@ -96,6 +96,11 @@ impl Transaction {
         Ok(())
     }
 
+    /// Ends a `SELECT` whose rows no other transaction may change until this one is over.
+    pub fn for_update(&self) -> &'static str {
+        if let Self::Postgres(_) = self { postgres::FOR_UPDATE } else { "" }
+    }
+
     pub fn via(&mut self) -> Via<'_> {
         match self {
             Self::Sqlite(tx) => Via::Sqlite(tx),
@@ -179,6 +184,14 @@ pub(crate) fn query(sql: &'static str) -> Query<(), ()> {
 
 pub(crate) fn query_as<T: Row>(sql: &'static str) -> Query<T, T> {
     Query::new(sql.into(), |row| row)
+}
+
+/// A `SELECT` of just the fields of a [`record!`], for a wide table. `from` is the rest of the statement.
+pub(crate) fn fields<T: Row>(from: &'static str) -> Query<T, T> {
+    let mut query = composed(format!("SELECT {} {from}", T::COLUMNS.join(", ")));
+    // They come in their order, so no name has to be looked up.
+    query.statement.columns = &[];
+    query
 }
 
 /// For a statement that names tables and columns. They have to come from this crate, or from the database's own catalogue.

@@ -16,6 +16,7 @@ use crate::{Error, Result};
 
 pub(super) const LOCK_TREE: &str =
     "SELECT 1 FROM runs WHERE id = (SELECT root_id FROM runs WHERE id = $1) FOR NO KEY UPDATE";
+pub(super) const FOR_UPDATE: &str = " FOR NO KEY UPDATE";
 pub(super) const TEXT_COLUMNS: &str = "SELECT table_name::text, column_name::text FROM information_schema.columns WHERE table_schema = current_schema() AND data_type = 'text'";
 
 /// A migration is checked by what it is after these, so an entry here never changes. Ids are compared byte by byte.
@@ -73,10 +74,13 @@ async fn prepare(connection: &mut PgConnection) -> sqlx::Result<()> {
     if read_only == "on" { Err(sqlx::Error::Protocol("the database is read-only".into())) } else { Ok(()) }
 }
 
+/// Whatever the server's default, a statement has to see what was committed while its transaction waited for a lock.
 pub(super) async fn begin(pool: &PgPool, excludes: Excludes) -> sqlx::Result<PgTransaction<'static>> {
     match excludes {
-        Excludes::Tree => pool.begin().await,
-        Excludes::Others => pool.begin_with("BEGIN; SELECT pg_advisory_xact_lock(418463114341)").await,
+        Excludes::Tree => pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await,
+        Excludes::Others => {
+            pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(418463114341)").await
+        }
     }
 }
 
