@@ -1,6 +1,9 @@
 //! Dispatch on a real store, at the moments that a test of the whole binary cannot aim at.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicU32, Ordering},
+};
 
 use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, assess, dispatch};
 use abide_proto::{
@@ -61,7 +64,7 @@ struct Setting {
     approve_all: bool,
     destination: &'static str,
     server: Server,
-    _stack: abide_tests::Stack,
+    stack: abide_tests::Stack,
 }
 
 impl Setting {
@@ -96,7 +99,7 @@ impl Setting {
             approve_all,
             destination: "here",
             server: Server(Arc::default(), Digest::of_bytes(b"")),
-            _stack: stack,
+            stack,
         };
 
         let fate = assess(&setting.store, &setting.subject().await, arguments).await.unwrap();
@@ -197,6 +200,28 @@ async fn a_captured_write_is_nobody_elses_to_send_or_to_settle() {
 }
 
 #[tokio::test]
+async fn an_attempt_that_gives_up_waits_for_another_that_is_sending() {
+    /// It is down, and the other attempt captures the call during the last try.
+    struct Overtaken<'a>(&'a Setting, AtomicU32);
+
+    impl Target for Overtaken<'_> {
+        type Link = Server;
+
+        async fn connect(&self, _: bool) -> Result<Server, Obstacle> {
+            if self.1.fetch_add(1, Ordering::Relaxed) == 4 {
+                self.0.capture().await.unwrap();
+            }
+            Err(Obstacle::Down("refused".into()))
+        }
+    }
+
+    let setting = Setting::new(true).await;
+    let (subject, target) = (setting.subject().await, Overtaken(&setting, AtomicU32::new(0)));
+    let progress = dispatch(&setting.store, setting.call, &subject, setting.tenure, &target).await.unwrap();
+    assert_eq!((progress, setting.outcomes().await), (Some(CallProgress::Settled), vec![CallOutcome::Unknown]));
+}
+
+#[tokio::test]
 async fn a_host_that_has_lost_its_run_captures_nothing() {
     let setting = Setting::new(true).await;
     setting.store.retire_host(setting.host).await.unwrap();
@@ -248,6 +273,17 @@ async fn arguments_of_any_size_come_back_whole() {
         let events = setting.store.events(setting.call.run, 0).await.unwrap();
         assert!(events.last().unwrap().arguments == Some(arguments), "{length}");
     }
+}
+
+#[tokio::test]
+async fn arguments_that_were_changed_in_the_database_are_not_sent() {
+    let setting = Setting::calling_with(&json!({"cents": 1}), true).await;
+    let change = sqlx::query("UPDATE contents SET zstd = $1 WHERE digest = (SELECT arguments FROM calls)");
+    let others = zstd::bulk::compress(br#"{"cents":9}"#, 0).unwrap();
+    change.bind(others).execute(&mut setting.stack.database().await).await.unwrap();
+
+    assert!(matches!(setting.dispatch().await, Err(Error::Corrupt(_))));
+    assert_eq!(setting.server.calls(), 0);
 }
 
 #[tokio::test]

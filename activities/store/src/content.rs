@@ -150,7 +150,7 @@ impl Store {
         digest: &Digest,
         zstd: Option<Vec<u8>>,
     ) -> Result<T> {
-        // No read yields between the rows.
+        // A caller may unpack thousands of rows with nothing else to await, and must not keep the thread meanwhile.
         tokio::task::coop::consume_budget().await;
         match zstd {
             Some(zstd) => from_json(unpack(digest, zstd).await?),
