@@ -182,6 +182,20 @@ async fn the_schema_takes_what_the_reader_takes() {
 }
 
 #[tokio::test]
+async fn validate_warns_of_a_reference_that_nearly_names_another_document() {
+    let stack = stack().await;
+    for (slug, warns) in [("caf-shop-2-0", false), ("bank", false), ("cafe-shop-2-0", true)] {
+        stack.write("shop.yaml", CLEAN.replace("slug: caf-shop-2-0", &format!("slug: {slug}")));
+        let printed = stack.abide(&["validate", "-f", "shop.yaml"]).await.exits(0).stderr;
+        if warns {
+            crate::coder::has(&printed, &["shop.yaml:19:", "did you mean `caf-shop-2-0`?"]);
+        } else {
+            assert_eq!(printed, "");
+        }
+    }
+}
+
+#[tokio::test]
 async fn apply_takes_all_or_nothing_keeps_ids_and_adds_versions() {
     let stack = stack().await;
     stack.write("good.yaml", CLEAN.replace(", on_unknown_outcome: ask", ""));

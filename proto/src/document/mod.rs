@@ -35,7 +35,7 @@ pub use front_matter::{Form, FrontMatter};
 pub use harness::{AcpSpec, HarnessSpec, Preset};
 pub use mcp_server::*;
 pub use notify::Notify;
-pub use read::{Located, Reading, duplicates, read, read_as, read_folder};
+pub use read::{Located, Reading, duplicates, misspelt_references, read, read_as, read_folder};
 pub use schedule::*;
 pub use schema::schema;
 use schemars::JsonSchema;

@@ -69,6 +69,26 @@ pub fn duplicates(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
     repeated.collect()
 }
 
+/// A warning for each reference that names none of these documents, but nearly one. Only a store can judge the others.
+pub fn misspelt_references(documents: &[Located]) -> Vec<Diagnostic> {
+    let mut warnings = Vec::new();
+    for located in documents {
+        for (kinds, reference, at) in located.document.spec.references() {
+            let others = documents.iter().map(|other| &other.document).filter(|other| kinds.contains(&other.kind()));
+            let slug = slugify(&reference.slug);
+            if others.clone().any(|other| other.metadata.slug == slug) {
+                continue;
+            }
+            if let Some(near) = nearest(&slug, others.map(|other| other.metadata.slug.as_str())) {
+                let message =
+                    format!("`{slug}` is not in these files, so it has to be applied already; did you mean `{near}`?");
+                warnings.push(located.diagnose(Severity::Warning, &format!("/spec{at}"), message));
+            }
+        }
+    }
+    warnings
+}
+
 pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
     let (file, roots, mut findings) = open(file_name, bytes);
     let file = Arc::new(file);
