@@ -52,12 +52,28 @@ async fn gc_removes_old_runs_and_leaves_all_that_the_kept_ones_need() {
 }
 
 #[tokio::test]
+async fn gc_keeps_a_run_whose_caller_has_yet_to_read_it() {
+    let shop = Shop::playing([Play::say("done")]).await;
+    shop.json(0, &["run", "clerk", "go"]).await;
+    // No worker serves its queue, so it stays open.
+    shop.temporal(&["workflow", "start", "--type", "abide.Run", "--task-queue", "idle", "--workflow-id", "slow"])
+        .await
+        .exits(0);
+    sqlx::query("UPDATE runs SET called_by = 'slow'").execute(&mut shop.database().await).await.unwrap();
+    assert_eq!(shop.json(0, &["gc", "--keep", "0s"]).await["runs"], 0);
+
+    shop.temporal(&["workflow", "terminate", "--workflow-id", "slow"]).await.exits(0);
+    assert_eq!(shop.json(0, &["gc", "--keep", "0s"]).await["runs"], 1);
+}
+
+#[tokio::test]
 async fn content_that_is_stored_again_within_its_grace_stays() {
     let (stack, small, mut rng) = (stack().await, b"small".to_vec(), fastrand::Rng::with_seed(1));
     let (store, blobs) = (stack.store().await, vec![small, (0..400_000).map(|_| rng.u8(..)).collect()]);
     let digests: Vec<_> = blobs.iter().map(|blob| Digest::of_bytes(blob)).collect();
     let sweep = async || {
-        store.sweep(Sweep { keep: None, grace: std::time::Duration::from_millis(1), dry_run: false }).await.unwrap()
+        let sweep = Sweep { keep: None, grace: std::time::Duration::from_millis(1), dry_run: false };
+        store.sweep(sweep, |_| async { false }).await.unwrap()
     };
     store.put_blobs(blobs.clone()).await.unwrap();
     assert_eq!((sweep().await.set_aside, store.known_blobs(&digests).await.unwrap().len()), (2, 0));

@@ -63,12 +63,22 @@ pub struct Sweep {
 }
 
 impl Store {
-    pub async fn sweep(&self, Sweep { keep, grace, dry_run }: Sweep) -> Result<Sweepings> {
+    /// `may_be_open` is asked about each `abide.Run` that started one of the old runs, since it may yet have to read it.
+    pub async fn sweep<Answer: Future<Output = bool>>(
+        &self,
+        Sweep { keep, grace, dry_run }: Sweep,
+        may_be_open: impl Fn(String) -> Answer,
+    ) -> Result<Sweepings> {
         let (mut swept, grace) = (Sweepings::default(), grace.as_millis() as i64);
         if let Some(keep) = keep.map(|keep| keep.as_millis() as i64) {
             let expired: Vec<(String, i64)> =
                 sql::query_as(EXPIRED).push(ALL_ENDED).bind(keep).fetch_all(&self.db.read).await?;
-            for (lineage, runs) in expired {
+            'lineages: for (lineage, runs) in expired {
+                for caller in self.callers(&lineage).await? {
+                    if may_be_open(caller).await {
+                        continue 'lineages;
+                    }
+                }
                 swept.runs += if dry_run { runs as u64 } else { self.remove_lineage(&lineage, keep).await? };
             }
             if !dry_run {
@@ -104,6 +114,11 @@ impl Store {
             self.remove_orphans(&stored, &needed).await?;
         }
         Ok(swept)
+    }
+
+    async fn callers(&self, lineage: &str) -> Result<Vec<String>> {
+        let select = sql::query_scalar("SELECT called_by FROM runs WHERE called_by IS NOT NULL AND session_id IN (");
+        select.push(SESSIONS).push(")").bind(lineage).fetch_all(&self.db.read).await
     }
 
     async fn remove_lineage(&self, lineage: &str, keep: i64) -> Result<u64> {

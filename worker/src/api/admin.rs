@@ -65,6 +65,7 @@ impl Api {
             grace: duration(request.grace_seconds),
             dry_run: request.dry_run,
         };
-        Ok(to_json(&self.store.sweep(sweep).await?))
+        let may_be_open = |workflow| async move { self.temporal.is_open(workflow).await.unwrap_or(true) };
+        Ok(to_json(&self.store.sweep(sweep, may_be_open).await?))
     }
 }

@@ -19,9 +19,8 @@ pub async fn refuse_foreign_runs(temporal: &Temporal, store: &Store) -> Result<(
     for run in live.unwrap_or_default().iter().filter_map(|id| id.parse::<RunId>().ok()) {
         let Err(abide_store::Error::NotFound(_)) = store.life(run).await else { continue };
         // The list may lag.
-        let info = temporal.describe(run).await?.and_then(|found| found.workflow_execution_info);
         ensure!(
-            info.is_none_or(|info| info.close_time.is_some()),
+            !temporal.is_open(run).await?,
             "the namespace `{}` has live runs of another store, such as {run}; give this worker the others' ABIDE_DATABASE_URL, or a namespace of its own",
             temporal.namespace
         );

@@ -65,22 +65,18 @@ pub async fn reconcile(store: &Store, temporal: &Temporal, life @ Life { run, ..
 }
 
 async fn reconcile_errands(store: &Store, temporal: &Temporal) -> Result<()> {
-    let is_over = async |workflow: String| {
-        let info = temporal.describe(workflow).await?.and_then(|found| found.workflow_execution_info);
-        anyhow::Ok(info.is_none_or(|info| info.status() != WorkflowExecutionStatus::Running))
-    };
     for connect in store.connects_in_temporal().await? {
-        if is_over(connect.to_string()).await? {
+        if !temporal.is_open(connect).await? {
             store.conclude_connect(connect, None).await?;
         }
     }
     for push in store.pushes_in_temporal().await? {
-        if is_over(push.to_string()).await? {
+        if !temporal.is_open(push).await? {
             store.close_push(push).await?;
         }
     }
     for delivery in store.deliveries_in_temporal().await? {
-        if is_over(delivery.to_string()).await? {
+        if !temporal.is_open(delivery).await? {
             store.abandon_delivery(delivery).await?;
         }
     }

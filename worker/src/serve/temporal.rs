@@ -195,6 +195,12 @@ impl Temporal {
         }
     }
 
+    /// A workflow that is paused is open too.
+    pub async fn is_open(&self, workflow: impl ToString) -> Result<bool, Status> {
+        let info = self.describe(workflow).await?.and_then(|found| found.workflow_execution_info);
+        Ok(info.is_some_and(|info| info.close_time.is_none()))
+    }
+
     /// Of each execution that Temporal still has, oldest first.
     pub async fn histories(&self, run: RunId) -> Result<Vec<History>, Status> {
         let mut histories = Vec::new();
