@@ -209,10 +209,9 @@ fn postgres(port: u16) -> Daemon {
     };
     let made = command("initdb", "-D data -U abide -A trust -E UTF8 --no-sync").output().unwrap();
     assert!(made.status.success(), "{made:?}");
-    let server = command(
-        "postgres",
-        &format!("-D data -p {port} -h 127.0.0.1 -c unix_socket_directories= -c max_connections=300"),
-    );
+    // Under this isolation, racing writers fail unless the store overrules it.
+    let settings = "-c unix_socket_directories= -c max_connections=300 -c default_transaction_isolation=serializable";
+    let server = command("postgres", &format!("-D data -p {port} -h 127.0.0.1 {settings}"));
     let mut daemon = Daemon::start(server, folder);
     daemon.end = Signal::QUIT;
     daemon

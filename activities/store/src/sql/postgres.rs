@@ -66,21 +66,20 @@ pub(super) async fn open(url: &str) -> Result<[PgPool; 2]> {
     Ok([pool(), pool()])
 }
 
-/// A capture has to be on disk whatever the server's default, and a suspended worker must not keep its locks. A replica is refused.
+/// Whatever the server's defaults, a capture has to be on disk, a statement has to see what was committed while it waited
+/// for a lock, and a suspended worker must not keep its locks. A replica is refused.
 async fn prepare(connection: &mut PgConnection) -> sqlx::Result<()> {
     let settings = "SELECT current_setting('transaction_read_only'), set_config('idle_in_transaction_session_timeout', '10s', false),
+                    set_config('default_transaction_isolation', 'read committed', false),
                     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END";
     let read_only: String = sqlx::query_scalar(settings).fetch_one(connection).await?;
     if read_only == "on" { Err(sqlx::Error::Protocol("the database is read-only".into())) } else { Ok(()) }
 }
 
-/// Whatever the server's default, a statement has to see what was committed while its transaction waited for a lock.
 pub(super) async fn begin(pool: &PgPool, excludes: Excludes) -> sqlx::Result<PgTransaction<'static>> {
     match excludes {
-        Excludes::Tree => pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await,
-        Excludes::Others => {
-            pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(418463114341)").await
-        }
+        Excludes::Tree => pool.begin().await,
+        Excludes::Others => pool.begin_with("BEGIN; SELECT pg_advisory_xact_lock(418463114341)").await,
     }
 }
 
