@@ -90,7 +90,11 @@ impl Stack {
             .get("ABIDE_DATABASE_URL")
             .cloned()
             .unwrap_or(format!("sqlite://{}/abide.db", self.home().display()));
-        AnyConnection::connect(&url).await.unwrap()
+        let mut connection = AnyConnection::connect(&url).await.unwrap();
+        if url.starts_with("postgres") {
+            sqlx::query("SET default_transaction_isolation = 'read committed'").execute(&mut connection).await.unwrap();
+        }
+        connection
     }
 
     /// SIGSTOP. SQLite has one writer, so there it must not come inside a transaction.

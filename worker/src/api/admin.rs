@@ -1,6 +1,9 @@
 //! Tokens, the audit log, and the upkeep of the store.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use abide_proto::api::*;
 use abide_store::{Grant, Sweep};
@@ -65,7 +68,19 @@ impl Api {
             grace: duration(request.grace_seconds),
             dry_run: request.dry_run,
         };
-        let may_be_open = |workflow| async move { self.temporal.is_open(workflow).await.unwrap_or(true) };
+        // Each question to a Temporal that hangs would take seconds.
+        let is_silent = &AtomicBool::new(false);
+        let may_be_open = |workflow| async move {
+            is_silent.load(Relaxed)
+                || self.temporal.is_open(workflow).await.unwrap_or_else(|status| {
+                    tracing::warn!(
+                        "gc keeps what `abide.Run` started, since Temporal does not answer: {}",
+                        status.message()
+                    );
+                    is_silent.store(true, Relaxed);
+                    true
+                })
+        };
         Ok(to_json(&self.store.sweep(sweep, may_be_open).await?))
     }
 }
