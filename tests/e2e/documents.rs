@@ -193,6 +193,11 @@ async fn validate_warns_of_a_reference_that_nearly_names_another_document() {
             assert_eq!(printed, "");
         }
     }
+    let elsewhere = CLEAN.replace("slug: caf-", "slug: cafe-").replace("  name: clerk", "  name: clerk\n  org: other");
+    assert_eq!(
+        document::misspelt_references(&document::read("shop.yaml", elsewhere.as_bytes()).documents, "default"),
+        []
+    );
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@ use super::{
     API_VERSION, AgentSpec, ChannelSpec, DatastoreSpec, Document, EnvironmentSpec, Fault, FolderFile, Kind,
     MAX_SLUG_LENGTH, McpServerSpec, Metadata, SKILL_FILE, ScheduleSpec, SkillSpec, Spec, WorkflowSpec, client_config,
     conform::Conformer,
+    default_skills,
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span, nearest},
     json_comments, read_skill,
     schema::{self, Envelope},
@@ -70,15 +71,21 @@ pub fn duplicates(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
 }
 
 /// A warning for each reference that names none of these documents, but nearly one. Only a store can judge the others.
-pub fn misspelt_references(documents: &[Located]) -> Vec<Diagnostic> {
+pub fn misspelt_references(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
     let mut warnings = Vec::new();
-    for located in documents {
-        for (kinds, reference, at) in located.document.spec.references() {
-            let others = documents.iter().map(|other| &other.document).filter(|other| kinds.contains(&other.kind()));
+    for located @ Located { document: user, .. } in documents {
+        let org = user.metadata.org.as_deref().unwrap_or(default_org);
+        let of_org = documents
+            .iter()
+            .map(|other| &other.document)
+            .filter(|other| other.metadata.org.as_deref().unwrap_or(default_org) == org);
+        for (kinds, reference, at) in user.spec.references() {
             let slug = slugify(&reference.slug);
-            if others.clone().any(|other| other.metadata.slug == slug) {
+            let is_built_in = kinds == [Kind::Skill] && default_skills().contains_key(&slug);
+            if is_built_in || of_org.clone().any(|other| other.is_one_of(&kinds, &reference)) {
                 continue;
             }
+            let others = of_org.clone().filter(|other| kinds.contains(&other.kind()) && !std::ptr::eq(*other, user));
             if let Some(near) = nearest(&slug, others.map(|other| other.metadata.slug.as_str())) {
                 let message =
                     format!("`{slug}` is not in these files, so it has to be applied already; did you mean `{near}`?");

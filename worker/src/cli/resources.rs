@@ -136,7 +136,7 @@ pub fn validate(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
     if !sources.errors.is_empty() {
         return Ok(report_diagnostics(globals, &sources.errors));
     }
-    let warnings = [sources.warnings, document::misspelt_references(&sources.documents)].concat();
+    let warnings = [sources.warnings, document::misspelt_references(&sources.documents, &globals.org)].concat();
     print_diagnostics(&warnings);
     let documents = sources.documents.iter().map(|located| (located.document.kind(), &located.document.metadata.slug));
     if globals.json {
