@@ -43,6 +43,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("--venvs", type=Path, required=True, help="one virtualenv per peer")
     add("--abide", type=Path, required=True, help="a release build")
+    add("--floor", type=Path, required=True, help="a release build of the example `floor`")
     add("--temporal", default="temporal", help="the Temporal CLI")
     labels = [*USES_TEMPORAL, *VARIANTS]
     usual = sorted(label for label in labels if not label.endswith("+rollover"))
@@ -61,10 +62,6 @@ def takes_part(label: str, workload: str) -> bool:
     return label == "abide" or workload not in [*alone.WORKLOADS, "own_queue"]
 
 
-def floor_beside(abide: Path) -> Path:
-    return abide.absolute().parent / "examples" / "floor"
-
-
 def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
     name, _, variant = label.partition("+")
     python = args.venvs.absolute() / name / "bin" / "python"
@@ -74,7 +71,7 @@ def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
             [str(args.abide.absolute())], uses_temporal=True, variant=variant, is_abide=True
         )
     if name == "floor":
-        peer = Peer([str(floor_beside(args.abide))], uses_temporal=True, variant=variant)
+        peer = Peer([str(args.floor.absolute())], uses_temporal=True, variant=variant)
     cli = os.path.abspath(shutil.which(args.temporal) or args.temporal)
     start_dev = [cli, "server", "start-dev"]
     work = Path(tempfile.mkdtemp(prefix=f"rig-{label}-{workload}-"))
@@ -103,7 +100,7 @@ def uncache(programs: list[Path]) -> None:
 def main() -> int:
     args = parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, so that children end too
-    uncache([args.abide, floor_beside(args.abide), *args.venvs.rglob("*.so*")])
+    uncache([args.abide, args.floor, *args.venvs.rglob("*.so*")])
     results = JsonLines(args.results)
     rows: list[Json] = []
     for workload in args.workloads:

@@ -55,6 +55,14 @@ class AbideWorker(Process):
         self._is_applied = False
         super().__init__([binary, "worker", "--json"], log, self.env)
 
+    def __exit__(self, *_: object) -> None:
+        """An instrumented build writes its profile only if it ends in order."""
+        try:
+            self._child.terminate()
+            self._child.wait(60)
+        finally:
+            self.kill()
+
     def wait_ready(self) -> None:
         require("the worker", Tail(Path(f"{self._log}.out")).rows, 60)
         self.ask("apply", "-f", str(self._target))
