@@ -77,4 +77,9 @@ pub struct Sweepings {
     pub bytes: u64,
     /// Contents that nothing needs, and whose grace is not over.
     pub set_aside: u64,
+    /// Old runs that stay, since an `abide.Run` may have yet to read one of their session.
+    #[serde(default)]
+    pub awaited: u64,
+    /// Why Temporal did not say whether such a workflow is open. Each then counts as open.
+    pub temporal_error: Option<String>,
 }

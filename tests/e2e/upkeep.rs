@@ -60,10 +60,29 @@ async fn gc_keeps_a_run_whose_caller_has_yet_to_read_it() {
         .await
         .exits(0);
     sqlx::query("UPDATE runs SET called_by = 'slow'").execute(&mut shop.database().await).await.unwrap();
-    assert_eq!(shop.json(0, &["gc", "--keep", "0s"]).await["runs"], 0);
+    let kept = shop.abide(&["gc", "--keep", "0s"]).await.exits(0);
+    has(&kept.stdout, &["Removed 0 runs"]);
+    has(&kept.stderr, &["Kept 1 old run for an `abide.Run` that is still open."]);
 
     shop.temporal(&["workflow", "terminate", "--workflow-id", "slow"]).await.exits(0);
     assert_eq!(shop.json(0, &["gc", "--keep", "0s"]).await["runs"], 1);
+}
+
+#[tokio::test]
+async fn gc_says_what_it_keeps_because_temporal_does_not_answer() {
+    let (owner, mut guest) = (stack().await, stack().await);
+    guest.set("TEMPORAL_ADDRESS", owner.json(0, &["up"]).await["temporal_address"].as_str().unwrap());
+    // Its dev server stays, as a cluster for the other home.
+    owner.kill_worker().await;
+    let shop = Shop::on(guest, Model::playing([Play::say("done")]).await).await;
+    shop.json(0, &["run", "clerk", "go"]).await;
+    sqlx::query("UPDATE runs SET called_by = 'gone'").execute(&mut shop.database().await).await.unwrap();
+    assert_eq!(shop.json(0, &["gc", "--keep", "0s", "--dry-run"]).await["runs"], 1);
+
+    owner.abide(&["down"]).await.exits(0);
+    let kept = shop.abide(&["gc", "--keep", "0s"]).await.exits(0);
+    has(&kept.stdout, &["Removed 0 runs"]);
+    has(&kept.stderr, &["Kept 1 old run", "since Temporal does not answer"]);
 }
 
 #[tokio::test]

@@ -76,6 +76,7 @@ impl Store {
             'lineages: for (lineage, runs) in expired {
                 for caller in self.callers(&lineage).await? {
                     if may_be_open(caller).await {
+                        swept.awaited += runs as u64;
                         continue 'lineages;
                     }
                 }

@@ -1,11 +1,8 @@
 //! Tokens, the audit log, and the upkeep of the store.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::OnceLock, time::Duration};
 
-use abide_proto::api::*;
+use abide_proto::{access::Sweepings, api::*};
 use abide_store::{Grant, Sweep};
 use tonic::Status;
 
@@ -69,18 +66,15 @@ impl Api {
             dry_run: request.dry_run,
         };
         // Each question to a Temporal that hangs would take seconds.
-        let is_silent = &AtomicBool::new(false);
+        let error = &OnceLock::new();
         let may_be_open = |workflow| async move {
-            is_silent.load(Relaxed)
+            error.get().is_some()
                 || self.temporal.is_open(workflow).await.unwrap_or_else(|status| {
-                    tracing::warn!(
-                        "gc keeps what `abide.Run` started, since Temporal does not answer: {}",
-                        status.message()
-                    );
-                    is_silent.store(true, Relaxed);
+                    error.get_or_init(|| status.message().to_owned());
                     true
                 })
         };
-        Ok(to_json(&self.store.sweep(sweep, may_be_open).await?))
+        let swept = self.store.sweep(sweep, may_be_open).await?;
+        Ok(to_json(&Sweepings { temporal_error: error.get().cloned(), ..swept }))
     }
 }

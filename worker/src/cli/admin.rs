@@ -184,6 +184,16 @@ pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> R
         () if dry_run => output::out(format_args!("Would remove {runs}, and {contents} that nothing needs already.")),
         () => output::out(format_args!("Removed {runs}, and {contents} of {:.1} MB.", swept.bytes as f64 / 1e6)),
     }
+    if swept.awaited > 0 && !globals.json {
+        let runs = count(swept.awaited as usize, "old run");
+        output::note(match &swept.temporal_error {
+            None => format!("Kept {runs} for an `abide.Run` that is still open."),
+            Some(error) => format!(
+                "Kept {runs} that an `abide.Run` may still need, since Temporal does not answer ({}). Run `abide gc` again once it does.",
+                output::line(error)
+            ),
+        });
+    }
     if swept.set_aside > 0 && !globals.json && !dry_run {
         let grace = jiff::SignedDuration::from_secs(grace.as_secs() as i64);
         output::note(format_args!(
