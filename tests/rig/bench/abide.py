@@ -57,9 +57,12 @@ class AbideWorker(Process):
 
     def __exit__(self, *_: object) -> None:
         """An instrumented build writes its profile only if it ends in order."""
+        if not self.alive():
+            return
         try:
             self._child.terminate()
-            self._child.wait(60)
+            if status := self._child.wait(60):
+                raise RuntimeError(f"on SIGTERM the worker ended with {status}")
         finally:
             self.kill()
 
