@@ -12,13 +12,14 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import alone, workloads
+from bench import alone, profile, workloads
 from bench.process import Tail
 from bench.stack import ROOT, Peer, Stack
 from bench.table import table
 from standin.io import Json, JsonLines
 
-WORKLOADS = workloads.WORKLOADS | alone.WORKLOADS
+USUAL = workloads.WORKLOADS | alone.WORKLOADS
+WORKLOADS = USUAL | profile.WORKLOADS  # which need perf
 USES_TEMPORAL = {
     "abide": True,
     "floor": True,
@@ -48,7 +49,7 @@ def parse_args() -> argparse.Namespace:
     labels = [*USES_TEMPORAL, *VARIANTS]
     usual = sorted(label for label in labels if not label.endswith("+rollover"))
     add("--peers", nargs="+", choices=labels, default=usual)
-    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(USUAL))
     add("--repeat", type=int, default=1, help="0 only prints what --results holds")
     add("--port", type=int, default=17400, help="first of five loopback ports")
     add("--results", type=Path, help="JSON-lines file to append to and print from")
@@ -59,7 +60,7 @@ def parse_args() -> argparse.Namespace:
 def takes_part(label: str, workload: str) -> bool:
     if label.startswith(("floor", "abide+")):
         return workload in ("timings", "own_queue")
-    return label == "abide" or workload not in [*alone.WORKLOADS, "own_queue"]
+    return label == "abide" or workload not in [*alone.WORKLOADS, *profile.WORKLOADS, "own_queue"]
 
 
 def measure(args: argparse.Namespace, label: str, workload: str) -> Json:
