@@ -35,7 +35,8 @@ async fn each_kind_of_broken_server_is_named_with_its_fault() {
         ("exits", script("echo 'no such module' >&2; exit 3", 0)),
         ("never-answers", script("echo 'waiting for a lock' >&2; sleep 600", 3)),
         ("floods-stdout", script("yes ahem", 0)),
-        ("floods-one-line", script("cat /dev/zero", 0)),
+        // With stderr closed there are no last words to wait for, so the handshake fails in the moment of the flood.
+        ("floods-one-line", script("exec 2>&-; cat /dev/zero", 0)),
         ("floods-stderr", script("yes ahem >&2", 3)),
         ("answers-nonsense", script(r#"read line; echo '{"jsonrpc":"2.0","id":0,"result":{"a":1}}'; sleep 600"#, 0)),
         ("hangs", site(post(std::future::pending::<()>), 3).await),

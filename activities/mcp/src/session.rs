@@ -87,6 +87,8 @@ impl Session {
             biased;
             () = line.meter.flooded.cancelled() => FLOODED.into(),
             opened = line.with_credentials(|authority| Self::over(&line, authority, &opening)) => match opened {
+                // A flood closes the connection, which the handshake can notice before the branch above is polled again.
+                Err(Obstacle::Down(_)) if line.meter.flooded.is_cancelled() => FLOODED.into(),
                 Err(Obstacle::Down(why)) => why,
                 other => return other,
             },
@@ -220,13 +222,16 @@ impl Session {
         let why = tokio::select! {
             biased;
             () = line.meter.flooded.cancelled() => FLOODED.to_owned(),
-            response = request.await_response() => {
-                broken.fetch_or(response.as_ref().is_err_and(delivery::ends_the_session), Relaxed);
-                let (listing, mask) = (self.listing(), line.listener.mask());
-                let templates = &listing.catalog.resource_templates;
-                let (is_write, is_stateless) = (ticket.operation().is_some(), is_stateless(service));
-                return delivery::Reading { is_write, is_stateless, templates, mask: &mask }.of(response);
-            }
+            response = request.await_response() => match response {
+                Err(_) if line.meter.flooded.is_cancelled() => FLOODED.to_owned(),
+                response => {
+                    broken.fetch_or(response.as_ref().is_err_and(delivery::ends_the_session), Relaxed);
+                    let (listing, mask) = (self.listing(), line.listener.mask());
+                    let templates = &listing.catalog.resource_templates;
+                    let (is_write, is_stateless) = (ticket.operation().is_some(), is_stateless(service));
+                    return delivery::Reading { is_write, is_stateless, templates, mask: &mask }.of(response);
+                }
+            },
             () = give_up => "the run was cancelled while it was under way".into(),
             () = line.silence(underway, ticket.tool()) => format!("the server was silent for {} s", line.server.call_timeout.as_secs()),
         };
