@@ -50,6 +50,7 @@ impl Browser {
         assert_eq!(self.ask(json!(["open", format!("{}{path}", self.address)])), 200, "{path}");
     }
 
+    /// Returns before a form has reached the worker. Wait with [`Self::sees`] before asking the worker about it.
     #[track_caller]
     pub fn click(&mut self, selector: &str) {
         self.ask(json!(["click", selector]));

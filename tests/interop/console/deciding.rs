@@ -129,6 +129,7 @@ async fn deciding_on_all_files_says_what_that_covers_and_shows_a_conflict() {
     browser.click("#conflicts-below >> text=10.txt");
     browser.sees(".pager", "All files");
     browser.click("button:text('Keep')");
+    browser.sees("#file-0 .badge", "kept");
     desk.completed(&run).await;
     assert_eq!(std::fs::read_to_string(edited).unwrap(), "mine\n");
 }
