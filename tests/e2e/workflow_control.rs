@@ -62,6 +62,7 @@ do:
     flows.abide(&["resume", &run]).await.exits(0);
     let child = flows.waits_for(&run, &["flow/pay/clerk"], &[]).await["approvals"][0]["run"].take();
     eventually("the command", async || flows.logged(&run, "captured", "call").await.len() == 3).await;
+    flows.reaches(&run, "sleep").await;
     let shown = flows.abide(&["show", &run]).await.exits(0).stdout.replace(&text(&child)[..8], "CHILD");
     let tree: Vec<_> = shown.lines().filter(|line| line.contains('─')).collect();
     insta::assert_snapshot!(tree.join("\n"));

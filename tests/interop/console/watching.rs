@@ -28,8 +28,11 @@ async fn text_streams_and_a_restart_of_the_worker_loses_no_event() {
     held.reached().await;
     desk.kill_worker().await;
     browser.sees("#offline", "The worker does not answer");
-    held.open();
     desk.abide(&["up"]).await.exits(0);
+    // Streamed text is not replayed, so the page has to follow the run again before the model speaks.
+    desk.abide(&["steer", &run, "go on"]).await.exits(0);
+    browser.sees("#entries", "ada steers");
+    held.open();
     browser.sees("#draft strong", "nearly");
     gate.open();
     browser.sees("#entries", "The run has ended: completed");
