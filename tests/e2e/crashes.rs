@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use abide_tests::{Gate, Model, Output, Play, Wire, eventually, is_alive, send_signal};
+use abide_tests::{Cable, Gate, Model, Output, Play, Wire, eventually, is_alive, send_signal, services::Temporal};
 use rustix::process::Signal;
 
 use crate::{
     replay::check_history,
-    shop::{PRIVATE, Shop, Transport, calls, charge, lookup},
+    shop::{PRIVATE, Shop, Transport, calls, charge, lookup, stack},
 };
 
 async fn completes(shop: &Shop, run: &str, killed: Instant) {
@@ -171,24 +171,39 @@ async fn the_dev_servers_death_in_a_write_costs_not_even_its_result() {
 }
 
 #[tokio::test]
+async fn status_fails_while_the_dev_server_is_frozen_and_until_another_has_started() {
+    let stack = stack().await;
+    stack.abide(&["up"]).await.exits(0);
+    let frozen = stack.dev_server_pid().await;
+    send_signal(frozen, Signal::STOP);
+    eventually("the outage", async || stack.abide(&["status"]).await.code == 1).await;
+    send_signal(frozen, Signal::KILL);
+    eventually("the end of the outage", async || stack.abide(&["status"]).await.code == 0).await;
+    assert_ne!(stack.dev_server_pid().await, frozen);
+}
+
+#[tokio::test]
 async fn a_write_that_outlasts_its_heartbeats_happens_once_and_keeps_its_result() {
-    let shop = Shop::playing([calls([charge(1)])]).await;
+    let (temporal, mut stack) = (Temporal::start("").await, stack().await);
+    let cable = Cable::to(&temporal.address).await;
+    stack.set("TEMPORAL_ADDRESS", &cable.address);
+    let shop = Shop::on(stack, Model::playing([calls([charge(1)])]).await).await;
     let charging = shop.tools.hold("charge");
     let run = shop.run(&["--approve-all"]).await;
     charging.reached().await;
 
-    // Temporal hears no heartbeat while it is frozen, and starts a second attempt beside the first.
-    let dev_server = shop.dev_server_pid().await;
-    send_signal(dev_server, Signal::STOP);
-    eventually("the outage", async || shop.abide(&["status"]).await.code == 1).await;
-    send_signal(dev_server, Signal::KILL);
-    eventually("the end of the outage", async || shop.abide(&["status"]).await.code == 0).await;
+    // Temporal hears no heartbeat, gives the attempt up, and starts a second one beside it.
     let describe = ["workflow", "describe", "--workflow-id", &run, "--output", "json"];
-    let retried = async || {
-        let activity = &shop.temporal(&describe).await.json()["pendingActivities"][0];
-        activity["attempt"].as_u64() > Some(1) && activity["state"] == "PENDING_ACTIVITY_STATE_STARTED"
-    };
-    eventually("a second attempt", retried).await;
+    let activity = async || temporal.cli(&shop, &describe).await.exits(0).json()["pendingActivities"][0].take();
+    cable.cut();
+    eventually("the heartbeat's timeout", async || activity().await["attempt"].as_u64() > Some(1)).await;
+    cable.mend();
+    eventually("a second attempt", async || activity().await["state"] == "PENDING_ACTIVITY_STATE_STARTED").await;
+    // Both attempts beat at one pace, and the answer to its own beat tells the first that it has been given up.
+    for _ in 0..3 {
+        let last = activity().await["lastHeartbeatTime"].take();
+        eventually("a heartbeat", async || activity().await["lastHeartbeatTime"] != last).await;
+    }
 
     charging.open();
     shop.completed(&run).await;

@@ -1,5 +1,6 @@
 //! The stand-ins, and the harness that runs the real binary against them. All of it listens on loopback only.
 
+mod cable;
 pub mod chaos;
 pub mod drivers;
 pub mod fleet;
@@ -19,6 +20,7 @@ mod wire;
 
 use std::time::Duration;
 
+pub use cable::Cable;
 pub use gate::Gate;
 pub use host::Host;
 pub use issuer::Issuer;
