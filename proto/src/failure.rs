@@ -56,6 +56,7 @@ pub enum Code {
     Terminated,
     WorkflowLost,
     StoreDamaged,
+    StoreBehind,
     Internal,
 }
 

@@ -176,6 +176,7 @@ pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> R
         keep_seconds: keep.map(|keep| keep.as_secs()),
         grace_seconds: grace.as_secs(),
         dry_run,
+        all_orgs: globals.org.is_empty(),
     };
     let swept: Sweepings = from_json(api().await?.collect_garbage(request).await?.into_inner().report_json)?;
     let (runs, contents) = (count(swept.runs as usize, "run"), count(swept.contents as usize, "blob"));
