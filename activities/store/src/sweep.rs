@@ -47,8 +47,11 @@ const OF_A_RUN: [&str; 22] = [
 ];
 const SESSIONS: &str = "SELECT id FROM sessions WHERE lineage = $1";
 /// A session goes with its forks and its runs' children, and not while the outcome of one of their writes is unknown.
+/// It also stays for some days after a rejection has overwritten files in a local folder.
 const EXPIRED: &str = "SELECT s.lineage, count(*) FROM sessions s JOIN runs r ON r.session_id = s.id
-                       WHERE NOT EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown' AND happened IS NULL)";
+                       WHERE NOT EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown' AND happened IS NULL)
+                       AND s.lineage NOT IN (SELECT os.lineage FROM overwritten_files o JOIN runs r2 ON r2.id = o.run_id
+                           JOIN sessions os ON os.id = r2.session_id WHERE o.kept_until > (SELECT now FROM clock))";
 const ALL_ENDED: &str =
     " GROUP BY s.lineage HAVING count(*) = count(r.ended_at) AND max(r.ended_at) <= (SELECT now FROM clock) - $1";
 /// An object is written before its row.

@@ -14,7 +14,10 @@ use sqlx::{PgConnection, PgPool};
 use crate::{Error, Result};
 
 /// Each one's name and text, in order from version 1. They are written for SQLite.
-const MIGRATIONS: &[(&str, &str)] = &[("initial", include_str!("../../migrations/0001_initial.sql"))];
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("initial", include_str!("../../migrations/0001_initial.sql")),
+    ("late reviews", include_str!("../../migrations/0002_late_reviews.sql")),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
