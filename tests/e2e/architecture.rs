@@ -38,6 +38,7 @@ fn the_crates_under_activities_do_not_know_temporal() {
         "acp",
         "channel",
         "dispatch",
+        "egress",
         "executor",
         "llm",
         "mcp",

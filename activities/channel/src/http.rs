@@ -5,8 +5,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use abide_egress::{Guard, HttpClient, HttpError};
 use abide_proto::failure::{retry_after, root_cause};
-use reqwest::{Client, RequestBuilder, StatusCode, redirect::Policy};
+use reqwest::{RequestBuilder, StatusCode};
 use serde_json::Value;
 
 use crate::Unsent;
@@ -14,10 +15,11 @@ use crate::Unsent;
 const MOST_BYTES: usize = 8 << 20;
 
 /// It never sends again by itself. A connection that was kept could turn out closed, and leave a message's outcome unknown.
-pub(crate) static CLIENT: LazyLock<Client> = LazyLock::new(|| {
-    let builder = Client::builder().redirect(Policy::none()).retry(reqwest::retry::never()).pool_max_idle_per_host(0);
-    let builder = builder.connect_timeout(Duration::from_secs(10)).timeout(Duration::from_secs(30));
-    builder.user_agent("abide").build().expect("these settings are sound")
+pub(crate) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
+    HttpClient::new(Guard::for_tenants(), |builder| {
+        let builder = builder.retry(reqwest::retry::never()).pool_max_idle_per_host(0);
+        builder.connect_timeout(Duration::from_secs(10)).timeout(Duration::from_secs(30)).user_agent("abide")
+    })
 });
 
 pub(crate) struct Answer {
@@ -28,14 +30,9 @@ pub(crate) struct Answer {
 }
 
 pub(crate) async fn exchange(request: RequestBuilder) -> Result<Answer, Unsent> {
-    let fate = |error: reqwest::Error| match (error.is_builder(), error.is_connect(), root_cause(&error.without_url()))
-    {
-        (true, _, why) => Unsent::Refused(format!("the channel's token or address cannot be used: {why}")),
-        (_, true, why) => Unsent::Deferred(format!("the provider cannot be reached: {why}"), None),
-        (_, _, why) => Unsent::Lost(why),
-    };
-    let (mut response, mut body) = (request.send().await.map_err(fate)?, Vec::new());
-    while let Some(chunk) = response.chunk().await.map_err(fate)?.filter(|_| body.len() < MOST_BYTES) {
+    let mut response = CLIENT.send(request).await.map_err(unsent)?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(unsent)?.filter(|_| body.len() < MOST_BYTES) {
         body.extend(chunk);
     }
     Ok(Answer {
@@ -43,6 +40,18 @@ pub(crate) async fn exchange(request: RequestBuilder) -> Result<Answer, Unsent> 
         retry_after: retry_after(response.headers(), SystemTime::now()),
         body: serde_json::from_slice(&body).unwrap_or_default(),
     })
+}
+
+fn unsent(error: impl Into<HttpError>) -> Unsent {
+    let error: HttpError = error.into();
+    let why = root_cause(&error);
+    if error.is_permanent() {
+        Unsent::Refused(format!("the channel's token or address cannot be used: {why}"))
+    } else if error.is_unsent() {
+        Unsent::Deferred(format!("the provider cannot be reached: {why}"), None)
+    } else {
+        Unsent::Lost(why)
+    }
 }
 
 impl Answer {

@@ -88,7 +88,7 @@ impl Desk<'_> {
             LoadSkill => ok(skills::load(&self.services.store, &self.context.pin, &text("name"), given("file")).await?),
             WebFetch => {
                 let allowed = self.context.pin.workspace().allowed_hosts;
-                ok(web::fetch(&text("url"), &allowed, web::is_public).await.map_err(Error::Refused)?)
+                ok(web::fetch(&text("url"), &allowed, &web::CLIENT).await.map_err(Error::Refused)?)
             }
         }))
     }

@@ -7,6 +7,8 @@ use abide_proto::{document::GitSource, variables::Values};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::git_egress::GitEgress;
+
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 const MOST_OUTPUT: u64 = 64 << 20;
 
@@ -26,6 +28,8 @@ pub(crate) struct Invocation<'a> {
     env: BTreeMap<String, String>,
     input: Vec<u8>,
     worst_status: i32,
+    /// The repository that it connects to, if any.
+    remote: Option<String>,
 }
 
 impl Git {
@@ -40,7 +44,15 @@ impl Git {
         let owned = |(key, value): (&str, &str)| (key.to_owned(), value.to_owned());
         let agent = std::env::var("SSH_AUTH_SOCK").map(|socket| ("SSH_AUTH_SOCK".to_owned(), socket));
         let env = env.map(owned).into_iter().chain(agent).collect();
-        Invocation { git: self, folder, settings: settings.map(owned).into(), env, input: Vec::new(), worst_status: 0 }
+        Invocation {
+            git: self,
+            folder,
+            settings: settings.map(owned).into(),
+            env,
+            input: Vec::new(),
+            worst_status: 0,
+            remote: None,
+        }
     }
 
     /// Into a folder that is empty. Gives the commit.
@@ -69,8 +81,11 @@ impl Git {
 }
 
 impl Invocation<'_> {
+    /// Every run that connects to a repository needs this.
+    ///
     /// The token goes in a header for this host alone, and into no file or command line.
     pub fn logged_in(mut self, url: &str) -> Self {
+        self.remote = Some(url.to_owned());
         let Some(url) = url::Url::parse(url).ok().filter(|url| url.scheme().starts_with("http")) else { return self };
         let usable = &TOKENS[..if url.host_str() == Some("github.com") { 2 } else { 1 }];
         if let Some(token) = usable.iter().filter_map(|name| self.git.tokens.get(*name)).find(|token| !token.is_empty())
@@ -101,7 +116,13 @@ impl Invocation<'_> {
     }
 
     pub async fn run(self, args: &[&str]) -> Result<Vec<u8>, String> {
-        let Self { git, folder, settings, mut env, input, worst_status } = self;
+        let Self { git, folder, mut settings, mut env, input, worst_status, remote } = self;
+        let mut egress = match &remote {
+            Some(remote) => GitEgress::for_remote(remote).await?,
+            None => GitEgress::default(),
+        };
+        settings.append(&mut egress.settings);
+        env.extend(egress.env.drain(..));
         env.insert("GIT_CONFIG_COUNT".into(), settings.len().to_string());
         for (index, (key, value)) in settings.into_iter().enumerate() {
             env.extend([(format!("GIT_CONFIG_KEY_{index}"), key), (format!("GIT_CONFIG_VALUE_{index}"), value)]);
@@ -127,7 +148,10 @@ impl Invocation<'_> {
         drop(process.leash);
         match (0..=worst_status).contains(&status) {
             true => Ok(output),
-            false => Err(abide_proto::message::clip(String::from_utf8_lossy(&complaint).trim().to_owned(), 1000)),
+            false => {
+                let complaint = String::from_utf8_lossy(&complaint).trim().to_owned();
+                Err(abide_proto::message::clip(egress.last_error().unwrap_or(complaint), 1000))
+            }
         }
     }
 }

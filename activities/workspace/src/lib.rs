@@ -7,6 +7,7 @@ pub mod changes;
 mod commands;
 mod edit;
 mod git;
+mod git_egress;
 mod jobs;
 mod journal;
 mod layout;

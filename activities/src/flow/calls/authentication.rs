@@ -9,7 +9,7 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
 use super::{
-    http::{PLAIN, fetch, form},
+    http::{CLIENT, Redirects, fetch, form},
     items, pairs, plain,
 };
 use crate::flow::{Flowing, Task};
@@ -62,7 +62,10 @@ async fn token(settings: &Value, discovers: bool) -> Result<String, Problem> {
         found.ok_or_else(|| Trouble::Authentication.because(format!("the answer has no `{name}`")))
     };
     let endpoint = match discovers {
-        true => field(fetch(PLAIN.get(at(".well-known/openid-configuration"))).await?, "token_endpoint")?,
+        true => {
+            let discovery = CLIENT.get(at(".well-known/openid-configuration"));
+            field(fetch(discovery, Redirects::Stop).await?, "token_endpoint")?
+        }
         false => at(settings["endpoints"]["token"].as_str().unwrap_or("oauth2/token")),
     };
     let (client, words) =
@@ -71,7 +74,7 @@ async fn token(settings: &Value, discovers: bool) -> Result<String, Problem> {
         "grant_type": settings["grant"], "scope": words("scopes"), "audience": words("audiences"),
         "username": settings["username"], "password": settings["password"],
     });
-    let mut request = PLAIN.post(endpoint);
+    let mut request = CLIENT.post(endpoint);
     if client["authentication"] == "client_secret_basic" {
         request = request.basic_auth(plain(&client["id"]), client["secret"].as_str());
     } else {
@@ -81,5 +84,5 @@ async fn token(settings: &Value, discovers: bool) -> Result<String, Problem> {
         true => request.json(&pairs(&fields).collect::<Value>()),
         false => request.header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form(pairs(&fields))),
     };
-    field(fetch(request).await?, "access_token")
+    field(fetch(request, Redirects::Stop).await?, "access_token")
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use abide_dispatch::Ticket;
+use abide_egress::Guard;
 use abide_proto::{
     failure::root_cause,
     flow::problem::{Problem, Trouble},
@@ -14,7 +15,7 @@ use serde_json::json;
 use tonic::{
     Code, Status,
     codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
-    transport::{ClientTlsConfig, Endpoint},
+    transport::{Channel, ClientTlsConfig, Endpoint, Uri},
 };
 
 use super::{
@@ -25,9 +26,13 @@ use super::{
 use crate::flow::{Flowing, Task};
 
 const MAIN: &str = "main.proto";
+const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+const TLS_PORT: u16 = 443;
 
 struct Grpc {
-    endpoint: Endpoint,
+    origin: Uri,
+    /// It is set only where the task has no timeout of its own.
+    time_limit: Option<Duration>,
     method: MethodDescriptor,
     message: DynamicMessage,
     authorization: Option<(String, String)>,
@@ -45,19 +50,21 @@ impl Task<'_> {
         let message = DynamicMessage::deserialize(method.input(), arguments)
             .map_err(|error| Trouble::Validation.because(format!("`arguments`: {error}")))?;
 
-        let port = service["port"].as_u64().unwrap_or(443);
-        let address = format!("{}://{}:{port}", if port == 443 { "https" } else { "http" }, plain(&service["host"]));
-        let secure = |endpoint: Endpoint| {
-            if port == 443 { endpoint.tls_config(ClientTlsConfig::new().with_enabled_roots()) } else { Ok(endpoint) }
-        };
-        let endpoint = Endpoint::from_shared(address).and_then(secure).map_err(|error| unusable(root_cause(&error)))?;
-        let endpoint = endpoint.connect_timeout(Duration::from_secs(30));
-        let endpoint =
-            if self.record.deadline.is_none() { endpoint.timeout(Duration::from_secs(300)) } else { endpoint };
+        let port = service["port"].as_u64().unwrap_or(TLS_PORT.into());
+        let scheme = if port == u64::from(TLS_PORT) { "https" } else { "http" };
+        let origin = format!("{scheme}://{}:{port}", plain(&service["host"])).parse::<Uri>().ok();
+        let origin = origin.filter(|origin| origin.port_u16().map(u64::from) == Some(port));
+        let origin = origin.ok_or_else(|| unusable("`service.host` and `service.port` are not an address".into()))?;
+        let time_limit = if self.record.deadline.is_none() { Some(Duration::from_secs(300)) } else { None };
         let logged =
             json!({"method": method.full_name(), "host": shown["service"]["host"], "arguments": shown["arguments"]});
-        let grpc =
-            Grpc { endpoint, method, message, authorization: self.authorization(&real["authentication"]).await? };
+        let grpc = Grpc {
+            origin,
+            time_limit,
+            method,
+            message,
+            authorization: self.authorization(&real["authentication"]).await?,
+        };
         self.send("grpc", logged, false, &grpc).await
     }
 }
@@ -94,16 +101,44 @@ fn find(
     }
 }
 
+impl Grpc {
+    /// Connects to an address that the guard has checked, so that tonic does not resolve the name again.
+    async fn connect(&self) -> Result<Channel, String> {
+        let host = self.origin.host().unwrap_or_default();
+        let port = self.origin.port_u16().unwrap_or(TLS_PORT);
+        let addresses = Guard::for_tenants().resolve(host, port).await.map_err(|error| error.to_string())?;
+        let mut last_error = String::new();
+        for address in &addresses {
+            let scheme = self.origin.scheme_str().unwrap_or_default();
+            let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
+                .map_err(|error| root_cause(&error))?
+                .origin(self.origin.clone())
+                .connect_timeout(CONNECT_LIMIT / addresses.len() as u32);
+            if port == TLS_PORT {
+                let tls = ClientTlsConfig::new().with_enabled_roots().domain_name(host.trim_matches(['[', ']']));
+                endpoint = endpoint.tls_config(tls).map_err(|error| root_cause(&error))?;
+            }
+            if let Some(limit) = self.time_limit {
+                endpoint = endpoint.timeout(limit);
+            }
+            match endpoint.connect().await {
+                Ok(channel) => return Ok(channel),
+                Err(error) => last_error = root_cause(&error),
+            }
+        }
+        Err(last_error)
+    }
+}
+
 impl Request for Grpc {
     async fn send(&self, _: &Ticket<'_>) -> Sent {
-        let connect = async {
-            let mut client = tonic::client::Grpc::new(self.endpoint.connect().await?);
-            client.ready().await.map(|()| client)
+        let mut client = match self.connect().await {
+            Ok(channel) => tonic::client::Grpc::new(channel),
+            Err(why) => return Sent::Not(why),
         };
-        let mut client = match connect.await {
-            Ok(client) => client,
-            Err(error) => return Sent::Not(root_cause(&error)),
-        };
+        if let Err(error) = client.ready().await {
+            return Sent::Not(root_cause(&error));
+        }
         let mut request = tonic::Request::new(self.message.clone());
         if let Some(header) = self.authorization.as_ref().and_then(|(_, header)| header.parse().ok()) {
             request.metadata_mut().insert("authorization", header);

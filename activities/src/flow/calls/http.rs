@@ -3,13 +3,14 @@
 use std::{sync::LazyLock, time::Duration};
 
 use abide_dispatch::Ticket;
+use abide_egress::{Guard, HttpClient, HttpError};
 use abide_proto::{
     failure::root_cause,
     flow::problem::{Problem, Trouble},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use reqwest::{Client, Method, Response, header::CONTENT_TYPE, redirect::Policy};
+use reqwest::{Method, Response, header::CONTENT_TYPE};
 use serde_json::{Value, json};
 use url::Url;
 
@@ -25,13 +26,25 @@ const MOST_BYTES: usize = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(300);
 
 /// It never sends again by itself. A connection that was kept could turn out closed, and leave a write's outcome unknown.
-fn client(redirects: Policy) -> Client {
-    let builder = Client::builder().redirect(redirects).retry(reqwest::retry::never()).pool_max_idle_per_host(0);
-    builder.connect_timeout(Duration::from_secs(30)).user_agent("abide").build().expect("these settings are sound")
+pub(super) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
+    HttpClient::new(Guard::for_tenants(), |builder| {
+        let builder = builder.retry(reqwest::retry::never()).pool_max_idle_per_host(0);
+        builder.connect_timeout(Duration::from_secs(30)).user_agent("abide")
+    })
+});
+
+#[derive(Clone, Copy)]
+pub(super) enum Redirects {
+    Follow,
+    Stop,
 }
 
-pub(super) static PLAIN: LazyLock<Client> = LazyLock::new(|| client(Policy::none()));
-static FOLLOWING: LazyLock<Client> = LazyLock::new(|| client(Policy::limited(5)));
+async fn execute(request: reqwest::Request, redirects: Redirects) -> Result<Response, HttpError> {
+    match redirects {
+        Redirects::Follow => CLIENT.execute_following_redirects(request).await,
+        Redirects::Stop => CLIENT.execute(request).await,
+    }
+}
 
 struct Http {
     request: reqwest::Request,
@@ -47,7 +60,7 @@ impl Task<'_> {
         let unusable = |why: String| Trouble::Configuration.because(why);
         let method = Method::from_bytes(plain(&real["method"]).to_uppercase().as_bytes())
             .map_err(|_| unusable("`method` is no HTTP method".into()))?;
-        let mut request = PLAIN.request(method.clone(), self.address(&real["endpoint"], &real["query"]).await?);
+        let mut request = CLIENT.request(method.clone(), self.address(&real["endpoint"], &real["query"]).await?);
         for (name, value) in pairs(&real["headers"]).chain(self.authorization(&real["authentication"]).await?) {
             request = request.header(name, value);
         }
@@ -104,11 +117,11 @@ impl Task<'_> {
             }
             return Ok(tokio::fs::read(&path).await.map_err(|error| unreadable(error.to_string()))?);
         }
-        let mut request = FOLLOWING.get(self.address(endpoint, &Value::Null).await?);
+        let mut request = CLIENT.get(self.address(endpoint, &Value::Null).await?);
         if let Some((name, value)) = self.authorization(&endpoint["authentication"]).await? {
             request = request.header(name, value);
         }
-        Ok(fetch(request).await?)
+        Ok(fetch(request, Redirects::Follow).await?)
     }
 
     pub(super) fn local_path(&self, endpoint: &Value) -> Flowing<Option<std::path::PathBuf>> {
@@ -126,9 +139,11 @@ pub(super) fn form(fields: impl Iterator<Item = (String, String)>) -> String {
 }
 
 /// The body of an answer that is a success.
-pub(super) async fn fetch(request: reqwest::RequestBuilder) -> Result<Vec<u8>, Problem> {
+pub(super) async fn fetch(request: reqwest::RequestBuilder, redirects: Redirects) -> Result<Vec<u8>, Problem> {
     let failed = |error: reqwest::Error| Trouble::Communication.because(root_cause(&error.without_url()));
-    let response = request.timeout(Duration::from_secs(60)).send().await.map_err(failed)?;
+    let request = request.timeout(Duration::from_secs(60)).build().map_err(failed)?;
+    let response =
+        execute(request, redirects).await.map_err(|error| Trouble::Communication.because(root_cause(&error)))?;
     let (status, url) = (response.status(), response.url().clone());
     match body(response).await.map_err(failed)?.filter(|_| status.is_success()) {
         Some(bytes) => Ok(bytes),
@@ -156,11 +171,12 @@ async fn body(mut response: Response) -> reqwest::Result<Option<Vec<u8>>> {
 impl Request for Http {
     async fn send(&self, _: &Ticket<'_>) -> Sent {
         let request = self.request.try_clone().expect("its body is in memory");
-        let client = if self.takes_redirects && request.method().is_safe() { &FOLLOWING } else { &PLAIN };
-        let response = match client.execute(request).await {
+        let redirects =
+            if self.takes_redirects && request.method().is_safe() { Redirects::Follow } else { Redirects::Stop };
+        let response = match execute(request, redirects).await {
             Ok(response) => response,
-            Err(error) if error.is_connect() => return Sent::Not(root_cause(&error.without_url())),
-            Err(error) => return Sent::Lost(root_cause(&error.without_url())),
+            Err(error) if error.is_unsent() => return Sent::Not(root_cause(&error)),
+            Err(error) => return Sent::Lost(root_cause(&error)),
         };
         let (status, headers) = (response.status(), response.headers().clone());
         let bytes = match body(response).await {

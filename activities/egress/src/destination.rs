@@ -1,0 +1,94 @@
+//! One entry of `egress.allow` or `egress.deny`.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+};
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use url::Host;
+
+use crate::address::without_translation;
+
+/// For example `tools.internal`, `*.corp.example:443`, `10.1.0.0/16`, `10.1.2.3:8080` or `[fd00::1]:8080`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Destination {
+    hosts: Hosts,
+    /// Without a port, the entry covers every port.
+    pub(crate) port: Option<u16>,
+}
+
+#[derive(Clone, Debug)]
+enum Hosts {
+    Network(IpNet),
+    Name(String),
+    /// The suffix begins with a dot.
+    NamesEndingIn(String),
+}
+
+impl Destination {
+    /// `name` is the host name that resolved to `address`, if there was one.
+    pub(crate) fn covers(&self, name: Option<&str>, address: IpAddr, port: Option<u16>) -> bool {
+        if self.port.is_some() && self.port != port {
+            return false;
+        }
+        let name = name.unwrap_or_default().trim_end_matches('.').to_ascii_lowercase();
+        match &self.hosts {
+            Hosts::Network(network) => network.contains(&address) || network.contains(&without_translation(address)),
+            Hosts::Name(listed) => name == *listed,
+            Hosts::NamesEndingIn(suffix) => name.ends_with(suffix),
+        }
+    }
+}
+
+impl FromStr for Destination {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if let Ok(address) = text.parse::<SocketAddr>() {
+            return Ok(Self { hosts: Hosts::Network(address.ip().into()), port: Some(address.port()) });
+        }
+        if let Some(hosts) = parse_hosts(text) {
+            return Ok(Self { hosts, port: None });
+        }
+        if let Some((hosts, port)) = text.rsplit_once(':')
+            && let Some(hosts) = parse_hosts(hosts)
+            && let Ok(port) = port.parse()
+        {
+            return Ok(Self { hosts, port: Some(port) });
+        }
+        Err(format!(
+            "`{text}` is not a host or a network; write it like tools.internal, *.corp.example:443, 10.1.2.3:8080 or 10.1.0.0/16"
+        ))
+    }
+}
+
+impl TryFrom<String> for Destination {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+fn parse_hosts(text: &str) -> Option<Hosts> {
+    if let Ok(network) = text.parse::<IpNet>() {
+        return Some(Hosts::Network(network));
+    }
+    if let Ok(address) = text.parse::<IpAddr>() {
+        return Some(Hosts::Network(address.into()));
+    }
+    match text.strip_prefix("*.") {
+        Some(parent) => Some(Hosts::NamesEndingIn(format!(".{}", parse_name(parent)?))),
+        None => Some(Hosts::Name(parse_name(text)?)),
+    }
+}
+
+fn parse_name(text: &str) -> Option<String> {
+    match Host::parse(text.trim_end_matches('.')) {
+        Ok(Host::Domain(name)) if !name.contains(['*', ',']) => Some(name),
+        _ => None,
+    }
+}
