@@ -4,6 +4,7 @@ use abide_tests::{Issuer, Output, Play, Reply, eventually};
 use serde_json::json;
 
 use crate::{
+    coder::has,
     secrets::places_holding,
     shop::{Shop, Transport, calls, charge, lookup},
 };
@@ -140,4 +141,51 @@ async fn a_token_can_go_into_a_header_of_the_files_own() {
     assert!(shop.tools.journal("initialize")[0]["headers"]["x-token"].as_str().unwrap().starts_with("s3cr3t."));
     let own = shop.abide(&["connect", "shop", "--env", "SHOP_KEY=my-own"]).await.exits(1).stderr;
     assert!(own.contains("refused the credentials"), "{own}");
+}
+
+#[tokio::test]
+async fn a_client_secret_stays_with_its_first_issuer_until_the_owner_names_another() {
+    let auth = "auth: {grant: client_credentials, client_id: abide, client_secret: '${SHOP_KEY}'}";
+    let (shop, first) = guarded([], "{}", auth).await;
+    let connect =
+        async |server, secret: &str| shop.abide(&["connect", server, "--env", &format!("SHOP_KEY={secret}")]).await;
+    let define = async |name: &str, url: &str, auth: &str| {
+        let spec = format!("{{http: {{url: '{url}'}}, env: {{SHOP_KEY: {{is_secret: true}}}}, {auth}}}");
+        shop.apply(&format!("{{kind: McpServer, metadata: {{name: {name}}}, spec: {spec}}}")).await;
+    };
+    connect("shop", "s3cr3t-of-the-client").await.exits(0);
+
+    let second = Issuer::start(&shop.tools.url).await;
+    shop.tools.trust(&second);
+    define("moved", &format!("{}?moved", shop.tools.url), auth).await;
+    for (server, secret) in [("shop", "s3cr3t-of-the-client"), ("shop", "rotated"), ("moved", "s3cr3t-of-the-client")] {
+        has(&connect(server, secret).await.exits(1).stderr, &[&format!("belongs to {}", first.url()), "auth.issuer"]);
+    }
+    assert!(second.grants().is_empty());
+
+    define("shop", &shop.tools.url, &auth.replace("grant:", &format!("issuer: '{}', grant:", second.url()))).await;
+    connect("shop", "s3cr3t-of-the-client").await.exits(0);
+    assert!(!second.grants().is_empty());
+}
+
+#[tokio::test]
+async fn a_login_from_before_issuers_were_recorded_keeps_working_and_binds_its_secret() {
+    let (shop, first) = guarded([], "{}", "auth: {client_id: abide, client_secret: '${SHOP_KEY}'}").await;
+    let arguments = ["shop", "--env", "SHOP_KEY=s3cr3t-of-the-client"];
+    let forget_issuers = async || {
+        let delete = sqlx::query("DELETE FROM settings WHERE name LIKE 'OAuth issuer%'");
+        assert_eq!(delete.execute(&mut shop.database().await).await.unwrap().rows_affected(), 2);
+    };
+    shop.log_in(&arguments).await.exits(0);
+
+    forget_issuers().await;
+    first.expire_access_tokens();
+    shop.abide(&[&["connect"], &arguments[..]].concat()).await.exits(0);
+    assert_eq!(first.grants(), ["authorization_code", "refresh_token"]);
+
+    forget_issuers().await;
+    let second = Issuer::start(&shop.tools.url).await;
+    shop.tools.trust(&second);
+    has(&shop.log_in(&arguments).await.exits(1).stderr, &[&format!("belongs to {}", first.url())]);
+    assert!(second.grants().is_empty());
 }

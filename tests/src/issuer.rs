@@ -63,6 +63,10 @@ impl Issuer {
         issuer
     }
 
+    pub fn url(&self) -> String {
+        self.books().url.clone()
+    }
+
     /// Who sits at the browser from now on.
     pub fn sign_in(&self, person: &'static str) {
         self.books().person = person;

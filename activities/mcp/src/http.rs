@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use abide_egress::{Guard, HttpClient};
 use abide_proto::failure::chain;
 use futures::{StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
@@ -34,8 +35,10 @@ type Headers = HashMap<HeaderName, HeaderValue>;
 type Events = BoxStream<'static, Result<Sse, SseError>>;
 
 /// One for all sessions, since making one reads the system's certificates. It holds no cookie and no credential.
-static CLIENT: LazyLock<Result<reqwest::Client, String>> = LazyLock::new(|| {
-    reqwest::Client::builder()
+static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| HttpClient::new(Guard::for_tenants(), configure_client));
+
+fn configure_client(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
+    builder
         .retry(reqwest::retry::never())
         // On HTTP/2 all runs would share one connection, and so its limit on streams, and its reset.
         .http1_only()
@@ -48,9 +51,7 @@ static CLIENT: LazyLock<Result<reqwest::Client, String>> = LazyLock::new(|| {
         .connect_timeout(Duration::from_secs(10))
         // Servers drop idle connections after 5 s or so. A write that met the drop would count as unknown.
         .pool_idle_timeout(Duration::from_secs(1))
-        .build()
-        .map_err(|error| chain(&error))
-});
+}
 
 #[derive(Clone)]
 pub(crate) struct Http {
@@ -68,12 +69,12 @@ struct State {
 }
 
 impl Http {
-    pub fn new(site: &Site, meter: Meter) -> Result<Self, String> {
+    pub async fn new(site: &Site, meter: Meter) -> Result<Self, String> {
         let mut url = Url::parse(&site.url).map_err(|error| format!("`{}` is not a URL: {error}", site.url))?;
         if !site.query.is_empty() {
             url.query_pairs_mut().extend_pairs(&site.query);
         }
-        let client = CLIENT.clone()?;
+        let client = CLIENT.client_for_origin(&url).await.map_err(|error| chain(&error))?;
         Ok(Self { client, url, meter, state: Arc::default() })
     }
 

@@ -18,6 +18,9 @@ use rmcp::transport::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::oauth_http::{OAUTH_CLIENT, authorization_manager};
+
+const DISCOVERY_LIMIT: Duration = Duration::from_secs(10);
 /// Below the store's lease on a refresh.
 const RENEWAL_LIMIT: Duration = Duration::from_secs(30);
 
@@ -218,7 +221,7 @@ impl Keyring {
         &self,
         challenge: Option<&str>,
     ) -> Result<(AuthorizationManager, AuthorizationMetadata, InMemoryCredentialStore), AuthError> {
-        let (mut manager, credentials) = (AuthorizationManager::new(&self.url).await?, InMemoryCredentialStore::new());
+        let (mut manager, credentials) = (authorization_manager(&self.url).await?, InMemoryCredentialStore::new());
         manager.set_credential_store(credentials.clone());
         if let Some(issuer) = &self.auth.issuer {
             manager.set_expected_issuer(issuer)?;
@@ -239,6 +242,7 @@ impl Keyring {
             }
             resolution => resolution?.metadata,
         };
+        self.check_issuer(&metadata).await?;
         manager.set_metadata(metadata.clone());
         Ok((manager, metadata, credentials))
     }
@@ -248,8 +252,8 @@ impl Keyring {
         let origin = |url: &str| Some(reqwest::Url::parse(url).ok()?.origin().ascii_serialization());
         let own = origin(&self.url)
             .filter(|own| own == expected_issuer.trim_end_matches('/') && self.auth.issuer.is_none())?;
-        let response =
-            plain_client()?.get(format!("{own}/.well-known/oauth-authorization-server")).send().await.ok()?;
+        let request = OAUTH_CLIENT.get(format!("{own}/.well-known/oauth-authorization-server"));
+        let response = OAUTH_CLIENT.send(request.timeout(DISCOVERY_LIMIT)).await.ok()?;
         let metadata: AuthorizationMetadata = response.json().await.ok()?;
         let urls = [
             metadata.issuer.as_ref()?,
@@ -261,14 +265,11 @@ impl Keyring {
 
     /// What the server says to a request without a token. rmcp would ask with a GET, which some keep open for ever.
     async fn challenge(&self) -> Option<String> {
-        let ping = plain_client()?.post(&self.url).header("accept", "application/json, text/event-stream");
-        let response = ping.json(&json!({"jsonrpc": "2.0", "id": 0, "method": "ping"})).send().await.ok()?;
+        let ping = OAUTH_CLIENT.post(&self.url).header("accept", "application/json, text/event-stream");
+        let ping = ping.json(&json!({"jsonrpc": "2.0", "id": 0, "method": "ping"})).timeout(DISCOVERY_LIMIT);
+        let response = OAUTH_CLIENT.send(ping).await.ok()?;
         Some(response.headers().get("www-authenticate")?.to_str().ok()?.to_owned())
     }
-}
-
-fn plain_client() -> Option<reqwest::Client> {
-    reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(Duration::from_secs(10)).build().ok()
 }
 
 impl Saved {

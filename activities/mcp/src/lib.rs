@@ -3,12 +3,14 @@
 mod delivery;
 mod handshake;
 mod http;
+mod issuer_binding;
 mod keyring;
 mod line;
 mod listener;
 mod listing;
 mod login;
 mod meter;
+mod oauth_http;
 mod output;
 mod resources;
 mod server;

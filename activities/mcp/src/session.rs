@@ -77,7 +77,7 @@ impl Session {
         server.mount().await.map_err(|error| failed(error.to_string()))?;
         let http = match &server.endpoint {
             Endpoint::Http(site) => {
-                Some(Http::new(site, meter.clone()).map_err(|why| failed(opening.mask.text(&why)))?)
+                Some(Http::new(site, meter.clone()).await.map_err(|why| failed(opening.mask.text(&why)))?)
             }
             Endpoint::Stdio(_) => None,
         };

@@ -1,7 +1,7 @@
 //! OAuth logins, encrypted, and the lease that allows one refresh at a time.
 
 use abide_proto::{
-    id::{QuestionId, RunId},
+    id::{Digest, QuestionId, RunId},
     question::{Action, Request},
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -47,6 +47,10 @@ impl ServerKey {
     }
 }
 
+fn issuer_setting(client: &Digest) -> String {
+    format!("OAuth issuer: {client}")
+}
+
 impl Store {
     pub async fn login<T: DeserializeOwned>(&self, server: &ServerKey) -> Result<StoredLogin<T>> {
         let select = sql::query_as("SELECT sealed, version, challenge FROM logins WHERE org = $1 AND server = $2");
@@ -58,6 +62,20 @@ impl Store {
             version,
             challenge,
         })
+    }
+
+    /// The authorization server that an OAuth client is bound to. `client` is a keyed digest, which reveals no secret.
+    pub async fn oauth_issuer(&self, client: &Digest) -> Result<Option<String>> {
+        self.setting(&issuer_setting(client)).await
+    }
+
+    /// Binds the client unless it is bound already, and gives the issuer that stands.
+    pub async fn bind_oauth_issuer(&self, client: &Digest, issuer: &str) -> Result<String> {
+        self.first_setting(&issuer_setting(client), issuer).await
+    }
+
+    pub async fn replace_oauth_issuer(&self, client: &Digest, issuer: &str) -> Result<()> {
+        self.set_setting(&issuer_setting(client), issuer).await
     }
 
     pub async fn note_challenge(&self, server: &ServerKey, challenge: &str) -> Result<()> {
