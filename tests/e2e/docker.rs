@@ -168,7 +168,7 @@ async fn a_plugin_runs_in_a_container_that_dials_over_tls_is_stopped_when_idle_a
     stack.use_model(&model);
     Authority::generate().install(&stack);
     let config = format!(
-        "mode = 'cloud'\n[api]\nlisten = '127.0.0.1:{port}'\ntls_cert = 'cert.pem'\ntls_key = 'key.pem'
+        "mode = 'cloud'\negress.allow = ['127.0.0.1']\n[api]\nlisten = '127.0.0.1:{port}'\ntls_cert = 'cert.pem'\ntls_key = 'key.pem'
          [sandbox]\ndriver = 'docker'\nimage = 'abide:1'\naddress = 'https://127.0.0.1:{port}'\nca_file = 'ca.pem'\nidle_seconds = 3"
     );
     stack.write("home/config.toml", config);

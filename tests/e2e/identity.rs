@@ -51,13 +51,13 @@ async fn only_abide_says_who_the_caller_is() {
 #[tokio::test]
 async fn a_cloud_worker_starts_no_program_unless_it_is_allowed_to() {
     let shop = Shop::playing([]).await;
-    shop.reconfigure_worker("mode = 'cloud'").await;
+    shop.reconfigure_worker("mode = 'cloud'\negress.allow = ['127.0.0.1']").await;
     shop.json(0, &["run", "clerk", "hi"]).await;
     shop.apply(&shop.yaml(Transport::Stdio)).await;
     assert_eq!(shop.json(1, &["connect", "shop"]).await["error"]["reason"], "MCP_STDIO_FORBIDDEN");
     assert_eq!(shop.json(1, &["run", "clerk", "hi"]).await["reason"]["code"], "MCP_STDIO_FORBIDDEN");
     assert_eq!(shop.tools.journal("initialize").len(), 1);
 
-    shop.reconfigure_worker("mode = 'cloud'\nallow_stdio = true").await;
+    shop.reconfigure_worker("mode = 'cloud'\negress.allow = ['127.0.0.1']\nallow_stdio = true").await;
     shop.json(0, &["run", "clerk", "hi"]).await;
 }

@@ -23,6 +23,7 @@ mod dispatch;
 mod docker;
 mod documents;
 mod drift;
+mod egress;
 mod errors;
 mod flows;
 mod guards;

@@ -13,7 +13,7 @@ use crate::{
 
 pub async fn use_sandboxes(stack: &Stack, settings: &str) {
     stack.abide(&["down"]).await.exits(0);
-    stack.write("home/config.toml", format!("mode = 'cloud'\n[sandbox]\n{settings}"));
+    stack.write("home/config.toml", format!("mode = 'cloud'\negress.allow = ['127.0.0.1']\n[sandbox]\n{settings}"));
 }
 
 pub fn ask() -> crate::coder::Call {

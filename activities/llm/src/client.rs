@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use abide_egress::{Guard, HttpClient};
 use abide_proto::{
     failure::{Code, root_cause},
     message::{Part, calls_of},
@@ -17,15 +18,23 @@ use crate::{
 /// How long the end of a body is waited for, once the reply is whole.
 const LAST_BYTES: Duration = Duration::from_secs(1);
 
-pub struct Client(reqwest::Client);
+pub struct Client {
+    for_workers_addresses: HttpClient,
+    for_callers_addresses: HttpClient,
+}
 
 impl Client {
     /// An attempt fails when the model has sent no byte for as long as `stall`.
-    pub fn new(stall: Duration) -> Result<Self, reqwest::Error> {
-        // A redirect would take the key to an address that nobody chose.
-        let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
-        let builder = builder.user_agent(concat!("abide/", env!("CARGO_PKG_VERSION")));
-        builder.connect_timeout(Duration::from_secs(10)).read_timeout(stall).build().map(Self)
+    pub fn new(stall: Duration) -> Self {
+        // Redirects stay off, since one would take the key to an address that nobody chose.
+        let configure = move |builder: reqwest::ClientBuilder| {
+            let builder = builder.user_agent(concat!("abide/", env!("CARGO_PKG_VERSION")));
+            builder.connect_timeout(Duration::from_secs(10)).read_timeout(stall)
+        };
+        Self {
+            for_workers_addresses: HttpClient::new(Guard::unrestricted(), configure),
+            for_callers_addresses: HttpClient::new(Guard::for_tenants(), configure),
+        }
     }
 
     /// `spent` is set to what the request has cost, also where it fails halfway.
@@ -51,7 +60,8 @@ impl Client {
         spent: &mut Tokens,
         mut on_text: impl FnMut(&str) + Send,
     ) -> Result<Reply, Error> {
-        let mut post = self.0.post(endpoint.url.clone()).header("content-type", "application/json");
+        let http = if endpoint.is_chosen_by_caller { &self.for_callers_addresses } else { &self.for_workers_addresses };
+        let mut post = http.post(endpoint.url.clone()).header("content-type", "application/json");
         let body = match endpoint.format {
             Format::Anthropic => serde_json::to_vec(&anthropic::body(model, request)),
             Format::Chat => serde_json::to_vec(&chat::body(model, request)),
@@ -73,8 +83,11 @@ impl Client {
                 .chain([("x-abide-provider", model.provider.clone())])
                 .fold(post, |post, (name, value)| post.header(name, value));
         }
-        let response = post.body(body).send().await.map_err(|error| {
+        let response = http.send(post.body(body)).await.map_err(|error| {
             let (origin, setting) = (endpoint.url.origin().ascii_serialization(), model.address_setting());
+            if error.is_permanent() {
+                return Code::LlmBadRequest.because(format!("{setting} cannot be used: {}", root_cause(&error))).into();
+            }
             Error::transient(format!("cannot reach {origin} ({}); check the server and {setting}", root_cause(&error)))
         })?;
 
@@ -200,7 +213,7 @@ mod tests {
         let (listener, replied) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Notify::new());
         let host = [("OLLAMA_HOST".to_owned(), listener.local_addr().unwrap().to_string())].into_iter().collect();
         let model = Registry::default().model("ollama/qwen3").unwrap();
-        let (client, endpoint) = (Client::new(Duration::from_secs(60)).unwrap(), model.endpoint(&host, &host).unwrap());
+        let (client, endpoint) = (Client::new(Duration::from_secs(60)), model.endpoint(&host, &host).unwrap());
         let ask =
             async || client.complete(&model, &endpoint, &Request::default(), &mut Tokens::default(), |_| {}).await;
 

@@ -43,6 +43,8 @@ pub struct Endpoint {
     pub(crate) format: Format,
     pub(crate) key: Option<String>,
     pub(crate) is_proxy: bool,
+    /// Whether the run gave this address, and not the worker's operator.
+    pub(crate) is_chosen_by_caller: bool,
 }
 
 const OPENAI: &str = "https://api.openai.com/v1";
@@ -111,7 +113,8 @@ impl Model {
             }
             host => format!("http://{host}:11434/v1"),
         };
-        self.at(&base, format_at(&address), key.transpose().map_err(missing)?, false)
+        let endpoint = self.at(&base, format_at(&address), key.transpose().map_err(missing)?, false)?;
+        Ok(Endpoint { is_chosen_by_caller: address != workers, ..endpoint })
     }
 
     fn at(&self, base: &str, format: Format, key: Option<&String>, is_proxy: bool) -> Result<Endpoint, Failure> {
@@ -131,7 +134,7 @@ impl Model {
             Code::LlmBadRequest
                 .because(format!("{} must be a URL that starts with http:// or https://", self.address_setting()))
         })?;
-        Ok(Endpoint { url, format, key, is_proxy })
+        Ok(Endpoint { url, format, key, is_proxy, is_chosen_by_caller: false })
     }
 
     /// For messages: what a person has to look at.

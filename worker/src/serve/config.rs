@@ -9,6 +9,7 @@ use std::{
 };
 
 use abide_activities::{HarnessSettings, Settings};
+use abide_egress::TenantAccess;
 use abide_llm::{Provider, Proxy, Registry};
 use abide_proto::{document::Notify, variables::placeholders};
 use abide_store::Store;
@@ -27,6 +28,7 @@ use crate::{env, local::home::Home};
 pub struct Config {
     mode: Mode,
     allow_stdio: bool,
+    egress: abide_egress::Settings,
     classifier_model: Option<String>,
     email: String,
     providers: BTreeMap<String, Provider>,
@@ -67,6 +69,20 @@ impl Config {
     pub fn owner(&self) -> String {
         let email = Some(self.email.trim().to_owned()).filter(|email| !email.is_empty());
         email.or(env("USER")).unwrap_or("owner".into())
+    }
+
+    /// This has to come before the worker makes any client.
+    pub fn install_egress_guard(&self) -> Result<()> {
+        let access = match self.mode {
+            Mode::Local => TenantAccess::Unrestricted,
+            Mode::Cloud => TenantAccess::PublicOnly,
+        };
+        let has_proxy_variable =
+            ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"].iter().any(|name| env(name).is_some());
+        if access == TenantAccess::PublicOnly && has_proxy_variable && self.egress.proxy.is_none() {
+            tracing::warn!("tenants' requests do not use the environment's proxy; set `egress.proxy` in config.toml");
+        }
+        abide_egress::install(self.egress.clone(), access).map_err(|why| anyhow!("config.toml cannot be used: {why}"))
     }
 
     pub fn console(&self) -> Result<ConsoleConfig> {

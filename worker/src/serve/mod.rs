@@ -79,6 +79,7 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
 
 async fn serve(home: &Home, options: &Options, leads: bool, stopping: &CancellationToken) -> Result<()> {
     let config = Config::load(home)?;
+    config.install_egress_guard()?;
     let (notify, tcp) = (config.notify()?, config.api.bind(home.path()).await?);
     let (console, temporal_ui) = (Arc::new(config.console()?), config.temporal_ui()?);
     let pages = if leads { console.bind(home).await? } else { None };
@@ -97,7 +98,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     let (providers, allow_commands) =
         (Providers { names: settings.registry.variables(), values: settings.providers.clone() }, settings.allow_stdio);
     let activities =
-        Activities::new(store.clone(), executor.clone(), abide_llm::Client::new(config.stall())?, settings).await?;
+        Activities::new(store.clone(), executor.clone(), abide_llm::Client::new(config.stall()), settings).await?;
     let workers = pollers::Pollers::new(
         temporal.client.clone(),
         activities.clone(),
@@ -117,7 +118,9 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     tasks.spawn(temporal.clone().look_after(home.clone()));
 
     let run_url = config.run_url.clone().or(console.address(home).map(|address| address + "/runs/{run}"));
-    tasks.spawn(notifier::Notifier { store: store.clone(), executor: executor.clone(), run_url }.run());
+    let workers_webhook = notify.as_ref().and_then(|notify| notify.webhook.clone());
+    tasks
+        .spawn(notifier::Notifier { store: store.clone(), executor: executor.clone(), run_url, workers_webhook }.run());
 
     let token = read_or_create(&home.token_file(), Keys::generate)?;
     let api = Api {

@@ -1,10 +1,15 @@
 //! Tells people that a run waits for them, has failed or has completed. Each notification arrives at least once.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use abide_channel::standard_webhooks::signature;
+use abide_egress::{Guard, HttpClient};
 use abide_executor::{Executor, Launch};
 use abide_proto::{
+    event::EventKind,
     failure::root_cause,
     message::clip,
     run::{Run, RunState},
@@ -21,31 +26,33 @@ const ATTEMPT_LIMIT: Duration = Duration::from_secs(15);
 /// With waits that double from a second to an hour, that is about a day.
 const ATTEMPTS: u32 = 36;
 
+static WORKERS_CLIENT: LazyLock<HttpClient> =
+    LazyLock::new(|| HttpClient::new(Guard::unrestricted(), |builder| builder));
+static AGENTS_CLIENT: LazyLock<HttpClient> = LazyLock::new(|| HttpClient::new(Guard::for_tenants(), |builder| builder));
+
 pub struct Notifier {
     pub store: Store,
     pub executor: Arc<dyn Executor>,
     /// With `{run}` for the id.
     pub run_url: Option<String>,
+    /// The webhook in `config.toml`. The operator chose it, so the egress guard does not apply to it.
+    pub workers_webhook: Option<String>,
 }
 
 impl Notifier {
     pub async fn run(self) -> Result<()> {
-        let http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?;
         loop {
             let due = self.store.take_notifications(ATTEMPT_LIMIT + Duration::from_secs(5)).await.unwrap_or_default();
-            if futures::future::join_all(due.iter().map(|notification| self.attempt(&http, notification)))
-                .await
-                .is_empty()
-            {
+            if futures::future::join_all(due.iter().map(|notification| self.attempt(notification))).await.is_empty() {
                 sleep(Duration::from_millis(500)).await;
             }
         }
     }
 
-    async fn attempt(&self, http: &reqwest::Client, notification: &Notification) {
+    async fn attempt(&self, notification: &Notification) {
         let Notification { id, run, attempt, .. } = notification;
         let outcome =
-            timeout(ATTEMPT_LIMIT, self.deliver(http, notification)).await.unwrap_or(Err(anyhow!("it took over 15 s")));
+            timeout(ATTEMPT_LIMIT, self.deliver(notification)).await.unwrap_or(Err(anyhow!("it took over 15 s")));
         let again_in = outcome.err().and_then(|error| {
             tracing::warn!(%run, attempt, of = ATTEMPTS, %error, "a notification was not delivered");
             (*attempt < ATTEMPTS).then(|| Duration::from_secs((1 << (attempt - 1).min(12)).min(3600)))
@@ -55,11 +62,7 @@ impl Notifier {
         }
     }
 
-    async fn deliver(
-        &self,
-        http: &reqwest::Client,
-        Notification { id, run, state, at, target, .. }: &Notification,
-    ) -> Result<()> {
+    async fn deliver(&self, Notification { id, run, state, at, target, attempt }: &Notification) -> Result<()> {
         let run = self.store.run(*run).await?;
         let link = self.run_url.as_ref().map(|url| url.replace("{run}", &run.id.to_string()));
         let text = format!(
@@ -82,6 +85,8 @@ impl Notifier {
 
         if let Some(url) = &target.notify.webhook {
             let now = jiff::Timestamp::now().as_second();
+            let is_workers_own = self.workers_webhook.as_ref() == Some(url);
+            let http: &HttpClient = if is_workers_own { &WORKERS_CLIENT } else { &AGENTS_CLIENT };
             let mut post = http
                 .post(url)
                 .header("content-type", "application/json")
@@ -91,8 +96,16 @@ impl Notifier {
                 post = post.header("webhook-signature", signature(secret, &format!("{id}.{now}.{body}")));
             }
             // The address may be a secret, so no error may quote it.
-            let status =
-                post.body(body).send().await.map_err(|error| anyhow!(root_cause(&error.without_url())))?.status();
+            let sent = http.send(post.body(body)).await;
+            if let Err(error) = &sent
+                && error.is_permanent()
+                && !is_workers_own
+                && *attempt == 1
+            {
+                let message = format!("the agent's `notify.webhook` cannot be used: {}", root_cause(error));
+                self.store.log(run.id, EventKind::Warning { message }).await?;
+            }
+            let status = sent.map_err(|error| anyhow!(root_cause(&error)))?.status();
             ensure!(status.is_success(), "the webhook answered {status}");
         } else if let [program, args @ ..] = &target.notify.command[..] {
             let launch = Launch {
