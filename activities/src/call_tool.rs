@@ -68,8 +68,9 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
             Some(tool) => {
                 let guest = services.admit(&context).await?;
                 let target = McpTarget { services, guest: &guest, context: &context, server: &call.server };
-                let Some(progress) = dispatch(store, id, &context.subject(tool).await?, guest.tenure, &target).await?
-                else {
+                let subject = context.subject(tool).await?;
+                let sending = Box::pin(dispatch(store, id, &subject, guest.tenure, &target));
+                let Some(progress) = crate::review::as_agent_activity(services, &context, id, sending).await?? else {
                     continue;
                 };
                 // A call can bring new tools about, which the model's next turn should have.

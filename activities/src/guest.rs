@@ -12,7 +12,6 @@ use abide_proto::id::Digest;
 use abide_store::Tenure;
 use abide_workspace::{Brief, Handle, Means, Tenant, Workspace};
 use parking_lot::Mutex;
-use serde_json::json;
 use tokio::{
     sync::OnceCell,
     time::{Instant, sleep},
@@ -56,7 +55,7 @@ impl Guest {
     pub async fn workspace(&self, services: &Services, context: &RunContext, begins: bool) -> crate::Result<Handle> {
         let open = async || {
             let (store, session, run) = (&services.store, context.session, context.run);
-            let mark_key = store.keyed_digest(&json!(["marks", context.org]));
+            let mark_key = abide_workspace::mark_key(store, &context.org);
             let brief = Brief {
                 org: context.org.clone(),
                 session,

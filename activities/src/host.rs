@@ -85,6 +85,7 @@ impl Host {
         };
         let tidy = async {
             loop {
+                abide_workspace::finish_interrupted_reviews(&self.store, grounds).await;
                 let grounds = grounds.clone();
                 let _ = tokio::task::spawn_blocking(move || grounds.sweep()).await;
                 sleep(TIDY_EVERY).await;

@@ -1,18 +1,36 @@
 //! The activity that follows an answer: capture the change set, wait for its decisions, and carry them out.
 
-use std::collections::BTreeMap;
-
+use abide_proto::review::Author;
 use abide_proto::{
     contract::Readiness,
     event::EventKind,
-    id::RunId,
-    message::clip,
-    review::{Change, FileDecision, Leaf},
+    id::{CallId, RunId},
+    review::{FileDecision, Leaf},
 };
 use abide_store::StoredChanges;
-use abide_workspace::{Error, Handle};
+use abide_workspace::{Error, Handle, Rejection};
 
 use crate::{Result, Services, context::RunContext, unless_stopped};
+
+/// A server's tool may write to a local folder too. What changes there during its call is the agent's.
+pub(crate) async fn as_agent_activity<T>(
+    services: &Services,
+    context: &RunContext,
+    call: CallId,
+    work: impl Future<Output = T>,
+) -> Result<T> {
+    let has_local_folder = context.pin.setting.folders().next().is_some();
+    if !has_local_folder || !services.contexts.get(context.family).await?.pin.edits() {
+        return Ok(work.await);
+    }
+    let workspace = unless_stopped(&services.store, context.run, services.workspace(context, false)).await?;
+    let activity = call.operation().to_string();
+    workspace.begin_activity(activity.clone(), Author::Agent).await?;
+    let outcome = work.await;
+    // If this scan fails, the next one still puts the changes down to the agent.
+    let _ = workspace.end_activity(activity).await;
+    Ok(outcome)
+}
 
 /// Any number of attempts may have come before, and stopped anywhere.
 pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>> {
@@ -50,19 +68,14 @@ pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>
 
 async fn reconcile(services: &Services, context: &RunContext, workspace: &Handle, set: StoredChanges) -> Result<()> {
     let (store, run) = (&services.store, context.run);
-    let decided = |decision| {
-        set.changes
-            .files
-            .iter()
-            .filter(|change| set.decision(&change.path) == Some(decision))
-            .cloned()
-            .collect::<Vec<Change>>()
-    };
-    let (approved, rejected) = (decided(FileDecision::Approved).len() as u32, decided(FileDecision::Rejected));
-    let mut events = vec![EventKind::Reconciled { approved, restored: rejected.len() as u32 }];
+    let approved: Vec<_> =
+        set.changes.files.iter().filter(|change| set.decision(&change.path) == Some(FileDecision::Approved)).collect();
+    let rejected = Rejection::all_of(&set);
+    let mut events = vec![EventKind::Reconciled { approved: approved.len() as u32, restored: rejected.len() as u32 }];
     let withheld =
-        decided(FileDecision::Approved).into_iter().filter(|change| matches!(change.after, Some(Leaf::Secret { .. })));
-    let left_out: Vec<_> = withheld.map(|change| change.path).chain(set.changes.secrets.clone()).take(20).collect();
+        approved.iter().filter(|change| !change.protected && matches!(change.after, Some(Leaf::Secret { .. })));
+    let left_out: Vec<_> =
+        withheld.map(|change| change.path.clone()).chain(set.changes.secrets.clone()).take(20).collect();
     let conflicts = workspace.take_back(rejected).await?;
     if !conflicts.is_empty() {
         return Ok(store.await_review(run, &conflicts).await.map(drop)?);
@@ -73,7 +86,7 @@ async fn reconcile(services: &Services, context: &RunContext, workspace: &Handle
         other => other?,
     }
     for (name, source) in
-        context.pin.setting.repositories().filter(|_| approved > 0 && context.pin.workspace().write_back)
+        context.pin.setting.repositories().filter(|_| !approved.is_empty() && context.pin.workspace().write_back)
     {
         let (branch, task) = (format!("abide/{run}"), store.message_of(run).await?.0);
         let subject: String =
@@ -89,20 +102,5 @@ async fn reconcile(services: &Services, context: &RunContext, workspace: &Handle
             left_out: left_out.clone(),
         }));
     }
-    Ok(store.record_reconciled(run, events, notice(&set)).await?)
-}
-
-/// The model would otherwise take its edits to be there.
-fn notice(set: &StoredChanges) -> Option<String> {
-    let mut paths = BTreeMap::<_, Vec<&str>>::new();
-    for (path, ruling) in set.rulings.iter().filter(|(_, ruling)| ruling.decision != FileDecision::Approved) {
-        paths.entry((ruling.decision, &ruling.comment)).or_default().push(path);
-    }
-    let line = |((decision, comment), paths): ((_, &Option<String>), Vec<&str>)| {
-        let fate = if decision == FileDecision::Kept { "changed by hand instead" } else { "taken back" };
-        let comment = comment.as_ref().map(|comment| format!(" They said: {comment}")).unwrap_or_default();
-        format!("\nRejected, and {fate}: {}.{comment}", clip(paths.join(", "), 4000))
-    };
-    let lines: String = paths.into_iter().map(line).collect();
-    (!lines.is_empty()).then(|| format!("[abide] A person has reviewed your edits.{lines}"))
+    Ok(store.record_reconciled(run, events, &set).await?)
 }

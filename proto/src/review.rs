@@ -1,9 +1,14 @@
 //! What a run has changed in its workspace, and what people say to it.
 
+mod tracking;
+
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use strum::{Display, EnumString};
 
+pub use self::tracking::{Author, Authorship, IgnoredFiles};
 use crate::id::{ChangeSetId, Digest, RunId};
 
 /// A larger file has no diff.
@@ -26,6 +31,14 @@ pub enum Leaf {
     Secret {
         mark: Digest,
     },
+    /// An ignored or secret file, whose content is stored only encrypted.
+    Encrypted {
+        mark: Digest,
+        size: u64,
+        mode: u32,
+        blob: Digest,
+        blob_size: u64,
+    },
 }
 
 impl Leaf {
@@ -33,18 +46,18 @@ impl Leaf {
         match self {
             Self::File { sha256, .. } => Some(sha256.clone()),
             Self::Link { target } => Some(Digest::of_bytes(target.as_bytes())),
-            Self::Secret { .. } => None,
+            Self::Secret { .. } | Self::Encrypted { .. } => None,
         }
     }
 
     pub fn size(&self) -> u64 {
-        if let Self::File { size, .. } = self { *size } else { 0 }
+        if let Self::File { size, .. } | Self::Encrypted { size, .. } = self { *size } else { 0 }
     }
 
     /// In octal, with the file's type, as git writes it.
     pub fn mode(&self) -> Option<String> {
         match self {
-            Self::File { mode, .. } => Some(format!("{:o}", 0o100_000 | mode)),
+            Self::File { mode, .. } | Self::Encrypted { mode, .. } => Some(format!("{:o}", 0o100_000 | mode)),
             Self::Link { .. } => Some("120000".into()),
             Self::Secret { .. } => None,
         }
@@ -55,7 +68,7 @@ impl Leaf {
             Self::File { binary: true, .. } => Some(Hidden::Binary),
             Self::File { size, .. } => (*size > LARGEST_SHOWN).then_some(Hidden::TooLarge),
             Self::Link { .. } => None,
-            Self::Secret { .. } => Some(Hidden::HoldsSecret),
+            Self::Secret { .. } | Self::Encrypted { .. } => Some(Hidden::HoldsSecret),
         }
     }
 }
@@ -67,6 +80,29 @@ pub struct Change {
     pub old_path: Option<String>,
     pub before: Option<Leaf>,
     pub after: Option<Leaf>,
+    /// The file is ignored or secret. It can be taken back, but its content is never shown.
+    // These two fields are left out while they are unset, since a change's digest covers its JSON.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub protected: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared: Option<Shared>,
+}
+
+/// Why a change may hold a person's work as well as the agent's. Rejecting it is a conflict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+pub enum Shared {
+    #[strum(to_string = "you changed it too, and your edit cannot be separated from the agent's")]
+    Edited,
+    #[strum(to_string = "it changed while no tool of the agent was known to run, so the edit may be yours")]
+    UnknownAuthor,
+}
+
+/// A version of a file that is no longer in the workspace, and that a person can get back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedFile {
+    pub path: String,
+    pub leaf: Leaf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
@@ -94,6 +130,10 @@ pub enum Hidden {
 }
 
 impl Change {
+    pub fn new(path: String, before: Option<Leaf>, after: Option<Leaf>) -> Self {
+        Self { path, old_path: None, before, after, protected: false, shared: None }
+    }
+
     pub fn kind(&self) -> ChangeKind {
         match (&self.before, &self.after) {
             _ if self.old_path.is_some() => ChangeKind::Rename,
@@ -112,8 +152,17 @@ impl Change {
         }
     }
 
+    /// Why approving it has to be acknowledged. A protected file needs no such thing, since its copy stays.
     pub fn hidden(&self) -> Option<Hidden> {
+        if self.protected {
+            return None;
+        }
         self.after.iter().chain(&self.before).find_map(Leaf::hidden).filter(|_| !self.keeps_content())
+    }
+
+    /// False if the content of one of its sides is not stored in the clear.
+    pub fn fits_in_patch(&self) -> bool {
+        !self.protected && !matches!(self.after, Some(Leaf::Secret { .. }))
     }
 
     /// It covers the diff too, which follows from the two hashes.
@@ -135,10 +184,19 @@ impl Change {
 pub struct Changes {
     /// By path.
     pub files: Vec<Change>,
-    /// The secret paths that have changed. That cannot be undone, so there is nothing to decide.
+    /// The secret paths that have changed. Those that can be taken back are among the files too.
     pub secrets: Vec<String>,
     /// The first 100 new paths that are ignored, and so are not reviewed.
     pub ignored: Vec<String>,
+    /// The ignored paths that were deleted or changed, and of which there is no copy. A folder ends in `/`.
+    #[serde(default)]
+    pub lost: Vec<String>,
+    /// The first 100 paths that a person changed during the run. Those edits are not among the files.
+    #[serde(default)]
+    pub own_edits: Vec<String>,
+    /// What a person had saved in shared files that the agent then changed again.
+    #[serde(default)]
+    pub own_versions: BTreeMap<String, Leaf>,
 }
 
 impl Changes {
@@ -147,7 +205,7 @@ impl Changes {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.files.is_empty() && self.secrets.is_empty()
+        self.files.is_empty() && self.secrets.is_empty() && self.lost.is_empty() && self.own_versions.is_empty()
     }
 }
 
@@ -159,6 +217,30 @@ pub enum FileDecision {
     Rejected,
     /// After a conflict: the file stays as the person has left it.
     Kept,
+    /// The file is taken back even though that overwrites a person's edit.
+    Overwritten,
+}
+
+impl FileDecision {
+    pub fn takes_back(self) -> bool {
+        matches!(self, Self::Rejected | Self::Overwritten)
+    }
+}
+
+/// One request of one person.
+pub struct FileDecisions {
+    pub files: BTreeMap<String, RequestedDecision>,
+    /// How many files had a decision when the person saw the set, if the front end knows.
+    pub decisions_seen: Option<u32>,
+    pub by: String,
+    pub comment: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct RequestedDecision {
+    pub decision: FileDecision,
+    /// False for a file that is only covered by its folder, or by "all".
+    pub is_named: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
@@ -170,7 +252,7 @@ pub enum ReviewState {
     AwaitingReview,
     Decided,
     Reconciled,
-    /// The run has ended without it.
+    /// The run has ended before its review. Its files can still be decided.
     Failed,
 }
 
@@ -185,6 +267,25 @@ pub struct ChangeSet {
     pub changes: Vec<ShownChange>,
     pub secrets: Vec<String>,
     pub ignored: Vec<String>,
+    #[serde(default)]
+    pub lost: Vec<String>,
+    #[serde(default)]
+    pub own_edits: Vec<String>,
+    /// How many versions of files `abide download --overwritten` would save.
+    #[serde(default)]
+    pub overwritten: u32,
+}
+
+impl ChangeSet {
+    /// Whether it takes decisions now.
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, ReviewState::AwaitingReview | ReviewState::Failed)
+            && self.changes.iter().any(ShownChange::is_open)
+    }
+
+    pub fn can_take_back(&self, path: &str) -> bool {
+        self.changes.iter().any(|change| change.path == path)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -199,9 +300,13 @@ pub struct ShownChange {
     /// The hunks of a unified diff. A byte that is not UTF-8 is written `\xNN`.
     pub diff: Option<String>,
     pub hidden: Option<Hidden>,
+    #[serde(default)]
+    pub protected: bool,
+    #[serde(default)]
+    pub shared: Option<Shared>,
     pub digest: Digest,
     pub decision: Option<FileDecision>,
-    /// It was rejected, and cannot be restored since somebody has changed it meanwhile.
+    /// It was rejected, and has not been restored since somebody else has changed it too.
     pub conflict: bool,
 }
 
@@ -223,4 +328,17 @@ pub struct Review {
     pub undecided: u32,
     /// The first 20 paths.
     pub conflicts: Vec<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_that_was_stored_without_the_newer_fields_keeps_its_digest() {
+        let stored = json!({"path": "a", "old_path": null, "before": null, "after": {"link": {"target": "b"}}});
+        let changes: Changes =
+            serde_json::from_value(json!({"files": [stored], "secrets": [], "ignored": []})).unwrap();
+        assert_eq!(changes.files[0].digest(), Digest::of_json(&stored));
+    }
 }

@@ -116,7 +116,7 @@ pub fn verb(change: &ShownChange) -> ChangeKind {
 }
 
 /// What its diff does not show.
-pub fn remarks(ShownChange { mode, old_mode, diff, hidden, .. }: &ShownChange) -> Vec<String> {
+pub fn remarks(ShownChange { mode, old_mode, diff, hidden, protected, shared, .. }: &ShownChange) -> Vec<String> {
     let file_mode = |git_mode: &str| match git_mode {
         "120000" => "a link".into(),
         _ => format!("mode {}", git_mode[2..].trim_start_matches('0')),
@@ -128,6 +128,8 @@ pub fn remarks(ShownChange { mode, old_mode, diff, hidden, .. }: &ShownChange) -
         _ => None,
     });
     remarks.extend(hidden.map(|why| format!("not shown, since {why}")));
+    remarks.extend(protected.then(|| "not shown, since it is ignored or secret".into()));
+    remarks.extend(shared.map(|why| why.to_string()));
     remarks.extend((diff.as_deref() == Some("")).then(|| "empty".into()));
     remarks
 }

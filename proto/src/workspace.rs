@@ -85,6 +85,18 @@ pub fn escaped_byte(c: char) -> Option<u8> {
     u32::from(c).checked_sub(ESCAPES).map(|byte| byte as u8).filter(|byte| !byte.is_ascii())
 }
 
+/// A path's bytes, as the file system has them.
+pub fn path_bytes(path: &str) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(path.len());
+    for c in path.chars() {
+        match escaped_byte(c) {
+            Some(byte) => bytes.push(byte),
+            None => bytes.extend(c.encode_utf8(&mut [0; 4]).as_bytes()),
+        }
+    }
+    bytes
+}
+
 /// Whether it can be the name of one file or folder.
 pub fn is_file_name(name: &str) -> bool {
     !matches!(name, "" | "." | "..")
@@ -93,7 +105,7 @@ pub fn is_file_name(name: &str) -> bool {
         && !name.contains(|c: char| c == '/' || c.is_control())
 }
 
-/// Whether the file's content may never be captured, shown, published or stored.
+/// Whether the file's content may never be shown, published, or stored in the clear.
 pub fn is_secret(path: &str) -> bool {
     let path = path.to_lowercase();
     let mut parts = path.rsplit('/').filter(|part| !matches!(*part, "" | "."));

@@ -30,7 +30,7 @@ const TABLE: [(&str, &str); 12] = [
     (
         "read run approve admin",
         "GetResources GetPlugins ListRuns ListSchedules ListInbox ListOperations GetQuestion GetReview GetPatch GetHistory RecordRun \
-         ListServers GetSpending CreateSignIn KeepPresence AskAsPeer",
+         GetOverwrittenFiles ListServers GetSpending CreateSignIn KeepPresence AskAsPeer",
     ),
     ("run admin own", "SendEvent"),
     ("run admin", "StartRun ControlRun RecoverRun ControlSchedule GetRunToken TestAgent"),

@@ -171,7 +171,7 @@ async fn a_canary_in_a_secret_file_is_nowhere() {
         assert_eq!(approval["tool"], tool);
         coder.abide(&["approve", &id]).await.exits(0);
     }
-    assert_eq!(coder.changes(&run).await.keys().collect::<Vec<_>>(), ["a.txt", "alias", "copy.txt"]);
+    assert_eq!(coder.changes(&run).await.keys().collect::<Vec<_>>(), [".env", "a.txt", "alias", "copy.txt"]);
     let expected = [
         "MODE=[secret MODE]",
         "Nothing matches",
@@ -188,6 +188,7 @@ async fn a_canary_in_a_secret_file_is_nowhere() {
     has(&shown, &["secret .env", "secret new.PEM", "copy.txt (not shown, since it holds a secret)"]);
     coder.abide(&["review", &run, "--reject-all"]).await.exits(0);
     assert_eq!(coder.shell("cd repo; cat a.txt; ls").await, "one\na.txt\nb.txt\nnew.PEM\n");
+    assert_eq!(coder.text("repo/.env"), format!("MODE=production\nAPI_KEY={CANARY}\n"));
 
     let rows: Vec<Vec<u8>> =
         sqlx::query_scalar("SELECT zstd FROM contents").fetch_all(&mut coder.database().await).await.unwrap();

@@ -183,3 +183,28 @@ async fn a_tokens_permissions_and_organisation_hold() {
     assert_eq!(approver.get("/").await.0, 401);
     abide_tests::within("the end of the stream", stream.text()).await.unwrap();
 }
+
+#[tokio::test]
+async fn rejecting_all_from_a_page_that_is_out_of_date_says_what_stands() {
+    let coder = Coder::playing(in_turn([write("a.txt", "1"), write("b.txt", "2"), write("c.txt", "3")])).await;
+    let run = coder.run_in_repo().await;
+    coder.changes(&run).await;
+    let owner = Visit::as_owner(&coder).await;
+    let page = format!("/runs/{run}/review");
+    let reject_all = async || {
+        let shown = owner.get(&page).await.1;
+        let field =
+            |name: &str| shown.split(&format!("name=\"{name}\" value=\"")).nth(1).unwrap().split('"').next().unwrap();
+        format!("decision=rejected&set={}&decided={}", field("set"), field("decided"))
+    };
+    let out_of_date = reject_all().await;
+    coder.abide(&["review", &run, "--approve", "a.txt"]).await.exits(0);
+    let (status, refusal) = owner.post(&page, &out_of_date).await;
+    assert_ne!(status, 200);
+    has(&refusal, &["a.txt", "was already approved by ada", "nothing was decided"]);
+
+    // The files of a run that is cancelled meanwhile can still be decided here.
+    coder.abide(&["cancel", &run]).await.exits(0);
+    assert_eq!(owner.post(&page, &reject_all().await).await.0, 200);
+    assert_eq!(coder.shell("cd repo; cat *").await, "1two\n");
+}

@@ -147,6 +147,26 @@ async fn its_own_tools_ask_are_confined_and_their_edits_are_reviewed() {
     assert!(["work/a.txt", "work/b.txt", "outside"].iter().all(|file| !shop.folder().join(file).exists()));
 }
 
+#[tokio::test]
+async fn a_rejection_takes_back_its_own_tools_edits_and_spares_the_persons() {
+    let shop = scripted(vec![("#edit", vec![shell("echo 1 > first"), shell("echo 2 > second")])]).await;
+    shop.apply(&on_harness(&shop, &[])).await;
+    shop.write("work/README", "");
+    let run = shop.start(&["clerk", "#edit", "--workspace", "work"]).await;
+    for file in ["work/before-any-command", "work/after-a-command"] {
+        let approval = shop.approvals(&run).await.remove(0);
+        shop.write(file, "mine");
+        shop.abide(&["approve", &approval]).await.exits(0);
+    }
+    shop.json(3, &["wait", &run]).await;
+    assert_eq!(shop.json(0, &["review", &run]).await["own_edits"], json!(["before-any-command"]));
+    // The first command may have left a process behind, so the author of the second file is not known.
+    has(&shop.abide(&["review", &run, "--reject-all"]).await.exits(3).stderr, &["file  after-a-command"]);
+    shop.abide(&["review", &run, "--keep", "after-a-command"]).await.exits(0);
+    let left = ["before-any-command", "after-a-command", "first", "second"];
+    assert_eq!(left.map(|file| shop.folder().join("work").join(file).exists()), [true, true, false, false]);
+}
+
 /// Like a real model after a crash, it makes its last call again, unless that has got a result in this turn.
 fn stubborn(asked: &Asked) -> Play {
     let has_result = |word| asked.results.iter().any(|result| result.contains(word));

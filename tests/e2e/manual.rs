@@ -153,6 +153,8 @@ async fn in_a_project(reader: &mut Reader) {
             reader.shop.completed(&run).await;
             reader.types("review", "abide review RUN --patch", &[("RUN", &run)], 0).await;
             reader.shell("test -f b.rs && test ! -e src/a.rs && grep -q b.rs changes.patch").await.exits(0);
+            reader.types("review", "abide download RUN --overwritten", &[("RUN", &run)], 0).await;
+            reader.shell("grep -q a saved/src/a.rs").await.exits(0);
         }
         reader.shop.completed(&run).await;
     }

@@ -3,13 +3,14 @@
 use std::{fs, path::PathBuf};
 
 use abide_proto::id::Digest;
-use abide_tests::{Output, Play, eventually};
+use abide_tests::{Model, Output, Play, eventually};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
-    coder::{Coder, edit, has, in_turn, sh, write},
+    coder::{Call, Coder, background, edit, has, in_turn, sh, write},
     replay::check_history,
+    shop::{Shop, calls, lookup},
 };
 
 const ODD_FILES: &str = r#"cd repo
@@ -217,18 +218,150 @@ async fn a_terminal_decides_in_place() {
     assert_eq!(coder.text("repo/b.txt"), "two\n");
 }
 
+/// Restarts the worker with an API that takes tokens, and gives the settings with which Bo uses it.
+async fn bo_with(coder: &Coder, permission: &str) -> [(&'static str, String); 2] {
+    coder.abide(&["down"]).await.exits(0);
+    coder.write("home/config.toml", "[api]\nlisten = '127.0.0.1:0'");
+    let address = coder.json(0, &["up"]).await["api_address"].as_str().unwrap().to_owned();
+    [("ABIDE_ADDRESS", address), ("ABIDE_TOKEN", coder.token("default", "bo", permission).await)]
+}
+
+fn ask() -> Call {
+    ("!ask_user", json!({"question": "Go on?"}))
+}
+
 #[tokio::test]
-async fn a_cancelled_run_says_where_its_edits_are() {
-    let coder = Coder::playing(in_turn([write("a.txt", "half\n"), ("!ask_user", json!({"question": "Go on?"}))])).await;
+async fn rejecting_all_spares_the_persons_work_and_keeps_what_it_overwrites() {
+    let server = background("until test -e go; do sleep 0.05; done; echo background > late.txt; sleep 300");
+    let coder = Coder::playing(in_turn([write("a.txt", "agent's\n"), ask(), server, ask()])).await;
+    let run = coder.run_in_repo().await;
+    let (question, _) = coder.awaited(&run, "questions").await;
+    coder.shell("cd repo; echo mine >> b.txt; echo mine > notes.txt; echo mine >> a.txt").await;
+    coder.abide(&["answer", &question, "yes"]).await.exits(0);
+    let (question, _) = coder.awaited(&run, "questions").await;
+    coder.write("repo/go", "while a command ran\n");
+    eventually("the command's write", async || coder.folder().join("repo/late.txt").exists()).await;
+    coder.abide(&["answer", &question, "yes"]).await.exits(0);
+
+    assert_eq!(coder.changes(&run).await.keys().collect::<Vec<_>>(), ["a.txt", "go", "late.txt"]);
+    has(&coder.abide(&["review", &run]).await.stdout, &["a.txt (you changed it too", "yours b.txt, notes.txt"]);
+    has(&coder.abide(&["review", &run, "--reject-all"]).await.exits(3).stderr, &["file  a.txt", "--overwrite PATH"]);
+    let done = coder.abide(&["review", &run, "--overwrite", "a.txt"]).await.exits(0);
+    has(&done.stderr, &["3 taken back", "--overwritten -o FOLDER"]);
+    assert_eq!(coder.shell("cd repo; cat *").await, "one\ntwo\nmine\nmine\n");
+
+    assert_eq!(coder.json(0, &["gc", "--keep", "0s", "--grace", "0s"]).await["runs"], 0);
+    has(&coder.abide(&["download", &run, "--overwritten", "-o", "repo"]).await.exits(1).stderr, &["exists already"]);
+    coder.abide(&["download", &run, "--overwritten", "-o", "saved"]).await.exits(0);
+    assert_eq!(coder.shell("cd saved; cat a.txt go").await, "agent's\nmine\nwhile a command ran\n");
+
+    // Once those days are over, the run goes like any other.
+    sqlx::query("UPDATE overwritten_files SET kept_until = 0").execute(&mut coder.database().await).await.unwrap();
+    assert_eq!(coder.json(0, &["gc", "--keep", "0s"]).await["runs"], 1);
+}
+
+#[tokio::test]
+async fn what_changes_during_a_call_to_a_server_is_reviewed() {
+    let shop = Shop::playing([calls([lookup(1)])]).await;
+    let lookup = shop.tools.hold("lookup");
+    shop.write("work/README", "");
+    let run = shop.run(&["--workspace", "work"]).await;
+    lookup.reached().await;
+    shop.write("work/by-the-server", "");
+    lookup.open();
+    shop.json(3, &["wait", &run]).await;
+    assert_eq!(shop.json(0, &["review", &run]).await["changes"][0]["path"], "by-the-server");
+}
+
+#[tokio::test]
+async fn ignored_files_can_be_got_back_even_if_nobody_reviews() {
+    let coder = Coder::playing(in_turn([sh("rm -r dev.sqlite node_modules; : > .env")])).await;
+    coder
+        .shell(r"cd repo; printf '*.sqlite\nnode_modules\n' > .gitignore; echo rows > dev.sqlite; echo A=1 > .env; mkdir -p node_modules/a")
+        .await;
+    let reader = bo_with(&coder, "read").await;
+    let run = coder.run(&["--workspace", "repo", "--approve-all"]).await;
+    coder.completed(&run).await;
+    let warnings = json!(coder.logged(&run, "warning", "message").await).to_string();
+    has(&warnings, &["no copy of them: node_modules/", "--overwritten` saves them as they were: .env, dev.sqlite"]);
+    has(&coder.abide(&["review", &run]).await.stdout, &["delete dev.sqlite", "modify .env", "lost node_modules/"]);
+
+    let reader = reader.each_ref().map(|(name, value)| (*name, value.as_str()));
+    let refused = coder.abide_with(&reader, &["download", &run, "--overwritten"]).await.exits(1);
+    has(&refused.stderr, &["permission `admin`"]);
+    assert!(!coder.folder().join(".env").exists());
+    coder.abide(&["download", &run, "--overwritten", "-o", "repo", "--force"]).await.exits(0);
+    assert_eq!(coder.shell("cd repo; cat .env dev.sqlite").await, "A=1\nrows\n");
+}
+
+#[tokio::test]
+async fn all_and_a_folder_are_refused_once_somebody_else_has_decided_otherwise() {
+    let coder = Coder::playing(in_turn([sh("mkdir src; echo 1 | tee src/a src/b")])).await;
+    let bo = bo_with(&coder, "approve").await;
+    let run = coder.run_in_repo().await;
+    coder.changes(&run).await;
+    let bo = bo.each_ref().map(|(name, value)| (*name, value.as_str()));
+    coder.abide_with(&bo, &["review", &run, "--approve", "src/a"]).await.exits(0);
+    for late in [&["--reject-all"][..], &["--reject", "src"]] {
+        let refused = coder.abide(&[&["review", &run], late].concat()).await.exits(1);
+        has(&refused.stderr, &["`src/a` was already approved by bo", "nothing was decided"]);
+    }
+    coder.abide(&["review", &run, "--reject", "src/b"]).await.exits(0);
+    has(&coder.abide(&["review", &run, "--approve", "src"]).await.exits(1).stderr, &["`src/b` was already rejected"]);
+    assert_eq!(coder.shell("ls repo/src").await, "a\n");
+}
+
+#[tokio::test]
+async fn the_edits_of_a_cancelled_run_are_decided_like_any_others() {
+    let server = background("rm b.txt; head -c 2000000 /dev/urandom > big; touch ready; sleep 300");
+    let coder = Coder::playing(in_turn([write("a.txt", "half\n"), server, ask()])).await;
     let run = coder.run_in_repo().await;
     coder.awaited(&run, "questions").await;
+    eventually("the command's writes", async || coder.folder().join("repo/ready").exists()).await;
+    has(&coder.abide(&["review", &run, "--reject-all"]).await.exits(1).stderr, &["no change set"]);
     coder.abide(&["cancel", &run]).await.exits(0);
     coder.abide(&["wait", &run]).await.exits(1);
     has(&json!(coder.logged(&run, "warning", "message").await).to_string(), &["unreviewed"]);
     let shown = coder.abide(&["review", &run]).await.exits(0);
-    has(&(shown.stdout + &shown.stderr), &["-one\n+half", "--patch --reverse | git --work-tree=. apply"]);
-    // The folder is free again.
-    coder.run_in_repo().await;
+    has(&(shown.stdout + &shown.stderr), &["-one\n+half", "delete b.txt", "--reject-all"]);
+
+    // The folder is free again, and nothing is taken back while another run works there.
+    coder.define(json!({"workspace": {"review": false}})).await;
+    let other = coder.run_in_repo().await;
+    coder.awaited(&other, "approvals").await;
+    has(&coder.abide(&["review", &run, "--reject-all"]).await.exits(1).stderr, &["is working in"]);
+    coder.abide(&["cancel", &other]).await.exits(0);
+
+    coder.shell("cd repo; echo by hand > a.txt; echo mine > notes.txt").await;
+    has(&coder.abide(&["review", &run, "--approve", "ready"]).await.exits(0).stderr, &["3 of 4 left"]);
+    assert_eq!(coder.json(0, &["inbox"]).await["reviews"], json!([]));
+    has(&coder.abide(&["review", &run, "--reject-all"]).await.exits(3).stderr, &["Conflict", "file  a.txt"]);
+    has(&coder.abide(&["review", &run, "--keep", "a.txt"]).await.exits(0).stderr, &["1 file approved, 2 taken back"]);
+    assert_eq!(coder.shell("cd repo; ls; cat a.txt b.txt").await, "a.txt\nb.txt\nnotes.txt\nready\nby hand\ntwo\n");
+    assert_eq!(coder.json(0, &["show", &run]).await["state"], "cancelled");
+}
+
+#[tokio::test]
+async fn a_failed_run_goes_on_without_its_rejected_edits_and_is_reviewed_again() {
+    let model = Model::start(|asked| match (asked.turn, asked.user.len()) {
+        (0, _) => Play::Call(vec![write("rejected.txt", "1"), write("approved.txt", "2")]),
+        (1, 1) => Play::Refuse { status: 400, retry_after: None, message: "no".into() },
+        (1, _) => Play::Call(vec![sh("ls; touch later.txt")]),
+        _ => Play::say("done"),
+    });
+    let coder = Coder::with(model.await).await;
+    for workspace in [&["--workspace", "repo"][..], &[]] {
+        let run = coder.run(workspace).await;
+        coder.abide(&["wait", &run]).await.exits(1);
+        coder.abide(&["review", &run, "--approve", "approved.txt", "--reject-all", "-m", "not that"]).await.exits(0);
+        coder.abide(&["recover", &run]).await.exits(3);
+        assert_eq!(coder.changes(&run).await.keys().collect::<Vec<_>>(), ["later.txt"]);
+        has(&coder.model.last().user[1], &["taken back: rejected.txt. They said: not that"]);
+        let listed = &coder.results()[2];
+        assert!(listed.contains("approved.txt") && !listed.contains("rejected.txt"), "{listed}");
+        coder.abide(&["review", &run, "--reject-all"]).await.exits(0);
+        coder.abide(&["download", &run, "--overwritten", "rejected.txt", "later.txt", "-o", &run]).await.exits(0);
+    }
 }
 
 #[tokio::test]

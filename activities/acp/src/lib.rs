@@ -245,6 +245,11 @@ impl Harness {
         }
     }
 
+    /// Whether it has sent anything that nobody has read yet.
+    pub fn has_backlog(&self) -> bool {
+        !self.happenings.is_empty()
+    }
+
     /// What it has done while nobody listened.
     pub fn backlog(&mut self) -> Vec<Happening> {
         std::iter::from_fn(|| self.happenings.try_recv().ok()).take(BACKLOG).collect()

@@ -4,6 +4,7 @@
 //! permission, is that step's call, and takes the way of any other. The next step hands it the results. So the workflow, the
 //! gate, the ledger and the review do not know of it, and its process is only a cache: a new one is told where the last stood.
 
+mod authorship;
 mod briefing;
 mod leave;
 mod stretch;
@@ -145,6 +146,7 @@ struct Work<'a> {
 impl Work<'_> {
     /// Until there is a reply. What the harness has not been told is taken out of the outlook, and so stays for a later step.
     async fn advance(&mut self, mut kept: Option<Live>, outlook: &mut Outlook, notices: &Notices) -> Result<Live> {
+        self.note_step_begins(kept.as_ref()).await?;
         let mut starts = 1..MAX_STARTS;
         loop {
             if let Some(spent) = kept.take_if(|live| !self.can_go_on(live, outlook)) {

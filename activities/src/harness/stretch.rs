@@ -7,7 +7,6 @@ use abide_llm::Stop;
 use abide_proto::{
     event::EventKind,
     failure::{Code, Failure},
-    harness::Leave,
     message::{Part, ToolCall, text_of},
     run::CallOutcome,
 };
@@ -82,7 +81,10 @@ impl Work<'_> {
                     why.contains(abide_dispatch::COMMENT),
                 ));
             }
-            Some(call) => self.open(call).await?,
+            Some(call) => {
+                self.note_call_permitted(call).await?;
+                self.open(call).await?;
+            }
             None => {}
         }
         self.save().await?;
@@ -213,9 +215,7 @@ impl Work<'_> {
             _ if call.is_gateways() => drop(self.notes.open.remove(&call.id())),
             None => self.open(call).await?,
             Some(has_succeeded) => {
-                if matches!(call.kind(), Leave::Edit | Leave::Execute) {
-                    self.snapshot().await?;
-                }
+                self.note_call_ended(call).await?;
                 let outcome = if has_succeeded { CallOutcome::Ok } else { CallOutcome::Error };
                 let (title, output) = (self.veil_text(call.title()).await?, self.veil_text(call.output()).await?);
                 self.log(EventKind::HarnessCall { kind: call.kind(), title, outcome }, OwnCall::shortened(output))

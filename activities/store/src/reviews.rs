@@ -1,16 +1,25 @@
 //! Change sets, and the decisions on their files.
 
+mod decisions;
+mod late;
+mod overwritten;
+
 use std::collections::BTreeMap;
 
 use abide_proto::{
     event::EventKind,
     id::{ChangeSetId, Digest, RunId},
-    review::{Changes, FileDecision, Review},
+    message::clip,
+    review::{Changes, FileDecision, FileDecisions, Review},
+    run::RunState,
+    wording::short,
 };
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, Tenure, mint, sql,
+    Error, Letter, Result, Store, Tenure,
+    content::Packed,
+    mint, sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -21,12 +30,15 @@ pub struct StoredChanges {
     pub id: ChangeSetId,
     pub changes: Changes,
     pub reconciled: bool,
+    /// It was captured after its run had been cancelled or had failed.
+    pub is_late: bool,
     /// By path. A file without a decision has none.
     pub rulings: BTreeMap<String, FileRuling>,
 }
 
 pub struct FileRuling {
     pub decision: FileDecision,
+    pub by: String,
     pub comment: Option<String>,
     pub conflict: bool,
 }
@@ -39,6 +51,67 @@ impl StoredChanges {
     pub fn decision(&self, path: &str) -> Option<FileDecision> {
         self.rulings.get(path).map(|ruling| ruling.decision)
     }
+
+    /// For the model, which would otherwise take its edits to be there.
+    pub(crate) fn notice(&self) -> Option<String> {
+        let mut paths = BTreeMap::<_, Vec<&str>>::new();
+        for (path, ruling) in self.rulings.iter().filter(|(_, ruling)| ruling.decision != FileDecision::Approved) {
+            paths.entry((!ruling.decision.takes_back(), &ruling.comment)).or_default().push(path);
+        }
+        let line = |((is_kept, comment), paths): ((bool, &Option<String>), Vec<&str>)| {
+            let fate = if is_kept { "changed by hand instead" } else { "taken back" };
+            let comment = comment.as_ref().map(|comment| format!(" They said: {comment}")).unwrap_or_default();
+            format!("\nRejected, and {fate}: {}.{comment}", clip(paths.join(", "), 4000))
+        };
+        let lines: String = paths.into_iter().map(line).collect();
+        (!lines.is_empty()).then(|| format!("[abide] A person has reviewed your edits.{lines}"))
+    }
+}
+
+/// A set that was captured after its run had failed no longer counts once the run is recovered.
+const CURRENT_SET: &str =
+    "SELECT s.id, s.content, s.reconciled, s.late_life IS NOT NULL FROM change_sets s JOIN runs r ON r.id = s.run_id
+                           WHERE s.run_id = $1 AND COALESCE(s.late_life, r.life) = r.life";
+const RULINGS: &str = "SELECT path, decision, decided_by, comment, conflict FROM changed_files WHERE run_id = $1 AND decision IS NOT NULL";
+
+type RulingRow = (String, Text<FileDecision>, Option<String>, Option<String>, bool);
+
+fn rulings(rows: Vec<RulingRow>) -> BTreeMap<String, FileRuling> {
+    let ruling = |(path, Text(decision), by, comment, conflict): RulingRow| {
+        (path, FileRuling { decision, by: by.unwrap_or_default(), comment, conflict })
+    };
+    rows.into_iter().map(ruling).collect()
+}
+
+/// What a person has to hear of even if nobody looks at the review.
+fn warnings(run: RunId, changes: &Changes) -> Vec<String> {
+    let protected: Vec<&String> = changes
+        .files
+        .iter()
+        .filter(|change| change.protected && change.before.is_some())
+        .map(|change| &change.path)
+        .collect();
+    let secrets: Vec<&String> = changes.secrets.iter().filter(|path| !protected.contains(path)).collect();
+    let download = format!("`abide download {} --overwritten`", short(run));
+    let lists = [
+        ("secret files have changed, which is not reviewed and cannot be undone".to_owned(), secrets),
+        (
+            "ignored files were deleted or changed, and there is no copy of them".to_owned(),
+            changes.lost.iter().collect(),
+        ),
+        (format!("ignored or secret files were deleted or changed; {download} saves them as they were"), protected),
+        (
+            format!("the agent has changed files that you had edited; {download} saves your versions"),
+            changes.own_versions.keys().collect(),
+        ),
+    ];
+    let mut warnings = Vec::new();
+    for (what, paths) in lists.into_iter().filter(|(_, paths)| !paths.is_empty()) {
+        let named: Vec<&str> = paths.iter().take(NAMED).map(|path| path.as_str()).collect();
+        let more = if paths.len() > NAMED { format!(" and {} more", paths.len() - NAMED) } else { String::new() };
+        warnings.push(format!("{what}: {}{more}", named.join(", ")));
+    }
+    warnings
 }
 
 macro_rules! reviews_where {
@@ -70,60 +143,32 @@ impl Store {
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
         run.is_hosted_under(tenure)?;
-        let (id, content): (ChangeSetId, _) = (mint(), tx.put(&packed).await?);
-        let insert = "INSERT INTO change_sets (run_id, id, org, content, captured_at) VALUES ($1, $2, $3, $4, (SELECT now FROM clock))
-                      ON CONFLICT (run_id) DO NOTHING";
-        let insert = sql::query(insert).bind(Text(run.id())).bind(Text(id)).bind(&run.org).bind(Text(content));
-        if insert.execute(tx.db()).await?.rows_affected() == 0 {
-            return Ok(());
-        }
-        let decision = approved_by.map(|_| Text(FileDecision::Approved));
-        for files in changes.files.chunks(100) {
-            let mut insert = sql::query("INSERT INTO changed_files (run_id, decision, decided_by, path, key) VALUES ")
-                .bind(Text(run.id()))
-                .bind(decision)
-                .bind(approved_by);
-            for (index, change) in files.iter().enumerate() {
-                insert = insert
-                    .push_bind(if index == 0 { "($1, $2, $3, " } else { ", ($1, $2, $3, " }, &change.path)
-                    .push_bind(", ", key(&change.path))
-                    .push(")");
-            }
-            insert.execute(tx.db()).await?;
-        }
+        let Some(id) = tx.insert_change_set(&run, changes, &packed, approved_by).await? else { return Ok(()) };
         let answer = "UPDATE runs SET output = (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) WHERE id = $1";
         sql::query(answer).bind(Text(run.id())).execute(tx.db()).await?;
         tx.log(&run, EventKind::ChangesCaptured { change_set: id, files: changes.files.len() as u32 }, None).await?;
-        if !changes.secrets.is_empty() {
-            let paths = changes.secrets.iter().take(NAMED).cloned().collect::<Vec<_>>().join(", ");
-            let message = format!("secret files have changed, which is not reviewed and cannot be undone: {paths}");
+        for message in warnings(run.id(), changes) {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
         tx.commit().await
     }
 
     pub async fn change_set(&self, run: RunId) -> Result<Option<StoredChanges>> {
-        let select = sql::query_as("SELECT id, content, reconciled FROM change_sets WHERE run_id = $1").bind(Text(run));
-        let Some((Text(id), Text::<Digest>(content), reconciled)) = select.fetch_optional(&self.db.read).await? else {
+        let select = sql::query_as(CURRENT_SET).bind(Text(run));
+        let Some((Text(id), Text::<Digest>(content), reconciled, is_late)) =
+            select.fetch_optional(&self.db.read).await?
+        else {
             return Ok(None);
         };
-        let select =
-            "SELECT path, decision, comment, conflict FROM changed_files WHERE run_id = $1 AND decision IS NOT NULL";
-        let rows = sql::query_as(select).bind(Text(run)).fetch_all(&self.db.read).await?;
-        let ruling = |(path, Text(decision), comment, conflict)| (path, FileRuling { decision, comment, conflict });
-        let (changes, rulings) = (self.content(&content).await?, rows.into_iter().map(ruling).collect());
-        Ok(Some(StoredChanges { id, changes, reconciled, rulings }))
+        let rulings = rulings(sql::query_as(RULINGS).bind(Text(run)).fetch_all(&self.db.read).await?);
+        Ok(Some(StoredChanges { id, changes: self.content(&content).await?, reconciled, is_late, rulings }))
     }
 
     /// Has the run wait for a person, who has these conflicts to settle too. False if nothing is open.
     pub async fn await_review(&self, run: RunId, conflicts: &[String]) -> Result<bool> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
-        for path in conflicts {
-            let update =
-                "UPDATE changed_files SET conflict = TRUE WHERE run_id = $1 AND key = $2 AND decision = 'rejected'";
-            sql::query(update).bind(Text(run.id())).bind(key(path)).execute(tx.db()).await?;
-        }
+        tx.mark_conflicts(&run, conflicts).await?;
         if !conflicts.is_empty() {
             tx.log(&run, EventKind::ReviewConflict { paths: conflicts.iter().take(NAMED).cloned().collect() }, None)
                 .await?;
@@ -133,68 +178,64 @@ impl Store {
     }
 
     /// Records all of the decisions, or none. The first on a file stands, and only a conflict asks for another.
-    pub async fn decide_files(
-        &self,
-        run: RunId,
-        decisions: &[(String, FileDecision)],
-        by: &str,
-        comment: Option<&str>,
-    ) -> Result<()> {
+    ///
+    /// True if the run was cancelled or has failed, so that the caller has to carry the decisions out.
+    pub async fn decide_files(&self, run: RunId, decisions: &FileDecisions) -> Result<bool> {
         let (mut tx, run) = self.begin_on(run).await?;
-        let mut recorded = BTreeMap::<_, Vec<_>>::new();
-        for (path, decision) in decisions {
-            let select = "SELECT decision, decided_by, conflict FROM changed_files WHERE run_id = $1 AND key = $2";
-            let (first, first_by, conflict): (Option<Text<FileDecision>>, Option<String>, bool) =
-                sql::query_as(select).bind(Text(run.id())).bind(key(path)).fetch_one(tx.db()).await?;
-            let refusal = match (first.map(|first| first.0), *decision) {
-                (Some(first), again) if first == again && !conflict => continue,
-                _ if run.stopping => format!("run {} has ended, so its files can no longer be decided", run.id()),
-                (None, FileDecision::Kept) => format!("`{path}` has no conflict; approve or reject it"),
-                (Some(_), FileDecision::Approved) if conflict => {
-                    format!("`{path}` is in conflict; keep it, or reject it again")
-                }
-                (Some(first), _) if !conflict => {
-                    format!(
-                        "`{path}` was already {first} by {}, and the first decision stands",
-                        first_by.unwrap_or_default()
-                    )
-                }
-                _ => String::new(),
-            };
-            if !refusal.is_empty() {
-                return Err(Error::Refused(refusal));
-            }
+        let has_ended = run.state().is_final();
+        if !tx.has_change_set(&run).await? {
+            return Err(Error::Refused(format!("run {} has been recovered, so nothing was decided", run.id())));
+        }
+        let standing = rulings(sql::query_as(RULINGS).bind(Text(run.id())).fetch_all(tx.db()).await?);
+        let new = decisions::new_rulings(decisions, &standing).map_err(|why| {
+            Error::Refused(if has_ended { format!("{why}. Run {} has ended", short(run.id())) } else { why })
+        })?;
+        if run.stopping && !has_ended {
+            return Err(Error::Refused(format!(
+                "run {} is being stopped, so nothing was decided; try again when it has ended",
+                run.id()
+            )));
+        }
+        let mut recorded = BTreeMap::<_, Vec<String>>::new();
+        for (path, decision) in new {
             let update = "UPDATE changed_files SET decision = $3, decided_by = $4, comment = COALESCE($5, comment), conflict = FALSE
                           WHERE run_id = $1 AND key = $2";
-            let update = sql::query(update).bind(Text(run.id())).bind(key(path)).bind(Text(decision)).bind(by);
-            update.bind(comment).execute(tx.db()).await?;
-            recorded.entry(*decision).or_default().push(path.clone());
+            let update = sql::query(update).bind(Text(run.id())).bind(key(path)).bind(Text(decision));
+            update.bind(&decisions.by).bind(&decisions.comment).execute(tx.db()).await?;
+            recorded.entry(decision).or_default().push(path.to_owned());
+        }
+        if has_ended {
+            // The run's log is closed, and no workflow waits for this.
+            let update = sql::query("UPDATE change_sets SET decided_late = NOT reconciled WHERE run_id = $1");
+            update.bind(Text(run.id())).execute(tx.db()).await?;
+            tx.changed.push(run.id());
+            return tx.commit().await.map(|()| run.state() != RunState::Completed);
         }
         if recorded.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         for (decision, mut paths) in recorded {
             let files = paths.len() as u32;
             paths.truncate(NAMED);
-            tx.log(&run, EventKind::ReviewDecided { decision, files, paths, by: by.into() }, None).await?;
+            tx.log(&run, EventKind::ReviewDecided { decision, files, paths, by: decisions.by.clone() }, None).await?;
         }
         if !tx.refresh_review(&run).await? {
             let select = sql::query_scalar("SELECT id FROM change_sets WHERE run_id = $1").bind(Text(run.id()));
             let Text(id) = select.fetch_one(tx.db()).await?;
             tx.post(run.id(), Letter::Decided(id)).await?;
         }
-        tx.commit().await
+        tx.commit().await.map(|()| false)
     }
 
-    /// The notice enters the transcript, where the session's next message finds it.
-    pub async fn record_reconciled(&self, run: RunId, events: Vec<EventKind>, notice: Option<String>) -> Result<()> {
+    /// The set's notice enters the transcript, where the session's next message finds it.
+    pub async fn record_reconciled(&self, run: RunId, events: Vec<EventKind>, set: &StoredChanges) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         let update = sql::query("UPDATE change_sets SET reconciled = TRUE WHERE run_id = $1 AND NOT reconciled");
         if update.bind(Text(run.id())).execute(tx.db()).await?.rows_affected() == 1 && !run.state().is_final() {
             for event in events {
                 tx.log(&run, event, None).await?;
             }
-            tx.tell(&run, notice).await?;
+            tx.tell(&run, set.notice()).await?;
         }
         tx.commit().await
     }
@@ -227,6 +268,57 @@ impl Store {
 }
 
 impl Tx<'_> {
+    pub async fn has_change_set(&mut self, run: &LockedRun) -> Result<bool> {
+        Ok(sql::query(CURRENT_SET).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
+    }
+
+    /// None if the run has a set already.
+    pub async fn insert_change_set(
+        &mut self,
+        run: &LockedRun,
+        changes: &Changes,
+        packed: &Packed,
+        approved_by: Option<&str>,
+    ) -> Result<Option<ChangeSetId>> {
+        if self.has_change_set(run).await? {
+            return Ok(None);
+        }
+        // A set from before the run was recovered makes way.
+        for delete in ["DELETE FROM changed_files WHERE run_id = $1", "DELETE FROM change_sets WHERE run_id = $1"] {
+            sql::query(delete).bind(Text(run.id())).execute(self.db()).await?;
+        }
+        let (id, content): (ChangeSetId, _) = (mint(), self.put(packed).await?);
+        let late_life = run.state().is_final().then_some(run.life);
+        let insert = "INSERT INTO change_sets (run_id, id, org, content, late_life, captured_at)
+                      VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock))";
+        let insert = sql::query(insert).bind(Text(run.id())).bind(Text(id)).bind(&run.org).bind(Text(content));
+        insert.bind(late_life).execute(self.db()).await?;
+        let decision = approved_by.map(|_| Text(FileDecision::Approved));
+        for files in changes.files.chunks(100) {
+            let mut insert = sql::query("INSERT INTO changed_files (run_id, decision, decided_by, path, key) VALUES ")
+                .bind(Text(run.id()))
+                .bind(decision)
+                .bind(approved_by);
+            for (index, change) in files.iter().enumerate() {
+                insert = insert
+                    .push_bind(if index == 0 { "($1, $2, $3, " } else { ", ($1, $2, $3, " }, &change.path)
+                    .push_bind(", ", key(&change.path))
+                    .push(")");
+            }
+            insert.execute(self.db()).await?;
+        }
+        Ok(Some(id))
+    }
+
+    pub async fn mark_conflicts(&mut self, run: &LockedRun, paths: &[String]) -> Result<()> {
+        for path in paths {
+            let update = "UPDATE changed_files SET conflict = TRUE
+                          WHERE run_id = $1 AND key = $2 AND decision IN ('rejected', 'overwritten')";
+            sql::query(update).bind(Text(run.id())).bind(key(path)).execute(self.db()).await?;
+        }
+        Ok(())
+    }
+
     /// True if a file is still open.
     async fn refresh_review(&mut self, run: &LockedRun) -> Result<bool> {
         let update = "UPDATE change_sets SET awaited = EXISTS (SELECT 1 FROM changed_files WHERE run_id = $1 AND (decision IS NULL OR conflict))

@@ -6,14 +6,17 @@ use abide_proto::{
     event::EventKind,
     id::{Digest, OperationId, RunId, SessionId},
     plan::Pin,
-    review::Leaf,
+    review::{Authorship, IgnoredFiles, Leaf},
+    run::RunState,
     workspace::Artifact,
 };
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
 use crate::{
-    Error, Result, Store, Tenure, sql,
+    Error, Result, Store, Tenure,
+    content::Packed,
+    sql,
     transaction::{LockedRun, Tx},
 };
 
@@ -35,6 +38,27 @@ pub struct Snapshot {
     pub earlier: BTreeMap<String, Leaf>,
     /// Of the run, and of each of its sub-agents.
     pub intents: BTreeMap<RunId, Intent>,
+    #[serde(default)]
+    pub authorship: Authorship,
+    #[serde(default)]
+    pub ignored: IgnoredFiles,
+}
+
+impl Snapshot {
+    /// After a review: this tree is both the head and the baseline, and nothing is left to decide.
+    pub fn settled(&self, tree: Digest) -> Self {
+        Self {
+            head: tree.clone(),
+            baseline: tree,
+            edited: false,
+            commits: self.commits.clone(),
+            touched: BTreeSet::new(),
+            earlier: BTreeMap::new(),
+            intents: self.intents.clone(),
+            authorship: Authorship { author: self.authorship.author, ..Default::default() },
+            ignored: IgnoredFiles::default(),
+        }
+    }
 }
 
 /// What a file tool was last about to do. After a crash, the file tells whether it did.
@@ -75,11 +99,25 @@ impl Store {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(tenure)?;
-        let content = tx.put(&packed).await?;
-        let insert = "INSERT INTO snapshots VALUES ($1, (SELECT COALESCE(MAX(seq), 0) + 1 FROM snapshots WHERE session_id = $1), $2,
-                      (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $2), $3, $4)";
-        let insert = sql::query(insert).bind(Text(run.session())).bind(Text(run.id()));
-        insert.bind(snapshot.edited).bind(Text(content)).execute(tx.db()).await?;
+        tx.append_snapshot(&run, &packed, snapshot.edited).await?;
+        tx.commit().await
+    }
+
+    /// For a snapshot that only says what a scan has found. It is still taken just after a run was cancelled or has
+    /// failed, since its commands are stopped only then. Without a tenure, it is taken only for such a run.
+    pub async fn record_scan(&self, run: RunId, tenure: Option<Tenure>, snapshot: &Snapshot) -> Result<()> {
+        let packed = self.pack(snapshot).await?;
+        let (mut tx, run) = self.begin_on(run).await?;
+        if tenure.map_or(!run.state().is_final(), |tenure| tenure.epoch != run.host_epoch) {
+            return Err(Error::Fenced);
+        }
+        if run.state().is_final() {
+            let is_unreviewed = run.state() != RunState::Completed && !tx.has_change_set(&run).await?;
+            if !is_unreviewed || !tx.has_latest_snapshot(&run).await? {
+                return Err(Error::Stopped);
+            }
+        }
+        tx.append_snapshot(&run, &packed, snapshot.edited).await?;
         tx.commit().await
     }
 
@@ -128,6 +166,29 @@ impl LockedRun {
 }
 
 impl Tx<'_> {
+    pub async fn append_snapshot(&mut self, run: &LockedRun, packed: &Packed, edited: bool) -> Result<()> {
+        let content = self.put(packed).await?;
+        let insert = "INSERT INTO snapshots VALUES ($1, (SELECT COALESCE(MAX(seq), 0) + 1 FROM snapshots WHERE session_id = $1), $2,
+                      (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $2), $3, $4)";
+        let insert = sql::query(insert).bind(Text(run.session())).bind(Text(run.id()));
+        insert.bind(edited).bind(Text(content)).execute(self.db()).await?;
+        if run.state().is_final() {
+            self.changed.push(run.id());
+        }
+        Ok(())
+    }
+
+    /// For a run that has ended: whether no later run of its session has taken the workspace over, or is about to.
+    pub async fn has_latest_snapshot(&mut self, run: &LockedRun) -> Result<bool> {
+        let session = Text(run.session());
+        // An update that changes nothing locks, so that no run joins the session meanwhile.
+        sql::query("UPDATE sessions SET runs = runs WHERE id = $1").bind(session).execute(self.db()).await?;
+        let select = "SELECT 1 FROM snapshots WHERE session_id = $1 AND run_id = $2
+                      AND seq = (SELECT MAX(seq) FROM snapshots WHERE session_id = $1)
+                      AND NOT EXISTS (SELECT 1 FROM runs WHERE session_id = $1 AND ended_at IS NULL)";
+        Ok(sql::query(select).bind(session).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
+    }
+
     /// One run writes to a folder at a time. Those of one session take turns anyway, and a child may use its ancestors'.
     pub async fn claim_folders(&mut self, run: &LockedRun, pin: &Pin) -> Result<()> {
         for (_, folder) in pin.setting.folders().filter(|_| pin.edits() && pin.depth == 0) {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use abide_proto::id::Digest;
-use abide_store::{Result, Shelf};
+use abide_store::{Result, Shelf, Store};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -14,13 +14,18 @@ const BATCH_BYTES: usize = 4 << 20;
 #[derive(Clone)]
 pub(crate) struct Blobs {
     pub store: Arc<dyn Shelf>,
-    mark_key: Digest,
+    pub mark_key: Digest,
     runtime: Handle,
 }
 
 pub(crate) struct Batch<'a> {
     blobs: &'a Blobs,
     pending: Mutex<(BTreeMap<Digest, Vec<u8>>, usize)>,
+}
+
+/// The key for the digests and the copies of an organisation's secret files.
+pub fn mark_key(store: &Store, org: &str) -> Digest {
+    store.keyed_digest(&serde_json::json!(["marks", org]))
 }
 
 impl Blobs {
@@ -34,6 +39,14 @@ impl Blobs {
 
     pub fn batch(&self) -> Batch<'_> {
         Batch { blobs: self, pending: Mutex::default() }
+    }
+
+    pub fn put_all(&self, blobs: Vec<Vec<u8>>) -> Result<()> {
+        let batch = self.batch();
+        for bytes in blobs {
+            batch.add(Digest::of_bytes(&bytes), bytes)?;
+        }
+        batch.flush()
     }
 
     /// A digest that tells nothing of a secret, however short.

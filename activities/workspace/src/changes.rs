@@ -1,6 +1,11 @@
 //! What differs between two snapshots, and how that reads. It needs the store, and no folder.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    os::unix::fs::PermissionsExt,
+    sync::Arc,
+};
 
 use abide_executor::Executor;
 use abide_proto::{
@@ -19,27 +24,32 @@ pub async fn of(store: &Store, snapshot: &Snapshot) -> abide_store::Result<Chang
         return Ok(Changes::default());
     }
     let head = Tree::load(store, &snapshot.head, None).await?;
-    Ok(between(&Tree::load(store, &snapshot.baseline, Some(&head)).await?, &head, &snapshot.earlier))
+    Ok(between(&Tree::load(store, &snapshot.baseline, Some(&head)).await?, &head, snapshot))
 }
 
-/// `earlier` has the files that the baseline ignores.
-pub(crate) fn between(baseline: &Tree, head: &Tree, earlier: &BTreeMap<String, Leaf>) -> Changes {
+/// The snapshot adds what the two trees do not say.
+pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Changes {
+    let earlier = &snapshot.earlier;
     let mut sides: BTreeMap<_, _> =
         baseline.differences(head).into_iter().map(|(path, old, new)| (path, (old, new))).collect();
     sides.extend(earlier.iter().map(|(path, leaf)| (path.clone(), (Some(leaf.clone()), head.leaf(path).cloned()))));
+    let is_unstored =
+        |path: &str, before: &Option<Leaf>| is_secret(path) || matches!(before, Some(Leaf::Secret { .. }));
+    // The copy of an ignored file is older than what a file tool found there.
+    sides.retain(|path, (before, _)| is_unstored(path, before) || !snapshot.ignored.changed.contains_key(path));
     let (mut changes, mut gone, mut gone_secrets) = (Changes::default(), BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
     let ignored = head.all_ignored(Some(baseline)).into_iter().map(|(path, _)| path);
     changes.ignored = ignored.filter(|path| !baseline.ignores(path)).take(MOST_IGNORED).collect();
     for (path, (before, after)) in sides.into_iter().filter(|(_, (before, after))| before != after) {
-        if is_secret(&path) || matches!(before, Some(Leaf::Secret { .. })) {
+        if is_unstored(&path, &before) {
             if let (Some(secret), None) = (before, after) {
                 gone_secrets.insert(secret, path.clone());
             }
             changes.secrets.push(path);
         } else if let (Some(leaf @ Leaf::File { size: 1.., .. }), None) = (&before, &after) {
-            gone.entry(leaf.sha256()).or_default().push(Change { path, old_path: None, before, after });
+            gone.entry(leaf.sha256()).or_default().push(Change::new(path, before, after));
         } else {
-            changes.files.push(Change { path, old_path: None, before, after });
+            changes.files.push(Change::new(path, before, after));
         }
     }
     // A rename is a file whose content has gone from one place and appeared in another.
@@ -56,19 +66,51 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, earlier: &BTreeMap<String, L
         (change.old_path, change.before) = (Some(twin.path), twin.before);
     }
     changes.files.extend(gone.into_values().flatten());
+    add_ignored_files(&mut changes, snapshot);
+    add_authorship(&mut changes, head, snapshot);
     changes.files.sort_by(|a, b| a.path.cmp(&b.path));
     changes
 }
 
+fn add_ignored_files(changes: &mut Changes, snapshot: &Snapshot) {
+    let renamed: BTreeSet<String> = changes.files.iter().filter_map(|change| change.old_path.clone()).collect();
+    for (path, (before, after)) in snapshot.ignored.changed.iter().filter(|(path, _)| !renamed.contains(*path)) {
+        if is_secret(path) && !changes.secrets.contains(path) {
+            changes.secrets.push(path.clone());
+        }
+        changes.ignored.retain(|new| new != path);
+        changes.files.push(Change { protected: true, ..Change::new(path.clone(), before.clone(), after.clone()) });
+    }
+    changes.lost = snapshot.ignored.lost.iter().filter(|path| !renamed.contains(*path)).cloned().collect();
+}
+
+fn add_authorship(changes: &mut Changes, head: &Tree, snapshot: &Snapshot) {
+    let shared = &snapshot.authorship.shared;
+    for change in &mut changes.files {
+        let why = change.sides().iter().find_map(|(path, ..)| shared.get(*path)).map(|(why, _)| *why);
+        change.shared = why;
+    }
+    for (path, (_, version)) in shared {
+        let current = snapshot.ignored.changed.get(path).map_or(head.leaf(path), |(_, after)| after.as_ref());
+        match (version, current) {
+            (None | Some(Leaf::Secret { .. }), _) => {}
+            (Some(Leaf::Encrypted { mark, .. }), Some(Leaf::Secret { mark: current })) if mark == current => {}
+            (Some(version), current) if Some(version) == current => {}
+            (Some(version), _) => drop(changes.own_versions.insert(path.clone(), version.clone())),
+        }
+    }
+    changes.own_edits = snapshot.authorship.own_edits.iter().cloned().collect();
+}
+
 /// The hunks. None for a change that cannot be shown, or leaves the content as it was.
 pub async fn diff(store: &Store, change: &Change) -> abide_store::Result<Option<String>> {
-    if change.hidden().is_some() || change.keeps_content() {
+    if change.protected || change.hidden().is_some() || change.keeps_content() {
         return Ok(None);
     }
     let content = async |leaf: &Option<Leaf>| match leaf {
         Some(Leaf::File { sha256, .. }) => store.blob(sha256).await,
         Some(Leaf::Link { target }) => Ok(format!("{target}\n").into()),
-        Some(Leaf::Secret { .. }) | None => Ok(Vec::new()),
+        Some(Leaf::Secret { .. } | Leaf::Encrypted { .. }) | None => Ok(Vec::new()),
     };
     let (old, new) = (content(&change.before).await?, content(&change.after).await?);
     Ok(tokio::task::spawn_blocking(move || hunks(&old, &new)).await.ok())
@@ -90,12 +132,12 @@ fn hunks(old: &[u8], new: &[u8]) -> String {
     config.diff_slices(&old, &new).unified_diff().to_string()
 }
 
-/// As `git apply` takes it, byte for byte. A file that holds a secret is left out.
+/// As `git apply` takes it, byte for byte. A file that is ignored or holds a secret is left out.
 pub async fn patch(store: &Store, executor: Arc<dyn Executor>, changes: &Changes, reverse: bool) -> Result<Vec<u8>> {
     let folder = tempfile::tempdir()?;
     let [old, new] = if reverse { ["b", "a"] } else { ["a", "b"] }.map(|side| folder.path().join(side));
     [&old, &new].into_iter().try_for_each(fs::create_dir)?;
-    let files = changes.files.iter().filter(|change| !matches!(change.after, Some(Leaf::Secret { .. })));
+    let files = changes.files.iter().filter(|change| change.fits_in_patch());
     for (path, before, after) in files.flat_map(Change::sides) {
         for (side, leaf) in [(&old, before), (&new, after)] {
             let (place, Some(leaf)) = (side.join(native(path)), leaf) else { continue };
@@ -106,7 +148,7 @@ pub async fn patch(store: &Store, executor: Arc<dyn Executor>, changes: &Changes
                     file.set_permissions(fs::Permissions::from_mode(mode & 0o777 | 0o400))?;
                 }
                 Leaf::Link { target } => std::os::unix::fs::symlink(native(target), place)?,
-                Leaf::Secret { .. } => {}
+                Leaf::Secret { .. } | Leaf::Encrypted { .. } => {}
             }
         }
     }

@@ -183,11 +183,13 @@ impl Workspace {
         }
         let launch = self.launch("/bin/sh", ["-c", SHELL, "sh", line].map(Into::into).into());
         self.journal.note(run, Entry::BeginCommand(id.into())).await?;
+        self.begin_activity(id, abide_proto::review::Author::Agent).await?;
         let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {
             Ok(process) => process,
             Err(error) => {
                 let mut output = Output::default();
                 output.push(&error.to_string());
+                self.authors.remove(id);
                 return Ok(self
                     .journal
                     .note(run, Entry::EndCommand { id: id.into(), status: 126, output: json!(output) })
@@ -216,7 +218,9 @@ impl Workspace {
             drop((leash, stopped));
             if !is_drained {
                 // Where descendants can get away, one may hold the pipe open.
-                let _ = timeout(Duration::from_secs(1), pumps).await;
+                if timeout(Duration::from_secs(1), pumps).await.is_err() {
+                    workspace.authors.insert(&format!("what {id} left running"), abide_proto::review::Author::Unknown);
+                }
             }
             workspace.conclude(run, &id, &running, code).await;
         });
@@ -224,7 +228,7 @@ impl Workspace {
     }
 
     async fn conclude(&self, run: RunId, id: &str, running: &Running, status: i32) {
-        if let Err(Error::Failed(failure)) = self.snapshot().await {
+        if let Err(Error::Failed(failure)) = self.end_activity(id).await {
             running.output.lock().push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
         }
         let output = json!(*running.output.lock());

@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 
 use abide_proto::{
     id::{CallId, Digest},
+    review::Leaf,
     workspace::is_secret,
 };
 use abide_store::Intent;
@@ -30,6 +31,9 @@ impl Workspace {
     /// Gives what to tell the model. The caller takes a snapshot next.
     pub async fn edit(&self, call: CallId, given: &str, edit: Edit) -> Result<String> {
         let mut state = self.state.lock().await;
+        if self.disk.layout.has_local_folder() {
+            self.scan_before_agent(&mut state).await?;
+        }
         let (given, baseline, touched) = (given.to_owned(), state.baseline.clone(), state.recorded.touched.clone());
         let prepare = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, !matches!(edit, Edit::Delete))?;
@@ -40,7 +44,16 @@ impl Workspace {
         };
         let (path, content, report, earlier) = self.disk.work(prepare).await?;
 
+        let is_local = self.disk.layout.is_local(&path);
+        let is_unstored = matches!(earlier.as_ref().or(state.baseline.leaf(&path)), Some(Leaf::Secret { .. }));
+        if is_local && is_unstored {
+            self.copy_ignored_files(&mut state).await?;
+        }
+
         let mut intended = state.recorded.clone();
+        if is_local {
+            intended.authorship.edited_paths.insert(path.clone());
+        }
         let mark = content.as_ref().map(|content| self.disk.blobs.mark(&Digest::of_bytes(content)));
         intended.touched.insert(path.clone());
         intended.earlier.extend(earlier.map(|leaf| (path.clone(), leaf)));
@@ -74,7 +87,7 @@ impl Workspace {
         let check = move |disk: &Disk| {
             let (root, rest) = disk.layout.locate(&path);
             let _ = root.dir.remove_file(rest.with_file_name(DRAFT));
-            Ok(disk.holds(&path, mark.map(|mark| abide_proto::review::Leaf::Secret { mark }).as_ref())?)
+            Ok(disk.holds(&path, mark.map(|mark| Leaf::Secret { mark }).as_ref())?)
         };
         self.disk.work(check).await
     }

@@ -3,18 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_executor::Launch;
+use abide_proto::review::Author;
 use abide_proto::{
     document::GitSource,
     failure::Code,
     id::{CallId, RunId},
     message::Part,
-    review::{Change, Changes},
+    review::Changes,
     workspace::Artifact,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Edit, Error, Grep, Program, Ran, Result, Sighting, Workspace};
+use crate::{Edit, Error, Grep, Program, Ran, Rejection, Result, Sighting, Workspace};
 
 #[async_trait::async_trait]
 pub trait Place: Send + Sync {
@@ -71,6 +72,10 @@ jobs! { it:
     TookEffect = took_effect(call: CallId) -> bool { it.took_effect(call).await }
     Publish = publish(path: String, name: Option<String>) -> Artifact { it.publish(&path, name.as_deref()).await }
     Snapshot = snapshot() -> () { it.snapshot().await }
+    BeginActivity = begin_activity(name: String, author: Author) -> () { it.begin_activity(&name, author).await }
+    ReportActivity = report_activity(name: String, author: Author) -> () { it.report_activity(&name, author).await }
+    EndActivity = end_activity(name: String) -> () { it.end_activity(&name).await }
+    WithdrawActivity = withdraw_activity(name: String) -> () { it.withdraw_activity(&name).await }
 
     Start = start(run: RunId, id: String, line: String) -> () { it.start(run, &id, &line).await }
     LookAt = look_at(run: RunId, id: Option<String>, cursor: i64, patience: Duration) -> Sighting { it.look_at(run, id.as_deref(), cursor, patience).await }
@@ -81,7 +86,7 @@ jobs! { it:
     Launch = launch(writes: bool) -> Launch { Ok(it.launch_for_harness(writes)) }
     Veil = veil(value: Value) -> Value { Ok(it.mask().json(&value)) }
     FinalChanges = final_changes() -> Changes { it.final_changes().await }
-    TakeBack = take_back(rejected: Vec<Change>) -> Vec<String> { it.take_back(rejected).await }
+    TakeBack = take_back(rejected: Vec<Rejection>) -> Vec<String> { it.take_back(rejected).await }
     Settle = settle() -> () { it.settle().await }
     Push = push(name: String, source: GitSource, branch: String, message: String, time: i64) -> Option<String> { it.push(&name, &source, &branch, &message, time).await }
 }
@@ -107,6 +112,6 @@ impl Place for Arc<Workspace> {
     }
 
     fn abandon(&self) {
-        self.commands.tell_all_to_stop();
+        self.close();
     }
 }

@@ -3,6 +3,7 @@
 use abide_proto::{
     event::EventKind,
     id::{RunId, SessionId},
+    review::SavedFile,
     workspace::Artifact,
 };
 use abide_store::{Error, Result, Snapshot, Store, Tenure};
@@ -14,6 +15,9 @@ use serde_json::{Value, json};
 pub enum Entry {
     LatestSnapshot,
     Snapshot(Box<Snapshot>),
+    /// A snapshot that only says what a scan has found. No write depends on it, so it may follow the run's end.
+    Scan(Box<Snapshot>),
+    Overwritten(Vec<SavedFile>),
     LoseCommands,
     BeginCommand(String),
     EndCommand {
@@ -61,6 +65,8 @@ impl Journal for Tenant {
             Entry::LatestSnapshot => return Ok(json!(store.latest_snapshot(*session).await?)),
             Entry::Command(id) => return Ok(json!(store.command(run, id.as_deref()).await?)),
             Entry::Snapshot(snapshot) => store.record_snapshot(run, *tenure, &snapshot).await?,
+            Entry::Scan(snapshot) => store.record_scan(run, Some(*tenure), &snapshot).await?,
+            Entry::Overwritten(files) => store.record_overwritten(run, &files).await?,
             Entry::LoseCommands => store.lose_commands(run, *tenure).await?,
             Entry::BeginCommand(id) => store.begin_command(run, *tenure, &id).await?,
             Entry::EndCommand { id, status, output } => store.end_command(run, *tenure, &id, status, &output).await?,

@@ -8,7 +8,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use abide_proto::workspace::{ESCAPES, escaped_byte, is_secret};
+use abide_proto::workspace::{ESCAPES, is_secret, path_bytes};
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use rustix::fs::OFlags;
 
@@ -43,6 +43,14 @@ impl Root {
 impl Layout {
     pub fn roots(&self) -> impl Iterator<Item = (&str, &Root)> {
         self.linked.iter().map(|(name, root)| (name.as_str(), root)).chain([("", &self.top)])
+    }
+
+    pub fn has_local_folder(&self) -> bool {
+        self.roots().any(|(_, root)| root.local)
+    }
+
+    pub fn is_local(&self, path: &str) -> bool {
+        self.locate(path).0.local
     }
 
     /// The root that a workspace's path is under, and the way from there.
@@ -102,14 +110,7 @@ pub fn text(name: &[u8]) -> String {
 }
 
 pub fn native(path: &str) -> OsString {
-    let mut bytes = Vec::with_capacity(path.len());
-    for c in path.chars() {
-        match escaped_byte(c) {
-            Some(byte) => bytes.push(byte),
-            None => bytes.extend(c.encode_utf8(&mut [0; 4]).as_bytes()),
-        }
-    }
-    OsString::from_vec(bytes)
+    OsString::from_vec(path_bytes(path))
 }
 
 #[cfg(test)]

@@ -2,26 +2,38 @@
 //!
 //! The folder is a working copy. What counts is the latest snapshot in the store, which another worker can restore.
 
+mod authorship;
 mod blobs;
 pub mod changes;
 mod commands;
+mod copy_budget;
 mod edit;
+mod encrypted;
 mod git;
 mod git_egress;
+mod ignored_listing;
+mod inventory;
 mod jobs;
 mod journal;
+mod late_review;
 mod layout;
+mod merge;
 mod opening;
 mod output;
 mod program;
 mod push;
 mod read;
+mod rescan;
 mod restore;
+mod revision;
 mod rules;
+pub mod saved_files;
 mod scan;
 mod search;
 mod secrets;
 mod slot;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod undo;
 mod walk;
@@ -48,18 +60,24 @@ use abide_proto::{
     review::Changes,
 };
 use abide_store::Snapshot;
+pub use blobs::mark_key;
 pub use commands::Sighting;
 pub use edit::Edit;
 pub use jobs::{Handle, Job, Place};
 pub use journal::{Entry, Journal, Tenant};
+pub use late_review::{LateReview, finish_interrupted_reviews};
 pub use opening::{Brief, Means};
 pub use output::Page;
 use parking_lot::Mutex;
 pub use program::{Program, Ran};
 pub use search::Grep;
 pub use slot::Grounds;
+pub use undo::Rejection;
 
-use crate::{blobs::Blobs, commands::Commands, git::Git, layout::Layout, secrets::Secrets, tree::Tree};
+use crate::{
+    authorship::Authors, blobs::Blobs, commands::Commands, git::Git, inventory::Inventory, layout::Layout,
+    secrets::Secrets, tree::Tree,
+};
 
 pub struct Workspace {
     journal: Arc<dyn Journal>,
@@ -69,6 +87,7 @@ pub struct Workspace {
     git: Git,
     disk: Arc<Disk>,
     commands: Commands,
+    authors: Authors,
     /// Held over an edit and its snapshot.
     state: tokio::sync::Mutex<State>,
 }
@@ -80,12 +99,15 @@ struct Disk {
     secrets: Mutex<Secrets>,
 }
 
+#[derive(Clone)]
 struct State {
     /// As the store has it.
     recorded: Snapshot,
     baseline: Tree,
     /// From the latest scan, which spares the next one reading what has not changed.
     head: Tree,
+    /// The one that `recorded` names, once it has been read.
+    inventory: Option<Arc<Inventory>>,
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -127,15 +149,36 @@ impl Workspace {
     pub async fn final_changes(&self) -> Result<Changes> {
         self.commands.stop_all().await;
         let mut state = self.state.lock().await;
+        self.authors.clear();
         self.snapshot_locked(&mut state).await?;
-        Ok(changes::between(&state.baseline, &state.head, &state.recorded.earlier))
+        Ok(changes::between(&state.baseline, &state.head, &state.recorded))
     }
 
     async fn snapshot_locked(&self, state: &mut State) -> Result<()> {
-        let (baseline, cache, touched) = (state.baseline.clone(), state.head.clone(), state.recorded.touched.clone());
-        state.head = self.disk.work(move |disk| scan::against(disk, &baseline, &cache, &touched)).await?;
-        let edited = !changes::between(&state.baseline, &state.head, &state.recorded.earlier).is_empty();
-        self.record(state, Snapshot { head: state.head.digest().clone(), edited, ..state.recorded.clone() }).await
+        // An activity that ends during the scan may write behind it, so the next author is settled first.
+        let next_author = self.authors.current();
+        let mut next = state.clone();
+        let rescan = move |disk: &Disk| rescan::rescan(disk, &mut next, next_author).map(|failure| (next, failure));
+        let (next, failure) = self.disk.work(rescan).await?;
+        if next.recorded != state.recorded {
+            self.journal.note(self.run, Entry::Scan(next.recorded.clone().into())).await?;
+        }
+        *state = next;
+        failure.map_or(Ok(()), |failure| Err(failure.into()))
+    }
+
+    /// For a workspace whose run has ended or moved. Its last scan records what the agent has done until now.
+    fn close(self: &Arc<Self>) {
+        self.commands.tell_all_to_stop();
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        if self.authors.current() == abide_proto::review::Author::Person {
+            return;
+        }
+        let workspace = self.clone();
+        runtime.spawn(async move {
+            // It is refused if the run has moved, and then the next host scans.
+            let _ = workspace.final_changes().await;
+        });
     }
 
     async fn record(&self, state: &mut State, snapshot: Snapshot) -> Result<()> {

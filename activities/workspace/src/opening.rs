@@ -8,6 +8,7 @@ use std::{
 };
 
 use abide_executor::Executor;
+use abide_proto::review::{Author, Authorship};
 use abide_proto::{
     failure::Code,
     id::{Digest, RunId, SessionId},
@@ -83,15 +84,15 @@ impl Workspace {
             head = Tree::load(store, &latest.head, None).await?;
             baseline = Tree::load(store, &latest.baseline, Some(&head)).await?;
             if !disk.layout.top.local {
-                let target = head.clone();
-                disk.work(move |disk| disk.align(&target)).await?;
+                let (target, touched) = (head.clone(), latest.touched.clone());
+                disk.work(move |disk| disk.align(&target, &touched)).await?;
             }
         }
         mount_skills(store, &brief.pin, &disk.layout.skills.path).await?;
         means.journal.note(run, Entry::LoseCommands).await?;
 
         let state = match latest {
-            Some(recorded) if !brief.begins => State { recorded, baseline, head },
+            Some(recorded) if !brief.begins => State { recorded, baseline, head, inventory: None },
             latest => {
                 let unreviewed = latest.filter(|latest| latest.edited).map(|latest| (latest, baseline));
                 let state = begin(brief, &git, &disk, head, unreviewed, commits).await?;
@@ -108,6 +109,7 @@ impl Workspace {
             git,
             disk,
             commands,
+            authors: Default::default(),
             state: state.into(),
         };
         if !brief.begins {
@@ -253,18 +255,20 @@ async fn begin(
     let mut touched = unreviewed.map(|(latest, _)| latest.touched).unwrap_or_default();
     touched.retain(|path| !disk.layout.locate(path).0.local);
     earlier.retain(|path, _| touched.contains(path));
-    let edited = !changes::between(&baseline, &head, &earlier).is_empty();
     let (head_digest, baseline_digest) = (head.digest().clone(), baseline.digest().clone());
-    let recorded = Snapshot {
+    let mut recorded = Snapshot {
         head: head_digest,
         baseline: baseline_digest,
-        edited,
+        edited: false,
         commits,
         touched,
         earlier,
         intents: BTreeMap::new(),
+        authorship: Authorship { author: Some(Author::Person), ..Default::default() },
+        ignored: Default::default(),
     };
-    Ok(State { recorded, baseline, head })
+    recorded.edited = !changes::between(&baseline, &head, &recorded).is_empty();
+    Ok(State { recorded, baseline, head, inventory: None })
 }
 
 /// Gives their paths.

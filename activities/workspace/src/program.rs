@@ -1,5 +1,7 @@
 //! A workflow's `run: shell` and `run: script`: one confined process, from its start to its end.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use abide_proto::{mask::Mask, variables::Values};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -8,6 +10,9 @@ use crate::{Error, Result, Workspace};
 
 /// Of each of the two streams.
 const MOST_BYTES: u64 = 4 << 20;
+
+/// Gives each program's activity a name of its own.
+static PROGRAMS_STARTED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Program {
@@ -29,7 +34,10 @@ impl Workspace {
     pub(crate) async fn run(&self, Program { name, args, env, stdin: input }: Program) -> Result<Ran> {
         let mut launch = self.launch(&name, args);
         launch.env.extend(env);
-        let process = self.executor.spawn(launch).await.map_err(|error| Error::Refused(error.to_string()))?;
+        let activity = format!("program {}", PROGRAMS_STARTED.fetch_add(1, Ordering::Relaxed));
+        self.begin_activity(&activity, abide_proto::review::Author::Agent).await?;
+        let spawned = self.executor.spawn(launch).await.inspect_err(|_| self.authors.remove(&activity));
+        let process = spawned.map_err(|error| Error::Refused(error.to_string()))?;
         let (mut stdin, mask) = (process.stdin, self.mask());
         // It need not read it.
         let feed = async move { drop(stdin.write_all(input.as_bytes()).await) };
@@ -40,7 +48,7 @@ impl Workspace {
         };
         let ((), stdout, stderr, code) =
             tokio::join!(feed, read(process.stdout, &mask), read(process.stderr, &mask), wait);
-        match self.snapshot().await {
+        match self.end_activity(&activity).await {
             Err(error @ Error::Store(_)) => Err(error),
             _ => Ok(Ran { code, stdout, stderr }),
         }

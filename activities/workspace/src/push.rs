@@ -44,7 +44,7 @@ impl Workspace {
         self.git.clone_into(&folder, source, Some(base)).await.map_err(failed)?;
         let disk =
             Disk::new(lay_out(&self.grounds, &Setting::default(), slot)?, self.disk.blobs.clone(), Mask::new([]));
-        let written = disk.work(move |disk| disk.align(&files)).await?;
+        let written = disk.work(move |disk| disk.align(&files, &Default::default())).await?;
 
         let git = || {
             ["AUTHOR", "COMMITTER"].into_iter().fold(self.git.at(&folder), |git, role| {

@@ -58,12 +58,14 @@ fn is_absent(error: &io::Error) -> bool {
 }
 
 impl Disk {
-    /// A secret cannot be put back, and is passed over.
+    /// A secret without a copy cannot be put back, and is passed over.
     pub(crate) fn put(&self, path: &str, leaf: &Leaf) -> Result<()> {
         let (root, rest) = self.layout.locate(path);
         match leaf {
-            Leaf::File { sha256, size, mode, .. } => replace(&root.dir, &rest, |file| {
-                let file = self.blobs.wait(self.blobs.store.copy_blob(sha256, *size, file))?;
+            Leaf::File { mode, .. } | Leaf::Encrypted { mode, .. } => replace(&root.dir, &rest, |file| {
+                // Nobody else may read a private file while it is written.
+                file.set_permissions(Permissions::from_mode(0o600))?;
+                let file = self.blobs.write_content(leaf, file)?;
                 file.set_permissions(Permissions::from_mode(*mode))?;
                 // A managed folder can be restored again.
                 if root.local {
@@ -115,8 +117,13 @@ impl Disk {
                 let Ok(file) = self.layout.open(path) else { return Ok(false) };
                 let (mode, (sha256, size, binary)) =
                     (file.metadata()?.permissions().mode() & 0o7777, scan::measure(file)?);
-                *leaf == Leaf::Secret { mark: self.blobs.mark(&sha256) }
-                    || *leaf == Leaf::File { sha256, size, mode, binary }
+                match leaf {
+                    Leaf::Secret { mark } => *mark == self.blobs.mark(&sha256),
+                    Leaf::Encrypted { mark, mode: copied_mode, .. } => {
+                        *mark == self.blobs.mark(&sha256) && *copied_mode == mode
+                    }
+                    Leaf::File { .. } | Leaf::Link { .. } => *leaf == Leaf::File { sha256, size, mode, binary },
+                }
             }
             (Some(_), _) => false,
         })
@@ -131,10 +138,11 @@ impl Disk {
     }
 
     /// Makes what abide manages of the workspace as a snapshot has it. Gives the paths that it has written.
-    pub(crate) fn align(&self, target: &Tree) -> Result<Vec<String>> {
+    /// The `touched` paths count even if they are ignored.
+    pub(crate) fn align(&self, target: &Tree, touched: &BTreeSet<String>) -> Result<Vec<String>> {
         let is_managed = |path: &String| !self.layout.locate(path).0.local;
         let is_secret = |leaf: &Option<Leaf>| matches!(leaf, Some(Leaf::Secret { .. }));
-        let found = scan::against(self, target, &Tree::default(), &BTreeSet::new())?;
+        let found = scan::against(self, target, &Tree::default(), touched)?;
         let mut differences = found.differences(target);
         // Neither what a secret file held nor its removal is a snapshot's to say.
         differences.retain(|(path, _, wanted)| {

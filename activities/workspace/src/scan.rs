@@ -152,12 +152,16 @@ impl Scan<'_> {
         if matches!(was, Some(Leaf::File { sha256, .. }) if sha256 == content_sha256) {
             return Ok(false);
         }
-        let (found, is_copy) = (mask.found_in(content)?, self.disk.secrets.lock().digests.contains(content_sha256));
+        let found = mask.found_in(content)?;
+        let is_withheld = {
+            let secrets = self.disk.secrets.lock();
+            secrets.withholds_new_content || secrets.digests.contains(content_sha256)
+        };
         match was {
-            _ if found.is_empty() && !is_copy => Ok(false),
+            _ if found.is_empty() && !is_withheld => Ok(false),
             // As after a rename. Nothing new would be stored.
             _ if !blobs.wait(blobs.store.known_blobs(vec![content_sha256.clone()]))?.is_empty() => Ok(false),
-            _ if is_copy => Ok(true),
+            _ if is_withheld => Ok(true),
             Some(Leaf::File { sha256, size, .. }) => {
                 let mut old = blobs.wait(blobs.store.copy_blob(sha256, *size, tempfile::tempfile()?))?;
                 old.rewind()?;

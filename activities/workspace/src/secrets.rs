@@ -20,11 +20,19 @@ pub(crate) struct Secrets {
     pub digests: BTreeSet<Digest>,
     /// The paths that a link with a secret name leads to.
     pub targets: BTreeSet<String>,
+    /// Set where the run's own secrets are no longer known, so that any new content may hold one.
+    pub withholds_new_content: bool,
 }
 
 impl Secrets {
     pub fn new(mask: Mask) -> Self {
-        Self { mask: Arc::new(mask), known: BTreeSet::new(), digests: BTreeSet::new(), targets: BTreeSet::new() }
+        Self {
+            mask: Arc::new(mask),
+            known: BTreeSet::new(),
+            digests: BTreeSet::new(),
+            targets: BTreeSet::new(),
+            withholds_new_content: false,
+        }
     }
 
     pub fn learn(&mut self, layout: &Layout, mut paths: Vec<String>) {

@@ -7,101 +7,170 @@ use std::{
 
 use abide_proto::{
     failure::Code,
-    review::{Change, Leaf},
-    workspace::is_secret,
+    review::{Change, FileDecision, Leaf, SavedFile},
 };
-use abide_store::Snapshot;
+use abide_store::StoredChanges;
 use rustix::fs::{Access, AtFlags, accessat, statat};
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    Disk, Result, Workspace,
+    Disk, Entry, Result, State, Workspace, inventory,
     layout::text,
+    revision::Revision,
     tree::{Identity, Tree, above, join},
     walk::identity,
 };
 
+#[derive(Serialize, Deserialize)]
+pub struct Rejection {
+    pub change: Change,
+    /// The person has agreed that their own edit of the file goes too.
+    pub overwrites: bool,
+}
+
+impl Rejection {
+    pub fn all_of(set: &StoredChanges) -> Vec<Self> {
+        let rejection = |change: &Change| {
+            let decision = set.decision(&change.path).filter(|decision| decision.takes_back())?;
+            Some(Self { change: change.clone(), overwrites: decision == FileDecision::Overwritten })
+        };
+        set.changes.files.iter().filter_map(rejection).collect()
+    }
+}
+
+pub(crate) enum UndoPlan {
+    Conflicts(Vec<String>),
+    Ready(Undo),
+}
+
+pub(crate) struct Undo {
+    /// What the writes will replace or remove. It has to be recorded before they are made.
+    pub overwritten: Vec<SavedFile>,
+    /// From where, and to where.
+    moves: BTreeMap<String, String>,
+    /// Each path with what it is to hold.
+    writes: Vec<(String, Option<Leaf>)>,
+    /// The folders that the agent has made for the files that go, innermost first.
+    made_folders: Vec<String>,
+    /// The baseline with the ignored folders too, for the modes of those that have to come back.
+    folders: Tree,
+}
+
 impl Workspace {
     /// Returns the files to their baseline. If one cannot be, nothing is written, and the paths in conflict are given.
-    pub async fn take_back(&self, rejected: Vec<Change>) -> Result<Vec<String>> {
+    pub async fn take_back(&self, rejected: Vec<Rejection>) -> Result<Vec<String>> {
         let state = self.state.lock().await;
-        let baseline = state.baseline.clone();
-        self.disk.work(move |disk| disk.take_back(&rejected, &baseline)).await
+        let mut copy = state.clone();
+        match self.disk.work(move |disk| disk.plan_undo(&rejected, &mut copy)).await? {
+            UndoPlan::Conflicts(paths) => Ok(paths),
+            UndoPlan::Ready(undo) => {
+                self.journal.note(self.run, Entry::Overwritten(undo.overwritten.clone())).await?;
+                self.disk.work(move |disk| disk.undo(&undo)).await.map(|()| Vec::new())
+            }
+        }
     }
 
     /// Makes the files as they are now the baseline of the session's next run.
     pub async fn settle(&self) -> Result<()> {
         let mut state = self.state.lock().await;
         self.snapshot_locked(&mut state).await?;
-        let (touched, earlier) = Default::default();
-        let settled = Snapshot {
-            baseline: state.recorded.head.clone(),
-            edited: false,
-            touched,
-            earlier,
-            ..state.recorded.clone()
-        };
+        let settled = state.recorded.settled(state.recorded.head.clone());
         self.record(&mut state, settled).await?;
         state.baseline = state.head.clone();
+        state.inventory = None;
         Ok(())
     }
 }
 
 impl Disk {
-    /// Gives the paths in conflict.
-    pub(crate) fn take_back(&self, rejected: &[Change], baseline: &Tree) -> Result<Vec<String>> {
-        let sides = || rejected.iter().flat_map(|change| change.sides().into_iter().map(move |side| (change, side)));
-        let going: BTreeSet<_> =
-            sides().filter(|(_, (_, before, _))| before.is_none()).map(|(_, (path, ..))| path).collect();
-        let (mut conflicts, mut due, mut moves) = (BTreeSet::new(), Vec::new(), self.strays(&going, baseline));
-        for (change, (path, before, after)) in sides() {
-            // It may have been taken back before a crash, or by hand.
-            if self.holds(path, before)? {
-                continue;
-            }
-            let is_clear =
-                || self.obstacle(path).is_none_or(|obstacle| going.contains(obstacle)) && self.empties(path, &going);
-            // What is not stored, while a secret file is missing, may be all that is left of that.
-            let is_last_copy = || {
-                change.before.is_none()
-                    && matches!(after, Some(Leaf::Secret { .. }))
-                    && self.lacks_secret(baseline, rejected)
-            };
-            if !self.holds(path, after)? || (before.is_some() && !is_clear()) || is_last_copy() {
-                conflicts.insert(change.path.clone());
-            } else if matches!(before, Some(Leaf::Secret { .. })) {
-                moves.insert(change.path.clone(), path.to_owned());
-            } else {
-                due.push((path, before));
+    /// Writes nothing in the workspace, but stores what it would overwrite.
+    pub(crate) fn plan_undo(&self, rejected: &[Rejection], state: &mut State) -> Result<UndoPlan> {
+        let inventory = inventory::load(self, state)?;
+        let baseline = &state.baseline;
+        let sides = rejected.iter().flat_map(|rejection| rejection.change.sides());
+        let going: BTreeSet<_> = sides.filter(|(_, before, _)| before.is_none()).map(|(path, ..)| path).collect();
+        let mut moves = self.strays(&going, baseline);
+        let mut conflicts = BTreeSet::new();
+        let mut writes = Vec::new();
+        // Each path with its version, if the store has that already.
+        let mut replaced = Vec::new();
+        for Rejection { change, overwrites } in rejected {
+            for (path, before, after) in change.sides() {
+                // It may have been taken back before a crash, or by hand.
+                if self.holds(path, before)? {
+                    continue;
+                }
+                let is_as_agent_left_it = self.holds(path, after)?;
+                let may_replace = *overwrites || (is_as_agent_left_it && change.shared.is_none());
+                let is_blocked = before.is_some()
+                    && !(self.obstacle(path).is_none_or(|obstacle| going.contains(obstacle))
+                        && self.empties(path, &going));
+                // A secret file that was renamed is moved back, so it has to be there still.
+                let is_move = matches!(before, Some(Leaf::Secret { .. }));
+                if !may_replace || is_blocked || (is_move && self.identity(&change.path).is_none()) {
+                    conflicts.insert(change.path.clone());
+                    continue;
+                }
+                replaced.push((path, after.filter(|leaf| is_as_agent_left_it && !matches!(leaf, Leaf::Secret { .. }))));
+                if is_move {
+                    moves.insert(change.path.clone(), path.to_owned());
+                } else {
+                    writes.push((path.to_owned(), before.cloned()));
+                }
             }
         }
         if !conflicts.is_empty() {
-            return Ok(conflicts.into_iter().collect());
+            return Ok(UndoPlan::Conflicts(conflicts.into_iter().collect()));
         }
-        if let Some((path, _)) = due.iter().find(|(path, _)| !self.may_write(path)) {
+        if let Some((path, _)) = writes.iter().find(|(path, _)| !self.may_write(path)) {
             let why = format!("`{path}` cannot be taken back, since its folder cannot be written to; allow that");
             return Err(Code::WorkspaceUnavailable.because(why).into());
         }
 
-        for (from, to) in &moves {
-            self.make_way(to, baseline)?;
+        let batch = self.blobs.batch();
+        let mut overwritten = Vec::new();
+        for (path, stored) in replaced {
+            let leaf = match stored {
+                Some(leaf) => Some(leaf.clone()),
+                None => self.copy(path, &batch)?,
+            };
+            overwritten.extend(leaf.map(|leaf| SavedFile { path: path.to_owned(), leaf }));
+        }
+        batch.flush()?;
+
+        let made_folders = going.iter().flat_map(|path| made(path, baseline)).map(str::to_owned).collect();
+        let ignored_folders: Vec<_> =
+            inventory.folder_modes.iter().map(|(path, mode)| (path.clone(), Revision::Folder(*mode))).collect();
+        let (folders, _) = baseline.revised(&ignored_folders);
+        Ok(UndoPlan::Ready(Undo { overwritten, moves, writes, made_folders, folders }))
+    }
+
+    pub(crate) fn undo(&self, undo: &Undo) -> Result<()> {
+        for (from, to) in &undo.moves {
+            self.make_way(to, &undo.folders)?;
             let ((from_root, from), (to_root, to)) = (self.layout.locate(from), self.layout.locate(to));
             from_root.dir.rename(from, &to_root.dir, to)?;
         }
-        due.iter().filter(|(_, before)| before.is_none()).try_for_each(|(path, _)| self.remove(path))?;
-        for folder in going.iter().flat_map(|path| made(path, baseline)) {
+        undo.writes.iter().filter(|(_, before)| before.is_none()).try_for_each(|(path, _)| self.remove(path))?;
+        for folder in &undo.made_folders {
             let (root, rest) = self.layout.locate(folder);
             // One that still has something in it stays.
             let _ = root.dir.remove_dir(rest);
         }
-        for (path, leaf) in due.into_iter().filter_map(|(path, before)| Some((path, before?))) {
+        for (path, before) in &undo.writes {
+            let Some(leaf) = before else { continue };
+            // A move may have brought an ignored file back already.
+            if matches!(leaf, Leaf::Encrypted { .. }) && self.holds(path, Some(leaf))? {
+                continue;
+            }
             let (root, rest) = self.layout.locate(path);
             if root.dir.symlink_metadata(&rest).is_ok_and(|found| found.is_dir()) {
                 root.dir.remove_dir_all(&rest)?;
             }
-            self.make_way(path, baseline)?;
+            self.make_way(path, &undo.folders)?;
             self.put(path, leaf)?;
         }
-        Ok(Vec::new())
+        Ok(())
     }
 
     /// What the baseline ignored, and the agent has moved among the rejected files: where it is, and where it was. No
@@ -143,18 +212,6 @@ impl Disk {
             .ok()
             .filter(|_| self.obstacle(path).is_none())
             .map(|stat| identity(&stat))
-    }
-
-    fn lacks_secret(&self, baseline: &Tree, rejected: &[Change]) -> bool {
-        let is_missing = |path: String| {
-            is_secret(&path)
-                && self.identity(&path).is_none()
-                && rejected.iter().all(|change| change.old_path.as_ref() != Some(&path))
-        };
-        baseline
-            .nodes("", None)
-            .iter()
-            .any(|(folder, node)| node.leaves.keys().map(|name| join(folder, name)).any(is_missing))
     }
 
     fn may_write(&self, path: &str) -> bool {

@@ -53,17 +53,23 @@ pub async fn page(
     if !visitor.keeps(set.digest.as_str()) {
         set = fetch(&mut visitor.api, run.id.to_string(), places.clone()).await?;
     }
-    let may_decide = visitor.may(Permission::Approve) && set.state == ReviewState::AwaitingReview;
+    let may_decide = visitor.may(Permission::Approve) && set.is_open();
+    let final_secrets: Vec<String> = set.secrets.iter().filter(|path| !set.can_take_back(path)).cloned().collect();
     let open = set.changes.iter().filter(|change| change.is_open()).count();
     let body = html! {
         header.heading { div {
             p.crumbs { a href="/runs" { "Runs" } " / " a href={ "/runs/" (run.id) } { (line(&run.agent)) " " span.id { (short(run.id)) } } }
             div.title { h1 { "Changes" } (parts::badge(set.state)) }
-            p.muted { (count(set.changes.len(), "file")) @if set.state == ReviewState::AwaitingReview { ", " (open) " to decide. A file that you reject is taken back." } }
+            p.muted { (count(set.changes.len(), "file")) @if set.is_open() { ", " (open) " to decide. A file that you reject is taken back." } }
         } }
         div.stack #changes {
             (conflicts(&set, "conflicts"))
-            @if !set.secrets.is_empty() { p.notice.warn #secrets { "Secret files have changed. They are never shown, and cannot be taken back: " (listed(&set.secrets)) } }
+            @if !final_secrets.is_empty() { p.notice.warn #secrets { "Secret files have changed. They are never shown, and cannot be taken back: " (listed(&final_secrets)) } }
+            @if !set.lost.is_empty() { p.notice.bad #lost { "Ignored, and deleted or changed. There is no copy to take back: " (listed(&set.lost)) } }
+            @if !set.own_edits.is_empty() { p.notice #own-edits { "Edited while the agent ran nothing, so those edits stay: " (listed(&set.own_edits)) } }
+            @if set.overwritten > 0 { p.notice #overwritten {
+                "What was overwritten is kept. " code { "abide download " (short(set.run)) " --overwritten -o FOLDER" } " saves " (count(set.overwritten as usize, "file")) "."
+            } }
             @if !set.ignored.is_empty() { p.notice #ignored { "New and ignored, so neither reviewed nor taken back: " (listed(&set.ignored)) } }
             @if set.changes.is_empty() { (parts::empty(Icon::FILE, "No files have changed", html! { "What the run writes in its workspace shows up here." })) }
             @for (place, change) in (0..).zip(&set.changes).filter(|(place, _)| places.contains(place)) {
@@ -91,7 +97,7 @@ fn listed(paths: &[String]) -> String {
 fn conflicts(set: &ChangeSet, id: &str) -> Markup {
     html! { @if set.changes.iter().any(|change| change.conflict) {
         p.notice.bad #(id) {
-            "Nothing has been taken back yet. You rejected these, and somebody has changed them since:"
+            "Nothing has been taken back yet. You rejected these, and somebody else has changed them too:"
             @for (place, change) in set.changes.iter().enumerate().filter(|(_, change)| change.conflict) {
                 " " a href={ "?file=" (place) } { (file_name(&change.path)) }
             }
@@ -117,8 +123,9 @@ fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, who
             form #{ "decide-" (place) } method="post" autocomplete="off" action={ "/runs/" (set.run) "/review" } data-keep=(change.conflict) {
                 input type="hidden" name="file" value=(change.digest);
                 @if change.conflict {
-                    p.muted { "Somebody has changed it since. Keep it as it is, or undo that edit and reject it again." }
+                    p.muted { "Somebody else has changed it too. Keep it as it is, or overwrite it, which saves a copy first. If that edit has been undone, reject it again." }
                     button.primary name="decision" value="kept" { "Keep" }
+                    button name="decision" value="overwritten" { "Overwrite" }
                 } @else {
                     textarea name="comment" rows="1" aria-label="Comment" placeholder="If you reject it, tell the model why" {}
                     button.primary name="decision" value="approved" { "Approve" @if change.hidden.is_some() { " unseen" } }
@@ -162,6 +169,7 @@ fn the_rest(set: &ChangeSet, shown: &Range<u32>) -> Markup {
             @if elsewhere > 0 { p.notice.warn #elsewhere { "That includes " (count(elsewhere, "file")) " on other pages." } }
             p.notice.warn #clipped data-keep=(set.digest) hidden[!is_clipped] { "It includes the lines that are left out above." }
             input type="hidden" name="set" value=(set.digest);
+            input type="hidden" name="decided" value=(set.changes.len() - undecided().count());
             textarea #why name="comment" rows="1" aria-label="Comment" placeholder="If you reject them, tell the model why" {}
             @if unseen > 0 { label.choice #unseen { input type="checkbox" name="acknowledge" value="true" required; "Approve " (count(unseen, "file")) " that cannot be shown" } }
             div.actions {
@@ -179,32 +187,42 @@ pub struct Ruling {
     file: Option<String>,
     #[serde(default)]
     set: String,
+    /// How many files the page showed with a decision.
+    #[serde(default)]
+    decided: u32,
     comment: Option<String>,
     #[serde(default)]
     acknowledge: bool,
 }
 
 pub async fn decide(Actor(mut api): Actor, Path(run): Path<String>, Form(ruling): Form<Ruling>) -> Result<String> {
-    let Ruling { decision, file, set, comment, acknowledge } = ruling;
+    let Ruling { decision, file, set, decided, comment, acknowledge } = ruling;
     let mut request = DecideReviewRequest { run: run.clone(), comment, digest: set, acknowledge, ..Default::default() };
     let what = match file {
         Some(digest) => {
-            let change =
-                fetch(&mut api, run, 0..0).await?.changes.into_iter().find(|change| change.digest.as_str() == digest);
+            let change = fetch(&mut api, run.clone(), 0..0)
+                .await?
+                .changes
+                .into_iter()
+                .find(|change| change.digest.as_str() == digest);
             let path = change
                 .ok_or(Status::failed_precondition("the changes are not those that you saw; look at them again"))?
                 .path;
             // Its button says that it is unseen.
             request.acknowledge = true;
-            request.files.push(File { path: path.clone(), decision: decision.clone(), digest });
+            request.files.push(File { path: path.clone(), decision: decision.clone(), digest, through_folder: false });
             file_name(&path)
         }
         None => {
             request.rest = Some(decision.clone());
+            request.decisions_seen = Some(decided);
             "The rest".into()
         }
     };
     api.decide_review(request).await?;
+    if fetch(&mut api, run, 0..0).await?.changes.iter().any(|change| change.conflict) {
+        return Ok(format!("{what} is {decision}, but nothing is taken back while a file is in conflict."));
+    }
     Ok(format!("{what} is {decision}."))
 }
 

@@ -209,6 +209,7 @@ guards! {
     GetQuestionRequest: READ;
     GetReviewRequest: READ;
     GetPatchRequest: READ;
+    GetOverwrittenFilesRequest: READ, audits |it| it.run.clone();
     GetHistoryRequest: READ;
     RecordRunRequest: READ;
 

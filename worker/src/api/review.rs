@@ -1,6 +1,11 @@
 //! Change sets and artifacts. All of it comes from the store, so any worker can answer.
 
-use std::{collections::BTreeMap, io::Seek};
+mod overwritten;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::Seek,
+};
 
 use abide_proto::{
     api::{
@@ -8,16 +13,18 @@ use abide_proto::{
         GetReviewRequest, GetReviewResponse, get_review_response::Part, to_json,
     },
     id::RunId,
-    review::{Change, ChangeSet, Changes, FileDecision, Leaf, ReviewState, ShownChange},
+    review::{
+        Change, ChangeSet, Changes, FileDecision, FileDecisions, Leaf, RequestedDecision, ReviewState, ShownChange,
+    },
     run::RunState,
 };
 use abide_store::StoredChanges;
-use abide_workspace::changes;
+use abide_workspace::{LateReview, changes, saved_files};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tokio_util::io::ReaderStream;
 use tonic::Status;
 
-use super::{Api, Result, inbox::MAX_COMMENT_BYTES, parse, status};
+use super::{Api, Refusal, Result, inbox::MAX_COMMENT_BYTES, parse, status};
 
 impl Api {
     pub(super) async fn review(
@@ -25,6 +32,7 @@ impl Api {
         request: GetReviewRequest,
     ) -> Result<BoxStream<'static, Result<GetReviewResponse, Status>>> {
         let run = self.store.find_run(request.org.as_str(), &request.run).await?;
+        self.complete_snapshot(run).await?;
         let (standing, (changes, stored)) = (self.store.run(run).await?.state, self.changes(run).await?);
         let state = match &stored {
             Some(set) if set.reconciled => ReviewState::Reconciled,
@@ -35,6 +43,7 @@ impl Api {
             None => ReviewState::Capturing,
         };
         let (id, digest) = (stored.as_ref().map(|set| set.id), changes.digest());
+        let overwritten = saved_files::list(&self.store, run, &changes, stored.as_ref()).await?.len() as u32;
         let head = ChangeSet {
             id,
             run,
@@ -43,6 +52,9 @@ impl Api {
             changes: Vec::new(),
             secrets: changes.secrets,
             ignored: changes.ignored,
+            lost: changes.lost,
+            own_edits: changes.own_edits,
+            overwritten,
         };
         let most_diffs = if request.without_diffs { 0 } else { request.most_diffs.unwrap_or(u32::MAX) };
         let (store, with_diffs) =
@@ -58,12 +70,15 @@ impl Api {
     }
 
     pub(super) async fn patch(&self, request: GetPatchRequest) -> Result<GetPatchResponse> {
-        let (changes, _) = self.changes(self.store.find_run(request.org.as_str(), &request.run).await?).await?;
+        let run = self.store.find_run(request.org.as_str(), &request.run).await?;
+        self.complete_snapshot(run).await?;
+        let (changes, _) = self.changes(run).await?;
         let patch = changes::patch(&self.store, self.executor.clone(), &changes, request.reverse).await;
-        let withheld = changes.files.into_iter().filter(|change| matches!(change.after, Some(Leaf::Secret { .. })));
+        let withheld = changes.files.into_iter().filter(|change| !change.fits_in_patch());
+        let left_out: BTreeSet<_> = withheld.map(|change| change.path).chain(changes.secrets).collect();
         Ok(GetPatchResponse {
             patch: patch.map_err(|error| Status::failed_precondition(error.to_string()))?,
-            left_out: withheld.map(|change| change.path).chain(changes.secrets).collect(),
+            left_out: left_out.into_iter().collect(),
         })
     }
 
@@ -76,22 +91,50 @@ impl Api {
         })
     }
 
+    /// A run that was stopped in the middle of a command may lack its last snapshot.
+    async fn complete_snapshot(&self, run: RunId) -> Result<()> {
+        if let Some(late) = LateReview::of(&self.store, &self.grounds, run).await? {
+            late.complete_snapshot().await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn record_review(&self, request: DecideReviewRequest) -> Result<()> {
         let run = self.store.find_run(request.org.as_str(), &request.run).await?;
-        let Some(set) = self.store.change_set(run).await? else {
-            return Err(Status::failed_precondition(format!(
-                "run {run} has no change set to decide; that comes after the agent's answer"
-            ))
-            .into());
-        };
         if request.comment.as_ref().is_some_and(|comment| comment.len() > MAX_COMMENT_BYTES) {
             return Err(Status::invalid_argument("a comment may have at most 16 KiB").into());
         }
-        let decisions = decisions(&set, &request)?;
-        let mask = self.mask_of(run).await?;
-        let comment =
-            request.comment.filter(|comment| !comment.trim().is_empty()).zip(mask).map(|(text, mask)| mask.text(&text));
-        Ok(self.store.decide_files(run, &decisions, &self.bearer.name, comment.as_deref()).await?)
+        if let Some(late) = LateReview::of(&self.store, &self.grounds, run).await? {
+            late.capture().await?;
+        }
+        let Some(set) = self.store.change_set(run).await? else {
+            let why = if self.store.run(run).await?.state.is_final() {
+                format!("run {run} has ended with no files to decide")
+            } else {
+                format!(
+                    "run {run} has no change set to decide; that comes after the agent's answer, or once the run is cancelled"
+                )
+            };
+            return Err(Status::failed_precondition(why).into());
+        };
+        let files = requested_decisions(&set, &request)?;
+        let comment = request.comment.filter(|comment| !comment.trim().is_empty());
+        // The secrets of a run that has ended are gone, so there is no mask for them.
+        let comment = match self.mask_of(run).await? {
+            Some(mask) => comment.map(|text| mask.text(&text)),
+            None => comment,
+        };
+        let decisions =
+            FileDecisions { files, decisions_seen: request.decisions_seen, by: self.bearer.name.clone(), comment };
+        if self.store.decide_files(run, &decisions).await?
+            && let Some(late) = LateReview::of(&self.store, &self.grounds, run).await?
+        {
+            // In a task, so that a caller who hangs up does not leave the files half taken back.
+            let carried_out = tokio::spawn(async move { late.carry_out().await }).await;
+            carried_out
+                .map_err(|_| Status::internal("taking the files back broke off; the worker's log has more"))??;
+        }
+        Ok(())
     }
 
     pub(super) async fn artifact(
@@ -120,6 +163,8 @@ fn shown(change: Change, diff: Option<String>, set: Option<&StoredChanges>) -> S
         old_mode: change.before.as_ref().and_then(Leaf::mode),
         diff,
         hidden: change.hidden(),
+        protected: change.protected,
+        shared: change.shared,
         digest: change.digest(),
         decision: ruling.map(|ruling| ruling.decision),
         conflict: ruling.is_some_and(|ruling| ruling.conflict),
@@ -128,8 +173,20 @@ fn shown(change: Change, diff: Option<String>, set: Option<&StoredChanges>) -> S
     }
 }
 
-/// For each file that the request is about.
-fn decisions(set: &StoredChanges, request: &DecideReviewRequest) -> Result<Vec<(String, FileDecision)>, Status> {
+impl From<abide_workspace::Error> for Refusal {
+    fn from(error: abide_workspace::Error) -> Self {
+        match error {
+            abide_workspace::Error::Store(error) => Self::Store(error),
+            other => Self::Status(Status::failed_precondition(other.to_string())),
+        }
+    }
+}
+
+/// For each file that the request covers. The store compares them with the decisions that stand, under its lock.
+fn requested_decisions(
+    set: &StoredChanges,
+    request: &DecideReviewRequest,
+) -> Result<BTreeMap<String, RequestedDecision>, Status> {
     let stale = || {
         Status::failed_precondition("that digest is not of these changes, so nothing was decided; look at them again")
     };
@@ -145,30 +202,28 @@ fn decisions(set: &StoredChanges, request: &DecideReviewRequest) -> Result<Vec<(
         if file.digest != change.digest().as_str() {
             return Err(stale());
         }
-        decisions.insert(&change.path, parse("decision", &file.decision)?);
+        let decision = parse("decision", &file.decision)?;
+        decisions.insert(file.path.clone(), RequestedDecision { decision, is_named: !file.through_folder });
     }
     if let Some(rest) = &request.rest {
-        let rest: FileDecision = parse("decision", rest)?;
-        // With nothing left, this repeats a decision or contradicts one, and the store says which.
-        let contradicts =
-            decisions.is_empty() && set.is_decided() && set.rulings.values().all(|ruling| ruling.decision != rest);
-        let is_open = |path: &String| {
-            set.rulings.get(path).is_none_or(|ruling| ruling.conflict && rest != FileDecision::Approved)
-        };
-        by_path
-            .keys()
-            .filter(|path| contradicts || is_open(path))
-            .for_each(|path| _ = decisions.entry(*path).or_insert(rest));
+        let decision = parse("decision", rest)?;
+        if !matches!(decision, FileDecision::Approved | FileDecision::Rejected) {
+            return Err(Status::invalid_argument("the rest can only be approved or rejected"));
+        }
+        for change in &set.changes.files {
+            decisions.entry(change.path.clone()).or_insert(RequestedDecision { decision, is_named: false });
+        }
     }
-    let unseen = |(path, decision): (&&String, &FileDecision)| {
-        let why =
-            by_path[*path].hidden().filter(|_| *decision == FileDecision::Approved && set.decision(path).is_none())?;
-        Some(format!(
-            "`{path}` cannot be shown, since {why}. Add `--acknowledge` to approve it unseen; nothing was decided"
-        ))
-    };
-    match decisions.iter().find_map(unseen).filter(|_| !request.acknowledge) {
-        Some(why) => Err(Status::failed_precondition(why)),
-        None => Ok(decisions.into_iter().map(|(path, decision)| (path.clone(), decision)).collect()),
+    for (path, requested) in &decisions {
+        let is_approval = requested.decision == FileDecision::Approved && set.decision(path).is_none();
+        if let Some(why) = by_path[path].hidden()
+            && is_approval
+            && !request.acknowledge
+        {
+            return Err(Status::failed_precondition(format!(
+                "`{path}` cannot be shown, since {why}. Add `--acknowledge` to approve it unseen; nothing was decided"
+            )));
+        }
     }
+    Ok(decisions)
 }

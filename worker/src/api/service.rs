@@ -13,6 +13,7 @@ impl AbideService for Gate {
     type WatchRunStream = BoxStream<'static, Result<WatchRunResponse, Status>>;
     type GetHistoryStream = BoxStream<'static, Result<GetHistoryResponse, Status>>;
     type GetReviewStream = BoxStream<'static, Result<GetReviewResponse, Status>>;
+    type GetOverwrittenFilesStream = BoxStream<'static, Result<GetOverwrittenFilesResponse, Status>>;
     type GetArtifactStream = BoxStream<'static, Result<GetArtifactResponse, Status>>;
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ApplyResponse> {
@@ -261,6 +262,13 @@ impl AbideService for Gate {
             api.record_review(request).await.map(|()| DecideReviewResponse {})
         })
         .await
+    }
+
+    async fn get_overwritten_files(
+        &self,
+        request: Request<GetOverwrittenFilesRequest>,
+    ) -> Reply<Self::GetOverwrittenFilesStream> {
+        self.guarded(request, |api, request| async move { api.overwritten_files(request).await }).await
     }
 
     async fn get_artifact(&self, request: Request<GetArtifactRequest>) -> Reply<Self::GetArtifactStream> {

@@ -443,6 +443,9 @@ pub struct ReviewArgs {
     /// After a conflict: leave these as they are now
     #[arg(long, value_name = "PATH", num_args = 1.., group = "decision")]
     pub keep: Vec<String>,
+    /// After a conflict: take these back all the same. Your version is saved first
+    #[arg(long, value_name = "PATH", num_args = 1.., group = "decision")]
+    pub overwrite: Vec<String>,
     /// Approve all that has no other decision
     #[arg(long, group = "decision", conflicts_with = "reject_all")]
     pub approve_all: bool,
@@ -478,6 +481,9 @@ pub struct DownloadArgs {
     /// Replace files that are there
     #[arg(long)]
     pub force: bool,
+    /// Save what the run or a rejection has overwritten, in place of artifacts. Names are then files or folders
+    #[arg(long)]
+    pub overwritten: bool,
 }
 
 #[derive(Args)]

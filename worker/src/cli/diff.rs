@@ -41,19 +41,32 @@ pub fn aside(set: &ChangeSet) -> impl Iterator<Item = String> {
     let entry = |label: &str, paths: String, note: &str| {
         format!("{NOTABLE}{label}{NOTABLE:#} {BOLD}{paths}{BOLD:#} {DIM}({note}){DIM:#}")
     };
-    let ignored = set.ignored.iter().map(|path| name(path)).reduce(|all, path| format!("{all}, {path}"));
-    let ignored = ignored.map(|paths| entry("ignored", paths, "new; not reviewed, and not taken back"));
-    set.secrets
-        .iter()
-        .map(move |path| entry("secret", name(path), "changed; never shown, and cannot be taken back"))
-        .chain(ignored)
+    let mut entries = Vec::new();
+    for path in &set.secrets {
+        let note = if set.can_take_back(path) {
+            "changed; never shown"
+        } else {
+            "changed; never shown, and cannot be taken back"
+        };
+        entries.push(entry("secret", name(path), note));
+    }
+    for (label, paths, note) in [
+        ("lost", &set.lost, "ignored, and deleted or changed; there is no copy to take back"),
+        ("ignored", &set.ignored, "new; not reviewed, and not taken back"),
+        ("yours", &set.own_edits, "edited while the agent ran nothing; those edits stay"),
+    ] {
+        if !paths.is_empty() {
+            entries.push(entry(label, paths.iter().map(|path| name(path)).collect::<Vec<_>>().join(", "), note));
+        }
+    }
+    entries.into_iter()
 }
 
 /// For the inbox.
 pub fn review(Review { run, path, files, undecided, conflicts, .. }: &Review) -> String {
     let title = match conflicts.is_empty() {
         true => format!("{} changed, {undecided} to decide", count(*files as usize, "file")),
-        false => "Conflict: rejected files have been changed meanwhile, so nothing was taken back".into(),
+        false => "Conflict: rejected files have been changed by somebody else too, so nothing was taken back".into(),
     };
     let paths: String = conflicts.iter().map(|path| format!("\n  file  {}", name(path))).collect();
     format!("{NOTABLE}Review {0}{NOTABLE:#}  {BOLD}{title}{BOLD:#}{paths}\n  run   {0} of {1}", short(run), line(path))

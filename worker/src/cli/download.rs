@@ -1,5 +1,7 @@
 //! `abide download`.
 
+mod overwritten;
+
 use std::{fs, io::Write, os::unix::fs::PermissionsExt, path::Path};
 
 use abide_proto::{
@@ -18,10 +20,11 @@ use super::{
     runs,
 };
 
-pub async fn download(
-    globals: &Globals,
-    DownloadArgs { run, names, output: folder, force }: DownloadArgs,
-) -> Result<Exit> {
+pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
+    if args.overwritten {
+        return overwritten::download(globals, args).await;
+    }
+    let DownloadArgs { run, names, output: folder, force, .. } = args;
     let mut api = Door::api().await?;
     let mut run = runs::fetch(&mut api, globals, run.run).await?;
     if let Some(stray) = names.iter().find(|name| run.artifacts.iter().all(|artifact| artifact.name != **name)) {

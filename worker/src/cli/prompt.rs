@@ -95,7 +95,7 @@ impl Prompt {
     pub async fn review(&mut self, change: &ShownChange, number: usize, of: usize) -> Option<FileChoice> {
         self.show(format!("\n{}", diff::change(change)));
         let choices = match change.conflict {
-            true => "It has been changed since. k = keep it as it is, r = it is as the agent left it again, l = later",
+            true => "Somebody else has changed it too. k = keep it, o = overwrite it, r = try again, l = later",
             false if change.hidden.is_some() => {
                 "Approve it unseen? y = yes, n [reason] = no, r [reason] = reject the rest, l = later"
             }
@@ -107,6 +107,7 @@ impl Prompt {
             let (decision, for_rest) = match (word.as_str(), change.conflict) {
                 ("l" | "later", _) => return None,
                 ("k" | "keep", true) => (FileDecision::Kept, false),
+                ("o" | "overwrite", true) => (FileDecision::Overwritten, false),
                 ("r", true) | ("n" | "no", false) => (FileDecision::Rejected, false),
                 ("r", false) => (FileDecision::Rejected, true),
                 ("y" | "yes", false) if rest.is_empty() => (FileDecision::Approved, false),

@@ -352,7 +352,7 @@ pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
 
 pub fn after_conflict(globals: &Globals, run: RunId) -> String {
     let keep = globals.suggest(format_args!("review {} --keep PATH", short(run)));
-    format!("Leave such a file as it is with `{keep}`, or undo its later edit and --reject it again")
+    format!("Leave such a file as it is with `{keep}`, or take it back all the same with --overwrite PATH")
 }
 
 pub fn usage(usage: Usage) -> String {

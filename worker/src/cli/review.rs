@@ -11,6 +11,7 @@ use abide_proto::{
     event::{EventKind, View},
     review::{ChangeSet, FileDecision, ReviewState, ShownChange},
     run::RunState,
+    wording::{count, file_name},
 };
 use anyhow::{Context, Result};
 
@@ -26,6 +27,10 @@ use super::{
     render,
 };
 
+const MOST_NAMED: usize = 20;
+const UNFINISHED: &str = "All files are decided, but the run ended before all of that was carried out. `abide recover` goes on with a \
+                          run that has failed, and pushes what is due. For any other run, repeat the decision on one file.";
+
 pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
     let door = Door::from_env()?;
     let mut api = door.open().await?.api;
@@ -37,6 +42,7 @@ pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
         (&args.approve, FileDecision::Approved),
         (&args.reject, FileDecision::Rejected),
         (&args.keep, FileDecision::Kept),
+        (&args.overwrite, FileDecision::Overwritten),
     ];
     let rest = args.approve_all.then_some(FileDecision::Approved).or(args.reject_all.then_some(FileDecision::Rejected));
     let decides = rest.is_some() || named.iter().any(|(paths, _)| !paths.is_empty());
@@ -51,16 +57,27 @@ pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
             ..request(globals, &set)
         };
         api.decide_review(request).await?;
-    } else if set.state == ReviewState::AwaitingReview
-        && Prompt::is_possible()
-        && std::io::stdout().is_terminal()
-        && !globals.json
-    {
+        note_earlier_decisions(&set);
+    } else if set.is_open() && Prompt::is_possible() && std::io::stdout().is_terminal() && !globals.json {
         in_place(globals, &mut Prompt::new(), &mut api, &set).await?;
     } else {
         return Ok(show(globals, &set));
     }
-    outcome(globals, &door, &mut api, &set.run.to_string()).await
+    outcome(globals, &door, &mut api, &set).await
+}
+
+/// "All" and a folder leave out the files that the person has decided before, which they may have forgotten.
+fn note_earlier_decisions(set: &ChangeSet) {
+    let mut earlier = BTreeMap::<_, Vec<&str>>::new();
+    for change in &set.changes {
+        if let (Some(decision), false) = (change.decision, change.conflict) {
+            earlier.entry(decision).or_default().push(&change.path);
+        }
+    }
+    for (decision, paths) in earlier {
+        let which = if paths.len() > 3 { count(paths.len(), "file") } else { file_name(&paths.join(", ")) };
+        output::note(format_args!("Already {decision}, which stands: {which}"));
+    }
 }
 
 /// The run itself, unless it is a descendant whose files wait.
@@ -113,11 +130,16 @@ fn request(globals: &Globals, set: &ChangeSet) -> DecideReviewRequest {
 }
 
 fn file(change: &ShownChange, decision: FileDecision) -> File {
-    File { path: change.path.clone(), decision: decision.to_string(), digest: change.digest.to_string() }
+    File {
+        path: change.path.clone(),
+        decision: decision.to_string(),
+        digest: change.digest.to_string(),
+        through_folder: false,
+    }
 }
 
-/// A folder stands for the open files in it. Of two paths that cover a file, the longer wins.
-fn chosen(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 3]) -> Result<Vec<File>, Misuse> {
+/// A folder stands for the files in it, or for its conflicts if the decision is for those. Of two paths that cover a file, the longer wins.
+fn chosen(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 4]) -> Result<Vec<File>, Misuse> {
     let mut chosen = BTreeMap::new();
     for (given, decision) in
         named.into_iter().flat_map(|(paths, decision)| paths.iter().map(move |path| (path, decision)))
@@ -127,7 +149,7 @@ fn chosen(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 3]) -> Result<V
         let is_inside = |change: &ShownChange| path == "." || change.path.starts_with(&format!("{path}/"));
         if !set.changes.iter().any(|change| is_itself(change) || is_inside(change)) {
             let hint = match set.secrets.iter().any(|secret| secret == path) {
-                true => Some("; a secret file is not reviewed".into()),
+                true => Some("; there is no copy of this secret file to go back to".into()),
                 false => did_you_mean(path, set.changes.iter().map(|change| change.path.as_str())),
             };
             return Err(Misuse(format!(
@@ -135,8 +157,11 @@ fn chosen(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 3]) -> Result<V
                 hint.unwrap_or("; give its path from the top of the workspace".into())
             )));
         }
-        let is_due =
-            |change: &ShownChange| if decision == FileDecision::Kept { change.conflict } else { change.is_open() };
+        let settles_conflicts = matches!(decision, FileDecision::Kept | FileDecision::Overwritten);
+        let is_due = |change: &ShownChange| change.conflict || !settles_conflicts;
+        if !set.changes.iter().any(|change| is_itself(change) || (is_inside(change) && is_due(change))) {
+            return Err(Misuse(format!("no file in `{given}` is in conflict; `abide review` shows what was decided")));
+        }
         for change in set.changes.iter().filter(|change| is_itself(change) || (is_inside(change) && is_due(change))) {
             let weight = if is_itself(change) { usize::MAX } else { path.trim_matches('.').len() };
             let known = chosen.entry(&change.path).or_insert((weight, decision, change));
@@ -147,7 +172,10 @@ fn chosen(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 3]) -> Result<V
             }
         }
     }
-    Ok(chosen.into_values().map(|(_, decision, change)| file(change, decision)).collect())
+    Ok(chosen
+        .into_values()
+        .map(|(weight, decision, change)| File { through_folder: weight != usize::MAX, ..file(change, decision) })
+        .collect())
 }
 
 fn show(globals: &Globals, set: &ChangeSet) -> Exit {
@@ -158,9 +186,11 @@ fn show(globals: &Globals, set: &ChangeSet) -> Exit {
     set.changes.iter().map(diff::change).chain(diff::aside(set)).for_each(|entry| output::out(entry + "\n"));
     let command = |flags: &str| globals.suggest(format_args!("review {} {flags}", short(set.run)));
     output::note(match set.state {
-        _ if set.changes.is_empty() && set.secrets.is_empty() => "The run has changed no file.".into(),
+        _ if set.changes.is_empty() && set.secrets.is_empty() && set.lost.is_empty() => {
+            "The run has changed no file.".into()
+        }
         ReviewState::Capturing => "The agent is still at work. These are its edits so far.".into(),
-        ReviewState::AwaitingReview if set.changes.iter().any(|change| change.conflict) => {
+        ReviewState::AwaitingReview | ReviewState::Failed if set.changes.iter().any(|change| change.conflict) => {
             render::after_conflict(globals, set.run) + "."
         }
         ReviewState::AwaitingReview => format!(
@@ -169,16 +199,22 @@ fn show(globals: &Globals, set: &ChangeSet) -> Exit {
         ),
         ReviewState::Decided => "All are decided, and the worker is carrying that out.".into(),
         ReviewState::Reconciled => "This review is over.".into(),
-        ReviewState::Failed => format!(
-            "The run ended first, so these edits are still in its workspace. `abide recover` goes on with a run that has failed. At the top of a local folder, `{} | git --work-tree=. apply` takes them back.",
-            command("--patch --reverse")
+        ReviewState::Failed if set.changes.is_empty() => "The run has ended, with no file to decide.".into(),
+        ReviewState::Failed if set.is_open() => format!(
+            "The run ended first, so these edits are still in its workspace. Take them back with `{}`, or decide file by file.",
+            command("--reject-all")
         ),
+        ReviewState::Failed => UNFINISHED.into(),
     });
+    note_saved_files(globals, set);
     Exit::Done
 }
 
 /// Waits until the decisions are carried out, unless some are missing.
-async fn outcome(globals: &Globals, door: &Door, api: &mut Api, run: &str) -> Result<Exit> {
+async fn outcome(globals: &Globals, door: &Door, api: &mut Api, before: &ChangeSet) -> Result<Exit> {
+    let run = before.run.to_string();
+    let run = run.as_str();
+    let had_ended = matches!(before.state, ReviewState::Failed | ReviewState::Reconciled);
     let mut feed = Feed::open(globals, door, run.into(), Some(View::Results), true).await?;
     let rested = loop {
         match feed.next().await?.context("the worker ended the stream early")? {
@@ -190,8 +226,16 @@ async fn outcome(globals: &Globals, door: &Door, api: &mut Api, run: &str) -> Re
         }
     };
     *api = feed.api;
+    let set = fetch(globals, api, run, true).await?;
     if globals.json {
-        output::json(&fetch(globals, api, run, true).await?);
+        output::json(&set);
+    }
+    if set.state == ReviewState::Reconciled {
+        note_saved_files(globals, &set);
+    }
+    let failed_meanwhile = rested.state == RunState::Failed && !had_ended;
+    if rested.state.is_final() && rested.state != RunState::Completed && !failed_meanwhile {
+        return Ok(late_outcome(globals, &set));
     }
     match rested.waiting.reviews.first() {
         Some(review) if review.conflicts.is_empty() => {
@@ -207,6 +251,46 @@ async fn outcome(globals: &Globals, door: &Door, api: &mut Api, run: &str) -> Re
     }
 }
 
+/// For a run that was cancelled or has failed. Its log is closed, so the set alone says what has happened.
+fn late_outcome(globals: &Globals, set: &ChangeSet) -> Exit {
+    let conflicts: Vec<_> = set.changes.iter().filter(|change| change.conflict).collect();
+    let undecided = set.changes.iter().filter(|change| change.decision.is_none()).count();
+    let again = globals.suggest(format_args!("review {}", short(set.run)));
+    if set.state == ReviewState::Reconciled {
+        let approved = set.changes.iter().filter(|change| change.decision == Some(FileDecision::Approved)).count();
+        let taken_back =
+            set.changes.iter().filter(|change| change.decision.is_some_and(FileDecision::takes_back)).count();
+        output::note(format_args!("{} approved, {taken_back} taken back", count(approved, "file")));
+        Exit::Done
+    } else if !conflicts.is_empty() {
+        output::note("Conflict: rejected files have been changed by somebody else too, so nothing was taken back");
+        for change in conflicts.iter().take(MOST_NAMED) {
+            output::note(format_args!("  file  {}", file_name(&change.path)));
+        }
+        output::note(render::after_conflict(globals, set.run) + ".");
+        Exit::Waiting
+    } else if undecided > 0 {
+        let files = set.changes.len();
+        output::note(format_args!(
+            "{undecided} of {files} left to decide, with `{again}`. Until then no file is taken back."
+        ));
+        Exit::Done
+    } else {
+        output::error(UNFINISHED);
+        Exit::Failed
+    }
+}
+
+fn note_saved_files(globals: &Globals, set: &ChangeSet) {
+    if set.overwritten > 0 {
+        let download = globals.suggest(format_args!("download {} --overwritten -o FOLDER", short(set.run)));
+        output::note(format_args!(
+            "What was overwritten is kept: `{download}` saves {}.",
+            count(set.overwritten as usize, "file")
+        ));
+    }
+}
+
 async fn patch(globals: &Globals, api: &mut Api, run: String, reverse: bool) -> Result<Exit> {
     let response = api.get_patch(GetPatchRequest { org: globals.org.clone(), run, reverse }).await?.into_inner();
     let text = || String::from_utf8_lossy(&response.patch);
@@ -217,9 +301,8 @@ async fn patch(globals: &Globals, api: &mut Api, run: String, reverse: bool) -> 
     } else {
         output::stdout_written(std::io::stdout().write_all(&response.patch));
     }
-    response
-        .left_out
-        .iter()
-        .for_each(|path| output::warning(&format!("`{}` is left out, since it holds a secret", output::line(path))));
+    response.left_out.iter().for_each(|path| {
+        output::warning(&format!("`{}` is left out, since it is ignored or holds a secret", output::line(path)))
+    });
     Ok(Exit::Done)
 }

@@ -1,0 +1,59 @@
+//! Tells the workspace when a harness may be writing, so that a person's edits in a local folder are not taken for its own.
+//!
+//! A harness reports its tools only as they run, and a command of its own may leave a process behind. So what changes
+//! while it is alive always enters the review. Unless one of its tools ran, the author counts as unknown, and rejecting
+//! the file is a conflict. The one exception is a wait for abide, by a harness that has run no command and has been silent.
+
+use abide_acp::OwnCall;
+use abide_proto::harness::Leave;
+use abide_proto::review::Author;
+use abide_workspace::Error;
+
+use super::{Live, Work};
+use crate::Result;
+
+impl Work<'_> {
+    pub(super) async fn note_step_begins(&self, waiting: Option<&Live>) -> Result<()> {
+        if self.sitting.context.pin.setting.reads_only {
+            return Ok(());
+        }
+        let activity = self.activity("process");
+        let has_only_waited = waiting.is_some_and(|live| !live.pending.is_empty() && !live.harness.has_backlog());
+        if has_only_waited && self.notes.open.is_empty() {
+            self.workspace.withdraw_activity(activity.clone()).await?;
+        }
+        Ok(self.workspace.begin_activity(activity, Author::Unknown).await?)
+    }
+
+    /// Comes before the harness hears of the permission.
+    pub(super) async fn note_call_permitted(&self, call: &OwnCall) -> Result<()> {
+        if may_write(call) {
+            self.workspace.begin_activity(self.activity(&call.id()), Author::Agent).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn note_call_ended(&self, call: &OwnCall) -> Result<()> {
+        if !may_write(call) {
+            return Ok(());
+        }
+        // It may have run without asking.
+        self.workspace.report_activity(self.activity(&call.id()), Author::Agent).await?;
+        if call.kind() != Leave::Edit {
+            self.workspace.report_activity(self.activity("background processes"), Author::Unknown).await?;
+        }
+        match self.workspace.end_activity(self.activity(&call.id())).await {
+            // The harness may yet mend a workspace that is too large, and the review says so if it does not.
+            Err(Error::Failed(_)) => Ok(()),
+            ended => Ok(ended?),
+        }
+    }
+
+    fn activity(&self, what: &str) -> String {
+        format!("the harness of {}: {what}", self.id().run)
+    }
+}
+
+fn may_write(call: &OwnCall) -> bool {
+    !call.is_gateways() && !matches!(call.kind(), Leave::Read | Leave::Fetch)
+}

@@ -1,0 +1,116 @@
+//! Lists what is in an ignored folder. It reads no file, and does not go into caches of build tools.
+
+use std::collections::VecDeque;
+
+use cap_std::fs::{Metadata, MetadataExt};
+use serde::{Deserialize, Serialize};
+
+use crate::{Disk, layout::text, restore::DRAFT, tree::join};
+
+/// In one ignored folder, the entries past this number are not looked at. Those nearest to its top come first.
+const MOST_ENTRIES: usize = 50_000;
+/// Folders that a build or an install makes anew.
+const CACHE_NAMES: [&str; 12] = [
+    "node_modules",
+    "target",
+    "__pycache__",
+    ".cache",
+    ".gradle",
+    ".next",
+    ".nuxt",
+    ".parcel-cache",
+    ".svelte-kit",
+    ".terraform",
+    ".tox",
+    ".turbo",
+];
+const CACHE_MARKERS: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
+
+/// A file with the same stamp has not been changed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct FileStamp {
+    pub inode: u64,
+    pub size: u64,
+    /// In nanoseconds since 1970. Unlike the time of modification, no program can set it back.
+    pub changed_at: i64,
+}
+
+impl FileStamp {
+    /// None unless it is a file or a link.
+    fn of(metadata: &Metadata) -> Option<Self> {
+        let changed_at = metadata.ctime().saturating_mul(1_000_000_000).saturating_add(metadata.ctime_nsec());
+        (metadata.is_file() || metadata.is_symlink()).then(|| Self {
+            inode: metadata.ino(),
+            size: metadata.len(),
+            changed_at,
+        })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct IgnoredListing {
+    /// Those nearest to the top come first.
+    pub files: Vec<(String, FileStamp)>,
+    /// Each with its mode.
+    pub folders: Vec<(String, u32)>,
+    /// Each with the number of entries at its top.
+    pub caches: Vec<(String, usize)>,
+    /// The files at the top of those.
+    pub files_in_caches: Vec<(String, FileStamp)>,
+}
+
+impl Disk {
+    pub(crate) fn file_stamp(&self, path: &str) -> Option<FileStamp> {
+        FileStamp::of(&self.metadata(path)?)
+    }
+
+    pub(crate) fn count_entries(&self, folder: &str) -> usize {
+        let (root, rest) = self.layout.locate(folder);
+        root.dir.read_dir(rest).map_or(0, Iterator::count)
+    }
+
+    /// None unless the path is a folder.
+    pub(crate) fn list_ignored_folder(&self, top: &str) -> Option<IgnoredListing> {
+        let mode = self.metadata(top).filter(Metadata::is_dir)?.mode();
+        let mut listing = IgnoredListing::default();
+        let mut unread = VecDeque::from([(top.to_owned(), mode)]);
+        let mut entries_left = MOST_ENTRIES;
+        while entries_left > 0
+            && let Some((folder, mode)) = unread.pop_front()
+        {
+            let (root, rest) = self.layout.locate(&folder);
+            let Ok(entries) = root.dir.read_dir(rest) else { continue };
+            let entries: Vec<_> = entries.map_while(Result::ok).take(entries_left).collect();
+            entries_left -= entries.len();
+            let is_cache = CACHE_NAMES.contains(&folder.rsplit('/').next().unwrap_or_default())
+                || entries
+                    .iter()
+                    .map(|entry| entry.file_name())
+                    .any(|name| CACHE_MARKERS.iter().any(|marker| name == *marker));
+            for entry in entries {
+                let name = text(entry.file_name().as_encoded_bytes());
+                let Ok(metadata) = entry.metadata() else { continue };
+                let path = join(&folder, &name);
+                match FileStamp::of(&metadata) {
+                    _ if name == DRAFT => {}
+                    Some(stamp) if is_cache => listing.files_in_caches.push((path, stamp)),
+                    Some(stamp) => listing.files.push((path, stamp)),
+                    None if is_cache || !metadata.is_dir() => {}
+                    None if name == ".git" => listing.caches.push((path.clone(), self.count_entries(&path))),
+                    None => unread.push_back((path, metadata.mode())),
+                }
+            }
+            if is_cache {
+                listing.caches.push((folder.clone(), self.count_entries(&folder)));
+            } else {
+                listing.folders.push((folder, mode & 0o7777));
+            }
+        }
+        Some(listing)
+    }
+
+    fn metadata(&self, path: &str) -> Option<Metadata> {
+        let (root, rest) = self.layout.locate(path);
+        root.dir.symlink_metadata(rest).ok()
+    }
+}

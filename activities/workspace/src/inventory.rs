@@ -1,0 +1,339 @@
+//! Watches the ignored and secret files of a local folder, which snapshots leave out.
+//!
+//! Before the agent runs anything, [`update`] lists them and stores encrypted copies of as many as the budget allows.
+//! After it, [`compare`] finds those that have changed. One with a copy becomes a change that can be rejected, and any
+//! other is named as lost.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::Read,
+    os::unix::ffi::OsStrExt,
+    sync::Arc,
+    time::SystemTime,
+};
+
+use abide_proto::review::Author;
+use abide_proto::{
+    id::Digest,
+    review::{Leaf, Shared},
+    workspace::is_secret,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Disk, Result, State,
+    blobs::Batch,
+    copy_budget::{self, Budget, Group, JOURNAL_SUFFIXES, LARGEST_COPY, TOTAL},
+    ignored_listing::{FileStamp, IgnoredListing},
+    layout::text,
+    scan,
+    tree::join,
+    walk::is_out_of_reach,
+};
+
+/// A file that the person keeps changing is copied before each command. This bounds what one run stores that way.
+const MOST_BYTES_IN_A_RUN: u64 = 1 << 30;
+/// Bounds the files in ignored folders that are watched one by one, without a copy.
+const MOST_WATCHED: usize = 10_000;
+/// For each ignored folder: so many of the folders in it come back with their modes.
+const MOST_FOLDER_MODES: usize = 500;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Inventory {
+    files: BTreeMap<String, WatchedFile>,
+    /// For each ignored folder: the files in it that are not watched one by one.
+    counts: BTreeMap<String, FileCount>,
+    /// For each cache of a build tool: how many entries it has at its top.
+    caches: BTreeMap<String, usize>,
+    /// The files that the person has changed, which the next update copies anew.
+    outdated: BTreeSet<String>,
+    pub folder_modes: BTreeMap<String, u32>,
+    copied_bytes: u64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct WatchedFile {
+    /// None while there is no file.
+    stamp: Option<FileStamp>,
+    original: Original,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Original {
+    Copied(Leaf),
+    NotCopied,
+    /// The journal of a database that had none. It has to go when the database is taken back.
+    Absent,
+}
+
+/// How many files have not changed since a time. Deleting or overwriting one lowers that, and a new file does not raise it.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct FileCount {
+    unchanged_since: i64,
+    files: usize,
+}
+
+/// What an update has found that is the person's, and is not watched yet.
+#[derive(Default)]
+struct Found {
+    groups: Vec<Group>,
+    /// These are watched even without a copy. The other files of an ignored folder are only counted.
+    single_files: Vec<(String, FileStamp)>,
+    folders: Vec<(String, IgnoredListing)>,
+}
+
+impl Inventory {
+    fn count(&self, listing: &IgnoredListing, unchanged_since: i64) -> FileCount {
+        let counts = |(path, stamp): &&(String, FileStamp)| {
+            stamp.changed_at <= unchanged_since && !self.files.contains_key(path)
+        };
+        FileCount { unchanged_since, files: listing.files.iter().filter(counts).count() }
+    }
+
+    /// Starts from what the folders hold now, so that what the person has removed is not taken as lost.
+    fn count_anew(&mut self, folders: Vec<(String, IgnoredListing)>) {
+        let earlier_counts = std::mem::take(&mut self.counts);
+        self.caches.clear();
+        for (path, listing) in folders {
+            let earlier = earlier_counts.get(&path);
+            let newest = listing.files.iter().map(|(_, stamp)| stamp.changed_at).max().unwrap_or_default();
+            let count = self.count(&listing, earlier.map_or(newest, |count| count.unchanged_since));
+            if earlier.is_none() {
+                self.folder_modes.extend(listing.folders.into_iter().take(MOST_FOLDER_MODES));
+            }
+            self.counts.insert(path, count);
+            self.caches.extend(listing.caches);
+        }
+    }
+
+    fn budget_left(&self) -> Budget {
+        let mut budget = TOTAL;
+        for file in self.files.values() {
+            if let Original::Copied(leaf) = &file.original {
+                budget.files = budget.files.saturating_sub(1);
+                budget.bytes = budget.bytes.saturating_sub(leaf.size());
+            }
+        }
+        budget.bytes = budget.bytes.min(MOST_BYTES_IN_A_RUN.saturating_sub(self.copied_bytes));
+        budget
+    }
+}
+
+/// The state's inventory. It is empty until the first update.
+pub(crate) fn load(disk: &Disk, state: &mut State) -> Result<Arc<Inventory>> {
+    if let (None, Some(digest)) = (&state.inventory, &state.recorded.ignored.inventory) {
+        state.inventory = Some(Arc::new(disk.blobs.wait(disk.blobs.store.content(digest))?));
+    }
+    Ok(state.inventory.clone().unwrap_or_default())
+}
+
+fn save(disk: &Disk, state: &mut State, inventory: Inventory) -> Result<()> {
+    if state.inventory.as_deref() != Some(&inventory) {
+        let bytes = serde_json::to_vec(&inventory).expect("an inventory serialises");
+        state.recorded.ignored.inventory = Some(Digest::of_bytes(&bytes));
+        state.inventory = Some(Arc::new(inventory));
+        disk.blobs.put_all(vec![bytes])?;
+    }
+    Ok(())
+}
+
+fn now() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64
+}
+
+/// Adds the person's files that are not watched yet, or that they have changed. A scan comes just before this.
+pub(crate) fn update(disk: &Disk, state: &mut State) -> Result<()> {
+    let is_first = state.recorded.ignored.inventory.is_none();
+    if !is_first && state.recorded.authorship.author == Some(Author::Agent) {
+        // A command is running, so a new file may be its work.
+        return Ok(());
+    }
+    let mut inventory = Inventory::clone(&*load(disk, state)?);
+    let began = now();
+    let found = find(disk, state, &inventory);
+    state.recorded.ignored.listed_until = began;
+    inventory.outdated.clear();
+
+    for (path, stamp) in found.single_files {
+        inventory.files.insert(path, WatchedFile { stamp: Some(stamp), original: Original::NotCopied });
+    }
+    let batch = disk.blobs.batch();
+    for (path, stamp) in copy_budget::choose(&found.groups, inventory.budget_left()) {
+        let Some(copy) = disk.copy(path, &batch)? else { continue };
+        inventory.copied_bytes += stamp.size;
+        inventory.files.insert(path.clone(), WatchedFile { stamp: Some(*stamp), original: Original::Copied(copy) });
+        if copy_budget::is_database(path) {
+            let journals = JOURNAL_SUFFIXES.iter().map(|suffix| format!("{path}{suffix}"));
+            for journal in journals.filter(|journal| disk.file_stamp(journal).is_none()) {
+                inventory.files.entry(journal).or_insert(WatchedFile { stamp: None, original: Original::Absent });
+            }
+        }
+    }
+    // A file that the agent has changed first keeps its first copy, so the person's later version needs one of its own.
+    for (path, (_, version)) in &mut state.recorded.authorship.shared {
+        let size = disk.file_stamp(path).map_or(u64::MAX, |stamp| stamp.size);
+        let has_room = size <= LARGEST_COPY.min(MOST_BYTES_IN_A_RUN.saturating_sub(inventory.copied_bytes));
+        if has_room && matches!(version, Some(Leaf::Secret { .. })) && disk.holds(path, version.as_ref())? {
+            inventory.copied_bytes += size;
+            *version = disk.copy(path, &batch)?;
+        }
+    }
+    batch.flush()?;
+    inventory.count_anew(found.folders);
+    save(disk, state, inventory)
+}
+
+fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
+    let is_unwatched = |path: &String| !inventory.files.contains_key(path) && !state.recorded.touched.contains(path);
+    let mut found = Found::default();
+    let mut by_extension = BTreeMap::<String, Group>::new();
+    for path in paths_outside_snapshots(disk, state) {
+        if let Some(listing) = disk.list_ignored_folder(&path) {
+            let is_new_folder = !inventory.counts.contains_key(&path);
+            let in_caches = listing.files_in_caches.iter().filter(|(path, _)| copy_budget::has_priority(path));
+            let is_persons = |(path, stamp): &&(String, FileStamp)| {
+                let is_new = is_new_folder || stamp.changed_at > state.recorded.ignored.listed_until;
+                is_unwatched(path) && (is_new || inventory.outdated.contains(path))
+            };
+            let group: Group = listing.files.iter().chain(in_caches).filter(is_persons).cloned().collect();
+            let uncounted = group.iter().filter(|(path, _)| !is_new_folder || copy_budget::has_priority(path));
+            found.single_files.extend(uncounted.take(MOST_WATCHED.saturating_sub(inventory.files.len())).cloned());
+            found.groups.push(group);
+            found.folders.push((path, listing));
+        } else if let Some(stamp) = disk.file_stamp(&path)
+            && is_unwatched(&path)
+        {
+            let extension = path.rsplit(['.', '/']).next().unwrap_or_default().to_owned();
+            by_extension.entry(extension).or_default().push((path.clone(), stamp));
+            found.single_files.push((path, stamp));
+        }
+    }
+    found.groups.extend(by_extension.into_values());
+    found
+}
+
+/// The person's ignored files and folders, and their secret files that the agent has not changed.
+fn paths_outside_snapshots(disk: &Disk, state: &State) -> Vec<String> {
+    let mut paths = Vec::new();
+    for (folder, node) in state.baseline.nodes("", None) {
+        // No command can write to a repository.
+        paths.extend(node.ignored.keys().filter(|name| *name != ".git").map(|name| join(&folder, name)));
+        for (name, (leaf, _)) in &node.leaves {
+            if matches!(leaf, Leaf::Secret { .. }) && state.head.leaf(&join(&folder, name)) == Some(leaf) {
+                paths.push(join(&folder, name));
+            }
+        }
+    }
+    paths.retain(|path| disk.layout.is_local(path));
+    paths
+}
+
+/// Records what has become of the watched files since the last scan.
+pub(crate) fn compare(disk: &Disk, state: &mut State) -> Result<()> {
+    if state.recorded.ignored.inventory.is_none() {
+        return Ok(());
+    }
+    let earlier = load(disk, state)?;
+    let mut inventory = Inventory::clone(&earlier);
+    for (path, file) in &earlier.files {
+        let stamp = disk.file_stamp(path);
+        if stamp == file.stamp {
+            continue;
+        }
+        let recorded = &state.recorded;
+        let is_persons = recorded.authorship.author_of(path) == Author::Person;
+        let is_unstored = is_secret(path) || matches!(state.baseline.leaf(path), Some(Leaf::Secret { .. }));
+        // Snapshots hold an ignored file once a file tool has written it.
+        let is_in_snapshots = recorded.touched.contains(path) && !is_unstored;
+        if (is_persons || is_in_snapshots) && !recorded.ignored.changed.contains_key(path) {
+            inventory.files.remove(path);
+            inventory.outdated.insert(path.clone());
+            continue;
+        }
+        inventory.files.insert(path.clone(), WatchedFile { stamp, ..file.clone() });
+        match &file.original {
+            Original::Copied(copy) => note_change(disk, state, path, Some(copy))?,
+            Original::Absent => note_change(disk, state, path, None)?,
+            Original::NotCopied => drop(state.recorded.ignored.lost.insert(path.clone())),
+        }
+    }
+
+    let author = state.recorded.authorship.author.unwrap_or(Author::Agent);
+    if author != Author::Person {
+        let lost = &mut state.recorded.ignored.lost;
+        for (folder, before) in earlier.counts.iter().filter(|(_, count)| count.files > 0) {
+            let listing = disk.list_ignored_folder(folder).unwrap_or_default();
+            let after = inventory.count(&listing, before.unchanged_since);
+            if after.files < before.files {
+                lost.insert(format!("{folder}/"));
+            }
+            inventory.counts.insert(folder.clone(), after);
+        }
+        for (cache, entries) in &mut inventory.caches {
+            let before = std::mem::replace(entries, disk.count_entries(cache));
+            if *entries < before {
+                lost.insert(format!("{cache}/"));
+            }
+        }
+    }
+    if author == Author::Agent {
+        state.recorded.ignored.listed_until = now();
+    }
+    save(disk, state, inventory)
+}
+
+fn note_change(disk: &Disk, state: &mut State, path: &str, before: Option<&Leaf>) -> Result<()> {
+    let recorded = &mut state.recorded;
+    if disk.holds(path, before)? || disk.is_extended_log(path, before)? {
+        recorded.ignored.changed.remove(path);
+        return Ok(());
+    }
+    let after = disk.describe(path)?;
+    let change = (before.cloned(), after.clone());
+    if recorded.ignored.changed.insert(path.to_owned(), change.clone()) != Some(change) {
+        let why = match recorded.authorship.author_of(path) {
+            Author::Agent => return Ok(()),
+            Author::Unknown => Shared::UnknownAuthor,
+            Author::Person => Shared::Edited,
+        };
+        recorded.authorship.shared.insert(path.to_owned(), (why, after));
+    }
+    Ok(())
+}
+
+impl Disk {
+    /// Stores a file encrypted, or a link as it is. None if neither can be read at the path.
+    pub(crate) fn copy(&self, path: &str, batch: &Batch<'_>) -> Result<Option<Leaf>> {
+        self.leaf_at(path, |file| self.blobs.store_encrypted(file, batch))
+    }
+
+    /// Likewise, but it stores nothing.
+    fn describe(&self, path: &str) -> Result<Option<Leaf>> {
+        self.leaf_at(path, |file| Ok(Leaf::Secret { mark: self.blobs.mark(&scan::measure(file)?.0) }))
+    }
+
+    fn leaf_at(&self, path: &str, read: impl FnOnce(std::fs::File) -> Result<Leaf>) -> Result<Option<Leaf>> {
+        if self.obstacle(path).is_some() {
+            return Ok(None);
+        }
+        let (root, rest) = self.layout.locate(path);
+        if let Ok(target) = root.dir.read_link_contents(rest) {
+            return Ok(Some(Leaf::Link { target: text(target.as_os_str().as_bytes()) }));
+        }
+        match self.layout.open(path) {
+            Ok(file) => read(file).map(Some),
+            Err(error) if is_out_of_reach(&error) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// A log that has only grown has lost nothing, and is not worth a decision.
+    fn is_extended_log(&self, path: &str, before: Option<&Leaf>) -> Result<bool> {
+        let (Some(Leaf::Encrypted { mark, size, .. }), true) = (before, path.ends_with(".log")) else {
+            return Ok(false);
+        };
+        let Ok(file) = self.layout.open(path) else { return Ok(false) };
+        Ok(self.blobs.mark(&scan::measure(file.take(*size))?.0) == *mark)
+    }
+}

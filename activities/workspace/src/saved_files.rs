@@ -1,0 +1,61 @@
+//! The versions of files that are no longer in a run's workspace, and that a person can get back.
+
+use std::{collections::BTreeMap, fs::File, io::Seek, sync::Arc};
+
+use abide_proto::{
+    failure::Code,
+    id::RunId,
+    review::{Changes, FileDecision, Leaf, SavedFile},
+};
+use abide_store::{Store, StoredChanges};
+
+use crate::{
+    Result,
+    blobs::{Blobs, mark_key},
+};
+
+/// These are what a rejection has overwritten, what the person had saved in a file that the agent changed again, and
+/// the ignored or secret files that the agent has replaced. A further version of a path gets a suffix, such as `.~2~`.
+pub async fn list(
+    store: &Store,
+    run: RunId,
+    changes: &Changes,
+    set: Option<&StoredChanges>,
+) -> abide_store::Result<Vec<SavedFile>> {
+    let mut versions = store.overwritten(run).await?;
+    versions.extend(changes.own_versions.clone().into_iter().map(|(path, leaf)| SavedFile { path, leaf }));
+    for change in changes.files.iter().filter(|change| change.protected) {
+        let is_back =
+            set.is_some_and(|set| set.reconciled && set.decision(&change.path).is_some_and(FileDecision::takes_back));
+        if let (Some(leaf), false) = (&change.before, is_back) {
+            versions.push(SavedFile { path: change.path.clone(), leaf: leaf.clone() });
+        }
+    }
+
+    let mut by_path = BTreeMap::<String, Vec<Leaf>>::new();
+    for SavedFile { path, leaf } in versions {
+        let leaves = by_path.entry(path).or_default();
+        if !leaves.contains(&leaf) {
+            leaves.push(leaf);
+        }
+    }
+    let mut files = Vec::new();
+    for (path, leaves) in by_path {
+        for (number, leaf) in (1..).zip(leaves) {
+            let path = if number == 1 { path.clone() } else { format!("{path}.~{number}~") };
+            files.push(SavedFile { path, leaf });
+        }
+    }
+    Ok(files)
+}
+
+/// A temporary file with the content in the clear. It has no name, and is at its start.
+pub async fn content(store: &Store, org: &str, leaf: Leaf) -> Result<File> {
+    let blobs = Blobs::new(Arc::new(store.clone()), mark_key(store, org));
+    let read = move || -> Result<File> {
+        let mut file = blobs.write_content(&leaf, tempfile::tempfile()?)?;
+        file.rewind()?;
+        Ok(file)
+    };
+    tokio::task::spawn_blocking(read).await.map_err(|_| Code::Internal.because("reading a saved file broke off"))?
+}
