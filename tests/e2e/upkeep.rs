@@ -52,6 +52,42 @@ async fn gc_removes_old_runs_and_leaves_all_that_the_kept_ones_need() {
 }
 
 #[tokio::test]
+async fn a_command_keeps_to_the_organisation_that_it_is_given_or_refuses_it() {
+    let shop = Shop::playing([Play::say("done")]).await;
+    shop.write("clerk.yaml", shop.bare_yaml());
+    let orgs = ["acme", "other", "third", "default"];
+    for org in orgs {
+        shop.json(0, &["run", "clerk.yaml", "hi", "--org", org]).await;
+    }
+    let left = async || {
+        let mut left = Vec::new();
+        for org in orgs {
+            left.push(shop.json(0, &["runs", "--org", org]).await.as_array().unwrap().len());
+        }
+        left
+    };
+    assert_eq!(shop.json(0, &["gc", "--keep", "0s", "--org", "acme", "--dry-run"]).await["runs"], 1);
+    shop.json(0, &["gc", "--keep", "0s", "--org", "acme"]).await;
+    shop.abide_with(&[("ABIDE_ORG", "third")], &["gc", "--keep", "0s"]).await.exits(0);
+    assert_eq!(left().await, [0, 1, 0, 1]);
+    shop.json(0, &["gc", "--keep", "0s"]).await;
+    assert_eq!(left().await, [0, 0, 0, 0]);
+
+    for command in ["down", "up", "status", "worker", "reseal", "demo", "schema"] {
+        has(&shop.abide(&[command, "--org", "acme"]).await.exits(2).stderr, &["takes no --org"]);
+    }
+    shop.abide(&["--org", "acme", "down"]).await.exits(2);
+    shop.abide_with(&[("ABIDE_ORG", "acme")], &["status"]).await.exits(0);
+
+    shop.write("theirs.yaml", "{kind: Agent, metadata: {name: spy, org: other}, spec: {}}");
+    for command in [&["apply", "-f"][..], &["validate", "-f"], &["run"]] {
+        let refusal = shop.abide(&[command, &["theirs.yaml", "--org", "acme"]].concat()).await.exits(2).stderr;
+        has(&refusal, &["this document is for `other`"]);
+    }
+    shop.abide(&["get", "agent", "spy", "--org", "other"]).await.exits(1);
+}
+
+#[tokio::test]
 async fn gc_keeps_a_run_whose_caller_has_yet_to_read_it() {
     let shop = Shop::playing([Play::say("done")]).await;
     shop.json(0, &["run", "clerk", "go"]).await;
@@ -91,7 +127,7 @@ async fn content_that_is_stored_again_within_its_grace_stays() {
     let (store, blobs) = (stack.store().await, vec![small, (0..400_000).map(|_| rng.u8(..)).collect()]);
     let digests: Vec<_> = blobs.iter().map(|blob| Digest::of_bytes(blob)).collect();
     let sweep = async || {
-        let sweep = Sweep { keep: None, grace: std::time::Duration::from_millis(1), dry_run: false };
+        let sweep = Sweep { org: None, keep: None, grace: std::time::Duration::from_millis(1), dry_run: false };
         store.sweep(sweep, |_| async { false }).await.unwrap()
     };
     store.put_blobs(blobs.clone()).await.unwrap();

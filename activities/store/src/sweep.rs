@@ -58,6 +58,8 @@ const ALL_ENDED: &str =
 const ORPHANED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Sweep {
+    /// Whose old runs are removed. None for those of every organisation.
+    pub org: Option<String>,
     /// None to keep all runs.
     pub keep: Option<Duration>,
     pub grace: Duration,
@@ -69,13 +71,13 @@ impl Store {
     /// `may_be_open` is asked about each `abide.Run` that started one of the old runs, since it may yet have to read it.
     pub async fn sweep<Answer: Future<Output = bool>>(
         &self,
-        Sweep { keep, grace, dry_run }: Sweep,
+        Sweep { org, keep, grace, dry_run }: Sweep,
         may_be_open: impl Fn(String) -> Answer,
     ) -> Result<Sweepings> {
         let (mut swept, grace) = (Sweepings::default(), grace.as_millis() as i64);
         if let Some(keep) = keep.map(|keep| keep.as_millis() as i64) {
-            let expired: Vec<(String, i64)> =
-                sql::query_as(EXPIRED).push(ALL_ENDED).bind(keep).fetch_all(&self.db.read).await?;
+            let select = sql::query_as(EXPIRED).push(" AND s.org = COALESCE($2, s.org)").push(ALL_ENDED);
+            let expired: Vec<(String, i64)> = select.bind(keep).bind(&org).fetch_all(&self.db.read).await?;
             'lineages: for (lineage, runs) in expired {
                 for caller in self.callers(&lineage).await? {
                     if may_be_open(caller).await {
@@ -86,7 +88,7 @@ impl Store {
                 swept.runs += if dry_run { runs as u64 } else { self.remove_lineage(&lineage, keep).await? };
             }
             if !dry_run {
-                self.forget_exchanges(keep).await?;
+                self.forget_exchanges(org.as_deref(), keep).await?;
             }
         }
         // Before the search, so that the grace is over when that begins.

@@ -253,7 +253,7 @@ guards! {
     GetSignInRequest: Needs::SignIn(&[Pass::Cookie, Pass::Key]);
     EndSignInRequest: Needs::SignIn(&[Pass::Key]);
 
-    CollectGarbageRequest: Needs::Owner, audits |it| (!it.dry_run).then(|| it.keep_seconds.map_or("content".into(), |keep| format!("runs older than {keep} s")));
+    CollectGarbageRequest: Needs::Owner, audits |it| (!it.dry_run).then(|| it.keep_seconds.map_or("content".into(), |keep| format!("runs older than {keep} s{}", if it.all_orgs { " in all organisations" } else { "" })));
     ResealRequest: Needs::Owner, audits |_| "all secrets".to_owned();
 }
 

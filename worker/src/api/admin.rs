@@ -61,6 +61,7 @@ impl Api {
 
     pub(super) async fn collect(&self, request: CollectGarbageRequest) -> Result<String> {
         let sweep = Sweep {
+            org: if request.all_orgs { None } else { Some(request.org) },
             keep: request.keep_seconds.map(duration),
             grace: duration(request.grace_seconds),
             dry_run: request.dry_run,

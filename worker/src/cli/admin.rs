@@ -45,7 +45,7 @@ pub enum TokenCommand {
 
 #[derive(Args)]
 pub struct GcArgs {
-    /// Also remove the runs that ended longer ago, such as 30d; by default all runs are kept
+    /// Also remove the runs that ended longer ago, such as 30d: those of --org, or without it of every organisation
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     keep: Option<Duration>,
     /// How long content is set aside before a later gc deletes it; 0s is safe only while nothing runs or is applied

@@ -16,6 +16,7 @@ mod inputs;
 mod login;
 mod mcp;
 mod operations;
+mod org_flag;
 pub mod output;
 mod plugin;
 mod plugin_source;
@@ -38,8 +39,7 @@ use std::process::ExitCode;
 
 use abide_proto::{api::Fork, document, run::Decision};
 use anyhow::Result;
-use args::{Cli, Command};
-use clap::Parser;
+use args::Command;
 use door::Door;
 
 use crate::Misuse;
@@ -80,7 +80,7 @@ impl Globals {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| {
+    let cli = org_flag::parse().unwrap_or_else(|error| {
         if error.use_stderr() && std::env::args_os().any(|arg| arg == "--json") {
             let text = error.to_string();
             let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");

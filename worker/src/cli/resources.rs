@@ -61,7 +61,22 @@ impl Sources {
             bail!(Misuse("--tag is for a skill's folder, and there is none here".into()));
         }
         sources.errors.extend(document::duplicates(&sources.documents, &globals.org));
+        sources.refuse_other_orgs(&globals.org);
         Ok(sources)
+    }
+
+    /// A command that was given an organisation changes nothing in another.
+    fn refuse_other_orgs(&mut self, org: &str) {
+        for located in &self.documents {
+            if let Some(own) = &located.document.metadata.org
+                && !org.is_empty()
+                && own != org
+            {
+                let message =
+                    format!("this document is for `{own}`, but --org or ABIDE_ORG says `{org}`; leave one of them out");
+                self.errors.push(located.diagnose(Severity::Error, "/metadata/org", message));
+            }
+        }
     }
 
     fn take(&mut self, reading: Reading) {

@@ -119,16 +119,16 @@ impl Store {
     }
 
     /// For a sweep: old negotiations of those who are gone, the text of old messages, and what removed sessions leave.
-    pub(crate) async fn forget_exchanges(&self, keep: i64) -> Result<()> {
+    pub(crate) async fn forget_exchanges(&self, org: Option<&str>, keep: i64) -> Result<()> {
         let old = [
             concat!(
-                "DELETE FROM negotiations WHERE changed_at <= (SELECT now FROM clock) - $1 AND NOT EXISTS (
+                "DELETE FROM negotiations WHERE org = COALESCE($2, org) AND changed_at <= (SELECT now FROM clock) - $1 AND NOT EXISTS (
                     SELECT 1 FROM negotiation_parties n JOIN peers p ON p.org = negotiations.org AND p.peer = n.peer
                     WHERE n.negotiation_id = negotiations.id AND ",
                 is_present!(),
                 ")"
             ),
-            "UPDATE envelopes SET signed = NULL WHERE signed IS NOT NULL AND read_at <= (SELECT now FROM clock) - $1",
+            "UPDATE envelopes SET signed = NULL WHERE org = COALESCE($2, org) AND signed IS NOT NULL AND read_at <= (SELECT now FROM clock) - $1",
         ];
         // A key stays for as long as anything that it has signed.
         let orphaned = [
@@ -138,7 +138,7 @@ impl Store {
                 AND NOT EXISTS (SELECT 1 FROM envelopes e WHERE e.org = peers.org AND sender = peer AND signed IS NOT NULL)",
         ];
         for statement in
-            old.map(|statement| sql::query(statement).bind(keep)).into_iter().chain(orphaned.map(sql::query))
+            old.map(|statement| sql::query(statement).bind(keep).bind(org)).into_iter().chain(orphaned.map(sql::query))
         {
             statement.execute(&self.db.write).await?;
         }
