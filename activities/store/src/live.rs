@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -27,6 +27,8 @@ pub(crate) struct Hub {
     runs: Mutex<HashMap<RunId, broadcast::Sender<Pulse>>>,
     pub outbox: Notify,
     pub endings: OnceLock<mpsc::UnboundedSender<RunId>>,
+    /// Set while the connection on which this worker hears the others is down.
+    pub has_lost_listener: AtomicBool,
     /// To the other workers.
     relay: Option<mpsc::Sender<(RunId, Pulse)>>,
 }

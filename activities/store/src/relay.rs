@@ -1,16 +1,24 @@
 //! Carries pulses between the workers on one PostgreSQL, by `NOTIFY`. One that is lost only makes a watcher late.
+//!
+//! A listening connection that has gone silent looks like one with no news. So an idle worker sends an empty notification
+//! now and then, and a worker that hears nothing for too long connects anew.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering},
     time::Duration,
 };
 
 use abide_proto::{event::Delta, id::RunId};
-use sqlx::{PgPool, postgres::PgListener};
-use tokio::sync::mpsc;
+use sqlx::postgres::{PgListener, PgPoolOptions};
+use tokio::{sync::mpsc, time::timeout};
 use uuid::Uuid;
 
-use crate::{Pulse, from_json, live::Hub, to_json};
+use crate::{
+    Pulse, from_json,
+    live::Hub,
+    sql::postgres_pool::{CONNECT_LIMIT, Pool, Server},
+    to_json,
+};
 
 const CHANNEL: &str = "abide";
 /// A payload may have 8,000 bytes, and a character takes up to 6 in JSON.
@@ -18,29 +26,40 @@ const PIECE_CHARS: usize = 1000;
 const BACKLOG: usize = 4096;
 /// Each batch is one transaction, and PostgreSQL commits those that notify one at a time.
 const PAUSE: Duration = Duration::from_millis(10);
+const PROBE_EVERY: Duration = Duration::from_secs(2);
+const SILENCE_LIMIT: Duration = Duration::from_secs(6);
 
 /// Its sender, its place in the batch since equal ones would be folded, and what it says.
 type Message = (Uuid, usize, RunId, Pulse);
 
-pub(crate) fn start(pool: PgPool) -> Arc<Hub> {
+pub(crate) fn start(pool: Pool) -> Arc<Hub> {
     let ((sender, pulses), me) = (mpsc::channel(BACKLOG), Uuid::new_v4());
     let hub = Arc::new(Hub::relaying(sender));
     tokio::spawn(send(pool.clone(), me, pulses));
-    tokio::spawn(receive(pool, me, Arc::downgrade(&hub)));
+    tokio::spawn(receive(pool.server().clone(), me, Arc::downgrade(&hub)));
     hub
 }
 
-async fn send(pool: PgPool, me: Uuid, mut pulses: mpsc::Receiver<(RunId, Pulse)>) {
+async fn send(pool: Pool, me: Uuid, mut pulses: mpsc::Receiver<(RunId, Pulse)>) {
     let mut batch = Vec::new();
-    while pulses.recv_many(&mut batch, BACKLOG).await > 0 {
+    while timeout(PROBE_EVERY, pulses.recv_many(&mut batch, BACKLOG)).await != Ok(0) {
         let messages =
             batch.drain(..).flat_map(|(run, pulse)| pieces(pulse).into_iter().map(move |piece| (run, piece)));
-        let payloads: Vec<_> =
+        let mut payloads: Vec<_> =
             messages.enumerate().map(|(place, (run, pulse))| to_json(&(me, place, run, pulse))).collect();
-        let notify = sqlx::query("SELECT pg_notify($1, payload) FROM unnest($2::text[]) AS payload");
-        let _ = notify.bind(CHANNEL).bind(payloads).execute(&pool).await;
+        if payloads.is_empty() {
+            payloads.push(String::new());
+        }
+        let _ = notify(&pool, payloads).await;
         tokio::time::sleep(PAUSE).await;
     }
+}
+
+async fn notify(pool: &Pool, payloads: Vec<String>) -> sqlx::Result<()> {
+    let notify = sqlx::query("SELECT pg_notify($1, payload) FROM unnest($2::text[]) AS payload");
+    let notify = notify.bind(CHANNEL).bind(payloads);
+    pool.acquire().await?.run(async move |connection| notify.execute(connection).await).await?;
+    Ok(())
 }
 
 fn pieces(pulse: Pulse) -> Vec<Pulse> {
@@ -49,21 +68,39 @@ fn pieces(pulse: Pulse) -> Vec<Pulse> {
     chars.chunks(PIECE_CHARS).map(|piece| Pulse::Delta(Delta::Text { step, text: piece.iter().collect() })).collect()
 }
 
-async fn receive(pool: PgPool, me: Uuid, hub: Weak<Hub>) {
-    while hub.strong_count() > 0 {
-        if let Ok(mut listener) = PgListener::connect_with(&pool).await
-            && listener.listen(CHANNEL).await.is_ok()
-        {
-            while let Ok(notification) = listener.recv().await
-                && let Some(hub) = hub.upgrade()
-            {
-                if let Ok((sender, _, run, pulse)) = from_json::<Message>(notification.payload())
-                    && sender != me
-                {
-                    hub.tell_watchers(run, pulse);
-                }
-            }
+async fn receive(server: Arc<Server>, me: Uuid, hub: Weak<Hub>) {
+    loop {
+        if let Ok(Ok(listener)) = timeout(CONNECT_LIMIT, listen(&server)).await {
+            pass_on(listener, &server, me, &hub).await;
         }
+        let Some(hub) = hub.upgrade() else { return };
+        hub.has_lost_listener.store(true, Ordering::Relaxed);
+        drop(hub);
         tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn listen(server: &Server) -> sqlx::Result<PgListener> {
+    let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
+    let mut listener = PgListener::connect_with(&pool.connect_lazy_with(server.options.clone())).await?;
+    listener.listen(CHANNEL).await?;
+    Ok(listener)
+}
+
+/// Tells this worker's watchers what other workers send, until the connection fails or the store is gone.
+async fn pass_on(mut listener: PgListener, server: &Server, me: Uuid, hub: &Weak<Hub>) {
+    loop {
+        let notification = match timeout(SILENCE_LIMIT, listener.recv()).await {
+            Ok(Ok(notification)) => notification,
+            Ok(Err(_)) => return,
+            Err(_) => return server.note_silence(),
+        };
+        let Some(hub) = hub.upgrade() else { return };
+        hub.has_lost_listener.store(false, Ordering::Relaxed);
+        if let Ok((sender, _, run, pulse)) = from_json::<Message>(notification.payload())
+            && sender != me
+        {
+            hub.tell_watchers(run, pulse);
+        }
     }
 }

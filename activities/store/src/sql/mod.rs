@@ -1,6 +1,7 @@
 //! Queries and transactions, for either engine.
 
 mod postgres;
+pub(crate) mod postgres_pool;
 mod row;
 mod sqlite;
 
@@ -9,7 +10,6 @@ use std::{borrow::Cow, path::Path};
 pub use row::Misfit;
 use row::Value;
 pub(crate) use row::{Bind, Cell, Column, Row, record};
-use sqlx::{PgConnection, PgPool};
 
 use crate::{Error, Result};
 
@@ -31,7 +31,11 @@ pub enum Fault {
 
 impl Fault {
     pub(crate) fn is_outage(&self) -> bool {
-        matches!(self, Self::Postgres(error) if postgres::is_outage(error))
+        match self {
+            Self::Sqlite(error) => error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy),
+            Self::Postgres(error) => postgres::is_outage(error),
+            Self::Misfit(_) => false,
+        }
     }
 
     pub(crate) fn is_unstorable(&self) -> bool {
@@ -49,7 +53,7 @@ pub(crate) struct Pools {
 pub(crate) enum Pool {
     SqliteReader(sqlite::Database),
     SqliteWriter(sqlite::Database),
-    Postgres(PgPool),
+    Postgres(postgres_pool::Pool),
 }
 
 impl Pools {
@@ -66,7 +70,7 @@ impl Pools {
     pub async fn begin(&self, excludes: Excludes) -> Result<Transaction> {
         Ok(match &self.write {
             Pool::SqliteReader(database) | Pool::SqliteWriter(database) => Transaction::Sqlite(database.begin().await?),
-            Pool::Postgres(pool) => Transaction::Postgres(postgres::begin(pool, excludes).await?),
+            Pool::Postgres(pool) => Transaction::Postgres(Box::new(Box::pin(postgres::begin(pool, excludes)).await?)),
         })
     }
 
@@ -79,7 +83,7 @@ impl Pools {
 
 pub(crate) enum Transaction {
     Sqlite(sqlite::Transaction),
-    Postgres(sqlx::PgTransaction<'static>),
+    Postgres(Box<postgres_pool::Connection>),
 }
 
 /// Which other transactions have to wait for one. On SQLite all do.
@@ -114,7 +118,7 @@ impl Transaction {
     pub async fn commit(self) -> Result<()> {
         match self {
             Self::Sqlite(tx) => Ok(tx.commit().await?),
-            Self::Postgres(tx) => Ok(tx.commit().await?),
+            Self::Postgres(tx) => Ok(Box::pin(tx.commit()).await?),
         }
     }
 }
@@ -123,7 +127,7 @@ impl Transaction {
 pub(crate) enum Via<'a> {
     Pool(&'a Pool),
     Sqlite(&'a mut sqlite::Transaction),
-    Postgres(&'a mut PgConnection),
+    Postgres(&'a mut postgres_pool::Connection),
 }
 
 impl Via<'_> {
@@ -169,7 +173,7 @@ impl Statement {
             Via::Pool(Pool::SqliteReader(database)) => database.read(self).await?,
             Via::Pool(Pool::SqliteWriter(database)) => database.write(self).await?,
             Via::Sqlite(tx) => tx.run(&self)?,
-            Via::Pool(Pool::Postgres(pool)) => Box::pin(postgres::run(pool, self)).await?,
+            Via::Pool(Pool::Postgres(pool)) => Box::pin(postgres::run_alone(pool, self)).await?,
             Via::Postgres(connection) => Box::pin(postgres::run(connection, self)).await?,
         })
     }

@@ -1,17 +1,19 @@
-//! All that is particular to PostgreSQL, but for the relay.
-
-use std::time::Duration;
+//! All that is particular to PostgreSQL, except its connections and the relay.
 
 use futures::TryStreamExt;
 use sqlx::{
-    Arguments, AssertSqlSafe, ConnectOptions, Either, PgConnection, PgExecutor, PgPool, PgTransaction, Postgres, Row,
-    SqlSafeStr, TypeInfo, ValueRef,
+    Arguments, AssertSqlSafe, ConnectOptions, Either, Executor, PgConnection, Postgres, Row, SqlSafeStr, TypeInfo,
+    ValueRef,
     migrate::{Migration, MigrationType, Migrator},
-    postgres::{PgArguments, PgConnectOptions, PgDatabaseError, PgPoolOptions, PgRow},
+    postgres::{PgArguments, PgConnectOptions, PgDatabaseError, PgRow},
     query::Query,
 };
 
-use super::{Cell, Done, Excludes, Fault, MIGRATIONS, Misfit, Statement, row::Value};
+use super::{
+    Cell, Done, Excludes, Fault, MIGRATIONS, Misfit, Statement,
+    postgres_pool::{Connection, Pool, Server},
+    row::Value,
+};
 use crate::{Error, Result};
 
 pub(super) const LOCK_TREE: &str =
@@ -28,83 +30,75 @@ const TRANSLATIONS: [(&str, &str); 5] = [
     (" TEXT", " TEXT COLLATE \"C\""),
 ];
 
-/// For each of a worker's two pools.
-const CONNECTIONS: u32 = 8;
-
-/// After a failover, an old one may lead to a replica.
-const CONNECTION_LIFE: Duration = Duration::from_secs(60);
-
 /// Of workers that start together one migrates, under sqlx's lock.
-pub(super) async fn open(url: &str) -> Result<[PgPool; 2]> {
+pub(super) async fn open(url: &str) -> Result<[Pool; 2]> {
     // A pooler refuses most settings that come with the connection.
     let options =
         url.parse::<PgConnectOptions>()?.application_name("abide").extra_float_digits(None).disable_statement_logging();
+    let server = Server::new(options);
     let translated = MIGRATIONS.iter().zip(1..).map(|(&(name, sql), version)| {
         let sql = TRANSLATIONS.iter().fold(sql.to_owned(), |sql, (theirs, ours)| sql.replace(theirs, ours));
         Migration::new(version, name.into(), MigrationType::Simple, AssertSqlSafe(sql).into_sql_str(), false)
     });
     Migrator::with_migrations(translated.collect())
         .set_ignore_missing(true)
-        .run_direct(None, &mut options.connect().await?, false)
+        .run_direct(None, &mut server.connect().await?, false)
         .await
         .map_err(|error| Error::Migration(error.to_string()))?;
-    let pool = || {
-        let pool = PgPoolOptions::new().max_connections(CONNECTIONS).acquire_timeout(Duration::from_secs(10));
-        let pool = pool.max_lifetime(CONNECTION_LIFE).after_connect(|connection, _| Box::pin(prepare(connection)));
-        // One that has only just been used needs no round trip to prove that it lives.
-        let check = pool.test_before_acquire(false).before_acquire(|connection, state| {
-            Box::pin(async move {
-                if state.idle_for < Duration::from_secs(1) {
-                    Ok(true)
-                } else {
-                    sqlx::Connection::ping(connection).await.map(|()| true)
-                }
-            })
-        });
-        check.connect_lazy_with(options.clone())
+    Ok([Pool::new(server.clone()), Pool::new(server)])
+}
+
+pub(super) async fn begin(pool: &Pool, excludes: Excludes) -> sqlx::Result<Connection> {
+    let statements = match excludes {
+        Excludes::Tree => "BEGIN",
+        Excludes::Others => "BEGIN; SELECT pg_advisory_xact_lock(418463114341)",
     };
-    Ok([pool(), pool()])
+    let mut connection = pool.acquire().await?;
+    connection.begin(statements).await?;
+    Ok(connection)
 }
 
-/// Whatever the server's defaults, a capture has to be on disk, a statement has to see what was committed while it waited
-/// for a lock, and a suspended worker must not keep its locks. A replica is refused.
-async fn prepare(connection: &mut PgConnection) -> sqlx::Result<()> {
-    let settings = "SELECT current_setting('transaction_read_only'), set_config('idle_in_transaction_session_timeout', '10s', false),
-                    set_config('default_transaction_isolation', 'read committed', false),
-                    CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END";
-    let read_only: String = sqlx::query_scalar(settings).fetch_one(connection).await?;
-    if read_only == "on" { Err(sqlx::Error::Protocol("the database is read-only".into())) } else { Ok(()) }
+pub(super) async fn run_alone(pool: &Pool, statement: Statement) -> sqlx::Result<Done> {
+    run(&mut pool.acquire().await?, statement).await
 }
 
-pub(super) async fn begin(pool: &PgPool, excludes: Excludes) -> sqlx::Result<PgTransaction<'static>> {
-    match excludes {
-        Excludes::Tree => pool.begin().await,
-        Excludes::Others => pool.begin_with("BEGIN; SELECT pg_advisory_xact_lock(418463114341)").await,
-    }
-}
-
-pub(super) async fn run(via: impl PgExecutor<'_>, statement: Statement) -> sqlx::Result<Done> {
-    let (mut done, columns) = (Done::default(), statement.columns);
-    let mut answers = via.fetch_many(query(statement)?);
-    while let Some(answer) = answers.try_next().await? {
-        match answer {
-            Either::Left(end) => done.affected += end.rows_affected(),
-            Either::Right(row) => done.rows.push(cells(&row, columns)?),
+pub(super) async fn run(connection: &mut Connection, statement: Statement) -> sqlx::Result<Done> {
+    let columns = statement.columns;
+    let query = query(statement)?;
+    let collect = async move |connection: &mut PgConnection| {
+        let mut done = Done::default();
+        let mut answers = connection.fetch_many(query);
+        while let Some(answer) = answers.try_next().await? {
+            match answer {
+                Either::Left(end) => done.affected += end.rows_affected(),
+                Either::Right(row) => done.rows.push(cells(&row, columns)?),
+            }
         }
-    }
-    Ok(done)
+        Ok(done)
+    };
+    connection.run(collect).await
 }
 
+/// Reads a page at a time through a cursor, so that each wait for the server has its own deadline.
 pub(super) async fn scan(
-    pool: &PgPool,
+    pool: &Pool,
     statement: Statement,
     mut each: impl FnMut(Vec<Cell>) -> Result<(), Misfit>,
 ) -> Result<(), Fault> {
-    let (columns, mut rows) = (statement.columns, query(statement)?.fetch(pool));
-    while let Some(row) = rows.try_next().await? {
-        each(cells(&row, columns)?)?;
+    let columns = statement.columns;
+    let declare = format!("DECLARE scan NO SCROLL CURSOR FOR {}", statement.sql);
+    let mut connection = begin(pool, Excludes::Tree).await?;
+    run(&mut connection, Statement { sql: declare.into(), ..statement }).await?;
+    loop {
+        // It is not prepared, since its columns differ from one cursor to the next.
+        let page = connection.run(async |connection| connection.fetch_all("FETCH 1000 FROM scan").await).await?;
+        if page.is_empty() {
+            return Ok(connection.commit().await?);
+        }
+        for row in page {
+            each(cells(&row, columns)?)?;
+        }
     }
-    Ok(())
 }
 
 fn query(statement: Statement) -> sqlx::Result<Query<'static, Postgres, PgArguments>> {
