@@ -17,7 +17,9 @@ use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
 use crate::{
-    Activities, Owner, call_model, call_tool, called, channels, connect, flow, launcher, models, push, review, set_up,
+    Activities, Interruption, Owner, call_model, call_tool, called, channels, connect, flow, launcher, models, push,
+    restored_store::{before_model_call, before_task, before_tool_call, require_progress},
+    review, set_up,
 };
 
 #[activities]
@@ -28,6 +30,8 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<Outcome<Readiness<Limits>>, ActivityError> {
+        // Its history has just begun.
+        self.0.checked_runs.insert(run);
         self.attempt(&ctx, Owner::Run(run), set_up::run(&self.0, run)).await
     }
 
@@ -38,7 +42,11 @@ impl Activities {
         step: ModelStep,
     ) -> Result<Outcome<Readiness<Turn>>, ActivityError> {
         let attempt = models::Attempt::of(&ctx);
-        self.attempt(&ctx, Owner::Run(step.id.run), call_model::run(&self.0, step, attempt)).await
+        let work = async {
+            require_progress(&self.0, &ctx, step.id.run, before_model_call(step)).await?;
+            call_model::run(&self.0, step, attempt).await
+        };
+        self.attempt(&ctx, Owner::Run(step.id.run), work).await
     }
 
     #[activity(definition = contract::CallTool)]
@@ -48,12 +56,11 @@ impl Activities {
         call: CallId,
     ) -> Result<Outcome<CallProgress>, ActivityError> {
         let (services, is_local) = (self.0.clone(), ctx.info().is_local);
-        self.attempt(
-            &ctx,
-            Owner::Run(call.run),
-            self.detached(async move { call_tool::run(&services, call, is_local).await }),
-        )
-        .await
+        let work = async {
+            require_progress(&self.0, &ctx, call.run, before_tool_call(call)).await?;
+            self.detached(async move { call_tool::run(&services, call, is_local).await }).await
+        };
+        self.attempt(&ctx, Owner::Run(call.run), work).await
     }
 
     #[activity(definition = contract::Review)]
@@ -63,7 +70,11 @@ impl Activities {
         run: RunId,
     ) -> Result<Outcome<Readiness<()>>, ActivityError> {
         let services = self.0.clone();
-        self.attempt(&ctx, Owner::Run(run), self.detached(async move { review::run(&services, run).await })).await
+        let work = async {
+            require_progress(&self.0, &ctx, run, Vec::new()).await?;
+            self.detached(async move { review::run(&services, run).await }).await
+        };
+        self.attempt(&ctx, Owner::Run(run), work).await
     }
 
     #[activity(definition = contract::RunTask)]
@@ -73,12 +84,11 @@ impl Activities {
         step: TaskStep,
     ) -> Result<Outcome<TaskProgress>, ActivityError> {
         let (services, attempt) = (self.0.clone(), models::Attempt::of(&ctx));
-        self.attempt(
-            &ctx,
-            Owner::Run(step.run),
-            self.detached(async move { flow::run(&services, step, attempt).await }),
-        )
-        .await
+        let work = async {
+            require_progress(&self.0, &ctx, step.run, before_task(step)).await?;
+            self.detached(async move { flow::run(&services, step, attempt).await }).await
+        };
+        self.attempt(&ctx, Owner::Run(step.run), work).await
     }
 
     #[activity(definition = contract::PropagateApprovals)]
@@ -167,7 +177,13 @@ impl Activities {
             Ok(state)
         };
         // A local activity that ended in the middle of the commit would leave the end unreported.
-        self.attempt(&ctx, Owner::Run(run), self.detached(close)).await
+        let work = async {
+            match require_progress(&self.0, &ctx, run, Vec::new()).await {
+                Ok(()) | Err(Interruption::Stopped) => self.detached(close).await,
+                Err(interruption) => Err(interruption),
+            }
+        };
+        self.attempt(&ctx, Owner::Run(run), work).await
     }
 
     #[activity(definition = contract::PlanPush)]

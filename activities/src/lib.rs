@@ -30,6 +30,7 @@ mod prompt;
 mod push;
 mod rehearsal;
 mod reply;
+mod restored_store;
 mod review;
 mod selection;
 mod servers;
@@ -62,13 +63,14 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use uuid::Uuid;
 
-use crate::{context::Contexts, host::Host, turns::Turns};
+use crate::{context::Contexts, host::Host, restored_store::CheckedRuns, turns::Turns};
 pub use crate::{
     flow::jq,
     harness::HarnessSettings,
     launcher::{Launcher, Order},
     peers::Client,
     rehearsal::Rehearsal,
+    restored_store::{WORKER_IDENTITY, milestones_in_history},
 };
 
 const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
@@ -116,6 +118,7 @@ struct Services {
     host: Host,
     docks: Option<Docks>,
     contexts: Contexts,
+    checked_runs: CheckedRuns,
     models: abide_llm::Client,
     /// Tool calls under way, which outlive the attempts that began them.
     calls: TaskTracker,
@@ -202,6 +205,7 @@ impl Activities {
             host,
             docks,
             contexts,
+            checked_runs: CheckedRuns::new(),
             models,
             calls: TaskTracker::new(),
             call_turns: Turns::new(),

@@ -1,6 +1,6 @@
 //! A worker that joins a Temporal which it has not started: TLS, the queue's store, versions, search attributes and draining.
 
-use abide_tests::{Authority, Model, Play, eventually, send_signal, services::Temporal};
+use abide_tests::{Authority, Cable, Model, Play, eventually, send_signal, services::Temporal, within};
 use rustix::process::Signal;
 
 use crate::{
@@ -85,4 +85,46 @@ async fn a_drain_lets_a_write_finish_while_another_worker_takes_over() {
     let token = std::fs::read_to_string(shop.home().join("keys/api.token")).unwrap();
     shop.abide_with(&[("ABIDE_ADDRESS", &socket), ("ABIDE_TOKEN", &token)], &["wait", &run]).await.exits(0);
     assert_eq!((shop.outcomes(&run).await, shop.tools.charges()), (vec!["ok".into(); 2], vec![1, 2]));
+}
+
+#[tokio::test]
+async fn while_temporal_knows_no_such_namespace_no_run_ends_and_no_decision_is_lost() {
+    let temporal = Temporal::start("").await;
+    let cable = Cable::to(&temporal.address).await;
+    let shop = joined(&[("TEMPORAL_ADDRESS", &cable.address)], [calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    let approval = shop.approvals(&run).await.remove(0);
+
+    // The real server answers each request about this run, which now names a namespace that it does not have.
+    let (requests, mut counted) = tokio::sync::watch::channel(0);
+    let id = run.clone();
+    cable.rewrite(move |piece| {
+        let find = |piece: &[u8], text: &str| piece.windows(text.len()).position(|window| window == text.as_bytes());
+        if find(piece, &id).is_none() {
+            return;
+        }
+        while let Some(at) = find(piece, "default") {
+            piece[at..at + 7].copy_from_slice(b"missing");
+        }
+        requests.send_modify(|count| *count += 1);
+    });
+    within("three looks at the run", counted.wait_for(|count| *count >= 3)).await.unwrap();
+    shop.abide(&["approve", &approval]).await.exits(0);
+    let log = shop.home().join("logs/worker.log");
+    eventually("a refused signal", async || std::fs::read_to_string(&log).unwrap().contains("not delivered yet")).await;
+    cable.rewrite(|_| {});
+
+    shop.completed(&run).await;
+    assert_eq!(shop.tools.charges(), [1]);
+}
+
+#[tokio::test]
+async fn a_run_whose_workflow_was_deleted_is_closed_as_lost() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    shop.approvals(&run).await;
+    shop.abide(&["down"]).await.exits(0);
+    std::fs::remove_dir_all(shop.home().join("temporal")).unwrap();
+    eventually("the run's end", async || shop.json(0, &["show", &run]).await["state"] == "failed").await;
+    assert_eq!(shop.json(0, &["show", &run]).await["reason"]["code"], "WORKFLOW_LOST");
 }

@@ -1,4 +1,4 @@
-//! A disk that is full, read-only or damaged. A limit on the size of files stands in for a full one.
+//! A disk that is full, locked, read-only or damaged. A limit on the size of files stands in for a full one.
 #![cfg(target_os = "linux")]
 
 use std::{fs, os::unix::fs::PermissionsExt};
@@ -6,6 +6,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use abide_tests::{Output, Play, eventually};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::json;
+use sqlx::Connection;
 
 use crate::shop::{Shop, calls, charge};
 
@@ -80,4 +81,25 @@ async fn a_damaged_blob_fails_the_run_by_name_and_it_recovers_from_a_backup() {
     fs::write(&blob, backup).unwrap();
     shop.json(0, &["recover", &run]).await;
     assert_eq!((shop.tools.charges(), shop.tools.journal("lookup").len()), (vec![2], 1));
+}
+
+#[tokio::test]
+async fn an_answer_is_kept_for_as_long_as_the_store_is_locked() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let charging = shop.tools.hold("charge");
+    let run = shop.run(&["--approve-all"]).await;
+    charging.reached().await;
+    let mut database = shop.database().await;
+    let lock = database.begin_with("BEGIN IMMEDIATE").await.unwrap();
+    charging.open();
+    let log = shop.home().join("logs/worker.log");
+    eventually("a failure to store the answer", async || {
+        fs::read_to_string(&log).unwrap().contains("is kept in memory")
+    })
+    .await;
+    lock.rollback().await.unwrap();
+
+    shop.completed(&run).await;
+    assert_eq!((shop.tools.charges(), shop.outcomes(&run).await), (vec![1], vec!["ok".into()]));
+    assert_eq!(shop.json(0, &["operations", "--all"]).await, json!([]));
 }

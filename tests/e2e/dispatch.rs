@@ -313,3 +313,42 @@ async fn nothing_is_sent_under_another_login_than_the_one_that_was_judged() {
     setting.server.1 = Digest::of_bytes(b"somebody else");
     assert_eq!((setting.dispatch().await.unwrap(), setting.server.calls()), (None, 0));
 }
+
+#[tokio::test]
+async fn a_lease_that_ran_out_while_the_store_was_locked_does_not_make_a_write_unknown() {
+    let setting = Setting::new(true).await;
+    let hold = setting.capture().await.unwrap();
+    let mut database = setting.stack.database().await;
+    let is_shared = setting.stack.env.contains_key("ABIDE_DATABASE_URL");
+    let lock = if is_shared { "BEGIN; LOCK TABLE runs IN EXCLUSIVE MODE" } else { "BEGIN IMMEDIATE" };
+    let mut lock = sqlx::Connection::begin_with(&mut database, lock).await.unwrap();
+    let unlock = async {
+        let expired = || sqlx::query("SELECT 1 FROM operations, clock WHERE lease_until < now");
+        abide_tests::eventually("the lease's end", async || {
+            expired().fetch_optional(&mut *lock).await.unwrap().is_some()
+        })
+        .await;
+        lock.rollback().await.unwrap();
+    };
+    // Another attempt is first in line when the store comes back.
+    let given_up = ToolResult::not_run("the run was cancelled.");
+    let (is_settled, ()) = tokio::join!(setting.store.settle(setting.call, &given_up), unlock);
+    assert!(!is_settled.unwrap());
+
+    let answer = Settlement::Completed(ToolResult::text(CallOutcome::Ok, "charged"));
+    setting.store.release(&hold, &answer).await.unwrap();
+    assert_eq!(setting.outcomes().await, [CallOutcome::Ok]);
+}
+
+#[tokio::test]
+async fn a_write_whose_capture_was_lost_in_a_failover_is_not_sent_again() {
+    let setting = Setting::new(true).await;
+    let hold = setting.capture().await.unwrap();
+    sqlx::query("DELETE FROM operations").execute(&mut setting.stack.database().await).await.unwrap();
+    let answer = Settlement::Completed(ToolResult::text(CallOutcome::Ok, "charged"));
+    assert!(matches!(setting.store.release(&hold, &answer).await, Err(Error::Stopped)));
+
+    let _ = setting.dispatch().await;
+    assert_eq!(setting.server.calls(), 0);
+    assert_eq!(setting.store.operations("o", false).await.unwrap().len(), 1);
+}

@@ -262,9 +262,9 @@ async fn on_a_cluster(reader: &mut Reader) {
     let idle = "{document: {dsl: 1.0.0, namespace: a, name: idle, version: 1.0.0}, do: [{rest: {wait: PT1H}}]}";
     let run = format!("abide run '{}' --detach", other.write("idle.yaml", idle).display());
     let run = reader.shell(&run).await.exits(0).stdout;
-    // Temporal's search finds a workflow only some time after its start.
+    // The workflow starts a moment after the run.
     let (terminate, show) =
-        (reader.line("cluster", "temporal workflow", &[]) + " --yes", format!("abide show --json {run}"));
+        (reader.line("cluster", "temporal workflow", &[("RUN", run.trim())]), format!("abide show --json {run}"));
     eventually("the run's end", async || {
         reader.shell(&terminate).await;
         reader.shell(&show).await.json()["state"] == "terminated"

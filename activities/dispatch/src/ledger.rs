@@ -20,8 +20,8 @@ pub type Answers = BTreeMap<String, Answer>;
 /// How long a write in flight may still take once its run is cancelled. An answer is worth more than an unknown.
 const CANCEL_GRACE: Duration = Duration::from_millis(1500);
 
-/// How often an answer is offered to a database or a bucket that is away. It is the only proof of what the write did.
-const OUTAGE_RETRIES: u32 = 60;
+/// How often an answer is offered to a store that does not take it.
+const STORE_RETRY: Duration = Duration::from_secs(1);
 
 /// Leave to send one call, once.
 pub struct Ticket<'a> {
@@ -114,15 +114,21 @@ pub(crate) async fn capture<'a, B: Books>(
     Ok(hold.map(|hold| Captured { store, call, arguments: capture.arguments, hold }))
 }
 
-/// Records what became of a write, through an outage of the store.
+/// Records what became of a write, however long the store is unavailable. The answer is the only proof of what the write did.
 pub async fn insist<F: Future<Output = Result<()>>>(store: &impl Books, record: impl Fn() -> F) -> Result<()> {
-    for _ in 0..OUTAGE_RETRIES {
+    let mut has_warned = false;
+    loop {
         match record().await {
-            Err(error) if error.is_passing() => store.sleep(Duration::from_secs(1)).await,
+            Err(error) if error.is_unavailable() => {
+                if !has_warned {
+                    tracing::warn!(%error, "the answer to a write is kept in memory until the store takes it");
+                    has_warned = true;
+                }
+                store.sleep(STORE_RETRY).await;
+            }
             recorded => return recorded,
         }
     }
-    record().await
 }
 
 impl<B: Books> Captured<'_, B> {

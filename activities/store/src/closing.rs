@@ -128,8 +128,12 @@ impl Tx<'_> {
             return Ok(Some(run.state()));
         }
         let noted: Option<Failure> = run.reason.as_ref().map(from_json).transpose()?;
-        let terminated = noted.as_ref().is_some_and(|failure| failure.code == Code::Terminated);
-        let (state, reason) = final_state(if terminated { Ending::Terminated } else { ending }, noted);
+        let ending = match noted.as_ref().map(|failure| failure.code) {
+            Some(Code::Terminated) => Ending::Terminated,
+            Some(Code::StoreBehind) => Ending::Failed(Code::StoreBehind),
+            _ => ending,
+        };
+        let (state, reason) = final_state(ending, noted);
         self.stop(run).await?;
 
         let select = sql::query_as(
@@ -178,7 +182,10 @@ impl Tx<'_> {
         if matches!(state, RunState::Completed | RunState::Failed) {
             self.notify(run, state).await?;
         }
-        self.answer_sender(run, state).await?;
+        // The sender may have had the run's answer in the time that the store has lost.
+        if ending != Ending::Failed(Code::StoreBehind) {
+            self.answer_sender(run, state).await?;
+        }
         if let Some(workflow) = &run.called_by {
             self.post(run.id(), Letter::Ended(workflow.clone())).await?;
         }

@@ -282,7 +282,7 @@ impl Tx<'_> {
 
     /// False unless its sender has fallen silent.
     async fn expire_delivery(&mut self, run: &LockedRun, id: DeliveryId, row: &Row) -> Result<bool> {
-        let expired = self.move_delivery(id, Move::Expire).await?;
+        let expired = !self.store.last_stall.is_recent() && self.move_delivery(id, Move::Expire).await?;
         if expired {
             let why = Some("the worker that was sending it stopped".into());
             self.log(run, event(&row.channel, &row.recipient, SendOutcome::Unknown, why), None).await?;

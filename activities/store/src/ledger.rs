@@ -112,7 +112,14 @@ impl Store {
             _ => None,
         };
         let (mut tx, run) = self.begin_on(hold.call.run).await?;
-        match (tx.make(hold.call, Move::Release(&hold.holder, settlement.state())).await?, settlement, result) {
+        let is_released = tx.make(hold.call, Move::Release(&hold.holder, settlement.state())).await?;
+        // The capture was committed, so the database has gone back in time, as in a failover to a replica that lagged.
+        if !is_released && read(tx.db(), hold.call).await?.0.is_none() {
+            drop(tx);
+            self.stop_as_behind(hold.call.run).await?;
+            return Err(Error::Stopped);
+        }
+        match (is_released, settlement, result) {
             (false, _, result) => tx.hear_late(&run, hold, settlement.state(), result).await?,
             (true, _, Some((outcome, parts))) => tx.settle(&run, hold.call, outcome, &parts).await?,
             (true, Settlement::NeedsInput(needed, round), _) => tx.await_input(&run, hold.call, needed, *round).await?,
@@ -127,13 +134,15 @@ impl Store {
     pub(crate) async fn await_sender(&self, call: CallId) -> Result<()> {
         let mut watch = self.watch(call.run);
         while let (Some(entry @ Entry { state: State::Sending, .. }), now) = read(&self.db.read, call).await? {
-            if entry::after(Some(&entry), Move::Expire, now).is_none() {
-                watch.changed().await;
-            } else {
+            if entry::after(Some(&entry), Move::Expire, now).is_some() {
                 let (mut tx, run) = self.begin_on(call.run).await?;
-                tx.is_sending(&run, call).await?;
+                let is_sending = tx.is_sending(&run, call).await?;
                 tx.commit().await?;
+                if !is_sending {
+                    break;
+                }
             }
+            watch.changed().await;
         }
         Ok(())
     }
@@ -145,6 +154,25 @@ impl Tx<'_> {
         let (_, now) = read(self.db(), call).await?;
         let entry = Entry { state: State::Completed, holder: String::new(), lease_until: now };
         self.enter(run, call, capture, &entry, now).await
+    }
+
+    /// For a write that may have been sent, though the store has no capture of it.
+    pub async fn enter_as_unknown(
+        &mut self,
+        run: &LockedRun,
+        call: CallId,
+        arguments: Digest,
+        cause: &str,
+    ) -> Result<()> {
+        let (known, now) = read(self.db(), call).await?;
+        if entry::after(known.as_ref(), Move::Claim(""), now).is_none() {
+            return Ok(());
+        }
+        let nowhere = Digest::of_bytes(&[]);
+        let capture = Capture { arguments, destination: nowhere.clone(), authority: nowhere, observer: None, round: 0 };
+        let entry = Entry { state: State::Unknown, holder: String::new(), lease_until: now };
+        self.enter(run, call, &capture, &entry, now).await?;
+        self.lose(call, cause, false).await
     }
 
     async fn enter(&mut self, run: &LockedRun, call: CallId, capture: &Capture, entry: &Entry, now: i64) -> Result<()> {
@@ -178,7 +206,7 @@ impl Tx<'_> {
 
     /// If the sender's lease has run out, the outcome becomes unknown here.
     pub async fn is_sending(&mut self, _locked: &LockedRun, call: CallId) -> Result<bool> {
-        if self.make(call, Move::Expire).await? {
+        if !self.store.last_stall.is_recent() && self.make(call, Move::Expire).await? {
             self.lose(call, "the worker that was sending it stopped", true).await?;
         }
         Ok(read(self.db(), call).await?.0.is_some_and(|entry| entry.state == State::Sending))

@@ -21,10 +21,12 @@ pub mod entry;
 mod events;
 mod fork;
 mod harnesses;
+mod health;
 mod hosts;
 mod ledger;
 mod live;
 mod logins;
+mod milestones;
 mod notifications;
 mod opening;
 mod operations;
@@ -76,6 +78,7 @@ pub use hosts::{Hosting, Tenure};
 pub use ledger::{Capture, Hold, Settlement};
 pub use live::{Pulse, Watch};
 pub use logins::{LoginNeeded, LoginWait, ServerKey, StoredLogin};
+pub use milestones::Milestone;
 pub use notifications::{Notification, Target};
 pub use opening::Place;
 pub use operations::{Doubt, Lost, UnknownOperation};
@@ -111,6 +114,7 @@ pub struct Store {
     unpacked: Arc<Path>,
     key: Arc<Keys>,
     live: Arc<live::Hub>,
+    last_stall: Arc<health::LastStall>,
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -168,13 +172,18 @@ impl Error {
             other => matches!(other, Self::Unreachable(_)),
         }
     }
+
+    /// Whether the store is at fault and not the request, as in an outage or on a full disk.
+    pub fn is_unavailable(&self) -> bool {
+        matches!(self, Self::Database(_) | Self::Objects(_) | Self::Copy(_) | Self::Unreachable(_))
+    }
 }
 
 fn advice(error: &sql::Fault) -> &'static str {
-    if error.is_outage() {
-        "check that its server runs, and takes writes"
-    } else {
-        "check that its disk has room, and can be written to"
+    match error {
+        sql::Fault::Sqlite(_) if error.is_outage() => "another process keeps it locked",
+        _ if error.is_outage() => "check that its server runs, and takes writes",
+        _ => "check that its disk has room, and can be written to",
     }
 }
 

@@ -36,7 +36,14 @@ impl Store {
             sql::Pool::Postgres(pool) => relay::start(pool.clone()),
             _ => Arc::new(Hub::default()),
         };
-        let store = Self { db, objects, unpacked: place.home.join("plugins").into(), key: Arc::new(keys), live };
+        let store = Self {
+            db,
+            objects,
+            unpacked: place.home.join("plugins").into(),
+            key: Arc::new(keys),
+            live,
+            last_stall: Arc::default(),
+        };
         store.adopt_digest_key(place.database_url.is_some()).await?;
         if place.blob_url.is_some() {
             store.require_own_blobs().await?;

@@ -1,5 +1,7 @@
 //! A transaction that tells watchers and the outbox once it has committed.
 
+use std::time::Instant;
+
 use abide_proto::{
     id::{Digest, HostId, RunId, SessionId, WaitId},
     run::{RunKind, RunState},
@@ -90,9 +92,15 @@ impl Store {
 
     /// Every change to a run starts here, so the changes to one run are serial.
     pub(crate) async fn begin_on(&self, run: RunId) -> Result<(Tx<'_>, LockedRun)> {
-        let mut tx = self.begin_excluding(Excludes::Tree).await?;
-        let run = tx.lock(run).await?;
-        Ok((tx, run))
+        let began = Instant::now();
+        let locking = async {
+            let mut tx = self.begin_excluding(Excludes::Tree).await?;
+            let run = tx.lock(run).await?;
+            Ok((tx, run))
+        };
+        let locked = locking.await;
+        self.last_stall.observe(began, &locked);
+        locked
     }
 }
 

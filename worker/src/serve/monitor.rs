@@ -80,17 +80,24 @@ impl Monitor {
 
 /// Temporal does not count, since the API works without it.
 async fn readiness(State(api): State<Api>) -> (StatusCode, &'static str) {
-    match () {
-        () if api.stopping.is_cancelled() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
-        () if matches!(timeout(STORE_LIMIT, api.store.id()).await, Ok(Ok(_))) => (StatusCode::OK, "ok\n"),
-        () => (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n"),
+    if api.stopping.is_cancelled() {
+        return (StatusCode::SERVICE_UNAVAILABLE, "draining\n");
     }
+    if !is_healthy(&api.store).await {
+        return (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n");
+    }
+    (StatusCode::OK, "ok\n")
+}
+
+async fn is_healthy(store: &Store) -> bool {
+    matches!(timeout(STORE_LIMIT, store.check_health()).await, Ok(Ok(())))
 }
 
 async fn metrics(api: &Api) -> String {
-    let (scrape, census) =
-        (Scrape::default(), timeout(STORE_LIMIT, api.store.census()).await.ok().and_then(Result::ok));
-    let is_up = census.is_some() && api.activities.store_trouble().borrow().is_none();
+    let scrape = Scrape::default();
+    let (census, is_healthy) = tokio::join!(timeout(STORE_LIMIT, api.store.census()), is_healthy(&api.store));
+    let census = census.ok().and_then(Result::ok);
+    let is_up = is_healthy && census.is_some() && api.activities.store_trouble().borrow().is_none();
     scrape.gauge("abide_store_up", "Whether this worker can use its database and its blobs", f64::from(is_up));
     scrape.gauge(
         "abide_temporal_up",

@@ -26,7 +26,10 @@ use temporalio_common::{
     search_attributes::{SearchAttributeKey, SearchAttributes},
 };
 
-use super::{Temporal, reconciler, temporal::payload};
+use super::{
+    Temporal, reconciler,
+    temporal::{payload, proves_absence},
+};
 
 /// How soon a workflow task that a dead worker held goes to another.
 const WORKFLOW_TASK_TIMEOUT: Duration = Duration::from_secs(4);
@@ -84,7 +87,8 @@ async fn send(
         Letter::Ended(caller) => {
             let caller = temporal.client.get_workflow_handle::<Called>(caller);
             return match caller.signal(Called::ended, RawValue::new(Vec::new()), Default::default()).await {
-                Ok(()) | Err(WorkflowInteractionError::NotFound(_)) => Ok(true),
+                Ok(()) => Ok(true),
+                Err(WorkflowInteractionError::NotFound(status)) if proves_absence(&status) => Ok(true),
                 Err(error) => Err(error.into()),
             };
         }
@@ -112,7 +116,7 @@ async fn send(
     };
     match sent {
         Ok(()) => Ok(true),
-        Err(WorkflowInteractionError::NotFound(_)) => Ok(false),
+        Err(WorkflowInteractionError::NotFound(status)) if proves_absence(&status) => Ok(false),
         Err(error) => Err(error.into()),
     }
 }
@@ -126,6 +130,8 @@ async fn start_run(
     let (life, run) = (store.life(id).await?, store.run(id).await?);
     let mut options = options(run.agent.clone());
     if life.number > 0 {
+        // The store may have forgotten an earlier recovery. The run is then stopped, and the new workflow only ends it.
+        reconciler::compare_history(store, temporal, id).await?;
         // The last life's execution may not have closed yet. If it is this one's, the journal makes a restart harmless.
         options.id_reuse_policy = WorkflowIdReusePolicy::AllowDuplicate;
         options.id_conflict_policy = WorkflowIdConflictPolicy::TerminateExisting;

@@ -21,7 +21,7 @@ pub async fn refuse_foreign_runs(temporal: &Temporal, store: &Store) -> Result<(
         // The list may lag.
         ensure!(
             !temporal.is_open(run).await?,
-            "the namespace `{}` has live runs of another store, such as {run}; give this worker the others' ABIDE_DATABASE_URL, or a namespace of its own",
+            "the namespace `{}` has live runs of another store, such as {run}; give this worker the others' ABIDE_DATABASE_URL, or a namespace of its own. If this database is from a backup, check what those runs have done, and terminate their workflows",
             temporal.namespace
         );
     }

@@ -1,16 +1,21 @@
 //! Settles what nobody else will: approvals whose time is up, agents' waits for peers, and workflows that Temporal closed behind our back.
+//!
+//! A run that waits has no activity that would notice a restored store. A restore needs a restart or an outage, so after either
+//! one the reconciler holds each live run's history against the store.
 
 use std::time::Duration;
 
+use abide_activities::milestones_in_history;
 use abide_proto::{
     contract::{Ending, Life},
     failure::Code,
+    id::RunId,
 };
 use abide_store::Store;
 use anyhow::Result;
 use temporalio_common::protos::temporal::api::enums::v1::WorkflowExecutionStatus;
 
-use super::Temporal;
+use super::{Temporal, temporal::proves_absence};
 
 /// Live runs are looked at in turn, so the cost does not grow with their number.
 const RUNS_A_ROUND: u32 = 10;
@@ -20,6 +25,8 @@ const STUCK_AFTER_ATTEMPTS: i32 = 2;
 
 pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
     let mut cursor = None;
+    let mut may_be_restored = true;
+    let mut has_missed_one = false;
     loop {
         tokio::time::sleep(ROUND).await;
         if let Err(error) = store.expire_approvals().await {
@@ -31,14 +38,35 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
         if let Err(error) = reconcile_errands(&store, &temporal).await {
             tracing::debug!(%error, "connects, pushes and messages are not reconciled in this round");
         }
-        let runs = store.runs_in_temporal(cursor, RUNS_A_ROUND).await.unwrap_or_default();
-        cursor = runs.last().map(|life| life.run).filter(|_| runs.len() == RUNS_A_ROUND as usize);
-        for life in runs {
-            if let Err(error) = reconcile(&store, &temporal, life).await {
+        let Ok(runs) = store.runs_in_temporal(cursor, RUNS_A_ROUND).await else {
+            cursor = None;
+            may_be_restored = true;
+            continue;
+        };
+        for life in &runs {
+            if may_be_restored && let Err(error) = compare_history(&store, &temporal, life.run).await {
+                tracing::debug!(run = %life.run, %error, "not compared with its history in this round");
+                has_missed_one = true;
+            }
+            if let Err(error) = reconcile(&store, &temporal, *life).await {
                 tracing::debug!(run = %life.run, %error, "not reconciled in this round");
             }
         }
+        cursor = runs.get(RUNS_A_ROUND as usize - 1).map(|life| life.run);
+        if cursor.is_none() {
+            may_be_restored = std::mem::take(&mut has_missed_one);
+        }
     }
+}
+
+/// Stops the run if Temporal knows more of it than the store does.
+pub async fn compare_history(store: &Store, temporal: &Temporal, run: RunId) -> Result<()> {
+    match milestones_in_history(&temporal.client, run).await {
+        Ok(milestones) => store.confirm_milestones(run, &milestones).await?,
+        Err(status) if proves_absence(&status) => return Ok(()),
+        Err(status) => return Err(status.into()),
+    };
+    Ok(())
 }
 
 pub async fn reconcile(store: &Store, temporal: &Temporal, life @ Life { run, .. }: Life) -> Result<()> {
@@ -60,6 +88,13 @@ pub async fn reconcile(store: &Store, temporal: &Temporal, life @ Life { run, ..
             return Ok(store.note_stuck(run, (attempts > STUCK_AFTER_ATTEMPTS).then_some(stuck)).await?);
         }
     };
+    if store.life(run).await? == life && !store.run(run).await?.state.is_final() {
+        match status {
+            // Only the store's word that the run has completed lets a workflow complete.
+            Some(Completed) => store.stop_as_behind(run).await?,
+            _ => compare_history(store, temporal, run).await?,
+        }
+    }
     store.close(life, ending).await?;
     Ok(())
 }

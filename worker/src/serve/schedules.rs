@@ -94,7 +94,7 @@ impl Temporal {
     async fn describe_schedule(&self, resource: &str) -> Result<Option<DescribeScheduleResponse>, Status> {
         let request = DescribeScheduleRequest { namespace: self.namespace.clone(), schedule_id: schedule_id(resource) };
         match self.client.connection().workflow_service().describe_schedule(limited(request)).await {
-            Err(status) if status.code() == Code::NotFound => Ok(None),
+            Err(status) if super::temporal::proves_absence(&status) => Ok(None),
             found => found.map(|found| Some(found.into_inner())),
         }
     }

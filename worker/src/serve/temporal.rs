@@ -2,21 +2,27 @@
 
 use std::{sync::Arc, time::Duration};
 
+use abide_activities::WORKER_IDENTITY;
 use abide_proto::{
     contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE},
     id::RunId,
 };
 use abide_store::Store;
 use anyhow::{Result, anyhow, bail, ensure};
+use prost::Message;
 use temporalio_client::{
     Client, ClientOptions, Connection, ConnectionOptions, GrpcCompression, envconfig::LoadClientConfigProfileOptions,
 };
-use temporalio_common::protos::temporal::api::{
-    common::v1::{Payload, WorkflowExecution},
-    history::v1::{History, history_event::Attributes},
-    workflowservice::v1::{
-        DescribeNamespaceRequest, DescribeWorkflowExecutionRequest, DescribeWorkflowExecutionResponse,
-        GetSystemInfoRequest, GetWorkflowExecutionHistoryRequest, ListWorkflowExecutionsRequest,
+use temporalio_common::protos::{
+    google::rpc,
+    temporal::api::{
+        common::v1::{Payload, WorkflowExecution},
+        errordetails::v1::NotFoundFailure,
+        history::v1::{History, history_event::Attributes},
+        workflowservice::v1::{
+            DescribeNamespaceRequest, DescribeWorkflowExecutionRequest, DescribeWorkflowExecutionResponse,
+            GetSystemInfoRequest, GetWorkflowExecutionHistoryRequest, ListWorkflowExecutionsRequest,
+        },
     },
 };
 use tokio::{
@@ -72,7 +78,7 @@ impl Temporal {
         // Only ids go there, and gzip costs both sides more than all else that they do with one.
         connection.grpc_compression = GrpcCompression::None;
         connection.identity =
-            format!("abide-{}@{}", std::process::id(), rustix::system::uname().nodename().to_string_lossy());
+            format!("{WORKER_IDENTITY}{}@{}", std::process::id(), rustix::system::uname().nodename().to_string_lossy());
         let namespace = options.namespace.clone();
 
         let deadline = Instant::now() + if dev_port.is_some() { DEV_SERVER_CONNECT_LIMIT } else { CONNECT_LIMIT };
@@ -190,7 +196,7 @@ impl Temporal {
         let request = limited(DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution });
         match self.client.connection().workflow_service().describe_workflow_execution(request).await {
             Ok(description) => Ok(Some(description.into_inner())),
-            Err(status) if status.code() == Code::NotFound => Ok(None),
+            Err(status) if proves_absence(&status) => Ok(None),
             Err(status) => Err(status),
         }
     }
@@ -207,7 +213,7 @@ impl Temporal {
         let mut execution = String::new();
         loop {
             let history = match self.history(run, execution).await {
-                Err(status) if status.code() == Code::NotFound => return Ok(histories),
+                Err(status) if proves_absence(&status) => return Ok(histories),
                 history => history?,
             };
             execution = match history.events.first().and_then(|event| event.attributes.as_ref()) {
@@ -239,6 +245,20 @@ impl Temporal {
             request.next_page_token = page.next_page_token;
         }
     }
+}
+
+/// Whether Temporal says that the workflow or the schedule itself is not there.
+///
+/// The code `NotFound` alone is no proof. Temporal also gives it for a namespace that one of its servers does not know yet,
+/// a standby cluster gives it for what has not been replicated, and so may a proxy.
+pub(super) fn proves_absence(status: &Status) -> bool {
+    let details = rpc::Status::decode(status.details()).unwrap_or_default().details;
+    let failure =
+        details.iter().find(|detail| detail.type_url.ends_with("/temporal.api.errordetails.v1.NotFoundFailure"));
+    let Some(Ok(failure)) = failure.map(|detail| NotFoundFailure::decode(detail.value.as_slice())) else {
+        return false;
+    };
+    status.code() == Code::NotFound && failure.current_cluster == failure.active_cluster
 }
 
 pub(super) fn payload(value: &impl serde::Serialize) -> Payload {
