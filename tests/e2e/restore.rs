@@ -1,4 +1,4 @@
-//! A store that is put back from a backup, while Temporal has gone on.
+//! A store that is put back from a backup.
 
 use std::fs;
 
@@ -122,4 +122,29 @@ do:
 
     is_stopped_as_behind(&shop, &run).await;
     assert_eq!(shop.tools.journal("ship").len(), 2);
+}
+
+#[tokio::test]
+async fn a_whole_home_that_is_put_back_stops_its_live_runs_once() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let copy = async |from: &str, to: &str| {
+        shop.abide(&["down"]).await.exits(0);
+        let _ = fs::remove_dir_all(shop.folder().join(to));
+        assert!(shop.program("cp", &["-a", from, to]).status().await.unwrap().success());
+    };
+    let run = shop.run(&[]).await;
+    let approval = shop.approvals(&run).await.remove(0);
+    copy("home", "backup").await;
+    shop.abide(&["approve", &approval]).await.exits(0);
+    shop.completed(&run).await;
+    copy("backup", "home").await;
+
+    shop.abide(&["approve", &approval]).await.exits(1);
+    is_stopped_as_behind(&shop, &run).await;
+    let later = shop.run(&[]).await;
+    let approval = shop.approvals(&later).await.remove(0);
+    shop.abide(&["down"]).await.exits(0);
+    shop.abide(&["approve", &approval]).await.exits(0);
+    shop.completed(&later).await;
+    assert_eq!(shop.tools.charges(), [1, 1]);
 }

@@ -3,6 +3,7 @@
 //! An activity stores its result before Temporal hears of it. So whatever Temporal knows of a run, the store must know too.
 
 use abide_proto::{
+    channel::SendOutcome,
     event::EventKind,
     failure::Code,
     id::{CallId, Digest, RunId, StepId, TaskId, WaitId},
@@ -11,11 +12,11 @@ use sqlx::types::Text;
 
 use crate::{Letter, Result, Store, sql, to_json, transaction::Tx};
 
-const REASON: &str = "the store has lost part of this run, as after a restore from a backup, so the run was stopped before it could \
-                      send a write again. It got further than its log shows. Check with the services that it writes to what was \
-                      done after the log's last step; `abide history` lists the later steps, and `abide operations` the calls that \
-                      were open. Then start a new run for what is left";
-const CAUSE: &str = "the store was restored to a time before its answer";
+const REASON: &str = "the store has gone back in time, as after a restore from a backup, so the run was stopped before it could \
+                      send a write again. It may have got further than its log shows. Check with the services that it writes to \
+                      what was done after the log's last step; `abide operations` lists the calls that were open. Then start a \
+                      new run for what is left";
+const CAUSE: &str = "the store was restored to a time before it may have been sent";
 
 /// A point in a run's progress. Once the store has reached one, it stays reached, across recoveries too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +105,25 @@ impl Store {
         tx.commit().await
     }
 
+    /// For a store that has gone back in time together with Temporal, so that nothing shows which runs have gone on since.
+    pub async fn stop_all_as_behind(&self) -> Result<()> {
+        let select = sql::query_scalar("SELECT DISTINCT root_id FROM runs WHERE ended_at IS NULL");
+        for Text(root) in select.fetch_all(&self.db.read).await? {
+            self.stop_as_behind(root).await?;
+        }
+        let select = "SELECT id, run_id, channel, recipient FROM deliveries WHERE state = 'not_sent'";
+        let queued: Vec<(String, Text<RunId>, String, String)> = sql::query_as(select).fetch_all(&self.db.read).await?;
+        for (id, Text(run), channel, recipient) in queued {
+            let (mut tx, run) = self.begin_on(run).await?;
+            sql::query("UPDATE deliveries SET state = 'unknown' WHERE id = $1").bind(id).execute(tx.db()).await?;
+            let reason = Some(CAUSE.into());
+            tx.log(&run, EventKind::Delivery { channel, recipient, outcome: SendOutcome::Unknown, reason }, None)
+                .await?;
+            tx.commit().await?;
+        }
+        Ok(())
+    }
+
     /// Each with the digest of its arguments, as the ledger keeps it.
     async fn open_writes_of_tree(&self, run: RunId) -> Result<Vec<(CallId, Digest)>> {
         let select = sql::query_as(
@@ -126,9 +146,7 @@ impl Tx<'_> {
         if run.stopping {
             return Ok(());
         }
-        let message =
-            "Temporal knows steps of this run that the store has lost; what follows does not continue the log above"
-                .into();
+        let message = "the store has gone back in time, and events of this run may be missing here".into();
         self.log(&run, EventKind::Warning { message }, None).await?;
         self.stop(&run).await?;
         self.post(run.id(), Letter::Cancel).await

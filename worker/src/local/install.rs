@@ -28,8 +28,7 @@ pub async fn temporal_program() -> Result<PathBuf> {
     if let Ok(on_path) = which::which("temporal") {
         return Ok(on_path);
     }
-    let cache = env("ABIDE_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("abide")));
-    let cache = std::path::absolute(cache.context("there is no cache folder; set ABIDE_CACHE")?)?;
+    let cache = cache_folder()?;
     let program = cache.join(format!("temporal-{VERSION}"));
     if !program.exists() {
         install(&cache, &program).await.map_err(|error| {
@@ -40,6 +39,12 @@ pub async fn temporal_program() -> Result<PathBuf> {
         })?;
     }
     Ok(program)
+}
+
+/// What all homes of this account share.
+pub fn cache_folder() -> Result<PathBuf> {
+    let cache = env("ABIDE_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("abide")));
+    Ok(std::path::absolute(cache.context("there is no cache folder; set ABIDE_CACHE")?)?)
 }
 
 async fn install(cache: &Path, program: &Path) -> Result<()> {

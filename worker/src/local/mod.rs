@@ -9,6 +9,7 @@ pub mod dev_server;
 pub mod home;
 pub mod install;
 mod lock;
+pub mod start_count;
 mod units;
 
 pub use lock::Lock;

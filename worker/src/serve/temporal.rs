@@ -34,7 +34,7 @@ use tonic::{Code, Request, Status};
 use super::pairing;
 use crate::{
     env,
-    local::{dev_server::DevServer, home::Home},
+    local::{dev_server::DevServer, home::Home, start_count},
 };
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
@@ -122,6 +122,9 @@ impl Temporal {
             pairing::refuse_foreign_runs(&temporal, store).await?;
         }
         pairing::refuse_to_strand_runs(store, &place, &namespace_id).await?;
+        if dev_port.is_some() {
+            start_count::stop_runs_if_restored(home, store).await?;
+        }
         Ok(temporal)
     }
 
