@@ -1,5 +1,8 @@
 //! Reads files into documents, with all their diagnostics.
 
+#[cfg(test)]
+mod property_tests;
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use heck::ToSnakeCase;
@@ -168,7 +171,8 @@ fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut V
     remarks.extend(foreign.into_iter().map(|other| {
         (other.key_span, format!("abide does not use `{}`{}", other.key, client_config::alternative(&other.key)))
     }));
-    let server: client_config::Entry = typed(conformer.conform(&known, &schema, &format!("/{}", entry.key))?);
+    let conformed = conformer.conform(&known, &schema, &format!("/{}", entry.key))?;
+    let server: client_config::Entry = typed(conformed, &entry.key_span, conformer)?;
     let place = || entry.key_span.clone();
     if server.disabled {
         remarks.push((place(), format!("`{}` is disabled, so it is left out", entry.key)));
@@ -200,7 +204,10 @@ pub fn read_as<T: DeserializeOwned + schemars::JsonSchema>(
 ) -> Result<T, Vec<Diagnostic>> {
     let (file, roots, mut findings) = open(file_name, bytes);
     let mut conformer = Conformer::default();
-    let script = roots.first().and_then(|root| conformer.conform(root, &schema::of::<T>(), "")).map(typed);
+    let script = roots.first().and_then(|root| {
+        let conformed = conformer.conform(root, &schema::of::<T>(), "")?;
+        typed::<T>(conformed, &root.span, &mut conformer)
+    });
     findings.extend(conformer.findings);
     findings
         .extend(roots.get(1).map(|second| (second.span.clone(), "this file may hold only one document".to_owned())));
@@ -251,11 +258,12 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
         let name = spec["document"]["name"].as_str().unwrap_or("unnamed").to_owned();
         Envelope { api_version: None, metadata: Metadata { name, ..Default::default() }, spec }
     } else {
-        typed(conformer.conform(root, &schema::of_kind(kind), "")?)
+        let conformed = conformer.conform(root, &schema::of_kind(kind), "")?;
+        typed(conformed, &root.span, conformer)?
     };
     let Envelope { api_version, mut metadata, spec } = envelope;
 
-    let (spec_faults, spec) = match kind {
+    let checked = match kind {
         Kind::Agent => checked(spec, AgentSpec::check, |spec| Spec::Agent(Box::new(spec))),
         Kind::McpServer => checked(spec, McpServerSpec::check, |spec| Spec::McpServer(Box::new(spec))),
         Kind::Environment => checked(spec, EnvironmentSpec::check, Spec::Environment),
@@ -265,6 +273,8 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
         Kind::Datastore => checked(spec, DatastoreSpec::check, Spec::Datastore),
         Kind::AgentChannel => checked(spec, ChannelSpec::check, |spec| Spec::AgentChannel(Box::new(spec))),
     };
+    let place = place_of(&conformer.places, "/spec");
+    let (spec_faults, spec) = checked.map_err(|error| conformer.findings.push(unreadable(&place, &error))).ok()?;
     let mut faults: Vec<_> =
         spec_faults.into_iter().map(|fault| Fault::new(format!("/spec{}", fault.at), fault.message)).collect();
 
@@ -319,13 +329,22 @@ fn kind_of(root: &Node) -> Result<Kind, Finding> {
     }
 }
 
-fn checked<T: DeserializeOwned>(spec: Value, check: fn(&T) -> Vec<Fault>, wrap: fn(T) -> Spec) -> (Vec<Fault>, Spec) {
-    let spec = typed(spec);
-    (check(&spec), wrap(spec))
+fn checked<T: DeserializeOwned>(
+    spec: Value,
+    check: fn(&T) -> Vec<Fault>,
+    wrap: fn(T) -> Spec,
+) -> serde_json::Result<(Vec<Fault>, Spec)> {
+    let spec = serde_json::from_value(spec)?;
+    Ok((check(&spec), wrap(spec)))
 }
 
-fn typed<T: DeserializeOwned>(conformed: Value) -> T {
-    serde_json::from_value(conformed).expect("a value that conforms to a type's schema deserialises")
+fn typed<T: DeserializeOwned>(conformed: Value, place: &Span, conformer: &mut Conformer) -> Option<T> {
+    serde_json::from_value(conformed).map_err(|error| conformer.findings.push(unreadable(place, &error))).ok()
+}
+
+/// A type can ask for more than its schema says, such as text that is a digest. Serde knows no position for that.
+fn unreadable(place: &Span, error: &serde_json::Error) -> Finding {
+    (place.clone(), format!("a value in here cannot be read: {}", crate::wording::excerpt(&error.to_string(), 500)))
 }
 
 fn place_of(places: &BTreeMap<String, Span>, mut pointer: &str) -> Span {

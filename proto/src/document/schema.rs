@@ -1,7 +1,7 @@
 //! JSON Schemas, generated from the types.
 
 use heck::{ToLowerCamelCase, ToSnakeCase};
-use schemars::{JsonSchema, generate::SchemaSettings};
+use schemars::{JsonSchema, Schema, generate::SchemaSettings, transform::RecursiveTransform};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use strum::VariantArray;
@@ -63,7 +63,24 @@ pub(super) fn of<T: JsonSchema>() -> Value {
         settings.inline_subschemas = true;
         settings.meta_schema = None;
     });
+    let settings = settings.with_transform(RecursiveTransform(list_names_plainly));
     settings.into_generator().into_root_schema_for::<T>().into()
+}
+
+/// An enum with a comment on one of its variants is generated as alternatives. The reader knows names only as `enum`.
+fn list_names_plainly(schema: &mut Schema) {
+    let Some(alternatives) = schema.get("oneOf").and_then(Value::as_array) else { return };
+    let mut names = Vec::new();
+    for alternative in alternatives {
+        match (alternative.get("const"), alternative["enum"].as_array()) {
+            (Some(name), _) => names.push(name.clone()),
+            (None, Some(listed)) => names.extend(listed.iter().cloned()),
+            (None, None) => return,
+        }
+    }
+    schema.remove("oneOf");
+    schema.insert("type".into(), "string".into());
+    schema.insert("enum".into(), names.into());
 }
 
 /// The one type that a schema asks for, null aside. None if it takes anything.

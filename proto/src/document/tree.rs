@@ -13,6 +13,8 @@ pub const MAX_FILE_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 64;
 /// What a file may weigh once its aliases are expanded. A file without any cannot reach it.
 const MAX_WEIGHT: usize = 16 << 20;
+/// The reader keeps the path to each value, so one long key is copied for every value below it.
+const MAX_PATH_BYTES: usize = 128 << 20;
 const FALSE_SPACE: &str =
     "this has a no-break space (U+00A0) where YAML needs a plain one; replace all of them in the file";
 
@@ -22,6 +24,31 @@ pub(super) struct Node {
     pub shape: Shape,
     weight: usize,
     depth: usize,
+    paths: Paths,
+}
+
+/// The paths from a node to the values below it.
+#[derive(Clone, Copy, Debug, Default)]
+struct Paths {
+    count: usize,
+    bytes: usize,
+}
+
+impl Paths {
+    fn below(shape: &Shape) -> Self {
+        let mut paths = Self::default();
+        let mut add = |key: &str, child: &Node| {
+            let count = child.paths.count + 1;
+            paths.count += count;
+            paths.bytes += child.paths.bytes + count * (key.len() + 1);
+        };
+        match shape {
+            Shape::Scalar { .. } => {}
+            Shape::List(items) => items.iter().for_each(|item| add("", item)),
+            Shape::Map(entries) => entries.iter().for_each(|entry| add(&entry.key, &entry.value)),
+        }
+        paths
+    }
 }
 
 #[derive(Debug)]
@@ -151,7 +178,7 @@ impl Builder<'_> {
                 let weight = value.len() + 1;
                 self.weigh(weight, 0, &span)?;
                 let shape = Shape::Scalar { text: value.into_owned(), quoted };
-                self.place(Rc::new(Node { span, shape, weight, depth: 0 }), anchor_id);
+                self.place(Rc::new(Node { span, shape, weight, depth: 0, paths: Paths::default() }), anchor_id);
             }
             Event::Alias { anchor_id, .. } => {
                 let node = self.anchors.get(&anchor_id).cloned();
@@ -164,8 +191,8 @@ impl Builder<'_> {
                 self.weigh(1, 1, &span)?;
                 self.open.push(Open { span, anchor: anchor_id, children: Vec::new() });
             }
-            Event::SequenceEnd { .. } => self.close(|_, children| Shape::List(children)),
-            Event::MappingEnd { .. } => self.close(|builder, children| Shape::Map(builder.entries(&children))),
+            Event::SequenceEnd { .. } => self.close(|_, children| Shape::List(children))?,
+            Event::MappingEnd { .. } => self.close(|builder, children| Shape::Map(builder.entries(&children)))?,
             _ => {}
         }
         Ok(())
@@ -182,12 +209,17 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn close(&mut self, shape: impl FnOnce(&mut Self, Vec<Rc<Node>>) -> Shape) {
+    fn close(&mut self, shape: impl FnOnce(&mut Self, Vec<Rc<Node>>) -> Shape) -> Result<(), Finding> {
         let Open { span, anchor, children } = self.open.pop().expect("the parser ends only what it started");
         let weight = children.iter().map(|child| child.weight).sum::<usize>() + 1;
         let depth = children.iter().map(|child| child.depth).max().unwrap_or(0) + 1;
         let shape = shape(self, children);
-        self.place(Rc::new(Node { span, shape, weight, depth }), anchor);
+        let paths = Paths::below(&shape);
+        if paths.bytes > MAX_PATH_BYTES {
+            return Err((span, "these keys are too long for the number of values below them".into()));
+        }
+        self.place(Rc::new(Node { span, shape, weight, depth, paths }), anchor);
+        Ok(())
     }
 
     fn place(&mut self, node: Rc<Node>, anchor: usize) {
