@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, sync::Arc};
 
-use abide_dispatch::Subject;
+use abide_dispatch::{Evaluator, Subject};
 use abide_mcp::Server;
 use abide_proto::{
     caller::Caller,
@@ -25,6 +25,7 @@ pub(crate) struct Contexts {
     store: Store,
     /// The worker's own provider keys and addresses.
     provider_settings: Values,
+    evaluator: Arc<dyn Evaluator>,
     cache: Mutex<LruCache<RunId, Arc<RunContext>>>,
 }
 
@@ -43,13 +44,14 @@ pub(crate) struct RunContext {
     pub pin: Pin,
     pub variables: Variables,
     pub mask: Mask,
+    pub evaluator: Arc<dyn Evaluator>,
     plan: Mutex<Option<(Digest, Arc<Plan>)>>,
     transcript: Mutex<Transcript>,
 }
 
 impl Contexts {
-    pub fn new(store: Store, provider_settings: Values) -> Self {
-        Self { store, provider_settings, cache: Mutex::new(LruCache::new(CACHED_RUNS)) }
+    pub fn new(store: Store, provider_settings: Values, evaluator: Arc<dyn Evaluator>) -> Self {
+        Self { store, provider_settings, evaluator, cache: Mutex::new(LruCache::new(CACHED_RUNS)) }
     }
 
     pub async fn get(&self, run: RunId) -> Result<Arc<RunContext>> {
@@ -72,6 +74,7 @@ impl Contexts {
             pin: brief.pin,
             mask: brief.variables.mask(&self.provider_settings),
             variables: brief.variables,
+            evaluator: self.evaluator.clone(),
             plan: Mutex::default(),
             org: brief.org,
             caller: brief.caller,
@@ -151,6 +154,7 @@ impl RunContext {
             ask_on_unknown: self.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::Ask,
             destination,
             authority,
+            evaluator: self.evaluator.clone(),
         }
     }
 }

@@ -16,6 +16,7 @@ mod connect;
 mod context;
 mod definitions;
 mod drift;
+mod evaluator;
 mod flow;
 mod guards;
 mod guest;
@@ -129,7 +130,7 @@ struct Services {
     attempts: Semaphore,
     quitting: CancellationToken,
     launcher: OnceLock<Box<dyn Launcher>>,
-    jq: jq::Pool,
+    jq: Arc<jq::Pool>,
     templates: channels::Templates,
 }
 
@@ -197,7 +198,8 @@ impl Activities {
         let quitting = CancellationToken::new();
         let docks =
             settings.sandboxes.take().map(|sandboxes| Docks::new(store.clone(), host.id, sandboxes, quitting.clone()));
-        let contexts = Contexts::new(store.clone(), settings.providers.clone());
+        let jq = Arc::new(jq::Pool::new(executor.clone()));
+        let contexts = Contexts::new(store.clone(), settings.providers.clone(), jq.clone());
         Ok(Self(Arc::new(Services {
             store,
             settings,
@@ -214,7 +216,7 @@ impl Activities {
             attempts: Semaphore::new(0),
             quitting,
             launcher: OnceLock::new(),
-            jq: jq::Pool::default(),
+            jq,
             templates: channels::Templates::default(),
         })))
     }

@@ -1,7 +1,7 @@
 //! Runs an agent against a recording, with the real policy and no real tool.
 
 use abide_dispatch::{
-    check_arguments,
+    Evaluator, check_arguments, evaluate_rules,
     policy::{Circumstances, judge},
 };
 use abide_llm::{Request, Said, Tool};
@@ -60,7 +60,8 @@ impl Activities {
                     .iter()
                     .position(|known| known.tool == call.name && known.arguments == arguments)
                     .map(|at| unmatched.remove(at));
-                now.push(line(&call.name, &arguments, gate(&tools, call, recording, same)));
+                let gated = gate(self.evaluator(), &tools, call, recording, same).await;
+                now.push(line(&call.name, &arguments, gated));
                 results.extend(same.map(|same| Message {
                     role: Role::Tool { call_id: call.id.clone(), is_error: same.outcome != CallOutcome::Ok },
                     parts: vec![Part::Text(same.result.clone())],
@@ -185,7 +186,8 @@ async fn ask(
 }
 
 /// None for a call that would be refused. What people and accidents did in the recorded run is taken from the recording.
-fn gate(
+async fn gate(
+    evaluator: &dyn Evaluator,
     tools: &[PlannedTool],
     call: &ToolCall,
     recording: &Recording,
@@ -206,7 +208,9 @@ fn gate(
         approve_all: recording.approve_all,
         unknown_outcome: was(Source::UnknownOutcome),
     };
-    Some(judge(tool, Some(&check_arguments(&tool.definition, call).ok()?), circumstances).gated)
+    let arguments = check_arguments(evaluator, &tool.definition, call).await.ok()?;
+    let rules = evaluate_rules(evaluator, tool, &arguments).await;
+    Some(judge(&rules.tool, Some(&arguments), circumstances).gated)
 }
 
 fn was_gated(call: &RecordedCall) -> bool {

@@ -1,6 +1,6 @@
 //! Gives each call in a reply its fate: refused, gated or free.
 
-use abide_dispatch::{assess, check_arguments, violations};
+use abide_dispatch::{Evaluator, assess, check_arguments};
 use abide_llm::{Model, Reply, Stop};
 use abide_proto::{
     contract::{ModelStep, Rounds},
@@ -35,7 +35,10 @@ pub(crate) async fn judge(
     let (plan, usage) = (context.plan().await?, model.usage(reply.tokens));
     let schema = context.pin.agent.spec.execution_config.structured_output_schema.as_ref();
     let is_answer = calls_of(&reply.parts).next().is_none();
-    let misfit = schema.filter(|_| is_answer).and_then(|schema| misfit(schema, &mut reply.parts));
+    let misfit = match schema {
+        Some(schema) if is_answer => misfit(&*context.evaluator, schema, &mut reply.parts).await,
+        _ => None,
+    };
     let stop = match &misfit {
         Some(why) if outlook.misfits >= context.pin.corrections.unwrap_or(CORRECTIONS) => {
             Some(Code::LlmSchemaValidation.because(format!(
@@ -61,7 +64,7 @@ pub(crate) async fn judge(
             _ if let Some(label) = context.mask.label_in(&call.arguments) => Err(format!(
                 "its arguments hold {label}. A secret's value is masked, so it cannot be passed to a tool."
             )),
-            Some(definition) => check_arguments(definition, call),
+            Some(definition) => check_arguments(&*context.evaluator, definition, call).await,
             None => {
                 let hint = did_you_mean(&call.name, plan.tools.iter().map(|tool| tool.name.as_str()));
                 Err(format!("there is no tool `{}`{}", call.name, hint.unwrap_or(".".into())))
@@ -113,12 +116,13 @@ pub(crate) async fn judge(
 }
 
 /// Why the answer does not fit. One that does is left as bare JSON, without the code fence that some models put around it.
-pub(crate) fn misfit(schema: &Value, parts: &mut Vec<Part>) -> Option<String> {
+pub(crate) async fn misfit(evaluator: &dyn Evaluator, schema: &Value, parts: &mut Vec<Part>) -> Option<String> {
     let text = text_of(parts);
     let json = text.trim().trim_start_matches("```json").trim_matches('`').trim();
-    let why = json
-        .parse()
-        .map_or_else(|error| Some(format!("it is not JSON ({error})")), |answer| violations(schema, &answer, "answer"));
+    let why = match json.parse::<Value>() {
+        Ok(answer) => evaluator.violations(schema, &answer, "answer").await,
+        Err(error) => Some(format!("it is not JSON ({error})")),
+    };
     if why.is_none() && json != text {
         parts.retain(|part| !matches!(part, Part::Text(_)));
         parts.push(Part::Text(json.into()));

@@ -9,8 +9,6 @@ use crate::{
     run::CallOutcome,
 };
 
-const MAX_VIOLATIONS: usize = 5;
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct ToolDefinition {
     pub name: String,
@@ -66,17 +64,6 @@ fn compare(path: &str, was: &Value, is: &Value, changes: &mut Vec<String>) {
         (_, Value::Null) => changes.push(format!("{path} is gone")),
         _ => changes.push(format!("{path} was {was}, and is now {is}")),
     }
-}
-
-/// How a value breaks a schema, without quoting the value. A schema that does not compile is the server's to enforce.
-pub fn violations(schema: &Value, value: &Value, name: &str) -> Option<String> {
-    let validator = jsonschema::validator_for(schema).ok()?;
-    let violations: Vec<_> = validator
-        .iter_errors(value)
-        .take(MAX_VIOLATIONS)
-        .map(|violation| format!("{name}{}: {}", violation.instance_path(), violation.masked()))
-        .collect();
-    (!violations.is_empty()).then(|| violations.join("; "))
 }
 
 /// `<server>__<tool>`, within `[a-zA-Z0-9_-]{1,64}`. It depends on nothing else, so it is the same in every run.

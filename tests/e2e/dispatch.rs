@@ -144,6 +144,7 @@ impl Setting {
             approve_all: self.approve_all,
             destination,
             authority: Digest::of_bytes(b""),
+            evaluator: std::sync::Arc::new(abide_tests::InProcessEvaluator),
         }
     }
 

@@ -6,9 +6,9 @@ use axum::{
     response::IntoResponse,
     routing::{get, post},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::shop::{Shop, calls, charge, lookup};
+use crate::shop::{Shop, Transport, calls, charge, lookup};
 
 #[tokio::test]
 async fn each_kind_of_broken_server_is_named_with_its_fault() {
@@ -80,4 +80,41 @@ async fn a_call_that_gets_a_flood_or_nonsense_is_unknown_and_the_run_goes_on() {
         (vec![1, 2, 3], ["unknown", "unknown", "unknown", "ok"].map(Into::into).into())
     );
     assert!(shop.model.last().results[0].contains("the server sent a flood"));
+}
+
+#[tokio::test]
+async fn a_schema_that_is_too_deep_or_too_costly_harms_only_its_own_tool() {
+    let call = |name| calls([(name, json!({"n": 1}))]);
+    let shop = Shop::playing([call("slow"), calls([("typed", json!({"n": "1"}))]), call("typed")]).await;
+    let chain: Value = (0..5000).map(|n| (format!("d{n}"), json!({"$ref": format!("#/$defs/d{}", n + 1)}))).collect();
+    let chain = json!({"type": "object", "properties": {"n": {"$ref": "#/$defs/d0"}}, "$defs": chain});
+    let patterns: Value =
+        (0..3000).map(|n| (format!("p{n}"), json!({"pattern": format!(r"(\p{{L}}|{n}){{60}}")}))).collect();
+    let typed =
+        json!({"type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "integer"}}});
+    shop.tools.on("typed", |_| Reply::text("done"));
+    shop.tools.edit(|tools| {
+        tools.push(json!({"name": "chained", "inputSchema": chain}));
+        tools.push(json!({"name": "slow", "inputSchema": {"type": "object", "properties": patterns}}));
+        tools.push(json!({"name": "typed", "inputSchema": typed, "outputSchema": chain}));
+    });
+    let run = shop.run(&["--approve-all"]).await;
+    shop.completed(&run).await;
+    let warnings = json!(shop.logged(&run, "warning", "message").await).to_string();
+    assert!(warnings.contains("`chained` is left out: its schema has a chain"), "{warnings}");
+    let results = shop.model.last().results;
+    assert!(results[0].contains("cannot be checked against the schema: it was stopped"), "{results:?}");
+    assert!(results[1].contains("arguments/n"), "{results:?}");
+    assert_eq!(shop.outcomes(&run).await, ["not_run", "not_run", "ok"]);
+}
+
+#[tokio::test]
+async fn a_condition_that_takes_all_memory_gates_its_call() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let doubling = format!(r#""x"{} | length > 0"#, "|.+.".repeat(34));
+    let rule = format!("        - {{tool_name: charge, requires_approval: false, when: '{doubling}'}}\n");
+    shop.apply(&(shop.yaml(Transport::Http) + &rule)).await;
+    let (_, approval) = shop.awaited(&shop.run(&[]).await, "approvals").await;
+    assert!(approval["message"].as_str().unwrap().contains("1 GiB"), "{approval}");
+    assert!(shop.tools.charges().is_empty());
 }

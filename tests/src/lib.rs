@@ -3,6 +3,7 @@
 mod cable;
 pub mod chaos;
 pub mod drivers;
+mod evaluator;
 pub mod fleet;
 mod gate;
 mod host;
@@ -21,6 +22,7 @@ mod wire;
 use std::time::Duration;
 
 pub use cable::Cable;
+pub use evaluator::InProcessEvaluator;
 pub use gate::Gate;
 pub use host::Host;
 pub use issuer::Issuer;

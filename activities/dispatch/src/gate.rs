@@ -12,9 +12,8 @@ use abide_store::{Asked, Call, Doubt, Fate, Gating, Result};
 use serde_json::{Value, json};
 
 use crate::{
-    Books, Subject,
+    Books, Subject, evaluate_rules,
     policy::{Circumstances, Judgement, fill, judge},
-    violations,
 };
 
 const UNATTENDED: &str = "This call needs a person's approval, and this run is unattended, so it was skipped. Do not try \
@@ -76,7 +75,8 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
         approve_all: subject.approve_all,
         unknown_outcome: !unknown.is_empty(),
     };
-    let Judgement { source, gated, template } = judge(tool, Some(arguments), circumstances);
+    let rules = evaluate_rules(&*subject.evaluator, tool, arguments).await;
+    let Judgement { source, gated, template } = judge(&rules.tool, Some(arguments), circumstances);
     if !gated {
         return Ok(Fate::Free(source));
     }
@@ -85,6 +85,9 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
     }
 
     let mut message = fill(&template, name, arguments);
+    if let Some(failure) = &rules.failure {
+        message += &format!(" ({failure})");
+    }
     if let Some(difference) = drift {
         message += &format!(" (this tool is not as it was when the run began: {difference})");
     }
@@ -114,11 +117,9 @@ pub(crate) async fn pass<'a>(store: &impl Books, subject: &'a Subject<'a>, call:
     if let Some(result) = call.asked.as_ref().and_then(declined) {
         return Ok(Passage::Declined(result));
     }
-    if let Some(why) = subject
-        .tool
-        .drift
-        .as_ref()
-        .and_then(|_| violations(&subject.tool.definition.input_schema, &call.arguments, "arguments"))
+    let schema = &subject.tool.definition.input_schema;
+    if subject.tool.drift.is_some()
+        && let Some(why) = subject.evaluator.violations(schema, &call.arguments, "arguments").await
     {
         let why = format!("the tool has changed, and the arguments do not match its new schema. {why}.");
         return Ok(Passage::Declined(ToolResult::not_run(why)));

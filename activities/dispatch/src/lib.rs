@@ -5,15 +5,15 @@
 
 mod arguments;
 mod books;
+mod evaluator;
 mod gate;
 mod ledger;
 pub mod policy;
 mod recovery;
 mod telemetry;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-pub use abide_proto::tool::violations;
 use abide_proto::{
     contract::CallProgress,
     id::{CallId, Digest, QuestionId, RunId, SessionId},
@@ -24,6 +24,7 @@ use abide_proto::{
 use abide_store::{Call, Error, InputNeeded, LoginNeeded, LoginWait, Result, Tenure};
 pub use arguments::check_arguments;
 pub use books::Books;
+pub use evaluator::{EvaluatedRules, Evaluation, Evaluator, evaluate_rules};
 use gate::Passage;
 pub use gate::{COMMENT, admit, assess};
 use ledger::Attempt;
@@ -55,6 +56,7 @@ pub struct Subject<'a> {
     pub destination: Digest,
     /// Of whose credentials they carry.
     pub authority: Digest,
+    pub evaluator: Arc<dyn Evaluator>,
 }
 
 /// Where a call is to go.

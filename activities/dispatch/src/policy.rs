@@ -2,7 +2,6 @@
 
 use abide_proto::{
     catalog::{Change, ReportedTool, Verdict},
-    condition,
     plan::PlannedTool,
     run::Source,
 };
@@ -27,12 +26,8 @@ pub struct Judgement {
 }
 
 /// Each layer that applies overrules those before it. Without arguments, this tells whether any call could be gated.
+/// A rule that still has a condition gates, so the rules for a call come from [`crate::evaluate_rules`].
 pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circumstances) -> Judgement {
-    // None where the test fails.
-    let holds = |when: &Option<String>| match (when, arguments) {
-        (None, _) => Some(true),
-        (Some(test), arguments) => condition::holds(test, arguments?).ok(),
-    };
     let mut layers = vec![match &tool.verdict {
         None | Some(Verdict::Failed) => (Source::Unclassified, true, None),
         Some(Verdict::Cleared) => (Source::Classifier, false, None),
@@ -41,16 +36,13 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
     layers.extend(tool.definition.is_marked_as_writing().then_some((Source::Annotation, true, None)));
     layers.extend(tool.definition.built_in.then_some((Source::Builtin, false, None)));
     layers.extend(tool.gate.iter().map(|(gate, message)| (Source::Builtin, gate.stops(arguments), Some(message))));
-    for pin in tool.pins.iter().filter(|pin| holds(&pin.when) != Some(false)) {
+    for pin in &tool.pins {
         layers.push((Source::Pinned, true, pin.message.as_ref()));
     }
     let mut failed = false;
     for rule in &tool.overrides {
-        let applies = holds(&rule.when);
-        failed |= applies.is_none();
-        if applies != Some(false) {
-            layers.push((Source::Override, rule.requires_approval || failed, rule.message.as_ref()));
-        }
+        failed |= rule.when.is_some();
+        layers.push((Source::Override, rule.requires_approval || failed, rule.message.as_ref()));
     }
     let Circumstances { leased, drifted, approve_all, unknown_outcome } = circumstances;
     let later = [
@@ -154,21 +146,6 @@ mod tests {
         (tool.definition.read_only, tool.definition.destructive) = (Some(true), Some(false));
         assert_eq!(word(&tool, json!({}), Circumstances::default()), (Source::Unclassified, true));
         assert!(!tool.is_repeatable());
-    }
-
-    #[test]
-    fn a_rule_applies_where_its_test_holds_and_gates_where_that_fails() {
-        let (mut tool, now) = (PlannedTool { verdict: Some(Verdict::Cleared), ..tool() }, Circumstances::default());
-        tool.pins = from_value(json!([{"tool_name": "", "when": ".n * 1 > 50"}])).unwrap();
-        assert_eq!(word(&tool, json!({"n": 50}), now), (Source::Classifier, false));
-        assert_eq!(word(&tool, json!({"n": 51}), now), (Source::Pinned, true));
-        assert_eq!(word(&tool, json!({"n": []}), now), (Source::Pinned, true));
-
-        let clears = |when| json!({"tool_name": "", "requires_approval": false, "when": when});
-        tool.overrides = from_value(json!([clears(".to.trusted == true"), clears(".n == 99")])).unwrap();
-        assert_eq!(word(&tool, json!({"n": 51, "to": {"trusted": true}}), now), (Source::Override, false));
-        assert_eq!(word(&tool, json!({"n": 51}), now), (Source::Pinned, true));
-        assert_eq!(word(&tool, json!({"n": 99, "to": 7}), now), (Source::Override, true));
     }
 
     #[test]

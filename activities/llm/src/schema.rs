@@ -2,6 +2,9 @@
 //!
 //! What is lost here is still enforced, since arguments are checked against the server's own schema.
 
+use std::collections::{BTreeMap, HashSet};
+
+use abide_proto::json::items;
 use serde_json::{Map, Value, json};
 
 use crate::{Format, Model};
@@ -25,6 +28,9 @@ const NESTED: [&str; 11] = [
 impl Model {
     /// Why the provider would reject a tool with this schema, even adapted.
     pub fn objection(&self, schema: &Value) -> Option<String> {
+        if let Err(why) = abide_proto::schema::check_limits(schema) {
+            return Some(format!("its schema {why}"));
+        }
         let schema = adapt(schema);
         let legal = |name: &&String| {
             (1..=64).contains(&name.len())
@@ -47,14 +53,9 @@ impl Model {
 /// A plain object at the top, in JSON Schema 2020-12.
 pub(crate) fn adapt(original: &Value) -> Value {
     let mut top = original.as_object().cloned().unwrap_or_default();
-    let referred = |schema: &'_ Value| -> Value {
-        let target = schema["$ref"].as_str().and_then(|reference| original.pointer(reference.strip_prefix('#')?));
-        target.unwrap_or(schema).clone()
-    };
-    let mut branches = Vec::from_iter(top.shift_remove("$ref").map(|_| (true, referred(original))));
-    for (keyword, binding) in [("allOf", true), ("anyOf", false), ("oneOf", false)] {
-        let list = top.shift_remove(keyword).unwrap_or_default();
-        branches.extend(list.as_array().into_iter().flatten().map(|branch| (binding, referred(branch))));
+    top.shift_remove("$ref");
+    for keyword in ["allOf", "anyOf", "oneOf"] {
+        top.shift_remove(keyword);
     }
     top.retain(|keyword, value| {
         !["$schema", "enum", "const", "not"].contains(&keyword.as_str())
@@ -62,24 +63,58 @@ pub(crate) fn adapt(original: &Value) -> Value {
     });
     top.insert("type".into(), "object".into());
     top.entry("properties").or_insert(json!({}));
-    for (binding, branch) in branches {
+    let mut alternatives: BTreeMap<&String, Vec<&Value>> = BTreeMap::new();
+    let mut required = Vec::new();
+    for (binding, branch) in top_level_branches(original) {
         for (name, property) in branch["properties"].as_object().into_iter().flatten() {
-            match top["properties"].get_mut(name) {
-                Some(known) if known != property && !binding => *known = json!({"anyOf": [known.take(), property]}),
+            match top["properties"].get(name) {
+                Some(_) if !binding => alternatives.entry(name).or_default().push(property),
                 Some(_) => {}
                 None => top["properties"][name] = property.clone(),
             }
         }
-        for name in branch["required"].as_array().into_iter().flatten().filter(|_| binding) {
-            if let Some(required) =
-                top.entry("required").or_insert(json!([])).as_array_mut().filter(|known| !known.contains(name))
-            {
-                required.push(name.clone());
-            }
+        if binding {
+            required.extend(items(&branch["required"]));
         }
+    }
+    for (name, others) in alternatives {
+        let first = top["properties"][name].take();
+        let mut distinct = without_repeats(std::iter::once(&first).chain(others));
+        top["properties"][name] = if distinct.len() == 1 { distinct.remove(0) } else { json!({"anyOf": distinct}) };
+    }
+    if !required.is_empty()
+        && let Some(known) = top.entry("required").or_insert(json!([])).as_array_mut()
+    {
+        *known = without_repeats(known.iter().chain(required));
     }
     modernise(&mut top);
     top.into()
+}
+
+/// The schemas that the top level combines, each with whether every value has to fit it. One that is referred to many
+/// times comes once, so that the result is not much larger than the original.
+fn top_level_branches(original: &Value) -> Vec<(bool, &Value)> {
+    let mut branches = Vec::new();
+    if original.get("$ref").is_some() {
+        branches.push((true, original));
+    }
+    for (keyword, binding) in [("allOf", true), ("anyOf", false), ("oneOf", false)] {
+        branches.extend(items(&original[keyword]).map(|branch| (binding, branch)));
+    }
+    for (_, branch) in &mut branches {
+        let pointer = branch["$ref"].as_str().and_then(|reference| reference.strip_prefix('#'));
+        if let Some(target) = pointer.and_then(|pointer| original.pointer(pointer)) {
+            *branch = target;
+        }
+    }
+    let mut seen = HashSet::new();
+    branches.retain(|(binding, branch)| seen.insert((*binding, std::ptr::from_ref::<Value>(branch))));
+    branches
+}
+
+fn without_repeats<'a>(values: impl Iterator<Item = &'a Value>) -> Vec<Value> {
+    let mut seen = HashSet::new();
+    values.filter(|value| seen.insert(value.to_string())).cloned().collect()
 }
 
 fn modernise(schema: &mut Map<String, Value>) {
@@ -173,6 +208,18 @@ mod tests {
     }
 
     #[test]
+    fn many_alternatives_make_a_schema_neither_deep_nor_large() {
+        let alternatives: Vec<_> = (0..5000).map(|number| json!({"properties": {"id": {"const": number}}})).collect();
+        let adapted = adapt(&json!({"anyOf": alternatives}));
+        assert_eq!(adapted["properties"]["id"]["anyOf"].as_array().unwrap().len(), 5000);
+
+        let large = json!({"properties": {"id": {"description": "x".repeat(1 << 20)}}});
+        let references = vec![json!({"$ref": "#/$defs/large"}); 10_000];
+        let adapted = adapt(&json!({"properties": {"id": {}}, "oneOf": references, "$defs": {"large": large}}));
+        assert!(adapted.to_string().len() < 3 << 20);
+    }
+
+    #[test]
     fn older_drafts_are_brought_up_to_date_and_names_are_not_taken_for_keywords() {
         let schema = json!({"required": null, "properties": {
             "required": {"type": "array", "required": true},
@@ -189,6 +236,8 @@ mod tests {
         let bracketed = || json!({"properties": {"ids[]": {}}});
         assert!(objection("claude-haiku-4-5", bracketed()).unwrap().contains("`ids[]`"));
         assert_eq!(objection("gpt-5.2", bracketed()), None);
+        let deep = (0..70).fold(json!({}), |inner, _| json!({"items": inner}));
+        assert!(objection("gpt-5.2", deep).unwrap().contains("64 levels"));
         assert!(
             objection("gpt-5.2", json!({"properties": {"n": {"type": "int"}}})).unwrap().contains("/properties/n/type")
         );

@@ -92,7 +92,8 @@ impl Reading<'_> {
         match questions.collect::<Option<_>>().filter(|_| requests.len() <= MAX_QUESTIONS_A_CALL) {
             Some(requests) => Delivery::NeedsInput(InputNeeded { requests, state }),
             None => error(
-                "The server wants input that abide cannot give: only up to 20 questions to a person, of 64 KiB each."
+                "The server wants input that abide cannot give: only up to 20 questions to a person, of 64 KiB each, \
+                 whose forms are within the limits of a schema."
                     .into(),
             ),
         }

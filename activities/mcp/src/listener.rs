@@ -118,13 +118,16 @@ impl Drop for Underway<'_> {
     }
 }
 
-/// The parameters of `elicitation/create`. None if they are too large to show.
+/// The parameters of `elicitation/create`. None if they are too large to show, or their form is past the limits of a schema.
 pub(crate) fn question(params: &Value, mask: &Mask) -> Option<Request> {
     let params = Some(mask.json(params)).filter(|params| params.to_string().len() <= MAX_QUESTION_BYTES)?;
     let message = params["message"].as_str()?.to_owned();
     Some(match params["url"].as_str() {
         Some(url) => Request::Url { message, url: url.to_owned() },
-        None => Request::Form { message, schema: params["requestedSchema"].clone() },
+        None => {
+            abide_proto::schema::check_limits(&params["requestedSchema"]).ok()?;
+            Request::Form { message, schema: params["requestedSchema"].clone() }
+        }
     })
 }
 
@@ -170,5 +173,20 @@ impl ClientHandler for Listener {
 
     async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
         self.stale.send_replace(true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_form_past_the_limits_of_a_schema_is_no_question() {
+        let with_chain = |links: u32| {
+            let chain: Value =
+                (0..links).map(|n| (n.to_string(), json!({"$ref": format!("#/$defs/{}", n + 1)}))).collect();
+            question(&json!({"message": "How many?", "requestedSchema": {"$defs": chain}}), &Mask::new([]))
+        };
+        assert!(with_chain(10).is_some() && with_chain(100).is_none());
     }
 }

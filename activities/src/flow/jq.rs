@@ -1,18 +1,25 @@
-//! Expressions run in processes of their own, since one may never end, or take all memory.
+//! Expressions, conditions and costly checks against a schema run in processes of their own, since one may never end, or
+//! take all memory.
 
 use std::{
     collections::HashMap,
     io::{BufRead, Write},
     process::ExitCode,
+    sync::Arc,
 };
 
 use abide_executor::{Executor, Launch, Leash};
-use abide_proto::flow::expression::{self, Compiled};
+use abide_proto::{
+    condition::{self, Condition},
+    flow::expression::{self, Compiled},
+    schema,
+};
 use parking_lot::Mutex;
 use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
     time::{ClockId, clock_gettime},
 };
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
@@ -25,12 +32,36 @@ pub const HELPER: &str = "__jq";
 pub(super) const MAX_VALUE_BYTES: usize = 16 << 20;
 /// Of processor time, so that a busy machine fails no expression.
 const SECONDS: u64 = 10;
+/// A check against a schema gets this long, and a second more for each so many bytes of the value.
+const VALIDATION_SECONDS: u64 = 2;
+const VALIDATION_BYTES_A_SECOND: usize = 2 << 20;
 const MEMORY: u64 = 1 << 30;
 const MOST_BUSY: usize = 16;
 const MOST_IDLE: usize = 4;
 const MOST_COMPILED: usize = 500;
 
+/// What a helper is to do with an input.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Job {
+    /// Its input is `[input, values]`, with the values of the globals and then of the `variables`.
+    Expression { code: String, variables: Vec<String> },
+    /// Its input is a call's arguments.
+    Condition { code: String },
+    /// Its input is the value that is called `name`.
+    Validation { schema: Value, name: String },
+}
+
+impl Job {
+    fn seconds(&self, input: &str) -> u64 {
+        match self {
+            Self::Expression { .. } | Self::Condition { .. } => SECONDS,
+            Self::Validation { .. } => VALIDATION_SECONDS + (input.len() / VALIDATION_BYTES_A_SECOND) as u64,
+        }
+    }
+}
+
 pub(crate) struct Pool {
+    executor: Arc<dyn Executor>,
     idle: Mutex<Vec<Helper>>,
     turns: Semaphore,
 }
@@ -39,12 +70,6 @@ struct Helper {
     requests: Box<dyn AsyncWrite + Send + Unpin>,
     replies: BufReader<Box<dyn AsyncRead + Send + Unpin>>,
     _leash: Leash,
-}
-
-impl Default for Pool {
-    fn default() -> Self {
-        Self { idle: Mutex::default(), turns: Semaphore::new(MOST_BUSY) }
-    }
 }
 
 impl Helper {
@@ -63,21 +88,19 @@ impl Helper {
 }
 
 impl Pool {
-    /// `values` are for the globals and then the `variables`.
-    pub async fn evaluate(
-        &self,
-        executor: &dyn Executor,
-        code: &str,
-        variables: &[String],
-        input: &Value,
-        values: &[Value],
-    ) -> Result<Value, String> {
-        let (_turn, request) =
-            (self.turns.acquire().await, format!("{}\n{}\n", json!([code, variables]), json!([input, values])));
+    pub fn new(executor: Arc<dyn Executor>) -> Self {
+        Self { executor, idle: Mutex::default(), turns: Semaphore::new(MOST_BUSY) }
+    }
+
+    pub async fn run<T: DeserializeOwned>(&self, job: &Job, input: &Value) -> Result<T, String> {
+        let _turn = self.turns.acquire().await;
+        let input = input.to_string();
+        let seconds = job.seconds(&input);
+        let request = format!("{}\n{input}\n", json!(job));
         let mut helper = loop {
             let idle = self.idle.lock().pop();
             let Some(mut helper) = idle else {
-                let mut helper = Helper::start(executor).await?;
+                let mut helper = Helper::start(&*self.executor).await?;
                 helper
                     .requests
                     .write_all(request.as_bytes())
@@ -102,28 +125,59 @@ impl Pool {
                     .unwrap_or(Err("its result is not JSON, or is over 128 levels deep".into()))
             }
             _ if reply.len() == MAX_VALUE_BYTES => Err("its result has over 16 MiB".into()),
-            _ => Err(format!("it was stopped, since it took over {SECONDS} s or 1 GiB, or recursed too deep")),
+            _ => Err(format!("it was stopped, since it took over {seconds} s or 1 GiB, or recursed too deep")),
         }
     }
 }
 
-/// Answers each pair of lines, the program and its values, with a line.
+/// What a helper has compiled, by the line that asked for it.
+#[derive(Default)]
+struct Programs {
+    expressions: HashMap<String, Result<Compiled, String>>,
+    conditions: HashMap<String, Result<Condition, String>>,
+}
+
+impl Programs {
+    /// Gives the result as JSON.
+    fn perform(&mut self, line: String, job: Job, input: &str) -> Result<String, String> {
+        if self.expressions.len() + self.conditions.len() > MOST_COMPILED {
+            *self = Self::default();
+        }
+        match job {
+            Job::Expression { code, variables } => {
+                let compiled = self.expressions.entry(line).or_insert_with(|| expression::compile(&code, &variables));
+                compiled.as_ref().map_err(|why| why.clone())?.run(input)
+            }
+            Job::Condition { code } => {
+                let compiled = self.conditions.entry(line).or_insert_with(|| condition::compile(&code));
+                Ok(compiled.as_ref().map_err(|why| why.clone())?.holds(input)?.to_string())
+            }
+            Job::Validation { schema, name } => {
+                let value: Value = serde_json::from_str(input).map_err(|error| error.to_string())?;
+                Ok(json!(schema::violations(&schema, &value, &name)).to_string())
+            }
+        }
+    }
+}
+
+/// Answers each pair of lines, a job and its input, with a line.
 pub fn main() -> ExitCode {
     let limit = |resource, most| setrlimit(resource, Rlimit { current: Some(most), ..getrlimit(resource) });
     let _ = (limit(Resource::Data, MEMORY), limit(Resource::Core, 0));
     // The parser recurses on every operator.
     let serve = std::thread::Builder::new().stack_size(256 << 20).spawn(move || -> Option<()> {
-        let (mut lines, mut compiled) = (std::io::stdin().lock().lines().map_while(Result::ok), HashMap::new());
+        let mut lines = std::io::stdin().lock().lines().map_while(Result::ok);
+        let mut programs = Programs::default();
+        let limit_time =
+            |seconds| limit(Resource::Cpu, clock_gettime(ClockId::ProcessCPUTime).tv_sec as u64 + 1 + seconds);
         loop {
-            let (program, values) = (lines.next()?, lines.next()?);
-            let _ = limit(Resource::Cpu, clock_gettime(ClockId::ProcessCPUTime).tv_sec as u64 + 1 + SECONDS);
-            if compiled.len() > MOST_COMPILED {
-                compiled.clear();
-            }
-            let (code, variables): (String, Vec<String>) = serde_json::from_str(&program).ok()?;
-            let filter: &Result<Compiled, String> =
-                compiled.entry(program).or_insert_with(|| expression::compile(&code, &variables));
-            let reply = match filter.as_ref().map_err(Clone::clone).and_then(|filter| filter.run(&values)) {
+            // Reading the next job must not count against the shorter limit of the last one.
+            let _ = limit_time(SECONDS);
+            let line = lines.next()?;
+            let input = lines.next()?;
+            let job: Job = serde_json::from_str(&line).ok()?;
+            let _ = limit_time(job.seconds(&input));
+            let reply = match programs.perform(line, job, &input) {
                 Ok(value) => format!("{{\"Ok\":{value}}}\n"),
                 Err(why) => format!("{}\n", json!({"Err": why})),
             };

@@ -307,8 +307,11 @@ impl Task<'_> {
 
     async fn validate(&self, filter: &Filter, value: &Digest, what: &str) -> Flowing<()> {
         let Some(schema) = &filter.schema else { return Ok(()) };
-        abide_dispatch::violations(schema, &self.load(value).await?, what)
-            .map_or(Ok(()), |why| Err(Trouble::Validation.because(why).into()))
+        let value = self.load(value).await?;
+        match self.context.evaluator.violations(schema, &value, what).await {
+            Some(why) => Err(Trouble::Validation.because(why).into()),
+            None => Ok(()),
+        }
     }
 
     /// Has the task in the store, before it starts anything.

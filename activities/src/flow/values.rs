@@ -7,7 +7,10 @@ use abide_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{Flowing, Task, jq::MAX_VALUE_BYTES};
+use super::{
+    Flowing, Task,
+    jq::{Job, MAX_VALUE_BYTES},
+};
 
 impl Task<'_> {
     /// It is stored with the task's next change.
@@ -111,7 +114,8 @@ impl Task<'_> {
             names.push(name.clone());
             values.push(self.load(value).await?);
         }
-        let result = self.services.jq.evaluate(&*self.services.executor, code, &names, input, &values).await;
+        let job = Job::Expression { code: code.clone(), variables: names };
+        let result = self.services.jq.run::<Value>(&job, &json!([input, values])).await;
         // An error quotes values, and one that was computed from a secret would not be masked.
         Ok(result.map_err(|why| {
             Trouble::Expression.because(if revealed.is_some() {

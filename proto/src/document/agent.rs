@@ -270,12 +270,10 @@ impl AgentSpec {
         if self.execution_config.max_cost_usd.is_some_and(|dollars| dollars < 0.0) {
             faults.push(Fault::new("/execution_config/max_cost_usd", "a budget cannot be below zero"));
         }
-        if let Some(Err(fault)) = self.execution_config.structured_output_schema.as_ref().map(jsonschema::validator_for)
+        if let Some(schema) = &self.execution_config.structured_output_schema
+            && let Err(why) = crate::schema::check_authored(schema)
         {
-            faults.push(Fault::new(
-                "/execution_config/structured_output_schema",
-                format!("this is not a JSON Schema: {fault}"),
-            ));
+            faults.push(Fault::new("/execution_config/structured_output_schema", why));
         }
         if self.execution_config.approval_timeout.is_some() && self.execution_config.approval_patience().is_none() {
             faults.push(Fault::new(

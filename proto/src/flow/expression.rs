@@ -9,6 +9,8 @@ use jaq_json::Val;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::large_stack::check_on_large_stack;
+
 /// What every expression may use. `$__now` is behind `now`.
 pub const GLOBALS: [&str; 9] = ["context", "input", "output", "secrets", "env", "task", "workflow", "runtime", "__now"];
 const LONGEST: usize = 20_000;
@@ -127,12 +129,7 @@ pub(super) fn check(code: &str, variables: &[String]) -> Result<(), String> {
         return Err("an expression may have 20,000 bytes, and 100 levels of brackets".into());
     }
     // The parser recurses on every operator.
-    let roomy = std::thread::Builder::new().stack_size(256 << 20);
-    std::thread::scope(|scope| {
-        let checking =
-            roomy.spawn_scoped(scope, || compile(code, variables).map(drop)).map_err(|error| error.to_string())?;
-        checking.join().unwrap_or(Err("this is not a jq expression".into()))
-    })
+    check_on_large_stack("this is not a jq expression", || compile(code, variables).map(drop))
 }
 
 impl Compiled {

@@ -143,8 +143,11 @@ impl Reader {
     }
 
     pub fn schema(&mut self, at: &At<'_>) -> Option<Value> {
-        if let Some(Err(error)) = Some(at.given()?.value).filter(|_| self.checks_code).map(jsonschema::validator_for) {
-            self.fault(at, format!("this is not a JSON Schema: {error}"));
+        let schema = at.given()?.value;
+        if self.checks_code
+            && let Err(why) = crate::schema::check_authored(schema)
+        {
+            self.fault(at, why);
         }
         Some(at.value.clone())
     }

@@ -1,6 +1,6 @@
 //! One attempt of each activity.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use abide_dispatch::{Subject, assess, dispatch};
 use abide_proto::{
@@ -54,6 +54,7 @@ fn subject<'a>(tool: &'a PlannedTool, access: &Access) -> Subject<'a> {
         ask_on_unknown,
         destination,
         authority,
+        evaluator: Arc::new(abide_tests::InProcessEvaluator),
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use abide_proto::{
     peer::{self, LONGEST_CLIENT_WAIT, PeerTool, Rebuff, Why, definition},
-    tool::{ToolDefinition, violations},
+    schema::violations,
+    tool::ToolDefinition,
 };
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,

@@ -1,6 +1,6 @@
 //! What waits for a person, and their decisions, answers and events.
 
-use abide_dispatch::violations;
+use abide_dispatch::Evaluator;
 use abide_proto::{
     api::{AnswerRequest, DecideRequest, ListInboxRequest, ListInboxResponse, SendEventRequest},
     harness::Leave,
@@ -94,8 +94,8 @@ impl Api {
         }
         let Some(version) = self.store.plan_version(approval.run).await? else { return Ok(()) };
         let plan = self.store.plan(&version).await?;
-        let tool = plan.tool(&model_facing_name(&approval.server, &approval.tool));
-        match tool.and_then(|tool| violations(&tool.definition.input_schema, arguments, "arguments")) {
+        let Some(tool) = plan.tool(&model_facing_name(&approval.server, &approval.tool)) else { return Ok(()) };
+        match self.activities.evaluator().violations(&tool.definition.input_schema, arguments, "arguments").await {
             Some(why) => Err(Status::invalid_argument(format!(
                 "the edit does not match the tool's schema, so nothing was decided. {why}"
             ))
@@ -121,7 +121,8 @@ impl Api {
             Request::Login { message } => return Err(Status::failed_precondition(message).into()),
             Request::Url { .. } => Action::Accept.into(),
             Request::Form { schema, .. } => {
-                Answer { action: Action::Accept, content: Some(fill_in(schema, &request.content_json)?) }
+                let content = fill_in(self.activities.evaluator(), schema, &request.content_json).await?;
+                Answer { action: Action::Accept, content: Some(content) }
             }
         };
         self.store.answer(&question, &answer, &self.bearer.name).await?;
@@ -149,7 +150,7 @@ impl Api {
     }
 }
 
-fn fill_in(schema: &Value, json: &str) -> Result<Value, Status> {
+async fn fill_in(evaluator: &dyn Evaluator, schema: &Value, json: &str) -> Result<Value, Status> {
     let mut content = if json.is_empty() { Map::new() } else { object("the answer", json)? };
     let fields = schema["properties"].as_object().cloned().unwrap_or_default();
     if let Some(stray) = content.keys().find(|name| !fields.contains_key(*name)) {
@@ -160,7 +161,7 @@ fn fill_in(schema: &Value, json: &str) -> Result<Value, Status> {
         content.entry(name).or_insert(field["default"].clone());
     }
     let content = Value::Object(content);
-    match violations(schema, &content, "answer") {
+    match evaluator.violations(schema, &content, "answer").await {
         Some(why) => {
             Err(Status::invalid_argument(format!("this does not fit the form, so the question stays open. {why}")))
         }

@@ -4,6 +4,7 @@ pub use abide_proto::form::{fields, value};
 use abide_proto::{
     form::{choices, is_required},
     json::plain,
+    schema::{is_cheap_to_check, violations},
 };
 use serde_json::Value;
 
@@ -30,11 +31,11 @@ pub fn describe(schema: &Value, name: &str) -> String {
     line(&format!("{name} ({}){about}", notes.join("; ")))
 }
 
-/// None is a field that was left empty.
+/// None is a field that was left empty. A costly check is left to the worker, which checks every answer.
 pub fn fits(schema: &Value, name: &str, value: Option<&Value>) -> bool {
     let field = &schema["properties"][name];
     match value {
-        Some(value) => jsonschema::validator_for(field).map_or(true, |validator| validator.is_valid(value)),
+        Some(value) => !is_cheap_to_check(field, value) || violations(field, value, name).is_none(),
         None => field.get("default").is_some() || !is_required(schema, name),
     }
 }

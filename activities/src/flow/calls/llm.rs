@@ -82,7 +82,10 @@ impl Task<'_> {
                 }
             };
             usage = usage + model.usage(reply.tokens);
-            let why = schema.and_then(|schema| misfit(schema, &mut reply.parts));
+            let why = match schema {
+                Some(schema) => misfit(&*context.evaluator, schema, &mut reply.parts).await,
+                None => None,
+            };
             if let Some(why) = why.as_ref().filter(|_| (messages.len() as u64 / 2) < corrections) {
                 messages
                     .push(Message { role: Role::Assistant { model: model.to_string() }, parts: reply.parts }.into());

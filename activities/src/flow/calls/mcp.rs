@@ -1,6 +1,6 @@
 //! `call: mcp`, to an applied server or to one that the task describes.
 
-use abide_dispatch::{Link, Obstacle, Target, violations};
+use abide_dispatch::{Link, Obstacle, Target};
 use abide_mcp::{Opening, Server, Session};
 use abide_proto::{
     document::{McpServerSpec, slugify},
@@ -97,8 +97,9 @@ impl Task<'_> {
         let definition = session
             .definition(&name)
             .ok_or_else(|| Trouble::Configuration.because(format!("the server has no tool `{name}`")))?;
-        violations(&definition.input_schema, &arguments, "arguments")
-            .map_or(Ok(()), |why| Err(Trouble::Validation.because(why)))?;
+        if let Some(why) = context.evaluator.violations(&definition.input_schema, &arguments, "arguments").await {
+            return Err(Trouble::Validation.because(why).into());
+        }
         let verdicts = store.verdicts(&ServerKey { org: context.org.clone(), slug: pinned.slug.clone() }).await?;
         let judged = PlannedTool::new(&pinned.slug, &pinned.spec, definition, &verdicts);
         // The author has written the call, so only the server's own pins ask for an approval.

@@ -12,6 +12,7 @@ mod mcp;
 mod openapi;
 mod process;
 
+use abide_dispatch::Evaluator;
 use abide_proto::{
     flow::request::expand,
     json::{items, plain},
@@ -66,7 +67,7 @@ impl Task<'_> {
                 } else {
                     self.load(&self.input()).await?
                 };
-                Called::Done(validate(&with.shown, data))
+                Called::Done(validate(&*self.context.evaluator, &with.shown, data).await)
             }
         };
         Ok(match called {
@@ -115,11 +116,11 @@ impl Task<'_> {
     }
 }
 
-fn validate(with: &Value, data: Value) -> Value {
-    let misfit = with
-        .get("schema")
-        .filter(|schema| !schema.is_null())
-        .and_then(|schema| abide_dispatch::violations(schema, &data, "data"));
+async fn validate(evaluator: &dyn Evaluator, with: &Value, data: Value) -> Value {
+    let misfit = match &with["schema"] {
+        Value::Null => None,
+        schema => evaluator.violations(schema, &data, "data").await,
+    };
     let broken = items(&with["rules"]).filter(|rule| !is_true(&rule["holds"]));
     let errors: Vec<_> = misfit
         .into_iter()

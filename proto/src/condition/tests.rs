@@ -1,0 +1,123 @@
+use serde_json::{Value, json};
+
+use super::{check, compile};
+
+fn holds(condition: &str, arguments: &Value) -> Result<bool, String> {
+    compile(condition).unwrap_or_else(|why| panic!("{condition}: {why}")).holds(&arguments.to_string())
+}
+
+#[test]
+fn a_condition_gives_one_boolean_or_fails() {
+    let arguments = json!({"amount": 60, "to": ["a@x.example"], "range": 1, "id": 9007199254740993u64});
+    assert_eq!(holds(".amount > 50 and .range == 1", &arguments), Ok(true));
+    assert_eq!(holds(r#"all(.to[]; endswith("@y.example"))"#, &arguments), Ok(false));
+    assert_eq!(holds(".id == 9007199254740992", &arguments), Ok(false));
+    assert_eq!(holds("1 + .amount*-.range * 2.5 == -149 # a comment", &arguments), Ok(true));
+    for failing in [".amount", ".amount.x > 1", "true, true", "empty"] {
+        assert!(holds(failing, &arguments).is_err(), "{failing}");
+    }
+}
+
+#[test]
+fn no_way_of_comparing_accepts_a_missing_value_or_one_of_another_type() {
+    let conditions = [
+        ".order.amount <= 50",
+        ".order.amount < 50",
+        "50 >= .order.amount",
+        "50 > .order.amount",
+        ".order.amount == 20",
+        ".order.amount != 500",
+        ".order.amount > 50 | not",
+        "true and .order.amount <= 50",
+        "false or .order.amount <= 50",
+        "if .order.amount > 50 then false else true end",
+        ".order as {$amount} | $amount <= 50",
+        "all(.order; .amount <= 50)",
+        "any(.order; .amount > 50) | not",
+        "[.order | select(.amount > 50)] | length == 0",
+        "[.order | select(.amount > 50)?] == []",
+        "try (.order.amount <= 50) catch true",
+        "(.order.amount <= 50) // true",
+        "reduce .order as $order (true; . and $order.amount <= 50)",
+        "{small: (.order.amount <= 50)}.small",
+        r#""\(.order.amount <= 50)" == "true""#,
+        "[.order.amount] <= [50]",
+        ".order != {amount: 500} and (.order | {amount}) != {amount: 500}",
+        ".order.amount * 2 <= 50",
+        "[.order.amount, 5] | max <= 50",
+        "[.order.amount, 5] | min <= 50",
+        "[.order.amount, 5] | sort | last <= 50",
+        "[.order, {amount: 5}] | max_by(.amount).amount <= 50",
+        ".order.amount | contains(500) | not",
+        ".order | contains({amount: 500}) | not",
+        "[.order.amount] | inside([500]) | not",
+        "[.order.amount] | index(500) == null",
+        "[.order.amount] - [500] != []",
+    ];
+    for condition in conditions {
+        assert_eq!(holds(condition, &json!({"order": {"amount": 20}})), Ok(true), "{condition}");
+        for missing in [json!({}), json!({"order": {}}), json!({"order": {"amount": null}})] {
+            let why = holds(condition, &missing).expect_err(condition);
+            assert!(why.contains("missing"), "{condition} on {missing}: {why}");
+        }
+        for other in [json!("20"), json!(false), json!([20]), json!({})] {
+            let why = holds(condition, &json!({"order": {"amount": other}})).expect_err(condition);
+            assert!(why.contains("different types"), "{condition} on {other}: {why}");
+        }
+    }
+}
+
+#[test]
+fn a_missing_value_does_not_become_a_number_or_a_text() {
+    let given = json!({"price": 20, "tip": 5, "to": ["ada"], "env": "test"});
+    for condition in [
+        ".price + .tip <= 50",
+        ".tip += 1 | .tip <= 50",
+        "[.price, .tip] | add <= 50",
+        "add(.price, .tip) <= 50",
+        ".to | length <= 3",
+        r#".env | tostring != "prod""#,
+        r#""\(.env)" != "prod""#,
+        r#"[.env] | join(",") != "prod""#,
+        ".env | in({prod: 1}) | not",
+        "{prod: true}[.env] | not",
+        ".env == .env",
+    ] {
+        assert_eq!(holds(condition, &given), Ok(true), "{condition}");
+        let why = holds(condition, &json!({"price": 20})).expect_err(condition);
+        assert!(why.contains("missing"), "{condition}: {why}");
+    }
+    assert!(holds(".total / .count <= 50", &json!({"total": 0, "count": 0})).is_err());
+}
+
+#[test]
+fn a_condition_may_test_presence_or_type_first() {
+    for condition in [
+        r#"(.amount | type == "number") and .amount <= 50"#,
+        "(.amount | isnumber) and .amount <= 50",
+        ".amount != null and .amount <= 50",
+        "null != .amount and .amount <= 50",
+        "(.amount == null or .amount > 50) | not",
+        r#"has("amount") and .amount <= 50"#,
+        ".amount and .amount <= 50",
+        "if .amount then .amount <= 50 else false end",
+        "(.amount // 1000) <= 50",
+        "any(.amount | numbers; . <= 50)",
+    ] {
+        assert_eq!(holds(condition, &json!({"amount": 20})), Ok(true), "{condition}");
+        assert_eq!(holds(condition, &json!({"amount": 60.5})), Ok(false), "{condition}");
+        assert_eq!(holds(condition, &json!({})), Ok(false), "{condition}");
+    }
+    assert_eq!(holds(r#"(.amount | type == "number") and .amount <= 50"#, &json!({"amount": "20"})), Ok(false));
+}
+
+#[test]
+fn what_might_not_end_or_could_look_around_is_refused() {
+    let deep = "-".repeat(999);
+    for condition in
+        ["def f: f; f", "[repeat(1)] == []", r#""\(env.HOME)" == """#, "halt", ".a >", "amount > 5", "__length", &deep]
+    {
+        assert!(check(condition).is_err(), "{condition}");
+    }
+    assert_eq!(check(&format!("{}1 < 0", "-".repeat(990))), Ok(()));
+}
