@@ -268,6 +268,8 @@ pub enum TaskProgress {
     Done(Flow),
     /// The error is in the store.
     Faulted,
+    /// Its error is a person's refusal, which also ends a race that other branches could still win.
+    Refused,
     /// The `while` of its loop is false, so it has not begun.
     Break,
     /// It is to be asked again when that is over, or at that time, whichever comes first.

@@ -1,5 +1,7 @@
 //! What a workflow calls: services, tools, models, agents and people.
 
+mod retries;
+
 use abide_tests::{Model, Play, Wire};
 use serde_json::json;
 
@@ -113,7 +115,8 @@ async fn mcp_calls_a_tool_and_keeps_its_servers_pins() {
 
     let run = flows.start(&["flow"]).await;
     flows.abide(&["reject", &flows.approvals(&run).await[0]]).await.exits(0);
-    assert_eq!(flows.error(&run).await["instance"], "/do/2/pay");
+    let rejected = flows.error(&run).await;
+    assert_eq!((text(&rejected["instance"]), kind(&rejected)), ("/do/2/pay", "refused"));
     assert_eq!(flows.tools.charges(), [2]);
 }
 
@@ -168,7 +171,7 @@ async fn a_person_chooses_an_outcome_or_time_does() {
     with:
       prompt: \"Ship?\\n{PRIVATE}\"
       form_schema: {{properties: {{boxes: {{type: integer}}}}}}
-      outcomes: [name: ship, {{name: hold, then: end}}]
+      outcomes: [{{name: refuse, then: end}}, name: ship]
       {rules}
 - shipped: {{set: '${{ . + {{shipped: true}} }}'}}"
         )
@@ -189,14 +192,11 @@ async fn a_person_chooses_an_outcome_or_time_does() {
     assert!(flows.abide(&["answer", &question, "ship"]).await.exits(1).stderr.contains("you are `ada`"));
     flows.abide(&["cancel", &run]).await.exits(0);
 
-    let declined = flows.error(&flows.begin(&ask(""), &["--unattended"]).await).await;
+    let declined = flows.error(&flows.begin(&ask("").replace("refuse", "hold"), &["--unattended"]).await).await;
     assert!(text(&declined["detail"]).contains("was declined"));
-    assert_eq!(
-        flows.output("do: [ask: {call: human, with: {prompt: Go?}}]", &["--unattended"]).await["outcome"],
-        "reject"
-    );
+    assert_eq!(flows.output(&ask(""), &["--unattended"]).await["outcome"], "refuse");
 
-    for (on_timeout, outcome) in [("approve", json!("ship")), ("deny", json!("hold")), ("fail", json!(null))] {
+    for (on_timeout, outcome) in [("approve", json!("ship")), ("deny", json!("refuse")), ("fail", json!(null))] {
         let run = flows.begin(&ask(&format!("timeout: PT0.1S\n      on_timeout: {on_timeout}")), &[]).await;
         flows.abide(&["logs", &run, "--follow"]).await.exits(0);
         let ended = flows.json(0, &["show", &run]).await;

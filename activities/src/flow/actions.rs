@@ -2,9 +2,8 @@
 
 use abide_proto::{
     contract::{Millis, Report, Spread},
-    event::EventKind,
     flow::{
-        Action, Backoff, Catch, Expr, Flow, List, Loop, OnError, Retry, duration,
+        Action, Backoff, Expr, Flow, List, Loop, OnError, Retry, duration,
         problem::{Problem, Trouble},
     },
     id::{Digest, TaskId},
@@ -192,7 +191,7 @@ impl Task<'_> {
         self.keep(outputs.into())
     }
 
-    async fn attempt(
+    pub(super) async fn attempt(
         &mut self,
         body: List,
         retry: Option<&Retry>,
@@ -207,49 +206,7 @@ impl Task<'_> {
         Ok(Next::Run(body, Spread::Once))
     }
 
-    async fn catch(&mut self, body: List, catch: &Catch, report: Report) -> Flowing<Next> {
-        let error = match report {
-            Report::Faulted(task) => self.output_of(Some(task)).await?,
-            _ => self.keep(Trouble::Timeout.because("an attempt took over its `limit.attempt.duration`").0)?,
-        };
-        let (problem, outer) = (Problem(self.load(&error).await?), self.record.scope.clone());
-        self.record.scope.insert(catch.name.clone(), error.clone());
-        let number = self.record.memo["attempt"].as_u64().unwrap_or(1) as u32;
-        let judged = async {
-            let is_caught = problem.fits(&catch.errors) && self.passes(&catch.when, &catch.except_when).await?;
-            Flowing::Ok((
-                is_caught,
-                if let (true, Some(retry)) = (is_caught, &catch.retry) {
-                    self.delay(retry, number).await?
-                } else {
-                    None
-                },
-            ))
-        };
-        let judged = judged.await;
-        self.record.scope = outer;
-        match judged? {
-            (_, Some(delay)) => {
-                self.change.events.push(EventKind::TaskRetrying {
-                    task: abide_proto::event::TaskName { attempt: number + 1, ..self.name() },
-                    wait_ms: delay as u64,
-                });
-                self.attempt(body, catch.retry.as_ref(), number + 1, Some(now() + delay)).await
-            }
-            // Retries that have run out, with nothing to do instead, are no success.
-            (is_caught, None)
-                if !is_caught || (catch.retry.is_some() && catch.body.len == 0 && catch.then.is_none()) =>
-            {
-                Err(problem.into())
-            }
-            _ => {
-                (self.record.memo, self.record.binds) = (json!({"caught": true}), [(catch.name.clone(), error)].into());
-                Ok(Next::Run(catch.body, Spread::Once))
-            }
-        }
-    }
-
-    async fn passes(&self, when: &Option<Expr>, except_when: &Option<Expr>) -> Flowing<bool> {
+    pub(super) async fn passes(&self, when: &Option<Expr>, except_when: &Option<Expr>) -> Flowing<bool> {
         for (test, wanted) in [(when, true), (except_when, false)] {
             if let Some(test) = test
                 && self.holds(test, &self.input()).await? != wanted
@@ -261,7 +218,7 @@ impl Task<'_> {
     }
 
     /// Before the attempt after this one. None if there is to be none.
-    async fn delay(&self, retry: &Retry, number: u32) -> Flowing<Option<Millis>> {
+    pub(super) async fn delay(&self, retry: &Retry, number: u32) -> Flowing<Option<Millis>> {
         if retry.count.is_some_and(|count| number > count) || !self.passes(&retry.when, &retry.except_when).await? {
             return Ok(None);
         }

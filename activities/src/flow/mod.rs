@@ -3,6 +3,7 @@
 
 mod actions;
 mod calls;
+mod catch;
 pub mod jq;
 mod listen;
 mod values;
@@ -52,6 +53,14 @@ struct Record {
     output: Option<Digest>,
     flow: Flow,
     failed: bool,
+    /// Whether its error is a person's refusal.
+    refused: bool,
+}
+
+impl Record {
+    fn failure(&self) -> TaskProgress {
+        if self.refused { TaskProgress::Refused } else { TaskProgress::Faulted }
+    }
 }
 
 /// One attempt at a task.
@@ -148,7 +157,7 @@ impl Task<'_> {
             _ if self.row.revision > 0 && self.row.life < self.context.life.into() && !self.is_tolerated().await? => {
                 return self.reopen().await;
             }
-            TaskState::Failed | TaskState::Cancelled => return Ok(TaskProgress::Faulted),
+            TaskState::Failed | TaskState::Cancelled => return Ok(self.record.failure()),
             TaskState::Open => {}
         }
         if let Some(lanes) =
@@ -257,7 +266,9 @@ impl Task<'_> {
         self.save(TaskState::Completed).await.map(|()| TaskProgress::Done(flow))
     }
 
-    async fn fail(&mut self, Problem(mut error): Problem) -> Flowing<TaskProgress> {
+    async fn fail(&mut self, problem: Problem) -> Flowing<TaskProgress> {
+        self.record.refused = problem.is(Trouble::Refused);
+        let Problem(mut error) = problem;
         let is_own = error["instance"].is_null();
         if is_own {
             error["instance"] = if self.node.reference.is_empty() { "/" } else { &self.node.reference }.into();
@@ -279,7 +290,8 @@ impl Task<'_> {
         }
         (self.record.output, self.record.failed) = (self.keep(error).ok(), true);
         (self.change.context, self.change.stops) = (None, true);
-        self.save(TaskState::Failed).await.map(|()| TaskProgress::Faulted)
+        self.change.requires_no_doubtful_write = false;
+        self.save(TaskState::Failed).await.map(|()| self.record.failure())
     }
 
     /// For a run that is recovered. A task with lanes takes up its last ones, so the machine finds its way down to the
@@ -289,6 +301,7 @@ impl Task<'_> {
         let times = record.deadline.iter_mut().chain(record.lanes.iter_mut().flat_map(|lanes| &mut lanes.deadline));
         times.chain([&mut record.began]).for_each(|time| *time += shift);
         (record.output, record.failed) = (None, false);
+        record.refused = false;
         if self.row.round == 0 && self.row.step.is_none() && self.row.child_id.is_none() && self.record.memo.is_null() {
             // It may have failed over its input.
             self.enter().await?.map_or(Ok(()), |_| Err(Stop::Stale))?;

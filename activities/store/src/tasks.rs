@@ -1,5 +1,7 @@
 //! The journal of a workflow's tasks, and what each has started: a call, a question or a child.
 
+mod doubtful_writes;
+
 use abide_proto::{
     contract::{Sequel, TaskStep},
     event::{CallName, EventKind},
@@ -79,6 +81,8 @@ pub struct TaskChange {
     pub winner: Option<TaskId>,
     /// Stops the tasks inside it, and whatever it has started.
     pub stops: bool,
+    /// For a retry. The change is stale if a task of the failed attempt has begun a write since the ledger was read.
+    pub requires_no_doubtful_write: bool,
     /// For another attempt after a recovery.
     pub forgets_call: bool,
     pub forgets_question: bool,
@@ -191,6 +195,9 @@ impl Store {
                 "UPDATE signals SET consumed_by = $3 WHERE run_id = $1 AND seq = $2 AND consumed_by IS NULL",
             );
             is_current &= update.bind(run_id).bind(seq).bind(id).execute(tx.db()).await?.rows_affected() == 1;
+        }
+        if change.requires_no_doubtful_write {
+            is_current &= doubtful_writes::find(tx.db(), step).await?.is_empty();
         }
         if !is_current {
             return Ok(Saved::Stale);

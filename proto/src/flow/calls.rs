@@ -3,7 +3,12 @@
 use heck::ToSnakeCase;
 use serde_json::{Map, Value};
 
-use super::{Action, Callee, Expr, FALLBACK, compile::Compiler, fields::At};
+use super::{
+    Action, Callee, Expr, FALLBACK,
+    compile::Compiler,
+    fields::At,
+    outcomes::{HOW_TO_NAME_A_REFUSAL, Outcomes},
+};
 use crate::document::did_you_mean;
 
 const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
@@ -131,8 +136,9 @@ impl<'a> Compiler<'a> {
                 self.reader.schema(&with.get("form_schema"));
                 self.reader.duration(&with.get("timeout"));
                 self.reader.list(&with.get("approvers"));
-                arguments
-                    .set_text("on_timeout", self.reader.choice(&with.get("on_timeout"), "fail approve deny escalate"));
+                let on_timeout = self.reader.choice(&with.get("on_timeout"), "fail approve deny escalate");
+                arguments.set_text("on_timeout", on_timeout);
+                self.check_timeout_outcome(&with, on_timeout);
                 for outcome in self.reader.list(&with.get("outcomes")).iter().filter(|outcome| outcome.text().is_none())
                 {
                     self.reader.map(outcome, "name! label then");
@@ -187,6 +193,22 @@ impl<'a> Compiler<'a> {
         arguments.set_text("return", self.reader.choice(&at.get("return"), "stdout stderr code all none"));
         arguments.set("await", Some(Expr::Literal(waits.into())));
         Action::Call { callee, with: arguments.into_expr(), routes: Vec::new() }
+    }
+
+    fn check_timeout_outcome(&mut self, with: &At<'_>, on_timeout: Option<&str>) {
+        let outcomes = Outcomes::of(with.get("outcomes").value);
+        let why = match on_timeout {
+            Some("deny") if outcomes.refusal().is_none() => {
+                format!(
+                    "`deny` takes the outcome that refuses, and it is unclear which that is; {HOW_TO_NAME_A_REFUSAL}"
+                )
+            }
+            Some("approve") if outcomes.approval().is_none() => {
+                "`approve` needs an outcome that does not refuse".into()
+            }
+            _ => return,
+        };
+        self.reader.fault(&with.get("on_timeout"), why);
     }
 
     fn refuse(&mut self, call: &At<'_>) -> Action {

@@ -2,11 +2,13 @@
 
 mod calls;
 mod compile;
+pub mod doubtful_write;
 pub mod duration;
 pub mod expression;
 mod fields;
 pub mod graph;
 mod lower;
+pub mod outcomes;
 pub mod problem;
 pub mod request;
 

@@ -8,6 +8,7 @@ const STANDARD: &str = "https://open-workflow-specification.org/spec/1.0.0/error
 const DOMAINS: [&str; 2] = ["https://open-workflow-specification.org/", "https://serverlessworkflow.io/"];
 /// Not `communication`, so that a retry of those does not repeat a write that may have happened.
 const OUTCOME_UNKNOWN: &str = "urn:abide:errors:outcome-unknown";
+const REFUSED: &str = "urn:abide:errors:refused";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem(pub Value);
@@ -23,6 +24,8 @@ pub enum Trouble {
     Communication,
     Runtime,
     OutcomeUnknown,
+    /// A person said no, or nobody was there to say yes.
+    Refused,
 }
 
 impl Trouble {
@@ -36,10 +39,23 @@ impl Trouble {
             Self::Communication => (500, "Communication Error"),
             Self::Runtime => (500, "Runtime Error"),
             Self::OutcomeUnknown => (500, "Outcome Unknown"),
+            Self::Refused => (403, "Refused"),
         };
-        let kind =
-            if matches!(self, Self::OutcomeUnknown) { OUTCOME_UNKNOWN.into() } else { format!("{STANDARD}{self}") };
+        let kind = self.type_uri();
         Problem(json!({"type": kind, "status": status, "title": title, "detail": clip(detail.to_string(), 4000)}))
+    }
+
+    /// Whether a `catch` asks for this very type in its `errors.with`.
+    pub fn is_named_by(self, filter: &Value) -> bool {
+        !filter["type"].is_null() && Problem(json!({"type": self.type_uri()})).fits(&json!({"type": filter["type"]}))
+    }
+
+    fn type_uri(self) -> String {
+        match self {
+            Self::OutcomeUnknown => OUTCOME_UNKNOWN.into(),
+            Self::Refused => REFUSED.into(),
+            standard => format!("{STANDARD}{standard}"),
+        }
     }
 }
 
@@ -47,6 +63,20 @@ impl Problem {
     pub fn with_status(mut self, status: u16) -> Self {
         self.0["status"] = status.into();
         self
+    }
+
+    pub fn is(&self, trouble: Trouble) -> bool {
+        self.fits(&json!({"type": trouble.type_uri()}))
+    }
+
+    /// Nested `try` tasks may each have the same thing to say, and it is added once.
+    pub fn add_to_detail(&mut self, remark: &str) {
+        let detail = match self.0["detail"].as_str() {
+            Some(detail) if detail.contains(remark) => return,
+            Some(detail) => format!("{detail}; {remark}"),
+            None => remark.to_owned(),
+        };
+        self.0["detail"] = detail.into();
     }
 
     /// The standard types have had several addresses, which all mean the same.

@@ -77,7 +77,7 @@ impl Body {
             (TaskProgress::Done(_), _) => self.last = Some(task),
             (_, Spread::Parallel { tolerant: true, .. }) => {}
             // A race is lost only when all have lost it.
-            (_, Spread::Branches { compete: true }) if self.open > 1 || self.begun < list.len => {}
+            (TaskProgress::Faulted, Spread::Branches { compete: true }) if self.open > 1 || self.begun < list.len => {}
             _ => return Sequel::Over(Report::Faulted(task)),
         }
         self.open -= 1;

@@ -232,10 +232,10 @@ impl Machine {
                 task.state = State::Open(Body::new(lanes));
                 self.fill(id);
             }
-            TaskProgress::Done(_) | TaskProgress::Faulted | TaskProgress::Break => {
+            TaskProgress::Done(_) | TaskProgress::Faulted | TaskProgress::Refused | TaskProgress::Break => {
                 let TaskStep { node, place, .. } = self.tasks.remove(&id)?.step;
                 let Some(place) = place else {
-                    return Some(if progress == TaskProgress::Faulted {
+                    return Some(if matches!(progress, TaskProgress::Faulted | TaskProgress::Refused) {
                         Ending::Failed(Code::TaskFailed)
                     } else {
                         Ending::Completed

@@ -153,16 +153,21 @@ impl Request for Grpc {
                 );
                 Sent::Answered(json.map_err(|error| Trouble::Runtime.because(error)))
             }
-            // One with a cause was made here, from a connection that broke, and not by the server.
-            Err(status)
-                if std::error::Error::source(&status).is_some()
-                    || matches!(status.code(), Code::Cancelled | Code::DeadlineExceeded) =>
-            {
-                Sent::Lost(root_cause(&status))
-            }
+            Err(status) if is_no_answer(&status) => Sent::Lost(root_cause(&status)),
             Err(status) => Sent::Answered(Err(problem(&status))),
         }
     }
+}
+
+/// Whether the status leaves it open what the server did. tonic makes statuses of its own: one with a cause for a
+/// connection that broke, and these messages for a reply that was cut off or came from a gateway.
+fn is_no_answer(status: &Status) -> bool {
+    const CUT_OFF: [&str; 3] = ["protocol error", "Unexpected EOF", "Missing response message"];
+    const FROM_GATEWAY: [&str; 2] = ["HTTP status code 502", "HTTP status code 504"];
+    std::error::Error::source(status).is_some()
+        || matches!(status.code(), Code::Cancelled | Code::DeadlineExceeded)
+        || CUT_OFF.iter().any(|start| status.message().starts_with(start))
+        || FROM_GATEWAY.iter().any(|end| status.message().ends_with(end))
 }
 
 /// With the HTTP status that `google.rpc.Code` gives for it.

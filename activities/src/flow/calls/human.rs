@@ -1,7 +1,11 @@
 //! `call: human`: a question in the inbox, whose answer has an outcome.
 
 use abide_proto::{
-    flow::{duration, problem::Trouble},
+    flow::{
+        Flow, duration,
+        outcomes::{Outcomes, stops_the_workflow},
+        problem::{Problem, Trouble},
+    },
     question::{Action, Question, Request},
 };
 use abide_store::TaskState;
@@ -10,39 +14,36 @@ use serde_json::{Value, json};
 use super::{Called, items, plain};
 use crate::flow::{Flowing, Stop, Task, now, values::moment};
 
-const REFUSALS: [&str; 4] = ["reject", "deny", "decline", "refuse"];
+const ESCALATE: &str = "escalate";
+
+/// How a question ended.
+struct Response {
+    /// None if the question was declined or denied, and it is unclear which outcome means that.
+    outcome: Option<String>,
+    form_data: Value,
+    /// None if no person decided.
+    reviewer: Option<String>,
+    at: Value,
+}
 
 impl Task<'_> {
-    pub(super) async fn human(&mut self, with: &Value) -> Flowing<Called> {
-        let mut outcomes: Vec<_> =
-            items(&with["outcomes"]).map(|outcome| plain(outcome.get("name").unwrap_or(outcome))).collect();
-        if outcomes.is_empty() {
-            outcomes = vec!["approve".into(), "reject".into()];
-        }
+    pub(super) async fn human(&mut self, with: &Value, routes: &[(String, Flow)]) -> Flowing<Called> {
+        let outcomes = Outcomes::of(&with["outcomes"]);
         let (store, asker) = (&self.services.store, Question::asker_for(&self.node.name));
         let question = store
-            .pose_for_task(&self.step, &asker, &form(with, &outcomes, self.context))
+            .pose_for_task(&self.step, &asker, &form(with, outcomes.names(), self.context))
             .await?
             .ok_or(Stop::Unwanted)?;
-        let (first, last) = (&outcomes[0], &outcomes[outcomes.len() - 1]);
-        let result = |outcome: &String, form_data: Value, reviewer: Option<String>, at: Value| {
-            let output = json!({"outcome": outcome, "form_data": form_data, "reviewer": reviewer, "responded_at": at, "auto_resolved": reviewer.is_none()});
-            Ok(Called::Routed(output, outcome.clone()))
-        };
         if let Some(answer) = store.answer_to(question).await? {
-            let ((by, at), mut fields) = (store.answerer(question).await?, answer.content.unwrap_or(json!({})));
-            let chosen = fields
-                .as_object_mut()
-                .and_then(|fields| fields.shift_remove("outcome"))
-                .filter(|_| answer.action == Action::Accept);
-            // Any other outcome might be the one that goes ahead.
-            let refusal = outcomes.iter().find(|outcome| REFUSALS.contains(&outcome.to_lowercase().as_str())).cloned();
-            let declined = Trouble::Runtime.because(format!(
-                "the question was declined by {by}, and no outcome is called one of {}",
-                REFUSALS.join(", ")
-            ));
-            let outcome = chosen.map(|chosen| plain(&chosen)).or(refusal).ok_or(declined)?;
-            return result(&outcome, fields, Some(by).filter(|_| !self.context.pin.unattended), json!(at));
+            let (by, at) = store.answerer(question).await?;
+            let mut form_data = answer.content.unwrap_or(json!({}));
+            let chosen = form_data.as_object_mut().and_then(|fields| fields.shift_remove("outcome"));
+            let outcome = match chosen {
+                Some(chosen) if answer.action == Action::Accept => Some(plain(&chosen)),
+                _ => outcomes.refusal().cloned(),
+            };
+            let reviewer = if self.context.pin.unattended { None } else { Some(by) };
+            return Ok(conclude(Response { outcome, form_data, reviewer, at: json!(at) }, routes)?);
         }
 
         let timeout = with.get("timeout").filter(|timeout| !timeout.is_null() && self.record.memo["escalated"] != true);
@@ -54,21 +55,44 @@ impl Task<'_> {
             return Ok(Called::Waiting(question.into(), until));
         }
         let outcome = match with["on_timeout"].as_str() {
-            Some("approve") => Some(first),
-            Some("deny") => Some(last),
-            Some("escalate") if let Some(named) = outcomes.iter().find(|outcome| *outcome == "escalate") => Some(named),
-            Some("escalate") => {
+            Some("approve") => outcomes.approval().cloned(),
+            Some("deny") => outcomes.refusal().cloned(),
+            // Without a `then`, the next task would run as if somebody had approved.
+            Some(ESCALATE) if has_route(routes, ESCALATE) => Some(ESCALATE.to_owned()),
+            Some(ESCALATE) => {
                 store.remind(self.step.run).await?;
                 self.record.memo = json!({"escalated": true});
                 return self.save(TaskState::Open).await.map(|()| Called::Waiting(question.into(), None));
             }
-            _ => None,
+            _ => return Err(Trouble::Timeout.because("nobody answered in time").into()),
         };
-        match outcome {
-            Some(outcome) => result(outcome, json!({}), None, moment(now())["iso8601"].take()),
-            None => Err(Trouble::Timeout.because("nobody answered in time").into()),
-        }
+        let at = moment(now())["iso8601"].take();
+        Ok(conclude(Response { outcome, form_data: json!({}), reviewer: None, at }, routes)?)
     }
+}
+
+fn has_route(routes: &[(String, Flow)], outcome: &str) -> bool {
+    routes.iter().any(|(name, _)| name == outcome)
+}
+
+/// A refusal is an error unless its outcome has a `then`. The error carries what the output would have had.
+fn conclude(response: Response, routes: &[(String, Flow)]) -> Result<Called, Problem> {
+    let Response { outcome, form_data, reviewer, at } = response;
+    let output = json!({
+        "outcome": outcome, "form_data": form_data, "reviewer": reviewer, "responded_at": at, "auto_resolved": reviewer.is_none(),
+    });
+    let detail = match (outcome, reviewer) {
+        (Some(outcome), _) if has_route(routes, &outcome) || !stops_the_workflow(&outcome) => {
+            return Ok(Called::Routed(output, outcome));
+        }
+        (Some(outcome), Some(reviewer)) => format!("{reviewer} answered `{outcome}`, and that outcome has no `then`"),
+        (Some(outcome), None) => format!("nobody answered, which means `{outcome}`, and that outcome has no `then`"),
+        (None, Some(reviewer)) => format!("the question was declined by {reviewer}"),
+        (None, None) => "the question was declined, because nobody answered it".to_owned(),
+    };
+    let mut refusal = Trouble::Refused.because(detail);
+    refusal.0["response"] = output;
+    Err(refusal)
 }
 
 /// The author's fields, after the outcome.

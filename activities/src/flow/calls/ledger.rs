@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch};
 use abide_proto::{
+    builtin::Gate,
     catalog::Verdict,
     contract::CallProgress,
     document::McpServerSpec,
@@ -26,6 +27,11 @@ const GRACE: Duration = Duration::from_millis(1500);
 
 /// A call that is not a server's tool.
 pub(super) trait Request: Sync {
+    /// What to ask a person before it is sent. None for a call that needs no approval.
+    fn approval_question(&self) -> Option<String> {
+        None
+    }
+
     /// Sends once.
     fn send(&self, ticket: &Ticket<'_>) -> impl Future<Output = Sent> + Send;
 }
@@ -50,6 +56,7 @@ impl Task<'_> {
         let tool = PlannedTool {
             verdict: Some(Verdict::Cleared),
             declared_repeatable: repeatable,
+            gate: request.approval_question().map(|question| (Gate::All, question)),
             ..PlannedTool::new("", &McpServerSpec::default(), definition, &Default::default())
         };
         let subject = self.context.subject(&tool).await?;
@@ -59,6 +66,9 @@ impl Task<'_> {
             Ok(result) => match (result.outcome, text_of(&result.parts).parse::<Value>().unwrap_or_default()) {
                 (CallOutcome::Ok, output) => Called::Done(output),
                 (_, error @ Value::Object(_)) => return Err(Problem(error).into()),
+                (CallOutcome::Rejected | CallOutcome::Skipped, _) => {
+                    return Err(Trouble::Refused.because(text_of(&result.parts)).into());
+                }
                 _ => return Err(Trouble::Communication.because(text_of(&result.parts)).into()),
             },
         })
@@ -143,6 +153,11 @@ impl<'a, T: Target> Target for Bounded<'a, &T> {
     async fn connect(&self, fresh: bool) -> Result<Self::Link, Obstacle> {
         if self.task.record.deadline.is_some_and(|deadline| deadline <= now()) {
             return Err(Obstacle::Down("its time was up.".into()));
+        }
+        // A write whose connection was refused is tried again, and a retry may have replaced its task meanwhile.
+        let row = self.task.services.store.task_row(self.task.step.run, self.task.step.task).await;
+        if !row.is_ok_and(|row| row.state() == TaskState::Open) {
+            return Err(Obstacle::Down("its task ended first.".into()));
         }
         Ok(Bounded { task: self.task, inner: self.inner.connect(fresh).await? })
     }

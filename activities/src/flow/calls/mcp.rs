@@ -111,6 +111,9 @@ impl Task<'_> {
             Ok(result) if result.outcome == CallOutcome::NotRun => {
                 return Err(Trouble::Communication.because(text_of(&result.parts)).into());
             }
+            Ok(result) if matches!(result.outcome, CallOutcome::Rejected | CallOutcome::Skipped) => {
+                return Err(Trouble::Refused.because(text_of(&result.parts)).into());
+            }
             Ok(result) => return Err(Trouble::Runtime.because(text_of(&result.parts)).into()),
             Err(wait) => return Ok(Called::Waiting(wait, None)),
         };

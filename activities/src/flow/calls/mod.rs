@@ -59,7 +59,7 @@ impl Task<'_> {
             Callee::Shell | Callee::Script => self.process(&with).await?,
             Callee::Agent | Callee::Workflow => self.child(callee, &with).await?,
             Callee::Llm => self.llm(&with.shown).await?,
-            Callee::Human => self.human(&with.shown).await?,
+            Callee::Human => self.human(&with.shown, routes).await?,
             Callee::Channel => self.channel(&with.shown).await?,
             Callee::Validate => {
                 let data = if let Some(data) = with.shown.get("input") {

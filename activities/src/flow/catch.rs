@@ -1,0 +1,119 @@
+//! What a `try` does when an attempt has failed: it retries, runs its `catch`, or passes the error on.
+//!
+//! Whether a retry is safe does not depend on the error. An inner `catch`, a timeout further out, another branch or a
+//! child run can each hide a write of unknown outcome behind another error. So the ledger is asked about the whole attempt.
+
+use abide_proto::{
+    contract::{Millis, Report, Spread},
+    event::{EventKind, TaskName},
+    flow::{
+        Catch, List,
+        doubtful_write::{DoubtfulWrite, WriteStatus},
+        problem::{Problem, Trouble},
+    },
+};
+use abide_store::TaskState;
+use serde_json::json;
+
+use super::{Flowing, Next, Task, now};
+
+enum Reaction {
+    PassOn,
+    Handle,
+    RetryAfter(Millis),
+}
+
+impl Task<'_> {
+    pub(super) async fn catch(&mut self, body: List, catch: &Catch, report: Report) -> Flowing<Next> {
+        let mut problem = match report {
+            Report::Faulted(task) => Problem(self.load(&self.output_of(Some(task)).await?).await?),
+            _ => Trouble::Timeout.because("an attempt took over its `limit.attempt.duration`"),
+        };
+        // The filter that names an unknown outcome also catches a write that timed out.
+        let names_unknown_outcome = Trouble::OutcomeUnknown.is_named_by(&catch.errors);
+        if names_unknown_outcome
+            && problem.is(Trouble::Timeout)
+            && let Some(write) = self.doubtful_write().await?
+        {
+            let mut unknown = Trouble::OutcomeUnknown.because(write);
+            unknown.0["instance"] = problem.0["instance"].clone();
+            if unknown.fits(&catch.errors) {
+                problem = unknown;
+            }
+        }
+
+        let number = self.record.memo["attempt"].as_u64().unwrap_or(1) as u32;
+        let mut reaction = self.reaction(catch, &problem, number).await?;
+        if matches!(reaction, Reaction::RetryAfter(_)) && !names_unknown_outcome {
+            match self.doubtful_write().await? {
+                Some(write) => {
+                    problem.add_to_detail(&format!("it was not retried, because {write}"));
+                    reaction = without_retry(catch);
+                }
+                None => self.change.requires_no_doubtful_write = true,
+            }
+        }
+
+        match reaction {
+            Reaction::PassOn => Err(problem.into()),
+            Reaction::Handle => {
+                self.record.binds = [(catch.name.clone(), self.keep(problem.0)?)].into();
+                self.record.memo = json!({"caught": true});
+                Ok(Next::Run(catch.body, Spread::Once))
+            }
+            Reaction::RetryAfter(delay) => {
+                let task = TaskName { attempt: number + 1, ..self.name() };
+                self.change.events.push(EventKind::TaskRetrying { task, wait_ms: delay as u64 });
+                self.attempt(body, catch.retry.as_ref(), number + 1, Some(now() + delay)).await
+            }
+        }
+    }
+
+    /// What the author's filter, conditions and retry policy ask for. Their expressions see the error as a variable.
+    async fn reaction(&mut self, catch: &Catch, problem: &Problem, attempt: u32) -> Flowing<Reaction> {
+        let outer_scope = self.record.scope.clone();
+        let error = self.keep(problem.0.clone())?;
+        self.record.scope.insert(catch.name.clone(), error);
+        let reaction = self.reaction_in_scope(catch, problem, attempt).await;
+        self.record.scope = outer_scope;
+        reaction
+    }
+
+    async fn reaction_in_scope(&self, catch: &Catch, problem: &Problem, attempt: u32) -> Flowing<Reaction> {
+        if !problem.fits(&catch.errors) || !self.passes(&catch.when, &catch.except_when).await? {
+            return Ok(Reaction::PassOn);
+        }
+        let Some(retry) = &catch.retry else { return Ok(Reaction::Handle) };
+        // A retry would ask the person again until they gave in.
+        if problem.is(Trouble::Refused) && !Trouble::Refused.is_named_by(&catch.errors) {
+            return Ok(without_retry(catch));
+        }
+        Ok(match self.delay(retry, attempt).await? {
+            Some(delay) => Reaction::RetryAfter(delay),
+            None => without_retry(catch),
+        })
+    }
+
+    /// A write of the failed attempt that may have taken effect without its task knowing. Writes in flight are told to
+    /// give up and are waited for, which takes a few seconds at most.
+    async fn doubtful_write(&mut self) -> Flowing<Option<DoubtfulWrite>> {
+        let store = &self.services.store;
+        loop {
+            let writes = store.doubtful_writes(&self.step).await?;
+            let in_flight: Vec<_> = writes.iter().filter(|write| write.status == WriteStatus::InFlight).collect();
+            if in_flight.is_empty() {
+                return Ok(writes.first().copied());
+            }
+            self.change.stops = true;
+            self.save(TaskState::Open).await?;
+            for write in in_flight {
+                store.call_at_rest(write.call).await?;
+            }
+        }
+    }
+}
+
+/// Retries that are over, with nothing to do instead, are no success.
+fn without_retry(catch: &Catch) -> Reaction {
+    if catch.body.len == 0 && catch.then.is_none() { Reaction::PassOn } else { Reaction::Handle }
+}

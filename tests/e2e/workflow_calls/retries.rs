@@ -1,0 +1,180 @@
+//! A retry sends no write of unknown outcome again, and asks no person again who has refused.
+
+use abide_tests::{Model, eventually, serve};
+use axum::{Router, http::StatusCode};
+use serde_json::json;
+
+use crate::{
+    clinic::Clinic,
+    flows::{Flows, kind, text},
+    shop::{calls, charge},
+};
+
+const RETRY: &str = "retry: {delay: PT0.01S}";
+const RETRY_SLOW_ATTEMPTS: &str = "retry: {delay: PT0.01S, limit: {attempt: {duration: PT2S}}}";
+const TIMEOUT: &str = "timeout: {after: PT2S}";
+
+fn post(path: &str) -> String {
+    format!("call: http, with: {{method: post, endpoint: 'WEB{path}'}}")
+}
+
+/// The fields of a task that tries one other task.
+fn attempt(task: &str, catch: &str) -> String {
+    format!("try: [inner: {{{task}}}], catch: {{{catch}}}")
+}
+
+async fn begin(flows: &Flows, task: &str) -> String {
+    flows.begin(&format!("do: [outer: {{{task}}}]"), &["--approve-all"]).await
+}
+
+/// None of these retries has a limit, so a run that repeats its write does not end.
+async fn assert_each_stops_at_one_unknown_write(flows: &Flows, tasks: &[String]) {
+    let mut runs = Vec::new();
+    for task in tasks {
+        runs.push(begin(flows, task).await);
+    }
+    let mut details = Vec::new();
+    for run in &runs {
+        details.push(text(&flows.error(run).await["detail"]).to_owned());
+    }
+    let unknown = flows.json(0, &["operations"]).await;
+    let unknown = unknown.as_array().unwrap();
+    for (task, detail) in tasks.iter().zip(details) {
+        let reason = |id| format!("not retried, because operation {id} got no answer");
+        assert!(unknown.iter().any(|operation| detail.contains(&reason(text(&operation["id"])))), "{task}: {detail}");
+    }
+    assert_eq!(unknown.len(), tasks.len());
+}
+
+#[tokio::test]
+async fn no_error_hides_a_write_of_unknown_outcome_from_a_retry() {
+    let flows = Flows::new().await;
+    let lost = post("/status/504");
+    flows.define("child", &format!("do: [pay: {{{lost}}}]")).await;
+    let handled = attempt(&lost, "do: [note: {set: 1}]");
+    let then_fail = "fail: {raise: {error: {type: other, status: 500}}}";
+    let on_timeout = "errors: {with: {type: 'https://serverlessworkflow.io/spec/1.0.0/errors/timeout'}}";
+    let tasks = [
+        attempt(&lost, RETRY),
+        attempt(&lost, &format!("errors: {{with: {{status: 500}}}}, {RETRY}")),
+        attempt(&attempt(&lost, RETRY), RETRY),
+        attempt(&format!("do: [pay: {{{handled}}}, {then_fail}]"), RETRY),
+        attempt("run: {workflow: {name: child}}", RETRY),
+        attempt(&format!("{}, {TIMEOUT}", post("/held?task")), &format!("{on_timeout}, {RETRY}")),
+        attempt(&format!("do: [pay: {{{}}}], {TIMEOUT}", post("/held?enclosing")), RETRY),
+        attempt(&post("/held?attempt"), RETRY_SLOW_ATTEMPTS),
+    ];
+    assert_each_stops_at_one_unknown_write(&flows, &tasks).await;
+    assert_eq!(flows.web.visits("/status/504").len(), 5);
+    assert!(flows.web.visits("/held").iter().all(|visit| visit.earlier == 0));
+}
+
+#[tokio::test]
+async fn no_kind_of_write_is_retried_while_its_outcome_is_unknown() {
+    let flows = Flows::with(Model::playing([calls([charge(2)])]).await).await;
+    flows.tools.fail("charge", &[502]);
+    let by_agent =
+        "do: [ask: {call: agent, with: {agent: clerk, message: pay}}, wait: {wait: PT1H, timeout: {after: 0.01}}]";
+    let agent = begin(&flows, &attempt(by_agent, RETRY)).await;
+    assert!(text(&flows.error(&agent).await["detail"]).contains("not retried"));
+    let operation = flows.json(0, &["operations"]).await;
+    flows.abide(&["resolve", text(&operation[0]["id"]), "--happened"]).await.exits(0);
+
+    flows.tools.hold("charge");
+    let grpc = async |router: Router| {
+        let url = serve(router).await;
+        let service = format!("{{name: Till, host: 127.0.0.1, port: {}}}", url.rsplit(':').next().unwrap());
+        format!("call: grpc, with: {{proto: {{endpoint: 'file://till.proto'}}, method: Pay, service: {service}}}")
+    };
+    flows.write("till.proto", "syntax = 'proto3'; service Till { rpc Pay(Sum) returns (Sum); } message Sum {}");
+    let api = json!({"servers": [{"url": flows.web.url}], "paths": {"/held": {"post": {"operationId": "pay"}}}});
+    flows.write("api.json", api.to_string());
+    let tasks = [
+        "call: mcp, with: {server: shop, method: tools/call, parameters: {name: charge, arguments: {n: 1}}}",
+        "call: openapi, with: {document: {endpoint: 'file://api.json'}, operation_id: pay}",
+        "run: {shell: {command: sleep 600}}",
+        &grpc(Router::new().fallback(std::future::pending::<()>)).await,
+        &grpc(Router::new().fallback(async || StatusCode::GATEWAY_TIMEOUT)).await,
+        &grpc(Router::new().fallback(async || StatusCode::OK)).await,
+    ];
+    assert_each_stops_at_one_unknown_write(&flows, &tasks.map(|task| attempt(task, RETRY_SLOW_ATTEMPTS))).await;
+    assert!(flows.web.visits("/held").len() <= 1 && [&[2][..], &[2, 1]].contains(&&flows.tools.charges()[..]));
+}
+
+#[tokio::test]
+async fn a_message_of_unknown_outcome_is_not_retried() {
+    let clinic = Clinic::with_channels().await;
+    clinic.messenger.fail(200, json!({"ok": false, "error": "fatal_error"}));
+    let task = attempt("call: channel, with: {channel: team, recipient: U1, text: Closed}", RETRY);
+    clinic.write("flow.yaml", format!("document: {{dsl: 1.0.0, name: flow}}\ndo: [tell: {{{task}}}]"));
+    let run = clinic.json(1, &["run", "flow.yaml"]).await;
+    assert!(text(&run["reason"]["message"]).contains("not retried") && clinic.messenger.sent().is_empty(), "{run}");
+}
+
+#[tokio::test]
+async fn a_write_in_flight_is_waited_for_when_another_branch_fails() {
+    let flows = Flows::new().await;
+    let fails =
+        "do: [hear: {listen: {to: {one: {with: {type: go}}}}}, fail: {raise: {error: {type: other, status: 500}}}]";
+    let fork = format!("fork: {{branches: [pay: {{{}}}, other: {{{fails}}}]}}", post("/held"));
+    let run = begin(&flows, &attempt(&fork, RETRY)).await;
+    flows.web.held.reached().await;
+    flows.abide(&["send", &run, "go"]).await.exits(0);
+    // The answer comes once the branch has been stopped. It may be in time for the ledger, or not.
+    eventually("the stop", async || {
+        let stopped = sqlx::query("SELECT 1 FROM tasks WHERE name = 'pay' AND state = 'cancelled'");
+        stopped.fetch_optional(&mut flows.database().await).await.unwrap().is_some()
+    })
+    .await;
+    flows.web.held.open();
+    assert!(text(&flows.error(&run).await["detail"]).contains("not retried"));
+    assert_eq!(flows.web.visits("/held").len(), 1);
+}
+
+#[tokio::test]
+async fn a_write_is_retried_if_it_was_answered_or_the_filter_names_the_unknown_outcome() {
+    let flows = Flows::new().await;
+    flows.completed(&begin(&flows, &attempt(&post("/fails/2"), RETRY)).await).await;
+    assert_eq!(flows.web.visits("/fails/2").len(), 3);
+
+    let named = "errors: {with: {type: 'urn:abide:errors:outcome-unknown'}}";
+    let twice = format!("{named}, retry: {{delay: PT0.01S, limit: {{attempt: {{count: 1}}}}}}");
+    let run = begin(&flows, &attempt(&post("/status/504"), &twice)).await;
+    assert_eq!(kind(&flows.error(&run).await), "outcome-unknown");
+    assert_eq!(flows.web.visits("/status/504").len(), 2);
+
+    // The outer retry is for a machine so slow that the time is up before the write is sent.
+    let timed_out = attempt(&format!("{}, timeout: {{after: PT1S}}", post("/held")), &format!("{named}, {RETRY}"));
+    let run = begin(&flows, &attempt(&timed_out, RETRY)).await;
+    flows.web.held.reached_by(2).await;
+    flows.abide(&["cancel", &run]).await.exits(0);
+}
+
+#[tokio::test]
+async fn a_refusal_stops_the_workflow_unless_its_outcome_says_where_to_go() {
+    let flows = Flows::new().await;
+    let ask = "call: human, with: {prompt: Pay?}";
+    let before_paying = |task: &str| format!("do: [confirm: {{{task}}}, pay: {{{}}}]", post("/pay"));
+    let run = flows.begin(&before_paying(&attempt(ask, RETRY)), &[]).await;
+    flows.abide(&["answer", &flows.awaited(&run, "questions").await.0, "reject"]).await.exits(0);
+    let refusal = flows.error(&run).await;
+    assert_eq!((kind(&refusal), text(&refusal["response"]["reviewer"])), ("refused", "ada"));
+    flows.abide(&["recover", &run]).await.exits(1);
+
+    let race = format!("fork: {{compete: true, branches: [ask: {{{ask}}}, patience: {{wait: PT1H}}]}}");
+    let denied = "call: human, with: {prompt: Pay?, outcomes: [refuse, pay], timeout: PT0.01S, on_timeout: deny}";
+    for (task, flags) in
+        [(&*format!("{ask}, then: pay"), &["--unattended"][..]), (&race, &["--unattended"]), (denied, &[])]
+    {
+        let run = flows.begin(&before_paying(task), flags).await;
+        flows.abide(&["logs", &run, "--follow"]).await.exits(0);
+        assert_eq!(kind(&flows.error(&run).await), "refused", "{task}");
+    }
+    let caught =
+        attempt(ask, "errors: {with: {type: 'urn:abide:errors:refused'}}, do: [note: {set: declined}], then: end");
+    assert_eq!(flows.output(&before_paying(&caught), &["--unattended"]).await, "declined");
+    assert!(flows.web.visits("/pay").is_empty());
+
+    let goes_on = "call: human, with: {prompt: Pay?, outcomes: [approve, {name: reject, then: continue}]}";
+    assert_eq!(flows.output(&before_paying(goes_on), &["--unattended"]).await["path"], "/pay");
+}
