@@ -12,7 +12,6 @@ use crate::{
 
 struct Visit {
     address: String,
-    cookie: String,
     key: String,
 }
 
@@ -29,10 +28,9 @@ impl Visit {
     async fn by(request: RequestBuilder) -> Option<Self> {
         let response = request.send().await.unwrap();
         let address = response.url().origin().ascii_serialization();
-        let cookie = response.headers().get("set-cookie")?.to_str().unwrap().to_owned();
-        has(&cookie, &["HttpOnly", "SameSite=Lax"]);
+        assert!(!response.headers().contains_key("set-cookie"), "every port of this host would be sent it");
         let key = response.text().await.unwrap().split("data-key=\"").nth(1)?.split('"').next()?.into();
-        Some(Self { address, cookie: cookie.split(';').next()?.into(), key })
+        Some(Self { address, key })
     }
 
     /// From the console's own page, with no credential.
@@ -42,7 +40,7 @@ impl Visit {
     }
 
     async fn get(&self, path: &str) -> (u16, String) {
-        answer(self.request(Method::GET, path).header("cookie", &self.cookie)).await
+        answer(self.request(Method::GET, path).header("abide-key", &self.key)).await
     }
 
     async fn post(&self, path: &str, form: &str) -> (u16, String) {
@@ -65,7 +63,8 @@ async fn nothing_works_without_a_sign_in_from_elsewhere_or_under_another_name() 
                  /operations /cost /servers /plugins";
     let actions = "/approvals/APPROVAL /questions/1 /operations/1 /runs/RUN /runs/RUN/review /sign-out";
     let routes = [(Method::GET, pages), (Method::POST, actions)];
-    let (cookie, key) = (("cookie", &*visit.cookie), ("abide-key", &*visit.key));
+    let key = ("abide-key", &*visit.key);
+    let cookie = format!("abide-{}={}", visit.address.rsplit(':').next().unwrap(), visit.key);
     let owners_token = std::fs::read_to_string(shop.home().join("keys/api.token")).unwrap();
 
     for (method, path) in routes.iter().flat_map(|(method, paths)| paths.split(' ').map(move |path| (method, path))) {
@@ -77,17 +76,12 @@ async fn nothing_works_without_a_sign_in_from_elsewhere_or_under_another_name() 
         };
         assert_eq!(status(&[]).await, 401, "{path}");
         assert_eq!(status(&[("abide-key", owners_token.trim())]).await, 401, "{path}");
-        assert_eq!(status(&[cookie, key, ("host", "elsewhere.example")]).await, 421, "{path}");
-        assert_eq!(status(&[cookie, key, ("origin", "http://127.0.0.1:1")]).await, 403, "{path}");
-        assert_eq!(status(&[cookie, key, ("sec-fetch-site", "same-site")]).await, 403, "{path}");
-        if method == Method::POST {
-            assert_eq!(status(&[cookie]).await, 401, "{path}");
-        }
+        assert_eq!(status(&[key, ("host", "elsewhere.example")]).await, 421, "{path}");
+        assert_eq!(status(&[key, ("origin", "http://127.0.0.1:1")]).await, 403, "{path}");
+        assert_eq!(status(&[key, ("sec-fetch-site", "same-site")]).await, 403, "{path}");
+        assert_eq!(status(&[("cookie", &cookie)]).await, 401, "{path}");
     }
-    // Any server on this host is sent the cookie.
-    let by_cookie = Visit { key: visit.cookie.split_once('=').unwrap().1.into(), ..Visit::as_owner(&shop).await };
-    assert_eq!(by_cookie.post(&format!("/approvals/{approval}"), "decision=approved").await.0, 403);
-    assert!(visit.with_token(&by_cookie.key).await.is_none());
+    assert!(visit.with_token(&visit.key).await.is_none());
     assert_eq!(shop.approvals(&run).await, [&*approval]);
 
     has(&visit.get("/").await.1, &["Charge 1"]);
@@ -138,7 +132,7 @@ async fn an_artifact_is_saved_and_never_shown() {
     let (visit, link) = (Visit::as_owner(&coder).await, format!("/runs/{run}/artifact?name=a%20page%2Ehtml"));
     has(&visit.get(&format!("/runs/{run}")).await.1, &[&link]);
 
-    let response = visit.request(Method::GET, &link).header("cookie", &visit.cookie).send().await.unwrap();
+    let response = visit.request(Method::GET, &link).header("abide-key", &visit.key).send().await.unwrap();
     assert_eq!(response.headers()["content-type"], "application/octet-stream");
     assert_eq!(response.headers()["content-disposition"], "attachment; filename*=UTF-8''a%20page%2Ehtml");
     assert_eq!(response.text().await.unwrap(), "<script>1</script>");
@@ -172,7 +166,7 @@ async fn a_tokens_permissions_and_organisation_hold() {
 
     let token = shop.json(0, &["token", "create", "cy", "--permissions", "approve"]).await;
     let approver = owner.with_token(text(&token["secret"])).await.unwrap();
-    let stream = approver.request(Method::GET, &format!("{page}/stream?after=0")).header("cookie", &approver.cookie);
+    let stream = approver.request(Method::GET, &format!("{page}/stream?after=0")).header("abide-key", &approver.key);
     let stream = stream.send().await.unwrap();
     assert_eq!(approver.post(&page, "command=cancel").await.0, 403);
     assert_eq!(approver.post(&decide, "decision=rejected").await.0, 200);

@@ -19,14 +19,13 @@ pub struct SignIn {
     pub permissions: BTreeSet<Permission>,
 }
 
-/// The three secrets of a sign-in.
+/// The two secrets of a sign-in.
 #[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Pass {
-    /// Is exchanged for the other two, once.
+    /// Is exchanged for the key, once.
     Link,
-    /// Only reads, since a browser gives its cookies to every port of a host.
-    Cookie,
+    /// A browser keeps it in local storage. A cookie would be sent to every port of the console's host.
     Key,
 }
 
@@ -40,18 +39,17 @@ impl Store {
         Ok(self.derived_token(Pass::Link.into(), &new.id))
     }
 
-    /// Gives its cookie and its key, the first time.
-    pub async fn redeem_sign_in(&self, id: &str) -> Result<Option<[String; 2]>> {
+    /// Gives its key, the first time.
+    pub async fn redeem_sign_in(&self, id: &str) -> Result<Option<String>> {
         let update = "UPDATE sign_ins SET redeemed = TRUE, expires_at = (SELECT now FROM clock) + $2 WHERE id = $1 AND NOT redeemed";
         let done =
             sql::query(update).bind(id).bind(SIGN_IN_LIFETIME.as_millis() as i64).execute(&self.db.write).await?;
-        Ok((done.rows_affected() == 1)
-            .then(|| [Pass::Cookie, Pass::Key].map(|pass| self.derived_token(pass.into(), id))))
+        Ok((done.rows_affected() == 1).then(|| self.derived_token(Pass::Key.into(), id)))
     }
 
     /// None unless the secret is in force.
     pub async fn sign_in_of(&self, secret: &str) -> Result<Option<(SignIn, Pass)>> {
-        let mut passes = [Pass::Link, Pass::Cookie, Pass::Key].into_iter();
+        let mut passes = [Pass::Link, Pass::Key].into_iter();
         match passes.find_map(|pass| Some((self.subject_of_token(pass.into(), secret)?, pass))) {
             Some((id, pass)) => Ok(self.sign_in(id, pass).await?.map(|found| (found, pass))),
             None => Ok(None),

@@ -1,5 +1,6 @@
 // Drives Chromium for `mod.rs`. A line on stdin is `[command, ...arguments]`, and its answer `{value}` or `{error}`.
 
+const { readFileSync } = require("node:fs");
 const readline = require("node:readline");
 const axe = require("axe-core");
 const { chromium } = require("playwright-core");
@@ -17,6 +18,18 @@ async function main() {
   page.on("pageerror", (error) => incidents.push(`error: ${error.message}`));
   page.on("dialog", (dialog) => incidents.push(`dialog: ${dialog.message()}`) && dialog.dismiss());
   page.on("console", (message) => message.text().includes("Content Security Policy") && incidents.push(message.text()));
+
+  // A page is fetched twice: by the browser, which gets a placeholder, and then by the script.
+  let pageStatus;
+  page.on("response", (response) => {
+    if (response.url() === page.url().split("#")[0] || response.request().isNavigationRequest()) pageStatus = response.status();
+  });
+  const loaded = () => page.locator("#loading").waitFor({ state: "detached" });
+
+  async function download(selector) {
+    const [file] = await Promise.all([page.waitForEvent("download"), page.click(selector)]);
+    return [file.suggestedFilename(), readFileSync(await file.path(), "utf8")];
+  }
 
   /** What is wrong with the page as it is, in each colour scheme and on each screen. */
   async function audit(name) {
@@ -39,7 +52,8 @@ async function main() {
 
   const commands = {
     audit,
-    open: async (url) => (await page.goto(url)).status(),
+    download,
+    open: (url) => page.goto(url).then(loaded).then(() => pageStatus),
     back: async () => void (await page.goBack()),
     click: (selector) => page.click(selector),
     fill: (selector, text) => page.fill(selector, text),
@@ -52,6 +66,7 @@ async function main() {
   for await (const line of readline.createInterface({ input: process.stdin })) {
     const [command, ...values] = JSON.parse(line);
     try {
+      await loaded();
       console.log(JSON.stringify({ value: await commands[command](...values) }));
     } catch (error) {
       console.log(JSON.stringify({ error: `${error.message}\n${await page.innerText("body")}` }));

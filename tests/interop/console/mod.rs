@@ -2,6 +2,7 @@
 
 mod deciding;
 mod looks;
+mod signing_in;
 mod watching;
 
 use std::ops::Deref;

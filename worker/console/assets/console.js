@@ -1,4 +1,4 @@
-// Keeps a page current, and submits its forms. All markup comes from the worker, escaped.
+// Fetches a page with the sign-in's key, keeps it current, and submits its forms. All markup comes from the worker, escaped.
 
 const KEY = "abide-key";
 /** The page that asked for a sign-in. */
@@ -7,6 +7,8 @@ const REFRESH_MS = 1500;
 const RECONNECT_MS = 1000;
 /** How long buttons ignore a click after cards have moved, since it was aimed at another. */
 const SETTLE_MS = 600;
+/** How long a fetched file is kept for the browser to begin saving it. */
+const DOWNLOAD_MS = 60000;
 const MOST_ENTRIES = 1000;
 
 /** @param {string} id */
@@ -21,6 +23,15 @@ const parse = (markup) => new DOMParser().parseFromString(markup, "text/html");
 function say(toast, text) {
   const element = byId(toast);
   if (element && element.textContent !== text) element.textContent = text;
+}
+
+/**
+ * The key is in local storage, which belongs to this origin alone. A cookie would go to every port of the host.
+ * @param {string} url
+ * @param {RequestInit} options
+ */
+function fetchWithKey(url, options = {}) {
+  return fetch(url, { ...options, headers: { ...options.headers, [KEY]: localStorage.getItem(KEY) ?? "" } });
 }
 
 // Times
@@ -130,7 +141,7 @@ async function refresh() {
     isStale = false;
     try {
       const kept = document.querySelector("[data-keep]:not(form)")?.getAttribute("data-keep") ?? "";
-      const response = await fetch(location.href, { headers: { "abide-kept": kept }, signal: AbortSignal.timeout(30000) });
+      const response = await fetchWithKey(location.href, { headers: { "abide-kept": kept }, signal: AbortSignal.timeout(30000) });
       if (response.status === 401 || response.status === 404) return location.reload();
       const page = await response.text();
       say("offline", response.ok ? "" : reason(page));
@@ -150,28 +161,49 @@ function reason(page) {
 
 // A run's timeline
 
-/** @type {EventSource | undefined} */
-let source;
+/** @type {AbortController | undefined} */
+let following;
+
+/**
+ * Reads server-sent events until their stream ends. `EventSource` cannot send the key in a header.
+ * @param {string} url
+ * @param {AbortSignal} signal
+ * @param {Record<string, (data: string) => void>} listeners
+ */
+async function readEvents(url, signal, listeners) {
+  const response = await fetchWithKey(url, { signal });
+  if (!response.ok || !response.body) return;
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let piece = await reader.read(); !piece.done && !signal.aborted; piece = await reader.read()) {
+    const events = (unfinished + piece.value).split("\n\n");
+    unfinished = events.pop() ?? "";
+    for (const event of events) {
+      // The worker writes each event's data on one line.
+      const [, name, data] = /^event: (\w+)\ndata: (.*)$/s.exec(event) ?? [];
+      if (name) listeners[name]?.(data);
+    }
+  }
+}
 
 /** A browser opens only six connections to a host, so a tab that is hidden holds none. */
 function follow() {
   const [timeline, entries, draft] = [byId("timeline"), byId("entries"), byId("draft")];
-  source?.close();
+  following?.abort();
   draft?.replaceChildren();
   if (!timeline?.dataset.stream || !entries || !draft || document.hidden) return;
 
   /** @param {(markup: HTMLElement) => void} change */
-  const onMarkup = (change) => (/** @type {MessageEvent<string>} */ event) => {
+  const onMarkup = (change) => (/** @type {string} */ data) => {
     const end = document.documentElement;
     const follows = end.scrollTop > 0 && end.scrollHeight - end.scrollTop - end.clientHeight < 40;
-    const { body } = parse(JSON.parse(event.data));
+    const { body } = parse(JSON.parse(data));
     localise(body);
     change(body);
     if (follows) end.scrollTop = end.scrollHeight;
   };
-  source = new EventSource(`${timeline.dataset.stream}?after=${timeline.dataset.after}`);
-  source.addEventListener("draft", onMarkup((markup) => draft.replaceChildren(...markup.childNodes)));
-  source.addEventListener("entry", onMarkup((markup) => {
+  const onDraft = onMarkup((markup) => draft.replaceChildren(...markup.childNodes));
+  const onEntry = onMarkup((markup) => {
     timeline.dataset.after = markup.firstElementChild?.getAttribute("data-seq") ?? timeline.dataset.after;
     entries.append(...markup.childNodes);
     const earlier = byId("earlier");
@@ -180,14 +212,42 @@ function follow() {
       earlier.setAttribute("href", `?before=${entries.firstElementChild?.getAttribute("data-seq")}#latest`);
       earlier.hidden = false;
     }
-  }));
-  source.addEventListener("change", refresh);
-  source.addEventListener("error", () => {
-    const broken = source;
-    broken?.close();
-    setTimeout(() => source === broken && follow(), RECONNECT_MS);
   });
+  following = new AbortController();
+  const { signal } = following;
+  const reconnect = () => setTimeout(() => signal.aborted || follow(), RECONNECT_MS);
+  const url = `${timeline.dataset.stream}?after=${timeline.dataset.after}`;
+  readEvents(url, signal, { draft: onDraft, entry: onEntry, change: refresh }).then(reconnect, reconnect);
 }
+
+// Downloads
+
+/**
+ * Saves the answer if it is an attachment, and says whether it was one.
+ * @param {Response} response
+ */
+async function saveAttachment(response) {
+  const name = /^attachment; filename\*=UTF-8''(.*)$/.exec(response.headers.get("content-disposition") ?? "")?.[1];
+  if (name === undefined) return false;
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(await response.blob());
+  link.download = decodeURIComponent(name);
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), DOWNLOAD_MS);
+  return true;
+}
+
+document.addEventListener("click", async (event) => {
+  const link = event.target instanceof Element ? event.target.closest("a[download]") : null;
+  if (!(link instanceof HTMLAnchorElement) || link.origin !== location.origin) return;
+  event.preventDefault();
+  try {
+    const response = await fetchWithKey(link.href);
+    if (!(await saveAttachment(response))) say("refused", reason(await response.text()));
+  } catch {
+    say("refused", "The worker did not send the whole file. Try again when it is back.");
+  }
+});
 
 // Forms
 
@@ -203,11 +263,10 @@ async function submit(form, button) {
   for (const field of form.querySelectorAll("textarea")) {
     if ("onlyIfEdited" in field.dataset && !form.classList.contains("edited")) body.delete(field.name);
   }
-  const headers = { "abide-key": localStorage.getItem(KEY) ?? "" };
   [form.ariaBusy, lastActedOn] = ["true", form.closest("article")];
   say("refused", "");
   try {
-    const response = await fetch(form.getAttribute("action") ?? "", { method: "POST", headers, body });
+    const response = await fetchWithKey(form.getAttribute("action") ?? "", { method: "POST", body });
     const text = await response.text();
     if (response.ok) {
       form.reset();
@@ -239,26 +298,64 @@ document.addEventListener("input", ({ target }) => {
   }
 });
 
-byId("refused")?.addEventListener("click", () => say("refused", ""));
+document.addEventListener("click", ({ target }) => target === byId("refused") && say("refused", ""));
 document.addEventListener("keydown", ({ key }) => key === "Escape" && say("refused", ""));
 
 // Start
 
-const welcome = byId("welcome");
-if (welcome instanceof HTMLAnchorElement) {
-  localStorage.setItem(KEY, welcome.dataset.key ?? "");
-  location.replace((welcome.pathname === "/" && sessionStorage.getItem(WANTED)) || welcome.href);
-  sessionStorage.removeItem(WANTED);
-} else if (byId("sign-in")) {
-  if (location.pathname !== "/sign-in") sessionStorage.setItem(WANTED, location.href);
-} else if (byId("live")) {
-  localise(document);
-  follow();
-  let ticks = 0;
-  // The title of a hidden tab still counts the inbox, if slowly.
-  setInterval(() => (!document.hidden || ++ticks % 20 === 0) && !isRefreshing && refresh(), REFRESH_MS);
-  document.addEventListener("visibilitychange", () => {
-    follow();
-    void refresh();
-  });
+/**
+ * Puts the page at this address in place of the empty one that a browser gets without the key.
+ * @param {HTMLElement} placeholder
+ */
+async function load(placeholder) {
+  for (;;) {
+    try {
+      const response = await fetchWithKey(location.href);
+      if (await saveAttachment(response)) return void (placeholder.textContent = "The file has been downloaded.");
+      if (!response.headers.get("content-type")?.startsWith("text/html")) return void (placeholder.textContent = "This address is not a page.");
+      const page = parse(await response.text());
+      document.title = page.title;
+      document.body.replaceChildren(...page.body.childNodes);
+      return;
+    } catch {
+      placeholder.textContent = "The worker does not answer. This page goes on when it is back.";
+      await new Promise((resolve) => setTimeout(resolve, RECONNECT_MS));
+    }
+  }
 }
+
+/** The browser could not do this itself, since the page was empty when it tried. */
+function restoreScrolling() {
+  if (typeof history.state?.scrollY === "number") scrollTo(0, history.state.scrollY);
+  else byId(location.hash.slice(1))?.scrollIntoView();
+  addEventListener("scrollend", () => history.replaceState({ scrollY }, ""));
+}
+
+async function start() {
+  const loading = byId("loading");
+  if (loading) {
+    await load(loading);
+    restoreScrolling();
+  }
+
+  const welcome = byId("welcome");
+  if (welcome instanceof HTMLAnchorElement) {
+    localStorage.setItem(KEY, welcome.dataset.key ?? "");
+    location.replace((welcome.pathname === "/" && sessionStorage.getItem(WANTED)) || welcome.href);
+    sessionStorage.removeItem(WANTED);
+  } else if (byId("sign-in")) {
+    if (location.pathname !== "/sign-in") sessionStorage.setItem(WANTED, location.href);
+  } else if (byId("live")) {
+    localise(document);
+    follow();
+    let ticks = 0;
+    // The title of a hidden tab still counts the inbox, if slowly.
+    setInterval(() => (!document.hidden || ++ticks % 20 === 0) && !isRefreshing && refresh(), REFRESH_MS);
+    document.addEventListener("visibilitychange", () => {
+      follow();
+      void refresh();
+    });
+  }
+}
+
+void start();

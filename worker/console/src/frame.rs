@@ -75,6 +75,11 @@ pub fn alone(title: &str, body: Markup) -> Markup {
     document(title, html! { main.alone { p.brand { (brand()) } div.panel.stack { h1 { (title) } (body) } } })
 }
 
+/// What a browser gets when it opens any page. The script then fetches the page itself, with the sign-in's key.
+pub fn loader() -> Markup {
+    document("Loading", html! { main.alone #loading { noscript { p { "The console needs JavaScript." } } } })
+}
+
 fn brand() -> Markup {
     html! { img src="/assets/icon.svg" alt="" width="24" height="24"; "abide" }
 }

@@ -161,7 +161,7 @@ fn artifacts(run: &Run) -> Markup {
     html! { section.panel #artifacts {
         h2 { "Files" }
         ul.tree { @for artifact in &run.artifacts { li { div {
-            a href={ "/runs/" (run.id) "/artifact?name=" (utf8_percent_encode(&artifact.name, NON_ALPHANUMERIC)) } { (line(&artifact.name)) }
+            a href={ "/runs/" (run.id) "/artifact?name=" (utf8_percent_encode(&artifact.name, NON_ALPHANUMERIC)) } download { (line(&artifact.name)) }
             span.muted { (number(artifact.size)) " B" }
         } } } }
     } }

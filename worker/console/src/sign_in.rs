@@ -7,7 +7,7 @@ use abide_proto::{
 use axum::{
     Form,
     extract::{Query, State},
-    http::{StatusCode, header::SET_COOKIE},
+    http::StatusCode,
     response::{IntoResponse, Response},
 };
 use maud::html;
@@ -45,9 +45,9 @@ pub async fn by_token(State(console): State<Console>, Form(pasted): Form<Pasted>
     or_ask_again(signed_in.await, "That token is not in force, or lacks the permission to read.")
 }
 
-pub async fn sign_out(State(console): State<Console>, Actor(mut api): Actor) -> Result<Response> {
+pub async fn sign_out(Actor(mut api): Actor) -> Result<&'static str> {
     api.end_sign_in(EndSignInRequest::default()).await?;
-    Ok(([(SET_COOKIE, cookie(&console, "", 0))], "Signed out.").into_response())
+    Ok("Signed out.")
 }
 
 pub fn form(problem: Option<&str>) -> Response {
@@ -66,10 +66,9 @@ async fn redeem(console: &Console, code: &str, next: &str) -> Result<Response, S
     let secrets = console.api_for(code)?.redeem_sign_in(RedeemSignInRequest::default()).await?.into_inner();
     let body = html! {
         a.button #welcome href=(next) data-key=(secrets.key) { "Go on" }
-        noscript { p { "Without JavaScript, you can only look." } }
+        noscript { p { "The console needs JavaScript." } }
     };
-    let cookie = cookie(console, &secrets.cookie, secrets.lifetime_seconds);
-    Ok(([(SET_COOKIE, cookie)], frame::alone("Signed in", body)).into_response())
+    Ok(frame::alone("Signed in", body).into_response())
 }
 
 fn or_ask_again(outcome: Result<Response, Status>, problem: &str) -> Result<Response> {
@@ -79,9 +78,4 @@ fn or_ask_again(outcome: Result<Response, Status>, problem: &str) -> Result<Resp
         }
         outcome => Ok(outcome?),
     }
-}
-
-fn cookie(console: &Console, value: &str, seconds: u64) -> String {
-    let secure = if console.address.starts_with("https:") { "; Secure" } else { "" };
-    format!("{}={value}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}", console.cookie_name())
 }

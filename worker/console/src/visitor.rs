@@ -1,4 +1,6 @@
-//! Whose request it is. A page is read with the cookie, and an action is taken with the key, which only our own script has.
+//! Whose request it is. The console's script sends the sign-in's key in a header, for pages and for actions alike.
+//!
+//! The console sets no cookie, because a browser would send it to every other port of the same host.
 
 use abide_proto::{
     access::Permission,
@@ -6,14 +8,17 @@ use abide_proto::{
 };
 use axum::{
     extract::FromRequestParts,
-    http::{header::COOKIE, request::Parts},
+    http::{StatusCode, request::Parts},
+    response::{IntoResponse, Response},
 };
 use tonic::{
     Status,
     service::{Routes, interceptor::InterceptedService},
 };
 
-use crate::{Console, Problem, Result};
+use crate::{Console, Problem, Result, frame};
+
+const KEY_HEADER: &str = "abide-key";
 
 pub type Api = AbideServiceClient<InterceptedService<Routes, Bearer>>;
 
@@ -32,10 +37,10 @@ impl Console {
         Ok(AbideServiceClient::with_interceptor(self.api.clone(), bearer).max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
 
-    /// The consoles of two homes share a host, and so its cookies.
-    pub fn cookie_name(&self) -> String {
-        let port = self.address.rsplit(':').next().and_then(|port| port.parse::<u16>().ok());
-        port.map_or("abide".into(), |port| format!("abide-{port}"))
+    async fn sign_in_of(&self, key: &str) -> Result<(Api, GetSignInResponse)> {
+        let mut api = self.api_for(key)?;
+        let sign_in = api.get_sign_in(GetSignInRequest::default()).await?.into_inner();
+        Ok((api, sign_in))
     }
 }
 
@@ -50,15 +55,13 @@ impl Visitor {
 }
 
 impl FromRequestParts<Console> for Visitor {
-    type Rejection = Problem;
+    type Rejection = Response;
 
-    async fn from_request_parts(request: &mut Parts, console: &Console) -> Result<Self> {
-        // Other programs on this host may have set cookies that are not ASCII.
-        let cookies = request.headers.get_all(COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
-        let (cookies, start) = (cookies.collect::<Vec<_>>().join(";"), console.cookie_name() + "=");
-        let cookie = cookies.split(';').find_map(|cookie| cookie.trim().strip_prefix(&start));
-        let mut api = console.api_for(cookie.unwrap_or_default())?;
-        let sign_in = api.get_sign_in(GetSignInRequest::default()).await?.into_inner();
+    async fn from_request_parts(request: &mut Parts, console: &Console) -> Result<Self, Response> {
+        let Some(key) = header(request, KEY_HEADER) else {
+            return Err((StatusCode::UNAUTHORIZED, frame::loader()).into_response());
+        };
+        let (api, sign_in) = console.sign_in_of(key).await.map_err(IntoResponse::into_response)?;
         Ok(Self { api, sign_in, kept: header(request, "abide-kept").map(Into::into) })
     }
 }
@@ -67,9 +70,8 @@ impl FromRequestParts<Console> for Actor {
     type Rejection = Problem;
 
     async fn from_request_parts(request: &mut Parts, console: &Console) -> Result<Self> {
-        let mut api = console.api_for(header(request, "abide-key").unwrap_or_default())?;
-        // So that no stranger's form is read.
-        api.get_sign_in(GetSignInRequest::default()).await?;
+        // The key is checked first, so that no stranger's form is read.
+        let (api, _) = console.sign_in_of(header(request, KEY_HEADER).unwrap_or_default()).await?;
         Ok(Self(api))
     }
 }

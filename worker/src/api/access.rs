@@ -250,7 +250,7 @@ guards! {
 
     CreateSignInRequest: READ;
     RedeemSignInRequest: Needs::SignIn(&[Pass::Link]), audits |_| "the console".to_owned();
-    GetSignInRequest: Needs::SignIn(&[Pass::Cookie, Pass::Key]);
+    GetSignInRequest: Needs::SignIn(&[Pass::Key]);
     EndSignInRequest: Needs::SignIn(&[Pass::Key]);
 
     CollectGarbageRequest: Needs::Owner, audits |it| (!it.dry_run).then(|| it.keep_seconds.map_or("content".into(), |keep| format!("runs older than {keep} s{}", if it.all_orgs { " in all organisations" } else { "" })));
@@ -348,7 +348,6 @@ impl Gate {
         } else if let Some((SignIn { org, person, token, permissions, .. }, pass)) = sign_in.clone() {
             let permissions = match pass {
                 Pass::Link => BTreeSet::new(),
-                Pass::Cookie => [Read].into(),
                 Pass::Key => permissions,
             };
             (person, Standing::Person { token, org, permissions })

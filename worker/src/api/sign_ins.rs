@@ -35,9 +35,9 @@ impl Api {
     }
 
     pub(super) async fn redeem(&self) -> Result<RedeemSignInResponse> {
-        let secrets = self.store.redeem_sign_in(&self.own_sign_in().id).await?;
-        let [cookie, key] = secrets.ok_or(Status::unauthenticated("this link has been used"))?;
-        Ok(RedeemSignInResponse { cookie, key, lifetime_seconds: SIGN_IN_LIFETIME.as_secs() })
+        let key = self.store.redeem_sign_in(&self.own_sign_in().id).await?;
+        let key = key.ok_or(Status::unauthenticated("this link has been used"))?;
+        Ok(RedeemSignInResponse { key, lifetime_seconds: SIGN_IN_LIFETIME.as_secs() })
     }
 
     pub(super) fn signed_in(&self) -> GetSignInResponse {
