@@ -20,7 +20,8 @@ blobUrl: ""
 secretName: abide
 # More of it, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}
-# More lines for the top of config.toml, such as `callable_orgs = ["acme"]`.
+# More lines for the top of config.toml, such as `callable_orgs = ["acme"]`, or `egress.allow = ["tools.acme.svc:8080"]`
+# for an inner service that tenants may reach.
 config: ""
 # The text of models.toml.
 models: ""
@@ -54,4 +55,5 @@ sandbox:
   # What sandboxes may not reach, beside one another. DNS and the workers' API stay open.
   closedNetworks: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 169.254.0.0/16, 100.64.0.0/10]
 
+# A sandbox refuses to serve while it can reach the inner network. So the cluster has to enforce these policies, or your own.
 networkPolicy: true

@@ -77,8 +77,9 @@ impl Engine {
                 };
                 match (method, action, is_running(process)) {
                     ("GET", ["json"], running) => {
-                        return Json(json!({"Config": config, "State": {"Running": running}})).into_response();
+                        return Json(json!({"Config": config, "HostConfig": config["HostConfig"], "State": {"Running": running}})).into_response();
                     }
+                    ("GET", ["logs"], _) => return last_logged_line(&self.folder.join(name)).into_response(),
                     ("POST", ["start"], true) | ("POST", ["stop"], false) => {
                         return StatusCode::NOT_MODIFIED.into_response();
                     }
@@ -107,16 +108,25 @@ impl Engine {
     }
 }
 
+/// The engine puts the stream's number and the length in front of each piece of a log.
+fn last_logged_line(home: &std::path::Path) -> Vec<u8> {
+    let log = std::fs::read_to_string(home.with_extension("log")).unwrap();
+    let line = log.lines().last().unwrap_or_default();
+    [&[2, 0, 0, 0], &(line.len() as u32).to_be_bytes(), line.as_bytes()].concat()
+}
+
 /// With a home that shares nothing with the worker's.
 fn start(config: &Value, home: PathBuf) -> Child {
     let texts = |list: &str| config[list].as_array().unwrap().iter().map(|text| text.as_str().unwrap());
+    std::fs::create_dir_all(home.parent().unwrap()).unwrap();
+    let log = std::fs::File::options().create(true).append(true).open(home.with_extension("log")).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_abide-under-test"));
     command.args(texts("Cmd")).env_clear().envs(texts("Env").map(|pair| pair.split_once('=').unwrap()));
     command
         .env("ABIDE_HOME", home)
         .env("PATH", "/usr/bin:/bin")
         .stdin(Stdio::null())
-        .stderr(Stdio::null())
+        .stderr(log)
         .kill_on_drop(true)
         .spawn()
         .unwrap()
@@ -169,7 +179,8 @@ async fn a_plugin_runs_in_a_container_that_dials_over_tls_is_stopped_when_idle_a
     Authority::generate().install(&stack);
     let config = format!(
         "mode = 'cloud'\negress.allow = ['127.0.0.1']\n[api]\nlisten = '127.0.0.1:{port}'\ntls_cert = 'cert.pem'\ntls_key = 'key.pem'
-         [sandbox]\ndriver = 'docker'\nimage = 'abide:1'\naddress = 'https://127.0.0.1:{port}'\nca_file = 'ca.pem'\nidle_seconds = 3"
+         [sandbox]\ndriver = 'docker'\nimage = 'abide:1'\naddress = 'https://127.0.0.1:{port}'\nca_file = 'ca.pem'\nidle_seconds = 3
+         network = 'sandboxes'\nclosed_addresses = ['127.0.0.1:{port}']"
     );
     stack.write("home/config.toml", config);
     let has_done =
@@ -208,5 +219,38 @@ async fn a_plugin_runs_in_a_container_that_dials_over_tls_is_stopped_when_idle_a
             && path.ends_with("server.sh")
             && !path.to_str().unwrap().contains("/skills/")
     }));
+    engine.lock().unwrap().containers.clear();
+}
+
+/// The stand-in's containers share the machine's network, as if no firewall and no policy were in force.
+#[tokio::test]
+async fn a_container_that_reaches_the_inner_network_refuses_to_serve_in_cloud_mode() {
+    let mut stack = stack().await;
+    let (engine, host) = start_engine(&stack);
+    stack.set("DOCKER_HOST", host);
+    let port = free_port();
+    let configure = async |fence: &str| {
+        stack.abide(&["down"]).await.exits(0);
+        let sandbox =
+            format!("driver = 'docker'\nimage = 'abide:1'\naddress = 'http://127.0.0.1:{port}'\ndial_seconds = 3");
+        stack.write(
+            "home/config.toml",
+            format!("mode = 'cloud'\napi.listen = '127.0.0.1:{port}'\n[sandbox]\n{sandbox}\n{fence}"),
+        );
+    };
+    configure("").await;
+    has(&stack.abide(&["up"]).await.exits(1).stderr, &["sandbox.network", "sandbox.closed_addresses"]);
+
+    let inner = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let inner_address = inner.local_addr().unwrap();
+    configure(&format!("network = 'sandboxes'\nclosed_addresses = ['{inner_address}']")).await;
+    let marker = stack.folder().join("ran");
+    let task = json!({"run": {"shell": {"command": format!("touch {}", marker.display())}}});
+    stack
+        .apply(&format!("{{document: {{dsl: 1.0.0, namespace: t, name: job, version: 1.0.0}}, do: [a: {task}]}}"))
+        .await;
+    let reason = stack.json(1, &["run", "job"]).await["reason"].to_string();
+    has(&reason, &["SANDBOX_UNAVAILABLE", &format!("reaches {inner_address} on the inner network")]);
+    assert!(!marker.exists());
     engine.lock().unwrap().containers.clear();
 }

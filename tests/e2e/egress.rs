@@ -82,8 +82,8 @@ async fn an_agents_servers_model_webhook_and_repository_are_guarded_and_the_oper
     let inner = Web::start(|_| (200, json!({}))).await;
     let operators_webhook = Web::start(|_| (200, json!({}))).await;
     let redirector = redirecting_to(&inner.url).await;
-    let notify = format!("notify.webhook = '{}'", operators_webhook.url);
-    use_cloud_mode(&shop, &[&redirector], &notify).await;
+    let settings = format!("allow_stdio = true\nnotify.webhook = '{}'", operators_webhook.url);
+    use_cloud_mode(&shop, &[&redirector], &settings).await;
     // This worker has the stand-in model's address in its own environment, and a list of hosts that need no proxy.
     shop.stack.set("NO_PROXY", "127.0.0.1,localhost");
     let _worker = shop.worker(&[]).await.unwrap();

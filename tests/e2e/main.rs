@@ -49,6 +49,7 @@ mod released;
 mod replay;
 mod restore;
 mod review;
+mod sandbox_content;
 mod sandboxes;
 mod schedules;
 mod secrets;

@@ -84,10 +84,12 @@ impl Driver for Docker {
     async fn ensure(&self, blueprint: &Blueprint) -> Result<()> {
         let found = self.inspect(&blueprint.name).await?;
         let image = found.as_ref().and_then(|found| found.config.as_ref()?.image.as_ref());
+        let network = found.as_ref().and_then(|found| found.host_config.as_ref()?.network_mode.as_ref());
+        let is_on_its_network = self.network.is_none() || network == self.network.as_ref();
         match state(found.as_ref()) {
             State::Running => return Ok(()),
-            State::Stopped if image == Some(&self.container.image) => {}
-            // After an upgrade. Its workspace comes back from the snapshot.
+            State::Stopped if image == Some(&self.container.image) && is_on_its_network => {}
+            // After an upgrade, or a change of network. Its workspace comes back from the snapshot.
             State::Stopped => self.remove(&blueprint.name).await.and(self.create(blueprint).await)?,
             State::Absent => self.create(blueprint).await?,
         }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Purpose, Scope, link::Link};
+use crate::{NetworkCheck, Purpose, Scope, content_access::ContentAccess, link::Link};
 
 const ENSURE_EVERY: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -25,6 +25,8 @@ pub struct Settings {
     pub env: BTreeMap<String, String>,
     pub dial_limit: Duration,
     pub idle_limit: Duration,
+    /// With this, a sandbox serves only after it has failed to reach the inner network.
+    pub network_check: Option<NetworkCheck>,
 }
 
 #[derive(Clone)]
@@ -47,6 +49,10 @@ pub enum Reach<T = ()> {
 impl Docks {
     pub fn new(store: Store, host: HostId, settings: Settings, draining: CancellationToken) -> Self {
         Self(Arc::new(Inner { store, host, settings, links: Mutex::default(), draining }))
+    }
+
+    pub(crate) fn content_access<'a>(&'a self, sandbox: &'a str) -> ContentAccess<'a> {
+        ContentAccess { store: &self.0.store, sandbox }
     }
 
     pub fn are_empty(&self) -> bool {

@@ -1,6 +1,7 @@
 //! `abide sandbox`: dials a worker, does its jobs, and dials another when that one is gone.
 
 use std::{
+    net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -23,6 +24,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming, transport::Endpoint};
 
 use crate::{
+    network_check::reachable,
     uplink::{Client, Uplink},
     wire::{Life, Order, PIECE_BYTES, encode, other_version},
 };
@@ -50,13 +52,27 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
         workspace: Mutex::default(),
     });
     let (mut served_at, mut said) = (Instant::now(), String::new());
+    let mut has_checked_network = false;
     for worker in workers.iter().cycle() {
         let why = match worker.connect().await {
             Err(error) => format!("cannot reach a worker at {}: {}", worker.uri(), chain(&error)),
             Ok(channel) => {
                 let client = SandboxServiceClient::with_interceptor(channel, bearer.clone())
                     .max_decoding_message_size(MAX_MESSAGE_BYTES);
-                let ended = sandbox.serve(client, &dialled).await;
+                let check = if has_checked_network { Ok(None) } else { find_open_address(client.clone()).await };
+                let ended = match check {
+                    Err(status) => Err(status),
+                    Ok(Some(address)) => {
+                        return format!(
+                            "this sandbox reaches {address} on the inner network, so it refuses to serve in cloud mode; close \
+                             that network to sandboxes with a firewall, or with a network policy that is enforced"
+                        );
+                    }
+                    Ok(None) => {
+                        has_checked_network = true;
+                        sandbox.serve(client, &dialled).await
+                    }
+                };
                 if dialled.send_replace(None).is_some() {
                     served_at = Instant::now();
                 }
@@ -82,6 +98,14 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
     "ABIDE_ADDRESS names no worker".into()
 }
 
+/// Gives an address that should be closed to this sandbox and is not.
+async fn find_open_address(mut client: Client) -> Result<Option<SocketAddr>, Status> {
+    let listed = client.list_closed_addresses(ListClosedAddressesRequest {}).await?.into_inner().addresses;
+    let addresses: Result<Vec<SocketAddr>, _> = listed.iter().map(|address| address.parse()).collect();
+    let addresses = addresses.map_err(|_| Status::invalid_argument(other_version().to_string()))?;
+    Ok(reachable(&addresses).await.first().copied())
+}
+
 impl Sandbox {
     async fn serve(
         self: &Arc<Self>,
@@ -91,6 +115,7 @@ impl Sandbox {
         let request = DialRequest {
             instance: self.uplink.instance.clone(),
             confinement_gap: self.executor.confinement_gap().await,
+            has_checked_network: true,
         };
         let mut stream = client.dial(request).await?.into_inner();
         while let Some(DialResponse { news: Some(news) }) = stream.message().await? {

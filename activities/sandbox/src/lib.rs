@@ -1,12 +1,14 @@
 //! A sandbox holds the workspace, the commands and the stdio servers of one session, workflow run or connect.
 //!
 //! It dials a worker, which then hosts its run. That worker gates, captures and journals, and hands it jobs. The sandbox reaches the
-//! store only through a worker, and there only its own session's journal, and any blob whose digest it knows.
+//! store only through a worker, and there only its own session's journal, and its own content (see `content_access`).
 //! [`inside`] and `uplink` are its side; the rest is the worker's.
 
+mod content_access;
 mod docks;
 pub mod inside;
 mod link;
+mod network_check;
 mod reaper;
 mod remote;
 mod service;
@@ -15,6 +17,7 @@ mod wire;
 
 use abide_proto::id::Digest;
 pub use docks::{Docks, Reach, Settings};
+pub use network_check::{HostAndPort, NetworkCheck};
 pub use remote::Remote;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -3,9 +3,12 @@
 use std::sync::{Arc, Weak};
 
 use abide_executor::{Executor, Launch, Process};
-use abide_proto::api::{WorkRequest, WorkResponse, work_request::Part, work_response};
+use abide_proto::{
+    api::{WorkRequest, WorkResponse, work_request::Part, work_response},
+    review::Changes,
+};
 use abide_workspace::{Brief, Handle, Job, Place, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, duplex},
     sync::{Mutex, oneshot},
@@ -14,8 +17,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Docks, Reach, Scope,
+    content_access::{ContentAccess, files_named_in},
     link::{Link, Stream},
-    wire::{Life, Order, PIECE_BYTES},
+    wire::{Life, Order, PIECE_BYTES, other_version},
 };
 
 #[derive(Clone)]
@@ -45,6 +49,10 @@ impl Remote {
         Ok(Handle(Arc::new(workspace)))
     }
 
+    fn content_access(&self) -> ContentAccess<'_> {
+        self.docks.content_access(&self.scope.name)
+    }
+
     async fn link(&self) -> Result<Arc<Link>> {
         match self.docks.link(&self.scope).await? {
             Reach::Here(link) => Ok(link),
@@ -57,6 +65,7 @@ impl RemoteWorkspace {
     async fn link(&self) -> Result<Arc<Link>> {
         let (link, (brief, opened_on)) = (self.remote.link().await?, &mut *self.opened.lock().await);
         if !opened_on.ptr_eq(&Arc::downgrade(&link)) {
+            self.remote.content_access().grant_workspace(brief).await?;
             link.order::<()>(&Order::Open {
                 life: self.life,
                 brief: brief.clone().into(),
@@ -72,7 +81,19 @@ impl RemoteWorkspace {
 #[async_trait::async_trait]
 impl Place for RemoteWorkspace {
     async fn perform(&self, job: Job) -> Result<Value> {
-        Ok(self.link().await?.order(&Order::Job(self.life, job)).await?.0)
+        let link = self.link().await?;
+        let access = self.remote.content_access();
+        if matches!(job, Job::TakeBack { .. }) {
+            access.grant(&files_named_in(&json!(job))).await?;
+        }
+        let gives_changes = matches!(job, Job::FinalChanges { .. });
+        let mut answer: Value = link.order(&Order::Job(self.life, job)).await?.0;
+        if gives_changes {
+            // Serde also reads a struct from an array, in which no file would be found.
+            answer = json!(serde_json::from_value::<Changes>(answer).map_err(|_| other_version())?);
+        }
+        access.check(&files_named_in(&answer)).await?;
+        Ok(answer)
     }
 
     async fn prepare(&self) -> Result<()> {
@@ -89,7 +110,13 @@ impl Executor for Remote {
     }
 
     async fn spawn(&self, launch: Launch) -> Result<Process, abide_executor::Error> {
-        let started = async { self.link().await?.order::<()>(&Order::Spawn(launch)).await };
+        let started = async {
+            let link = self.link().await?;
+            if let Some(package) = launch.package.as_ref().and_then(|package| package.digest.parse().ok()) {
+                self.content_access().grant_package(&package).await?;
+            }
+            link.order::<()>(&Order::Spawn(launch)).await
+        };
         let ((), Stream { to, mut from, _in_use }) =
             started.await.map_err(|error| abide_executor::Error::InSandbox(error.to_string()))?;
         let [(stdin, mut input), (stdout, mut output), (stderr, mut errors)] = [(); 3].map(|()| duplex(PIECE_BYTES));

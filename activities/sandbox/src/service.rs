@@ -1,18 +1,19 @@
 //! The worker's side of `sandbox.proto`.
 
 use std::{
+    collections::BTreeSet,
     io::{Seek, Write},
     sync::Arc,
 };
 
 use abide_proto::{
     api::{dial_response::News, sandbox_service_server::SandboxService, *},
-    id::Digest,
+    id::{Digest, RunId},
 };
-use abide_store::Error;
-use abide_workspace::{Journal, Tenant};
+use abide_store::{Command, Error};
+use abide_workspace::{Entry, Journal, Tenant};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tokio_util::io::ReaderStream;
@@ -46,6 +47,23 @@ impl Docks {
         let name = self.0.store.sandbox_of_token(secret.unwrap_or_default()).await.map_err(status)?;
         Ok((name.ok_or(Status::unauthenticated("this is not the token of a sandbox"))?, message))
     }
+
+    async fn put_blobs(&self, name: &str, blobs: Vec<Vec<u8>>) -> Result<(), Error> {
+        let digests = blobs.iter().map(|blob| Digest::of_bytes(blob)).collect();
+        self.0.store.put_blobs(blobs).await?;
+        self.content_access(name).grant(&digests).await
+    }
+
+    async fn enter(&self, name: &str, tenant: Tenant, run: RunId, entry: Entry) -> Result<Value, Error> {
+        let access = self.content_access(name);
+        access.check_entry(&entry).await?;
+        let asks_for_command = matches!(entry, Entry::Command(_));
+        let answer = tenant.enter(run, entry).await?;
+        if asks_for_command && let Ok(command) = serde_json::from_value::<Command>(answer.clone()) {
+            access.grant(&BTreeSet::from_iter(command.output)).await?;
+        }
+        Ok(answer)
+    }
 }
 
 #[tonic::async_trait]
@@ -54,8 +72,26 @@ impl SandboxService for Docks {
     type WorkStream = ReceiverStream<Result<WorkResponse, Status>>;
     type GetBlobStream = BoxStream<'static, Result<GetBlobResponse, Status>>;
 
+    async fn list_closed_addresses(
+        &self,
+        request: Request<ListClosedAddressesRequest>,
+    ) -> Reply<ListClosedAddressesResponse> {
+        let dialled = request.local_addr();
+        self.admit(request).await?;
+        let addresses = match &self.0.settings.network_check {
+            Some(check) => check.closed_addresses(dialled).await.map_err(Status::failed_precondition)?,
+            None => Vec::new(),
+        };
+        Ok(ListClosedAddressesResponse { addresses: addresses.iter().map(ToString::to_string).collect() }.into())
+    }
+
     async fn dial(&self, request: Request<DialRequest>) -> Reply<Self::DialStream> {
-        let (name, DialRequest { instance, confinement_gap }) = self.admit(request).await?;
+        let (name, DialRequest { instance, confinement_gap, has_checked_network }) = self.admit(request).await?;
+        if self.0.settings.network_check.is_some() && !has_checked_network {
+            return Err(Status::failed_precondition(
+                "it has not checked that the inner network is closed to it; give `sandbox.image` the worker's version",
+            ));
+        }
         if self.0.draining.is_cancelled() {
             return Err(Status::unavailable("this worker is stopping"));
         }
@@ -102,12 +138,12 @@ impl SandboxService for Docks {
         let ((name, KeepRequest { instance, request_json, blobs }), store) =
             (self.admit(request).await?, &self.0.store);
         let answer = match from_json(request_json).map_err(|_| Status::invalid_argument(other_version().to_string()))? {
-            Keeping::Known(digests) => store.known_blobs(&digests).await.map(|known| json!(known)),
-            Keeping::Put => store.put_blobs(blobs).await.map(|()| json!(())),
+            Keeping::Known(digests) => self.content_access(&name).known(digests).await.map(|known| json!(known)),
+            Keeping::Put => self.put_blobs(&name, blobs).await.map(|()| json!(())),
             Keeping::Enter(run, entry) => match store.sandbox_tenure(&name, &instance, run).await {
                 Err(error) => Err(error),
                 Ok((session, tenure)) => {
-                    match (Tenant { store: store.clone(), session, tenure }).enter(run, entry).await {
+                    match self.enter(&name, Tenant { store: store.clone(), session, tenure }, run, entry).await {
                         // The run has moved just now, and the sandbox with it.
                         Err(Error::Fenced) => return Err(status(Error::Fenced)),
                         answer => answer,
@@ -122,7 +158,7 @@ impl SandboxService for Docks {
     }
 
     async fn put_file(&self, request: Request<Streaming<PutFileRequest>>) -> Reply<PutFileResponse> {
-        let ((_, mut pieces), mut file) = (self.admit(request).await?, tempfile::tempfile().map_err(status)?);
+        let ((name, mut pieces), mut file) = (self.admit(request).await?, tempfile::tempfile().map_err(status)?);
         while let Some(PutFileRequest { piece }) = pieces.message().await? {
             if file.write_all(&piece).and_then(|()| file.stream_position()).map_err(status)? > LARGEST_FILE {
                 return Err(Status::failed_precondition("a sandbox can store files of up to 1 GiB"));
@@ -130,12 +166,14 @@ impl SandboxService for Docks {
         }
         file.rewind().map_err(status)?;
         let (digest, size) = self.0.store.put_file(file).await.map_err(status)?;
+        self.content_access(&name).grant(&BTreeSet::from([digest.clone()])).await.map_err(status)?;
         Ok(PutFileResponse { digest: digest.to_string(), size }.into())
     }
 
     async fn get_blob(&self, request: Request<GetBlobRequest>) -> Reply<Self::GetBlobStream> {
-        let ((_, GetBlobRequest { digest, size }), store) = (self.admit(request).await?, &self.0.store);
+        let ((name, GetBlobRequest { digest, size }), store) = (self.admit(request).await?, &self.0.store);
         let digest: Digest = digest.parse().map_err(|_| Status::invalid_argument("this is no digest"))?;
+        self.content_access(&name).check(&BTreeSet::from([digest.clone()])).await.map_err(status)?;
         let bytes: Box<dyn tokio::io::AsyncRead + Send + Unpin> = match size {
             None => Box::new(std::io::Cursor::new(store.blob(&digest).await.map_err(status)?)),
             Some(size) => {

@@ -12,6 +12,7 @@ use abide_activities::{HarnessSettings, Settings};
 use abide_egress::TenantAccess;
 use abide_llm::{Provider, Proxy, Registry};
 use abide_proto::{document::Notify, variables::placeholders};
+use abide_sandbox::NetworkCheck;
 use abide_store::Store;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
@@ -132,6 +133,16 @@ impl Config {
         registry
             .with_providers(self.providers.clone(), self.proxy.clone())
             .map_err(|why| anyhow!("config.toml cannot be used: {why}"))
+    }
+
+    /// `temporal` is Temporal's `HOST:PORT`.
+    pub async fn sandbox_network_check(&self, temporal: &str) -> Result<Option<NetworkCheck>> {
+        match (&self.mode, &self.sandbox) {
+            (Mode::Cloud, Some(sandbox)) => {
+                sandbox.network_check(self.api.listen.map(|address| address.ip()), temporal).await
+            }
+            _ => Ok(None),
+        }
     }
 
     pub async fn settings(&self, home: &Home, store: &Store) -> Result<Settings> {

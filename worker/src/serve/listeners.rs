@@ -30,7 +30,7 @@ const KEEPALIVE: Duration = Duration::from_secs(20);
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ApiConfig {
-    listen: Option<SocketAddr>,
+    pub listen: Option<SocketAddr>,
     tls_cert: Option<PathBuf>,
     tls_key: Option<PathBuf>,
     behind_tls_proxy: bool,

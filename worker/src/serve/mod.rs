@@ -85,7 +85,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     let pages = if leads { console.bind(home).await? } else { None };
     let webhooks = webhooks::Listener::bind(config.webhooks_listen).await?;
     let store = open_store(home).await?;
-    let (settings, mut endings) = (config.settings(home, &store).await?, store.endings());
+    let (mut settings, mut endings) = (config.settings(home, &store).await?, store.endings());
     let (monitor, telemetry) = match config.metrics_listen {
         Some(address) => Some(monitor::Monitor::bind(address).await?),
         None => None,
@@ -94,6 +94,9 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     let Some(temporal) = stopping.run_until_cancelled(Temporal::connect(home, &store)).await.transpose()? else {
         return Ok(());
     };
+    if let Some(sandboxes) = &mut settings.sandboxes {
+        sandboxes.network_check = config.sandbox_network_check(&temporal.address).await?;
+    }
     let executor = Arc::new(abide_executor::Local::new(std::env::current_exe()?));
     let (providers, allow_commands) =
         (Providers { names: settings.registry.variables(), values: settings.providers.clone() }, settings.allow_stdio);

@@ -1,12 +1,18 @@
 //! `[sandbox]` in `config.toml`.
 
-use std::{num::NonZeroU32, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    num::NonZeroU32,
+    path::PathBuf,
+    time::Duration,
+};
 
 use abide_runtimes::{Container, Docker, Driver, Kubernetes, Process};
-use abide_sandbox::Settings;
+use abide_sandbox::{HostAndPort, NetworkCheck, Settings};
 use abide_store::Store;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use url::Url;
 
 use crate::{dial, env, local::home::Home};
 
@@ -19,6 +25,9 @@ pub struct SandboxConfig {
     ca_file: Option<PathBuf>,
     image: Option<String>,
     network: Option<String>,
+    /// Each is the `HOST:PORT` of a service on the inner network, which a sandbox has to fail to reach.
+    #[serde(default)]
+    closed_addresses: Vec<String>,
     namespace: Option<String>,
     storage_class: Option<String>,
     runtime_class: Option<String>,
@@ -75,6 +84,42 @@ impl SandboxConfig {
             env,
             dial_limit: seconds(self.dial_seconds, 180),
             idle_limit: seconds(self.idle_seconds, 600),
+            network_check: None,
         })
     }
+
+    /// This is for cloud mode. `api_interface` is where the API listens, and `temporal` is Temporal's `HOST:PORT`.
+    pub async fn network_check(&self, api_interface: Option<IpAddr>, temporal: &str) -> Result<Option<NetworkCheck>> {
+        if self.driver == Kind::Process {
+            return Ok(None);
+        }
+        // Docker keeps its own networks apart, so the worker's services can be closed while all beyond the host is open.
+        ensure!(
+            self.driver != Kind::Docker || (self.network.is_some() && !self.closed_addresses.is_empty()),
+            "Docker lets a container reach the inner network; in cloud mode, set `sandbox.network` to a network that a \
+             firewall closes, and `sandbox.closed_addresses` to a HOST:PORT on another inner machine that proves it"
+        );
+        let mut listed = Vec::new();
+        for address in &self.closed_addresses {
+            let parsed = host_and_port(&format!("tcp://{address}"));
+            listed.push(
+                parsed.with_context(|| format!("`{address}` in `sandbox.closed_addresses` is not like HOST:PORT"))?,
+            );
+        }
+        let temporal_url = format!("tcp://{temporal}");
+        let service_urls = [Some(temporal_url), env("ABIDE_DATABASE_URL"), env("AWS_ENDPOINT")];
+        let services = service_urls.iter().flatten().filter_map(|url| host_and_port(url)).collect();
+        let check = NetworkCheck::start(api_interface.unwrap_or(Ipv4Addr::LOCALHOST.into()), services, listed).await;
+        Ok(Some(check.context("cannot open the port with which sandboxes check their network")?))
+    }
+}
+
+fn host_and_port(url: &str) -> Option<HostAndPort> {
+    const POSTGRES_PORT: u16 = 5432;
+    let url = Url::parse(url).ok()?;
+    let port = match url.scheme() {
+        "postgres" | "postgresql" => url.port().unwrap_or(POSTGRES_PORT),
+        _ => url.port_or_known_default()?,
+    };
+    Some((url.host_str()?.to_owned(), port))
 }

@@ -17,6 +17,7 @@ use crate::{Error, Result};
 const MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("late reviews", include_str!("../../migrations/0002_late_reviews.sql")),
+    ("sandbox blobs", include_str!("../../migrations/0003_sandbox_blobs.sql")),
 ];
 
 #[derive(Debug, thiserror::Error)]
