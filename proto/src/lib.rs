@@ -33,6 +33,7 @@ pub mod run;
 pub mod schema;
 pub mod script;
 pub mod tool;
+pub mod value_origins;
 pub mod variables;
 pub mod wording;
 pub mod workspace;

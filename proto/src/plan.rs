@@ -40,10 +40,13 @@ pub struct Pin {
     pub unattended: bool,
     /// The channel on which its answer goes to its caller.
     pub answers_on: Option<String>,
-    /// For a recovery or a fork, which resolves the variables anew.
+    /// For the session's next run, a recovery or a fork, which resolve the variables anew.
     pub environments: Vec<String>,
     /// Likewise: the declared keys whose values the caller gave.
     pub given: Vec<String>,
+    /// Likewise: the keys whose values an environment gave, each with its slug. A pin of format 1 has None.
+    #[serde(default)]
+    pub from_environments: Option<BTreeMap<String, String>>,
 }
 
 /// Compiled when the run is asked for, so that a later build numbers its tasks alike.
@@ -80,6 +83,7 @@ impl Pin {
             answers_on,
             environments,
             given,
+            from_environments: Some(BTreeMap::new()),
         }
     }
 

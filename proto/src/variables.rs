@@ -17,7 +17,7 @@ pub type Declarations = BTreeMap<String, VariableSpec>;
 pub const DESCENDANTS: &str = "(descendants)";
 
 const PROVIDER_KEYS: [&str; 2] = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
-const PROVIDER_ADDRESSES: [&str; 3] = ["ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_HOST"];
+pub const PROVIDER_ADDRESSES: [&str; 3] = ["ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OLLAMA_HOST"];
 
 /// Local model servers take any key, and people give them words such as `none` or `ollama`.
 const SHORTEST_PROVIDER_KEY: usize = 8;

@@ -1,30 +1,20 @@
-//! Pausing, resuming, steering and recovering a run.
+//! Pausing, resuming and steering a run.
 
 use abide_proto::{
     contract::{Life, Sequel},
     event::EventKind,
     id::{RunId, WaitId},
     message::Part,
-    plan::Pin,
-    run::{RunKind, RunState},
-    variables::Variables,
+    run::RunKind,
 };
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, Target,
+    Error, Letter, Result, Store,
     content::Packed,
     mint, sql, to_json,
     transaction::{LockedRun, Tx},
 };
-
-/// What a run is given anew when it is recovered.
-pub struct Recovery {
-    pub pin: Pin,
-    pub variables: Variables,
-    pub notify: Vec<Target>,
-    pub by: String,
-}
 
 impl LockedRun {
     fn require_live(&self) -> Result<()> {
@@ -62,33 +52,6 @@ impl Store {
         let packed = self.pack(&[Part::Text(text)]).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         tx.steer(&run, &packed, by).await?;
-        tx.commit().await
-    }
-
-    /// Gives a failed run another life. One that is live again already is left as it is.
-    pub async fn recover(&self, run: RunId, mut recovery: Recovery) -> Result<()> {
-        let warning = self.keep_harness(self.run(run).await?.session, &mut recovery.pin).await?;
-        let (mut tx, run) = self.begin_on(run).await?;
-        let (id, state) = (run.id(), run.state());
-        if state != RunState::Failed {
-            return if run.life > 0 && !state.is_final() {
-                Ok(())
-            } else {
-                Err(Error::Refused(format!("run {id} is {state}, and only a failed run can be recovered")))
-            };
-        }
-        let last = sql::query_scalar(
-            "UPDATE sessions SET runs = runs WHERE id = $1 RETURNING runs = (SELECT turn FROM runs WHERE id = $2)",
-        );
-        if !last.bind(Text(run.session())).bind(Text(id)).fetch_one(tx.db()).await? {
-            return Err(Error::Refused(format!(
-                "the session of run {id} has gone on without it; use `abide fork` to take it up again"
-            )));
-        }
-        tx.revive(&run, recovery).await?;
-        if let Some(warning) = warning {
-            tx.log(&run, warning, None).await?;
-        }
         tx.commit().await
     }
 
@@ -156,32 +119,6 @@ impl Tx<'_> {
             .bind(Text(content))
             .execute(self.db())
             .await?;
-        Ok(())
-    }
-
-    pub async fn revive(&mut self, run: &LockedRun, recovery: Recovery) -> Result<()> {
-        let (id, budget) = (run.id(), recovery.pin.agent.spec.execution_config.budget());
-        self.claim_folders(run, &recovery.pin).await?;
-        let pin = self.put(&Packed::inline(&recovery.pin)).await?;
-        sql::query(
-            "UPDATE runs SET life = life + 1, launched = TRUE, status = NULL, max_cost_micros = $6, max_tokens = $7,
-                 stopping = FALSE, ended_at = NULL, reason = NULL, budget_warned = FALSE,
-                 host_id = NULL, host_epoch = host_epoch + 1, pin = $2, variables = $3, notify = $4,
-                 after_step = (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1 AND sequel <> $5)
-             WHERE id = $1",
-        )
-        .bind(Text(id))
-        .bind(Text(pin))
-        .bind(self.store.key.seal(&id.to_string(), &recovery.variables))
-        .bind(self.store.seal_targets(id, &recovery.notify))
-        .bind(to_json(&Sequel::Answer))
-        .bind(budget.cost_micros.map(|cost| cost as i64))
-        .bind(budget.tokens.map(|tokens| tokens as i64))
-        .execute(self.db())
-        .await?;
-        self.log(run, EventKind::Recovered { by: recovery.by }, None).await?;
-        self.refresh_waiting(run).await?;
-        self.post(id, Letter::Start).await?;
         Ok(())
     }
 }

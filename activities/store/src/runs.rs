@@ -12,8 +12,8 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Arrival, Error, Fork, Letter, Parent, Recovery, Result, Store, Target, from_json, mint, only, prefix_range, sql,
-    timestamp, to_json, transaction::Tx,
+    Arrival, Error, Fork, Letter, Parent, Result, Store, Target, from_json, mint, only, prefix_range, sql, timestamp,
+    to_json, transaction::Tx,
 };
 
 pub struct NewRun {
@@ -245,18 +245,6 @@ impl Store {
         }
         tx.commit().await?;
         Ok(id)
-    }
-
-    /// For a workflow that is recovered: its child that has failed or was cancelled goes on too, with these values.
-    pub async fn revive_child(&self, child: RunId, new: NewRun) -> Result<()> {
-        let old = self.pin(child).await?;
-        let (mut tx, run) = self.begin_on(child).await?;
-        if matches!(run.state(), RunState::Failed | RunState::Cancelled | RunState::Terminated) {
-            let pin = if run.plan.is_some() { old } else { new.pin };
-            tx.revive(&run, Recovery { pin, variables: new.variables, notify: new.notify, by: "its parent".into() })
-                .await?;
-        }
-        tx.commit().await
     }
 
     pub async fn brief(&self, run: RunId) -> Result<Brief> {

@@ -7,9 +7,9 @@ use std::{
 
 use abide_proto::{
     api,
-    document::{AgentSpec, Kind, McpServerSpec, Spec, WorkflowSpec, did_you_mean},
+    document::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Spec, WorkflowSpec, did_you_mean, slugify},
     plan::{Pin, Pinned, PinnedWorkflow},
-    variables::{DESCENDANTS, Declarations, Values, Variables},
+    variables::{DESCENDANTS, Declarations, PROVIDER_ADDRESSES, Values, Variables},
     workspace::Setting,
 };
 use abide_store::{Resource, Store, Target};
@@ -72,15 +72,14 @@ impl Api {
             );
             return Err(Status::failed_precondition(message).into());
         }
-        let environments = values.environments.clone();
-        let mut given: Vec<_> = values.ambient.keys().chain(values.explicit.keys()).cloned().collect();
-        given.sort();
-        given.dedup();
-        let variables =
-            self.resolve(org, &agent_env, server_env.iter().map(|(slug, env)| (slug.as_str(), env)), values).await?;
+        let stored = self.stored_environments(org, &values.environments).await?;
+        let callers: Values = values.ambient.into_iter().chain(values.explicit).collect();
+        let declared_by_servers = server_env.iter().map(|(slug, env)| (slug.as_str(), env));
+        let variables = Variables::resolve(&agent_env, declared_by_servers, &stored, &callers, &self.providers);
         let model = model.or(agent.spec.chosen_model().map(Into::into));
+        let environments = values.environments;
         let mut pin = Pin { servers, model, environments, workflow: workflow.map(Arc::new), ..Pin::of(agent) };
-        pin.given = given.into_iter().filter(|key| pin.declares(key)).collect();
+        self.note_value_origins(&mut pin, &stored, &callers);
         self.furnish(org, &mut pin, setting).await?;
         Ok((pin, variables))
     }
@@ -112,16 +111,51 @@ impl Api {
         servers: impl IntoIterator<Item = (&'a str, &'a Declarations)>,
         values: api::Values,
     ) -> Result<Variables> {
-        let mut stored = Vec::new();
-        for name in &values.environments {
-            if let Spec::Environment(environment) =
-                self.store.reveal(&self.store.resource(org, Kind::Environment, name).await?)?.spec
-            {
-                stored.push(environment);
-            }
-        }
+        let stored = self.stored_environments(org, &values.environments).await?;
         let callers: Values = values.ambient.into_iter().chain(values.explicit).collect();
         Ok(Variables::resolve(agent, servers, &stored, &callers, &self.providers))
+    }
+
+    /// One for each name, with its secrets.
+    async fn stored_environments(&self, org: &str, names: &[String]) -> Result<Vec<EnvironmentSpec>> {
+        let mut stored = Vec::new();
+        for name in names {
+            let resource = self.store.resource(org, Kind::Environment, name).await?;
+            let Spec::Environment(environment) = self.store.reveal(&resource)?.spec else {
+                unreachable!("it was found by its kind")
+            };
+            stored.push(environment);
+        }
+        Ok(stored)
+    }
+
+    /// Records which keys the caller and the environments have supplied, so that no later run falls back on a default.
+    fn note_value_origins(&self, pin: &mut Pin, stored: &[EnvironmentSpec], callers: &Values) {
+        let is_address = |key: &str| PROVIDER_ADDRESSES.contains(&key);
+        let mut supplied = BTreeMap::new();
+        for (name, environment) in pin.environments.iter().zip(stored) {
+            for (key, entry) in &environment.data {
+                if let Some(value) = &entry.value {
+                    supplied.insert(key, (slugify(name), value));
+                }
+            }
+        }
+        let mut from_environments = BTreeMap::new();
+        for (key, (slug, value)) in supplied {
+            let is_overruled = callers.get(key).is_some_and(|given| given != value);
+            if (pin.declares(key) || is_address(key)) && !is_overruled {
+                from_environments.insert(key.clone(), slug);
+            }
+        }
+        let mut given = Vec::new();
+        for (key, value) in callers {
+            let is_other_address = is_address(key) && self.providers.values.get(key) != Some(value);
+            if pin.declares(key) || is_other_address {
+                given.push(key.clone());
+            }
+        }
+        pin.given = given;
+        pin.from_environments = Some(from_environments);
     }
 }
 

@@ -11,6 +11,7 @@ mod peers;
 mod plugins;
 mod recording;
 mod records;
+mod recovery;
 mod review;
 mod runs;
 mod schedules;

@@ -1,19 +1,18 @@
-//! Starts a run: a new one, a fork, or the next life of one that has failed.
-
-use std::sync::Arc;
+//! Starts a run: in a new session, in one that goes on, or as a fork.
 
 use abide_proto::{
     access::Permission,
-    api::{self, RecoverRunRequest, StartRunRequest},
+    api::{self, StartRunRequest},
     caller::Caller,
     document::{ApprovalMode, Kind, slugify},
     id::{Digest, RunId},
     message::{Part, Role, clip, text_of},
-    plan::{Pin, Pinned, PinnedWorkflow},
-    variables::{Variables, missing},
+    plan::Pin,
+    value_origins::ValueOrigins,
+    variables::Variables,
     workspace::Setting,
 };
-use abide_store::{Error, Fork, NewRun, Recovery};
+use abide_store::{Error, Fork, NewRun};
 use prost::Message;
 use serde_json::{Value, json};
 use tonic::Status;
@@ -89,29 +88,26 @@ impl Api {
             return Ok(run);
         }
 
-        let (pin, variables) = match &fork {
-            Some(fork) => {
+        let (pin, variables) = match (&fork, session) {
+            (Some(fork), _) => {
                 let source = store.pin(fork.of).await?;
                 require_own_agent(&source, "forked")?;
-                let setting = self.setting(&request, forked(source.setting.clone())).await?;
-                self.pin_again(org, &agent, &source, model.or(source.model.clone()), values, setting).await?
+                let source_session = store.run(fork.of).await?.session;
+                let origins = store.session_value_origins(source_session, Some(fork.of), &source).await?;
+                let setting = self.setting(&request, forked(source.setting)).await?;
+                self.pin_again(org, &agent, &origins, model.or(source.model), values, setting).await?
             }
-            None => {
-                let inherited = match session {
-                    Some(session) => {
-                        let last = store.latest_pin(session).await?;
-                        require_own_agent(&last, "continued")?;
-                        Setting { attachments: Vec::new(), ..last.setting }
-                    }
-                    None => Setting::default(),
-                };
-                let wanted = if session.is_some() {
-                    Some(Kind::Agent)
-                } else {
-                    request.kind.as_deref().map(kind).transpose()?
-                };
+            (None, Some(session)) => {
+                let last = store.latest_pin(session).await?;
+                require_own_agent(&last, "continued")?;
+                let origins = store.session_value_origins(session, None, &last).await?;
+                let setting = self.setting(&request, Setting { attachments: Vec::new(), ..last.setting }).await?;
+                self.pin_again(org, &agent, &origins, model, values, setting).await?
+            }
+            (None, None) => {
+                let wanted = request.kind.as_deref().map(kind).transpose()?;
                 let resource = self.runnable(org, wanted, &agent).await?;
-                self.pin(org, &resource, model, values, self.setting(&request, inherited).await?).await?
+                self.pin(org, &resource, model, values, self.setting(&request, Setting::default()).await?).await?
             }
         };
         if pin.workflow.is_some()
@@ -166,73 +162,20 @@ impl Api {
         }
     }
 
-    pub(super) async fn recover(&self, request: RecoverRunRequest) -> Result<RunId> {
-        let (org, values) = (request.org.as_str(), request.values.unwrap_or_default());
-        let run = self.store.find_run(org, &request.run).await?;
-        if let Some(parent) = self.store.run(run).await?.parent {
-            return Err(Status::failed_precondition(format!(
-                "this run is part of run {parent}; recover that one, and it goes on too"
-            ))
-            .into());
-        }
-        let old = self.store.pin(run).await?;
-        self.require_identity(
-            &self.store.caller(self.store.run(run).await?.session).await?,
-            "recovering somebody else's run",
-        )?;
-        if old.approve_all {
-            self.bearer.require(Permission::Approve, "recovering a run that has --approve-all")?;
-        }
-        let chosen_by_caller = old.model.clone().filter(|model| Some(model.as_str()) != old.agent.spec.chosen_model());
-        // A repository that the agent's document named, and that could never be cloned, may have been corrected there.
-        let mut setting = old.setting.clone();
-        if self.store.latest_snapshot(self.store.run(run).await?.session).await?.is_none() {
-            setting
-                .entries
-                .take_if(|entries| self.own_entries(&old.agent).is_ok_and(|own| own.as_ref() == Some(entries)));
-        }
-        let (mut new, variables) =
-            self.pin_again(org, &old.agent.slug, &old, chosen_by_caller, values, setting).await?;
-        if let Some(name) = &old.answers_on
-            && let Some(channel) = self.store.channel(org, name).await?
-        {
-            channel.spec.run_config.limit(&mut new.agent.spec.execution_config);
-        }
-        // A run that failed in setup has used nothing of its documents, and the fix may well be in them.
-        let pin = match self.store.plan_version(run).await? {
-            None => Pin { approve_all: old.approve_all, unattended: old.unattended, answers_on: old.answers_on, ..new },
-            Some(_) => carry_on(old, new, &variables).map_err(Status::failed_precondition)?,
-        };
-        let notify = self.targets(&pin, &variables)?;
-        self.store.recover(run, Recovery { pin, variables, notify, by: self.bearer.name.clone() }).await?;
-        Ok(run)
-    }
-
-    /// The values of the earlier run are gone. Falling back on a default could send its writes elsewhere.
+    /// Pins an agent for a conversation that goes on, with the environments that it has had.
     async fn pin_again(
         &self,
         org: &str,
         agent: &str,
-        earlier: &Pin,
+        origins: &ValueOrigins,
         model: Option<String>,
         mut values: api::Values,
         setting: Setting,
     ) -> Result<(Pin, Variables)> {
-        values.environments.splice(..0, earlier.environments.clone());
-        let resource = self
-            .store
-            .resource(org, if earlier.workflow.is_some() { Kind::Workflow } else { Kind::Agent }, agent)
-            .await?;
-        let (pin, variables) = self.pin(org, &resource, model, values, setting).await?;
-        let lacking: Vec<_> =
-            earlier.given.iter().filter(|key| pin.declares(key) && !pin.given.contains(key)).cloned().collect();
-        if !lacking.is_empty() {
-            let message = format!(
-                "the run was given {}, and its values are not kept; export them, or use `--env`",
-                lacking.join(", ")
-            );
-            return Err(Status::failed_precondition(message).into());
-        }
+        values.environments = origins.environments_with(&values.environments);
+        let resource = self.store.resource(org, Kind::Agent, agent).await?;
+        let (mut pin, variables) = self.pin(org, &resource, model, values, setting).await?;
+        origins.pass_on(&mut pin, &variables).map_err(Status::failed_precondition)?;
         Ok((pin, variables))
     }
 
@@ -252,35 +195,6 @@ impl Api {
         }
         Ok(clip(digest.trim().replace("</earlier_session>", ""), MAX_DIGEST_CHARS))
     }
-}
-
-/// A run that is past its setup keeps its documents, and takes only today's limits and values.
-fn carry_on(mut old: Pin, new: Pin, variables: &Variables) -> Result<Pin, String> {
-    let mut lacking = missing(&old.agent.spec.env, &variables.agent);
-    for (slug, Pinned { spec, .. }) in &old.servers {
-        if new.servers.get(slug).is_none_or(|now| (&now.spec.http, &now.spec.stdio) != (&spec.http, &spec.stdio)) {
-            return Err(format!(
-                "the server `{slug}` is no longer reached as it was in this run; use `abide fork` to go on with it as it is now"
-            ));
-        }
-        if old.agent.spec.mcp_server_usages.iter().any(|usage| usage.slug() == *slug && !usage.optional) {
-            lacking.extend(spec.missing(&variables.servers[slug]));
-        }
-    }
-    if !lacking.is_empty() {
-        return Err(format!("the run needs {}; export it, or use `--env` or `--environment`", lacking.join(", ")));
-    }
-    let (limits, now) = (&mut old.agent.spec.execution_config, new.agent.spec.execution_config);
-    (limits.max_cost_usd, limits.max_total_tokens, limits.max_tool_rounds) =
-        (now.max_cost_usd, now.max_total_tokens, now.max_tool_rounds);
-    let workflow = old.workflow.take().zip(new.workflow).map(|(old, new)| {
-        Arc::new(PinnedWorkflow {
-            program: old.program.clone(),
-            generation: old.generation,
-            ..Arc::unwrap_or_clone(new)
-        })
-    });
-    Ok(Pin { environments: new.environments, given: new.given, workflow, ..old })
 }
 
 pub(super) fn require_own_agent(pin: &Pin, done: &str) -> Result<(), Status> {
