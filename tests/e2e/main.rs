@@ -47,6 +47,7 @@ mod records;
 mod recovery;
 mod regression;
 mod released;
+mod repeats;
 mod replay;
 mod restore;
 mod review;

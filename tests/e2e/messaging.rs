@@ -214,7 +214,7 @@ async fn a_send_that_is_cut_off_is_unknown_and_never_repeated() {
     let clinic = Clinic::with_channels().await;
     let sending = clinic.messenger.hold_next();
     let run =
-        clinic.begin(STAFF, &[text("team", "U1", "one"), text("team", "U1", "one"), text("team", "U1", "two")]).await;
+        clinic.begin(STAFF, &[text("team", "U1", "one"), text("team", "U1", "uno"), text("team", "U2", "two")]).await;
     sending.reached().await;
     clinic.kill_worker().await;
     clinic.completed(&run).await;

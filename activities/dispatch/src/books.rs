@@ -48,7 +48,7 @@ books! {
     fn stopped(run: RunId) -> ();
 
     fn standing(run: RunId, scope: &str, definition: &Digest) -> Result<Standing>;
-    fn unknown_operations(session: SessionId, server: &str, tool: &str) -> Result<Vec<UnknownOperation>>;
+    fn unknown_operations(session: SessionId, tool: &str) -> Result<Vec<UnknownOperation>>;
     fn ask(call: CallId, gating: &Gating) -> Result<Option<ApprovalId>>;
 
     fn answer_to(question: QuestionId) -> Result<Option<Answer>>;

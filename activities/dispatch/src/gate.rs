@@ -5,8 +5,9 @@ use abide_proto::{
     builtin::lease_scope,
     contract::CallProgress,
     id::{ApprovalId, Digest},
-    run::{CallOutcome, Decision, Source},
+    run::{CallOutcome, Decision},
     tool::ToolResult,
+    wording::tool_name,
 };
 use abide_store::{Asked, Call, Doubt, Fate, Gating, Result};
 use serde_json::{Value, json};
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 use crate::{
     Books, Subject, evaluate_rules,
     policy::{Circumstances, Judgement, fill, judge},
+    repeats::{LaterCall, may_repeat},
 };
 
 const UNATTENDED: &str = "This call needs a person's approval, and this run is unattended, so it was skipped. Do not try \
@@ -50,22 +52,16 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
     let (tool, name) = (subject.tool, &subject.tool.definition.name);
     let definition = tool.definition.digest();
     let standing = store.standing(subject.run, lease_scope(&tool.server, name), &definition).await?;
-    let mut unknown = if subject.authored {
-        Vec::new()
-    } else {
-        store.unknown_operations(subject.session, &tool.server, name).await?
-    };
-    if !unknown.is_empty() {
-        let digest = Digest::of_json(arguments);
-        // No attached tool waits for a person. So the same message is refused, and any other goes.
-        if AttachedTool::named(&tool.server, name).is_some() {
-            let same = unknown.iter().find(|operation| operation.arguments == digest);
-            let refusal = |id| ToolResult::not_run(format!("the same call, operation {id}, may have taken effect."));
-            return Ok(same.map_or(Fate::Free(Source::Builtin), |operation| Fate::Refused(refusal(operation.id))));
-        }
-        unknown.retain(|operation| {
-            operation.arguments == digest || (operation.doubt == Doubt::Unresolved && !subject.approve_all)
-        });
+    let mut unknown =
+        if subject.authored { Vec::new() } else { store.unknown_operations(subject.session, name).await? };
+    let later = LaterCall { tool, arguments, destination: &subject.destination, approve_all: subject.approve_all };
+    unknown.retain(|earlier| may_repeat(&later, earlier));
+    // No attached tool waits for a person, so a call that may be a repeat is refused.
+    if let Some(earlier) = unknown.last()
+        && AttachedTool::named(&tool.server, name).is_some()
+    {
+        let why = format!("it may repeat operation {}, which got no answer and may have taken effect.", earlier.id);
+        return Ok(Fate::Refused(ToolResult::not_run(why)));
     }
     let drift = tool.drift.as_ref().filter(|_| standing.seen_at.is_none());
     let circumstances = Circumstances {
@@ -94,10 +90,12 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
     if let Some(operation) = unknown.last() {
         let doubt = match operation.doubt {
             Doubt::Unresolved => "got no answer and may have taken effect",
-            Doubt::TookEffect => "had the same arguments and took effect",
-            Doubt::InFlight => "has the same arguments and is being sent by another run",
+            Doubt::TookEffect => "may have been the same write and took effect",
+            Doubt::InFlight => "may be the same write and is being sent by another run",
         };
-        message += &format!(" (an earlier call of this tool, operation {}, {doubt})", operation.id);
+        let earlier_tool =
+            if operation.server == tool.server { "this tool".into() } else { tool_name(&operation.server, name) };
+        message += &format!(" (an earlier call of {earlier_tool}, operation {}, {doubt})", operation.id);
     }
     let binding = Digest::of_json(&json!({
         "definition": definition,

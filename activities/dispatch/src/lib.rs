@@ -5,11 +5,13 @@
 
 mod arguments;
 mod books;
+mod difference;
 mod evaluator;
 mod gate;
 mod ledger;
 pub mod policy;
 mod recovery;
+mod repeats;
 mod telemetry;
 
 use std::{sync::Arc, time::Duration};

@@ -10,6 +10,7 @@ use abide_proto::{
     run::CallOutcome,
     tool::ToolResult,
 };
+use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
@@ -23,7 +24,10 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnknownOperation {
     pub id: OperationId,
-    pub arguments: Digest,
+    pub server: String,
+    /// A digest of where it was sent.
+    pub destination: Digest,
+    pub arguments: Value,
     pub doubt: Doubt,
 }
 
@@ -93,32 +97,29 @@ macro_rules! operations_where {
 }
 
 impl Store {
-    /// The writes to this tool whose outcome the model does not know, in this session and those that it shares a beginning with.
-    pub async fn unknown_operations(
-        &self,
-        session: SessionId,
-        server: &str,
-        tool: &str,
-    ) -> Result<Vec<UnknownOperation>> {
-        let select = "SELECT o.id, o.arguments_digest, o.happened, o.state = 'sending'
+    /// The writes whose outcome the model does not know, in this session and those that it shares a beginning with.
+    /// They are those of every server's tool of this name, since one server can have several names and addresses.
+    pub async fn unknown_operations(&self, session: SessionId, tool: &str) -> Result<Vec<UnknownOperation>> {
+        let select = "SELECT o.id, o.server, o.destination_digest, c.arguments, o.happened, o.state = 'sending'
                       FROM (SELECT * FROM operations WHERE state = 'unknown' UNION ALL SELECT * FROM operations WHERE state = 'sending') o
                       JOIN calls c ON c.run_id = o.run_id AND c.step = o.step AND c.ordinal = o.ordinal JOIN runs r ON r.id = o.run_id
-                      WHERE o.lineage = (SELECT lineage FROM sessions WHERE id = $1) AND o.server = $2 AND o.tool = $3
+                      WHERE o.lineage = (SELECT lineage FROM sessions WHERE id = $1) AND o.tool = $2
                       AND CASE o.state WHEN 'sending' THEN r.root_id NOT IN (SELECT root_id FROM runs WHERE session_id = $1)
                           ELSE o.happened IS NULL OR (o.happened AND c.outcome IN ('unknown', 'not_run')) END
                       ORDER BY o.captured_at, o.id";
-        type Row = (Text<OperationId>, Text<Digest>, Option<bool>, bool);
-        let rows: Vec<Row> =
-            sql::query_as(select).bind(Text(session)).bind(server).bind(tool).fetch_all(&self.db.read).await?;
-        let operation = |(Text(id), Text(arguments), happened, is_sending): Row| {
+        type Row = (Text<OperationId>, String, Text<Digest>, Text<Digest>, Option<bool>, bool);
+        let rows: Vec<Row> = sql::query_as(select).bind(Text(session)).bind(tool).fetch_all(&self.db.read).await?;
+        let mut operations = Vec::new();
+        for (Text(id), server, Text(destination), Text(arguments), happened, is_sending) in rows {
             let doubt = match happened {
                 Some(_) => Doubt::TookEffect,
                 None if is_sending => Doubt::InFlight,
                 None => Doubt::Unresolved,
             };
-            UnknownOperation { id, arguments, doubt }
-        };
-        Ok(rows.into_iter().map(operation).collect())
+            let arguments = self.content(&arguments).await?;
+            operations.push(UnknownOperation { id, server, destination, arguments, doubt });
+        }
+        Ok(operations)
     }
 
     pub async fn operations(&self, org: &str, resolved_too: bool) -> Result<Vec<Operation>> {

@@ -76,11 +76,13 @@ impl Books for Access {
         Ok(Standing::default())
     }
 
-    async fn unknown_operations(&self, _: SessionId, _: &str, tool: &str) -> Result<Vec<UnknownOperation>> {
+    async fn unknown_operations(&self, _: SessionId, tool: &str) -> Result<Vec<UnknownOperation>> {
         let open = |row: &&Row| is_unknown(row) && !row.resolved && definition(row.kind).name == tool;
         let operation = |row: &Row| UnknownOperation {
             id: row.id.operation(),
-            arguments: DIGEST.clone(),
+            server: "s".into(),
+            destination: DIGEST.clone(),
+            arguments: arguments(row.id),
             doubt: Doubt::Unresolved,
         };
         Ok(self.step(|world| world.calls.iter().filter(open).map(operation).collect()).await)

@@ -1,0 +1,149 @@
+//! Decides whether a call may repeat an earlier write whose outcome the model does not know.
+
+use abide_proto::{attached::AttachedTool, builtin::Builtin, id::Digest, plan::PlannedTool};
+use abide_store::{Doubt, UnknownOperation};
+use serde_json::Value;
+
+use crate::difference::are_clearly_different;
+
+/// A call that is about to meet the gate.
+pub(crate) struct LaterCall<'a> {
+    pub tool: &'a PlannedTool,
+    pub arguments: &'a Value,
+    pub destination: &'a Digest,
+    pub approve_all: bool,
+}
+
+/// `earlier` is a call of a tool with the same name, on any server.
+pub(crate) fn may_repeat(later: &LaterCall<'_>, earlier: &UnknownOperation) -> bool {
+    let server = &later.tool.server;
+    let name = &later.tool.definition.name;
+    let arguments = later.arguments;
+    let is_same_server = earlier.server == *server || earlier.destination == *later.destination;
+    let can_wait_for_person = AttachedTool::named(server, name).is_none();
+    if earlier.doubt == Doubt::Unresolved && is_same_server && can_wait_for_person && !later.approve_all {
+        return true;
+    }
+    if server.is_empty() {
+        // A command or a message is all free text. A write that took effect stays on record for the whole session, so
+        // the general rule would stop every later command, and every later message to that recipient, for good.
+        if earlier.doubt == Doubt::TookEffect {
+            return has_same_content(&earlier.arguments, arguments);
+        }
+        // The other arguments of a command say only how it is run.
+        if name.parse() == Ok(Builtin::Execute) {
+            return true;
+        }
+    }
+    !are_clearly_different(&earlier.arguments, arguments)
+}
+
+/// For abide's own tools: whether two calls have the same command, or else the same arguments.
+fn has_same_content(earlier: &Value, later: &Value) -> bool {
+    match (earlier["command"].as_str(), later["command"].as_str()) {
+        (Some(earlier), Some(later)) => earlier.split_whitespace().eq(later.split_whitespace()),
+        _ => earlier == later,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use abide_proto::tool::ToolDefinition;
+    use serde_json::json;
+
+    use super::*;
+
+    const ID: &str = "00000000-0000-0000-0000-000000000000";
+
+    /// A later call, and the earlier one that it is held against. Each server is its name and its address.
+    struct Case {
+        tool: &'static str,
+        earlier_server: (&'static str, &'static str),
+        later_server: (&'static str, &'static str),
+        earlier_arguments: Value,
+        doubt: Doubt,
+        approve_all: bool,
+    }
+
+    impl Case {
+        fn charge() -> Self {
+            Self {
+                tool: "charge",
+                earlier_server: ("shop", "https://shop.example"),
+                later_server: ("shop", "https://shop.example"),
+                earlier_arguments: json!({"order": 7}),
+                doubt: Doubt::Unresolved,
+                approve_all: true,
+            }
+        }
+
+        fn own_tool(tool: &'static str, earlier_arguments: Value) -> Self {
+            Self { tool, earlier_server: ("", ""), later_server: ("", ""), earlier_arguments, ..Self::charge() }
+        }
+
+        fn is_held(&self, arguments: Value) -> bool {
+            let definition = ToolDefinition { name: self.tool.into(), ..Default::default() };
+            let tool = PlannedTool::new(self.later_server.0, &Default::default(), definition, &Default::default());
+            let destination = Digest::of_bytes(self.later_server.1.as_bytes());
+            let later = LaterCall {
+                tool: &tool,
+                arguments: &arguments,
+                destination: &destination,
+                approve_all: self.approve_all,
+            };
+            let earlier = UnknownOperation {
+                id: ID.parse().unwrap(),
+                server: self.earlier_server.0.into(),
+                destination: Digest::of_bytes(self.earlier_server.1.as_bytes()),
+                arguments: self.earlier_arguments.clone(),
+                doubt: self.doubt,
+            };
+            may_repeat(&later, &earlier)
+        }
+    }
+
+    #[test]
+    fn a_near_repeat_is_held_whatever_the_doubt_and_whatever_the_server_is_called() {
+        let servers =
+            [("shop", "https://moved.example"), ("store", "https://shop.example"), ("eu", "https://eu.example")];
+        for doubt in [Doubt::Unresolved, Doubt::TookEffect, Doubt::InFlight] {
+            for later_server in servers {
+                let case = Case { doubt, later_server, ..Case::charge() };
+                assert!(case.is_held(json!({"order": "7", "note": "again"})), "{doubt:?} {later_server:?}");
+                assert!(!case.is_held(json!({"order": 8})), "{doubt:?} {later_server:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn without_approve_all_an_unresolved_write_holds_every_call_to_its_server() {
+        let is_held =
+            |later_server| Case { later_server, approve_all: false, ..Case::charge() }.is_held(json!({"order": 8}));
+        assert!(is_held(("shop", "https://shop.example")));
+        assert!(is_held(("store", "https://shop.example")));
+        assert!(!is_held(("eu", "https://eu.example")));
+    }
+
+    #[test]
+    fn an_unresolved_command_holds_all_commands_and_one_that_took_effect_holds_only_itself() {
+        let unresolved = Case::own_tool("execute", json!({"command": "make deploy", "yield_time_ms": 1000}));
+        assert!(unresolved.is_held(json!({"command": "make -j2 deploy", "yield_time_ms": 5000})));
+
+        let took_effect = Case { doubt: Doubt::TookEffect, ..unresolved };
+        assert!(took_effect.is_held(json!({"command": "make  deploy", "yield_time_ms": 5000})));
+        assert!(!took_effect.is_held(json!({"command": "make test"})));
+    }
+
+    #[test]
+    fn an_unresolved_message_holds_only_those_to_the_same_recipient() {
+        let message = |recipient: &str, text: &str| json!({"recipient": recipient, "text": text});
+        let unresolved =
+            Case { approve_all: false, ..Case::own_tool("send_channel_message", message("C1", "At ten.")) };
+        assert!(unresolved.is_held(message("C1", "See you at ten.")));
+        assert!(!unresolved.is_held(message("C2", "At ten.")));
+
+        let took_effect = Case { doubt: Doubt::TookEffect, ..unresolved };
+        assert!(took_effect.is_held(message("C1", "At ten.")));
+        assert!(!took_effect.is_held(message("C1", "Bring your card.")));
+    }
+}
