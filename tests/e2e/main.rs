@@ -30,6 +30,7 @@ mod guards;
 mod harness;
 mod hostile;
 mod identity;
+mod late_decisions;
 mod ledger;
 mod local_stack;
 mod manual;

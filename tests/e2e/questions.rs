@@ -81,7 +81,8 @@ async fn what_a_person_sees_of_a_question_in_the_middle_of_a_call() {
         shop.model.last().results,
         [r#"{"action":"accept","content":{"seat":"window","bags":1}}"#, r#"{"action":"decline"}"#]
     );
-    insta::with_settings!({filters => vec![(r"\b[0-9a-f]{8}(-[0-9a-f-]{27})?\b", "[id]")]}, { insta::assert_snapshot!(seen) });
+    let filters = vec![(r"\b[0-9a-f]{8}(-[0-9a-f-]{27})?\b", "[id]"), (r"\d{4}-\d\d-\d\dT[\d:]{8}Z", "[time]")];
+    insta::with_settings!({filters => filters}, { insta::assert_snapshot!(seen) });
 }
 
 #[tokio::test]

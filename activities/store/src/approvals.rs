@@ -10,7 +10,9 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, mint, only, prefix_range, sql, timestamp,
+    Error, Letter, Result, Store,
+    late_decisions::Mismatch,
+    mint, only, prefix_range, sql, timestamp,
     transaction::{LockedRun, Tx},
 };
 
@@ -146,7 +148,7 @@ impl Store {
         Ok(approval)
     }
 
-    /// The first decision stands. The same one again succeeds, and another is refused.
+    /// The first decision stands. A later one succeeds only if it is the same in every part.
     pub async fn decide(&self, approval: &Approval, ruling: Ruling<'_>) -> Result<()> {
         let edited = match ruling.arguments {
             Some(arguments) => Some(self.pack(arguments).await?),
@@ -154,46 +156,38 @@ impl Store {
         };
         let (mut tx, run) = self.begin_on(approval.run).await?;
         tx.expire(&run).await?;
-        let (id, decision) = (approval.id.to_string(), ruling.decision);
+        let id = approval.id.to_string();
+        let scope = lease_scope(&approval.server, &approval.tool);
         let asked = Asked::load(tx.db(), &id).await?;
-        let edit = match &edited {
-            Some(packed) => Some(tx.put(packed).await?).filter(|digest| *digest != asked.arguments),
+        let edited = match &edited {
+            Some(packed) => Some(tx.put(packed).await?),
             None => None,
         };
-        let repeated = asked.decision == Some(decision) && edit.is_none();
         if asked.decision.is_none() {
-            if let Some(arguments) = &edit {
-                sql::query("UPDATE approvals SET arguments = $2 WHERE id = $1")
-                    .bind(&id)
-                    .bind(Text(arguments))
-                    .execute(tx.db())
-                    .await?;
-                let update =
-                    sql::query("UPDATE calls SET arguments = $3, edited = TRUE WHERE run_id = $1 AND approval_id = $2");
-                update.bind(Text(run.id())).bind(&id).bind(Text(arguments)).execute(tx.db()).await?;
+            if let Some(arguments) = edited.filter(|arguments| *arguments != asked.arguments) {
+                tx.replace_arguments(&run, &id, &arguments).await?;
             }
-            tx.settle_approval(&run, &id, decision, ruling.by, ruling.comment).await?;
-        }
-        if asked.decision.is_none() || repeated {
+            tx.settle_approval(&run, &id, ruling.decision, ruling.by, ruling.comment).await?;
             if ruling.lease {
-                tx.lease(&run, lease_scope(&approval.server, &approval.tool), ruling.by).await?;
+                tx.lease(&run, scope, ruling.by).await?;
             }
             return tx.commit().await;
         }
-        let select = sql::query_as("SELECT decision, decided_by, decided_at FROM approvals WHERE id = $1");
-        let (Text(first), by, at): (Text<Decision>, String, i64) = select.bind(&id).fetch_one(tx.db()).await?;
-        tx.commit().await?;
-        let at = format!("{:.0}", timestamp(at));
-        match first {
-            first if first == decision => {
-                Err(Error::Refused(format!("this call was already approved by {by} at {at}, with other arguments")))
+
+        let closed = tx.closed_approval(approval).await?;
+        let mut mismatch = closed.mismatch(&ruling, edited.as_ref());
+        // Granting a lease a second time would extend it to tools that have changed since the first.
+        if mismatch.is_none() && ruling.lease && !tx.has_lease(&run, scope).await? {
+            if run.stopping {
+                mismatch = Some(Mismatch::TooLateForAll);
+            } else {
+                tx.lease(&run, scope, ruling.by).await?;
             }
-            Decision::Withdrawn => Err(Error::Refused(format!(
-                "this approval was withdrawn at {at}, since its run was stopped or its call changed; `abide inbox` has the open ones"
-            ))),
-            first => Err(Error::Refused(format!(
-                "this call was already {first} by {by} at {at}, and the first decision stands"
-            ))),
+        }
+        tx.commit().await?;
+        match mismatch {
+            Some(mismatch) => Err(Error::Refused(self.explain_decision(&closed, mismatch).await?)),
+            None => Ok(()),
         }
     }
 
@@ -304,6 +298,20 @@ impl Tx<'_> {
         self.settle_approvals(run, open, Decision::Withdrawn, "abide").await
     }
 
+    async fn replace_arguments(&mut self, run: &LockedRun, approval: &str, arguments: &Digest) -> Result<()> {
+        let update = sql::query("UPDATE approvals SET arguments = $2 WHERE id = $1");
+        update.bind(approval).bind(Text(arguments)).execute(self.db()).await?;
+        let update =
+            sql::query("UPDATE calls SET arguments = $3, edited = TRUE WHERE run_id = $1 AND approval_id = $2");
+        update.bind(Text(run.id())).bind(approval).bind(Text(arguments)).execute(self.db()).await?;
+        Ok(())
+    }
+
+    async fn has_lease(&mut self, run: &LockedRun, scope: &str) -> Result<bool> {
+        let select = sql::query("SELECT 1 FROM leases WHERE run_id = $1 AND scope = $2");
+        Ok(select.bind(run.family_id).bind(scope).fetch_optional(self.db()).await?.is_some())
+    }
+
     /// It holds for the run's whole family. Also approves what is open in its scope, except where the person has something new to weigh.
     async fn lease(&mut self, run: &LockedRun, scope: &str, by: &str) -> Result<()> {
         let insert = sql::query(
@@ -312,11 +320,12 @@ impl Tx<'_> {
         insert.bind(run.family_id).bind(scope).execute(self.db()).await?;
         let select = "SELECT a.run_id, a.id, c.server, c.tool FROM runs r JOIN approvals a ON a.run_id = r.id
                       JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
-                      WHERE r.family_id = $1 AND a.decision IS NULL AND a.source NOT IN ('drift', 'unknown_outcome') ORDER BY a.ordinal";
+                      WHERE r.family_id = $1 AND a.decision IS NULL AND a.source NOT IN ('access', 'drift', 'unknown_outcome') ORDER BY a.ordinal";
         let open: Vec<(Text<RunId>, String, String, String)> =
             sql::query_as(select).bind(run.family_id).fetch_all(self.db()).await?;
         for (Text(member), id, ..) in open.into_iter().filter(|(.., server, tool)| lease_scope(server, tool) == scope) {
             let member = self.lock(member).await?;
+            self.expire(&member).await?;
             self.settle_approval(&member, &id, Decision::Approved, by, None).await?;
         }
         Ok(())

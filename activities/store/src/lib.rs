@@ -23,6 +23,7 @@ mod fork;
 mod harnesses;
 mod health;
 mod hosts;
+mod late_decisions;
 mod ledger;
 mod live;
 mod logins;

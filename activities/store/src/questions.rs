@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, from_json, mint, only, prefix_range, sql, timestamp, to_json,
+    Letter, Result, Store, from_json, mint, only, prefix_range, sql, timestamp, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -93,17 +93,15 @@ impl Store {
     pub async fn answer(&self, question: &Question, answer: &Answer, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(question.run).await?;
         if tx.close_question(&run, question.id, answer, by).await? {
+            // The task may have found no answer a moment ago, and be about to time out. Its step is now stale, so it
+            // is made again and finds this answer.
+            let invalidate = "UPDATE tasks SET revision = revision + 1 WHERE run_id = $1 AND question_id = $2";
+            sql::query(invalidate).bind(Text(run.id())).bind(Text(question.id)).execute(tx.db()).await?;
             tx.post(run.id(), Letter::Decided(question.id.into())).await?;
             return tx.commit().await;
         }
         drop(tx);
-        match self.answer_to(question.id).await? {
-            Some(first) if first == *answer => Ok(()),
-            Some(Answer { action: Action::Cancel, .. }) => Err(Error::Refused(
-                "this question was withdrawn, since its call has ended; `abide inbox` has the open ones".into(),
-            )),
-            _ => Err(Error::Refused("this question has another answer already, and the first stands".into())),
-        }
+        self.check_late_answer(question, answer).await
     }
 
     /// For a repeatable call. A write's `input_required` is a settlement in the ledger.

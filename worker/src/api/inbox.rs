@@ -59,11 +59,11 @@ impl Api {
             approval.id
         ));
         let mask = self.mask_of(approval.run).await?;
-        let comment = request
-            .comment
-            .filter(|comment| !comment.trim().is_empty())
-            .zip(mask.as_ref())
-            .map(|(text, mask)| mask.text(&text));
+        let mut comment = request.comment.filter(|comment| !comment.trim().is_empty());
+        // A run without a mask has ended. A comment is then not stored, and only compared with the one that stands.
+        if let (Some(text), Some(mask)) = (&mut comment, &mask) {
+            *text = mask.text(text);
+        }
         let arguments =
             request.arguments_json.map(|json| object("the arguments", &json)).transpose()?.map(Value::Object);
         if let Some((arguments, mask)) = arguments.as_ref().zip(mask) {

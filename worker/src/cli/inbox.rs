@@ -80,10 +80,14 @@ pub async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Resu
         output::json(&decided);
     } else {
         let attach = globals.suggest(format_args!("attach {}", short(approval.run)));
-        let lease = match approval.server.as_str() {
-            _ if !all => String::new(),
-            "" => format!(", as are this run's other {}", lease_scope("", &approval.tool)),
-            server => format!(", as are this run's other calls to {server}"),
+        let others = match approval.server.as_str() {
+            "" => lease_scope("", &approval.tool).to_owned(),
+            server => format!("calls to {server}"),
+        };
+        let lease = if all {
+            format!(", as are this run's open and later {others}, except those with something new to weigh")
+        } else {
+            String::new()
         };
         let tool = render::tool_name(&approval.server, &approval.tool);
         output::out(format_args!("{tool} is {decision}{lease}. Follow its run with `{attach}`."));

@@ -1,0 +1,96 @@
+//! Decisions and answers that come second. One succeeds only if what it asks for is what stands.
+
+use abide_proto::{contract::TaskStep, question::Action};
+use abide_store::{Saved, TaskChange, TaskState};
+use abide_tests::Host;
+use serde_json::json;
+
+use crate::{
+    flows::{Flows, text},
+    shop::{Shop, calls, charge},
+};
+
+async fn assert_refused(shop: &Shop, command: &[&str], stands: &[&str]) {
+    let refusal = shop.abide(command).await.exits(1).stderr;
+    assert!(stands.iter().all(|part| refusal.contains(part)), "{refusal}");
+}
+
+#[tokio::test]
+async fn approving_what_was_shown_is_refused_once_an_edit_has_won() {
+    let shop = Shop::playing([calls([charge(20), charge(30)])]).await;
+    let run = shop.run(&[]).await;
+    let approvals = shop.approvals(&run).await;
+    let edit = ["approve", &approvals[0], "--args", r#"{"n":500}"#];
+    shop.abide(&edit).await.exits(0);
+
+    let stands = ["already approved by ada", r#"{"n":500}"#];
+    assert_refused(&shop, &["approve", &approvals[0]], &stands).await;
+    assert_refused(&shop, &["approve", &approvals[0], "--args", &charge(20).1.to_string()], &stands).await;
+    assert_refused(&shop, &["approve", &approvals[0], "--all"], &stands).await;
+    assert_refused(&shop, &["reject", &approvals[0]], &stands).await;
+    let mut host = Host::ready(&shop, &["--allow-approvals"]).await;
+    let refusal = host.refusal("approval_decide", json!({"approval": approvals[0], "decision": "approved"})).await;
+    assert!(refusal.to_string().contains("with other arguments"), "{refusal}");
+    shop.abide(&edit).await.exits(0);
+    // The `--all` that was refused has approved nothing.
+    assert_eq!(shop.approvals(&run).await, approvals[1..]);
+
+    let rejection = ["reject", &approvals[1], "-m", "too much"];
+    shop.abide(&rejection).await.exits(0);
+    shop.completed(&run).await;
+    shop.abide(&rejection).await.exits(0);
+    assert_refused(&shop, &["reject", &approvals[1], "-m", "try 25"], &["your comment was not passed on"]).await;
+    assert_refused(&shop, &[&edit[..], &["--all"]].concat(), &["no other call was approved"]).await;
+    assert_eq!(shop.tools.charges(), [500]);
+}
+
+#[tokio::test]
+async fn an_approval_that_did_not_let_its_call_run_is_not_confirmed() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    let first = shop.approvals(&run).await.remove(0);
+    shop.tools.edit(|tools| tools[0]["description"] = "Takes more money.".into());
+    shop.abide(&["approve", &first]).await.exits(0);
+    let second = shop.approvals(&run).await.remove(0);
+    assert_refused(&shop, &["approve", &first], &["another approval decides it"]).await;
+
+    for command in [["pause", &run], ["approve", &second], ["terminate", &run]] {
+        shop.abide(&command).await.exits(0);
+    }
+    assert_refused(&shop, &["approve", &second], &["it was not run"]).await;
+    assert!(shop.tools.charges().is_empty());
+}
+
+#[tokio::test]
+async fn a_late_answer_to_a_task_is_told_the_outcome_and_a_timeout_cannot_overtake_an_answer() {
+    let flows = Flows::new().await;
+    let ask = |more: &str| format!("do: [ask: {{call: human, with: {{prompt: 'Pay?', {more}}}}}]");
+
+    let run = flows.begin(&ask("timeout: PT0.1S, on_timeout: approve"), &[]).await;
+    flows.abide(&["logs", &run, "--follow"]).await.exits(0);
+    let question = flows.logged(&run, "question_asked", "question").await.remove(0);
+    let stands = ["without an answer, with the outcome `approve`"];
+    assert_refused(&flows, &["answer", text(&question), "reject"], &stands).await;
+
+    let run = flows.begin(&ask("timeout: PT1H"), &[]).await;
+    let (question, _) = flows.awaited(&run, "questions").await;
+    flows.abide(&["answer", &question, "approve"]).await.exits(0);
+    flows.abide(&["answer", &question, "approve"]).await.exits(0);
+    let stands = ["answered by ada", "with the outcome `approve`"];
+    assert_refused(&flows, &["answer", &question, "reject"], &stands).await;
+    assert_refused(&flows, &["answer", &question, "--decline"], &stands).await;
+
+    // This stands in for a worker that reads the task, finds no answer, and times it out just after one has come.
+    let run = flows.begin(&ask("timeout: PT1H"), &[]).await;
+    let (question, _) = flows.awaited(&run, "questions").await;
+    flows.abide(&["down"]).await.exits(0);
+    let select = sqlx::query_as("SELECT id, revision FROM tasks WHERE question_id = $1").bind(&question);
+    let (task, revision): (String, i64) = select.fetch_one(&mut flows.database().await).await.unwrap();
+    let store = flows.store().await;
+    let question = store.find_question("default", &question).await.unwrap();
+    store.answer(&question, &Action::Decline.into(), "ada").await.unwrap();
+    let step =
+        TaskStep { run: question.run, task: task.parse().unwrap(), node: 1, place: None, round: 0, report: None };
+    let timeout = TaskChange { state: TaskState::Completed, stops: true, ..TaskChange::default() };
+    assert!(store.save_task(&step, revision, timeout).await.unwrap() == Saved::Stale);
+}
