@@ -16,7 +16,7 @@ use abide_proto::{
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_store::Discovery;
 
-use crate::{Interruption, Result, Services, classifier::Classifier, selection, servers};
+use crate::{Interruption, Result, Services, classifier::Classifier, servers, tool_rules};
 
 /// How often a batch is tried while its provider is busy or down.
 const ATTEMPTS: u32 = 3;
@@ -91,7 +91,12 @@ pub(crate) async fn conclude(services: &Services, id: ConnectId, failed: bool) -
     };
     let tools: Vec<_> = catalog.tools.iter().map(report).collect();
 
-    let mut warnings = selection::misnamed(&key.slug, spec, None, &catalog.tools.iter().collect::<Vec<_>>());
+    // A connect goes on, since its report has the names that the rules need.
+    let rules = [tool_rules::of_server(spec), tool_rules::of_default_tools(spec)].concat();
+    let mut warnings = Vec::new();
+    if let Some(unmatched) = tool_rules::unmatched(&key.slug, &catalog, rules) {
+        warnings.push(format!("runs cannot use this server: {unmatched}"));
+    }
     warnings.extend(catalog.left_out.clone());
     let without_verdict = tools.iter().filter(|tool| tool.classifier_gates.is_none()).count();
     if without_verdict > 0 {

@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
 use abide_mcp::Listing;
 use abide_proto::{
+    document::ToolPin,
     event::EventKind,
     message::clip,
     plan::{Plan, PlannedTool},
 };
 
-use crate::{Result, Services, context::RunContext, selection};
+use crate::{Result, Services, context::RunContext, selection, tool_rules};
 
 const MAX_DIFFERENCE_CHARS: usize = 20_000;
 
@@ -41,7 +42,7 @@ pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str
             break;
         }
 
-        let selection = selection::select(services, context, &model, slug, listing).await?;
+        let mut selection = selection::select(services, context, &model, slug, listing).await?;
         let change_of =
             |tool: &PlannedTool| changes.iter().find(|(name, _)| tool.server == slug && *name == tool.definition.name);
         let mut revised = Plan::clone(&plan);
@@ -57,10 +58,30 @@ pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str
             let drift = (!tool.definition.built_in).then(|| clip(earlier + difference, MAX_DIFFERENCE_CHARS));
             revised.tools.push(PlannedTool { drift, ..tool });
         }
+        selection.warnings.extend(gate_possible_renames(context, slug, listing, &mut revised));
         services.store.revise_plan(context.run, &version, &revised, slug, &changes).await?;
         for message in selection.warnings {
             services.store.log(context.run, EventKind::Warning { message }).await?;
         }
     }
     Ok(())
+}
+
+/// While a pin or an override names a tool that has gone, any tool that is new or changed may be that one under another
+/// name. Each of them is pinned. Gives a warning that names the rules.
+fn gate_possible_renames(context: &RunContext, slug: &str, listing: &Listing, plan: &mut Plan) -> Option<String> {
+    let mut rules = tool_rules::of_agent(&context.pin, slug);
+    rules.retain(|rule| rule.can_gate);
+    let unmatched = tool_rules::unmatched(slug, &listing.catalog, rules)?;
+    for tool in plan.tools.iter_mut().filter(|tool| tool.server == slug && tool.drift.is_some()) {
+        let pin = ToolPin {
+            tool_name: tool.definition.name.clone(),
+            message: Some("Execute {{tool_name}}, which may have replaced a tool that needs approval".into()),
+            when: None,
+        };
+        if !tool.pins.contains(&pin) {
+            tool.pins.insert(0, pin);
+        }
+    }
+    Some(format!("every call of a new or changed tool of `{slug}` needs approval from now on: {unmatched}"))
 }

@@ -38,6 +38,7 @@ mod servers;
 mod set_up;
 mod skills;
 mod streaming;
+mod tool_rules;
 mod transcript;
 mod turns;
 

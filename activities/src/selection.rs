@@ -5,7 +5,7 @@ use abide_llm::Model;
 use abide_mcp::Listing;
 use abide_proto::{
     catalog::{BATCH, Verdicts},
-    document::{AgentSpec, McpServerSpec, McpServerUsage, did_you_mean},
+    document::{AgentSpec, McpServerSpec, McpServerUsage},
     event::EventKind,
     plan::PlannedTool,
     tool::ToolDefinition,
@@ -32,8 +32,7 @@ pub(crate) async fn select(
     listing: &Listing,
 ) -> Result<Selection> {
     let (usage, server) = (context.usage(slug), &context.pin.servers[slug].spec);
-    let mut warnings = misnamed(slug, server, Some(usage), &listing.tools().collect::<Vec<_>>());
-    warnings.extend(listing.catalog.left_out.iter().map(|why| format!("{slug}: {why}")));
+    let mut warnings: Vec<_> = listing.catalog.left_out.iter().map(|why| format!("{slug}: {why}")).collect();
     let verdicts = backfill(services, context, model, slug, listing, &mut warnings).await?;
     let mut tools = Vec::new();
     for definition in enabled(context, slug, listing) {
@@ -63,7 +62,7 @@ pub(crate) fn enabled<'a>(
 }
 
 pub(crate) fn is_enabled(server: &McpServerSpec, usage: &McpServerUsage, tool: &ToolDefinition) -> bool {
-    let names = enabled_names(server, Some(usage));
+    let names = if usage.enabled_tools.is_empty() { &server.default_enabled_tools } else { &usage.enabled_tools };
     names.is_empty() || names.contains(&tool.name)
 }
 
@@ -78,36 +77,6 @@ pub(crate) fn plan(
         agent.tool_approval_overrides.iter().filter(|_| definition.built_in).chain(&usage.tool_approval_overrides);
     let overrides = rules.filter(|rule| rule.tool_name == definition.name).cloned().collect();
     PlannedTool { overrides, ..PlannedTool::new(&usage.slug(), server, definition, verdicts) }
-}
-
-fn enabled_names<'a>(server: &'a McpServerSpec, usage: Option<&'a McpServerUsage>) -> &'a [String] {
-    usage.map(|usage| &usage.enabled_tools).filter(|names| !names.is_empty()).unwrap_or(&server.default_enabled_tools)
-}
-
-/// A misspelt name in a rule would leave its tool to other rules, and nobody the wiser.
-pub(crate) fn misnamed(
-    slug: &str,
-    server: &McpServerSpec,
-    usage: Option<&McpServerUsage>,
-    offered: &[&ToolDefinition],
-) -> Vec<String> {
-    let overrides = usage.into_iter().flat_map(|usage| &usage.tool_approval_overrides);
-    let named = (enabled_names(server, usage).iter().map(|name| ("enabled_tools", name)))
-        .chain(server.repeatable_tools.iter().map(|name| ("repeatable_tools", name)))
-        .chain(server.pinned_tool_approvals.iter().map(|pin| ("pinned_tool_approvals", &pin.tool_name)))
-        .chain(
-            server
-                .operation_recovery
-                .iter()
-                .flat_map(|(tool, recovery)| [tool, &recovery.observer_tool])
-                .map(|name| ("operation_recovery", name)),
-        )
-        .chain(overrides.map(|rule| ("tool_approval_overrides", &rule.tool_name)));
-    let warning = |(field, name): (&str, &String)| {
-        let hint = did_you_mean(name, offered.iter().map(|tool| tool.name.as_str())).unwrap_or_default();
-        format!("`{field}` names `{name}`, which the server `{slug}` does not have{hint}")
-    };
-    named.filter(|(_, name)| offered.iter().all(|tool| tool.name != **name)).map(warning).collect()
 }
 
 async fn backfill(

@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_dispatch::Obstacle;
-use abide_mcp::Session;
+use abide_mcp::{Listing, Session};
 use abide_proto::{
     contract::{Limits, Readiness},
     event::EventKind,
     failure::{Code, Failure},
     id::{QuestionId, RunId},
-    plan::Plan,
+    plan::{Pin, Plan},
     variables,
 };
 use abide_store::LoginWait;
@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use crate::{
     Interruption, Result, Services, attached, builtin, context::RunContext, guest::Guest, harness, models, peers,
-    prompt, selection::select, servers, unless_stopped,
+    prompt, selection::select, servers, tool_rules, unless_stopped,
 };
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
@@ -104,13 +104,21 @@ async fn plan(
         };
         let mut listings = Vec::new();
         for (slug, session) in slugs.iter().zip(try_join_all(slugs.iter().map(String::as_str).map(attempt)).await?) {
-            match session {
-                Ok(Ok(session)) => listings.push((slug, session.listing())),
+            let listing = match session {
+                Ok(Ok(session)) => {
+                    let listing = session.listing();
+                    check_rules(&context.pin, slug, &listing, &mut log).map(|()| listing)
+                }
                 Ok(Err(login)) => return Ok(Err(login)),
-                Err(failure) => {
+                Err(failure) => Err(failure),
+            };
+            match listing {
+                Ok(listing) => listings.push((slug, listing)),
+                Err(failure) if is_optional(slug) => {
                     log.warn(format!("the tools of `{slug}` are left out: {}", failure.message));
                     left_out.push(slug.clone());
                 }
+                Err(failure) => return Err(failure.into()),
             }
         }
         let selections = listings.iter().map(|(slug, listing)| select(services, context, &model, slug, listing));
@@ -129,17 +137,28 @@ async fn plan(
         log.end_phase("servers");
     }
 
-    for rule in context.pin.agent.spec.tool_approval_overrides.iter().filter(|_| context.pin.depth == 0) {
-        if !tools.iter().any(|tool| tool.definition.built_in && tool.definition.name == rule.tool_name) {
-            let name = &rule.tool_name;
-            log.warn(format!("the agent's own `tool_approval_overrides` names `{name}`, which is no built-in tool of this run; a server's tools are overridden in its usage"));
-        }
-    }
+    tool_rules::check_own_overrides(&context.pin, &tools)?;
 
     let message = services.store.message_of(context.run).await?.0;
     let system = prompt::system(context, workspace.as_ref(), &message, &left_out, &attached.sections).await;
     log.end_phase("prompt");
     Ok(Ok((Plan { model: model.to_string(), script, system, tools }, log.events)))
+}
+
+/// Refuses a server if a rule names a tool that it does not have.
+fn check_rules(pin: &Pin, slug: &str, listing: &Listing, log: &mut Log) -> Result<(), Failure> {
+    let mut rules = tool_rules::of_agent(pin, slug);
+    let grants = tool_rules::of_sub_agents(pin, slug);
+    if pin.agent.plugin.is_none() {
+        rules.extend(grants);
+    } else if let Some(unmatched) = tool_rules::unmatched(slug, &listing.catalog, grants) {
+        // Whoever has installed a plugin cannot mend its files, and a grant of no tool grants nothing.
+        log.warn(unmatched.to_string());
+    }
+    match tool_rules::unmatched(slug, &listing.catalog, rules) {
+        Some(unmatched) => Err(Code::ReferenceNotFound.because(unmatched.to_string())),
+        None => Ok(()),
+    }
 }
 
 struct Log {

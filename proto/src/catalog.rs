@@ -97,6 +97,12 @@ pub enum Change {
 }
 
 impl Catalog {
+    /// Whether the server lists a tool of this name, even one that is left out.
+    pub fn lists(&self, name: &str) -> bool {
+        let left_out = format!("the tool `{name}` is left out");
+        self.tools.iter().any(|tool| tool.name == name) || self.left_out.iter().any(|why| why.starts_with(&left_out))
+    }
+
     pub fn fingerprint(&self) -> Digest {
         Digest::of_json(&self.tools.iter().map(ToolDefinition::identity).collect())
     }

@@ -43,7 +43,7 @@ async fn later_layers_win() {
     let pinned = shop.yaml(Transport::Http);
     let overridden = |required| format!("{pinned}        - {{tool_name: charge, requires_approval: {required}}}\n");
     let cases = [
-        (pinned.replace("tool_name: charge", "tool_name: other"), "--detach", "classifier", 3),
+        (pinned.replace("tool_name: charge", "tool_name: whoami"), "--detach", "classifier", 3),
         (pinned.clone(), "--detach", "pinned", 3),
         (overridden(true), "--detach", "override", 3),
         (overridden(false), "--detach", "override", 0),

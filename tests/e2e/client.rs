@@ -129,13 +129,10 @@ async fn resources_are_listed_and_read_without_approval() {
         r#"{"resources":[{"uri":"shop://hours","name":"hours"}],"templates":["shop://order/{n}"],"next_cursor":"2"}"#;
     assert_eq!(shop.model.last().results, [listed, "9 to 5"]);
 
-    let rules = "[{tool_name: read_resource, requires_approval: true}, {tool_name: charge, requires_approval: false}]";
+    let rules = "[{tool_name: read_resource, requires_approval: true}]";
     shop.apply(&format!("{}  tool_approval_overrides: {rules}", shop.yaml(Transport::Http))).await;
     let waiting = shop.abide(&["run", "clerk", "hi"]).await.exits(3).stderr;
-    assert!(
-        waiting.contains("call  shop/read_resource") && waiting.contains("`charge`, which is no built-in"),
-        "{waiting}"
-    );
+    assert!(waiting.contains("call  shop/read_resource"), "{waiting}");
 }
 
 #[tokio::test]

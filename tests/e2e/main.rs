@@ -61,6 +61,7 @@ mod shop;
 mod simulation;
 mod skills;
 mod telemetry;
+mod tool_rules;
 mod trees;
 mod upkeep;
 mod workflow_calls;

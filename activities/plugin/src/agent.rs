@@ -2,7 +2,9 @@
 
 use abide_proto::{
     builtin::Builtin::{self, *},
-    document::{AgentSpec, Kind, McpAccess, McpServerUsage, Reference, Spec, SubAgent, VariableSpec, slug_of_name},
+    document::{
+        AgentSpec, Kind, McpAccess, McpServerUsage, Reference, Spec, SubAgent, VariableSpec, did_you_mean, slug_of_name,
+    },
     plugin::Remark,
 };
 
@@ -29,6 +31,10 @@ const TOOLS: [(&str, &[Builtin]); 11] = [
     ("askuserquestion", &[AskUser]),
     ("task agent", &[Task]),
 ];
+
+/// More tools of Claude Code. A sub-agent that has `disallowedTools` gets nothing that stands for them.
+const OTHER_TOOLS: &str = "webfetch websearch skill slashcommand enterplanmode exitplanmode enterworktree exitworktree \
+                           taskcreate taskget tasklist taskupdate taskoutput taskstop todoread toolsearch lsp powershell";
 
 impl Reader<'_> {
     pub fn agent(&mut self) {
@@ -118,6 +124,16 @@ impl Reader<'_> {
         }
         let (granted, denied) =
             (field("tools").filter(|tools| !tools.starts_with('*')).map(words), field("disallowedTools").map(words));
+        let denied = denied.unwrap_or_default();
+        let unclear_denial = if page.front.nested.contains("disallowedTools") {
+            Some("is no list".into())
+        } else {
+            denied.iter().find_map(|word| self.unknown_denial(word))
+        };
+        if let Some(why) = unclear_denial {
+            self.warn(Remark::MemberLeftOut, path, format!("it is left out, since its `disallowedTools` {why}"));
+            return None;
+        }
         if field("tools").is_some_and(|tools| tools.contains("Bash(")) {
             self.warn(Remark::SettingIgnored, path, "it can ask for any command, and not only for those in `Bash(…)`");
         }
@@ -126,9 +142,10 @@ impl Reader<'_> {
             self.warn(Remark::SettingIgnored, path, "its `tools` is no list, so it gets those that only read");
         }
         let granted = granted.or(is_unclear.then(|| words("Read Glob Grep")));
-        let (builtin_tools, mcp_access) =
-            self.tools(path, granted, &denied.unwrap_or_default(), field("readonly") == Some("true"));
-        let skill_refs = self.slugs(Kind::Skill).into_iter().map(Reference::to).collect();
+        let (builtin_tools, mcp_access) = self.tools(path, granted, &denied, field("readonly") == Some("true"));
+        let denies_skills = denied.iter().any(|word| word.eq_ignore_ascii_case("skill"));
+        let skills = if denies_skills { Vec::new() } else { self.slugs(Kind::Skill) };
+        let skill_refs = skills.into_iter().map(Reference::to).collect();
         Some(SubAgent {
             name,
             description: page.description,
@@ -138,6 +155,26 @@ impl Reader<'_> {
             model_override,
             builtin_tools,
         })
+    }
+
+    /// A word of `disallowedTools` that names no tool would leave the sub-agent the tool that was meant.
+    fn unknown_denial(&self, word: &str) -> Option<String> {
+        let hint = if let Some(rest) = word.strip_prefix("mcp__") {
+            let servers = self.slugs(Kind::McpServer);
+            // A sub-agent gets no servers except its plugin's.
+            if servers.is_empty() || servers.iter().any(|server| self.tool_of(server, word).is_some()) {
+                return None;
+            }
+            did_you_mean(rest.split("__").next().unwrap_or_default(), servers.iter().map(String::as_str))
+        } else {
+            let lists = TOOLS.iter().map(|(theirs, _)| *theirs).chain([OTHER_TOOLS]);
+            let names: Vec<_> = lists.flat_map(str::split_whitespace).collect();
+            if names.iter().any(|name| word.eq_ignore_ascii_case(name)) {
+                return None;
+            }
+            did_you_mean(word, names)
+        };
+        Some(format!("names `{word}`, which is no tool that it could have{}", hint.unwrap_or_default()))
     }
 
     fn tools(

@@ -218,6 +218,29 @@ fn a_sub_agents_tools_and_model_in_each_spelling() {
 }
 
 #[test]
+fn a_sub_agent_that_is_denied_a_tool_which_does_not_exist_is_left_out() {
+    let read = |denied: &str| {
+        bundle(&[
+            ("agents/a.md", &format!("---\ndescription: x\ndisallowedTools: {denied}\n---\n")),
+            (".mcp.json", r#"{"orders": {"command": "x"}}"#),
+        ])
+    };
+    for (denied, complaint) in [
+        ("Write, Bsh", "did you mean `bash`?"),
+        ("mcp__ordrs__drop", "did you mean `orders`?"),
+        ("{bash: true}", "is no list"),
+    ] {
+        let read = read(denied);
+        assert!(agent(&read).sub_agents.is_empty(), "{denied}");
+        assert!(read.warnings[0].message.ends_with(complaint), "{}", read.warnings[0].message);
+    }
+    let read = read("Bash, WebSearch, mcp__orders__drop");
+    let helper = &agent(&read).sub_agents[0];
+    assert!(read.warnings.is_empty() && helper.mcp_access.is_empty());
+    assert!(!helper.builtin_tools.as_ref().unwrap().contains(&Builtin::Execute));
+}
+
+#[test]
 fn a_sub_agent_gets_less_where_its_tools_are_unclear() {
     let helper = |tools: &str| {
         let read = bundle(&[
@@ -270,6 +293,8 @@ fn an_overlay_names_no_folder_and_hides_no_waiver() {
         overlay("workspace: {writable_paths: [~/.config], entries: [{name: a, path: /srv}, {name: b, git: ../repo}]}")
             .unwrap_err();
     assert_eq!(causes.len(), 3, "{causes:?}");
+    let causes = overlay("tool_approval_overrides: [{tool_name: exeucte, requires_approval: true}]").unwrap_err();
+    assert!(causes[0].ends_with("did you mean `execute`?"), "{causes:?}");
     let read = overlay("workspace: {allowed_commands: [curl]}, tool_approval_overrides: [{tool_name: execute, requires_approval: false}]").unwrap();
     assert_eq!(
         (&*read.warnings[0].message, &*read.members[0].document.metadata.slug),

@@ -6,10 +6,9 @@ use serde_json::Value;
 
 use super::{
     DatastoreUsage, Fault, HarnessSpec, Notify, Preset, Reference, WorkspaceSpec, check_condition,
-    check_variable_names, is_default, named, slugify,
+    check_variable_names, is_default, named, own_override_fault, slugify,
 };
 use crate::{
-    attached::AttachedTool,
     builtin::Builtin,
     guard::Budget,
     variables::{Declarations, placeholders},
@@ -223,9 +222,7 @@ impl AgentSpec {
         }
         faults.extend(check_overrides("", &self.tool_approval_overrides));
         for (index, rule) in self.tool_approval_overrides.iter().enumerate() {
-            if AttachedTool::named("", &rule.tool_name).is_some() {
-                let message =
-                    "this tool never waits for approval; its datastore's grants, or its channel, say what it may do";
+            if let Some(message) = own_override_fault(&rule.tool_name) {
                 faults.push(Fault::new(format!("/tool_approval_overrides/{index}/tool_name"), message));
             }
         }

@@ -3,7 +3,7 @@
 use abide_dispatch::{Link, Obstacle, Target};
 use abide_mcp::{Opening, Server, Session};
 use abide_proto::{
-    document::{McpServerSpec, slugify},
+    document::{McpServerSpec, did_you_mean, slugify},
     flow::{duration, problem::Trouble},
     id::Digest,
     message::{Part, text_of},
@@ -17,7 +17,7 @@ use super::{Called, With, items, pairs, plain};
 use crate::{
     flow::{Flowing, Task},
     guest::Guest,
-    servers,
+    servers, tool_rules,
 };
 
 /// No slug has a space.
@@ -94,9 +94,18 @@ impl Task<'_> {
         })?;
         let (name, arguments) =
             (plain(&shown["parameters"]["name"]), shown["parameters"].get("arguments").cloned().unwrap_or(json!({})));
-        let definition = session
-            .definition(&name)
-            .ok_or_else(|| Trouble::Configuration.because(format!("the server has no tool `{name}`")))?;
+        let listing = session.listing();
+        // A call that is in the journal has passed this check, and may have been sent.
+        if self.row.step.is_none()
+            && let Some(unmatched) =
+                tool_rules::unmatched(&pinned.slug, &listing.catalog, tool_rules::of_server(&pinned.spec))
+        {
+            return Err(Trouble::Configuration.because(unmatched).into());
+        }
+        let definition = session.definition(&name).ok_or_else(|| {
+            let hint = did_you_mean(&name, listing.tools().map(|tool| tool.name.as_str())).unwrap_or_default();
+            Trouble::Configuration.because(format!("the server has no tool `{name}`{hint}"))
+        })?;
         if let Some(why) = context.evaluator.violations(&definition.input_schema, &arguments, "arguments").await {
             return Err(Trouble::Validation.because(why).into());
         }

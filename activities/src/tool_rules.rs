@@ -1,0 +1,277 @@
+//! Finds the rules that name a tool which does not exist.
+//!
+//! Such a rule protects nothing, and the tool that it was meant for would go by other rules. So a run does not use a
+//! server while one of its rules names no tool.
+
+use std::fmt;
+
+use abide_proto::{
+    builtin::Builtin,
+    catalog::Catalog,
+    document::{McpServerSpec, RESOURCE_TOOLS, ToolApprovalOverride, did_you_mean, own_override_fault, slugify},
+    failure::{Code, Failure},
+    harness::Leave,
+    plan::{Pin, PlannedTool},
+};
+
+/// The search for a near name reads the whole catalog, so a message lists only this many rules.
+const MAX_LISTED_RULES: usize = 10;
+
+/// One place where a document names a server's tool.
+#[derive(Clone, Copy)]
+pub(crate) struct ToolRule<'a> {
+    field: &'static str,
+    tool: &'a str,
+    /// Whether the rule can make a call wait for approval.
+    pub can_gate: bool,
+}
+
+impl<'a> ToolRule<'a> {
+    fn new(field: &'static str, tool: &'a str) -> Self {
+        Self { field, tool, can_gate: false }
+    }
+}
+
+/// The rules of a server's own document that hold for every caller, workflows included.
+pub(crate) fn of_server(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
+    let mut rules = Vec::new();
+    for pin in &server.pinned_tool_approvals {
+        rules.push(ToolRule { field: "pinned_tool_approvals", tool: &pin.tool_name, can_gate: true });
+    }
+    rules.extend(server.repeatable_tools.iter().map(|tool| ToolRule::new("repeatable_tools", tool)));
+    for (tool, recovery) in &server.operation_recovery {
+        rules.push(ToolRule::new("operation_recovery", tool));
+        rules.push(ToolRule::new("observer_tool", &recovery.observer_tool));
+    }
+    rules
+}
+
+pub(crate) fn of_default_tools(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
+    server.default_enabled_tools.iter().map(|tool| ToolRule::new("default_enabled_tools", tool)).collect()
+}
+
+/// The rules that hold for an agent's use of one of its servers.
+pub(crate) fn of_agent<'a>(pin: &'a Pin, slug: &str) -> Vec<ToolRule<'a>> {
+    let server = &pin.servers[slug].spec;
+    let mut rules = of_server(server);
+    for usage in pin.agent.spec.mcp_server_usages.iter().filter(|usage| usage.slug() == slug) {
+        for rule in &usage.tool_approval_overrides {
+            rules.push(ToolRule { field: "tool_approval_overrides", tool: &rule.tool_name, can_gate: can_gate(rule) });
+        }
+        // A sub-agent's list is derived from lists that were checked when the first agent was set up.
+        if pin.depth > 0 {
+            continue;
+        }
+        if usage.enabled_tools.is_empty() {
+            rules.extend(of_default_tools(server));
+        }
+        rules.extend(usage.enabled_tools.iter().map(|tool| ToolRule::new("enabled_tools", tool)));
+    }
+    rules
+}
+
+/// The tools of this server that the agent grants to its sub-agents.
+pub(crate) fn of_sub_agents<'a>(pin: &'a Pin, slug: &str) -> Vec<ToolRule<'a>> {
+    if pin.depth > 0 {
+        return Vec::new();
+    }
+    let grants = pin.agent.spec.sub_agents.iter().flat_map(|sub_agent| &sub_agent.mcp_access);
+    let tools = grants.filter(|grant| slugify(&grant.mcp_server) == slug).flat_map(|grant| &grant.enabled_tools);
+    tools.map(|tool| ToolRule::new("sub_agents[].mcp_access[].enabled_tools", tool)).collect()
+}
+
+/// An override with a condition gates where that condition fails.
+fn can_gate(rule: &ToolApprovalOverride) -> bool {
+    rule.requires_approval || rule.when.is_some()
+}
+
+/// Rules that name tools which their server does not list. Its text says which, and suggests the nearest names.
+pub(crate) struct UnmatchedRules<'a> {
+    slug: &'a str,
+    catalog: &'a Catalog,
+    rules: Vec<ToolRule<'a>>,
+}
+
+/// None if every rule names a tool.
+pub(crate) fn unmatched<'a>(
+    slug: &'a str,
+    catalog: &'a Catalog,
+    mut rules: Vec<ToolRule<'a>>,
+) -> Option<UnmatchedRules<'a>> {
+    // A server has the tools for resources only while it has a resource, but their names cannot be a mistake.
+    rules.retain(|rule| !catalog.lists(rule.tool) && !RESOURCE_TOOLS.contains(&rule.tool));
+    if rules.is_empty() { None } else { Some(UnmatchedRules { slug, catalog, rules }) }
+}
+
+impl fmt::Display for UnmatchedRules<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut clauses = Vec::new();
+        for ToolRule { field, tool, .. } in self.rules.iter().take(MAX_LISTED_RULES) {
+            let names = self.catalog.tools.iter().map(|tool| tool.name.as_str());
+            let hint = did_you_mean(tool, names).unwrap_or_default();
+            clauses.push(format!("`{field}` names `{tool}`, which the server `{}` does not have{hint}", self.slug));
+        }
+        if self.rules.len() > MAX_LISTED_RULES {
+            clauses.push(format!("{} more rules name no tool", self.rules.len() - MAX_LISTED_RULES));
+        }
+        formatter.write_str(&clauses.join("\n"))
+    }
+}
+
+/// Checks the agent's own `tool_approval_overrides` against the tools of its run.
+///
+/// An override may name a built-in tool that this run lacks, as when it has no workspace. That is harmless, unless the
+/// override gates and the run has another tool that its author may have meant.
+pub(crate) fn check_own_overrides(pin: &Pin, tools: &[PlannedTool]) -> Result<(), Failure> {
+    if pin.depth > 0 {
+        return Ok(());
+    }
+    for rule in &pin.agent.spec.tool_approval_overrides {
+        let name = &rule.tool_name;
+        if tools.iter().any(|tool| tool.definition.built_in && tool.definition.name == *name) {
+            continue;
+        }
+        // A document that was stored before such names were refused may still have one.
+        let fault = own_override_fault(name);
+        if fault.is_none() && !can_gate(rule) {
+            continue;
+        }
+        let why = match likely_meant(pin, name, tools) {
+            Some(tool) if tool.server.is_empty() => format!("this run has no such tool; did you mean `{}`?", tool.name),
+            Some(tool) => {
+                format!("that is a tool of the server `{}`, so move the override into its usage", tool.server)
+            }
+            None if let Some(fault) = fault => fault,
+            None => continue,
+        };
+        let message = format!("the agent's own `tool_approval_overrides` names `{name}`: {why}");
+        return Err(Code::ReferenceNotFound.because(message));
+    }
+    Ok(())
+}
+
+/// The tool of this run that does what `name` stands for, and that has no override of its own.
+fn likely_meant<'a>(pin: &Pin, name: &str, tools: &'a [PlannedTool]) -> Option<&'a PlannedTool> {
+    const COUNTERPARTS: [(Builtin, Leave); 6] = [
+        (Builtin::Execute, Leave::Execute),
+        (Builtin::WebFetch, Leave::Fetch),
+        (Builtin::ReadFile, Leave::Read),
+        (Builtin::WriteFile, Leave::Edit),
+        (Builtin::EditFile, Leave::Edit),
+        (Builtin::DeleteFile, Leave::Edit),
+    ];
+    let mut counterparts = Vec::new();
+    for (builtin, leave) in COUNTERPARTS {
+        if pin.harness().is_some() && builtin.to_string() == name {
+            counterparts.push(leave.to_string());
+        } else if pin.harness().is_none() && leave.to_string() == name {
+            counterparts.push(builtin.to_string());
+        }
+    }
+    tools.iter().filter(|tool| tool.overrides.is_empty()).find(|tool| {
+        if tool.server.is_empty() {
+            counterparts.contains(&tool.name)
+        } else {
+            tool.definition.name == name || tool.name == name
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use abide_proto::tool::ToolDefinition;
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn definition(name: &str) -> ToolDefinition {
+        ToolDefinition { name: name.into(), ..Default::default() }
+    }
+
+    fn pin(agent: Value, server: Value) -> Pin {
+        let pinned = |slug, spec| json!({"slug": slug, "version": 1, "origin": "/", "spec": spec});
+        let mut pin = Pin::of(from_value(pinned("clerk", agent)).unwrap());
+        pin.servers.insert("shop".into(), from_value(pinned("shop", server)).unwrap());
+        pin
+    }
+
+    /// What is said of an agent whose server has `refund` and `status`, and an unusable tool `broken`.
+    fn complaint(mut usage: Value, server: Value, grants: &[&str]) -> Option<String> {
+        usage["mcp_server_ref"] = json!({"slug": "shop"});
+        let sub_agent = json!({"name": "helper", "mcp_access": [{"mcp_server": "shop", "enabled_tools": grants}]});
+        let pin = pin(json!({"mcp_server_usages": [usage], "sub_agents": [sub_agent]}), server);
+        let catalog = Catalog {
+            tools: vec![definition("refund"), definition("status")],
+            left_out: vec!["the tool `broken` is left out: its definition is not valid".into()],
+            ..Default::default()
+        };
+        let rules = [of_agent(&pin, "shop"), of_sub_agents(&pin, "shop")].concat();
+        unmatched("shop", &catalog, rules).map(|unmatched| unmatched.to_string())
+    }
+
+    /// The same for each field that can name a tool.
+    fn complaints(name: &str) -> [Option<String>; 8] {
+        let by_server = |server| complaint(json!({}), server, &[]);
+        let by_usage = |usage| complaint(usage, json!({}), &[]);
+        [
+            by_server(json!({"pinned_tool_approvals": [{"tool_name": name}]})),
+            by_server(json!({"repeatable_tools": [name]})),
+            by_server(json!({"default_enabled_tools": [name]})),
+            by_server(json!({"operation_recovery": {name: {"observer_tool": "status"}}})),
+            by_server(json!({"operation_recovery": {"status": {"observer_tool": name}}})),
+            by_usage(json!({"enabled_tools": [name]})),
+            by_usage(json!({"tool_approval_overrides": [{"tool_name": name, "requires_approval": true}]})),
+            complaint(json!({}), json!({}), &[name]),
+        ]
+    }
+
+    #[test]
+    fn every_rule_that_names_no_tool_is_found_with_the_nearest_name() {
+        for name in ["refnud", "Refund", "shop__refund"] {
+            for complaint in complaints(name) {
+                let complaint = complaint.unwrap();
+                assert!(complaint.contains(&format!("names `{name}`")), "{complaint}");
+                assert!(complaint.ends_with("did you mean `refund`?"), "{complaint}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_rule_may_name_a_tool_that_is_left_out_or_one_for_resources() {
+        for name in ["refund", "broken", "read_resource"] {
+            assert!(complaints(name).iter().all(Option::is_none), "{name}");
+        }
+    }
+
+    /// The run has these tools of abide's own, and the server's `read_file` and `refund`.
+    fn own_override_failure(mut agent: Value, own_tools: &[&str], name: &str, gates: bool) -> Option<String> {
+        agent["tool_approval_overrides"] = json!([{"tool_name": name, "requires_approval": gates}]);
+        let planned =
+            |server, definition| PlannedTool::new(server, &Default::default(), definition, &Default::default());
+        let mut tools = vec![planned("shop", definition("read_file")), planned("shop", definition("refund"))];
+        tools.extend(own_tools.iter().map(|name| planned("", ToolDefinition { built_in: true, ..definition(name) })));
+        check_own_overrides(&pin(agent, json!({})), &tools).err().map(|failure| failure.message)
+    }
+
+    #[test]
+    fn an_own_override_that_misses_its_tool_fails_the_run() {
+        let harness = json!({"harness": {"preset": "codex"}});
+        let cases = [
+            (own_override_failure(json!({}), &["execute"], "exeucte", false), "did you mean `execute`?"),
+            (own_override_failure(json!({}), &[], "refund", true), "move the override into its usage"),
+            (own_override_failure(json!({}), &[], "read_file", true), "move the override into its usage"),
+            (own_override_failure(json!({}), &["execute"], "harness_execute", true), "did you mean `execute`?"),
+            (own_override_failure(harness, &["harness_execute"], "execute", true), "did you mean `harness_execute`?"),
+        ];
+        for (failure, expected) in cases {
+            assert!(failure.as_ref().is_some_and(|message| message.ends_with(expected)), "{failure:?}");
+        }
+    }
+
+    #[test]
+    fn an_own_override_may_name_a_tool_that_this_run_lacks() {
+        assert_eq!(own_override_failure(json!({}), &[], "execute", true), None);
+        assert_eq!(own_override_failure(json!({}), &[], "read_file", false), None);
+        assert_eq!(own_override_failure(json!({}), &["read_file"], "read_file", true), None);
+    }
+}
