@@ -16,6 +16,7 @@ spec:
 
     Answer with what you changed, what you ran, and anything that you could not do.
   workspace:
-    # These run without asking. They run the project's code, the agent's edits included, under confinement.
+    # These run without asking. They run the project's code, the agent's edits included, so they have no network and see only
+    # toolchains of your home. To install a dependency, the agent asks you for the network.
     allowed_commands: [cargo test, cargo check, npm test, pytest, go test, git status, git diff, git log]
   execution_config: {max_tool_rounds: 100}

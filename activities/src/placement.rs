@@ -80,8 +80,9 @@ fn check_workspace_posture(services: &Services, pin: &Pin) -> Result<(), Failure
         Origin::Folder(_) => false,
         Origin::Copy => true,
     };
-    let why = if !services.has_folders() && !pin.workspace().writable_paths.is_empty() {
-        "a worker in cloud mode, or with sandboxes in containers, has no `writable_paths`; remove them"
+    let names_paths = !pin.workspace().readable_paths.is_empty() || !pin.workspace().writable_paths.is_empty();
+    let why = if !services.has_folders() && names_paths {
+        "a worker in cloud mode, or with sandboxes in containers, has no `writable_paths` and no `readable_paths`; remove them"
     } else if !services.has_folders() && !pin.setting.entries().iter().all(is_remote) {
         "a worker in cloud mode, or with sandboxes in containers, works only in repositories that it clones over HTTP; give one of those, or attach the files"
     } else if !services.runs_programs() && pin.builtins().contains(&Builtin::Execute) {

@@ -68,6 +68,10 @@ async fn describe(pin: &Pin, workspace: &Handle) -> String {
             "Commands can write only here and in $TMPDIR. Git's own data is read-only: do not stage, commit or stash."
                 .into(),
         );
+        let hosts = pin.hosts_for_commands().join("`, `");
+        if !hosts.is_empty() {
+            lines.push(format!("Commands can reach these hosts without asking: `{hosts}`."));
+        }
         let allowed = pin.workspace().allowed_commands.join("`, `");
         lines.extend(
             (!allowed.is_empty())

@@ -1,8 +1,12 @@
 //! The built-in tools, and which of their calls need approval.
 
+pub mod access;
+pub mod hosts;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::{access::AccessRequest, hosts::HostRule};
 use crate::{document::WorkspaceSpec, workspace::is_secret};
 
 #[derive(
@@ -98,6 +102,14 @@ pub fn lease_scope<'a>(server: &'a str, tool: &'a str) -> &'a str {
 }
 
 impl Gate {
+    /// The start of the question, if the call is a command that asks for more than its confinement allows.
+    pub fn access_question(&self, arguments: &Value) -> Option<String> {
+        match self {
+            Self::CommandsExcept(_) => AccessRequest::in_arguments(arguments).question(),
+            _ => None,
+        }
+    }
+
     /// Without arguments, whether any call could need it.
     pub fn stops(&self, arguments: Option<&Value>) -> bool {
         let text = |key: &str| arguments.and_then(|arguments| arguments[key].as_str());
@@ -128,11 +140,9 @@ fn allows_command(allowed: &[String], line: &str) -> bool {
 
 /// `*.example.com` stands for its subdomains.
 pub fn allows_host(allowed: &[String], url: &url::Url) -> bool {
-    let host = url.host_str().unwrap_or_default();
-    allowed.iter().map(|name| name.to_lowercase()).any(|name| match name.strip_prefix("*.") {
-        Some(domain) => host.ends_with(&format!(".{domain}")),
-        None => host == name,
-    })
+    let Some(host) = url.host().map(|host| host.to_owned()) else { return false };
+    let port = url.port_or_known_default().unwrap_or_default();
+    allowed.iter().filter_map(|entry| HostRule::parse(entry)).any(|rule| rule.allows(&host, port))
 }
 
 #[cfg(test)]

@@ -193,6 +193,8 @@ pub enum Source {
     Pinned,
     Override,
     Lease,
+    /// A command asks for the network or a path.
+    Access,
     Drift,
     ApproveAll,
     UnknownOutcome,

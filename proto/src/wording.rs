@@ -92,6 +92,7 @@ pub fn why_it_asks(source: Source) -> &'static str {
         Source::Annotation => "its server marks this tool as writing",
         Source::Builtin => "this built-in tool needs approval for such a call",
         Source::Workflow => "the workflow has this call",
+        Source::Access => "the command asks for more than its confinement allows",
         Source::Drift => "this tool has changed during the run",
         Source::Pinned => "the server's file pins this tool",
         Source::Override => "the agent's file asks for it",

@@ -1,5 +1,7 @@
 //! An agent's commands, and what confinement keeps them and the file tools from.
 
+mod confinement;
+
 use std::time::Instant;
 
 use abide_tests::{Gate, Model, Play, eventually};
@@ -78,7 +80,9 @@ async fn a_command_reaches_neither_abide_nor_what_is_outside() {
     coder.stack.set("UNDECLARED", "of the worker");
     coder.abide(&["up"]).await.exits(0);
     let env = json!({"H": {"default": coder.home()}, "ABIDE": {"default": coder.binary}, "WORKER": {"default": coder.worker_pid().await}});
-    coder.define(json!({"env": env, "workspace": {"writable_paths": ["~/open"]}})).await;
+    coder
+        .define(json!({"env": env, "workspace": {"readable_paths": ["~/outside.txt"], "writable_paths": ["~/open"]}}))
+        .await;
     coder.completed(&coder.run_in_repo().await).await;
 
     let results = coder.results();

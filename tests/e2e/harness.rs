@@ -234,7 +234,9 @@ async fn one_that_cannot_load_its_session_gets_a_digest() {
 async fn a_write_that_it_asks_for_again_is_sent_once_unless_it_insists() {
     let (hasty, [one, two]) = (Play::call("!hasty", charge(1).1), [1, 2].map(|n| calls([charge(n)])));
     let peek = |command: &str| Play::call("!peek", json!({"command": command}));
-    let until = |file| peek(&format!("until [ -e ../{file} ]; do sleep 0.05; done"));
+    // The harness cannot see the home, and a file in its workspace would be reviewed.
+    let signals = tempfile::tempdir().unwrap();
+    let until = |file| peek(&format!("until [ -e {}/{file} ]; do sleep 0.05; done", signals.path().display()));
     let shop = scripted(vec![
         ("#retry", vec![hasty.clone(), until("retry"), hasty.clone(), calls([("lookup", json!({"n": 1}))])]),
         ("#die", vec![hasty, until("die"), peek("kill $PPID"), one.clone()]),
@@ -246,7 +248,7 @@ async fn a_write_that_it_asks_for_again_is_sent_once_unless_it_insists() {
     let waiting = async |word: &str| {
         let run = shop.start(&["clerk", &format!("#{word}"), "--workspace", "work"]).await;
         let approval = shop.approvals(&run).await.remove(0);
-        shop.write(word, "");
+        fs::write(signals.path().join(word), "").unwrap();
         (run, approval)
     };
 

@@ -25,7 +25,11 @@ async fn npm_install_works_under_confinement() {
     let command = format!(
         "npm install greeting --registry {registry} --no-audit --no-update-notifier && cat node_modules/greeting/built && node -p 'require(`greeting`)'"
     );
-    let model = Model::playing([Play::call("!execute", json!({"command": command, "yield_time_ms": 200_000}))]).await;
+    let model = Model::playing([Play::call(
+        "!execute",
+        json!({"command": command, "network": true, "yield_time_ms": 200_000}),
+    )])
+    .await;
     stack.use_model(&model);
     stack.write("app/package.json", "{}");
     stack.write("app/.gitignore", "node_modules");

@@ -19,11 +19,12 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[error("{0}")]
 struct Misuse(String);
 
-/// The binary is also the helper that confines a command, the one that evaluates expressions, and a harness's way to its gateway.
+/// The binary is also the helper that confines a command, the one that holds its network, the one that evaluates expressions, and a harness's way to its gateway.
 pub fn main() -> std::process::ExitCode {
     match &std::env::args_os().collect::<Vec<_>>()[..] {
         #[cfg(target_os = "linux")]
         [_, first, rest @ ..] if first == abide_executor::confine::HELPER => abide_executor::confine::main(rest),
+        [_, first, rest @ ..] if first == abide_executor::network::HELPER => abide_executor::network::main(rest),
         [_, first] if first == abide_activities::jq::HELPER => abide_activities::jq::main(),
         [_, first] if first == abide_activities::acp::HELPER => abide_activities::acp::bridge(),
         _ => cli::main(),

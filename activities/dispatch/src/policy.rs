@@ -45,8 +45,10 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
         layers.push((Source::Override, rule.requires_approval || failed, rule.message.as_ref()));
     }
     let Circumstances { leased, drifted, approve_all, unknown_outcome } = circumstances;
+    let access_question = tool.gate.as_ref().and_then(|(gate, _)| gate.access_question(arguments?));
     let later = [
         (leased, Source::Lease, false),
+        (access_question.is_some(), Source::Access, true),
         (drifted, Source::Drift, true),
         (approve_all, Source::ApproveAll, false),
         (unknown_outcome, Source::UnknownOutcome, true),
@@ -55,7 +57,9 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
 
     let (source, gated, _) = *layers.last().expect("the first layer always applies");
     let template = layers.iter().rev().find_map(|(.., message)| message.filter(|message| !message.is_empty()));
-    Judgement { source, gated, template: template.cloned().unwrap_or("Execute {{tool_name}}".into()) }
+    let template = template.map_or("Execute {{tool_name}}", String::as_str);
+    // It comes first, so that a long command cannot push it out of sight.
+    Judgement { source, gated, template: access_question.unwrap_or_default() + template }
 }
 
 /// How a tool stands outside any run.
@@ -137,6 +141,27 @@ mod tests {
                 expected = (*source, *gated);
             }
             assert_eq!(word(&tool, json!({}), now), expected, "{subset:b}");
+        }
+    }
+
+    #[test]
+    fn only_a_person_or_approve_all_grants_what_a_command_asks_for() {
+        let mut tool = tool();
+        tool.gate = Some((abide_proto::builtin::Gate::CommandsExcept(vec!["make".into()]), "Run it".into()));
+        tool.overrides = from_value(json!([{"tool_name": "", "requires_approval": false}])).unwrap();
+        let leased = Circumstances { leased: true, ..Default::default() };
+        let nothing = json!({"command": "make", "network": false, "read_paths": []});
+        assert_eq!(word(&tool, nothing, leased), (Source::Lease, false));
+        for (name, value, question) in [
+            ("network", json!(true), "With the whole network: Run it"),
+            ("read_paths", json!(["~/a"]), r#"With permission to read ["~/a"]: Run it"#),
+            ("write_paths", json!(["/b"]), r#"With permission to write ["/b"]: Run it"#),
+        ] {
+            let arguments = json!({"command": "make", name: value});
+            let Judgement { source, gated, template } = judge(&tool, Some(&arguments), leased);
+            assert_eq!((source, gated, fill(&template, "", &arguments).as_str()), (Source::Access, true, question));
+            let approve_all = Circumstances { approve_all: true, ..leased };
+            assert_eq!(word(&tool, arguments, approve_all), (Source::ApproveAll, false));
         }
     }
 

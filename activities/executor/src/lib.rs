@@ -2,11 +2,13 @@
 
 pub mod confine;
 mod local;
+pub mod network;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-pub use confine::Confinement;
+pub use confine::{Confinement, Network};
 pub use local::{Local, inherited};
+use network::NetworkWatch;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -16,6 +18,11 @@ pub trait Executor: Send + Sync {
 
     /// What a confined process can do here that it should not. None if there is nothing.
     async fn confinement_gap(&self) -> Option<String>;
+
+    /// Begins to note the connections that fail in a private network. None where that cannot be known.
+    async fn watch_network(&self, _network: &Network) -> Option<NetworkWatch> {
+        None
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -60,6 +67,8 @@ pub enum Error {
     NoProgram(String),
     #[error("`{program}` cannot be started: {source}")]
     Spawn { program: String, source: std::io::Error },
+    #[error("the command's private network cannot be set up: {0}")]
+    PrivateNetwork(std::io::Error),
     #[error("{0}")]
     InSandbox(String),
 }

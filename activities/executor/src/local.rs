@@ -1,6 +1,8 @@
 //! Runs processes on the worker's own machine.
 
-use std::{ffi::OsString, io, os::unix::process::ExitStatusExt, path::PathBuf, process::Stdio, time::Duration};
+use std::{
+    ffi::OsString, io, os::unix::process::ExitStatusExt, path::PathBuf, process::Stdio, sync::Arc, time::Duration,
+};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
@@ -9,7 +11,11 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{Confinement, Error, Executor, Launch, Process, confine::Means};
+use crate::{
+    Confinement, Error, Executor, Launch, Network, Process,
+    confine::Means,
+    network::{NetworkWatch, PrivateNetwork, PrivateNetworks},
+};
 
 const INHERITED: &[&str] = &[
     "PATH",
@@ -43,27 +49,48 @@ pub struct Local {
     /// What the program name `abide` stands for.
     own_binary: PathBuf,
     means: OnceCell<Means>,
+    networks: PrivateNetworks,
 }
 
 impl Local {
     pub fn new(own_binary: PathBuf) -> Self {
-        Self { own_binary, means: OnceCell::new() }
+        Self { own_binary, means: OnceCell::new(), networks: PrivateNetworks::default() }
     }
 
     /// The strongest that work here, which only a trial can tell.
     async fn means(&self) -> Means {
         let trials = async {
-            let confinement = Confinement { read_only: vec![std::env::temp_dir()], ..Default::default() };
             for means in Means::CANDIDATES {
-                let mut trial = means.command(&self.own_binary, &confinement, "/bin/sh".into());
-                trial.args(["-c", ":"]).env_clear().current_dir("/").stdin(Stdio::null());
-                if trial.output().await.is_ok_and(|output| output.status.success()) {
+                if self.works(*means).await {
                     return *means;
                 }
             }
             Means::None
         };
         *self.means.get_or_init(|| trials).await
+    }
+
+    /// Runs a command under one rule of each kind.
+    async fn works(&self, means: Means) -> bool {
+        let mut confinement = Confinement { read_only: vec![std::env::temp_dir()], ..Default::default() };
+        confinement.hide("/usr/share".as_ref());
+        let _ = confinement.allow_reading("/usr/share/doc".as_ref());
+        let trial_network = Network::private("trial", vec!["example.com".into()]);
+        let Ok(network) = self.private_network(means, &trial_network).await else { return false };
+        let mut trial = means.command(&self.own_binary, &confinement, network.as_deref(), "/bin/sh".into());
+        trial.args(["-c", ":"]).env_clear().current_dir("/").stdin(Stdio::null());
+        trial.output().await.is_ok_and(|output| output.status.success())
+    }
+
+    /// None if the process is to have the machine's network, or if this system cannot keep it from that.
+    async fn private_network(&self, means: Means, network: &Network) -> Result<Option<Arc<PrivateNetwork>>, Error> {
+        match network {
+            Network::Private { name, allowed_hosts } if means.confines_network() => {
+                let network = self.networks.get_or_start(&self.own_binary, name, allowed_hosts).await;
+                network.map(Some).map_err(Error::PrivateNetwork)
+            }
+            Network::Private { .. } | Network::Host => Ok(None),
+        }
     }
 }
 
@@ -73,9 +100,20 @@ impl Executor for Local {
         self.means().await.gap().map(Into::into)
     }
 
-    async fn spawn(&self, launch: Launch) -> Result<Process, Error> {
+    async fn watch_network(&self, network: &Network) -> Option<NetworkWatch> {
+        let network = self.private_network(self.means().await, network).await.ok()??;
+        NetworkWatch::begin(network).await.ok()
+    }
+
+    async fn spawn(&self, mut launch: Launch) -> Result<Process, Error> {
         if !launch.folder.is_dir() {
             return Err(Error::NoFolder(launch.folder));
+        }
+        let mut network = None;
+        if let Some(confinement) = &mut launch.confinement {
+            // A harness starts abide's binary to reach its gateway.
+            let _ = confinement.allow_reading(&self.own_binary);
+            network = self.private_network(self.means().await, &confinement.network).await?;
         }
         let failed = |source| Error::Spawn { program: launch.program.clone(), source };
         let mut sentinel = Command::new("/bin/sh");
@@ -91,10 +129,16 @@ impl Executor for Local {
             bare => bare.into(),
         };
         let (mut command, grace) = match &launch.confinement {
-            Some(confinement) => (self.means().await.command(&self.own_binary, confinement, program), Duration::ZERO),
+            Some(confinement) => {
+                let command = self.means().await.command(&self.own_binary, confinement, network.as_deref(), program);
+                (command, Duration::ZERO)
+            }
             None => (Command::new(program), GRACE),
         };
         command.args(&launch.args).current_dir(&launch.folder).env_clear().envs(inherited()).envs(&launch.env);
+        if let Some(network) = &network {
+            network.set_proxy_variables(&mut command);
+        }
         command.process_group(group.as_raw_nonzero().get());
         let mut child = match command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {
             Ok(child) => child,
@@ -129,6 +173,7 @@ impl Executor for Local {
                 let _ = timeout(grace, child.wait()).await;
             }
             end_group(group, sentinel).await;
+            drop(network);
         });
         Ok(process)
     }

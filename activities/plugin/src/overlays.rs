@@ -52,6 +52,7 @@ impl<'a> Reader<'a> {
             .entries
             .iter()
             .filter_map(|entry| entry.path.as_ref())
+            .chain(&workspace.readable_paths)
             .chain(&workspace.writable_paths)
             .chain(local)
         {
@@ -83,6 +84,10 @@ impl<'a> Reader<'a> {
             if self.slugs(Kind::Workflow).contains(&slug) || self.slugs(Kind::Agent).contains(&slug) {
                 self.causes
                     .push(format!("{path}: the plugin's agent or another workflow is called `{slug}` too; rename it"));
+            }
+            if let Spec::Workflow(workflow) = &document.spec {
+                let workspace = Some(workflow.workspace.clone().into());
+                self.check_reach(path, &AgentSpec { workspace, ..Default::default() });
             }
             if document.timetable().is_some() {
                 self.causes.push(format!(

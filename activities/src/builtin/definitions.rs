@@ -27,11 +27,15 @@ pub(crate) fn plan(tool: Builtin, pin: &Pin, gap: Option<&str>) -> PlannedTool {
         rule.message = rule.message.map(|message| message + &caveat);
         rule
     };
-    PlannedTool {
+    let mut planned = PlannedTool {
         gate: Some((tool.gate(&pin.workspace()), format!("{question}{caveat}"))),
         overrides: rules.cloned().map(with_caveat).collect(),
         ..PlannedTool::new("", &McpServerSpec::default(), definition(tool, pin), &Default::default())
+    };
+    if !caveat.is_empty() {
+        super::ask_where_unconfined(&mut planned, pin);
     }
+    planned
 }
 
 fn definition(tool: Builtin, pin: &Pin) -> ToolDefinition {
@@ -41,6 +45,7 @@ fn definition(tool: Builtin, pin: &Pin) -> ToolDefinition {
     let (path, folder) =
         (text("From the top of the workspace."), text("The folder. By default the top of the workspace."));
     let id = text("By default the latest command.");
+    let paths = |about: &str| json!({"type": "array", "maxItems": 20, "items": {"type": "string", "maxLength": 1000}, "description": about});
     let cursor = json!({"type": "integer", "description": "The byte of the output to start at. Default 0. Below 0, it counts from the end."});
     let (description, properties, required): (_, Value, &[&str]) = match tool {
         ReadFile => (
@@ -77,10 +82,16 @@ fn definition(tool: Builtin, pin: &Pin) -> ToolDefinition {
         DeleteFile => ("Delete one file.", json!({"path": path}), &["path"]),
         Execute => (
             "Run a shell command at the top of the workspace. If it has not ended after `yield_time_ms`, it goes on in the \
-             background, and you are told when it ends. So do not use `&`: what a command starts ends with it.",
+             background, and you are told when it ends. So do not use `&`: what a command starts ends with it. Commands \
+             share a `localhost` of their own, and have no other network unless the host is allowed. Of the user's home they \
+             see only toolchains. If a command needs more, as installing dependencies does, ask for the least that will do \
+             with `network`, `read_paths` or `write_paths`. A person then has to approve that one command.",
             json!({
                 "command": {"type": "string", "minLength": 1, "maxLength": 30_000},
                 "yield_time_ms": number(0, 600_000, "Default 10000."),
+                "network": flag("Ask for the whole network. `localhost` is then the machine's, and not that of the other commands."),
+                "read_paths": paths("Ask to read these existing files or folders. Absolute, or starting with `~/`."),
+                "write_paths": paths("Ask to write to these existing files or folders, or to use these Unix sockets."),
             }),
             &["command"],
         ),

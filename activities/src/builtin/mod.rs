@@ -3,11 +3,12 @@
 mod definitions;
 mod delegation;
 mod perform;
+mod unconfined;
 mod web;
 
 use abide_dispatch::{Delivery, Link, Obstacle, Target, Ticket, dispatch};
 use abide_proto::{
-    builtin::Builtin,
+    builtin::{Builtin, access::AccessRequest},
     contract::CallProgress,
     document::OnUnknownOutcome,
     id::{CallId, Digest},
@@ -19,6 +20,7 @@ use abide_store::Call;
 use abide_workspace::{Error, Handle};
 pub(crate) use definitions::plan;
 pub(crate) use perform::describe_state;
+pub(crate) use unconfined::{allows_whole_network, ask_where_unconfined};
 
 use crate::{Result, Services, context::RunContext, unless_stopped};
 
@@ -38,6 +40,15 @@ pub(crate) async fn call(
         Some(_) => Some(unless_stopped(store, context.run, services.workspace(context, false)).await?),
         None => None,
     };
+    // The run may have moved to another system since it was planned.
+    let mut unconfined = None;
+    if tool == Builtin::Execute
+        && let Some(gap) = services.executor_of(context).confinement_gap().await
+    {
+        unconfined =
+            Some(PlannedTool { definition: planned.definition.clone(), ..plan(tool, &context.pin, Some(&gap)) });
+    }
+    let planned = unconfined.as_ref().unwrap_or(planned);
     let subject = context.subject(planned).await?;
     let desk = Desk {
         services,
@@ -47,6 +58,7 @@ pub(crate) async fn call(
         tool,
         planned,
         authority: &subject.authority,
+        was_put_to_a_person: call.asked.is_some(),
     };
     if call.lost.is_some() && desk.account_for_loss().await? {
         return Ok(None);
@@ -64,6 +76,7 @@ struct Desk<'a> {
     tool: Builtin,
     planned: &'a PlannedTool,
     authority: &'a Digest,
+    was_put_to_a_person: bool,
 }
 
 impl Desk<'_> {
@@ -91,6 +104,23 @@ impl Desk<'_> {
             _ => store.resolve(self.id, false, "its workspace").await?,
         }
         Ok(true)
+    }
+
+    /// What a command gets beyond its confinement. Its arguments have passed the gate.
+    fn granted_access(&self, arguments: &serde_json::Value) -> Result<AccessRequest, Error> {
+        let mut granted = AccessRequest::in_arguments(arguments);
+        let names_paths = !granted.read_paths.is_empty() || !granted.write_paths.is_empty();
+        if names_paths && !self.services.has_folders() {
+            return Err(Error::Refused(
+                "The command was not run: a worker in cloud mode, or with sandboxes in containers, grants no paths."
+                    .into(),
+            ));
+        }
+        // A run that version 0.1 planned cannot ask for the network. An approval included it then, and still does.
+        if self.planned.definition.input_schema["properties"]["network"].is_null() {
+            granted.network = self.was_put_to_a_person || self.context.pin.approve_all;
+        }
+        Ok(granted)
     }
 
     fn command_id(&self) -> String {

@@ -16,6 +16,9 @@ use serde_json::{Value, json};
 use super::{Desk, web};
 use crate::skills;
 
+const HOW_TO_ASK: &str =
+    "If it needs that, run it again with `network`, `read_paths` or `write_paths`, which asks a person.";
+
 impl Desk<'_> {
     pub(super) async fn perform(&self, ticket: &Ticket<'_>) -> Result<Delivery> {
         let (run, arguments) = (self.id.run, ticket.arguments());
@@ -60,7 +63,7 @@ impl Desk<'_> {
             }
             Execute => {
                 let id = self.command_id();
-                workspace()?.start(run, id.clone(), text("command")).await?;
+                workspace()?.start(run, id.clone(), text("command"), self.granted_access(arguments)?).await?;
                 report(workspace()?.look_at(run, Some(id), 0, millis("yield_time_ms", 10_000)).await?)
             }
             CommandRead | CommandWait | CommandStop => {
@@ -106,7 +109,7 @@ pub(crate) fn describe_state(id: &str, state: CommandState) -> String {
 }
 
 pub(super) fn report(
-    Sighting { command, page: Page { text, start, cursor, total, dropped }, age }: Sighting,
+    Sighting { command, page: Page { text, start, cursor, total, dropped, blocked }, age }: Sighting,
 ) -> ToolResult {
     let mut head = describe_state(&command.id, command.state);
     // With its age, so that waiting for a silent command is not taken for a loop.
@@ -115,12 +118,13 @@ pub(super) fn report(
         head += &format!(". This is its output from byte {start} of {total}; the next cursor is {cursor}");
     }
     head.extend((dropped > 0).then(|| format!(". {dropped} bytes after the first 256 KiB were dropped")));
+    let blocked = blocked.map(|blocked| format!("[{blocked} {HOW_TO_ASK}]\n")).unwrap_or_default();
     let outcome = match command.state {
         CommandState::Running | CommandState::Exited(0) => CallOutcome::Ok,
         CommandState::Exited(_) => CallOutcome::Error,
         CommandState::Lost => CallOutcome::Unknown,
     };
-    ToolResult::text(outcome, format!("[{head}.]\n{text}"))
+    ToolResult::text(outcome, format!("[{head}.]\n{blocked}{text}"))
 }
 
 fn todos(todos: &Value) -> String {

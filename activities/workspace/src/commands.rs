@@ -2,28 +2,32 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
-use abide_executor::{Confinement, Launch, Process};
+use abide_executor::{Confinement, Launch, Network, Process, confine::TOOLCHAIN_VARIABLES};
 use abide_proto::{
-    failure::Code,
+    builtin::access::AccessRequest,
     id::{Digest, RunId},
     mask::Mask,
     plugin::{DATA_VARIABLES, ROOT_VARIABLES, mount_point},
     variables::Values,
-    workspace::SECRET_FOLDERS,
 };
 use abide_store::{Command, CommandState};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    sync::OnceCell,
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Brief, Entry, Error, Grounds, Page, Result, Workspace,
+    Brief, Entry, Error, Grounds, Page, Result, Workspace, access,
+    blocked::BlockWatch,
+    cache::Cache,
+    dependencies::UserCaches,
     layout::Layout,
     output::{Output, take_text},
+    tool_settings::{ToolSettings, copy_cargo_settings},
     tree::Tree,
 };
 
@@ -33,21 +37,14 @@ const INPUT_PATIENCE: Duration = Duration::from_secs(10);
 const KILLED: i32 = 137;
 /// One stream keeps the order of what is printed. The line is an argument, and no part of this script.
 const SHELL: &str = r#"exec 2>&1; command -v bash >/dev/null && exec bash -c "$1"; exec /bin/sh -c "$1""#;
-const CACHES: [(&str, &str); 9] = [
-    ("XDG_CACHE_HOME", "xdg"),
-    ("CARGO_HOME", "cargo"),
-    ("npm_config_cache", "npm"),
-    ("YARN_CACHE_FOLDER", "yarn"),
-    ("PIP_CACHE_DIR", "pip"),
-    ("UV_CACHE_DIR", "uv"),
-    ("GOCACHE", "go"),
-    ("GOMODCACHE", "go-modules"),
-    ("GRADLE_USER_HOME", "gradle"),
-];
 
 pub(crate) struct Commands {
     env: Values,
     confinement: Confinement,
+    tool_settings: ToolSettings,
+    cache: Arc<Cache>,
+    /// Set before the first command starts.
+    cache_is_filled: OnceCell<()>,
     running: Mutex<BTreeMap<String, Arc<Running>>>,
 }
 
@@ -70,14 +67,12 @@ struct Running {
 
 impl Commands {
     pub fn new(brief: &Brief, grounds: &Grounds, layout: &Layout, baseline: &Tree, variables: Values) -> Result<Self> {
-        let user = std::env::home_dir().unwrap_or_default();
-        let cache = grounds.home.join("cache").join(&Digest::of_bytes(brief.org.as_bytes()).as_str()[..16]);
+        let cache =
+            Cache::open(grounds.home.join("cache").join(&Digest::of_bytes(brief.org.as_bytes()).as_str()[..16]))?;
         let temp = layout.slot.path.join("tmp");
-        [&temp, &cache.join("cargo")].into_iter().try_for_each(fs::create_dir_all)?;
-        // It may name a mirror. The link is there already after the first time.
-        let _ = std::os::unix::fs::symlink(user.join(".cargo/config.toml"), cache.join("cargo/config.toml"));
+        fs::create_dir_all(&temp)?;
 
-        let places = CACHES.map(|(name, folder)| (name, cache.join(folder))).into_iter();
+        let places = cache.variables();
         let places = places.chain(["TMPDIR", "TMP", "TEMP"].map(|name| (name, temp.clone())));
         let places = places
             .chain([("SKILLS", layout.skills.path.clone()), ("GIT_CEILING_DIRECTORIES", layout.slot.path.clone())]);
@@ -86,11 +81,10 @@ impl Commands {
             [("GIT_OPTIONAL_LOCKS", "0"), ("TERM", "dumb"), ("PAGER", "cat")]
                 .map(|(name, value)| (name.into(), value.into())),
         );
-        env.extend(
-            ["RUSTUP_HOME", "JAVA_HOME", "GOROOT"]
-                .into_iter()
-                .filter_map(|name| Some((name.into(), std::env::var(name).ok()?))),
-        );
+        // These checks for updates would fail, and make every failed test look as if it had needed the network.
+        env.insert("npm_config_update_notifier".into(), "false".into());
+        env.insert("PIP_DISABLE_PIP_VERSION_CHECK".into(), "1".into());
+        env.extend(TOOLCHAIN_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var(name).ok()?))));
         if let Some(package) = &brief.pin.agent.package {
             let root = layout.skills.path.join(mount_point(package)).display().to_string();
             env.extend(ROOT_VARIABLES.map(|name| (name.into(), root.clone())));
@@ -103,28 +97,18 @@ impl Commands {
         }
         env.extend(variables);
 
-        let mut writable: Vec<PathBuf> =
-            layout.roots().map(|(_, root)| root.path.clone()).chain([temp, cache]).collect();
-        for given in brief.pin.workspace().writable_paths {
-            let unusable = |why: String| {
-                Code::WorkspaceUnavailable.because(format!("`writable_paths` cannot have {given}: {why}"))
-            };
-            let path = given.strip_prefix("~/").map_or(PathBuf::from(&given), |rest| user.join(rest));
-            let path = path.canonicalize().map_err(|error| unusable(format!("{error}; create it")))?;
-            grounds.objection(&path).map_or(Ok(()), |why| Err(unusable(why)))?;
-            writable.push(path);
-        }
-        let keys = SECRET_FOLDERS.iter().filter_map(|folder| user.join(folder).canonicalize().ok());
-        let repositories =
-            baseline.all_ignored(None).into_iter().filter(|(path, _)| path.rsplit('/').next() == Some(".git"));
-        let repositories = repositories.map(|(path, _)| layout.locate(&path));
-        let confinement = Confinement {
-            hidden: keys.chain([grounds.home.clone()]).collect(),
-            readable: vec![layout.skills.path.clone()],
-            writable,
-            read_only: repositories.filter_map(|(root, rest)| root.path.join(rest).canonicalize().ok()).collect(),
-        };
-        Ok(Self { env, confinement, running: Mutex::default() })
+        let mut confinement = access::confinement(brief, grounds, layout, baseline, [temp, cache.path.clone()])?;
+        let settings_folder = layout.slot.path.join("settings");
+        let tool_settings = ToolSettings::copy(&access::user_home(), &settings_folder)?;
+        confinement.readable.push(settings_folder);
+        Ok(Self {
+            env,
+            confinement,
+            tool_settings,
+            cache: Arc::new(cache),
+            cache_is_filled: OnceCell::new(),
+            running: Mutex::default(),
+        })
     }
 
     pub fn are_running(&self) -> bool {
@@ -150,38 +134,59 @@ impl Commands {
 }
 
 impl Workspace {
-    /// At the top of the workspace, confined, and with the environment of a command.
-    pub(crate) fn launch(&self, program: &str, args: Vec<String>) -> Launch {
-        let (folder, env) = (self.disk.layout.top.path.clone(), self.commands.env.clone());
-        Launch {
-            program: program.into(),
-            args,
-            folder,
-            env,
-            confinement: Some(self.commands.confinement.clone()),
-            package: None,
-        }
+    /// The document's confinement, widened by a request that has passed the gate.
+    pub(crate) fn confinement(&self, granted: &AccessRequest) -> Result<Confinement> {
+        let mut confinement = self.commands.confinement.clone();
+        access::grant(&mut confinement, &self.grounds, granted)?;
+        Ok(confinement)
+    }
+
+    /// At the top of the workspace, and with the environment of a command.
+    pub(crate) async fn launch(&self, program: &str, args: Vec<String>, confinement: Confinement) -> Launch {
+        self.commands.cache_is_filled.get_or_init(|| self.fill_cache()).await;
+        let mut env = self.commands.tool_settings.variables(&confinement);
+        env.extend(self.commands.env.clone());
+        let folder = self.disk.layout.top.path.clone();
+        Launch { program: program.into(), args, folder, env, confinement: Some(confinement), package: None }
     }
 
     /// Likewise, with no program yet. Unless it `writes`, the workspace itself is read-only.
-    pub(crate) fn launch_for_harness(&self, writes: bool) -> Launch {
-        let mut launch = self.launch("", Vec::new());
-        let is_root = |path: &PathBuf| self.disk.layout.roots().any(|(_, root)| root.path == *path);
-        launch
-            .confinement
-            .iter_mut()
-            .for_each(|confinement| confinement.writable.retain(|path| writes || !is_root(path)));
-        launch
+    pub(crate) async fn launch_for_harness(&self, writes: bool) -> Launch {
+        let mut confinement = Confinement { network: Network::Host, ..self.commands.confinement.clone() };
+        if !writes {
+            let roots: Vec<PathBuf> = self.disk.layout.roots().map(|(_, root)| root.path.clone()).collect();
+            confinement.writable.retain(|path| !roots.contains(path));
+            confinement.readable.extend(roots);
+        }
+        self.launch("", Vec::new(), confinement).await
+    }
+
+    /// A command can run without these files, and says itself what it lacks.
+    async fn fill_cache(&self) {
+        let cache = self.commands.cache.clone();
+        let filled = self.disk.work(move |disk| {
+            let user_caches = UserCaches::of(&access::user_home());
+            for (_, root) in disk.layout.roots() {
+                user_caches.copy_locked_dependencies(&root.path, &cache);
+            }
+            Ok(copy_cargo_settings(&user_caches.cargo_home, &cache)?)
+        });
+        if let Err(error) = filled.await {
+            tracing::warn!(%error, "cannot copy Cargo's settings for commands");
+        }
     }
 
     /// `run` is the workspace's own, or one of its sub-agents.
-    pub async fn start(self: &Arc<Self>, run: RunId, id: &str, line: &str) -> Result<()> {
+    pub async fn start(self: &Arc<Self>, run: RunId, id: &str, line: &str, granted: &AccessRequest) -> Result<()> {
         if self.commands.running.lock().len() >= MOST_RUNNING {
             return Err(Error::Refused(format!(
                 "{MOST_RUNNING} commands are running already. Wait for one, or stop one."
             )));
         }
-        let launch = self.launch("/bin/sh", ["-c", SHELL, "sh", line].map(Into::into).into());
+        let confinement = self.confinement(granted)?;
+        let launch =
+            self.launch("/bin/sh", ["-c", SHELL, "sh", line].map(Into::into).into(), confinement.clone()).await;
+        let block_watch = BlockWatch::begin(&*self.executor, confinement).await;
         self.journal.note(run, Entry::BeginCommand(id.into())).await?;
         self.begin_activity(id, abide_proto::review::Author::Agent).await?;
         let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {
@@ -222,6 +227,9 @@ impl Workspace {
                     workspace.authors.insert(&format!("what {id} left running"), abide_proto::review::Author::Unknown);
                 }
             }
+            let printed = running.output.lock().ends();
+            let blocked = block_watch.explain(code, &printed).await;
+            running.output.lock().blocked = blocked.map(|text| mask.text(&text));
             workspace.conclude(run, &id, &running, code).await;
         });
         Ok(())

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use abide_executor::Launch;
 use abide_proto::review::Author;
 use abide_proto::{
+    builtin::access::AccessRequest,
     document::GitSource,
     failure::Code,
     id::{CallId, RunId},
@@ -77,13 +78,13 @@ jobs! { it:
     EndActivity = end_activity(name: String) -> () { it.end_activity(&name).await }
     WithdrawActivity = withdraw_activity(name: String) -> () { it.withdraw_activity(&name).await }
 
-    Start = start(run: RunId, id: String, line: String) -> () { it.start(run, &id, &line).await }
+    Start = start(run: RunId, id: String, line: String, granted: AccessRequest) -> () { it.start(run, &id, &line, &granted).await }
     LookAt = look_at(run: RunId, id: Option<String>, cursor: i64, patience: Duration) -> Sighting { it.look_at(run, id.as_deref(), cursor, patience).await }
     Stop = stop(run: RunId, id: Option<String>) -> () { it.stop(run, id.as_deref()).await }
     Feed = feed(run: RunId, id: Option<String>, input: String, close: bool) -> () { it.feed(run, id.as_deref(), &input, close).await }
     Run = run(program: Program) -> Ran { it.run(program).await }
 
-    Launch = launch(writes: bool) -> Launch { Ok(it.launch_for_harness(writes)) }
+    Launch = launch(writes: bool) -> Launch { Ok(it.launch_for_harness(writes).await) }
     Veil = veil(value: Value) -> Value { Ok(it.mask().json(&value)) }
     FinalChanges = final_changes() -> Changes { it.final_changes().await }
     TakeBack = take_back(rejected: Vec<Rejection>) -> Vec<String> { it.take_back(rejected).await }

@@ -2,11 +2,15 @@
 //!
 //! The folder is a working copy. What counts is the latest snapshot in the store, which another worker can restore.
 
+mod access;
 mod authorship;
 mod blobs;
+mod blocked;
+mod cache;
 pub mod changes;
 mod commands;
 mod copy_budget;
+mod dependencies;
 mod edit;
 mod encrypted;
 mod git;
@@ -34,6 +38,7 @@ mod secrets;
 mod slot;
 #[cfg(test)]
 mod tests;
+mod tool_settings;
 mod tree;
 mod undo;
 mod walk;

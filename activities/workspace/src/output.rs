@@ -12,6 +12,9 @@ pub(crate) struct Output {
     head: String,
     dropped: u64,
     tail: String,
+    /// What confinement may have kept the command from. It is known once the command has ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocked: Option<String>,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +26,8 @@ pub struct Page {
     pub total: u64,
     /// Of the total, after the first 256 KiB.
     pub dropped: u64,
+    /// What confinement may have kept the command from. Every page has it.
+    pub blocked: Option<String>,
 }
 
 impl Output {
@@ -35,6 +40,11 @@ impl Output {
             self.tail.drain(..excess);
             self.dropped += excess as u64;
         }
+    }
+
+    /// The first and the last page, which is where errors are.
+    pub fn ends(&self) -> String {
+        format!("{}\n{}", self.page(0).text, self.page(-(PAGE_BYTES as i64)).text)
     }
 
     /// A cursor below zero counts from the end. One in what was dropped moves on to what follows that.
@@ -51,6 +61,7 @@ impl Output {
             cursor: start + to as u64,
             total,
             dropped: self.dropped,
+            blocked: self.blocked.clone(),
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use abide_proto::{mask::Mask, variables::Values};
+use abide_proto::{builtin::access::AccessRequest, mask::Mask, variables::Values};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-use crate::{Error, Result, Workspace};
+use crate::{Error, Result, Workspace, blocked::BlockWatch};
 
 /// Of each of the two streams.
 const MOST_BYTES: u64 = 4 << 20;
@@ -27,12 +27,16 @@ pub struct Ran {
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
+    /// What confinement may have kept the program from.
+    pub blocked: Option<String>,
 }
 
 impl Workspace {
     /// One that cannot be started is refused, or under confinement ends with the status 126.
     pub(crate) async fn run(&self, Program { name, args, env, stdin: input }: Program) -> Result<Ran> {
-        let mut launch = self.launch(&name, args);
+        let confinement = self.confinement(&AccessRequest::default())?;
+        let mut launch = self.launch(&name, args, confinement.clone()).await;
+        let block_watch = BlockWatch::begin(&*self.executor, confinement).await;
         launch.env.extend(env);
         let activity = format!("program {}", PROGRAMS_STARTED.fetch_add(1, Ordering::Relaxed));
         self.begin_activity(&activity, abide_proto::review::Author::Agent).await?;
@@ -48,9 +52,10 @@ impl Workspace {
         };
         let ((), stdout, stderr, code) =
             tokio::join!(feed, read(process.stdout, &mask), read(process.stderr, &mask), wait);
+        let blocked = block_watch.explain(code, &stderr).await.map(|text| mask.text(&text));
         match self.end_activity(&activity).await {
             Err(error @ Error::Store(_)) => Err(error),
-            _ => Ok(Ran { code, stdout, stderr }),
+            _ => Ok(Ran { code, stdout, stderr, blocked }),
         }
     }
 }

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{AgentSpec, ExecutionConfig, Fault, Kind, Notify, ScheduleSpec, is_default};
+use super::{AgentSpec, ExecutionConfig, Fault, Kind, Notify, ScheduleSpec, WorkflowWorkspace, is_default};
 use crate::{
     flow::{self, Program},
     variables::Declarations,
@@ -25,6 +25,8 @@ pub struct WorkflowSpec {
     pub budget: WorkflowBudget,
     #[serde(skip_serializing_if = "is_default")]
     pub notify: Option<Notify>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub workspace: WorkflowWorkspace,
     #[serde(skip_serializing_if = "is_default")]
     pub input: Value,
     #[serde(rename = "use", skip_serializing_if = "is_default")]
@@ -81,6 +83,7 @@ impl WorkflowSpec {
         AgentSpec {
             env,
             notify: self.notify.clone(),
+            workspace: program.runs_commands().then(|| self.workspace.clone().into()),
             mcp_server_usages: servers.into_iter().map(usage).collect(),
             builtin_tools: Some(
                 program.runs_commands().then_some(crate::builtin::Builtin::Execute).into_iter().collect(),
@@ -141,7 +144,13 @@ impl WorkflowSpec {
     fn compile(&self, checks_code: bool) -> (Program, Vec<Fault>) {
         // Of `env` only the names, since a default may be a secret.
         let names: Value = self.env.keys().map(|name| (name.clone(), json!({}))).collect();
-        let mut definition = json!(Self { env: Declarations::new(), notify: None, tasks: Value::Null, ..self.clone() });
+        let mut definition = json!(Self {
+            env: Declarations::new(),
+            notify: None,
+            workspace: WorkflowWorkspace::default(),
+            tasks: Value::Null,
+            ..self.clone()
+        });
         definition["env"] = names;
         if self.tasks.is_null() {
             return flow::compile(&definition, checks_code, false);

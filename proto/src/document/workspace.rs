@@ -4,7 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, is_default};
-use crate::{builtin::plain_words, workspace::is_file_name};
+use crate::{
+    builtin::{hosts::HostRule, plain_words},
+    workspace::is_file_name,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -21,15 +24,39 @@ pub struct WorkspaceSpec {
     /// Default true. With false, each edit by a file tool needs approval, and nothing is reviewed at the end.
     #[serde(skip_serializing_if = "is_default")]
     pub review: Option<bool>,
+    /// What commands may read in the user's home, beside toolchains. Absolute, or starting with `~/`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub readable_paths: Vec<String>,
     /// Where commands may write, beside the workspace. Absolute, or starting with `~/`.
     #[serde(skip_serializing_if = "is_default")]
     pub writable_paths: Vec<String>,
     /// A command that starts with such words, and has no shell operator, needs no approval.
     #[serde(skip_serializing_if = "is_default")]
     pub allowed_commands: Vec<String>,
-    /// `web_fetch` needs no approval for these. `*.example.com` stands for its subdomains.
+    /// Commands and `web_fetch` reach these without approval: `example.com`, `*.example.com`, `localhost:5432`, or `*` for all.
     #[serde(skip_serializing_if = "is_default")]
     pub allowed_hosts: Vec<String>,
+}
+
+/// What the commands of a workflow's `run` tasks may reach. The fields are those of an agent's `workspace`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct WorkflowWorkspace {
+    /// What commands may read in the user's home, beside toolchains. Absolute, or starting with `~/`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub readable_paths: Vec<String>,
+    /// Where commands may write, beside the workspace. Absolute, or starting with `~/`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub writable_paths: Vec<String>,
+    /// What commands may connect to: `example.com`, `*.example.com`, `localhost:5432`, or `*` for the whole network.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allowed_hosts: Vec<String>,
+}
+
+impl From<WorkflowWorkspace> for WorkspaceSpec {
+    fn from(WorkflowWorkspace { readable_paths, writable_paths, allowed_hosts }: WorkflowWorkspace) -> Self {
+        Self { readable_paths, writable_paths, allowed_hosts, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -113,12 +140,14 @@ impl WorkspaceSpec {
                 fault(format!("{field}/{index}"), message);
             }
         };
-        each(
-            "writable_paths",
-            &self.writable_paths,
-            |path| path.starts_with('/') || path.starts_with("~/"),
-            "give a path that starts with `/` or `~/`",
-        );
+        for (field, paths) in [("readable_paths", &self.readable_paths), ("writable_paths", &self.writable_paths)] {
+            each(
+                field,
+                paths,
+                |path| path.starts_with('/') || path.starts_with("~/"),
+                "give a path that starts with `/` or `~/`",
+            );
+        }
         each(
             "allowed_commands",
             &self.allowed_commands,
@@ -128,10 +157,8 @@ impl WorkspaceSpec {
         each(
             "allowed_hosts",
             &self.allowed_hosts,
-            |host| {
-                !host.trim_start_matches("*.").contains('*') && url::Host::parse(host.trim_start_matches("*.")).is_ok()
-            },
-            "give a host alone, such as `example.com` or `*.example.com`",
+            |entry| HostRule::parse(entry).is_some(),
+            "give a host alone or with a port, such as `example.com`, `*.example.com` or `localhost:5432`",
         );
         faults
     }

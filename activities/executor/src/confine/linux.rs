@@ -1,8 +1,9 @@
 //! The helper process that confines a command on Linux.
 //!
 //! Landlock says what may be read and written, and keeps the command from other processes' memory, signals and sockets.
-//! It cannot take back part of what it grants, so `.git` is made read-only by a mount. A namespace for processes ends
-//! all of the command's descendants with it, even those that have left its process group.
+//! It cannot take back part of what it grants, so mounts make `.git` read-only and cover what is hidden. A namespace for
+//! processes ends all of the command's descendants with it, even those that have left its process group. A command without
+//! the machine's network joins the namespace of its [private one](crate::network).
 
 use std::{
     error::Error,
@@ -16,14 +17,12 @@ use std::{
 use landlock::{
     ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules,
 };
-use nix::sched::{CloneFlags, unshare};
 use rustix::{
-    mount::{MountFlags, MountPropagationFlags, mount, mount_bind_recursive, mount_change, mount_remount},
-    process::{WaitOptions, getegid, geteuid, wait},
+    process::{WaitOptions, wait},
     thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities},
 };
 
-use super::{Confinement, HELPER};
+use super::{Confinement, HELPER, mounts, namespaces};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -41,56 +40,42 @@ pub fn main(arguments: &[OsString]) -> ExitCode {
 fn run(arguments: &[OsString]) -> Result<ExitCode> {
     let [stage, rules, program, rest @ ..] = arguments else { return Err("too few arguments".into()) };
     let mut confinement: Confinement = serde_json::from_slice(rules.as_encoded_bytes())?;
-    match stage.to_str() {
-        Some("unshare") => {
-            enter_namespaces()?;
-            supervise(Command::new(std::env::current_exe()?).args([HELPER, "init"]).args(&arguments[1..]))
-        }
-        Some("init") => {
-            // These are its own, so they can be granted. None is needed, and a container may refuse them.
-            let plain = MountFlags::NOSUID | MountFlags::NODEV;
-            let _ = mount("proc", "/proc", "proc", plain | MountFlags::NOEXEC, None);
-            confinement.writable.extend(mount("shm", "/dev/shm", "tmpfs", plain, None).map(|()| "/dev/shm".into()));
-            let terminals = mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"newinstance,ptmxmode=0666");
-            if terminals.and_then(|()| mount_bind_recursive("/dev/pts/ptmx", "/dev/ptmx")).is_ok() {
-                confinement.writable.extend(["/dev/pts".into(), "/dev/ptmx".into()]);
-            }
-            confinement.read_only.iter().filter(|path| path.exists()).try_for_each(|path| make_read_only(path))?;
-            restrict(&confinement)?;
-            supervise(Command::new(program).args(rest))
-        }
-        _ => {
-            restrict(&confinement)?;
-            Err(Command::new(program).args(rest).exec().into())
+    let stage = stage.to_str().unwrap_or_default();
+    if stage == "restrict" {
+        restrict(&confinement)?;
+        return Err(Command::new(program).args(rest).exec().into());
+    }
+    if stage == "init" {
+        confinement.writable.extend(mounts::mount_own_devices());
+        mounts::apply(&confinement)?;
+        // A hidden file is covered by now. Leaving it to Landlock too would keep its folder from being listed.
+        confinement.hidden.retain(|path| path.is_dir());
+        restrict(&confinement)?;
+        return supervise(Command::new(program).args(rest));
+    }
+
+    // They are listed only in the machine's own network.
+    for socket in mounts::service_sockets() {
+        if !confinement.hides(&socket) && !confinement.is_under_writable(&socket) {
+            confinement.readable.retain(|path| *path != socket);
+            confinement.hide(&socket);
         }
     }
-}
-
-fn enter_namespaces() -> Result<()> {
-    let (flags, user, group) = (CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID, geteuid(), getegid());
-    if unshare(flags).is_err() {
-        unshare(flags | CloneFlags::CLONE_NEWUSER)?;
-        fs::write("/proc/self/setgroups", "deny")?;
-        fs::write("/proc/self/uid_map", format!("{0} {0} 1", user.as_raw()))?;
-        fs::write("/proc/self/gid_map", format!("{0} {0} 1", group.as_raw()))?;
-        // The next stage has to mount, and would lose the right to when it is executed.
-        let held = capabilities(None)?;
-        set_capabilities(None, CapabilitySets { inheritable: CapabilitySet::SYS_ADMIN, ..held })?;
-        rustix::thread::configure_capability_in_ambient_set(CapabilitySet::SYS_ADMIN, true)?;
+    match stage.strip_prefix("join=") {
+        Some(process_id) => namespaces::join_network_of(process_id)?,
+        None => namespaces::gain_privileges()?,
     }
-    Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
-}
-
-fn make_read_only(path: &Path) -> Result<()> {
-    mount_bind_recursive(path, path)?;
-    // In a user namespace, these may not be dropped.
-    let locked = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    let kept = MountFlags::from_bits_truncate(rustix::fs::statvfs(path)?.f_flag.bits() as _) & locked;
-    Ok(mount_remount(path, kept | MountFlags::BIND | MountFlags::RDONLY, "")?)
+    namespaces::create_command_namespaces()?;
+    let rules = serde_json::to_string(&confinement)?;
+    supervise(Command::new("/proc/self/exe").args([HELPER, "init", &rules]).arg(program).args(rest))
 }
 
 fn restrict(confinement: &Confinement) -> Result<()> {
-    let (abi, hidden) = (ABI::V9, [&confinement.hidden[..], &["/dev".into()]].concat());
+    let abi = ABI::V9;
+    let mut hidden: Vec<PathBuf> = confinement.hidden.iter().filter(|path| confinement.hides(path)).cloned().collect();
+    hidden.push("/dev".into());
+    let readable = confinement.readable.iter().map(PathBuf::as_path).chain([Path::new("/")]);
+    let readable = readable.flat_map(|path| all_but(path, &hidden));
     let writable = confinement.writable.iter().map(PathBuf::as_path).chain(DEVICES.map(Path::new));
     Ruleset::default()
         // Before version 3, any file could be truncated.
@@ -100,8 +85,7 @@ fn restrict(confinement: &Confinement) -> Result<()> {
         .handle_access(AccessFs::from_all(abi))?
         .scope(Scope::from_all(abi))?
         .create()?
-        .add_rules(path_beneath_rules(all_but(Path::new("/"), &hidden), AccessFs::from_read(abi)))?
-        .add_rules(path_beneath_rules(&confinement.readable, AccessFs::from_read(abi)))?
+        .add_rules(path_beneath_rules(readable, AccessFs::from_read(abi)))?
         .add_rules(path_beneath_rules(writable, AccessFs::from_all(abi) & !(AccessFs::MakeBlock | AccessFs::MakeChar)))?
         .restrict_self()?;
 

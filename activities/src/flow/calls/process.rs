@@ -10,16 +10,23 @@ use super::{
     ledger::{Request, Sent},
     pairs, plain,
 };
-use crate::flow::{Flowing, Task};
+use crate::{
+    builtin::allows_whole_network,
+    flow::{Flowing, Task},
+};
 
 /// The arguments follow the command's text, and are no part of it.
 const SHELL: &str = r#"command -v bash >/dev/null && exec bash -c "$@"; exec /bin/sh -c "$@""#;
+const HOW_TO_ALLOW: &str =
+    "List what it needs in the workflow's `workspace`, as `allowed_hosts`, `readable_paths` or `writable_paths`.";
 
 struct Command<'a> {
     workspace: Handle,
     program: Program,
     mask: &'a Mask,
     returns: &'a str,
+    /// What confinement cannot do here, unless the document has accepted that.
+    gap: Option<String>,
 }
 
 impl Task<'_> {
@@ -49,14 +56,24 @@ impl Task<'_> {
         let returns = real["return"].as_str().unwrap_or("stdout");
         let logged =
             json!({"command": shown.get("command").unwrap_or(&shown["language"]), "arguments": shown["arguments"]});
-        self.send(name, logged, false, &Command { workspace, program, mask: &self.context.mask, returns }).await
+        let mut gap = None;
+        if !allows_whole_network(&self.context.pin) {
+            gap = self.services.executor_of(self.context).confinement_gap().await;
+        }
+        self.send(name, logged, false, &Command { workspace, program, mask: &self.context.mask, returns, gap }).await
     }
 }
 
 impl Request for Command<'_> {
+    fn approval_question(&self) -> Option<String> {
+        self.gap.as_ref().map(|gap| format!("Run {{{{args.command}}}} ({gap})"))
+    }
+
     async fn send(&self, _: &Ticket<'_>) -> Sent {
-        let (code, stdout, stderr) = match self.workspace.run(self.program.clone()).await {
-            Ok(Ran { code, stdout, stderr }) => (code, self.mask.text(&stdout), self.mask.text(&stderr)),
+        let (code, stdout, stderr, blocked) = match self.workspace.run(self.program.clone()).await {
+            Ok(Ran { code, stdout, stderr, blocked }) => {
+                (code, self.mask.text(&stdout), self.mask.text(&stderr), blocked)
+            }
             Err(Error::Store(error)) => return Sent::Lost(error.to_string()),
             Err(error) => return Sent::Answered(Err(Trouble::Configuration.because(error))),
         };
@@ -64,7 +81,11 @@ impl Request for Command<'_> {
             "all" => Ok(json!({"code": code, "stdout": stdout, "stderr": stderr})),
             "code" => Ok(code.into()),
             _ if code != 0 => {
-                Err(Trouble::Runtime.because(format!("the command exited with status {code}: {}", stderr.trim())))
+                let mut detail = format!("the command exited with status {code}: {}", stderr.trim());
+                if let Some(blocked) = blocked {
+                    detail += &format!("\n{} {HOW_TO_ALLOW}", self.mask.text(&blocked));
+                }
+                Err(Trouble::Runtime.because(detail))
             }
             "stderr" => Ok(stderr.into()),
             "none" => Ok(Value::Null),

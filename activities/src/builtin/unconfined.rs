@@ -1,0 +1,22 @@
+//! The approval rules for commands on a system that cannot confine them.
+
+use abide_proto::{
+    builtin::{Gate, hosts::ANY_HOST},
+    plan::{Pin, PlannedTool},
+};
+
+/// Whether the document has accepted that its commands can reach anything.
+pub(crate) fn allows_whole_network(pin: &Pin) -> bool {
+    pin.hosts_for_commands().iter().any(|host| host == ANY_HOST)
+}
+
+/// Whoever cleared a command in the document counted on its confinement. So `allowed_commands` no longer clears one, and
+/// an override does only where the document allows the whole network anyway.
+pub(crate) fn ask_where_unconfined(tool: &mut PlannedTool, pin: &Pin) {
+    if let Some((Gate::CommandsExcept(allowed), _)) = &mut tool.gate {
+        allowed.clear();
+    }
+    if !allows_whole_network(pin) {
+        tool.overrides.retain(|rule| rule.requires_approval);
+    }
+}
