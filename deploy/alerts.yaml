@@ -47,3 +47,8 @@ groups:
         for: 5m
         labels: {severity: info}
         annotations: {summary: "An approval has waited for three days."}
+      - alert: AbideMessageQueued
+        expr: max(abide_oldest_queued_message_seconds) > 300
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "WhatsApp or Slack does not take a channel's messages."}

@@ -1,6 +1,6 @@
 //! Who a run acts for, as MCP servers are told.
 
-use crate::{id::SessionId, variables::Values};
+use crate::{document::Provider, id::SessionId, variables::Values};
 
 /// Spelled so because existing server definitions template them.
 pub const RESERVED_KEYS: [&str; 3] =
@@ -14,12 +14,14 @@ pub struct Caller {
     kind: String,
     value: String,
     session: String,
+    /// Every phone number and user id that a WhatsApp sender has had. Empty until the store has been asked.
+    whatsapp_addresses: Vec<String>,
 }
 
 impl Caller {
     /// For work that belongs to no session.
     pub fn anonymous() -> Self {
-        Self { kind: "anonymous".into(), value: String::new(), session: String::new() }
+        Self { kind: "anonymous".into(), value: String::new(), session: String::new(), whatsapp_addresses: Vec::new() }
     }
 
     /// The channel's sender, else the session's creator. Blanks count as absent.
@@ -30,7 +32,18 @@ impl Caller {
             (_, _, "") => ("anonymous", ""),
             (_, _, creator) => ("stigmer_user", creator),
         };
-        Self { kind: kind.into(), value: value.into(), session: session.to_string() }
+        Self { kind: kind.into(), value: value.into(), session: session.to_string(), whatsapp_addresses: Vec::new() }
+    }
+
+    pub fn with_whatsapp_addresses(self, whatsapp_addresses: Vec<String>) -> Self {
+        Self { whatsapp_addresses, ..self }
+    }
+
+    /// The kind and the value of [`Self::identity`], and then of each other address that the same person has had.
+    pub fn identities(&self) -> impl Iterator<Item = (&str, &str)> {
+        let others = self.whatsapp_addresses.iter().filter(|address| **address != self.value);
+        let others = others.map(|address| (Provider::WhatsApp.sender_kind(address), address.as_str()));
+        self.identity().into_iter().chain(others)
     }
 
     /// Whether this metadata of a session claims a sender.

@@ -1,11 +1,33 @@
 //! What goes out through a channel, and what becomes of it.
 
-use std::collections::BTreeMap;
+pub mod senders;
+
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use crate::id::RunId;
+
 /// Of one message. Both providers take this many.
 pub const MOST_TEXT_CHARS: usize = 4000;
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(300);
+
+/// How long a message waits after the provider has turned it away, given how often that has happened before.
+pub fn retry_delay(earlier_refusals: u32) -> Duration {
+    Duration::from_secs(1 << earlier_refusals.min(16)).min(LONGEST_RETRY_DELAY)
+}
+
+/// WhatsApp's report that it has not delivered a message that it had accepted.
+#[derive(Debug, PartialEq)]
+pub struct FailureReport {
+    pub run: RunId,
+    /// The id that WhatsApp gave the message when it accepted it.
+    pub provider_id: String,
+    pub recipient: String,
+    pub reason: String,
+    /// The message was certainly not sent, and the cause can pass.
+    pub can_be_retried: bool,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address {

@@ -1,10 +1,10 @@
 //! What comes in through a channel, and the answer to it.
 
-use abide_tests::{Messenger, Posting, Tools};
+use abide_tests::{Messenger, Posting, Tools, eventually};
 use serde_json::{Value, json};
 
 use crate::{
-    clinic::{ASHA, BALA, Clinic, book},
+    clinic::{ASHA, BALA, Clinic, STAFF, book, find},
     replay::check_history,
     shop::PRIVATE,
 };
@@ -15,6 +15,33 @@ fn text(id: &str, sender: &str, words: &str, age_seconds: i64) -> Posting {
 
 fn bodies(sent: &[Value]) -> Vec<&str> {
     sent.iter().map(|message| message["text"]["body"].as_str().unwrap()).collect()
+}
+
+/// A message with both the sender's number and their user id. Returns its run, once the answer has gone out.
+async fn hear_from(clinic: &Clinic, id: &str, number: &str, user_id: &str, words: &str) -> String {
+    let mut message = Posting::text_message(id, number, words, 0);
+    message["from_user_id"] = user_id.into();
+    assert_eq!(Posting::whatsapp("messages", message).to(&clinic.webhook("wa").await).await.0, 200);
+    let run = clinic.runs().await[0]["id"].as_str().unwrap().to_owned();
+    clinic.delivery(&run, "accepted").await;
+    run
+}
+
+/// The session, the role and the number of bookings that this sender gets.
+async fn standing_of(clinic: &Clinic, id: &str, number: &str, user_id: &str) -> (Value, Value, Value) {
+    let calls = json!([["!describe_datastore", {}], find(json!({}))]);
+    let run = hear_from(clinic, id, number, user_id, &calls.to_string()).await;
+    let results = clinic.results_of(&run).await;
+    let session = clinic.completed(&run).await["session"].take();
+    (session, results[0]["caller"]["role"].clone(), results[1]["total"].clone())
+}
+
+/// Leaves a session and a booking under this number, and no user id, as format 1 did. Returns the session.
+async fn store_under_number(clinic: &Clinic, number: &str, time: &str) -> Value {
+    let run = clinic.hear(number, number, &json!([book(time, "A patient")]).to_string()).await;
+    clinic.delivery(&run, "accepted").await;
+    sqlx::query("DELETE FROM sender_addresses").execute(&mut clinic.database().await).await.unwrap();
+    clinic.completed(&run).await["session"].take()
 }
 
 #[tokio::test]
@@ -235,4 +262,120 @@ async fn one_sender_cannot_queue_runs_without_end() {
         assert_eq!(Posting::slack(Posting::slack_event(n, direct.clone()), 0).to(&team).await.0, 200);
     }
     assert_eq!(clinic.runs().await.len(), 41);
+}
+
+#[tokio::test]
+async fn answers_wait_for_a_new_token_and_are_counted_for_the_alert() {
+    let clinic = Clinic::with_channels().await;
+    clinic.apply(&clinic.messenger.yaml_with_expired_tokens("receptionist")).await;
+    let on_whatsapp = clinic.hear("1", ASHA, "say one").await;
+    let direct = json!({"type": "message", "channel_type": "im", "channel": "D1", "user": "U1", "text": "say two"});
+    assert_eq!(Posting::slack(Posting::slack_event(1, direct), 0).to(&clinic.webhook("team").await).await.0, 200);
+    let on_slack = clinic.runs().await[0]["id"].as_str().unwrap().to_owned();
+    for (run, token) in [(&on_whatsapp, "WHATSAPP_ACCESS_TOKEN"), (&on_slack, "SLACK_BOT_TOKEN")] {
+        assert!(clinic.delivery(run, "queued").await["reason"].as_str().unwrap().contains(token));
+    }
+    clinic.abide(&["gc", "--keep", "0s"]).await.exits(0);
+    let store = clinic.store().await;
+    assert_eq!(store.census().await.unwrap().queued_messages, 2);
+
+    clinic.apply(&clinic.messenger.yaml("receptionist")).await;
+    clinic.delivery(&on_whatsapp, "accepted").await;
+    clinic.delivery(&on_slack, "accepted").await;
+    assert_eq!((clinic.messenger.sent().len(), store.census().await.unwrap().queued_messages), (2, 0));
+}
+
+#[tokio::test]
+async fn what_whatsapp_accepts_and_then_throttles_is_sent_again_once() {
+    let clinic = Clinic::with_channels().await;
+    let (messenger, url) = (&clinic.messenger, clinic.webhook("wa").await);
+
+    // Only the second piece of the answer fails. Its report comes twice, and the piece then fails for another reason.
+    messenger.fail_after_accepting(&[None, Some(130429), Some(131056)]);
+    let (first, second) = ("a".repeat(3000), "b".repeat(3000));
+    let run = clinic.hear("1", ASHA, &format!("say {first}\n{second}")).await;
+    clinic.delivery(&run, "accepted").await;
+    let report = messenger.failure_report(1).await;
+    assert_eq!([report.to(&url).await.0, report.to(&url).await.0], [200, 200]);
+    let report = messenger.failure_report(2).await;
+    eventually("a report's acceptance", async || report.to(&url).await.0 == 200).await;
+    assert_eq!(bodies(&messenger.await_sent(2).await), [&first, &second]);
+
+    // A report on the agent's own message overtakes the answer to the send.
+    messenger.fail_after_accepting(&[Some(130429)]);
+    let sending = messenger.hold_next();
+    let send = json!(["!send_channel_message", {"channel": "wa", "recipient": ASHA, "text": "a reminder"}]);
+    let proactive_run = clinic.begin(STAFF, &[send]).await;
+    sending.reached().await;
+    let report = messenger.failure_report(3).await;
+    assert_eq!(report.to(&url).await.0, 503);
+    sending.open();
+    clinic.completed(&proactive_run).await;
+    assert_eq!(report.to(&url).await.0, 200);
+    clinic.delivery(&proactive_run, "accepted").await;
+
+    // A cause that does not pass.
+    messenger.fail_after_accepting(&[Some(131026)]);
+    let last_run = clinic.hear("2", ASHA, "say lost").await;
+    clinic.delivery(&last_run, "accepted").await;
+    assert_eq!(messenger.failure_report(4).await.to(&url).await.0, 200);
+    assert_eq!(clinic.logged(&last_run, "delivery", "outcome").await, ["accepted", "refused"]);
+    assert_eq!(
+        clinic.logged(&run, "delivery", "outcome").await,
+        ["accepted", "queued", "accepted", "queued", "accepted"]
+    );
+    assert_eq!(bodies(&messenger.sent()), [&first, &second, "a reminder"]);
+}
+
+#[tokio::test]
+async fn a_session_records_and_a_role_follow_their_owner_and_not_the_number() {
+    let clinic = Clinic::with_channels().await;
+    let url = clinic.webhook("wa").await;
+    let patient_session = store_under_number(&clinic, ASHA, "10:00").await;
+    let staff_session = store_under_number(&clinic, STAFF, "11:00").await;
+
+    // The patient writes, and later loses her number with no notice.
+    let patient = (patient_session, json!("patient"), json!(1));
+    assert_eq!(standing_of(&clinic, "1", ASHA, "IN.asha").await, patient);
+    let (session, _, bookings) = standing_of(&clinic, "2", ASHA, "IN.next").await;
+    assert!(session != patient.0 && bookings == 0);
+    assert_eq!(clinic.model.last().user.len(), 1);
+    assert_eq!(Posting::user_id_changed("IN.asha", "IN.asha2").to(&url).await.0, 200);
+    assert_eq!(standing_of(&clinic, "3", "", "IN.asha2").await, patient);
+
+    // The member of staff takes a new number before she has written again.
+    assert_eq!(Posting::number_changed(STAFF, BALA, "IN.staff").to(&url).await.0, 200);
+    let (session, role, bookings) = standing_of(&clinic, "4", STAFF, "IN.stranger").await;
+    assert!(session != staff_session && role == "patient" && bookings == 0);
+    assert_eq!(standing_of(&clinic, "5", BALA, "IN.staff").await, (staff_session, json!("staff"), json!(2)));
+
+    // A message for staff follows her. One for the patient's former number could be for either owner.
+    let send =
+        |recipient: &str| json!(["!send_channel_message", {"channel": "wa", "recipient": recipient, "text": "hi"}]);
+    let calls = json!([send(STAFF), send("IN.asha"), send(ASHA)]).to_string();
+    let results = clinic.results_of(&hear_from(&clinic, "6", STAFF, "IN.stranger", &calls).await).await;
+    assert_eq!(
+        [&results[0]["outcome"], &results[0]["recipient"], &results[1]["outcome"]],
+        ["accepted", "IN.staff", "refused"]
+    );
+    let results = clinic.results_of(&hear_from(&clinic, "7", BALA, "IN.staff", &calls).await).await;
+    assert_eq!([&results[1]["outcome"], &results[1]["recipient"]], ["accepted", "IN.asha2"]);
+    assert!(results[2]["reason"].as_str().unwrap().contains("has changed its owner"), "{results:?}");
+}
+
+#[tokio::test]
+async fn what_is_stored_under_a_long_silent_number_waits_for_the_operator() {
+    let clinic = Clinic::with_channels().await;
+    let run = clinic.hear("1", STAFF, "hi").await;
+    clinic.delivery(&run, "accepted").await;
+    let staff_session = clinic.completed(&run).await["session"].take();
+    for statement in ["DELETE FROM sender_addresses", "UPDATE runs SET created_at = 0"] {
+        sqlx::query(statement).execute(&mut clinic.database().await).await.unwrap();
+    }
+
+    let (session, role, _) = standing_of(&clinic, "2", STAFF, "IN.staff").await;
+    assert!(session != staff_session && role == "patient");
+    let confirmed = format!("whatsapp: {{confirmed_numbers: {{'+{STAFF}': IN.staff}}, ");
+    clinic.apply(&clinic.messenger.yaml("receptionist").replace("whatsapp: {", &confirmed)).await;
+    assert_eq!(standing_of(&clinic, "3", STAFF, "IN.staff").await, (staff_session, json!("staff"), json!(0)));
 }

@@ -3,7 +3,10 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use aws_lc_rs::hmac;
@@ -22,6 +25,7 @@ use crate::{Gate, serve, within};
 const NUMBER_ID: &str = "100000000000001";
 const ACCOUNT_ID: &str = "200000000000002";
 const TOKEN: &str = "s3cr3t-token";
+const EXPIRED_TOKEN: &str = "expired-token";
 const SECRET: &str = "s3cr3t-signing";
 /// Far below the real one's, so that every list has several pages.
 const PAGE: usize = 7;
@@ -41,6 +45,11 @@ struct Inner {
     hold: Mutex<Option<Gate>>,
     /// None while that service is down.
     templates: Mutex<Option<Vec<Value>>>,
+    /// For the next messages that WhatsApp accepts: the error with which it then fails to send one, or None to send it.
+    late_errors: Mutex<VecDeque<Option<u32>>>,
+    /// The statuses of those that it has failed to send.
+    failures: watch::Sender<Vec<Value>>,
+    accepted: AtomicUsize,
 }
 
 /// A webhook, signed.
@@ -84,6 +93,23 @@ metadata: {{name: team}}
 spec: {{{common}, environment_refs: [apps], slack: {{base_url: '{url}/api'}}}}
 "
         )
+    }
+
+    /// The same channels, with tokens that have expired.
+    pub fn yaml_with_expired_tokens(&self, agent: &str) -> String {
+        self.yaml(agent).replace(TOKEN, EXPIRED_TOKEN)
+    }
+
+    /// For the next messages that WhatsApp accepts. It does not send one that has an error code here.
+    pub fn fail_after_accepting(&self, codes: &[Option<u32>]) {
+        self.state.late_errors.lock().unwrap().extend(codes);
+    }
+
+    /// Waits for the webhook that reports the failure of this number, from 1.
+    pub async fn failure_report(&self, number: usize) -> Posting {
+        let mut failures = self.state.failures.subscribe();
+        let failures = within("a failure", failures.wait_for(|failures| failures.len() >= number)).await.unwrap();
+        Posting::whatsapp("statuses", failures[number - 1].clone())
     }
 
     pub fn sent(&self) -> Vec<Value> {
@@ -131,7 +157,7 @@ spec: {{{common}, environment_refs: [apps], slack: {{base_url: '{url}/api'}}}}
 }
 
 impl Posting {
-    /// `list` is `messages` or `statuses`.
+    /// `list` is `messages`, `statuses` or `user_id_update`.
     pub fn whatsapp(list: &str, item: Value) -> Self {
         Self::whatsapp_to(NUMBER_ID, list, item)
     }
@@ -139,7 +165,8 @@ impl Posting {
     pub fn whatsapp_to(number_id: &str, list: &str, item: Value) -> Self {
         let metadata = json!({"display_phone_number": "15550783881", "phone_number_id": number_id});
         let value = json!({"messaging_product": "whatsapp", "metadata": metadata, list: [item]});
-        let entry = json!({"id": ACCOUNT_ID, "changes": [{"field": "messages", "value": value}]});
+        let field = if list == "user_id_update" { list } else { "messages" };
+        let entry = json!({"id": ACCOUNT_ID, "changes": [{"field": field, "value": value}]});
         let body = json!({"object": "whatsapp_business_account", "entry": [entry]}).to_string();
         Self { headers: vec![("x-hub-signature-256", format!("sha256={}", sign(&body)))], body }
     }
@@ -148,6 +175,24 @@ impl Posting {
     pub fn text_message(id: &str, from: &str, text: &str, age_seconds: i64) -> Value {
         let timestamp = (jiff::Timestamp::now().as_second() - age_seconds).to_string();
         json!({"from": from, "id": format!("wamid.{id}"), "timestamp": timestamp, "type": "text", "text": {"body": text}})
+    }
+
+    /// The system message with which WhatsApp reports a person's new number. Numbers have no plus.
+    pub fn number_changed(previous_number: &str, number: &str, user_id: &str) -> Self {
+        let body = format!("User A changed from {previous_number} to {number}");
+        let system = json!({"type": "user_changed_number", "body": body, "wa_id": number, "user_id": user_id});
+        let timestamp = jiff::Timestamp::now().as_second().to_string();
+        let id = format!("wamid.changed.{number}");
+        Self::whatsapp(
+            "messages",
+            json!({"from": previous_number, "id": id, "timestamp": timestamp, "type": "system", "system": system}),
+        )
+    }
+
+    pub fn user_id_changed(previous: &str, current: &str) -> Self {
+        let timestamp = jiff::Timestamp::now().as_second().to_string();
+        let update = json!({"user_id": {"previous": previous, "current": current}, "timestamp": timestamp});
+        Self::whatsapp("user_id_update", update)
     }
 
     pub fn slack(envelope: Value, age_seconds: i64) -> Self {
@@ -181,6 +226,10 @@ fn has_token(headers: &HeaderMap) -> bool {
     headers.get("authorization").is_some_and(|value| *value == format!("Bearer {TOKEN}"))
 }
 
+fn has_expired_token(headers: &HeaderMap) -> bool {
+    headers.get("authorization").is_some_and(|value| *value == format!("Bearer {EXPIRED_TOKEN}"))
+}
+
 fn graph_error(status: u16, code: u32, details: &str) -> Response {
     (StatusCode::from_u16(status).unwrap(), Json(Messenger::whatsapp_error(code, details))).into_response()
 }
@@ -192,12 +241,29 @@ impl Inner {
                 .into_response();
         }
         let hold = self.hold.lock().unwrap().take();
-        self.sent.send_modify(|sent| sent.push(message));
+        match self.late_errors.lock().unwrap().pop_front().flatten() {
+            Some(code) => self.failures.send_modify(|failures| failures.push(failed_status(&message, &receipt, code))),
+            None => self.sent.send_modify(|sent| sent.push(message)),
+        }
         if let Some(gate) = hold {
             gate.pass().await;
         }
         Json(receipt).into_response()
     }
+}
+
+/// It names the recipient only in the way that the message did.
+fn failed_status(message: &Value, receipt: &Value, code: u32) -> Value {
+    let mut status = json!({
+        "id": receipt["messages"][0]["id"], "status": "failed", "timestamp": jiff::Timestamp::now().as_second().to_string(),
+        "errors": [{"code": code, "title": "Not sent", "message": "Not sent", "error_data": {"details": "Not sent."}}],
+        "biz_opaque_callback_data": message["biz_opaque_callback_data"],
+    });
+    match message["to"].as_str() {
+        Some(number) => status["recipient_id"] = number.trim_start_matches('+').into(),
+        None => status["recipient_user_id"] = message["recipient"].clone(),
+    }
+    status
 }
 
 async fn whatsapp_message(
@@ -226,7 +292,9 @@ async fn whatsapp_message(
         _ => return graph_error(400, 100, "Invalid parameter"),
     }
     message["from_number_id"] = number.into();
-    let receipt = json!({"messaging_product": "whatsapp", "contacts": [{"input": message["to"]}], "messages": [{"id": "wamid.out"}]});
+    let id = format!("wamid.out.{}", state.accepted.fetch_add(1, Ordering::Relaxed));
+    let receipt =
+        json!({"messaging_product": "whatsapp", "contacts": [{"input": message["to"]}], "messages": [{"id": id}]});
     state.take(message, receipt).await
 }
 
@@ -254,6 +322,7 @@ async fn templates(
 
 async fn slack_message(State(state): State<Arc<Inner>>, headers: HeaderMap, Json(message): Json<Value>) -> Response {
     let error = match () {
+        () if has_expired_token(&headers) => "token_expired",
         () if !has_token(&headers) => "invalid_auth",
         () if !message["channel"].as_str().is_some_and(|id| id.starts_with(['C', 'D', 'U', '#'])) => {
             "channel_not_found"

@@ -7,11 +7,15 @@ mod slack;
 pub mod standard_webhooks;
 mod template;
 mod whatsapp;
+mod whatsapp_addresses;
 
 use std::time::Duration;
 
 use abide_proto::{
-    channel::{Address, Content, MOST_TEXT_CHARS},
+    channel::{
+        Address, Content, FailureReport, MOST_TEXT_CHARS,
+        senders::{AddressChange, Contact},
+    },
     document::{ChannelSpec, Provider},
     id::RunId,
     json::items,
@@ -52,17 +56,16 @@ pub enum Incoming {
     /// To be echoed, as proof that the address is the channel's.
     Challenge(String),
     Message(Message),
-    Undelivered {
-        run: RunId,
-        recipient: String,
-        why: String,
-    },
+    AddressChange(AddressChange),
+    Undelivered(FailureReport),
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Message {
     pub id: String,
     pub sender: String,
+    /// On WhatsApp, the addresses by which the store tells who the sender is.
+    pub contact: Option<Contact>,
     /// Where the answer goes: the sender, or a conversation with others.
     pub conversation: String,
     pub thread: Option<String>,
@@ -92,11 +95,11 @@ impl Line {
         self.credential(self.keys()[0]).err()
     }
 
-    /// Sends once. What the provider reports later names `run`.
-    pub async fn send(&self, to: &Address, content: &Content, run: RunId) -> Result<(), Unsent> {
+    /// Sends once. What the provider reports later names `run`, and the id that this returns. Slack reports nothing later.
+    pub async fn send(&self, to: &Address, content: &Content, run: RunId) -> Result<Option<String>, Unsent> {
         let sent = match (self.spec.provider(), content) {
-            (Provider::WhatsApp, _) => whatsapp::send(self, to, content, run).await,
-            (Provider::Slack, Content::Text(text)) => slack::send(self, to, text).await,
+            (Provider::WhatsApp, _) => whatsapp::send(self, to, content, run).await.map(Some),
+            (Provider::Slack, Content::Text(text)) => slack::send(self, to, text).await.map(|()| None),
             (Provider::Slack, Content::Template(_)) => {
                 Err(Unsent::Refused("Slack has no templates; send `text`".into()))
             }
@@ -145,6 +148,16 @@ impl Line {
         value.ok_or_else(|| format!("the channel has no {key}; put it into an Environment that the channel names"))
     }
 
+    /// A message waits for a token that is missing or malformed, as it does for one that has expired.
+    fn token(&self) -> Result<&str, Unsent> {
+        let key = self.keys()[0];
+        let token = self.credential(key).map_err(|why| Unsent::Deferred(why, None))?;
+        if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(Unsent::Deferred(format!("the channel's {key} has characters that no token has"), None));
+        }
+        Ok(token)
+    }
+
     fn masked(&self, text: &str) -> String {
         Mask::new(self.keys().iter().filter_map(|key| Some((*key, self.credential(key).ok()?)))).excerpt(text, 500)
     }
@@ -175,6 +188,14 @@ pub fn pieces(text: &str) -> Vec<String> {
     }
     pieces.extend((!rest.is_empty()).then(|| rest.into()));
     pieces
+}
+
+/// For an answer that is not in the provider's own form.
+fn by_status(answer: &http::Answer) -> Unsent {
+    match answer.by_status() {
+        Unsent::Refused(why) if matches!(answer.status.as_u16(), 401 | 403 | 407) => Unsent::Deferred(why, None),
+        other => other,
+    }
 }
 
 fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

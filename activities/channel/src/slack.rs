@@ -6,8 +6,8 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use crate::{
-    Incoming, Line, Message, Rejection, Unsent, header,
-    http::{CLIENT, exchange},
+    Incoming, Line, Message, Rejection, Unsent, by_status, header,
+    http::{Answer, CLIENT, exchange},
     items, text,
 };
 
@@ -15,6 +15,28 @@ pub(crate) const BOT_TOKEN: &str = "SLACK_BOT_TOKEN";
 pub(crate) const SIGNING_SECRET: &str = "SLACK_SIGNING_SECRET";
 const BASE_URL: &str = "https://slack.com/api";
 const FRESH_SECONDS: u64 = 5 * 60;
+/// Slack has not posted the message, because of throttling, a migration of the workspace, or a request that was cut short.
+const PASSING_ERRORS: &[&str] = &[
+    "ratelimited",
+    "rate_limited",
+    "message_limit_exceeded",
+    "org_login_required",
+    "team_added_to_org",
+    "request_timeout",
+];
+/// Slack has not posted the message, and will once the operator has renewed the token or its rights.
+const TOKEN_ERRORS: &[&str] = &[
+    "token_expired",
+    "token_revoked",
+    "invalid_auth",
+    "not_authed",
+    "account_inactive",
+    "missing_scope",
+    "not_allowed_token_type",
+    "team_access_not_granted",
+    "accesslimited",
+    "ekm_access_denied",
+];
 const ENTITIES: [(&str, &str); 3] = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;")];
 
 pub(crate) async fn send(line: &Line, to: &Address, words: &str) -> Result<(), Unsent> {
@@ -28,13 +50,18 @@ pub(crate) async fn send(line: &Line, to: &Address, words: &str) -> Result<(), U
     let base = line.spec.slack.as_ref().and_then(|slack| slack.base_url.as_deref()).unwrap_or(BASE_URL);
     let request = CLIENT.post(format!("{}/chat.postMessage", base.trim_end_matches('/')));
     let request = request.header("content-type", "application/json; charset=utf-8").body(body.to_string());
-    let answer = exchange(request.bearer_auth(line.credential(BOT_TOKEN).map_err(Unsent::Refused)?)).await?;
+    let answer = exchange(request.bearer_auth(line.token()?)).await?;
+    outcome(&answer)
+}
+
+pub(crate) fn outcome(answer: &Answer) -> Result<(), Unsent> {
     let error = text(&answer.body["error"]);
     let why = format!("Slack answered `{error}`");
     Err(match error {
         _ if answer.body["ok"] == true => return Ok(()),
-        "" => answer.by_status(),
-        "ratelimited" | "rate_limited" => Unsent::Deferred(why, answer.retry_after),
+        "" => by_status(answer),
+        _ if PASSING_ERRORS.contains(&error) => Unsent::Deferred(why, answer.retry_after),
+        _ if TOKEN_ERRORS.contains(&error) => Unsent::Deferred(format!("{why}; check the channel's {BOT_TOKEN}"), None),
         // Slack says of the first two that the message may have been posted.
         "internal_error" | "fatal_error" | "service_unavailable" => Unsent::Lost(why),
         _ if answer.status.is_server_error() => Unsent::Lost(why),
@@ -84,6 +111,7 @@ fn message(envelope: &Value) -> Option<Message> {
         // An edit that keeps its mention comes as another event, and is the same message.
         id: format!("{conversation}/{ts}"),
         sender: event["user"].as_str()?.into(),
+        contact: None,
         conversation: conversation.into(),
         thread: event["thread_ts"].as_str().or((!is_direct).then_some(ts)).map(Into::into),
         sent_at: Timestamp::from_second(ts.split('.').next()?.parse().ok()?).ok()?,

@@ -1,8 +1,8 @@
-use abide_proto::channel::MOST_TEXT_CHARS;
+use abide_proto::channel::{MOST_TEXT_CHARS, senders::Addresses};
 use jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 
-use crate::{Incoming, Line, MOST_PIECES, Template, fill, pieces};
+use crate::{Incoming, Line, MOST_PIECES, Template, Unsent, fill, http::Answer, pieces, slack, whatsapp};
 
 /// The signatures are from Python's `hmac`.
 #[test]
@@ -65,4 +65,100 @@ fn a_template_that_needs_more_than_a_send_can_give_is_unsupported() {
     for value in ["", "a\nb", "a     b"] {
         assert!(fill(&json!({"name": "t", "language": "en", "parameters": [value]}), Err(String::new())).is_err());
     }
+}
+
+fn answer(status: u16, body: Value) -> Answer {
+    Answer { status: status.try_into().unwrap(), retry_after: None, body }
+}
+
+fn outcome_name<T>(outcome: Result<T, Unsent>) -> &'static str {
+    match outcome {
+        Ok(_) => "accepted",
+        Err(Unsent::Deferred(..)) => "queued",
+        Err(Unsent::Refused(_)) => "refused",
+        Err(Unsent::Lost(_)) => "unknown",
+    }
+}
+
+fn read_whatsapp(value: Value) -> Vec<Incoming> {
+    let spec = from_value(json!({"agent_ref": {"slug": "a"}, "whatsapp": {"phone_number_id": "1"}})).unwrap();
+    whatsapp::read_change(&Line::new(spec, Default::default()), "2", &value)
+}
+
+#[test]
+fn whatsapp_errors_are_queued_only_if_nothing_was_sent_and_the_cause_can_pass() {
+    let cases: [(&str, u16, &[u64]); 6] = [
+        ("queued", 401, &[0, 190]),
+        ("queued", 403, &[10, 200, 299, 368, 131005, 131031]),
+        ("queued", 500, &[3]),
+        ("queued", 400, &[4, 80007, 130429, 131042, 131048, 131056]),
+        ("refused", 400, &[100, 131026, 131047, 131049, 131050, 132001]),
+        ("unknown", 500, &[1, 2, 131000, 131016, 999]),
+    ];
+    for (expected, status, codes) in cases {
+        for code in codes {
+            let refusal = answer(status, json!({"error": {"code": code}}));
+            assert_eq!(outcome_name(whatsapp::outcome(&refusal)), expected, "{code}");
+
+            let status = json!({
+                "id": "wamid.1", "status": "failed", "recipient_user_id": "IN.1", "errors": [{"code": code}],
+                "biz_opaque_callback_data": "00000000-0000-0000-0000-000000000001",
+            });
+            let [Incoming::Undelivered(report)] = &read_whatsapp(json!({"statuses": [status]}))[..] else { panic!() };
+            assert_eq!(report.can_be_retried, expected == "queued", "{code}");
+        }
+    }
+}
+
+#[test]
+fn slack_errors_are_queued_only_if_nothing_was_sent_and_the_cause_can_pass() {
+    let cases: [(&str, &[&str]); 3] = [
+        ("queued", &["token_expired", "token_revoked", "invalid_auth", "missing_scope", "ratelimited"]),
+        ("refused", &["channel_not_found", "is_archived", "msg_too_long"]),
+        ("unknown", &["internal_error", "fatal_error"]),
+    ];
+    for (expected, errors) in cases {
+        for error in errors {
+            let refusal = answer(200, json!({"ok": false, "error": error}));
+            assert_eq!(outcome_name(slack::outcome(&refusal)), expected, "{error}");
+        }
+    }
+    let outcomes = [401, 404, 502].map(|status| outcome_name(slack::outcome(&answer(status, Value::Null))));
+    assert_eq!(outcomes, ["queued", "refused", "unknown"]);
+}
+
+#[test]
+fn each_form_of_notice_gives_the_previous_and_the_current_addresses() {
+    let system = |from: &str, system: Value| json!({"messages": [{"id": "1", "from": from, "timestamp": "1", "type": "system", "system": system}]});
+    let update = json!({"wa_id": "9100002", "user_id": {"previous": "IN.1", "current": "IN.2"}, "timestamp": "1"});
+    let cases = [
+        (system("9100001", json!({"type": "user_changed_number", "wa_id": "9100002"})), "+9100001", "+9100002"),
+        (
+            system("9100001", json!({"type": "user_changed_number", "wa_id": "9100002", "user_id": "IN.2"})),
+            "+9100001",
+            "IN.2 +9100002",
+        ),
+        (
+            system("", json!({"type": "user_changed_user_id", "user_id": "IN.2", "previous_user_id": "IN.1"})),
+            "IN.1",
+            "IN.2",
+        ),
+        (json!({"user_id_update": [update]}), "IN.1", "IN.2 +9100002"),
+    ];
+    let listed = |addresses: &Addresses| addresses.iter().collect::<Vec<_>>().join(" ");
+    for (value, previous, current) in cases {
+        let [Incoming::AddressChange(change)] = &read_whatsapp(value)[..] else { panic!("{previous}") };
+        assert_eq!([listed(&change.previous), listed(&change.current.addresses)], [previous, current]);
+    }
+    // This says that another device has the account, and gives no address.
+    assert!(read_whatsapp(system("9100001", json!({"type": "customer_identity_changed"}))).is_empty());
+}
+
+#[test]
+fn a_user_id_is_taken_from_the_message_or_from_its_contact() {
+    let message = json!({"id": "1", "from": "9100001", "timestamp": "1", "type": "text", "text": {"body": "hi"}});
+    let contacts = json!([{"wa_id": "9100002", "user_id": "IN.2"}, {"wa_id": "9100001", "user_id": "IN.1"}]);
+    let incoming = read_whatsapp(json!({"messages": [message], "contacts": contacts}));
+    let [Incoming::Message(message)] = &incoming[..] else { panic!() };
+    assert_eq!(message.conversation, "IN.1");
 }

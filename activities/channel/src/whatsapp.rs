@@ -1,19 +1,18 @@
 //! WhatsApp's Cloud API: messages, templates and webhooks.
 
 use abide_proto::{
-    channel::{Address, Content, FilledTemplate},
-    document::{Provider, WhatsAppSpec},
+    channel::{Address, Content, FailureReport, FilledTemplate, senders::Contact},
+    document::WhatsAppSpec,
     id::RunId,
 };
-use jiff::Timestamp;
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use url::Url;
 
 use crate::{
-    Incoming, Line, Message, OUTSIDE_WINDOW, Rejection, Template, Unsent, header,
-    http::{CLIENT, exchange},
-    items, text,
+    Incoming, Line, Message, OUTSIDE_WINDOW, Rejection, Template, Unsent, by_status, header,
+    http::{Answer, CLIENT, exchange},
+    items, text, whatsapp_addresses,
 };
 
 pub(crate) const ACCESS_TOKEN: &str = "WHATSAPP_ACCESS_TOKEN";
@@ -24,10 +23,23 @@ const BASE_URL: &str = "https://graph.facebook.com/v26.0";
 const MOST_PAGES: usize = 10;
 
 /// Limits of the app, the account, the number and the pair, and maintenance.
-const FOR_NOW: [u64; 5] = [4, 80007, 130429, 131056, 131057];
+const FOR_NOW: &[u64] = &[4, 17, 613, 80007, 130429, 131048, 131056, 131057];
+/// The token has expired or lacks a permission. The codes from 200 to 299 say the same.
+const TOKEN_ERRORS: &[u64] = &[0, 3, 10, 102, 190, 131005];
+/// The account is blocked or locked, its payment has failed, or its number is not registered. The operator can mend these.
+const ACCOUNT_ERRORS: &[u64] = &[368, 131031, 131042, 131045, 133010];
 /// Failures of Meta's own, of which it does not say that nothing was sent.
 const IN_DOUBT: [u64; 5] = [1, 2, 131000, 131016, 133004];
 const WINDOW_CLOSED: u64 = 131047;
+
+fn is_token_error(code: u64) -> bool {
+    TOKEN_ERRORS.contains(&code) || (200..300).contains(&code)
+}
+
+/// Whether the message was certainly not sent, and the same message can be accepted later.
+fn can_be_retried(code: u64) -> bool {
+    FOR_NOW.contains(&code) || ACCOUNT_ERRORS.contains(&code) || is_token_error(code)
+}
 
 fn spec(line: &Line) -> &WhatsAppSpec {
     line.spec.whatsapp.as_ref().expect("the line is WhatsApp's")
@@ -37,7 +49,7 @@ fn url(line: &Line, path: &str) -> String {
     format!("{}/{path}", spec(line).base_url.as_deref().unwrap_or(BASE_URL).trim_end_matches('/'))
 }
 
-pub(crate) async fn send(line: &Line, to: &Address, content: &Content, run: RunId) -> Result<(), Unsent> {
+pub(crate) async fn send(line: &Line, to: &Address, content: &Content, run: RunId) -> Result<String, Unsent> {
     let (kind, content) = match content {
         Content::Text(words) => ("text", json!({"body": words, "preview_url": false})),
         Content::Template(filled) => ("template", template(filled)),
@@ -48,12 +60,19 @@ pub(crate) async fn send(line: &Line, to: &Address, content: &Content, run: RunI
         "biz_opaque_callback_data": run, "type": kind, kind: content,
     });
     let request = CLIENT.post(url(line, &format!("{}/messages", spec(line).phone_number_id))).json(&body);
-    let answer = exchange(request.bearer_auth(line.credential(ACCESS_TOKEN).map_err(Unsent::Refused)?)).await?;
+    let answer = exchange(request.bearer_auth(line.token()?)).await?;
+    outcome(&answer)
+}
+
+/// Returns WhatsApp's id of a message that it has accepted.
+pub(crate) fn outcome(answer: &Answer) -> Result<String, Unsent> {
     let error = &answer.body["error"];
     Err(match error["code"].as_u64() {
-        None if answer.status.is_success() && answer.body["messages"][0]["id"].is_string() => return Ok(()),
-        None => answer.by_status(),
-        Some(code) if FOR_NOW.contains(&code) => Unsent::Deferred(reason(error), answer.retry_after),
+        None => match answer.body["messages"][0]["id"].as_str() {
+            Some(id) if answer.status.is_success() => return Ok(id.into()),
+            _ => by_status(answer),
+        },
+        Some(code) if can_be_retried(code) => Unsent::Deferred(reason(error), answer.retry_after),
         Some(code) if IN_DOUBT.contains(&code) || answer.status.is_server_error() => Unsent::Lost(reason(error)),
         Some(_) => Unsent::Refused(reason(error)),
     })
@@ -78,7 +97,11 @@ fn reason(error: &Value) -> String {
         return OUTSIDE_WINDOW.into();
     }
     let words = error["error_data"]["details"].as_str().unwrap_or(text(&error["message"]));
-    format!("WhatsApp answered with error {}: {words}", error["code"])
+    let reason = format!("WhatsApp answered with error {}: {words}", error["code"]);
+    if error["code"].as_u64().is_some_and(is_token_error) {
+        return format!("{reason} (check the channel's {ACCESS_TOKEN})");
+    }
+    reason
 }
 
 pub(crate) async fn templates(line: &Line) -> Result<Vec<Template>, String> {
@@ -139,28 +162,51 @@ pub(crate) fn receive(line: &Line, headers: &HeaderMap, body: &[u8]) -> Result<V
     let signature = header(headers, "x-hub-signature-256").and_then(|signature| signature.strip_prefix("sha256="));
     line.verify(APP_SECRET, body, signature)?;
     let payload: Value = serde_json::from_slice(body).map_err(|_| Rejection::Malformed)?;
-    let changes = items(&payload["entry"]).flat_map(|entry| items(&entry["changes"]));
-    let values = changes.filter(|change| change["field"] == "messages").map(|change| &change["value"]);
     let mut incoming = Vec::new();
-    for value in values.filter(|value| value["metadata"]["phone_number_id"] == *spec(line).phone_number_id) {
-        incoming.extend(items(&value["messages"]).filter_map(message).map(Incoming::Message));
-        incoming.extend(items(&value["statuses"]).filter(|status| status["status"] == "failed").filter_map(|status| {
-            Some(Incoming::Undelivered {
-                run: text(&status["biz_opaque_callback_data"]).parse().ok()?,
-                recipient: person(status, "recipient_id", "recipient_user_id")?,
-                why: line.masked(&reason(&status["errors"][0])),
-            })
-        }));
+    for entry in items(&payload["entry"]) {
+        let account = text(&entry["id"]);
+        for change in items(&entry["changes"]) {
+            let value = &change["value"];
+            let is_for_this_number = value["metadata"]["phone_number_id"] == *spec(line).phone_number_id;
+            if is_for_this_number && matches!(text(&change["field"]), "messages" | "user_id_update") {
+                incoming.extend(read_change(line, account, value));
+            }
+        }
     }
+    // Notices go first, so that a message from a new user id finds its sender.
+    incoming.sort_by_key(|one| !matches!(one, Incoming::AddressChange(_)));
     Ok(incoming)
 }
 
-fn person(about: &Value, number: &str, user_id: &str) -> Option<String> {
-    [number, user_id].into_iter().find_map(|key| Provider::WhatsApp.address(text(&about[key])).ok())
+pub(crate) fn read_change(line: &Line, account: &str, value: &Value) -> Vec<Incoming> {
+    let mut incoming = Vec::new();
+    for update in items(&value["user_id_update"]) {
+        incoming.extend(whatsapp_addresses::change_in_user_id_update(account, update).map(Incoming::AddressChange));
+    }
+    for entry in items(&value["messages"]) {
+        incoming.extend(whatsapp_addresses::change_in_system_message(account, entry).map(Incoming::AddressChange));
+        let sender = whatsapp_addresses::sender(account, entry, &value["contacts"]);
+        incoming.extend(sender.and_then(|sender| message(entry, sender)).map(Incoming::Message));
+    }
+    for status in items(&value["statuses"]).filter(|status| status["status"] == "failed") {
+        incoming.extend(failure_report(line, status).map(Incoming::Undelivered));
+    }
+    incoming
+}
+
+fn failure_report(line: &Line, status: &Value) -> Option<FailureReport> {
+    let error = &status["errors"][0];
+    Some(FailureReport {
+        run: text(&status["biz_opaque_callback_data"]).parse().ok()?,
+        provider_id: text(&status["id"]).into(),
+        recipient: whatsapp_addresses::recipient(status)?,
+        reason: line.masked(&reason(error)),
+        can_be_retried: error["code"].as_u64().is_some_and(can_be_retried),
+    })
 }
 
 /// None for what asks for no answer, such as a reaction.
-fn message(message: &Value) -> Option<Message> {
+fn message(message: &Value, contact: Contact) -> Option<Message> {
     let kind = text(&message["type"]);
     let content = &message[kind];
     let words = match kind {
@@ -172,13 +218,14 @@ fn message(message: &Value) -> Option<Message> {
         "location" => format!("[The sender has shared a location: {content}]"),
         _ => format!("{}\n[The sender has sent something that you cannot open: {kind}.]", text(&content["caption"])),
     };
-    let sender = person(message, "from", "from_user_id")?;
+    let sender = contact.addresses.preferred()?.to_owned();
     Some(Message {
         id: message["id"].as_str()?.into(),
         conversation: sender.clone(),
         sender,
         thread: None,
-        sent_at: Timestamp::from_second(text(&message["timestamp"]).parse().ok()?).ok()?,
+        sent_at: contact.at,
+        contact: Some(contact),
         text: words.trim().into(),
     })
 }

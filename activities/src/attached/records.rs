@@ -47,7 +47,8 @@ pub(super) async fn call(store: &Store, context: &RunContext, call: &Call, tool:
     let Some(datastore) = attached(store, context, call, arguments.datastore.as_deref()).await? else {
         return settle(Err("this datastore no longer exists".into())).await;
     };
-    let access = Access::of(&datastore.spec, &context.caller);
+    let caller = store.with_known_addresses(&context.org, &context.caller).await?;
+    let access = Access::of(&datastore.spec, &caller);
     if tool == AttachedTool::DescribeDatastore {
         return settle(Ok(describe(&datastore, &access))).await;
     }

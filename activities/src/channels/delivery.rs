@@ -1,21 +1,22 @@
 //! The activity that sends an answer to a channel's sender, or a message that was queued.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use abide_channel::{OUTSIDE_WINDOW, Unsent, pieces};
+use abide_channel::{Line, OUTSIDE_WINDOW, Unsent, pieces};
 use abide_dispatch::insist;
 use abide_proto::{
-    channel::{Content, SendOutcome},
+    channel::{Address, Content, SendOutcome, retry_delay},
     id::DeliveryId,
 };
-use abide_store::{Parcel, Progress, RENEW_EVERY, Store, Turn};
+use abide_store::{Channel, Parcel, Progress, RENEW_EVERY, Store, Turn};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::sending::{is_in_time, line};
+use super::{
+    recipients::current_address,
+    sending::{is_in_time, line},
+};
 use crate::{Interruption, Result};
-
-const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
     loop {
@@ -29,23 +30,24 @@ pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
             template => vec![template.clone()],
         };
         let way = match rest.first() {
-            Some(piece) => way(&store, &parcel, piece).await?.map(|line| (line, piece)),
-            None => Err("there is no text to send".into()),
+            Some(piece) => way(&store, &parcel, piece).await?.map(|(line, to)| (line, to, piece)),
+            None => Err(Unsent::Refused("there is no text to send".into())),
         };
         if !store.hold_parcel(&parcel).await? {
             continue;
         }
         let _renewals = AbortOnDropHandle::new(tokio::spawn(renew(store.clone(), parcel.clone())));
         let sent = match way {
-            Ok((line, piece)) => line.send(&parcel.address, piece, parcel.run).await,
-            Err(why) => Err(Unsent::Refused(why)),
+            Ok((line, to, piece)) => line.send(&to, piece, parcel.run).await,
+            Err(unsent) => Err(unsent),
         };
+        let provider_id = sent.as_ref().ok().cloned().flatten();
         let progress = match sent {
-            Ok(()) if rest.len() > 1 => Progress::Partly,
-            Ok(()) => Progress::Ended(SendOutcome::Accepted, None),
+            Ok(_) if rest.len() > 1 => Progress::Partly,
+            Ok(_) => Progress::Ended(SendOutcome::Accepted, None),
             Err(Unsent::Deferred(why, asked)) => {
-                let own = Duration::from_secs(1 << parcel.refusals.min(16)).min(LONGEST_WAIT);
-                Progress::Deferred(why, asked.unwrap_or_default().max(own))
+                tracing::warn!(run = %parcel.run, channel = parcel.address.channel, why, "a message is queued");
+                Progress::Deferred(why, asked.unwrap_or_default().max(retry_delay(parcel.refusals)))
             }
             Err(Unsent::Refused(why)) => Progress::Ended(SendOutcome::Refused, Some(why)),
             Err(Unsent::Lost(why)) => Progress::Ended(SendOutcome::Unknown, Some(why)),
@@ -53,22 +55,35 @@ pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
         if let Progress::Ended(outcome, Some(why)) = &progress {
             tracing::warn!(run = %parcel.run, channel = parcel.address.channel, %outcome, why, "a message is not known to be sent");
         }
-        insist(&store, || store.release_parcel(&parcel, &progress)).await?;
+        let accepted = provider_id.as_deref().zip(rest.first());
+        insist(&store, || store.release_parcel(&parcel, &progress, accepted)).await?;
     }
 }
 
-/// The channel may have changed since the message was written. The inner error says why it cannot go.
-async fn way(store: &Store, parcel: &Parcel, piece: &Content) -> Result<Result<abide_channel::Line, String>> {
+/// Returns the line and the address to send to. The channel and the recipient may have changed since the message was written.
+async fn way(store: &Store, parcel: &Parcel, piece: &Content) -> Result<Result<(Line, Address), Unsent>> {
     let Parcel { org, address, is_answer, .. } = parcel;
-    let channel = store.channel(org, &address.channel).await?;
-    match channel.filter(|channel| if *is_answer { channel.spec.enabled } else { channel.spec.lets_send(org, None) }) {
-        _ if let Some(why) = parcel.lapsed => Ok(Err(why.into())),
-        None => Ok(Err("its channel is gone, or switched off".into())),
-        Some(channel) if !is_in_time(store, &channel, &address.recipient, piece).await? => {
-            Ok(Err(OUTSIDE_WINDOW.into()))
-        }
-        Some(channel) => line(store, &channel).await,
+    if let Some(why) = parcel.lapsed {
+        return Ok(Err(Unsent::Refused(why.into())));
     }
+    let is_open = |channel: &Channel| if *is_answer { channel.spec.enabled } else { channel.spec.lets_send(org, None) };
+    let Some(channel) = store.channel(org, &address.channel).await?.filter(is_open) else {
+        return Ok(Err(Unsent::Refused("its channel is gone, or switched off".into())));
+    };
+    let caller = store.caller(store.run(parcel.run).await?.session).await?;
+    let recipient = match current_address(store, &channel, &caller, &address.recipient).await? {
+        Ok(recipient) => recipient,
+        Err(why) => return Ok(Err(Unsent::Refused(why))),
+    };
+    if !is_in_time(store, &channel, &address.recipient, piece).await?
+        && !is_in_time(store, &channel, &recipient, piece).await?
+    {
+        return Ok(Err(Unsent::Refused(OUTSIDE_WINDOW.into())));
+    }
+    Ok(match line(store, &channel).await? {
+        Ok(line) => Ok((line, Address { recipient, ..address.clone() })),
+        Err(why) => Err(Unsent::Deferred(why, None)),
+    })
 }
 
 async fn renew(store: Store, parcel: Arc<Parcel>) {

@@ -1,6 +1,7 @@
 //! What goes out through WhatsApp and Slack: a run's own messages, and its answer.
 
 pub(crate) mod delivery;
+mod recipients;
 pub(crate) mod sending;
 mod templates;
 

@@ -17,6 +17,7 @@ use abide_proto::{
 use abide_store::{Call, Channel, Error, Store};
 use serde_json::{Value, json};
 
+use super::recipients::current_address;
 use crate::{Result, Services, context::RunContext};
 
 /// With all that can be done ahead of the capture done.
@@ -69,10 +70,15 @@ impl<'a> Message<'a> {
         };
         let (provider, written, text) =
             (channel.spec.provider(), plain(&arguments["recipient"]), plain(&arguments["text"]));
+        let caller = store.with_known_addresses(&context.org, &context.caller).await?;
         let recipient = provider.address(&written).and_then(|recipient| {
             let why = "in a run for this sender, messages may go only to them and to the channel's `staff`";
-            channel.spec.lets_reach(&context.caller, &recipient).then_some(recipient).ok_or(why.into())
+            channel.spec.lets_reach(&caller, &recipient).then_some(recipient).ok_or(why.into())
         });
+        let recipient = match recipient {
+            Ok(recipient) => current_address(store, &channel, &caller, &recipient).await?,
+            refused => refused,
+        };
         let content = match &arguments["template"] {
             _ if let Err(why) = &recipient => Err(why.clone()),
             template if template.is_null() == text.trim().is_empty() => Err("give either `text` or `template`".into()),
@@ -103,12 +109,20 @@ impl<'a> Message<'a> {
             Ok(content) => content,
             Err(why) => return answer(SendOutcome::Refused, Some(why.clone())),
         };
+        let (operation, _) = ticket.operation().expect("a message is a write");
         match self.line.send(&self.to, content, self.run).await {
-            Ok(()) => answer(SendOutcome::Accepted, None),
+            Ok(None) => answer(SendOutcome::Accepted, None),
+            Ok(Some(provider_id)) => {
+                let keep = || self.store.keep_accepted_message((self.run, *operation), &provider_id, &self.to, content);
+                if let Err(error) = insist(self.store, keep).await {
+                    tracing::warn!(run = %self.run, %error, "a message cannot be queued again if WhatsApp fails to send it");
+                }
+                answer(SendOutcome::Accepted, None)
+            }
             Err(Unsent::Refused(why)) => answer(SendOutcome::Refused, Some(why)),
             Err(Unsent::Lost(why)) => Err(why),
             Err(Unsent::Deferred(why, wait)) => {
-                let (operation, _) = ticket.operation().expect("a message is a write");
+                tracing::warn!(run = %self.run, channel = self.to.channel, why, "a message is queued");
                 let wait = wait.unwrap_or(Duration::from_secs(1));
                 let queued =
                     insist(self.store, || self.store.queue_message((self.run, *operation), &self.to, content, wait));

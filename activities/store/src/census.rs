@@ -15,6 +15,9 @@ pub struct Census {
     pub oldest_approval: i64,
     pub unknown_outcomes: i64,
     pub outbox: i64,
+    /// Messages that a channel's provider has turned away, and that are still to be sent.
+    pub queued_messages: i64,
+    pub oldest_queued_message: i64,
 }
 
 impl Store {
@@ -26,6 +29,9 @@ impl Store {
                       FROM approvals WHERE decision IS NULL";
         let (stuck_runs, approvals, oldest_approval, unknown_outcomes, outbox) =
             sql::query_as(counts).fetch_one(&self.db.read).await?;
+        let queued = "SELECT count(*), COALESCE((SELECT now FROM clock) - min(created_at), 0) FROM deliveries
+                      WHERE state IN ('not_sent', 'sending') AND (refusals > 0 OR NOT is_answer)";
+        let (queued_messages, oldest_queued_message) = sql::query_as(queued).fetch_one(&self.db.read).await?;
         Ok(Census {
             runs: runs.fetch_all(&self.db.read).await?,
             stuck_runs,
@@ -33,6 +39,8 @@ impl Store {
             oldest_approval,
             unknown_outcomes,
             outbox,
+            queued_messages,
+            oldest_queued_message,
         })
     }
 

@@ -1,16 +1,19 @@
 //! Channels, their credentials, and the messages that they have brought.
 
+mod senders;
+
 use std::time::Duration;
 
 use abide_proto::{
     channel::Address,
-    document::{ChannelSpec, Kind, Spec},
+    document::{ChannelSpec, Kind, Spec, slugify},
     id::{RunId, SessionId},
     variables::Values,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
+use uuid::Uuid;
 
 use crate::{Error, Resource, Result, Store, sql, to_json, transaction::Tx};
 
@@ -33,7 +36,8 @@ pub struct Arrival {
     pub channel_id: String,
     /// The provider's.
     pub id: String,
-    pub sender: String,
+    /// The addresses that it has come from. WhatsApp can give both a user id and a phone number.
+    pub sent_from: Vec<String>,
     pub sent_at: Timestamp,
     pub answer_to: Address,
     pub failure_message: String,
@@ -55,6 +59,12 @@ impl Channel {
     fn of(Resource { id, version, document, .. }: Resource) -> Self {
         let Spec::AgentChannel(spec) = document.spec else { unreachable!("it was found by its kind") };
         Self { id, version, org: document.metadata.org.unwrap_or_default(), slug: document.metadata.slug, spec: *spec }
+    }
+
+    /// What somebody has said in private is not at hand when they are answered in front of others.
+    pub fn session_of(&self, sender: &str, conversation: &str) -> SessionId {
+        let whose = serde_json::json!([self.id, slugify(&self.spec.agent_ref.slug), sender, conversation]).to_string();
+        Uuid::new_v5(&Uuid::NAMESPACE_OID, whose.as_bytes()).into()
     }
 }
 
@@ -92,7 +102,7 @@ impl Store {
 impl Tx<'_> {
     /// Notes that the message starts this run. If it has come before, gives the run that it started then.
     pub async fn receive(&mut self, arrival: &Arrival, run: RunId, session: SessionId) -> Result<Option<RunId>> {
-        let Arrival { channel_id, id, sender, sent_at, .. } = arrival;
+        let Arrival { channel_id, id, sent_from, sent_at, .. } = arrival;
         let known = sql::query_scalar("SELECT started FROM arrivals WHERE channel_id = $1 AND id = $2");
         if let Some(Text(earlier)) = known.bind(channel_id).bind(id).fetch_optional(self.db()).await? {
             return Ok(Some(earlier));
@@ -106,9 +116,11 @@ impl Tx<'_> {
         // Well after a repeat would have been too old to start a run.
         let forget = sql::query("DELETE FROM arrivals WHERE sent_at < (SELECT now FROM clock) - $1");
         forget.bind(2 * WINDOW_MS).execute(self.db()).await?;
-        let insert =
-            sql::query("INSERT INTO arrivals VALUES ($1, $2, $3, $4, $5)").bind(channel_id).bind(id).bind(sender);
-        insert.bind(sent_at.as_millisecond()).bind(Text(run)).execute(self.db()).await?;
+        for (index, address) in sent_from.iter().enumerate() {
+            let id = if index == 0 { id.clone() } else { format!("{id} {index}") };
+            let insert = sql::query("INSERT INTO arrivals VALUES ($1, $2, $3, $4, $5)").bind(channel_id).bind(id);
+            insert.bind(address).bind(sent_at.as_millisecond()).bind(Text(run)).execute(self.db()).await?;
+        }
         Ok(None)
     }
 }

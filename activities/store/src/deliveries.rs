@@ -1,5 +1,7 @@
 //! Messages that go out beside their run, or after it. Each piece of one is sent at most once, by the rules of `entry`.
 
+mod accepted;
+
 use std::time::Duration;
 
 use abide_proto::{
@@ -13,7 +15,7 @@ use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{
-    Channel, Letter, Result, Store, WINDOW,
+    Letter, Result, Store, WINDOW,
     channels::ReplyTo,
     content::Packed,
     entry::{self, Entry, Move, State},
@@ -23,6 +25,8 @@ use crate::{
 
 /// How soon to look again at one that another attempt is sending, or that waits for an earlier one.
 const SOON: i64 = 500;
+/// How long an answer stays queued. A token that expires before a weekend can be renewed after it.
+const LONGEST_QUEUED_ANSWER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// A message that has yet to be sent.
 pub struct Parcel {
@@ -132,9 +136,11 @@ impl Store {
             false => self.content(&row.content).await?,
         };
         let undone = sql::query("SELECT 1 FROM operations WHERE id = $1 AND NOT happened").bind(Text(id));
+        let age = Duration::from_millis((row.now - row.created_at).max(0) as u64);
         let lapsed = match () {
-            () if row.now - row.created_at >= WINDOW.as_millis() as i64 => Some("it could not be sent for a day"),
+            () if age >= LONGEST_QUEUED_ANSWER => Some("it could not be sent for a week"),
             () if row.is_answer => None,
+            () if age >= WINDOW => Some("it could not be sent for a day"),
             () if matches!(self.run(row.run_id.0).await?.state, RunState::Cancelled | RunState::Terminated) => {
                 Some("its run was stopped")
             }
@@ -172,7 +178,14 @@ impl Store {
     }
 
     /// What a sender has to say after it has lost its hold is logged all the same.
-    pub async fn release_parcel(&self, parcel: &Parcel, progress: &Progress) -> Result<()> {
+    ///
+    /// `accepted` has the provider's id of the piece, and the piece, if the provider can still report that it has failed.
+    pub async fn release_parcel(
+        &self,
+        parcel: &Parcel,
+        progress: &Progress,
+        accepted: Option<(&str, &Content)>,
+    ) -> Result<()> {
         let (state, pieces, refusals, wait, told) = match progress {
             Progress::Partly => (State::NotSent, 1, 0, Duration::ZERO, None),
             Progress::Deferred(why, wait) => {
@@ -190,6 +203,9 @@ impl Store {
                           due_at = (SELECT now FROM clock) + $4 WHERE id = $1";
             let update = sql::query(update).bind(Text(parcel.id)).bind(pieces as i64).bind(refusals as i64);
             update.bind(wait.as_millis() as i64).execute(tx.db()).await?;
+        }
+        if let Some((provider_id, piece)) = accepted {
+            tx.keep_accepted_piece(parcel, provider_id, piece).await?;
         }
         if let Some((outcome, why)) = told {
             tx.log(&run, event(&parcel.address.channel, &parcel.address.recipient, outcome, why), None).await?;
@@ -215,15 +231,6 @@ impl Store {
             tx.move_delivery(id, Move::Release("", State::Completed)).await?;
             let why = Some("its workflow ended before it was sent".into());
             tx.log(&run, event(&row.channel, &row.recipient, SendOutcome::Refused, why), None).await?;
-        }
-        tx.commit().await
-    }
-
-    /// For a message that the provider had accepted.
-    pub async fn note_undelivered(&self, run: RunId, channel: &Channel, recipient: &str, why: String) -> Result<()> {
-        let (mut tx, run) = self.begin_on(run).await?;
-        if run.org == channel.org {
-            tx.log(&run, event(&channel.slug, recipient, SendOutcome::Refused, Some(why)), None).await?;
         }
         tx.commit().await
     }

@@ -47,11 +47,13 @@ const OF_A_RUN: [&str; 22] = [
 ];
 const SESSIONS: &str = "SELECT id FROM sessions WHERE lineage = $1";
 /// A session goes with its forks and its runs' children, and not while the outcome of one of their writes is unknown.
-/// It also stays for some days after a rejection has overwritten files in a local folder.
+/// It also stays for some days after a rejection has overwritten files in a local folder, and while a message of it is queued.
 const EXPIRED: &str = "SELECT s.lineage, count(*) FROM sessions s JOIN runs r ON r.session_id = s.id
                        WHERE NOT EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown' AND happened IS NULL)
                        AND s.lineage NOT IN (SELECT os.lineage FROM overwritten_files o JOIN runs r2 ON r2.id = o.run_id
-                           JOIN sessions os ON os.id = r2.session_id WHERE o.kept_until > (SELECT now FROM clock))";
+                           JOIN sessions os ON os.id = r2.session_id WHERE o.kept_until > (SELECT now FROM clock))
+                       AND s.lineage NOT IN (SELECT ds.lineage FROM deliveries d JOIN runs r3 ON r3.id = d.run_id
+                           JOIN sessions ds ON ds.id = r3.session_id WHERE d.state IN ('not_sent', 'sending'))";
 const ALL_ENDED: &str =
     " GROUP BY s.lineage HAVING count(*) = count(r.ended_at) AND max(r.ended_at) <= (SELECT now FROM clock) - $1";
 /// An object is written before its row.

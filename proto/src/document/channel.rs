@@ -1,10 +1,12 @@
 //! `kind: AgentChannel`: where an agent talks with people.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{ExecutionConfig, Fault, Reference, is_default, slugify};
-use crate::caller::Caller;
+use crate::{caller::Caller, channel::senders::is_phone_number};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ChannelSpec {
@@ -55,6 +57,9 @@ pub struct WhatsAppSpec {
     /// Of the WhatsApp Business Account, which has the templates. By default WhatsApp is asked for it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub business_account_id: Option<String>,
+    /// Phone numbers, each with the user id of the person who owns its sessions, records and roles. For where abide cannot tell.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub confirmed_numbers: BTreeMap<String, String>,
     /// Of the Graph API, with its version.
     #[serde(default, skip_serializing_if = "is_default")]
     pub base_url: Option<String>,
@@ -144,15 +149,25 @@ impl ChannelSpec {
 
     /// Whether a run may write to this address for its caller. A stranger must not be able to speak as the business.
     pub fn lets_reach(&self, caller: &Caller, recipient: &str) -> bool {
-        let Some((kind, sender)) = caller.sender() else { return true };
-        let is_staff = |provider: Provider, address: &str| {
-            self.staff.iter().any(|one| provider.address(one).is_ok_and(|one| one == address))
-        };
-        let own = Provider::of_sender(kind).and_then(|provider| Some((provider, provider.address(sender).ok()?)));
-        is_staff(self.provider(), recipient)
-            || own.is_some_and(|(provider, own)| {
-                is_staff(provider, &own) || (provider == self.provider() && own == recipient)
-            })
+        if caller.sender().is_none() || self.is_staff(self.provider(), recipient) {
+            return true;
+        }
+        caller.identities().any(|(kind, sender)| {
+            let Some(provider) = Provider::of_sender(kind) else { return false };
+            let Ok(own) = provider.address(sender) else { return false };
+            self.is_staff(provider, &own) || (provider == self.provider() && own == recipient)
+        })
+    }
+
+    pub fn is_staff(&self, provider: Provider, address: &str) -> bool {
+        self.staff.iter().any(|one| provider.address(one).is_ok_and(|one| one == address))
+    }
+
+    /// The number that `whatsapp.confirmed_numbers` gives to this user id.
+    pub fn confirmed_number_of(&self, user_id: &str) -> Option<String> {
+        let confirmed = &self.whatsapp.as_ref()?.confirmed_numbers;
+        let (number, _) = confirmed.iter().find(|(_, owner)| owner.trim() == user_id)?;
+        Provider::WhatsApp.address(number).ok()
     }
 
     pub fn failure_message(&self) -> &str {
@@ -176,7 +191,19 @@ impl ChannelSpec {
             let message = "give an address like https://HOST/PATH; only localhost may do without TLS";
             faults.push(Fault::new(format!("{at}/base_url"), message));
         }
-        if let Some(WhatsAppSpec { phone_number_id, business_account_id, .. }) = &self.whatsapp {
+        if let Some(WhatsAppSpec { phone_number_id, business_account_id, confirmed_numbers, .. }) = &self.whatsapp {
+            for (number, user_id) in confirmed_numbers {
+                let has_number = Provider::WhatsApp.address(number).is_ok_and(|address| is_phone_number(&address));
+                let has_user_id = Provider::WhatsApp.address(user_id).is_ok_and(|address| !is_phone_number(&address));
+                let is_only_number = confirmed_numbers.values().filter(|other| *other == user_id).count() == 1;
+                if !has_number || !has_user_id || !is_only_number {
+                    let message = format!(
+                        "`{number}: {user_id}` has to be a phone number and a user id that no other entry has, such as \
+                         `\"+919800000001\": IN.1234`"
+                    );
+                    faults.push(Fault::new(format!("{at}/confirmed_numbers"), message));
+                }
+            }
             let ids =
                 [("phone_number_id", Some(phone_number_id)), ("business_account_id", business_account_id.as_ref())];
             for (key, id) in ids {

@@ -4,13 +4,12 @@ use abide_activities::Order;
 use abide_channel::{Line, Message};
 use abide_proto::{
     caller::Caller,
-    channel::Address,
-    document::{Diagnostic, Kind, Located, Provider, Severity, Spec, WorkspaceSpec, slugify},
+    channel::{Address, senders::Contact},
+    document::{Diagnostic, Kind, Located, Provider, Severity, Spec, WorkspaceSpec},
 };
 use abide_store::{Arrival, Channel, Error, NewRun, WINDOW};
 use jiff::Timestamp;
 use tonic::Status;
-use uuid::Uuid;
 
 use super::{Api, Result};
 
@@ -25,8 +24,9 @@ impl Api {
         self.start_for(channel, message).await.map_err(|refusal| Status::from(refusal).message().into())
     }
 
-    async fn start_for(&self, Channel { id, org, slug, spec, .. }: &Channel, message: Message) -> Result<()> {
-        let Message { sender, conversation, thread, sent_at, text, .. } = message;
+    async fn start_for(&self, channel: &Channel, message: Message) -> Result<()> {
+        let Channel { id, org, slug, spec, .. } = channel;
+        let Message { sender, contact, conversation, thread, sent_at, text, .. } = message;
         if !spec.agent_ref.is_within(org) {
             return Err(Status::failed_precondition("the channel's agent is in another organisation").into());
         }
@@ -45,19 +45,24 @@ impl Api {
         (new.pin.unattended, new.pin.answers_on) = (true, Some(slug.clone()));
         spec.run_config.limit(&mut new.pin.agent.spec.execution_config);
 
-        // What somebody has said in private is not at hand when they are answered in front of others.
-        let whose = serde_json::json!([id, slugify(&spec.agent_ref.slug), sender, conversation]).to_string();
-        let session = Some(Uuid::new_v5(&Uuid::NAMESPACE_OID, whose.as_bytes()).into());
-        let session_metadata = Caller::claim(spec.provider().sender_kind(&sender), &sender);
+        let (name, session, sent_from) = match &contact {
+            Some(contact) => {
+                let name = self.name_of_whatsapp_sender(channel, contact).await?.unwrap_or(sender);
+                let session = channel.session_of(&name, &name);
+                (name, session, contact.addresses.iter().map(String::from).collect())
+            }
+            None => (sender.clone(), channel.session_of(&sender, &conversation), vec![sender]),
+        };
+        let session_metadata = Caller::claim(spec.provider().sender_kind(&name), &name);
         let arrival = Some(Arrival {
             channel_id: id.clone(),
             id: message.id,
-            sender,
+            sent_from,
             sent_at,
             answer_to: Address { channel: slug.clone(), recipient: conversation, thread },
             failure_message: spec.failure_message().into(),
         });
-        match self.store.create_run(NewRun { session, session_metadata, arrival, ..new }).await {
+        match self.store.create_run(NewRun { session: Some(session), session_metadata, arrival, ..new }).await {
             // Slack switches off an app whose webhooks mostly fail, and one sender could bring that about.
             Err(Error::Refused(why)) if spec.provider() == Provider::Slack => {
                 tracing::warn!(channel = slug, why, "a message was dropped");
@@ -65,6 +70,22 @@ impl Api {
             }
             created => Ok(created.map(drop)?),
         }
+    }
+
+    async fn name_of_whatsapp_sender(&self, channel: &Channel, contact: &Contact) -> Result<Option<String>> {
+        let Some((name, has_number_of_another_sender)) = self.store.identify_sender(channel, contact).await? else {
+            return Ok(None);
+        };
+        if has_number_of_another_sender {
+            tracing::warn!(
+                channel = channel.slug,
+                number = contact.addresses.phone_number.as_deref(),
+                user_id = contact.addresses.user_id.as_deref(),
+                "a sender does not get what is stored under their number, since it may have changed its owner; if they are \
+                 the same person, add them to `whatsapp.confirmed_numbers`"
+            );
+        }
+        Ok(Some(name))
     }
 
     /// What keeps a channel that has just been applied from working.

@@ -120,6 +120,16 @@ async fn metrics(api: &Api) -> String {
             census.unknown_outcomes as f64,
         );
         scrape.gauge("abide_outbox_letters", "What Temporal has yet to be told", census.outbox as f64);
+        scrape.gauge(
+            "abide_queued_messages",
+            "Messages that a channel's provider has turned away for now",
+            census.queued_messages as f64,
+        );
+        scrape.gauge(
+            "abide_oldest_queued_message_seconds",
+            "How long ago the oldest of them was written",
+            census.oldest_queued_message as f64 / 1e3,
+        );
     }
     scrape.text()
 }

@@ -95,10 +95,16 @@ async fn take(api: &Api, org: &str, name: &str, headers: &HeaderMap, body: &[u8]
         for one in incoming {
             let taken = match one {
                 Incoming::Challenge(echo) => return Ok(echo),
+                // Even while the channel is off, since the notice does not come again.
+                Incoming::AddressChange(change) => {
+                    store.follow_address_change(org, &change).await.map_err(|error| error.to_string())
+                }
                 _ if !channel.spec.enabled => Ok(()),
                 Incoming::Message(message) => api.hear(&channel, message).await,
-                Incoming::Undelivered { run, recipient, why } => {
-                    match store.note_undelivered(run, &channel, &recipient, why).await {
+                Incoming::Undelivered(report) => {
+                    let (run, why) = (report.run, &report.reason);
+                    tracing::warn!(%run, channel = channel.slug, why, "WhatsApp has not delivered a message");
+                    match store.note_undelivered(&channel, &report).await {
                         Ok(()) | Err(abide_store::Error::NotFound(_)) => Ok(()),
                         Err(error) => Err(error.to_string()),
                     }

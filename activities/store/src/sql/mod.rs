@@ -18,6 +18,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("late reviews", include_str!("../../migrations/0002_late_reviews.sql")),
     ("sandbox blobs", include_str!("../../migrations/0003_sandbox_blobs.sql")),
+    ("whatsapp", include_str!("../../migrations/0004_whatsapp.sql")),
 ];
 
 #[derive(Debug, thiserror::Error)]

@@ -1,0 +1,146 @@
+//! Messages that WhatsApp has accepted, and its later reports that it has not sent them after all.
+
+use abide_proto::{
+    channel::{Address, Content, FailureReport, SendOutcome, retry_delay},
+    id::{DeliveryId, Digest, OperationId, RunId},
+    message::Part,
+};
+use sqlx::types::Text;
+
+use super::{Parcel, event};
+use crate::{
+    Channel, Error, Result, Store,
+    content::Packed,
+    entry::State,
+    mint, sql,
+    transaction::{LockedRun, Tx},
+};
+
+sql::record! {
+    struct AcceptedMessage {
+        attempt_id: String,
+        recipient: String,
+        is_answer: bool,
+        content: Text<Digest>,
+        refusals: i64,
+        written_at: i64,
+        has_failed: bool,
+    }
+}
+
+const INSERT: &str = "INSERT INTO accepted_messages
+    (run_id, provider_id, attempt_id, content, channel, recipient, is_answer, refusals, written_at) ";
+
+impl Store {
+    /// For a message that was accepted on its first try, which goes through the ledger.
+    pub async fn keep_accepted_message(
+        &self,
+        (run, operation): (RunId, OperationId),
+        provider_id: &str,
+        to: &Address,
+        content: &Content,
+    ) -> Result<()> {
+        let (mut tx, _) = self.begin_on(run).await?;
+        let content = tx.put(&Packed::inline(content)).await?;
+        sql::query(INSERT)
+            .push("VALUES ($1, $2, $3, $4, $5, $6, FALSE, 0, (SELECT now FROM clock)) ON CONFLICT DO NOTHING")
+            .bind(Text(run))
+            .bind(provider_id)
+            .bind(Text(operation))
+            .bind(Text(content))
+            .bind(&to.channel)
+            .bind(&to.recipient)
+            .execute(tx.db())
+            .await?;
+        tx.commit().await
+    }
+
+    /// Logs the failure, and queues the message again if its cause can pass. A repeated report changes nothing.
+    ///
+    /// The report can overtake the answer to the send. It is then refused, so that WhatsApp brings it again.
+    pub async fn note_undelivered(&self, channel: &Channel, report: &FailureReport) -> Result<()> {
+        let (mut tx, run) = self.begin_on(report.run).await?;
+        if run.org != channel.org {
+            return Ok(());
+        }
+        let select = sql::fields("FROM accepted_messages WHERE run_id = $1 AND provider_id = $2 AND channel = $3");
+        let select = select.bind(Text(report.run)).bind(&report.provider_id).bind(&channel.slug);
+        let accepted: Option<AcceptedMessage> = select.fetch_optional(tx.db()).await?;
+        let still_sending = || Error::Refused("a report has come for a message that is still being sent".into());
+
+        let mut outcome = SendOutcome::Refused;
+        match &accepted {
+            None if tx.has_send_under_way(&run).await? => return Err(still_sending()),
+            None => {}
+            Some(accepted) if accepted.has_failed => return Ok(()),
+            Some(accepted) => {
+                let select = sql::query_scalar::<Text<State>>("SELECT state FROM operations WHERE id = $1");
+                let operation = select.bind(&accepted.attempt_id).fetch_optional(tx.db()).await?;
+                match operation.map(|state| state.0) {
+                    Some(State::Sending) => return Err(still_sending()),
+                    // Whoever resolves the operation decides whether the message is sent again.
+                    Some(State::Unknown) => {}
+                    _ if report.can_be_retried => {
+                        tx.queue_again(&run, channel, accepted).await?;
+                        outcome = SendOutcome::Queued;
+                    }
+                    _ => {}
+                }
+                sql::query("UPDATE accepted_messages SET has_failed = TRUE WHERE run_id = $1 AND provider_id = $2")
+                    .bind(Text(report.run))
+                    .bind(&report.provider_id)
+                    .execute(tx.db())
+                    .await?;
+            }
+        }
+        tx.log(&run, event(&channel.slug, &report.recipient, outcome, Some(report.reason.clone())), None).await?;
+        tx.commit().await
+    }
+}
+
+impl Tx<'_> {
+    pub(super) async fn keep_accepted_piece(
+        &mut self,
+        parcel: &Parcel,
+        provider_id: &str,
+        piece: &Content,
+    ) -> Result<()> {
+        let packed = match piece {
+            Content::Text(text) if parcel.is_answer => Packed::inline(&[Part::Text(text.clone())]),
+            content => Packed::inline(content),
+        };
+        let content = self.put(&packed).await?;
+        sql::query(INSERT)
+            .push(
+                "SELECT run_id, $2, id, $3, channel, recipient, is_answer, refusals, created_at FROM deliveries WHERE id = $1
+                 ON CONFLICT DO NOTHING",
+            )
+            .bind(Text(parcel.id))
+            .bind(provider_id)
+            .bind(Text(content))
+            .execute(self.db())
+            .await?;
+        Ok(())
+    }
+
+    async fn has_send_under_way(&mut self, run: &LockedRun) -> Result<bool> {
+        let select = "SELECT 1 FROM deliveries WHERE run_id = $1 AND state = 'sending'
+                      UNION ALL SELECT 1 FROM operations WHERE run_id = $1 AND state = 'sending' LIMIT 1";
+        Ok(sql::query(select).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
+    }
+
+    /// The new delivery keeps the message's age and its count of refusals, so that the waits grow and the tries end.
+    async fn queue_again(&mut self, run: &LockedRun, channel: &Channel, accepted: &AcceptedMessage) -> Result<()> {
+        let id: DeliveryId = mint();
+        let to = Address { channel: channel.slug.clone(), recipient: accepted.recipient.clone(), thread: None };
+        let wait = retry_delay(accepted.refusals as u32);
+        self.queue(id, run, &to, accepted.is_answer, &accepted.content, wait).await?;
+        sql::query("UPDATE deliveries SET refusals = $2, created_at = $3 WHERE id = $1")
+            .bind(Text(id))
+            .bind(accepted.refusals + 1)
+            .bind(accepted.written_at)
+            .execute(self.db())
+            .await?;
+        Ok(())
+    }
+}
