@@ -6,6 +6,7 @@ mod conformance;
 mod console;
 mod data;
 mod deploy;
+mod harnesses;
 mod local_model;
 mod mcp_server;
 mod mcp_servers;

@@ -3,9 +3,21 @@
 use std::fs;
 
 use abide_tests::{Model, Play, Tools, services::installed};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::stack;
+
+/// With these it calls nothing but its model.
+pub fn quiet_settings() -> Value {
+    json!({
+        "general": {"enableAutoUpdate": false, "preventSystemSleep": false},
+        "agents": {"crossSessionMessaging": false},
+        "privacy": {"usageStatisticsEnabled": false},
+        "telemetry": {"enabled": false},
+        "ui": {"enableFollowupSuggestions": false},
+        "memory": {"enableManagedAutoMemory": false, "enableManagedAutoDream": false, "enableAutoSkill": false},
+    })
+}
 
 #[tokio::test]
 async fn qwen_code_edits_a_file_and_calls_a_tool_through_the_gateway_across_two_kills() {
@@ -28,15 +40,7 @@ async fn qwen_code_edits_a_file_and_calls_a_tool_through_the_gateway_across_two_
         "PATH",
         format!("{}:{}:{}", installed("qwen/node_modules/.bin"), installed("node/bin"), stack.env["PATH"]),
     );
-    let quiet = json!({
-        "general": {"enableAutoUpdate": false, "preventSystemSleep": false},
-        "agents": {"crossSessionMessaging": false},
-        "privacy": {"usageStatisticsEnabled": false},
-        "telemetry": {"enabled": false},
-        "ui": {"enableFollowupSuggestions": false},
-        "memory": {"enableManagedAutoMemory": false, "enableManagedAutoDream": false, "enableAutoSkill": false},
-    });
-    stack.write(".qwen/settings.json", quiet.to_string());
+    stack.write(".qwen/settings.json", quiet_settings().to_string());
     stack
         .apply(&format!(
             "kind: McpServer

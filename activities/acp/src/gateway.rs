@@ -43,10 +43,11 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    /// Gives the value of [`VARIABLE`]. It serves for as long as the future is polled.
-    pub async fn listen(self) -> io::Result<(String, impl Future<Output = ()>)> {
+    /// Gives its port, and the value of [`VARIABLE`]. It serves for as long as the future is polled.
+    pub async fn listen(self) -> io::Result<(u16, String, impl Future<Output = ()>)> {
         let (listener, token) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, uuid::Uuid::new_v4().to_string());
-        let address = format!("{} {token}", listener.local_addr()?.port());
+        let port = listener.local_addr()?.port();
+        let address = format!("{port} {token}");
         let serve = async move {
             let mut sessions = JoinSet::new();
             loop {
@@ -57,7 +58,7 @@ impl Gateway {
                 while sessions.try_join_next().is_some() {}
             }
         };
-        Ok((address, serve))
+        Ok((port, address, serve))
     }
 
     async fn admit(self, mut stream: TcpStream, token: String) -> Option<()> {

@@ -1,20 +1,27 @@
 //! An outside coding agent as a process: the Agent Client Protocol on its stdio, and a gateway to its run's tools.
 //!
-//! It decides nothing and stores nothing. All that the harness does comes out as [`Happening`]s, in order.
+//! It decides nothing, and writes only to the harness's own files. All that the harness does comes out as [`Happening`]s, in order.
 
 mod client;
 mod gateway;
+mod hosts;
+mod login;
 mod own_call;
+mod prepare;
 mod preset;
+mod repository_settings;
 mod session;
+mod session_home;
+mod user_files;
+mod user_home;
 
 use std::{
     path::Path,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
-use abide_executor::{Executor, Launch, Leash, Process};
+use abide_executor::{Executor, Leash, Process};
 use abide_proto::{
     document::HarnessSpec,
     failure::{Code, Failure},
@@ -26,7 +33,8 @@ use agent_client_protocol::v1::schema::{ContentBlock, ImageContent, PromptReques
 pub use gateway::{HELPER, bridge};
 pub use own_call::OwnCall;
 use parking_lot::Mutex;
-pub use preset::{adapt, locate};
+pub use prepare::{Preparation, PreparedLaunch};
+pub use preset::locate;
 use serde_json::{Value, json};
 use tokio::{
     io::AsyncReadExt,
@@ -35,7 +43,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{client::Listener, gateway::Gateway, session::Session};
+use crate::{client::Listener, gateway::Gateway, login::LentLogin, session::Session};
 
 /// While its run waits, a harness that goes on talking is held up after this many.
 const BACKLOG: usize = 1024;
@@ -44,6 +52,8 @@ const FAREWELL: Duration = Duration::from_secs(2);
 /// Some go on playing a session's past back after they have said that it is loaded. This much silence is its end.
 const END_OF_REPLAY: Duration = Duration::from_millis(200);
 const LONGEST_REPLAY: Duration = Duration::from_secs(10);
+/// How soon renewed tokens reach the user's login, and from there other sessions.
+const SYNCHRONISE_LOGIN_EVERY: Duration = Duration::from_millis(500);
 const KEPT_STDERR_BYTES: usize = 16 << 10;
 const QUOTED_CHARS: usize = 600;
 
@@ -104,7 +114,7 @@ impl Spent {
 
 pub struct Start<'a> {
     pub executor: &'a dyn Executor,
-    pub launch: Launch,
+    pub launch: PreparedLaunch,
     pub spec: &'a HarnessSpec,
     /// For the bridge to the gateway.
     pub own_binary: &'a Path,
@@ -128,17 +138,25 @@ pub struct Harness {
     ended: watch::Receiver<Option<String>>,
     tasks: JoinSet<()>,
     _leash: Leash,
+    /// It is taken back as soon as the process has been told to end.
+    _login: Option<Arc<LentLogin>>,
 }
 
 impl Harness {
     pub async fn start(start: Start<'_>) -> Result<Self, Failure> {
-        let (name, mask, folder) = (start.spec.name(), start.mask.clone(), start.launch.folder.clone());
+        let (name, mask) = (start.spec.name(), start.mask.clone());
+        let PreparedLaunch { mut launch, workspace: folder, login } = start.launch;
         let unavailable =
             |why: String| Code::HarnessUnavailable.because(format!("the harness `{name}` cannot be started: {why}"));
         let ((sender, happenings), (tools, offered)) = (mpsc::channel(BACKLOG), watch::channel(start.tools));
         let gateway = Gateway { tools: offered, happenings: sender.clone() }.listen().await;
-        let (gateway, serving) = gateway.map_err(|error| unavailable(format!("its gateway has no port: {error}")))?;
-        let process = start.executor.spawn(start.launch).await.map_err(|error| unavailable(error.to_string()))?;
+        let (port, gateway, serving) =
+            gateway.map_err(|error| unavailable(format!("its gateway has no port: {error}")))?;
+        if let Some(confinement) = &mut launch.confinement {
+            confinement.allow_host(format!("127.0.0.1:{port}"));
+            confinement.allow_program(start.own_binary);
+        }
+        let process = start.executor.spawn(launch).await.map_err(|error| unavailable(error.to_string()))?;
         let Process { stdin, stdout, stderr, status, leash } = process;
 
         let listener = Listener { happenings: sender, turn: Arc::default(), stirred: Arc::default() };
@@ -146,6 +164,10 @@ impl Harness {
             (oneshot::channel(), oneshot::channel(), JoinSet::new());
         let (end, mut ended) = watch::channel(None);
         tasks.spawn(serving);
+        let login = login.map(Arc::new);
+        if let Some(login) = &login {
+            tasks.spawn(keep_login_synchronised(Arc::downgrade(login)));
+        }
         let serving = listener.clone().serve(stdin, stdout, connected);
         let protocol = tasks.spawn(async move { drop(hung_up.send(serving.await.err())) });
         let masking = mask.clone();
@@ -173,7 +195,7 @@ impl Harness {
             let replay = async { while timeout(END_OF_REPLAY, listener.stirred.notified()).await.is_ok() {} };
             let _ = timeout(LONGEST_REPLAY, replay).await;
         }
-        Ok(Self { session, happenings, listener, tools, mask, protocol, ended, tasks, _leash: leash })
+        Ok(Self { session, happenings, listener, tools, mask, protocol, ended, tasks, _leash: leash, _login: login })
     }
 
     pub fn session_id(&self) -> String {
@@ -259,6 +281,16 @@ impl Harness {
     pub async fn close(mut self) {
         self.protocol.abort();
         let _ = timeout(FAREWELL, last_words(&mut self.ended)).await;
+    }
+}
+
+async fn keep_login_synchronised(login: Weak<LentLogin>) {
+    loop {
+        tokio::time::sleep(SYNCHRONISE_LOGIN_EVERY).await;
+        let Some(login) = login.upgrade() else { return };
+        if let Err(error) = login.synchronise() {
+            tracing::warn!(%error, "cannot pass on the renewed tokens of a harness");
+        }
     }
 }
 

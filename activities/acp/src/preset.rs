@@ -1,8 +1,7 @@
-//! How each known harness is started so that it asks, and where it keeps its state.
+//! How each known harness is started so that it asks.
 
 use std::path::{Path, PathBuf};
 
-use abide_executor::Launch;
 use abide_proto::{
     document::{HarnessSpec, Preset},
     failure::{Code, Failure},
@@ -11,12 +10,12 @@ use abide_proto::{
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Recipe {
     program: &'static str,
-    args: &'static [&'static str],
-    env: &'static [(&'static str, &'static str)],
+    pub args: &'static [&'static str],
+    pub env: &'static [(&'static str, &'static str)],
     /// The session mode in which it asks. A user's settings may have made another the default.
     mode: Option<&'static str>,
-    /// Under the user's home. It may write there. Those with a slash at their end are made if they are missing.
-    state: &'static [&'static str],
+    /// Folders of the program under the user's home, which are not found from its path.
+    pub installation: &'static [&'static str],
     /// For one that takes up a login only when it is told to.
     pub auth_method: Option<&'static str>,
     install: &'static str,
@@ -30,7 +29,7 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
             program: "agent",
             args: &["acp"],
             // Its mode `ask` answers questions, and changes nothing.
-            state: &[".cursor/", ".config/cursor/"],
+            installation: &[".local/share/cursor-agent"],
             auth_method: Some("cursor_login"),
             install: "install Cursor's command line",
             sign_in: "run `agent login`, or declare CURSOR_API_KEY in the agent's `env`",
@@ -39,7 +38,6 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
         Some(Preset::Claude) => Recipe {
             program: "claude-agent-acp",
             mode: Some("default"),
-            state: &[".claude/", ".claude.json"],
             install: "run `npm install -g @agentclientprotocol/claude-agent-acp`",
             sign_in: "sign in with `claude`, or declare ANTHROPIC_API_KEY in the agent's `env`",
             ..plain
@@ -49,7 +47,6 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
             // It asks for whatever its read-only sandbox forbids. In its default mode a model answers in the user's place.
             env: &[("INITIAL_AGENT_MODE", "read-only")],
             mode: Some("read-only"),
-            state: &[".codex/"],
             auth_method: Some("api-key"),
             install: "run `npm install -g @agentclientprotocol/codex-acp`",
             sign_in: "run `codex login`, or declare CODEX_API_KEY in the agent's `env`",
@@ -57,10 +54,8 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
         },
         Some(Preset::Gemini) => Recipe {
             program: "gemini",
-            // In a folder that it does not trust it starts no MCP server, and so not the gateway.
-            args: &["--acp", "--approval-mode", "default", "--skip-trust"],
+            args: &["--acp", "--approval-mode", "default"],
             mode: Some("default"),
-            state: &[".gemini/"],
             install: "run `npm install -g @google/gemini-cli`",
             sign_in: "sign in with `gemini`, or declare GEMINI_API_KEY in the agent's `env`",
             ..plain
@@ -71,7 +66,6 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
             // Its first prompt would otherwise begin before it has the gateway's tools.
             env: &[("QWEN_CODE_LEGACY_MCP_BLOCKING", "1")],
             mode: Some("default"),
-            state: &[".qwen/"],
             install: "run `npm install -g @qwen-code/qwen-code`",
             sign_in: "sign in with `qwen`, or declare OPENAI_API_KEY, OPENAI_BASE_URL and OPENAI_MODEL in the agent's `env`",
             ..plain
@@ -99,21 +93,4 @@ pub fn locate(spec: &HarnessSpec, origin: &Path) -> Result<PathBuf, Failure> {
             recipe.install
         ))
     })
-}
-
-/// Turns the launch of a workspace's command into that of the harness.
-pub fn adapt(mut launch: Launch, spec: &HarnessSpec, origin: &Path) -> Result<Launch, Failure> {
-    let (recipe, home) = (recipe(spec), std::env::home_dir().unwrap_or_default());
-    launch.program = locate(spec, origin)?.display().to_string();
-    launch.args = recipe.args.iter().map(|&arg| arg.into()).chain(spec.acp.args.clone()).collect();
-    launch.env.extend(recipe.env.iter().map(|&(name, value)| (name.into(), value.into())));
-    for name in recipe.state {
-        // If it cannot be made, the harness says what it lacks.
-        let _ = name.ends_with('/').then(|| std::fs::create_dir_all(home.join(name)));
-        launch
-            .confinement
-            .iter_mut()
-            .for_each(|confinement| confinement.writable.extend(home.join(name).canonicalize()));
-    }
-    Ok(launch)
 }

@@ -19,7 +19,7 @@ use agent_client_protocol::{
     },
 };
 
-use crate::{QUOTED_CHARS, gateway, preset};
+use crate::{QUOTED_CHARS, gateway, preset, repository_settings};
 
 #[derive(Clone)]
 pub(crate) struct Session {
@@ -91,15 +91,17 @@ impl Opening<'_> {
             .args(vec![gateway::HELPER.into()])
             .env(vec![EnvVariable::new(gateway::VARIABLE, &self.gateway)]);
         let servers = vec![McpServer::Stdio(bridge)];
+        let options = repository_settings::session_options(self.spec.preset);
         if let Some(id) = resumes.map(|id| SessionId::new(id.to_owned())) {
-            let load = LoadSessionRequest::new(id.clone(), &self.folder).mcp_servers(servers.clone());
+            let load =
+                LoadSessionRequest::new(id.clone(), &self.folder).mcp_servers(servers.clone()).meta(options.clone());
             // It may be on another machine, or may never have been saved.
             if let Ok(loaded) = connection.send_request(load).block_task().await {
                 return Ok((id, loaded.modes, true));
             }
         }
-        let new =
-            connection.send_request(NewSessionRequest::new(&self.folder).mcp_servers(servers)).block_task().await?;
+        let request = NewSessionRequest::new(&self.folder).mcp_servers(servers).meta(options);
+        let new = connection.send_request(request).block_task().await?;
         Ok((new.session_id, new.modes, false))
     }
 }

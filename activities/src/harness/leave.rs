@@ -34,13 +34,25 @@ pub(crate) fn plan(pin: &Pin, gap: Option<&str>) -> Vec<PlannedTool> {
             ..Default::default()
         };
         let rules = pin.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == definition.name);
-        PlannedTool {
+        let mut planned = PlannedTool {
             gate: Some((gate, format!("The harness asks: {{{{args.title}}}}{caveat}"))),
             overrides: rules.cloned().collect(),
             ..PlannedTool::new("", &Default::default(), definition, &Default::default())
+        };
+        if gap.is_some() && *leave == Leave::Execute {
+            crate::builtin::ask_where_unconfined(&mut planned, pin);
         }
+        planned
     };
     Leave::VARIANTS.iter().filter(is_offered).map(planned).collect()
+}
+
+/// Whether the document lets any command of the harness run without approval.
+pub(super) fn clears_commands(pin: &Pin) -> bool {
+    let tool_name = Leave::Execute.to_string();
+    let overrides = &pin.agent.spec.tool_approval_overrides;
+    !pin.workspace().allowed_commands.is_empty()
+        || overrides.iter().any(|rule| rule.tool_name == tool_name && !rule.requires_approval)
 }
 
 pub(crate) async fn grant(

@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use abide_acp::{Harness, Request, Start};
+use abide_acp::{Harness, Preparation, Request, Start};
 use abide_llm::{Model, Reply};
 use abide_proto::{
     contract::{ModelStep, Sequel, Turn},
@@ -196,7 +196,19 @@ impl Work<'_> {
         let Sitting { services, context, plan, .. } = self.sitting;
         let (pin, settings) = (&context.pin, &services.settings.harness);
         let spec = pin.harness().expect("only such a run has a seat");
-        let launch = abide_acp::adapt(self.workspace.launch(!pin.setting.reads_only).await?, spec, &pin.agent.origin)?;
+        let preparation = Preparation {
+            launch: self.workspace.launch(!pin.setting.reads_only).await?,
+            spec: spec.clone(),
+            origin: pin.agent.origin.clone(),
+            abide_home: services.settings.grounds.home.clone(),
+            user_home: std::env::home_dir().unwrap_or_default(),
+            session: context.session,
+            conversation_id: self.notes.session.clone(),
+            can_confine: services.executor.confinement_gap().await.is_none(),
+            allowed_hosts: if leave::clears_commands(pin) { Some(pin.hosts_for_commands()) } else { None },
+        };
+        let prepared = tokio::task::spawn_blocking(|| preparation.prepare()).await;
+        let launch = prepared.map_err(|error| Code::Internal.because(error.to_string()))??;
         let harness = Harness::start(Start {
             executor: &*services.executor,
             launch,

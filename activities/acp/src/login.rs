@@ -1,0 +1,223 @@
+//! Lends the user's login to one harness process.
+//!
+//! A refresh token can be used only once. If a harness renewed only its copy, the user and every other session would be signed
+//! out. So the worker carries renewed tokens both ways. It takes nothing else from the copy, and it never creates a login.
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use abide_proto::id::Digest;
+use serde_json::Value;
+
+use crate::{session_home::SessionHome, user_files::LoginFile};
+
+/// Beside the session's home. It holds a digest of the tokens that the original and the copy last had in common.
+const SHARED_TOKENS: &str = "shared-tokens";
+
+/// Dropping it removes the copy, and any key that the harness has stored in its place.
+pub(crate) struct LentLogin {
+    home: Arc<SessionHome>,
+    file: LoginFile,
+    /// `None` if the agent has a key of its own.
+    original: Option<PathBuf>,
+}
+
+impl LentLogin {
+    pub fn lend(home: Arc<SessionHome>, file: LoginFile, original: Option<PathBuf>) -> io::Result<Self> {
+        let login = Self { home, file, original };
+        // A worker that was killed may have left renewed tokens behind.
+        login.synchronise()?;
+        login.take_back()?;
+        login.synchronise()?;
+        Ok(login)
+    }
+
+    pub fn synchronise(&self) -> io::Result<()> {
+        let Some(path) = &self.original else { return Ok(()) };
+        let shared_tokens = fs::read_to_string(self.shared_tokens_path()).ok();
+        let content = match fs::read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                // The user has signed out, or has never signed in.
+                return if shared_tokens.is_some() { self.take_back() } else { Ok(()) };
+            }
+            content => content?,
+        };
+        // Another program may be writing it just now.
+        let Ok(original) = serde_json::from_slice::<Value>(&content) else { return Ok(()) };
+        if shared_tokens != Some(self.digest_of_tokens(&original)) {
+            self.home.write(self.file.path, without_logins_of_servers(original.clone()).to_string().as_bytes())?;
+            return fs::write(self.shared_tokens_path(), self.digest_of_tokens(&original));
+        }
+
+        let copy = self.home.read(self.file.path).and_then(|content| serde_json::from_slice(&content).ok());
+        let Some(renewed) = copy.and_then(|copy: Value| self.with_tokens_of(&copy, &original)) else { return Ok(()) };
+        if renewed != original {
+            // The original may be a link into the user's dotfiles.
+            let path = path.canonicalize()?;
+            let mut draft = tempfile::NamedTempFile::new_in(path.parent().expect("a file is in a folder"))?;
+            draft.write_all(renewed.to_string().as_bytes())?;
+            draft.as_file().sync_all()?;
+            draft.persist(&path)?;
+            fs::write(self.shared_tokens_path(), self.digest_of_tokens(&renewed))?;
+        }
+        Ok(())
+    }
+
+    /// Returns `None` unless the copy has every token that the original has, with the same type.
+    fn with_tokens_of(&self, copy: &Value, original: &Value) -> Option<Value> {
+        let mut renewed = original.clone();
+        for field in self.file.token_fields {
+            let Some(old) = renewed.pointer_mut(field).filter(|old| !old.is_null()) else { continue };
+            let new = copy.pointer(field)?;
+            let is_token = old.is_string() && new.as_str().is_some_and(|token| !token.is_empty());
+            let is_time = old.is_number() && new.is_number();
+            if !is_token && !is_time {
+                return None;
+            }
+            *old = new.clone();
+        }
+        Some(renewed)
+    }
+
+    fn digest_of_tokens(&self, login: &Value) -> String {
+        let tokens: Value = self.file.token_fields.iter().map(|field| login.pointer(field).cloned()).collect();
+        Digest::of_bytes(tokens.to_string().as_bytes()).to_string()
+    }
+
+    fn take_back(&self) -> io::Result<()> {
+        self.home.remove(self.file.path)?;
+        match fs::remove_file(self.shared_tokens_path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    fn shared_tokens_path(&self) -> PathBuf {
+        self.home.worker_folder.join(SHARED_TOKENS)
+    }
+}
+
+impl Drop for LentLogin {
+    fn drop(&mut self) {
+        if let Err(error) = self.synchronise().and_then(|()| self.take_back()) {
+            tracing::warn!(%error, "cannot take back the login of a harness");
+        }
+    }
+}
+
+/// Claude Code keeps the tokens of the user's MCP servers in the same file.
+fn without_logins_of_servers(mut login: Value) -> Value {
+    if let Some(fields) = login.as_object_mut() {
+        fields.remove("mcpOAuth");
+    }
+    login
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const FILE: LoginFile = LoginFile { path: "auth.json", token_fields: &["/token", "/expires"] };
+
+    struct User {
+        folder: tempfile::TempDir,
+    }
+
+    impl User {
+        fn with(login: Option<Value>) -> Self {
+            let user = Self { folder: tempfile::tempdir().unwrap() };
+            if let Some(login) = login {
+                fs::write(user.path(), login.to_string()).unwrap();
+            }
+            user
+        }
+
+        fn path(&self) -> PathBuf {
+            self.folder.path().join("auth.json")
+        }
+
+        fn login(&self) -> Value {
+            fs::read_to_string(self.path()).unwrap().parse().unwrap()
+        }
+
+        fn lend(&self, session: u128) -> LentLogin {
+            let home = SessionHome::open(self.folder.path(), uuid::Uuid::from_u128(session).into()).unwrap();
+            LentLogin::lend(Arc::new(home), FILE, Some(self.path())).unwrap()
+        }
+    }
+
+    fn copy_of(login: &LentLogin) -> Option<Value> {
+        login.home.read(FILE.path).map(|content| serde_json::from_slice(&content).unwrap())
+    }
+
+    fn overwrite_copy(login: &LentLogin, content: Value) {
+        login.home.write(FILE.path, content.to_string().as_bytes()).unwrap();
+    }
+
+    #[test]
+    fn renewed_tokens_and_nothing_else_reach_the_user_and_other_sessions() {
+        let user = User::with(Some(json!({"token": "a", "expires": 1, "url": "kept", "mcpOAuth": "private"})));
+        let (first, second) = (user.lend(1), user.lend(2));
+        assert_eq!(copy_of(&first).unwrap(), json!({"token": "a", "expires": 1, "url": "kept"}));
+
+        overwrite_copy(&first, json!({"token": "b", "expires": 2, "url": "changed", "helper": "added"}));
+        first.synchronise().unwrap();
+        second.synchronise().unwrap();
+        assert_eq!(user.login(), json!({"token": "b", "expires": 2, "url": "kept", "mcpOAuth": "private"}));
+        assert_eq!(copy_of(&second).unwrap()["token"], "b");
+    }
+
+    #[test]
+    fn a_copy_that_is_no_renewal_changes_nothing() {
+        let login = json!({"token": "a", "expires": 1});
+        let user = User::with(Some(login.clone()));
+        for content in
+            [json!({"key": "the agent's"}), json!({"token": "", "expires": 0}), json!({"token": {}, "expires": 2})]
+        {
+            overwrite_copy(&user.lend(1), content);
+            assert_eq!(user.login(), login);
+        }
+    }
+
+    #[test]
+    fn a_key_that_a_harness_stores_is_neither_given_to_the_user_nor_kept() {
+        let user = User::with(None);
+        let login = user.lend(1);
+        overwrite_copy(&login, json!({"token": "the agent's", "expires": 1}));
+        login.synchronise().unwrap();
+        assert!(copy_of(&login).is_some());
+        let copy = login.home.path.join(FILE.path);
+        drop(login);
+        assert!(!user.path().exists() && !copy.exists());
+    }
+
+    #[test]
+    fn the_users_own_change_wins_and_signing_out_holds() {
+        let user = User::with(Some(json!({"token": "a"})));
+        let login = user.lend(1);
+        overwrite_copy(&login, json!({"token": "renewed"}));
+        fs::write(user.path(), json!({"token": "another account"}).to_string()).unwrap();
+        login.synchronise().unwrap();
+        assert_eq!([&user.login()["token"], &copy_of(&login).unwrap()["token"]], ["another account"; 2]);
+
+        fs::remove_file(user.path()).unwrap();
+        login.synchronise().unwrap();
+        assert!(copy_of(&login).is_none() && !user.path().exists());
+    }
+
+    #[test]
+    fn tokens_that_were_renewed_before_a_crash_are_saved_at_the_next_start() {
+        let user = User::with(Some(json!({"token": "a"})));
+        let login = user.lend(1);
+        overwrite_copy(&login, json!({"token": "b"}));
+        std::mem::forget(login);
+        assert_eq!(copy_of(&user.lend(1)).unwrap()["token"], "b");
+        assert_eq!(user.login()["token"], "b");
+    }
+}

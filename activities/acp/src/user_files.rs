@@ -1,0 +1,114 @@
+//! Which of the user's own files each known harness needs, and how it is pointed at copies of them.
+//!
+//! All paths are relative to a home: the user's for the original, and the session's for the copy.
+
+use abide_proto::document::Preset;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct UserFiles {
+    /// The variables that move the harness's folders, each with the folder that it moves.
+    pub variables: &'static [(&'static str, &'static str)],
+    /// Copied at every start, so that nothing a harness has written into them lasts.
+    pub settings: &'static [&'static str],
+    /// Linked, and read-only.
+    pub folders: &'static [&'static str],
+    pub login: Option<LoginFile>,
+    /// An agent that declares one of these has its own key, and does not get the user's login.
+    pub key_variables: &'static [&'static str],
+    /// Where the harness keeps conversations, under paths that contain their ids.
+    pub conversations: &'static [&'static str],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct LoginFile {
+    pub path: &'static str,
+    /// JSON pointers to the fields that change when the harness renews its tokens.
+    pub token_fields: &'static [&'static str],
+}
+
+pub(crate) fn user_files(preset: Preset) -> UserFiles {
+    match preset {
+        Preset::Claude => UserFiles {
+            variables: &[("CLAUDE_CONFIG_DIR", ".claude")],
+            settings: &[".claude/settings.json", ".claude/CLAUDE.md"],
+            folders: &[
+                ".claude/agents",
+                ".claude/commands",
+                ".claude/hooks",
+                ".claude/output-styles",
+                ".claude/plugins",
+                ".claude/rules",
+                ".claude/skills",
+            ],
+            login: Some(LoginFile {
+                path: ".claude/.credentials.json",
+                token_fields: &[
+                    "/claudeAiOauth/accessToken",
+                    "/claudeAiOauth/refreshToken",
+                    "/claudeAiOauth/expiresAt",
+                ],
+            }),
+            key_variables: &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"],
+            conversations: &[".claude/projects"],
+        },
+        Preset::Codex => UserFiles {
+            variables: &[("CODEX_HOME", ".codex")],
+            settings: &[".codex/config.toml", ".codex/.env", ".codex/AGENTS.md", ".codex/hooks.json"],
+            folders: &[".codex/prompts", ".codex/rules", ".codex/skills"],
+            login: Some(LoginFile {
+                path: ".codex/auth.json",
+                token_fields: &["/tokens/id_token", "/tokens/access_token", "/tokens/refresh_token", "/last_refresh"],
+            }),
+            key_variables: &["CODEX_API_KEY"],
+            conversations: &[".codex/sessions"],
+        },
+        Preset::Gemini => UserFiles {
+            variables: &[("GEMINI_CLI_HOME", "")],
+            // Google's refresh token stays valid when it is used, so a copy of the login is enough.
+            settings: &[
+                ".gemini/settings.json",
+                ".gemini/.env",
+                ".gemini/GEMINI.md",
+                ".gemini/gemini-credentials.json",
+                ".gemini/google_accounts.json",
+                ".gemini/oauth_creds.json",
+            ],
+            folders: &[
+                ".gemini/agents",
+                ".gemini/commands",
+                ".gemini/extensions",
+                ".gemini/policies",
+                ".gemini/skills",
+            ],
+            conversations: &[".gemini/tmp"],
+            ..UserFiles::default()
+        },
+        Preset::Qwen => UserFiles {
+            variables: &[("QWEN_HOME", ".qwen")],
+            settings: &[".qwen/settings.json", ".qwen/.env", ".qwen/QWEN.md", ".qwen/output-language.md"],
+            folders: &[".qwen/agents", ".qwen/commands", ".qwen/rules", ".qwen/skills"],
+            login: Some(LoginFile {
+                path: ".qwen/oauth_creds.json",
+                token_fields: &["/access_token", "/refresh_token", "/expiry_date"],
+            }),
+            key_variables: &[],
+            conversations: &[".qwen/projects"],
+        },
+        Preset::Cursor => UserFiles {
+            variables: &[
+                ("CURSOR_CONFIG_DIR", ".cursor"),
+                ("CURSOR_DATA_DIR", ".cursor"),
+                ("XDG_CONFIG_HOME", ".config"),
+            ],
+            settings: &[".cursor/cli-config.json"],
+            folders: &[],
+            login: Some(LoginFile {
+                path: ".config/cursor/auth.json",
+                token_fields: &["/accessToken", "/refreshToken"],
+            }),
+            key_variables: &["CURSOR_API_KEY"],
+            conversations: &[".cursor/acp-sessions", ".cursor/chats"],
+        },
+        Preset::Native => UserFiles::default(),
+    }
+}

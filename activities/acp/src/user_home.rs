@@ -1,0 +1,125 @@
+//! Fills a session's home from the user's own, which the harness can neither read nor write.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use abide_executor::Confinement;
+use serde_json::{Map, Value};
+
+use crate::{session_home::SessionHome, user_files::UserFiles};
+
+/// What `.claude.json` says of the login. The rest of it has the user's other projects and the secrets of their MCP servers.
+const CLAUDE_ACCOUNT_FIELDS: [&str; 5] =
+    ["oauthAccount", "primaryApiKey", "customApiKeyResponses", "hasCompletedOnboarding", "userID"];
+
+pub(crate) struct UserHome {
+    pub path: PathBuf,
+    files: UserFiles,
+    /// The folders that the agent's `env` has moved, each with its new place.
+    moved_folders: Vec<(&'static str, PathBuf)>,
+}
+
+impl UserHome {
+    pub fn new(path: PathBuf, files: UserFiles, env: &BTreeMap<String, String>) -> Self {
+        let mut moved_folders = Vec::new();
+        for (variable, folder) in files.variables {
+            if let Some(place) = env.get(*variable).filter(|place| Path::new(place).is_absolute()) {
+                moved_folders.push((*folder, PathBuf::from(place)));
+            }
+        }
+        Self { path, files, moved_folders }
+    }
+
+    pub fn locate(&self, name: &str) -> PathBuf {
+        for (folder, place) in &self.moved_folders {
+            if let Ok(rest) = Path::new(name).strip_prefix(folder) {
+                return place.join(rest);
+            }
+        }
+        self.path.join(name)
+    }
+
+    pub fn copy_settings(&self, session: &SessionHome) -> io::Result<()> {
+        for name in self.files.settings {
+            match read_if_present(&self.locate(name))? {
+                Some(content) => session.write(name, &content)?,
+                None => session.remove(name)?,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn link_folders(&self, session: &SessionHome, confinement: &mut Confinement) -> io::Result<()> {
+        for name in self.files.folders {
+            session.remove(name)?;
+            let Ok(original) = confinement.allow_reading(&self.locate(name)) else { continue };
+            if !name.ends_with("/skills") {
+                session.link(Path::new(name), &original)?;
+                continue;
+            }
+            // Codex installs its own skills into this folder, and a skill is often a link to another place.
+            for skill in fs::read_dir(original).into_iter().flatten().flatten() {
+                if skill.file_name() != ".system"
+                    && let Ok(original) = confinement.allow_reading(&skill.path())
+                {
+                    session.link(&Path::new(name).join(skill.file_name()), &original)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// This file lies beside Claude Code's folder, unless a variable has moved that folder.
+    pub fn copy_claude_account(&self, session: &SessionHome) -> io::Result<()> {
+        const COPY: &str = ".claude/.claude.json";
+        let original = if self.moved_folders.is_empty() { self.path.join(".claude.json") } else { self.locate(COPY) };
+        let content = read_if_present(&original)?.unwrap_or_default();
+        let mut account: Map<String, Value> = serde_json::from_slice(&content).unwrap_or_default();
+        account.retain(|name, _| CLAUDE_ACCOUNT_FIELDS.contains(&name.as_str()));
+        session.write(COPY, Value::from(account).to_string().as_bytes())
+    }
+
+    /// For a session whose harness kept its conversation in the user's home, before sessions had homes of their own.
+    pub fn copy_conversation(&self, session: &SessionHome, conversation_id: &str) -> io::Result<()> {
+        // The harness has chosen the id. A short one would match other conversations.
+        if conversation_id.len() < 36 || uuid::Uuid::try_parse(conversation_id).is_err() {
+            return Ok(());
+        }
+        let gemini_suffix = format!("-{}", &conversation_id[..8]);
+        for folder in self.files.conversations {
+            let root = self.locate(folder);
+            for file in walkdir::WalkDir::new(&root).into_iter().flatten().filter(|entry| entry.file_type().is_file()) {
+                let name = Path::new(folder).join(file.path().strip_prefix(&root).expect("the walk began there"));
+                let is_gemini_chat = name.starts_with(".gemini")
+                    && name.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with(&gemini_suffix));
+                if is_gemini_chat || name.to_string_lossy().contains(conversation_id) {
+                    session.write(&name, &fs::read(file.path())?)?;
+                }
+                if is_gemini_chat {
+                    self.copy_gemini_project_marker(session, &name)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gemini finds the folder of a workspace's chats by this file.
+    fn copy_gemini_project_marker(&self, session: &SessionHome, chat: &Path) -> io::Result<()> {
+        let marker = chat.iter().take(3).collect::<PathBuf>().join(".project_root");
+        match read_if_present(&self.locate(&marker.to_string_lossy()))? {
+            Some(content) => session.write(marker, &content),
+            None => Ok(()),
+        }
+    }
+}
+
+fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Ok(content) => Ok(Some(content)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(io::Error::new(error.kind(), format!("{}: {error}", path.display()))),
+    }
+}
