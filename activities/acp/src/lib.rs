@@ -9,6 +9,7 @@ mod login;
 mod own_call;
 mod prepare;
 mod preset;
+mod renewal;
 mod repository_settings;
 mod session;
 mod session_home;

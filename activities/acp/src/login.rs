@@ -2,21 +2,24 @@
 //!
 //! A refresh token can be used only once. If a harness renewed only its copy, the user and every other session would be signed
 //! out. So the worker carries renewed tokens both ways. It takes nothing else from the copy, and it never creates a login.
+//! The harness's commands can write to the copy too, so the worker takes only what looks like a renewal, and keeps what it replaces.
 
 use std::{
     fs,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use abide_proto::id::Digest;
+use jiff::Timestamp;
 use serde_json::Value;
 
 use crate::{session_home::SessionHome, user_files::LoginFile};
 
 /// Beside the session's home. It holds a digest of the tokens that the original and the copy last had in common.
 const SHARED_TOKENS: &str = "shared-tokens";
+const REPLACED_LOGIN_KEPT_SECONDS: i64 = 7 * 24 * 3600;
 
 /// Dropping it removes the copy, and any key that the harness has stored in its place.
 pub(crate) struct LentLogin {
@@ -54,14 +57,13 @@ impl LentLogin {
         }
 
         let copy = self.home.read(self.file.path).and_then(|content| serde_json::from_slice(&content).ok());
-        let Some(renewed) = copy.and_then(|copy: Value| self.with_tokens_of(&copy, &original)) else { return Ok(()) };
+        let now = Timestamp::now().as_second();
+        let copy = copy.filter(|copy: &Value| self.file.format.is_renewal(&original, copy, now));
+        let Some(renewed) = copy.and_then(|copy| self.with_tokens_of(&copy, &original)) else { return Ok(()) };
         if renewed != original {
+            keep_replaced_login(path, &content, now)?;
             // The original may be a link into the user's dotfiles.
-            let path = path.canonicalize()?;
-            let mut draft = tempfile::NamedTempFile::new_in(path.parent().expect("a file is in a folder"))?;
-            draft.write_all(renewed.to_string().as_bytes())?;
-            draft.as_file().sync_all()?;
-            draft.persist(&path)?;
+            write_privately(&path.canonicalize()?, renewed.to_string().as_bytes())?;
             fs::write(self.shared_tokens_path(), self.digest_of_tokens(&renewed))?;
         }
         Ok(())
@@ -109,6 +111,30 @@ impl Drop for LentLogin {
     }
 }
 
+/// Each has a name of its own, so that a second false renewal does not destroy the last true login.
+fn keep_replaced_login(path: &Path, content: &[u8], now: i64) -> io::Result<()> {
+    let prefix = format!("{}.replaced-", path.file_name().expect("a file has a name").to_string_lossy());
+    write_privately(&path.with_file_name(format!("{prefix}{now}")), content)?;
+    for entry in fs::read_dir(path.parent().expect("a file is in a folder"))?.flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let replaced_at = name.strip_prefix(prefix.as_str()).and_then(|time| time.parse::<i64>().ok());
+        if replaced_at.is_some_and(|time| time < now - REPLACED_LOGIN_KEPT_SECONDS) {
+            // Another session may have removed it just now.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    Ok(())
+}
+
+/// Only the user can read the file, and a reader gets either the old content or the new.
+fn write_privately(path: &Path, content: &[u8]) -> io::Result<()> {
+    let mut draft = tempfile::NamedTempFile::new_in(path.parent().expect("a file is in a folder"))?;
+    draft.write_all(content)?;
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    Ok(())
+}
+
 /// Claude Code keeps the tokens of the user's MCP servers in the same file.
 fn without_logins_of_servers(mut login: Value) -> Value {
     if let Some(fields) = login.as_object_mut() {
@@ -122,8 +148,15 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::renewal::LoginFormat;
 
-    const FILE: LoginFile = LoginFile { path: "auth.json", token_fields: &["/token", "/expires"] };
+    const FILE: LoginFile = LoginFile {
+        path: "auth.json",
+        token_fields: &["/token", "/expires"],
+        format: LoginFormat::ExpiryField("/expires"),
+    };
+    /// The year 2100, in milliseconds.
+    const LATER: i64 = 4_102_444_800_000;
 
     struct User {
         folder: tempfile::TempDir,
@@ -166,20 +199,42 @@ mod tests {
         let (first, second) = (user.lend(1), user.lend(2));
         assert_eq!(copy_of(&first).unwrap(), json!({"token": "a", "expires": 1, "url": "kept"}));
 
-        overwrite_copy(&first, json!({"token": "b", "expires": 2, "url": "changed", "helper": "added"}));
+        overwrite_copy(&first, json!({"token": "b", "expires": LATER, "url": "changed", "helper": "added"}));
         first.synchronise().unwrap();
         second.synchronise().unwrap();
-        assert_eq!(user.login(), json!({"token": "b", "expires": 2, "url": "kept", "mcpOAuth": "private"}));
+        assert_eq!(user.login(), json!({"token": "b", "expires": LATER, "url": "kept", "mcpOAuth": "private"}));
         assert_eq!(copy_of(&second).unwrap()["token"], "b");
+    }
+
+    #[test]
+    fn a_login_that_is_far_from_its_expiry_is_not_replaced() {
+        let login = json!({"token": "a", "expires": LATER});
+        let user = User::with(Some(login.clone()));
+        overwrite_copy(&user.lend(1), json!({"token": "junk", "expires": 2 * LATER}));
+        assert_eq!(user.login(), login);
+    }
+
+    #[test]
+    fn a_replaced_login_is_kept_for_a_week() {
+        let login = json!({"token": "a", "expires": 1});
+        let user = User::with(Some(login.clone()));
+        fs::write(user.folder.path().join("auth.json.replaced-1"), "long ago").unwrap();
+        overwrite_copy(&user.lend(1), json!({"token": "b", "expires": LATER}));
+
+        let paths = fs::read_dir(user.folder.path()).unwrap().map(|entry| entry.unwrap().path());
+        let kept = paths.filter(|path| path.to_string_lossy().contains("auth.json.replaced-"));
+        assert_eq!(kept.map(|path| fs::read_to_string(path).unwrap()).collect::<Vec<_>>(), [login.to_string()]);
     }
 
     #[test]
     fn a_copy_that_is_no_renewal_changes_nothing() {
         let login = json!({"token": "a", "expires": 1});
         let user = User::with(Some(login.clone()));
-        for content in
-            [json!({"key": "the agent's"}), json!({"token": "", "expires": 0}), json!({"token": {}, "expires": 2})]
-        {
+        for content in [
+            json!({"key": "the agent's"}),
+            json!({"token": "", "expires": LATER}),
+            json!({"token": {}, "expires": LATER}),
+        ] {
             overwrite_copy(&user.lend(1), content);
             assert_eq!(user.login(), login);
         }
@@ -213,9 +268,9 @@ mod tests {
 
     #[test]
     fn tokens_that_were_renewed_before_a_crash_are_saved_at_the_next_start() {
-        let user = User::with(Some(json!({"token": "a"})));
+        let user = User::with(Some(json!({"token": "a", "expires": 1})));
         let login = user.lend(1);
-        overwrite_copy(&login, json!({"token": "b"}));
+        overwrite_copy(&login, json!({"token": "b", "expires": LATER}));
         std::mem::forget(login);
         assert_eq!(copy_of(&user.lend(1)).unwrap()["token"], "b");
         assert_eq!(user.login()["token"], "b");

@@ -4,6 +4,8 @@
 
 use abide_proto::document::Preset;
 
+use crate::renewal::LoginFormat;
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct UserFiles {
     /// The variables that move the harness's folders, each with the folder that it moves.
@@ -24,6 +26,7 @@ pub(crate) struct LoginFile {
     pub path: &'static str,
     /// JSON pointers to the fields that change when the harness renews its tokens.
     pub token_fields: &'static [&'static str],
+    pub format: LoginFormat,
 }
 
 pub(crate) fn user_files(preset: Preset) -> UserFiles {
@@ -47,6 +50,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
                     "/claudeAiOauth/refreshToken",
                     "/claudeAiOauth/expiresAt",
                 ],
+                format: LoginFormat::ExpiryField("/claudeAiOauth/expiresAt"),
             }),
             key_variables: &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"],
             conversations: &[".claude/projects"],
@@ -58,6 +62,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
             login: Some(LoginFile {
                 path: ".codex/auth.json",
                 token_fields: &["/tokens/id_token", "/tokens/access_token", "/tokens/refresh_token", "/last_refresh"],
+                format: LoginFormat::Codex,
             }),
             key_variables: &["CODEX_API_KEY"],
             conversations: &[".codex/sessions"],
@@ -90,6 +95,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
             login: Some(LoginFile {
                 path: ".qwen/oauth_creds.json",
                 token_fields: &["/access_token", "/refresh_token", "/expiry_date"],
+                format: LoginFormat::ExpiryField("/expiry_date"),
             }),
             key_variables: &[],
             conversations: &[".qwen/projects"],
@@ -105,6 +111,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
             login: Some(LoginFile {
                 path: ".config/cursor/auth.json",
                 token_fields: &["/accessToken", "/refreshToken"],
+                format: LoginFormat::WebToken("/accessToken"),
             }),
             key_variables: &["CURSOR_API_KEY"],
             conversations: &[".cursor/acp-sessions", ".cursor/chats"],
