@@ -3,10 +3,12 @@
 //! It decides nothing, and writes only to the harness's own files. All that the harness does comes out as [`Happening`]s, in order.
 
 mod client;
+mod copies;
 mod gateway;
 mod hosts;
 mod login;
 mod own_call;
+mod own_key;
 mod prepare;
 mod preset;
 mod renewal;
@@ -44,7 +46,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{client::Listener, gateway::Gateway, login::LentLogin, session::Session};
+use crate::{client::Listener, copies::Copies, gateway::Gateway, login::LentLogin, session::Session};
 
 /// While its run waits, a harness that goes on talking is held up after this many.
 const BACKLOG: usize = 1024;
@@ -141,12 +143,13 @@ pub struct Harness {
     _leash: Leash,
     /// It is taken back as soon as the process has been told to end.
     _login: Option<Arc<LentLogin>>,
+    _copies: Option<Copies>,
 }
 
 impl Harness {
     pub async fn start(start: Start<'_>) -> Result<Self, Failure> {
         let (name, mask) = (start.spec.name(), start.mask.clone());
-        let PreparedLaunch { mut launch, workspace: folder, login } = start.launch;
+        let PreparedLaunch { mut launch, workspace: folder, login, copies } = start.launch;
         let unavailable =
             |why: String| Code::HarnessUnavailable.because(format!("the harness `{name}` cannot be started: {why}"));
         let ((sender, happenings), (tools, offered)) = (mpsc::channel(BACKLOG), watch::channel(start.tools));
@@ -196,7 +199,19 @@ impl Harness {
             let replay = async { while timeout(END_OF_REPLAY, listener.stirred.notified()).await.is_ok() {} };
             let _ = timeout(LONGEST_REPLAY, replay).await;
         }
-        Ok(Self { session, happenings, listener, tools, mask, protocol, ended, tasks, _leash: leash, _login: login })
+        Ok(Self {
+            session,
+            happenings,
+            listener,
+            tools,
+            mask,
+            protocol,
+            ended,
+            tasks,
+            _leash: leash,
+            _login: login,
+            _copies: copies,
+        })
     }
 
     pub fn session_id(&self) -> String {

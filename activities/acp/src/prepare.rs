@@ -18,8 +18,10 @@ use abide_proto::{
 };
 
 use crate::{
+    copies::Copies,
     hosts::needed_hosts,
     login::LentLogin,
+    own_key::remove_users_keys,
     preset::{locate, recipe},
     repository_settings,
     session_home::SessionHome,
@@ -48,6 +50,7 @@ pub struct PreparedLaunch {
     pub(crate) launch: Launch,
     pub(crate) workspace: PathBuf,
     pub(crate) login: Option<LentLogin>,
+    pub(crate) copies: Option<Copies>,
 }
 
 impl Preparation {
@@ -75,22 +78,26 @@ impl Preparation {
         let workspace = self.launch.folder.clone();
         let Some(preset) = self.spec.preset else {
             self.confine_network(Preset::Native, &[]);
-            return Ok(PreparedLaunch { launch: self.launch, workspace, login: None });
+            return Ok(PreparedLaunch { launch: self.launch, workspace, login: None, copies: None });
         };
         let files = user_files(preset);
         let user = UserHome::new(self.user_home.clone(), files, &self.launch.env);
         let session = Arc::new(SessionHome::open(&self.abide_home, self.session)?);
 
         self.move_into(&session, files)?;
+        let copies = Copies::begin(session.clone(), files)?;
         self.fill(&session, &user, preset)?;
-        let login = self.lend_login(&session, &user, files)?;
+        if user.has_own_key {
+            remove_users_keys(&session, files, &self.launch.env)?;
+        }
+        let login = Self::lend_login(&session, &user, files)?;
 
         repository_settings::hide(preset, &mut self.launch, &user.path, self.can_confine)?;
         repository_settings::ignore(preset, &mut self.launch, &session)?;
 
         let settings = files.settings.iter().filter_map(|name| String::from_utf8(session.read(name)?).ok());
         self.confine_network(preset, &settings.collect::<Vec<_>>());
-        Ok(PreparedLaunch { launch: self.launch, workspace, login })
+        Ok(PreparedLaunch { launch: self.launch, workspace, login, copies: Some(copies) })
     }
 
     fn move_into(&mut self, session: &SessionHome, files: UserFiles) -> io::Result<()> {
@@ -112,7 +119,7 @@ impl Preparation {
         }
         if preset == Preset::Claude {
             user.copy_claude_account(session)?;
-            if cfg!(target_os = "macos") {
+            if cfg!(target_os = "macos") && !user.has_own_key {
                 self.use_claudes_keychain_entry();
             }
         }
@@ -132,15 +139,9 @@ impl Preparation {
         }
     }
 
-    fn lend_login(
-        &self,
-        session: &Arc<SessionHome>,
-        user: &UserHome,
-        files: UserFiles,
-    ) -> io::Result<Option<LentLogin>> {
+    fn lend_login(session: &Arc<SessionHome>, user: &UserHome, files: UserFiles) -> io::Result<Option<LentLogin>> {
         let Some(file) = files.login else { return Ok(None) };
-        let is_declared = |name: &&str| self.launch.env.get(*name).is_some_and(|key| !key.trim().is_empty());
-        let original = if files.key_variables.iter().any(is_declared) { None } else { Some(user.locate(file.path)) };
+        let original = if user.has_own_key { None } else { Some(user.locate(file.path)) };
         LentLogin::lend(session.clone(), file, original).map(Some)
     }
 
@@ -150,5 +151,85 @@ impl Preparation {
         if let Some(confinement) = &mut self.launch.confinement {
             confinement.network = Network::private(format!("harness-{}", self.session), hosts);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    const SECRET: &str = "the-users-secret";
+
+    fn prepare_in(folder: &Path, preset: Preset, variable: &str) -> PreparedLaunch {
+        let env = [(variable.to_owned(), "the-agents-key".to_owned())].into();
+        let preparation = Preparation {
+            launch: Launch { folder: folder.join("work"), env, ..Default::default() },
+            spec: HarnessSpec { preset: Some(preset), ..Default::default() },
+            origin: folder.into(),
+            abide_home: folder.join("abide"),
+            user_home: folder.into(),
+            session: uuid::Uuid::nil().into(),
+            conversation_id: None,
+            can_confine: true,
+            allowed_hosts: None,
+        };
+        preparation.isolate().unwrap()
+    }
+
+    fn session_has(folder: &Path, text: &str) -> bool {
+        let mut entries = walkdir::WalkDir::new(folder.join("abide")).into_iter().flatten();
+        entries.any(|entry| fs::read_to_string(entry.path()).is_ok_and(|content| content.contains(text)))
+    }
+
+    fn user_with(name: &str, content: &str) -> tempfile::TempDir {
+        let user = tempfile::tempdir().unwrap();
+        let path = user.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+        user
+    }
+
+    #[test]
+    fn the_users_secrets_are_there_only_while_a_harness_without_its_own_key_runs() {
+        for (preset, key_variable, name, content) in [
+            (Preset::Claude, "ANTHROPIC_API_KEY", ".claude.json", r#"{"primaryApiKey": "SECRET"}"#),
+            (
+                Preset::Claude,
+                "ANTHROPIC_API_KEY",
+                ".claude/settings.json",
+                r#"{"env": {"ANTHROPIC_AUTH_TOKEN": "SECRET"}}"#,
+            ),
+            (Preset::Gemini, "GEMINI_API_KEY", ".gemini/oauth_creds.json", r#"{"refresh_token": "SECRET"}"#),
+            (Preset::Gemini, "GEMINI_API_KEY", ".gemini/.env", "export GEMINI_API_KEY=SECRET"),
+            (Preset::Qwen, "OPENAI_API_KEY", ".qwen/oauth_creds.json", r#"{"refresh_token": "SECRET"}"#),
+            (Preset::Qwen, "OPENAI_API_KEY", ".qwen/settings.json", r#"{"security": {"auth": {"apiKey": "SECRET"}}}"#),
+        ] {
+            let user = user_with(name, &content.replace("SECRET", SECRET));
+            let without_key = prepare_in(user.path(), preset, "UNRELATED");
+            assert!(session_has(user.path(), SECRET), "{name}");
+            drop(without_key);
+            assert!(!session_has(user.path(), SECRET), "{name}");
+
+            let _with_key = prepare_in(user.path(), preset, key_variable);
+            assert!(!session_has(user.path(), SECRET), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_agents_own_key_is_used_in_place_of_the_login_that_the_settings_choose() {
+        let user = user_with(".gemini/settings.json", r#"{"security": {"auth": {"selectedType": "oauth-personal"}}}"#);
+        let _launch = prepare_in(user.path(), Preset::Gemini, "GEMINI_API_KEY");
+        assert!(session_has(user.path(), "gemini-api-key"));
+    }
+
+    #[test]
+    fn a_harness_that_stops_late_leaves_the_copies_of_the_next() {
+        let user = user_with(".qwen/.env", "OPENAI_BASE_URL=https://models.example");
+        let first = prepare_in(user.path(), Preset::Qwen, "OPENAI_API_KEY");
+        let _second = prepare_in(user.path(), Preset::Qwen, "OPENAI_API_KEY");
+        drop(first);
+        assert!(session_has(user.path(), "https://models.example"));
     }
 }

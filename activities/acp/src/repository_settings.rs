@@ -110,7 +110,7 @@ fn distrust_in_qwen(launch: &mut Launch, session: &SessionHome) -> io::Result<()
     Ok(())
 }
 
-fn change_settings(session: &SessionHome, name: &str, change: impl FnOnce(&mut Value)) -> io::Result<()> {
+pub(crate) fn change_settings(session: &SessionHome, name: &str, change: impl FnOnce(&mut Value)) -> io::Result<()> {
     let mut settings = match session.read(name) {
         Some(content) => parse_object(&String::from_utf8_lossy(&content))
             .ok_or_else(|| io::Error::other(format!("~/{name} is not a JSON object")))?,
@@ -126,7 +126,7 @@ fn parse_object(text: &str) -> Option<Value> {
     json.parse::<Value>().ok().filter(Value::is_object)
 }
 
-fn set(mut settings: &mut Value, path: &[&str], value: Value) {
+pub(crate) fn set(mut settings: &mut Value, path: &[&str], value: Value) {
     for key in path {
         if !settings.is_object() {
             *settings = json!({});

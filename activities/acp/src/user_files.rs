@@ -2,6 +2,8 @@
 //!
 //! All paths are relative to a home: the user's for the original, and the session's for the copy.
 
+use std::collections::BTreeMap;
+
 use abide_proto::document::Preset;
 
 use crate::renewal::LoginFormat;
@@ -12,6 +14,10 @@ pub(crate) struct UserFiles {
     pub variables: &'static [(&'static str, &'static str)],
     /// Copied at every start, so that nothing a harness has written into them lasts.
     pub settings: &'static [&'static str],
+    /// Copied like the settings, but not for an agent that has its own key.
+    pub secrets: &'static [&'static str],
+    /// Other places in the session's home that can hold the user's secrets, such as the harness's backups of its settings.
+    pub leftovers: &'static [&'static str],
     /// Linked, and read-only.
     pub folders: &'static [&'static str],
     pub login: Option<LoginFile>,
@@ -19,6 +25,12 @@ pub(crate) struct UserFiles {
     pub key_variables: &'static [&'static str],
     /// Where the harness keeps conversations, under paths that contain their ids.
     pub conversations: &'static [&'static str],
+}
+
+impl UserFiles {
+    pub fn has_own_key(&self, env: &BTreeMap<String, String>) -> bool {
+        self.key_variables.iter().any(|name| env.get(*name).is_some_and(|key| !key.trim().is_empty()))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -34,6 +46,8 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
         Preset::Claude => UserFiles {
             variables: &[("CLAUDE_CONFIG_DIR", ".claude")],
             settings: &[".claude/settings.json", ".claude/CLAUDE.md"],
+            secrets: &[],
+            leftovers: &[".claude/.claude.json", ".claude/.claude.json.backup", ".claude/backups"],
             folders: &[
                 ".claude/agents",
                 ".claude/commands",
@@ -58,6 +72,8 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
         Preset::Codex => UserFiles {
             variables: &[("CODEX_HOME", ".codex")],
             settings: &[".codex/config.toml", ".codex/.env", ".codex/AGENTS.md", ".codex/hooks.json"],
+            secrets: &[],
+            leftovers: &[".codex/shell_snapshots"],
             folders: &[".codex/prompts", ".codex/rules", ".codex/skills"],
             login: Some(LoginFile {
                 path: ".codex/auth.json",
@@ -69,15 +85,9 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
         },
         Preset::Gemini => UserFiles {
             variables: &[("GEMINI_CLI_HOME", "")],
+            settings: &[".gemini/settings.json", ".gemini/.env", ".gemini/GEMINI.md"],
             // Google's refresh token stays valid when it is used, so a copy of the login is enough.
-            settings: &[
-                ".gemini/settings.json",
-                ".gemini/.env",
-                ".gemini/GEMINI.md",
-                ".gemini/gemini-credentials.json",
-                ".gemini/google_accounts.json",
-                ".gemini/oauth_creds.json",
-            ],
+            secrets: &[".gemini/gemini-credentials.json", ".gemini/google_accounts.json", ".gemini/oauth_creds.json"],
             folders: &[
                 ".gemini/agents",
                 ".gemini/commands",
@@ -85,19 +95,28 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
                 ".gemini/policies",
                 ".gemini/skills",
             ],
+            key_variables: &["GEMINI_API_KEY", "GOOGLE_API_KEY"],
             conversations: &[".gemini/tmp"],
             ..UserFiles::default()
         },
         Preset::Qwen => UserFiles {
             variables: &[("QWEN_HOME", ".qwen")],
             settings: &[".qwen/settings.json", ".qwen/.env", ".qwen/QWEN.md", ".qwen/output-language.md"],
+            secrets: &[],
+            leftovers: &[".qwen/settings.json.orig"],
             folders: &[".qwen/agents", ".qwen/commands", ".qwen/rules", ".qwen/skills"],
             login: Some(LoginFile {
                 path: ".qwen/oauth_creds.json",
                 token_fields: &["/access_token", "/refresh_token", "/expiry_date"],
                 format: LoginFormat::ExpiryField("/expiry_date"),
             }),
-            key_variables: &[],
+            key_variables: &[
+                "OPENAI_API_KEY",
+                "ANTHROPIC_API_KEY",
+                "GEMINI_API_KEY",
+                "GOOGLE_API_KEY",
+                "DASHSCOPE_API_KEY",
+            ],
             conversations: &[".qwen/projects"],
         },
         Preset::Cursor => UserFiles {
@@ -107,6 +126,8 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
                 ("XDG_CONFIG_HOME", ".config"),
             ],
             settings: &[".cursor/cli-config.json"],
+            secrets: &[],
+            leftovers: &[],
             folders: &[],
             login: Some(LoginFile {
                 path: ".config/cursor/auth.json",

@@ -17,6 +17,8 @@ const CLAUDE_ACCOUNT_FIELDS: [&str; 5] =
 
 pub(crate) struct UserHome {
     pub path: PathBuf,
+    /// The agent has a key of its own, and so gets none of the user's secrets.
+    pub has_own_key: bool,
     files: UserFiles,
     /// The folders that the agent's `env` has moved, each with its new place.
     moved_folders: Vec<(&'static str, PathBuf)>,
@@ -30,7 +32,7 @@ impl UserHome {
                 moved_folders.push((*folder, PathBuf::from(place)));
             }
         }
-        Self { path, files, moved_folders }
+        Self { path, has_own_key: files.has_own_key(env), files, moved_folders }
     }
 
     pub fn locate(&self, name: &str) -> PathBuf {
@@ -43,7 +45,8 @@ impl UserHome {
     }
 
     pub fn copy_settings(&self, session: &SessionHome) -> io::Result<()> {
-        for name in self.files.settings {
+        let secrets: &[&str] = if self.has_own_key { &[] } else { self.files.secrets };
+        for name in self.files.settings.iter().chain(secrets) {
             match read_if_present(&self.locate(name))? {
                 Some(content) => session.write(name, &content)?,
                 None => session.remove(name)?,
@@ -79,6 +82,10 @@ impl UserHome {
         let content = read_if_present(&original)?.unwrap_or_default();
         let mut account: Map<String, Value> = serde_json::from_slice(&content).unwrap_or_default();
         account.retain(|name, _| CLAUDE_ACCOUNT_FIELDS.contains(&name.as_str()));
+        if self.has_own_key {
+            // `customApiKeyResponses` has the end of each key that the user has used.
+            account.retain(|name, _| name == "hasCompletedOnboarding");
+        }
         session.write(COPY, Value::from(account).to_string().as_bytes())
     }
 
