@@ -3,7 +3,7 @@
 use abide_proto::{
     flow::{
         Flow, duration,
-        outcomes::{Outcomes, stops_the_workflow},
+        outcomes::Outcomes,
         problem::{Problem, Trouble},
     },
     question::{Action, Question, Request},
@@ -43,7 +43,7 @@ impl Task<'_> {
                 _ => outcomes.refusal().cloned(),
             };
             let reviewer = if self.context.pin.unattended { None } else { Some(by) };
-            return Ok(conclude(Response { outcome, form_data, reviewer, at: json!(at) }, routes)?);
+            return Ok(conclude(Response { outcome, form_data, reviewer, at: json!(at) }, &outcomes, routes)?);
         }
 
         let timeout = with.get("timeout").filter(|timeout| !timeout.is_null() && self.record.memo["escalated"] != true);
@@ -67,7 +67,7 @@ impl Task<'_> {
             _ => return Err(Trouble::Timeout.because("nobody answered in time").into()),
         };
         let at = moment(now())["iso8601"].take();
-        Ok(conclude(Response { outcome, form_data: json!({}), reviewer: None, at }, routes)?)
+        Ok(conclude(Response { outcome, form_data: json!({}), reviewer: None, at }, &outcomes, routes)?)
     }
 }
 
@@ -76,13 +76,13 @@ fn has_route(routes: &[(String, Flow)], outcome: &str) -> bool {
 }
 
 /// A refusal is an error unless its outcome has a `then`. The error carries what the output would have had.
-fn conclude(response: Response, routes: &[(String, Flow)]) -> Result<Called, Problem> {
+fn conclude(response: Response, outcomes: &Outcomes, routes: &[(String, Flow)]) -> Result<Called, Problem> {
     let Response { outcome, form_data, reviewer, at } = response;
     let output = json!({
         "outcome": outcome, "form_data": form_data, "reviewer": reviewer, "responded_at": at, "auto_resolved": reviewer.is_none(),
     });
     let detail = match (outcome, reviewer) {
-        (Some(outcome), _) if has_route(routes, &outcome) || !stops_the_workflow(&outcome) => {
+        (Some(outcome), _) if has_route(routes, &outcome) || !outcomes.stops_the_workflow(&outcome) => {
             return Ok(Called::Routed(output, outcome));
         }
         (Some(outcome), Some(reviewer)) => format!("{reviewer} answered `{outcome}`, and that outcome has no `then`"),
