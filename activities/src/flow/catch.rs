@@ -44,11 +44,17 @@ impl Task<'_> {
 
         let number = self.record.memo["attempt"].as_u64().unwrap_or(1) as u32;
         let mut reaction = self.reaction(catch, &problem, number).await?;
-        if matches!(reaction, Reaction::RetryAfter(_)) && !names_unknown_outcome {
+        let leads_back = self.program.catch_leads_back(self.step.node);
+        let may_run_again = match reaction {
+            Reaction::PassOn => false,
+            Reaction::Handle => leads_back,
+            Reaction::RetryAfter(_) => true,
+        };
+        if may_run_again && !names_unknown_outcome {
             match self.doubtful_write().await? {
                 Some(write) => {
                     problem.add_to_detail(&format!("it was not retried, because {write}"));
-                    reaction = without_retry(catch);
+                    reaction = if leads_back { Reaction::PassOn } else { without_retry(catch) };
                 }
                 None => self.change.requires_no_doubtful_write = true,
             }

@@ -7,6 +7,7 @@ pub mod duration;
 pub mod expression;
 mod fields;
 pub mod graph;
+mod loops;
 mod lower;
 pub mod outcomes;
 pub mod problem;

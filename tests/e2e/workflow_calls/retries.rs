@@ -58,6 +58,8 @@ async fn no_error_hides_a_write_of_unknown_outcome_from_a_retry() {
         attempt(&lost, RETRY),
         attempt(&lost, &format!("errors: {{with: {{status: 500}}}}, {RETRY}")),
         attempt(&attempt(&lost, RETRY), RETRY),
+        attempt(&lost, "then: outer"),
+        attempt(&lost, &format!("{RETRY}, then: outer")),
         attempt(&format!("do: [pay: {{{handled}}}, {then_fail}]"), RETRY),
         attempt("run: {workflow: {name: child}}", RETRY),
         attempt(&format!("{}, {TIMEOUT}", post("/held?task")), &format!("{on_timeout}, {RETRY}")),
@@ -65,7 +67,7 @@ async fn no_error_hides_a_write_of_unknown_outcome_from_a_retry() {
         attempt(&post("/held?attempt"), RETRY_SLOW_ATTEMPTS),
     ];
     assert_each_stops_at_one_unknown_write(&flows, &tasks).await;
-    assert_eq!(flows.web.visits("/status/504").len(), 5);
+    assert_eq!(flows.web.visits("/status/504").len(), 7);
     assert!(flows.web.visits("/held").iter().all(|visit| visit.earlier == 0));
 }
 
