@@ -25,6 +25,7 @@ def __require_sortable(key):
   map([key]) as $keys | reduce $keys[] as $key (.; __require_comparable($keys[0]; $key));
 
 def __require_items: reduce .[] as $item (.; if $item == null then halt(1) else . end);
+def __require_formattable: if isarray then __require_items else __present end;
 
 def __equal($left; $right): __require_comparable($left; $right) | $left == $right;
 def __not_equal($left; $right): __require_comparable($left; $right) | $left != $right;

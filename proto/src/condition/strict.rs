@@ -64,6 +64,12 @@ pub(super) fn rewrite(term: &mut Term<&str>) {
             definitions.iter_mut().for_each(|definition| rewrite(&mut definition.body));
             rewrite(body);
         }
+        // A format such as `@text` would turn a missing value into the text "null".
+        Term::Call(name, arguments) if name.starts_with('@') && arguments.is_empty() => {
+            let check = Box::new(Term::Call("__require_formattable", Vec::new()));
+            let format = Box::new(std::mem::take(term));
+            *term = Term::BinOp(check, BinaryOp::Pipe(None), format);
+        }
         Term::Call(_, arguments) => arguments.iter_mut().for_each(rewrite),
         Term::Path(start, path) => {
             rewrite(start);
