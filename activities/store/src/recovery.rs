@@ -96,6 +96,7 @@ fn require_whole_record(run: &LockedRun) -> Result<()> {
 /// A run that is past its setup keeps its documents, and takes today's limits and values.
 fn keep_documents(mut earlier: Pin, today: Pin, variables: &Variables) -> Result<Pin, String> {
     require_same_servers(&earlier, &today)?;
+    require_same_endpoints(&earlier, &today)?;
     require_values(&earlier, variables)?;
 
     let limits = &mut earlier.agent.spec.execution_config;
@@ -141,6 +142,19 @@ fn require_same_servers(earlier: &Pin, today: &Pin) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// The same holds for the addresses in a workflow's own tasks.
+fn require_same_endpoints(earlier: &Pin, today: &Pin) -> Result<(), String> {
+    let (Some(workflow), Some(todays_workflow)) = (&earlier.workflow, &today.workflow) else { return Ok(()) };
+    match workflow.program.task_with_changed_destination(&todays_workflow.program) {
+        Some(task) => Err(format!(
+            "the task `{task}` no longer has the address and authentication that it had in the run of `{}`; put them back, \
+             or start a new run to go on with the workflow as it is now",
+            earlier.agent.slug
+        )),
+        None => Ok(()),
+    }
 }
 
 fn require_values(pin: &Pin, variables: &Variables) -> Result<(), String> {

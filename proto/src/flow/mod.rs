@@ -2,6 +2,7 @@
 
 mod calls;
 mod compile;
+mod destinations;
 pub mod doubtful_write;
 pub mod duration;
 pub mod expression;
