@@ -12,6 +12,7 @@ use sqlx::types::Text;
 use crate::{
     Error, Result,
     content::Packed,
+    recovery::require_whole_record,
     sql,
     transaction::{LockedRun, Tx},
 };
@@ -30,6 +31,7 @@ impl Tx<'_> {
     /// Without a message of its own, the new run takes up the other's, and an answer that it would end on is left out.
     pub async fn inherit(&mut self, run: &LockedRun, fork: &Fork, has_message: bool) -> Result<()> {
         let source = self.lock(fork.of).await?;
+        require_whole_record(&source)?;
         let (of, from, into) = (Text(fork.of), Text(source.session()), Text(run.session()));
         let start = source.position.ok_or_else(|| {
             Error::Refused(format!("run {} has not got through its setup, so there is nothing to fork", fork.of))

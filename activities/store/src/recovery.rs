@@ -81,12 +81,12 @@ fn needs_recovery(run: &LockedRun) -> Result<bool> {
 }
 
 /// A store that was restored from a backup may not know of writes that the run has made.
-fn require_whole_record(run: &LockedRun) -> Result<()> {
+pub(crate) fn require_whole_record(run: &LockedRun) -> Result<()> {
     let reason: Option<Failure> = run.reason.as_ref().map(from_json).transpose()?;
     if reason.is_some_and(|reason| reason.code == Code::StoreBehind) {
         return Err(Error::Refused(format!(
-            "run {} failed because the store lost part of it, so recovering it could repeat writes; check what it did, \
-             and start a new run",
+            "run {} failed because the store lost part of it, so recovering or forking it could repeat writes; check \
+             what it did, and start a new run",
             run.id()
         )));
     }
