@@ -13,11 +13,11 @@ const MAX_IDENTIFIER_BYTES: usize = 2048;
 const IDENTIFIER_PUNCTUATION: &str = "@._-/:+#=?&%~";
 
 /// An argument whose name has one of these words describes the attempt. A retry is expected to change it.
-const ATTEMPT_WORDS: [&str; 9] =
-    ["attempt", "attempts", "idempotency", "nonce", "retries", "retry", "timeout", "timestamp", "trace"];
+const ATTEMPT_WORDS: [&str; 10] =
+    ["attempt", "attempts", "correlation", "idempotency", "nonce", "retries", "retry", "timeout", "timestamp", "trace"];
 
-/// An argument whose name ends with one of these words is prose, even if its value is a single word.
-const PROSE_WORDS: [&str; 17] = [
+/// An argument whose name has one of these words is prose, unless the name ends with one of [`IDENTIFIER_WORDS`].
+const PROSE_WORDS: [&str; 18] = [
     "body",
     "caption",
     "comment",
@@ -35,6 +35,7 @@ const PROSE_WORDS: [&str; 17] = [
     "summary",
     "text",
     "title",
+    "why",
 ];
 
 /// An argument whose name ends with one of these words is an identifier, even if its value is a plain word.
@@ -80,12 +81,14 @@ impl Role {
     fn of_argument(name: &str) -> Self {
         let words = words_of(name);
         let last_word = words.last().map_or("", String::as_str);
-        if words.iter().any(|word| ATTEMPT_WORDS.contains(&word.as_str())) {
+        let has_word_of = |list: &[&str]| words.iter().any(|word| list.contains(&word.as_str()));
+        let is_request_id = words.concat().ends_with("requestid");
+        if is_request_id || has_word_of(&ATTEMPT_WORDS) {
             Self::Attempt
-        } else if PROSE_WORDS.contains(&last_word) {
-            Self::Prose
         } else if IDENTIFIER_WORDS.contains(&last_word) {
             Self::Identifier
+        } else if has_word_of(&PROSE_WORDS) {
+            Self::Prose
         } else {
             Self::Unknown
         }
@@ -137,8 +140,9 @@ impl Comparison {
 enum Scalar {
     Integer(i128),
     Decimal(f64),
-    /// Only its letters and digits, in lower case.
-    Identifier(String),
+    /// Only its letters and digits, in lower case and without leading zeros. Punctuation may start a new number, as in
+    /// `A-1-007`, or only group digits, as in `A-555-0100`, so both readings are kept.
+    Identifier([String; 2]),
 }
 
 impl Scalar {
@@ -168,16 +172,16 @@ impl Scalar {
         }
         // Some languages put no spaces between words, so only ASCII text is judged by its digits and punctuation.
         let inner_text = text.trim_matches(|character: char| !character.is_alphanumeric());
-        let has_marks = inner_text.contains(|character: char| character.is_ascii_digit() || "._/".contains(character));
+        let has_marks = inner_text.contains(|character: char| character.is_ascii_digit() || "./".contains(character));
         let looks_like_identifier = text.contains('@') || (text.is_ascii() && has_marks);
         if role != Role::Identifier && !looks_like_identifier {
             return None;
         }
-        let letters_and_digits: String = text.chars().filter(|character| character.is_alphanumeric()).collect();
-        if letters_and_digits.is_empty() {
+        let compact = letters_and_digits(text);
+        if compact.is_empty() {
             return None;
         }
-        Some(Self::Identifier(letters_and_digits.to_lowercase()))
+        Some(Self::Identifier([without_leading_zeros(&compact), letters_and_digits(&without_leading_zeros(text))]))
     }
 
     fn differs_from(&self, other: &Self) -> bool {
@@ -187,11 +191,26 @@ impl Scalar {
             (Self::Integer(integer), Self::Decimal(decimal)) | (Self::Decimal(decimal), Self::Integer(integer)) => {
                 *integer as f64 != *decimal
             }
-            (Self::Identifier(one), Self::Identifier(other)) => one != other,
+            (Self::Identifier(one), Self::Identifier(other)) => one.iter().all(|reading| !other.contains(reading)),
             // `7` and `ORD-7` may well be the same order.
             (Self::Identifier(_), _) | (_, Self::Identifier(_)) => false,
         }
     }
+}
+
+fn letters_and_digits(text: &str) -> String {
+    text.to_lowercase().chars().filter(|character| character.is_alphanumeric()).collect()
+}
+
+/// Drops the zeros at the start of each sequence of digits.
+fn without_leading_zeros(text: &str) -> String {
+    let mut kept = String::new();
+    for character in text.chars() {
+        if character != '0' || kept.ends_with(|previous: char| previous.is_ascii_digit()) {
+            kept.push(character);
+        }
+    }
+    kept
 }
 
 #[cfg(test)]
@@ -219,6 +238,8 @@ mod tests {
             (json!({"invoice": "INV-1"}), json!({"invoice": "INV-12"})),
             (json!({"target": "src/a.rs"}), json!({"target": "src/b.rs"})),
             (json!({"customerId": "ada"}), json!({"customerId": "eve"})),
+            (json!({"invoice": "INV-1"}), json!({"invoice": "INV-100"})),
+            (json!({"user": "ada_l"}), json!({"user": "eve_m"})),
             (json!({"message_id": 1}), json!({"message_id": 2})),
             (json!({"body": {"order": 7}}), json!({"body": {"order": 8}})),
             (json!({"items": [{"sku": "A1"}, {"sku": "A2"}]}), json!({"items": [{"sku": "B1"}]})),
@@ -255,6 +276,9 @@ mod tests {
             (json!({"to": "Ada@Example.com"}), json!({"to": "ada@example.com"})),
             (json!({"to": "Ada <ada@example.com>"}), json!({"to": "ada@example.com"})),
             (json!({"to": "+1-555-0100"}), json!({"to": "+15550100"})),
+            (json!({"order": "ORD-7"}), json!({"order": "ORD-007"})),
+            (json!({"order": "ORD-2026-7"}), json!({"order": "ORD-2026-007"})),
+            (json!({"order": "A-555-0100"}), json!({"order": "A5550100"})),
             (json!({"path": "./src/a.rs"}), json!({"path": "src/a.rs"})),
         ];
         assert_all(&pairs, false);
@@ -269,6 +293,11 @@ mod tests {
             (json!({"why": "order 7, try 1"}), json!({"why": "order 7, try 2"})),
             (json!({"why": "Damaged."}), json!({"why": "Broken."})),
             (json!({"why": "订单7已损坏"}), json!({"why": "订单7破损"})),
+            (json!({"why": "damaged_item"}), json!({"why": "item_damaged"})),
+            (json!({"cause": "damaged_item"}), json!({"cause": "item_damaged"})),
+            (json!({"reason_for_refund": "broken/1"}), json!({"reason_for_refund": "broken/2"})),
+            (json!({"request_id": "a1"}), json!({"request_id": "b2"})),
+            (json!({"clientRequestId": 1}), json!({"clientRequestId": 2})),
             (json!({"force": false}), json!({"force": true})),
             (json!({"timeout_ms": 1000}), json!({"timeout_ms": 5000})),
             (json!({"Idempotency-Key": "a1"}), json!({"Idempotency-Key": "b2"})),
