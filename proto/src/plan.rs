@@ -44,6 +44,9 @@ pub struct Pin {
     pub environments: Vec<String>,
     /// Likewise: the declared keys whose values the caller gave.
     pub given: Vec<String>,
+    /// Likewise: the keys that the caller set explicitly, as with `--env`, and did not just have in their shell.
+    #[serde(default)]
+    pub given_explicitly: Vec<String>,
     /// Likewise: the keys whose values an environment gave, each with its slug. A pin of format 1 has None.
     #[serde(default)]
     pub from_environments: Option<BTreeMap<String, String>>,
@@ -83,6 +86,7 @@ impl Pin {
             answers_on,
             environments,
             given,
+            given_explicitly: Vec::new(),
             from_environments: Some(BTreeMap::new()),
         }
     }

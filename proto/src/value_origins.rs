@@ -17,6 +17,8 @@ pub struct ValueOrigins {
     pub environments: Vec<String>,
     /// The keys whose values the caller gave.
     pub given: BTreeSet<String>,
+    /// The keys that the caller set explicitly. A value that happens to be in their shell does not replace one of these.
+    pub given_explicitly: BTreeSet<String>,
     /// The keys whose values an environment gave, each with that environment's slug.
     pub from_environments: BTreeMap<String, String>,
 }
@@ -26,6 +28,7 @@ impl ValueOrigins {
         Self {
             environments: pin.environments.iter().map(|name| slugify(name)).collect(),
             given: pin.given.iter().cloned().collect(),
+            given_explicitly: pin.given_explicitly.iter().cloned().collect(),
             from_environments: pin.from_environments.clone().unwrap_or_default(),
         }
     }
@@ -44,6 +47,7 @@ impl ValueOrigins {
     pub fn extend(&mut self, later: Self) {
         self.environments = self.environments_with(&later.environments);
         self.given.extend(later.given);
+        self.given_explicitly.extend(later.given_explicitly);
         self.from_environments.extend(later.from_environments);
     }
 
@@ -54,6 +58,9 @@ impl ValueOrigins {
         let now = Self::of(pin);
         let is_used = |key: &str| pin.declares(key) || PROVIDER_ADDRESSES.contains(&key);
         let is_given_now = |key: &str| {
+            if self.given_explicitly.contains(key) {
+                return now.given_explicitly.contains(key);
+            }
             // A pin does not list an address that is also the worker's own.
             let is_given_address = variables.provider.contains_key(key) && !pin.declares(key);
             now.given.contains(key) || is_given_address
@@ -73,14 +80,22 @@ impl ValueOrigins {
             }
         }
         if !not_given_again.is_empty() {
-            return Err(format!(
-                "the earlier run was given {}, and its values are not kept; export them again, or use `--env`",
-                not_given_again.join(", ")
-            ));
+            let advice = if not_given_again.iter().any(|key| self.given_explicitly.contains(*key)) {
+                "give them with `--env`, since the shell's value does not replace one that `--env` gave"
+            } else {
+                "export them again, or use `--env`"
+            };
+            let keys = not_given_again.join(", ");
+            return Err(format!("the earlier run was given {keys}, and its values are not kept; {advice}"));
         }
         for (key, environment) in &self.from_environments {
             let is_still_supplied = now.from_environments.get(key).is_some_and(|slug| rank(slug) >= rank(environment));
             if is_used(key) && !is_given_now(key) && !is_still_supplied {
+                if now.given.contains(key) {
+                    return Err(format!(
+                        "the earlier run was given {key} explicitly, and the shell has another value; unset it, or use `--env`"
+                    ));
+                }
                 return Err(format!(
                     "the earlier run took {key} from the Environment `{environment}`, which no longer has it; add it there \
                      again, or use `--env`"
@@ -89,9 +104,11 @@ impl ValueOrigins {
         }
 
         let unused_given: Vec<_> = self.given.iter().filter(|key| !is_used(key)).cloned().collect();
+        let unused_explicit: Vec<_> = self.given_explicitly.iter().filter(|key| !is_used(key)).cloned().collect();
         let mut unused_from_environments = self.from_environments.clone();
         unused_from_environments.retain(|key, _| !is_used(key));
         pin.given.extend(unused_given);
+        pin.given_explicitly.extend(unused_explicit);
         pin.from_environments.get_or_insert_default().extend(unused_from_environments);
         Ok(())
     }
@@ -136,6 +153,26 @@ mod tests {
             let refusal = follow(&earlier, pin(&["base"], &[], from_environments)).unwrap_err();
             assert!(refusal.contains("was given URL"), "{refusal}");
         }
+    }
+
+    #[test]
+    fn the_shell_does_not_replace_a_value_that_was_given_explicitly() {
+        let from_shell = pin(&[], &["URL"], json!({}));
+        let explicit = Pin { given_explicitly: vec!["URL".into()], ..from_shell.clone() };
+        assert!(follow(&from_shell, explicit.clone()).is_ok());
+        assert!(follow(&explicit, explicit.clone()).is_ok());
+        assert!(follow(&explicit, pin(&["staging"], &[], json!({"URL": "staging"}))).is_ok());
+        let refusal = follow(&explicit, from_shell.clone()).unwrap_err();
+        assert!(refusal.contains("the shell's value does not replace"), "{refusal}");
+
+        let mut undeclared = pin(&[], &[], json!({}));
+        undeclared.agent.spec.env.clear();
+        assert!(follow(&follow(&explicit, undeclared).unwrap(), from_shell).is_err());
+
+        let also_in_environment =
+            Pin { given_explicitly: vec!["URL".into()], ..pin(&["staging"], &["URL"], json!({"URL": "staging"})) };
+        let refusal = follow(&also_in_environment, pin(&["staging"], &["URL"], json!({}))).unwrap_err();
+        assert!(refusal.contains("the shell has another value"), "{refusal}");
     }
 
     #[test]

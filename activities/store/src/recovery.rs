@@ -119,6 +119,7 @@ fn keep_documents(mut earlier: Pin, today: Pin, variables: &Variables) -> Result
     Ok(Pin {
         environments: today.environments,
         given: today.given,
+        given_explicitly: today.given_explicitly,
         from_environments: today.from_environments,
         ..earlier
     })

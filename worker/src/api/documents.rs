@@ -73,13 +73,14 @@ impl Api {
             return Err(Status::failed_precondition(message).into());
         }
         let stored = self.stored_environments(org, &values.environments).await?;
+        let explicit_keys: Vec<String> = values.explicit.keys().cloned().collect();
         let callers: Values = values.ambient.into_iter().chain(values.explicit).collect();
         let declared_by_servers = server_env.iter().map(|(slug, env)| (slug.as_str(), env));
         let variables = Variables::resolve(&agent_env, declared_by_servers, &stored, &callers, &self.providers);
         let model = model.or(agent.spec.chosen_model().map(Into::into));
         let environments = values.environments;
         let mut pin = Pin { servers, model, environments, workflow: workflow.map(Arc::new), ..Pin::of(agent) };
-        self.note_value_origins(&mut pin, &stored, &callers);
+        self.note_value_origins(&mut pin, &stored, &callers, explicit_keys);
         self.furnish(org, &mut pin, setting).await?;
         Ok((pin, variables))
     }
@@ -130,7 +131,13 @@ impl Api {
     }
 
     /// Records which keys the caller and the environments have supplied, so that no later run falls back on a default.
-    fn note_value_origins(&self, pin: &mut Pin, stored: &[EnvironmentSpec], callers: &Values) {
+    fn note_value_origins(
+        &self,
+        pin: &mut Pin,
+        stored: &[EnvironmentSpec],
+        callers: &Values,
+        mut explicit_keys: Vec<String>,
+    ) {
         let is_address = |key: &str| PROVIDER_ADDRESSES.contains(&key);
         let mut supplied = BTreeMap::new();
         for (name, environment) in pin.environments.iter().zip(stored) {
@@ -154,7 +161,9 @@ impl Api {
                 given.push(key.clone());
             }
         }
+        explicit_keys.retain(|key| pin.declares(key) || is_address(key));
         pin.given = given;
+        pin.given_explicitly = explicit_keys;
         pin.from_environments = Some(from_environments);
     }
 }
