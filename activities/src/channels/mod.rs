@@ -2,6 +2,7 @@
 
 pub(crate) mod delivery;
 mod recipients;
+mod repeats;
 pub(crate) mod sending;
 mod templates;
 

@@ -14,16 +14,17 @@ use abide_proto::{
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_store::{Call, Channel, Error, Store};
+use abide_store::{Call, Channel, Error, Store, UnknownOperation};
 use serde_json::{Value, json};
 
-use super::recipients::current_address;
+use super::{recipients::current_address, repeats::may_repeat};
 use crate::{Result, Services, context::RunContext};
 
 /// With all that can be done ahead of the capture done.
 pub(crate) struct Message<'a> {
     store: &'a Store,
     run: RunId,
+    provider: Provider,
     to: Address,
     line: Line,
     /// Or why it is refused.
@@ -95,7 +96,27 @@ impl<'a> Message<'a> {
             other => other,
         };
         let to = Address { channel: channel.slug, recipient, thread: None };
-        Ok(Ok(Self { store, run: context.run, to, line, content }))
+        Ok(Ok(Self { store, run: context.run, provider, to, line, content }))
+    }
+
+    /// Refuses this message if one of the session's unknown messages may have gone to the same person.
+    async fn refuse_if_repeat(&mut self, org: &str, arguments: &Value, unknown: &[UnknownOperation]) -> Result<()> {
+        if unknown.is_empty() || self.content.is_err() {
+            return Ok(());
+        }
+        let directory = self.store.sender_directory(org, &self.to.recipient).await?;
+        let repeated = unknown.iter().find(|earlier| {
+            // The gate judges calls with equal arguments, and one of those can be this very call.
+            let is_other_message = earlier.server.is_empty() && earlier.arguments != *arguments;
+            is_other_message && may_repeat(self.provider, &directory, &self.to.recipient, arguments, earlier)
+        });
+        if let Some(earlier) = repeated {
+            self.content = Err(format!(
+                "it may repeat operation {}, which got no answer and may have reached the same recipient",
+                earlier.id
+            ));
+        }
+        Ok(())
     }
 
     pub fn answer(&self, outcome: SendOutcome, reason: Option<String>) -> Value {
@@ -156,8 +177,12 @@ pub(crate) async fn call(
     planned: &PlannedTool,
 ) -> Result<Option<CallProgress>> {
     let (store, tenure) = (&services.store, services.admit(context).await?.tenure);
-    let (subject, message) =
-        (context.subject(planned).await?, Message::prepare(services, context, &call.arguments).await?);
+    let subject = context.subject(planned).await?;
+    let mut message = Message::prepare(services, context, &call.arguments).await?;
+    if let Ok(message) = &mut message {
+        let unknown = store.unknown_operations(subject.session, &planned.definition.name).await?;
+        message.refuse_if_repeat(&context.org, &call.arguments, &unknown).await?;
+    }
     Ok(dispatch(store, call.id, &subject, tenure, &Tool { subject: &subject, message: &message }).await?)
 }
 
