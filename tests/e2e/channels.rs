@@ -361,6 +361,13 @@ async fn a_session_records_and_a_role_follow_their_owner_and_not_the_number() {
     let results = clinic.results_of(&hear_from(&clinic, "7", BALA, "IN.staff", &calls).await).await;
     assert_eq!([&results[1]["outcome"], &results[1]["recipient"]], ["accepted", "IN.asha2"]);
     assert!(results[2]["reason"].as_str().unwrap().contains("has changed its owner"), "{results:?}");
+
+    // The entry for her former number can be applied again. One for the patient's former number cannot be added.
+    let yaml = clinic.messenger.yaml("receptionist");
+    clinic.apply(&yaml).await;
+    clinic.write("added.yaml", yaml.replace("staff: [", &format!("staff: ['{ASHA}', ")));
+    let refused = clinic.abide(&["apply", "-f", "added.yaml"]).await.exits(2);
+    assert!(refused.stderr.contains("for that person write IN.asha or IN.asha2"), "{}", refused.stderr);
 }
 
 #[tokio::test]

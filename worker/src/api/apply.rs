@@ -16,7 +16,7 @@ use abide_proto::{
 use abide_store::{Resource, Store};
 use serde_json::json;
 
-use super::{Api, Result};
+use super::{Api, Result, former_numbers::added_former_numbers};
 
 pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyResponse> {
     let (store, bearer, org) = (&api.store, &api.bearer, request.org.as_str());
@@ -52,6 +52,7 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
             let org = located.document.metadata.org.as_deref().unwrap_or(org);
             diagnostics.extend(foreign_content(store, org, located, &uploaded).await?);
             diagnostics.extend(unsourced(store, org, &documents, located).await?);
+            diagnostics.extend(added_former_numbers(store, org, located).await?);
         }
     }
 

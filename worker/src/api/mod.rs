@@ -5,6 +5,7 @@ mod admin;
 mod apply;
 mod channels;
 mod documents;
+mod former_numbers;
 mod inbox;
 mod launcher;
 mod peers;
