@@ -13,7 +13,16 @@ use crate::{
 
 pub async fn use_sandboxes(stack: &Stack, settings: &str) {
     stack.abide(&["down"]).await.exits(0);
-    stack.write("home/config.toml", format!("mode = 'cloud'\negress.allow = ['127.0.0.1']\n[sandbox]\n{settings}"));
+    let worker = "mode = 'cloud'\nallow_stdio = true\negress.allow = ['127.0.0.1']";
+    stack.write("home/config.toml", format!("{worker}\n[sandbox]\n{settings}"));
+}
+
+#[tokio::test]
+async fn a_worker_in_cloud_mode_refuses_the_process_driver_without_allow_stdio() {
+    let stack = crate::shop::stack().await;
+    stack.abide(&["down"]).await.exits(0);
+    stack.write("home/config.toml", "mode = 'cloud'\n[sandbox]\ndriver = 'process'");
+    has(&stack.abide(&["up"]).await.exits(1).stderr, &["`process`", "inner network", "allow_stdio = true"]);
 }
 
 pub fn ask() -> crate::coder::Call {

@@ -145,7 +145,20 @@ impl Config {
         }
     }
 
+    fn check_sandbox_driver(&self) -> Result<()> {
+        let runs_on_worker = self.sandbox.as_ref().is_some_and(|sandbox| sandbox.driver == Kind::Process);
+        if runs_on_worker && self.mode == Mode::Cloud && !self.allow_stdio {
+            bail!(
+                "config.toml cannot be used: with the sandbox driver `process`, tenants' commands and stdio servers run on \
+                 this machine, and can reach its loopback and inner network; in cloud mode, use the driver `docker` or \
+                 `kubernetes`, or set `allow_stdio = true` if you trust every tenant with this machine"
+            );
+        }
+        Ok(())
+    }
+
     pub async fn settings(&self, home: &Home, store: &Store) -> Result<Settings> {
+        self.check_sandbox_driver()?;
         let registry = self.registry(home)?;
         if let Some(name) = &self.classifier_model {
             registry.model(name).context("`classifier_model` in config.toml cannot be used")?;
