@@ -5,12 +5,13 @@
 //! command then has to ask for the network.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, Read},
     path::{Path, PathBuf},
 };
 
-use crate::cache::Cache;
+use crate::{cache::Cache, git_dependencies::copy_git_dependency};
 
 /// How far below a workspace's root lock files are looked for.
 const DEEPEST_PROJECT: usize = 3;
@@ -48,6 +49,10 @@ impl UserCaches {
     fn copy_crates(&self, lock_file: &str, cache: &Cache) {
         let lock: toml::Table = lock_file.parse().unwrap_or_default();
         let Some(packages) = lock.get("package").and_then(toml::Value::as_array) else { return };
+        let sources: BTreeSet<&str> = packages.iter().filter_map(|package| package.get("source")?.as_str()).collect();
+        for source in sources {
+            copy_git_dependency(&self.cargo_home, source, cache);
+        }
         let copy = |path: String| copy_if_newer(&self.cargo_home.join(&path), cache, &format!("cargo/{path}"));
         for registry in fs::read_dir(self.cargo_home.join("registry/index")).into_iter().flatten().flatten() {
             let Ok(registry) = registry.file_name().into_string() else { continue };
@@ -114,7 +119,7 @@ fn escape_case(text: &str) -> String {
     escaped
 }
 
-fn copy_if_newer(original: &Path, cache: &Cache, path: &str) -> io::Result<()> {
+pub(crate) fn copy_if_newer(original: &Path, cache: &Cache, path: &str) -> io::Result<()> {
     let changed = original.metadata()?.modified()?;
     if cache.dir.metadata(path).and_then(|copy| copy.modified()).is_ok_and(|copied| copied.into_std() >= changed) {
         return Ok(());
@@ -138,17 +143,33 @@ mod tests {
             "cargo/registry/index/r/config.json",
             "cargo/registry/index/r/.cache/it/oa/itoa",
             "cargo/registry/cache/r/itoa-1.0.0.crate",
+            "cargo/git/db/sum-01/HEAD",
+            "cargo/git/db/sum-01/objects/pack/a.pack",
+            "cargo/git/db/sum-01/refs/remotes/origin/HEAD",
+            "cargo/git/db/my-sort-03/objects/ab/cd",
             "go-modules/cache/download/example.com/!ada/sum/@v/v1.0.0.zip",
             "go-modules/cache/download/example.com/!ada/sum/@v/v1.0.0.mod",
         ];
-        let others = ["cargo/credentials.toml", "cargo/registry/cache/r/other-1.0.0.crate", "cargo/private-1.crate"];
+        let others = [
+            "cargo/credentials.toml",
+            "cargo/registry/cache/r/other-1.0.0.crate",
+            "cargo/private-1.crate",
+            "cargo/git/db/sum-01/FETCH_HEAD",
+            "cargo/git/db/sum-02/HEAD",
+            "cargo/git/db/other-04/HEAD",
+        ];
         for name in named.iter().chain(&others) {
             write(&format!("user/{name}"), name);
         }
+        write("user/cargo/git/db/sum-01/FETCH_HEAD", "abc\t\t'HEAD' of https://ada:secret@example.com/ada/sum\n");
+        write("user/cargo/git/db/sum-02/FETCH_HEAD", "abc\t\t'HEAD' of https://example.com/private/sum\n");
+        write("user/cargo/git/checkouts/my-sort-03/1234567/.cargo-ok", "");
         write("project/.gitignore", "Cargo.lock");
         write(
             "project/Cargo.lock",
-            "package = [{name = 'itoa', version = '1.0.0'}, {name = '../../../private', version = '1'}]",
+            "package = [{name = 'itoa', version = '1.0.0'}, {name = '../../../private', version = '1'}, \
+             {source = 'git+https://example.com/ada/sum.git?branch=main#abcdef012'}, \
+             {source = 'git+https://example.com/ada/my-sort#123456789'}]",
         );
         write("project/server/go.sum", "example.com/Ada/sum v1.0.0 h1:a\nexample.com/Ada/sum v1.0.0/go.mod h1:b\n");
         let cache = Cache::open(top.join("cache")).unwrap();

@@ -14,6 +14,7 @@ mod dependencies;
 mod edit;
 mod encrypted;
 mod git;
+mod git_dependencies;
 mod git_egress;
 mod ignored_listing;
 mod inventory;
