@@ -114,7 +114,7 @@ fn repositories(layout: &Layout, baseline: &Tree) -> Vec<PathBuf> {
 }
 
 /// The `.git` folder of the main checkout, if `root` is a linked worktree. Git cannot work there without it.
-fn repository_of_worktree(root: &Path) -> Option<PathBuf> {
+pub(crate) fn repository_of_worktree(root: &Path) -> Option<PathBuf> {
     let pointer = root.join(".git");
     if !pointer.is_file() {
         return None;

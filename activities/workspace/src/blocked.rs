@@ -3,7 +3,7 @@
 //! The private network counts the connections that fail. Nothing reports a file that was denied, so that is read from the
 //! command's output.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use abide_executor::{
     Confinement, Executor,
@@ -17,16 +17,23 @@ const WRITE_ERRORS: [&str; 5] =
     ["Permission denied", "Read-only file system", "Operation not permitted", "EACCES", "EROFS"];
 /// A pipeline can succeed although a command in it has failed.
 const OTHER_ERRORS: [&str; 5] = ["No such file", "ENOENT", "not resolve", "unreachable", "Connection refused"];
+/// How git reports a tracked file that it cannot see.
+const GIT_DELETIONS: [&str; 3] = ["deleted:  ", "deleted file mode", " D "];
 
 /// Watches one command.
 pub(crate) struct BlockWatch {
     confinement: Confinement,
+    enclosing_repositories: Vec<PathBuf>,
     network: Option<NetworkWatch>,
 }
 
 impl BlockWatch {
-    pub async fn begin(executor: &dyn Executor, confinement: Confinement) -> Self {
-        Self { network: executor.watch_network(&confinement.network).await, confinement }
+    pub async fn begin(
+        executor: &dyn Executor,
+        confinement: Confinement,
+        enclosing_repositories: Vec<PathBuf>,
+    ) -> Self {
+        Self { network: executor.watch_network(&confinement.network).await, confinement, enclosing_repositories }
     }
 
     /// Whole sentences, or None if nothing points to confinement.
@@ -35,12 +42,13 @@ impl BlockWatch {
             Some(network) => network.failed_connections().await,
             None => FailedConnections::default(),
         };
-        explanation(&self.confinement, &connections, status, output)
+        explanation(&self.confinement, &self.enclosing_repositories, &connections, status, output)
     }
 }
 
 fn explanation(
     confinement: &Confinement,
+    enclosing_repositories: &[PathBuf],
     connections: &FailedConnections,
     status: i32,
     output: &str,
@@ -62,6 +70,15 @@ fn explanation(
             sentences.push(format!("It cannot see or write {}.", hidden.join(", ")));
         } else if was_denied {
             sentences.push("It can write only in the workspace, except `.git`, and in $TMPDIR.".into());
+        }
+    }
+    if status != 0 || GIT_DELETIONS.iter().any(|report| output.contains(report)) {
+        for top in enclosing_repositories.iter().filter(|top| confinement.hides(top)) {
+            sentences.push(format!(
+                "The workspace is a subfolder of {}, of which it sees only `.git`, `node_modules`, and some manifests and \
+                 lock files. Git reports the other files there as deleted, although they are not.",
+                top.display()
+            ));
         }
     }
     if sentences.is_empty() {
@@ -89,7 +106,7 @@ mod tests {
             ..Default::default()
         };
         let quiet = FailedConnections::default();
-        let explain = |connections, status, output| explanation(&confinement, connections, status, output);
+        let explain = |connections, status, output| explanation(&confinement, &[], connections, status, output);
         assert_eq!(explain(&quiet, 101, "failed at /home/ada/project/src/lib.rs:3"), None);
         assert_eq!(explain(&quiet, 0, "HOME=/home/ada"), None);
         assert!(explain(&quiet, 1, "failed to read `/home/ada/lib/a`").unwrap().ends_with("write /home/ada/lib/a."));
@@ -100,5 +117,15 @@ mod tests {
         assert_eq!(explain(&offline, 0, "5 passed"), None);
         let refused = FailedConnections { refusals: vec!["a.example:443 is not".into()], ..Default::default() };
         assert!(explain(&refused, 0, "").unwrap().contains("a.example:443"));
+    }
+
+    #[test]
+    fn any_failure_in_a_subfolder_of_a_hidden_repository_is_explained() {
+        let confinement = Confinement { hidden: vec!["/home/ada".into()], ..Default::default() };
+        let (tops, quiet) = ([PathBuf::from("/home/ada/mono")], FailedConnections::default());
+        let explain = |status, output| explanation(&confinement, &tops, &quiet, status, output);
+        assert!(explain(1, "Cannot find module 'sibling'").unwrap().contains("subfolder of /home/ada/mono"));
+        assert!(explain(0, " D ../sibling/index.js").unwrap().contains("as deleted"));
+        assert_eq!(explain(0, "5 passed"), None);
     }
 }

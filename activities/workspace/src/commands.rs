@@ -25,6 +25,7 @@ use crate::{
     blocked::BlockWatch,
     cache::Cache,
     dependencies::UserCaches,
+    enclosing_repository::allow_enclosing_repositories,
     layout::Layout,
     output::{Output, take_text},
     tool_settings::{ToolSettings, copy_cargo_settings},
@@ -41,6 +42,8 @@ const SHELL: &str = r#"exec 2>&1; command -v bash >/dev/null && exec bash -c "$1
 pub(crate) struct Commands {
     env: Values,
     confinement: Confinement,
+    /// The tops of the repositories around the workspace, of which commands see only parts.
+    enclosing_repositories: Vec<PathBuf>,
     tool_settings: ToolSettings,
     cache: Arc<Cache>,
     /// Set before the first command starts.
@@ -98,12 +101,18 @@ impl Commands {
         env.extend(variables);
 
         let mut confinement = access::confinement(brief, grounds, layout, baseline, [temp, cache.path.clone()])?;
+        let enclosing_repositories = allow_enclosing_repositories(&mut confinement, layout, &access::user_home());
+        if !enclosing_repositories.is_empty() {
+            // To a command, the hidden folders above the workspace are another file system.
+            env.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());
+        }
         let settings_folder = layout.slot.path.join("settings");
         let tool_settings = ToolSettings::copy(&access::user_home(), &settings_folder)?;
         confinement.readable.push(settings_folder);
         Ok(Self {
             env,
             confinement,
+            enclosing_repositories,
             tool_settings,
             cache: Arc::new(cache),
             cache_is_filled: OnceCell::new(),
@@ -139,6 +148,10 @@ impl Workspace {
         let mut confinement = self.commands.confinement.clone();
         access::grant(&mut confinement, &self.grounds, granted)?;
         Ok(confinement)
+    }
+
+    pub(crate) async fn watch_for_blocks(&self, confinement: Confinement) -> BlockWatch {
+        BlockWatch::begin(&*self.executor, confinement, self.commands.enclosing_repositories.clone()).await
     }
 
     /// At the top of the workspace, and with the environment of a command.
@@ -186,7 +199,7 @@ impl Workspace {
         let confinement = self.confinement(granted)?;
         let launch =
             self.launch("/bin/sh", ["-c", SHELL, "sh", line].map(Into::into).into(), confinement.clone()).await;
-        let block_watch = BlockWatch::begin(&*self.executor, confinement).await;
+        let block_watch = self.watch_for_blocks(confinement).await;
         self.journal.note(run, Entry::BeginCommand(id.into())).await?;
         self.begin_activity(id, abide_proto::review::Author::Agent).await?;
         let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {

@@ -12,6 +12,7 @@ mod commands;
 mod copy_budget;
 mod dependencies;
 mod edit;
+mod enclosing_repository;
 mod encrypted;
 mod git;
 mod git_dependencies;

@@ -6,7 +6,7 @@ use abide_proto::{builtin::access::AccessRequest, mask::Mask, variables::Values}
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-use crate::{Error, Result, Workspace, blocked::BlockWatch};
+use crate::{Error, Result, Workspace};
 
 /// Of each of the two streams.
 const MOST_BYTES: u64 = 4 << 20;
@@ -36,7 +36,7 @@ impl Workspace {
     pub(crate) async fn run(&self, Program { name, args, env, stdin: input }: Program) -> Result<Ran> {
         let confinement = self.confinement(&AccessRequest::default())?;
         let mut launch = self.launch(&name, args, confinement.clone()).await;
-        let block_watch = BlockWatch::begin(&*self.executor, confinement).await;
+        let block_watch = self.watch_for_blocks(confinement).await;
         launch.env.extend(env);
         let activity = format!("program {}", PROGRAMS_STARTED.fetch_add(1, Ordering::Relaxed));
         self.begin_activity(&activity, abide_proto::review::Author::Agent).await?;

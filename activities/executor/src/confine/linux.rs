@@ -50,6 +50,8 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
         mounts::apply(&confinement)?;
         // A hidden file is covered by now. Leaving it to Landlock too would keep its folder from being listed.
         confinement.hidden.retain(|path| path.is_dir());
+        let tops = hidden_repository_tops(&confinement);
+        confinement.readable.extend(tops);
         restrict(&confinement)?;
         return supervise(Command::new(program).args(rest));
     }
@@ -68,6 +70,12 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
     namespaces::create_command_namespaces()?;
     let rules = serde_json::to_string(&confinement)?;
     supervise(Command::new("/proc/self/exe").args([HELPER, "init", &rules]).arg(program).args(rest))
+}
+
+/// Git finds new files by listing these. Once the mounts are in place, they hold only what the command may read.
+fn hidden_repository_tops(confinement: &Confinement) -> Vec<PathBuf> {
+    let repositories = confinement.readable.iter().filter(|path| path.ends_with(".git"));
+    repositories.filter_map(|path| path.parent()).filter(|top| confinement.hides(top)).map(Path::to_owned).collect()
 }
 
 fn restrict(confinement: &Confinement) -> Result<()> {
