@@ -1,4 +1,4 @@
-//! Lists what is in an ignored folder. It reads no file, and does not go into caches of build tools.
+//! Lists what is in an ignored folder. It reads no file, and does not go into the caches that every build rewrites.
 
 use std::collections::VecDeque;
 
@@ -10,11 +10,9 @@ use crate::{Disk, layout::text, restore::DRAFT, tree::join};
 /// In one ignored folder, the entries past this number are not looked at. Those nearest to its top come first.
 const MOST_ENTRIES: usize = 50_000;
 /// Folders that a build or an install makes anew.
-const CACHE_NAMES: [&str; 12] = [
+const CACHE_NAMES: [&str; 10] = [
     "node_modules",
-    "target",
     "__pycache__",
-    ".cache",
     ".gradle",
     ".next",
     ".nuxt",
@@ -25,6 +23,10 @@ const CACHE_NAMES: [&str; 12] = [
     ".turbo",
 ];
 const CACHE_MARKERS: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
+/// A folder named `target` is a cache if one of these is beside it.
+const TARGET_MANIFESTS: [&str; 4] = ["Cargo.toml", "pom.xml", "build.sbt", "project.clj"];
+/// The folders among installed packages that builds and tests write to.
+const CACHES_AMONG_PACKAGES: [&str; 5] = ["__pycache__", ".cache", ".tmp", ".vite", ".vite-temp"];
 
 /// A file with the same stamp has not been changed.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +59,14 @@ pub(crate) struct IgnoredListing {
     pub caches: Vec<(String, usize)>,
     /// The files at the top of those.
     pub files_in_caches: Vec<(String, FileStamp)>,
+    /// The files of installed packages, which are counted and not copied. [`Disk::add_package_files`] fills it.
+    pub package_files: Vec<(String, FileStamp)>,
+}
+
+impl IgnoredListing {
+    pub fn counted_files(&self) -> impl Iterator<Item = &(String, FileStamp)> {
+        self.files.iter().chain(&self.package_files)
+    }
 }
 
 impl Disk {
@@ -82,7 +92,7 @@ impl Disk {
             let Ok(entries) = root.dir.read_dir(rest) else { continue };
             let entries: Vec<_> = entries.map_while(Result::ok).take(entries_left).collect();
             entries_left -= entries.len();
-            let is_cache = CACHE_NAMES.contains(&folder.rsplit('/').next().unwrap_or_default())
+            let is_cache = self.is_named_as_cache(&folder)
                 || entries
                     .iter()
                     .map(|entry| entry.file_name())
@@ -107,6 +117,38 @@ impl Disk {
             }
         }
         Some(listing)
+    }
+
+    /// Looks into the caches that hold installed packages. A build leaves those alone, so a change there is a loss.
+    pub(crate) fn add_package_files(&self, listing: &mut IgnoredListing) {
+        let holds_packages = |folder: &String| {
+            folder.rsplit('/').next() == Some("node_modules") || self.file_stamp(&join(folder, "pyvenv.cfg")).is_some()
+        };
+        let mut unread: VecDeque<String> =
+            listing.caches.iter().map(|(folder, _)| folder.clone()).filter(holds_packages).collect();
+        let mut entries_left = MOST_ENTRIES;
+        while entries_left > 0
+            && let Some(folder) = unread.pop_front()
+        {
+            let (root, rest) = self.layout.locate(&folder);
+            let Ok(entries) = root.dir.read_dir(rest) else { continue };
+            for entry in entries.map_while(Result::ok).take(entries_left) {
+                entries_left -= 1;
+                let name = text(entry.file_name().as_encoded_bytes());
+                let Ok(metadata) = entry.metadata() else { continue };
+                if let Some(stamp) = FileStamp::of(&metadata) {
+                    listing.package_files.push((join(&folder, &name), stamp));
+                } else if metadata.is_dir() && !CACHES_AMONG_PACKAGES.contains(&name.as_str()) {
+                    unread.push_back(join(&folder, &name));
+                }
+            }
+        }
+    }
+
+    fn is_named_as_cache(&self, folder: &str) -> bool {
+        let (parent, name) = folder.rsplit_once('/').unwrap_or(("", folder));
+        let is_beside = |manifest: &&str| self.file_stamp(&join(parent, manifest)).is_some();
+        CACHE_NAMES.contains(&name) || (name == "target" && TARGET_MANIFESTS.iter().any(is_beside))
     }
 
     fn metadata(&self, path: &str) -> Option<Metadata> {

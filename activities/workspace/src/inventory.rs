@@ -88,7 +88,7 @@ impl Inventory {
         let counts = |(path, stamp): &&(String, FileStamp)| {
             stamp.changed_at <= unchanged_since && !self.files.contains_key(path)
         };
-        FileCount { unchanged_since, files: listing.files.iter().filter(counts).count() }
+        FileCount { unchanged_since, files: listing.counted_files().filter(counts).count() }
     }
 
     /// Starts from what the folders hold now, so that what the person has removed is not taken as lost.
@@ -97,7 +97,7 @@ impl Inventory {
         self.caches.clear();
         for (path, listing) in folders {
             let earlier = earlier_counts.get(&path);
-            let newest = listing.files.iter().map(|(_, stamp)| stamp.changed_at).max().unwrap_or_default();
+            let newest = listing.counted_files().map(|(_, stamp)| stamp.changed_at).max().unwrap_or_default();
             let count = self.count(&listing, earlier.map_or(newest, |count| count.unchanged_since));
             if earlier.is_none() {
                 self.folder_modes.extend(listing.folders.into_iter().take(MOST_FOLDER_MODES));
@@ -189,7 +189,7 @@ fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
     let mut found = Found::default();
     let mut by_extension = BTreeMap::<String, Group>::new();
     for path in paths_outside_snapshots(disk, state) {
-        if let Some(listing) = disk.list_ignored_folder(&path) {
+        if let Some(mut listing) = disk.list_ignored_folder(&path) {
             let is_new_folder = !inventory.counts.contains_key(&path);
             let in_caches = listing.files_in_caches.iter().filter(|(path, _)| copy_budget::has_priority(path));
             let is_persons = |(path, stamp): &&(String, FileStamp)| {
@@ -200,6 +200,7 @@ fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
             let uncounted = group.iter().filter(|(path, _)| !is_new_folder || copy_budget::has_priority(path));
             found.single_files.extend(uncounted.take(MOST_WATCHED.saturating_sub(inventory.files.len())).cloned());
             found.groups.push(group);
+            disk.add_package_files(&mut listing);
             found.folders.push((path, listing));
         } else if let Some(stamp) = disk.file_stamp(&path)
             && is_unwatched(&path)
@@ -263,7 +264,8 @@ pub(crate) fn compare(disk: &Disk, state: &mut State) -> Result<()> {
     if author != Author::Person {
         let lost = &mut state.recorded.ignored.lost;
         for (folder, before) in earlier.counts.iter().filter(|(_, count)| count.files > 0) {
-            let listing = disk.list_ignored_folder(folder).unwrap_or_default();
+            let mut listing = disk.list_ignored_folder(folder).unwrap_or_default();
+            disk.add_package_files(&mut listing);
             let after = inventory.count(&listing, before.unchanged_since);
             if after.files < before.files {
                 lost.insert(format!("{folder}/"));

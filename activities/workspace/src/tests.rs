@@ -296,7 +296,7 @@ async fn what_has_no_copy_is_named_and_a_build_is_not() {
     let project = Project::with(
         r"printf 'target\nnode_modules\nimages\n*.db\n' > .gitignore; mkdir -p target/debug node_modules/left-pad images
           echo 1 > target/debug/app; echo 1 > target/info.json; echo small > target/dev.db; echo 1 > node_modules/left-pad/index.js
-          seq 2100 | (cd images; xargs touch); dd if=/dev/null of=huge.db bs=1048576 seek=101",
+          touch Cargo.toml; seq 2100 | (cd images; xargs touch); dd if=/dev/null of=huge.db bs=1048576 seek=101",
     )
     .await;
     project.command("echo rebuilt > target/debug/app; echo rebuilt > target/info.json; touch images/new").await;
@@ -308,6 +308,22 @@ async fn what_has_no_copy_is_named_and_a_build_is_not() {
     let changes = project.changes().await;
     assert_eq!(changes.lost, ["huge.db", "images/", "node_modules/", "target/"]);
     assert_eq!(paths(&changes), ["target/dev.db"]);
+}
+
+#[tokio::test]
+async fn a_folder_is_no_cache_by_a_common_name_and_a_changed_package_is_named() {
+    let project = Project::with(
+        r"printf '.cache\ndata\nnode_modules\n' > .gitignore; mkdir -p .cache/app data/target/2026 node_modules/ms node_modules/.vite
+          echo 1 | tee .cache/app/state.db data/target/2026/labels.csv node_modules/ms/index.js node_modules/.vite/results",
+    )
+    .await;
+    project.command("echo rebuilt > node_modules/.vite/results").await;
+    assert!(project.changes().await.is_empty());
+
+    project.command("rm .cache/app/state.db data/target/2026/labels.csv node_modules/ms/index.js").await;
+    let changes = project.changes().await;
+    assert_eq!(paths(&changes), [".cache/app/state.db", "data/target/2026/labels.csv"]);
+    assert_eq!(changes.lost, ["node_modules/"]);
 }
 
 #[tokio::test]
