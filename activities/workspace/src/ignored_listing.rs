@@ -106,7 +106,6 @@ impl Disk {
                     Some(stamp) if is_cache => listing.files_in_caches.push((path, stamp)),
                     Some(stamp) => listing.files.push((path, stamp)),
                     None if is_cache || !metadata.is_dir() => {}
-                    None if name == ".git" => listing.caches.push((path.clone(), self.count_entries(&path))),
                     None => unread.push_back((path, metadata.mode())),
                 }
             }

@@ -199,7 +199,10 @@ fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
             let group: Group = listing.files.iter().chain(in_caches).filter(is_persons).cloned().collect();
             let uncounted = group.iter().filter(|(path, _)| !is_new_folder || copy_budget::has_priority(path));
             found.single_files.extend(uncounted.take(MOST_WATCHED.saturating_sub(inventory.files.len())).cloned());
-            found.groups.push(group);
+            // A repository's many objects must not crowd out the files beside it.
+            let (in_repositories, others): (Group, Group) =
+                group.into_iter().partition(|(path, _)| path.contains("/.git/"));
+            found.groups.extend([others, in_repositories]);
             disk.add_package_files(&mut listing);
             found.folders.push((path, listing));
         } else if let Some(stamp) = disk.file_stamp(&path)

@@ -327,6 +327,21 @@ async fn a_folder_is_no_cache_by_a_common_name_and_a_changed_package_is_named() 
 }
 
 #[tokio::test]
+async fn a_repository_in_an_ignored_folder_comes_back() {
+    let project = Project::with(
+        "echo vendor > .gitignore; mkdir -p vendor/dep/.git/refs/heads; echo 1 > vendor/dep/.git/refs/heads/main",
+    )
+    .await;
+    let before = project.contents();
+    project.command("rm -r vendor/dep/.git/refs/heads").await;
+
+    let changes = project.changes().await;
+    assert_eq!(paths(&changes), ["vendor/dep/.git/refs/heads/main"]);
+    assert_eq!(project.reject(&changes, FileDecision::Rejected).await, [""; 0]);
+    assert_eq!(project.contents(), before);
+}
+
+#[tokio::test]
 async fn a_late_rejection_that_a_crash_cut_short_is_finished() {
     let project = Project::with(IGNORED_FILES).await;
     let before = project.contents();
