@@ -64,7 +64,11 @@ impl Desk<'_> {
             Execute => {
                 let id = self.command_id();
                 workspace()?.start(run, id.clone(), text("command"), self.granted_access(arguments)?).await?;
-                report(workspace()?.look_at(run, Some(id), 0, millis("yield_time_ms", 10_000)).await?)
+                let sighting = workspace()?.look_at(run, Some(id), 0, millis("yield_time_ms", 10_000)).await?;
+                if sighting.command.state == CommandState::Running {
+                    workspace()?.note_background_command().await?;
+                }
+                report(sighting)
             }
             CommandRead | CommandWait | CommandStop => {
                 if self.tool == CommandStop {

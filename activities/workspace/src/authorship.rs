@@ -69,6 +69,17 @@ impl Workspace {
         Ok(())
     }
 
+    /// For a command that goes on after its call has returned. A new ignored file may be the person's from now on.
+    pub async fn note_background_command(&self) -> Result<()> {
+        if !self.disk.layout.has_local_folder() {
+            return Ok(());
+        }
+        let mut state = self.state.lock().await;
+        let mut snapshot = state.recorded.clone();
+        snapshot.ignored.background_since.get_or_insert_with(inventory::now);
+        self.record(&mut state, snapshot).await
+    }
+
     /// Takes a snapshot of what the activity has done.
     pub async fn end_activity(&self, name: &str) -> Result<()> {
         let mut state = self.state.lock().await;

@@ -35,6 +35,8 @@ use crate::{
 const MOST_BYTES_IN_A_RUN: u64 = 1 << 30;
 /// Bounds the files in ignored folders that are watched one by one, without a copy.
 const MOST_WATCHED: usize = 10_000;
+/// Bounds the watched files that appeared while a command ran in the background.
+const MOST_OF_UNKNOWN_AUTHOR: usize = 1000;
 /// For each ignored folder: so many of the folders in it come back with their modes.
 const MOST_FOLDER_MODES: usize = 500;
 
@@ -63,6 +65,9 @@ struct WatchedFile {
 enum Original {
     Copied(Leaf),
     NotCopied,
+    /// It appeared while a command ran in the background. That command may go on writing it, so it only counts as lost
+    /// when it is deleted or shrinks.
+    UnknownAuthor,
     /// The journal of a database that had none. It has to go when the database is taken back.
     Absent,
 }
@@ -138,20 +143,24 @@ fn save(disk: &Disk, state: &mut State, inventory: Inventory) -> Result<()> {
     Ok(())
 }
 
-fn now() -> i64 {
+pub(crate) fn now() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64
 }
 
 /// Adds the person's files that are not watched yet, or that they have changed. A scan comes just before this.
 pub(crate) fn update(disk: &Disk, state: &mut State) -> Result<()> {
     let is_first = state.recorded.ignored.inventory.is_none();
+    let mut inventory = Inventory::clone(&*load(disk, state)?);
     if !is_first && state.recorded.authorship.author == Some(Author::Agent) {
         // A command is running, so a new file may be its work.
-        return Ok(());
+        watch_files_of_unknown_author(disk, state, &mut inventory);
+        state.recorded.ignored.background_since = Some(state.recorded.ignored.listed_until);
+        return save(disk, state, inventory);
     }
-    let mut inventory = Inventory::clone(&*load(disk, state)?);
     let began = now();
     let found = find(disk, state, &inventory);
+    watch_files_of_unknown_author(disk, state, &mut inventory);
+    state.recorded.ignored.background_since = None;
     state.recorded.ignored.listed_until = began;
     inventory.outdated.clear();
 
@@ -213,8 +222,53 @@ fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
             found.single_files.push((path, stamp));
         }
     }
+    for path in ignored_paths_of_agent(disk, state) {
+        let is_persons = |(path, stamp): &(String, FileStamp)| {
+            let is_new = stamp.changed_at > state.recorded.ignored.listed_until;
+            is_unwatched(path) && (is_new || inventory.outdated.contains(path))
+        };
+        let group: Group = files_at(disk, path).into_iter().filter(is_persons).collect();
+        found.single_files.extend(group.iter().take(MOST_WATCHED.saturating_sub(inventory.files.len())).cloned());
+        found.groups.push(group);
+    }
     found.groups.extend(by_extension.into_values());
     found
+}
+
+/// Adds the files that have appeared while a command ran in the background. Secrets and databases come first.
+fn watch_files_of_unknown_author(disk: &Disk, state: &State, inventory: &mut Inventory) {
+    let recorded = &state.recorded;
+    let Some(since) = recorded.ignored.background_since else { return };
+    let is_of_unknown_author = |(path, stamp): &(String, FileStamp)| {
+        (since..=recorded.ignored.listed_until).contains(&stamp.changed_at)
+            && !inventory.files.contains_key(path)
+            && !recorded.touched.contains(path)
+    };
+    let paths = paths_outside_snapshots(disk, state).into_iter().chain(ignored_paths_of_agent(disk, state));
+    let mut files: Group = paths.flat_map(|path| files_at(disk, path)).filter(is_of_unknown_author).collect();
+    files.sort_by_key(|(path, _)| (!copy_budget::has_priority(path), path.matches('/').count()));
+    let watched = inventory.files.values().filter(|file| file.original == Original::UnknownAuthor).count();
+    for (path, stamp) in files.into_iter().take(MOST_OF_UNKNOWN_AUTHOR.saturating_sub(watched)) {
+        inventory.files.insert(path, WatchedFile { stamp: Some(stamp), original: Original::UnknownAuthor });
+    }
+}
+
+/// The file at the path, or those in the folder there that could be copied.
+fn files_at(disk: &Disk, path: String) -> Group {
+    let Some(listing) = disk.list_ignored_folder(&path) else {
+        return disk.file_stamp(&path).map(|stamp| (path, stamp)).into_iter().collect();
+    };
+    let in_caches = listing.files_in_caches.into_iter().filter(|(path, _)| copy_budget::has_priority(path));
+    listing.files.into_iter().chain(in_caches).collect()
+}
+
+/// The ignored files and folders that appeared while the agent ran something. The person may have written there too.
+fn ignored_paths_of_agent(disk: &Disk, state: &State) -> Vec<String> {
+    let paths = state.head.all_ignored(Some(&state.baseline)).into_iter().map(|(path, _)| path);
+    paths
+        .filter(|path| disk.layout.is_local(path) && !state.baseline.ignores(path))
+        .filter(|path| path.rsplit('/').next() != Some(".git"))
+        .collect()
 }
 
 /// The person's ignored files and folders, and their secret files that the agent has not changed.
@@ -234,7 +288,7 @@ fn paths_outside_snapshots(disk: &Disk, state: &State) -> Vec<String> {
 }
 
 /// Records what has become of the watched files since the last scan.
-pub(crate) fn compare(disk: &Disk, state: &mut State) -> Result<()> {
+pub(crate) fn compare(disk: &Disk, state: &mut State, next_author: Author) -> Result<()> {
     if state.recorded.ignored.inventory.is_none() {
         return Ok(());
     }
@@ -260,6 +314,11 @@ pub(crate) fn compare(disk: &Disk, state: &mut State) -> Result<()> {
             Original::Copied(copy) => note_change(disk, state, path, Some(copy))?,
             Original::Absent => note_change(disk, state, path, None)?,
             Original::NotCopied => drop(state.recorded.ignored.lost.insert(path.clone())),
+            Original::UnknownAuthor => {
+                if stamp.map(|stamp| stamp.size) < file.stamp.map(|stamp| stamp.size) {
+                    state.recorded.ignored.lost.insert(path.clone());
+                }
+            }
         }
     }
 
@@ -283,7 +342,11 @@ pub(crate) fn compare(disk: &Disk, state: &mut State) -> Result<()> {
         }
     }
     if author == Author::Agent {
-        state.recorded.ignored.listed_until = now();
+        let ignored = &mut state.recorded.ignored;
+        if next_author == Author::Agent {
+            ignored.background_since = ignored.background_since.or(Some(ignored.listed_until));
+        }
+        ignored.listed_until = now();
     }
     save(disk, state, inventory)
 }

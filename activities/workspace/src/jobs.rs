@@ -75,6 +75,7 @@ jobs! { it:
     Snapshot = snapshot() -> () { it.snapshot().await }
     BeginActivity = begin_activity(name: String, author: Author) -> () { it.begin_activity(&name, author).await }
     ReportActivity = report_activity(name: String, author: Author) -> () { it.report_activity(&name, author).await }
+    NoteBackgroundCommand = note_background_command() -> () { it.note_background_command().await }
     EndActivity = end_activity(name: String) -> () { it.end_activity(&name).await }
     WithdrawActivity = withdraw_activity(name: String) -> () { it.withdraw_activity(&name).await }
 

@@ -10,7 +10,7 @@ use crate::{Disk, Error, Result, State, authorship, changes, inventory, scan};
 /// A folder that cannot be scanned, as when it is too large, gives a failure. The state then still has to be recorded,
 /// since it says what has become of the ignored files.
 pub(crate) fn rescan(disk: &Disk, state: &mut State, next_author: Author) -> Result<Option<Failure>> {
-    inventory::compare(disk, state)?;
+    inventory::compare(disk, state, next_author)?;
     let failure = match scan::against(disk, &state.baseline, &state.head, &state.recorded.touched) {
         Ok(scanned) => {
             if disk.layout.has_local_folder() {

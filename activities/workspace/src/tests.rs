@@ -247,6 +247,9 @@ async fn a_snapshot_that_names_no_author_leaves_all_changes_in_the_review() {
     assert_eq!(paths(&project.reopened().await.changes().await), ["by-a-lost-command"]);
 }
 
+/// File times come from a clock that lags by some milliseconds. After this, they are later than the last scan.
+const NEXT_CLOCK_TICK: &str = "sleep 0.03";
+
 const IGNORED_FILES: &str = r"printf '*.sqlite*\n*.log\ndata\n.env\n' > .gitignore; echo KEY=canary-5e1f0c77 > .env; echo pem > tls.key
     echo rows > dev.sqlite; echo log > app.log; mkdir -p data/raw data/empty; echo 1,2 > data/raw/a.csv; ln -s raw data/link
     echo KEY=inner > data/.env; chmod 700 data; chmod 600 .env";
@@ -339,6 +342,34 @@ async fn a_repository_in_an_ignored_folder_comes_back() {
     assert_eq!(paths(&changes), ["vendor/dep/.git/refs/heads/main"]);
     assert_eq!(project.reject(&changes, FileDecision::Rejected).await, [""; 0]);
     assert_eq!(project.contents(), before);
+}
+
+#[tokio::test]
+async fn what_the_person_saves_in_the_agents_ignored_folder_comes_back() {
+    let project = Project::with("echo out > .gitignore").await;
+    project.command("mkdir out; echo built > out/app").await;
+    project.person(&format!("{NEXT_CLOCK_TICK}; echo mine > out/notes"));
+    project.command("rm -r out").await;
+
+    let changes = project.changes().await;
+    assert_eq!((paths(&changes), &changes.lost), (vec!["out/notes"], &Vec::new()));
+    assert_eq!(project.reject(&changes, FileDecision::Rejected).await, [""; 0]);
+    assert_eq!(project.person("cat out/*"), "mine\n");
+}
+
+#[tokio::test]
+async fn an_ignored_file_that_appeared_beside_a_background_command_is_named_when_deleted() {
+    for ends_first in [false, true] {
+        let project = Project::with("echo '*.db' > .gitignore").await;
+        project.workspace.begin_activity("server", Author::Agent).await.unwrap();
+        project.workspace.note_background_command().await.unwrap();
+        project.person(&format!("{NEXT_CLOCK_TICK}; echo 1 | tee late.db growing.db"));
+        if ends_first {
+            project.workspace.end_activity("server").await.unwrap();
+        }
+        project.command("rm late.db; echo 2 >> growing.db").await;
+        assert_eq!(project.changes().await.lost, ["late.db"]);
+    }
 }
 
 #[tokio::test]

@@ -48,6 +48,8 @@ pub struct IgnoredFiles {
     pub inventory: Option<Digest>,
     /// A file that last changed before this time, in nanoseconds since 1970, is not added to the inventory any more.
     pub listed_until: i64,
+    /// From this time to `listed_until` a command ran in the background, so a new file may be a person's or the agent's.
+    pub background_since: Option<i64>,
     /// By path: what was there, and what is.
     pub changed: BTreeMap<String, (Option<Leaf>, Option<Leaf>)>,
     /// The paths that were deleted or changed, and have no copy.
