@@ -116,7 +116,7 @@ impl Workspace {
 
     async fn raise_author(&self, state: &mut State, author: Author) -> Result<()> {
         let mut snapshot = state.recorded.clone();
-        snapshot.authorship.author = Some(snapshot.authorship.author.unwrap_or(Author::Agent).max(author));
+        snapshot.authorship.author = Some(snapshot.authorship.author.unwrap_or(Author::Unknown).max(author));
         self.record(state, snapshot).await
     }
 }

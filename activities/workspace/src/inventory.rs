@@ -322,7 +322,7 @@ pub(crate) fn compare(disk: &Disk, state: &mut State, next_author: Author) -> Re
         }
     }
 
-    let author = state.recorded.authorship.author.unwrap_or(Author::Agent);
+    let author = state.recorded.authorship.author.unwrap_or(Author::Unknown);
     if author != Author::Person {
         let lost = &mut state.recorded.ignored.lost;
         for (folder, before) in earlier.counts.iter().filter(|(_, count)| count.files > 0) {

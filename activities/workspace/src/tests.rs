@@ -237,14 +237,19 @@ async fn a_change_of_an_unknown_author_is_reviewed_but_not_overwritten() {
 }
 
 #[tokio::test]
-async fn a_snapshot_that_names_no_author_leaves_all_changes_in_the_review() {
+async fn a_snapshot_that_names_no_author_makes_rejecting_later_changes_a_conflict() {
     let project = Project::with("true").await;
     let StoredRun { store, id, tenure, .. } = &project.run;
     let mut stored = serde_json::json!(store.last_snapshot_of(*id).await.unwrap());
     stored.as_object_mut().unwrap().retain(|field, _| field != "authorship" && field != "ignored");
     store.record_snapshot(*id, *tenure, &serde_json::from_value(stored).unwrap()).await.unwrap();
-    project.person("echo 1 > by-a-lost-command");
-    assert_eq!(paths(&project.reopened().await.changes().await), ["by-a-lost-command"]);
+    project.person("echo 1 > by-anybody");
+    let project = project.reopened().await;
+    project.command("echo 2 > by-command").await;
+
+    let changes = project.changes().await;
+    assert_eq!(paths(&changes), ["by-anybody", "by-command"]);
+    assert_eq!(project.reject(&changes, FileDecision::Rejected).await, ["by-anybody"]);
 }
 
 /// File times come from a clock that lags by some milliseconds. After this, they are later than the last scan.

@@ -20,7 +20,7 @@ pub enum Author {
 /// What tells a person's edits in a local folder from the agent's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Authorship {
-    /// Who has made the changes that the next scan finds. None in a snapshot that does not say.
+    /// Who has made the changes that the next scan finds. None in a snapshot that does not say, which counts as unknown.
     pub author: Option<Author>,
     /// The paths that a file tool is writing. A change to one is the agent's, whatever `author` says.
     pub edited_paths: BTreeSet<String>,
@@ -32,7 +32,7 @@ pub struct Authorship {
 
 impl Authorship {
     pub fn author_of(&self, path: &str) -> Author {
-        if self.edited_paths.contains(path) { Author::Agent } else { self.author.unwrap_or(Author::Agent) }
+        if self.edited_paths.contains(path) { Author::Agent } else { self.author.unwrap_or(Author::Unknown) }
     }
 
     /// Whether the agent may have changed a local file since the snapshot was taken.
