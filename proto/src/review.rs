@@ -182,7 +182,7 @@ impl Change {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Changes {
-    /// By path.
+    /// By path, with the protected ones after all others.
     pub files: Vec<Change>,
     /// The secret paths that have changed. Those that can be taken back are among the files too.
     pub secrets: Vec<String>,

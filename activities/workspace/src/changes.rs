@@ -68,7 +68,7 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
     changes.files.extend(gone.into_values().flatten());
     add_ignored_files(&mut changes, snapshot);
     add_authorship(&mut changes, head, snapshot);
-    changes.files.sort_by(|a, b| a.path.cmp(&b.path));
+    changes.files.sort_by(|a, b| (a.protected, &a.path).cmp(&(b.protected, &b.path)));
     changes
 }
 

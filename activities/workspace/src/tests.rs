@@ -378,6 +378,13 @@ async fn an_ignored_file_that_appeared_beside_a_background_command_is_named_when
 }
 
 #[tokio::test]
+async fn ignored_files_are_listed_after_those_with_a_diff() {
+    let project = Project::with("echo dist > .gitignore; mkdir dist; echo 1 | tee dist/app.js main.js").await;
+    project.command("echo changed | tee dist/app.js main.js").await;
+    assert_eq!(paths(&project.changes().await), ["main.js", "dist/app.js"]);
+}
+
+#[tokio::test]
 async fn a_late_rejection_that_a_crash_cut_short_is_finished() {
     let project = Project::with(IGNORED_FILES).await;
     let before = project.contents();
