@@ -312,9 +312,16 @@ impl Activities {
         self.0.attempts.add_permits(1);
         let is_local = ctx.info().is_local;
         let heartbeats = async {
+            // The length of the run's log lets the next attempt notice a store that was restored during this one.
+            let mut logged = restored_store::logged_in_earlier_attempt(ctx);
             loop {
                 tokio::time::sleep(HEARTBEAT_EVERY).await;
-                let _ = ctx.record_heartbeat(()).await;
+                if let Owner::Run(run) = owner
+                    && let Ok(Ok(events)) = tokio::time::timeout(HEARTBEAT_EVERY, self.0.store.event_count(run)).await
+                {
+                    logged = logged.max(events);
+                }
+                let _ = ctx.record_heartbeat(logged).await;
             }
         };
         let work = async {

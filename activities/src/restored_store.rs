@@ -1,8 +1,8 @@
 //! Holds what Temporal knows of a run against the store, so that a store from a backup sends no write again.
 //!
-//! There are two sources. An activity's input implies the steps before it, and is checked every time. The end of the run's
-//! history also shows other branches and decisions. It costs a request, so a worker reads it once for each run that it takes
-//! over.
+//! An activity's input implies the steps before it, and an earlier attempt's last heartbeat says how long the run's log was.
+//! Both are checked every time. The end of the run's history also shows other branches and decisions. It costs a request, so
+//! a worker reads it once for each run that it takes over.
 
 use std::{collections::HashMap, num::NonZeroUsize, time::Duration};
 
@@ -21,6 +21,7 @@ use temporalio_common::{
     ActivityDefinition,
     protos::temporal::api::{
         common::v1::{Payloads, WorkflowExecution},
+        failure::v1::failure::FailureInfo,
         history::v1::{ActivityTaskScheduledEventAttributes, HistoryEvent, history_event::Attributes},
         workflowservice::v1::GetWorkflowExecutionHistoryReverseRequest,
     },
@@ -61,6 +62,9 @@ pub(crate) async fn require_progress(
     run: RunId,
     mut milestones: Vec<Milestone>,
 ) -> Result<()> {
+    if let events @ 1.. = logged_in_earlier_attempt(ctx) {
+        milestones.push(Milestone::Logged(events));
+    }
     let is_checked = services.checked_runs.contains(run);
     if !is_checked {
         let unreadable = |status: Status| {
@@ -76,6 +80,11 @@ pub(crate) async fn require_progress(
         services.checked_runs.insert(run);
     }
     Ok(())
+}
+
+/// How many events the run had at the last heartbeat of this activity. 0 if there was none.
+pub(crate) fn logged_in_earlier_attempt(ctx: &ActivityContext) -> u64 {
+    ctx.heartbeat_details().deserialize().ok().flatten().unwrap_or(0)
 }
 
 pub(crate) fn before_model_call(step: ModelStep) -> Vec<Milestone> {
@@ -125,6 +134,13 @@ fn milestones_in(newest_first: &[HistoryEvent]) -> Vec<Milestone> {
             Some(Attributes::ActivityTaskScheduledEventAttributes(scheduled)) => {
                 let result = results.remove(&event.event_id).unwrap_or(&None);
                 milestones.extend(milestones_of(scheduled, result).unwrap_or_default());
+            }
+            // An attempt on a host's queue is not retried, so its last heartbeat goes into the history.
+            Some(Attributes::ActivityTaskTimedOutEventAttributes(timed_out)) => {
+                let info = timed_out.failure.as_ref().and_then(|failure| failure.failure_info.as_ref());
+                if let Some(FailureInfo::TimeoutFailureInfo(timeout)) = info {
+                    milestones.extend(decode(&timeout.last_heartbeat_details).map(Milestone::Logged));
+                }
             }
             // Anybody can send a signal. A worker sends one only for a decision that is stored.
             Some(Attributes::WorkflowExecutionSignaledEventAttributes(signal))

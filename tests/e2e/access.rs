@@ -43,7 +43,7 @@ const TABLE: [(&str, &str); 12] = [
     ("admin", "CreateToken ListTokens RevokeToken ListAudit"),
     ("", "CollectGarbage Reseal"),
     ("", "RedeemSignIn GetSignIn EndSignIn"),
-    ("", "Dial Work Keep PutFile GetBlob"),
+    ("", "Dial Work Keep PutFile GetBlob ListClosedAddresses"),
 ];
 
 /// Gives the API's address.

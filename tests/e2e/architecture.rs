@@ -64,10 +64,12 @@ fn front_ends_touch_neither_the_store_nor_temporal() {
         ours.retain(|name| name.starts_with("abide") || name.starts_with("temporalio"));
         assert_eq!(ours, ["abide-proto"]);
     }
-    let files = |folder: &str| {
-        std::fs::read_dir(root().join(folder)).unwrap().map(|file| file.unwrap().path()).collect::<Vec<PathBuf>>()
-    };
-    for file in [files("worker/src/cli"), files("worker/src/demo")].concat() {
+    let mut unread: Vec<PathBuf> = vec![root().join("worker/src/cli"), root().join("worker/src/demo")];
+    while let Some(file) = unread.pop() {
+        if file.is_dir() {
+            unread.extend(std::fs::read_dir(file).unwrap().map(|entry| entry.unwrap().path()));
+            continue;
+        }
         let source = std::fs::read_to_string(&file).unwrap();
         assert!(
             !["abide_store", "abide_activities", "abide_workspace", "temporalio_"]

@@ -56,6 +56,7 @@ async fn an_agent_at_work_is_stopped_and_cannot_be_recovered() {
 
     is_stopped_as_behind(&shop, &run).await;
     has(&shop.abide(&["recover", &run]).await.exits(1).stderr, &["start a new run"]);
+    has(&shop.abide(&["fork", &run, "--approve-all"]).await.exits(1).stderr, &["start a new run"]);
     assert_eq!(shop.tools.charges(), [0, 1]);
     assert_eq!(shop.outcomes(&run).await, ["unknown"]);
 }
@@ -125,6 +126,28 @@ do:
 }
 
 #[tokio::test]
+async fn a_write_in_flight_is_not_sent_again_though_its_capture_is_all_that_was_lost() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let in_flight = shop.tools.hold("charge");
+    let run = shop.run(&["--approve-all"]).await;
+    in_flight.reached().await;
+    let describe = ["workflow", "describe", "--workflow-id", &run, "--output", "json"];
+    let last_heartbeat =
+        async || shop.temporal(&describe).await.json()["pendingActivities"][0]["lastHeartbeatTime"].take();
+    for _ in 0..2 {
+        let before = last_heartbeat().await;
+        eventually("a heartbeat", async || last_heartbeat().await != before).await;
+    }
+    shop.kill_worker().await;
+    let forget_capture = "DELETE FROM operations; DELETE FROM events WHERE seq = (SELECT events FROM runs); UPDATE runs SET events = events - 1";
+    sqlx::raw_sql(forget_capture).execute(&mut shop.database().await).await.unwrap();
+    in_flight.open();
+
+    is_stopped_as_behind(&shop, &run).await;
+    assert_eq!(shop.tools.charges(), [1]);
+}
+
+#[tokio::test]
 async fn a_whole_home_that_is_put_back_stops_its_live_runs_once() {
     let shop = Shop::playing([calls([charge(1)])]).await;
     let copy = async |from: &str, to: &str| {
@@ -135,6 +158,8 @@ async fn a_whole_home_that_is_put_back_stops_its_live_runs_once() {
     let run = shop.run(&[]).await;
     let approval = shop.approvals(&run).await.remove(0);
     copy("home", "backup").await;
+    // Format 1 counted no starts.
+    fs::remove_file(shop.folder().join("backup/temporal/starts")).unwrap();
     shop.abide(&["approve", &approval]).await.exits(0);
     shop.completed(&run).await;
     copy("backup", "home").await;

@@ -29,6 +29,8 @@ pub enum Milestone {
     /// The task has run its inner tasks at least this often.
     TaskRounds(TaskId, u32),
     TaskDone(TaskId),
+    /// The run's log has at least this many events.
+    Logged(u64),
     /// If the wait is an approval, it has a decision.
     Decided(WaitId),
 }
@@ -68,6 +70,7 @@ impl Store {
                 of_run("SELECT 1 FROM tasks WHERE run_id = $1 AND id = $2 AND state IN ('completed', 'skipped')")
                     .bind(Text(task))
             }
+            Milestone::Logged(events) => of_run("SELECT 1 FROM runs WHERE id = $1 AND events >= $2").bind(events as i64),
             Milestone::Decided(wait) => {
                 of_run("SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND id = $2 AND decision IS NULL)")
                     .bind(Text(wait))

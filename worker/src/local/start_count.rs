@@ -12,18 +12,16 @@ use std::{
 use abide_proto::id::Digest;
 use abide_store::Store;
 use anyhow::Result;
-use uuid::Uuid;
 
-use super::{
-    home::{Home, read_or_create},
-    install::cache_folder,
-};
+use super::{home::Home, install::cache_folder};
 
 /// Counts this start. If the home has missed an earlier one, its live runs may have gone on since, so they are stopped.
-pub async fn stop_runs_if_restored(home: &Home, store: &Store) -> Result<()> {
+pub async fn stop_runs_if_restored(home: &Home, store: &Store, namespace_id: &str) -> Result<()> {
     let _only_counter = home.lock("start-count").take().await?;
     let in_home = home.dev_server_folder().join("starts");
-    let in_cache = file_in_cache(home)?;
+    // A new dev server in the same place has another namespace id, and so a count of its own.
+    let name = Digest::of_bytes(namespace_id.as_bytes());
+    let in_cache = folder_in_cache(home).map(|folder| folder.join(name.as_str()));
     let known_to_home = read_count(Some(&in_home));
     let known_to_cache = read_count(in_cache.as_deref());
     if known_to_home < known_to_cache {
@@ -41,16 +39,15 @@ pub async fn stop_runs_if_restored(home: &Home, store: &Store) -> Result<()> {
 
 /// For a temporary home, which is about to be deleted.
 pub fn forget(home: &Home) {
-    if let Ok(Some(file)) = file_in_cache(home) {
-        let _ = fs::remove_file(file);
+    if let Some(folder) = folder_in_cache(home) {
+        let _ = fs::remove_dir_all(folder);
     }
 }
 
-/// The name goes with the dev server's database, wherever the home is put. None if there is no cache.
-fn file_in_cache(home: &Home) -> Result<Option<PathBuf>> {
-    let id = read_or_create(&home.dev_server_folder().join("id"), || Uuid::new_v4().to_string())?;
-    let name = Digest::of_bytes(id.as_bytes());
-    Ok(cache_folder().ok().map(|cache| cache.join("starts").join(name.as_str())))
+/// It goes by the home's place, so that starting a copy somewhere else says nothing about the original.
+fn folder_in_cache(home: &Home) -> Option<PathBuf> {
+    let place = Digest::of_bytes(home.path().canonicalize().ok()?.as_os_str().as_encoded_bytes());
+    Some(cache_folder().ok()?.join("starts").join(place.as_str()))
 }
 
 fn read_count(file: Option<&Path>) -> u64 {

@@ -123,7 +123,7 @@ impl Temporal {
         }
         pairing::refuse_to_strand_runs(store, &place, &namespace_id).await?;
         if dev_port.is_some() {
-            start_count::stop_runs_if_restored(home, store).await?;
+            start_count::stop_runs_if_restored(home, store, &namespace_id).await?;
         }
         Ok(temporal)
     }
