@@ -372,7 +372,7 @@ async fn without_review_each_edit_needs_approval_and_a_lease_covers_one_category
     let run = coder.run_in_repo().await;
     let (first, approval) = coder.awaited(&run, "approvals").await;
     assert_eq!([&approval["source"], &approval["message"]], ["builtin", "Write c.txt"]);
-    has(&coder.abide(&["approve", &first, "--all"]).await.exits(0).stdout, &["other file writes"]);
+    has(&coder.abide(&["approve", &first, "--all"]).await.exits(0).stdout, &["open and later file writes"]);
     let (second, approval) = coder.awaited(&run, "approvals").await;
     assert_eq!(approval["tool"], "delete_file");
     coder.abide(&["reject", &second]).await.exits(0);
