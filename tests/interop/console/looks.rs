@@ -38,6 +38,8 @@ async fn axe_finds_no_fault_in_any_page() {
     let (mut stack, model) = (crate::stack().await, Model::start(a_days_work).await);
     stack.use_model(&model);
     model.set_window(200_000);
+    // The console has no shell, so a run that it recovers needs the model's address from the worker.
+    stack.abide(&["up"]).await.exits(0);
     let mut browser = Browser::signed_in(&stack, None).await;
     let mut faults = Vec::new();
     let mut audit = |browser: &mut Browser, name: &str| {
