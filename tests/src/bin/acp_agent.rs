@@ -102,9 +102,12 @@ impl Agent {
         std::env::temp_dir().join(&self.session)
     }
 
+    /// The agent can be killed at any moment, so the file is replaced in one step.
     fn remember(&mut self, message: Value) {
         self.messages.push(message);
-        fs::write(self.file(), json!(self.messages).to_string()).unwrap();
+        let draft = self.file().with_extension("draft");
+        fs::write(&draft, json!(self.messages).to_string()).unwrap();
+        fs::rename(draft, self.file()).unwrap();
     }
 
     async fn update(&mut self, update: Value) {
