@@ -1,15 +1,15 @@
 //! The activity for one model call.
 
+use abide_contract::{ModelStep, Readiness, Turn};
 use abide_llm::{Error, Model, Reply, Request, Said, Tokens, Tool, estimated_tokens};
+use abide_peers::Received;
 use abide_proto::{
-    contract::{ModelStep, Readiness, Turn},
     failure::{Code, Failure},
     id::StepId,
     message::text_of,
-    peer::Received,
-    plan::Plan,
     tool::ToolDefinition,
 };
+use abide_rules::plan::Plan;
 use abide_store::Outlook;
 use futures::FutureExt;
 

@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
+use abide_contract::CallProgress;
 use abide_dispatch::{Obstacle, Target, dispatch};
 use abide_mcp::Session;
+use abide_peers::PeerTool;
 use abide_proto::{
     attached::AttachedTool,
-    contract::CallProgress,
     harness::Leave,
     id::CallId,
-    peer::PeerTool,
     tool::{ToolResult, model_facing_name},
 };
 

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
+use abide_documents::variables::Variables;
 use abide_llm::{Endpoint, Error, Model, Request, Said};
 use abide_proto::{
-    catalog::{self, Verdict},
+    catalog,
+    catalog::Verdict,
     failure::{Code, Failure},
     mask::Mask,
     message::text_of,
     tool::ToolDefinition,
-    variables::Variables,
 };
 use abide_store::ServerKey;
 use serde_json::json;

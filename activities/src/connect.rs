@@ -10,9 +10,9 @@ use abide_proto::{
     catalog::{BATCH, Catalog, Report},
     failure::Code,
     id::ConnectId,
-    plan::PlannedTool,
     tool::ToolDefinition,
 };
+use abide_rules::plan::PlannedTool;
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_store::Discovery;
 

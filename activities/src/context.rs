@@ -3,16 +3,16 @@
 use std::{num::NonZeroUsize, sync::Arc};
 
 use abide_dispatch::{Evaluator, Subject};
+use abide_documents::{McpServerUsage, OnUnknownOutcome, variables::Variables};
 use abide_mcp::Server;
 use abide_proto::{
     caller::Caller,
-    document::{McpServerUsage, OnUnknownOutcome},
     failure::Code,
     id::{Digest, RunId, SessionId},
     mask::Mask,
-    plan::{Pin, Plan, PlannedTool},
-    variables::{Values, Variables},
+    placeholders::Values,
 };
+use abide_rules::plan::{Pin, Plan, PlannedTool};
 use abide_store::Store;
 use lru::LruCache;
 use parking_lot::Mutex;

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
+use abide_contract::{
+    CallProgress, ChildWaits, Ending, Life, Limits, ModelStep, Outcome, Readiness, TaskProgress, TaskStep, Turn,
+};
 use abide_proto::{
-    contract::{
-        self, CallProgress, ChildWaits, Ending, Life, Limits, ModelStep, Outcome, Readiness, TaskProgress, TaskStep,
-        Turn,
-    },
     failure::Code,
     id::{CallId, ConnectId, DeliveryId, PushId, RunId},
     run::RunState,
@@ -24,7 +23,7 @@ use crate::{
 
 #[activities]
 impl Activities {
-    #[activity(definition = contract::SetUp)]
+    #[activity(definition = abide_contract::SetUp)]
     pub async fn set_up(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -35,7 +34,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Run(run), set_up::run(&self.0, run)).await
     }
 
-    #[activity(definition = contract::CallModel)]
+    #[activity(definition = abide_contract::CallModel)]
     pub async fn call_model(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -49,7 +48,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Run(step.id.run), work).await
     }
 
-    #[activity(definition = contract::CallTool)]
+    #[activity(definition = abide_contract::CallTool)]
     pub async fn call_tool(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -63,7 +62,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Run(call.run), work).await
     }
 
-    #[activity(definition = contract::Review)]
+    #[activity(definition = abide_contract::Review)]
     pub async fn review(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -77,7 +76,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Run(run), work).await
     }
 
-    #[activity(definition = contract::RunTask)]
+    #[activity(definition = abide_contract::RunTask)]
     pub async fn run_task(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -91,7 +90,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Run(step.run), work).await
     }
 
-    #[activity(definition = contract::PropagateApprovals)]
+    #[activity(definition = abide_contract::PropagateApprovals)]
     pub async fn propagate_approvals(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -101,7 +100,7 @@ impl Activities {
             .await
     }
 
-    #[activity(definition = contract::PropagateReviews)]
+    #[activity(definition = abide_contract::PropagateReviews)]
     pub async fn propagate_reviews(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -111,7 +110,7 @@ impl Activities {
             .await
     }
 
-    #[activity(definition = contract::StartScheduled)]
+    #[activity(definition = abide_contract::StartScheduled)]
     pub async fn start_scheduled(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -122,7 +121,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Schedule(resource), launcher::on_schedule(&self.0, resource, occasion)).await
     }
 
-    #[activity(definition = contract::SendDelivery)]
+    #[activity(definition = abide_contract::SendDelivery)]
     pub async fn send_delivery(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -131,7 +130,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Caller, self.detached(channels::delivery::run(self.0.store.clone(), id))).await
     }
 
-    #[activity(definition = contract::StartCalled)]
+    #[activity(definition = abide_contract::StartCalled)]
     pub async fn start_called(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -141,7 +140,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Caller, called::start(&self.0, input.0, workflow, input.1)).await
     }
 
-    #[activity(definition = contract::CancelCalled)]
+    #[activity(definition = abide_contract::CancelCalled)]
     pub async fn cancel_called(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -150,7 +149,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Run(run), called::cancel(&self.0, run)).await
     }
 
-    #[activity(definition = contract::ReportCalled)]
+    #[activity(definition = abide_contract::ReportCalled)]
     pub async fn report_called(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -159,7 +158,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Run(run), called::report(&self.0, run)).await
     }
 
-    #[activity(definition = contract::Finish)]
+    #[activity(definition = abide_contract::Finish)]
     pub async fn finish(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -186,32 +185,32 @@ impl Activities {
         self.attempt(&ctx, Owner::Run(run), work).await
     }
 
-    #[activity(definition = contract::PlanPush)]
+    #[activity(definition = abide_contract::PlanPush)]
     pub async fn plan_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<bool>, ActivityError> {
         self.attempt(&ctx, Owner::Push(id), push::plan(&self.0.store, id)).await
     }
 
-    #[activity(definition = contract::StagePush)]
+    #[activity(definition = abide_contract::StagePush)]
     pub async fn stage_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Push(id), push::stage(&self.0.store, id)).await
     }
 
-    #[activity(definition = contract::InstallPush)]
+    #[activity(definition = abide_contract::InstallPush)]
     pub async fn install_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Push(id), push::install(&self.0.store, id)).await
     }
 
-    #[activity(definition = contract::ClosePush)]
+    #[activity(definition = abide_contract::ClosePush)]
     pub async fn close_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Push(id), async { Ok(self.0.store.close_push(id).await?) }).await
     }
 
-    #[activity(definition = contract::Discover)]
+    #[activity(definition = abide_contract::Discover)]
     pub async fn discover(self: Arc<Self>, ctx: ActivityContext, id: ConnectId) -> Result<Outcome<u32>, ActivityError> {
         self.attempt(&ctx, Owner::Connect(id), connect::discover(&self.0, id)).await
     }
 
-    #[activity(definition = contract::Classify)]
+    #[activity(definition = abide_contract::Classify)]
     pub async fn classify(
         self: Arc<Self>,
         ctx: ActivityContext,
@@ -221,7 +220,7 @@ impl Activities {
         self.attempt(&ctx, Owner::Connect(id), connect::classify(&self.0, id, batch, ctx.info().attempt)).await
     }
 
-    #[activity(definition = contract::Conclude)]
+    #[activity(definition = abide_contract::Conclude)]
     pub async fn conclude(
         self: Arc<Self>,
         ctx: ActivityContext,

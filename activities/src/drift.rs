@@ -2,13 +2,10 @@
 
 use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
+use abide_documents::ToolPin;
 use abide_mcp::Listing;
-use abide_proto::{
-    document::ToolPin,
-    event::EventKind,
-    message::clip,
-    plan::{Plan, PlannedTool},
-};
+use abide_proto::{event::EventKind, message::clip};
+use abide_rules::plan::{Plan, PlannedTool};
 
 use crate::{Result, Services, context::RunContext, selection, tool_rules};
 

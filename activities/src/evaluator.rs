@@ -1,7 +1,6 @@
 //! The worker's evaluator of conditions and schemas, which leaves all unbounded work to the helper processes.
 
 use abide_dispatch::{Evaluation, Evaluator};
-use abide_proto::schema;
 use serde_json::Value;
 
 use crate::{
@@ -16,11 +15,11 @@ impl Evaluator for Pool {
 
     fn violations<'a>(&'a self, schema: &'a Value, value: &'a Value, name: &'a str) -> Evaluation<'a, Option<String>> {
         Box::pin(async move {
-            if schema::is_cheap_to_check(schema, value) {
-                return schema::violations(schema, value, name);
+            if abide_schema::is_cheap_to_check(schema, value) {
+                return abide_schema::violations(schema, value, name);
             }
             // An expression may have computed this schema, or an earlier version may have stored it.
-            if let Err(why) = schema::check_limits(schema) {
+            if let Err(why) = abide_schema::check_limits(schema) {
                 return Some(format!("{name} cannot be checked, because the schema {why}"));
             }
             let job = Job::Validation { schema: schema.clone(), name: name.to_owned() };

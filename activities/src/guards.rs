@@ -1,9 +1,10 @@
 //! The guards around a model call: what the model is warned of, and what stops the run.
 
+use abide_contract::{ModelStep, Rounds};
 use abide_proto::{
-    contract::{ModelStep, Rounds},
     failure::{Code, Failure},
-    guard::{self, Budget, Level, STOP_AT_CYCLES, WARN_AT_CYCLES},
+    guard,
+    guard::{Budget, Level, STOP_AT_CYCLES, WARN_AT_CYCLES},
     run::Usage,
     wording::dollars,
 };

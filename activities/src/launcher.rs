@@ -2,12 +2,8 @@
 
 use std::time::Duration;
 
-use abide_proto::{
-    document::{Kind, Overlap, ScheduleSpec},
-    failure::Code,
-    variables::Values,
-    workspace::Setting,
-};
+use abide_documents::{Kind, Overlap, ScheduleSpec, run_inputs::Setting};
+use abide_proto::{failure::Code, placeholders::Values};
 use abide_store::NewRun;
 use uuid::Uuid;
 

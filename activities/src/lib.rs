@@ -48,12 +48,12 @@ use std::{
 };
 
 pub use abide_acp as acp;
+use abide_contract::Outcome;
 use abide_executor::Executor;
 use abide_proto::{
-    contract::Outcome,
     failure::{Code, Failure},
     id::{CallId, ConnectId, HostId, PushId, RunId, TaskId},
-    variables::Values,
+    placeholders::Values,
 };
 use abide_sandbox::Docks;
 use abide_store::Store;

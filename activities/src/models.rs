@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
+use abide_documents::script::Script;
 use abide_llm::{Error, Model, Reply, Request, Stop, Tokens};
 use abide_proto::{
-    document,
     event::EventKind,
     failure::{Code, Failure},
     id::StepId,
     message::text_of,
-    script::Script,
 };
 
 use crate::{Interruption, Result, Services, context::RunContext};
@@ -63,11 +62,11 @@ pub(crate) async fn choose(
             .into());
     }
     let metadata = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
-    if !metadata.is_file() || metadata.len() > document::MAX_FILE_BYTES as u64 {
+    if !metadata.is_file() || metadata.len() > abide_documents::MAX_FILE_BYTES as u64 {
         return Err(unreadable("it is not a file of at most 4 MiB".into()).into());
     }
     let bytes = tokio::fs::read(&path).await.map_err(|error| unreadable(error.to_string()))?;
-    let script = document::read_as(file, &bytes)
+    let script = abide_documents::read_as(file, &bytes)
         .map_err(|errors| unreadable(errors.iter().map(|error| format!("\n{error}")).collect()))?;
     Ok((model, Some(script)))
 }

@@ -2,13 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use abide_executor::Executor;
-use abide_proto::{
+use abide_documents::{
     builtin::Builtin,
-    failure::{Code, Failure},
-    plan::Pin,
-    workspace::{Entry, Origin},
+    run_inputs::{Entry, Origin},
 };
+use abide_executor::Executor;
+use abide_proto::failure::{Code, Failure};
+use abide_rules::plan::Pin;
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_workspace::Handle;
 

@@ -1,6 +1,8 @@
 //! The system prompt. It is made once, so that it is byte-stable within a run.
 
-use abide_proto::{message::clip, plan::Pin, workspace::Origin};
+use abide_documents::run_inputs::Origin;
+use abide_proto::message::clip;
+use abide_rules::plan::Pin;
 use abide_workspace::Handle;
 
 use crate::{context::RunContext, skills};

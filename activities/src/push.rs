@@ -2,11 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
+use abide_documents::plugin::{Bundle, Options, Report, State};
 use abide_plugin::{Causes, Package, refusal};
-use abide_proto::{
-    id::PushId,
-    plugin::{Bundle, Options, Report, State},
-};
+use abide_proto::id::PushId;
 use abide_store::{Origin, Push, Store};
 use tokio::task::spawn_blocking;
 

@@ -4,17 +4,19 @@ use abide_dispatch::{
     Evaluator, check_arguments, evaluate_rules,
     policy::{Circumstances, judge},
 };
+use abide_documents::{
+    recording::{RecordedCall, RecordedReply, Recording},
+    variables::Variables,
+};
 use abide_llm::{Request, Said, Tool};
 use abide_proto::{
     attached::AttachedTool,
     catalog::Verdict,
     failure::{Code, Failure},
     message::{Message, Part, Role, ToolCall, calls_of},
-    plan::{Pin, PlannedTool},
-    recording::{RecordedCall, RecordedReply, Recording},
     run::{CallOutcome, Source},
-    variables::Variables,
 };
+use abide_rules::plan::{Pin, PlannedTool};
 use abide_store::ServerKey;
 use serde_json::Value;
 

@@ -1,12 +1,12 @@
 //! Gives each call in a reply its fate: refused, gated or free.
 
+use abide_contract::{ModelStep, Rounds};
 use abide_dispatch::{Evaluator, assess, check_arguments};
 use abide_llm::{Model, Reply, Stop};
 use abide_proto::{
-    contract::{ModelStep, Rounds},
-    document::did_you_mean,
     failure::Code,
     message::{Part, calls_of, text_of},
+    names::did_you_mean,
     run::Source,
     tool::ToolResult,
 };

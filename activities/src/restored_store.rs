@@ -6,12 +6,10 @@
 
 use std::{collections::HashMap, num::NonZeroUsize, time::Duration};
 
-use abide_proto::{
-    contract::{
-        CallModel, CallProgress, CallTool, ModelStep, Outcome, Readiness, RunTask, TaskProgress, TaskStep, Turn,
-    },
-    id::{CallId, RunId, StepId},
+use abide_contract::{
+    CallModel, CallProgress, CallTool, ModelStep, Outcome, Readiness, RunTask, TaskProgress, TaskStep, Turn,
 };
+use abide_proto::id::{CallId, RunId, StepId};
 use abide_store::Milestone;
 use lru::LruCache;
 use parking_lot::Mutex;

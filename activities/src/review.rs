@@ -1,11 +1,10 @@
 //! The activity that follows an answer: capture the change set, wait for its decisions, and carry them out.
 
-use abide_proto::review::Author;
+use abide_contract::Readiness;
 use abide_proto::{
-    contract::Readiness,
     event::EventKind,
     id::{CallId, RunId},
-    review::{FileDecision, Leaf},
+    review::{Author, FileDecision, Leaf},
 };
 use abide_store::StoredChanges;
 use abide_workspace::{Error, Handle, Rejection};

@@ -1,15 +1,15 @@
 //! Which of a server's tools a run gets, and with which verdicts and rules.
 
 use abide_dispatch::policy::judge;
+use abide_documents::{AgentSpec, McpServerSpec, McpServerUsage};
 use abide_llm::Model;
 use abide_mcp::Listing;
 use abide_proto::{
     catalog::{BATCH, Verdicts},
-    document::{AgentSpec, McpServerSpec, McpServerUsage},
     event::EventKind,
-    plan::PlannedTool,
     tool::ToolDefinition,
 };
+use abide_rules::plan::PlannedTool;
 use abide_store::ServerKey;
 use futures::{StreamExt, TryStreamExt};
 

@@ -1,12 +1,12 @@
 //! What keeps a server from being used.
 
 use abide_dispatch::Obstacle;
+use abide_documents::McpServerSpec;
 use abide_proto::{
-    document::McpServerSpec,
     failure::{Code, Failure},
-    plan::Pinned,
-    variables::Values,
+    placeholders::Values,
 };
+use abide_rules::plan::Pinned;
 
 use crate::Services;
 

@@ -2,16 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
+use abide_contract::{Limits, Readiness};
 use abide_dispatch::Obstacle;
+use abide_documents::variables;
 use abide_mcp::{Listing, Session};
 use abide_proto::{
-    contract::{Limits, Readiness},
     event::EventKind,
     failure::{Code, Failure},
     id::{QuestionId, RunId},
-    plan::{Pin, Plan},
-    variables,
 };
+use abide_rules::plan::{Pin, Plan};
 use abide_store::LoginWait;
 use futures::future::try_join_all;
 use tokio::time::Instant;

@@ -1,11 +1,8 @@
 //! Skills: how the prompt lists them, and `load_skill`.
 
-use abide_proto::{
-    builtin::Builtin,
-    document::{SKILL_FILE, SkillSpec, default_skills, did_you_mean, slug_of_name},
-    plan::Pin,
-    plugin::Listing,
-};
+use abide_documents::{SKILL_FILE, SkillSpec, builtin::Builtin, default_skills, plugin::Listing};
+use abide_proto::names::{did_you_mean, slug_of_name};
+use abide_rules::plan::Pin;
 use abide_store::Store;
 use abide_workspace::{Error, Result};
 use bm25::{Language, SearchEngineBuilder};

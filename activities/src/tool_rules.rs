@@ -5,14 +5,14 @@
 
 use std::fmt;
 
+use abide_documents::{McpServerSpec, RESOURCE_TOOLS, ToolApprovalOverride, builtin::Builtin, own_override_fault};
 use abide_proto::{
-    builtin::Builtin,
     catalog::Catalog,
-    document::{McpServerSpec, RESOURCE_TOOLS, ToolApprovalOverride, did_you_mean, own_override_fault, slugify},
     failure::{Code, Failure},
     harness::Leave,
-    plan::{Pin, PlannedTool},
+    names::{did_you_mean, slugify},
 };
+use abide_rules::plan::{Pin, PlannedTool};
 
 /// The search for a near name reads the whole catalog, so a message lists only this many rules.
 const MAX_LISTED_RULES: usize = 10;

@@ -1,6 +1,6 @@
 //! Who a run acts for, as MCP servers are told.
 
-use crate::{document::Provider, id::SessionId, variables::Values};
+use crate::{channel::Provider, id::SessionId, placeholders::Values};
 
 /// Spelled so because existing server definitions template them.
 pub const RESERVED_KEYS: [&str; 3] =

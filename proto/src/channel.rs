@@ -1,7 +1,5 @@
 //! What goes out through a channel, and what becomes of it.
 
-pub mod senders;
-
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -64,4 +62,65 @@ pub enum SendOutcome {
     Refused,
     /// It was sent, and no answer came. It is never sent again.
     Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(ascii_case_insensitive)]
+pub enum Provider {
+    WhatsApp,
+    Slack,
+}
+
+impl Provider {
+    /// As callers and bindings have it. Of somebody who hides their number behind a username, WhatsApp gives only an id.
+    pub fn sender_kind(self, address: &str) -> &'static str {
+        match self {
+            Self::WhatsApp if address.starts_with('+') => "whatsapp_phone",
+            Self::WhatsApp => "whatsapp_user_id",
+            Self::Slack => "slack_user_id",
+        }
+    }
+
+    pub fn of_sender(kind: &str) -> Option<Self> {
+        match kind {
+            "whatsapp_phone" | "whatsapp_user_id" => Some(Self::WhatsApp),
+            "slack_user_id" => Some(Self::Slack),
+            _ => None,
+        }
+    }
+
+    /// The one spelling of a recipient. A number has its plus, without which WhatsApp may put the business's own country first.
+    pub fn address(self, written: &str) -> Result<String, String> {
+        let written = written.trim();
+        let is_user_id = |(country, id): (&str, &str)| {
+            let is_country = country.len() == 2 && country.bytes().all(|byte| byte.is_ascii_uppercase());
+            is_country
+                && (1..=132).contains(&id.len())
+                && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'.')
+        };
+        match self {
+            Self::WhatsApp if written.split_once('.').is_some_and(is_user_id) => Ok(written.into()),
+            Self::WhatsApp => {
+                let digits = written.strip_prefix('+').unwrap_or(written).replace([' ', '-', '(', ')'], "");
+                let is_number = (7..=15).contains(&digits.len())
+                    && !digits.starts_with('0')
+                    && digits.bytes().all(|byte| byte.is_ascii_digit());
+                let fix = "give a phone number with its country code, such as +919800000001";
+                is_number.then(|| format!("+{digits}")).ok_or(fix.into())
+            }
+            Self::Slack => {
+                let is_one = (2..=81).contains(&written.len())
+                    && match written.strip_prefix('#') {
+                        Some(name) => name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c)),
+                        None => written.bytes().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit()),
+                    };
+                let fix = "give the id of a Slack user or conversation, such as U024BE7LH, or `#name`";
+                is_one.then(|| written.into()).ok_or(fix.into())
+            }
+        }
+    }
+}
+
+pub fn is_phone_number(address: &str) -> bool {
+    address.starts_with('+')
 }

@@ -1,39 +1,31 @@
-//! What crosses a boundary in abide: documents, ids, events, the API and the activity contracts. No I/O.
+//! What crosses a boundary in abide: ids, failure codes, events, runs and messages.
+//!
+//! Every other crate waits for this one, so it stays small and has no heavy dependency. It does no I/O.
 
 pub mod access;
-pub mod api;
 pub mod attached;
-pub mod builtin;
 pub mod caller;
 pub mod catalog;
 pub mod channel;
-pub mod condition;
-pub mod contract;
-pub mod document;
+pub mod control_flow;
 pub mod event;
 pub mod failure;
-pub mod flow;
 pub mod form;
 pub mod guard;
 pub mod harness;
+pub mod hosts;
 pub mod id;
 pub mod json;
-mod large_stack;
+pub mod large_stack;
 pub mod mask;
 pub mod message;
+pub mod names;
 pub mod operation;
-pub mod peer;
-pub mod plan;
-pub mod plugin;
+pub mod peer_error;
+pub mod placeholders;
 pub mod question;
-pub mod recording;
-pub mod records;
 pub mod review;
 pub mod run;
-pub mod schema;
-pub mod script;
 pub mod tool;
-pub mod value_origins;
-pub mod variables;
 pub mod wording;
 pub mod workspace;

@@ -71,7 +71,7 @@ pub fn tool_name(server: &str, tool: &str) -> String {
 
 /// A session's id is shortened.
 pub fn peer(address: &str) -> String {
-    crate::peer::session_of(address).map_or_else(|| line(address), short)
+    address.parse::<crate::id::SessionId>().map_or_else(|_| line(address), short)
 }
 
 pub fn asker(server: &str) -> String {

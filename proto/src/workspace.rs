@@ -1,46 +1,10 @@
-//! Where a run's files come from, and which of them are secret.
-
-use std::path::PathBuf;
+//! The names of a run's files, and which of them are secret.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    document::{GitSource, Reference},
-    id::Digest,
-};
+use crate::id::Digest;
 
 pub const MAX_ATTACHMENT_BYTES: usize = 64 << 20;
-
-/// What the caller gave a run, beside its message.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Setting {
-    /// None for a run without a workspace. With no entry, it begins as an empty folder.
-    pub entries: Option<Vec<Entry>>,
-    /// Where the local folders are.
-    pub machine: String,
-    pub attachments: Vec<Artifact>,
-    /// The session's, which win over the agent's.
-    pub skills: Vec<Reference>,
-    /// Plan mode: nothing may be changed.
-    pub reads_only: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
-    /// Its subfolder. Empty if it is the whole workspace.
-    pub name: String,
-    pub origin: Origin,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Origin {
-    /// Edited in place.
-    Folder(PathBuf),
-    Git(GitSource),
-    /// In a fork: what was a local folder, restored from a snapshot.
-    Copy,
-}
 
 /// A file that is kept by its hash: one that was attached, or one that an agent published.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,32 +12,6 @@ pub struct Artifact {
     pub name: String,
     pub sha256: Digest,
     pub size: u64,
-}
-
-impl Setting {
-    pub fn entries(&self) -> &[Entry] {
-        self.entries.as_deref().unwrap_or_default()
-    }
-
-    /// The local folders, each with its name.
-    pub fn folders(&self) -> impl Iterator<Item = (&str, &PathBuf)> {
-        self.entries().iter().filter_map(|entry| match &entry.origin {
-            Origin::Folder(folder) => Some((entry.name.as_str(), folder)),
-            Origin::Git(_) | Origin::Copy => None,
-        })
-    }
-
-    pub fn repositories(&self) -> impl Iterator<Item = (&str, &GitSource)> {
-        self.entries().iter().filter_map(|entry| match &entry.origin {
-            Origin::Git(source) => Some((entry.name.as_str(), source)),
-            Origin::Folder(_) | Origin::Copy => None,
-        })
-    }
-
-    /// Where an attachment is put. In a project it is kept out of the way, and out of git.
-    pub fn path_of(&self, attachment: &Artifact) -> String {
-        if self.entries().is_empty() { attachment.name.clone() } else { format!("{INPUTS}/{}", attachment.name) }
-    }
 }
 
 pub const INPUTS: &str = ".abide/inputs";

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use abide_proto::variables::provider_variables;
+use abide_documents::variables::provider_variables;
 use abide_tests::{
     Stack,
     labels::{Judged, judge},

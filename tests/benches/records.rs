@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use abide_proto::records::{
+use abide_documents::records::{
     Record, key,
     query::{Filter, Op, Query},
 };

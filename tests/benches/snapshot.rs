@@ -7,11 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use abide_proto::{
-    mask::Mask,
-    plan::{Pin, Pinned},
-    workspace::{Entry, Origin, Setting},
-};
+use abide_documents::run_inputs::{Entry, Origin, Setting};
+use abide_proto::mask::Mask;
+use abide_rules::plan::{Pin, Pinned};
 use abide_store::{Hosting, Keys, NewRun, Store};
 use abide_workspace::{Brief, Grounds, Means, Tenant, Workspace};
 use sqlx::Connection;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use abide_proto::api::DESCRIPTORS;
+use abide_api::DESCRIPTORS;
 use abide_tests::Authority;
 use futures::StreamExt;
 use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor};

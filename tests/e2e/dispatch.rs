@@ -5,15 +5,15 @@ use std::sync::{
     atomic::{AtomicU32, Ordering},
 };
 
+use abide_contract::CallProgress;
 use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, assess, dispatch};
 use abide_proto::{
-    contract::CallProgress,
     event::EventKind,
     id::{CallId, Digest, StepId},
-    plan::{Pin, Pinned, PlannedTool},
     run::{CallOutcome, Decision, Usage},
     tool::{ToolDefinition, ToolResult},
 };
+use abide_rules::plan::{Pin, Pinned, PlannedTool};
 use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, Ruling, Settlement, Store, Tenure};
 use serde_json::{Value, json};
 

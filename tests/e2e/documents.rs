@@ -1,6 +1,6 @@
 //! Files as people write them, and the commands on resources.
 
-use abide_proto::document::{self, Document};
+use abide_documents::Document;
 use serde_json::json;
 
 use crate::shop::stack;
@@ -28,13 +28,13 @@ spec:
 ";
 
 fn read(bytes: impl AsRef<[u8]>) -> Vec<Document> {
-    let reading = document::read("file.yaml", bytes.as_ref());
+    let reading = abide_documents::read("file.yaml", bytes.as_ref());
     assert_eq!(reading.errors, []);
     reading.documents.into_iter().map(|located| located.document).collect()
 }
 
 fn errors(bytes: impl AsRef<[u8]>) -> String {
-    document::read("file.yaml", bytes.as_ref()).errors.iter().map(|error| format!("{error}\n\n")).collect()
+    abide_documents::read("file.yaml", bytes.as_ref()).errors.iter().map(|error| format!("{error}\n\n")).collect()
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn no_damage_to_a_file_makes_the_reader_panic() {
                 random.choice(pieces).unwrap(),
             );
         }
-        let reading = document::read("file.yaml", text.as_bytes());
+        let reading = abide_documents::read("file.yaml", text.as_bytes());
         assert!(!reading.errors.is_empty() || !reading.documents.is_empty(), "{text}");
         refused += usize::from(!reading.errors.is_empty());
     }
@@ -195,7 +195,10 @@ async fn validate_warns_of_a_reference_that_nearly_names_another_document() {
     }
     let elsewhere = CLEAN.replace("slug: caf-", "slug: cafe-").replace("  name: clerk", "  name: clerk\n  org: other");
     assert_eq!(
-        document::misspelt_references(&document::read("shop.yaml", elsewhere.as_bytes()).documents, "default"),
+        abide_documents::misspelt_references(
+            &abide_documents::read("shop.yaml", elsewhere.as_bytes()).documents,
+            "default"
+        ),
         []
     );
 }

@@ -1,6 +1,7 @@
 //! Decisions and answers that come second. One succeeds only if what it asks for is what stands.
 
-use abide_proto::{contract::TaskStep, question::Action};
+use abide_contract::TaskStep;
+use abide_proto::question::Action;
 use abide_store::{Saved, TaskChange, TaskState};
 use abide_tests::Host;
 use serde_json::json;

@@ -286,7 +286,7 @@ fn every_whole_document_in_the_manual_is_valid() {
     let documents: Vec<_> = pages().iter().flat_map(|(page, _)| blocks(page, "yaml")).filter(is_whole).collect();
     assert!(documents.len() >= 10);
     for document in documents {
-        let errors = abide_proto::document::read("page.yaml", document.as_bytes()).errors;
+        let errors = abide_documents::read("page.yaml", document.as_bytes()).errors;
         assert!(errors.is_empty(), "{}", errors[0]);
     }
 }

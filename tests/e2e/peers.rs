@@ -1,9 +1,7 @@
 //! Agents that work together: messages, negotiations, pauses, and what is refused.
 
-use abide_proto::{
-    id::SessionId,
-    peer::{Envelope, Why, signing::Signer},
-};
+use abide_peers::{Envelope, Why, signing::Signer};
+use abide_proto::id::SessionId;
 use abide_store::{Deed, Doer, Error};
 use abide_tests::{Asked, Gate, Host, Model, Play, Stack, Wire, eventually};
 use serde_json::{Value, json};

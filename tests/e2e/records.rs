@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use abide_proto::records::query::{Condition, OrderBy, Query};
+use abide_documents::records::query::{Condition, OrderBy, Query};
 use abide_tests::{Asked, Model, Play, Posting, Registrar, eventually};
 use futures::future::{join_all, try_join_all};
 use serde_json::{Value, from_value, json};

@@ -1,9 +1,7 @@
 //! What a sandbox's token can do with content. The test calls the worker as a sandbox of its own making.
 
-use abide_proto::{
-    api::{Bearer, GetBlobRequest, KeepRequest, sandbox_service_client::SandboxServiceClient},
-    id::Digest,
-};
+use abide_api::{Bearer, GetBlobRequest, KeepRequest, sandbox_service_client::SandboxServiceClient};
+use abide_proto::id::Digest;
 use abide_tests::services::free_port;
 use serde_json::{Value, json};
 use tonic::transport::Endpoint;

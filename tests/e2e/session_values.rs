@@ -1,6 +1,7 @@
 //! A session keeps its environments, and takes no default for a value that it was given.
 
-use abide_proto::{id::SessionId, plan::Pin};
+use abide_proto::id::SessionId;
+use abide_rules::plan::Pin;
 use abide_store::NewRun;
 use abide_tests::{Model, Play};
 use serde_json::json;

@@ -1,6 +1,6 @@
 //! Three workers on one Temporal, PostgreSQL and SeaweedFS.
 
-use abide_proto::api::{Bearer, WatchRunRequest, abide_service_client::AbideServiceClient, watch_run_response::Update};
+use abide_api::{Bearer, WatchRunRequest, abide_service_client::AbideServiceClient, watch_run_response::Update};
 use abide_tests::{
     Cable, Gate, Model, Play, Stack,
     chaos::{Storm, weather},

@@ -70,7 +70,7 @@ fn pointed_at(web: &Web, text: &str) -> String {
 async fn play(stack: &Stack, web: &Web, steps: &[(String, String)]) {
     let (mut input, mut run, mut order, mut error) = (json!({}), Value::Null, Vec::new(), Value::Null);
     for (step, text) in steps {
-        let value = || abide_proto::document::read_as::<Value>("kit", text.as_bytes()).ok().unwrap();
+        let value = || abide_documents::read_as::<Value>("kit", text.as_bytes()).ok().unwrap();
         let quoted = || {
             step.split('\'')
                 .skip(1)

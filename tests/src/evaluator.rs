@@ -3,7 +3,7 @@
 use std::future::ready;
 
 use abide_dispatch::{Evaluation, Evaluator};
-use abide_proto::{condition, schema};
+use abide_dsl::condition;
 use serde_json::Value;
 
 pub struct InProcessEvaluator;
@@ -14,6 +14,6 @@ impl Evaluator for InProcessEvaluator {
     }
 
     fn violations<'a>(&'a self, schema: &'a Value, value: &'a Value, name: &'a str) -> Evaluation<'a, Option<String>> {
-        Box::pin(ready(schema::violations(schema, value, name)))
+        Box::pin(ready(abide_schema::violations(schema, value, name)))
     }
 }

@@ -1,14 +1,16 @@
 //! A datastore on a real store with no worker, for races and sizes that a test of the whole binary cannot aim at.
 
+use abide_documents::Spec;
 use abide_proto::{
     caller::Caller,
-    document::{self, Spec},
     id::StepId,
     message::text_of,
-    plan::{Pin, Pinned},
-    records::{access::Access, constraint::Constraints},
     run::{CallOutcome, Source, Usage},
     tool::ToolResult,
+};
+use abide_rules::{
+    plan::{Pin, Pinned},
+    records::{access::Access, constraint::Constraints},
 };
 use abide_store::{Call, Datastore, Fate, NewCall, NewRun, NewStep, RecordChange, Store};
 use serde_json::{Value, json};
@@ -21,7 +23,7 @@ pub struct Registrar {
 
 impl Registrar {
     pub async fn new(store: Store, yaml: &str) -> Self {
-        let reading = document::read("datastore.yaml", yaml.as_bytes());
+        let reading = abide_documents::read("datastore.yaml", yaml.as_bytes());
         assert!(reading.errors.is_empty(), "{:#?}", reading.errors);
         let document = reading.documents[0].document.clone();
         assert!(matches!(document.spec, Spec::Datastore(_)));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_proto::api::Bearer;
+use abide_api::Bearer;
 use anyhow::{Context, Result};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 

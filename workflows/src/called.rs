@@ -1,6 +1,6 @@
 //! `abide.Run`: an agent or a workflow for callers in any of Temporal's languages, in plain JSON.
 
-use abide_proto::contract::{CancelCalled, ReportCalled, StartCalled};
+use abide_contract::{CancelCalled, ReportCalled, StartCalled};
 use serde_json::Value;
 use temporalio_common::{data_converters::RawValue, error::ApplicationFailure};
 use temporalio_macros::{workflow, workflow_methods};

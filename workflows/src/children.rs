@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use abide_proto::{
-    contract::{ChildStatus, ChildWaits},
-    id::{RunId, WaitId},
-};
+use abide_contract::{ChildStatus, ChildWaits};
+use abide_proto::id::{RunId, WaitId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

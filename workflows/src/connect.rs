@@ -1,10 +1,7 @@
 //! The workflow that connects an MCP server: discover, classify, conclude. It is a straight line, so it needs no machine.
 
-use abide_proto::{
-    contract::{Classify, Conclude, Discover},
-    failure::Code,
-    id::ConnectId,
-};
+use abide_contract::{Classify, Conclude, Discover};
+use abide_proto::{failure::Code, id::ConnectId};
 use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult, workflows::join_all};

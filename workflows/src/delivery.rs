@@ -1,6 +1,7 @@
 //! Sees one message out through its channel. It outlives the run that wrote it, and Temporal keeps the time between its tries.
 
-use abide_proto::{contract::SendDelivery, id::DeliveryId};
+use abide_contract::SendDelivery;
+use abide_proto::id::DeliveryId;
 use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult};

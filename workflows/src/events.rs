@@ -2,8 +2,8 @@
 
 use std::{collections::VecDeque, future::poll_fn, pin::pin, task::Poll};
 
+use abide_contract::{ChildStatus, PropagateApprovals, PropagateReviews, STATE_ATTRIBUTE};
 use abide_proto::{
-    contract::{ChildStatus, PropagateApprovals, PropagateReviews, STATE_ATTRIBUTE},
     id::{RunId, WaitId},
     run::RunState,
 };

@@ -1,9 +1,7 @@
 //! The workflow that pushes a plugin: plan, stage, install, close. It is a straight line, so it needs no machine.
 
-use abide_proto::{
-    contract::{ClosePush, InstallPush, PlanPush, StagePush},
-    id::PushId,
-};
+use abide_contract::{ClosePush, InstallPush, PlanPush, StagePush};
+use abide_proto::id::PushId;
 use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult};

@@ -1,6 +1,6 @@
 //! What a Temporal Schedule starts. A run is made in the store, so this only has one made.
 
-use abide_proto::contract::StartScheduled;
+use abide_contract::StartScheduled;
 use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult};

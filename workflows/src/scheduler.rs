@@ -5,11 +5,8 @@ use std::{
     time::Duration,
 };
 
-use abide_proto::{
-    contract::{Activity, Outcome, host_queue},
-    failure::Code,
-    id::HostId,
-};
+use abide_contract::{Activity, Outcome, host_queue};
+use abide_proto::{failure::Code, id::HostId};
 use temporalio_common::{RetryPolicy, data_converters::TemporalDeserializable};
 use temporalio_workflow::{ActivityOptions, LocalActivityOptions, WorkflowCancellationToken, WorkflowContext};
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, io, sync::Arc, time::Instant};
 
-use abide_proto::api::MAX_MESSAGE_BYTES;
+use abide_api::MAX_MESSAGE_BYTES;
 use agent_client_protocol::{
     Agent, Client, Error, Lines, Responder, UntypedMessage, V1, on_receive_notification, on_receive_request,
     v1::{

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
+use abide_documents::Preset;
 use abide_executor::Launch;
-use abide_proto::document::Preset;
 use regex::Regex;
 use url::Url;
 

@@ -24,9 +24,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use abide_documents::HarnessSpec;
 use abide_executor::{Executor, Leash, Process};
 use abide_proto::{
-    document::HarnessSpec,
     failure::{Code, Failure},
     mask::Mask,
     message::Part,

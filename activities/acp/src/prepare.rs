@@ -10,9 +10,9 @@ use std::{
     sync::Arc,
 };
 
+use abide_documents::{HarnessSpec, Preset};
 use abide_executor::{Launch, Network};
 use abide_proto::{
-    document::{HarnessSpec, Preset},
     failure::{Code, Failure},
     id::SessionId,
 };

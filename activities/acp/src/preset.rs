@@ -2,10 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use abide_proto::{
-    document::{HarnessSpec, Preset},
-    failure::{Code, Failure},
-};
+use abide_documents::{HarnessSpec, Preset};
+use abide_proto::failure::{Code, Failure};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Recipe {

@@ -2,8 +2,8 @@
 
 use std::{fs, io, path::Path, sync::LazyLock};
 
+use abide_documents::Preset;
 use abide_executor::Launch;
-use abide_proto::document::Preset;
 use regex::Regex;
 use serde_json::{Map, Value, json};
 

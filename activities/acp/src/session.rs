@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use abide_documents::HarnessSpec;
 use abide_proto::{
-    document::HarnessSpec,
     failure::{Code, Failure},
     mask::Mask,
 };

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_proto::document::Preset;
+use abide_documents::Preset;
 
 use crate::renewal::LoginFormat;
 

@@ -11,17 +11,15 @@ mod whatsapp_addresses;
 
 use std::time::Duration;
 
+use abide_documents::ChannelSpec;
 use abide_proto::{
-    channel::{
-        Address, Content, FailureReport, MOST_TEXT_CHARS,
-        senders::{AddressChange, Contact},
-    },
-    document::{ChannelSpec, Provider},
+    channel::{Address, Content, FailureReport, MOST_TEXT_CHARS, Provider},
     id::RunId,
     json::items,
     mask::Mask,
-    variables::Values,
+    placeholders::Values,
 };
+use abide_rules::senders::{AddressChange, Contact};
 use aws_lc_rs::hmac;
 use jiff::Timestamp;
 use reqwest::header::HeaderMap;

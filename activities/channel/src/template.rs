@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_proto::{channel::FilledTemplate, document::did_you_mean, json::plain};
+use abide_proto::{channel::FilledTemplate, json::plain, names::did_you_mean};
 use serde::Serialize;
 use serde_json::Value;
 

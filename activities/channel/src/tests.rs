@@ -1,4 +1,5 @@
-use abide_proto::channel::{MOST_TEXT_CHARS, senders::Addresses};
+use abide_proto::channel::MOST_TEXT_CHARS;
+use abide_rules::senders::Addresses;
 use jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 

@@ -1,10 +1,11 @@
 //! WhatsApp's Cloud API: messages, templates and webhooks.
 
+use abide_documents::WhatsAppSpec;
 use abide_proto::{
-    channel::{Address, Content, FailureReport, FilledTemplate, senders::Contact},
-    document::WhatsAppSpec,
+    channel::{Address, Content, FailureReport, FilledTemplate},
     id::RunId,
 };
+use abide_rules::senders::Contact;
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use url::Url;

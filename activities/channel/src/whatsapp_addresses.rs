@@ -1,9 +1,7 @@
 //! Reads a person's phone number and user id from WhatsApp's webhooks, and the notices that either has changed.
 
-use abide_proto::{
-    channel::senders::{AddressChange, Addresses, Contact, is_phone_number},
-    document::Provider,
-};
+use abide_proto::channel::{Provider, is_phone_number};
+use abide_rules::senders::{AddressChange, Addresses, Contact};
 use jiff::Timestamp;
 use serde_json::Value;
 

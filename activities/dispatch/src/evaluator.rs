@@ -2,7 +2,8 @@
 
 use std::{borrow::Cow, pin::Pin};
 
-use abide_proto::{plan::PlannedTool, wording::excerpt};
+use abide_proto::wording::excerpt;
+use abide_rules::plan::PlannedTool;
 use serde_json::Value;
 
 const MAX_REASON_CHARS: usize = 200;
@@ -73,7 +74,8 @@ async fn may_apply(
 
 #[cfg(test)]
 mod tests {
-    use abide_proto::{catalog::Verdict, condition, run::Source, schema, tool::ToolDefinition};
+    use abide_dsl::condition;
+    use abide_proto::{catalog::Verdict, run::Source, tool::ToolDefinition};
     use serde_json::{from_value, json};
 
     use super::*;
@@ -92,7 +94,7 @@ mod tests {
             value: &'a Value,
             name: &'a str,
         ) -> Evaluation<'a, Option<String>> {
-            Box::pin(std::future::ready(schema::violations(rules, value, name)))
+            Box::pin(std::future::ready(abide_schema::violations(rules, value, name)))
         }
     }
 

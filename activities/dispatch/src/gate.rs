@@ -1,9 +1,9 @@
 //! Whether a call may go, and on whose word.
 
+use abide_contract::CallProgress;
+use abide_documents::builtin::lease_scope;
 use abide_proto::{
     attached::AttachedTool,
-    builtin::lease_scope,
-    contract::CallProgress,
     id::{ApprovalId, Digest},
     run::{CallOutcome, Decision},
     tool::ToolResult,

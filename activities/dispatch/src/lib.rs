@@ -16,13 +16,13 @@ mod telemetry;
 
 use std::{sync::Arc, time::Duration};
 
+use abide_contract::CallProgress;
 use abide_proto::{
-    contract::CallProgress,
     id::{CallId, Digest, QuestionId, RunId, SessionId},
-    plan::PlannedTool,
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
+use abide_rules::plan::PlannedTool;
 use abide_store::{Call, Error, InputNeeded, LoginNeeded, LoginWait, Result, Tenure};
 pub use arguments::check_arguments;
 pub use books::Books;

@@ -2,9 +2,9 @@
 
 use abide_proto::{
     catalog::{Change, ReportedTool, Verdict},
-    plan::PlannedTool,
     run::Source,
 };
+use abide_rules::plan::PlannedTool;
 use serde_json::Value;
 
 /// What holds beside the tool's own rules.
@@ -147,7 +147,7 @@ mod tests {
     #[test]
     fn only_a_person_or_approve_all_grants_what_a_command_asks_for() {
         let mut tool = tool();
-        tool.gate = Some((abide_proto::builtin::Gate::CommandsExcept(vec!["make".into()]), "Run it".into()));
+        tool.gate = Some((abide_documents::builtin::Gate::CommandsExcept(vec!["make".into()]), "Run it".into()));
         tool.overrides = from_value(json!([{"tool_name": "", "requires_approval": false}])).unwrap();
         let leased = Circumstances { leased: true, ..Default::default() };
         let nothing = json!({"command": "make", "network": false, "read_paths": []});

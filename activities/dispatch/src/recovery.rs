@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use abide_proto::{
-    contract::CallProgress,
-    operation::{self, Receipt},
-    tool::ToolResult,
-};
+use abide_contract::CallProgress;
+use abide_proto::{operation, operation::Receipt, tool::ToolResult};
 use abide_store::{Call, Lost, Result};
 
 use crate::{BACKOFF, Books, Link, Obstacle, Subject, Target, ledger::as_run, unless_stopped};

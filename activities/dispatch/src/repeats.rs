@@ -1,6 +1,8 @@
 //! Decides whether a call may repeat an earlier write whose outcome the model does not know.
 
-use abide_proto::{attached::AttachedTool, builtin::Builtin, id::Digest, plan::PlannedTool};
+use abide_documents::builtin::Builtin;
+use abide_proto::{attached::AttachedTool, id::Digest};
+use abide_rules::plan::PlannedTool;
 use abide_store::{Doubt, UnknownOperation};
 use serde_json::Value;
 

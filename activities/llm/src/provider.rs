@@ -2,7 +2,7 @@
 
 use abide_proto::{
     failure::{Code, Failure},
-    variables::Values,
+    placeholders::Values,
 };
 use reqwest::Url;
 use serde::Deserialize;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use abide_proto::{
-    document::did_you_mean,
     failure::{Code, Failure},
-    variables::Values,
+    names::did_you_mean,
+    placeholders::Values,
 };
 use serde::Deserialize;
 

@@ -28,7 +28,7 @@ const NESTED: [&str; 11] = [
 impl Model {
     /// Why the provider would reject a tool with this schema, even adapted.
     pub fn objection(&self, schema: &Value) -> Option<String> {
-        if let Err(why) = abide_proto::schema::check_limits(schema) {
+        if let Err(why) = abide_schema::check_limits(schema) {
             return Some(format!("its schema {why}"));
         }
         let schema = adapt(schema);

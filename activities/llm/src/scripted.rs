@@ -1,9 +1,9 @@
 //! `script/<file>`: replies from a file, in place of a model.
 
+use abide_documents::script::Script;
 use abide_proto::{
     failure::{Code, Failure},
     message::{Part, Role, ToolCall},
-    script::Script,
 };
 use serde_json::{Map, Value};
 

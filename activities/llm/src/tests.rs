@@ -3,7 +3,7 @@ use std::{convert::Infallible, time::Duration};
 use abide_proto::{
     failure::Code,
     message::{Message, Part, Role, calls_of},
-    variables::Values,
+    placeholders::Values,
 };
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};

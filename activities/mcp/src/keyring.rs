@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use abide_dispatch::Obstacle;
+use abide_documents::{DEFAULT_ORG, Grant, OAuth, SigningAlgorithm};
 use abide_proto::{
-    document::{DEFAULT_ORG, Grant, OAuth, SigningAlgorithm},
     failure::chain,
-    variables::{Values, expand},
+    placeholders::{Values, expand},
 };
 use abide_store::{LoginNeeded, ServerKey, Store, StoredLogin};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};

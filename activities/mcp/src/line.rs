@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_dispatch::Obstacle;
-use abide_proto::{document::Grant, id::Digest};
+use abide_documents::Grant;
+use abide_proto::id::Digest;
 use tokio::time::{Instant, sleep};
 
 use crate::{

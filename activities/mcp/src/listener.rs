@@ -125,7 +125,7 @@ pub(crate) fn question(params: &Value, mask: &Mask) -> Option<Request> {
     Some(match params["url"].as_str() {
         Some(url) => Request::Url { message, url: url.to_owned() },
         None => {
-            abide_proto::schema::check_limits(&params["requestedSchema"]).ok()?;
+            abide_schema::check_limits(&params["requestedSchema"]).ok()?;
             Request::Form { message, schema: params["requestedSchema"].clone() }
         }
     })

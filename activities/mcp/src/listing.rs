@@ -5,7 +5,7 @@ use std::{
     sync::atomic::AtomicBool,
 };
 
-use abide_proto::{catalog::Catalog, mask::Mask, schema, tool::ToolDefinition};
+use abide_proto::{catalog::Catalog, mask::Mask, tool::ToolDefinition};
 use rmcp::{
     ServiceError,
     model::{ListToolsRequest, PaginatedRequestParams, Tool},
@@ -44,7 +44,7 @@ impl Listing {
             for entry in all_pages("tools", |params| tools_page(service, params)).await? {
                 let name = entry["name"].as_str().unwrap_or_default().to_owned();
                 match serde_json::from_value(entry).map(|tool| definition(tool, mask)) {
-                    Ok(tool) if let Err(why) = schema::check_limits(&tool.input_schema) => {
+                    Ok(tool) if let Err(why) = abide_schema::check_limits(&tool.input_schema) => {
                         left_out.insert(name, format!("its schema {why}"))
                     }
                     Ok(tool) if *tools.entry(name.clone()).or_insert(tool.clone()) == tool => continue,

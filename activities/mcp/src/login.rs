@@ -1,6 +1,7 @@
 //! `abide login`: the authorization code flow, with PKCE.
 
-use abide_proto::{document::Grant, failure::chain};
+use abide_documents::Grant;
+use abide_proto::failure::chain;
 use rmcp::transport::{
     AuthError, AuthorizationManager, CredentialStore, InMemoryCredentialStore,
     auth::{AuthorizationCallback, OAuthClientConfig},

@@ -2,15 +2,17 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use abide_documents::{
+    McpServerSpec, OAuth,
+    plugin::{DATA_VARIABLES, ROOT_VARIABLES},
+};
 use abide_executor::{Launch, Package};
 use abide_proto::{
     caller::Caller,
-    document::{McpServerSpec, OAuth},
     id::Digest,
-    plan::Pinned,
-    plugin::{DATA_VARIABLES, ROOT_VARIABLES},
-    variables::{Values, expand, placeholders},
+    placeholders::{Values, expand, placeholders},
 };
+use abide_rules::plan::Pinned;
 use abide_store::{ServerKey, Store};
 use serde_json::json;
 

@@ -1,12 +1,11 @@
 //! The plugin's one agent, with all of its skills, servers and sub-agents.
 
-use abide_proto::{
-    builtin::Builtin::{self, *},
-    document::{
-        AgentSpec, Kind, McpAccess, McpServerUsage, Reference, Spec, SubAgent, VariableSpec, did_you_mean, slug_of_name,
-    },
+use abide_documents::{
+    AgentSpec, Kind, McpAccess, McpServerUsage, Reference, Spec, SubAgent, VariableSpec,
+    builtin::{Builtin, Builtin::*},
     plugin::Remark,
 };
+use abide_proto::names::{did_you_mean, slug_of_name};
 
 use crate::{
     overlays::AGENTS,

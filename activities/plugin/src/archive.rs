@@ -6,10 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use abide_proto::{
-    document::SkillFile,
-    id::{Digest, Hashing},
+use abide_documents::{
+    SkillFile,
     plugin::{Listing, Remark, Warning},
+};
+use abide_proto::{
+    id::{Digest, Hashing},
     workspace::{is_file_name, is_secret},
 };
 use zip::ZipArchive;

@@ -1,10 +1,6 @@
 //! The four dialects of a manifest, and a marketplace's entry beside or in place of one.
 
-use abide_proto::{
-    document::{MAX_FILE_BYTES, VariableSpec, read_as},
-    plugin::Remark,
-    variables::Declarations,
-};
+use abide_documents::{MAX_FILE_BYTES, VariableSpec, plugin::Remark, read_as, variables::Declarations};
 use serde_json::{Value, json};
 
 use crate::{reader::Reader, resolve};
@@ -130,7 +126,7 @@ impl Manifest {
         let cursor = fields(&schema["properties"])
             .into_iter()
             .map(|(key, field)| (key.clone(), spec(&field, field.get("default").is_none(), is_required(&key))));
-        claude.chain(cursor).filter(|(name, _)| abide_proto::variables::is_name(name)).collect()
+        claude.chain(cursor).filter(|(name, _)| abide_proto::placeholders::is_name(name)).collect()
     }
 }
 

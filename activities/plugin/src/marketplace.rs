@@ -1,6 +1,6 @@
 //! A marketplace's list of plugins.
 
-use abide_proto::document::did_you_mean;
+use abide_proto::names::did_you_mean;
 use serde_json::Value;
 
 use crate::{manifest::object, resolve};

@@ -1,9 +1,10 @@
 //! The documents under `ai.stigmer/`, which replace what would be composed.
 
-use abide_proto::{
-    document::{self, AgentSpec, Document, Kind, MAX_FILE_BYTES, Spec, slugify},
+use abide_documents::{
+    AgentSpec, Document, Kind, MAX_FILE_BYTES, Spec,
     plugin::{Member, PLUGIN_LABEL, Remark, VERSION_LABEL},
 };
+use abide_proto::names::slugify;
 use serde_json::json;
 
 use crate::{
@@ -127,7 +128,7 @@ impl<'a> Reader<'a> {
         for path in
             self.package.under(place).into_iter().filter(|path| path.ends_with(".yaml") || path.ends_with(".yml"))
         {
-            let mut reading = document::read(path, &self.package.file(path, MAX_FILE_BYTES).unwrap_or_default());
+            let mut reading = abide_documents::read(path, &self.package.file(path, MAX_FILE_BYTES).unwrap_or_default());
             reading.warnings.iter().for_each(|remark| self.warn(Remark::SettingIgnored, path, &remark.message));
             self.causes.extend(reading.errors.iter().map(|error| format!("{path}:{}: {}", error.line, error.message)));
             match reading.documents.pop() {

@@ -1,13 +1,10 @@
 //! Reads a package into its members.
 
-use abide_proto::{
-    document::{
-        Document, Form, FrontMatter, Kind, MAX_DESCRIPTION_CHARS, MAX_FILE_BYTES, MAX_SLUG_LENGTH, Metadata, Spec,
-        slug_of_name,
-    },
-    id::Digest,
+use abide_documents::{
+    Document, Form, FrontMatter, Kind, MAX_DESCRIPTION_CHARS, MAX_FILE_BYTES, MAX_SLUG_LENGTH, Metadata, Spec,
     plugin::{Bundle, Member, Options, Remark, Warning},
 };
+use abide_proto::{id::Digest, names::slug_of_name};
 
 use crate::{Causes, Package, manifest::Manifest, texts};
 

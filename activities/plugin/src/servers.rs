@@ -1,7 +1,7 @@
 //! A plugin's MCP servers, and their variables.
 
-use abide_proto::{
-    document::{self, Kind, MAX_FILE_BYTES, McpServerSpec, Spec, VariableSpec},
+use abide_documents::{
+    Kind, MAX_FILE_BYTES, McpServerSpec, Spec, VariableSpec,
     plugin::{DATA_VARIABLES, PLAIN_VARIABLES, ROOT_VARIABLES, Remark},
 };
 use serde_json::{Value, json};
@@ -60,7 +60,7 @@ impl Reader<'_> {
         let (entry, timeout) = in_claudes_words(entry.clone());
         let config = with_variables(&json!({"mcpServers": {&slug: entry}}).to_string())
             .replace("${CLAUDE_PROJECT_DIR}", "${PWD}");
-        let reading = document::read(path, config.as_bytes());
+        let reading = abide_documents::read(path, config.as_bytes());
         let why = reading.errors.iter().chain(&reading.warnings).next().map(|first| first.message.clone());
         let Some(Spec::McpServer(mut spec)) = reading.documents.into_iter().next().map(|located| located.document.spec)
         else {

@@ -1,9 +1,6 @@
 //! Skills, and the commands that become skills.
 
-use abide_proto::{
-    document::{Kind, MAX_DESCRIPTION_CHARS, SKILL_FILE, SkillPackage, SkillSpec, Spec},
-    plugin::Remark,
-};
+use abide_documents::{Kind, MAX_DESCRIPTION_CHARS, SKILL_FILE, SkillPackage, SkillSpec, Spec, plugin::Remark};
 
 use crate::{
     below,

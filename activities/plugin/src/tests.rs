@@ -1,8 +1,8 @@
 use std::io::{Cursor, Write};
 
-use abide_proto::{
+use abide_documents::{
+    AgentSpec, Spec,
     builtin::Builtin,
-    document::{AgentSpec, Spec},
     plugin::{Bundle, Options},
 };
 use serde_json::{Value, json};
@@ -431,7 +431,7 @@ fn any_manifest_gives_members_that_could_be_applied() {
         (manifest["name"], manifest["mcpServers"]) =
             (json!("kit"), json!({"a": any_value(rng, 2), "b": {"url": any_value(rng, 0)}}));
         for member in bundle(&[("plugin.json", &manifest.to_string()), ("skills/pdf/SKILL.md", SKILL)]).members {
-            let again = abide_proto::document::read("member", json!(member.document).to_string().as_bytes());
+            let again = abide_documents::read("member", json!(member.document).to_string().as_bytes());
             assert_eq!(
                 again.documents.first().map(|located| &located.document),
                 Some(&member.document),

@@ -1,9 +1,7 @@
 //! Makes instructions that were written for another host mean the same here.
 
-use abide_proto::{
-    id::Digest,
-    plugin::{ROOT_VARIABLES, mount_point},
-};
+use abide_documents::plugin::{ROOT_VARIABLES, mount_point};
+use abide_proto::id::Digest;
 
 use crate::manifest::variable_name;
 

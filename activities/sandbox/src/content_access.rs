@@ -6,7 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use abide_proto::{id::Digest, plugin::Listing, review::Leaf};
+use abide_documents::plugin::Listing;
+use abide_proto::{id::Digest, review::Leaf};
 use abide_store::{BlobGrant, Error, Result, Snapshot, Store};
 use abide_workspace::{Brief, Entry};
 use serde::Deserialize;

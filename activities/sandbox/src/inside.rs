@@ -7,12 +7,9 @@ use std::{
     time::Duration,
 };
 
+use abide_api::{dial_response::News, sandbox_service_client::SandboxServiceClient, work_request::Part, *};
 use abide_executor::{Executor, Launch, Local, Process};
-use abide_proto::{
-    api::{dial_response::News, sandbox_service_client::SandboxServiceClient, work_request::Part, *},
-    failure::chain,
-    mask::Mask,
-};
+use abide_proto::{failure::chain, mask::Mask};
 use abide_store::Shelf;
 use abide_workspace::{Brief, Error, Grounds, Means, Place, Workspace};
 use tokio::{

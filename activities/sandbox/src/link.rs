@@ -2,9 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use abide_proto::api::{
-    DialResponse, WorkRequest, WorkResponse, dial_response::News, to_json, work_request, work_response,
-};
+use abide_api::{DialResponse, WorkRequest, WorkResponse, dial_response::News, to_json, work_request, work_response};
 use abide_workspace::{Error, Result};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;

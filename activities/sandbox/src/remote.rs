@@ -2,11 +2,9 @@
 
 use std::sync::{Arc, Weak};
 
+use abide_api::{WorkRequest, WorkResponse, work_request::Part, work_response};
 use abide_executor::{Executor, Launch, Process};
-use abide_proto::{
-    api::{WorkRequest, WorkResponse, work_request::Part, work_response},
-    review::Changes,
-};
+use abide_proto::review::Changes;
 use abide_workspace::{Brief, Handle, Job, Place, Result};
 use serde_json::{Value, json};
 use tokio::{

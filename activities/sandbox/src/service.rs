@@ -6,10 +6,8 @@ use std::{
     sync::Arc,
 };
 
-use abide_proto::{
-    api::{dial_response::News, sandbox_service_server::SandboxService, *},
-    id::{Digest, RunId},
-};
+use abide_api::{dial_response::News, sandbox_service_server::SandboxService, *};
+use abide_proto::id::{Digest, RunId};
 use abide_store::{Command, Error};
 use abide_workspace::{Entry, Journal, Tenant};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};

@@ -6,10 +6,8 @@ use std::{
     time::Duration,
 };
 
-use abide_proto::{
-    api::{sandbox_service_client::SandboxServiceClient, *},
-    id::{Digest, RunId},
-};
+use abide_api::{sandbox_service_client::SandboxServiceClient, *};
+use abide_proto::id::{Digest, RunId};
 use abide_store::{Error, Result, Shelf};
 use abide_workspace::{Entry, Journal};
 use futures::StreamExt;

@@ -1,8 +1,8 @@
 //! The JSON inside `sandbox.proto`.
 
+use abide_api::to_json;
 use abide_executor::Launch;
 use abide_proto::{
-    api::to_json,
     failure::{Code, Failure},
     id::{Digest, RunId},
 };

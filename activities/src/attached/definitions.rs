@@ -1,13 +1,15 @@
 //! The attached tools, as the model is told of them.
 
-use abide_proto::{
-    attached::AttachedTool::{self, *},
-    channel::MOST_TEXT_CHARS,
-    document::McpServerSpec,
-    plan::PlannedTool,
+use abide_documents::{
+    McpServerSpec,
     records::query::{MOST_CONDITIONS, MOST_ROWS, MOST_VALUES, Op, USUAL_ROWS},
+};
+use abide_proto::{
+    attached::{AttachedTool, AttachedTool::*},
+    channel::MOST_TEXT_CHARS,
     tool::ToolDefinition,
 };
+use abide_rules::plan::PlannedTool;
 use serde_json::{Value, json};
 use strum::VariantNames;
 

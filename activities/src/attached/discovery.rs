@@ -1,7 +1,8 @@
 //! What a run's setup finds of them. What cannot be found costs a warning, and the prompt says nothing of it.
 
 use abide_channel::Template;
-use abide_proto::{attached::AttachedTool, plan::PlannedTool};
+use abide_proto::attached::AttachedTool;
+use abide_rules::plan::PlannedTool;
 use abide_store::Store;
 use futures::future::join_all;
 use serde_json::{Value, json};

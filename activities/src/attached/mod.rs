@@ -4,7 +4,9 @@ mod definitions;
 mod discovery;
 mod records;
 
-use abide_proto::{attached::AttachedTool, contract::CallProgress, plan::PlannedTool};
+use abide_contract::CallProgress;
+use abide_proto::attached::AttachedTool;
+use abide_rules::plan::PlannedTool;
 use abide_store::Call;
 pub(crate) use discovery::discover;
 

@@ -1,16 +1,11 @@
 //! The five record tools. Who the caller is comes from the session, and from no argument.
 
-use abide_proto::{
-    attached::AttachedTool,
-    document::{Collection, Verb},
-    records::{
-        access::Access,
-        constraint::Constraints,
-        query::{Condition, OrderBy, Query, USUAL_ROWS},
-    },
-    run::CallOutcome,
-    tool::ToolResult,
+use abide_documents::{
+    Collection, Verb,
+    records::query::{Condition, OrderBy, Query, USUAL_ROWS},
 };
+use abide_proto::{attached::AttachedTool, run::CallOutcome, tool::ToolResult};
+use abide_rules::records::{access::Access, constraint::Constraints};
 use abide_store::{Call, Datastore, RecordChange, Store};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};

@@ -1,11 +1,11 @@
 //! The built-in tools, as the model is told of them.
 
-use abide_proto::{
-    builtin::Builtin::{self, *},
-    document::McpServerSpec,
-    plan::{Pin, PlannedTool},
-    tool::ToolDefinition,
+use abide_documents::{
+    McpServerSpec,
+    builtin::{Builtin, Builtin::*},
 };
+use abide_proto::tool::ToolDefinition;
+use abide_rules::plan::{Pin, PlannedTool};
 use serde_json::{Value, json};
 
 /// `gap` is what confinement cannot do here, which whoever approves a command has to know.
@@ -23,7 +23,7 @@ pub(crate) fn plan(tool: Builtin, pin: &Pin, gap: Option<&str>) -> PlannedTool {
     let caveat =
         gap.filter(|_| matches!(tool, Execute | CommandInput)).map(|gap| format!(" ({gap})")).unwrap_or_default();
     let rules = pin.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == tool.to_string());
-    let with_caveat = |mut rule: abide_proto::document::ToolApprovalOverride| {
+    let with_caveat = |mut rule: abide_documents::ToolApprovalOverride| {
         rule.message = rule.message.map(|message| message + &caveat);
         rule
     };

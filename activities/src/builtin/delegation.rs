@@ -1,14 +1,14 @@
 //! `task`: a sub-agent is a child run with at most its parent's tools.
 
+use abide_contract::CallProgress;
 use abide_dispatch::admit;
+use abide_documents::{AgentSpec, ExecutionConfig, McpServerUsage, SubAgent, builtin::Builtin};
 use abide_proto::{
-    builtin::Builtin,
-    contract::CallProgress,
-    document::{AgentSpec, ExecutionConfig, McpServerUsage, SubAgent, slugify},
-    plan::{Pin, Pinned, PlannedTool},
+    names::slugify,
     run::{CallOutcome, RunState},
     tool::ToolResult,
 };
+use abide_rules::plan::{Pin, Pinned, PlannedTool};
 use abide_store::{Call, Error, NewRun, Parent};
 
 use crate::{Result, Services, context::RunContext};

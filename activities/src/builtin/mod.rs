@@ -6,16 +6,18 @@ mod perform;
 mod unconfined;
 mod web;
 
+use abide_contract::CallProgress;
 use abide_dispatch::{Delivery, Link, Obstacle, Target, Ticket, dispatch};
-use abide_proto::{
+use abide_documents::{
+    OnUnknownOutcome,
     builtin::{Builtin, access::AccessRequest},
-    contract::CallProgress,
-    document::OnUnknownOutcome,
+};
+use abide_proto::{
     id::{CallId, Digest},
-    plan::PlannedTool,
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
+use abide_rules::plan::PlannedTool;
 use abide_store::Call;
 use abide_workspace::{Error, Handle};
 pub(crate) use definitions::plan;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use abide_dispatch::{Delivery, Ticket};
+use abide_documents::builtin::Builtin::*;
 use abide_proto::{
-    builtin::Builtin::*,
     question::{Action, Request},
     run::CallOutcome,
     tool::ToolResult,

@@ -1,9 +1,8 @@
 //! The approval rules for commands on a system that cannot confine them.
 
-use abide_proto::{
-    builtin::{Gate, hosts::ANY_HOST},
-    plan::{Pin, PlannedTool},
-};
+use abide_documents::builtin::Gate;
+use abide_proto::hosts::ANY_HOST;
+use abide_rules::plan::{Pin, PlannedTool};
 
 /// Whether the document has accepted that its commands can reach anything.
 pub(crate) fn allows_whole_network(pin: &Pin) -> bool {

@@ -2,8 +2,9 @@
 
 use std::{sync::LazyLock, time::Duration};
 
+use abide_documents::builtin::allows_host;
 use abide_egress::{Error, Guard, HttpClient, HttpError};
-use abide_proto::{builtin::allows_host, failure::root_cause};
+use abide_proto::failure::root_cause;
 use reqwest::{
     Response,
     header::{CONTENT_TYPE, LOCATION},

@@ -1,6 +1,9 @@
 //! Keeps a message from the next owner of a WhatsApp number.
 
-use abide_proto::{caller::Caller, channel::senders::is_phone_number, document::Provider};
+use abide_proto::{
+    caller::Caller,
+    channel::{Provider, is_phone_number},
+};
 use abide_store::{Channel, Store};
 
 use crate::Result;

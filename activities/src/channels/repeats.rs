@@ -3,10 +3,10 @@
 //! The gate compares two calls as they are written. It cannot see that a number and a user id are one person.
 
 use abide_proto::{
-    channel::senders::{SenderDirectory, is_phone_number},
-    document::Provider,
+    channel::{Provider, is_phone_number},
     json::plain,
 };
+use abide_rules::senders::SenderDirectory;
 use abide_store::{Doubt, UnknownOperation};
 use serde_json::Value;
 
@@ -47,7 +47,8 @@ fn may_be_unknown_alias(provider: Provider, directory: &SenderDirectory, recipie
 
 #[cfg(test)]
 mod tests {
-    use abide_proto::{channel::senders::KnownAddress, id::Digest};
+    use abide_proto::id::Digest;
+    use abide_rules::senders::KnownAddress;
     use serde_json::json;
 
     use super::*;

@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use abide_channel::{Line, OUTSIDE_WINDOW, Unsent, fill};
+use abide_contract::CallProgress;
 use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch, insist};
 use abide_proto::{
-    channel::{Address, Content, MOST_TEXT_CHARS, SendOutcome},
-    contract::CallProgress,
-    document::{Provider, slugify},
+    channel::{Address, Content, MOST_TEXT_CHARS, Provider, SendOutcome},
     id::{Digest, RunId},
     json::plain,
-    plan::PlannedTool,
+    names::slugify,
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
+use abide_rules::plan::PlannedTool;
 use abide_store::{Call, Channel, Error, Store, UnknownOperation};
 use serde_json::{Value, json};
 

@@ -1,13 +1,11 @@
 //! What each kind of task does, when it begins and when its lanes have ended.
 
-use abide_proto::{
-    contract::{Millis, Report, Spread},
-    flow::{
-        Action, Backoff, Expr, Flow, List, Loop, OnError, Retry, duration,
-        problem::{Problem, Trouble},
-    },
-    id::{Digest, TaskId},
+use abide_contract::{Millis, Report, Spread};
+use abide_dsl::{
+    Action, Backoff, Expr, Flow, List, Loop, OnError, Retry, duration,
+    problem::{Problem, Trouble},
 };
+use abide_proto::id::{Digest, TaskId};
 use serde_json::{Value, json};
 
 use super::{Flowing, Next, Record, Task, now, record_of, values::moment};

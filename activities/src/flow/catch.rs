@@ -3,15 +3,13 @@
 //! Whether a retry is safe does not depend on the error. An inner `catch`, a timeout further out, another branch or a
 //! child run can each hide a write of unknown outcome behind another error. So the ledger is asked about the whole attempt.
 
-use abide_proto::{
-    contract::{Millis, Report, Spread},
-    event::{EventKind, TaskName},
-    flow::{
-        Catch, List,
-        doubtful_write::{DoubtfulWrite, WriteStatus},
-        problem::{Problem, Trouble},
-    },
+use abide_contract::{Millis, Report, Spread};
+use abide_dsl::{
+    Catch, List,
+    doubtful_write::{DoubtfulWrite, WriteStatus},
+    problem::{Problem, Trouble},
 };
+use abide_proto::event::{EventKind, TaskName};
 use abide_store::TaskState;
 use serde_json::json;
 

@@ -8,12 +8,8 @@ use std::{
     sync::Arc,
 };
 
+use abide_dsl::{condition, condition::Condition, expression, expression::Compiled};
 use abide_executor::{Executor, Launch, Leash};
-use abide_proto::{
-    condition::{self, Condition},
-    flow::expression::{self, Compiled},
-    schema,
-};
 use parking_lot::Mutex;
 use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
@@ -154,7 +150,7 @@ impl Programs {
             }
             Job::Validation { schema, name } => {
                 let value: Value = serde_json::from_str(input).map_err(|error| error.to_string())?;
-                Ok(json!(schema::violations(&schema, &value, &name)).to_string())
+                Ok(json!(abide_schema::violations(&schema, &value, &name)).to_string())
             }
         }
     }

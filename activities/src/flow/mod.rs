@@ -10,14 +10,14 @@ mod values;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use abide_contract::{Lanes, Millis, Report, Spread, TaskProgress, TaskStep};
+use abide_dsl::{
+    Action, Filter, Flow, List, Node, Program,
+    problem::{Problem, Trouble},
+};
 use abide_proto::{
-    contract::{Lanes, Millis, Report, Spread, TaskProgress, TaskStep},
     event::{EventKind, TaskName},
     failure::Code,
-    flow::{
-        Action, Filter, Flow, List, Node, Program,
-        problem::{Problem, Trouble},
-    },
     id::{Digest, WaitId},
     run::Usage,
 };

@@ -1,10 +1,8 @@
 //! A task's values, and its expressions.
 
-use abide_proto::{
-    contract::Millis,
-    flow::{Expr, Filter, duration, expression::GLOBALS, problem::Trouble},
-    id::Digest,
-};
+use abide_contract::Millis;
+use abide_dsl::{Expr, Filter, duration, expression::GLOBALS, problem::Trouble};
+use abide_proto::id::Digest;
 use serde_json::{Value, json};
 
 use super::{

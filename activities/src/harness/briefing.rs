@@ -1,11 +1,11 @@
 //! What a harness is told at the start of a turn: what is new, and whatever of the past it may lack.
 
 use abide_acp::Answer;
+use abide_peers::Received;
 use abide_proto::{
     harness::Leave,
     id::Digest,
     message::{Message, Part, Role, calls_of, clip, text_of},
-    peer::Received,
 };
 use abide_store::Outlook;
 use serde_json::Value;

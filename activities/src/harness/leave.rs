@@ -1,14 +1,14 @@
 //! A harness's requests for permission, as calls of built-in tools that do nothing but pass the gate.
 
+use abide_contract::CallProgress;
 use abide_dispatch::admit;
+use abide_documents::builtin::{Builtin, Gate};
 use abide_proto::{
-    builtin::{Builtin, Gate},
-    contract::CallProgress,
     harness::Leave,
-    plan::{Pin, PlannedTool},
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
+use abide_rules::plan::{Pin, PlannedTool};
 use abide_store::{Call, Store};
 use serde_json::json;
 use strum::VariantArray;

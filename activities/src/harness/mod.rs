@@ -16,16 +16,16 @@ use std::{
 };
 
 use abide_acp::{Harness, Preparation, Request, Start};
+use abide_contract::{ModelStep, Sequel, Turn};
+use abide_documents::HarnessSpec;
 use abide_llm::{Model, Reply};
 use abide_proto::{
-    contract::{ModelStep, Sequel, Turn},
-    document::HarnessSpec,
     failure::{Code, Failure},
     harness::{Leave, Notes},
     id::StepId,
-    plan::Plan,
     tool::ToolDefinition,
 };
+use abide_rules::plan::Plan;
 use abide_store::Outlook;
 use abide_workspace::Handle;
 pub(crate) use leave::{grant, plan};

@@ -1,14 +1,11 @@
 //! An agent's call of a tool of peers. It is signed with its session's key, which its model never has.
 
+use abide_contract::CallProgress;
 use abide_dispatch::admit;
-use abide_proto::{
-    contract::CallProgress,
-    document::Kind,
-    peer::{self, Ask, Awaited, Exchange, LONGEST_AGENT_WAIT, Party, PeerTool, Rebuff, Why},
-    plan::{Pin, PlannedTool},
-    run::CallOutcome,
-    tool::ToolResult,
-};
+use abide_documents::Kind;
+use abide_peers::{Ask, Awaited, Exchange, LONGEST_AGENT_WAIT, Party, PeerTool, Rebuff, Why};
+use abide_proto::{run::CallOutcome, tool::ToolResult};
+use abide_rules::plan::{Pin, PlannedTool};
 use abide_store::{Call, Doer, Error, NewRun, Parent};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -50,7 +47,7 @@ pub(crate) async fn call(
     let me = Party { org: context.org.clone(), address: address.clone(), signer: Some(store.signer(context.session)) };
     let answer = match tool {
         PeerTool::SessionCreate => create(services, context, call).await,
-        _ => peer::call(&line, &me, (tool, &call.arguments), call.id.operation().to_string()).await,
+        _ => abide_peers::call(&line, &me, (tool, &call.arguments), call.id.operation().to_string()).await,
     };
     let result = match (answer, line.awaited.into_inner().filter(|_| !has_waited && !patience.is_zero())) {
         (Ok(_), Some(awaited)) => return Ok(CallProgress::Gated(store.keep_vigil(call.id, &awaited, patience).await?)),

@@ -1,9 +1,7 @@
 //! Answers one request of a peer, as far as that peer may reach.
 
-use abide_proto::{
-    peer::{Ask, Awaited, MAX_MESSAGE_BYTES, Why, check_text, session_of},
-    run::Run,
-};
+use abide_peers::{Ask, Awaited, MAX_MESSAGE_BYTES, Why, check_text, session_of};
+use abide_proto::run::Run;
 use abide_store::{Deed, Doer, Error, Result, SessionInfo};
 use serde_json::{Value, json};
 
@@ -101,7 +99,7 @@ impl Desk<'_> {
                 mail = mail.into_iter().map(|message| message.masked(&context.mask)).collect();
             }
             if again || mail.is_empty() {
-                return Ok((abide_proto::peer::inbox(mail), (!again).then_some(Awaited::Message)));
+                return Ok((abide_peers::inbox(mail), (!again).then_some(Awaited::Message)));
             }
             match store.carry_out(&self.doer, Deed::Read(mail)).await {
                 Err(Error::Rebuffed(rebuff)) if rebuff.why == Why::Stale => {}

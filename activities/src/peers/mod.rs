@@ -6,7 +6,7 @@ mod pages;
 
 use std::time::Duration;
 
-use abide_proto::peer::Ask;
+use abide_peers::Ask;
 use abide_store::Doer;
 pub(crate) use agent::{call, plan};
 use serde_json::Value;

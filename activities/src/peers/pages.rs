@@ -1,10 +1,10 @@
 //! The log of a run or a session, a page at a time. A cursor is the last event's `seq`, in a session after its run's turn.
 
+use abide_peers::{Paging, Why};
 use abide_proto::{
     event::{Event, View},
     id::{RunId, SessionId},
     message::clip,
-    peer::{Paging, Why},
 };
 use abide_store::{Result, Store};
 use serde_json::{Value, json};

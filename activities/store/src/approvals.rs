@@ -1,7 +1,7 @@
 //! Questions to a person about calls, and their decisions.
 
+use abide_documents::builtin::lease_scope;
 use abide_proto::{
-    builtin::lease_scope,
     event::EventKind,
     id::{ApprovalId, CallId, Digest, RunId},
     run::{Approval, Decision, Source},

@@ -4,11 +4,12 @@ mod senders;
 
 use std::time::Duration;
 
+use abide_documents::{ChannelSpec, Kind, Spec};
 use abide_proto::{
     channel::Address,
-    document::{ChannelSpec, Kind, Spec, slugify},
     id::{RunId, SessionId},
-    variables::Values,
+    names::slugify,
+    placeholders::Values,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};

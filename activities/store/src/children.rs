@@ -1,7 +1,7 @@
 //! Runs that other runs have started: what they share with their ancestors, and what they tell them.
 
+use abide_contract::{ChildStatus, ChildWaits, Ending};
 use abide_proto::{
-    contract::{ChildStatus, ChildWaits, Ending},
     event::EventKind,
     guard::Budget,
     id::{Digest, RunId, SessionId, TaskId, WaitId},

@@ -1,7 +1,7 @@
 //! How runs end: the request to stop, and the one function that closes a run's record.
 
+use abide_contract::{Ending, Life, MAX_FAULTY_REPLIES};
 use abide_proto::{
-    contract::{Ending, Life, MAX_FAULTY_REPLIES},
     event::EventKind,
     failure::{Code, Failure},
     id::{CallId, RunId},

@@ -1,14 +1,13 @@
 //! The journal of the connect workflow.
 
+use abide_documents::{McpServerSpec, variables::Variables};
 use abide_proto::{
     catalog::{Catalog, Report},
-    document::McpServerSpec,
     failure::{Code, Failure},
     id::{ConnectId, Digest},
-    plan::Pinned,
     tool::ToolDefinition,
-    variables::Variables,
 };
+use abide_rules::plan::Pinned;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 

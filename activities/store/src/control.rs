@@ -1,7 +1,7 @@
 //! Pausing, resuming and steering a run.
 
+use abide_contract::{Life, Sequel};
 use abide_proto::{
-    contract::{Life, Sequel},
     event::EventKind,
     id::{RunId, WaitId},
     message::Part,

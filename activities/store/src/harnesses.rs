@@ -4,8 +4,8 @@ use abide_proto::{
     event::EventKind,
     harness::Notes,
     id::{Digest, RunId, SessionId},
-    plan::Pin,
 };
+use abide_rules::plan::Pin;
 use sqlx::types::Text;
 
 use crate::{Result, Store, Tenure, from_json, sql, to_json};

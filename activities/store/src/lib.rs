@@ -133,7 +133,7 @@ pub enum Error {
     Refused(String),
     /// Likewise a peer's, with a code.
     #[error(transparent)]
-    Rebuffed(#[from] abide_proto::peer::Rebuff),
+    Rebuffed(#[from] abide_peers::Rebuff),
     #[error("the run was told to stop")]
     Stopped,
     #[error("the run has moved to another worker")]

@@ -2,7 +2,8 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use abide_proto::{document::Notify, id::RunId, run::RunState};
+use abide_documents::Notify;
+use abide_proto::{id::RunId, run::RunState};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use abide_proto::{
-    contract::ChildStatus,
-    id::{RunId, WaitId},
-};
+use abide_contract::ChildStatus;
+use abide_proto::id::{RunId, WaitId};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 use uuid::Uuid;

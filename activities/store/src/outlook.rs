@@ -1,10 +1,10 @@
 //! What a model call has to know of its run, beside the transcript.
 
+use abide_peers::Received;
 use abide_proto::{
     guard::{Budget, LOOP_MEMORY},
     id::{Digest, RunId, StepId},
     message::{Message, Role},
-    peer::Received,
     run::Usage,
 };
 use sqlx::types::Text;

@@ -1,11 +1,14 @@
 //! Plugins, their versions, and their members.
 
-use abide_proto::{
-    document::{Document, Kind, default_skills, did_you_mean, slug_of_name, slugify},
-    id::{Digest, PushId},
+use abide_documents::{
+    Document, Kind, default_skills,
     plugin::{
         Bundle, Claim, Listed, Member, PLUGIN_LABEL, Remark, Report, State, VERSION_LABEL, Version, Warning, judge,
     },
+};
+use abide_proto::{
+    id::{Digest, PushId},
+    names::{did_you_mean, slug_of_name, slugify},
 };
 use sqlx::types::Text;
 use uuid::Uuid;

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use abide_proto::{
-    id::PushId,
-    plugin::{Options, Permissions, Report},
-};
+use abide_documents::plugin::{Options, Permissions, Report};
+use abide_proto::id::PushId;
 use object_store::{ObjectStoreExt, path::Path};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;

@@ -5,16 +5,18 @@
 
 use std::sync::Arc;
 
+use abide_contract::Sequel;
+use abide_documents::{
+    McpServerSpec,
+    variables::{Variables, missing},
+};
 use abide_proto::{
-    contract::Sequel,
-    document::McpServerSpec,
     event::EventKind,
     failure::{Code, Failure},
     id::RunId,
-    plan::{Pin, PinnedWorkflow},
     run::RunState,
-    variables::{Variables, missing},
 };
+use abide_rules::plan::{Pin, PinnedWorkflow};
 use sqlx::types::Text;
 
 use crate::{

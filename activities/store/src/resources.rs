@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use abide_documents::{Document, Kind, Spec, plugin::PLUGIN_LABEL};
 use abide_proto::{
-    document::{Document, Kind, Spec, did_you_mean, slugify},
-    plugin::PLUGIN_LABEL,
-    variables::Values,
+    names::{did_you_mean, slugify},
+    placeholders::Values,
 };
 use sqlx::types::Text;
 use uuid::Uuid;

@@ -1,14 +1,15 @@
 //! Runs and sessions: creating them, and reading them.
 
+use abide_documents::variables::Variables;
 use abide_proto::{
     caller::Caller,
     event::EventKind,
     id::{Digest, RunId, SessionId},
     message::{Part, Role, text_of},
-    plan::{Pin, Plan},
+    placeholders::Values,
     run::{Run, RunKind, RunState, Usage, Waiting},
-    variables::{Values, Variables},
 };
+use abide_rules::plan::{Pin, Plan};
 use sqlx::types::Text;
 
 use crate::{

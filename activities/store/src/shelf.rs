@@ -7,7 +7,8 @@ use std::{
     path::Path,
 };
 
-use abide_proto::{id::Digest, plugin::Listing, workspace::is_file_name};
+use abide_documents::plugin::Listing;
+use abide_proto::{id::Digest, workspace::is_file_name};
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result, Store, from_json};

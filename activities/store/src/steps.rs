@@ -1,14 +1,14 @@
 //! The journal of model calls.
 
+use abide_contract::{CallProgress, Sequel, Turn, TurnCall};
+use abide_documents::builtin::Builtin;
+use abide_peers::{PeerTool, Received};
 use abide_proto::{
-    builtin::Builtin,
-    contract::{CallProgress, Sequel, Turn, TurnCall},
     event::{CallName, EventKind},
     failure::Failure,
     harness::Leave,
     id::{ApprovalId, Digest, RunId, StepId},
     message::{Part, Role},
-    peer::{PeerTool, Received},
     run::{Source, Usage},
     tool::{ToolResult, model_facing_name},
 };

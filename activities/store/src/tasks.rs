@@ -2,11 +2,11 @@
 
 mod doubtful_writes;
 
+use abide_contract::{Sequel, TaskStep};
+use abide_dsl::graph;
 use abide_proto::{
-    contract::{Sequel, TaskStep},
     event::{CallName, EventKind},
     failure::Failure,
-    flow::graph,
     id::{CallId, Digest, QuestionId, RunId, TaskId},
     message::Part,
     question::{Action, Request},

@@ -1,11 +1,8 @@
 //! Reads where the variables of a run or a session came from.
 
-use abide_proto::{
-    document::{Document, Kind, Spec},
-    id::{RunId, SessionId},
-    plan::Pin,
-    value_origins::ValueOrigins,
-};
+use abide_documents::{Document, Kind, Spec};
+use abide_proto::id::{RunId, SessionId};
+use abide_rules::{plan::Pin, value_origins::ValueOrigins};
 use sqlx::types::Text;
 
 use crate::{Result, Store, from_json, sql};

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use abide_proto::{
     event::EventKind,
     id::{Digest, OperationId, RunId, SessionId},
-    plan::Pin,
     review::{Authorship, IgnoredFiles, Leaf},
     run::RunState,
     workspace::Artifact,
 };
+use abide_rules::plan::Pin;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 

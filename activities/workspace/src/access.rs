@@ -5,8 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use abide_documents::builtin::access::AccessRequest;
 use abide_executor::{Confinement, Network};
-use abide_proto::{builtin::access::AccessRequest, failure::Code, workspace::SECRET_FOLDERS};
+use abide_proto::{failure::Code, workspace::SECRET_FOLDERS};
 
 use crate::{Brief, Error, Grounds, Result, layout::Layout, tree::Tree};
 

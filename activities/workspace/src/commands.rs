@@ -2,13 +2,15 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
+use abide_documents::{
+    builtin::access::AccessRequest,
+    plugin::{DATA_VARIABLES, ROOT_VARIABLES, mount_point},
+};
 use abide_executor::{Confinement, Launch, Network, Process, confine::TOOLCHAIN_VARIABLES};
 use abide_proto::{
-    builtin::access::AccessRequest,
     id::{Digest, RunId},
     mask::Mask,
-    plugin::{DATA_VARIABLES, ROOT_VARIABLES, mount_point},
-    variables::Values,
+    placeholders::Values,
 };
 use abide_store::{Command, CommandState};
 use parking_lot::Mutex;

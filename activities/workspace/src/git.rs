@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
+use abide_documents::GitSource;
 use abide_executor::{Executor, Launch};
-use abide_proto::{document::GitSource, variables::Values};
+use abide_proto::placeholders::Values;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 

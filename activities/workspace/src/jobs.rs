@@ -2,15 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use abide_documents::{GitSource, builtin::access::AccessRequest};
 use abide_executor::Launch;
-use abide_proto::review::Author;
 use abide_proto::{
-    builtin::access::AccessRequest,
-    document::GitSource,
     failure::Code,
     id::{CallId, RunId},
     message::Part,
-    review::Changes,
+    review::{Author, Changes},
     workspace::Artifact,
 };
 use serde::{Deserialize, Serialize};

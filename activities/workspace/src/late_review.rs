@@ -9,14 +9,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use abide_proto::review::Author;
+use abide_documents::run_inputs::Setting;
 use abide_proto::{
     id::RunId,
     mask::Mask,
-    review::{Change, FileDecision, Leaf, SavedFile},
+    review::{Author, Change, FileDecision, Leaf, SavedFile},
     run::{Run, RunState},
     wording::short,
-    workspace::Setting,
 };
 use abide_store::{Snapshot, Store, StoredChanges};
 use tokio::time::{Instant, timeout_at};

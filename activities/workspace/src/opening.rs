@@ -7,18 +7,17 @@ use std::{
     sync::Arc,
 };
 
+use abide_documents::{plugin::mount_point, run_inputs::Setting};
 use abide_executor::Executor;
-use abide_proto::review::{Author, Authorship};
 use abide_proto::{
     failure::Code,
     id::{Digest, RunId, SessionId},
     mask::Mask,
-    plan::Pin,
-    plugin::mount_point,
-    review::Leaf,
-    variables::Values,
-    workspace::{INPUTS, Setting},
+    placeholders::Values,
+    review::{Author, Authorship, Leaf},
+    workspace::INPUTS,
 };
+use abide_rules::plan::Pin;
 use abide_store::{Shelf, Snapshot};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

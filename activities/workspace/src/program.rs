@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use abide_proto::{builtin::access::AccessRequest, mask::Mask, variables::Values};
+use abide_documents::builtin::access::AccessRequest;
+use abide_proto::{mask::Mask, placeholders::Values};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 

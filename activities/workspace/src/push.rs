@@ -2,12 +2,8 @@
 
 use std::os::unix::ffi::OsStringExt;
 
-use abide_proto::{
-    document::GitSource,
-    failure::Code,
-    mask::Mask,
-    workspace::{INPUTS, Setting},
-};
+use abide_documents::{GitSource, run_inputs::Setting};
+use abide_proto::{failure::Code, mask::Mask, workspace::INPUTS};
 
 use crate::{
     Disk, Error, Result, Workspace,

@@ -8,13 +8,13 @@ use std::{
     sync::Arc,
 };
 
+use abide_documents::run_inputs::{Entry, Origin, Setting};
 use abide_proto::{
     id::{CallId, RunId},
     mask::Mask,
-    plan::{Pin, Pinned},
     review::{Author, Changes, FileDecision, FileDecisions, RequestedDecision, Shared},
-    workspace::{Entry, Origin, Setting},
 };
+use abide_rules::plan::{Pin, Pinned};
 use abide_store::{Hosting, Keys, NewRun, Store, Tenure};
 
 use crate::{

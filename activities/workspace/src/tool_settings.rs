@@ -8,7 +8,7 @@ use std::{
 };
 
 use abide_executor::Confinement;
-use abide_proto::variables::Values;
+use abide_proto::placeholders::Values;
 use regex::Regex;
 
 use crate::cache::Cache;

@@ -2,16 +2,16 @@
 
 use std::sync::{Arc, LazyLock};
 
+use abide_contract::{CallProgress, Ending, Limits, Readiness, Sequel, Turn, TurnCall};
 use abide_dispatch::{Subject, assess, dispatch};
 use abide_proto::{
     catalog::Verdict,
-    contract::{CallProgress, Ending, Limits, Readiness, Sequel, Turn, TurnCall},
     failure::Code,
     id::{CallId, Digest, StepId},
-    plan::PlannedTool,
     run::{CallOutcome, RunState, Usage},
     tool::ToolDefinition,
 };
+use abide_rules::plan::PlannedTool;
 use abide_store::{Fate, Tenure};
 use abide_workflows::agent::{Command, Event};
 use serde_json::{Value, json};

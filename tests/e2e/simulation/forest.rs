@@ -3,14 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use abide_proto::{
-    contract::{
-        CallProgress, ChildStatus, ChildWaits, Ending, Lanes, Readiness, Report, Sequel, Spread, TaskProgress,
-        TaskStep, Turn, TurnCall,
-    },
-    flow::{Flow, List},
-    id::{RunId, TaskId, WaitId},
+use abide_contract::{
+    CallProgress, ChildStatus, ChildWaits, Ending, Lanes, Readiness, Report, Sequel, Spread, TaskProgress, TaskStep,
+    Turn, TurnCall,
 };
+use abide_dsl::{Flow, List};
+use abide_proto::id::{RunId, TaskId, WaitId};
 use abide_workflows::{
     News,
     children::{Propagation, Topic},

@@ -6,7 +6,8 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use abide_proto::{contract::Life, guard::Budget, run::Decision};
+use abide_contract::Life;
+use abide_proto::{guard::Budget, run::Decision};
 use abide_store::entry::Move;
 use abide_workflows::agent::{Command, Event, Machine};
 

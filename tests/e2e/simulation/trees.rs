@@ -2,11 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use abide_proto::{
-    contract::{CallProgress, Life, Limits, Readiness},
-    id::RunId,
-    run::RunState,
-};
+use abide_contract::{CallProgress, Life, Limits, Readiness};
+use abide_proto::{id::RunId, run::RunState};
 use abide_workflows::{News, agent, children::Topic, dsl};
 
 use super::forest::Forest;

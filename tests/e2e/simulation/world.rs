@@ -6,8 +6,8 @@ use std::{
     task::Poll,
 };
 
+use abide_contract::{Ending, Sequel};
 use abide_proto::{
-    contract::{Ending, Sequel},
     guard::{Budget, Level},
     id::{ApprovalId, CallId, WaitId},
     run::{CallOutcome, Decision, Usage},

@@ -1,7 +1,7 @@
 //! What WhatsApp and Slack say, and what a model asks to send there.
 
 use abide_channel::{Line, Rejection, Template, fill, pieces};
-use abide_proto::{channel::MOST_TEXT_CHARS, document::Provider};
+use abide_proto::channel::{MOST_TEXT_CHARS, Provider};
 use aws_lc_rs::hmac;
 use serde_json::{Value, from_value, json};
 

@@ -12,18 +12,16 @@ use std::{
     sync::LazyLock,
 };
 
+use abide_documents::{FrontMatter, builtin, recording::Recording, script::Script};
+use abide_dsl::{condition, duration, expression, request};
 use abide_llm::{Format, Model, Registry, Tokens};
 use abide_plugin::{Package, marketplace};
 use abide_proto::{
-    builtin, catalog, condition,
-    document::{self, FrontMatter},
-    flow::{duration, expression, request},
+    catalog,
     mask::Mask,
     operation::Receipt,
-    recording::Recording,
-    script::Script,
     tool::{ToolDefinition, model_facing_name},
-    variables, workspace,
+    workspace,
 };
 use abide_workspace::parsers;
 use serde_json::{Value, json};
@@ -52,10 +50,11 @@ fn inputs(bytes: &[u8]) -> Vec<String> {
 /// YAML and JSON, the walk along the schema, `mcpServers`, cron, the workflow compiler, and the diagnostics of all.
 fn documents(bytes: &[u8]) {
     for name in ["a.yaml", "a.json"] {
-        let reading = document::read(name, bytes);
+        let reading = abide_documents::read(name, bytes);
         assert!(reading.errors.iter().chain(&reading.warnings).all(|fault| fault.to_string().contains(name)));
     }
-    let _ = (document::read_as::<Script>("a.yaml", bytes), document::read_as::<Recording>("a.yaml", bytes));
+    let _ =
+        (abide_documents::read_as::<Script>("a.yaml", bytes), abide_documents::read_as::<Recording>("a.yaml", bytes));
 }
 
 /// As a zip, and as the files of one, each with its path on its first line.
@@ -109,8 +108,12 @@ fn json(bytes: &[u8]) {
 fn texts(bytes: &[u8]) {
     let given = inputs(bytes);
     let (text, other) = (&given[0], &given[given.len() - 1]);
-    let values = variables::placeholders(text).into_iter().map(|(name, _)| (name, other.clone())).collect();
-    let _ = (variables::expand(text, &values), abide_dispatch::policy::fill(text, "tool", &json!({"a": other})));
+    let values =
+        abide_proto::placeholders::placeholders(text).into_iter().map(|(name, _)| (name, other.clone())).collect();
+    let _ = (
+        abide_proto::placeholders::expand(text, &values),
+        abide_dispatch::policy::fill(text, "tool", &json!({"a": other})),
+    );
     let _ = (expression::whole(text), condition::check(text), duration::of_text(text), builtin::plain_words(text));
     let _ = (workspace::is_secret(text), marketplace::repository(text), request::expand(text, &json!({"a": other})));
     assert!(

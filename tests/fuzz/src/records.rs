@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use abide_proto::{
-    document::Collection,
+use abide_documents::{
+    Collection,
     records::{
         Record, key,
         query::{Filter, Op},

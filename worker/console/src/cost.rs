@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use abide_api::{GetSpendingRequest, from_json};
 use abide_proto::{
-    api::{GetSpendingRequest, from_json},
     run::Spending,
     wording::{count, line},
 };

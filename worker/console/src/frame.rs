@@ -1,9 +1,7 @@
 //! What is around every page.
 
-use abide_proto::{
-    api::{GetStatusRequest, ListInboxRequest},
-    wording::line,
-};
+use abide_api::{GetStatusRequest, ListInboxRequest};
+use abide_proto::wording::line;
 use maud::{DOCTYPE, Markup, html};
 
 use crate::{

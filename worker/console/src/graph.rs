@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use abide_proto::{
-    flow::{
-        Flow,
-        graph::{Lane, Task},
-    },
-    wording::{excerpt, line},
+use abide_dsl::{
+    Flow,
+    graph::{Lane, Task},
 };
+use abide_proto::wording::{excerpt, line};
 use maud::{Markup, html};
 
 use crate::parts::{number, tone};

@@ -1,10 +1,8 @@
 //! The plugins that are installed, and what each has brought.
 
-use abide_proto::{
-    api::{GetPluginsRequest, from_json},
-    plugin::Report,
-    wording::{count, line, text},
-};
+use abide_api::{GetPluginsRequest, from_json};
+use abide_documents::plugin::Report;
+use abide_proto::wording::{count, line, text};
 use axum::extract::Query;
 use maud::{Markup, html};
 

@@ -1,6 +1,7 @@
 //! Why a page or an action has failed. The script takes an action's reason out of the same page.
 
-use abide_proto::{api::Unintelligible, wording::text};
+use abide_api::Unintelligible;
+use abide_proto::wording::text;
 use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},

@@ -1,11 +1,13 @@
 //! One run: how it stands, and its controls.
 
+use abide_api as api;
+use abide_api::from_json;
+use abide_dsl::graph::Task;
 use abide_proto::{
     access::Permission,
-    api::{self, from_json},
-    flow::graph::Task,
     run::{Branch, Run, RunKind, RunState},
-    wording::{self, line, short, text},
+    wording,
+    wording::{line, short, text},
 };
 use axum::{
     Form,

@@ -1,10 +1,11 @@
 //! The list of runs.
 
+use abide_api::ListRunsRequest;
 use abide_proto::{
-    api::ListRunsRequest,
     id::RunId,
     run::{Run, RunKind, RunState},
-    wording::{self, length},
+    wording,
+    wording::length,
 };
 use axum::extract::Query;
 use maud::{Markup, html};

@@ -1,7 +1,7 @@
 //! MCP servers, with the verdict on each tool.
 
+use abide_api::{ListServersRequest, from_json};
 use abide_proto::{
-    api::{ListServersRequest, from_json},
     catalog::KnownServer,
     wording::{count, excerpt, line, text, why_it_asks},
 };

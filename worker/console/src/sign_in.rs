@@ -1,9 +1,7 @@
 //! Signing in, by a link or with a token, and out.
 
-use abide_proto::{
-    api::{CreateSignInRequest, EndSignInRequest, RedeemSignInRequest},
-    id::RunId,
-};
+use abide_api::{CreateSignInRequest, EndSignInRequest, RedeemSignInRequest};
+use abide_proto::id::RunId;
 use axum::{
     Form,
     extract::{Query, State},

@@ -2,8 +2,8 @@
 
 use std::{convert::Infallible, time::Duration};
 
+use abide_api::{WatchRunRequest, from_json, watch_run_response::Update};
 use abide_proto::{
-    api::{WatchRunRequest, from_json, watch_run_response::Update},
     event::{Delta, Event, EventKind, View},
     id::RunId,
 };

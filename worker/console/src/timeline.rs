@@ -1,13 +1,14 @@
 //! A run's events, a page at a time.
 
+use abide_api::{WatchRunRequest, from_json, watch_run_response::Update};
+use abide_dsl::problem::Problem;
 use abide_proto::{
-    api::{WatchRunRequest, from_json, watch_run_response::Update},
     event::{CallName, Event, EventKind, TaskName, View},
-    flow::problem::Problem,
     id::RunId,
     question::Action,
     run::{CallOutcome, Decision},
-    wording::{self, asker, count, excerpt, file_name, length, line, short, text},
+    wording,
+    wording::{asker, count, excerpt, file_name, length, line, short, text},
 };
 use axum::extract::Path;
 use maud::{Markup, html};

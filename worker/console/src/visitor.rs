@@ -2,10 +2,10 @@
 //!
 //! The console sets no cookie, because a browser would send it to every other port of the same host.
 
-use abide_proto::{
-    access::Permission,
-    api::{Bearer, GetSignInRequest, GetSignInResponse, MAX_MESSAGE_BYTES, abide_service_client::AbideServiceClient},
+use abide_api::{
+    Bearer, GetSignInRequest, GetSignInResponse, MAX_MESSAGE_BYTES, abide_service_client::AbideServiceClient,
 };
+use abide_proto::access::Permission;
 use axum::{
     extract::FromRequestParts,
     http::{StatusCode, request::Parts},

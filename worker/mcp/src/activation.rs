@@ -2,10 +2,8 @@
 
 use std::{collections::BTreeMap, fs, io::Write, path::Path, sync::Arc, time::Duration};
 
-use abide_proto::{
-    api::KeepPresenceRequest,
-    peer::{Party, Proof, Rebuff, Why, signing::Signer},
-};
+use abide_api::KeepPresenceRequest;
+use abide_peers::{Party, Proof, Rebuff, Why, signing::Signer};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
@@ -120,7 +118,7 @@ impl Attempt {
             Phase::Presence => {
                 let (api, request) = self.presence();
                 let opened = api.expect("the phase before has got it").keep_presence(request).await;
-                let opened = opened.map_err(Rebuff::from).map_err(|Rebuff { why, message }| match why {
+                let opened = opened.map_err(abide_api::peer_error).map_err(|Rebuff { why, message }| match why {
                     Why::BadSignature => Cause::IdentityProofFailed.because(message),
                     _ => Cause::SessionOpenFailed.because(message),
                 })?;

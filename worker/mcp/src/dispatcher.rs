@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use abide_proto::peer::{Blockage, News};
+use abide_peers::{Blockage, News};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -110,7 +110,7 @@ impl Dispatcher {
 
 #[cfg(test)]
 mod tests {
-    use abide_proto::peer::Peer;
+    use abide_peers::Peer;
     use strum::VariantArray;
 
     use super::{Topic::*, *};

@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use abide_proto::peer::signing::Signer;
+use abide_peers::signing::Signer;
 use base64::{Engine, prelude::BASE64_STANDARD};
 
 use crate::identity::{Cause, Fault};

@@ -17,10 +17,8 @@ use std::{
     time::Duration,
 };
 
-use abide_proto::{
-    api::{Bearer, abide_service_client::AbideServiceClient},
-    variables::Values,
-};
+use abide_api::{Bearer, abide_service_client::AbideServiceClient};
+use abide_proto::placeholders::Values;
 use rmcp::{
     Peer, RoleServer, ServiceExt,
     model::{CustomNotification, ServerNotification},

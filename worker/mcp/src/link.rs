@@ -2,10 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use abide_proto::{
-    api::{AskAsPeerRequest, KeepPresenceRequest, is_lost_connection, to_json},
-    peer::{Ask, Exchange, HEARTBEAT, News, Party, Rebuff, Why},
-};
+use abide_api::{AskAsPeerRequest, KeepPresenceRequest, is_lost_connection, to_json};
+use abide_peers::{Ask, Exchange, HEARTBEAT, News, Party, Rebuff, Why};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -69,7 +67,7 @@ impl Exchange for Line<'_> {
             {
                 Ok(answer) => break answer.into_inner().answer_json,
                 Err(status) if is_lost_connection(&status) && Instant::now() < self.deadline => was_interrupted = true,
-                Err(status) => return Ok(Err(status.into())),
+                Err(status) => return Ok(Err(abide_api::peer_error(status))),
             }
             sleep(RECONNECT_PAUSE).await;
         };

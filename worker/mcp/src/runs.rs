@@ -1,8 +1,11 @@
 //! The tools for runs and approvals. Each is a call of the API, with the client's token.
 
+use abide_api as api;
+use abide_api::{Unintelligible, from_json};
+use abide_peers::{
+    Ask, Exchange, LONGEST_CLIENT_WAIT, Rebuff, Why, definition, page_properties, wait_in, wait_property,
+};
 use abide_proto::{
-    api::{self, Unintelligible, from_json},
-    peer::{Ask, Exchange, LONGEST_CLIENT_WAIT, Rebuff, Why, definition, page_properties, wait_in, wait_property},
     run::{Approval, Run, RunState, Waiting},
     tool::ToolDefinition,
 };
@@ -117,7 +120,7 @@ impl RunTool {
                         json!({"id": id, "session": session, "agent": agent, "state": state, "reason": reason, "created_at": created_at}),
                     )
                 };
-                let runs = link.api().await?.list_runs(request).await?.into_inner().runs;
+                let runs = link.api().await?.list_runs(request).await.map_err(abide_api::peer_error)?.into_inner().runs;
                 Ok(json!({"runs": runs.into_iter().map(brief).collect::<Result<Value, Rebuff>>()?}))
             }
             Self::RunControl => {
@@ -127,12 +130,12 @@ impl RunTool {
                     command: text("command"),
                     message: text("message"),
                 };
-                shown(link.api().await?.control_run(request).await?.into_inner().run)
+                shown(link.api().await?.control_run(request).await.map_err(abide_api::peer_error)?.into_inner().run)
             }
             Self::ApprovalsList => {
                 let request =
                     api::ListInboxRequest { org, offset: number("offset").unwrap_or(0), limit: Some(MOST_WAITS) };
-                let inbox = link.api().await?.list_inbox(request).await?.into_inner();
+                let inbox = link.api().await?.list_inbox(request).await.map_err(abide_api::peer_error)?.into_inner();
                 let (total, mut waiting) = (inbox.total, json!(Waiting::try_from(inbox).map_err(unknown)?));
                 waiting["total"] = total.into();
                 Ok(waiting)
@@ -140,7 +143,15 @@ impl RunTool {
             Self::ApprovalDecide => {
                 let (approval, decision, comment) = (text("approval"), text("decision"), given("comment"));
                 let request = api::DecideRequest { org, approval, decision, comment, ..Default::default() };
-                let decided = link.api().await?.decide(request).await?.into_inner().approval.unwrap_or_default();
+                let decided = link
+                    .api()
+                    .await?
+                    .decide(request)
+                    .await
+                    .map_err(abide_api::peer_error)?
+                    .into_inner()
+                    .approval
+                    .unwrap_or_default();
                 Ok(json!({"decision": text("decision"), "approval": Approval::try_from(decided).map_err(unknown)?}))
             }
         }
@@ -152,7 +163,9 @@ pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result
     let given = |key: &str| arguments[key].as_str().map(str::to_owned);
     let (mut api, org, agent) = (link.api().await?, link.party.org.clone(), given("agent").unwrap_or_default());
     let declared = api::ListVariablesRequest { org: org.clone(), kind: "Agent".into(), name: agent.clone() };
-    let ambient = link.surroundings.ambient(api.list_variables(declared).await?.into_inner().names);
+    let ambient = link
+        .surroundings
+        .ambient(api.list_variables(declared).await.map_err(abide_api::peer_error)?.into_inner().names);
     let environments = serde_json::from_value(arguments["environments"].clone()).unwrap_or_default();
     let entry = |folder| api::WorkspaceEntry {
         origin: Some(api::workspace_entry::Origin::Folder(folder)),
@@ -170,7 +183,10 @@ pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result
         workspace: given("workspace").map(entry).into_iter().collect(),
         ..Default::default()
     };
-    let run = Run::try_from(api.start_run(request).await?.into_inner().run.unwrap_or_default()).map_err(unknown)?;
+    let run = Run::try_from(
+        api.start_run(request).await.map_err(abide_api::peer_error)?.into_inner().run.unwrap_or_default(),
+    )
+    .map_err(unknown)?;
     Ok(json!({"session": run.session, "run": run.id, "state": run.state}))
 }
 
@@ -178,7 +194,7 @@ async fn agents(link: &Link) -> Result<Value, Rebuff> {
     let (mut api, mut all) = (link.api().await?, Vec::new());
     for kind in ["agent", "workflow"] {
         let request = api::GetResourcesRequest { org: link.party.org.clone(), kind: kind.into(), name: None };
-        for document in api.get_resources(request).await?.into_inner().documents_json {
+        for document in api.get_resources(request).await.map_err(abide_api::peer_error)?.into_inner().documents_json {
             let document: Value = from_json(document).map_err(unknown)?;
             let about = document["spec"].get("description").unwrap_or(&document["spec"]["document"]["summary"]);
             all.push(json!({"name": document["metadata"]["slug"], "kind": kind, "description": about}));

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use abide_proto::{
-    peer::{self, LONGEST_CLIENT_WAIT, PeerTool, Rebuff, Why, definition},
-    schema::violations,
-    tool::ToolDefinition,
-};
+use abide_peers::{LONGEST_CLIENT_WAIT, PeerTool, Rebuff, Why, definition};
+use abide_proto::tool::ToolDefinition;
+use abide_schema::violations;
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
@@ -127,7 +125,7 @@ impl Server {
             (Ok(tool), _) => tool.call(link, arguments).await,
             (_, Ok(PeerTool::SessionCreate)) => runs::start(link, arguments, Some("Agent")).await,
             (_, Ok(tool)) => {
-                peer::call(
+                abide_peers::call(
                     &link.line(tool.wait(arguments, LONGEST_CLIENT_WAIT)),
                     &link.party,
                     (tool, arguments),

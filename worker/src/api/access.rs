@@ -5,13 +5,13 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use abide_api::*;
+use abide_documents::DEFAULT_ORG;
+use abide_peers::Ask;
 use abide_proto::{
-    access::Permission::{self, *},
-    api::*,
-    document::DEFAULT_ORG,
+    access::{Permission, Permission::*},
     id::RunId,
     message::clip,
-    peer::Ask,
 };
 use abide_store::{Pass, SignIn, Store};
 use abide_telemetry::{Span, metrics::API_CALLS};

@@ -2,7 +2,8 @@
 
 use std::{sync::OnceLock, time::Duration};
 
-use abide_proto::{access::Sweepings, api::*};
+use abide_api::*;
+use abide_proto::access::Sweepings;
 use abide_store::{Grant, Sweep};
 use tonic::Status;
 

@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use abide_api::{Applied, ApplyRequest, ApplyResponse};
+use abide_documents::{
+    API_VERSION, Diagnostic, Document, Kind, Located, Severity, Spec, default_skills,
+    plugin::RESERVED_LABELS,
+    variables::{Providers, Variables, missing},
+};
 use abide_proto::{
     access::Permission,
-    api::{Applied, ApplyRequest, ApplyResponse},
-    document::{
-        self, API_VERSION, Diagnostic, Document, Kind, Located, Severity, Spec, default_skills, did_you_mean, slugify,
-    },
     id::Digest,
-    plugin::RESERVED_LABELS,
-    variables::{Providers, Values, Variables, missing},
+    names::{did_you_mean, slugify},
+    placeholders::Values,
     workspace::is_secret,
 };
 use abide_store::{Resource, Store};
@@ -22,7 +24,8 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
     let (store, bearer, org) = (&api.store, &api.bearer, request.org.as_str());
     let (mut documents, mut folders, mut diagnostics) = (Vec::new(), Vec::new(), Vec::new());
     let mut warnings = Vec::new();
-    let files = request.files.iter().map(|file| (document::read(&file.name, &file.content), file.folder.as_str()));
+    let files =
+        request.files.iter().map(|file| (abide_documents::read(&file.name, &file.content), file.folder.as_str()));
     // A skill has no path that could be relative, so it is the same from whichever folder it comes.
     for (reading, folder) in files.chain(request.skills.iter().map(|skill| (skill.read(), ""))) {
         folders.extend(reading.documents.iter().map(|_| folder.to_owned()));
@@ -30,7 +33,7 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
         diagnostics.extend(reading.errors);
         warnings.extend(reading.warnings);
     }
-    diagnostics.extend(document::duplicates(&documents, org));
+    diagnostics.extend(abide_documents::duplicates(&documents, org));
     for Document { metadata, .. } in documents.iter().map(|located| &located.document) {
         bearer.require_org(metadata.org.as_deref().unwrap_or(org))?;
         if let Some(label) = metadata.labels.keys().find(|label| label.starts_with(RESERVED_LABELS)) {

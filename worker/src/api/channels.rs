@@ -2,11 +2,12 @@
 
 use abide_activities::Order;
 use abide_channel::{Line, Message};
+use abide_documents::{Diagnostic, Kind, Located, Severity, Spec, WorkspaceSpec};
 use abide_proto::{
     caller::Caller,
-    channel::{Address, senders::Contact},
-    document::{Diagnostic, Kind, Located, Provider, Severity, Spec, WorkspaceSpec},
+    channel::{Address, Provider},
 };
+use abide_rules::senders::Contact;
 use abide_store::{Arrival, Channel, Error, NewRun, WINDOW};
 use jiff::Timestamp;
 use tonic::Status;

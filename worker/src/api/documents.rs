@@ -5,13 +5,17 @@ use std::{
     sync::Arc,
 };
 
-use abide_proto::{
-    api,
-    document::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Spec, WorkflowSpec, did_you_mean, slugify},
-    plan::{Pin, Pinned, PinnedWorkflow},
-    variables::{DESCENDANTS, Declarations, PROVIDER_ADDRESSES, Values, Variables},
-    workspace::Setting,
+use abide_api as api;
+use abide_documents::{
+    AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Spec, WorkflowSpec,
+    run_inputs::Setting,
+    variables::{DESCENDANTS, Declarations, PROVIDER_ADDRESSES, Variables},
 };
+use abide_proto::{
+    names::{did_you_mean, slugify},
+    placeholders::Values,
+};
+use abide_rules::plan::{Pin, Pinned, PinnedWorkflow};
 use abide_store::{Resource, Store, Target};
 use tonic::Status;
 
@@ -263,7 +267,7 @@ fn pinned<Spec: Clone>(resource: &Resource, spec: &Spec) -> Pinned<Spec> {
         version: resource.version,
         origin: resource.origin.clone(),
         package: resource.document.package(),
-        plugin: resource.document.metadata.labels.get(abide_proto::plugin::PLUGIN_LABEL).cloned(),
+        plugin: resource.document.metadata.labels.get(abide_documents::plugin::PLUGIN_LABEL).cloned(),
         spec: spec.clone(),
     }
 }

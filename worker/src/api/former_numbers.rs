@@ -3,10 +3,9 @@
 //! A number belongs for good to its first sender. Whoever adds it later probably means its next owner, and would give
 //! the access to the earlier one. An entry that is stored already keeps meaning the person for whom it was written.
 
-use abide_proto::{
-    channel::senders::{SenderDirectory, is_phone_number},
-    document::{Diagnostic, Located, Provider, Severity, Spec},
-};
+use abide_documents::{Diagnostic, Located, Severity, Spec};
+use abide_proto::channel::{Provider, is_phone_number};
+use abide_rules::senders::SenderDirectory;
 use abide_store::Store;
 
 use super::Result;

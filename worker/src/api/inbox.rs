@@ -1,8 +1,8 @@
 //! What waits for a person, and their decisions, answers and events.
 
+use abide_api::{AnswerRequest, DecideRequest, ListInboxRequest, ListInboxResponse, SendEventRequest};
 use abide_dispatch::Evaluator;
 use abide_proto::{
-    api::{AnswerRequest, DecideRequest, ListInboxRequest, ListInboxResponse, SendEventRequest},
     harness::Leave,
     id::RunId,
     mask::Mask,

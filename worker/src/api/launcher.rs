@@ -1,11 +1,8 @@
 //! Prepares the runs that a workflow or a schedule asks for, by the rules that hold for a person's.
 
 use abide_activities::{Launcher, Order};
-use abide_proto::{
-    api,
-    document::{ApprovalMode, Spec},
-    workspace::Origin,
-};
+use abide_api as api;
+use abide_documents::{ApprovalMode, Spec, run_inputs::Origin};
 use abide_store::{NewRun, Resource};
 use tonic::{Code, Status};
 

@@ -25,13 +25,9 @@ mod watch;
 
 use std::{str::FromStr, sync::Arc};
 
-use abide_proto::{
-    access::Permission,
-    api::GetStatusResponse,
-    caller::Caller,
-    document::{Kind, Notify},
-    variables,
-};
+use abide_api::GetStatusResponse;
+use abide_documents::{Kind, Notify, variables};
+use abide_proto::{access::Permission, caller::Caller};
 use abide_store::Store;
 pub use access::{Bearer, Gate};
 use tokio_util::sync::CancellationToken;
@@ -98,7 +94,7 @@ fn status(error: abide_store::Error) -> Status {
     match error {
         abide_store::Error::NotFound(message) => Status::not_found(message),
         abide_store::Error::Refused(message) => Status::failed_precondition(message),
-        abide_store::Error::Rebuffed(rebuff) => rebuff.into(),
+        abide_store::Error::Rebuffed(rebuff) => abide_api::status_of_peer_error(rebuff),
         passing if passing.is_passing() => Status::unavailable(passing.to_string()),
         other => Status::internal(other.to_string()),
     }

@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use abide_activities::Client;
-use abide_proto::{
-    access::Permission,
-    api::{AskAsPeerRequest, AskAsPeerResponse, KeepPresenceRequest, KeepPresenceResponse},
-    peer::{Ask, LONGEST_CLIENT_WAIT, Proof, Why, check_name, signing::Signed},
-};
+use abide_api::{AskAsPeerRequest, AskAsPeerResponse, KeepPresenceRequest, KeepPresenceResponse};
+use abide_peers::{Ask, LONGEST_CLIENT_WAIT, Proof, Why, check_name, signing::Signed};
+use abide_proto::access::Permission;
 use tonic::Status;
 
 use super::{Api, Result};

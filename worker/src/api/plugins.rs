@@ -1,10 +1,10 @@
 //! Pushes and rollbacks, which are handed to their workflow.
 
+use abide_api::{AwaitPushRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source};
+use abide_documents::plugin::{Options, Permissions, Report};
 use abide_proto::{
     access::Permission,
-    api::{AwaitPushRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source},
     id::{Digest, PushId},
-    plugin::{Options, Permissions, Report},
 };
 use abide_store::{Origin, Push};
 use tonic::Status;

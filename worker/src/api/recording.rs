@@ -1,13 +1,15 @@
 //! Makes a recording of a run from its log, and tests an agent against one.
 
+use abide_api::{TestAgentRequest, TestAgentResponse};
+use abide_documents::{
+    Kind,
+    recording::{RecordedCall, RecordedReply, RecordedTool, Recording},
+};
 use abide_proto::{
-    api::{TestAgentRequest, TestAgentResponse},
     catalog::Verdict,
-    document::Kind,
     event::{CallName, EventKind},
     id::RunId,
     message::clip,
-    recording::{RecordedCall, RecordedReply, RecordedTool, Recording},
     run::CallOutcome,
     tool::model_facing_name,
 };
@@ -33,9 +35,7 @@ impl Api {
                 let text = event.text.clone().unwrap_or_default();
                 match &event.kind {
                     EventKind::Steered { .. } | EventKind::Notice => told.push(text),
-                    EventKind::PeerMessage { from, id, .. } => {
-                        told.push(abide_proto::peer::worded(from, id, Some(&text)))
-                    }
+                    EventKind::PeerMessage { from, id, .. } => told.push(abide_peers::worded(from, id, Some(&text))),
                     EventKind::AssistantMessage { .. } => {
                         replies.push(RecordedReply { told: std::mem::take(&mut told), text, calls: Vec::new() })
                     }

@@ -1,12 +1,10 @@
 //! A datastore's records, for whoever may write its rules. No grant limits them.
 
-use abide_proto::{
-    api::{
-        ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, ListRecordsResponse,
-        list_collections_response::Collection, to_json,
-    },
-    document::Kind,
+use abide_api::{
+    ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, ListRecordsResponse,
+    list_collections_response::Collection, to_json,
 };
+use abide_documents::Kind;
 use abide_store::Datastore;
 use tonic::Status;
 

@@ -1,13 +1,12 @@
 //! Prepares a person's recovery of a run. The store decides what the run takes from it.
 
+use abide_api::RecoverRunRequest;
+use abide_documents::{ApprovalMode, Kind, run_inputs::Setting};
 use abide_proto::{
     access::Permission,
-    api::RecoverRunRequest,
-    document::{ApprovalMode, Kind},
     id::{RunId, SessionId},
-    plan::Pin,
-    workspace::Setting,
 };
+use abide_rules::plan::Pin;
 use abide_store::Recovery;
 use tonic::Status;
 

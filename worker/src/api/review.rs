@@ -7,11 +7,11 @@ use std::{
     io::Seek,
 };
 
+use abide_api::{
+    DecideReviewRequest, GetArtifactRequest, GetArtifactResponse, GetPatchRequest, GetPatchResponse, GetReviewRequest,
+    GetReviewResponse, get_review_response::Part, to_json,
+};
 use abide_proto::{
-    api::{
-        DecideReviewRequest, GetArtifactRequest, GetArtifactResponse, GetPatchRequest, GetPatchResponse,
-        GetReviewRequest, GetReviewResponse, get_review_response::Part, to_json,
-    },
     id::RunId,
     review::{
         Change, ChangeSet, Changes, FileDecision, FileDecisions, Leaf, RequestedDecision, ReviewState, ShownChange,

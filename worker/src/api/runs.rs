@@ -1,10 +1,7 @@
 //! Lists runs, and controls one.
 
-use abide_proto::{
-    api::{ControlRunRequest, GetHistoryRequest, GetHistoryResponse, ListRunsRequest, Run},
-    id::RunId,
-    run::RunState,
-};
+use abide_api::{ControlRunRequest, GetHistoryRequest, GetHistoryResponse, ListRunsRequest, Run};
+use abide_proto::{id::RunId, run::RunState};
 use abide_store::{Error, RunFilter};
 use futures::{StreamExt, stream::BoxStream};
 use tonic::Status;

@@ -1,12 +1,9 @@
 //! Schedules: how they stand, and what a person can do to one.
 
 use abide_activities::Order;
-use abide_proto::{
-    api::ControlScheduleRequest,
-    document::{Kind, ScheduleSpec},
-    id::RunId,
-    run::Timetable,
-};
+use abide_api::ControlScheduleRequest;
+use abide_documents::{Kind, ScheduleSpec};
+use abide_proto::{id::RunId, run::Timetable};
 use abide_store::{NewRun, Resource};
 use tonic::Status;
 
@@ -92,7 +89,7 @@ fn when(spec: &ScheduleSpec) -> String {
     match (&spec.cron, &spec.every) {
         (Some(cron), _) => format!("{cron} {}", spec.timezone.as_deref().unwrap_or("UTC")),
         (None, every) => {
-            let millis = every.as_ref().and_then(|every| abide_proto::flow::duration::millis(every).ok());
+            let millis = every.as_ref().and_then(|every| abide_dsl::duration::millis(every).ok());
             format!("every {:#}", jiff::SignedDuration::from_millis(millis.unwrap_or_default()))
         }
     }

@@ -2,22 +2,20 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use abide_api::{
+    BeginLoginRequest, BeginLoginResponse, ConnectServerRequest, FinishLoginRequest, Values,
+    connect_server_response::Outcome,
+};
 use abide_dispatch::policy;
+use abide_documents::{Kind, McpServerSpec, Spec, plugin::Listed, variables::Variables};
 use abide_mcp::{Login, Server};
 use abide_proto::{
-    api::{
-        BeginLoginRequest, BeginLoginResponse, ConnectServerRequest, FinishLoginRequest, Values,
-        connect_server_response::Outcome,
-    },
     caller::Caller,
     catalog::{Change, KnownServer},
-    document::{Kind, McpServerSpec, Spec},
     mask::Mask,
-    plan::{Pinned, PlannedTool},
-    plugin::Listed,
     tool::ToolDefinition,
-    variables::Variables,
 };
+use abide_rules::plan::{Pinned, PlannedTool};
 use abide_store::{ConnectRequest, ServerKey};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep};
@@ -61,7 +59,7 @@ impl Api {
         let (server, variables) = self.server(&org, &request.server, request.values).await?;
         let id = self.store.create_connect(&ConnectRequest { org, server, variables, model: request.model }).await?;
         Ok(match self.outcome(|| self.store.connect_outcome(id)).await? {
-            Ok(report) => Outcome::ReportJson(abide_proto::api::to_json(&report)),
+            Ok(report) => Outcome::ReportJson(abide_api::to_json(&report)),
             Err(failure) => Outcome::Failure(failure.into()),
         })
     }

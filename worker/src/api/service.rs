@@ -1,6 +1,6 @@
 //! Each RPC, as tonic calls it. In each, the request's `org` has been filled in and checked.
 
-use abide_proto::api::{abide_service_server::AbideService, *};
+use abide_api::{abide_service_server::AbideService, *};
 use futures::stream::BoxStream;
 use tonic::{Request, Response, Status};
 

@@ -2,14 +2,19 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use abide_proto::{
-    api::{NamedFile, StartRunRequest, WorkspaceEntry, workspace_entry},
+use abide_api::{NamedFile, StartRunRequest, WorkspaceEntry, workspace_entry};
+use abide_documents::{
+    AgentSpec, EntrySpec, GitSource, Kind, Reference, SkillSpec, Spec,
     builtin::Builtin,
-    document::{AgentSpec, EntrySpec, GitSource, Kind, Reference, SkillSpec, Spec, default_skills, slugify},
-    id::Digest,
-    plan::{Pin, Pinned},
-    workspace::{Artifact, Entry, MAX_ATTACHMENT_BYTES, Origin, Setting, is_file_name, is_secret},
+    default_skills,
+    run_inputs::{Entry, Origin, Setting},
 };
+use abide_proto::{
+    id::Digest,
+    names::slugify,
+    workspace::{Artifact, MAX_ATTACHMENT_BYTES, is_file_name, is_secret},
+};
+use abide_rules::plan::{Pin, Pinned};
 use tonic::Status;
 
 use super::{Api, Result};

@@ -1,9 +1,7 @@
 //! Signs browsers in to the console.
 
-use abide_proto::{
-    access::Permission,
-    api::{CreateSignInRequest, GetSignInResponse, RedeemSignInResponse},
-};
+use abide_api::{CreateSignInRequest, GetSignInResponse, RedeemSignInResponse};
+use abide_proto::access::Permission;
 use abide_store::{SIGN_IN_LIFETIME, SignIn};
 use tonic::Status;
 

@@ -1,17 +1,16 @@
 //! Starts a run: in a new session, in one that goes on, or as a fork.
 
+use abide_api as api;
+use abide_api::StartRunRequest;
+use abide_documents::{ApprovalMode, Kind, run_inputs::Setting, variables::Variables};
 use abide_proto::{
     access::Permission,
-    api::{self, StartRunRequest},
     caller::Caller,
-    document::{ApprovalMode, Kind, slugify},
     id::{Digest, RunId},
     message::{Part, Role, clip, text_of},
-    plan::Pin,
-    value_origins::ValueOrigins,
-    variables::Variables,
-    workspace::Setting,
+    names::slugify,
 };
+use abide_rules::{plan::Pin, value_origins::ValueOrigins};
 use abide_store::{Error, Fork, NewRun};
 use prost::Message;
 use serde_json::{Value, json};

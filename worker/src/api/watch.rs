@@ -2,10 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use abide_proto::{
-    api::{WatchRunRequest, WatchRunResponse, watch_run_response::Update},
-    event::View,
-};
+use abide_api::{WatchRunRequest, WatchRunResponse, watch_run_response::Update};
+use abide_proto::event::View;
 use abide_store::{EVENTS_A_PAGE, Pulse};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::Status;

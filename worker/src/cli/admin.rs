@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use abide_proto::{
-    access::{AuditEntry, Permission, Sweepings, Token},
-    api::*,
-};
+use abide_api::*;
+use abide_proto::access::{AuditEntry, Permission, Sweepings, Token};
 use anyhow::Result;
 use clap::{Args, Subcommand, builder::PossibleValuesParser};
 use serde_json::json;
@@ -57,7 +55,7 @@ pub struct GcArgs {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    abide_proto::flow::duration::of_text(text).ok_or("give a time such as 90s, 12h or 30d")
+    abide_dsl::duration::of_text(text).ok_or("give a time such as 90s, 12h or 30d")
 }
 
 /// An operator who means a service's worker would otherwise not notice that this is another.

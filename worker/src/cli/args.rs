@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use abide_proto::{document::Kind, event::View, run::RunState};
+use abide_documents::Kind;
+use abide_proto::{event::View, run::RunState};
 use clap::{
     Args, Parser, Subcommand,
     builder::{PossibleValuesParser, TypedValueParser},

@@ -1,10 +1,8 @@
 //! `abide connect`.
 
-use abide_proto::{
-    api::{ConnectServerRequest, connect_server_response::Outcome},
-    catalog::{Change, Report, ReportedTool},
-    document::Kind,
-};
+use abide_api::{ConnectServerRequest, connect_server_response::Outcome};
+use abide_documents::Kind;
+use abide_proto::catalog::{Change, Report, ReportedTool};
 use anyhow::{Context, Result};
 use serde_json::json;
 

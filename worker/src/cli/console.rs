@@ -1,6 +1,6 @@
 //! `abide console`.
 
-use abide_proto::api::CreateSignInRequest;
+use abide_api::CreateSignInRequest;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use url::Url;

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use abide_proto::{
-    api::{ControlRunRequest, SendEventRequest, from_json},
-    run::{Run, RunState},
-};
+use abide_api::{ControlRunRequest, SendEventRequest, from_json};
+use abide_proto::run::{Run, RunState};
 use anyhow::Result;
 use serde_json::Value;
 use tokio::time::timeout;

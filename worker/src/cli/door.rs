@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-pub use abide_proto::api::is_lost_connection;
-use abide_proto::{
-    api::{Bearer, GetStatusRequest, GetStatusResponse, MAX_MESSAGE_BYTES, abide_service_client::AbideServiceClient},
-    failure::root_cause,
-    variables::Values,
+pub use abide_api::is_lost_connection;
+use abide_api::{
+    Bearer, GetStatusRequest, GetStatusResponse, MAX_MESSAGE_BYTES, abide_service_client::AbideServiceClient,
 };
+use abide_proto::{failure::root_cause, placeholders::Values};
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{

@@ -4,8 +4,8 @@ mod overwritten;
 
 use std::{fs, io::Write, os::unix::fs::PermissionsExt, path::Path};
 
+use abide_api::GetArtifactRequest;
 use abide_proto::{
-    api::GetArtifactRequest,
     id::Hashing,
     workspace::{Artifact, is_file_name},
 };

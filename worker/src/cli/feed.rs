@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use abide_api::{WatchRunRequest, WatchRunResponse, watch_run_response};
 use abide_proto::{
-    api::{WatchRunRequest, WatchRunResponse, watch_run_response},
     event::{Delta, Event, View},
     run::Run,
 };

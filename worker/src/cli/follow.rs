@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use abide_api::{AnswerRequest, ResolveOperationRequest};
 use abide_proto::{
-    api::{AnswerRequest, ResolveOperationRequest},
     event::View,
     id::WaitId,
     run::{Run, RunKind, RunState},

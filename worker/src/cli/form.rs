@@ -4,8 +4,8 @@ pub use abide_proto::form::{fields, value};
 use abide_proto::{
     form::{choices, is_required},
     json::plain,
-    schema::{is_cheap_to_check, violations},
 };
+use abide_schema::{is_cheap_to_check, violations};
 use serde_json::Value;
 
 use super::output::line;

@@ -1,8 +1,8 @@
 //! `abide inbox`, the decisions, and `abide answer`.
 
+use abide_api::{AnswerRequest, DecideRequest, GetQuestionRequest, ListInboxRequest};
+use abide_documents::builtin::lease_scope;
 use abide_proto::{
-    api::{AnswerRequest, DecideRequest, GetQuestionRequest, ListInboxRequest},
-    builtin::lease_scope,
     question::{Action, Question, Request},
     run::{Approval, Decision, Waiting},
 };

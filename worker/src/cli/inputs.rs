@@ -6,11 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use abide_proto::{
-    api::{NamedFile, WorkspaceEntry, apply_request::Skill, workspace_entry::Origin},
-    document::{MAX_SKILL_BYTES, MAX_SKILL_FILES, SKILL_FILE},
-    workspace::{MAX_ATTACHMENT_BYTES, is_file_name},
-};
+use abide_api::{NamedFile, WorkspaceEntry, apply_request::Skill, workspace_entry::Origin};
+use abide_documents::{MAX_SKILL_BYTES, MAX_SKILL_FILES, SKILL_FILE};
+use abide_proto::workspace::{MAX_ATTACHMENT_BYTES, is_file_name};
 
 use super::Misuse;
 

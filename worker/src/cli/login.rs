@@ -2,10 +2,8 @@
 
 use std::{process::Stdio, time::Duration};
 
-use abide_proto::{
-    api::{BeginLoginRequest, FinishLoginRequest, GetResourcesRequest},
-    document::Kind,
-};
+use abide_api::{BeginLoginRequest, FinishLoginRequest, GetResourcesRequest};
+use abide_documents::Kind;
 use anyhow::{Context, Result, bail, ensure};
 use axum::{Router, extract::RawQuery, routing::get};
 use serde_json::{Value, json};

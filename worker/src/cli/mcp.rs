@@ -11,7 +11,8 @@ use std::{
 };
 
 use abide_mcp_server::{Api, Options, Surroundings};
-use abide_proto::{failure::chain, peer::check_name, variables::Values};
+use abide_peers::check_name;
+use abide_proto::{failure::chain, placeholders::Values};
 use anyhow::{Context, Result};
 use clap::Args;
 use tokio::time::timeout;

@@ -37,16 +37,15 @@ mod values;
 
 use std::process::ExitCode;
 
-use abide_proto::{api::Fork, document, run::Decision};
+use abide_api::Fork;
+use abide_proto::run::Decision;
 use anyhow::Result;
 use args::Command;
 use door::Door;
-
-use crate::Misuse;
 use inbox::Ruling;
 use serde_json::json;
 
-use crate::{demo, local::home::Home, serve};
+use crate::{Misuse, demo, local::home::Home, serve};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -66,12 +65,12 @@ pub struct Globals {
 
 impl Globals {
     pub fn is_in(&self, org: &str) -> bool {
-        self.org == org || (self.org.is_empty() && org == document::DEFAULT_ORG)
+        self.org == org || (self.org.is_empty() && org == abide_documents::DEFAULT_ORG)
     }
 
     /// A command to suggest, which acts in the same organisation.
     pub fn suggest(&self, command: impl std::fmt::Display) -> String {
-        if self.is_in(document::DEFAULT_ORG) {
+        if self.is_in(abide_documents::DEFAULT_ORG) {
             format!("abide {command}")
         } else {
             format!("abide {command} --org {}", output::line(&self.org))
@@ -112,7 +111,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Apply { files, tag } => resources::apply(globals, &files.files, &tag).await,
         Command::Validate(files) => resources::validate(globals, &files.files),
         Command::Schema => {
-            output::json(&document::schema());
+            output::json(&abide_documents::schema());
             Ok(Exit::Done)
         }
         Command::Get { kind, name } => resources::get(globals, kind, name).await,

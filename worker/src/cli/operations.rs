@@ -1,9 +1,7 @@
 //! `abide operations` and `resolve`.
 
-use abide_proto::{
-    api::{ListOperationsRequest, ResolveOperationRequest, from_json},
-    operation::Operation,
-};
+use abide_api::{ListOperationsRequest, ResolveOperationRequest, from_json};
+use abide_proto::operation::Operation;
 use anyhow::Result;
 
 use super::{Exit, Globals, door::Door, output, render};

@@ -1,14 +1,13 @@
 //! `abide plugin`.
 
-use abide_plugin::{Package, refusal};
-use abide_proto::{
-    api::{
-        AwaitPushRequest, DeletePluginRequest, GetPluginsRequest, PushPluginRequest, from_json,
-        push_plugin_request::Source,
-    },
-    document::Kind,
+use abide_api::{
+    AwaitPushRequest, DeletePluginRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source,
+};
+use abide_documents::{
+    Kind,
     plugin::{Listed, Options, Report, State},
 };
+use abide_plugin::{Package, refusal};
 use anyhow::Result;
 use clap::Subcommand;
 use tonic::Status;

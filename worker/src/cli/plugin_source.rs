@@ -8,8 +8,8 @@ use std::{
     process::{Command, Stdio},
 };
 
+use abide_documents::MAX_FILE_BYTES;
 use abide_plugin::{MAX_PACKED_BYTES, Package, below, marketplace, pack, refusal};
-use abide_proto::document::MAX_FILE_BYTES;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 

@@ -2,8 +2,8 @@
 
 use std::io::{IsTerminal, Write};
 
+use abide_documents::builtin::lease_scope;
 use abide_proto::{
-    builtin::lease_scope,
     operation::Operation,
     question::{Question, Request},
     review::{FileDecision, ShownChange},

@@ -1,9 +1,7 @@
 //! `abide records`.
 
-use abide_proto::{
-    api::{ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, from_json},
-    json::plain,
-};
+use abide_api::{ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, from_json};
+use abide_proto::json::plain;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 

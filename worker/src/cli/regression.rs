@@ -2,11 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use abide_proto::{
-    api::{RecordRunRequest, TestAgentRequest, from_json, to_json},
-    document::{self, Kind},
-    recording::Recording,
-};
+use abide_api::{RecordRunRequest, TestAgentRequest, from_json, to_json};
+use abide_documents::{Kind, recording::Recording};
 use anyhow::{Context, Result};
 use serde_json::json;
 
@@ -22,7 +19,7 @@ pub async fn record(globals: &Globals, run: String, file: Option<PathBuf>) -> Re
     let response = Door::api().await?.record_run(RecordRunRequest { org: globals.org.clone(), run }).await?;
     let recording: Recording = from_json(response.into_inner().recording_json)?;
     let yaml = serde_saphyr::to_string(&recording)?;
-    if yaml.len() > document::MAX_FILE_BYTES {
+    if yaml.len() > abide_documents::MAX_FILE_BYTES {
         output::warning("this is over the 4 MiB that `abide test` reads; remove some replies from its end");
     }
     if let Some(file) = &file {
@@ -44,7 +41,7 @@ pub async fn test(globals: &Globals, args: TestArgs) -> Result<Exit> {
     let mut recordings = Vec::new();
     for path in &args.files {
         let file = load(path).map_err(|error| Misuse(format!("cannot read {}: {error}", path.display())))?;
-        match document::read_as::<Recording>(&file.name, &file.content) {
+        match abide_documents::read_as::<Recording>(&file.name, &file.content) {
             Ok(recording) => recordings.push((file.name, recording)),
             Err(errors) => return Ok(report_diagnostics(globals, &errors)),
         }

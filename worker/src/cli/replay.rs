@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use abide_proto::api::GetHistoryRequest;
+use abide_api::GetHistoryRequest;
 use anyhow::{Context, Result};
 use serde_json::json;
 

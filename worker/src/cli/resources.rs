@@ -5,13 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use abide_proto::{
-    api::{
-        Applied, ApplyRequest, DeleteResourceRequest, GetResourcesRequest,
-        apply_request::{File, Skill},
-    },
-    document::{self, Diagnostic, Kind, Located, MAX_FILE_BYTES, Reading, Severity},
+use abide_api::{
+    Applied, ApplyRequest, DeleteResourceRequest, GetResourcesRequest,
+    apply_request::{File, Skill},
 };
+use abide_documents::{Diagnostic, Kind, Located, MAX_FILE_BYTES, Reading, Severity};
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
@@ -53,14 +51,14 @@ impl Sources {
             }
             for path in files {
                 let file = load(&path).map_err(|error| unreadable(&path, error))?;
-                sources.take(document::read(&file.name, &file.content));
+                sources.take(abide_documents::read(&file.name, &file.content));
                 sources.files.push(file);
             }
         }
         if !tags.is_empty() && sources.skills.is_empty() {
             bail!(Misuse("--tag is for a skill's folder, and there is none here".into()));
         }
-        sources.errors.extend(document::duplicates(&sources.documents, &globals.org));
+        sources.errors.extend(abide_documents::duplicates(&sources.documents, &globals.org));
         sources.refuse_other_orgs(&globals.org);
         Ok(sources)
     }
@@ -151,7 +149,7 @@ pub fn validate(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
     if !sources.errors.is_empty() {
         return Ok(report_diagnostics(globals, &sources.errors));
     }
-    let warnings = [sources.warnings, document::misspelt_references(&sources.documents, &globals.org)].concat();
+    let warnings = [sources.warnings, abide_documents::misspelt_references(&sources.documents, &globals.org)].concat();
     print_diagnostics(&warnings);
     let documents = sources.documents.iter().map(|located| (located.document.kind(), &located.document.metadata.slug));
     if globals.json {

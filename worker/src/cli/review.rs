@@ -5,10 +5,12 @@ use std::{
     io::{IsTerminal, Write},
 };
 
+use abide_api::{
+    DecideReviewRequest, GetPatchRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File,
+};
 use abide_proto::{
-    api::{DecideReviewRequest, GetPatchRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File},
-    document::did_you_mean,
     event::{EventKind, View},
+    names::did_you_mean,
     review::{ChangeSet, FileDecision, ReviewState, ShownChange},
     run::RunState,
     wording::{count, file_name},

@@ -2,11 +2,9 @@
 
 use std::{io::Read, os::unix::fs::FileTypeExt, path::Path};
 
-use abide_proto::{
-    api::{Fork, RecoverRunRequest, StartRunRequest},
-    document::{Kind, MAX_FILE_BYTES},
-    run::{Run, RunState},
-};
+use abide_api::{Fork, RecoverRunRequest, StartRunRequest};
+use abide_documents::{Kind, MAX_FILE_BYTES};
+use abide_proto::run::{Run, RunState};
 use anyhow::{Context, Result};
 
 use super::{

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use abide_api::{GetRunRequest, GetTreeRequest, ListRunsRequest, from_json};
 use abide_proto::{
-    api::{GetRunRequest, GetTreeRequest, ListRunsRequest, from_json},
     event::View,
     run::{Branch, Run, RunKind, RunState},
 };

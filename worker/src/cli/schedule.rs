@@ -1,9 +1,7 @@
 //! `abide schedule`.
 
-use abide_proto::{
-    api::{ControlScheduleRequest, ListSchedulesRequest, from_json},
-    run::Timetable,
-};
+use abide_api::{ControlScheduleRequest, ListSchedulesRequest, from_json};
+use abide_proto::run::Timetable;
 use anyhow::Result;
 use serde_json::json;
 

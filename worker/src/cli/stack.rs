@@ -1,6 +1,6 @@
 //! `abide up`, `status`, `down` and `sandbox`.
 
-use abide_proto::api::GetStatusResponse;
+use abide_api::GetStatusResponse;
 use abide_runtimes::{Driver, Process};
 use anyhow::{Result, bail};
 use serde_json::json;

@@ -1,8 +1,8 @@
 //! How a workflow's tasks read: in the log, and as a tree with a run's children.
 
+use abide_dsl::problem::Problem;
 use abide_proto::{
     event::{EventKind, TaskName},
-    flow::problem::Problem,
     run::Branch,
     wording::length,
 };

@@ -1,10 +1,9 @@
 //! The values that a command hands over to the worker.
 
-use abide_proto::{
-    api::{self, ListVariablesRequest},
-    document::{Kind, did_you_mean},
-    variables::Values,
-};
+use abide_api as api;
+use abide_api::ListVariablesRequest;
+use abide_documents::Kind;
+use abide_proto::{names::did_you_mean, placeholders::Values};
 use anyhow::Result;
 
 use super::{

@@ -4,9 +4,9 @@ pub mod shop;
 
 use std::{path::Path, time::Duration};
 
+use abide_api::{ApplyRequest, StartRunRequest, Values, apply_request::File};
+use abide_documents::DEFAULT_ORG;
 use abide_proto::{
-    api::{ApplyRequest, StartRunRequest, Values, apply_request::File},
-    document::DEFAULT_ORG,
     event::{EventKind, View},
     run::{Approval, Decision, Run, RunState},
 };

@@ -9,9 +9,10 @@ use std::{
 };
 
 use abide_activities::{HarnessSettings, Settings};
+use abide_documents::Notify;
 use abide_egress::TenantAccess;
 use abide_llm::{Provider, Proxy, Registry};
-use abide_proto::{document::Notify, variables::placeholders};
+use abide_proto::placeholders::placeholders;
 use abide_sandbox::NetworkCheck;
 use abide_store::Store;
 use anyhow::{Context, Result, anyhow, bail, ensure};

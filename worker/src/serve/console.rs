@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use abide_proto::api::{MAX_MESSAGE_BYTES, abide_service_server::AbideServiceServer};
+use abide_api::{MAX_MESSAGE_BYTES, abide_service_server::AbideServiceServer};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use tokio::net::TcpListener;

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use abide_proto::api::{
+use abide_api::{
     DESCRIPTORS, MAX_MESSAGE_BYTES, abide_service_server::AbideServiceServer,
     sandbox_service_server::SandboxServiceServer,
 };

@@ -17,7 +17,7 @@ mod webhooks;
 use std::{fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use abide_activities::Activities;
-use abide_proto::variables::Providers;
+use abide_documents::variables::Providers;
 use abide_store::{Keys, Place, Store};
 use abide_telemetry::Exporter;
 use abide_workspace::Grounds;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use abide_contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE, TASK_QUEUE};
 use abide_proto::{
-    contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE, TASK_QUEUE},
     id::RunId,
     run::{RunKind, RunState},
 };

@@ -1,6 +1,7 @@
 //! A store and a Temporal namespace belong together. A worker that would mix two pairs does not start.
 
-use abide_proto::{contract::TASK_QUEUE, id::RunId};
+use abide_contract::TASK_QUEUE;
+use abide_proto::id::RunId;
 use abide_store::Store;
 use anyhow::{Result, bail, ensure};
 

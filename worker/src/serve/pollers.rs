@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use abide_activities::Activities;
-use abide_proto::contract::{TASK_QUEUE, host_queue};
+use abide_contract::{TASK_QUEUE, host_queue};
 use abide_workflows::register_all;
 use anyhow::{Result, anyhow, ensure};
 use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};

@@ -6,11 +6,8 @@
 use std::time::Duration;
 
 use abide_activities::milestones_in_history;
-use abide_proto::{
-    contract::{Ending, Life},
-    failure::Code,
-    id::RunId,
-};
+use abide_contract::{Ending, Life};
+use abide_proto::{failure::Code, id::RunId};
 use abide_store::Store;
 use anyhow::Result;
 use temporalio_common::protos::temporal::api::enums::v1::WorkflowExecutionStatus;

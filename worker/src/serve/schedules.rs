@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use abide_proto::{
-    contract::TASK_QUEUE,
-    document::{Overlap, ScheduleSpec},
-    flow::duration,
-};
+use abide_contract::TASK_QUEUE;
+use abide_documents::{Overlap, ScheduleSpec};
+use abide_dsl::duration;
 use abide_store::Store;
 use anyhow::Result;
 use jiff::Timestamp;

@@ -3,10 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_activities::WORKER_IDENTITY;
-use abide_proto::{
-    contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE},
-    id::RunId,
-};
+use abide_contract::{AGENT_ATTRIBUTE, ORG_ATTRIBUTE, STATE_ATTRIBUTE};
+use abide_proto::id::RunId;
 use abide_store::Store;
 use anyhow::{Result, anyhow, bail, ensure};
 use prost::Message;
@@ -266,7 +264,7 @@ pub(super) fn proves_absence(status: &Status) -> bool {
 
 pub(super) fn payload(value: &impl serde::Serialize) -> Payload {
     let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
-    Payload { metadata, data: abide_proto::api::to_json(value).into(), ..Default::default() }
+    Payload { metadata, data: abide_api::to_json(value).into(), ..Default::default() }
 }
 
 pub(super) fn limited<T>(message: T) -> Request<T> {

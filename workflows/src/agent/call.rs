@@ -2,10 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use abide_proto::{
-    contract::{CallProgress, TurnCall},
-    id::WaitId,
-};
+use abide_contract::{CallProgress, TurnCall};
+use abide_proto::id::WaitId;
 use serde::{Deserialize, Serialize};
 
 const MAX_PARALLEL_CALLS: usize = 16;
@@ -28,7 +26,8 @@ enum CallEvent {
 
 impl State {
     fn on(self, event: CallEvent) -> Self {
-        use {CallEvent::*, State::*};
+        use CallEvent::*;
+        use State::*;
         match (self, event) {
             (Ready, Started) => Running(BTreeSet::new()),
             (Running(_), Reported(CallProgress::Settled)) => Settled,

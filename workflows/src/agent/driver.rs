@@ -1,9 +1,7 @@
 //! Turns the machine's commands into SDK calls, and their outcomes into events.
 
-use abide_proto::{
-    contract::{CallModel, CallTool, Finish, Review, SetUp},
-    run::RunState,
-};
+use abide_contract::{CallModel, CallTool, Finish, Review, SetUp};
+use abide_proto::run::RunState;
 use futures::FutureExt;
 use temporalio_common::data_converters::RawValue;
 use temporalio_macros::{workflow, workflow_methods};

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use abide_contract::{
+    CallProgress, ChildStatus, Ending, Life, Limits, MAX_FAULTY_REPLIES, ModelStep, Readiness, Rounds, Sequel, Turn,
+};
 use abide_proto::{
-    contract::{
-        CallProgress, ChildStatus, Ending, Life, Limits, MAX_FAULTY_REPLIES, ModelStep, Readiness, Rounds, Sequel, Turn,
-    },
     failure::Code,
     id::{CallId, RunId, StepId, WaitId},
     run::RunState,

@@ -1,5 +1,5 @@
+use abide_contract::{CallProgress, Ending, Life, Limits, ModelStep, Readiness, Rounds, Sequel, Turn, TurnCall};
 use abide_proto::{
-    contract::{CallProgress, Ending, Life, Limits, ModelStep, Readiness, Rounds, Sequel, Turn, TurnCall},
     failure::Code,
     id::{CallId, RunId, StepId, WaitId},
     run::RunState,

@@ -1,10 +1,7 @@
 //! The tasks inside one task: which begins next, and when they are over.
 
-use abide_proto::{
-    contract::{Lanes, Place, Report, Spread, TaskProgress},
-    flow::Flow,
-    id::TaskId,
-};
+use abide_contract::{Lanes, Place, Report, Spread, TaskProgress};
+use abide_proto::{control_flow::Flow, id::TaskId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,10 +2,8 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use abide_proto::{
-    contract::{Finish, Readiness, RunTask, SetUp},
-    run::RunState,
-};
+use abide_contract::{Finish, Readiness, RunTask, SetUp};
+use abide_proto::run::RunState;
 use futures::FutureExt;
 use temporalio_common::data_converters::RawValue;
 use temporalio_macros::{workflow, workflow_methods};

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use abide_contract::{Ending, Life, Millis, Place, Readiness, Report, TaskProgress, TaskStep};
 use abide_proto::{
-    contract::{Ending, Life, Millis, Place, Readiness, Report, TaskProgress, TaskStep},
     failure::Code,
     id::{RunId, TaskId, WaitId},
     run::RunState,

@@ -5,7 +5,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use abide_proto::builtin::hosts::ANY_HOST;
+use abide_proto::hosts::ANY_HOST;
 use serde::{Deserialize, Serialize};
 
 /// Linux gives up on a path after this many links too.

@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use abide_proto::builtin::hosts::{HostRule, Hosts};
+use abide_proto::hosts::{HostRule, Hosts};
 use serde::Serialize;
 use tokio::{io::copy_bidirectional, net::TcpStream, runtime::Handle};
 use url::Host;

@@ -19,7 +19,7 @@ use std::{
     time::Duration,
 };
 
-use abide_proto::builtin::hosts::HostRule;
+use abide_proto::hosts::HostRule;
 pub use helper::main;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{

@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
-use abide_proto::builtin::hosts::HostRule;
+use abide_proto::hosts::HostRule;
 use http_body_util::{Either, Empty, Full};
 use hyper::{
     Method, Request, Response, StatusCode, Uri,

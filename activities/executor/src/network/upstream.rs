@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use abide_proto::builtin::hosts::{HostRule, Hosts};
+use abide_proto::hosts::{HostRule, Hosts};
 use hyper::{Uri, header::HeaderValue};
 use hyper_util::client::proxy::matcher::Matcher;
 use tokio::net::{TcpStream, lookup_host};

@@ -1,9 +1,7 @@
 //! The DSL's authentication policies, each as one `Authorization` header.
 
-use abide_proto::{
-    flow::problem::{Problem, Trouble},
-    mask::Mask,
-};
+use abide_dsl::problem::{Problem, Trouble};
+use abide_proto::mask::Mask;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use reqwest::header::CONTENT_TYPE;
 use serde_json::{Value, json};

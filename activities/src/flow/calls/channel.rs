@@ -1,7 +1,8 @@
 //! `call: channel`: one message to one recipient.
 
 use abide_dispatch::Ticket;
-use abide_proto::{channel::SendOutcome, flow::problem::Trouble};
+use abide_dsl::problem::Trouble;
+use abide_proto::channel::SendOutcome;
 use serde_json::Value;
 
 use super::{

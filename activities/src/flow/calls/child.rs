@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
+use abide_documents::{
+    GitSource, Kind,
+    run_inputs::{Entry, Origin, Setting},
+};
+use abide_dsl::{
+    Callee, FALLBACK,
+    problem::{Problem, Trouble},
+};
 use abide_proto::{
-    document::{GitSource, Kind},
     failure::Code,
-    flow::{
-        Callee, FALLBACK,
-        problem::{Problem, Trouble},
-    },
     id::RunId,
     message::clip,
     run::{Run, RunState},
-    workspace::{Entry, Origin, Setting, is_file_name},
+    workspace::is_file_name,
 };
 use abide_store::{Error, MAX_DEPTH, NewRun, Parent, TaskState};
 use serde_json::{Value, json};

@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use abide_dispatch::Ticket;
+use abide_dsl::problem::{Problem, Trouble};
 use abide_egress::Guard;
-use abide_proto::{
-    failure::root_cause,
-    flow::problem::{Problem, Trouble},
-};
+use abide_proto::failure::root_cause;
 use prost::Message;
 use prost_reflect::{DynamicMessage, MessageDescriptor, MethodDescriptor, SerializeOptions};
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver, IncludeFileResolver};

@@ -3,13 +3,10 @@
 use std::{sync::LazyLock, time::Duration};
 
 use abide_dispatch::Ticket;
+use abide_dsl::problem::{Problem, Trouble};
 use abide_egress::{Guard, HttpClient, HttpError};
-use abide_proto::{
-    failure::root_cause,
-    flow::problem::{Problem, Trouble},
-};
+use abide_proto::failure::root_cause;
 use base64::{Engine, prelude::BASE64_STANDARD};
-
 use reqwest::{Method, Response, header::CONTENT_TYPE};
 use serde_json::{Value, json};
 use url::Url;

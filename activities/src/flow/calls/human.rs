@@ -1,13 +1,11 @@
 //! `call: human`: a question in the inbox, whose answer has an outcome.
 
-use abide_proto::{
-    flow::{
-        Flow, duration,
-        outcomes::Outcomes,
-        problem::{Problem, Trouble},
-    },
-    question::{Action, Question, Request},
+use abide_dsl::{
+    Flow, duration,
+    outcomes::Outcomes,
+    problem::{Problem, Trouble},
 };
+use abide_proto::question::{Action, Question, Request};
 use abide_store::TaskState;
 use serde_json::{Value, json};
 

@@ -2,19 +2,18 @@
 
 use std::time::Duration;
 
+use abide_contract::CallProgress;
 use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch};
+use abide_documents::{McpServerSpec, builtin::Gate};
+use abide_dsl::problem::{Problem, Trouble};
 use abide_proto::{
-    builtin::Gate,
     catalog::Verdict,
-    contract::CallProgress,
-    document::McpServerSpec,
-    flow::problem::{Problem, Trouble},
     id::{Digest, WaitId},
     message::{Part, text_of},
-    plan::PlannedTool,
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
+use abide_rules::plan::PlannedTool;
 use abide_store::TaskState;
 use serde_json::{Value, json};
 use tokio::time::sleep;

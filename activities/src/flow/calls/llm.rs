@@ -1,9 +1,9 @@
 //! `call: llm`: one reply of a model, with no tools.
 
+use abide_dsl::{FALLBACK, problem::Trouble};
 use abide_llm::{Error, Request, Said, Tokens};
 use abide_proto::{
     failure::{Code, Failure},
-    flow::{FALLBACK, problem::Trouble},
     id::StepId,
     message::{Message, Role, text_of},
     run::Usage,

@@ -1,15 +1,16 @@
 //! `call: mcp`, to an applied server or to one that the task describes.
 
 use abide_dispatch::{Link, Obstacle, Target};
+use abide_documents::McpServerSpec;
+use abide_dsl::{duration, problem::Trouble};
 use abide_mcp::{Opening, Server, Session};
 use abide_proto::{
-    document::{McpServerSpec, did_you_mean, slugify},
-    flow::{duration, problem::Trouble},
     id::Digest,
     message::{Part, text_of},
-    plan::{Pinned, PlannedTool},
+    names::{did_you_mean, slugify},
     run::CallOutcome,
 };
+use abide_rules::plan::{Pinned, PlannedTool};
 use abide_store::ServerKey;
 use serde_json::{Value, json};
 
@@ -112,7 +113,7 @@ impl Task<'_> {
         let verdicts = store.verdicts(&ServerKey { org: context.org.clone(), slug: pinned.slug.clone() }).await?;
         let judged = PlannedTool::new(&pinned.slug, &pinned.spec, definition, &verdicts);
         // The author has written the call, so only the server's own pins ask for an approval.
-        let gate = Some((abide_proto::builtin::Gate::None, "Execute {{tool_name}}".into()));
+        let gate = Some((abide_documents::builtin::Gate::None, "Execute {{tool_name}}".into()));
         let tool = PlannedTool { declared_repeatable: judged.is_repeatable(), gate, ..judged };
         let subject = context.subject_at(&tool, destination, authority);
         let result = match self.dispatch(&subject, &arguments, &line).await? {
@@ -136,9 +137,9 @@ impl Task<'_> {
     }
 
     /// Each value is a variable of the server, so that nothing in it is read as a placeholder.
-    async fn described(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::variables::Values)> {
+    async fn described(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::placeholders::Values)> {
         let (http, stdio, mut values) =
-            (&with["transport"]["http"], &with["transport"]["stdio"], abide_proto::variables::Values::new());
+            (&with["transport"]["http"], &with["transport"]["stdio"], abide_proto::placeholders::Values::new());
         let mut quote = |text: String| match text.contains("${") {
             true => {
                 let name = format!("ABIDE_TEXT_{}", values.len());

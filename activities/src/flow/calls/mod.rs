@@ -13,13 +13,10 @@ mod openapi;
 mod process;
 
 use abide_dispatch::Evaluator;
+use abide_dsl::{Callee, Expr, Flow, problem::Trouble, request::expand};
 use abide_proto::{
-    flow::request::expand,
-    json::{items, plain},
-};
-use abide_proto::{
-    flow::{Callee, Expr, Flow, problem::Trouble},
     id::{CallId, WaitId},
+    json::{items, plain},
     run::CallOutcome,
 };
 use serde_json::{Value, json};

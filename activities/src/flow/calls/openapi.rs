@@ -1,9 +1,6 @@
 //! `call: openapi`, which is an HTTP call once its document has been read.
 
-use abide_proto::{
-    document,
-    flow::{problem::Trouble, request},
-};
+use abide_dsl::{problem::Trouble, request};
 use serde_json::Value;
 
 use super::{Called, With};
@@ -12,7 +9,8 @@ use crate::flow::{Flowing, Task};
 impl Task<'_> {
     pub(super) async fn openapi(&self, With { shown, real }: &With) -> Flowing<Called> {
         let bytes = self.document(&real["document"]).await?;
-        let api = serde_json::from_slice(&bytes).ok().or_else(|| document::read_as::<Value>("openapi", &bytes).ok());
+        let api =
+            serde_json::from_slice(&bytes).ok().or_else(|| abide_documents::read_as::<Value>("openapi", &bytes).ok());
         let api = api.ok_or(Trouble::Configuration.because("the OpenAPI document is neither JSON nor YAML"))?;
         let source = self.address(&real["document"]["endpoint"], &Value::Null).await.ok();
         let as_http = |with| request::of_openapi(&api, source.as_ref(), with);

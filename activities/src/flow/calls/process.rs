@@ -1,7 +1,8 @@
 //! `run: shell` and `run: script`, confined in the run's workspace like an agent's commands.
 
 use abide_dispatch::Ticket;
-use abide_proto::{flow::problem::Trouble, mask::Mask};
+use abide_dsl::problem::Trouble;
+use abide_proto::mask::Mask;
 use abide_workspace::{Error, Handle, Program, Ran};
 use serde_json::{Value, json};
 

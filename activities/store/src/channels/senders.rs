@@ -1,10 +1,10 @@
 //! Loads and saves the addresses of WhatsApp senders. [`SenderDirectory`] has the rules.
 
-use abide_proto::{
-    caller::Caller,
-    channel::senders::{AddressChange, Contact, KnownAddress, SenderDirectory},
-    document::Provider,
-    records::{Record, access::owner},
+use abide_documents::records::Record;
+use abide_proto::{caller::Caller, channel::Provider};
+use abide_rules::{
+    records::access::owner,
+    senders::{AddressChange, Contact, KnownAddress, SenderDirectory},
 };
 use jiff::Timestamp;
 use sqlx::types::Text;

@@ -1,12 +1,12 @@
 //! All that a peer can change. For an agent, the change and its call's result are one transaction, so it is made once.
 
+use abide_peers::{
+    Blockage, Envelope, MAX_HOPS, Received, Why, check_name, check_text, inbox, negotiation::Entry, signing::Signed,
+};
 use abide_proto::{
     event::EventKind,
     id::{CallId, RunId, SessionId},
     message::Part,
-    peer::{
-        Blockage, Envelope, MAX_HOPS, Received, Why, check_name, check_text, inbox, negotiation::Entry, signing::Signed,
-    },
     run::CallOutcome,
     tool::ToolResult,
 };

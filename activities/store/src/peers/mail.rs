@@ -1,10 +1,7 @@
 //! Messages between peers. Each is verified when it is taken in, and again when it is handed over.
 
-use abide_proto::{
-    event::EventKind,
-    message::Part,
-    peer::{Envelope, MAX_HOPS, MAX_MESSAGE_BYTES, Received, Why, check_name, check_text, signing::Signed},
-};
+use abide_peers::{Envelope, MAX_HOPS, MAX_MESSAGE_BYTES, Received, Why, check_name, check_text, signing::Signed};
+use abide_proto::{event::EventKind, message::Part};
 use serde_json::{Value, json};
 use sqlx::types::Text;
 

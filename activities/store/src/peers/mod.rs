@@ -8,10 +8,8 @@ mod vigils;
 
 use std::collections::BTreeMap;
 
-use abide_proto::{
-    id::SessionId,
-    peer::{Blockage, News, PERSON_SCOPE, PRESENCE_LIMIT, Peer, Why, signing::Signer},
-};
+use abide_peers::{Blockage, News, PERSON_SCOPE, PRESENCE_LIMIT, Peer, Why, signing::Signer};
+use abide_proto::id::SessionId;
 pub use deeds::{Deed, Doer};
 pub use sessions::SessionInfo;
 use sqlx::types::Text;

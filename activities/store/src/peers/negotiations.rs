@@ -1,13 +1,11 @@
-//! Negotiations' journals. Their rules are `abide_proto::peer::negotiation`'s.
+//! Negotiations' journals. Their rules are `abide_peers::negotiation`'s.
 
-use abide_proto::{
-    id::Digest,
-    peer::{
-        Why, check_name,
-        negotiation::{Act, Entry, Journal, MAX_SIGNERS},
-        signing::Signed,
-    },
+use abide_peers::{
+    Why, check_name,
+    negotiation::{Act, Entry, Journal, MAX_SIGNERS},
+    signing::Signed,
 };
+use abide_proto::id::Digest;
 use serde::Serialize;
 use serde_json::Value;
 use sqlx::types::Text;

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use abide_proto::{
-    id::{CallId, RunId, WaitId},
-    peer::Awaited,
-};
+use abide_peers::Awaited;
+use abide_proto::id::{CallId, RunId, WaitId};
 use sqlx::types::Text;
 
 use crate::{Letter, Result, Store, sql};

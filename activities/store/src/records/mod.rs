@@ -4,15 +4,15 @@ mod reshape;
 mod search;
 mod write;
 
-use abide_proto::{
-    document::{DatastoreSpec, Kind, Spec},
+use abide_documents::{
+    DatastoreSpec, Kind, Spec,
     records::{Record, query::Query},
 };
 use jiff::Timestamp;
+use search::Selection;
 pub use write::RecordChange;
 
 use crate::{Resource, Result, Store, sql, sql::Via, timestamp, transaction::Tx};
-use search::Selection;
 
 /// As it stands. No run pins it, since its records have to fit today's rules.
 pub struct Datastore {

@@ -3,10 +3,8 @@
 //! To judge them all can take minutes, and no lock may be held that long. So they are judged first without one, and then
 //! under it those that have been written meanwhile.
 
-use abide_proto::{
-    document::{Collection, DatastoreSpec, Document, Field, Spec},
-    records::{constraint::Constraints, query::Filter},
-};
+use abide_documents::{Collection, DatastoreSpec, Document, Field, Spec, records::query::Filter};
+use abide_rules::records::constraint::Constraints;
 use jiff::Timestamp;
 
 use super::{

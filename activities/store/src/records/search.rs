@@ -1,10 +1,10 @@
 //! From filters to a statement. Its text comes from this file alone: fields and keys are parameters.
 
-use abide_proto::records::{
+use abide_documents::records::{
     Record,
-    constraint::{Constraints, MOST_CANDIDATES},
     query::{Direction, Filter, Op, OrderBy},
 };
+use abide_rules::records::constraint::{Constraints, MOST_CANDIDATES};
 
 use super::Datastore;
 use crate::{

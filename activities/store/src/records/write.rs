@@ -1,17 +1,14 @@
 //! A call that writes a record. The record, the call's ledger row and its result are one transaction.
 
-use abide_proto::{
-    document::{Collection, Verb},
-    id::Digest,
+use abide_documents::{
+    Collection, Verb,
     records::{
-        Record,
-        access::Access,
-        constraint::Constraints,
-        key,
+        Record, key,
         query::{Filter, Op},
     },
-    tool::ToolResult,
 };
+use abide_proto::{id::Digest, tool::ToolResult};
+use abide_rules::records::{access::Access, constraint::Constraints};
 use jiff::Timestamp;
 use serde_json::{Map, Value};
 use uuid::Uuid;

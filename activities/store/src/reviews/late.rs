@@ -1,11 +1,11 @@
 //! Reviews of runs that were cancelled or have failed. No workflow is left to carry their decisions out.
 
+use abide_documents::run_inputs::Setting;
 use abide_proto::{
     id::RunId,
     message::{Part, Role},
     review::Changes,
     wording::short,
-    workspace::Setting,
 };
 use sqlx::types::Text;
 

@@ -1,8 +1,8 @@
 //! The writes of one attempt of a workflow's `try` that a retry must not send again.
 
+use abide_contract::TaskStep;
+use abide_dsl::doubtful_write::{DoubtfulWrite, WriteStatus};
 use abide_proto::{
-    contract::TaskStep,
-    flow::doubtful_write::{DoubtfulWrite, WriteStatus},
     id::{CallId, RunId},
     run::CallOutcome,
 };

@@ -1,8 +1,8 @@
 //! A call that waits to be approved.
 
+use abide_api::DecideRequest;
+use abide_documents::builtin::lease_scope;
 use abide_proto::{
-    api::DecideRequest,
-    builtin::lease_scope,
     run::Approval,
     wording::{excerpt, text, tool_name, why_it_asks},
 };

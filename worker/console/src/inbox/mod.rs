@@ -4,9 +4,9 @@ pub mod approval;
 pub mod operation;
 pub mod question;
 
+use abide_api::ListInboxRequest;
 use abide_proto::{
     access::Permission,
-    api::ListInboxRequest,
     id::RunId,
     review::Review,
     run::Waiting,

@@ -1,8 +1,8 @@
 //! A write whose outcome is unknown, and the page of all that nobody has resolved.
 
+use abide_api::{ListOperationsRequest, ResolveOperationRequest, from_json};
 use abide_proto::{
     access::Permission,
-    api::{ListOperationsRequest, ResolveOperationRequest, from_json},
     operation::Operation,
     wording::{line, tool_name},
 };

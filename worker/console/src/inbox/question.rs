@@ -1,8 +1,9 @@
 //! A question, with a form made from its schema.
 
+use abide_api::{AnswerRequest, GetQuestionRequest};
 use abide_proto::{
-    api::{AnswerRequest, GetQuestionRequest},
-    form::{self, choices, fields, is_required},
+    form,
+    form::{choices, fields, is_required},
     json::plain,
     question::{Question, Request},
     wording::{asker, line, text},

@@ -1,11 +1,11 @@
 //! Streams the versions of files that a run or its review has overwritten.
 
+use abide_api::{
+    GetOverwrittenFilesRequest, GetOverwrittenFilesResponse,
+    get_overwritten_files_response::{File, Part},
+};
 use abide_proto::{
     access::Permission,
-    api::{
-        GetOverwrittenFilesRequest, GetOverwrittenFilesResponse,
-        get_overwritten_files_response::{File, Part},
-    },
     review::{Leaf, SavedFile},
     wording::short,
 };

@@ -8,14 +8,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use abide_proto::{
-    api::{
-        GetOverwrittenFilesRequest,
-        get_overwritten_files_response::{File, Part},
-    },
-    wording::file_name,
-    workspace::path_bytes,
+use abide_api::{
+    GetOverwrittenFilesRequest,
+    get_overwritten_files_response::{File, Part},
 };
+use abide_proto::{wording::file_name, workspace::path_bytes};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tempfile::TempPath;

@@ -1,0 +1,8 @@
+//! The decisions that abide makes, as pure functions with their tests beside them.
+//!
+//! Nothing here reads a clock, a file or the database. A caller reads, decides by one of these functions, and writes.
+
+pub mod plan;
+pub mod records;
+pub mod senders;
+pub mod value_origins;

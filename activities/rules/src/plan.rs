@@ -1,0 +1,239 @@
+//! What a run fixes at its start, so that later edits touch only new runs.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use abide_documents::{
+    AgentSpec, HarnessSpec, McpServerSpec, SkillSpec, ToolApprovalOverride, ToolPin, WorkspaceSpec,
+    builtin::{Builtin, Gate},
+    run_inputs::Setting,
+    script::Script,
+};
+use abide_dsl::Program;
+use abide_proto::{
+    catalog::{Verdict, Verdicts},
+    hosts::ANY_HOST,
+    id::Digest,
+    tool::{ToolDefinition, model_facing_name},
+};
+use serde::{Deserialize, Serialize};
+use strum::VariantArray;
+
+/// The documents, as they stood when the run was asked for. It holds no secret.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pin {
+    pub agent: Pinned<AgentSpec>,
+    /// By slug. A server that the agent names and that did not exist is absent.
+    pub servers: BTreeMap<String, Pinned<McpServerSpec>>,
+    /// By slug: the session's and the agent's. None for one that did not exist.
+    pub skills: BTreeMap<String, Option<SkillSpec>>,
+    /// Those that only its sub-agents have.
+    pub sub_agent_skills: BTreeMap<String, Option<SkillSpec>>,
+    pub setting: Setting,
+    /// Set for a workflow's run. `agent` then holds what the two have in common.
+    pub workflow: Option<Arc<PinnedWorkflow>>,
+    /// How many sub-agents lie between the run and the agent that a person or a workflow started.
+    pub depth: u32,
+    /// How often an answer that misses its schema is asked for again, if that is not twice.
+    pub corrections: Option<u32>,
+    /// The caller's choice, else the agent's.
+    pub model: Option<String>,
+    pub approve_all: bool,
+    /// Nobody is there to ask.
+    pub unattended: bool,
+    /// The channel on which its answer goes to its caller.
+    pub answers_on: Option<String>,
+    /// For the session's next run, a recovery or a fork, which resolve the variables anew.
+    pub environments: Vec<String>,
+    /// Likewise: the declared keys whose values the caller gave.
+    pub given: Vec<String>,
+    /// Likewise: the keys that the caller set explicitly, as with `--env`, and did not just have in their shell.
+    #[serde(default)]
+    pub given_explicitly: Vec<String>,
+    /// Likewise: the keys whose values an environment gave, each with its slug. A pin of format 1 has None.
+    #[serde(default)]
+    pub from_environments: Option<BTreeMap<String, String>>,
+}
+
+/// Compiled when the run is asked for, so that a later build numbers its tasks alike.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PinnedWorkflow {
+    pub program: Program,
+    /// Zero for no limit.
+    pub max_duration_seconds: u32,
+    /// The keys that the agents and workflows declare which it names.
+    pub passes_on: Vec<String>,
+    /// How many runs have started one another before it, whether or not they wait.
+    pub generation: u32,
+}
+
+pub const MAX_SUB_AGENT_DEPTH: u32 = 3;
+
+impl Pin {
+    /// With nothing but the agent.
+    pub fn of(agent: Pinned<AgentSpec>) -> Self {
+        let (servers, skills, setting, model, approve_all, unattended, environments, given) = Default::default();
+        let (sub_agent_skills, workflow, depth, corrections, answers_on) = Default::default();
+        Self {
+            agent,
+            sub_agent_skills,
+            workflow,
+            depth,
+            corrections,
+            servers,
+            skills,
+            setting,
+            model,
+            approve_all,
+            unattended,
+            answers_on,
+            environments,
+            given,
+            given_explicitly: Vec::new(),
+            from_environments: Some(BTreeMap::new()),
+        }
+    }
+
+    pub fn workspace(&self) -> WorkspaceSpec {
+        self.agent.spec.workspace.clone().unwrap_or_default()
+    }
+
+    pub fn harness(&self) -> Option<&HarnessSpec> {
+        self.agent.spec.outside_harness()
+    }
+
+    pub fn builtins(&self) -> Vec<Builtin> {
+        let Self { agent: Pinned { spec, .. }, setting, .. } = self;
+        let is_offered = |tool: &Builtin| match &spec.builtin_tools {
+            Some(listed) => listed.contains(tool),
+            // It has its own for files and commands.
+            None if self.harness().is_some() => matches!(tool, Builtin::AskUser | Builtin::PublishArtifact),
+            None if spec.workspace.is_some() || !setting.entries().is_empty() => *tool != Builtin::WebFetch,
+            // An attachment is no reason to hand out a shell.
+            None => setting.entries.is_some() && Builtin::BROWSING.contains(tool),
+        };
+        let is_needed = |tool: &Builtin| match tool {
+            Builtin::LoadSkill => !self.skills.is_empty(),
+            Builtin::Task => !spec.sub_agents.is_empty(),
+            _ => false,
+        };
+        let is_barred = |tool: &Builtin| {
+            (setting.reads_only && (tool.writes() || *tool == Builtin::WebFetch))
+                || *tool == Builtin::Sessions
+                || (*tool == Builtin::Task && self.depth >= MAX_SUB_AGENT_DEPTH)
+        };
+        Builtin::VARIANTS
+            .iter()
+            .copied()
+            .filter(|tool| (is_offered(tool) || is_needed(tool)) && !is_barred(tool))
+            .collect()
+    }
+
+    /// Whether it is a peer, and has their tools. A sub-agent speaks only through its parent.
+    pub fn is_peer(&self) -> bool {
+        self.depth == 0 && self.agent.spec.builtin_tools.iter().flatten().any(|tool| *tool == Builtin::Sessions)
+    }
+
+    /// Whether a built-in tool or a harness could change its files.
+    pub fn edits(&self) -> bool {
+        self.builtins().into_iter().any(Builtin::writes) || (self.harness().is_some() && !self.setting.reads_only)
+    }
+
+    pub fn runs_commands(&self) -> bool {
+        self.builtins().contains(&Builtin::Execute) || self.harness().is_some()
+    }
+
+    pub fn declares(&self, key: &str) -> bool {
+        self.agent.spec.env.contains_key(key)
+            || self.servers.values().any(|server| server.spec.env.contains_key(key))
+            || self.workflow.iter().flat_map(|workflow| &workflow.passes_on).any(|name| name == key)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pinned<Spec> {
+    pub slug: String,
+    pub version: u32,
+    /// The folder of the file that it came from, where its relative paths start.
+    pub origin: PathBuf,
+    /// Of a plugin's member: its files, which take the place of that folder.
+    pub package: Option<Digest>,
+    /// Likewise: its plugin's id, which names the folder that outlives upgrades.
+    pub plugin: Option<String>,
+    pub spec: Spec,
+}
+
+/// What setup made of the pin. It changes only when a tool does, so providers' caches hit.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Plan {
+    /// `provider/name`. Empty for a workflow.
+    pub model: String,
+    pub script: Option<Script>,
+    pub system: String,
+    pub tools: Vec<PlannedTool>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PlannedTool {
+    /// The name that the model sees.
+    pub name: String,
+    /// Empty for a built-in tool.
+    pub server: String,
+    pub definition: ToolDefinition,
+    pub verdict: Option<Verdict>,
+    /// Whether the server's `repeatable_tools` lists it.
+    pub declared_repeatable: bool,
+    /// The tool that can say what became of a call of this one.
+    pub observer: Option<String>,
+    /// Of a built-in tool, with what to ask.
+    pub gate: Option<(Gate, String)>,
+    pub pins: Vec<ToolPin>,
+    pub overrides: Vec<ToolApprovalOverride>,
+    /// How the definition differs from the one that the run began with.
+    pub drift: Option<String>,
+}
+
+impl PlannedTool {
+    pub fn new(slug: &str, server: &McpServerSpec, definition: ToolDefinition, verdicts: &Verdicts) -> Self {
+        Self {
+            name: model_facing_name(slug, &definition.name),
+            server: slug.to_owned(),
+            verdict: verdicts.get(&definition.fingerprint()).cloned(),
+            declared_repeatable: server.repeatable_tools.contains(&definition.name),
+            pins: server.pinned_tool_approvals.iter().filter(|pin| pin.tool_name == definition.name).cloned().collect(),
+            observer: server.operation_recovery.get(&definition.name).map(|recovery| recovery.observer_tool.clone()),
+            overrides: Vec::new(),
+            drift: None,
+            gate: None,
+            definition,
+        }
+    }
+
+    /// Whether it may be sent again. Short of the author's word, that takes the classifier's and the server's together.
+    pub fn is_repeatable(&self) -> bool {
+        let reads = self.verdict == Some(Verdict::Cleared) && self.definition.read_only == Some(true);
+        let doubted = self.definition.is_marked_as_writing()
+            || !self.pins.is_empty()
+            || self.overrides.iter().any(|rule| rule.requires_approval);
+        (self.definition.built_in && !self.definition.is_marked_as_writing())
+            || self.declared_repeatable
+            || (reads && !doubted)
+    }
+}
+
+impl Plan {
+    pub fn tool(&self, name: &str) -> Option<&PlannedTool> {
+        self.tools.iter().find(|tool| tool.name == name)
+    }
+}
+
+impl Pin {
+    /// The hosts that its commands may reach without asking.
+    pub fn hosts_for_commands(&self) -> Vec<String> {
+        match &self.agent.spec.workspace {
+            Some(workspace) => workspace.allowed_hosts.clone(),
+            // Only version 0.1 pinned a workflow's commands without a workspace. Such a run keeps the network that it began with.
+            None if self.workflow.is_some() => vec![ANY_HOST.into()],
+            None => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! `kind: Agent`.
+
+use abide_dsl::Fault;
+use abide_proto::{guard::Budget, names::slugify, placeholders::placeholders};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    DatastoreUsage, HarnessSpec, Notify, Preset, Reference, WorkspaceSpec, check_condition, check_variable_names,
+    is_default, named, own_override_fault,
+};
+use crate::{builtin::Builtin, variables::Declarations};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct AgentSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: String,
+    /// The start of the system prompt.
+    #[serde(skip_serializing_if = "is_default")]
+    pub instructions: String,
+    /// `provider/name`, such as `anthropic/claude-sonnet-4-6`, `ollama/qwen3` or `script/replies.yaml`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub model: Option<String>,
+    /// The MCP servers whose tools the agent may call.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mcp_server_usages: Vec<McpServerUsage>,
+    /// The variables that a run needs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: Declarations,
+    #[serde(skip_serializing_if = "is_default")]
+    pub execution_config: ExecutionConfig,
+    /// A skill's `version` is a tag, or the start of its digest.
+    #[serde(skip_serializing_if = "is_default")]
+    pub skill_refs: Vec<Reference>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sub_agents: Vec<SubAgent>,
+    /// The datastores whose records it may work with, as far as its caller may.
+    #[serde(skip_serializing_if = "is_default")]
+    pub datastore_usages: Vec<DatastoreUsage>,
+    /// If absent, an agent with a workspace gets all but `web_fetch` and `sessions`, and any other gets none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub builtin_tools: Option<Vec<Builtin>>,
+    /// For built-in tools. Those for a server's tools belong to its usage.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tool_approval_overrides: Vec<ToolApprovalOverride>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub workspace: Option<WorkspaceSpec>,
+    /// An outside coding agent, in place of abide's own loop.
+    #[serde(skip_serializing_if = "is_default")]
+    pub harness: Option<HarnessSpec>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub notify: Option<Notify>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub icon_url: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tags: Vec<String>,
+}
+
+/// A plain name stands for a usage of that server with its default tools.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-shorthand" = "mcp_server_ref"))]
+pub struct McpServerUsage {
+    pub mcp_server_ref: Reference,
+    /// If empty, the server's `default_enabled_tools`, else all its tools.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub enabled_tools: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tool_approval_overrides: Vec<ToolApprovalOverride>,
+    /// Leave the server out, with a warning, when it lacks a variable or a login, or does not answer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub optional: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ToolApprovalOverride {
+    pub tool_name: String,
+    pub requires_approval: bool,
+    /// What the person is asked. Takes `{{tool_name}}` and `{{args.<key>}}`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: Option<String>,
+    /// A jq test of the arguments, such as `.amount <= 50`. The override applies where it is true; where it fails, it gates.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub when: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ExecutionConfig {
+    /// How many replies of a run may call tools. Default 200; 0 for no limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_tool_rounds: Option<u32>,
+    /// A longer result reaches the model as its head and tail. Default 30000; 0 for no limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_tool_result_chars: Option<u32>,
+    /// Stigmer's name for `spec.model`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub model_name: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub on_unknown_outcome: OnUnknownOutcome,
+    /// In US dollars, for one run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_cost_usd: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_total_tokens: Option<u64>,
+    /// A JSON Schema that the answer has to fit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub structured_output_schema: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub approval_mode: ApprovalMode,
+    /// After this long, an approval counts as skipped: `90s`, `30m`, `2h`, `7d`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub approval_timeout: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnUnknownOutcome {
+    #[default]
+    TellModel,
+    Ask,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ApprovalMode {
+    #[default]
+    Interactive,
+    Unattended,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SubAgent {
+    pub name: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub description: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub instructions: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mcp_access: Vec<McpAccess>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skill_refs: Vec<Reference>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub model_override: Option<String>,
+    /// Of its parent's. If absent, all of them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub builtin_tools: Option<Vec<Builtin>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-shorthand" = "mcp_server"))]
+pub struct McpAccess {
+    pub mcp_server: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub enabled_tools: Vec<String>,
+}
+
+impl ExecutionConfig {
+    pub fn tool_rounds(&self) -> u32 {
+        self.max_tool_rounds.unwrap_or(200)
+    }
+
+    /// None also for a text that validation refuses. A bare number is seconds.
+    pub fn approval_patience(&self) -> Option<std::time::Duration> {
+        abide_dsl::duration::of_text(self.approval_timeout.as_ref()?).filter(|patience| !patience.is_zero())
+    }
+
+    /// Zero means no limit.
+    pub fn budget(&self) -> Budget {
+        let cost_micros =
+            self.max_cost_usd.filter(|dollars| *dollars > 0.0).map(|dollars| ((dollars * 1e6).round() as u64).max(1));
+        Budget { cost_micros, tokens: self.max_total_tokens.filter(|tokens| *tokens > 0) }
+    }
+
+    pub fn tool_result_chars(&self) -> usize {
+        match self.max_tool_result_chars.unwrap_or(30_000) {
+            0 => usize::MAX,
+            limit => limit as usize,
+        }
+    }
+}
+
+impl McpServerUsage {
+    pub fn slug(&self) -> String {
+        slugify(&self.mcp_server_ref.slug)
+    }
+}
+
+impl AgentSpec {
+    pub fn chosen_model(&self) -> Option<&str> {
+        self.model.as_deref().or(self.execution_config.model_name.as_deref())
+    }
+
+    /// None for abide's own loop.
+    pub fn outside_harness(&self) -> Option<&HarnessSpec> {
+        self.harness.as_ref().filter(|harness| harness.preset != Some(Preset::Native))
+    }
+
+    /// The fields in use that this version reads but cannot act on. A run that has any is refused.
+    pub fn unsupported(&self) -> Vec<&'static str> {
+        let versioned = self.mcp_server_usages.iter().any(|usage| usage.mcp_server_ref.version().is_some());
+        named([("mcp_server_usages[].mcp_server_ref.version", versioned)])
+    }
+
+    pub(super) fn check(&self) -> Vec<Fault> {
+        let mut faults = check_variable_names("/env", self.env.keys());
+        if self.model.is_some() && self.execution_config.model_name.is_some() {
+            faults.push(Fault::new(
+                "/execution_config/model_name",
+                "`model` names the model already; keep one of the two",
+            ));
+        }
+        for (index, usage) in self.mcp_server_usages.iter().enumerate() {
+            let at = format!("/mcp_server_usages/{index}");
+            if self.mcp_server_usages[..index].iter().any(|earlier| earlier.slug() == usage.slug()) {
+                faults.push(Fault::new(&at, format!("the server `{}` is listed twice; merge the two", usage.slug())));
+            }
+            faults.extend(check_overrides(&at, &usage.tool_approval_overrides));
+        }
+        faults.extend(check_overrides("", &self.tool_approval_overrides));
+        for (index, rule) in self.tool_approval_overrides.iter().enumerate() {
+            if let Some(message) = own_override_fault(&rule.tool_name) {
+                faults.push(Fault::new(format!("/tool_approval_overrides/{index}/tool_name"), message));
+            }
+        }
+        for (index, sub_agent) in self.sub_agents.iter().enumerate() {
+            let is_taken = self.sub_agents[..index].iter().any(|earlier| earlier.name == sub_agent.name);
+            if is_taken || sub_agent.name.trim().is_empty() || sub_agent.name.len() > 64 {
+                faults.push(Fault::new(
+                    format!("/sub_agents/{index}/name"),
+                    "give each sub-agent a name of its own, of 1 to 64 bytes",
+                ));
+            }
+            for (place, access) in sub_agent.mcp_access.iter().enumerate() {
+                if self.mcp_server_usages.iter().all(|usage| usage.slug() != slugify(&access.mcp_server)) {
+                    let message = format!(
+                        "a sub-agent has at most its parent's tools; add `{}` to `mcp_server_usages`",
+                        access.mcp_server
+                    );
+                    faults.push(Fault::new(format!("/sub_agents/{index}/mcp_access/{place}/mcp_server"), message));
+                }
+            }
+        }
+        faults.extend(self.harness.as_ref().and_then(HarnessSpec::check));
+        faults.extend(self.workspace.iter().flat_map(WorkspaceSpec::check));
+        if let Some(notify) = &self.notify {
+            faults.extend(notify.fault().map(|why| Fault::new("/notify", why)));
+            if notify.secret.as_ref().is_some_and(|secret| !secret.starts_with("${")) {
+                faults.push(Fault::new(
+                    "/notify/secret",
+                    "this would be stored in the clear; write `${NAME}`, and declare NAME in `env` as a secret",
+                ));
+            }
+            let undeclared = notify
+                .templates()
+                .flat_map(|template| placeholders(template))
+                .filter(|(name, default)| !default && !self.env.contains_key(name));
+            faults.extend(
+                undeclared.map(|(name, _)| {
+                    Fault::new("/notify", format!("`{name}` is not declared in this document's `env`"))
+                }),
+            );
+        }
+        if self.execution_config.max_cost_usd.is_some_and(|dollars| dollars < 0.0) {
+            faults.push(Fault::new("/execution_config/max_cost_usd", "a budget cannot be below zero"));
+        }
+        if let Some(schema) = &self.execution_config.structured_output_schema
+            && let Err(why) = abide_schema::check_authored(schema)
+        {
+            faults.push(Fault::new("/execution_config/structured_output_schema", why));
+        }
+        if self.execution_config.approval_timeout.is_some() && self.execution_config.approval_patience().is_none() {
+            faults.push(Fault::new(
+                "/execution_config/approval_timeout",
+                "give a length of time, such as `90s`, `30m`, `2h` or `7d`",
+            ));
+        }
+        faults
+    }
+}
+
+fn check_overrides(owner: &str, rules: &[ToolApprovalOverride]) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    for (index, rule) in rules.iter().enumerate() {
+        let at = format!("{owner}/tool_approval_overrides/{index}");
+        if rules[..index].iter().any(|earlier| earlier.tool_name == rule.tool_name && earlier.when == rule.when) {
+            faults.push(Fault::new(
+                format!("{at}/tool_name"),
+                format!("`{}` has an override already; keep one of the two", rule.tool_name),
+            ));
+        }
+        faults.extend(check_condition(at, rule.when.as_deref()));
+    }
+    faults
+}

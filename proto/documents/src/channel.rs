@@ -1,0 +1,175 @@
+//! `kind: AgentChannel`: where an agent talks with people.
+
+use std::collections::BTreeMap;
+
+use abide_dsl::Fault;
+use abide_proto::{
+    caller::Caller,
+    channel::{Provider, is_phone_number},
+    names::slugify,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ExecutionConfig, Reference, is_default};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ChannelSpec {
+    pub agent_ref: Reference,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub description: String,
+    /// Unless it is true, nothing comes in or goes out.
+    #[serde(default)]
+    pub enabled: bool,
+    /// Gives the agent `send_channel_message`, and lets workflows send.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub proactive_messaging_enabled: bool,
+    /// Numbers and Slack ids. In their runs the agent may write to anybody; in another sender's, only to that sender and to these.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub staff: Vec<String>,
+    /// The provider's credentials, and the variables of the runs that messages start.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub environment_refs: Vec<Reference>,
+    /// An Environment for the provider's credentials alone, which no run gets.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub app_ref: Option<Reference>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub run_config: ChannelRunConfig,
+    /// What the sender is told when their run fails. Empty for nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failure_message: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub whatsapp: Option<WhatsAppSpec>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub slack: Option<SlackSpec>,
+}
+
+/// For the runs that messages start, in place of the agent's own settings.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ChannelRunConfig {
+    #[serde(skip_serializing_if = "is_default")]
+    pub model_name: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_cost_usd: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_tool_rounds: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct WhatsAppSpec {
+    pub phone_number_id: String,
+    /// Of the WhatsApp Business Account, which has the templates. By default WhatsApp is asked for it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub business_account_id: Option<String>,
+    /// Phone numbers, each with the user id of the person who owns its sessions, records and roles. For where abide cannot tell.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub confirmed_numbers: BTreeMap<String, String>,
+    /// Of the Graph API, with its version.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub base_url: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SlackSpec {
+    /// Of the Web API.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub base_url: Option<String>,
+}
+
+impl ChannelRunConfig {
+    pub fn limit(&self, limits: &mut ExecutionConfig) {
+        limits.max_cost_usd = self.max_cost_usd.or(limits.max_cost_usd);
+        limits.max_tool_rounds = self.max_tool_rounds.or(limits.max_tool_rounds);
+    }
+}
+
+impl ChannelSpec {
+    pub fn provider(&self) -> Provider {
+        if self.whatsapp.is_some() { Provider::WhatsApp } else { Provider::Slack }
+    }
+
+    /// Whether this agent may begin a conversation here, or with none a workflow. Setup and each send both ask this.
+    pub fn lets_send(&self, org: &str, agent: Option<&str>) -> bool {
+        let is_its_own = |agent| self.agent_ref.is_within(org) && slugify(&self.agent_ref.slug) == agent;
+        self.enabled && self.proactive_messaging_enabled && agent.is_none_or(is_its_own)
+    }
+
+    /// Whether a run may write to this address for its caller. A stranger must not be able to speak as the business.
+    pub fn lets_reach(&self, caller: &Caller, recipient: &str) -> bool {
+        if caller.sender().is_none() || self.is_staff(self.provider(), recipient) {
+            return true;
+        }
+        caller.identities().any(|(kind, sender)| {
+            let Some(provider) = Provider::of_sender(kind) else { return false };
+            let Ok(own) = provider.address(sender) else { return false };
+            self.is_staff(provider, &own) || (provider == self.provider() && own == recipient)
+        })
+    }
+
+    pub fn is_staff(&self, provider: Provider, address: &str) -> bool {
+        self.staff.iter().any(|one| provider.address(one).is_ok_and(|one| one == address))
+    }
+
+    /// The number that `whatsapp.confirmed_numbers` gives to this user id.
+    pub fn confirmed_number_of(&self, user_id: &str) -> Option<String> {
+        let confirmed = &self.whatsapp.as_ref()?.confirmed_numbers;
+        let (number, _) = confirmed.iter().find(|(_, owner)| owner.trim() == user_id)?;
+        Provider::WhatsApp.address(number).ok()
+    }
+
+    pub fn failure_message(&self) -> &str {
+        let default = "Sorry, something went wrong on our side, and I could not finish that.";
+        self.failure_message.as_deref().unwrap_or(default)
+    }
+
+    pub(super) fn check(&self) -> Vec<Fault> {
+        let (at, base_url) = match (&self.whatsapp, &self.slack) {
+            (Some(whatsapp), None) => ("/whatsapp", &whatsapp.base_url),
+            (None, Some(slack)) => ("/slack", &slack.base_url),
+            _ => return vec![Fault::new("", "a channel needs either `whatsapp: {phone_number_id: …}` or `slack: {}`")],
+        };
+        let mut faults = Vec::new();
+        let is_safe = |url: url::Url| {
+            let is_local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+            (url.scheme() == "https" || (url.scheme() == "http" && is_local))
+                && url.query().or(url.fragment()).is_none()
+        };
+        if base_url.as_ref().is_some_and(|url| !url.parse().is_ok_and(is_safe)) {
+            let message = "give an address like https://HOST/PATH; only localhost may do without TLS";
+            faults.push(Fault::new(format!("{at}/base_url"), message));
+        }
+        if let Some(WhatsAppSpec { phone_number_id, business_account_id, confirmed_numbers, .. }) = &self.whatsapp {
+            for (number, user_id) in confirmed_numbers {
+                let has_number = Provider::WhatsApp.address(number).is_ok_and(|address| is_phone_number(&address));
+                let has_user_id = Provider::WhatsApp.address(user_id).is_ok_and(|address| !is_phone_number(&address));
+                let is_only_number = confirmed_numbers.values().filter(|other| *other == user_id).count() == 1;
+                if !has_number || !has_user_id || !is_only_number {
+                    let message = format!(
+                        "`{number}: {user_id}` has to be a phone number and a user id that no other entry has, such as \
+                         `\"+919800000001\": IN.1234`"
+                    );
+                    faults.push(Fault::new(format!("{at}/confirmed_numbers"), message));
+                }
+            }
+            let ids =
+                [("phone_number_id", Some(phone_number_id)), ("business_account_id", business_account_id.as_ref())];
+            for (key, id) in ids {
+                if id.is_some_and(|id| id.is_empty() || !id.bytes().all(|byte| byte.is_ascii_digit())) {
+                    let message = "this is an id of digits from the app's WhatsApp settings, and not the phone number";
+                    faults.push(Fault::new(format!("{at}/{key}"), message));
+                }
+            }
+        }
+        for (index, one) in self.staff.iter().enumerate() {
+            if Provider::WhatsApp.address(one).or(Provider::Slack.address(one)).is_err() {
+                let message = "give a phone number with its country code, a Slack id, or a Slack channel's `#name`";
+                faults.push(Fault::new(format!("/staff/{index}"), message));
+            }
+        }
+        if self.run_config.max_cost_usd.is_some_and(|dollars| dollars < 0.0) {
+            faults.push(Fault::new("/run_config/max_cost_usd", "a budget cannot be below zero"));
+        }
+        faults
+    }
+}

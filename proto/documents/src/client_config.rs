@@ -1,0 +1,240 @@
+//! The `mcpServers` JSON of Claude and Cursor, as `McpServer` documents.
+
+use abide_proto::placeholders::Values;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{HttpServer, McpServerSpec, OAuth, StdioServer, VariableSpec};
+use crate::variables::Declarations;
+
+/// Anything shorter is more likely a setting, and masking it would spoil ordinary text.
+const SHORTEST_CREDENTIAL: usize = 8;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(super) struct Entry {
+    command: Option<String>,
+    args: Vec<String>,
+    env: Values,
+    cwd: Option<String>,
+    url: Option<String>,
+    server_url: Option<String>,
+    headers: Values,
+    /// Claude's and Cursor's settings for OAuth.
+    oauth: Map<String, Value>,
+    auth: Map<String, Value>,
+    /// Whatever it says, a URL is tried as streamable HTTP.
+    #[serde(rename = "type")]
+    _transport: Option<String>,
+    description: String,
+    pub disabled: bool,
+}
+
+/// What takes the place of a client's own setting.
+pub(super) fn alternative(setting: &str) -> &'static str {
+    match setting {
+        "envFile" => "; put its values under `env`, or into an Environment",
+        "timeout" => "; an McpServer has `timeout_seconds`",
+        "headersHelper" => "; write `${NAME}` in `headers`",
+        "autoApprove" | "alwaysAllow" => "; an agent has `tool_approval_overrides`",
+        _ => "",
+    }
+}
+
+/// Moves credentials into secrets, so that they are stored encrypted. Each has a name of this server's own, since the
+/// shell's variable of the same name would win over the file's value.
+struct Vault<'a> {
+    slug: &'a str,
+    secrets: Declarations,
+}
+
+impl Vault<'_> {
+    /// The value, or a placeholder for it.
+    fn keep(&mut self, name: &str, value: &str) -> String {
+        let value = translate(value);
+        let has_password = value
+            .split_once("://")
+            .and_then(|(_, rest)| rest.split('/').next()?.split_once('@'))
+            .is_some_and(|(user, _)| user.contains(':'));
+        let is_credential = has_password
+            || value.contains("Bearer ")
+            || (names_a_credential(name) && value.parse::<f64>().is_err() && !value.starts_with(['/', '.', '-']));
+        if !is_credential || value.len() < SHORTEST_CREDENTIAL || value.contains("${") {
+            return value;
+        }
+        let scheme = ["Bearer ", "Basic ", "Authorization: Bearer "]
+            .into_iter()
+            .find(|scheme| value.starts_with(scheme))
+            .unwrap_or_default();
+        let variable = format!("MCP_{}_{}", self.slug, name.trim_start_matches('-'))
+            .to_uppercase()
+            .replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        let variable =
+            if self.secrets.contains_key(&variable) { format!("{variable}_{}", self.secrets.len()) } else { variable };
+        self.secrets.insert(
+            variable.clone(),
+            VariableSpec { is_secret: true, default: Some(value[scheme.len()..].into()), ..Default::default() },
+        );
+        format!("{scheme}${{{variable}}}")
+    }
+
+    fn keep_all(&mut self, values: Values) -> Values {
+        values.into_iter().map(|(name, value)| (name.clone(), self.keep(&name, &value))).collect()
+    }
+
+    /// For `--name=value` and for a parameter of a query.
+    fn keep_pair(&mut self, pair: &str) -> Option<String> {
+        let (name, value) = pair.split_once('=').filter(|(name, _)| !name.contains([':', ' ', '{']))?;
+        Some(format!("{name}={}", self.keep(name, value)))
+    }
+}
+
+impl Entry {
+    pub fn into_spec(self, slug: &str) -> McpServerSpec {
+        let mut vault = Vault { slug, secrets: Declarations::new() };
+        let flags = [""]
+            .into_iter()
+            .chain(self.args.iter().map(String::as_str))
+            .map(|flag| if flag.starts_with('-') && !flag.contains('=') { flag } else { "arg" });
+        let args = flags
+            .zip(&self.args)
+            .map(|(flag, arg)| vault.keep_pair(arg).unwrap_or_else(|| vault.keep(flag, arg)))
+            .collect();
+        let stdio = self.command.map(|command| {
+            let (command, working_dir) = (translate(&command), self.cwd.as_deref().map(translate));
+            StdioServer { command, args, env: vault.keep_all(self.env), working_dir, ..Default::default() }
+        });
+        let http = self.url.or(self.server_url).map(|url| {
+            let url = match url.split_once('?') {
+                Some((path, query)) => {
+                    let pairs: Vec<_> =
+                        query.split('&').map(|pair| vault.keep_pair(pair).unwrap_or(pair.into())).collect();
+                    format!("{}?{}", translate(path), pairs.join("&"))
+                }
+                None => vault.keep("url", &url),
+            };
+            HttpServer { url, headers: vault.keep_all(self.headers), ..Default::default() }
+        });
+        let settings: Map<_, _> = self
+            .oauth
+            .into_iter()
+            .chain(self.auth)
+            .map(|(key, value)| (key.to_lowercase().replace('_', ""), value))
+            .collect();
+        let settings = Value::Object(settings);
+        let auth = OAuth {
+            client_id: settings["clientid"].as_str().map(translate),
+            client_secret: settings["clientsecret"].as_str().map(|secret| vault.keep("client_secret", secret)),
+            callback_port: settings["callbackport"].as_u64().and_then(|port| port.try_into().ok()).unwrap_or(0),
+            scope_hints: settings["scopes"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|scope| Some(scope.as_str()?.into()))
+                .collect(),
+            ..Default::default()
+        };
+        let mut spec = McpServerSpec {
+            description: self.description,
+            stdio,
+            http,
+            auth: Some(auth).filter(|auth| *auth != OAuth::default()),
+            ..Default::default()
+        };
+
+        let mut used = Vec::new();
+        for (at, template) in spec.templates() {
+            let place = at.rsplit('/').next().unwrap_or_default();
+            used.extend(abide_proto::placeholders::placeholders(template).into_iter().map(|(name, has_default)| {
+                let is_secret = names_a_credential(&name) || names_a_credential(place);
+                (name, has_default, is_secret)
+            }));
+        }
+        used.sort();
+        spec.env = vault.secrets;
+        for (name, optional, is_secret) in used {
+            spec.env.entry(name).or_insert(VariableSpec { optional, ..Default::default() }).is_secret |= is_secret;
+        }
+        spec
+    }
+}
+
+/// Cursor's and VS Code's spellings. The shell that starts a run supplies `PWD` and `HOME`, like any declared variable.
+fn translate(text: &str) -> String {
+    let spellings = [
+        ("${env:", "${"),
+        ("${workspaceFolder}", "${PWD}"),
+        ("${userHome}", "${HOME}"),
+        ("${pathSeparator}", "/"),
+        ("${/}", "/"),
+    ];
+    let mut text = spellings.iter().fold(text.to_owned(), |text, (theirs, ours)| text.replace(theirs, ours));
+    while let Some((before, rest)) = text.split_once("${input:")
+        && let Some((name, after)) = rest.split_once('}')
+    {
+        text =
+            format!("{before}${{{}}}{after}", name.to_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+    }
+    text
+}
+
+fn names_a_credential(name: &str) -> bool {
+    let words = heck::ToShoutySnakeCase::to_shouty_snake_case(name);
+    let last = [
+        "KEY",
+        "APIKEY",
+        "TOKEN",
+        "SECRET",
+        "PASS",
+        "PASSWORD",
+        "AUTH",
+        "AUTHORIZATION",
+        "CREDENTIALS",
+        "COOKIE",
+        "DSN",
+        "PAT",
+    ];
+    words.rsplit('_').next().is_some_and(|word| last.contains(&word))
+        || ["_PWD", "WEBHOOK_URL", "CONNECTION_STRING"].iter().any(|end| words.ends_with(end))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::{Spec, read};
+
+    #[test]
+    fn a_file_with_comments_reads_as_one_without() {
+        let clean = r#"{"servers": {"a": {"command": "npx", "args": ["-y", "srv@1"], "env": {"K": "v"}}}}"#;
+        let commented = "{\n\t/* mine,\n\tall */\n\t\"servers\": {\"a\": {\n\t\t\"command\": \"npx\", // the server\n\t\t\
+                         \"args\": [\"-y\", /* pinned */ \"srv@1\"], \"env\": { /* key */ \"K\": \"v\"},\n\t}}\n}";
+        let [clean, commented] = [clean, commented].map(|file| read("mcp.json", file.as_bytes()));
+        assert!(commented.errors.is_empty() && commented.warnings.is_empty(), "{commented:?}");
+        assert_eq!(json!(commented.documents[0].document), json!(clean.documents[0].document));
+    }
+
+    #[test]
+    fn credentials_become_secrets_of_the_server_and_settings_stay_as_written() {
+        let local = json!({"command": "x", "args": ["postgres://u:s3cr3t@db/x", "--api-key", "s3cr3t-one", "--token=s3cr3t-two", "--port", "12345678"], "env": {
+            "AUTH_ENABLED": "true", "PROJECT_KEY": "PROJ", "MAX_TOKENS": 1000, "DATABASE_URL": "postgres://staging", "api-key": "s3cr3t-three",
+            "HEADERS": "{\"Authorization\": \"Bearer s3cr3t\"}", "GH_TOKEN": "${input:gh-pat}",
+        }});
+        let remote = json!({"serverUrl": "https://x.example/mcp?tavilyApiKey=s3cr3t-four&v=2", "auth": {"CLIENT_ID": "me", "CLIENT_SECRET": "s3cr3t-five"}});
+        let file = json!({"numStartups": 3, "projects": {"/a": {"mcpServers": {"local": local, "商店": local}}}, "mcpServers": {"remote": remote}});
+        let reading = read("x.json", format!("// mine\n{file:#}").as_bytes());
+        assert_eq!((reading.errors.len(), reading.documents.len()), (0, 2), "{:?}", reading.errors);
+
+        let mut documents: Vec<_> = reading.documents.into_iter().map(|located| located.document).collect();
+        assert_eq!(documents.iter_mut().map(|document| document.take_secrets().len()).collect::<Vec<_>>(), [2, 5]);
+        assert!(!json!(documents).to_string().contains("s3cr3t"));
+        let Spec::McpServer(local) = &documents[1].spec else { panic!("it is a server") };
+        let env = &local.stdio.as_ref().unwrap().env;
+        assert_eq!(
+            ["AUTH_ENABLED", "PROJECT_KEY", "MAX_TOKENS", "DATABASE_URL", "GH_TOKEN"].map(|name| &env[name]),
+            ["true", "PROJ", "1000", "postgres://staging", "${GH_PAT}"]
+        );
+        assert!(local.env["GH_PAT"].is_secret && !local.env.contains_key("DATABASE_URL"));
+    }
+}

@@ -1,0 +1,62 @@
+//! `kind: Environment`, and the declarations of the variables that it fills.
+
+use std::collections::BTreeMap;
+
+use abide_dsl::Fault;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct EnvironmentSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: String,
+    pub data: BTreeMap<String, EnvironmentValue>,
+}
+
+/// Plain text stands for a value that is not secret.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(extend("x-shorthand" = "value"))]
+pub struct EnvironmentValue {
+    /// A secret without one keeps the value that it has.
+    #[serde(skip_serializing_if = "is_default")]
+    pub value: Option<String>,
+    /// Stored encrypted, never shown again, and masked wherever it reappears.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_secret: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct VariableSpec {
+    /// Masked wherever it reappears.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_secret: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub optional: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub default: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: String,
+}
+
+impl EnvironmentSpec {
+    pub(super) fn check(&self) -> Vec<Fault> {
+        let mut faults = check_variable_names("/data", self.data.keys());
+        for (key, _) in self.data.iter().filter(|(_, entry)| entry.value.is_none() && !entry.is_secret) {
+            faults.push(Fault::new(format!("/data/{key}"), format!("`{key}` has no `value`")));
+        }
+        faults
+    }
+}
+
+pub(super) fn check_variable_names<'a>(at: &str, names: impl Iterator<Item = &'a String>) -> Vec<Fault> {
+    let rule = "use letters, digits and underscores, with no digit first";
+    let illegal = names.filter(|name| !abide_proto::placeholders::is_name(name));
+    illegal.map(|name| Fault::new(format!("{at}/{name}"), format!("`{name}` cannot name a variable; {rule}"))).collect()
+}

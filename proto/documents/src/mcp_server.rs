@@ -1,0 +1,262 @@
+//! `kind: McpServer`.
+
+use std::collections::BTreeMap;
+
+use abide_dsl::Fault;
+use abide_proto::names::did_you_mean;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Reference, check_condition, check_variable_names, is_default};
+use crate::variables::{self, Declarations};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct McpServerSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: String,
+    /// A program to start. Give this or `http`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdio: Option<StdioServer>,
+    /// A streamable HTTP endpoint. Give this or `stdio`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub http: Option<HttpServer>,
+    /// The only variables that the server gets.
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: Declarations,
+    /// The tools of a usage that lists none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub default_enabled_tools: Vec<String>,
+    /// Tools that need a person's approval, with what to ask.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pinned_tool_approvals: Vec<ToolPin>,
+    /// Tools that are safe to call again after a crash. All others are sent at most once.
+    #[serde(skip_serializing_if = "is_default")]
+    pub repeatable_tools: Vec<String>,
+    /// For each write, the tool that can say what became of it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub operation_recovery: BTreeMap<String, OperationRecovery>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub auth: Option<OAuth>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub icon_url: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tags: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub repository_url: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub github_stars: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StdioServer {
+    pub command: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
+    /// More variables for the process, made from the declared ones: `{API_KEY: "${SHOP_KEY}"}`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub env: BTreeMap<String, String>,
+    /// Relative to this file's folder, which is also the default.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub working_dir: Option<String>,
+    /// How long a call may stay silent. Default 300.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timeout_seconds: u32,
+    /// How long the server may take to start and list its tools. Default 270 over stdio, and 30 over HTTP.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub connect_timeout_seconds: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HttpServer {
+    pub url: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub headers: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub query_params: BTreeMap<String, String>,
+    /// How long a call may stay silent. Default 300.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timeout_seconds: u32,
+    /// How long the server may take to start and list its tools. Default 270 over stdio, and 30 over HTTP.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub connect_timeout_seconds: u32,
+}
+
+/// How to get a token. A server that supports dynamic client registration needs none of this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct OAuth {
+    #[serde(skip_serializing_if = "is_default")]
+    pub grant: Grant,
+    /// Of a client that is registered already.
+    #[serde(skip_serializing_if = "is_default")]
+    pub client_id: Option<String>,
+    /// The authorization server that the client is registered with. Its secret is then sent to no other.
+    #[serde(skip_serializing_if = "is_default")]
+    pub issuer: Option<String>,
+    /// Write `${NAME}`, and declare that as a secret.
+    #[serde(skip_serializing_if = "is_default")]
+    pub client_secret: Option<String>,
+    /// A PEM key that signs assertions, in place of a secret, for `client_credentials`. Write `${NAME}`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub private_key: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub signing_algorithm: SigningAlgorithm,
+    /// The address of a client ID metadata document, for servers that take one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub client_metadata_url: Option<String>,
+    /// Where `abide login` waits for the browser: `http://127.0.0.1:PORT/callback`. By default any free port.
+    #[serde(skip_serializing_if = "is_default")]
+    pub callback_port: u32,
+    /// The scopes to ask for, in place of those that the server names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub scope_hints: Vec<String>,
+    /// The variable that receives the token. Without one, it is sent as `Authorization: Bearer`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub target_env_var: Option<String>,
+    /// Never take a value for `target_env_var` from anywhere but a login.
+    #[serde(skip_serializing_if = "is_default")]
+    pub oauth_only: bool,
+    /// Names a client that Stigmer hosts. Here, set `client_id`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub oauth_app_ref: Option<Reference>,
+    /// Kept, with no effect: the token's own expiry counts.
+    #[serde(skip_serializing_if = "is_default")]
+    pub token_lifetime_hint: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Grant {
+    #[default]
+    AuthorizationCode,
+    ClientCredentials,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SigningAlgorithm {
+    #[default]
+    Es256,
+    Es384,
+    Rs256,
+    Rs384,
+    Rs512,
+}
+
+/// A plain name stands for a pin with no message.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-shorthand" = "tool_name"))]
+pub struct ToolPin {
+    pub tool_name: String,
+    /// What the person is asked. Takes `{{tool_name}}` and `{{args.<key>}}`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: Option<String>,
+    /// A jq test of the arguments, such as `.amount > 50`. The pin applies where it is true, or fails.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub when: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct OperationRecovery {
+    pub observer_tool: String,
+}
+
+impl McpServerSpec {
+    /// The required keys that have no value. A login can stand in for the one that receives its token.
+    pub fn missing(&self, values: &abide_proto::placeholders::Values) -> Vec<&str> {
+        let token = self.auth.as_ref().filter(|_| self.http.is_some()).and_then(|auth| auth.target_env_var.as_deref());
+        variables::missing(&self.env, values).into_iter().filter(|key| Some(*key) != token).collect()
+    }
+
+    pub(super) fn check(&self) -> Vec<Fault> {
+        let mut faults = check_variable_names("/env", self.env.keys());
+        match (&self.stdio, &self.http) {
+            (None, None) => faults.push(Fault::new("", "a server needs `stdio: {command: …}` or `http: {url: …}`")),
+            (Some(_), Some(_)) => faults.push(Fault::new("/http", "a server has `stdio` or `http`, not both")),
+            (Some(stdio), None) if stdio.command.trim().is_empty() => {
+                faults.push(Fault::new("/stdio/command", "the command is empty; name the program to start"));
+            }
+            (None, Some(http)) if !["http://", "https://", "${"].iter().any(|start| http.url.starts_with(start)) => {
+                faults.push(Fault::new("/http/url", "the URL must start with http:// or https://"));
+            }
+            _ => {}
+        }
+        for (at, template) in self.templates() {
+            for (name, _) in abide_proto::placeholders::placeholders(template)
+                .into_iter()
+                .filter(|(name, default)| !default && !self.env.contains_key(name))
+            {
+                let hint = did_you_mean(&name, self.env.keys().map(String::as_str));
+                let hint =
+                    hint.unwrap_or_else(|| format!("; add `{name}: {{}}` there, with `is_secret: true` if it is one"));
+                faults.push(Fault::new(&at, format!("`{name}` is not declared in this server's `env`{hint}")));
+            }
+        }
+        for (index, pin) in self.pinned_tool_approvals.iter().enumerate() {
+            faults.extend(check_condition(format!("/pinned_tool_approvals/{index}"), pin.when.as_deref()));
+        }
+        faults.extend(self.auth.iter().flat_map(OAuth::check));
+        for (tool, OperationRecovery { observer_tool }) in &self.operation_recovery {
+            if self.operation_recovery.contains_key(observer_tool)
+                || self.pinned_tool_approvals.iter().any(|pin| pin.tool_name == *observer_tool)
+            {
+                let why = format!(
+                    "an observer is called without approval, so it must only read; `{observer_tool}` is pinned or has an observer itself"
+                );
+                faults.push(Fault::new(format!("/operation_recovery/{tool}"), why));
+            }
+        }
+        faults
+    }
+
+    /// The settings that take `${NAME}`, each with its place.
+    pub(super) fn templates(&self) -> Vec<(String, &String)> {
+        let mut found = Vec::new();
+        if let Some(auth) = &self.auth {
+            let fields = [
+                ("client_id", &auth.client_id),
+                ("client_secret", &auth.client_secret),
+                ("private_key", &auth.private_key),
+            ];
+            found.extend(
+                fields.into_iter().filter_map(|(name, value)| Some((format!("/auth/{name}"), value.as_ref()?))),
+            );
+        }
+        if let Some(stdio) = &self.stdio {
+            found.push(("/stdio/command".into(), &stdio.command));
+            found.extend(stdio.working_dir.iter().map(|folder| ("/stdio/working_dir".into(), folder)));
+            found.extend(stdio.env.iter().map(|(name, value)| (format!("/stdio/env/{name}"), value)));
+            found.extend(stdio.args.iter().enumerate().map(|(index, arg)| (format!("/stdio/args/{index}"), arg)));
+        }
+        if let Some(http) = &self.http {
+            found.push(("/http/url".into(), &http.url));
+            found.extend(http.headers.iter().map(|(name, value)| (format!("/http/headers/{name}"), value)));
+            found.extend(http.query_params.iter().map(|(name, value)| (format!("/http/query_params/{name}"), value)));
+        }
+        found
+    }
+}
+
+impl OAuth {
+    fn check(&self) -> Vec<Fault> {
+        let mut faults = Vec::new();
+        for (name, value) in [("client_secret", &self.client_secret), ("private_key", &self.private_key)] {
+            if value.as_ref().is_some_and(|value| !value.starts_with("${")) {
+                let message = format!(
+                    "`{name}` would be stored in the clear; write `${{NAME}}`, and declare NAME in `env` as a secret"
+                );
+                faults.push(Fault::new(format!("/auth/{name}"), message));
+            }
+        }
+        let proof = self.client_secret.is_some() || self.private_key.is_some();
+        if self.grant == Grant::ClientCredentials && !(proof && self.client_id.is_some()) {
+            faults
+                .push(Fault::new("/auth/grant", "this grant needs `client_id`, and `client_secret` or `private_key`"));
+        }
+        if self.callback_port > u16::MAX.into() {
+            faults.push(Fault::new("/auth/callback_port", "a port is at most 65535"));
+        }
+        faults
+    }
+}

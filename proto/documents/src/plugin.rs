@@ -1,0 +1,283 @@
+//! Plugins: what a package comes to, who may have a slug, and what a push reports.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use abide_proto::{id::Digest, names::slugify};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
+use crate::{Document, Kind, Metadata, Reference, SkillFile, Spec, StdioServer};
+
+/// On each member: its plugin's id, and the digest of the package.
+pub const PLUGIN_LABEL: &str = "stigmer.ai/plugin";
+pub const VERSION_LABEL: &str = "stigmer.ai/plugin-version";
+const SYSTEM_LABEL: &str = "stigmer.ai/system";
+pub const RESERVED_LABELS: &str = "stigmer.ai/";
+
+/// What the hosts call the folder of a plugin's files, and the one that outlives its versions.
+pub const ROOT_VARIABLES: [&str; 3] = ["PLUGIN_ROOT", "CLAUDE_PLUGIN_ROOT", "CURSOR_PLUGIN_ROOT"];
+pub const DATA_VARIABLES: [&str; 2] = ["PLUGIN_DATA", "CLAUDE_PLUGIN_DATA"];
+
+/// Any shell has these, and masking them would spoil every path.
+pub const PLAIN_VARIABLES: [&str; 6] = ["HOME", "PATH", "PWD", "USER", "TMPDIR", "SHELL"];
+
+/// A package's files, by path. The SHA-256 of its JSON is the package's digest.
+pub type Listing = BTreeMap<String, SkillFile>;
+
+/// Where a package is among a workspace's skills.
+pub fn mount_point(package: &Digest) -> String {
+    format!(".plugins/{}", &package.as_str()[..12])
+}
+
+/// What a person says of a package beside its files.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Options {
+    pub prefix: bool,
+    /// In place of the manifest's.
+    pub name: Option<String>,
+    /// The marketplace's entry for it.
+    pub entry: Option<serde_json::Value>,
+}
+
+/// One version of a plugin, read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bundle {
+    pub name: String,
+    pub version: Option<String>,
+    pub description: String,
+    pub digest: Digest,
+    pub prefixed: bool,
+    /// In the order in which they are written: skills, servers, the agent, workflows.
+    pub members: Vec<Member>,
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    /// The file that it was made from.
+    pub path: String,
+    pub document: Document,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Warning {
+    pub kind: Remark,
+    pub path: String,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Remark {
+    ApprovalWaived,
+    ComponentIgnored,
+    DeclaredPathMissing,
+    DescriptionGuessed,
+    FileLeftOut,
+    FrontMatterInvalid,
+    ManifestFromMarketplace,
+    MemberAdopted,
+    MemberLeftOut,
+    MemberRenamed,
+    ModelHintUnresolved,
+    ReferenceMissing,
+    SettingIgnored,
+    SubAgentNameBuiltin,
+    VersionNotTaggable,
+}
+
+impl Remark {
+    pub fn at(self, path: &str, message: impl Into<String>) -> Warning {
+        Warning { kind: self, path: path.into(), message: message.into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum State {
+    /// Of a dry run.
+    Planned,
+    Installing,
+    Ready,
+    /// Its last push has failed. The version before that one works.
+    Failed,
+}
+
+/// What a push has done, or would do; and how a plugin stands. It is also the shape of `--json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub name: String,
+    pub version: Option<String>,
+    pub description: String,
+    pub digest: Digest,
+    pub state: State,
+    pub changed: bool,
+    /// The version whose place a push takes, or the start of its digest.
+    pub replaces: Option<String>,
+    pub members: Vec<Listed>,
+    pub dropped: Vec<Listed>,
+    /// The keys that its members need a value for.
+    pub needs: BTreeSet<String>,
+    pub warnings: Vec<Warning>,
+    pub failure: Option<String>,
+    /// The one that was installed last comes first. Only `show` has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub versions: Vec<Version>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listed {
+    pub kind: Kind,
+    pub slug: String,
+    /// Of a server: its address, or the command that starts it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reaches: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    pub number: u32,
+    pub version: Option<String>,
+    pub digest: Digest,
+    pub current: bool,
+    pub pushed_by: String,
+    pub pushed_at: Timestamp,
+}
+
+impl Report {
+    pub fn label(&self) -> String {
+        self.version.clone().unwrap_or(self.digest.as_str()[..8].into())
+    }
+}
+
+impl Document {
+    pub fn is_one_of(&self, kinds: &[Kind], reference: &Reference) -> bool {
+        kinds.contains(&self.kind()) && self.metadata.slug == slugify(&reference.slug)
+    }
+}
+
+impl Listed {
+    pub fn of(document: &Document) -> Self {
+        let server = if let Spec::McpServer(server) = &document.spec { Some(server) } else { None };
+        let command = |stdio: &StdioServer| [std::slice::from_ref(&stdio.command), &stdio.args].concat().join(" ");
+        let reaches = server.and_then(|server| {
+            server.stdio.as_ref().map(command).or(server.http.as_ref().map(|http| http.url.clone()))
+        });
+        Self { kind: document.kind(), slug: document.metadata.slug.clone(), reaches }
+    }
+}
+
+impl Bundle {
+    pub fn report(&self, state: State) -> Report {
+        let documents = || self.members.iter().map(|member| &member.document);
+        let declared = documents().filter_map(|document| document.spec.env()).flatten();
+        Report {
+            name: self.name.clone(),
+            version: self.version.clone(),
+            description: self.description.clone(),
+            digest: self.digest.clone(),
+            state,
+            changed: false,
+            replaces: None,
+            members: documents().map(Listed::of).collect(),
+            dropped: Vec::new(),
+            needs: declared
+                .filter(|(key, spec)| {
+                    !spec.optional && spec.default.is_none() && !PLAIN_VARIABLES.contains(&key.as_str())
+                })
+                .map(|(key, _)| key.clone())
+                .collect(),
+            warnings: self.warnings.clone(),
+            failure: None,
+            versions: Vec::new(),
+        }
+    }
+}
+
+/// What the one who pushes may do.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Permissions {
+    pub writes_reserved_labels: bool,
+}
+
+impl Permissions {
+    /// Why this member may not be written.
+    pub fn objections(&self, Member { path, document }: &Member) -> Vec<String> {
+        let reserved = document
+            .metadata
+            .labels
+            .keys()
+            .filter(|label| label.starts_with(RESERVED_LABELS) && !self.writes_reserved_labels);
+        reserved
+            .map(|label| format!("{path}: the label `{label}` is reserved, and you may not write such labels"))
+            .collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Claim {
+    Free,
+    Ours,
+    /// With that plugin's id.
+    HeldByPlugin(String),
+    Adopt,
+    HeldUnmanaged,
+}
+
+/// `plugin` is the id of the newcomer's, if that has one yet.
+pub fn judge(plugin: Option<&str>, newcomer: &Document, holder: Option<&Metadata>) -> Claim {
+    let is_system = |metadata: &Metadata| metadata.labels.get(SYSTEM_LABEL).is_some_and(|marker| marker == "true");
+    let Some(holder) = holder else { return Claim::Free };
+    match holder.labels.get(PLUGIN_LABEL) {
+        Some(owner) if Some(owner.as_str()) == plugin => Claim::Ours,
+        Some(owner) => Claim::HeldByPlugin(owner.clone()),
+        None if is_system(holder) && is_system(&newcomer.metadata) && newcomer.kind() != Kind::Skill => Claim::Adopt,
+        None => Claim::HeldUnmanaged,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn document(kind: &str, labels: Value) -> Document {
+        from_value(json!({"kind": kind, "metadata": {"labels": labels}, "spec": {"description": "x"}})).unwrap()
+    }
+
+    #[test]
+    fn the_first_row_that_fits_decides() {
+        let (system, plain) = (json!({SYSTEM_LABEL: "true"}), json!({}));
+        for (kind, newcomer, holder, verdict) in [
+            ("Agent", &plain, None, Claim::Free),
+            ("Agent", &plain, Some(json!({PLUGIN_LABEL: "us"})), Claim::Ours),
+            (
+                "Agent",
+                &system,
+                Some(json!({PLUGIN_LABEL: "them", SYSTEM_LABEL: "true"})),
+                Claim::HeldByPlugin("them".into()),
+            ),
+            ("Agent", &system, Some(system.clone()), Claim::Adopt),
+            ("Skill", &system, Some(system.clone()), Claim::HeldUnmanaged),
+            ("Agent", &plain, Some(system.clone()), Claim::HeldUnmanaged),
+            ("Agent", &system, Some(plain.clone()), Claim::HeldUnmanaged),
+            ("Agent", &system, Some(json!({SYSTEM_LABEL: "yes"})), Claim::HeldUnmanaged),
+        ] {
+            let holder = holder.map(|labels| document(kind, labels).metadata);
+            assert_eq!(judge(Some("us"), &document(kind, newcomer.clone()), holder.as_ref()), verdict, "{holder:?}");
+        }
+    }
+
+    #[test]
+    fn a_reserved_label_needs_its_permission() {
+        let member =
+            Member { path: "a.yaml".into(), document: document("Agent", json!({SYSTEM_LABEL: "true", "team": "x"})) };
+        assert_eq!(Permissions { writes_reserved_labels: true }.objections(&member), [""; 0]);
+        let objections = Permissions { writes_reserved_labels: false }.objections(&member);
+        assert!(matches!(&objections[..], [label] if label.contains(SYSTEM_LABEL)));
+    }
+}

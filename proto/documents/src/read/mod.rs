@@ -1,0 +1,362 @@
+//! Reads files into documents, with all their diagnostics.
+
+#[cfg(test)]
+mod property_tests;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use abide_dsl::Fault;
+use abide_proto::names::{nearest, slug_of_name, slugify};
+use heck::ToSnakeCase;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{
+    API_VERSION, AgentSpec, ChannelSpec, DatastoreSpec, Document, EnvironmentSpec, FolderFile, Kind, MAX_SLUG_LENGTH,
+    McpServerSpec, Metadata, SKILL_FILE, ScheduleSpec, SkillSpec, Spec, WorkflowSpec, client_config,
+    conform::Conformer,
+    default_skills,
+    diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span},
+    json_comments, read_skill, schema,
+    schema::Envelope,
+    tree,
+    tree::{Node, Shape},
+};
+
+const MAX_DIAGNOSTICS: usize = 50;
+
+/// The documents of a file that are sound, and what is wrong with the others.
+#[derive(Debug, Default)]
+pub struct Reading {
+    pub documents: Vec<Located>,
+    pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// A document that still knows its file.
+#[derive(Debug)]
+pub struct Located {
+    pub document: Document,
+    file: Arc<SourceFile>,
+    places: BTreeMap<String, Span>,
+}
+
+impl Located {
+    /// A diagnostic about the value at a JSON pointer, or else about the nearest thing around it.
+    pub fn diagnose(&self, severity: Severity, pointer: &str, message: String) -> Diagnostic {
+        self.file.diagnose(severity, (place_of(&self.places, pointer), message))
+    }
+
+    /// A warning for each field that a run would be refused over.
+    fn unsupported(&self) -> Vec<Diagnostic> {
+        let fields = match &self.document.spec {
+            Spec::Agent(agent) => agent.unsupported(),
+            _ => Vec::new(),
+        };
+        let warn = |field: &str| {
+            let path = field.split([':', '[']).next().unwrap_or(field).replace('.', "/");
+            let message = format!("this version does not support `{field}`, and refuses runs that use it");
+            self.diagnose(Severity::Warning, &format!("/spec/{path}"), message)
+        };
+        fields.iter().map(|field| warn(field)).collect()
+    }
+}
+
+/// An error for each document that names the same resource as an earlier one.
+pub fn duplicates(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
+    let mut seen = BTreeMap::new();
+    let repeated = documents.iter().filter_map(|located| {
+        let (kind, metadata) = (located.document.kind(), &located.document.metadata);
+        let first =
+            seen.insert((metadata.org.as_deref().unwrap_or(default_org), kind, &metadata.slug), &located.file.name)?;
+        let message = format!("the {kind} `{}` is defined in {first} already; rename or remove one", metadata.slug);
+        Some(located.diagnose(Severity::Error, "/metadata/name", message))
+    });
+    repeated.collect()
+}
+
+/// A warning for each reference that names none of these documents, but nearly one. Only a store can judge the others.
+pub fn misspelt_references(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
+    let mut warnings = Vec::new();
+    for located @ Located { document: user, .. } in documents {
+        let org = user.metadata.org.as_deref().unwrap_or(default_org);
+        let of_org = documents
+            .iter()
+            .map(|other| &other.document)
+            .filter(|other| other.metadata.org.as_deref().unwrap_or(default_org) == org);
+        for (kinds, reference, at) in user.spec.references() {
+            let slug = slugify(&reference.slug);
+            let is_built_in = kinds == [Kind::Skill] && default_skills().contains_key(&slug);
+            if is_built_in || of_org.clone().any(|other| other.is_one_of(&kinds, &reference)) {
+                continue;
+            }
+            let others = of_org.clone().filter(|other| kinds.contains(&other.kind()) && !std::ptr::eq(*other, user));
+            if let Some(near) = nearest(&slug, others.map(|other| other.metadata.slug.as_str())) {
+                let message =
+                    format!("`{slug}` is not in these files, so it has to be applied already; did you mean `{near}`?");
+                warnings.push(located.diagnose(Severity::Warning, &format!("/spec{at}"), message));
+            }
+        }
+    }
+    warnings
+}
+
+pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
+    let (file, roots, mut findings) = open(file_name, bytes);
+    let file = Arc::new(file);
+    let (mut documents, mut remarks) = (Vec::new(), Vec::new());
+    let mut keep = |document: Option<Document>, conformer: Conformer| {
+        if let Some(document) = document.filter(|_| conformer.findings.is_empty()) {
+            documents.push(Located { document, file: file.clone(), places: conformer.places });
+        }
+        findings.extend(conformer.findings);
+    };
+    for root in &roots {
+        let mut conformer = Conformer::default();
+        match client_servers(root).filter(|_| root.entry("kind").is_none()) {
+            Some(servers) if servers.is_empty() => {
+                conformer.findings.push((root.span.clone(), "`mcpServers` names no server".to_owned()));
+                keep(None, conformer);
+            }
+            Some(servers) => {
+                for (index, server) in servers.iter().enumerate() {
+                    if servers[..index].iter().any(|earlier| earlier.key == server.key) {
+                        remarks.push((
+                            server.key_span.clone(),
+                            format!("an earlier server is called `{}` too, so this one is left out", server.key),
+                        ));
+                        continue;
+                    }
+                    let mut conformer = Conformer::default();
+                    keep(client_server(server, &mut conformer, &mut remarks), conformer);
+                }
+            }
+            None => keep(document(root, &mut conformer), conformer),
+        }
+    }
+    let warnings = remarks.into_iter().take(MAX_DIAGNOSTICS).map(|remark| file.diagnose(Severity::Warning, remark));
+    let warnings = warnings.chain(documents.iter().flat_map(Located::unsupported)).collect();
+    Reading { documents, errors: diagnose(&file, findings), warnings }
+}
+
+/// A skill's folder. `name` is its SKILL.md, as diagnostics are to show it.
+pub fn read_folder(name: &str, folder: &str, files: &[FolderFile<'_>]) -> Reading {
+    let main = files.iter().find(|file| file.path == SKILL_FILE).map(|file| file.content).unwrap_or_default();
+    let text = tree::decode(main).unwrap_or_else(|(text, _)| text);
+    let file = Arc::new(SourceFile { name: name.to_owned(), text });
+    match read_skill(folder, files) {
+        Err(why) => Reading { errors: diagnose(&file, vec![(0..0, why)]), ..Default::default() },
+        Ok((document, remarks)) => Reading {
+            warnings: remarks.into_iter().map(|remark| file.diagnose(Severity::Warning, (0..0, remark))).collect(),
+            documents: vec![Located { document, file, places: BTreeMap::new() }],
+            errors: Vec::new(),
+        },
+    }
+}
+
+/// None unless this is a client's configuration. VS Code says `servers`, and Claude Code keeps more under each project.
+fn client_servers(root: &Node) -> Option<Vec<&tree::Entry>> {
+    fn entries(entry: &tree::Entry) -> &[tree::Entry] {
+        if let Shape::Map(entries) = &entry.value.shape { entries } else { &[] }
+    }
+    let projects =
+        root.entry("projects").into_iter().flat_map(entries).map(|project| project.value.entry("mcpServers"));
+    let lists: Vec<_> =
+        [root.entry("mcpServers"), root.entry("servers")].into_iter().chain(projects).flatten().collect();
+    (!lists.is_empty()).then(|| lists.into_iter().flat_map(entries).collect())
+}
+
+/// One entry of `mcpServers`. Each client adds settings of its own, so those are only remarked on.
+fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut Vec<Finding>) -> Option<Document> {
+    let schema = schema::of::<client_config::Entry>();
+    let (known, foreign) = entry.value.split(|key| schema["properties"].get(key.to_snake_case()).is_some());
+    remarks.extend(foreign.into_iter().map(|other| {
+        (other.key_span, format!("abide does not use `{}`{}", other.key, client_config::alternative(&other.key)))
+    }));
+    let conformed = conformer.conform(&known, &schema, &format!("/{}", entry.key))?;
+    let server: client_config::Entry = typed(conformed, &entry.key_span, conformer)?;
+    let place = || entry.key_span.clone();
+    if server.disabled {
+        remarks.push((place(), format!("`{}` is disabled, so it is left out", entry.key)));
+        return None;
+    }
+    let slug = slug_of_name(&entry.key);
+    if slug.is_empty() || slug.len() > MAX_SLUG_LENGTH {
+        remarks.push((
+            place(),
+            format!("this server is left out; rename it to 1 to {MAX_SLUG_LENGTH} of a-z, 0-9 and `-`"),
+        ));
+        return None;
+    }
+    let spec = server.into_spec(&slug);
+    let reword =
+        |fault: Fault| if fault.at.is_empty() { "a server needs `command` or `url`".into() } else { fault.message };
+    conformer.findings.extend(spec.check().into_iter().map(|fault| (place(), reword(fault))));
+    conformer.places.insert(String::new(), place());
+    Some(Document {
+        metadata: Metadata { name: entry.key.clone(), slug, ..Default::default() },
+        spec: Spec::McpServer(Box::new(spec)),
+    })
+}
+
+/// For a file that is no resource, such as a script.
+pub fn read_as<T: DeserializeOwned + schemars::JsonSchema>(
+    file_name: &str,
+    bytes: &[u8],
+) -> Result<T, Vec<Diagnostic>> {
+    let (file, roots, mut findings) = open(file_name, bytes);
+    let mut conformer = Conformer::default();
+    let script = roots.first().and_then(|root| {
+        let conformed = conformer.conform(root, &schema::of::<T>(), "")?;
+        typed::<T>(conformed, &root.span, &mut conformer)
+    });
+    findings.extend(conformer.findings);
+    findings
+        .extend(roots.get(1).map(|second| (second.span.clone(), "this file may hold only one document".to_owned())));
+    script.filter(|_| findings.is_empty()).ok_or_else(|| diagnose(&file, findings))
+}
+
+fn open(file_name: &str, bytes: &[u8]) -> (SourceFile, Vec<std::rc::Rc<Node>>, Vec<Finding>) {
+    let mut findings = Vec::new();
+    let (roots, text) = match tree::decode(bytes) {
+        Ok(text) => (tree::parse(&json_comments::blanked(&text), &mut findings), text),
+        Err((text, finding)) => {
+            findings.push(finding);
+            (Vec::new(), text)
+        }
+    };
+    if roots.is_empty() && findings.is_empty() {
+        findings.push((0..0, "the file holds no document".into()));
+    }
+    (SourceFile { name: file_name.to_owned(), text }, roots, findings)
+}
+
+fn diagnose(file: &SourceFile, mut findings: Vec<Finding>) -> Vec<Diagnostic> {
+    findings.sort_by_key(|(span, _)| span.start);
+    if findings.len() > MAX_DIAGNOSTICS {
+        let more = findings.len() - MAX_DIAGNOSTICS;
+        findings.truncate(MAX_DIAGNOSTICS + 1);
+        findings[MAX_DIAGNOSTICS].1 = format!("{more} more errors, from here on, are not shown");
+    }
+    findings.into_iter().map(|finding| file.diagnose(Severity::Error, finding)).collect()
+}
+
+fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
+    let is_plain_workflow =
+        root.entry("kind").is_none() && (root.entry("document").is_some() || root.entry("do").is_some());
+    let kind = if is_plain_workflow {
+        Kind::Workflow
+    } else {
+        kind_of(root).map_err(|finding| conformer.findings.push(finding)).ok()?
+    };
+    let envelope: Envelope<Value> = if is_plain_workflow {
+        conformer.places.insert(String::new(), root.span.clone());
+        let spec = conformer.conform(root, &schema::of::<WorkflowSpec>(), "/spec")?;
+        if spec["document"].is_null() {
+            conformer
+                .findings
+                .push((root.span.clone(), "a workflow begins with `document: {dsl: 1.0.0, name: …}`".into()));
+        }
+        let name = spec["document"]["name"].as_str().unwrap_or("unnamed").to_owned();
+        Envelope { api_version: None, metadata: Metadata { name, ..Default::default() }, spec }
+    } else {
+        let conformed = conformer.conform(root, &schema::of_kind(kind), "")?;
+        typed(conformed, &root.span, conformer)?
+    };
+    let Envelope { api_version, mut metadata, spec } = envelope;
+
+    let checked = match kind {
+        Kind::Agent => checked(spec, AgentSpec::check, |spec| Spec::Agent(Box::new(spec))),
+        Kind::McpServer => checked(spec, McpServerSpec::check, |spec| Spec::McpServer(Box::new(spec))),
+        Kind::Environment => checked(spec, EnvironmentSpec::check, Spec::Environment),
+        Kind::Skill => checked(spec, SkillSpec::check, Spec::Skill),
+        Kind::Workflow => checked(spec, WorkflowSpec::check, |spec| Spec::Workflow(Box::new(spec))),
+        Kind::Schedule => checked(spec, ScheduleSpec::check, |spec| Spec::Schedule(Box::new(spec))),
+        Kind::Datastore => checked(spec, DatastoreSpec::check, Spec::Datastore),
+        Kind::AgentChannel => checked(spec, ChannelSpec::check, |spec| Spec::AgentChannel(Box::new(spec))),
+    };
+    let place = place_of(&conformer.places, "/spec");
+    let (spec_faults, spec) = checked.map_err(|error| conformer.findings.push(unreadable(&place, &error))).ok()?;
+    let mut faults: Vec<_> =
+        spec_faults.into_iter().map(|fault| Fault::new(format!("/spec{}", fault.at), fault.message)).collect();
+
+    if api_version.is_some_and(|version| version != API_VERSION) {
+        faults.push(Fault::new("/api_version", format!("unknown apiVersion; use `{API_VERSION}`, or leave it out")));
+    }
+    let (at, slug) = match metadata.slug.as_str() {
+        "" => ("/metadata/name", slugify(&metadata.name)),
+        given => ("/metadata/slug", given.to_owned()),
+    };
+    if metadata.name.is_empty() && slug.is_empty() {
+        faults.push(Fault::new(at, "`metadata` needs `name`"));
+    } else if slug.is_empty() || slug != slugify(&slug) || slug.starts_with('-') || slug.len() > MAX_SLUG_LENGTH {
+        let rule = format!("1 to {MAX_SLUG_LENGTH} of a-z, 0-9 and `-`, with no `-` first");
+        faults.push(Fault::new(at, format!("this gives no usable slug; set `metadata.slug` to {rule}")));
+    }
+    if metadata.name.is_empty() {
+        metadata.name = slug.clone();
+    }
+    (metadata.slug, metadata.id, metadata.version) = (slug, None, None);
+    if kind == Kind::Skill {
+        // `abide get` adds it.
+        metadata.annotations.remove("digest");
+    }
+    metadata.org.take_if(|org| org.is_empty());
+
+    faults.retain(|fault| {
+        !conformer.dropped.iter().any(|dropped| dropped.starts_with(&fault.at) || fault.at.starts_with(dropped))
+    });
+    conformer.findings.extend(faults.into_iter().map(|fault| (place_of(&conformer.places, &fault.at), fault.message)));
+    Some(Document { metadata, spec })
+}
+
+fn kind_of(root: &Node) -> Result<Kind, Finding> {
+    let lacking = "a document needs a `kind`, such as `kind: Agent` or `kind: McpServer`";
+    match (root.entry("kind"), &root.shape) {
+        (Some(entry), _) => match &entry.value.shape {
+            Shape::Scalar { text, .. } if !entry.value.is_null() => {
+                text.parse().map_err(|why| (entry.value.span.clone(), why))
+            }
+            _ => Err((entry.key_span.clone(), lacking.into())),
+        },
+        (None, Shape::Map(entries))
+            if let Some(slip) = entries.iter().find(|e| nearest(&e.key, ["kind"]).is_some()) =>
+        {
+            Err((slip.key_span.clone(), format!("unknown field `{}`; did you mean `kind`?", slip.key)))
+        }
+        (None, Shape::List(_)) => {
+            Err((root.span.clone(), "this is a list; put `---` between documents instead".into()))
+        }
+        (None, _) => Err((root.span.clone(), lacking.into())),
+    }
+}
+
+fn checked<T: DeserializeOwned>(
+    spec: Value,
+    check: fn(&T) -> Vec<Fault>,
+    wrap: fn(T) -> Spec,
+) -> serde_json::Result<(Vec<Fault>, Spec)> {
+    let spec = serde_json::from_value(spec)?;
+    Ok((check(&spec), wrap(spec)))
+}
+
+fn typed<T: DeserializeOwned>(conformed: Value, place: &Span, conformer: &mut Conformer) -> Option<T> {
+    serde_json::from_value(conformed).map_err(|error| conformer.findings.push(unreadable(place, &error))).ok()
+}
+
+/// A type can ask for more than its schema says, such as text that is a digest. Serde knows no position for that.
+fn unreadable(place: &Span, error: &serde_json::Error) -> Finding {
+    (
+        place.clone(),
+        format!("a value in here cannot be read: {}", abide_proto::wording::excerpt(&error.to_string(), 500)),
+    )
+}
+
+fn place_of(places: &BTreeMap<String, Span>, mut pointer: &str) -> Span {
+    while !places.contains_key(pointer)
+        && let Some((parent, _)) = pointer.rsplit_once('/')
+    {
+        pointer = parent;
+    }
+    places.get(pointer).cloned().unwrap_or_default()
+}

@@ -1,0 +1,109 @@
+//! The one spelling of each type's values, and the keys that they are found by.
+
+use abide_proto::id::Digest;
+use jiff::{
+    Timestamp,
+    civil::{Date, Time},
+};
+use serde_json::Value;
+
+use crate::{Field, FieldType};
+
+/// Up to here a whole number is exact as a double, so `integer` and `number` share their keys.
+const LARGEST_INTEGER: f64 = ((1u64 << 53) - 1) as f64;
+/// A longer text is ordered by this much of its start. PostgreSQL limits the size of an index's entry.
+pub(super) const ORDERED_BYTES: usize = 512;
+
+/// Text that sorts, byte by byte, as the values of one type do. It depends on no schema, so no change of one rebuilds an index.
+pub fn key(value: &Value) -> String {
+    match value {
+        Value::Number(number) => {
+            // Adding zero makes -0 the same as 0.
+            let bits = (number.as_f64().unwrap_or_default() + 0.0).to_bits();
+            format!("{:016x}", if bits >> 63 == 1 { !bits } else { bits | 1 << 63 })
+        }
+        Value::String(text) if text.len() <= ORDERED_BYTES => text.clone(),
+        Value::String(text) => {
+            format!("{}{}", &text[..text.ceil_char_boundary(ORDERED_BYTES)], Digest::of_bytes(text.as_bytes()))
+        }
+        Value::Bool(truth) => truth.to_string(),
+        Value::Null | Value::Array(_) | Value::Object(_) => String::new(),
+    }
+}
+
+/// Of one width, so that it sorts.
+pub(super) fn instant(at: Timestamp) -> Value {
+    format!("{at:.9}").into()
+}
+
+impl FieldType {
+    pub(super) fn spell(self, value: &Value) -> Option<Value> {
+        let is_of_our_era =
+            |text: &&str| text.as_bytes().get(..5).is_some_and(|start| start[0] != b'0' && start[4] == b'-');
+        match (self, value) {
+            (Self::Json, _) | (Self::Bool, Value::Bool(_)) | (Self::Number, Value::Number(_)) => Some(value.clone()),
+            (Self::String, Value::String(text)) => (!text.contains('\0')).then(|| value.clone()),
+            (Self::Integer, Value::Number(number)) => {
+                let whole = number.as_f64().filter(|number| number.fract() == 0.0 && number.abs() <= LARGEST_INTEGER);
+                whole.map(|number| (number as i64).into())
+            }
+            (Self::Timestamp, _) => {
+                // CEL has no way to look at less, so no check could tell two such times apart that a unique does.
+                let at: Timestamp = value.as_str().filter(is_of_our_era)?.parse().ok()?;
+                (at.subsec_nanosecond() % 1_000_000 == 0).then(|| instant(at))
+            }
+            (Self::Date, _) => {
+                let text = value.as_str().filter(is_of_our_era).filter(|text| text.len() == 10)?;
+                Some(text.parse::<Date>().ok()?.to_string().into())
+            }
+            (Self::Time, Value::String(text))
+                if matches!(text.as_bytes(), [_, _, b':', _, _] | [_, _, b':', _, _, b':', _, _]) =>
+            {
+                Some(text.parse::<Time>().ok()?.to_string().into())
+            }
+            _ => None,
+        }
+    }
+
+    fn expectation(self) -> &'static str {
+        match self {
+            Self::String => "text, with no NUL character",
+            Self::Integer => "a whole number, of less than 2^53",
+            Self::Number => "a number",
+            Self::Bool => "true or false",
+            Self::Timestamp => {
+                "a timestamp with its offset, no finer than a millisecond, such as 2027-01-05T10:00:00+05:30"
+            }
+            Self::Date => "a date, such as 2027-01-05",
+            Self::Time => "a time of day, such as 09:30 or 09:30:00",
+            Self::Json => "JSON",
+        }
+    }
+}
+
+impl Field {
+    /// The value as it would be stored.
+    pub fn admit(&self, value: &Value) -> Result<Value, String> {
+        let name = &self.name;
+        let value = self.kind.spell(value).ok_or_else(|| format!("`{name}` must be {}", self.kind.expectation()))?;
+        match self.enum_values.is_empty() || self.enum_values.iter().any(|choice| value == *choice) {
+            true => Ok(value),
+            false => Err(format!("`{name}` must be one of {}", self.enum_values.join(", "))),
+        }
+    }
+
+    /// The same for a value from YAML, where `1` may well mean text.
+    pub fn authored(&self, value: &Value) -> Result<Value, String> {
+        match (self.kind, value) {
+            (FieldType::String, Value::Number(_) | Value::Bool(_)) => self.admit(&value.to_string().into()),
+            _ => self.admit(value),
+        }
+    }
+
+    pub fn comparable(&self) -> Result<&Self, String> {
+        match self.kind {
+            FieldType::Json => Err(format!("`{}` is JSON, which cannot be compared", self.name)),
+            _ => Ok(self),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Compiles `call` and `run`: checks their arguments, and gives them one spelling.
+
+use abide_proto::names::did_you_mean;
+use heck::ToSnakeCase;
+use serde_json::{Map, Value};
+
+use super::{
+    Action, Callee, Expr, FALLBACK,
+    compile::Compiler,
+    fields::At,
+    outcomes::{HOW_TO_NAME_A_REFUSAL, Outcomes},
+};
+
+const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
+const PROSE: &[&str] = &["prompt", "system_prompt", "message", "text"];
+const ON_INVALID: &str = "fail retry fallback";
+
+/// The arguments of a call, by their names in snake_case.
+#[derive(Default)]
+struct Arguments(Vec<(String, Expr)>);
+
+impl Arguments {
+    fn set(&mut self, key: &str, value: Option<Expr>) {
+        self.0.extend(value.map(|value| (key.to_owned(), value)));
+    }
+
+    fn set_text(&mut self, key: &str, text: Option<&str>) {
+        self.set(key, text.map(|text| Expr::Literal(text.into())));
+    }
+
+    /// Of two with one name, the later stands.
+    fn into_expr(self) -> Expr {
+        let literal = |(key, value): &(String, Expr)| {
+            if let Expr::Literal(value) = value { Some((key.clone(), value.clone())) } else { None }
+        };
+        let field = |(key, value): &(String, Expr)| format!("{}: ({})", Value::from(key.as_str()), value.code());
+        match self.0.iter().map(literal).collect::<Option<Map<_, _>>>() {
+            Some(fields) => Expr::Literal(fields.into()),
+            None => Expr::Jq(format!("{{{}}}", self.0.iter().map(field).collect::<Vec<_>>().join(", "))),
+        }
+    }
+}
+
+impl<'a> Compiler<'a> {
+    pub fn call(&mut self, task: &At<'a>) -> Action {
+        let (call, with) = (task.get("call"), task.get("with"));
+        let name = call.text().unwrap_or_default();
+        let Some(callee) = name.parse().ok().filter(|_| CALLS.contains(&name)) else {
+            return self.function(&call, &with).unwrap_or_else(|| self.refuse(&call));
+        };
+        let keys = match callee {
+            Callee::Http => "method! endpoint! headers body query output redirect",
+            Callee::Openapi => "document! operation_id! parameters authentication output redirect",
+            Callee::Grpc => "proto! service! method! arguments",
+            Callee::Mcp => "method! server transport parameters timeout protocol_version client",
+            Callee::Agent => "agent! message! env environment_refs run_config workspace_entries output",
+            Callee::Llm => {
+                "model prompt! system_prompt response_schema temperature max_tokens on_invalid max_retries fallback_task"
+            }
+            Callee::Human => "prompt! form_schema outcomes approvers timeout on_timeout payload ui_hint",
+            Callee::Channel => "channel! recipient! text template",
+            _ => "input schema rules",
+        };
+        self.reader.map(&with, keys);
+        let prose =
+            if matches!(callee, Callee::Agent | Callee::Llm | Callee::Human | Callee::Channel) { PROSE } else { &[] };
+        let (mut arguments, mut routes) = (self.arguments(&with, prose), Vec::new());
+        match callee {
+            Callee::Http | Callee::Openapi => {
+                self.reader.choice(&with.get("output"), "content response raw");
+                self.reader.flag(&with.get("redirect"));
+                let (endpoint, policy) = match callee {
+                    Callee::Http => (with.get("endpoint"), with.get("endpoint").get("authentication")),
+                    _ => (with.get("document").get("endpoint"), with.get("authentication")),
+                };
+                self.endpoint(&endpoint);
+                arguments.set("authentication", self.authentication(&policy));
+            }
+            Callee::Grpc => {
+                self.reader.map(&with.get("service"), "name! host! port authentication");
+                self.endpoint(&with.get("proto").get("endpoint"));
+                arguments.set("authentication", self.authentication(&with.get("service").get("authentication")));
+            }
+            Callee::Mcp => {
+                let methods = "tools/list tools/call prompts/list prompts/get resources/list resources/read resources/templates/list";
+                arguments.set_text("method", self.reader.choice(&with.get("method"), methods));
+                let transport = with.get("transport");
+                self.reader.map(&transport, "http stdio options");
+                if [with.get("server"), transport.get("http"), transport.get("stdio")]
+                    .iter()
+                    .filter(|way| way.given().is_some())
+                    .count()
+                    != 1
+                {
+                    self.reader.fault(
+                        &with,
+                        "give one of `server` (the name of an McpServer), `transport.http` and `transport.stdio`",
+                    );
+                }
+                self.reader.duration(&with.get("timeout"));
+                arguments.set(
+                    "authentication",
+                    self.authentication(&transport.get("http").get("endpoint").get("authentication")),
+                );
+            }
+            Callee::Agent | Callee::Llm => {
+                let (rules, schema) = if callee == Callee::Agent {
+                    (with.get("output"), "schema")
+                } else {
+                    (with.clone(), "response_schema")
+                };
+                if callee == Callee::Agent {
+                    self.reader.map(&rules, "schema on_invalid max_retries fallback_task");
+                    let limits =
+                        "model model_name max_cost_usd max_total_tokens max_tool_rounds approve_all unattended";
+                    self.reader.map(&with.get("run_config"), limits);
+                    arguments.set("run_config", Some(self.arguments(&with.get("run_config"), &[]).into_expr()));
+                    self.reader
+                        .list(&with.get("workspace_entries"))
+                        .iter()
+                        .for_each(|entry| self.reader.map(entry, "name git path"));
+                }
+                arguments.set("schema", self.reader.schema(&rules.get(schema)).map(Expr::Literal));
+                arguments.set(
+                    "max_retries",
+                    self.reader.number(&rules.get("max_retries"), 10).map(|count| Expr::Literal(count.into())),
+                );
+                let on_invalid = self.reader.choice(&rules.get("on_invalid"), ON_INVALID);
+                arguments.set_text("on_invalid", on_invalid);
+                routes.extend(self.flow(&rules.get("fallback_task")).map(|flow| (FALLBACK.to_owned(), flow)));
+                if on_invalid == Some(FALLBACK) && routes.is_empty() {
+                    self.reader.fault(&rules.get("on_invalid"), "a fallback needs `fallback_task`");
+                }
+            }
+            Callee::Human => {
+                self.reader.schema(&with.get("form_schema"));
+                self.reader.duration(&with.get("timeout"));
+                self.reader.list(&with.get("approvers"));
+                let on_timeout = self.reader.choice(&with.get("on_timeout"), "fail approve deny escalate");
+                arguments.set_text("on_timeout", on_timeout);
+                self.check_timeout_outcome(&with, on_timeout);
+                for outcome in self.reader.list(&with.get("outcomes")).iter().filter(|outcome| outcome.text().is_none())
+                {
+                    self.reader.map(outcome, "name! label then");
+                    routes.extend(
+                        self.flow(&outcome.get("then"))
+                            .map(|flow| (outcome.get("name").text().unwrap_or_default().into(), flow)),
+                    );
+                }
+            }
+            Callee::Channel => {
+                let template = with.get("template");
+                if with.get("text").given().is_some() == template.given().is_some() {
+                    self.reader.fault(&with, "give either `text` or `template`");
+                } else if template.value.is_object() {
+                    self.reader.map(&template, "name! language parameters header_image_link");
+                }
+            }
+            _ => drop(self.reader.schema(&with.get("schema"))),
+        }
+        Action::Call { callee, with: arguments.into_expr(), routes }
+    }
+
+    pub fn run(&mut self, at: &At<'a>) -> Action {
+        self.reader.map(at, "shell script workflow container await return");
+        let given = [Callee::Shell, Callee::Script, Callee::Workflow]
+            .into_iter()
+            .filter(|kind| at.get(&kind.to_string()).given().is_some());
+        let [callee] = given.collect::<Vec<_>>()[..] else {
+            match at.get("container").given() {
+                Some(container) => self.reader.unsupported(container, "containers (`run.container`); use `run.shell`"),
+                None => self.reader.fault(at, "`run` needs one of shell, script and workflow"),
+            }
+            return Action::default();
+        };
+        let (what, waits) =
+            (at.get(&callee.to_string()), at.get("await").given().is_none_or(|at| self.reader.flag(at)));
+        match callee {
+            Callee::Shell => self.reader.map(&what, "command! stdin arguments environment"),
+            Callee::Workflow => self.reader.map(&what, "name! namespace version input"),
+            _ => {
+                self.reader.map(&what, "language! code source stdin arguments environment");
+                self.reader.choice(&what.get("language"), "js javascript python");
+                if what.get("code").given().is_some() == what.get("source").given().is_some() {
+                    self.reader.fault(&what, "a script needs either `code` or `source`");
+                }
+            }
+        }
+        if !waits && callee != Callee::Workflow {
+            self.reader.unsupported(&at.get("await"), "`await: false` for a command; put it into a branch of a fork");
+        }
+        let mut arguments = self.arguments(&what, &[]);
+        arguments.set_text("return", self.reader.choice(&at.get("return"), "stdout stderr code all none"));
+        arguments.set("await", Some(Expr::Literal(waits.into())));
+        Action::Call { callee, with: arguments.into_expr(), routes: Vec::new() }
+    }
+
+    fn check_timeout_outcome(&mut self, with: &At<'_>, on_timeout: Option<&str>) {
+        let outcomes = Outcomes::of(with.get("outcomes").value);
+        let why = match on_timeout {
+            Some("deny") if outcomes.refusal().is_none() => {
+                format!(
+                    "`deny` takes the outcome that refuses, and it is unclear which that is; {HOW_TO_NAME_A_REFUSAL}"
+                )
+            }
+            Some("approve") if outcomes.approval().is_none() => {
+                "`approve` needs an outcome that does not refuse".into()
+            }
+            _ => return,
+        };
+        self.reader.fault(&with.get("on_timeout"), why);
+    }
+
+    fn refuse(&mut self, call: &At<'_>) -> Action {
+        match call.text().unwrap_or_default() {
+            "asyncapi" => self.reader.unsupported(call, "AsyncAPI (`call: asyncapi`)"),
+            "a2a" => self.reader.unsupported(call, "A2A (`call: a2a`)"),
+            name if name.contains(['@', '/']) => {
+                self.reader.unsupported(call, "functions from a catalog; put it into `use.functions`")
+            }
+            name => {
+                let functions = self.root.get("use").get("functions");
+                let hint =
+                    did_you_mean(name, CALLS.into_iter().chain(functions.entries().map(|(name, _)| name.as_str())));
+                let hint =
+                    hint.unwrap_or(format!("; give one of {}, or a function of `use.functions`", CALLS.join(", ")));
+                self.reader.fault(call, format!("there is no call `{name}`{hint}"));
+            }
+        }
+        Action::default()
+    }
+
+    fn arguments(&mut self, with: &At<'_>, prose: &[&str]) -> Arguments {
+        let argument = |(key, value): (&String, At<'_>)| {
+            let key = key.to_snake_case();
+            let prose = if prose.contains(&&*key) { prose } else { &[] };
+            (key, self.reader.template(&value, prose))
+        };
+        Arguments(with.entries().map(argument).collect())
+    }
+
+    fn endpoint(&mut self, at: &At<'_>) {
+        if at.text().is_none() {
+            self.reader.map(at, "uri! authentication");
+        }
+    }
+
+    fn authentication(&mut self, at: &At<'a>) -> Option<Expr> {
+        let policy = match at.given()?.get("use").given() {
+            Some(name) => self.reusable(name, "authentications"),
+            None => at.clone(),
+        };
+        self.reader.map(&policy, "basic bearer oauth2 oidc digest");
+        let (scheme, settings) = policy.entries().next()?;
+        match scheme.as_str() {
+            "digest" => self.reader.unsupported(&settings, "digest authentication"),
+            _ if let Some(secret) = settings.get("use").text() => {
+                let declared = self.root.get("use").get("secrets").items().any(|name| name.text() == Some(secret));
+                if !declared && self.root.get("env").value.get(secret).is_none() {
+                    self.reader.fault(&settings.get("use"), format!("`{secret}` is not among `use.secrets`"));
+                }
+                return Some(Expr::Jq(format!(
+                    "{{{}: $secrets[{}]}}",
+                    Value::from(scheme.as_str()),
+                    Value::from(secret)
+                )));
+            }
+            "basic" => self.reader.map(&settings, "username! password!"),
+            "bearer" => self.reader.map(&settings, "token!"),
+            _ => {
+                self.reader.map(
+                    &settings,
+                    "authority! grant! client endpoints request issuers scopes audiences username password",
+                );
+                self.reader.choice(&settings.get("grant"), "client_credentials password");
+                self.reader.choice(
+                    &settings.get("client").get("authentication"),
+                    "client_secret_basic client_secret_post none",
+                );
+            }
+        }
+        Some(self.reader.template(&policy, &[]))
+    }
+}

@@ -1,0 +1,425 @@
+//! From a definition in the Open Workflow DSL to a program.
+
+use abide_proto::names::did_you_mean;
+use serde_json::Value;
+
+use super::{
+    Action, Backoff, Catch, EventFilter, Expr, Filter, Flow, List, Listen, Loop, MAX_WIDTH, Node, OnError, Program,
+    Retry, Strategy,
+    fields::{At, Reader},
+};
+use crate::Fault;
+
+const MAX_NODES: usize = 5000;
+const MAX_FUNCTION_DEPTH: usize = 8;
+const KINDS: [&str; 12] =
+    ["call", "for", "fork", "emit", "listen", "raise", "run", "set", "switch", "try", "wait", "do"];
+const COMMON: &str = "if input output export timeout then metadata";
+
+pub(super) struct Compiler<'a> {
+    pub reader: Reader,
+    pub root: At<'a>,
+    nodes: Vec<Node>,
+    /// The names in each list around this place, with their nodes. The innermost is last.
+    lists: Vec<Vec<(String, u32)>>,
+    /// Stigmer's `then` may lead out of its list.
+    jumps_out: bool,
+    functions: Vec<String>,
+    in_extension: bool,
+}
+
+pub fn compile(definition: &Value, checks_code: bool, jumps_out: bool) -> (Program, Vec<Fault>) {
+    let root = At { value: definition, pointer: String::new() };
+    let (reader, nodes) = (Reader::new(checks_code), vec![Node::default()]);
+    let mut compiler = Compiler {
+        reader,
+        root: root.clone(),
+        nodes,
+        lists: Vec::new(),
+        jumps_out,
+        functions: Vec::new(),
+        in_extension: false,
+    };
+    compiler.header();
+    let (name, body) =
+        (root.get("document").get("name").text().unwrap_or("workflow").into(), compiler.list(&root.get("do"), true));
+    compiler.nodes[0] = Node { name, kind: "workflow".into(), action: Action::Do(body), ..compiler.common(&root) };
+    let mut faults = compiler.reader.faults;
+    // A function or an extension is read wherever it is used.
+    let mut seen = std::collections::BTreeSet::new();
+    faults.retain(|fault| seen.insert((fault.at.clone(), fault.message.clone())));
+    (Program { nodes: compiler.nodes, definition: definition.clone() }, faults)
+}
+
+impl<'a> Compiler<'a> {
+    fn header(&mut self) {
+        let (reader, root) = (&mut self.reader, &self.root);
+        let (document, reusable, language) =
+            (root.get("document"), root.get("use"), root.get("evaluate").get("language"));
+        document
+            .given()
+            .inspect(|at| reader.map(at, "dsl! namespace name! version title summary tags metadata description"));
+        if document.get("dsl").given().is_some_and(|dsl| !dsl.value.to_string().trim_matches('"').starts_with("1.")) {
+            reader.fault(&document.get("dsl"), "abide reads version 1.0 of the DSL");
+        }
+        reader.map(&reusable, "authentications errors extensions functions retries secrets timeouts catalogs");
+        reusable
+            .get("catalogs")
+            .given()
+            .inspect(|at| reader.unsupported(at, "catalogs; put the function into `use.functions`"));
+        language
+            .given()
+            .filter(|at| at.text() != Some("jq"))
+            .inspect(|at| reader.unsupported(at, "other languages than jq"));
+        if root.get("do").given().is_none() {
+            reader.fault(root, "a workflow needs `do`, with its tasks");
+        }
+    }
+
+    /// The part of `use` that a text names, or else the value itself.
+    pub fn reusable(&mut self, at: &At<'a>, part: &str) -> At<'a> {
+        let (known, Some(name)) = (self.root.get("use").get(part), at.text()) else { return at.clone() };
+        known.entries().find(|(key, _)| *key == name).map(|(_, found)| found).unwrap_or_else(|| {
+            let hint = did_you_mean(name, known.entries().map(|(key, _)| key.as_str())).unwrap_or_default();
+            self.reader.fault(at, format!("`use.{part}` has no `{name}`{hint}"));
+            At { value: &Value::Null, pointer: at.pointer.clone() }
+        })
+    }
+
+    /// The one entry of each item.
+    fn named(&mut self, at: &At<'a>) -> Vec<(&'a String, At<'a>)> {
+        let mut named = Vec::new();
+        for item in self.reader.list(at) {
+            match &item.entries().collect::<Vec<_>>()[..] {
+                [(name, _)] if name.contains(['/', '~']) => self.reader.fault(
+                    &item,
+                    format!("`{name}` has to do without `/` and `~`, since a task's reference is a path"),
+                ),
+                [only] => named.push(only.clone()),
+                _ => self.reader.fault(&item, "an item here is a name, with all else indented under it"),
+            }
+        }
+        named
+    }
+
+    /// The branches of a fork cannot jump to one another.
+    fn list(&mut self, at: &At<'a>, has_jumps: bool) -> List {
+        let tasks = self.named(at);
+        let list = self.reserve(at, tasks.len());
+        let names: Vec<_> = tasks.iter().zip(list.first..).map(|((name, _), node)| ((*name).clone(), node)).collect();
+        for (index, (name, task)) in tasks.iter().enumerate() {
+            if names[..index].iter().any(|(earlier, _)| earlier == *name) {
+                self.reader.fault(task, format!("another task of this list is called `{name}` too; rename one"));
+            }
+        }
+        self.lists.push(if has_jumps { names } else { Vec::new() });
+        for ((name, task), node) in tasks.iter().zip(list.first..list.first + list.len) {
+            self.nodes[node as usize] = self.extended(name, task);
+        }
+        self.lists.pop();
+        list
+    }
+
+    fn reserve(&mut self, at: &At<'_>, count: usize) -> List {
+        if self.nodes.len() + count > MAX_NODES {
+            let whole = self.root.get("do");
+            self.reader.fault(
+                if self.nodes.len() == 1 { at } else { &whole },
+                "a workflow may have 5,000 tasks, with each use of a function or an extension counted",
+            );
+            return List::default();
+        }
+        let first = self.nodes.len() as u32;
+        self.nodes.resize_with(self.nodes.len() + count, Node::default);
+        List { first, len: count as u32 }
+    }
+
+    fn single(&mut self, at: &At<'_>, make: impl FnOnce(&mut Self) -> Node) -> List {
+        let list = self.reserve(at, 1);
+        if list.len == 1 {
+            self.nodes[list.first as usize] = make(self);
+        }
+        list
+    }
+
+    fn bound<T>(&mut self, names: &[&String], read: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.reader.scope.clone();
+        self.reader.scope.extend(names.iter().map(|name| (*name).clone()));
+        let read = read(self);
+        self.reader.scope = outer;
+        read
+    }
+
+    pub fn flow(&mut self, at: &At<'_>) -> Option<Flow> {
+        let lists = self.lists.iter().rev().take(if self.jumps_out { usize::MAX } else { 1 });
+        let names = || lists.clone().flatten();
+        Some(match at.given()?.text().unwrap_or_default() {
+            "continue" => Flow::Continue,
+            "exit" => Flow::Exit,
+            "end" => Flow::End,
+            name if let Some((_, node)) = names().find(|(known, _)| known == name) => Flow::Goto(*node),
+            name => {
+                let hint = did_you_mean(name, names().map(|(known, _)| known.as_str()));
+                let hint = hint.unwrap_or("; give a task of the same list, or continue, exit or end".into());
+                self.reader.fault(at, format!("there is no task `{name}` to go on with{hint}"));
+                Flow::Continue
+            }
+        })
+    }
+
+    fn filter(&mut self, at: &At<'_>, key: &str) -> Filter {
+        let (reader, schema) = (&mut self.reader, at.get("schema"));
+        reader.map(at, &format!("schema {key}"));
+        reader.map(&schema, "format document resource");
+        schema
+            .get("resource")
+            .given()
+            .inspect(|at| reader.unsupported(at, "schemas from elsewhere; put it into `document`"));
+        Filter { expr: reader.expression(&at.get(key)), schema: reader.schema(&schema.get("document")) }
+    }
+
+    fn common(&mut self, task: &At<'a>) -> Node {
+        let timeout = self.reusable(&task.get("timeout"), "timeouts");
+        timeout.given().inspect(|timeout| self.reader.map(timeout, "after!"));
+        Node {
+            reference: task.pointer.clone(),
+            condition: self.reader.expression(&task.get("if")),
+            input: self.filter(&task.get("input"), "from"),
+            output: self.filter(&task.get("output"), "as"),
+            export: self.filter(&task.get("export"), "as"),
+            timeout: self.reader.duration(&timeout.get("after")),
+            then: self.flow(&task.get("then")).unwrap_or_default(),
+            ..Node::default()
+        }
+    }
+
+    /// The task, inside each extension that is for its kind.
+    fn extended(&mut self, name: &str, task: &At<'a>) -> Node {
+        let mut node = self.task(name, task);
+        let extensions =
+            if self.in_extension { Vec::new() } else { self.named(&self.root.get("use").get("extensions")) };
+        for (_, extension) in extensions.into_iter().rev() {
+            self.reader.map(&extension, "extend! when before after");
+            let kinds = "call composite emit for listen raise run set switch try wait all";
+            let own =
+                node.kind.split(' ').next().map(|kind| if matches!(kind, "do" | "fork") { "composite" } else { kind });
+            if self
+                .reader
+                .choice(&extension.get("extend"), kinds)
+                .is_some_and(|kind| kind == "all" || Some(kind) == own)
+            {
+                self.in_extension = true;
+                let (before, after) =
+                    (self.list(&extension.get("before"), true), self.list(&extension.get("after"), true));
+                self.in_extension = false;
+                let (when, inner) = (self.reader.expression(&extension.get("when")), node.clone());
+                let action = Action::Extended { when, before, task: self.single(task, |_| inner), after };
+                node = Node {
+                    name: node.name,
+                    reference: node.reference,
+                    kind: node.kind,
+                    then: node.then,
+                    action,
+                    ..Node::default()
+                };
+            }
+        }
+        node
+    }
+
+    fn task(&mut self, name: &str, task: &At<'a>) -> Node {
+        let Some(kind) = KINDS.into_iter().find(|kind| task.value.get(kind).is_some()) else {
+            let hint = task.entries().find_map(|(key, _)| did_you_mean(key, KINDS)).unwrap_or_default();
+            self.reader.fault(task, format!("the task `{name}` needs one of {}{hint}", KINDS.join(", ")));
+            return Node::default();
+        };
+        let beside = match kind {
+            "call" => " with",
+            "for" => " while do!",
+            "try" => " catch",
+            "listen" => " foreach",
+            _ => "",
+        };
+        self.reader.map(task, &format!("{kind}!{beside} {COMMON}"));
+        let at = task.get(kind);
+        let action = match kind {
+            "call" => self.call(task),
+            "run" => self.run(&at),
+            "do" => Action::Do(self.list(&at, true)),
+            "set" => Action::Set(self.reader.template(&at, &[])),
+            "wait" => Action::Wait(self.reader.duration(&at).unwrap_or(Expr::Literal(Value::Null))),
+            "for" => self.iteration(task),
+            "try" => Action::Try { body: self.list(&at, true), catch: Box::new(self.catch(&task.get("catch"))) },
+            "listen" => Action::Listen(Box::new(self.listen(task))),
+            "fork" => {
+                self.reader.map(&at, "branches! compete");
+                if at.get("branches").items().count() > MAX_WIDTH as usize {
+                    self.reader.fault(&at, "a fork may have 1,000 branches");
+                }
+                Action::Fork {
+                    branches: self.list(&at.get("branches"), false),
+                    compete: self.reader.flag(&at.get("compete")),
+                }
+            }
+            "emit" => {
+                let event = at.get("event").get("with");
+                if event.get("type").given().is_none() {
+                    self.reader.fault(&at, "`emit` needs `event.with.type`");
+                }
+                Action::Emit(self.reader.template(&event, &[]))
+            }
+            "raise" => {
+                self.reader.map(&at, "error!");
+                let error = self.reusable(&at.get("error"), "errors");
+                error.given().inspect(|error| self.reader.map(error, "type! status! instance title detail"));
+                Action::Raise(self.reader.template(&error, &[]))
+            }
+            _ => {
+                let case = |(_, case): (_, At<'a>)| {
+                    self.reader.map(&case, "when then!");
+                    (self.reader.expression(&case.get("when")), self.flow(&case.get("then")).unwrap_or_default())
+                };
+                let cases =
+                    at.items().flat_map(|item| item.entries()).collect::<Vec<_>>().into_iter().map(case).collect();
+                self.named(&at);
+                Action::Switch(cases)
+            }
+        };
+        let kind = if let Action::Call { callee, .. } = &action { format!("{kind} {callee}") } else { kind.into() };
+        Node { name: name.into(), kind, action, ..self.common(task) }
+    }
+
+    /// None if `use.functions` has none of the name.
+    pub fn function(&mut self, call: &At<'a>, with: &At<'a>) -> Option<Action> {
+        let (name, function) =
+            self.root.get("use").get("functions").entries().find(|(name, _)| Some(name.as_str()) == call.text())?;
+        if self.functions.contains(name) || self.functions.len() == MAX_FUNCTION_DEPTH {
+            self.reader.fault(call, "a function may not call itself, and calls may be 8 deep");
+            return Some(Action::default());
+        }
+        self.functions.push(name.clone());
+        self.lists.push(Vec::new());
+        let body = self.single(call, |compiler| compiler.task(name, &function));
+        self.lists.pop();
+        self.functions.pop();
+        Some(Action::Function { arguments: with.given().map(|with| self.reader.template(with, &[])), body })
+    }
+
+    fn iteration(&mut self, task: &At<'a>) -> Action {
+        let at = task.get("for");
+        self.reader.map(&at, "each in! at parallel on_error");
+        let (each, index) =
+            (self.reader.variable(&at.get("each"), "item"), self.reader.variable(&at.get("at"), "index"));
+        let items = self.reader.expression(&at.get("in")).unwrap_or(Expr::Literal(Value::Null));
+        let on_error = match self.reader.choice(&at.get("on_error"), "fail_fast continue skip") {
+            Some("continue") => OnError::Continue,
+            Some("skip") => OnError::Skip,
+            _ => OnError::FailFast,
+        };
+        let parallel = self.reader.number(&at.get("parallel"), MAX_WIDTH).map(|width| width.max(1));
+        if parallel.is_none() && on_error != OnError::FailFast {
+            self.reader.fault(&at.get("on_error"), "`on_error` needs `parallel`, which may be 1");
+        }
+        let (condition, body) = self.bound(&[&each, &index], |inner| {
+            (inner.reader.expression(&task.get("while")), inner.list(&task.get("do"), true))
+        });
+        Action::For(Loop { each, at: index, items, condition, body, parallel, on_error })
+    }
+
+    fn catch(&mut self, at: &At<'a>) -> Catch {
+        self.reader.map(at, "errors as when except_when retry do then");
+        self.reader.map(&at.get("errors"), "with");
+        self.reader.map(&at.get("errors").get("with"), "type status instance title detail");
+        let name = self.reader.variable(&at.get("as"), "error");
+        self.bound(&[&name], |inner| Catch {
+            errors: at.get("errors").get("with").value.clone(),
+            name: name.clone(),
+            when: inner.reader.expression(&at.get("when")),
+            except_when: inner.reader.expression(&at.get("except_when")),
+            retry: at.get("retry").given().map(|retry| inner.retry(retry)),
+            body: inner.list(&at.get("do"), true),
+            then: inner.flow(&at.get("then")),
+        })
+    }
+
+    fn retry(&mut self, at: &At<'a>) -> Retry {
+        let at = self.reusable(at, "retries");
+        let (reader, backoff, limit, jitter) = (&mut self.reader, at.get("backoff"), at.get("limit"), at.get("jitter"));
+        reader.map(&at, "when except_when delay backoff limit jitter");
+        reader.map(&backoff, "constant linear exponential");
+        reader.map(&limit, "attempt duration");
+        reader.map(&limit.get("attempt"), "count duration");
+        jitter.given().inspect(|jitter| reader.map(jitter, "from! to!"));
+        Retry {
+            when: reader.expression(&at.get("when")),
+            except_when: reader.expression(&at.get("except_when")),
+            delay: reader.duration(&at.get("delay")),
+            backoff: match backoff.entries().next().map(|(kind, _)| kind.as_str()) {
+                Some("linear") => Backoff::Linear,
+                Some("exponential") => Backoff::Exponential,
+                _ => Backoff::Constant,
+            },
+            jitter: reader.duration(&jitter.get("from")).zip(reader.duration(&jitter.get("to"))),
+            count: reader.number(&limit.get("attempt").get("count"), u32::MAX),
+            attempt_duration: reader.duration(&limit.get("attempt").get("duration")),
+            duration: reader.duration(&limit.get("duration")),
+        }
+    }
+
+    fn listen(&mut self, task: &At<'a>) -> Listen {
+        let (at, each) = (task.get("listen"), task.get("foreach"));
+        let until = at.get("to").get("until");
+        self.reader.map(&at, "to! read");
+        self.reader.map(&each, "item at do output export");
+        let foreach = each.given().map(|each| {
+            let (item, index) =
+                (self.reader.variable(&each.get("item"), "item"), self.reader.variable(&each.get("at"), "index"));
+            let make = |inner: &mut Self| Node {
+                name: "foreach".into(),
+                kind: "do".into(),
+                action: Action::Do(inner.list(&each.get("do"), true)),
+                ..inner.common(each)
+            };
+            let body = self.bound(&[&item, &index], |inner| inner.single(each, make));
+            (item, index, body)
+        });
+        Listen {
+            to: self.strategy(&at.get("to")),
+            until_true: Some(&until)
+                .filter(|until| !until.value.is_object())
+                .and_then(|until| self.reader.expression(until)),
+            until_events: until.value.is_object().then(|| self.strategy(&until)),
+            envelopes: self.reader.choice(&at.get("read"), "data envelope raw").is_some_and(|read| read != "data"),
+            foreach,
+        }
+    }
+
+    fn strategy(&mut self, at: &At<'a>) -> Strategy {
+        self.reader.map(at, "all any one until");
+        let [all, any, one] = ["all", "any", "one"].map(|key| at.get(key));
+        if [&all, &any, &one].iter().filter(|key| key.given().is_some()).count() != 1 {
+            self.reader.fault(at, "give one of `all`, `any` and `one`");
+        }
+        let filters =
+            [self.reader.list(&all), self.reader.list(&any), one.given().cloned().into_iter().collect()].concat();
+        let reader = &mut self.reader;
+        let filter = |filter: At<'a>| {
+            reader.map(&filter, "with! correlate");
+            let with = filter
+                .get("with")
+                .entries()
+                .map(|(name, wanted)| (name.clone(), reader.template(&wanted, &[])))
+                .collect();
+            let correlation = |(name, rule): (&String, At<'a>)| {
+                reader.map(&rule, "from! expect");
+                Some((
+                    name.clone(),
+                    reader.expression(&rule.get("from"))?,
+                    rule.get("expect").given().map(|expect| reader.template(expect, &[])),
+                ))
+            };
+            EventFilter { with, correlate: filter.get("correlate").entries().filter_map(correlation).collect() }
+        };
+        Strategy { needs_all: all.given().is_some(), filters: filters.into_iter().map(filter).collect() }
+    }
+}

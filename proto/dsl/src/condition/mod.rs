@@ -1,0 +1,108 @@
+//! `when`: a jq test of a call's arguments.
+
+mod strict;
+#[cfg(test)]
+mod tests;
+
+use abide_proto::large_stack::check_on_large_stack;
+use jaq_core::{
+    Compiler, Ctx, Filter, Vars,
+    data::JustLut,
+    load::{
+        self, Arena, File, Lexer, Loader,
+        lex::{StrPart, Tok, Token},
+        parse::Def,
+    },
+};
+use jaq_json::Val;
+
+const MAX_BYTES: usize = 1000;
+const MALFORMED: &str = "this is not a jq expression, such as `.amount > 50`";
+/// jaq takes a syntax tree only as a definition, so the rewritten condition becomes one of this name.
+const ENTRY_POINT: &str = "__condition";
+
+/// Without these a condition always ends, and sees nothing but the arguments.
+const FORBIDDEN: &[&str] = &[
+    "*=",
+    "def",
+    "repeat",
+    "while",
+    "until",
+    "recurse",
+    "range",
+    "combinations",
+    "env",
+    "$ENV",
+    "now",
+    "localtime",
+    "halt",
+    "halt_error",
+    "input",
+    "inputs",
+    "debug",
+    "stderr",
+    "import",
+    "include",
+];
+
+pub struct Condition(Filter<JustLut<Val>>);
+
+impl Condition {
+    /// Takes the arguments as JSON, and fails unless it gives exactly one `true` or `false`. It may take all memory, so
+    /// the worker runs it in a helper process.
+    pub fn holds(&self, arguments: &str) -> Result<bool, String> {
+        let input = jaq_json::read::parse_single(arguments.as_bytes()).map_err(|error| error.to_string())?;
+        let context = Ctx::<JustLut<Val>>::new(&self.0.lut, Vars::new([]));
+        let outputs: Result<Vec<_>, _> = self.0.id.run((context, input)).take(2).collect();
+        let outputs = outputs.map_err(|exception| match exception.get_halt() {
+            Ok(exit_code) => strict::reason_for_halt(exit_code).to_owned(),
+            Err(exception) => exception.get_err().map_or("it was halted".into(), |error| error.to_string()),
+        })?;
+        match outputs[..] {
+            [Val::Bool(holds)] => Ok(holds),
+            _ => Err("it did not give one `true` or `false`".into()),
+        }
+    }
+}
+
+/// What is wrong with a condition, if that can be told without arguments.
+pub fn check(code: &str) -> Result<(), String> {
+    check_on_large_stack(MALFORMED, || compile(code).map(drop))
+}
+
+pub fn compile(code: &str) -> Result<Condition, String> {
+    if code.len() > MAX_BYTES {
+        return Err("a test may have at most 1,000 bytes".into());
+    }
+    let tokens = Lexer::new(code).lex().map_err(|_| MALFORMED)?;
+    if let Some(word) = flatten(&tokens).into_iter().find(|word| FORBIDDEN.contains(word) || word.starts_with("__")) {
+        return Err(format!("a test may not use `{word}`, since it has to end and may see only the arguments"));
+    }
+    let mut body = load::parse(code, |parser| parser.term()).ok_or(MALFORMED)?;
+    strict::rewrite(&mut body);
+
+    let standard: Vec<Def> = jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs()).collect();
+    let mut definitions: Vec<Def<&str>> = standard;
+    definitions.extend(strict::definitions());
+    definitions.push(Def { name: ENTRY_POINT, args: Vec::new(), body });
+    let arena = Arena::default();
+    let modules = Loader::new(definitions).load(&arena, File { code: ENTRY_POINT, path: () }).map_err(|_| MALFORMED)?;
+    let compiler = Compiler::default().with_funs(jaq_core::funs().chain(jaq_std::funs()).chain(jaq_json::funs()));
+    compiler.compile(modules).map(Condition).map_err(|errors| {
+        let name = errors.iter().flat_map(|(_, undefined)| undefined).next().map_or("", |(name, _)| *name);
+        format!("jq has no `{name}`; an argument is written with a dot, as `.{name}`")
+    })
+}
+
+/// In the order of the text, with those inside brackets and strings.
+fn flatten<'a>(tokens: &[Token<&'a str>]) -> Vec<&'a str> {
+    let inside = |part: &StrPart<&'a str, Token<&'a str>>| {
+        if let StrPart::Term(inner) = part { flatten(std::slice::from_ref(inner)) } else { Vec::new() }
+    };
+    let each = tokens.iter().flat_map(|Token(text, kind)| match kind {
+        Tok::Block(inner) => flatten(inner),
+        Tok::Str(parts) => parts.iter().flat_map(inside).collect(),
+        _ => vec![*text],
+    });
+    each.collect()
+}

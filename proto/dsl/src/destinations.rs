@@ -1,0 +1,114 @@
+//! Where a workflow's tasks connect to, and how they authenticate there.
+//!
+//! A recovered run keeps its program and takes today's secrets, which are meant for the addresses in today's program.
+
+use serde_json::{Value, json};
+
+use super::{Action, Callee, Node, Program, fields::At};
+
+impl Program {
+    /// The name of a task that has no counterpart in `today` with the same name, address and authentication.
+    pub fn task_with_changed_destination(&self, today: &Self) -> Option<&str> {
+        let mut unmatched = today.destinations();
+        for destination in self.destinations() {
+            let Some(index) = unmatched.iter().position(|candidate| *candidate == destination) else {
+                return Some(destination.0);
+            };
+            unmatched.remove(index);
+        }
+        None
+    }
+
+    /// Each with the name of its task.
+    fn destinations(&self) -> Vec<(&str, Value)> {
+        self.nodes.iter().filter_map(|node| Some((node.name.as_str(), self.destination(node)?))).collect()
+    }
+
+    fn destination(&self, node: &Node) -> Option<Value> {
+        let task = At { value: self.definition.pointer(&node.reference)?, pointer: String::new() };
+        let with = task.get("with");
+        let parts = match &node.action {
+            Action::Call { callee: Callee::Http, .. } => {
+                let header = with.get("headers").entries().find(|(name, _)| name.eq_ignore_ascii_case("authorization"));
+                json!([self.endpoint(&with.get("endpoint")), header.map(|(_, header)| header.value)])
+            }
+            Action::Call { callee: Callee::Openapi, .. } => {
+                json!([self.endpoint(&with.get("document").get("endpoint")), self.authentication(&with)])
+            }
+            Action::Call { callee: Callee::Grpc, .. } => {
+                let service = with.get("service");
+                json!([service.value, self.authentication(&service), self.endpoint(&with.get("proto").get("endpoint"))])
+            }
+            Action::Call { callee: Callee::Mcp, .. } => {
+                let transport = with.get("transport");
+                json!([transport.given()?.value, self.authentication(&transport.get("http").get("endpoint"))])
+            }
+            // A command may connect to an address, and the other two may hand one to a call.
+            Action::Call { callee: Callee::Shell | Callee::Script, .. } => texts_with_addresses(task.get("run").value)?,
+            Action::Set(_) => texts_with_addresses(task.get("set").value)?,
+            Action::Function { .. } => texts_with_addresses(with.value)?,
+            _ => return None,
+        };
+        Some(parts)
+    }
+
+    fn endpoint(&self, endpoint: &At<'_>) -> Value {
+        json!([endpoint.value.get("uri").unwrap_or(endpoint.value), self.authentication(endpoint)])
+    }
+
+    /// The policy itself, also where it is only named.
+    fn authentication(&self, owner: &At<'_>) -> Value {
+        let policy = owner.get("authentication");
+        match policy.get("use").text() {
+            Some(name) => self.definition["use"]["authentications"][name].clone(),
+            None => policy.value.clone(),
+        }
+    }
+}
+
+/// None if there is no URL in the value.
+fn texts_with_addresses(value: &Value) -> Option<Value> {
+    let found: Vec<Value> = match value {
+        Value::String(text) if text.contains("://") => return Some(value.clone()),
+        Value::Array(items) => items.iter().filter_map(texts_with_addresses).collect(),
+        Value::Object(fields) => fields.values().filter_map(texts_with_addresses).collect(),
+        _ => return None,
+    };
+    if found.is_empty() { None } else { Some(Value::Array(found)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use crate::compile;
+
+    #[test]
+    fn only_another_address_or_authentication_is_a_change() {
+        let endpoint = json!({"uri": "https://pay.example", "authentication": {"use": "bank"}});
+        let service = json!({"name": "Till", "host": "till.example"});
+        let definition = json!({
+            "use": {"authentications": {"bank": {"bearer": {"token": "old-token"}}}},
+            "do": [
+                {"choose": {"set": {"url": "https://chosen.example", "count": "one"}}},
+                {"pay": {"call": "http", "with": {"method": "post", "endpoint": endpoint, "body": "old-body"}}},
+                {"ring": {"call": "grpc", "with": {"proto": {"endpoint": "file://a"}, "service": service, "method": "Pay"}}},
+                {"list": {"call": "mcp", "with": {"method": "tools/list", "transport": {"http": {"endpoint": "https://tools.example"}}}}},
+            ],
+        });
+        let (earlier, _) = compile(&definition, false, false);
+        for (replaced, changed_task) in [
+            ("pay.example", Some("pay")),
+            ("old-token", Some("pay")),
+            ("till.example", Some("ring")),
+            ("tools.example", Some("list")),
+            ("chosen.example", Some("choose")),
+            ("old-body", None),
+            ("one", None),
+        ] {
+            let edited: Value = definition.to_string().replace(replaced, "other").parse().unwrap();
+            let (today, _) = compile(&edited, false, false);
+            assert_eq!(earlier.task_with_changed_destination(&today), changed_task, "{replaced}");
+        }
+    }
+}

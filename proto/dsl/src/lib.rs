@@ -1,0 +1,209 @@
+//! A declarative workflow as it is run: a flat list of tasks, with every template turned into one jq program.
+
+mod calls;
+mod compile;
+pub mod condition;
+mod destinations;
+pub mod doubtful_write;
+pub mod duration;
+pub mod expression;
+mod fault;
+mod fields;
+pub mod graph;
+mod loops;
+mod lower;
+pub mod outcomes;
+pub mod problem;
+pub mod request;
+
+pub use abide_proto::control_flow::{Flow, List};
+pub use compile::compile;
+pub use fault::Fault;
+pub use lower::lower;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use self::expression::Expr;
+
+/// The most branches or items that one task runs side by side.
+pub const MAX_WIDTH: u32 = 1000;
+
+/// The first node is the workflow itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Program {
+    pub nodes: Vec<Node>,
+    /// In the DSL, for `$workflow.definition` and `$task.definition`.
+    pub definition: Value,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Node {
+    pub name: String,
+    /// A JSON pointer into the definition.
+    pub reference: String,
+    /// Such as `set` or `call http`.
+    pub kind: String,
+    pub condition: Option<Expr>,
+    pub input: Filter,
+    pub output: Filter,
+    pub export: Filter,
+    pub timeout: Option<Expr>,
+    pub then: Flow,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Filter {
+    pub expr: Option<Expr>,
+    pub schema: Option<Value>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Do(List),
+    Set(Expr),
+    Switch(Vec<(Option<Expr>, Flow)>),
+    Raise(Expr),
+    Wait(Expr),
+    Emit(Expr),
+    For(Loop),
+    Fork {
+        branches: List,
+        compete: bool,
+    },
+    Try {
+        body: List,
+        catch: Box<Catch>,
+    },
+    Listen(Box<Listen>),
+    Function {
+        arguments: Option<Expr>,
+        body: List,
+    },
+    /// A task between the `before` and the `after` of an extension.
+    Extended {
+        when: Option<Expr>,
+        before: List,
+        task: List,
+        after: List,
+    },
+    /// `routes` are by a person's outcome, or for an answer that misses its schema by [`FALLBACK`].
+    Call {
+        callee: Callee,
+        with: Expr,
+        routes: Vec<(String, Flow)>,
+    },
+}
+
+pub const FALLBACK: &str = "fallback";
+
+impl Default for Action {
+    fn default() -> Self {
+        Self::Do(List::default())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Callee {
+    Http,
+    Openapi,
+    Grpc,
+    Mcp,
+    Agent,
+    Llm,
+    Human,
+    Channel,
+    Validate,
+    Shell,
+    Script,
+    Workflow,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Loop {
+    pub each: String,
+    pub at: String,
+    pub items: Expr,
+    pub condition: Option<Expr>,
+    pub body: List,
+    /// With it, each item gets the loop's input, and the output is the list of theirs.
+    pub parallel: Option<u32>,
+    pub on_error: OnError,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnError {
+    #[default]
+    FailFast,
+    /// The item's place in the output has its error.
+    Continue,
+    Skip,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Catch {
+    pub errors: Value,
+    pub name: String,
+    pub when: Option<Expr>,
+    pub except_when: Option<Expr>,
+    pub retry: Option<Retry>,
+    pub body: List,
+    pub then: Option<Flow>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Retry {
+    pub when: Option<Expr>,
+    pub except_when: Option<Expr>,
+    pub delay: Option<Expr>,
+    pub backoff: Backoff,
+    pub jitter: Option<(Expr, Expr)>,
+    /// Of retries, after the first attempt.
+    pub count: Option<u32>,
+    pub attempt_duration: Option<Expr>,
+    pub duration: Option<Expr>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Backoff {
+    #[default]
+    Constant,
+    Linear,
+    Exponential,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Listen {
+    pub to: Strategy,
+    pub until_true: Option<Expr>,
+    pub until_events: Option<Strategy>,
+    pub envelopes: bool,
+    /// The names of its item and its index, and its task.
+    pub foreach: Option<(String, String, List)>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Strategy {
+    pub needs_all: bool,
+    /// With none, any event fits.
+    pub filters: Vec<EventFilter>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct EventFilter {
+    /// An expression tests the attribute. Text is a regular expression for all of it.
+    pub with: Vec<(String, Expr)>,
+    /// A name, what to take from the event, and what that has to be.
+    pub correlate: Vec<(String, Expr, Option<Expr>)>,
+}
+
+impl Program {
+    pub fn runs_commands(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.action, Action::Call { callee: Callee::Shell | Callee::Script, .. }))
+    }
+}

@@ -1,0 +1,141 @@
+//! From a task's arguments to an HTTP request's, as pure functions.
+
+use abide_proto::json::{items, plain};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Map, Value, json};
+use url::Url;
+
+use super::problem::{Problem, Trouble};
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+/// These bound what an OpenAPI document can multiply by naming one of its parts many times.
+const MAX_PARAMETERS: usize = 1000;
+const MAX_PARAMETER_NAME_BYTES: usize = 1000;
+const MAX_SERVER_URL_BYTES: usize = 8192;
+
+/// Fills in each `{name}` of an address.
+pub fn expand(template: &str, values: &Value) -> Result<String, Problem> {
+    let (mut filled, mut rest) = (String::new(), template);
+    while let Some((before, after)) = rest.split_once('{')
+        && let Some((name, tail)) = after.split_once('}')
+    {
+        let value =
+            values.get(name).filter(|value| !value.is_null() && !value.is_array() && !value.is_object()).map(plain);
+        let value = value.filter(|value| !matches!(&**value, "." | ".."));
+        let value = value
+            .ok_or_else(|| Trouble::Expression.because(format!("the address needs `{name}`, as text or a number")))?;
+        (filled, rest) = (format!("{filled}{before}{}", utf8_percent_encode(&value, RESERVED)), tail);
+    }
+    Ok(filled + rest)
+}
+
+/// Finds the operation in a document of version 2 or 3, and gives the arguments of the same call as `call: http`.
+pub fn of_openapi(api: &Value, source: Option<&Url>, with: &Value) -> Result<Value, Problem> {
+    let (id, unusable) = (&with["operation_id"], |why: String| Trouble::Configuration.because(why));
+    let found = api["paths"].as_object().into_iter().flatten().find_map(|(path, item)| {
+        let (method, operation) = item.as_object()?.iter().find(|(_, operation)| operation["operationId"] == *id)?;
+        Some((path, item, method, operation))
+    });
+    let (path, item, method, operation) =
+        found.ok_or_else(|| unusable(format!("the OpenAPI document has no operation {id}")))?;
+
+    let mut given = with["parameters"].as_object().cloned().unwrap_or_default();
+    let mut places = json!({"path": {}, "query": {}, "header": {}, "formData": {}, "cookie": {}, "body": {}});
+    let parameters: Vec<_> = items(&operation["parameters"]).chain(items(&item["parameters"])).collect();
+    if parameters.len() > MAX_PARAMETERS {
+        return Err(unusable(format!("the operation {id} has more parameters than the limit of 1,000")));
+    }
+    for parameter in parameters {
+        let parameter =
+            parameter["$ref"].as_str().and_then(|pointer| api.pointer(pointer.strip_prefix('#')?)).unwrap_or(parameter);
+        let (name, place) = (plain(&parameter["name"]), plain(&parameter["in"]));
+        if name.len() + place.len() > MAX_PARAMETER_NAME_BYTES {
+            return Err(unusable(format!("the operation {id} has a parameter whose name is over 1,000 bytes")));
+        }
+        match given.shift_remove(&name).filter(|value| !value.is_null()) {
+            Some(value) => places[&place][&name] = value,
+            None if parameter["required"] == true && places[&place][&name].is_null() && place != "body" => {
+                return Err(unusable(format!("the operation {id} needs the parameter `{name}`")));
+            }
+            None => {}
+        }
+    }
+    // What names no parameter is the body.
+    let declared = places["body"].as_object().and_then(|body| body.values().next()).cloned();
+    let mut body =
+        declared.or(given.shift_remove("body")).or((!given.is_empty()).then(|| given.into())).unwrap_or_default();
+    if places["formData"] != Value::Object(Map::new()) {
+        (body, places["header"]["content-type"]) =
+            (places["formData"].take(), "application/x-www-form-urlencoded".into());
+    }
+
+    let server = [operation, item, api].into_iter().find_map(|owner| owner["servers"].get(0));
+    let base = match (server, api["host"].as_str()) {
+        (Some(server), _) => server_url(server)
+            .ok_or_else(|| unusable("the address of the OpenAPI document's server is over 8 KiB".into()))?,
+        (None, Some(host)) => format!(
+            "{}://{host}{}",
+            api["schemes"][0].as_str().or(source.map(Url::scheme)).unwrap_or("https"),
+            plain(&api["basePath"])
+        ),
+        (None, None) => api["basePath"].as_str().unwrap_or("/").into(),
+    };
+    let base = Url::options()
+        .base_url(source)
+        .parse(&base)
+        .map_err(|_| unusable("the OpenAPI document names no server".into()))?;
+    Ok(json!({
+        "method": method, "endpoint": format!("{}{}", base.as_str().trim_end_matches('/'), expand(path, &places["path"])?),
+        "query": places["query"], "headers": places["header"], "body": body,
+        "authentication": with["authentication"], "output": with["output"], "redirect": with["redirect"],
+    }))
+}
+
+/// With the default of each variable in its place. None if that is too long.
+fn server_url(server: &Value) -> Option<String> {
+    let mut url = String::new();
+    let mut rest = server["url"].as_str().unwrap_or_default();
+    while url.len() <= MAX_SERVER_URL_BYTES
+        && let Some((before, after)) = rest.split_once('{')
+        && let Some((name, tail)) = after.split_once('}')
+    {
+        url += before;
+        match server["variables"].get(name) {
+            Some(variable) => url += &plain(&variable["default"]),
+            None => url += &format!("{{{name}}}"),
+        }
+        rest = tail;
+    }
+    url += rest;
+    Some(url).filter(|url| url.len() <= MAX_SERVER_URL_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(server: Value, parameters: Value) -> Result<Value, Problem> {
+        let operation = json!({"operationId": "list", "parameters": parameters});
+        let api =
+            json!({"servers": [server], "paths": {"/pets": {"get": operation}}, "x-long": {"name": "x".repeat(2000)}});
+        of_openapi(&api, None, &json!({"operation_id": "list"}))
+    }
+
+    #[test]
+    fn a_document_cannot_multiply_its_own_parts() {
+        let doubling: Map<_, _> =
+            (0..60).map(|n| (format!("v{n}"), json!({"default": format!("{{v{0}}}{{v{0}}}", n + 1)}))).collect();
+        let filled = request(json!({"url": "https://shop.example/{v0}", "variables": doubling}), json!([])).unwrap();
+        assert_eq!(filled["endpoint"], "https://shop.example/%7Bv1%7D%7Bv1%7D/pets");
+
+        let repeated = json!({"url": "{a}".repeat(100_000), "variables": {"a": {"default": "x".repeat(100_000)}}});
+        let plain_server = || json!({"url": "https://shop.example"});
+        for (refused, limit) in [
+            (request(repeated, json!([])), "8 KiB"),
+            (request(plain_server(), json!(vec![json!({}); 1001])), "limit of 1,000"),
+            (request(plain_server(), json!([{"$ref": "#/x-long"}])), "1,000 bytes"),
+        ] {
+            assert!(refused.unwrap_err().to_string().contains(limit), "{limit}");
+        }
+    }
+}

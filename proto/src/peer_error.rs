@@ -1,0 +1,43 @@
+//! Why a peer's request was refused.
+
+use serde_json::{Value, json};
+
+/// Why a request is not met. It is the result of the tool.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Rebuff {
+    pub why: Why,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum Why {
+    InvalidArguments,
+    NotFound,
+    Refused,
+    /// The worker or its store cannot be reached.
+    Unavailable,
+    NoSigner,
+    BadSignature,
+    Replayed,
+    HopLimit,
+    InboxFull,
+    /// Somebody else has appended to the journal first.
+    Stale,
+    Settled,
+    JournalAltered,
+}
+
+impl Why {
+    pub fn because(self, message: impl Into<String>) -> Rebuff {
+        Rebuff { why: self, message: message.into() }
+    }
+}
+
+impl Rebuff {
+    pub fn shown(&self) -> Value {
+        let retryable = matches!(self.why, Why::Unavailable | Why::InboxFull | Why::Stale);
+        json!({"code": self.why.to_string(), "message": self.message, "retryable": retryable})
+    }
+}
