@@ -47,7 +47,6 @@ use std::{
     time::Duration,
 };
 
-pub use abide_acp as acp;
 use abide_contract::Outcome;
 use abide_executor::Executor;
 use abide_proto::{

@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use abide_runtimes::{Docker, Process};
+use abide_sandbox_drivers::{Docker, Process};
 use abide_tests::{
     Authority, Model, Play, Stack,
     drivers::{check_life_cycle, container},

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use abide_runtimes::{Docker, Driver, Kubernetes};
+use abide_sandbox_drivers::{Docker, Driver, Kubernetes};
 use abide_tests::{
     Model, Output, Stack,
     drivers::{blueprint, check_life_cycle, container},

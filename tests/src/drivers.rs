@@ -1,6 +1,6 @@
 //! What every sandbox driver has to do, whatever its runtime.
 
-use abide_runtimes::{Blueprint, Container, Driver, State};
+use abide_sandbox_drivers::{Blueprint, Container, Driver, State};
 
 use crate::eventually;
 

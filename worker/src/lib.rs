@@ -26,7 +26,7 @@ pub fn main() -> std::process::ExitCode {
         [_, first, rest @ ..] if first == abide_executor::confine::HELPER => abide_executor::confine::main(rest),
         [_, first, rest @ ..] if first == abide_executor::network::HELPER => abide_executor::network::main(rest),
         [_, first] if first == abide_activities::jq::HELPER => abide_activities::jq::main(),
-        [_, first] if first == abide_activities::acp::HELPER => abide_activities::acp::bridge(),
+        [_, first] if first == abide_harness::HELPER => abide_harness::bridge(),
         _ => cli::main(),
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use abide_proto::{failure::Code, id::HostId};
-use abide_runtimes::{Blueprint, Driver};
+use abide_sandbox_drivers::{Blueprint, Driver};
 use abide_store::{Berth, Store};
 use abide_workspace::Result;
 use parking_lot::Mutex;

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use abide_runtimes::State;
+use abide_sandbox_drivers::State;
 use abide_store::Doom;
 use tokio::time::{sleep, timeout};
 

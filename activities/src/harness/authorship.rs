@@ -4,9 +4,8 @@
 //! while it is alive always enters the review. Unless one of its tools ran, the author counts as unknown, and rejecting
 //! the file is a conflict. The one exception is a wait for abide, by a harness that has run no command and has been silent.
 
-use abide_acp::OwnCall;
-use abide_proto::harness::Leave;
-use abide_proto::review::Author;
+use abide_harness::OwnCall;
+use abide_proto::{harness::Leave, review::Author};
 use abide_workspace::Error;
 
 use super::{Live, Work};

@@ -1,6 +1,6 @@
 //! What a harness is told at the start of a turn: what is new, and whatever of the past it may lack.
 
-use abide_acp::Answer;
+use abide_harness::Answer;
 use abide_peers::Received;
 use abide_proto::{
     harness::Leave,

@@ -15,9 +15,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use abide_acp::{Harness, Preparation, Request, Start};
 use abide_contract::{ModelStep, Sequel, Turn};
 use abide_documents::HarnessSpec;
+use abide_harness::{Harness, Preparation, Request, Start};
 use abide_llm::{Model, Reply};
 use abide_proto::{
     failure::{Code, Failure},
@@ -90,7 +90,7 @@ pub(crate) fn check(services: &Services, context: &RunContext, spec: &HarnessSpe
             or use a worker with `allow_stdio = true` and no `sandbox`";
         return Err(Code::HarnessUnavailable.because(why));
     }
-    abide_acp::locate(spec, &context.pin.agent.origin)?;
+    abide_harness::locate(spec, &context.pin.agent.origin)?;
     Ok(services.settings.registry.harness(&spec.name()))
 }
 

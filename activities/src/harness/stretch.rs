@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_acp::{Answer, Happening, OwnCall, Request};
+use abide_harness::{Answer, Happening, OwnCall, Request};
 use abide_llm::Stop;
 use abide_proto::{
     event::EventKind,

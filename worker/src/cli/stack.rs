@@ -1,7 +1,7 @@
 //! `abide up`, `status`, `down` and `sandbox`.
 
 use abide_api::GetStatusResponse;
-use abide_runtimes::{Driver, Process};
+use abide_sandbox_drivers::{Driver, Process};
 use anyhow::{Result, bail};
 use serde_json::json;
 

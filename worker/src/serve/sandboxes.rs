@@ -7,8 +7,8 @@ use std::{
     time::Duration,
 };
 
-use abide_runtimes::{Container, Docker, Driver, Kubernetes, Process};
 use abide_sandbox::{HostAndPort, NetworkCheck, Settings};
+use abide_sandbox_drivers::{Container, Docker, Driver, Kubernetes, Process};
 use abide_store::Store;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
