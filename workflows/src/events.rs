@@ -14,7 +14,7 @@ use temporalio_workflow::{
 };
 
 use crate::{
-    children::{Propagation, Topic},
+    call_agent_status::{Propagation, Topic},
     scheduler::Scheduler,
 };
 

@@ -5,14 +5,14 @@
 // The workflow macros emit paths under this name.
 extern crate temporalio_common_wasm as temporalio_common;
 
-pub mod agent;
-pub mod called;
-pub mod children;
-pub mod connect;
+pub mod call_agent_status;
+pub mod connect_mcp_server;
 pub mod delivery;
 pub mod dsl;
 mod events;
-pub mod plugin;
+pub mod execute_agent;
+pub mod plugin_push;
+pub mod run_workflow;
 pub mod scheduled;
 mod scheduler;
 

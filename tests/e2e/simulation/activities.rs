@@ -13,7 +13,7 @@ use abide_proto::{
 };
 use abide_rules::plan::PlannedTool;
 use abide_store::{Fate, Tenure};
-use abide_workflows::agent::{Command, Event};
+use abide_workflows::execute_agent::{Command, Event};
 use serde_json::{Value, json};
 use uuid::Uuid;
 

@@ -11,7 +11,7 @@ use abide_dsl::{Flow, List};
 use abide_proto::id::{RunId, TaskId, WaitId};
 use abide_workflows::{
     News,
-    children::{Propagation, Topic},
+    call_agent_status::{Propagation, Topic},
 };
 use uuid::Uuid;
 

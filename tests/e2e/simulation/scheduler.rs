@@ -9,7 +9,7 @@ use std::{
 use abide_contract::Life;
 use abide_proto::{guard::Budget, run::Decision};
 use abide_store::entry::Move;
-use abide_workflows::agent::{Command, Event, Machine};
+use abide_workflows::execute_agent::{Command, Event, Machine};
 
 use super::{
     activities,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use abide_contract::{CallProgress, Life, Limits, Readiness};
 use abide_proto::{id::RunId, run::RunState};
-use abide_workflows::{News, agent, children::Topic, dsl};
+use abide_workflows::{News, call_agent_status::Topic, dsl, execute_agent};
 
 use super::forest::Forest;
 
@@ -12,7 +12,7 @@ const STORM: u32 = 1_500;
 const LIVELOCK: u32 = 100_000;
 
 enum Machine {
-    Agent(agent::Machine),
+    Agent(execute_agent::Machine),
     Workflow(dsl::Machine),
 }
 
@@ -23,8 +23,8 @@ enum Either<A, W> {
     Workflow(W),
 }
 
-type Command = Either<agent::Command, dsl::Command>;
-type Event = Either<agent::Event, dsl::Event>;
+type Command = Either<execute_agent::Command, dsl::Command>;
+type Event = Either<execute_agent::Event, dsl::Event>;
 
 /// An activity or a timer.
 #[derive(Clone)]
@@ -103,7 +103,7 @@ impl Temporal {
                 if is_workflow {
                     Machine::Workflow(dsl::Machine::new(life))
                 } else {
-                    Machine::Agent(agent::Machine::new(life))
+                    Machine::Agent(execute_agent::Machine::new(life))
                 },
             );
         }
@@ -115,7 +115,7 @@ impl Temporal {
 
     fn start(&mut self, run: RunId, machine: Machine) {
         let started = if let Machine::Agent(_) = machine {
-            Either::Agent(agent::Event::Started)
+            Either::Agent(execute_agent::Event::Started)
         } else {
             Either::Workflow(dsl::Event::Started)
         };
@@ -152,11 +152,11 @@ impl Temporal {
         };
         for command in commands {
             match command {
-                Either::Agent(agent::Command::Abandon) => self.abandon(run),
-                Either::Agent(agent::Command::Close(_)) | Either::Workflow(dsl::Command::Close(_)) => {
+                Either::Agent(execute_agent::Command::Abandon) => self.abandon(run),
+                Either::Agent(execute_agent::Command::Close(_)) | Either::Workflow(dsl::Command::Close(_)) => {
                     drop(self.machines.insert(run, None))
                 }
-                Either::Agent(agent::Command::ContinueAsNew(machine)) => {
+                Either::Agent(execute_agent::Command::ContinueAsNew(machine)) => {
                     self.start(run, Machine::Agent(carry(&machine)))
                 }
                 Either::Workflow(dsl::Command::ContinueAsNew(machine)) => {
@@ -185,23 +185,25 @@ fn attempt(forest: &mut Forest, run: RunId, command: Command) -> Option<Event> {
     let stopping = forest.is_stopping(run);
     Some(match command {
         Either::Agent(command) => Either::Agent(match command {
-            agent::Command::Propagate(_, propagation) => forest.propagate(run, propagation).into(),
-            agent::Command::Finish(_, ending) => {
+            execute_agent::Command::Propagate(_, propagation) => forest.propagate(run, propagation).into(),
+            execute_agent::Command::Finish(_, ending) => {
                 forest.finish(run, ending);
-                agent::Event::Finished(RunState::Completed)
+                execute_agent::Event::Finished(RunState::Completed)
             }
-            _ if stopping => agent::Event::Cancelled,
-            agent::Command::SetUp(_) => {
-                agent::Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 0, edits: forest.rng.bool() }))
+            _ if stopping => execute_agent::Event::Cancelled,
+            execute_agent::Command::SetUp(_) => {
+                execute_agent::Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 0, edits: forest.rng.bool() }))
             }
-            agent::Command::CallModel(step) => agent::Event::Replied(forest.reply(run, step.id.ordinal)),
-            agent::Command::CallTool { id, .. } => {
+            execute_agent::Command::CallModel(step) => {
+                execute_agent::Event::Replied(forest.reply(run, step.id.ordinal))
+            }
+            execute_agent::Command::CallTool { id, .. } => {
                 let progress = forest
                     .wait(run, id.index.to_string(), Topic::Approvals)
                     .map_or(CallProgress::Settled, CallProgress::Gated);
-                agent::Event::Called { index: id.index, progress }
+                execute_agent::Event::Called { index: id.index, progress }
             }
-            _ => agent::Event::Reviewed(
+            _ => execute_agent::Event::Reviewed(
                 forest.wait(run, "review".into(), Topic::Reviews).map_or(Readiness::Ready(()), Readiness::Waiting),
             ),
         }),

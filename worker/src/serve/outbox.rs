@@ -9,12 +9,8 @@ use abide_proto::{
 };
 use abide_store::{Letter, Outgoing, Store};
 use abide_workflows::{
-    agent::{self, ExecuteAgent},
-    called::Called,
-    connect::Connect,
-    delivery::Deliver,
-    dsl::{self, ExecuteWorkflow},
-    plugin::PushPlugin,
+    connect_mcp_server::Connect, delivery::Deliver, dsl, dsl::ExecuteWorkflow, execute_agent,
+    execute_agent::ExecuteAgent, plugin_push::PushPlugin, run_workflow::Called,
 };
 use anyhow::Result;
 use temporalio_client::{
@@ -144,7 +140,7 @@ async fn start_run(
     }
     match run.kind {
         RunKind::Agent => {
-            started(temporal.client.start_workflow(ExecuteAgent::run, agent::Machine::new(life), options).await)
+            started(temporal.client.start_workflow(ExecuteAgent::run, execute_agent::Machine::new(life), options).await)
         }
         RunKind::Workflow => {
             started(temporal.client.start_workflow(ExecuteWorkflow::run, dsl::Machine::new(life), options).await)

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::body::{Body, Sequel};
 use crate::{
     News,
-    children::{Children, Propagation},
+    call_agent_status::{Children, Propagation},
 };
 
 const MAX_ACTIVITIES: usize = 64;

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::call::Batch;
 use crate::{
     News,
-    children::{Children, Propagation, Topic},
+    call_agent_status::{Children, Propagation, Topic},
 };
 
 /// All that the workflow knows. It is also the workflow's input, so it passes whole through continue-as-new.
