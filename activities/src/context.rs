@@ -17,7 +17,7 @@ use abide_store::Store;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::{Result, transcript::Transcript};
+use crate::{Result, llm_call::transcript::Transcript};
 
 const CACHED_RUNS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 

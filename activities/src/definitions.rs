@@ -16,9 +16,11 @@ use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
 use crate::{
-    Activities, Interruption, Owner, call_model, call_tool, called, channels, connect, flow, launcher, models, push,
+    Activities, Interruption, Owner, channels, discovery, dsl, file_review, launcher, llm_call,
+    llm_call::models,
+    plugin_push,
     restored_store::{before_model_call, before_task, before_tool_call, require_progress},
-    review, set_up,
+    run_workflow, set_up, tool_call,
 };
 
 #[activities]
@@ -43,7 +45,7 @@ impl Activities {
         let attempt = models::Attempt::of(&ctx);
         let work = async {
             require_progress(&self.0, &ctx, step.id.run, before_model_call(step)).await?;
-            call_model::run(&self.0, step, attempt).await
+            llm_call::run(&self.0, step, attempt).await
         };
         self.attempt(&ctx, Owner::Run(step.id.run), work).await
     }
@@ -57,7 +59,7 @@ impl Activities {
         let (services, is_local) = (self.0.clone(), ctx.info().is_local);
         let work = async {
             require_progress(&self.0, &ctx, call.run, before_tool_call(call)).await?;
-            self.detached(async move { call_tool::run(&services, call, is_local).await }).await
+            self.detached(async move { tool_call::run(&services, call, is_local).await }).await
         };
         self.attempt(&ctx, Owner::Run(call.run), work).await
     }
@@ -71,7 +73,7 @@ impl Activities {
         let services = self.0.clone();
         let work = async {
             require_progress(&self.0, &ctx, run, Vec::new()).await?;
-            self.detached(async move { review::run(&services, run).await }).await
+            self.detached(async move { file_review::run(&services, run).await }).await
         };
         self.attempt(&ctx, Owner::Run(run), work).await
     }
@@ -85,7 +87,7 @@ impl Activities {
         let (services, attempt) = (self.0.clone(), models::Attempt::of(&ctx));
         let work = async {
             require_progress(&self.0, &ctx, step.run, before_task(step)).await?;
-            self.detached(async move { flow::run(&services, step, attempt).await }).await
+            self.detached(async move { dsl::run(&services, step, attempt).await }).await
         };
         self.attempt(&ctx, Owner::Run(step.run), work).await
     }
@@ -137,7 +139,7 @@ impl Activities {
         input: (Value, String),
     ) -> Result<Outcome<Result<RunId, String>>, ActivityError> {
         let workflow = ctx.info().workflow_id.clone().unwrap_or_default();
-        self.attempt(&ctx, Owner::Caller, called::start(&self.0, input.0, workflow, input.1)).await
+        self.attempt(&ctx, Owner::Caller, run_workflow::start(&self.0, input.0, workflow, input.1)).await
     }
 
     #[activity(definition = abide_contract::CancelCalled)]
@@ -146,7 +148,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<Outcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(run), called::cancel(&self.0, run)).await
+        self.attempt(&ctx, Owner::Run(run), run_workflow::cancel(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::ReportCalled)]
@@ -155,7 +157,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<Outcome<Option<Value>>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(run), called::report(&self.0, run)).await
+        self.attempt(&ctx, Owner::Run(run), run_workflow::report(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::Finish)]
@@ -187,17 +189,17 @@ impl Activities {
 
     #[activity(definition = abide_contract::PlanPush)]
     pub async fn plan_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<bool>, ActivityError> {
-        self.attempt(&ctx, Owner::Push(id), push::plan(&self.0.store, id)).await
+        self.attempt(&ctx, Owner::Push(id), plugin_push::plan(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::StagePush)]
     pub async fn stage_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Push(id), push::stage(&self.0.store, id)).await
+        self.attempt(&ctx, Owner::Push(id), plugin_push::stage(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::InstallPush)]
     pub async fn install_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Push(id), push::install(&self.0.store, id)).await
+        self.attempt(&ctx, Owner::Push(id), plugin_push::install(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::ClosePush)]
@@ -207,7 +209,7 @@ impl Activities {
 
     #[activity(definition = abide_contract::Discover)]
     pub async fn discover(self: Arc<Self>, ctx: ActivityContext, id: ConnectId) -> Result<Outcome<u32>, ActivityError> {
-        self.attempt(&ctx, Owner::Connect(id), connect::discover(&self.0, id)).await
+        self.attempt(&ctx, Owner::Connect(id), discovery::discover(&self.0, id)).await
     }
 
     #[activity(definition = abide_contract::Classify)]
@@ -217,7 +219,7 @@ impl Activities {
         input: (ConnectId, u32),
     ) -> Result<Outcome<()>, ActivityError> {
         let (id, batch) = input;
-        self.attempt(&ctx, Owner::Connect(id), connect::classify(&self.0, id, batch, ctx.info().attempt)).await
+        self.attempt(&ctx, Owner::Connect(id), discovery::classify(&self.0, id, batch, ctx.info().attempt)).await
     }
 
     #[activity(definition = abide_contract::Conclude)]
@@ -227,6 +229,6 @@ impl Activities {
         input: (ConnectId, Option<Code>),
     ) -> Result<Outcome<()>, ActivityError> {
         let (id, failure) = input;
-        self.attempt(&ctx, Owner::Connect(id), connect::conclude(&self.0, id, failure.is_some())).await
+        self.attempt(&ctx, Owner::Connect(id), discovery::conclude(&self.0, id, failure.is_some())).await
     }
 }

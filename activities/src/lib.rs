@@ -6,41 +6,26 @@
 
 mod attached;
 mod builtin;
-mod call_model;
-mod call_tool;
-mod called;
 mod channels;
-mod classifier;
-mod compaction;
-mod connect;
+mod classification;
 mod context;
 mod definitions;
-mod drift;
+mod discovery;
+mod dsl;
 mod evaluator;
-mod flow;
-mod guards;
-mod guest;
+mod file_review;
 mod harness;
-mod host;
+mod hosting;
+mod keyed_mutex;
 mod launcher;
-mod models;
-mod own_tools;
+mod llm_call;
 mod peers;
-mod placement;
-mod prompt;
-mod push;
+mod plugin_push;
 mod rehearsal;
-mod reply;
 mod restored_store;
-mod review;
-mod selection;
-mod servers;
+mod run_workflow;
 mod set_up;
-mod skills;
-mod streaming;
-mod tool_rules;
-mod transcript;
-mod turns;
+mod tool_call;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -64,9 +49,9 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use uuid::Uuid;
 
-use crate::{context::Contexts, host::Host, restored_store::CheckedRuns, turns::Turns};
+use crate::{context::Contexts, hosting::Host, keyed_mutex::Turns, restored_store::CheckedRuns};
 pub use crate::{
-    flow::jq,
+    dsl::jq,
     harness::HarnessSettings,
     launcher::{Launcher, Order},
     peers::Client,

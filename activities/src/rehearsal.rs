@@ -20,7 +20,7 @@ use abide_rules::plan::{Pin, PlannedTool};
 use abide_store::ServerKey;
 use serde_json::Value;
 
-use crate::{Activities, Services, builtin, own_tools, selection};
+use crate::{Activities, Services, builtin, discovery::selection, tool_call::own_tools};
 
 /// The calls and their gates, a line each.
 pub struct Rehearsal {

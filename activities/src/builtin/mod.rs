@@ -3,6 +3,7 @@
 mod definitions;
 mod delegation;
 mod perform;
+pub(crate) mod skills;
 mod unconfined;
 mod web;
 

@@ -14,7 +14,7 @@ use abide_workspace::{Edit, Error, Page, Result, Sighting};
 use serde_json::{Value, json};
 
 use super::{Desk, web};
-use crate::skills;
+use crate::builtin::skills;
 
 const HOW_TO_ASK: &str =
     "If it needs that, run it again with `network`, `read_paths` or `write_paths`, which asks a person.";

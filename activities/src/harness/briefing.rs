@@ -11,7 +11,10 @@ use abide_store::Outlook;
 use serde_json::Value;
 
 use super::{Live, Work};
-use crate::{Result, guards::Notices, transcript::Transcript};
+use crate::{
+    Result,
+    llm_call::{guards::Notices, transcript::Transcript},
+};
 
 const DIGEST_CHARS: usize = 48_000;
 const ENTRY_CHARS: usize = 4_000;

@@ -35,11 +35,9 @@ use self::briefing::Made;
 use crate::{
     Result, Services,
     context::RunContext,
-    guards::Notices,
-    guest::Guest,
-    own_tools::{OPERATION_READ, RESULT_READ},
-    reply,
-    transcript::Transcript,
+    hosting::hosted_run::Guest,
+    llm_call::{guards::Notices, reply, transcript::Transcript},
+    tool_call::own_tools::{OPERATION_READ, RESULT_READ},
     unless_stopped,
 };
 

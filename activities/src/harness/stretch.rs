@@ -17,7 +17,10 @@ use super::{
     Live, Work,
     briefing::{self, Made, NOT_SENT},
 };
-use crate::{Result, guards::Notices, streaming::Streamer};
+use crate::{
+    Result,
+    llm_call::{guards::Notices, streaming::Streamer},
+};
 
 /// Requests that come this soon after the first are calls of the same step, and so wait and run side by side.
 const COMPANY: Duration = Duration::from_millis(50);

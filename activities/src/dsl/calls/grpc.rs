@@ -21,7 +21,7 @@ use super::{
     ledger::{Request, Sent},
     plain,
 };
-use crate::flow::{Flowing, Task};
+use crate::dsl::{Flowing, Task};
 
 const MAIN: &str = "main.proto";
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);

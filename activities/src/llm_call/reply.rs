@@ -16,8 +16,8 @@ use serde_json::Value;
 use crate::{
     Result,
     context::RunContext,
-    guards::{self, Notices},
-    own_tools,
+    llm_call::{guards, guards::Notices},
+    tool_call::own_tools,
 };
 
 /// How often an answer that does not fit the output schema is asked for again.

@@ -4,7 +4,7 @@ use abide_dsl::{problem::Trouble, request};
 use serde_json::Value;
 
 use super::{Called, With};
-use crate::flow::{Flowing, Task};
+use crate::dsl::{Flowing, Task};
 
 impl Task<'_> {
     pub(super) async fn openapi(&self, With { shown, real }: &With) -> Flowing<Called> {

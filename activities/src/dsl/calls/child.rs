@@ -23,8 +23,8 @@ use serde_json::{Value, json};
 use super::{Called, With, items, pairs, plain};
 use crate::{
     Order,
-    flow::{Flowing, Stop, Task, record_of},
-    guards,
+    dsl::{Flowing, Stop, Task, record_of},
+    llm_call::guards,
 };
 
 impl Task<'_> {

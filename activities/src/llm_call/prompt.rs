@@ -5,7 +5,7 @@ use abide_proto::message::clip;
 use abide_rules::plan::Pin;
 use abide_workspace::Handle;
 
-use crate::{context::RunContext, skills};
+use crate::{builtin::skills, context::RunContext};
 
 const MOST_GUIDANCE_CHARS: usize = 32_000;
 

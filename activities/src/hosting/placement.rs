@@ -12,7 +12,7 @@ use abide_rules::plan::Pin;
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_workspace::Handle;
 
-use crate::{Interruption, Result, Services, context::RunContext, guest::Guest, unless_stopped};
+use crate::{Interruption, Result, Services, context::RunContext, hosting::hosted_run::Guest, unless_stopped};
 
 impl Services {
     pub(crate) async fn admit(&self, context: &RunContext) -> Result<Arc<Guest>> {

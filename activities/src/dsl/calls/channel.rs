@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     channels::sending::Message,
-    flow::{Flowing, Task},
+    dsl::{Flowing, Task},
 };
 
 impl Task<'_> {

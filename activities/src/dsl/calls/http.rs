@@ -16,7 +16,7 @@ use super::{
     ledger::{Request, Sent},
     pairs, plain,
 };
-use crate::flow::{Flowing, Task};
+use crate::dsl::{Flowing, Task};
 
 const MOST_BYTES: usize = 8 << 20;
 /// For a server that says nothing, in a task that has no timeout.

@@ -13,7 +13,7 @@ use abide_rules::plan::PlannedTool;
 use abide_store::ServerKey;
 use futures::{StreamExt, TryStreamExt};
 
-use crate::{Result, Services, classifier::Classifier, context::RunContext};
+use crate::{Result, Services, classification::Classifier, context::RunContext};
 
 const PARALLEL_BATCHES: usize = 8;
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     builtin::allows_whole_network,
-    flow::{Flowing, Task},
+    dsl::{Flowing, Task},
 };
 
 /// The arguments follow the command's text, and are no part of it.

@@ -1,5 +1,7 @@
 //! The activity for one tool call.
 
+pub(crate) mod own_tools;
+
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::CallProgress;
@@ -14,8 +16,8 @@ use abide_proto::{
 };
 
 use crate::{
-    Interruption, Result, Services, attached, builtin, context::RunContext, guest::Guest, harness, own_tools, peers,
-    servers,
+    Interruption, Result, Services, attached, builtin, context::RunContext, discovery::servers, harness,
+    hosting::hosted_run::Guest, peers, tool_call::own_tools,
 };
 
 /// How often a call is judged anew because its tool or its login changed under it.
@@ -70,7 +72,8 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
                 let target = McpTarget { services, guest: &guest, context: &context, server: &call.server };
                 let subject = context.subject(tool).await?;
                 let sending = Box::pin(dispatch(store, id, &subject, guest.tenure, &target));
-                let Some(progress) = crate::review::as_agent_activity(services, &context, id, sending).await?? else {
+                let Some(progress) = crate::file_review::as_agent_activity(services, &context, id, sending).await??
+                else {
                     continue;
                 };
                 // A call can bring new tools about, which the model's next turn should have.

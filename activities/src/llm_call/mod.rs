@@ -1,5 +1,13 @@
 //! The activity for one model call.
 
+pub(crate) mod compaction;
+pub(crate) mod guards;
+pub(crate) mod models;
+pub(crate) mod prompt;
+pub(crate) mod reply;
+pub(crate) mod streaming;
+pub(crate) mod transcript;
+
 use abide_contract::{ModelStep, Readiness, Turn};
 use abide_llm::{Error, Model, Reply, Request, Said, Tokens, Tool, estimated_tokens};
 use abide_peers::Received;
@@ -14,15 +22,17 @@ use abide_store::Outlook;
 use futures::FutureExt;
 
 use crate::{
-    Result, Services, compaction,
+    Result, Services,
     context::RunContext,
-    guards,
     harness::{Seat, Sitting},
-    models::{self, Attempt, retry},
-    own_tools::{OPERATION_READ, RESULT_READ},
-    reply,
-    streaming::Streamer,
-    transcript::Transcript,
+    llm_call::{
+        compaction, guards, models,
+        models::{Attempt, retry},
+        reply,
+        streaming::Streamer,
+        transcript::Transcript,
+    },
+    tool_call::own_tools::{OPERATION_READ, RESULT_READ},
     unless_stopped,
 };
 

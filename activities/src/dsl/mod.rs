@@ -26,7 +26,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Interruption, Result, Services, context::RunContext, guards, models::Attempt};
+use crate::{
+    Interruption, Result, Services,
+    context::RunContext,
+    llm_call::{guards, models::Attempt},
+};
 
 /// What the store keeps of a task. Every value is a digest.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -1,5 +1,7 @@
 //! The activity that turns a run's pinned documents into its plan.
 
+pub(crate) mod tool_rules;
+
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::{Limits, Readiness};
@@ -17,8 +19,15 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::{
-    Interruption, Result, Services, attached, builtin, context::RunContext, guest::Guest, harness, models, peers,
-    prompt, selection::select, servers, tool_rules, unless_stopped,
+    Interruption, Result, Services, attached, builtin,
+    context::RunContext,
+    discovery::{selection::select, servers},
+    harness,
+    hosting::hosted_run::Guest,
+    llm_call::{models, prompt},
+    peers,
+    set_up::tool_rules,
+    unless_stopped,
 };
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.

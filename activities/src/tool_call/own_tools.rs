@@ -11,7 +11,7 @@ use abide_proto::{
 use abide_store::{Call, Error};
 use serde_json::{Value, json};
 
-use crate::{Result, Services, call_tool::McpTarget, context::RunContext};
+use crate::{Result, Services, context::RunContext, tool_call::McpTarget};
 
 const PAGE: usize = 20_000;
 const MAX_MATCHES: usize = 50;

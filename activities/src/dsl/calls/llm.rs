@@ -14,9 +14,12 @@ use serde_json::{Value, json};
 use super::{Called, plain};
 use crate::{
     Interruption,
-    flow::{Flowing, Stop, Task},
-    models::{self, retry},
-    reply::{CORRECTIONS, misfit},
+    dsl::{Flowing, Stop, Task},
+    llm_call::{
+        models,
+        models::retry,
+        reply::{CORRECTIONS, misfit},
+    },
     unless_stopped,
 };
 

@@ -16,9 +16,10 @@ use serde_json::{Value, json};
 
 use super::{Called, With, items, pairs, plain};
 use crate::{
-    flow::{Flowing, Task},
-    guest::Guest,
-    servers, tool_rules,
+    discovery::servers,
+    dsl::{Flowing, Task},
+    hosting::hosted_run::Guest,
+    set_up::tool_rules,
 };
 
 /// No slug has a space.

@@ -7,7 +7,7 @@ use abide_mcp::Listing;
 use abide_proto::{event::EventKind, message::clip};
 use abide_rules::plan::{Plan, PlannedTool};
 
-use crate::{Result, Services, context::RunContext, selection, tool_rules};
+use crate::{Result, Services, context::RunContext, discovery::selection, set_up::tool_rules};
 
 const MAX_DIFFERENCE_CHARS: usize = 20_000;
 

@@ -10,7 +10,7 @@ use super::{
     http::{CLIENT, Redirects, fetch, form},
     items, pairs, plain,
 };
-use crate::flow::{Flowing, Task};
+use crate::dsl::{Flowing, Task};
 
 impl Task<'_> {
     pub(super) async fn authorization(&self, policy: &Value) -> Flowing<Option<(String, String)>> {

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::Called;
-use crate::flow::{Flowing, Stop, Task, now};
+use crate::dsl::{Flowing, Stop, Task, now};
 
 /// How long a write may still take once nobody waits for it. An answer is worth more than an unknown.
 const GRACE: Duration = Duration::from_millis(1500);

@@ -18,7 +18,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Services, context::RunContext, drift, harness::Live};
+use crate::{Services, context::RunContext, discovery::drift, harness::Live};
 
 /// However often a server says that its tools have changed, it is not asked for them more often than this.
 const NEWS_PAUSE: Duration = Duration::from_secs(1);

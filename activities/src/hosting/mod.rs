@@ -1,5 +1,8 @@
 //! This worker as a host: the runs whose MCP sessions and workspaces live here, and the lease that keeps them here.
 
+pub(crate) mod hosted_run;
+pub(crate) mod placement;
+
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 use abide_proto::{
@@ -12,7 +15,7 @@ use abide_workspace::Grounds;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::{Interruption, Result, guest::Guest};
+use crate::{Interruption, Result, hosting::hosted_run::Guest};
 
 /// A run that has waited this long for a person holds nothing on any worker, unless a command of its runs.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);

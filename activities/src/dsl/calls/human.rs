@@ -10,7 +10,7 @@ use abide_store::TaskState;
 use serde_json::{Value, json};
 
 use super::{Called, items, plain};
-use crate::flow::{Flowing, Stop, Task, now, values::moment};
+use crate::dsl::{Flowing, Stop, Task, now, values::moment};
 
 const ESCALATE: &str = "escalate";
 
