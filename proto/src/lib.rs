@@ -26,6 +26,7 @@ pub mod placeholders;
 pub mod question;
 pub mod review;
 pub mod run;
+pub mod store_error;
 pub mod tool;
 pub mod wording;
 pub mod workspace;

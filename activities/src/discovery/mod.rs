@@ -20,7 +20,7 @@ use abide_rules::plan::PlannedTool;
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_store::Discovery;
 
-use crate::{Interruption, Result, Services, classification::Classifier, discovery::servers, set_up::tool_rules};
+use crate::{Interruption, Result, Services, classification::Classifier, set_up::tool_rules};
 
 /// How often a batch is tried while its provider is busy or down.
 const ATTEMPTS: u32 = 3;

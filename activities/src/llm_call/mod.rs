@@ -26,9 +26,7 @@ use crate::{
     context::RunContext,
     harness::{Seat, Sitting},
     llm_call::{
-        compaction, guards, models,
         models::{Attempt, retry},
-        reply,
         streaming::Streamer,
         transcript::Transcript,
     },

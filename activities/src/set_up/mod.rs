@@ -25,9 +25,7 @@ use crate::{
     harness,
     hosting::hosted_run::Guest,
     llm_call::{models, prompt},
-    peers,
-    set_up::tool_rules,
-    unless_stopped,
+    peers, unless_stopped,
 };
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.

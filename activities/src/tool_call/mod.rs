@@ -17,7 +17,7 @@ use abide_proto::{
 
 use crate::{
     Interruption, Result, Services, attached, builtin, context::RunContext, discovery::servers, harness,
-    hosting::hosted_run::Guest, peers, tool_call::own_tools,
+    hosting::hosted_run::Guest, peers,
 };
 
 /// How often a call is judged anew because its tool or its login changed under it.

@@ -14,7 +14,7 @@ use sqlx::types::Text;
 use tokio::{io::AsyncWriteExt, task::spawn_blocking};
 use zstd::bulk::{Compressor, Decompressor};
 
-use crate::{Error, Result, Store, from_json, sql, to_json, transaction::Tx};
+use crate::{Error, Result, Store, error::blob_error, from_json, sql, to_json, transaction::Tx};
 
 const LARGEST_INLINE: usize = 256 << 10;
 
@@ -84,7 +84,7 @@ impl Store {
             return Ok(Packed { digest, zstd: Some(zstd) });
         }
         self.reprieve(&digest).await?;
-        self.objects.put(&object_path(&digest), zstd.into()).await?;
+        self.objects.put(&object_path(&digest), zstd.into()).await.map_err(blob_error)?;
         Ok(Packed { digest, zstd: None })
     }
 
@@ -161,7 +161,7 @@ impl Store {
     pub async fn blob(&self, digest: &Digest) -> Result<Vec<u8>> {
         let zstd = match self.stored(digest).await? {
             Stored::Inline(zstd) => zstd,
-            Stored::Object(object) => object.bytes().await?.into(),
+            Stored::Object(object) => object.bytes().await.map_err(blob_error)?.into(),
         };
         unpack(digest, zstd).await
     }
@@ -172,7 +172,7 @@ impl Store {
             Stored::Inline(zstd) => Box::new(io::Cursor::new(zstd)),
             Stored::Object(object) => {
                 let (mut archive, mut pieces) = (tempfile::tempfile()?, object.into_stream());
-                while let Some(piece) = pieces.try_next().await? {
+                while let Some(piece) = pieces.try_next().await.map_err(blob_error)? {
                     archive.write_all(&piece)?;
                 }
                 archive.rewind()?;
@@ -201,7 +201,7 @@ impl Store {
             Some(inline) => Ok(Stored::Inline(inline)),
             None => match self.objects.get(&object_path(digest)).await {
                 Err(object_store::Error::NotFound { path, .. }) => Err(Error::Corrupt(format!("{path} is missing"))),
-                found => Ok(Stored::Object(Box::new(found?))),
+                found => Ok(Stored::Object(Box::new(found.map_err(blob_error)?))),
             },
         }
     }

@@ -12,6 +12,7 @@ use sqlx::types::Text;
 use crate::{
     Error, Letter, Result, Store,
     content::Packed,
+    error::unknown_run,
     mint, sql, to_json,
     transaction::{LockedRun, Tx},
 };
@@ -59,7 +60,7 @@ impl Store {
     pub async fn life(&self, run: RunId) -> Result<Life> {
         let select = sql::query_as("SELECT life, after_step FROM runs WHERE id = $1").bind(Text(run));
         let (number, after_step): (i64, i64) =
-            select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(run))?;
+            select.fetch_optional(&self.db.read).await?.ok_or_else(|| unknown_run(run))?;
         Ok(Life { run, number: number as u32, after_step: after_step as u32 })
     }
 }

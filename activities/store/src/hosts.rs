@@ -6,7 +6,7 @@ use abide_proto::{
 };
 use sqlx::types::Text;
 
-use crate::{Error, LEASE_MS, Result, Store, mint, sql};
+use crate::{Error, LEASE_MS, Result, Store, error::unknown_run, mint, sql};
 
 /// A host's right to work for a run. It ends when the run moves, which raises the epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +77,7 @@ impl Store {
     async fn claim(&self, run: RunId, me: HostId, seizes: bool) -> Result<Hosting> {
         let stands = |hosting: &Hosting| !seizes || matches!(hosting, Hosting::Here(_));
         let standing = sql::query_as(STANDING).bind(Text(run)).fetch_optional(&self.db.read).await?;
-        if let Some(hosting) = judge(standing.ok_or_else(|| Error::unknown_run(run))?, me)?.filter(stands) {
+        if let Some(hosting) = judge(standing.ok_or_else(|| unknown_run(run))?, me)?.filter(stands) {
             return Ok(hosting);
         }
         let (mut tx, locked) = self.begin_on(run).await?;

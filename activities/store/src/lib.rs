@@ -18,6 +18,7 @@ mod content;
 mod control;
 mod deliveries;
 pub mod entry;
+mod error;
 mod events;
 mod fork;
 mod harnesses;
@@ -67,6 +68,7 @@ mod workspaces;
 use std::{path::Path, sync::Arc, time::Duration};
 
 use abide_proto::id::Digest;
+pub use abide_proto::store_error::{StoreError as Error, StoreResult as Result};
 pub use approvals::{Asked, Gating, Ruling, Standing};
 pub use calls::Call;
 pub use census::Census;
@@ -120,76 +122,6 @@ pub struct Store {
     key: Arc<Keys>,
     live: Arc<live::Hub>,
     last_stall: Arc<health::LastStall>,
-}
-
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    NotFound(String),
-    /// The request cannot be met in the state that things are in.
-    #[error("{0}")]
-    Refused(String),
-    /// Likewise a peer's, with a code.
-    #[error(transparent)]
-    Rebuffed(#[from] abide_peers::Rebuff),
-    #[error("the run was told to stop")]
-    Stopped,
-    #[error("the run has moved to another worker")]
-    Fenced,
-    #[error("the store holds damaged data ({0}); restore it from a backup")]
-    Corrupt(String),
-    #[error(
-        "a secret in the store was encrypted with another key; restore the key file, or set ABIDE_SECRET_KEY to that key"
-    )]
-    WrongKey,
-    #[error("the store failed ({0}); {advice}", advice = advice(.0))]
-    Database(#[source] sql::Fault),
-    #[error("the database cannot be used by this version of abide: {0}")]
-    Migration(String),
-    #[error("the blob store failed ({0}); check that it can be reached, has room, and can be written to")]
-    Objects(#[from] object_store::Error),
-    #[error("a file cannot be copied to or from the store ({0}); check that the disk has room")]
-    Copy(#[from] std::io::Error),
-    /// A sandbox has lost its worker, or a worker its sandbox.
-    #[error("{0}")]
-    Unreachable(String),
-}
-
-impl<E: Into<sql::Fault>> From<E> for Error {
-    fn from(error: E) -> Self {
-        let error = error.into();
-        if error.is_unstorable() {
-            Self::Refused(format!("a value cannot be stored: {error}"))
-        } else {
-            Self::Database(error)
-        }
-    }
-}
-
-impl Error {
-    /// Whether the same request may well succeed in a moment, with nobody doing anything about it.
-    pub fn is_passing(&self) -> bool {
-        match self {
-            Self::Database(error) => error.is_outage(),
-            Self::Objects(error) => matches!(error, object_store::Error::Generic { store: "S3", .. }),
-            other => matches!(other, Self::Unreachable(_)),
-        }
-    }
-
-    /// Whether the store is at fault and not the request, as in an outage or on a full disk.
-    pub fn is_unavailable(&self) -> bool {
-        matches!(self, Self::Database(_) | Self::Objects(_) | Self::Copy(_) | Self::Unreachable(_))
-    }
-}
-
-fn advice(error: &sql::Fault) -> &'static str {
-    match error {
-        sql::Fault::Sqlite(_) if error.is_outage() => "another process keeps it locked",
-        _ if error.is_outage() => "check that its server runs, and takes writes",
-        _ => "check that its disk has room, and can be written to",
-    }
 }
 
 impl Store {

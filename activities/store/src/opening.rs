@@ -7,7 +7,7 @@ use object_store::{
 };
 use uuid::Uuid;
 
-use crate::{Error, Keys, Result, Store, live::Hub, relay, sql};
+use crate::{Error, Keys, Result, Store, error::blob_error, live::Hub, relay, sql};
 
 pub struct Place<'a> {
     /// What is not named below is in this folder, as are the plugins that this machine has unpacked.
@@ -80,13 +80,15 @@ impl Store {
         };
         match self.objects.get(&mark).await {
             Ok(found) => {
-                if found.bytes().await? != id.as_bytes() {
+                if found.bytes().await.map_err(blob_error)? != id.as_bytes() {
                     return Err(foreign());
                 }
             }
-            Err(object_store::Error::NotFound { .. }) if !is_marked => drop(self.objects.put(&mark, id.into()).await?),
+            Err(object_store::Error::NotFound { .. }) if !is_marked => {
+                drop(self.objects.put(&mark, id.into()).await.map_err(blob_error)?)
+            }
             Err(object_store::Error::NotFound { .. }) => return Err(foreign()),
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(blob_error(error)),
         }
         self.set_setting("blobs_marked", "true").await
     }
@@ -102,7 +104,7 @@ fn objects(place: &Place<'_>) -> Result<Arc<dyn ObjectStore>> {
             let retries =
                 RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
             return Ok(Arc::new(PrefixStore::new(
-                AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retries).build()?,
+                AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retries).build().map_err(blob_error)?,
                 prefix,
             )));
         }
@@ -111,5 +113,5 @@ fn objects(place: &Place<'_>) -> Result<Arc<dyn ObjectStore>> {
         }
     };
     std::fs::create_dir_all(&folder)?;
-    Ok(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true)))
+    Ok(Arc::new(LocalFileSystem::new_with_prefix(folder).map_err(blob_error)?.with_fsync(true)))
 }

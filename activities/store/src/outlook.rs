@@ -9,7 +9,7 @@ use abide_proto::{
 };
 use sqlx::types::Text;
 
-use crate::{Command, Error, Result, Store, sql};
+use crate::{Command, Result, Store, error::unknown_run, sql};
 
 pub struct Outlook {
     /// Of the run and its ancestors.
@@ -65,7 +65,7 @@ impl Store {
             .bind(i64::from(corrections))
             .fetch_optional(&self.db.read)
             .await?
-            .ok_or_else(|| Error::unknown_run(step.run))?;
+            .ok_or_else(|| unknown_run(step.run))?;
         let select = "SELECT step, server || '/' || tool || arguments || COALESCE(result, '') FROM calls WHERE run_id = $1 AND step > $2 ORDER BY step, ordinal";
         let calls: Vec<(i64, String)> = sql::query_as(select)
             .bind(run)

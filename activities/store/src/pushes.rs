@@ -8,7 +8,7 @@ use object_store::{ObjectStoreExt, path::Path};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, Store, from_json, mint, sql, to_json, transaction::Tx};
+use crate::{Error, Letter, Result, Store, error::blob_error, from_json, mint, sql, to_json, transaction::Tx};
 
 #[derive(Serialize, Deserialize)]
 pub struct Push {
@@ -41,7 +41,7 @@ impl Store {
     pub async fn create_push(&self, push: &Push, zip: Option<Vec<u8>>) -> Result<PushId> {
         let id: PushId = mint();
         if let Some(zip) = zip {
-            self.objects.put(&upload_path(id), zip.into()).await?;
+            self.objects.put(&upload_path(id), zip.into()).await.map_err(blob_error)?;
         }
         let mut tx = self.begin().await?;
         sql::query("DELETE FROM pushes WHERE closed AND created_at < (SELECT now FROM clock) - 86400000")
@@ -61,7 +61,7 @@ impl Store {
     }
 
     pub async fn upload(&self, id: PushId) -> Result<Arc<[u8]>> {
-        Ok(self.objects.get(&upload_path(id)).await?.bytes().await?[..].into())
+        Ok(self.objects.get(&upload_path(id)).await.map_err(blob_error)?.bytes().await.map_err(blob_error)?[..].into())
     }
 
     pub async fn settle_push(&self, id: PushId, outcome: &Outcome) -> Result<()> {

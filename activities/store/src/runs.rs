@@ -13,8 +13,8 @@ use abide_rules::plan::{Pin, Plan};
 use sqlx::types::Text;
 
 use crate::{
-    Arrival, Error, Fork, Letter, Parent, Result, Store, Target, from_json, mint, only, prefix_range, sql, timestamp,
-    to_json, transaction::Tx,
+    Arrival, Error, Fork, Letter, Parent, Result, Store, Target, error::unknown_run, from_json, mint, only,
+    prefix_range, sql, timestamp, to_json, transaction::Tx,
 };
 
 pub struct NewRun {
@@ -264,7 +264,7 @@ impl Store {
         );
         let row: Option<Row> = sql::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?;
         let (org, session, creator, metadata, context, pin, variables, Text(family), Text(family_session)) =
-            row.ok_or_else(|| Error::unknown_run(run))?;
+            row.ok_or_else(|| unknown_run(run))?;
         let caller = Caller::of_session(session.0, &from_json(metadata)?, &creator);
         let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
         Ok(Brief {
@@ -289,14 +289,14 @@ impl Store {
     pub async fn pin(&self, run: RunId) -> Result<Pin> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE id = $1").bind(Text(run));
         let pin: Option<Text<Digest>> = select.fetch_optional(&self.db.read).await?;
-        self.content(&pin.ok_or_else(|| Error::unknown_run(run))?.0).await
+        self.content(&pin.ok_or_else(|| unknown_run(run))?.0).await
     }
 
     /// The digest of the run's plan as it stands. None until setup has finished.
     pub async fn plan_version(&self, run: RunId) -> Result<Option<Digest>> {
         let select = sql::query_scalar("SELECT plan FROM runs WHERE id = $1").bind(Text(run));
         let plan: Option<Option<Text<Digest>>> = select.fetch_optional(&self.db.read).await?;
-        Ok(plan.ok_or_else(|| Error::unknown_run(run))?.map(|digest| digest.0))
+        Ok(plan.ok_or_else(|| unknown_run(run))?.map(|digest| digest.0))
     }
 
     pub async fn plan(&self, version: &Digest) -> Result<Plan> {
@@ -362,7 +362,7 @@ impl Store {
 
     pub async fn run(&self, id: RunId) -> Result<Run> {
         let select = sql::fields("FROM runs WHERE id = $1").bind(Text(id));
-        let row: Row = select.fetch_optional(&self.db.read).await?.ok_or_else(|| Error::unknown_run(id))?;
+        let row: Row = select.fetch_optional(&self.db.read).await?.ok_or_else(|| unknown_run(id))?;
         let output = match &row.output {
             Some(digest) if row.kind.0 == RunKind::Workflow => Some(self.content(digest).await?),
             Some(digest) => Some(text_of(&self.content::<Vec<Part>>(digest).await?).into()),

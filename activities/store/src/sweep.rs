@@ -17,6 +17,7 @@ use sqlx::types::Text;
 use crate::{
     Error, Result, Store,
     content::{Stored, object_path},
+    error::blob_error,
     sql,
 };
 
@@ -178,7 +179,9 @@ impl Store {
         };
         let mut scan =
             zstd::stream::write::Decoder::new(Scan { stored, is_json: None, tail: Vec::new(), named: HashSet::new() })?;
-        while let Some(piece) = pieces.try_next().await?.filter(|_| scan.get_ref().is_json != Some(false)) {
+        while let Some(piece) =
+            pieces.try_next().await.map_err(blob_error)?.filter(|_| scan.get_ref().is_json != Some(false))
+        {
             for part in piece.chunks(1024) {
                 scan.write_all(part)?;
                 tokio::task::yield_now().await;
@@ -204,7 +207,7 @@ impl Store {
             Some(size) => size as u64,
             None => match self.objects.head(&object_path(digest)).await {
                 Err(object_store::Error::NotFound { .. }) => 0,
-                found => found?.size,
+                found => found.map_err(blob_error)?.size,
             },
         };
         if inline.is_none() {
@@ -216,7 +219,7 @@ impl Store {
     /// Objects that a crash has left without a row, and the plugins that this machine has unpacked and nothing needs.
     async fn remove_orphans(&self, stored: &HashSet<Digest>, needed: &HashSet<Digest>) -> Result<()> {
         let (mut objects, old) = (self.objects.list(None), jiff::Timestamp::now() - ORPHANED_AFTER);
-        while let Some(object) = objects.try_next().await? {
+        while let Some(object) = objects.try_next().await.map_err(blob_error)? {
             let name = object.location.as_ref();
             let is_orphan = name
                 .replace('/', "")
@@ -243,7 +246,7 @@ impl Store {
     pub(crate) async fn remove_object(&self, path: &object_store::path::Path) -> Result<()> {
         match self.objects.delete(path).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
-            Err(error) => Err(error.into()),
+            Err(error) => Err(blob_error(error)),
         }
     }
 }

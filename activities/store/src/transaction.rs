@@ -10,6 +10,7 @@ use sqlx::types::Text;
 
 use crate::{
     Error, Pulse, Result, Store,
+    error::unknown_run,
     sql::{self, Excludes, Transaction},
 };
 
@@ -113,7 +114,7 @@ impl Tx<'_> {
         self.inner.lock_tree(Text(run)).await?;
         let select = sql::fields("FROM runs WHERE id = $1").push(self.inner.for_update());
         let row = select.bind(Text(run)).fetch_optional(self.db()).await?;
-        row.ok_or_else(|| Error::unknown_run(run))
+        row.ok_or_else(|| unknown_run(run))
     }
 
     pub async fn commit(self) -> Result<()> {
@@ -128,11 +129,5 @@ impl Tx<'_> {
             self.store.live.outbox.notify_one();
         }
         Ok(())
-    }
-}
-
-impl Error {
-    pub(crate) fn unknown_run(run: RunId) -> Self {
-        Self::NotFound(format!("this store has no run {run}"))
     }
 }

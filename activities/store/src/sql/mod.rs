@@ -11,7 +11,7 @@ pub use row::Misfit;
 use row::Value;
 pub(crate) use row::{Bind, Cell, Column, Row, record};
 
-use crate::{Error, Result};
+use crate::{Result, error::database_error};
 
 /// Each one's name and text, in order from version 1. They are written for SQLite.
 const MIGRATIONS: &[(&str, &str)] = &[
@@ -71,8 +71,12 @@ impl Pools {
 
     pub async fn begin(&self, excludes: Excludes) -> Result<Transaction> {
         Ok(match &self.write {
-            Pool::SqliteReader(database) | Pool::SqliteWriter(database) => Transaction::Sqlite(database.begin().await?),
-            Pool::Postgres(pool) => Transaction::Postgres(Box::new(Box::pin(postgres::begin(pool, excludes)).await?)),
+            Pool::SqliteReader(database) | Pool::SqliteWriter(database) => {
+                Transaction::Sqlite(database.begin().await.map_err(database_error)?)
+            }
+            Pool::Postgres(pool) => Transaction::Postgres(Box::new(
+                Box::pin(postgres::begin(pool, excludes)).await.map_err(database_error)?,
+            )),
         })
     }
 
@@ -119,8 +123,8 @@ impl Transaction {
 
     pub async fn commit(self) -> Result<()> {
         match self {
-            Self::Sqlite(tx) => Ok(tx.commit().await?),
-            Self::Postgres(tx) => Ok(Box::pin(tx.commit()).await?),
+            Self::Sqlite(tx) => Ok(tx.commit().await.map_err(database_error)?),
+            Self::Postgres(tx) => Ok(Box::pin(tx.commit()).await.map_err(database_error)?),
         }
     }
 }
@@ -172,11 +176,13 @@ impl Statement {
     async fn run(self, via: Via<'_>) -> Result<Done> {
         // PostgreSQL's futures are large, and would be part of every caller's.
         Ok(match via {
-            Via::Pool(Pool::SqliteReader(database)) => database.read(self).await?,
-            Via::Pool(Pool::SqliteWriter(database)) => database.write(self).await?,
-            Via::Sqlite(tx) => tx.run(&self)?,
-            Via::Pool(Pool::Postgres(pool)) => Box::pin(postgres::run_alone(pool, self)).await?,
-            Via::Postgres(connection) => Box::pin(postgres::run(connection, self)).await?,
+            Via::Pool(Pool::SqliteReader(database)) => database.read(self).await.map_err(database_error)?,
+            Via::Pool(Pool::SqliteWriter(database)) => database.write(self).await.map_err(database_error)?,
+            Via::Sqlite(tx) => tx.run(&self).map_err(database_error)?,
+            Via::Pool(Pool::Postgres(pool)) => {
+                Box::pin(postgres::run_alone(pool, self)).await.map_err(database_error)?
+            }
+            Via::Postgres(connection) => Box::pin(postgres::run(connection, self)).await.map_err(database_error)?,
         })
     }
 }
@@ -241,17 +247,17 @@ impl<R: Row, T> Query<R, T> {
 
     pub async fn fetch_all(self, via: impl Into<Via<'_>>) -> Result<Vec<T>> {
         let rows = self.statement.run(via.into()).await?.rows;
-        rows.into_iter().map(|cells| Ok((self.take)(R::read(cells)?))).collect()
+        rows.into_iter().map(|cells| Ok((self.take)(R::read(cells).map_err(database_error)?))).collect()
     }
 
     /// For a query that gives at most one row.
     pub async fn fetch_optional(self, via: impl Into<Via<'_>>) -> Result<Option<T>> {
         let first = self.statement.run(via.into()).await?.rows.into_iter().next();
-        Ok(first.map(R::read).transpose()?.map(self.take))
+        Ok(first.map(R::read).transpose().map_err(database_error)?.map(self.take))
     }
 
     pub async fn fetch_one(self, via: impl Into<Via<'_>>) -> Result<T> {
-        self.fetch_optional(via).await?.ok_or_else(|| Error::from(Misfit::NoRow))
+        self.fetch_optional(via).await?.ok_or_else(|| database_error(Misfit::NoRow))
     }
 
     /// For more rows than memory should hold.
@@ -260,6 +266,7 @@ impl<R: Row, T> Query<R, T> {
         Ok(match pool {
             Pool::SqliteReader(database) | Pool::SqliteWriter(database) => database.scan(self.statement, each).await,
             Pool::Postgres(pool) => postgres::scan(pool, self.statement, each).await,
-        }?)
+        }
+        .map_err(database_error)?)
     }
 }

@@ -14,7 +14,7 @@ use super::{
     postgres_pool::{Connection, Pool, Server},
     row::Value,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, error::database_error};
 
 pub(super) const LOCK_TREE: &str =
     "SELECT 1 FROM runs WHERE id = (SELECT root_id FROM runs WHERE id = $1) FOR NO KEY UPDATE";
@@ -33,8 +33,12 @@ const TRANSLATIONS: [(&str, &str); 5] = [
 /// Of workers that start together one migrates, under sqlx's lock.
 pub(super) async fn open(url: &str) -> Result<[Pool; 2]> {
     // A pooler refuses most settings that come with the connection.
-    let options =
-        url.parse::<PgConnectOptions>()?.application_name("abide").extra_float_digits(None).disable_statement_logging();
+    let options = url
+        .parse::<PgConnectOptions>()
+        .map_err(database_error)?
+        .application_name("abide")
+        .extra_float_digits(None)
+        .disable_statement_logging();
     let server = Server::new(options);
     let translated = MIGRATIONS.iter().zip(1..).map(|(&(name, sql), version)| {
         let sql = TRANSLATIONS.iter().fold(sql.to_owned(), |sql, (theirs, ours)| sql.replace(theirs, ours));
@@ -42,7 +46,7 @@ pub(super) async fn open(url: &str) -> Result<[Pool; 2]> {
     });
     Migrator::with_migrations(translated.collect())
         .set_ignore_missing(true)
-        .run_direct(None, &mut server.connect().await?, false)
+        .run_direct(None, &mut server.connect().await.map_err(database_error)?, false)
         .await
         .map_err(|error| Error::Migration(error.to_string()))?;
     Ok([Pool::new(server.clone()), Pool::new(server)])

@@ -25,7 +25,7 @@ use rusqlite_migration::{
 use tokio::sync::{OwnedMutexGuard, mpsc};
 
 use super::{Cell, Done, Fault, MIGRATIONS, Misfit, Statement, row::Value};
-use crate::Error;
+use crate::{Error, error::database_error};
 
 pub(super) const TEXT_COLUMNS: &str = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.type = 'TEXT'";
 
@@ -54,18 +54,19 @@ impl Database {
     pub async fn open(file: &Path) -> crate::Result<Self> {
         let file: Arc<Path> = file.into();
         off_thread(move || {
-            let mut writer = connect(&file, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
-            writer.execute_batch(WRITER_SETTINGS)?;
+            let mut writer = connect(&file, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)
+                .map_err(database_error)?;
+            writer.execute_batch(WRITER_SETTINGS).map_err(database_error)?;
             let steps = Migrations::from_iter(MIGRATIONS.iter().map(|(_, sql)| M::up(sql)));
             match steps.to_latest(&mut writer) {
                 Ok(()) | Err(MigrationDefinition(DatabaseTooFarAhead)) => {}
                 Err(RusqliteError { err, .. }) if is_misfit(&err) => {
                     return Err(Error::Migration("it has tables that no release has made; use another home".into()));
                 }
-                Err(RusqliteError { err, .. }) => return Err(err.into()),
+                Err(RusqliteError { err, .. }) => return Err(database_error(err)),
                 Err(error) => return Err(Error::Migration(error.to_string())),
             }
-            writer.busy_timeout(Duration::ZERO)?;
+            writer.busy_timeout(Duration::ZERO).map_err(database_error)?;
             Ok(Self { file, writer: Arc::new(writer.into()), readers: Arc::default() })
         })
         .await
