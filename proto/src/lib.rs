@@ -19,7 +19,7 @@ pub mod json;
 pub mod large_stack;
 pub mod mask;
 pub mod message;
-pub mod names;
+pub mod misspelt_keys;
 pub mod operation;
 pub mod peer_error;
 pub mod placeholders;

@@ -29,6 +29,9 @@ fn keys_of_charges(shop: &Shop) -> Vec<String> {
 #[tokio::test]
 async fn a_session_goes_on_with_its_environments_and_never_with_a_default() {
     let shop = charging_shop().await;
+    let misspelt = shop.json(1, &["run", "clerk", "one", "--approve-all", "--env", "SHOP_KYE=own-key"]).await;
+    assert!(text(&misspelt["error"]["message"]).ends_with("did you mean `SHOP_KEY`?"), "{misspelt}");
+
     let first = shop.json(0, &["run", "clerk", "one", "--approve-all", "--environment", "staging"]).await;
     let next = ["run", "clerk", "more", "--approve-all", "--session", text(&first["session"])];
     shop.abide(&next).await.exits(0);

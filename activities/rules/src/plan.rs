@@ -143,9 +143,14 @@ impl Pin {
     }
 
     pub fn declares(&self, key: &str) -> bool {
-        self.agent.spec.env.contains_key(key)
-            || self.servers.values().any(|server| server.spec.env.contains_key(key))
-            || self.workflow.iter().flat_map(|workflow| &workflow.passes_on).any(|name| name == key)
+        self.declared_keys().any(|declared| declared == key)
+    }
+
+    /// A key that several documents declare appears once for each.
+    pub fn declared_keys(&self) -> impl Iterator<Item = &str> {
+        let of_servers = self.servers.values().flat_map(|server| server.spec.env.keys());
+        let of_descendants = self.workflow.iter().flat_map(|workflow| &workflow.passes_on);
+        self.agent.spec.env.keys().chain(of_servers).chain(of_descendants).map(String::as_str)
     }
 }
 

@@ -5,11 +5,13 @@ use std::{
     sync::Arc,
 };
 
-use abide_api as api;
-use abide_documents::{
-    AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Spec, WorkflowSpec,
-    run_inputs::Setting,
-    variables::{DESCENDANTS, Declarations, PROVIDER_ADDRESSES, Variables},
+use abide_proto::{
+    api,
+    document::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Spec, WorkflowSpec, did_you_mean, slugify},
+    misspelt_keys,
+    plan::{Pin, Pinned, PinnedWorkflow},
+    variables::{DESCENDANTS, Declarations, PROVIDER_ADDRESSES, Values, Variables},
+    workspace::Setting,
 };
 use abide_proto::{
     names::{did_you_mean, slugify},
@@ -48,8 +50,30 @@ impl Api {
         }
     }
 
-    /// The pin has none of a run's flags set.
+    /// Pins with the values that a caller has given, and refuses a misspelt key. The pin has none of a run's flags set.
     pub(super) async fn pin(
+        &self,
+        org: &str,
+        resource: &Resource,
+        model: Option<String>,
+        values: api::Values,
+        setting: Setting,
+    ) -> Result<(Pin, Variables)> {
+        let given: Vec<String> = values.explicit.keys().cloned().collect();
+        let (pin, variables) = self.pin_with_any_keys(org, resource, model, values, setting).await?;
+        self.refuse_misspelt_keys(&given, pin.declared_keys())?;
+        Ok((pin, variables))
+    }
+
+    fn refuse_misspelt_keys<'a>(&self, given: &[String], declared: impl Iterator<Item = &'a str>) -> Result<()> {
+        let given: Vec<&str> = given.iter().map(String::as_str).collect();
+        let declared: Vec<&str> = declared.collect();
+        misspelt_keys::check(&given, &declared, &self.providers.names).map_err(Status::failed_precondition)?;
+        Ok(())
+    }
+
+    /// A parent hands all of its values to a child, so a key that the child does not declare is no mistake.
+    pub(super) async fn pin_with_any_keys(
         &self,
         org: &str,
         resource: &Resource,
@@ -109,16 +133,19 @@ impl Api {
             .collect())
     }
 
-    pub(super) async fn resolve<'a>(
+    /// Resolves the variables of a server that is used outside a run.
+    pub(super) async fn resolve_for_server(
         &self,
         org: &str,
-        agent: &Declarations,
-        servers: impl IntoIterator<Item = (&'a str, &'a Declarations)>,
+        slug: &str,
+        declared: &Declarations,
         values: api::Values,
     ) -> Result<Variables> {
+        let given: Vec<String> = values.explicit.keys().cloned().collect();
+        self.refuse_misspelt_keys(&given, declared.keys().map(String::as_str))?;
         let stored = self.stored_environments(org, &values.environments).await?;
         let callers: Values = values.ambient.into_iter().chain(values.explicit).collect();
-        Ok(Variables::resolve(agent, servers, &stored, &callers, &self.providers))
+        Ok(Variables::resolve(&Declarations::new(), [(slug, declared)], &stored, &callers, &self.providers))
     }
 
     /// One for each name, with its secrets.

@@ -34,7 +34,7 @@ impl Api {
         }
         setting.machine.clone_from(&self.grounds.machine);
         let values = api::Values { environments, explicit: values, ..Default::default() };
-        let (mut pin, variables) = self.pin(&org, &resource, model, values, setting).await?;
+        let (mut pin, variables) = self.pin_with_any_keys(&org, &resource, model, values, setting).await?;
         pin.unattended = pin.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended;
         let (message, notify) = (self.message(&pin, &variables, input), self.targets(&pin, &variables)?);
         if message.len() > MAX_INPUT_BYTES {

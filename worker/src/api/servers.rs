@@ -137,8 +137,7 @@ impl Api {
     ) -> Result<(Pinned<McpServerSpec>, Variables)> {
         let (server, env) =
             documents::pin_server(&self.store, &self.store.resource(org, Kind::McpServer, name).await?)?;
-        let variables =
-            self.resolve(org, &Default::default(), [(server.slug.as_str(), &env)], values.unwrap_or_default()).await?;
+        let variables = self.resolve_for_server(org, &server.slug, &env, values.unwrap_or_default()).await?;
         Ok((server, variables))
     }
 }
