@@ -262,6 +262,9 @@ async fn one_sender_cannot_queue_runs_without_end() {
         assert_eq!(Posting::slack(Posting::slack_event(n, direct.clone()), 0).to(&team).await.0, 200);
     }
     assert_eq!(clinic.runs().await.len(), 41);
+    let notice = clinic.messenger.await_sent(1).await.remove(0);
+    assert_eq!(notice["channel"], "D1");
+    assert!(notice["text"].as_str().unwrap().contains("this message was not taken"), "{notice}");
 }
 
 #[tokio::test]

@@ -23,6 +23,8 @@ pub const WINDOW: Duration = Duration::from_secs(24 * 3600);
 const WINDOW_MS: i64 = WINDOW.as_millis() as i64;
 /// Of one sender's runs that have not ended.
 const MOST_QUEUED: i64 = 20;
+const BUSY_NOTICE: &str = "I am still busy with earlier messages, so this message was not taken, nor any that you sent \
+                           right after it. Please send them again later.";
 
 pub struct Channel {
     pub id: String,
@@ -33,6 +35,7 @@ pub struct Channel {
 }
 
 /// A person's message.
+#[derive(Clone)]
 pub struct Arrival {
     pub channel_id: String,
     /// The provider's.
@@ -91,6 +94,22 @@ impl Store {
         Ok(values)
     }
 
+    /// Tells the sender that their message has started no run, and remembers it, so that a repeat starts none either.
+    ///
+    /// The notice belongs to the run that keeps the agent busy. Returns false, and does nothing, if there is no such run.
+    pub async fn decline_message(&self, channel: &Channel, session: SessionId, arrival: &Arrival) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        if tx.run_of_arrival(arrival).await?.is_some() {
+            return Ok(true);
+        }
+        let Some(run) = tx.run_that_keeps_busy(channel, session).await? else { return Ok(false) };
+        let locked = tx.lock(run).await?;
+        tx.remember_arrival(arrival, run).await?;
+        tx.queue_notice(&locked, &arrival.answer_to, BUSY_NOTICE).await?;
+        tx.commit().await?;
+        Ok(true)
+    }
+
     /// Whether this person has written within the [`WINDOW`].
     pub async fn has_heard_from(&self, channel: &Channel, sender: &str) -> Result<bool> {
         let select =
@@ -103,9 +122,7 @@ impl Store {
 impl Tx<'_> {
     /// Notes that the message starts this run. If it has come before, gives the run that it started then.
     pub async fn receive(&mut self, arrival: &Arrival, run: RunId, session: SessionId) -> Result<Option<RunId>> {
-        let Arrival { channel_id, id, sent_from, sent_at, .. } = arrival;
-        let known = sql::query_scalar("SELECT started FROM arrivals WHERE channel_id = $1 AND id = $2");
-        if let Some(Text(earlier)) = known.bind(channel_id).bind(id).fetch_optional(self.db()).await? {
+        if let Some(earlier) = self.run_of_arrival(arrival).await? {
             return Ok(Some(earlier));
         }
         let queued = sql::query_scalar::<i64>("SELECT count(*) FROM runs WHERE session_id = $1 AND ended_at IS NULL");
@@ -114,6 +131,32 @@ impl Tx<'_> {
                 "{MOST_QUEUED} messages of this sender wait for their answers already"
             )));
         }
+        self.remember_arrival(arrival, run).await?;
+        Ok(None)
+    }
+
+    async fn run_of_arrival(&mut self, arrival: &Arrival) -> Result<Option<RunId>> {
+        let select = sql::query_scalar::<Text<RunId>>("SELECT started FROM arrivals WHERE channel_id = $1 AND id = $2");
+        let known = select.bind(&arrival.channel_id).bind(&arrival.id).fetch_optional(self.db()).await?;
+        Ok(known.map(|Text(run)| run))
+    }
+
+    /// Finds the session's newest live run, or else a run that holds a local folder, preferably one of this agent.
+    async fn run_that_keeps_busy(&mut self, channel: &Channel, session: SessionId) -> Result<Option<RunId>> {
+        let select = "SELECT id FROM runs WHERE session_id = $1 AND ended_at IS NULL ORDER BY turn DESC LIMIT 1";
+        let select = sql::query_scalar::<Text<RunId>>(select).bind(Text(session));
+        if let Some(Text(run)) = select.fetch_optional(self.db()).await? {
+            return Ok(Some(run));
+        }
+        let select = "SELECT r.id FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.org = $1
+                      ORDER BY CASE WHEN r.agent = $2 THEN 0 ELSE 1 END, r.created_at LIMIT 1";
+        let agent = slugify(&channel.spec.agent_ref.slug);
+        let select = sql::query_scalar::<Text<RunId>>(select).bind(&channel.org).bind(agent);
+        Ok(select.fetch_optional(self.db()).await?.map(|Text(run)| run))
+    }
+
+    async fn remember_arrival(&mut self, arrival: &Arrival, run: RunId) -> Result<()> {
+        let Arrival { channel_id, id, sent_from, sent_at, .. } = arrival;
         // Well after a repeat would have been too old to start a run.
         let forget = sql::query("DELETE FROM arrivals WHERE sent_at < (SELECT now FROM clock) - $1");
         forget.bind(2 * WINDOW_MS).execute(self.db()).await?;
@@ -122,6 +165,6 @@ impl Tx<'_> {
             let insert = sql::query("INSERT INTO arrivals VALUES ($1, $2, $3, $4, $5)").bind(channel_id).bind(id);
             insert.bind(address).bind(sent_at.as_millisecond()).bind(Text(run)).execute(self.db()).await?;
         }
-        Ok(None)
+        Ok(())
     }
 }

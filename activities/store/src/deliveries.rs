@@ -260,6 +260,18 @@ impl Tx<'_> {
         }
     }
 
+    /// Queues a text of abide's own, unless the same still waits to be sent. So a flood of messages queues only one.
+    pub async fn queue_notice(&mut self, run: &LockedRun, to: &Address, text: &str) -> Result<()> {
+        let content = self.put(&Packed::inline(&[Part::Text(text.to_owned())])).await?;
+        let waiting = "SELECT 1 FROM deliveries
+                       WHERE run_id = $1 AND channel = $2 AND recipient = $3 AND content = $4 AND state = 'not_sent'";
+        let waiting = sql::query(waiting).bind(Text(run.id())).bind(&to.channel).bind(&to.recipient);
+        if waiting.bind(Text(&content)).fetch_optional(self.db()).await?.is_some() {
+            return Ok(());
+        }
+        self.queue(mint(), run, to, true, &content, Duration::ZERO).await
+    }
+
     async fn queue(
         &mut self,
         id: DeliveryId,

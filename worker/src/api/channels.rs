@@ -55,18 +55,23 @@ impl Api {
             None => (sender.clone(), channel.session_of(&sender, &conversation), vec![sender]),
         };
         let session_metadata = Caller::claim(spec.provider().sender_kind(&name), &name);
-        let arrival = Some(Arrival {
+        let arrival = Arrival {
             channel_id: id.clone(),
             id: message.id,
             sent_from,
             sent_at,
             answer_to: Address { channel: slug.clone(), recipient: conversation, thread },
             failure_message: spec.failure_message().into(),
-        });
-        match self.store.create_run(NewRun { session: Some(session), session_metadata, arrival, ..new }).await {
-            // Slack switches off an app whose webhooks mostly fail, and one sender could bring that about.
+        };
+        let new = NewRun { session: Some(session), session_metadata, arrival: Some(arrival.clone()), ..new };
+        match self.store.create_run(new).await {
+            // WhatsApp brings a refused message again for days. Slack gives up within minutes, and switches off an app
+            // whose webhooks mostly fail, which one sender could bring about.
             Err(Error::Refused(why)) if spec.provider() == Provider::Slack => {
-                tracing::warn!(channel = slug, why, "a message was dropped");
+                if !self.store.decline_message(channel, session, &arrival).await? {
+                    return Err(Error::Refused(why).into());
+                }
+                tracing::warn!(channel = slug, why, "a message was not taken, and its sender is told so");
                 Ok(())
             }
             created => Ok(created.map(drop)?),
