@@ -1,24 +1,25 @@
 //! Takes secrets out of text before it is stored, logged or sent to a model.
 
-use std::{collections::BTreeSet, sync::OnceLock};
+mod spellings;
 
-use aho_corasick::{AhoCorasick, MatchKind};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::OnceLock,
+};
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use serde_json::Value;
 
+use self::spellings::spellings_of;
 use crate::message::Part;
 
 /// A shorter value would match all over ordinary text, and masking it there would give it away.
 pub const SHORTEST_SECRET: usize = 4;
 
-/// Of a secret with several lines, the shorter ones are masked only within the whole.
-const SHORTEST_LINE: usize = 16;
-
-const URL_RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
-
-/// Replaces each secret with `[secret NAME]`: as it is, escaped for JSON, or encoded for a URL.
+/// Replaces each secret with `[secret NAME]`: as it is, escaped for JSON, percent-encoded, in base64 or in hex.
 #[derive(Clone)]
 pub struct Mask {
+    /// They are sorted, and each has its label at the same index.
     spellings: Vec<String>,
     labels: Vec<String>,
     finder: AhoCorasick,
@@ -27,7 +28,7 @@ pub struct Mask {
 
 impl Mask {
     pub fn new<'a>(secrets: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        Self::build(Vec::new(), Vec::new(), secrets)
+        Self::build(BTreeMap::new(), secrets)
     }
 
     /// With one more secret, such as a token that has just been issued.
@@ -36,7 +37,7 @@ impl Mask {
     }
 
     pub fn with_all<'a>(&self, secrets: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        Self::build(self.spellings.clone(), self.labels.clone(), secrets)
+        Self::build(self.spellings.iter().cloned().zip(self.labels.iter().cloned()).collect(), secrets)
     }
 
     /// The labels of the secrets that a stream of bytes holds.
@@ -50,8 +51,7 @@ impl Mask {
     }
 
     fn build<'a>(
-        mut spellings: Vec<String>,
-        mut labels: Vec<String>,
+        mut labels_by_spelling: BTreeMap<String, String>,
         secrets: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Self {
         for (name, value) in secrets {
@@ -61,13 +61,15 @@ impl Mask {
                 continue;
             }
             for spelling in spellings_of(value) {
-                if !spellings.contains(&spelling) {
-                    spellings.push(spelling);
-                    labels.push(format!("[secret {name}]"));
-                }
+                labels_by_spelling.entry(spelling).or_insert_with(|| format!("[secret {name}]"));
             }
         }
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&spellings);
+        let (spellings, labels): (Vec<String>, Vec<String>) = labels_by_spelling.into_iter().unzip();
+        // Each run has a mask. The default for few patterns is a DFA, whose table has a row for each of their bytes.
+        let finder = AhoCorasick::builder()
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(&spellings);
         Self {
             finder: finder.expect("secrets are far below the automaton's size limit"),
             spellings,
@@ -94,6 +96,11 @@ impl Mask {
         self.labels.iter().map(String::as_str).find(|label| masked.contains(label))
     }
 
+    /// Whether all of this text is one spelling of a secret. A token that only contains a secret still needs a mask.
+    pub fn covers(&self, text: &str) -> bool {
+        self.spellings.binary_search_by(|spelling| spelling.as_str().cmp(text.trim())).is_ok()
+    }
+
     pub fn json(&self, value: &Value) -> Value {
         match value {
             Value::String(text) => self.text(text).into(),
@@ -117,9 +124,7 @@ impl Mask {
     /// For text that arrives in pieces: takes and masks all of `pending` but an end that could grow into a secret.
     pub fn drain(&self, pending: &mut String) -> String {
         let longest = self.spellings.iter().map(String::len).max().unwrap_or(0);
-        let could_grow = |at: &usize| {
-            pending.get(*at..).is_some_and(|end| self.spellings.iter().any(|spelling| spelling.starts_with(end)))
-        };
+        let could_grow = |at: &usize| pending.get(*at..).is_some_and(|end| self.is_start_of_spelling(end));
         let mut cut = (pending.len().saturating_sub(longest)..pending.len()).find(could_grow).unwrap_or(pending.len());
         if let Some(straddling) = self.finder.find_iter(pending.as_str()).find(|found| found.range().contains(&cut)) {
             cut = straddling.start();
@@ -128,27 +133,19 @@ impl Mask {
         pending.drain(..cut);
         ready
     }
-}
 
-fn spellings_of(value: &str) -> Vec<String> {
-    let json = Value::from(value).to_string();
-    let json = &json[1..json.len() - 1];
-    let escaping = |text: &str, escaped: fn(char) -> bool| -> String {
-        let units = |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
-        text.chars().map(|c| if escaped(c) { units(c) } else { c.to_string() }).collect()
-    };
-    let python = escaping(json, |c| !c.is_ascii());
-    let (php, go) = (python.replace('/', "\\/"), escaping(json, |c| "&<>".contains(c)));
-    let url = utf8_percent_encode(value, URL_RESERVED).to_string();
-    let form = url.replace("%20", "+").replace("%2A", "*").replace('~', "%7E");
-    // A private key may come back line by line, as in a log.
-    let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"));
-    [value, json, &python, &php, &go, &url, &form].into_iter().chain(lines).map(str::to_owned).collect()
+    fn is_start_of_spelling(&self, text: &str) -> bool {
+        let first_not_before = self.spellings.partition_point(|spelling| spelling.as_str() < text);
+        self.spellings.get(first_not_before).is_some_and(|spelling| spelling.starts_with(text))
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use base64::prelude::*;
+
     use super::Mask;
+    use crate::message::Part;
 
     #[test]
     fn every_spelling_is_masked() {
@@ -167,6 +164,69 @@ mod tests {
             assert_eq!(mask.text(spelling), "[secret KEY]");
         }
         assert_eq!(mask.text("> MIIEvQIBADANBgkqhkiG"), "> [secret PEM]");
+    }
+
+    #[test]
+    fn base64_is_masked_in_both_alphabets_and_at_every_alignment() {
+        // The runs of `?` and `>` give the characters in which the alphabets differ.
+        for secret in ["k???>>>-1", "k???>>>-12", "k???>>>-123"] {
+            let mask = Mask::new([("KEY", secret)]);
+            for engine in [BASE64_STANDARD, BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE, BASE64_URL_SAFE_NO_PAD] {
+                assert_eq!(mask.text(&engine.encode(secret)), "[secret KEY]");
+                for user in ["al:", "ada:", "asha:"] {
+                    let login = mask.text(&engine.encode(format!("{user}{secret}")));
+                    let before = login.strip_suffix("[secret KEY]").expect(&login);
+                    assert_eq!(before.len(), (user.len() * 8).div_ceil(6), "{login}");
+
+                    let inside = engine.encode(format!("{user}{secret}\nand more"));
+                    assert!(mask.text(&inside).starts_with(&login), "{inside}");
+                    assert_eq!(mask.found_in(inside.as_bytes()).unwrap().len(), 1);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn hex_and_each_style_of_percent_encoding_are_masked() {
+        let mask = Mask::new([("KEY", "a/b c!*:~")]);
+        for spelling in [
+            "612f622063212a3a7e",
+            "612F622063212A3A7E",
+            "a%2Fb%20c!*%3A~",
+            "a/b%20c%21%2A%3A~",
+            "a%2Fb+c%21%2A%3A~",
+            "a%2Fb+c%21*%3A%7E",
+            "a%2fb%20c%21%2a%3a~",
+        ] {
+            assert_eq!(mask.text(spelling), "[secret KEY]");
+        }
+    }
+
+    #[test]
+    fn a_long_secret_is_masked_in_the_lines_that_the_base64_command_prints() {
+        let secret = "0123456789".repeat(9);
+        let encoded = BASE64_STANDARD.encode(format!("{secret}\n"));
+        let printed = format!("{}\n{}\n", &encoded[..76], &encoded[76..]);
+        assert_eq!(Mask::new([("KEY", secret.as_str())]).text(&printed), "[secret KEY]Cg==\n");
+    }
+
+    #[test]
+    fn the_encodings_of_a_short_secret_and_images_are_left_alone() {
+        let mask = Mask::new([("PIN", "1234"), ("KEY", "long-enough")]);
+        assert_eq!(mask.text("order 31323334, MTIzNA"), "order 31323334, MTIzNA");
+
+        let image = BASE64_STANDARD.encode("GIF89a long-enough");
+        let mut parts = [Part::Image { media_type: "image/gif".into(), base64: image.clone() }];
+        mask.parts(&mut parts);
+        assert!(matches!(&parts[0], Part::Image { base64, .. } if *base64 == image));
+    }
+
+    #[test]
+    fn a_token_that_only_contains_a_secret_is_not_covered() {
+        let mask = Mask::new([("CLIENT", "our-client")]);
+        let token = format!("header.{}.signature", BASE64_URL_SAFE_NO_PAD.encode(r#"{"sub":"our-client"}"#));
+        assert!(mask.covers("our-client") && !mask.covers(&token));
+        assert_eq!(mask.with("TOKEN", &token).text(&token), "[secret TOKEN]");
     }
 
     #[test]

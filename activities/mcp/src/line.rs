@@ -49,8 +49,7 @@ impl Line {
                 Some(keyring) => keyring.token(refusal).await?,
                 None => None,
             };
-            if let Some(token) = token.as_ref().filter(|token| self.listener.mask().text(&token.secret) == token.secret)
-            {
+            if let Some(token) = token.as_ref().filter(|token| !self.listener.mask().covers(&token.secret)) {
                 let mask = self.listener.mask().with("OAUTH_TOKEN", &token.secret);
                 *self.listener.mask.lock() = Arc::new(mask);
             }
