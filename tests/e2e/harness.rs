@@ -300,9 +300,14 @@ async fn a_session_keeps_its_harness_which_is_steered_and_told_of_a_tool_that_wa
 #[tokio::test]
 async fn one_that_is_missing_signed_out_crashes_hangs_or_is_odd_gives_a_clear_error_or_is_tolerated() {
     let [crash, hang, vendor] = ["!crash", "!hang", "!vendor"].map(|tool| Play::call(tool, json!({})));
-    let shop =
-        scripted(vec![("#odd", vec![vendor, crash.clone()]), ("#crash", vec![crash; 3]), ("#hang", vec![hang; 3])])
-            .await;
+    let shop = scripted(vec![
+        ("<conversation>", vec![]),
+        ("#damage", vec![calls([("lookup", json!({"n": 1}))]), crash.clone()]),
+        ("#odd", vec![vendor, crash.clone()]),
+        ("#crash", vec![crash; 3]),
+        ("#hang", vec![hang; 3]),
+    ])
+    .await;
     let failure = async |yaml: String, message: &str| -> Value {
         shop.write("clerk.yaml", yaml);
         shop.json(1, &["run", "clerk.yaml", message]).await["reason"].take()
@@ -323,6 +328,10 @@ async fn one_that_is_missing_signed_out_crashes_hangs_or_is_odd_gives_a_clear_er
     let tolerated = shop.abide(&["run", "clerk", "#odd"]).await.exits(0);
     has(&tolerated.stderr, &["It is started again"]);
     has(&shop.model.last().results[0], &["-32601"]);
+
+    shop.write("clerk.yaml", on_harness(&shop, &["--damages-session"]));
+    has(&shop.abide(&["run", "clerk.yaml", "#damage"]).await.exits(0).stderr, &["cannot load its session"]);
+    has(&shop.model.last().user[0], &["<conversation>", "you called: shop__lookup", "#damage"]);
 
     shop.reconfigure_worker("harness_stall_seconds = 2").await;
     assert_eq!(failure(usual.clone(), "#hang").await["code"], "HARNESS_STALLED");

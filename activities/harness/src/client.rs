@@ -8,8 +8,8 @@ use agent_client_protocol::{
     v1::{
         ConnectionTo,
         schema::{
-            PermissionOptionKind, RequestPermissionOutcome, RequestPermissionRequest, RequestPermissionResponse,
-            SelectedPermissionOutcome,
+            PermissionOption, PermissionOptionKind, RequestPermissionOutcome, RequestPermissionRequest,
+            RequestPermissionResponse, SelectedPermissionOutcome,
         },
     },
 };
@@ -120,7 +120,7 @@ impl Listener {
             let _ = self.happenings.send(Happening::OwnCall(call)).await;
             return responder.respond(choice(&request, true));
         }
-        if request.options.iter().all(|option| option.kind != PermissionOptionKind::AllowOnce) {
+        if !request.options.iter().any(allows_once) {
             let _ = self.happenings.send(Happening::Unanswerable(call)).await;
             return responder.respond(choice(&request, false));
         }
@@ -139,11 +139,35 @@ impl Listener {
     }
 }
 
+/// Codex also gives this kind to a wider sandbox for the rest of its turn, in which later commands would not ask.
+fn allows_once(option: &PermissionOption) -> bool {
+    option.kind == PermissionOptionKind::AllowOnce
+        && !option.option_id.to_string().starts_with("allow_permissions_turn")
+}
+
 /// Never one that holds for ever, since the harness would stop asking.
 fn choice(request: &RequestPermissionRequest, allows: bool) -> RequestPermissionResponse {
-    let kind = if allows { PermissionOptionKind::AllowOnce } else { PermissionOptionKind::RejectOnce };
-    RequestPermissionResponse::new(match request.options.iter().find(|option| option.kind == kind) {
+    let fits = |option: &&PermissionOption| {
+        if allows { allows_once(option) } else { option.kind == PermissionOptionKind::RejectOnce }
+    };
+    RequestPermissionResponse::new(match request.options.iter().find(fits) {
         Some(option) => RequestPermissionOutcome::Selected(SelectedPermissionOutcome::new(option.option_id.clone())),
         None => RequestPermissionOutcome::Cancelled,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_permission_for_a_whole_turn_is_not_one_for_once() {
+        let allows = |id: &str| {
+            let option = json!({"optionId": id, "name": "Yes", "kind": "allow_once"});
+            allows_once(&serde_json::from_value(option).unwrap())
+        };
+        assert!(allows("allow_once"));
+        assert!(!allows("allow_permissions_turn"));
+        assert!(!allows("allow_permissions_turn_strict_auto_review"));
+    }
 }

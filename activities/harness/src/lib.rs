@@ -7,6 +7,7 @@ mod copies;
 mod gateway;
 mod hosts;
 mod login;
+mod login_mask;
 mod own_call;
 mod own_key;
 mod prepare;
@@ -15,6 +16,7 @@ mod renewal;
 mod repository_settings;
 mod session;
 mod session_home;
+mod unneeded_settings;
 mod user_files;
 mod user_home;
 
@@ -28,12 +30,12 @@ use abide_documents::HarnessSpec;
 use abide_executor::{Executor, Leash, Process};
 use abide_proto::{
     failure::{Code, Failure},
-    mask::Mask,
     message::Part,
     tool::ToolDefinition,
 };
 use agent_client_protocol::v1::schema::{ContentBlock, ImageContent, PromptRequest, StopReason, TextContent};
 pub use gateway::{HELPER, bridge};
+pub use login_mask::LoginMask;
 pub use own_call::OwnCall;
 use parking_lot::Mutex;
 pub use prepare::{Preparation, PreparedLaunch};
@@ -126,7 +128,6 @@ pub struct Start<'a> {
     pub resumes: Option<&'a str>,
     /// How long it may take to be ready.
     pub patience: Duration,
-    pub mask: &'a Mask,
 }
 
 /// Dropping it ends the process, and all that this has started.
@@ -135,7 +136,7 @@ pub struct Harness {
     happenings: mpsc::Receiver<Happening>,
     listener: Listener,
     tools: watch::Sender<Vec<ToolDefinition>>,
-    mask: Mask,
+    mask: LoginMask,
     /// Ending it closes the harness's input.
     protocol: tokio::task::AbortHandle,
     ended: watch::Receiver<Option<String>>,
@@ -148,8 +149,8 @@ pub struct Harness {
 
 impl Harness {
     pub async fn start(start: Start<'_>) -> Result<Self, Failure> {
-        let (name, mask) = (start.spec.name(), start.mask.clone());
-        let PreparedLaunch { mut launch, workspace: folder, login, copies } = start.launch;
+        let name = start.spec.name();
+        let PreparedLaunch { mut launch, workspace: folder, login, copies, mask } = start.launch;
         let unavailable =
             |why: String| Code::HarnessUnavailable.because(format!("the harness `{name}` cannot be started: {why}"));
         let ((sender, happenings), (tools, offered)) = (mpsc::channel(BACKLOG), watch::channel(start.tools));
@@ -177,7 +178,9 @@ impl Harness {
         let masking = mask.clone();
         tasks.spawn(async move { drop(end.send(Some(obituary(status, stderr, hang_up, &masking).await))) });
 
-        let opening = session::Opening { spec: start.spec, folder, own_binary: start.own_binary, gateway, mask: &mask };
+        let opening_mask = mask.current();
+        let opening =
+            session::Opening { spec: start.spec, folder, own_binary: start.own_binary, gateway, mask: &opening_mask };
         let session = async {
             let opened = match connection.await {
                 Ok(connection) => opening.open(connection, start.resumes).await,
@@ -223,6 +226,10 @@ impl Harness {
         self.session.is_loaded
     }
 
+    pub fn mask(&self) -> LoginMask {
+        self.mask.clone()
+    }
+
     pub fn can_resume(&self) -> bool {
         self.session.can_load
     }
@@ -263,7 +270,7 @@ impl Harness {
                     Ok(StopReason::Cancelled) => Err(Code::HarnessFailed
                         .because("the harness has given up its turn, though abide has not cancelled it")),
                     Ok(reason) => Ok(matches!(reason, StopReason::MaxTokens | StopReason::MaxTurnRequests)),
-                    Err(error) => match session::failure(&session.spec, &error, &mask) {
+                    Err(error) => match session::failure(&session.spec, &error, &mask.current()) {
                         Some(failure) => Err(failure),
                         None => return,
                     },
@@ -290,6 +297,8 @@ impl Harness {
 
     /// What it has done while nobody listened.
     pub fn backlog(&mut self) -> Vec<Happening> {
+        // The mask has to learn renewed tokens before the login is taken back.
+        self.mask.current();
         std::iter::from_fn(|| self.happenings.try_recv().ok()).take(BACKLOG).collect()
     }
 
@@ -319,7 +328,7 @@ async fn obituary(
     mut status: oneshot::Receiver<i32>,
     mut stderr: impl tokio::io::AsyncRead + Unpin,
     hang_up: oneshot::Receiver<Option<agent_client_protocol::Error>>,
-    mask: &Mask,
+    mask: &LoginMask,
 ) -> String {
     let printed = Mutex::new(Vec::new());
     let mut reading = std::pin::pin!(futures::FutureExt::fuse(async {
@@ -339,7 +348,7 @@ async fn obituary(
         };
         match (fault.and_then(|fault| fault.data), status) {
             (Some(fault), None | Some(0)) => {
-                format!("its connection broke ({})", mask.excerpt(&fault.to_string(), QUOTED_CHARS))
+                format!("its connection broke ({})", mask.current().excerpt(&fault.to_string(), QUOTED_CHARS))
             }
             (_, Some(status)) => format!("it exited with status {status}"),
             (None, None) => "it closed its output".into(),
@@ -349,7 +358,7 @@ async fn obituary(
         how = &mut exit => (how, timeout(FAREWELL / 10, &mut reading).await).0,
         () = &mut reading => exit.await,
     };
-    let printed: Vec<_> = mask.text(String::from_utf8_lossy(&printed.lock()).trim()).chars().collect();
+    let printed: Vec<_> = mask.current().text(String::from_utf8_lossy(&printed.lock()).trim()).chars().collect();
     let last: String = printed[printed.len().saturating_sub(QUOTED_CHARS)..].iter().collect();
     if last.is_empty() { how } else { format!("{how}, and last printed: {last}") }
 }

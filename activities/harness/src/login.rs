@@ -3,6 +3,8 @@
 //! A refresh token can be used only once. If a harness renewed only its copy, the user and every other session would be signed
 //! out. So the worker carries renewed tokens both ways. It takes nothing else from the copy, and it never creates a login.
 //! The harness's commands can write to the copy too, so the worker takes only what looks like a renewal, and keeps what it replaces.
+//! A harness also renews whenever its service refuses a token. Such tokens cannot be told from forged ones, so they are only kept
+//! beside the login.
 
 use std::{
     fs,
@@ -19,7 +21,7 @@ use crate::{session_home::SessionHome, user_files::LoginFile};
 
 /// Beside the session's home. It holds a digest of the tokens that the original and the copy last had in common.
 const SHARED_TOKENS: &str = "shared-tokens";
-const REPLACED_LOGIN_KEPT_SECONDS: i64 = 7 * 24 * 3600;
+const SPARE_LOGIN_KEPT_SECONDS: i64 = 7 * 24 * 3600;
 
 /// Dropping it removes the copy, and any key that the harness has stored in its place.
 pub(crate) struct LentLogin {
@@ -34,6 +36,7 @@ impl LentLogin {
         let login = Self { home, file, original };
         // A worker that was killed may have left renewed tokens behind.
         login.synchronise()?;
+        login.keep_unconfirmed_tokens()?;
         login.take_back()?;
         login.synchronise()?;
         Ok(login)
@@ -56,17 +59,33 @@ impl LentLogin {
             return fs::write(self.shared_tokens_path(), self.digest_of_tokens(&original));
         }
 
-        let copy = self.home.read(self.file.path).and_then(|content| serde_json::from_slice(&content).ok());
         let now = Timestamp::now().as_second();
-        let copy = copy.filter(|copy: &Value| self.file.format.is_renewal(&original, copy, now));
+        let copy = self.read_copy().filter(|copy| self.file.format.is_renewal(&original, copy, now));
         let Some(renewed) = copy.and_then(|copy| self.with_tokens_of(&copy, &original)) else { return Ok(()) };
         if renewed != original {
-            keep_replaced_login(path, &content, now)?;
+            keep_beside_login(path, "replaced", &content, now)?;
             // The original may be a link into the user's dotfiles.
             write_privately(&path.canonicalize()?, renewed.to_string().as_bytes())?;
             fs::write(self.shared_tokens_path(), self.digest_of_tokens(&renewed))?;
         }
         Ok(())
+    }
+
+    /// To be called after `synchronise`, and before the copy is removed.
+    fn keep_unconfirmed_tokens(&self) -> io::Result<()> {
+        let (Some(path), Some(copy)) = (&self.original, self.read_copy()) else { return Ok(()) };
+        let original = fs::read(path).ok().and_then(|content| serde_json::from_slice::<Value>(&content).ok());
+        let Some(original) = original else { return Ok(()) };
+        let Some(renewed) = self.with_tokens_of(&copy, &original) else { return Ok(()) };
+        if renewed == original || !self.file.format.is_same_account(&original, &copy) {
+            return Ok(());
+        }
+        tracing::warn!(login = %path.display(), "a harness has changed its tokens at an unexpected time; they are kept beside the login");
+        keep_beside_login(path, "unconfirmed", renewed.to_string().as_bytes(), Timestamp::now().as_second())
+    }
+
+    fn read_copy(&self) -> Option<Value> {
+        serde_json::from_slice(&self.home.read(self.file.path)?).ok()
     }
 
     /// Returns `None` unless the copy has every token that the original has, with the same type.
@@ -75,7 +94,7 @@ impl LentLogin {
         for field in self.file.token_fields {
             let Some(old) = renewed.pointer_mut(field).filter(|old| !old.is_null()) else { continue };
             let new = copy.pointer(field)?;
-            let is_token = old.is_string() && new.as_str().is_some_and(|token| !token.is_empty());
+            let is_token = old.is_string() && new.as_str().is_some_and(is_printable_word);
             let is_time = old.is_number() && new.is_number();
             if !is_token && !is_time {
                 return None;
@@ -105,20 +124,25 @@ impl LentLogin {
 
 impl Drop for LentLogin {
     fn drop(&mut self) {
-        if let Err(error) = self.synchronise().and_then(|()| self.take_back()) {
+        let saved = self.synchronise().and_then(|()| self.keep_unconfirmed_tokens());
+        if let Err(error) = saved.and_then(|()| self.take_back()) {
             tracing::warn!(%error, "cannot take back the login of a harness");
         }
     }
 }
 
+fn is_printable_word(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
 /// Each has a name of its own, so that a second false renewal does not destroy the last true login.
-fn keep_replaced_login(path: &Path, content: &[u8], now: i64) -> io::Result<()> {
-    let prefix = format!("{}.replaced-", path.file_name().expect("a file has a name").to_string_lossy());
+fn keep_beside_login(path: &Path, kind: &str, content: &[u8], now: i64) -> io::Result<()> {
+    let prefix = format!("{}.{kind}-", path.file_name().expect("a file has a name").to_string_lossy());
     write_privately(&path.with_file_name(format!("{prefix}{now}")), content)?;
     for entry in fs::read_dir(path.parent().expect("a file is in a folder"))?.flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        let replaced_at = name.strip_prefix(prefix.as_str()).and_then(|time| time.parse::<i64>().ok());
-        if replaced_at.is_some_and(|time| time < now - REPLACED_LOGIN_KEPT_SECONDS) {
+        let kept_at = name.strip_prefix(prefix.as_str()).and_then(|time| time.parse::<i64>().ok());
+        if kept_at.is_some_and(|time| time < now - SPARE_LOGIN_KEPT_SECONDS) {
             // Another session may have removed it just now.
             let _ = fs::remove_file(entry.path());
         }
@@ -179,6 +203,12 @@ mod tests {
             fs::read_to_string(self.path()).unwrap().parse().unwrap()
         }
 
+        fn kept(&self, kind: &str) -> Vec<String> {
+            let paths = fs::read_dir(self.folder.path()).unwrap().map(|entry| entry.unwrap().path());
+            let kept = paths.filter(|path| path.to_string_lossy().contains(&format!("auth.json.{kind}-")));
+            kept.map(|path| fs::read_to_string(path).unwrap()).collect()
+        }
+
         fn lend(&self, session: u128) -> LentLogin {
             let home = SessionHome::open(self.folder.path(), uuid::Uuid::from_u128(session).into()).unwrap();
             LentLogin::lend(Arc::new(home), FILE, Some(self.path())).unwrap()
@@ -207,11 +237,12 @@ mod tests {
     }
 
     #[test]
-    fn a_login_that_is_far_from_its_expiry_is_not_replaced() {
+    fn tokens_that_change_far_from_their_expiry_are_only_kept_beside_the_login() {
         let login = json!({"token": "a", "expires": LATER});
         let user = User::with(Some(login.clone()));
-        overwrite_copy(&user.lend(1), json!({"token": "junk", "expires": 2 * LATER}));
-        assert_eq!(user.login(), login);
+        let renewed = json!({"token": "b", "expires": 2 * LATER});
+        overwrite_copy(&user.lend(1), renewed.clone());
+        assert_eq!((user.login(), user.kept("unconfirmed")), (login, vec![renewed.to_string()]));
     }
 
     #[test]
@@ -220,10 +251,8 @@ mod tests {
         let user = User::with(Some(login.clone()));
         fs::write(user.folder.path().join("auth.json.replaced-1"), "long ago").unwrap();
         overwrite_copy(&user.lend(1), json!({"token": "b", "expires": LATER}));
-
-        let paths = fs::read_dir(user.folder.path()).unwrap().map(|entry| entry.unwrap().path());
-        let kept = paths.filter(|path| path.to_string_lossy().contains("auth.json.replaced-"));
-        assert_eq!(kept.map(|path| fs::read_to_string(path).unwrap()).collect::<Vec<_>>(), [login.to_string()]);
+        assert_eq!(user.kept("replaced"), [login.to_string()]);
+        assert!(user.kept("unconfirmed").is_empty());
     }
 
     #[test]

@@ -28,10 +28,15 @@ impl OwnCall {
     }
 
     pub fn title(&self) -> String {
-        clip(self.whole_title().into(), LONGEST_TITLE)
+        Self::shortened_title(self.whole_title().into())
     }
 
-    fn whole_title(&self) -> &str {
+    /// Once secrets are masked, so that none is cut in two first.
+    pub fn shortened_title(title: String) -> String {
+        clip(title, LONGEST_TITLE)
+    }
+
+    pub fn whole_title(&self) -> &str {
         self.0["title"].as_str().unwrap_or("A tool without a title")
     }
 

@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::{
     repository_settings::{change_settings, set},
     session_home::SessionHome,
+    unneeded_settings::filter_dotenv,
     user_files::UserFiles,
 };
 
@@ -23,10 +24,9 @@ pub(crate) fn remove_users_keys(
     for name in files.settings {
         let Some(content) = session.read(name) else { continue };
         if name.ends_with("/.env") {
-            let text = String::from_utf8_lossy(&content);
-            let kept: Vec<&str> = text.lines().filter(|line| !is_key(variable_of(line))).collect();
-            session.write(name, kept.join("\n").as_bytes())?;
-        } else if name.ends_with("/settings.json") && !content.trim_ascii().is_empty() {
+            let kept = filter_dotenv(&String::from_utf8_lossy(&content), |variable, _| !is_key(variable));
+            session.write(name, kept.as_bytes())?;
+        } else if name.ends_with("/settings.json") {
             change_settings(session, name, |settings| {
                 if let Some(variables) = settings.get_mut("env").and_then(Value::as_object_mut) {
                     variables.retain(|variable, _| !is_key(variable.as_str()));
@@ -36,12 +36,6 @@ pub(crate) fn remove_users_keys(
         }
     }
     Ok(())
-}
-
-/// The name in a line such as `export NAME=value`, also if the line is commented out.
-fn variable_of(line: &str) -> &str {
-    let before_value = line.split(['=', ':']).next().unwrap_or_default();
-    before_value.split_whitespace().next_back().unwrap_or_default().trim_start_matches('#')
 }
 
 /// Gemini and Qwen Code would ask the user to sign in, if their settings chose a login that is not there.

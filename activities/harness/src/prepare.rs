@@ -16,15 +16,18 @@ use abide_proto::{
     failure::{Code, Failure},
     id::SessionId,
 };
+use serde_json::Value;
 
 use crate::{
     copies::Copies,
     hosts::needed_hosts,
     login::LentLogin,
+    login_mask::LoginMask,
     own_key::remove_users_keys,
     preset::{locate, recipe},
-    repository_settings,
+    repository_settings::{self, change_settings, set},
     session_home::SessionHome,
+    unneeded_settings,
     user_files::{UserFiles, user_files},
     user_home::UserHome,
 };
@@ -44,6 +47,8 @@ pub struct Preparation {
     pub can_confine: bool,
     /// The hosts that the harness's commands may reach. `None` leaves it the machine's network.
     pub allowed_hosts: Option<Vec<String>>,
+    /// It learns the keys and tokens that the harness is lent.
+    pub mask: LoginMask,
 }
 
 pub struct PreparedLaunch {
@@ -51,6 +56,7 @@ pub struct PreparedLaunch {
     pub(crate) workspace: PathBuf,
     pub(crate) login: Option<LentLogin>,
     pub(crate) copies: Option<Copies>,
+    pub(crate) mask: LoginMask,
 }
 
 impl Preparation {
@@ -78,7 +84,7 @@ impl Preparation {
         let workspace = self.launch.folder.clone();
         let Some(preset) = self.spec.preset else {
             self.confine_network(Preset::Native, &[]);
-            return Ok(PreparedLaunch { launch: self.launch, workspace, login: None, copies: None });
+            return Ok(PreparedLaunch { launch: self.launch, workspace, login: None, copies: None, mask: self.mask });
         };
         let files = user_files(preset);
         let user = UserHome::new(self.user_home.clone(), files, &self.launch.env);
@@ -87,17 +93,20 @@ impl Preparation {
         self.move_into(&session, files)?;
         let copies = Copies::begin(session.clone(), files)?;
         self.fill(&session, &user, preset)?;
+        unneeded_settings::remove(&session, files, &self.launch)?;
         if user.has_own_key {
             remove_users_keys(&session, files, &self.launch.env)?;
         }
         let login = Self::lend_login(&session, &user, files)?;
+        self.mask.watch(session.clone(), files);
+        deny_access_to_credentials(preset, &session, files)?;
 
         repository_settings::hide(preset, &mut self.launch, &user.path, self.can_confine)?;
         repository_settings::ignore(preset, &mut self.launch, &session)?;
 
         let settings = files.settings.iter().filter_map(|name| String::from_utf8(session.read(name)?).ok());
         self.confine_network(preset, &settings.collect::<Vec<_>>());
-        Ok(PreparedLaunch { launch: self.launch, workspace, login, copies: Some(copies) })
+        Ok(PreparedLaunch { launch: self.launch, workspace, login, copies: Some(copies), mask: self.mask })
     }
 
     fn move_into(&mut self, session: &SessionHome, files: UserFiles) -> io::Result<()> {
@@ -154,6 +163,26 @@ impl Preparation {
     }
 }
 
+/// Claude Code and Qwen Code apply such rules to their file tools, and to the commands in which they recognise the path.
+/// Gemini's file tools stay in the workspace anyway. Codex's `deny_read` is a setting for the machine's administrator.
+fn deny_access_to_credentials(preset: Preset, session: &SessionHome, files: UserFiles) -> io::Result<()> {
+    let settings_file = match preset {
+        Preset::Claude => ".claude/settings.json",
+        Preset::Qwen => ".qwen/settings.json",
+        Preset::Codex | Preset::Gemini | Preset::Cursor | Preset::Native => return Ok(()),
+    };
+    change_settings(session, settings_file, |settings| {
+        let mut rules = settings.pointer("/permissions/deny").and_then(Value::as_array).cloned().unwrap_or_default();
+        for name in files.with_credentials() {
+            for tool in ["Read", "Edit"] {
+                // In a rule, an absolute path begins with two slashes.
+                rules.push(format!("{tool}(/{})", session.path.join(name).display()).into());
+            }
+        }
+        set(settings, &["permissions", "deny"], rules.into());
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
@@ -174,6 +203,7 @@ mod tests {
             conversation_id: None,
             can_confine: true,
             allowed_hosts: None,
+            mask: LoginMask::new(abide_proto::mask::Mask::new([])),
         };
         preparation.isolate().unwrap()
     }
@@ -222,6 +252,14 @@ mod tests {
         let user = user_with(".gemini/settings.json", r#"{"security": {"auth": {"selectedType": "oauth-personal"}}}"#);
         let _launch = prepare_in(user.path(), Preset::Gemini, "GEMINI_API_KEY");
         assert!(session_has(user.path(), "gemini-api-key"));
+    }
+
+    #[test]
+    fn the_rules_that_protect_the_login_are_added_to_the_users() {
+        let user = user_with(".claude/settings.json", r#"{"permissions": {"deny": ["WebFetch"]}}"#);
+        let _launch = prepare_in(user.path(), Preset::Claude, "UNRELATED");
+        assert!(session_has(user.path(), r#"["WebFetch","Read(//"#));
+        assert!(session_has(user.path(), "/home/.claude/.credentials.json)"));
     }
 
     #[test]

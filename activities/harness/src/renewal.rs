@@ -4,9 +4,9 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use jiff::Timestamp;
 use serde_json::Value;
 
-/// Harnesses renew a token in about its last five minutes.
+/// Codex renews a token in its last five minutes, and Qwen Code in its last 30 seconds.
 const NEAR_EXPIRY_SECONDS: i64 = 10 * 60;
-/// Codex may renew tokens of this age, whenever they expire.
+/// Codex renews tokens of this age if it cannot read when they expire.
 const CODEX_MAX_AGE_SECONDS: i64 = 8 * 24 * 3600;
 const CODEX_TOKENS: [&str; 2] = ["/tokens/access_token", "/tokens/id_token"];
 const CODEX_ACCOUNT_CLAIMS: [&str; 2] = ["/sub", "/https:~1~1api.openai.com~1auth/chatgpt_account_id"];
@@ -28,7 +28,12 @@ impl LoginFormat {
         // The new expiry has to be well ahead, so that one renewal cannot follow another at once.
         old_expiry <= now + NEAR_EXPIRY_SECONDS
             && new_expiry > now + 2 * NEAR_EXPIRY_SECONDS
-            && self.account(original) == self.account(copy)
+            && self.is_same_account(original, copy)
+    }
+
+    /// It is true where the format names no account.
+    pub fn is_same_account(self, original: &Value, copy: &Value) -> bool {
+        self.account(original) == self.account(copy)
     }
 
     fn expiry(self, login: &Value) -> Option<i64> {
@@ -36,9 +41,10 @@ impl LoginFormat {
             Self::ExpiryField(field) => Some((login.pointer(field)?.as_f64()? / 1000.0) as i64),
             Self::WebToken(field) => claim(login, field, "/exp")?.as_i64(),
             Self::Codex => {
-                let expiry = claim(login, "/tokens/access_token", "/exp")?.as_i64()?;
-                let last_refresh = login["last_refresh"].as_str().and_then(|time| time.parse::<Timestamp>().ok());
-                Some(last_refresh.map_or(expiry, |time| expiry.min(time.as_second() + CODEX_MAX_AGE_SECONDS)))
+                // Codex cannot load a login in which this is not a time.
+                let last_refresh: Timestamp = login["last_refresh"].as_str()?.parse().ok()?;
+                let expiry = claim(login, "/tokens/access_token", "/exp").and_then(|expiry| expiry.as_i64());
+                Some(expiry.unwrap_or(last_refresh.as_second() + CODEX_MAX_AGE_SECONDS))
             }
         }
     }
@@ -90,10 +96,12 @@ mod tests {
             let claims =
                 json!({"sub": user, "exp": expiry, "https://api.openai.com/auth": {"chatgpt_account_id": account}});
             let token = format!("header.{}.signature", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()));
-            json!({"tokens": {"access_token": token, "id_token": token, "account_id": "team"}})
+            json!({"tokens": {"access_token": token, "id_token": token, "account_id": "team"}, "last_refresh": "2020-01-01T00:00:00Z"})
         };
         let is_renewal = |copy: Value| LoginFormat::Codex.is_renewal(&login("ada", "team", NOW), &copy, NOW);
         assert!(is_renewal(login("ada", "team", NOW + 3600)));
+        let far_from_expiry = login("ada", "team", NOW + 3600);
+        assert!(!LoginFormat::Codex.is_renewal(&far_from_expiry, &login("ada", "team", NOW + 7200), NOW));
         assert!(!is_renewal(login("bob", "team", NOW + 3600)));
         assert!(!is_renewal(login("ada", "another", NOW + 3600)));
         assert!(!is_renewal(json!({"tokens": {"access_token": "junk", "id_token": "junk", "account_id": "team"}})));

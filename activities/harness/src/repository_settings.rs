@@ -111,7 +111,7 @@ fn distrust_in_qwen(launch: &mut Launch, session: &SessionHome) -> io::Result<()
 }
 
 pub(crate) fn change_settings(session: &SessionHome, name: &str, change: impl FnOnce(&mut Value)) -> io::Result<()> {
-    let mut settings = match session.read(name) {
+    let mut settings = match session.read(name).filter(|content| !content.trim_ascii().is_empty()) {
         Some(content) => parse_object(&String::from_utf8_lossy(&content))
             .ok_or_else(|| io::Error::other(format!("~/{name} is not a JSON object")))?,
         None => json!({}),

@@ -23,11 +23,21 @@ pub(crate) struct UserFiles {
     pub login: Option<LoginFile>,
     /// An agent that declares one of these has its own key, and does not get the user's login.
     pub key_variables: &'static [&'static str],
+    /// The secrets that the harness reads for itself are in variables that begin with one of these.
+    pub own_variable_prefixes: &'static [&'static str],
     /// Where the harness keeps conversations, under paths that contain their ids.
     pub conversations: &'static [&'static str],
 }
 
 impl UserFiles {
+    /// The places in the session's home that can hold a key or a token.
+    pub fn with_credentials(&self) -> Vec<&'static str> {
+        let mut names = [self.settings, self.secrets, self.leftovers].concat();
+        names.retain(|name| !name.ends_with(".md"));
+        names.extend(self.login.map(|login| login.path));
+        names
+    }
+
     pub fn has_own_key(&self, env: &BTreeMap<String, String>) -> bool {
         self.key_variables.iter().any(|name| env.get(*name).is_some_and(|key| !key.trim().is_empty()))
     }
@@ -67,6 +77,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
                 format: LoginFormat::ExpiryField("/claudeAiOauth/expiresAt"),
             }),
             key_variables: &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"],
+            own_variable_prefixes: &["ANTHROPIC_", "CLAUDE_", "AWS_", "AZURE_", "GOOGLE_", "OTEL_"],
             conversations: &[".claude/projects"],
         },
         Preset::Codex => UserFiles {
@@ -81,6 +92,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
                 format: LoginFormat::Codex,
             }),
             key_variables: &["CODEX_API_KEY"],
+            own_variable_prefixes: &["OPENAI_", "CODEX_", "AWS_", "AZURE_", "OTEL_"],
             conversations: &[".codex/sessions"],
         },
         Preset::Gemini => UserFiles {
@@ -96,6 +108,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
                 ".gemini/skills",
             ],
             key_variables: &["GEMINI_API_KEY", "GOOGLE_API_KEY"],
+            own_variable_prefixes: &["GEMINI_", "GOOGLE_", "OTEL_"],
             conversations: &[".gemini/tmp"],
             ..UserFiles::default()
         },
@@ -117,6 +130,16 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
                 "GOOGLE_API_KEY",
                 "DASHSCOPE_API_KEY",
             ],
+            own_variable_prefixes: &[
+                "QWEN_",
+                "OPENAI_",
+                "ANTHROPIC_",
+                "GEMINI_",
+                "GOOGLE_",
+                "DASHSCOPE_",
+                "BAILIAN_",
+                "OTEL_",
+            ],
             conversations: &[".qwen/projects"],
         },
         Preset::Cursor => UserFiles {
@@ -135,6 +158,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
                 format: LoginFormat::WebToken("/accessToken"),
             }),
             key_variables: &["CURSOR_API_KEY"],
+            own_variable_prefixes: &["CURSOR_"],
             conversations: &[".cursor/acp-sessions", ".cursor/chats"],
         },
         Preset::Native => UserFiles::default(),

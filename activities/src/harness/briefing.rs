@@ -23,6 +23,8 @@ const INTERRUPTED: &str = "[abide] Your last turn was cut short. Where your own 
 
 pub(super) const NOT_SENT: &str =
     "[abide] You had made this very call already, so it was not sent again. This is its result.";
+pub(super) const NOT_SENT_AND_LATE: &str = "[abide] You had made this very call already, and may have missed its late result, so it \
+    was not sent now. Only if you mean to make it a second time, call it again. This is the earlier result.";
 const NOT_SENT_AND_OLD: &str = "[abide] You had made this very call earlier, before you were interrupted, so it was not sent now. \
     Only if you mean to make it a second time, call it again. This is the earlier result.";
 

@@ -7,6 +7,7 @@
 mod authorship;
 mod briefing;
 mod leave;
+mod live_text;
 mod stretch;
 
 use std::{
@@ -15,9 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use abide_contract::{ModelStep, Sequel, Turn};
-use abide_documents::HarnessSpec;
-use abide_harness::{Harness, Preparation, Request, Start};
+use abide_acp::{Harness, LoginMask, Preparation, Request, Start};
 use abide_llm::{Model, Reply};
 use abide_proto::{
     failure::{Code, Failure},
@@ -55,7 +54,7 @@ pub(crate) struct Live {
     harness: Harness,
     /// Its requests that are the last step's calls, by their ids.
     pending: Vec<(String, Request)>,
-    /// What its predecessors have asked for. The same request gets the same answer, once.
+    /// What its predecessors have asked for, and the writes whose results it may have missed. The same request gets the same answer, once.
     inherited: Vec<Made>,
     /// The writes whose results it was last handed, and when. One that it has asked for before then is a retry.
     answered: Vec<(Made, Instant)>,
@@ -106,8 +105,19 @@ impl Seat {
         let Sitting { services: Services { store, .. }, context, model, step, .. } = sitting;
         let workspace = unless_stopped(store, context.run, sitting.services.workspace(context, false)).await?;
         let notes = store.harness_notes(context.session).await?;
-        let mut work =
-            Work { sitting, guest: &self.guest, workspace, stored: notes.clone(), notes, reply: Reply::default() };
+        let mask = match &*self.live {
+            Some(live) => live.harness.mask(),
+            None => LoginMask::new(context.mask.clone()),
+        };
+        let mut work = Work {
+            sitting,
+            guest: &self.guest,
+            workspace,
+            mask,
+            stored: notes.clone(),
+            notes,
+            reply: Reply::default(),
+        };
         let advanced = unless_stopped(store, context.run, work.advance(self.live.take(), &mut outlook, &notices)).await;
         let live = match advanced {
             Ok(live) => live,
@@ -135,6 +145,7 @@ struct Work<'a> {
     sitting: Sitting<'a>,
     guest: &'a Guest,
     workspace: Handle,
+    mask: LoginMask,
     notes: Notes,
     /// As the store has them.
     stored: Notes,
@@ -174,6 +185,7 @@ impl Work<'_> {
                     self.warn(format!("{message}. It is started again")).await?
                 }
                 Err(Failure { code, message }) => {
+                    let message = self.veil_text(message).await?;
                     return Err(code.because(format!("after {MAX_STARTS} starts, {message}")).into());
                 }
             }
@@ -191,6 +203,28 @@ impl Work<'_> {
     }
 
     async fn start(&mut self) -> Result<Live> {
+        let conversation = self.notes.session.clone();
+        let harness = match self.launch(conversation.as_deref()).await? {
+            // A harness that was killed while it saved its conversation may exit or hang when it loads that.
+            Err(failure) if conversation.is_some() && failure.code != Code::HarnessLoginRequired => {
+                tracing::warn!(code = ?failure.code, "a harness has failed to start with its earlier conversation");
+                self.launch(None).await??
+            }
+            started => started?,
+        };
+        if !harness.has_resumed() {
+            if self.notes.session.is_some() {
+                self.warn("the harness cannot load its session, so a new one gets a digest of the conversation".into())
+                    .await?;
+            }
+            (self.notes.session, self.notes.briefing) = (Some(harness.session_id()), None);
+        }
+        let inherited = self.inheritance().await?;
+        Ok(Live { harness, pending: Vec::new(), inherited, answered: Vec::new(), untold: Vec::new() })
+    }
+
+    /// The inner error is that of the harness's process.
+    async fn launch(&self, conversation: Option<&str>) -> Result<Result<Harness, Failure>> {
         let Sitting { services, context, plan, .. } = self.sitting;
         let (pin, settings) = (&context.pin, &services.settings.harness);
         let spec = pin.harness().expect("only such a run has a seat");
@@ -201,32 +235,23 @@ impl Work<'_> {
             abide_home: services.settings.grounds.home.clone(),
             user_home: std::env::home_dir().unwrap_or_default(),
             session: context.session,
-            conversation_id: self.notes.session.clone(),
+            conversation_id: conversation.map(str::to_owned),
             can_confine: services.executor.confinement_gap().await.is_none(),
             allowed_hosts: if leave::clears_commands(pin) { Some(pin.hosts_for_commands()) } else { None },
+            mask: self.mask.clone(),
         };
         let prepared = tokio::task::spawn_blocking(|| preparation.prepare()).await;
         let launch = prepared.map_err(|error| Code::Internal.because(error.to_string()))??;
-        let harness = Harness::start(Start {
+        let starting = Harness::start(Start {
             executor: &*services.executor,
             launch,
             spec,
             own_binary: &settings.own_binary,
             tools: offered(plan),
-            resumes: self.notes.session.as_deref(),
+            resumes: conversation,
             patience: settings.stall,
-            mask: &context.mask,
-        })
-        .await?;
-        if !harness.has_resumed() {
-            if self.notes.session.is_some() {
-                self.warn("the harness cannot load its session, so a new one gets a digest of the conversation".into())
-                    .await?;
-            }
-            (self.notes.session, self.notes.briefing) = (Some(harness.session_id()), None);
-        }
-        let inherited = self.inheritance().await?;
-        Ok(Live { harness, pending: Vec::new(), inherited, answered: Vec::new(), untold: Vec::new() })
+        });
+        Ok(starting.await)
     }
 
     /// Before the harness is told anything that they record. It fails if the run has moved.

@@ -15,7 +15,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Live, Work,
-    briefing::{self, Made, NOT_SENT},
+    briefing::{self, Made, NOT_SENT, NOT_SENT_AND_LATE},
+    live_text::LiveText,
 };
 use crate::{
     Result,
@@ -26,6 +27,8 @@ use crate::{
 const COMPANY: Duration = Duration::from_millis(50);
 /// How long one of its own tools may be silent.
 const LONGEST_TOOL: Duration = Duration::from_secs(3600);
+/// After this wait a harness may have given a call up without saying so. MCP clients often wait for 60 s.
+const LATE_ANSWER: Duration = Duration::from_secs(30);
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
 impl Live {
@@ -42,11 +45,15 @@ impl Work<'_> {
         live.answered.clear();
         for (id, request) in std::mem::take(&mut live.pending) {
             let mut answer = briefing::result(self.sitting.transcript, &id).expect("it can go on");
-            let write = self.is_write(&request.tool).then(|| {
-                let parts = [Part::Text(NOT_SENT.into())].into_iter().chain(answer.parts.clone()).collect();
+            let stored = |note: &str| {
+                let parts = [Part::Text(note.into())].into_iter().chain(answer.parts.clone()).collect();
                 let (tool, arguments) = (request.tool.clone(), request.arguments.clone());
-                Made { id: id.clone(), tool, arguments, answer: Answer { parts, ..answer } }
-            });
+                Made { id: id.clone(), tool, arguments, answer: Answer { parts, is_error: answer.is_error } }
+            };
+            let write = self.is_write(&request.tool).then(|| stored(NOT_SENT));
+            if write.is_some() && request.own_call.is_none() && request.asked_at.elapsed() > LATE_ANSWER {
+                live.inherited.push(stored(NOT_SENT_AND_LATE));
+            }
             answer.parts.extend(notices.text().map(Part::Text));
             self.answer(live, &id, request, answer).await?;
             live.answered.extend(write.map(|write| (write, std::time::Instant::now())));
@@ -98,7 +105,7 @@ impl Work<'_> {
     /// Leaves the reply in the work. The inner error is for a harness that is worth starting again.
     pub(super) async fn listen(&mut self, live: &mut Live) -> Result<Result<(), Failure>> {
         let (name, stall) = (self.sitting.model.name().to_owned(), self.sitting.services.settings.harness.stall);
-        let (mut text, mut requests, mut company) = (String::new(), Vec::<Request>::new(), None);
+        let (mut text, mut requests, mut company) = (LiveText::default(), Vec::<Request>::new(), None);
         loop {
             let patience = if self.notes.open.is_empty() { stall } else { LONGEST_TOOL.max(stall) };
             match self.hear(live, &mut text, patience, company).await {
@@ -112,7 +119,7 @@ impl Work<'_> {
                 }
                 Some(Happening::OwnCall(call)) => {
                     if !call.is_gateways() && !self.notes.open.contains_key(&call.id()) {
-                        self.remark(std::mem::take(&mut text)).await?;
+                        self.remark(text.take()).await?;
                     }
                     // One that waits for its permission is not running.
                     if requests.iter().flat_map(|request| &request.own_call).all(|asking| asking.id() != call.id()) {
@@ -141,27 +148,33 @@ impl Work<'_> {
                     }
                 }
                 Some(Happening::Unanswerable(call)) => {
-                    let title = Value::from(self.veil_text(call.title()).await?);
+                    let title = Value::from(self.masked_title(&call).await?);
                     self.warn(format!("{title} is refused, since the harness offers no way to allow it just once"))
                         .await?;
                 }
                 Some(Happening::TurnEnded(ending)) => {
                     (requests, company) = (Vec::new(), None);
-                    self.reply.stop = if ending? { Stop::CutOff } else { Stop::Finished };
+                    self.reply.stop = match ending {
+                        Ok(true) => Stop::CutOff,
+                        Ok(false) => Stop::Finished,
+                        Err(Failure { code, message }) => {
+                            return Err(code.because(self.veil_text(message).await?).into());
+                        }
+                    };
                     self.lose_open_calls().await?;
                     // Some end their turn at a refusal, and none has been told why.
                     let untold = std::mem::take(&mut live.untold);
-                    if untold.iter().all(|(_, has_reason)| !has_reason && !text.trim().is_empty()) {
+                    if untold.iter().all(|(_, has_reason)| !has_reason && !text.whole.trim().is_empty()) {
                         self.notes.in_turn = false;
                         break;
                     }
-                    self.remark(std::mem::take(&mut text)).await?;
+                    self.remark(text.take()).await?;
                     live.harness.prompt(untold.into_iter().map(|(why, _)| Part::Text(why)).collect());
                 }
                 Some(Happening::Text(_) | Happening::Spent(_) | Happening::Alive) => {}
             }
         }
-        let text = self.veil_text(text).await?;
+        let text = self.veil_text(text.take()).await?;
         self.reply.parts.extend((!text.is_empty() || requests.is_empty()).then_some(Part::Text(text)));
         for (index, request) in requests.into_iter().enumerate() {
             let id = self.id().call(index as u32).operation().to_string();
@@ -177,17 +190,22 @@ impl Work<'_> {
     async fn hear(
         &mut self,
         live: &mut Live,
-        text: &mut String,
+        text: &mut LiveText,
         patience: Duration,
         deadline: Option<Instant>,
     ) -> Option<Happening> {
         let streamer = Streamer::new(&self.sitting.services.store, self.id(), &self.sitting.context.mask);
+        let mask = self.mask.current();
         let heard = async {
             loop {
                 match timeout_at(deadline.unwrap_or(Instant::now() + patience), live.harness.next()).await {
-                    Ok(Happening::Text(piece)) if text.len() < MAX_TEXT_BYTES => {
-                        streamer.push(&piece);
-                        *text += &piece;
+                    Ok(Happening::Text(piece)) if text.whole.len() < MAX_TEXT_BYTES => {
+                        // Lines that cannot be masked are not streamed.
+                        if let Some(lines) = text.push(&piece, &mask)
+                            && let Ok(Value::String(lines)) = self.workspace.veil(lines.into()).await
+                        {
+                            streamer.push(&lines);
+                        }
                     }
                     Ok(Happening::Text(_)) => {
                         return Err(Some(Happening::Gone("it has written 4 MiB without a pause".into())));
@@ -208,7 +226,7 @@ impl Work<'_> {
     }
 
     async fn open(&mut self, call: &OwnCall) -> Result<()> {
-        let title = self.veil_text(call.title()).await?;
+        let title = self.masked_title(call).await?;
         self.notes.open.insert(call.id(), (call.kind(), title));
         Ok(())
     }
@@ -220,7 +238,7 @@ impl Work<'_> {
             Some(has_succeeded) => {
                 self.note_call_ended(call).await?;
                 let outcome = if has_succeeded { CallOutcome::Ok } else { CallOutcome::Error };
-                let (title, output) = (self.veil_text(call.title()).await?, self.veil_text(call.output()).await?);
+                let (title, output) = (self.masked_title(call).await?, self.veil_text(call.output()).await?);
                 self.log(EventKind::HarnessCall { kind: call.kind(), title, outcome }, OwnCall::shortened(output))
                     .await?;
                 self.notes.open.remove(&call.id());
@@ -253,19 +271,23 @@ impl Work<'_> {
     }
 
     pub(super) async fn warn(&self, message: String) -> Result<()> {
-        self.log(EventKind::Warning { message }, String::new()).await
+        self.log(EventKind::Warning { message: self.veil_text(message).await? }, String::new()).await
     }
 
     async fn log(&self, kind: EventKind, text: String) -> Result<()> {
         Ok(self.sitting.services.store.log_text(self.id().run, kind, text).await?)
     }
 
-    /// A harness reads the workspace's secret files for itself, so their values are masked along with the run's secrets.
+    /// A harness reads the workspace's secret files for itself, so their values are masked along with the run's secrets and its login.
     async fn veil(&self, value: Value) -> Result<Value> {
-        Ok(self.workspace.veil(self.sitting.context.mask.json(&value)).await?)
+        Ok(self.workspace.veil(self.mask.current().json(&value)).await?)
     }
 
-    async fn veil_text(&self, text: String) -> Result<String> {
+    async fn masked_title(&self, call: &OwnCall) -> Result<String> {
+        Ok(OwnCall::shortened_title(self.veil_text(call.whole_title().into()).await?))
+    }
+
+    pub(super) async fn veil_text(&self, text: String) -> Result<String> {
         Ok(self.veil(text.into()).await?.as_str().unwrap_or_default().into())
     }
 }

@@ -3,6 +3,7 @@
 //! Its own tools are `shell`, which asks for permission, and `peek`, which does not. The model can also have it `crash`, `hang`,
 //! send a request of its `vendor`, or be `hasty`, and give a call up without saying so. Like real ones it prints beside the protocol, leaves a child, starts in a mode that asks
 //! nothing, and ends its turn at a refusal. Flags: `--forgetful` loads no session, and `--signed-out` opens none.
+//! With `--damages-session` a crash leaves half of the session's file, and the agent exits when it loads such a file.
 
 use std::{fs, path::PathBuf, process::Stdio};
 
@@ -57,7 +58,6 @@ struct Agent {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let has = |flag: &str| std::env::args().any(|given| given == flag);
     std::io::Write::write_all(&mut std::io::stdout(), b"Stand-in agent, pr\xeat\n").unwrap();
     // By the model's port, a test knows the child of its own.
     let _child = Command::new("sleep")
@@ -74,9 +74,9 @@ async fn main() {
         let params = &request["params"];
         let outcome = match request["method"].as_str().unwrap_or_default() {
             "initialize" => {
-                Ok(json!({"protocolVersion": 1, "agentCapabilities": {"loadSession": !has("--forgetful")}}))
+                Ok(json!({"protocolVersion": 1, "agentCapabilities": {"loadSession": !has_flag("--forgetful")}}))
             }
-            "session/new" if has("--signed-out") => Err(-32000),
+            "session/new" if has_flag("--signed-out") => Err(-32000),
             "session/new" | "session/load" => agent.open(params).await,
             "session/set_mode" if params["modeId"] == "careful" => {
                 agent.asks = true;
@@ -91,6 +91,10 @@ async fn main() {
         };
         agent.client.send(response).await;
     }
+}
+
+fn has_flag(flag: &str) -> bool {
+    std::env::args().any(|given| given == flag)
 }
 
 fn text_in(blocks: &Value) -> String {
@@ -123,7 +127,8 @@ impl Agent {
     async fn open(&mut self, params: &Value) -> Result<Value, i32> {
         self.session = params["sessionId"].as_str().map_or(uuid::Uuid::new_v4().to_string(), Into::into);
         if params["sessionId"].is_string() {
-            self.messages = serde_json::from_slice(&fs::read(self.file()).map_err(|_| -32002)?).unwrap();
+            let saved = fs::read(self.file()).map_err(|_| -32002)?;
+            self.messages = serde_json::from_slice(&saved).unwrap_or_else(|_| std::process::exit(8));
             self.say("Something from long ago.").await;
             if let Some(id) = self.messages.last().unwrap().pointer("/tool_calls/0/id").cloned() {
                 self.remember(
@@ -191,6 +196,10 @@ impl Agent {
         let (command, is_own) = (input["command"].as_str().unwrap_or_default(), ["shell", "peek"].contains(&tool));
         let call = match tool {
             "crash" => {
+                if has_flag("--damages-session") {
+                    let saved = fs::read(self.file()).unwrap();
+                    fs::write(self.file(), &saved[..saved.len() / 2]).unwrap();
+                }
                 eprintln!("out of luck");
                 std::process::exit(7);
             }
