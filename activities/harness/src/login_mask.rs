@@ -47,6 +47,12 @@ impl LoginMask {
         state.mask.clone()
     }
 
+    /// The name under which the tokens are masked, and the tokens.
+    pub fn tokens(&self) -> (String, Vec<String>) {
+        self.current();
+        (LABEL.into(), self.0.lock().tokens.iter().cloned().collect())
+    }
+
     /// To be called once the session's home has its copies.
     pub(crate) fn watch(&self, session: Arc<SessionHome>, files: UserFiles) {
         let mut state = self.0.lock();

@@ -36,6 +36,7 @@ impl Work<'_> {
         if !may_write(call) {
             return Ok(());
         }
+        self.withhold_login_from_snapshots().await?;
         // It may have run without asking.
         self.workspace.report_activity(self.activity(&call.id()), Author::Agent).await?;
         if call.kind() != Leave::Edit {

@@ -242,6 +242,7 @@ impl Work<'_> {
         };
         let prepared = tokio::task::spawn_blocking(|| preparation.prepare()).await;
         let launch = prepared.map_err(|error| Code::Internal.because(error.to_string()))??;
+        self.withhold_login_from_snapshots().await?;
         let starting = Harness::start(Start {
             executor: &*services.executor,
             launch,
@@ -265,10 +266,17 @@ impl Work<'_> {
 
     /// The harness may yet mend a workspace that is too large, and the review says so if it does not.
     async fn snapshot(&self) -> Result<()> {
+        self.withhold_login_from_snapshots().await?;
         match self.workspace.snapshot().await {
             Err(abide_workspace::Error::Failed(_)) => Ok(()),
             taken => Ok(taken?),
         }
+    }
+
+    /// A command may copy the login into the workspace.
+    async fn withhold_login_from_snapshots(&self) -> Result<()> {
+        let (name, tokens) = self.mask.tokens();
+        Ok(self.workspace.add_secrets(name, tokens).await?)
     }
 
     fn id(&self) -> StepId {

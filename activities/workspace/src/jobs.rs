@@ -85,6 +85,7 @@ jobs! { it:
 
     Launch = launch(writes: bool) -> Launch { Ok(it.launch_for_harness(writes).await) }
     Veil = veil(value: Value) -> Value { Ok(it.mask().json(&value)) }
+    AddSecrets = add_secrets(name: String, values: Vec<String>) -> () { it.disk.secrets.lock().add(&name, values); Ok(()) }
     FinalChanges = final_changes() -> Changes { it.final_changes().await }
     TakeBack = take_back(rejected: Vec<Rejection>) -> Vec<String> { it.take_back(rejected).await }
     Settle = settle() -> () { it.settle().await }
