@@ -1,5 +1,8 @@
 //! What a run has changed in its workspace, and what people say to it.
 
+mod databases;
+mod entries;
+mod folder_losses;
 mod tracking;
 
 use std::collections::BTreeMap;
@@ -8,11 +11,24 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use strum::{Display, EnumString};
 
-pub use self::tracking::{Author, Authorship, IgnoredFiles};
+pub use self::{
+    databases::{JOURNAL_SUFFIXES, database_of, is_database},
+    entries::ReviewEntry,
+    folder_losses::FolderLosses,
+    tracking::{Author, Authorship, IgnoredFiles},
+};
 use crate::id::{ChangeSetId, Digest, RunId};
 
 /// A larger file has no diff.
 pub const LARGEST_SHOWN: u64 = 1 << 20;
+
+/// Such as `a, b and 3 more`.
+pub fn list_first(names: Vec<String>, most: usize) -> String {
+    if names.len() <= most {
+        return names.join(", ");
+    }
+    format!("{} and {} more", names[..most].join(", "), names.len() - most)
+}
 
 /// A file in a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -81,15 +97,18 @@ pub struct Change {
     pub before: Option<Leaf>,
     pub after: Option<Leaf>,
     /// The file is ignored or secret. It can be taken back, but its content is never shown.
-    // These two fields are left out while they are unset, since a change's digest covers its JSON.
+    // These three fields are left out while they are unset, since a change's digest covers its JSON.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub protected: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared: Option<Shared>,
+    /// The ignored folder with whose other files it is shown as one entry. A secret file or a database has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
 }
 
 /// Why a change may hold a person's work as well as the agent's. Rejecting it is a conflict.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Shared {
     #[strum(to_string = "you changed it too, and your edit cannot be separated from the agent's")]
@@ -131,7 +150,7 @@ pub enum Hidden {
 
 impl Change {
     pub fn new(path: String, before: Option<Leaf>, after: Option<Leaf>) -> Self {
-        Self { path, old_path: None, before, after, protected: false, shared: None }
+        Self { path, old_path: None, before, after, protected: false, shared: None, folder: None }
     }
 
     pub fn kind(&self) -> ChangeKind {
@@ -191,6 +210,8 @@ pub struct Changes {
     /// The ignored paths that were deleted or changed, and of which there is no copy. A folder ends in `/`.
     #[serde(default)]
     pub lost: Vec<String>,
+    #[serde(default)]
+    pub folders: FolderLosses,
     /// The first 100 paths that a person changed during the run. Those edits are not among the files.
     #[serde(default)]
     pub own_edits: Vec<String>,
@@ -205,7 +226,12 @@ impl Changes {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.files.is_empty() && self.secrets.is_empty() && self.lost.is_empty() && self.own_versions.is_empty()
+        !self.has_edits() && self.folders.is_empty()
+    }
+
+    /// A rebuilt cache is no edit, and neither is a folder that was only partly checked.
+    pub fn has_edits(&self) -> bool {
+        !(self.files.is_empty() && self.secrets.is_empty() && self.lost.is_empty() && self.own_versions.is_empty())
     }
 }
 
@@ -270,6 +296,8 @@ pub struct ChangeSet {
     #[serde(default)]
     pub lost: Vec<String>,
     #[serde(default)]
+    pub folders: FolderLosses,
+    #[serde(default)]
     pub own_edits: Vec<String>,
     /// How many versions of files `abide download --overwritten` would save.
     #[serde(default)]
@@ -304,6 +332,11 @@ pub struct ShownChange {
     pub protected: bool,
     #[serde(default)]
     pub shared: Option<Shared>,
+    #[serde(default)]
+    pub folder: Option<String>,
+    /// Only for a change that stands for the several files of a [`ReviewEntry`]: their counts and first names.
+    #[serde(skip)]
+    pub summary: Option<String>,
     pub digest: Digest,
     pub decision: Option<FileDecision>,
     /// It was rejected, and has not been restored since somebody else has changed it too.

@@ -3,6 +3,7 @@
 mod decisions;
 mod late;
 mod overwritten;
+mod warnings;
 
 use std::collections::BTreeMap;
 
@@ -83,37 +84,6 @@ fn rulings(rows: Vec<RulingRow>) -> BTreeMap<String, FileRuling> {
     rows.into_iter().map(ruling).collect()
 }
 
-/// What a person has to hear of even if nobody looks at the review.
-fn warnings(run: RunId, changes: &Changes) -> Vec<String> {
-    let protected: Vec<&String> = changes
-        .files
-        .iter()
-        .filter(|change| change.protected && change.before.is_some())
-        .map(|change| &change.path)
-        .collect();
-    let secrets: Vec<&String> = changes.secrets.iter().filter(|path| !protected.contains(path)).collect();
-    let download = format!("`abide download {} --overwritten`", short(run));
-    let lists = [
-        ("secret files have changed, which is not reviewed and cannot be undone".to_owned(), secrets),
-        (
-            "ignored files were deleted or changed, and there is no copy of them".to_owned(),
-            changes.lost.iter().collect(),
-        ),
-        (format!("ignored or secret files were deleted or changed; {download} saves them as they were"), protected),
-        (
-            format!("the agent has changed files that you had edited; {download} saves your versions"),
-            changes.own_versions.keys().collect(),
-        ),
-    ];
-    let mut warnings = Vec::new();
-    for (what, paths) in lists.into_iter().filter(|(_, paths)| !paths.is_empty()) {
-        let named: Vec<&str> = paths.iter().take(NAMED).map(|path| path.as_str()).collect();
-        let more = if paths.len() > NAMED { format!(" and {} more", paths.len() - NAMED) } else { String::new() };
-        warnings.push(format!("{what}: {}{more}", named.join(", ")));
-    }
-    warnings
-}
-
 macro_rules! reviews_where {
     ($condition:literal) => {
         concat!(
@@ -147,7 +117,11 @@ impl Store {
         let answer = "UPDATE runs SET output = (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) WHERE id = $1";
         sql::query(answer).bind(Text(run.id())).execute(tx.db()).await?;
         tx.log(&run, EventKind::ChangesCaptured { change_set: id, files: changes.files.len() as u32 }, None).await?;
-        for message in warnings(run.id(), changes) {
+        let mut messages = warnings::of_losses(run.id(), changes);
+        if approved_by.is_some() || changes.files.is_empty() {
+            messages.extend(warnings::in_place_of_review(changes));
+        }
+        for message in messages {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
         tx.commit().await

@@ -15,12 +15,17 @@ use abide_proto::{
 use abide_store::{Snapshot, Store};
 use similar::TextDiff;
 
-use crate::{Error, Result, git::Git, layout::native, tree::Tree};
+use crate::{
+    Error, Result, copy_budget,
+    git::Git,
+    layout::native,
+    tree::{Tree, above},
+};
 
 const MOST_IGNORED: usize = 100;
 
 pub async fn of(store: &Store, snapshot: &Snapshot) -> abide_store::Result<Changes> {
-    if !snapshot.edited {
+    if !snapshot.edited && snapshot.ignored.folders.is_empty() {
         return Ok(Changes::default());
     }
     let head = Tree::load(store, &snapshot.head, None).await?;
@@ -66,21 +71,26 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
         (change.old_path, change.before) = (Some(twin.path), twin.before);
     }
     changes.files.extend(gone.into_values().flatten());
-    add_ignored_files(&mut changes, snapshot);
+    add_ignored_files(&mut changes, baseline, head, snapshot);
     add_authorship(&mut changes, head, snapshot);
     changes.files.sort_by(|a, b| (a.protected, &a.path).cmp(&(b.protected, &b.path)));
     changes
 }
 
-fn add_ignored_files(changes: &mut Changes, snapshot: &Snapshot) {
+fn add_ignored_files(changes: &mut Changes, baseline: &Tree, head: &Tree, snapshot: &Snapshot) {
     let renamed: BTreeSet<String> = changes.files.iter().filter_map(|change| change.old_path.clone()).collect();
     for (path, (before, after)) in snapshot.ignored.changed.iter().filter(|(path, _)| !renamed.contains(*path)) {
         if is_secret(path) && !changes.secrets.contains(path) {
             changes.secrets.push(path.clone());
         }
         changes.ignored.retain(|new| new != path);
-        changes.files.push(Change { protected: true, ..Change::new(path.clone(), before.clone(), after.clone()) });
+        let mut change = Change { protected: true, ..Change::new(path.clone(), before.clone(), after.clone()) };
+        if !copy_budget::has_priority(path) {
+            change.folder = above(path).find(|folder| baseline.ignores(folder) || head.ignores(folder)).map(Into::into);
+        }
+        changes.files.push(change);
     }
+    changes.folders = snapshot.ignored.folders.clone();
     changes.lost = snapshot.ignored.lost.iter().filter(|path| !renamed.contains(*path)).cloned().collect();
 }
 

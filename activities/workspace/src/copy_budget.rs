@@ -1,6 +1,6 @@
 //! Chooses the ignored files to copy, so that large folders neither take long nor leave no room for small files.
 
-use abide_proto::workspace::is_secret;
+use abide_proto::{review::database_of, workspace::is_secret};
 
 use crate::ignored_listing::FileStamp;
 
@@ -9,10 +9,6 @@ pub(crate) const LARGEST_COPY: u64 = 100 << 20;
 pub(crate) const TOTAL: Budget = Budget { files: 2000, bytes: 256 << 20 };
 /// For a group that does not fit whole.
 const PARTIAL: Budget = Budget { files: 200, bytes: 16 << 20 };
-
-const DATABASE_ENDINGS: [&str; 7] = [".db", ".db3", ".sqlite", ".sqlite3", ".duckdb", ".rdb", ".mdb"];
-/// SQLite's journals and DuckDB's. A database is only consistent together with these.
-pub(crate) const JOURNAL_SUFFIXES: [&str; 4] = ["-wal", "-shm", "-journal", ".wal"];
 
 /// The files of one ignored folder, or the single ignored files that have one extension.
 pub(crate) type Group = Vec<(String, FileStamp)>;
@@ -34,16 +30,9 @@ impl Budget {
     }
 }
 
-pub(crate) fn is_database(path: &str) -> bool {
-    let path = path.to_lowercase();
-    DATABASE_ENDINGS.iter().any(|ending| path.ends_with(ending))
-}
-
 /// Whether its name says that it is a secret, a database or a database's journal.
 pub(crate) fn has_priority(path: &str) -> bool {
-    is_secret(path)
-        || is_database(path)
-        || JOURNAL_SUFFIXES.iter().any(|suffix| path.strip_suffix(suffix).is_some_and(is_database))
+    is_secret(path) || database_of(path).is_some()
 }
 
 /// Secrets and databases come first, and then the groups from the smallest on. One that does not fit gets a small share.
@@ -66,7 +55,7 @@ pub(crate) fn choose(groups: &[Group], mut budget: Budget) -> Vec<&(String, File
             chosen.extend(files.into_iter().filter(|(_, stamp)| budget.take(stamp.size)));
         } else {
             let mut share = PARTIAL;
-            files.sort_by_key(|(path, stamp)| (path.matches('/').count(), stamp.size));
+            files.sort_by_cached_key(|(path, stamp)| (path.matches('/').count(), stamp.size, path.clone()));
             chosen.extend(files.into_iter().filter(|(_, stamp)| share.take(stamp.size) && budget.take(stamp.size)));
         }
     }

@@ -1,4 +1,4 @@
-//! Lists what is in an ignored folder. It reads no file, and does not go into the caches that every build rewrites.
+//! Lists what is in an ignored folder. It reads no file, and looks at a bounded number of entries.
 
 use std::collections::VecDeque;
 
@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Disk, layout::text, restore::DRAFT, tree::join};
 
 /// In one ignored folder, the entries past this number are not looked at. Those nearest to its top come first.
-const MOST_ENTRIES: usize = 50_000;
+/// Its installed packages have the same number again, and so have its other caches.
+const MOST_ENTRIES: usize = if cfg!(test) { 3000 } else { 50_000 };
 /// Folders that a build or an install makes anew.
 const CACHE_NAMES: [&str; 10] = [
     "node_modules",
@@ -59,14 +60,20 @@ pub(crate) struct IgnoredListing {
     pub caches: Vec<(String, usize)>,
     /// The files at the top of those.
     pub files_in_caches: Vec<(String, FileStamp)>,
-    /// The files of installed packages, which are counted and not copied. [`Disk::add_package_files`] fills it.
+    /// The files of installed packages, which are counted and not copied. [`Disk::list_caches`] fills it.
     pub package_files: Vec<(String, FileStamp)>,
+    /// Likewise, the files at any depth of the caches that builds rewrite.
+    pub build_files: Vec<(String, FileStamp)>,
+    /// There were too many entries to look at all of them.
+    pub is_partial: bool,
 }
 
-impl IgnoredListing {
-    pub fn counted_files(&self) -> impl Iterator<Item = &(String, FileStamp)> {
-        self.files.iter().chain(&self.package_files)
-    }
+/// What a walk through some caches has found.
+#[derive(Default)]
+struct CacheContents {
+    files: Vec<(String, FileStamp)>,
+    skipped_folders: Vec<String>,
+    is_partial: bool,
 }
 
 impl Disk {
@@ -115,16 +122,28 @@ impl Disk {
                 listing.folders.push((folder, mode & 0o7777));
             }
         }
+        listing.is_partial = entries_left == 0;
         Some(listing)
     }
 
-    /// Looks into the caches that hold installed packages. A build leaves those alone, so a change there is a loss.
-    pub(crate) fn add_package_files(&self, listing: &mut IgnoredListing) {
+    /// Adds what is inside the listing's caches. Packages are kept apart, since a build leaves those alone.
+    pub(crate) fn list_caches(&self, listing: &mut IgnoredListing) {
         let holds_packages = |folder: &String| {
             folder.rsplit('/').next() == Some("node_modules") || self.file_stamp(&join(folder, "pyvenv.cfg")).is_some()
         };
-        let mut unread: VecDeque<String> =
-            listing.caches.iter().map(|(folder, _)| folder.clone()).filter(holds_packages).collect();
+        let (package_folders, mut build_folders): (Vec<String>, Vec<String>) =
+            listing.caches.iter().map(|(folder, _)| folder.clone()).partition(holds_packages);
+        let packages = self.walk_caches(package_folders, &CACHES_AMONG_PACKAGES);
+        build_folders.extend(packages.skipped_folders);
+        let builds = self.walk_caches(build_folders, &[]);
+        listing.package_files = packages.files;
+        listing.build_files = builds.files;
+        listing.is_partial |= packages.is_partial || builds.is_partial;
+    }
+
+    fn walk_caches(&self, folders: Vec<String>, skipped_names: &[&str]) -> CacheContents {
+        let mut contents = CacheContents::default();
+        let mut unread = VecDeque::from(folders);
         let mut entries_left = MOST_ENTRIES;
         while entries_left > 0
             && let Some(folder) = unread.pop_front()
@@ -135,13 +154,17 @@ impl Disk {
                 entries_left -= 1;
                 let name = text(entry.file_name().as_encoded_bytes());
                 let Ok(metadata) = entry.metadata() else { continue };
-                if let Some(stamp) = FileStamp::of(&metadata) {
-                    listing.package_files.push((join(&folder, &name), stamp));
-                } else if metadata.is_dir() && !CACHES_AMONG_PACKAGES.contains(&name.as_str()) {
-                    unread.push_back(join(&folder, &name));
+                let path = join(&folder, &name);
+                match FileStamp::of(&metadata) {
+                    Some(stamp) => contents.files.push((path, stamp)),
+                    None if !metadata.is_dir() => {}
+                    None if skipped_names.contains(&name.as_str()) => contents.skipped_folders.push(path),
+                    None => unread.push_back(path),
                 }
             }
         }
+        contents.is_partial = entries_left == 0;
+        contents
     }
 
     fn is_named_as_cache(&self, folder: &str) -> bool {

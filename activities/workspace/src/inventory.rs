@@ -2,7 +2,7 @@
 //!
 //! Before the agent runs anything, [`update`] lists them and stores encrypted copies of as many as the budget allows.
 //! After it, [`compare`] finds those that have changed. One with a copy becomes a change that can be rejected, and any
-//! other is named as lost.
+//! other is named as lost, by itself or by its folder and a count.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,7 +15,7 @@ use std::{
 use abide_proto::review::Author;
 use abide_proto::{
     id::Digest,
-    review::{Leaf, Shared},
+    review::{JOURNAL_SUFFIXES, Leaf, Shared, is_database},
     workspace::is_secret,
 };
 use serde::{Deserialize, Serialize};
@@ -23,10 +23,12 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Disk, Result, State,
     blobs::Batch,
-    copy_budget::{self, Budget, Group, JOURNAL_SUFFIXES, LARGEST_COPY, TOTAL},
+    copy_budget::{self, Budget, Group, LARGEST_COPY, TOTAL},
+    file_count::FileCount,
     ignored_listing::{FileStamp, IgnoredListing},
     layout::text,
     scan,
+    secrets::Source,
     tree::join,
     walk::is_out_of_reach,
 };
@@ -72,13 +74,6 @@ enum Original {
     Absent,
 }
 
-/// How many files have not changed since a time. Deleting or overwriting one lowers that, and a new file does not raise it.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct FileCount {
-    unchanged_since: i64,
-    files: usize,
-}
-
 /// What an update has found that is the person's, and is not watched yet.
 #[derive(Default)]
 struct Found {
@@ -86,29 +81,37 @@ struct Found {
     /// These are watched even without a copy. The other files of an ignored folder are only counted.
     single_files: Vec<(String, FileStamp)>,
     folders: Vec<(String, IgnoredListing)>,
+    /// The ignored folders that the agent has made. Only what the person has written there is counted.
+    agents_folders: Vec<(String, IgnoredListing)>,
 }
 
 impl Inventory {
-    fn count(&self, listing: &IgnoredListing, unchanged_since: i64) -> FileCount {
-        let counts = |(path, stamp): &&(String, FileStamp)| {
-            stamp.changed_at <= unchanged_since && !self.files.contains_key(path)
-        };
-        FileCount { unchanged_since, files: listing.counted_files().filter(counts).count() }
-    }
-
     /// Starts from what the folders hold now, so that what the person has removed is not taken as lost.
-    fn count_anew(&mut self, folders: Vec<(String, IgnoredListing)>) {
-        let earlier_counts = std::mem::take(&mut self.counts);
+    ///
+    /// Only the person has written since `persons_since`. Snapshots hold the `touched` paths.
+    fn count_anew(&mut self, found: Found, persons_since: i64, touched: &BTreeSet<String>) {
+        let mut earlier_counts = std::mem::take(&mut self.counts);
         self.caches.clear();
-        for (path, listing) in folders {
-            let earlier = earlier_counts.get(&path);
-            let newest = listing.counted_files().map(|(_, stamp)| stamp.changed_at).max().unwrap_or_default();
-            let count = self.count(&listing, earlier.map_or(newest, |count| count.unchanged_since));
-            if earlier.is_none() {
+        let is_watched = |path: &String| self.files.contains_key(path) || touched.contains(path);
+        for (path, listing) in found.folders {
+            let earlier = earlier_counts.remove(&path);
+            let is_new_folder = earlier.is_none();
+            let mut count = earlier.unwrap_or_default();
+            count.include_since(if is_new_folder { i64::MIN } else { persons_since }, &listing);
+            count.recount(&listing, is_watched);
+            if is_new_folder {
                 self.folder_modes.extend(listing.folders.into_iter().take(MOST_FOLDER_MODES));
             }
             self.counts.insert(path, count);
             self.caches.extend(listing.caches);
+        }
+        for (path, listing) in found.agents_folders {
+            let mut count = earlier_counts.remove(&path).unwrap_or_default();
+            count.include_since(persons_since, &listing);
+            if count.has_begun() {
+                count.recount(&listing, is_watched);
+                self.counts.insert(path, count);
+            }
         }
     }
 
@@ -158,13 +161,14 @@ pub(crate) fn update(disk: &Disk, state: &mut State) -> Result<()> {
         return save(disk, state, inventory);
     }
     let began = now();
-    let found = find(disk, state, &inventory);
+    let persons_since = state.recorded.ignored.listed_until + 1;
+    let mut found = find(disk, state, &inventory);
     watch_files_of_unknown_author(disk, state, &mut inventory);
     state.recorded.ignored.background_since = None;
     state.recorded.ignored.listed_until = began;
     inventory.outdated.clear();
 
-    for (path, stamp) in found.single_files {
+    for (path, stamp) in std::mem::take(&mut found.single_files) {
         inventory.files.insert(path, WatchedFile { stamp: Some(stamp), original: Original::NotCopied });
     }
     let batch = disk.blobs.batch();
@@ -172,7 +176,7 @@ pub(crate) fn update(disk: &Disk, state: &mut State) -> Result<()> {
         let Some(copy) = disk.copy(path, &batch)? else { continue };
         inventory.copied_bytes += stamp.size;
         inventory.files.insert(path.clone(), WatchedFile { stamp: Some(*stamp), original: Original::Copied(copy) });
-        if copy_budget::is_database(path) {
+        if is_database(path) {
             let journals = JOURNAL_SUFFIXES.iter().map(|suffix| format!("{path}{suffix}"));
             for journal in journals.filter(|journal| disk.file_stamp(journal).is_none()) {
                 inventory.files.entry(journal).or_insert(WatchedFile { stamp: None, original: Original::Absent });
@@ -189,8 +193,15 @@ pub(crate) fn update(disk: &Disk, state: &mut State) -> Result<()> {
         }
     }
     batch.flush()?;
-    inventory.count_anew(found.folders);
+    inventory.count_anew(found, persons_since, &state.recorded.touched);
+    learn_secrets(disk, &inventory);
     save(disk, state, inventory)
+}
+
+/// A scan only finds the secret files at the top of an ignored folder. The inventory knows those further down.
+fn learn_secrets(disk: &Disk, inventory: &Inventory) {
+    let paths = inventory.files.keys().filter(|path| is_secret(path)).cloned().collect();
+    disk.secrets.lock().learn(&disk.layout, paths, Source::Inventory);
 }
 
 fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
@@ -212,7 +223,7 @@ fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
             let (in_repositories, others): (Group, Group) =
                 group.into_iter().partition(|(path, _)| path.contains("/.git/"));
             found.groups.extend([others, in_repositories]);
-            disk.add_package_files(&mut listing);
+            disk.list_caches(&mut listing);
             found.folders.push((path, listing));
         } else if let Some(stamp) = disk.file_stamp(&path)
             && is_unwatched(&path)
@@ -227,6 +238,10 @@ fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
             let is_new = stamp.changed_at > state.recorded.ignored.listed_until;
             is_unwatched(path) && (is_new || inventory.outdated.contains(path))
         };
+        if let Some(mut listing) = disk.list_ignored_folder(&path) {
+            disk.list_caches(&mut listing);
+            found.agents_folders.push((path.clone(), listing));
+        }
         let group: Group = files_at(disk, path).into_iter().filter(is_persons).collect();
         found.single_files.extend(group.iter().take(MOST_WATCHED.saturating_sub(inventory.files.len())).cloned());
         found.groups.push(group);
@@ -293,6 +308,7 @@ pub(crate) fn compare(disk: &Disk, state: &mut State, next_author: Author) -> Re
         return Ok(());
     }
     let earlier = load(disk, state)?;
+    learn_secrets(disk, &earlier);
     let mut inventory = Inventory::clone(&earlier);
     for (path, file) in &earlier.files {
         let stamp = disk.file_stamp(path);
@@ -324,22 +340,7 @@ pub(crate) fn compare(disk: &Disk, state: &mut State, next_author: Author) -> Re
 
     let author = state.recorded.authorship.author.unwrap_or(Author::Unknown);
     if author != Author::Person {
-        let lost = &mut state.recorded.ignored.lost;
-        for (folder, before) in earlier.counts.iter().filter(|(_, count)| count.files > 0) {
-            let mut listing = disk.list_ignored_folder(folder).unwrap_or_default();
-            disk.add_package_files(&mut listing);
-            let after = inventory.count(&listing, before.unchanged_since);
-            if after.files < before.files {
-                lost.insert(format!("{folder}/"));
-            }
-            inventory.counts.insert(folder.clone(), after);
-        }
-        for (cache, entries) in &mut inventory.caches {
-            let before = std::mem::replace(entries, disk.count_entries(cache));
-            if *entries < before {
-                lost.insert(format!("{cache}/"));
-            }
-        }
+        compare_counts(disk, state, &mut inventory);
     }
     if author == Author::Agent {
         let ignored = &mut state.recorded.ignored;
@@ -349,6 +350,39 @@ pub(crate) fn compare(disk: &Disk, state: &mut State, next_author: Author) -> Re
         ignored.listed_until = now();
     }
     save(disk, state, inventory)
+}
+
+/// Names the folders that have lost files which are only counted, and those for which that cannot be known.
+fn compare_counts(disk: &Disk, state: &mut State, inventory: &mut Inventory) {
+    let ignored = &mut state.recorded.ignored;
+    let is_watched = |path: &String| inventory.files.contains_key(path) || state.recorded.touched.contains(path);
+    for (folder, count) in &mut inventory.counts {
+        let name = format!("{folder}/");
+        if count.is_partial {
+            ignored.folders.partly_checked.insert(name.clone());
+        }
+        if count.files + count.build_files == 0 {
+            continue;
+        }
+        let mut listing = disk.list_ignored_folder(folder).unwrap_or_default();
+        disk.list_caches(&mut listing);
+        let before = count.clone();
+        count.recount(&listing, is_watched);
+        let lost_files = before.files.saturating_sub(count.files);
+        let lost_build_files = before.build_files.saturating_sub(count.build_files);
+        if lost_files > 0 {
+            ignored.lost.insert(name.clone());
+        }
+        if lost_files + lost_build_files > 0 {
+            *ignored.folders.lost_files.entry(name).or_default() += lost_files + lost_build_files;
+        }
+    }
+    for (cache, entries) in &mut inventory.caches {
+        let before = std::mem::replace(entries, disk.count_entries(cache));
+        if *entries < before {
+            ignored.lost.insert(format!("{cache}/"));
+        }
+    }
 }
 
 fn note_change(disk: &Disk, state: &mut State, path: &str, before: Option<&Leaf>) -> Result<()> {

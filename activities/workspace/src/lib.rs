@@ -14,6 +14,7 @@ mod dependencies;
 mod edit;
 mod enclosing_repository;
 mod encrypted;
+mod file_count;
 mod git;
 mod git_dependencies;
 mod git_egress;

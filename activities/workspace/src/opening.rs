@@ -266,7 +266,7 @@ async fn begin(
         authorship: Authorship { author: Some(Author::Person), ..Default::default() },
         ignored: Default::default(),
     };
-    recorded.edited = !changes::between(&baseline, &head, &recorded).is_empty();
+    recorded.edited = changes::between(&baseline, &head, &recorded).has_edits();
     Ok(State { recorded, baseline, head, inventory: None })
 }
 

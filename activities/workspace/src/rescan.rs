@@ -25,6 +25,6 @@ pub(crate) fn rescan(disk: &Disk, state: &mut State, next_author: Author) -> Res
         Err(Error::Failed(failure)) => Some(failure),
         Err(error) => return Err(error),
     };
-    state.recorded.edited = !changes::between(&state.baseline, &state.head, &state.recorded).is_empty();
+    state.recorded.edited = changes::between(&state.baseline, &state.head, &state.recorded).has_edits();
     Ok(failure)
 }

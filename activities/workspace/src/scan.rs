@@ -19,6 +19,7 @@ use crate::{
     Disk, Result,
     blobs::Batch,
     layout::text,
+    secrets::Source,
     tree::{Node, Tree, join},
     walk::{Listing, is_out_of_reach, walk},
 };
@@ -46,7 +47,7 @@ pub(crate) fn against(disk: &Disk, baseline: &Tree, cache: &Tree, forced: &BTree
 
 fn scan(disk: &Disk, guide: &Tree, cache: &Tree, forced: &BTreeSet<String>, guarded: bool) -> Result<Tree> {
     let (listing, secret_paths) = walk(&disk.layout, guide, forced)?;
-    disk.secrets.lock().learn(&disk.layout, secret_paths);
+    disk.secrets.lock().learn(&disk.layout, secret_paths, Source::Scan);
     let scan = Scan { disk, batch: disk.blobs.batch(), guard: guarded.then(|| (disk.mask(), guide)) };
     // The empty tree that stands for "no cache" has not been stored.
     let tree = scan.folder("", listing, Some(cache).filter(|cache| cache.digest() != Tree::default().digest()))?;

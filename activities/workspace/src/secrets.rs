@@ -1,6 +1,10 @@
 //! The values in a workspace's secret files. A command can print or copy such a file, so they are masked like variables.
 
-use std::{collections::BTreeSet, io::Read, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::Read,
+    sync::Arc,
+};
 
 use abide_proto::{id::Digest, mask::Mask};
 use rustix::fs::{Mode, OFlags};
@@ -12,10 +16,20 @@ const MOST_VALUES: usize = 1000;
 const LARGEST_FILE: u64 = 64 << 10;
 const TELLING_WORDS: [&str; 9] = ["key", "token", "secret", "pass", "pwd", "cred", "auth", "private", "salt"];
 
+/// What has found a secret file. Each has limits of its own, so that the certificates deep in an ignored folder leave
+/// room for the project's secrets.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Source {
+    Scan,
+    Inventory,
+}
+
 pub(crate) struct Secrets {
     pub mask: Arc<Mask>,
     /// It only grows: a file that is moved or removed still had its values.
     known: BTreeSet<String>,
+    /// How many of those each source has added.
+    known_by_source: BTreeMap<Source, usize>,
     /// Of the files themselves, by which a copy is known.
     pub digests: BTreeSet<Digest>,
     /// The paths that a link with a secret name leads to.
@@ -29,21 +43,15 @@ impl Secrets {
         Self {
             mask: Arc::new(mask),
             known: BTreeSet::new(),
+            known_by_source: BTreeMap::new(),
             digests: BTreeSet::new(),
             targets: BTreeSet::new(),
             withholds_new_content: false,
         }
     }
 
-    /// For secrets from outside the workspace, such as the login of a harness.
-    pub fn add(&mut self, name: &str, mut values: Vec<String>) {
-        values.retain(|value| self.known.insert(value.clone()));
-        if !values.is_empty() {
-            self.mask = Arc::new(self.mask.with_all(values.iter().map(|value| (name, value.as_str()))));
-        }
-    }
-
-    pub fn learn(&mut self, layout: &Layout, mut paths: Vec<String>) {
+    pub fn learn(&mut self, layout: &Layout, mut paths: Vec<String>, source: Source) {
+        let values_known = self.known_by_source.entry(source).or_default();
         paths.sort_by_key(|path| (path.len(), path.clone()));
         let mut new = Vec::new();
         for path in paths.iter().take(MOST_FILES) {
@@ -59,7 +67,8 @@ impl Secrets {
             }
             self.digests.extend((!bytes.is_empty()).then(|| Digest::of_bytes(&bytes)));
             for (name, value) in encoding_rs::UTF_8.decode(&bytes).0.lines().filter_map(secret_in) {
-                if self.known.len() < MOST_VALUES && self.known.insert(value.to_owned()) {
+                if *values_known < MOST_VALUES && self.known.insert(value.to_owned()) {
+                    *values_known += 1;
                     new.push((name.map_or(format!("in {path}"), Into::into), value.to_owned()));
                 }
             }

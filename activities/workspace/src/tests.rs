@@ -300,7 +300,7 @@ async fn an_ignored_file_returns_to_what_the_person_last_had() {
 }
 
 #[tokio::test]
-async fn what_has_no_copy_is_named_and_a_build_is_not() {
+async fn what_has_no_copy_is_named_and_a_build_is_only_counted() {
     let project = Project::with(
         r"printf 'target\nnode_modules\nimages\n*.db\n' > .gitignore; mkdir -p target/debug node_modules/left-pad images
           echo 1 > target/debug/app; echo 1 > target/info.json; echo small > target/dev.db; echo 1 > node_modules/left-pad/index.js
@@ -310,12 +310,55 @@ async fn what_has_no_copy_is_named_and_a_build_is_not() {
     project.command("echo rebuilt > target/debug/app; echo rebuilt > target/info.json; touch images/new").await;
     project.person("rm images/998");
     project.command("rm images/new").await;
-    assert!(project.changes().await.is_empty());
+    let changes = project.changes().await;
+    assert!(!changes.has_edits());
+    assert_eq!(changes.folders.describe_caches(&changes.lost), "target/ (2 files)");
 
     project.command("rm -r target node_modules/left-pad; echo other > images/999; : > huge.db").await;
     let changes = project.changes().await;
     assert_eq!(changes.lost, ["huge.db", "images/", "node_modules/", "target/"]);
+    assert_eq!(changes.folders.lost_files["images/"], 1);
     assert_eq!(paths(&changes), ["target/dev.db"]);
+}
+
+#[tokio::test]
+async fn a_file_that_is_lost_deep_in_a_cache_is_counted_unless_the_agent_made_it() {
+    let project =
+        Project::with(r"printf '.next\n.gradle\n' > .gitignore; mkdir -p .next/a; touch .next/a/old .next/a/stays")
+            .await;
+    project.command("mkdir -p .gradle/a; touch .next/a/built .gradle/a/built").await;
+    project.command("rm .next/a/built .gradle/a/built").await;
+    assert!(project.changes().await.is_empty());
+
+    project.person(&format!("{NEXT_CLOCK_TICK}; touch .next/a/notes .gradle/a/notes"));
+    project.command("rm .next/a/old .next/a/notes .gradle/a/notes").await;
+    let project = project.reopened().await;
+    let StoredRun { store, id, .. } = &project.run;
+    let changes = crate::changes::of(store, &store.last_snapshot_of(*id).await.unwrap().unwrap()).await.unwrap();
+    assert_eq!(changes.folders.describe_caches(&changes.lost), ".gradle/ (1 file), .next/ (2 files)");
+}
+
+#[tokio::test]
+async fn a_folder_with_too_many_entries_is_named_once_a_command_has_run() {
+    let project = Project::with(
+        "echo .next > .gitignore; mkdir -p .next/many/deep; cd .next/many; seq 3100 | xargs touch; touch deep/notes",
+    )
+    .await;
+    project.write("code", "by a tool").await;
+    assert!(project.changes().await.folders.is_empty());
+
+    project.command("rm .next/many/deep/notes").await;
+    assert_eq!(project.changes().await.folders.describe_partly_checked(), ".next/");
+}
+
+#[tokio::test]
+async fn a_secret_deep_in_an_ignored_folder_is_masked_and_not_stored() {
+    let project =
+        Project::with("echo deploy > .gitignore; mkdir -p deploy/prod; echo KEY=canary-5e1f0c77 > deploy/prod/.env")
+            .await;
+    project.command("(echo found; cat deploy/prod/.env) > report").await;
+    assert!(!project.workspace.mask().text("it is canary-5e1f0c77").contains("5e1f0c77"));
+    assert!(!project.changes().await.files[0].fits_in_patch());
 }
 
 #[tokio::test]
@@ -326,7 +369,7 @@ async fn a_folder_is_no_cache_by_a_common_name_and_a_changed_package_is_named() 
     )
     .await;
     project.command("echo rebuilt > node_modules/.vite/results").await;
-    assert!(project.changes().await.is_empty());
+    assert!(!project.changes().await.has_edits());
 
     project.command("rm .cache/app/state.db data/target/2026/labels.csv node_modules/ms/index.js").await;
     let changes = project.changes().await;
@@ -378,10 +421,14 @@ async fn an_ignored_file_that_appeared_beside_a_background_command_is_named_when
 }
 
 #[tokio::test]
-async fn ignored_files_are_listed_after_those_with_a_diff() {
-    let project = Project::with("echo dist > .gitignore; mkdir dist; echo 1 | tee dist/app.js main.js").await;
-    project.command("echo changed | tee dist/app.js main.js").await;
-    assert_eq!(paths(&project.changes().await), ["main.js", "dist/app.js"]);
+async fn ignored_files_are_listed_after_those_with_a_diff_and_name_their_folder() {
+    let files = "dist/.env dist/app.js dist/css/app.css dist/dev.db main.js";
+    let project = Project::with(&format!("echo dist > .gitignore; mkdir -p dist/css; echo 1 | tee {files}")).await;
+    project.command(&format!("echo changed | tee {files}; echo more >> main.js")).await;
+    let changes = project.changes().await;
+    assert_eq!(paths(&changes), ["main.js", "dist/.env", "dist/app.js", "dist/css/app.css", "dist/dev.db"]);
+    let folders: Vec<_> = changes.files.iter().map(|change| change.folder.as_deref()).collect();
+    assert_eq!(folders, [None, None, Some("dist"), Some("dist"), None]);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Leaf, Shared};
+use super::{FolderLosses, Leaf, Shared};
 use crate::id::Digest;
 
 /// Whom a change in a local folder is put down to. A later variant overrules an earlier one.
@@ -54,4 +54,6 @@ pub struct IgnoredFiles {
     pub changed: BTreeMap<String, (Option<Leaf>, Option<Leaf>)>,
     /// The paths that were deleted or changed, and have no copy.
     pub lost: BTreeSet<String>,
+    #[serde(default)]
+    pub folders: FolderLosses,
 }

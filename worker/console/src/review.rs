@@ -5,7 +5,8 @@ use std::ops::Range;
 use abide_api::{DecideReviewRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File};
 use abide_proto::{
     access::Permission,
-    review::{ChangeSet, ReviewState, ShownChange},
+    api::{DecideReviewRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File},
+    review::{ChangeSet, ReviewEntry, ReviewState, ShownChange},
     run::RunKind,
     wording::{count, diff_rows, file_name, line, remarks, short, verb},
 };
@@ -30,7 +31,7 @@ const MOST_ROWS: usize = 600;
 
 #[derive(Deserialize)]
 pub struct Only {
-    /// Its place in the set.
+    /// Its place among the set's entries.
     file: Option<u32>,
 }
 
@@ -42,12 +43,13 @@ pub async fn page(
 ) -> Result<Markup> {
     let run = run::fetch(&mut visitor.api, id).await?;
     let mut set = fetch(&mut visitor.api, run.id.to_string(), 0..0).await?;
-    let paging = paging.within(set.changes.len() as u64);
+    let entry_count = set.entries().len();
+    let paging = paging.within(entry_count as u64);
     let places = only.file.map_or(paging.places(), |place| place..place.saturating_add(1));
     if run.kind == RunKind::Workflow && set.changes.is_empty() && set.state == ReviewState::Capturing {
         return Err(Status::not_found("this workflow has no changes to review").into());
     }
-    if only.file.is_some_and(|place| place as usize >= set.changes.len()) {
+    if only.file.is_some_and(|place| place as usize >= entry_count) {
         return Err(Status::not_found("the changes have no such file").into());
     }
     if !visitor.keeps(set.digest.as_str()) {
@@ -56,6 +58,9 @@ pub async fn page(
     let may_decide = visitor.may(Permission::Approve) && set.is_open();
     let final_secrets: Vec<String> = set.secrets.iter().filter(|path| !set.can_take_back(path)).cloned().collect();
     let open = set.changes.iter().filter(|change| change.is_open()).count();
+    let entries = set.entries();
+    let caches = set.folders.describe_caches(&set.lost);
+    let partly_checked = set.folders.describe_partly_checked();
     let body = html! {
         header.heading { div {
             p.crumbs { a href="/runs" { "Runs" } " / " a href={ "/runs/" (run.id) } { (line(&run.agent)) " " span.id { (short(run.id)) } } }
@@ -63,21 +68,23 @@ pub async fn page(
             p.muted { (count(set.changes.len(), "file")) @if set.is_open() { ", " (open) " to decide. A file that you reject is taken back." } }
         } }
         div.stack #changes {
-            (conflicts(&set, "conflicts"))
+            (conflicts(&entries, "conflicts"))
             @if !final_secrets.is_empty() { p.notice.warn #secrets { "Secret files have changed. They are never shown, and cannot be taken back: " (listed(&final_secrets)) } }
-            @if !set.lost.is_empty() { p.notice.bad #lost { "Ignored, and deleted or changed. There is no copy to take back: " (listed(&set.lost)) } }
+            @if !set.lost.is_empty() { p.notice.bad #lost { "Ignored, and deleted or changed. There is no copy to take back: " (set.folders.describe_lost(&set.lost).join(", ")) } }
+            @if !caches.is_empty() { p.notice #caches { "Deleted or changed in a build cache. There is no copy to take back: " (caches) } }
+            @if !partly_checked.is_empty() { p.notice #unchecked { "Ignored, and too large to check every file. A command may have changed some: " (partly_checked) } }
             @if !set.own_edits.is_empty() { p.notice #own-edits { "Edited while the agent ran nothing, so those edits stay: " (listed(&set.own_edits)) } }
             @if set.overwritten > 0 { p.notice #overwritten {
                 "What was overwritten is kept. " code { "abide download " (short(set.run)) " --overwritten -o FOLDER" } " saves " (count(set.overwritten as usize, "file")) "."
             } }
             @if !set.ignored.is_empty() { p.notice #ignored { "New and ignored, so neither reviewed nor taken back: " (listed(&set.ignored)) } }
             @if set.changes.is_empty() { (parts::empty(Icon::FILE, "No files have changed", html! { "What the run writes in its workspace shows up here." })) }
-            @for (place, change) in (0..).zip(&set.changes).filter(|(place, _)| places.contains(place)) {
-                (file(&set, place, change, may_decide, only.file.is_some()))
+            @for (place, entry) in (0..).zip(&entries).filter(|(place, _)| places.contains(place)) {
+                (file(&set, place, &entry.shown, may_decide, only.file.is_some()))
             }
             @if only.file.is_some() { nav.pager aria-label="Pages" { a.button href="review" { "All files" } } }
-            @else { (paging.links(set.changes.len() as u64)) @if may_decide { (the_rest(&set, &places)) } }
-            @if only.file.is_none() && set.changes.len() > 2 { (conflicts(&set, "conflicts-below")) }
+            @else { (paging.links(entry_count as u64)) @if may_decide { (the_rest(&set, &entries, &places)) } }
+            @if only.file.is_none() && entry_count > 2 { (conflicts(&entries, "conflicts-below")) }
         }
     };
     visitor.page(Section::Runs, &format!("Changes of {}", line(&run.agent)), body).await
@@ -94,12 +101,12 @@ fn listed(paths: &[String]) -> String {
 }
 
 /// They come to light only once all is decided, when the reader may be at either end of the page.
-fn conflicts(set: &ChangeSet, id: &str) -> Markup {
-    html! { @if set.changes.iter().any(|change| change.conflict) {
+fn conflicts(entries: &[ReviewEntry<'_>], id: &str) -> Markup {
+    html! { @if entries.iter().any(|entry| entry.shown.conflict) {
         p.notice.bad #(id) {
             "Nothing has been taken back yet. You rejected these, and somebody else has changed them too:"
-            @for (place, change) in set.changes.iter().enumerate().filter(|(_, change)| change.conflict) {
-                " " a href={ "?file=" (place) } { (file_name(&change.path)) }
+            @for (place, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.shown.conflict) {
+                " " a href={ "?file=" (place) } { (file_name(&entry.shown.path)) }
             }
         }
     } }
@@ -108,19 +115,22 @@ fn conflicts(set: &ChangeSet, id: &str) -> Markup {
 fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, whole: bool) -> Markup {
     let rows = change.diff.as_deref().map_or(0, |diff| diff.lines().count());
     let most = if whole { rows } else { MOST_ROWS };
+    // A decision can regroup the protected files, so another entry may come to be at this place.
+    let version = if change.protected { &change.digest } else { &set.digest };
     html! { article.card.file #{ "file-" (place) } tabindex="-1" aria-labelledby={ "name-" (place) } {
         header {
             span.kind { (verb(change)) }
             h2.mono #{ "name-" (place) } { @if let Some(old) = &change.old_path { (file_name(old)) " → " } (file_name(&change.path)) }
             @if change.conflict { (parts::badge("conflict")) } @else if let Some(decision) = change.decision { (parts::badge(decision)) }
         }
-        div #{ "diff-" (place) } data-keep=(set.digest) {
+        div #{ "diff-" (place) } data-keep=(version) {
+            @if let Some(summary) = &change.summary { p.remark { (summary) } }
             @for remark in remarks(change) { p.remark.muted { (parts::sentence(&remark)) } }
             @if let Some(diff) = change.diff.as_deref().filter(|_| rows > 0) { (table(diff, most)) }
             @if rows > most { p.remark { a href={ "?file=" (place) } { "Show the other " (number((rows - most) as u64)) " lines" } } }
         }
         @if may_decide && change.is_open() {
-            form #{ "decide-" (place) } method="post" autocomplete="off" action={ "/runs/" (set.run) "/review" } data-keep=(change.conflict) {
+            form #{ "decide-" (place) } method="post" autocomplete="off" action={ "/runs/" (set.run) "/review" } data-keep={ (change.digest) " " (change.conflict) } {
                 input type="hidden" name="file" value=(change.digest);
                 @if change.conflict {
                     p.muted { "Somebody else has changed it too. Keep it as it is, or overwrite it, which saves a copy first. If that edit has been undone, reject it again." }
@@ -156,11 +166,11 @@ fn table(diff: &str, most: usize) -> Markup {
     html! { table.diff { tbody { @for row in rows { (row) } } } }
 }
 
-fn the_rest(set: &ChangeSet, shown: &Range<u32>) -> Markup {
+fn the_rest(set: &ChangeSet, entries: &[ReviewEntry<'_>], shown: &Range<u32>) -> Markup {
     let undecided = || set.changes.iter().filter(|change| change.decision.is_none());
     let unseen = undecided().filter(|change| change.hidden.is_some()).count();
-    let elsewhere =
-        (0..).zip(&set.changes).filter(|(place, change)| change.decision.is_none() && !shown.contains(place)).count();
+    let on_other_pages = (0..).zip(entries).filter(|(place, _)| !shown.contains(place));
+    let elsewhere = on_other_pages.flat_map(|(_, entry)| &entry.files).filter(|file| file.decision.is_none()).count();
     let is_clipped =
         undecided().any(|change| change.diff.as_ref().is_some_and(|diff| diff.lines().count() > MOST_ROWS));
     html! { @if undecided().count() > 1 {
@@ -183,7 +193,7 @@ fn the_rest(set: &ChangeSet, shown: &Range<u32>) -> Markup {
 #[derive(Deserialize)]
 pub struct Ruling {
     decision: String,
-    /// The digest of one change as it was seen, or else that of the set.
+    /// The digest of one entry as it was seen, or else that of the set.
     file: Option<String>,
     #[serde(default)]
     set: String,
@@ -200,18 +210,21 @@ pub async fn decide(Actor(mut api): Actor, Path(run): Path<String>, Form(ruling)
     let mut request = DecideReviewRequest { run: run.clone(), comment, digest: set, acknowledge, ..Default::default() };
     let what = match file {
         Some(digest) => {
-            let change = fetch(&mut api, run.clone(), 0..0)
-                .await?
-                .changes
+            let current = fetch(&mut api, run.clone(), 0..0).await?;
+            let entry = current
+                .entries()
                 .into_iter()
-                .find(|change| change.digest.as_str() == digest);
-            let path = change
-                .ok_or(Status::failed_precondition("the changes are not those that you saw; look at them again"))?
-                .path;
+                .find(|entry| entry.shown.digest.as_str() == digest)
+                .ok_or(Status::failed_precondition("the changes are not those that you saw; look at them again"))?;
             // Its button says that it is unseen.
             request.acknowledge = true;
-            request.files.push(File { path: path.clone(), decision: decision.clone(), digest, through_folder: false });
-            file_name(&path)
+            request.files.extend(entry.files.iter().map(|change| File {
+                path: change.path.clone(),
+                decision: decision.clone(),
+                digest: change.digest.to_string(),
+                through_folder: false,
+            }));
+            file_name(&entry.shown.path)
         }
         None => {
             request.rest = Some(decision.clone());

@@ -1,5 +1,6 @@
 //! Change sets and artifacts. All of it comes from the store, so any worker can answer.
 
+mod journals;
 mod overwritten;
 
 use std::{
@@ -53,6 +54,7 @@ impl Api {
             secrets: changes.secrets,
             ignored: changes.ignored,
             lost: changes.lost,
+            folders: changes.folders,
             own_edits: changes.own_edits,
             overwritten,
         };
@@ -170,6 +172,8 @@ fn shown(change: Change, diff: Option<String>, set: Option<&StoredChanges>) -> S
         conflict: ruling.is_some_and(|ruling| ruling.conflict),
         path: change.path,
         old_path: change.old_path,
+        folder: change.folder,
+        summary: None,
     }
 }
 
@@ -205,6 +209,7 @@ fn requested_decisions(
         let decision = parse("decision", &file.decision)?;
         decisions.insert(file.path.clone(), RequestedDecision { decision, is_named: !file.through_folder });
     }
+    journals::decide_with_database(&set.changes.files, &mut decisions)?;
     if let Some(rest) = &request.rest {
         let decision = parse("decision", rest)?;
         if !matches!(decision, FileDecision::Approved | FileDecision::Rejected) {

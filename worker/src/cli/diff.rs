@@ -17,6 +17,9 @@ const HUNK: Style = AnsiColor::Cyan.on_default();
 pub fn change(change: &ShownChange) -> String {
     let ShownChange { path, old_path, diff, decision, conflict, .. } = change;
     let (verb, mut notes) = (verb(change), remarks(change));
+    if let Some(summary) = &change.summary {
+        notes.insert(0, summary.clone());
+    }
     let from = old_path.as_ref().map(|old| format!("{} → ", name(old))).unwrap_or_default();
     notes.extend(
         decision.map(|decision| if *conflict { "rejected, and in conflict".into() } else { decision.to_string() }),
@@ -50,13 +53,28 @@ pub fn aside(set: &ChangeSet) -> impl Iterator<Item = String> {
         };
         entries.push(entry("secret", name(path), note));
     }
+    let names = |paths: &[String]| paths.iter().map(|path| name(path)).collect::<Vec<_>>().join(", ");
     for (label, paths, note) in [
-        ("lost", &set.lost, "ignored, and deleted or changed; there is no copy to take back"),
-        ("ignored", &set.ignored, "new; not reviewed, and not taken back"),
-        ("yours", &set.own_edits, "edited while the agent ran nothing; those edits stay"),
+        (
+            "lost",
+            set.folders.describe_lost(&set.lost).join(", "),
+            "ignored, and deleted or changed; there is no copy to take back",
+        ),
+        (
+            "cache",
+            set.folders.describe_caches(&set.lost),
+            "deleted or changed in a build cache; there is no copy to take back",
+        ),
+        (
+            "unchecked",
+            set.folders.describe_partly_checked(),
+            "ignored, and too large to check every file; a command may have changed some",
+        ),
+        ("ignored", names(&set.ignored), "new; not reviewed, and not taken back"),
+        ("yours", names(&set.own_edits), "edited while the agent ran nothing; those edits stay"),
     ] {
         if !paths.is_empty() {
-            entries.push(entry(label, paths.iter().map(|path| name(path)).collect::<Vec<_>>().join(", "), note));
+            entries.push(entry(label, paths, note));
         }
     }
     entries.into_iter()

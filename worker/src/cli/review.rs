@@ -10,8 +10,7 @@ use abide_api::{
 };
 use abide_proto::{
     event::{EventKind, View},
-    names::did_you_mean,
-    review::{ChangeSet, FileDecision, ReviewState, ShownChange},
+    review::{ChangeSet, FileDecision, ReviewEntry, ReviewState, ShownChange},
     run::RunState,
     wording::{count, file_name},
 };
@@ -102,20 +101,22 @@ pub async fn fetch(globals: &Globals, api: &mut Api, run: &str, without_diffs: b
     Ok(GetReviewResponse::collect(api.get_review(request).await?.into_inner()).await?)
 }
 
-/// Shows each open file and asks. Each answer is recorded at once. False if the person has left some for later.
+/// Shows each open entry and asks. Each answer is recorded at once. False if the person has left some for later.
 pub async fn in_place(globals: &Globals, prompt: &mut Prompt, api: &mut Api, set: &ChangeSet) -> Result<bool> {
     diff::aside(set).for_each(output::note);
-    let open: Vec<_> = set.changes.iter().filter(|change| change.is_open()).collect();
+    let open: Vec<_> = set.entries().into_iter().filter(|entry| entry.shown.is_open()).collect();
     let mut index = 0;
-    while let Some(change) = open.get(index) {
-        let Some(choice) = prompt.review(change, index + 1, open.len()).await else { return Ok(false) };
+    while let Some(entry) = open.get(index) {
+        let Some(choice) = prompt.review(&entry.shown, index + 1, open.len()).await else { return Ok(false) };
         // "All" passes over what cannot be shown, which has to be asked about by itself.
-        let is_covered = |next: &&&ShownChange| {
-            choice.for_rest && !next.conflict && (next.hidden.is_none() || choice.decision == FileDecision::Rejected)
+        let is_covered = |next: &&ReviewEntry<'_>| {
+            let ShownChange { conflict, hidden, .. } = &*next.shown;
+            choice.for_rest && !conflict && (hidden.is_none() || choice.decision == FileDecision::Rejected)
         };
-        let covered: Vec<_> = [change].into_iter().chain(open[index + 1..].iter().take_while(is_covered)).collect();
+        let covered: Vec<_> = [entry].into_iter().chain(open[index + 1..].iter().take_while(is_covered)).collect();
         index += covered.len();
-        let files = covered.into_iter().map(|change| file(change, choice.decision)).collect();
+        let changes = covered.into_iter().flat_map(|entry| &entry.files);
+        let files = changes.map(|change| file(change, choice.decision)).collect();
         api.decide_review(DecideReviewRequest {
             files,
             comment: choice.comment,
@@ -185,10 +186,11 @@ fn show(globals: &Globals, set: &ChangeSet) -> Exit {
         output::json(set);
         return Exit::Done;
     }
-    set.changes.iter().map(diff::change).chain(diff::aside(set)).for_each(|entry| output::out(entry + "\n"));
+    let entries = set.entries().into_iter().map(|entry| diff::change(&entry.shown));
+    entries.chain(diff::aside(set)).for_each(|entry| output::out(entry + "\n"));
     let command = |flags: &str| globals.suggest(format_args!("review {} {flags}", short(set.run)));
     output::note(match set.state {
-        _ if set.changes.is_empty() && set.secrets.is_empty() && set.lost.is_empty() => {
+        _ if set.changes.is_empty() && set.secrets.is_empty() && set.lost.is_empty() && set.folders.is_empty() => {
             "The run has changed no file.".into()
         }
         ReviewState::Capturing => "The agent is still at work. These are its edits so far.".into(),

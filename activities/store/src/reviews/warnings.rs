@@ -1,0 +1,56 @@
+//! The warnings that a run logs about its change set.
+
+use std::collections::BTreeMap;
+
+use abide_proto::{
+    id::RunId,
+    review::{Changes, list_first},
+    wording::{count, short},
+};
+
+use super::NAMED;
+
+/// What a person has to hear of even if nobody looks at the review.
+pub(super) fn of_losses(run: RunId, changes: &Changes) -> Vec<String> {
+    let mut copied = Vec::new();
+    let mut copied_by_folder = BTreeMap::<&str, usize>::new();
+    for change in changes.files.iter().filter(|change| change.protected && change.before.is_some()) {
+        match &change.folder {
+            Some(folder) => *copied_by_folder.entry(folder).or_default() += 1,
+            None => copied.push(change.path.clone()),
+        }
+    }
+    let secrets = changes.secrets.iter().filter(|path| !copied.contains(path)).cloned().collect();
+    copied.extend(copied_by_folder.into_iter().map(|(folder, files)| format!("{folder}/ ({})", count(files, "file"))));
+    let download = format!("`abide download {} --overwritten`", short(run));
+    let lists: [(String, Vec<String>); 4] = [
+        ("secret files have changed, which is not reviewed and cannot be undone".to_owned(), secrets),
+        (
+            "ignored files were deleted or changed, and there is no copy of them".to_owned(),
+            changes.folders.describe_lost(&changes.lost),
+        ),
+        (format!("ignored or secret files were deleted or changed; {download} saves them as they were"), copied),
+        (
+            format!("the agent has changed files that you had edited; {download} saves your versions"),
+            changes.own_versions.keys().cloned().collect(),
+        ),
+    ];
+    let lists = lists.into_iter().filter(|(_, names)| !names.is_empty());
+    lists.map(|(what, names)| format!("{what}: {}", list_first(names, NAMED))).collect()
+}
+
+/// An ordinary build causes these, so they are only logged when no review is going to show them.
+pub(super) fn in_place_of_review(changes: &Changes) -> Vec<String> {
+    let lists = [
+        (
+            "files in build caches were deleted or changed, and there is no copy of them",
+            changes.folders.describe_caches(&changes.lost),
+        ),
+        (
+            "ignored folders are too large to check every file, so a command may have changed some unnoticed",
+            changes.folders.describe_partly_checked(),
+        ),
+    ];
+    let lists = lists.into_iter().filter(|(_, folders)| !folders.is_empty());
+    lists.map(|(what, folders)| format!("{what}: {folders}")).collect()
+}
