@@ -5,11 +5,12 @@ use heck::ToSnakeCase;
 use serde_json::{Map, Value};
 
 use super::{
-    Action, Callee, Expr, FALLBACK,
+    Action, Callee, Expr, FALLBACK, Flow,
     compile::Compiler,
     fields::At,
     outcomes::{HOW_TO_NAME_A_REFUSAL, Outcomes},
 };
+use crate::document::{Fault, did_you_mean};
 
 const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
 const PROSE: &[&str] = &["prompt", "system_prompt", "message", "text"];
@@ -147,6 +148,7 @@ impl<'a> Compiler<'a> {
                             .map(|flow| (outcome.get("name").text().unwrap_or_default().into(), flow)),
                     );
                 }
+                self.check_choice_has_effect(&with.get("outcomes"), &routes);
             }
             Callee::Channel => {
                 let template = with.get("template");
@@ -193,6 +195,20 @@ impl<'a> Compiler<'a> {
         arguments.set_text("return", self.reader.choice(&at.get("return"), "stdout stderr code all none"));
         arguments.set("await", Some(Expr::Literal(waits.into())));
         Action::Call { callee, with: arguments.into_expr(), routes: Vec::new() }
+    }
+
+    /// A refusal that abide does not recognise, such as `hold`, would otherwise go on like an approval.
+    fn check_choice_has_effect(&mut self, listed: &At<'_>, routes: &[(String, Flow)]) {
+        let outcomes = Outcomes::of(listed.value);
+        let going_on = outcomes.going_on(routes);
+        if let [_, .., last] = going_on[..] {
+            let message = format!(
+                "the outcomes `{}` lead to the same place, so the person's choice has no effect; give each that must not \
+                 go on a `then`, as in `{{name: {last}, then: end}}`, or read `.outcome` in a later task",
+                going_on.join("`, `")
+            );
+            self.choices_without_effect.push(Fault::new(&listed.pointer, message));
+        }
     }
 
     fn check_timeout_outcome(&mut self, with: &At<'_>, on_timeout: Option<&str>) {

@@ -26,6 +26,8 @@ pub(super) struct Compiler<'a> {
     jumps_out: bool,
     functions: Vec<String>,
     in_extension: bool,
+    /// Questions whose outcomes lead to the same place. They are faults unless an expression reads the outcome.
+    pub choices_without_effect: Vec<Fault>,
 }
 
 pub fn compile(definition: &Value, checks_code: bool, jumps_out: bool) -> (Program, Vec<Fault>) {
@@ -39,12 +41,16 @@ pub fn compile(definition: &Value, checks_code: bool, jumps_out: bool) -> (Progr
         jumps_out,
         functions: Vec::new(),
         in_extension: false,
+        choices_without_effect: Vec::new(),
     };
     compiler.header();
     let (name, body) =
         (root.get("document").get("name").text().unwrap_or("workflow").into(), compiler.list(&root.get("do"), true));
     compiler.nodes[0] = Node { name, kind: "workflow".into(), action: Action::Do(body), ..compiler.common(&root) };
     let mut faults = compiler.reader.faults;
+    if !compiler.reader.has_read_outcome {
+        faults.extend(compiler.choices_without_effect);
+    }
     // A function or an extension is read wherever it is used.
     let mut seen = std::collections::BTreeSet::new();
     faults.retain(|fault| seen.insert((fault.at.clone(), fault.message.clone())));

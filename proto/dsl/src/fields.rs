@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use super::{
     Expr, duration,
     expression::{self, Piece, pieces, whole},
+    outcomes::reads_outcome,
 };
 use crate::Fault;
 
@@ -66,11 +67,13 @@ pub(super) struct Reader {
     pub scope: Vec<String>,
     /// Off for a document that has been checked before.
     pub checks_code: bool,
+    /// Whether any expression so far reads a field called `outcome`.
+    pub has_read_outcome: bool,
 }
 
 impl Reader {
     pub fn new(checks_code: bool) -> Self {
-        Self { faults: Vec::new(), scope: Vec::new(), checks_code }
+        Self { faults: Vec::new(), scope: Vec::new(), checks_code, has_read_outcome: false }
     }
 
     pub fn fault(&mut self, at: &At<'_>, message: impl Into<String>) {
@@ -154,6 +157,7 @@ impl Reader {
     }
 
     pub fn check(&mut self, at: &At<'_>, code: &str) {
+        self.has_read_outcome |= reads_outcome(code);
         if self.checks_code
             && let Err(why) = expression::check(code, &self.scope)
         {

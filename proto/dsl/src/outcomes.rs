@@ -4,6 +4,9 @@ use abide_proto::json::{items, plain};
 use heck::ToSnakeCase;
 use serde_json::Value;
 
+use super::Flow;
+use crate::json::{items, plain};
+
 /// An outcome with one of these names is the one that refuses.
 const REFUSALS: [&str; 8] = ["reject", "rejected", "deny", "denied", "decline", "declined", "refuse", "refused"];
 /// A word that begins with one of these probably refuses. A person may choose such an outcome, but abide does not,
@@ -63,6 +66,35 @@ impl Outcomes {
     pub fn stops_the_workflow(&self, outcome: &str) -> bool {
         reads_as_refusal(outcome) || self.refusing_by_label.iter().any(|name| name == outcome)
     }
+
+    /// The outcomes after which the workflow simply goes on. `routes` are those that have a `then`.
+    pub(super) fn going_on(&self, routes: &[(String, Flow)]) -> Vec<&str> {
+        let has_route = |name: &str| routes.iter().any(|(routed, _)| routed == name);
+        self.names
+            .iter()
+            .map(String::as_str)
+            .filter(|name| !has_route(name) && !self.stops_the_workflow(name))
+            .collect()
+    }
+}
+
+/// Whether this jq code reads a field called `outcome`. `{outcome: 1}` only makes one.
+pub(super) fn reads_outcome(code: &str) -> bool {
+    let is_part_of_name = |character: char| character.is_alphanumeric() || character == '_';
+    code.match_indices("outcome").any(|(start, word)| {
+        let before = &code[..start];
+        let after = &code[start + word.len()..];
+        if before.ends_with(is_part_of_name) || after.starts_with(is_part_of_name) {
+            return false;
+        }
+        if before.ends_with('.') || before.ends_with('"') {
+            return true;
+        }
+        // What is left is a key: `{outcome}` copies the field, and `{outcome: $name}` may bind it.
+        let is_key = before.trim_end().ends_with(['{', ',']);
+        let value = after.trim_start().strip_prefix(':');
+        is_key && value.is_none_or(|value| value.trim_start().starts_with('$'))
+    })
 }
 
 /// A wrong yes only stops a workflow, while a wrong no runs what a person has refused. So one word is enough.
@@ -115,6 +147,34 @@ mod tests {
     }
 
     #[test]
+    fn a_document_is_refused_if_a_choice_has_no_effect() {
+        let errors = |outcomes: &str, expression: &str| {
+            let with = format!("{{prompt: Pay, outcomes: {outcomes}}}");
+            let value = format!("{{value: '${{ {expression} }}'}}");
+            let dsl = format!(
+                "document: {{dsl: 1.0.0, name: a}}\ndo: [ask: {{call: human, with: {with}}}, next: {{set: {value}}}]"
+            );
+            let ask = format!("{{name: ask, kind: human_input, task_config: {with}}}");
+            let next = format!("{{name: next, kind: set_vars, task_config: {{variables: {value}}}}}");
+            let stigmer = format!("kind: Workflow\nmetadata: {{name: a}}\nspec: {{tasks: [{ask}, {next}]}}");
+            [dsl, stigmer].map(|text| read("a.yaml", text.as_bytes()).errors.len())
+        };
+        for outcomes in ["[pay, hold]", "[zahlen, ablehnen]", "[approve, reject, {name: later}]"] {
+            for unread in [".amount", ".outcomes", ".last_outcome", "{outcome: 1}", r#""the outcome""#] {
+                assert_eq!(errors(outcomes, unread), [1, 1], "{outcomes} {unread}");
+            }
+        }
+        for reading in
+            [".outcome", "$context.ask.outcome == 1", r#".["outcome"]"#, "{outcome}", ". as {outcome: $a} | $a"]
+        {
+            assert_eq!(errors("[pay, hold]", reading), [0, 0], "{reading}");
+        }
+        for outcomes in ["[]", "[seen]", "[pay, reject, cancel]", "[pay, {name: hold, then: end}]"] {
+            assert_eq!(errors(outcomes, ".amount"), [0, 0], "{outcomes}");
+        }
+    }
+
+    #[test]
     fn a_document_is_refused_if_its_timeout_has_no_clear_outcome() {
         let errors = |outcomes: &str, on_timeout: &str| {
             let with = format!("{{prompt: Pay, outcomes: {outcomes}, timeout: 1h, on_timeout: {on_timeout}}}");
@@ -127,7 +187,7 @@ mod tests {
         for clear in ["[]", "[refuse, pay]", "[pay, {name: deny, then: end}]"] {
             assert_eq!(errors(clear, "deny"), [0, 0], "{clear}");
         }
-        for unclear in ["[hold, pay]", "[pay, {name: hold, then: end}]", "[reject, deny]", "[keep, cancel]"] {
+        for unclear in ["[pay, {name: hold, then: end}]", "[reject, deny]", "[keep, cancel]"] {
             assert_eq!(errors(unclear, "deny"), [1, 1], "{unclear}");
         }
         assert_eq!(errors("[reject]", "approve"), [1, 1]);
