@@ -3,11 +3,11 @@
 use abide_contract::TaskStep;
 use abide_proto::question::Action;
 use abide_store::{Saved, TaskChange, TaskState};
-use abide_tests::Host;
-use serde_json::json;
+use abide_tests::{Host, eventually};
+use serde_json::{Value, json};
 
 use crate::{
-    flows::{Flows, text},
+    flows::{Flows, kind, text},
     shop::{Shop, calls, charge},
 };
 
@@ -94,4 +94,39 @@ async fn a_late_answer_to_a_task_is_told_the_outcome_and_a_timeout_cannot_overta
         TaskStep { run: question.run, task: task.parse().unwrap(), node: 1, place: None, round: 0, report: None };
     let timeout = TaskChange { state: TaskState::Completed, stops: true, ..TaskChange::default() };
     assert!(store.save_task(&step, revision, timeout).await.unwrap() == Saved::Stale);
+}
+
+#[tokio::test]
+async fn an_enclosing_timeout_refuses_a_late_answer_and_waits_for_a_timely_one() {
+    let flows = Flows::new().await;
+    let ask = "do: [ask: {call: human, with: {prompt: 'Pay?'}}]";
+    flows.define("child", ask).await;
+    let mut waiting = Vec::new();
+    for task in [ask, "run: {workflow: {name: child}}", ask] {
+        let run = flows.begin(&format!("do: [outer: {{{task}, timeout: {{after: PT6S}}}}]"), &[]).await;
+        let (question, _) = flows.awaited(&run, "questions").await;
+        // The answer then lies in the store until the time is up, as it does while no worker runs.
+        flows.abide(&["pause", &run]).await.exits(0);
+        if waiting.len() < 2 {
+            flows.abide(&["answer", &question, "approve"]).await.exits(0);
+        }
+        waiting.push((run, question));
+    }
+    eventually("the last deadline", async || {
+        let select = sqlx::query_scalar("SELECT record FROM tasks WHERE run_id = $1 AND name = 'outer'");
+        let record: String = select.bind(&waiting[2].0).fetch_one(&mut flows.database().await).await.unwrap();
+        let record: Value = record.parse().unwrap();
+        record["deadline"].as_i64().unwrap() < jiff::Timestamp::now().as_millisecond()
+    })
+    .await;
+
+    let (late_run, late_question) = waiting.pop().unwrap();
+    assert_refused(&flows, &["answer", &late_question, "approve"], &["too late", "`outer`"]).await;
+    flows.abide(&["resume", &late_run]).await.exits(0);
+    flows.abide(&["logs", &late_run, "--follow"]).await.exits(0);
+    assert_eq!(kind(&flows.error(&late_run).await), "timeout");
+    for (run, _) in waiting {
+        flows.abide(&["resume", &run]).await.exits(0);
+        assert_eq!(flows.completed(&run).await["output"]["outcome"], "approve");
+    }
 }

@@ -25,6 +25,16 @@ async fn a_recovered_child_takes_todays_limits_and_sends_no_new_token_to_an_old_
     assert_eq!(flows.logged(&run, "child_started", "run").await.len(), 1);
     let sent = [flows.tools.journal("initialize"), flows.tools.journal("lookup")].concat();
     assert!(sent.iter().all(|request| request["authorization"] == "Bearer old-key"), "{sent:?}");
+
+    let copies = "env: {BANK: {}}
+do: [copy: {set: '${ $env.BANK }'}, pay: {call: http, with: {method: post, endpoint: '${ . }'}}]";
+    let bank = format!("BANK={}/fails/1", flows.web.url);
+    let run = flows.begin(copies, &["--env", &bank]).await;
+    assert_eq!(flows.error(&run).await["status"], 503);
+    let refused = flows.json(1, &["recover", &run, "--env", &format!("BANK={}/moved", flows.web.url)]).await;
+    assert!(text(&refused["reason"]["message"]).contains("BANK has changed"), "{refused}");
+    flows.json(0, &["recover", &run, "--env", &bank]).await;
+    assert_eq!(flows.web.visits("/fails/1").len(), 2);
 }
 
 #[tokio::test]

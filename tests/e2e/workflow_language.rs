@@ -163,6 +163,12 @@ do:
 
     let error = flows.fault("do: [bad: {run: {shell: {command: 'echo why >&2; exit 3'}}}]").await;
     assert_eq!(error["detail"], "the command exited with status 3: why");
+    let flood = "shell: {command: 'head -c 4194305 /dev/zero | tr -c x x'}";
+    let error = flows
+        .fault(&format!("do: [guard: {{try: [flood: {{run: {{{flood}}}}}], catch: {{retry: {{delay: PT0.01S}}}}}}]"))
+        .await;
+    assert_eq!(error["type"], "urn:abide:errors:output-too-large");
+    assert_eq!(flows.output(&format!("do: [flood: {{run: {{{flood}, return: code}}}}]"), &[]).await, 0);
     let error = flows.fault("do: [again: {run: {workflow: {name: flow}}}]").await;
     assert!(text(&error["detail"]).contains("10 deep"), "{error}");
     flows.begin("do: [again: {run: {workflow: {name: flow}, await: false}}]", &[]).await;

@@ -27,7 +27,7 @@ impl Task<'_> {
                 return self.catch(*body, catch, report).await;
             }
             (_, Some(Report::Faulted(task))) => {
-                return Err(Problem(self.load(&self.output_of(Some(task)).await?).await?).into());
+                return Err(self.take_error_of(task).await?.into());
             }
             (Action::Listen(listen), _) => return self.listen(listen).await,
             (_, Some(Report::Finished { last, flow })) => (last, flow),
@@ -79,7 +79,11 @@ impl Task<'_> {
                 }
                 Next::Done(input, cases.iter().find(|(test, _)| test.is_none()).map(|(_, flow)| *flow))
             }
-            Action::Raise(error) => return Err(Problem(self.evaluate(error, &input).await?).into()),
+            Action::Raise(error) => {
+                let problem = Problem(self.evaluate(error, &input).await?);
+                self.record.raised = true;
+                return Err(problem.into());
+            }
             Action::Wait(length) => {
                 let end = duration::end(&self.evaluate(length, &input).await?, self.record.began)
                     .map_err(|why| Trouble::Expression.because(why))?;
@@ -158,6 +162,13 @@ impl Task<'_> {
             Some(condition) => self.holds(condition, input).await,
             None => Ok(true),
         }
+    }
+
+    /// The error of a task inside this one. This task's record notes whether it was raised.
+    pub(super) async fn take_error_of(&mut self, task: TaskId) -> Flowing<Problem> {
+        let failed = record_of(&self.services.store.task_row(self.step.run, task).await?.record);
+        self.record.raised = failed.raised;
+        Ok(Problem(self.load(&failed.output.unwrap_or_else(|| self.input())).await?))
     }
 
     /// Without a task, what the lanes were given.

@@ -24,7 +24,7 @@ enum Reaction {
 impl Task<'_> {
     pub(super) async fn catch(&mut self, body: List, catch: &Catch, report: Report) -> Flowing<Next> {
         let mut problem = match report {
-            Report::Faulted(task) => Problem(self.load(&self.output_of(Some(task)).await?).await?),
+            Report::Faulted(task) => self.take_error_of(task).await?,
             _ => Trouble::Timeout.because("an attempt took over its `limit.attempt.duration`"),
         };
         // The filter that names an unknown outcome also catches a write that timed out.
@@ -66,6 +66,8 @@ impl Task<'_> {
                 Ok(Next::Run(catch.body, Spread::Once))
             }
             Reaction::RetryAfter(delay) => {
+                // The author has seen the answers and wants others.
+                self.change.forgets_writes = self.record.raised;
                 let task = TaskName { attempt: number + 1, ..self.name() };
                 self.change.events.push(EventKind::TaskRetrying { task, wait_ms: delay as u64 });
                 self.attempt(body, catch.retry.as_ref(), number + 1, Some(now() + delay)).await
@@ -88,9 +90,11 @@ impl Task<'_> {
             return Ok(Reaction::PassOn);
         }
         let Some(retry) = &catch.retry else { return Ok(Reaction::Handle) };
-        // A retry would ask the person again until they gave in.
-        if problem.is(Trouble::Refused) && !Trouble::Refused.is_named_by(&catch.errors) {
-            return Ok(without_retry(catch));
+        // A retry would ask the person again until they gave in, or repeat a command that has done its work.
+        for trouble in [Trouble::Refused, Trouble::OutputTooLarge] {
+            if problem.is(trouble) && !trouble.is_named_by(&catch.errors) {
+                return Ok(without_retry(catch));
+            }
         }
         Ok(match self.delay(retry, attempt).await? {
             Some(delay) => Reaction::RetryAfter(delay),

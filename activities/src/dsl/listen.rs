@@ -2,9 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use abide_contract::{Report, Spread};
-use abide_dsl::{EventFilter, Expr, Flow, Listen, Strategy};
-use abide_proto::id::Digest;
+use abide_proto::{
+    contract::{Report, Spread},
+    flow::{
+        EventFilter, Expr, Flow, Listen, Strategy,
+        problem::{Problem, Trouble},
+    },
+    id::Digest,
+};
 use abide_store::TaskState;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -24,6 +29,22 @@ struct Memo {
     /// The filters that have had their event, of `to` and of `until`.
     met: [BTreeSet<usize>; 2],
     correlations: BTreeMap<String, Value>,
+}
+
+impl Memo {
+    /// Counts an event that is about to be taken, and fails if the output has no room for it.
+    fn count_event(&mut self, listen: &Listen) -> Result<(), Problem> {
+        let never_holds = |test: &Expr| *test == Expr::Literal(false.into()) || *test == Expr::of("false");
+        if !listen.to.needs_all && listen.until_true.as_ref().is_some_and(never_holds) {
+            // It listens for ever, so nobody gets the list of its events.
+            self.taken.clear();
+        } else if self.count as usize >= MOST_EVENTS {
+            let why = "a `listen` may take 10,000 events; end it sooner, or use `until: false` and `foreach`";
+            return Err(Trouble::OutputTooLarge.because(why));
+        }
+        self.count += 1;
+        Ok(())
+    }
 }
 
 impl Task<'_> {
@@ -56,12 +77,12 @@ impl Task<'_> {
                     break (seq, event, 0);
                 }
             };
+            if side == 0 {
+                memo.count_event(listen)?;
+            }
             self.change.consumes = Some(seq);
             if side == 0 {
                 let read = self.keep(if listen.envelopes { event } else { event["data"].clone() })?;
-                // One that listens for ever keeps only the latest.
-                memo.taken.drain(..memo.taken.len().saturating_sub(MOST_EVENTS - 1));
-                memo.count += 1;
                 if let Some((item, at, body)) = &listen.foreach {
                     self.record.binds =
                         [(item.clone(), read.clone()), (at.clone(), self.keep((memo.count - 1).into())?)].into();
@@ -159,5 +180,25 @@ impl Task<'_> {
             found.push((name.clone(), value));
         }
         Ok(Some(found))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_listen_without_an_end_takes_more_events_than_its_output_holds() {
+        let until = |test: Expr| Listen { until_true: Some(test), ..Listen::default() };
+        let mut memo = Memo { count: 9_999, taken: vec![Digest::of_bytes(b"event")], ..Memo::default() };
+        let finite = until(Expr::of("length > 20000"));
+        memo.count_event(&finite).unwrap();
+        assert!(memo.count_event(&finite).unwrap_err().is(Trouble::OutputTooLarge));
+        assert_eq!((memo.count, memo.taken.len()), (10_000, 1));
+
+        for never in [Expr::Literal(false.into()), Expr::of("false")] {
+            memo.count_event(&until(never)).unwrap();
+        }
+        assert_eq!((memo.count, memo.taken.len()), (10_002, 0));
     }
 }

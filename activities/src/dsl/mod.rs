@@ -4,6 +4,8 @@
 mod actions;
 mod calls;
 mod catch;
+mod copied_addresses;
+mod extension;
 pub mod jq;
 mod listen;
 mod values;
@@ -59,6 +61,16 @@ struct Record {
     failed: bool,
     /// Whether its error is a person's refusal.
     refused: bool,
+    /// Whether its error comes from a `raise`.
+    raised: bool,
+    /// What its call gave, before `output.as`. It is kept for a retry.
+    call_output: Option<Digest>,
+    /// When it found a person's answer to its question.
+    answer_taken_at: Option<Millis>,
+    /// How often its deadline was moved for an answer.
+    extensions: u32,
+    /// Only the workflow itself has these.
+    copied_addresses: BTreeMap<String, Digest>,
 }
 
 impl Record {
@@ -181,14 +193,24 @@ impl Task<'_> {
         if self.row.round > 0 {
             self.record.context = store.workflow_context(self.step.run).await?;
         }
+        if self.step.report == Some(Report::TimedOut)
+            && let Some(lanes) = self.extended_lanes().await?
+        {
+            return Ok(TaskProgress::Run(lanes));
+        }
         let next = match self.step.report {
             Some(Report::TimedOut) if !self.is_attempt_overdue() => return Err(self.timeout()),
             _ => self.act().await?,
         };
         match next {
             Next::Done(raw, flow) => self.complete(raw, flow.unwrap_or(self.node.then)).await,
-            Next::Wait(..) if self.record.deadline.is_some_and(|deadline| deadline <= now()) => Err(self.timeout()),
             Next::Wait(wait, until) => {
+                if let Some(deadline) = self.record.deadline
+                    && deadline <= now()
+                    && !self.extend_for_answer(deadline).await?
+                {
+                    return Err(self.timeout());
+                }
                 self.hold().await?;
                 Ok(TaskProgress::Waiting { wait, until: until.into_iter().chain(self.record.deadline).min() })
             }
@@ -198,6 +220,8 @@ impl Task<'_> {
                 let lanes =
                     Lanes { round: self.row.round as u32, list, spread, not_before: time("not_before"), deadline };
                 (self.record.lanes, self.row.round) = (Some(lanes), self.row.round + 1);
+                self.record.raised = false;
+                self.record.extensions = 0;
                 self.change.stops = self.step.report.is_some();
                 self.save(TaskState::Open).await.map(|()| TaskProgress::Run(lanes))
             }
@@ -212,6 +236,9 @@ impl Task<'_> {
         }
         self.record =
             Record { began: now(), attempt: 1, context: store.workflow_context(run).await?, ..Record::default() };
+        if self.step.place.is_none() {
+            self.record.copied_addresses = self.copied_addresses();
+        }
         let raw = match self.step.place {
             None => self.keep(store.message_of(run).await?.0.parse().unwrap_or_default())?,
             Some(place) => {
@@ -295,17 +322,21 @@ impl Task<'_> {
         (self.record.output, self.record.failed) = (self.keep(error).ok(), true);
         (self.change.context, self.change.stops) = (None, true);
         self.change.requires_no_doubtful_write = false;
+        self.change.forgets_writes = false;
         self.save(TaskState::Failed).await.map(|()| self.record.failure())
     }
 
     /// For a run that is recovered. A task with lanes takes up its last ones, so the machine finds its way down to the
     /// tasks that had not completed. Their time begins again.
     async fn reopen(&mut self) -> Flowing<TaskProgress> {
+        self.require_same_copied_addresses()?;
         let (shift, record) = (now() - self.record.began, &mut self.record);
         let times = record.deadline.iter_mut().chain(record.lanes.iter_mut().flat_map(|lanes| &mut lanes.deadline));
         times.chain([&mut record.began]).for_each(|time| *time += shift);
         (record.output, record.failed) = (None, false);
         record.refused = false;
+        record.raised = false;
+        record.extensions = 0;
         if self.row.round == 0 && self.row.step.is_none() && self.row.child_id.is_none() && self.record.memo.is_null() {
             // It may have failed over its input.
             self.enter().await?.map_or(Ok(()), |_| Err(Stop::Stale))?;

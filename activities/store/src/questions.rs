@@ -93,10 +93,7 @@ impl Store {
     pub async fn answer(&self, question: &Question, answer: &Answer, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(question.run).await?;
         if tx.close_question(&run, question.id, answer, by).await? {
-            // The task may have found no answer a moment ago, and be about to time out. Its step is now stale, so it
-            // is made again and finds this answer.
-            let invalidate = "UPDATE tasks SET revision = revision + 1 WHERE run_id = $1 AND question_id = $2";
-            sql::query(invalidate).bind(Text(run.id())).bind(Text(question.id)).execute(tx.db()).await?;
+            tx.admit_answer(run.id(), question.id).await?;
             tx.post(run.id(), Letter::Decided(question.id.into())).await?;
             return tx.commit().await;
         }

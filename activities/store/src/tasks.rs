@@ -1,6 +1,8 @@
 //! The journal of a workflow's tasks, and what each has started: a call, a question or a child.
 
 mod doubtful_writes;
+mod earlier_writes;
+mod timely_answers;
 
 use abide_contract::{Sequel, TaskStep};
 use abide_dsl::graph;
@@ -47,6 +49,14 @@ sql::record! {
         /// 0 for a task that is not stored yet.
         pub revision: i64,
         pub round: i64,
+        /// Its place in the program.
+        pub node: i64,
+        /// None for the workflow itself.
+        pub parent_id: Option<Text<TaskId>>,
+        pub parent_round: i64,
+        pub lane: i64,
+        pub ordinal: i64,
+        pub name: String,
         /// The interpreter's own, as JSON.
         pub record: String,
         pub step: Option<i64>,
@@ -83,6 +93,10 @@ pub struct TaskChange {
     pub stops: bool,
     /// For a retry. The change is stale if a task of the failed attempt has begun a write since the ledger was read.
     pub requires_no_doubtful_write: bool,
+    /// For a call that has succeeded inside a `try` that retries.
+    pub write_key: Option<Digest>,
+    /// For a retry that is to send the writes of the failed attempt again.
+    pub forgets_writes: bool,
     /// For another attempt after a recovery.
     pub forgets_call: bool,
     pub forgets_question: bool,
@@ -201,6 +215,12 @@ impl Store {
         }
         if !is_current {
             return Ok(Saved::Stale);
+        }
+        if let Some(key) = &change.write_key {
+            tx.set_write_key(step, key).await?;
+        }
+        if change.forgets_writes {
+            tx.forget_writes_of_attempt(step).await?;
         }
         if let Some(usage) = change.usage {
             tx.charge(&run, usage).await?;

@@ -21,7 +21,38 @@ impl Program {
 
     /// Each with the name of its task.
     fn destinations(&self) -> Vec<(&str, Value)> {
-        self.nodes.iter().filter_map(|node| Some((node.name.as_str(), self.destination(node)?))).collect()
+        let mut destinations = Vec::new();
+        for node in &self.nodes {
+            let handed_on = self.values_handed_on(node).into_iter().filter_map(texts_with_addresses);
+            for destination in self.destination(node).into_iter().chain(handed_on) {
+                destinations.push((node.name.as_str(), destination));
+            }
+        }
+        destinations
+    }
+
+    /// Whether a task may put this variable's value into the run's data, where a recovery would not replace it.
+    pub fn copies_variable(&self, name: &str) -> bool {
+        let mut values = self.nodes.iter().flat_map(|node| self.values_handed_on(node));
+        values.any(|value| {
+            let text = value.to_string();
+            text.split(|character: char| !character.is_alphanumeric() && character != '_').any(|word| word == name)
+        })
+    }
+
+    /// The parts of a task that make data for other tasks, which may use it as an address.
+    fn values_handed_on(&self, node: &Node) -> Vec<&Value> {
+        let Some(value) = self.definition.pointer(&node.reference) else { return Vec::new() };
+        let task = At { value, pointer: String::new() };
+        let mut parts = vec![task.get("input").get("from"), task.get("output").get("as"), task.get("export").get("as")];
+        match &node.action {
+            Action::Set(_) => parts.push(task.get("set")),
+            Action::Function { .. } => parts.push(task.get("with")),
+            Action::For(_) => parts.push(task.get("for").get("in")),
+            Action::Call { callee: Callee::Workflow, .. } => parts.push(task.get("run").get("workflow").get("input")),
+            _ => {}
+        }
+        parts.into_iter().map(|part| part.value).collect()
     }
 
     fn destination(&self, node: &Node) -> Option<Value> {
@@ -43,10 +74,8 @@ impl Program {
                 let transport = with.get("transport");
                 json!([transport.given()?.value, self.authentication(&transport.get("http").get("endpoint"))])
             }
-            // A command may connect to an address, and the other two may hand one to a call.
+            // A command may connect to an address.
             Action::Call { callee: Callee::Shell | Callee::Script, .. } => texts_with_addresses(task.get("run").value)?,
-            Action::Set(_) => texts_with_addresses(task.get("set").value)?,
-            Action::Function { .. } => texts_with_addresses(with.value)?,
             _ => return None,
         };
         Some(parts)
@@ -89,7 +118,11 @@ mod tests {
         let service = json!({"name": "Till", "host": "till.example"});
         let definition = json!({
             "use": {"authentications": {"bank": {"bearer": {"token": "old-token"}}}},
+            "input": {"from": {"url": "https://given.example"}},
             "do": [
+                {"each": {"for": {"in": ["https://listed.example"]}, "do": []}},
+                {"keep": {"wait": "PT1S", "export": {"as": {"url": "https://kept.example"}}}},
+                {"hand": {"run": {"workflow": {"name": "child", "input": {"url": "https://handed.example"}}}}},
                 {"choose": {"set": {"url": "https://chosen.example", "count": "one"}}},
                 {"pay": {"call": "http", "with": {"method": "post", "endpoint": endpoint, "body": "old-body"}}},
                 {"ring": {"call": "grpc", "with": {"proto": {"endpoint": "file://a"}, "service": service, "method": "Pay"}}},
@@ -103,6 +136,10 @@ mod tests {
             ("till.example", Some("ring")),
             ("tools.example", Some("list")),
             ("chosen.example", Some("choose")),
+            ("given.example", Some("workflow")),
+            ("listed.example", Some("each")),
+            ("kept.example", Some("keep")),
+            ("handed.example", Some("hand")),
             ("old-body", None),
             ("one", None),
         ] {
@@ -110,5 +147,16 @@ mod tests {
             let (today, _) = compile(&edited, false, false);
             assert_eq!(earlier.task_with_changed_destination(&today), changed_task, "{replaced}");
         }
+    }
+
+    #[test]
+    fn a_variable_that_only_a_call_reads_is_not_copied() {
+        let definition = json!({"do": [
+            {"choose": {"set": {"url": "${ $env.BANK_URL }"}}},
+            {"pay": {"call": "http", "with": {"method": "post", "endpoint": "${ $env.BANK }"}}},
+        ]});
+        let (program, _) = compile(&definition, false, false);
+        assert!(program.copies_variable("BANK_URL"));
+        assert!(!program.copies_variable("BANK"));
     }
 }

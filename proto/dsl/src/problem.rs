@@ -8,6 +8,7 @@ const DOMAINS: [&str; 2] = ["https://open-workflow-specification.org/", "https:/
 /// Not `communication`, so that a retry of those does not repeat a write that may have happened.
 const OUTCOME_UNKNOWN: &str = "urn:abide:errors:outcome-unknown";
 const REFUSED: &str = "urn:abide:errors:refused";
+const OUTPUT_TOO_LARGE: &str = "urn:abide:errors:output-too-large";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem(pub Value);
@@ -25,6 +26,8 @@ pub enum Trouble {
     OutcomeUnknown,
     /// A person said no, or nobody was there to say yes.
     Refused,
+    /// The task has done its work, and its output would be incomplete.
+    OutputTooLarge,
 }
 
 impl Trouble {
@@ -39,6 +42,7 @@ impl Trouble {
             Self::Runtime => (500, "Runtime Error"),
             Self::OutcomeUnknown => (500, "Outcome Unknown"),
             Self::Refused => (403, "Refused"),
+            Self::OutputTooLarge => (413, "Output Too Large"),
         };
         let kind = self.type_uri();
         Problem(json!({"type": kind, "status": status, "title": title, "detail": clip(detail.to_string(), 4000)}))
@@ -53,6 +57,7 @@ impl Trouble {
         match self {
             Self::OutcomeUnknown => OUTCOME_UNKNOWN.into(),
             Self::Refused => REFUSED.into(),
+            Self::OutputTooLarge => OUTPUT_TOO_LARGE.into(),
             standard => format!("{STANDARD}{standard}"),
         }
     }

@@ -134,10 +134,34 @@ async fn a_write_in_flight_is_waited_for_when_another_branch_fails() {
 }
 
 #[tokio::test]
-async fn a_write_is_retried_if_it_was_answered_or_the_filter_names_the_unknown_outcome() {
+async fn a_write_is_retried_if_it_failed_or_changed_or_the_author_asks_for_it() {
     let flows = Flows::new().await;
     flows.completed(&begin(&flows, &attempt(&post("/fails/2"), RETRY)).await).await;
     assert_eq!(flows.web.visits("/fails/2").len(), 3);
+
+    // Each item and each pass of a loop has its own write, and the read is made in every attempt.
+    let tasks = [
+        "read: {call: http, with: {method: get, endpoint: WEB/read}}".to_owned(),
+        format!("each: {{for: {{in: '[1, 1]'}}, do: [pay: {{{}}}]}}", attempt(&post("/item"), RETRY)),
+        "start: {set: 1, export: {as: '{passes: 0}'}}".to_owned(),
+        format!("pass: {{{}, export: {{as: '{{passes: ($context.passes + 1), path}}'}}}}", post("/pass")),
+        "again: {switch: [more: {when: '$context.passes < 2', then: pass}]}".to_owned(),
+        format!("ship: {{{}, output: {{as: $context.path}}}}", post("/fails/1")),
+    ];
+    let run = begin(&flows, &attempt(&format!("do: [{}]", tasks.join(", ")), RETRY)).await;
+    assert_eq!(flows.completed(&run).await["output"], "/pass");
+    assert_eq!(["/read", "/item", "/pass", "/fails/1"].map(|path| flows.web.visits(path).len()), [2; 4]);
+
+    let once_more = "retry: {delay: PT0.01S, limit: {attempt: {count: 1}}}";
+    let judged =
+        format!("do: [pay: {{{}}}, judge: {{raise: {{error: {{type: other, status: 500}}}}}}]", post("/judged"));
+    flows.error(&begin(&flows, &attempt(&judged, once_more)).await).await;
+    assert_eq!(flows.web.visits("/judged").len(), 2);
+
+    let changing = "call: http, with: {method: post, endpoint: WEB/changing, body: {at: '${ now }'}}";
+    let changing = format!("do: [pay: {{{changing}}}, ship: {{{}}}]", post("/status/503"));
+    flows.error(&begin(&flows, &attempt(&changing, once_more)).await).await;
+    assert_eq!(flows.web.visits("/changing").len(), 2);
 
     let named = "errors: {with: {type: 'urn:abide:errors:outcome-unknown'}}";
     let twice = format!("{named}, retry: {{delay: PT0.01S, limit: {{attempt: {{count: 1}}}}}}");

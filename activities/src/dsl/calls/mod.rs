@@ -3,6 +3,7 @@
 mod authentication;
 mod channel;
 mod child;
+mod earlier_writes;
 mod grpc;
 mod http;
 mod human;
@@ -48,6 +49,13 @@ impl Task<'_> {
             (None, shown) => shown.map(|shown| With { real: shown.clone(), shown })?,
         };
         self.hold().await?;
+        let write_key = self.write_key(callee, &with).await?;
+        if let Some(key) = &write_key
+            && let Some(output) = self.earlier_output(key).await?
+        {
+            self.change.write_key = write_key;
+            return Ok(Next::Done(output, None));
+        }
         let called = match callee {
             Callee::Http => self.http(&with).await?,
             Callee::Openapi => self.openapi(&with).await?,
@@ -68,7 +76,15 @@ impl Task<'_> {
             }
         };
         Ok(match called {
-            Called::Done(output) => Next::Done(self.keep(output)?, None),
+            Called::Done(output) => {
+                let has_taken_effect = earlier_writes::has_taken_effect(callee, &output);
+                let output = self.keep(output)?;
+                if write_key.is_some() && has_taken_effect {
+                    self.change.write_key = write_key;
+                    self.record.call_output = Some(output.clone());
+                }
+                Next::Done(output, None)
+            }
             Called::Routed(output, route) => {
                 Next::Done(self.keep(output)?, routes.iter().find(|(name, _)| *name == route).map(|(_, flow)| *flow))
             }

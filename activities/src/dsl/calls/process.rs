@@ -20,6 +20,8 @@ use crate::{
 const SHELL: &str = r#"command -v bash >/dev/null && exec bash -c "$@"; exec /bin/sh -c "$@""#;
 const HOW_TO_ALLOW: &str =
     "List what it needs in the workflow's `workspace`, as `allowed_hosts`, `readable_paths` or `writable_paths`.";
+const TOO_MUCH_OUTPUT: &str = "the command has run, and printed over 4 MiB; have it write to a file, or set `return` to \
+                               `none` if its output is not needed";
 
 struct Command<'a> {
     workspace: Handle,
@@ -61,8 +63,22 @@ impl Task<'_> {
         if !allows_whole_network(&self.context.pin) {
             gap = self.services.executor_of(self.context).confinement_gap().await;
         }
-        self.send(name, logged, false, &Command { workspace, program, mask: &self.context.mask, returns, gap }).await
+        let command = Command { workspace, program, mask: &self.context.mask, returns, gap };
+        let called = self.send(name, logged, false, &command).await?;
+        // The ledger has the command as a success, so a recovery does not run it again.
+        if let Called::Done(output) = &called
+            && [output, &output["stdout"], &output["stderr"]].into_iter().filter_map(Value::as_str).any(was_cut_off)
+        {
+            return Err(Trouble::OutputTooLarge.because(TOO_MUCH_OUTPUT).into());
+        }
+        Ok(called)
     }
+}
+
+/// A workspace ends a stream with such a line when it has dropped the rest.
+fn was_cut_off(stream: &str) -> bool {
+    let count = stream.strip_suffix(" more bytes were dropped]").and_then(|rest| rest.rsplit_once("\n["));
+    count.is_some_and(|(_, count)| count.parse::<u64>().is_ok())
 }
 
 impl Request for Command<'_> {

@@ -19,6 +19,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("late reviews", include_str!("../../migrations/0002_late_reviews.sql")),
     ("sandbox blobs", include_str!("../../migrations/0003_sandbox_blobs.sql")),
     ("whatsapp", include_str!("../../migrations/0004_whatsapp.sql")),
+    ("repeated writes", include_str!("../../migrations/0005_repeated_writes.sql")),
 ];
 
 #[derive(Debug, thiserror::Error)]

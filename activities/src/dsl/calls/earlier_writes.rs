@@ -1,0 +1,78 @@
+//! A retry does not send a write again that has succeeded in an earlier attempt, at the same place and with the same
+//! request. The write's task takes over the earlier output.
+
+use abide_proto::{
+    channel::SendOutcome,
+    flow::{Action, Callee},
+    id::Digest,
+};
+use serde_json::{Value, json};
+
+use super::With;
+use crate::flow::{Flowing, Stop, Task, record_of};
+
+impl Task<'_> {
+    /// It is the same in every attempt. None for a call whose result no retry takes over.
+    pub(super) async fn write_key(&self, callee: Callee, with: &With) -> Flowing<Option<Digest>> {
+        if !matches!(callee, Callee::Http | Callee::Openapi | Callee::Grpc | Callee::Mcp | Callee::Channel) {
+            return Ok(None);
+        }
+        let Some(place) = self.place_in_retry().await? else { return Ok(None) };
+        // A new value of a secret makes no other request. But some arguments cannot be evaluated without their secrets.
+        let request = if with.shown == json!({}) { &with.real } else { &with.shown };
+        // An endpoint may be a template, which is filled from the task's input.
+        let mut addresses = Vec::new();
+        for endpoint in
+            [&request["endpoint"], &request["document"]["endpoint"], &request["transport"]["http"]["endpoint"]]
+        {
+            match self.address(endpoint, &Value::Null).await {
+                Ok(address) => addresses.push(String::from(address)),
+                Err(Stop::Fault(_)) => {}
+                Err(stop) => return Err(stop),
+            }
+        }
+        Ok(Some(self.services.store.keyed_digest(&json!([place, request, addresses]))))
+    }
+
+    /// The output of the write that an earlier attempt has sent with this key.
+    pub(super) async fn earlier_output(&self, key: &Digest) -> Flowing<Option<Digest>> {
+        if self.row.step.is_some() {
+            return Ok(None);
+        }
+        let record = self.services.store.earlier_write(self.step.run, key).await?;
+        Ok(record.and_then(|record| record_of(&record).call_output))
+    }
+
+    /// The way from this task up to the outermost `try` that retries, without the numbers of attempts.
+    async fn place_in_retry(&self) -> Flowing<Option<Value>> {
+        let retries = |action: &Action| matches!(action, Action::Try { catch, .. } if catch.retry.is_some());
+        if !self.program.nodes.iter().any(|node| retries(&node.action)) {
+            return Ok(None);
+        }
+        let (store, run) = (&self.services.store, self.step.run);
+        let mut path = Vec::new();
+        let mut outermost = None;
+        let mut task = store.task_row(run, self.step.task).await?;
+        while let Some(parent_id) = task.parent_id {
+            let parent = store.task_row(run, parent_id.0).await?;
+            let action = &self.program.nodes[parent.node as usize].action;
+            let round = if matches!(action, Action::Try { .. }) { 0 } else { task.parent_round };
+            path.push((task, round));
+            if retries(action) {
+                outermost = Some((parent_id.0, path.len()));
+            }
+            task = parent;
+        }
+        let Some((try_task, depth)) = outermost else { return Ok(None) };
+        let mut place = Vec::new();
+        for (task, round) in &path[..depth] {
+            place.push([task.node, *round, task.lane, store.earlier_visits(run, task).await?]);
+        }
+        Ok(Some(json!([try_task, place])))
+    }
+}
+
+/// A message that its provider has refused is an output and no error, but it was not sent.
+pub(super) fn has_taken_effect(callee: Callee, output: &Value) -> bool {
+    callee != Callee::Channel || output["outcome"] != json!(SendOutcome::Refused)
+}

@@ -1,0 +1,41 @@
+//! A person's answer that came in time is not overtaken by the timeout of a task around the question.
+//!
+//! That task gets a later deadline. If the machine has dropped its lanes, it runs the same lanes again, and finds its way
+//! down to the tasks that had not completed, as it does after a recovery.
+
+use abide_proto::contract::{Lanes, Millis};
+use abide_store::TaskState;
+
+use super::{Flowing, Task, now};
+
+/// How long the tasks around a question have to act on its answer, at least.
+const TIME_TO_ACT: Millis = 5000;
+const MOST_DOUBLINGS: u32 = 10;
+
+impl Task<'_> {
+    /// For lanes that have run out of time. None if their timeout stands.
+    pub(super) async fn extended_lanes(&mut self) -> Flowing<Option<Lanes>> {
+        let Some(deadline) = self.record.lanes.and_then(|lanes| lanes.deadline) else { return Ok(None) };
+        let is_extended_already = self.record.extensions > 0 && now() < deadline;
+        if is_extended_already || self.extend_for_answer(deadline).await? {
+            return Ok(self.record.lanes);
+        }
+        Ok(None)
+    }
+
+    /// False if no answer is a reason to wait beyond this deadline.
+    pub(super) async fn extend_for_answer(&mut self, deadline: Millis) -> Flowing<bool> {
+        if !self.services.store.has_recent_answer(&self.step, deadline - TIME_TO_ACT).await? {
+            return Ok(false);
+        }
+        // It doubles each time, because the way down through a long loop may take longer.
+        let later = now().max(deadline) + ((2 * TIME_TO_ACT) << self.record.extensions.min(MOST_DOUBLINGS));
+        self.record.extensions += 1;
+        self.record.deadline = self.record.deadline.map(|own| own.max(later));
+        if let Some(lanes) = &mut self.record.lanes {
+            lanes.deadline = Some(later);
+        }
+        self.save(TaskState::Open).await?;
+        Ok(true)
+    }
+}
