@@ -20,6 +20,7 @@ pub mod large_stack;
 pub mod mask;
 pub mod message;
 pub mod misspelt_keys;
+pub mod names;
 pub mod operation;
 pub mod peer_error;
 pub mod placeholders;

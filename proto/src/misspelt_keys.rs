@@ -2,7 +2,7 @@
 //!
 //! Ignoring such a key would leave the variable that was meant at its default, which may be production.
 
-use crate::{caller::RESERVED_KEYS, document::did_you_mean};
+use crate::{caller::RESERVED_KEYS, names::did_you_mean};
 
 /// Every run has the providers' variables, and they resemble any other `NAME_API_KEY`. So only a closer key counts.
 const MOST_EDITS_FROM_PROVIDER_VARIABLE: usize = 2;

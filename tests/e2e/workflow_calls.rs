@@ -74,7 +74,7 @@ do:
     assert_eq!(flows.json(1, &["run", "flow"]).await["reason"]["code"], "MISSING_VARIABLE");
 
     let echo = "use: {secrets: [LOGIN]}\ndo: [ask: {call: http, with: {method: get, endpoint: {uri: WEB/whoami, authentication: {basic: {use: LOGIN}}}}}]";
-    assert_eq!(flows.output(echo, &["--env", "LOGIN=ada:s3cr3t"]).await, "Basic [secret authorization]");
+    assert_eq!(flows.output(echo, &["--env", "LOGIN=ada:s3cr3t"]).await, "Basic [secret LOGIN]");
     let data = "do: [ask: {call: http, with: {method: get, endpoint: '${ \"WEB/?q=\" + .q }'}}]";
     assert_eq!(flows.output(data, &[r#"{"q": "{other}", "other": "private"}"#]).await["path"], "/?q={other}");
 }

@@ -82,7 +82,7 @@ impl State {
 
 #[cfg(test)]
 mod tests {
-    use abide_proto::document::Preset;
+    use abide_documents::Preset;
 
     use super::*;
     use crate::user_files::user_files;

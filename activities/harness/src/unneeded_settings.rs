@@ -117,7 +117,7 @@ fn without_unneeded_codex_settings(text: &str, references: &str) -> Result<Strin
 
 #[cfg(test)]
 mod tests {
-    use abide_proto::document::Preset;
+    use abide_documents::Preset;
     use serde_json::json;
 
     use super::*;

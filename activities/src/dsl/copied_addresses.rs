@@ -3,7 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use abide_proto::{flow::problem::Trouble, id::Digest};
+use abide_dsl::problem::Trouble;
+use abide_proto::id::Digest;
 use serde_json::json;
 
 use super::{Flowing, Task};

@@ -3,7 +3,7 @@
 //! That task gets a later deadline. If the machine has dropped its lanes, it runs the same lanes again, and finds its way
 //! down to the tasks that had not completed, as it does after a recovery.
 
-use abide_proto::contract::{Lanes, Millis};
+use abide_contract::{Lanes, Millis};
 use abide_store::TaskState;
 
 use super::{Flowing, Task, now};

@@ -2,14 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use abide_proto::{
-    contract::{Report, Spread},
-    flow::{
-        EventFilter, Expr, Flow, Listen, Strategy,
-        problem::{Problem, Trouble},
-    },
-    id::Digest,
+use abide_contract::{Report, Spread};
+use abide_dsl::{
+    EventFilter, Expr, Flow, Listen, Strategy,
+    problem::{Problem, Trouble},
 };
+use abide_proto::id::Digest;
 use abide_store::TaskState;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

@@ -16,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use abide_acp::{Harness, LoginMask, Preparation, Request, Start};
+use abide_harness::{Harness, LoginMask, Preparation, Request, Start};
 use abide_llm::{Model, Reply};
 use abide_proto::{
     failure::{Code, Failure},

@@ -50,6 +50,14 @@ impl Secrets {
         }
     }
 
+    /// For secrets from outside the workspace, such as the login of a harness.
+    pub fn add(&mut self, name: &str, mut values: Vec<String>) {
+        values.retain(|value| self.known.insert(value.clone()));
+        if !values.is_empty() {
+            self.mask = Arc::new(self.mask.with_all(values.iter().map(|value| (name, value.as_str()))));
+        }
+    }
+
     pub fn learn(&mut self, layout: &Layout, mut paths: Vec<String>, source: Source) {
         let values_known = self.known_by_source.entry(source).or_default();
         paths.sort_by_key(|path| (path.len(), path.clone()));

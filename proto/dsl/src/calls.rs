@@ -10,7 +10,7 @@ use super::{
     fields::At,
     outcomes::{HOW_TO_NAME_A_REFUSAL, Outcomes},
 };
-use crate::document::{Fault, did_you_mean};
+use crate::Fault;
 
 const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
 const PROSE: &[&str] = &["prompt", "system_prompt", "message", "text"];

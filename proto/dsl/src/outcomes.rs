@@ -5,7 +5,6 @@ use heck::ToSnakeCase;
 use serde_json::Value;
 
 use super::Flow;
-use crate::json::{items, plain};
 
 /// An outcome with one of these names is the one that refuses.
 const REFUSALS: [&str; 8] = ["reject", "rejected", "deny", "denied", "decline", "declined", "refuse", "refused"];

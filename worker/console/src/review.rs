@@ -5,7 +5,6 @@ use std::ops::Range;
 use abide_api::{DecideReviewRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File};
 use abide_proto::{
     access::Permission,
-    api::{DecideReviewRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File},
     review::{ChangeSet, ReviewEntry, ReviewState, ShownChange},
     run::RunKind,
     wording::{count, diff_rows, file_name, line, remarks, short, verb},

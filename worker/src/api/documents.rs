@@ -5,15 +5,14 @@ use std::{
     sync::Arc,
 };
 
-use abide_proto::{
-    api,
-    document::{AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Spec, WorkflowSpec, did_you_mean, slugify},
-    misspelt_keys,
-    plan::{Pin, Pinned, PinnedWorkflow},
-    variables::{DESCENDANTS, Declarations, PROVIDER_ADDRESSES, Values, Variables},
-    workspace::Setting,
+use abide_api as api;
+use abide_documents::{
+    AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Spec, WorkflowSpec,
+    run_inputs::Setting,
+    variables::{DESCENDANTS, Declarations, PROVIDER_ADDRESSES, Variables},
 };
 use abide_proto::{
+    misspelt_keys,
     names::{did_you_mean, slugify},
     placeholders::Values,
 };

@@ -45,7 +45,7 @@ impl Task<'_> {
     /// For what a server answers.
     pub(super) fn mask(&self) -> Mask {
         let credentials = self.credentials.lock();
-        let unknown = credentials.iter().filter(|text| self.context.mask.text(text) == **text);
+        let unknown = credentials.iter().filter(|text| !self.context.mask.covers(text));
         self.context.mask.with_all(unknown.map(|text| ("authorization", text.as_str())))
     }
 }

@@ -1,15 +1,12 @@
 //! A retry does not send a write again that has succeeded in an earlier attempt, at the same place and with the same
 //! request. The write's task takes over the earlier output.
 
-use abide_proto::{
-    channel::SendOutcome,
-    flow::{Action, Callee},
-    id::Digest,
-};
+use abide_dsl::{Action, Callee};
+use abide_proto::{channel::SendOutcome, id::Digest};
 use serde_json::{Value, json};
 
 use super::With;
-use crate::flow::{Flowing, Stop, Task, record_of};
+use crate::dsl::{Flowing, Stop, Task, record_of};
 
 impl Task<'_> {
     /// It is the same in every attempt. None for a call whose result no retry takes over.

@@ -1,9 +1,7 @@
 //! The writes that have succeeded in earlier attempts of a workflow's `try`, whose results a retry takes over.
 
-use abide_proto::{
-    contract::TaskStep,
-    id::{Digest, RunId},
-};
+use abide_contract::TaskStep;
+use abide_proto::id::{Digest, RunId};
 use sqlx::types::Text;
 
 use super::TaskRow;

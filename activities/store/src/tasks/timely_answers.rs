@@ -1,10 +1,8 @@
 //! Decides between a person's answer to a task and the timeouts of the tasks around it, in its own run and in the runs
 //! above. An answer after one of their deadlines is refused. An answer before them makes their timeouts wait.
 
-use abide_proto::{
-    contract::{Lanes, Millis, TaskStep},
-    id::{QuestionId, RunId, TaskId},
-};
+use abide_contract::{Lanes, Millis, TaskStep};
+use abide_proto::id::{QuestionId, RunId, TaskId};
 use serde::Deserialize;
 use sqlx::types::Text;
 
