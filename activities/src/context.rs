@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, sync::Arc};
 
-use abide_dispatch::{Evaluator, Subject};
+use abide_dispatch::{CallContext, Evaluator};
 use abide_documents::{McpServerUsage, OnUnknownOutcome, variables::Variables};
 use abide_mcp::Server;
 use abide_proto::{
@@ -12,7 +12,7 @@ use abide_proto::{
     mask::Mask,
     placeholders::Values,
 };
-use abide_rules::plan::{Pin, Plan, PlannedTool};
+use abide_rules::plan::{Plan, PlannedTool, RunSpec};
 use abide_store::Store;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -41,7 +41,7 @@ pub(crate) struct RunContext {
     /// A digest of an earlier session.
     pub earlier: Option<String>,
     pub session: SessionId,
-    pub pin: Pin,
+    pub pin: RunSpec,
     pub variables: Variables,
     pub mask: Mask,
     pub evaluator: Arc<dyn Evaluator>,
@@ -132,7 +132,7 @@ impl RunContext {
         Server::new(&self.store, &self.org, &self.pin.servers[slug], &self.variables.servers[slug], &self.caller)
     }
 
-    pub async fn subject<'a>(&self, tool: &'a PlannedTool) -> Result<Subject<'a>> {
+    pub async fn subject<'a>(&self, tool: &'a PlannedTool) -> Result<CallContext<'a>> {
         let (destination, authority) = match tool.server.as_str() {
             "" => (Digest::of_bytes(self.session.to_string().as_bytes()), Digest::of_bytes(&[])),
             slug => {
@@ -143,8 +143,8 @@ impl RunContext {
         Ok(self.subject_at(tool, destination, authority))
     }
 
-    pub fn subject_at<'a>(&self, tool: &'a PlannedTool, destination: Digest, authority: Digest) -> Subject<'a> {
-        Subject {
+    pub fn subject_at<'a>(&self, tool: &'a PlannedTool, destination: Digest, authority: Digest) -> CallContext<'a> {
+        CallContext {
             tool,
             run: self.run,
             session: self.session,

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use abide_contract::{
-    CallProgress, ChildWaits, Ending, Life, Limits, ModelStep, Outcome, Readiness, TaskProgress, TaskStep, Turn,
+    CallProgress, ChildWaits, Ending, Limits, ModelStep, Outcome, Readiness, RunIncarnation, TaskProgress, TaskStep,
+    Turn,
 };
 use abide_proto::{
     failure::Code,
@@ -164,9 +165,9 @@ impl Activities {
     pub async fn finish(
         self: Arc<Self>,
         ctx: ActivityContext,
-        input: (Life, Ending),
+        input: (RunIncarnation, Ending),
     ) -> Result<Outcome<RunState>, ActivityError> {
-        let (life @ Life { run, .. }, ending) = input;
+        let (life @ RunIncarnation { run, .. }, ending) = input;
         let services = self.0.clone();
         let close = async move {
             // First, so that the session's next run finds the workspace's folder free.

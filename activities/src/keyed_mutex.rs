@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-pub(crate) struct Turns<K>(Mutex<BTreeMap<K, Arc<tokio::sync::Mutex<()>>>>);
+pub(crate) struct KeyedMutex<K>(Mutex<BTreeMap<K, Arc<tokio::sync::Mutex<()>>>>);
 
-impl<K: Ord> Turns<K> {
+impl<K: Ord> KeyedMutex<K> {
     pub fn new() -> Self {
         Self(Mutex::default())
     }

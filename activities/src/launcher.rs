@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_documents::{Kind, Overlap, ScheduleSpec, run_inputs::Setting};
+use abide_documents::{Kind, Overlap, ScheduleSpec, run_inputs::RunInputs};
 use abide_proto::{failure::Code, placeholders::Values};
 use abide_store::NewRun;
 use uuid::Uuid;
@@ -29,7 +29,7 @@ pub struct Order {
     pub model: Option<String>,
     pub environments: Vec<String>,
     pub values: Values,
-    pub setting: Setting,
+    pub setting: RunInputs,
     pub by: String,
 }
 

@@ -39,7 +39,7 @@ use abide_proto::{
     id::{CallId, ConnectId, HostId, PushId, RunId, TaskId},
     placeholders::Values,
 };
-use abide_sandbox::Docks;
+use abide_sandbox::SandboxRegistry;
 use abide_store::Store;
 use abide_telemetry::Span;
 use futures::future::BoxFuture;
@@ -49,7 +49,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use uuid::Uuid;
 
-use crate::{context::Contexts, hosting::Host, keyed_mutex::Turns, restored_store::CheckedRuns};
+use crate::{context::Contexts, hosting::Host, keyed_mutex::KeyedMutex, restored_store::CheckedRuns};
 pub use crate::{
     dsl::jq,
     harness::HarnessSettings,
@@ -75,7 +75,7 @@ pub struct Settings {
     pub classifier_model: Option<String>,
     /// Whether it may run programs, and work in its machine's folders.
     pub allow_stdio: bool,
-    pub grounds: abide_workspace::Grounds,
+    pub grounds: abide_workspace::WorkspaceRoot,
     /// Programs then run there, whatever `allow_stdio` says.
     pub sandboxes: Option<abide_sandbox::Settings>,
     /// Whether a sandbox sees the worker's folders.
@@ -102,14 +102,14 @@ struct Services {
     settings: Settings,
     executor: Arc<dyn Executor>,
     host: Host,
-    docks: Option<Docks>,
+    docks: Option<SandboxRegistry>,
     contexts: Contexts,
     checked_runs: CheckedRuns,
     models: abide_llm::Client,
     /// Tool calls under way, which outlive the attempts that began them.
     calls: TaskTracker,
-    call_turns: Turns<CallId>,
-    task_turns: Turns<TaskId>,
+    call_turns: KeyedMutex<CallId>,
+    task_turns: KeyedMutex<TaskId>,
     store_trouble: watch::Sender<Option<String>>,
     /// A permit for each that has begun.
     attempts: Semaphore,
@@ -181,8 +181,10 @@ impl Activities {
     ) -> abide_store::Result<Self> {
         let host = Host::new(store.clone()).await?;
         let quitting = CancellationToken::new();
-        let docks =
-            settings.sandboxes.take().map(|sandboxes| Docks::new(store.clone(), host.id, sandboxes, quitting.clone()));
+        let docks = settings
+            .sandboxes
+            .take()
+            .map(|sandboxes| SandboxRegistry::new(store.clone(), host.id, sandboxes, quitting.clone()));
         let jq = Arc::new(jq::Pool::new(executor.clone()));
         let contexts = Contexts::new(store.clone(), settings.providers.clone(), jq.clone());
         Ok(Self(Arc::new(Services {
@@ -195,8 +197,8 @@ impl Activities {
             checked_runs: CheckedRuns::new(),
             models,
             calls: TaskTracker::new(),
-            call_turns: Turns::new(),
-            task_turns: Turns::new(),
+            call_turns: KeyedMutex::new(),
+            task_turns: KeyedMutex::new(),
             store_trouble: watch::Sender::new(None),
             attempts: Semaphore::new(0),
             quitting,
@@ -221,7 +223,7 @@ impl Activities {
     }
 
     /// None unless this worker uses sandboxes.
-    pub fn docks(&self) -> Option<&Docks> {
+    pub fn docks(&self) -> Option<&SandboxRegistry> {
         self.0.docks.as_ref()
     }
 

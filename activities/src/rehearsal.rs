@@ -8,7 +8,7 @@ use abide_documents::{
     recording::{RecordedCall, RecordedReply, Recording},
     variables::Variables,
 };
-use abide_llm::{Request, Said, Tool};
+use abide_llm::{CachedMessage, Request, Tool};
 use abide_proto::{
     attached::AttachedTool,
     catalog::Verdict,
@@ -16,7 +16,7 @@ use abide_proto::{
     message::{Message, Part, Role, ToolCall, calls_of},
     run::{CallOutcome, Source},
 };
-use abide_rules::plan::{Pin, PlannedTool};
+use abide_rules::plan::{PlannedTool, RunSpec};
 use abide_store::ServerKey;
 use serde_json::Value;
 
@@ -33,16 +33,16 @@ impl Activities {
     pub async fn rehearse(
         &self,
         org: &str,
-        pin: &Pin,
+        pin: &RunSpec,
         recording: &Recording,
         live: Option<&Variables>,
     ) -> Result<Rehearsal, Failure> {
         let tools =
             tools(&self.0, org, pin, recording).await.map_err(|error| Code::Internal.because(error.to_string()))?;
-        let mut messages = vec![Said::user(&recording.message)];
+        let mut messages = vec![CachedMessage::user(&recording.message)];
         let (mut expected, mut actual) = (String::new(), String::new());
         for (step, recorded) in (1..).zip(&recording.replies) {
-            messages.extend(recorded.told.iter().map(Said::user));
+            messages.extend(recorded.told.iter().map(CachedMessage::user));
             let reply = match live {
                 Some(variables) => ask(&self.0, pin, variables, &tools, &messages).await?,
                 None => replay(step, recorded),
@@ -84,7 +84,7 @@ impl Activities {
                 })
                 .map(|model| model.to_string());
             messages.push(Message { role: Role::Assistant { model: model.unwrap_or_default() }, parts: reply }.into());
-            messages.extend(results.into_iter().map(Said::from));
+            messages.extend(results.into_iter().map(CachedMessage::from));
         }
         Ok(Rehearsal { expected, actual })
     }
@@ -94,7 +94,7 @@ impl Activities {
 async fn tools(
     services: &Services,
     org: &str,
-    pin: &Pin,
+    pin: &RunSpec,
     recording: &Recording,
 ) -> abide_store::Result<Vec<PlannedTool>> {
     // Whether the run had a workspace was the caller's choice too.
@@ -151,10 +151,10 @@ fn replay(step: u32, recorded: &RecordedReply) -> Vec<Part> {
 
 async fn ask(
     services: &Services,
-    pin: &Pin,
+    pin: &RunSpec,
     variables: &Variables,
     tools: &[PlannedTool],
-    messages: &[Said],
+    messages: &[CachedMessage],
 ) -> Result<Vec<Part>, Failure> {
     let worker = &services.settings.providers;
     let model = services.settings.registry.choose(pin.model.as_deref(), &variables.provider, worker)?;

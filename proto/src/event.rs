@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::{
     channel::SendOutcome,
     failure::Failure,
-    harness::Leave,
+    harness::HarnessPermission,
     id::{ApprovalId, ChangeSetId, OperationId, QuestionId, RunId},
     question::Action,
     review::FileDecision,
@@ -68,7 +68,7 @@ pub enum EventKind {
     Remark,
     /// One of a harness's own tools has ended, by its word. The outcome is unknown if the harness ended first.
     HarnessCall {
-        kind: Leave,
+        kind: HarnessPermission,
         title: String,
         outcome: CallOutcome,
     },

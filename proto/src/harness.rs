@@ -10,7 +10,7 @@ use crate::id::Digest;
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString, strum::VariantArray,
 )]
-pub enum Leave {
+pub enum HarnessPermission {
     #[serde(rename = "read")]
     #[strum(serialize = "harness_read")]
     Read,
@@ -28,7 +28,7 @@ pub enum Leave {
     Other,
 }
 
-impl Leave {
+impl HarnessPermission {
     /// A server's tool of the same name is not one.
     pub fn named(server: &str, tool: &str) -> Option<Self> {
         tool.parse().ok().filter(|_| server.is_empty())
@@ -47,5 +47,5 @@ pub struct Notes {
     /// The ids of the calls whose results it has not been handed.
     pub unhanded: BTreeSet<String>,
     /// Its own tools that may be running, by its ids, with their titles.
-    pub open: BTreeMap<String, (Leave, String)>,
+    pub open: BTreeMap<String, (HarnessPermission, String)>,
 }

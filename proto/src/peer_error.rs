@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 /// Why a request is not met. It is the result of the tool.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
-pub struct Rebuff {
-    pub why: Why,
+pub struct PeerError {
+    pub why: PeerErrorCode,
     pub message: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
-pub enum Why {
+pub enum PeerErrorCode {
     InvalidArguments,
     NotFound,
     Refused,
@@ -29,15 +29,16 @@ pub enum Why {
     JournalAltered,
 }
 
-impl Why {
-    pub fn because(self, message: impl Into<String>) -> Rebuff {
-        Rebuff { why: self, message: message.into() }
+impl PeerErrorCode {
+    pub fn because(self, message: impl Into<String>) -> PeerError {
+        PeerError { why: self, message: message.into() }
     }
 }
 
-impl Rebuff {
+impl PeerError {
     pub fn shown(&self) -> Value {
-        let retryable = matches!(self.why, Why::Unavailable | Why::InboxFull | Why::Stale);
+        let retryable =
+            matches!(self.why, PeerErrorCode::Unavailable | PeerErrorCode::InboxFull | PeerErrorCode::Stale);
         json!({"code": self.why.to_string(), "message": self.message, "retryable": retryable})
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! It names no driver's type, so that a crate can declare what it needs of a store without depending on the store.
 
-use crate::peer_error::Rebuff;
+use crate::peer_error::PeerError;
 
 pub type StoreResult<T, E = StoreError> = Result<T, E>;
 
@@ -15,7 +15,7 @@ pub enum StoreError {
     Refused(String),
     /// Likewise a peer's, with a code.
     #[error(transparent)]
-    Rebuffed(#[from] Rebuff),
+    Rebuffed(#[from] PeerError),
     #[error("the run was told to stop")]
     Stopped,
     #[error("the run has moved to another worker")]
@@ -49,7 +49,7 @@ pub struct BackendFailure {
 
 impl StoreError {
     /// Whether the same request may well succeed in a moment, with nobody doing anything about it.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Database(failure) | Self::Objects(failure) => failure.is_transient,
             other => matches!(other, Self::Unreachable(_)),

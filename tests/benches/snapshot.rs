@@ -7,11 +7,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use abide_documents::run_inputs::{Entry, Origin, Setting};
+use abide_documents::run_inputs::{EntrySource, RunInputs, WorkspaceEntry};
 use abide_proto::mask::Mask;
-use abide_rules::plan::{Pin, Pinned};
+use abide_rules::plan::{Pinned, RunSpec};
 use abide_store::{Hosting, Keys, NewRun, Store};
-use abide_workspace::{Brief, Grounds, Means, Tenant, Workspace};
+use abide_workspace::{Brief, FencedJournal, Workspace, WorkspaceDeps, WorkspaceRoot};
 use sqlx::Connection;
 
 const ROUNDS: usize = 15;
@@ -38,7 +38,7 @@ async fn main() {
     fs::create_dir(&home).unwrap();
     let database = home.join("abide.db");
     let store = Store::open(abide_store::Place::local(&home), Keys::parse(&Keys::generate()).unwrap()).await.unwrap();
-    let entries = Some(vec![Entry { name: String::new(), origin: Origin::Folder(repo.clone()) }]);
+    let entries = Some(vec![WorkspaceEntry { name: String::new(), origin: EntrySource::Folder(repo.clone()) }]);
     let agent = Pinned {
         slug: "coder".into(),
         version: 1,
@@ -47,7 +47,7 @@ async fn main() {
         plugin: None,
         spec: Default::default(),
     };
-    let pin = Pin { setting: Setting { entries, ..Default::default() }, ..Pin::of(agent) };
+    let pin = RunSpec { setting: RunInputs { entries, ..Default::default() }, ..RunSpec::of(agent) };
     let run = store.create_run(NewRun::plain("default", pin.clone(), "go", "ada")).await.unwrap();
     let Hosting::Here(tenure) = store.claim_run(run, store.new_host().await.unwrap()).await.unwrap() else { panic!() };
 
@@ -56,11 +56,11 @@ async fn main() {
     let mark_key = store.keyed_digest(&"marks".into());
     let brief =
         Brief { org: "default".into(), session, run, pin, variables: Default::default(), mark_key, begins: true };
-    let means = Means {
+    let means = WorkspaceDeps {
         shelf: Arc::new(store.clone()),
-        journal: Arc::new(Tenant { store, session, tenure }),
+        journal: Arc::new(FencedJournal { store, session, tenure }),
         executor: Arc::new(abide_executor::Local::new(Default::default())),
-        grounds: Grounds::new(home.clone()),
+        grounds: WorkspaceRoot::new(home.clone()),
         mask: Mask::new([("KEY", "a secret to look for")]),
     };
     let workspace = Workspace::open(&brief, means).await.unwrap();

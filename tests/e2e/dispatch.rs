@@ -6,15 +6,15 @@ use std::sync::{
 };
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, assess, dispatch};
+use abide_dispatch::{CallContext, ConnectError, Delivery, Link, Target, Ticket, assess, dispatch};
 use abide_proto::{
     event::EventKind,
     id::{CallId, Digest, StepId},
     run::{CallOutcome, Decision, Usage},
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::plan::{Pin, Pinned, PlannedTool};
-use abide_store::{Capture, Error, Hosting, NewCall, NewRun, NewStep, Ruling, Settlement, Store, Tenure};
+use abide_rules::plan::{Pinned, PlannedTool, RunSpec};
+use abide_store::{Capture, Error, HostEpoch, Hosting, NewCall, NewRun, NewStep, Ruling, Settlement, Store};
 use serde_json::{Value, json};
 
 /// Counts what it is sent.
@@ -30,7 +30,7 @@ impl Server {
 impl Target for Server {
     type Link = Self;
 
-    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
+    async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
         Ok(self.clone())
     }
 }
@@ -59,7 +59,7 @@ struct Setting {
     store: Store,
     call: CallId,
     tool: PlannedTool,
-    tenure: Tenure,
+    tenure: HostEpoch,
     host: abide_proto::id::HostId,
     approve_all: bool,
     destination: &'static str,
@@ -83,7 +83,7 @@ impl Setting {
             plugin: None,
             spec: Default::default(),
         };
-        let run = NewRun::plain("o", Pin { approve_all, ..Pin::of(agent) }, "hi", "ada");
+        let run = NewRun::plain("o", RunSpec { approve_all, ..RunSpec::of(agent) }, "hi", "ada");
         let step = StepId { run: store.create_run(run).await.unwrap(), ordinal: 1 };
         let host = store.new_host().await.unwrap();
         let Hosting::Here(tenure) = store.claim_run(step.run, host).await.unwrap() else {
@@ -131,10 +131,10 @@ impl Setting {
         setting
     }
 
-    async fn subject(&self) -> Subject<'_> {
+    async fn subject(&self) -> CallContext<'_> {
         let (session, destination) =
             (self.store.run(self.call.run).await.unwrap().session, Digest::of_bytes(self.destination.as_bytes()));
-        Subject {
+        CallContext {
             tool: &self.tool,
             run: self.call.run,
             authored: false,
@@ -208,11 +208,11 @@ async fn an_attempt_that_gives_up_waits_for_another_that_is_sending() {
     impl Target for Overtaken<'_> {
         type Link = Server;
 
-        async fn connect(&self, _: bool) -> Result<Server, Obstacle> {
+        async fn connect(&self, _: bool) -> Result<Server, ConnectError> {
             if self.1.fetch_add(1, Ordering::Relaxed) == 4 {
                 self.0.capture().await.unwrap();
             }
-            Err(Obstacle::Down("refused".into()))
+            Err(ConnectError::Down("refused".into()))
         }
     }
 

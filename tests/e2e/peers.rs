@@ -1,8 +1,8 @@
 //! Agents that work together: messages, negotiations, pauses, and what is refused.
 
-use abide_peers::{Envelope, Why, signing::Signer};
+use abide_peers::{Envelope, PeerErrorCode, signing::Signer};
 use abide_proto::id::SessionId;
-use abide_store::{Deed, Doer, Error};
+use abide_store::{Error, PeerAction, PeerActor};
 use abide_tests::{Asked, Gate, Host, Model, Play, Stack, Wire, eventually};
 use serde_json::{Value, json};
 
@@ -177,18 +177,21 @@ async fn a_forged_sender_a_replay_and_a_changed_entry_are_each_refused() {
     let (key, other_key) = (Signer::from_seed(&[1; 32]), Signer::from_seed(&[2; 32]));
     store.keep_presence("default", "bo/cli", "1", Some(&key.public_key())).await.unwrap();
     let send = async |message| {
-        let doer = Doer { org: "default", peer: "bo/cli", by: "bo", call: None };
-        match store.carry_out(&doer, Deed::Send(message)).await {
+        let doer = PeerActor { org: "default", peer: "bo/cli", by: "bo", call: None };
+        match store.carry_out(&doer, PeerAction::Send(message)).await {
             Err(Error::Rebuffed(rebuff)) => Some(rebuff.why),
             sent => sent.map(|_| None).unwrap(),
         }
     };
     let (org, from, to) = ("default".into(), "bo/cli".into(), seller.to_string());
     let honest = Envelope { org, id: "1".into(), from, to, in_reply_to: None, text: "Ask 42.".into() };
-    assert_eq!(send(other_key.sign(honest.clone())).await, Some(Why::BadSignature));
-    assert_eq!(send(key.sign(Envelope { from: "ada/mcp".into(), ..honest.clone() })).await, Some(Why::BadSignature));
+    assert_eq!(send(other_key.sign(honest.clone())).await, Some(PeerErrorCode::BadSignature));
+    assert_eq!(
+        send(key.sign(Envelope { from: "ada/mcp".into(), ..honest.clone() })).await,
+        Some(PeerErrorCode::BadSignature)
+    );
     assert_eq!(send(key.sign(honest.clone())).await, None);
-    assert_eq!(send(key.sign(honest.clone())).await, Some(Why::Replayed));
+    assert_eq!(send(key.sign(honest.clone())).await, Some(PeerErrorCode::Replayed));
     assert_eq!(send(key.sign(Envelope { id: "2".into(), text: "Ask 43.".into(), ..honest })).await, None);
 
     let id =

@@ -1,7 +1,7 @@
 //! A session keeps its environments, and takes no default for a value that it was given.
 
 use abide_proto::id::SessionId;
-use abide_rules::plan::Pin;
+use abide_rules::plan::RunSpec;
 use abide_store::NewRun;
 use abide_tests::{Model, Play};
 use serde_json::json;
@@ -54,10 +54,10 @@ async fn a_session_of_format_1_gets_back_the_environment_that_its_second_run_dro
     shop.abide(&["down"]).await.exits(0);
 
     let store = shop.store().await;
-    let pin = Pin { from_environments: None, ..store.pin(text(&first["id"]).parse().unwrap()).await.unwrap() };
+    let pin = RunSpec { from_environments: None, ..store.pin(text(&first["id"]).parse().unwrap()).await.unwrap() };
     let session = SessionId::from(uuid::Uuid::from_u128(1));
     for environments in [vec!["staging".to_owned()], Vec::new()] {
-        let run = NewRun::plain("default", Pin { environments, ..pin.clone() }, "hi", "ada");
+        let run = NewRun::plain("default", RunSpec { environments, ..pin.clone() }, "hi", "ada");
         let run = store.create_run(NewRun { session: Some(session), ..run }).await.unwrap();
         store.terminate(run, "ada").await.unwrap();
     }

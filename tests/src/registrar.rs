@@ -9,10 +9,10 @@ use abide_proto::{
     tool::ToolResult,
 };
 use abide_rules::{
-    plan::{Pin, Pinned},
+    plan::{Pinned, RunSpec},
     records::{access::Access, constraint::Constraints},
 };
-use abide_store::{Call, Datastore, Fate, NewCall, NewRun, NewStep, RecordChange, Store};
+use abide_store::{Call, Datastore, GateDecision, NewCall, NewRun, NewStep, RecordChange, Store};
 use serde_json::{Value, json};
 
 #[derive(Clone)]
@@ -40,8 +40,8 @@ impl Registrar {
     pub async fn call(&self, record: Value) -> Call {
         let (origin, spec) = ("/".into(), Default::default());
         let agent = Pinned { slug: "clerk".into(), version: 1, origin, package: None, plugin: None, spec };
-        let run = self.store.create_run(NewRun::plain("o", Pin::of(agent), "hi", "ada")).await.unwrap();
-        let (id, fate) = (StepId { run, ordinal: 1 }, Fate::Free(Source::Builtin));
+        let run = self.store.create_run(NewRun::plain("o", RunSpec::of(agent), "hi", "ada")).await.unwrap();
+        let (id, fate) = (StepId { run, ordinal: 1 }, GateDecision::Free(Source::Builtin));
         let (provider_id, server, tool) = ("c".into(), String::new(), "insert_record".into());
         let (announces, model, notice, warns_of_budget, steered_to, misfit, stop, parts, faulty, warning) =
             Default::default();

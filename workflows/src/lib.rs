@@ -23,12 +23,12 @@ pub use events::News;
 macro_rules! register_all {
     ($builder:expr) => {
         $builder
-            .register_workflow::<$crate::agent::ExecuteAgent>()?
+            .register_workflow::<$crate::execute_agent::ExecuteAgent>()?
             .register_workflow::<$crate::dsl::ExecuteWorkflow>()?
-            .register_workflow::<$crate::called::Called>()?
-            .register_workflow::<$crate::connect::Connect>()?
+            .register_workflow::<$crate::run_workflow::RunWorkflow>()?
+            .register_workflow::<$crate::connect_mcp_server::Connect>()?
             .register_workflow::<$crate::delivery::Deliver>()?
-            .register_workflow::<$crate::plugin::PushPlugin>()?
+            .register_workflow::<$crate::plugin_push::PushPlugin>()?
             .register_workflow::<$crate::scheduled::Scheduled>()?
     };
 }

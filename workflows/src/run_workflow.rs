@@ -13,13 +13,13 @@ use crate::scheduler::{Halt, Scheduler};
 
 #[workflow]
 #[derive(Default)]
-pub struct Called {
+pub struct RunWorkflow {
     /// Somebody says that the run has ended. Only the store knows whether it has.
     has_news: bool,
 }
 
 #[workflow_methods]
-impl Called {
+impl RunWorkflow {
     /// The input comes raw, since one that fails to decode would leave its caller waiting for good.
     #[run(name = "abide.Run")]
     pub async fn run(ctx: &mut WorkflowContext<Self>, input: RawValue) -> WorkflowResult<Value> {

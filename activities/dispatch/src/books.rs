@@ -8,15 +8,15 @@ use abide_proto::{
     tool::ToolResult,
 };
 use abide_store::{
-    Call, Capture, Gating, Hold, InputNeeded, LoginNeeded, LoginWait, RENEW_EVERY, Result, Settlement, Standing, Store,
-    Tenure, UnknownOperation,
+    Call, Capture, Gating, Hold, HostEpoch, InputNeeded, LoginNeeded, LoginWait, RENEW_EVERY, Result, Settlement,
+    Standing, Store, UnknownOperation,
 };
 use tokio_util::task::AbortOnDropHandle;
 
 macro_rules! books {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {
         /// [`Store`] says what each method does.
-        pub trait Books: Sync {
+        pub trait DispatchStore: Sync {
             $(fn $name(&self, $($argument: $kind),*) -> impl Future<Output = $output> + Send;)*
 
             /// Renews the hold's lease until the value is dropped.
@@ -25,7 +25,7 @@ macro_rules! books {
             fn sleep(&self, time: Duration) -> impl Future<Output = ()> + Send;
         }
 
-        impl Books for Store {
+        impl DispatchStore for Store {
             $(fn $name(&self, $($argument: $kind),*) -> impl Future<Output = $output> + Send {
                 Store::$name(self, $($argument),*)
             })*
@@ -55,7 +55,7 @@ books! {
     fn await_input(call: CallId, needed: &InputNeeded, round: u32) -> Result<()>;
     fn await_login(run: RunId, server: &str, needed: &LoginNeeded) -> Result<LoginWait>;
 
-    fn capture(call: CallId, capture: &Capture, tenure: Tenure) -> Result<Option<Hold>>;
+    fn capture(call: CallId, capture: &Capture, tenure: HostEpoch) -> Result<Option<Hold>>;
     fn may_send(hold: &Hold) -> Result<bool>;
     fn release(hold: &Hold, settlement: &Settlement) -> Result<()>;
     fn confirm(call: CallId, result: &ToolResult) -> Result<()>;

@@ -9,11 +9,11 @@ use abide_proto::{
     tool::ToolResult,
     wording::tool_name,
 };
-use abide_store::{Asked, Call, Doubt, Fate, Gating, Result};
+use abide_store::{Asked, Call, Doubt, GateDecision, Gating, Result};
 use serde_json::{Value, json};
 
 use crate::{
-    Books, Subject, evaluate_rules,
+    CallContext, DispatchStore, evaluate_rules,
     policy::{Circumstances, Judgement, fill, judge},
     repeats::{LaterCall, may_repeat},
 };
@@ -26,12 +26,12 @@ pub const COMMENT: &str = " They said: ";
 
 /// Proof that a call has passed the gate.
 pub(crate) struct Permit<'a> {
-    subject: &'a Subject<'a>,
+    subject: &'a CallContext<'a>,
     call: &'a Call,
 }
 
 impl<'a> Permit<'a> {
-    pub fn subject(&self) -> &'a Subject<'a> {
+    pub fn subject(&self) -> &'a CallContext<'a> {
         self.subject
     }
 
@@ -48,7 +48,7 @@ pub(crate) enum Passage<'a> {
 }
 
 /// What the policy says of a call right now: that it is free, or what to ask.
-pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value) -> Result<Fate> {
+pub async fn assess(store: &impl DispatchStore, subject: &CallContext<'_>, arguments: &Value) -> Result<GateDecision> {
     let (tool, name) = (subject.tool, &subject.tool.definition.name);
     let definition = tool.definition.digest();
     let standing = store.standing(subject.run, lease_scope(&tool.server, name), &definition).await?;
@@ -61,7 +61,7 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
         && AttachedTool::named(&tool.server, name).is_some()
     {
         let why = format!("it may repeat operation {}, which got no answer and may have taken effect.", earlier.id);
-        return Ok(Fate::Refused(ToolResult::not_run(why)));
+        return Ok(GateDecision::Refused(ToolResult::not_run(why)));
     }
     let drift = tool.drift.as_ref().filter(|_| standing.seen_at.is_none());
     let circumstances = Circumstances {
@@ -74,10 +74,10 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
     let rules = evaluate_rules(&*subject.evaluator, tool, arguments).await;
     let Judgement { source, gated, template } = judge(&rules.tool, Some(arguments), circumstances);
     if !gated {
-        return Ok(Fate::Free(source));
+        return Ok(GateDecision::Free(source));
     }
     if subject.unattended {
-        return Ok(Fate::Skipped(source, ToolResult::text(CallOutcome::Skipped, UNATTENDED)));
+        return Ok(GateDecision::Skipped(source, ToolResult::text(CallOutcome::Skipped, UNATTENDED)));
     }
 
     let mut message = fill(&template, name, arguments);
@@ -104,11 +104,15 @@ pub async fn assess(store: &impl Books, subject: &Subject<'_>, arguments: &Value
         // Who approved before an outcome turned out unknown has not weighed it.
         "unknown": unknown.iter().map(|operation| operation.id).collect::<Vec<_>>(),
     }));
-    Ok(Fate::Gated(Gating { source, message, fingerprint: definition, binding }))
+    Ok(GateDecision::Gated(Gating { source, message, fingerprint: definition, binding }))
 }
 
 /// Holds the policy against the stored decision. Nothing else can approve a call: no signal, and no argument.
-pub(crate) async fn pass<'a>(store: &impl Books, subject: &'a Subject<'a>, call: &'a Call) -> Result<Passage<'a>> {
+pub(crate) async fn pass<'a>(
+    store: &impl DispatchStore,
+    subject: &'a CallContext<'a>,
+    call: &'a Call,
+) -> Result<Passage<'a>> {
     if call.settled {
         return Ok(Passage::Settled);
     }
@@ -128,20 +132,20 @@ pub(crate) async fn pass<'a>(store: &impl Books, subject: &'a Subject<'a>, call:
             .is_some_and(|asked| asked.decision == Some(Decision::Approved) && asked.binding == gating.binding)
     };
     Ok(match assess(store, subject, &call.arguments).await? {
-        Fate::Gated(gating) if !approved(&gating) => {
+        GateDecision::Gated(gating) if !approved(&gating) => {
             store.ask(call.id, &gating).await?.map_or(Passage::Settled, Passage::Waiting)
         }
         // Somebody has been asked, perhaps about an outcome that has turned out to be a duplicate's.
-        Fate::Free(_) if let Some(open) = call.asked.as_ref().filter(|asked| asked.decision.is_none()) => {
+        GateDecision::Free(_) if let Some(open) = call.asked.as_ref().filter(|asked| asked.decision.is_none()) => {
             Passage::Waiting(open.id)
         }
-        Fate::Gated(_) | Fate::Free(_) => Passage::Permitted(Permit { subject, call }),
-        Fate::Skipped(_, result) | Fate::Refused(result) => Passage::Declined(result),
+        GateDecision::Gated(_) | GateDecision::Free(_) => Passage::Permitted(Permit { subject, call }),
+        GateDecision::Skipped(_, result) | GateDecision::Refused(result) => Passage::Declined(result),
     })
 }
 
 /// The gate alone, for a call that sends nothing and is idempotent in the store. None if it may go.
-pub async fn admit(store: &impl Books, subject: &Subject<'_>, call: &Call) -> Result<Option<CallProgress>> {
+pub async fn admit(store: &impl DispatchStore, subject: &CallContext<'_>, call: &Call) -> Result<Option<CallProgress>> {
     Ok(match pass(store, subject, call).await? {
         Passage::Permitted(_) => None,
         Passage::Waiting(approval) => Some(CallProgress::Gated(approval.into())),

@@ -9,10 +9,10 @@ use abide_proto::{
     run::CallOutcome,
     tool::ToolResult,
 };
-use abide_store::{Call, Capture, Hold, Result, Settlement, Tenure};
+use abide_store::{Call, Capture, Hold, HostEpoch, Result, Settlement};
 use serde_json::Value;
 
-use crate::{Books, Delivery, Link, gate::Permit, telemetry::traced};
+use crate::{Delivery, DispatchStore, Link, gate::Permit, telemetry::traced};
 
 /// By the server's own keys.
 pub type Answers = BTreeMap<String, Answer>;
@@ -68,7 +68,7 @@ pub(crate) struct Captured<'a, B> {
 }
 
 pub(crate) async fn send_repeatable(
-    store: &impl Books,
+    store: &impl DispatchStore,
     permit: Permit<'_>,
     answers: &Answers,
     link: &impl Link,
@@ -97,10 +97,10 @@ pub(crate) fn as_run(call: &Call, mut result: ToolResult) -> ToolResult {
 }
 
 /// None if another attempt was first.
-pub(crate) async fn capture<'a, B: Books>(
+pub(crate) async fn capture<'a, B: DispatchStore>(
     store: &'a B,
     permit: Permit<'a>,
-    tenure: Tenure,
+    tenure: HostEpoch,
 ) -> Result<Option<Captured<'a, B>>> {
     let (call, subject) = (permit.call(), permit.subject());
     let capture = Capture {
@@ -115,7 +115,7 @@ pub(crate) async fn capture<'a, B: Books>(
 }
 
 /// Records what became of a write, however long the store is unavailable. The answer is the only proof of what the write did.
-pub async fn insist<F: Future<Output = Result<()>>>(store: &impl Books, record: impl Fn() -> F) -> Result<()> {
+pub async fn insist<F: Future<Output = Result<()>>>(store: &impl DispatchStore, record: impl Fn() -> F) -> Result<()> {
     let mut has_warned = false;
     loop {
         match record().await {
@@ -131,7 +131,7 @@ pub async fn insist<F: Future<Output = Result<()>>>(store: &impl Books, record: 
     }
 }
 
-impl<B: Books> Captured<'_, B> {
+impl<B: DispatchStore> Captured<'_, B> {
     pub async fn send(self, answers: &Answers, link: &impl Link) -> Result<Attempt> {
         let _renewals = self.store.keep(&self.hold);
         let (settlement, attempt) = match self.deliver(answers, link).await {

@@ -23,9 +23,9 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
 };
 use abide_rules::plan::PlannedTool;
-use abide_store::{Call, Error, InputNeeded, LoginNeeded, LoginWait, Result, Tenure};
+use abide_store::{Call, Error, HostEpoch, InputNeeded, LoginNeeded, LoginWait, Result};
 pub use arguments::check_arguments;
-pub use books::Books;
+pub use books::DispatchStore;
 pub use evaluator::{EvaluatedRules, Evaluation, Evaluator, evaluate_rules};
 use gate::Passage;
 pub use gate::{COMMENT, admit, assess};
@@ -44,7 +44,7 @@ const BACKOFF: [Duration; 4] =
 const RETRY_WINDOW: Duration = Duration::from_secs(60);
 
 /// A tool, in the setting of one run.
-pub struct Subject<'a> {
+pub struct CallContext<'a> {
     pub tool: &'a PlannedTool,
     pub run: RunId,
     pub session: SessionId,
@@ -66,11 +66,11 @@ pub trait Target: Sync {
     type Link: Link;
 
     /// Does all that can fail ahead of sending. With `fresh`, definitions are asked for anew.
-    fn connect(&self, fresh: bool) -> impl Future<Output = Result<Self::Link, Obstacle>> + Send;
+    fn connect(&self, fresh: bool) -> impl Future<Output = Result<Self::Link, ConnectError>> + Send;
 }
 
 #[derive(Clone, Debug)]
-pub enum Obstacle {
+pub enum ConnectError {
     Down(String),
     Login(LoginNeeded),
 }
@@ -114,10 +114,10 @@ pub enum Delivery {
 ///
 /// None if the subject is out of date, since the tool or the login has changed. Nothing was sent.
 pub async fn dispatch(
-    store: &impl Books,
+    store: &impl DispatchStore,
     id: CallId,
-    subject: &Subject<'_>,
-    tenure: Tenure,
+    subject: &CallContext<'_>,
+    tenure: HostEpoch,
     target: &impl Target,
 ) -> Result<Option<CallProgress>> {
     let (mut backoff, began) = (BACKOFF.into_iter(), Instant::now());
@@ -149,8 +149,8 @@ pub async fn dispatch(
         // An approval or a question may be days old, and was about the tool as it was then.
         let waited = call.asked.is_some() || !answers.is_empty();
         let attempt = match unless_stopped(store, id, target.connect(waited)).await? {
-            Err(Obstacle::Down(why)) => Attempt::Failed(ToolResult::not_run(why)),
-            Err(Obstacle::Login(needed)) => match store.await_login(id.run, &call.server, &needed).await? {
+            Err(ConnectError::Down(why)) => Attempt::Failed(ToolResult::not_run(why)),
+            Err(ConnectError::Login(needed)) => match store.await_login(id.run, &call.server, &needed).await? {
                 LoginWait::Open(question) => return Ok(Some(CallProgress::Gated(question.into()))),
                 LoginWait::Declined => {
                     Attempt::Result(ToolResult::not_run("its server needs a login, and nobody gave one."))
@@ -187,7 +187,7 @@ pub async fn dispatch(
 }
 
 /// The answers to the questions of the call's last round, or one that is still open.
-async fn answers(store: &impl Books, call: &Call) -> Result<Result<Answers, QuestionId>> {
+async fn answers(store: &impl DispatchStore, call: &Call) -> Result<Result<Answers, QuestionId>> {
     let mut answers = Answers::new();
     for (key, question) in &call.continuation.questions {
         match store.answer_to(*question).await? {
@@ -198,7 +198,7 @@ async fn answers(store: &impl Books, call: &Call) -> Result<Result<Answers, Ques
     Ok(Ok(answers))
 }
 
-async fn unless_stopped<T>(store: &impl Books, id: CallId, work: impl Future<Output = T>) -> Result<T> {
+async fn unless_stopped<T>(store: &impl DispatchStore, id: CallId, work: impl Future<Output = T>) -> Result<T> {
     tokio::select! {
         biased;
         done = work => Ok(done),

@@ -6,7 +6,7 @@ use abide_contract::CallProgress;
 use abide_proto::{operation, operation::Receipt, tool::ToolResult};
 use abide_store::{Call, Lost, Result};
 
-use crate::{BACKOFF, Books, Link, Obstacle, Subject, Target, ledger::as_run, unless_stopped};
+use crate::{BACKOFF, CallContext, ConnectError, DispatchStore, Link, Target, ledger::as_run, unless_stopped};
 
 /// How long after the loss an observer may go on saying `pending`.
 const PENDING_LIMIT: Duration = Duration::from_secs(120);
@@ -26,10 +26,10 @@ pub enum Observation {
 
 /// None if the call has its result now.
 pub(crate) async fn recover(
-    books: &impl Books,
+    books: &impl DispatchStore,
     call: &Call,
     lost: &Lost,
-    subject: &Subject<'_>,
+    subject: &CallContext<'_>,
     target: &impl Target,
 ) -> Result<Option<CallProgress>> {
     let waiting = Some(CallProgress::Gated(call.id.operation().into()));
@@ -64,10 +64,10 @@ pub(crate) async fn recover(
 
 /// Asks the observer once. Only the one that was named at the capture is believed, and only on the same server and login.
 pub async fn observe(
-    books: &impl Books,
+    books: &impl DispatchStore,
     call: &Call,
     lost: &Lost,
-    subject: &Subject<'_>,
+    subject: &CallContext<'_>,
     target: &impl Target,
 ) -> Result<Observation> {
     let (captured, elsewhere) = (&lost.captured, || {
@@ -83,8 +83,8 @@ pub async fn observe(
             Err(Observation::Nothing("its observer is marked as writing, so it was not called".into()))
         }
         Ok(link) => Ok(link),
-        Err(Obstacle::Down(why)) => Err(Observation::Unreachable(format!("its observer cannot be asked: {why}"))),
-        Err(Obstacle::Login(needed)) => {
+        Err(ConnectError::Down(why)) => Err(Observation::Unreachable(format!("its observer cannot be asked: {why}"))),
+        Err(ConnectError::Login(needed)) => {
             Err(Observation::Nothing(format!("its observer cannot be asked: {}", needed.message)))
         }
     };

@@ -1,6 +1,6 @@
 //! A harness's call of one of its own tools, as its updates and its request for permission describe it.
 
-use abide_proto::{harness::Leave, json::items, message::clip};
+use abide_proto::{harness::HarnessPermission, json::items, message::clip};
 use serde_json::{Value, json};
 
 use crate::gateway::NAME;
@@ -40,13 +40,13 @@ impl OwnCall {
         self.0["title"].as_str().unwrap_or("A tool without a title")
     }
 
-    pub fn kind(&self) -> Leave {
+    pub fn kind(&self) -> HarnessPermission {
         match self.0["kind"].as_str() {
-            Some("read" | "search") => Leave::Read,
-            Some("edit" | "delete" | "move") => Leave::Edit,
-            Some("execute") => Leave::Execute,
-            Some("fetch") => Leave::Fetch,
-            _ => Leave::Other,
+            Some("read" | "search") => HarnessPermission::Read,
+            Some("edit" | "delete" | "move") => HarnessPermission::Edit,
+            Some("execute") => HarnessPermission::Execute,
+            Some("fetch") => HarnessPermission::Fetch,
+            _ => HarnessPermission::Other,
         }
     }
 
@@ -73,8 +73,8 @@ impl OwnCall {
         let (input, mut arguments) = (&self.0["rawInput"], json!({"title": self.whole_title()}));
         let has_input = input.as_object().map_or(!input.is_null(), |fields| !fields.is_empty());
         match (self.kind(), input["command"].as_str(), input["url"].as_str()) {
-            (Leave::Execute, Some(command), _) => arguments["command"] = command.into(),
-            (Leave::Fetch, _, Some(url)) => arguments["url"] = url.into(),
+            (HarnessPermission::Execute, Some(command), _) => arguments["command"] = command.into(),
+            (HarnessPermission::Fetch, _, Some(url)) => arguments["url"] = url.into(),
             _ => {}
         }
         let paths: Vec<_> = items(&self.0["locations"]).map(|location| &location["path"]).collect();

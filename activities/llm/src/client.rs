@@ -193,7 +193,7 @@ mod tests {
     };
 
     use super::*;
-    use crate::{Registry, Said};
+    use crate::{CachedMessage, Registry};
 
     #[test]
     fn a_call_keeps_its_id_only_if_no_other_has_it() {
@@ -201,7 +201,7 @@ mod tests {
             let call = |id| json!({"call": {"id": id, "name": "", "arguments": ""}});
             ids.iter().map(|id| serde_json::from_value(call(id)).unwrap()).collect()
         };
-        let earlier = Said::from(Message { parts: calls(&["old", "abide_1_0"]), ..Message::user("") });
+        let earlier = CachedMessage::from(Message { parts: calls(&["old", "abide_1_0"]), ..Message::user("") });
         let mut reply = Reply { parts: calls(&["", "abide_2_0", "old", "new", "new"]), ..Reply::default() };
         make_call_ids_unique(&mut reply, &Request { messages: vec![&earlier], ..Request::default() });
         assert_eq!(reply.parts, calls(&["abide_2_0", "abide_1_1", "abide_1_2", "new", "abide_1_4"]));

@@ -3,7 +3,7 @@
 use abide_proto::message::{Part, image_type};
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use crate::{Model, Said};
+use crate::{CachedMessage, Model};
 
 /// Anthropic's limits, which are the tightest. Sizes are of the base64.
 const LARGEST: usize = 5 << 20;
@@ -15,7 +15,7 @@ const ALL_TOGETHER: usize = 20 << 20;
 pub(crate) struct Gallery<'a>(Vec<(&'a str, &'static str)>);
 
 impl<'a> Gallery<'a> {
-    pub fn new(model: &Model, messages: &[&'a Said]) -> Self {
+    pub fn new(model: &Model, messages: &[&'a CachedMessage]) -> Self {
         let images = messages.iter().flat_map(|message| &message.parts).rev().filter_map(|part| match part {
             Part::Image { base64, .. } if model.takes_images() => Some((base64.as_str(), media_type(base64)?)),
             _ => None,
@@ -58,7 +58,7 @@ mod tests {
         let mut images = vec![gif(1); MOST + 1];
         images.extend([gif(8001), "not an image".into()]);
         let parts = images.into_iter().map(|base64| Part::Image { media_type: "image/png".into(), base64 }).collect();
-        let message = Said::from(Message { role: Role::User, parts });
+        let message = CachedMessage::from(Message { role: Role::User, parts });
         let shown = |model| {
             let gallery = Gallery::new(&Registry::default().model(model).unwrap(), &[&message]);
             let show =

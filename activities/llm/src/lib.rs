@@ -22,7 +22,7 @@ pub use error::Error;
 pub use model::Model;
 pub use provider::{Endpoint, Format, Provider, Proxy};
 pub use registry::Registry;
-pub use said::Said;
+pub use said::CachedMessage;
 pub use scripted::play;
 use serde_json::Value;
 
@@ -30,7 +30,7 @@ use serde_json::Value;
 pub struct Request<'a> {
     pub system: &'a str,
     pub tools: Vec<Tool<'a>>,
-    pub messages: Vec<&'a Said>,
+    pub messages: Vec<&'a CachedMessage>,
     /// For the reply to follow, by the provider's own means.
     pub reply_schema: Option<&'a Value>,
     /// Left out where the model takes none.

@@ -9,7 +9,7 @@ use serde_json::{Value, value::RawValue};
 use crate::{Format, Model};
 
 /// A message that can no longer change.
-pub struct Said {
+pub struct CachedMessage {
     message: Message,
     kept: OnceLock<(Reader, Vec<Box<RawValue>>)>,
 }
@@ -29,7 +29,7 @@ pub(crate) fn element<'a>(value: &impl Serialize) -> Element<'a> {
     Cow::Owned(serde_json::value::to_raw_value(value).expect("a request has only strings as keys"))
 }
 
-impl Said {
+impl CachedMessage {
     pub fn user(text: impl Into<String>) -> Self {
         Message::user(text).into()
     }
@@ -55,13 +55,13 @@ impl Said {
     }
 }
 
-impl From<Message> for Said {
+impl From<Message> for CachedMessage {
     fn from(message: Message) -> Self {
         Self { message, kept: OnceLock::new() }
     }
 }
 
-impl Deref for Said {
+impl Deref for CachedMessage {
     type Target = Message;
 
     fn deref(&self) -> &Message {
@@ -79,7 +79,7 @@ mod tests {
     #[test]
     fn a_message_is_rendered_again_only_for_another_reader_or_with_an_image() {
         let renderings = |parts: Vec<Part>| {
-            let said = Said::from(Message { role: Role::Assistant { model: "openai/gpt-5.2".into() }, parts });
+            let said = CachedMessage::from(Message { role: Role::Assistant { model: "openai/gpt-5.2".into() }, parts });
             let mut count = 0;
             let readers = [
                 (Format::Chat, "gpt-5.2"),

@@ -8,7 +8,9 @@ use abide_proto::{
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
-use crate::{Error, Format, Model, Registry, Reply, Request, Said, Stop, Tokens, anthropic, chat, client::decode};
+use crate::{
+    CachedMessage, Error, Format, Model, Registry, Reply, Request, Stop, Tokens, anthropic, chat, client::decode,
+};
 
 fn model(name: &str) -> Model {
     Registry::default().model(name).unwrap()
@@ -30,7 +32,8 @@ fn read(name: &str, events: &[Value]) -> Result<Reply, Error> {
 }
 
 fn sent_back(reply: &Reply, author: &str, to: &str) -> Value {
-    let message = Said::from(Message { role: Role::Assistant { model: author.into() }, parts: reply.parts.clone() });
+    let message =
+        CachedMessage::from(Message { role: Role::Assistant { model: author.into() }, parts: reply.parts.clone() });
     let request = Request { messages: vec![&message], ..Request::default() };
     let body = if to.starts_with("anthropic") {
         json!(anthropic::body(&model(to), &request))
@@ -296,8 +299,8 @@ fn responses_troubles() {
 
 #[test]
 fn anthropic_gets_cache_breakpoints_at_the_prompt_and_the_last_two_turns() {
-    let reply = Said::from(Message { role: Role::Assistant { model: String::new() }, ..Message::user("b") });
-    let user = Said::user("a");
+    let reply = CachedMessage::from(Message { role: Role::Assistant { model: String::new() }, ..Message::user("b") });
+    let user = CachedMessage::user("a");
     let request = Request {
         system: "s",
         messages: vec![&user, &reply, &user, &reply, &user],

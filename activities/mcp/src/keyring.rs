@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use abide_dispatch::Obstacle;
+use abide_dispatch::ConnectError;
 use abide_documents::{DEFAULT_ORG, Grant, OAuth, SigningAlgorithm};
 use abide_proto::{
     failure::chain,
@@ -90,8 +90,8 @@ impl Keyring {
     }
 
     /// A token that is worth trying. None while nothing says that the server wants one.
-    pub async fn token(&self, refusal: Option<Refusal>) -> Result<Option<Token>, Obstacle> {
-        let down = |error: abide_store::Error| Obstacle::Down(error.to_string());
+    pub async fn token(&self, refusal: Option<Refusal>) -> Result<Option<Token>, ConnectError> {
+        let down = |error: abide_store::Error| ConnectError::Down(error.to_string());
         if let Some(challenge) = refusal.as_ref().and_then(|refusal| refusal.challenge.as_ref()) {
             self.store.note_challenge(&self.key, challenge).await.map_err(down)?;
         }
@@ -121,17 +121,17 @@ impl Keyring {
             if self.store.claim_refresh(&self.key, version).await.map_err(down)? {
                 // A task of its own: a refresh token that was spent, and its successor not stored, would end the login.
                 let renewal = tokio::spawn(self.clone().renew(login, version, challenge));
-                renewal.await.map_err(|panic| Obstacle::Down(panic.to_string()))?.map_err(Obstacle::Down)?;
+                renewal.await.map_err(|panic| ConnectError::Down(panic.to_string()))?.map_err(ConnectError::Down)?;
             } else {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }
     }
 
-    pub fn login_needed(&self, why: &str, version: i64) -> Obstacle {
+    pub fn login_needed(&self, why: &str, version: i64) -> ConnectError {
         let ServerKey { org, slug } = &self.key;
         let org = if org == DEFAULT_ORG { String::new() } else { format!(" --org {org}") };
-        Obstacle::Login(LoginNeeded {
+        ConnectError::Login(LoginNeeded {
             message: format!("the server `{slug}` {why}; run `abide login {slug}{org}`"),
             version,
         })

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use abide_dispatch::Obstacle;
+use abide_dispatch::ConnectError;
 use abide_documents::Grant;
 use abide_proto::id::Digest;
 use tokio::time::{Instant, sleep};
@@ -30,12 +30,12 @@ pub(crate) struct Line {
 
 impl Line {
     /// Does work that sends no call, and does it again if a new token may help.
-    pub async fn with_credentials<T, Work>(&self, work: impl Fn(Digest) -> Work) -> Result<T, Obstacle>
+    pub async fn with_credentials<T, Work>(&self, work: impl Fn(Digest) -> Work) -> Result<T, ConnectError>
     where
         Work: Future<Output = Result<T, String>>,
     {
         let (Endpoint::Http(site), Some(http)) = (&self.server.endpoint, &self.http) else {
-            return work(self.server.authority_as(None)).await.map_err(Obstacle::Down);
+            return work(self.server.authority_as(None)).await.map_err(ConnectError::Down);
         };
         let mut renewed = false;
         loop {
@@ -53,15 +53,16 @@ impl Line {
                 let mask = self.listener.mask().with("OAUTH_TOKEN", &token.secret);
                 *self.listener.mask.lock() = Arc::new(mask);
             }
-            http.authorize(site, token.as_ref().map(|token| token.secret.clone())).map_err(Obstacle::Down)?;
+            http.authorize(site, token.as_ref().map(|token| token.secret.clone())).map_err(ConnectError::Down)?;
             let outcome = work(self.server.authority_as(token.as_ref().map(|token| token.identity.as_str()))).await;
             match site.keyring.as_ref().filter(|_| outcome.is_err() && http.was_refused()) {
                 Some(_) if !renewed => renewed = true,
                 Some(keyring) if token.is_some() && keyring.auth.grant == Grant::AuthorizationCode => {
-                    let version = keyring.stored().await.map_err(|error| Obstacle::Down(error.to_string()))?.version;
+                    let version =
+                        keyring.stored().await.map_err(|error| ConnectError::Down(error.to_string()))?.version;
                     return Err(keyring.login_needed("refuses the token of its login", version));
                 }
-                _ => return outcome.map_err(Obstacle::Down),
+                _ => return outcome.map_err(ConnectError::Down),
             }
         }
     }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use abide_dispatch::{Delivery, Link, Obstacle, Ticket};
+use abide_dispatch::{ConnectError, Delivery, Link, Ticket};
 use abide_executor::{Executor, Leash};
 use abide_proto::{
     id::{Digest, RunId},
@@ -71,9 +71,9 @@ struct Inner {
 }
 
 impl Session {
-    pub async fn open(server: Server, opening: Opening<'_>) -> Result<Self, Obstacle> {
+    pub async fn open(server: Server, opening: Opening<'_>) -> Result<Self, ConnectError> {
         let (slug, limit, meter) = (server.key.slug.clone(), server.handshake_limit, Meter::new());
-        let failed = |why: String| Obstacle::Down(format!("cannot connect to the MCP server `{slug}`: {why}"));
+        let failed = |why: String| ConnectError::Down(format!("cannot connect to the MCP server `{slug}`: {why}"));
         server.mount().await.map_err(|error| failed(error.to_string()))?;
         let http = match &server.endpoint {
             Endpoint::Http(site) => {
@@ -88,8 +88,8 @@ impl Session {
             () = line.meter.flooded.cancelled() => FLOODED.into(),
             opened = line.with_credentials(|authority| Self::over(&line, authority, &opening)) => match opened {
                 // A flood closes the connection, which the handshake can notice before the branch above is polled again.
-                Err(Obstacle::Down(_)) if line.meter.flooded.is_cancelled() => FLOODED.into(),
-                Err(Obstacle::Down(why)) => why,
+                Err(ConnectError::Down(_)) if line.meter.flooded.is_cancelled() => FLOODED.into(),
+                Err(ConnectError::Down(why)) => why,
                 other => return other,
             },
             () = sleep(limit) => format!("it did not answer within {} s", limit.as_secs()),
@@ -162,7 +162,7 @@ impl Session {
 
     /// Makes it ready for a call: its token is renewed, and its tools are listed if that is due. False if it is of no
     /// more use, and another has to be opened.
-    pub async fn prepare(&self, fresh: bool) -> Result<bool, Obstacle> {
+    pub async fn prepare(&self, fresh: bool) -> Result<bool, ConnectError> {
         let Inner { line, service, broken, listing, .. } = &*self.0;
         if broken.load(Relaxed) || service.is_transport_closed() || line.meter.flooded.is_cancelled() {
             return Ok(false);
@@ -186,8 +186,8 @@ impl Session {
         match line.with_credentials(prepare).await {
             Err(obstacle) => {
                 line.listener.stale.send_if_modified(|stale| relist && std::mem::replace(stale, true));
-                Err(if let Obstacle::Down(why) = obstacle {
-                    Obstacle::Down(line.explain(&why, false).await)
+                Err(if let ConnectError::Down(why) = obstacle {
+                    ConnectError::Down(line.explain(&why, false).await)
                 } else {
                     obstacle
                 })

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use abide_documents::{
     AgentSpec, HarnessSpec, McpServerSpec, SkillSpec, ToolApprovalOverride, ToolPin, WorkspaceSpec,
     builtin::{Builtin, Gate},
-    run_inputs::Setting,
+    run_inputs::RunInputs,
     script::Script,
 };
 use abide_dsl::Program;
@@ -20,7 +20,7 @@ use strum::VariantArray;
 
 /// The documents, as they stood when the run was asked for. It holds no secret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Pin {
+pub struct RunSpec {
     pub agent: Pinned<AgentSpec>,
     /// By slug. A server that the agent names and that did not exist is absent.
     pub servers: BTreeMap<String, Pinned<McpServerSpec>>,
@@ -28,7 +28,7 @@ pub struct Pin {
     pub skills: BTreeMap<String, Option<SkillSpec>>,
     /// Those that only its sub-agents have.
     pub sub_agent_skills: BTreeMap<String, Option<SkillSpec>>,
-    pub setting: Setting,
+    pub setting: RunInputs,
     /// Set for a workflow's run. `agent` then holds what the two have in common.
     pub workflow: Option<Arc<PinnedWorkflow>>,
     /// How many sub-agents lie between the run and the agent that a person or a workflow started.
@@ -68,7 +68,7 @@ pub struct PinnedWorkflow {
 
 pub const MAX_SUB_AGENT_DEPTH: u32 = 3;
 
-impl Pin {
+impl RunSpec {
     /// With nothing but the agent.
     pub fn of(agent: Pinned<AgentSpec>) -> Self {
         let (servers, skills, setting, model, approve_all, unattended, environments, given) = Default::default();
@@ -231,7 +231,7 @@ impl Plan {
     }
 }
 
-impl Pin {
+impl RunSpec {
     /// The hosts that its commands may reach without asking.
     pub fn hosts_for_commands(&self) -> Vec<String> {
         match &self.agent.spec.workspace {

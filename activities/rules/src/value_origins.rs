@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use abide_documents::variables::{PROVIDER_ADDRESSES, Variables};
 use abide_proto::names::slugify;
 
-use crate::plan::Pin;
+use crate::plan::RunSpec;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ValueOrigins {
@@ -23,7 +23,7 @@ pub struct ValueOrigins {
 }
 
 impl ValueOrigins {
-    pub fn of(pin: &Pin) -> Self {
+    pub fn of(pin: &RunSpec) -> Self {
         Self {
             environments: pin.environments.iter().map(|name| slugify(name)).collect(),
             given: pin.given.iter().cloned().collect(),
@@ -53,7 +53,7 @@ impl ValueOrigins {
     /// Checks that a later run has not lost any of these values. The error tells the caller what to give.
     ///
     /// Keys that the later run's documents do not declare are added to its pin, in case they are declared again.
-    pub fn pass_on(&self, pin: &mut Pin, variables: &Variables) -> Result<(), String> {
+    pub fn pass_on(&self, pin: &mut RunSpec, variables: &Variables) -> Result<(), String> {
         let now = Self::of(pin);
         let is_used = |key: &str| pin.declares(key) || PROVIDER_ADDRESSES.contains(&key);
         let is_given_now = |key: &str| {
@@ -120,18 +120,18 @@ mod tests {
     use super::*;
 
     /// A run of an agent that declares `URL`.
-    fn pin(environments: &[&str], given: &[&str], from_environments: Value) -> Pin {
+    fn pin(environments: &[&str], given: &[&str], from_environments: Value) -> RunSpec {
         let agent =
             json!({"slug": "clerk", "version": 1, "origin": "/", "spec": {"env": {"URL": {"default": "live"}}}});
-        Pin {
+        RunSpec {
             environments: environments.iter().map(ToString::to_string).collect(),
             given: given.iter().map(ToString::to_string).collect(),
             from_environments: from_value(from_environments).unwrap(),
-            ..Pin::of(from_value(agent).unwrap())
+            ..RunSpec::of(from_value(agent).unwrap())
         }
     }
 
-    fn follow(earlier: &Pin, mut later: Pin) -> Result<Pin, String> {
+    fn follow(earlier: &RunSpec, mut later: RunSpec) -> Result<RunSpec, String> {
         ValueOrigins::of(earlier).pass_on(&mut later, &Variables::default())?;
         Ok(later)
     }
@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn the_shell_does_not_replace_a_value_that_was_given_explicitly() {
         let from_shell = pin(&[], &["URL"], json!({}));
-        let explicit = Pin { given_explicitly: vec!["URL".into()], ..from_shell.clone() };
+        let explicit = RunSpec { given_explicitly: vec!["URL".into()], ..from_shell.clone() };
         assert!(follow(&from_shell, explicit.clone()).is_ok());
         assert!(follow(&explicit, explicit.clone()).is_ok());
         assert!(follow(&explicit, pin(&["staging"], &[], json!({"URL": "staging"}))).is_ok());
@@ -169,7 +169,7 @@ mod tests {
         assert!(follow(&follow(&explicit, undeclared).unwrap(), from_shell).is_err());
 
         let also_in_environment =
-            Pin { given_explicitly: vec!["URL".into()], ..pin(&["staging"], &["URL"], json!({"URL": "staging"})) };
+            RunSpec { given_explicitly: vec!["URL".into()], ..pin(&["staging"], &["URL"], json!({"URL": "staging"})) };
         let refusal = follow(&also_in_environment, pin(&["staging"], &["URL"], json!({}))).unwrap_err();
         assert!(refusal.contains("the shell has another value"), "{refusal}");
     }

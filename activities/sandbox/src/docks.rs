@@ -8,7 +8,7 @@ use std::{
 
 use abide_proto::{failure::Code, id::HostId};
 use abide_sandbox_drivers::{Blueprint, Driver};
-use abide_store::{Berth, Store};
+use abide_store::{SandboxPlacement, Store};
 use abide_workspace::Result;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -30,7 +30,7 @@ pub struct Settings {
 }
 
 #[derive(Clone)]
-pub struct Docks(pub(crate) Arc<Inner>);
+pub struct SandboxRegistry(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
     pub store: Store,
@@ -46,7 +46,7 @@ pub enum Reach<T = ()> {
     Elsewhere(HostId),
 }
 
-impl Docks {
+impl SandboxRegistry {
     pub fn new(store: Store, host: HostId, settings: Settings, draining: CancellationToken) -> Self {
         Self(Arc::new(Inner { store, host, settings, links: Mutex::default(), draining }))
     }
@@ -83,12 +83,12 @@ impl Docks {
                 store.want_sandbox(name, owner, *purpose == Purpose::Session).await?;
             }
             match (store.berth(name).await?, docked()) {
-                (Berth::At(other), _) if other != *host => return Ok(Reach::Elsewhere(other)),
-                (Berth::At(_), Some(link)) => {
+                (SandboxPlacement::At(other), _) if other != *host => return Ok(Reach::Elsewhere(other)),
+                (SandboxPlacement::At(_), Some(link)) => {
                     *link.wanted_at.lock() = wanted_at;
                     return Ok(Reach::Here(link));
                 }
-                (Berth::Closed, _) => {}
+                (SandboxPlacement::Closed, _) => {}
                 // A reaper has shut it out, or this worker's lease has run out. If the sandbox lives, it dials again.
                 (_, Some(link)) if began.elapsed() > ENSURE_EVERY => link.lost.cancel(),
                 _ if ensured_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY) => {

@@ -10,8 +10,8 @@ use std::{
 use abide_api::{dial_response::News, sandbox_service_client::SandboxServiceClient, work_request::Part, *};
 use abide_executor::{Executor, Launch, Local, Process};
 use abide_proto::{failure::chain, mask::Mask};
-use abide_store::Shelf;
-use abide_workspace::{Brief, Error, Grounds, Means, Place, Workspace};
+use abide_store::BlobStore;
+use abide_workspace::{Brief, Error, Place, Workspace, WorkspaceDeps, WorkspaceRoot};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     sync::{Mutex, mpsc, watch},
@@ -33,7 +33,7 @@ const PATIENCE: Duration = Duration::from_secs(3600);
 struct Sandbox {
     uplink: Uplink,
     executor: Arc<Local>,
-    grounds: Grounds,
+    grounds: WorkspaceRoot,
     /// A session has one run at a time.
     workspace: Mutex<Option<(Life, Arc<Workspace>)>>,
 }
@@ -45,7 +45,7 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
     let sandbox = Arc::new(Sandbox {
         uplink,
         executor: Arc::new(Local::new(own_binary)),
-        grounds: Grounds::new(home),
+        grounds: WorkspaceRoot::new(home),
         workspace: Mutex::default(),
     });
     let (mut served_at, mut said) = (Instant::now(), String::new());
@@ -168,7 +168,7 @@ impl Sandbox {
         if slot.is_none() {
             let (uplink, mask) =
                 (Arc::new(self.uplink.clone()), Mask::new(secrets.iter().map(|(name, value)| (&**name, &**value))));
-            let means = Means {
+            let means = WorkspaceDeps {
                 shelf: uplink.clone(),
                 journal: uplink,
                 executor: self.executor.clone(),
@@ -190,7 +190,7 @@ impl Sandbox {
                     .join(theirs.strip_prefix(package.root.ancestors().nth(2).unwrap_or(theirs)).unwrap_or(theirs))
             };
             let digest = package.digest.parse().map_err(|_| other_version())?;
-            (&self.uplink as &dyn Shelf).unpack(&digest, &own(&package.root)).await?;
+            (&self.uplink as &dyn BlobStore).unpack(&digest, &own(&package.root)).await?;
             std::fs::create_dir_all(own(&package.data))?;
             for theirs in [&package.root, &package.data] {
                 let moved = |text: &str| text.replace(&*theirs.to_string_lossy(), &own(theirs).to_string_lossy());

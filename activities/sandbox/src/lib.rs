@@ -16,7 +16,7 @@ mod uplink;
 mod wire;
 
 use abide_proto::id::Digest;
-pub use docks::{Docks, Reach, Settings};
+pub use docks::{Reach, SandboxRegistry, Settings};
 pub use network_check::{HostAndPort, NetworkCheck};
 pub use remote::Remote;
 

@@ -3,10 +3,10 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use abide_sandbox_drivers::State;
-use abide_store::Doom;
+use abide_store::CleanupAction;
 use tokio::time::{sleep, timeout};
 
-use crate::{Docks, Scope, docks::Inner};
+use crate::{SandboxRegistry, Scope, docks::Inner};
 
 /// How long a session's stopped sandbox keeps what its snapshots ignore, such as build results.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -16,7 +16,7 @@ const RUNTIME_LIMIT: Duration = Duration::from_secs(45);
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-impl Docks {
+impl SandboxRegistry {
     pub async fn reap(&self) -> Infallible {
         let round = (self.0.settings.idle_limit / 3).min(LONGEST_ROUND);
         // Apart, so that a slow runtime does not have a sandbox that is at work look idle.
@@ -68,8 +68,8 @@ impl Docks {
             return Ok(());
         };
         let work = match doom {
-            Doom::Stop => settings.driver.stop(name),
-            Doom::Remove => settings.driver.remove(name),
+            CleanupAction::Stop => settings.driver.stop(name),
+            CleanupAction::Remove => settings.driver.remove(name),
         };
         timeout(RUNTIME_LIMIT, work).await??;
         tracing::debug!(sandbox = name, ?doom, "reaped");

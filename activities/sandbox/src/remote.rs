@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Docks, Reach, Scope,
+    Reach, SandboxRegistry, Scope,
     content_access::{ContentAccess, files_named_in},
     link::{Link, Stream},
     wire::{Life, Order, PIECE_BYTES, other_version},
@@ -22,7 +22,7 @@ use crate::{
 
 #[derive(Clone)]
 pub struct Remote {
-    pub docks: Docks,
+    pub docks: SandboxRegistry,
     pub scope: Scope,
 }
 

@@ -9,7 +9,7 @@ use std::{
 use abide_api::{dial_response::News, sandbox_service_server::SandboxService, *};
 use abide_proto::id::{Digest, RunId};
 use abide_store::{Command, Error};
-use abide_workspace::{Entry, Journal, Tenant};
+use abide_workspace::{Entry, FencedJournal, Journal};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -18,7 +18,7 @@ use tokio_util::io::ReaderStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
-    Docks,
+    SandboxRegistry,
     link::{Link, Stream},
     wire::{Keeping, PIECE_BYTES, encode, other_version},
 };
@@ -37,7 +37,7 @@ fn status(error: impl Into<Error>) -> Status {
     }
 }
 
-impl Docks {
+impl SandboxRegistry {
     /// With the name of the sandbox whose token the request has.
     async fn admit<T>(&self, request: Request<T>) -> Result<(String, T), Status> {
         let (metadata, _, message) = request.into_parts();
@@ -52,7 +52,7 @@ impl Docks {
         self.content_access(name).grant(&digests).await
     }
 
-    async fn enter(&self, name: &str, tenant: Tenant, run: RunId, entry: Entry) -> Result<Value, Error> {
+    async fn enter(&self, name: &str, tenant: FencedJournal, run: RunId, entry: Entry) -> Result<Value, Error> {
         let access = self.content_access(name);
         access.check_entry(&entry).await?;
         let asks_for_command = matches!(entry, Entry::Command(_));
@@ -65,7 +65,7 @@ impl Docks {
 }
 
 #[tonic::async_trait]
-impl SandboxService for Docks {
+impl SandboxService for SandboxRegistry {
     type DialStream = BoxStream<'static, Result<DialResponse, Status>>;
     type WorkStream = ReceiverStream<Result<WorkResponse, Status>>;
     type GetBlobStream = BoxStream<'static, Result<GetBlobResponse, Status>>;
@@ -141,7 +141,7 @@ impl SandboxService for Docks {
             Keeping::Enter(run, entry) => match store.sandbox_tenure(&name, &instance, run).await {
                 Err(error) => Err(error),
                 Ok((session, tenure)) => {
-                    match self.enter(&name, Tenant { store: store.clone(), session, tenure }, run, entry).await {
+                    match self.enter(&name, FencedJournal { store: store.clone(), session, tenure }, run, entry).await {
                         // The run has moved just now, and the sandbox with it.
                         Err(Error::Fenced) => return Err(status(Error::Fenced)),
                         answer => answer,
@@ -150,7 +150,7 @@ impl SandboxService for Docks {
             },
         };
         match answer {
-            Err(error) if error.is_passing() => Err(status(error)),
+            Err(error) if error.is_transient() => Err(status(error)),
             answer => Ok(KeepResponse { result_json: encode(answer) }.into()),
         }
     }

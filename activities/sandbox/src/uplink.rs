@@ -8,7 +8,7 @@ use std::{
 
 use abide_api::{sandbox_service_client::SandboxServiceClient, *};
 use abide_proto::id::{Digest, RunId};
-use abide_store::{Error, Result, Shelf};
+use abide_store::{BlobStore, Error, Result};
 use abide_workspace::{Entry, Journal};
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
@@ -89,7 +89,7 @@ impl Journal for Uplink {
 }
 
 #[async_trait::async_trait]
-impl Shelf for Uplink {
+impl BlobStore for Uplink {
     async fn known_blobs(&self, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         self.keep(Keeping::Known(digests), Vec::new()).await
     }

@@ -5,11 +5,11 @@ use abide_documents::{
     builtin::{Builtin, Builtin::*},
 };
 use abide_proto::tool::ToolDefinition;
-use abide_rules::plan::{Pin, PlannedTool};
+use abide_rules::plan::{PlannedTool, RunSpec};
 use serde_json::{Value, json};
 
 /// `gap` is what confinement cannot do here, which whoever approves a command has to know.
-pub(crate) fn plan(tool: Builtin, pin: &Pin, gap: Option<&str>) -> PlannedTool {
+pub(crate) fn plan(tool: Builtin, pin: &RunSpec, gap: Option<&str>) -> PlannedTool {
     let question = match tool {
         ReadFile => "Read the names in the secret file {{args.path}}",
         WriteFile => "Write {{args.path}}",
@@ -38,7 +38,7 @@ pub(crate) fn plan(tool: Builtin, pin: &Pin, gap: Option<&str>) -> PlannedTool {
     planned
 }
 
-fn definition(tool: Builtin, pin: &Pin) -> ToolDefinition {
+fn definition(tool: Builtin, pin: &RunSpec) -> ToolDefinition {
     let text = |about: &str| json!({"type": "string", "description": about});
     let flag = |about: &str| json!({"type": "boolean", "description": about});
     let number = |least: u32, most: u32, about: &str| json!({"type": "integer", "minimum": least, "maximum": most, "description": about});

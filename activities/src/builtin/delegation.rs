@@ -8,7 +8,7 @@ use abide_proto::{
     run::{CallOutcome, RunState},
     tool::ToolResult,
 };
-use abide_rules::plan::{Pin, Pinned, PlannedTool};
+use abide_rules::plan::{Pinned, PlannedTool, RunSpec};
 use abide_store::{Call, Error, NewRun, Parent};
 
 use crate::{Result, Services, context::RunContext};
@@ -29,7 +29,7 @@ const BUILT_IN: [(&str, &str, &str); 3] = [
 ];
 
 /// The declared ones, and the built-in ones whose names are free.
-pub(super) fn helpers(pin: &Pin) -> Vec<SubAgent> {
+pub(super) fn helpers(pin: &RunSpec) -> Vec<SubAgent> {
     let (declared, has_shell) = (&pin.agent.spec.sub_agents, pin.builtins().contains(&Builtin::Execute));
     let built_in = BUILT_IN
         .into_iter()
@@ -85,7 +85,7 @@ pub(super) async fn call(
     Ok(Some(CallProgress::Settled))
 }
 
-fn narrowed(parent: &Pin, helper: SubAgent, model: &str) -> Pin {
+fn narrowed(parent: &RunSpec, helper: SubAgent, model: &str) -> RunSpec {
     let (spec, mut pin) = (&parent.agent.spec, parent.clone());
     let built_in = Some(helper.name.as_str()).filter(|name| spec.sub_agents.iter().all(|own| own.name != *name));
     let granted = |usage: &McpServerUsage| {
@@ -143,5 +143,5 @@ fn narrowed(parent: &Pin, helper: SubAgent, model: &str) -> Pin {
         ..pin.agent
     };
     pin.setting.reads_only |= built_in == Some("explore");
-    Pin { model: Some(helper.model_override.unwrap_or(model.into())), depth: parent.depth + 1, ..pin }
+    RunSpec { model: Some(helper.model_override.unwrap_or(model.into())), depth: parent.depth + 1, ..pin }
 }

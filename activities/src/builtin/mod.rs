@@ -8,7 +8,7 @@ mod unconfined;
 mod web;
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Delivery, Link, Obstacle, Target, Ticket, dispatch};
+use abide_dispatch::{ConnectError, Delivery, Link, Target, Ticket, dispatch};
 use abide_documents::{
     OnUnknownOutcome,
     builtin::{Builtin, access::AccessRequest},
@@ -134,7 +134,7 @@ impl Desk<'_> {
 impl Target for Desk<'_> {
     type Link = Self;
 
-    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
+    async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
         Ok(*self)
     }
 }

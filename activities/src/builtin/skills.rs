@@ -2,7 +2,7 @@
 
 use abide_documents::{SKILL_FILE, SkillSpec, builtin::Builtin, default_skills, plugin::Listing};
 use abide_proto::names::{did_you_mean, slug_of_name};
-use abide_rules::plan::Pin;
+use abide_rules::plan::RunSpec;
 use abide_store::Store;
 use abide_workspace::{Error, Result};
 use bm25::{Language, SearchEngineBuilder};
@@ -11,11 +11,11 @@ use bm25::{Language, SearchEngineBuilder};
 const RANKED_FROM: usize = 8;
 const MOST_FILES_NAMED: usize = 100;
 
-fn present(pin: &Pin) -> impl Iterator<Item = (&str, &SkillSpec)> {
+fn present(pin: &RunSpec) -> impl Iterator<Item = (&str, &SkillSpec)> {
     pin.skills.iter().filter_map(|(slug, skill)| Some((slug.as_str(), skill.as_ref()?)))
 }
 
-pub(crate) fn section(pin: &Pin, message: &str) -> Option<String> {
+pub(crate) fn section(pin: &RunSpec, message: &str) -> Option<String> {
     let (mut described, mut others): (Vec<_>, Vec<_>) =
         present(pin).partition(|(slug, _)| default_skills().contains_key(*slug));
     if described.len() + others.len() < RANKED_FROM {
@@ -43,7 +43,7 @@ pub(crate) fn section(pin: &Pin, message: &str) -> Option<String> {
     })
 }
 
-pub(crate) async fn load(store: &Store, pin: &Pin, name: &str, file: Option<&str>) -> Result<String> {
+pub(crate) async fn load(store: &Store, pin: &RunSpec, name: &str, file: Option<&str>) -> Result<String> {
     // A plugin's texts say `plugin:skill`, and know nothing of a prefix.
     let (whole, own) = (slug_of_name(name), slug_of_name(name.rsplit(':').next().unwrap_or(name)));
     let found = present(pin).find(|(slug, _)| *slug == whole).or(present(pin).find(|(slug, _)| *slug == own));

@@ -8,7 +8,7 @@ use abide_proto::{
     channel::{Address, Content, SendOutcome, retry_delay},
     id::DeliveryId,
 };
-use abide_store::{Channel, Parcel, Progress, RENEW_EVERY, Store, Turn};
+use abide_store::{Channel, PendingMessage, Progress, RENEW_EVERY, Store, Turn};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,7 +20,7 @@ use crate::{Interruption, Result};
 
 pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
     loop {
-        let parcel: Arc<Parcel> = match store.next_turn(id).await? {
+        let parcel: Arc<PendingMessage> = match store.next_turn(id).await? {
             Turn::Now(parcel) => parcel.into(),
             Turn::After(after) => return Err(Interruption::Retry { label: "NOT_YET", after }),
             Turn::Over => return Ok(()),
@@ -61,8 +61,8 @@ pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
 }
 
 /// Returns the line and the address to send to. The channel and the recipient may have changed since the message was written.
-async fn way(store: &Store, parcel: &Parcel, piece: &Content) -> Result<Result<(Line, Address), Unsent>> {
-    let Parcel { org, address, is_answer, .. } = parcel;
+async fn way(store: &Store, parcel: &PendingMessage, piece: &Content) -> Result<Result<(Line, Address), Unsent>> {
+    let PendingMessage { org, address, is_answer, .. } = parcel;
     if let Some(why) = parcel.lapsed {
         return Ok(Err(Unsent::Refused(why.into())));
     }
@@ -86,7 +86,7 @@ async fn way(store: &Store, parcel: &Parcel, piece: &Content) -> Result<Result<(
     })
 }
 
-async fn renew(store: Store, parcel: Arc<Parcel>) {
+async fn renew(store: Store, parcel: Arc<PendingMessage>) {
     loop {
         sleep(RENEW_EVERY).await;
         if let Err(error) = store.renew_parcel(&parcel).await {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use abide_channel::{Line, OUTSIDE_WINDOW, Unsent, fill};
 use abide_contract::CallProgress;
-use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch, insist};
+use abide_dispatch::{CallContext, ConnectError, Delivery, Link, Target, Ticket, dispatch, insist};
 use abide_proto::{
     channel::{Address, Content, MOST_TEXT_CHARS, Provider, SendOutcome},
     id::{Digest, RunId},
@@ -188,14 +188,14 @@ pub(crate) async fn call(
 
 #[derive(Clone, Copy)]
 struct Tool<'a> {
-    subject: &'a Subject<'a>,
+    subject: &'a CallContext<'a>,
     message: &'a Result<Message<'a>, String>,
 }
 
 impl Target for Tool<'_> {
     type Link = Self;
 
-    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
+    async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
         Ok(*self)
     }
 }

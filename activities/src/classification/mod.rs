@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_documents::variables::Variables;
-use abide_llm::{Endpoint, Error, Model, Request, Said};
+use abide_llm::{CachedMessage, Endpoint, Error, Model, Request};
 use abide_proto::{
     catalog,
     catalog::Verdict,
@@ -92,7 +92,7 @@ impl Classifier {
 
     async fn ask(&self, services: &Services, batch: &[ToolDefinition]) -> Result<String, Error> {
         let tools: Vec<_> = batch.iter().map(ToolDefinition::identity).collect();
-        let (message, schema) = (Said::user(json!(tools).to_string()), catalog::reply_schema());
+        let (message, schema) = (CachedMessage::user(json!(tools).to_string()), catalog::reply_schema());
         let request = Request {
             system: INSTRUCTIONS,
             messages: vec![&message],

@@ -1,6 +1,6 @@
 //! What keeps a server from being used.
 
-use abide_dispatch::Obstacle;
+use abide_dispatch::ConnectError;
 use abide_documents::McpServerSpec;
 use abide_proto::{
     failure::{Code, Failure},
@@ -31,9 +31,9 @@ pub(crate) fn missing_variables(lacks: &[String]) -> Failure {
     Code::MissingVariable.because(format!("{}; {fix}", lacks.join(", and ")))
 }
 
-pub(crate) fn failure(obstacle: Obstacle) -> Failure {
+pub(crate) fn failure(obstacle: ConnectError) -> Failure {
     match obstacle {
-        Obstacle::Down(why) => Code::McpConnectFailed.because(why),
-        Obstacle::Login(needed) => Code::McpLoginRequired.because(needed.message),
+        ConnectError::Down(why) => Code::McpConnectFailed.because(why),
+        ConnectError::Login(needed) => Code::McpLoginRequired.because(needed.message),
     }
 }

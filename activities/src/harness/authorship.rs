@@ -5,7 +5,7 @@
 //! the file is a conflict. The one exception is a wait for abide, by a harness that has run no command and has been silent.
 
 use abide_harness::OwnCall;
-use abide_proto::{harness::Leave, review::Author};
+use abide_proto::{harness::HarnessPermission, review::Author};
 use abide_workspace::Error;
 
 use super::{Live, Work};
@@ -39,7 +39,7 @@ impl Work<'_> {
         self.withhold_login_from_snapshots().await?;
         // It may have run without asking.
         self.workspace.report_activity(self.activity(&call.id()), Author::Agent).await?;
-        if call.kind() != Leave::Edit {
+        if call.kind() != HarnessPermission::Edit {
             self.workspace.report_activity(self.activity("background processes"), Author::Unknown).await?;
         }
         match self.workspace.end_activity(self.activity(&call.id())).await {
@@ -55,5 +55,5 @@ impl Work<'_> {
 }
 
 fn may_write(call: &OwnCall) -> bool {
-    !call.is_gateways() && !matches!(call.kind(), Leave::Read | Leave::Fetch)
+    !call.is_gateways() && !matches!(call.kind(), HarnessPermission::Read | HarnessPermission::Fetch)
 }

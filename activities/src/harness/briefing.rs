@@ -3,11 +3,11 @@
 use abide_harness::Answer;
 use abide_peers::Received;
 use abide_proto::{
-    harness::Leave,
+    harness::HarnessPermission,
     id::Digest,
     message::{Message, Part, Role, calls_of, clip, text_of},
 };
-use abide_store::Outlook;
+use abide_store::StepInputs;
 use serde_json::Value;
 
 use super::{Live, Work};
@@ -64,7 +64,7 @@ impl Work<'_> {
         let mut all: Vec<_> = made(self.sitting.transcript, began).collect();
         let last = all.last().map(|made| made.id.clone());
         all.retain(|made| self.is_write(&made.tool) || is_unhanded(made));
-        for made in all.iter_mut().filter(|made| made.tool.parse::<Leave>().is_err()) {
+        for made in all.iter_mut().filter(|made| made.tool.parse::<HarnessPermission>().is_err()) {
             let is_recent = is_unhanded(made) || last.as_ref() == Some(&made.id);
             made.answer.parts.insert(0, Part::Text(if is_recent { NOT_SENT } else { NOT_SENT_AND_OLD }.into()));
         }
@@ -75,7 +75,12 @@ impl Work<'_> {
         self.sitting.plan.tool(tool).is_some_and(|tool| !tool.is_repeatable())
     }
 
-    pub(super) async fn brief(&mut self, live: &mut Live, outlook: &Outlook, notices: &Notices) -> Result<Vec<Part>> {
+    pub(super) async fn brief(
+        &mut self,
+        live: &mut Live,
+        outlook: &StepInputs,
+        notices: &Notices,
+    ) -> Result<Vec<Part>> {
         let (transcript, system) = (self.sitting.transcript, self.system());
         let messages: Vec<&Message> = transcript.iter().map(|said| &**said).collect();
         let (past, new) =
@@ -98,9 +103,9 @@ impl Work<'_> {
             texts.push(format!("[abide] Go on with the user's message, which was:\n\n{task}"));
         }
         // An answer that has been told is had. Only a permission has still to be asked for.
-        self.notes
-            .unhanded
-            .retain(|id| live.inherited.iter().any(|made| made.id == *id && made.tool.parse::<Leave>().is_ok()));
+        self.notes.unhanded.retain(|id| {
+            live.inherited.iter().any(|made| made.id == *id && made.tool.parse::<HarnessPermission>().is_ok())
+        });
         let said = new
             .iter()
             .copied()
@@ -123,11 +128,12 @@ impl Work<'_> {
         let all: Vec<_> = made(self.sitting.transcript, 0).collect();
         // It may have been handed the last one, and have died before it saved that.
         let is_unsure = |(index, made): &(usize, &Made)| {
-            self.notes.unhanded.contains(&made.id) || (index + 1 == all.len() && made.tool.parse::<Leave>().is_err())
+            self.notes.unhanded.contains(&made.id)
+                || (index + 1 == all.len() && made.tool.parse::<HarnessPermission>().is_err())
         };
         for (_, Made { id, tool, arguments, answer }) in all.iter().enumerate().filter(is_unsure) {
             let (said, may_ask) = (text_of(&answer.parts), live.inherited.iter().any(|made| made.id == *id));
-            lines.push(match tool.parse::<Leave>() {
+            lines.push(match tool.parse::<HarnessPermission>() {
                 Ok(_) if !answer.is_error && may_ask => {
                     format!(
                         "- {} is allowed, and has not run. Call it again, with just the same input.",

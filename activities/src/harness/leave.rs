@@ -4,11 +4,11 @@ use abide_contract::CallProgress;
 use abide_dispatch::admit;
 use abide_documents::builtin::{Builtin, Gate};
 use abide_proto::{
-    harness::Leave,
+    harness::HarnessPermission,
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::plan::{Pin, PlannedTool};
+use abide_rules::plan::{PlannedTool, RunSpec};
 use abide_store::{Call, Store};
 use serde_json::json;
 use strum::VariantArray;
@@ -16,17 +16,19 @@ use strum::VariantArray;
 use crate::{Result, context::RunContext};
 
 /// In plan mode those that change something are left out, and so refused.
-pub(crate) fn plan(pin: &Pin, gap: Option<&str>) -> Vec<PlannedTool> {
-    let is_offered = |leave: &&Leave| {
-        pin.harness().is_some() && (!pin.setting.reads_only || matches!(leave, Leave::Read | Leave::Other))
+pub(crate) fn plan(pin: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
+    let is_offered = |leave: &&HarnessPermission| {
+        pin.harness().is_some()
+            && (!pin.setting.reads_only || matches!(leave, HarnessPermission::Read | HarnessPermission::Other))
     };
-    let planned = |leave: &Leave| {
+    let planned = |leave: &HarnessPermission| {
         let gate = match leave {
-            Leave::Execute => Builtin::Execute.gate(&pin.workspace()),
-            Leave::Fetch => Builtin::WebFetch.gate(&pin.workspace()),
-            Leave::Read | Leave::Edit | Leave::Other => Gate::All,
+            HarnessPermission::Execute => Builtin::Execute.gate(&pin.workspace()),
+            HarnessPermission::Fetch => Builtin::WebFetch.gate(&pin.workspace()),
+            HarnessPermission::Read | HarnessPermission::Edit | HarnessPermission::Other => Gate::All,
         };
-        let caveat = gap.filter(|_| *leave == Leave::Execute).map(|gap| format!(" ({gap})")).unwrap_or_default();
+        let caveat =
+            gap.filter(|_| *leave == HarnessPermission::Execute).map(|gap| format!(" ({gap})")).unwrap_or_default();
         let definition = ToolDefinition {
             name: leave.to_string(),
             input_schema: json!({"type": "object"}),
@@ -39,17 +41,17 @@ pub(crate) fn plan(pin: &Pin, gap: Option<&str>) -> Vec<PlannedTool> {
             overrides: rules.cloned().collect(),
             ..PlannedTool::new("", &Default::default(), definition, &Default::default())
         };
-        if gap.is_some() && *leave == Leave::Execute {
+        if gap.is_some() && *leave == HarnessPermission::Execute {
             crate::builtin::ask_where_unconfined(&mut planned, pin);
         }
         planned
     };
-    Leave::VARIANTS.iter().filter(is_offered).map(planned).collect()
+    HarnessPermission::VARIANTS.iter().filter(is_offered).map(planned).collect()
 }
 
 /// Whether the document lets any command of the harness run without approval.
-pub(super) fn clears_commands(pin: &Pin) -> bool {
-    let tool_name = Leave::Execute.to_string();
+pub(super) fn clears_commands(pin: &RunSpec) -> bool {
+    let tool_name = HarnessPermission::Execute.to_string();
     let overrides = &pin.agent.spec.tool_approval_overrides;
     !pin.workspace().allowed_commands.is_empty()
         || overrides.iter().any(|rule| rule.tool_name == tool_name && !rule.requires_approval)

@@ -16,16 +16,18 @@ use std::{
     time::{Duration, Instant},
 };
 
+use abide_contract::{ModelStep, NextStep, Turn};
+use abide_documents::HarnessSpec;
 use abide_harness::{Harness, LoginMask, Preparation, Request, Start};
 use abide_llm::{Model, Reply};
 use abide_proto::{
     failure::{Code, Failure},
-    harness::{Leave, Notes},
+    harness::{HarnessPermission, Notes},
     id::StepId,
     tool::ToolDefinition,
 };
 use abide_rules::plan::Plan;
-use abide_store::Outlook;
+use abide_store::StepInputs;
 use abide_workspace::Handle;
 pub(crate) use leave::{grant, plan};
 use tokio::sync::OwnedMutexGuard;
@@ -34,7 +36,7 @@ use self::briefing::Made;
 use crate::{
     Result, Services,
     context::RunContext,
-    hosting::hosted_run::Guest,
+    hosting::hosted_run::HostedRun,
     llm_call::{guards::Notices, reply, transcript::Transcript},
     tool_call::own_tools::{OPERATION_READ, RESULT_READ},
     unless_stopped,
@@ -64,14 +66,14 @@ pub(crate) struct Live {
 
 /// One attempt's hold on the run's harness. A step takes the harness out, and puts it back only when it is stored. So an
 /// attempt that is given up leaves none in a state that the store does not know.
-pub(crate) struct Seat {
-    guest: Arc<Guest>,
+pub(crate) struct HarnessGuard {
+    guest: Arc<HostedRun>,
     live: OwnedMutexGuard<Option<Live>>,
 }
 
 /// All that one step works with.
 #[derive(Clone, Copy)]
-pub(crate) struct Sitting<'a> {
+pub(crate) struct StepContext<'a> {
     pub services: &'a Services,
     pub context: &'a RunContext,
     pub plan: &'a Plan,
@@ -91,7 +93,7 @@ pub(crate) fn check(services: &Services, context: &RunContext, spec: &HarnessSpe
     Ok(services.settings.registry.harness(&spec.name()))
 }
 
-impl Seat {
+impl HarnessGuard {
     /// None for a run of abide's own loop.
     pub async fn take(services: &Services, context: &RunContext) -> Result<Option<Self>> {
         if context.pin.harness().is_none() {
@@ -101,8 +103,8 @@ impl Seat {
         Ok(Some(Self { live: guest.harness.clone().lock_owned().await, guest }))
     }
 
-    pub async fn step(mut self, sitting: Sitting<'_>, mut outlook: Outlook, notices: Notices) -> Result<Turn> {
-        let Sitting { services: Services { store, .. }, context, model, step, .. } = sitting;
+    pub async fn step(mut self, sitting: StepContext<'_>, mut outlook: StepInputs, notices: Notices) -> Result<Turn> {
+        let StepContext { services: Services { store, .. }, context, model, step, .. } = sitting;
         let workspace = unless_stopped(store, context.run, sitting.services.workspace(context, false)).await?;
         let notes = store.harness_notes(context.session).await?;
         let mask = match &*self.live {
@@ -132,9 +134,9 @@ impl Seat {
         let judged = reply::judge(store, context, step, model, work.reply, &outlook, notices).await?;
         let turn = store.record_step(judged).await?;
         match turn.sequel {
-            Sequel::GoOn => *self.live = Some(live),
+            NextStep::GoOn => *self.live = Some(live),
             // Before the review, so that nothing of it goes on editing.
-            Sequel::Answer | Sequel::Stop(_) => live.harness.close().await,
+            NextStep::Answer | NextStep::Stop(_) => live.harness.close().await,
         }
         Ok(turn)
     }
@@ -142,8 +144,8 @@ impl Seat {
 
 /// One step, under way.
 struct Work<'a> {
-    sitting: Sitting<'a>,
-    guest: &'a Guest,
+    sitting: StepContext<'a>,
+    guest: &'a HostedRun,
     workspace: Handle,
     mask: LoginMask,
     notes: Notes,
@@ -154,7 +156,7 @@ struct Work<'a> {
 
 impl Work<'_> {
     /// Until there is a reply. What the harness has not been told is taken out of the outlook, and so stays for a later step.
-    async fn advance(&mut self, mut kept: Option<Live>, outlook: &mut Outlook, notices: &Notices) -> Result<Live> {
+    async fn advance(&mut self, mut kept: Option<Live>, outlook: &mut StepInputs, notices: &Notices) -> Result<Live> {
         self.note_step_begins(kept.as_ref()).await?;
         let mut starts = 1..MAX_STARTS;
         loop {
@@ -193,7 +195,7 @@ impl Work<'_> {
     }
 
     /// The protocol can tell a harness nothing in the middle of a turn. So for a steer it is started anew, if that loses nothing.
-    fn can_go_on(&self, Live { harness, pending, .. }: &Live, outlook: &Outlook) -> bool {
+    fn can_go_on(&self, Live { harness, pending, .. }: &Live, outlook: &StepInputs) -> bool {
         let is_awaited = |(id, request): &(String, Request)| {
             !request.is_withdrawn() && briefing::result(self.sitting.transcript, id).is_some()
         };
@@ -225,7 +227,7 @@ impl Work<'_> {
 
     /// The inner error is that of the harness's process.
     async fn launch(&self, conversation: Option<&str>) -> Result<Result<Harness, Failure>> {
-        let Sitting { services, context, plan, .. } = self.sitting;
+        let StepContext { services, context, plan, .. } = self.sitting;
         let (pin, settings) = (&context.pin, &services.settings.harness);
         let spec = pin.harness().expect("only such a run has a seat");
         let preparation = Preparation {
@@ -286,7 +288,7 @@ impl Work<'_> {
 
 /// A harness may list them only once, so abide's own two are there from the start.
 fn offered(plan: &Plan) -> Vec<ToolDefinition> {
-    let planned = plan.tools.iter().filter(|tool| Leave::named(&tool.server, &tool.name).is_none());
+    let planned = plan.tools.iter().filter(|tool| HarnessPermission::named(&tool.server, &tool.name).is_none());
     let planned = planned.map(|tool| ToolDefinition { name: tool.name.clone(), ..tool.definition.clone() });
     planned.chain([RESULT_READ.clone(), OPERATION_READ.clone()]).collect()
 }

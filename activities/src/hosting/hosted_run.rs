@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
-use abide_dispatch::Obstacle;
+use abide_dispatch::ConnectError;
 use abide_mcp::{Opening, Session};
 use abide_proto::id::Digest;
-use abide_store::Tenure;
-use abide_workspace::{Brief, Handle, Means, Tenant, Workspace};
+use abide_store::HostEpoch;
+use abide_workspace::{Brief, FencedJournal, Handle, Workspace, WorkspaceDeps};
 use parking_lot::Mutex;
 use tokio::{
     sync::OnceCell,
@@ -25,8 +25,8 @@ const NEWS_PAUSE: Duration = Duration::from_secs(1);
 /// Each change may cost a model call, so later ones wait until a call needs the server.
 const MOST_NEWS: usize = 5;
 
-pub(crate) struct Guest {
-    pub tenure: Tenure,
+pub(crate) struct HostedRun {
+    pub tenure: HostEpoch,
     pub last_used: Mutex<Instant>,
     /// By server. Calls that start together take turns at the slot, and so share one session.
     slots: Mutex<HashMap<String, Arc<Slot>>>,
@@ -39,8 +39,8 @@ pub(crate) struct Guest {
 /// A session, and the task that heeds its news.
 type Slot = tokio::sync::Mutex<Option<(Session, AbortOnDropHandle<()>)>>;
 
-impl Guest {
-    pub fn new(tenure: Tenure) -> Self {
+impl HostedRun {
+    pub fn new(tenure: HostEpoch) -> Self {
         Self {
             tenure,
             last_used: Mutex::new(Instant::now()),
@@ -68,9 +68,9 @@ impl Guest {
             if let Some(sandbox) = services.sandbox(context) {
                 return sandbox.workspace(brief, context.life, context.variables.agents_secrets()).await;
             }
-            let means = Means {
+            let means = WorkspaceDeps {
                 shelf: Arc::new(store.clone()),
-                journal: Arc::new(Tenant { store: store.clone(), session, tenure: self.tenure }),
+                journal: Arc::new(FencedJournal { store: store.clone(), session, tenure: self.tenure }),
                 executor: services.executor.clone(),
                 grounds: services.settings.grounds.clone(),
                 mask: context.mask.clone(),
@@ -91,7 +91,7 @@ impl Guest {
         context: &Arc<RunContext>,
         slug: &str,
         fresh: bool,
-    ) -> Result<Session, Obstacle> {
+    ) -> Result<Session, ConnectError> {
         let slot = self.slot(slug);
         let mut held = slot.lock().await;
         let session = match held.as_ref() {
@@ -115,7 +115,7 @@ impl Guest {
         let absorbed = drift::absorb(services, context, slug, &session.listing()).await;
         absorbed
             .map(|()| session)
-            .map_err(|_| Obstacle::Down("the server's tools have changed, and that could not be recorded.".into()))
+            .map_err(|_| ConnectError::Down("the server's tools have changed, and that could not be recorded.".into()))
     }
 
     pub async fn heed_news(&self, services: &Services, context: &RunContext, slug: &str) {
@@ -127,7 +127,7 @@ impl Guest {
     }
 }
 
-impl Drop for Guest {
+impl Drop for HostedRun {
     fn drop(&mut self) {
         self.workspace.get().inspect(|workspace| workspace.0.abandon());
     }

@@ -9,13 +9,13 @@ use abide_proto::{
     id::{HostId, RunId},
     run::RunState,
 };
-use abide_sandbox::Docks;
+use abide_sandbox::SandboxRegistry;
 use abide_store::{Hosting, RENEW_EVERY, Store};
-use abide_workspace::Grounds;
+use abide_workspace::WorkspaceRoot;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::{Interruption, Result, hosting::hosted_run::Guest};
+use crate::{Interruption, Result, hosting::hosted_run::HostedRun};
 
 /// A run that has waited this long for a person holds nothing on any worker, unless a command of its runs.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
@@ -27,7 +27,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(5);
 pub(crate) struct Host {
     pub id: HostId,
     store: Store,
-    guests: Mutex<HashMap<RunId, Arc<Guest>>>,
+    guests: Mutex<HashMap<RunId, Arc<HostedRun>>>,
 }
 
 impl Host {
@@ -36,7 +36,7 @@ impl Host {
     }
 
     /// Takes the run in, unless it lives on another host. With `seizes`, even then.
-    pub async fn admit(&self, run: RunId, seizes: bool) -> Result<Arc<Guest>> {
+    pub async fn admit(&self, run: RunId, seizes: bool) -> Result<Arc<HostedRun>> {
         let tenure = loop {
             match if seizes {
                 self.store.seize_run(run, self.id).await?
@@ -54,7 +54,7 @@ impl Host {
             .get(&run)
             .filter(|guest| guest.tenure == tenure)
             .cloned()
-            .unwrap_or_else(|| Arc::new(Guest::new(tenure)));
+            .unwrap_or_else(|| Arc::new(HostedRun::new(tenure)));
         *guest.last_used.lock() = Instant::now();
         guests.insert(run, guest.clone());
         Ok(guest)
@@ -69,12 +69,12 @@ impl Host {
         self.store.retire_host(self.id).await
     }
 
-    pub async fn keep(&self, grounds: &Grounds, docks: Option<&Docks>) -> Infallible {
+    pub async fn keep(&self, grounds: &WorkspaceRoot, docks: Option<&SandboxRegistry>) -> Infallible {
         let renew = async {
             loop {
                 sleep(RENEW_EVERY).await;
                 // An idle worker leaves the disk alone.
-                let idle = self.guests.lock().is_empty() && docks.is_none_or(Docks::are_empty);
+                let idle = self.guests.lock().is_empty() && docks.is_none_or(SandboxRegistry::are_empty);
                 if !idle && let Err(error) = self.store.renew_host(self.id).await {
                     tracing::warn!(%error, "cannot renew this host's lease");
                 }

@@ -4,18 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use abide_documents::{
     builtin::Builtin,
-    run_inputs::{Entry, Origin},
+    run_inputs::{EntrySource, WorkspaceEntry},
 };
 use abide_executor::Executor;
 use abide_proto::failure::{Code, Failure};
-use abide_rules::plan::Pin;
+use abide_rules::plan::RunSpec;
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_workspace::Handle;
 
-use crate::{Interruption, Result, Services, context::RunContext, hosting::hosted_run::Guest, unless_stopped};
+use crate::{Interruption, Result, Services, context::RunContext, hosting::hosted_run::HostedRun, unless_stopped};
 
 impl Services {
-    pub(crate) async fn admit(&self, context: &RunContext) -> Result<Arc<Guest>> {
+    pub(crate) async fn admit(&self, context: &RunContext) -> Result<Arc<HostedRun>> {
         let pin = &context.pin;
         self.admit_for(
             context,
@@ -25,7 +25,7 @@ impl Services {
     }
 
     /// A run in a local folder is left to a worker on that folder's machine, and one with programs to the worker that its sandbox has dialled.
-    pub(crate) async fn admit_for(&self, context: &RunContext, has_programs: bool) -> Result<Arc<Guest>> {
+    pub(crate) async fn admit_for(&self, context: &RunContext, has_programs: bool) -> Result<Arc<HostedRun>> {
         let setting = &context.pin.setting;
         if self.has_folders() && setting.folders().next().is_some() && setting.machine != self.settings.grounds.machine
         {
@@ -74,11 +74,11 @@ impl Services {
     }
 }
 
-fn check_workspace_posture(services: &Services, pin: &Pin) -> Result<(), Failure> {
-    let is_remote = |entry: &Entry| match &entry.origin {
-        Origin::Git(source) => source.url.starts_with("https://") || source.url.starts_with("http://"),
-        Origin::Folder(_) => false,
-        Origin::Copy => true,
+fn check_workspace_posture(services: &Services, pin: &RunSpec) -> Result<(), Failure> {
+    let is_remote = |entry: &WorkspaceEntry| match &entry.origin {
+        EntrySource::Git(source) => source.url.starts_with("https://") || source.url.starts_with("http://"),
+        EntrySource::Folder(_) => false,
+        EntrySource::Copy => true,
     };
     let names_paths = !pin.workspace().readable_paths.is_empty() || !pin.workspace().writable_paths.is_empty();
     let why = if !services.has_folders() && names_paths {

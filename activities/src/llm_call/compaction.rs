@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use abide_llm::{BYTES_A_TOKEN, Error, Reply, Request, Said, estimated_tokens};
+use abide_llm::{BYTES_A_TOKEN, CachedMessage, Error, Reply, Request, estimated_tokens};
 use abide_proto::{
     failure::{Code, Failure},
     message::{Message, Part, Role, clip, text_of},
@@ -27,7 +27,7 @@ const MAX_OUTPUT: u32 = 4096;
 pub(crate) async fn summarise<Asking>(
     transcript: &Transcript,
     window: Option<u32>,
-    mut ask: impl FnMut(Said) -> Asking,
+    mut ask: impl FnMut(CachedMessage) -> Asking,
 ) -> Result<Option<(usize, Reply)>, Error>
 where
     Asking: Future<Output = Result<Reply, Error>>,
@@ -45,7 +45,7 @@ where
         } else {
             format!("[summary of what came before]\n{}\n\n", transcript.summary)
         };
-        match ask(Said::user(earlier + &part)).await {
+        match ask(CachedMessage::user(earlier + &part)).await {
             Err(Error::Fatal(Failure { code: Code::LlmContextOverflow, .. })) => room /= 2,
             Ok(reply) if text_of(&reply.parts).trim().is_empty() => {
                 return Err(Code::LlmContextOverflow
@@ -58,13 +58,13 @@ where
     Err(Code::LlmContextOverflow.because("the conversation is too long, and not even a 64th of it fits into a request for a summary; use a model with a larger window").into())
 }
 
-pub(crate) fn request(part: &Said, window: Option<u32>) -> Request<'_> {
+pub(crate) fn request(part: &CachedMessage, window: Option<u32>) -> Request<'_> {
     let max_output = Some(window.map_or(MAX_OUTPUT, |window| MAX_OUTPUT.min(window / 8)));
     Request { system: INSTRUCTIONS, messages: vec![part], max_output, ..Request::default() }
 }
 
 /// The most messages that fit into `room`, but at least one reply, and never a call without all of its reply's results.
-fn boundary(messages: &[Arc<Said>], room: u64) -> Option<usize> {
+fn boundary(messages: &[Arc<CachedMessage>], room: u64) -> Option<usize> {
     let first_reply = messages.iter().position(|message| matches!(message.role, Role::Assistant { .. }))?;
     let mut size = 0;
     let fitting = messages.iter().take_while(|message| {

@@ -8,7 +8,7 @@ use abide_proto::{
     run::Usage,
     wording::dollars,
 };
-use abide_store::Outlook;
+use abide_store::StepInputs;
 
 use crate::builtin::describe_state;
 
@@ -25,7 +25,7 @@ impl Notices {
     }
 }
 
-pub(crate) fn before(step: ModelStep, outlook: &Outlook) -> Result<Notices, Failure> {
+pub(crate) fn before(step: ModelStep, outlook: &StepInputs) -> Result<Notices, Failure> {
     if let Some(spent) = spent_budget(&outlook.budgets, NOTHING) {
         return Err(spent);
     }

@@ -9,7 +9,7 @@ pub(crate) mod streaming;
 pub(crate) mod transcript;
 
 use abide_contract::{ModelStep, Readiness, Turn};
-use abide_llm::{Error, Model, Reply, Request, Said, Tokens, Tool, estimated_tokens};
+use abide_llm::{CachedMessage, Error, Model, Reply, Request, Tokens, Tool, estimated_tokens};
 use abide_peers::Received;
 use abide_proto::{
     failure::{Code, Failure},
@@ -18,13 +18,13 @@ use abide_proto::{
     tool::ToolDefinition,
 };
 use abide_rules::plan::Plan;
-use abide_store::Outlook;
+use abide_store::StepInputs;
 use futures::FutureExt;
 
 use crate::{
     Result, Services,
     context::RunContext,
-    harness::{Seat, Sitting},
+    harness::{HarnessGuard, StepContext},
     llm_call::{
         models::{Attempt, retry},
         streaming::Streamer,
@@ -50,7 +50,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
             return Ok(Readiness::Waiting(pause));
         }
         let context = services.contexts.get(run).await?;
-        let seat = Seat::take(services, &context).await?;
+        let seat = HarnessGuard::take(services, &context).await?;
         let (plan, mut outlook, transcript) = (
             context.plan().await?,
             store.outlook(step.id, context.pin.corrections.unwrap_or(reply::CORRECTIONS)).await?,
@@ -66,12 +66,13 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         outlook.mail = outlook.mail.into_iter().map(|message| message.masked(&context.mask)).collect();
         if let Some(seat) = seat {
             let sitting =
-                Sitting { services, context: &context, plan: &plan, model: &model, transcript: &transcript, step };
+                StepContext { services, context: &context, plan: &plan, model: &model, transcript: &transcript, step };
             return Box::pin(seat.step(sitting, outlook, notices)).await.map(Readiness::Ready);
         }
-        let steers = outlook.steers.iter().map(|(_, steer)| Said::from(steer.clone()));
-        let told: Vec<_> =
-            steers.chain(outlook.mail.iter().map(Received::worded).chain(notices.text()).map(Said::user)).collect();
+        let steers = outlook.steers.iter().map(|(_, steer)| CachedMessage::from(steer.clone()));
+        let told: Vec<_> = steers
+            .chain(outlook.mail.iter().map(Received::worded).chain(notices.text()).map(CachedMessage::user))
+            .collect();
         let request = asker.request(&transcript, &outlook, &told);
 
         let progress = async {
@@ -79,7 +80,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
                 && compactions.next().is_some()
             {
                 let (asker, window) = (&asker, model.window());
-                let ask = move |part: Said| async move {
+                let ask = move |part: CachedMessage| async move {
                     asker.ask(&Request { run: Some(run), ..compaction::request(&part, window) }, false).await
                 };
                 if let Some((messages, reply)) = compaction::summarise(&transcript, window, ask).await? {
@@ -128,7 +129,7 @@ enum Progress {
 }
 
 /// At 90% of the window, by the model's own last count and an estimate of what has come since.
-fn is_nearly_full(model: &Model, request: &Request<'_>, transcript: &Transcript, outlook: &Outlook) -> bool {
+fn is_nearly_full(model: &Model, request: &Request<'_>, transcript: &Transcript, outlook: &StepInputs) -> bool {
     let since = |(tokens, counted): (u64, usize)| {
         let new = transcript.messages.get(counted.checked_sub(transcript.summarised)?..)?;
         Some(tokens + new.iter().map(|message| estimated_tokens(&message.parts)).sum::<u64>())
@@ -147,7 +148,7 @@ struct Asker<'a> {
 }
 
 impl<'a> Asker<'a> {
-    fn request(&self, transcript: &'a Transcript, outlook: &Outlook, told: &'a [Said]) -> Request<'a> {
+    fn request(&self, transcript: &'a Transcript, outlook: &StepInputs, told: &'a [CachedMessage]) -> Request<'a> {
         let own = [(transcript.has_handles, &*RESULT_READ), (outlook.has_unknown_outcomes, &*OPERATION_READ)];
         let own: Vec<_> = own.into_iter().filter(|(needed, _)| *needed).map(|(_, tool)| (&tool.name, tool)).collect();
         let planned =

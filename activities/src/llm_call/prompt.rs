@@ -1,8 +1,8 @@
 //! The system prompt. It is made once, so that it is byte-stable within a run.
 
-use abide_documents::run_inputs::Origin;
+use abide_documents::run_inputs::EntrySource;
 use abide_proto::message::clip;
-use abide_rules::plan::Pin;
+use abide_rules::plan::RunSpec;
 use abide_workspace::Handle;
 
 use crate::{builtin::skills, context::RunContext};
@@ -47,17 +47,17 @@ pub(crate) async fn system(
         .text(&sections.into_iter().flatten().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n"))
 }
 
-async fn describe(pin: &Pin, workspace: &Handle) -> String {
+async fn describe(pin: &RunSpec, workspace: &Handle) -> String {
     let mut lines = vec!["You have a folder to work in. Give paths from its top.".to_owned()];
     for entry in pin.setting.entries() {
         let place = if entry.name.is_empty() { "It".into() } else { format!("`{}/`", entry.name) };
         lines.push(match &entry.origin {
-            Origin::Folder(folder) => format!(
+            EntrySource::Folder(folder) => format!(
                 "{place} is the user's own folder {}, which may hold unfinished work of theirs.",
                 folder.display()
             ),
-            Origin::Git(source) => format!("{place} is a clone of {}.", source.url),
-            Origin::Copy => {
+            EntrySource::Git(source) => format!("{place} is a clone of {}.", source.url),
+            EntrySource::Copy => {
                 format!("{place} is a copy of the user's folder, without its git history and its ignored files.")
             }
         });

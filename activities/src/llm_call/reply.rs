@@ -10,7 +10,7 @@ use abide_proto::{
     run::Source,
     tool::ToolResult,
 };
-use abide_store::{Fate, NewCall, NewStep, Outlook, Store};
+use abide_store::{GateDecision, NewCall, NewStep, StepInputs, Store};
 use serde_json::Value;
 
 use crate::{
@@ -29,7 +29,7 @@ pub(crate) async fn judge(
     step: ModelStep,
     model: &Model,
     mut reply: Reply,
-    outlook: &Outlook,
+    outlook: &StepInputs,
     notices: Notices,
 ) -> Result<NewStep> {
     let (plan, usage) = (context.plan().await?, model.usage(reply.tokens));
@@ -74,10 +74,10 @@ pub(crate) async fn judge(
             Ok(arguments) if let Some(tool) = tool => {
                 (assess(store, &context.subject(tool).await?, &arguments).await?, arguments)
             }
-            Ok(arguments) => (Fate::Free(Source::Builtin), arguments),
+            Ok(arguments) => (GateDecision::Free(Source::Builtin), arguments),
             Err(why) => {
                 let as_written = call.parsed_arguments().map_or_else(|_| call.arguments.clone().into(), Into::into);
-                (Fate::Refused(ToolResult::not_run(why)), as_written)
+                (GateDecision::Refused(ToolResult::not_run(why)), as_written)
             }
         };
         calls.push(NewCall {
@@ -107,7 +107,7 @@ pub(crate) async fn judge(
         misfit: misfit.map(correction),
         stop,
         usage,
-        faulty: !calls.is_empty() && calls.iter().all(|call| matches!(call.fate, Fate::Refused(_))),
+        faulty: !calls.is_empty() && calls.iter().all(|call| matches!(call.fate, GateDecision::Refused(_))),
         warning: (calls.is_empty() && reply.stop == Stop::CutOff)
             .then(|| "the answer was cut off at the model's token limit".into()),
         parts: reply.parts,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use abide_llm::Said;
+use abide_llm::CachedMessage;
 use abide_proto::{
     id::{RunId, SessionId},
     message::{Part, Role, head_and_tail, text_of},
@@ -15,8 +15,8 @@ pub(crate) struct Transcript {
     pub summarised: usize,
     pub summary: String,
     /// The summary as a message, with the run's task if that is among what it stands for.
-    opening: Option<Arc<Said>>,
-    pub messages: Vec<Arc<Said>>,
+    opening: Option<Arc<CachedMessage>>,
+    pub messages: Vec<Arc<CachedMessage>>,
     /// Whether the model may have seen a handle for `result_read`.
     pub has_handles: bool,
 }
@@ -36,7 +36,8 @@ impl Transcript {
                 text += &format!("\n\n[abide] Go on with the user's message, which was:\n\n{task}");
             }
             self.has_handles |= summary.contains("result_read");
-            (self.summarised, self.summary, self.opening) = (summarised, summary, Some(Arc::new(Said::user(text))));
+            (self.summarised, self.summary, self.opening) =
+                (summarised, summary, Some(Arc::new(CachedMessage::user(text))));
         }
         let known = self.summarised + self.messages.len();
         for (position, mut message) in (known + 1..).zip(store.messages(session, known).await?) {
@@ -57,7 +58,7 @@ impl Transcript {
         Ok(())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Said> {
+    pub fn iter(&self) -> impl Iterator<Item = &CachedMessage> {
         self.opening.iter().chain(&self.messages).map(|message| &**message)
     }
 }

@@ -3,21 +3,21 @@
 use abide_contract::CallProgress;
 use abide_dispatch::admit;
 use abide_documents::Kind;
-use abide_peers::{Ask, Awaited, Exchange, LONGEST_AGENT_WAIT, Party, PeerTool, Rebuff, Why};
+use abide_peers::{Ask, Awaited, Exchange, LONGEST_AGENT_WAIT, Party, PeerError, PeerErrorCode, PeerTool};
 use abide_proto::{run::CallOutcome, tool::ToolResult};
-use abide_rules::plan::{Pin, PlannedTool};
-use abide_store::{Call, Doer, Error, NewRun, Parent};
+use abide_rules::plan::{PlannedTool, RunSpec};
+use abide_store::{Call, Error, NewRun, Parent, PeerActor};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
-use super::desk::{Desk, Reach};
+use super::desk::{PeerRequestHandler, Reach};
 use crate::{Interruption, Order, Result, Services, context::RunContext};
 
 /// Of one run, at a time.
 const MAX_SESSIONS: i64 = 16;
 
-pub(crate) fn plan(pin: &Pin) -> Vec<PlannedTool> {
+pub(crate) fn plan(pin: &RunSpec) -> Vec<PlannedTool> {
     let is_offered = |tool: &&PeerTool| pin.is_peer() && (tool.only_reads() || !pin.setting.reads_only);
     let rules = &pin.agent.spec.tool_approval_overrides;
     let planned = |tool: &PeerTool| PlannedTool {
@@ -42,8 +42,9 @@ pub(crate) async fn call(
     let has_waited = store.vigil_has_ended(call.id).await?;
     let (address, patience) = (context.session.to_string(), tool.wait(&call.arguments, LONGEST_AGENT_WAIT));
     let by = format!("the agent {} in session {}", context.pin.agent.slug, &address[..8]);
-    let doer = Doer { org: &context.org, peer: &address, by: &by, call: Some(call.id) };
-    let line = Line { desk: Desk { services, doer, reach: Reach::Agent(context) }, awaited: Mutex::default() };
+    let doer = PeerActor { org: &context.org, peer: &address, by: &by, call: Some(call.id) };
+    let line =
+        Line { desk: PeerRequestHandler { services, doer, reach: Reach::Agent(context) }, awaited: Mutex::default() };
     let me = Party { org: context.org.clone(), address: address.clone(), signer: Some(store.signer(context.session)) };
     let answer = match tool {
         PeerTool::SessionCreate => create(services, context, call).await,
@@ -61,12 +62,12 @@ pub(crate) async fn call(
 }
 
 enum Setback {
-    Rebuff(Rebuff),
+    Rebuff(PeerError),
     Interruption(Interruption),
 }
 
-impl From<Rebuff> for Setback {
-    fn from(rebuff: Rebuff) -> Self {
+impl From<PeerError> for Setback {
+    fn from(rebuff: PeerError) -> Self {
         Self::Rebuff(rebuff)
     }
 }
@@ -75,15 +76,15 @@ impl From<Error> for Setback {
     fn from(error: Error) -> Self {
         match error {
             Error::Rebuffed(rebuff) => rebuff.into(),
-            Error::NotFound(why) => Why::NotFound.because(why).into(),
-            Error::Refused(why) => Why::Refused.because(why).into(),
+            Error::NotFound(why) => PeerErrorCode::NotFound.because(why).into(),
+            Error::Refused(why) => PeerErrorCode::Refused.because(why).into(),
             other => Self::Interruption(other.into()),
         }
     }
 }
 
 struct Line<'a> {
-    desk: Desk<'a>,
+    desk: PeerRequestHandler<'a>,
     /// What the last answer has left to wait for.
     awaited: Mutex<Option<Awaited>>,
 }
@@ -91,7 +92,7 @@ struct Line<'a> {
 impl Exchange for Line<'_> {
     type Error = Setback;
 
-    async fn ask(&self, ask: Ask) -> Result<Result<Value, Rebuff>, Setback> {
+    async fn ask(&self, ask: Ask) -> Result<Result<Value, PeerError>, Setback> {
         match self.desk.answer(ask).await.map_err(Setback::from) {
             Ok((answer, awaited)) => {
                 *self.awaited.lock() = awaited;
@@ -110,7 +111,7 @@ async fn create(services: &Services, context: &RunContext, call: &Call) -> Resul
     let child = match store.child(context.run, &key).await? {
         Some(child) => child,
         None if store.live_children(context.run).await? >= MAX_SESSIONS => {
-            return Err(Why::Refused
+            return Err(PeerErrorCode::Refused
                 .because(format!("{MAX_SESSIONS} sessions of yours are live; wait for one to end"))
                 .into());
         }
@@ -126,10 +127,12 @@ async fn create(services: &Services, context: &RunContext, call: &Call) -> Resul
                 ..Order::default()
             };
             let prepared = services.prepare(order).await.map_err(Setback::Interruption)?;
-            let mut new = prepared.map_err(|why| Why::Refused.because(why))?;
+            let mut new = prepared.map_err(|why| PeerErrorCode::Refused.because(why))?;
             // A stranger on a channel has been given this one agent to talk to.
             if context.caller.sender().is_some() && new.pin.agent.slug != parent.agent.slug {
-                return Err(Why::Refused.because("a run for a channel's sender can start no agent but its own").into());
+                return Err(PeerErrorCode::Refused
+                    .because("a run for a channel's sender can start no agent but its own")
+                    .into());
             }
             new.variables.inherit(&context.variables);
             new.pin.unattended |= parent.unattended;

@@ -1,16 +1,16 @@
 //! Answers one request of a peer, as far as that peer may reach.
 
-use abide_peers::{Ask, Awaited, MAX_MESSAGE_BYTES, Why, check_text, session_of};
+use abide_peers::{Ask, Awaited, MAX_MESSAGE_BYTES, PeerErrorCode, check_text, session_of};
 use abide_proto::run::Run;
-use abide_store::{Deed, Doer, Error, Result, SessionInfo};
+use abide_store::{Error, PeerAction, PeerActor, Result, SessionInfo};
 use serde_json::{Value, json};
 
 use super::pages;
 use crate::{Services, context::RunContext};
 
-pub(super) struct Desk<'a> {
+pub(super) struct PeerRequestHandler<'a> {
     pub services: &'a Services,
-    pub doer: Doer<'a>,
+    pub doer: PeerActor<'a>,
     pub reach: Reach<'a>,
 }
 
@@ -22,10 +22,10 @@ pub(super) enum Reach<'a> {
     Agent(&'a RunContext),
 }
 
-impl Desk<'_> {
+impl PeerRequestHandler<'_> {
     /// With what a wait would be for, if there is more to come.
     pub async fn answer(&self, ask: Ask) -> Result<(Value, Option<Awaited>)> {
-        let (store, Doer { org, peer: me, .. }) = (&self.services.store, self.doer);
+        let (store, PeerActor { org, peer: me, .. }) = (&self.services.store, self.doer);
         let now = |answer| Ok((answer, None));
         let deed = match ask {
             Ask::Address { name } => return now(store.address(org, me, &name).await?.into()),
@@ -70,21 +70,21 @@ impl Desk<'_> {
             }
             Ask::Send { message } => {
                 self.check_recipient(&message.content.to).await?;
-                Deed::Send(message)
+                PeerAction::Send(message)
             }
-            Ask::Append { entry } => Deed::Append(entry),
-            Ask::BlockageRaise(blockage) => Deed::Block(Some(blockage)),
-            Ask::BlockageResolve => Deed::Block(None),
+            Ask::Append { entry } => PeerAction::Append(entry),
+            Ask::BlockageRaise(blockage) => PeerAction::Block(Some(blockage)),
+            Ask::BlockageResolve => PeerAction::Block(None),
             Ask::SessionSteer { session, message } => self.steering(self.session(&session).await?, message).await?,
-            Ask::SessionPause { session } => Deed::Pause(self.session(&session).await?.run),
-            Ask::SessionResume { session } => Deed::Resume(self.session(&session).await?.run),
+            Ask::SessionPause { session } => PeerAction::Pause(self.session(&session).await?.run),
+            Ask::SessionResume { session } => PeerAction::Resume(self.session(&session).await?.run),
             Ask::SessionRename { session: Some(session), name } => {
                 let session = self.session(&session).await?;
                 self.require_say(&session, "renaming").await?;
-                Deed::Rename(session.id, name)
+                PeerAction::Rename(session.id, name)
             }
-            Ask::SessionRename { session: None, name } => Deed::Rename(
-                session_of(me).ok_or(Why::InvalidArguments.because("a client has to give `session`"))?,
+            Ask::SessionRename { session: None, name } => PeerAction::Rename(
+                session_of(me).ok_or(PeerErrorCode::InvalidArguments.because("a client has to give `session`"))?,
                 name,
             ),
         };
@@ -101,8 +101,8 @@ impl Desk<'_> {
             if again || mail.is_empty() {
                 return Ok((abide_peers::inbox(mail), (!again).then_some(Awaited::Message)));
             }
-            match store.carry_out(&self.doer, Deed::Read(mail)).await {
-                Err(Error::Rebuffed(rebuff)) if rebuff.why == Why::Stale => {}
+            match store.carry_out(&self.doer, PeerAction::Read(mail)).await {
+                Err(Error::Rebuffed(rebuff)) if rebuff.why == PeerErrorCode::Stale => {}
                 answer => return Ok((answer?, None)),
             }
         }
@@ -151,7 +151,7 @@ impl Desk<'_> {
         Ok(())
     }
 
-    async fn steering(&self, session: SessionInfo, message: String) -> Result<Deed> {
+    async fn steering(&self, session: SessionInfo, message: String) -> Result<PeerAction> {
         check_text("a message", &message, MAX_MESSAGE_BYTES)?;
         self.require_say(&session, "steering").await?;
         let brief = match self.services.store.brief(session.run).await {
@@ -165,7 +165,7 @@ impl Desk<'_> {
             }
             Reach::Agent(_) => format!("[abide] This comes from {}, and not from the user:\n{message}", self.doer.by),
         };
-        Ok(Deed::Steer(session.run, brief.variables.mask(&self.services.settings.providers).text(&message)))
+        Ok(PeerAction::Steer(session.run, brief.variables.mask(&self.services.settings.providers).text(&message)))
     }
 }
 

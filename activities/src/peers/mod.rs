@@ -7,12 +7,12 @@ mod pages;
 use std::time::Duration;
 
 use abide_peers::Ask;
-use abide_store::Doer;
+use abide_store::PeerActor;
 pub(crate) use agent::{call, plan};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use self::desk::{Desk, Reach};
+use self::desk::{PeerRequestHandler, Reach};
 use crate::Activities;
 
 /// How often a client's wait looks at the store.
@@ -29,8 +29,9 @@ pub struct Client {
 impl Activities {
     pub async fn answer_client(&self, client: Client, ask: Ask, wait: Duration) -> abide_store::Result<Value> {
         let Client { org, address, person, steers_any } = &client;
-        let doer = Doer { org, peer: address, by: address, call: None };
-        let desk = Desk { services: &self.0, doer, reach: Reach::Client { person, steers_any: *steers_any } };
+        let doer = PeerActor { org, peer: address, by: address, call: None };
+        let desk =
+            PeerRequestHandler { services: &self.0, doer, reach: Reach::Client { person, steers_any: *steers_any } };
         // A message that was there before is no news, or a client that leaves one unread could never wait.
         let (deadline, unread) = (Instant::now() + wait, self.0.store.unread_count(org, address).await?);
         loop {

@@ -1,6 +1,6 @@
 //! The log of a run or a session, a page at a time. A cursor is the last event's `seq`, in a session after its run's turn.
 
-use abide_peers::{Paging, Why};
+use abide_peers::{Paging, PeerErrorCode};
 use abide_proto::{
     event::{Event, View},
     id::{RunId, SessionId},
@@ -39,15 +39,16 @@ pub(super) async fn of_session(store: &Store, session: SessionId, Paging { view,
 }
 
 fn number<T: std::str::FromStr>(text: &str) -> Result<T> {
-    text.parse()
-        .map_err(|_| Why::InvalidArguments.because("give the `cursor` of this tool's last page, or none").into())
+    text.parse().map_err(|_| {
+        PeerErrorCode::InvalidArguments.because("give the `cursor` of this tool's last page, or none").into()
+    })
 }
 
 impl Page {
     fn new(view: Option<String>) -> Result<Self> {
         let view = view.map_or(Ok(View::Conversation), |view| view.parse());
-        let view =
-            view.map_err(|_| Why::InvalidArguments.because("a view is conversation, results, tools or debug"))?;
+        let view = view
+            .map_err(|_| PeerErrorCode::InvalidArguments.because("a view is conversation, results, tools or debug"))?;
         Ok(Self { view, events: Vec::new(), bytes: "[]".len() })
     }
 

@@ -5,7 +5,7 @@ pub(crate) mod tool_rules;
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::{Limits, Readiness};
-use abide_dispatch::Obstacle;
+use abide_dispatch::ConnectError;
 use abide_documents::variables;
 use abide_mcp::{Listing, Session};
 use abide_proto::{
@@ -13,7 +13,7 @@ use abide_proto::{
     failure::{Code, Failure},
     id::{QuestionId, RunId},
 };
-use abide_rules::plan::{Pin, Plan};
+use abide_rules::plan::{Plan, RunSpec};
 use abide_store::LoginWait;
 use futures::future::try_join_all;
 use tokio::time::Instant;
@@ -23,7 +23,7 @@ use crate::{
     context::RunContext,
     discovery::{selection::select, servers},
     harness,
-    hosting::hosted_run::Guest,
+    hosting::hosted_run::HostedRun,
     llm_call::{models, prompt},
     peers, unless_stopped,
 };
@@ -153,7 +153,7 @@ async fn plan(
 }
 
 /// Refuses a server if a rule names a tool that it does not have.
-fn check_rules(pin: &Pin, slug: &str, listing: &Listing, log: &mut Log) -> Result<(), Failure> {
+fn check_rules(pin: &RunSpec, slug: &str, listing: &Listing, log: &mut Log) -> Result<(), Failure> {
     let mut rules = tool_rules::of_agent(pin, slug);
     let grants = tool_rules::of_sub_agents(pin, slug);
     if pin.agent.plugin.is_none() {
@@ -228,7 +228,7 @@ fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, V
 async fn connect(
     services: &Arc<Services>,
     context: &Arc<RunContext>,
-    guest: &Guest,
+    guest: &HostedRun,
     slug: &str,
 ) -> Result<Result<Session, QuestionId>> {
     let (store, run, limit) = (services.store.clone(), context.run, context.server(slug).handshake_limit.as_secs());
@@ -240,10 +240,10 @@ async fn connect(
     loop {
         match guest.session(services, context, slug, false).await {
             Ok(session) => return Ok(Ok(session)),
-            Err(Obstacle::Login(needed)) if needed.version > 0 => {
+            Err(ConnectError::Login(needed)) if needed.version > 0 => {
                 match services.store.await_login(run, slug, &needed).await? {
                     LoginWait::Open(question) => return Ok(Err(question)),
-                    LoginWait::Declined => return Err(servers::failure(Obstacle::Login(needed)).into()),
+                    LoginWait::Declined => return Err(servers::failure(ConnectError::Login(needed)).into()),
                     LoginWait::Over => {}
                 }
             }

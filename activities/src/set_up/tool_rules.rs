@@ -9,10 +9,10 @@ use abide_documents::{McpServerSpec, RESOURCE_TOOLS, ToolApprovalOverride, built
 use abide_proto::{
     catalog::Catalog,
     failure::{Code, Failure},
-    harness::Leave,
+    harness::HarnessPermission,
     names::{did_you_mean, slugify},
 };
-use abide_rules::plan::{Pin, PlannedTool};
+use abide_rules::plan::{PlannedTool, RunSpec};
 
 /// The search for a near name reads the whole catalog, so a message lists only this many rules.
 const MAX_LISTED_RULES: usize = 10;
@@ -51,7 +51,7 @@ pub(crate) fn of_default_tools(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
 }
 
 /// The rules that hold for an agent's use of one of its servers.
-pub(crate) fn of_agent<'a>(pin: &'a Pin, slug: &str) -> Vec<ToolRule<'a>> {
+pub(crate) fn of_agent<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
     let server = &pin.servers[slug].spec;
     let mut rules = of_server(server);
     for usage in pin.agent.spec.mcp_server_usages.iter().filter(|usage| usage.slug() == slug) {
@@ -71,7 +71,7 @@ pub(crate) fn of_agent<'a>(pin: &'a Pin, slug: &str) -> Vec<ToolRule<'a>> {
 }
 
 /// The tools of this server that the agent grants to its sub-agents.
-pub(crate) fn of_sub_agents<'a>(pin: &'a Pin, slug: &str) -> Vec<ToolRule<'a>> {
+pub(crate) fn of_sub_agents<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
     if pin.depth > 0 {
         return Vec::new();
     }
@@ -122,7 +122,7 @@ impl fmt::Display for UnmatchedRules<'_> {
 ///
 /// An override may name a built-in tool that this run lacks, as when it has no workspace. That is harmless, unless the
 /// override gates and the run has another tool that its author may have meant.
-pub(crate) fn check_own_overrides(pin: &Pin, tools: &[PlannedTool]) -> Result<(), Failure> {
+pub(crate) fn check_own_overrides(pin: &RunSpec, tools: &[PlannedTool]) -> Result<(), Failure> {
     if pin.depth > 0 {
         return Ok(());
     }
@@ -151,14 +151,14 @@ pub(crate) fn check_own_overrides(pin: &Pin, tools: &[PlannedTool]) -> Result<()
 }
 
 /// The tool of this run that does what `name` stands for, and that has no override of its own.
-fn likely_meant<'a>(pin: &Pin, name: &str, tools: &'a [PlannedTool]) -> Option<&'a PlannedTool> {
-    const COUNTERPARTS: [(Builtin, Leave); 6] = [
-        (Builtin::Execute, Leave::Execute),
-        (Builtin::WebFetch, Leave::Fetch),
-        (Builtin::ReadFile, Leave::Read),
-        (Builtin::WriteFile, Leave::Edit),
-        (Builtin::EditFile, Leave::Edit),
-        (Builtin::DeleteFile, Leave::Edit),
+fn likely_meant<'a>(pin: &RunSpec, name: &str, tools: &'a [PlannedTool]) -> Option<&'a PlannedTool> {
+    const COUNTERPARTS: [(Builtin, HarnessPermission); 6] = [
+        (Builtin::Execute, HarnessPermission::Execute),
+        (Builtin::WebFetch, HarnessPermission::Fetch),
+        (Builtin::ReadFile, HarnessPermission::Read),
+        (Builtin::WriteFile, HarnessPermission::Edit),
+        (Builtin::EditFile, HarnessPermission::Edit),
+        (Builtin::DeleteFile, HarnessPermission::Edit),
     ];
     let mut counterparts = Vec::new();
     for (builtin, leave) in COUNTERPARTS {
@@ -188,9 +188,9 @@ mod tests {
         ToolDefinition { name: name.into(), ..Default::default() }
     }
 
-    fn pin(agent: Value, server: Value) -> Pin {
+    fn pin(agent: Value, server: Value) -> RunSpec {
         let pinned = |slug, spec| json!({"slug": slug, "version": 1, "origin": "/", "spec": spec});
-        let mut pin = Pin::of(from_value(pinned("clerk", agent)).unwrap());
+        let mut pin = RunSpec::of(from_value(pinned("clerk", agent)).unwrap());
         pin.servers.insert("shop".into(), from_value(pinned("shop", server)).unwrap());
         pin
     }

@@ -5,19 +5,19 @@ pub(crate) mod own_tools;
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Obstacle, Target, dispatch};
+use abide_dispatch::{ConnectError, Target, dispatch};
 use abide_mcp::Session;
 use abide_peers::PeerTool;
 use abide_proto::{
     attached::AttachedTool,
-    harness::Leave,
+    harness::HarnessPermission,
     id::CallId,
     tool::{ToolResult, model_facing_name},
 };
 
 use crate::{
     Interruption, Result, Services, attached, builtin, context::RunContext, discovery::servers, harness,
-    hosting::hosted_run::Guest, peers,
+    hosting::hosted_run::HostedRun, peers,
 };
 
 /// How often a call is judged anew because its tool or its login changed under it.
@@ -53,7 +53,7 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
         if let Some((planned, tool)) = plan.tool(&call.tool).zip(PeerTool::named(&call.server, &call.tool)) {
             return Box::pin(peers::call(services, &context, &call, tool, planned)).await;
         }
-        if let Some((planned, _)) = plan.tool(&call.tool).zip(Leave::named(&call.server, &call.tool)) {
+        if let Some((planned, _)) = plan.tool(&call.tool).zip(HarnessPermission::named(&call.server, &call.tool)) {
             return Box::pin(harness::grant(store, &context, &call, planned)).await;
         }
         if call.server.is_empty() {
@@ -88,7 +88,7 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
 
 pub(crate) struct McpTarget<'a> {
     pub services: &'a Arc<Services>,
-    pub guest: &'a Guest,
+    pub guest: &'a HostedRun,
     pub context: &'a Arc<RunContext>,
     pub server: &'a str,
 }
@@ -96,7 +96,7 @@ pub(crate) struct McpTarget<'a> {
 impl Target for McpTarget<'_> {
     type Link = Session;
 
-    async fn connect(&self, fresh: bool) -> Result<Session, Obstacle> {
+    async fn connect(&self, fresh: bool) -> Result<Session, ConnectError> {
         self.guest.session(self.services, self.context, self.server, fresh).await
     }
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store,
+    Error, OutboxMessage, Result, Store,
     late_decisions::Mismatch,
     mint, only, prefix_range, sql, timestamp,
     transaction::{LockedRun, Tx},
@@ -360,7 +360,7 @@ impl Tx<'_> {
         comment: Option<&str>,
     ) -> Result<()> {
         if self.close_approval(run, id, decision, by, comment).await? {
-            self.post(run.id(), Letter::Decided(id.parse().expect("the store minted it"))).await?;
+            self.post(run.id(), OutboxMessage::Decided(id.parse().expect("the store minted it"))).await?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Asked, Continuation, Error, Letter, Lost, Result, Store,
+    Asked, Continuation, Error, Lost, OutboxMessage, Result, Store,
     content::{Packed, with_content},
     entry::State,
     sql,
@@ -201,13 +201,13 @@ impl Tx<'_> {
             && self.close_approval(run, approval, Decision::Withdrawn, "abide", None).await?
             && !run.stopping
         {
-            self.post(run.id(), Letter::Decided(approval.parse().expect("the store minted it"))).await?;
+            self.post(run.id(), OutboxMessage::Decided(approval.parse().expect("the store minted it"))).await?;
         }
         let awaited =
             sql::query("UPDATE operations SET awaited = FALSE WHERE id = $1 AND awaited").bind(Text(call.operation()));
         if awaited.execute(self.db()).await?.rows_affected() == 1 {
             self.refresh_waiting(run).await?;
-            self.post(run.id(), Letter::Decided(call.operation().into())).await?;
+            self.post(run.id(), OutboxMessage::Decided(call.operation().into())).await?;
         }
         let result = self.put(result).await?;
         let (run_id, step) = (Text(call.run), i64::from(call.step));

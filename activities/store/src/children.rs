@@ -10,7 +10,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, sql,
+    Error, OutboxMessage, Result, Store, sql,
     tasks::SHOWN_STATE,
     transaction::{LockedRun, Tx},
 };
@@ -186,7 +186,7 @@ impl Tx<'_> {
         let parent = self.lock(parent).await?;
         let Some(seq) = seq.filter(|_| !parent.stopping) else { return Ok(()) };
         let status = ChildStatus { child: run.id(), seq: seq as u32, approvals, reviews, ended: ended.is_some() };
-        self.post(parent.id(), Letter::Child(status)).await?;
+        self.post(parent.id(), OutboxMessage::Child(status)).await?;
         let Some(state) = ended else { return Ok(()) };
         self.log(&parent, EventKind::ChildEnded { run: run.id(), name: run.agent.clone(), state }, None).await?;
         let next = "SELECT session_id FROM runs WHERE parent_id = $1 AND NOT launched AND ended_at IS NULL ORDER BY created_at, parent_key LIMIT 1";
@@ -215,7 +215,7 @@ impl Tx<'_> {
         self.log(&run, EventKind::CancelRequested { by: by.to_owned() }, None).await?;
         if run.launched {
             self.stop(&run).await?;
-            self.post(run.id(), Letter::Cancel).await
+            self.post(run.id(), OutboxMessage::Cancel).await
         } else {
             self.try_close(&run, Ending::Cancelled).await.map(drop)
         }

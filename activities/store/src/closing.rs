@@ -1,6 +1,6 @@
 //! How runs end: the request to stop, and the one function that closes a run's record.
 
-use abide_contract::{Ending, Life, MAX_FAULTY_REPLIES};
+use abide_contract::{Ending, MAX_FAULTY_REPLIES, RunIncarnation};
 use abide_proto::{
     event::EventKind,
     failure::{Code, Failure},
@@ -11,7 +11,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store,
+    Error, OutboxMessage, Result, Store,
     content::Packed,
     from_json, sql, to_json,
     transaction::{LockedRun, Tx},
@@ -43,7 +43,7 @@ impl Store {
             .execute(tx.db())
             .await?;
         if locked.launched {
-            tx.post(run, Letter::Terminate).await?;
+            tx.post(run, OutboxMessage::Terminate).await?;
         }
         tx.commit().await?;
         self.close(self.life(run).await?, Ending::Terminated).await.map(drop)
@@ -78,7 +78,7 @@ impl Store {
 
     /// Waits for a write in flight, gives every open call a truthful result, deletes the run's variables, and starts
     /// the session's next run. The first ending stands, and is the one returned.
-    pub async fn close(&self, life: Life, ending: Ending) -> Result<RunState> {
+    pub async fn close(&self, life: RunIncarnation, ending: Ending) -> Result<RunState> {
         let mut watch = self.watch(life.run);
         loop {
             let (mut tx, run) = self.begin_on(life.run).await?;
@@ -96,12 +96,12 @@ impl Store {
     }
 
     /// Live runs that Temporal has been told of, in the order of their ids.
-    pub async fn runs_in_temporal(&self, after: Option<RunId>, limit: u32) -> Result<Vec<Life>> {
+    pub async fn runs_in_temporal(&self, after: Option<RunId>, limit: u32) -> Result<Vec<RunIncarnation>> {
         let select = "SELECT id, life, after_step FROM runs r WHERE ended_at IS NULL AND launched AND id > $1
                       AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = r.id AND message = $3) ORDER BY id LIMIT $2";
         let after = after.map(|run| run.to_string()).unwrap_or_default();
-        let select = sql::query_as(select).bind(after).bind(i64::from(limit)).bind(to_json(&Letter::Start));
-        let life = |(Text(run), number, after_step): (_, i64, i64)| Life {
+        let select = sql::query_as(select).bind(after).bind(i64::from(limit)).bind(to_json(&OutboxMessage::Start));
+        let life = |(Text(run), number, after_step): (_, i64, i64)| RunIncarnation {
             run,
             number: number as u32,
             after_step: after_step as u32,
@@ -187,7 +187,7 @@ impl Tx<'_> {
             self.answer_sender(run, state).await?;
         }
         if let Some(workflow) = &run.called_by {
-            self.post(run.id(), Letter::Ended(workflow.clone())).await?;
+            self.post(run.id(), OutboxMessage::Ended(workflow.clone())).await?;
         }
         self.ended.push(run.id());
         self.cancel_tasks(run).await?;

@@ -7,7 +7,7 @@ use abide_proto::{
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
-use crate::{Result, Store, Tenure, sql};
+use crate::{HostEpoch, Result, Store, sql};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
@@ -37,7 +37,7 @@ fn command((id, state, status, output): Row) -> Command {
 }
 
 impl Store {
-    pub async fn begin_command(&self, run: RunId, tenure: Tenure, id: &str) -> Result<()> {
+    pub async fn begin_command(&self, run: RunId, tenure: HostEpoch, id: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(tenure)?;
         let insert = "INSERT INTO commands (run_id, id, seq, state) SELECT id, $2, events, 'running' FROM runs WHERE id = $1 ON CONFLICT DO NOTHING";
@@ -48,7 +48,7 @@ impl Store {
     pub async fn end_command(
         &self,
         run: RunId,
-        tenure: Tenure,
+        tenure: HostEpoch,
         id: &str,
         status: i32,
         output: &impl Serialize,
@@ -67,7 +67,7 @@ impl Store {
     }
 
     /// For a host that takes a run in: it has none of its commands, nor of its sub-agents'.
-    pub async fn lose_commands(&self, run: RunId, tenure: Tenure) -> Result<()> {
+    pub async fn lose_commands(&self, run: RunId, tenure: HostEpoch) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(tenure)?;
         let update = "UPDATE commands SET state = 'lost', notice = TRUE 

@@ -11,7 +11,7 @@ use abide_rules::plan::Pinned;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, ServerKey, Store, from_json, mint, sql, to_json};
+use crate::{Error, OutboxMessage, Result, ServerKey, Store, from_json, mint, sql, to_json};
 
 #[derive(Serialize, Deserialize)]
 pub struct ConnectRequest {
@@ -44,7 +44,7 @@ impl Store {
         let insert =
             sql::query("INSERT INTO connects (id, request, created_at) VALUES ($1, $2, (SELECT now FROM clock))");
         insert.bind(Text(id)).bind(self.key.seal(&id.to_string(), request)).execute(tx.db()).await?;
-        tx.post(id, Letter::Connect).await?;
+        tx.post(id, OutboxMessage::Connect).await?;
         tx.commit().await?;
         Ok(id)
     }

@@ -1,6 +1,6 @@
 //! Pausing, resuming and steering a run.
 
-use abide_contract::{Life, Sequel};
+use abide_contract::{NextStep, RunIncarnation};
 use abide_proto::{
     event::EventKind,
     id::{RunId, WaitId},
@@ -10,7 +10,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store,
+    Error, OutboxMessage, Result, Store,
     content::Packed,
     error::unknown_run,
     mint, sql, to_json,
@@ -57,11 +57,11 @@ impl Store {
     }
 
     /// The run's latest.
-    pub async fn life(&self, run: RunId) -> Result<Life> {
+    pub async fn life(&self, run: RunId) -> Result<RunIncarnation> {
         let select = sql::query_as("SELECT life, after_step FROM runs WHERE id = $1").bind(Text(run));
         let (number, after_step): (i64, i64) =
             select.fetch_optional(&self.db.read).await?.ok_or_else(|| unknown_run(run))?;
-        Ok(Life { run, number: number as u32, after_step: after_step as u32 })
+        Ok(RunIncarnation { run, number: number as u32, after_step: after_step as u32 })
     }
 }
 
@@ -91,7 +91,7 @@ impl Tx<'_> {
             self.log(&run, EventKind::Resumed { by: by.into() }, None).await?;
             self.refresh_waiting(&run).await?;
             if run.launched {
-                self.post(run.id(), Letter::Decided(pause)).await?;
+                self.post(run.id(), OutboxMessage::Decided(pause)).await?;
             }
         }
         Ok(())
@@ -106,7 +106,7 @@ impl Tx<'_> {
         }
         let last = sql::query_scalar("SELECT sequel FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1")
             .bind(Text(run.id()));
-        if last.fetch_optional(self.db()).await? == Some(to_json(&Sequel::Answer)) {
+        if last.fetch_optional(self.db()).await? == Some(to_json(&NextStep::Answer)) {
             return Err(Error::Refused(format!(
                 "run {} has just answered; send the message with `--session {}`",
                 run.id(),

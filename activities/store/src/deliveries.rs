@@ -15,7 +15,7 @@ use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{
-    Letter, Result, Store, WINDOW,
+    OutboxMessage, Result, Store, WINDOW,
     channels::ReplyTo,
     content::Packed,
     entry::{self, Entry, Move, State},
@@ -29,7 +29,7 @@ const SOON: i64 = 500;
 const LONGEST_QUEUED_ANSWER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// A message that has yet to be sent.
-pub struct Parcel {
+pub struct PendingMessage {
     pub id: DeliveryId,
     pub run: RunId,
     pub org: String,
@@ -45,7 +45,7 @@ pub struct Parcel {
 }
 
 pub enum Turn {
-    Now(Box<Parcel>),
+    Now(Box<PendingMessage>),
     After(Duration),
     Over,
 }
@@ -148,7 +148,7 @@ impl Store {
                 undone.fetch_optional(&self.db.read).await?.map(|_| "its operation was resolved as not having happened")
             }
         };
-        Ok(Turn::Now(Box::new(Parcel {
+        Ok(Turn::Now(Box::new(PendingMessage {
             id,
             run: row.run_id.0,
             org: row.org,
@@ -163,7 +163,7 @@ impl Store {
     }
 
     /// Records durably that its next piece is about to be sent. False if another attempt has been first.
-    pub async fn hold_parcel(&self, parcel: &Parcel) -> Result<bool> {
+    pub async fn hold_parcel(&self, parcel: &PendingMessage) -> Result<bool> {
         let (mut tx, _) = self.begin_on(parcel.run).await?;
         let is_current = |row: Row| row.pieces_sent == parcel.pieces_sent as i64;
         let held = Row::load(tx.db(), parcel.id).await?.is_some_and(is_current)
@@ -171,7 +171,7 @@ impl Store {
         tx.commit().await.map(|()| held)
     }
 
-    pub async fn renew_parcel(&self, parcel: &Parcel) -> Result<()> {
+    pub async fn renew_parcel(&self, parcel: &PendingMessage) -> Result<()> {
         let (mut tx, _) = self.begin_on(parcel.run).await?;
         tx.move_delivery(parcel.id, Move::Renew(&parcel.holder)).await?;
         tx.commit().await
@@ -182,7 +182,7 @@ impl Store {
     /// `accepted` has the provider's id of the piece, and the piece, if the provider can still report that it has failed.
     pub async fn release_parcel(
         &self,
-        parcel: &Parcel,
+        parcel: &PendingMessage,
         progress: &Progress,
         accepted: Option<(&str, &Content)>,
     ) -> Result<()> {
@@ -296,7 +296,7 @@ impl Tx<'_> {
         .bind(wait.as_millis() as i64)
         .execute(self.db())
         .await?;
-        self.post(id, Letter::Deliver).await
+        self.post(id, OutboxMessage::Deliver).await
     }
 
     /// False unless its sender has fallen silent.

@@ -5,16 +5,16 @@ use abide_proto::{
     store_error::{BackendFailure, StoreError},
 };
 
-use crate::sql::Fault;
+use crate::sql::DriverError;
 
-pub(crate) fn database_error(fault: impl Into<Fault>) -> StoreError {
+pub(crate) fn database_error(fault: impl Into<DriverError>) -> StoreError {
     let fault = fault.into();
     if fault.is_unstorable() {
         return StoreError::Refused(format!("a value cannot be stored: {fault}"));
     }
     let is_transient = fault.is_outage();
     let advice = match fault {
-        Fault::Sqlite(_) if is_transient => "another process keeps it locked",
+        DriverError::Sqlite(_) if is_transient => "another process keeps it locked",
         _ if is_transient => "check that its server runs, and takes writes",
         _ => "check that its disk has room, and can be written to",
     };

@@ -5,10 +5,10 @@ use abide_proto::{
     harness::Notes,
     id::{Digest, RunId, SessionId},
 };
-use abide_rules::plan::Pin;
+use abide_rules::plan::RunSpec;
 use sqlx::types::Text;
 
-use crate::{Result, Store, Tenure, from_json, sql, to_json};
+use crate::{HostEpoch, Result, Store, from_json, sql, to_json};
 
 impl Store {
     pub async fn harness_notes(&self, session: SessionId) -> Result<Notes> {
@@ -19,7 +19,7 @@ impl Store {
             .and_then(|notes: Option<String>| notes.map_or(Ok(Notes::default()), from_json))
     }
 
-    pub async fn save_harness_notes(&self, run: RunId, tenure: Tenure, notes: &Notes) -> Result<()> {
+    pub async fn save_harness_notes(&self, run: RunId, tenure: HostEpoch, notes: &Notes) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(tenure)?;
         let update = sql::query("UPDATE sessions SET harness = $2 WHERE id = $1").bind(Text(run.session()));
@@ -29,14 +29,14 @@ impl Store {
 
     /// A session keeps the harness, or the native loop, of its first run that has made a step: a harness has a memory of its
     /// own, which would lack what another has done. Gives a warning if the agent names another by now.
-    pub(crate) async fn keep_harness(&self, session: SessionId, pin: &mut Pin) -> Result<Option<EventKind>> {
+    pub(crate) async fn keep_harness(&self, session: SessionId, pin: &mut RunSpec) -> Result<Option<EventKind>> {
         let select = sql::query_scalar(
             "SELECT pin FROM runs r WHERE session_id = $1 AND EXISTS (SELECT 1 FROM steps WHERE run_id = r.id) ORDER BY turn LIMIT 1",
         );
         let Some(Text::<Digest>(first)) = select.bind(Text(session)).fetch_optional(&self.db.read).await? else {
             return Ok(None);
         };
-        let first: Pin = self.content(&first).await?;
+        let first: RunSpec = self.content(&first).await?;
         let differs = first.harness().map(|it| it.name()) != pin.harness().map(|it| it.name());
         if differs {
             pin.agent.spec.harness = first.agent.spec.harness;

@@ -10,13 +10,13 @@ use crate::{Error, LEASE_MS, Result, Store, error::unknown_run, mint, sql};
 
 /// A host's right to work for a run. It ends when the run moves, which raises the epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tenure {
+pub struct HostEpoch {
     pub epoch: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hosting {
-    Here(Tenure),
+    Here(HostEpoch),
     Elsewhere(HostId),
     /// The host has missed renewals, and will soon have either made one or lost the run.
     Doubtful,
@@ -37,7 +37,7 @@ fn judge((host, epoch, stopping, lease_left): Standing, me: HostId) -> Result<Op
     let healthy = lease_left > LEASE_MS / 2;
     Ok(match host {
         _ if stopping => return Err(Error::Stopped),
-        Some(Text(host)) if host == me => healthy.then_some(Hosting::Here(Tenure { epoch })),
+        Some(Text(host)) if host == me => healthy.then_some(Hosting::Here(HostEpoch { epoch })),
         Some(Text(host)) if healthy => Some(Hosting::Elsewhere(host)),
         Some(_) if lease_left > 0 => Some(Hosting::Doubtful),
         _ => None,
@@ -91,11 +91,11 @@ impl Store {
         let update = sql::query("UPDATE runs SET host_id = $2, host_epoch = $3 WHERE family_id = $1");
         update.bind(locked.family_id).bind(Text(me)).bind(epoch).execute(tx.db()).await?;
         tx.commit().await?;
-        Ok(Hosting::Here(Tenure { epoch }))
+        Ok(Hosting::Here(HostEpoch { epoch }))
     }
 
     /// None once the run has ended or moved.
-    pub async fn state_here(&self, run: RunId, tenure: Tenure) -> Result<Option<RunState>> {
+    pub async fn state_here(&self, run: RunId, tenure: HostEpoch) -> Result<Option<RunState>> {
         let select = sql::query_scalar("SELECT state FROM runs WHERE id = $1 AND host_epoch = $2 AND ended_at IS NULL");
         let state = select.bind(Text(run)).bind(tenure.epoch).fetch_optional(&self.db.read).await?;
         Ok(state.map(|Text(state)| state))

@@ -9,7 +9,7 @@ use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{
-    Error, InputNeeded, Result, Store, Tenure,
+    Error, HostEpoch, InputNeeded, Result, Store,
     entry::{self, Entry, Move, State},
     sql,
     transaction::{LockedRun, Tx},
@@ -71,7 +71,7 @@ async fn read<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<(Option<E
 impl Store {
     /// Records durably that the call is about to be sent. None if it has a result, another attempt holds it, or the run
     /// is paused.
-    pub async fn capture(&self, call: CallId, capture: &Capture, tenure: Tenure) -> Result<Option<Hold>> {
+    pub async fn capture(&self, call: CallId, capture: &Capture, tenure: HostEpoch) -> Result<Option<Hold>> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         let row = tx.call(call).await?;
         if row.is_settled() || run.is_paused() || row.continuation(self, call)?.round != capture.round {

@@ -7,7 +7,7 @@ use abide_proto::{
 use serde::{Serialize, de::DeserializeOwned};
 use sqlx::types::Text;
 
-use crate::{Letter, Result, Store, sql};
+use crate::{OutboxMessage, Result, Store, sql};
 
 /// Longer than a refresh may take, so that only a dead worker loses its turn.
 const REFRESH_LEASE_MS: i64 = 40_000;
@@ -143,7 +143,7 @@ impl Store {
         for (Text(question), Text(run)) in waiting {
             let run = tx.lock(run).await?;
             tx.close_question(&run, question, &Action::Accept.into(), by).await?;
-            tx.post(run.id(), Letter::Decided(question.into())).await?;
+            tx.post(run.id(), OutboxMessage::Decided(question.into())).await?;
         }
         tx.commit().await
     }

@@ -10,7 +10,7 @@ use abide_proto::{
 };
 use sqlx::types::Text;
 
-use crate::{Letter, Result, Store, sql, to_json, transaction::Tx};
+use crate::{OutboxMessage, Result, Store, sql, to_json, transaction::Tx};
 
 const REASON: &str = "the store has gone back in time, as after a restore from a backup, so the run was stopped before it could \
                       send a write again. It may have got further than its log shows. Check with the services that it writes to \
@@ -152,6 +152,6 @@ impl Tx<'_> {
         let message = "the store has gone back in time, and events of this run may be missing here".into();
         self.log(&run, EventKind::Warning { message }, None).await?;
         self.stop(&run).await?;
-        self.post(run.id(), Letter::Cancel).await
+        self.post(run.id(), OutboxMessage::Cancel).await
     }
 }

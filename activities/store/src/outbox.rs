@@ -12,7 +12,7 @@ use crate::{Result, Store, from_json, sql, to_json, transaction::Tx};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Letter {
+pub enum OutboxMessage {
     Start,
     Decided(WaitId),
     Cancel,
@@ -32,7 +32,7 @@ pub struct Outgoing {
     id: i64,
     /// The id of a run, a connect, a push, a delivery or a resource.
     pub workflow: Uuid,
-    pub letter: Letter,
+    pub letter: OutboxMessage,
 }
 
 impl Store {
@@ -49,7 +49,7 @@ impl Store {
     /// Whether Temporal has yet to hear of the run's latest life.
     pub async fn is_starting(&self, run: RunId) -> Result<bool> {
         let select = sql::query("SELECT 1 FROM outbox WHERE workflow_id = $1 AND message = $2").bind(Text(run));
-        Ok(select.bind(to_json(&Letter::Start)).fetch_optional(&self.db.read).await?.is_some())
+        Ok(select.bind(to_json(&OutboxMessage::Start)).fetch_optional(&self.db.read).await?.is_some())
     }
 
     pub async fn delivered(&self, outgoing: &Outgoing) -> Result<()> {
@@ -64,7 +64,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    pub async fn post(&mut self, workflow: impl ToString, letter: Letter) -> Result<()> {
+    pub async fn post(&mut self, workflow: impl ToString, letter: OutboxMessage) -> Result<()> {
         let insert = sql::query("INSERT INTO outbox (workflow_id, message) VALUES ($1, $2)");
         insert.bind(workflow.to_string()).bind(to_json(&letter)).execute(self.db()).await?;
         self.posted = true;

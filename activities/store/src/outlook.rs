@@ -11,7 +11,7 @@ use sqlx::types::Text;
 
 use crate::{Command, Result, Store, error::unknown_run, sql};
 
-pub struct Outlook {
+pub struct StepInputs {
     /// Of the run and its ancestors.
     pub budgets: Vec<(Budget, Usage)>,
     pub budget_warned: bool,
@@ -50,7 +50,7 @@ sql::record! {
 
 impl Store {
     /// It looks back for as many answers as may be corrected.
-    pub async fn outlook(&self, step: StepId, corrections: u32) -> Result<Outlook> {
+    pub async fn outlook(&self, step: StepId, corrections: u32) -> Result<StepInputs> {
         let select = "SELECT r.org, r.session_id, r.budget_warned, r.after_step, s.context_tokens, s.context_messages,
                           (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - $3 AND misfit) AS misfits,
                           EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown') AS has_unknown_outcomes,
@@ -72,7 +72,7 @@ impl Store {
             .bind(row.after_step.max(ordinal - 1 - LOOP_MEMORY as i64))
             .fetch_all(&self.db.read)
             .await?;
-        Ok(Outlook {
+        Ok(StepInputs {
             budgets: self.budgets(step.run).await?,
             budget_warned: row.budget_warned,
             has_answered: ordinal > row.after_step + 1,

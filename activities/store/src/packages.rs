@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use abide_proto::id::Digest;
 use serde_json::Value;
 
-use crate::{Result, Shelf, Store};
+use crate::{BlobStore, Result, Store};
 
 impl Store {
     /// Where an organisation's servers have a package. They may write there, as some install what they need.
@@ -21,7 +21,7 @@ impl Store {
     /// Has [`Self::package_folder`] exist, whole.
     pub async fn mount(&self, org: &str, package: &Digest) -> Result<PathBuf> {
         let folder = self.package_folder(org, package);
-        (self as &dyn Shelf).unpack(package, &folder).await.map(|()| folder)
+        (self as &dyn BlobStore).unpack(package, &folder).await.map(|()| folder)
     }
 
     /// The same on every worker, wherever its home is.

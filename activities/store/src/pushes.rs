@@ -8,7 +8,7 @@ use object_store::{ObjectStoreExt, path::Path};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, Store, error::blob_error, from_json, mint, sql, to_json, transaction::Tx};
+use crate::{Error, OutboxMessage, Result, Store, error::blob_error, from_json, mint, sql, to_json, transaction::Tx};
 
 #[derive(Serialize, Deserialize)]
 pub struct Push {
@@ -50,7 +50,7 @@ impl Store {
         let insert =
             sql::query("INSERT INTO pushes (id, request, created_at) VALUES ($1, $2, (SELECT now FROM clock))");
         insert.bind(Text(id)).bind(to_json(push)).execute(tx.db()).await?;
-        tx.post(id, Letter::Push).await?;
+        tx.post(id, OutboxMessage::Push).await?;
         tx.commit().await.map(|()| id)
     }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
 use crate::{
-    Letter, Result, Store, from_json, mint, only, prefix_range, sql, timestamp, to_json,
+    OutboxMessage, Result, Store, from_json, mint, only, prefix_range, sql, timestamp, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -94,7 +94,7 @@ impl Store {
         let (mut tx, run) = self.begin_on(question.run).await?;
         if tx.close_question(&run, question.id, answer, by).await? {
             tx.admit_answer(run.id(), question.id).await?;
-            tx.post(run.id(), Letter::Decided(question.id.into())).await?;
+            tx.post(run.id(), OutboxMessage::Decided(question.id.into())).await?;
             return tx.commit().await;
         }
         drop(tx);

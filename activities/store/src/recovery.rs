@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use abide_contract::Sequel;
+use abide_contract::NextStep;
 use abide_documents::{
     McpServerSpec,
     variables::{Variables, missing},
@@ -16,11 +16,11 @@ use abide_proto::{
     id::RunId,
     run::RunState,
 };
-use abide_rules::plan::{Pin, PinnedWorkflow};
+use abide_rules::plan::{PinnedWorkflow, RunSpec};
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, NewRun, Result, Store, Target,
+    Error, NewRun, OutboxMessage, Result, Store, Target,
     content::Packed,
     from_json, sql, to_json,
     transaction::{LockedRun, Tx},
@@ -28,7 +28,7 @@ use crate::{
 
 /// A run as it would be started today, with the flags that it was first started with.
 pub struct Recovery {
-    pub pin: Pin,
+    pub pin: RunSpec,
     pub variables: Variables,
     pub notify: Vec<Target>,
     pub by: String,
@@ -96,7 +96,7 @@ pub(crate) fn require_whole_record(run: &LockedRun) -> Result<()> {
 }
 
 /// A run that is past its setup keeps its documents, and takes today's limits and values.
-fn keep_documents(mut earlier: Pin, today: Pin, variables: &Variables) -> Result<Pin, String> {
+fn keep_documents(mut earlier: RunSpec, today: RunSpec, variables: &Variables) -> Result<RunSpec, String> {
     require_same_servers(&earlier, &today)?;
     require_same_endpoints(&earlier, &today)?;
     require_values(&earlier, variables)?;
@@ -118,7 +118,7 @@ fn keep_documents(mut earlier: Pin, today: Pin, variables: &Variables) -> Result
             take_tool_rules(&mut server.spec, &today.servers[slug].spec);
         }
     }
-    Ok(Pin {
+    Ok(RunSpec {
         environments: today.environments,
         given: today.given,
         given_explicitly: today.given_explicitly,
@@ -128,7 +128,7 @@ fn keep_documents(mut earlier: Pin, today: Pin, variables: &Variables) -> Result
 }
 
 /// Today's credentials are meant for today's address, and must not be sent to an earlier one.
-fn require_same_servers(earlier: &Pin, today: &Pin) -> Result<(), String> {
+fn require_same_servers(earlier: &RunSpec, today: &RunSpec) -> Result<(), String> {
     for (slug, server) in &earlier.servers {
         let was = &server.spec;
         let is_same = today.servers.get(slug).is_some_and(|server| {
@@ -148,7 +148,7 @@ fn require_same_servers(earlier: &Pin, today: &Pin) -> Result<(), String> {
 }
 
 /// The same holds for the addresses in a workflow's own tasks.
-fn require_same_endpoints(earlier: &Pin, today: &Pin) -> Result<(), String> {
+fn require_same_endpoints(earlier: &RunSpec, today: &RunSpec) -> Result<(), String> {
     let (Some(workflow), Some(todays_workflow)) = (&earlier.workflow, &today.workflow) else { return Ok(()) };
     match workflow.program.task_with_changed_destination(&todays_workflow.program) {
         Some(task) => Err(format!(
@@ -160,7 +160,7 @@ fn require_same_endpoints(earlier: &Pin, today: &Pin) -> Result<(), String> {
     }
 }
 
-fn require_values(pin: &Pin, variables: &Variables) -> Result<(), String> {
+fn require_values(pin: &RunSpec, variables: &Variables) -> Result<(), String> {
     let mut lacking = missing(&pin.agent.spec.env, &variables.agent);
     for usage in pin.agent.spec.mcp_server_usages.iter().filter(|usage| !usage.optional) {
         let slug = usage.slug();
@@ -215,7 +215,7 @@ impl Tx<'_> {
         .bind(Text(pin))
         .bind(self.store.key.seal(&id.to_string(), &recovery.variables))
         .bind(self.store.seal_targets(id, &recovery.notify))
-        .bind(to_json(&Sequel::Answer))
+        .bind(to_json(&NextStep::Answer))
         .bind(budget.cost_micros.map(|cost| cost as i64))
         .bind(budget.tokens.map(|tokens| tokens as i64))
         .bind(recovery.pin.unattended)
@@ -224,7 +224,7 @@ impl Tx<'_> {
         .await?;
         self.log(run, EventKind::Recovered { by: recovery.by }, None).await?;
         self.refresh_waiting(run).await?;
-        self.post(id, Letter::Start).await?;
+        self.post(id, OutboxMessage::Start).await?;
         Ok(())
     }
 }

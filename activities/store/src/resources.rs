@@ -10,7 +10,7 @@ use abide_proto::{
 use sqlx::types::Text;
 use uuid::Uuid;
 
-use crate::{Datastore, Error, Letter, Result, Store, from_json, sql, to_json, transaction::Tx};
+use crate::{Datastore, Error, OutboxMessage, Result, Store, from_json, sql, to_json, transaction::Tx};
 
 /// The current version of a resource.
 pub struct Resource {
@@ -154,7 +154,7 @@ impl Tx<'_> {
         }
         sql::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(self.db()).await?;
         if resource.document.timetable().is_some() {
-            self.post(&resource.id, Letter::Schedule).await?;
+            self.post(&resource.id, OutboxMessage::Schedule).await?;
         }
         if let (Kind::McpServer, Some(org)) = (resource.document.kind(), &resource.document.metadata.org) {
             self.forget_server(org, &resource.document.metadata.slug).await?;
@@ -209,7 +209,7 @@ impl Tx<'_> {
             .execute(self.db())
             .await?;
         if is_timed {
-            self.post(&id, Letter::Schedule).await?;
+            self.post(&id, OutboxMessage::Schedule).await?;
         }
         Ok(Applied { org, kind, slug, id, version, change })
     }

@@ -18,7 +18,7 @@ use abide_proto::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, Letter, Result, Store, Tenure,
+    Error, HostEpoch, OutboxMessage, Result, Store,
     content::Packed,
     mint, sql,
     transaction::{LockedRun, Tx},
@@ -105,7 +105,7 @@ impl Store {
     pub async fn capture_changes(
         &self,
         run: RunId,
-        tenure: Tenure,
+        tenure: HostEpoch,
         changes: &Changes,
         approved_by: Option<&str>,
     ) -> Result<()> {
@@ -196,7 +196,7 @@ impl Store {
         if !tx.refresh_review(&run).await? {
             let select = sql::query_scalar("SELECT id FROM change_sets WHERE run_id = $1").bind(Text(run.id()));
             let Text(id) = select.fetch_one(tx.db()).await?;
-            tx.post(run.id(), Letter::Decided(id)).await?;
+            tx.post(run.id(), OutboxMessage::Decided(id)).await?;
         }
         tx.commit().await.map(|()| false)
     }

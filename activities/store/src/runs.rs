@@ -9,11 +9,11 @@ use abide_proto::{
     placeholders::Values,
     run::{Run, RunKind, RunState, Usage, Waiting},
 };
-use abide_rules::plan::{Pin, Plan};
+use abide_rules::plan::{Plan, RunSpec};
 use sqlx::types::Text;
 
 use crate::{
-    Arrival, Error, Fork, Letter, Parent, Result, Store, Target, error::unknown_run, from_json, mint, only,
+    Arrival, Error, Fork, OutboxMessage, Parent, Result, Store, Target, error::unknown_run, from_json, mint, only,
     prefix_range, sql, timestamp, to_json, transaction::Tx,
 };
 
@@ -41,14 +41,14 @@ pub struct NewRun {
     /// The images among its attachments.
     pub images: Vec<Part>,
     pub notify: Vec<Target>,
-    pub pin: Pin,
+    pub pin: RunSpec,
     pub variables: Variables,
     pub by: String,
 }
 
 impl NewRun {
     /// In a session of its own, with no variables.
-    pub fn plain(org: &str, pin: Pin, message: &str, by: &str) -> Self {
+    pub fn plain(org: &str, pin: RunSpec, message: &str, by: &str) -> Self {
         let (session, request, session_metadata, context, fork, images, notify, variables) = Default::default();
         let (org, message, by) = (org.into(), message.into(), by.into());
         Self {
@@ -83,7 +83,7 @@ pub struct Brief {
     /// The run whose workspace it works in.
     pub family: RunId,
     pub family_session: SessionId,
-    pub pin: Pin,
+    pub pin: RunSpec,
     pub variables: Variables,
 }
 
@@ -286,7 +286,7 @@ impl Store {
         Ok(Caller::of_session(session, &from_json(metadata)?, &creator))
     }
 
-    pub async fn pin(&self, run: RunId) -> Result<Pin> {
+    pub async fn pin(&self, run: RunId) -> Result<RunSpec> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE id = $1").bind(Text(run));
         let pin: Option<Text<Digest>> = select.fetch_optional(&self.db.read).await?;
         self.content(&pin.ok_or_else(|| unknown_run(run))?.0).await
@@ -458,7 +458,7 @@ impl Tx<'_> {
                       AND (family_id = id OR (SELECT count(*) FROM runs s WHERE s.parent_id = runs.parent_id AND s.family_id <> s.id AND s.launched AND s.ended_at IS NULL) < 4)
                       RETURNING id";
         match sql::query_scalar(launch).bind(Text(session)).fetch_optional(self.db()).await? {
-            Some(Text::<RunId>(run)) => self.post(run, Letter::Start).await,
+            Some(Text::<RunId>(run)) => self.post(run, OutboxMessage::Start).await,
             None => Ok(()),
         }
     }

@@ -5,13 +5,13 @@ use std::time::Duration;
 use abide_proto::id::{HostId, RunId, SessionId};
 use sqlx::types::Text;
 
-use crate::{Error, Result, Store, Tenure, sql};
+use crate::{Error, HostEpoch, Result, Store, sql};
 
 /// How long a sandbox stays closed if its reaper dies.
 const CLOSED_MS: i64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Berth {
+pub enum SandboxPlacement {
     At(HostId),
     /// It is being stopped or removed.
     Closed,
@@ -19,7 +19,7 @@ pub enum Berth {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doom {
+pub enum CleanupAction {
     Stop,
     Remove,
 }
@@ -42,7 +42,7 @@ impl Store {
     }
 
     /// Says that the sandbox is wanted, which keeps reapers off it for a while.
-    pub async fn want_sandbox(&self, name: &str, owner: &str, lasting: bool) -> Result<Berth> {
+    pub async fn want_sandbox(&self, name: &str, owner: &str, lasting: bool) -> Result<SandboxPlacement> {
         let upsert =
             "INSERT INTO sandboxes (name, owner, lasting, used_at) VALUES ($1, $2, $3, (SELECT now FROM clock))
                       ON CONFLICT (name) DO UPDATE SET used_at = excluded.used_at";
@@ -50,11 +50,11 @@ impl Store {
         self.berth(name).await
     }
 
-    pub async fn berth(&self, name: &str) -> Result<Berth> {
+    pub async fn berth(&self, name: &str) -> Result<SandboxPlacement> {
         Ok(match sql::query_as::<Standing>(STANDING).bind(name).fetch_optional(&self.db.read).await? {
-            None | Some((.., true)) => Berth::Closed,
-            Some((_, Some(Text(host)), _)) => Berth::At(host),
-            Some(_) => Berth::Adrift,
+            None | Some((.., true)) => SandboxPlacement::Closed,
+            Some((_, Some(Text(host)), _)) => SandboxPlacement::At(host),
+            Some(_) => SandboxPlacement::Adrift,
         })
     }
 
@@ -86,12 +86,12 @@ impl Store {
     }
 
     /// What a sandbox writes under: the run's tenure as it stands, whichever worker has it. So its commands outlive a move.
-    pub async fn sandbox_tenure(&self, name: &str, instance: &str, run: RunId) -> Result<(SessionId, Tenure)> {
+    pub async fn sandbox_tenure(&self, name: &str, instance: &str, run: RunId) -> Result<(SessionId, HostEpoch)> {
         let select = "SELECT f.session_id, r.host_epoch FROM runs r JOIN runs f ON f.id = r.family_id JOIN sandboxes s ON s.owner = f.session_id
                       WHERE r.id = $1 AND s.name = $2 AND s.instance = $3";
         let found =
             sql::query_as(select).bind(Text(run)).bind(name).bind(instance).fetch_optional(&self.db.read).await?;
-        found.map(|(Text(session), epoch)| (session, Tenure { epoch })).ok_or(Error::Fenced)
+        found.map(|(Text(session), epoch)| (session, HostEpoch { epoch })).ok_or(Error::Fenced)
     }
 
     pub async fn idle_sandboxes(&self, idle: Duration) -> Result<Vec<String>> {
@@ -106,7 +106,7 @@ impl Store {
         is_running: bool,
         idle: Duration,
         kept: Duration,
-    ) -> Result<Option<Doom>> {
+    ) -> Result<Option<CleanupAction>> {
         let select = "SELECT (SELECT now FROM clock) - used_at, used_at, lasting,
                           EXISTS (SELECT 1 FROM runs WHERE session_id = s.owner AND ended_at IS NULL),
                           EXISTS (SELECT 1 FROM runs f JOIN runs r ON r.family_id = f.id JOIN commands c ON c.run_id = r.id
@@ -114,11 +114,13 @@ impl Store {
                       FROM sandboxes s WHERE name = $1";
         let found: Option<(i64, i64, bool, bool, bool)> =
             sql::query_as(select).bind(name).fetch_optional(&self.db.read).await?;
-        let Some((unused_for, used_at, lasting, has_run, has_command)) = found else { return Ok(Some(Doom::Remove)) };
+        let Some((unused_for, used_at, lasting, has_run, has_command)) = found else {
+            return Ok(Some(CleanupAction::Remove));
+        };
         let doom = match Duration::from_millis(unused_for.max(0) as u64) {
             unused if unused < idle || has_command => return Ok(None),
-            unused if !has_run && (!lasting || unused > kept) => Doom::Remove,
-            _ if is_running => Doom::Stop,
+            unused if !has_run && (!lasting || unused > kept) => CleanupAction::Remove,
+            _ if is_running => CleanupAction::Stop,
             _ => return Ok(None),
         };
         let close = "UPDATE sandboxes SET closed_until = (SELECT now FROM clock) + $3, host_id = NULL, instance = NULL
@@ -127,10 +129,10 @@ impl Store {
         Ok((closed.rows_affected() == 1).then_some(doom))
     }
 
-    pub async fn carried_out(&self, name: &str, doom: Doom) -> Result<()> {
+    pub async fn carried_out(&self, name: &str, doom: CleanupAction) -> Result<()> {
         let statement = match doom {
-            Doom::Stop => "UPDATE sandboxes SET closed_until = 0 WHERE name = $1",
-            Doom::Remove => "DELETE FROM sandboxes WHERE name = $1 AND closed_until > 0",
+            CleanupAction::Stop => "UPDATE sandboxes SET closed_until = 0 WHERE name = $1",
+            CleanupAction::Remove => "DELETE FROM sandboxes WHERE name = $1 AND closed_until > 0",
         };
         sql::query(statement).bind(name).execute(&self.db.write).await.map(drop)
     }

@@ -3,7 +3,7 @@
 use abide_proto::id::RunId;
 use sqlx::types::Text;
 
-use crate::{Letter, Result, Store, sql};
+use crate::{OutboxMessage, Result, Store, sql};
 
 impl Store {
     /// Those that a schedule has started.
@@ -35,7 +35,7 @@ impl Store {
         let mut tx = self.begin().await?;
         let select = sql::query_scalar::<String>("SELECT id FROM resources WHERE kind IN ('Schedule', 'Workflow')");
         for id in select.fetch_all(tx.db()).await? {
-            tx.post(id, Letter::Schedule).await?;
+            tx.post(id, OutboxMessage::Schedule).await?;
         }
         tx.commit().await
     }

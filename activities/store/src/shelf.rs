@@ -15,7 +15,7 @@ use crate::{Error, Result, Store, from_json};
 
 /// Each method is as the store's of that name.
 #[async_trait::async_trait]
-pub trait Shelf: Send + Sync {
+pub trait BlobStore: Send + Sync {
     async fn known_blobs(&self, digests: Vec<Digest>) -> Result<Vec<Digest>>;
     async fn put_blobs(&self, blobs: Vec<Vec<u8>>) -> Result<()>;
     async fn put_file(&self, file: Box<dyn Read + Send>) -> Result<(Digest, u64)>;
@@ -24,7 +24,7 @@ pub trait Shelf: Send + Sync {
 }
 
 #[async_trait::async_trait]
-impl Shelf for Store {
+impl BlobStore for Store {
     async fn known_blobs(&self, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         self.known_blobs(&digests).await
     }
@@ -46,7 +46,7 @@ impl Shelf for Store {
     }
 }
 
-impl dyn Shelf + '_ {
+impl dyn BlobStore + '_ {
     pub async fn content<T: DeserializeOwned>(&self, digest: &Digest) -> Result<T> {
         from_json(self.blob(digest).await?)
     }

@@ -7,7 +7,7 @@ use abide_proto::{
 use serde_json::Value;
 use sqlx::types::Text;
 
-use crate::{Error, Letter, Result, Store, sql, transaction::Tx};
+use crate::{Error, OutboxMessage, Result, Store, sql, transaction::Tx};
 
 impl Store {
     /// To the run and its descendants. An emitted one goes to its whole tree, and to each run of the organisation that is listening.
@@ -86,7 +86,7 @@ impl Tx<'_> {
     async fn wake_listeners(&mut self, run: RunId) -> Result<()> {
         let listening = sql::query_scalar("SELECT id FROM tasks WHERE run_id = $1 AND listening").bind(Text(run));
         for Text::<TaskId>(task) in listening.fetch_all(self.db()).await? {
-            self.post(run, Letter::Decided(task.into())).await?;
+            self.post(run, OutboxMessage::Decided(task.into())).await?;
         }
         Ok(())
     }

@@ -1,12 +1,12 @@
 //! The journal of model calls.
 
-use abide_contract::{CallProgress, Sequel, Turn, TurnCall};
+use abide_contract::{CallProgress, NextStep, Turn, TurnCall};
 use abide_documents::builtin::Builtin;
 use abide_peers::{PeerTool, Received};
 use abide_proto::{
     event::{CallName, EventKind},
     failure::Failure,
-    harness::Leave,
+    harness::HarnessPermission,
     id::{ApprovalId, Digest, RunId, StepId},
     message::{Part, Role},
     run::{Source, Usage},
@@ -53,10 +53,10 @@ pub struct NewCall {
     pub tool: String,
     pub arguments: Value,
     pub repeatable: bool,
-    pub fate: Fate,
+    pub fate: GateDecision,
 }
 
-pub enum Fate {
+pub enum GateDecision {
     Free(Source),
     Gated(Gating),
     /// It needs an approval, and nobody is there to ask.
@@ -147,15 +147,15 @@ impl Store {
             update.bind(run_id).bind(command).execute(tx.db()).await?;
         }
         let sequel = match &step.stop {
-            Some(failure) => Sequel::Stop(failure.code),
+            Some(failure) => NextStep::Stop(failure.code),
             None if step.calls.is_empty()
                 && step.misfit.is_none()
                 && steers.iter().all(|(seq, _)| *seq <= step.steered_to)
                 && !tx.has_mail(&run).await? =>
             {
-                Sequel::Answer
+                NextStep::Answer
             }
-            None => Sequel::GoOn,
+            None => NextStep::GoOn,
         };
         let reply = tx.put(&reply).await?;
         let position = tx.append(&run, &Role::Assistant { model: step.model }, &reply).await?;
@@ -209,17 +209,19 @@ impl Store {
             .execute(tx.db())
             .await?;
             let source = match &call.fate {
-                Fate::Free(source) | Fate::Skipped(source, _) | Fate::Gated(Gating { source, .. }) => Some(*source),
-                Fate::Refused(_) => None,
+                GateDecision::Free(source)
+                | GateDecision::Skipped(source, _)
+                | GateDecision::Gated(Gating { source, .. }) => Some(*source),
+                GateDecision::Refused(_) => None,
             };
             let call = CallName { step: step.id.ordinal, index, server: call.server.clone(), tool: call.tool.clone() };
             tx.log(&run, EventKind::Call { call, source }, Some(&arguments)).await?;
         }
         for (index, call) in (0..).zip(step.calls) {
             match call.fate {
-                Fate::Free(_) => {}
-                Fate::Gated(gating) => drop(tx.ask(&run, step.id.call(index), &gating).await?),
-                Fate::Skipped(_, result) | Fate::Refused(result) => {
+                GateDecision::Free(_) => {}
+                GateDecision::Gated(gating) => drop(tx.ask(&run, step.id.call(index), &gating).await?),
+                GateDecision::Skipped(_, result) | GateDecision::Refused(result) => {
                     tx.settle_with(&run, step.id.call(index), &result).await?
                 }
             }
@@ -230,7 +232,7 @@ impl Store {
 
 /// Any other name without a server may be a model's invention, which is content.
 fn is_abides(tool: &str) -> bool {
-    tool.parse::<Builtin>().is_ok() || tool.parse::<PeerTool>().is_ok() || tool.parse::<Leave>().is_ok()
+    tool.parse::<Builtin>().is_ok() || tool.parse::<PeerTool>().is_ok() || tool.parse::<HarnessPermission>().is_ok()
 }
 
 impl Tx<'_> {

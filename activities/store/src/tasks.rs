@@ -4,7 +4,7 @@ mod doubtful_writes;
 mod earlier_writes;
 mod timely_answers;
 
-use abide_contract::{Sequel, TaskStep};
+use abide_contract::{NextStep, TaskStep};
 use abide_dsl::graph;
 use abide_proto::{
     event::{CallName, EventKind},
@@ -265,7 +265,7 @@ impl Store {
         let ordinal: i64 = sql::query_scalar(insert)
             .bind(run_id)
             .bind(Text(&arguments))
-            .bind(to_json(&Sequel::GoOn))
+            .bind(to_json(&NextStep::GoOn))
             .fetch_one(tx.db())
             .await?;
         let insert = "INSERT INTO calls (run_id, step, ordinal, provider_id, server, tool, arguments, repeatable) VALUES ($1, $2, 0, '', $3, $4, $5, $6)";

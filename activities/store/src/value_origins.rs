@@ -2,14 +2,14 @@
 
 use abide_documents::{Document, Kind, Spec};
 use abide_proto::id::{RunId, SessionId};
-use abide_rules::{plan::Pin, value_origins::ValueOrigins};
+use abide_rules::{plan::RunSpec, value_origins::ValueOrigins};
 use sqlx::types::Text;
 
 use crate::{Result, Store, from_json, sql};
 
 impl Store {
     /// `pin` is the run's own.
-    pub async fn run_value_origins(&self, run: RunId, pin: &Pin) -> Result<ValueOrigins> {
+    pub async fn run_value_origins(&self, run: RunId, pin: &RunSpec) -> Result<ValueOrigins> {
         let mut origins = ValueOrigins::of(pin);
         if pin.from_environments.is_some() {
             return Ok(origins);
@@ -37,7 +37,7 @@ impl Store {
         &self,
         session: SessionId,
         up_to: Option<RunId>,
-        pin: &Pin,
+        pin: &RunSpec,
     ) -> Result<ValueOrigins> {
         if pin.from_environments.is_some() {
             return Ok(ValueOrigins::of(pin));

@@ -9,12 +9,12 @@ use abide_proto::{
     run::RunState,
     workspace::Artifact,
 };
-use abide_rules::plan::Pin;
+use abide_rules::plan::RunSpec;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
 use crate::{
-    Error, Result, Store, Tenure,
+    Error, HostEpoch, Result, Store,
     content::Packed,
     sql,
     transaction::{LockedRun, Tx},
@@ -95,7 +95,7 @@ impl Store {
     }
 
     /// Only the run's host may, and until the run has ended.
-    pub async fn record_snapshot(&self, run: RunId, tenure: Tenure, snapshot: &Snapshot) -> Result<()> {
+    pub async fn record_snapshot(&self, run: RunId, tenure: HostEpoch, snapshot: &Snapshot) -> Result<()> {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(tenure)?;
@@ -105,7 +105,7 @@ impl Store {
 
     /// For a snapshot that only says what a scan has found. It is still taken just after a run was cancelled or has
     /// failed, since its commands are stopped only then. Without a tenure, it is taken only for such a run.
-    pub async fn record_scan(&self, run: RunId, tenure: Option<Tenure>, snapshot: &Snapshot) -> Result<()> {
+    pub async fn record_scan(&self, run: RunId, tenure: Option<HostEpoch>, snapshot: &Snapshot) -> Result<()> {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         if tenure.map_or(!run.state().is_final(), |tenure| tenure.epoch != run.host_epoch) {
@@ -122,7 +122,7 @@ impl Store {
     }
 
     /// Of the session's latest run.
-    pub async fn latest_pin(&self, session: SessionId) -> Result<Pin> {
+    pub async fn latest_pin(&self, session: SessionId) -> Result<RunSpec> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE session_id = $1 ORDER BY turn DESC LIMIT 1");
         let pin: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
         self.content(&pin).await
@@ -156,7 +156,7 @@ impl Store {
 }
 
 impl LockedRun {
-    pub(crate) fn is_hosted_under(&self, tenure: Tenure) -> Result<()> {
+    pub(crate) fn is_hosted_under(&self, tenure: HostEpoch) -> Result<()> {
         match self.state() {
             state if state.is_final() => Err(Error::Stopped),
             _ if self.host_epoch != tenure.epoch => Err(Error::Fenced),
@@ -190,7 +190,7 @@ impl Tx<'_> {
     }
 
     /// One run writes to a folder at a time. Those of one session take turns anyway, and a child may use its ancestors'.
-    pub async fn claim_folders(&mut self, run: &LockedRun, pin: &Pin) -> Result<()> {
+    pub async fn claim_folders(&mut self, run: &LockedRun, pin: &RunSpec) -> Result<()> {
         for (_, folder) in pin.setting.folders().filter(|_| pin.edits() && pin.depth == 0) {
             let claim = format!("{}:{}/", pin.setting.machine, folder.display());
             let select =

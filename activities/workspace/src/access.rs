@@ -9,7 +9,7 @@ use abide_documents::builtin::access::AccessRequest;
 use abide_executor::{Confinement, Network};
 use abide_proto::{failure::Code, workspace::SECRET_FOLDERS};
 
-use crate::{Brief, Error, Grounds, Result, layout::Layout, tree::Tree};
+use crate::{Brief, Error, Result, WorkspaceRoot, layout::Layout, tree::Tree};
 
 /// Other people's homes, and where the system keeps the logins of sessions and containers.
 const PRIVATE_FOLDERS: [&str; 5] = ["/home", "/root", "/Users", "/run/user", "/run/secrets"];
@@ -25,7 +25,7 @@ pub(crate) fn user_home() -> PathBuf {
 /// `own_folders` are in abide's home, and commands may write to them.
 pub(crate) fn confinement(
     brief: &Brief,
-    grounds: &Grounds,
+    grounds: &WorkspaceRoot,
     layout: &Layout,
     baseline: &Tree,
     own_folders: [PathBuf; 2],
@@ -62,7 +62,7 @@ pub(crate) fn confinement(
 }
 
 /// The request has passed the gate.
-pub(crate) fn grant(confinement: &mut Confinement, grounds: &Grounds, request: &AccessRequest) -> Result<()> {
+pub(crate) fn grant(confinement: &mut Confinement, grounds: &WorkspaceRoot, request: &AccessRequest) -> Result<()> {
     if request.network {
         confinement.network = Network::Host;
     }
@@ -73,7 +73,7 @@ pub(crate) fn grant(confinement: &mut Confinement, grounds: &Grounds, request: &
 /// The two fields are named in the error.
 fn allow_paths(
     confinement: &mut Confinement,
-    grounds: &Grounds,
+    grounds: &WorkspaceRoot,
     paths: &AccessRequest,
     [read_field, write_field]: [&str; 2],
 ) -> Result<(), String> {

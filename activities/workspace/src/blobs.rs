@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use abide_proto::id::Digest;
-use abide_store::{Result, Shelf, Store};
+use abide_store::{BlobStore, Result, Store};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -13,7 +13,7 @@ const BATCH_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Blobs {
-    pub store: Arc<dyn Shelf>,
+    pub store: Arc<dyn BlobStore>,
     pub mark_key: Digest,
     runtime: Handle,
 }
@@ -29,7 +29,7 @@ pub fn mark_key(store: &Store, org: &str) -> Digest {
 }
 
 impl Blobs {
-    pub fn new(store: Arc<dyn Shelf>, mark_key: Digest) -> Self {
+    pub fn new(store: Arc<dyn BlobStore>, mark_key: Digest) -> Self {
         Self { store, mark_key, runtime: Handle::current() }
     }
 

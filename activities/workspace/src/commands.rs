@@ -23,7 +23,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Brief, Entry, Error, Grounds, Page, Result, Workspace, access,
+    Brief, Entry, Error, Page, Result, Workspace, WorkspaceRoot, access,
     blocked::BlockWatch,
     cache::Cache,
     dependencies::UserCaches,
@@ -71,7 +71,13 @@ struct Running {
 }
 
 impl Commands {
-    pub fn new(brief: &Brief, grounds: &Grounds, layout: &Layout, baseline: &Tree, variables: Values) -> Result<Self> {
+    pub fn new(
+        brief: &Brief,
+        grounds: &WorkspaceRoot,
+        layout: &Layout,
+        baseline: &Tree,
+        variables: Values,
+    ) -> Result<Self> {
         let cache =
             Cache::open(grounds.home.join("cache").join(&Digest::of_bytes(brief.org.as_bytes()).as_str()[..16]))?;
         let temp = layout.slot.path.join("tmp");

@@ -6,7 +6,7 @@ use abide_proto::{
     review::SavedFile,
     workspace::Artifact,
 };
-use abide_store::{Error, Result, Snapshot, Store, Tenure};
+use abide_store::{Error, HostEpoch, Result, Snapshot, Store};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
@@ -51,14 +51,14 @@ impl dyn Journal {
 }
 
 /// The store itself, for as long as a tenure lasts.
-pub struct Tenant {
+pub struct FencedJournal {
     pub store: Store,
     pub session: SessionId,
-    pub tenure: Tenure,
+    pub tenure: HostEpoch,
 }
 
 #[async_trait::async_trait]
-impl Journal for Tenant {
+impl Journal for FencedJournal {
     async fn enter(&self, run: RunId, entry: Entry) -> Result<Value> {
         let Self { store, session, tenure } = self;
         match entry {

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use abide_documents::run_inputs::Setting;
+use abide_documents::run_inputs::RunInputs;
 use abide_proto::{
     id::RunId,
     mask::Mask,
@@ -21,7 +21,7 @@ use abide_store::{Snapshot, Store, StoredChanges};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    Disk, Error, Grounds, Result, State,
+    Disk, Error, Result, State, WorkspaceRoot,
     blobs::{Blobs, mark_key},
     changes,
     opening::lay_out,
@@ -39,15 +39,15 @@ static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(())
 
 pub struct LateReview {
     store: Store,
-    grounds: Grounds,
+    grounds: WorkspaceRoot,
     run: Run,
-    setting: Setting,
+    setting: RunInputs,
     writes_back: bool,
 }
 
 impl LateReview {
     /// None unless the run was cancelled, was terminated or has failed.
-    pub async fn of(store: &Store, grounds: &Grounds, run: RunId) -> Result<Option<Self>> {
+    pub async fn of(store: &Store, grounds: &WorkspaceRoot, run: RunId) -> Result<Option<Self>> {
         let run = store.run(run).await?;
         if !run.state.is_final() || run.state == RunState::Completed {
             return Ok(None);
@@ -239,7 +239,7 @@ fn stored_version(rejection: &Rejection) -> Option<SavedFile> {
 }
 
 /// Carries out the late decisions that a worker's crash has left undone.
-pub async fn finish_interrupted_reviews(store: &Store, grounds: &Grounds) {
+pub async fn finish_interrupted_reviews(store: &Store, grounds: &WorkspaceRoot) {
     for run in store.unfinished_late_reviews().await.unwrap_or_default() {
         if let Err(error) = finish_if_here(store, grounds, run).await {
             tracing::warn!(%run, %error, "the decisions on an ended run's files cannot be carried out yet");
@@ -247,7 +247,7 @@ pub async fn finish_interrupted_reviews(store: &Store, grounds: &Grounds) {
     }
 }
 
-async fn finish_if_here(store: &Store, grounds: &Grounds, run: RunId) -> Result<()> {
+async fn finish_if_here(store: &Store, grounds: &WorkspaceRoot, run: RunId) -> Result<()> {
     let Some(review) = LateReview::of(store, grounds, run).await? else { return Ok(()) };
     let has_local_folder = review.setting.folders().next().is_some();
     if has_local_folder && !review.is_on_this_machine() {

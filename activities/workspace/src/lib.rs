@@ -72,14 +72,14 @@ pub use blobs::mark_key;
 pub use commands::Sighting;
 pub use edit::Edit;
 pub use jobs::{Handle, Job, Place};
-pub use journal::{Entry, Journal, Tenant};
+pub use journal::{Entry, FencedJournal, Journal};
 pub use late_review::{LateReview, finish_interrupted_reviews};
-pub use opening::{Brief, Means};
+pub use opening::{Brief, WorkspaceDeps};
 pub use output::Page;
 use parking_lot::Mutex;
 pub use program::{Program, Ran};
 pub use search::Grep;
-pub use slot::Grounds;
+pub use slot::WorkspaceRoot;
 pub use undo::Rejection;
 
 use crate::{
@@ -90,7 +90,7 @@ use crate::{
 pub struct Workspace {
     journal: Arc<dyn Journal>,
     run: RunId,
-    grounds: Grounds,
+    grounds: WorkspaceRoot,
     executor: Arc<dyn Executor>,
     git: Git,
     disk: Arc<Disk>,

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use abide_documents::{plugin::mount_point, run_inputs::Setting};
+use abide_documents::{plugin::mount_point, run_inputs::RunInputs};
 use abide_executor::Executor;
 use abide_proto::{
     failure::Code,
@@ -17,13 +17,13 @@ use abide_proto::{
     review::{Author, Authorship, Leaf},
     workspace::INPUTS,
 };
-use abide_rules::plan::Pin;
-use abide_store::{Shelf, Snapshot};
+use abide_rules::plan::RunSpec;
+use abide_store::{BlobStore, Snapshot};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Disk, Entry, Grounds, Journal, Result, State, Workspace,
+    Disk, Entry, Journal, Result, State, Workspace, WorkspaceRoot,
     blobs::Blobs,
     changes,
     commands::Commands,
@@ -42,7 +42,7 @@ pub struct Brief {
     pub org: String,
     pub session: SessionId,
     pub run: RunId,
-    pub pin: Pin,
+    pub pin: RunSpec,
     /// The agent's own.
     pub variables: Values,
     /// For the digests of secret files. It is the same for all of an organisation's runs.
@@ -52,16 +52,16 @@ pub struct Brief {
 }
 
 /// What it works with, on a worker or in a sandbox.
-pub struct Means {
-    pub shelf: Arc<dyn Shelf>,
+pub struct WorkspaceDeps {
+    pub shelf: Arc<dyn BlobStore>,
     pub journal: Arc<dyn Journal>,
     pub executor: Arc<dyn Executor>,
-    pub grounds: Grounds,
+    pub grounds: WorkspaceRoot,
     pub mask: Mask,
 }
 
 impl Workspace {
-    pub async fn open(brief: &Brief, means: Means) -> Result<Self> {
+    pub async fn open(brief: &Brief, means: WorkspaceDeps) -> Result<Self> {
         let (run, setting, store) = (brief.run, &brief.pin.setting, &*means.shelf);
         let (tokens, variables) = (brief.variables.clone().into_iter())
             .partition(|(name, _)| TOKENS.contains(&name.as_str()) && setting.repositories().next().is_some());
@@ -131,7 +131,7 @@ impl Disk {
 /// Clones the repositories that this folder lacks, at the commits that the session began with.
 async fn clone(
     brief: &Brief,
-    means: &Means,
+    means: &WorkspaceDeps,
     git: &Git,
     slot: &Slot,
     latest: Option<&Snapshot>,
@@ -171,7 +171,7 @@ pub(crate) fn empty(folder: &Path) -> io::Result<()> {
     unless_absent(fs::remove_dir_all(folder)).and_then(|()| fs::create_dir_all(folder))
 }
 
-pub(crate) fn lay_out(grounds: &Grounds, setting: &Setting, slot: Slot) -> Result<Layout> {
+pub(crate) fn lay_out(grounds: &WorkspaceRoot, setting: &RunInputs, slot: Slot) -> Result<Layout> {
     let managed =
         |name: &str| fs::create_dir_all(slot.path.join(name)).and_then(|()| Root::open(&slot.path.join(name), false));
     let (mut top, skills, mut linked) = (managed("files")?, managed("skills")?, BTreeMap::new());
@@ -192,7 +192,7 @@ pub(crate) fn lay_out(grounds: &Grounds, setting: &Setting, slot: Slot) -> Resul
 }
 
 /// A plugin's skill is a link into its whole package, so that paths such as `../shared.md` lead somewhere.
-async fn mount_skills(store: &dyn Shelf, pin: &Pin, folder: &Path) -> Result<()> {
+async fn mount_skills(store: &dyn BlobStore, pin: &RunSpec, folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         fs::remove_dir_all(entry?.path())?;
     }
@@ -271,7 +271,7 @@ async fn begin(
 }
 
 /// Gives their paths.
-fn attach(disk: &Disk, setting: &Setting) -> Result<Vec<String>> {
+fn attach(disk: &Disk, setting: &RunInputs) -> Result<Vec<String>> {
     let (top, mut paths) = (&disk.layout.top.dir, Vec::new());
     for attachment in &setting.attachments {
         let (path, sha256) = (setting.path_of(attachment), attachment.sha256.clone());

@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStringExt;
 
-use abide_documents::{GitSource, run_inputs::Setting};
+use abide_documents::{GitSource, run_inputs::RunInputs};
 use abide_proto::{failure::Code, mask::Mask, workspace::INPUTS};
 
 use crate::{
@@ -39,7 +39,7 @@ impl Workspace {
         empty(&folder)?;
         self.git.clone_into(&folder, source, Some(base)).await.map_err(failed)?;
         let disk =
-            Disk::new(lay_out(&self.grounds, &Setting::default(), slot)?, self.disk.blobs.clone(), Mask::new([]));
+            Disk::new(lay_out(&self.grounds, &RunInputs::default(), slot)?, self.disk.blobs.clone(), Mask::new([]));
         let written = disk.work(move |disk| disk.align(&files, &Default::default())).await?;
 
         let git = || {

@@ -12,7 +12,7 @@ const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// What a worker has for workspaces.
 #[derive(Clone)]
-pub struct Grounds {
+pub struct WorkspaceRoot {
     /// abide's home, which is canonical. Commands cannot read it, but for their own folders in it.
     pub home: PathBuf,
     pub machine: String,
@@ -24,7 +24,7 @@ pub(crate) struct Slot {
     _lock: File,
 }
 
-impl Grounds {
+impl WorkspaceRoot {
     pub fn new(home: PathBuf) -> Self {
         Self { home, machine: rustix::system::uname().nodename().to_string_lossy().into_owned() }
     }
@@ -77,7 +77,7 @@ mod tests {
     #[test]
     fn only_old_folders_that_nobody_holds_are_swept() {
         let home = tempfile::tempdir().unwrap();
-        let grounds = Grounds::new(home.path().into());
+        let grounds = WorkspaceRoot::new(home.path().into());
         let [held, old, recent] = [(); 3].map(|()| grounds.take("session").unwrap());
         [&held, &old].iter().for_each(|slot| slot._lock.set_modified(SystemTime::UNIX_EPOCH).unwrap());
         [&old, &recent].iter().for_each(|slot| slot._lock.unlock().unwrap());

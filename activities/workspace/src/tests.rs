@@ -8,18 +8,18 @@ use std::{
     sync::Arc,
 };
 
-use abide_documents::run_inputs::{Entry, Origin, Setting};
+use abide_documents::run_inputs::{EntrySource, RunInputs, WorkspaceEntry};
 use abide_proto::{
     id::{CallId, RunId},
     mask::Mask,
     review::{Author, Changes, FileDecision, FileDecisions, RequestedDecision, Shared},
 };
-use abide_rules::plan::{Pin, Pinned};
-use abide_store::{Hosting, Keys, NewRun, Store, Tenure};
+use abide_rules::plan::{Pinned, RunSpec};
+use abide_store::{HostEpoch, Hosting, Keys, NewRun, Store};
 
 use crate::{
-    Brief, Edit, Grounds, LateReview, Means, Rejection, Tenant, Workspace, finish_interrupted_reviews, mark_key,
-    saved_files,
+    Brief, Edit, FencedJournal, LateReview, Rejection, Workspace, WorkspaceDeps, WorkspaceRoot,
+    finish_interrupted_reviews, mark_key, saved_files,
 };
 
 struct Project {
@@ -30,10 +30,10 @@ struct Project {
 struct StoredRun {
     temporary: tempfile::TempDir,
     store: Store,
-    grounds: Grounds,
-    pin: Pin,
+    grounds: WorkspaceRoot,
+    pin: RunSpec,
     id: RunId,
-    tenure: Tenure,
+    tenure: HostEpoch,
 }
 
 fn shell(folder: &Path, script: &str) -> String {
@@ -62,9 +62,9 @@ impl StoredRun {
             mark_key: mark_key(&self.store, "default"),
             begins,
         };
-        let means = Means {
+        let means = WorkspaceDeps {
             shelf: Arc::new(self.store.clone()),
-            journal: Arc::new(Tenant { store: self.store.clone(), session, tenure: self.tenure }),
+            journal: Arc::new(FencedJournal { store: self.store.clone(), session, tenure: self.tenure }),
             executor: Arc::new(abide_executor::Local::new(PathBuf::new())),
             grounds: self.grounds.clone(),
             mask: Mask::new([]),
@@ -82,7 +82,7 @@ impl Project {
         let home = top.join("home");
         let keys = Keys::parse(&Keys::generate()).unwrap();
         let store = Store::open(abide_store::Place::local(&home), keys).await.unwrap();
-        let grounds = Grounds::new(home);
+        let grounds = WorkspaceRoot::new(home);
         let agent = Pinned {
             slug: "coder".into(),
             version: 1,
@@ -91,9 +91,10 @@ impl Project {
             plugin: None,
             spec: Default::default(),
         };
-        let entries = Some(vec![Entry { name: String::new(), origin: Origin::Folder(top.join("project")) }]);
-        let setting = Setting { entries, machine: grounds.machine.clone(), ..Default::default() };
-        let pin = Pin { setting, ..Pin::of(agent) };
+        let entries =
+            Some(vec![WorkspaceEntry { name: String::new(), origin: EntrySource::Folder(top.join("project")) }]);
+        let setting = RunInputs { entries, machine: grounds.machine.clone(), ..Default::default() };
+        let pin = RunSpec { setting, ..RunSpec::of(agent) };
         let id = store.create_run(NewRun::plain("default", pin.clone(), "go", "ada")).await.unwrap();
         let Hosting::Here(tenure) = store.claim_run(id, store.new_host().await.unwrap()).await.unwrap() else {
             panic!("no other host has the run")

@@ -3,7 +3,7 @@
 use abide_proto::{
     event,
     failure::Failure,
-    peer_error::{Rebuff, Why},
+    peer_error::{PeerError, PeerErrorCode},
     question,
     review::ChangeSet,
     run,
@@ -297,20 +297,20 @@ impl From<watch_run_response::Delta> for event::Delta {
 
 const PEER_ERROR_HEADER: &str = "abide-code";
 
-pub fn status_of_peer_error(error: Rebuff) -> Status {
+pub fn status_of_peer_error(error: PeerError) -> Status {
     let mut status = Status::failed_precondition(error.message);
     status.metadata_mut().insert(PEER_ERROR_HEADER, error.why.to_string().parse().expect("a code is ASCII"));
     status
 }
 
-pub fn peer_error(status: Status) -> Rebuff {
+pub fn peer_error(status: Status) -> PeerError {
     let told = status.metadata().get(PEER_ERROR_HEADER).and_then(|code| code.to_str().ok()?.parse().ok());
     let code = told.unwrap_or(match status.code() {
-        _ if is_lost_connection(&status) => Why::Unavailable,
-        Code::Aborted => Why::Unavailable,
-        Code::InvalidArgument => Why::InvalidArguments,
-        Code::NotFound => Why::NotFound,
-        _ => Why::Refused,
+        _ if is_lost_connection(&status) => PeerErrorCode::Unavailable,
+        Code::Aborted => PeerErrorCode::Unavailable,
+        Code::InvalidArgument => PeerErrorCode::InvalidArguments,
+        Code::NotFound => PeerErrorCode::NotFound,
+        _ => PeerErrorCode::Refused,
     });
     code.because(status.message())
 }

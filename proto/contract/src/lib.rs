@@ -64,7 +64,7 @@ activities! {
     /// Captures the run's change set, and once that is decided, brings the workspace into line with it.
     Review = "abide.Review", hosted: true, RunId => Outcome<Readiness<()>>;
     /// Gives every open call a result, and closes the run's record.
-    Finish = "abide.Finish", hosted: false, (Life, Ending) => Outcome<RunState>;
+    Finish = "abide.Finish", hosted: false, (RunIncarnation, Ending) => Outcome<RunState>;
 
     /// Takes one task of a declarative workflow as far as it can go by itself.
     RunTask = "abide.RunTask", hosted: true, TaskStep => Outcome<TaskProgress>;
@@ -125,7 +125,7 @@ pub enum Readiness<T> {
 
 /// A run from its start, or from one recovery, to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Life {
+pub struct RunIncarnation {
     pub run: RunId,
     /// How many recoveries came before it.
     pub number: u32,
@@ -166,12 +166,12 @@ pub struct Turn {
     pub calls: Vec<TurnCall>,
     /// Every call was cut off, malformed or to no known tool.
     pub faulty: bool,
-    pub sequel: Sequel,
+    pub sequel: NextStep,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Sequel {
+pub enum NextStep {
     /// Its calls run, if it has any, and the model is called again.
     GoOn,
     /// It is the run's answer.

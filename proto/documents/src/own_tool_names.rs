@@ -1,7 +1,7 @@
 //! The names that an agent's own `tool_approval_overrides` may have. A server's tools are known only once it is connected.
 
 use abide_peers::PeerTool;
-use abide_proto::{attached::AttachedTool, harness::Leave, names::did_you_mean};
+use abide_proto::{attached::AttachedTool, harness::HarnessPermission, names::did_you_mean};
 use strum::VariantArray;
 
 use crate::builtin::Builtin;
@@ -21,7 +21,7 @@ pub fn own_override_fault(name: &str) -> Option<String> {
     let builtins = Builtin::VARIANTS.iter().filter(|tool| **tool != Builtin::Sessions);
     let mut known: Vec<String> = builtins.map(ToString::to_string).collect();
     known.extend(PeerTool::VARIANTS.iter().map(ToString::to_string));
-    known.extend(Leave::VARIANTS.iter().map(ToString::to_string));
+    known.extend(HarnessPermission::VARIANTS.iter().map(ToString::to_string));
     known.extend(RESOURCE_TOOLS.map(String::from));
     if known.iter().any(|known| known == name) {
         return None;

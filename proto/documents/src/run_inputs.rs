@@ -9,9 +9,9 @@ use crate::{GitSource, Reference};
 
 /// What the caller gave a run, beside its message.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Setting {
+pub struct RunInputs {
     /// None for a run without a workspace. With no entry, it begins as an empty folder.
-    pub entries: Option<Vec<Entry>>,
+    pub entries: Option<Vec<WorkspaceEntry>>,
     /// Where the local folders are.
     pub machine: String,
     pub attachments: Vec<Artifact>,
@@ -22,15 +22,15 @@ pub struct Setting {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct WorkspaceEntry {
     /// Its subfolder. Empty if it is the whole workspace.
     pub name: String,
-    pub origin: Origin,
+    pub origin: EntrySource,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Origin {
+pub enum EntrySource {
     /// Edited in place.
     Folder(PathBuf),
     Git(GitSource),
@@ -38,23 +38,23 @@ pub enum Origin {
     Copy,
 }
 
-impl Setting {
-    pub fn entries(&self) -> &[Entry] {
+impl RunInputs {
+    pub fn entries(&self) -> &[WorkspaceEntry] {
         self.entries.as_deref().unwrap_or_default()
     }
 
     /// The local folders, each with its name.
     pub fn folders(&self) -> impl Iterator<Item = (&str, &PathBuf)> {
         self.entries().iter().filter_map(|entry| match &entry.origin {
-            Origin::Folder(folder) => Some((entry.name.as_str(), folder)),
-            Origin::Git(_) | Origin::Copy => None,
+            EntrySource::Folder(folder) => Some((entry.name.as_str(), folder)),
+            EntrySource::Git(_) | EntrySource::Copy => None,
         })
     }
 
     pub fn repositories(&self) -> impl Iterator<Item = (&str, &GitSource)> {
         self.entries().iter().filter_map(|entry| match &entry.origin {
-            Origin::Git(source) => Some((entry.name.as_str(), source)),
-            Origin::Folder(_) | Origin::Copy => None,
+            EntrySource::Git(source) => Some((entry.name.as_str(), source)),
+            EntrySource::Folder(_) | EntrySource::Copy => None,
         })
     }
 

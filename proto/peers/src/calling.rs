@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{
-    Ask, Envelope, PeerTool, Rebuff, Why,
+    Ask, Envelope, PeerError, PeerErrorCode, PeerTool,
     negotiation::{Act, Journal, Negotiation},
     signing::Signer,
 };
@@ -16,10 +16,10 @@ const MAX_DRAFTS: usize = 8;
 
 /// The way to the worker.
 pub trait Exchange: Sync {
-    type Error: From<Rebuff> + Send;
+    type Error: From<PeerError> + Send;
 
     /// The inner error is the worker's own answer.
-    fn ask(&self, ask: Ask) -> impl Future<Output = Result<Result<Value, Rebuff>, Self::Error>> + Send;
+    fn ask(&self, ask: Ask) -> impl Future<Output = Result<Result<Value, PeerError>, Self::Error>> + Send;
 }
 
 pub struct Party {
@@ -45,7 +45,7 @@ pub async fn call<E: Exchange>(
             let message =
                 signer.sign(Envelope { org, id, from, to, in_reply_to: given("in_reply_to"), text: text("text") });
             match exchange.ask(Ask::Send { message }).await? {
-                Err(Rebuff { why: Why::Replayed, .. }) => Ok(duplicate),
+                Err(PeerError { why: PeerErrorCode::Replayed, .. }) => Ok(duplicate),
                 answer => Ok(answer?),
             }
         }
@@ -73,27 +73,27 @@ async fn append<E: Exchange>(
     exchange: &E,
     me: &Party,
     id: String,
-    act: impl Fn(&Negotiation) -> Result<Act, Rebuff>,
+    act: impl Fn(&Negotiation) -> Result<Act, PeerError>,
 ) -> Result<Value, E::Error> {
     let (signer, mut drafts) = (me.signer()?, 1..MAX_DRAFTS);
     loop {
         let negotiation = read::<Journal, _>(exchange, Ask::Journal { negotiation: id.clone() }).await?.verify()?;
         let entry = signer.sign(negotiation.draft(&me.address, act(&negotiation)?));
         match exchange.ask(Ask::Append { entry }).await? {
-            Err(Rebuff { why: Why::Stale, .. }) if drafts.next().is_some() => {}
+            Err(PeerError { why: PeerErrorCode::Stale, .. }) if drafts.next().is_some() => {}
             answer => return Ok(answer?),
         }
     }
 }
 
 async fn read<T: DeserializeOwned, E: Exchange>(exchange: &E, ask: Ask) -> Result<T, E::Error> {
-    let unknown = |_| Why::Refused.because("the worker is of another version than this program").into();
+    let unknown = |_| PeerErrorCode::Refused.because("the worker is of another version than this program").into();
     serde_json::from_value(exchange.ask(ask).await??).map_err(unknown)
 }
 
 impl Party {
-    fn signer(&self) -> Result<&Signer, Rebuff> {
+    fn signer(&self) -> Result<&Signer, PeerError> {
         let why = "an identity from `--as` has no key to sign with; start `abide mcp` with `--name` instead";
-        self.signer.as_ref().ok_or_else(|| Why::NoSigner.because(why))
+        self.signer.as_ref().ok_or_else(|| PeerErrorCode::NoSigner.because(why))
     }
 }

@@ -9,7 +9,7 @@ mod tools;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use abide_proto::peer_error::{Rebuff, Why};
+pub use abide_proto::peer_error::{PeerError, PeerErrorCode};
 use abide_proto::{
     id::{RunId, SessionId},
     mask::Mask,
@@ -110,10 +110,10 @@ pub struct Paging {
 
 impl Ask {
     /// With the arguments of the tool of this name.
-    pub fn of_tool(name: &str, arguments: &Value) -> Result<Self, Rebuff> {
+    pub fn of_tool(name: &str, arguments: &Value) -> Result<Self, PeerError> {
         let mut tagged = arguments.clone();
         tagged["ask"] = name.into();
-        Self::deserialize(tagged).map_err(|misfit| Why::InvalidArguments.because(misfit.to_string()))
+        Self::deserialize(tagged).map_err(|misfit| PeerErrorCode::InvalidArguments.because(misfit.to_string()))
     }
 
     /// For the audit log, if it controls a run.
@@ -260,17 +260,19 @@ pub fn session_of(peer: &str) -> Option<SessionId> {
 }
 
 /// Of a client, a message or a scope.
-pub fn check_name(what: &str, name: &str) -> Result<(), Rebuff> {
+pub fn check_name(what: &str, name: &str) -> Result<(), PeerError> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
     if is_plain && (1..=64).contains(&name.len()) {
         return Ok(());
     }
-    Err(Why::InvalidArguments.because(format!("{what} takes 1 to 64 letters, digits and `-_.:`")))
+    Err(PeerErrorCode::InvalidArguments.because(format!("{what} takes 1 to 64 letters, digits and `-_.:`")))
 }
 
-pub fn check_text(what: &str, text: &str, most_bytes: usize) -> Result<(), Rebuff> {
+pub fn check_text(what: &str, text: &str, most_bytes: usize) -> Result<(), PeerError> {
     if text.trim().is_empty() || text.len() > most_bytes {
-        return Err(Why::InvalidArguments.because(format!("{what} takes some text, of at most {most_bytes} bytes")));
+        return Err(
+            PeerErrorCode::InvalidArguments.because(format!("{what} takes some text, of at most {most_bytes} bytes"))
+        );
     }
     Ok(())
 }

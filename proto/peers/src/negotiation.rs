@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Rebuff, Why, check_text,
+    PeerError, PeerErrorCode, check_text,
     signing::{Purposed, Signed},
 };
 
@@ -73,11 +73,11 @@ pub struct Negotiation {
 
 impl Journal {
     /// Checks every signature and every link.
-    pub fn verify(&self) -> Result<Negotiation, Rebuff> {
+    pub fn verify(&self) -> Result<Negotiation, PeerError> {
         let mut negotiation = Negotiation { org: self.org.clone(), id: self.id.clone(), ..Default::default() };
         let altered = |seq| {
             let id = &self.id;
-            Why::JournalAltered
+            PeerErrorCode::JournalAltered
                 .because(format!("entry {seq} of negotiation {id} is not as it was signed; open a new one"))
         };
         for (entry, seq) in self.entries.iter().zip(1..) {
@@ -108,24 +108,26 @@ impl Negotiation {
     }
 
     /// The whole hash of the one offer whose hash starts so.
-    pub fn offer(&self, start: &str) -> Result<Digest, Rebuff> {
+    pub fn offer(&self, start: &str) -> Result<Digest, PeerError> {
         match self.offers.keys().filter(|hash| hash.as_str().starts_with(start)).collect::<Vec<_>>()[..] {
             [only] if start.len() >= 8 => Ok(only.clone()),
-            _ => Err(Why::NotFound.because("no offer has this hash; negotiation_read has them")),
+            _ => Err(PeerErrorCode::NotFound.because("no offer has this hash; negotiation_read has them")),
         }
     }
 
-    pub fn append(&mut self, signed: &Signed<Entry>, keys: &BTreeMap<String, String>) -> Result<(), Rebuff> {
+    pub fn append(&mut self, signed: &Signed<Entry>, keys: &BTreeMap<String, String>) -> Result<(), PeerError> {
         let entry @ Entry { author, act, .. } = &signed.content;
-        let refuse = |why: &str| Err(Why::Refused.because(why));
+        let refuse = |why: &str| Err(PeerErrorCode::Refused.because(why));
         if !self.entries.is_empty() && !self.parties().contains(author) {
             return refuse("you are no party to this negotiation");
         } else if !keys.get(author).is_some_and(|key| signed.is_by(key)) {
-            return Err(Why::BadSignature.because(format!("the entry is not signed by {author}")));
+            return Err(PeerErrorCode::BadSignature.because(format!("the entry is not signed by {author}")));
         } else if let Some(offer) = &self.settled {
-            return Err(Why::Settled.because(format!("the negotiation is settled, on the offer {offer}")));
+            return Err(PeerErrorCode::Settled.because(format!("the negotiation is settled, on the offer {offer}")));
         } else if *entry != self.draft(author, act.clone()) {
-            return Err(Why::Stale.because("the entry does not follow the journal's last; read it, and try again"));
+            return Err(
+                PeerErrorCode::Stale.because("the entry does not follow the journal's last; read it, and try again")
+            );
         }
         match (act, self.entries.len()) {
             (Act::Open { topic, signers }, 0) => {
@@ -133,7 +135,7 @@ impl Negotiation {
                 if !(1..=MAX_SIGNERS).contains(&signers.len()) {
                     return refuse(&format!("a negotiation takes 1 to {MAX_SIGNERS} signers"));
                 } else if let Some(keyless) = signers.iter().find(|signer| !keys.contains_key(*signer)) {
-                    return Err(Why::NoSigner.because(format!("{keyless} has no key, and so cannot sign")));
+                    return Err(PeerErrorCode::NoSigner.because(format!("{keyless} has no key, and so cannot sign")));
                 }
                 self.signers.clone_from(signers);
             }
@@ -187,7 +189,7 @@ mod tests {
         Signer::from_seed(&[name.as_bytes()[0]; 32])
     }
 
-    fn add(journal: &mut Journal, author: &str, act: Act) -> Result<Digest, Why> {
+    fn add(journal: &mut Journal, author: &str, act: Act) -> Result<Digest, PeerErrorCode> {
         let mut negotiation = journal.verify().unwrap();
         let entry = signer(author).sign(negotiation.draft(author, act));
         negotiation.append(&entry, &journal.keys).map_err(|rebuff| rebuff.why)?;
@@ -211,13 +213,13 @@ mod tests {
         add(&mut journal, "a", first.clone()).unwrap();
         add(&mut journal, "b", second.clone()).unwrap();
         for author in ["a", "c", "d"] {
-            assert_eq!(add(&mut journal, author, first.clone()), Err(Why::Refused), "{author}");
+            assert_eq!(add(&mut journal, author, first.clone()), Err(PeerErrorCode::Refused), "{author}");
         }
-        assert_eq!(add(&mut journal, "d", Act::Offer { terms: "1".into() }), Err(Why::Refused));
+        assert_eq!(add(&mut journal, "d", Act::Offer { terms: "1".into() }), Err(PeerErrorCode::Refused));
         assert_eq!(journal.verify().unwrap().settled, None);
         add(&mut journal, "b", first.clone()).unwrap();
         assert_eq!(Act::Sign { offer: journal.verify().unwrap().settled.unwrap() }, first);
-        assert_eq!(add(&mut journal, "a", second), Err(Why::Settled));
+        assert_eq!(add(&mut journal, "a", second), Err(PeerErrorCode::Settled));
     }
 
     #[test]
@@ -236,7 +238,7 @@ mod tests {
         for change in changes {
             let (mut journal, _) = with_two_offers();
             change(&mut journal);
-            assert_eq!(journal.verify().err().map(|rebuff| rebuff.why), Some(Why::JournalAltered));
+            assert_eq!(journal.verify().err().map(|rebuff| rebuff.why), Some(PeerErrorCode::JournalAltered));
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use abide_contract::{CallProgress, Ending, Limits, Readiness, Sequel, Turn, TurnCall};
-use abide_dispatch::{Subject, assess, dispatch};
+use abide_contract::{CallProgress, Ending, Limits, NextStep, Readiness, Turn, TurnCall};
+use abide_dispatch::{CallContext, assess, dispatch};
 use abide_proto::{
     catalog::Verdict,
     failure::Code,
@@ -12,7 +12,7 @@ use abide_proto::{
     tool::ToolDefinition,
 };
 use abide_rules::plan::PlannedTool;
-use abide_store::{Fate, Tenure};
+use abide_store::{GateDecision, HostEpoch};
 use abide_workflows::execute_agent::{Command, Event};
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -42,9 +42,9 @@ fn tool(kind: Kind, access: &Access) -> PlannedTool {
     }
 }
 
-fn subject<'a>(tool: &'a PlannedTool, access: &Access) -> Subject<'a> {
+fn subject<'a>(tool: &'a PlannedTool, access: &Access) -> CallContext<'a> {
     let (destination, authority, ask_on_unknown) = (DIGEST.clone(), DIGEST.clone(), access.now().ask_on_unknown);
-    Subject {
+    CallContext {
         tool,
         authored: false,
         run: Uuid::nil().into(),
@@ -71,7 +71,7 @@ pub async fn attempt(access: Access, command: Command) -> Event {
             let kind = access.now().row(id).kind;
             let (tool, server) =
                 (tool(kind, &access), Server { access: access.clone(), call: id, definition: definition(kind) });
-            match dispatch(&access, id, &subject(&tool, &access), Tenure { epoch: 0 }, &server).await {
+            match dispatch(&access, id, &subject(&tool, &access), HostEpoch { epoch: 0 }, &server).await {
                 Ok(progress) => Event::Called { index: id.index, progress: progress.expect("no tool changes") },
                 Err(_) => Event::Cancelled,
             }
@@ -114,11 +114,11 @@ async fn call_model(access: &Access, step: StepId) -> Event {
                 }
                 let stops = world.is_spent() && world.sabotage != Some(Sabotage::Budget);
                 world.steps.push(if calls.is_empty() {
-                    Sequel::Answer
+                    NextStep::Answer
                 } else if stops {
-                    Sequel::Stop(Code::BudgetExceeded)
+                    NextStep::Stop(Code::BudgetExceeded)
                 } else {
-                    Sequel::GoOn
+                    NextStep::GoOn
                 });
                 for (id, kind, fate) in calls {
                     let (results, asked, entry, captured, lost_at, awaited, resolved, approved, arrivals, effects) =
@@ -137,7 +137,7 @@ async fn call_model(access: &Access, step: StepId) -> Event {
                         arrivals,
                         effects,
                     });
-                    if let Fate::Gated(gating) = fate {
+                    if let GateDecision::Gated(gating) = fate {
                         world.ask(id, &gating);
                     }
                 }

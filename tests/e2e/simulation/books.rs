@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_dispatch::{Books, Delivery, Link, Obstacle, Target, Ticket};
+use abide_dispatch::{ConnectError, Delivery, DispatchStore, Link, Target, Ticket};
 use abide_proto::{
     id::{ApprovalId, CallId, Digest, QuestionId, RunId, SessionId},
     question::Answer,
@@ -10,8 +10,8 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
 };
 use abide_store::{
-    Call, Capture, Doubt, Error, Gating, Hold, InputNeeded, LoginNeeded, LoginWait, Lost, Result, Settlement, Standing,
-    Tenure, UnknownOperation,
+    Call, Capture, Doubt, Error, Gating, Hold, HostEpoch, InputNeeded, LoginNeeded, LoginWait, Lost, Result,
+    Settlement, Standing, UnknownOperation,
     entry::{Move, State},
 };
 use serde_json::{Value, json};
@@ -33,7 +33,7 @@ fn is_unknown(row: &Row) -> bool {
     row.entry.as_ref().is_some_and(|entry| entry.state == State::Unknown)
 }
 
-impl Books for Access {
+impl DispatchStore for Access {
     async fn call_at_rest(&self, id: CallId) -> Result<Call> {
         self.until(|world| world.state(id) != Some(State::Sending)).await;
         self.step(|world| {
@@ -104,7 +104,7 @@ impl Books for Access {
         unreachable!("this server wants no login")
     }
 
-    async fn capture(&self, call: CallId, capture: &Capture, _: Tenure) -> Result<Option<Hold>> {
+    async fn capture(&self, call: CallId, capture: &Capture, _: HostEpoch) -> Result<Option<Hold>> {
         self.step(|world| {
             let holder = world.rng.u64(..).to_string();
             match () {
@@ -180,8 +180,8 @@ impl Server {
 impl Target for Server {
     type Link = Self;
 
-    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
-        if self.fails(12).await { Err(Obstacle::Down(String::new())) } else { Ok(self.clone()) }
+    async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
+        if self.fails(12).await { Err(ConnectError::Down(String::new())) } else { Ok(self.clone()) }
     }
 }
 

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use abide_contract::{
-    CallProgress, ChildStatus, ChildWaits, Ending, Lanes, Readiness, Report, Sequel, Spread, TaskProgress, TaskStep,
+    CallProgress, ChildStatus, ChildWaits, Ending, Lanes, NextStep, Readiness, Report, Spread, TaskProgress, TaskStep,
     Turn, TurnCall,
 };
 use abide_dsl::{Flow, List};
@@ -146,7 +146,11 @@ impl Forest {
         let fresh = self.rng.usize(1..4);
         let count = if step == 1 { *self.run(id).calls.get_or_insert(fresh) } else { 0 };
         let calls = vec![TurnCall { tool: String::new(), repeatable: true, progress: None::<CallProgress> }; count];
-        Readiness::Ready(Turn { calls, faulty: false, sequel: if step == 1 { Sequel::GoOn } else { Sequel::Answer } })
+        Readiness::Ready(Turn {
+            calls,
+            faulty: false,
+            sequel: if step == 1 { NextStep::GoOn } else { NextStep::Answer },
+        })
     }
 
     pub fn task(&mut self, step: TaskStep) -> TaskProgress {

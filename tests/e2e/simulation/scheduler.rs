@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use abide_contract::Life;
+use abide_contract::RunIncarnation;
 use abide_proto::{guard::Budget, run::Decision};
 use abide_store::entry::Move;
 use abide_workflows::execute_agent::{Command, Event, Machine};
@@ -64,7 +64,7 @@ impl Scheduler {
             overspent,
         };
         let (activities, attempts, completions, cancel_untold, closed) = Default::default();
-        let machine = Machine::new(Life { run: uuid::Uuid::nil().into(), number: 0, after_step: 0 });
+        let machine = Machine::new(RunIncarnation { run: uuid::Uuid::nil().into(), number: 0, after_step: 0 });
         let access = Access { world: Arc::new(Mutex::new(world)), attempt: 0 };
         Self {
             person_leaves: rng.u8(..4) == 0,

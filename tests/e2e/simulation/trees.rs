@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_contract::{CallProgress, Life, Limits, Readiness};
+use abide_contract::{CallProgress, Limits, Readiness, RunIncarnation};
 use abide_proto::{id::RunId, run::RunState};
 use abide_workflows::{News, call_agent_status::Topic, dsl, execute_agent};
 
@@ -96,7 +96,7 @@ impl Temporal {
     /// Starts the run, or brings it its oldest letter, which may come again.
     fn deliver(&mut self, run: RunId, again: bool) {
         if !self.machines.contains_key(&run) {
-            let life = Life { run, number: 0, after_step: 0 };
+            let life = RunIncarnation { run, number: 0, after_step: 0 };
             let is_workflow = self.forest.run(run).is_workflow;
             return self.start(
                 run,

@@ -6,7 +6,7 @@ use std::{
     task::Poll,
 };
 
-use abide_contract::{Ending, Sequel};
+use abide_contract::{Ending, NextStep};
 use abide_proto::{
     guard::{Budget, Level},
     id::{ApprovalId, CallId, WaitId},
@@ -61,7 +61,7 @@ pub struct World {
     pub ask_on_unknown: bool,
     pub budget: Budget,
     pub usage: Usage,
-    pub steps: Vec<Sequel>,
+    pub steps: Vec<NextStep>,
     pub calls: Vec<Row>,
     pub pause: Option<WaitId>,
     pub stopping: bool,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, io::Write, path::Path, sync::Arc, time::Duration};
 
 use abide_api::KeepPresenceRequest;
-use abide_peers::{Party, Proof, Rebuff, Why, signing::Signer};
+use abide_peers::{Party, PeerError, PeerErrorCode, Proof, signing::Signer};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
@@ -118,8 +118,8 @@ impl Attempt {
             Phase::Presence => {
                 let (api, request) = self.presence();
                 let opened = api.expect("the phase before has got it").keep_presence(request).await;
-                let opened = opened.map_err(abide_api::peer_error).map_err(|Rebuff { why, message }| match why {
-                    Why::BadSignature => Cause::IdentityProofFailed.because(message),
+                let opened = opened.map_err(abide_api::peer_error).map_err(|PeerError { why, message }| match why {
+                    PeerErrorCode::BadSignature => Cause::IdentityProofFailed.because(message),
                     _ => Cause::SessionOpenFailed.because(message),
                 })?;
                 let opened = opened.into_inner();

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_api::{AskAsPeerRequest, KeepPresenceRequest, is_lost_connection, to_json};
-use abide_peers::{Ask, Exchange, HEARTBEAT, News, Party, Rebuff, Why};
+use abide_peers::{Ask, Exchange, HEARTBEAT, News, Party, PeerError, PeerErrorCode};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -24,8 +24,8 @@ pub struct Line<'a> {
 }
 
 impl Link {
-    pub async fn api(&self) -> Result<Api, Rebuff> {
-        self.surroundings.reach().await.map_err(|why| Why::Unavailable.because(why))
+    pub async fn api(&self) -> Result<Api, PeerError> {
+        self.surroundings.reach().await.map_err(|why| PeerErrorCode::Unavailable.because(why))
     }
 
     pub fn line(&self, wait: Duration) -> Line<'_> {
@@ -54,10 +54,10 @@ impl Link {
 }
 
 impl Exchange for Line<'_> {
-    type Error = Rebuff;
+    type Error = PeerError;
 
     /// A wait goes on across the worker's death. It ends when the worker is stopped, which it would otherwise undo.
-    async fn ask(&self, ask: Ask) -> Result<Result<Value, Rebuff>, Rebuff> {
+    async fn ask(&self, ask: Ask) -> Result<Result<Value, PeerError>, PeerError> {
         let mut was_interrupted = false;
         let answer = loop {
             let mut api = self.link.api().await?;
@@ -71,7 +71,8 @@ impl Exchange for Line<'_> {
             }
             sleep(RECONNECT_PAUSE).await;
         };
-        let mut answer: Value = answer.parse().map_err(|_| Why::Refused.because("the worker's answer is no JSON"))?;
+        let mut answer: Value =
+            answer.parse().map_err(|_| PeerErrorCode::Refused.because("the worker's answer is no JSON"))?;
         if was_interrupted && matches!(ask, Ask::InboxRead { again: false }) {
             answer["interrupted"] =
                 "The worker was away meanwhile. Should it have lost an answer, `again` has those messages.".into();

@@ -3,7 +3,7 @@
 use abide_api as api;
 use abide_api::{Unintelligible, from_json};
 use abide_peers::{
-    Ask, Exchange, LONGEST_CLIENT_WAIT, Rebuff, Why, definition, page_properties, wait_in, wait_property,
+    Ask, Exchange, LONGEST_CLIENT_WAIT, PeerError, PeerErrorCode, definition, page_properties, wait_in, wait_property,
 };
 use abide_proto::{
     run::{Approval, Run, RunState, Waiting},
@@ -100,7 +100,7 @@ impl RunTool {
     }
 
     /// With arguments that fit its schema.
-    pub async fn call(self, link: &Link, arguments: &Value) -> Result<Value, Rebuff> {
+    pub async fn call(self, link: &Link, arguments: &Value) -> Result<Value, PeerError> {
         let (org, given) = (link.party.org.clone(), |key: &str| arguments[key].as_str().map(str::to_owned));
         let (text, number) =
             (|key: &str| given(key).unwrap_or_default(), |key: &str| arguments[key].as_f64().map(|it| it as u32));
@@ -121,7 +121,7 @@ impl RunTool {
                     )
                 };
                 let runs = link.api().await?.list_runs(request).await.map_err(abide_api::peer_error)?.into_inner().runs;
-                Ok(json!({"runs": runs.into_iter().map(brief).collect::<Result<Value, Rebuff>>()?}))
+                Ok(json!({"runs": runs.into_iter().map(brief).collect::<Result<Value, PeerError>>()?}))
             }
             Self::RunControl => {
                 let request = api::ControlRunRequest {
@@ -159,7 +159,7 @@ impl RunTool {
 }
 
 /// Also `session_create`, which gives the kind. Nothing here can ask for `--approve-all`.
-pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result<Value, Rebuff> {
+pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result<Value, PeerError> {
     let given = |key: &str| arguments[key].as_str().map(str::to_owned);
     let (mut api, org, agent) = (link.api().await?, link.party.org.clone(), given("agent").unwrap_or_default());
     let declared = api::ListVariablesRequest { org: org.clone(), kind: "Agent".into(), name: agent.clone() };
@@ -190,7 +190,7 @@ pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result
     Ok(json!({"session": run.session, "run": run.id, "state": run.state}))
 }
 
-async fn agents(link: &Link) -> Result<Value, Rebuff> {
+async fn agents(link: &Link) -> Result<Value, PeerError> {
     let (mut api, mut all) = (link.api().await?, Vec::new());
     for kind in ["agent", "workflow"] {
         let request = api::GetResourcesRequest { org: link.party.org.clone(), kind: kind.into(), name: None };
@@ -203,10 +203,10 @@ async fn agents(link: &Link) -> Result<Value, Rebuff> {
     Ok(json!({"agents": all}))
 }
 
-fn shown(run: Option<api::Run>) -> Result<Value, Rebuff> {
+fn shown(run: Option<api::Run>) -> Result<Value, PeerError> {
     Ok(json!({"run": Run::try_from(run.unwrap_or_default()).map_err(unknown)?}))
 }
 
-fn unknown(value: Unintelligible) -> Rebuff {
-    Why::Refused.because(value.to_string())
+fn unknown(value: Unintelligible) -> PeerError {
+    PeerErrorCode::Refused.because(value.to_string())
 }

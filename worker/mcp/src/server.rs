@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use abide_peers::{LONGEST_CLIENT_WAIT, PeerTool, Rebuff, Why, definition};
+use abide_peers::{LONGEST_CLIENT_WAIT, PeerError, PeerErrorCode, PeerTool, definition};
 use abide_proto::tool::ToolDefinition;
 use abide_schema::violations;
 use rmcp::{
@@ -101,7 +101,7 @@ impl Server {
 
     async fn answer(&self, tool: &ToolDefinition, arguments: &Value) -> Result<Value, Value> {
         if let Some(why) = violations(&tool.input_schema, arguments, "arguments") {
-            return Err(Why::InvalidArguments.because(why).shown());
+            return Err(PeerErrorCode::InvalidArguments.because(why).shown());
         }
         if arguments["retry"] == true {
             self.identity.tell(Event::Begin).await;
@@ -120,7 +120,7 @@ impl Server {
         }
     }
 
-    async fn perform(&self, link: &Link, name: &str, arguments: &Value) -> Result<Value, Rebuff> {
+    async fn perform(&self, link: &Link, name: &str, arguments: &Value) -> Result<Value, PeerError> {
         match (name.parse::<RunTool>(), name.parse::<PeerTool>()) {
             (Ok(tool), _) => tool.call(link, arguments).await,
             (_, Ok(PeerTool::SessionCreate)) => runs::start(link, arguments, Some("Agent")).await,

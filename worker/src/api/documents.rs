@@ -8,7 +8,7 @@ use std::{
 use abide_api as api;
 use abide_documents::{
     AgentSpec, EnvironmentSpec, Kind, McpServerSpec, Spec, WorkflowSpec,
-    run_inputs::Setting,
+    run_inputs::RunInputs,
     variables::{DESCENDANTS, Declarations, PROVIDER_ADDRESSES, Variables},
 };
 use abide_proto::{
@@ -16,7 +16,7 @@ use abide_proto::{
     names::{did_you_mean, slugify},
     placeholders::Values,
 };
-use abide_rules::plan::{Pin, Pinned, PinnedWorkflow};
+use abide_rules::plan::{Pinned, PinnedWorkflow, RunSpec};
 use abide_store::{Resource, Store, Target};
 use tonic::Status;
 
@@ -56,8 +56,8 @@ impl Api {
         resource: &Resource,
         model: Option<String>,
         values: api::Values,
-        setting: Setting,
-    ) -> Result<(Pin, Variables)> {
+        setting: RunInputs,
+    ) -> Result<(RunSpec, Variables)> {
         let given: Vec<String> = values.explicit.keys().cloned().collect();
         let (pin, variables) = self.pin_with_any_keys(org, resource, model, values, setting).await?;
         self.refuse_misspelt_keys(&given, pin.declared_keys())?;
@@ -78,8 +78,8 @@ impl Api {
         resource: &Resource,
         model: Option<String>,
         values: api::Values,
-        setting: Setting,
-    ) -> Result<(Pin, Variables)> {
+        setting: RunInputs,
+    ) -> Result<(RunSpec, Variables)> {
         let Documents { agent, agent_env, servers, mut server_env, workflow } =
             Documents::load(&self.store, org, resource).await?;
         let passed_on = descendants_env(&self.store, org, workflow.as_ref()).await?;
@@ -106,14 +106,14 @@ impl Api {
         let variables = Variables::resolve(&agent_env, declared_by_servers, &stored, &callers, &self.providers);
         let model = model.or(agent.spec.chosen_model().map(Into::into));
         let environments = values.environments;
-        let mut pin = Pin { servers, model, environments, workflow: workflow.map(Arc::new), ..Pin::of(agent) };
+        let mut pin = RunSpec { servers, model, environments, workflow: workflow.map(Arc::new), ..RunSpec::of(agent) };
         self.note_value_origins(&mut pin, &stored, &callers, explicit_keys);
         self.furnish(org, &mut pin, setting).await?;
         Ok((pin, variables))
     }
 
     /// The agent's, and the worker's.
-    pub(super) fn targets(&self, pin: &Pin, variables: &Variables) -> Result<Vec<Target>> {
+    pub(super) fn targets(&self, pin: &RunSpec, variables: &Variables) -> Result<Vec<Target>> {
         let own = pin
             .agent
             .spec
@@ -163,7 +163,7 @@ impl Api {
     /// Records which keys the caller and the environments have supplied, so that no later run falls back on a default.
     fn note_value_origins(
         &self,
-        pin: &mut Pin,
+        pin: &mut RunSpec,
         stored: &[EnvironmentSpec],
         callers: &Values,
         mut explicit_keys: Vec<String>,

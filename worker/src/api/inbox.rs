@@ -3,7 +3,7 @@
 use abide_api::{AnswerRequest, DecideRequest, ListInboxRequest, ListInboxResponse, SendEventRequest};
 use abide_dispatch::Evaluator;
 use abide_proto::{
-    harness::Leave,
+    harness::HarnessPermission,
     id::RunId,
     mask::Mask,
     question::{Action, Answer, Question, Request},
@@ -88,7 +88,7 @@ impl Api {
     }
 
     async fn check_edit(&self, approval: &Approval, arguments: &Value) -> Result<()> {
-        if Leave::named(&approval.server, &approval.tool).is_some() && *arguments != approval.arguments {
+        if HarnessPermission::named(&approval.server, &approval.tool).is_some() && *arguments != approval.arguments {
             let why = "a harness runs its own tool only as it has asked to; reject it, and say with `-m` what you want";
             return Err(Status::failed_precondition(why).into());
         }

@@ -2,7 +2,7 @@
 
 use abide_activities::{Launcher, Order};
 use abide_api as api;
-use abide_documents::{ApprovalMode, Spec, run_inputs::Origin};
+use abide_documents::{ApprovalMode, Spec, run_inputs::EntrySource};
 use abide_store::{NewRun, Resource};
 use tonic::{Code, Status};
 
@@ -28,7 +28,7 @@ impl Api {
             self.turn_back(&mut resource, &version).await?;
         }
         for entry in setting.entries.iter_mut().flatten() {
-            if let Origin::Folder(folder) = &entry.origin {
+            if let EntrySource::Folder(folder) = &entry.origin {
                 entry.origin = self.folder(folder)?;
             }
         }

@@ -49,7 +49,7 @@ pub struct Api {
     pub notify: Option<Notify>,
     pub allow_commands: bool,
     pub executor: Arc<dyn abide_executor::Executor>,
-    pub grounds: abide_workspace::Grounds,
+    pub grounds: abide_workspace::WorkspaceRoot,
     pub activities: abide_activities::Activities,
     pub logins: Arc<servers::Logins>,
     pub background: bool,
@@ -95,7 +95,7 @@ fn status(error: abide_store::Error) -> Status {
         abide_store::Error::NotFound(message) => Status::not_found(message),
         abide_store::Error::Refused(message) => Status::failed_precondition(message),
         abide_store::Error::Rebuffed(rebuff) => abide_api::status_of_peer_error(rebuff),
-        passing if passing.is_passing() => Status::unavailable(passing.to_string()),
+        passing if passing.is_transient() => Status::unavailable(passing.to_string()),
         other => Status::internal(other.to_string()),
     }
 }

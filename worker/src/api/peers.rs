@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use abide_activities::Client;
 use abide_api::{AskAsPeerRequest, AskAsPeerResponse, KeepPresenceRequest, KeepPresenceResponse};
-use abide_peers::{Ask, LONGEST_CLIENT_WAIT, Proof, Why, check_name, signing::Signed};
+use abide_peers::{Ask, LONGEST_CLIENT_WAIT, PeerErrorCode, Proof, check_name, signing::Signed};
 use abide_proto::access::Permission;
 use tonic::Status;
 
@@ -14,12 +14,13 @@ impl Api {
     pub(super) async fn presence(&self, request: KeepPresenceRequest) -> Result<KeepPresenceResponse> {
         let KeepPresenceRequest { org, name, presence, public_key, signature, leaving } = request;
         let address = self.address(&name)?;
-        check_name("a presence's id", &presence).map_err(Status::from)?;
+        check_name("a presence's id", &presence).map_err(abide_api::status_of_peer_error)?;
         let proof = Signed { content: Proof { name, presence: presence.clone() }, signature };
         if public_key.as_ref().is_some_and(|key| !proof.is_by(key)) {
-            return Err(
-                Status::from(Why::BadSignature.because("the client has not shown that it holds its key")).into()
-            );
+            return Err(abide_api::status_of_peer_error(
+                PeerErrorCode::BadSignature.because("the client has not shown that it holds its key"),
+            )
+            .into());
         }
         match leaving {
             true => self.store.end_presence(&org, &address, &presence).await?,
@@ -49,7 +50,7 @@ impl Api {
     }
 
     fn address(&self, name: &str) -> Result<String, Status> {
-        check_name("a client's name", name)?;
+        check_name("a client's name", name).map_err(abide_api::status_of_peer_error)?;
         Ok(format!("{}/{name}", self.bearer.name))
     }
 }

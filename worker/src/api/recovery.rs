@@ -1,12 +1,12 @@
 //! Prepares a person's recovery of a run. The store decides what the run takes from it.
 
 use abide_api::RecoverRunRequest;
-use abide_documents::{ApprovalMode, Kind, run_inputs::Setting};
+use abide_documents::{ApprovalMode, Kind, run_inputs::RunInputs};
 use abide_proto::{
     access::Permission,
     id::{RunId, SessionId},
 };
-use abide_rules::plan::Pin;
+use abide_rules::plan::RunSpec;
 use abide_store::Recovery;
 use tonic::Status;
 
@@ -48,7 +48,7 @@ impl Api {
     }
 
     /// A repository that the agent's document named, and that could never be cloned, may have been corrected there.
-    async fn setting_to_recover(&self, session: SessionId, earlier: &Pin) -> Result<Setting> {
+    async fn setting_to_recover(&self, session: SessionId, earlier: &RunSpec) -> Result<RunInputs> {
         let mut setting = earlier.setting.clone();
         let is_from_document = self.own_entries(&earlier.agent).is_ok_and(|own| own == setting.entries);
         if is_from_document && self.store.latest_snapshot(session).await?.is_none() {
@@ -59,15 +59,15 @@ impl Api {
 }
 
 /// None if the run took its document's model.
-fn model_of_caller(pin: &Pin) -> Option<String> {
+fn model_of_caller(pin: &RunSpec) -> Option<String> {
     if pin.model.as_deref() == pin.agent.spec.chosen_model() { None } else { pin.model.clone() }
 }
 
-fn is_unattended_by_document(pin: &Pin) -> bool {
+fn is_unattended_by_document(pin: &RunSpec) -> bool {
     pin.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended
 }
 
 /// Whether `--unattended` or a channel made the run unattended, which a change of its document does not undo.
-fn is_unattended_by_caller(pin: &Pin) -> bool {
+fn is_unattended_by_caller(pin: &RunSpec) -> bool {
     pin.answers_on.is_some() || (pin.unattended && !is_unattended_by_document(pin))
 }

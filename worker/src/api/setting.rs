@@ -2,19 +2,19 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use abide_api::{NamedFile, StartRunRequest, WorkspaceEntry, workspace_entry};
+use abide_api::{NamedFile, StartRunRequest, workspace_entry};
 use abide_documents::{
     AgentSpec, EntrySpec, GitSource, Kind, Reference, SkillSpec, Spec,
     builtin::Builtin,
     default_skills,
-    run_inputs::{Entry, Origin, Setting},
+    run_inputs::{EntrySource, RunInputs, WorkspaceEntry},
 };
 use abide_proto::{
     id::Digest,
     names::slugify,
     workspace::{Artifact, MAX_ATTACHMENT_BYTES, is_file_name, is_secret},
 };
-use abide_rules::plan::{Pin, Pinned};
+use abide_rules::plan::{Pinned, RunSpec};
 use tonic::Status;
 
 use super::{Api, Result};
@@ -25,18 +25,20 @@ const SHORTEST_DIGEST: usize = 8;
 
 impl Api {
     /// `inherited` is what the session has, or the run that is forked.
-    pub(super) async fn setting(&self, request: &StartRunRequest, inherited: Setting) -> Result<Setting> {
+    pub(super) async fn setting(&self, request: &StartRunRequest, inherited: RunInputs) -> Result<RunInputs> {
         let given = request.workspace.iter().map(|entry| self.entry(entry)).collect::<Result<Vec<_>, _>>()?;
-        let is_named = |(index, entry): (usize, &Entry)| {
+        let is_named = |(index, entry): (usize, &WorkspaceEntry)| {
             is_file_name(&entry.name) && given[..index].iter().all(|other| other.name != entry.name)
         };
-        if !matches!(&given[..], [Entry { name, .. }] if name.is_empty()) && !given.iter().enumerate().all(is_named) {
+        if !matches!(&given[..], [WorkspaceEntry { name, .. }] if name.is_empty())
+            && !given.iter().enumerate().all(is_named)
+        {
             return Err(Status::invalid_argument(
                 "give each part of the workspace a name of its own, as in `--workspace api=../api`",
             )
             .into());
         }
-        let mut setting = Setting { reads_only: request.plan, ..inherited };
+        let mut setting = RunInputs { reads_only: request.plan, ..inherited };
         if !given.is_empty() {
             if setting.entries.as_ref().is_some_and(|own| *own != given) {
                 return Err(Status::failed_precondition("this conversation has another workspace, and keeps it; leave `--workspace` out, or begin a new session").into());
@@ -55,7 +57,7 @@ impl Api {
     }
 
     /// Adds what the agent's own document says.
-    pub(super) async fn furnish(&self, org: &str, pin: &mut Pin, mut setting: Setting) -> Result<()> {
+    pub(super) async fn furnish(&self, org: &str, pin: &mut RunSpec, mut setting: RunInputs) -> Result<()> {
         if setting.entries.is_none() {
             let own = self.own_entries(&pin.agent)?;
             setting.entries = own.or((!setting.attachments.is_empty()).then(Vec::new));
@@ -85,7 +87,7 @@ impl Api {
     }
 
     /// None for an agent that has no workspace of its own.
-    pub(super) fn own_entries(&self, agent: &Pinned<AgentSpec>) -> Result<Option<Vec<Entry>>, Status> {
+    pub(super) fn own_entries(&self, agent: &Pinned<AgentSpec>) -> Result<Option<Vec<WorkspaceEntry>>, Status> {
         let Some(workspace) = &agent.spec.workspace else {
             let needs_one = agent.spec.builtin_tools.iter().flatten().any(|tool| tool.needs_workspace());
             return Ok((needs_one || agent.spec.outside_harness().is_some()).then(Vec::new));
@@ -94,24 +96,27 @@ impl Api {
         let entry = |EntrySpec { name, git, path }| {
             let origin = match git {
                 Some(git) if git.url.starts_with('.') => {
-                    Origin::Git(GitSource { url: agent.origin.join(&git.url).display().to_string(), ..git })
+                    EntrySource::Git(GitSource { url: agent.origin.join(&git.url).display().to_string(), ..git })
                 }
-                Some(git) => Origin::Git(git),
+                Some(git) => EntrySource::Git(git),
                 None => self.folder(&agent.origin.join(path.unwrap_or_default()))?,
             };
-            Ok(Entry { name, origin })
+            Ok(WorkspaceEntry { name, origin })
         };
         whole.into_iter().chain(workspace.entries.clone()).map(entry).collect::<Result<_, _>>().map(Some)
     }
 
-    fn entry(&self, WorkspaceEntry { name, origin, branch }: &WorkspaceEntry) -> Result<Entry, Status> {
+    fn entry(
+        &self,
+        abide_api::WorkspaceEntry { name, origin, branch }: &abide_api::WorkspaceEntry,
+    ) -> Result<WorkspaceEntry, Status> {
         let origin = match origin {
             Some(workspace_entry::Origin::Folder(folder)) if folder.starts_with('/') => {
                 self.folder(Path::new(folder))?
             }
             Some(workspace_entry::Origin::GitUrl(url)) => {
                 let source = GitSource { url: url.clone(), branch: branch.clone(), ..Default::default() };
-                source.fault().map_or(Ok(Origin::Git(source)), |(_, why)| {
+                source.fault().map_or(Ok(EntrySource::Git(source)), |(_, why)| {
                     Err(Status::invalid_argument(format!("--workspace: {why}")))
                 })?
             }
@@ -121,10 +126,10 @@ impl Api {
                 ));
             }
         };
-        Ok(Entry { name: name.clone(), origin })
+        Ok(WorkspaceEntry { name: name.clone(), origin })
     }
 
-    pub(super) fn folder(&self, given: &Path) -> Result<Origin, Status> {
+    pub(super) fn folder(&self, given: &Path) -> Result<EntrySource, Status> {
         if !self.allow_commands {
             return Err(Status::failed_precondition(
                 "a worker in cloud mode works in no folder of its own; give a repository that it can clone over HTTP, or attach the files",
@@ -135,9 +140,9 @@ impl Api {
             format!("the workspace {} is no folder on the worker's machine, or its path is not UTF-8", given.display())
         };
         let folder = folder.ok_or_else(|| Status::invalid_argument(missing()))?;
-        self.grounds
-            .objection(&folder)
-            .map_or(Ok(Origin::Folder(folder)), |why| Err(Status::invalid_argument(format!("the workspace {why}"))))
+        self.grounds.objection(&folder).map_or(Ok(EntrySource::Folder(folder)), |why| {
+            Err(Status::invalid_argument(format!("the workspace {why}")))
+        })
     }
 
     /// The newest version that has the tag or the digest.
@@ -161,12 +166,12 @@ impl Api {
 }
 
 /// A fork never rewinds the user's own folder. It works on a copy, which lacks the attachments as it lacks all that is ignored.
-pub(super) fn forked(mut setting: Setting) -> Setting {
+pub(super) fn forked(mut setting: RunInputs) -> RunInputs {
     if setting.folders().next().is_none() {
         setting.attachments.clear();
     }
-    for entry in setting.entries.iter_mut().flatten().filter(|entry| matches!(entry.origin, Origin::Folder(_))) {
-        entry.origin = Origin::Copy;
+    for entry in setting.entries.iter_mut().flatten().filter(|entry| matches!(entry.origin, EntrySource::Folder(_))) {
+        entry.origin = EntrySource::Copy;
     }
     setting
 }

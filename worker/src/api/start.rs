@@ -2,7 +2,7 @@
 
 use abide_api as api;
 use abide_api::StartRunRequest;
-use abide_documents::{ApprovalMode, Kind, run_inputs::Setting, variables::Variables};
+use abide_documents::{ApprovalMode, Kind, run_inputs::RunInputs, variables::Variables};
 use abide_proto::{
     access::Permission,
     caller::Caller,
@@ -10,7 +10,7 @@ use abide_proto::{
     message::{Part, Role, clip, text_of},
     names::slugify,
 };
-use abide_rules::{plan::Pin, value_origins::ValueOrigins};
+use abide_rules::{plan::RunSpec, value_origins::ValueOrigins};
 use abide_store::{Error, Fork, NewRun};
 use prost::Message;
 use serde_json::{Value, json};
@@ -100,13 +100,13 @@ impl Api {
                 let last = store.latest_pin(session).await?;
                 require_own_agent(&last, "continued")?;
                 let origins = store.session_value_origins(session, None, &last).await?;
-                let setting = self.setting(&request, Setting { attachments: Vec::new(), ..last.setting }).await?;
+                let setting = self.setting(&request, RunInputs { attachments: Vec::new(), ..last.setting }).await?;
                 self.pin_again(org, &agent, &origins, model, values, setting).await?
             }
             (None, None) => {
                 let wanted = request.kind.as_deref().map(kind).transpose()?;
                 let resource = self.runnable(org, wanted, &agent).await?;
-                self.pin(org, &resource, model, values, self.setting(&request, Setting::default()).await?).await?
+                self.pin(org, &resource, model, values, self.setting(&request, RunInputs::default()).await?).await?
             }
         };
         if pin.workflow.is_some()
@@ -127,7 +127,7 @@ impl Api {
         let message =
             if input.is_none() && fork.is_some() { String::new() } else { self.message(&pin, &variables, input) };
         let notify = self.targets(&pin, &variables)?;
-        let (org, pin, by) = (org.into(), Pin { approve_all, unattended, ..pin }, self.bearer.name.clone());
+        let (org, pin, by) = (org.into(), RunSpec { approve_all, unattended, ..pin }, self.bearer.name.clone());
         Ok(store
             .create_run(NewRun {
                 org,
@@ -153,7 +153,7 @@ impl Api {
     }
 
     /// As it is stored: for an agent text, and for a workflow JSON.
-    pub(super) fn message(&self, pin: &Pin, variables: &Variables, input: Option<Value>) -> String {
+    pub(super) fn message(&self, pin: &RunSpec, variables: &Variables, input: Option<Value>) -> String {
         match (input.map(|input| variables.mask(&self.providers.values).json(&input)), &pin.workflow) {
             (Some(Value::String(text)), None) if !text.trim().is_empty() => text,
             (None | Some(Value::Null | Value::String(_)), None) => DEFAULT_MESSAGE.into(),
@@ -169,8 +169,8 @@ impl Api {
         origins: &ValueOrigins,
         model: Option<String>,
         mut values: api::Values,
-        setting: Setting,
-    ) -> Result<(Pin, Variables)> {
+        setting: RunInputs,
+    ) -> Result<(RunSpec, Variables)> {
         values.environments = origins.environments_with(&values.environments);
         let resource = self.store.resource(org, Kind::Agent, agent).await?;
         let (mut pin, variables) = self.pin(org, &resource, model, values, setting).await?;
@@ -196,7 +196,7 @@ impl Api {
     }
 }
 
-pub(super) fn require_own_agent(pin: &Pin, done: &str) -> Result<(), Status> {
+pub(super) fn require_own_agent(pin: &RunSpec, done: &str) -> Result<(), Status> {
     let whose = if pin.workflow.is_some() {
         "a workflow"
     } else if pin.depth > 0 {

@@ -11,7 +11,7 @@ use strum::VariantNames;
 
 use super::{
     Exit, Globals,
-    door::{Api, Door},
+    door::{Api, ApiEndpoint},
     output::{self, line},
     render::count,
     runs::local,
@@ -60,8 +60,8 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 
 /// An operator who means a service's worker would otherwise not notice that this is another.
 async fn api() -> Result<Api> {
-    let door = Door::from_env()?;
-    if let Door::Local { home, autostart: Some(_) } = &door
+    let door = ApiEndpoint::from_env()?;
+    if let ApiEndpoint::Local { home, autostart: Some(_) } = &door
         && door.knock().await?.is_none()
     {
         output::warning(&format!(

@@ -9,13 +9,13 @@ use serde_json::json;
 use super::{
     Exit, Globals,
     args::ValueArgs,
-    door::Door,
+    door::ApiEndpoint,
     output::{self, DIM, excerpt, line},
     render::count,
 };
 
 pub async fn connect(globals: &Globals, server: String, model: Option<String>, values: ValueArgs) -> Result<Exit> {
-    let door = Door::from_env()?;
+    let door = ApiEndpoint::from_env()?;
     let mut api = door.open().await?.api;
     let values = Some(values.gather(globals, &door, &mut api, Kind::McpServer, &server).await?);
     let spinner = indicatif::ProgressBar::new_spinner().with_message(format!("Connecting to {}…", line(&server)));

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::{
     Exit, Globals,
     args::SendArgs,
-    door::Door,
+    door::ApiEndpoint,
     feed::Feed,
     output::{self, short},
     values::{json_or_text, pairs},
@@ -21,8 +21,10 @@ use super::{
 const CANCEL_WAIT: Duration = Duration::from_secs(10);
 
 pub async fn control(globals: &Globals, command: &str, run: String, message: String) -> Result<Exit> {
-    let (door, request) =
-        (Door::from_env()?, ControlRunRequest { org: globals.org.clone(), run, command: command.into(), message });
+    let (door, request) = (
+        ApiEndpoint::from_env()?,
+        ControlRunRequest { org: globals.org.clone(), run, command: command.into(), message },
+    );
     let mut run: Run =
         door.open().await?.api.control_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
     let ended = async {
@@ -53,7 +55,7 @@ pub async fn send(globals: &Globals, SendArgs { run, kind, data, with }: SendArg
     let mut event = Value::from_iter(pairs("--with", &with)?);
     (event["type"], event["data"]) = (kind.into(), data.map(json_or_text).unwrap_or_default());
     let request = SendEventRequest { org: globals.org.clone(), run: run.run.clone(), event_json: event.to_string() };
-    let event: Value = from_json(Door::api().await?.send_event(request).await?.into_inner().event_json)?;
+    let event: Value = from_json(ApiEndpoint::api().await?.send_event(request).await?.into_inner().event_json)?;
     if globals.json {
         output::json(&event)
     } else {

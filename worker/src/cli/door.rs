@@ -31,7 +31,7 @@ const POLL: Duration = Duration::from_millis(20);
 pub type Api = AbideServiceClient<InterceptedService<Channel, Bearer>>;
 
 #[derive(Clone)]
-pub enum Door {
+pub enum ApiEndpoint {
     Remote { address: String, token: String },
     Local { home: Home, autostart: Option<Inheritance> },
 }
@@ -46,7 +46,7 @@ pub fn is_outage(status: &Status) -> bool {
     status.code() == Code::Unavailable && std::error::Error::source(status).is_none()
 }
 
-impl Door {
+impl ApiEndpoint {
     pub fn from_env() -> Result<Self> {
         let Some(address) = env("ABIDE_ADDRESS") else {
             let autostart = !matches!(env("ABIDE_AUTOSTART").as_deref(), Some("0" | "false"));

@@ -15,7 +15,7 @@ use serde_json::json;
 use super::{
     Exit, Globals, Misuse,
     args::DownloadArgs,
-    door::Door,
+    door::ApiEndpoint,
     output::{self, line, short},
     runs,
 };
@@ -25,7 +25,7 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
         return overwritten::download(globals, args).await;
     }
     let DownloadArgs { run, names, output: folder, force, .. } = args;
-    let mut api = Door::api().await?;
+    let mut api = ApiEndpoint::api().await?;
     let mut run = runs::fetch(&mut api, globals, run.run).await?;
     if let Some(stray) = names.iter().find(|name| run.artifacts.iter().all(|artifact| artifact.name != **name)) {
         bail!(Misuse(format!("run {0} has published no `{stray}`; `abide show {0}` lists what it has", short(run.id))));

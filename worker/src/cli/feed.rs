@@ -13,7 +13,7 @@ use tonic::{Code, Streaming};
 
 use super::{
     Globals,
-    door::{Api, Door, is_lost_connection},
+    door::{Api, ApiEndpoint, is_lost_connection},
     output,
 };
 
@@ -29,7 +29,7 @@ pub enum Update {
 }
 
 pub struct Feed {
-    door: Door,
+    door: ApiEndpoint,
     pub api: Api,
     request: WatchRunRequest,
     come_back: String,
@@ -45,7 +45,13 @@ enum State {
 }
 
 impl Feed {
-    pub async fn open(globals: &Globals, door: &Door, run: String, view: Option<View>, follow: bool) -> Result<Self> {
+    pub async fn open(
+        globals: &Globals,
+        door: &ApiEndpoint,
+        run: String,
+        view: Option<View>,
+        follow: bool,
+    ) -> Result<Self> {
         let mut api = door.open().await?.api;
         let come_back = format!(
             "The run is kept; come back with `{}`",
@@ -130,8 +136,8 @@ impl Feed {
 
     async fn reconnect(&mut self) -> Result<()> {
         let opened = match (&self.state, &self.door) {
-            (State::Stopped, Door::Local { home, autostart: Some(_) }) => {
-                let door = Door::Local { home: home.clone(), autostart: None };
+            (State::Stopped, ApiEndpoint::Local { home, autostart: Some(_) }) => {
+                let door = ApiEndpoint::Local { home: home.clone(), autostart: None };
                 timeout(PATIENCE, door.await_worker())
                     .await
                     .ok()

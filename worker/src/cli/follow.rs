@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     Exit, Globals,
-    door::{Api, Door},
+    door::{Api, ApiEndpoint},
     feed::{Feed, Update},
     output::{self, DIM, short},
     prompt::Prompt,
@@ -21,7 +21,7 @@ use super::{
     review,
 };
 
-pub async fn attach(globals: &Globals, door: &Door, run: String) -> Result<Exit> {
+pub async fn attach(globals: &Globals, door: &ApiEndpoint, run: String) -> Result<Exit> {
     let rested = until_at_rest(globals, door, run, &mut Prompt::new()).await?;
     Ok(rested.map_or(Exit::Interrupted, |(run, answer_shown)| conclude(globals, &run, answer_shown)))
 }
@@ -29,7 +29,7 @@ pub async fn attach(globals: &Globals, door: &Door, run: String) -> Result<Exit>
 /// Gives the run, and whether its answer has been shown. None after Ctrl-C.
 pub async fn until_at_rest(
     globals: &Globals,
-    door: &Door,
+    door: &ApiEndpoint,
     run: String,
     prompt: &mut Prompt,
 ) -> Result<Option<(Run, bool)>> {

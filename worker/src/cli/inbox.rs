@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     Exit, Globals,
-    door::Door,
+    door::ApiEndpoint,
     form,
     output::{self, short},
     render,
@@ -48,7 +48,7 @@ impl Ruling {
 
 pub async fn list(globals: &Globals) -> Result<Exit> {
     let request = ListInboxRequest { org: globals.org.clone(), ..Default::default() };
-    let inbox = Door::api().await?.list_inbox(request).await?.into_inner();
+    let inbox = ApiEndpoint::api().await?.list_inbox(request).await?.into_inner();
     let (total, waiting) = (inbox.total, Waiting::try_from(inbox)?);
     if total > 1000 {
         output::warning(&format!("these are the oldest 1,000 of {total}; the console has them all"));
@@ -66,7 +66,7 @@ pub async fn list(globals: &Globals) -> Result<Exit> {
 
 pub async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Result<Exit> {
     let (decision, all) = (ruling.decision, ruling.all);
-    let approval: Approval = Door::api()
+    let approval: Approval = ApiEndpoint::api()
         .await?
         .decide(ruling.on(globals, approval))
         .await?
@@ -96,7 +96,7 @@ pub async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Resu
 }
 
 pub async fn answer(globals: &Globals, id: String, fields: Vec<String>, decline: bool) -> Result<Exit> {
-    let mut api = Door::api().await?;
+    let mut api = ApiEndpoint::api().await?;
     let content_json = match &fields[..] {
         [json] if json.trim_start().starts_with('{') => json.clone(),
         fields => {

@@ -13,7 +13,7 @@ use url::Url;
 use super::{
     Exit, Globals,
     args::ValueArgs,
-    door::Door,
+    door::ApiEndpoint,
     output::{self, line},
     prompt::Prompt,
 };
@@ -21,7 +21,7 @@ use super::{
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub async fn login(globals: &Globals, server: String, values: ValueArgs, browse: bool) -> Result<Exit> {
-    let (door, org) = (Door::from_env()?, globals.org.clone());
+    let (door, org) = (ApiEndpoint::from_env()?, globals.org.clone());
     let mut api = door.open().await?.api;
     let request =
         GetResourcesRequest { org: org.clone(), kind: Kind::McpServer.to_string(), name: Some(server.clone()) };

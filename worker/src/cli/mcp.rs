@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use tokio::time::timeout;
 
-use super::{Exit, Globals, door::Door};
+use super::{Exit, Globals, door::ApiEndpoint};
 use crate::{local::home::Home, serve::on_stop_signals};
 
 /// For a worker that somebody else is to start.
@@ -58,12 +58,12 @@ struct ThisMachine {
 
 impl ThisMachine {
     async fn open(&self) -> Result<Api> {
-        let opened = match Door::from_env()? {
-            door @ Door::Local { autostart: None, .. } => timeout(PATIENCE, door.await_worker())
+        let opened = match ApiEndpoint::from_env()? {
+            door @ ApiEndpoint::Local { autostart: None, .. } => timeout(PATIENCE, door.await_worker())
                 .await
                 .ok()
                 .context("no worker runs, and ABIDE_AUTOSTART=0 forbids starting one; run `abide up`")?,
-            door @ Door::Local { .. } if self.has_reached.load(Relaxed) => door.await_worker().await,
+            door @ ApiEndpoint::Local { .. } if self.has_reached.load(Relaxed) => door.await_worker().await,
             door => door.open().await,
         }?;
         self.has_reached.store(true, Relaxed);
@@ -87,10 +87,10 @@ impl Surroundings for ThisMachine {
     }
 
     async fn knock(&self) -> Option<Api> {
-        Some(Door::from_env().ok()?.knock().await.ok()??.api)
+        Some(ApiEndpoint::from_env().ok()?.knock().await.ok()??.api)
     }
 
     fn ambient(&self, names: Vec<String>) -> Values {
-        Door::from_env().map(|door| door.ambient(names)).unwrap_or_default()
+        ApiEndpoint::from_env().map(|door| door.ambient(names)).unwrap_or_default()
     }
 }

@@ -41,7 +41,7 @@ use abide_api::Fork;
 use abide_proto::run::Decision;
 use anyhow::Result;
 use args::Command;
-use door::Door;
+use door::ApiEndpoint;
 use inbox::Ruling;
 use serde_json::json;
 
@@ -125,7 +125,7 @@ async fn execute(command: Command, globals: &Globals) -> Result<Exit> {
         Command::Runs { state, session, all, limit } => runs::list(globals, state, session, all, limit).await,
         Command::Show(run) => runs::show(globals, run.run).await,
         Command::Logs { run, follow, view } => runs::logs(globals, run.run, view, follow).await,
-        Command::Attach(run) => follow::attach(globals, &Door::from_env()?, run.run).await,
+        Command::Attach(run) => follow::attach(globals, &ApiEndpoint::from_env()?, run.run).await,
         Command::Wait { run, timeout } => runs::wait(globals, run.run, timeout).await,
 
         Command::Pause(run) => control::control(globals, "pause", run.run, String::new()).await,

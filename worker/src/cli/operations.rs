@@ -4,10 +4,11 @@ use abide_api::{ListOperationsRequest, ResolveOperationRequest, from_json};
 use abide_proto::operation::Operation;
 use anyhow::Result;
 
-use super::{Exit, Globals, door::Door, output, render};
+use super::{Exit, Globals, door::ApiEndpoint, output, render};
 
 pub async fn list(globals: &Globals, all: bool) -> Result<Exit> {
-    let response = Door::api().await?.list_operations(ListOperationsRequest { org: globals.org.clone(), all }).await?;
+    let response =
+        ApiEndpoint::api().await?.list_operations(ListOperationsRequest { org: globals.org.clone(), all }).await?;
     let operations =
         response.into_inner().operations_json.into_iter().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
     if operations.len() >= 1000 {
@@ -29,7 +30,7 @@ pub async fn list(globals: &Globals, all: bool) -> Result<Exit> {
 }
 
 pub async fn resolve(globals: &Globals, operation: String, happened: bool) -> Result<Exit> {
-    let response = Door::api()
+    let response = ApiEndpoint::api()
         .await?
         .resolve_operation(ResolveOperationRequest { org: globals.org.clone(), operation, happened })
         .await?;

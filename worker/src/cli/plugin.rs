@@ -14,7 +14,7 @@ use tonic::Status;
 
 use super::{
     Exit, Globals,
-    door::{Door, is_lost_connection},
+    door::{ApiEndpoint, is_lost_connection},
     output::{self, BOLD, DIM, line, short},
     plugin_source,
     render::count,
@@ -78,7 +78,12 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
         PluginCommand::Show { name } => get(org, Some(name)).await?.iter().for_each(|report| show(globals, report)),
         PluginCommand::Delete { name } => {
             let report: Report = from_json(
-                Door::api().await?.delete_plugin(DeletePluginRequest { org, name }).await?.into_inner().report_json,
+                ApiEndpoint::api()
+                    .await?
+                    .delete_plugin(DeletePluginRequest { org, name })
+                    .await?
+                    .into_inner()
+                    .report_json,
             )?;
             match globals.json {
                 true => output::json(&report),
@@ -94,13 +99,14 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
 }
 
 async fn get(org: String, name: Option<String>) -> Result<Vec<Report>> {
-    let reports = Door::api().await?.get_plugins(GetPluginsRequest { org, name }).await?.into_inner().reports_json;
+    let reports =
+        ApiEndpoint::api().await?.get_plugins(GetPluginsRequest { org, name }).await?.into_inner().reports_json;
     Ok(reports.into_iter().map(from_json).collect::<Result<_, _>>()?)
 }
 
 /// Outlasts the worker's death.
 async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
-    let door = Door::from_env()?;
+    let door = ApiEndpoint::from_env()?;
     let mut api = door.open().await?.api;
     let awaited =
         AwaitPushRequest { org: globals.org.clone(), push: api.push_plugin(request).await?.into_inner().push };

@@ -5,7 +5,7 @@ use abide_proto::json::plain;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::{Exit, Globals, door::Door, output, render};
+use super::{Exit, Globals, door::ApiEndpoint, output, render};
 
 const USUAL_ROWS: u64 = 25;
 /// Of records that may have 64 KiB each.
@@ -41,7 +41,7 @@ pub async fn records(
     let (Some(datastore), Some(collection)) = (datastore.clone(), collection) else {
         return collections(globals, datastore).await;
     };
-    let (mut api, org) = (Door::api().await?, globals.org.clone());
+    let (mut api, org) = (ApiEndpoint::api().await?, globals.org.clone());
     if clear {
         let deleted = api.clear_records(ClearRecordsRequest { org, datastore, collection }).await?.into_inner().records;
         match globals.json {
@@ -86,7 +86,7 @@ pub async fn records(
 
 async fn collections(globals: &Globals, datastore: Option<String>) -> Result<Exit> {
     let request = ListCollectionsRequest { org: globals.org.clone(), datastore };
-    let all = Door::api().await?.list_collections(request).await?.into_inner().collections.into_iter();
+    let all = ApiEndpoint::api().await?.list_collections(request).await?.into_inner().collections.into_iter();
     match all.len() {
         _ if globals.json => output::json(
             &all.map(|it| json!({"datastore": it.datastore, "collection": it.name, "records": it.records}))

@@ -10,13 +10,13 @@ use serde_json::json;
 use super::{
     Exit, Globals, Misuse,
     args::TestArgs,
-    door::{Door, is_lost_connection},
+    door::{ApiEndpoint, is_lost_connection},
     output::{self, BAD, GOOD},
     resources::{load, report_diagnostics},
 };
 
 pub async fn record(globals: &Globals, run: String, file: Option<PathBuf>) -> Result<Exit> {
-    let response = Door::api().await?.record_run(RecordRunRequest { org: globals.org.clone(), run }).await?;
+    let response = ApiEndpoint::api().await?.record_run(RecordRunRequest { org: globals.org.clone(), run }).await?;
     let recording: Recording = from_json(response.into_inner().recording_json)?;
     let yaml = serde_saphyr::to_string(&recording)?;
     if yaml.len() > abide_documents::MAX_FILE_BYTES {
@@ -46,7 +46,7 @@ pub async fn test(globals: &Globals, args: TestArgs) -> Result<Exit> {
             Err(errors) => return Ok(report_diagnostics(globals, &errors)),
         }
     }
-    let door = Door::from_env()?;
+    let door = ApiEndpoint::from_env()?;
     let (mut api, mut results) = (door.open().await?.api, Vec::new());
     for (name, recording) in recordings {
         let values = Some(args.values.gather(globals, &door, &mut api, Kind::Agent, &recording.agent).await?);

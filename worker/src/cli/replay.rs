@@ -9,12 +9,12 @@ use abide_api::GetHistoryRequest;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Exit, Globals, door::Door, output, render};
+use super::{Exit, Globals, door::ApiEndpoint, output, render};
 use crate::history;
 
 pub async fn history(globals: &Globals, run: String) -> Result<Exit> {
     let mut histories =
-        Door::api().await?.get_history(GetHistoryRequest { org: globals.org.clone(), run }).await?.into_inner();
+        ApiEndpoint::api().await?.get_history(GetHistoryRequest { org: globals.org.clone(), run }).await?.into_inner();
     while let Some(next) = histories.message().await? {
         output::answer(&next.history_json);
     }

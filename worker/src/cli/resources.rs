@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{
     Exit, Globals, Misuse,
-    door::{Api, Door},
+    door::{Api, ApiEndpoint},
     inputs, output, render,
 };
 
@@ -168,7 +168,7 @@ pub async fn apply(globals: &Globals, paths: &[PathBuf], tags: &[String]) -> Res
         output::note(format_args!("Nothing was applied, because of {}.", render::count(sources.errors.len(), "error")));
         return Ok(exit);
     }
-    let (applied, warnings) = sources.apply(&mut Door::api().await?, globals).await?;
+    let (applied, warnings) = sources.apply(&mut ApiEndpoint::api().await?, globals).await?;
     print_diagnostics(&warnings);
     if globals.json {
         let entry = |Applied { org, kind, slug, id, version, change }| json!({"org": org, "kind": kind, "slug": slug, "id": id, "version": version, "change": change});
@@ -185,7 +185,7 @@ pub async fn apply(globals: &Globals, paths: &[PathBuf], tags: &[String]) -> Res
 
 pub async fn get(globals: &Globals, kind: Kind, name: Option<String>) -> Result<Exit> {
     let one = name.is_some();
-    let response = Door::api()
+    let response = ApiEndpoint::api()
         .await?
         .get_resources(GetResourcesRequest { org: globals.org.clone(), kind: kind.to_string(), name })
         .await?;
@@ -217,7 +217,7 @@ pub async fn get(globals: &Globals, kind: Kind, name: Option<String>) -> Result<
 
 pub async fn delete(globals: &Globals, kind: Kind, name: String) -> Result<Exit> {
     let request = DeleteResourceRequest { org: globals.org.clone(), kind: kind.to_string(), name };
-    let slug = Door::api().await?.delete_resource(request).await?.into_inner().slug;
+    let slug = ApiEndpoint::api().await?.delete_resource(request).await?.into_inner().slug;
     if globals.json {
         output::json(&json!({"kind": kind, "slug": slug, "change": "deleted"}))
     } else {

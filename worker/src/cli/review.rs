@@ -10,6 +10,7 @@ use abide_api::{
 };
 use abide_proto::{
     event::{EventKind, View},
+    names::did_you_mean,
     review::{ChangeSet, FileDecision, ReviewEntry, ReviewState, ShownChange},
     run::RunState,
     wording::{count, file_name},
@@ -20,7 +21,7 @@ use super::{
     Exit, Globals, Misuse,
     args::ReviewArgs,
     diff,
-    door::{Api, Door},
+    door::{Api, ApiEndpoint},
     feed::{Feed, Update},
     follow,
     output::{self, short},
@@ -33,7 +34,7 @@ const UNFINISHED: &str = "All files are decided, but the run ended before all of
                           run that has failed, and pushes what is due. For any other run, repeat the decision on one file.";
 
 pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
-    let door = Door::from_env()?;
+    let door = ApiEndpoint::from_env()?;
     let mut api = door.open().await?.api;
     let run = whose(globals, &mut api, args.run.run).await?;
     if args.patch {
@@ -215,7 +216,7 @@ fn show(globals: &Globals, set: &ChangeSet) -> Exit {
 }
 
 /// Waits until the decisions are carried out, unless some are missing.
-async fn outcome(globals: &Globals, door: &Door, api: &mut Api, before: &ChangeSet) -> Result<Exit> {
+async fn outcome(globals: &Globals, door: &ApiEndpoint, api: &mut Api, before: &ChangeSet) -> Result<Exit> {
     let run = before.run.to_string();
     let run = run.as_str();
     let had_ended = matches!(before.state, ReviewState::Failed | ReviewState::Reconciled);

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::{
     Exit, Globals, Misuse,
     args::{RunArgs, RunOptions, SessionArgs, ValueArgs},
-    door::{Api, Door},
+    door::{Api, ApiEndpoint},
     follow, inputs,
     output::{self, DIM, short},
     prompt::Prompt,
@@ -22,7 +22,7 @@ use super::{
 /// An agent or a workflow that is applied, and the way to its worker.
 struct Target {
     globals: Globals,
-    door: Door,
+    door: ApiEndpoint,
     api: Api,
     agent: String,
     kind: Option<Kind>,
@@ -167,8 +167,8 @@ impl Target {
     }
 }
 
-async fn open() -> Result<(Door, Api)> {
-    let door = Door::from_env()?;
+async fn open() -> Result<(ApiEndpoint, Api)> {
+    let door = ApiEndpoint::from_env()?;
     let opened = door.open().await?;
     stack::check_same_temporal(&door, &opened.status)?;
     Ok((door, opened.api))

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::{
     Exit, Globals,
-    door::{Api, Door},
+    door::{Api, ApiEndpoint},
     feed::{Feed, Update},
     follow::conclude,
     output::{self, DIM, line, short},
@@ -35,7 +35,7 @@ pub async fn list(
         before: None,
         limit,
     };
-    let runs = Door::api().await?.list_runs(request).await?.into_inner().runs;
+    let runs = ApiEndpoint::api().await?.list_runs(request).await?.into_inner().runs;
     let runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
     if globals.json {
         output::json(&runs);
@@ -60,7 +60,7 @@ pub async fn list(
 }
 
 pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
-    let mut api = Door::api().await?;
+    let mut api = ApiEndpoint::api().await?;
     let run = fetch(&mut api, globals, run).await?;
     let tree: Branch = from_json(
         api.get_tree(GetTreeRequest { org: globals.org.clone(), run: run.id.to_string() })
@@ -102,7 +102,7 @@ pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
 }
 
 pub async fn logs(globals: &Globals, run: String, view: View, follow: bool) -> Result<Exit> {
-    let mut feed = Feed::open(globals, &Door::from_env()?, run, Some(view), follow).await?;
+    let mut feed = Feed::open(globals, &ApiEndpoint::from_env()?, run, Some(view), follow).await?;
     while let Some(update) = feed.next().await? {
         let Update::Event(event) = update else { continue };
         if globals.json {
@@ -123,7 +123,7 @@ pub async fn logs(globals: &Globals, run: String, view: View, follow: bool) -> R
 }
 
 pub async fn wait(globals: &Globals, run: String, limit: Option<Duration>) -> Result<Exit> {
-    let mut feed = Feed::open(globals, &Door::from_env()?, run, None, true).await?;
+    let mut feed = Feed::open(globals, &ApiEndpoint::from_env()?, run, None, true).await?;
     // The first state comes at once, whatever the limit.
     let mut run = feed.until(|_| true).await?;
     if !run.is_at_rest() {

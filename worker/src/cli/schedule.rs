@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{
     Exit, Globals,
     args::ScheduleCommand,
-    door::Door,
+    door::ApiEndpoint,
     output::{self, line, short},
     runs::local,
 };
@@ -21,7 +21,7 @@ pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Re
         Some(ScheduleCommand::Trigger { name }) => ("trigger", name, ""),
     };
     let request = ControlScheduleRequest { org: globals.org.clone(), name: name.clone(), command: command.into() };
-    match Door::api().await?.control_schedule(request).await?.into_inner().run {
+    match ApiEndpoint::api().await?.control_schedule(request).await?.into_inner().run {
         run if globals.json => output::json(&json!({"name": name, "command": command, "run": run})),
         Some(run) => output::out(run),
         None => output::out(format_args!("The schedule {} {news}.", line(&name))),
@@ -31,7 +31,7 @@ pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Re
 
 async fn list(globals: &Globals) -> Result<Exit> {
     let listed =
-        Door::api().await?.list_schedules(ListSchedulesRequest { org: globals.org.clone() }).await?.into_inner();
+        ApiEndpoint::api().await?.list_schedules(ListSchedulesRequest { org: globals.org.clone() }).await?.into_inner();
     let schedules = listed.schedules_json.into_iter().map(from_json).collect::<Result<Vec<Timetable>, _>>()?;
     if globals.json {
         output::json(&schedules);

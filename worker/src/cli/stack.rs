@@ -5,7 +5,7 @@ use abide_sandbox_drivers::{Driver, Process};
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use super::{Exit, Globals, Misuse, door::Door, output};
+use super::{Exit, Globals, Misuse, door::ApiEndpoint, output};
 use crate::{
     dial,
     local::{
@@ -24,7 +24,7 @@ pub async fn up(globals: &Globals, at_login: bool) -> Result<Exit> {
             file.display()
         ));
     }
-    let door = Door::Local { home: Home::from_env()?, autostart: Some(Inheritance::All) };
+    let door = ApiEndpoint::Local { home: Home::from_env()?, autostart: Some(Inheritance::All) };
     let (before, status) = (door.knock().await?, door.open().await?.status);
     check_same_temporal(&door, &status)?;
     if !globals.json && before.is_some_and(|before| before.status.pid == status.pid) {
@@ -35,15 +35,15 @@ pub async fn up(globals: &Globals, at_login: bool) -> Result<Exit> {
 }
 
 pub async fn status(globals: &Globals) -> Result<Exit> {
-    let door = Door::from_env()?;
+    let door = ApiEndpoint::from_env()?;
     match (door.knock().await?, &door) {
         (Some(opened), _) => {
             print_status(globals, &door, &opened.status);
             return Ok(if opened.status.outage.is_some() { Exit::Failed } else { Exit::Done });
         }
         _ if globals.json => output::json(&json!({"running": false})),
-        (None, Door::Remote { address, .. }) => output::out(format_args!("No worker answers at {address}.")),
-        (None, Door::Local { home, .. }) => {
+        (None, ApiEndpoint::Remote { address, .. }) => output::out(format_args!("No worker answers at {address}.")),
+        (None, ApiEndpoint::Local { home, .. }) => {
             output::out(format_args!("No worker runs for {}. Start one with `abide up`.", home.path().display()))
         }
     }
@@ -78,7 +78,7 @@ pub async fn down(globals: &Globals, at_login: bool) -> Result<Exit> {
 }
 
 pub async fn sandbox() -> Result<Exit> {
-    let Door::Remote { address, token } = Door::from_env()? else {
+    let ApiEndpoint::Remote { address, token } = ApiEndpoint::from_env()? else {
         bail!(Misuse("a worker starts this, with ABIDE_ADDRESS and ABIDE_TOKEN".into()))
     };
     let (workers, bearer) = (dial::endpoints(&address, dial::authority()?.as_deref())?, dial::bearer(&token)?);
@@ -87,8 +87,8 @@ pub async fn sandbox() -> Result<Exit> {
 }
 
 /// A worker that is running does not see this shell's TEMPORAL_ADDRESS, and the run would go somewhere else.
-pub fn check_same_temporal(door: &Door, status: &GetStatusResponse) -> Result<()> {
-    if let (Door::Local { .. }, Some(wanted)) = (door, crate::env("TEMPORAL_ADDRESS"))
+pub fn check_same_temporal(door: &ApiEndpoint, status: &GetStatusResponse) -> Result<()> {
+    if let (ApiEndpoint::Local { .. }, Some(wanted)) = (door, crate::env("TEMPORAL_ADDRESS"))
         && !wanted
             .replace("localhost", "127.0.0.1")
             .contains(&status.temporal_address.replace("localhost", "127.0.0.1"))
@@ -101,8 +101,8 @@ pub fn check_same_temporal(door: &Door, status: &GetStatusResponse) -> Result<()
     Ok(())
 }
 
-fn print_status(globals: &Globals, door: &Door, status: &GetStatusResponse) {
-    let home = if let Door::Local { home, .. } = door { Some(home) } else { None };
+fn print_status(globals: &Globals, door: &ApiEndpoint, status: &GetStatusResponse) {
+    let home = if let ApiEndpoint::Local { home, .. } = door { Some(home) } else { None };
     let GetStatusResponse {
         pid,
         version,

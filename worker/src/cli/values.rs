@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::{
     Globals, Misuse,
     args::ValueArgs,
-    door::{Api, Door},
+    door::{Api, ApiEndpoint},
     output,
 };
 
@@ -18,7 +18,7 @@ impl ValueArgs {
     pub async fn gather(
         &self,
         globals: &Globals,
-        door: &Door,
+        door: &ApiEndpoint,
         api: &mut Api,
         kind: Kind,
         name: &str,

@@ -20,7 +20,7 @@ use tokio::{
 use crate::{
     cli::{
         Exit, Globals,
-        door::Door,
+        door::ApiEndpoint,
         feed::{Feed, Update},
         inbox::Ruling,
         output::{self, BOLD, GOOD},
@@ -63,7 +63,7 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
     say("An agent refunds an order, and its worker is killed in the middle of the refund.");
     say("Temporal, the shop's MCP server and the crash are real. The model is scripted, so you need no key.");
 
-    let door = Door::Local { home: home.clone(), autostart: Some(Inheritance::NoProvidersOrCluster) };
+    let door = ApiEndpoint::Local { home: home.clone(), autostart: Some(Inheritance::NoProvidersOrCluster) };
     let mut feed = Feed::open(globals, &door, start(&door, folder).await?, Some(View::Debug), true).await?;
     chapter(&format!("1. A customer writes: \"{MESSAGE}\""));
 
@@ -134,7 +134,7 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
 }
 
 /// Gives the run's id.
-async fn start(door: &Door, folder: &Path) -> Result<String> {
+async fn start(door: &ApiEndpoint, folder: &Path) -> Result<String> {
     std::fs::create_dir(folder.join("scripts"))?;
     std::fs::write(folder.join("scripts/refund.yaml"), SCRIPT)?;
     let mut api = door.open().await?.api;

@@ -184,7 +184,7 @@ impl Config {
             registry,
             classifier_model: self.classifier_model.clone(),
             allow_stdio: self.mode == Mode::Local || self.allow_stdio,
-            grounds: abide_workspace::Grounds::new(home.path().into()),
+            grounds: abide_workspace::WorkspaceRoot::new(home.path().into()),
         })
     }
 }

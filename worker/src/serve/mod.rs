@@ -20,7 +20,7 @@ use abide_activities::Activities;
 use abide_documents::variables::Providers;
 use abide_store::{Keys, Place, Store};
 use abide_telemetry::Exporter;
-use abide_workspace::Grounds;
+use abide_workspace::WorkspaceRoot;
 use anyhow::{Context, Result, anyhow, ensure};
 pub use config::Config;
 pub use console::ConsoleConfig;
@@ -140,7 +140,7 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         notify,
         allow_commands,
         executor,
-        grounds: Grounds::new(home.path().into()),
+        grounds: WorkspaceRoot::new(home.path().into()),
         activities: activities.clone(),
         logins: Arc::default(),
         background: options.background,

@@ -7,10 +7,10 @@ use abide_proto::{
     id::RunId,
     run::{RunKind, RunState},
 };
-use abide_store::{Letter, Outgoing, Store};
+use abide_store::{OutboxMessage, Outgoing, Store};
 use abide_workflows::{
     connect_mcp_server::Connect, delivery::Deliver, dsl, dsl::ExecuteWorkflow, execute_agent,
-    execute_agent::ExecuteAgent, plugin_push::PushPlugin, run_workflow::Called,
+    execute_agent::ExecuteAgent, plugin_push::PushPlugin, run_workflow::RunWorkflow,
 };
 use anyhow::Result;
 use temporalio_client::{
@@ -79,36 +79,36 @@ async fn send(
             .build()
     };
     let sent = match letter {
-        Letter::Start => return start_run(store, temporal, id.into(), options).await,
-        Letter::Ended(caller) => {
-            let caller = temporal.client.get_workflow_handle::<Called>(caller);
-            return match caller.signal(Called::ended, RawValue::new(Vec::new()), Default::default()).await {
+        OutboxMessage::Start => return start_run(store, temporal, id.into(), options).await,
+        OutboxMessage::Ended(caller) => {
+            let caller = temporal.client.get_workflow_handle::<RunWorkflow>(caller);
+            return match caller.signal(RunWorkflow::ended, RawValue::new(Vec::new()), Default::default()).await {
                 Ok(()) => Ok(true),
                 Err(WorkflowInteractionError::NotFound(status)) if proves_absence(&status) => Ok(true),
                 Err(error) => Err(error.into()),
             };
         }
-        Letter::Connect => {
+        OutboxMessage::Connect => {
             return started(temporal.client.start_workflow(Connect::run, id.into(), options("connect".into())).await);
         }
-        Letter::Push => {
+        OutboxMessage::Push => {
             return started(
                 temporal.client.start_workflow(PushPlugin::run, id.into(), options("plugin push".into())).await,
             );
         }
-        Letter::Deliver => {
+        OutboxMessage::Deliver => {
             let options = options("channel message".into());
             return started(temporal.client.start_workflow(Deliver::run, id.into(), options).await);
         }
-        Letter::Schedule => return temporal.follow_timetable(store, id).await.map(|()| true),
-        Letter::Decided(wait) => {
+        OutboxMessage::Schedule => return temporal.follow_timetable(store, id).await.map(|()| true),
+        OutboxMessage::Decided(wait) => {
             workflow.signal(ExecuteAgent::decided, RawValue::new(vec![payload(wait)]), Default::default()).await
         }
-        Letter::Child(status) => {
+        OutboxMessage::Child(status) => {
             workflow.signal(ExecuteAgent::child, RawValue::new(vec![payload(status)]), Default::default()).await
         }
-        Letter::Terminate => workflow.terminate(Default::default()).await,
-        Letter::Cancel => workflow.cancel(Default::default()).await,
+        OutboxMessage::Terminate => workflow.terminate(Default::default()).await,
+        OutboxMessage::Cancel => workflow.cancel(Default::default()).await,
     };
     match sent {
         Ok(()) => Ok(true),

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use abide_activities::milestones_in_history;
-use abide_contract::{Ending, Life};
+use abide_contract::{Ending, RunIncarnation};
 use abide_proto::{failure::Code, id::RunId};
 use abide_store::Store;
 use anyhow::Result;
@@ -66,7 +66,11 @@ pub async fn compare_history(store: &Store, temporal: &Temporal, run: RunId) -> 
     Ok(())
 }
 
-pub async fn reconcile(store: &Store, temporal: &Temporal, life @ Life { run, .. }: Life) -> Result<()> {
+pub async fn reconcile(
+    store: &Store,
+    temporal: &Temporal,
+    life @ RunIncarnation { run, .. }: RunIncarnation,
+) -> Result<()> {
     use WorkflowExecutionStatus::*;
     let description = temporal.describe(run).await?;
     let status = description

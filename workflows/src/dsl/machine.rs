@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use abide_contract::{Ending, Life, Millis, Place, Readiness, Report, TaskProgress, TaskStep};
+use abide_contract::{Ending, Millis, Place, Readiness, Report, RunIncarnation, TaskProgress, TaskStep};
 use abide_proto::{
     failure::Code,
     id::{RunId, TaskId, WaitId},
@@ -25,7 +25,7 @@ const MAX_OPEN_TASKS: usize = 2000;
 pub struct Machine {
     /// Of this format, for a later build that has to convert it.
     version: u32,
-    life: Life,
+    life: RunIncarnation,
     phase: Phase,
     tasks: BTreeMap<TaskId, Task>,
     children: Children,
@@ -91,7 +91,7 @@ pub enum Command {
     Wake(Millis),
     Propagate(RunId, Propagation),
     /// The activities under way are left to themselves. The store stops them.
-    Finish(Life, Ending),
+    Finish(RunIncarnation, Ending),
     /// Activities get only this short time to drain, since a command may run for hours. One that is asked again after
     /// continue-as-new joins the attempt that is under way.
     Grace,
@@ -106,7 +106,7 @@ impl From<News> for Event {
 }
 
 impl Machine {
-    pub fn new(life: Life) -> Self {
+    pub fn new(life: RunIncarnation) -> Self {
         let (tasks, children, queue, busy, timers) = Default::default();
         Self {
             version: 1,

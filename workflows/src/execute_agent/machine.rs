@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use abide_contract::{
-    CallProgress, ChildStatus, Ending, Life, Limits, MAX_FAULTY_REPLIES, ModelStep, Readiness, Rounds, Sequel, Turn,
+    CallProgress, ChildStatus, Ending, Limits, MAX_FAULTY_REPLIES, ModelStep, NextStep, Readiness, Rounds,
+    RunIncarnation, Turn,
 };
 use abide_proto::{
     failure::Code,
@@ -23,7 +24,7 @@ use crate::{
 pub struct Machine {
     /// Of this format, for a later build that has to convert it.
     version: u32,
-    life: Life,
+    life: RunIncarnation,
     phase: Phase,
     /// The ordinal of the latest model call.
     step: u32,
@@ -97,7 +98,7 @@ pub enum Command {
     Propagate(RunId, Propagation),
     /// Stop waiting for the activities under way. `Finish` accounts for them.
     Abandon,
-    Finish(Life, Ending),
+    Finish(RunIncarnation, Ending),
     ContinueAsNew(Box<Machine>),
     Close(RunState),
 }
@@ -115,7 +116,7 @@ impl From<News> for Event {
 }
 
 impl Machine {
-    pub fn new(life: Life) -> Self {
+    pub fn new(life: RunIncarnation) -> Self {
         Self {
             version: 1,
             life,
@@ -254,12 +255,12 @@ impl Machine {
     fn ending_after(&mut self, turn: &Turn) -> Option<Ending> {
         self.faulty_replies = if turn.faulty { self.faulty_replies + 1 } else { 0 };
         match turn.sequel {
-            Sequel::Answer => Some(Ending::Completed),
-            Sequel::Stop(code) => Some(Ending::Failed(code)),
-            Sequel::GoOn if !turn.calls.is_empty() && self.rounds() == Rounds::Spent => {
+            NextStep::Answer => Some(Ending::Completed),
+            NextStep::Stop(code) => Some(Ending::Failed(code)),
+            NextStep::GoOn if !turn.calls.is_empty() && self.rounds() == Rounds::Spent => {
                 Some(Ending::Failed(Code::MaxToolRounds))
             }
-            Sequel::GoOn => {
+            NextStep::GoOn => {
                 (self.faulty_replies > MAX_FAULTY_REPLIES).then_some(Ending::Failed(Code::LlmInvalidToolCalls))
             }
         }

@@ -1,4 +1,6 @@
-use abide_contract::{CallProgress, Ending, Life, Limits, ModelStep, Readiness, Rounds, Sequel, Turn, TurnCall};
+use abide_contract::{
+    CallProgress, Ending, Limits, ModelStep, NextStep, Readiness, Rounds, RunIncarnation, Turn, TurnCall,
+};
 use abide_proto::{
     failure::Code,
     id::{CallId, RunId, StepId, WaitId},
@@ -11,8 +13,8 @@ fn run() -> RunId {
     "00000000-0000-4000-8000-000000000000".parse().unwrap()
 }
 
-fn life() -> Life {
-    Life { run: run(), number: 0, after_step: 0 }
+fn life() -> RunIncarnation {
+    RunIncarnation { run: run(), number: 0, after_step: 0 }
 }
 
 fn approval(n: u8) -> WaitId {
@@ -45,7 +47,7 @@ fn gated(n: u8) -> TurnCall {
 
 fn reply(calls: impl Into<Vec<TurnCall>>) -> Event {
     let calls = calls.into();
-    let sequel = if calls.is_empty() { Sequel::Answer } else { Sequel::GoOn };
+    let sequel = if calls.is_empty() { NextStep::Answer } else { NextStep::GoOn };
     Event::Replied(Readiness::Ready(Turn { calls, faulty: false, sequel }))
 }
 
@@ -130,7 +132,7 @@ fn the_model_is_warned_and_then_stopped() {
 #[test]
 fn faulty_replies_are_answered_three_times_in_a_row() {
     let calls = vec![TurnCall { progress: Some(CallProgress::Settled), ..write() }];
-    let faulty = Event::Replied(Readiness::Ready(Turn { calls: calls.clone(), faulty: true, sequel: Sequel::GoOn }));
+    let faulty = Event::Replied(Readiness::Ready(Turn { calls: calls.clone(), faulty: true, sequel: NextStep::GoOn }));
     let mut machine = started(0);
     let events = [faulty.clone(), reply(calls), faulty.clone(), faulty.clone(), faulty.clone()];
     for (next, event) in (2..).zip(events) {
@@ -195,7 +197,7 @@ fn one_resume_frees_every_call_and_the_same_model_step() {
 
 #[test]
 fn a_recovered_run_goes_on_after_its_last_step_with_new_rounds() {
-    let mut machine = Machine::new(Life { number: 1, after_step: 7, ..life() });
+    let mut machine = Machine::new(RunIncarnation { number: 1, after_step: 7, ..life() });
     machine.step(Event::Started);
     assert_eq!(
         machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 5, edits: false }))),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use abide_documents::{
     GitSource, Kind,
-    run_inputs::{Entry, Origin, Setting},
+    run_inputs::{EntrySource, RunInputs, WorkspaceEntry},
 };
 use abide_dsl::{
     Callee, FALLBACK,
@@ -152,25 +152,28 @@ impl Task<'_> {
     }
 
     /// Without entries of its own, a child gets the `--workspace` of the run.
-    fn setting(&self, entries: &Value) -> Flowing<Setting> {
+    fn setting(&self, entries: &Value) -> Flowing<RunInputs> {
         let own = &self.context.pin.setting;
         let entry = |entry: &Value| {
             let (name, git) = (plain(&entry["name"]), &entry["git"]);
             let source =
                 serde_json::from_value::<GitSource>(if git.is_string() { json!({"url": git}) } else { git.clone() });
             let origin = match (source, entry["path"].as_str()) {
-                (Ok(source), None) if source.fault().is_none() => Origin::Git(source),
-                (Err(_), Some(path)) => Origin::Folder(self.context.pin.agent.origin.join(path).canonicalize().ok()?),
+                (Ok(source), None) if source.fault().is_none() => EntrySource::Git(source),
+                (Err(_), Some(path)) => {
+                    EntrySource::Folder(self.context.pin.agent.origin.join(path).canonicalize().ok()?)
+                }
                 _ => return None,
             };
-            (is_file_name(&name) || (name.is_empty() && items(entries).count() == 1)).then_some(Entry { name, origin })
+            (is_file_name(&name) || (name.is_empty() && items(entries).count() == 1))
+                .then_some(WorkspaceEntry { name, origin })
         };
         let unusable = || {
             Trouble::Configuration.because("each of `workspace_entries` needs a `git` without a login or a `path` that exists, and among several a `name`")
         };
         let given = items(entries).map(entry).collect::<Option<Vec<_>>>().ok_or_else(unusable)?;
         let entries = [given, own.entries().to_vec()].into_iter().find(|entries| !entries.is_empty());
-        Ok(Setting { entries, machine: own.machine.clone(), ..Setting::default() })
+        Ok(RunInputs { entries, machine: own.machine.clone(), ..RunInputs::default() })
     }
 }
 

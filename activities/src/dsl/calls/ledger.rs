@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Delivery, Link, Obstacle, Subject, Target, Ticket, dispatch};
+use abide_dispatch::{CallContext, ConnectError, Delivery, Link, Target, Ticket, dispatch};
 use abide_documents::{McpServerSpec, builtin::Gate};
 use abide_dsl::problem::{Problem, Trouble};
 use abide_proto::{
@@ -76,7 +76,7 @@ impl Task<'_> {
     /// The result, unless the outcome is unknown. The inner error is what the call waits for.
     pub(super) async fn dispatch(
         &self,
-        subject: &Subject<'_>,
+        subject: &CallContext<'_>,
         arguments: &Value,
         target: &impl Target,
     ) -> Flowing<Result<ToolResult, WaitId>> {
@@ -149,14 +149,14 @@ struct Bounded<'a, T> {
 impl<'a, T: Target> Target for Bounded<'a, &T> {
     type Link = Bounded<'a, T::Link>;
 
-    async fn connect(&self, fresh: bool) -> Result<Self::Link, Obstacle> {
+    async fn connect(&self, fresh: bool) -> Result<Self::Link, ConnectError> {
         if self.task.record.deadline.is_some_and(|deadline| deadline <= now()) {
-            return Err(Obstacle::Down("its time was up.".into()));
+            return Err(ConnectError::Down("its time was up.".into()));
         }
         // A write whose connection was refused is tried again, and a retry may have replaced its task meanwhile.
         let row = self.task.services.store.task_row(self.task.step.run, self.task.step.task).await;
         if !row.is_ok_and(|row| row.state() == TaskState::Open) {
-            return Err(Obstacle::Down("its task ended first.".into()));
+            return Err(ConnectError::Down("its task ended first.".into()));
         }
         Ok(Bounded { task: self.task, inner: self.inner.connect(fresh).await? })
     }
@@ -193,13 +193,13 @@ impl<L: Link> Link for Bounded<'_, L> {
 struct Direct<'a, R> {
     task: &'a Task<'a>,
     request: &'a R,
-    subject: &'a Subject<'a>,
+    subject: &'a CallContext<'a>,
 }
 
 impl<R: Request> Target for Direct<'_, R> {
     type Link = Self;
 
-    async fn connect(&self, _: bool) -> Result<Self, Obstacle> {
+    async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
         Ok(Self { ..*self })
     }
 }

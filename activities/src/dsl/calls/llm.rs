@@ -1,7 +1,7 @@
 //! `call: llm`: one reply of a model, with no tools.
 
 use abide_dsl::{FALLBACK, problem::Trouble};
-use abide_llm::{Error, Request, Said, Tokens};
+use abide_llm::{CachedMessage, Error, Request, Tokens};
 use abide_proto::{
     failure::{Code, Failure},
     id::StepId,
@@ -63,7 +63,8 @@ impl Task<'_> {
         let (system, schema) = (plain(&with["system_prompt"]), with.get("schema"));
         let corrects = matches!(with["on_invalid"].as_str(), Some("retry" | FALLBACK));
         let corrections = with["max_retries"].as_u64().unwrap_or(CORRECTIONS.into()) * u64::from(corrects);
-        let (mut messages, mut usage) = (vec![Said::user(plain(&with["prompt"]))], model.usage(Tokens::default()));
+        let (mut messages, mut usage) =
+            (vec![CachedMessage::user(plain(&with["prompt"]))], model.usage(Tokens::default()));
         loop {
             let request = Request {
                 system: &system,
@@ -92,7 +93,7 @@ impl Task<'_> {
             if let Some(why) = why.as_ref().filter(|_| (messages.len() as u64 / 2) < corrections) {
                 messages
                     .push(Message { role: Role::Assistant { model: model.to_string() }, parts: reply.parts }.into());
-                messages.push(Said::user(format!(
+                messages.push(CachedMessage::user(format!(
                     "Your answer does not fit the required JSON Schema: {why}. Answer again, with the JSON alone."
                 )));
                 continue;

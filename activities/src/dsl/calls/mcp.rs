@@ -1,6 +1,6 @@
 //! `call: mcp`, to an applied server or to one that the task describes.
 
-use abide_dispatch::{Link, Obstacle, Target};
+use abide_dispatch::{ConnectError, Link, Target};
 use abide_documents::McpServerSpec;
 use abide_dsl::{duration, problem::Trouble};
 use abide_mcp::{Opening, Server, Session};
@@ -18,7 +18,7 @@ use super::{Called, With, items, pairs, plain};
 use crate::{
     discovery::servers,
     dsl::{Flowing, Task},
-    hosting::hosted_run::Guest,
+    hosting::hosted_run::HostedRun,
     set_up::tool_rules,
 };
 
@@ -28,7 +28,7 @@ const INLINE: &str = "mcp server";
 /// The run's one session with a server, so that its state lasts from task to task.
 struct Line<'a> {
     task: &'a Task<'a>,
-    guest: &'a Guest,
+    guest: &'a HostedRun,
     server: Server,
     key: Digest,
 }
@@ -36,7 +36,7 @@ struct Line<'a> {
 impl Target for Line<'_> {
     type Link = Session;
 
-    async fn connect(&self, fresh: bool) -> Result<Session, Obstacle> {
+    async fn connect(&self, fresh: bool) -> Result<Session, ConnectError> {
         let mut sessions = self.guest.sessions.lock().await;
         if let Some(session) = sessions.get(&self.key)
             && session.prepare(fresh).await?

@@ -7,7 +7,7 @@ use abide_proto::{
 };
 use sqlx::types::Text;
 
-use super::{Parcel, event};
+use super::{PendingMessage, event};
 use crate::{
     Channel, Error, Result, Store,
     content::Packed,
@@ -101,7 +101,7 @@ impl Store {
 impl Tx<'_> {
     pub(super) async fn keep_accepted_piece(
         &mut self,
-        parcel: &Parcel,
+        parcel: &PendingMessage,
         provider_id: &str,
         piece: &Content,
     ) -> Result<()> {

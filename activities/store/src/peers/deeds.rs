@@ -1,7 +1,8 @@
 //! All that a peer can change. For an agent, the change and its call's result are one transaction, so it is made once.
 
 use abide_peers::{
-    Blockage, Envelope, MAX_HOPS, Received, Why, check_name, check_text, inbox, negotiation::Entry, signing::Signed,
+    Blockage, Envelope, MAX_HOPS, PeerErrorCode, Received, check_name, check_text, inbox, negotiation::Entry,
+    signing::Signed,
 };
 use abide_proto::{
     event::EventKind,
@@ -24,7 +25,7 @@ const MAX_NAME_BYTES: usize = 80;
 const MAX_BLOCKAGE_BYTES: usize = 2000;
 
 #[derive(Clone, Copy)]
-pub struct Doer<'a> {
+pub struct PeerActor<'a> {
     pub org: &'a str,
     pub peer: &'a str,
     /// As logs are to name it.
@@ -33,7 +34,7 @@ pub struct Doer<'a> {
     pub call: Option<CallId>,
 }
 
-pub enum Deed {
+pub enum PeerAction {
     Send(Signed<Envelope>),
     /// It is stale if one of them has been read since.
     Read(Vec<Received>),
@@ -47,7 +48,7 @@ pub enum Deed {
 
 impl Store {
     /// Gives the answer, which is null for a call that has its result already.
-    pub async fn carry_out(&self, doer: &Doer<'_>, deed: Deed) -> Result<Value> {
+    pub async fn carry_out(&self, doer: &PeerActor<'_>, deed: PeerAction) -> Result<Value> {
         // It may lock two trees of runs, so it excludes the others that may.
         let mut tx = self.begin().await?;
         let Some(call) = doer.call else {
@@ -66,20 +67,20 @@ impl Store {
 }
 
 impl Tx<'_> {
-    async fn carry_out(&mut self, doer: &Doer<'_>, own: Option<&LockedRun>, deed: Deed) -> Result<Value> {
-        let Doer { org, peer, by, .. } = *doer;
+    async fn carry_out(&mut self, doer: &PeerActor<'_>, own: Option<&LockedRun>, deed: PeerAction) -> Result<Value> {
+        let PeerActor { org, peer, by, .. } = *doer;
         match deed {
-            Deed::Send(message) => self.send(org, peer, &message).await,
-            Deed::Append(entry) => self.append_entry(org, peer, &entry).await,
-            Deed::Read(messages) => {
+            PeerAction::Send(message) => self.send(org, peer, &message).await,
+            PeerAction::Append(entry) => self.append_entry(org, peer, &entry).await,
+            PeerAction::Read(messages) => {
                 for message in &messages {
                     if !self.mark_read(message, own).await? {
-                        return Err(Why::Stale.because("another call has read these messages").into());
+                        return Err(PeerErrorCode::Stale.because("another call has read these messages").into());
                     }
                 }
                 Ok(inbox(messages))
             }
-            Deed::Block(blockage) => {
+            PeerAction::Block(blockage) => {
                 if let Some(Blockage { scope, reason, needs }) = &blockage {
                     check_name("a scope", scope)?;
                     check_text("a reason", reason, MAX_BLOCKAGE_BYTES)?;
@@ -90,7 +91,7 @@ impl Tx<'_> {
                 update.bind(blockage.as_ref().map(to_json)).execute(self.db()).await?;
                 Ok(json!({"blockage": blockage}))
             }
-            Deed::Steer(run, text) => {
+            PeerAction::Steer(run, text) => {
                 let locked = self.lock(run).await?;
                 if let Some(own) = own {
                     self.limit_steering(run, own.id(), by).await?;
@@ -98,11 +99,11 @@ impl Tx<'_> {
                 self.steer(&locked, &Packed::inline(&[Part::Text(text)]), by).await?;
                 Ok(json!({"run": run, "steered": true}))
             }
-            Deed::Pause(run) => {
+            PeerAction::Pause(run) => {
                 let locked = self.lock(run).await?;
                 self.pause(&locked, by, own.is_none()).await.map(|()| json!({"run": run, "paused": true}))
             }
-            Deed::Resume(run) => {
+            PeerAction::Resume(run) => {
                 let locked = self.lock(run).await?;
                 // An agent lifts no pause but its own, and so not a person's. While one holds it, it makes no call.
                 let only = own.map(|_| by);
@@ -113,7 +114,7 @@ impl Tx<'_> {
                 }
                 self.resume(&locked, by, only).await.map(|()| json!({"run": run, "paused": false}))
             }
-            Deed::Rename(session, name) => {
+            PeerAction::Rename(session, name) => {
                 self.rename(session, &name).await.map(|()| json!({"session": session, "name": name.trim()}))
             }
         }
@@ -129,13 +130,15 @@ impl Tx<'_> {
         }
         let why =
             format!("you have steered this run {MAX_HOPS} times, which is the limit for one that you have not started");
-        Err(Why::HopLimit.because(why).into())
+        Err(PeerErrorCode::HopLimit.because(why).into())
     }
 
     pub(crate) async fn rename(&mut self, session: SessionId, name: &str) -> Result<()> {
         check_text("a session's name", name, MAX_NAME_BYTES)?;
         if name.contains(|c: char| c == '/' || c.is_control()) {
-            return Err(Why::InvalidArguments.because("a session's name is one line, without a slash").into());
+            return Err(PeerErrorCode::InvalidArguments
+                .because("a session's name is one line, without a slash")
+                .into());
         }
         let update = sql::query("UPDATE sessions SET name = $2 WHERE id = $1").bind(Text(session)).bind(name.trim());
         update.execute(self.db()).await.map(drop)

@@ -1,6 +1,8 @@
 //! Messages between peers. Each is verified when it is taken in, and again when it is handed over.
 
-use abide_peers::{Envelope, MAX_HOPS, MAX_MESSAGE_BYTES, Received, Why, check_name, check_text, signing::Signed};
+use abide_peers::{
+    Envelope, MAX_HOPS, MAX_MESSAGE_BYTES, PeerErrorCode, Received, check_name, check_text, signing::Signed,
+};
 use abide_proto::{event::EventKind, message::Part};
 use serde_json::{Value, json};
 use sqlx::types::Text;
@@ -58,7 +60,7 @@ impl Tx<'_> {
         let Envelope { id, to, in_reply_to, text, .. } = &signed.content;
         let key = public_key(self.db(), org, me).await?.unwrap_or_default();
         if signed.content.from != me || signed.content.org != org || !signed.is_by(&key) {
-            return Err(Why::BadSignature
+            return Err(PeerErrorCode::BadSignature
                 .because(format!("the message is not from {me}, and signed with its key"))
                 .into());
         }
@@ -68,11 +70,15 @@ impl Tx<'_> {
         match earlier.bind(org).bind(me).bind(id).fetch_optional(self.db()).await? {
             None => {}
             Some::<Option<String>>(Some(other)) if other != to_json(signed) => {
-                return Err(Why::Refused
+                return Err(PeerErrorCode::Refused
                     .because(format!("you have sent another message as `{id}`; use a new id"))
                     .into());
             }
-            Some(_) => return Err(Why::Replayed.because("this message was sent before, and is delivered once").into()),
+            Some(_) => {
+                return Err(PeerErrorCode::Replayed
+                    .because("this message was sent before, and is delivered once")
+                    .into());
+            }
         }
         let select = concat!(
             "SELECT ",
@@ -83,12 +89,12 @@ impl Tx<'_> {
         let Some::<(bool, i64)>((present, unread)) =
             sql::query_as(select).bind(org).bind(to).fetch_optional(self.db()).await?
         else {
-            return Err(Why::NotFound.because(format!("no peer has the address `{to}`")).into());
+            return Err(PeerErrorCode::NotFound.because(format!("no peer has the address `{to}`")).into());
         };
         if to == me {
-            return Err(Why::Refused.because("that is your own address").into());
+            return Err(PeerErrorCode::Refused.because("that is your own address").into());
         } else if unread >= MAX_UNREAD {
-            return Err(Why::InboxFull
+            return Err(PeerErrorCode::InboxFull
                 .because(format!("{to} has {MAX_UNREAD} unread messages; wait until it reads"))
                 .into());
         }
@@ -96,7 +102,7 @@ impl Tx<'_> {
         if hops > i64::from(MAX_HOPS) {
             let why =
                 format!("this chain of replies has had {MAX_HOPS} messages, and ends here; go on without an answer");
-            return Err(Why::HopLimit.because(why).into());
+            return Err(PeerErrorCode::HopLimit.because(why).into());
         }
         let insert = "INSERT INTO envelopes (org, sender, id, recipient, signed, hops, sent_at)
             VALUES ($1, $2, $3, $4, $5, $6, (SELECT now FROM clock))";
@@ -122,7 +128,7 @@ impl Tx<'_> {
         let select = sql::query_as(select).bind(org).bind(me).bind(to).bind(in_reply_to).bind(CLIENT_MEMORY_MS);
         let (implied, named): (Option<i64>, Option<i64>) = select.fetch_one(self.db()).await?;
         if in_reply_to.is_some() && named.is_none() {
-            return Err(Why::NotFound.because("you have got no message with the id in `in_reply_to`").into());
+            return Err(PeerErrorCode::NotFound.because("you have got no message with the id in `in_reply_to`").into());
         }
         Ok(implied.max(named).unwrap_or(0))
     }

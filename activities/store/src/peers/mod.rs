@@ -8,9 +8,9 @@ mod vigils;
 
 use std::collections::BTreeMap;
 
-use abide_peers::{Blockage, News, PERSON_SCOPE, PRESENCE_LIMIT, Peer, Why, signing::Signer};
+use abide_peers::{Blockage, News, PERSON_SCOPE, PRESENCE_LIMIT, Peer, PeerErrorCode, signing::Signer};
 use abide_proto::id::SessionId;
-pub use deeds::{Deed, Doer};
+pub use deeds::{PeerAction, PeerActor};
 pub use sessions::SessionInfo;
 use sqlx::types::Text;
 
@@ -45,7 +45,7 @@ impl Store {
             sql::query_scalar(upsert).bind(org).bind(peer).bind(public_key).fetch_one(tx.db()).await?;
         if known.as_deref() != public_key {
             let why = format!("the name `{peer}` belongs to a key that this client does not hold; choose another name");
-            return Err(Why::BadSignature.because(why).into());
+            return Err(PeerErrorCode::BadSignature.because(why).into());
         }
         let person = peer.trim_end_matches(|c| c != '/');
         let count = sql::query_scalar("SELECT count(*) FROM peers WHERE org = $1 AND peer > $2 AND peer < $2 || '~'");

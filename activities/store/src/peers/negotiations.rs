@@ -1,7 +1,7 @@
 //! Negotiations' journals. Their rules are `abide_peers::negotiation`'s.
 
 use abide_peers::{
-    Why, check_name,
+    PeerErrorCode, check_name,
     negotiation::{Act, Entry, Journal, MAX_SIGNERS},
     signing::Signed,
 };
@@ -77,7 +77,7 @@ impl Tx<'_> {
     pub(super) async fn append_entry(&mut self, org: &str, me: &str, signed: &Signed<Entry>) -> Result<Value> {
         let entry @ Entry { negotiation: id, seq, author, act, .. } = &signed.content;
         if author != me {
-            return Err(Why::BadSignature.because(format!("the entry is not by {me}")).into());
+            return Err(PeerErrorCode::BadSignature.because(format!("the entry is not by {me}")).into());
         }
         check_name("a negotiation's id", id)?;
         let mut journal = load(self.store, self.db(), org, id.clone()).await?;

@@ -6,7 +6,7 @@ use abide_peers::Awaited;
 use abide_proto::id::{CallId, RunId, WaitId};
 use sqlx::types::Text;
 
-use crate::{Letter, Result, Store, sql};
+use crate::{OutboxMessage, Result, Store, sql};
 
 impl Store {
     pub async fn vigil_has_ended(&self, call: CallId) -> Result<bool> {
@@ -43,7 +43,7 @@ impl Store {
             let (mut tx, locked) = self.begin_on(run).await?;
             let update = sql::query("UPDATE vigils SET ended = TRUE WHERE run_id = $1 AND id = $2 AND NOT ended");
             if update.bind(Text(run)).bind(Text(id)).execute(tx.db()).await?.rows_affected() == 1 && !locked.stopping {
-                tx.post(run, Letter::Decided(id)).await?;
+                tx.post(run, OutboxMessage::Decided(id)).await?;
             }
             tx.commit().await?;
         }

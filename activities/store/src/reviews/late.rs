@@ -1,6 +1,6 @@
 //! Reviews of runs that were cancelled or have failed. No workflow is left to carry their decisions out.
 
-use abide_documents::run_inputs::Setting;
+use abide_documents::run_inputs::RunInputs;
 use abide_proto::{
     id::RunId,
     message::{Part, Role},
@@ -29,7 +29,7 @@ impl Store {
     }
 
     /// Refuses while a live run may write to one of the setting's local folders.
-    pub async fn require_free_folders(&self, setting: &Setting) -> Result<()> {
+    pub async fn require_free_folders(&self, setting: &RunInputs) -> Result<()> {
         for (_, folder) in setting.folders() {
             let select = "SELECT run_id FROM folder_claims
                           WHERE substr(folder, 1, length($1)) = $1 OR substr($1, 1, length(folder)) = folder";

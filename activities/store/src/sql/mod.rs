@@ -7,7 +7,7 @@ mod sqlite;
 
 use std::{borrow::Cow, path::Path};
 
-pub use row::Misfit;
+pub use row::DecodeError;
 use row::Value;
 pub(crate) use row::{Bind, Cell, Column, Row, record};
 
@@ -23,16 +23,16 @@ const MIGRATIONS: &[(&str, &str)] = &[
 ];
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum DriverError {
     #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
     #[error(transparent)]
     Postgres(#[from] sqlx::Error),
     #[error(transparent)]
-    Misfit(#[from] Misfit),
+    Misfit(#[from] DecodeError),
 }
 
-impl Fault {
+impl DriverError {
     pub(crate) fn is_outage(&self) -> bool {
         match self {
             Self::Sqlite(error) => error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy),
@@ -258,7 +258,7 @@ impl<R: Row, T> Query<R, T> {
     }
 
     pub async fn fetch_one(self, via: impl Into<Via<'_>>) -> Result<T> {
-        self.fetch_optional(via).await?.ok_or_else(|| database_error(Misfit::NoRow))
+        self.fetch_optional(via).await?.ok_or_else(|| database_error(DecodeError::NoRow))
     }
 
     /// For more rows than memory should hold.

@@ -10,7 +10,7 @@ use sqlx::{
 };
 
 use super::{
-    Cell, Done, Excludes, Fault, MIGRATIONS, Misfit, Statement,
+    Cell, DecodeError, Done, DriverError, Excludes, MIGRATIONS, Statement,
     postgres_pool::{Connection, Pool, Server},
     row::Value,
 };
@@ -87,8 +87,8 @@ pub(super) async fn run(connection: &mut Connection, statement: Statement) -> sq
 pub(super) async fn scan(
     pool: &Pool,
     statement: Statement,
-    mut each: impl FnMut(Vec<Cell>) -> Result<(), Misfit>,
-) -> Result<(), Fault> {
+    mut each: impl FnMut(Vec<Cell>) -> Result<(), DecodeError>,
+) -> Result<(), DriverError> {
     let columns = statement.columns;
     let declare = format!("DECLARE scan NO SCROLL CURSOR FOR {}", statement.sql);
     let mut connection = begin(pool, Excludes::Tree).await?;

@@ -55,7 +55,7 @@ pub(crate) enum Cell {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Misfit {
+pub enum DecodeError {
     #[error("a row is missing")]
     NoRow,
     #[error("a column does not hold a {0}")]
@@ -65,8 +65,8 @@ pub enum Misfit {
 pub(crate) trait Column: Sized {
     fn of(cell: Cell) -> Option<Self>;
 
-    fn read(cell: Option<Cell>) -> Result<Self, Misfit> {
-        cell.and_then(Self::of).ok_or(Misfit::Column(std::any::type_name::<Self>()))
+    fn read(cell: Option<Cell>) -> Result<Self, DecodeError> {
+        cell.and_then(Self::of).ok_or(DecodeError::Column(std::any::type_name::<Self>()))
     }
 }
 
@@ -103,11 +103,11 @@ impl<T: Column> Column for Option<T> {
 pub(crate) trait Row: Sized {
     const COLUMNS: &[&str] = &[];
 
-    fn read(cells: Vec<Cell>) -> Result<Self, Misfit>;
+    fn read(cells: Vec<Cell>) -> Result<Self, DecodeError>;
 }
 
 impl Row for () {
-    fn read(_: Vec<Cell>) -> Result<Self, Misfit> {
+    fn read(_: Vec<Cell>) -> Result<Self, DecodeError> {
         Ok(())
     }
 }
@@ -116,7 +116,7 @@ macro_rules! tuples {
     () => {};
     ($first:ident $($rest:ident)*) => {
         impl<$first: Column, $($rest: Column),*> Row for ($first, $($rest),*) {
-            fn read(cells: Vec<Cell>) -> Result<Self, Misfit> {
+            fn read(cells: Vec<Cell>) -> Result<Self, DecodeError> {
                 let mut cells = cells.into_iter();
                 Ok(($first::read(cells.next())?, $($rest::read(cells.next())?),*))
             }
@@ -139,7 +139,7 @@ macro_rules! record {
         impl $crate::sql::Row for $name {
             const COLUMNS: &[&str] = &[$(stringify!($field)),*];
 
-            fn read(cells: Vec<$crate::sql::Cell>) -> Result<Self, $crate::sql::Misfit> {
+            fn read(cells: Vec<$crate::sql::Cell>) -> Result<Self, $crate::sql::DecodeError> {
                 let mut cells = cells.into_iter();
                 Ok(Self { $($field: $crate::sql::Column::read(cells.next())?,)* })
             }

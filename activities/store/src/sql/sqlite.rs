@@ -24,7 +24,7 @@ use rusqlite_migration::{
 };
 use tokio::sync::{OwnedMutexGuard, mpsc};
 
-use super::{Cell, Done, Fault, MIGRATIONS, Misfit, Statement, row::Value};
+use super::{Cell, DecodeError, Done, DriverError, MIGRATIONS, Statement, row::Value};
 use crate::{Error, error::database_error};
 
 pub(super) const TEXT_COLUMNS: &str = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.type = 'TEXT'";
@@ -113,15 +113,15 @@ impl Database {
     pub(super) async fn scan(
         &self,
         statement: Statement,
-        mut each: impl FnMut(Vec<Cell>) -> Result<(), Misfit>,
-    ) -> Result<(), Fault> {
+        mut each: impl FnMut(Vec<Cell>) -> Result<(), DecodeError>,
+    ) -> Result<(), DriverError> {
         let (sender, mut rows) = mpsc::channel(256);
         let reading = self.patiently(move |reader| run(reader, &statement, |row| sender.blocking_send(row).is_ok()));
         let taking = async move {
             while let Some(row) = rows.recv().await {
                 each(row)?;
             }
-            Ok::<_, Misfit>(())
+            Ok::<_, DecodeError>(())
         };
         let (read, taken) = tokio::join!(reading, taking);
         taken?;

@@ -20,7 +20,7 @@ use tempfile::TempPath;
 use crate::cli::{
     Exit, Globals,
     args::DownloadArgs,
-    door::Door,
+    door::ApiEndpoint,
     output::{self, line},
 };
 
@@ -33,7 +33,7 @@ struct Received {
 /// Nothing is put in place until all files have arrived, and none of them would replace another file unasked.
 pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
     let request = GetOverwrittenFilesRequest { org: globals.org.clone(), run: args.run.run, paths: args.names };
-    let mut parts = Door::api().await?.get_overwritten_files(request).await?.into_inner();
+    let mut parts = ApiEndpoint::api().await?.get_overwritten_files(request).await?.into_inner();
     let folder = args.output;
     let unwritable = || format!("cannot write to {}", folder.display());
 
