@@ -8,10 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
+    cached_message::{Element, element},
     image::Gallery,
-    legal,
-    said::{Element, element},
-    schema,
+    legal, schema,
 };
 
 #[derive(Serialize)]

@@ -6,10 +6,9 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
+    cached_message::{Element, element},
     image::Gallery,
-    legal,
-    said::{Element, element},
-    schema,
+    legal, schema,
 };
 
 /// Fields of a reply that DeepSeek, OpenRouter and Gemini want to see again.

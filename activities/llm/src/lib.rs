@@ -1,6 +1,7 @@
 //! Streaming model clients. They never retry: that is Temporal's job, and one layer of it is enough.
 
 mod anthropic;
+mod cached_message;
 mod chat;
 mod client;
 mod error;
@@ -9,7 +10,6 @@ mod model;
 mod provider;
 mod registry;
 mod responses;
-mod said;
 mod schema;
 mod scripted;
 mod telemetry;
@@ -17,12 +17,12 @@ mod telemetry;
 mod tests;
 
 use abide_proto::{id::RunId, message::Part};
+pub use cached_message::CachedMessage;
 pub use client::{Client, decode};
 pub use error::Error;
 pub use model::Model;
 pub use provider::{Endpoint, Format, Provider, Proxy};
 pub use registry::Registry;
-pub use said::CachedMessage;
 pub use scripted::play;
 use serde_json::Value;
 

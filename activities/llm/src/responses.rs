@@ -5,8 +5,8 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, image::Gallery, legal, said::Element,
-    schema,
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, cached_message::Element, image::Gallery,
+    legal, schema,
 };
 
 /// Marks an opaque part that holds the `phase` of the message after it, which has to go back with that message.

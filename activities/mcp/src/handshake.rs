@@ -14,8 +14,8 @@ use crate::{
     delivery::{self, MAX_MESSAGE_BYTES},
     http::Http,
     listener::Listener,
-    meter::Meter,
     output::Output,
+    rate_limit::Meter,
 };
 
 const RETIRED: &str =

@@ -28,7 +28,7 @@ use rmcp::{
 };
 use sse_stream::Sse;
 
-use crate::{delivery::MAX_MESSAGE_BYTES, keyring::Refusal, meter::Meter, server::Site};
+use crate::{delivery::MAX_MESSAGE_BYTES, keyring::Refusal, rate_limit::Meter, server::Site};
 
 pub(crate) type HttpError = StreamableHttpError<reqwest::Error>;
 type Headers = HashMap<HeaderName, HeaderValue>;

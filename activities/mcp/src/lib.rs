@@ -1,17 +1,17 @@
 //! An MCP client over stdio and streamable HTTP. It sends only what dispatch has ticketed, and never twice.
 
+mod connector;
 mod delivery;
 mod handshake;
 mod http;
 mod issuer_binding;
 mod keyring;
-mod line;
 mod listener;
 mod listing;
 mod login;
-mod meter;
 mod oauth_http;
 mod output;
+mod rate_limit;
 mod resources;
 mod server;
 mod session;

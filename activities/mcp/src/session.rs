@@ -31,13 +31,14 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Listing, Server, delivery,
+    Listing, Server,
+    connector::Line,
+    delivery,
     handshake::{Service, Way, is_stateless, shake_hands},
     http::Http,
-    line::Line,
     listener::{Listener, MAX_QUESTIONS_A_CALL},
-    meter::{FLOODED, Meter},
     output::Output,
+    rate_limit::{FLOODED, Meter},
     resources,
     server::Endpoint,
 };

@@ -2,6 +2,7 @@
 
 mod agent;
 mod archive;
+mod instructions;
 mod manifest;
 pub mod marketplace;
 mod overlays;
@@ -11,7 +12,6 @@ mod servers;
 mod skills;
 #[cfg(test)]
 mod tests;
-mod texts;
 
 pub use archive::{MAX_PACKED_BYTES, Package};
 pub use pack::pack;

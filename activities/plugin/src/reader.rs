@@ -6,7 +6,7 @@ use abide_documents::{
 };
 use abide_proto::{id::Digest, names::slug_of_name};
 
-use crate::{Causes, Package, manifest::Manifest, texts};
+use crate::{Causes, Package, instructions, manifest::Manifest};
 
 /// Of the instructions of all members, which every run pins.
 const MAX_TEXT_BYTES: usize = 32 << 20;
@@ -147,7 +147,7 @@ impl Reader<'_> {
             self.warn(Remark::SettingIgnored, path, format!("abide does not use `{}`", ignored.join("`, `")));
         }
         let takes_arguments = front.fields.contains_key("argument-hint") || path.starts_with("commands/");
-        let instructions = texts::instructions(&front.body, &self.package.digest, takes_arguments);
+        let instructions = instructions::instructions(&front.body, &self.package.digest, takes_arguments);
         Some(Page { front, description, instructions })
     }
 

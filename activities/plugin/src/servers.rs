@@ -6,7 +6,7 @@ use abide_documents::{
 };
 use serde_json::{Value, json};
 
-use crate::{manifest::object, reader::Reader, texts::with_variables};
+use crate::{instructions::with_variables, manifest::object, reader::Reader};
 
 impl Reader<'_> {
     pub fn servers(&mut self) {

@@ -11,8 +11,8 @@ use crate::{
     Server,
     http::Http,
     listener::{Listener, Underway},
-    meter::Meter,
     output::Output,
+    rate_limit::Meter,
     server::Endpoint,
 };
 
