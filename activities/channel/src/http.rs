@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::Unsent;
 
-const MOST_BYTES: usize = 8 << 20;
+const MAX_RESPONSE_BYTES: usize = 8 << 20;
 
 /// It never sends again by itself. A connection that was kept could turn out closed, and leave a message's outcome unknown.
 pub(crate) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
@@ -22,27 +22,27 @@ pub(crate) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
     })
 });
 
-pub(crate) struct Answer {
+pub(crate) struct ProviderResponse {
     pub status: StatusCode,
     pub retry_after: Option<Duration>,
     /// Null unless it is JSON.
     pub body: Value,
 }
 
-pub(crate) async fn exchange(request: RequestBuilder) -> Result<Answer, Unsent> {
-    let mut response = CLIENT.send(request).await.map_err(unsent)?;
+pub(crate) async fn exchange(request: RequestBuilder) -> Result<ProviderResponse, Unsent> {
+    let mut response = CLIENT.send(request).await.map_err(send_error)?;
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(unsent)?.filter(|_| body.len() < MOST_BYTES) {
+    while let Some(chunk) = response.chunk().await.map_err(send_error)?.filter(|_| body.len() < MAX_RESPONSE_BYTES) {
         body.extend(chunk);
     }
-    Ok(Answer {
+    Ok(ProviderResponse {
         status: response.status(),
         retry_after: retry_after(response.headers(), SystemTime::now()),
         body: serde_json::from_slice(&body).unwrap_or_default(),
     })
 }
 
-fn unsent(error: impl Into<HttpError>) -> Unsent {
+fn send_error(error: impl Into<HttpError>) -> Unsent {
     let error: HttpError = error.into();
     let why = root_cause(&error);
     if error.is_permanent() {
@@ -54,9 +54,9 @@ fn unsent(error: impl Into<HttpError>) -> Unsent {
     }
 }
 
-impl Answer {
+impl ProviderResponse {
     /// For an answer that is not in the provider's own form, such as a proxy's.
-    pub fn by_status(&self) -> Unsent {
+    pub fn error_from_status(&self) -> Unsent {
         let why = format!("the provider answered {}", self.status);
         match self.status.as_u16() {
             429 => Unsent::Deferred(why, self.retry_after),

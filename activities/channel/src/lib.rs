@@ -26,8 +26,8 @@ use reqwest::header::HeaderMap;
 pub use template::{Template, fill};
 
 /// How many messages a long answer may take.
-const MOST_PIECES: usize = 5;
-const TEMPLATE_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_MESSAGES_PER_REPLY: usize = 5;
+const TEMPLATE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub const OUTSIDE_WINDOW: &str = "WhatsApp takes free text only within 24 hours of the recipient's last message; send an \
                                   approved template instead";
@@ -102,7 +102,7 @@ impl Line {
                 Err(Unsent::Refused("Slack has no templates; send `text`".into()))
             }
         };
-        sent.map_err(|unsent| match unsent {
+        sent.map_err(|send_error| match send_error {
             Unsent::Deferred(why, wait) => Unsent::Deferred(self.masked(&why), wait),
             Unsent::Refused(why) => Unsent::Refused(self.masked(&why)),
             Unsent::Lost(why) => Unsent::Lost(self.masked(&why)),
@@ -114,7 +114,7 @@ impl Line {
         if self.spec.provider() == Provider::Slack {
             return Ok(Vec::new());
         }
-        let read = tokio::time::timeout(TEMPLATE_PATIENCE, whatsapp::templates(self)).await;
+        let read = tokio::time::timeout(TEMPLATE_TIMEOUT, whatsapp::templates(self)).await;
         let mut all = read.unwrap_or(Err("WhatsApp did not answer in 5 s".into())).map_err(|why| self.masked(&why))?;
         all.sort_by(|a, b| (&a.name, &a.language).cmp(&(&b.name, &b.language)));
         Ok(all)
@@ -177,7 +177,7 @@ pub fn pieces(text: &str) -> Vec<String> {
         let room = &rest[..rest.floor_char_boundary(MOST_TEXT_CHARS - 4)];
         let late = |mark| room.rfind(mark).filter(|at| *at > room.len() / 2);
         let (piece, tail) = rest.split_at(late('\n').or_else(|| late(' ')).unwrap_or(room.len()));
-        if pieces.len() + 1 == MOST_PIECES {
+        if pieces.len() + 1 == MAX_MESSAGES_PER_REPLY {
             pieces.push(format!("{piece} …"));
             return pieces;
         }
@@ -189,8 +189,8 @@ pub fn pieces(text: &str) -> Vec<String> {
 }
 
 /// For an answer that is not in the provider's own form.
-fn by_status(answer: &http::Answer) -> Unsent {
-    match answer.by_status() {
+fn error_from_status(answer: &http::ProviderResponse) -> Unsent {
+    match answer.error_from_status() {
         Unsent::Refused(why) if matches!(answer.status.as_u16(), 401 | 403 | 407) => Unsent::Deferred(why, None),
         other => other,
     }

@@ -6,17 +6,17 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use crate::{
-    Incoming, Line, Message, Rejection, Unsent, by_status, header,
-    http::{Answer, CLIENT, exchange},
+    Incoming, Line, Message, Rejection, Unsent, error_from_status, header,
+    http::{CLIENT, ProviderResponse, exchange},
     items, text,
 };
 
 pub(crate) const BOT_TOKEN: &str = "SLACK_BOT_TOKEN";
 pub(crate) const SIGNING_SECRET: &str = "SLACK_SIGNING_SECRET";
 const BASE_URL: &str = "https://slack.com/api";
-const FRESH_SECONDS: u64 = 5 * 60;
+const MAX_SIGNATURE_AGE_SECONDS: u64 = 5 * 60;
 /// Slack has not posted the message, because of throttling, a migration of the workspace, or a request that was cut short.
-const PASSING_ERRORS: &[&str] = &[
+const TRANSIENT_ERRORS: &[&str] = &[
     "ratelimited",
     "rate_limited",
     "message_limit_exceeded",
@@ -39,28 +39,29 @@ const TOKEN_ERRORS: &[&str] = &[
 ];
 const ENTITIES: [(&str, &str); 3] = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;")];
 
-pub(crate) async fn send(line: &Line, to: &Address, words: &str) -> Result<(), Unsent> {
+pub(crate) async fn send(client: &Line, to: &Address, message_text: &str) -> Result<(), Unsent> {
     // Otherwise `<!channel>` would be a mention, and Slack would fetch whatever address a model writes.
-    let words = ENTITIES.iter().fold(words.to_owned(), |words, (sign, entity)| words.replace(sign, entity));
-    let mut body =
-        json!({"channel": to.recipient, "text": words, "mrkdwn": false, "unfurl_links": false, "unfurl_media": false});
+    let message_text = ENTITIES
+        .iter()
+        .fold(message_text.to_owned(), |message_text, (sign, entity)| message_text.replace(sign, entity));
+    let mut body = json!({"channel": to.recipient, "text": message_text, "mrkdwn": false, "unfurl_links": false, "unfurl_media": false});
     if let Some(thread) = &to.thread {
         body["thread_ts"] = thread.as_str().into();
     }
-    let base = line.spec.slack.as_ref().and_then(|slack| slack.base_url.as_deref()).unwrap_or(BASE_URL);
+    let base = client.spec.slack.as_ref().and_then(|slack| slack.base_url.as_deref()).unwrap_or(BASE_URL);
     let request = CLIENT.post(format!("{}/chat.postMessage", base.trim_end_matches('/')));
     let request = request.header("content-type", "application/json; charset=utf-8").body(body.to_string());
-    let answer = exchange(request.bearer_auth(line.token()?)).await?;
+    let answer = exchange(request.bearer_auth(client.token()?)).await?;
     outcome(&answer)
 }
 
-pub(crate) fn outcome(answer: &Answer) -> Result<(), Unsent> {
+pub(crate) fn outcome(answer: &ProviderResponse) -> Result<(), Unsent> {
     let error = text(&answer.body["error"]);
     let why = format!("Slack answered `{error}`");
     Err(match error {
         _ if answer.body["ok"] == true => return Ok(()),
-        "" => by_status(answer),
-        _ if PASSING_ERRORS.contains(&error) => Unsent::Deferred(why, answer.retry_after),
+        "" => error_from_status(answer),
+        _ if TRANSIENT_ERRORS.contains(&error) => Unsent::Deferred(why, answer.retry_after),
         _ if TOKEN_ERRORS.contains(&error) => Unsent::Deferred(format!("{why}; check the channel's {BOT_TOKEN}"), None),
         // Slack says of the first two that the message may have been posted.
         "internal_error" | "fatal_error" | "service_unavailable" => Unsent::Lost(why),
@@ -70,15 +71,15 @@ pub(crate) fn outcome(answer: &Answer) -> Result<(), Unsent> {
 }
 
 pub(crate) fn receive(
-    line: &Line,
+    client: &Line,
     headers: &HeaderMap,
     body: &[u8],
     now: Timestamp,
 ) -> Result<Vec<Incoming>, Rejection> {
     let signed_at = header(headers, "x-slack-request-timestamp").unwrap_or_default();
     let signature = header(headers, "x-slack-signature").and_then(|signature| signature.strip_prefix("v0="));
-    line.verify(SIGNING_SECRET, &[format!("v0:{signed_at}:").as_bytes(), body].concat(), signature)?;
-    if !signed_at.parse().is_ok_and(|at: i64| at.abs_diff(now.as_second()) <= FRESH_SECONDS) {
+    client.verify(SIGNING_SECRET, &[format!("v0:{signed_at}:").as_bytes(), body].concat(), signature)?;
+    if !signed_at.parse().is_ok_and(|at: i64| at.abs_diff(now.as_second()) <= MAX_SIGNATURE_AGE_SECONDS) {
         return Err(Rejection::Unsigned("its time is over 5 minutes from this machine's".into()));
     }
     let envelope: Value = serde_json::from_slice(body).map_err(|_| Rejection::Malformed)?;
@@ -93,19 +94,20 @@ pub(crate) fn receive(
 fn message(envelope: &Value) -> Option<Message> {
     let event = &envelope["event"];
     let is_direct = event["type"] == "message" && event["channel_type"] == "im";
-    let is_a_persons =
+    let is_from_a_person =
         event["bot_id"].is_null() && matches!(text(&event["subtype"]), "" | "file_share" | "thread_broadcast");
-    if !(is_direct || event["type"] == "app_mention") || !is_a_persons {
+    if !(is_direct || event["type"] == "app_mention") || !is_from_a_person {
         return None;
     }
     let (conversation, ts) = (event["channel"].as_str()?, event["ts"].as_str()?);
-    let mut words = text(&event["text"]).to_owned();
+    let mut message_text = text(&event["text"]).to_owned();
     for own in items(&envelope["authorizations"]) {
-        words = words.replace(&format!("<@{}>", text(&own["user_id"])), "");
+        message_text = message_text.replace(&format!("<@{}>", text(&own["user_id"])), "");
     }
-    let mut words = ENTITIES.iter().rev().fold(words, |words, (sign, entity)| words.replace(entity, sign));
+    let mut message_text =
+        ENTITIES.iter().rev().fold(message_text, |message_text, (sign, entity)| message_text.replace(entity, sign));
     if items(&event["files"]).next().is_some() {
-        words += "\n[The sender has attached a file, which you cannot open.]";
+        message_text += "\n[The sender has attached a file, which you cannot open.]";
     }
     Some(Message {
         // An edit that keeps its mention comes as another event, and is the same message.
@@ -115,6 +117,6 @@ fn message(envelope: &Value) -> Option<Message> {
         conversation: conversation.into(),
         thread: event["thread_ts"].as_str().or((!is_direct).then_some(ts)).map(Into::into),
         sent_at: Timestamp::from_second(ts.split('.').next()?.parse().ok()?).ok()?,
-        text: words.trim().into(),
+        text: message_text.trim().into(),
     })
 }

@@ -54,7 +54,7 @@ impl Template {
         }
     }
 
-    fn takes(&self, filled: &FilledTemplate) -> Result<(), String> {
+    fn check_parameters(&self, filled: &FilledTemplate) -> Result<(), String> {
         let (name, given) = (&self.name, &filled.parameters);
         if let Some(why) = &self.unsupported_reason {
             return Err(format!("the template `{name}` cannot be sent from here, since {why}"));
@@ -79,9 +79,9 @@ pub fn fill(asked: &Value, approved: Result<Vec<Template>, String>) -> Result<Fi
         Value::Object(named) => named.iter().map(|(key, value)| (key.clone(), plain(value))).collect(),
         list => (1..).zip(items(list)).map(|(position, value)| (format!("{position}"), plain(value))).collect(),
     };
-    let is_unfit =
+    let is_invalid =
         |value: &str| value.trim().is_empty() || value.contains(['\n', '\r', '\t']) || value.contains("     ");
-    if let Some((key, _)) = parameters.iter().find(|(_, value)| is_unfit(value)) {
+    if let Some((key, _)) = parameters.iter().find(|(_, value)| is_invalid(value)) {
         return Err(format!(
             "the parameter `{key}` has to be one line of text, with no tab and at most 4 spaces in a row"
         ));
@@ -99,20 +99,20 @@ pub fn fill(asked: &Value, approved: Result<Vec<Template>, String>) -> Result<Fi
         }
         Err(_) => return Ok(filled),
     };
-    let namesakes: Vec<_> = approved.iter().filter(|template| template.name == name).collect();
-    let template = match namesakes[..] {
+    let same_name: Vec<_> = approved.iter().filter(|template| template.name == name).collect();
+    let template = match same_name[..] {
         [] => {
             let hint = did_you_mean(name, approved.iter().map(|template| template.name.as_str()));
             return Err(format!("there is no approved template `{name}`{}", hint.unwrap_or_default()));
         }
         [only] if language.is_empty() => only,
-        _ => namesakes.iter().find(|template| template.language == language).ok_or_else(|| {
-            let languages: Vec<_> = namesakes.iter().map(|template| template.language.as_str()).collect();
+        _ => same_name.iter().find(|template| template.language == language).ok_or_else(|| {
+            let languages: Vec<_> = same_name.iter().map(|template| template.language.as_str()).collect();
             format!("give `language`: the template `{name}` is approved in {}", languages.join(", "))
         })?,
     };
     filled.language.clone_from(&template.language);
-    template.takes(&filled).map(|()| filled)
+    template.check_parameters(&filled).map(|()| filled)
 }
 
 /// Each once, in the order of the text.

@@ -3,7 +3,9 @@ use abide_rules::senders::Addresses;
 use jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 
-use crate::{Incoming, Line, MOST_PIECES, Template, Unsent, fill, http::Answer, pieces, slack, whatsapp};
+use crate::{
+    Incoming, Line, MAX_MESSAGES_PER_REPLY, Template, Unsent, fill, http::ProviderResponse, pieces, slack, whatsapp,
+};
 
 /// The signatures are from Python's `hmac`.
 #[test]
@@ -39,7 +41,7 @@ fn a_long_text_is_cut_into_pieces_that_fit() {
         assert!(cut.len() == 3 && cut.iter().all(|piece| piece.len() <= MOST_TEXT_CHARS));
         assert_eq!(cut.join(&unit[unit.trim_end().len()..]), text.trim());
         let cut = pieces(&text.repeat(3));
-        assert!(cut.len() == MOST_PIECES && cut[4].ends_with('…') && cut[4].len() <= MOST_TEXT_CHARS);
+        assert!(cut.len() == MAX_MESSAGES_PER_REPLY && cut[4].ends_with('…') && cut[4].len() <= MOST_TEXT_CHARS);
     }
 }
 
@@ -68,8 +70,8 @@ fn a_template_that_needs_more_than_a_send_can_give_is_unsupported() {
     }
 }
 
-fn answer(status: u16, body: Value) -> Answer {
-    Answer { status: status.try_into().unwrap(), retry_after: None, body }
+fn answer(status: u16, body: Value) -> ProviderResponse {
+    ProviderResponse { status: status.try_into().unwrap(), retry_after: None, body }
 }
 
 fn outcome_name<T>(outcome: Result<T, Unsent>) -> &'static str {

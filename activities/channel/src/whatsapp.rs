@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::{
-    Incoming, Line, Message, OUTSIDE_WINDOW, Rejection, Template, Unsent, by_status, header,
-    http::{Answer, CLIENT, exchange},
+    Incoming, Line, Message, OUTSIDE_WINDOW, Rejection, Template, Unsent, error_from_status, header,
+    http::{CLIENT, ProviderResponse, exchange},
     items, text, whatsapp_addresses,
 };
 
@@ -21,16 +21,16 @@ pub(crate) const APP_SECRET: &str = "WHATSAPP_APP_SECRET";
 pub(crate) const VERIFY_TOKEN: &str = "WHATSAPP_VERIFY_TOKEN";
 const BASE_URL: &str = "https://graph.facebook.com/v26.0";
 /// Of 100 templates each.
-const MOST_PAGES: usize = 10;
+const MAX_TEMPLATE_PAGES: usize = 10;
 
 /// Limits of the app, the account, the number and the pair, and maintenance.
-const FOR_NOW: &[u64] = &[4, 17, 613, 80007, 130429, 131048, 131056, 131057];
+const TRANSIENT_ERRORS: &[u64] = &[4, 17, 613, 80007, 130429, 131048, 131056, 131057];
 /// The token has expired or lacks a permission. The codes from 200 to 299 say the same.
 const TOKEN_ERRORS: &[u64] = &[0, 3, 10, 102, 190, 131005];
 /// The account is blocked or locked, its payment has failed, or its number is not registered. The operator can mend these.
 const ACCOUNT_ERRORS: &[u64] = &[368, 131031, 131042, 131045, 133010];
 /// Failures of Meta's own, of which it does not say that nothing was sent.
-const IN_DOUBT: [u64; 5] = [1, 2, 131000, 131016, 133004];
+const UNKNOWN_OUTCOME_ERRORS: [u64; 5] = [1, 2, 131000, 131016, 133004];
 const WINDOW_CLOSED: u64 = 131047;
 
 fn is_token_error(code: u64) -> bool {
@@ -39,42 +39,44 @@ fn is_token_error(code: u64) -> bool {
 
 /// Whether the message was certainly not sent, and the same message can be accepted later.
 fn can_be_retried(code: u64) -> bool {
-    FOR_NOW.contains(&code) || ACCOUNT_ERRORS.contains(&code) || is_token_error(code)
+    TRANSIENT_ERRORS.contains(&code) || ACCOUNT_ERRORS.contains(&code) || is_token_error(code)
 }
 
-fn spec(line: &Line) -> &WhatsAppSpec {
-    line.spec.whatsapp.as_ref().expect("the line is WhatsApp's")
+fn spec(client: &Line) -> &WhatsAppSpec {
+    client.spec.whatsapp.as_ref().expect("the line is WhatsApp's")
 }
 
-fn url(line: &Line, path: &str) -> String {
-    format!("{}/{path}", spec(line).base_url.as_deref().unwrap_or(BASE_URL).trim_end_matches('/'))
+fn url(client: &Line, path: &str) -> String {
+    format!("{}/{path}", spec(client).base_url.as_deref().unwrap_or(BASE_URL).trim_end_matches('/'))
 }
 
-pub(crate) async fn send(line: &Line, to: &Address, content: &Content, run: RunId) -> Result<String, Unsent> {
+pub(crate) async fn send(client: &Line, to: &Address, content: &Content, run: RunId) -> Result<String, Unsent> {
     let (kind, content) = match content {
-        Content::Text(words) => ("text", json!({"body": words, "preview_url": false})),
+        Content::Text(message_text) => ("text", json!({"body": message_text, "preview_url": false})),
         Content::Template(filled) => ("template", template(filled)),
     };
-    let whom = if to.recipient.starts_with('+') { "to" } else { "recipient" };
+    let recipient_field = if to.recipient.starts_with('+') { "to" } else { "recipient" };
     let body = json!({
-        "messaging_product": "whatsapp", "recipient_type": "individual", whom: to.recipient,
+        "messaging_product": "whatsapp", "recipient_type": "individual", recipient_field: to.recipient,
         "biz_opaque_callback_data": run, "type": kind, kind: content,
     });
-    let request = CLIENT.post(url(line, &format!("{}/messages", spec(line).phone_number_id))).json(&body);
-    let answer = exchange(request.bearer_auth(line.token()?)).await?;
+    let request = CLIENT.post(url(client, &format!("{}/messages", spec(client).phone_number_id))).json(&body);
+    let answer = exchange(request.bearer_auth(client.token()?)).await?;
     outcome(&answer)
 }
 
 /// Returns WhatsApp's id of a message that it has accepted.
-pub(crate) fn outcome(answer: &Answer) -> Result<String, Unsent> {
+pub(crate) fn outcome(answer: &ProviderResponse) -> Result<String, Unsent> {
     let error = &answer.body["error"];
     Err(match error["code"].as_u64() {
         None => match answer.body["messages"][0]["id"].as_str() {
             Some(id) if answer.status.is_success() => return Ok(id.into()),
-            _ => by_status(answer),
+            _ => error_from_status(answer),
         },
         Some(code) if can_be_retried(code) => Unsent::Deferred(reason(error), answer.retry_after),
-        Some(code) if IN_DOUBT.contains(&code) || answer.status.is_server_error() => Unsent::Lost(reason(error)),
+        Some(code) if UNKNOWN_OUTCOME_ERRORS.contains(&code) || answer.status.is_server_error() => {
+            Unsent::Lost(reason(error))
+        }
         Some(_) => Unsent::Refused(reason(error)),
     })
 }
@@ -97,30 +99,30 @@ fn reason(error: &Value) -> String {
     if error["code"] == WINDOW_CLOSED {
         return OUTSIDE_WINDOW.into();
     }
-    let words = error["error_data"]["details"].as_str().unwrap_or(text(&error["message"]));
-    let reason = format!("WhatsApp answered with error {}: {words}", error["code"]);
+    let message_text = error["error_data"]["details"].as_str().unwrap_or(text(&error["message"]));
+    let reason = format!("WhatsApp answered with error {}: {message_text}", error["code"]);
     if error["code"].as_u64().is_some_and(is_token_error) {
         return format!("{reason} (check the channel's {ACCESS_TOKEN})");
     }
     reason
 }
 
-pub(crate) async fn templates(line: &Line) -> Result<Vec<Template>, String> {
-    let account = match &spec(line).business_account_id {
+pub(crate) async fn templates(client: &Line) -> Result<Vec<Template>, String> {
+    let account = match &spec(client).business_account_id {
         Some(account) => account.clone(),
         None => {
-            let health = get(line, &spec(line).phone_number_id, &[("fields", "health_status")]).await?;
+            let health = get(client, &spec(client).phone_number_id, &[("fields", "health_status")]).await?;
             let account = items(&health["health_status"]["entities"]).find(|entity| entity["entity_type"] == "WABA");
             let id = account.and_then(|account| text(&account["id"]).parse::<u64>().ok());
             id.ok_or("WhatsApp did not name the number's account; set `whatsapp.business_account_id`")?.to_string()
         }
     };
     let (mut all, mut after) = (Vec::new(), None::<String>);
-    for _ in 0..MOST_PAGES {
+    for _ in 0..MAX_TEMPLATE_PAGES {
         let fields = "name,language,status,category,components";
         let mut query = vec![("fields", fields), ("status", "APPROVED"), ("limit", "100")];
         query.extend(after.as_deref().map(|cursor| ("after", cursor)));
-        let page = get(line, &format!("{account}/message_templates"), &query).await?;
+        let page = get(client, &format!("{account}/message_templates"), &query).await?;
         let listed = page["data"].as_array().ok_or("WhatsApp's answer has no list")?;
         all.extend(listed.iter().filter(|it| text(&it["status"]).eq_ignore_ascii_case("approved")).map(Template::read));
         // By its cursor and not by `next`, so that the token goes to no other address.
@@ -129,12 +131,12 @@ pub(crate) async fn templates(line: &Line) -> Result<Vec<Template>, String> {
             None => return Ok(all),
         }
     }
-    Err(format!("the account has over {MOST_PAGES}00 templates"))
+    Err(format!("the account has over {MAX_TEMPLATE_PAGES}00 templates"))
 }
 
-async fn get(line: &Line, path: &str, query: &[(&str, &str)]) -> Result<Value, String> {
-    let url = Url::parse_with_params(&url(line, path), query).map_err(|error| error.to_string())?;
-    match exchange(CLIENT.get(url).bearer_auth(line.credential(ACCESS_TOKEN)?)).await {
+async fn get(client: &Line, path: &str, query: &[(&str, &str)]) -> Result<Value, String> {
+    let url = Url::parse_with_params(&url(client, path), query).map_err(|error| error.to_string())?;
+    match exchange(CLIENT.get(url).bearer_auth(client.credential(ACCESS_TOKEN)?)).await {
         Ok(answer) if answer.status.is_success() => Ok(answer.body),
         Ok(answer) if answer.body["error"].is_object() => Err(reason(&answer.body["error"])),
         Ok(answer) => Err(format!("WhatsApp answered {}", answer.status)),
@@ -142,14 +144,14 @@ async fn get(line: &Line, path: &str, query: &[(&str, &str)]) -> Result<Value, S
     }
 }
 
-pub(crate) fn subscribe(line: &Line, query: &str) -> Result<String, Rejection> {
+pub(crate) fn subscribe(client: &Line, query: &str) -> Result<String, Rejection> {
     let field = |name: &str| {
         url::form_urlencoded::parse(query.as_bytes())
             .find(|(key, _)| key == name)
             .map(|(_, value)| value)
             .unwrap_or_default()
     };
-    let token = line.credential(VERIFY_TOKEN).map_err(Rejection::Unsigned)?;
+    let token = client.credential(VERIFY_TOKEN).map_err(Rejection::Unsigned)?;
     let is_ours =
         aws_lc_rs::constant_time::verify_slices_are_equal(token.as_bytes(), field("hub.verify_token").as_bytes());
     match is_ours.is_ok() && field("hub.mode") == "subscribe" {
@@ -159,18 +161,18 @@ pub(crate) fn subscribe(line: &Line, query: &str) -> Result<String, Rejection> {
 }
 
 /// An app has one webhook for all its numbers. This takes what is for the line's own.
-pub(crate) fn receive(line: &Line, headers: &HeaderMap, body: &[u8]) -> Result<Vec<Incoming>, Rejection> {
+pub(crate) fn receive(client: &Line, headers: &HeaderMap, body: &[u8]) -> Result<Vec<Incoming>, Rejection> {
     let signature = header(headers, "x-hub-signature-256").and_then(|signature| signature.strip_prefix("sha256="));
-    line.verify(APP_SECRET, body, signature)?;
+    client.verify(APP_SECRET, body, signature)?;
     let payload: Value = serde_json::from_slice(body).map_err(|_| Rejection::Malformed)?;
     let mut incoming = Vec::new();
     for entry in items(&payload["entry"]) {
         let account = text(&entry["id"]);
         for change in items(&entry["changes"]) {
             let value = &change["value"];
-            let is_for_this_number = value["metadata"]["phone_number_id"] == *spec(line).phone_number_id;
+            let is_for_this_number = value["metadata"]["phone_number_id"] == *spec(client).phone_number_id;
             if is_for_this_number && matches!(text(&change["field"]), "messages" | "user_id_update") {
-                incoming.extend(read_change(line, account, value));
+                incoming.extend(read_change(client, account, value));
             }
         }
     }
@@ -179,7 +181,7 @@ pub(crate) fn receive(line: &Line, headers: &HeaderMap, body: &[u8]) -> Result<V
     Ok(incoming)
 }
 
-pub(crate) fn read_change(line: &Line, account: &str, value: &Value) -> Vec<Incoming> {
+pub(crate) fn read_change(client: &Line, account: &str, value: &Value) -> Vec<Incoming> {
     let mut incoming = Vec::new();
     for update in items(&value["user_id_update"]) {
         incoming.extend(whatsapp_addresses::change_in_user_id_update(account, update).map(Incoming::AddressChange));
@@ -190,18 +192,18 @@ pub(crate) fn read_change(line: &Line, account: &str, value: &Value) -> Vec<Inco
         incoming.extend(sender.and_then(|sender| message(entry, sender)).map(Incoming::Message));
     }
     for status in items(&value["statuses"]).filter(|status| status["status"] == "failed") {
-        incoming.extend(failure_report(line, status).map(Incoming::Undelivered));
+        incoming.extend(failure_report(client, status).map(Incoming::Undelivered));
     }
     incoming
 }
 
-fn failure_report(line: &Line, status: &Value) -> Option<FailureReport> {
+fn failure_report(client: &Line, status: &Value) -> Option<FailureReport> {
     let error = &status["errors"][0];
     Some(FailureReport {
         run: text(&status["biz_opaque_callback_data"]).parse().ok()?,
         provider_id: text(&status["id"]).into(),
         recipient: whatsapp_addresses::recipient(status)?,
-        reason: line.masked(&reason(error)),
+        reason: client.masked(&reason(error)),
         can_be_retried: error["code"].as_u64().is_some_and(can_be_retried),
     })
 }
@@ -210,7 +212,7 @@ fn failure_report(line: &Line, status: &Value) -> Option<FailureReport> {
 fn message(message: &Value, contact: Contact) -> Option<Message> {
     let kind = text(&message["type"]);
     let content = &message[kind];
-    let words = match kind {
+    let message_text = match kind {
         "reaction" | "system" | "edit" | "revoke" => return None,
         "unsupported" if content["type"] == "edit" => return None,
         "text" => text(&content["body"]).into(),
@@ -227,6 +229,6 @@ fn message(message: &Value, contact: Contact) -> Option<Message> {
         thread: None,
         sent_at: contact.at,
         contact: Some(contact),
-        text: words.trim().into(),
+        text: message_text.trim().into(),
     })
 }

@@ -115,7 +115,7 @@ impl Guard {
     /// Gives the addresses to connect to. `host` is a name or an IP address. One forbidden address refuses the whole name.
     pub async fn resolve(&self, host: &str, port: u16) -> Result<Vec<SocketAddr>, Error> {
         let (name, addresses) = look_up(host).await?;
-        if !self.admits_all(name.as_deref(), &addresses, Some(port)) {
+        if !self.permits_all(name.as_deref(), &addresses, Some(port)) {
             return Err(Error::Refused { host: host.to_owned(), port });
         }
         Ok(addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect())
@@ -154,7 +154,7 @@ impl Guard {
         self.settings.as_ref()?.proxy.as_deref()
     }
 
-    pub(crate) fn admits_all(&self, name: Option<&str>, addresses: &[IpAddr], port: Option<u16>) -> bool {
+    pub(crate) fn permits_all(&self, name: Option<&str>, addresses: &[IpAddr], port: Option<u16>) -> bool {
         addresses.iter().all(|&address| {
             self.is_exempt(name, address, port)
                 || (self.counts_as_public(name, address, port) && !is_own_address(address))

@@ -165,7 +165,7 @@ impl Resolve for GuardedResolver {
         let port = self.port;
         Box::pin(async move {
             let (name, addresses) = look_up(host.as_str()).await?;
-            if !guard.admits_all(name.as_deref(), &addresses, port) {
+            if !guard.permits_all(name.as_deref(), &addresses, port) {
                 return Err(format!("`{}` now leads to an address that is not public", host.as_str()).into());
             }
             // reqwest fills in the port.

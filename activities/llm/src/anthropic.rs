@@ -8,9 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
-    cached_message::{Element, element},
-    image::Gallery,
-    legal, schema,
+    cached_message::{RawJson, raw_json},
+    image::ImageSelection,
+    sanitize_name, schema,
 };
 
 #[derive(Serialize)]
@@ -23,16 +23,20 @@ pub(crate) struct Body<'a> {
 #[derive(Serialize)]
 struct Turn<'a> {
     role: &'static str,
-    content: Vec<Element<'a>>,
+    content: Vec<RawJson<'a>>,
 }
 
 pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
-    let gallery = Gallery::new(model, &request.messages);
+    let selection = ImageSelection::new(model, &request.messages);
     // Results are blocks of a user message, and roles have to alternate.
     let mut turns: Vec<Turn<'_>> = Vec::new();
-    for said in &request.messages {
-        let role = if matches!(said.role, Role::Assistant { .. }) { "assistant" } else { "user" };
-        match (turns.last_mut(), said.elements(Format::Anthropic, model, |own| blocks(said, own, &gallery))) {
+    for cached in &request.messages {
+        let role = if matches!(cached.role, Role::Assistant { .. }) { "assistant" } else { "user" };
+        match (
+            turns.last_mut(),
+            cached
+                .to_raw_json(Format::Anthropic, model, |is_same_provider| blocks(cached, is_same_provider, &selection)),
+        ) {
             (_, content) if content.is_empty() => {}
             (Some(last), content) if last.role == role => last.content.extend(content),
             (_, content) => turns.push(Turn { role, content }),
@@ -54,10 +58,10 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
         let users = turns.iter_mut().rev().filter(|turn| turn.role == "user");
         for end in users.take(2).filter_map(|turn| turn.content.last_mut()) {
             let mut block = serde_json::from_str(end.get()).expect("an element is JSON");
-            mark(&mut block);
-            *end = element(&block);
+            set_cache_breakpoint(&mut block);
+            *end = raw_json(&block);
         }
-        body.get_mut("system").into_iter().for_each(|system| mark(&mut system[0]));
+        body.get_mut("system").into_iter().for_each(|system| set_cache_breakpoint(&mut system[0]));
     }
     if !request.tools.is_empty() {
         let tools = request.tools.iter();
@@ -67,26 +71,27 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
 }
 
 /// As the end of what the provider is to cache.
-fn mark(block: &mut Value) {
+fn set_cache_breakpoint(block: &mut Value) {
     block["cache_control"] = json!({"type": "ephemeral"});
 }
 
-fn blocks(message: &Message, own: bool, gallery: &Gallery<'_>) -> Vec<Value> {
-    let mut content: Vec<_> = message.parts.iter().filter_map(|part| block(part, own, gallery)).collect();
+fn blocks(message: &Message, is_same_provider: bool, selection: &ImageSelection<'_>) -> Vec<Value> {
+    let mut content: Vec<_> =
+        message.parts.iter().filter_map(|part| block(part, is_same_provider, selection)).collect();
     let Role::Tool { call_id, is_error } = &message.role else { return content };
     if content.is_empty() {
         content.push(json!({"type": "text", "text": NO_OUTPUT}));
     }
-    let mut result = json!({"type": "tool_result", "tool_use_id": legal(call_id), "is_error": is_error});
+    let mut result = json!({"type": "tool_result", "tool_use_id": sanitize_name(call_id), "is_error": is_error});
     result["content"] = content.into();
     vec![result]
 }
 
-fn block(part: &Part, own: bool, gallery: &Gallery<'_>) -> Option<Value> {
+fn block(part: &Part, is_same_provider: bool, selection: &ImageSelection<'_>) -> Option<Value> {
     Some(match part {
         Part::Text(text) if text.trim().is_empty() => return None,
         Part::Text(text) => json!({"type": "text", "text": text}),
-        Part::Image { media_type, base64 } => match gallery.show(media_type, base64) {
+        Part::Image { media_type, base64 } => match selection.media_type_of(media_type, base64) {
             Ok(media_type) => {
                 json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}})
             }
@@ -94,17 +99,16 @@ fn block(part: &Part, own: bool, gallery: &Gallery<'_>) -> Option<Value> {
         },
         Part::Call(call) => {
             let input = call.parsed_arguments().unwrap_or_default();
-            let mut block =
-                json!({"type": "tool_use", "id": legal(&call.id), "name": legal(&call.name), "input": input});
-            call.opaque.iter().filter(|_| own).for_each(|(key, value)| block[key] = value.clone());
+            let mut block = json!({"type": "tool_use", "id": sanitize_name(&call.id), "name": sanitize_name(&call.name), "input": input});
+            call.opaque.iter().filter(|_| is_same_provider).for_each(|(key, value)| block[key] = value.clone());
             block
         }
-        Part::Opaque(block) => own.then(|| block.clone())?,
+        Part::Opaque(block) => is_same_provider.then(|| block.clone())?,
     })
 }
 
 #[derive(Default)]
-pub(crate) struct Stream {
+pub(crate) struct StreamDecoder {
     /// By index: the block as it began and grew, and the pieces of its `input`.
     blocks: BTreeMap<u64, (Map<String, Value>, String)>,
     stop: Option<Stop>,
@@ -112,9 +116,9 @@ pub(crate) struct Stream {
     tokens: Tokens,
 }
 
-impl Stream {
+impl StreamDecoder {
     /// Counts are cumulative, and a later event may leave some out.
-    fn count(&mut self, usage: &Value) {
+    fn update_tokens(&mut self, usage: &Value) {
         let Tokens { input, output, cache_read, cache_write } = &mut self.tokens;
         let counters = [
             ("input_tokens", input),
@@ -128,11 +132,11 @@ impl Stream {
     }
 }
 
-impl Decoder for Stream {
-    fn take(&mut self, event: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
+impl Decoder for StreamDecoder {
+    fn accept(&mut self, event: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let index = event["index"].as_u64().unwrap_or(0);
         match event["type"].as_str().unwrap_or_default() {
-            "message_start" => self.count(&event["message"]["usage"]),
+            "message_start" => self.update_tokens(&event["message"]["usage"]),
             "content_block_start" => {
                 let block = event["content_block"].as_object().cloned().unwrap_or_default();
                 block.get("text").and_then(Value::as_str).into_iter().for_each(on_text);
@@ -156,7 +160,7 @@ impl Decoder for Stream {
                 }
             }
             "message_delta" => {
-                self.count(&event["usage"]);
+                self.update_tokens(&event["usage"]);
                 self.stop = match event["delta"]["stop_reason"].as_str() {
                     None => self.stop,
                     Some("max_tokens" | "model_context_window_exceeded") => Some(Stop::CutOff),

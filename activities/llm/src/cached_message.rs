@@ -11,21 +11,21 @@ use crate::{Format, Model};
 /// A message that can no longer change.
 pub struct CachedMessage {
     message: Message,
-    kept: OnceLock<(Reader, Vec<Box<RawValue>>)>,
+    cached_json: OnceLock<(CacheKey, Vec<Box<RawValue>>)>,
 }
 
 /// All that the JSON of a message without images depends on.
 #[derive(Clone, Copy, PartialEq)]
-struct Reader {
+struct CacheKey {
     format: Format,
     /// Whether the message is a reply of the reader's own provider.
-    own: bool,
+    is_same_provider: bool,
 }
 
 /// Of an array in a request.
-pub(crate) type Element<'a> = Cow<'a, RawValue>;
+pub(crate) type RawJson<'a> = Cow<'a, RawValue>;
 
-pub(crate) fn element<'a>(value: &impl Serialize) -> Element<'a> {
+pub(crate) fn raw_json<'a>(value: &impl Serialize) -> RawJson<'a> {
     Cow::Owned(serde_json::value::to_raw_value(value).expect("a request has only strings as keys"))
 }
 
@@ -35,29 +35,31 @@ impl CachedMessage {
     }
 
     /// What `render` makes of the message, or has made of it before. It is told whether the message is the provider's own.
-    pub(crate) fn elements(
+    pub(crate) fn to_raw_json(
         &self,
         format: Format,
         model: &Model,
         mut render: impl FnMut(bool) -> Vec<Value>,
-    ) -> Vec<Element<'_>> {
-        let own = matches!(&self.role, Role::Assistant { model: author } if model.is_kin_of(author));
-        let reader = Reader { format, own };
+    ) -> Vec<RawJson<'_>> {
+        let is_same_provider =
+            matches!(&self.role, Role::Assistant { model: author } if model.has_same_provider(author));
+        let key = CacheKey { format, is_same_provider };
         // Whether an image is shown depends on the images after it.
         if !self.parts.iter().any(|part| matches!(part, Part::Image { .. })) {
-            let keep = || (reader, render(own).iter().map(|value| element(value).into_owned()).collect());
-            let (first_reader, kept) = self.kept.get_or_init(keep);
-            if *first_reader == reader {
-                return kept.iter().map(|json| Cow::Borrowed(&**json)).collect();
+            let render_for_cache =
+                || (key, render(is_same_provider).iter().map(|value| raw_json(value).into_owned()).collect());
+            let (cached_key, cached_json) = self.cached_json.get_or_init(render_for_cache);
+            if *cached_key == key {
+                return cached_json.iter().map(|json| Cow::Borrowed(&**json)).collect();
             }
         }
-        render(own).iter().map(element).collect()
+        render(is_same_provider).iter().map(raw_json).collect()
     }
 }
 
 impl From<Message> for CachedMessage {
     fn from(message: Message) -> Self {
-        Self { message, kept: OnceLock::new() }
+        Self { message, cached_json: OnceLock::new() }
     }
 }
 
@@ -77,22 +79,23 @@ mod tests {
     use crate::Registry;
 
     #[test]
-    fn a_message_is_rendered_again_only_for_another_reader_or_with_an_image() {
+    fn a_message_is_rendered_again_only_for_another_format_or_provider_or_with_an_image() {
         let renderings = |parts: Vec<Part>| {
-            let said = CachedMessage::from(Message { role: Role::Assistant { model: "openai/gpt-5.2".into() }, parts });
+            let cached =
+                CachedMessage::from(Message { role: Role::Assistant { model: "openai/gpt-5.2".into() }, parts });
             let mut count = 0;
-            let readers = [
+            let targets = [
                 (Format::Chat, "gpt-5.2"),
                 (Format::Chat, "gpt-5.4-mini"),
                 (Format::Chat, "ollama/qwen3"),
                 (Format::Responses, "gpt-5.2"),
             ];
-            readers.map(|(format, model)| {
-                let render = |own| {
+            targets.map(|(format, model)| {
+                let render = |is_same_provider| {
                     count += 1;
-                    vec![json!([count, own])]
+                    vec![json!([count, is_same_provider])]
                 };
-                said.elements(format, &Registry::default().model(model).unwrap(), render)[0].to_string()
+                cached.to_raw_json(format, &Registry::default().model(model).unwrap(), render)[0].to_string()
             })
         };
         assert_eq!(renderings(Vec::new()), ["[1,true]", "[1,true]", "[2,false]", "[3,true]"]);

@@ -6,9 +6,9 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
-    cached_message::{Element, element},
-    image::Gallery,
-    legal, schema,
+    cached_message::{RawJson, raw_json},
+    image::ImageSelection,
+    sanitize_name, schema,
 };
 
 /// Fields of a reply that DeepSeek, OpenRouter and Gemini want to see again.
@@ -18,7 +18,7 @@ const OPAQUE_FIELDS: [&str; 3] = ["reasoning_content", "reasoning_details", "ext
 pub(crate) struct Body<'a> {
     #[serde(flatten)]
     rest: Value,
-    messages: Vec<Element<'a>>,
+    messages: Vec<RawJson<'a>>,
 }
 
 pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
@@ -29,14 +29,14 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     }
     if let Some(limit) = request.max_output {
         // OpenAI's reasoning models refuse the older name, which is the only one that many other servers know.
-        body[if model.is_openais() { "max_completion_tokens" } else { "max_tokens" }] = limit.into();
+        body[if model.is_openai_model() { "max_completion_tokens" } else { "max_tokens" }] = limit.into();
     }
     if let Some(schema) = request.reply_schema {
         let (schema, strict) = schema::for_reply(schema);
         body["response_format"] =
             json!({"type": "json_schema", "json_schema": {"name": "reply", "strict": strict, "schema": schema}});
     }
-    if let Some(key) = request.cache_key.as_deref().filter(|_| model.is_openais()) {
+    if let Some(key) = request.cache_key.as_deref().filter(|_| model.is_openai_model()) {
         body["prompt_cache_key"] = key.into();
     }
     if !request.tools.is_empty() {
@@ -44,17 +44,17 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
         body["tools"] =
             request.tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
     }
-    let gallery = Gallery::new(model, &request.messages);
-    let mut messages = Vec::from_iter(system.as_ref().map(element));
+    let selection = ImageSelection::new(model, &request.messages);
+    let mut messages = Vec::from_iter(system.as_ref().map(raw_json));
     let is_result = |message: &Message| matches!(message.role, Role::Tool { .. });
     for batch in request.messages.chunk_by(|a, b| is_result(a) && is_result(b)) {
         // A result can hold no image, and nothing may come between the results of one reply.
         let mut images = Vec::new();
-        for said in batch {
-            let render = |own| Vec::from_iter(message(said, own, &gallery, &mut images));
-            messages.extend(said.elements(Format::Chat, model, render));
+        for cached in batch {
+            let render = |is_same_provider| Vec::from_iter(message(cached, is_same_provider, &selection, &mut images));
+            messages.extend(cached.to_raw_json(Format::Chat, model, render));
         }
-        messages.extend((!images.is_empty()).then(|| element(&json!({"role": "user", "content": images}))));
+        messages.extend((!images.is_empty()).then(|| raw_json(&json!({"role": "user", "content": images}))));
     }
     Body { rest: body, messages }
 }
@@ -63,15 +63,20 @@ fn image_url(media_type: &str, base64: &str) -> Value {
     json!({"type": "image_url", "image_url": {"url": format!("data:{media_type};base64,{base64}")}})
 }
 
-fn message(message: &Message, own: bool, gallery: &Gallery<'_>, images: &mut Vec<Value>) -> Option<Value> {
+fn message(
+    message: &Message,
+    is_same_provider: bool,
+    selection: &ImageSelection<'_>,
+    images: &mut Vec<Value>,
+) -> Option<Value> {
     let mut text = text_of(&message.parts);
     match &message.role {
         Role::User if message.parts.iter().any(|part| matches!(part, Part::Image { .. })) => {
             let image = |part: &Part| {
                 let Part::Image { media_type, base64 } = part else { return None };
-                Some(match gallery.show(media_type, base64) {
+                Some(match selection.media_type_of(media_type, base64) {
                     Ok(media_type) => image_url(media_type, base64),
-                    Err(stand_in) => json!({"type": "text", "text": stand_in}),
+                    Err(placeholder) => json!({"type": "text", "text": placeholder}),
                 })
             };
             let content =
@@ -82,12 +87,12 @@ fn message(message: &Message, own: bool, gallery: &Gallery<'_>, images: &mut Vec
         Role::Tool { call_id, is_error } => {
             for part in &message.parts {
                 let Part::Image { media_type, base64 } = part else { continue };
-                match gallery.show(media_type, base64) {
+                match selection.media_type_of(media_type, base64) {
                     Ok(media_type) => {
                         images.push(image_url(media_type, base64));
                         text += &format!("\n[Image {} of the next message is part of this result.]", images.len());
                     }
-                    Err(stand_in) => text += &format!("\n{stand_in}"),
+                    Err(placeholder) => text += &format!("\n{placeholder}"),
                 }
             }
             // The format has no flag for an error.
@@ -101,7 +106,7 @@ fn message(message: &Message, own: bool, gallery: &Gallery<'_>, images: &mut Vec
             Some(json!({"role": "tool", "tool_call_id": call_id, "content": content}))
         }
         Role::Assistant { .. } => {
-            let calls: Vec<_> = calls_of(&message.parts).map(|call| tool_call(call, own)).collect();
+            let calls: Vec<_> = calls_of(&message.parts).map(|call| tool_call(call, is_same_provider)).collect();
             if text.is_empty() && calls.is_empty() {
                 return None;
             }
@@ -109,7 +114,7 @@ fn message(message: &Message, own: bool, gallery: &Gallery<'_>, images: &mut Vec
             if !calls.is_empty() {
                 reply["tool_calls"] = calls.into();
             }
-            for part in message.parts.iter().filter(|_| own) {
+            for part in message.parts.iter().filter(|_| is_same_provider) {
                 // Those with a type are items of the Responses format.
                 if let Part::Opaque(Value::Object(fields)) = part
                     && !fields.contains_key("type")
@@ -122,17 +127,18 @@ fn message(message: &Message, own: bool, gallery: &Gallery<'_>, images: &mut Vec
     }
 }
 
-fn tool_call(call: &ToolCall, own: bool) -> Value {
+fn tool_call(call: &ToolCall, is_same_provider: bool) -> Value {
     // Some servers parse the arguments of earlier calls, and fail on those that were cut off.
-    let sound = !call.arguments.trim().is_empty() && call.parsed_arguments().is_ok();
-    let function = json!({"name": legal(&call.name), "arguments": if sound { &call.arguments } else { "{}" }});
+    let is_valid_json = !call.arguments.trim().is_empty() && call.parsed_arguments().is_ok();
+    let function =
+        json!({"name": sanitize_name(&call.name), "arguments": if is_valid_json { &call.arguments } else { "{}" }});
     let mut entry = json!({"id": call.id, "type": "function", "function": function});
-    call.opaque.iter().filter(|_| own).for_each(|(key, value)| entry[key] = value.clone());
+    call.opaque.iter().filter(|_| is_same_provider).for_each(|(key, value)| entry[key] = value.clone());
     entry
 }
 
 #[derive(Default)]
-pub(crate) struct Stream {
+pub(crate) struct StreamDecoder {
     text: String,
     opaque: Map<String, Value>,
     calls: Vec<(Option<u64>, ToolCall)>,
@@ -141,8 +147,8 @@ pub(crate) struct Stream {
     tokens: Tokens,
 }
 
-impl Stream {
-    fn take_call(&mut self, piece: &Value) {
+impl StreamDecoder {
+    fn accept_call_delta(&mut self, piece: &Value) {
         let (index, id) = (piece["index"].as_u64(), piece["id"].as_str().unwrap_or_default());
         // Gemini gives every call the same index, or none, and only a new id tells them apart.
         let latest = self.calls.iter().rposition(|(known, _)| *known == index);
@@ -168,8 +174,8 @@ impl Stream {
     }
 }
 
-impl Decoder for Stream {
-    fn take(&mut self, chunk: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
+impl Decoder for StreamDecoder {
+    fn accept(&mut self, chunk: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let (usage, choice) = (&chunk["usage"], &chunk["choices"][0]);
         if let Some(prompt) = usage["prompt_tokens"].as_u64() {
             let cache_read = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0).min(prompt);
@@ -183,7 +189,7 @@ impl Decoder for Stream {
             on_text(piece);
         }
         OPAQUE_FIELDS.iter().for_each(|field| accumulate(&mut self.opaque, field, &delta[field]));
-        delta["tool_calls"].as_array().into_iter().flatten().for_each(|piece| self.take_call(piece));
+        delta["tool_calls"].as_array().into_iter().flatten().for_each(|piece| self.accept_call_delta(piece));
         self.stop = match choice["finish_reason"].as_str() {
             None | Some("") => self.stop,
             Some("length") => Some(Stop::CutOff),

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// How long the end of a body is waited for, once the reply is whole.
-const LAST_BYTES: Duration = Duration::from_secs(1);
+const BODY_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Client {
     for_workers_addresses: HttpClient,
@@ -46,9 +46,9 @@ impl Client {
         spent: &mut Tokens,
         on_text: impl FnMut(&str) + Send,
     ) -> Result<Reply, Error> {
-        let chat = crate::telemetry::Chat::begin(model, request);
+        let span = crate::telemetry::RequestSpan::begin(model, request);
         let outcome = self.exchange(model, endpoint, request, spent, on_text).await;
-        chat.end(model, *spent, &outcome);
+        span.end(model, *spent, &outcome);
         outcome
     }
 
@@ -95,7 +95,7 @@ impl Client {
         if !status.is_success() {
             let text = response.text().await.unwrap_or_default();
             let body = serde_json::from_str(&text).unwrap_or(Value::String(text));
-            return Err(Error::of_response(model, status.as_u16(), &headers, &body));
+            return Err(Error::from_response(model, status.as_u16(), &headers, &body));
         }
         if let Some(kind) = headers.get("content-type").and_then(|kind| kind.to_str().ok())
             && ["text/html", "application/json"].iter().any(|other| kind.starts_with(other))
@@ -114,7 +114,7 @@ impl Client {
         let mut outcome = decode(model, endpoint.format, &mut bytes, spent, count_and_pass).await;
         // A body can end a moment after `[DONE]`, and HTTP/1.1 closes a connection whose body was not read to its end.
         if outcome.is_ok() {
-            tokio::spawn(tokio::time::timeout(LAST_BYTES, bytes.count()));
+            tokio::spawn(tokio::time::timeout(BODY_DRAIN_TIMEOUT, bytes.count()));
         }
         // Some servers count nothing, and most count only at the end. A budget has to hold all the same.
         if *spent == Tokens::default() && (outcome.is_ok() || streamed > 0) {
@@ -139,9 +139,9 @@ pub async fn decode<B: AsRef<[u8]>, E: std::error::Error>(
     mut on_text: impl FnMut(&str),
 ) -> Result<Reply, Error> {
     let mut decoder: Box<dyn Decoder> = match format {
-        Format::Anthropic => Box::new(anthropic::Stream::default()),
-        Format::Chat => Box::new(chat::Stream::default()),
-        Format::Responses => Box::new(responses::Stream::default()),
+        Format::Anthropic => Box::new(anthropic::StreamDecoder::default()),
+        Format::Chat => Box::new(chat::StreamDecoder::default()),
+        Format::Responses => Box::new(responses::StreamDecoder::default()),
     };
     let mut events = std::pin::pin!(bytes.eventsource());
     while let Some(event) = events.next().await {
@@ -159,9 +159,9 @@ pub async fn decode<B: AsRef<[u8]>, E: std::error::Error>(
         };
         let error = [&data["error"], &data["response"]["error"]].into_iter().find(|error| !error.is_null());
         if let Some(error) = error.or((data["type"] == "error").then_some(&data)) {
-            return Err(Error::in_stream(model, &json!({"error": error})));
+            return Err(Error::from_stream_event(model, &json!({"error": error})));
         }
-        decoder.take(&data, &mut on_text)?;
+        decoder.accept(&data, &mut on_text)?;
         *spent = decoder.tokens();
     }
     decoder.finish().ok_or_else(|| Error::transient("the model's stream ended before its reply did"))

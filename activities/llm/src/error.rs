@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::Model;
 
 /// How Anthropic, vLLM and OpenRouter, and Gemini say it.
-const OVERFLOWS: [&str; 4] =
+const CONTEXT_OVERFLOW_PHRASES: [&str; 4] =
     ["prompt is too long", "exceed context limit", "maximum context length", "exceeds the maximum number of tokens"];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,11 +35,12 @@ impl Error {
         Self::Transient { message: message.into(), retry_after: None }
     }
 
-    pub(crate) fn of_response(model: &Model, status: u16, headers: &HeaderMap, body: &Value) -> Self {
+    pub(crate) fn from_response(model: &Model, status: u16, headers: &HeaderMap, body: &Value) -> Self {
         let error = if body["error"].is_null() { body } else { &body["error"] };
-        let said = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), str::to_owned);
-        let said: String = said.split_whitespace().collect::<Vec<_>>().join(" ");
-        let answer = format!("{} answered {status}: {}", model.provider, said.trim_end_matches('.'));
+        let provider_message =
+            error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), str::to_owned);
+        let provider_message: String = provider_message.split_whitespace().collect::<Vec<_>>().join(" ");
+        let answer = format!("{} answered {status}: {}", model.provider, provider_message.trim_end_matches('.'));
         let is = |kind: &str| error["type"] == kind || error["code"] == kind;
         let key = model.key_setting();
 
@@ -49,14 +50,14 @@ impl Error {
                 || is("billing_error")
                 || ["credit balance is too low", "reached your specified API usage limits"]
                     .iter()
-                    .any(|words| said.contains(words)) =>
+                    .any(|words| provider_message.contains(words)) =>
             {
                 (Code::LlmQuotaExhausted, format!("the account has no quota left; add credit ({answer})"))
             }
             _ if status == 413
                 || is("context_length_exceeded")
                 || is("exceed_context_size_error")
-                || OVERFLOWS.iter().any(|words| said.contains(words)) =>
+                || CONTEXT_OVERFLOW_PHRASES.iter().any(|words| provider_message.contains(words)) =>
             {
                 (Code::LlmContextOverflow, answer)
             }
@@ -78,7 +79,7 @@ impl Error {
     }
 
     /// An error that came as an event, after the status line had said 200.
-    pub(crate) fn in_stream(model: &Model, event: &Value) -> Self {
+    pub(crate) fn from_stream_event(model: &Model, event: &Value) -> Self {
         let status = match event["error"]["type"].as_str() {
             _ if let Some(code @ 400..600) = event["error"]["code"].as_u64() => code as u16,
             Some("invalid_request_error") => 400,
@@ -89,6 +90,6 @@ impl Error {
             Some("overloaded_error") => 529,
             _ => 500,
         };
-        Self::of_response(model, status, &HeaderMap::new(), event)
+        Self::from_response(model, status, &HeaderMap::new(), event)
     }
 }

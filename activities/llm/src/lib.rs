@@ -102,7 +102,7 @@ pub struct Tokens {
 /// Builds a reply from the events of one wire format.
 trait Decoder: Send {
     /// Takes one event's data, and passes new text on.
-    fn take(&mut self, data: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error>;
+    fn accept(&mut self, data: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error>;
 
     /// What the provider has counted so far.
     fn tokens(&self) -> Tokens;
@@ -112,9 +112,9 @@ trait Decoder: Send {
 }
 
 /// Providers refuse a whole conversation over one name or id outside `[a-zA-Z0-9_-]{1,64}`, even one that a model wrote.
-fn legal(name: &str) -> String {
-    let legal = name.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' });
-    if name.is_empty() { "_".into() } else { legal.take(64).collect() }
+fn sanitize_name(name: &str) -> String {
+    let characters = name.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' });
+    if name.is_empty() { "_".into() } else { characters.take(64).collect() }
 }
 
 const NO_OUTPUT: &str = "(no output)";

@@ -4,7 +4,7 @@ use std::fmt;
 
 use abide_proto::run::Usage;
 
-use crate::{Provider, Proxy, Tokens, registry::Entry};
+use crate::{Provider, Proxy, Tokens, registry::ModelInfo};
 
 /// In place of a provider.
 pub(crate) const HARNESS: &str = "harness";
@@ -18,10 +18,10 @@ const OPENAI_MAX_TOOLS: usize = 128;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {
     pub(crate) provider: String,
-    pub(crate) access: Provider,
+    pub(crate) provider_settings: Provider,
     pub(crate) proxy: Option<Proxy>,
     pub(crate) name: String,
-    pub(crate) entry: Option<Entry>,
+    pub(crate) info: Option<ModelInfo>,
     /// A name in the registry that this one may be a misspelling of.
     pub(crate) hint: Option<String>,
 }
@@ -42,7 +42,7 @@ impl Model {
 
     pub fn usage(&self, tokens: Tokens) -> Usage {
         let free = ["ollama", "script"].contains(&self.provider.as_str()).then_some(0);
-        let cost_micros = self.entry.as_ref().and_then(|entry| entry.price).map(|price| price.of(tokens)).or(free);
+        let cost_micros = self.info.as_ref().and_then(|info| info.price).map(|price| price.of(tokens)).or(free);
         Usage {
             input_tokens: tokens.input + tokens.cache_read + tokens.cache_write,
             output_tokens: tokens.output,
@@ -52,37 +52,37 @@ impl Model {
 
     /// In tokens, where it is known.
     pub fn window(&self) -> Option<u32> {
-        self.entry.as_ref()?.window
+        self.info.as_ref()?.window
     }
 
     pub fn max_tools(&self) -> usize {
-        if self.is_openais() { OPENAI_MAX_TOOLS } else { usize::MAX }
+        if self.is_openai_model() { OPENAI_MAX_TOOLS } else { usize::MAX }
     }
 
     /// Whether it is OpenAI's own, and not some other server's that speaks the format.
-    pub(crate) fn is_openais(&self) -> bool {
-        self.provider == "openai" && self.entry.is_some()
+    pub(crate) fn is_openai_model(&self) -> bool {
+        self.provider == "openai" && self.info.is_some()
     }
 
     pub(crate) fn api_id(&self) -> &str {
-        self.entry.as_ref().and_then(|entry| entry.api_id.as_ref()).unwrap_or(&self.name)
+        self.info.as_ref().and_then(|info| info.api_id.as_ref()).unwrap_or(&self.name)
     }
 
     pub(crate) fn max_output(&self) -> u32 {
-        self.entry.as_ref().and_then(|entry| entry.max_output).unwrap_or(FALLBACK_MAX_OUTPUT)
+        self.info.as_ref().and_then(|info| info.max_output).unwrap_or(FALLBACK_MAX_OUTPUT)
     }
 
     pub(crate) fn takes_temperature(&self) -> bool {
-        self.entry.as_ref().is_none_or(|entry| entry.temperature)
+        self.info.as_ref().is_none_or(|info| info.temperature)
     }
 
     /// A server whose model cannot see refuses the whole conversation over one image, so in doubt it gets none.
     pub(crate) fn takes_images(&self) -> bool {
-        self.entry.as_ref().map_or(self.name.starts_with("claude-"), |entry| entry.images)
+        self.info.as_ref().map_or(self.name.starts_with("claude-"), |info| info.images)
     }
 
     /// Whether `other`, the name of a model, has the same provider. Opaque fields mean nothing to any other.
-    pub(crate) fn is_kin_of(&self, other: &str) -> bool {
+    pub(crate) fn has_same_provider(&self, other: &str) -> bool {
         other.split('/').next() == Some(&self.provider)
     }
 }

@@ -74,7 +74,7 @@ pub(crate) fn built_in() -> [(&'static str, Provider); 3] {
 impl Model {
     /// The caller's values win. The worker's key goes only to the worker's own address.
     pub fn endpoint(&self, caller: &Values, worker: &Values) -> Result<Endpoint, Failure> {
-        let Provider { format, base_url, api_key_env, base_url_env } = &self.access;
+        let Provider { format, base_url, api_key_env, base_url_env } = &self.provider_settings;
         let format_at =
             |address: &str| format.unwrap_or(if address == OPENAI { Format::Responses } else { Format::Chat });
         let missing = |message: String| Code::LlmMissingApiKey.because(message);
@@ -83,16 +83,16 @@ impl Model {
             let token = token.ok_or_else(|| missing(format!("the proxy needs a token; export {token_env}")))?;
             let (format, root) = (format_at(url), url.trim_end_matches('/').trim_end_matches("/v1"));
             let base = if format == Format::Anthropic { root.to_owned() } else { format!("{root}/v1") };
-            return self.at(&base, format, Some(token), true);
+            return self.build_endpoint(&base, format, Some(token), true);
         }
 
         let default = base_url.as_deref().unwrap_or_default().trim_end_matches('/');
         let set_in = |values: &'_ Values| Some(values.get((*base_url_env)?)?.trim_end_matches('/').to_owned());
-        let workers = set_in(worker).unwrap_or(default.into());
-        let address = set_in(caller).unwrap_or(workers.clone());
+        let worker_address = set_in(worker).unwrap_or(default.into());
+        let address = set_in(caller).unwrap_or(worker_address.clone());
         let key = api_key_env.as_ref().map(|name| match (caller.get(name), worker.get(name)) {
             (Some(key), _) => Ok(key),
-            (None, Some(key)) if address == workers => Ok(key),
+            (None, Some(key)) if address == worker_address => Ok(key),
             (None, Some(_)) => Err(format!(
                 "the run sets {}, and the worker's key is not sent there; export {name} too",
                 self.address_setting()
@@ -113,11 +113,17 @@ impl Model {
             }
             host => format!("http://{host}:11434/v1"),
         };
-        let endpoint = self.at(&base, format_at(&address), key.transpose().map_err(missing)?, false)?;
-        Ok(Endpoint { is_chosen_by_caller: address != workers, ..endpoint })
+        let endpoint = self.build_endpoint(&base, format_at(&address), key.transpose().map_err(missing)?, false)?;
+        Ok(Endpoint { is_chosen_by_caller: address != worker_address, ..endpoint })
     }
 
-    fn at(&self, base: &str, format: Format, key: Option<&String>, is_proxy: bool) -> Result<Endpoint, Failure> {
+    fn build_endpoint(
+        &self,
+        base: &str,
+        format: Format,
+        key: Option<&String>,
+        is_proxy: bool,
+    ) -> Result<Endpoint, Failure> {
         let key = key.map(|key| key.trim().to_owned());
         if key.iter().any(|key| !key.bytes().all(|byte| byte.is_ascii_graphic())) {
             let message = format!("{} holds a space or a character that no key has; copy it again", self.key_setting());
@@ -142,7 +148,7 @@ impl Model {
         if self.proxy.is_some() {
             "the proxy's `url`"
         } else {
-            self.access.base_url_env.unwrap_or("the provider's `base_url`")
+            self.provider_settings.base_url_env.unwrap_or("the provider's `base_url`")
         }
     }
 
@@ -150,7 +156,7 @@ impl Model {
         self.proxy
             .as_ref()
             .map(|proxy| &proxy.token_env)
-            .or(self.access.api_key_env.as_ref())
+            .or(self.provider_settings.api_key_env.as_ref())
             .map_or("the server's settings", String::as_str)
     }
 }

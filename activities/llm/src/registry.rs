@@ -13,23 +13,23 @@ use crate::{Format, Model, Provider, Proxy, Tokens, model::HARNESS, provider};
 
 #[derive(Clone, Debug)]
 pub struct Registry {
-    catalogues: BTreeMap<String, Catalogue>,
+    catalogs: BTreeMap<String, ProviderCatalog>,
     providers: BTreeMap<String, Provider>,
     proxy: Option<Proxy>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Catalogue {
+struct ProviderCatalog {
     default: Option<String>,
     /// The one that classifies tools.
     economy: Option<String>,
-    models: BTreeMap<String, Entry>,
+    models: BTreeMap<String, ModelInfo>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Entry {
+pub(crate) struct ModelInfo {
     /// What the provider's API calls it, where that is not its name.
     pub api_id: Option<String>,
     pub window: Option<u32>,
@@ -50,7 +50,7 @@ pub(crate) struct Price {
     cache_write: Option<f64>,
 }
 
-impl Default for Entry {
+impl Default for ModelInfo {
     fn default() -> Self {
         Self { api_id: None, window: None, max_output: None, temperature: true, images: true, price: None }
     }
@@ -58,9 +58,9 @@ impl Default for Entry {
 
 impl Default for Registry {
     fn default() -> Self {
-        let catalogues = toml::from_str(include_str!("../models.toml")).expect("models.toml is valid");
+        let catalogs = toml::from_str(include_str!("../models.toml")).expect("models.toml is valid");
         Self {
-            catalogues,
+            catalogs,
             providers: provider::built_in().map(|(name, provider)| (name.to_owned(), provider)).into(),
             proxy: None,
         }
@@ -69,8 +69,8 @@ impl Default for Registry {
 
 impl Registry {
     pub fn extended(mut self, toml: &str) -> Result<Self, toml::de::Error> {
-        for (provider, more) in toml::from_str::<BTreeMap<String, Catalogue>>(toml)? {
-            let known = self.catalogues.entry(provider).or_default();
+        for (provider, more) in toml::from_str::<BTreeMap<String, ProviderCatalog>>(toml)? {
+            let known = self.catalogs.entry(provider).or_default();
             known.default = more.default.or(known.default.take());
             known.economy = more.economy.or(known.economy.take());
             known.models.extend(more.models);
@@ -119,7 +119,7 @@ impl Registry {
         let names =
             provider::built_in().map(|(name, _)| name).into_iter().chain(self.providers.keys().map(String::as_str));
         let mut usable = names.filter(|name| has_key(&self.providers[*name]));
-        usable.find_map(|name| Some(self.look_up(name, self.catalogues.get(name)?.default.as_ref()?))).ok_or_else(|| {
+        usable.find_map(|name| Some(self.look_up(name, self.catalogs.get(name)?.default.as_ref()?))).ok_or_else(|| {
             Code::LlmMissingApiKey.because(
                 "no model is named and no key is set; export ANTHROPIC_API_KEY or OPENAI_API_KEY, or name a local model, as in \
                  `--model ollama/qwen3`",
@@ -130,9 +130,9 @@ impl Registry {
     /// The model that classifies tools beside this one. One that the registry lacks is most likely on a server that has
     /// no other, so it is its own.
     pub fn economy(&self, model: &Model) -> Model {
-        let economy = self.catalogues.get(&model.provider).and_then(|catalogue| catalogue.economy.as_ref());
+        let economy = self.catalogs.get(&model.provider).and_then(|catalog| catalog.economy.as_ref());
         economy
-            .filter(|_| model.entry.is_some())
+            .filter(|_| model.info.is_some())
             .map_or_else(|| model.clone(), |name| self.look_up(&model.provider, name))
     }
 
@@ -170,14 +170,21 @@ impl Registry {
     }
 
     fn look_up(&self, provider: &str, name: &str) -> Model {
-        let models = self.catalogues.get(provider).map(|catalogue| &catalogue.models);
+        let models = self.catalogs.get(provider).map(|catalog| &catalog.models);
         // A dated snapshot, such as `claude-haiku-4-5-20251001`, counts as its model.
-        let undated = || Some(Entry { api_id: None, ..models?.get(name.rsplit_once("-20")?.0)?.clone() });
-        let entry = models.and_then(|models| models.get(name).cloned()).or_else(undated);
+        let undated = || Some(ModelInfo { api_id: None, ..models?.get(name.rsplit_once("-20")?.0)?.clone() });
+        let info = models.and_then(|models| models.get(name).cloned()).or_else(undated);
         let hint =
-            models.filter(|_| entry.is_none()).and_then(|models| did_you_mean(name, models.keys().map(String::as_str)));
-        let access = self.providers.get(provider).cloned().unwrap_or_default();
-        Model { provider: provider.into(), access, proxy: self.proxy.clone(), name: name.to_owned(), entry, hint }
+            models.filter(|_| info.is_none()).and_then(|models| did_you_mean(name, models.keys().map(String::as_str)));
+        let provider_settings = self.providers.get(provider).cloned().unwrap_or_default();
+        Model {
+            provider: provider.into(),
+            provider_settings,
+            proxy: self.proxy.clone(),
+            name: name.to_owned(),
+            info,
+            hint,
+        }
     }
 }
 

@@ -5,8 +5,8 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, cached_message::Element, image::Gallery,
-    legal, schema,
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, cached_message::RawJson,
+    image::ImageSelection, sanitize_name, schema,
 };
 
 /// Marks an opaque part that holds the `phase` of the message after it, which has to go back with that message.
@@ -16,11 +16,11 @@ const PHASE: &str = "abide.phase";
 pub(crate) struct Body<'a> {
     #[serde(flatten)]
     rest: Value,
-    input: Vec<Element<'a>>,
+    input: Vec<RawJson<'a>>,
 }
 
 pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
-    let gallery = Gallery::new(model, &request.messages);
+    let selection = ImageSelection::new(model, &request.messages);
     let tool = |tool: &crate::Tool<'_>| json!({"type": "function", "name": tool.name, "description": tool.description, "parameters": schema::adapt(tool.schema), "strict": false});
     let format = |(schema, strict): (Value, bool)| json!({"format": {"type": "json_schema", "name": "reply", "schema": schema, "strict": strict}});
     let mut body = json!({
@@ -37,19 +37,18 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
         "tools": (!request.tools.is_empty()).then(|| request.tools.iter().map(tool).collect::<Vec<_>>()),
     });
     body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-    let input = request
-        .messages
-        .iter()
-        .flat_map(|said| said.elements(Format::Responses, model, |own| items(said, own, &gallery)));
+    let input = request.messages.iter().flat_map(|cached| {
+        cached.to_raw_json(Format::Responses, model, |is_same_provider| items(cached, is_same_provider, &selection))
+    });
     Body { rest: body, input: input.collect() }
 }
 
-fn items(message: &Message, own: bool, gallery: &Gallery<'_>) -> Vec<Value> {
+fn items(message: &Message, is_same_provider: bool, selection: &ImageSelection<'_>) -> Vec<Value> {
     match &message.role {
-        Role::User => return vec![json!({"role": "user", "content": output(&message.parts, false, gallery)})],
+        Role::User => return vec![json!({"role": "user", "content": output(&message.parts, false, selection)})],
         Role::Tool { call_id, is_error } => {
             return vec![
-                json!({"type": "function_call_output", "call_id": legal(call_id), "output": output(&message.parts, *is_error, gallery)}),
+                json!({"type": "function_call_output", "call_id": sanitize_name(call_id), "output": output(&message.parts, *is_error, selection)}),
             ];
         }
         Role::Assistant { .. } => {}
@@ -69,11 +68,11 @@ fn items(message: &Message, own: bool, gallery: &Gallery<'_>) -> Vec<Value> {
                 } else {
                     "{}"
                 };
-                items.push(json!({"type": "function_call", "call_id": legal(&call.id), "name": legal(&call.name), "arguments": arguments}));
+                items.push(json!({"type": "function_call", "call_id": sanitize_name(&call.id), "name": sanitize_name(&call.name), "arguments": arguments}));
             }
-            Part::Opaque(item) if own && item["type"] == PHASE => phase = Some(item["phase"].clone()),
+            Part::Opaque(item) if is_same_provider && item["type"] == PHASE => phase = Some(item["phase"].clone()),
             // Without its encrypted content, the provider would look for the item among those that it has stored.
-            Part::Opaque(item) if own && item["encrypted_content"].is_string() => items.push(item.clone()),
+            Part::Opaque(item) if is_same_provider && item["encrypted_content"].is_string() => items.push(item.clone()),
             _ => {}
         }
     }
@@ -81,15 +80,15 @@ fn items(message: &Message, own: bool, gallery: &Gallery<'_>) -> Vec<Value> {
     if items.iter().all(|item| item["type"] == "reasoning") { Vec::new() } else { items }
 }
 
-fn output(parts: &[Part], is_error: bool, gallery: &Gallery<'_>) -> Value {
+fn output(parts: &[Part], is_error: bool, selection: &ImageSelection<'_>) -> Value {
     let (mut text, mut images) = (format!("{}{}", if is_error { "Error: " } else { "" }, text_of(parts)), Vec::new());
     for part in parts {
         let Part::Image { media_type, base64 } = part else { continue };
-        match gallery.show(media_type, base64) {
+        match selection.media_type_of(media_type, base64) {
             Ok(media_type) => {
                 images.push(json!({"type": "input_image", "image_url": format!("data:{media_type};base64,{base64}")}))
             }
-            Err(stand_in) => text += &format!("\n{stand_in}"),
+            Err(placeholder) => text += &format!("\n{placeholder}"),
         }
     }
     match (text.is_empty(), images.is_empty()) {
@@ -102,14 +101,14 @@ fn output(parts: &[Part], is_error: bool, gallery: &Gallery<'_>) -> Value {
 }
 
 #[derive(Default)]
-pub(crate) struct Stream {
+pub(crate) struct StreamDecoder {
     items: Vec<Value>,
     stop: Option<Stop>,
     tokens: Tokens,
 }
 
-impl Decoder for Stream {
-    fn take(&mut self, event: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
+impl Decoder for StreamDecoder {
+    fn accept(&mut self, event: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let response = &event["response"];
         match event["type"].as_str().unwrap_or_default() {
             "response.output_text.delta" | "response.refusal.delta" => {

@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 use crate::{Format, Model};
 
 /// Keywords whose values are schemas by name, and those whose values are a schema or a list of them.
-const NAMED: [&str; 5] = ["properties", "patternProperties", "dependentSchemas", "$defs", "definitions"];
-const NESTED: [&str; 11] = [
+const SCHEMA_MAP_KEYWORDS: [&str; 5] = ["properties", "patternProperties", "dependentSchemas", "$defs", "definitions"];
+const SUBSCHEMA_KEYWORDS: [&str; 11] = [
     "items",
     "prefixItems",
     "additionalProperties",
@@ -32,15 +32,15 @@ impl Model {
             return Some(format!("its schema {why}"));
         }
         let schema = adapt(schema);
-        let legal = |name: &&String| {
+        let is_valid_name = |name: &&String| {
             (1..=64).contains(&name.len())
                 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
         };
-        let illegal =
-            schema["properties"].as_object().and_then(|properties| properties.keys().find(|name| !legal(name)));
-        match self.access.format {
+        let invalid_name =
+            schema["properties"].as_object().and_then(|properties| properties.keys().find(|name| !is_valid_name(name)));
+        match self.provider_settings.format {
             _ if self.script().is_some() => None,
-            Some(Format::Anthropic) if let Some(name) = illegal => {
+            Some(Format::Anthropic) if let Some(name) = invalid_name => {
                 Some(format!("Anthropic takes no parameter with a name like `{name}`"))
             }
             _ => jsonschema::draft202012::meta::validate(&schema)
@@ -65,15 +65,15 @@ pub(crate) fn adapt(original: &Value) -> Value {
     top.entry("properties").or_insert(json!({}));
     let mut alternatives: BTreeMap<&String, Vec<&Value>> = BTreeMap::new();
     let mut required = Vec::new();
-    for (binding, branch) in top_level_branches(original) {
+    for (is_mandatory, branch) in top_level_branches(original) {
         for (name, property) in branch["properties"].as_object().into_iter().flatten() {
             match top["properties"].get(name) {
-                Some(_) if !binding => alternatives.entry(name).or_default().push(property),
+                Some(_) if !is_mandatory => alternatives.entry(name).or_default().push(property),
                 Some(_) => {}
                 None => top["properties"][name] = property.clone(),
             }
         }
-        if binding {
+        if is_mandatory {
             required.extend(items(&branch["required"]));
         }
     }
@@ -87,7 +87,7 @@ pub(crate) fn adapt(original: &Value) -> Value {
     {
         *known = without_repeats(known.iter().chain(required));
     }
-    modernise(&mut top);
+    upgrade_to_draft_2020(&mut top);
     top.into()
 }
 
@@ -98,8 +98,8 @@ fn top_level_branches(original: &Value) -> Vec<(bool, &Value)> {
     if original.get("$ref").is_some() {
         branches.push((true, original));
     }
-    for (keyword, binding) in [("allOf", true), ("anyOf", false), ("oneOf", false)] {
-        branches.extend(items(&original[keyword]).map(|branch| (binding, branch)));
+    for (keyword, is_mandatory) in [("allOf", true), ("anyOf", false), ("oneOf", false)] {
+        branches.extend(items(&original[keyword]).map(|branch| (is_mandatory, branch)));
     }
     for (_, branch) in &mut branches {
         let pointer = branch["$ref"].as_str().and_then(|reference| reference.strip_prefix('#'));
@@ -108,7 +108,7 @@ fn top_level_branches(original: &Value) -> Vec<(bool, &Value)> {
         }
     }
     let mut seen = HashSet::new();
-    branches.retain(|(binding, branch)| seen.insert((*binding, std::ptr::from_ref::<Value>(branch))));
+    branches.retain(|(is_mandatory, branch)| seen.insert((*is_mandatory, std::ptr::from_ref::<Value>(branch))));
     branches
 }
 
@@ -117,7 +117,7 @@ fn without_repeats<'a>(values: impl Iterator<Item = &'a Value>) -> Vec<Value> {
     values.filter(|value| seen.insert(value.to_string())).cloned().collect()
 }
 
-fn modernise(schema: &mut Map<String, Value>) {
+fn upgrade_to_draft_2020(schema: &mut Map<String, Value>) {
     schema.retain(|keyword, value| match keyword.as_str() {
         "required" => value.is_array(),
         "exclusiveMinimum" | "exclusiveMaximum" => value.is_number(),
@@ -132,7 +132,7 @@ fn modernise(schema: &mut Map<String, Value>) {
     if has_type(schema, "array") {
         schema.entry("items").or_insert(json!({}));
     }
-    subschemas(schema).for_each(modernise);
+    subschemas(schema).for_each(upgrade_to_draft_2020);
 }
 
 fn has_type(schema: &Map<String, Value>, wanted: &str) -> bool {
@@ -179,9 +179,11 @@ pub(crate) fn for_reply(original: &Value) -> (Value, bool) {
 
 fn subschemas(schema: &mut Map<String, Value>) -> impl Iterator<Item = &mut Map<String, Value>> {
     let inner = schema.iter_mut().flat_map(|(keyword, value)| match value {
-        _ if !NAMED.contains(&keyword.as_str()) && !NESTED.contains(&keyword.as_str()) => Vec::new(),
+        _ if !SCHEMA_MAP_KEYWORDS.contains(&keyword.as_str()) && !SUBSCHEMA_KEYWORDS.contains(&keyword.as_str()) => {
+            Vec::new()
+        }
         Value::Array(list) => list.iter_mut().collect(),
-        one if NESTED.contains(&keyword.as_str()) => vec![one],
+        one if SUBSCHEMA_KEYWORDS.contains(&keyword.as_str()) => vec![one],
         named => named.as_object_mut().into_iter().flat_map(Map::values_mut).collect(),
     });
     inner.filter_map(Value::as_object_mut)
@@ -231,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_mended_is_named() {
+    fn a_schema_that_cannot_be_adapted_is_rejected_with_the_reason() {
         let objection = |model, schema| Registry::default().model(model).unwrap().objection(&schema);
         let bracketed = || json!({"properties": {"ids[]": {}}});
         assert!(objection("claude-haiku-4-5", bracketed()).unwrap().contains("`ids[]`"));

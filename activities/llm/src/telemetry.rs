@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use crate::{Error, Model, Reply, Request, Stop, Tokens};
 
-pub(crate) struct Chat(Span, Instant);
+pub(crate) struct RequestSpan(Span, Instant);
 
-impl Chat {
+impl RequestSpan {
     pub fn begin(model: &Model, request: &Request<'_>) -> Self {
         let span = Span::inner(SpanKind::Client, || format!("chat {}", model.name));
         span.set("gen_ai.operation.name", "chat")
@@ -21,7 +21,7 @@ impl Chat {
             .set("gen_ai.request.model", model.name.clone());
         span.set_content("gen_ai.system_instructions", || json!([{"type": "text", "content": request.system}]));
         span.set_content("gen_ai.input.messages", || {
-            request.messages.iter().map(|said| message(&said.role, &said.parts)).collect()
+            request.messages.iter().map(|cached| message(&cached.role, &cached.parts)).collect()
         });
         Self(span, Instant::now())
     }

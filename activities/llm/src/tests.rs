@@ -26,7 +26,7 @@ fn read(name: &str, events: &[Value]) -> Result<Reply, Error> {
     let bytes = futures::stream::iter(stream.bytes().map(|byte| Ok::<_, Infallible>([byte])));
     let format = match name {
         "openai/responses" => Format::Responses,
-        _ => model(name).access.format.unwrap_or(Format::Chat),
+        _ => model(name).provider_settings.format.unwrap_or(Format::Chat),
     };
     futures::executor::block_on(decode(&model(name), format, bytes, &mut Tokens::default(), |_| {}))
 }
@@ -128,8 +128,8 @@ fn a_stream_that_stops_early_is_no_reply() {
 }
 
 #[test]
-fn errors_are_retried_only_where_time_can_cure_them() {
-    let code = |status, body: Value| match Error::of_response(&model("gpt-4o"), status, &HeaderMap::new(), &body) {
+fn only_transient_errors_are_retried() {
+    let code = |status, body: Value| match Error::from_response(&model("gpt-4o"), status, &HeaderMap::new(), &body) {
         Error::Fatal(failure) => Some(failure.code),
         Error::Transient { .. } => None,
     };
@@ -149,7 +149,7 @@ fn errors_are_retried_only_where_time_can_cure_them() {
 fn retry_after_is_read_in_each_form() {
     let wait = |name: &'static str, value: &str| {
         let headers = HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]);
-        let Error::Transient { retry_after, .. } = Error::of_response(&model("o3"), 429, &headers, &json!({})) else {
+        let Error::Transient { retry_after, .. } = Error::from_response(&model("o3"), 429, &headers, &json!({})) else {
             panic!()
         };
         retry_after
@@ -223,7 +223,7 @@ fn a_temperature_goes_only_to_models_that_take_one() {
 }
 
 /// What becomes of an error, or of a reply's end.
-fn fate(outcome: Result<Reply, Error>) -> String {
+fn outcome_name(outcome: Result<Reply, Error>) -> String {
     match outcome {
         Ok(reply) => format!("{:?}", reply.stop),
         Err(Error::Transient { .. }) => "retry".into(),
@@ -232,11 +232,11 @@ fn fate(outcome: Result<Reply, Error>) -> String {
 }
 
 /// Overload, quota and overflow as answers; then a refusal and an error in mid-stream.
-fn fates(name: &str, answers: [(u16, Value); 3], streams: [Vec<Value>; 2]) {
-    let answers =
-        answers.map(|(status, body)| fate(Err(Error::of_response(&model(name), status, &HeaderMap::new(), &body))));
+fn assert_error_handling(name: &str, answers: [(u16, Value); 3], streams: [Vec<Value>; 2]) {
+    let answers = answers
+        .map(|(status, body)| outcome_name(Err(Error::from_response(&model(name), status, &HeaderMap::new(), &body))));
     assert_eq!(answers, ["retry", "LLM_QUOTA_EXHAUSTED", "LLM_CONTEXT_OVERFLOW"]);
-    assert_eq!(streams.map(|events| fate(read(name, &events))), ["Refused", "retry"]);
+    assert_eq!(streams.map(|events| outcome_name(read(name, &events))), ["Refused", "retry"]);
 }
 
 fn openai_answers() -> [(u16, Value); 3] {
@@ -249,7 +249,7 @@ fn openai_answers() -> [(u16, Value); 3] {
 }
 
 #[test]
-fn anthropics_troubles() {
+fn anthropic_errors_are_classified() {
     let error = |kind, message| json!({"type": "error", "error": {"type": kind, "message": message}});
     let start = json!({"type": "message_start", "message": {"usage": {"input_tokens": 9}}});
     let answers = [
@@ -262,14 +262,14 @@ fn anthropics_troubles() {
         json!({"type": "message_delta", "delta": {"stop_reason": "refusal"}}),
         json!({"type": "message_stop"}),
     ];
-    fates("claude-haiku-4-5", answers, [refusal, vec![start, error("overloaded_error", "Overloaded")]]);
+    assert_error_handling("claude-haiku-4-5", answers, [refusal, vec![start, error("overloaded_error", "Overloaded")]]);
 }
 
 #[test]
-fn chat_completions_troubles() {
+fn chat_completions_errors_are_classified() {
     let text = json!({"choices": [{"delta": {"content": "Wel"}}]});
     let refusal = vec![json!({"choices": [{"delta": {"refusal": "No."}, "finish_reason": "stop"}]})];
-    fates(
+    assert_error_handling(
         "gpt-4o",
         openai_answers(),
         [refusal, vec![text, json!({"error": {"message": "…", "type": "server_error"}})]],
@@ -277,10 +277,10 @@ fn chat_completions_troubles() {
 }
 
 #[test]
-fn responses_troubles() {
+fn responses_errors_are_classified() {
     let refusal = json!({"type": "response.completed", "response": {"output": [{"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}]}});
     let failed = |code| json!({"type": "response.failed", "response": {"error": {"code": code, "message": "…"}}});
-    fates("openai/responses", openai_answers(), [vec![refusal], vec![failed("server_error")]]);
+    assert_error_handling("openai/responses", openai_answers(), [vec![refusal], vec![failed("server_error")]]);
 
     let incomplete = |reason| json!({"type": "response.incomplete", "response": {"error": null, "incomplete_details": {"reason": reason}}});
     let ends = [
@@ -292,7 +292,7 @@ fn responses_troubles() {
         json!({"type": "response.output_text.delta", "delta": "and no end"}),
     ];
     assert_eq!(
-        ends.map(|end| fate(read("openai/responses", &[end]))),
+        ends.map(|end| outcome_name(read("openai/responses", &[end]))),
         ["CutOff", "Refused", "LLM_CONTEXT_OVERFLOW", "LLM_BAD_REQUEST", "LLM_QUOTA_EXHAUSTED", "retry"]
     );
 }

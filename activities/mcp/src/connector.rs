@@ -9,32 +9,32 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Server,
-    http::Http,
+    http::HttpConnection,
     listener::{Listener, Underway},
-    output::Output,
-    rate_limit::Meter,
+    output::ServerOutput,
+    rate_limit::RateLimiter,
     server::Endpoint,
 };
 
-const REPORT_EVERY: Duration = Duration::from_secs(5);
-const LONGEST_REASON: usize = 500;
+const PROGRESS_REPORT_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_REASON_CHARS: usize = 500;
 
 #[derive(Clone)]
-pub(crate) struct Line {
+pub(crate) struct Connector {
     pub server: Server,
-    pub http: Option<Http>,
+    pub http: Option<HttpConnection>,
     pub listener: Listener,
-    pub meter: Meter,
-    pub output: Output,
+    pub rate_limiter: RateLimiter,
+    pub output: ServerOutput,
 }
 
-impl Line {
+impl Connector {
     /// Does work that sends no call, and does it again if a new token may help.
     pub async fn with_credentials<T, Work>(&self, work: impl Fn(Digest) -> Work) -> Result<T, ConnectError>
     where
         Work: Future<Output = Result<T, String>>,
     {
-        let (Endpoint::Http(site), Some(http)) = (&self.server.endpoint, &self.http) else {
+        let (Endpoint::Http(endpoint), Some(http)) = (&self.server.endpoint, &self.http) else {
             return work(self.server.authority_as(None)).await.map_err(ConnectError::Down);
         };
         let mut renewed = false;
@@ -43,9 +43,9 @@ impl Line {
             let refusal = http.take_refusal().filter(|refusal| {
                 refusal.challenge.is_some()
                     || refusal.token.is_some()
-                    || site.keyring.as_ref().is_some_and(|keyring| keyring.declared)
+                    || endpoint.keyring.as_ref().is_some_and(|keyring| keyring.declared)
             });
-            let token = match &site.keyring {
+            let token = match &endpoint.keyring {
                 Some(keyring) => keyring.token(refusal).await?,
                 None => None,
             };
@@ -53,9 +53,9 @@ impl Line {
                 let mask = self.listener.mask().with("OAUTH_TOKEN", &token.secret);
                 *self.listener.mask.lock() = Arc::new(mask);
             }
-            http.authorize(site, token.as_ref().map(|token| token.secret.clone())).map_err(ConnectError::Down)?;
+            http.authorize(endpoint, token.as_ref().map(|token| token.secret.clone())).map_err(ConnectError::Down)?;
             let outcome = work(self.server.authority_as(token.as_ref().map(|token| token.identity.as_str()))).await;
-            match site.keyring.as_ref().filter(|_| outcome.is_err() && http.was_refused()) {
+            match endpoint.keyring.as_ref().filter(|_| outcome.is_err() && http.was_refused()) {
                 Some(_) if !renewed => renewed = true,
                 Some(keyring) if token.is_some() && keyring.auth.grant == Grant::AuthorizationCode => {
                     let version =
@@ -68,7 +68,7 @@ impl Line {
     }
 
     /// Returns once the call has been silent for too long. Progress starts that time anew, and a question stops it.
-    pub async fn silence(&self, mut underway: Underway<'_>, tool: &str) {
+    pub async fn wait_for_call_timeout(&self, mut progress_subscription: Underway<'_>, tool: &str) {
         let (mut questions, mut next_report) =
             (self.listener.questions.subscribe(), Instant::now() + Duration::from_secs(1));
         loop {
@@ -76,10 +76,10 @@ impl Line {
             tokio::select! {
                 () = sleep(self.server.call_timeout), if !asking => return,
                 () = async { drop(questions.wait_for(|questions| (questions.open > 0) != asking).await) } => {}
-                Ok(()) = underway.progress.changed() => {
+                Ok(()) = progress_subscription.progress.changed() => {
                     if Instant::now() >= next_report {
-                        next_report = Instant::now() + REPORT_EVERY;
-                        self.listener.report(tool, &underway.progress.borrow());
+                        next_report = Instant::now() + PROGRESS_REPORT_INTERVAL;
+                        self.listener.report(tool, &progress_subscription.progress.borrow());
                     }
                 }
             }
@@ -89,6 +89,6 @@ impl Line {
     /// Fit to be stored and shown.
     pub async fn explain(&self, why: &str, with_output: bool) -> String {
         let output = if with_output { self.output.last_lines().await } else { String::new() };
-        self.listener.mask().excerpt(why, LONGEST_REASON) + &output
+        self.listener.mask().excerpt(why, MAX_REASON_CHARS) + &output
     }
 }

@@ -27,19 +27,19 @@ const MAX_RESULT_BYTES: usize = 64 << 20;
 pub(crate) const MAX_MESSAGE_BYTES: usize = 2 * MAX_RESULT_BYTES;
 
 /// Errors that turn a request away before any tool sees it: those of JSON-RPC itself, and of the stateless revision.
-const REJECTIONS: [i32; 7] = [-32700, -32600, -32601, -32602, -32020, -32021, -32022];
+const REJECTED_BEFORE_RUNNING: [i32; 7] = [-32700, -32600, -32601, -32602, -32020, -32021, -32022];
 /// The call is to be made again once the person has visited a page.
 const URL_ELICITATION_REQUIRED: i32 = -32042;
 
-pub(crate) struct Reading<'a> {
+pub(crate) struct ResponseClassifier<'a> {
     pub is_write: bool,
     pub is_stateless: bool,
     pub templates: &'a [String],
     pub mask: &'a Mask,
 }
 
-impl Reading<'_> {
-    pub fn of(&self, response: Result<ServerResult, ServiceError>) -> Delivery {
+impl ResponseClassifier<'_> {
+    pub fn classify(&self, response: Result<ServerResult, ServiceError>) -> Delivery {
         let ok = |parts| Delivery::Answered(ToolResult { outcome: CallOutcome::Ok, parts });
         match response {
             Ok(ServerResult::CallToolResult(result)) => Delivery::Answered(convert(result)),
@@ -56,14 +56,16 @@ impl Reading<'_> {
                 };
                 self.input(requests.map(|(key, request)| (key, params(request))).collect(), needed.request_state)
             }
-            Ok(ServerResult::CustomResult(CustomResult(ref odd))) if let Some(blocks) = odd["content"].as_array() => {
+            Ok(ServerResult::CustomResult(CustomResult(ref custom)))
+                if let Some(blocks) = custom["content"].as_array() =>
+            {
                 let unread = |_| Part::Text("[The result holds content of an unknown kind here.]".into());
                 let parts = blocks
                     .iter()
                     .map(|block| serde_json::from_value(block.clone()).map_or_else(unread, part))
                     .collect();
                 Delivery::Answered(ToolResult {
-                    outcome: if odd["isError"] == true { CallOutcome::Error } else { CallOutcome::Ok },
+                    outcome: if custom["isError"] == true { CallOutcome::Error } else { CallOutcome::Ok },
                     parts,
                 })
             }
@@ -76,7 +78,8 @@ impl Reading<'_> {
             }
             // Any other error may come from a gateway that gave up waiting, or from a tool that failed halfway.
             Err(ServiceError::McpError(refusal))
-                if REJECTIONS.contains(&refusal.code.0) || !(self.is_write || is_lost_stream(&refusal)) =>
+                if REJECTED_BEFORE_RUNNING.contains(&refusal.code.0)
+                    || !(self.is_write || is_lost_stream(&refusal)) =>
             {
                 error(format!("The server answered with error {}: {}", refusal.code.0, refusal.message))
             }
@@ -131,10 +134,10 @@ pub(crate) fn ends_the_session(error: &ServiceError) -> bool {
         ServiceError::McpError(refusal) => is_lost_stream(refusal),
         // One failed request leaves an HTTP session, and the state in it, as it was.
         ServiceError::TransportSend(failure) => {
-            let passing = |error: &HttpError| {
+            let is_transient = |error: &HttpError| {
                 matches!(error, HttpError::Client(_) | HttpError::HttpStatus(_)) || refuses_credentials(error)
             };
-            !failure.error.downcast_ref().is_some_and(passing)
+            !failure.error.downcast_ref().is_some_and(is_transient)
         }
         _ => false,
     }

@@ -12,30 +12,30 @@ use rmcp::{
 use crate::{
     Server,
     delivery::{self, MAX_MESSAGE_BYTES},
-    http::Http,
+    http::HttpConnection,
     listener::Listener,
-    output::Output,
-    rate_limit::Meter,
+    output::ServerOutput,
+    rate_limit::RateLimiter,
 };
 
-const RETIRED: &str =
+const RETIRED_TRANSPORT_MESSAGE: &str =
     "it speaks only the retired HTTP+SSE transport; use its streamable HTTP address, which often ends in /mcp";
 
-pub(crate) type Service = RunningService<RoleClient, Listener>;
+pub(crate) type McpService = RunningService<RoleClient, Listener>;
 
-pub(crate) enum Way<'a> {
-    Stdio { launch: &'a Launch, executor: &'a dyn Executor, output: &'a Output, meter: &'a Meter },
-    Http(&'a Http),
+pub(crate) enum Transport<'a> {
+    Stdio { launch: &'a Launch, executor: &'a dyn Executor, output: &'a ServerOutput, rate_limiter: &'a RateLimiter },
+    Http(&'a HttpConnection),
 }
 
 /// A server that ignores the probe for the stateless revision costs 10 s, so one that wants `initialize` is remembered.
 /// With `probe`, it is asked again.
-pub(crate) async fn shake_hands(
+pub(crate) async fn perform_handshake(
     server: &Server,
-    way: &Way<'_>,
+    transport: &Transport<'_>,
     listener: &Listener,
     probe: bool,
-) -> Result<(Service, Option<Leash>), String> {
+) -> Result<(McpService, Option<Leash>), String> {
     let setting = format!("wants initialize: {}", server.destination());
     let remembered = server.store.setting(&setting).await.is_ok_and(|value| value.as_deref() == Some("true"));
     let auto =
@@ -46,8 +46,8 @@ pub(crate) async fn shake_hands(
         (auto, ClientLifecycleMode::Initialize)
     };
     // Some servers exit on a method that they do not know, so the second try has a connection of its own.
-    let (service, leash) = match way.try_in(first, listener).await {
-        Err(_) if way.is_worth_another_try() => way.try_in(second, listener).await,
+    let (service, process_guard) = match transport.connect(first, listener).await {
+        Err(_) if transport.is_worth_another_try() => transport.connect(second, listener).await,
         outcome => outcome,
     }?;
     if is_stateless(&service) == remembered {
@@ -56,26 +56,30 @@ pub(crate) async fn shake_hands(
     }
     // Definitions have to be the live ones.
     service.set_response_cache_config(ClientCacheConfig::disabled()).await;
-    Ok((service, leash))
+    Ok((service, process_guard))
 }
 
-pub(crate) fn is_stateless(service: &Service) -> bool {
+pub(crate) fn is_stateless(service: &McpService) -> bool {
     service.peer_info().is_some_and(|server| !server.protocol_version.has_initialize())
 }
 
-impl Way<'_> {
+impl Transport<'_> {
     fn is_worth_another_try(&self) -> bool {
         match self {
-            Self::Stdio { meter, .. } => !meter.flooded.is_cancelled(),
+            Self::Stdio { rate_limiter, .. } => !rate_limiter.flooded.is_cancelled(),
             Self::Http(http) => !http.was_refused(),
         }
     }
 
-    async fn try_in(&self, mode: ClientLifecycleMode, listener: &Listener) -> Result<(Service, Option<Leash>), String> {
+    async fn connect(
+        &self,
+        mode: ClientLifecycleMode,
+        listener: &Listener,
+    ) -> Result<(McpService, Option<Leash>), String> {
         match self {
-            Self::Stdio { launch, executor, output, meter } => {
+            Self::Stdio { launch, executor, output, rate_limiter } => {
                 let process = executor.spawn((*launch).clone()).await.map_err(|error| error.to_string())?;
-                let stdout = output.capture(process.stdout, process.stderr, (*meter).clone());
+                let stdout = output.capture(process.stdout, process.stderr, (*rate_limiter).clone());
                 let transport =
                     AsyncRwTransport::new_client(stdout, process.stdin).with_max_line_length(MAX_MESSAGE_BYTES);
                 match listener.clone().serve_with_lifecycle(transport, mode).await.map_err(last_cause) {
@@ -90,7 +94,9 @@ impl Way<'_> {
             Self::Http(http) => {
                 match listener.clone().serve_with_lifecycle(http.transport(), mode).await.map_err(last_cause) {
                     Ok(service) => Ok((service, None)),
-                    Err(_) if !http.was_refused() && http.speaks_retired_transport().await => Err(RETIRED.into()),
+                    Err(_) if !http.was_refused() && http.speaks_retired_transport().await => {
+                        Err(RETIRED_TRANSPORT_MESSAGE.into())
+                    }
                     Err(error) => Err(describe(&error)),
                 }
             }

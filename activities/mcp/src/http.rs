@@ -28,7 +28,7 @@ use rmcp::{
 };
 use sse_stream::Sse;
 
-use crate::{delivery::MAX_MESSAGE_BYTES, keyring::Refusal, rate_limit::Meter, server::Site};
+use crate::{delivery::MAX_MESSAGE_BYTES, keyring::Refusal, rate_limit::RateLimiter, server::Site};
 
 pub(crate) type HttpError = StreamableHttpError<reqwest::Error>;
 type Headers = HashMap<HeaderName, HeaderValue>;
@@ -44,9 +44,10 @@ fn configure_client(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
         .http1_only()
         .redirect(Policy::custom(|attempt| {
             // These two say that the request was not acted on. Within the origin, the headers go nowhere new.
-            let unacted = matches!(attempt.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
+            let was_not_processed =
+                matches!(attempt.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
             let first_hop = matches!(attempt.previous(), [first] if first.origin() == attempt.url().origin());
-            if unacted && first_hop { attempt.follow() } else { attempt.stop() }
+            if was_not_processed && first_hop { attempt.follow() } else { attempt.stop() }
         }))
         .connect_timeout(Duration::from_secs(10))
         // Servers drop idle connections after 5 s or so. A write that met the drop would count as unknown.
@@ -54,10 +55,10 @@ fn configure_client(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
 }
 
 #[derive(Clone)]
-pub(crate) struct Http {
+pub(crate) struct HttpConnection {
     client: reqwest::Client,
     url: Url,
-    meter: Meter,
+    rate_limiter: RateLimiter,
     state: Arc<Mutex<State>>,
 }
 
@@ -68,19 +69,19 @@ struct State {
     refusal: Option<Refusal>,
 }
 
-impl Http {
-    pub async fn new(site: &Site, meter: Meter) -> Result<Self, String> {
-        let mut url = Url::parse(&site.url).map_err(|error| format!("`{}` is not a URL: {error}", site.url))?;
-        if !site.query.is_empty() {
-            url.query_pairs_mut().extend_pairs(&site.query);
+impl HttpConnection {
+    pub async fn new(endpoint: &Site, rate_limiter: RateLimiter) -> Result<Self, String> {
+        let mut url = Url::parse(&endpoint.url).map_err(|error| format!("`{}` is not a URL: {error}", endpoint.url))?;
+        if !endpoint.query.is_empty() {
+            url.query_pairs_mut().extend_pairs(&endpoint.query);
         }
         let client = CLIENT.client_for_origin(&url).await.map_err(|error| chain(&error))?;
-        Ok(Self { client, url, meter, state: Arc::default() })
+        Ok(Self { client, url, rate_limiter, state: Arc::default() })
     }
 
-    pub fn authorize(&self, site: &Site, token: Option<String>) -> Result<(), String> {
+    pub fn authorize(&self, endpoint: &Site, token: Option<String>) -> Result<(), String> {
         let mut headers = Headers::new();
-        for (name, value) in site.headers(token.as_deref()) {
+        for (name, value) in endpoint.headers(token.as_deref()) {
             let illegal =
                 || format!("the header `{name}` holds a character that HTTP does not allow, such as a line break");
             let mut value = HeaderValue::from_str(value.trim()).map_err(|_| illegal())?;
@@ -115,24 +116,24 @@ impl Http {
 
     /// Whether the server answers as the HTTP+SSE transport of 2024 does, with the address to post to.
     pub async fn speaks_retired_transport(&self) -> bool {
-        let headers = HeaderMap::from_iter(self.with_own(Headers::new()));
+        let headers = HeaderMap::from_iter(self.with_session_headers(Headers::new()));
         let get = self.client.get(self.url.clone()).headers(headers).header("accept", "text/event-stream");
         let greeting = async { get.timeout(Duration::from_secs(3)).send().await.ok()?.chunk().await.ok()? };
         greeting.await.is_some_and(|bytes| String::from_utf8_lossy(&bytes).replace(' ', "").contains("event:endpoint"))
     }
 
-    fn with_own(&self, mut headers: Headers) -> Headers {
+    fn with_session_headers(&self, mut headers: Headers) -> Headers {
         headers.extend(self.state.lock().headers.clone());
         headers
     }
 
-    fn metered(&self, events: Events) -> Events {
-        let meter = self.meter.clone();
-        events.take_while(move |_| std::future::ready(meter.admits())).boxed()
+    fn rate_limited(&self, events: Events) -> Events {
+        let rate_limiter = self.rate_limiter.clone();
+        events.take_while(move |_| std::future::ready(rate_limiter.try_acquire())).boxed()
     }
 }
 
-impl StreamableHttpClient for Http {
+impl StreamableHttpClient for HttpConnection {
     type Error = reqwest::Error;
 
     async fn post_message(
@@ -152,7 +153,7 @@ impl StreamableHttpClient for Http {
         (limits.max_sse_event_size, limits.max_json_response_size) = (MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES);
         match self.client.post_message_with_response_limits(uri, message, session, None, headers, limits).await {
             Ok(StreamableHttpPostResponse::Sse(events, session)) => {
-                Ok(StreamableHttpPostResponse::Sse(self.metered(events), session))
+                Ok(StreamableHttpPostResponse::Sse(self.rate_limited(events), session))
             }
             Err(error) if refuses_credentials(&error) => {
                 let wants_scope = matches!(error, HttpError::InsufficientScope(_));
@@ -172,10 +173,10 @@ impl StreamableHttpClient for Http {
         _: Option<String>,
         headers: Headers,
     ) -> Result<Events, HttpError> {
-        let headers = self.with_own(headers);
+        let headers = self.with_session_headers(headers);
         let events =
             self.client.get_stream_with_max_sse_event_size(uri, session, last_event, None, headers, MAX_MESSAGE_BYTES);
-        Ok(self.metered(events.await?))
+        Ok(self.rate_limited(events.await?))
     }
 
     async fn delete_session(
@@ -185,7 +186,7 @@ impl StreamableHttpClient for Http {
         _: Option<String>,
         headers: Headers,
     ) -> Result<(), HttpError> {
-        self.client.delete_session(uri, session, None, self.with_own(headers)).await
+        self.client.delete_session(uri, session, None, self.with_session_headers(headers)).await
     }
 }
 

@@ -13,7 +13,7 @@ use rmcp::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{delivery, handshake::Service, resources};
+use crate::{delivery, handshake::McpService, resources};
 
 const MAX_ITEMS: usize = 10_000;
 const MAX_PAGES: usize = 1_000;
@@ -36,7 +36,7 @@ impl Listing {
     }
 
     /// What is known of resources is taken from the `last` listing, if there is one.
-    pub(crate) async fn fetch(service: &Service, mask: &Mask, last: Option<&Self>) -> Result<Self, String> {
+    pub(crate) async fn fetch(service: &McpService, mask: &Mask, last: Option<&Self>) -> Result<Self, String> {
         let server = service.peer_info().ok_or("it did not say what it offers")?;
         let (mut tools, mut left_out) = (BTreeMap::new(), BTreeMap::new());
         // A server of prompts or resources alone need not know the method.
@@ -96,7 +96,7 @@ impl Listing {
 
 /// Each tool stays JSON, so that a malformed one does not take the others with it.
 async fn tools_page(
-    service: &Service,
+    service: &McpService,
     params: Option<PaginatedRequestParams>,
 ) -> Result<(Vec<Value>, Option<String>), ServiceError> {
     let page = json!(service.send_request(ListToolsRequest { params, ..Default::default() }.into()).await?);

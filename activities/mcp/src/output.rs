@@ -11,7 +11,7 @@ use tokio_util::{
     task::TaskTracker,
 };
 
-use crate::{delivery::MAX_MESSAGE_BYTES, rate_limit::Meter};
+use crate::{delivery::MAX_MESSAGE_BYTES, rate_limit::RateLimiter};
 
 /// For each session, so that a chatty server cannot fill the disk.
 const LOGGED_LINES: usize = 200;
@@ -20,7 +20,7 @@ const SHOWN_LINE_CHARS: usize = 400;
 const READ_LINE_BYTES: usize = 16 << 10;
 
 #[derive(Clone)]
-pub(crate) struct Output {
+pub(crate) struct ServerOutput {
     lines: Arc<Mutex<Lines>>,
     stderr: TaskTracker,
 }
@@ -32,7 +32,7 @@ struct Lines {
     count: usize,
 }
 
-impl Output {
+impl ServerOutput {
     pub fn new(server: &str, mask: &Mask) -> Self {
         let lines = Lines { server: server.to_owned(), mask: mask.clone(), last: VecDeque::new(), count: 0 };
         Self { lines: Arc::new(Mutex::new(lines)), stderr: TaskTracker::new() }
@@ -43,29 +43,30 @@ impl Output {
         &self,
         stdout: R,
         stderr: R,
-        meter: Meter,
+        rate_limiter: RateLimiter,
     ) -> impl AsyncRead + Send + Unpin + use<R> {
         self.lines.lock().last.clear();
-        let (mut stderr, mut listen) = (ReaderStream::with_capacity(stderr, 8 << 10), self.listener(|_| true));
+        let (mut stderr, mut collect) = (ReaderStream::with_capacity(stderr, 8 << 10), self.line_collector(|_| true));
         self.stderr.spawn(async move {
             while let Some(Ok(bytes)) = stderr.next().await {
-                listen(&bytes);
+                collect(&bytes);
                 // A server that floods its stderr is slowed down, and nobody else is.
                 tokio::time::sleep(Duration::from_micros(bytes.len() as u64)).await;
             }
-            listen(b"\n");
+            collect(b"\n");
         });
 
-        let (mut listen, mut line_length) = (self.listener(|line| !line.starts_with(b"{")), 0);
+        let (mut collect, mut line_length) = (self.line_collector(|line| !line.starts_with(b"{")), 0);
         StreamReader::new(ReaderStream::with_capacity(stdout, 64 << 10).map(move |bytes| {
             let bytes = bytes?;
-            let lines = listen(&bytes);
+            let lines = collect(&bytes);
             line_length = if lines == 0 { line_length + bytes.len() } else { 0 };
             if line_length > 2 * MAX_MESSAGE_BYTES {
-                meter.flooded.cancel();
+                rate_limiter.flooded.cancel();
             }
-            let calm = (0..lines).all(|_| meter.admits()) && !meter.flooded.is_cancelled();
-            if calm { Ok(bytes) } else { Err(std::io::Error::other("a flood")) }
+            let is_within_limits =
+                (0..lines).all(|_| rate_limiter.try_acquire()) && !rate_limiter.flooded.is_cancelled();
+            if is_within_limits { Ok(bytes) } else { Err(std::io::Error::other("a flood")) }
         }))
     }
 
@@ -79,7 +80,7 @@ impl Output {
     }
 
     /// Takes bytes as they come, and tells how many lines they ended.
-    fn listener(&self, wanted: fn(&[u8]) -> bool) -> impl FnMut(&[u8]) -> usize + Send + Unpin + use<> {
+    fn line_collector(&self, wanted: fn(&[u8]) -> bool) -> impl FnMut(&[u8]) -> usize + Send + Unpin + use<> {
         let (lines, mut line) = (self.lines.clone(), Vec::new());
         move |bytes| {
             let (mut start, mut ended) = (0, 0);

@@ -6,28 +6,28 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-const BURST: f64 = 20_000.0;
-const A_SECOND: f64 = 200.0;
+const MAX_BURST: f64 = 20_000.0;
+const MESSAGES_PER_SECOND: f64 = 200.0;
 
-pub(crate) const FLOODED: &str = "the server sent a flood (over 20,000 messages or lines beyond 200 a second, or a line of over 256 MiB), so its session was closed";
+pub(crate) const FLOOD_MESSAGE: &str = "the server sent a flood (over 20,000 messages or lines beyond 200 a second, or a line of over 256 MiB), so its session was closed";
 
 #[derive(Clone)]
-pub(crate) struct Meter {
+pub(crate) struct RateLimiter {
     /// How many messages may come right now, and when that was reckoned.
     allowance: Arc<Mutex<(f64, Instant)>>,
     pub flooded: CancellationToken,
 }
 
-impl Meter {
+impl RateLimiter {
     pub fn new() -> Self {
-        Self { allowance: Arc::new(Mutex::new((BURST, Instant::now()))), flooded: CancellationToken::new() }
+        Self { allowance: Arc::new(Mutex::new((MAX_BURST, Instant::now()))), flooded: CancellationToken::new() }
     }
 
     /// Counts one message. False from the first that is too many.
-    pub fn admits(&self) -> bool {
+    pub fn try_acquire(&self) -> bool {
         let (left, at) = &mut *self.allowance.lock();
         let since = std::mem::replace(at, Instant::now());
-        *left = (*left + (*at - since).as_secs_f64() * A_SECOND).min(BURST) - 1.0;
+        *left = (*left + (*at - since).as_secs_f64() * MESSAGES_PER_SECOND).min(MAX_BURST) - 1.0;
         if *left < 0.0 {
             self.flooded.cancel();
         }

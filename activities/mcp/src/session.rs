@@ -32,18 +32,18 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Listing, Server,
-    connector::Line,
+    connector::Connector,
     delivery,
-    handshake::{Service, Way, is_stateless, shake_hands},
-    http::Http,
+    handshake::{McpService, Transport, is_stateless, perform_handshake},
+    http::HttpConnection,
     listener::{Listener, MAX_QUESTIONS_A_CALL},
-    output::Output,
-    rate_limit::{FLOODED, Meter},
+    output::ServerOutput,
+    rate_limit::{FLOOD_MESSAGE, RateLimiter},
     resources,
     server::Endpoint,
 };
 
-const LISTING_LIMIT: Duration = Duration::from_secs(30);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 const RESET_NOTE: &str =
     "[The connection to this server was lost and opened anew, so any state that it held for you was reset.]";
 
@@ -61,74 +61,82 @@ pub struct Opening<'a> {
 pub struct Session(Arc<Inner>);
 
 struct Inner {
-    line: Line,
-    service: Service,
+    connector: Connector,
+    service: McpService,
     authority: Digest,
     listing: Mutex<Arc<Listing>>,
     broken: AtomicBool,
-    reset_untold: AtomicBool,
-    _leash: Option<Leash>,
+    must_report_reset: AtomicBool,
+    _process_guard: Option<Leash>,
     _subscription: Option<AbortOnDropHandle<Option<()>>>,
 }
 
 impl Session {
     pub async fn open(server: Server, opening: Opening<'_>) -> Result<Self, ConnectError> {
-        let (slug, limit, meter) = (server.key.slug.clone(), server.handshake_limit, Meter::new());
+        let (slug, limit, rate_limiter) = (server.key.slug.clone(), server.handshake_limit, RateLimiter::new());
         let failed = |why: String| ConnectError::Down(format!("cannot connect to the MCP server `{slug}`: {why}"));
         server.mount().await.map_err(|error| failed(error.to_string()))?;
         let http = match &server.endpoint {
-            Endpoint::Http(site) => {
-                Some(Http::new(site, meter.clone()).await.map_err(|why| failed(opening.mask.text(&why)))?)
-            }
+            Endpoint::Http(endpoint) => Some(
+                HttpConnection::new(endpoint, rate_limiter.clone())
+                    .await
+                    .map_err(|why| failed(opening.mask.text(&why)))?,
+            ),
             Endpoint::Stdio(_) => None,
         };
         let listener = Listener::new(server.store.clone(), opening.run, slug.clone(), opening.mask.clone());
-        let line = Line { server, http, listener, meter, output: Output::new(&slug, opening.mask) };
+        let connector =
+            Connector { server, http, listener, rate_limiter, output: ServerOutput::new(&slug, opening.mask) };
         let why = tokio::select! {
             biased;
-            () = line.meter.flooded.cancelled() => FLOODED.into(),
-            opened = line.with_credentials(|authority| Self::over(&line, authority, &opening)) => match opened {
+            () = connector.rate_limiter.flooded.cancelled() => FLOOD_MESSAGE.into(),
+            opened = connector.with_credentials(|authority| Self::connect(&connector, authority, &opening)) => match opened {
                 // A flood closes the connection, which the handshake can notice before the branch above is polled again.
-                Err(ConnectError::Down(_)) if line.meter.flooded.is_cancelled() => FLOODED.into(),
+                Err(ConnectError::Down(_)) if connector.rate_limiter.flooded.is_cancelled() => FLOOD_MESSAGE.into(),
                 Err(ConnectError::Down(why)) => why,
                 other => return other,
             },
             () = sleep(limit) => format!("it did not answer within {} s", limit.as_secs()),
         };
-        Err(failed(line.explain(&why, true).await))
+        Err(failed(connector.explain(&why, true).await))
     }
 
-    async fn over(line: &Line, authority: Digest, opening: &Opening<'_>) -> Result<Self, String> {
-        let way = match (&line.server.endpoint, &line.http) {
-            (Endpoint::Stdio(launch), _) => {
-                Way::Stdio { launch, executor: opening.executor, output: &line.output, meter: &line.meter }
-            }
-            (_, http) => Way::Http(http.as_ref().expect("a site has a client")),
+    async fn connect(connector: &Connector, authority: Digest, opening: &Opening<'_>) -> Result<Self, String> {
+        let transport = match (&connector.server.endpoint, &connector.http) {
+            (Endpoint::Stdio(launch), _) => Transport::Stdio {
+                launch,
+                executor: opening.executor,
+                output: &connector.output,
+                rate_limiter: &connector.rate_limiter,
+            },
+            (_, http) => Transport::Http(http.as_ref().expect("a site has a client")),
         };
-        let (service, leash) = shake_hands(&line.server, &way, &line.listener, opening.run.is_none()).await?;
+        let (service, process_guard) =
+            perform_handshake(&connector.server, &transport, &connector.listener, opening.run.is_none()).await?;
         // In the stateless revision, news comes only to those who ask for it.
         let announces =
             service.peer_info().and_then(|server| server.capabilities.tools.as_ref()?.list_changed) == Some(true);
         let subscription = (announces && is_stateless(&service) && opening.run.is_some()).then(|| {
-            let (peer, listener) = (service.peer().clone(), line.listener.clone());
+            let (peer, listener) = (service.peer().clone(), connector.listener.clone());
             AbortOnDropHandle::new(tokio::spawn(async move {
-                let mut news = peer.listen(SubscriptionFilter::builder().tools_list_changed().build()).await.ok()?;
+                let mut notifications =
+                    peer.listen(SubscriptionFilter::builder().tools_list_changed().build()).await.ok()?;
                 loop {
-                    news.next().await.ok()??;
+                    notifications.next().await.ok()??;
                     listener.stale.send_replace(true);
                 }
             }))
         });
-        let listing = Listing::fetch(&service, &line.listener.mask(), None).await?;
-        let holds_state = line.http.is_none() || !is_stateless(&service);
+        let listing = Listing::fetch(&service, &connector.listener.mask(), None).await?;
+        let holds_state = connector.http.is_none() || !is_stateless(&service);
         Ok(Self(Arc::new(Inner {
-            line: line.clone(),
+            connector: connector.clone(),
             service,
             authority,
             listing: Mutex::new(Arc::new(listing)),
             broken: AtomicBool::new(false),
-            reset_untold: AtomicBool::new(opening.reset && holds_state),
-            _leash: leash,
+            must_report_reset: AtomicBool::new(opening.reset && holds_state),
+            _process_guard: process_guard,
             _subscription: subscription,
         })))
     }
@@ -139,43 +147,45 @@ impl Session {
 
     /// For a workflow: one of the methods that only read, with the result as the server gave it.
     pub async fn read(&self, method: &str, parameters: &Value) -> Result<Value, String> {
-        let Inner { line, service, .. } = &*self.0;
+        let Inner { connector, service, .. } = &*self.0;
         let request =
             json!({"method": method, "params": if parameters.is_null() { json!({}) } else { parameters.clone() }});
         let request: ClientRequest =
             serde_json::from_value(request).map_err(|_| format!("these are not the parameters of {method}"))?;
         assert!(method != "tools/call", "a tool is called only with a ticket");
-        let options = PeerRequestOptions::with_timeout(line.server.call_timeout);
+        let options = PeerRequestOptions::with_timeout(connector.server.call_timeout);
         match async { service.send_cancellable_request(request, options).await?.await_response().await }.await {
-            Ok(result) => Ok(line.listener.mask().json(&json!(result))),
-            Err(error) => Err(line.explain(&delivery::explain(&error), false).await),
+            Ok(result) => Ok(connector.listener.mask().json(&json!(result))),
+            Err(error) => Err(connector.explain(&delivery::explain(&error), false).await),
         }
     }
 
     /// Whether the server has said that its tools have changed since they were listed.
     pub fn is_stale(&self) -> bool {
-        *self.0.line.listener.stale.borrow()
+        *self.0.connector.listener.stale.borrow()
     }
 
     pub async fn turned_stale(&self) {
-        let _ = self.0.line.listener.stale.subscribe().wait_for(|stale| *stale).await;
+        let _ = self.0.connector.listener.stale.subscribe().wait_for(|stale| *stale).await;
     }
 
     /// Makes it ready for a call: its token is renewed, and its tools are listed if that is due. False if it is of no
     /// more use, and another has to be opened.
     pub async fn prepare(&self, fresh: bool) -> Result<bool, ConnectError> {
-        let Inner { line, service, broken, listing, .. } = &*self.0;
-        if broken.load(Relaxed) || service.is_transport_closed() || line.meter.flooded.is_cancelled() {
+        let Inner { connector, service, broken, listing, .. } = &*self.0;
+        if broken.load(Relaxed) || service.is_transport_closed() || connector.rate_limiter.flooded.is_cancelled() {
             return Ok(false);
         }
-        let relist = line.listener.stale.send_replace(false) || fresh;
+        let relist = connector.listener.stale.send_replace(false) || fresh;
         let prepare = |authority| async move {
             let same_login = authority == self.0.authority;
             if same_login && relist {
-                let (mask, last) = (line.listener.mask(), self.listing());
-                match timeout(LISTING_LIMIT, Listing::fetch(service, &mask, Some(&last))).await {
+                let (mask, last) = (connector.listener.mask(), self.listing());
+                match timeout(LISTING_TIMEOUT, Listing::fetch(service, &mask, Some(&last))).await {
                     Ok(Ok(new)) => *listing.lock() = Arc::new(new),
-                    Ok(Err(why)) if line.http.as_ref().is_some_and(Http::was_refused) => return Err(why),
+                    Ok(Err(why)) if connector.http.as_ref().is_some_and(HttpConnection::was_refused) => {
+                        return Err(why);
+                    }
                     _ => {
                         broken.store(true, Relaxed);
                         return Ok(false);
@@ -184,13 +194,13 @@ impl Session {
             }
             Ok(same_login)
         };
-        match line.with_credentials(prepare).await {
-            Err(obstacle) => {
-                line.listener.stale.send_if_modified(|stale| relist && std::mem::replace(stale, true));
-                Err(if let ConnectError::Down(why) = obstacle {
-                    ConnectError::Down(line.explain(&why, false).await)
+        match connector.with_credentials(prepare).await {
+            Err(error) => {
+                connector.listener.stale.send_if_modified(|stale| relist && std::mem::replace(stale, true));
+                Err(if let ConnectError::Down(why) = error {
+                    ConnectError::Down(connector.explain(&why, false).await)
                 } else {
-                    obstacle
+                    error
                 })
             }
             usable => usable,
@@ -198,7 +208,7 @@ impl Session {
     }
 
     async fn exchange(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()>) -> Delivery {
-        let Inner { line, service, broken, .. } = &*self.0;
+        let Inner { connector, service, broken, .. } = &*self.0;
         if !is_stateless(service) && ticket.continuation().1.values().any(|answer| answer.action != Action::Accept) {
             return Delivery::Answered(ToolResult::not_run("the person declined what the server asked of them."));
         }
@@ -219,22 +229,23 @@ impl Session {
             broken.store(true, Relaxed);
             return Delivery::NotSent("the connection to the server had closed.".into());
         };
-        let (id, underway) = (request.id.clone(), line.listener.follow(request.progress_token.clone()));
+        let (id, progress_subscription) =
+            (request.id.clone(), connector.listener.follow(request.progress_token.clone()));
         let why = tokio::select! {
             biased;
-            () = line.meter.flooded.cancelled() => FLOODED.to_owned(),
+            () = connector.rate_limiter.flooded.cancelled() => FLOOD_MESSAGE.to_owned(),
             response = request.await_response() => match response {
-                Err(_) if line.meter.flooded.is_cancelled() => FLOODED.to_owned(),
+                Err(_) if connector.rate_limiter.flooded.is_cancelled() => FLOOD_MESSAGE.to_owned(),
                 response => {
                     broken.fetch_or(response.as_ref().is_err_and(delivery::ends_the_session), Relaxed);
-                    let (listing, mask) = (self.listing(), line.listener.mask());
+                    let (listing, mask) = (self.listing(), connector.listener.mask());
                     let templates = &listing.catalog.resource_templates;
                     let (is_write, is_stateless) = (ticket.operation().is_some(), is_stateless(service));
-                    return delivery::Reading { is_write, is_stateless, templates, mask: &mask }.of(response);
+                    return delivery::ResponseClassifier { is_write, is_stateless, templates, mask: &mask }.classify(response);
                 }
             },
             () = give_up => "the run was cancelled while it was under way".into(),
-            () = line.silence(underway, ticket.tool()) => format!("the server was silent for {} s", line.server.call_timeout.as_secs()),
+            () = connector.wait_for_call_timeout(progress_subscription, ticket.tool()) => format!("the server was silent for {} s", connector.server.call_timeout.as_secs()),
         };
         let cancellation = CancelledNotificationParam::new(Some(id), Some("abide has stopped waiting".into()));
         let _ = timeout(Duration::from_millis(500), service.notify_cancelled(cancellation)).await;
@@ -276,10 +287,10 @@ impl Link for Session {
     }
 
     async fn observe(&self, observer: &str, query: &Value) -> Result<Value, String> {
-        let Inner { line, service, broken, .. } = &*self.0;
+        let Inner { connector, service, broken, .. } = &*self.0;
         let mut params = CallToolRequestParams::new(observer.to_owned());
         params.arguments = query.as_object().cloned();
-        let options = PeerRequestOptions::with_timeout(line.server.call_timeout.min(LISTING_LIMIT));
+        let options = PeerRequestOptions::with_timeout(connector.server.call_timeout.min(LISTING_TIMEOUT));
         let response = async {
             service.send_cancellable_request(CallToolRequest::new(params).into(), options).await?.await_response().await
         };
@@ -293,32 +304,32 @@ impl Link for Session {
                 delivery::explain(&error)
             }
         };
-        Err(line.explain(&why, false).await)
+        Err(connector.explain(&why, false).await)
     }
 
     fn read_result(&self, result: Value) -> Result<ToolResult, String> {
         let mut result =
             delivery::convert(serde_json::from_value(result).map_err(|_| "its `result` is not the result of a tool")?);
-        self.0.line.listener.mask().parts(&mut result.parts);
+        self.0.connector.listener.mask().parts(&mut result.parts);
         delivery::cut_to_limit(&mut result.parts);
         Ok(result)
     }
 
     async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
-        let Inner { line, reset_untold, service, .. } = &*self.0;
-        line.listener.questions.send_modify(|questions| questions.allowed = MAX_QUESTIONS_A_CALL);
+        let Inner { connector, must_report_reset, service, .. } = &*self.0;
+        connector.listener.questions.send_modify(|questions| questions.allowed = MAX_QUESTIONS_A_CALL);
         match self.exchange(ticket, give_up).await {
             Delivery::Answered(mut result) => {
-                line.listener.mask().parts(&mut result.parts);
+                connector.listener.mask().parts(&mut result.parts);
                 delivery::cut_to_limit(&mut result.parts);
-                if reset_untold.swap(false, Relaxed) {
+                if must_report_reset.swap(false, Relaxed) {
                     result.parts.push(Part::Text(RESET_NOTE.into()));
                 }
                 Delivery::Answered(result)
             }
             needs_input @ Delivery::NeedsInput(_) => needs_input,
-            Delivery::NotSent(why) => Delivery::NotSent(line.explain(&why, false).await),
-            Delivery::Lost(why) => Delivery::Lost(line.explain(&why, service.is_transport_closed()).await),
+            Delivery::NotSent(why) => Delivery::NotSent(connector.explain(&why, false).await),
+            Delivery::Lost(why) => Delivery::Lost(connector.explain(&why, service.is_transport_closed()).await),
         }
     }
 }

@@ -9,7 +9,7 @@ use abide_proto::names::{did_you_mean, slug_of_name};
 
 use crate::{
     overlays::AGENTS,
-    reader::{Reader, slug},
+    reader::{PackageReader, slug},
     split,
 };
 
@@ -35,15 +35,15 @@ const TOOLS: [(&str, &[Builtin]); 11] = [
 const OTHER_TOOLS: &str = "webfetch websearch skill slashcommand enterplanmode exitplanmode enterworktree exitworktree \
                            taskcreate taskget tasklist taskupdate taskoutput taskstop todoread toolsearch lsp powershell";
 
-impl Reader<'_> {
+impl PackageReader<'_> {
     pub fn agent(&mut self) {
         if let Some(overlay) = AGENTS.into_iter().find(|path| self.package.has(path)) {
             return self.agent_overlay(overlay);
         }
         let mut sub_agents = Vec::new();
-        for path in self.pages("agents") {
-            let helper = self.sub_agent(path, &sub_agents);
-            sub_agents.extend(helper);
+        for path in self.markdown_paths("agents") {
+            let sub_agent = self.sub_agent(path, &sub_agents);
+            sub_agents.extend(sub_agent);
         }
         let (skills, servers) = (self.slugs(Kind::Skill), self.slugs(Kind::McpServer));
         let has_texts = !skills.is_empty() || !sub_agents.is_empty();
@@ -63,7 +63,7 @@ impl Reader<'_> {
                 if let Spec::Skill(skill) = &member.document.spec { Some(&skill.instructions) } else { None }
             });
             skills
-                .chain(sub_agents.iter().map(|helper| &helper.instructions))
+                .chain(sub_agents.iter().map(|sub_agent| &sub_agent.instructions))
                 .any(|text| text.contains(&format!("${{{key}}}")))
         };
         let env = self.manifest.variables().into_iter().filter(|(key, _)| is_in_a_text(key) || !is_for_a_server(key));
@@ -90,8 +90,8 @@ impl Reader<'_> {
     }
 
     fn sub_agent(&mut self, path: &str, earlier: &[SubAgent]) -> Option<SubAgent> {
-        let page = self.page(path)?;
-        let field = |key: &str| page.front.fields.get(key).map(String::as_str);
+        let markdown = self.read_markdown(path)?;
+        let field = |key: &str| markdown.front.fields.get(key).map(String::as_str);
         let names = field("name")
             .into_iter()
             .chain([split(path).1.split('.').next()?, path.rsplit_once('.')?.0])
@@ -124,7 +124,7 @@ impl Reader<'_> {
         let (granted, denied) =
             (field("tools").filter(|tools| !tools.starts_with('*')).map(words), field("disallowedTools").map(words));
         let denied = denied.unwrap_or_default();
-        let unclear_denial = if page.front.nested.contains("disallowedTools") {
+        let unclear_denial = if markdown.front.nested.contains("disallowedTools") {
             Some("is no list".into())
         } else {
             denied.iter().find_map(|word| self.unknown_denial(word))
@@ -136,7 +136,7 @@ impl Reader<'_> {
         if field("tools").is_some_and(|tools| tools.contains("Bash(")) {
             self.warn(Remark::SettingIgnored, path, "it can ask for any command, and not only for those in `Bash(…)`");
         }
-        let is_unclear = page.front.nested.contains("tools");
+        let is_unclear = markdown.front.nested.contains("tools");
         if is_unclear {
             self.warn(Remark::SettingIgnored, path, "its `tools` is no list, so it gets those that only read");
         }
@@ -147,8 +147,8 @@ impl Reader<'_> {
         let skill_refs = skills.into_iter().map(Reference::to).collect();
         Some(SubAgent {
             name,
-            description: page.description,
-            instructions: page.instructions,
+            description: markdown.description,
+            instructions: markdown.instructions,
             mcp_access,
             skill_refs,
             model_override,
@@ -194,13 +194,13 @@ impl Reader<'_> {
             TOOLS.iter().flat_map(|(_, ours)| ours.iter().copied()).chain([DeleteFile, PublishArtifact]).collect(),
             of,
         );
-        let barred = of(denied);
-        let is_barred = |tool: &Builtin| {
-            barred.contains(tool)
+        let denied_builtins = of(denied);
+        let is_denied = |tool: &Builtin| {
+            denied_builtins.contains(tool)
                 || (reads_only && tool.writes())
-                || (*tool == DeleteFile && barred.contains(&WriteFile))
+                || (*tool == DeleteFile && denied_builtins.contains(&WriteFile))
         };
-        builtins.retain(|tool| !is_barred(tool));
+        builtins.retain(|tool| !is_denied(tool));
         builtins.sort_by_key(|tool| *tool as u8);
         builtins.dedup();
 

@@ -22,7 +22,7 @@ pub const MAX_PACKED_BYTES: usize = 100 << 20;
 pub(crate) const MAX_UNPACKED_BYTES: u64 = 500 << 20;
 pub(crate) const MAX_ENTRIES: usize = 10_000;
 pub(crate) const TOO_LARGE: &str = "a package may have 100 MiB packed, 500 MiB unpacked, and 10,000 files";
-pub(crate) const LITTER: [&str; 3] = [".git", "__MACOSX", ".DS_Store"];
+pub(crate) const IGNORED_NAMES: [&str; 3] = [".git", "__MACOSX", ".DS_Store"];
 /// With folders and litter. The zip's index is read whole, so this is looked at first.
 const MAX_RECORDS: usize = 50_000;
 const MAX_LINK_DEPTH: u32 = 8;
@@ -31,14 +31,14 @@ const MAX_PATH_BYTES: usize = 1000;
 #[derive(Clone)]
 pub struct Package {
     zip: ZipArchive<Cursor<Arc<[u8]>>>,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, ArchiveEntry>,
     pub listing: Listing,
     pub digest: Digest,
     pub(crate) warnings: Vec<Warning>,
 }
 
 #[derive(Clone)]
-struct Entry {
+struct ArchiveEntry {
     index: usize,
     size: u64,
     executable: bool,
@@ -54,27 +54,32 @@ impl Package {
         }
         let mut zip =
             ZipArchive::new(Cursor::new(bytes)).map_err(|error| vec![format!("this is not a zip: {error}")])?;
-        let (mut causes, mut warnings) = (Causes::new(), Vec::new());
-        let found = without_wrapper(index(&mut zip, &mut causes)?);
-        let mut links =
-            Links { all: &found, causes: &mut causes, warnings: &mut warnings, entries: BTreeMap::new(), count: 0 };
+        let (mut refusal_reasons, mut warnings) = (Causes::new(), Vec::new());
+        let found = without_wrapper(index(&mut zip, &mut refusal_reasons)?);
+        let mut links = LinkResolver {
+            all: &found,
+            refusal_reasons: &mut refusal_reasons,
+            warnings: &mut warnings,
+            entries: BTreeMap::new(),
+            count: 0,
+        };
         found.iter().for_each(|(path, entry)| links.copy(path, path, entry, 0));
-        let Links { mut entries, count, .. } = links;
+        let LinkResolver { mut entries, count, .. } = links;
         if count > MAX_ENTRIES
             || entries.values().fold(0u64, |sum, entry| sum.saturating_add(entry.size)) > MAX_UNPACKED_BYTES
         {
-            causes.push(TOO_LARGE.into());
+            refusal_reasons.push(TOO_LARGE.into());
         }
         let folders: BTreeSet<_> =
             entries.keys().flat_map(|path| path.match_indices('/').map(|(at, _)| &path[..at])).collect();
-        causes.extend(
+        refusal_reasons.extend(
             entries
                 .keys()
                 .filter(|path| folders.contains(path.as_str()))
                 .map(|path| format!("{path} is both a file and a folder")),
         );
-        if !causes.is_empty() {
-            return Err(causes);
+        if !refusal_reasons.is_empty() {
+            return Err(refusal_reasons);
         }
         entries.retain(|path, _| {
             let why =
@@ -99,8 +104,8 @@ impl Package {
     }
 
     /// None if it has no such file, or one over this size.
-    pub fn file(&self, path: &str, most: usize) -> Option<Vec<u8>> {
-        let (entry, mut bytes) = (self.entries.get(path).filter(|entry| entry.size <= most as u64)?, Vec::new());
+    pub fn file(&self, path: &str, max_bytes: usize) -> Option<Vec<u8>> {
+        let (entry, mut bytes) = (self.entries.get(path).filter(|entry| entry.size <= max_bytes as u64)?, Vec::new());
         inflate(&mut self.zip.clone(), entry, &mut bytes).ok().map(|()| bytes)
     }
 
@@ -109,12 +114,16 @@ impl Package {
     }
 
     /// The file itself, or all that is below the folder.
-    pub(crate) fn under<'a>(&'a self, place: &str) -> Vec<&'a str> {
+    pub(crate) fn files_under<'a>(&'a self, place: &str) -> Vec<&'a str> {
         self.listing.keys().map(String::as_str).filter(|path| *path == place || below(place, path).is_some()).collect()
     }
 }
 
-fn inflate(zip: &mut ZipArchive<Cursor<Arc<[u8]>>>, entry: &Entry, to: &mut impl io::Write) -> Result<(), String> {
+fn inflate(
+    zip: &mut ZipArchive<Cursor<Arc<[u8]>>>,
+    entry: &ArchiveEntry,
+    to: &mut impl io::Write,
+) -> Result<(), String> {
     let mut file = zip.by_index(entry.index).map_err(|error| error.to_string())?.take(entry.size + 1);
     match io::copy(&mut file, to).map_err(|error| error.to_string())? == entry.size {
         true => Ok(()),
@@ -122,24 +131,27 @@ fn inflate(zip: &mut ZipArchive<Cursor<Arc<[u8]>>>, entry: &Entry, to: &mut impl
     }
 }
 
-fn index(zip: &mut ZipArchive<Cursor<Arc<[u8]>>>, causes: &mut Causes) -> Result<BTreeMap<String, Entry>, Causes> {
+fn index(
+    zip: &mut ZipArchive<Cursor<Arc<[u8]>>>,
+    refusal_reasons: &mut Causes,
+) -> Result<BTreeMap<String, ArchiveEntry>, Causes> {
     let mut entries = BTreeMap::new();
     for index in 0..zip.len() {
         let file = zip.by_index_raw(index).map_err(|error| vec![format!("the zip is damaged: {error}")])?;
         let name = String::from_utf8_lossy(file.name_raw()).replace('\\', "/");
         let (is_link, executable) = (file.is_symlink(), file.unix_mode().is_some_and(|mode| mode & 0o100 != 0));
-        let mut entry = Entry { index, size: file.size(), executable, link: None };
+        let mut entry = ArchiveEntry { index, size: file.size(), executable, link: None };
         drop(file);
         let Some(path) = resolve("", &name).filter(|_| name.split('/').all(|part| part != "..")) else {
-            causes.push(format!("{name}: this path leaves the package"));
+            refusal_reasons.push(format!("{name}: this path leaves the package"));
             continue;
         };
-        if name.ends_with('/') || path.is_empty() || path.split('/').any(|part| LITTER.contains(&part)) {
+        if name.ends_with('/') || path.is_empty() || path.split('/').any(|part| IGNORED_NAMES.contains(&part)) {
             continue;
         }
         if is_link {
             let (mut target, size) = (Vec::new(), entry.size.min(MAX_PATH_BYTES as u64));
-            inflate(zip, &Entry { size, ..entry.clone() }, &mut target)
+            inflate(zip, &ArchiveEntry { size, ..entry.clone() }, &mut target)
                 .map_err(|why| vec![format!("{path}: {why}")])?;
             entry.link = Some(String::from_utf8_lossy(&target).into());
         }
@@ -149,7 +161,7 @@ fn index(zip: &mut ZipArchive<Cursor<Arc<[u8]>>>, causes: &mut Causes) -> Result
 }
 
 /// A zip often has one folder at its top, with the plugin in it.
-fn without_wrapper(entries: BTreeMap<String, Entry>) -> BTreeMap<String, Entry> {
+fn without_wrapper(entries: BTreeMap<String, ArchiveEntry>) -> BTreeMap<String, ArchiveEntry> {
     let top = entries.keys().next().and_then(|path| path.split_once('/')).map_or("", |(top, _)| top).to_owned();
     let mut marks = manifest::DIALECTS.iter().map(|(manifest, _)| *manifest).chain(marketplace::FILES);
     let is_marked = marks.clone().any(|mark| entries.contains_key(mark));
@@ -163,18 +175,18 @@ fn without_wrapper(entries: BTreeMap<String, Entry>) -> BTreeMap<String, Entry> 
 }
 
 /// Puts copies in the place of links.
-struct Links<'a> {
-    all: &'a BTreeMap<String, Entry>,
-    causes: &'a mut Causes,
+struct LinkResolver<'a> {
+    all: &'a BTreeMap<String, ArchiveEntry>,
+    refusal_reasons: &'a mut Causes,
     warnings: &'a mut Vec<Warning>,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, ArchiveEntry>,
     /// Of files, links and copies.
     count: usize,
 }
 
-impl Links<'_> {
+impl LinkResolver<'_> {
     /// The same place, by folders that are no links.
-    fn past_links(&self, mut path: String) -> Option<String> {
+    fn resolve_folder_links(&self, mut path: String) -> Option<String> {
         for _ in 0..MAX_LINK_DEPTH {
             let mut folders = path.match_indices('/').map(|(at, _)| path.split_at(at));
             let Some((folder, link, rest)) =
@@ -188,14 +200,14 @@ impl Links<'_> {
     }
 
     /// Has the entry at `source` appear at `path`.
-    fn copy(&mut self, path: &str, source: &str, entry: &Entry, depth: u32) {
+    fn copy(&mut self, path: &str, source: &str, entry: &ArchiveEntry, depth: u32) {
         self.count += 1;
         if self.count > MAX_ENTRIES {
             return;
         }
         let Some(link) = &entry.link else { return drop(self.entries.insert(path.into(), entry.clone())) };
-        let Some(target) = resolve(split(source).0, link).and_then(|target| self.past_links(target)) else {
-            return self.causes.extend((depth == 0).then(|| {
+        let Some(target) = resolve(split(source).0, link).and_then(|target| self.resolve_folder_links(target)) else {
+            return self.refusal_reasons.extend((depth == 0).then(|| {
                 format!("{path}: this link leaves the package, for {link}; remove it, or push a copy without it")
             }));
         };

@@ -17,7 +17,7 @@ pub use archive::{MAX_PACKED_BYTES, Package};
 pub use pack::pack;
 pub use reader::read;
 
-const MOST_CAUSES: usize = 50;
+const MAX_LISTED_REASONS: usize = 50;
 
 /// Every reason for which a package is refused.
 pub type Causes = Vec<String>;
@@ -46,11 +46,12 @@ fn split(path: &str) -> (&str, &str) {
 }
 
 /// In one message, for a person.
-pub fn refusal(causes: &[String]) -> String {
-    let more = (causes.len() > MOST_CAUSES).then(|| format!("and {} more", causes.len() - MOST_CAUSES));
-    causes
+pub fn refusal(refusal_reasons: &[String]) -> String {
+    let more = (refusal_reasons.len() > MAX_LISTED_REASONS)
+        .then(|| format!("and {} more", refusal_reasons.len() - MAX_LISTED_REASONS));
+    refusal_reasons
         .iter()
-        .take(MOST_CAUSES)
+        .take(MAX_LISTED_REASONS)
         .chain(&more)
         .fold("the plugin is refused, and nothing was changed:".into(), |all, cause| format!("{all}\n  - {cause}"))
 }

@@ -3,7 +3,7 @@
 use abide_documents::{MAX_FILE_BYTES, VariableSpec, plugin::Remark, read_as, variables::Declarations};
 use serde_json::{Value, json};
 
-use crate::{reader::Reader, resolve};
+use crate::{reader::PackageReader, resolve};
 
 /// Each manifest, with its dialect's file of servers. The first that is there names the plugin.
 pub(crate) const DIALECTS: [(&str, &str); 4] = [
@@ -12,7 +12,7 @@ pub(crate) const DIALECTS: [(&str, &str); 4] = [
     (".cursor-plugin/plugin.json", "mcp.json"),
     (".codex-plugin/plugin.json", ".mcp.json"),
 ];
-const ENTRY: &str = "marketplace.json";
+const MARKETPLACE_ENTRY_PATH: &str = "marketplace.json";
 
 /// What abide has no use for: the manifest's key, and the usual place.
 const IGNORED: [(&str, &str); 12] = [
@@ -36,7 +36,7 @@ pub(crate) struct Manifest {
     pub servers_file: &'static str,
 }
 
-pub(crate) fn object(path: &str, bytes: &[u8]) -> Result<Value, String> {
+pub(crate) fn parse_json_object(path: &str, bytes: &[u8]) -> Result<Value, String> {
     // JSON's own reader lets a key come twice, as the hosts do. The other takes comments, a byte order mark and UTF-16.
     let lenient =
         |error: serde_json::Error| read_as(path, bytes).map_err(|_| format!("{path}: this is not JSON: {error}"));
@@ -53,13 +53,16 @@ impl Manifest {
     pub fn find(package: &crate::Package, entry: Option<&Value>) -> Result<Self, String> {
         let mut found = DIALECTS.into_iter().filter(|(path, _)| package.has(path)).peekable();
         while let Some((path, servers_file)) = found.next() {
-            let mut fields =
-                object(path, &package.file(path, MAX_FILE_BYTES).ok_or(format!("{path}: a manifest may have 4 MiB"))?)?;
+            let mut fields = parse_json_object(
+                path,
+                &package.file(path, MAX_FILE_BYTES).ok_or(format!("{path}: a manifest may have 4 MiB"))?,
+            )?;
             // Other tools have a `plugin.json` too.
             if fields["name"].is_string() || found.peek().is_none() {
                 // The open standard's manifest has no place for what the next dialect's declares.
                 let next = found.next().filter(|_| path == DIALECTS[0].0);
-                let mut next = next.and_then(|(path, _)| object(path, &package.file(path, MAX_FILE_BYTES)?).ok());
+                let mut next =
+                    next.and_then(|(path, _)| parse_json_object(path, &package.file(path, MAX_FILE_BYTES)?).ok());
                 next.iter_mut().filter(|_| package.has(servers_file)).for_each(|next| next["mcpServers"] = Value::Null);
                 for (key, value) in next.iter().chain(entry).filter_map(Value::as_object).flatten() {
                     fields.as_object_mut().expect("it is an object").entry(key).or_insert(value.clone());
@@ -67,7 +70,7 @@ impl Manifest {
                 return Ok(Self { path, fields, servers_file });
             }
         }
-        let lacking = match crate::marketplace::FILES.iter().find(|path| package.has(path)) {
+        let no_manifest_error = match crate::marketplace::FILES.iter().find(|path| package.has(path)) {
             Some(_) => {
                 "this is a marketplace; push one of its plugins, as `abide plugin push NAME --marketplace SOURCE`"
                     .into()
@@ -78,14 +81,14 @@ impl Manifest {
             ),
         };
         Ok(Self {
-            path: ENTRY,
-            fields: entry.filter(|entry| entry.is_object()).ok_or(lacking)?.clone(),
+            path: MARKETPLACE_ENTRY_PATH,
+            fields: entry.filter(|entry| entry.is_object()).ok_or(no_manifest_error)?.clone(),
             servers_file: ".mcp.json",
         })
     }
 
-    pub fn is_entry(&self) -> bool {
-        self.path == ENTRY
+    pub fn is_marketplace_entry(&self) -> bool {
+        self.path == MARKETPLACE_ENTRY_PATH
     }
 
     pub fn text(&self, key: &str) -> Option<String> {
@@ -98,7 +101,7 @@ impl Manifest {
     }
 
     /// One value, or each of a list.
-    pub fn each(&self, key: &str) -> Vec<Value> {
+    pub fn values(&self, key: &str) -> Vec<Value> {
         match &self.fields[key] {
             Value::Array(items) => items.clone(),
             Value::Null => Vec::new(),
@@ -130,7 +133,7 @@ impl Manifest {
     }
 }
 
-impl<'a> Reader<'a> {
+impl<'a> PackageReader<'a> {
     /// The files at a path that the manifest declares.
     pub fn declared(&mut self, key: &str, given: &Value) -> Vec<&'a str> {
         let (manifest, Some(text)) = (self.manifest.path, given.as_str().or(given["path"].as_str())) else {
@@ -138,10 +141,10 @@ impl<'a> Reader<'a> {
             return Vec::new();
         };
         let Some(place) = resolve("", text.trim_start_matches("${CLAUDE_PLUGIN_ROOT}/").trim_end_matches('*')) else {
-            self.causes.push(format!("{manifest}: the path `{text}` of `{key}` leaves the package"));
+            self.refusal_reasons.push(format!("{manifest}: the path `{text}` of `{key}` leaves the package"));
             return Vec::new();
         };
-        let files = self.package.under(&place);
+        let files = self.package.files_under(&place);
         if files.is_empty() {
             self.warn(
                 Remark::DeclaredPathMissing,
@@ -154,20 +157,23 @@ impl<'a> Reader<'a> {
 
     /// Those in the folder of this name, and those that are declared. Entries that share a folder each have only their own.
     pub fn component(&mut self, key: &str) -> Vec<&'a str> {
-        let given = self.manifest.each(key);
-        let mut files =
-            if self.manifest.is_entry() && !given.is_empty() { Vec::new() } else { self.package.under(key) };
+        let given = self.manifest.values(key);
+        let mut files = if self.manifest.is_marketplace_entry() && !given.is_empty() {
+            Vec::new()
+        } else {
+            self.package.files_under(key)
+        };
         given.iter().for_each(|given| files.extend(self.declared(key, given)));
         files.sort_by_key(|path| (path.matches('/').count(), *path));
         files.dedup();
         files
     }
 
-    pub fn note_ignored(&mut self) {
+    pub fn warn_of_ignored_components(&mut self) {
         for (key, place) in IGNORED {
             let given = &self.manifest.fields[key];
             let is_declared = !(given.is_null() || *given == json!({}) || *given == json!([]));
-            match (self.package.under(place).is_empty(), is_declared) {
+            match (self.package.files_under(place).is_empty(), is_declared) {
                 (false, _) => {
                     self.warn(Remark::ComponentIgnored, place, format!("abide does not use a plugin's {key}"))
                 }

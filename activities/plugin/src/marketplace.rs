@@ -3,7 +3,7 @@
 use abide_proto::names::did_you_mean;
 use serde_json::Value;
 
-use crate::{manifest::object, resolve};
+use crate::{manifest::parse_json_object, resolve};
 
 /// Where Claude Code, Cursor and Codex keep it.
 pub const FILES: [&str; 3] =
@@ -22,7 +22,7 @@ pub struct Place {
 pub fn find(read: impl Fn(&str) -> Option<Vec<u8>>, name: &str) -> Result<(Value, Place), String> {
     let mut known = Vec::new();
     for (path, bytes) in FILES.into_iter().filter_map(|path| Some((path, read(path)?))) {
-        let list = object(path, &bytes)?;
+        let list = parse_json_object(path, &bytes)?;
         for entry in list["plugins"].as_array().into_iter().flatten() {
             match entry["name"].as_str() {
                 Some(own) if own == name => {

@@ -8,19 +8,19 @@ use abide_proto::names::slugify;
 use serde_json::json;
 
 use crate::{
-    reader::{Reader, slug},
-    servers::free_from_paths,
+    reader::{PackageReader, slug},
+    servers::make_path_variables_optional,
     split,
 };
 
 pub(crate) const AGENTS: [&str; 2] = ["ai.stigmer/agent.yaml", "ai.stigmer/agent.yml"];
 
-impl<'a> Reader<'a> {
+impl<'a> PackageReader<'a> {
     pub fn server_overlays(&mut self) {
         for (path, mut document) in self.overlays("ai.stigmer/mcp-servers", Kind::McpServer) {
             let Some(slug) = split(path).1.rsplit_once('.').and_then(|(name, _)| self.slug(name)) else { continue };
             if let Spec::McpServer(server) = &mut document.spec {
-                free_from_paths(server);
+                make_path_variables_optional(server);
             }
             self.members
                 .retain(|member| member.document.kind() != Kind::McpServer || member.document.metadata.slug != slug);
@@ -29,23 +29,23 @@ impl<'a> Reader<'a> {
     }
 
     pub fn agent_overlay(&mut self, place: &str) {
-        if !self.package.under("agents").is_empty() {
+        if !self.package.files_under("agents").is_empty() {
             self.warn(Remark::ComponentIgnored, "agents", format!("{place} has the sub-agents in their place"));
         }
         for (path, document) in self.overlays(place, Kind::Agent) {
             let own = &document.metadata.slug;
-            let is_namesake =
+            let has_plugins_name =
                 *own == self.name || self.manifest.text("name").and_then(|name| slug(&name)).as_ref() == Some(own);
-            let slug = if is_namesake { self.name.clone() } else { self.slug(own).unwrap_or(own.clone()) };
+            let slug = if has_plugins_name { self.name.clone() } else { self.slug(own).unwrap_or(own.clone()) };
             if let Spec::Agent(agent) = &document.spec {
-                self.check_reach(path, agent);
+                self.check_access(path, agent);
             }
             self.add_overlay(path, slug, document);
         }
     }
 
     /// A stranger's agent gets no folder of this machine, and whoever installs it learns what it may do unasked.
-    fn check_reach(&mut self, path: &str, agent: &AgentSpec) {
+    fn check_access(&mut self, path: &str, agent: &AgentSpec) {
         let workspace = agent.workspace.clone().unwrap_or_default();
         let repositories = workspace.git.iter().chain(workspace.entries.iter().filter_map(|entry| entry.git.as_ref()));
         let local = repositories.map(|git| &git.url).filter(|url| url.starts_with("file:") || !url.contains(':'));
@@ -57,7 +57,7 @@ impl<'a> Reader<'a> {
             .chain(&workspace.writable_paths)
             .chain(local)
         {
-            self.causes.push(format!(
+            self.refusal_reasons.push(format!(
                 "{path}: a plugin's agent may not name the folder `{folder}`; a run gets one with `--workspace`"
             ));
         }
@@ -83,15 +83,15 @@ impl<'a> Reader<'a> {
         for (path, document) in self.overlays("ai.stigmer/workflows", Kind::Workflow) {
             let slug = self.slug(&document.metadata.slug).unwrap_or_default();
             if self.slugs(Kind::Workflow).contains(&slug) || self.slugs(Kind::Agent).contains(&slug) {
-                self.causes
+                self.refusal_reasons
                     .push(format!("{path}: the plugin's agent or another workflow is called `{slug}` too; rename it"));
             }
             if let Spec::Workflow(workflow) = &document.spec {
                 let workspace = Some(workflow.workspace.clone().into());
-                self.check_reach(path, &AgentSpec { workspace, ..Default::default() });
+                self.check_access(path, &AgentSpec { workspace, ..Default::default() });
             }
             if document.timetable().is_some() {
-                self.causes.push(format!(
+                self.refusal_reasons.push(format!(
                     "{path}: a plugin starts nothing by itself; remove `schedule`, and apply a Schedule for it"
                 ));
             }
@@ -99,12 +99,12 @@ impl<'a> Reader<'a> {
         }
         for index in 0..self.members.len() {
             if self.members[index].path.starts_with("ai.stigmer/") {
-                self.members[index].document = self.redirected(&self.members[index].document);
+                self.members[index].document = self.with_prefixed_references(&self.members[index].document);
             }
         }
     }
 
-    fn redirected(&self, document: &Document) -> Document {
+    fn with_prefixed_references(&self, document: &Document) -> Document {
         let member = |kind: Kind, name: &str| {
             self.slug(name).filter(|slug| *slug != slugify(name) && self.slugs(kind).contains(slug))
         };
@@ -116,7 +116,7 @@ impl<'a> Reader<'a> {
         }
         let mut document: Document = serde_json::from_value(fields).expect("only names have changed");
         if let Spec::Agent(agent) = &mut document.spec {
-            for access in agent.sub_agents.iter_mut().flat_map(|helper| &mut helper.mcp_access) {
+            for access in agent.sub_agents.iter_mut().flat_map(|sub_agent| &mut sub_agent.mcp_access) {
                 access.mcp_server = member(Kind::McpServer, &access.mcp_server).unwrap_or(access.mcp_server.clone());
             }
         }
@@ -126,17 +126,18 @@ impl<'a> Reader<'a> {
     fn overlays(&mut self, place: &str, kind: Kind) -> Vec<(&'a str, Document)> {
         let mut found = Vec::new();
         for path in
-            self.package.under(place).into_iter().filter(|path| path.ends_with(".yaml") || path.ends_with(".yml"))
+            self.package.files_under(place).into_iter().filter(|path| path.ends_with(".yaml") || path.ends_with(".yml"))
         {
             let mut reading = abide_documents::read(path, &self.package.file(path, MAX_FILE_BYTES).unwrap_or_default());
             reading.warnings.iter().for_each(|remark| self.warn(Remark::SettingIgnored, path, &remark.message));
-            self.causes.extend(reading.errors.iter().map(|error| format!("{path}:{}: {}", error.line, error.message)));
+            self.refusal_reasons
+                .extend(reading.errors.iter().map(|error| format!("{path}:{}: {}", error.line, error.message)));
             match reading.documents.pop() {
                 Some(only) if only.document.kind() == kind && reading.documents.is_empty() => {
                     found.push((path, only.document))
                 }
                 _ if reading.errors.is_empty() => {
-                    self.causes.push(format!("{path}: this has to hold one {kind}, and nothing else"))
+                    self.refusal_reasons.push(format!("{path}: this has to hold one {kind}, and nothing else"))
                 }
                 _ => {}
             }

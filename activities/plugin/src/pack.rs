@@ -10,12 +10,12 @@ use std::{
 use walkdir::WalkDir;
 use zip::{ZipWriter, write::SimpleFileOptions};
 
-use crate::archive::{LITTER, MAX_ENTRIES, MAX_UNPACKED_BYTES, TOO_LARGE};
+use crate::archive::{IGNORED_NAMES, MAX_ENTRIES, MAX_UNPACKED_BYTES, TOO_LARGE};
 
 pub fn pack(folder: &Path) -> io::Result<Vec<u8>> {
     let (top, mut entries, mut size) = (folder.canonicalize()?, Vec::new(), 0);
     let walk = WalkDir::new(&top).min_depth(1).sort_by_file_name().into_iter();
-    for entry in walk.filter_entry(|entry| !LITTER.iter().any(|name| entry.file_name() == *name)) {
+    for entry in walk.filter_entry(|entry| !IGNORED_NAMES.iter().any(|name| entry.file_name() == *name)) {
         let entry = entry?;
         if entry.file_type().is_file() || entry.file_type().is_symlink() {
             size += entry.metadata()?.len();

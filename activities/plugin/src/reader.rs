@@ -14,19 +14,19 @@ const MAX_TEXT_BYTES: usize = 32 << 20;
 /// Of front matter: what changes how another host runs a skill or a sub-agent.
 const IGNORED_FIELDS: [&str; 6] = ["context", "agent", "hooks", "maxTurns", "permissionMode", "mcpServers"];
 
-pub(crate) struct Reader<'a> {
+pub(crate) struct PackageReader<'a> {
     pub package: &'a Package,
     pub manifest: Manifest,
     pub name: String,
     prefix: bool,
     pub members: Vec<Member>,
-    pub causes: Causes,
+    pub refusal_reasons: Causes,
     warnings: Vec<Warning>,
     text_bytes: usize,
 }
 
 /// A skill's, a command's or a sub-agent's file.
-pub(crate) struct Page {
+pub(crate) struct MarkdownFile {
     pub front: FrontMatter,
     pub description: String,
     pub instructions: String,
@@ -37,18 +37,18 @@ pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
     let name = options.name.clone().or(manifest.text("name")).and_then(|name| slug(&name));
     let nameless =
         format!("{}: the plugin needs a `name` with letters from a to z; give it one, or use `--name`", manifest.path);
-    let (causes, warnings) = (Vec::from_iter(name.is_none().then_some(nameless)), package.warnings.clone());
-    let mut reader = Reader {
+    let (refusal_reasons, warnings) = (Vec::from_iter(name.is_none().then_some(nameless)), package.warnings.clone());
+    let mut reader = PackageReader {
         package,
         manifest,
         name: name.unwrap_or_default(),
         prefix: options.prefix,
         members: Vec::new(),
-        causes,
+        refusal_reasons,
         warnings,
         text_bytes: 0,
     };
-    if reader.manifest.is_entry() {
+    if reader.manifest.is_marketplace_entry() {
         reader.warn(
             Remark::ManifestFromMarketplace,
             reader.manifest.path,
@@ -63,7 +63,7 @@ pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
         );
         reader.warn(Remark::MemberRenamed, reader.manifest.path, message);
     }
-    reader.note_ignored();
+    reader.warn_of_ignored_components();
     reader.skills();
     reader.servers();
     reader.server_overlays();
@@ -80,7 +80,7 @@ pub(crate) fn slug(name: &str) -> Option<String> {
     Some(if slug.len() > MAX_SLUG_LENGTH { mark(&slug) } else { slug })
 }
 
-impl Reader<'_> {
+impl PackageReader<'_> {
     pub fn warn(&mut self, kind: Remark, path: &str, message: impl Into<String>) {
         self.warnings.push(kind.at(path, message));
     }
@@ -104,7 +104,7 @@ impl Reader<'_> {
     }
 
     /// None, with a warning, for a file that is no text.
-    pub fn page(&mut self, path: &str) -> Option<Page> {
+    pub fn read_markdown(&mut self, path: &str) -> Option<MarkdownFile> {
         if self.text_bytes > MAX_TEXT_BYTES {
             return None;
         }
@@ -148,12 +148,13 @@ impl Reader<'_> {
         }
         let takes_arguments = front.fields.contains_key("argument-hint") || path.starts_with("commands/");
         let instructions = instructions::instructions(&front.body, &self.package.digest, takes_arguments);
-        Some(Page { front, description, instructions })
+        Some(MarkdownFile { front, description, instructions })
     }
 
     fn finish(mut self) -> Result<Bundle, Causes> {
         if self.text_bytes > MAX_TEXT_BYTES {
-            self.causes.push("the skills, commands and agents of a plugin may have 32 MiB of text together".into());
+            self.refusal_reasons
+                .push("the skills, commands and agents of a plugin may have 32 MiB of text together".into());
         }
         let is_bare = |member: &Member| {
             matches!(&member.document.spec, Spec::Agent(agent) if agent.sub_agents.is_empty())
@@ -178,7 +179,7 @@ impl Reader<'_> {
         self.members.iter_mut().for_each(|member| member.document.metadata.tags.extend(tag.clone()));
         let (description, digest) =
             (self.manifest.text("description").unwrap_or_default(), self.package.digest.clone());
-        match self.causes.is_empty() {
+        match self.refusal_reasons.is_empty() {
             true => Ok(Bundle {
                 name: self.name,
                 version,
@@ -188,7 +189,7 @@ impl Reader<'_> {
                 members: self.members,
                 warnings: self.warnings,
             }),
-            false => Err(self.causes),
+            false => Err(self.refusal_reasons),
         }
     }
 }

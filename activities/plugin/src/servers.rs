@@ -6,11 +6,11 @@ use abide_documents::{
 };
 use serde_json::{Value, json};
 
-use crate::{instructions::with_variables, manifest::object, reader::Reader};
+use crate::{instructions::with_variables, manifest::parse_json_object, reader::PackageReader};
 
-impl Reader<'_> {
+impl PackageReader<'_> {
     pub fn servers(&mut self) {
-        let (declared, mut configs, mut files) = (self.manifest.each("mcpServers"), Vec::new(), Vec::new());
+        let (declared, mut configs, mut files) = (self.manifest.values("mcpServers"), Vec::new(), Vec::new());
         for given in &declared {
             match given {
                 Value::Object(_) => configs.push((self.manifest.path, given.clone())),
@@ -27,7 +27,7 @@ impl Reader<'_> {
                 .package
                 .file(path, MAX_FILE_BYTES)
                 .ok_or("it has over 4 MiB".into())
-                .and_then(|bytes| object(path, &bytes))
+                .and_then(|bytes| parse_json_object(path, &bytes))
             {
                 Ok(config) => configs.push((path, config)),
                 Err(why) => {
@@ -57,7 +57,7 @@ impl Reader<'_> {
         if entry["url"] == "" && entry["command"].is_null() {
             return Err("its URL is empty".into());
         }
-        let (entry, timeout) = in_claudes_words(entry.clone());
+        let (entry, timeout) = to_claude_format(entry.clone());
         let config = with_variables(&json!({"mcpServers": {&slug: entry}}).to_string())
             .replace("${CLAUDE_PROJECT_DIR}", "${PWD}");
         let reading = abide_documents::read(path, config.as_bytes());
@@ -87,14 +87,14 @@ impl Reader<'_> {
                 None => variable.is_secret |= !variable.optional && !PLAIN_VARIABLES.contains(&key.as_str()),
             }
         }
-        free_from_paths(&mut spec);
+        make_path_variables_optional(&mut spec);
         self.add(path, slug, Spec::McpServer(spec));
         Ok(())
     }
 }
 
 /// The worker fills these in, so no run has to.
-pub(crate) fn free_from_paths(server: &mut McpServerSpec) {
+pub(crate) fn make_path_variables_optional(server: &mut McpServerSpec) {
     for name in ROOT_VARIABLES.into_iter().chain(DATA_VARIABLES) {
         server
             .env
@@ -104,7 +104,7 @@ pub(crate) fn free_from_paths(server: &mut McpServerSpec) {
 }
 
 /// Codex has settings of its own. Gives the timeout of a call apart, or 0.
-fn in_claudes_words(mut entry: Value) -> (Value, u32) {
+fn to_claude_format(mut entry: Value) -> (Value, u32) {
     let Some(fields) = entry.as_object_mut() else { return (entry, 0) };
     let mut take = |key: &str| fields.shift_remove(key).unwrap_or_default();
     let (token, fixed, named, passed) =

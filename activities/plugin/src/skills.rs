@@ -4,11 +4,11 @@ use abide_documents::{Kind, MAX_DESCRIPTION_CHARS, SKILL_FILE, SkillPackage, Ski
 
 use crate::{
     below,
-    reader::{Page, Reader, slug},
+    reader::{MarkdownFile, PackageReader, slug},
     split,
 };
 
-impl<'a> Reader<'a> {
+impl<'a> PackageReader<'a> {
     pub fn skills(&mut self) {
         let mut files = self.component("skills");
         files.extend(self.package.has(SKILL_FILE).then_some(SKILL_FILE).filter(|top| !files.contains(top)));
@@ -26,10 +26,10 @@ impl<'a> Reader<'a> {
             self.warn(Remark::ComponentIgnored, path, "a skill is a folder with a SKILL.md, so this is only a file");
         }
         for path in files.into_iter().filter(|path| split(path).1.eq_ignore_ascii_case(SKILL_FILE)) {
-            let (folder, Some(page)) = (split(path).0, self.page(path)) else { continue };
+            let (folder, Some(markdown)) = (split(path).0, self.read_markdown(path)) else { continue };
             let own = if folder.is_empty() { self.name.clone() } else { split(folder).1.to_owned() };
             let name =
-                page.front.fields.get("name").filter(|name| slug(name).is_some()).cloned().unwrap_or(own.clone());
+                markdown.front.fields.get("name").filter(|name| slug(name).is_some()).cloned().unwrap_or(own.clone());
             if name != own && !folder.is_empty() || slug(&name).as_ref() != Some(&name) {
                 let called = self.slug(&name).unwrap_or_default();
                 self.warn(
@@ -38,32 +38,32 @@ impl<'a> Reader<'a> {
                     format!("its name and its folder's differ, or are no slug; the skill is `{called}`"),
                 );
             }
-            self.add_skill(path, [name, own, below("skills", folder).unwrap_or(folder).into()], page);
+            self.add_skill(path, [name, own, below("skills", folder).unwrap_or(folder).into()], markdown);
         }
-        for path in self.pages("commands") {
-            let Some(page) = self.page(path) else { continue };
+        for path in self.markdown_paths("commands") {
+            let Some(markdown) = self.read_markdown(path) else { continue };
             let name = below("commands", path).unwrap_or(split(path).1).rsplit_once('.').unwrap_or_default().0;
-            self.add_skill(path, [name.into(), format!("{name}-command"), path.into()], page);
+            self.add_skill(path, [name.into(), format!("{name}-command"), path.into()], markdown);
         }
     }
 
     /// The Markdown files of a component.
-    pub fn pages(&mut self, key: &str) -> Vec<&'a str> {
-        let is_page = |path: &&str| {
+    pub fn markdown_paths(&mut self, key: &str) -> Vec<&'a str> {
+        let is_markdown = |path: &&str| {
             let name = split(path).1.to_lowercase();
             [".md", ".mdc", ".markdown"].iter().any(|end| name.ends_with(end))
                 && name != "readme.md"
                 && !name.starts_with(['_', '.'])
         };
-        let (pages, others): (Vec<_>, Vec<_>) = self.component(key).into_iter().partition(is_page);
+        let (markdown_paths, others): (Vec<_>, Vec<_>) = self.component(key).into_iter().partition(is_markdown);
         others.iter().for_each(|path| {
             self.warn(Remark::ComponentIgnored, path, format!("this is among the {key}, and is not one"))
         });
-        pages
+        markdown_paths
     }
 
     /// Under the first of the names that is free.
-    fn add_skill(&mut self, path: &str, names: [String; 3], page: Page) {
+    fn add_skill(&mut self, path: &str, names: [String; 3], markdown: MarkdownFile) {
         let taken = self.slugs(Kind::Skill);
         let mut slugs = names.iter().filter_map(|name| self.slug(name)).enumerate();
         let Some((choice, slug)) = slugs.find(|(_, slug)| !taken.contains(slug)) else {
@@ -76,15 +76,15 @@ impl<'a> Reader<'a> {
                 format!("another skill is called `{}` too, so this one is `{slug}`", names[0]),
             );
         }
-        let is_by_request = page.front.fields.get("disable-model-invocation").is_some_and(|flag| flag == "true");
+        let is_by_request = markdown.front.fields.get("disable-model-invocation").is_some_and(|flag| flag == "true");
         let description = format!(
             "{}{}",
             if is_by_request { "Only if the user asks for it by name: " } else { "" },
-            page.description
+            markdown.description
         );
         let spec = SkillSpec {
             description: description.chars().take(MAX_DESCRIPTION_CHARS).collect(),
-            instructions: page.instructions.replace("${CLAUDE_SKILL_DIR}", &format!("$SKILLS/{slug}")),
+            instructions: markdown.instructions.replace("${CLAUDE_SKILL_DIR}", &format!("$SKILLS/{slug}")),
             files: Default::default(),
             package: Some(SkillPackage { digest: self.package.digest.to_string(), folder: split(path).0.into() }),
         };

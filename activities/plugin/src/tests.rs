@@ -189,7 +189,7 @@ fn variables_are_declared_or_inferred_as_required_secrets() {
 
 #[test]
 fn a_sub_agents_tools_and_model_in_each_spelling() {
-    let helper = |head: &str| {
+    let sub_agent = |head: &str| {
         let read = bundle(&[
             ("agents/a.md", &format!("---\ndescription: x\n{head}\n---\n")),
             (".mcp.json", r#"{"db": {"command": "x"}}"#),
@@ -201,18 +201,18 @@ fn a_sub_agents_tools_and_model_in_each_spelling() {
         "[\"Read\", \"Grep\", \"mcp__plugin_kit_db__find\"]",
         "\n  - Grep\n  - Read\n  - mcp__db__find",
     ] {
-        let (helper, warnings) = helper(&format!("tools: {tools}\nmodel: inherit"));
-        assert_eq!((helper.builtin_tools, &*warnings), (Some(vec![Builtin::ReadFile, Builtin::Grep]), ""));
-        assert_eq!(json!(helper.mcp_access), json!([{"mcp_server": "db", "enabled_tools": ["find"]}]));
+        let (sub_agent, warnings) = sub_agent(&format!("tools: {tools}\nmodel: inherit"));
+        assert_eq!((sub_agent.builtin_tools, &*warnings), (Some(vec![Builtin::ReadFile, Builtin::Grep]), ""));
+        assert_eq!(json!(sub_agent.mcp_access), json!([{"mcp_server": "db", "enabled_tools": ["find"]}]));
     }
-    let (free, warnings) = helper("name: Explore\nmodel: sonnet");
+    let (free, warnings) = sub_agent("name: Explore\nmodel: sonnet");
     assert_eq!(
         (free.builtin_tools, free.mcp_access.len(), &*warnings),
         (None, 1, "sub-agent-name-builtin model-hint-unresolved")
     );
-    assert!(!helper("readonly: true").0.builtin_tools.unwrap().into_iter().any(Builtin::writes));
+    assert!(!sub_agent("readonly: true").0.builtin_tools.unwrap().into_iter().any(Builtin::writes));
     assert_eq!(
-        (helper("tools: []").0.builtin_tools, helper("tools: WebSearch").1.as_str()),
+        (sub_agent("tools: []").0.builtin_tools, sub_agent("tools: WebSearch").1.as_str()),
         (Some(vec![]), "setting-ignored")
     );
 }
@@ -235,26 +235,30 @@ fn a_sub_agent_that_is_denied_a_tool_which_does_not_exist_is_left_out() {
         assert!(read.warnings[0].message.ends_with(complaint), "{}", read.warnings[0].message);
     }
     let read = read("Bash, WebSearch, mcp__orders__drop");
-    let helper = &agent(&read).sub_agents[0];
-    assert!(read.warnings.is_empty() && helper.mcp_access.is_empty());
-    assert!(!helper.builtin_tools.as_ref().unwrap().contains(&Builtin::Execute));
+    let sub_agent = &agent(&read).sub_agents[0];
+    assert!(read.warnings.is_empty() && sub_agent.mcp_access.is_empty());
+    assert!(!sub_agent.builtin_tools.as_ref().unwrap().contains(&Builtin::Execute));
 }
 
 #[test]
 fn a_sub_agent_gets_less_where_its_tools_are_unclear() {
-    let helper = |tools: &str| {
+    let sub_agent = |tools: &str| {
         let read = bundle(&[
             ("agents/a.md", &format!("---\ndescription: x\ntools: {tools}\n---\n")),
             (".mcp.json", r#"{"db": {"command": "x"}}"#),
         ]);
-        let helper = &agent(&read).sub_agents[0];
-        (helper.builtin_tools.iter().flatten().any(|tool| tool.writes()), helper.mcp_access.len(), read.warnings.len())
+        let sub_agent = &agent(&read).sub_agents[0];
+        (
+            sub_agent.builtin_tools.iter().flatten().any(|tool| tool.writes()),
+            sub_agent.mcp_access.len(),
+            read.warnings.len(),
+        )
     };
     assert_eq!(
-        ["mcp__db__*", "mcp__db__find_*", "{write: false}", "Bash(git diff:*)"].map(helper),
+        ["mcp__db__*", "mcp__db__find_*", "{write: false}", "Bash(git diff:*)"].map(sub_agent),
         [(false, 1, 0), (false, 0, 1), (false, 0, 1), (true, 0, 1)]
     );
-    assert_eq!(["mcp__plugin_kit_my-db__*", "mcp__plugin_other_db__*"].map(helper), [(false, 0, 1); 2]);
+    assert_eq!(["mcp__plugin_kit_my-db__*", "mcp__plugin_other_db__*"].map(sub_agent), [(false, 0, 1); 2]);
 }
 
 #[test]
@@ -289,12 +293,13 @@ fn an_overlay_names_no_folder_and_hides_no_waiver() {
             Options { name: Some("other".into()), prefix: true, entry: None },
         )
     };
-    let causes =
+    let refusal_reasons =
         overlay("workspace: {writable_paths: [~/.config], entries: [{name: a, path: /srv}, {name: b, git: ../repo}]}")
             .unwrap_err();
-    assert_eq!(causes.len(), 3, "{causes:?}");
-    let causes = overlay("tool_approval_overrides: [{tool_name: exeucte, requires_approval: true}]").unwrap_err();
-    assert!(causes[0].ends_with("did you mean `execute`?"), "{causes:?}");
+    assert_eq!(refusal_reasons.len(), 3, "{causes:?}");
+    let refusal_reasons =
+        overlay("tool_approval_overrides: [{tool_name: exeucte, requires_approval: true}]").unwrap_err();
+    assert!(refusal_reasons[0].ends_with("did you mean `execute`?"), "{causes:?}");
     let read = overlay("workspace: {allowed_commands: [curl]}, tool_approval_overrides: [{tool_name: execute, requires_approval: false}]").unwrap();
     assert_eq!(
         (&*read.warnings[0].message, &*read.members[0].document.metadata.slug),
@@ -355,9 +360,9 @@ fn the_same_files_give_the_same_digest_however_they_are_packed() {
 
 #[test]
 fn a_refusal_has_every_cause() {
-    let causes = |files: &[(&str, &str)]| try_read(files, Options::default()).unwrap_err();
+    let refusal_reasons = |files: &[(&str, &str)]| try_read(files, Options::default()).unwrap_err();
     assert_eq!(
-        causes(&[
+        refusal_reasons(&[
             MANIFEST,
             ("../up", ""),
             ("a/../b", ""),
@@ -369,15 +374,15 @@ fn a_refusal_has_every_cause() {
         .len(),
         6
     );
-    assert!(causes(&[MANIFEST, ("a", ""), ("a/b", "")])[0].contains("both a file and a folder"));
-    assert!(causes(&[("skills/pdf/SKILL.md", SKILL)])[0].contains("no manifest"));
-    assert!(causes(&[("plugin.json", "{\n\"name\": [")])[0].contains("at line 2"));
+    assert!(refusal_reasons(&[MANIFEST, ("a", ""), ("a/b", "")])[0].contains("both a file and a folder"));
+    assert!(refusal_reasons(&[("skills/pdf/SKILL.md", SKILL)])[0].contains("no manifest"));
+    assert!(refusal_reasons(&[("plugin.json", "{\n\"name\": [")])[0].contains("at line 2"));
     let overlay = ("ai.stigmer/agent.yaml", "{kind: Agent, metadata: {name: kit}, spec: {modle: x}}");
-    assert_eq!(causes(&[("plugin.json", r#"{"skills": "../x"}"#), overlay]).len(), 3);
+    assert_eq!(refusal_reasons(&[("plugin.json", r#"{"skills": "../x"}"#), overlay]).len(), 3);
 }
 
 #[test]
-fn a_zip_is_held_to_the_limits_and_to_its_own_word() {
+fn a_zip_must_keep_to_the_limits_and_to_its_declared_sizes() {
     let claiming = |size: u32| {
         let mut bytes = zip(&[("big", &"0".repeat(100_000))]);
         let record = memchr::memmem::find(&bytes, b"PK\x01\x02").unwrap();

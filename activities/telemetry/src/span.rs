@@ -17,7 +17,7 @@ use opentelemetry::{
 };
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 
-use crate::tracer::{CHOSEN_ID, TRACING};
+use crate::tracer::{NEXT_SPAN_ID, TRACING};
 
 const HEADER: &str = "traceparent";
 
@@ -39,13 +39,13 @@ impl Span {
     /// In a caller's trace, or else in a new one.
     pub fn serving(traceparent: Option<&str>, name: &str) -> Self {
         Self::start(
-            &remote(traceparent.unwrap_or_default()),
+            &remote_context(traceparent.unwrap_or_default()),
             SpanBuilder::from_name(name.to_owned()).with_kind(SpanKind::Server),
         )
     }
 
     pub fn in_run(descent: &Descent, name: &str) -> Self {
-        Self::start(&of_run(descent, descent.own), SpanBuilder::from_name(name.to_owned()))
+        Self::start(&run_context(descent, descent.own), SpanBuilder::from_name(name.to_owned()))
     }
 
     /// Sends the span of a run that has ended.
@@ -54,14 +54,15 @@ impl Span {
             RunKind::Agent => ("invoke_agent", "gen_ai.agent.name"),
             RunKind::Workflow => ("invoke_workflow", "gen_ai.workflow.name"),
         };
-        let parent = descent.parent.map_or_else(|| remote(&descent.traceparent), |parent| of_run(descent, parent));
-        CHOSEN_ID.set(Some(span_id(descent.own)));
+        let parent =
+            descent.parent.map_or_else(|| remote_context(&descent.traceparent), |parent| run_context(descent, parent));
+        NEXT_SPAN_ID.set(Some(span_id(descent.own)));
         let span = Self::start(
             &parent,
             SpanBuilder::from_name(format!("{operation} {}", run.agent))
                 .with_start_time(UNIX_EPOCH + Duration::from_millis(run.created_at.as_millisecond() as u64)),
         );
-        CHOSEN_ID.set(None);
+        NEXT_SPAN_ID.set(None);
         span.set("gen_ai.operation.name", operation)
             .set(key, run.agent.clone())
             .set("gen_ai.conversation.id", run.session.to_string());
@@ -89,7 +90,7 @@ impl Span {
 
     /// Only if the operator has asked for content. It has to be masked already.
     pub fn set_content(&self, key: &'static str, content: impl FnOnce() -> serde_json::Value) {
-        if self.0.is_some() && TRACING.get().is_some_and(|tracing| tracing.takes_content) {
+        if self.0.is_some() && TRACING.get().is_some_and(|tracing| tracing.captures_content) {
             self.set(key, content().to_string());
         }
     }
@@ -124,13 +125,13 @@ pub fn traceparent() -> Option<String> {
     headers.remove(HEADER)
 }
 
-fn remote(traceparent: &str) -> Context {
+fn remote_context(traceparent: &str) -> Context {
     TraceContextPropagator::new()
         .extract_with_context(&Context::new(), &HashMap::from([(HEADER.to_owned(), traceparent.to_owned())]))
 }
 
-fn of_run(descent: &Descent, run: (RunId, u32)) -> Context {
-    let top = remote(&descent.traceparent).span().span_context().clone();
+fn run_context(descent: &Descent, run: (RunId, u32)) -> Context {
+    let top = remote_context(&descent.traceparent).span().span_context().clone();
     Context::new().with_remote_span_context(SpanContext::new(
         top.trace_id(),
         span_id(run),
@@ -140,6 +141,7 @@ fn of_run(descent: &Descent, run: (RunId, u32)) -> Context {
     ))
 }
 
-fn span_id((run, life): (RunId, u32)) -> SpanId {
-    SpanId::from_hex(&Digest::of_bytes(format!("{run} {life}").as_bytes()).as_str()[..16]).expect("a digest is hex")
+fn span_id((run, incarnation): (RunId, u32)) -> SpanId {
+    SpanId::from_hex(&Digest::of_bytes(format!("{run} {incarnation}").as_bytes()).as_str()[..16])
+        .expect("a digest is hex")
 }

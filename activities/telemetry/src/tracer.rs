@@ -10,26 +10,26 @@ use opentelemetry_sdk::{
 
 pub(crate) struct Tracing {
     pub tracer: SdkTracer,
-    pub takes_content: bool,
+    pub captures_content: bool,
 }
 
 pub(crate) static TRACING: OnceLock<Tracing> = OnceLock::new();
 
 thread_local! {
     /// For the next span that this thread starts. The SDK has no other way to give one its id.
-    pub(crate) static CHOSEN_ID: Cell<Option<SpanId>> = const { Cell::new(None) };
+    pub(crate) static NEXT_SPAN_ID: Cell<Option<SpanId>> = const { Cell::new(None) };
 }
 
 #[derive(Debug)]
-struct Ids(RandomIdGenerator);
+struct PresetIdGenerator(RandomIdGenerator);
 
-impl IdGenerator for Ids {
+impl IdGenerator for PresetIdGenerator {
     fn new_trace_id(&self) -> TraceId {
         self.0.new_trace_id()
     }
 
     fn new_span_id(&self) -> SpanId {
-        CHOSEN_ID.take().unwrap_or_else(|| self.0.new_span_id())
+        NEXT_SPAN_ID.take().unwrap_or_else(|| self.0.new_span_id())
     }
 }
 
@@ -60,10 +60,10 @@ impl Exporter {
         };
         let provider = SdkTracerProvider::builder()
             .with_resource(resource.build())
-            .with_id_generator(Ids(RandomIdGenerator::default()));
+            .with_id_generator(PresetIdGenerator(RandomIdGenerator::default()));
         let provider = provider.with_batch_exporter(exporter).build();
-        let takes_content = env("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").as_deref() == Some("true");
-        TRACING.get_or_init(|| Tracing { tracer: provider.tracer("abide"), takes_content });
+        let captures_content = env("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").as_deref() == Some("true");
+        TRACING.get_or_init(|| Tracing { tracer: provider.tracer("abide"), captures_content });
         Ok(Some(Self(provider)))
     }
 
