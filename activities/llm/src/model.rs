@@ -4,7 +4,7 @@ use std::fmt;
 
 use abide_proto::run::Usage;
 
-use crate::{Provider, Proxy, Tokens, registry::ModelInfo};
+use crate::{Provider, Proxy, Tokens, model_info::ModelInfo};
 
 /// In place of a provider.
 pub(crate) const HARNESS: &str = "harness";

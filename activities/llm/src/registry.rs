@@ -9,7 +9,7 @@ use abide_proto::{
 };
 use serde::Deserialize;
 
-use crate::{Format, Model, Provider, Proxy, Tokens, model::HARNESS, provider};
+use crate::{Format, Model, Provider, Proxy, model::HARNESS, model_info::ModelInfo, provider};
 
 #[derive(Clone, Debug)]
 pub struct Registry {
@@ -25,35 +25,6 @@ struct ProviderCatalog {
     /// The one that classifies tools.
     economy: Option<String>,
     models: BTreeMap<String, ModelInfo>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct ModelInfo {
-    /// What the provider's API calls it, where that is not its name.
-    pub api_id: Option<String>,
-    pub window: Option<u32>,
-    pub max_output: Option<u32>,
-    /// Whether a request may set one.
-    pub temperature: bool,
-    pub images: bool,
-    pub price: Option<Price>,
-}
-
-/// Dollars for a million tokens, which is also micro-dollars for one.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Price {
-    input: f64,
-    output: f64,
-    cache_read: Option<f64>,
-    cache_write: Option<f64>,
-}
-
-impl Default for ModelInfo {
-    fn default() -> Self {
-        Self { api_id: None, window: None, max_output: None, temperature: true, images: true, price: None }
-    }
 }
 
 impl Default for Registry {
@@ -185,17 +156,5 @@ impl Registry {
             info,
             hint,
         }
-    }
-}
-
-impl Price {
-    pub fn of(self, tokens: Tokens) -> u64 {
-        let items = [
-            (tokens.input, self.input),
-            (tokens.output, self.output),
-            (tokens.cache_read, self.cache_read.unwrap_or(self.input)),
-            (tokens.cache_write, self.cache_write.unwrap_or(self.input)),
-        ];
-        items.into_iter().map(|(count, price)| count as f64 * price).sum::<f64>().round() as u64
     }
 }

@@ -20,11 +20,8 @@ use crate::{
     http::{HttpError, refuses_credentials},
     listener::{MAX_QUESTIONS_A_CALL, question},
     resources,
+    size_limits::MAX_RESULT_BYTES,
 };
-
-const MAX_RESULT_BYTES: usize = 64 << 20;
-/// Twice the largest result that is kept, so that a somewhat larger one can be read and cut.
-pub(crate) const MAX_MESSAGE_BYTES: usize = 2 * MAX_RESULT_BYTES;
 
 /// Errors that turn a request away before any tool sees it: those of JSON-RPC itself, and of the stateless revision.
 const REJECTED_BEFORE_RUNNING: [i32; 7] = [-32700, -32600, -32601, -32602, -32020, -32021, -32022];

@@ -10,12 +10,8 @@ use rmcp::{
 };
 
 use crate::{
-    Server,
-    delivery::{self, MAX_MESSAGE_BYTES},
-    http::HttpConnection,
-    listener::Listener,
-    output::ServerOutput,
-    rate_limit::RateLimiter,
+    Server, delivery, http::HttpConnection, listener::Listener, output::ServerOutput, rate_limit::RateLimiter,
+    size_limits::MAX_MESSAGE_BYTES,
 };
 
 const RETIRED_TRANSPORT_MESSAGE: &str =

@@ -28,7 +28,7 @@ use rmcp::{
 };
 use sse_stream::Sse;
 
-use crate::{delivery::MAX_MESSAGE_BYTES, keyring::Refusal, rate_limit::RateLimiter, server::Site};
+use crate::{keyring::Refusal, rate_limit::RateLimiter, server::Site, size_limits::MAX_MESSAGE_BYTES};
 
 pub(crate) type HttpError = StreamableHttpError<reqwest::Error>;
 type Headers = HashMap<HeaderName, HeaderValue>;

@@ -15,6 +15,7 @@ mod rate_limit;
 mod resources;
 mod server;
 mod session;
+mod size_limits;
 
 pub use listing::Listing;
 pub use login::Login;

@@ -11,7 +11,7 @@ use tokio_util::{
     task::TaskTracker,
 };
 
-use crate::{delivery::MAX_MESSAGE_BYTES, rate_limit::RateLimiter};
+use crate::{rate_limit::RateLimiter, size_limits::MAX_MESSAGE_BYTES};
 
 /// For each session, so that a chatty server cannot fill the disk.
 const LOGGED_LINES: usize = 200;

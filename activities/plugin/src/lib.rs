@@ -2,6 +2,7 @@
 
 mod agent;
 mod archive;
+mod components;
 mod instructions;
 mod manifest;
 pub mod marketplace;

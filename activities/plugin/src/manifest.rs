@@ -1,9 +1,7 @@
 //! The four dialects of a manifest, and a marketplace's entry beside or in place of one.
 
-use abide_documents::{MAX_FILE_BYTES, VariableSpec, plugin::Remark, read_as, variables::Declarations};
+use abide_documents::{MAX_FILE_BYTES, VariableSpec, read_as, variables::Declarations};
 use serde_json::{Value, json};
-
-use crate::{reader::PackageReader, resolve};
 
 /// Each manifest, with its dialect's file of servers. The first that is there names the plugin.
 pub(crate) const DIALECTS: [(&str, &str); 4] = [
@@ -13,22 +11,6 @@ pub(crate) const DIALECTS: [(&str, &str); 4] = [
     (".codex-plugin/plugin.json", ".mcp.json"),
 ];
 const MARKETPLACE_ENTRY_PATH: &str = "marketplace.json";
-
-/// What abide has no use for: the manifest's key, and the usual place.
-const IGNORED: [(&str, &str); 12] = [
-    ("hooks", "hooks"),
-    ("rules", "rules"),
-    ("apps", ".app.json"),
-    ("lspServers", ".lsp.json"),
-    ("outputStyles", "output-styles"),
-    ("monitors", "monitors"),
-    ("themes", "themes"),
-    ("channels", "channels"),
-    ("settings", "settings.json"),
-    ("workflows", "workflows"),
-    ("dependencies", ".dependencies"),
-    ("git submodules", ".gitmodules"),
-];
 
 pub(crate) struct Manifest {
     pub path: &'static str,
@@ -130,60 +112,5 @@ impl Manifest {
             .into_iter()
             .map(|(key, field)| (key.clone(), spec(&field, field.get("default").is_none(), is_required(&key))));
         claude.chain(cursor).filter(|(name, _)| abide_proto::placeholders::is_name(name)).collect()
-    }
-}
-
-impl<'a> PackageReader<'a> {
-    /// The files at a path that the manifest declares.
-    pub fn declared(&mut self, key: &str, given: &Value) -> Vec<&'a str> {
-        let (manifest, Some(text)) = (self.manifest.path, given.as_str().or(given["path"].as_str())) else {
-            self.warn(Remark::SettingIgnored, self.manifest.path, format!("`{key}` has something that is no path"));
-            return Vec::new();
-        };
-        let Some(place) = resolve("", text.trim_start_matches("${CLAUDE_PLUGIN_ROOT}/").trim_end_matches('*')) else {
-            self.refusal_reasons.push(format!("{manifest}: the path `{text}` of `{key}` leaves the package"));
-            return Vec::new();
-        };
-        let files = self.package.files_under(&place);
-        if files.is_empty() {
-            self.warn(
-                Remark::DeclaredPathMissing,
-                manifest,
-                format!("`{key}` names `{text}`, which the package does not have"),
-            );
-        }
-        files
-    }
-
-    /// Those in the folder of this name, and those that are declared. Entries that share a folder each have only their own.
-    pub fn component(&mut self, key: &str) -> Vec<&'a str> {
-        let given = self.manifest.values(key);
-        let mut files = if self.manifest.is_marketplace_entry() && !given.is_empty() {
-            Vec::new()
-        } else {
-            self.package.files_under(key)
-        };
-        given.iter().for_each(|given| files.extend(self.declared(key, given)));
-        files.sort_by_key(|path| (path.matches('/').count(), *path));
-        files.dedup();
-        files
-    }
-
-    pub fn warn_of_ignored_components(&mut self) {
-        for (key, place) in IGNORED {
-            let given = &self.manifest.fields[key];
-            let is_declared = !(given.is_null() || *given == json!({}) || *given == json!([]));
-            match (self.package.files_under(place).is_empty(), is_declared) {
-                (false, _) => {
-                    self.warn(Remark::ComponentIgnored, place, format!("abide does not use a plugin's {key}"))
-                }
-                (true, true) => self.warn(
-                    Remark::ComponentIgnored,
-                    self.manifest.path,
-                    format!("abide does not use a plugin's {key}"),
-                ),
-                (true, false) => {}
-            }
-        }
     }
 }

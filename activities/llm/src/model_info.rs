@@ -1,0 +1,46 @@
+//! A model's limits, abilities and price, as `models.toml` gives them.
+
+use serde::Deserialize;
+
+use crate::Tokens;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ModelInfo {
+    /// What the provider's API calls it, where that is not its name.
+    pub api_id: Option<String>,
+    pub window: Option<u32>,
+    pub max_output: Option<u32>,
+    /// Whether a request may set one.
+    pub temperature: bool,
+    pub images: bool,
+    pub price: Option<Price>,
+}
+
+impl Default for ModelInfo {
+    fn default() -> Self {
+        Self { api_id: None, window: None, max_output: None, temperature: true, images: true, price: None }
+    }
+}
+
+/// Dollars for a million tokens, which is also micro-dollars for one.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Price {
+    input: f64,
+    output: f64,
+    cache_read: Option<f64>,
+    cache_write: Option<f64>,
+}
+
+impl Price {
+    pub fn of(self, tokens: Tokens) -> u64 {
+        let items = [
+            (tokens.input, self.input),
+            (tokens.output, self.output),
+            (tokens.cache_read, self.cache_read.unwrap_or(self.input)),
+            (tokens.cache_write, self.cache_write.unwrap_or(self.input)),
+        ];
+        items.into_iter().map(|(count, price)| count as f64 * price).sum::<f64>().round() as u64
+    }
+}
