@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use abide_egress::{Guard, HttpClient, HttpError};
+use abide_egress::{Guard, HttpClient, HttpError, IdleConnections};
 use abide_proto::failure::{retry_after, root_cause};
 use reqwest::{RequestBuilder, StatusCode};
 use serde_json::Value;
@@ -14,10 +14,8 @@ use crate::Unsent;
 
 const MAX_RESPONSE_BYTES: usize = 8 << 20;
 
-/// It never sends again by itself. A connection that was kept could turn out closed, and leave a message's outcome unknown.
 pub(crate) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
-    HttpClient::new(Guard::for_tenants(), |builder| {
-        let builder = builder.retry(reqwest::retry::never()).pool_max_idle_per_host(0);
+    HttpClient::never_resending(Guard::for_tenants(), IdleConnections::Close, |builder| {
         builder.connect_timeout(Duration::from_secs(10)).timeout(Duration::from_secs(30)).user_agent("abide")
     })
 });

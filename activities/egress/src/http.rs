@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     net::SocketAddr,
     sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -35,6 +36,16 @@ pub struct HttpClient {
     configure: Box<dyn Fn(ClientBuilder) -> ClientBuilder + Send + Sync>,
     /// They are kept, since making one reads the system's certificates. The settings bound their number.
     clients: Mutex<HashMap<Route, Client>>,
+}
+
+/// What a client that never resends does with a connection after a response.
+///
+/// The server may close a kept connection just as the next request goes out, which leaves that request's outcome unknown.
+#[derive(Clone, Copy)]
+pub enum IdleConnections {
+    Close,
+    /// The time should be well below the server's own idle timeout.
+    KeepFor(Duration),
 }
 
 /// No message quotes the URL, which may hold a secret.
@@ -78,6 +89,21 @@ impl HttpClient {
     /// `configure` sets timeouts and the like. Redirects are off, and it may switch them on only within one origin.
     pub fn new(guard: Guard, configure: impl Fn(ClientBuilder) -> ClientBuilder + Send + Sync + 'static) -> Self {
         Self { guard, configure: Box::new(configure), clients: Mutex::default() }
+    }
+
+    /// Makes a client for writes. It switches off reqwest's own retries, so that only the caller can send a request again.
+    pub fn never_resending(
+        guard: Guard,
+        idle_connections: IdleConnections,
+        configure: impl Fn(ClientBuilder) -> ClientBuilder + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(guard, move |builder| {
+            let builder = configure(builder).retry(reqwest::retry::never());
+            match idle_connections {
+                IdleConnections::Close => builder.pool_max_idle_per_host(0),
+                IdleConnections::KeepFor(time) => builder.pool_idle_timeout(time),
+            }
+        })
     }
 
     pub fn request(&self, method: Method, url: impl IntoUrl) -> RequestBuilder {

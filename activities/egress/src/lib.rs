@@ -18,7 +18,7 @@ mod socks;
 pub use address::is_public;
 pub use destination::Destination;
 pub use guard::{Error, Guard, Settings, TenantAccess, install};
-pub use http::{HttpClient, HttpError};
+pub use http::{HttpClient, HttpError, IdleConnections};
 pub use socks::SocksProxy;
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use abide_egress::{Guard, HttpClient};
+use abide_egress::{Guard, HttpClient, IdleConnections};
 use abide_proto::failure::chain;
 use futures::{StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
@@ -35,11 +35,14 @@ type Headers = HashMap<HeaderName, HeaderValue>;
 type Events = BoxStream<'static, Result<Sse, SseError>>;
 
 /// One for all sessions, since making one reads the system's certificates. It holds no cookie and no credential.
-static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| HttpClient::new(Guard::for_tenants(), configure_client));
+static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
+    // Servers drop idle connections after 5 s or so.
+    let idle_connections = IdleConnections::KeepFor(Duration::from_secs(1));
+    HttpClient::never_resending(Guard::for_tenants(), idle_connections, configure_client)
+});
 
 fn configure_client(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
     builder
-        .retry(reqwest::retry::never())
         // On HTTP/2 all runs would share one connection, and so its limit on streams, and its reset.
         .http1_only()
         .redirect(Policy::custom(|attempt| {
@@ -50,8 +53,6 @@ fn configure_client(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
             if was_not_processed && first_hop { attempt.follow() } else { attempt.stop() }
         }))
         .connect_timeout(Duration::from_secs(10))
-        // Servers drop idle connections after 5 s or so. A write that met the drop would count as unknown.
-        .pool_idle_timeout(Duration::from_secs(1))
 }
 
 #[derive(Clone)]
