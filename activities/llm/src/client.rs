@@ -7,12 +7,12 @@ use abide_proto::{
     failure::{Code, root_cause},
     message::{Part, calls_of},
 };
-use eventsource_stream::{EventStreamError, Eventsource};
 use futures::{Stream, StreamExt};
 use serde_json::{Value, json};
 
 use crate::{
     Decoder, Endpoint, Error, Format, Model, Reply, Request, Tokens, anthropic, chat, estimated_tokens, responses,
+    server_sent_events::event_data,
 };
 
 /// How long the end of a body is waited for, once the reply is whole.
@@ -131,7 +131,7 @@ impl Client {
 }
 
 /// Reads a stream of server-sent events, however it is split.
-pub async fn decode<B: AsRef<[u8]>, E: std::error::Error>(
+pub async fn decode<B: AsRef<[u8]>, E: std::error::Error + Send + Sync + 'static>(
     model: &Model,
     format: Format,
     bytes: impl Stream<Item = Result<B, E>>,
@@ -143,15 +143,9 @@ pub async fn decode<B: AsRef<[u8]>, E: std::error::Error>(
         Format::Chat => Box::new(chat::StreamDecoder::default()),
         Format::Responses => Box::new(responses::StreamDecoder::default()),
     };
-    let mut events = std::pin::pin!(bytes.eventsource());
-    while let Some(event) = events.next().await {
-        let data = event.map_err(|error| match error {
-            EventStreamError::Transport(error) => {
-                Error::transient(format!("the model's stream broke: {}", root_cause(&error)))
-            }
-            _ => Error::transient("the model's stream is not made of server-sent events"),
-        });
-        let data: Value = match data?.data.trim() {
+    let mut events = std::pin::pin!(event_data(bytes));
+    while let Some(data) = events.next().await {
+        let data: Value = match data?.trim() {
             "" => continue,
             "[DONE]" => break,
             json => serde_json::from_str(json)

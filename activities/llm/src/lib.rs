@@ -14,6 +14,7 @@ mod registry;
 mod responses;
 mod schema;
 mod scripted;
+mod server_sent_events;
 mod telemetry;
 #[cfg(test)]
 mod tests;
