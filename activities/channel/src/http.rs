@@ -1,4 +1,4 @@
-//! One request to a provider.
+//! Sends one request to a provider, and classifies its failure.
 
 use std::{
     sync::LazyLock,
@@ -23,14 +23,17 @@ pub(crate) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
 pub(crate) struct ProviderResponse {
     pub status: StatusCode,
     pub retry_after: Option<Duration>,
-    /// Null unless it is JSON.
+    /// This is null unless the body is JSON.
     pub body: Value,
 }
 
 pub(crate) async fn exchange(request: RequestBuilder) -> Result<ProviderResponse, Unsent> {
     let mut response = CLIENT.send(request).await.map_err(send_error)?;
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(send_error)?.filter(|_| body.len() < MAX_RESPONSE_BYTES) {
+    while let Some(chunk) = response.chunk().await.map_err(send_error)? {
+        if body.len() >= MAX_RESPONSE_BYTES {
+            break;
+        }
         body.extend(chunk);
     }
     Ok(ProviderResponse {
@@ -53,7 +56,7 @@ fn send_error(error: impl Into<HttpError>) -> Unsent {
 }
 
 impl ProviderResponse {
-    /// For an answer that is not in the provider's own form, such as a proxy's.
+    /// Classifies a response that is not in the provider's format, such as a proxy's.
     pub fn error_from_status(&self) -> Unsent {
         let why = format!("the provider answered {}", self.status);
         match self.status.as_u16() {

@@ -41,8 +41,9 @@ pub struct Line {
 /// Why a message is not known to have been accepted.
 #[derive(Debug, PartialEq)]
 pub enum Unsent {
-    /// It was not sent, and may be later. With the time that the provider asks for.
+    /// It was not sent, and may be sent later. The duration is the delay that the provider asks for.
     Deferred(String, Option<Duration>),
+    /// It was not sent, and another try would not help.
     Refused(String),
     /// It may have been sent.
     Lost(String),
@@ -51,13 +52,14 @@ pub enum Unsent {
 /// What a webhook brings.
 #[derive(Debug, PartialEq)]
 pub enum Incoming {
-    /// To be echoed, as proof that the address is the channel's.
+    /// The response must echo this, as proof that the address is the channel's.
     Challenge(String),
     Message(Message),
     AddressChange(AddressChange),
     Undelivered(FailureReport),
 }
 
+/// A message that a person has sent to the channel.
 #[derive(Debug, PartialEq)]
 pub struct Message {
     pub id: String,
@@ -71,9 +73,10 @@ pub struct Message {
     pub text: String,
 }
 
+/// Why a webhook is rejected.
 #[derive(Debug, PartialEq)]
 pub enum Rejection {
-    /// With what the operator should know. Whoever sent it is told nothing.
+    /// The text is for the operator. The webhook's sender is told nothing.
     Unsigned(String),
     Malformed,
 }
@@ -83,12 +86,12 @@ impl Line {
         Self { spec, credentials }
     }
 
-    /// The credentials that it needs, and has no value for.
+    /// Lists the credentials that the channel needs and has no value for.
     pub fn lacks(&self) -> Vec<&'static str> {
         self.keys().iter().copied().filter(|key| self.credential(key).is_err()).collect()
     }
 
-    /// Why it cannot send at all.
+    /// Says why the channel cannot send at all, if that is so.
     pub fn impediment(&self) -> Option<String> {
         self.credential(self.keys()[0]).err()
     }
@@ -109,7 +112,7 @@ impl Line {
         })
     }
 
-    /// The approved ones, by name and language.
+    /// Lists the approved templates, sorted by name and language.
     pub async fn templates(&self) -> Result<Vec<Template>, String> {
         if self.spec.provider() == Provider::Slack {
             return Ok(Vec::new());
@@ -128,12 +131,12 @@ impl Line {
         }
     }
 
-    /// What to echo to WhatsApp's check of the address, which is a GET.
+    /// Returns what to echo to WhatsApp's check of the address, which is a GET.
     pub fn subscribe(&self, query: &str) -> Result<String, Rejection> {
         whatsapp::subscribe(self, query)
     }
 
-    /// The first is what it sends with.
+    /// Lists the names of the credentials. The first is the token for sending.
     fn keys(&self) -> &'static [&'static str] {
         match self.spec.provider() {
             Provider::WhatsApp => &[whatsapp::ACCESS_TOKEN, whatsapp::APP_SECRET, whatsapp::VERIFY_TOKEN],
@@ -160,7 +163,7 @@ impl Line {
         Mask::new(self.keys().iter().filter_map(|key| Some((*key, self.credential(key).ok()?)))).excerpt(text, 500)
     }
 
-    /// HMAC-SHA256, in hex.
+    /// Checks an HMAC-SHA256 signature that is written in hex.
     fn verify(&self, key: &str, signed: &[u8], signature: Option<&str>) -> Result<(), Rejection> {
         let secret = hmac::Key::new(hmac::HMAC_SHA256, self.credential(key).map_err(Rejection::Unsigned)?.as_bytes());
         let signature = signature.and_then(|hex| hex::decode(hex).ok()).unwrap_or_default();
@@ -169,10 +172,11 @@ impl Line {
     }
 }
 
-/// A text as messages, cut at the ends of lines or words where that can be done. What does not fit the last is left out.
+/// Splits a text into messages, at the ends of lines or words where that can be done. What does not fit the last is left out.
 pub fn pieces(text: &str) -> Vec<String> {
-    let (mut pieces, mut rest) = (Vec::new(), text.trim());
-    // In bytes, since the providers do not say how they count.
+    let mut pieces = Vec::new();
+    let mut rest = text.trim();
+    // The length is counted in bytes, since the providers do not say how they count.
     while rest.len() > MOST_TEXT_CHARS {
         let room = &rest[..rest.floor_char_boundary(MOST_TEXT_CHARS - 4)];
         let late = |mark| room.rfind(mark).filter(|at| *at > room.len() / 2);
@@ -188,7 +192,7 @@ pub fn pieces(text: &str) -> Vec<String> {
     pieces
 }
 
-/// For an answer that is not in the provider's own form.
+/// Classifies a response that is not in the provider's format. If it refuses the credentials, the message waits.
 fn error_from_status(answer: &http::ProviderResponse) -> Unsent {
     match answer.error_from_status() {
         Unsent::Refused(why) if matches!(answer.status.as_u16(), 401 | 403 | 407) => Unsent::Deferred(why, None),

@@ -90,7 +90,7 @@ pub(crate) fn receive(
     }))
 }
 
-/// A person's direct message, or their mention of the app. No bot's, or two could answer each other forever.
+/// Reads a person's direct message, or their mention of the app. Bots are ignored, since two could answer each other forever.
 fn message(envelope: &Value) -> Option<Message> {
     let event = &envelope["event"];
     let is_direct = event["type"] == "message" && event["channel_type"] == "im";
@@ -99,7 +99,8 @@ fn message(envelope: &Value) -> Option<Message> {
     if !(is_direct || event["type"] == "app_mention") || !is_from_a_person {
         return None;
     }
-    let (conversation, ts) = (event["channel"].as_str()?, event["ts"].as_str()?);
+    let conversation = event["channel"].as_str()?;
+    let ts = event["ts"].as_str()?;
     let mut message_text = text(&event["text"]).to_owned();
     for own in items(&envelope["authorizations"]) {
         message_text = message_text.replace(&format!("<@{}>", text(&own["user_id"])), "");

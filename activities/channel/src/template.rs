@@ -23,12 +23,13 @@ pub struct Template {
 }
 
 impl Template {
-    /// From an entry of WhatsApp's list.
+    /// Reads an entry of WhatsApp's list of templates.
     pub fn read(listed: &Value) -> Self {
         let kind = |part: &Value, key: &str| text(&part[key]).to_lowercase();
         let component =
             |wanted| items(&listed["components"]).find(|it| kind(it, "type") == wanted).unwrap_or(&Value::Null);
-        let (header, body) = (component("header"), text(&component("body")["text"]));
+        let header = component("header");
+        let body = text(&component("body")["text"]);
         let is_fixed = |button: &Value| match kind(button, "type").as_str() {
             "quick_reply" | "phone_number" => true,
             "url" => placeholders(text(&button["url"])).is_empty(),
@@ -55,7 +56,8 @@ impl Template {
     }
 
     fn check_parameters(&self, filled: &FilledTemplate) -> Result<(), String> {
-        let (name, given) = (&self.name, &filled.parameters);
+        let name = &self.name;
+        let given = &filled.parameters;
         if let Some(why) = &self.unsupported_reason {
             return Err(format!("the template `{name}` cannot be sent from here, since {why}"));
         }
@@ -73,7 +75,7 @@ impl Template {
     }
 }
 
-/// From a send's `template`, which is a name or a map. If the list could not be read, WhatsApp is left to judge.
+/// Fills in a send's `template`, which is a name or a map. If the list could not be read, only WhatsApp checks the result.
 pub fn fill(asked: &Value, approved: Result<Vec<Template>, String>) -> Result<FilledTemplate, String> {
     let parameters: BTreeMap<_, _> = match &asked["parameters"] {
         Value::Object(named) => named.iter().map(|(key, value)| (key.clone(), plain(value))).collect(),
@@ -90,7 +92,8 @@ pub fn fill(asked: &Value, approved: Result<Vec<Template>, String>) -> Result<Fi
     if header_image_link.as_ref().is_some_and(|link| !link.starts_with("https://")) {
         return Err("`header_image_link` has to start with https://".into());
     }
-    let (name, language) = (text(asked.get("name").unwrap_or(asked)), text(&asked["language"]));
+    let name = text(asked.get("name").unwrap_or(asked));
+    let language = text(&asked["language"]);
     let mut filled = FilledTemplate { name: name.into(), language: language.into(), parameters, header_image_link };
     let approved = match approved {
         Ok(approved) => approved,
@@ -115,7 +118,7 @@ pub fn fill(asked: &Value, approved: Result<Vec<Template>, String>) -> Result<Fi
     template.check_parameters(&filled).map(|()| filled)
 }
 
-/// Each once, in the order of the text.
+/// Lists each placeholder once, in the order of the text.
 fn placeholders(text: &str) -> Vec<String> {
     let mut names = Vec::new();
     for (name, _) in text.split("{{").skip(1).filter_map(|rest| rest.split_once("}}")) {

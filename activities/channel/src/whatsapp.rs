@@ -20,16 +20,16 @@ pub(crate) const ACCESS_TOKEN: &str = "WHATSAPP_ACCESS_TOKEN";
 pub(crate) const APP_SECRET: &str = "WHATSAPP_APP_SECRET";
 pub(crate) const VERIFY_TOKEN: &str = "WHATSAPP_VERIFY_TOKEN";
 const BASE_URL: &str = "https://graph.facebook.com/v26.0";
-/// Of 100 templates each.
+/// A page has 100 templates.
 const MAX_TEMPLATE_PAGES: usize = 10;
 
-/// Limits of the app, the account, the number and the pair, and maintenance.
+/// These report maintenance, or a rate limit of the app, the account, the number or the pair of sender and recipient.
 const TRANSIENT_ERRORS: &[u64] = &[4, 17, 613, 80007, 130429, 131048, 131056, 131057];
 /// The token has expired or lacks a permission. The codes from 200 to 299 say the same.
 const TOKEN_ERRORS: &[u64] = &[0, 3, 10, 102, 190, 131005];
-/// The account is blocked or locked, its payment has failed, or its number is not registered. The operator can mend these.
+/// The account is blocked or locked, its payment has failed, or its number is not registered. The operator can fix these.
 const ACCOUNT_ERRORS: &[u64] = &[368, 131031, 131042, 131045, 133010];
-/// Failures of Meta's own, of which it does not say that nothing was sent.
+/// These are Meta's internal failures, after which the message may have been sent.
 const UNKNOWN_OUTCOME_ERRORS: [u64; 5] = [1, 2, 131000, 131016, 133004];
 const WINDOW_CLOSED: u64 = 131047;
 
@@ -43,7 +43,7 @@ fn can_be_retried(code: u64) -> bool {
 }
 
 fn spec(client: &Line) -> &WhatsAppSpec {
-    client.spec.whatsapp.as_ref().expect("the line is WhatsApp's")
+    client.spec.whatsapp.as_ref().expect("this is a WhatsApp channel")
 }
 
 fn url(client: &Line, path: &str) -> String {
@@ -117,7 +117,8 @@ pub(crate) async fn templates(client: &Line) -> Result<Vec<Template>, String> {
             id.ok_or("WhatsApp did not name the number's account; set `whatsapp.business_account_id`")?.to_string()
         }
     };
-    let (mut all, mut after) = (Vec::new(), None::<String>);
+    let mut all = Vec::new();
+    let mut after = None::<String>;
     for _ in 0..MAX_TEMPLATE_PAGES {
         let fields = "name,language,status,category,components";
         let mut query = vec![("fields", fields), ("status", "APPROVED"), ("limit", "100")];
@@ -125,7 +126,7 @@ pub(crate) async fn templates(client: &Line) -> Result<Vec<Template>, String> {
         let page = get(client, &format!("{account}/message_templates"), &query).await?;
         let listed = page["data"].as_array().ok_or("WhatsApp's answer has no list")?;
         all.extend(listed.iter().filter(|it| text(&it["status"]).eq_ignore_ascii_case("approved")).map(Template::read));
-        // By its cursor and not by `next`, so that the token goes to no other address.
+        // The next page is fetched by its cursor and not by the URL in `next`, so that the token goes to no other address.
         match page["paging"]["cursors"]["after"].as_str().filter(|_| page["paging"]["next"].is_string()) {
             Some(cursor) => after = Some(cursor.into()),
             None => return Ok(all),
@@ -160,7 +161,7 @@ pub(crate) fn subscribe(client: &Line, query: &str) -> Result<String, Rejection>
     }
 }
 
-/// An app has one webhook for all its numbers. This takes what is for the line's own.
+/// An app has one webhook for all its numbers. This takes what is for this channel's number.
 pub(crate) fn receive(client: &Line, headers: &HeaderMap, body: &[u8]) -> Result<Vec<Incoming>, Rejection> {
     let signature = header(headers, "x-hub-signature-256").and_then(|signature| signature.strip_prefix("sha256="));
     client.verify(APP_SECRET, body, signature)?;
@@ -208,7 +209,7 @@ fn failure_report(client: &Line, status: &Value) -> Option<FailureReport> {
     })
 }
 
-/// None for what asks for no answer, such as a reaction.
+/// Returns `None` for what needs no answer, such as a reaction.
 fn message(message: &Value, contact: Contact) -> Option<Message> {
     let kind = text(&message["type"]);
     let content = &message[kind];

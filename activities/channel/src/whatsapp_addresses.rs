@@ -18,7 +18,7 @@ pub(crate) fn sender(account: &str, message: &Value, contacts: &Value) -> Option
     contact(account, addresses, message)
 }
 
-/// From an entry of `messages` with the type `system`. Its `from` is the previous number.
+/// Reads the change in an entry of `messages` with the type `system`. Its `from` is the previous number.
 pub(crate) fn change_in_system_message(account: &str, message: &Value) -> Option<AddressChange> {
     let system = &message["system"];
     if !matches!(text(&system["type"]), "user_changed_number" | "customer_changed_number" | "user_changed_user_id") {
@@ -37,7 +37,7 @@ pub(crate) fn change_in_system_message(account: &str, message: &Value) -> Option
     Some(AddressChange { previous, current: contact(account, current, message)? })
 }
 
-/// From an entry of `user_id_update`.
+/// Reads the change in an entry of `user_id_update`.
 pub(crate) fn change_in_user_id_update(account: &str, update: &Value) -> Option<AddressChange> {
     let previous = Addresses { user_id: user_id(&update["user_id"]["previous"]), phone_number: None };
     let current = Addresses { user_id: user_id(&update["user_id"]["current"]), phone_number: number(&update["wa_id"]) };

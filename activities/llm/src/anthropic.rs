@@ -44,7 +44,9 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     }
     let max_tokens = request.max_output.unwrap_or(u32::MAX).min(model.max_output());
     let mut body = json!({"model": model.api_id(), "max_tokens": max_tokens, "stream": true});
-    if let Some(temperature) = request.temperature.clone().filter(|_| model.takes_temperature()) {
+    if model.takes_temperature()
+        && let Some(temperature) = request.temperature.clone()
+    {
         body["temperature"] = temperature.into();
     }
     if let Some(schema) = request.reply_schema {
@@ -61,7 +63,9 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
             set_cache_breakpoint(&mut block);
             *end = raw_json(&block);
         }
-        body.get_mut("system").into_iter().for_each(|system| set_cache_breakpoint(&mut system[0]));
+        if let Some(system) = body.get_mut("system") {
+            set_cache_breakpoint(&mut system[0]);
+        }
     }
     if !request.tools.is_empty() {
         let tools = request.tools.iter();
@@ -70,7 +74,7 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     Body { rest: body, messages: turns }
 }
 
-/// As the end of what the provider is to cache.
+/// Marks the block as the end of a prefix that the provider should cache.
 fn set_cache_breakpoint(block: &mut Value) {
     block["cache_control"] = json!({"type": "ephemeral"});
 }
@@ -100,7 +104,11 @@ fn block(part: &Part, is_same_provider: bool, selection: &ImageSelection<'_>) ->
         Part::Call(call) => {
             let input = call.parsed_arguments().unwrap_or_default();
             let mut block = json!({"type": "tool_use", "id": sanitize_name(&call.id), "name": sanitize_name(&call.name), "input": input});
-            call.opaque.iter().filter(|_| is_same_provider).for_each(|(key, value)| block[key] = value.clone());
+            if is_same_provider {
+                for (key, value) in &call.opaque {
+                    block[key] = value.clone();
+                }
+            }
             block
         }
         Part::Opaque(block) => is_same_provider.then(|| block.clone())?,
@@ -109,7 +117,7 @@ fn block(part: &Part, is_same_provider: bool, selection: &ImageSelection<'_>) ->
 
 #[derive(Default)]
 pub(crate) struct StreamDecoder {
-    /// By index: the block as it began and grew, and the pieces of its `input`.
+    /// Each block so far and the text of its `input`, keyed by the block's index.
     blocks: BTreeMap<u64, (Map<String, Value>, String)>,
     stop: Option<Stop>,
     ended: bool,
@@ -139,7 +147,9 @@ impl Decoder for StreamDecoder {
             "message_start" => self.update_tokens(&event["message"]["usage"]),
             "content_block_start" => {
                 let block = event["content_block"].as_object().cloned().unwrap_or_default();
-                block.get("text").and_then(Value::as_str).into_iter().for_each(on_text);
+                if let Some(text) = block.get("text").and_then(Value::as_str) {
+                    on_text(text);
+                }
                 self.blocks.insert(index, (block, String::new()));
             }
             "content_block_delta" => {
@@ -180,7 +190,10 @@ impl Decoder for StreamDecoder {
     }
 
     fn finish(self: Box<Self>) -> Option<Reply> {
-        let stop = self.stop.filter(|_| self.ended)?;
+        if !self.ended {
+            return None;
+        }
+        let stop = self.stop?;
         Some(Reply { parts: self.blocks.into_values().map(part).collect(), stop, tokens: self.tokens })
     }
 }
@@ -194,7 +207,10 @@ fn part((mut block, input): (Map<String, Value>, String)) -> Part {
     match kind.as_str() {
         "text" => Part::Text(take("text")),
         "tool_use" => {
-            let (_, id, name, whole) = (take("type"), take("id"), take("name"), take("input"));
+            take("type");
+            let id = take("id");
+            let name = take("name");
+            let whole = take("input");
             Part::Call(ToolCall { id, name, arguments: if input.is_empty() { whole } else { input }, opaque: block })
         }
         _ => Part::Opaque(block.into()),

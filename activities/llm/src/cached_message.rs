@@ -8,7 +8,7 @@ use serde_json::{Value, value::RawValue};
 
 use crate::{Format, Model};
 
-/// A message that can no longer change.
+/// An immutable message, with its JSON from the first request that held it.
 pub struct CachedMessage {
     message: Message,
     cached_json: OnceLock<(CacheKey, Vec<Box<RawValue>>)>,
@@ -18,11 +18,11 @@ pub struct CachedMessage {
 #[derive(Clone, Copy, PartialEq)]
 struct CacheKey {
     format: Format,
-    /// Whether the message is a reply of the reader's own provider.
+    /// Whether the message is a reply from the provider that the request goes to.
     is_same_provider: bool,
 }
 
-/// Of an array in a request.
+/// One serialised element of an array in a request.
 pub(crate) type RawJson<'a> = Cow<'a, RawValue>;
 
 pub(crate) fn raw_json<'a>(value: &impl Serialize) -> RawJson<'a> {
@@ -34,7 +34,7 @@ impl CachedMessage {
         Message::user(text).into()
     }
 
-    /// What `render` makes of the message, or has made of it before. It is told whether the message is the provider's own.
+    /// Returns the cached JSON, or calls `render`. Its argument says whether the same provider wrote the message.
     pub(crate) fn to_raw_json(
         &self,
         format: Format,

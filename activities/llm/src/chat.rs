@@ -24,7 +24,9 @@ pub(crate) struct Body<'a> {
 pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
     let system = (!request.system.is_empty()).then(|| json!({"role": "system", "content": request.system}));
     let mut body = json!({"model": model.api_id(), "stream": true, "stream_options": {"include_usage": true}});
-    if let Some(temperature) = request.temperature.clone().filter(|_| model.takes_temperature()) {
+    if model.takes_temperature()
+        && let Some(temperature) = request.temperature.clone()
+    {
         body["temperature"] = temperature.into();
     }
     if let Some(limit) = request.max_output {
@@ -36,7 +38,9 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
         body["response_format"] =
             json!({"type": "json_schema", "json_schema": {"name": "reply", "strict": strict, "schema": schema}});
     }
-    if let Some(key) = request.cache_key.as_deref().filter(|_| model.is_openai_model()) {
+    if model.is_openai_model()
+        && let Some(key) = request.cache_key.as_deref()
+    {
         body["prompt_cache_key"] = key.into();
     }
     if !request.tools.is_empty() {
@@ -114,9 +118,10 @@ fn message(
             if !calls.is_empty() {
                 reply["tool_calls"] = calls.into();
             }
-            for part in message.parts.iter().filter(|_| is_same_provider) {
+            for part in &message.parts {
                 // Those with a type are items of the Responses format.
-                if let Part::Opaque(Value::Object(fields)) = part
+                if is_same_provider
+                    && let Part::Opaque(Value::Object(fields)) = part
                     && !fields.contains_key("type")
                 {
                     fields.iter().for_each(|(key, value)| reply[key] = value.clone());
@@ -133,7 +138,11 @@ fn tool_call(call: &ToolCall, is_same_provider: bool) -> Value {
     let function =
         json!({"name": sanitize_name(&call.name), "arguments": if is_valid_json { &call.arguments } else { "{}" }});
     let mut entry = json!({"id": call.id, "type": "function", "function": function});
-    call.opaque.iter().filter(|_| is_same_provider).for_each(|(key, value)| entry[key] = value.clone());
+    if is_same_provider {
+        for (key, value) in &call.opaque {
+            entry[key] = value.clone();
+        }
+    }
     entry
 }
 
@@ -149,7 +158,8 @@ pub(crate) struct StreamDecoder {
 
 impl StreamDecoder {
     fn accept_call_delta(&mut self, piece: &Value) {
-        let (index, id) = (piece["index"].as_u64(), piece["id"].as_str().unwrap_or_default());
+        let index = piece["index"].as_u64();
+        let id = piece["id"].as_str().unwrap_or_default();
         // Gemini gives every call the same index, or none, and only a new id tells them apart.
         let latest = self.calls.iter().rposition(|(known, _)| *known == index);
         let position = latest.filter(|at| id.is_empty() || self.calls[*at].1.id == id).unwrap_or_else(|| {
@@ -176,7 +186,8 @@ impl StreamDecoder {
 
 impl Decoder for StreamDecoder {
     fn accept(&mut self, chunk: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error> {
-        let (usage, choice) = (&chunk["usage"], &chunk["choices"][0]);
+        let usage = &chunk["usage"];
+        let choice = &chunk["choices"][0];
         if let Some(prompt) = usage["prompt_tokens"].as_u64() {
             let cache_read = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0).min(prompt);
             let output = usage["completion_tokens"].as_u64().unwrap_or(0);

@@ -1,4 +1,4 @@
-//! One streamed request.
+//! Sends a request to a model, and reads its streamed reply.
 
 use std::time::Duration;
 
@@ -77,21 +77,22 @@ impl Client {
             None => post,
         };
         if endpoint.is_proxy {
-            let run = request.run.map(|run| ("x-abide-run-id", run.to_string()));
-            post = run
-                .into_iter()
-                .chain([("x-abide-provider", model.provider.clone())])
-                .fold(post, |post, (name, value)| post.header(name, value));
+            if let Some(run) = request.run {
+                post = post.header("x-abide-run-id", run.to_string());
+            }
+            post = post.header("x-abide-provider", &model.provider);
         }
         let response = http.send(post.body(body)).await.map_err(|error| {
-            let (origin, setting) = (endpoint.url.origin().ascii_serialization(), model.address_setting());
+            let origin = endpoint.url.origin().ascii_serialization();
+            let setting = model.address_setting();
             if error.is_permanent() {
                 return Code::LlmBadRequest.because(format!("{setting} cannot be used: {}", root_cause(&error))).into();
             }
             Error::transient(format!("cannot reach {origin} ({}); check the server and {setting}", root_cause(&error)))
         })?;
 
-        let (status, headers) = (response.status(), response.headers().clone());
+        let status = response.status();
+        let headers = response.headers().clone();
         if !status.is_success() {
             let text = response.text().await.unwrap_or_default();
             let body = serde_json::from_str(&text).unwrap_or(Value::String(text));
@@ -116,7 +117,7 @@ impl Client {
         if outcome.is_ok() {
             tokio::spawn(tokio::time::timeout(BODY_DRAIN_TIMEOUT, bytes.count()));
         }
-        // Some servers count nothing, and most count only at the end. A budget has to hold all the same.
+        // Some servers count nothing, and most count only at the end. Budgets still need a figure, so it is estimated.
         if *spent == Tokens::default() && (outcome.is_ok() || streamed > 0) {
             let output =
                 outcome.as_ref().map_or(streamed / crate::BYTES_A_TOKEN, |reply| estimated_tokens(&reply.parts));

@@ -8,7 +8,7 @@ use reqwest::Url;
 
 use crate::{Format, Model, Provider, Proxy, provider::OPENAI};
 
-/// There is no `Debug`, because of the key.
+/// Where and how a request is sent. It does not implement `Debug`, because it holds the key.
 pub struct Endpoint {
     pub(crate) url: Url,
     pub(crate) format: Format,
@@ -28,7 +28,8 @@ impl Model {
         if let Some(Proxy { url, token_env }) = &self.proxy {
             let token = worker.get(token_env).or(caller.get(token_env));
             let token = token.ok_or_else(|| missing(format!("the proxy needs a token; export {token_env}")))?;
-            let (format, root) = (format_at(url), url.trim_end_matches('/').trim_end_matches("/v1"));
+            let format = format_at(url);
+            let root = url.trim_end_matches('/').trim_end_matches("/v1");
             let base = if format == Format::Anthropic { root.to_owned() } else { format!("{root}/v1") };
             return self.build_endpoint(&base, format, Some(token), true);
         }
@@ -90,7 +91,7 @@ impl Model {
         Ok(Endpoint { url, format, key, is_proxy, is_chosen_by_caller: false })
     }
 
-    /// For messages: what a person has to look at.
+    /// Names the setting that holds the address, for error messages.
     pub(crate) fn address_setting(&self) -> &'static str {
         if self.proxy.is_some() {
             "the proxy's `url`"

@@ -1,4 +1,4 @@
-//! Tells the errors that time cures from those that a person has to.
+//! Classifies a provider's errors as transient or fatal.
 
 use std::time::{Duration, SystemTime};
 
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::Model;
 
-/// How Anthropic, vLLM and OpenRouter, and Gemini say it.
+/// Anthropic, vLLM, OpenRouter and Gemini report a context overflow with these phrases.
 const CONTEXT_OVERFLOW_PHRASES: [&str; 4] =
     ["prompt is too long", "exceed context limit", "maximum context length", "exceeds the maximum number of tokens"];
 
@@ -24,7 +24,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Fit to be stored and shown. A provider may quote the request, at any length.
+    /// Masks secrets and shortens the message, since a provider may quote the whole request.
     pub fn masked(mut self, mask: &Mask) -> Self {
         let (Self::Fatal(Failure { message, .. }) | Self::Transient { message, .. }) = &mut self;
         *message = mask.excerpt(message, 700);
@@ -78,7 +78,7 @@ impl Error {
         Self::Fatal(Failure { code, message })
     }
 
-    /// An error that came as an event, after the status line had said 200.
+    /// Classifies an error that came as an event, after the HTTP status 200.
     pub(crate) fn from_stream_event(model: &Model, event: &Value) -> Self {
         let status = match event["error"]["type"].as_str() {
             _ if let Some(code @ 400..600) = event["error"]["code"].as_u64() => code as u16,

@@ -1,17 +1,17 @@
-//! Which images a model is shown. One that its provider rejects would fail every later request of the session.
+//! Selects the images that are sent to a model. One that its provider rejects would fail every later request of the session.
 
 use abide_proto::message::{Part, image_type};
 use base64::{Engine, prelude::BASE64_STANDARD};
 
 use crate::{CachedMessage, Model};
 
-/// Anthropic's limits, which are the tightest. Sizes are of the base64.
+/// These are Anthropic's limits, which are the tightest. Sizes count the base64 text.
 const MAX_IMAGE_BYTES: usize = 5 << 20;
 const MAX_SIDE_PIXELS: usize = 8000;
 const MAX_IMAGES: usize = 20;
 const MAX_TOTAL_BYTES: usize = 20 << 20;
 
-/// The newest images that fit into one request, each with the media type that its bytes say.
+/// The newest images that fit into one request, each with the media type that was detected from its bytes.
 pub(crate) struct ImageSelection<'a>(Vec<(&'a str, &'static str)>);
 
 impl<'a> ImageSelection<'a> {
@@ -28,7 +28,7 @@ impl<'a> ImageSelection<'a> {
         Self(fitting.collect())
     }
 
-    /// The image's media type, or the text to send in its place.
+    /// Returns the media type of a selected image. The error is the text to send in place of any other.
     pub fn media_type_of(&self, claimed_type: &str, base64: &str) -> Result<&'static str, String> {
         let shown = self.0.iter().find(|(image, _)| std::ptr::eq(*image, base64));
         shown

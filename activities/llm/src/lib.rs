@@ -1,4 +1,4 @@
-//! Streaming model clients. They never retry: that is Temporal's job, and one layer of it is enough.
+//! Streaming model clients. They never retry a failed request, since Temporal does that.
 
 mod anthropic;
 mod cached_message;
@@ -30,20 +30,21 @@ pub use registry::Registry;
 pub use scripted::play;
 use serde_json::Value;
 
+/// A request to a model, in no provider's format.
 #[derive(Default)]
 pub struct Request<'a> {
     pub system: &'a str,
     pub tools: Vec<Tool<'a>>,
     pub messages: Vec<&'a CachedMessage>,
-    /// For the reply to follow, by the provider's own means.
+    /// The provider is asked to enforce this schema on the reply.
     pub reply_schema: Option<&'a Value>,
-    /// Left out where the model takes none.
+    /// This is left out of the request if the model accepts no temperature.
     pub temperature: Option<serde_json::Number>,
-    /// By default, the model's own limit.
+    /// The default is the model's own limit.
     pub max_output: Option<u32>,
-    /// For a proxy to know.
+    /// Only a proxy is told the run's id.
     pub run: Option<RunId>,
-    /// Set where later requests will begin as this one does, to what they have in common.
+    /// Requests that begin with the same messages share a key, so that the provider can cache that prefix.
     pub cache_key: Option<String>,
 }
 
@@ -61,7 +62,7 @@ impl Request<'_> {
 
 pub const BYTES_A_TOKEN: u64 = 4;
 
-/// For where no provider has counted.
+/// Estimates the tokens of a message that no provider has counted.
 pub fn estimated_tokens(parts: &[Part]) -> u64 {
     let bytes = |part: &Part| match part {
         Part::Text(text) => text.len(),
@@ -72,6 +73,7 @@ pub fn estimated_tokens(parts: &[Part]) -> u64 {
     parts.iter().map(bytes).sum::<usize>() as u64 / BYTES_A_TOKEN + 4
 }
 
+/// A tool as it is offered to the model.
 pub struct Tool<'a> {
     pub name: &'a str,
     pub description: &'a str,
@@ -85,18 +87,19 @@ pub struct Reply {
     pub tokens: Tokens,
 }
 
+/// Why the model stopped generating.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stop {
     #[default]
     Finished,
-    /// It ran into a limit on tokens.
+    /// The reply reached a limit on tokens.
     CutOff,
     Refused,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tokens {
-    /// Without those read from or written to the cache.
+    /// This excludes the tokens that were read from or written to the cache.
     pub input: u64,
     pub output: u64,
     pub cache_read: u64,
@@ -108,10 +111,10 @@ trait Decoder: Send {
     /// Takes one event's data, and passes new text on.
     fn accept(&mut self, data: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error>;
 
-    /// What the provider has counted so far.
+    /// Returns what the provider has counted so far.
     fn tokens(&self) -> Tokens;
 
-    /// None if the stream ended before the reply did.
+    /// Returns `None` if the stream ended before the reply did.
     fn finish(self: Box<Self>) -> Option<Reply>;
 }
 

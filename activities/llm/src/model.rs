@@ -6,10 +6,10 @@ use abide_proto::run::Usage;
 
 use crate::{Provider, Proxy, Tokens, model_info::ModelInfo};
 
-/// In place of a provider.
+/// An outside harness has this in place of a provider's name.
 pub(crate) const HARNESS: &str = "harness";
 
-/// For a model that the registry lacks, on a wire format that insists on a limit.
+/// This applies to a model that is not in the registry, if its wire format requires a limit.
 const FALLBACK_MAX_OUTPUT: u32 = 8192;
 
 /// The most that OpenAI takes in one request.
@@ -27,7 +27,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// The file of a scripted model.
+    /// Returns the file's name if this is a scripted model.
     pub fn script(&self) -> Option<&str> {
         (self.provider == "script").then_some(&self.name)
     }
@@ -50,7 +50,7 @@ impl Model {
         }
     }
 
-    /// In tokens, where it is known.
+    /// Returns the size of the context window in tokens, if it is known.
     pub fn window(&self) -> Option<u32> {
         self.info.as_ref()?.window
     }

@@ -7,11 +7,11 @@ use crate::Tokens;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct ModelInfo {
-    /// What the provider's API calls it, where that is not its name.
+    /// The model's id in the provider's API, if that differs from its name.
     pub api_id: Option<String>,
     pub window: Option<u32>,
     pub max_output: Option<u32>,
-    /// Whether a request may set one.
+    /// Whether a request may set a temperature.
     pub temperature: bool,
     pub images: bool,
     pub price: Option<Price>,
@@ -23,7 +23,7 @@ impl Default for ModelInfo {
     }
 }
 
-/// Dollars for a million tokens, which is also micro-dollars for one.
+/// Prices are in dollars per million tokens, which equals micro-dollars per token.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Price {

@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+/// The wire format of a provider's API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {

@@ -1,4 +1,4 @@
-//! What is known of each model: the built-in `models.toml`, and the user's.
+//! Finds models by name, in the built-in `models.toml` and in the user's.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub struct Registry {
 #[serde(default, deny_unknown_fields)]
 struct ProviderCatalog {
     default: Option<String>,
-    /// The one that classifies tools.
+    /// The cheap model that classifies tools.
     economy: Option<String>,
     models: BTreeMap<String, ModelInfo>,
 }
@@ -72,13 +72,13 @@ impl Registry {
         Ok(Self { proxy, ..self })
     }
 
-    /// The variables that hold keys and addresses.
+    /// Lists the environment variables that hold keys and addresses.
     pub fn variables(&self) -> Vec<String> {
         let own = self.providers.values().flat_map(|provider| [provider.api_key_env.as_deref(), provider.base_url_env]);
         own.flatten().chain(self.proxy.as_ref().map(|proxy| proxy.token_env.as_str())).map(Into::into).collect()
     }
 
-    /// With no name, the default of the first provider that has a key.
+    /// Without a name, this chooses the default model of the first provider that has a key.
     pub fn choose(&self, name: Option<&str>, caller: &Values, worker: &Values) -> Result<Model, Failure> {
         if let Some(name) = name {
             return self.model(name);
@@ -98,13 +98,14 @@ impl Registry {
         })
     }
 
-    /// The model that classifies tools beside this one. One that the registry lacks is most likely on a server that has
-    /// no other, so it is its own.
+    /// Returns the model that classifies tools for an agent that uses `model`. A model that is not in the registry is
+    /// probably the only one on its server, so it does that itself.
     pub fn economy(&self, model: &Model) -> Model {
         let economy = self.catalogs.get(&model.provider).and_then(|catalog| catalog.economy.as_ref());
-        economy
-            .filter(|_| model.info.is_some())
-            .map_or_else(|| model.clone(), |name| self.look_up(&model.provider, name))
+        match economy {
+            Some(name) if model.info.is_some() => self.look_up(&model.provider, name),
+            _ => model.clone(),
+        }
     }
 
     pub fn model(&self, text: &str) -> Result<Model, Failure> {
@@ -128,16 +129,17 @@ impl Registry {
         Ok(self.look_up(provider, &if claude { name.replace('.', "-") } else { name.to_owned() }))
     }
 
-    /// What stands for an outside harness. Nothing is known of it, and it cannot be asked.
+    /// Returns a placeholder for an outside harness. It has no limits or price, and cannot be sent a request.
     pub fn harness(&self, name: &str) -> Model {
         self.look_up(HARNESS, name)
     }
 
-    /// By the name that a plan has for it.
+    /// Finds a model or a harness by the name that a run's plan stores.
     pub fn planned(&self, name: &str) -> Result<Model, Failure> {
-        name.split_once('/')
-            .filter(|(provider, _)| *provider == HARNESS)
-            .map_or_else(|| self.model(name), |(_, name)| Ok(self.harness(name)))
+        match name.split_once('/') {
+            Some((HARNESS, harness)) => Ok(self.harness(harness)),
+            _ => self.model(name),
+        }
     }
 
     fn look_up(&self, provider: &str, name: &str) -> Model {
@@ -145,8 +147,10 @@ impl Registry {
         // A dated snapshot, such as `claude-haiku-4-5-20251001`, counts as its model.
         let undated = || Some(ModelInfo { api_id: None, ..models?.get(name.rsplit_once("-20")?.0)?.clone() });
         let info = models.and_then(|models| models.get(name).cloned()).or_else(undated);
-        let hint =
-            models.filter(|_| info.is_none()).and_then(|models| did_you_mean(name, models.keys().map(String::as_str)));
+        let hint = match models {
+            Some(models) if info.is_none() => did_you_mean(name, models.keys().map(String::as_str)),
+            _ => None,
+        };
         let provider_settings = self.providers.get(provider).cloned().unwrap_or_default();
         Model {
             provider: provider.into(),

@@ -27,16 +27,18 @@ pub(crate) fn body<'a>(model: &Model, request: &Request<'a>) -> Body<'a> {
         "model": model.api_id(),
         "stream": true,
         "store": false,
-        // Those that take no temperature are the ones that reason. The others refuse this.
+        // Reasoning models are those that take no temperature. Other models reject this field.
         "include": (!model.takes_temperature()).then_some(["reasoning.encrypted_content"]),
         "instructions": Some(request.system).filter(|system| !system.is_empty()),
-        "temperature": request.temperature.clone().filter(|_| model.takes_temperature()),
+        "temperature": if model.takes_temperature() { request.temperature.clone() } else { None },
         "max_output_tokens": request.max_output,
         "prompt_cache_key": request.cache_key,
         "text": request.reply_schema.map(schema::for_reply).map(format),
         "tools": (!request.tools.is_empty()).then(|| request.tools.iter().map(tool).collect::<Vec<_>>()),
     });
-    body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    if let Some(fields) = body.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
     let input = request.messages.iter().flat_map(|cached| {
         cached.to_raw_json(Format::Responses, model, |is_same_provider| items(cached, is_same_provider, &selection))
     });
@@ -53,13 +55,16 @@ fn items(message: &Message, is_same_provider: bool, selection: &ImageSelection<'
         }
         Role::Assistant { .. } => {}
     }
-    let (mut items, mut phase) = (Vec::new(), None);
+    let mut items = Vec::new();
+    let mut phase = None;
     for part in &message.parts {
         match part {
             Part::Text(text) if !text.is_empty() => {
                 let mut item =
                     json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]});
-                phase.take().into_iter().for_each(|phase| item["phase"] = phase);
+                if let Some(phase) = phase.take() {
+                    item["phase"] = phase;
+                }
                 items.push(item);
             }
             Part::Call(call) => {
@@ -76,12 +81,13 @@ fn items(message: &Message, is_same_provider: bool, selection: &ImageSelection<'
             _ => {}
         }
     }
-    // Reasoning that led to nothing is refused.
+    // The provider rejects reasoning that no message or call follows.
     if items.iter().all(|item| item["type"] == "reasoning") { Vec::new() } else { items }
 }
 
 fn output(parts: &[Part], is_error: bool, selection: &ImageSelection<'_>) -> Value {
-    let (mut text, mut images) = (format!("{}{}", if is_error { "Error: " } else { "" }, text_of(parts)), Vec::new());
+    let mut text = format!("{}{}", if is_error { "Error: " } else { "" }, text_of(parts));
+    let mut images = Vec::new();
     for part in parts {
         let Part::Image { media_type, base64 } = part else { continue };
         match selection.media_type_of(media_type, base64) {
@@ -116,7 +122,8 @@ impl Decoder for StreamDecoder {
             }
             "response.output_item.done" => self.items.push(event["item"].clone()),
             end @ ("response.completed" | "response.incomplete") => {
-                let (usage, count) = (&response["usage"], |value: &Value| value.as_u64().unwrap_or(0));
+                let usage = &response["usage"];
+                let count = |value: &Value| value.as_u64().unwrap_or(0);
                 let cache_read =
                     count(&usage["input_tokens_details"]["cached_tokens"]).min(count(&usage["input_tokens"]));
                 self.tokens = Tokens {
@@ -144,7 +151,8 @@ impl Decoder for StreamDecoder {
     }
 
     fn finish(self: Box<Self>) -> Option<Reply> {
-        let (mut parts, mut stop) = (Vec::new(), self.stop?);
+        let mut parts = Vec::new();
+        let mut stop = self.stop?;
         for item in self.items {
             let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
             match item["type"].as_str() {

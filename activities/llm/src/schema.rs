@@ -1,4 +1,4 @@
-//! Tools' schemas, as providers take them. One that they reject fails the whole request.
+//! Adapts tools' schemas to what providers accept. A rejected schema fails the whole request.
 //!
 //! What is lost here is still enforced, since arguments are checked against the server's own schema.
 
@@ -26,7 +26,7 @@ const SUBSCHEMA_KEYWORDS: [&str; 11] = [
 ];
 
 impl Model {
-    /// Why the provider would reject a tool with this schema, even adapted.
+    /// Says why the provider would reject a tool with this schema, even after it has been adapted.
     pub fn objection(&self, schema: &Value) -> Option<String> {
         if let Err(why) = abide_schema::check_limits(schema) {
             return Some(format!("its schema {why}"));
@@ -50,7 +50,7 @@ impl Model {
     }
 }
 
-/// A plain object at the top, in JSON Schema 2020-12.
+/// Rewrites a schema as JSON Schema 2020-12, with a plain object at its top level.
 pub(crate) fn adapt(original: &Value) -> Value {
     let mut top = original.as_object().cloned().unwrap_or_default();
     top.shift_remove("$ref");
@@ -141,7 +141,7 @@ fn has_type(schema: &Map<String, Value>, wanted: &str) -> bool {
     })
 }
 
-/// A schema for a reply, within what providers can enforce, and whether it also meets OpenAI's strict mode.
+/// Reduces a reply's schema to what providers can enforce, and says whether it also meets OpenAI's strict mode.
 pub(crate) fn for_reply(original: &Value) -> (Value, bool) {
     fn close(schema: &mut Map<String, Value>) -> bool {
         const BOUNDS: [&str; 11] = [

@@ -1,4 +1,4 @@
-//! `script/<file>`: replies from a file, in place of a model.
+//! The model `script/<file>`, which takes its replies from a file.
 
 use abide_documents::script::Script;
 use abide_proto::{
@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::{Reply, Request};
 
-/// The reply that is next in the conversation. It depends on nothing else, so a retry gets the same one.
+/// Returns the reply that is next in the conversation. It depends on nothing else, so a retry gets the same one.
 pub fn play(script: &Script, request: &Request<'_>) -> Result<Reply, Failure> {
     let played = request.messages.iter().filter(|message| matches!(message.role, Role::Assistant { .. })).count();
     let reply = script.replies.get(played).ok_or_else(|| {

@@ -1,4 +1,4 @@
-//! One span and its measurements for each request to a provider.
+//! Records a span and metrics for each request to a provider.
 
 use std::time::Instant;
 
@@ -28,7 +28,8 @@ impl RequestSpan {
 
     /// The reply itself is left out, since it is not masked yet. The next request has it.
     pub fn end(self, model: &Model, spent: Tokens, outcome: &Result<Reply, Error>) {
-        let (Self(span, began), usage) = (self, model.usage(spent));
+        let Self(span, began) = self;
+        let usage = model.usage(spent);
         span.set("gen_ai.usage.input_tokens", usage.input_tokens as i64)
             .set("gen_ai.usage.output_tokens", usage.output_tokens as i64);
         span.set("gen_ai.usage.cache_read.input_tokens", spent.cache_read as i64);
@@ -41,7 +42,7 @@ impl RequestSpan {
         STEP_SECONDS
             .with_label_values(&["model", if outcome.is_ok() { "ok" } else { "error" }])
             .observe(began.elapsed().as_secs_f64());
-        // So a misspelt name makes no series.
+        // Only a model that has used tokens is counted, so that a misspelt name creates no time series.
         if spent != Tokens::default() {
             let name = model.to_string();
             TOKENS.with_label_values(&[&name, "input"]).inc_by(usage.input_tokens as f64);

@@ -222,7 +222,7 @@ fn a_temperature_goes_only_to_models_that_take_one() {
     assert_eq!(json!(chat::body(&model("gpt-5.4-mini"), &request)).get("temperature"), None);
 }
 
-/// What becomes of an error, or of a reply's end.
+/// Names the error, or the reason why the reply stopped.
 fn outcome_name(outcome: Result<Reply, Error>) -> String {
     match outcome {
         Ok(reply) => format!("{:?}", reply.stop),
@@ -231,7 +231,7 @@ fn outcome_name(outcome: Result<Reply, Error>) -> String {
     }
 }
 
-/// Overload, quota and overflow as answers; then a refusal and an error in mid-stream.
+/// `answers` report overload, no quota and an overflow. `streams` end in a refusal and in an error.
 fn assert_error_handling(name: &str, answers: [(u16, Value); 3], streams: [Vec<Value>; 2]) {
     let answers = answers
         .map(|(status, body)| outcome_name(Err(Error::from_response(&model(name), status, &HeaderMap::new(), &body))));

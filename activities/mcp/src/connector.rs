@@ -1,4 +1,4 @@
-//! What a session is made over, and outlasts a failed handshake: credentials, limits, and what the server has printed.
+//! The parts of a session that outlast a failed handshake: credentials, limits, and what the server has printed.
 
 use std::{sync::Arc, time::Duration};
 
@@ -55,7 +55,10 @@ impl Connector {
             }
             http.authorize(endpoint, token.as_ref().map(|token| token.secret.clone())).map_err(ConnectError::Down)?;
             let outcome = work(self.server.authority_as(token.as_ref().map(|token| token.identity.as_str()))).await;
-            match endpoint.keyring.as_ref().filter(|_| outcome.is_err() && http.was_refused()) {
+            if outcome.is_ok() || !http.was_refused() {
+                return outcome.map_err(ConnectError::Down);
+            }
+            match &endpoint.keyring {
                 Some(_) if !renewed => renewed = true,
                 Some(keyring) if token.is_some() && keyring.auth.grant == Grant::AuthorizationCode => {
                     let version =
@@ -67,10 +70,10 @@ impl Connector {
         }
     }
 
-    /// Returns once the call has been silent for too long. Progress starts that time anew, and a question stops it.
+    /// Returns once the call has been silent for too long. Progress restarts the timer, and an open question suspends it.
     pub async fn wait_for_call_timeout(&self, mut progress_subscription: Underway<'_>, tool: &str) {
-        let (mut questions, mut next_report) =
-            (self.listener.questions.subscribe(), Instant::now() + Duration::from_secs(1));
+        let mut questions = self.listener.questions.subscribe();
+        let mut next_report = Instant::now() + Duration::from_secs(1);
         loop {
             let asking = questions.borrow_and_update().open > 0;
             tokio::select! {
@@ -86,7 +89,7 @@ impl Connector {
         }
     }
 
-    /// Fit to be stored and shown.
+    /// Masks and shortens an error's text, so that it can be stored and shown.
     pub async fn explain(&self, why: &str, with_output: bool) -> String {
         let output = if with_output { self.output.last_lines().await } else { String::new() };
         self.listener.mask().excerpt(why, MAX_REASON_CHARS) + &output

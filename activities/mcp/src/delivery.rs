@@ -1,4 +1,4 @@
-//! Reads what came back from a call: a result, proof that it did not run, or neither.
+//! Classifies the response to a call: a result, proof that the call did not run, or an unknown outcome.
 
 use abide_dispatch::Delivery;
 use abide_proto::{
@@ -28,6 +28,7 @@ const REJECTED_BEFORE_RUNNING: [i32; 7] = [-32700, -32600, -32601, -32602, -3202
 /// The call is to be made again once the person has visited a page.
 const URL_ELICITATION_REQUIRED: i32 = -32042;
 
+/// What has to be known of a call and its session to classify the response.
 pub(crate) struct ResponseClassifier<'a> {
     pub is_write: bool,
     pub is_stateless: bool,
@@ -89,9 +90,10 @@ impl ResponseClassifier<'_> {
 
     fn input(&self, requests: Vec<(String, Value)>, state: Option<String>) -> Delivery {
         let questions = requests.iter().map(|(key, params)| Some((key.clone(), question(params, self.mask)?)));
-        match questions.collect::<Option<_>>().filter(|_| requests.len() <= MAX_QUESTIONS_A_CALL) {
-            Some(requests) => Delivery::NeedsInput(InputNeeded { requests, state }),
-            None => error(
+        let is_within_limit = requests.len() <= MAX_QUESTIONS_A_CALL;
+        match questions.collect::<Option<_>>() {
+            Some(requests) if is_within_limit => Delivery::NeedsInput(InputNeeded { requests, state }),
+            _ => error(
                 "The server wants input that abide cannot give: only up to 20 questions to a person, of 64 KiB each, \
                  whose forms are within the limits of a schema."
                     .into(),
@@ -140,7 +142,7 @@ pub(crate) fn ends_the_session(error: &ServiceError) -> bool {
     }
 }
 
-/// When in doubt this says no, since yes lets a write be sent again.
+/// When in doubt this returns false, since true lets a write be sent again.
 fn proves_not_run(failure: &DynamicTransportError) -> bool {
     match failure.error.downcast_ref::<HttpError>() {
         Some(HttpError::Client(error)) => error.is_connect(),
@@ -151,7 +153,10 @@ fn proves_not_run(failure: &DynamicTransportError) -> bool {
 
 pub(crate) fn describe(failure: &DynamicTransportError) -> String {
     match failure.error.downcast_ref::<HttpError>() {
-        Some(HttpError::Client(error)) if let Some(url) = error.url().filter(|_| error.is_connect()) => {
+        Some(HttpError::Client(error))
+            if error.is_connect()
+                && let Some(url) = error.url() =>
+        {
             format!(
                 "cannot reach {} ({}); check that it runs, and its `url`",
                 url.origin().ascii_serialization(),

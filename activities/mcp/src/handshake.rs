@@ -25,7 +25,7 @@ pub(crate) enum Transport<'a> {
 }
 
 /// A server that ignores the probe for the stateless revision costs 10 s, so one that wants `initialize` is remembered.
-/// With `probe`, it is asked again.
+/// With `probe`, the stateless revision is tried first anyway.
 pub(crate) async fn perform_handshake(
     server: &Server,
     transport: &Transport<'_>,

@@ -1,4 +1,4 @@
-//! Streamable HTTP, with every way in which a library would resend switched off, and headers that can change.
+//! The streamable HTTP transport. No library may resend a request here, and a session's headers can change.
 
 use std::{
     collections::HashMap,
@@ -34,7 +34,7 @@ pub(crate) type HttpError = StreamableHttpError<reqwest::Error>;
 type Headers = HashMap<HeaderName, HeaderValue>;
 type Events = BoxStream<'static, Result<Sse, SseError>>;
 
-/// One for all sessions, since making one reads the system's certificates. It holds no cookie and no credential.
+/// All sessions share this client, since making one reads the system's certificates. It holds no cookie and no credential.
 static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
     // Servers drop idle connections after 5 s or so.
     let idle_connections = IdleConnections::KeepFor(Duration::from_secs(1));
@@ -90,11 +90,12 @@ impl HttpConnection {
             headers.insert(HeaderName::from_bytes(name.as_bytes()).map_err(|_| illegal())?, value);
         }
         let mut state = self.state.lock();
-        (state.headers, state.token) = (headers, token);
+        state.headers = headers;
+        state.token = token;
         Ok(())
     }
 
-    /// The last refusal of the credentials, once.
+    /// Returns the server's last refusal of the credentials, and forgets it.
     pub fn take_refusal(&self) -> Option<Refusal> {
         self.state.lock().refusal.take()
     }
@@ -107,7 +108,7 @@ impl HttpConnection {
         let mut config = StreamableHttpClientTransportConfig::with_uri(self.url.as_str());
         // By default rmcp opens a new session on a 404, and sends the call again.
         config.reinit_on_expired_session = false;
-        // These retries are GETs that pick up a broken answer. Without a limit, a call would outwait a dead server.
+        // These retries are GETs that pick up a broken answer. Without a limit, a call would wait for a dead server for ever.
         let mut resumption = ExponentialBackoff::default();
         resumption.max_times = Some(2);
         config.retry_config = Arc::new(resumption);
@@ -151,7 +152,8 @@ impl StreamableHttpClient for HttpConnection {
             state.token.clone()
         };
         let mut limits = StreamableHttpResponseLimits::default();
-        (limits.max_sse_event_size, limits.max_json_response_size) = (MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES);
+        limits.max_sse_event_size = MAX_MESSAGE_BYTES;
+        limits.max_json_response_size = MAX_MESSAGE_BYTES;
         match self.client.post_message_with_response_limits(uri, message, session, None, headers, limits).await {
             Ok(StreamableHttpPostResponse::Sse(events, session)) => {
                 Ok(StreamableHttpPostResponse::Sse(self.rate_limited(events), session))

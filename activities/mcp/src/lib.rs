@@ -1,4 +1,4 @@
-//! An MCP client over stdio and streamable HTTP. It sends only what dispatch has ticketed, and never twice.
+//! An MCP client over stdio and streamable HTTP. It sends a call only with a `Ticket` from dispatch, and never twice.
 
 mod connector;
 mod delivery;

@@ -1,4 +1,4 @@
-//! What a server offers, every page of it, within bounds.
+//! Lists a server's tools and resource templates, through all pages and within limits.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,12 +23,12 @@ const MAX_BYTES: usize = 16 << 20;
 pub struct Listing {
     pub catalog: Catalog,
     pub(crate) has_resources: bool,
-    /// For the host to set, once it has held this listing against its run's plan.
+    /// The host sets this once it has compared the listing with its run's plan.
     pub compared: AtomicBool,
 }
 
 impl Listing {
-    /// The server's own, and abide's for its resources.
+    /// Returns the server's tools, and the tools that abide adds for its resources.
     pub fn tools(&self) -> impl Iterator<Item = &ToolDefinition> {
         let unclaimed =
             |ours: &&ToolDefinition| self.has_resources && self.catalog.tools.iter().all(|own| own.name != ours.name);
@@ -38,7 +38,8 @@ impl Listing {
     /// What is known of resources is taken from the `last` listing, if there is one.
     pub(crate) async fn fetch(service: &McpService, mask: &Mask, last: Option<&Self>) -> Result<Self, String> {
         let server = service.peer_info().ok_or("it did not say what it offers")?;
-        let (mut tools, mut left_out) = (BTreeMap::new(), BTreeMap::new());
+        let mut tools = BTreeMap::new();
+        let mut left_out = BTreeMap::new();
         // A server of prompts or resources alone need not know the method.
         if server.capabilities.tools.is_some() {
             for entry in all_pages("tools", |params| tools_page(service, params)).await? {
@@ -125,7 +126,10 @@ async fn all_pages<T: Serialize, Page>(
 where
     Page: Future<Output = Result<(Vec<T>, Option<String>), ServiceError>>,
 {
-    let (mut all, mut bytes, mut cursors, mut cursor) = (Vec::new(), 0, BTreeSet::new(), None);
+    let mut all = Vec::new();
+    let mut bytes = 0;
+    let mut cursors = BTreeSet::new();
+    let mut cursor = None;
     loop {
         let page = page(Some(PaginatedRequestParams::default().with_cursor(cursor))).await;
         let (items, next) =

@@ -13,7 +13,7 @@ use tokio_util::{
 
 use crate::{rate_limit::RateLimiter, size_limits::MAX_MESSAGE_BYTES};
 
-/// For each session, so that a chatty server cannot fill the disk.
+/// This limit is per session, so that a verbose server cannot fill the disk.
 const LOGGED_LINES: usize = 200;
 const KEPT_LINES: usize = 12;
 const SHOWN_LINE_CHARS: usize = 400;
@@ -38,7 +38,7 @@ impl ServerOutput {
         Self { lines: Arc::new(Mutex::new(lines)), stderr: TaskTracker::new() }
     }
 
-    /// Gives stdout back, to be read as if nothing listened in.
+    /// Records stderr and the stray lines of stdout. Returns a reader that still yields all of stdout.
     pub fn capture<R: AsyncRead + Send + Unpin + 'static>(
         &self,
         stdout: R,
@@ -46,7 +46,8 @@ impl ServerOutput {
         rate_limiter: RateLimiter,
     ) -> impl AsyncRead + Send + Unpin + use<R> {
         self.lines.lock().last.clear();
-        let (mut stderr, mut collect) = (ReaderStream::with_capacity(stderr, 8 << 10), self.line_collector(|_| true));
+        let mut stderr = ReaderStream::with_capacity(stderr, 8 << 10);
+        let mut collect = self.line_collector(|_| true);
         self.stderr.spawn(async move {
             while let Some(Ok(bytes)) = stderr.next().await {
                 collect(&bytes);
@@ -56,7 +57,8 @@ impl ServerOutput {
             collect(b"\n");
         });
 
-        let (mut collect, mut line_length) = (self.line_collector(|line| !line.starts_with(b"{")), 0);
+        let mut collect = self.line_collector(|line| !line.starts_with(b"{"));
+        let mut line_length = 0;
         StreamReader::new(ReaderStream::with_capacity(stdout, 64 << 10).map(move |bytes| {
             let bytes = bytes?;
             let lines = collect(&bytes);
@@ -70,7 +72,7 @@ impl ServerOutput {
         }))
     }
 
-    /// The end of an error message. It waits briefly for the last words of a server that is exiting.
+    /// Formats the last lines to end an error message. It waits briefly for the output of a server that is exiting.
     pub async fn last_lines(&self) -> String {
         self.stderr.close();
         let _ = tokio::time::timeout(Duration::from_millis(500), self.stderr.wait()).await;
@@ -79,11 +81,13 @@ impl ServerOutput {
         if quoted.is_empty() { quoted } else { format!("; its last output was:{quoted}") }
     }
 
-    /// Takes bytes as they come, and tells how many lines they ended.
+    /// Returns a function that records the wanted lines in each chunk, and returns how many lines the chunk ended.
     fn line_collector(&self, wanted: fn(&[u8]) -> bool) -> impl FnMut(&[u8]) -> usize + Send + Unpin + use<> {
-        let (lines, mut line) = (self.lines.clone(), Vec::new());
+        let lines = self.lines.clone();
+        let mut line = Vec::new();
         move |bytes| {
-            let (mut start, mut ended) = (0, 0);
+            let mut start = 0;
+            let mut ended = 0;
             for end in memchr::memchr_iter(b'\n', bytes).chain([bytes.len()]) {
                 line.extend_from_slice(&bytes[start..end.min(start + READ_LINE_BYTES - line.len())]);
                 if end < bytes.len() {

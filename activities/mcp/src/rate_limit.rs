@@ -1,4 +1,4 @@
-//! Tells a flood from a talkative server, so that one session cannot keep the worker from all others.
+//! Limits the rate of a server's messages with a token bucket, so that one session cannot starve the others.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ pub(crate) const FLOOD_MESSAGE: &str = "the server sent a flood (over 20,000 mes
 
 #[derive(Clone)]
 pub(crate) struct RateLimiter {
-    /// How many messages may come right now, and when that was reckoned.
+    /// How many messages may come right now, and when that was computed.
     allowance: Arc<Mutex<(f64, Instant)>>,
     pub flooded: CancellationToken,
 }
@@ -23,7 +23,7 @@ impl RateLimiter {
         Self { allowance: Arc::new(Mutex::new((MAX_BURST, Instant::now()))), flooded: CancellationToken::new() }
     }
 
-    /// Counts one message. False from the first that is too many.
+    /// Counts one message. Once the limit has been exceeded, it always returns false.
     pub fn try_acquire(&self) -> bool {
         let (left, at) = &mut *self.allowance.lock();
         let since = std::mem::replace(at, Instant::now());

@@ -47,16 +47,17 @@ const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 const RESET_NOTE: &str =
     "[The connection to this server was lost and opened anew, so any state that it held for you was reset.]";
 
+/// What a session needs to be opened, besides its server.
 pub struct Opening<'a> {
     pub executor: &'a dyn Executor,
     pub mask: &'a Mask,
-    /// Whose inbox the server's questions go to. None for a connect.
+    /// The server's questions go to this run's inbox. The connect workflow has no run.
     pub run: Option<RunId>,
     /// Whether the first result is to tell the model that an earlier session was lost.
     pub reset: bool,
 }
 
-/// It closes when its last clone is dropped.
+/// An open connection to a server. It closes when its last clone is dropped.
 #[derive(Clone)]
 pub struct Session(Arc<Inner>);
 
@@ -73,7 +74,9 @@ struct Inner {
 
 impl Session {
     pub async fn open(server: Server, opening: Opening<'_>) -> Result<Self, ConnectError> {
-        let (slug, limit, rate_limiter) = (server.key.slug.clone(), server.handshake_limit, RateLimiter::new());
+        let slug = server.key.slug.clone();
+        let limit = server.handshake_limit;
+        let rate_limiter = RateLimiter::new();
         let failed = |why: String| ConnectError::Down(format!("cannot connect to the MCP server `{slug}`: {why}"));
         server.mount().await.map_err(|error| failed(error.to_string()))?;
         let http = match &server.endpoint {
@@ -109,15 +112,16 @@ impl Session {
                 output: &connector.output,
                 rate_limiter: &connector.rate_limiter,
             },
-            (_, http) => Transport::Http(http.as_ref().expect("a site has a client")),
+            (_, http) => Transport::Http(http.as_ref().expect("an HTTP endpoint has a connection")),
         };
         let (service, process_guard) =
             perform_handshake(&connector.server, &transport, &connector.listener, opening.run.is_none()).await?;
-        // In the stateless revision, news comes only to those who ask for it.
+        // In the stateless revision, a server sends notifications only to a client that subscribes.
         let announces =
             service.peer_info().and_then(|server| server.capabilities.tools.as_ref()?.list_changed) == Some(true);
         let subscription = (announces && is_stateless(&service) && opening.run.is_some()).then(|| {
-            let (peer, listener) = (service.peer().clone(), connector.listener.clone());
+            let peer = service.peer().clone();
+            let listener = connector.listener.clone();
             AbortOnDropHandle::new(tokio::spawn(async move {
                 let mut notifications =
                     peer.listen(SubscriptionFilter::builder().tools_list_changed().build()).await.ok()?;
@@ -145,7 +149,7 @@ impl Session {
         self.0.listing.lock().clone()
     }
 
-    /// For a workflow: one of the methods that only read, with the result as the server gave it.
+    /// Calls a read-only method for a workflow, and returns the server's result with secrets masked.
     pub async fn read(&self, method: &str, parameters: &Value) -> Result<Value, String> {
         let Inner { connector, service, .. } = &*self.0;
         let request =
@@ -169,8 +173,8 @@ impl Session {
         let _ = self.0.connector.listener.stale.subscribe().wait_for(|stale| *stale).await;
     }
 
-    /// Makes it ready for a call: its token is renewed, and its tools are listed if that is due. False if it is of no
-    /// more use, and another has to be opened.
+    /// Renews the token and lists the tools again, if either is due. Returns false if the session can no longer be
+    /// used, and another has to be opened.
     pub async fn prepare(&self, fresh: bool) -> Result<bool, ConnectError> {
         let Inner { connector, service, broken, listing, .. } = &*self.0;
         if broken.load(Relaxed) || service.is_transport_closed() || connector.rate_limiter.flooded.is_cancelled() {
@@ -180,7 +184,8 @@ impl Session {
         let prepare = |authority| async move {
             let same_login = authority == self.0.authority;
             if same_login && relist {
-                let (mask, last) = (connector.listener.mask(), self.listing());
+                let mask = connector.listener.mask();
+                let last = self.listing();
                 match timeout(LISTING_TIMEOUT, Listing::fetch(service, &mask, Some(&last))).await {
                     Ok(Ok(new)) => *listing.lock() = Arc::new(new),
                     Ok(Err(why)) if connector.http.as_ref().is_some_and(HttpConnection::was_refused) => {
@@ -224,29 +229,31 @@ impl Session {
         }
         let options = PeerRequestOptions::no_options();
         let options = if meta.is_empty() { options } else { options.with_meta(meta.into()) };
-        // Not `call_tool`, which answers `input_required` with a second call of its own.
+        // This avoids rmcp's `call_tool`, which answers `input_required` with a second call of its own.
         let Ok(request) = service.send_cancellable_request(self.request(&ticket), options).await else {
             broken.store(true, Relaxed);
             return Delivery::NotSent("the connection to the server had closed.".into());
         };
-        let (id, progress_subscription) =
-            (request.id.clone(), connector.listener.follow(request.progress_token.clone()));
+        let id = request.id.clone();
+        let progress_subscription = connector.listener.follow(request.progress_token.clone());
         let why = tokio::select! {
-            biased;
-            () = connector.rate_limiter.flooded.cancelled() => FLOOD_MESSAGE.to_owned(),
-            response = request.await_response() => match response {
-                Err(_) if connector.rate_limiter.flooded.is_cancelled() => FLOOD_MESSAGE.to_owned(),
-                response => {
-                    broken.fetch_or(response.as_ref().is_err_and(delivery::ends_the_session), Relaxed);
-                    let (listing, mask) = (self.listing(), connector.listener.mask());
-                    let templates = &listing.catalog.resource_templates;
-                    let (is_write, is_stateless) = (ticket.operation().is_some(), is_stateless(service));
-                    return delivery::ResponseClassifier { is_write, is_stateless, templates, mask: &mask }.classify(response);
-                }
-            },
-            () = give_up => "the run was cancelled while it was under way".into(),
-            () = connector.wait_for_call_timeout(progress_subscription, ticket.tool()) => format!("the server was silent for {} s", connector.server.call_timeout.as_secs()),
-        };
+                            biased;
+                            () = connector.rate_limiter.flooded.cancelled() => FLOOD_MESSAGE.to_owned(),
+                            response = request.await_response() => match response {
+                                Err(_) if connector.rate_limiter.flooded.is_cancelled() => FLOOD_MESSAGE.to_owned(),
+                                response => {
+                                    broken.fetch_or(response.as_ref().is_err_and(delivery::ends_the_session), Relaxed);
+                                    let listing = self.listing();
+        let mask = connector.listener.mask();
+                                    let templates = &listing.catalog.resource_templates;
+                                    let is_write = ticket.operation().is_some();
+                let is_stateless = is_stateless(service);
+                                    return delivery::ResponseClassifier { is_write, is_stateless, templates, mask: &mask }.classify(response);
+                                }
+                            },
+                            () = give_up => "the run was cancelled while it was under way".into(),
+                            () = connector.wait_for_call_timeout(progress_subscription, ticket.tool()) => format!("the server was silent for {} s", connector.server.call_timeout.as_secs()),
+                        };
         let cancellation = CancelledNotificationParam::new(Some(id), Some("abide has stopped waiting".into()));
         let _ = timeout(Duration::from_millis(500), service.notify_cancelled(cancellation)).await;
         Delivery::Lost(why)
@@ -254,23 +261,25 @@ impl Session {
 
     fn request(&self, ticket: &Ticket<'_>) -> ClientRequest {
         let (state, answers) = ticket.continuation();
-        let (state, text) =
-            (state.map(str::to_owned), |name: &str| ticket.arguments()[name].as_str().map(str::to_owned));
+        let state = state.map(str::to_owned);
+        let text = |name: &str| ticket.arguments()[name].as_str().map(str::to_owned);
         let responses = answers.iter().map(|(key, answer)| (key.clone(), json!(answer))).collect();
-        let responses = Some(responses).filter(|_| !answers.is_empty() && is_stateless(&self.0.service));
+        let responses = if !answers.is_empty() && is_stateless(&self.0.service) { Some(responses) } else { None };
         match self.definition(ticket.tool()).filter(|tool| tool.built_in) {
             Some(tool) if tool.name == resources::LIST => {
                 ListResourcesRequest::with_param(PaginatedRequestParams::default().with_cursor(text("cursor"))).into()
             }
             Some(_) => {
                 let mut params = ReadResourceRequestParams::new(text("uri").unwrap_or_default());
-                (params.input_responses, params.request_state) = (responses, state);
+                params.input_responses = responses;
+                params.request_state = state;
                 ReadResourceRequest::new(params).into()
             }
             None => {
                 let mut params = CallToolRequestParams::new(ticket.tool().to_owned());
-                (params.arguments, params.input_responses, params.request_state) =
-                    (ticket.arguments().as_object().cloned(), responses, state);
+                params.arguments = ticket.arguments().as_object().cloned();
+                params.input_responses = responses;
+                params.request_state = state;
                 CallToolRequest::new(params).into()
             }
         }

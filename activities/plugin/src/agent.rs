@@ -45,7 +45,8 @@ impl PackageReader<'_> {
             let sub_agent = self.sub_agent(path, &sub_agents);
             sub_agents.extend(sub_agent);
         }
-        let (skills, servers) = (self.slugs(Kind::Skill), self.slugs(Kind::McpServer));
+        let skills = self.slugs(Kind::Skill);
+        let servers = self.slugs(Kind::McpServer);
         let has_texts = !skills.is_empty() || !sub_agents.is_empty();
         // One server that lacks a login must not keep the rest of a plugin from working.
         let optional = has_texts || servers.len() > 1;
@@ -67,7 +68,7 @@ impl PackageReader<'_> {
                 .any(|text| text.contains(&format!("${{{key}}}")))
         };
         let env = self.manifest.variables().into_iter().filter(|(key, _)| is_in_a_text(key) || !is_for_a_server(key));
-        // One that only a hook would have used keeps no run from starting.
+        // A variable that only a hook would have used is optional, so that it cannot keep a run from starting.
         let env = env.map(|(key, spec)| (VariableSpec { optional: spec.optional || !is_in_a_text(&key), ..spec }, key));
         let env = env.map(|(spec, key)| (key, spec)).collect();
         let description = self.manifest.text("description").unwrap_or_default();
@@ -121,9 +122,8 @@ impl PackageReader<'_> {
                 format!("`{hint}` names no provider's model, so it gets its parent's"),
             );
         }
-        let (granted, denied) =
-            (field("tools").filter(|tools| !tools.starts_with('*')).map(words), field("disallowedTools").map(words));
-        let denied = denied.unwrap_or_default();
+        let granted = field("tools").filter(|tools| !tools.starts_with('*')).map(words);
+        let denied = field("disallowedTools").map(words).unwrap_or_default();
         let unclear_denial = if markdown.front.nested.contains("disallowedTools") {
             Some("is no list".into())
         } else {
@@ -235,10 +235,11 @@ impl PackageReader<'_> {
                 format!("it does not get {}, which is no tool of the plugin's agent", unknown.join(", ")),
             );
         }
-        (Some(builtins).filter(|_| granted.is_some() || !denied.is_empty() || reads_only), access)
+        let is_restricted = granted.is_some() || !denied.is_empty() || reads_only;
+        (if is_restricted { Some(builtins) } else { None }, access)
     }
 
-    /// The tool in `mcp__server__tool`, or `mcp__plugin_name_server__tool`, if it is this server's. Empty for all of them.
+    /// The tool in `mcp__server__tool`, or `mcp__plugin_name_server__tool`, if it is this server's. An empty name means all of its tools.
     fn tool_of(&self, server: &str, word: &str) -> Option<String> {
         let rest = word.strip_prefix("mcp__")?;
         let (owner, tool) = rest.split_once("__").unwrap_or((rest, ""));

@@ -23,7 +23,7 @@ pub(crate) const MAX_UNPACKED_BYTES: u64 = 500 << 20;
 pub(crate) const MAX_ENTRIES: usize = 10_000;
 pub(crate) const TOO_LARGE: &str = "a package may have 100 MiB packed, 500 MiB unpacked, and 10,000 files";
 pub(crate) const IGNORED_NAMES: [&str; 3] = [".git", "__MACOSX", ".DS_Store"];
-/// With folders and litter. The zip's index is read whole, so this is looked at first.
+/// This counts folders and ignored files too. The zip's index is read whole, so this limit is checked first.
 const MAX_RECORDS: usize = 50_000;
 const MAX_LINK_DEPTH: u32 = 8;
 const MAX_PATH_BYTES: usize = 1000;
@@ -54,7 +54,8 @@ impl Package {
         }
         let mut zip =
             ZipArchive::new(Cursor::new(bytes)).map_err(|error| vec![format!("this is not a zip: {error}")])?;
-        let (mut refusal_reasons, mut warnings) = (Causes::new(), Vec::new());
+        let mut refusal_reasons = Causes::new();
+        let mut warnings = Vec::new();
         let found = without_wrapper(index(&mut zip, &mut refusal_reasons)?);
         let mut links = LinkResolver {
             all: &found,
@@ -103,9 +104,10 @@ impl Package {
         Ok(Self { zip, entries, listing, digest, warnings })
     }
 
-    /// None if it has no such file, or one over this size.
+    /// Returns `None` if there is no such file, or if it is larger than `max_bytes`.
     pub fn file(&self, path: &str, max_bytes: usize) -> Option<Vec<u8>> {
-        let (entry, mut bytes) = (self.entries.get(path).filter(|entry| entry.size <= max_bytes as u64)?, Vec::new());
+        let entry = self.entries.get(path).filter(|entry| entry.size <= max_bytes as u64)?;
+        let mut bytes = Vec::new();
         inflate(&mut self.zip.clone(), entry, &mut bytes).ok().map(|()| bytes)
     }
 
@@ -113,7 +115,7 @@ impl Package {
         self.listing.contains_key(path)
     }
 
-    /// The file itself, or all that is below the folder.
+    /// Lists the file at this path, or all files in the folder at this path.
     pub(crate) fn files_under<'a>(&'a self, place: &str) -> Vec<&'a str> {
         self.listing.keys().map(String::as_str).filter(|path| *path == place || below(place, path).is_some()).collect()
     }
@@ -139,10 +141,13 @@ fn index(
     for index in 0..zip.len() {
         let file = zip.by_index_raw(index).map_err(|error| vec![format!("the zip is damaged: {error}")])?;
         let name = String::from_utf8_lossy(file.name_raw()).replace('\\', "/");
-        let (is_link, executable) = (file.is_symlink(), file.unix_mode().is_some_and(|mode| mode & 0o100 != 0));
+        let is_link = file.is_symlink();
+        let executable = file.unix_mode().is_some_and(|mode| mode & 0o100 != 0);
         let mut entry = ArchiveEntry { index, size: file.size(), executable, link: None };
         drop(file);
-        let Some(path) = resolve("", &name).filter(|_| name.split('/').all(|part| part != "..")) else {
+        let has_parent_segment = name.split('/').any(|part| part == "..");
+        let resolved = if has_parent_segment { None } else { resolve("", &name) };
+        let Some(path) = resolved else {
             refusal_reasons.push(format!("{name}: this path leaves the package"));
             continue;
         };
@@ -150,7 +155,8 @@ fn index(
             continue;
         }
         if is_link {
-            let (mut target, size) = (Vec::new(), entry.size.min(MAX_PATH_BYTES as u64));
+            let mut target = Vec::new();
+            let size = entry.size.min(MAX_PATH_BYTES as u64);
             inflate(zip, &ArchiveEntry { size, ..entry.clone() }, &mut target)
                 .map_err(|why| vec![format!("{path}: {why}")])?;
             entry.link = Some(String::from_utf8_lossy(&target).into());
@@ -174,18 +180,18 @@ fn without_wrapper(entries: BTreeMap<String, ArchiveEntry>) -> BTreeMap<String, 
     entries.into_iter().map(|(path, entry)| (path[top.len() + 1..].to_owned(), entry)).collect()
 }
 
-/// Puts copies in the place of links.
+/// Replaces links with copies of their targets.
 struct LinkResolver<'a> {
     all: &'a BTreeMap<String, ArchiveEntry>,
     refusal_reasons: &'a mut Causes,
     warnings: &'a mut Vec<Warning>,
     entries: BTreeMap<String, ArchiveEntry>,
-    /// Of files, links and copies.
+    /// This counts files, links and copies.
     count: usize,
 }
 
 impl LinkResolver<'_> {
-    /// The same place, by folders that are no links.
+    /// Rewrites a path so that none of its folders is a link.
     fn resolve_folder_links(&self, mut path: String) -> Option<String> {
         for _ in 0..MAX_LINK_DEPTH {
             let mut folders = path.match_indices('/').map(|(at, _)| path.split_at(at));
@@ -199,7 +205,7 @@ impl LinkResolver<'_> {
         Some(path)
     }
 
-    /// Has the entry at `source` appear at `path`.
+    /// Copies the entry at `source` to `path`.
     fn copy(&mut self, path: &str, source: &str, entry: &ArchiveEntry, depth: u32) {
         self.count += 1;
         if self.count > MAX_ENTRIES {

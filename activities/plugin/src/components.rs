@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{reader::PackageReader, resolve};
 
-/// What abide has no use for: the manifest's key, and the usual place.
+/// The components that abide does not use, each with its key in the manifest and its usual path.
 const IGNORED: [(&str, &str); 12] = [
     ("hooks", "hooks"),
     ("rules", "rules"),
@@ -22,9 +22,10 @@ const IGNORED: [(&str, &str); 12] = [
 ];
 
 impl<'a> PackageReader<'a> {
-    /// The files at a path that the manifest declares.
+    /// Lists the files at a path that the manifest declares.
     pub fn declared(&mut self, key: &str, given: &Value) -> Vec<&'a str> {
-        let (manifest, Some(text)) = (self.manifest.path, given.as_str().or(given["path"].as_str())) else {
+        let manifest = self.manifest.path;
+        let Some(text) = given.as_str().or(given["path"].as_str()) else {
             self.warn(Remark::SettingIgnored, self.manifest.path, format!("`{key}` has something that is no path"));
             return Vec::new();
         };
@@ -43,7 +44,8 @@ impl<'a> PackageReader<'a> {
         files
     }
 
-    /// Those in the folder of this name, and those that are declared. Entries that share a folder each have only their own.
+    /// Lists the files in the folder of this name, and those that the manifest declares. A marketplace's entry that
+    /// declares files gets only those, since several entries can share a folder.
     pub fn component(&mut self, key: &str) -> Vec<&'a str> {
         let given = self.manifest.values(key);
         let mut files = if self.manifest.is_marketplace_entry() && !given.is_empty() {

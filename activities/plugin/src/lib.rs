@@ -1,4 +1,4 @@
-//! From a folder or a zip to a plugin's members. Reading is a pure function of the package, and runs nothing from it.
+//! Reads a plugin's members from a folder or a zip. Reading is a pure function of the package, and runs nothing from it.
 
 mod agent;
 mod archive;
@@ -23,9 +23,10 @@ const MAX_LISTED_REASONS: usize = 50;
 /// Every reason for which a package is refused.
 pub type Causes = Vec<String>;
 
-/// A path from a folder, without `.` and `..`. None if it is absolute, or leads above the top.
+/// Joins a path to a folder, and removes `.` and `..`. Returns `None` if it is absolute, or leaves the package.
 pub fn resolve(folder: &str, path: &str) -> Option<String> {
-    let (path, mut parts) = (path.replace('\\', "/"), folder.split_terminator('/').collect::<Vec<_>>());
+    let path = path.replace('\\', "/");
+    let mut parts: Vec<_> = folder.split_terminator('/').collect();
     for part in path.split('/').filter(|part| !matches!(*part, "" | ".")) {
         match part {
             ".." => _ = parts.pop()?,
@@ -36,17 +37,17 @@ pub fn resolve(folder: &str, path: &str) -> Option<String> {
     (!path.starts_with('/') && !has_drive).then(|| parts.join("/"))
 }
 
-/// The rest of a path below a folder. The top is the empty folder.
+/// Returns the rest of a path that is inside the folder. The package's root is the empty string.
 pub fn below<'a>(folder: &str, path: &'a str) -> Option<&'a str> {
     if folder.is_empty() { Some(path) } else { path.strip_prefix(folder)?.strip_prefix('/') }
 }
 
-/// The folder, and the name in it.
+/// Splits a path into its folder and its file name.
 fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
 
-/// In one message, for a person.
+/// Joins the reasons into one message for a person.
 pub fn refusal(refusal_reasons: &[String]) -> String {
     let more = (refusal_reasons.len() > MAX_LISTED_REASONS)
         .then(|| format!("and {} more", refusal_reasons.len() - MAX_LISTED_REASONS));

@@ -26,7 +26,7 @@ pub(crate) fn parse_json_object(path: &str, bytes: &[u8]) -> Result<Value, Strin
     Some(value).filter(Value::is_object).ok_or(format!("{path}: this is not a JSON object"))
 }
 
-/// A key of `userConfig` as the name of a variable.
+/// Turns a key of `userConfig` into the name of a variable.
 pub(crate) fn variable_name(key: &str) -> String {
     key.to_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
@@ -42,10 +42,14 @@ impl Manifest {
             // Other tools have a `plugin.json` too.
             if fields["name"].is_string() || found.peek().is_none() {
                 // The open standard's manifest has no place for what the next dialect's declares.
-                let next = found.next().filter(|_| path == DIALECTS[0].0);
+                let next = if path == DIALECTS[0].0 { found.next() } else { None };
                 let mut next =
                     next.and_then(|(path, _)| parse_json_object(path, &package.file(path, MAX_FILE_BYTES)?).ok());
-                next.iter_mut().filter(|_| package.has(servers_file)).for_each(|next| next["mcpServers"] = Value::Null);
+                if package.has(servers_file)
+                    && let Some(next) = &mut next
+                {
+                    next["mcpServers"] = Value::Null;
+                }
                 for (key, value) in next.iter().chain(entry).filter_map(Value::as_object).flatten() {
                     fields.as_object_mut().expect("it is an object").entry(key).or_insert(value.clone());
                 }
@@ -82,7 +86,7 @@ impl Manifest {
             .filter(|text| !text.is_empty())
     }
 
-    /// One value, or each of a list.
+    /// Returns the items of a list, or a single value as a list of one.
     pub fn values(&self, key: &str) -> Vec<Value> {
         match &self.fields[key] {
             Value::Array(items) => items.clone(),
@@ -91,7 +95,7 @@ impl Manifest {
         }
     }
 
-    /// From Claude's `userConfig`, and from Cursor's `variables`, which is a JSON Schema.
+    /// Reads the variables from Claude's `userConfig`, and from Cursor's `variables`, which is a JSON Schema.
     pub fn variables(&self) -> Declarations {
         let fields = |owner: &Value| owner.as_object().cloned().unwrap_or_default();
         let spec = |field: &Value, is_secret: bool, is_required: bool| VariableSpec {
@@ -103,7 +107,8 @@ impl Manifest {
                 .map(|value| value.as_str().map_or(value.to_string(), Into::into)),
             description: field["description"].as_str().or(field["title"].as_str()).unwrap_or_default().into(),
         };
-        let (config, schema) = (fields(&self.fields["userConfig"]), &self.fields["variables"]);
+        let config = fields(&self.fields["userConfig"]);
+        let schema = &self.fields["variables"];
         let claude = config.iter().map(|(key, field)| {
             (variable_name(key), spec(field, field["sensitive"] == true, field["required"] == true))
         });

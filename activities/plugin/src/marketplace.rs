@@ -9,9 +9,10 @@ use crate::{manifest::parse_json_object, resolve};
 pub const FILES: [&str; 3] =
     [".claude-plugin/marketplace.json", ".cursor-plugin/marketplace.json", ".agents/plugins/marketplace.json"];
 
+/// Where the files of a listed plugin are.
 #[derive(Debug, PartialEq)]
 pub struct Place {
-    /// None for the marketplace's own.
+    /// This is `None` if the plugin is in the marketplace's own repository.
     pub repository: Option<String>,
     /// A commit, a branch or a tag.
     pub revision: Option<String>,

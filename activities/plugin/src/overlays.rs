@@ -44,7 +44,7 @@ impl<'a> PackageReader<'a> {
         }
     }
 
-    /// A stranger's agent gets no folder of this machine, and whoever installs it learns what it may do unasked.
+    /// Refuses an agent that names a folder of this machine, and warns of all that it may do without approval.
     fn check_access(&mut self, path: &str, agent: &AgentSpec) {
         let workspace = agent.workspace.clone().unwrap_or_default();
         let repositories = workspace.git.iter().chain(workspace.entries.iter().filter_map(|entry| entry.git.as_ref()));
@@ -145,9 +145,10 @@ impl<'a> PackageReader<'a> {
         found
     }
 
-    /// It cannot choose its organisation, or its plugin.
+    /// An overlay cannot choose its organisation or its plugin.
     fn add_overlay(&mut self, path: &str, slug: String, mut document: Document) {
-        (document.metadata.slug, document.metadata.org) = (slug, None);
+        document.metadata.slug = slug;
+        document.metadata.org = None;
         document.metadata.labels.retain(|label, _| ![PLUGIN_LABEL, VERSION_LABEL].contains(&label.as_str()));
         self.members.push(Member { path: path.into(), document });
     }

@@ -13,7 +13,9 @@ use zip::{ZipWriter, write::SimpleFileOptions};
 use crate::archive::{IGNORED_NAMES, MAX_ENTRIES, MAX_UNPACKED_BYTES, TOO_LARGE};
 
 pub fn pack(folder: &Path) -> io::Result<Vec<u8>> {
-    let (top, mut entries, mut size) = (folder.canonicalize()?, Vec::new(), 0);
+    let top = folder.canonicalize()?;
+    let mut entries = Vec::new();
+    let mut size = 0;
     let walk = WalkDir::new(&top).min_depth(1).sort_by_file_name().into_iter();
     for entry in walk.filter_entry(|entry| !IGNORED_NAMES.iter().any(|name| entry.file_name() == *name)) {
         let entry = entry?;
@@ -27,7 +29,8 @@ pub fn pack(folder: &Path) -> io::Result<Vec<u8>> {
     }
     let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
     for entry in entries {
-        let (path, options) = (entry.path(), SimpleFileOptions::DEFAULT.compression_level(Some(1)));
+        let path = entry.path();
+        let options = SimpleFileOptions::DEFAULT.compression_level(Some(1));
         let name = path.strip_prefix(&top).unwrap_or(path).to_string_lossy();
         if entry.file_type().is_symlink() {
             zip.add_symlink(name, fs::read_link(path)?.to_string_lossy(), SimpleFileOptions::DEFAULT)?;

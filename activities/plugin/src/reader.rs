@@ -8,12 +8,13 @@ use abide_proto::{id::Digest, names::slug_of_name};
 
 use crate::{Causes, Package, instructions, manifest::Manifest};
 
-/// Of the instructions of all members, which every run pins.
+/// This limits the instructions of all members together, since every run freezes them.
 const MAX_TEXT_BYTES: usize = 32 << 20;
 
-/// Of front matter: what changes how another host runs a skill or a sub-agent.
+/// These fields of front matter change how another host runs a skill or a sub-agent.
 const IGNORED_FIELDS: [&str; 6] = ["context", "agent", "hooks", "maxTurns", "permissionMode", "mcpServers"];
 
+/// Collects members, warnings and reasons for refusal. Each kind of component adds its methods in a module of its own.
 pub(crate) struct PackageReader<'a> {
     pub package: &'a Package,
     pub manifest: Manifest,
@@ -37,7 +38,8 @@ pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
     let name = options.name.clone().or(manifest.text("name")).and_then(|name| slug(&name));
     let nameless =
         format!("{}: the plugin needs a `name` with letters from a to z; give it one, or use `--name`", manifest.path);
-    let (refusal_reasons, warnings) = (Vec::from_iter(name.is_none().then_some(nameless)), package.warnings.clone());
+    let refusal_reasons = if name.is_none() { vec![nameless] } else { Vec::new() };
+    let warnings = package.warnings.clone();
     let mut reader = PackageReader {
         package,
         manifest,
@@ -72,7 +74,7 @@ pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
     reader.finish()
 }
 
-/// One that is too long keeps its start, and a mark of the rest.
+/// Makes a slug of a name. One that is too long is cut, and ends in a hash of the whole.
 pub(crate) fn slug(name: &str) -> Option<String> {
     let slug = Some(slug_of_name(name)).filter(|slug| !slug.is_empty())?;
     let mark =
@@ -85,7 +87,7 @@ impl PackageReader<'_> {
         self.warnings.push(kind.at(path, message));
     }
 
-    /// Of a member of this name. None if it has no letter that a slug can have.
+    /// Returns the slug of a member with this name, or `None` if the name has no letter that a slug can have.
     pub fn slug(&self, name: &str) -> Option<String> {
         slug(name).and_then(|own| if self.prefix { slug(&format!("{}-{own}", self.name)) } else { Some(own) })
     }
@@ -103,7 +105,7 @@ impl PackageReader<'_> {
         self.members.push(Member { path: path.into(), document: Document { metadata, spec } });
     }
 
-    /// None, with a warning, for a file that is no text.
+    /// Warns and returns `None` if the file is not text.
     pub fn read_markdown(&mut self, path: &str) -> Option<MarkdownFile> {
         if self.text_bytes > MAX_TEXT_BYTES {
             return None;
@@ -177,8 +179,8 @@ impl PackageReader<'_> {
             );
         }
         self.members.iter_mut().for_each(|member| member.document.metadata.tags.extend(tag.clone()));
-        let (description, digest) =
-            (self.manifest.text("description").unwrap_or_default(), self.package.digest.clone());
+        let description = self.manifest.text("description").unwrap_or_default();
+        let digest = self.package.digest.clone();
         match self.refusal_reasons.is_empty() {
             true => Ok(Bundle {
                 name: self.name,

@@ -10,7 +10,9 @@ use crate::{instructions::with_variables, manifest::parse_json_object, reader::P
 
 impl PackageReader<'_> {
     pub fn servers(&mut self) {
-        let (declared, mut configs, mut files) = (self.manifest.values("mcpServers"), Vec::new(), Vec::new());
+        let declared = self.manifest.values("mcpServers");
+        let mut configs = Vec::new();
+        let mut files = Vec::new();
         for given in &declared {
             match given {
                 Value::Object(_) => configs.push((self.manifest.path, given.clone())),
@@ -103,12 +105,14 @@ pub(crate) fn make_path_variables_optional(server: &mut McpServerSpec) {
     }
 }
 
-/// Codex has settings of its own. Gives the timeout of a call apart, or 0.
+/// Translates Codex's own settings. It also returns the timeout of a call in seconds, or 0 if there is none.
 fn to_claude_format(mut entry: Value) -> (Value, u32) {
     let Some(fields) = entry.as_object_mut() else { return (entry, 0) };
     let mut take = |key: &str| fields.shift_remove(key).unwrap_or_default();
-    let (token, fixed, named, passed) =
-        (take("bearer_token_env_var"), take("http_headers"), take("env_http_headers"), take("env_vars"));
+    let token = take("bearer_token_env_var");
+    let fixed = take("http_headers");
+    let named = take("env_http_headers");
+    let passed = take("env_vars");
     let timeout = take("tool_timeout_sec").as_u64().and_then(|seconds| seconds.try_into().ok()).unwrap_or(0);
     let mut set = |map: &str, key: &str, value: Value| {
         _ = fields.entry(map).or_insert(json!({})).as_object_mut().map(|map| map.insert(key.into(), value))

@@ -11,13 +11,15 @@ use crate::{
 impl<'a> PackageReader<'a> {
     pub fn skills(&mut self) {
         let mut files = self.component("skills");
-        files.extend(self.package.has(SKILL_FILE).then_some(SKILL_FILE).filter(|top| !files.contains(top)));
+        if self.package.has(SKILL_FILE) && !files.contains(&SKILL_FILE) {
+            files.push(SKILL_FILE);
+        }
         let is_stray = |path: &&&str| {
             split(path).0 == "skills"
                 && path.ends_with(".md")
                 && !["readme.md", "skill.md"].contains(&&*split(path).1.to_lowercase())
         };
-        // One without front matter is a text that skills share.
+        // A file without front matter is a text that skills share.
         for path in files
             .iter()
             .filter(is_stray)
@@ -26,7 +28,8 @@ impl<'a> PackageReader<'a> {
             self.warn(Remark::ComponentIgnored, path, "a skill is a folder with a SKILL.md, so this is only a file");
         }
         for path in files.into_iter().filter(|path| split(path).1.eq_ignore_ascii_case(SKILL_FILE)) {
-            let (folder, Some(markdown)) = (split(path).0, self.read_markdown(path)) else { continue };
+            let folder = split(path).0;
+            let Some(markdown) = self.read_markdown(path) else { continue };
             let own = if folder.is_empty() { self.name.clone() } else { split(folder).1.to_owned() };
             let name =
                 markdown.front.fields.get("name").filter(|name| slug(name).is_some()).cloned().unwrap_or(own.clone());
@@ -62,7 +65,7 @@ impl<'a> PackageReader<'a> {
         markdown_paths
     }
 
-    /// Under the first of the names that is free.
+    /// Adds the skill under the first of the names that is free.
     fn add_skill(&mut self, path: &str, names: [String; 3], markdown: MarkdownFile) {
         let taken = self.slugs(Kind::Skill);
         let mut slugs = names.iter().filter_map(|name| self.slug(name)).enumerate();

@@ -37,7 +37,7 @@ fn bundle(files: &[(&str, &str)]) -> Bundle {
     try_read(&[files, manifest.as_slice()].concat(), Options::default()).unwrap()
 }
 
-/// Its members but the agent, and the kinds of its warnings.
+/// Lists the members except the agent, and the kinds of its warnings.
 fn outline(bundle: &Bundle) -> String {
     let members = bundle
         .members

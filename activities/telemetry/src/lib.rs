@@ -1,7 +1,7 @@
 //! Traces over OTLP, and metrics for Prometheus.
 //!
 //! No span is made in a workflow, so a replay makes none. A run's span is sent once, by the worker that closes the run. Its
-//! id comes from the run's, which lets activities on any worker hang their spans under it before then.
+//! id comes from the run's, which lets activities on any worker use it as their spans' parent before then.
 
 pub mod metrics;
 mod span;

@@ -27,8 +27,8 @@ fn counter(name: &str, help: &str, labels: &[&str]) -> CounterVec {
 }
 
 fn registered<C: Collector + Clone + 'static>(collector: prometheus::Result<C>) -> C {
-    let collector = collector.expect("its names are sound");
-    REGISTRY.register(Box::new(collector.clone())).expect("its name is its own");
+    let collector = collector.expect("the metric's name and labels are valid");
+    REGISTRY.register(Box::new(collector.clone())).expect("the metric's name is unique");
     collector
 }
 
@@ -38,8 +38,8 @@ pub struct Scrape(Registry);
 
 impl Scrape {
     pub fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
-        let gauges = GaugeVec::new(Opts::new(name, help), labels).expect("its names are sound");
-        self.0.register(Box::new(gauges.clone())).expect("its name is its own");
+        let gauges = GaugeVec::new(Opts::new(name, help), labels).expect("the metric's name and labels are valid");
+        self.0.register(Box::new(gauges.clone())).expect("the metric's name is unique");
         gauges
     }
 

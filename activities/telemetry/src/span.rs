@@ -1,4 +1,4 @@
-//! Spans. All of this costs next to nothing while no exporter runs.
+//! Creates spans. They cost almost nothing while no exporter runs.
 
 use std::{
     collections::HashMap,
@@ -21,12 +21,12 @@ use crate::tracer::{NEXT_SPAN_ID, TRACING};
 
 const HEADER: &str = "traceparent";
 
-/// It ends when it is dropped.
+/// A span ends when it is dropped. The default one records nothing.
 #[derive(Default)]
 pub struct Span(Option<Context>);
 
 impl Span {
-    /// Under the span that is under way. Without one there is none.
+    /// Starts a child of the current span. If there is no current span, it records nothing.
     pub fn inner(kind: SpanKind, name: impl FnOnce() -> String) -> Self {
         let parent = Context::current();
         if parent.has_active_span() {
@@ -36,7 +36,7 @@ impl Span {
         }
     }
 
-    /// In a caller's trace, or else in a new one.
+    /// Starts a server span in the caller's trace, or else in a new trace.
     pub fn serving(traceparent: Option<&str>, name: &str) -> Self {
         Self::start(
             &remote_context(traceparent.unwrap_or_default()),
@@ -74,7 +74,9 @@ impl Span {
         if let Some((provider, model)) = run.model.as_ref().and_then(|model| model.split_once('/')) {
             span.set("gen_ai.provider.name", provider.to_owned()).set("gen_ai.request.model", model.to_owned());
         }
-        run.reason.iter().for_each(|reason| span.fail(reason.code.to_string()));
+        if let Some(reason) = &run.reason {
+            span.fail(reason.code.to_string());
+        }
     }
 
     fn start(parent: &Context, builder: SpanBuilder) -> Self {
@@ -88,20 +90,22 @@ impl Span {
         self
     }
 
-    /// Only if the operator has asked for content. It has to be masked already.
+    /// Sets the attribute only if the operator has asked for content. The content must be masked already.
     pub fn set_content(&self, key: &'static str, content: impl FnOnce() -> serde_json::Value) {
         if self.0.is_some() && TRACING.get().is_some_and(|tracing| tracing.captures_content) {
             self.set(key, content().to_string());
         }
     }
 
-    /// A code, and never a message, which could hold content.
+    /// Marks the span as failed. It takes a code and never a message, which could hold content.
     pub fn fail(&self, code: String) {
-        self.0.iter().for_each(|context| context.span().set_status(Status::error("")));
+        if let Some(context) = &self.0 {
+            context.span().set_status(Status::error(""));
+        }
         self.set("error.type", code);
     }
 
-    /// The spans that the work starts are under this one.
+    /// Makes this the current span while the future runs.
     pub fn over<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         work.with_context(self.0.clone().unwrap_or_else(Context::current))
     }
@@ -109,16 +113,18 @@ impl Span {
 
 impl Drop for Span {
     fn drop(&mut self) {
-        self.0.iter().for_each(|context| context.span().end());
+        if let Some(context) = &self.0 {
+            context.span().end();
+        }
     }
 }
 
-/// Keeps work that moves to another task under the span that is under way.
+/// Keeps the current span for a future that moves to another task.
 pub fn carried<F: Future>(work: F) -> impl Future<Output = F::Output> {
     work.with_current_context()
 }
 
-/// Of the span that is under way.
+/// Returns the W3C `traceparent` of the current span.
 pub fn traceparent() -> Option<String> {
     let mut headers = HashMap::new();
     TraceContextPropagator::new().inject(&mut headers);

@@ -1,4 +1,4 @@
-//! The exporter, by the standard `OTEL_*` variables.
+//! Sets up the exporter of spans from the standard `OTEL_*` variables.
 
 use std::{cell::Cell, sync::OnceLock, time::Duration};
 
@@ -16,7 +16,7 @@ pub(crate) struct Tracing {
 pub(crate) static TRACING: OnceLock<Tracing> = OnceLock::new();
 
 thread_local! {
-    /// For the next span that this thread starts. The SDK has no other way to give one its id.
+    /// The id of the next span that this thread starts. The SDK has no other way to give one its id.
     pub(crate) static NEXT_SPAN_ID: Cell<Option<SpanId>> = const { Cell::new(None) };
 }
 
@@ -40,7 +40,7 @@ pub fn is_tracing() -> bool {
 pub struct Exporter(SdkTracerProvider);
 
 impl Exporter {
-    /// None unless an endpoint is set. The error names the setting.
+    /// Returns `None` unless an endpoint is set. The error names the setting.
     pub fn start() -> Result<Option<Self>, String> {
         let env =
             |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty()).map(|value| value.to_lowercase());
