@@ -3,7 +3,13 @@
 FROM rust:1.95-slim-trixie AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --package abide
+# The caches keep downloaded and compiled dependencies between builds, which needs BuildKit. Cargo goes by modification
+# times, so the sources are touched: otherwise it could take the cached build of another checkout for this one's.
+RUN --mount=type=cache,id=abide-registry,target=/usr/local/cargo/registry,sharing=locked \
+    --mount=type=cache,id=abide-target,target=/build,sharing=locked \
+    find . -type f -exec touch {} + \
+    && cargo build --profile dist --locked --package abide --target-dir /build \
+    && cp /build/dist/abide /usr/local/bin/abide
 
 FROM debian:trixie-slim
 RUN apt-get update \
@@ -11,7 +17,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home abide \
     && install --directory --owner abide /var/lib/abide
-COPY --from=build /source/target/release/abide /usr/local/bin/abide
+COPY --from=build /usr/local/bin/abide /usr/local/bin/abide
 USER 10001
 ENV ABIDE_HOME=/var/lib/abide/home ABIDE_AUTOSTART=0 ABIDE_LOG_FORMAT=json
 EXPOSE 7464 9464

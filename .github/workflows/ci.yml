@@ -21,6 +21,12 @@ jobs:
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
+      - name: Cache compiled dependencies
+        uses: Swatinem/rust-cache@v2
+        with:
+          cache-on-failure: true
+          # Pull requests read main's cache. Caches of their own would push it out of the repository's quota.
+          save-if: ${{ github.ref == 'refs/heads/main' }}
       - name: Allow user namespaces, which confine commands
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: PATH=$RUNNER_TEMP/bin:$PATH .ci/run
