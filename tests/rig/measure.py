@@ -43,8 +43,8 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--venvs", type=Path, required=True, help="one virtualenv per peer")
-    add("--abide", type=Path, required=True, help="a release build")
-    add("--floor", type=Path, required=True, help="a release build of the example `floor`")
+    add("--abide", type=Path, required=True, help="a build with the profile `dist`")
+    add("--floor", type=Path, required=True, help="the example `floor`, built with the profile `dist`")
     add("--temporal", default="temporal", help="the Temporal CLI")
     labels = [*USES_TEMPORAL, *VARIANTS]
     usual = sorted(label for label in labels if not label.endswith("+rollover"))
