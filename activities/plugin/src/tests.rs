@@ -296,10 +296,10 @@ fn an_overlay_names_no_folder_and_hides_no_waiver() {
     let refusal_reasons =
         overlay("workspace: {writable_paths: [~/.config], entries: [{name: a, path: /srv}, {name: b, git: ../repo}]}")
             .unwrap_err();
-    assert_eq!(refusal_reasons.len(), 3, "{causes:?}");
+    assert_eq!(refusal_reasons.len(), 3, "{refusal_reasons:?}");
     let refusal_reasons =
         overlay("tool_approval_overrides: [{tool_name: exeucte, requires_approval: true}]").unwrap_err();
-    assert!(refusal_reasons[0].ends_with("did you mean `execute`?"), "{causes:?}");
+    assert!(refusal_reasons[0].ends_with("did you mean `execute`?"), "{refusal_reasons:?}");
     let read = overlay("workspace: {allowed_commands: [curl]}, tool_approval_overrides: [{tool_name: execute, requires_approval: false}]").unwrap();
     assert_eq!(
         (&*read.warnings[0].message, &*read.members[0].document.metadata.slug),
