@@ -4,15 +4,16 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::id::RunId;
+use crate::{backoff::ExponentialBackoff, id::RunId};
 
 /// Of one message. Both providers take this many.
 pub const MOST_TEXT_CHARS: usize = 4000;
-const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(300);
+const RETRY_BACKOFF: ExponentialBackoff =
+    ExponentialBackoff { first_delay: Duration::from_secs(1), max_delay: Duration::from_secs(300) };
 
 /// How long a message waits after the provider has turned it away, given how often that has happened before.
 pub fn retry_delay(earlier_refusals: u32) -> Duration {
-    Duration::from_secs(1 << earlier_refusals.min(16)).min(LONGEST_RETRY_DELAY)
+    RETRY_BACKOFF.delay(earlier_refusals)
 }
 
 /// WhatsApp's report that it has not delivered a message that it had accepted.

@@ -4,6 +4,7 @@
 
 pub mod access;
 pub mod attached;
+pub mod backoff;
 pub mod caller;
 pub mod catalog;
 pub mod channel;

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use abide_contract::CallProgress;
-use abide_proto::{operation, operation::Receipt, tool::ToolResult};
+use abide_proto::{backoff::ExponentialBackoff, operation, operation::Receipt, tool::ToolResult};
 use abide_store::{Call, Lost, Result};
 
 use crate::{BACKOFF, CallContext, ConnectError, DispatchStore, Link, Target, ledger::as_run, unless_stopped};
 
 /// How long after the loss an observer may go on saying `pending`.
 const PENDING_LIMIT: Duration = Duration::from_secs(120);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const PENDING_BACKOFF: ExponentialBackoff =
+    ExponentialBackoff { first_delay: Duration::from_secs(1), max_delay: Duration::from_secs(15) };
 
 #[derive(Debug, PartialEq)]
 pub enum Observation {
@@ -36,13 +37,14 @@ pub(crate) async fn recover(
     if lost.awaited {
         return Ok(waiting);
     }
-    let (mut retries, mut since, mut pause) = (BACKOFF.into_iter(), lost.since, Duration::from_millis(500));
+    let (mut retries, mut since) = (BACKOFF.into_iter(), lost.since);
+    let mut pending_answers = 0;
     let (finding, conflict) = loop {
         let wait = match unless_stopped(books, call.id, observe(books, call, lost, subject, target)).await?? {
             Observation::Confirmed => return Ok(None),
             Observation::Pending if since < PENDING_LIMIT => {
-                pause = (pause * 2).min(LONGEST_PAUSE);
-                pause
+                pending_answers += 1;
+                PENDING_BACKOFF.delay(pending_answers - 1)
             }
             Observation::Unreachable(_) if let Some(wait) = retries.next() => wait,
             Observation::Pending => break ("its observer says that it is still under way".into(), false),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use abide_documents::script::Script;
 use abide_llm::{Error, Model, Reply, Request, Stop, Tokens};
 use abide_proto::{
+    backoff::ExponentialBackoff,
     event::EventKind,
     failure::{Code, Failure},
     id::StepId,
@@ -15,7 +16,8 @@ use crate::{Interruption, Result, Services, context::RunContext};
 
 /// How long a provider is tried. One that has answered an agent's run is tried for ever: laptops sleep.
 const PATIENCE: Duration = Duration::from_secs(15 * 60);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+const BACKOFF: ExponentialBackoff =
+    ExponentialBackoff { first_delay: Duration::from_secs(1), max_delay: Duration::from_secs(30) };
 
 #[derive(Clone, Copy)]
 pub(crate) struct Attempt {
@@ -120,7 +122,7 @@ pub(crate) async fn retry(
     message: String,
     asked_for: Option<Duration>,
 ) -> Result<Interruption> {
-    let backoff = (Duration::from_millis(500) * (1 << attempt.number.min(10))).min(LONGEST_BACKOFF);
+    let backoff = BACKOFF.delay(attempt.number.saturating_sub(1));
     let after = asked_for.map_or(backoff, |asked| asked.max(Duration::from_millis(100)));
     let event =
         EventKind::Retry { step: step.ordinal, attempt: attempt.number, wait_ms: after.as_millis() as u64, message };

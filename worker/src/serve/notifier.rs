@@ -9,6 +9,7 @@ use abide_channel::standard_webhooks::signature;
 use abide_egress::{Guard, HttpClient};
 use abide_executor::{Executor, Launch};
 use abide_proto::{
+    backoff::ExponentialBackoff,
     event::EventKind,
     failure::root_cause,
     message::clip,
@@ -25,6 +26,8 @@ use tokio::{
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(15);
 /// With waits that double from a second to an hour, that is about a day.
 const ATTEMPTS: u32 = 36;
+const BACKOFF: ExponentialBackoff =
+    ExponentialBackoff { first_delay: Duration::from_secs(1), max_delay: Duration::from_secs(3600) };
 
 static WORKERS_CLIENT: LazyLock<HttpClient> =
     LazyLock::new(|| HttpClient::new(Guard::unrestricted(), |builder| builder));
@@ -55,7 +58,7 @@ impl Notifier {
             timeout(ATTEMPT_LIMIT, self.deliver(notification)).await.unwrap_or(Err(anyhow!("it took over 15 s")));
         let again_in = outcome.err().and_then(|error| {
             tracing::warn!(%run, attempt, of = ATTEMPTS, %error, "a notification was not delivered");
-            (*attempt < ATTEMPTS).then(|| Duration::from_secs((1 << (attempt - 1).min(12)).min(3600)))
+            (*attempt < ATTEMPTS).then(|| BACKOFF.delay(attempt - 1))
         });
         if let Err(error) = self.store.put_notification_back(id, again_in).await {
             tracing::warn!(%error, "a notification may be sent again");

@@ -4,7 +4,7 @@ use std::{sync::LazyLock, time::Duration};
 
 use abide_dispatch::Ticket;
 use abide_dsl::problem::{Problem, Trouble};
-use abide_egress::{Guard, HttpClient, HttpError};
+use abide_egress::{Guard, HttpClient, HttpError, IdleConnections};
 use abide_proto::failure::root_cause;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use reqwest::{Method, Response, header::CONTENT_TYPE};
@@ -22,10 +22,8 @@ const MOST_BYTES: usize = 8 << 20;
 /// For a server that says nothing, in a task that has no timeout.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// It never sends again by itself. A connection that was kept could turn out closed, and leave a write's outcome unknown.
 pub(super) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
-    HttpClient::new(Guard::for_tenants(), |builder| {
-        let builder = builder.retry(reqwest::retry::never()).pool_max_idle_per_host(0);
+    HttpClient::never_resending(Guard::for_tenants(), IdleConnections::Close, |builder| {
         builder.connect_timeout(Duration::from_secs(30)).user_agent("abide")
     })
 });
