@@ -15,6 +15,8 @@ pub mod plugin_push;
 pub mod run_workflow;
 pub mod scheduled;
 mod scheduler;
+#[cfg(test)]
+mod stored_json_tests;
 
 pub use events::News;
 

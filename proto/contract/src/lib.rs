@@ -2,6 +2,9 @@
 //!
 //! Everything here is written into Temporal histories. So it holds ids, names, codes and counts, and no content but `abide.Run`'s.
 
+#[cfg(test)]
+mod stored_json_tests;
+
 use abide_proto::{
     control_flow::{Flow, List},
     failure::Code,
