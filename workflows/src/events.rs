@@ -38,10 +38,10 @@ pub enum News {
 
 /// Signals come as raw bytes, because one that fails to decode would wedge the run for good.
 #[derive(Default)]
-pub struct Inbox(VecDeque<News>);
+pub struct SignalQueue(VecDeque<News>);
 
-impl Inbox {
-    pub fn has_news(&self) -> bool {
+impl SignalQueue {
+    pub fn has_signal(&self) -> bool {
         !self.0.is_empty()
     }
 
@@ -57,21 +57,21 @@ impl Inbox {
     }
 }
 
-pub trait Listening {
-    fn has_news(&self) -> bool;
-    fn inbox(&mut self) -> &mut Inbox;
+pub trait HasSignals {
+    fn has_signal(&self) -> bool;
+    fn signals(&mut self) -> &mut SignalQueue;
 }
 
-pub struct Events<'a, W, E> {
+pub struct EventSource<'a, W, E> {
     ctx: &'a WorkflowContext<W>,
-    pub under_way: Vec<LocalBoxFuture<'a, E>>,
-    told_cancelled: bool,
-    told_long: bool,
+    pub in_flight: Vec<LocalBoxFuture<'a, E>>,
+    reported_cancellation: bool,
+    reported_long_history: bool,
 }
 
-impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
+impl<'a, W: HasSignals + 'static, E: From<News> + 'a> EventSource<'a, W, E> {
     pub fn new(ctx: &'a WorkflowContext<W>) -> Self {
-        Self { ctx, under_way: Vec::new(), told_cancelled: false, told_long: false }
+        Self { ctx, in_flight: Vec::new(), reported_cancellation: false, reported_long_history: false }
     }
 
     /// Whatever becomes of it, the run goes on.
@@ -83,33 +83,36 @@ impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
             }
             Topic::Reviews => scheduler.run(PropagateReviews, (run, waits), "a child's reviews".into()).boxed_local(),
         };
-        self.under_way.push(activity.map(|_| done.into()).boxed_local());
+        self.in_flight.push(activity.map(|_| done.into()).boxed_local());
     }
 
     /// The order is fixed, for replay. Signals come before a long history, so that none is left behind by continue-as-new.
     pub async fn next(&mut self) -> E {
         let ctx = self.ctx;
-        show(ctx, if self.under_way.is_empty() { RunState::Waiting } else { RunState::Running });
-        let never = WaitConditionOptions::builder().cancellation_token(WorkflowCancellationToken::new()).build();
-        let mut signalled = pin!(ctx.wait_condition_with_options(W::has_news, never));
+        update_state_attribute(ctx, if self.in_flight.is_empty() { RunState::Waiting } else { RunState::Running });
+        let uncancellable =
+            WaitConditionOptions::builder().cancellation_token(WorkflowCancellationToken::new()).build();
+        let mut signalled = pin!(ctx.wait_condition_with_options(W::has_signal, uncancellable));
         let mut cancelled = pin!(ctx.cancelled());
         poll_fn(|task| {
-            if !self.told_cancelled && cancelled.as_mut().poll(task).is_ready() {
-                self.told_cancelled = true;
+            if !self.reported_cancellation && cancelled.as_mut().poll(task).is_ready() {
+                self.reported_cancellation = true;
                 return Poll::Ready(News::Cancelled.into());
             }
             if signalled.as_mut().poll(task).is_ready() {
                 return Poll::Ready(
-                    ctx.state_mut(|state| state.inbox().0.pop_front()).expect("the condition held").into(),
+                    ctx.state_mut(|state| state.signals().0.pop_front()).expect("the condition held").into(),
                 );
             }
-            if !self.told_long && (ctx.continue_as_new_suggested() || ctx.history_length() >= CONTINUE_AT_EVENTS) {
-                self.told_long = true;
+            if !self.reported_long_history
+                && (ctx.continue_as_new_suggested() || ctx.history_length() >= CONTINUE_AT_EVENTS)
+            {
+                self.reported_long_history = true;
                 return Poll::Ready(News::HistoryIsLong.into());
             }
-            for index in 0..self.under_way.len() {
-                if let Poll::Ready(event) = self.under_way[index].poll_unpin(task) {
-                    drop(self.under_way.remove(index));
+            for index in 0..self.in_flight.len() {
+                if let Poll::Ready(event) = self.in_flight[index].poll_unpin(task) {
+                    drop(self.in_flight.remove(index));
                     return Poll::Ready(event);
                 }
             }
@@ -120,7 +123,7 @@ impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
 }
 
 /// Only a workflow that was started with the search attribute keeps it up, since its namespace may not have it.
-fn show<W>(ctx: &WorkflowContext<W>, state: RunState) {
+fn update_state_attribute<W>(ctx: &WorkflowContext<W>, state: RunState) {
     const STATE: SearchAttributeKey<String> = SearchAttributeKey::keyword(STATE_ATTRIBUTE);
     if ctx.search_attributes().get(&STATE).is_some_and(|shown| shown != state.to_string()) {
         ctx.upsert_search_attributes([STATE.value_set(state.to_string())]);
@@ -128,7 +131,7 @@ fn show<W>(ctx: &WorkflowContext<W>, state: RunState) {
 }
 
 pub fn close<W>(ctx: &WorkflowContext<W>, state: RunState) -> WorkflowResult<RunState> {
-    show(ctx, state);
+    update_state_attribute(ctx, state);
     match state {
         RunState::Completed => Ok(state),
         RunState::Cancelled => Err(WorkflowTermination::cancelled()),

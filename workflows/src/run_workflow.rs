@@ -9,13 +9,13 @@ use temporalio_workflow::{
     WorkflowTermination,
 };
 
-use crate::scheduler::{Halt, Scheduler};
+use crate::scheduler::{ActivityError, Scheduler};
 
 #[workflow]
 #[derive(Default)]
 pub struct RunWorkflow {
     /// Somebody says that the run has ended. Only the store knows whether it has.
-    has_news: bool,
+    has_signal: bool,
 }
 
 #[workflow_methods]
@@ -26,23 +26,24 @@ impl RunWorkflow {
         let (scheduler, execution) = (Scheduler::new(ctx), ctx.info().first_execution_run_id().to_owned());
         let input =
             input.payloads.first().and_then(|payload| serde_json::from_slice(&payload.data).ok()).unwrap_or_default();
-        let started = scheduler.run(StartCalled, (input, execution), "start the run".into()).await.map_err(halted)?;
+        let started =
+            scheduler.run(StartCalled, (input, execution), "start the run".into()).await.map_err(worker_failure)?;
         let (run, mut is_cancelled) = (started.map_err(ApplicationFailure::non_retryable)?, false);
         loop {
-            ctx.state_mut(|state| state.has_news = false);
-            match scheduler.run(ReportCalled, run, "look at the run".into()).await.map_err(halted)? {
+            ctx.state_mut(|state| state.has_signal = false);
+            match scheduler.run(ReportCalled, run, "look at the run".into()).await.map_err(worker_failure)? {
                 Some(report) if is_cancelled && report["state"] == "cancelled" => {
                     return Err(WorkflowTermination::cancelled());
                 }
                 Some(report) => return Ok(report),
                 None if is_cancelled => {
-                    let never =
+                    let uncancellable =
                         WaitConditionOptions::builder().cancellation_token(WorkflowCancellationToken::new()).build();
-                    let _ = ctx.wait_condition_with_options(|state| state.has_news, never).await;
+                    let _ = ctx.wait_condition_with_options(|state| state.has_signal, uncancellable).await;
                 }
-                None if ctx.wait_condition(|state| state.has_news).await.is_err() => {
+                None if ctx.wait_condition(|state| state.has_signal).await.is_err() => {
                     is_cancelled = true;
-                    scheduler.run(CancelCalled, run, "cancel the run".into()).await.map_err(halted)?;
+                    scheduler.run(CancelCalled, run, "cancel the run".into()).await.map_err(worker_failure)?;
                 }
                 None => {}
             }
@@ -51,10 +52,10 @@ impl RunWorkflow {
 
     #[signal(name = "ended")]
     pub fn ended(&mut self, _: &mut SyncWorkflowContext<Self>, _nothing: RawValue) {
-        self.has_news = true;
+        self.has_signal = true;
     }
 }
 
-fn halted(_: Halt) -> ApplicationFailure {
+fn worker_failure(_: ActivityError) -> ApplicationFailure {
     ApplicationFailure::non_retryable("abide's worker failed; its log has more")
 }

@@ -25,7 +25,7 @@ const LONGEST_LOCAL_ATTEMPT: Duration = Duration::from_secs(2);
 
 /// How an activity is tried first.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Route {
+pub enum ActivityMode {
     Regular,
     /// As a local activity, which saves two round trips to Temporal. It may run again after a crash, so it is only for
     /// what can be repeated. Nothing else may be under way, since a replay need not end two of them in the same order.
@@ -33,7 +33,7 @@ pub enum Route {
 }
 
 /// Why an activity brought no result.
-pub enum Halt {
+pub enum ActivityError {
     Failed(Code),
     Stopped,
 }
@@ -52,16 +52,22 @@ impl<'a, W> Scheduler<'a, W> {
         Self { ctx, host: Cell::new(None), token: RefCell::new(WorkflowCancellationToken::new()) }
     }
 
-    pub async fn run<A, T>(&self, activity: A, input: A::Input, summary: String) -> Result<T, Halt>
+    pub async fn run<A, T>(&self, activity: A, input: A::Input, summary: String) -> Result<T, ActivityError>
     where
         A: Activity<Output = Outcome<T>>,
         A::Input: Clone,
         Outcome<T>: TemporalDeserializable,
     {
-        self.run_by(Route::Regular, activity, input, summary).await
+        self.run_as(ActivityMode::Regular, activity, input, summary).await
     }
 
-    pub async fn run_by<A, T>(&self, mut route: Route, activity: A, input: A::Input, summary: String) -> Result<T, Halt>
+    pub async fn run_as<A, T>(
+        &self,
+        mut mode: ActivityMode,
+        activity: A,
+        input: A::Input,
+        summary: String,
+    ) -> Result<T, ActivityError>
     where
         A: Activity<Output = Outcome<T>>,
         A::Input: Clone,
@@ -71,23 +77,24 @@ impl<'a, W> Scheduler<'a, W> {
         let mut needs_host = A::NEEDS_HOST;
         loop {
             let host = self.host.get().filter(|_| needs_host);
-            let outcome = if std::mem::replace(&mut route, Route::Regular) == Route::Local && host.is_none() {
-                let options = self.local_options(summary.clone());
-                self.ctx.execute_local_activity(activity, input.clone(), options).await.or(Ok(Outcome::Unfinished))
-            } else {
-                self.ctx.execute_activity(activity, input.clone(), self.options(host, summary.clone())).await
-            };
+            let outcome =
+                if std::mem::replace(&mut mode, ActivityMode::Regular) == ActivityMode::Local && host.is_none() {
+                    let options = self.local_options(summary.clone());
+                    self.ctx.execute_local_activity(activity, input.clone(), options).await.or(Ok(Outcome::Unfinished))
+                } else {
+                    self.ctx.execute_activity(activity, input.clone(), self.options(host, summary.clone())).await
+                };
             match outcome {
                 Ok(Outcome::Done(value)) => return Ok(value),
-                Ok(Outcome::Failed(code)) => return Err(Halt::Failed(code)),
-                Ok(Outcome::Stopped) => return Err(Halt::Stopped),
+                Ok(Outcome::Failed(code)) => return Err(ActivityError::Failed(code)),
+                Ok(Outcome::Stopped) => return Err(ActivityError::Stopped),
                 Ok(Outcome::Elsewhere(host)) => {
                     self.host.set(Some(host));
                     needs_host = true;
                 }
                 Ok(Outcome::Unfinished) => {}
                 Err(_) if host.is_some() => self.host.set(None),
-                Err(_) => return Err(Halt::Failed(Code::Internal)),
+                Err(_) => return Err(ActivityError::Failed(Code::Internal)),
             }
         }
     }

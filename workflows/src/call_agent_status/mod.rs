@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Children {
-    entries: BTreeMap<RunId, Entry>,
+    entries: BTreeMap<RunId, ChildState>,
     /// The last report of each child that has left no entry. After continue-as-new, the store's own numbers refuse a late one.
     #[serde(skip)]
     cleared: BTreeMap<RunId, u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Entry {
+struct ChildState {
     seq: u32,
     approvals: Vec<WaitId>,
     reviews: Vec<WaitId>,
@@ -37,36 +37,39 @@ pub struct Propagation(pub Topic, pub ChildWaits);
 
 impl Children {
     /// Replaces that child's entry, and leaves its siblings alone.
-    pub fn hear(&mut self, ChildStatus { child, seq, approvals, reviews, ended }: ChildStatus) -> Vec<Propagation> {
+    pub fn apply_status(
+        &mut self,
+        ChildStatus { child, seq, approvals, reviews, ended }: ChildStatus,
+    ) -> Vec<Propagation> {
         let known = self.entries.get(&child).map(|entry| entry.seq).or(self.cleared.get(&child).copied());
         if child.is_nil() || known.is_some_and(|known| seq <= known) {
             return Vec::new();
         }
         let (entry, mut due) = (self.entries.entry(child).or_default(), Vec::new());
         entry.seq = seq;
-        for (topic, held, waits) in
+        for (topic, current, waits) in
             [(Topic::Approvals, &mut entry.approvals, approvals), (Topic::Reviews, &mut entry.reviews, reviews)]
         {
             let waits = if ended { Vec::new() } else { waits };
-            if *held != waits {
-                held.clone_from(&waits);
+            if *current != waits {
+                current.clone_from(&waits);
                 entry.unsaved.retain(|(other, _)| *other != topic);
                 entry.unsaved.insert((topic, seq));
                 due.push(Propagation(topic, ChildWaits { child, seq, waits }));
             }
         }
-        self.tidy(child);
+        self.remove_if_empty(child);
         due
     }
 
-    pub fn saved(&mut self, topic: Topic, child: RunId, seq: u32) {
+    pub fn mark_saved(&mut self, topic: Topic, child: RunId, seq: u32) {
         self.entries.get_mut(&child).map(|entry| entry.unsaved.remove(&(topic, seq)));
-        self.tidy(child);
+        self.remove_if_empty(child);
     }
 
     /// For an execution that continues another.
     pub fn unsaved(&self) -> Vec<Propagation> {
-        let of = |(child, entry): (&RunId, &Entry)| {
+        let of = |(child, entry): (&RunId, &ChildState)| {
             let waits = |topic| if topic == Topic::Approvals { entry.approvals.clone() } else { entry.reviews.clone() };
             entry
                 .unsaved
@@ -77,9 +80,9 @@ impl Children {
         self.entries.iter().flat_map(of).collect()
     }
 
-    fn tidy(&mut self, child: RunId) {
+    fn remove_if_empty(&mut self, child: RunId) {
         let is_empty =
-            |entry: &&Entry| entry.approvals.is_empty() && entry.reviews.is_empty() && entry.unsaved.is_empty();
+            |entry: &&ChildState| entry.approvals.is_empty() && entry.reviews.is_empty() && entry.unsaved.is_empty();
         if let Some(seq) = self.entries.get(&child).filter(is_empty).map(|entry| entry.seq) {
             self.entries.remove(&child);
             self.cleared.insert(child, seq);
@@ -107,29 +110,29 @@ mod tests {
     #[test]
     fn a_report_changes_only_its_own_childs_entry_and_only_what_differs() {
         let mut children = Children::default();
-        assert_eq!(children.hear(status(1, 1, &[7], &[])), [due(Topic::Approvals, 1, 1, &[7])]);
+        assert_eq!(children.apply_status(status(1, 1, &[7], &[])), [due(Topic::Approvals, 1, 1, &[7])]);
         assert_eq!(
-            children.hear(status(2, 1, &[8], &[9])),
+            children.apply_status(status(2, 1, &[8], &[9])),
             [due(Topic::Approvals, 2, 1, &[8]), due(Topic::Reviews, 2, 1, &[9])]
         );
-        assert_eq!(children.hear(status(2, 2, &[], &[9])), [due(Topic::Approvals, 2, 2, &[])]);
-        children.saved(Topic::Approvals, id(2), 1);
-        children.saved(Topic::Reviews, id(2), 1);
+        assert_eq!(children.apply_status(status(2, 2, &[], &[9])), [due(Topic::Approvals, 2, 2, &[])]);
+        children.mark_saved(Topic::Approvals, id(2), 1);
+        children.mark_saved(Topic::Reviews, id(2), 1);
         assert_eq!(children.unsaved(), [due(Topic::Approvals, 1, 1, &[7]), due(Topic::Approvals, 2, 2, &[])]);
     }
 
     #[test]
     fn an_end_clears_its_entry_and_nothing_late_repeated_or_nameless_brings_it_back() {
         let mut children = Children::default();
-        children.hear(status(1, 2, &[7], &[]));
+        children.apply_status(status(1, 2, &[7], &[]));
         for stale in [status(1, 2, &[], &[]), status(1, 1, &[6], &[]), status(0, 9, &[6], &[])] {
-            assert_eq!(children.hear(stale), []);
+            assert_eq!(children.apply_status(stale), []);
         }
         assert_eq!(
-            children.hear(ChildStatus { ended: true, ..status(1, 4, &[7], &[]) }),
+            children.apply_status(ChildStatus { ended: true, ..status(1, 4, &[7], &[]) }),
             [due(Topic::Approvals, 1, 4, &[])]
         );
-        children.saved(Topic::Approvals, id(1), 4);
-        assert_eq!((children.hear(status(1, 3, &[7], &[])), children.entries.len()), (vec![], 0));
+        children.mark_saved(Topic::Approvals, id(1), 4);
+        assert_eq!((children.apply_status(status(1, 3, &[7], &[])), children.entries.len()), (vec![], 0));
     }
 }

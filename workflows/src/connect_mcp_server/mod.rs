@@ -6,7 +6,7 @@ use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult, workflows::join_all};
 
-use crate::scheduler::{Halt, Scheduler};
+use crate::scheduler::{ActivityError, Scheduler};
 
 /// More at once would only meet the provider's rate limit.
 const PARALLEL_BATCHES: usize = 8;
@@ -22,18 +22,19 @@ impl Connect {
         let scheduler = Scheduler::new(ctx);
         let failure = match scheduler.run(Discover, id, "discover".into()).await {
             Ok(batches) => {
-                for wave in (0..batches).collect::<Vec<_>>().chunks(PARALLEL_BATCHES) {
+                for group in (0..batches).collect::<Vec<_>>().chunks(PARALLEL_BATCHES) {
                     // A batch that fails leaves its tools without a verdict, and so gated.
                     join_all(
-                        wave.iter()
+                        group
+                            .iter()
                             .map(|batch| scheduler.run(Classify, (id, *batch), format!("classify batch {batch}"))),
                     )
                     .await;
                 }
                 None
             }
-            Err(Halt::Failed(code)) => Some(code),
-            Err(Halt::Stopped) => Some(Code::Internal),
+            Err(ActivityError::Failed(code)) => Some(code),
+            Err(ActivityError::Stopped) => Some(Code::Internal),
         };
         let concluded = scheduler.run(Conclude, (id, failure), "conclude".into()).await;
         match failure.or(concluded.err().map(|_| Code::Internal)) {

@@ -14,7 +14,7 @@ pub(super) struct Body {
     last: Option<TaskId>,
 }
 
-pub(super) enum Sequel {
+pub(super) enum LaneStep {
     /// The lane goes on with this node.
     Next(u32, Place),
     /// Other lanes may begin.
@@ -56,11 +56,11 @@ impl Body {
     }
 
     /// One of its tasks has ended.
-    pub fn after(&mut self, task: TaskId, node: u32, place: Place, ending: TaskProgress) -> Sequel {
+    pub fn on_task_ended(&mut self, task: TaskId, node: u32, place: Place, ending: TaskProgress) -> LaneStep {
         let (list, spread) = (self.lanes.list, self.lanes.spread);
         let is_branch = matches!(spread, Spread::Branches { .. });
-        let next = |node| Sequel::Next(node, Place { ordinal: place.ordinal + 1, after: Some(task), ..place });
-        let finished = |flow| Sequel::Over(Report::Finished { last: Some(task), flow });
+        let next = |node| LaneStep::Next(node, Place { ordinal: place.ordinal + 1, after: Some(task), ..place });
+        let finished = |flow| LaneStep::Over(Report::Finished { last: Some(task), flow });
         match (ending, spread) {
             (TaskProgress::Done(Flow::Continue), _) if !is_branch && list.has(node + 1) => return next(node + 1),
             (TaskProgress::Done(Flow::Goto(node)), _) if !is_branch && list.has(node) => return next(node),
@@ -75,9 +75,9 @@ impl Body {
             (_, Spread::Parallel { tolerant: true, .. }) => {}
             // A race is lost only when all have lost it.
             (TaskProgress::Faulted, Spread::Branches { compete: true }) if self.open > 1 || self.begun < list.len => {}
-            _ => return Sequel::Over(Report::Faulted(task)),
+            _ => return LaneStep::Over(Report::Faulted(task)),
         }
         self.open -= 1;
-        Sequel::LaneEnded
+        LaneStep::LaneEnded
     }
 }

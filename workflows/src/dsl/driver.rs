@@ -12,24 +12,24 @@ use temporalio_workflow::{ContinueAsNewOptions, SyncWorkflowContext, WorkflowCon
 use super::{Command, Event, Machine};
 use crate::{
     News,
-    events::{Events, Inbox, Listening, close},
-    scheduler::{Halt, Scheduler},
+    events::{EventSource, HasSignals, SignalQueue, close},
+    scheduler::{ActivityError, Scheduler},
 };
 
 /// A worker whose clock is behind Temporal's would otherwise be asked again at once, and again.
 const SHORTEST_TIMER: Duration = Duration::from_millis(20);
-const GRACE: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[workflow]
 #[derive(Default)]
-pub struct ExecuteWorkflow(Inbox);
+pub struct ExecuteWorkflow(SignalQueue);
 
-impl Listening for ExecuteWorkflow {
-    fn has_news(&self) -> bool {
-        self.0.has_news()
+impl HasSignals for ExecuteWorkflow {
+    fn has_signal(&self) -> bool {
+        self.0.has_signal()
     }
 
-    fn inbox(&mut self) -> &mut Inbox {
+    fn signals(&mut self) -> &mut SignalQueue {
         &mut self.0
     }
 }
@@ -54,10 +54,10 @@ impl ExecuteWorkflow {
 
 async fn drive(ctx: &WorkflowContext<ExecuteWorkflow>, mut machine: Machine) -> WorkflowResult<RunState> {
     let scheduler = Scheduler::new(ctx);
-    let (mut events, mut event) = (Events::new(ctx), Event::Started);
-    let halted = |halt| match halt {
-        Halt::Failed(code) => Event::Failed(code),
-        Halt::Stopped => News::Cancelled.into(),
+    let (mut events, mut event) = (EventSource::new(ctx), Event::Started);
+    let on_error = |halt| match halt {
+        ActivityError::Failed(code) => Event::Failed(code),
+        ActivityError::Stopped => News::Cancelled.into(),
     };
     loop {
         for command in machine.step(event) {
@@ -69,14 +69,14 @@ async fn drive(ctx: &WorkflowContext<ExecuteWorkflow>, mut machine: Machine) -> 
                     };
                     scheduler
                         .run(SetUp, run, "set up".into())
-                        .map(move |outcome| outcome.map_or_else(halted, set_up))
+                        .map(move |outcome| outcome.map_or_else(on_error, set_up))
                         .boxed_local()
                 }
                 Command::RunTask(step) => {
                     let progressed = move |progress| Event::Progressed(step.task, progress);
                     scheduler
                         .run(RunTask, step, format!("task {}", step.node))
-                        .map(move |outcome| outcome.map_or_else(halted, progressed))
+                        .map(move |outcome| outcome.map_or_else(on_error, progressed))
                         .boxed_local()
                 }
                 Command::Wake(time) => {
@@ -85,22 +85,22 @@ async fn drive(ctx: &WorkflowContext<ExecuteWorkflow>, mut machine: Machine) -> 
                     let length = Duration::from_millis(time.max(0) as u64).saturating_sub(now).max(SHORTEST_TIMER);
                     ctx.timer(length).map(move |_| Event::Time(time)).boxed_local()
                 }
-                Command::Grace => ctx.timer(GRACE).map(|_| Event::GraceIsOver).boxed_local(),
+                Command::Grace => ctx.timer(DRAIN_TIMEOUT).map(|_| Event::GraceIsOver).boxed_local(),
                 Command::Propagate(run, propagation) => {
                     events.propagate(&scheduler, run, propagation);
                     continue;
                 }
-                Command::Finish(life, ending) => {
-                    events.under_way.clear();
+                Command::Finish(incarnation, ending) => {
+                    events.in_flight.clear();
                     let finished = |state: Result<_, _>| Event::Finished(state.unwrap_or(RunState::Failed));
-                    scheduler.run(Finish, (life, ending), "finish".into()).map(finished).boxed_local()
+                    scheduler.run(Finish, (incarnation, ending), "finish".into()).map(finished).boxed_local()
                 }
-                Command::ContinueAsNew(carried) => {
-                    match ctx.continue_as_new(*carried, ContinueAsNewOptions::default())? {}
+                Command::ContinueAsNew(next_input) => {
+                    match ctx.continue_as_new(*next_input, ContinueAsNewOptions::default())? {}
                 }
                 Command::Close(state) => return close(ctx, state),
             };
-            events.under_way.push(work);
+            events.in_flight.push(work);
         }
         event = events.next().await;
     }

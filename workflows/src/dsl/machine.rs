@@ -10,7 +10,7 @@ use abide_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::body::{Body, Sequel};
+use super::body::{Body, LaneStep};
 use crate::{
     News,
     call_agent_status::{Children, Propagation},
@@ -25,7 +25,8 @@ const MAX_OPEN_TASKS: usize = 2000;
 pub struct Machine {
     /// Of this format, for a later build that has to convert it.
     version: u32,
-    life: RunIncarnation,
+    #[serde(rename = "life")]
+    incarnation: RunIncarnation,
     phase: Phase,
     tasks: BTreeMap<TaskId, Task>,
     children: Children,
@@ -34,7 +35,7 @@ pub struct Machine {
     queue: VecDeque<TaskId>,
     /// The activities under way, each with the waits that have ended since it began, one of which it may be about to report.
     #[serde(skip)]
-    busy: BTreeMap<TaskId, BTreeSet<WaitId>>,
+    in_flight: BTreeMap<TaskId, BTreeSet<WaitId>>,
     #[serde(skip)]
     timers: BTreeSet<Millis>,
     /// Set while activities get a moment to finish ahead of continue-as-new.
@@ -56,12 +57,12 @@ enum Phase {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Task {
     step: TaskStep,
-    state: State,
+    state: TaskState,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum State {
+enum TaskState {
     /// Its activity is to run, or is running.
     Due,
     Waiting {
@@ -106,23 +107,23 @@ impl From<News> for Event {
 }
 
 impl Machine {
-    pub fn new(life: RunIncarnation) -> Self {
-        let (tasks, children, queue, busy, timers) = Default::default();
+    pub fn new(incarnation: RunIncarnation) -> Self {
+        let (tasks, children, queue, in_flight, timers) = Default::default();
         Self {
             version: 1,
-            life,
+            incarnation,
             phase: Phase::SettingUp(BTreeSet::new()),
             tasks,
             children,
             queue,
-            busy,
+            in_flight,
             timers,
             draining: false,
         }
     }
 
     pub fn step(&mut self, event: Event) -> Vec<Command> {
-        let (run, mut commands) = (self.life.run, Vec::new());
+        let (run, mut commands) = (self.incarnation.run, Vec::new());
         let propagate =
             |due: Vec<Propagation>| due.into_iter().map(move |propagation| Command::Propagate(run, propagation));
         match (&mut self.phase, event) {
@@ -141,11 +142,13 @@ impl Machine {
             (_, Event::GraceIsOver) => return self.continue_as_new(),
 
             (Phase::SettingUp(_), Event::Started) => return vec![Command::SetUp(run)],
-            (Phase::SettingUp(heard), Event::News(News::Decided(wait))) => drop(heard.insert(wait)),
-            (Phase::SettingUp(heard), Event::SetUp(Readiness::Waiting(wait))) => match heard.remove(&wait) {
-                true => return vec![Command::SetUp(run)],
-                false => self.phase = Phase::AwaitingSetUp(wait),
-            },
+            (Phase::SettingUp(decided_waits), Event::News(News::Decided(wait))) => drop(decided_waits.insert(wait)),
+            (Phase::SettingUp(decided_waits), Event::SetUp(Readiness::Waiting(wait))) => {
+                match decided_waits.remove(&wait) {
+                    true => return vec![Command::SetUp(run)],
+                    false => self.phase = Phase::AwaitingSetUp(wait),
+                }
+            }
             (Phase::AwaitingSetUp(awaited), Event::News(News::Decided(wait))) if *awaited == wait => {
                 self.phase = Phase::SettingUp(BTreeSet::new());
                 return vec![Command::SetUp(run)];
@@ -157,21 +160,21 @@ impl Machine {
 
             (_, Event::Started) => {
                 self.queue =
-                    self.tasks.iter().filter(|(_, task)| task.state == State::Due).map(|(id, _)| *id).collect();
+                    self.tasks.iter().filter(|(_, task)| task.state == TaskState::Due).map(|(id, _)| *id).collect();
                 commands.extend(propagate(self.children.unsaved()));
             }
             (_, Event::Progressed(id, progress)) => {
-                if let Some(ending) = self.progressed(id, progress) {
+                if let Some(ending) = self.on_progress(id, progress) {
                     return self.finish(ending);
                 }
             }
-            (_, Event::Time(now)) => self.tick(now),
-            (_, Event::News(News::Decided(wait))) => self.hear(wait),
+            (_, Event::Time(now)) => self.on_timer(now),
+            (_, Event::News(News::Decided(wait))) => self.on_decided(wait),
             (_, Event::News(News::Child(status))) => {
-                status.ended.then(|| self.hear(status.child.into()));
-                commands.extend(propagate(self.children.hear(status)));
+                status.ended.then(|| self.on_decided(status.child.into()));
+                commands.extend(propagate(self.children.apply_status(status)));
             }
-            (_, Event::News(News::Propagated { topic, child, seq })) => self.children.saved(topic, child, seq),
+            (_, Event::News(News::Propagated { topic, child, seq })) => self.children.mark_saved(topic, child, seq),
             (_, Event::SetUp(_) | Event::Finished(_)) => {}
         }
         self.advance(commands)
@@ -180,23 +183,23 @@ impl Machine {
     /// Starts the activities that there is room for, and the timer for the earliest time that matters.
     fn advance(&mut self, mut commands: Vec<Command>) -> Vec<Command> {
         if self.draining {
-            let is_drained = self.busy.is_empty()
+            let is_drained = self.in_flight.is_empty()
                 && self.children.unsaved().is_empty()
                 && !matches!(self.phase, Phase::SettingUp(_));
             return if is_drained { self.continue_as_new() } else { commands };
         }
-        while self.busy.len() < MAX_ACTIVITIES
+        while self.in_flight.len() < MAX_ACTIVITIES
             && let Some(id) = self.queue.pop_front()
         {
             if let Some(task) = self.tasks.get(&id) {
-                self.busy.insert(id, BTreeSet::new());
+                self.in_flight.insert(id, BTreeSet::new());
                 commands.push(Command::RunTask(task.step));
             }
         }
         let times = self.tasks.values().flat_map(|task| match &task.state {
-            State::Due => [None, None],
-            State::Waiting { until, .. } => [*until, None],
-            State::Open(body) => [body.lanes.not_before, body.lanes.deadline],
+            TaskState::Due => [None, None],
+            TaskState::Waiting { until, .. } => [*until, None],
+            TaskState::Open(body) => [body.lanes.not_before, body.lanes.deadline],
         });
         if let Some(time) = times.flatten().min().filter(|time| self.timers.first().is_none_or(|set| time < set)) {
             self.timers.insert(time);
@@ -206,8 +209,8 @@ impl Machine {
     }
 
     fn add(&mut self, id: TaskId, node: u32, place: Option<Place>) {
-        let step = TaskStep { run: self.life.run, task: id, node, place, round: 0, report: None };
-        self.tasks.insert(id, Task { step, state: State::Due });
+        let step = TaskStep { run: self.incarnation.run, task: id, node, place, round: 0, report: None };
+        self.tasks.insert(id, Task { step, state: TaskState::Due });
         self.queue.push_back(id);
     }
 
@@ -215,22 +218,22 @@ impl Machine {
         self.add(place.parent.child(place.round, place.lane, place.ordinal), node, Some(place));
     }
 
-    fn ask_again(&mut self, id: TaskId) {
-        self.tasks.entry(id).and_modify(|task| task.state = State::Due);
+    fn reschedule(&mut self, id: TaskId) {
+        self.tasks.entry(id).and_modify(|task| task.state = TaskState::Due);
         self.queue.push_back(id);
     }
 
     /// Gives the run's ending, if that has come.
-    fn progressed(&mut self, id: TaskId, progress: TaskProgress) -> Option<Ending> {
-        let heard = self.busy.remove(&id)?;
+    fn on_progress(&mut self, id: TaskId, progress: TaskProgress) -> Option<Ending> {
+        let decided_waits = self.in_flight.remove(&id)?;
         // A task that has lost a race, or whose time is up, is no longer waited for.
         let task = self.tasks.get_mut(&id)?;
         match progress {
-            TaskProgress::Waiting { wait: Some(wait), .. } if heard.contains(&wait) => self.ask_again(id),
-            TaskProgress::Waiting { wait, until } => task.state = State::Waiting { wait, until },
+            TaskProgress::Waiting { wait: Some(wait), .. } if decided_waits.contains(&wait) => self.reschedule(id),
+            TaskProgress::Waiting { wait, until } => task.state = TaskState::Waiting { wait, until },
             TaskProgress::Run(lanes) => {
-                task.state = State::Open(Body::new(lanes));
-                self.fill(id);
+                task.state = TaskState::Open(Body::new(lanes));
+                self.start_lanes(id);
             }
             TaskProgress::Done(_) | TaskProgress::Faulted | TaskProgress::Refused | TaskProgress::Break => {
                 let TaskStep { node, place, .. } = self.tasks.remove(&id)?.step;
@@ -241,10 +244,10 @@ impl Machine {
                         Ending::Completed
                     });
                 };
-                match self.body(place.parent)?.after(id, node, place, progress) {
-                    Sequel::Next(node, place) => self.add_inner(node, place),
-                    Sequel::LaneEnded => self.fill(place.parent),
-                    Sequel::Over(report) => self.conclude(place.parent, report),
+                match self.body(place.parent)?.on_task_ended(id, node, place, progress) {
+                    LaneStep::Next(node, place) => self.add_inner(node, place),
+                    LaneStep::LaneEnded => self.start_lanes(place.parent),
+                    LaneStep::Over(report) => self.close_lanes(place.parent, report),
                 }
             }
         }
@@ -252,22 +255,22 @@ impl Machine {
     }
 
     fn body(&mut self, id: TaskId) -> Option<&mut Body> {
-        if let State::Open(body) = &mut self.tasks.get_mut(&id)?.state { Some(body) } else { None }
+        if let TaskState::Open(body) = &mut self.tasks.get_mut(&id)?.state { Some(body) } else { None }
     }
 
-    fn fill(&mut self, id: TaskId) {
+    fn start_lanes(&mut self, id: TaskId) {
         loop {
             let room = self.tasks.len() < MAX_OPEN_TASKS;
             let Some((node, place)) = self.body(id).and_then(|body| body.begin(id, room)) else { break };
             self.add_inner(node, place);
         }
         if let Some(report) = self.body(id).and_then(|body| body.report()) {
-            self.conclude(id, report);
+            self.close_lanes(id, report);
         }
     }
 
     /// Drops what is left inside the task, and tells its activity what came of its lanes.
-    fn conclude(&mut self, id: TaskId, report: Report) {
+    fn close_lanes(&mut self, id: TaskId, report: Report) {
         let Some(round) = self.body(id).map(|body| body.lanes.round + 1) else { return };
         let mut emptied = BTreeSet::from([id]);
         while !emptied.is_empty() {
@@ -276,28 +279,28 @@ impl Machine {
             emptied = self.tasks.extract_if(.., is_inside).map(|(id, _)| id).collect();
         }
         self.tasks.entry(id).and_modify(|task| task.step = TaskStep { round, report: Some(report), ..task.step });
-        self.ask_again(id);
+        self.reschedule(id);
     }
 
-    fn hear(&mut self, ended: WaitId) {
-        self.busy.values_mut().for_each(|heard| _ = heard.insert(ended));
+    fn on_decided(&mut self, ended: WaitId) {
+        self.in_flight.values_mut().for_each(|decided_waits| _ = decided_waits.insert(ended));
         let waiting = self
             .tasks
             .iter()
-            .filter(|(_, task)| matches!(task.state, State::Waiting { wait: Some(wait), .. } if wait == ended));
-        waiting.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.ask_again(id));
+            .filter(|(_, task)| matches!(task.state, TaskState::Waiting { wait: Some(wait), .. } if wait == ended));
+        waiting.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.reschedule(id));
     }
 
-    fn tick(&mut self, now: Millis) {
+    fn on_timer(&mut self, now: Millis) {
         self.timers.retain(|time| *time > now);
         let has_come = |time: Option<Millis>| time.is_some_and(|time| time <= now);
         for id in self.tasks.keys().copied().collect::<Vec<_>>() {
             match self.tasks.get_mut(&id).map(|task| &mut task.state) {
-                Some(State::Waiting { until, .. }) if has_come(*until) => self.ask_again(id),
-                Some(State::Open(body)) if has_come(body.lanes.deadline) => self.conclude(id, Report::TimedOut),
-                Some(State::Open(body)) if has_come(body.lanes.not_before) => {
+                Some(TaskState::Waiting { until, .. }) if has_come(*until) => self.reschedule(id),
+                Some(TaskState::Open(body)) if has_come(body.lanes.deadline) => self.close_lanes(id, Report::TimedOut),
+                Some(TaskState::Open(body)) if has_come(body.lanes.not_before) => {
                     body.lanes.not_before = None;
-                    self.fill(id);
+                    self.start_lanes(id);
                 }
                 _ => {}
             }
@@ -305,14 +308,14 @@ impl Machine {
     }
 
     fn continue_as_new(&mut self) -> Vec<Command> {
-        let (queue, busy, timers) = Default::default();
-        let carried = Self { queue, busy, timers, draining: false, ..self.clone() };
+        let (queue, in_flight, timers) = Default::default();
+        let next_input = Self { queue, in_flight, timers, draining: false, ..self.clone() };
         self.phase = Phase::Over;
-        vec![Command::ContinueAsNew(Box::new(carried))]
+        vec![Command::ContinueAsNew(Box::new(next_input))]
     }
 
     fn finish(&mut self, ending: Ending) -> Vec<Command> {
         self.phase = Phase::Finishing;
-        vec![Command::Finish(self.life, ending)]
+        vec![Command::Finish(self.incarnation, ending)]
     }
 }

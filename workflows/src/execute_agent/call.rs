@@ -10,7 +10,7 @@ const MAX_PARALLEL_CALLS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum State {
+enum CallState {
     Ready,
     /// With the decisions that came meanwhile, one of which may overtake the report that the call waits for it.
     Running(BTreeSet<WaitId>),
@@ -24,17 +24,17 @@ enum CallEvent {
     Decided(WaitId),
 }
 
-impl State {
+impl CallState {
     fn on(self, event: CallEvent) -> Self {
         use CallEvent::*;
-        use State::*;
+        use CallState::*;
         match (self, event) {
             (Ready, Started) => Running(BTreeSet::new()),
             (Running(_), Reported(CallProgress::Settled)) => Settled,
             // Whatever the decision was, dispatch reads it from the store, and gates again if there is none.
-            (Running(heard), Reported(CallProgress::Gated(wait))) if heard.contains(&wait) => Ready,
+            (Running(decided_waits), Reported(CallProgress::Gated(wait))) if decided_waits.contains(&wait) => Ready,
             (Running(_), Reported(CallProgress::Gated(wait))) => Gated(wait),
-            (Running(heard), Decided(wait)) => Running(heard.into_iter().chain([wait]).collect()),
+            (Running(decided_waits), Decided(wait)) => Running(decided_waits.into_iter().chain([wait]).collect()),
             (Gated(awaited), Decided(wait)) if awaited == wait => Ready,
             (state @ (Running(_) | Gated(_) | Settled), Started) => state,
             (state @ (Ready | Gated(_) | Settled), Reported(_) | Decided(_)) => state,
@@ -46,28 +46,29 @@ impl State {
 struct Call {
     tool: String,
     repeatable: bool,
-    state: State,
+    state: CallState,
 }
 
 impl Call {
     fn on(&mut self, event: CallEvent) {
-        self.state = std::mem::replace(&mut self.state, State::Settled).on(event);
+        self.state = std::mem::replace(&mut self.state, CallState::Settled).on(event);
     }
 
     fn is_running(&self) -> bool {
-        matches!(self.state, State::Running(_))
+        matches!(self.state, CallState::Running(_))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Batch(Vec<Call>);
+pub(super) struct CallBatch(Vec<Call>);
 
-impl Batch {
+impl CallBatch {
     /// `heard` are the decisions that overtook the reply.
-    pub fn new(calls: Vec<TurnCall>, heard: &BTreeSet<WaitId>) -> Self {
+    pub fn new(calls: Vec<TurnCall>, decided_waits: &BTreeSet<WaitId>) -> Self {
         let call = |TurnCall { tool, repeatable, progress }| {
-            let state = progress
-                .map_or(State::Ready, |progress| State::Running(heard.clone()).on(CallEvent::Reported(progress)));
+            let state = progress.map_or(CallState::Ready, |progress| {
+                CallState::Running(decided_waits.clone()).on(CallEvent::Reported(progress))
+            });
             Call { tool, repeatable, state }
         };
         Self(calls.into_iter().map(call).collect())
@@ -77,7 +78,7 @@ impl Batch {
         self.0.get_mut(index as usize).into_iter().for_each(|call| call.on(CallEvent::Reported(progress)));
     }
 
-    pub fn hear(&mut self, decided: WaitId) {
+    pub fn on_decided(&mut self, decided: WaitId) {
         self.0.iter_mut().for_each(|call| call.on(CallEvent::Decided(decided)));
     }
 
@@ -89,7 +90,7 @@ impl Batch {
         let mut started = Vec::new();
         for (index, call) in (0..).zip(&mut self.0) {
             let room = if call.repeatable { &mut room_for_reads } else { &mut room_for_writes };
-            if call.state == State::Ready && *room > 0 {
+            if call.state == CallState::Ready && *room > 0 {
                 *room -= 1;
                 call.on(CallEvent::Started);
                 started.push((index, call.tool.clone(), call.repeatable));
@@ -103,6 +104,6 @@ impl Batch {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.0.iter().all(|call| call.state == State::Settled)
+        self.0.iter().all(|call| call.state == CallState::Settled)
     }
 }

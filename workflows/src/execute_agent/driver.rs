@@ -9,20 +9,20 @@ use temporalio_workflow::{ContinueAsNewOptions, SyncWorkflowContext, WorkflowCon
 
 use super::{Command, Event, Machine};
 use crate::{
-    events::{Events, Inbox, Listening, close},
-    scheduler::{Halt, Route, Scheduler},
+    events::{EventSource, HasSignals, SignalQueue, close},
+    scheduler::{ActivityError, ActivityMode, Scheduler},
 };
 
 #[workflow]
 #[derive(Default)]
-pub struct ExecuteAgent(Inbox);
+pub struct ExecuteAgent(SignalQueue);
 
-impl Listening for ExecuteAgent {
-    fn has_news(&self) -> bool {
-        self.0.has_news()
+impl HasSignals for ExecuteAgent {
+    fn has_signal(&self) -> bool {
+        self.0.has_signal()
     }
 
-    fn inbox(&mut self) -> &mut Inbox {
+    fn signals(&mut self) -> &mut SignalQueue {
         &mut self.0
     }
 }
@@ -47,11 +47,15 @@ impl ExecuteAgent {
 
 async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> WorkflowResult<RunState> {
     let scheduler = Scheduler::new(ctx);
-    let mut events = Events::new(ctx);
+    let mut events = EventSource::new(ctx);
     let mut event = Event::Started;
     loop {
         let commands = machine.step(event);
-        let quickest = if commands.len() == 1 && events.under_way.is_empty() { Route::Local } else { Route::Regular };
+        let fastest_mode = if commands.len() == 1 && events.in_flight.is_empty() {
+            ActivityMode::Local
+        } else {
+            ActivityMode::Regular
+        };
         for command in commands {
             let activity = match command {
                 Command::SetUp(run) => {
@@ -62,17 +66,20 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
                     scheduler.run(CallModel, step, summary).map(report(Event::Replied)).boxed_local()
                 }
                 Command::CallTool { id, tool, repeatable } => {
-                    let route = if repeatable { quickest } else { Route::Regular };
+                    let mode = if repeatable { fastest_mode } else { ActivityMode::Regular };
                     let called = move |progress| Event::Called { index: id.index, progress };
-                    scheduler.run_by(route, CallTool, id, tool).map(report(called)).boxed_local()
+                    scheduler.run_as(mode, CallTool, id, tool).map(report(called)).boxed_local()
                 }
                 Command::Review(run) => {
                     scheduler.run(Review, run, "review".into()).map(report(Event::Reviewed)).boxed_local()
                 }
-                Command::Finish(life, ending) => {
+                Command::Finish(incarnation, ending) => {
                     // Should even this fail, the workflow does too, and the reconciler closes the record.
                     let finished = |state: Result<_, _>| Event::Finished(state.unwrap_or(RunState::Failed));
-                    scheduler.run_by(quickest, Finish, (life, ending), "finish".into()).map(finished).boxed_local()
+                    scheduler
+                        .run_as(fastest_mode, Finish, (incarnation, ending), "finish".into())
+                        .map(finished)
+                        .boxed_local()
                 }
                 Command::Propagate(run, propagation) => {
                     events.propagate(&scheduler, run, propagation);
@@ -80,24 +87,24 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
                 }
                 Command::Abandon => {
                     scheduler.abandon();
-                    events.under_way.clear();
+                    events.in_flight.clear();
                     continue;
                 }
-                Command::ContinueAsNew(carried) => {
-                    match ctx.continue_as_new(*carried, ContinueAsNewOptions::default())? {}
+                Command::ContinueAsNew(next_input) => {
+                    match ctx.continue_as_new(*next_input, ContinueAsNewOptions::default())? {}
                 }
                 Command::Close(state) => return close(ctx, state),
             };
-            events.under_way.push(activity);
+            events.in_flight.push(activity);
         }
         event = events.next().await;
     }
 }
 
-fn report<T>(done: impl FnOnce(T) -> Event) -> impl FnOnce(Result<T, Halt>) -> Event {
+fn report<T>(done: impl FnOnce(T) -> Event) -> impl FnOnce(Result<T, ActivityError>) -> Event {
     |outcome| match outcome {
         Ok(value) => done(value),
-        Err(Halt::Failed(code)) => Event::Failed(code),
-        Err(Halt::Stopped) => Event::Cancelled,
+        Err(ActivityError::Failed(code)) => Event::Failed(code),
+        Err(ActivityError::Stopped) => Event::Cancelled,
     }
 }

@@ -13,7 +13,7 @@ use abide_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::call::Batch;
+use super::call::CallBatch;
 use crate::{
     News,
     call_agent_status::{Children, Propagation, Topic},
@@ -24,7 +24,8 @@ use crate::{
 pub struct Machine {
     /// Of this format, for a later build that has to convert it.
     version: u32,
-    life: RunIncarnation,
+    #[serde(rename = "life")]
+    incarnation: RunIncarnation,
     phase: Phase,
     /// The ordinal of the latest model call.
     step: u32,
@@ -33,7 +34,8 @@ pub struct Machine {
     edits: bool,
     faulty_replies: u32,
     /// Decisions that came during setup, a model call or a review, and may have overtaken its outcome.
-    early: BTreeSet<WaitId>,
+    #[serde(rename = "early")]
+    early_decisions: BTreeSet<WaitId>,
     #[serde(default)]
     children: Children,
     /// Set while activities drain ahead of continue-as-new.
@@ -51,7 +53,7 @@ enum Phase {
     BetweenSteps,
     CallingModel,
     Paused(WaitId),
-    CallingTools(Batch),
+    CallingTools(CallBatch),
     /// The agent is done, and its edits have yet to be reviewed.
     Answered,
     Reviewing,
@@ -116,16 +118,16 @@ impl From<News> for Event {
 }
 
 impl Machine {
-    pub fn new(life: RunIncarnation) -> Self {
+    pub fn new(incarnation: RunIncarnation) -> Self {
         Self {
             version: 1,
-            life,
+            incarnation,
             phase: Phase::New,
-            step: life.after_step,
+            step: incarnation.after_step,
             max_tool_rounds: 0,
             edits: false,
             faulty_replies: 0,
-            early: BTreeSet::new(),
+            early_decisions: BTreeSet::new(),
             children: Children::default(),
             draining: false,
         }
@@ -137,12 +139,12 @@ impl Machine {
             Event::Started => (self.children.unsaved(), event),
             // A call of `task` waits for its child's end as for a decision.
             Event::Child(status) if status.ended => {
-                (self.children.hear(status.clone()), Event::Decided(status.child.into()))
+                (self.children.apply_status(status.clone()), Event::Decided(status.child.into()))
             }
-            Event::Child(ref status) => (self.children.hear(status.clone()), event),
+            Event::Child(ref status) => (self.children.apply_status(status.clone()), event),
             _ => (Vec::new(), event),
         };
-        let run = self.life.run;
+        let run = self.incarnation.run;
         due.into_iter().map(|propagation| Command::Propagate(run, propagation)).chain(self.on(event)).collect()
     }
 
@@ -171,7 +173,7 @@ impl Machine {
                 match self.ending_after(&turn) {
                     Some(Ending::Completed) if self.edits => self.phase = Phase::Answered,
                     Some(ending) => return self.finish(ending),
-                    None => self.phase = Phase::CallingTools(Batch::new(turn.calls, &self.early)),
+                    None => self.phase = Phase::CallingTools(CallBatch::new(turn.calls, &self.early_decisions)),
                 }
             }
             (Phase::Reviewing, Event::Reviewed(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingReview(wait),
@@ -180,13 +182,13 @@ impl Machine {
                 return self.finish(Ending::Completed);
             }
             (Phase::CallingTools(batch), Event::Called { index, progress }) => batch.report(index, progress),
-            (Phase::CallingTools(batch), Event::Decided(wait)) => batch.hear(wait),
+            (Phase::CallingTools(batch), Event::Decided(wait)) => batch.on_decided(wait),
             (_, Event::Decided(wait)) => {
-                self.early.insert(wait);
+                self.early_decisions.insert(wait);
             }
             (_, Event::HistoryIsLong) => self.draining = true,
 
-            (_, Event::Propagated { topic, child, seq }) => self.children.saved(topic, child, seq),
+            (_, Event::Propagated { topic, child, seq }) => self.children.mark_saved(topic, child, seq),
             (_, Event::Started | Event::Child(_)) => {}
             // The outcome of an activity that is no longer waited for.
             (
@@ -201,36 +203,36 @@ impl Machine {
     fn advance(&mut self) -> Vec<Command> {
         match &self.phase {
             Phase::CallingTools(batch) if batch.is_settled() => self.phase = Phase::BetweenSteps,
-            Phase::AwaitingSetUp(wait) if self.early.contains(wait) => self.phase = Phase::New,
-            Phase::Paused(pause) if self.early.contains(pause) => self.phase = Phase::BetweenSteps,
-            Phase::AwaitingReview(wait) if self.early.contains(wait) => self.phase = Phase::Answered,
+            Phase::AwaitingSetUp(wait) if self.early_decisions.contains(wait) => self.phase = Phase::New,
+            Phase::Paused(pause) if self.early_decisions.contains(pause) => self.phase = Phase::BetweenSteps,
+            Phase::AwaitingReview(wait) if self.early_decisions.contains(wait) => self.phase = Phase::Answered,
             _ => {}
         }
         // What is left now was a repeated delivery, or a stranger's signal.
         if !matches!(self.phase, Phase::SettingUp | Phase::CallingModel | Phase::Reviewing) {
-            self.early.clear();
+            self.early_decisions.clear();
         }
         if self.draining {
             if self.is_busy() {
                 return Vec::new();
             }
-            let carried = Self { draining: false, ..self.clone() };
+            let next_input = Self { draining: false, ..self.clone() };
             self.phase = Phase::Over;
-            return vec![Command::ContinueAsNew(Box::new(carried))];
+            return vec![Command::ContinueAsNew(Box::new(next_input))];
         }
         match &mut self.phase {
             Phase::New => {
                 self.phase = Phase::SettingUp;
-                vec![Command::SetUp(self.life.run)]
+                vec![Command::SetUp(self.incarnation.run)]
             }
             Phase::BetweenSteps => {
                 self.phase = Phase::CallingModel;
                 self.step += 1;
-                let id = StepId { run: self.life.run, ordinal: self.step };
+                let id = StepId { run: self.incarnation.run, ordinal: self.step };
                 vec![Command::CallModel(ModelStep { id, rounds: self.rounds() })]
             }
             Phase::CallingTools(batch) => {
-                let step = StepId { run: self.life.run, ordinal: self.step };
+                let step = StepId { run: self.incarnation.run, ordinal: self.step };
                 batch
                     .start()
                     .into_iter()
@@ -239,7 +241,7 @@ impl Machine {
             }
             Phase::Answered => {
                 self.phase = Phase::Reviewing;
-                vec![Command::Review(self.life.run)]
+                vec![Command::Review(self.incarnation.run)]
             }
             Phase::SettingUp
             | Phase::Reviewing
@@ -269,12 +271,12 @@ impl Machine {
     fn finish(&mut self, ending: Ending) -> Vec<Command> {
         let abandon = self.is_busy().then_some(Command::Abandon);
         self.phase = Phase::Finishing;
-        abandon.into_iter().chain([Command::Finish(self.life, ending)]).collect()
+        abandon.into_iter().chain([Command::Finish(self.incarnation, ending)]).collect()
     }
 
     /// The model is warned once, when 80% of its rounds are used.
     fn rounds(&self) -> Rounds {
-        let (used, max) = (self.step - 1 - self.life.after_step, self.max_tool_rounds);
+        let (used, max) = (self.step - 1 - self.incarnation.after_step, self.max_tool_rounds);
         let left_at_warning = max.div_ceil(5);
         match max.saturating_sub(used) {
             _ if max == 0 => Rounds::Enough,

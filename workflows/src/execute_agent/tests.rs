@@ -13,7 +13,7 @@ fn run() -> RunId {
     "00000000-0000-4000-8000-000000000000".parse().unwrap()
 }
 
-fn life() -> RunIncarnation {
+fn incarnation() -> RunIncarnation {
     RunIncarnation { run: run(), number: 0, after_step: 0 }
 }
 
@@ -57,7 +57,7 @@ fn settled(index: u32) -> Event {
 
 /// A machine that waits for its first reply.
 fn started(max_tool_rounds: u32) -> Machine {
-    let mut machine = Machine::new(life());
+    let mut machine = Machine::new(incarnation());
     assert_eq!(machine.step(Event::Started), [Command::SetUp(run())]);
     assert_eq!(
         machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds, edits: false }))),
@@ -69,7 +69,7 @@ fn started(max_tool_rounds: u32) -> Machine {
 #[test]
 fn an_answer_completes_the_run() {
     let mut machine = started(0);
-    assert_eq!(machine.step(reply([])), [Command::Finish(life(), Ending::Completed)]);
+    assert_eq!(machine.step(reply([])), [Command::Finish(incarnation(), Ending::Completed)]);
     assert_eq!(machine.step(Event::Cancelled), []);
     assert_eq!(machine.step(Event::Finished(RunState::Completed)), [Command::Close(RunState::Completed)]);
 }
@@ -125,8 +125,8 @@ fn the_model_is_warned_and_then_stopped() {
         assert_eq!(machine.step(reply([read()])), [lookup(step, 0)]);
         assert_eq!(machine.step(settled(0)), [model(step + 1, rounds)]);
     }
-    assert_eq!(machine.clone().step(reply([])), [Command::Finish(life(), Ending::Completed)]);
-    assert_eq!(machine.step(reply([read()])), [Command::Finish(life(), Ending::Failed(Code::MaxToolRounds))]);
+    assert_eq!(machine.clone().step(reply([])), [Command::Finish(incarnation(), Ending::Completed)]);
+    assert_eq!(machine.step(reply([read()])), [Command::Finish(incarnation(), Ending::Failed(Code::MaxToolRounds))]);
 }
 
 #[test]
@@ -138,14 +138,14 @@ fn faulty_replies_are_answered_three_times_in_a_row() {
     for (next, event) in (2..).zip(events) {
         assert_eq!(machine.step(event), [model(next, Rounds::Enough)]);
     }
-    assert_eq!(machine.step(faulty), [Command::Finish(life(), Ending::Failed(Code::LlmInvalidToolCalls))]);
+    assert_eq!(machine.step(faulty), [Command::Finish(incarnation(), Ending::Failed(Code::LlmInvalidToolCalls))]);
 }
 
 #[test]
 fn cancelling_starts_nothing_more() {
     let mut machine = started(0);
     machine.step(reply([write(), write(), gated(1)]));
-    assert_eq!(machine.step(Event::Cancelled), [Command::Abandon, Command::Finish(life(), Ending::Cancelled)]);
+    assert_eq!(machine.step(Event::Cancelled), [Command::Abandon, Command::Finish(incarnation(), Ending::Cancelled)]);
     assert_eq!(machine.step(settled(0)), []);
     assert_eq!(machine.step(Event::Decided(approval(1))), []);
 }
@@ -155,7 +155,7 @@ fn continue_as_new_drains_first_and_carries_what_is_open() {
     let mut machine = started(7);
     machine.step(reply([write(), write(), gated(1)]));
     assert_eq!(machine.step(Event::HistoryIsLong), []);
-    let [Command::ContinueAsNew(carried)] = &machine.step(settled(0))[..] else { panic!("it should continue") };
+    let [Command::ContinueAsNew(next_input)] = &machine.step(settled(0))[..] else { panic!("it should continue") };
 
     let json = serde_json::json!({
         "version": 1, "life": {"run": run(), "number": 0, "after_step": 0}, "step": 1, "max_tool_rounds": 7, "faulty_replies": 0, "early": [],
@@ -166,7 +166,7 @@ fn continue_as_new_drains_first_and_carries_what_is_open() {
             {"tool": "t", "repeatable": false, "state": {"gated": approval(1)}},
         ]},
     });
-    assert_eq!(serde_json::to_value(carried).unwrap(), json);
+    assert_eq!(serde_json::to_value(next_input).unwrap(), json);
 
     let mut machine: Machine = serde_json::from_value(json).unwrap();
     assert_eq!(machine.step(Event::Started), [tool(1, 1)]);
@@ -176,7 +176,7 @@ fn continue_as_new_drains_first_and_carries_what_is_open() {
 
 #[test]
 fn setup_runs_again_after_a_login() {
-    let mut machine = Machine::new(life());
+    let mut machine = Machine::new(incarnation());
     machine.step(Event::Started);
     assert_eq!(machine.step(Event::SetUp(Readiness::Waiting(approval(1)))), []);
     assert_eq!(machine.step(Event::Decided(approval(2))), []);
@@ -197,7 +197,7 @@ fn one_resume_frees_every_call_and_the_same_model_step() {
 
 #[test]
 fn a_recovered_run_goes_on_after_its_last_step_with_new_rounds() {
-    let mut machine = Machine::new(RunIncarnation { number: 1, after_step: 7, ..life() });
+    let mut machine = Machine::new(RunIncarnation { number: 1, after_step: 7, ..incarnation() });
     machine.step(Event::Started);
     assert_eq!(
         machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 5, edits: false }))),
@@ -207,17 +207,20 @@ fn a_recovered_run_goes_on_after_its_last_step_with_new_rounds() {
 
 #[test]
 fn edits_are_reviewed_after_the_answer_for_as_long_as_that_takes() {
-    let mut machine = Machine::new(life());
+    let mut machine = Machine::new(incarnation());
     machine.step(Event::Started);
     machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 0, edits: true })));
     let (review, waiting) = ([Command::Review(run())], Event::Reviewed(Readiness::Waiting(approval(1))));
     assert_eq!(machine.step(reply([])), review);
     assert_eq!(machine.step(waiting.clone()), []);
-    assert_eq!(machine.clone().step(Event::Cancelled), [Command::Finish(life(), Ending::Cancelled)]);
+    assert_eq!(machine.clone().step(Event::Cancelled), [Command::Finish(incarnation(), Ending::Cancelled)]);
     assert_eq!(machine.step(Event::Decided(approval(1))), review);
 
     // A conflict, whose decision overtakes the report of it.
     assert_eq!(machine.step(Event::Decided(approval(1))), []);
     assert_eq!(machine.step(waiting), review);
-    assert_eq!(machine.step(Event::Reviewed(Readiness::Ready(()))), [Command::Finish(life(), Ending::Completed)]);
+    assert_eq!(
+        machine.step(Event::Reviewed(Readiness::Ready(()))),
+        [Command::Finish(incarnation(), Ending::Completed)]
+    );
 }

@@ -6,7 +6,7 @@ use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult};
 
-use crate::scheduler::{Halt, Scheduler};
+use crate::scheduler::{ActivityError, Scheduler};
 
 #[workflow]
 #[derive(Default)]
@@ -22,7 +22,7 @@ impl PushPlugin {
                 scheduler.run(StagePush, id, "stage".into()).await?;
                 scheduler.run(InstallPush, id, "install".into()).await?;
             }
-            Ok::<_, Halt>(())
+            Ok::<_, ActivityError>(())
         };
         let (pushed, closed) = (push.await, scheduler.run(ClosePush, id, "close".into()).await);
         pushed.and(closed).map_err(|_| ApplicationFailure::non_retryable("the push was refused, or has failed").into())
