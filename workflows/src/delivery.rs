@@ -1,4 +1,5 @@
-//! Sees one message out through its channel. It outlives the run that wrote it, and Temporal keeps the time between its tries.
+//! The workflow that sends one message through its channel. It outlives the run that wrote the message, and Temporal
+//! times the retries.
 
 use abide_contract::SendDelivery;
 use abide_proto::id::DeliveryId;

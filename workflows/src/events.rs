@@ -1,4 +1,5 @@
-//! What a driver waits for: a cancellation, a signal, a history that has grown long, or the end of what it has scheduled.
+//! Gives a driver its next event: a cancellation, a signal, a history that has grown long, or the result of an activity
+//! or a timer.
 
 use std::{collections::VecDeque, future::poll_fn, pin::pin, task::Poll};
 
@@ -18,15 +19,16 @@ use crate::{
     scheduler::Scheduler,
 };
 
-/// Half of where Temporal starts to suggest it, since waking a run replays all of its history.
+/// This is half of the length at which Temporal suggests continue-as-new, since waking a run replays its whole history.
 const CONTINUE_AT_EVENTS: u32 = 2_000;
 
-/// What both machines hear alike.
+/// The events that both machines take.
 #[derive(Clone, Debug, PartialEq)]
 pub enum News {
-    /// Somebody says that this wait is over. Only the store knows whether it is, and how.
+    /// A signal claims that this wait is over. Only the store knows whether it is, and how it was decided.
     Decided(WaitId),
     Child(ChildStatus),
+    /// The activity that stores this change of a child's status has finished.
     Propagated {
         topic: Topic,
         child: RunId,
@@ -36,7 +38,8 @@ pub enum News {
     HistoryIsLong,
 }
 
-/// Signals come as raw bytes, because one that fails to decode would wedge the run for good.
+/// The signals that the machine has not seen yet. They arrive as raw bytes, because a signal that the SDK fails to
+/// decode would block the run forever.
 #[derive(Default)]
 pub struct SignalQueue(VecDeque<News>);
 
@@ -57,11 +60,13 @@ impl SignalQueue {
     }
 }
 
+/// A workflow that keeps a [`SignalQueue`].
 pub trait HasSignals {
     fn has_signal(&self) -> bool;
     fn signals(&mut self) -> &mut SignalQueue;
 }
 
+/// Merges all that a driver waits for into one sequence of events.
 pub struct EventSource<'a, W, E> {
     ctx: &'a WorkflowContext<W>,
     pub in_flight: Vec<LocalBoxFuture<'a, E>>,
@@ -74,7 +79,7 @@ impl<'a, W: HasSignals + 'static, E: From<News> + 'a> EventSource<'a, W, E> {
         Self { ctx, in_flight: Vec::new(), reported_cancellation: false, reported_long_history: false }
     }
 
-    /// Whatever becomes of it, the run goes on.
+    /// Schedules the activity that stores a child's change. The run continues even if that activity fails.
     pub fn propagate(&mut self, scheduler: &'a Scheduler<'a, W>, run: RunId, Propagation(topic, waits): Propagation) {
         let done = News::Propagated { topic, child: waits.child, seq: waits.seq };
         let activity = match topic {
@@ -86,7 +91,8 @@ impl<'a, W: HasSignals + 'static, E: From<News> + 'a> EventSource<'a, W, E> {
         self.in_flight.push(activity.map(|_| done.into()).boxed_local());
     }
 
-    /// The order is fixed, for replay. Signals come before a long history, so that none is left behind by continue-as-new.
+    /// Waits for the next event. The sources are polled in a fixed order, for replay. Signals come before a long
+    /// history, so that continue-as-new leaves none behind.
     pub async fn next(&mut self) -> E {
         let ctx = self.ctx;
         update_state_attribute(ctx, if self.in_flight.is_empty() { RunState::Waiting } else { RunState::Running });
@@ -122,7 +128,7 @@ impl<'a, W: HasSignals + 'static, E: From<News> + 'a> EventSource<'a, W, E> {
     }
 }
 
-/// Only a workflow that was started with the search attribute keeps it up, since its namespace may not have it.
+/// Updates the attribute only if the workflow was started with it, since the namespace may not have it.
 fn update_state_attribute<W>(ctx: &WorkflowContext<W>, state: RunState) {
     const STATE: SearchAttributeKey<String> = SearchAttributeKey::keyword(STATE_ATTRIBUTE);
     if ctx.search_attributes().get(&STATE).is_some_and(|shown| shown != state.to_string()) {
@@ -130,6 +136,7 @@ fn update_state_attribute<W>(ctx: &WorkflowContext<W>, state: RunState) {
     }
 }
 
+/// Turns the run's final state into the workflow's result.
 pub fn close<W>(ctx: &WorkflowContext<W>, state: RunState) -> WorkflowResult<RunState> {
     update_state_attribute(ctx, state);
     match state {

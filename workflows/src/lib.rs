@@ -1,4 +1,8 @@
-//! abide's workflows. An agent's and a declarative one are each a pure machine and a thin driver. The rest are straight lines.
+//! abide's Temporal workflows.
+//!
+//! [`execute_agent`] and [`dsl`] each consist of a machine and a driver. The machine is a pure function from events to
+//! commands. The driver turns the commands into SDK calls. The other workflows only run a few activities in order.
+//! [`call_agent_status`] is a part of both machines.
 //!
 //! Nothing here touches a clock, a random source, a hash map's order or I/O; `clippy.toml` holds the list.
 
@@ -20,7 +24,8 @@ mod stored_json_tests;
 
 pub use events::News;
 
-/// Adds every workflow to the options of a worker or of a replayer, whose builders share no trait. So replay knows all that can run.
+/// Registers every workflow with a worker or a replayer, so that replay knows all that a worker can run. It is a macro
+/// because their builders share no trait.
 #[macro_export]
 macro_rules! register_all {
     ($builder:expr) => {

@@ -1,4 +1,5 @@
-//! `abide.Run`: an agent or a workflow for callers in any of Temporal's languages, in plain JSON.
+//! The workflow `abide.Run`, through which a user's own Temporal code runs an agent or a workflow. Its input and result
+//! are plain JSON, so that any SDK can call it.
 
 use abide_contract::{CancelCalled, ReportCalled, StartCalled};
 use serde_json::Value;
@@ -14,21 +15,23 @@ use crate::scheduler::{ActivityError, Scheduler};
 #[workflow]
 #[derive(Default)]
 pub struct RunWorkflow {
-    /// Somebody says that the run has ended. Only the store knows whether it has.
+    /// A signal claims that the run has ended. Only the store knows whether it has.
     has_signal: bool,
 }
 
 #[workflow_methods]
 impl RunWorkflow {
-    /// The input comes raw, since one that fails to decode would leave its caller waiting for good.
+    /// The input arrives as raw bytes, since one that the SDK fails to decode would leave the caller waiting forever.
     #[run(name = "abide.Run")]
     pub async fn run(ctx: &mut WorkflowContext<Self>, input: RawValue) -> WorkflowResult<Value> {
-        let (scheduler, execution) = (Scheduler::new(ctx), ctx.info().first_execution_run_id().to_owned());
+        let scheduler = Scheduler::new(ctx);
+        let execution = ctx.info().first_execution_run_id().to_owned();
         let input =
             input.payloads.first().and_then(|payload| serde_json::from_slice(&payload.data).ok()).unwrap_or_default();
         let started =
             scheduler.run(StartCalled, (input, execution), "start the run".into()).await.map_err(worker_failure)?;
-        let (run, mut is_cancelled) = (started.map_err(ApplicationFailure::non_retryable)?, false);
+        let run = started.map_err(ApplicationFailure::non_retryable)?;
+        let mut is_cancelled = false;
         loop {
             ctx.state_mut(|state| state.has_signal = false);
             match scheduler.run(ReportCalled, run, "look at the run".into()).await.map_err(worker_failure)? {

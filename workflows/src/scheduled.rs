@@ -1,4 +1,5 @@
-//! What a Temporal Schedule starts. A run is made in the store, so this only has one made.
+//! The workflow that a Temporal Schedule starts. Runs are created in the store, so it only calls the activity that
+//! creates one.
 
 use abide_contract::StartScheduled;
 use temporalio_common::error::ApplicationFailure;

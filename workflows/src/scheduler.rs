@@ -1,4 +1,4 @@
-//! Schedules a run's activities: their timeouts and retries, and the way to the run's host.
+//! Schedules a run's activities: sets their timeouts and retries, and routes them to the run's host.
 
 use std::{
     cell::{Cell, RefCell},
@@ -14,9 +14,9 @@ use temporalio_workflow::{ActivityOptions, LocalActivityOptions, WorkflowCancell
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a task waits for the host before any worker may look at the host's lease.
 const HOST_TIMEOUT: Duration = Duration::from_secs(2);
-/// Temporal wants a limit. The ones that matter are the heartbeat's and each call's own.
+/// Temporal requires this limit. The heartbeat's timeout and each call's own are the ones that matter.
 const LONGEST_ATTEMPT: Duration = Duration::from_secs(7 * 24 * 3600);
-/// For attempts that died. One that fails by itself says when to come back.
+/// This applies when a worker has died. An attempt that fails by itself names its own delay.
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -27,12 +27,12 @@ const LONGEST_LOCAL_ATTEMPT: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ActivityMode {
     Regular,
-    /// As a local activity, which saves two round trips to Temporal. It may run again after a crash, so it is only for
-    /// what can be repeated. Nothing else may be under way, since a replay need not end two of them in the same order.
+    /// A local activity saves two round trips to Temporal. It may run again after a crash, so it is only for what can
+    /// be repeated. Nothing else may be in flight, since a replay need not end two of them in the same order.
     Local,
 }
 
-/// Why an activity brought no result.
+/// Why an activity returned no value.
 pub enum ActivityError {
     Failed(Code),
     Stopped,
@@ -40,10 +40,10 @@ pub enum ActivityError {
 
 pub struct Scheduler<'a, W> {
     ctx: &'a WorkflowContext<W>,
-    /// Known only once an activity has landed on another worker. Until then the shared queue is the faster way there,
+    /// The host is known only once an activity has landed on another worker. Until then the shared queue is faster,
     /// since the worker that holds the workflow gets its activities eagerly.
     host: Cell<Option<HostId>>,
-    /// Not the workflow's own token: the machine decides what a cancellation stops.
+    /// This is not the workflow's own token, because the machine decides what a cancellation stops.
     token: RefCell<WorkflowCancellationToken>,
 }
 
@@ -73,17 +73,19 @@ impl<'a, W> Scheduler<'a, W> {
         A::Input: Clone,
         Outcome<T>: TemporalDeserializable,
     {
-        // A model call needs the host only where a harness answers it, which it then says itself.
+        // A model call needs the host only if a harness answers it. The activity then returns `Elsewhere`.
         let mut needs_host = A::NEEDS_HOST;
         loop {
-            let host = self.host.get().filter(|_| needs_host);
-            let outcome =
-                if std::mem::replace(&mut mode, ActivityMode::Regular) == ActivityMode::Local && host.is_none() {
-                    let options = self.local_options(summary.clone());
-                    self.ctx.execute_local_activity(activity, input.clone(), options).await.or(Ok(Outcome::Unfinished))
-                } else {
-                    self.ctx.execute_activity(activity, input.clone(), self.options(host, summary.clone())).await
-                };
+            let host = if needs_host { self.host.get() } else { None };
+            let runs_locally = mode == ActivityMode::Local && host.is_none();
+            // Only the first attempt may be local.
+            mode = ActivityMode::Regular;
+            let outcome = if runs_locally {
+                let options = self.local_options(summary.clone());
+                self.ctx.execute_local_activity(activity, input.clone(), options).await.or(Ok(Outcome::Unfinished))
+            } else {
+                self.ctx.execute_activity(activity, input.clone(), self.options(host, summary.clone())).await
+            };
             match outcome {
                 Ok(Outcome::Done(value)) => return Ok(value),
                 Ok(Outcome::Failed(code)) => return Err(ActivityError::Failed(code)),
@@ -117,7 +119,7 @@ impl<'a, W> Scheduler<'a, W> {
         let retries = RetryPolicy::builder()
             .initial_interval(RETRY_INTERVAL)
             .maximum_interval(LONGEST_RETRY_INTERVAL)
-            // Nobody else serves a host's queue, so a retry there would wait for the dead.
+            // No other worker serves a host's queue, so a retry there would wait for a dead host.
             .maximum_attempts(u32::from(host.is_some()));
         ActivityOptions::with_start_to_close_timeout(LONGEST_ATTEMPT)
             .heartbeat_timeout(HEARTBEAT_TIMEOUT)
@@ -134,7 +136,7 @@ impl<'a, W> Scheduler<'a, W> {
 mod tests {
     use super::*;
 
-    /// The longest way: the attempt's heartbeat runs out, and then its retry waits for the dead host.
+    /// In the worst case, the attempt's heartbeat times out, and then its retry waits for the dead host.
     #[test]
     fn a_dead_worker_costs_a_run_under_eight_seconds() {
         assert!(HEARTBEAT_TIMEOUT + LONGEST_RETRY_INTERVAL + HOST_TIMEOUT < Duration::from_secs(8));

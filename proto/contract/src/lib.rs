@@ -1,6 +1,11 @@
-//! The activities, as workflows see them.
+//! The signatures of the activities, and the types of their inputs and results. Workflows and activities share only
+//! this crate and the base types.
 //!
-//! Everything here is written into Temporal histories. So it holds ids, names, codes and counts, and no content but `abide.Run`'s.
+//! Temporal writes all of these types into histories. So they hold ids, names, codes and counts, and no content, except
+//! for the input and the result of `abide.Run`. Their serde names must never change.
+//!
+//! A run's *host* is the worker that holds its MCP sessions and its workspace. A *wait* is anything that a run pauses
+//! for, such as an approval, and is named by a `WaitId`.
 
 #[cfg(test)]
 mod stored_json_tests;
@@ -23,7 +28,7 @@ pub fn host_queue(host: HostId) -> String {
     format!("abide-host-{host}")
 }
 
-/// The search attributes of a run's workflow, where the namespace has all three as keywords.
+/// A run's workflow gets these search attributes if the namespace has all three as keywords.
 pub const AGENT_ATTRIBUTE: &str = "AbideAgent";
 pub const ORG_ATTRIBUTE: &str = "AbideOrg";
 pub const STATE_ATTRIBUTE: &str = "AbideState";
@@ -31,6 +36,7 @@ pub const STATE_ATTRIBUTE: &str = "AbideState";
 /// How many replies in a row may hold nothing but unusable calls before the run fails.
 pub const MAX_FAULTY_REPLIES: u32 = 3;
 
+/// An activity of abide's, with what the scheduler needs to route it.
 pub trait Activity: ActivityDefinition + Copy {
     /// Whether it uses what lives on the run's host, such as an MCP session.
     const NEEDS_HOST: bool;
@@ -64,7 +70,7 @@ activities! {
     CallModel = "abide.CallModel", hosted: false, ModelStep => Outcome<Readiness<Turn>>;
     /// Takes one call through the gate and the ledger.
     CallTool = "abide.CallTool", hosted: true, CallId => Outcome<CallProgress>;
-    /// Captures the run's change set, and once that is decided, brings the workspace into line with it.
+    /// Captures the run's change set. Once a person has decided on it, restores the rejected files.
     Review = "abide.Review", hosted: true, RunId => Outcome<Readiness<()>>;
     /// Gives every open call a result, and closes the run's record.
     Finish = "abide.Finish", hosted: false, (RunIncarnation, Ending) => Outcome<RunState>;
@@ -73,23 +79,25 @@ activities! {
     RunTask = "abide.RunTask", hosted: true, TaskStep => Outcome<TaskProgress>;
     /// Stores which approvals, questions and unknown outcomes a child waits for, with its parent's status.
     PropagateApprovals = "abide.PropagateApprovals", hosted: false, (RunId, ChildWaits) => Outcome<()>;
-    /// Likewise its change sets.
+    /// Stores which change sets a child waits for, with its parent's status.
     PropagateReviews = "abide.PropagateReviews", hosted: false, (RunId, ChildWaits) => Outcome<()>;
-    /// Starts a schedule's run, unless its last one is in the way.
+    /// Starts a schedule's run, unless the schedule's overlap policy forbids that now.
     StartScheduled = "abide.StartScheduled", hosted: false, Uuid => Outcome<()>;
-    /// Sends a message through its channel, once, when the provider takes it.
+    /// Sends a message through its channel. It is retried until the provider accepts or refuses the message.
     SendDelivery = "abide.SendDelivery", hosted: false, DeliveryId => Outcome<()>;
 
-    /// For `abide.Run`, whose input and result are its caller's own, and so the one kind of content here. It also takes
-    /// the id of the workflow's first execution. The error is a refusal.
+    /// Starts the run of an `abide.Run` workflow. It takes the caller's input, and the id of that workflow's first
+    /// execution. The error says why the input was refused.
     StartCalled = "abide.StartCalled", hosted: false, (serde_json::Value, String) => Outcome<Result<RunId, String>>;
+    /// Cancels the run of an `abide.Run` workflow.
     CancelCalled = "abide.CancelCalled", hosted: false, RunId => Outcome<()>;
-    /// None until the run has ended.
+    /// Gives the result of an `abide.Run` workflow, or `None` until its run has ended.
     ReportCalled = "abide.ReportCalled", hosted: false, RunId => Outcome<Option<serde_json::Value>>;
 
-    /// Reads a package, and judges its slugs. False if that settles the push: it is refused, a dry run, or changes nothing.
+    /// Reads a package, and checks who owns its slugs. It gives false if there is nothing to install: the push is
+    /// refused, is a dry run, or changes nothing.
     PlanPush = "abide.PlanPush", hosted: false, PushId => Outcome<bool>;
-    /// Waits for the plugin's turn, keeps the files and the version, and marks the plugin as installing.
+    /// Waits for other pushes of the plugin, stores the files and the version, and marks the plugin as installing.
     StagePush = "abide.StagePush", hosted: false, PushId => Outcome<()>;
     /// Writes and drops the members in one transaction, which also makes the plugin ready.
     InstallPush = "abide.InstallPush", hosted: false, PushId => Outcome<()>;
@@ -104,6 +112,7 @@ activities! {
     Conclude = "abide.Conclude", hosted: false, (ConnectId, Option<Code>) => Outcome<()>;
 }
 
+/// What every activity returns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome<T> {
@@ -114,10 +123,11 @@ pub enum Outcome<T> {
     Failed(Code),
     /// The store says that the run was told to stop.
     Stopped,
-    /// A local activity has not got to the end in its time. A regular one is to take over.
+    /// A local activity ran out of time. A regular activity has to take over.
     Unfinished,
 }
 
+/// A result, or the wait that has to end before there can be one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Readiness<T> {
@@ -136,15 +146,17 @@ pub struct RunIncarnation {
     pub after_step: u32,
 }
 
+/// What the agent machine needs to know of the run's settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
-    /// 0 for none.
+    /// Zero means no limit.
     pub max_tool_rounds: u32,
     /// Whether the run may change files, which are then reviewed after its answer.
     #[serde(default)]
     pub edits: bool,
 }
 
+/// The input of one model call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModelStep {
     pub id: StepId,
@@ -156,51 +168,58 @@ pub struct ModelStep {
 #[serde(rename_all = "snake_case")]
 pub enum Rounds {
     Enough,
+    /// The model is warned.
     Few {
         left: u32,
     },
-    /// It may still answer, but no call of its reply runs.
+    /// The model may still answer, but no call of its reply runs.
     Spent,
 }
 
-/// A model's reply.
+/// What the workflow learns of a model's reply. The content is in the store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Turn {
     pub calls: Vec<TurnCall>,
     /// Every call was cut off, malformed or to no known tool.
     pub faulty: bool,
+    #[serde(rename = "sequel")]
     pub sequel: NextStep,
 }
 
+/// What follows a model's reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NextStep {
-    /// Its calls run, if it has any, and the model is called again.
+    /// The reply's calls run, if it has any, and the model is called again.
+    #[serde(rename = "go_on")]
     GoOn,
-    /// It is the run's answer.
+    /// The reply is the run's answer.
     Answer,
     /// A guard has stopped the run.
     Stop(Code),
 }
 
+/// What the workflow learns of one tool call in a reply.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TurnCall {
-    /// Empty for a name that the model made up, which is content.
+    /// This is empty for a name that the model made up, since such a name is content.
     pub tool: String,
     pub repeatable: bool,
-    /// None if it is free to go.
+    /// `None` means that the call can start now.
     pub progress: Option<CallProgress>,
 }
 
+/// How far a tool call has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CallProgress {
-    /// It waits for a person.
+    /// The call waits for a person.
     Gated(WaitId),
-    /// It has its result.
+    /// The call has its result.
     Settled,
 }
 
+/// How a run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
@@ -214,14 +233,14 @@ pub enum Ending {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChildStatus {
     pub child: RunId,
-    /// It rises with each of the child's reports.
+    /// This number rises with each status that the child sends.
     pub seq: u32,
     pub approvals: Vec<WaitId>,
     pub reviews: Vec<WaitId>,
     pub ended: bool,
 }
 
-/// One half of a child's status, which replaces what its parent has stored of that.
+/// Either the approvals or the reviews of a child's status. They replace those that are stored with its parent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChildWaits {
     pub child: RunId,
@@ -229,63 +248,72 @@ pub struct ChildWaits {
     pub waits: Vec<WaitId>,
 }
 
+/// The input of one activity for one task of a declarative workflow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskStep {
     pub run: RunId,
     pub task: TaskId,
+    /// The task's index in the compiled program.
     pub node: u32,
-    /// None for the workflow itself.
+    /// This is `None` for the root task, which is the workflow itself.
     pub place: Option<Place>,
-    /// How many times it has had lanes run.
+    /// How many times the task has had its [`Lanes`] run. A retry, for example, is another round.
     pub round: u32,
-    /// What came of the last of those.
+    /// The outcome of the last round.
     pub report: Option<Report>,
 }
 
+/// Where a task is inside its parent task. The task's id is derived from this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
     pub parent: TaskId,
     pub round: u32,
     pub lane: u32,
+    /// How many tasks have run before it in its lane.
     pub ordinal: u32,
     /// The task whose output is its input. Without one, that comes from the parent.
     pub after: Option<TaskId>,
 }
 
+/// The outcome of one round of a task's [`Lanes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Report {
-    /// With the task that ran last, or won, and the directive that left the lanes.
+    /// `last` is the task that ran last, or won the race. `flow` is the directive that ended the lanes.
     Finished {
         last: Option<TaskId>,
         flow: Flow,
     },
+    /// This inner task has failed.
     Faulted(TaskId),
     TimedOut,
 }
 
+/// How far the activity has taken a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TaskProgress {
     Done(Flow),
-    /// The error is in the store.
+    /// The task has failed. The error is in the store.
     Faulted,
-    /// Its error is a person's refusal, which also ends a race that other branches could still win.
+    /// A person has refused the task. Unlike other errors, this also ends a race that other branches could still win.
     Refused,
-    /// The `while` of its loop is false, so it has not begun.
+    /// The `while` of the task's loop is false, so the task has not begun.
     Break,
-    /// It is to be asked again when that is over, or at that time, whichever comes first.
+    /// The activity has to run again when the wait is over, or at that time, whichever comes first.
     Waiting {
         wait: Option<WaitId>,
         until: Option<Millis>,
     },
+    /// The workflow has to run the tasks inside this task, and then this activity again.
     Run(Lanes),
 }
 
-/// Since the Unix epoch.
+/// A time, in milliseconds since the Unix epoch.
 pub type Millis = i64;
 
-/// The tasks inside a task.
+/// The tasks inside a task, and how to run them. A *lane* is a sequence of tasks that run one after another, such as
+/// one iteration of a loop or one branch of a fork.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lanes {
     pub round: u32,
@@ -295,15 +323,16 @@ pub struct Lanes {
     pub deadline: Option<Millis>,
 }
 
+/// How many lanes a list of tasks runs in, and whether they run in parallel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Spread {
     /// One lane goes through the list.
     Once,
-    /// One lane after another does, and each takes the last one's output.
+    /// The lanes go through the list one after another, and each takes the previous one's output.
     Chain { count: u32 },
-    /// Up to `width` lanes do at a time. A tolerant one outlives a lane's fault.
+    /// Up to `width` lanes run at a time. If `tolerant` is set, the others continue when one fails.
     Parallel { count: u32, width: u32, tolerant: bool },
-    /// Each task of the list is a lane.
+    /// Each task of the list is a lane. If `compete` is set, the first to finish wins.
     Branches { compete: bool },
 }

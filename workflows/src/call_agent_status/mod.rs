@@ -1,4 +1,4 @@
-//! Call-agent status: what each child of a run waits for. Both kinds of parent keep one of these.
+//! Call-agent status: tracks what each child of a run waits for. Both machines keep a [`Children`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,10 +6,12 @@ use abide_contract::{ChildStatus, ChildWaits};
 use abide_proto::id::{RunId, WaitId};
 use serde::{Deserialize, Serialize};
 
+/// The latest status of each child that waits for a person.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Children {
     entries: BTreeMap<RunId, ChildState>,
-    /// The last report of each child that has left no entry. After continue-as-new, the store's own numbers refuse a late one.
+    /// The last `seq` of each child whose entry was removed. It is not carried through continue-as-new, after which the
+    /// store refuses a late status by its own numbers.
     #[serde(skip)]
     cleared: BTreeMap<RunId, u32>,
 }
@@ -23,29 +25,29 @@ struct ChildState {
     unsaved: BTreeSet<(Topic, u32)>,
 }
 
+/// The part of a child's status that one activity stores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Topic {
-    /// With questions and unknown outcomes.
+    /// This includes questions and writes whose outcome is unknown.
     Approvals,
     Reviews,
 }
 
-/// An activity that is due.
+/// A change of one topic of one child, which an activity has to store.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Propagation(pub Topic, pub ChildWaits);
 
 impl Children {
-    /// Replaces that child's entry, and leaves its siblings alone.
-    pub fn apply_status(
-        &mut self,
-        ChildStatus { child, seq, approvals, reviews, ended }: ChildStatus,
-    ) -> Vec<Propagation> {
+    /// Replaces that child's entry, and returns the changes to store. A late or repeated status is ignored.
+    pub fn apply_status(&mut self, status: ChildStatus) -> Vec<Propagation> {
+        let ChildStatus { child, seq, approvals, reviews, ended } = status;
         let known = self.entries.get(&child).map(|entry| entry.seq).or(self.cleared.get(&child).copied());
         if child.is_nil() || known.is_some_and(|known| seq <= known) {
             return Vec::new();
         }
-        let (entry, mut due) = (self.entries.entry(child).or_default(), Vec::new());
+        let entry = self.entries.entry(child).or_default();
+        let mut due = Vec::new();
         entry.seq = seq;
         for (topic, current, waits) in
             [(Topic::Approvals, &mut entry.approvals, approvals), (Topic::Reviews, &mut entry.reviews, reviews)]
@@ -62,30 +64,34 @@ impl Children {
         due
     }
 
+    /// Records that the activity for this change has finished.
     pub fn mark_saved(&mut self, topic: Topic, child: RunId, seq: u32) {
-        self.entries.get_mut(&child).map(|entry| entry.unsaved.remove(&(topic, seq)));
+        if let Some(entry) = self.entries.get_mut(&child) {
+            entry.unsaved.remove(&(topic, seq));
+        }
         self.remove_if_empty(child);
     }
 
-    /// For an execution that continues another.
+    /// The changes that the store may not have yet. They are scheduled again after continue-as-new.
     pub fn unsaved(&self) -> Vec<Propagation> {
-        let of = |(child, entry): (&RunId, &ChildState)| {
-            let waits = |topic| if topic == Topic::Approvals { entry.approvals.clone() } else { entry.reviews.clone() };
-            entry
-                .unsaved
-                .iter()
-                .map(|&(topic, seq)| Propagation(topic, ChildWaits { child: *child, seq, waits: waits(topic) }))
-                .collect::<Vec<_>>()
-        };
-        self.entries.iter().flat_map(of).collect()
+        let mut due = Vec::new();
+        for (&child, entry) in &self.entries {
+            for &(topic, seq) in &entry.unsaved {
+                let waits = match topic {
+                    Topic::Approvals => entry.approvals.clone(),
+                    Topic::Reviews => entry.reviews.clone(),
+                };
+                due.push(Propagation(topic, ChildWaits { child, seq, waits }));
+            }
+        }
+        due
     }
 
     fn remove_if_empty(&mut self, child: RunId) {
-        let is_empty =
-            |entry: &&ChildState| entry.approvals.is_empty() && entry.reviews.is_empty() && entry.unsaved.is_empty();
-        if let Some(seq) = self.entries.get(&child).filter(is_empty).map(|entry| entry.seq) {
+        let Some(entry) = self.entries.get(&child) else { return };
+        if entry.approvals.is_empty() && entry.reviews.is_empty() && entry.unsaved.is_empty() {
+            self.cleared.insert(child, entry.seq);
             self.entries.remove(&child);
-            self.cleared.insert(child, seq);
         }
     }
 }

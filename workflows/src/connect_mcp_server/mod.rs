@@ -1,4 +1,4 @@
-//! The workflow that connects an MCP server: discover, classify, conclude. It is a straight line, so it needs no machine.
+//! The workflow that connects an MCP server. It lists the server's tools, has them classified, and stores the result.
 
 use abide_contract::{Classify, Conclude, Discover};
 use abide_proto::{failure::Code, id::ConnectId};
@@ -8,7 +8,7 @@ use temporalio_workflow::{WorkflowContext, WorkflowResult, workflows::join_all};
 
 use crate::scheduler::{ActivityError, Scheduler};
 
-/// More at once would only meet the provider's rate limit.
+/// More batches at once would only reach the provider's rate limit.
 const PARALLEL_BATCHES: usize = 8;
 
 #[workflow]
@@ -23,7 +23,7 @@ impl Connect {
         let failure = match scheduler.run(Discover, id, "discover".into()).await {
             Ok(batches) => {
                 for group in (0..batches).collect::<Vec<_>>().chunks(PARALLEL_BATCHES) {
-                    // A batch that fails leaves its tools without a verdict, and so gated.
+                    // If a batch fails, its tools have no verdict, so they need approval.
                     join_all(
                         group
                             .iter()

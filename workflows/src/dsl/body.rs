@@ -1,9 +1,10 @@
-//! The tasks inside one task: which begins next, and when they are over.
+//! Decides which of the tasks inside one task begins next, and when they have all ended.
 
 use abide_contract::{Lanes, Place, Report, Spread, TaskProgress};
 use abide_proto::{control_flow::Flow, id::TaskId};
 use serde::{Deserialize, Serialize};
 
+/// The progress of one round of a task's [`Lanes`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Body {
     pub lanes: Lanes,
@@ -14,11 +15,13 @@ pub(super) struct Body {
     last: Option<TaskId>,
 }
 
+/// What follows when a task in a lane has ended.
 pub(super) enum LaneStep {
     /// The lane goes on with this node.
     Next(u32, Place),
-    /// Other lanes may begin.
+    /// The lane has ended, so another one may begin.
     LaneEnded,
+    /// The whole body has ended.
     Over(Report),
 }
 
@@ -38,26 +41,36 @@ impl Body {
         }
     }
 
-    /// The first task of a lane that may begin. Without `room`, only if none is open.
-    pub fn begin(&mut self, parent: TaskId, room: bool) -> Option<(u32, Place)> {
-        let ((count, width), lane) = (self.size(), self.begun);
-        if lane == count || self.open == width || (self.open > 0 && !room) || self.lanes.not_before.is_some() {
+    /// Begins the next lane if it may begin, and returns its first task. Without `has_room`, a lane begins only if no
+    /// other is open.
+    pub fn begin(&mut self, parent: TaskId, has_room: bool) -> Option<(u32, Place)> {
+        let (count, width) = self.size();
+        let lane = self.begun;
+        if lane == count || self.open == width || (self.open > 0 && !has_room) || self.lanes.not_before.is_some() {
             return None;
         }
-        (self.begun, self.open) = (lane + 1, self.open + 1);
-        let node = self.lanes.list.first + if matches!(self.lanes.spread, Spread::Branches { .. }) { lane } else { 0 };
-        let after = self.last.filter(|_| matches!(self.lanes.spread, Spread::Chain { .. }));
+        self.begun += 1;
+        self.open += 1;
+        let node = match self.lanes.spread {
+            Spread::Branches { .. } => self.lanes.list.first + lane,
+            _ => self.lanes.list.first,
+        };
+        let after = match self.lanes.spread {
+            Spread::Chain { .. } => self.last,
+            _ => None,
+        };
         Some((node, Place { parent, round: self.lanes.round, lane, ordinal: 0, after }))
     }
 
+    /// The body's outcome, once all of its lanes have ended.
     pub fn report(&self) -> Option<Report> {
         let is_over = self.begun == self.size().0 && self.open == 0 && self.lanes.not_before.is_none();
         is_over.then_some(Report::Finished { last: self.last, flow: Flow::Continue })
     }
 
-    /// One of its tasks has ended.
+    /// Decides what follows now that one of the body's tasks has ended.
     pub fn on_task_ended(&mut self, task: TaskId, node: u32, place: Place, ending: TaskProgress) -> LaneStep {
-        let (list, spread) = (self.lanes.list, self.lanes.spread);
+        let Lanes { list, spread, .. } = self.lanes;
         let is_branch = matches!(spread, Spread::Branches { .. });
         let next = |node| LaneStep::Next(node, Place { ordinal: place.ordinal + 1, after: Some(task), ..place });
         let finished = |flow| LaneStep::Over(Report::Finished { last: Some(task), flow });
@@ -68,12 +81,13 @@ impl Body {
             (TaskProgress::Done(flow), Spread::Once | Spread::Branches { compete: true }) => return finished(flow),
             // A loop takes no more items, and lets those finish that have begun.
             (TaskProgress::Done(Flow::Exit), Spread::Chain { .. } | Spread::Parallel { .. }) => {
-                (self.begun, self.last) = (self.size().0, Some(task))
+                self.begun = self.size().0;
+                self.last = Some(task);
             }
             (TaskProgress::Break, _) => self.begun = self.size().0,
             (TaskProgress::Done(_), _) => self.last = Some(task),
             (_, Spread::Parallel { tolerant: true, .. }) => {}
-            // A race is lost only when all have lost it.
+            // A race fails only when all of its branches have failed.
             (TaskProgress::Faulted, Spread::Branches { compete: true }) if self.open > 1 || self.begun < list.len => {}
             _ => return LaneStep::Over(Report::Faulted(task)),
         }

@@ -16,10 +16,12 @@ use crate::{
     scheduler::{ActivityError, Scheduler},
 };
 
-/// A worker whose clock is behind Temporal's would otherwise be asked again at once, and again.
+/// Without a minimum, a worker whose clock is behind Temporal's would be given the same task in a tight loop.
 const SHORTEST_TIMER: Duration = Duration::from_millis(20);
+/// How long activities get to finish before continue-as-new.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The Temporal workflow of a declarative workflow's run.
 #[workflow]
 #[derive(Default)]
 pub struct ExecuteWorkflow(SignalQueue);
@@ -54,8 +56,9 @@ impl ExecuteWorkflow {
 
 async fn drive(ctx: &WorkflowContext<ExecuteWorkflow>, mut machine: Machine) -> WorkflowResult<RunState> {
     let scheduler = Scheduler::new(ctx);
-    let (mut events, mut event) = (EventSource::new(ctx), Event::Started);
-    let on_error = |halt| match halt {
+    let mut events = EventSource::new(ctx);
+    let mut event = Event::Started;
+    let on_error = |error| match error {
         ActivityError::Failed(code) => Event::Failed(code),
         ActivityError::Stopped => News::Cancelled.into(),
     };

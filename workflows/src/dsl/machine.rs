@@ -1,4 +1,4 @@
-//! The tasks of a run that have begun and not ended, as a function from events to commands.
+//! The control flow of a declarative workflow, as a function from events to commands.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -20,10 +20,11 @@ const MAX_ACTIVITIES: usize = 64;
 /// Beyond this, each task runs one lane at a time. So the machine stays far below the size of a payload.
 const MAX_OPEN_TASKS: usize = 2000;
 
-/// It is also the workflow's input, so it passes whole through continue-as-new.
+/// The tasks of a run that have begun and not ended. This is also the workflow's input, so it passes whole through
+/// continue-as-new.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
-    /// Of this format, for a later build that has to convert it.
+    /// The version of this format, for a later build that has to convert it.
     version: u32,
     #[serde(rename = "life")]
     incarnation: RunIncarnation,
@@ -33,12 +34,13 @@ pub struct Machine {
     /// The tasks that are `Due`, in order.
     #[serde(skip)]
     queue: VecDeque<TaskId>,
-    /// The activities under way, each with the waits that have ended since it began, one of which it may be about to report.
+    /// The activities in flight, each with the waits that have ended since it began. It may be about to report that it
+    /// waits for one of those.
     #[serde(skip)]
     in_flight: BTreeMap<TaskId, BTreeSet<WaitId>>,
     #[serde(skip)]
     timers: BTreeSet<Millis>,
-    /// Set while activities get a moment to finish ahead of continue-as-new.
+    /// This is set while activities get a moment to finish before continue-as-new.
     #[serde(skip)]
     draining: bool,
 }
@@ -46,7 +48,7 @@ pub struct Machine {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Phase {
-    /// With the waits that have ended meanwhile.
+    /// The set holds the waits that have ended since setup began.
     SettingUp(BTreeSet<WaitId>),
     AwaitingSetUp(WaitId),
     Running,
@@ -69,15 +71,18 @@ enum TaskState {
         wait: Option<WaitId>,
         until: Option<Millis>,
     },
+    /// The tasks inside it are running.
     Open(Body),
 }
 
+/// What the driver tells the machine.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// An execution begins: the first, or a continuation.
     Started,
     SetUp(Readiness<()>),
     Progressed(TaskId, TaskProgress),
+    /// The timer for this time has fired.
     Time(Millis),
     GraceIsOver,
     Failed(Code),
@@ -85,16 +90,18 @@ pub enum Event {
     News(News),
 }
 
+/// What the machine tells the driver to do.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     SetUp(RunId),
     RunTask(TaskStep),
+    /// Starts a timer that fires at this time.
     Wake(Millis),
     Propagate(RunId, Propagation),
-    /// The activities under way are left to themselves. The store stops them.
+    /// Closes the run. The workflow stops waiting for the activities in flight, and the store stops them.
     Finish(RunIncarnation, Ending),
-    /// Activities get only this short time to drain, since a command may run for hours. One that is asked again after
-    /// continue-as-new joins the attempt that is under way.
+    /// Starts the timer that limits how long activities may drain, since a command may run for hours. An activity that
+    /// is scheduled again after continue-as-new joins the attempt in flight.
     Grace,
     ContinueAsNew(Box<Machine>),
     Close(RunState),
@@ -108,22 +115,22 @@ impl From<News> for Event {
 
 impl Machine {
     pub fn new(incarnation: RunIncarnation) -> Self {
-        let (tasks, children, queue, in_flight, timers) = Default::default();
         Self {
             version: 1,
             incarnation,
             phase: Phase::SettingUp(BTreeSet::new()),
-            tasks,
-            children,
-            queue,
-            in_flight,
-            timers,
+            tasks: BTreeMap::new(),
+            children: Children::default(),
+            queue: VecDeque::new(),
+            in_flight: BTreeMap::new(),
+            timers: BTreeSet::new(),
             draining: false,
         }
     }
 
     pub fn step(&mut self, event: Event) -> Vec<Command> {
-        let (run, mut commands) = (self.incarnation.run, Vec::new());
+        let run = self.incarnation.run;
+        let mut commands = Vec::new();
         let propagate =
             |due: Vec<Propagation>| due.into_iter().map(move |propagation| Command::Propagate(run, propagation));
         match (&mut self.phase, event) {
@@ -131,7 +138,7 @@ impl Machine {
                 self.phase = Phase::Over;
                 return vec![Command::Close(state)];
             }
-            // The first ending stands.
+            // Once the run is ending, no later event changes how it ends.
             (Phase::Finishing | Phase::Over, _) => return Vec::new(),
             (_, Event::News(News::Cancelled)) => return self.finish(Ending::Cancelled),
             (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
@@ -142,12 +149,14 @@ impl Machine {
             (_, Event::GraceIsOver) => return self.continue_as_new(),
 
             (Phase::SettingUp(_), Event::Started) => return vec![Command::SetUp(run)],
-            (Phase::SettingUp(decided_waits), Event::News(News::Decided(wait))) => drop(decided_waits.insert(wait)),
+            (Phase::SettingUp(decided_waits), Event::News(News::Decided(wait))) => {
+                decided_waits.insert(wait);
+            }
             (Phase::SettingUp(decided_waits), Event::SetUp(Readiness::Waiting(wait))) => {
-                match decided_waits.remove(&wait) {
-                    true => return vec![Command::SetUp(run)],
-                    false => self.phase = Phase::AwaitingSetUp(wait),
+                if decided_waits.remove(&wait) {
+                    return vec![Command::SetUp(run)];
                 }
+                self.phase = Phase::AwaitingSetUp(wait);
             }
             (Phase::AwaitingSetUp(awaited), Event::News(News::Decided(wait))) if *awaited == wait => {
                 self.phase = Phase::SettingUp(BTreeSet::new());
@@ -171,7 +180,9 @@ impl Machine {
             (_, Event::Time(now)) => self.on_timer(now),
             (_, Event::News(News::Decided(wait))) => self.on_decided(wait),
             (_, Event::News(News::Child(status))) => {
-                status.ended.then(|| self.on_decided(status.child.into()));
+                if status.ended {
+                    self.on_decided(status.child.into());
+                }
                 commands.extend(propagate(self.children.apply_status(status)));
             }
             (_, Event::News(News::Propagated { topic, child, seq })) => self.children.mark_saved(topic, child, seq),
@@ -223,7 +234,7 @@ impl Machine {
         self.queue.push_back(id);
     }
 
-    /// Gives the run's ending, if that has come.
+    /// Applies the result of a task's activity. It returns the run's ending if the root task has ended.
     fn on_progress(&mut self, id: TaskId, progress: TaskProgress) -> Option<Ending> {
         let decided_waits = self.in_flight.remove(&id)?;
         // A task that has lost a race, or whose time is up, is no longer waited for.
@@ -260,8 +271,8 @@ impl Machine {
 
     fn start_lanes(&mut self, id: TaskId) {
         loop {
-            let room = self.tasks.len() < MAX_OPEN_TASKS;
-            let Some((node, place)) = self.body(id).and_then(|body| body.begin(id, room)) else { break };
+            let has_room = self.tasks.len() < MAX_OPEN_TASKS;
+            let Some((node, place)) = self.body(id).and_then(|body| body.begin(id, has_room)) else { break };
             self.add_inner(node, place);
         }
         if let Some(report) = self.body(id).and_then(|body| body.report()) {
@@ -283,12 +294,18 @@ impl Machine {
     }
 
     fn on_decided(&mut self, ended: WaitId) {
-        self.in_flight.values_mut().for_each(|decided_waits| _ = decided_waits.insert(ended));
-        let waiting = self
-            .tasks
-            .iter()
-            .filter(|(_, task)| matches!(task.state, TaskState::Waiting { wait: Some(wait), .. } if wait == ended));
-        waiting.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.reschedule(id));
+        for decided_waits in self.in_flight.values_mut() {
+            decided_waits.insert(ended);
+        }
+        let mut released = Vec::new();
+        for (id, task) in &self.tasks {
+            if matches!(task.state, TaskState::Waiting { wait: Some(wait), .. } if wait == ended) {
+                released.push(*id);
+            }
+        }
+        for id in released {
+            self.reschedule(id);
+        }
     }
 
     fn on_timer(&mut self, now: Millis) {
@@ -308,8 +325,13 @@ impl Machine {
     }
 
     fn continue_as_new(&mut self) -> Vec<Command> {
-        let (queue, in_flight, timers) = Default::default();
-        let next_input = Self { queue, in_flight, timers, draining: false, ..self.clone() };
+        let next_input = Self {
+            queue: VecDeque::new(),
+            in_flight: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            draining: false,
+            ..self.clone()
+        };
         self.phase = Phase::Over;
         vec![Command::ContinueAsNew(Box::new(next_input))]
     }

@@ -1,4 +1,4 @@
-//! The workflow that interprets a declarative one.
+//! The Temporal workflow that interprets a declarative workflow.
 //!
 //! The machine has the control flow: order, jumps, loops, races, timeouts and retries' delays. It never sees a value or an
 //! expression. An activity evaluates those for one task at a time, and answers with a directive, a count or a time.

@@ -1,4 +1,4 @@
-//! The calls of one reply: the life of each, and which may run together.
+//! The tool calls of one model reply: the state of each, and which of them may run together.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,8 @@ const MAX_PARALLEL_CALLS: usize = 16;
 #[serde(rename_all = "snake_case")]
 enum CallState {
     Ready,
-    /// With the decisions that came meanwhile, one of which may overtake the report that the call waits for it.
+    /// The set holds the waits that were decided since the call started. The call may be about to report that it waits
+    /// for one of those.
     Running(BTreeSet<WaitId>),
     Gated(WaitId),
     Settled,
@@ -63,7 +64,7 @@ impl Call {
 pub(super) struct CallBatch(Vec<Call>);
 
 impl CallBatch {
-    /// `heard` are the decisions that overtook the reply.
+    /// `decided_waits` are the decisions that arrived before the reply.
     pub fn new(calls: Vec<TurnCall>, decided_waits: &BTreeSet<WaitId>) -> Self {
         let call = |TurnCall { tool, repeatable, progress }| {
             let state = progress.map_or(CallState::Ready, |progress| {
@@ -75,18 +76,22 @@ impl CallBatch {
     }
 
     pub fn report(&mut self, index: u32, progress: CallProgress) {
-        self.0.get_mut(index as usize).into_iter().for_each(|call| call.on(CallEvent::Reported(progress)));
+        if let Some(call) = self.0.get_mut(index as usize) {
+            call.on(CallEvent::Reported(progress));
+        }
     }
 
     pub fn on_decided(&mut self, decided: WaitId) {
         self.0.iter_mut().for_each(|call| call.on(CallEvent::Decided(decided)));
     }
 
-    /// Starts repeatable calls side by side, and the others one at a time in the model's order.
+    /// Starts repeatable calls in parallel, and the others one at a time in the model's order. It returns the index,
+    /// the tool and `repeatable` of each call that it has started.
     pub fn start(&mut self) -> Vec<(u32, String, bool)> {
         let running =
             |repeatable| self.0.iter().filter(|call| call.is_running() && call.repeatable == repeatable).count();
-        let (mut room_for_reads, mut room_for_writes) = (MAX_PARALLEL_CALLS - running(true), 1 - running(false));
+        let mut room_for_reads = MAX_PARALLEL_CALLS - running(true);
+        let mut room_for_writes = 1 - running(false);
         let mut started = Vec::new();
         for (index, call) in (0..).zip(&mut self.0) {
             let room = if call.repeatable { &mut room_for_reads } else { &mut room_for_writes };

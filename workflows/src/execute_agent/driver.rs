@@ -13,6 +13,7 @@ use crate::{
     scheduler::{ActivityError, ActivityMode, Scheduler},
 };
 
+/// The Temporal workflow of an agent's run.
 #[workflow]
 #[derive(Default)]
 pub struct ExecuteAgent(SignalQueue);
@@ -59,22 +60,22 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
         for command in commands {
             let activity = match command {
                 Command::SetUp(run) => {
-                    scheduler.run(SetUp, run, "set up".into()).map(report(Event::SetUp)).boxed_local()
+                    scheduler.run(SetUp, run, "set up".into()).map(into_event(Event::SetUp)).boxed_local()
                 }
                 Command::CallModel(step) => {
                     let summary = format!("model call {}", step.id.ordinal);
-                    scheduler.run(CallModel, step, summary).map(report(Event::Replied)).boxed_local()
+                    scheduler.run(CallModel, step, summary).map(into_event(Event::Replied)).boxed_local()
                 }
                 Command::CallTool { id, tool, repeatable } => {
                     let mode = if repeatable { fastest_mode } else { ActivityMode::Regular };
                     let called = move |progress| Event::Called { index: id.index, progress };
-                    scheduler.run_as(mode, CallTool, id, tool).map(report(called)).boxed_local()
+                    scheduler.run_as(mode, CallTool, id, tool).map(into_event(called)).boxed_local()
                 }
                 Command::Review(run) => {
-                    scheduler.run(Review, run, "review".into()).map(report(Event::Reviewed)).boxed_local()
+                    scheduler.run(Review, run, "review".into()).map(into_event(Event::Reviewed)).boxed_local()
                 }
                 Command::Finish(incarnation, ending) => {
-                    // Should even this fail, the workflow does too, and the reconciler closes the record.
+                    // If this activity fails, the workflow fails too, and the reconciler closes the run in the store.
                     let finished = |state: Result<_, _>| Event::Finished(state.unwrap_or(RunState::Failed));
                     scheduler
                         .run_as(fastest_mode, Finish, (incarnation, ending), "finish".into())
@@ -101,7 +102,7 @@ async fn drive(ctx: &WorkflowContext<ExecuteAgent>, mut machine: Machine) -> Wor
     }
 }
 
-fn report<T>(done: impl FnOnce(T) -> Event) -> impl FnOnce(Result<T, ActivityError>) -> Event {
+fn into_event<T>(done: impl FnOnce(T) -> Event) -> impl FnOnce(Result<T, ActivityError>) -> Event {
     |outcome| match outcome {
         Ok(value) => done(value),
         Err(ActivityError::Failed(code)) => Event::Failed(code),

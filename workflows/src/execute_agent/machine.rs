@@ -22,7 +22,7 @@ use crate::{
 /// All that the workflow knows. It is also the workflow's input, so it passes whole through continue-as-new.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
-    /// Of this format, for a later build that has to convert it.
+    /// The version of this format, for a later build that has to convert it.
     version: u32,
     #[serde(rename = "life")]
     incarnation: RunIncarnation,
@@ -33,12 +33,13 @@ pub struct Machine {
     #[serde(default)]
     edits: bool,
     faulty_replies: u32,
-    /// Decisions that came during setup, a model call or a review, and may have overtaken its outcome.
+    /// The decisions that arrived during setup, a model call or a review. That activity may be about to report that it
+    /// waits for one of them.
     #[serde(rename = "early")]
     early_decisions: BTreeSet<WaitId>,
     #[serde(default)]
     children: Children,
-    /// Set while activities drain ahead of continue-as-new.
+    /// This is set while activities drain before continue-as-new.
     #[serde(skip)]
     draining: bool,
 }
@@ -48,7 +49,7 @@ pub struct Machine {
 enum Phase {
     New,
     SettingUp,
-    /// For a login, or for the end of a pause.
+    /// Setup waits for a login, or for the end of a pause.
     AwaitingSetUp(WaitId),
     BetweenSteps,
     CallingModel,
@@ -62,6 +63,7 @@ enum Phase {
     Over,
 }
 
+/// What the driver tells the machine.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// An execution begins: the first, or a continuation.
@@ -73,7 +75,7 @@ pub enum Event {
         progress: CallProgress,
     },
     Reviewed(Readiness<()>),
-    /// Somebody says that this wait is over. Only the store knows whether it is, and how.
+    /// A signal claims that this wait is over. Only the store knows whether it is, and how it was decided.
     Decided(WaitId),
     Child(ChildStatus),
     Propagated {
@@ -87,6 +89,7 @@ pub enum Event {
     Finished(RunState),
 }
 
+/// What the machine tells the driver to do.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     SetUp(RunId),
@@ -98,7 +101,7 @@ pub enum Command {
     },
     Review(RunId),
     Propagate(RunId, Propagation),
-    /// Stop waiting for the activities under way. `Finish` accounts for them.
+    /// Stops waiting for the activities in flight. `Finish` gives their calls a result.
     Abandon,
     Finish(RunIncarnation, Ending),
     ContinueAsNew(Box<Machine>),
@@ -154,26 +157,27 @@ impl Machine {
                 self.phase = Phase::Over;
                 return vec![Command::Close(state)];
             }
-            // The first ending stands.
+            // Once the run is ending, no later event changes how it ends.
             (Phase::Finishing | Phase::Over, _) => return Vec::new(),
             (_, Event::Cancelled) => return self.finish(Ending::Cancelled),
             (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
 
             (Phase::SettingUp, Event::SetUp(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingSetUp(wait),
             (Phase::SettingUp, Event::SetUp(Readiness::Ready(limits))) => {
-                (self.max_tool_rounds, self.edits) = (limits.max_tool_rounds, limits.edits);
+                self.max_tool_rounds = limits.max_tool_rounds;
+                self.edits = limits.edits;
                 self.phase = Phase::BetweenSteps;
             }
             (Phase::CallingModel, Event::Replied(Readiness::Waiting(pause))) => {
                 self.step -= 1;
                 self.phase = Phase::Paused(pause);
             }
-            (Phase::CallingModel, Event::Replied(Readiness::Ready(turn))) => {
+            (Phase::CallingModel, Event::Replied(Readiness::Ready(reply))) => {
                 self.phase = Phase::BetweenSteps;
-                match self.ending_after(&turn) {
+                match self.ending_after(&reply) {
                     Some(Ending::Completed) if self.edits => self.phase = Phase::Answered,
                     Some(ending) => return self.finish(ending),
-                    None => self.phase = Phase::CallingTools(CallBatch::new(turn.calls, &self.early_decisions)),
+                    None => self.phase = Phase::CallingTools(CallBatch::new(reply.calls, &self.early_decisions)),
                 }
             }
             (Phase::Reviewing, Event::Reviewed(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingReview(wait),
@@ -190,7 +194,7 @@ impl Machine {
 
             (_, Event::Propagated { topic, child, seq }) => self.children.mark_saved(topic, child, seq),
             (_, Event::Started | Event::Child(_)) => {}
-            // The outcome of an activity that is no longer waited for.
+            // The machine no longer waits for this activity.
             (
                 _,
                 Event::SetUp(_) | Event::Replied(_) | Event::Called { .. } | Event::Reviewed(_) | Event::Finished(_),
@@ -208,7 +212,7 @@ impl Machine {
             Phase::AwaitingReview(wait) if self.early_decisions.contains(wait) => self.phase = Phase::Answered,
             _ => {}
         }
-        // What is left now was a repeated delivery, or a stranger's signal.
+        // Any decision that is left was delivered twice, or was not sent by abide.
         if !matches!(self.phase, Phase::SettingUp | Phase::CallingModel | Phase::Reviewing) {
             self.early_decisions.clear();
         }
@@ -254,12 +258,12 @@ impl Machine {
         }
     }
 
-    fn ending_after(&mut self, turn: &Turn) -> Option<Ending> {
-        self.faulty_replies = if turn.faulty { self.faulty_replies + 1 } else { 0 };
-        match turn.sequel {
+    fn ending_after(&mut self, reply: &Turn) -> Option<Ending> {
+        self.faulty_replies = if reply.faulty { self.faulty_replies + 1 } else { 0 };
+        match reply.sequel {
             NextStep::Answer => Some(Ending::Completed),
             NextStep::Stop(code) => Some(Ending::Failed(code)),
-            NextStep::GoOn if !turn.calls.is_empty() && self.rounds() == Rounds::Spent => {
+            NextStep::GoOn if !reply.calls.is_empty() && self.rounds() == Rounds::Spent => {
                 Some(Ending::Failed(Code::MaxToolRounds))
             }
             NextStep::GoOn => {
@@ -276,7 +280,8 @@ impl Machine {
 
     /// The model is warned once, when 80% of its rounds are used.
     fn rounds(&self) -> Rounds {
-        let (used, max) = (self.step - 1 - self.incarnation.after_step, self.max_tool_rounds);
+        let used = self.step - 1 - self.incarnation.after_step;
+        let max = self.max_tool_rounds;
         let left_at_warning = max.div_ceil(5);
         match max.saturating_sub(used) {
             _ if max == 0 => Rounds::Enough,

@@ -109,7 +109,7 @@ fn a_decision_that_overtakes_its_approval_is_kept() {
     assert_eq!(machine.step(Event::Decided(approval(1))), []);
     assert_eq!(machine.step(reply([gated(1)])), [tool(1, 0)]);
 
-    // That signal was a stranger's. The real one comes while dispatch is still finding that out.
+    // abide did not send that signal. The real one comes while dispatch is still finding that out.
     assert_eq!(machine.step(Event::Decided(approval(1))), []);
     let still_gated = Event::Called { index: 0, progress: CallProgress::Gated(approval(1)) };
     assert_eq!(machine.step(still_gated.clone()), [tool(1, 0)]);
@@ -216,7 +216,7 @@ fn edits_are_reviewed_after_the_answer_for_as_long_as_that_takes() {
     assert_eq!(machine.clone().step(Event::Cancelled), [Command::Finish(incarnation(), Ending::Cancelled)]);
     assert_eq!(machine.step(Event::Decided(approval(1))), review);
 
-    // A conflict, whose decision overtakes the report of it.
+    // There is a conflict, and its decision arrives before the report of it.
     assert_eq!(machine.step(Event::Decided(approval(1))), []);
     assert_eq!(machine.step(waiting), review);
     assert_eq!(

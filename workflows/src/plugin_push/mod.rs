@@ -1,4 +1,4 @@
-//! The workflow that pushes a plugin: plan, stage, install, close. It is a straight line, so it needs no machine.
+//! The workflow that pushes a plugin: plan, stage, install, close. The last step runs even if an earlier one fails.
 
 use abide_contract::{ClosePush, InstallPush, PlanPush, StagePush};
 use abide_proto::id::PushId;
@@ -24,7 +24,8 @@ impl PushPlugin {
             }
             Ok::<_, ActivityError>(())
         };
-        let (pushed, closed) = (push.await, scheduler.run(ClosePush, id, "close".into()).await);
+        let pushed = push.await;
+        let closed = scheduler.run(ClosePush, id, "close".into()).await;
         pushed.and(closed).map_err(|_| ApplicationFailure::non_retryable("the push was refused, or has failed").into())
     }
 }
