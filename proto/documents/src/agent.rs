@@ -6,11 +6,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{
-    DatastoreUsage, HarnessSpec, Notify, Preset, Reference, WorkspaceSpec, check_condition, check_variable_names,
-    is_default, named, own_override_fault,
+use crate::{
+    builtin::Builtin,
+    datastore::DatastoreUsage,
+    declarations::{Declarations, check_variable_names},
+    fields::{check_condition, is_default},
+    harness::{HarnessSpec, Preset},
+    notify::Notify,
+    own_tool_names::own_override_fault,
+    reference::Reference,
+    workspace::WorkspaceSpec,
 };
-use crate::{builtin::Builtin, variables::Declarations};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -200,7 +206,7 @@ impl AgentSpec {
     /// The fields in use that this version reads but cannot act on. A run that has any is refused.
     pub fn unsupported(&self) -> Vec<&'static str> {
         let versioned = self.mcp_server_usages.iter().any(|usage| usage.mcp_server_ref.version().is_some());
-        named([("mcp_server_usages[].mcp_server_ref.version", versioned)])
+        if versioned { vec!["mcp_server_usages[].mcp_server_ref.version"] } else { Vec::new() }
     }
 
     pub(super) fn check(&self) -> Vec<Fault> {

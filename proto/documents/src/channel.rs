@@ -11,7 +11,7 @@ use abide_proto::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ExecutionConfig, Reference, is_default};
+use crate::{agent::ExecutionConfig, fields::is_default, reference::Reference};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ChannelSpec {

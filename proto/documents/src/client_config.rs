@@ -5,8 +5,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{HttpServer, McpServerSpec, OAuth, StdioServer, VariableSpec};
-use crate::variables::Declarations;
+use crate::{
+    declarations::{Declarations, VariableSpec},
+    mcp_server::{HttpServer, McpServerSpec, OAuth, StdioServer},
+};
 
 /// Anything shorter is more likely a setting, and masking it would spoil ordinary text.
 const SHORTEST_CREDENTIAL: usize = 8;

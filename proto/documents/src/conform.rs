@@ -9,7 +9,7 @@ use abide_proto::names::{did_you_mean, nearest};
 use heck::ToSnakeCase;
 use serde_json::{Map, Number, Value};
 
-use super::{
+use crate::{
     diagnostic::{Finding, Span},
     schema::{SHORTHAND, type_of},
     tree::{Entry, Node, Shape},

@@ -6,7 +6,7 @@ use abide_dsl::Fault;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
+use crate::{declarations::check_variable_names, fields::is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -31,20 +31,6 @@ pub struct EnvironmentValue {
     pub description: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct VariableSpec {
-    /// Masked wherever it reappears.
-    #[serde(skip_serializing_if = "is_default")]
-    pub is_secret: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    pub optional: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    pub default: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub description: String,
-}
-
 impl EnvironmentSpec {
     pub(super) fn check(&self) -> Vec<Fault> {
         let mut faults = check_variable_names("/data", self.data.keys());
@@ -53,10 +39,4 @@ impl EnvironmentSpec {
         }
         faults
     }
-}
-
-pub(super) fn check_variable_names<'a>(at: &str, names: impl Iterator<Item = &'a String>) -> Vec<Fault> {
-    let rule = "use letters, digits and underscores, with no digit first";
-    let illegal = names.filter(|name| !abide_proto::placeholders::is_name(name));
-    illegal.map(|name| Fault::new(format!("{at}/{name}"), format!("`{name}` cannot name a variable; {rule}"))).collect()
 }

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::tree::{self, Node, Shape};
+use crate::{
+    tree,
+    tree::{Node, Shape},
+};
 
 #[derive(Debug, PartialEq)]
 pub struct FrontMatter {

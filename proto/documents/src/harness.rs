@@ -4,7 +4,7 @@ use abide_dsl::Fault;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
+use crate::fields::is_default;
 
 /// A plain name stands for a preset.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -7,8 +7,12 @@ use abide_proto::names::did_you_mean;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Reference, check_condition, check_variable_names, is_default};
-use crate::variables::{self, Declarations};
+use crate::{
+    declarations,
+    declarations::{Declarations, check_variable_names},
+    fields::{check_condition, is_default},
+    reference::Reference,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -166,7 +170,7 @@ impl McpServerSpec {
     /// The required keys that have no value. A login can stand in for the one that receives its token.
     pub fn missing(&self, values: &abide_proto::placeholders::Values) -> Vec<&str> {
         let token = self.auth.as_ref().filter(|_| self.http.is_some()).and_then(|auth| auth.target_env_var.as_deref());
-        variables::missing(&self.env, values).into_iter().filter(|key| Some(*key) != token).collect()
+        declarations::missing(&self.env, values).into_iter().filter(|key| Some(*key) != token).collect()
     }
 
     pub(super) fn check(&self) -> Vec<Fault> {

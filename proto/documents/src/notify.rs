@@ -4,7 +4,7 @@ use abide_proto::placeholders::{Values, expand};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
+use crate::fields::is_default;
 
 /// Plain text stands for a webhook.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

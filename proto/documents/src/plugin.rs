@@ -7,7 +7,14 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use crate::{Document, Kind, Metadata, Reference, SkillFile, Spec, StdioServer};
+use crate::{
+    document::{Document, Spec},
+    kind::Kind,
+    mcp_server::StdioServer,
+    metadata::Metadata,
+    reference::Reference,
+    skill::SkillFile,
+};
 
 /// On each member: its plugin's id, and the digest of the package.
 pub const PLUGIN_LABEL: &str = "stigmer.ai/plugin";
@@ -154,6 +161,11 @@ impl Report {
 }
 
 impl Document {
+    /// The files that it has come with, if it is a plugin's.
+    pub fn package(&self) -> Option<abide_proto::id::Digest> {
+        self.metadata.labels.get(VERSION_LABEL)?.parse().ok()
+    }
+
     pub fn is_one_of(&self, kinds: &[Kind], reference: &Reference) -> bool {
         kinds.contains(&self.kind()) && self.metadata.slug == slugify(&reference.slug)
     }

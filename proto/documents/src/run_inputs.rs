@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use abide_proto::workspace::{Artifact, INPUTS};
 use serde::{Deserialize, Serialize};
 
-use crate::{GitSource, Reference};
+use crate::{reference::Reference, workspace::GitSource};
 
 /// What the caller gave a run, beside its message.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

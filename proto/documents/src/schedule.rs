@@ -5,7 +5,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Kind, Reference, is_default};
+use crate::{
+    fields::{is_default, zone_fault},
+    kind::Kind,
+    reference::Reference,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ScheduleSpec {
@@ -106,7 +110,7 @@ impl ScheduleSpec {
                 }),
             ),
             ("/catch_up", self.catch_up_millis().err()),
-            ("/timezone", super::zone_fault(self.timezone.as_deref())),
+            ("/timezone", zone_fault(self.timezone.as_deref())),
             (
                 "/target/kind",
                 self.target

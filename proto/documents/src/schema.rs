@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
-use super::{
-    AgentSpec, ChannelSpec, DatastoreSpec, EnvironmentSpec, Kind, McpServerSpec, Metadata, ScheduleSpec, SkillSpec,
-    WorkflowSpec,
+use crate::{
+    agent::AgentSpec, channel::ChannelSpec, datastore::DatastoreSpec, environment::EnvironmentSpec, kind::Kind,
+    mcp_server::McpServerSpec, metadata::Metadata, schedule::ScheduleSpec, skill::SkillSpec, workflow::WorkflowSpec,
 };
 
 /// On an object's schema: the field that a plain scalar stands for.

@@ -7,7 +7,7 @@ use std::{
 
 use granit_parser::{Event, Marker, Parser, ScalarStyle};
 
-use super::diagnostic::{Finding, Span};
+use crate::diagnostic::{Finding, Span};
 
 pub const MAX_FILE_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 64;

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use abide_proto::{caller::RESERVED_KEYS, mask::Mask, placeholders::Values};
 use serde::{Deserialize, Serialize};
 
-use crate::{EnvironmentSpec, VariableSpec};
-
-pub type Declarations = BTreeMap<String, VariableSpec>;
+pub use crate::declarations::{Declarations, missing};
+use crate::{declarations::VariableSpec, environment::EnvironmentSpec};
 
 /// In place of a server's slug, for the keys that a workflow's agents and workflows declare.
 pub const DESCENDANTS: &str = "(descendants)";
@@ -119,14 +118,6 @@ impl Variables {
             keys.filter(|(name, value)| !PROVIDER_ADDRESSES.contains(name) && value.len() >= SHORTEST_PROVIDER_KEY);
         Mask::new(self.secrets().chain(keys))
     }
-}
-
-/// The required keys that have no value.
-pub fn missing<'a>(declared: &'a Declarations, values: &Values) -> Vec<&'a str> {
-    let lacking = declared
-        .iter()
-        .filter(|(key, spec)| !spec.optional && !values.contains_key(*key) && !RESERVED_KEYS.contains(&key.as_str()));
-    lacking.map(|(key, _)| key.as_str()).collect()
 }
 
 #[cfg(test)]

@@ -6,8 +6,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{AgentSpec, ExecutionConfig, Kind, Notify, ScheduleSpec, WorkflowWorkspace, is_default};
-use crate::variables::Declarations;
+use crate::{
+    agent::{AgentSpec, ExecutionConfig},
+    declarations::Declarations,
+    fields::is_default,
+    kind::Kind,
+    notify::Notify,
+    reference::Reference,
+    schedule::ScheduleSpec,
+    workspace::WorkflowWorkspace,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -107,7 +115,7 @@ impl WorkflowSpec {
     /// Its own `schedule`.
     pub fn timetable(&self, slug: &str) -> Option<ScheduleSpec> {
         let (cron, every) = (self.schedule["cron"].as_str().map(Into::into), self.schedule.get("every").cloned());
-        let target = super::Reference { slug: slug.into(), kind: Some("Workflow".into()), org: None, version: None };
+        let target = Reference { slug: slug.into(), kind: Some("Workflow".into()), org: None, version: None };
         (!self.schedule.is_null()).then(|| ScheduleSpec { cron, every, ..ScheduleSpec::of(target) })
     }
 

@@ -5,8 +5,7 @@ use abide_proto::{hosts::HostRule, workspace::is_file_name};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
-use crate::builtin::plain_words;
+use crate::{fields::is_default, shell_words::plain_words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]

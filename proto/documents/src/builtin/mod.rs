@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::access::AccessRequest;
-use crate::WorkspaceSpec;
+pub use crate::shell_words::plain_words;
+use crate::workspace::WorkspaceSpec;
 
 #[derive(
     Clone,
@@ -124,12 +125,6 @@ impl Gate {
             }
         }
     }
-}
-
-/// The words of a command that has no operator, substitution or redirection, not even in quotes.
-pub fn plain_words(line: &str) -> Option<Vec<String>> {
-    let is_special = |c: char| ";&|<>()$`\\{}!#".contains(c) || (c.is_control() && c != '\t');
-    shlex::split(line).filter(|words| !words.is_empty() && !line.contains(is_special))
 }
 
 fn allows_command(allowed: &[String], line: &str) -> bool {

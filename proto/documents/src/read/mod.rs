@@ -11,16 +11,27 @@ use heck::ToSnakeCase;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{
-    API_VERSION, AgentSpec, ChannelSpec, DatastoreSpec, Document, EnvironmentSpec, FolderFile, Kind, MAX_SLUG_LENGTH,
-    McpServerSpec, Metadata, SKILL_FILE, ScheduleSpec, SkillSpec, Spec, WorkflowSpec, client_config,
+use crate::{
+    agent::AgentSpec,
+    channel::ChannelSpec,
+    client_config,
     conform::Conformer,
-    default_skills,
+    datastore::DatastoreSpec,
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span},
-    json_comments, read_skill, schema,
+    document::{API_VERSION, Document, Spec},
+    environment::EnvironmentSpec,
+    json_comments,
+    kind::Kind,
+    mcp_server::McpServerSpec,
+    metadata::{MAX_SLUG_LENGTH, Metadata},
+    schedule::ScheduleSpec,
+    schema,
     schema::Envelope,
+    skill::{SkillSpec, default_skills},
+    skill_folder::{FolderFile, SKILL_FILE, read_skill},
     tree,
     tree::{Node, Shape},
+    workflow::WorkflowSpec,
 };
 
 const MAX_DIAGNOSTICS: usize = 50;

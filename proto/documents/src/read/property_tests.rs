@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
 use super::{read, read_as};
-use crate::{Kind, client_config, recording::Recording, schema, script::Script};
+use crate::{client_config, kind::Kind, recording::Recording, schema, script::Script};
 
 const ROUNDS: usize = 60;
 

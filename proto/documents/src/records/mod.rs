@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use value::key;
 
-use crate::{Collection, Field, FieldType};
+use crate::datastore::{Collection, Field, FieldType};
 
 /// The fields that every record gets.
 pub const STAMPS: [&str; 4] = ["id", "created_at", "updated_at", "created_by"];

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::key;
-use crate::Field;
+use crate::datastore::Field;
 
 pub const USUAL_ROWS: u32 = 25;
 pub const MOST_ROWS: u32 = 100;

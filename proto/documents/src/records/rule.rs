@@ -19,7 +19,7 @@ use super::{
     query::{Filter, Op},
     value::ORDERED_BYTES,
 };
-use crate::{Collection, FieldType};
+use crate::datastore::{Collection, FieldType};
 
 const MOST_BYTES: usize = 2000;
 /// The interpreter recurses.

@@ -7,7 +7,7 @@ use jiff::{
 };
 use serde_json::Value;
 
-use crate::{Field, FieldType};
+use crate::datastore::{Field, FieldType};
 
 /// Up to here a whole number is exact as a double, so `integer` and `number` share their keys.
 const LARGEST_INTEGER: f64 = ((1u64 << 53) - 1) as f64;

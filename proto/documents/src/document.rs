@@ -1,0 +1,150 @@
+//! A document of any kind, and what can be asked of all kinds alike.
+
+use abide_proto::placeholders::Values;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    agent::AgentSpec, channel::ChannelSpec, datastore::DatastoreSpec, declarations::Declarations,
+    environment::EnvironmentSpec, kind::Kind, mcp_server::McpServerSpec, metadata::Metadata, reference::Reference,
+    schedule::ScheduleSpec, skill::SkillSpec, workflow::WorkflowSpec,
+};
+
+pub const API_VERSION: &str = "agentic.stigmer.ai/v1";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Document {
+    pub metadata: Metadata,
+    #[serde(flatten)]
+    pub spec: Spec,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", content = "spec")]
+pub enum Spec {
+    Agent(Box<AgentSpec>),
+    McpServer(Box<McpServerSpec>),
+    Environment(EnvironmentSpec),
+    Skill(SkillSpec),
+    Workflow(Box<WorkflowSpec>),
+    Schedule(Box<ScheduleSpec>),
+    Datastore(DatastoreSpec),
+    AgentChannel(Box<ChannelSpec>),
+}
+
+impl Document {
+    /// What it has Temporal start by the clock.
+    pub fn timetable(&self) -> Option<ScheduleSpec> {
+        match &self.spec {
+            Spec::Schedule(schedule) => Some((**schedule).clone()),
+            Spec::Workflow(workflow) => workflow.timetable(&self.metadata.slug),
+            _ => None,
+        }
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self.spec {
+            Spec::Agent(_) => Kind::Agent,
+            Spec::McpServer(_) => Kind::McpServer,
+            Spec::Environment(_) => Kind::Environment,
+            Spec::Skill(_) => Kind::Skill,
+            Spec::Workflow(_) => Kind::Workflow,
+            Spec::Schedule(_) => Kind::Schedule,
+            Spec::Datastore(_) => Kind::Datastore,
+            Spec::AgentChannel(_) => Kind::AgentChannel,
+        }
+    }
+
+    /// Takes the secret values out, so that the rest can be stored and shown as it is.
+    pub fn take_secrets(&mut self) -> Values {
+        self.secret_slots().into_iter().filter_map(|(key, slot)| Some((key.clone(), slot.take()?))).collect()
+    }
+
+    /// Puts values into the secrets that have none.
+    pub fn fill_secrets(&mut self, secrets: &Values) {
+        for (key, slot) in self.secret_slots().into_iter().filter(|(_, slot)| slot.is_none()) {
+            *slot = secrets.get(key).cloned();
+        }
+    }
+
+    fn secret_slots(&mut self) -> Vec<(&String, &mut Option<String>)> {
+        fn defaults(env: &mut Declarations) -> Vec<(&String, &mut Option<String>)> {
+            env.iter_mut().filter(|(_, spec)| spec.is_secret).map(|(key, spec)| (key, &mut spec.default)).collect()
+        }
+        match &mut self.spec {
+            Spec::Agent(agent) => defaults(&mut agent.env),
+            Spec::McpServer(server) => defaults(&mut server.env),
+            Spec::Workflow(workflow) => defaults(&mut workflow.env),
+            Spec::Skill(_) | Spec::Schedule(_) | Spec::Datastore(_) | Spec::AgentChannel(_) => Vec::new(),
+            Spec::Environment(environment) => {
+                let secrets = environment.data.iter_mut().filter(|(_, entry)| entry.is_secret);
+                secrets.map(|(key, entry)| (key, &mut entry.value)).collect()
+            }
+        }
+    }
+}
+
+impl Spec {
+    pub fn env(&self) -> Option<&Declarations> {
+        match self {
+            Self::Agent(agent) => Some(&agent.env),
+            Self::McpServer(server) => Some(&server.env),
+            Self::Workflow(workflow) => Some(&workflow.env),
+            _ => None,
+        }
+    }
+
+    /// The resources that it names: each with the kinds that it may be of, and the pointer to the name.
+    pub fn references(&self) -> Vec<(Vec<Kind>, Reference, String)> {
+        let mut found = Vec::new();
+        match self {
+            Self::Agent(agent) => {
+                for (index, usage) in agent.mcp_server_usages.iter().enumerate() {
+                    found.push((
+                        vec![Kind::McpServer],
+                        usage.mcp_server_ref.clone(),
+                        format!("/mcp_server_usages/{index}/mcp_server_ref/slug"),
+                    ));
+                }
+                for (index, usage) in agent.datastore_usages.iter().enumerate() {
+                    let at = format!("/datastore_usages/{index}/datastore_ref/slug");
+                    found.push((vec![Kind::Datastore], usage.datastore_ref.clone(), at));
+                }
+                let helpers = agent
+                    .sub_agents
+                    .iter()
+                    .enumerate()
+                    .map(|(index, helper)| (format!("/sub_agents/{index}"), &helper.skill_refs));
+                for (owner, skills) in [(String::new(), &agent.skill_refs)].into_iter().chain(helpers) {
+                    let skill = |(index, skill): (usize, &Reference)| {
+                        (vec![Kind::Skill], skill.clone(), format!("{owner}/skill_refs/{index}/slug"))
+                    };
+                    found.extend(skills.iter().enumerate().map(skill));
+                }
+            }
+            Self::Workflow(workflow) => found.extend(
+                workflow.references().into_iter().map(|(kind, name, at)| (vec![kind], Reference::to(name), at)),
+            ),
+            Self::Schedule(schedule) => {
+                found.push((schedule.target_kinds(), schedule.target.clone(), "/target/slug".into()))
+            }
+            Self::AgentChannel(channel) => {
+                found.push((vec![Kind::Agent], channel.agent_ref.clone(), "/agent_ref/slug".into()));
+                let listed = channel.environment_refs.iter().enumerate();
+                let listed = listed.map(|(index, it)| (it, format!("/environment_refs/{index}/slug")));
+                let all = listed.chain(channel.app_ref.iter().map(|it| (it, "/app_ref/slug".into())));
+                found.extend(all.map(|(reference, at)| (vec![Kind::Environment], reference.clone(), at)));
+            }
+            _ => {}
+        }
+        found
+    }
+
+    /// Of what can be run.
+    pub fn as_agent(&self) -> Option<AgentSpec> {
+        match self {
+            Self::Agent(agent) => Some((**agent).clone()),
+            Self::Workflow(workflow) => Some(workflow.as_agent(&workflow.program())),
+            _ => None,
+        }
+    }
+}
