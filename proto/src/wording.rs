@@ -145,14 +145,14 @@ pub fn diff_rows(diff: &str) -> impl Iterator<Item = String> {
 }
 
 pub fn delivery(channel: &str, recipient: &str, outcome: SendOutcome, reason: Option<&str>) -> String {
-    let fate = match outcome {
+    let result = match outcome {
         SendOutcome::Accepted => "was accepted",
         SendOutcome::Queued => "is queued",
         SendOutcome::Refused => "was not delivered",
         SendOutcome::Unknown => "may or may not have been sent, and is not sent again",
     };
     let reason = reason.map(|why| format!(": {why}")).unwrap_or_default();
-    line(&format!("the message to {recipient} on {channel} {fate}{reason}"))
+    line(&format!("the message to {recipient} on {channel} {result}{reason}"))
 }
 
 #[cfg(test)]

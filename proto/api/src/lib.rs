@@ -70,11 +70,11 @@ impl GetReviewResponse {
     pub async fn collect(mut parts: tonic::Streaming<Self>) -> Result<ChangeSet, Status> {
         use get_review_response::Part;
         let (mut set, mut changes) = (None, Vec::new());
-        let garbled = |error: Unintelligible| Status::internal(error.to_string());
+        let internal = |error: Unintelligible| Status::internal(error.to_string());
         while let Some(response) = parts.message().await? {
             match response.part {
-                Some(Part::ChangeSetJson(json)) => set = Some(from_json(json).map_err(garbled)?),
-                Some(Part::ChangeJson(json)) => changes.push(from_json(json).map_err(garbled)?),
+                Some(Part::ChangeSetJson(json)) => set = Some(from_json(json).map_err(internal)?),
+                Some(Part::ChangeJson(json)) => changes.push(from_json(json).map_err(internal)?),
                 None => {}
             }
         }
@@ -304,8 +304,8 @@ pub fn status_of_peer_error(error: PeerError) -> Status {
 }
 
 pub fn peer_error(status: Status) -> PeerError {
-    let told = status.metadata().get(PEER_ERROR_HEADER).and_then(|code| code.to_str().ok()?.parse().ok());
-    let code = told.unwrap_or(match status.code() {
+    let from_header = status.metadata().get(PEER_ERROR_HEADER).and_then(|code| code.to_str().ok()?.parse().ok());
+    let code = from_header.unwrap_or(match status.code() {
         _ if is_lost_connection(&status) => PeerErrorCode::Unavailable,
         Code::Aborted => PeerErrorCode::Unavailable,
         Code::InvalidArgument => PeerErrorCode::InvalidArguments,

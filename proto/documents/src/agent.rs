@@ -169,7 +169,7 @@ impl ExecutionConfig {
 
     /// None also for a text that validation refuses. A bare number is seconds.
     pub fn approval_patience(&self) -> Option<std::time::Duration> {
-        abide_dsl::duration::of_text(self.approval_timeout.as_ref()?).filter(|patience| !patience.is_zero())
+        abide_dsl::duration::of_text(self.approval_timeout.as_ref()?).filter(|timeout| !timeout.is_zero())
     }
 
     /// Zero means no limit.

@@ -15,7 +15,7 @@ const SHORTEST_CREDENTIAL: usize = 8;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
-pub(super) struct Entry {
+pub(super) struct ClientServer {
     command: Option<String>,
     args: Vec<String>,
     env: Values,
@@ -46,14 +46,14 @@ pub(super) fn alternative(setting: &str) -> &'static str {
 
 /// Moves credentials into secrets, so that they are stored encrypted. Each has a name of this server's own, since the
 /// shell's variable of the same name would win over the file's value.
-struct Vault<'a> {
+struct SecretExtractor<'a> {
     slug: &'a str,
     secrets: Declarations,
 }
 
-impl Vault<'_> {
+impl SecretExtractor<'_> {
     /// The value, or a placeholder for it.
-    fn keep(&mut self, name: &str, value: &str) -> String {
+    fn extract(&mut self, name: &str, value: &str) -> String {
         let value = translate(value);
         let has_password = value
             .split_once("://")
@@ -81,42 +81,42 @@ impl Vault<'_> {
         format!("{scheme}${{{variable}}}")
     }
 
-    fn keep_all(&mut self, values: Values) -> Values {
-        values.into_iter().map(|(name, value)| (name.clone(), self.keep(&name, &value))).collect()
+    fn extract_all(&mut self, values: Values) -> Values {
+        values.into_iter().map(|(name, value)| (name.clone(), self.extract(&name, &value))).collect()
     }
 
     /// For `--name=value` and for a parameter of a query.
-    fn keep_pair(&mut self, pair: &str) -> Option<String> {
+    fn extract_from_pair(&mut self, pair: &str) -> Option<String> {
         let (name, value) = pair.split_once('=').filter(|(name, _)| !name.contains([':', ' ', '{']))?;
-        Some(format!("{name}={}", self.keep(name, value)))
+        Some(format!("{name}={}", self.extract(name, value)))
     }
 }
 
-impl Entry {
+impl ClientServer {
     pub fn into_spec(self, slug: &str) -> McpServerSpec {
-        let mut vault = Vault { slug, secrets: Declarations::new() };
+        let mut extractor = SecretExtractor { slug, secrets: Declarations::new() };
         let flags = [""]
             .into_iter()
             .chain(self.args.iter().map(String::as_str))
             .map(|flag| if flag.starts_with('-') && !flag.contains('=') { flag } else { "arg" });
         let args = flags
             .zip(&self.args)
-            .map(|(flag, arg)| vault.keep_pair(arg).unwrap_or_else(|| vault.keep(flag, arg)))
+            .map(|(flag, arg)| extractor.extract_from_pair(arg).unwrap_or_else(|| extractor.extract(flag, arg)))
             .collect();
         let stdio = self.command.map(|command| {
             let (command, working_dir) = (translate(&command), self.cwd.as_deref().map(translate));
-            StdioServer { command, args, env: vault.keep_all(self.env), working_dir, ..Default::default() }
+            StdioServer { command, args, env: extractor.extract_all(self.env), working_dir, ..Default::default() }
         });
         let http = self.url.or(self.server_url).map(|url| {
             let url = match url.split_once('?') {
                 Some((path, query)) => {
                     let pairs: Vec<_> =
-                        query.split('&').map(|pair| vault.keep_pair(pair).unwrap_or(pair.into())).collect();
+                        query.split('&').map(|pair| extractor.extract_from_pair(pair).unwrap_or(pair.into())).collect();
                     format!("{}?{}", translate(path), pairs.join("&"))
                 }
-                None => vault.keep("url", &url),
+                None => extractor.extract("url", &url),
             };
-            HttpServer { url, headers: vault.keep_all(self.headers), ..Default::default() }
+            HttpServer { url, headers: extractor.extract_all(self.headers), ..Default::default() }
         });
         let settings: Map<_, _> = self
             .oauth
@@ -127,7 +127,7 @@ impl Entry {
         let settings = Value::Object(settings);
         let auth = OAuth {
             client_id: settings["clientid"].as_str().map(translate),
-            client_secret: settings["clientsecret"].as_str().map(|secret| vault.keep("client_secret", secret)),
+            client_secret: settings["clientsecret"].as_str().map(|secret| extractor.extract("client_secret", secret)),
             callback_port: settings["callbackport"].as_u64().and_then(|port| port.try_into().ok()).unwrap_or(0),
             scope_hints: settings["scopes"]
                 .as_array()
@@ -154,7 +154,7 @@ impl Entry {
             }));
         }
         used.sort();
-        spec.env = vault.secrets;
+        spec.env = extractor.secrets;
         for (name, optional, is_secret) in used {
             spec.env.entry(name).or_insert(VariableSpec { optional, ..Default::default() }).is_secret |= is_secret;
         }

@@ -12,26 +12,26 @@ use serde_json::{Map, Number, Value};
 use crate::{
     diagnostic::{Finding, Span},
     schema::{SHORTHAND, type_of},
-    tree::{Entry, Node, Shape},
+    tree::{MapEntry, Node, Shape},
 };
 
 #[derive(Default)]
-pub(super) struct Conformer {
+pub(super) struct SchemaChecker {
     pub findings: Vec<Finding>,
     /// Where each value stands, by JSON pointer.
-    pub places: BTreeMap<String, Span>,
+    pub spans: BTreeMap<String, Span>,
     /// The pointers of values that were dropped. Checks that trip over the gap have nothing new to say.
     pub dropped: Vec<String>,
 }
 
-impl Conformer {
+impl SchemaChecker {
     /// None if the node cannot be what the schema asks for.
     pub fn conform(&mut self, node: &Node, schema: &Value, at: &str) -> Option<Value> {
-        self.places.entry(at.to_owned()).or_insert_with(|| node.span.clone());
+        self.spans.entry(at.to_owned()).or_insert_with(|| node.span.clone());
         let name = label(at);
         let result = match (type_of(schema), &node.shape) {
             (None, _) => {
-                self.note_places(node, at);
+                self.record_spans(node, at);
                 Ok(untyped(node))
             }
             (Some("object"), Shape::Map(entries)) => return self.object(entries, schema, at),
@@ -61,7 +61,7 @@ impl Conformer {
         result.map_err(|message| self.drop_value(at, node.span.clone(), message)).ok()
     }
 
-    fn object(&mut self, entries: &[Entry], schema: &Value, at: &str) -> Option<Value> {
+    fn object(&mut self, entries: &[MapEntry], schema: &Value, at: &str) -> Option<Value> {
         let fields = schema["properties"].as_object();
         let mut object = Map::new();
         for entry in entries {
@@ -75,7 +75,7 @@ impl Conformer {
             };
             let at = format!("{at}/{key}");
             let holds_more = !matches!(entry.value.shape, Shape::Scalar { .. }) || entry.value.is_null();
-            self.places.insert(at.clone(), if holds_more { entry.key_span.clone() } else { entry.value.span.clone() });
+            self.spans.insert(at.clone(), if holds_more { entry.key_span.clone() } else { entry.value.span.clone() });
             if let Some(value) = self.conform(&entry.value, schema, &at)
                 && object.insert(key.to_owned(), value).is_some()
             {
@@ -84,18 +84,24 @@ impl Conformer {
             }
         }
         let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let lacking: Vec<_> = required.filter(|key| !object.contains_key(*key)).collect();
-        for key in &lacking {
+        let missing: Vec<_> = required.filter(|key| !object.contains_key(*key)).collect();
+        for key in &missing {
             let pointer = format!("{at}/{key}");
             if !self.dropped.iter().any(|dropped| dropped.starts_with(&pointer)) {
-                self.drop_value(&pointer, self.places[at].clone(), format!("{} needs `{key}`", label(at)));
+                self.drop_value(&pointer, self.spans[at].clone(), format!("{} needs `{key}`", label(at)));
             }
         }
-        lacking.is_empty().then_some(Value::Object(object))
+        missing.is_empty().then_some(Value::Object(object))
     }
 
     /// The field that an entry means. A misspelt one is reported and then taken as meant, so that its value is checked too.
-    fn field<'a>(&mut self, entry: &Entry, all: &[Entry], fields: &'a Map<String, Value>, at: &str) -> Option<&'a str> {
+    fn field<'a>(
+        &mut self,
+        entry: &MapEntry,
+        all: &[MapEntry],
+        fields: &'a Map<String, Value>,
+        at: &str,
+    ) -> Option<&'a str> {
         let key = entry.key.to_snake_case();
         if let Some((known, _)) = fields.get_key_value(&key) {
             return Some(known);
@@ -115,13 +121,13 @@ impl Conformer {
     }
 
     /// For the checks that look into a value of which the schema says nothing.
-    fn note_places(&mut self, node: &Node, at: &str) {
+    fn record_spans(&mut self, node: &Node, at: &str) {
         let mut note = |at: String, node: &Node, span: &Span| {
-            self.places.insert(
+            self.spans.insert(
                 at.clone(),
                 if matches!(node.shape, Shape::Scalar { .. }) && !node.is_null() { &node.span } else { span }.clone(),
             );
-            self.note_places(node, &at);
+            self.record_spans(node, &at);
         };
         match &node.shape {
             Shape::Map(entries) => {

@@ -27,14 +27,15 @@ impl DatastoreSpec {
             .names(roles.iter().enumerate().map(|(index, role)| (format!("/authorization/roles/{index}"), &role.name)));
         for (index, Binding { subject, role }) in bindings.iter().enumerate() {
             let at = format!("/authorization/bindings/{index}");
-            faults.note(format!("{at}/role"), self.role(role));
-            faults.note(format!("{at}/subject"), subject.check());
+            faults.add_if_error(format!("{at}/role"), self.role(role));
+            faults.add_if_error(format!("{at}/subject"), subject.check());
         }
-        default_role.iter().for_each(|role| faults.note("/authorization/default_role", self.role(role)));
-        faults.note("/collections", count("collections", self.collections.len(), 1, MOST_COLLECTIONS));
-        let placed = || self.collections.iter().enumerate().map(|(index, it)| (format!("/collections/{index}"), it));
-        faults.names(placed().map(|(at, collection)| (at, &collection.name)));
-        for (at, collection) in placed().take(MOST_COLLECTIONS) {
+        default_role.iter().for_each(|role| faults.add_if_error("/authorization/default_role", self.role(role)));
+        faults.add_if_error("/collections", count("collections", self.collections.len(), 1, MOST_COLLECTIONS));
+        let with_pointers =
+            || self.collections.iter().enumerate().map(|(index, it)| (format!("/collections/{index}"), it));
+        faults.names(with_pointers().map(|(at, collection)| (at, &collection.name)));
+        for (at, collection) in with_pointers().take(MOST_COLLECTIONS) {
             collection.check_fields(&at, &mut faults);
             self.check_constraints(collection, &at, &mut faults);
             self.check_grants(collection, &at, &mut faults);
@@ -51,22 +52,22 @@ impl DatastoreSpec {
         let mut names = Vec::new();
         let size = this.uniques.len() + this.checks.len() + this.exists.len() + this.not_exists.len();
         if let excess @ Err(_) = count("constraints", size, 0, MOST_CONSTRAINTS) {
-            return faults.note(at, excess);
+            return faults.add_if_error(at, excess);
         }
         for (index, Unique { name, fields, among, .. }) in this.uniques.iter().enumerate() {
             let at = format!("{at}/uniques/{index}");
-            faults.note(format!("{at}/fields"), count("fields", fields.len(), 1, 10));
+            faults.add_if_error(format!("{at}/fields"), count("fields", fields.len(), 1, 10));
             for (index, field) in fields.iter().enumerate() {
-                faults.note(format!("{at}/fields/{index}"), this.field(field).and_then(Field::comparable));
+                faults.add_if_error(format!("{at}/fields/{index}"), this.field(field).and_then(Field::comparable));
             }
             if let Some(Equality { field, equals }) = among {
                 let field = this.field(field).and_then(Field::comparable);
-                faults.note(format!("{at}/where"), field.and_then(|field| field.authored(equals)));
+                faults.add_if_error(format!("{at}/where"), field.and_then(|field| field.authored(equals)));
             }
             names.push((at, name));
         }
         let mut rule = |at: String, source: Option<&String>, that| {
-            faults.note(at, source.map(|source| Rule::compile(source, Sight { this, that })).transpose());
+            faults.add_if_error(at, source.map(|source| Rule::compile(source, Sight { this, that })).transpose());
         };
         for (index, Check { name, expression, when, .. }) in this.checks.iter().enumerate() {
             let at = format!("{at}/checks/{index}");
@@ -74,26 +75,26 @@ impl DatastoreSpec {
             rule(format!("{at}/when"), when.as_ref(), None);
             names.push((at, name));
         }
-        let mut strangers = Vec::new();
+        let mut unknown_collections = Vec::new();
         for (list, relations) in [("exists", &this.exists), ("not_exists", &this.not_exists)] {
             for (index, Relation { name, collection, fits, when, .. }) in relations.iter().enumerate() {
                 let at = format!("{at}/{list}/{index}");
                 match self.collection(collection) {
                     Ok(that) => rule(format!("{at}/where"), Some(fits), Some(that)),
-                    Err(why) => strangers.push(Fault::new(format!("{at}/collection"), why)),
+                    Err(why) => unknown_collections.push(Fault::new(format!("{at}/collection"), why)),
                 }
                 rule(format!("{at}/when"), when.as_ref(), None);
                 names.push((at, name));
             }
         }
-        faults.0.extend(strangers);
+        faults.0.extend(unknown_collections);
         faults.names(names);
     }
 
     fn check_grants(&self, collection: &Collection, at: &str, faults: &mut Faults) {
         for (index, RoleGrant { role, verbs, read_fields, .. }) in collection.grants.iter().enumerate() {
             let at = format!("{at}/grants/{index}");
-            faults.note(format!("{at}/role"), self.role(role));
+            faults.add_if_error(format!("{at}/role"), self.role(role));
             let earlier = collection.grants[..index].iter().filter(|grant| grant.role == *role);
             if let Some(verb) = earlier.flat_map(|grant| &grant.verbs).find(|verb| verbs.contains(verb)) {
                 faults.add(format!("{at}/verbs"), format!("`{role}` has a grant for `{verb}` already; keep one"));
@@ -102,7 +103,7 @@ impl DatastoreSpec {
                 faults.add(format!("{at}/read_fields"), "`read_fields` belongs to the grant that has `read`");
             }
             for (index, name) in read_fields.iter().enumerate().filter(|(_, name)| !STAMPS.contains(&name.as_str())) {
-                faults.note(format!("{at}/read_fields/{index}"), collection.field(name));
+                faults.add_if_error(format!("{at}/read_fields/{index}"), collection.field(name));
             }
         }
     }
@@ -126,10 +127,11 @@ impl BoundSubject {
 
 impl Collection {
     fn check_fields(&self, at: &str, faults: &mut Faults) {
-        faults.note(format!("{at}/fields"), count("fields", self.fields.len(), 1, MOST_FIELDS));
-        let placed = || self.fields.iter().enumerate().map(|(index, field)| (format!("{at}/fields/{index}"), field));
-        faults.names(placed().map(|(at, field)| (at, &field.name)));
-        for (at, field) in placed() {
+        faults.add_if_error(format!("{at}/fields"), count("fields", self.fields.len(), 1, MOST_FIELDS));
+        let with_pointers =
+            || self.fields.iter().enumerate().map(|(index, field)| (format!("{at}/fields/{index}"), field));
+        faults.names(with_pointers().map(|(at, field)| (at, &field.name)));
+        for (at, field) in with_pointers() {
             if STAMPS.contains(&field.name.as_str()) {
                 faults.add(format!("{at}/name"), format!("every record gets its own `{}`; remove this", field.name));
             }
@@ -137,7 +139,7 @@ impl Collection {
                 faults.add(format!("{at}/enum_values"), "only a `string` has `enum_values`");
             }
             if !field.default.is_null() {
-                faults.note(format!("{at}/default"), field.authored(&field.default));
+                faults.add_if_error(format!("{at}/default"), field.authored(&field.default));
             }
         }
     }
@@ -151,7 +153,7 @@ impl Faults {
         self.0.push(Fault::new(at, message));
     }
 
-    fn note<T>(&mut self, at: impl Into<String>, outcome: Result<T, String>) {
+    fn add_if_error<T>(&mut self, at: impl Into<String>, outcome: Result<T, String>) {
         self.0.extend(outcome.err().map(|why| Fault::new(at, why)));
     }
 

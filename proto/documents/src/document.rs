@@ -109,12 +109,12 @@ impl Spec {
                     let at = format!("/datastore_usages/{index}/datastore_ref/slug");
                     found.push((vec![Kind::Datastore], usage.datastore_ref.clone(), at));
                 }
-                let helpers = agent
+                let sub_agents = agent
                     .sub_agents
                     .iter()
                     .enumerate()
-                    .map(|(index, helper)| (format!("/sub_agents/{index}"), &helper.skill_refs));
-                for (owner, skills) in [(String::new(), &agent.skill_refs)].into_iter().chain(helpers) {
+                    .map(|(index, sub_agent)| (format!("/sub_agents/{index}"), &sub_agent.skill_refs));
+                for (owner, skills) in [(String::new(), &agent.skill_refs)].into_iter().chain(sub_agents) {
                     let skill = |(index, skill): (usize, &Reference)| {
                         (vec![Kind::Skill], skill.clone(), format!("{owner}/skill_refs/{index}/slug"))
                     };

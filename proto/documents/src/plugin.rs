@@ -240,13 +240,13 @@ pub enum Claim {
 }
 
 /// `plugin` is the id of the newcomer's, if that has one yet.
-pub fn judge(plugin: Option<&str>, newcomer: &Document, holder: Option<&Metadata>) -> Claim {
+pub fn judge(plugin: Option<&str>, candidate: &Document, holder: Option<&Metadata>) -> Claim {
     let is_system = |metadata: &Metadata| metadata.labels.get(SYSTEM_LABEL).is_some_and(|marker| marker == "true");
     let Some(holder) = holder else { return Claim::Free };
     match holder.labels.get(PLUGIN_LABEL) {
         Some(owner) if Some(owner.as_str()) == plugin => Claim::Ours,
         Some(owner) => Claim::HeldByPlugin(owner.clone()),
-        None if is_system(holder) && is_system(&newcomer.metadata) && newcomer.kind() != Kind::Skill => Claim::Adopt,
+        None if is_system(holder) && is_system(&candidate.metadata) && candidate.kind() != Kind::Skill => Claim::Adopt,
         None => Claim::HeldUnmanaged,
     }
 }
@@ -264,7 +264,7 @@ mod tests {
     #[test]
     fn the_first_row_that_fits_decides() {
         let (system, plain) = (json!({SYSTEM_LABEL: "true"}), json!({}));
-        for (kind, newcomer, holder, verdict) in [
+        for (kind, candidate, holder, verdict) in [
             ("Agent", &plain, None, Claim::Free),
             ("Agent", &plain, Some(json!({PLUGIN_LABEL: "us"})), Claim::Ours),
             (
@@ -280,7 +280,7 @@ mod tests {
             ("Agent", &system, Some(json!({SYSTEM_LABEL: "yes"})), Claim::HeldUnmanaged),
         ] {
             let holder = holder.map(|labels| document(kind, labels).metadata);
-            assert_eq!(judge(Some("us"), &document(kind, newcomer.clone()), holder.as_ref()), verdict, "{holder:?}");
+            assert_eq!(judge(Some("us"), &document(kind, candidate.clone()), holder.as_ref()), verdict, "{holder:?}");
         }
     }
 

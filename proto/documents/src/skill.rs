@@ -54,10 +54,10 @@ impl SkillSpec {
         if self.description.trim().is_empty() || self.description.chars().count() > MAX_DESCRIPTION_CHARS {
             faults.push(Fault::new("/description", "a skill's `description` must have 1 to 2,000 characters"));
         }
-        let is_sound = |package: &SkillPackage| {
+        let is_valid = |package: &SkillPackage| {
             package.digest.parse::<Digest>().is_ok() && package.folder.split_terminator('/').all(is_file_name)
         };
-        if !self.package.iter().all(is_sound) {
+        if !self.package.iter().all(is_valid) {
             faults.push(Fault::new(
                 "/package",
                 "this names no folder of a package; leave `package` to `abide plugin push`",

@@ -27,9 +27,9 @@ pub fn read_skill(folder: &str, files: &[FolderFile<'_>]) -> Result<(Document, V
     }
     let main = files.iter().find(|file| file.path == SKILL_FILE).ok_or("a skill needs a SKILL.md")?;
     let FrontMatter { mut fields, body, .. } = FrontMatter::read(main.content)?;
-    let mut remarks = Vec::new();
+    let mut warnings = Vec::new();
     let name = fields.remove("name").unwrap_or_else(|| {
-        remarks.push(format!("its front matter has no `name`, so the skill is called `{folder}`"));
+        warnings.push(format!("its front matter has no `name`, so the skill is called `{folder}`"));
         folder.to_owned()
     });
     let slug = slug_of_name(&name);
@@ -41,7 +41,7 @@ pub fn read_skill(folder: &str, files: &[FolderFile<'_>]) -> Result<(Document, V
     )?;
 
     let (secret, files): (Vec<_>, Vec<_>) = files.iter().partition(|file| is_secret(file.path));
-    remarks.extend(secret.iter().map(|file| format!("`{}` is a secret path, so it is left out", file.path)));
+    warnings.extend(secret.iter().map(|file| format!("`{}` is a secret path, so it is left out", file.path)));
     let stored = |file: &FolderFile<'_>| {
         let sha256 = Digest::of_bytes(file.content).to_string();
         (file.path.to_owned(), SkillFile { sha256, executable: file.executable })
@@ -50,9 +50,10 @@ pub fn read_skill(folder: &str, files: &[FolderFile<'_>]) -> Result<(Document, V
         SkillSpec { description, instructions: body, files: files.into_iter().map(stored).collect(), package: None };
     match spec.check().pop() {
         Some(fault) => Err(fault.message),
-        None => {
-            Ok((Document { metadata: Metadata { name, slug, ..Default::default() }, spec: Spec::Skill(spec) }, remarks))
-        }
+        None => Ok((
+            Document { metadata: Metadata { name, slug, ..Default::default() }, spec: Spec::Skill(spec) },
+            warnings,
+        )),
     }
 }
 

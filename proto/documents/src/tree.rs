@@ -12,17 +12,17 @@ use crate::diagnostic::{Finding, Span};
 pub const MAX_FILE_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 64;
 /// What a file may weigh once its aliases are expanded. A file without any cannot reach it.
-const MAX_WEIGHT: usize = 16 << 20;
+const MAX_EXPANDED_SIZE: usize = 16 << 20;
 /// The reader keeps the path to each value, so one long key is copied for every value below it.
 const MAX_PATH_BYTES: usize = 128 << 20;
-const FALSE_SPACE: &str =
+const NO_BREAK_SPACE_ERROR: &str =
     "this has a no-break space (U+00A0) where YAML needs a plain one; replace all of them in the file";
 
 #[derive(Debug)]
 pub(super) struct Node {
     pub span: Span,
     pub shape: Shape,
-    weight: usize,
+    expanded_size: usize,
     depth: usize,
     paths: Paths,
 }
@@ -59,11 +59,11 @@ pub(super) enum Shape {
         quoted: bool,
     },
     List(Vec<Rc<Node>>),
-    Map(Vec<Entry>),
+    Map(Vec<MapEntry>),
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+pub(super) struct MapEntry {
     pub key: String,
     pub key_span: Span,
     pub value: Rc<Node>,
@@ -75,13 +75,13 @@ impl Node {
     }
 
     /// A copy with only the entries that are wanted, and the others.
-    pub fn split(self: &Rc<Self>, wanted: impl Fn(&str) -> bool) -> (Rc<Self>, Vec<Entry>) {
+    pub fn split(self: &Rc<Self>, wanted: impl Fn(&str) -> bool) -> (Rc<Self>, Vec<MapEntry>) {
         let Shape::Map(entries) = &self.shape else { return (self.clone(), Vec::new()) };
         let (kept, others) = entries.iter().cloned().partition(|entry| wanted(&entry.key));
         (Rc::new(Self { span: self.span.clone(), shape: Shape::Map(kept), ..**self }), others)
     }
 
-    pub fn entry(&self, key: &str) -> Option<&Entry> {
+    pub fn entry(&self, key: &str) -> Option<&MapEntry> {
         let Shape::Map(entries) = &self.shape else { return None };
         entries.iter().find(|entry| entry.key.eq_ignore_ascii_case(key))
     }
@@ -109,7 +109,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<String, (String, Finding)> {
 /// The documents that are not empty. Syntax that cannot be read ends the list, with a finding.
 pub(super) fn parse(text: &str, findings: &mut Vec<Finding>) -> Vec<Rc<Node>> {
     let mut builder =
-        Builder { findings, open: Vec::new(), anchors: BTreeMap::new(), weight: 0, documents: Vec::new() };
+        Builder { findings, open: Vec::new(), anchors: BTreeMap::new(), expanded_size: 0, documents: Vec::new() };
     let offset = |marker: &Marker| marker.byte_offset().unwrap_or(0);
     let begins_a_line = |at: usize| {
         text.get(..at).is_some_and(|before| matches!(before.trim_end_matches(' ').chars().last(), None | Some('\n')))
@@ -117,9 +117,9 @@ pub(super) fn parse(text: &str, findings: &mut Vec<Finding>) -> Vec<Rc<Node>> {
     for next in Parser::new_from_str(text) {
         let taken = match next {
             Ok((Event::Scalar { value, style: ScalarStyle::Plain { .. }, .. }, span))
-                if has_false_space(&value) && begins_a_line(offset(&span.start)) =>
+                if has_no_break_space(&value) && begins_a_line(offset(&span.start)) =>
             {
-                Err((offset(&span.start)..offset(&span.end), FALSE_SPACE.into()))
+                Err((offset(&span.start)..offset(&span.end), NO_BREAK_SPACE_ERROR.into()))
             }
             Ok((event, span)) => builder.take(event, offset(&span.start)..offset(&span.end)),
             Err(error) => Err(malformed(text, offset(error.marker()), &error.info())),
@@ -139,28 +139,28 @@ fn malformed(text: &str, at: usize, why: &str) -> Finding {
     let why = match line.trim_start_matches(' ') {
         rest if rest.starts_with("```") => "this is a fence of Markdown; remove the lines with ```".into(),
         rest if rest.starts_with('\t') && why.contains("tab") => "this line is indented with a tab; use spaces".into(),
-        rest if has_false_space(rest) => FALSE_SPACE.into(),
+        rest if has_no_break_space(rest) => NO_BREAK_SPACE_ERROR.into(),
         _ => format!("invalid YAML: {why}"),
     };
     (at..at, why)
 }
 
 /// A no-break space looks like indentation, or like the gap after a key or a dash, and is text to YAML.
-fn has_false_space(text: &str) -> bool {
+fn has_no_break_space(text: &str) -> bool {
     let word = text.split_once('\u{a0}').map(|(word, _)| word).filter(|word| !word.contains(' '));
     word.is_some_and(|word| matches!(word, "" | "-") || word.ends_with(':'))
 }
 
 struct Builder<'a> {
     findings: &'a mut Vec<Finding>,
-    open: Vec<Open>,
+    open: Vec<OpenNode>,
     anchors: BTreeMap<usize, Rc<Node>>,
-    weight: usize,
+    expanded_size: usize,
     documents: Vec<Rc<Node>>,
 }
 
 /// A list or a map whose end has not come.
-struct Open {
+struct OpenNode {
     span: Span,
     anchor: usize,
     children: Vec<Rc<Node>>,
@@ -175,21 +175,21 @@ impl Builder<'_> {
             Event::Scalar { value, style, anchor_id, tag, .. } => {
                 let quoted = !matches!(style, ScalarStyle::Plain { .. })
                     || tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
-                let weight = value.len() + 1;
-                self.weigh(weight, 0, &span)?;
+                let expanded_size = value.len() + 1;
+                self.count_against_limits(expanded_size, 0, &span)?;
                 let shape = Shape::Scalar { text: value.into_owned(), quoted };
-                self.place(Rc::new(Node { span, shape, weight, depth: 0, paths: Paths::default() }), anchor_id);
+                self.place(Rc::new(Node { span, shape, expanded_size, depth: 0, paths: Paths::default() }), anchor_id);
             }
             Event::Alias { anchor_id, .. } => {
                 let node = self.anchors.get(&anchor_id).cloned();
                 let node =
                     node.ok_or_else(|| (span.clone(), "an alias cannot be part of its own anchor".to_owned()))?;
-                self.weigh(node.weight * 2, node.depth, &span)?;
+                self.count_against_limits(node.expanded_size * 2, node.depth, &span)?;
                 self.place(node, 0);
             }
             Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
-                self.weigh(1, 1, &span)?;
-                self.open.push(Open { span, anchor: anchor_id, children: Vec::new() });
+                self.count_against_limits(1, 1, &span)?;
+                self.open.push(OpenNode { span, anchor: anchor_id, children: Vec::new() });
             }
             Event::SequenceEnd { .. } => self.close(|_, children| Shape::List(children))?,
             Event::MappingEnd { .. } => self.close(|builder, children| Shape::Map(builder.entries(&children)))?,
@@ -198,27 +198,27 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn weigh(&mut self, weight: usize, depth: usize, span: &Span) -> Result<(), Finding> {
-        self.weight += weight;
+    fn count_against_limits(&mut self, expanded_size: usize, depth: usize, span: &Span) -> Result<(), Finding> {
+        self.expanded_size += expanded_size;
         if self.open.len() + depth > MAX_DEPTH {
             return Err((span.clone(), format!("this is nested deeper than the limit of {MAX_DEPTH} levels")));
         }
-        if self.weight > MAX_WEIGHT {
+        if self.expanded_size > MAX_EXPANDED_SIZE {
             return Err((span.clone(), "aliases expand this file past the limit of 8 MiB".into()));
         }
         Ok(())
     }
 
     fn close(&mut self, shape: impl FnOnce(&mut Self, Vec<Rc<Node>>) -> Shape) -> Result<(), Finding> {
-        let Open { span, anchor, children } = self.open.pop().expect("the parser ends only what it started");
-        let weight = children.iter().map(|child| child.weight).sum::<usize>() + 1;
+        let OpenNode { span, anchor, children } = self.open.pop().expect("the parser ends only what it started");
+        let expanded_size = children.iter().map(|child| child.expanded_size).sum::<usize>() + 1;
         let depth = children.iter().map(|child| child.depth).max().unwrap_or(0) + 1;
         let shape = shape(self, children);
         let paths = Paths::below(&shape);
         if paths.bytes > MAX_PATH_BYTES {
             return Err((span, "these keys are too long for the number of values below them".into()));
         }
-        self.place(Rc::new(Node { span, shape, weight, depth, paths }), anchor);
+        self.place(Rc::new(Node { span, shape, expanded_size, depth, paths }), anchor);
         Ok(())
     }
 
@@ -233,13 +233,13 @@ impl Builder<'_> {
         }
     }
 
-    fn entries(&mut self, keys_and_values: &[Rc<Node>]) -> Vec<Entry> {
+    fn entries(&mut self, keys_and_values: &[Rc<Node>]) -> Vec<MapEntry> {
         let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
         for [key, value] in keys_and_values.as_chunks().0 {
             match &key.shape {
                 Shape::Scalar { text, quoted: false } if text == "<<" => self.merge(value, &mut merged),
                 Shape::Scalar { text, .. } if seen.insert(text.clone()) => {
-                    entries.push(Entry { key: text.clone(), key_span: key.span.clone(), value: value.clone() });
+                    entries.push(MapEntry { key: text.clone(), key_span: key.span.clone(), value: value.clone() });
                 }
                 Shape::Scalar { text, .. } => {
                     self.findings.push((
@@ -252,11 +252,11 @@ impl Builder<'_> {
                     .push((key.span.clone(), "a key must be text; put quotes around text that starts with `{`".into())),
             }
         }
-        entries.extend(merged.into_iter().filter(|entry: &Entry| seen.insert(entry.key.clone())));
+        entries.extend(merged.into_iter().filter(|entry: &MapEntry| seen.insert(entry.key.clone())));
         entries
     }
 
-    fn merge(&mut self, source: &Node, into: &mut Vec<Entry>) {
+    fn merge(&mut self, source: &Node, into: &mut Vec<MapEntry>) {
         match &source.shape {
             Shape::Map(entries) => into.extend(entries.iter().cloned()),
             Shape::List(sources) => sources.iter().for_each(|source| self.merge(source, into)),

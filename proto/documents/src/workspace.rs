@@ -133,8 +133,8 @@ impl WorkspaceSpec {
                 fault(format!("entries/{index}/git/{field}"), why);
             }
         }
-        let mut each = |field: &str, items: &[String], is_sound: fn(&str) -> bool, message: &str| {
-            for (index, _) in items.iter().enumerate().filter(|(_, item)| !is_sound(item)) {
+        let mut each = |field: &str, items: &[String], is_valid: fn(&str) -> bool, message: &str| {
+            for (index, _) in items.iter().enumerate().filter(|(_, item)| !is_valid(item)) {
                 fault(format!("{field}/{index}"), message);
             }
         };

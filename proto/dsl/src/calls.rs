@@ -7,13 +7,13 @@ use serde_json::{Map, Value};
 use super::{
     Action, Callee, Expr, FALLBACK, Flow,
     compile::Compiler,
-    fields::At,
+    fields::JsonCursor,
     outcomes::{HOW_TO_NAME_A_REFUSAL, Outcomes},
 };
 use crate::Fault;
 
 const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
-const PROSE: &[&str] = &["prompt", "system_prompt", "message", "text"];
+const INTERPOLATED_KEYS: &[&str] = &["prompt", "system_prompt", "message", "text"];
 const ON_INVALID: &str = "fail retry fallback";
 
 /// The arguments of a call, by their names in snake_case.
@@ -43,7 +43,7 @@ impl Arguments {
 }
 
 impl<'a> Compiler<'a> {
-    pub fn call(&mut self, task: &At<'a>) -> Action {
+    pub fn call(&mut self, task: &JsonCursor<'a>) -> Action {
         let (call, with) = (task.get("call"), task.get("with"));
         let name = call.text().unwrap_or_default();
         let Some(callee) = name.parse().ok().filter(|_| CALLS.contains(&name)) else {
@@ -63,9 +63,12 @@ impl<'a> Compiler<'a> {
             _ => "input schema rules",
         };
         self.reader.map(&with, keys);
-        let prose =
-            if matches!(callee, Callee::Agent | Callee::Llm | Callee::Human | Callee::Channel) { PROSE } else { &[] };
-        let (mut arguments, mut routes) = (self.arguments(&with, prose), Vec::new());
+        let interpolated_keys = if matches!(callee, Callee::Agent | Callee::Llm | Callee::Human | Callee::Channel) {
+            INTERPOLATED_KEYS
+        } else {
+            &[]
+        };
+        let (mut arguments, mut routes) = (self.arguments(&with, interpolated_keys), Vec::new());
         match callee {
             Callee::Http | Callee::Openapi => {
                 self.reader.choice(&with.get("output"), "content response raw");
@@ -163,7 +166,7 @@ impl<'a> Compiler<'a> {
         Action::Call { callee, with: arguments.into_expr(), routes }
     }
 
-    pub fn run(&mut self, at: &At<'a>) -> Action {
+    pub fn run(&mut self, at: &JsonCursor<'a>) -> Action {
         self.reader.map(at, "shell script workflow container await return");
         let given = [Callee::Shell, Callee::Script, Callee::Workflow]
             .into_iter()
@@ -198,7 +201,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// A refusal that abide does not recognise, such as `hold`, would otherwise go on like an approval.
-    fn check_choice_has_effect(&mut self, listed: &At<'_>, routes: &[(String, Flow)]) {
+    fn check_choice_has_effect(&mut self, listed: &JsonCursor<'_>, routes: &[(String, Flow)]) {
         let outcomes = Outcomes::of(listed.value);
         let going_on = outcomes.going_on(routes);
         if let [_, .., last] = going_on[..] {
@@ -211,7 +214,7 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn check_timeout_outcome(&mut self, with: &At<'_>, on_timeout: Option<&str>) {
+    fn check_timeout_outcome(&mut self, with: &JsonCursor<'_>, on_timeout: Option<&str>) {
         let outcomes = Outcomes::of(with.get("outcomes").value);
         let why = match on_timeout {
             Some("deny") if outcomes.refusal().is_none() => {
@@ -227,7 +230,7 @@ impl<'a> Compiler<'a> {
         self.reader.fault(&with.get("on_timeout"), why);
     }
 
-    fn refuse(&mut self, call: &At<'_>) -> Action {
+    fn refuse(&mut self, call: &JsonCursor<'_>) -> Action {
         match call.text().unwrap_or_default() {
             "asyncapi" => self.reader.unsupported(call, "AsyncAPI (`call: asyncapi`)"),
             "a2a" => self.reader.unsupported(call, "A2A (`call: a2a`)"),
@@ -246,22 +249,22 @@ impl<'a> Compiler<'a> {
         Action::default()
     }
 
-    fn arguments(&mut self, with: &At<'_>, prose: &[&str]) -> Arguments {
-        let argument = |(key, value): (&String, At<'_>)| {
+    fn arguments(&mut self, with: &JsonCursor<'_>, interpolated_keys: &[&str]) -> Arguments {
+        let argument = |(key, value): (&String, JsonCursor<'_>)| {
             let key = key.to_snake_case();
-            let prose = if prose.contains(&&*key) { prose } else { &[] };
-            (key, self.reader.template(&value, prose))
+            let interpolated_keys = if interpolated_keys.contains(&&*key) { interpolated_keys } else { &[] };
+            (key, self.reader.template(&value, interpolated_keys))
         };
         Arguments(with.entries().map(argument).collect())
     }
 
-    fn endpoint(&mut self, at: &At<'_>) {
+    fn endpoint(&mut self, at: &JsonCursor<'_>) {
         if at.text().is_none() {
             self.reader.map(at, "uri! authentication");
         }
     }
 
-    fn authentication(&mut self, at: &At<'a>) -> Option<Expr> {
+    fn authentication(&mut self, at: &JsonCursor<'a>) -> Option<Expr> {
         let policy = match at.given()?.get("use").given() {
             Some(name) => self.reusable(name, "authentications"),
             None => at.clone(),

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{
     Action, Backoff, Catch, EventFilter, Expr, Filter, Flow, List, Listen, Loop, MAX_WIDTH, Node, OnError, Program,
     Retry, Strategy,
-    fields::{At, Reader},
+    fields::{JsonCursor, Reader},
 };
 use crate::Fault;
 
@@ -18,27 +18,27 @@ const COMMON: &str = "if input output export timeout then metadata";
 
 pub(super) struct Compiler<'a> {
     pub reader: Reader,
-    pub root: At<'a>,
+    pub root: JsonCursor<'a>,
     nodes: Vec<Node>,
     /// The names in each list around this place, with their nodes. The innermost is last.
     lists: Vec<Vec<(String, u32)>>,
     /// Stigmer's `then` may lead out of its list.
-    jumps_out: bool,
+    allows_outer_jumps: bool,
     functions: Vec<String>,
     in_extension: bool,
     /// Questions whose outcomes lead to the same place. They are faults unless an expression reads the outcome.
     pub choices_without_effect: Vec<Fault>,
 }
 
-pub fn compile(definition: &Value, checks_code: bool, jumps_out: bool) -> (Program, Vec<Fault>) {
-    let root = At { value: definition, pointer: String::new() };
+pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) -> (Program, Vec<Fault>) {
+    let root = JsonCursor { value: definition, pointer: String::new() };
     let (reader, nodes) = (Reader::new(checks_code), vec![Node::default()]);
     let mut compiler = Compiler {
         reader,
         root: root.clone(),
         nodes,
         lists: Vec::new(),
-        jumps_out,
+        allows_outer_jumps,
         functions: Vec::new(),
         in_extension: false,
         choices_without_effect: Vec::new(),
@@ -83,17 +83,17 @@ impl<'a> Compiler<'a> {
     }
 
     /// The part of `use` that a text names, or else the value itself.
-    pub fn reusable(&mut self, at: &At<'a>, part: &str) -> At<'a> {
+    pub fn reusable(&mut self, at: &JsonCursor<'a>, part: &str) -> JsonCursor<'a> {
         let (known, Some(name)) = (self.root.get("use").get(part), at.text()) else { return at.clone() };
         known.entries().find(|(key, _)| *key == name).map(|(_, found)| found).unwrap_or_else(|| {
             let hint = did_you_mean(name, known.entries().map(|(key, _)| key.as_str())).unwrap_or_default();
             self.reader.fault(at, format!("`use.{part}` has no `{name}`{hint}"));
-            At { value: &Value::Null, pointer: at.pointer.clone() }
+            JsonCursor { value: &Value::Null, pointer: at.pointer.clone() }
         })
     }
 
     /// The one entry of each item.
-    fn named(&mut self, at: &At<'a>) -> Vec<(&'a String, At<'a>)> {
+    fn named(&mut self, at: &JsonCursor<'a>) -> Vec<(&'a String, JsonCursor<'a>)> {
         let mut named = Vec::new();
         for item in self.reader.list(at) {
             match &item.entries().collect::<Vec<_>>()[..] {
@@ -109,7 +109,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// The branches of a fork cannot jump to one another.
-    fn list(&mut self, at: &At<'a>, has_jumps: bool) -> List {
+    fn list(&mut self, at: &JsonCursor<'a>, has_jumps: bool) -> List {
         let tasks = self.named(at);
         let list = self.reserve(at, tasks.len());
         let names: Vec<_> = tasks.iter().zip(list.first..).map(|((name, _), node)| ((*name).clone(), node)).collect();
@@ -126,7 +126,7 @@ impl<'a> Compiler<'a> {
         list
     }
 
-    fn reserve(&mut self, at: &At<'_>, count: usize) -> List {
+    fn reserve(&mut self, at: &JsonCursor<'_>, count: usize) -> List {
         if self.nodes.len() + count > MAX_NODES {
             let whole = self.root.get("do");
             self.reader.fault(
@@ -140,7 +140,7 @@ impl<'a> Compiler<'a> {
         List { first, len: count as u32 }
     }
 
-    fn single(&mut self, at: &At<'_>, make: impl FnOnce(&mut Self) -> Node) -> List {
+    fn single(&mut self, at: &JsonCursor<'_>, make: impl FnOnce(&mut Self) -> Node) -> List {
         let list = self.reserve(at, 1);
         if list.len == 1 {
             self.nodes[list.first as usize] = make(self);
@@ -148,7 +148,7 @@ impl<'a> Compiler<'a> {
         list
     }
 
-    fn bound<T>(&mut self, names: &[&String], read: impl FnOnce(&mut Self) -> T) -> T {
+    fn with_variables<T>(&mut self, names: &[&String], read: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.reader.scope.clone();
         self.reader.scope.extend(names.iter().map(|name| (*name).clone()));
         let read = read(self);
@@ -156,8 +156,8 @@ impl<'a> Compiler<'a> {
         read
     }
 
-    pub fn flow(&mut self, at: &At<'_>) -> Option<Flow> {
-        let lists = self.lists.iter().rev().take(if self.jumps_out { usize::MAX } else { 1 });
+    pub fn flow(&mut self, at: &JsonCursor<'_>) -> Option<Flow> {
+        let lists = self.lists.iter().rev().take(if self.allows_outer_jumps { usize::MAX } else { 1 });
         let names = || lists.clone().flatten();
         Some(match at.given()?.text().unwrap_or_default() {
             "continue" => Flow::Continue,
@@ -173,7 +173,7 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    fn filter(&mut self, at: &At<'_>, key: &str) -> Filter {
+    fn filter(&mut self, at: &JsonCursor<'_>, key: &str) -> Filter {
         let (reader, schema) = (&mut self.reader, at.get("schema"));
         reader.map(at, &format!("schema {key}"));
         reader.map(&schema, "format document resource");
@@ -184,7 +184,7 @@ impl<'a> Compiler<'a> {
         Filter { expr: reader.expression(&at.get(key)), schema: reader.schema(&schema.get("document")) }
     }
 
-    fn common(&mut self, task: &At<'a>) -> Node {
+    fn common(&mut self, task: &JsonCursor<'a>) -> Node {
         let timeout = self.reusable(&task.get("timeout"), "timeouts");
         timeout.given().inspect(|timeout| self.reader.map(timeout, "after!"));
         Node {
@@ -200,7 +200,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// The task, inside each extension that is for its kind.
-    fn extended(&mut self, name: &str, task: &At<'a>) -> Node {
+    fn extended(&mut self, name: &str, task: &JsonCursor<'a>) -> Node {
         let mut node = self.task(name, task);
         let extensions =
             if self.in_extension { Vec::new() } else { self.named(&self.root.get("use").get("extensions")) };
@@ -233,7 +233,7 @@ impl<'a> Compiler<'a> {
         node
     }
 
-    fn task(&mut self, name: &str, task: &At<'a>) -> Node {
+    fn task(&mut self, name: &str, task: &JsonCursor<'a>) -> Node {
         let Some(kind) = KINDS.into_iter().find(|kind| task.value.get(kind).is_some()) else {
             let hint = task.entries().find_map(|(key, _)| did_you_mean(key, KINDS)).unwrap_or_default();
             self.reader.fault(task, format!("the task `{name}` needs one of {}{hint}", KINDS.join(", ")));
@@ -281,7 +281,7 @@ impl<'a> Compiler<'a> {
                 Action::Raise(self.reader.template(&error, &[]))
             }
             _ => {
-                let case = |(_, case): (_, At<'a>)| {
+                let case = |(_, case): (_, JsonCursor<'a>)| {
                     self.reader.map(&case, "when then!");
                     (self.reader.expression(&case.get("when")), self.flow(&case.get("then")).unwrap_or_default())
                 };
@@ -296,7 +296,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// None if `use.functions` has none of the name.
-    pub fn function(&mut self, call: &At<'a>, with: &At<'a>) -> Option<Action> {
+    pub fn function(&mut self, call: &JsonCursor<'a>, with: &JsonCursor<'a>) -> Option<Action> {
         let (name, function) =
             self.root.get("use").get("functions").entries().find(|(name, _)| Some(name.as_str()) == call.text())?;
         if self.functions.contains(name) || self.functions.len() == MAX_FUNCTION_DEPTH {
@@ -311,7 +311,7 @@ impl<'a> Compiler<'a> {
         Some(Action::Function { arguments: with.given().map(|with| self.reader.template(with, &[])), body })
     }
 
-    fn iteration(&mut self, task: &At<'a>) -> Action {
+    fn iteration(&mut self, task: &JsonCursor<'a>) -> Action {
         let at = task.get("for");
         self.reader.map(&at, "each in! at parallel on_error");
         let (each, index) =
@@ -326,18 +326,18 @@ impl<'a> Compiler<'a> {
         if parallel.is_none() && on_error != OnError::FailFast {
             self.reader.fault(&at.get("on_error"), "`on_error` needs `parallel`, which may be 1");
         }
-        let (condition, body) = self.bound(&[&each, &index], |inner| {
+        let (condition, body) = self.with_variables(&[&each, &index], |inner| {
             (inner.reader.expression(&task.get("while")), inner.list(&task.get("do"), true))
         });
         Action::For(Loop { each, at: index, items, condition, body, parallel, on_error })
     }
 
-    fn catch(&mut self, at: &At<'a>) -> Catch {
+    fn catch(&mut self, at: &JsonCursor<'a>) -> Catch {
         self.reader.map(at, "errors as when except_when retry do then");
         self.reader.map(&at.get("errors"), "with");
         self.reader.map(&at.get("errors").get("with"), "type status instance title detail");
         let name = self.reader.variable(&at.get("as"), "error");
-        self.bound(&[&name], |inner| Catch {
+        self.with_variables(&[&name], |inner| Catch {
             errors: at.get("errors").get("with").value.clone(),
             name: name.clone(),
             when: inner.reader.expression(&at.get("when")),
@@ -348,7 +348,7 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    fn retry(&mut self, at: &At<'a>) -> Retry {
+    fn retry(&mut self, at: &JsonCursor<'a>) -> Retry {
         let at = self.reusable(at, "retries");
         let (reader, backoff, limit, jitter) = (&mut self.reader, at.get("backoff"), at.get("limit"), at.get("jitter"));
         reader.map(&at, "when except_when delay backoff limit jitter");
@@ -372,7 +372,7 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn listen(&mut self, task: &At<'a>) -> Listen {
+    fn listen(&mut self, task: &JsonCursor<'a>) -> Listen {
         let (at, each) = (task.get("listen"), task.get("foreach"));
         let until = at.get("to").get("until");
         self.reader.map(&at, "to! read");
@@ -386,7 +386,7 @@ impl<'a> Compiler<'a> {
                 action: Action::Do(inner.list(&each.get("do"), true)),
                 ..inner.common(each)
             };
-            let body = self.bound(&[&item, &index], |inner| inner.single(each, make));
+            let body = self.with_variables(&[&item, &index], |inner| inner.single(each, make));
             (item, index, body)
         });
         Listen {
@@ -400,7 +400,7 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn strategy(&mut self, at: &At<'a>) -> Strategy {
+    fn strategy(&mut self, at: &JsonCursor<'a>) -> Strategy {
         self.reader.map(at, "all any one until");
         let [all, any, one] = ["all", "any", "one"].map(|key| at.get(key));
         if [&all, &any, &one].iter().filter(|key| key.given().is_some()).count() != 1 {
@@ -409,14 +409,14 @@ impl<'a> Compiler<'a> {
         let filters =
             [self.reader.list(&all), self.reader.list(&any), one.given().cloned().into_iter().collect()].concat();
         let reader = &mut self.reader;
-        let filter = |filter: At<'a>| {
+        let filter = |filter: JsonCursor<'a>| {
             reader.map(&filter, "with! correlate");
             let with = filter
                 .get("with")
                 .entries()
                 .map(|(name, wanted)| (name.clone(), reader.template(&wanted, &[])))
                 .collect();
-            let correlation = |(name, rule): (&String, At<'a>)| {
+            let correlation = |(name, rule): (&String, JsonCursor<'a>)| {
                 reader.map(&rule, "from! expect");
                 Some((
                     name.clone(),

@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Action, Callee, Node, Program, fields::At};
+use super::{Action, Callee, Node, Program, fields::JsonCursor};
 
 impl Program {
     /// The name of a task that has no counterpart in `today` with the same name, address and authentication.
@@ -43,7 +43,7 @@ impl Program {
     /// The parts of a task that make data for other tasks, which may use it as an address.
     fn values_handed_on(&self, node: &Node) -> Vec<&Value> {
         let Some(value) = self.definition.pointer(&node.reference) else { return Vec::new() };
-        let task = At { value, pointer: String::new() };
+        let task = JsonCursor { value, pointer: String::new() };
         let mut parts = vec![task.get("input").get("from"), task.get("output").get("as"), task.get("export").get("as")];
         match &node.action {
             Action::Set(_) => parts.push(task.get("set")),
@@ -56,7 +56,7 @@ impl Program {
     }
 
     fn destination(&self, node: &Node) -> Option<Value> {
-        let task = At { value: self.definition.pointer(&node.reference)?, pointer: String::new() };
+        let task = JsonCursor { value: self.definition.pointer(&node.reference)?, pointer: String::new() };
         let with = task.get("with");
         let parts = match &node.action {
             Action::Call { callee: Callee::Http, .. } => {
@@ -81,12 +81,12 @@ impl Program {
         Some(parts)
     }
 
-    fn endpoint(&self, endpoint: &At<'_>) -> Value {
+    fn endpoint(&self, endpoint: &JsonCursor<'_>) -> Value {
         json!([endpoint.value.get("uri").unwrap_or(endpoint.value), self.authentication(endpoint)])
     }
 
     /// The policy itself, also where it is only named.
-    fn authentication(&self, owner: &At<'_>) -> Value {
+    fn authentication(&self, owner: &JsonCursor<'_>) -> Value {
         let policy = owner.get("authentication");
         match policy.get("use").text() {
             Some(name) => self.definition["use"]["authentications"][name].clone(),

@@ -12,8 +12,8 @@ use serde_json::Value;
 
 /// What every expression may use. `$__now` is behind `now`.
 pub const GLOBALS: [&str; 9] = ["context", "input", "output", "secrets", "env", "task", "workflow", "runtime", "__now"];
-const LONGEST: usize = 20_000;
-const DEEPEST: usize = 100;
+const MAX_BYTES: usize = 20_000;
+const MAX_DEPTH: usize = 100;
 
 /// An expression sees the time at which its task began, and nothing of the worker's environment.
 const PRELUDE: &str = "def now: $__now; def env: $env; def halt: error(\"halt\"); def halt_error: error; def halt_error(_): error;
@@ -124,7 +124,7 @@ pub(super) fn check(code: &str, variables: &[String]) -> Result<(), String> {
         *depth = (*depth + usize::from("([{".contains(c))).saturating_sub(usize::from(")]}".contains(c)));
         Some(*depth)
     });
-    if code.len() > LONGEST || depths.max() > Some(DEEPEST) {
+    if code.len() > MAX_BYTES || depths.max() > Some(MAX_DEPTH) {
         return Err("an expression may have 20,000 bytes, and 100 levels of brackets".into());
     }
     // The parser recurses on every operator.

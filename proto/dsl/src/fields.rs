@@ -13,12 +13,12 @@ use crate::Fault;
 
 /// A value, and the pointer to it. What is absent is null.
 #[derive(Clone)]
-pub(super) struct At<'a> {
+pub(super) struct JsonCursor<'a> {
     pub value: &'a Value,
     pub pointer: String,
 }
 
-impl<'a> At<'a> {
+impl<'a> JsonCursor<'a> {
     /// In snake_case or camelCase.
     pub fn get(&self, key: &str) -> Self {
         let found = self
@@ -26,7 +26,7 @@ impl<'a> At<'a> {
             .as_object()
             .and_then(|fields| fields.iter().find(|(name, _)| *name == key || name.to_snake_case() == key));
         let (key, value) = found.map_or((key, &Value::Null), |(name, value)| (name, value));
-        At { value, pointer: format!("{}/{key}", self.pointer) }
+        JsonCursor { value, pointer: format!("{}/{key}", self.pointer) }
     }
 
     pub fn given(&self) -> Option<&Self> {
@@ -43,7 +43,7 @@ impl<'a> At<'a> {
             .as_object()
             .into_iter()
             .flatten()
-            .map(move |(key, value)| (key, At { value, pointer: format!("{pointer}/{key}") }))
+            .map(move |(key, value)| (key, JsonCursor { value, pointer: format!("{pointer}/{key}") }))
     }
 
     pub fn items(&self) -> impl Iterator<Item = Self> + use<'a> {
@@ -53,7 +53,7 @@ impl<'a> At<'a> {
             .into_iter()
             .flatten()
             .enumerate()
-            .map(move |(index, value)| At { value, pointer: format!("{pointer}/{index}") })
+            .map(move |(index, value)| JsonCursor { value, pointer: format!("{pointer}/{index}") })
     }
 
     fn label(&self) -> &str {
@@ -76,16 +76,16 @@ impl Reader {
         Self { faults: Vec::new(), scope: Vec::new(), checks_code, has_read_outcome: false }
     }
 
-    pub fn fault(&mut self, at: &At<'_>, message: impl Into<String>) {
+    pub fn fault(&mut self, at: &JsonCursor<'_>, message: impl Into<String>) {
         self.faults.push(Fault::new(&at.pointer, message));
     }
 
-    pub fn unsupported(&mut self, at: &At<'_>, what: &str) {
+    pub fn unsupported(&mut self, at: &JsonCursor<'_>, what: &str) {
         self.fault(at, format!("abide does not support {what}"));
     }
 
     /// `keys` is a list with spaces, in which those that are required end in `!`.
-    pub fn map(&mut self, at: &At<'_>, keys: &str) {
+    pub fn map(&mut self, at: &JsonCursor<'_>, keys: &str) {
         let names = || keys.split(' ').map(|key| key.trim_end_matches('!'));
         if !at.value.is_object() && !at.value.is_null() {
             return self.fault(
@@ -103,7 +103,7 @@ impl Reader {
         }
     }
 
-    pub fn list<'a>(&mut self, at: &At<'a>) -> Vec<At<'a>> {
+    pub fn list<'a>(&mut self, at: &JsonCursor<'a>) -> Vec<JsonCursor<'a>> {
         if !at.value.is_array() && !at.value.is_null() {
             self.fault(at, format!("`{}` must be a list", at.label()));
         }
@@ -111,7 +111,7 @@ impl Reader {
     }
 
     /// With or without one of Stigmer's long prefixes.
-    pub fn choice(&mut self, at: &At<'_>, choices: &'static str) -> Option<&'static str> {
+    pub fn choice(&mut self, at: &JsonCursor<'_>, choices: &'static str) -> Option<&'static str> {
         let given = at.given()?.text().unwrap_or_default().to_lowercase().replace(['-', ' '], "_");
         let found = choices.split(' ').find(|choice| given == *choice || given.ends_with(&format!("_{choice}")));
         if found.is_none() {
@@ -120,7 +120,7 @@ impl Reader {
         found
     }
 
-    pub fn number(&mut self, at: &At<'_>, most: u32) -> Option<u32> {
+    pub fn number(&mut self, at: &JsonCursor<'_>, most: u32) -> Option<u32> {
         let number = at.given()?.value.as_u64().filter(|number| *number <= most.into());
         if number.is_none() {
             self.fault(at, format!("`{}` must be a whole number from 0 to {most}", at.label()));
@@ -128,14 +128,14 @@ impl Reader {
         number.map(|number| number as u32)
     }
 
-    pub fn flag(&mut self, at: &At<'_>) -> bool {
+    pub fn flag(&mut self, at: &JsonCursor<'_>) -> bool {
         if at.given().is_some_and(|at| !at.value.is_boolean()) {
             self.fault(at, format!("`{}` must be `true` or `false`", at.label()));
         }
         *at.value == true
     }
 
-    pub fn variable(&mut self, at: &At<'_>, default: &str) -> String {
+    pub fn variable(&mut self, at: &JsonCursor<'_>, default: &str) -> String {
         let name = at.given().map_or(default, |at| at.text().unwrap_or_default());
         if !abide_proto::placeholders::is_name(name) || expression::GLOBALS.contains(&name) {
             self.fault(
@@ -146,7 +146,7 @@ impl Reader {
         name.into()
     }
 
-    pub fn schema(&mut self, at: &At<'_>) -> Option<Value> {
+    pub fn schema(&mut self, at: &JsonCursor<'_>) -> Option<Value> {
         let schema = at.given()?.value;
         if self.checks_code
             && let Err(why) = abide_schema::check_authored(schema)
@@ -156,7 +156,7 @@ impl Reader {
         Some(at.value.clone())
     }
 
-    pub fn check(&mut self, at: &At<'_>, code: &str) {
+    pub fn check(&mut self, at: &JsonCursor<'_>, code: &str) {
         self.has_read_outcome |= reads_outcome(code);
         if self.checks_code
             && let Err(why) = expression::check(code, &self.scope)
@@ -166,7 +166,7 @@ impl Reader {
     }
 
     /// Text is jq, with or without `${ }` around it.
-    pub fn expression(&mut self, at: &At<'_>) -> Option<Expr> {
+    pub fn expression(&mut self, at: &JsonCursor<'_>) -> Option<Expr> {
         let Some(text) = at.given()?.text() else { return Some(self.template(at, &[])) };
         let code = whole(text).unwrap_or(text);
         self.check(at, code);
@@ -174,7 +174,7 @@ impl Reader {
     }
 
     /// Data, in which a text that is one `${ … }` is jq. Under the keys of `prose`, those may sit inside a text.
-    pub fn template(&mut self, at: &At<'_>, prose: &[&str]) -> Expr {
+    pub fn template(&mut self, at: &JsonCursor<'_>, interpolated_keys: &[&str]) -> Expr {
         let join = |parts: Vec<String>, open: char, close: char| Expr::Jq(format!("{open}{}{close}", parts.join(", ")));
         let is_literal = |part: &Expr| matches!(part, Expr::Literal(_));
         match at.value {
@@ -182,19 +182,24 @@ impl Reader {
                 self.check(at, code);
                 Expr::of(code)
             }
-            Value::String(text) if prose.contains(&&*at.label().to_snake_case()) && text.contains("${") => {
+            Value::String(text) if interpolated_keys.contains(&&*at.label().to_snake_case()) && text.contains("${") => {
                 let codes = pieces(text)
                     .into_iter()
                     .filter_map(|piece| if let Piece::Code(code) = piece { Some(code) } else { None });
                 codes.for_each(|code| self.check(at, code));
                 Expr::Jq(interpolation(text, str::to_owned))
             }
-            Value::Array(_) => match at.items().map(|item| self.template(&item, prose)).collect::<Vec<_>>() {
+            Value::Array(_) => match at.items().map(|item| self.template(&item, interpolated_keys)).collect::<Vec<_>>()
+            {
                 items if items.iter().all(is_literal) => Expr::Literal(at.value.clone()),
                 items => join(items.iter().map(Expr::code).collect(), '[', ']'),
             },
             Value::Object(_) => {
-                match at.entries().map(|(key, field)| (key, self.template(&field, prose))).collect::<Vec<_>>() {
+                match at
+                    .entries()
+                    .map(|(key, field)| (key, self.template(&field, interpolated_keys)))
+                    .collect::<Vec<_>>()
+                {
                     fields if fields.iter().all(|(_, field)| is_literal(field)) => Expr::Literal(at.value.clone()),
                     fields => join(
                         fields
@@ -210,7 +215,7 @@ impl Reader {
         }
     }
 
-    pub fn duration(&mut self, at: &At<'_>) -> Option<Expr> {
+    pub fn duration(&mut self, at: &JsonCursor<'_>) -> Option<Expr> {
         let expr = self.template(at.given()?, &[]);
         if let Expr::Literal(value) = &expr
             && let Err(why) = duration::end(value, 0)
@@ -231,7 +236,7 @@ pub(super) fn interpolation(text: &str, rewrite: impl Fn(&str) -> String) -> Str
 }
 
 /// The map without its nulls.
-pub(super) fn tidy(value: Value) -> Map<String, Value> {
+pub(super) fn without_nulls(value: Value) -> Map<String, Value> {
     let Value::Object(fields) = value else { return Map::new() };
     fields.into_iter().filter(|(_, value)| !value.is_null()).collect()
 }

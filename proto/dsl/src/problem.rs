@@ -69,8 +69,8 @@ impl Problem {
         self
     }
 
-    pub fn is(&self, trouble: Trouble) -> bool {
-        self.fits(&json!({"type": trouble.type_uri()}))
+    pub fn is(&self, problem_type: Trouble) -> bool {
+        self.fits(&json!({"type": problem_type.type_uri()}))
     }
 
     /// Nested `try` tasks may each have the same thing to say, and it is added once.

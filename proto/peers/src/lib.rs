@@ -113,7 +113,7 @@ impl Ask {
     pub fn of_tool(name: &str, arguments: &Value) -> Result<Self, PeerError> {
         let mut tagged = arguments.clone();
         tagged["ask"] = name.into();
-        Self::deserialize(tagged).map_err(|misfit| PeerErrorCode::InvalidArguments.because(misfit.to_string()))
+        Self::deserialize(tagged).map_err(|error| PeerErrorCode::InvalidArguments.because(error.to_string()))
     }
 
     /// For the audit log, if it controls a run.
@@ -186,8 +186,8 @@ impl Received {
 }
 
 /// The result of `inbox_read`.
-pub fn inbox(mail: Vec<Received>) -> Value {
-    let (messages, dropped): (Vec<_>, Vec<_>) = mail.into_iter().partition(|message| message.text.is_some());
+pub fn inbox(received: Vec<Received>) -> Value {
+    let (messages, dropped): (Vec<_>, Vec<_>) = received.into_iter().partition(|message| message.text.is_some());
     let mut inbox = json!({"messages": messages});
     if !messages.is_empty() {
         inbox["note"] = NOT_THE_USER.into();

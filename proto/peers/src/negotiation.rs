@@ -192,7 +192,7 @@ mod tests {
     fn add(journal: &mut Journal, author: &str, act: Act) -> Result<Digest, PeerErrorCode> {
         let mut negotiation = journal.verify().unwrap();
         let entry = signer(author).sign(negotiation.draft(author, act));
-        negotiation.append(&entry, &journal.keys).map_err(|rebuff| rebuff.why)?;
+        negotiation.append(&entry, &journal.keys).map_err(|error| error.why)?;
         journal.entries.push(entry.clone());
         Ok(journal.head.insert(entry.content.hash()).clone())
     }
@@ -238,7 +238,7 @@ mod tests {
         for change in changes {
             let (mut journal, _) = with_two_offers();
             change(&mut journal);
-            assert_eq!(journal.verify().err().map(|rebuff| rebuff.why), Some(PeerErrorCode::JournalAltered));
+            assert_eq!(journal.verify().err().map(|error| error.why), Some(PeerErrorCode::JournalAltered));
         }
     }
 }

@@ -21,19 +21,19 @@ impl AccessRequest {
 
     /// The start of the approval's question, with placeholders for the paths. None if nothing is asked for.
     pub fn question(&self) -> Option<String> {
-        let mut wishes = Vec::new();
+        let mut requests = Vec::new();
         if self.network {
-            wishes.push("the whole network");
+            requests.push("the whole network");
         }
         if !self.read_paths.is_empty() {
-            wishes.push("permission to read {{args.read_paths}}");
+            requests.push("permission to read {{args.read_paths}}");
         }
         if !self.write_paths.is_empty() {
-            wishes.push("permission to write {{args.write_paths}}");
+            requests.push("permission to write {{args.write_paths}}");
         }
-        if wishes.is_empty() {
+        if requests.is_empty() {
             return None;
         }
-        Some(format!("With {}: ", wishes.join(" and ")))
+        Some(format!("With {}: ", requests.join(" and ")))
     }
 }

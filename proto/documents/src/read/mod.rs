@@ -15,7 +15,7 @@ use crate::{
     agent::AgentSpec,
     channel::ChannelSpec,
     client_config,
-    conform::Conformer,
+    conform::SchemaChecker,
     datastore::DatastoreSpec,
     diagnostic::{Diagnostic, Finding, Severity, SourceFile, Span},
     document::{API_VERSION, Document, Spec},
@@ -49,13 +49,13 @@ pub struct Reading {
 pub struct Located {
     pub document: Document,
     file: Arc<SourceFile>,
-    places: BTreeMap<String, Span>,
+    spans: BTreeMap<String, Span>,
 }
 
 impl Located {
     /// A diagnostic about the value at a JSON pointer, or else about the nearest thing around it.
     pub fn diagnose(&self, severity: Severity, pointer: &str, message: String) -> Diagnostic {
-        self.file.diagnose(severity, (place_of(&self.places, pointer), message))
+        self.file.diagnose(severity, (span_of(&self.spans, pointer), message))
     }
 
     /// A warning for each field that a run would be refused over.
@@ -115,37 +115,37 @@ pub fn misspelt_references(documents: &[Located], default_org: &str) -> Vec<Diag
 pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
     let (file, roots, mut findings) = open(file_name, bytes);
     let file = Arc::new(file);
-    let (mut documents, mut remarks) = (Vec::new(), Vec::new());
-    let mut keep = |document: Option<Document>, conformer: Conformer| {
-        if let Some(document) = document.filter(|_| conformer.findings.is_empty()) {
-            documents.push(Located { document, file: file.clone(), places: conformer.places });
+    let (mut documents, mut notes) = (Vec::new(), Vec::new());
+    let mut keep = |document: Option<Document>, checker: SchemaChecker| {
+        if let Some(document) = document.filter(|_| checker.findings.is_empty()) {
+            documents.push(Located { document, file: file.clone(), spans: checker.spans });
         }
-        findings.extend(conformer.findings);
+        findings.extend(checker.findings);
     };
     for root in &roots {
-        let mut conformer = Conformer::default();
+        let mut checker = SchemaChecker::default();
         match client_servers(root).filter(|_| root.entry("kind").is_none()) {
             Some(servers) if servers.is_empty() => {
-                conformer.findings.push((root.span.clone(), "`mcpServers` names no server".to_owned()));
-                keep(None, conformer);
+                checker.findings.push((root.span.clone(), "`mcpServers` names no server".to_owned()));
+                keep(None, checker);
             }
             Some(servers) => {
                 for (index, server) in servers.iter().enumerate() {
                     if servers[..index].iter().any(|earlier| earlier.key == server.key) {
-                        remarks.push((
+                        notes.push((
                             server.key_span.clone(),
                             format!("an earlier server is called `{}` too, so this one is left out", server.key),
                         ));
                         continue;
                     }
-                    let mut conformer = Conformer::default();
-                    keep(client_server(server, &mut conformer, &mut remarks), conformer);
+                    let mut checker = SchemaChecker::default();
+                    keep(client_server(server, &mut checker, &mut notes), checker);
                 }
             }
-            None => keep(document(root, &mut conformer), conformer),
+            None => keep(document(root, &mut checker), checker),
         }
     }
-    let warnings = remarks.into_iter().take(MAX_DIAGNOSTICS).map(|remark| file.diagnose(Severity::Warning, remark));
+    let warnings = notes.into_iter().take(MAX_DIAGNOSTICS).map(|note| file.diagnose(Severity::Warning, note));
     let warnings = warnings.chain(documents.iter().flat_map(Located::unsupported)).collect();
     Reading { documents, errors: diagnose(&file, findings), warnings }
 }
@@ -157,17 +157,17 @@ pub fn read_folder(name: &str, folder: &str, files: &[FolderFile<'_>]) -> Readin
     let file = Arc::new(SourceFile { name: name.to_owned(), text });
     match read_skill(folder, files) {
         Err(why) => Reading { errors: diagnose(&file, vec![(0..0, why)]), ..Default::default() },
-        Ok((document, remarks)) => Reading {
-            warnings: remarks.into_iter().map(|remark| file.diagnose(Severity::Warning, (0..0, remark))).collect(),
-            documents: vec![Located { document, file, places: BTreeMap::new() }],
+        Ok((document, notes)) => Reading {
+            warnings: notes.into_iter().map(|note| file.diagnose(Severity::Warning, (0..0, note))).collect(),
+            documents: vec![Located { document, file, spans: BTreeMap::new() }],
             errors: Vec::new(),
         },
     }
 }
 
 /// None unless this is a client's configuration. VS Code says `servers`, and Claude Code keeps more under each project.
-fn client_servers(root: &Node) -> Option<Vec<&tree::Entry>> {
-    fn entries(entry: &tree::Entry) -> &[tree::Entry] {
+fn client_servers(root: &Node) -> Option<Vec<&tree::MapEntry>> {
+    fn entries(entry: &tree::MapEntry) -> &[tree::MapEntry] {
         if let Shape::Map(entries) = &entry.value.shape { entries } else { &[] }
     }
     let projects =
@@ -178,22 +178,22 @@ fn client_servers(root: &Node) -> Option<Vec<&tree::Entry>> {
 }
 
 /// One entry of `mcpServers`. Each client adds settings of its own, so those are only remarked on.
-fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut Vec<Finding>) -> Option<Document> {
-    let schema = schema::of::<client_config::Entry>();
+fn client_server(entry: &tree::MapEntry, checker: &mut SchemaChecker, notes: &mut Vec<Finding>) -> Option<Document> {
+    let schema = schema::of::<client_config::ClientServer>();
     let (known, foreign) = entry.value.split(|key| schema["properties"].get(key.to_snake_case()).is_some());
-    remarks.extend(foreign.into_iter().map(|other| {
+    notes.extend(foreign.into_iter().map(|other| {
         (other.key_span, format!("abide does not use `{}`{}", other.key, client_config::alternative(&other.key)))
     }));
-    let conformed = conformer.conform(&known, &schema, &format!("/{}", entry.key))?;
-    let server: client_config::Entry = typed(conformed, &entry.key_span, conformer)?;
+    let conformed = checker.conform(&known, &schema, &format!("/{}", entry.key))?;
+    let server: client_config::ClientServer = typed(conformed, &entry.key_span, checker)?;
     let place = || entry.key_span.clone();
     if server.disabled {
-        remarks.push((place(), format!("`{}` is disabled, so it is left out", entry.key)));
+        notes.push((place(), format!("`{}` is disabled, so it is left out", entry.key)));
         return None;
     }
     let slug = slug_of_name(&entry.key);
     if slug.is_empty() || slug.len() > MAX_SLUG_LENGTH {
-        remarks.push((
+        notes.push((
             place(),
             format!("this server is left out; rename it to 1 to {MAX_SLUG_LENGTH} of a-z, 0-9 and `-`"),
         ));
@@ -202,8 +202,8 @@ fn client_server(entry: &tree::Entry, conformer: &mut Conformer, remarks: &mut V
     let spec = server.into_spec(&slug);
     let reword =
         |fault: Fault| if fault.at.is_empty() { "a server needs `command` or `url`".into() } else { fault.message };
-    conformer.findings.extend(spec.check().into_iter().map(|fault| (place(), reword(fault))));
-    conformer.places.insert(String::new(), place());
+    checker.findings.extend(spec.check().into_iter().map(|fault| (place(), reword(fault))));
+    checker.spans.insert(String::new(), place());
     Some(Document {
         metadata: Metadata { name: entry.key.clone(), slug, ..Default::default() },
         spec: Spec::McpServer(Box::new(spec)),
@@ -216,12 +216,12 @@ pub fn read_as<T: DeserializeOwned + schemars::JsonSchema>(
     bytes: &[u8],
 ) -> Result<T, Vec<Diagnostic>> {
     let (file, roots, mut findings) = open(file_name, bytes);
-    let mut conformer = Conformer::default();
+    let mut checker = SchemaChecker::default();
     let script = roots.first().and_then(|root| {
-        let conformed = conformer.conform(root, &schema::of::<T>(), "")?;
-        typed::<T>(conformed, &root.span, &mut conformer)
+        let conformed = checker.conform(root, &schema::of::<T>(), "")?;
+        typed::<T>(conformed, &root.span, &mut checker)
     });
-    findings.extend(conformer.findings);
+    findings.extend(checker.findings);
     findings
         .extend(roots.get(1).map(|second| (second.span.clone(), "this file may hold only one document".to_owned())));
     script.filter(|_| findings.is_empty()).ok_or_else(|| diagnose(&file, findings))
@@ -252,27 +252,27 @@ fn diagnose(file: &SourceFile, mut findings: Vec<Finding>) -> Vec<Diagnostic> {
     findings.into_iter().map(|finding| file.diagnose(Severity::Error, finding)).collect()
 }
 
-fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
+fn document(root: &Node, checker: &mut SchemaChecker) -> Option<Document> {
     let is_plain_workflow =
         root.entry("kind").is_none() && (root.entry("document").is_some() || root.entry("do").is_some());
     let kind = if is_plain_workflow {
         Kind::Workflow
     } else {
-        kind_of(root).map_err(|finding| conformer.findings.push(finding)).ok()?
+        kind_of(root).map_err(|finding| checker.findings.push(finding)).ok()?
     };
     let envelope: Envelope<Value> = if is_plain_workflow {
-        conformer.places.insert(String::new(), root.span.clone());
-        let spec = conformer.conform(root, &schema::of::<WorkflowSpec>(), "/spec")?;
+        checker.spans.insert(String::new(), root.span.clone());
+        let spec = checker.conform(root, &schema::of::<WorkflowSpec>(), "/spec")?;
         if spec["document"].is_null() {
-            conformer
+            checker
                 .findings
                 .push((root.span.clone(), "a workflow begins with `document: {dsl: 1.0.0, name: …}`".into()));
         }
         let name = spec["document"]["name"].as_str().unwrap_or("unnamed").to_owned();
         Envelope { api_version: None, metadata: Metadata { name, ..Default::default() }, spec }
     } else {
-        let conformed = conformer.conform(root, &schema::of_kind(kind), "")?;
-        typed(conformed, &root.span, conformer)?
+        let conformed = checker.conform(root, &schema::of_kind(kind), "")?;
+        typed(conformed, &root.span, checker)?
     };
     let Envelope { api_version, mut metadata, spec } = envelope;
 
@@ -286,8 +286,8 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
         Kind::Datastore => checked(spec, DatastoreSpec::check, Spec::Datastore),
         Kind::AgentChannel => checked(spec, ChannelSpec::check, |spec| Spec::AgentChannel(Box::new(spec))),
     };
-    let place = place_of(&conformer.places, "/spec");
-    let (spec_faults, spec) = checked.map_err(|error| conformer.findings.push(unreadable(&place, &error))).ok()?;
+    let place = span_of(&checker.spans, "/spec");
+    let (spec_faults, spec) = checked.map_err(|error| checker.findings.push(unreadable(&place, &error))).ok()?;
     let mut faults: Vec<_> =
         spec_faults.into_iter().map(|fault| Fault::new(format!("/spec{}", fault.at), fault.message)).collect();
 
@@ -315,30 +315,30 @@ fn document(root: &Node, conformer: &mut Conformer) -> Option<Document> {
     metadata.org.take_if(|org| org.is_empty());
 
     faults.retain(|fault| {
-        !conformer.dropped.iter().any(|dropped| dropped.starts_with(&fault.at) || fault.at.starts_with(dropped))
+        !checker.dropped.iter().any(|dropped| dropped.starts_with(&fault.at) || fault.at.starts_with(dropped))
     });
-    conformer.findings.extend(faults.into_iter().map(|fault| (place_of(&conformer.places, &fault.at), fault.message)));
+    checker.findings.extend(faults.into_iter().map(|fault| (span_of(&checker.spans, &fault.at), fault.message)));
     Some(Document { metadata, spec })
 }
 
 fn kind_of(root: &Node) -> Result<Kind, Finding> {
-    let lacking = "a document needs a `kind`, such as `kind: Agent` or `kind: McpServer`";
+    let missing = "a document needs a `kind`, such as `kind: Agent` or `kind: McpServer`";
     match (root.entry("kind"), &root.shape) {
         (Some(entry), _) => match &entry.value.shape {
             Shape::Scalar { text, .. } if !entry.value.is_null() => {
                 text.parse().map_err(|why| (entry.value.span.clone(), why))
             }
-            _ => Err((entry.key_span.clone(), lacking.into())),
+            _ => Err((entry.key_span.clone(), missing.into())),
         },
         (None, Shape::Map(entries))
-            if let Some(slip) = entries.iter().find(|e| nearest(&e.key, ["kind"]).is_some()) =>
+            if let Some(misspelt) = entries.iter().find(|e| nearest(&e.key, ["kind"]).is_some()) =>
         {
-            Err((slip.key_span.clone(), format!("unknown field `{}`; did you mean `kind`?", slip.key)))
+            Err((misspelt.key_span.clone(), format!("unknown field `{}`; did you mean `kind`?", misspelt.key)))
         }
         (None, Shape::List(_)) => {
             Err((root.span.clone(), "this is a list; put `---` between documents instead".into()))
         }
-        (None, _) => Err((root.span.clone(), lacking.into())),
+        (None, _) => Err((root.span.clone(), missing.into())),
     }
 }
 
@@ -351,8 +351,8 @@ fn checked<T: DeserializeOwned>(
     Ok((check(&spec), wrap(spec)))
 }
 
-fn typed<T: DeserializeOwned>(conformed: Value, place: &Span, conformer: &mut Conformer) -> Option<T> {
-    serde_json::from_value(conformed).map_err(|error| conformer.findings.push(unreadable(place, &error))).ok()
+fn typed<T: DeserializeOwned>(conformed: Value, place: &Span, checker: &mut SchemaChecker) -> Option<T> {
+    serde_json::from_value(conformed).map_err(|error| checker.findings.push(unreadable(place, &error))).ok()
 }
 
 /// A type can ask for more than its schema says, such as text that is a digest. Serde knows no position for that.
@@ -363,11 +363,11 @@ fn unreadable(place: &Span, error: &serde_json::Error) -> Finding {
     )
 }
 
-fn place_of(places: &BTreeMap<String, Span>, mut pointer: &str) -> Span {
-    while !places.contains_key(pointer)
+fn span_of(spans: &BTreeMap<String, Span>, mut pointer: &str) -> Span {
+    while !spans.contains_key(pointer)
         && let Some((parent, _)) = pointer.rsplit_once('/')
     {
         pointer = parent;
     }
-    places.get(pointer).cloned().unwrap_or_default()
+    spans.get(pointer).cloned().unwrap_or_default()
 }

@@ -149,7 +149,7 @@ fn an_odd_value_in_any_field_causes_no_panic() {
         }
     }
     for odd in &sample() {
-        for server in with_odd_value_in_each_place(&schema::of::<client_config::Entry>(), odd) {
+        for server in with_odd_value_in_each_place(&schema::of::<client_config::ClientServer>(), odd) {
             assert_no_panic(&json!({"mcpServers": {"a": server}}).to_string());
         }
         for script in with_odd_value_in_each_place(&schema::of::<Script>(), odd) {

@@ -27,8 +27,8 @@ impl Record {
         owner: &str,
         now: Timestamp,
     ) -> Result<Self, String> {
-        let stamps = [("id", id.into()), ("created_at", value::instant(now)), ("created_by", owner.into())];
-        let mut record = Self(stamps.into_iter().map(|(name, value)| (name.to_owned(), value)).collect());
+        let system_fields = [("id", id.into()), ("created_at", value::instant(now)), ("created_by", owner.into())];
+        let mut record = Self(system_fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect());
         for field in collection.fields.iter().filter(|field| !field.default.is_null()) {
             record.0.insert(field.name.clone(), field.authored(&field.default)?);
         }
@@ -99,7 +99,7 @@ impl Record {
 impl Collection {
     /// Its own fields and the stamps, in the order in which they are shown.
     pub fn columns(&self) -> Vec<Field> {
-        let [id, stamps @ ..] = STAMPS.map(|name| Field {
+        let [id, system_fields @ ..] = STAMPS.map(|name| Field {
             name: name.into(),
             kind: if name.ends_with("_at") { FieldType::Timestamp } else { FieldType::String },
             required: true,
@@ -107,6 +107,6 @@ impl Collection {
             enum_values: Vec::new(),
             description: String::new(),
         });
-        [id].into_iter().chain(self.fields.iter().cloned()).chain(stamps).collect()
+        [id].into_iter().chain(self.fields.iter().cloned()).chain(system_fields).collect()
     }
 }

@@ -86,7 +86,7 @@ impl Condition {
     /// `visible` are the fields that the caller may see. A search by another would give it away.
     pub fn filter(&self, visible: &[Field]) -> Result<Filter, String> {
         let Self { field, op, value, values } = self;
-        let field = among(visible, field)?;
+        let field = visible_field(visible, field)?;
         let operands = match op {
             Op::IsNull | Op::NotNull => &[][..],
             Op::In | Op::NotIn if values.is_empty() => return Err(format!("`{op}` needs `values`")),
@@ -101,11 +101,11 @@ impl Condition {
 
 impl OrderBy {
     pub fn checked(self, visible: &[Field]) -> Result<Self, String> {
-        among(visible, &self.field)?.comparable().map(|_| self)
+        visible_field(visible, &self.field)?.comparable().map(|_| self)
     }
 }
 
-fn among<'a>(visible: &'a [Field], name: &str) -> Result<&'a Field, String> {
+fn visible_field<'a>(visible: &'a [Field], name: &str) -> Result<&'a Field, String> {
     visible.iter().find(|field| field.name == name).ok_or_else(|| {
         let names: Vec<_> = visible.iter().map(|field| field.name.as_str()).collect();
         let hint = did_you_mean(name, names.clone()).unwrap_or(format!("; there are {}", names.join(", ")));

@@ -27,7 +27,7 @@ const MOST_DEPTH: usize = 24;
 /// The parser recurses before any limit but that on bytes applies, and its frames are large. Only what it uses is in memory.
 const PARSER_STACK: usize = 128 << 20;
 
-static LIBRARY: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
+static STANDARD_LIBRARY: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
 
 const FUNCTIONS: &str = "timeOfDay localDate size contains startsWith endsWith matches timestamp duration string int uint double \
                          bool bytes dyn type getFullYear getMonth getDate getDayOfMonth getDayOfWeek getDayOfYear getHours \
@@ -47,12 +47,12 @@ pub struct Scene(Context<'static, 'static>);
 
 impl Rule {
     /// The crate has no type checker, so names are checked here: a misspelt one would otherwise refuse every write.
-    pub fn compile(source: &str, sight: Sight<'_>) -> Result<Self, String> {
+    pub fn compile(source: &str, collections: Sight<'_>) -> Result<Self, String> {
         if source.len() > MOST_BYTES {
             return Err(format!("an expression may have {MOST_BYTES} bytes; split the constraint"));
         }
         let parse = || {
-            let parser = LIBRARY.parser().enable_optional_syntax(false).max_recursion_depth(MOST_DEPTH as u16);
+            let parser = STANDARD_LIBRARY.parser().enable_optional_syntax(false).max_recursion_depth(MOST_DEPTH as u16);
             let expression = parser.parse(source).map_err(|faults| {
                 if faults.errors.iter().any(|fault| fault.msg.contains("Recursion limit")) {
                     return too_deep();
@@ -60,7 +60,7 @@ impl Rule {
                 let first = faults.errors.first().map(|fault| format!(", at character {}: {}", fault.pos.1, fault.msg));
                 format!("this is not CEL{}", first.unwrap_or_default())
             })?;
-            check_names(&expression, sight, &[], 0).map(|()| Self(expression))
+            check_names(&expression, collections, &[], 0).map(|()| Self(expression))
         };
         std::thread::scope(|scope| {
             let parsing = std::thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, parse);
@@ -70,27 +70,27 @@ impl Rule {
     }
 
     /// The error names no value, since that could be somebody else's.
-    pub fn holds(&self, Scene(scene): &Scene, that: Option<(&Collection, &Record)>) -> Result<bool, String> {
-        let mut scope = scene.new_inner_scope();
+    pub fn holds(&self, Scene(context): &Scene, that: Option<(&Collection, &Record)>) -> Result<bool, String> {
+        let mut scope = context.new_inner_scope();
         if let Some((collection, record)) = that {
             scope.add_variable_from_value("that", as_cel(collection, record));
         }
         match scope.resolve(&self.0) {
             Ok(Cel::Bool(truth)) => Ok(truth),
             Ok(_) => Err("it gives neither true nor false".into()),
-            Err(ExecutionError::NoSuchOverload(misfit)) => Err(misfit.to_string()),
+            Err(ExecutionError::NoSuchOverload(mismatch)) => Err(mismatch.to_string()),
             Err(_) => Err("a value is empty, or not of the kind that it needs".into()),
         }
     }
 
     /// Filters that every fitting record passes: those of the conditions joined by `&&` that compare one of its fields with
     /// something known. They let an index find the few records that have to be looked at.
-    pub fn narrowing(&self, Scene(scene): &Scene, that: &Collection) -> Vec<Filter> {
+    pub fn narrowing(&self, Scene(context): &Scene, that: &Collection) -> Vec<Filter> {
         let columns = that.columns();
         let filter = |field: &IdedExpr, op, operand: &IdedExpr| {
             let name = field_of(field, "that")?;
             let field = columns.iter().find(|column| column.name == name)?.comparable().ok()?;
-            let value: Value = match scene.resolve(operand).ok()? {
+            let value: Value = match context.resolve(operand).ok()? {
                 Cel::Timestamp(at) if field.kind == FieldType::Timestamp => at.to_rfc3339().into(),
                 Cel::String(text) if text.len() <= ORDERED_BYTES => text.as_str().into(),
                 Cel::Int(number) => number.into(),
@@ -99,9 +99,11 @@ impl Rule {
                 _ => return None,
             };
             // CEL compares a time as the text that it is, so `09:00` is not `09:00:00` there.
-            let spelt =
-                field.kind.spell(&value).filter(|spelt| field.kind == FieldType::Timestamp || *spelt == value)?;
-            Some(Filter::new(&field.name, op, &spelt))
+            let normalized = field
+                .kind
+                .normalize(&value)
+                .filter(|normalized| field.kind == FieldType::Timestamp || *normalized == value)?;
+            Some(Filter::new(&field.name, op, &normalized))
         };
         let (mut filters, mut due) = (Vec::new(), vec![&self.0]);
         while let Some(IdedExpr { expr, .. }) = due.pop() {
@@ -127,7 +129,7 @@ impl Rule {
 
 impl Scene {
     pub fn new(collection: &Collection, this: &Record, zone: &str) -> Self {
-        let mut context = Context::with_env(LIBRARY.clone());
+        let mut context = Context::with_env(STANDARD_LIBRARY.clone());
         context.add_variable_from_value("this", as_cel(collection, this));
         context.add_variable_from_value("tz", zone);
         let time = |at, zone| local(at, zone).map(|at| Cel::from(at.strftime("%H:%M:%S").to_string()));
@@ -187,14 +189,14 @@ fn too_deep() -> String {
 }
 
 /// `bound` are the variables of the macros around this place.
-fn check_names(expression: &IdedExpr, sight: Sight<'_>, bound: &[&str], depth: usize) -> Result<(), String> {
+fn check_names(expression: &IdedExpr, collections: Sight<'_>, bound: &[&str], depth: usize) -> Result<(), String> {
     if depth > MOST_DEPTH {
         return Err(too_deep());
     }
     let collection = |name: &str| match name {
         _ if bound.contains(&name) => None,
-        "this" => Some(sight.this),
-        "that" => sight.that,
+        "this" => Some(collections.this),
+        "that" => collections.that,
         _ => None,
     };
     let mut bound = bound.to_vec();
@@ -243,5 +245,5 @@ fn check_names(expression: &IdedExpr, sight: Sight<'_>, bound: &[&str], depth: u
         Expr::Struct(_) => return Err("there are no message types here".into()),
         Expr::Literal(_) | Expr::Unspecified => Vec::new(),
     };
-    parts.into_iter().try_for_each(|part| check_names(part, sight, &bound, depth + 1))
+    parts.into_iter().try_for_each(|part| check_names(part, collections, &bound, depth + 1))
 }

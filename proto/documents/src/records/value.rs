@@ -37,8 +37,8 @@ pub(super) fn instant(at: Timestamp) -> Value {
 }
 
 impl FieldType {
-    pub(super) fn spell(self, value: &Value) -> Option<Value> {
-        let is_of_our_era =
+    pub(super) fn normalize(self, value: &Value) -> Option<Value> {
+        let has_four_digit_year =
             |text: &&str| text.as_bytes().get(..5).is_some_and(|start| start[0] != b'0' && start[4] == b'-');
         match (self, value) {
             (Self::Json, _) | (Self::Bool, Value::Bool(_)) | (Self::Number, Value::Number(_)) => Some(value.clone()),
@@ -49,11 +49,11 @@ impl FieldType {
             }
             (Self::Timestamp, _) => {
                 // CEL has no way to look at less, so no check could tell two such times apart that a unique does.
-                let at: Timestamp = value.as_str().filter(is_of_our_era)?.parse().ok()?;
+                let at: Timestamp = value.as_str().filter(has_four_digit_year)?.parse().ok()?;
                 (at.subsec_nanosecond() % 1_000_000 == 0).then(|| instant(at))
             }
             (Self::Date, _) => {
-                let text = value.as_str().filter(is_of_our_era).filter(|text| text.len() == 10)?;
+                let text = value.as_str().filter(has_four_digit_year).filter(|text| text.len() == 10)?;
                 Some(text.parse::<Date>().ok()?.to_string().into())
             }
             (Self::Time, Value::String(text))
@@ -85,7 +85,8 @@ impl Field {
     /// The value as it would be stored.
     pub fn admit(&self, value: &Value) -> Result<Value, String> {
         let name = &self.name;
-        let value = self.kind.spell(value).ok_or_else(|| format!("`{name}` must be {}", self.kind.expectation()))?;
+        let value =
+            self.kind.normalize(value).ok_or_else(|| format!("`{name}` must be {}", self.kind.expectation()))?;
         match self.enum_values.is_empty() || self.enum_values.iter().any(|choice| value == *choice) {
             true => Ok(value),
             false => Err(format!("`{name}` must be one of {}", self.enum_values.join(", "))),
