@@ -17,7 +17,7 @@ impl AttachedTool {
 
     /// A server's tool of the same name is not one.
     pub fn named(server: &str, tool: &str) -> Option<Self> {
-        tool.parse().ok().filter(|_| server.is_empty())
+        if server.is_empty() { tool.parse().ok() } else { None }
     }
 
     pub fn writes(self) -> bool {

@@ -80,6 +80,7 @@ pub struct KnownServer {
     pub name: String,
     pub description: String,
     /// Its address, or the command that starts it.
+    #[serde(rename = "reaches")]
     pub reaches: String,
     /// None if it has never been reached.
     pub protocol: Option<String>,
@@ -145,12 +146,14 @@ pub fn reconcile(asked: &[ToolDefinition], reply: &str) -> Verdicts {
     let judge = |tool: &ToolDefinition| {
         let own: Vec<_> = entries.iter().filter(|entry| entry["name"] == tool.name.as_str()).collect();
         let all = |gated: bool| !own.is_empty() && own.iter().all(|entry| entry["requires_approval"] == gated);
-        match () {
-            () if all(false) => Verdict::Cleared,
-            () if all(true) => Verdict::Gated {
+        if all(false) {
+            Verdict::Cleared
+        } else if all(true) {
+            Verdict::Gated {
                 message: own[0]["message"].as_str().unwrap_or_default().trim().chars().take(200).collect(),
-            },
-            () => Verdict::Failed,
+            }
+        } else {
+            Verdict::Failed
         }
     };
     asked.iter().map(|tool| (tool.fingerprint(), judge(tool))).collect()

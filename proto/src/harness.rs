@@ -31,7 +31,7 @@ pub enum HarnessPermission {
 impl HarnessPermission {
     /// A server's tool of the same name is not one.
     pub fn named(server: &str, tool: &str) -> Option<Self> {
-        tool.parse().ok().filter(|_| server.is_empty())
+        if server.is_empty() { tool.parse().ok() } else { None }
     }
 }
 
@@ -41,10 +41,12 @@ pub struct Notes {
     /// The harness's own id of the conversation.
     pub session: Option<String>,
     /// Of the system prompt that this has been given.
+    #[serde(rename = "briefing")]
     pub briefing: Option<Digest>,
     /// It has been prompted, and has not answered.
     pub in_turn: bool,
     /// The ids of the calls whose results it has not been handed.
+    #[serde(rename = "unhanded")]
     pub unhanded: BTreeSet<String>,
     /// Its own tools that may be running, by its ids, with their titles.
     pub open: BTreeMap<String, (HarnessPermission, String)>,

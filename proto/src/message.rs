@@ -50,7 +50,10 @@ pub enum Part {
 impl Part {
     /// None unless the bytes are an image of a kind and a size that models take.
     pub fn image(bytes: &[u8]) -> Option<Self> {
-        let media_type = image_type(bytes).filter(|_| bytes.len() <= LARGEST_IMAGE)?;
+        if bytes.len() > LARGEST_IMAGE {
+            return None;
+        }
+        let media_type = image_type(bytes)?;
         Some(Self::Image { media_type: media_type.into(), base64: BASE64_STANDARD.encode(bytes) })
     }
 }
@@ -101,10 +104,10 @@ pub fn calls_of(parts: &[Part]) -> impl Iterator<Item = &ToolCall> {
 
 /// The text without its middle, if it has more than `limit` characters. `gap` is told how many of how many are left out.
 pub fn head_and_tail(text: &str, limit: usize, gap: impl FnOnce(usize, usize) -> String) -> Option<String> {
-    let length = Some(text)
-        .filter(|text| text.len() > limit)
-        .map(|text| text.chars().count())
-        .filter(|length| *length > limit)?;
+    let length = if text.len() > limit { text.chars().count() } else { return None };
+    if length <= limit {
+        return None;
+    }
     let offset = |chars| text.char_indices().nth(chars).map_or(text.len(), |(at, _)| at);
     let (head, tail) = (&text[..offset(limit - limit / 2)], &text[offset(length - limit / 2)..]);
     Some(format!("{head}\n[… {} …]\n{tail}", gap(length - limit, length)))

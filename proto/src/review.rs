@@ -173,10 +173,10 @@ impl Change {
 
     /// Why approving it has to be acknowledged. A protected file needs no such thing, since its copy stays.
     pub fn hidden(&self) -> Option<Hidden> {
-        if self.protected {
+        if self.protected || self.keeps_content() {
             return None;
         }
-        self.after.iter().chain(&self.before).find_map(Leaf::hidden).filter(|_| !self.keeps_content())
+        self.after.iter().chain(&self.before).find_map(Leaf::hidden)
     }
 
     /// False if the content of one of its sides is not stored in the clear.

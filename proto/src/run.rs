@@ -192,6 +192,8 @@ pub enum Source {
     Workflow,
     Pinned,
     Override,
+    #[serde(rename = "lease")]
+    #[strum(serialize = "lease")]
     Lease,
     /// A command asks for the network or a path.
     Access,
@@ -238,5 +240,6 @@ pub struct Timetable {
     pub next_at: Option<Timestamp>,
     pub last_run: Option<RunId>,
     /// Why it could not start its last run.
+    #[serde(rename = "trouble")]
     pub trouble: Option<String>,
 }

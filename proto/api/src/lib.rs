@@ -69,7 +69,8 @@ impl GetReviewResponse {
     /// Puts a change set together from its stream.
     pub async fn collect(mut parts: tonic::Streaming<Self>) -> Result<ChangeSet, Status> {
         use get_review_response::Part;
-        let (mut set, mut changes) = (None, Vec::new());
+        let mut set = None;
+        let mut changes = Vec::new();
         let internal = |error: Unintelligible| Status::internal(error.to_string());
         while let Some(response) = parts.message().await? {
             match response.part {

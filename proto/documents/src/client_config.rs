@@ -104,7 +104,8 @@ impl ClientServer {
             .map(|(flag, arg)| extractor.extract_from_pair(arg).unwrap_or_else(|| extractor.extract(flag, arg)))
             .collect();
         let stdio = self.command.map(|command| {
-            let (command, working_dir) = (translate(&command), self.cwd.as_deref().map(translate));
+            let command = translate(&command);
+            let working_dir = self.cwd.as_deref().map(translate);
             StdioServer { command, args, env: extractor.extract_all(self.env), working_dir, ..Default::default() }
         });
         let http = self.url.or(self.server_url).map(|url| {

@@ -223,7 +223,8 @@ impl Collection {
 
 /// The error for a name that is not among the `known` ones.
 pub(crate) fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let (name, known) = (abide_proto::wording::excerpt(name, 70), known.collect::<Vec<_>>());
+    let name = abide_proto::wording::excerpt(name, 70);
+    let known = known.collect::<Vec<_>>();
     let list = if known.is_empty() { "none is declared".into() } else { format!("there are {}", known.join(", ")) };
     format!("there is no {what} `{name}`{}", did_you_mean(&name, known).unwrap_or(format!("; {list}")))
 }

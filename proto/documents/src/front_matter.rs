@@ -38,9 +38,11 @@ impl FrontMatter {
             });
         };
         let length = rest.split_inclusive('\n').take_while(|line| !is_fence(line)).map(str::len).sum();
-        let (head, body) = (&rest[..length], rest[length..].split_once('\n').map_or("", |(_, body)| body));
+        let head = &rest[..length];
+        let body = rest[length..].split_once('\n').map_or("", |(_, body)| body);
 
-        let (mut findings, mut nested) = (Vec::new(), BTreeSet::new());
+        let mut findings = Vec::new();
+        let mut nested = BTreeSet::new();
         let (fields, form) = match tree::parse(head, &mut findings).first().map(|root| &root.shape) {
             Some(Shape::Map(entries)) if findings.is_empty() => {
                 nested.extend(

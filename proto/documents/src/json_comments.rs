@@ -4,12 +4,14 @@
 
 /// Comments become blanks, so that every position stays as it is. The text is left alone from its first document without braces.
 pub(super) fn blanked(text: &str) -> String {
-    let (mut kept, mut rest, mut depth) = (String::with_capacity(text.len()), text, 0usize);
+    let mut kept = String::with_capacity(text.len());
+    let mut rest = text;
+    let mut depth = 0usize;
     // Without it, a file of nothing but openings would be searched to its end for each.
     let mut may_close = true;
     while let Some(first) = rest.chars().next() {
         let line = || rest.find('\n').unwrap_or(rest.len());
-        let block = rest.strip_prefix("/*").filter(|_| may_close).and_then(|inside| inside.find("*/"));
+        let block = if may_close { rest.strip_prefix("/*").and_then(|inside| inside.find("*/")) } else { None };
         may_close &= block.is_some() || !rest.starts_with("/*");
         let comment = block.map(|inside| inside + 4).or_else(|| rest.starts_with("//").then(line));
         let (token, after) = rest.split_at(comment.unwrap_or_else(|| match first {

@@ -169,7 +169,10 @@ pub struct OperationRecovery {
 impl McpServerSpec {
     /// The required keys that have no value. A login can stand in for the one that receives its token.
     pub fn missing(&self, values: &abide_proto::placeholders::Values) -> Vec<&str> {
-        let token = self.auth.as_ref().filter(|_| self.http.is_some()).and_then(|auth| auth.target_env_var.as_deref());
+        let token = match &self.auth {
+            Some(auth) if self.http.is_some() => auth.target_env_var.as_deref(),
+            _ => None,
+        };
         declarations::missing(&self.env, values).into_iter().filter(|key| Some(*key) != token).collect()
     }
 

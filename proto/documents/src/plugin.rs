@@ -140,7 +140,7 @@ pub struct Listed {
     pub kind: Kind,
     pub slug: String,
     /// Of a server: its address, or the command that starts it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "reaches", default, skip_serializing_if = "Option::is_none")]
     pub reaches: Option<String>,
 }
 

@@ -64,8 +64,18 @@ const FIELDS: [(u32, u32, &str); 5] = [
 
 impl ScheduleSpec {
     pub fn of(target: Reference) -> Self {
-        let (message, input, cron, every, timezone, environment, overlap, catch_up, description) = Default::default();
-        Self { target, message, input, cron, every, timezone, environment, overlap, catch_up, description }
+        Self {
+            target,
+            message: None,
+            input: None,
+            cron: None,
+            every: None,
+            timezone: None,
+            environment: None,
+            overlap: Overlap::default(),
+            catch_up: None,
+            description: String::new(),
+        }
     }
 
     pub fn target_kinds(&self) -> Vec<Kind> {
@@ -85,42 +95,35 @@ impl ScheduleSpec {
     }
 
     pub(super) fn check(&self) -> Vec<Fault> {
-        let every = self.every.as_ref().map(duration::millis);
-        let faults = [
-            (
-                "",
-                (self.cron.is_some() == self.every.is_some())
-                    .then(|| "a schedule needs either `cron` or `every`".into()),
-            ),
-            (
-                "/input",
-                (self.message.is_some() && self.input.is_some()).then(|| "give `message` or `input`, not both".into()),
-            ),
-            (
-                "/cron",
-                self.cron.as_deref().filter(|cron| !is_cron(cron)).map(|_| {
-                    "give the minute, hour, day, month and weekday of a time that comes, such as `30 9 * * mon-fri`"
-                        .into()
-                }),
-            ),
-            (
-                "/every",
-                every.and_then(|every| {
-                    every.map_or_else(Some, |every| (every < 1000).then(|| "the shortest is a second".into()))
-                }),
-            ),
-            ("/catch_up", self.catch_up_millis().err()),
-            ("/timezone", zone_fault(self.timezone.as_deref())),
-            (
-                "/target/kind",
-                self.target
-                    .kind
-                    .as_ref()
-                    .filter(|kind| !matches!(kind.parse(), Ok(Kind::Agent | Kind::Workflow)))
-                    .map(|_| "a target is an Agent or a Workflow".into()),
-            ),
-        ];
-        faults.into_iter().filter_map(|(at, message): (_, Option<String>)| Some(Fault::new(at, message?))).collect()
+        let mut faults = Vec::new();
+        if self.cron.is_some() == self.every.is_some() {
+            faults.push(Fault::new("", "a schedule needs either `cron` or `every`"));
+        }
+        if self.message.is_some() && self.input.is_some() {
+            faults.push(Fault::new("/input", "give `message` or `input`, not both"));
+        }
+        if self.cron.as_deref().is_some_and(|cron| !is_cron(cron)) {
+            let message =
+                "give the minute, hour, day, month and weekday of a time that comes, such as `30 9 * * mon-fri`";
+            faults.push(Fault::new("/cron", message));
+        }
+        match self.every.as_ref().map(duration::millis) {
+            Some(Err(why)) => faults.push(Fault::new("/every", why)),
+            Some(Ok(millis)) if millis < 1000 => faults.push(Fault::new("/every", "the shortest is a second")),
+            _ => {}
+        }
+        if let Err(why) = self.catch_up_millis() {
+            faults.push(Fault::new("/catch_up", why));
+        }
+        if let Some(why) = zone_fault(self.timezone.as_deref()) {
+            faults.push(Fault::new("/timezone", why));
+        }
+        if let Some(kind) = &self.target.kind
+            && !matches!(kind.parse(), Ok(Kind::Agent | Kind::Workflow))
+        {
+            faults.push(Fault::new("/target/kind", "a target is an Agent or a Workflow"));
+        }
+        faults
     }
 }
 

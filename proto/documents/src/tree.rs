@@ -100,9 +100,11 @@ pub(super) fn decode(bytes: &[u8]) -> Result<String, (String, Finding)> {
     let (text, _, malformed) = unmarked.decode(bytes);
     // Files that were joined with `cat` keep their marks.
     let text = text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
-    match text.find(char::REPLACEMENT_CHARACTER).filter(|_| malformed) {
-        Some(at) => Err((text, (at..at + 3, "this is not UTF-8 or UTF-16; save the file as UTF-8".into()))),
-        None => Ok(text),
+    match text.find(char::REPLACEMENT_CHARACTER) {
+        Some(at) if malformed => {
+            Err((text, (at..at + 3, "this is not UTF-8 or UTF-16; save the file as UTF-8".into())))
+        }
+        _ => Ok(text),
     }
 }
 
@@ -234,7 +236,9 @@ impl Builder<'_> {
     }
 
     fn entries(&mut self, keys_and_values: &[Rc<Node>]) -> Vec<MapEntry> {
-        let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let mut entries = Vec::new();
+        let mut merged = Vec::new();
+        let mut seen = BTreeSet::new();
         for [key, value] in keys_and_values.as_chunks().0 {
             match &key.shape {
                 Shape::Scalar { text, quoted: false } if text == "<<" => self.merge(value, &mut merged),

@@ -114,7 +114,8 @@ impl WorkflowSpec {
 
     /// Its own `schedule`.
     pub fn timetable(&self, slug: &str) -> Option<ScheduleSpec> {
-        let (cron, every) = (self.schedule["cron"].as_str().map(Into::into), self.schedule.get("every").cloned());
+        let cron = self.schedule["cron"].as_str().map(Into::into);
+        let every = self.schedule.get("every").cloned();
         let target = Reference { slug: slug.into(), kind: Some("Workflow".into()), org: None, version: None };
         (!self.schedule.is_null()).then(|| ScheduleSpec { cron, every, ..ScheduleSpec::of(target) })
     }

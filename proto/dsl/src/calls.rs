@@ -44,10 +44,12 @@ impl Arguments {
 
 impl<'a> Compiler<'a> {
     pub fn call(&mut self, task: &JsonCursor<'a>) -> Action {
-        let (call, with) = (task.get("call"), task.get("with"));
+        let call = task.get("call");
+        let with = task.get("with");
         let name = call.text().unwrap_or_default();
-        let Some(callee) = name.parse().ok().filter(|_| CALLS.contains(&name)) else {
-            return self.function(&call, &with).unwrap_or_else(|| self.refuse(&call));
+        let callee = match name.parse() {
+            Ok(callee) if CALLS.contains(&name) => callee,
+            _ => return self.function(&call, &with).unwrap_or_else(|| self.refuse(&call)),
         };
         let keys = match callee {
             Callee::Http => "method! endpoint! headers body query output redirect",
@@ -68,7 +70,8 @@ impl<'a> Compiler<'a> {
         } else {
             &[]
         };
-        let (mut arguments, mut routes) = (self.arguments(&with, interpolated_keys), Vec::new());
+        let mut arguments = self.arguments(&with, interpolated_keys);
+        let mut routes = Vec::new();
         match callee {
             Callee::Http | Callee::Openapi => {
                 self.reader.choice(&with.get("output"), "content response raw");
@@ -178,8 +181,8 @@ impl<'a> Compiler<'a> {
             }
             return Action::default();
         };
-        let (what, waits) =
-            (at.get(&callee.to_string()), at.get("await").given().is_none_or(|at| self.reader.flag(at)));
+        let what = at.get(&callee.to_string());
+        let waits = at.get("await").given().is_none_or(|at| self.reader.flag(at));
         match callee {
             Callee::Shell => self.reader.map(&what, "command! stdin arguments environment"),
             Callee::Workflow => self.reader.map(&what, "name! namespace version input"),

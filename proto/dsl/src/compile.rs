@@ -32,7 +32,8 @@ pub(super) struct Compiler<'a> {
 
 pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) -> (Program, Vec<Fault>) {
     let root = JsonCursor { value: definition, pointer: String::new() };
-    let (reader, nodes) = (Reader::new(checks_code), vec![Node::default()]);
+    let reader = Reader::new(checks_code);
+    let nodes = vec![Node::default()];
     let mut compiler = Compiler {
         reader,
         root: root.clone(),
@@ -44,8 +45,8 @@ pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) 
         choices_without_effect: Vec::new(),
     };
     compiler.header();
-    let (name, body) =
-        (root.get("document").get("name").text().unwrap_or("workflow").into(), compiler.list(&root.get("do"), true));
+    let name = root.get("document").get("name").text().unwrap_or("workflow").into();
+    let body = compiler.list(&root.get("do"), true);
     compiler.nodes[0] = Node { name, kind: "workflow".into(), action: Action::Do(body), ..compiler.common(&root) };
     let mut faults = compiler.reader.faults;
     if !compiler.reader.has_read_outcome {
@@ -59,24 +60,24 @@ pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) 
 
 impl<'a> Compiler<'a> {
     fn header(&mut self) {
-        let (reader, root) = (&mut self.reader, &self.root);
-        let (document, reusable, language) =
-            (root.get("document"), root.get("use"), root.get("evaluate").get("language"));
-        document
-            .given()
-            .inspect(|at| reader.map(at, "dsl! namespace name! version title summary tags metadata description"));
+        let reader = &mut self.reader;
+        let root = &self.root;
+        let document = root.get("document");
+        let reusable = root.get("use");
+        let language = root.get("evaluate").get("language");
+        if document.given().is_some() {
+            reader.map(&document, "dsl! namespace name! version title summary tags metadata description");
+        }
         if document.get("dsl").given().is_some_and(|dsl| !dsl.value.to_string().trim_matches('"').starts_with("1.")) {
             reader.fault(&document.get("dsl"), "abide reads version 1.0 of the DSL");
         }
         reader.map(&reusable, "authentications errors extensions functions retries secrets timeouts catalogs");
-        reusable
-            .get("catalogs")
-            .given()
-            .inspect(|at| reader.unsupported(at, "catalogs; put the function into `use.functions`"));
-        language
-            .given()
-            .filter(|at| at.text() != Some("jq"))
-            .inspect(|at| reader.unsupported(at, "other languages than jq"));
+        if let Some(at) = reusable.get("catalogs").given() {
+            reader.unsupported(at, "catalogs; put the function into `use.functions`");
+        }
+        if language.given().is_some() && language.text() != Some("jq") {
+            reader.unsupported(&language, "other languages than jq");
+        }
         if root.get("do").given().is_none() {
             reader.fault(root, "a workflow needs `do`, with its tasks");
         }
@@ -174,19 +175,21 @@ impl<'a> Compiler<'a> {
     }
 
     fn filter(&mut self, at: &JsonCursor<'_>, key: &str) -> Filter {
-        let (reader, schema) = (&mut self.reader, at.get("schema"));
+        let reader = &mut self.reader;
+        let schema = at.get("schema");
         reader.map(at, &format!("schema {key}"));
         reader.map(&schema, "format document resource");
-        schema
-            .get("resource")
-            .given()
-            .inspect(|at| reader.unsupported(at, "schemas from elsewhere; put it into `document`"));
+        if let Some(at) = schema.get("resource").given() {
+            reader.unsupported(at, "schemas from elsewhere; put it into `document`");
+        }
         Filter { expr: reader.expression(&at.get(key)), schema: reader.schema(&schema.get("document")) }
     }
 
     fn common(&mut self, task: &JsonCursor<'a>) -> Node {
         let timeout = self.reusable(&task.get("timeout"), "timeouts");
-        timeout.given().inspect(|timeout| self.reader.map(timeout, "after!"));
+        if let Some(timeout) = timeout.given() {
+            self.reader.map(timeout, "after!");
+        }
         Node {
             reference: task.pointer.clone(),
             condition: self.reader.expression(&task.get("if")),
@@ -215,10 +218,11 @@ impl<'a> Compiler<'a> {
                 .is_some_and(|kind| kind == "all" || Some(kind) == own)
             {
                 self.in_extension = true;
-                let (before, after) =
-                    (self.list(&extension.get("before"), true), self.list(&extension.get("after"), true));
+                let before = self.list(&extension.get("before"), true);
+                let after = self.list(&extension.get("after"), true);
                 self.in_extension = false;
-                let (when, inner) = (self.reader.expression(&extension.get("when")), node.clone());
+                let when = self.reader.expression(&extension.get("when"));
+                let inner = node.clone();
                 let action = Action::Extended { when, before, task: self.single(task, |_| inner), after };
                 node = Node {
                     name: node.name,
@@ -277,7 +281,9 @@ impl<'a> Compiler<'a> {
             "raise" => {
                 self.reader.map(&at, "error!");
                 let error = self.reusable(&at.get("error"), "errors");
-                error.given().inspect(|error| self.reader.map(error, "type! status! instance title detail"));
+                if let Some(error) = error.given() {
+                    self.reader.map(error, "type! status! instance title detail");
+                }
                 Action::Raise(self.reader.template(&error, &[]))
             }
             _ => {
@@ -314,8 +320,8 @@ impl<'a> Compiler<'a> {
     fn iteration(&mut self, task: &JsonCursor<'a>) -> Action {
         let at = task.get("for");
         self.reader.map(&at, "each in! at parallel on_error");
-        let (each, index) =
-            (self.reader.variable(&at.get("each"), "item"), self.reader.variable(&at.get("at"), "index"));
+        let each = self.reader.variable(&at.get("each"), "item");
+        let index = self.reader.variable(&at.get("at"), "index");
         let items = self.reader.expression(&at.get("in")).unwrap_or(Expr::Literal(Value::Null));
         let on_error = match self.reader.choice(&at.get("on_error"), "fail_fast continue skip") {
             Some("continue") => OnError::Continue,
@@ -350,12 +356,17 @@ impl<'a> Compiler<'a> {
 
     fn retry(&mut self, at: &JsonCursor<'a>) -> Retry {
         let at = self.reusable(at, "retries");
-        let (reader, backoff, limit, jitter) = (&mut self.reader, at.get("backoff"), at.get("limit"), at.get("jitter"));
+        let reader = &mut self.reader;
+        let backoff = at.get("backoff");
+        let limit = at.get("limit");
+        let jitter = at.get("jitter");
         reader.map(&at, "when except_when delay backoff limit jitter");
         reader.map(&backoff, "constant linear exponential");
         reader.map(&limit, "attempt duration");
         reader.map(&limit.get("attempt"), "count duration");
-        jitter.given().inspect(|jitter| reader.map(jitter, "from! to!"));
+        if let Some(jitter) = jitter.given() {
+            reader.map(jitter, "from! to!");
+        }
         Retry {
             when: reader.expression(&at.get("when")),
             except_when: reader.expression(&at.get("except_when")),
@@ -373,13 +384,14 @@ impl<'a> Compiler<'a> {
     }
 
     fn listen(&mut self, task: &JsonCursor<'a>) -> Listen {
-        let (at, each) = (task.get("listen"), task.get("foreach"));
+        let at = task.get("listen");
+        let each = task.get("foreach");
         let until = at.get("to").get("until");
         self.reader.map(&at, "to! read");
         self.reader.map(&each, "item at do output export");
         let foreach = each.given().map(|each| {
-            let (item, index) =
-                (self.reader.variable(&each.get("item"), "item"), self.reader.variable(&each.get("at"), "index"));
+            let item = self.reader.variable(&each.get("item"), "item");
+            let index = self.reader.variable(&each.get("at"), "index");
             let make = |inner: &mut Self| Node {
                 name: "foreach".into(),
                 kind: "do".into(),

@@ -75,7 +75,8 @@ pub(super) fn pieces(mut text: &str) -> Vec<Piece<'_>> {
 /// The characters outside of strings, each with its place and the number of brackets around it. A string may hold code
 /// again, in `\( … )`.
 pub(super) fn outside_strings(code: &str) -> impl Iterator<Item = (usize, char, usize)> {
-    let (mut open, mut chars) = (Vec::new(), code.char_indices());
+    let mut open = Vec::new();
+    let mut chars = code.char_indices();
     std::iter::from_fn(move || {
         loop {
             let ((at, c), in_string, depth) = (chars.next()?, open.last() == Some(&'"'), open.len());
@@ -100,7 +101,8 @@ pub struct Compiled(Filter<JustLut<Val>>);
 
 /// `variables` are those beside [`GLOBALS`], without their `$`.
 pub fn compile(code: &str, variables: &[String]) -> Result<Compiled, String> {
-    let (text, arena) = (format!("{PRELUDE}{code}"), Arena::default());
+    let text = format!("{PRELUDE}{code}");
+    let arena = Arena::default();
     let loader = Loader::new(jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs()));
     let modules =
         loader.load(&arena, File { code: &*text, path: () }).map_err(|_| "this is not a jq expression".to_owned())?;

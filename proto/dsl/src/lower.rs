@@ -34,7 +34,8 @@ fn code(code: impl std::fmt::Display) -> Value {
 
 impl Lowering {
     fn list(&mut self, at: &JsonCursor<'_>, to: &str) -> Value {
-        let (tasks, outer) = (self.reader.list(at), self.names.len());
+        let tasks = self.reader.list(at);
+        let outer = self.names.len();
         let name = |task: &JsonCursor<'_>| task.get("name").text().unwrap_or_default().to_owned();
         self.names.extend(tasks.iter().map(name));
         let lowered = tasks
@@ -49,9 +50,9 @@ impl Lowering {
     fn task(&mut self, task: &JsonCursor<'_>, to: String) -> Value {
         self.origins.push((to.clone(), task.pointer.clone()));
         self.reader.map(task, "name! kind! task_config export flow description compensate");
-        task.get("compensate")
-            .given()
-            .inspect(|at| self.reader.unsupported(at, "`compensate`; undo in the `do` of a `try_catch`"));
+        if let Some(at) = task.get("compensate").given() {
+            self.reader.unsupported(at, "`compensate`; undo in the `do` of a `try_catch`");
+        }
         self.reader.map(&task.get("export"), "as");
         self.reader.map(&task.get("flow"), "then");
         let kind = self.reader.choice(&task.get("kind"), KINDS).unwrap_or_default();
@@ -123,7 +124,8 @@ impl Lowering {
                 json!({"switch": get("cases").items().enumerate().map(case).collect::<Value>()})
             }
             "for_each" => {
-                let (each, items) = (self.reader.variable(&get("each"), "item"), self.computed(&get("in")));
+                let each = self.reader.variable(&get("each"), "item");
+                let items = self.computed(&get("in"));
                 let widths = ["max_parallelism", "batch_size"]
                     .map(|key| self.reader.number(&get(key), MAX_WIDTH).filter(|width| *width > 0));
                 let on_error = self.reader.choice(&get("on_error"), "fail_fast continue skip");
@@ -206,16 +208,15 @@ impl Lowering {
                     self.fields(config, "agent message env environment_refs run_config workspace_entries output");
                 self.reader.map(&get("config"), "model timeout");
                 self.target(&get("output").get("fallback_task"));
-                get("config")
-                    .get("model")
-                    .given()
-                    .inspect(|model| _ = with.entry("run_config").or_insert(json!({"model": model.value})));
+                if let Some(model) = get("config").get("model").given() {
+                    with.entry("run_config").or_insert(json!({"model": model.value}));
+                }
                 json!({"call": "agent", "with": with, "timeout": after(get("config").get("timeout"))})
             }
             "llm_call" => {
-                get("max_cost_micros").given().inspect(|at| {
-                    self.reader.unsupported(at, "a budget for one call; use `max_tokens`, or the workflow's `budget`")
-                });
+                if let Some(at) = get("max_cost_micros").given() {
+                    self.reader.unsupported(at, "a budget for one call; use `max_tokens`, or the workflow's `budget`");
+                }
                 self.target(&get("fallback_task"));
                 let with = self.fields(config, "model prompt system_prompt response_schema temperature max_tokens on_invalid max_retries fallback_task");
                 json!({"call": "llm", "with": with, "timeout": after(get("timeout"))})
@@ -237,7 +238,8 @@ impl Lowering {
     fn notification(&mut self, config: &JsonCursor<'_>) -> Value {
         let mut with = self.fields(config, "channel template");
         if !with.contains_key("template") {
-            let (body, subject) = (config.get("body"), config.get("subject"));
+            let body = config.get("body");
+            let subject = config.get("subject");
             if body.text().is_none() {
                 self.reader.fault(config, "a notification needs `body` or `template`");
             }
@@ -265,7 +267,8 @@ impl Lowering {
             .reader
             .choice(&config.get("scoring_mode"), "pass_fail numeric_score multi_criteria")
             .unwrap_or("pass_fail");
-        let (score, text) = (json!({"type": "number", "minimum": 0, "maximum": 1}), json!({"type": "string"}));
+        let score = json!({"type": "number", "minimum": 0, "maximum": 1});
+        let text = json!({"type": "string"});
         let object = |fields: Value| json!({"type": "object", "required": without_nulls(fields.clone()).keys().collect::<Vec<_>>(), "properties": fields, "additionalProperties": false});
         let (schema, scoring) = match mode {
             "pass_fail" => {
@@ -387,7 +390,8 @@ impl Lowering {
             let places: Vec<_> =
                 outside_strings(&code).map(|(at, ..)| at).filter(|at| code[*at..].starts_with(&spelling)).collect();
             for at in places.into_iter().rev() {
-                let (before, after) = (&code[..at], &code[at + spelling.len()..]);
+                let before = &code[..at];
+                let after = &code[at + spelling.len()..];
                 // `.secrets` alone is a field of the input.
                 let is_whole =
                     if spelling.starts_with('.') { after.starts_with(['.', '[']) } else { !after.starts_with(is_word) };

@@ -15,7 +15,8 @@ const MAX_SERVER_URL_BYTES: usize = 8192;
 
 /// Fills in each `{name}` of an address.
 pub fn expand(template: &str, values: &Value) -> Result<String, Problem> {
-    let (mut filled, mut rest) = (String::new(), template);
+    let mut filled = String::new();
+    let mut rest = template;
     while let Some((before, after)) = rest.split_once('{')
         && let Some((name, tail)) = after.split_once('}')
     {
@@ -24,14 +25,16 @@ pub fn expand(template: &str, values: &Value) -> Result<String, Problem> {
         let value = value.filter(|value| !matches!(&**value, "." | ".."));
         let value = value
             .ok_or_else(|| Trouble::Expression.because(format!("the address needs `{name}`, as text or a number")))?;
-        (filled, rest) = (format!("{filled}{before}{}", utf8_percent_encode(&value, RESERVED)), tail);
+        filled = format!("{filled}{before}{}", utf8_percent_encode(&value, RESERVED));
+        rest = tail;
     }
     Ok(filled + rest)
 }
 
 /// Finds the operation in a document of version 2 or 3, and gives the arguments of the same call as `call: http`.
 pub fn of_openapi(api: &Value, source: Option<&Url>, with: &Value) -> Result<Value, Problem> {
-    let (id, unusable) = (&with["operation_id"], |why: String| Trouble::Configuration.because(why));
+    let id = &with["operation_id"];
+    let unusable = |why: String| Trouble::Configuration.because(why);
     let found = api["paths"].as_object().into_iter().flatten().find_map(|(path, item)| {
         let (method, operation) = item.as_object()?.iter().find(|(_, operation)| operation["operationId"] == *id)?;
         Some((path, item, method, operation))
@@ -48,7 +51,8 @@ pub fn of_openapi(api: &Value, source: Option<&Url>, with: &Value) -> Result<Val
     for parameter in parameters {
         let parameter =
             parameter["$ref"].as_str().and_then(|pointer| api.pointer(pointer.strip_prefix('#')?)).unwrap_or(parameter);
-        let (name, place) = (plain(&parameter["name"]), plain(&parameter["in"]));
+        let name = plain(&parameter["name"]);
+        let place = plain(&parameter["in"]);
         if name.len() + place.len() > MAX_PARAMETER_NAME_BYTES {
             return Err(unusable(format!("the operation {id} has a parameter whose name is over 1,000 bytes")));
         }
@@ -65,8 +69,8 @@ pub fn of_openapi(api: &Value, source: Option<&Url>, with: &Value) -> Result<Val
     let mut body =
         declared.or(given.shift_remove("body")).or((!given.is_empty()).then(|| given.into())).unwrap_or_default();
     if places["formData"] != Value::Object(Map::new()) {
-        (body, places["header"]["content-type"]) =
-            (places["formData"].take(), "application/x-www-form-urlencoded".into());
+        body = places["formData"].take();
+        places["header"]["content-type"] = "application/x-www-form-urlencoded".into();
     }
 
     let server = [operation, item, api].into_iter().find_map(|owner| owner["servers"].get(0));

@@ -39,8 +39,11 @@ pub async fn call<E: Exchange>(
     let text = |key: &str| given(key).unwrap_or_default();
     match tool {
         PeerTool::MessageSend => {
-            let (signer, to) = (me.signer()?, read::<String, _>(exchange, Ask::Address { name: text("to") }).await?);
-            let (org, id, from) = (me.org.clone(), given("id").unwrap_or(fresh_id), me.address.clone());
+            let signer = me.signer()?;
+            let to = read::<String, _>(exchange, Ask::Address { name: text("to") }).await?;
+            let org = me.org.clone();
+            let id = given("id").unwrap_or(fresh_id);
+            let from = me.address.clone();
             let duplicate = json!({"id": id, "to": to, "duplicate": true});
             let message =
                 signer.sign(Envelope { org, id, from, to, in_reply_to: given("in_reply_to"), text: text("text") });
@@ -50,7 +53,8 @@ pub async fn call<E: Exchange>(
             }
         }
         PeerTool::NegotiationOpen => {
-            let (signer, mut signers) = (me.signer()?, BTreeSet::new());
+            let signer = me.signer()?;
+            let mut signers = BTreeSet::new();
             for name in arguments["signers"].as_array().into_iter().flatten().filter_map(Value::as_str) {
                 signers.insert(read(exchange, Ask::Address { name: name.into() }).await?);
             }
@@ -75,7 +79,8 @@ async fn append<E: Exchange>(
     id: String,
     act: impl Fn(&Negotiation) -> Result<Act, PeerError>,
 ) -> Result<Value, E::Error> {
-    let (signer, mut drafts) = (me.signer()?, 1..MAX_DRAFTS);
+    let signer = me.signer()?;
+    let mut drafts = 1..MAX_DRAFTS;
     loop {
         let negotiation = read::<Journal, _>(exchange, Ask::Journal { negotiation: id.clone() }).await?.verify()?;
         let entry = signer.sign(negotiation.draft(&me.address, act(&negotiation)?));

@@ -103,7 +103,8 @@ impl Negotiation {
 
     /// The entry that would come next.
     pub fn draft(&self, author: &str, act: Act) -> Entry {
-        let (org, negotiation) = (self.org.clone(), self.id.clone());
+        let org = self.org.clone();
+        let negotiation = self.id.clone();
         Entry { org, negotiation, seq: self.length() + 1, previous: self.head(), author: author.into(), act }
     }
 
@@ -164,9 +165,11 @@ impl Negotiation {
     pub fn shown(&self, after: u32) -> Value {
         let shown = |entry: &Entry| {
             let mut shown = json!(entry.act);
-            (shown["seq"], shown["author"]) = (entry.seq.into(), json!(entry.author));
+            shown["seq"] = entry.seq.into();
+            shown["author"] = json!(entry.author);
             if let Some((hash, signed_by)) = self.offers.get_key_value(&entry.hash()) {
-                (shown["hash"], shown["signed_by"]) = (json!(hash), json!(signed_by));
+                shown["hash"] = json!(hash);
+                shown["signed_by"] = json!(signed_by);
             }
             shown
         };

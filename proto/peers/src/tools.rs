@@ -32,7 +32,7 @@ pub enum PeerTool {
 impl PeerTool {
     /// A server's tool of the same name is not one.
     pub fn named(server: &str, tool: &str) -> Option<Self> {
-        tool.parse().ok().filter(|_| server.is_empty())
+        if server.is_empty() { tool.parse().ok() } else { None }
     }
 
     pub fn only_reads(self) -> bool {
@@ -46,7 +46,8 @@ impl PeerTool {
     pub fn definition(self, longest_wait: Duration) -> ToolDefinition {
         use PeerTool::*;
         let text = |about: &str| json!({"type": "string", "minLength": 1, "description": about});
-        let (session, wait) = (text("Its id, its name, or the id of one of its runs."), wait_property(longest_wait));
+        let session = text("Its id, its name, or the id of one of its runs.");
+        let wait = wait_property(longest_wait);
         let negotiation = text("Its id.");
         let (description, properties, required): (&str, Value, &[&str]) = match self {
             SessionCreate => (

@@ -77,7 +77,8 @@ impl Located {
 pub fn duplicates(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
     let mut seen = BTreeMap::new();
     let repeated = documents.iter().filter_map(|located| {
-        let (kind, metadata) = (located.document.kind(), &located.document.metadata);
+        let kind = located.document.kind();
+        let metadata = &located.document.metadata;
         let first =
             seen.insert((metadata.org.as_deref().unwrap_or(default_org), kind, &metadata.slug), &located.file.name)?;
         let message = format!("the {kind} `{}` is defined in {first} already; rename or remove one", metadata.slug);
@@ -115,16 +116,20 @@ pub fn misspelt_references(documents: &[Located], default_org: &str) -> Vec<Diag
 pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
     let (file, roots, mut findings) = open(file_name, bytes);
     let file = Arc::new(file);
-    let (mut documents, mut notes) = (Vec::new(), Vec::new());
+    let mut documents = Vec::new();
+    let mut notes = Vec::new();
     let mut keep = |document: Option<Document>, checker: SchemaChecker| {
-        if let Some(document) = document.filter(|_| checker.findings.is_empty()) {
+        if let Some(document) = document
+            && checker.findings.is_empty()
+        {
             documents.push(Located { document, file: file.clone(), spans: checker.spans });
         }
         findings.extend(checker.findings);
     };
     for root in &roots {
         let mut checker = SchemaChecker::default();
-        match client_servers(root).filter(|_| root.entry("kind").is_none()) {
+        let servers = if root.entry("kind").is_none() { client_servers(root) } else { None };
+        match servers {
             Some(servers) if servers.is_empty() => {
                 checker.findings.push((root.span.clone(), "`mcpServers` names no server".to_owned()));
                 keep(None, checker);
@@ -217,14 +222,17 @@ pub fn read_as<T: DeserializeOwned + schemars::JsonSchema>(
 ) -> Result<T, Vec<Diagnostic>> {
     let (file, roots, mut findings) = open(file_name, bytes);
     let mut checker = SchemaChecker::default();
-    let script = roots.first().and_then(|root| {
+    let value = roots.first().and_then(|root| {
         let conformed = checker.conform(root, &schema::of::<T>(), "")?;
         typed::<T>(conformed, &root.span, &mut checker)
     });
     findings.extend(checker.findings);
     findings
         .extend(roots.get(1).map(|second| (second.span.clone(), "this file may hold only one document".to_owned())));
-    script.filter(|_| findings.is_empty()).ok_or_else(|| diagnose(&file, findings))
+    match value {
+        Some(value) if findings.is_empty() => Ok(value),
+        _ => Err(diagnose(&file, findings)),
+    }
 }
 
 fn open(file_name: &str, bytes: &[u8]) -> (SourceFile, Vec<std::rc::Rc<Node>>, Vec<Finding>) {
@@ -307,7 +315,9 @@ fn document(root: &Node, checker: &mut SchemaChecker) -> Option<Document> {
     if metadata.name.is_empty() {
         metadata.name = slug.clone();
     }
-    (metadata.slug, metadata.id, metadata.version) = (slug, None, None);
+    metadata.slug = slug;
+    metadata.id = None;
+    metadata.version = None;
     if kind == Kind::Skill {
         // `abide get` adds it.
         metadata.annotations.remove("digest");

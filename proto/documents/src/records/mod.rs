@@ -87,8 +87,10 @@ impl Record {
         let zone = TimeZone::get(zone).unwrap_or(TimeZone::UTC);
         let show = |field: &Field| {
             let value = self.get(&field.name);
-            let instant =
-                value.as_str().filter(|_| field.kind == FieldType::Timestamp).and_then(|text| text.parse().ok());
+            let instant = match value.as_str() {
+                Some(text) if field.kind == FieldType::Timestamp => text.parse().ok(),
+                _ => None,
+            };
             let local = |instant: Timestamp| instant.display_with_offset(zone.to_offset(instant)).to_string().into();
             (field.name.clone(), instant.map_or_else(|| value.clone(), local))
         };

@@ -105,7 +105,8 @@ impl Rule {
                 .filter(|normalized| field.kind == FieldType::Timestamp || *normalized == value)?;
             Some(Filter::new(&field.name, op, &normalized))
         };
-        let (mut filters, mut due) = (Vec::new(), vec![&self.0]);
+        let mut filters = Vec::new();
+        let mut due = vec![&self.0];
         while let Some(IdedExpr { expr, .. }) = due.pop() {
             let Expr::Call(call) = expr else { continue };
             let [left, right] = &call.args[..] else { continue };
@@ -211,7 +212,8 @@ fn check_names(expression: &IdedExpr, collections: Sight<'_>, bound: &[&str], de
         }
         Expr::Select(select) => {
             if let Expr::Ident(name) = &select.operand.expr
-                && let Some(collection) = collection(name).filter(|_| !super::STAMPS.contains(&select.field.as_str()))
+                && let Some(collection) = collection(name)
+                && !super::STAMPS.contains(&select.field.as_str())
             {
                 collection.field(&select.field)?;
                 if select.test {
@@ -221,7 +223,8 @@ fn check_names(expression: &IdedExpr, collections: Sight<'_>, bound: &[&str], de
             vec![&select.operand]
         }
         Expr::Call(call) => {
-            let (name, known) = (call.func_name.as_str(), || FUNCTIONS.split_whitespace());
+            let name = call.func_name.as_str();
+            let known = || FUNCTIONS.split_whitespace();
             if name.starts_with(|c: char| c.is_alphabetic()) && known().all(|function| function != name) {
                 return Err(format!(
                     "there is no function `{name}`{}",
