@@ -28,7 +28,7 @@ pub enum Permission {
     Run,
     Approve,
     Apply,
-    /// To say on whose behalf a run acts.
+    /// Lets a caller say on whose behalf a run acts.
     Channel,
     ReservedLabels,
     Admin,
@@ -41,7 +41,7 @@ impl Permission {
     }
 }
 
-/// All of a token but its secret. It is also the shape of `--json`.
+/// An API token, without its secret. This is also the shape of `--json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Token {
     pub id: String,
@@ -60,7 +60,7 @@ pub struct AuditEntry {
     pub seq: u64,
     pub at: Timestamp,
     pub who: String,
-    /// None for the home's own.
+    /// This is `None` for the token that abide keeps in its home folder.
     pub token: Option<String>,
     /// The name of the RPC.
     pub action: String,
@@ -75,9 +75,9 @@ pub struct Sweepings {
     pub runs: u64,
     pub contents: u64,
     pub bytes: u64,
-    /// Contents that nothing needs, and whose grace is not over.
+    /// The unused blobs whose grace period is not over.
     pub set_aside: u64,
-    /// Old runs that stay, since an `abide.Run` may have yet to read one of their session.
+    /// Old runs that are kept, since an `abide.Run` workflow may still have to read a run of their session.
     #[serde(default)]
     pub awaited: u64,
     /// Why Temporal did not say whether such a workflow is open. Each then counts as open.

@@ -2,7 +2,7 @@
 
 use crate::{channel::Provider, id::SessionId, placeholders::Values};
 
-/// Spelled so because existing server definitions template them.
+/// These variables have Stigmer's names, because existing server definitions use them.
 pub const RESERVED_KEYS: [&str; 3] =
     ["STIGMER_CALLER_IDENTITY_KIND", "STIGMER_CALLER_IDENTITY_VALUE", "STIGMER_SESSION_ID"];
 
@@ -19,12 +19,12 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// For work that belongs to no session.
+    /// The caller of work that belongs to no session.
     pub fn anonymous() -> Self {
         Self { kind: "anonymous".into(), value: String::new(), session: String::new(), whatsapp_addresses: Vec::new() }
     }
 
-    /// The channel's sender, else the session's creator. Blanks count as absent.
+    /// The caller is the channel's sender, or else the session's creator. A blank value counts as absent.
     pub fn of_session(session: SessionId, metadata: &Values, creator: &str) -> Self {
         let field = |key| metadata.get(key).map(|value| value.trim()).filter(|value| !value.is_empty());
         let (kind, value) = match (field(SENDER_KIND), field(SENDER_IDENTITY), creator.trim()) {

@@ -10,6 +10,7 @@ use crate::{id::Digest, run::Source, tool::ToolDefinition};
 /// The classifier sees this many tools at a time.
 pub const BATCH: usize = 40;
 
+/// What a server has listed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Catalog {
     /// Sorted by name.
@@ -17,11 +18,11 @@ pub struct Catalog {
     pub resource_templates: Vec<String>,
     /// The protocol revision that the server spoke.
     pub protocol: String,
-    /// Why each tool that is not among `tools` is not.
+    /// For each listed tool that is missing from `tools`, the reason.
     pub left_out: Vec<String>,
 }
 
-/// The classifier's word on one definition.
+/// The classifier's decision on whether one tool needs approval.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
@@ -29,11 +30,11 @@ pub enum Verdict {
     Gated {
         message: String,
     },
-    /// It was asked, and gave no usable answer. The next connect asks again.
+    /// The classifier gave no usable answer. The next connect asks again.
     Failed,
 }
 
-/// By fingerprint, so that a changed tool has none.
+/// Verdicts are keyed by the tool's fingerprint, so that a changed tool has none.
 pub type Verdicts = BTreeMap<Digest, Verdict>;
 
 /// What `abide connect` prints.
@@ -57,7 +58,7 @@ pub struct ReportedTool {
     pub requires_approval: bool,
     pub source: Source,
     pub from_destructive_hint: bool,
-    /// The classifier's own word, whatever overruled it. None if it gave none.
+    /// Whether the classifier asked for approval, even if a rule overruled it. `None` means no verdict.
     pub classifier_gates: Option<bool>,
     pub repeatable: bool,
     pub message: Option<String>,
@@ -84,7 +85,7 @@ pub struct KnownServer {
     pub reaches: String,
     /// None if it has never been reached.
     pub protocol: Option<String>,
-    /// Each with its description.
+    /// Each tool comes with its description.
     pub tools: Vec<(ReportedTool, String)>,
 }
 
@@ -136,8 +137,8 @@ pub fn reply_schema() -> Value {
     json!({"type": "object", "properties": {"tools": {"type": "array", "items": verdict}}, "required": ["tools"], "additionalProperties": false})
 }
 
-/// Holds a reply against the tools that were asked about, and fails closed: a tool is cleared only if every entry with
-/// its name says so, and there is one. Names that were not asked about are dropped.
+/// Reads the classifier's reply about the `asked` tools, and fails closed: a tool is cleared only if it has an entry,
+/// and all of its entries say so. Other names are ignored.
 pub fn reconcile(asked: &[ToolDefinition], reply: &str) -> Verdicts {
     // Servers without structured output tend to wrap the JSON in a code fence.
     let json = reply.trim().trim_start_matches("```json").trim_matches('`');

@@ -1,4 +1,4 @@
-//! What goes out through a channel, and what becomes of it.
+//! Messages that go out through a channel, their recipients, and the outcome of sending them.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::id::RunId;
 
-/// Of one message. Both providers take this many.
+/// The length of one message that both providers accept.
 pub const MOST_TEXT_CHARS: usize = 4000;
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(300);
 
-/// How long a message waits after the provider has turned it away, given how often that has happened before.
+/// How long to wait before a message is sent again, given how often the provider has deferred it before.
 pub fn retry_delay(earlier_refusals: u32) -> Duration {
     Duration::from_secs(1 << earlier_refusals.min(16)).min(LONGEST_RETRY_DELAY)
 }
@@ -23,7 +23,7 @@ pub struct FailureReport {
     pub provider_id: String,
     pub recipient: String,
     pub reason: String,
-    /// The message was certainly not sent, and the cause can pass.
+    /// The message was certainly not sent, and the cause is transient.
     pub can_be_retried: bool,
 }
 
@@ -57,7 +57,7 @@ pub struct FilledTemplate {
 pub enum SendOutcome {
     /// The provider has taken it.
     Accepted,
-    /// The provider has turned it away for now, and the worker tries again.
+    /// The provider has deferred it, and the worker tries again.
     Queued,
     Refused,
     /// It was sent, and no answer came. It is never sent again.
@@ -72,7 +72,7 @@ pub enum Provider {
 }
 
 impl Provider {
-    /// As callers and bindings have it. Of somebody who hides their number behind a username, WhatsApp gives only an id.
+    /// The kind of a sender, as callers and role bindings name it. WhatsApp gives only an id for a hidden number.
     pub fn sender_kind(self, address: &str) -> &'static str {
         match self {
             Self::WhatsApp if address.starts_with('+') => "whatsapp_phone",
@@ -89,7 +89,7 @@ impl Provider {
         }
     }
 
-    /// The one spelling of a recipient. A number has its plus, without which WhatsApp may put the business's own country first.
+    /// Normalizes a recipient. A number gets its plus, without which WhatsApp may prepend the business's country code.
     pub fn address(self, written: &str) -> Result<String, String> {
         let written = written.trim();
         let is_user_id = |(country, id): (&str, &str)| {

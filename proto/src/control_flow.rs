@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Nodes that follow one another.
+/// A range of consecutive tasks in a compiled workflow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct List {
     pub first: u32,
@@ -15,7 +15,7 @@ impl List {
     }
 }
 
-/// Where it goes on after a task.
+/// The DSL's flow directive, which says where the workflow continues after a task.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Flow {

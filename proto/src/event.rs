@@ -17,15 +17,15 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// From 1, without gaps.
+    /// Events are numbered from 1, without gaps.
     pub seq: u64,
     pub at: Timestamp,
     #[serde(flatten)]
     pub kind: EventKind,
-    /// Of a message or a result.
+    /// The text of a message or a result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
-    /// Of a call, an approval, or a decision that edited them.
+    /// The arguments of a call, of an approval, or of a decision that edited them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub arguments: Option<Value>,
 }
@@ -46,7 +46,7 @@ pub enum EventKind {
     Warning {
         message: String,
     },
-    /// Of long work, such as a call whose server reports it.
+    /// The progress of long work, such as a call whose server reports it.
     Progress {
         message: String,
     },
@@ -57,16 +57,16 @@ pub enum EventKind {
         wait_ms: u64,
         message: String,
     },
-    /// What abide itself told the model.
+    /// abide itself has told the model something.
     Notice,
     AssistantMessage {
         step: u32,
         calls: u32,
         usage: Usage,
     },
-    /// What a harness has said between its own tools.
+    /// A harness has said something between calls of its own tools.
     Remark,
-    /// One of a harness's own tools has ended, by its word. The outcome is unknown if the harness ended first.
+    /// A harness reports that one of its own tools has ended. The outcome is unknown if the harness ended first.
     HarnessCall {
         kind: HarnessPermission,
         title: String,
@@ -95,7 +95,7 @@ pub enum EventKind {
         question: QuestionId,
         message: String,
     },
-    /// What was answered goes to the server alone.
+    /// The content of the answer goes only to the server.
     QuestionAnswered {
         server: String,
         question: QuestionId,
@@ -111,25 +111,25 @@ pub enum EventKind {
         call: CallName,
         outcome: CallOutcome,
     },
-    /// What became of a write whose outcome was unknown.
+    /// Somebody has found out whether a write of unknown outcome happened.
     OperationResolved {
         call: CallName,
         operation: OperationId,
         happened: bool,
         by: String,
     },
-    /// The run waits for a person to find that out.
+    /// The run waits for a person to find out whether a write happened.
     OperationAwaited {
         call: CallName,
         operation: OperationId,
         cause: String,
     },
-    /// The answer to a write that had been given up.
+    /// A server has answered a write after its outcome was declared unknown.
     LateReply {
         call: CallName,
         operation: OperationId,
     },
-    /// Without a status, it was lost with its worker.
+    /// If there is no status, the command was lost with its worker.
     CommandEnded {
         command: String,
         status: Option<i32>,
@@ -144,13 +144,13 @@ pub enum EventKind {
     ReviewDecided {
         decision: FileDecision,
         files: u32,
-        /// The first 20.
+        /// Only the first 20 are listed.
         paths: Vec<String>,
         by: String,
     },
     /// Rejected files have been changed meanwhile, so nothing was restored.
     ReviewConflict {
-        /// The first 20.
+        /// Only the first 20 are listed.
         paths: Vec<String>,
     },
     Reconciled {
@@ -173,7 +173,7 @@ pub enum EventKind {
     TaskCompleted {
         task: TaskName,
         duration_ms: u64,
-        /// Of a call to a model, an agent or a workflow.
+        /// Only a call to a model, an agent or a workflow has a usage.
         usage: Option<Usage>,
     },
     TaskFailed {
@@ -199,14 +199,14 @@ pub enum EventKind {
         event_type: String,
         by: String,
     },
-    /// Of an answer to a channel's sender, or of a message that was queued. It may come after the run's end.
+    /// The outcome of an answer to a channel's sender, or of a queued message. It may come after the run's end.
     Delivery {
         channel: String,
         recipient: String,
         outcome: SendOutcome,
         reason: Option<String>,
     },
-    /// A message that enters before the next model call.
+    /// A person's message enters the conversation before the next model call.
     Steered {
         by: String,
     },
@@ -244,8 +244,8 @@ pub enum EventKind {
 }
 
 impl EventKind {
-    /// False for what a follower would only be told twice: the frame around tasks, the start of what takes no time, and an
-    /// error on its way up.
+    /// Whether to show this to somebody who follows the run. It is false for tasks that only group others, for the
+    /// start of an instant task, and for an error that is only passed up.
     pub fn is_news(&self) -> bool {
         let takes_time =
             |task: &TaskName| ["call ", "run ", "listen", "wait"].iter().any(|kind| task.kind.starts_with(kind));
@@ -264,7 +264,7 @@ pub struct TaskName {
     /// A JSON pointer into the workflow.
     pub reference: String,
     pub kind: String,
-    /// From 1. Each retry of a `try` around it counts.
+    /// Attempts are numbered from 1. Each retry of a `try` around the task counts.
     pub attempt: u32,
 }
 
@@ -278,7 +278,7 @@ pub struct CallName {
     pub tool: String,
 }
 
-/// A selection from the log.
+/// A filter for the event log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub enum View {
@@ -324,14 +324,14 @@ impl View {
     }
 }
 
-/// A model's text on its way. It is never stored.
+/// A piece of a model's text, while it is streamed. It is never stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Delta {
     Text {
         step: u32,
         text: String,
     },
-    /// The stream broke, and the text so far of this step is void.
+    /// The stream broke, so the text of this step so far has to be discarded.
     Reset {
         step: u32,
     },

@@ -15,7 +15,7 @@ pub struct Failure {
     pub message: String,
 }
 
-/// Stable codes. `docs/errors.md` explains each.
+/// These codes never change. `docs/errors.md` explains each.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString, strum::EnumIter,
 )]
@@ -85,7 +85,7 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
-/// How long an answer asks its client to wait.
+/// How long an HTTP response asks its client to wait.
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let header = |name| headers.get(name)?.to_str().ok();
     let seconds = |text: &str, unit: f64| Duration::try_from_secs_f64(text.trim().parse::<f64>().ok()? * unit).ok();

@@ -12,7 +12,7 @@ pub fn is_required(schema: &Value, name: &str) -> bool {
     items(&schema["required"]).any(|required| required == name)
 }
 
-/// What the field may be, or its items if it is a list. Each with its title.
+/// The values that the field, or each of its items, may have. Each comes with its title.
 pub fn choices(field: &Value) -> Vec<(&Value, Option<&str>)> {
     let item = if field["type"] == "array" { &field["items"] } else { field };
     let listed = items(&item["enum"]).enumerate().map(|(place, value)| (value, item["enumNames"][place].as_str()));

@@ -1,4 +1,4 @@
-//! The rules that stop a run which would go on for ever.
+//! The rules that stop a run which would never end: its budget, and the detection of loops.
 
 use crate::run::Usage;
 
@@ -8,6 +8,7 @@ pub struct Budget {
     pub tokens: Option<u64>,
 }
 
+/// What a guard wants done about a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     Fine,
@@ -16,7 +17,7 @@ pub enum Level {
 }
 
 impl Budget {
-    /// It warns from 80%.
+    /// The warning begins at 80% of a limit.
     pub fn level(self, usage: Usage) -> Level {
         let level = |used: u64, limit: Option<u64>| match limit {
             Some(limit) if used >= limit => Level::Stop,
@@ -34,7 +35,7 @@ pub const STOP_AT_CYCLES: usize = 10;
 /// How many rounds [`looping`] needs to see.
 pub const LOOP_MEMORY: usize = LONGEST_CYCLE * STOP_AT_CYCLES;
 
-/// Each round is its calls with their results, and the newest is last. It warns once for each loop.
+/// Detects rounds that repeat, and warns once for each loop. A round is its calls and results. The newest is last.
 pub fn looping<Round: PartialEq>(rounds: &[Round]) -> Level {
     let level = |cycle: usize| {
         let repeated = rounds.iter().rev().zip(rounds.iter().rev().skip(cycle)).take_while(|(a, b)| a == b).count();

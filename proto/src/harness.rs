@@ -1,4 +1,4 @@
-//! An outside harness's own tools. abide does not run them: it is asked for permission, and hears how they have ended.
+//! The tools of a harness, which is an outside coding agent. It asks abide for permission, and runs them itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -35,19 +35,19 @@ impl HarnessPermission {
     }
 }
 
-/// All that a session's next harness has to know of the last one.
+/// What is stored of a session's harness, so that a new process can continue its conversation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Notes {
     /// The harness's own id of the conversation.
     pub session: Option<String>,
-    /// Of the system prompt that this has been given.
+    /// The digest of the system prompt that the harness has been given.
     #[serde(rename = "briefing")]
     pub briefing: Option<Digest>,
-    /// It has been prompted, and has not answered.
+    /// The harness has been prompted, and has not answered.
     pub in_turn: bool,
-    /// The ids of the calls whose results it has not been handed.
+    /// The ids of the calls whose results the harness has not received.
     #[serde(rename = "unhanded")]
     pub unhanded: BTreeSet<String>,
-    /// Its own tools that may be running, by its ids, with their titles.
+    /// The harness's own tool calls that may be running, with their titles, keyed by its ids.
     pub open: BTreeMap<String, (HarnessPermission, String)>,
 }

@@ -1,4 +1,4 @@
-//! Ids and digests.
+//! The id types, the rules by which some ids are derived from others, and SHA-256 digests.
 
 use std::{fmt, io, str::FromStr};
 
@@ -47,14 +47,16 @@ uuid_ids! {
     TaskId,
     /// All that one run has changed in its workspace.
     ChangeSetId,
-    /// An approval, a question, a change set, an unknown operation, a pause, a child or a listener. A workflow only has to know when it is over.
+    /// What a workflow waits for: an approval, a question, a change set, a write of unknown outcome, a pause, a child
+    /// or a listener. The workflow only has to know when it is over.
     WaitId,
     /// One discovery of a server, and the id of its Temporal workflow.
     ConnectId,
+    /// One push of a plugin.
     PushId,
     /// A message that has yet to go out through a channel, and the id of its Temporal workflow.
     DeliveryId,
-    /// One life of one worker process.
+    /// One worker process, from its start to its exit.
     HostId,
     /// A write in the ledger.
     OperationId,
@@ -105,7 +107,7 @@ impl RunId {
 }
 
 impl TaskId {
-    /// Derived from its place alone, so that a retry, a recovery and a reset all find what it has done.
+    /// The id depends only on the task's position, so that a retry, a recovery and a reset all find what it has done.
     pub fn child(self, round: u32, lane: u32, ordinal: u32) -> Self {
         Self(Uuid::new_v5(&self.0, format!("{round}/{lane}/{ordinal}").as_bytes()))
     }
@@ -118,7 +120,7 @@ impl StepId {
 }
 
 impl CallId {
-    /// Derived from the call's place alone, so that every retry, continuation and reset finds the same ledger row.
+    /// The id depends only on the call's position, so that every retry, continuation and reset finds the same row.
     pub fn operation(self) -> OperationId {
         OperationId(Uuid::new_v5(&self.run.0, format!("{}/{}", self.step, self.index).as_bytes()))
     }
@@ -147,7 +149,7 @@ impl Digest {
     }
 }
 
-/// Passes bytes on, and knows their digest and their number.
+/// A writer that hashes and counts the bytes that pass through it.
 pub struct Hashing<W> {
     pub inner: W,
     hash: Sha256,

@@ -1,4 +1,4 @@
-//! Lenient readings of JSON that somebody else has written.
+//! Lenient accessors for JSON that somebody else has written.
 
 use serde_json::Value;
 
@@ -11,7 +11,7 @@ pub fn plain(value: &Value) -> String {
     }
 }
 
-/// What is not a list has none.
+/// The items of an array. Any other value has none.
 pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }

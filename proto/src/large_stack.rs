@@ -1,4 +1,4 @@
-//! Room for the parsers and compilers that recurse on what a user wrote.
+//! A large stack for the parsers and compilers that recurse on what a user wrote.
 
 /// Only the part that is used takes memory.
 const STACK_BYTES: usize = 256 << 20;

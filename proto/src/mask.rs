@@ -31,7 +31,7 @@ impl Mask {
         Self::build(BTreeMap::new(), secrets)
     }
 
-    /// With one more secret, such as a token that has just been issued.
+    /// A copy that masks one more secret, such as a token that has just been issued.
     pub fn with(&self, name: &str, value: &str) -> Self {
         self.with_all([(name, value)])
     }
@@ -121,7 +121,7 @@ impl Mask {
         }
     }
 
-    /// For text that arrives in pieces: takes and masks all of `pending` but an end that could grow into a secret.
+    /// Masks streamed text. It takes all of `pending`, except for an end that could grow into a secret.
     pub fn drain(&self, pending: &mut String) -> String {
         let longest = self.spellings.iter().map(String::len).max().unwrap_or(0);
         let could_grow = |at: &usize| pending.get(*at..).is_some_and(|end| self.is_start_of_spelling(end));

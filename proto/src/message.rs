@@ -1,4 +1,4 @@
-//! The transcript, in a form that belongs to no provider.
+//! The messages of a transcript, in a form that is independent of the model's provider.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use imagesize::ImageType;
@@ -73,7 +73,7 @@ pub struct ToolCall {
     /// The provider's id for the call.
     pub id: String,
     pub name: String,
-    /// As the model wrote them, so not always JSON.
+    /// The arguments are kept as the model wrote them, so they are not always JSON.
     pub arguments: String,
     /// The provider's own fields, such as a signature.
     #[serde(default, skip_serializing_if = "Map::is_empty")]

@@ -6,12 +6,12 @@ pub fn slugify(name: &str) -> String {
     hyphenated.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').collect()
 }
 
-/// For a name from elsewhere, in which more than spaces stand between words. It may be empty, or too long.
+/// Like [`slugify`], for an imported name in which `_`, `:` and `/` part words too. It may be empty, or too long.
 pub fn slug_of_name(name: &str) -> String {
     slugify(&name.replace(['_', ':', '/'], "-")).trim_matches('-').to_owned()
 }
 
-/// The candidate that `word` is most likely a slip for.
+/// The candidate that `word` is most likely a typo of.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.to_lowercase().chars().take(100).collect();
     let scored = candidates.into_iter().map(|candidate| {

@@ -1,4 +1,4 @@
-//! Writes whose outcome is unknown, and the receipts by which an observer settles them.
+//! Writes whose outcome is unknown. An observer is a tool that reports what became of one, in a receipt.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -17,9 +17,9 @@ pub struct Operation {
     pub captured_at: Timestamp,
     /// Why no answer came.
     pub cause: String,
-    /// Its sender fell silent and has not been heard of since, so it may only be paused, and send yet.
+    /// The worker that was to send it has stopped responding. It may only be paused, and could still send.
     pub sender_missing: bool,
-    /// What the server answered after the outcome had been given up.
+    /// What the server answered after the outcome had been declared unknown.
     pub late_reply: Option<String>,
     pub resolution: Option<Resolution>,
 }
@@ -30,7 +30,7 @@ pub struct Resolution {
     pub by: String,
 }
 
-/// What an observer is called with.
+/// The arguments with which an observer is called.
 pub fn query(operation: OperationId, tool: &str, fingerprint: &Digest) -> Value {
     let fingerprint = json!({"version": 1, "algorithm": "sha256", "value": fingerprint});
     json!({"version": 1, "operationRef": operation, "originalTool": tool, "fingerprint": fingerprint})
@@ -39,7 +39,7 @@ pub fn query(operation: OperationId, tool: &str, fingerprint: &Digest) -> Value 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case", rename_all_fields = "camelCase", deny_unknown_fields)]
 pub enum Receipt {
-    /// No evidence. That is neither a failure nor leave to send again.
+    /// The server has no evidence. That is neither a failure nor permission to send again.
     Unknown {},
     Pending {
         evidence_revision: String,

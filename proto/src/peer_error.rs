@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-/// Why a request is not met. It is the result of the tool.
+/// The reason for a refusal. The caller gets it as the result of the tool.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct PeerError {

@@ -11,7 +11,7 @@ pub struct Question {
     pub id: QuestionId,
     pub run: RunId,
     pub agent: String,
-    /// The way to its run from the root of its tree, such as `release/review/critic`.
+    /// The path from the root run to this one, such as `release/review/critic`.
     pub path: String,
     pub server: String,
     #[serde(flatten)]
@@ -20,7 +20,7 @@ pub struct Question {
 }
 
 impl Question {
-    /// In place of a server's slug, which has no space.
+    /// What a task's question has in place of a server's slug. No slug has a space, so the two cannot collide.
     pub fn asker_for(task: &str) -> String {
         format!("task {task}")
     }
@@ -49,7 +49,7 @@ impl Request {
     }
 }
 
-/// As MCP writes it.
+/// An answer, in the form of MCP's elicitation result.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Answer {
     pub action: Action,

@@ -1,4 +1,4 @@
-//! What a run has changed in its workspace, and what people say to it.
+//! The files that a run has changed in its workspace, and people's decisions on them.
 
 mod databases;
 mod entries;
@@ -22,7 +22,7 @@ use crate::id::{ChangeSetId, Digest, RunId};
 /// A larger file has no diff.
 pub const LARGEST_SHOWN: u64 = 1 << 20;
 
-/// Such as `a, b and 3 more`.
+/// Lists the first names and counts the others, as in `a, b and 3 more`.
 pub fn list_first(names: Vec<String>, most: usize) -> String {
     if names.len() <= most {
         return names.join(", ");
@@ -43,7 +43,7 @@ pub enum Leaf {
     Link {
         target: String,
     },
-    /// Its content is not kept. The mark is a keyed digest, which only tells whether it has changed.
+    /// A secret file, whose content is not kept. The mark is a keyed digest, which only tells whether it has changed.
     Secret {
         mark: Digest,
     },
@@ -92,7 +92,7 @@ impl Leaf {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     pub path: String,
-    /// Of a file that was renamed.
+    /// Only a renamed file has this.
     pub old_path: Option<String>,
     pub before: Option<Leaf>,
     pub after: Option<Leaf>,
@@ -229,7 +229,7 @@ impl Changes {
         !self.has_edits() && self.folders.is_empty()
     }
 
-    /// A rebuilt cache is no edit, and neither is a folder that was only partly checked.
+    /// A rebuilt cache does not count as an edit, and neither does a folder that was only partly checked.
     pub fn has_edits(&self) -> bool {
         !(self.files.is_empty() && self.secrets.is_empty() && self.lost.is_empty() && self.own_versions.is_empty())
     }
@@ -253,7 +253,7 @@ impl FileDecision {
     }
 }
 
-/// One request of one person.
+/// The decisions in one request of one person.
 pub struct FileDecisions {
     pub files: BTreeMap<String, RequestedDecision>,
     /// How many files had a decision when the person saw the set, if the front end knows.
@@ -349,12 +349,12 @@ impl ShownChange {
     }
 }
 
-/// What a run waits for, without the diffs.
+/// A summary of the change sets that a run waits for, without the diffs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Review {
     pub run: RunId,
     pub agent: String,
-    /// The way to its run from the root of its tree, such as `release/review/critic`.
+    /// The path from the root run to this one, such as `release/review/critic`.
     pub path: String,
     pub change_sets: Vec<ChangeSetId>,
     pub files: u32,

@@ -19,7 +19,7 @@ pub struct Run {
     pub id: RunId,
     pub session: SessionId,
     pub org: String,
-    /// Or the workflow.
+    /// The slug of the agent or the workflow.
     pub agent: String,
     pub kind: RunKind,
     pub parent: Option<RunId>,
@@ -56,12 +56,12 @@ impl Run {
     }
 }
 
-/// Where a run stands in a trace.
+/// What links a run's spans to those of its ancestors.
 #[derive(Clone, Debug)]
 pub struct Descent {
-    /// Of the span that started the run at the top of its tree.
+    /// The `traceparent` of the span that started the root run.
     pub traceparent: String,
-    /// Each run with the number of its life.
+    /// The run and the number of its incarnation. `parent` has the same form.
     pub own: (RunId, u32),
     pub parent: Option<(RunId, u32)>,
 }
@@ -74,7 +74,7 @@ pub struct Branch {
     pub state: String,
     pub run: Option<RunId>,
     pub branches: Vec<Branch>,
-    /// How many more it has, which are left out.
+    /// How many more branches are left out.
     pub more: u32,
 }
 
@@ -112,7 +112,7 @@ impl RunState {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Cached tokens included.
+    /// This includes cached tokens.
     pub input_tokens: u64,
     pub output_tokens: u64,
     /// Millionths of a US dollar; none where the model's price is not known.
@@ -131,7 +131,7 @@ impl std::ops::Add for Usage {
     }
 }
 
-/// What the runs of one agent or workflow have used that began on one day, their descendants included.
+/// The usage of the runs of one agent or workflow that began on one day, with their descendants.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spending {
     /// In UTC.
@@ -169,7 +169,7 @@ pub struct Approval {
     pub id: ApprovalId,
     pub run: RunId,
     pub agent: String,
-    /// The way to its run from the root of its tree, such as `release/review/critic`.
+    /// The path from the root run to this one, such as `release/review/critic`.
     pub path: String,
     pub server: String,
     pub tool: String,
@@ -229,7 +229,7 @@ pub enum CallOutcome {
     Unknown,
 }
 
-/// A schedule, as it stands.
+/// The current status of a schedule.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Timetable {
     pub name: String,

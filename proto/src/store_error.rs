@@ -13,7 +13,7 @@ pub enum StoreError {
     /// The request cannot be met in the state that things are in.
     #[error("{0}")]
     Refused(String),
-    /// Likewise a peer's, with a code.
+    /// A peer's request cannot be met.
     #[error(transparent)]
     Rebuffed(#[from] PeerError),
     #[error("the run was told to stop")]

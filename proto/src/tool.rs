@@ -43,7 +43,7 @@ impl ToolDefinition {
         self.destructive == Some(true) || self.read_only == Some(false)
     }
 
-    /// What has become of this definition, for a person to read.
+    /// Describes how `now` differs from this definition, for a person to read.
     pub fn difference(&self, now: &Self) -> String {
         let mut changes = Vec::new();
         let view = |tool: &Self| json!({"description": tool.description, "schema": tool.input_schema, "readOnlyHint": tool.read_only, "destructiveHint": tool.destructive});

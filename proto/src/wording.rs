@@ -1,4 +1,4 @@
-//! What every front end words alike. Text from models, tools and files comes out with nothing hidden in it.
+//! Formats values the same way for every front end. Untrusted text is escaped, so that it can hide nothing.
 
 use std::fmt::Display;
 
@@ -35,7 +35,7 @@ pub fn excerpt(untrusted: &str, chars: usize) -> String {
     line(start.trim_end()) + if words.nth(1).is_some() { "…" } else { "" }
 }
 
-/// Enough of an id to type.
+/// The start of an id, which is enough to type.
 pub fn short(id: impl Display) -> String {
     id.to_string().chars().take(8).collect()
 }
@@ -106,7 +106,7 @@ pub fn file_name(path: &str) -> String {
     line(&path.chars().map(|c| escaped_byte(c).map_or(c.into(), |byte| format!("\\x{byte:02x}"))).collect::<String>())
 }
 
-/// What was done to the file, also if that is binary.
+/// What was done to the file. Unlike `change.kind`, this is never `Binary`.
 pub fn verb(change: &ShownChange) -> ChangeKind {
     match (change.kind, &change.old_mode, &change.mode) {
         (ChangeKind::Rename | ChangeKind::Mode, ..) => change.kind,
@@ -116,7 +116,7 @@ pub fn verb(change: &ShownChange) -> ChangeKind {
     }
 }
 
-/// What its diff does not show.
+/// Notes on what the change's diff does not show.
 pub fn remarks(ShownChange { mode, old_mode, diff, hidden, protected, shared, .. }: &ShownChange) -> Vec<String> {
     let file_mode = |git_mode: &str| match git_mode {
         "120000" => "a link".into(),
@@ -135,7 +135,7 @@ pub fn remarks(ShownChange { mode, old_mode, diff, hidden, protected, shared, ..
     remarks
 }
 
-/// Line ends are noise where they are all the same, and may be the whole change where they are not.
+/// The lines of a diff. Carriage returns are shown only if the lines differ in them.
 pub fn diff_rows(diff: &str) -> impl Iterator<Item = String> {
     let rows = diff.split_terminator('\n');
     let is_all_crlf = rows.clone().all(|row| row.starts_with(['@', '\\']) || row.ends_with('\r'));

@@ -17,7 +17,7 @@ mod generated {
 }
 pub use generated::*;
 
-/// For reflection.
+/// The file descriptors, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// The largest message in either direction. One tool result can fill half of it.
@@ -28,7 +28,7 @@ pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
 pub struct Bearer(tonic::metadata::AsciiMetadataValue);
 
 impl Bearer {
-    /// None for characters that no token has.
+    /// This returns `None` for characters that no token has.
     pub fn new(token: &str) -> Option<Self> {
         format!("Bearer {}", token.trim()).parse().ok().map(Self)
     }
@@ -56,7 +56,7 @@ fn parse<T: std::str::FromStr>(text: String) -> Result<T, Unintelligible> {
     text.parse().map_err(|_| Unintelligible(text))
 }
 
-/// For the fields that hold JSON.
+/// Serialises a value for one of the fields that hold JSON.
 pub fn to_json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("what crosses the API serialises")
 }
@@ -166,7 +166,7 @@ impl From<run::Waiting> for ListInboxResponse {
 }
 
 impl apply_request::Skill {
-    /// Gives the document its tags too.
+    /// Reads the skill's folder into a document, and sets the document's tags.
     pub fn read(&self) -> abide_documents::Reading {
         let files: Vec<_> = (self.files.iter())
             .map(|file| abide_documents::FolderFile {

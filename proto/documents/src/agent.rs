@@ -1,4 +1,4 @@
-//! `kind: Agent`.
+//! `kind: Agent`: an agent's instructions, model, tools and limits.
 
 use abide_dsl::Fault;
 use abide_proto::{guard::Budget, names::slugify, placeholders::placeholders};
@@ -167,7 +167,7 @@ impl ExecutionConfig {
         self.max_tool_rounds.unwrap_or(200)
     }
 
-    /// None also for a text that validation refuses. A bare number is seconds.
+    /// The parsed `approval_timeout`, or `None` if it is absent or invalid. A bare number means seconds.
     pub fn approval_patience(&self) -> Option<std::time::Duration> {
         abide_dsl::duration::of_text(self.approval_timeout.as_ref()?).filter(|timeout| !timeout.is_zero())
     }
@@ -198,7 +198,7 @@ impl AgentSpec {
         self.model.as_deref().or(self.execution_config.model_name.as_deref())
     }
 
-    /// None for abide's own loop.
+    /// The harness, or `None` if the agent uses abide's own loop.
     pub fn outside_harness(&self) -> Option<&HarnessSpec> {
         self.harness.as_ref().filter(|harness| harness.preset != Some(Preset::Native))
     }

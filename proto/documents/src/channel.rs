@@ -89,7 +89,8 @@ impl ChannelSpec {
         if self.whatsapp.is_some() { Provider::WhatsApp } else { Provider::Slack }
     }
 
-    /// Whether this agent may begin a conversation here, or with none a workflow. Setup and each send both ask this.
+    /// Whether this agent may begin a conversation on the channel. `None` stands for a workflow. Setup and each send
+    /// both ask this.
     pub fn lets_send(&self, org: &str, agent: Option<&str>) -> bool {
         let is_its_own = |agent| self.agent_ref.is_within(org) && slugify(&self.agent_ref.slug) == agent;
         self.enabled && self.proactive_messaging_enabled && agent.is_none_or(is_its_own)

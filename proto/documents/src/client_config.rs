@@ -33,7 +33,7 @@ pub(super) struct ClientServer {
     pub disabled: bool,
 }
 
-/// What takes the place of a client's own setting.
+/// A hint at what replaces one of a client's own settings.
 pub(super) fn alternative(setting: &str) -> &'static str {
     match setting {
         "envFile" => "; put its values under `env`, or into an Environment",
@@ -52,7 +52,7 @@ struct SecretExtractor<'a> {
 }
 
 impl SecretExtractor<'_> {
-    /// The value, or a placeholder for it.
+    /// Returns a placeholder if the value looks like a credential, and otherwise the value.
     fn extract(&mut self, name: &str, value: &str) -> String {
         let value = translate(value);
         let has_password = value
@@ -85,7 +85,7 @@ impl SecretExtractor<'_> {
         values.into_iter().map(|(name, value)| (name.clone(), self.extract(&name, &value))).collect()
     }
 
-    /// For `--name=value` and for a parameter of a query.
+    /// Handles `--name=value`, and a parameter of a URL's query.
     fn extract_from_pair(&mut self, pair: &str) -> Option<String> {
         let (name, value) = pair.split_once('=').filter(|(name, _)| !name.contains([':', ' ', '{']))?;
         Some(format!("{name}={}", self.extract(name, value)))
@@ -163,7 +163,8 @@ impl ClientServer {
     }
 }
 
-/// Cursor's and VS Code's spellings. The shell that starts a run supplies `PWD` and `HOME`, like any declared variable.
+/// Rewrites Cursor's and VS Code's placeholders. The shell that starts a run supplies `PWD` and `HOME`, like any
+/// declared variable.
 fn translate(text: &str) -> String {
     let spellings = [
         ("${env:", "${"),

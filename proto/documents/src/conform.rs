@@ -1,7 +1,8 @@
-//! Holds nodes against a type's schema, and gives the JSON that the type deserialises from.
+//! Checks YAML nodes against a type's schema, and produces the JSON that the type deserialises from.
 //!
-//! Serde stops at its first error and knows no positions. This walk reports everything, and is the one place that
-//! knows the freedoms of the format: camelCase keys, shorthands, numbers meant as text, Stigmer's enum prefixes.
+//! Serde stops at its first error and knows no positions. This pass reports every error. It is also the one place that
+//! knows the format's alternative spellings: camelCase keys, shorthands, numbers meant as text, and Stigmer's enum
+//! prefixes.
 
 use std::collections::BTreeMap;
 
@@ -18,9 +19,9 @@ use crate::{
 #[derive(Default)]
 pub(super) struct SchemaChecker {
     pub findings: Vec<Finding>,
-    /// Where each value stands, by JSON pointer.
+    /// The position of each value in the file, keyed by JSON pointer.
     pub spans: BTreeMap<String, Span>,
-    /// The pointers of values that were dropped. Checks that trip over the gap have nothing new to say.
+    /// The pointers of values that were dropped. Later errors about these values are not reported.
     pub dropped: Vec<String>,
 }
 
@@ -120,7 +121,7 @@ impl SchemaChecker {
         meant.filter(|meant| self.findings.len() < 100 && all.iter().all(|other| other.key.to_snake_case() != *meant))
     }
 
-    /// For the checks that look into a value of which the schema says nothing.
+    /// Records the positions inside a value that has no schema, for the checks that look into it.
     fn record_spans(&mut self, node: &Node, at: &str) {
         let mut note = |at: String, node: &Node, span: &Span| {
             self.spans.insert(

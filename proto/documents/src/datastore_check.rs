@@ -157,7 +157,7 @@ impl Faults {
         self.0.extend(outcome.err().map(|why| Fault::new(at, why)));
     }
 
-    /// Each with the pointer to what bears it.
+    /// Checks that the names are legal and unique. Each comes with the pointer to its owner.
     fn names<'a>(&mut self, names: impl IntoIterator<Item = (String, &'a String)>) {
         let mut seen = std::collections::BTreeSet::new();
         for (at, name) in names {

@@ -9,9 +9,9 @@ use serde::Serialize;
 pub struct Diagnostic {
     pub severity: Severity,
     pub file: String,
-    /// From 1.
+    /// Lines are numbered from 1.
     pub line: u32,
-    /// From 1, in characters.
+    /// Columns are numbered from 1, and count characters.
     pub column: u32,
     pub message: String,
     /// The message with its place and an excerpt, ready to print.
@@ -34,7 +34,7 @@ impl fmt::Display for Diagnostic {
 /// A range of bytes in a file's text.
 pub(super) type Span = Range<usize>;
 
-/// A diagnostic that has yet to meet its file.
+/// A message and its position, which [`SourceFile::diagnose`] turns into a diagnostic.
 pub(super) type Finding = (Span, String);
 
 #[derive(Debug)]

@@ -18,6 +18,7 @@ pub struct Document {
     pub spec: Spec,
 }
 
+/// The `kind` of a document, with its `spec`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", content = "spec")]
 pub enum Spec {
@@ -32,7 +33,7 @@ pub enum Spec {
 }
 
 impl Document {
-    /// What it has Temporal start by the clock.
+    /// The document's schedule, if it is a `Schedule` or a workflow that has one.
     pub fn timetable(&self) -> Option<ScheduleSpec> {
         match &self.spec {
             Spec::Schedule(schedule) => Some((**schedule).clone()),
@@ -139,7 +140,7 @@ impl Spec {
         found
     }
 
-    /// Of what can be run.
+    /// The settings of an agent, or those that a workflow has in common with one. Other kinds have none.
     pub fn as_agent(&self) -> Option<AgentSpec> {
         match self {
             Self::Agent(agent) => Some((**agent).clone()),

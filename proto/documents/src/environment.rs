@@ -1,4 +1,4 @@
-//! `kind: Environment`, and the declarations of the variables that it fills.
+//! `kind: Environment`: stored values for the variables that other documents declare.
 
 use std::collections::BTreeMap;
 

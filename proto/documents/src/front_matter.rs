@@ -1,4 +1,4 @@
-//! The fields at the top of a Markdown file. Much of it is no valid YAML, and is then read a line at a time.
+//! Reads the front matter of a Markdown file. If that is not valid YAML, which is common, it is read line by line.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,23 +9,25 @@ use crate::{
 
 #[derive(Debug, PartialEq)]
 pub struct FrontMatter {
-    /// Those that hold text. A list is its items with commas, or `[]`.
+    /// The fields that hold text. A list becomes its items with commas between them, or `[]`.
     pub fields: BTreeMap<String, String>,
-    /// The keys of those that hold a map.
+    /// The keys of the fields that hold a map.
     pub nested: BTreeSet<String>,
     pub body: String,
     pub form: Form,
 }
 
+/// How the front matter was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     Absent,
     Yaml,
+    /// It is not valid YAML, and was read line by line.
     Loose,
 }
 
 impl FrontMatter {
-    /// Fails for what is not text.
+    /// This fails only if the bytes are not text.
     pub fn read(bytes: &[u8]) -> Result<Self, String> {
         let text = tree::decode(bytes).map_err(|(_, (_, why))| why)?.replace("\r\n", "\n");
         let is_fence = |line: &str| line.trim_end() == "---";

@@ -46,7 +46,7 @@ pub struct AcpSpec {
 }
 
 impl HarnessSpec {
-    /// The preset's, or the program's.
+    /// The name of the preset, or else of the program.
     pub fn name(&self) -> String {
         let program = self.acp.command.as_deref().unwrap_or_default().rsplit('/').next().unwrap_or_default();
         self.preset.map_or(program.into(), |preset| preset.to_string())

@@ -1,4 +1,4 @@
-//! `kind: McpServer`.
+//! `kind: McpServer`: how to reach a server, how to log in to it, and the rules for its tools.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! Plugins: what a package comes to, who may have a slug, and what a push reports.
+//! Plugins: the documents that a package yields, who owns a slug, and what a push reports. A plugin's *members* are the
+//! documents that it installs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,13 +17,13 @@ use crate::{
     skill::SkillFile,
 };
 
-/// On each member: its plugin's id, and the digest of the package.
+/// Each member has these two labels, with its plugin's id and the digest of the package.
 pub const PLUGIN_LABEL: &str = "stigmer.ai/plugin";
 pub const VERSION_LABEL: &str = "stigmer.ai/plugin-version";
 const SYSTEM_LABEL: &str = "stigmer.ai/system";
 pub const RESERVED_LABELS: &str = "stigmer.ai/";
 
-/// What the hosts call the folder of a plugin's files, and the one that outlives its versions.
+/// The variables by which other plugin hosts name a plugin's folder, and its data folder, which outlives versions.
 pub const ROOT_VARIABLES: [&str; 3] = ["PLUGIN_ROOT", "CLAUDE_PLUGIN_ROOT", "CURSOR_PLUGIN_ROOT"];
 pub const DATA_VARIABLES: [&str; 2] = ["PLUGIN_DATA", "CLAUDE_PLUGIN_DATA"];
 
@@ -37,17 +38,17 @@ pub fn mount_point(package: &Digest) -> String {
     format!(".plugins/{}", &package.as_str()[..12])
 }
 
-/// What a person says of a package beside its files.
+/// The options of a push.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Options {
     pub prefix: bool,
-    /// In place of the manifest's.
+    /// This replaces the name in the manifest.
     pub name: Option<String>,
     /// The marketplace's entry for it.
     pub entry: Option<serde_json::Value>,
 }
 
-/// One version of a plugin, read.
+/// One version of a plugin, after its package has been read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bundle {
     pub name: String,
@@ -105,7 +106,7 @@ impl Remark {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
-    /// Of a dry run.
+    /// This is the result of a dry run.
     Planned,
     Installing,
     Ready,
@@ -113,7 +114,7 @@ pub enum State {
     Failed,
 }
 
-/// What a push has done, or would do; and how a plugin stands. It is also the shape of `--json`.
+/// What a push has done or would do, or the status of an installed plugin. This is also the shape of `--json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub name: String,
@@ -135,11 +136,12 @@ pub struct Report {
     pub versions: Vec<Version>,
 }
 
+/// A member, as a report lists it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Listed {
     pub kind: Kind,
     pub slug: String,
-    /// Of a server: its address, or the command that starts it.
+    /// A server's address, or the command that starts it.
     #[serde(rename = "reaches", default, skip_serializing_if = "Option::is_none")]
     pub reaches: Option<String>,
 }
@@ -161,7 +163,7 @@ impl Report {
 }
 
 impl Document {
-    /// The files that it has come with, if it is a plugin's.
+    /// The digest of the package that the document came from, if it belongs to a plugin.
     pub fn package(&self) -> Option<abide_proto::id::Digest> {
         self.metadata.labels.get(VERSION_LABEL)?.parse().ok()
     }
@@ -209,7 +211,7 @@ impl Bundle {
     }
 }
 
-/// What the one who pushes may do.
+/// What the person who pushes may do.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Permissions {
     pub writes_reserved_labels: bool,
@@ -229,17 +231,21 @@ impl Permissions {
     }
 }
 
+/// Whether a plugin may take a slug.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Claim {
     Free,
     Ours,
-    /// With that plugin's id.
+    /// Another plugin, with this id, has the slug.
     HeldByPlugin(String),
+    /// A system document that belongs to no plugin has the slug, and the plugin takes it over.
     Adopt,
+    /// A document that belongs to no plugin has the slug.
     HeldUnmanaged,
 }
 
-/// `plugin` is the id of the newcomer's, if that has one yet.
+/// Decides whether `candidate` may take a slug from its `holder`. `plugin` is the id of the candidate's plugin, if that
+/// has one yet.
 pub fn judge(plugin: Option<&str>, candidate: &Document, holder: Option<&Metadata>) -> Claim {
     let is_system = |metadata: &Metadata| metadata.labels.get(SYSTEM_LABEL).is_some_and(|marker| marker == "true");
     let Some(holder) = holder else { return Claim::Free };

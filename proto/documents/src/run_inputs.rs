@@ -10,12 +10,12 @@ use crate::{reference::Reference, workspace::GitSource};
 /// What the caller gave a run, beside its message.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RunInputs {
-    /// None for a run without a workspace. With no entry, it begins as an empty folder.
+    /// This is `None` for a run without a workspace. If the list is empty, the workspace begins as an empty folder.
     pub entries: Option<Vec<WorkspaceEntry>>,
-    /// Where the local folders are.
+    /// The machine on which the local folders are.
     pub machine: String,
     pub attachments: Vec<Artifact>,
-    /// The session's, which win over the agent's.
+    /// The session's skills, which win over the agent's.
     pub skills: Vec<Reference>,
     /// Plan mode: nothing may be changed.
     pub reads_only: bool,
@@ -31,7 +31,7 @@ pub struct WorkspaceEntry {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EntrySource {
-    /// Edited in place.
+    /// A local folder, which is edited in place.
     Folder(PathBuf),
     Git(GitSource),
     /// In a fork: what was a local folder, restored from a snapshot.

@@ -1,4 +1,4 @@
-//! `kind: Schedule`.
+//! `kind: Schedule`: when to start an agent or a workflow.
 
 use abide_dsl::{Fault, duration};
 use schemars::JsonSchema;
@@ -127,7 +127,7 @@ impl ScheduleSpec {
     }
 }
 
-/// Only what Temporal takes too.
+/// This accepts only what Temporal accepts too.
 fn is_cron(cron: &str) -> bool {
     let is_field = |(field, (least, most, names)): (&str, (u32, u32, &str))| {
         let value = |text: &str| {

@@ -1,4 +1,4 @@
-//! `kind: Skill`, and the folder in the Agent Skills format that it is made from.
+//! `kind: Skill`: instructions and files that an agent loads when it needs them.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -75,7 +75,7 @@ impl SkillSpec {
     }
 }
 
-/// Those that ship in the binary, by slug.
+/// The skills that ship in the binary, by slug.
 pub fn default_skills() -> &'static BTreeMap<String, SkillSpec> {
     static SKILLS: LazyLock<BTreeMap<String, SkillSpec>> = LazyLock::new(|| {
         let FrontMatter { mut fields, body, .. } =

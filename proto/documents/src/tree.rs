@@ -1,4 +1,4 @@
-//! From bytes to nodes with positions: encodings, anchors, merge keys and the size limits.
+//! Parses YAML into nodes with positions. It handles encodings, anchors, merge keys and the size limits.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,7 +11,7 @@ use crate::diagnostic::{Finding, Span};
 
 pub const MAX_FILE_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 64;
-/// What a file may weigh once its aliases are expanded. A file without any cannot reach it.
+/// How large a file may be once its aliases are expanded. A file without aliases cannot reach this.
 const MAX_EXPANDED_SIZE: usize = 16 << 20;
 /// The reader keeps the path to each value, so one long key is copied for every value below it.
 const MAX_PATH_BYTES: usize = 128 << 20;

@@ -1,4 +1,4 @@
-//! A run's variables: where they come from, and `${NAME}` in a server's settings.
+//! Resolves the values of a run's variables from their sources, and tracks which of them are secret.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::declarations::{Declarations, missing};
 use crate::{declarations::VariableSpec, environment::EnvironmentSpec};
 
-/// In place of a server's slug, for the keys that a workflow's agents and workflows declare.
+/// This takes the place of a server's slug, for the keys that a workflow's agents and workflows declare.
 pub const DESCENDANTS: &str = "(descendants)";
 
 const PROVIDER_KEYS: [&str; 2] = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
@@ -32,16 +32,17 @@ pub struct Providers {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Variables {
     pub agent: Values,
-    /// By slug. Each server has only the keys that it declares.
+    /// The values are keyed by the server's slug. Each server has only the keys that it declares.
     pub servers: BTreeMap<String, Values>,
     pub provider: Values,
-    /// The provider settings of the worker that took the run in, for a successor that has none.
+    /// The provider settings of the worker that accepted the run, for a later worker that has none.
     inherited: Values,
     secrets: Vec<(String, String)>,
 }
 
 impl Variables {
-    /// Lowest first: a server's default, the agent's, the environments in their order, the caller's.
+    /// From the lowest precedence to the highest, the sources are: a server's default, the agent's default, the
+    /// environments in their order, and the caller's values.
     pub fn resolve<'a>(
         agent: &Declarations,
         servers: impl IntoIterator<Item = (&'a str, &'a Declarations)>,
@@ -101,7 +102,7 @@ impl Variables {
         self.secrets.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    /// Those that a workspace's commands get. A sandbox has to mask them, and is told of no others.
+    /// The secrets that a workspace's commands get. A sandbox has to mask them, and is told of no others.
     pub fn agents_secrets(&self) -> Vec<(String, String)> {
         self.secrets.iter().filter(|(name, value)| self.agent.get(name) == Some(value)).cloned().collect()
     }

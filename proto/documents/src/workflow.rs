@@ -68,7 +68,7 @@ pub struct WorkflowBudget {
 }
 
 impl WorkflowSpec {
-    /// Of a document that has passed its check.
+    /// Compiles a document that has passed its check.
     pub fn program(&self) -> Program {
         self.compile(false).0
     }
@@ -112,7 +112,7 @@ impl WorkflowSpec {
             .collect()
     }
 
-    /// Its own `schedule`.
+    /// The workflow's own `schedule`, as the spec of a `Schedule`.
     pub fn timetable(&self, slug: &str) -> Option<ScheduleSpec> {
         let cron = self.schedule["cron"].as_str().map(Into::into);
         let every = self.schedule.get("every").cloned();
@@ -148,7 +148,7 @@ impl WorkflowSpec {
     }
 
     fn compile(&self, checks_code: bool) -> (Program, Vec<Fault>) {
-        // Of `env` only the names, since a default may be a secret.
+        // Only the names of `env` are kept, since a default may be a secret.
         let names: Value = self.env.keys().map(|name| (name.clone(), json!({}))).collect();
         let mut definition = json!(Self {
             env: Declarations::new(),

@@ -1,4 +1,4 @@
-//! An agent's `workspace`.
+//! An agent's `workspace`: where its files come from, and what its commands may reach.
 
 use abide_dsl::Fault;
 use abide_proto::{hosts::HostRule, workspace::is_file_name};

@@ -1,4 +1,4 @@
-//! Compiles `call` and `run`: checks their arguments, and gives them one spelling.
+//! Compiles `call` and `run` tasks: checks their arguments, and normalizes them.
 
 use abide_proto::names::did_you_mean;
 use heck::ToSnakeCase;
@@ -29,7 +29,7 @@ impl Arguments {
         self.set(key, text.map(|text| Expr::Literal(text.into())));
     }
 
-    /// Of two with one name, the later stands.
+    /// If two arguments have the same name, the later one wins.
     fn into_expr(self) -> Expr {
         let literal = |(key, value): &(String, Expr)| {
             if let Expr::Literal(value) = value { Some((key.clone(), value.clone())) } else { None }

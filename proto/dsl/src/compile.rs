@@ -1,4 +1,4 @@
-//! From a definition in the Open Workflow DSL to a program.
+//! Compiles a definition in the Open Workflow DSL into a program.
 
 use abide_proto::names::did_you_mean;
 use serde_json::Value;
@@ -93,7 +93,7 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    /// The one entry of each item.
+    /// Reads a list whose items each have one key, which is the item's name.
     fn named(&mut self, at: &JsonCursor<'a>) -> Vec<(&'a String, JsonCursor<'a>)> {
         let mut named = Vec::new();
         for item in self.reader.list(at) {
@@ -202,7 +202,7 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    /// The task, inside each extension that is for its kind.
+    /// Compiles the task, and wraps it in each extension that applies to its kind.
     fn extended(&mut self, name: &str, task: &JsonCursor<'a>) -> Node {
         let mut node = self.task(name, task);
         let extensions =
@@ -301,7 +301,7 @@ impl<'a> Compiler<'a> {
         Node { name: name.into(), kind, action, ..self.common(task) }
     }
 
-    /// None if `use.functions` has none of the name.
+    /// Inlines a call of a function. It returns `None` if `use.functions` has no function of that name.
     pub fn function(&mut self, call: &JsonCursor<'a>, with: &JsonCursor<'a>) -> Option<Action> {
         let (name, function) =
             self.root.get("use").get("functions").entries().find(|(name, _)| Some(name.as_str()) == call.text())?;

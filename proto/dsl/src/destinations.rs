@@ -19,7 +19,7 @@ impl Program {
         None
     }
 
-    /// Each with the name of its task.
+    /// Each destination comes with the name of its task.
     fn destinations(&self) -> Vec<(&str, Value)> {
         let mut destinations = Vec::new();
         for node in &self.nodes {

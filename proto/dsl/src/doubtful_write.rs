@@ -15,7 +15,7 @@ pub enum WriteStatus {
     InFlight,
     /// It got no answer, and nobody has found that it had no effect.
     Unknown,
-    /// It succeeded, but its task had been given up by then.
+    /// It succeeded, but its task had been abandoned by then.
     AnsweredLate,
 }
 

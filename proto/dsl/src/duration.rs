@@ -5,7 +5,7 @@ use serde_json::Value;
 
 const LONGEST_MS: f64 = 100.0 * 365.0 * 86_400_000.0;
 
-/// In milliseconds. It takes `{minutes: 5}`, `PT5M`, `5m`, or a number of seconds.
+/// Parses `{minutes: 5}`, `PT5M`, `5m`, or a number of seconds, into milliseconds.
 pub fn millis(value: &Value) -> Result<i64, String> {
     let unit = |name: &str| match name {
         "days" => Some(86_400_000.0),

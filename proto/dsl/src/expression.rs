@@ -1,4 +1,4 @@
-//! Runtime expressions, which are jq.
+//! Finds, compiles and runs the DSL's runtime expressions, which are written in jq.
 
 use abide_proto::large_stack::check_on_large_stack;
 use jaq_core::{
@@ -10,7 +10,7 @@ use jaq_json::Val;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// What every expression may use. `$__now` is behind `now`.
+/// The variables that every expression may use. `$__now` holds the value of `now`.
 pub const GLOBALS: [&str; 9] = ["context", "input", "output", "secrets", "env", "task", "workflow", "runtime", "__now"];
 const MAX_BYTES: usize = 20_000;
 const MAX_DEPTH: usize = 100;

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::Fault;
 
-/// A value, and the pointer to it. What is absent is null.
+/// A JSON value, and the pointer to it. An absent value is null.
 #[derive(Clone)]
 pub(super) struct JsonCursor<'a> {
     pub value: &'a Value,
@@ -19,7 +19,7 @@ pub(super) struct JsonCursor<'a> {
 }
 
 impl<'a> JsonCursor<'a> {
-    /// In snake_case or camelCase.
+    /// The field of this name, which may be written in snake_case or camelCase.
     pub fn get(&self, key: &str) -> Self {
         let found = self
             .value
@@ -65,7 +65,7 @@ pub(super) struct Reader {
     pub faults: Vec<Fault>,
     /// The variables that loops and catches have bound around this place.
     pub scope: Vec<String>,
-    /// Off for a document that has been checked before.
+    /// This is false for a document that has been checked before.
     pub checks_code: bool,
     /// Whether any expression so far reads a field called `outcome`.
     pub has_read_outcome: bool,
@@ -84,7 +84,8 @@ impl Reader {
         self.fault(at, format!("abide does not support {what}"));
     }
 
-    /// `keys` is a list with spaces, in which those that are required end in `!`.
+    /// Checks the keys of a map. `keys` lists the allowed ones with spaces between them, and a required one ends in
+    /// `!`.
     pub fn map(&mut self, at: &JsonCursor<'_>, keys: &str) {
         let names = || keys.split(' ').map(|key| key.trim_end_matches('!'));
         if !at.value.is_object() && !at.value.is_null() {
@@ -110,7 +111,7 @@ impl Reader {
         at.items().collect()
     }
 
-    /// With or without one of Stigmer's long prefixes.
+    /// Reads one of the `choices`, with or without one of Stigmer's long prefixes.
     pub fn choice(&mut self, at: &JsonCursor<'_>, choices: &'static str) -> Option<&'static str> {
         let given = at.given()?.text().unwrap_or_default().to_lowercase().replace(['-', ' '], "_");
         let found = choices.split(' ').find(|choice| given == *choice || given.ends_with(&format!("_{choice}")));
@@ -165,7 +166,7 @@ impl Reader {
         }
     }
 
-    /// Text is jq, with or without `${ }` around it.
+    /// Reads a value in which text is jq, with or without `${ }` around it.
     pub fn expression(&mut self, at: &JsonCursor<'_>) -> Option<Expr> {
         let Some(text) = at.given()?.text() else { return Some(self.template(at, &[])) };
         let code = whole(text).unwrap_or(text);
@@ -173,7 +174,8 @@ impl Reader {
         Some(Expr::of(code))
     }
 
-    /// Data, in which a text that is one `${ … }` is jq. Under the keys of `prose`, those may sit inside a text.
+    /// Reads data, in which a text that is one `${ … }` is jq. Under the `interpolated_keys`, expressions may also be
+    /// part of a longer text.
     pub fn template(&mut self, at: &JsonCursor<'_>, interpolated_keys: &[&str]) -> Expr {
         let join = |parts: Vec<String>, open: char, close: char| Expr::Jq(format!("{open}{}{close}", parts.join(", ")));
         let is_literal = |part: &Expr| matches!(part, Expr::Literal(_));

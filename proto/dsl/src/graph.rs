@@ -1,4 +1,4 @@
-//! A workflow's tasks and the ways between them, for drawing.
+//! A workflow's tasks and the edges between them, for drawing.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,10 +13,11 @@ pub struct Task {
     pub lanes: Vec<Lane>,
     /// Where it can go on, each with the case or the outcome that leads there.
     pub exits: Vec<(Option<String>, Flow)>,
-    /// None until it has begun. Of several times, that of one that has not ended, or else of the last.
+    /// This is `None` until the task has begun. If it has run several times, this is the state of an unfinished
+    /// execution, or else of the last one.
     pub state: Option<String>,
     pub times: u64,
-    /// Among those times.
+    /// How many of those executions have failed.
     pub failures: u64,
 }
 
@@ -27,7 +28,7 @@ pub struct Lane {
 }
 
 impl Program {
-    /// With no task begun.
+    /// The graph before any task has begun.
     pub fn graph(&self) -> Vec<Task> {
         let task = |node: &Node| Task {
             name: node.name.clone(),

@@ -1,4 +1,7 @@
-//! A declarative workflow as it is run: a flat list of tasks, with every template turned into one jq program.
+//! The compiler for declarative workflows, and the program that it produces.
+//!
+//! [`compile()`] turns the Open Workflow DSL into a [`Program`]: a flat list of tasks, in which every template is one
+//! jq program. Stigmer's task format is first translated into that DSL by [`lower()`].
 
 mod calls;
 mod compile;
@@ -28,14 +31,15 @@ pub use self::expression::Expr;
 /// The most branches or items that one task runs side by side.
 pub const MAX_WIDTH: u32 = 1000;
 
-/// The first node is the workflow itself.
+/// A compiled workflow. The first node is the workflow itself.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Program {
     pub nodes: Vec<Node>,
-    /// In the DSL, for `$workflow.definition` and `$task.definition`.
+    /// The source in the DSL, for `$workflow.definition` and `$task.definition`.
     pub definition: Value,
 }
 
+/// One compiled task.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Node {
     pub name: String,
@@ -52,12 +56,14 @@ pub struct Node {
     pub action: Action,
 }
 
+/// A task's `input`, `output` or `export`: a transformation, and a schema to check against.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Filter {
     pub expr: Option<Expr>,
     pub schema: Option<Value>,
 }
 
+/// What a task does.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
@@ -88,7 +94,8 @@ pub enum Action {
         task: List,
         after: List,
     },
-    /// `routes` are by a person's outcome, or for an answer that misses its schema by [`FALLBACK`].
+    /// `routes` say where to continue after each outcome that a person can choose. The route named [`FALLBACK`] is for
+    /// a model's answer that does not fit its schema.
     Call {
         callee: Callee,
         with: Expr,
@@ -104,6 +111,7 @@ impl Default for Action {
     }
 }
 
+/// What a `call` or a `run` task invokes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -129,7 +137,7 @@ pub struct Loop {
     pub items: Expr,
     pub condition: Option<Expr>,
     pub body: List,
-    /// With it, each item gets the loop's input, and the output is the list of theirs.
+    /// If this is set, each iteration gets the loop's input, and the loop's output is the list of their outputs.
     pub parallel: Option<u32>,
     pub on_error: OnError,
 }
@@ -162,7 +170,7 @@ pub struct Retry {
     pub delay: Option<Expr>,
     pub backoff: Backoff,
     pub jitter: Option<(Expr, Expr)>,
-    /// Of retries, after the first attempt.
+    /// The number of retries after the first attempt.
     pub count: Option<u32>,
     pub attempt_duration: Option<Expr>,
     pub duration: Option<Expr>,
@@ -187,10 +195,11 @@ pub struct Listen {
     pub foreach: Option<(String, String, List)>,
 }
 
+/// The DSL's event consumption strategy: which events a `listen` task waits for.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Strategy {
     pub needs_all: bool,
-    /// With none, any event fits.
+    /// If there is no filter, any event matches.
     pub filters: Vec<EventFilter>,
 }
 

@@ -1,4 +1,4 @@
-//! From Stigmer's `tasks` to the DSL's `do`.
+//! Translates Stigmer's `tasks` into the DSL's `do`.
 
 use abide_proto::names::did_you_mean;
 use serde_json::{Map, Value, json};
@@ -21,7 +21,7 @@ struct Lowering {
     origins: Vec<(String, String)>,
 }
 
-/// The list for `do`, where each task came from, and the faults.
+/// Returns the list for `do`, the pointer to each task there and in the source, and the errors.
 pub fn lower(tasks: &Value, checks_code: bool) -> (Value, Vec<(String, String)>, Vec<Fault>) {
     let mut lowering = Lowering { reader: Reader::new(checks_code), names: Vec::new(), origins: Vec::new() };
     let list = lowering.list(&JsonCursor { value: tasks, pointer: "/tasks".into() }, "/do");
@@ -350,12 +350,12 @@ impl Lowering {
         Some(code)
     }
 
-    /// Here any text is an expression.
+    /// Translates a value in which any text is an expression.
     fn computed(&mut self, at: &JsonCursor<'_>) -> Value {
         self.expression(at).map_or_else(|| self.data(at), code)
     }
 
-    /// Here an expression may sit inside any text.
+    /// Translates a value in which an expression may be part of any text.
     fn data(&mut self, at: &JsonCursor<'_>) -> Value {
         match at.value {
             Value::String(text) if whole(text).is_some() => self.expression(at).map(code).unwrap_or_default(),

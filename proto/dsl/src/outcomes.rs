@@ -22,7 +22,7 @@ const APPROVALS: [&str; 7] = ["approve", "approved", "accept", "accepted", "conf
 /// What a document has to do so that [`Outcomes::refusal`] finds one.
 pub const HOW_TO_NAME_A_REFUSAL: &str = "call exactly one outcome `reject`, `deny`, `decline` or `refuse`";
 
-/// There is at least one.
+/// The outcomes that a person can choose from. There is at least one.
 pub struct Outcomes {
     names: Vec<String>,
     /// The names of the outcomes whose label refuses.

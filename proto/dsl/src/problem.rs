@@ -13,6 +13,7 @@ const OUTPUT_TOO_LARGE: &str = "urn:abide:errors:output-too-large";
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem(pub Value);
 
+/// The `type` of a problem: one of the DSL's standard types, or one of abide's own.
 #[derive(Clone, Copy, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Trouble {
@@ -83,7 +84,7 @@ impl Problem {
         self.0["detail"] = detail.into();
     }
 
-    /// The standard types have had several addresses, which all mean the same.
+    /// Whether the problem matches a `catch` filter. The standard types have had several addresses, which all match.
     pub fn fits(&self, filter: &Value) -> bool {
         fn standard(kind: &Value) -> Option<&str> {
             kind.as_str().filter(|kind| DOMAINS.iter().any(|domain| kind.starts_with(domain)))?.rsplit('/').next()

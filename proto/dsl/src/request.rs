@@ -1,4 +1,4 @@
-//! From a task's arguments to an HTTP request's, as pure functions.
+//! Pure functions that turn a task's arguments into those of an HTTP request.
 
 use abide_proto::json::{items, plain};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};

@@ -1,4 +1,4 @@
-//! The sender's side of a tool: it finds addresses, checks journals, and signs. The same for agents and clients.
+//! The sender's side of a peer tool: it resolves addresses, verifies journals, and signs. Agents and clients share it.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use super::{
 /// How often an entry is drafted anew because another came first.
 const MAX_DRAFTS: usize = 8;
 
-/// The way to the worker.
+/// Carries a peer's requests to the worker.
 pub trait Exchange: Sync {
     type Error: From<PeerError> + Send;
 
@@ -22,13 +22,15 @@ pub trait Exchange: Sync {
     fn ask(&self, ask: Ask) -> impl Future<Output = Result<Result<Value, PeerError>, Self::Error>> + Send;
 }
 
+/// The peer that calls a tool.
 pub struct Party {
     pub org: String,
     pub address: String,
     pub signer: Option<Signer>,
 }
 
-/// Any tool but `session_create`, with arguments that fit its schema. `fresh_id` is for a message or a negotiation.
+/// Calls any tool except `session_create`. The arguments have to fit its schema. `fresh_id` becomes the id of a new
+/// message or negotiation.
 pub async fn call<E: Exchange>(
     exchange: &E,
     me: &Party,

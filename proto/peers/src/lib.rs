@@ -28,12 +28,12 @@ use self::{
 pub const HEARTBEAT: Duration = Duration::from_secs(5);
 /// A client is gone this long after its last heartbeat.
 pub const PRESENCE_LIMIT: Duration = Duration::from_secs(90);
-/// Hosts give up on a call after a minute.
+/// MCP hosts give up on a call after a minute.
 pub const LONGEST_CLIENT_WAIT: Duration = Duration::from_secs(50);
 pub const LONGEST_AGENT_WAIT: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const MAX_MESSAGE_BYTES: usize = 64 << 10;
 pub const MAX_HOPS: u32 = 8;
-/// Of the blockage that a run raises by itself.
+/// The scope of the blockage that a run raises by itself when it waits for a person.
 pub const PERSON_SCOPE: &str = "person";
 
 /// One request of a peer. Those that are named like a tool have that tool's arguments.
@@ -41,11 +41,11 @@ pub const PERSON_SCOPE: &str = "person";
 #[serde(tag = "ask", rename_all = "snake_case")]
 pub enum Ask {
     PeersList,
-    /// The address of whom a name stands for.
+    /// Resolves a name to a peer's address.
     Address {
         name: String,
     },
-    /// All that notifications are made from.
+    /// Reads the state from which a client's notifications are made.
     News,
     Send {
         message: Signed<Envelope>,
@@ -116,7 +116,7 @@ impl Ask {
         Self::deserialize(tagged).map_err(|error| PeerErrorCode::InvalidArguments.because(error.to_string()))
     }
 
-    /// For the audit log, if it controls a run.
+    /// A description for the audit log, if the request controls a run.
     pub fn control(&self) -> Option<String> {
         match self {
             Self::SessionSteer { session, .. } => Some(format!("steer session {session}")),
@@ -126,7 +126,7 @@ impl Ask {
         }
     }
 
-    /// Whether it takes the permission to run: it reaches a model, or changes what others see.
+    /// Whether the request needs the permission `run`, because it reaches a model or changes what others see.
     pub fn acts(&self) -> bool {
         use Ask::*;
         self.control().is_some()
@@ -138,7 +138,7 @@ impl Ask {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Envelope {
     pub org: String,
-    /// The sender's own. It counts once.
+    /// The sender chooses this. A second message with the same id is not delivered.
     pub id: String,
     pub from: String,
     pub to: String,
@@ -150,7 +150,7 @@ impl Purposed for Envelope {
     const PURPOSE: &str = "abide/message/1";
 }
 
-/// That a client holds the key that it opens its presence with.
+/// What a client signs to prove that it holds the key with which it opens its presence.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proof {
     pub name: String,
@@ -210,6 +210,7 @@ pub fn worded(from: &str, id: &str, text: Option<&str>) -> String {
     format!("[abide] {NOT_THE_USER} Answer with message_send, if at all.\n<peer_message>\n{line}\n</peer_message>")
 }
 
+/// A peer's notice that it cannot continue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blockage {
     pub scope: String,
@@ -226,16 +227,16 @@ pub struct Peer {
     pub can_sign: bool,
 }
 
-/// How things stand for one peer.
+/// The state that one peer can see.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct News {
-    /// Without itself.
+    /// The other peers.
     pub peers: BTreeMap<String, Peer>,
-    /// Those of the others who are present, and of any session whose run waits for a person.
+    /// The blockages of the other peers that are present, and of any session whose run waits for a person.
     pub blockages: BTreeMap<String, Blockage>,
-    /// The sender and the id of each.
+    /// The sender and the id of each unread message.
     pub unread: Vec<(String, String)>,
-    /// Its own latest, with the number of their entries.
+    /// The peer's latest negotiations, each with the number of its entries.
     pub negotiations: BTreeMap<String, u32>,
 }
 
@@ -243,7 +244,7 @@ pub struct News {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Awaited {
     Message,
-    /// To end, or short of `until_ended` to need a person.
+    /// Waits for the run to end. Unless `until_ended` is set, the wait also ends when the run needs a person.
     Run {
         run: RunId,
         until_ended: bool,
@@ -259,7 +260,7 @@ pub fn session_of(peer: &str) -> Option<SessionId> {
     peer.parse().ok()
 }
 
-/// Of a client, a message or a scope.
+/// Checks the name of a client, the id of a message, or a scope.
 pub fn check_name(what: &str, name: &str) -> Result<(), PeerError> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
     if is_plain && (1..=64).contains(&name.len()) {

@@ -47,26 +47,26 @@ impl Entry {
     }
 }
 
-/// As it is stored, and as it crosses the API.
+/// A negotiation as it is stored, and as it crosses the API.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Journal {
     pub org: String,
     pub id: String,
     pub entries: Vec<Signed<Entry>>,
-    /// Of the last entry. It is kept apart, so that a journal which has lost its end shows it.
+    /// The hash of the last entry. It is stored separately, so that a truncated journal is detected.
     pub head: Option<Digest>,
     /// The public keys of its parties.
     pub keys: BTreeMap<String, String>,
 }
 
-/// What a journal comes to.
+/// The state that results from a verified journal.
 #[derive(Default)]
 pub struct Negotiation {
     org: String,
     pub id: String,
     entries: Vec<Entry>,
     signers: BTreeSet<String>,
-    /// Each with those who have signed it.
+    /// The offers by hash, each with the peers who have signed it.
     offers: BTreeMap<Digest, BTreeSet<String>>,
     pub settled: Option<Digest>,
 }
@@ -161,7 +161,7 @@ impl Negotiation {
         Ok(())
     }
 
-    /// With the entries after this many.
+    /// The negotiation as a tool shows it, without its first `after` entries.
     pub fn shown(&self, after: u32) -> Value {
         let shown = |entry: &Entry| {
             let mut shown = json!(entry.act);

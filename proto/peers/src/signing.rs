@@ -1,10 +1,10 @@
-//! Ed25519, over a purpose, a line feed, and the value as RFC 8785 writes it.
+//! Ed25519 signatures. The signed bytes are a purpose, a line feed, and the value's canonical JSON (RFC 8785).
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 
-/// A signature for one purpose is good for no other.
+/// A value that can be signed. A signature for one purpose is valid for no other.
 pub trait Purposed: Serialize {
     const PURPOSE: &str;
 }

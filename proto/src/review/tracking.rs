@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{FolderLosses, Leaf, Shared};
 use crate::id::Digest;
 
-/// Whom a change in a local folder is put down to. A later variant overrules an earlier one.
+/// Who a change in a local folder is attributed to. A later variant overrules an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Author {

@@ -73,7 +73,7 @@ impl Builtin {
         matches!(self, Self::WriteFile | Self::EditFile | Self::DeleteFile | Self::Execute | Self::CommandInput)
     }
 
-    /// What "approve all" clears.
+    /// The group of tools that one blanket approval covers.
     pub fn category(self) -> &'static str {
         match self {
             Self::WriteFile | Self::EditFile => "file writes",
@@ -96,8 +96,8 @@ impl Builtin {
     }
 }
 
-/// What a lease on this tool covers: its server, for a built-in its category, and for any other of abide's own itself. No
-/// slug has a space or an underscore.
+/// What a blanket approval of this tool covers: its server, or a built-in tool's category. For any other tool of
+/// abide's own, it covers only that tool. These cannot collide, since no slug has a space or an underscore.
 pub fn lease_scope<'a>(server: &'a str, tool: &'a str) -> &'a str {
     if server.is_empty() { tool.parse().map_or(tool, |tool: Builtin| tool.category()) } else { server }
 }
@@ -111,7 +111,7 @@ impl Gate {
         }
     }
 
-    /// Without arguments, whether any call could need it.
+    /// Whether a call needs approval. Without arguments, it tells whether any call could.
     pub fn stops(&self, arguments: Option<&Value>) -> bool {
         let text = |key: &str| arguments.and_then(|arguments| arguments[key].as_str());
         match self {

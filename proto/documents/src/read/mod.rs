@@ -36,7 +36,7 @@ use crate::{
 
 const MAX_DIAGNOSTICS: usize = 50;
 
-/// The documents of a file that are sound, and what is wrong with the others.
+/// The valid documents of a file, and what is wrong with the others.
 #[derive(Debug, Default)]
 pub struct Reading {
     pub documents: Vec<Located>,
@@ -44,7 +44,7 @@ pub struct Reading {
     pub warnings: Vec<Diagnostic>,
 }
 
-/// A document that still knows its file.
+/// A document, with the positions of its values in its file.
 #[derive(Debug)]
 pub struct Located {
     pub document: Document,
@@ -155,7 +155,7 @@ pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
     Reading { documents, errors: diagnose(&file, findings), warnings }
 }
 
-/// A skill's folder. `name` is its SKILL.md, as diagnostics are to show it.
+/// Reads a skill's folder. `name` is the path of its SKILL.md, as diagnostics are to show it.
 pub fn read_folder(name: &str, folder: &str, files: &[FolderFile<'_>]) -> Reading {
     let main = files.iter().find(|file| file.path == SKILL_FILE).map(|file| file.content).unwrap_or_default();
     let text = tree::decode(main).unwrap_or_else(|(text, _)| text);
@@ -170,7 +170,8 @@ pub fn read_folder(name: &str, folder: &str, files: &[FolderFile<'_>]) -> Readin
     }
 }
 
-/// None unless this is a client's configuration. VS Code says `servers`, and Claude Code keeps more under each project.
+/// The servers of an MCP client's configuration, or `None` for any other file. VS Code says `servers`, and Claude Code
+/// keeps more under each project.
 fn client_servers(root: &Node) -> Option<Vec<&tree::MapEntry>> {
     fn entries(entry: &tree::MapEntry) -> &[tree::MapEntry] {
         if let Shape::Map(entries) = &entry.value.shape { entries } else { &[] }
@@ -182,7 +183,7 @@ fn client_servers(root: &Node) -> Option<Vec<&tree::MapEntry>> {
     (!lists.is_empty()).then(|| lists.into_iter().flat_map(entries).collect())
 }
 
-/// One entry of `mcpServers`. Each client adds settings of its own, so those are only remarked on.
+/// Reads one entry of `mcpServers`. Each client adds settings of its own, so unknown ones are only warnings.
 fn client_server(entry: &tree::MapEntry, checker: &mut SchemaChecker, notes: &mut Vec<Finding>) -> Option<Document> {
     let schema = schema::of::<client_config::ClientServer>();
     let (known, foreign) = entry.value.split(|key| schema["properties"].get(key.to_snake_case()).is_some());
@@ -215,7 +216,7 @@ fn client_server(entry: &tree::MapEntry, checker: &mut SchemaChecker, notes: &mu
     })
 }
 
-/// For a file that is no resource, such as a script.
+/// Reads a file that is not a resource, such as a script.
 pub fn read_as<T: DeserializeOwned + schemars::JsonSchema>(
     file_name: &str,
     bytes: &[u8],

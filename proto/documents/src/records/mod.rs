@@ -1,4 +1,4 @@
-//! A datastore's records, and all that can be said of them without a store: their types, constraints and access.
+//! A datastore's records, and the rules for them that need no store: types, constraints and queries.
 
 pub mod query;
 pub mod rule;
@@ -15,7 +15,7 @@ use crate::datastore::{Collection, Field, FieldType};
 pub const STAMPS: [&str; 4] = ["id", "created_at", "updated_at", "created_by"];
 const MOST_BYTES: usize = 64 << 10;
 
-/// As it is stored: with its stamps, each value in the one spelling of its type, and no null.
+/// A record as it is stored: it has its system fields, every value is normalized, and no value is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record(Map<String, Value>);
 
@@ -58,7 +58,7 @@ impl Record {
         self.conforms(collection).map(|()| self)
     }
 
-    /// Whether it could be stored just so, with these fields.
+    /// Checks that the record could be stored unchanged in this collection.
     pub fn conforms(&self, collection: &Collection) -> Result<(), String> {
         for (name, value) in self.fields().filter(|(name, _)| !STAMPS.contains(name)) {
             let field = collection.field(name).map_err(|_| format!("it has a value for `{name}`, which is gone"))?;
@@ -99,7 +99,7 @@ impl Record {
 }
 
 impl Collection {
-    /// Its own fields and the stamps, in the order in which they are shown.
+    /// The collection's own fields and the system fields, in the order in which they are shown.
     pub fn columns(&self) -> Vec<Field> {
         let [id, system_fields @ ..] = STAMPS.map(|name| Field {
             name: name.into(),

@@ -1,4 +1,4 @@
-//! Searches, from a tool's arguments to the keys that a store compares.
+//! Turns the arguments of a search into the keys that the store compares.
 
 use abide_proto::names::did_you_mean;
 use serde::Deserialize;
@@ -28,7 +28,7 @@ pub enum Op {
     NotNull,
 }
 
-/// As the model writes it.
+/// A condition, as the model writes it.
 #[derive(Debug, Deserialize)]
 pub struct Condition {
     pub field: String,

@@ -1,4 +1,4 @@
-//! The CEL in a constraint.
+//! Compiles and evaluates the CEL expressions of a datastore's constraints.
 
 use std::{
     collections::HashMap,
@@ -33,16 +33,17 @@ const FUNCTIONS: &str = "timeOfDay localDate size contains startsWith endsWith m
                          bool bytes dyn type getFullYear getMonth getDate getDayOfMonth getDayOfWeek getDayOfYear getHours \
                          getMinutes getSeconds getMilliseconds";
 
-/// The records that an expression can name.
+/// The collections whose records an expression can name, as `this` and `that`.
 #[derive(Clone, Copy)]
 pub struct Sight<'a> {
     pub this: &'a Collection,
     pub that: Option<&'a Collection>,
 }
 
+/// A compiled CEL expression.
 pub struct Rule(IdedExpr);
 
-/// The record that is being judged, as expressions see it.
+/// The CEL context for the record that is being checked.
 pub struct Scene(Context<'static, 'static>);
 
 impl Rule {

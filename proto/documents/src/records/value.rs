@@ -1,4 +1,4 @@
-//! The one spelling of each type's values, and the keys that they are found by.
+//! The normalized form of each type's values, and the index keys by which they are found.
 
 use abide_proto::id::Digest;
 use jiff::{
@@ -31,7 +31,7 @@ pub fn key(value: &Value) -> String {
     }
 }
 
-/// Of one width, so that it sorts.
+/// A timestamp as text of a fixed width, so that it sorts.
 pub(super) fn instant(at: Timestamp) -> Value {
     format!("{at:.9}").into()
 }
@@ -82,7 +82,7 @@ impl FieldType {
 }
 
 impl Field {
-    /// The value as it would be stored.
+    /// Checks the value's type, and returns the value as it would be stored.
     pub fn admit(&self, value: &Value) -> Result<Value, String> {
         let name = &self.name;
         let value =
@@ -93,7 +93,7 @@ impl Field {
         }
     }
 
-    /// The same for a value from YAML, where `1` may well mean text.
+    /// Does the same for a value from YAML, where `1` may well mean text.
     pub fn authored(&self, value: &Value) -> Result<Value, String> {
         match (self.kind, value) {
             (FieldType::String, Value::Number(_) | Value::Bool(_)) => self.admit(&value.to_string().into()),
