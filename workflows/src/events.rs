@@ -1,4 +1,5 @@
-//! What a driver waits for: a cancellation, a signal, a history that has grown long, or the end of what it has scheduled.
+//! Gives a driver its next event: a cancellation, a signal, a history that has grown long, or the result of an activity
+//! or a timer.
 
 use std::{collections::VecDeque, future::poll_fn, pin::pin, task::Poll};
 
@@ -18,15 +19,16 @@ use crate::{
     scheduler::Scheduler,
 };
 
-/// Half of where Temporal starts to suggest it, since waking a run replays all of its history.
+/// This is half of the length at which Temporal suggests continue-as-new, since waking a run replays its whole history.
 const CONTINUE_AT_EVENTS: u32 = 2_000;
 
-/// What both machines hear alike.
+/// The events that both machines take.
 #[derive(Clone, Debug, PartialEq)]
 pub enum News {
-    /// Somebody says that this wait is over. Only the store knows whether it is, and how.
+    /// A signal claims that this wait is over. Only the store knows whether it is, and how it was decided.
     Decided(WaitId),
     Child(ChildStatus),
+    /// The activity that stores this change of a child's status has finished.
     Propagated {
         topic: Topic,
         child: RunId,
@@ -36,12 +38,13 @@ pub enum News {
     HistoryIsLong,
 }
 
-/// Signals come as raw bytes, because one that fails to decode would wedge the run for good.
+/// The signals that the machine has not seen yet. They arrive as raw bytes, because a signal that the SDK fails to
+/// decode would block the run forever.
 #[derive(Default)]
-pub struct Inbox(VecDeque<News>);
+pub struct SignalQueue(VecDeque<News>);
 
-impl Inbox {
-    pub fn has_news(&self) -> bool {
+impl SignalQueue {
+    pub fn has_signal(&self) -> bool {
         !self.0.is_empty()
     }
 
@@ -57,24 +60,26 @@ impl Inbox {
     }
 }
 
-pub trait Listening {
-    fn has_news(&self) -> bool;
-    fn inbox(&mut self) -> &mut Inbox;
+/// A workflow that keeps a [`SignalQueue`].
+pub trait HasSignals {
+    fn has_signal(&self) -> bool;
+    fn signals(&mut self) -> &mut SignalQueue;
 }
 
-pub struct Events<'a, W, E> {
+/// Merges all that a driver waits for into one sequence of events.
+pub struct EventSource<'a, W, E> {
     ctx: &'a WorkflowContext<W>,
-    pub under_way: Vec<LocalBoxFuture<'a, E>>,
-    told_cancelled: bool,
-    told_long: bool,
+    pub in_flight: Vec<LocalBoxFuture<'a, E>>,
+    reported_cancellation: bool,
+    reported_long_history: bool,
 }
 
-impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
+impl<'a, W: HasSignals + 'static, E: From<News> + 'a> EventSource<'a, W, E> {
     pub fn new(ctx: &'a WorkflowContext<W>) -> Self {
-        Self { ctx, under_way: Vec::new(), told_cancelled: false, told_long: false }
+        Self { ctx, in_flight: Vec::new(), reported_cancellation: false, reported_long_history: false }
     }
 
-    /// Whatever becomes of it, the run goes on.
+    /// Schedules the activity that stores a child's change. The run continues even if that activity fails.
     pub fn propagate(&mut self, scheduler: &'a Scheduler<'a, W>, run: RunId, Propagation(topic, waits): Propagation) {
         let done = News::Propagated { topic, child: waits.child, seq: waits.seq };
         let activity = match topic {
@@ -83,33 +88,37 @@ impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
             }
             Topic::Reviews => scheduler.run(PropagateReviews, (run, waits), "a child's reviews".into()).boxed_local(),
         };
-        self.under_way.push(activity.map(|_| done.into()).boxed_local());
+        self.in_flight.push(activity.map(|_| done.into()).boxed_local());
     }
 
-    /// The order is fixed, for replay. Signals come before a long history, so that none is left behind by continue-as-new.
+    /// Waits for the next event. The sources are polled in a fixed order, for replay. Signals come before a long
+    /// history, so that continue-as-new leaves none behind.
     pub async fn next(&mut self) -> E {
         let ctx = self.ctx;
-        show(ctx, if self.under_way.is_empty() { RunState::Waiting } else { RunState::Running });
-        let never = WaitConditionOptions::builder().cancellation_token(WorkflowCancellationToken::new()).build();
-        let mut signalled = pin!(ctx.wait_condition_with_options(W::has_news, never));
+        update_state_attribute(ctx, if self.in_flight.is_empty() { RunState::Waiting } else { RunState::Running });
+        let uncancellable =
+            WaitConditionOptions::builder().cancellation_token(WorkflowCancellationToken::new()).build();
+        let mut signalled = pin!(ctx.wait_condition_with_options(W::has_signal, uncancellable));
         let mut cancelled = pin!(ctx.cancelled());
         poll_fn(|task| {
-            if !self.told_cancelled && cancelled.as_mut().poll(task).is_ready() {
-                self.told_cancelled = true;
+            if !self.reported_cancellation && cancelled.as_mut().poll(task).is_ready() {
+                self.reported_cancellation = true;
                 return Poll::Ready(News::Cancelled.into());
             }
             if signalled.as_mut().poll(task).is_ready() {
                 return Poll::Ready(
-                    ctx.state_mut(|state| state.inbox().0.pop_front()).expect("the condition held").into(),
+                    ctx.state_mut(|state| state.signals().0.pop_front()).expect("the condition held").into(),
                 );
             }
-            if !self.told_long && (ctx.continue_as_new_suggested() || ctx.history_length() >= CONTINUE_AT_EVENTS) {
-                self.told_long = true;
+            if !self.reported_long_history
+                && (ctx.continue_as_new_suggested() || ctx.history_length() >= CONTINUE_AT_EVENTS)
+            {
+                self.reported_long_history = true;
                 return Poll::Ready(News::HistoryIsLong.into());
             }
-            for index in 0..self.under_way.len() {
-                if let Poll::Ready(event) = self.under_way[index].poll_unpin(task) {
-                    drop(self.under_way.remove(index));
+            for index in 0..self.in_flight.len() {
+                if let Poll::Ready(event) = self.in_flight[index].poll_unpin(task) {
+                    drop(self.in_flight.remove(index));
                     return Poll::Ready(event);
                 }
             }
@@ -119,16 +128,17 @@ impl<'a, W: Listening + 'static, E: From<News> + 'a> Events<'a, W, E> {
     }
 }
 
-/// Only a workflow that was started with the search attribute keeps it up, since its namespace may not have it.
-fn show<W>(ctx: &WorkflowContext<W>, state: RunState) {
+/// Updates the attribute only if the workflow was started with it, since the namespace may not have it.
+fn update_state_attribute<W>(ctx: &WorkflowContext<W>, state: RunState) {
     const STATE: SearchAttributeKey<String> = SearchAttributeKey::keyword(STATE_ATTRIBUTE);
     if ctx.search_attributes().get(&STATE).is_some_and(|shown| shown != state.to_string()) {
         ctx.upsert_search_attributes([STATE.value_set(state.to_string())]);
     }
 }
 
+/// Turns the run's final state into the workflow's result.
 pub fn close<W>(ctx: &WorkflowContext<W>, state: RunState) -> WorkflowResult<RunState> {
-    show(ctx, state);
+    update_state_attribute(ctx, state);
     match state {
         RunState::Completed => Ok(state),
         RunState::Cancelled => Err(WorkflowTermination::cancelled()),

@@ -17,7 +17,7 @@ mod generated {
 }
 pub use generated::*;
 
-/// For reflection.
+/// The file descriptors, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// The largest message in either direction. One tool result can fill half of it.
@@ -28,7 +28,7 @@ pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
 pub struct Bearer(tonic::metadata::AsciiMetadataValue);
 
 impl Bearer {
-    /// None for characters that no token has.
+    /// This returns `None` for characters that no token has.
     pub fn new(token: &str) -> Option<Self> {
         format!("Bearer {}", token.trim()).parse().ok().map(Self)
     }
@@ -56,7 +56,7 @@ fn parse<T: std::str::FromStr>(text: String) -> Result<T, Unintelligible> {
     text.parse().map_err(|_| Unintelligible(text))
 }
 
-/// For the fields that hold JSON.
+/// Serialises a value for one of the fields that hold JSON.
 pub fn to_json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("what crosses the API serialises")
 }
@@ -69,12 +69,13 @@ impl GetReviewResponse {
     /// Puts a change set together from its stream.
     pub async fn collect(mut parts: tonic::Streaming<Self>) -> Result<ChangeSet, Status> {
         use get_review_response::Part;
-        let (mut set, mut changes) = (None, Vec::new());
-        let garbled = |error: Unintelligible| Status::internal(error.to_string());
+        let mut set = None;
+        let mut changes = Vec::new();
+        let internal = |error: Unintelligible| Status::internal(error.to_string());
         while let Some(response) = parts.message().await? {
             match response.part {
-                Some(Part::ChangeSetJson(json)) => set = Some(from_json(json).map_err(garbled)?),
-                Some(Part::ChangeJson(json)) => changes.push(from_json(json).map_err(garbled)?),
+                Some(Part::ChangeSetJson(json)) => set = Some(from_json(json).map_err(internal)?),
+                Some(Part::ChangeJson(json)) => changes.push(from_json(json).map_err(internal)?),
                 None => {}
             }
         }
@@ -165,7 +166,7 @@ impl From<run::Waiting> for ListInboxResponse {
 }
 
 impl apply_request::Skill {
-    /// Gives the document its tags too.
+    /// Reads the skill's folder into a document, and sets the document's tags.
     pub fn read(&self) -> abide_documents::Reading {
         let files: Vec<_> = (self.files.iter())
             .map(|file| abide_documents::FolderFile {
@@ -304,8 +305,8 @@ pub fn status_of_peer_error(error: PeerError) -> Status {
 }
 
 pub fn peer_error(status: Status) -> PeerError {
-    let told = status.metadata().get(PEER_ERROR_HEADER).and_then(|code| code.to_str().ok()?.parse().ok());
-    let code = told.unwrap_or(match status.code() {
+    let from_header = status.metadata().get(PEER_ERROR_HEADER).and_then(|code| code.to_str().ok()?.parse().ok());
+    let code = from_header.unwrap_or(match status.code() {
         _ if is_lost_connection(&status) => PeerErrorCode::Unavailable,
         Code::Aborted => PeerErrorCode::Unavailable,
         Code::InvalidArgument => PeerErrorCode::InvalidArguments,

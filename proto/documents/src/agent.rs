@@ -1,4 +1,4 @@
-//! `kind: Agent`.
+//! `kind: Agent`: an agent's instructions, model, tools and limits.
 
 use abide_dsl::Fault;
 use abide_proto::{guard::Budget, names::slugify, placeholders::placeholders};
@@ -6,11 +6,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{
-    DatastoreUsage, HarnessSpec, Notify, Preset, Reference, WorkspaceSpec, check_condition, check_variable_names,
-    is_default, named, own_override_fault,
+use crate::{
+    builtin::Builtin,
+    datastore::DatastoreUsage,
+    declarations::{Declarations, check_variable_names},
+    fields::{check_condition, is_default},
+    harness::{HarnessSpec, Preset},
+    notify::Notify,
+    own_tool_names::own_override_fault,
+    reference::Reference,
+    workspace::WorkspaceSpec,
 };
-use crate::{builtin::Builtin, variables::Declarations};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -161,9 +167,9 @@ impl ExecutionConfig {
         self.max_tool_rounds.unwrap_or(200)
     }
 
-    /// None also for a text that validation refuses. A bare number is seconds.
+    /// The parsed `approval_timeout`, or `None` if it is absent or invalid. A bare number means seconds.
     pub fn approval_patience(&self) -> Option<std::time::Duration> {
-        abide_dsl::duration::of_text(self.approval_timeout.as_ref()?).filter(|patience| !patience.is_zero())
+        abide_dsl::duration::of_text(self.approval_timeout.as_ref()?).filter(|timeout| !timeout.is_zero())
     }
 
     /// Zero means no limit.
@@ -192,7 +198,7 @@ impl AgentSpec {
         self.model.as_deref().or(self.execution_config.model_name.as_deref())
     }
 
-    /// None for abide's own loop.
+    /// The harness, or `None` if the agent uses abide's own loop.
     pub fn outside_harness(&self) -> Option<&HarnessSpec> {
         self.harness.as_ref().filter(|harness| harness.preset != Some(Preset::Native))
     }
@@ -200,7 +206,7 @@ impl AgentSpec {
     /// The fields in use that this version reads but cannot act on. A run that has any is refused.
     pub fn unsupported(&self) -> Vec<&'static str> {
         let versioned = self.mcp_server_usages.iter().any(|usage| usage.mcp_server_ref.version().is_some());
-        named([("mcp_server_usages[].mcp_server_ref.version", versioned)])
+        if versioned { vec!["mcp_server_usages[].mcp_server_ref.version"] } else { Vec::new() }
     }
 
     pub(super) fn check(&self) -> Vec<Fault> {

@@ -5,15 +5,17 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{HttpServer, McpServerSpec, OAuth, StdioServer, VariableSpec};
-use crate::variables::Declarations;
+use crate::{
+    declarations::{Declarations, VariableSpec},
+    mcp_server::{HttpServer, McpServerSpec, OAuth, StdioServer},
+};
 
 /// Anything shorter is more likely a setting, and masking it would spoil ordinary text.
 const SHORTEST_CREDENTIAL: usize = 8;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
-pub(super) struct Entry {
+pub(super) struct ClientServer {
     command: Option<String>,
     args: Vec<String>,
     env: Values,
@@ -31,7 +33,7 @@ pub(super) struct Entry {
     pub disabled: bool,
 }
 
-/// What takes the place of a client's own setting.
+/// A hint at what replaces one of a client's own settings.
 pub(super) fn alternative(setting: &str) -> &'static str {
     match setting {
         "envFile" => "; put its values under `env`, or into an Environment",
@@ -44,14 +46,14 @@ pub(super) fn alternative(setting: &str) -> &'static str {
 
 /// Moves credentials into secrets, so that they are stored encrypted. Each has a name of this server's own, since the
 /// shell's variable of the same name would win over the file's value.
-struct Vault<'a> {
+struct SecretExtractor<'a> {
     slug: &'a str,
     secrets: Declarations,
 }
 
-impl Vault<'_> {
-    /// The value, or a placeholder for it.
-    fn keep(&mut self, name: &str, value: &str) -> String {
+impl SecretExtractor<'_> {
+    /// Returns a placeholder if the value looks like a credential, and otherwise the value.
+    fn extract(&mut self, name: &str, value: &str) -> String {
         let value = translate(value);
         let has_password = value
             .split_once("://")
@@ -79,42 +81,43 @@ impl Vault<'_> {
         format!("{scheme}${{{variable}}}")
     }
 
-    fn keep_all(&mut self, values: Values) -> Values {
-        values.into_iter().map(|(name, value)| (name.clone(), self.keep(&name, &value))).collect()
+    fn extract_all(&mut self, values: Values) -> Values {
+        values.into_iter().map(|(name, value)| (name.clone(), self.extract(&name, &value))).collect()
     }
 
-    /// For `--name=value` and for a parameter of a query.
-    fn keep_pair(&mut self, pair: &str) -> Option<String> {
+    /// Handles `--name=value`, and a parameter of a URL's query.
+    fn extract_from_pair(&mut self, pair: &str) -> Option<String> {
         let (name, value) = pair.split_once('=').filter(|(name, _)| !name.contains([':', ' ', '{']))?;
-        Some(format!("{name}={}", self.keep(name, value)))
+        Some(format!("{name}={}", self.extract(name, value)))
     }
 }
 
-impl Entry {
+impl ClientServer {
     pub fn into_spec(self, slug: &str) -> McpServerSpec {
-        let mut vault = Vault { slug, secrets: Declarations::new() };
+        let mut extractor = SecretExtractor { slug, secrets: Declarations::new() };
         let flags = [""]
             .into_iter()
             .chain(self.args.iter().map(String::as_str))
             .map(|flag| if flag.starts_with('-') && !flag.contains('=') { flag } else { "arg" });
         let args = flags
             .zip(&self.args)
-            .map(|(flag, arg)| vault.keep_pair(arg).unwrap_or_else(|| vault.keep(flag, arg)))
+            .map(|(flag, arg)| extractor.extract_from_pair(arg).unwrap_or_else(|| extractor.extract(flag, arg)))
             .collect();
         let stdio = self.command.map(|command| {
-            let (command, working_dir) = (translate(&command), self.cwd.as_deref().map(translate));
-            StdioServer { command, args, env: vault.keep_all(self.env), working_dir, ..Default::default() }
+            let command = translate(&command);
+            let working_dir = self.cwd.as_deref().map(translate);
+            StdioServer { command, args, env: extractor.extract_all(self.env), working_dir, ..Default::default() }
         });
         let http = self.url.or(self.server_url).map(|url| {
             let url = match url.split_once('?') {
                 Some((path, query)) => {
                     let pairs: Vec<_> =
-                        query.split('&').map(|pair| vault.keep_pair(pair).unwrap_or(pair.into())).collect();
+                        query.split('&').map(|pair| extractor.extract_from_pair(pair).unwrap_or(pair.into())).collect();
                     format!("{}?{}", translate(path), pairs.join("&"))
                 }
-                None => vault.keep("url", &url),
+                None => extractor.extract("url", &url),
             };
-            HttpServer { url, headers: vault.keep_all(self.headers), ..Default::default() }
+            HttpServer { url, headers: extractor.extract_all(self.headers), ..Default::default() }
         });
         let settings: Map<_, _> = self
             .oauth
@@ -125,7 +128,7 @@ impl Entry {
         let settings = Value::Object(settings);
         let auth = OAuth {
             client_id: settings["clientid"].as_str().map(translate),
-            client_secret: settings["clientsecret"].as_str().map(|secret| vault.keep("client_secret", secret)),
+            client_secret: settings["clientsecret"].as_str().map(|secret| extractor.extract("client_secret", secret)),
             callback_port: settings["callbackport"].as_u64().and_then(|port| port.try_into().ok()).unwrap_or(0),
             scope_hints: settings["scopes"]
                 .as_array()
@@ -152,7 +155,7 @@ impl Entry {
             }));
         }
         used.sort();
-        spec.env = vault.secrets;
+        spec.env = extractor.secrets;
         for (name, optional, is_secret) in used {
             spec.env.entry(name).or_insert(VariableSpec { optional, ..Default::default() }).is_secret |= is_secret;
         }
@@ -160,7 +163,8 @@ impl Entry {
     }
 }
 
-/// Cursor's and VS Code's spellings. The shell that starts a run supplies `PWD` and `HOME`, like any declared variable.
+/// Rewrites Cursor's and VS Code's placeholders. The shell that starts a run supplies `PWD` and `HOME`, like any
+/// declared variable.
 fn translate(text: &str) -> String {
     let spellings = [
         ("${env:", "${"),

@@ -1,28 +1,33 @@
-//! The fields at the top of a Markdown file. Much of it is no valid YAML, and is then read a line at a time.
+//! Reads the front matter of a Markdown file. If that is not valid YAML, which is common, it is read line by line.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::tree::{self, Node, Shape};
+use crate::{
+    tree,
+    tree::{Node, Shape},
+};
 
 #[derive(Debug, PartialEq)]
 pub struct FrontMatter {
-    /// Those that hold text. A list is its items with commas, or `[]`.
+    /// The fields that hold text. A list becomes its items with commas between them, or `[]`.
     pub fields: BTreeMap<String, String>,
-    /// The keys of those that hold a map.
+    /// The keys of the fields that hold a map.
     pub nested: BTreeSet<String>,
     pub body: String,
     pub form: Form,
 }
 
+/// How the front matter was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     Absent,
     Yaml,
+    /// It is not valid YAML, and was read line by line.
     Loose,
 }
 
 impl FrontMatter {
-    /// Fails for what is not text.
+    /// This fails only if the bytes are not text.
     pub fn read(bytes: &[u8]) -> Result<Self, String> {
         let text = tree::decode(bytes).map_err(|(_, (_, why))| why)?.replace("\r\n", "\n");
         let is_fence = |line: &str| line.trim_end() == "---";
@@ -35,9 +40,11 @@ impl FrontMatter {
             });
         };
         let length = rest.split_inclusive('\n').take_while(|line| !is_fence(line)).map(str::len).sum();
-        let (head, body) = (&rest[..length], rest[length..].split_once('\n').map_or("", |(_, body)| body));
+        let head = &rest[..length];
+        let body = rest[length..].split_once('\n').map_or("", |(_, body)| body);
 
-        let (mut findings, mut nested) = (Vec::new(), BTreeSet::new());
+        let mut findings = Vec::new();
+        let mut nested = BTreeSet::new();
         let (fields, form) = match tree::parse(head, &mut findings).first().map(|root| &root.shape) {
             Some(Shape::Map(entries)) if findings.is_empty() => {
                 nested.extend(

@@ -1,15 +1,14 @@
-//! A run's variables: where they come from, and `${NAME}` in a server's settings.
+//! Resolves the values of a run's variables from their sources, and tracks which of them are secret.
 
 use std::collections::BTreeMap;
 
 use abide_proto::{caller::RESERVED_KEYS, mask::Mask, placeholders::Values};
 use serde::{Deserialize, Serialize};
 
-use crate::{EnvironmentSpec, VariableSpec};
+pub use crate::declarations::{Declarations, missing};
+use crate::{declarations::VariableSpec, environment::EnvironmentSpec};
 
-pub type Declarations = BTreeMap<String, VariableSpec>;
-
-/// In place of a server's slug, for the keys that a workflow's agents and workflows declare.
+/// This takes the place of a server's slug, for the keys that a workflow's agents and workflows declare.
 pub const DESCENDANTS: &str = "(descendants)";
 
 const PROVIDER_KEYS: [&str; 2] = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
@@ -33,16 +32,17 @@ pub struct Providers {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Variables {
     pub agent: Values,
-    /// By slug. Each server has only the keys that it declares.
+    /// The values are keyed by the server's slug. Each server has only the keys that it declares.
     pub servers: BTreeMap<String, Values>,
     pub provider: Values,
-    /// The provider settings of the worker that took the run in, for a successor that has none.
+    /// The provider settings of the worker that accepted the run, for a later worker that has none.
     inherited: Values,
     secrets: Vec<(String, String)>,
 }
 
 impl Variables {
-    /// Lowest first: a server's default, the agent's, the environments in their order, the caller's.
+    /// From the lowest precedence to the highest, the sources are: a server's default, the agent's default, the
+    /// environments in their order, and the caller's values.
     pub fn resolve<'a>(
         agent: &Declarations,
         servers: impl IntoIterator<Item = (&'a str, &'a Declarations)>,
@@ -102,7 +102,7 @@ impl Variables {
         self.secrets.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    /// Those that a workspace's commands get. A sandbox has to mask them, and is told of no others.
+    /// The secrets that a workspace's commands get. A sandbox has to mask them, and is told of no others.
     pub fn agents_secrets(&self) -> Vec<(String, String)> {
         self.secrets.iter().filter(|(name, value)| self.agent.get(name) == Some(value)).cloned().collect()
     }
@@ -119,14 +119,6 @@ impl Variables {
             keys.filter(|(name, value)| !PROVIDER_ADDRESSES.contains(name) && value.len() >= SHORTEST_PROVIDER_KEY);
         Mask::new(self.secrets().chain(keys))
     }
-}
-
-/// The required keys that have no value.
-pub fn missing<'a>(declared: &'a Declarations, values: &Values) -> Vec<&'a str> {
-    let lacking = declared
-        .iter()
-        .filter(|(key, spec)| !spec.optional && !values.contains_key(*key) && !RESERVED_KEYS.contains(&key.as_str()));
-    lacking.map(|(key, _)| key.as_str()).collect()
 }
 
 #[cfg(test)]

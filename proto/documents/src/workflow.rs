@@ -6,8 +6,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{AgentSpec, ExecutionConfig, Kind, Notify, ScheduleSpec, WorkflowWorkspace, is_default};
-use crate::variables::Declarations;
+use crate::{
+    agent::{AgentSpec, ExecutionConfig},
+    declarations::Declarations,
+    fields::is_default,
+    kind::Kind,
+    notify::Notify,
+    reference::Reference,
+    schedule::ScheduleSpec,
+    workspace::WorkflowWorkspace,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -60,7 +68,7 @@ pub struct WorkflowBudget {
 }
 
 impl WorkflowSpec {
-    /// Of a document that has passed its check.
+    /// Compiles a document that has passed its check.
     pub fn program(&self) -> Program {
         self.compile(false).0
     }
@@ -104,10 +112,11 @@ impl WorkflowSpec {
             .collect()
     }
 
-    /// Its own `schedule`.
+    /// The workflow's own `schedule`, as the spec of a `Schedule`.
     pub fn timetable(&self, slug: &str) -> Option<ScheduleSpec> {
-        let (cron, every) = (self.schedule["cron"].as_str().map(Into::into), self.schedule.get("every").cloned());
-        let target = super::Reference { slug: slug.into(), kind: Some("Workflow".into()), org: None, version: None };
+        let cron = self.schedule["cron"].as_str().map(Into::into);
+        let every = self.schedule.get("every").cloned();
+        let target = Reference { slug: slug.into(), kind: Some("Workflow".into()), org: None, version: None };
         (!self.schedule.is_null()).then(|| ScheduleSpec { cron, every, ..ScheduleSpec::of(target) })
     }
 
@@ -139,7 +148,7 @@ impl WorkflowSpec {
     }
 
     fn compile(&self, checks_code: bool) -> (Program, Vec<Fault>) {
-        // Of `env` only the names, since a default may be a secret.
+        // Only the names of `env` are kept, since a default may be a secret.
         let names: Value = self.env.keys().map(|name| (name.clone(), json!({}))).collect();
         let mut definition = json!(Self {
             env: Declarations::new(),

@@ -1,12 +1,11 @@
-//! An agent's `workspace`.
+//! An agent's `workspace`: where its files come from, and what its commands may reach.
 
 use abide_dsl::Fault;
 use abide_proto::{hosts::HostRule, workspace::is_file_name};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
-use crate::builtin::plain_words;
+use crate::{fields::is_default, shell_words::plain_words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -134,8 +133,8 @@ impl WorkspaceSpec {
                 fault(format!("entries/{index}/git/{field}"), why);
             }
         }
-        let mut each = |field: &str, items: &[String], is_sound: fn(&str) -> bool, message: &str| {
-            for (index, _) in items.iter().enumerate().filter(|(_, item)| !is_sound(item)) {
+        let mut each = |field: &str, items: &[String], is_valid: fn(&str) -> bool, message: &str| {
+            for (index, _) in items.iter().enumerate().filter(|(_, item)| !is_valid(item)) {
                 fault(format!("{field}/{index}"), message);
             }
         };

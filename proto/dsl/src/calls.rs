@@ -1,4 +1,4 @@
-//! Compiles `call` and `run`: checks their arguments, and gives them one spelling.
+//! Compiles `call` and `run` tasks: checks their arguments, and normalizes them.
 
 use abide_proto::names::did_you_mean;
 use heck::ToSnakeCase;
@@ -7,13 +7,13 @@ use serde_json::{Map, Value};
 use super::{
     Action, Callee, Expr, FALLBACK, Flow,
     compile::Compiler,
-    fields::At,
+    fields::JsonCursor,
     outcomes::{HOW_TO_NAME_A_REFUSAL, Outcomes},
 };
 use crate::Fault;
 
 const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
-const PROSE: &[&str] = &["prompt", "system_prompt", "message", "text"];
+const INTERPOLATED_KEYS: &[&str] = &["prompt", "system_prompt", "message", "text"];
 const ON_INVALID: &str = "fail retry fallback";
 
 /// The arguments of a call, by their names in snake_case.
@@ -29,7 +29,7 @@ impl Arguments {
         self.set(key, text.map(|text| Expr::Literal(text.into())));
     }
 
-    /// Of two with one name, the later stands.
+    /// If two arguments have the same name, the later one wins.
     fn into_expr(self) -> Expr {
         let literal = |(key, value): &(String, Expr)| {
             if let Expr::Literal(value) = value { Some((key.clone(), value.clone())) } else { None }
@@ -43,11 +43,13 @@ impl Arguments {
 }
 
 impl<'a> Compiler<'a> {
-    pub fn call(&mut self, task: &At<'a>) -> Action {
-        let (call, with) = (task.get("call"), task.get("with"));
+    pub fn call(&mut self, task: &JsonCursor<'a>) -> Action {
+        let call = task.get("call");
+        let with = task.get("with");
         let name = call.text().unwrap_or_default();
-        let Some(callee) = name.parse().ok().filter(|_| CALLS.contains(&name)) else {
-            return self.function(&call, &with).unwrap_or_else(|| self.refuse(&call));
+        let callee = match name.parse() {
+            Ok(callee) if CALLS.contains(&name) => callee,
+            _ => return self.function(&call, &with).unwrap_or_else(|| self.refuse(&call)),
         };
         let keys = match callee {
             Callee::Http => "method! endpoint! headers body query output redirect",
@@ -63,9 +65,13 @@ impl<'a> Compiler<'a> {
             _ => "input schema rules",
         };
         self.reader.map(&with, keys);
-        let prose =
-            if matches!(callee, Callee::Agent | Callee::Llm | Callee::Human | Callee::Channel) { PROSE } else { &[] };
-        let (mut arguments, mut routes) = (self.arguments(&with, prose), Vec::new());
+        let interpolated_keys = if matches!(callee, Callee::Agent | Callee::Llm | Callee::Human | Callee::Channel) {
+            INTERPOLATED_KEYS
+        } else {
+            &[]
+        };
+        let mut arguments = self.arguments(&with, interpolated_keys);
+        let mut routes = Vec::new();
         match callee {
             Callee::Http | Callee::Openapi => {
                 self.reader.choice(&with.get("output"), "content response raw");
@@ -163,7 +169,7 @@ impl<'a> Compiler<'a> {
         Action::Call { callee, with: arguments.into_expr(), routes }
     }
 
-    pub fn run(&mut self, at: &At<'a>) -> Action {
+    pub fn run(&mut self, at: &JsonCursor<'a>) -> Action {
         self.reader.map(at, "shell script workflow container await return");
         let given = [Callee::Shell, Callee::Script, Callee::Workflow]
             .into_iter()
@@ -175,8 +181,8 @@ impl<'a> Compiler<'a> {
             }
             return Action::default();
         };
-        let (what, waits) =
-            (at.get(&callee.to_string()), at.get("await").given().is_none_or(|at| self.reader.flag(at)));
+        let what = at.get(&callee.to_string());
+        let waits = at.get("await").given().is_none_or(|at| self.reader.flag(at));
         match callee {
             Callee::Shell => self.reader.map(&what, "command! stdin arguments environment"),
             Callee::Workflow => self.reader.map(&what, "name! namespace version input"),
@@ -198,7 +204,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// A refusal that abide does not recognise, such as `hold`, would otherwise go on like an approval.
-    fn check_choice_has_effect(&mut self, listed: &At<'_>, routes: &[(String, Flow)]) {
+    fn check_choice_has_effect(&mut self, listed: &JsonCursor<'_>, routes: &[(String, Flow)]) {
         let outcomes = Outcomes::of(listed.value);
         let going_on = outcomes.going_on(routes);
         if let [_, .., last] = going_on[..] {
@@ -211,7 +217,7 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn check_timeout_outcome(&mut self, with: &At<'_>, on_timeout: Option<&str>) {
+    fn check_timeout_outcome(&mut self, with: &JsonCursor<'_>, on_timeout: Option<&str>) {
         let outcomes = Outcomes::of(with.get("outcomes").value);
         let why = match on_timeout {
             Some("deny") if outcomes.refusal().is_none() => {
@@ -227,7 +233,7 @@ impl<'a> Compiler<'a> {
         self.reader.fault(&with.get("on_timeout"), why);
     }
 
-    fn refuse(&mut self, call: &At<'_>) -> Action {
+    fn refuse(&mut self, call: &JsonCursor<'_>) -> Action {
         match call.text().unwrap_or_default() {
             "asyncapi" => self.reader.unsupported(call, "AsyncAPI (`call: asyncapi`)"),
             "a2a" => self.reader.unsupported(call, "A2A (`call: a2a`)"),
@@ -246,22 +252,22 @@ impl<'a> Compiler<'a> {
         Action::default()
     }
 
-    fn arguments(&mut self, with: &At<'_>, prose: &[&str]) -> Arguments {
-        let argument = |(key, value): (&String, At<'_>)| {
+    fn arguments(&mut self, with: &JsonCursor<'_>, interpolated_keys: &[&str]) -> Arguments {
+        let argument = |(key, value): (&String, JsonCursor<'_>)| {
             let key = key.to_snake_case();
-            let prose = if prose.contains(&&*key) { prose } else { &[] };
-            (key, self.reader.template(&value, prose))
+            let interpolated_keys = if interpolated_keys.contains(&&*key) { interpolated_keys } else { &[] };
+            (key, self.reader.template(&value, interpolated_keys))
         };
         Arguments(with.entries().map(argument).collect())
     }
 
-    fn endpoint(&mut self, at: &At<'_>) {
+    fn endpoint(&mut self, at: &JsonCursor<'_>) {
         if at.text().is_none() {
             self.reader.map(at, "uri! authentication");
         }
     }
 
-    fn authentication(&mut self, at: &At<'a>) -> Option<Expr> {
+    fn authentication(&mut self, at: &JsonCursor<'a>) -> Option<Expr> {
         let policy = match at.given()?.get("use").given() {
             Some(name) => self.reusable(name, "authentications"),
             None => at.clone(),

@@ -1,4 +1,4 @@
-//! From a definition in the Open Workflow DSL to a program.
+//! Compiles a definition in the Open Workflow DSL into a program.
 
 use abide_proto::names::did_you_mean;
 use serde_json::Value;
@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{
     Action, Backoff, Catch, EventFilter, Expr, Filter, Flow, List, Listen, Loop, MAX_WIDTH, Node, OnError, Program,
     Retry, Strategy,
-    fields::{At, Reader},
+    fields::{JsonCursor, Reader},
 };
 use crate::Fault;
 
@@ -18,34 +18,35 @@ const COMMON: &str = "if input output export timeout then metadata";
 
 pub(super) struct Compiler<'a> {
     pub reader: Reader,
-    pub root: At<'a>,
+    pub root: JsonCursor<'a>,
     nodes: Vec<Node>,
     /// The names in each list around this place, with their nodes. The innermost is last.
     lists: Vec<Vec<(String, u32)>>,
     /// Stigmer's `then` may lead out of its list.
-    jumps_out: bool,
+    allows_outer_jumps: bool,
     functions: Vec<String>,
     in_extension: bool,
     /// Questions whose outcomes lead to the same place. They are faults unless an expression reads the outcome.
     pub choices_without_effect: Vec<Fault>,
 }
 
-pub fn compile(definition: &Value, checks_code: bool, jumps_out: bool) -> (Program, Vec<Fault>) {
-    let root = At { value: definition, pointer: String::new() };
-    let (reader, nodes) = (Reader::new(checks_code), vec![Node::default()]);
+pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) -> (Program, Vec<Fault>) {
+    let root = JsonCursor { value: definition, pointer: String::new() };
+    let reader = Reader::new(checks_code);
+    let nodes = vec![Node::default()];
     let mut compiler = Compiler {
         reader,
         root: root.clone(),
         nodes,
         lists: Vec::new(),
-        jumps_out,
+        allows_outer_jumps,
         functions: Vec::new(),
         in_extension: false,
         choices_without_effect: Vec::new(),
     };
     compiler.header();
-    let (name, body) =
-        (root.get("document").get("name").text().unwrap_or("workflow").into(), compiler.list(&root.get("do"), true));
+    let name = root.get("document").get("name").text().unwrap_or("workflow").into();
+    let body = compiler.list(&root.get("do"), true);
     compiler.nodes[0] = Node { name, kind: "workflow".into(), action: Action::Do(body), ..compiler.common(&root) };
     let mut faults = compiler.reader.faults;
     if !compiler.reader.has_read_outcome {
@@ -59,41 +60,41 @@ pub fn compile(definition: &Value, checks_code: bool, jumps_out: bool) -> (Progr
 
 impl<'a> Compiler<'a> {
     fn header(&mut self) {
-        let (reader, root) = (&mut self.reader, &self.root);
-        let (document, reusable, language) =
-            (root.get("document"), root.get("use"), root.get("evaluate").get("language"));
-        document
-            .given()
-            .inspect(|at| reader.map(at, "dsl! namespace name! version title summary tags metadata description"));
+        let reader = &mut self.reader;
+        let root = &self.root;
+        let document = root.get("document");
+        let reusable = root.get("use");
+        let language = root.get("evaluate").get("language");
+        if document.given().is_some() {
+            reader.map(&document, "dsl! namespace name! version title summary tags metadata description");
+        }
         if document.get("dsl").given().is_some_and(|dsl| !dsl.value.to_string().trim_matches('"').starts_with("1.")) {
             reader.fault(&document.get("dsl"), "abide reads version 1.0 of the DSL");
         }
         reader.map(&reusable, "authentications errors extensions functions retries secrets timeouts catalogs");
-        reusable
-            .get("catalogs")
-            .given()
-            .inspect(|at| reader.unsupported(at, "catalogs; put the function into `use.functions`"));
-        language
-            .given()
-            .filter(|at| at.text() != Some("jq"))
-            .inspect(|at| reader.unsupported(at, "other languages than jq"));
+        if let Some(at) = reusable.get("catalogs").given() {
+            reader.unsupported(at, "catalogs; put the function into `use.functions`");
+        }
+        if language.given().is_some() && language.text() != Some("jq") {
+            reader.unsupported(&language, "other languages than jq");
+        }
         if root.get("do").given().is_none() {
             reader.fault(root, "a workflow needs `do`, with its tasks");
         }
     }
 
     /// The part of `use` that a text names, or else the value itself.
-    pub fn reusable(&mut self, at: &At<'a>, part: &str) -> At<'a> {
+    pub fn reusable(&mut self, at: &JsonCursor<'a>, part: &str) -> JsonCursor<'a> {
         let (known, Some(name)) = (self.root.get("use").get(part), at.text()) else { return at.clone() };
         known.entries().find(|(key, _)| *key == name).map(|(_, found)| found).unwrap_or_else(|| {
             let hint = did_you_mean(name, known.entries().map(|(key, _)| key.as_str())).unwrap_or_default();
             self.reader.fault(at, format!("`use.{part}` has no `{name}`{hint}"));
-            At { value: &Value::Null, pointer: at.pointer.clone() }
+            JsonCursor { value: &Value::Null, pointer: at.pointer.clone() }
         })
     }
 
-    /// The one entry of each item.
-    fn named(&mut self, at: &At<'a>) -> Vec<(&'a String, At<'a>)> {
+    /// Reads a list whose items each have one key, which is the item's name.
+    fn named(&mut self, at: &JsonCursor<'a>) -> Vec<(&'a String, JsonCursor<'a>)> {
         let mut named = Vec::new();
         for item in self.reader.list(at) {
             match &item.entries().collect::<Vec<_>>()[..] {
@@ -109,7 +110,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// The branches of a fork cannot jump to one another.
-    fn list(&mut self, at: &At<'a>, has_jumps: bool) -> List {
+    fn list(&mut self, at: &JsonCursor<'a>, has_jumps: bool) -> List {
         let tasks = self.named(at);
         let list = self.reserve(at, tasks.len());
         let names: Vec<_> = tasks.iter().zip(list.first..).map(|((name, _), node)| ((*name).clone(), node)).collect();
@@ -126,7 +127,7 @@ impl<'a> Compiler<'a> {
         list
     }
 
-    fn reserve(&mut self, at: &At<'_>, count: usize) -> List {
+    fn reserve(&mut self, at: &JsonCursor<'_>, count: usize) -> List {
         if self.nodes.len() + count > MAX_NODES {
             let whole = self.root.get("do");
             self.reader.fault(
@@ -140,7 +141,7 @@ impl<'a> Compiler<'a> {
         List { first, len: count as u32 }
     }
 
-    fn single(&mut self, at: &At<'_>, make: impl FnOnce(&mut Self) -> Node) -> List {
+    fn single(&mut self, at: &JsonCursor<'_>, make: impl FnOnce(&mut Self) -> Node) -> List {
         let list = self.reserve(at, 1);
         if list.len == 1 {
             self.nodes[list.first as usize] = make(self);
@@ -148,7 +149,7 @@ impl<'a> Compiler<'a> {
         list
     }
 
-    fn bound<T>(&mut self, names: &[&String], read: impl FnOnce(&mut Self) -> T) -> T {
+    fn with_variables<T>(&mut self, names: &[&String], read: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.reader.scope.clone();
         self.reader.scope.extend(names.iter().map(|name| (*name).clone()));
         let read = read(self);
@@ -156,8 +157,8 @@ impl<'a> Compiler<'a> {
         read
     }
 
-    pub fn flow(&mut self, at: &At<'_>) -> Option<Flow> {
-        let lists = self.lists.iter().rev().take(if self.jumps_out { usize::MAX } else { 1 });
+    pub fn flow(&mut self, at: &JsonCursor<'_>) -> Option<Flow> {
+        let lists = self.lists.iter().rev().take(if self.allows_outer_jumps { usize::MAX } else { 1 });
         let names = || lists.clone().flatten();
         Some(match at.given()?.text().unwrap_or_default() {
             "continue" => Flow::Continue,
@@ -173,20 +174,22 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    fn filter(&mut self, at: &At<'_>, key: &str) -> Filter {
-        let (reader, schema) = (&mut self.reader, at.get("schema"));
+    fn filter(&mut self, at: &JsonCursor<'_>, key: &str) -> Filter {
+        let reader = &mut self.reader;
+        let schema = at.get("schema");
         reader.map(at, &format!("schema {key}"));
         reader.map(&schema, "format document resource");
-        schema
-            .get("resource")
-            .given()
-            .inspect(|at| reader.unsupported(at, "schemas from elsewhere; put it into `document`"));
+        if let Some(at) = schema.get("resource").given() {
+            reader.unsupported(at, "schemas from elsewhere; put it into `document`");
+        }
         Filter { expr: reader.expression(&at.get(key)), schema: reader.schema(&schema.get("document")) }
     }
 
-    fn common(&mut self, task: &At<'a>) -> Node {
+    fn common(&mut self, task: &JsonCursor<'a>) -> Node {
         let timeout = self.reusable(&task.get("timeout"), "timeouts");
-        timeout.given().inspect(|timeout| self.reader.map(timeout, "after!"));
+        if let Some(timeout) = timeout.given() {
+            self.reader.map(timeout, "after!");
+        }
         Node {
             reference: task.pointer.clone(),
             condition: self.reader.expression(&task.get("if")),
@@ -199,8 +202,8 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    /// The task, inside each extension that is for its kind.
-    fn extended(&mut self, name: &str, task: &At<'a>) -> Node {
+    /// Compiles the task, and wraps it in each extension that applies to its kind.
+    fn extended(&mut self, name: &str, task: &JsonCursor<'a>) -> Node {
         let mut node = self.task(name, task);
         let extensions =
             if self.in_extension { Vec::new() } else { self.named(&self.root.get("use").get("extensions")) };
@@ -215,10 +218,11 @@ impl<'a> Compiler<'a> {
                 .is_some_and(|kind| kind == "all" || Some(kind) == own)
             {
                 self.in_extension = true;
-                let (before, after) =
-                    (self.list(&extension.get("before"), true), self.list(&extension.get("after"), true));
+                let before = self.list(&extension.get("before"), true);
+                let after = self.list(&extension.get("after"), true);
                 self.in_extension = false;
-                let (when, inner) = (self.reader.expression(&extension.get("when")), node.clone());
+                let when = self.reader.expression(&extension.get("when"));
+                let inner = node.clone();
                 let action = Action::Extended { when, before, task: self.single(task, |_| inner), after };
                 node = Node {
                     name: node.name,
@@ -233,7 +237,7 @@ impl<'a> Compiler<'a> {
         node
     }
 
-    fn task(&mut self, name: &str, task: &At<'a>) -> Node {
+    fn task(&mut self, name: &str, task: &JsonCursor<'a>) -> Node {
         let Some(kind) = KINDS.into_iter().find(|kind| task.value.get(kind).is_some()) else {
             let hint = task.entries().find_map(|(key, _)| did_you_mean(key, KINDS)).unwrap_or_default();
             self.reader.fault(task, format!("the task `{name}` needs one of {}{hint}", KINDS.join(", ")));
@@ -277,11 +281,13 @@ impl<'a> Compiler<'a> {
             "raise" => {
                 self.reader.map(&at, "error!");
                 let error = self.reusable(&at.get("error"), "errors");
-                error.given().inspect(|error| self.reader.map(error, "type! status! instance title detail"));
+                if let Some(error) = error.given() {
+                    self.reader.map(error, "type! status! instance title detail");
+                }
                 Action::Raise(self.reader.template(&error, &[]))
             }
             _ => {
-                let case = |(_, case): (_, At<'a>)| {
+                let case = |(_, case): (_, JsonCursor<'a>)| {
                     self.reader.map(&case, "when then!");
                     (self.reader.expression(&case.get("when")), self.flow(&case.get("then")).unwrap_or_default())
                 };
@@ -295,8 +301,8 @@ impl<'a> Compiler<'a> {
         Node { name: name.into(), kind, action, ..self.common(task) }
     }
 
-    /// None if `use.functions` has none of the name.
-    pub fn function(&mut self, call: &At<'a>, with: &At<'a>) -> Option<Action> {
+    /// Inlines a call of a function. It returns `None` if `use.functions` has no function of that name.
+    pub fn function(&mut self, call: &JsonCursor<'a>, with: &JsonCursor<'a>) -> Option<Action> {
         let (name, function) =
             self.root.get("use").get("functions").entries().find(|(name, _)| Some(name.as_str()) == call.text())?;
         if self.functions.contains(name) || self.functions.len() == MAX_FUNCTION_DEPTH {
@@ -311,11 +317,11 @@ impl<'a> Compiler<'a> {
         Some(Action::Function { arguments: with.given().map(|with| self.reader.template(with, &[])), body })
     }
 
-    fn iteration(&mut self, task: &At<'a>) -> Action {
+    fn iteration(&mut self, task: &JsonCursor<'a>) -> Action {
         let at = task.get("for");
         self.reader.map(&at, "each in! at parallel on_error");
-        let (each, index) =
-            (self.reader.variable(&at.get("each"), "item"), self.reader.variable(&at.get("at"), "index"));
+        let each = self.reader.variable(&at.get("each"), "item");
+        let index = self.reader.variable(&at.get("at"), "index");
         let items = self.reader.expression(&at.get("in")).unwrap_or(Expr::Literal(Value::Null));
         let on_error = match self.reader.choice(&at.get("on_error"), "fail_fast continue skip") {
             Some("continue") => OnError::Continue,
@@ -326,18 +332,18 @@ impl<'a> Compiler<'a> {
         if parallel.is_none() && on_error != OnError::FailFast {
             self.reader.fault(&at.get("on_error"), "`on_error` needs `parallel`, which may be 1");
         }
-        let (condition, body) = self.bound(&[&each, &index], |inner| {
+        let (condition, body) = self.with_variables(&[&each, &index], |inner| {
             (inner.reader.expression(&task.get("while")), inner.list(&task.get("do"), true))
         });
         Action::For(Loop { each, at: index, items, condition, body, parallel, on_error })
     }
 
-    fn catch(&mut self, at: &At<'a>) -> Catch {
+    fn catch(&mut self, at: &JsonCursor<'a>) -> Catch {
         self.reader.map(at, "errors as when except_when retry do then");
         self.reader.map(&at.get("errors"), "with");
         self.reader.map(&at.get("errors").get("with"), "type status instance title detail");
         let name = self.reader.variable(&at.get("as"), "error");
-        self.bound(&[&name], |inner| Catch {
+        self.with_variables(&[&name], |inner| Catch {
             errors: at.get("errors").get("with").value.clone(),
             name: name.clone(),
             when: inner.reader.expression(&at.get("when")),
@@ -348,14 +354,19 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    fn retry(&mut self, at: &At<'a>) -> Retry {
+    fn retry(&mut self, at: &JsonCursor<'a>) -> Retry {
         let at = self.reusable(at, "retries");
-        let (reader, backoff, limit, jitter) = (&mut self.reader, at.get("backoff"), at.get("limit"), at.get("jitter"));
+        let reader = &mut self.reader;
+        let backoff = at.get("backoff");
+        let limit = at.get("limit");
+        let jitter = at.get("jitter");
         reader.map(&at, "when except_when delay backoff limit jitter");
         reader.map(&backoff, "constant linear exponential");
         reader.map(&limit, "attempt duration");
         reader.map(&limit.get("attempt"), "count duration");
-        jitter.given().inspect(|jitter| reader.map(jitter, "from! to!"));
+        if let Some(jitter) = jitter.given() {
+            reader.map(jitter, "from! to!");
+        }
         Retry {
             when: reader.expression(&at.get("when")),
             except_when: reader.expression(&at.get("except_when")),
@@ -372,21 +383,22 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn listen(&mut self, task: &At<'a>) -> Listen {
-        let (at, each) = (task.get("listen"), task.get("foreach"));
+    fn listen(&mut self, task: &JsonCursor<'a>) -> Listen {
+        let at = task.get("listen");
+        let each = task.get("foreach");
         let until = at.get("to").get("until");
         self.reader.map(&at, "to! read");
         self.reader.map(&each, "item at do output export");
         let foreach = each.given().map(|each| {
-            let (item, index) =
-                (self.reader.variable(&each.get("item"), "item"), self.reader.variable(&each.get("at"), "index"));
+            let item = self.reader.variable(&each.get("item"), "item");
+            let index = self.reader.variable(&each.get("at"), "index");
             let make = |inner: &mut Self| Node {
                 name: "foreach".into(),
                 kind: "do".into(),
                 action: Action::Do(inner.list(&each.get("do"), true)),
                 ..inner.common(each)
             };
-            let body = self.bound(&[&item, &index], |inner| inner.single(each, make));
+            let body = self.with_variables(&[&item, &index], |inner| inner.single(each, make));
             (item, index, body)
         });
         Listen {
@@ -400,7 +412,7 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn strategy(&mut self, at: &At<'a>) -> Strategy {
+    fn strategy(&mut self, at: &JsonCursor<'a>) -> Strategy {
         self.reader.map(at, "all any one until");
         let [all, any, one] = ["all", "any", "one"].map(|key| at.get(key));
         if [&all, &any, &one].iter().filter(|key| key.given().is_some()).count() != 1 {
@@ -409,14 +421,14 @@ impl<'a> Compiler<'a> {
         let filters =
             [self.reader.list(&all), self.reader.list(&any), one.given().cloned().into_iter().collect()].concat();
         let reader = &mut self.reader;
-        let filter = |filter: At<'a>| {
+        let filter = |filter: JsonCursor<'a>| {
             reader.map(&filter, "with! correlate");
             let with = filter
                 .get("with")
                 .entries()
                 .map(|(name, wanted)| (name.clone(), reader.template(&wanted, &[])))
                 .collect();
-            let correlation = |(name, rule): (&String, At<'a>)| {
+            let correlation = |(name, rule): (&String, JsonCursor<'a>)| {
                 reader.map(&rule, "from! expect");
                 Some((
                     name.clone(),

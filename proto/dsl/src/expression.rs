@@ -1,4 +1,4 @@
-//! Runtime expressions, which are jq.
+//! Finds, compiles and runs the DSL's runtime expressions, which are written in jq.
 
 use abide_proto::large_stack::check_on_large_stack;
 use jaq_core::{
@@ -10,10 +10,10 @@ use jaq_json::Val;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// What every expression may use. `$__now` is behind `now`.
+/// The variables that every expression may use. `$__now` holds the value of `now`.
 pub const GLOBALS: [&str; 9] = ["context", "input", "output", "secrets", "env", "task", "workflow", "runtime", "__now"];
-const LONGEST: usize = 20_000;
-const DEEPEST: usize = 100;
+const MAX_BYTES: usize = 20_000;
+const MAX_DEPTH: usize = 100;
 
 /// An expression sees the time at which its task began, and nothing of the worker's environment.
 const PRELUDE: &str = "def now: $__now; def env: $env; def halt: error(\"halt\"); def halt_error: error; def halt_error(_): error;
@@ -75,7 +75,8 @@ pub(super) fn pieces(mut text: &str) -> Vec<Piece<'_>> {
 /// The characters outside of strings, each with its place and the number of brackets around it. A string may hold code
 /// again, in `\( … )`.
 pub(super) fn outside_strings(code: &str) -> impl Iterator<Item = (usize, char, usize)> {
-    let (mut open, mut chars) = (Vec::new(), code.char_indices());
+    let mut open = Vec::new();
+    let mut chars = code.char_indices();
     std::iter::from_fn(move || {
         loop {
             let ((at, c), in_string, depth) = (chars.next()?, open.last() == Some(&'"'), open.len());
@@ -100,7 +101,8 @@ pub struct Compiled(Filter<JustLut<Val>>);
 
 /// `variables` are those beside [`GLOBALS`], without their `$`.
 pub fn compile(code: &str, variables: &[String]) -> Result<Compiled, String> {
-    let (text, arena) = (format!("{PRELUDE}{code}"), Arena::default());
+    let text = format!("{PRELUDE}{code}");
+    let arena = Arena::default();
     let loader = Loader::new(jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs()));
     let modules =
         loader.load(&arena, File { code: &*text, path: () }).map_err(|_| "this is not a jq expression".to_owned())?;
@@ -124,7 +126,7 @@ pub(super) fn check(code: &str, variables: &[String]) -> Result<(), String> {
         *depth = (*depth + usize::from("([{".contains(c))).saturating_sub(usize::from(")]}".contains(c)));
         Some(*depth)
     });
-    if code.len() > LONGEST || depths.max() > Some(DEEPEST) {
+    if code.len() > MAX_BYTES || depths.max() > Some(MAX_DEPTH) {
         return Err("an expression may have 20,000 bytes, and 100 levels of brackets".into());
     }
     // The parser recurses on every operator.

@@ -1,4 +1,4 @@
-//! The sender's side of a tool: it finds addresses, checks journals, and signs. The same for agents and clients.
+//! The sender's side of a peer tool: it resolves addresses, verifies journals, and signs. Agents and clients share it.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use super::{
 /// How often an entry is drafted anew because another came first.
 const MAX_DRAFTS: usize = 8;
 
-/// The way to the worker.
+/// Carries a peer's requests to the worker.
 pub trait Exchange: Sync {
     type Error: From<PeerError> + Send;
 
@@ -22,13 +22,15 @@ pub trait Exchange: Sync {
     fn ask(&self, ask: Ask) -> impl Future<Output = Result<Result<Value, PeerError>, Self::Error>> + Send;
 }
 
+/// The peer that calls a tool.
 pub struct Party {
     pub org: String,
     pub address: String,
     pub signer: Option<Signer>,
 }
 
-/// Any tool but `session_create`, with arguments that fit its schema. `fresh_id` is for a message or a negotiation.
+/// Calls any tool except `session_create`. The arguments have to fit its schema. `fresh_id` becomes the id of a new
+/// message or negotiation.
 pub async fn call<E: Exchange>(
     exchange: &E,
     me: &Party,
@@ -39,8 +41,11 @@ pub async fn call<E: Exchange>(
     let text = |key: &str| given(key).unwrap_or_default();
     match tool {
         PeerTool::MessageSend => {
-            let (signer, to) = (me.signer()?, read::<String, _>(exchange, Ask::Address { name: text("to") }).await?);
-            let (org, id, from) = (me.org.clone(), given("id").unwrap_or(fresh_id), me.address.clone());
+            let signer = me.signer()?;
+            let to = read::<String, _>(exchange, Ask::Address { name: text("to") }).await?;
+            let org = me.org.clone();
+            let id = given("id").unwrap_or(fresh_id);
+            let from = me.address.clone();
             let duplicate = json!({"id": id, "to": to, "duplicate": true});
             let message =
                 signer.sign(Envelope { org, id, from, to, in_reply_to: given("in_reply_to"), text: text("text") });
@@ -50,7 +55,8 @@ pub async fn call<E: Exchange>(
             }
         }
         PeerTool::NegotiationOpen => {
-            let (signer, mut signers) = (me.signer()?, BTreeSet::new());
+            let signer = me.signer()?;
+            let mut signers = BTreeSet::new();
             for name in arguments["signers"].as_array().into_iter().flatten().filter_map(Value::as_str) {
                 signers.insert(read(exchange, Ask::Address { name: name.into() }).await?);
             }
@@ -75,7 +81,8 @@ async fn append<E: Exchange>(
     id: String,
     act: impl Fn(&Negotiation) -> Result<Act, PeerError>,
 ) -> Result<Value, E::Error> {
-    let (signer, mut drafts) = (me.signer()?, 1..MAX_DRAFTS);
+    let signer = me.signer()?;
+    let mut drafts = 1..MAX_DRAFTS;
     loop {
         let negotiation = read::<Journal, _>(exchange, Ask::Journal { negotiation: id.clone() }).await?.verify()?;
         let entry = signer.sign(negotiation.draft(&me.address, act(&negotiation)?));

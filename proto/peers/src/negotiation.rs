@@ -47,26 +47,26 @@ impl Entry {
     }
 }
 
-/// As it is stored, and as it crosses the API.
+/// A negotiation as it is stored, and as it crosses the API.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Journal {
     pub org: String,
     pub id: String,
     pub entries: Vec<Signed<Entry>>,
-    /// Of the last entry. It is kept apart, so that a journal which has lost its end shows it.
+    /// The hash of the last entry. It is stored separately, so that a truncated journal is detected.
     pub head: Option<Digest>,
     /// The public keys of its parties.
     pub keys: BTreeMap<String, String>,
 }
 
-/// What a journal comes to.
+/// The state that results from a verified journal.
 #[derive(Default)]
 pub struct Negotiation {
     org: String,
     pub id: String,
     entries: Vec<Entry>,
     signers: BTreeSet<String>,
-    /// Each with those who have signed it.
+    /// The offers by hash, each with the peers who have signed it.
     offers: BTreeMap<Digest, BTreeSet<String>>,
     pub settled: Option<Digest>,
 }
@@ -103,7 +103,8 @@ impl Negotiation {
 
     /// The entry that would come next.
     pub fn draft(&self, author: &str, act: Act) -> Entry {
-        let (org, negotiation) = (self.org.clone(), self.id.clone());
+        let org = self.org.clone();
+        let negotiation = self.id.clone();
         Entry { org, negotiation, seq: self.length() + 1, previous: self.head(), author: author.into(), act }
     }
 
@@ -160,13 +161,15 @@ impl Negotiation {
         Ok(())
     }
 
-    /// With the entries after this many.
+    /// The negotiation as a tool shows it, without its first `after` entries.
     pub fn shown(&self, after: u32) -> Value {
         let shown = |entry: &Entry| {
             let mut shown = json!(entry.act);
-            (shown["seq"], shown["author"]) = (entry.seq.into(), json!(entry.author));
+            shown["seq"] = entry.seq.into();
+            shown["author"] = json!(entry.author);
             if let Some((hash, signed_by)) = self.offers.get_key_value(&entry.hash()) {
-                (shown["hash"], shown["signed_by"]) = (json!(hash), json!(signed_by));
+                shown["hash"] = json!(hash);
+                shown["signed_by"] = json!(signed_by);
             }
             shown
         };
@@ -192,7 +195,7 @@ mod tests {
     fn add(journal: &mut Journal, author: &str, act: Act) -> Result<Digest, PeerErrorCode> {
         let mut negotiation = journal.verify().unwrap();
         let entry = signer(author).sign(negotiation.draft(author, act));
-        negotiation.append(&entry, &journal.keys).map_err(|rebuff| rebuff.why)?;
+        negotiation.append(&entry, &journal.keys).map_err(|error| error.why)?;
         journal.entries.push(entry.clone());
         Ok(journal.head.insert(entry.content.hash()).clone())
     }
@@ -238,7 +241,7 @@ mod tests {
         for change in changes {
             let (mut journal, _) = with_two_offers();
             change(&mut journal);
-            assert_eq!(journal.verify().err().map(|rebuff| rebuff.why), Some(PeerErrorCode::JournalAltered));
+            assert_eq!(journal.verify().err().map(|error| error.why), Some(PeerErrorCode::JournalAltered));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The workflow that connects an MCP server: discover, classify, conclude. It is a straight line, so it needs no machine.
+//! The workflow that connects an MCP server. It lists the server's tools, has them classified, and stores the result.
 
 use abide_contract::{Classify, Conclude, Discover};
 use abide_proto::{failure::Code, id::ConnectId};
@@ -6,9 +6,9 @@ use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_workflow::{WorkflowContext, WorkflowResult, workflows::join_all};
 
-use crate::scheduler::{Halt, Scheduler};
+use crate::scheduler::{ActivityError, Scheduler};
 
-/// More at once would only meet the provider's rate limit.
+/// More batches at once would only reach the provider's rate limit.
 const PARALLEL_BATCHES: usize = 8;
 
 #[workflow]
@@ -22,18 +22,19 @@ impl Connect {
         let scheduler = Scheduler::new(ctx);
         let failure = match scheduler.run(Discover, id, "discover".into()).await {
             Ok(batches) => {
-                for wave in (0..batches).collect::<Vec<_>>().chunks(PARALLEL_BATCHES) {
-                    // A batch that fails leaves its tools without a verdict, and so gated.
+                for group in (0..batches).collect::<Vec<_>>().chunks(PARALLEL_BATCHES) {
+                    // If a batch fails, its tools have no verdict, so they need approval.
                     join_all(
-                        wave.iter()
+                        group
+                            .iter()
                             .map(|batch| scheduler.run(Classify, (id, *batch), format!("classify batch {batch}"))),
                     )
                     .await;
                 }
                 None
             }
-            Err(Halt::Failed(code)) => Some(code),
-            Err(Halt::Stopped) => Some(Code::Internal),
+            Err(ActivityError::Failed(code)) => Some(code),
+            Err(ActivityError::Stopped) => Some(Code::Internal),
         };
         let concluded = scheduler.run(Conclude, (id, failure), "conclude".into()).await;
         match failure.or(concluded.err().map(|_| Code::Internal)) {

@@ -1,4 +1,4 @@
-//! The tasks of a run that have begun and not ended, as a function from events to commands.
+//! The control flow of a declarative workflow, as a function from events to commands.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -10,7 +10,7 @@ use abide_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::body::{Body, Sequel};
+use super::body::{Body, LaneStep};
 use crate::{
     News,
     call_agent_status::{Children, Propagation},
@@ -20,24 +20,27 @@ const MAX_ACTIVITIES: usize = 64;
 /// Beyond this, each task runs one lane at a time. So the machine stays far below the size of a payload.
 const MAX_OPEN_TASKS: usize = 2000;
 
-/// It is also the workflow's input, so it passes whole through continue-as-new.
+/// The tasks of a run that have begun and not ended. This is also the workflow's input, so it passes whole through
+/// continue-as-new.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
-    /// Of this format, for a later build that has to convert it.
+    /// The version of this format, for a later build that has to convert it.
     version: u32,
-    life: RunIncarnation,
+    #[serde(rename = "life")]
+    incarnation: RunIncarnation,
     phase: Phase,
     tasks: BTreeMap<TaskId, Task>,
     children: Children,
     /// The tasks that are `Due`, in order.
     #[serde(skip)]
     queue: VecDeque<TaskId>,
-    /// The activities under way, each with the waits that have ended since it began, one of which it may be about to report.
+    /// The activities in flight, each with the waits that have ended since it began. It may be about to report that it
+    /// waits for one of those.
     #[serde(skip)]
-    busy: BTreeMap<TaskId, BTreeSet<WaitId>>,
+    in_flight: BTreeMap<TaskId, BTreeSet<WaitId>>,
     #[serde(skip)]
     timers: BTreeSet<Millis>,
-    /// Set while activities get a moment to finish ahead of continue-as-new.
+    /// This is set while activities get a moment to finish before continue-as-new.
     #[serde(skip)]
     draining: bool,
 }
@@ -45,7 +48,7 @@ pub struct Machine {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Phase {
-    /// With the waits that have ended meanwhile.
+    /// The set holds the waits that have ended since setup began.
     SettingUp(BTreeSet<WaitId>),
     AwaitingSetUp(WaitId),
     Running,
@@ -56,27 +59,30 @@ enum Phase {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Task {
     step: TaskStep,
-    state: State,
+    state: TaskState,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum State {
+enum TaskState {
     /// Its activity is to run, or is running.
     Due,
     Waiting {
         wait: Option<WaitId>,
         until: Option<Millis>,
     },
+    /// The tasks inside it are running.
     Open(Body),
 }
 
+/// What the driver tells the machine.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// An execution begins: the first, or a continuation.
     Started,
     SetUp(Readiness<()>),
     Progressed(TaskId, TaskProgress),
+    /// The timer for this time has fired.
     Time(Millis),
     GraceIsOver,
     Failed(Code),
@@ -84,16 +90,18 @@ pub enum Event {
     News(News),
 }
 
+/// What the machine tells the driver to do.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     SetUp(RunId),
     RunTask(TaskStep),
+    /// Starts a timer that fires at this time.
     Wake(Millis),
     Propagate(RunId, Propagation),
-    /// The activities under way are left to themselves. The store stops them.
+    /// Closes the run. The workflow stops waiting for the activities in flight, and the store stops them.
     Finish(RunIncarnation, Ending),
-    /// Activities get only this short time to drain, since a command may run for hours. One that is asked again after
-    /// continue-as-new joins the attempt that is under way.
+    /// Starts the timer that limits how long activities may drain, since a command may run for hours. An activity that
+    /// is scheduled again after continue-as-new joins the attempt in flight.
     Grace,
     ContinueAsNew(Box<Machine>),
     Close(RunState),
@@ -106,23 +114,23 @@ impl From<News> for Event {
 }
 
 impl Machine {
-    pub fn new(life: RunIncarnation) -> Self {
-        let (tasks, children, queue, busy, timers) = Default::default();
+    pub fn new(incarnation: RunIncarnation) -> Self {
         Self {
             version: 1,
-            life,
+            incarnation,
             phase: Phase::SettingUp(BTreeSet::new()),
-            tasks,
-            children,
-            queue,
-            busy,
-            timers,
+            tasks: BTreeMap::new(),
+            children: Children::default(),
+            queue: VecDeque::new(),
+            in_flight: BTreeMap::new(),
+            timers: BTreeSet::new(),
             draining: false,
         }
     }
 
     pub fn step(&mut self, event: Event) -> Vec<Command> {
-        let (run, mut commands) = (self.life.run, Vec::new());
+        let run = self.incarnation.run;
+        let mut commands = Vec::new();
         let propagate =
             |due: Vec<Propagation>| due.into_iter().map(move |propagation| Command::Propagate(run, propagation));
         match (&mut self.phase, event) {
@@ -130,7 +138,7 @@ impl Machine {
                 self.phase = Phase::Over;
                 return vec![Command::Close(state)];
             }
-            // The first ending stands.
+            // Once the run is ending, no later event changes how it ends.
             (Phase::Finishing | Phase::Over, _) => return Vec::new(),
             (_, Event::News(News::Cancelled)) => return self.finish(Ending::Cancelled),
             (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
@@ -141,11 +149,15 @@ impl Machine {
             (_, Event::GraceIsOver) => return self.continue_as_new(),
 
             (Phase::SettingUp(_), Event::Started) => return vec![Command::SetUp(run)],
-            (Phase::SettingUp(heard), Event::News(News::Decided(wait))) => drop(heard.insert(wait)),
-            (Phase::SettingUp(heard), Event::SetUp(Readiness::Waiting(wait))) => match heard.remove(&wait) {
-                true => return vec![Command::SetUp(run)],
-                false => self.phase = Phase::AwaitingSetUp(wait),
-            },
+            (Phase::SettingUp(decided_waits), Event::News(News::Decided(wait))) => {
+                decided_waits.insert(wait);
+            }
+            (Phase::SettingUp(decided_waits), Event::SetUp(Readiness::Waiting(wait))) => {
+                if decided_waits.remove(&wait) {
+                    return vec![Command::SetUp(run)];
+                }
+                self.phase = Phase::AwaitingSetUp(wait);
+            }
             (Phase::AwaitingSetUp(awaited), Event::News(News::Decided(wait))) if *awaited == wait => {
                 self.phase = Phase::SettingUp(BTreeSet::new());
                 return vec![Command::SetUp(run)];
@@ -157,21 +169,23 @@ impl Machine {
 
             (_, Event::Started) => {
                 self.queue =
-                    self.tasks.iter().filter(|(_, task)| task.state == State::Due).map(|(id, _)| *id).collect();
+                    self.tasks.iter().filter(|(_, task)| task.state == TaskState::Due).map(|(id, _)| *id).collect();
                 commands.extend(propagate(self.children.unsaved()));
             }
             (_, Event::Progressed(id, progress)) => {
-                if let Some(ending) = self.progressed(id, progress) {
+                if let Some(ending) = self.on_progress(id, progress) {
                     return self.finish(ending);
                 }
             }
-            (_, Event::Time(now)) => self.tick(now),
-            (_, Event::News(News::Decided(wait))) => self.hear(wait),
+            (_, Event::Time(now)) => self.on_timer(now),
+            (_, Event::News(News::Decided(wait))) => self.on_decided(wait),
             (_, Event::News(News::Child(status))) => {
-                status.ended.then(|| self.hear(status.child.into()));
-                commands.extend(propagate(self.children.hear(status)));
+                if status.ended {
+                    self.on_decided(status.child.into());
+                }
+                commands.extend(propagate(self.children.apply_status(status)));
             }
-            (_, Event::News(News::Propagated { topic, child, seq })) => self.children.saved(topic, child, seq),
+            (_, Event::News(News::Propagated { topic, child, seq })) => self.children.mark_saved(topic, child, seq),
             (_, Event::SetUp(_) | Event::Finished(_)) => {}
         }
         self.advance(commands)
@@ -180,23 +194,23 @@ impl Machine {
     /// Starts the activities that there is room for, and the timer for the earliest time that matters.
     fn advance(&mut self, mut commands: Vec<Command>) -> Vec<Command> {
         if self.draining {
-            let is_drained = self.busy.is_empty()
+            let is_drained = self.in_flight.is_empty()
                 && self.children.unsaved().is_empty()
                 && !matches!(self.phase, Phase::SettingUp(_));
             return if is_drained { self.continue_as_new() } else { commands };
         }
-        while self.busy.len() < MAX_ACTIVITIES
+        while self.in_flight.len() < MAX_ACTIVITIES
             && let Some(id) = self.queue.pop_front()
         {
             if let Some(task) = self.tasks.get(&id) {
-                self.busy.insert(id, BTreeSet::new());
+                self.in_flight.insert(id, BTreeSet::new());
                 commands.push(Command::RunTask(task.step));
             }
         }
         let times = self.tasks.values().flat_map(|task| match &task.state {
-            State::Due => [None, None],
-            State::Waiting { until, .. } => [*until, None],
-            State::Open(body) => [body.lanes.not_before, body.lanes.deadline],
+            TaskState::Due => [None, None],
+            TaskState::Waiting { until, .. } => [*until, None],
+            TaskState::Open(body) => [body.lanes.not_before, body.lanes.deadline],
         });
         if let Some(time) = times.flatten().min().filter(|time| self.timers.first().is_none_or(|set| time < set)) {
             self.timers.insert(time);
@@ -206,8 +220,8 @@ impl Machine {
     }
 
     fn add(&mut self, id: TaskId, node: u32, place: Option<Place>) {
-        let step = TaskStep { run: self.life.run, task: id, node, place, round: 0, report: None };
-        self.tasks.insert(id, Task { step, state: State::Due });
+        let step = TaskStep { run: self.incarnation.run, task: id, node, place, round: 0, report: None };
+        self.tasks.insert(id, Task { step, state: TaskState::Due });
         self.queue.push_back(id);
     }
 
@@ -215,22 +229,22 @@ impl Machine {
         self.add(place.parent.child(place.round, place.lane, place.ordinal), node, Some(place));
     }
 
-    fn ask_again(&mut self, id: TaskId) {
-        self.tasks.entry(id).and_modify(|task| task.state = State::Due);
+    fn reschedule(&mut self, id: TaskId) {
+        self.tasks.entry(id).and_modify(|task| task.state = TaskState::Due);
         self.queue.push_back(id);
     }
 
-    /// Gives the run's ending, if that has come.
-    fn progressed(&mut self, id: TaskId, progress: TaskProgress) -> Option<Ending> {
-        let heard = self.busy.remove(&id)?;
+    /// Applies the result of a task's activity. It returns the run's ending if the root task has ended.
+    fn on_progress(&mut self, id: TaskId, progress: TaskProgress) -> Option<Ending> {
+        let decided_waits = self.in_flight.remove(&id)?;
         // A task that has lost a race, or whose time is up, is no longer waited for.
         let task = self.tasks.get_mut(&id)?;
         match progress {
-            TaskProgress::Waiting { wait: Some(wait), .. } if heard.contains(&wait) => self.ask_again(id),
-            TaskProgress::Waiting { wait, until } => task.state = State::Waiting { wait, until },
+            TaskProgress::Waiting { wait: Some(wait), .. } if decided_waits.contains(&wait) => self.reschedule(id),
+            TaskProgress::Waiting { wait, until } => task.state = TaskState::Waiting { wait, until },
             TaskProgress::Run(lanes) => {
-                task.state = State::Open(Body::new(lanes));
-                self.fill(id);
+                task.state = TaskState::Open(Body::new(lanes));
+                self.start_lanes(id);
             }
             TaskProgress::Done(_) | TaskProgress::Faulted | TaskProgress::Refused | TaskProgress::Break => {
                 let TaskStep { node, place, .. } = self.tasks.remove(&id)?.step;
@@ -241,10 +255,10 @@ impl Machine {
                         Ending::Completed
                     });
                 };
-                match self.body(place.parent)?.after(id, node, place, progress) {
-                    Sequel::Next(node, place) => self.add_inner(node, place),
-                    Sequel::LaneEnded => self.fill(place.parent),
-                    Sequel::Over(report) => self.conclude(place.parent, report),
+                match self.body(place.parent)?.on_task_ended(id, node, place, progress) {
+                    LaneStep::Next(node, place) => self.add_inner(node, place),
+                    LaneStep::LaneEnded => self.start_lanes(place.parent),
+                    LaneStep::Over(report) => self.close_lanes(place.parent, report),
                 }
             }
         }
@@ -252,22 +266,22 @@ impl Machine {
     }
 
     fn body(&mut self, id: TaskId) -> Option<&mut Body> {
-        if let State::Open(body) = &mut self.tasks.get_mut(&id)?.state { Some(body) } else { None }
+        if let TaskState::Open(body) = &mut self.tasks.get_mut(&id)?.state { Some(body) } else { None }
     }
 
-    fn fill(&mut self, id: TaskId) {
+    fn start_lanes(&mut self, id: TaskId) {
         loop {
-            let room = self.tasks.len() < MAX_OPEN_TASKS;
-            let Some((node, place)) = self.body(id).and_then(|body| body.begin(id, room)) else { break };
+            let has_room = self.tasks.len() < MAX_OPEN_TASKS;
+            let Some((node, place)) = self.body(id).and_then(|body| body.begin(id, has_room)) else { break };
             self.add_inner(node, place);
         }
         if let Some(report) = self.body(id).and_then(|body| body.report()) {
-            self.conclude(id, report);
+            self.close_lanes(id, report);
         }
     }
 
     /// Drops what is left inside the task, and tells its activity what came of its lanes.
-    fn conclude(&mut self, id: TaskId, report: Report) {
+    fn close_lanes(&mut self, id: TaskId, report: Report) {
         let Some(round) = self.body(id).map(|body| body.lanes.round + 1) else { return };
         let mut emptied = BTreeSet::from([id]);
         while !emptied.is_empty() {
@@ -276,28 +290,34 @@ impl Machine {
             emptied = self.tasks.extract_if(.., is_inside).map(|(id, _)| id).collect();
         }
         self.tasks.entry(id).and_modify(|task| task.step = TaskStep { round, report: Some(report), ..task.step });
-        self.ask_again(id);
+        self.reschedule(id);
     }
 
-    fn hear(&mut self, ended: WaitId) {
-        self.busy.values_mut().for_each(|heard| _ = heard.insert(ended));
-        let waiting = self
-            .tasks
-            .iter()
-            .filter(|(_, task)| matches!(task.state, State::Waiting { wait: Some(wait), .. } if wait == ended));
-        waiting.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.ask_again(id));
+    fn on_decided(&mut self, ended: WaitId) {
+        for decided_waits in self.in_flight.values_mut() {
+            decided_waits.insert(ended);
+        }
+        let mut released = Vec::new();
+        for (id, task) in &self.tasks {
+            if matches!(task.state, TaskState::Waiting { wait: Some(wait), .. } if wait == ended) {
+                released.push(*id);
+            }
+        }
+        for id in released {
+            self.reschedule(id);
+        }
     }
 
-    fn tick(&mut self, now: Millis) {
+    fn on_timer(&mut self, now: Millis) {
         self.timers.retain(|time| *time > now);
         let has_come = |time: Option<Millis>| time.is_some_and(|time| time <= now);
         for id in self.tasks.keys().copied().collect::<Vec<_>>() {
             match self.tasks.get_mut(&id).map(|task| &mut task.state) {
-                Some(State::Waiting { until, .. }) if has_come(*until) => self.ask_again(id),
-                Some(State::Open(body)) if has_come(body.lanes.deadline) => self.conclude(id, Report::TimedOut),
-                Some(State::Open(body)) if has_come(body.lanes.not_before) => {
+                Some(TaskState::Waiting { until, .. }) if has_come(*until) => self.reschedule(id),
+                Some(TaskState::Open(body)) if has_come(body.lanes.deadline) => self.close_lanes(id, Report::TimedOut),
+                Some(TaskState::Open(body)) if has_come(body.lanes.not_before) => {
                     body.lanes.not_before = None;
-                    self.fill(id);
+                    self.start_lanes(id);
                 }
                 _ => {}
             }
@@ -305,14 +325,19 @@ impl Machine {
     }
 
     fn continue_as_new(&mut self) -> Vec<Command> {
-        let (queue, busy, timers) = Default::default();
-        let carried = Self { queue, busy, timers, draining: false, ..self.clone() };
+        let next_input = Self {
+            queue: VecDeque::new(),
+            in_flight: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            draining: false,
+            ..self.clone()
+        };
         self.phase = Phase::Over;
-        vec![Command::ContinueAsNew(Box::new(carried))]
+        vec![Command::ContinueAsNew(Box::new(next_input))]
     }
 
     fn finish(&mut self, ending: Ending) -> Vec<Command> {
         self.phase = Phase::Finishing;
-        vec![Command::Finish(self.life, ending)]
+        vec![Command::Finish(self.incarnation, ending)]
     }
 }

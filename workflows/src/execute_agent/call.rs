@@ -1,4 +1,4 @@
-//! The calls of one reply: the life of each, and which may run together.
+//! The tool calls of one model reply: the state of each, and which of them may run together.
 
 use std::collections::BTreeSet;
 
@@ -10,9 +10,10 @@ const MAX_PARALLEL_CALLS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum State {
+enum CallState {
     Ready,
-    /// With the decisions that came meanwhile, one of which may overtake the report that the call waits for it.
+    /// The set holds the waits that were decided since the call started. The call may be about to report that it waits
+    /// for one of those.
     Running(BTreeSet<WaitId>),
     Gated(WaitId),
     Settled,
@@ -24,17 +25,17 @@ enum CallEvent {
     Decided(WaitId),
 }
 
-impl State {
+impl CallState {
     fn on(self, event: CallEvent) -> Self {
         use CallEvent::*;
-        use State::*;
+        use CallState::*;
         match (self, event) {
             (Ready, Started) => Running(BTreeSet::new()),
             (Running(_), Reported(CallProgress::Settled)) => Settled,
             // Whatever the decision was, dispatch reads it from the store, and gates again if there is none.
-            (Running(heard), Reported(CallProgress::Gated(wait))) if heard.contains(&wait) => Ready,
+            (Running(decided_waits), Reported(CallProgress::Gated(wait))) if decided_waits.contains(&wait) => Ready,
             (Running(_), Reported(CallProgress::Gated(wait))) => Gated(wait),
-            (Running(heard), Decided(wait)) => Running(heard.into_iter().chain([wait]).collect()),
+            (Running(decided_waits), Decided(wait)) => Running(decided_waits.into_iter().chain([wait]).collect()),
             (Gated(awaited), Decided(wait)) if awaited == wait => Ready,
             (state @ (Running(_) | Gated(_) | Settled), Started) => state,
             (state @ (Ready | Gated(_) | Settled), Reported(_) | Decided(_)) => state,
@@ -46,50 +47,55 @@ impl State {
 struct Call {
     tool: String,
     repeatable: bool,
-    state: State,
+    state: CallState,
 }
 
 impl Call {
     fn on(&mut self, event: CallEvent) {
-        self.state = std::mem::replace(&mut self.state, State::Settled).on(event);
+        self.state = std::mem::replace(&mut self.state, CallState::Settled).on(event);
     }
 
     fn is_running(&self) -> bool {
-        matches!(self.state, State::Running(_))
+        matches!(self.state, CallState::Running(_))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Batch(Vec<Call>);
+pub(super) struct CallBatch(Vec<Call>);
 
-impl Batch {
-    /// `heard` are the decisions that overtook the reply.
-    pub fn new(calls: Vec<TurnCall>, heard: &BTreeSet<WaitId>) -> Self {
+impl CallBatch {
+    /// `decided_waits` are the decisions that arrived before the reply.
+    pub fn new(calls: Vec<TurnCall>, decided_waits: &BTreeSet<WaitId>) -> Self {
         let call = |TurnCall { tool, repeatable, progress }| {
-            let state = progress
-                .map_or(State::Ready, |progress| State::Running(heard.clone()).on(CallEvent::Reported(progress)));
+            let state = progress.map_or(CallState::Ready, |progress| {
+                CallState::Running(decided_waits.clone()).on(CallEvent::Reported(progress))
+            });
             Call { tool, repeatable, state }
         };
         Self(calls.into_iter().map(call).collect())
     }
 
     pub fn report(&mut self, index: u32, progress: CallProgress) {
-        self.0.get_mut(index as usize).into_iter().for_each(|call| call.on(CallEvent::Reported(progress)));
+        if let Some(call) = self.0.get_mut(index as usize) {
+            call.on(CallEvent::Reported(progress));
+        }
     }
 
-    pub fn hear(&mut self, decided: WaitId) {
+    pub fn on_decided(&mut self, decided: WaitId) {
         self.0.iter_mut().for_each(|call| call.on(CallEvent::Decided(decided)));
     }
 
-    /// Starts repeatable calls side by side, and the others one at a time in the model's order.
+    /// Starts repeatable calls in parallel, and the others one at a time in the model's order. It returns the index,
+    /// the tool and `repeatable` of each call that it has started.
     pub fn start(&mut self) -> Vec<(u32, String, bool)> {
         let running =
             |repeatable| self.0.iter().filter(|call| call.is_running() && call.repeatable == repeatable).count();
-        let (mut room_for_reads, mut room_for_writes) = (MAX_PARALLEL_CALLS - running(true), 1 - running(false));
+        let mut room_for_reads = MAX_PARALLEL_CALLS - running(true);
+        let mut room_for_writes = 1 - running(false);
         let mut started = Vec::new();
         for (index, call) in (0..).zip(&mut self.0) {
             let room = if call.repeatable { &mut room_for_reads } else { &mut room_for_writes };
-            if call.state == State::Ready && *room > 0 {
+            if call.state == CallState::Ready && *room > 0 {
                 *room -= 1;
                 call.on(CallEvent::Started);
                 started.push((index, call.tool.clone(), call.repeatable));
@@ -103,6 +109,6 @@ impl Batch {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.0.iter().all(|call| call.state == State::Settled)
+        self.0.iter().all(|call| call.state == CallState::Settled)
     }
 }

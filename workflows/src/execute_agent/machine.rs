@@ -13,7 +13,7 @@ use abide_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::call::Batch;
+use super::call::CallBatch;
 use crate::{
     News,
     call_agent_status::{Children, Propagation, Topic},
@@ -22,9 +22,10 @@ use crate::{
 /// All that the workflow knows. It is also the workflow's input, so it passes whole through continue-as-new.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
-    /// Of this format, for a later build that has to convert it.
+    /// The version of this format, for a later build that has to convert it.
     version: u32,
-    life: RunIncarnation,
+    #[serde(rename = "life")]
+    incarnation: RunIncarnation,
     phase: Phase,
     /// The ordinal of the latest model call.
     step: u32,
@@ -32,11 +33,13 @@ pub struct Machine {
     #[serde(default)]
     edits: bool,
     faulty_replies: u32,
-    /// Decisions that came during setup, a model call or a review, and may have overtaken its outcome.
-    early: BTreeSet<WaitId>,
+    /// The decisions that arrived during setup, a model call or a review. That activity may be about to report that it
+    /// waits for one of them.
+    #[serde(rename = "early")]
+    early_decisions: BTreeSet<WaitId>,
     #[serde(default)]
     children: Children,
-    /// Set while activities drain ahead of continue-as-new.
+    /// This is set while activities drain before continue-as-new.
     #[serde(skip)]
     draining: bool,
 }
@@ -46,12 +49,12 @@ pub struct Machine {
 enum Phase {
     New,
     SettingUp,
-    /// For a login, or for the end of a pause.
+    /// Setup waits for a login, or for the end of a pause.
     AwaitingSetUp(WaitId),
     BetweenSteps,
     CallingModel,
     Paused(WaitId),
-    CallingTools(Batch),
+    CallingTools(CallBatch),
     /// The agent is done, and its edits have yet to be reviewed.
     Answered,
     Reviewing,
@@ -60,6 +63,7 @@ enum Phase {
     Over,
 }
 
+/// What the driver tells the machine.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// An execution begins: the first, or a continuation.
@@ -71,7 +75,7 @@ pub enum Event {
         progress: CallProgress,
     },
     Reviewed(Readiness<()>),
-    /// Somebody says that this wait is over. Only the store knows whether it is, and how.
+    /// A signal claims that this wait is over. Only the store knows whether it is, and how it was decided.
     Decided(WaitId),
     Child(ChildStatus),
     Propagated {
@@ -85,6 +89,7 @@ pub enum Event {
     Finished(RunState),
 }
 
+/// What the machine tells the driver to do.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     SetUp(RunId),
@@ -96,7 +101,7 @@ pub enum Command {
     },
     Review(RunId),
     Propagate(RunId, Propagation),
-    /// Stop waiting for the activities under way. `Finish` accounts for them.
+    /// Stops waiting for the activities in flight. `Finish` gives their calls a result.
     Abandon,
     Finish(RunIncarnation, Ending),
     ContinueAsNew(Box<Machine>),
@@ -116,16 +121,16 @@ impl From<News> for Event {
 }
 
 impl Machine {
-    pub fn new(life: RunIncarnation) -> Self {
+    pub fn new(incarnation: RunIncarnation) -> Self {
         Self {
             version: 1,
-            life,
+            incarnation,
             phase: Phase::New,
-            step: life.after_step,
+            step: incarnation.after_step,
             max_tool_rounds: 0,
             edits: false,
             faulty_replies: 0,
-            early: BTreeSet::new(),
+            early_decisions: BTreeSet::new(),
             children: Children::default(),
             draining: false,
         }
@@ -137,12 +142,12 @@ impl Machine {
             Event::Started => (self.children.unsaved(), event),
             // A call of `task` waits for its child's end as for a decision.
             Event::Child(status) if status.ended => {
-                (self.children.hear(status.clone()), Event::Decided(status.child.into()))
+                (self.children.apply_status(status.clone()), Event::Decided(status.child.into()))
             }
-            Event::Child(ref status) => (self.children.hear(status.clone()), event),
+            Event::Child(ref status) => (self.children.apply_status(status.clone()), event),
             _ => (Vec::new(), event),
         };
-        let run = self.life.run;
+        let run = self.incarnation.run;
         due.into_iter().map(|propagation| Command::Propagate(run, propagation)).chain(self.on(event)).collect()
     }
 
@@ -152,26 +157,27 @@ impl Machine {
                 self.phase = Phase::Over;
                 return vec![Command::Close(state)];
             }
-            // The first ending stands.
+            // Once the run is ending, no later event changes how it ends.
             (Phase::Finishing | Phase::Over, _) => return Vec::new(),
             (_, Event::Cancelled) => return self.finish(Ending::Cancelled),
             (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
 
             (Phase::SettingUp, Event::SetUp(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingSetUp(wait),
             (Phase::SettingUp, Event::SetUp(Readiness::Ready(limits))) => {
-                (self.max_tool_rounds, self.edits) = (limits.max_tool_rounds, limits.edits);
+                self.max_tool_rounds = limits.max_tool_rounds;
+                self.edits = limits.edits;
                 self.phase = Phase::BetweenSteps;
             }
             (Phase::CallingModel, Event::Replied(Readiness::Waiting(pause))) => {
                 self.step -= 1;
                 self.phase = Phase::Paused(pause);
             }
-            (Phase::CallingModel, Event::Replied(Readiness::Ready(turn))) => {
+            (Phase::CallingModel, Event::Replied(Readiness::Ready(reply))) => {
                 self.phase = Phase::BetweenSteps;
-                match self.ending_after(&turn) {
+                match self.ending_after(&reply) {
                     Some(Ending::Completed) if self.edits => self.phase = Phase::Answered,
                     Some(ending) => return self.finish(ending),
-                    None => self.phase = Phase::CallingTools(Batch::new(turn.calls, &self.early)),
+                    None => self.phase = Phase::CallingTools(CallBatch::new(reply.calls, &self.early_decisions)),
                 }
             }
             (Phase::Reviewing, Event::Reviewed(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingReview(wait),
@@ -180,15 +186,15 @@ impl Machine {
                 return self.finish(Ending::Completed);
             }
             (Phase::CallingTools(batch), Event::Called { index, progress }) => batch.report(index, progress),
-            (Phase::CallingTools(batch), Event::Decided(wait)) => batch.hear(wait),
+            (Phase::CallingTools(batch), Event::Decided(wait)) => batch.on_decided(wait),
             (_, Event::Decided(wait)) => {
-                self.early.insert(wait);
+                self.early_decisions.insert(wait);
             }
             (_, Event::HistoryIsLong) => self.draining = true,
 
-            (_, Event::Propagated { topic, child, seq }) => self.children.saved(topic, child, seq),
+            (_, Event::Propagated { topic, child, seq }) => self.children.mark_saved(topic, child, seq),
             (_, Event::Started | Event::Child(_)) => {}
-            // The outcome of an activity that is no longer waited for.
+            // The machine no longer waits for this activity.
             (
                 _,
                 Event::SetUp(_) | Event::Replied(_) | Event::Called { .. } | Event::Reviewed(_) | Event::Finished(_),
@@ -201,36 +207,36 @@ impl Machine {
     fn advance(&mut self) -> Vec<Command> {
         match &self.phase {
             Phase::CallingTools(batch) if batch.is_settled() => self.phase = Phase::BetweenSteps,
-            Phase::AwaitingSetUp(wait) if self.early.contains(wait) => self.phase = Phase::New,
-            Phase::Paused(pause) if self.early.contains(pause) => self.phase = Phase::BetweenSteps,
-            Phase::AwaitingReview(wait) if self.early.contains(wait) => self.phase = Phase::Answered,
+            Phase::AwaitingSetUp(wait) if self.early_decisions.contains(wait) => self.phase = Phase::New,
+            Phase::Paused(pause) if self.early_decisions.contains(pause) => self.phase = Phase::BetweenSteps,
+            Phase::AwaitingReview(wait) if self.early_decisions.contains(wait) => self.phase = Phase::Answered,
             _ => {}
         }
-        // What is left now was a repeated delivery, or a stranger's signal.
+        // Any decision that is left was delivered twice, or was not sent by abide.
         if !matches!(self.phase, Phase::SettingUp | Phase::CallingModel | Phase::Reviewing) {
-            self.early.clear();
+            self.early_decisions.clear();
         }
         if self.draining {
             if self.is_busy() {
                 return Vec::new();
             }
-            let carried = Self { draining: false, ..self.clone() };
+            let next_input = Self { draining: false, ..self.clone() };
             self.phase = Phase::Over;
-            return vec![Command::ContinueAsNew(Box::new(carried))];
+            return vec![Command::ContinueAsNew(Box::new(next_input))];
         }
         match &mut self.phase {
             Phase::New => {
                 self.phase = Phase::SettingUp;
-                vec![Command::SetUp(self.life.run)]
+                vec![Command::SetUp(self.incarnation.run)]
             }
             Phase::BetweenSteps => {
                 self.phase = Phase::CallingModel;
                 self.step += 1;
-                let id = StepId { run: self.life.run, ordinal: self.step };
+                let id = StepId { run: self.incarnation.run, ordinal: self.step };
                 vec![Command::CallModel(ModelStep { id, rounds: self.rounds() })]
             }
             Phase::CallingTools(batch) => {
-                let step = StepId { run: self.life.run, ordinal: self.step };
+                let step = StepId { run: self.incarnation.run, ordinal: self.step };
                 batch
                     .start()
                     .into_iter()
@@ -239,7 +245,7 @@ impl Machine {
             }
             Phase::Answered => {
                 self.phase = Phase::Reviewing;
-                vec![Command::Review(self.life.run)]
+                vec![Command::Review(self.incarnation.run)]
             }
             Phase::SettingUp
             | Phase::Reviewing
@@ -252,12 +258,12 @@ impl Machine {
         }
     }
 
-    fn ending_after(&mut self, turn: &Turn) -> Option<Ending> {
-        self.faulty_replies = if turn.faulty { self.faulty_replies + 1 } else { 0 };
-        match turn.sequel {
+    fn ending_after(&mut self, reply: &Turn) -> Option<Ending> {
+        self.faulty_replies = if reply.faulty { self.faulty_replies + 1 } else { 0 };
+        match reply.sequel {
             NextStep::Answer => Some(Ending::Completed),
             NextStep::Stop(code) => Some(Ending::Failed(code)),
-            NextStep::GoOn if !turn.calls.is_empty() && self.rounds() == Rounds::Spent => {
+            NextStep::GoOn if !reply.calls.is_empty() && self.rounds() == Rounds::Spent => {
                 Some(Ending::Failed(Code::MaxToolRounds))
             }
             NextStep::GoOn => {
@@ -269,12 +275,13 @@ impl Machine {
     fn finish(&mut self, ending: Ending) -> Vec<Command> {
         let abandon = self.is_busy().then_some(Command::Abandon);
         self.phase = Phase::Finishing;
-        abandon.into_iter().chain([Command::Finish(self.life, ending)]).collect()
+        abandon.into_iter().chain([Command::Finish(self.incarnation, ending)]).collect()
     }
 
     /// The model is warned once, when 80% of its rounds are used.
     fn rounds(&self) -> Rounds {
-        let (used, max) = (self.step - 1 - self.life.after_step, self.max_tool_rounds);
+        let used = self.step - 1 - self.incarnation.after_step;
+        let max = self.max_tool_rounds;
         let left_at_warning = max.div_ceil(5);
         match max.saturating_sub(used) {
             _ if max == 0 => Rounds::Enough,

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::access::AccessRequest;
-use crate::WorkspaceSpec;
+pub use crate::shell_words::plain_words;
+use crate::workspace::WorkspaceSpec;
 
 #[derive(
     Clone,
@@ -72,7 +73,7 @@ impl Builtin {
         matches!(self, Self::WriteFile | Self::EditFile | Self::DeleteFile | Self::Execute | Self::CommandInput)
     }
 
-    /// What "approve all" clears.
+    /// The group of tools that one blanket approval covers.
     pub fn category(self) -> &'static str {
         match self {
             Self::WriteFile | Self::EditFile => "file writes",
@@ -95,8 +96,8 @@ impl Builtin {
     }
 }
 
-/// What a lease on this tool covers: its server, for a built-in its category, and for any other of abide's own itself. No
-/// slug has a space or an underscore.
+/// What a blanket approval of this tool covers: its server, or a built-in tool's category. For any other tool of
+/// abide's own, it covers only that tool. These cannot collide, since no slug has a space or an underscore.
 pub fn lease_scope<'a>(server: &'a str, tool: &'a str) -> &'a str {
     if server.is_empty() { tool.parse().map_or(tool, |tool: Builtin| tool.category()) } else { server }
 }
@@ -110,7 +111,7 @@ impl Gate {
         }
     }
 
-    /// Without arguments, whether any call could need it.
+    /// Whether a call needs approval. Without arguments, it tells whether any call could.
     pub fn stops(&self, arguments: Option<&Value>) -> bool {
         let text = |key: &str| arguments.and_then(|arguments| arguments[key].as_str());
         match self {
@@ -124,12 +125,6 @@ impl Gate {
             }
         }
     }
-}
-
-/// The words of a command that has no operator, substitution or redirection, not even in quotes.
-pub fn plain_words(line: &str) -> Option<Vec<String>> {
-    let is_special = |c: char| ";&|<>()$`\\{}!#".contains(c) || (c.is_control() && c != '\t');
-    shlex::split(line).filter(|words| !words.is_empty() && !line.contains(is_special))
 }
 
 fn allows_command(allowed: &[String], line: &str) -> bool {

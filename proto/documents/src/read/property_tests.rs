@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
 use super::{read, read_as};
-use crate::{Kind, client_config, recording::Recording, schema, script::Script};
+use crate::{client_config, kind::Kind, recording::Recording, schema, script::Script};
 
 const ROUNDS: usize = 60;
 
@@ -149,7 +149,7 @@ fn an_odd_value_in_any_field_causes_no_panic() {
         }
     }
     for odd in &sample() {
-        for server in with_odd_value_in_each_place(&schema::of::<client_config::Entry>(), odd) {
+        for server in with_odd_value_in_each_place(&schema::of::<client_config::ClientServer>(), odd) {
             assert_no_panic(&json!({"mcpServers": {"a": server}}).to_string());
         }
         for script in with_odd_value_in_each_place(&schema::of::<Script>(), odd) {

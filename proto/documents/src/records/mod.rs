@@ -1,4 +1,4 @@
-//! A datastore's records, and all that can be said of them without a store: their types, constraints and access.
+//! A datastore's records, and the rules for them that need no store: types, constraints and queries.
 
 pub mod query;
 pub mod rule;
@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use value::key;
 
-use crate::{Collection, Field, FieldType};
+use crate::datastore::{Collection, Field, FieldType};
 
 /// The fields that every record gets.
 pub const STAMPS: [&str; 4] = ["id", "created_at", "updated_at", "created_by"];
 const MOST_BYTES: usize = 64 << 10;
 
-/// As it is stored: with its stamps, each value in the one spelling of its type, and no null.
+/// A record as it is stored: it has its system fields, every value is normalized, and no value is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record(Map<String, Value>);
 
@@ -27,8 +27,8 @@ impl Record {
         owner: &str,
         now: Timestamp,
     ) -> Result<Self, String> {
-        let stamps = [("id", id.into()), ("created_at", value::instant(now)), ("created_by", owner.into())];
-        let mut record = Self(stamps.into_iter().map(|(name, value)| (name.to_owned(), value)).collect());
+        let system_fields = [("id", id.into()), ("created_at", value::instant(now)), ("created_by", owner.into())];
+        let mut record = Self(system_fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect());
         for field in collection.fields.iter().filter(|field| !field.default.is_null()) {
             record.0.insert(field.name.clone(), field.authored(&field.default)?);
         }
@@ -58,7 +58,7 @@ impl Record {
         self.conforms(collection).map(|()| self)
     }
 
-    /// Whether it could be stored just so, with these fields.
+    /// Checks that the record could be stored unchanged in this collection.
     pub fn conforms(&self, collection: &Collection) -> Result<(), String> {
         for (name, value) in self.fields().filter(|(name, _)| !STAMPS.contains(name)) {
             let field = collection.field(name).map_err(|_| format!("it has a value for `{name}`, which is gone"))?;
@@ -87,8 +87,10 @@ impl Record {
         let zone = TimeZone::get(zone).unwrap_or(TimeZone::UTC);
         let show = |field: &Field| {
             let value = self.get(&field.name);
-            let instant =
-                value.as_str().filter(|_| field.kind == FieldType::Timestamp).and_then(|text| text.parse().ok());
+            let instant = match value.as_str() {
+                Some(text) if field.kind == FieldType::Timestamp => text.parse().ok(),
+                _ => None,
+            };
             let local = |instant: Timestamp| instant.display_with_offset(zone.to_offset(instant)).to_string().into();
             (field.name.clone(), instant.map_or_else(|| value.clone(), local))
         };
@@ -97,9 +99,9 @@ impl Record {
 }
 
 impl Collection {
-    /// Its own fields and the stamps, in the order in which they are shown.
+    /// The collection's own fields and the system fields, in the order in which they are shown.
     pub fn columns(&self) -> Vec<Field> {
-        let [id, stamps @ ..] = STAMPS.map(|name| Field {
+        let [id, system_fields @ ..] = STAMPS.map(|name| Field {
             name: name.into(),
             kind: if name.ends_with("_at") { FieldType::Timestamp } else { FieldType::String },
             required: true,
@@ -107,6 +109,6 @@ impl Collection {
             enum_values: Vec::new(),
             description: String::new(),
         });
-        [id].into_iter().chain(self.fields.iter().cloned()).chain(stamps).collect()
+        [id].into_iter().chain(self.fields.iter().cloned()).chain(system_fields).collect()
     }
 }

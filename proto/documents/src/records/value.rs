@@ -1,4 +1,4 @@
-//! The one spelling of each type's values, and the keys that they are found by.
+//! The normalized form of each type's values, and the index keys by which they are found.
 
 use abide_proto::id::Digest;
 use jiff::{
@@ -7,7 +7,7 @@ use jiff::{
 };
 use serde_json::Value;
 
-use crate::{Field, FieldType};
+use crate::datastore::{Field, FieldType};
 
 /// Up to here a whole number is exact as a double, so `integer` and `number` share their keys.
 const LARGEST_INTEGER: f64 = ((1u64 << 53) - 1) as f64;
@@ -31,14 +31,14 @@ pub fn key(value: &Value) -> String {
     }
 }
 
-/// Of one width, so that it sorts.
+/// A timestamp as text of a fixed width, so that it sorts.
 pub(super) fn instant(at: Timestamp) -> Value {
     format!("{at:.9}").into()
 }
 
 impl FieldType {
-    pub(super) fn spell(self, value: &Value) -> Option<Value> {
-        let is_of_our_era =
+    pub(super) fn normalize(self, value: &Value) -> Option<Value> {
+        let has_four_digit_year =
             |text: &&str| text.as_bytes().get(..5).is_some_and(|start| start[0] != b'0' && start[4] == b'-');
         match (self, value) {
             (Self::Json, _) | (Self::Bool, Value::Bool(_)) | (Self::Number, Value::Number(_)) => Some(value.clone()),
@@ -49,11 +49,11 @@ impl FieldType {
             }
             (Self::Timestamp, _) => {
                 // CEL has no way to look at less, so no check could tell two such times apart that a unique does.
-                let at: Timestamp = value.as_str().filter(is_of_our_era)?.parse().ok()?;
+                let at: Timestamp = value.as_str().filter(has_four_digit_year)?.parse().ok()?;
                 (at.subsec_nanosecond() % 1_000_000 == 0).then(|| instant(at))
             }
             (Self::Date, _) => {
-                let text = value.as_str().filter(is_of_our_era).filter(|text| text.len() == 10)?;
+                let text = value.as_str().filter(has_four_digit_year).filter(|text| text.len() == 10)?;
                 Some(text.parse::<Date>().ok()?.to_string().into())
             }
             (Self::Time, Value::String(text))
@@ -82,17 +82,18 @@ impl FieldType {
 }
 
 impl Field {
-    /// The value as it would be stored.
+    /// Checks the value's type, and returns the value as it would be stored.
     pub fn admit(&self, value: &Value) -> Result<Value, String> {
         let name = &self.name;
-        let value = self.kind.spell(value).ok_or_else(|| format!("`{name}` must be {}", self.kind.expectation()))?;
+        let value =
+            self.kind.normalize(value).ok_or_else(|| format!("`{name}` must be {}", self.kind.expectation()))?;
         match self.enum_values.is_empty() || self.enum_values.iter().any(|choice| value == *choice) {
             true => Ok(value),
             false => Err(format!("`{name}` must be one of {}", self.enum_values.join(", "))),
         }
     }
 
-    /// The same for a value from YAML, where `1` may well mean text.
+    /// Does the same for a value from YAML, where `1` may well mean text.
     pub fn authored(&self, value: &Value) -> Result<Value, String> {
         match (self.kind, value) {
             (FieldType::String, Value::Number(_) | Value::Bool(_)) => self.admit(&value.to_string().into()),
