@@ -5,7 +5,7 @@ use rustix::process::Signal;
 
 use crate::{
     coder::has,
-    shop::{Shop, calls, charge, stack},
+    shop::{Shop, calls, charge, own_temporal, stack},
 };
 
 async fn joined(settings: &[(&str, &str)], plays: impl Into<Vec<Play>>) -> Shop {
@@ -21,6 +21,7 @@ async fn is_listed(temporal: &Temporal, shop: &Shop, run: &str, query: &str) {
 
 #[tokio::test]
 async fn a_worker_joins_over_tls_and_its_runs_can_be_searched_and_no_other_store_joins_them() {
+    let _temporal = own_temporal();
     let temporal = Temporal::start("--search-attribute AbideAgent=Keyword --search-attribute AbideOrg=Keyword --search-attribute AbideState=Keyword").await;
     let (authority, mut stranger) = (Authority::generate(), stack().await);
     let (address, trusted) = (authority.proxy(temporal.address.clone()).await, authority.install(&stranger));
@@ -43,6 +44,7 @@ async fn a_worker_joins_over_tls_and_its_runs_can_be_searched_and_no_other_store
 
 #[tokio::test]
 async fn a_run_moves_to_the_version_that_is_made_current() {
+    let _temporal = own_temporal();
     let temporal = Temporal::start("").await;
     let settings = [
         ("TEMPORAL_ADDRESS", &*temporal.address),
@@ -71,6 +73,7 @@ async fn a_run_moves_to_the_version_that_is_made_current() {
 
 #[tokio::test]
 async fn a_drain_lets_a_write_finish_while_another_worker_takes_over() {
+    let _temporal = own_temporal();
     let shop = Shop::playing([calls([charge(1)]), calls([charge(2)])]).await;
     let gate = shop.tools.hold("charge");
     let (first, run) = (shop.worker_pid().await, shop.run(&["--approve-all"]).await);
@@ -89,6 +92,7 @@ async fn a_drain_lets_a_write_finish_while_another_worker_takes_over() {
 
 #[tokio::test]
 async fn while_temporal_knows_no_such_namespace_no_run_ends_and_no_decision_is_lost() {
+    let _temporal = own_temporal();
     let temporal = Temporal::start("").await;
     let cable = Cable::to(&temporal.address).await;
     let shop = joined(&[("TEMPORAL_ADDRESS", &cable.address)], [calls([charge(1)])]).await;
@@ -120,6 +124,7 @@ async fn while_temporal_knows_no_such_namespace_no_run_ends_and_no_decision_is_l
 
 #[tokio::test]
 async fn a_run_whose_workflow_was_deleted_is_closed_as_lost() {
+    let _temporal = own_temporal();
     let shop = Shop::playing([calls([charge(1)])]).await;
     let run = shop.run(&[]).await;
     shop.approvals(&run).await;

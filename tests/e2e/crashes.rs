@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use crate::{
     replay::check_history,
-    shop::{PRIVATE, Shop, Transport, calls, charge, lookup, stack},
+    shop::{PRIVATE, Shop, Transport, calls, charge, lookup, own_temporal, stack},
 };
 
 async fn completes(shop: &Shop, run: &str, killed: Instant) {
@@ -79,6 +79,7 @@ async fn after_the_effect_a_repeatable_call_is_made_again() {
 
 #[tokio::test]
 async fn after_the_result_was_stored_the_retry_finds_it() {
+    let _temporal = own_temporal();
     let shop = Shop::playing([calls([charge(1)])]).await;
     let charging = shop.tools.hold("charge");
     let run = shop.run(&["--approve-all"]).await;
@@ -139,6 +140,7 @@ async fn during_a_wait_what_was_reviewed_is_what_runs() {
 
 #[tokio::test]
 async fn right_after_a_decision_the_outbox_still_delivers_it() {
+    let _temporal = own_temporal();
     let shop = Shop::playing([calls([charge(1)])]).await;
     let run = shop.run(&[]).await;
     let approvals = shop.approvals(&run).await;
@@ -155,6 +157,7 @@ async fn right_after_a_decision_the_outbox_still_delivers_it() {
 
 #[tokio::test]
 async fn the_dev_servers_death_in_a_write_costs_not_even_its_result() {
+    let _temporal = own_temporal();
     let shop = Shop::playing([calls([charge(1)]), calls([charge(2)])]).await;
     let charging = shop.tools.hold("charge");
     let run = shop.run(&["--approve-all"]).await;
@@ -172,6 +175,7 @@ async fn the_dev_servers_death_in_a_write_costs_not_even_its_result() {
 
 #[tokio::test]
 async fn status_fails_while_the_dev_server_is_frozen_and_until_another_has_started() {
+    let _temporal = own_temporal();
     let stack = stack().await;
     stack.abide(&["up"]).await.exits(0);
     let frozen = stack.dev_server_pid().await;
@@ -184,6 +188,7 @@ async fn status_fails_while_the_dev_server_is_frozen_and_until_another_has_start
 
 #[tokio::test]
 async fn a_write_that_outlasts_its_heartbeats_happens_once_and_keeps_its_result() {
+    let _temporal = own_temporal();
     let (temporal, mut stack) = (Temporal::start("").await, stack().await);
     let cable = Cable::to(&temporal.address).await;
     stack.set("TEMPORAL_ADDRESS", &cable.address);

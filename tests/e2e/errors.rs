@@ -2,7 +2,7 @@
 
 use abide_tests::{Model, Output, Play, closed_port};
 
-use crate::shop::{Shop, Transport, calls, lookup, stack};
+use crate::shop::{Shop, Transport, calls, lookup, own_temporal, stack};
 
 /// The last thing said, which has to be the only error.
 #[track_caller]
@@ -65,6 +65,7 @@ async fn mistakes_in_running_an_agent() {
 
 #[tokio::test]
 async fn a_temporal_that_cannot_be_reached() {
+    let _temporal = own_temporal();
     let mut stack = stack().await;
     let (_port, nowhere) = closed_port();
     stack.set("TEMPORAL_ADDRESS", &nowhere);
@@ -79,6 +80,7 @@ async fn a_temporal_that_cannot_be_reached() {
 
 #[tokio::test]
 async fn a_temporal_that_goes_away_keeps_the_run_and_lets_go_of_the_follower() {
+    let _temporal = own_temporal();
     let owner = stack().await;
     let address = owner.json(0, &["up"]).await["temporal_address"].as_str().unwrap().to_owned();
     // Its dev server stays, as a cluster for the other home.
@@ -99,6 +101,7 @@ async fn a_temporal_that_goes_away_keeps_the_run_and_lets_go_of_the_follower() {
 
 #[tokio::test]
 async fn a_dev_server_that_does_not_start() {
+    let _temporal = own_temporal();
     let mut stack = stack().await;
     let broken = stack.script("temporal", "echo 'unknown flag' >&2; exit 1");
     stack.set("ABIDE_TEMPORAL_BIN", broken.display());
@@ -130,6 +133,7 @@ async fn a_worker_with_a_faulty_config_names_the_place() {
 
 #[tokio::test]
 async fn two_homes_on_one_namespace_do_not_fail_each_others_runs() {
+    let _temporal = own_temporal();
     let owner = Shop::playing([calls([lookup(1)])]).await;
     let mut guest = stack().await;
     guest.set("TEMPORAL_ADDRESS", owner.json(0, &["up"]).await["temporal_address"].as_str().unwrap());

@@ -7,10 +7,11 @@ use axum::{Json, Router, extract::RawQuery, routing::get};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::shop::{Shop, stack};
+use crate::shop::{Shop, own_temporal, stack};
 
 #[tokio::test]
 async fn the_demo_refunds_once_and_leaves_nothing_behind() {
+    let _temporal = own_temporal();
     let mut stack = stack().await;
     let temporary = stack.write("tmp/.keep", "").parent().unwrap().to_owned();
     stack.set("TMPDIR", temporary.display());
@@ -29,6 +30,7 @@ async fn the_demo_refunds_once_and_leaves_nothing_behind() {
 
 #[tokio::test]
 async fn the_example_runs_from_any_folder() {
+    let _temporal = own_temporal();
     let stack = stack().await;
     stack.write("copy/refund.yaml", include_str!("../../examples/refund.yaml"));
     stack.write("copy/scripts/refund.yaml", include_str!("../../examples/scripts/refund.yaml"));
@@ -39,6 +41,7 @@ async fn the_example_runs_from_any_folder() {
 
 #[tokio::test]
 async fn homes_start_once_keep_apart_and_stop_whole() {
+    let _temporal = own_temporal();
     let (one, mut two) = (stack().await, stack().await);
     let too_long_for_a_socket = two.folder().join("x".repeat(120));
     two.set("ABIDE_HOME", too_long_for_a_socket.display());
@@ -64,6 +67,7 @@ async fn homes_start_once_keep_apart_and_stop_whole() {
 
 #[tokio::test]
 async fn without_autostart_a_command_waits_for_the_worker_and_the_api_wants_its_token() {
+    let _temporal = own_temporal();
     let mut stack = stack().await;
     stack.set("ABIDE_AUTOSTART", "0");
     let waiting = stack.spawn(&["runs", "--json"]);
@@ -80,6 +84,7 @@ async fn without_autostart_a_command_waits_for_the_worker_and_the_api_wants_its_
 
 #[tokio::test]
 async fn another_build_replaces_the_worker() {
+    let _temporal = own_temporal();
     let mut stack = stack().await;
     let old = stack.json(0, &["up"]).await;
     let id: Vec<u8> = old["build"]
@@ -103,6 +108,7 @@ async fn another_build_replaces_the_worker() {
 
 #[tokio::test]
 async fn ctrl_c_detaches_and_says_how_to_come_back() {
+    let _temporal = own_temporal();
     let gate = Gate::default();
     let shop = Shop::playing([Play::Pause("do", gate.clone(), "ne")]).await;
     let mut follower = shop.spawn(&["run", "clerk", "hi"]);
@@ -120,6 +126,7 @@ async fn ctrl_c_detaches_and_says_how_to_come_back() {
 
 #[tokio::test]
 async fn a_home_with_live_runs_refuses_another_temporal() {
+    let _temporal = own_temporal();
     let mut shop = Shop::playing([Play::call("charge", json!({"n": 1}))]).await;
     shop.approvals(&shop.run(&[]).await).await;
     let other = stack().await;
@@ -188,6 +195,7 @@ async fn conda_is_used_where_there_is_one() {
 
 #[tokio::test]
 async fn the_unit_that_at_login_writes_starts_this_homes_worker() {
+    let _temporal = own_temporal();
     let stack = stack().await;
     let refusal = stack.abide_with(&[("TEMPORAL_PROFILE", "work")], &["up", "--at-login"]).await.exits(1).stderr;
     assert!(refusal.contains("would not keep TEMPORAL_PROFILE"), "{refusal}");
@@ -209,6 +217,7 @@ async fn the_unit_that_at_login_writes_starts_this_homes_worker() {
 
 #[tokio::test]
 async fn bash_completes_commands_and_each_has_a_man_page() {
+    let _temporal = own_temporal();
     let stack = stack().await;
     stack.write("abide.bash", stack.abide(&["completions", "bash"]).await.exits(0).stdout);
     let complete =
@@ -223,6 +232,7 @@ async fn bash_completes_commands_and_each_has_a_man_page() {
 
 #[tokio::test]
 async fn a_dev_server_whose_port_is_taken_as_it_starts_is_started_again() {
+    let _temporal = own_temporal();
     let mut stack = stack().await;
     let starts = r#"if [ "$1" = server ]; then
         mkdir ~/first 2>/dev/null && echo 'bind: address already in use' && exit 1

@@ -8,7 +8,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
     coder::write,
-    shop::{Shop, Transport, calls, charge},
+    shop::{Shop, Transport, calls, charge, own_temporal},
 };
 
 /// These build abide, or test it. `scripts/check-install` runs the first.
@@ -90,6 +90,7 @@ impl Reader {
 
 #[tokio::test]
 async fn every_command_that_the_manual_shows_works() {
+    let _temporal = own_temporal();
     let model = Model::start(|asked| match (asked.turn, asked.user[0].as_str()) {
         (0, "fix the failing test") => Play::Call(vec![write("src/a.rs", "a"), write("b.rs", "b")]),
         (0, "charge") => calls([charge(1)]),
@@ -293,6 +294,7 @@ fn every_whole_document_in_the_manual_is_valid() {
 
 #[tokio::test]
 async fn every_command_and_flag_in_the_running_text_exists() {
+    let _temporal = own_temporal();
     let stack = crate::shop::stack().await;
     let quoted = pages().into_iter().flat_map(|(_, text)| {
         let commands: Vec<_> =
@@ -314,6 +316,7 @@ async fn every_command_and_flag_in_the_running_text_exists() {
 /// With addresses on loopback, a certificate of its own, and a stand-in for Docker.
 #[tokio::test]
 async fn a_worker_starts_with_all_the_settings_in_the_manual() {
+    let _temporal = own_temporal();
     let mut stack = crate::shop::stack().await;
     let (_engine, host) = crate::docker::start_engine(&stack);
     stack.set("DOCKER_HOST", host);

@@ -11,7 +11,10 @@ use flate2::read::GzDecoder;
 use serde_json::Value;
 use stand_ins::StandIns;
 
-use crate::{flows::text, shop::stack};
+use crate::{
+    flows::text,
+    shop::{own_temporal, stack},
+};
 
 /// With the tests' shared store it restores the PostgreSQL dump. Gives what the released build said of its content.
 async fn unpack(stack: &mut Stack, format: &str) -> Value {
@@ -49,6 +52,7 @@ fn assert_holds(now: &Value, released: &Value, place: &str) {
 
 #[tokio::test]
 async fn format_1_opens_whole_and_its_runs_finish() {
+    let _temporal = own_temporal();
     let mut stack = stack().await;
     let expected = unpack(&mut stack, "1").await;
     let stand_ins = StandIns::start(&mut stack).await;

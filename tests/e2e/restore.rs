@@ -8,7 +8,7 @@ use sqlx::AssertSqlSafe;
 
 use crate::{
     coder::has,
-    shop::{Shop, calls, charge},
+    shop::{Shop, calls, charge, own_temporal},
 };
 
 async fn back_up(shop: &Shop) {
@@ -149,6 +149,7 @@ async fn a_write_in_flight_is_not_sent_again_though_its_capture_is_all_that_was_
 
 #[tokio::test]
 async fn a_whole_home_that_is_put_back_stops_its_live_runs_once() {
+    let _temporal = own_temporal();
     let shop = Shop::playing([calls([charge(1)])]).await;
     let copy = async |from: &str, to: &str| {
         shop.abide(&["down"]).await.exits(0);

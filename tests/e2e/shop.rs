@@ -1,6 +1,6 @@
 //! The setting that most tests share: the agent `clerk`, and its server `shop`.
 
-use std::ops::Deref;
+use std::{cell::Cell, ops::Deref};
 
 use abide_tests::{Model, Play, Stack, Tools, Wire};
 use serde_json::json;
@@ -8,8 +8,28 @@ use serde_json::json;
 /// In every message, prompt and argument of these tests, so that a leak into a history shows.
 pub const PRIVATE: &str = "private-words";
 
+thread_local! {
+    static USES_OWN_TEMPORAL: Cell<bool> = const { Cell::new(false) };
+}
+
+/// While it is kept, each stack that this test makes starts its own dev server, as a user's home does.
+pub struct OwnTemporal;
+
+/// For a test that stops Temporal, or is about how a worker finds it.
+pub fn own_temporal() -> OwnTemporal {
+    USES_OWN_TEMPORAL.set(true);
+    OwnTemporal
+}
+
+impl Drop for OwnTemporal {
+    fn drop(&mut self) {
+        USES_OWN_TEMPORAL.set(false);
+    }
+}
+
 pub async fn stack() -> Stack {
-    Stack::new(env!("CARGO_BIN_EXE_abide-under-test")).await
+    let binary = env!("CARGO_BIN_EXE_abide-under-test");
+    if USES_OWN_TEMPORAL.get() { Stack::new(binary).await } else { Stack::on_shared_temporal(binary).await }
 }
 
 pub fn charge(n: u64) -> (&'static str, serde_json::Value) {

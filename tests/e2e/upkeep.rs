@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{
     coder::{Coder, has, in_turn, sh},
     flows::text,
-    shop::{Shop, calls, charge, stack},
+    shop::{Shop, calls, charge, own_temporal, stack},
 };
 
 #[tokio::test]
@@ -53,6 +53,7 @@ async fn gc_removes_old_runs_and_leaves_all_that_the_kept_ones_need() {
 
 #[tokio::test]
 async fn a_command_keeps_to_the_organisation_that_it_is_given_or_refuses_it() {
+    let _temporal = own_temporal();
     let shop = Shop::playing([Play::say("done")]).await;
     shop.write("clerk.yaml", shop.bare_yaml());
     let orgs = ["acme", "other", "third", "default"];
@@ -106,6 +107,7 @@ async fn gc_keeps_a_run_whose_caller_has_yet_to_read_it() {
 
 #[tokio::test]
 async fn gc_says_what_it_keeps_because_temporal_does_not_answer() {
+    let _temporal = own_temporal();
     let (owner, mut guest) = (stack().await, stack().await);
     guest.set("TEMPORAL_ADDRESS", owner.json(0, &["up"]).await["temporal_address"].as_str().unwrap());
     // Its dev server stays, as a cluster for the other home.

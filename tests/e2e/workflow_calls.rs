@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{
     flows::{Flows, kind, text},
     replay::check_history,
-    shop::{PRIVATE, calls, charge},
+    shop::{PRIVATE, calls, charge, own_temporal},
 };
 
 #[tokio::test]
@@ -81,6 +81,7 @@ do:
 
 #[tokio::test]
 async fn grpc_calls_a_method_that_a_proto_file_describes() {
+    let _temporal = own_temporal();
     let flows = Flows::new().await;
     let proto = "syntax = 'proto3'; package temporal.api.workflowservice.v1;
         service WorkflowService { rpc DescribeNamespace(Ask) returns (Told); }

@@ -13,6 +13,7 @@ mod messengers;
 mod model;
 mod registrar;
 pub mod services;
+mod shared_temporal;
 mod stack;
 mod tls;
 mod tools;

@@ -86,6 +86,18 @@ impl Drop for Daemon {
 }
 
 /// One that no worker looks after.
+/// For a server in memory, with the settings of a home's own. It prints its port once it has its namespaces.
+pub(crate) fn dev_server_arguments(port: u16) -> String {
+    let settings = [
+        "system.enableActivityEagerExecution=true",
+        "history.transferProcessorMaxPollRPS=1000",
+        "frontend.enableServerVersionCheck=false",
+    ];
+    let settings = settings.map(|setting| format!("--dynamic-config-value {setting}")).join(" ");
+    let ports = format!("--port {port} --http-port {} --metrics-port {}", free_port(), free_port());
+    format!("server start-dev --headless --ip 127.0.0.1 {ports} {settings}")
+}
+
 pub struct Temporal {
     _daemon: Daemon,
     program: PathBuf,
@@ -94,17 +106,9 @@ pub struct Temporal {
 
 impl Temporal {
     pub async fn start(flags: &str) -> Self {
-        let (program, [port, http, metrics]) =
-            (abide::temporal_program().await.unwrap(), [(); 3].map(|()| free_port()));
-        let settings = [
-            "system.enableActivityEagerExecution=true",
-            "history.transferProcessorMaxPollRPS=1000",
-            "frontend.enableServerVersionCheck=false",
-        ];
-        let settings = settings.map(|setting| format!("--dynamic-config-value {setting}")).join(" ");
-        let args = format!(
-            "server start-dev --headless --ip 127.0.0.1 --port {port} --http-port {http} --metrics-port {metrics} {settings} {flags}"
-        );
+        let program = abide::temporal_program().await.unwrap();
+        let port = free_port();
+        let args = format!("{} {flags}", dev_server_arguments(port));
         let mut daemon = Daemon::of(program.to_str().unwrap(), &args);
         let log = daemon.folder.path().join("log");
         daemon

@@ -17,12 +17,13 @@ use tokio::{
     process::{Child, Command},
 };
 
-use crate::{Model, eventually, services, within};
+use crate::{Model, eventually, services, shared_temporal::Namespace, within};
 
 pub struct Stack {
     pub binary: PathBuf,
     pub env: BTreeMap<String, String>,
     folder: TempDir,
+    shared_temporal: Option<Namespace>,
 }
 
 #[derive(Debug)]
@@ -67,7 +68,17 @@ impl Stack {
         if std::env::var_os(services::SHARED_STORE).is_some() {
             env.extend(services::new_store(&std::env::vars().collect()).await);
         }
-        Self { binary: binary.into(), env, folder }
+        Self { binary: binary.into(), env, folder, shared_temporal: None }
+    }
+
+    /// Its worker joins a Temporal that other tests use too, and starts no dev server.
+    pub async fn on_shared_temporal(binary: &str) -> Self {
+        let mut stack = Self::new(binary).await;
+        let namespace = Namespace::take(stack.env["ABIDE_TEMPORAL_BIN"].as_ref()).await;
+        stack.set("TEMPORAL_ADDRESS", namespace.address());
+        stack.set("TEMPORAL_NAMESPACE", &namespace.name);
+        stack.shared_temporal = Some(namespace);
+        stack
     }
 
     /// The store itself, for what no command shows. Its key is a new one, unless the stack's settings have one.
@@ -254,7 +265,7 @@ impl Stack {
         self.events(run).await.iter().filter(|event| event["type"] == kind).map(|event| event[field].clone()).collect()
     }
 
-    /// Temporal's own command line, on this stack's dev server.
+    /// Temporal's own command line, on this stack's server and namespace.
     pub async fn temporal(&self, args: &[&str]) -> Output {
         let status = self.json(0, &["up"]).await;
         let mut command = self.program(&self.env["ABIDE_TEMPORAL_BIN"], args);
@@ -263,8 +274,10 @@ impl Stack {
             .exits(0)
     }
 
-    /// Has the dev server start with one more setting.
+    /// Gives the stack a dev server of its own, with one more setting.
     pub fn configure_temporal(&mut self, setting: &str) {
+        self.env.remove("TEMPORAL_ADDRESS");
+        self.env.remove("TEMPORAL_NAMESPACE");
         let real = &self.env["ABIDE_TEMPORAL_BIN"];
         let wrapper = self.script(
             "temporal",
