@@ -1,6 +1,6 @@
 //! What `docs/architecture.md` says is absent.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -64,7 +64,31 @@ fn front_ends_touch_neither_the_store_nor_temporal() {
         ours.retain(|name| name.starts_with("abide") || name.starts_with("temporalio"));
         assert_eq!(ours, ["abide-proto"]);
     }
-    let mut unread: Vec<PathBuf> = vec![root().join("worker/src/cli"), root().join("worker/src/demo")];
+}
+
+#[test]
+fn the_command_line_sees_only_the_api_and_the_documents() {
+    let mut ours = dependencies("worker/cli");
+    ours.retain(|name| name.starts_with("abide") || name.starts_with("temporalio"));
+    assert_eq!(
+        ours,
+        [
+            "abide-api",
+            "abide-documents",
+            "abide-dsl",
+            "abide-mcp-server",
+            "abide-peers",
+            "abide-plugin",
+            "abide-proto",
+            "abide-schema"
+        ]
+    );
+}
+
+/// These are in the worker's crate, so no manifest keeps them from the store.
+#[test]
+fn the_commands_in_the_workers_crate_touch_neither_the_store_nor_temporal() {
+    let mut unread = Vec::from(["autostart.rs", "commands", "demo"].map(|path| root().join("worker/src").join(path)));
     while let Some(file) = unread.pop() {
         if file.is_dir() {
             unread.extend(std::fs::read_dir(file).unwrap().map(|entry| entry.unwrap().path()));

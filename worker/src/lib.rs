@@ -1,23 +1,20 @@
-//! The `abide` binary: the worker with its API, the command line, and the local stack.
+//! The `abide` binary: the serving worker, the local stack, and the commands that need either.
 
 mod api;
-mod cli;
+mod autostart;
+mod commands;
 mod demo;
-mod dial;
+
 pub mod history;
 mod local;
 mod serve;
 
+use abide_cli::{address as dial, env};
 pub use local::install::temporal_program;
 
 /// glibc's allocator is slower, and holds on to hundreds of megabytes once long runs have fragmented it.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-/// An error that is the user's way of asking, and so has exit status 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Misuse(String);
 
 /// The binary is also the helper that confines a command, the one that holds its network, the one that evaluates expressions, and a harness's way to its gateway.
 pub fn main() -> std::process::ExitCode {
@@ -27,16 +24,11 @@ pub fn main() -> std::process::ExitCode {
         [_, first, rest @ ..] if first == abide_executor::network::HELPER => abide_executor::network::main(rest),
         [_, first] if first == abide_activities::jq::HELPER => abide_activities::jq::main(),
         [_, first] if first == abide_harness::HELPER => abide_harness::bridge(),
-        _ => cli::main(),
+        _ => abide_cli::main(autostart::from_env, &commands::Commands),
     }
 }
 
 /// Differs between any two builds, also of one version.
 fn build_id() -> String {
     buildid::build_id().map(hex::encode).unwrap_or_else(|| env!("CARGO_PKG_VERSION").to_owned())
-}
-
-/// A variable that is set to nothing counts as not set.
-fn env(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -6,7 +6,7 @@ use abide_api::Bearer;
 use anyhow::{Context, Result};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
-use crate::{Misuse, env};
+use crate::{environment::env, exit::Misuse};
 
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 

@@ -1,188 +1,122 @@
-//! The way to the API: an address from the environment, or the local worker, which is started if need be.
+//! Chooses the worker that a command talks to: the one at `ABIDE_ADDRESS`, or else the local one.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-pub use abide_api::is_lost_connection;
-use abide_api::{
-    Bearer, GetStatusRequest, GetStatusResponse, MAX_MESSAGE_BYTES, abide_service_client::AbideServiceClient,
-};
-use abide_proto::{failure::root_cause, placeholders::Values};
-use anyhow::{Context, Result, anyhow, bail};
-use tokio::time::{Instant, sleep, timeout};
-use tonic::{
-    Code, Status,
-    service::interceptor::InterceptedService,
-    transport::{Channel, Endpoint},
-};
+use abide_api::GetStatusResponse;
+use abide_proto::placeholders::Values;
+use anyhow::{Context, Result, bail};
+use tokio::time::{sleep, timeout};
 
-use super::{Misuse, output};
 use crate::{
-    dial::{ANSWER_LIMIT, authority, bearer, endpoints},
-    env,
-    local::{
-        daemon::{self, Inheritance, Starting},
-        home::Home,
-    },
+    address::{authority, endpoints},
+    connection::{Connection, Probe, probe},
+    environment::env,
+    exit::Misuse,
+    local_stack::{LocalStack, OpenLocalStack, POLL_INTERVAL, START_LIMIT, WaitNotice},
 };
-
-const START_LIMIT: Duration = Duration::from_secs(90);
-const POLL: Duration = Duration::from_millis(20);
-
-pub type Api = AbideServiceClient<InterceptedService<Channel, Bearer>>;
 
 #[derive(Clone)]
 pub enum ApiEndpoint {
-    Remote { address: String, token: String },
-    Local { home: Home, autostart: Option<Inheritance> },
-}
-
-pub struct Opened {
-    pub api: Api,
-    pub status: GetStatusResponse,
-}
-
-/// The worker itself has said to try again, and why.
-pub fn is_outage(status: &Status) -> bool {
-    status.code() == Code::Unavailable && std::error::Error::source(status).is_none()
+    Remote {
+        address: String,
+        token: String,
+    },
+    /// With `autostart`, a worker is started if none runs.
+    Local {
+        stack: Arc<dyn LocalStack>,
+        autostart: bool,
+    },
 }
 
 impl ApiEndpoint {
-    pub fn from_env() -> Result<Self> {
+    pub fn from_env(open_local_stack: OpenLocalStack) -> Result<Self> {
         let Some(address) = env("ABIDE_ADDRESS") else {
             let autostart = !matches!(env("ABIDE_AUTOSTART").as_deref(), Some("0" | "false"));
-            return Ok(Self::Local {
-                home: Home::from_env()?,
-                autostart: autostart.then_some(Inheritance::NoProviders),
-            });
+            return Ok(Self::Local { stack: open_local_stack()?, autostart });
         };
         let token =
             env("ABIDE_TOKEN").ok_or(Misuse("ABIDE_ADDRESS is set, so set ABIDE_TOKEN too, or unset it".into()))?;
         Ok(Self::Remote { address, token })
     }
 
-    /// This process's values of these variables. The local worker outlives the shell that started it, and any other has
-    /// settings of its own.
-    pub fn ambient(&self, names: Vec<String>) -> Values {
-        let names = names.into_iter().filter(|_| matches!(self, Self::Local { .. }));
-        names.filter_map(|name| env(&name).map(|value| (name, value))).collect()
-    }
-
-    /// For a command with one thing to ask.
-    pub async fn api() -> Result<Api> {
-        Ok(Self::from_env()?.open().await?.api)
-    }
-
-    pub async fn open(&self) -> Result<Opened> {
-        let (home, autostart) = match self {
-            Self::Local { home, autostart } => (home, autostart),
-            Self::Remote { address, .. } => {
-                let silence =
-                    || anyhow!("no worker answers at {address}; check ABIDE_ADDRESS, and whether it needs https://");
-                return self.ask().await?.map_err(|outage| outage.map_or_else(silence, Into::into));
-            }
-        };
-        match self.knock().await? {
-            Some(opened)
-                if autostart.is_some() && opened.status.background && opened.status.build != crate::build_id() =>
-            {
-                let _only_starter = home.lock("start").take().await?;
-                if self.knock().await?.is_some_and(|current| current.status.pid == opened.status.pid) {
-                    output::note("Replacing the local worker, which is another build.");
-                    daemon::stop(home).await?;
-                }
-            }
-            Some(opened) => return Ok(opened),
-            None => {}
+    pub fn local_stack(&self) -> Option<&dyn LocalStack> {
+        match self {
+            Self::Local { stack, .. } => Some(stack.as_ref()),
+            Self::Remote { .. } => None,
         }
-        let opened = timeout(if autostart.is_some() { Duration::MAX } else { START_LIMIT }, self.await_worker()).await;
-        opened.ok().context(
-            "no worker has come, and ABIDE_AUTOSTART=0 forbids starting one; run `abide up` or `abide worker`",
-        )?
+    }
+
+    /// Gives this process's values of these variables, since the local worker outlives the shell that started it.
+    /// A remote worker has settings of its own, and gets none.
+    pub fn ambient(&self, names: Vec<String>) -> Values {
+        match self {
+            Self::Local { .. } => names.into_iter().filter_map(|name| env(&name).map(|value| (name, value))).collect(),
+            Self::Remote { .. } => Values::default(),
+        }
+    }
+
+    /// Connects at the start of a command. A remote worker has to answer at once, and a local one is waited for.
+    pub async fn open(&self) -> Result<Connection> {
+        match self {
+            Self::Remote { address, token } => match probe_remote(address, token).await? {
+                Probe::Connected(connection) => Ok(*connection),
+                Probe::Outage(status) => Err(status.into()),
+                Probe::NoWorker => {
+                    bail!("no worker answers at {address}; check ABIDE_ADDRESS, and whether it needs https://")
+                }
+            },
+            Self::Local { stack, autostart: true } => stack.connect_to_this_build().await,
+            Self::Local { stack, autostart: false } => {
+                if let Some(connection) = stack.try_connect().await? {
+                    return Ok(connection);
+                }
+                timeout(START_LIMIT, self.await_worker()).await.ok().context(
+                    "no worker has come, and ABIDE_AUTOSTART=0 forbids starting one; run `abide up` or `abide worker`",
+                )?
+            }
+        }
     }
 
     /// Starts a worker if that is allowed, and waits until one answers, of whichever build.
-    pub async fn await_worker(&self) -> Result<Opened> {
-        let (mut started, mut turn): (Option<(Starting, Instant)>, _) = (None, None);
-        let mut mention_at = Some(Instant::now() + Duration::from_secs(3));
+    pub async fn await_worker(&self) -> Result<Connection> {
+        if let Self::Local { stack, autostart: true } = self {
+            return stack.start_and_wait().await;
+        }
+        let mut notice = WaitNotice::start();
         loop {
-            if let Some(opened) = self.knock().await? {
-                started.into_iter().for_each(|(starting, _)| starting.let_go());
-                return Ok(opened);
+            if let Some(connection) = self.try_connect().await? {
+                return Ok(connection);
             }
-            match (self, &mut started) {
-                (Self::Local { home, .. }, Some((starting, at))) => {
-                    starting.check()?;
-                    if at.elapsed() > START_LIMIT {
-                        bail!(
-                            "the worker has not come up in {} s; see {}",
-                            START_LIMIT.as_secs(),
-                            home.log_path("worker").display()
-                        );
-                    }
-                }
-                (Self::Local { home, autostart: Some(settings) }, None) if !daemon::worker_lock(home).is_held()? => {
-                    // The turn is kept until the worker answers, so that commands which start together start one.
-                    turn = turn.or(home.lock("start").try_take()?);
-                    if turn.is_some() {
-                        started = Some((daemon::start(home, *settings).await?, Instant::now()));
-                    }
-                }
-                _ if mention_at.take_if(|at| Instant::now() > *at).is_some() => output::note("Waiting for the worker…"),
-                _ => {}
-            }
-            sleep(POLL).await;
+            notice.print_if_due();
+            sleep(POLL_INTERVAL).await;
         }
     }
 
-    /// None if nothing listens, or can answer.
-    pub async fn knock(&self) -> Result<Option<Opened>> {
-        Ok(self.ask().await?.ok())
+    /// Gives `None` if no worker listens, or if none can serve now.
+    pub async fn try_connect(&self) -> Result<Option<Connection>> {
+        match self {
+            Self::Remote { address, token } => Ok(probe_remote(address, token).await?.connection()),
+            Self::Local { stack, .. } => stack.try_connect().await,
+        }
     }
 
-    async fn ask(&self) -> Result<Greeting> {
-        let mut outage = None;
-        let (address, endpoints, token) = match self {
-            Self::Remote { address, token } => {
-                (address.clone(), endpoints(address, authority()?.as_deref())?, token.clone())
-            }
-            Self::Local { home, .. } => {
-                let Ok(token) = std::fs::read_to_string(home.token_file()) else { return Ok(Err(None)) };
-                let address = format!("unix:{}", home.socket()?.display());
-                let endpoint = Endpoint::from_shared(address.clone())?
-                    .http2_keep_alive_interval(ANSWER_LIMIT)
-                    .keep_alive_timeout(ANSWER_LIMIT * 4);
-                (address, vec![endpoint], token)
-            }
-        };
-        for endpoint in endpoints {
-            let answer = timeout(ANSWER_LIMIT * 3, greet(endpoint, bearer(&token)?)).await.ok();
-            match answer
-                .with_context(|| format!("the worker at {address} does not answer; if it is suspended, resume it"))??
-            {
-                Ok(opened) => return Ok(Ok(opened)),
-                Err(why) => outage = why.or(outage),
-            }
+    /// A worker that is running does not see this shell's TEMPORAL_ADDRESS, and the run would go somewhere else.
+    pub fn check_same_temporal(&self, status: &GetStatusResponse) -> Result<()> {
+        if let Self::Local { .. } = self
+            && let Some(wanted) = env("TEMPORAL_ADDRESS")
+            && !wanted
+                .replace("localhost", "127.0.0.1")
+                .contains(&status.temporal_address.replace("localhost", "127.0.0.1"))
+        {
+            bail!(
+                "TEMPORAL_ADDRESS is {wanted}, but the worker that runs uses {}; stop it first with `abide down`",
+                status.temporal_address
+            );
         }
-        Ok(Err(outage))
+        Ok(())
     }
 }
 
-/// The error is what a worker has said of an outage, if one listens.
-type Greeting = Result<Opened, Option<Status>>;
-
-async fn greet(endpoint: Endpoint, bearer: Bearer) -> Result<Greeting> {
-    let channel = match endpoint.connect().await.map_err(|error| root_cause(&error)) {
-        Ok(channel) => channel,
-        Err(why) if why.contains("certificate") => bail!(
-            "the worker at {} is not trusted ({why}); set ABIDE_CA to the certificate of its authority",
-            endpoint.uri()
-        ),
-        Err(_) => return Ok(Err(None)),
-    };
-    let mut api = AbideServiceClient::with_interceptor(channel, bearer).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    match api.get_status(GetStatusRequest::default()).await {
-        Ok(status) => Ok(Ok(Opened { api, status: status.into_inner() })),
-        Err(status) if is_lost_connection(&status) => Ok(Err(Some(status).filter(is_outage))),
-        Err(status) => Err(status.into()),
-    }
+async fn probe_remote(address: &str, token: &str) -> Result<Probe> {
+    probe(address, endpoints(address, authority()?.as_deref())?, token).await
 }

@@ -11,9 +11,10 @@ use anyhow::{Context, Result, bail};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::{Code, Streaming};
 
-use super::{
-    Globals,
-    door::{Api, ApiEndpoint, is_lost_connection},
+use crate::{
+    connection::{Api, is_lost_connection},
+    endpoint::ApiEndpoint,
+    globals::Globals,
     output,
 };
 
@@ -136,8 +137,8 @@ impl Feed {
 
     async fn reconnect(&mut self) -> Result<()> {
         let opened = match (&self.state, &self.door) {
-            (State::Stopped, ApiEndpoint::Local { home, autostart: Some(_) }) => {
-                let door = ApiEndpoint::Local { home: home.clone(), autostart: None };
+            (State::Stopped, ApiEndpoint::Local { stack, autostart: true }) => {
+                let door = ApiEndpoint::Local { stack: stack.clone(), autostart: false };
                 timeout(PATIENCE, door.await_worker())
                     .await
                     .ok()

@@ -6,19 +6,24 @@ use abide_api::{AnswerRequest, ResolveOperationRequest};
 use abide_proto::{
     event::View,
     id::WaitId,
-    run::{Run, RunKind, RunState},
+    run::{Run, RunKind},
 };
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{
-    Exit, Globals,
-    door::{Api, ApiEndpoint},
+use crate::{
+    connection::Api,
+    endpoint::ApiEndpoint,
+    exit::Exit,
     feed::{Feed, Update},
-    output::{self, DIM, short},
+    file_review::ask_file_by_file,
+    globals::Globals,
+    output,
+    output::short,
+    progress::Narrator,
     prompt::Prompt,
-    render::{self, Narrator},
-    review,
+    queries::fetch_change_set,
+    run_report::conclude,
 };
 
 pub async fn attach(globals: &Globals, door: &ApiEndpoint, run: String) -> Result<Exit> {
@@ -34,22 +39,23 @@ pub async fn until_at_rest(
     prompt: &mut Prompt,
 ) -> Result<Option<(Run, bool)>> {
     let mut interrupts = signal(SignalKind::interrupt())?;
-    let mut narrator = if globals.json { Narrator::new().quiet_stdout() } else { Narrator::new() };
+    let mut narrator = if globals.json { Narrator::stderr_only() } else { Narrator::streaming() };
     let following = async {
         let mut feed = Feed::open(globals, door, run.clone(), Some(View::Debug), true).await?;
         follow(globals, &mut feed, &mut narrator, prompt).await
     };
     tokio::select! {
-        run = following => run.map(|run| {
-            let answer_shown = narrator.is_live() && run.kind == RunKind::Agent;
-            Some((run, answer_shown))
-        }),
-        _ = interrupts.recv() => {
-            let (attach, cancel) = (globals.suggest(format_args!("attach {}", short(&run))), globals.suggest(format_args!("cancel {}", short(&run))));
-            output::note(format_args!("\nDetached. The run goes on: come back with `{attach}`, or stop it with `{cancel}`."));
-            Ok(None)
+            run = following => run.map(|run| {
+                let answer_shown = narrator.is_live() && run.kind == RunKind::Agent;
+                Some((run, answer_shown))
+            }),
+            _ = interrupts.recv() => {
+                let attach = globals.suggest(format_args!("attach {}", short(&run)));
+    let cancel = globals.suggest(format_args!("cancel {}", short(&run)));
+                output::note(format_args!("\nDetached. The run goes on: come back with `{attach}`, or stop it with `{cancel}`."));
+                Ok(None)
+            }
         }
-    }
 }
 
 async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator, prompt: &mut Prompt) -> Result<Run> {
@@ -70,7 +76,8 @@ async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator, pro
         let is_review =
             run.waiting.reviews.iter().flat_map(|review| &review.change_sets).any(|set| id == (*set).into());
         // Events that come while a question is on the screen wait, so that they do not run through the typing.
-        let (mut held, mut api) = (Vec::new(), feed.api.clone());
+        let mut held = Vec::new();
+        let mut api = feed.api.clone();
         let settled_elsewhere = async {
             loop {
                 held.push(next(feed).await?);
@@ -135,8 +142,8 @@ async fn settle(globals: &Globals, prompt: &mut Prompt, api: &mut Api, run: &Run
         run.waiting.reviews.iter().find(|review| review.change_sets.iter().any(|set| id == (*set).into()))
     {
         let decide = async {
-            let set = review::fetch(globals, api, &review.run.to_string(), false).await?;
-            review::in_place(globals, prompt, api, &set).await
+            let set = fetch_change_set(globals, api, &review.run.to_string(), false).await?;
+            ask_file_by_file(globals, prompt, api, &set).await
         };
         return decide.await.map(|is_done| is_done.then_some(())).transpose();
     }
@@ -153,83 +160,12 @@ async fn settle(globals: &Globals, prompt: &mut Prompt, api: &mut Api, run: &Run
         return Some(api.resolve_operation(request).await.map(drop).map_err(Into::into));
     }
     let content = prompt.answer(run.waiting.questions.iter().find(|question| id == question.id.into())?).await?;
-    let (decline, content_json) = (content.is_none(), content.unwrap_or_default().to_string());
+    let decline = content.is_none();
+    let content_json = content.unwrap_or_default().to_string();
     Some(
         api.answer(AnswerRequest { org: globals.org.clone(), question: id.to_string(), decline, content_json })
             .await
             .map(drop)
             .map_err(Into::into),
     )
-}
-
-/// Like [`report`], and says how to continue after an answer.
-pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
-    let exit = report(globals, run, answer_shown);
-    if exit == Exit::Done && !run.artifacts.is_empty() {
-        let download = globals.suggest(format_args!("download {}", short(run.id)));
-        output::note(format_args!(
-            "It has published {}. Save with `{download}`.",
-            render::count(run.artifacts.len(), "file")
-        ));
-    }
-    if exit == Exit::Done {
-        let next = globals.suggest(format_args!("run {} --session {} \"…\"", run.agent, short(run.session)));
-        let sequel = if run.kind == RunKind::Agent && run.parent.is_none() {
-            format!(" Continue with `{next}`.")
-        } else {
-            String::new()
-        };
-        output::note(format_args!(
-            "{DIM}Run {} completed: {}.{sequel}{DIM:#}",
-            short(run.id),
-            render::usage(run.usage)
-        ));
-    }
-    exit
-}
-
-/// Prints where the run stands, and gives the exit status for that.
-pub fn report(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
-    let id = short(run.id);
-    if globals.json {
-        output::json(run);
-    } else if let Some(answer) = run.output_text().filter(|_| !answer_shown) {
-        output::answer(&answer);
-    }
-    match (run.state, &run.reason) {
-        (RunState::Completed, _) => Exit::Done,
-        (RunState::Paused, _) => {
-            render::waiting(&run.waiting).for_each(output::note);
-            output::note(format_args!(
-                "The run is paused. Let it go on with `{}`.",
-                globals.suggest(format_args!("resume {id}"))
-            ));
-            Exit::Waiting
-        }
-        (state, _) if !run.waiting.is_empty() => {
-            render::waiting(&run.waiting).for_each(output::note);
-            let who = if state == RunState::Pending { "The run ahead of this one in its session" } else { "The run" };
-            let (next, attach) =
-                (render::next_step(globals, &run.waiting), globals.suggest(format_args!("attach {id}")));
-            let then = if run.waiting.reviews.iter().all(|review| review.run != run.id) || state == RunState::Pending {
-                format!(", then `{attach}`")
-            } else {
-                String::new()
-            };
-            output::note(format_args!("{who} waits for you. {next}{then}."));
-            Exit::Waiting
-        }
-        (RunState::Failed, Some(reason)) => {
-            output::error(&format!("run {id} failed ({}): {}", reason.code, reason.message));
-            output::note(format_args!(
-                "{DIM}Once that is mended, `{}` goes on from there.{DIM:#}",
-                globals.suggest(format_args!("recover {}", short(run.parent.unwrap_or(run.id))))
-            ));
-            Exit::Failed
-        }
-        (state, _) => {
-            output::error(&format!("run {id} {} {state}", if state.is_final() { "was" } else { "is still" }));
-            Exit::Failed
-        }
-    }
 }

@@ -1,7 +1,8 @@
 //! What a command reads from this machine for the worker: workspaces, attachments and skills' folders.
 
 use std::{
-    io::{self, Read},
+    io,
+    io::Read,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
@@ -10,7 +11,7 @@ use abide_api::{NamedFile, WorkspaceEntry, apply_request::Skill, workspace_entry
 use abide_documents::{MAX_SKILL_BYTES, MAX_SKILL_FILES, SKILL_FILE};
 use abide_proto::workspace::{MAX_ATTACHMENT_BYTES, is_file_name};
 
-use super::Misuse;
+use crate::exit::Misuse;
 
 /// Each is `[NAME=]FOLDER` or `[NAME=]URL[#BRANCH]`. Of several, one without a name is called as its folder or repository is.
 pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, Misuse> {
@@ -66,7 +67,9 @@ pub fn skill_folders(path: &Path) -> Vec<PathBuf> {
 
 /// Without what the folder's own `.gitignore` names.
 pub fn skill(folder: &Path, tags: &[String]) -> io::Result<Skill> {
-    let (top, mut files, mut room) = (folder.canonicalize()?, Vec::new(), MAX_SKILL_BYTES);
+    let top = folder.canonicalize()?;
+    let mut files = Vec::new();
+    let mut room = MAX_SKILL_BYTES;
     let mut walk = ignore::WalkBuilder::new(&top);
     walk.standard_filters(false).git_ignore(true).require_git(false).sort_by_file_name(Ord::cmp);
     for entry in walk.filter_entry(|entry| entry.file_name() != ".git" && entry.file_name() != ".DS_Store").build() {
@@ -82,7 +85,8 @@ pub fn skill(folder: &Path, tags: &[String]) -> io::Result<Skill> {
             files.push(read(&path, name, &mut room, "a skill may have at most 32 MiB")?);
         }
     }
-    let (name, folder_name) = (folder.components().as_path().join(SKILL_FILE), top.file_name().unwrap_or_default());
+    let name = folder.components().as_path().join(SKILL_FILE);
+    let folder_name = top.file_name().unwrap_or_default();
     Ok(Skill {
         name: name.display().to_string(),
         folder_name: folder_name.to_string_lossy().into(),
@@ -92,7 +96,8 @@ pub fn skill(folder: &Path, tags: &[String]) -> io::Result<Skill> {
 }
 
 fn read(path: &Path, name: String, room: &mut usize, limit: &str) -> io::Result<NamedFile> {
-    let (file, mut content) = (std::fs::File::open(path)?, Vec::new());
+    let file = std::fs::File::open(path)?;
+    let mut content = Vec::new();
     let executable = file.metadata()?.permissions().mode() & 0o100 != 0;
     file.take(*room as u64 + 1).read_to_end(&mut content)?;
     *room = room.checked_sub(content.len()).ok_or(io::Error::other(limit))?;

@@ -2,7 +2,7 @@
 
 use clap::{CommandFactory, FromArgMatches, error::ErrorKind, parser::ValueSource};
 
-use super::args::{Cli, Command};
+use crate::grammar::{Cli, Command};
 
 /// `ABIDE_ORG` is only a default for the commands that act in an organisation, so it is never refused.
 pub fn parse() -> Result<Cli, clap::Error> {
@@ -22,7 +22,7 @@ pub fn parse() -> Result<Cli, clap::Error> {
 
 fn why_not(command: &Command) -> Option<&'static str> {
     match command {
-        Command::Worker { .. } | Command::Up { .. } | Command::Status | Command::Down { .. } => {
+        Command::Worker(_) | Command::Up { .. } | Command::Status | Command::Down { .. } => {
             Some("is about the worker, which serves every organisation")
         }
         Command::Reseal => Some("encrypts the secrets of every organisation"),

@@ -13,7 +13,11 @@ use rustix::termios::{QueueSelector, tcflush};
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 
-use super::{diff, form, inbox::Ruling, output, render};
+use crate::{
+    decision::Ruling,
+    output, render,
+    render::{diff, form},
+};
 
 pub struct FileChoice {
     pub decision: FileDecision,
@@ -21,6 +25,7 @@ pub struct FileChoice {
     pub comment: Option<String>,
 }
 
+#[derive(Default)]
 pub struct Prompt {
     /// Nothing is read until something is asked.
     lines: Option<mpsc::UnboundedReceiver<String>>,
@@ -33,7 +38,7 @@ impl Prompt {
     }
 
     pub fn new() -> Self {
-        Self { lines: None }
+        Self::default()
     }
 
     /// The next line of a conversation that is not blank. None at the end of input, and on Ctrl-C.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::{Exit, Globals, args::Cli, output};
+use crate::{exit::Exit, globals::Globals, grammar::Cli, output};
 
 pub fn completions(shell: Shell) -> Result<Exit> {
     let mut script = Vec::new();

@@ -5,13 +5,19 @@ use abide_api::ListVariablesRequest;
 use abide_documents::Kind;
 use abide_proto::{names::did_you_mean, placeholders::Values};
 use anyhow::Result;
+use clap::Args;
 
-use super::{
-    Globals, Misuse,
-    args::ValueArgs,
-    door::{Api, ApiEndpoint},
-    output,
-};
+use crate::{connection::Api, endpoint::ApiEndpoint, exit::Misuse, globals::Globals, output};
+
+#[derive(Args)]
+pub struct ValueArgs {
+    /// Set a variable that is declared in `env`
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub env: Vec<String>,
+    /// Take variables from this Environment; later ones win
+    #[arg(long, value_name = "NAME")]
+    pub environment: Vec<String>,
+}
 
 impl ValueArgs {
     /// Takes from this shell only what the resource declares, and the providers' keys and addresses.
@@ -24,7 +30,8 @@ impl ValueArgs {
         name: &str,
     ) -> Result<api::Values> {
         let request = ListVariablesRequest { org: globals.org.clone(), kind: kind.to_string(), name: name.to_owned() };
-        let (explicit, names) = (pairs("--env", &self.env)?, api.list_variables(request).await?.into_inner().names);
+        let explicit = pairs("--env", &self.env)?;
+        let names = api.list_variables(request).await?.into_inner().names;
         for key in explicit.keys().filter(|key| !names.contains(key)) {
             let hint = did_you_mean(key, names.iter().map(String::as_str)).unwrap_or_default();
             output::warning(&format!("nothing here declares `{key}` in `env`, so it is not used{hint}"));

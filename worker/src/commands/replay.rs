@@ -1,28 +1,19 @@
-//! `abide history` and `replay`.
+//! `abide replay`.
 
 use std::{
     io::Read,
     path::{Path, PathBuf},
 };
 
-use abide_api::GetHistoryRequest;
+use abide_cli::{Exit, Globals, output, render};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Exit, Globals, door::ApiEndpoint, output, render};
 use crate::history;
 
-pub async fn history(globals: &Globals, run: String) -> Result<Exit> {
-    let mut histories =
-        ApiEndpoint::api().await?.get_history(GetHistoryRequest { org: globals.org.clone(), run }).await?.into_inner();
-    while let Some(next) = histories.message().await? {
-        output::answer(&next.history_json);
-    }
-    Ok(Exit::Done)
-}
-
 pub async fn replay(globals: &Globals, files: &[PathBuf]) -> Result<Exit> {
-    let (mut exit, mut results) = (Exit::Done, Vec::new());
+    let mut exit = Exit::Done;
+    let mut results = Vec::new();
     for file in files {
         let outcome = replay_file(file).await;
         match &outcome {

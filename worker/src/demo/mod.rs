@@ -5,6 +5,17 @@ pub mod shop;
 use std::{path::Path, time::Duration};
 
 use abide_api::{ApplyRequest, StartRunRequest, Values, apply_request::File};
+use abide_cli::{
+    Exit, Globals,
+    decision::Ruling,
+    endpoint::ApiEndpoint,
+    feed::{Feed, Update},
+    output,
+    output::{BOLD, GOOD},
+    progress::Narrator,
+    prompt::Prompt,
+    render,
+};
 use abide_documents::DEFAULT_ORG;
 use abide_proto::{
     event::{EventKind, View},
@@ -18,20 +29,8 @@ use tokio::{
 };
 
 use crate::{
-    cli::{
-        Exit, Globals,
-        door::ApiEndpoint,
-        feed::{Feed, Update},
-        inbox::Ruling,
-        output::{self, BOLD, GOOD},
-        prompt::Prompt,
-        render::{self, Narrator},
-    },
-    local::{
-        daemon::{self, Inheritance},
-        dev_server::DevServer,
-        home::Home,
-    },
+    autostart,
+    local::{daemon, daemon::Inheritance, dev_server::DevServer, home::Home},
 };
 
 const AGENT: &str = include_str!("../../../examples/refund.yaml");
@@ -44,7 +43,7 @@ pub async fn run(globals: &Globals) -> Result<Exit> {
     let [mut interrupt, mut terminate, mut hangup] =
         [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()]
             .map(|kind| signal(kind).expect("these can be caught"));
-    let globals = Globals { json: globals.json, org: DEFAULT_ORG.into() };
+    let globals = Globals { org: DEFAULT_ORG.into(), ..globals.clone() };
     let outcome = tokio::select! {
         outcome = story(&globals, folder.path(), &home) => outcome,
         _ = interrupt.recv() => Ok(Exit::Interrupted),
@@ -63,11 +62,12 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
     say("An agent refunds an order, and its worker is killed in the middle of the refund.");
     say("Temporal, the shop's MCP server and the crash are real. The model is scripted, so you need no key.");
 
-    let door = ApiEndpoint::Local { home: home.clone(), autostart: Some(Inheritance::NoProvidersOrCluster) };
+    let door = autostart::endpoint(home.clone(), Inheritance::NoProvidersOrCluster);
     let mut feed = Feed::open(globals, &door, start(&door, folder).await?, Some(View::Debug), true).await?;
     chapter(&format!("1. A customer writes: \"{MESSAGE}\""));
 
-    let (mut narrator, mut killed_at) = (Narrator::new().quiet_stdout(), None);
+    let mut narrator = Narrator::stderr_only();
+    let mut killed_at = None;
     let run = loop {
         match feed.next().await?.context("the worker ended the stream early")? {
             Update::Run(run) if run.state.is_final() => break *run,

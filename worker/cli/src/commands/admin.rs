@@ -3,18 +3,17 @@
 use std::time::Duration;
 
 use abide_api::*;
-use abide_proto::access::{AuditEntry, Permission, Sweepings, Token};
+use abide_proto::{
+    access::{AuditEntry, Permission, Sweepings, Token},
+    wording::count,
+};
 use anyhow::Result;
 use clap::{Args, Subcommand, builder::PossibleValuesParser};
 use serde_json::json;
 use strum::VariantNames;
 
-use super::{
-    Exit, Globals,
-    door::{Api, ApiEndpoint},
-    output::{self, line},
-    render::count,
-    runs::local,
+use crate::{
+    connection::Api, endpoint::ApiEndpoint, exit::Exit, globals::Globals, output, output::line, render::local_time,
 };
 
 #[derive(Subcommand)]
@@ -42,6 +41,15 @@ pub enum TokenCommand {
 }
 
 #[derive(Args)]
+pub struct AuditArgs {
+    #[arg(long, default_value_t = 50)]
+    limit: u32,
+    /// Only entries before this one
+    #[arg(long, value_name = "SEQ")]
+    before: Option<u64>,
+}
+
+#[derive(Args)]
 pub struct GcArgs {
     /// Also remove the runs that ended longer ago, such as 30d: those of --org, or without it of every organisation
     #[arg(long, value_name = "DURATION", value_parser = duration)]
@@ -59,21 +67,22 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// An operator who means a service's worker would otherwise not notice that this is another.
-async fn api() -> Result<Api> {
-    let door = ApiEndpoint::from_env()?;
-    if let ApiEndpoint::Local { home, autostart: Some(_) } = &door
-        && door.knock().await?.is_none()
+async fn api(globals: &Globals) -> Result<Api> {
+    let door = globals.endpoint()?;
+    if let ApiEndpoint::Local { stack, autostart: true } = &door
+        && door.try_connect().await?.is_none()
     {
         output::warning(&format!(
             "no worker runs in {}, so one is started. If you mean a service's, set ABIDE_HOME to its home",
-            home.path().display()
+            stack.home().display()
         ));
     }
     Ok(door.open().await?.api)
 }
 
 pub async fn token(globals: &Globals, command: TokenCommand) -> Result<Exit> {
-    let (mut api, org) = (api().await?, globals.org.clone());
+    let mut api = api(globals).await?;
+    let org = globals.org.clone();
     match command {
         TokenCommand::Create { person, email, permissions, expires_in } => {
             let request = CreateTokenRequest {
@@ -130,20 +139,21 @@ fn print_secret(globals: &Globals, mut token: serde_json::Value, secret: String)
 }
 
 fn token_row(token: &Token) -> [String; 6] {
-    let ends = token.revoked_at.map(|at| format!("revoked {}", local(at))).or(token.expires_at.map(local));
+    let ends = token.revoked_at.map(|at| format!("revoked {}", local_time(at))).or(token.expires_at.map(local_time));
     let permissions = token.permissions.iter().map(Permission::to_string).collect::<Vec<_>>().join(",");
     [
         token.id.clone(),
         line(&token.person),
         line(token.email.as_deref().unwrap_or("-")),
         permissions,
-        local(token.created_at),
+        local_time(token.created_at),
         ends.unwrap_or("never".into()),
     ]
 }
 
-pub async fn audit(globals: &Globals, limit: u32, before: Option<u64>) -> Result<Exit> {
-    let entries = api()
+pub async fn audit(globals: &Globals, args: AuditArgs) -> Result<Exit> {
+    let AuditArgs { limit, before } = args;
+    let entries = api(globals)
         .await?
         .list_audit(ListAuditRequest { org: globals.org.clone(), limit, before })
         .await?
@@ -153,7 +163,7 @@ pub async fn audit(globals: &Globals, limit: u32, before: Option<u64>) -> Result
         let outcome = entry.outcome.clone().unwrap_or("unknown".into());
         [
             entry.seq.to_string(),
-            local(entry.at),
+            local_time(entry.at),
             line(&entry.who),
             entry.action.clone(),
             outcome,
@@ -176,8 +186,9 @@ pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> R
         dry_run,
         all_orgs: globals.org.is_empty(),
     };
-    let swept: Sweepings = from_json(api().await?.collect_garbage(request).await?.into_inner().report_json)?;
-    let (runs, contents) = (count(swept.runs as usize, "run"), count(swept.contents as usize, "blob"));
+    let swept: Sweepings = from_json(api(globals).await?.collect_garbage(request).await?.into_inner().report_json)?;
+    let runs = count(swept.runs as usize, "run");
+    let contents = count(swept.contents as usize, "blob");
     match () {
         () if globals.json => output::json(&swept),
         () if dry_run => output::out(format_args!("Would remove {runs}, and {contents} that nothing needs already.")),
@@ -204,7 +215,7 @@ pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> R
 }
 
 pub async fn reseal(globals: &Globals) -> Result<Exit> {
-    let resealed = api().await?.reseal(ResealRequest { org: globals.org.clone() }).await?.into_inner().resealed;
+    let resealed = api(globals).await?.reseal(ResealRequest { org: globals.org.clone() }).await?.into_inner().resealed;
     match globals.json {
         true => output::json(&json!({"resealed": resealed})),
         false => output::out(format_args!(

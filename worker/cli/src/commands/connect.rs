@@ -2,20 +2,35 @@
 
 use abide_api::{ConnectServerRequest, connect_server_response::Outcome};
 use abide_documents::Kind;
-use abide_proto::catalog::{Change, Report, ReportedTool};
+use abide_proto::{
+    catalog::{Change, Report, ReportedTool},
+    wording::count,
+};
 use anyhow::{Context, Result};
+use clap::Args;
 use serde_json::json;
 
-use super::{
-    Exit, Globals,
-    args::ValueArgs,
-    door::ApiEndpoint,
-    output::{self, DIM, excerpt, line},
-    render::count,
+use crate::{
+    exit::Exit,
+    globals::Globals,
+    output,
+    output::{DIM, excerpt, line},
+    values::ValueArgs,
 };
 
-pub async fn connect(globals: &Globals, server: String, model: Option<String>, values: ValueArgs) -> Result<Exit> {
-    let door = ApiEndpoint::from_env()?;
+#[derive(Args)]
+pub struct ConnectArgs {
+    server: String,
+    /// Classify with this model, and not the provider's economy model
+    #[arg(long, value_name = "PROVIDER/NAME")]
+    model: Option<String>,
+    #[command(flatten)]
+    values: ValueArgs,
+}
+
+pub async fn connect(globals: &Globals, args: ConnectArgs) -> Result<Exit> {
+    let ConnectArgs { server, model, values } = args;
+    let door = globals.endpoint()?;
     let mut api = door.open().await?.api;
     let values = Some(values.gather(globals, &door, &mut api, Kind::McpServer, &server).await?);
     let spinner = indicatif::ProgressBar::new_spinner().with_message(format!("Connecting to {}…", line(&server)));

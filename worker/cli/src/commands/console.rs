@@ -2,14 +2,25 @@
 
 use abide_api::CreateSignInRequest;
 use anyhow::{Result, ensure};
+use clap::Args;
 use serde_json::json;
 use url::Url;
 
-use super::{Exit, Globals, door::ApiEndpoint, login::open_browser, output};
+use crate::{browser::open_browser, exit::Exit, globals::Globals, output};
 
-pub async fn open(globals: &Globals, run: Option<String>, browse: bool) -> Result<Exit> {
+#[derive(Args)]
+pub struct ConsoleArgs {
+    /// Begin at this run, and not at the inbox
+    run: Option<String>,
+    /// Only print the link
+    #[arg(long)]
+    no_browser: bool,
+}
+
+pub async fn open(globals: &Globals, args: ConsoleArgs) -> Result<Exit> {
+    let ConsoleArgs { run, no_browser } = args;
     let request = CreateSignInRequest { org: globals.org.clone(), run };
-    let link = Url::parse(&ApiEndpoint::api().await?.create_sign_in(request).await?.into_inner().url)?;
+    let link = Url::parse(&globals.api().await?.create_sign_in(request).await?.into_inner().url)?;
     ensure!(matches!(link.scheme(), "http" | "https"), "the worker's link is not a web address");
     if globals.json {
         output::json(&json!({"url": link.as_str()}));
@@ -17,7 +28,7 @@ pub async fn open(globals: &Globals, run: Option<String>, browse: bool) -> Resul
     }
     output::out(&link);
     output::note("This link signs one browser in as you, within 10 minutes.");
-    if browse {
+    if !no_browser {
         open_browser(&link);
     }
     Ok(Exit::Done)

@@ -5,26 +5,51 @@ use std::time::Duration;
 use abide_api::{ControlRunRequest, SendEventRequest, from_json};
 use abide_proto::run::{Run, RunState};
 use anyhow::Result;
+use clap::Args;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::{
-    Exit, Globals,
-    args::SendArgs,
-    door::ApiEndpoint,
+use crate::{
+    exit::Exit,
     feed::Feed,
-    output::{self, short},
+    globals::Globals,
+    output,
+    output::short,
+    run_ref::RunRef,
     values::{json_or_text, pairs},
 };
 
 /// Cancelling takes about two seconds at most, unless the worker or Temporal is down.
 const CANCEL_WAIT: Duration = Duration::from_secs(10);
 
+#[derive(Args)]
+pub struct SteerArgs {
+    #[command(flatten)]
+    run: RunRef,
+    message: String,
+}
+
+#[derive(Args)]
+pub struct SendArgs {
+    #[command(flatten)]
+    pub run: RunRef,
+    /// The event's type
+    #[arg(value_name = "TYPE")]
+    pub kind: String,
+    /// Its data: JSON, or else text
+    pub data: Option<String>,
+    /// Set another attribute, such as `subject` or `source`; an event with the same `id` counts once
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub with: Vec<String>,
+}
+
+pub async fn steer(globals: &Globals, args: SteerArgs) -> Result<Exit> {
+    control(globals, "steer", args.run.run, args.message).await
+}
+
 pub async fn control(globals: &Globals, command: &str, run: String, message: String) -> Result<Exit> {
-    let (door, request) = (
-        ApiEndpoint::from_env()?,
-        ControlRunRequest { org: globals.org.clone(), run, command: command.into(), message },
-    );
+    let door = globals.endpoint()?;
+    let request = ControlRunRequest { org: globals.org.clone(), run, command: command.into(), message };
     let mut run: Run =
         door.open().await?.api.control_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
     let ended = async {
@@ -55,7 +80,7 @@ pub async fn send(globals: &Globals, SendArgs { run, kind, data, with }: SendArg
     let mut event = Value::from_iter(pairs("--with", &with)?);
     (event["type"], event["data"]) = (kind.into(), data.map(json_or_text).unwrap_or_default());
     let request = SendEventRequest { org: globals.org.clone(), run: run.run.clone(), event_json: event.to_string() };
-    let event: Value = from_json(ApiEndpoint::api().await?.send_event(request).await?.into_inner().event_json)?;
+    let event: Value = from_json(globals.api().await?.send_event(request).await?.into_inner().event_json)?;
     if globals.json {
         output::json(&event)
     } else {

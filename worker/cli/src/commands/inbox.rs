@@ -1,55 +1,63 @@
 //! `abide inbox`, the decisions, and `abide answer`.
 
-use abide_api::{AnswerRequest, DecideRequest, GetQuestionRequest, ListInboxRequest};
+use abide_api::{AnswerRequest, GetQuestionRequest, ListInboxRequest};
 use abide_documents::builtin::lease_scope;
 use abide_proto::{
     question::{Action, Question, Request},
     run::{Approval, Decision, Waiting},
 };
 use anyhow::Result;
+use clap::Args;
 use serde_json::{Value, json};
 
-use super::{
-    Exit, Globals,
-    door::ApiEndpoint,
-    form,
-    output::{self, short},
-    render,
-    values::pairs,
+use crate::{
+    decision::Ruling, exit::Exit, globals::Globals, output, output::short, render, render::form, values::pairs,
 };
 
-/// What a person says to an approval.
-pub struct Ruling {
-    pub decision: Decision,
-    pub comment: Option<String>,
-    pub arguments_json: Option<String>,
-    pub all: bool,
+#[derive(Args)]
+pub struct ApprovalRef {
+    /// The approval's id, or the start of it, as in `abide inbox`
+    pub id: String,
 }
 
-impl From<Decision> for Ruling {
-    fn from(decision: Decision) -> Self {
-        Self { decision, comment: None, arguments_json: None, all: false }
-    }
+#[derive(Args)]
+pub struct ApproveArgs {
+    #[command(flatten)]
+    approval: ApprovalRef,
+    /// Also let all other calls to its server, or of its built-in kind, run until this run ends
+    #[arg(long)]
+    all: bool,
+    /// Run it with these arguments, in place of the model's
+    #[arg(long, value_name = "JSON")]
+    args: Option<String>,
 }
 
-impl Ruling {
-    pub fn on(self, globals: &Globals, approval: String) -> DecideRequest {
-        let Self { decision, comment, arguments_json, all } = self;
-        DecideRequest {
-            org: globals.org.clone(),
-            approval,
-            decision: decision.to_string(),
-            comment,
-            arguments_json,
-            all,
-        }
-    }
+#[derive(Args)]
+pub struct RejectArgs {
+    #[command(flatten)]
+    approval: ApprovalRef,
+    /// What to tell the model
+    #[arg(short, long, value_name = "TEXT")]
+    message: Option<String>,
+}
+
+#[derive(Args)]
+pub struct AnswerArgs {
+    /// The question's id, or the start of it, as in `abide inbox`
+    id: String,
+    /// The form's fields, or one JSON object, or the value of its only field, or a task's outcome; those left out take their defaults
+    #[arg(value_name = "FIELD=VALUE")]
+    fields: Vec<String>,
+    /// Refuse to answer
+    #[arg(long, conflicts_with = "fields")]
+    decline: bool,
 }
 
 pub async fn list(globals: &Globals) -> Result<Exit> {
     let request = ListInboxRequest { org: globals.org.clone(), ..Default::default() };
-    let inbox = ApiEndpoint::api().await?.list_inbox(request).await?.into_inner();
-    let (total, waiting) = (inbox.total, Waiting::try_from(inbox)?);
+    let inbox = globals.api().await?.list_inbox(request).await?.into_inner();
+    let total = inbox.total;
+    let waiting = Waiting::try_from(inbox)?;
     if total > 1000 {
         output::warning(&format!("these are the oldest 1,000 of {total}; the console has them all"));
     }
@@ -64,9 +72,24 @@ pub async fn list(globals: &Globals) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-pub async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Result<Exit> {
-    let (decision, all) = (ruling.decision, ruling.all);
-    let approval: Approval = ApiEndpoint::api()
+pub async fn approve(globals: &Globals, args: ApproveArgs) -> Result<Exit> {
+    let ruling = Ruling { all: args.all, arguments_json: args.args, ..Decision::Approved.into() };
+    decide(globals, args.approval.id, ruling).await
+}
+
+pub async fn reject(globals: &Globals, args: RejectArgs) -> Result<Exit> {
+    decide(globals, args.approval.id, Ruling { comment: args.message, ..Decision::Rejected.into() }).await
+}
+
+pub async fn skip(globals: &Globals, approval: ApprovalRef) -> Result<Exit> {
+    decide(globals, approval.id, Decision::Skipped.into()).await
+}
+
+async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Result<Exit> {
+    let decision = ruling.decision;
+    let all = ruling.all;
+    let approval: Approval = globals
+        .api()
         .await?
         .decide(ruling.on(globals, approval))
         .await?
@@ -95,8 +118,9 @@ pub async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Resu
     Ok(Exit::Done)
 }
 
-pub async fn answer(globals: &Globals, id: String, fields: Vec<String>, decline: bool) -> Result<Exit> {
-    let mut api = ApiEndpoint::api().await?;
+pub async fn answer(globals: &Globals, args: AnswerArgs) -> Result<Exit> {
+    let AnswerArgs { id, fields, decline } = args;
+    let mut api = globals.api().await?;
     let content_json = match &fields[..] {
         [json] if json.trim_start().starts_with('{') => json.clone(),
         fields => {

@@ -1,27 +1,36 @@
 //! `abide login`. The worker does the OAuth; this command only brings the browser's answer to it.
 
-use std::{process::Stdio, time::Duration};
+use std::time::Duration;
 
 use abide_api::{BeginLoginRequest, FinishLoginRequest, GetResourcesRequest};
 use abide_documents::Kind;
 use anyhow::{Context, Result, bail, ensure};
 use axum::{Router, extract::RawQuery, routing::get};
+use clap::Args;
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::mpsc, time::timeout};
 use url::Url;
 
-use super::{
-    Exit, Globals,
-    args::ValueArgs,
-    door::ApiEndpoint,
-    output::{self, line},
-    prompt::Prompt,
+use crate::{
+    browser::open_browser, exit::Exit, globals::Globals, output, output::line, prompt::Prompt, values::ValueArgs,
 };
 
 const PATIENCE: Duration = Duration::from_secs(600);
 
-pub async fn login(globals: &Globals, server: String, values: ValueArgs, browse: bool) -> Result<Exit> {
-    let (door, org) = (ApiEndpoint::from_env()?, globals.org.clone());
+#[derive(Args)]
+pub struct LoginArgs {
+    server: String,
+    /// Only print the address to open
+    #[arg(long)]
+    no_browser: bool,
+    #[command(flatten)]
+    values: ValueArgs,
+}
+
+pub async fn login(globals: &Globals, args: LoginArgs) -> Result<Exit> {
+    let LoginArgs { server, no_browser, values } = args;
+    let door = globals.endpoint()?;
+    let org = globals.org.clone();
     let mut api = door.open().await?.api;
     let request =
         GetResourcesRequest { org: org.clone(), kind: Kind::McpServer.to_string(), name: Some(server.clone()) };
@@ -39,7 +48,7 @@ pub async fn login(globals: &Globals, server: String, values: ValueArgs, browse:
         let page = Url::parse(&page)?;
         ensure!(matches!(page.scheme(), "http" | "https"), "the server's login page is not a web address");
         output::note(format_args!("Log in at this address:\n\n  {page}\n"));
-        if browse {
+        if !no_browser {
             open_browser(&page);
         }
         let query =
@@ -64,8 +73,8 @@ pub async fn login(globals: &Globals, server: String, values: ValueArgs, browse:
 
 /// The query of the request that answers this login, and no other.
 async fn callback(listener: TcpListener, page: &Url) -> String {
-    let (state, (sender, mut queries)) =
-        (parameter(page.query().unwrap_or_default(), "state"), mpsc::unbounded_channel());
+    let state = parameter(page.query().unwrap_or_default(), "state");
+    let (sender, mut queries) = mpsc::unbounded_channel();
     let answers = |query: &str| parameter(query, "state") == state;
     let thank = async move |RawQuery(query): RawQuery| {
         let _ = sender.send(query.unwrap_or_default());
@@ -92,11 +101,4 @@ async fn callback(listener: TcpListener, page: &Url) -> String {
 
 fn parameter(query: &str, name: &str) -> Option<String> {
     url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
-}
-
-/// The address has been printed, so a failure here loses nothing.
-pub fn open_browser(page: &Url) {
-    let program = crate::env("BROWSER").unwrap_or(if cfg!(target_os = "macos") { "open" } else { "xdg-open" }.into());
-    let mut command = tokio::process::Command::new(program);
-    let _ = command.arg(page.as_str()).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
 }

@@ -16,9 +16,9 @@ use abide_proto::{failure::chain, placeholders::Values};
 use anyhow::{Context, Result};
 use clap::Args;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use super::{Exit, Globals, door::ApiEndpoint};
-use crate::{local::home::Home, serve::on_stop_signals};
+use crate::{endpoint::ApiEndpoint, exit::Exit, globals::Globals, local_stack::OpenLocalStack};
 
 /// For a worker that somebody else is to start.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -43,23 +43,30 @@ fn name(text: &str) -> Result<String, String> {
     check_name("a name", text).map(|()| text.into()).map_err(|rebuff| rebuff.message)
 }
 
-pub async fn serve(globals: &Globals, McpArgs { name, keyless, allow_approvals, ready_file }: McpArgs) -> Result<Exit> {
-    let (org, signs) = (globals.org.clone(), keyless.is_none());
+pub async fn serve(globals: &Globals, args: McpArgs, stopping: CancellationToken) -> Result<Exit> {
+    let McpArgs { name, keyless, allow_approvals, ready_file } = args;
+    let org = globals.org.clone();
+    let signs = keyless.is_none();
     let options = Options { org, name: keyless.unwrap_or(name), signs, allow_approvals, ready_file };
-    abide_mcp_server::serve(options, Arc::new(ThisMachine::default()), on_stop_signals()?.cancelled()).await;
+    let machine = ThisMachine { open_local_stack: globals.open_local_stack, has_reached: AtomicBool::new(false) };
+    abide_mcp_server::serve(options, Arc::new(machine), stopping.cancelled()).await;
     Ok(Exit::Done)
 }
 
-#[derive(Default)]
 struct ThisMachine {
+    open_local_stack: OpenLocalStack,
     /// From then on it takes a worker of any build. It lives long, and would otherwise undo an upgrade.
     has_reached: AtomicBool,
 }
 
 impl ThisMachine {
+    fn endpoint(&self) -> Result<ApiEndpoint> {
+        ApiEndpoint::from_env(self.open_local_stack)
+    }
+
     async fn open(&self) -> Result<Api> {
-        let opened = match ApiEndpoint::from_env()? {
-            door @ ApiEndpoint::Local { autostart: None, .. } => timeout(PATIENCE, door.await_worker())
+        let opened = match self.endpoint()? {
+            door @ ApiEndpoint::Local { autostart: false, .. } => timeout(PATIENCE, door.await_worker())
                 .await
                 .ok()
                 .context("no worker runs, and ABIDE_AUTOSTART=0 forbids starting one; run `abide up`")?,
@@ -71,10 +78,10 @@ impl ThisMachine {
     }
 }
 
-#[tonic::async_trait]
+#[async_trait::async_trait]
 impl Surroundings for ThisMachine {
     fn home(&self) -> io::Result<PathBuf> {
-        Home::from_env().map(|home| home.path().into()).map_err(|error| {
+        (self.open_local_stack)().map(|stack| stack.home().into()).map_err(|error| {
             io::Error::new(error.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind), chain(error.as_ref()))
         })
     }
@@ -87,10 +94,10 @@ impl Surroundings for ThisMachine {
     }
 
     async fn knock(&self) -> Option<Api> {
-        Some(ApiEndpoint::from_env().ok()?.knock().await.ok()??.api)
+        Some(self.endpoint().ok()?.try_connect().await.ok()??.api)
     }
 
     fn ambient(&self, names: Vec<String>) -> Values {
-        ApiEndpoint::from_env().map(|door| door.ambient(names)).unwrap_or_default()
+        self.endpoint().map(|door| door.ambient(names)).unwrap_or_default()
     }
 }

@@ -3,12 +3,26 @@
 use abide_api::{ListOperationsRequest, ResolveOperationRequest, from_json};
 use abide_proto::operation::Operation;
 use anyhow::Result;
+use clap::Args;
 
-use super::{Exit, Globals, door::ApiEndpoint, output, render};
+use crate::{exit::Exit, globals::Globals, output, render};
+
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("outcome").required(true))]
+pub struct ResolveArgs {
+    /// The operation's id, or the start of it, as in `abide operations`
+    id: String,
+    /// It took effect
+    #[arg(long, group = "outcome")]
+    happened: bool,
+    /// It had none
+    #[arg(long, group = "outcome")]
+    did_not_happen: bool,
+}
 
 pub async fn list(globals: &Globals, all: bool) -> Result<Exit> {
     let response =
-        ApiEndpoint::api().await?.list_operations(ListOperationsRequest { org: globals.org.clone(), all }).await?;
+        globals.api().await?.list_operations(ListOperationsRequest { org: globals.org.clone(), all }).await?;
     let operations =
         response.into_inner().operations_json.into_iter().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
     if operations.len() >= 1000 {
@@ -29,8 +43,10 @@ pub async fn list(globals: &Globals, all: bool) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-pub async fn resolve(globals: &Globals, operation: String, happened: bool) -> Result<Exit> {
-    let response = ApiEndpoint::api()
+pub async fn resolve(globals: &Globals, args: ResolveArgs) -> Result<Exit> {
+    let ResolveArgs { id: operation, happened, .. } = args;
+    let response = globals
+        .api()
         .await?
         .resolve_operation(ResolveOperationRequest { org: globals.org.clone(), operation, happened })
         .await?;

@@ -5,7 +5,7 @@ use abide_proto::json::plain;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::{Exit, Globals, door::ApiEndpoint, output, render};
+use crate::{exit::Exit, globals::Globals, output, render};
 
 const USUAL_ROWS: u64 = 25;
 /// Of records that may have 64 KiB each.
@@ -41,7 +41,8 @@ pub async fn records(
     let (Some(datastore), Some(collection)) = (datastore.clone(), collection) else {
         return collections(globals, datastore).await;
     };
-    let (mut api, org) = (ApiEndpoint::api().await?, globals.org.clone());
+    let mut api = globals.api().await?;
+    let org = globals.org.clone();
     if clear {
         let deleted = api.clear_records(ClearRecordsRequest { org, datastore, collection }).await?.into_inner().records;
         match globals.json {
@@ -51,7 +52,8 @@ pub async fn records(
         return Ok(Exit::Done);
     }
     let mut request = ListRecordsRequest { org, datastore, collection, limit: 0, cursor: None };
-    let (mut left, mut kept) = (limit.unwrap_or(if export.is_some() { u64::MAX } else { USUAL_ROWS }), Vec::new());
+    let mut left = limit.unwrap_or(if export.is_some() { u64::MAX } else { USUAL_ROWS });
+    let mut kept = Vec::new();
     let fields = loop {
         request.limit = left.min(PAGE) as u32;
         let page = api.list_records(request.clone()).await?.into_inner();
@@ -86,7 +88,7 @@ pub async fn records(
 
 async fn collections(globals: &Globals, datastore: Option<String>) -> Result<Exit> {
     let request = ListCollectionsRequest { org: globals.org.clone(), datastore };
-    let all = ApiEndpoint::api().await?.list_collections(request).await?.into_inner().collections.into_iter();
+    let all = globals.api().await?.list_collections(request).await?.into_inner().collections.into_iter();
     match all.len() {
         _ if globals.json => output::json(
             &all.map(|it| json!({"datastore": it.datastore, "collection": it.name, "records": it.records}))

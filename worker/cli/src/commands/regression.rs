@@ -5,18 +5,50 @@ use std::path::{Path, PathBuf};
 use abide_api::{RecordRunRequest, TestAgentRequest, from_json, to_json};
 use abide_documents::{Kind, recording::Recording};
 use anyhow::{Context, Result};
+use clap::Args;
 use serde_json::json;
 
-use super::{
-    Exit, Globals, Misuse,
-    args::TestArgs,
-    door::{ApiEndpoint, is_lost_connection},
-    output::{self, BAD, GOOD},
-    resources::{load, report_diagnostics},
+use crate::{
+    connection::is_lost_connection,
+    exit::{Exit, Misuse},
+    globals::Globals,
+    output,
+    output::{BAD, GOOD},
+    run_ref::RunRef,
+    sources::{load, report_diagnostics},
+    values::ValueArgs,
 };
 
-pub async fn record(globals: &Globals, run: String, file: Option<PathBuf>) -> Result<Exit> {
-    let response = ApiEndpoint::api().await?.record_run(RecordRunRequest { org: globals.org.clone(), run }).await?;
+#[derive(Args)]
+pub struct RecordArgs {
+    #[command(flatten)]
+    run: RunRef,
+    /// Write it to this file
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct TestArgs {
+    /// From `abide record`
+    #[arg(required = true)]
+    pub files: Vec<PathBuf>,
+    /// Ask the real model, in place of playing the recorded replies
+    #[arg(long)]
+    pub live_model: bool,
+    /// Ask this model, and not the agent's
+    #[arg(long, value_name = "PROVIDER/NAME", requires = "live_model")]
+    pub model: Option<String>,
+    /// Also write a report in JUnit XML
+    #[arg(long, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
+    #[command(flatten)]
+    pub values: ValueArgs,
+}
+
+pub async fn record(globals: &Globals, args: RecordArgs) -> Result<Exit> {
+    let RecordArgs { run: RunRef { run }, output: file } = args;
+    let response = globals.api().await?.record_run(RecordRunRequest { org: globals.org.clone(), run }).await?;
     let recording: Recording = from_json(response.into_inner().recording_json)?;
     let yaml = serde_saphyr::to_string(&recording)?;
     if yaml.len() > abide_documents::MAX_FILE_BYTES {
@@ -46,8 +78,9 @@ pub async fn test(globals: &Globals, args: TestArgs) -> Result<Exit> {
             Err(errors) => return Ok(report_diagnostics(globals, &errors)),
         }
     }
-    let door = ApiEndpoint::from_env()?;
-    let (mut api, mut results) = (door.open().await?.api, Vec::new());
+    let door = globals.endpoint()?;
+    let mut api = door.open().await?.api;
+    let mut results = Vec::new();
     for (name, recording) in recordings {
         let values = Some(args.values.gather(globals, &door, &mut api, Kind::Agent, &recording.agent).await?);
         let request = TestAgentRequest {

@@ -1,151 +1,52 @@
 //! `abide apply`, `validate`, `get` and `delete`.
 
-use std::{
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
-use abide_api::{
-    Applied, ApplyRequest, DeleteResourceRequest, GetResourcesRequest,
-    apply_request::{File, Skill},
-};
-use abide_documents::{Diagnostic, Kind, Located, MAX_FILE_BYTES, Reading, Severity};
-use anyhow::{Result, bail};
+use abide_api::{Applied, DeleteResourceRequest, GetResourcesRequest};
+use abide_documents::Kind;
+use anyhow::Result;
+use clap::Args;
 use serde_json::{Value, json};
 
-use super::{
-    Exit, Globals, Misuse,
-    door::{Api, ApiEndpoint},
-    inputs, output, render,
+use crate::{
+    exit::Exit,
+    globals::Globals,
+    output, render,
+    sources::{Sources, print_diagnostics, report_diagnostics},
 };
 
-/// Files that have been read and checked here, so that a mistake costs no worker.
-#[derive(Default)]
-pub struct Sources {
-    files: Vec<File>,
-    skills: Vec<Skill>,
-    pub documents: Vec<Located>,
-    pub errors: Vec<Diagnostic>,
-    warnings: Vec<Diagnostic>,
+#[derive(Args)]
+pub struct Files {
+    /// A YAML or JSON file, a folder of them, a skill's folder, or - for stdin
+    #[arg(short, long = "file", value_name = "PATH", required = true, num_args = 1..)]
+    pub files: Vec<PathBuf>,
 }
 
-impl Sources {
-    pub fn read(paths: &[PathBuf], tags: &[String], globals: &Globals) -> Result<Self> {
-        let mut sources = Self::default();
-        for path in paths {
-            let unreadable = |path: &Path, error| Misuse(format!("cannot read {}: {error}", path.display()));
-            let skills = inputs::skill_folders(path);
-            for folder in &skills {
-                let skill = inputs::skill(folder, tags).map_err(|error| unreadable(folder, error))?;
-                sources.take(skill.read());
-                sources.skills.push(skill);
-            }
-            // A skill's own YAML is no document.
-            let is_skill = skills.iter().any(|folder| folder == path || path.is_file());
-            let files = if is_skill { Vec::new() } else { files_at(path).map_err(|error| unreadable(path, error))? };
-            if files.is_empty() && skills.is_empty() {
-                bail!(unreadable(
-                    path,
-                    std::io::Error::other("the folder holds no .yaml, .yml or .json file, and no SKILL.md")
-                ));
-            }
-            for path in files {
-                let file = load(&path).map_err(|error| unreadable(&path, error))?;
-                sources.take(abide_documents::read(&file.name, &file.content));
-                sources.files.push(file);
-            }
-        }
-        if !tags.is_empty() && sources.skills.is_empty() {
-            bail!(Misuse("--tag is for a skill's folder, and there is none here".into()));
-        }
-        sources.errors.extend(abide_documents::duplicates(&sources.documents, &globals.org));
-        sources.refuse_other_orgs(&globals.org);
-        Ok(sources)
-    }
-
-    /// A command that was given an organisation changes nothing in another.
-    fn refuse_other_orgs(&mut self, org: &str) {
-        for located in &self.documents {
-            if let Some(own) = &located.document.metadata.org
-                && !org.is_empty()
-                && own != org
-            {
-                let message =
-                    format!("this document is for `{own}`, but --org or ABIDE_ORG says `{org}`; leave one of them out");
-                self.errors.push(located.diagnose(Severity::Error, "/metadata/org", message));
-            }
-        }
-    }
-
-    fn take(&mut self, reading: Reading) {
-        self.documents.extend(reading.documents);
-        self.errors.extend(reading.errors);
-        self.warnings.extend(reading.warnings);
-    }
-
-    /// What was applied, and the warnings.
-    pub async fn apply(self, api: &mut Api, globals: &Globals) -> Result<(Vec<Applied>, Vec<Diagnostic>)> {
-        let response = api
-            .apply(ApplyRequest { org: globals.org.clone(), files: self.files, skills: self.skills })
-            .await?
-            .into_inner();
-        let diagnostics: Vec<Diagnostic> = response.diagnostics.into_iter().map(Into::into).collect();
-        if let Some(error) = diagnostics.iter().find(|diagnostic| diagnostic.severity == Severity::Error) {
-            bail!(Misuse(format!("the worker refused {}:{}: {}", error.file, error.line, error.message)));
-        }
-        Ok((response.applied, diagnostics))
-    }
+#[derive(Args)]
+pub struct ApplyArgs {
+    #[command(flatten)]
+    files: Files,
+    /// Tag this version of the skills, for a reference's `version`
+    #[arg(long, value_name = "TAG")]
+    tag: Vec<String>,
 }
 
-fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let mut files = std::fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    files.retain(|file| {
-        file.is_file()
-            && has_document_extension(file)
-            && !file.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".")
-    });
-    files.sort();
-    Ok(files)
+#[derive(Args)]
+pub struct GetArgs {
+    /// agent, mcp-server, environment, skill, workflow, schedule, datastore or channel
+    kind: Kind,
+    name: Option<String>,
 }
 
-pub fn has_document_extension(path: &Path) -> bool {
-    path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
+#[derive(Args)]
+pub struct DeleteArgs {
+    /// agent, mcp-server, environment, skill, workflow, schedule, datastore or channel
+    kind: Kind,
+    name: String,
 }
 
-pub fn load(path: &Path) -> std::io::Result<File> {
-    let is_stdin = path == Path::new("-");
-    let source: Box<dyn Read> =
-        if is_stdin { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
-    let mut content = Vec::new();
-    // One byte more is enough for the reader to refuse it.
-    source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut content)?;
-    let folder = match path.parent().filter(|folder| path.is_file() && !folder.as_os_str().is_empty()) {
-        Some(folder) => folder.canonicalize()?,
-        None => std::env::current_dir()?,
-    };
-    let name = if is_stdin { "<stdin>".into() } else { path.display().to_string() };
-    Ok(File { name, content, folder: folder.display().to_string() })
-}
-
-/// For files with errors.
-pub fn report_diagnostics(globals: &Globals, errors: &[Diagnostic]) -> Exit {
-    print_diagnostics(errors);
-    if globals.json {
-        let error = json!({"code": "invalid_document", "message": errors.first().map(|first| &first.message)});
-        output::json(&json!({"error": error, "diagnostics": errors}));
-    }
-    Exit::Usage
-}
-
-pub fn print_diagnostics(diagnostics: &[Diagnostic]) {
-    diagnostics.iter().for_each(|diagnostic| output::note(output::text(&diagnostic.rendered) + "\n"));
-}
-
-pub fn validate(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
-    let sources = Sources::read(paths, &[], globals)?;
+pub fn validate(globals: &Globals, files: Files) -> Result<Exit> {
+    let sources = Sources::read(&files.files, &[], globals)?;
     if !sources.errors.is_empty() {
         return Ok(report_diagnostics(globals, &sources.errors));
     }
@@ -161,14 +62,15 @@ pub fn validate(globals: &Globals, paths: &[PathBuf]) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-pub async fn apply(globals: &Globals, paths: &[PathBuf], tags: &[String]) -> Result<Exit> {
-    let sources = Sources::read(paths, tags, globals)?;
+pub async fn apply(globals: &Globals, args: ApplyArgs) -> Result<Exit> {
+    let ApplyArgs { files, tag: tags } = args;
+    let sources = Sources::read(&files.files, &tags, globals)?;
     if !sources.errors.is_empty() {
         let exit = report_diagnostics(globals, &sources.errors);
         output::note(format_args!("Nothing was applied, because of {}.", render::count(sources.errors.len(), "error")));
         return Ok(exit);
     }
-    let (applied, warnings) = sources.apply(&mut ApiEndpoint::api().await?, globals).await?;
+    let (applied, warnings) = sources.apply(&mut globals.api().await?, globals).await?;
     print_diagnostics(&warnings);
     if globals.json {
         let entry = |Applied { org, kind, slug, id, version, change }| json!({"org": org, "kind": kind, "slug": slug, "id": id, "version": version, "change": change});
@@ -183,9 +85,11 @@ pub async fn apply(globals: &Globals, paths: &[PathBuf], tags: &[String]) -> Res
     Ok(Exit::Done)
 }
 
-pub async fn get(globals: &Globals, kind: Kind, name: Option<String>) -> Result<Exit> {
+pub async fn get(globals: &Globals, args: GetArgs) -> Result<Exit> {
+    let GetArgs { kind, name } = args;
     let one = name.is_some();
-    let response = ApiEndpoint::api()
+    let response = globals
+        .api()
         .await?
         .get_resources(GetResourcesRequest { org: globals.org.clone(), kind: kind.to_string(), name })
         .await?;
@@ -215,9 +119,10 @@ pub async fn get(globals: &Globals, kind: Kind, name: Option<String>) -> Result<
     Ok(Exit::Done)
 }
 
-pub async fn delete(globals: &Globals, kind: Kind, name: String) -> Result<Exit> {
+pub async fn delete(globals: &Globals, args: DeleteArgs) -> Result<Exit> {
+    let DeleteArgs { kind, name } = args;
     let request = DeleteResourceRequest { org: globals.org.clone(), kind: kind.to_string(), name };
-    let slug = ApiEndpoint::api().await?.delete_resource(request).await?.into_inner().slug;
+    let slug = globals.api().await?.delete_resource(request).await?.into_inner().slug;
     if globals.json {
         output::json(&json!({"kind": kind, "slug": slug, "change": "deleted"}))
     } else {

@@ -6,18 +6,86 @@ use abide_api::{Fork, RecoverRunRequest, StartRunRequest};
 use abide_documents::{Kind, MAX_FILE_BYTES};
 use abide_proto::run::{Run, RunState};
 use anyhow::{Context, Result};
+use clap::Args;
 
-use super::{
-    Exit, Globals, Misuse,
-    args::{RunArgs, RunOptions, SessionArgs, ValueArgs},
-    door::{Api, ApiEndpoint},
-    follow, inputs,
-    output::{self, DIM, short},
+use crate::{
+    commands::run_options::{RunOptions, SessionArgs},
+    connection::Api,
+    endpoint::ApiEndpoint,
+    exit::{Exit, Misuse},
+    follow,
+    globals::Globals,
+    inputs, output,
+    output::{DIM, short},
     prompt::Prompt,
-    resources::{Sources, has_document_extension, print_diagnostics, report_diagnostics},
-    runs, stack,
-    values::{json_or_text, pairs},
+    queries::fetch_run,
+    run_ref::RunRef,
+    run_report::report_state,
+    sources::{Sources, has_document_extension, print_diagnostics, report_diagnostics},
+    values::{ValueArgs, json_or_text, pairs},
 };
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// The name of an agent or a workflow, or a file with one, which is applied first
+    #[arg(value_name = "NAME|FILE")]
+    pub agent: String,
+    /// What to tell the agent, or the workflow's input (JSON, or else text); read from stdin if that is a pipe or a file
+    pub message: Option<String>,
+    /// A field of the input, whose value is JSON, or else text
+    #[arg(long, value_name = "KEY=VALUE", conflicts_with = "message")]
+    pub input: Vec<String>,
+    /// Which one is meant, if an agent and a workflow have the name
+    #[arg(long, value_name = "agent|workflow")]
+    pub kind: Option<Kind>,
+    /// Print the run's id, and do not follow it
+    #[arg(short, long)]
+    pub detach: bool,
+    /// The same id with the same input gives the same run
+    #[arg(long, value_name = "ID")]
+    pub request_id: Option<String>,
+    #[command(flatten)]
+    pub session: SessionArgs,
+    #[command(flatten)]
+    pub options: RunOptions,
+}
+
+#[derive(Args)]
+pub struct ChatArgs {
+    #[arg(value_name = "NAME|FILE")]
+    agent: String,
+    #[command(flatten)]
+    session: SessionArgs,
+    #[command(flatten)]
+    options: RunOptions,
+}
+
+#[derive(Args)]
+pub struct RecoverArgs {
+    #[command(flatten)]
+    run: RunRef,
+    /// Print the run's id, and do not follow it
+    #[arg(short, long)]
+    detach: bool,
+    #[command(flatten)]
+    values: ValueArgs,
+}
+
+#[derive(Args)]
+pub struct ForkArgs {
+    #[command(flatten)]
+    run: RunRef,
+    /// What to tell the agent there; by default it goes on with the run's own message
+    message: Option<String>,
+    /// The last model call to keep, with its results; by default the latest
+    #[arg(long, value_name = "N")]
+    step: Option<u32>,
+    /// Print the run's id, and do not follow it
+    #[arg(short, long)]
+    detach: bool,
+    #[command(flatten)]
+    options: RunOptions,
+}
 
 /// An agent or a workflow that is applied, and the way to its worker.
 struct Target {
@@ -44,12 +112,14 @@ pub async fn run(globals: &Globals, args: RunArgs) -> Result<Exit> {
     target.follow(run, args.detach).await
 }
 
-pub async fn chat(globals: &Globals, agent: String, session: SessionArgs, options: RunOptions) -> Result<Exit> {
+pub async fn chat(globals: &Globals, args: ChatArgs) -> Result<Exit> {
+    let ChatArgs { agent, session, options } = args;
     let mut target = match Target::named(globals, agent, Some(Kind::Agent)).await? {
         Ok(target) => target,
         Err(exit) => return Ok(exit),
     };
-    let (mut request, mut prompt) = (target.request(&options, Some(session)).await?, Prompt::new());
+    let mut request = target.request(&options, Some(session)).await?;
+    let mut prompt = Prompt::new();
     if Prompt::is_possible() {
         output::note(format_args!(
             "{DIM}Talking with {}. Ctrl-D ends the conversation.{DIM:#}",
@@ -68,7 +138,7 @@ pub async fn chat(globals: &Globals, agent: String, session: SessionArgs, option
         else {
             return Ok(Exit::Interrupted);
         };
-        exit = follow::report(&target.globals, &run, shown);
+        exit = report_state(&target.globals, &run, shown);
         if !run.state.is_final() || (run.state != RunState::Completed && !Prompt::is_possible()) {
             break;
         }
@@ -81,20 +151,17 @@ pub async fn chat(globals: &Globals, agent: String, session: SessionArgs, option
     Ok(exit)
 }
 
-pub async fn fork(
-    globals: &Globals,
-    fork: Fork,
-    message: Option<String>,
-    options: RunOptions,
-    detach: bool,
-) -> Result<Exit> {
+pub async fn fork(globals: &Globals, args: ForkArgs) -> Result<Exit> {
+    let ForkArgs { run: RunRef { run }, message, step, detach, options } = args;
+    let fork = Fork { run, step };
     let mut target = Target::of_run(globals, &fork.run).await?;
     let request = target.request(&options, None).await?;
     let run = target.start(StartRunRequest { message, fork: Some(fork), ..request }).await?;
     target.follow(run, detach).await
 }
 
-pub async fn recover(globals: &Globals, run: String, values: ValueArgs, detach: bool) -> Result<Exit> {
+pub async fn recover(globals: &Globals, args: RecoverArgs) -> Result<Exit> {
+    let RecoverArgs { run: RunRef { run }, detach, values } = args;
     let mut target = Target::of_run(globals, &run).await?;
     let values = Some(values.gather(globals, &target.door, &mut target.api, Kind::Agent, &target.agent).await?);
     let recovered = target.api.recover_run(RecoverRunRequest { org: globals.org.clone(), run, values }).await?;
@@ -112,17 +179,17 @@ impl Target {
             Some(sources) => only_one(sources, &name, kind, globals)?,
             None => (globals.org.clone(), name, kind),
         };
-        let (door, mut api) = open().await?;
+        let (door, mut api) = open(globals).await?;
         if let Some(sources) = sources {
             print_diagnostics(&sources.apply(&mut api, globals).await?.1);
         }
-        Ok(Ok(Self { globals: Globals { json: globals.json, org }, door, api, agent, kind }))
+        Ok(Ok(Self { globals: Globals { org, ..globals.clone() }, door, api, agent, kind }))
     }
 
     async fn of_run(globals: &Globals, run: &str) -> Result<Self> {
-        let (door, mut api) = open().await?;
-        let agent = runs::fetch(&mut api, globals, run.to_owned()).await?.agent;
-        Ok(Self { globals: Globals { json: globals.json, org: globals.org.clone() }, door, api, agent, kind: None })
+        let (door, mut api) = open(globals).await?;
+        let agent = fetch_run(&mut api, globals, run.to_owned()).await?.agent;
+        Ok(Self { globals: globals.clone(), door, api, agent, kind: None })
     }
 
     async fn request(&mut self, options: &RunOptions, session: Option<SessionArgs>) -> Result<StartRunRequest> {
@@ -167,10 +234,10 @@ impl Target {
     }
 }
 
-async fn open() -> Result<(ApiEndpoint, Api)> {
-    let door = ApiEndpoint::from_env()?;
+async fn open(globals: &Globals) -> Result<(ApiEndpoint, Api)> {
+    let door = globals.endpoint()?;
     let opened = door.open().await?;
-    stack::check_same_temporal(&door, &opened.status)?;
+    door.check_same_temporal(&opened.status)?;
     Ok((door, opened.api))
 }
 
@@ -193,10 +260,8 @@ fn only_one(
         [only] => Ok((only.org.clone().unwrap_or(globals.org.clone()), only.slug.clone(), Some(kind))),
         [] => Err(Misuse(format!("{file} holds no {kind}")).into()),
         several => {
-            let (slugs, noun) = (
-                several.iter().map(|one| one.slug.as_str()).collect::<Vec<_>>().join(", "),
-                kind.to_string().to_lowercase(),
-            );
+            let slugs = several.iter().map(|one| one.slug.as_str()).collect::<Vec<_>>().join(", ");
+            let noun = kind.to_string().to_lowercase();
             Err(Misuse(format!(
                 "{file} holds several {noun}s ({slugs}); use `abide apply -f {file}`, then run one by its name"
             ))

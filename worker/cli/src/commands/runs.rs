@@ -2,31 +2,72 @@
 
 use std::time::Duration;
 
-use abide_api::{GetRunRequest, GetTreeRequest, ListRunsRequest, from_json};
+use abide_api::{GetTreeRequest, ListRunsRequest, from_json};
 use abide_proto::{
     event::View,
     run::{Branch, Run, RunKind, RunState},
 };
 use anyhow::Result;
-use jiff::{Timestamp, tz::TimeZone};
+use clap::{
+    Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use jiff::tz::TimeZone;
+use strum::VariantNames;
 use tokio::time::timeout;
 
-use super::{
-    Exit, Globals,
-    door::{Api, ApiEndpoint},
+use crate::{
+    exit::Exit,
     feed::{Feed, Update},
-    follow::conclude,
-    output::{self, DIM, line, short},
-    render, tasks,
+    globals::Globals,
+    output,
+    output::{DIM, line, short},
+    queries::fetch_run,
+    render,
+    render::{local_time, tasks},
+    run_ref::RunRef,
+    run_report::conclude,
 };
 
-pub async fn list(
-    globals: &Globals,
+#[derive(Args)]
+pub struct RunsArgs {
+    /// Only runs in this state
+    #[arg(long, value_parser = one_of::<RunState>())]
     state: Option<RunState>,
+    /// Only runs of this session
+    #[arg(long, value_name = "ID")]
     session: Option<String>,
-    children: bool,
+    /// Also those that another run has started
+    #[arg(long)]
+    all: bool,
+    /// At most this many, up to 1000
+    #[arg(long, default_value_t = 50)]
     limit: u32,
-) -> Result<Exit> {
+}
+
+#[derive(Args)]
+pub struct LogsArgs {
+    #[command(flatten)]
+    run: RunRef,
+    /// Go on until the run ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Which events to print
+    #[arg(long, default_value = "conversation", value_parser = one_of::<View>())]
+    view: View,
+}
+
+#[derive(Args)]
+pub struct WaitArgs {
+    #[command(flatten)]
+    run: RunRef,
+    /// Give up after this many seconds, with exit status 1
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
+pub async fn list(globals: &Globals, args: RunsArgs) -> Result<Exit> {
+    let RunsArgs { state, session, all: children, limit } = args;
     let request = ListRunsRequest {
         org: globals.org.clone(),
         state: state.map(|state| state.to_string()),
@@ -35,7 +76,7 @@ pub async fn list(
         before: None,
         limit,
     };
-    let runs = ApiEndpoint::api().await?.list_runs(request).await?.into_inner().runs;
+    let runs = globals.api().await?.list_runs(request).await?.into_inner().runs;
     let runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
     if globals.json {
         output::json(&runs);
@@ -49,7 +90,7 @@ pub async fn list(
                 short(run.id),
                 format!("{}{scripted}", line(&run.agent)),
                 run.state.to_string(),
-                local(run.created_at),
+                local_time(run.created_at),
                 render::dollars(run.usage.cost_micros),
                 short(run.session),
             ]
@@ -60,8 +101,8 @@ pub async fn list(
 }
 
 pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
-    let mut api = ApiEndpoint::api().await?;
-    let run = fetch(&mut api, globals, run).await?;
+    let mut api = globals.api().await?;
+    let run = fetch_run(&mut api, globals, run).await?;
     let tree: Branch = from_json(
         api.get_tree(GetTreeRequest { org: globals.org.clone(), run: run.id.to_string() })
             .await?
@@ -81,8 +122,8 @@ pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
         ("state", Some(run.state.to_string())),
         ("reason", run.reason.as_ref().map(|reason| format!("{}: {}", reason.code, output::text(&reason.message)))),
         ("stuck", run.stuck.clone()),
-        ("started", Some(local(run.created_at))),
-        ("ended", run.ended_at.map(local)),
+        ("started", Some(local_time(run.created_at))),
+        ("ended", run.ended_at.map(local_time)),
         ("usage", Some(render::usage(run.usage))),
         (
             "files",
@@ -101,8 +142,9 @@ pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-pub async fn logs(globals: &Globals, run: String, view: View, follow: bool) -> Result<Exit> {
-    let mut feed = Feed::open(globals, &ApiEndpoint::from_env()?, run, Some(view), follow).await?;
+pub async fn logs(globals: &Globals, args: LogsArgs) -> Result<Exit> {
+    let LogsArgs { run: RunRef { run }, follow, view } = args;
+    let mut feed = Feed::open(globals, &globals.endpoint()?, run, Some(view), follow).await?;
     while let Some(update) = feed.next().await? {
         let Update::Event(event) = update else { continue };
         if globals.json {
@@ -122,29 +164,27 @@ pub async fn logs(globals: &Globals, run: String, view: View, follow: bool) -> R
     Ok(Exit::Done)
 }
 
-pub async fn wait(globals: &Globals, run: String, limit: Option<Duration>) -> Result<Exit> {
-    let mut feed = Feed::open(globals, &ApiEndpoint::from_env()?, run, None, true).await?;
+pub async fn wait(globals: &Globals, args: WaitArgs) -> Result<Exit> {
+    let WaitArgs { run: RunRef { run }, timeout: limit } = args;
+    let mut feed = Feed::open(globals, &globals.endpoint()?, run, None, true).await?;
     // The first state comes at once, whatever the limit.
     let mut run = feed.until(|_| true).await?;
     if !run.is_at_rest() {
         run = match timeout(limit.unwrap_or(Duration::MAX), feed.until(Run::is_at_rest)).await {
             Ok(rested) => rested?,
-            Err(_) => fetch(&mut feed.api, globals, run.id.to_string()).await.unwrap_or(run),
+            Err(_) => fetch_run(&mut feed.api, globals, run.id.to_string()).await.unwrap_or(run),
         };
     }
     Ok(conclude(globals, &run, false))
 }
 
-pub async fn fetch(api: &mut Api, globals: &Globals, run: String) -> Result<Run> {
-    Ok(api
-        .get_run(GetRunRequest { org: globals.org.clone(), run })
-        .await?
-        .into_inner()
-        .run
-        .unwrap_or_default()
-        .try_into()?)
+fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + std::str::FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
 }
 
-pub fn local(at: Timestamp) -> String {
-    at.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("give a number of seconds")
 }

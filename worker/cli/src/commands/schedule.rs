@@ -3,15 +3,28 @@
 use abide_api::{ControlScheduleRequest, ListSchedulesRequest, from_json};
 use abide_proto::run::Timetable;
 use anyhow::Result;
+use clap::Subcommand;
 use serde_json::json;
 
-use super::{
-    Exit, Globals,
-    args::ScheduleCommand,
-    door::ApiEndpoint,
-    output::{self, line, short},
-    runs::local,
+use crate::{
+    exit::Exit,
+    globals::Globals,
+    output,
+    output::{line, short},
+    render::local_time,
 };
+
+#[derive(Subcommand)]
+pub enum ScheduleCommand {
+    /// List the schedules, with their next times
+    List,
+    /// Have it start no run until it is resumed
+    Pause { name: String },
+    /// Let a paused schedule go on
+    Resume { name: String },
+    /// Start its run now, and print the id
+    Trigger { name: String },
+}
 
 pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Result<Exit> {
     let (command, name, news) = match command {
@@ -21,7 +34,7 @@ pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Re
         Some(ScheduleCommand::Trigger { name }) => ("trigger", name, ""),
     };
     let request = ControlScheduleRequest { org: globals.org.clone(), name: name.clone(), command: command.into() };
-    match ApiEndpoint::api().await?.control_schedule(request).await?.into_inner().run {
+    match globals.api().await?.control_schedule(request).await?.into_inner().run {
         run if globals.json => output::json(&json!({"name": name, "command": command, "run": run})),
         Some(run) => output::out(run),
         None => output::out(format_args!("The schedule {} {news}.", line(&name))),
@@ -31,7 +44,7 @@ pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Re
 
 async fn list(globals: &Globals) -> Result<Exit> {
     let listed =
-        ApiEndpoint::api().await?.list_schedules(ListSchedulesRequest { org: globals.org.clone() }).await?.into_inner();
+        globals.api().await?.list_schedules(ListSchedulesRequest { org: globals.org.clone() }).await?.into_inner();
     let schedules = listed.schedules_json.into_iter().map(from_json).collect::<Result<Vec<Timetable>, _>>()?;
     if globals.json {
         output::json(&schedules);
@@ -39,7 +52,7 @@ async fn list(globals: &Globals) -> Result<Exit> {
         output::note("There is no schedule yet. Apply a Schedule, or a workflow that has a `schedule`.");
     } else {
         let row = |Timetable { name, target, when, paused, next_at, last_run, .. }: &Timetable| {
-            let next = if *paused { "paused".into() } else { next_at.map(local).unwrap_or_default() };
+            let next = if *paused { "paused".into() } else { next_at.map(local_time).unwrap_or_default() };
             [name.clone(), line(target), line(when), next, last_run.map(short).unwrap_or_default()]
         };
         output::table(["NAME", "RUNS", "WHEN", "NEXT", "LAST RUN"], schedules.iter().map(row));

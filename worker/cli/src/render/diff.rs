@@ -2,21 +2,19 @@
 
 use abide_proto::{
     review::{ChangeSet, Review, ShownChange},
-    wording::{diff_rows, file_name as name, remarks, verb},
+    wording::{count, diff_rows, file_name as name, remarks, verb},
 };
 use anstyle::{AnsiColor, Style};
 
-use super::{
-    output::{BOLD, DIM, GOOD, NOTABLE, line, short},
-    render::count,
-};
+use crate::output::{BOLD, DIM, GOOD, NOTABLE, line, short};
 
 const REMOVED: Style = AnsiColor::Red.on_default();
 const HUNK: Style = AnsiColor::Cyan.on_default();
 
 pub fn change(change: &ShownChange) -> String {
     let ShownChange { path, old_path, diff, decision, conflict, .. } = change;
-    let (verb, mut notes) = (verb(change), remarks(change));
+    let verb = verb(change);
+    let mut notes = remarks(change);
     if let Some(summary) = &change.summary {
         notes.insert(0, summary.clone());
     }

@@ -1,115 +1,20 @@
-//! How events and approvals read.
+//! Formats the events of a run's log.
 
-use std::io::IsTerminal;
-
-pub use abide_proto::wording::{count, dollars, model, tool_name};
 use abide_proto::{
-    event::{CallName, Delta, Event, EventKind},
-    id::RunId,
-    operation::{Operation, Resolution},
-    question::{Action, Question, Request},
-    run::{Approval, CallOutcome, Decision, Usage, Waiting},
-    wording::{asker, peer, why_it_asks},
+    event::{CallName, Event, EventKind},
+    question::Action,
+    run::{CallOutcome, Decision},
+    wording::{asker, count, model, peer, tool_name},
 };
 
-use super::{
-    Globals, diff, form,
-    output::{self, BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text},
-    tasks,
-};
-
-const EXCERPT: usize = 160;
-
-/// Tells a run as it happens. The model's text goes to stdout on a terminal; all else goes to stderr.
-pub struct Narrator {
-    live: bool,
-    /// What has been printed of the reply that is on its way.
-    streamed: String,
-    finished_step: u32,
-}
-
-impl Narrator {
-    pub fn new() -> Self {
-        Self { live: std::io::stdout().is_terminal(), streamed: String::new(), finished_step: 0 }
-    }
-
-    /// Whether the answer has been printed with the other events.
-    pub fn is_live(&self) -> bool {
-        self.live
-    }
-
-    pub fn quiet_stdout(self) -> Self {
-        Self { live: false, ..self }
-    }
-
-    pub fn delta(&mut self, delta: Delta) {
-        match delta {
-            Delta::Text { step, text: piece } if self.live && step > self.finished_step => {
-                output::out_piece(&text(&piece));
-                self.streamed += &piece;
-            }
-            Delta::Text { .. } => {}
-            Delta::Reset { .. } => self.interrupt(),
-        }
-    }
-
-    pub fn interrupt(&mut self) {
-        if self.end_line() {
-            output::note(format_args!("{DIM}(that reply broke off, and does not count){DIM:#}"));
-        }
-    }
-
-    pub fn event(&mut self, event: &Event) {
-        let said = event.text.as_deref().unwrap_or_default();
-        match &event.kind {
-            EventKind::AssistantMessage { step, calls, .. } => {
-                self.finished_step = *step;
-                self.say(said, *calls == 0);
-            }
-            EventKind::Remark => self.say(said, false),
-            EventKind::UserMessage | EventKind::Phase { .. } | EventKind::Captured { .. } => {}
-            EventKind::OperationAwaited { .. }
-            | EventKind::ApprovalRequested { .. }
-            | EventKind::QuestionAsked { .. }
-            | EventKind::ReviewConflict { .. }
-            | EventKind::CommandEnded { .. }
-            | EventKind::Ended { .. } => {}
-            other if !other.is_news() => {}
-            _ => {
-                self.end_line();
-                output::note(describe(event, false));
-            }
-        }
-    }
-
-    fn say(&mut self, said: &str, is_answer: bool) {
-        if self.live {
-            // A follower that joined in mid-reply has missed its start.
-            let rest =
-                said.strip_prefix(self.streamed.as_str()).map(text).unwrap_or_else(|| format!("\n{}", text(said)));
-            output::out_piece(&rest);
-            self.streamed = said.to_owned();
-            self.end_line();
-        } else if !is_answer && !said.trim().is_empty() {
-            output::note(text(said.trim()));
-        }
-    }
-
-    /// False if no line was open.
-    pub fn end_line(&mut self) -> bool {
-        let streamed = std::mem::take(&mut self.streamed);
-        if !streamed.is_empty() && !streamed.ends_with('\n') {
-            output::out_piece("\n");
-        }
-        !streamed.is_empty()
-    }
-}
+use super::{tasks, units::EXCERPT_CHARS};
+use crate::output::{BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text};
 
 /// An event in a line, or in `full`.
 pub fn describe(event: &Event, full: bool) -> String {
     let said = event.text.as_deref().unwrap_or_default();
     let shown = |untrusted: &str| {
-        if full { text(untrusted.trim_end()).replace('\n', "\n    ") } else { excerpt(untrusted, EXCERPT) }
+        if full { text(untrusted.trim_end()).replace('\n', "\n    ") } else { excerpt(untrusted, EXCERPT_CHARS) }
     };
     let arguments = || shown(&event.arguments.as_ref().map(ToString::to_string).unwrap_or_default());
     match &event.kind {
@@ -248,118 +153,6 @@ pub fn describe(event: &Event, full: bool) -> String {
         }
         other => tasks::describe(other).unwrap_or_default(),
     }
-}
-
-/// The arguments are always there in full, since they are what will run.
-pub fn approval(approval: &Approval) -> String {
-    let why = why_it_asks(approval.source);
-    let Approval { id, run, path, server, tool, arguments, source, message, .. } = approval;
-    format!(
-        "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {} {}\n  why   {why} ({source})\n  run   {} of {}",
-        short(id),
-        line(message),
-        tool_name(server, tool),
-        line(&arguments.to_string()),
-        short(run),
-        line(path),
-    )
-}
-
-pub fn question(question: &Question) -> String {
-    let Question { id, run, path, server, request, .. } = question;
-    let details: String = match request {
-        Request::Form { schema, .. } => {
-            form::fields(schema).map(|(name, _)| format!("\n  field {}", form::describe(schema, name))).collect()
-        }
-        Request::Url { url, .. } => format!("\n  open  {}", line(url)),
-        Request::Login { .. } => String::new(),
-    };
-    // What a workflow shows a person may be a whole draft.
-    let message =
-        if question.is_a_tasks() { text(request.message()).replace('\n', "\n  │ ") } else { line(request.message()) };
-    format!(
-        "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {}{details}\n  run   {} of {}",
-        short(id),
-        asker(server),
-        short(run),
-        line(path)
-    )
-}
-
-pub fn operation(operation: &Operation) -> String {
-    let Operation { id, run, agent, server, tool, arguments, cause, .. } = operation;
-    let title = match &operation.resolution {
-        None => "The outcome of this write is unknown".into(),
-        Some(Resolution { happened, by }) => {
-            format!("It {}, according to {}", if *happened { "took effect" } else { "had no effect" }, line(by))
-        }
-    };
-    let late =
-        operation.late_reply.as_ref().map(|reply| format!("\n  late  {}", excerpt(reply, EXCERPT))).unwrap_or_default();
-    let paused = if operation.sender_missing { " (a worker that is only paused may send it yet)" } else { "" };
-    format!(
-        "{NOTABLE}Operation {}{NOTABLE:#}  {BOLD}{title}{BOLD:#}\n  call  {} {}\n  sent  {}\n  why   {}{paused}{late}\n  run   {} of {agent}",
-        short(id),
-        tool_name(server, tool),
-        line(&arguments.to_string()),
-        super::runs::local(operation.captured_at),
-        line(cause),
-        short(run),
-    )
-}
-
-pub fn waiting(waiting: &Waiting) -> impl Iterator<Item = String> {
-    waiting
-        .approvals
-        .iter()
-        .map(approval)
-        .chain(waiting.questions.iter().map(question))
-        .chain(waiting.operations.iter().map(operation))
-        .chain(waiting.reviews.iter().map(diff::review))
-}
-
-/// How to settle the first thing that waits.
-pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
-    let (verb, command, otherwise) = match (waiting.approvals.first(), waiting.questions.first()) {
-        (Some(approval), _) => ("Decide", format!("approve {}", short(approval.id)), " (or reject, or skip)"),
-        (_, Some(Question { request: Request::Login { .. }, server, .. })) => ("Log in", format!("login {server}"), ""),
-        (_, Some(question @ Question { request, id, server, .. })) => {
-            let fields = match request {
-                Request::Form { .. } if server.is_empty() => " \"…\"",
-                Request::Form { .. } if question.is_a_tasks() => " OUTCOME",
-                Request::Form { .. } => " FIELD=VALUE",
-                _ => "",
-            };
-            ("Answer", format!("answer {}{fields}", short(id)), " (or --decline)")
-        }
-        (None, None) if let Some(review) = waiting.reviews.first().filter(|_| waiting.operations.is_empty()) => {
-            if !review.conflicts.is_empty() {
-                return after_conflict(globals, review.run);
-            }
-            ("Look at its edits", format!("review {}", short(review.run)), "")
-        }
-        (None, None) => {
-            let id = waiting.operations.first().map(|operation| short(operation.id)).unwrap_or_default();
-            (
-                "Check with the server, and say what you found",
-                format!("resolve {id} --happened"),
-                " (or --did-not-happen)",
-            )
-        }
-    };
-    format!("{verb} with `{}`{otherwise}", globals.suggest(command))
-}
-
-pub fn after_conflict(globals: &Globals, run: RunId) -> String {
-    let keep = globals.suggest(format_args!("review {} --keep PATH", short(run)));
-    format!("Leave such a file as it is with `{keep}`, or take it back all the same with --overwrite PATH")
-}
-
-pub fn usage(usage: Usage) -> String {
-    if (usage.input_tokens, usage.output_tokens, usage.cost_micros) == (0, 0, None) {
-        return "tokens and cost unknown".into();
-    }
-    format!("{} tokens in, {} out, cost {}", usage.input_tokens, usage.output_tokens, dollars(usage.cost_micros))
 }
 
 fn name(call: &CallName) -> String {

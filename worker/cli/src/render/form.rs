@@ -8,7 +8,7 @@ use abide_proto::{
 use abide_schema::{is_cheap_to_check, violations};
 use serde_json::Value;
 
-use super::output::line;
+use crate::output::line;
 
 /// Such as `seat (one of window, aisle; required): Where to sit`.
 pub fn describe(schema: &Value, name: &str) -> String {

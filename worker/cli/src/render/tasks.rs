@@ -7,10 +7,8 @@ use abide_proto::{
     wording::length,
 };
 
-use super::{
-    output::{BAD, BOLD, DIM, GOOD, NOTABLE, line, short},
-    render,
-};
+use super::units;
+use crate::output::{BAD, BOLD, DIM, GOOD, NOTABLE, line, short};
 
 /// None for an event of another sort.
 pub fn describe(event: &EventKind) -> Option<String> {
@@ -19,7 +17,7 @@ pub fn describe(event: &EventKind) -> Option<String> {
         EventKind::TaskStarted { task } => format!("· {} {DIM}({}){DIM:#}", named(task), task.kind),
         EventKind::TaskSkipped { task } => format!("{DIM}- {} is skipped{DIM:#}", line(&task.name)),
         EventKind::TaskCompleted { task, duration_ms, usage } => {
-            let usage = usage.map(|usage| format!(", {}", render::usage(usage))).unwrap_or_default();
+            let usage = usage.map(|usage| format!(", {}", units::usage(usage))).unwrap_or_default();
             format!("{GOOD}✓{GOOD:#} {} {DIM}{}{usage}{DIM:#}", named(task), length(*duration_ms))
         }
         EventKind::TaskFailed { task, error, .. } => {

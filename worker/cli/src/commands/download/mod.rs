@@ -1,5 +1,6 @@
 //! `abide download`.
 
+mod args;
 mod overwritten;
 
 use std::{fs, io::Write, os::unix::fs::PermissionsExt, path::Path};
@@ -10,14 +11,15 @@ use abide_proto::{
     workspace::{Artifact, is_file_name},
 };
 use anyhow::{Context, Result, bail, ensure};
+pub use args::DownloadArgs;
 use serde_json::json;
 
-use super::{
-    Exit, Globals, Misuse,
-    args::DownloadArgs,
-    door::ApiEndpoint,
-    output::{self, line, short},
-    runs,
+use crate::{
+    exit::{Exit, Misuse},
+    globals::Globals,
+    output,
+    output::{line, short},
+    queries::fetch_run,
 };
 
 pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
@@ -25,8 +27,8 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
         return overwritten::download(globals, args).await;
     }
     let DownloadArgs { run, names, output: folder, force, .. } = args;
-    let mut api = ApiEndpoint::api().await?;
-    let mut run = runs::fetch(&mut api, globals, run.run).await?;
+    let mut api = globals.api().await?;
+    let mut run = fetch_run(&mut api, globals, run.run).await?;
     if let Some(stray) = names.iter().find(|name| run.artifacts.iter().all(|artifact| artifact.name != **name)) {
         bail!(Misuse(format!("run {0} has published no `{stray}`; `abide show {0}` lists what it has", short(run.id))));
     }
@@ -46,7 +48,8 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
     for artifact in &run.artifacts {
         let request =
             GetArtifactRequest { org: globals.org.clone(), run: run.id.to_string(), name: artifact.name.clone() };
-        let (mut pieces, path) = (api.get_artifact(request).await?.into_inner(), folder.join(&artifact.name));
+        let mut pieces = api.get_artifact(request).await?.into_inner();
+        let path = folder.join(&artifact.name);
         let unwritable = || format!("cannot write {}", path.display());
         let draft = fs::create_dir_all(&folder).and_then(|()| {
             tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(&folder)

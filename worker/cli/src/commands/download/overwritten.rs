@@ -2,8 +2,8 @@
 
 use std::{
     ffi::OsString,
-    fs,
-    io::{self, Write},
+    fs, io,
+    io::Write,
     os::unix::{ffi::OsStringExt, fs::PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -17,12 +17,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tempfile::TempPath;
 
-use crate::cli::{
-    Exit, Globals,
-    args::DownloadArgs,
-    door::ApiEndpoint,
-    output::{self, line},
-};
+use super::args::DownloadArgs;
+use crate::{exit::Exit, globals::Globals, output, output::line};
 
 /// A file that has arrived, and is not in its place yet.
 struct Received {
@@ -33,7 +29,7 @@ struct Received {
 /// Nothing is put in place until all files have arrived, and none of them would replace another file unasked.
 pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
     let request = GetOverwrittenFilesRequest { org: globals.org.clone(), run: args.run.run, paths: args.names };
-    let mut parts = ApiEndpoint::api().await?.get_overwritten_files(request).await?.into_inner();
+    let mut parts = globals.api().await?.get_overwritten_files(request).await?.into_inner();
     let folder = args.output;
     let unwritable = || format!("cannot write to {}", folder.display());
 

@@ -1,5 +1,8 @@
 //! `abide plugin`.
 
+mod git;
+mod source;
+
 use abide_api::{
     AwaitPushRequest, DeletePluginRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source,
 };
@@ -8,17 +11,18 @@ use abide_documents::{
     plugin::{Listed, Options, Report, State},
 };
 use abide_plugin::{Package, refusal};
+use abide_proto::wording::count;
 use anyhow::Result;
 use clap::Subcommand;
 use tonic::Status;
 
-use super::{
-    Exit, Globals,
-    door::{ApiEndpoint, is_lost_connection},
-    output::{self, BOLD, DIM, line, short},
-    plugin_source,
-    render::count,
-    runs::local,
+use crate::{
+    connection::is_lost_connection,
+    exit::Exit,
+    globals::Globals,
+    output,
+    output::{BOLD, DIM, line, short},
+    render::local_time,
 };
 
 #[derive(Subcommand)]
@@ -61,12 +65,13 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
     let org = globals.org.clone();
     match command {
         PluginCommand::Push { source, marketplace, prefix, name, dry_run } => {
-            let (zip, entry) = plugin_source::fetch(&source, marketplace.as_deref())?;
+            let (zip, entry) = source::fetch(&source, marketplace.as_deref())?;
             // Read here too, so that a mistake costs no worker.
             let options = Options { prefix, name, entry };
             let read = Package::open(zip[..].into()).and_then(|package| abide_plugin::read(&package, &options));
             read.map_err(|causes| Status::failed_precondition(refusal(&causes)))?;
-            let (name, entry_json) = (options.name, options.entry.map(|entry| entry.to_string()));
+            let name = options.name;
+            let entry_json = options.entry.map(|entry| entry.to_string());
             push(globals, PushPluginRequest { org, source: Some(Source::Zip(zip)), name, entry_json, prefix, dry_run })
                 .await?;
         }
@@ -74,16 +79,11 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
             let source = Some(Source::Earlier(version.unwrap_or_default()));
             push(globals, PushPluginRequest { org, source, name: Some(name), dry_run, ..Default::default() }).await?;
         }
-        PluginCommand::List => list(globals, &get(org, None).await?),
-        PluginCommand::Show { name } => get(org, Some(name)).await?.iter().for_each(|report| show(globals, report)),
+        PluginCommand::List => list(globals, &get(globals, None).await?),
+        PluginCommand::Show { name } => get(globals, Some(name)).await?.iter().for_each(|report| show(globals, report)),
         PluginCommand::Delete { name } => {
             let report: Report = from_json(
-                ApiEndpoint::api()
-                    .await?
-                    .delete_plugin(DeletePluginRequest { org, name })
-                    .await?
-                    .into_inner()
-                    .report_json,
+                globals.api().await?.delete_plugin(DeletePluginRequest { org, name }).await?.into_inner().report_json,
             )?;
             match globals.json {
                 true => output::json(&report),
@@ -98,15 +98,15 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-async fn get(org: String, name: Option<String>) -> Result<Vec<Report>> {
-    let reports =
-        ApiEndpoint::api().await?.get_plugins(GetPluginsRequest { org, name }).await?.into_inner().reports_json;
+async fn get(globals: &Globals, name: Option<String>) -> Result<Vec<Report>> {
+    let org = globals.org.clone();
+    let reports = globals.api().await?.get_plugins(GetPluginsRequest { org, name }).await?.into_inner().reports_json;
     Ok(reports.into_iter().map(from_json).collect::<Result<_, _>>()?)
 }
 
 /// Outlasts the worker's death.
 async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
-    let door = ApiEndpoint::from_env()?;
+    let door = globals.endpoint()?;
     let mut api = door.open().await?.api;
     let awaited =
         AwaitPushRequest { org: globals.org.clone(), push: api.push_plugin(request).await?.into_inner().push };
@@ -173,7 +173,7 @@ fn show(globals: &Globals, report: &Report) {
             line(version.version.as_deref().unwrap_or("-")),
             if version.current { " (current)" } else { "" }
         );
-        [tag, short(&version.digest), local(version.pushed_at), line(&version.pushed_by)]
+        [tag, short(&version.digest), local_time(version.pushed_at), line(&version.pushed_by)]
     });
     output::out("");
     output::table(["VERSION", "DIGEST", "PUSHED", "BY"], rows);

@@ -5,18 +5,15 @@ use std::{
     io::Read,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
 };
 
 use abide_documents::MAX_FILE_BYTES;
 use abide_plugin::{MAX_PACKED_BYTES, Package, below, marketplace, pack, refusal};
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
-use super::{
-    Misuse,
-    output::{self, DIM},
-};
+use super::git::clone;
+use crate::exit::Misuse;
 
 enum Source {
     Folder(PathBuf),
@@ -26,7 +23,8 @@ enum Source {
 /// With the marketplace's entry.
 pub fn fetch(source: &str, market: Option<&str>) -> Result<(Vec<u8>, Option<Value>)> {
     let scratch = tempfile::tempdir()?;
-    let (first, second) = (scratch.path().join("first"), scratch.path().join("second"));
+    let first = scratch.path().join("first");
+    let second = scratch.path().join("second");
     let Some(market) = market else {
         return Ok((zip_of(open(source, &first)?)?, None));
     };
@@ -79,8 +77,8 @@ pub fn fetch(source: &str, market: Option<&str>) -> Result<(Vec<u8>, Option<Valu
 
 /// A repository is cloned into `scratch`.
 fn open(given: &str, scratch: &Path) -> Result<Source> {
-    let (path, (url, revision)) =
-        (Path::new(given), given.split_once('#').map_or((given, None), |(url, revision)| (url, Some(revision))));
+    let path = Path::new(given);
+    let (url, revision) = given.split_once('#').map_or((given, None), |(url, revision)| (url, Some(revision)));
     if path.is_file() {
         Ok(Source::Zip(read_at_most(path, MAX_PACKED_BYTES).with_context(|| format!("cannot read {given}"))?))
     } else if path.is_dir() && !(path.join("objects").is_dir() && path.join("HEAD").is_file()) {
@@ -105,38 +103,4 @@ fn zip_of(source: Source) -> Result<Vec<u8>> {
 fn read_at_most(path: &Path, most: usize) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     fs::File::open(path)?.take(most as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
-}
-
-/// With the user's own git and its logins. Nothing of the repository runs: it brings no hook, and no submodule is fetched.
-fn clone(url: &str, revision: Option<&str>, folder: &Path, may_be_local: bool) -> Result<PathBuf> {
-    let shown = url.rsplit('@').next().unwrap_or(url);
-    output::note(format_args!("{DIM}Fetching {}…{DIM:#}", output::line(shown)));
-    fs::create_dir_all(folder)?;
-    let revision = revision.unwrap_or("HEAD");
-    let is_short_id = (4..40).contains(&revision.len()) && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let hint = if is_short_id { "; a commit needs its whole id" } else { "" };
-    for words in [
-        &["init", "-q"][..],
-        &["fetch", "-q", "--depth=1", "--", url, revision],
-        &["checkout", "-q", "--detach", "FETCH_HEAD"],
-    ] {
-        let mut git = Command::new("git");
-        git.args(["-c", "core.hooksPath=/dev/null", "-c", "core.autocrlf=false"])
-            .args(words)
-            .current_dir(folder)
-            .stdin(Stdio::null());
-        git.env("GIT_ALLOW_PROTOCOL", if may_be_local { "https:http:ssh:git:file" } else { "https:http:ssh:git" });
-        let done = git
-            .env_remove("GIT_DIR")
-            .env_remove("GIT_WORK_TREE")
-            .env_remove("GIT_INDEX_FILE")
-            .output()
-            .context("cannot run git")?;
-        ensure!(
-            done.status.success(),
-            "cannot fetch {revision} of {shown}: {}{hint}",
-            String::from_utf8_lossy(&done.stderr).trim()
-        );
-    }
-    Ok(folder.into())
 }

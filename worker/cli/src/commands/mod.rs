@@ -1,0 +1,22 @@
+//! The commands that need only the API, each with its arguments.
+
+pub mod admin;
+pub mod connect;
+pub mod console;
+pub mod control;
+pub mod download;
+pub mod history;
+pub mod inbox;
+pub mod login;
+pub mod mcp;
+pub mod operations;
+pub mod plugin;
+pub mod records;
+pub mod regression;
+pub mod resources;
+pub mod review;
+pub mod run;
+mod run_options;
+pub mod runs;
+pub mod schedule;
+pub mod status;

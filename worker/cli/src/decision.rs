@@ -1,0 +1,34 @@
+//! A person's decision on an approval, before it is sent to the worker.
+
+use abide_api::DecideRequest;
+use abide_proto::run::Decision;
+
+use crate::globals::Globals;
+
+/// What a person says to an approval.
+pub struct Ruling {
+    pub decision: Decision,
+    pub comment: Option<String>,
+    pub arguments_json: Option<String>,
+    pub all: bool,
+}
+
+impl From<Decision> for Ruling {
+    fn from(decision: Decision) -> Self {
+        Self { decision, comment: None, arguments_json: None, all: false }
+    }
+}
+
+impl Ruling {
+    pub fn on(self, globals: &Globals, approval: String) -> DecideRequest {
+        let Self { decision, comment, arguments_json, all } = self;
+        DecideRequest {
+            org: globals.org.clone(),
+            approval,
+            decision: decision.to_string(),
+            comment,
+            arguments_json,
+            all,
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Reads and checks the files of documents that a command is given.
+
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use abide_api::{
+    Applied, ApplyRequest,
+    apply_request::{File, Skill},
+};
+use abide_documents::{Diagnostic, Located, MAX_FILE_BYTES, Reading, Severity};
+use anyhow::{Result, bail};
+use serde_json::json;
+
+use crate::{
+    connection::Api,
+    exit::{Exit, Misuse},
+    globals::Globals,
+    inputs, output,
+};
+
+/// Files that have been read and checked here, so that a mistake costs no worker.
+#[derive(Default)]
+pub struct Sources {
+    files: Vec<File>,
+    skills: Vec<Skill>,
+    pub documents: Vec<Located>,
+    pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl Sources {
+    pub fn read(paths: &[PathBuf], tags: &[String], globals: &Globals) -> Result<Self> {
+        let mut sources = Self::default();
+        for path in paths {
+            let unreadable = |path: &Path, error| Misuse(format!("cannot read {}: {error}", path.display()));
+            let skills = inputs::skill_folders(path);
+            for folder in &skills {
+                let skill = inputs::skill(folder, tags).map_err(|error| unreadable(folder, error))?;
+                sources.take(skill.read());
+                sources.skills.push(skill);
+            }
+            // A skill's own YAML is no document.
+            let is_skill = skills.iter().any(|folder| folder == path || path.is_file());
+            let files = if is_skill { Vec::new() } else { files_at(path).map_err(|error| unreadable(path, error))? };
+            if files.is_empty() && skills.is_empty() {
+                bail!(unreadable(
+                    path,
+                    std::io::Error::other("the folder holds no .yaml, .yml or .json file, and no SKILL.md")
+                ));
+            }
+            for path in files {
+                let file = load(&path).map_err(|error| unreadable(&path, error))?;
+                sources.take(abide_documents::read(&file.name, &file.content));
+                sources.files.push(file);
+            }
+        }
+        if !tags.is_empty() && sources.skills.is_empty() {
+            bail!(Misuse("--tag is for a skill's folder, and there is none here".into()));
+        }
+        sources.errors.extend(abide_documents::duplicates(&sources.documents, &globals.org));
+        sources.refuse_other_orgs(&globals.org);
+        Ok(sources)
+    }
+
+    /// A command that was given an organisation changes nothing in another.
+    fn refuse_other_orgs(&mut self, org: &str) {
+        for located in &self.documents {
+            if let Some(own) = &located.document.metadata.org
+                && !org.is_empty()
+                && own != org
+            {
+                let message =
+                    format!("this document is for `{own}`, but --org or ABIDE_ORG says `{org}`; leave one of them out");
+                self.errors.push(located.diagnose(Severity::Error, "/metadata/org", message));
+            }
+        }
+    }
+
+    fn take(&mut self, reading: Reading) {
+        self.documents.extend(reading.documents);
+        self.errors.extend(reading.errors);
+        self.warnings.extend(reading.warnings);
+    }
+
+    /// What was applied, and the warnings.
+    pub async fn apply(self, api: &mut Api, globals: &Globals) -> Result<(Vec<Applied>, Vec<Diagnostic>)> {
+        let response = api
+            .apply(ApplyRequest { org: globals.org.clone(), files: self.files, skills: self.skills })
+            .await?
+            .into_inner();
+        let diagnostics: Vec<Diagnostic> = response.diagnostics.into_iter().map(Into::into).collect();
+        if let Some(error) = diagnostics.iter().find(|diagnostic| diagnostic.severity == Severity::Error) {
+            bail!(Misuse(format!("the worker refused {}:{}: {}", error.file, error.line, error.message)));
+        }
+        Ok((response.applied, diagnostics))
+    }
+}
+
+fn files_at(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = std::fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.is_file()
+            && has_document_extension(file)
+            && !file.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".")
+    });
+    files.sort();
+    Ok(files)
+}
+
+pub fn has_document_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
+}
+
+pub fn load(path: &Path) -> std::io::Result<File> {
+    let is_stdin = path == Path::new("-");
+    let source: Box<dyn Read> =
+        if is_stdin { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut content = Vec::new();
+    // One byte more is enough for the reader to refuse it.
+    source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut content)?;
+    let folder = match path.parent().filter(|folder| path.is_file() && !folder.as_os_str().is_empty()) {
+        Some(folder) => folder.canonicalize()?,
+        None => std::env::current_dir()?,
+    };
+    let name = if is_stdin { "<stdin>".into() } else { path.display().to_string() };
+    Ok(File { name, content, folder: folder.display().to_string() })
+}
+
+/// For files with errors.
+pub fn report_diagnostics(globals: &Globals, errors: &[Diagnostic]) -> Exit {
+    print_diagnostics(errors);
+    if globals.json {
+        let error = json!({"code": "invalid_document", "message": errors.first().map(|first| &first.message)});
+        output::json(&json!({"error": error, "diagnostics": errors}));
+    }
+    Exit::Usage
+}
+
+pub fn print_diagnostics(diagnostics: &[Diagnostic]) {
+    diagnostics.iter().for_each(|diagnostic| output::note(output::text(&diagnostic.rendered) + "\n"));
+}

@@ -1,0 +1,54 @@
+//! The commands that need the worker's own code. The others are in the crate `abide-cli`.
+
+mod replay;
+mod sandbox;
+mod stack;
+
+use std::path::PathBuf;
+
+use abide_cli::{Exit, Globals, WorkerArgs, WorkerCommands};
+use anyhow::Result;
+use tokio_util::sync::CancellationToken;
+
+use crate::{demo, local::home::Home, serve};
+
+pub struct Commands;
+
+#[async_trait::async_trait(?Send)]
+impl WorkerCommands for Commands {
+    async fn worker(&self, globals: &Globals, args: WorkerArgs) -> Result<Exit> {
+        let options =
+            serve::Options { background: args.background, listen: args.listen, json_ready_line: globals.json };
+        serve::run(Home::from_env()?, options).await?;
+        Ok(Exit::Done)
+    }
+
+    async fn up(&self, globals: &Globals, at_login: bool) -> Result<Exit> {
+        stack::up(globals, at_login).await
+    }
+
+    async fn down(&self, globals: &Globals, at_login: bool) -> Result<Exit> {
+        stack::down(globals, at_login).await
+    }
+
+    async fn sandbox(&self, globals: &Globals) -> Result<Exit> {
+        sandbox::sandbox(globals).await
+    }
+
+    async fn replay(&self, globals: &Globals, files: &[PathBuf]) -> Result<Exit> {
+        replay::replay(globals, files).await
+    }
+
+    async fn demo(&self, globals: &Globals) -> Result<Exit> {
+        demo::run(globals).await
+    }
+
+    async fn demo_shop(&self) -> Result<Exit> {
+        demo::shop::serve().await?;
+        Ok(Exit::Done)
+    }
+
+    fn on_stop_signals(&self) -> Result<CancellationToken> {
+        serve::on_stop_signals()
+    }
+}
