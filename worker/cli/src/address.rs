@@ -6,7 +6,7 @@ use abide_api::Bearer;
 use anyhow::{Context, Result};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
-use crate::{environment::env, exit::Misuse};
+use crate::{environment::env, exit::UsageError};
 
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 
@@ -20,7 +20,7 @@ pub fn endpoints(addresses: &str, authority: Option<&str>) -> Result<Vec<Endpoin
             host => format!("{}://{host}", if is_loopback && authority.is_none() { "http" } else { "https" }),
         };
         let unusable =
-            || Misuse(format!("a worker's address is like https://HOST:PORT or unix:/PATH, and not `{address}`"));
+            || UsageError(format!("a worker's address is like https://HOST:PORT or unix:/PATH, and not `{address}`"));
         let endpoint =
             Endpoint::from_shared(url.clone()).map_err(|_| unusable())?.connect_timeout(ANSWER_LIMIT).tcp_nodelay(true);
         let endpoint = endpoint
@@ -48,5 +48,5 @@ pub fn authority() -> Result<Option<String>> {
 }
 
 pub fn bearer(token: &str) -> Result<Bearer> {
-    Ok(Bearer::new(token).ok_or(Misuse("ABIDE_TOKEN holds characters that no token has".into()))?)
+    Ok(Bearer::new(token).ok_or(UsageError("ABIDE_TOKEN holds characters that no token has".into()))?)
 }

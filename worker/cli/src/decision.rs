@@ -6,21 +6,21 @@ use abide_proto::run::Decision;
 use crate::globals::Globals;
 
 /// What a person says to an approval.
-pub struct Ruling {
+pub struct ApprovalDecision {
     pub decision: Decision,
     pub comment: Option<String>,
     pub arguments_json: Option<String>,
     pub all: bool,
 }
 
-impl From<Decision> for Ruling {
+impl From<Decision> for ApprovalDecision {
     fn from(decision: Decision) -> Self {
         Self { decision, comment: None, arguments_json: None, all: false }
     }
 }
 
-impl Ruling {
-    pub fn on(self, globals: &Globals, approval: String) -> DecideRequest {
+impl ApprovalDecision {
+    pub fn into_request(self, globals: &Globals, approval: String) -> DecideRequest {
         let Self { decision, comment, arguments_json, all } = self;
         DecideRequest {
             org: globals.org.clone(),

@@ -11,7 +11,7 @@ use crate::{
     address::{authority, endpoints},
     connection::{Connection, Probe, probe},
     environment::env,
-    exit::Misuse,
+    exit::UsageError,
     local_stack::{LocalStack, OpenLocalStack, POLL_INTERVAL, START_LIMIT, WaitNotice},
 };
 
@@ -35,7 +35,7 @@ impl ApiEndpoint {
             return Ok(Self::Local { stack: open_local_stack()?, autostart });
         };
         let token =
-            env("ABIDE_TOKEN").ok_or(Misuse("ABIDE_ADDRESS is set, so set ABIDE_TOKEN too, or unset it".into()))?;
+            env("ABIDE_TOKEN").ok_or(UsageError("ABIDE_ADDRESS is set, so set ABIDE_TOKEN too, or unset it".into()))?;
         Ok(Self::Remote { address, token })
     }
 

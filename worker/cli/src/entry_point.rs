@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{
     connection::{is_lost_connection, is_outage},
     execute::execute,
-    exit::{Exit, Misuse},
+    exit::{Exit, UsageError},
     globals::Globals,
     grammar::Command,
     local_stack::OpenLocalStack,
@@ -54,7 +54,9 @@ fn report_error(error: &anyhow::Error, globals: &Globals) -> Exit {
             };
             (code, status.message().to_owned())
         }
-        None => (if error.is::<Misuse>() { "usage" } else { "failed" }, abide_proto::failure::chain(error.as_ref())),
+        None => {
+            (if error.is::<UsageError>() { "usage" } else { "failed" }, abide_proto::failure::chain(error.as_ref()))
+        }
     };
     output::error(&message);
     if globals.json {

@@ -12,4 +12,4 @@ pub enum Exit {
 /// An error in how the command was called. It has exit status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Misuse(pub String);
+pub struct UsageError(pub String);

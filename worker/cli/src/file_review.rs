@@ -8,7 +8,7 @@ use crate::{connection::Api, globals::Globals, output, prompt::Prompt, render::d
 
 /// Shows each open entry and asks. Each answer is recorded at once. False if the person has left some for later.
 pub async fn ask_file_by_file(globals: &Globals, prompt: &mut Prompt, api: &mut Api, set: &ChangeSet) -> Result<bool> {
-    diff::aside(set).for_each(output::note);
+    diff::describe_unreviewed(set).for_each(output::note);
     let open: Vec<_> = set.entries().into_iter().filter(|entry| entry.shown.is_open()).collect();
     let mut index = 0;
     while let Some(entry) = open.get(index) {

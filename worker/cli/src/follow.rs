@@ -15,38 +15,38 @@ use crate::{
     connection::Api,
     endpoint::ApiEndpoint,
     exit::Exit,
-    feed::{Feed, Update},
     file_review::ask_file_by_file,
     globals::Globals,
     output,
     output::short,
-    progress::Narrator,
+    progress::ProgressPrinter,
     prompt::Prompt,
     queries::fetch_change_set,
-    run_report::conclude,
+    run_report::report_with_next_steps,
+    watch::{RunWatch, Update},
 };
 
-pub async fn attach(globals: &Globals, door: &ApiEndpoint, run: String) -> Result<Exit> {
-    let rested = until_at_rest(globals, door, run, &mut Prompt::new()).await?;
-    Ok(rested.map_or(Exit::Interrupted, |(run, answer_shown)| conclude(globals, &run, answer_shown)))
+pub async fn attach(globals: &Globals, endpoint: &ApiEndpoint, run: String) -> Result<Exit> {
+    let final_run = until_ended_or_waiting(globals, endpoint, run, &mut Prompt::new()).await?;
+    Ok(final_run.map_or(Exit::Interrupted, |(run, answer_shown)| report_with_next_steps(globals, &run, answer_shown)))
 }
 
 /// Gives the run, and whether its answer has been shown. None after Ctrl-C.
-pub async fn until_at_rest(
+pub async fn until_ended_or_waiting(
     globals: &Globals,
-    door: &ApiEndpoint,
+    endpoint: &ApiEndpoint,
     run: String,
     prompt: &mut Prompt,
 ) -> Result<Option<(Run, bool)>> {
     let mut interrupts = signal(SignalKind::interrupt())?;
-    let mut narrator = if globals.json { Narrator::stderr_only() } else { Narrator::streaming() };
+    let mut printer = if globals.json { ProgressPrinter::stderr_only() } else { ProgressPrinter::streaming() };
     let following = async {
-        let mut feed = Feed::open(globals, door, run.clone(), Some(View::Debug), true).await?;
-        follow(globals, &mut feed, &mut narrator, prompt).await
+        let mut watch = RunWatch::open(globals, endpoint, run.clone(), Some(View::Debug), true).await?;
+        follow(globals, &mut watch, &mut printer, prompt).await
     };
     tokio::select! {
             run = following => run.map(|run| {
-                let answer_shown = narrator.is_live() && run.kind == RunKind::Agent;
+                let answer_shown = printer.streams_to_stdout() && run.kind == RunKind::Agent;
                 Some((run, answer_shown))
             }),
             _ = interrupts.recv() => {
@@ -58,42 +58,48 @@ pub async fn until_at_rest(
         }
 }
 
-async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator, prompt: &mut Prompt) -> Result<Run> {
+async fn follow(
+    globals: &Globals,
+    watch: &mut RunWatch,
+    printer: &mut ProgressPrinter,
+    prompt: &mut Prompt,
+) -> Result<Run> {
     let interactive = Prompt::is_possible() && !globals.json;
     let mut latest: Option<Run> = None;
     // What was settled here may still show in an update on its way.
-    let mut settled = BTreeSet::new();
+    let mut answered_here = BTreeSet::new();
     loop {
         if let Some(run) = latest.as_ref().filter(|run| run.state.is_final() || (run.is_at_rest() && !interactive)) {
             return Ok(run.clone());
         }
-        let Some((run, id)) =
-            latest.clone().and_then(|run| waits(&run).find(|id| !settled.contains(id)).map(|id| (run.clone(), id)))
+        let Some((run, id)) = latest
+            .clone()
+            .and_then(|run| waits(&run).find(|id| !answered_here.contains(id)).map(|id| (run.clone(), id)))
         else {
-            latest = tell(narrator, next(feed).await?).or(latest);
+            latest = print_update(printer, next(watch).await?).or(latest);
             continue;
         };
         let is_review =
             run.waiting.reviews.iter().flat_map(|review| &review.change_sets).any(|set| id == (*set).into());
         // Events that come while a question is on the screen wait, so that they do not run through the typing.
-        let mut held = Vec::new();
-        let mut api = feed.api.clone();
-        let settled_elsewhere = async {
+        let mut held_back = Vec::new();
+        let mut api = watch.api.clone();
+        let answered_elsewhere = async {
             loop {
-                held.push(next(feed).await?);
-                if matches!(held.last(), Some(Update::Run(run)) if waits(run).all(|open| open != id)) {
+                held_back.push(next(watch).await?);
+                if matches!(held_back.last(), Some(Update::Run(run)) if waits(run).all(|open| open != id)) {
                     output::note("");
                     return anyhow::Ok(());
                 }
             }
         };
         tokio::select! {
-            outcome = settled_elsewhere => outcome?,
-            outcome = settle(globals, prompt, &mut api, &run, id) => match outcome {
+            outcome = answered_elsewhere => outcome?,
+            outcome = ask_and_submit(globals, prompt, &mut api, &run, id) => match outcome {
                 None => return Ok(run),
                 // A review can come back under its id, with a conflict. An update that is out of date does no harm there.
                 Some(Ok(())) if is_review => latest = None,
-                Some(Ok(())) => drop(settled.insert(id)),
+                Some(Ok(())) => drop(answered_here.insert(id)),
                 Some(Err(error)) => {
                     let why = error.downcast_ref().map_or(error.to_string(), |status: &tonic::Status| status.message().into());
                     output::warning(&format!("that was not recorded: {why}"));
@@ -103,22 +109,22 @@ async fn follow(globals: &Globals, feed: &mut Feed, narrator: &mut Narrator, pro
                 }
             },
         }
-        for update in held {
-            latest = tell(narrator, update).or(latest);
+        for update in held_back {
+            latest = print_update(printer, update).or(latest);
         }
     }
 }
 
-async fn next(feed: &mut Feed) -> Result<Update> {
-    feed.next().await?.context("the worker ended the stream early")
+async fn next(watch: &mut RunWatch) -> Result<Update> {
+    watch.next().await?.context("the worker ended the stream early")
 }
 
 /// Gives the run back, if that is what the update holds.
-fn tell(narrator: &mut Narrator, update: Update) -> Option<Run> {
+fn print_update(printer: &mut ProgressPrinter, update: Update) -> Option<Run> {
     match update {
-        Update::Event(event) => narrator.event(&event),
-        Update::Delta(delta) => narrator.delta(delta),
-        Update::Interrupted => narrator.interrupt(),
+        Update::Event(event) => printer.event(&event),
+        Update::Delta(delta) => printer.delta(delta),
+        Update::Interrupted => printer.interrupt(),
         Update::Run(run) => {
             run.stuck.iter().for_each(|why| output::warning(&format!("the run is stuck: {why}")));
             return Some(*run);
@@ -137,7 +143,13 @@ fn waits(run: &Run) -> impl Iterator<Item = WaitId> {
 }
 
 /// Asks the person, and tells the worker. None for "later".
-async fn settle(globals: &Globals, prompt: &mut Prompt, api: &mut Api, run: &Run, id: WaitId) -> Option<Result<()>> {
+async fn ask_and_submit(
+    globals: &Globals,
+    prompt: &mut Prompt,
+    api: &mut Api,
+    run: &Run,
+    id: WaitId,
+) -> Option<Result<()>> {
     if let Some(review) =
         run.waiting.reviews.iter().find(|review| review.change_sets.iter().any(|set| id == (*set).into()))
     {
@@ -148,8 +160,10 @@ async fn settle(globals: &Globals, prompt: &mut Prompt, api: &mut Api, run: &Run
         return decide.await.map(|is_done| is_done.then_some(())).transpose();
     }
     if let Some(approval) = run.waiting.approvals.iter().find(|approval| id == approval.id.into()) {
-        let ruling = prompt.decide(approval).await?;
-        return Some(api.decide(ruling.on(globals, id.to_string())).await.map(drop).map_err(Into::into));
+        let approval_decision = prompt.decide(approval).await?;
+        return Some(
+            api.decide(approval_decision.into_request(globals, id.to_string())).await.map(drop).map_err(Into::into),
+        );
     }
     if let Some(operation) = run.waiting.operations.iter().find(|operation| id == operation.id.into()) {
         let request = ResolveOperationRequest {

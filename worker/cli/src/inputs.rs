@@ -11,10 +11,10 @@ use abide_api::{NamedFile, WorkspaceEntry, apply_request::Skill, workspace_entry
 use abide_documents::{MAX_SKILL_BYTES, MAX_SKILL_FILES, SKILL_FILE};
 use abide_proto::workspace::{MAX_ATTACHMENT_BYTES, is_file_name};
 
-use crate::exit::Misuse;
+use crate::exit::UsageError;
 
 /// Each is `[NAME=]FOLDER` or `[NAME=]URL[#BRANCH]`. Of several, one without a name is called as its folder or repository is.
-pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, Misuse> {
+pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, UsageError> {
     let entry = |text: &String| {
         let named = text.split_once('=').filter(|(name, _)| is_file_name(name) && !Path::new(text).exists());
         let (name, place) = named.map_or((None, text.as_str()), |(name, place)| (Some(name), place));
@@ -29,7 +29,7 @@ pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, Misuse> {
             }
             _ if is_remote => (Origin::GitUrl(url.into()), branch),
             _ => {
-                return Err(Misuse(format!(
+                return Err(UsageError(format!(
                     "--workspace takes a folder or a repository's address, and `{place}` is neither"
                 )));
             }
@@ -42,12 +42,13 @@ pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, Misuse> {
     given.iter().map(entry).collect()
 }
 
-pub fn attachments(paths: &[PathBuf]) -> Result<Vec<NamedFile>, Misuse> {
-    let mut room = MAX_ATTACHMENT_BYTES;
+pub fn attachments(paths: &[PathBuf]) -> Result<Vec<NamedFile>, UsageError> {
+    let mut remaining_bytes = MAX_ATTACHMENT_BYTES;
     let mut attach = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let file = read(path, name, &mut room, "attachments may have 64 MiB together; for more, use `--workspace`");
-        file.map_err(|error| Misuse(format!("cannot attach {}: {error}", path.display())))
+        let file =
+            read(path, name, &mut remaining_bytes, "attachments may have 64 MiB together; for more, use `--workspace`");
+        file.map_err(|error| UsageError(format!("cannot attach {}: {error}", path.display())))
     };
     paths.iter().map(&mut attach).collect()
 }
@@ -69,7 +70,7 @@ pub fn skill_folders(path: &Path) -> Vec<PathBuf> {
 pub fn skill(folder: &Path, tags: &[String]) -> io::Result<Skill> {
     let top = folder.canonicalize()?;
     let mut files = Vec::new();
-    let mut room = MAX_SKILL_BYTES;
+    let mut remaining_bytes = MAX_SKILL_BYTES;
     let mut walk = ignore::WalkBuilder::new(&top);
     walk.standard_filters(false).git_ignore(true).require_git(false).sort_by_file_name(Ord::cmp);
     for entry in walk.filter_entry(|entry| entry.file_name() != ".git" && entry.file_name() != ".DS_Store").build() {
@@ -82,7 +83,7 @@ pub fn skill(folder: &Path, tags: &[String]) -> io::Result<Skill> {
         } else if files.len() == MAX_SKILL_FILES {
             return Err(io::Error::other("a skill may have at most 2,000 files"));
         } else if path.is_file() {
-            files.push(read(&path, name, &mut room, "a skill may have at most 32 MiB")?);
+            files.push(read(&path, name, &mut remaining_bytes, "a skill may have at most 32 MiB")?);
         }
     }
     let name = folder.components().as_path().join(SKILL_FILE);
@@ -95,11 +96,11 @@ pub fn skill(folder: &Path, tags: &[String]) -> io::Result<Skill> {
     })
 }
 
-fn read(path: &Path, name: String, room: &mut usize, limit: &str) -> io::Result<NamedFile> {
+fn read(path: &Path, name: String, remaining_bytes: &mut usize, limit: &str) -> io::Result<NamedFile> {
     let file = std::fs::File::open(path)?;
     let mut content = Vec::new();
     let executable = file.metadata()?.permissions().mode() & 0o100 != 0;
-    file.take(*room as u64 + 1).read_to_end(&mut content)?;
-    *room = room.checked_sub(content.len()).ok_or(io::Error::other(limit))?;
+    file.take(*remaining_bytes as u64 + 1).read_to_end(&mut content)?;
+    *remaining_bytes = remaining_bytes.checked_sub(content.len()).ok_or(io::Error::other(limit))?;
     Ok(NamedFile { path: name, content, executable })
 }

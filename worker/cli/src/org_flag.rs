@@ -10,7 +10,7 @@ pub fn parse() -> Result<Cli, clap::Error> {
     let matches = grammar.try_get_matches_from_mut(std::env::args_os())?;
     let cli = Cli::from_arg_matches(&matches)?;
     if matches.value_source("org") == Some(ValueSource::CommandLine)
-        && let Some(reason) = why_not(&cli.command)
+        && let Some(reason) = reason_to_refuse_org(&cli.command)
     {
         let name = matches.subcommand_name().unwrap_or_default();
         return Err(
@@ -20,7 +20,7 @@ pub fn parse() -> Result<Cli, clap::Error> {
     Ok(cli)
 }
 
-fn why_not(command: &Command) -> Option<&'static str> {
+fn reason_to_refuse_org(command: &Command) -> Option<&'static str> {
     match command {
         Command::Worker(_) | Command::Up { .. } | Command::Status | Command::Down { .. } => {
             Some("is about the worker, which serves every organisation")

@@ -11,31 +11,31 @@ use crate::{
 };
 
 /// Tells a run as it happens. The model's text goes to stdout on a terminal; all else goes to stderr.
-pub struct Narrator {
-    live: bool,
+pub struct ProgressPrinter {
+    streams_to_stdout: bool,
     /// What has been printed of the reply that is on its way.
     streamed: String,
     finished_step: u32,
 }
 
-impl Narrator {
+impl ProgressPrinter {
     /// The model's text is streamed to stdout if that is a terminal.
     pub fn streaming() -> Self {
-        Self { live: std::io::stdout().is_terminal(), streamed: String::new(), finished_step: 0 }
+        Self { streams_to_stdout: std::io::stdout().is_terminal(), streamed: String::new(), finished_step: 0 }
     }
 
     /// Whether the answer has been printed with the other events.
-    pub fn is_live(&self) -> bool {
-        self.live
+    pub fn streams_to_stdout(&self) -> bool {
+        self.streams_to_stdout
     }
 
     pub fn stderr_only() -> Self {
-        Self { live: false, ..Self::streaming() }
+        Self { streams_to_stdout: false, ..Self::streaming() }
     }
 
     pub fn delta(&mut self, delta: Delta) {
         match delta {
-            Delta::Text { step, text: piece } if self.live && step > self.finished_step => {
+            Delta::Text { step, text: piece } if self.streams_to_stdout && step > self.finished_step => {
                 output::out_piece(&text(&piece));
                 self.streamed += &piece;
             }
@@ -51,13 +51,13 @@ impl Narrator {
     }
 
     pub fn event(&mut self, event: &Event) {
-        let said = event.text.as_deref().unwrap_or_default();
+        let reply_text = event.text.as_deref().unwrap_or_default();
         match &event.kind {
             EventKind::AssistantMessage { step, calls, .. } => {
                 self.finished_step = *step;
-                self.say(said, *calls == 0);
+                self.print_reply(reply_text, *calls == 0);
             }
-            EventKind::Remark => self.say(said, false),
+            EventKind::Remark => self.print_reply(reply_text, false),
             EventKind::UserMessage | EventKind::Phase { .. } | EventKind::Captured { .. } => {}
             EventKind::OperationAwaited { .. }
             | EventKind::ApprovalRequested { .. }
@@ -73,16 +73,18 @@ impl Narrator {
         }
     }
 
-    fn say(&mut self, said: &str, is_answer: bool) {
-        if self.live {
+    fn print_reply(&mut self, reply_text: &str, is_answer: bool) {
+        if self.streams_to_stdout {
             // A follower that joined in mid-reply has missed its start.
-            let rest =
-                said.strip_prefix(self.streamed.as_str()).map(text).unwrap_or_else(|| format!("\n{}", text(said)));
+            let rest = reply_text
+                .strip_prefix(self.streamed.as_str())
+                .map(text)
+                .unwrap_or_else(|| format!("\n{}", text(reply_text)));
             output::out_piece(&rest);
-            self.streamed = said.to_owned();
+            self.streamed = reply_text.to_owned();
             self.end_line();
-        } else if !is_answer && !said.trim().is_empty() {
-            output::note(text(said.trim()));
+        } else if !is_answer && !reply_text.trim().is_empty() {
+            output::note(text(reply_text.trim()));
         }
     }
 

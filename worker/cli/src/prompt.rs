@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 
 use crate::{
-    decision::Ruling,
+    decision::ApprovalDecision,
     output, render,
     render::{diff, form},
 };
@@ -71,7 +71,7 @@ impl Prompt {
     }
 
     /// None for "later".
-    pub async fn decide(&mut self, approval: &Approval) -> Option<Ruling> {
+    pub async fn decide(&mut self, approval: &Approval) -> Option<ApprovalDecision> {
         self.show(render::approval(approval));
         let scope = if approval.server.is_empty() { lease_scope("", &approval.tool) } else { "for this server" };
         loop {
@@ -81,11 +81,11 @@ impl Prompt {
             let (word, rest) = first_word(&line);
             return Some(match (word.as_str(), rest) {
                 ("y" | "yes", "") => Decision::Approved.into(),
-                ("a" | "all", "") => Ruling { all: true, ..Decision::Approved.into() },
+                ("a" | "all", "") => ApprovalDecision { all: true, ..Decision::Approved.into() },
                 ("e" | "edit", json) if !json.is_empty() => {
-                    Ruling { arguments_json: Some(json.into()), ..Decision::Approved.into() }
+                    ApprovalDecision { arguments_json: Some(json.into()), ..Decision::Approved.into() }
                 }
-                ("n" | "no", reason) => Ruling { comment: Some(reason.into()), ..Decision::Rejected.into() },
+                ("n" | "no", reason) => ApprovalDecision { comment: Some(reason.into()), ..Decision::Rejected.into() },
                 ("s" | "skip", "") => Decision::Skipped.into(),
                 ("l" | "later", "") => return None,
                 _ => {
@@ -143,7 +143,7 @@ impl Prompt {
                         loop {
                             let typed = self.ask(&format!("  {}", output::line(name))).await?;
                             let value = (!typed.is_empty()).then(|| form::value(field, &typed));
-                            if form::fits(schema, name, value.as_ref()) {
+                            if form::is_valid(schema, name, value.as_ref()) {
                                 content.extend(value.map(|value| (name.clone(), value)));
                                 break;
                             }

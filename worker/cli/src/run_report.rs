@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Like [`report_state`], and says how to continue after an answer.
-pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
+pub fn report_with_next_steps(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
     let exit = report_state(globals, run, answer_shown);
     if exit == Exit::Done && !run.artifacts.is_empty() {
         let download = globals.suggest(format_args!("download {}", short(run.id)));
@@ -22,13 +22,13 @@ pub fn conclude(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
     }
     if exit == Exit::Done {
         let next = globals.suggest(format_args!("run {} --session {} \"…\"", run.agent, short(run.session)));
-        let sequel = if run.kind == RunKind::Agent && run.parent.is_none() {
+        let continuation = if run.kind == RunKind::Agent && run.parent.is_none() {
             format!(" Continue with `{next}`.")
         } else {
             String::new()
         };
         output::note(format_args!(
-            "{DIM}Run {} completed: {}.{sequel}{DIM:#}",
+            "{DIM}Run {} completed: {}.{continuation}{DIM:#}",
             short(run.id),
             render::usage(run.usage)
         ));

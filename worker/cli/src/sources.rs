@@ -15,7 +15,7 @@ use serde_json::json;
 
 use crate::{
     connection::Api,
-    exit::{Exit, Misuse},
+    exit::{Exit, UsageError},
     globals::Globals,
     inputs, output,
 };
@@ -34,11 +34,11 @@ impl Sources {
     pub fn read(paths: &[PathBuf], tags: &[String], globals: &Globals) -> Result<Self> {
         let mut sources = Self::default();
         for path in paths {
-            let unreadable = |path: &Path, error| Misuse(format!("cannot read {}: {error}", path.display()));
+            let unreadable = |path: &Path, error| UsageError(format!("cannot read {}: {error}", path.display()));
             let skills = inputs::skill_folders(path);
             for folder in &skills {
                 let skill = inputs::skill(folder, tags).map_err(|error| unreadable(folder, error))?;
-                sources.take(skill.read());
+                sources.add(skill.read());
                 sources.skills.push(skill);
             }
             // A skill's own YAML is no document.
@@ -52,12 +52,12 @@ impl Sources {
             }
             for path in files {
                 let file = load(&path).map_err(|error| unreadable(&path, error))?;
-                sources.take(abide_documents::read(&file.name, &file.content));
+                sources.add(abide_documents::read(&file.name, &file.content));
                 sources.files.push(file);
             }
         }
         if !tags.is_empty() && sources.skills.is_empty() {
-            bail!(Misuse("--tag is for a skill's folder, and there is none here".into()));
+            bail!(UsageError("--tag is for a skill's folder, and there is none here".into()));
         }
         sources.errors.extend(abide_documents::duplicates(&sources.documents, &globals.org));
         sources.refuse_other_orgs(&globals.org);
@@ -78,7 +78,7 @@ impl Sources {
         }
     }
 
-    fn take(&mut self, reading: Reading) {
+    fn add(&mut self, reading: Reading) {
         self.documents.extend(reading.documents);
         self.errors.extend(reading.errors);
         self.warnings.extend(reading.warnings);
@@ -92,7 +92,7 @@ impl Sources {
             .into_inner();
         let diagnostics: Vec<Diagnostic> = response.diagnostics.into_iter().map(Into::into).collect();
         if let Some(error) = diagnostics.iter().find(|diagnostic| diagnostic.severity == Severity::Error) {
-            bail!(Misuse(format!("the worker refused {}:{}: {}", error.file, error.line, error.message)));
+            bail!(UsageError(format!("the worker refused {}:{}: {}", error.file, error.line, error.message)));
         }
         Ok((response.applied, diagnostics))
     }

@@ -7,7 +7,7 @@ use abide_proto::{names::did_you_mean, placeholders::Values};
 use anyhow::Result;
 use clap::Args;
 
-use crate::{connection::Api, endpoint::ApiEndpoint, exit::Misuse, globals::Globals, output};
+use crate::{connection::Api, endpoint::ApiEndpoint, exit::UsageError, globals::Globals, output};
 
 #[derive(Args)]
 pub struct ValueArgs {
@@ -24,7 +24,7 @@ impl ValueArgs {
     pub async fn gather(
         &self,
         globals: &Globals,
-        door: &ApiEndpoint,
+        endpoint: &ApiEndpoint,
         api: &mut Api,
         kind: Kind,
         name: &str,
@@ -36,14 +36,14 @@ impl ValueArgs {
             let hint = did_you_mean(key, names.iter().map(String::as_str)).unwrap_or_default();
             output::warning(&format!("nothing here declares `{key}` in `env`, so it is not used{hint}"));
         }
-        Ok(api::Values { environments: self.environment.clone(), ambient: door.ambient(names), explicit })
+        Ok(api::Values { environments: self.environment.clone(), ambient: endpoint.ambient(names), explicit })
     }
 }
 
-pub fn pairs(taker: &str, pairs: &[String]) -> Result<Values, Misuse> {
+pub fn pairs(flag: &str, pairs: &[String]) -> Result<Values, UsageError> {
     let split = |pair: &String| pair.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
     // The text is not quoted back, since it may be a secret.
-    pairs.iter().map(|pair| split(pair).ok_or(Misuse(format!("{taker} takes KEY=VALUE")))).collect()
+    pairs.iter().map(|pair| split(pair).ok_or(UsageError(format!("{flag} takes KEY=VALUE")))).collect()
 }
 
 pub fn json_or_text(text: String) -> serde_json::Value {

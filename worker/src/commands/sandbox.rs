@@ -1,13 +1,13 @@
 //! `abide sandbox`, which a worker starts inside a sandbox.
 
-use abide_cli::{Exit, Globals, Misuse, address, endpoint::ApiEndpoint};
+use abide_cli::{Exit, Globals, UsageError, address, endpoint::ApiEndpoint};
 use anyhow::{Result, bail};
 
 use crate::local::home::Home;
 
 pub async fn sandbox(globals: &Globals) -> Result<Exit> {
     let ApiEndpoint::Remote { address: addresses, token } = globals.endpoint()? else {
-        bail!(Misuse("a worker starts this, with ABIDE_ADDRESS and ABIDE_TOKEN".into()))
+        bail!(UsageError("a worker starts this, with ABIDE_ADDRESS and ABIDE_TOKEN".into()))
     };
     let workers = address::endpoints(&addresses, address::authority()?.as_deref())?;
     let bearer = address::bearer(&token)?;

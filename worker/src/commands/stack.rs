@@ -18,14 +18,14 @@ pub async fn up(globals: &Globals, at_login: bool) -> Result<Exit> {
             file.display()
         ));
     }
-    let door = autostart::endpoint(Home::from_env()?, Inheritance::All);
-    let before = door.try_connect().await?;
-    let status = door.open().await?.status;
-    door.check_same_temporal(&status)?;
+    let endpoint = autostart::endpoint(Home::from_env()?, Inheritance::All);
+    let before = endpoint.try_connect().await?;
+    let status = endpoint.open().await?.status;
+    endpoint.check_same_temporal(&status)?;
     if !globals.json && before.is_some_and(|before| before.status.pid == status.pid) {
         output::note("A worker runs already. To give it this shell's keys and settings, run `abide down` first.");
     }
-    print_status(globals, &door, &status);
+    print_status(globals, &endpoint, &status);
     Ok(Exit::Done)
 }
 

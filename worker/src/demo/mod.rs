@@ -7,14 +7,14 @@ use std::{path::Path, time::Duration};
 use abide_api::{ApplyRequest, StartRunRequest, Values, apply_request::File};
 use abide_cli::{
     Exit, Globals,
-    decision::Ruling,
+    decision::ApprovalDecision,
     endpoint::ApiEndpoint,
-    feed::{Feed, Update},
     output,
     output::{BOLD, GOOD},
-    progress::Narrator,
+    progress::ProgressPrinter,
     prompt::Prompt,
     render,
+    watch::{RunWatch, Update},
 };
 use abide_documents::DEFAULT_ORG;
 use abide_proto::{
@@ -45,7 +45,7 @@ pub async fn run(globals: &Globals) -> Result<Exit> {
             .map(|kind| signal(kind).expect("these can be caught"));
     let globals = Globals { org: DEFAULT_ORG.into(), ..globals.clone() };
     let outcome = tokio::select! {
-        outcome = story(&globals, folder.path(), &home) => outcome,
+        outcome = run_scenario(&globals, folder.path(), &home) => outcome,
         _ = interrupt.recv() => Ok(Exit::Interrupted),
         _ = terminate.recv() => Ok(Exit::Interrupted),
         _ = hangup.recv() => Ok(Exit::Interrupted),
@@ -56,29 +56,30 @@ pub async fn run(globals: &Globals) -> Result<Exit> {
     outcome
 }
 
-async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
-    let say = |text: &str| if globals.json { output::note(text) } else { output::out(text) };
-    let chapter = |title: &str| say(&format!("\n{BOLD}{title}{BOLD:#}"));
-    say("An agent refunds an order, and its worker is killed in the middle of the refund.");
-    say("Temporal, the shop's MCP server and the crash are real. The model is scripted, so you need no key.");
+async fn run_scenario(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
+    let print = |text: &str| if globals.json { output::note(text) } else { output::out(text) };
+    let heading = |title: &str| print(&format!("\n{BOLD}{title}{BOLD:#}"));
+    print("An agent refunds an order, and its worker is killed in the middle of the refund.");
+    print("Temporal, the shop's MCP server and the crash are real. The model is scripted, so you need no key.");
 
-    let door = autostart::endpoint(home.clone(), Inheritance::NoProvidersOrCluster);
-    let mut feed = Feed::open(globals, &door, start(&door, folder).await?, Some(View::Debug), true).await?;
-    chapter(&format!("1. A customer writes: \"{MESSAGE}\""));
+    let endpoint = autostart::endpoint(home.clone(), Inheritance::NoProvidersOrCluster);
+    let mut watch =
+        RunWatch::open(globals, &endpoint, start(&endpoint, folder).await?, Some(View::Debug), true).await?;
+    heading(&format!("1. A customer writes: \"{MESSAGE}\""));
 
-    let mut narrator = Narrator::stderr_only();
+    let mut printer = ProgressPrinter::stderr_only();
     let mut killed_at = None;
     let run = loop {
-        match feed.next().await?.context("the worker ended the stream early")? {
+        match watch.next().await?.context("the worker ended the stream early")? {
             Update::Run(run) if run.state.is_final() => break *run,
             Update::Run(run) => {
                 let Some(approval) = run.waiting.approvals.first() else { continue };
-                chapter("2. A refund needs a person's approval. The run would wait for days.");
-                let ruling = decide(globals, approval, &say).await;
-                let decision = ruling.decision;
-                feed.api.decide(ruling.on(globals, approval.id.to_string())).await?;
+                heading("2. A refund needs a person's approval. The run would wait for days.");
+                let approval_decision = decide(globals, approval, &print).await;
+                let decision = approval_decision.decision;
+                watch.api.decide(approval_decision.into_request(globals, approval.id.to_string())).await?;
                 if decision != Decision::Approved {
-                    say(
+                    print(
                         "\nYou did not approve, so the shop was never asked to refund. Run the demo again, and approve, to see the crash.",
                     );
                     return Ok(Exit::Done);
@@ -91,15 +92,15 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
                     }
                 };
                 timeout(Duration::from_secs(30), paid).await.context("the shop did not record the refund")?;
-                chapter("3. The shop has paid, but has not answered yet. This is the worst moment to crash.");
+                heading("3. The shop has paid, but has not answered yet. This is the worst moment to crash.");
                 let pid = daemon::kill(home).await?.context("the worker was not running")?;
-                say(&format!("kill -9 {pid}"));
+                print(&format!("kill -9 {pid}"));
                 killed_at = Some(Instant::now());
-                chapter(
+                heading(
                     "4. A new worker takes over. It finds the refund in the ledger with no answer, and asks the shop what became of it.",
                 );
             }
-            Update::Event(event) => narrator.event(&event),
+            Update::Event(event) => printer.event(&event),
             Update::Delta(_) | Update::Interrupted => {}
         }
     };
@@ -113,18 +114,18 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
     output::note(run.output_text().as_deref().unwrap_or_default());
 
     let refunds = shop::refunds(folder);
-    chapter("5. The shop's own record:");
-    refunds.iter().for_each(|refund| say(&format!("order {}  refunded ${:.2}", refund.order, refund.amount)));
+    heading("5. The shop's own record:");
+    refunds.iter().for_each(|refund| print(&format!("order {}  refunded ${:.2}", refund.order, refund.amount)));
     ensure!(refunds.len() == 1, "the shop shows {} refunds, where there should be one", refunds.len());
-    say(&format!("{GOOD}One refund.{GOOD:#} The run completed {seconds:.1} s after the kill."));
+    print(&format!("{GOOD}One refund.{GOOD:#} The run completed {seconds:.1} s after the kill."));
 
-    chapter("Run your own agent");
-    say("Copy examples/refund.yaml from abide's source, point it at your MCP servers, and give it a model:");
-    say("  export ANTHROPIC_API_KEY=…");
-    say(&format!("  abide run examples/refund.yaml \"{MESSAGE}\" --model anthropic/claude-sonnet-4-6"));
-    say("Or, with a local model and no key:");
-    say(&format!("  abide run examples/refund.yaml \"{MESSAGE}\" --model ollama/qwen3"));
-    say("(In a checkout, `cargo install --path worker` gives you `abide`, or write `cargo run --` for it.)");
+    heading("Run your own agent");
+    print("Copy examples/refund.yaml from abide's source, point it at your MCP servers, and give it a model:");
+    print("  export ANTHROPIC_API_KEY=…");
+    print(&format!("  abide run examples/refund.yaml \"{MESSAGE}\" --model anthropic/claude-sonnet-4-6"));
+    print("Or, with a local model and no key:");
+    print(&format!("  abide run examples/refund.yaml \"{MESSAGE}\" --model ollama/qwen3"));
+    print("(In a checkout, `cargo install --path worker` gives you `abide`, or write `cargo run --` for it.)");
     if globals.json {
         output::json(
             &json!({"run": run, "refunds": refunds.iter().map(|refund| json!({"order": refund.order, "amount": refund.amount})).collect::<Vec<_>>(), "seconds_after_kill": seconds}),
@@ -134,10 +135,10 @@ async fn story(globals: &Globals, folder: &Path, home: &Home) -> Result<Exit> {
 }
 
 /// Gives the run's id.
-async fn start(door: &ApiEndpoint, folder: &Path) -> Result<String> {
+async fn start(endpoint: &ApiEndpoint, folder: &Path) -> Result<String> {
     std::fs::create_dir(folder.join("scripts"))?;
     std::fs::write(folder.join("scripts/refund.yaml"), SCRIPT)?;
-    let mut api = door.open().await?.api;
+    let mut api = endpoint.open().await?.api;
     let file = File { name: "refund.yaml".into(), content: AGENT.into(), folder: folder.display().to_string() };
     api.apply(ApplyRequest { files: vec![file], ..Default::default() }).await?;
     let explicit = [("SHOP_REPLY_SECONDS".to_owned(), "60".to_owned())].into();
@@ -148,10 +149,10 @@ async fn start(door: &ApiEndpoint, folder: &Path) -> Result<String> {
     Ok(run.id.to_string())
 }
 
-async fn decide(globals: &Globals, approval: &Approval, say: &impl Fn(&str)) -> Ruling {
+async fn decide(globals: &Globals, approval: &Approval, print: &impl Fn(&str)) -> ApprovalDecision {
     if globals.json || !Prompt::is_possible() {
         output::note(render::approval(approval));
-        say("There is no terminal to ask, so the demo approves.");
+        print("There is no terminal to ask, so the demo approves.");
         return Decision::Approved.into();
     }
     Prompt::new().decide(approval).await.unwrap_or(Decision::Skipped.into())

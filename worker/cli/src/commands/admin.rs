@@ -68,16 +68,16 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 
 /// An operator who means a service's worker would otherwise not notice that this is another.
 async fn api(globals: &Globals) -> Result<Api> {
-    let door = globals.endpoint()?;
-    if let ApiEndpoint::Local { stack, autostart: true } = &door
-        && door.try_connect().await?.is_none()
+    let endpoint = globals.endpoint()?;
+    if let ApiEndpoint::Local { stack, autostart: true } = &endpoint
+        && endpoint.try_connect().await?.is_none()
     {
         output::warning(&format!(
             "no worker runs in {}, so one is started. If you mean a service's, set ABIDE_HOME to its home",
             stack.home().display()
         ));
     }
-    Ok(door.open().await?.api)
+    Ok(endpoint.open().await?.api)
 }
 
 pub async fn token(globals: &Globals, command: TokenCommand) -> Result<Exit> {
@@ -186,17 +186,17 @@ pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> R
         dry_run,
         all_orgs: globals.org.is_empty(),
     };
-    let swept: Sweepings = from_json(api(globals).await?.collect_garbage(request).await?.into_inner().report_json)?;
-    let runs = count(swept.runs as usize, "run");
-    let contents = count(swept.contents as usize, "blob");
+    let report: Sweepings = from_json(api(globals).await?.collect_garbage(request).await?.into_inner().report_json)?;
+    let runs = count(report.runs as usize, "run");
+    let contents = count(report.contents as usize, "blob");
     match () {
-        () if globals.json => output::json(&swept),
+        () if globals.json => output::json(&report),
         () if dry_run => output::out(format_args!("Would remove {runs}, and {contents} that nothing needs already.")),
-        () => output::out(format_args!("Removed {runs}, and {contents} of {:.1} MB.", swept.bytes as f64 / 1e6)),
+        () => output::out(format_args!("Removed {runs}, and {contents} of {:.1} MB.", report.bytes as f64 / 1e6)),
     }
-    if swept.awaited > 0 && !globals.json {
-        let runs = count(swept.awaited as usize, "old run");
-        output::note(match &swept.temporal_error {
+    if report.awaited > 0 && !globals.json {
+        let runs = count(report.awaited as usize, "old run");
+        output::note(match &report.temporal_error {
             None => format!("Kept {runs} for an `abide.Run` that is still open."),
             Some(error) => format!(
                 "Kept {runs} that an `abide.Run` may still need, since Temporal does not answer ({}). Run `abide gc` again once it does.",
@@ -204,11 +204,11 @@ pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> R
             ),
         });
     }
-    if swept.set_aside > 0 && !globals.json && !dry_run {
+    if report.set_aside > 0 && !globals.json && !dry_run {
         let grace = jiff::SignedDuration::from_secs(grace.as_secs() as i64);
         output::note(format_args!(
             "Set aside {} that nothing needs. Run `abide gc` again in {grace:#} to free their space.",
-            count(swept.set_aside as usize, "blob")
+            count(report.set_aside as usize, "blob")
         ));
     }
     Ok(Exit::Done)

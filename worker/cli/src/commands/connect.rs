@@ -30,9 +30,9 @@ pub struct ConnectArgs {
 
 pub async fn connect(globals: &Globals, args: ConnectArgs) -> Result<Exit> {
     let ConnectArgs { server, model, values } = args;
-    let door = globals.endpoint()?;
-    let mut api = door.open().await?.api;
-    let values = Some(values.gather(globals, &door, &mut api, Kind::McpServer, &server).await?);
+    let endpoint = globals.endpoint()?;
+    let mut api = endpoint.open().await?.api;
+    let values = Some(values.gather(globals, &endpoint, &mut api, Kind::McpServer, &server).await?);
     let spinner = indicatif::ProgressBar::new_spinner().with_message(format!("Connecting to {}…", line(&server)));
     spinner.enable_steady_tick(std::time::Duration::from_millis(100));
     let response = api.connect_server(ConnectServerRequest { org: globals.org.clone(), server, values, model }).await;

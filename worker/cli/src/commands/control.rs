@@ -11,12 +11,12 @@ use tokio::time::timeout;
 
 use crate::{
     exit::Exit,
-    feed::Feed,
     globals::Globals,
     output,
     output::short,
     run_ref::RunRef,
     values::{json_or_text, pairs},
+    watch::RunWatch,
 };
 
 /// Cancelling takes about two seconds at most, unless the worker or Temporal is down.
@@ -48,19 +48,22 @@ pub async fn steer(globals: &Globals, args: SteerArgs) -> Result<Exit> {
 }
 
 pub async fn control(globals: &Globals, command: &str, run: String, message: String) -> Result<Exit> {
-    let door = globals.endpoint()?;
+    let endpoint = globals.endpoint()?;
     let request = ControlRunRequest { org: globals.org.clone(), run, command: command.into(), message };
     let mut run: Run =
-        door.open().await?.api.control_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
+        endpoint.open().await?.api.control_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
     let ended = async {
-        Feed::open(globals, &door, run.id.to_string(), None, true).await?.until(|run| run.state.is_final()).await
+        RunWatch::open(globals, &endpoint, run.id.to_string(), None, true)
+            .await?
+            .until(|run| run.state.is_final())
+            .await
     };
     if command == "cancel"
         && let Ok(Ok(ended)) = timeout(CANCEL_WAIT, ended).await
     {
         run = ended;
     }
-    let news = match (command, run.state) {
+    let summary = match (command, run.state) {
         ("steer", _) => "gets the message before its next model call".into(),
         ("pause", RunState::Paused) => "is paused. What is under way finishes, and nothing new begins".into(),
         ("resume", state) if !state.is_final() => "goes on".into(),
@@ -71,7 +74,7 @@ pub async fn control(globals: &Globals, command: &str, run: String, message: Str
     if globals.json {
         output::json(&run)
     } else {
-        output::out(format_args!("Run {} {news}.", short(run.id)))
+        output::out(format_args!("Run {} {summary}.", short(run.id)))
     }
     Ok(Exit::Done)
 }

@@ -11,7 +11,8 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use crate::{
-    decision::Ruling, exit::Exit, globals::Globals, output, output::short, render, render::form, values::pairs,
+    decision::ApprovalDecision, exit::Exit, globals::Globals, output, output::short, render, render::form,
+    values::pairs,
 };
 
 #[derive(Args)]
@@ -73,25 +74,25 @@ pub async fn list(globals: &Globals) -> Result<Exit> {
 }
 
 pub async fn approve(globals: &Globals, args: ApproveArgs) -> Result<Exit> {
-    let ruling = Ruling { all: args.all, arguments_json: args.args, ..Decision::Approved.into() };
-    decide(globals, args.approval.id, ruling).await
+    let approval_decision = ApprovalDecision { all: args.all, arguments_json: args.args, ..Decision::Approved.into() };
+    decide(globals, args.approval.id, approval_decision).await
 }
 
 pub async fn reject(globals: &Globals, args: RejectArgs) -> Result<Exit> {
-    decide(globals, args.approval.id, Ruling { comment: args.message, ..Decision::Rejected.into() }).await
+    decide(globals, args.approval.id, ApprovalDecision { comment: args.message, ..Decision::Rejected.into() }).await
 }
 
 pub async fn skip(globals: &Globals, approval: ApprovalRef) -> Result<Exit> {
     decide(globals, approval.id, Decision::Skipped.into()).await
 }
 
-async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Result<Exit> {
-    let decision = ruling.decision;
-    let all = ruling.all;
+async fn decide(globals: &Globals, approval: String, approval_decision: ApprovalDecision) -> Result<Exit> {
+    let decision = approval_decision.decision;
+    let all = approval_decision.all;
     let approval: Approval = globals
         .api()
         .await?
-        .decide(ruling.on(globals, approval))
+        .decide(approval_decision.into_request(globals, approval))
         .await?
         .into_inner()
         .approval
@@ -107,13 +108,13 @@ async fn decide(globals: &Globals, approval: String, ruling: Ruling) -> Result<E
             "" => lease_scope("", &approval.tool).to_owned(),
             server => format!("calls to {server}"),
         };
-        let lease = if all {
+        let blanket_approval = if all {
             format!(", as are this run's open and later {others}, except those with something new to weigh")
         } else {
             String::new()
         };
         let tool = render::tool_name(&approval.server, &approval.tool);
-        output::out(format_args!("{tool} is {decision}{lease}. Follow its run with `{attach}`."));
+        output::out(format_args!("{tool} is {decision}{blanket_approval}. Follow its run with `{attach}`."));
     }
     Ok(Exit::Done)
 }

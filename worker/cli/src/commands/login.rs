@@ -15,7 +15,7 @@ use crate::{
     browser::open_browser, exit::Exit, globals::Globals, output, output::line, prompt::Prompt, values::ValueArgs,
 };
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const LOGIN_LIMIT: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
 pub struct LoginArgs {
@@ -29,9 +29,9 @@ pub struct LoginArgs {
 
 pub async fn login(globals: &Globals, args: LoginArgs) -> Result<Exit> {
     let LoginArgs { server, no_browser, values } = args;
-    let door = globals.endpoint()?;
+    let endpoint = globals.endpoint()?;
     let org = globals.org.clone();
-    let mut api = door.open().await?.api;
+    let mut api = endpoint.open().await?.api;
     let request =
         GetResourcesRequest { org: org.clone(), kind: Kind::McpServer.to_string(), name: Some(server.clone()) };
     let document: Value = api.get_resources(request).await?.into_inner().documents_json.concat().parse()?;
@@ -41,7 +41,7 @@ pub async fn login(globals: &Globals, args: LoginArgs) -> Result<Exit> {
         .with_context(|| format!("cannot listen on port {port}, the `auth.callback_port`"))?;
     let redirect_uri = format!("http://{}/callback", listener.local_addr()?);
 
-    let values = Some(values.gather(globals, &door, &mut api, Kind::McpServer, &server).await?);
+    let values = Some(values.gather(globals, &endpoint, &mut api, Kind::McpServer, &server).await?);
     let request = BeginLoginRequest { org, server: server.clone(), values, redirect_uri: redirect_uri.clone() };
     let begun = api.begin_login(request).await?.into_inner();
     if let Some(page) = begun.authorization_url {
@@ -52,7 +52,7 @@ pub async fn login(globals: &Globals, args: LoginArgs) -> Result<Exit> {
             open_browser(&page);
         }
         let query =
-            timeout(PATIENCE, callback(listener, &page)).await.ok().context("nobody logged in within 10 minutes")?;
+            timeout(LOGIN_LIMIT, callback(listener, &page)).await.ok().context("nobody logged in within 10 minutes")?;
         if let Some(error) = parameter(&query, "error") {
             bail!("the login was refused: {error} {}", parameter(&query, "error_description").unwrap_or_default());
         }
@@ -75,12 +75,12 @@ pub async fn login(globals: &Globals, args: LoginArgs) -> Result<Exit> {
 async fn callback(listener: TcpListener, page: &Url) -> String {
     let state = parameter(page.query().unwrap_or_default(), "state");
     let (sender, mut queries) = mpsc::unbounded_channel();
-    let answers = |query: &str| parameter(query, "state") == state;
-    let thank = async move |RawQuery(query): RawQuery| {
+    let is_for_this_login = |query: &str| parameter(query, "state") == state;
+    let handle_callback = async move |RawQuery(query): RawQuery| {
         let _ = sender.send(query.unwrap_or_default());
         "You can close this page. The terminal says how the login went."
     };
-    tokio::spawn(axum::serve(listener, Router::new().route("/callback", get(thank))).into_future());
+    tokio::spawn(axum::serve(listener, Router::new().route("/callback", get(handle_callback))).into_future());
     let mut prompt = Prompt::is_possible().then(Prompt::new);
     if prompt.is_some() {
         output::note("If the browser is on another machine, paste the address that it ends up at here.");
@@ -92,7 +92,7 @@ async fn callback(listener: TcpListener, page: &Url) -> String {
             Some(query) = queries.recv() => query,
             Some(query) = pasted => query,
         };
-        if answers(&query) {
+        if is_for_this_login(&query) {
             return query;
         }
         output::warning("that was not the answer to this login");

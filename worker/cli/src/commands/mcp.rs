@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{endpoint::ApiEndpoint, exit::Exit, globals::Globals, local_stack::OpenLocalStack};
 
 /// For a worker that somebody else is to start.
-const PATIENCE: Duration = Duration::from_secs(2);
+const EXTERNAL_START_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct McpArgs {
@@ -40,7 +40,7 @@ pub struct McpArgs {
 }
 
 fn name(text: &str) -> Result<String, String> {
-    check_name("a name", text).map(|()| text.into()).map_err(|rebuff| rebuff.message)
+    check_name("a name", text).map(|()| text.into()).map_err(|error| error.message)
 }
 
 pub async fn serve(globals: &Globals, args: McpArgs, stopping: CancellationToken) -> Result<Exit> {
@@ -65,16 +65,18 @@ impl ThisMachine {
     }
 
     async fn open(&self) -> Result<Api> {
-        let opened = match self.endpoint()? {
-            door @ ApiEndpoint::Local { autostart: false, .. } => timeout(PATIENCE, door.await_worker())
-                .await
-                .ok()
-                .context("no worker runs, and ABIDE_AUTOSTART=0 forbids starting one; run `abide up`")?,
-            door @ ApiEndpoint::Local { .. } if self.has_reached.load(Relaxed) => door.await_worker().await,
-            door => door.open().await,
+        let connection = match self.endpoint()? {
+            endpoint @ ApiEndpoint::Local { autostart: false, .. } => {
+                timeout(EXTERNAL_START_LIMIT, endpoint.await_worker())
+                    .await
+                    .ok()
+                    .context("no worker runs, and ABIDE_AUTOSTART=0 forbids starting one; run `abide up`")?
+            }
+            endpoint @ ApiEndpoint::Local { .. } if self.has_reached.load(Relaxed) => endpoint.await_worker().await,
+            endpoint => endpoint.open().await,
         }?;
         self.has_reached.store(true, Relaxed);
-        Ok(opened.api)
+        Ok(connection.api)
     }
 }
 
@@ -98,6 +100,6 @@ impl Surroundings for ThisMachine {
     }
 
     fn ambient(&self, names: Vec<String>) -> Values {
-        self.endpoint().map(|door| door.ambient(names)).unwrap_or_default()
+        self.endpoint().map(|endpoint| endpoint.ambient(names)).unwrap_or_default()
     }
 }

@@ -7,9 +7,9 @@ use serde_json::{Map, Value, json};
 
 use crate::{exit::Exit, globals::Globals, output, render};
 
-const USUAL_ROWS: u64 = 25;
+const DEFAULT_ROWS: u64 = 25;
 /// Of records that may have 64 KiB each.
-const PAGE: u64 = 200;
+const PAGE_SIZE: u64 = 200;
 
 #[derive(clap::Args)]
 pub struct RecordsArgs {
@@ -52,10 +52,10 @@ pub async fn records(
         return Ok(Exit::Done);
     }
     let mut request = ListRecordsRequest { org, datastore, collection, limit: 0, cursor: None };
-    let mut left = limit.unwrap_or(if export.is_some() { u64::MAX } else { USUAL_ROWS });
+    let mut left = limit.unwrap_or(if export.is_some() { u64::MAX } else { DEFAULT_ROWS });
     let mut kept = Vec::new();
     let fields = loop {
-        request.limit = left.min(PAGE) as u32;
+        request.limit = left.min(PAGE_SIZE) as u32;
         let page = api.list_records(request.clone()).await?.into_inner();
         if export == Some(Format::Csv) && request.cursor.is_none() {
             print_row(page.fields.iter().cloned())?;
@@ -91,13 +91,13 @@ async fn collections(globals: &Globals, datastore: Option<String>) -> Result<Exi
     let all = globals.api().await?.list_collections(request).await?.into_inner().collections.into_iter();
     match all.len() {
         _ if globals.json => output::json(
-            &all.map(|it| json!({"datastore": it.datastore, "collection": it.name, "records": it.records}))
+            &all.map(|collection| json!({"datastore": collection.datastore, "collection": collection.name, "records": collection.records}))
                 .collect::<Value>(),
         ),
         0 => output::note("There is no Datastore yet. Add one with `abide apply -f FILE`."),
         _ => output::table(
             ["DATASTORE", "COLLECTION", "RECORDS"],
-            all.map(|it| [it.datastore, it.name, it.records.to_string()]),
+            all.map(|collection| [collection.datastore, collection.name, collection.records.to_string()]),
         ),
     }
     Ok(Exit::Done)

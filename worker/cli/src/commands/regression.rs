@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{
     connection::is_lost_connection,
-    exit::{Exit, Misuse},
+    exit::{Exit, UsageError},
     globals::Globals,
     output,
     output::{BAD, GOOD},
@@ -72,17 +72,17 @@ pub async fn record(globals: &Globals, args: RecordArgs) -> Result<Exit> {
 pub async fn test(globals: &Globals, args: TestArgs) -> Result<Exit> {
     let mut recordings = Vec::new();
     for path in &args.files {
-        let file = load(path).map_err(|error| Misuse(format!("cannot read {}: {error}", path.display())))?;
+        let file = load(path).map_err(|error| UsageError(format!("cannot read {}: {error}", path.display())))?;
         match abide_documents::read_as::<Recording>(&file.name, &file.content) {
             Ok(recording) => recordings.push((file.name, recording)),
             Err(errors) => return Ok(report_diagnostics(globals, &errors)),
         }
     }
-    let door = globals.endpoint()?;
-    let mut api = door.open().await?.api;
+    let endpoint = globals.endpoint()?;
+    let mut api = endpoint.open().await?.api;
     let mut results = Vec::new();
     for (name, recording) in recordings {
-        let values = Some(args.values.gather(globals, &door, &mut api, Kind::Agent, &recording.agent).await?);
+        let values = Some(args.values.gather(globals, &endpoint, &mut api, Kind::Agent, &recording.agent).await?);
         let request = TestAgentRequest {
             org: globals.org.clone(),
             recording_json: to_json(&recording),

@@ -12,7 +12,7 @@ use crate::{
     commands::run_options::{RunOptions, SessionArgs},
     connection::Api,
     endpoint::ApiEndpoint,
-    exit::{Exit, Misuse},
+    exit::{Exit, UsageError},
     follow,
     globals::Globals,
     inputs, output,
@@ -90,7 +90,7 @@ pub struct ForkArgs {
 /// An agent or a workflow that is applied, and the way to its worker.
 struct Target {
     globals: Globals,
-    door: ApiEndpoint,
+    endpoint: ApiEndpoint,
     api: Api,
     agent: String,
     kind: Option<Kind>,
@@ -128,13 +128,13 @@ pub async fn chat(globals: &Globals, args: ChatArgs) -> Result<Exit> {
     }
     let mut exit = Exit::Done;
     while let Some(message) = prompt.message().await {
-        target.api = target.door.open().await?.api;
+        target.api = target.endpoint.open().await?.api;
         let run = target.start(StartRunRequest { message: Some(message), ..request.clone() }).await?;
         (request.session, request.context_from, request.session_metadata) =
             (Some(run.session.to_string()), None, Default::default());
         request.attachments.clear();
         let Some((run, shown)) =
-            follow::until_at_rest(&target.globals, &target.door, run.id.to_string(), &mut prompt).await?
+            follow::until_ended_or_waiting(&target.globals, &target.endpoint, run.id.to_string(), &mut prompt).await?
         else {
             return Ok(Exit::Interrupted);
         };
@@ -163,7 +163,7 @@ pub async fn fork(globals: &Globals, args: ForkArgs) -> Result<Exit> {
 pub async fn recover(globals: &Globals, args: RecoverArgs) -> Result<Exit> {
     let RecoverArgs { run: RunRef { run }, detach, values } = args;
     let mut target = Target::of_run(globals, &run).await?;
-    let values = Some(values.gather(globals, &target.door, &mut target.api, Kind::Agent, &target.agent).await?);
+    let values = Some(values.gather(globals, &target.endpoint, &mut target.api, Kind::Agent, &target.agent).await?);
     let recovered = target.api.recover_run(RecoverRunRequest { org: globals.org.clone(), run, values }).await?;
     target.follow(recovered.into_inner().run.unwrap_or_default().try_into()?, detach).await
 }
@@ -176,20 +176,20 @@ impl Target {
             return Ok(Err(report_diagnostics(globals, &sources.errors)));
         }
         let (org, agent, kind) = match &sources {
-            Some(sources) => only_one(sources, &name, kind, globals)?,
+            Some(sources) => only_runnable_document(sources, &name, kind, globals)?,
             None => (globals.org.clone(), name, kind),
         };
-        let (door, mut api) = open(globals).await?;
+        let (endpoint, mut api) = open(globals).await?;
         if let Some(sources) = sources {
             print_diagnostics(&sources.apply(&mut api, globals).await?.1);
         }
-        Ok(Ok(Self { globals: Globals { org, ..globals.clone() }, door, api, agent, kind }))
+        Ok(Ok(Self { globals: Globals { org, ..globals.clone() }, endpoint, api, agent, kind }))
     }
 
     async fn of_run(globals: &Globals, run: &str) -> Result<Self> {
-        let (door, mut api) = open(globals).await?;
+        let (endpoint, mut api) = open(globals).await?;
         let agent = fetch_run(&mut api, globals, run.to_owned()).await?.agent;
-        Ok(Self { globals: globals.clone(), door, api, agent, kind: None })
+        Ok(Self { globals: globals.clone(), endpoint, api, agent, kind: None })
     }
 
     async fn request(&mut self, options: &RunOptions, session: Option<SessionArgs>) -> Result<StartRunRequest> {
@@ -204,7 +204,7 @@ impl Target {
             session_metadata: pairs("--metadata", &metadata)?,
             model: options.model.clone().map(with_absolute_script).transpose()?,
             values: Some(
-                options.values.gather(&self.globals, &self.door, &mut self.api, Kind::Agent, &self.agent).await?,
+                options.values.gather(&self.globals, &self.endpoint, &mut self.api, Kind::Agent, &self.agent).await?,
             ),
             approve_all: options.approve_all,
             unattended: options.unattended,
@@ -223,7 +223,7 @@ impl Target {
     async fn follow(&self, run: Run, detach: bool) -> Result<Exit> {
         if !detach {
             output::note(format_args!("{DIM}Run {} of {}{DIM:#}", short(run.id), run.agent));
-            return follow::attach(&self.globals, &self.door, run.id.to_string()).await;
+            return follow::attach(&self.globals, &self.endpoint, run.id.to_string()).await;
         }
         if self.globals.json {
             output::json(&run)
@@ -235,10 +235,10 @@ impl Target {
 }
 
 async fn open(globals: &Globals) -> Result<(ApiEndpoint, Api)> {
-    let door = globals.endpoint()?;
-    let opened = door.open().await?;
-    door.check_same_temporal(&opened.status)?;
-    Ok((door, opened.api))
+    let endpoint = globals.endpoint()?;
+    let connection = endpoint.open().await?;
+    endpoint.check_same_temporal(&connection.status)?;
+    Ok((endpoint, connection.api))
 }
 
 fn names_a_file(name: &str) -> bool {
@@ -246,7 +246,7 @@ fn names_a_file(name: &str) -> bool {
 }
 
 /// Its organisation, its slug and its kind. A workflow comes before the agents that it may call.
-fn only_one(
+fn only_runnable_document(
     sources: &Sources,
     file: &str,
     kind: Option<Kind>,
@@ -258,11 +258,11 @@ fn only_one(
     let kind = kind.unwrap_or(if of(Kind::Workflow).count() > 0 { Kind::Workflow } else { Kind::Agent });
     match &of(kind).map(|document| &document.metadata).collect::<Vec<_>>()[..] {
         [only] => Ok((only.org.clone().unwrap_or(globals.org.clone()), only.slug.clone(), Some(kind))),
-        [] => Err(Misuse(format!("{file} holds no {kind}")).into()),
+        [] => Err(UsageError(format!("{file} holds no {kind}")).into()),
         several => {
             let slugs = several.iter().map(|one| one.slug.as_str()).collect::<Vec<_>>().join(", ");
             let noun = kind.to_string().to_lowercase();
-            Err(Misuse(format!(
+            Err(UsageError(format!(
                 "{file} holds several {noun}s ({slugs}); use `abide apply -f {file}`, then run one by its name"
             ))
             .into())

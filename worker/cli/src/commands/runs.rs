@@ -18,7 +18,6 @@ use tokio::time::timeout;
 
 use crate::{
     exit::Exit,
-    feed::{Feed, Update},
     globals::Globals,
     output,
     output::{DIM, line, short},
@@ -26,7 +25,8 @@ use crate::{
     render,
     render::{local_time, tasks},
     run_ref::RunRef,
-    run_report::conclude,
+    run_report::report_with_next_steps,
+    watch::{RunWatch, Update},
 };
 
 #[derive(Args)]
@@ -144,8 +144,8 @@ pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
 
 pub async fn logs(globals: &Globals, args: LogsArgs) -> Result<Exit> {
     let LogsArgs { run: RunRef { run }, follow, view } = args;
-    let mut feed = Feed::open(globals, &globals.endpoint()?, run, Some(view), follow).await?;
-    while let Some(update) = feed.next().await? {
+    let mut watch = RunWatch::open(globals, &globals.endpoint()?, run, Some(view), follow).await?;
+    while let Some(update) = watch.next().await? {
         let Update::Event(event) = update else { continue };
         if globals.json {
             output::json_line(&event);
@@ -166,16 +166,16 @@ pub async fn logs(globals: &Globals, args: LogsArgs) -> Result<Exit> {
 
 pub async fn wait(globals: &Globals, args: WaitArgs) -> Result<Exit> {
     let WaitArgs { run: RunRef { run }, timeout: limit } = args;
-    let mut feed = Feed::open(globals, &globals.endpoint()?, run, None, true).await?;
+    let mut watch = RunWatch::open(globals, &globals.endpoint()?, run, None, true).await?;
     // The first state comes at once, whatever the limit.
-    let mut run = feed.until(|_| true).await?;
+    let mut run = watch.until(|_| true).await?;
     if !run.is_at_rest() {
-        run = match timeout(limit.unwrap_or(Duration::MAX), feed.until(Run::is_at_rest)).await {
-            Ok(rested) => rested?,
-            Err(_) => fetch_run(&mut feed.api, globals, run.id.to_string()).await.unwrap_or(run),
+        run = match timeout(limit.unwrap_or(Duration::MAX), watch.until(Run::is_at_rest)).await {
+            Ok(final_run) => final_run?,
+            Err(_) => fetch_run(&mut watch.api, globals, run.id.to_string()).await.unwrap_or(run),
         };
     }
-    Ok(conclude(globals, &run, false))
+    Ok(report_with_next_steps(globals, &run, false))
 }
 
 fn one_of<T>() -> impl TypedValueParser<Value = T>

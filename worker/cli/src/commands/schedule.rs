@@ -27,7 +27,7 @@ pub enum ScheduleCommand {
 }
 
 pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Result<Exit> {
-    let (command, name, news) = match command {
+    let (command, name, summary) = match command {
         None | Some(ScheduleCommand::List) => return list(globals).await,
         Some(ScheduleCommand::Pause { name }) => ("pause", name, "is paused. A run that it has started goes on"),
         Some(ScheduleCommand::Resume { name }) => ("resume", name, "goes on"),
@@ -37,7 +37,7 @@ pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Re
     match globals.api().await?.control_schedule(request).await?.into_inner().run {
         run if globals.json => output::json(&json!({"name": name, "command": command, "run": run})),
         Some(run) => output::out(run),
-        None => output::out(format_args!("The schedule {} {news}.", line(&name))),
+        None => output::out(format_args!("The schedule {} {summary}.", line(&name))),
     }
     Ok(Exit::Done)
 }

@@ -7,11 +7,11 @@ use serde_json::json;
 use crate::{endpoint::ApiEndpoint, exit::Exit, globals::Globals, output};
 
 pub async fn status(globals: &Globals) -> Result<Exit> {
-    let door = globals.endpoint()?;
-    match (door.try_connect().await?, &door) {
-        (Some(opened), _) => {
-            print_status(globals, &door, &opened.status);
-            return Ok(if opened.status.outage.is_some() { Exit::Failed } else { Exit::Done });
+    let endpoint = globals.endpoint()?;
+    match (endpoint.try_connect().await?, &endpoint) {
+        (Some(connection), _) => {
+            print_status(globals, &endpoint, &connection.status);
+            return Ok(if connection.status.outage.is_some() { Exit::Failed } else { Exit::Done });
         }
         _ if globals.json => output::json(&json!({"running": false})),
         (None, ApiEndpoint::Remote { address, .. }) => output::out(format_args!("No worker answers at {address}.")),
@@ -22,8 +22,8 @@ pub async fn status(globals: &Globals) -> Result<Exit> {
     Ok(Exit::Failed)
 }
 
-pub fn print_status(globals: &Globals, door: &ApiEndpoint, status: &GetStatusResponse) {
-    let stack = door.local_stack();
+pub fn print_status(globals: &Globals, endpoint: &ApiEndpoint, status: &GetStatusResponse) {
+    let stack = endpoint.local_stack();
     let GetStatusResponse {
         pid,
         version,

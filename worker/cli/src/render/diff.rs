@@ -38,7 +38,7 @@ pub fn change(change: &ShownChange) -> String {
 }
 
 /// What has changed too, and is not for deciding.
-pub fn aside(set: &ChangeSet) -> impl Iterator<Item = String> {
+pub fn describe_unreviewed(set: &ChangeSet) -> impl Iterator<Item = String> {
     let entry = |label: &str, paths: String, note: &str| {
         format!("{NOTABLE}{label}{NOTABLE:#} {BOLD}{paths}{BOLD:#} {DIM}({note}){DIM:#}")
     };

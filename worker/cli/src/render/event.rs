@@ -12,18 +12,20 @@ use crate::output::{BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text};
 
 /// An event in a line, or in `full`.
 pub fn describe(event: &Event, full: bool) -> String {
-    let said = event.text.as_deref().unwrap_or_default();
+    let event_text = event.text.as_deref().unwrap_or_default();
     let shown = |untrusted: &str| {
         if full { text(untrusted.trim_end()).replace('\n', "\n    ") } else { excerpt(untrusted, EXCERPT_CHARS) }
     };
     let arguments = || shown(&event.arguments.as_ref().map(ToString::to_string).unwrap_or_default());
     match &event.kind {
-        EventKind::UserMessage => format!("{BOLD}user:{BOLD:#} {}", shown(said)),
-        EventKind::AssistantMessage { step, calls, .. } if said.is_empty() => {
+        EventKind::UserMessage => format!("{BOLD}user:{BOLD:#} {}", shown(event_text)),
+        EventKind::AssistantMessage { step, calls, .. } if event_text.is_empty() => {
             format!("{BOLD}assistant:{BOLD:#} (step {step}, {})", count(*calls as usize, "call"))
         }
-        EventKind::AssistantMessage { .. } | EventKind::Remark => format!("{BOLD}assistant:{BOLD:#} {}", shown(said)),
-        EventKind::Notice => format!("{DIM}{}{DIM:#}", shown(said)),
+        EventKind::AssistantMessage { .. } | EventKind::Remark => {
+            format!("{BOLD}assistant:{BOLD:#} {}", shown(event_text))
+        }
+        EventKind::Notice => format!("{DIM}{}{DIM:#}", shown(event_text)),
         EventKind::Phase { phase, duration_ms } => format!("{DIM}set up {phase} in {duration_ms} ms{DIM:#}"),
         EventKind::Started { model: name, tools } => {
             format!("{DIM}model {}, {}{DIM:#}", model(name), count(*tools as usize, "tool"))
@@ -38,10 +40,10 @@ pub fn describe(event: &Event, full: bool) -> String {
             format!("→ {BOLD}{}{BOLD:#} {}{source}", name(call), arguments())
         }
         EventKind::HarnessCall { title, outcome: CallOutcome::Ok, .. } => {
-            format!("{GOOD}•{GOOD:#} {} {DIM}{}{DIM:#}", line(title), shown(said))
+            format!("{GOOD}•{GOOD:#} {} {DIM}{}{DIM:#}", line(title), shown(event_text))
         }
         EventKind::HarnessCall { title, outcome, .. } => {
-            format!("{BAD}•{BAD:#} {} ({outcome}) {}", line(title), shown(said))
+            format!("{BAD}•{BAD:#} {} ({outcome}) {}", line(title), shown(event_text))
         }
         EventKind::ApprovalRequested { call, approval, message, .. } => {
             format!("{NOTABLE}?{NOTABLE:#} {} waits for approval {}: {}", name(call), short(approval), line(message))
@@ -72,7 +74,7 @@ pub fn describe(event: &Event, full: bool) -> String {
             format!("{DIM}  {} is in the ledger as {operation}{DIM:#}", name(call))
         }
         EventKind::Result { call, outcome: CallOutcome::Ok } => {
-            format!("{GOOD}←{GOOD:#} {} {DIM}{}{DIM:#}", name(call), shown(said))
+            format!("{GOOD}←{GOOD:#} {} {DIM}{}{DIM:#}", name(call), shown(event_text))
         }
         EventKind::Result { call, outcome: CallOutcome::Unknown } if !full => {
             format!(
@@ -81,7 +83,7 @@ pub fn describe(event: &Event, full: bool) -> String {
             )
         }
         EventKind::Result { call, outcome } => {
-            format!("{BAD}←{BAD:#} {} ({}) {}", name(call), outcome.to_string().replace('_', " "), shown(said))
+            format!("{BAD}←{BAD:#} {} ({}) {}", name(call), outcome.to_string().replace('_', " "), shown(event_text))
         }
         EventKind::OperationAwaited { call, operation, cause } => {
             format!(
@@ -99,7 +101,7 @@ pub fn describe(event: &Event, full: bool) -> String {
                 line(by)
             )
         }
-        EventKind::LateReply { call, .. } => format!("  {} was answered late: {}", name(call), shown(said)),
+        EventKind::LateReply { call, .. } => format!("  {} was answered late: {}", name(call), shown(event_text)),
         EventKind::CommandEnded { command, status: Some(status) } => {
             format!("{DIM}  command {command} exited with status {status}{DIM:#}")
         }
@@ -123,7 +125,7 @@ pub fn describe(event: &Event, full: bool) -> String {
             format!("{} approved, {restored} taken back", count(*approved as usize, "file"))
         }
         EventKind::Pushed { url, branch, commit, left_out } => {
-            let lacking = format!(
+            let left_out_warning = format!(
                 "\n{NOTABLE}warning:{NOTABLE:#} the commit lacks what is secret, or holds a secret: {}",
                 line(&left_out.join(", "))
             );
@@ -131,13 +133,13 @@ pub fn describe(event: &Event, full: bool) -> String {
                 "pushed {} to {branch} of {}{}",
                 short(commit),
                 line(url),
-                if left_out.is_empty() { "" } else { &lacking }
+                if left_out.is_empty() { "" } else { &left_out_warning }
             )
         }
-        EventKind::Steered { by } => format!("{BOLD}{} steers:{BOLD:#} {}", line(by), shown(said)),
-        EventKind::PeerMessage { from, .. } => format!("{BOLD}peer {}:{BOLD:#} {}", peer(from), shown(said)),
+        EventKind::Steered { by } => format!("{BOLD}{} steers:{BOLD:#} {}", line(by), shown(event_text)),
+        EventKind::PeerMessage { from, .. } => format!("{BOLD}peer {}:{BOLD:#} {}", peer(from), shown(event_text)),
         EventKind::Compacted { messages, .. } => {
-            format!("{DIM}the first {messages} messages are summarised for the model: {}{DIM:#}", shown(said))
+            format!("{DIM}the first {messages} messages are summarised for the model: {}{DIM:#}", shown(event_text))
         }
         EventKind::Delivery { channel, recipient, outcome, reason } => {
             abide_proto::wording::delivery(channel, recipient, *outcome, reason.as_deref())

@@ -32,7 +32,7 @@ pub fn describe(schema: &Value, name: &str) -> String {
 }
 
 /// None is a field that was left empty. A costly check is left to the worker, which checks every answer.
-pub fn fits(schema: &Value, name: &str, value: Option<&Value>) -> bool {
+pub fn is_valid(schema: &Value, name: &str, value: Option<&Value>) -> bool {
     let field = &schema["properties"][name];
     match value {
         Some(value) => !is_cheap_to_check(field, value) || violations(field, value, name).is_none(),

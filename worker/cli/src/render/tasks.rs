@@ -45,22 +45,23 @@ pub fn describe(event: &EventKind) -> Option<String> {
 /// Its lines, without the root.
 pub fn tree(branch: &Branch, indent: &str) -> Vec<String> {
     let mut lines = Vec::from_iter((branch.more > 0).then(|| format!("{indent}├─ {DIM}{} more{DIM:#}", branch.more)));
-    for (index, inner) in branch.branches.iter().enumerate() {
-        let (joint, stem) = if index + 1 == branch.branches.len() { ("└─", "   ") } else { ("├─", "│  ") };
-        let style = match inner.state.as_str() {
+    for (index, child) in branch.branches.iter().enumerate() {
+        let (connector, child_indent) =
+            if index + 1 == branch.branches.len() { ("└─", "   ") } else { ("├─", "│  ") };
+        let style = match child.state.as_str() {
             "completed" => GOOD,
             "failed" | "terminated" => BAD,
             "skipped" | "cancelled" => DIM,
             _ => NOTABLE,
         };
-        let run = inner.run.map(|run| format!(", run {}", short(run))).unwrap_or_default();
+        let run = child.run.map(|run| format!(", run {}", short(run))).unwrap_or_default();
         lines.push(format!(
-            "{indent}{joint} {} {DIM}({}{run}){DIM:#} {style}{}{style:#}",
-            line(&inner.name),
-            inner.kind,
-            inner.state
+            "{indent}{connector} {} {DIM}({}{run}){DIM:#} {style}{}{style:#}",
+            line(&child.name),
+            child.kind,
+            child.state
         ));
-        lines.extend(tree(inner, &format!("{indent}{stem}")));
+        lines.extend(tree(child, &format!("{indent}{child_indent}")));
     }
     lines
 }

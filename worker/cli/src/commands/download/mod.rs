@@ -15,7 +15,7 @@ pub use args::DownloadArgs;
 use serde_json::json;
 
 use crate::{
-    exit::{Exit, Misuse},
+    exit::{Exit, UsageError},
     globals::Globals,
     output,
     output::{line, short},
@@ -29,16 +29,19 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
     let DownloadArgs { run, names, output: folder, force, .. } = args;
     let mut api = globals.api().await?;
     let mut run = fetch_run(&mut api, globals, run.run).await?;
-    if let Some(stray) = names.iter().find(|name| run.artifacts.iter().all(|artifact| artifact.name != **name)) {
-        bail!(Misuse(format!("run {0} has published no `{stray}`; `abide show {0}` lists what it has", short(run.id))));
+    if let Some(unknown) = names.iter().find(|name| run.artifacts.iter().all(|artifact| artifact.name != **name)) {
+        bail!(UsageError(format!(
+            "run {0} has published no `{unknown}`; `abide show {0}` lists what it has",
+            short(run.id)
+        )));
     }
     run.artifacts.retain(|artifact| names.is_empty() || names.contains(&artifact.name));
     for artifact in &run.artifacts {
         ensure!(is_file_name(&artifact.name), "the worker sent a name that no file may have");
         let path = folder.join(&artifact.name);
-        let is_in_the_way = !force && path.symlink_metadata().is_ok() && !holds(&path, artifact);
+        let would_replace = !force && path.symlink_metadata().is_ok() && !has_content_of(&path, artifact);
         ensure!(
-            !is_in_the_way,
+            !would_replace,
             "{} exists already, so nothing was saved; use `--output FOLDER` or `--force`",
             path.display()
         );
@@ -51,15 +54,19 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
         let mut pieces = api.get_artifact(request).await?.into_inner();
         let path = folder.join(&artifact.name);
         let unwritable = || format!("cannot write {}", path.display());
-        let draft = fs::create_dir_all(&folder).and_then(|()| {
+        let temporary = fs::create_dir_all(&folder).and_then(|()| {
             tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(&folder)
         });
-        let mut draft = Hashing::new(draft.with_context(unwritable)?);
+        let mut temporary = Hashing::new(temporary.with_context(unwritable)?);
         while let Some(response) = pieces.message().await? {
-            draft.write_all(&response.piece).with_context(unwritable)?;
+            temporary.write_all(&response.piece).with_context(unwritable)?;
         }
-        ensure!(draft.digest() == artifact.sha256, "`{}` did not arrive as it was published; try again", artifact.name);
-        draft.inner.persist(&path).with_context(unwritable)?;
+        ensure!(
+            temporary.digest() == artifact.sha256,
+            "`{}` did not arrive as it was published; try again",
+            artifact.name
+        );
+        temporary.inner.persist(&path).with_context(unwritable)?;
         if !globals.json {
             output::out(line(&path.display().to_string()));
         }
@@ -73,7 +80,7 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-fn holds(path: &Path, artifact: &Artifact) -> bool {
+fn has_content_of(path: &Path, artifact: &Artifact) -> bool {
     let mut hashing = Hashing::new(std::io::sink());
     path.is_file()
         && fs::File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hashing)).is_ok()

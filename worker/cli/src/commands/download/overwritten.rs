@@ -39,8 +39,8 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
     while let Some(response) = parts.message().await? {
         match response.part {
             Some(Part::File(header)) => {
-                let draft = fs::create_dir_all(&folder).and_then(|()| tempfile::NamedTempFile::new_in(&folder));
-                let (file, content) = draft.with_context(unwritable)?.into_parts();
+                let temporary = fs::create_dir_all(&folder).and_then(|()| tempfile::NamedTempFile::new_in(&folder));
+                let (file, content) = temporary.with_context(unwritable)?.into_parts();
                 writing = Some(file);
                 received.push(Received { header, content });
             }
@@ -53,22 +53,23 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
         }
     }
     for file in &received {
-        let place = place_of(&folder, &file.header.path)?;
+        let destination = destination_of(&folder, &file.header.path)?;
         ensure!(
-            args.force || place.symlink_metadata().is_err() || is_there(&place, file),
+            args.force || destination.symlink_metadata().is_err() || is_already_saved(&destination, file),
             "{} exists already, so nothing was saved; use `--output FOLDER` or `--force`",
-            line(&place.display().to_string())
+            line(&destination.display().to_string())
         );
     }
 
     let mut saved = Vec::new();
     for file in received {
         // A link that was saved a moment ago may now be on the way.
-        let place = place_of(&folder, &file.header.path)?;
-        saved.push(json!({"name": file.header.path, "path": place.to_string_lossy()}));
-        put_in_place(file, &place).with_context(|| format!("cannot write {}", line(&place.display().to_string())))?;
+        let destination = destination_of(&folder, &file.header.path)?;
+        saved.push(json!({"name": file.header.path, "path": destination.to_string_lossy()}));
+        move_to_destination(file, &destination)
+            .with_context(|| format!("cannot write {}", line(&destination.display().to_string())))?;
         if !globals.json {
-            output::out(line(&place.display().to_string()));
+            output::out(line(&destination.display().to_string()));
         }
     }
     if let Some(first) = withheld.first() {
@@ -86,31 +87,34 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
 }
 
 /// Refuses a path that would leave the folder, by its own parts or through a link.
-fn place_of(folder: &Path, path: &str) -> Result<PathBuf> {
-    let mut place = folder.to_owned();
+fn destination_of(folder: &Path, path: &str) -> Result<PathBuf> {
+    let mut destination = folder.to_owned();
     for (depth, name) in path.split('/').enumerate() {
         ensure!(!matches!(name, "" | "." | ".."), "the worker sent a name that no file may have");
         ensure!(
-            depth == 0 || !place.is_symlink(),
+            depth == 0 || !destination.is_symlink(),
             "`{}` cannot be saved, since a folder above it is a link; save it by its name into another folder",
             file_name(path)
         );
-        place.push(OsString::from_vec(path_bytes(name)));
+        destination.push(OsString::from_vec(path_bytes(name)));
     }
-    Ok(place)
+    Ok(destination)
 }
 
-fn is_there(place: &Path, file: &Received) -> bool {
+fn is_already_saved(destination: &Path, file: &Received) -> bool {
     match &file.header.link_target {
-        Some(target) => fs::read_link(place).is_ok_and(|found| found.into_os_string().into_vec() == path_bytes(target)),
+        Some(target) => {
+            fs::read_link(destination).is_ok_and(|found| found.into_os_string().into_vec() == path_bytes(target))
+        }
         None => {
-            place.is_file() && fs::read(place).is_ok_and(|found| fs::read(&file.content).is_ok_and(|new| found == new))
+            destination.is_file()
+                && fs::read(destination).is_ok_and(|found| fs::read(&file.content).is_ok_and(|new| found == new))
         }
     }
 }
 
-fn put_in_place(Received { header, content }: Received, place: &Path) -> io::Result<()> {
-    if let Some(parent) = place.parent() {
+fn move_to_destination(Received { header, content }: Received, destination: &Path) -> io::Result<()> {
+    if let Some(parent) = destination.parent() {
         fs::create_dir_all(parent)?;
     }
     match header.link_target {
@@ -120,7 +124,7 @@ fn put_in_place(Received { header, content }: Received, place: &Path) -> io::Res
         }
         None => fs::set_permissions(&content, fs::Permissions::from_mode(header.mode & 0o777))?,
     }
-    content.persist(place).map_err(|failure| failure.error)
+    content.persist(destination).map_err(|failure| failure.error)
 }
 
 #[cfg(test)]
@@ -129,9 +133,9 @@ mod tests {
     fn a_path_stays_in_the_folder() {
         let folder = tempfile::tempdir().unwrap();
         std::os::unix::fs::symlink("..", folder.path().join("link")).unwrap();
-        assert_eq!(super::place_of(folder.path(), "a/b").unwrap(), folder.path().join("a/b"));
+        assert_eq!(super::destination_of(folder.path(), "a/b").unwrap(), folder.path().join("a/b"));
         for path in ["../a", "/a", "a/../../b", "link/a"] {
-            assert!(super::place_of(folder.path(), path).is_err(), "{path}");
+            assert!(super::destination_of(folder.path(), path).is_err(), "{path}");
         }
     }
 }

@@ -106,13 +106,13 @@ async fn get(globals: &Globals, name: Option<String>) -> Result<Vec<Report>> {
 
 /// Outlasts the worker's death.
 async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
-    let door = globals.endpoint()?;
-    let mut api = door.open().await?.api;
+    let endpoint = globals.endpoint()?;
+    let mut api = endpoint.open().await?.api;
     let awaited =
         AwaitPushRequest { org: globals.org.clone(), push: api.push_plugin(request).await?.into_inner().push };
     let report: Report = loop {
         match api.await_push(awaited.clone()).await {
-            Err(status) if is_lost_connection(&status) => api = door.await_worker().await?.api,
+            Err(status) if is_lost_connection(&status) => api = endpoint.await_worker().await?.api,
             reply => break from_json(reply?.into_inner().report_json)?,
         }
     };
@@ -120,13 +120,13 @@ async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
         output::json(&report);
         return Ok(());
     }
-    let news = match (report.state, report.changed) {
+    let summary = match (report.state, report.changed) {
         (_, false) => "is unchanged",
         (State::Planned, _) => "would be installed",
         _ => "is installed",
     };
     let replaced = report.replaces.as_ref().map(|old| format!(" in place of {}", line(old))).unwrap_or_default();
-    describe(&report, &format!("{news}{replaced}"));
+    describe(&report, &format!("{summary}{replaced}"));
     if let Some(agent) =
         report.members.iter().find(|member| member.kind == Kind::Agent).filter(|_| report.state == State::Ready)
     {
@@ -138,13 +138,13 @@ async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
     Ok(())
 }
 
-fn describe(report: &Report, news: &str) {
+fn describe(report: &Report, summary: &str) {
     let Report { name, version, digest, members, dropped, needs, warnings, .. } = report;
     warnings.iter().for_each(|warning| {
         output::warning(&line(&format!("{}: {} ({})", warning.path, warning.message, warning.kind)))
     });
     let version = version.as_ref().map(|version| format!(" {}", line(version))).unwrap_or_default();
-    output::out(format_args!("Plugin {BOLD}{name}{BOLD:#}{version} ({}) {news}", short(digest)));
+    output::out(format_args!("Plugin {BOLD}{name}{BOLD:#}{version} ({}) {summary}", short(digest)));
     for Listed { kind, slug, reaches } in members {
         let reaches = reaches.as_ref().map(|reaches| format!("  {DIM}{}{DIM:#}", line(reaches))).unwrap_or_default();
         output::out(format_args!("  {kind:9} {slug}{reaches}"));

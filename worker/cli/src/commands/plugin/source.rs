@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
 use super::git::clone;
-use crate::exit::Misuse;
+use crate::exit::UsageError;
 
 enum Source {
     Folder(PathBuf),
@@ -21,29 +21,29 @@ enum Source {
 }
 
 /// With the marketplace's entry.
-pub fn fetch(source: &str, market: Option<&str>) -> Result<(Vec<u8>, Option<Value>)> {
+pub fn fetch(source: &str, marketplace_source: Option<&str>) -> Result<(Vec<u8>, Option<Value>)> {
     let scratch = tempfile::tempdir()?;
     let first = scratch.path().join("first");
     let second = scratch.path().join("second");
-    let Some(market) = market else {
+    let Some(marketplace_source) = marketplace_source else {
         return Ok((zip_of(open(source, &first)?)?, None));
     };
     let list = marketplace::FILES
         .iter()
-        .find_map(|file| market.strip_suffix(file))
-        .map_or(market, |top| if top.is_empty() { "." } else { top });
-    let opened = open(list, &first)?;
-    let package = if let Source::Zip(zip) = &opened {
+        .find_map(|file| marketplace_source.strip_suffix(file))
+        .map_or(marketplace_source, |top| if top.is_empty() { "." } else { top });
+    let connection = open(list, &first)?;
+    let package = if let Source::Zip(zip) = &connection {
         Some(Package::open(zip[..].into()).map_err(|causes| anyhow!(refusal(&causes)))?)
     } else {
         None
     };
-    let read = |path: &str| match &opened {
+    let read = |path: &str| match &connection {
         Source::Folder(top) => read_at_most(&top.join(path), MAX_FILE_BYTES).ok(),
         Source::Zip(_) => package.as_ref()?.file(path, MAX_FILE_BYTES),
     };
     let (entry, place) = marketplace::find(read, source).map_err(|why| anyhow!(why))?;
-    let top = match (place.repository, &package, opened) {
+    let top = match (place.repository, &package, connection) {
         // A stranger's list may not name this machine's own repositories.
         (Some(url), ..) => clone(&url, place.revision.as_deref(), &second, Path::new(list).is_dir())?,
         (None, _, Source::Folder(top)) => top,
@@ -88,7 +88,8 @@ fn open(given: &str, scratch: &Path) -> Result<Source> {
     } else if url.contains(':') {
         clone(url, revision, scratch, true).map(Source::Folder)
     } else {
-        Err(Misuse(format!("`{given}` is no folder, zip or git address; a plugin's name needs `--marketplace`")).into())
+        Err(UsageError(format!("`{given}` is no folder, zip or git address; a plugin's name needs `--marketplace`"))
+            .into())
     }
 }
 
@@ -100,7 +101,7 @@ fn zip_of(source: Source) -> Result<Vec<u8>> {
 }
 
 /// One byte more is enough for the reader to refuse it.
-fn read_at_most(path: &Path, most: usize) -> std::io::Result<Vec<u8>> {
+fn read_at_most(path: &Path, limit: usize) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    fs::File::open(path)?.take(most as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+    fs::File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
 }

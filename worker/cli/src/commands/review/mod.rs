@@ -23,7 +23,7 @@ use self::{
 };
 use crate::{
     connection::Api,
-    exit::{Exit, Misuse},
+    exit::{Exit, UsageError},
     file_review::{ask_file_by_file, decide_request},
     globals::Globals,
     output,
@@ -76,8 +76,8 @@ pub struct ReviewArgs {
 }
 
 pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
-    let door = globals.endpoint()?;
-    let mut api = door.open().await?.api;
+    let endpoint = globals.endpoint()?;
+    let mut api = endpoint.open().await?.api;
     let run = run_to_review(globals, &mut api, args.run.run).await?;
     if args.patch {
         return patch(globals, &mut api, run, args.reverse).await;
@@ -107,7 +107,7 @@ pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
     } else {
         return Ok(show(globals, &set));
     }
-    wait_for_outcome(globals, &door, &mut api, &set).await
+    wait_for_outcome(globals, &endpoint, &mut api, &set).await
 }
 
 /// "All" and a folder leave out the files that the person has decided before, which they may have forgotten.
@@ -134,7 +134,7 @@ async fn run_to_review(globals: &Globals, api: &mut Api, run: String) -> Result<
         [only] => Ok(only.run.to_string()),
         several => {
             let ids: Vec<_> = several.iter().map(|review| format!("{} ({})", short(review.run), review.path)).collect();
-            Err(Misuse(format!("several of its children wait for a review; give one of {}", ids.join(", "))).into())
+            Err(UsageError(format!("several of its children wait for a review; give one of {}", ids.join(", "))).into())
         }
     }
 }
@@ -145,7 +145,7 @@ fn show(globals: &Globals, set: &ChangeSet) -> Exit {
         return Exit::Done;
     }
     let entries = set.entries().into_iter().map(|entry| diff::change(&entry.shown));
-    entries.chain(diff::aside(set)).for_each(|entry| output::out(entry + "\n"));
+    entries.chain(diff::describe_unreviewed(set)).for_each(|entry| output::out(entry + "\n"));
     let command = |flags: &str| globals.suggest(format_args!("review {} {flags}", short(set.run)));
     output::note(match set.state {
         _ if set.changes.is_empty() && set.secrets.is_empty() && set.lost.is_empty() && set.folders.is_empty() => {

@@ -12,13 +12,13 @@ use crate::{
     connection::Api,
     endpoint::ApiEndpoint,
     exit::Exit,
-    feed::{Feed, Update},
     globals::Globals,
     output,
     output::short,
     queries::fetch_change_set,
     render,
-    run_report::conclude,
+    run_report::report_with_next_steps,
+    watch::{RunWatch, Update},
 };
 
 const MAX_LISTED_CONFLICTS: usize = 20;
@@ -28,16 +28,16 @@ pub const UNFINISHED: &str = "All files are decided, but the run ended before al
 /// Waits until the decisions are carried out, unless some are missing.
 pub async fn wait_for_outcome(
     globals: &Globals,
-    door: &ApiEndpoint,
+    endpoint: &ApiEndpoint,
     api: &mut Api,
     before: &ChangeSet,
 ) -> Result<Exit> {
     let run = before.run.to_string();
     let run = run.as_str();
     let had_ended = matches!(before.state, ReviewState::Failed | ReviewState::Reconciled);
-    let mut feed = Feed::open(globals, door, run.into(), Some(View::Results), true).await?;
-    let rested = loop {
-        match feed.next().await?.context("the worker ended the stream early")? {
+    let mut watch = RunWatch::open(globals, endpoint, run.into(), Some(View::Results), true).await?;
+    let final_run = loop {
+        match watch.next().await?.context("the worker ended the stream early")? {
             Update::Event(event) if matches!(event.kind, EventKind::Reconciled { .. } | EventKind::Pushed { .. }) => {
                 output::note(render::describe(&event, true));
             }
@@ -45,7 +45,7 @@ pub async fn wait_for_outcome(
             _ => {}
         }
     };
-    *api = feed.api;
+    *api = watch.api;
     let set = fetch_change_set(globals, api, run, true).await?;
     if globals.json {
         output::json(&set);
@@ -53,11 +53,11 @@ pub async fn wait_for_outcome(
     if set.state == ReviewState::Reconciled {
         note_saved_files(globals, &set);
     }
-    let failed_meanwhile = rested.state == RunState::Failed && !had_ended;
-    if rested.state.is_final() && rested.state != RunState::Completed && !failed_meanwhile {
+    let failed_meanwhile = final_run.state == RunState::Failed && !had_ended;
+    if final_run.state.is_final() && final_run.state != RunState::Completed && !failed_meanwhile {
         return Ok(report_for_ended_run(globals, &set));
     }
-    match rested.waiting.reviews.first() {
+    match final_run.waiting.reviews.first() {
         Some(review) if review.conflicts.is_empty() => {
             let again = globals.suggest(format_args!("review {}", short(run)));
             output::note(format_args!(
@@ -66,8 +66,8 @@ pub async fn wait_for_outcome(
             ));
             Ok(Exit::Done)
         }
-        _ if rested.state == RunState::Completed && globals.json => Ok(Exit::Done),
-        _ => Ok(conclude(&Globals { json: false, ..globals.clone() }, &rested, true)),
+        _ if final_run.state == RunState::Completed && globals.json => Ok(Exit::Done),
+        _ => Ok(report_with_next_steps(&Globals { json: false, ..globals.clone() }, &final_run, true)),
     }
 }
 

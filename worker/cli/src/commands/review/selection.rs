@@ -9,10 +9,10 @@ use abide_proto::{
 };
 use anyhow::Result;
 
-use crate::{exit::Misuse, file_review::file_decision};
+use crate::{exit::UsageError, file_review::file_decision};
 
 /// A folder stands for the files in it, or for its conflicts if the decision is for those. Of two paths that cover a file, the longer wins.
-pub fn select_files(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 4]) -> Result<Vec<File>, Misuse> {
+pub fn select_files(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 4]) -> Result<Vec<File>, UsageError> {
     let mut chosen = BTreeMap::new();
     for (given, decision) in
         named.into_iter().flat_map(|(paths, decision)| paths.iter().map(move |path| (path, decision)))
@@ -25,30 +25,32 @@ pub fn select_files(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 4]) -
                 true => Some("; there is no copy of this secret file to go back to".into()),
                 false => did_you_mean(path, set.changes.iter().map(|change| change.path.as_str())),
             };
-            return Err(Misuse(format!(
+            return Err(UsageError(format!(
                 "`{given}` is not among the changes{}",
                 hint.unwrap_or("; give its path from the top of the workspace".into())
             )));
         }
-        let settles_conflicts = matches!(decision, FileDecision::Kept | FileDecision::Overwritten);
-        let is_due = |change: &ShownChange| change.conflict || !settles_conflicts;
-        if !set.changes.iter().any(|change| is_itself(change) || (is_inside(change) && is_due(change))) {
-            return Err(Misuse(format!("no file in `{given}` is in conflict; `abide review` shows what was decided")));
+        let resolves_conflicts = matches!(decision, FileDecision::Kept | FileDecision::Overwritten);
+        let applies = |change: &ShownChange| change.conflict || !resolves_conflicts;
+        if !set.changes.iter().any(|change| is_itself(change) || (is_inside(change) && applies(change))) {
+            return Err(UsageError(format!(
+                "no file in `{given}` is in conflict; `abide review` shows what was decided"
+            )));
         }
-        for change in set.changes.iter().filter(|change| is_itself(change) || (is_inside(change) && is_due(change))) {
-            let weight = if is_itself(change) { usize::MAX } else { path.trim_matches('.').len() };
-            let known = chosen.entry(&change.path).or_insert((weight, decision, change));
-            if known.0 == weight && known.1 != decision {
-                return Err(Misuse(format!("`{given}` is named for two different decisions")));
-            } else if known.0 < weight {
-                *known = (weight, decision, change);
+        for change in set.changes.iter().filter(|change| is_itself(change) || (is_inside(change) && applies(change))) {
+            let specificity = if is_itself(change) { usize::MAX } else { path.trim_matches('.').len() };
+            let known = chosen.entry(&change.path).or_insert((specificity, decision, change));
+            if known.0 == specificity && known.1 != decision {
+                return Err(UsageError(format!("`{given}` is named for two different decisions")));
+            } else if known.0 < specificity {
+                *known = (specificity, decision, change);
             }
         }
     }
     Ok(chosen
         .into_values()
-        .map(|(weight, decision, change)| File {
-            through_folder: weight != usize::MAX,
+        .map(|(specificity, decision, change)| File {
+            through_folder: specificity != usize::MAX,
             ..file_decision(change, decision)
         })
         .collect())

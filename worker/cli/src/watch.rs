@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// How long a follower waits out an outage of Temporal, or for a stopped worker's successor.
-const PATIENCE: Duration = Duration::from_secs(15);
+const OUTAGE_LIMIT: Duration = Duration::from_secs(15);
 
 pub enum Update {
     Event(Box<Event>),
@@ -29,11 +29,11 @@ pub enum Update {
     Interrupted,
 }
 
-pub struct Feed {
-    door: ApiEndpoint,
+pub struct RunWatch {
+    endpoint: ApiEndpoint,
     pub api: Api,
     request: WatchRunRequest,
-    come_back: String,
+    reattach_hint: String,
     state: State,
     outage: Option<(String, Instant)>,
 }
@@ -45,16 +45,16 @@ enum State {
     Stopped,
 }
 
-impl Feed {
+impl RunWatch {
     pub async fn open(
         globals: &Globals,
-        door: &ApiEndpoint,
+        endpoint: &ApiEndpoint,
         run: String,
         view: Option<View>,
         follow: bool,
     ) -> Result<Self> {
-        let mut api = door.open().await?.api;
-        let come_back = format!(
+        let mut api = endpoint.open().await?.api;
+        let reattach_hint = format!(
             "The run is kept; come back with `{}`",
             globals.suggest(format_args!("attach {}", output::short(&run)))
         );
@@ -70,7 +70,7 @@ impl Feed {
             Err(status) if is_lost_connection(&status) => State::Lost,
             Err(status) => return Err(status.into()),
         };
-        Ok(Self { door: door.clone(), api, request, come_back, state, outage: None })
+        Ok(Self { endpoint: endpoint.clone(), api, request, reattach_hint, state, outage: None })
     }
 
     /// None after the last. It is safe to drop the future and call again.
@@ -82,9 +82,9 @@ impl Feed {
             };
             let message = match &self.outage {
                 None => stream.message().await,
-                Some((why, since)) => match timeout_at(*since + PATIENCE, stream.message()).await {
+                Some((why, since)) => match timeout_at(*since + OUTAGE_LIMIT, stream.message()).await {
                     Ok(message) => message,
-                    Err(_) => bail!("the worker {why}. {}", self.come_back),
+                    Err(_) => bail!("the worker {why}. {}", self.reattach_hint),
                 },
             };
             let update = match message {
@@ -132,21 +132,21 @@ impl Feed {
                 return Ok(*run);
             }
         }
-        bail!("the worker ended the stream early. {}", self.come_back)
+        bail!("the worker ended the stream early. {}", self.reattach_hint)
     }
 
     async fn reconnect(&mut self) -> Result<()> {
-        let opened = match (&self.state, &self.door) {
+        let connection = match (&self.state, &self.endpoint) {
             (State::Stopped, ApiEndpoint::Local { stack, autostart: true }) => {
-                let door = ApiEndpoint::Local { stack: stack.clone(), autostart: false };
-                timeout(PATIENCE, door.await_worker())
+                let endpoint = ApiEndpoint::Local { stack: stack.clone(), autostart: false };
+                timeout(OUTAGE_LIMIT, endpoint.await_worker())
                     .await
                     .ok()
-                    .with_context(|| format!("the worker was stopped. {}", self.come_back))??
+                    .with_context(|| format!("the worker was stopped. {}", self.reattach_hint))??
             }
-            _ => self.door.await_worker().await?,
+            _ => self.endpoint.await_worker().await?,
         };
-        self.api = opened.api;
+        self.api = connection.api;
         match self.api.watch_run(self.request.clone()).await {
             Ok(stream) => self.state = State::Open(Box::new(stream.into_inner())),
             // The worker that answered is the one that is leaving.
