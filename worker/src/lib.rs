@@ -16,7 +16,8 @@ pub use local::install::temporal_program;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// The binary is also the helper that confines a command, the one that holds its network, the one that evaluates expressions, and a harness's way to its gateway.
+/// Runs the command line, or one of the helper processes that the worker starts from this binary.
+/// Those confine a command, hold its network namespace, evaluate expressions, or connect a harness to its gateway.
 pub fn main() -> std::process::ExitCode {
     match &std::env::args_os().collect::<Vec<_>>()[..] {
         #[cfg(target_os = "linux")]
@@ -28,7 +29,7 @@ pub fn main() -> std::process::ExitCode {
     }
 }
 
-/// Differs between any two builds, also of one version.
+/// Gives an id that differs between any two builds, even of one version.
 fn build_id() -> String {
     buildid::build_id().map(hex::encode).unwrap_or_else(|| env!("CARGO_PKG_VERSION").to_owned())
 }

@@ -1,4 +1,4 @@
-//! A worker's address, as the command line and a sandbox are given it.
+//! Parses a worker's address and credentials, for the command line and for a sandbox.
 
 use std::time::Duration;
 
@@ -10,7 +10,8 @@ use crate::{environment::env, exit::UsageError};
 
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 
-/// Commas stand between several. `authority` is a certificate in PEM, which is trusted in place of the system's.
+/// `addresses` is separated by commas. `authority` is a CA certificate in PEM, which is trusted in place of the
+/// system's.
 pub fn endpoints(addresses: &str, authority: Option<&str>) -> Result<Vec<Endpoint>> {
     let endpoint = |address: &str| {
         let is_loopback = ["localhost:", "127.", "[::1]:"].iter().any(|start| address.starts_with(start));

@@ -5,11 +5,12 @@ use abide_proto::run::Decision;
 
 use crate::globals::Globals;
 
-/// What a person says to an approval.
+/// A person's decision on an approval, with their comment or edited arguments.
 pub struct ApprovalDecision {
     pub decision: Decision,
     pub comment: Option<String>,
     pub arguments_json: Option<String>,
+    /// Whether it is a blanket approval.
     pub all: bool,
 }
 

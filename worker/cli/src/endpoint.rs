@@ -100,7 +100,7 @@ impl ApiEndpoint {
         }
     }
 
-    /// A worker that is running does not see this shell's TEMPORAL_ADDRESS, and the run would go somewhere else.
+    /// Fails if this shell's TEMPORAL_ADDRESS is not the running worker's, since the run would go somewhere else.
     pub fn check_same_temporal(&self, status: &GetStatusResponse) -> Result<()> {
         if let Self::Local { .. } = self
             && let Some(wanted) = env("TEMPORAL_ADDRESS")

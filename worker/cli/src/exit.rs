@@ -1,5 +1,6 @@
 //! How a command ends: its exit status, and the error for bad usage.
 
+/// The exit status of the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Done = 0,

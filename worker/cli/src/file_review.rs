@@ -6,14 +6,14 @@ use anyhow::Result;
 
 use crate::{connection::Api, globals::Globals, output, prompt::Prompt, render::diff};
 
-/// Shows each open entry and asks. Each answer is recorded at once. False if the person has left some for later.
+/// Shows each open entry and asks. Each answer is recorded at once. It gives false if the person leaves some for later.
 pub async fn ask_file_by_file(globals: &Globals, prompt: &mut Prompt, api: &mut Api, set: &ChangeSet) -> Result<bool> {
     diff::describe_unreviewed(set).for_each(output::note);
     let open: Vec<_> = set.entries().into_iter().filter(|entry| entry.shown.is_open()).collect();
     let mut index = 0;
     while let Some(entry) = open.get(index) {
         let Some(choice) = prompt.review(&entry.shown, index + 1, open.len()).await else { return Ok(false) };
-        // "All" passes over what cannot be shown, which has to be asked about by itself.
+        // "All" does not cover what cannot be shown, which has to be asked about by itself.
         let is_covered = |next: &&ReviewEntry<'_>| {
             let ShownChange { conflict, hidden, .. } = &*next.shown;
             choice.for_rest && !conflict && (hidden.is_none() || choice.decision == FileDecision::Rejected)

@@ -31,7 +31,7 @@ pub async fn attach(globals: &Globals, endpoint: &ApiEndpoint, run: String) -> R
     Ok(final_run.map_or(Exit::Interrupted, |(run, answer_shown)| report_with_next_steps(globals, &run, answer_shown)))
 }
 
-/// Gives the run, and whether its answer has been shown. None after Ctrl-C.
+/// Gives the run, and whether its answer has been shown. After Ctrl-C it gives `None`.
 pub async fn until_ended_or_waiting(
     globals: &Globals,
     endpoint: &ApiEndpoint,
@@ -66,7 +66,7 @@ async fn follow(
 ) -> Result<Run> {
     let interactive = Prompt::is_possible() && !globals.json;
     let mut latest: Option<Run> = None;
-    // What was settled here may still show in an update on its way.
+    // What was answered here may still be listed as waiting in an update that was sent earlier.
     let mut answered_here = BTreeSet::new();
     loop {
         if let Some(run) = latest.as_ref().filter(|run| run.state.is_final() || (run.is_at_rest() && !interactive)) {
@@ -81,7 +81,7 @@ async fn follow(
         };
         let is_review =
             run.waiting.reviews.iter().flat_map(|review| &review.change_sets).any(|set| id == (*set).into());
-        // Events that come while a question is on the screen wait, so that they do not run through the typing.
+        // Events are held back while a question is on the screen, so that they do not interrupt the typing.
         let mut held_back = Vec::new();
         let mut api = watch.api.clone();
         let answered_elsewhere = async {
@@ -97,7 +97,8 @@ async fn follow(
             outcome = answered_elsewhere => outcome?,
             outcome = ask_and_submit(globals, prompt, &mut api, &run, id) => match outcome {
                 None => return Ok(run),
-                // A review can come back under its id, with a conflict. An update that is out of date does no harm there.
+                // A review can come back under its id, with a conflict. An update that is out of date does no harm
+                // there.
                 Some(Ok(())) if is_review => latest = None,
                 Some(Ok(())) => drop(answered_here.insert(id)),
                 Some(Err(error)) => {
@@ -142,7 +143,7 @@ fn waits(run: &Run) -> impl Iterator<Item = WaitId> {
         .chain(run.waiting.reviews.iter().flat_map(|review| &review.change_sets).map(|id| (*id).into()))
 }
 
-/// Asks the person, and tells the worker. None for "later".
+/// Asks the person, and sends the answer to the worker. It gives `None` if they choose "later".
 async fn ask_and_submit(
     globals: &Globals,
     prompt: &mut Prompt,

@@ -8,7 +8,7 @@ use crate::{connection::Api, endpoint::ApiEndpoint, local_stack::OpenLocalStack,
 #[derive(Clone)]
 pub struct Globals {
     pub json: bool,
-    /// Empty for the token's own.
+    /// The organisation to act in. It is empty for the token's own.
     pub org: String,
     pub open_local_stack: OpenLocalStack,
 }
@@ -27,7 +27,7 @@ impl Globals {
         self.org == org || (self.org.is_empty() && org == abide_documents::DEFAULT_ORG)
     }
 
-    /// A command to suggest, which acts in the same organisation.
+    /// Formats a command to suggest to the user, which acts in the same organisation.
     pub fn suggest(&self, command: impl std::fmt::Display) -> String {
         if self.is_in(abide_documents::DEFAULT_ORG) {
             format!("abide {command}")

@@ -1,4 +1,4 @@
-//! What a command reads from this machine for the worker: workspaces, attachments and skills' folders.
+//! Reads workspaces, attachments and skills' folders from this machine, to send them to the worker.
 
 use std::{
     io,
@@ -13,7 +13,8 @@ use abide_proto::workspace::{MAX_ATTACHMENT_BYTES, is_file_name};
 
 use crate::exit::UsageError;
 
-/// Each is `[NAME=]FOLDER` or `[NAME=]URL[#BRANCH]`. Of several, one without a name is called as its folder or repository is.
+/// Parses `[NAME=]FOLDER` or `[NAME=]URL[#BRANCH]`. If there are several, the default name is the folder's or
+/// repository's.
 pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, UsageError> {
     let entry = |text: &String| {
         let named = text.split_once('=').filter(|(name, _)| is_file_name(name) && !Path::new(text).exists());
@@ -35,8 +36,8 @@ pub fn workspace(given: &[String]) -> Result<Vec<WorkspaceEntry>, UsageError> {
             }
         };
         let (Origin::Folder(place) | Origin::GitUrl(place)) = &origin;
-        let own_name =
-            place.trim_end_matches('/').trim_end_matches(".git").rsplit(['/', ':']).next().filter(|_| given.len() > 1);
+        let last_part = place.trim_end_matches('/').trim_end_matches(".git").rsplit(['/', ':']).next();
+        let own_name = if given.len() > 1 { last_part } else { None };
         Ok(WorkspaceEntry { name: name.or(own_name).unwrap_or_default().into(), origin: Some(origin), branch })
     };
     given.iter().map(entry).collect()
@@ -53,7 +54,7 @@ pub fn attachments(paths: &[PathBuf]) -> Result<Vec<NamedFile>, UsageError> {
     paths.iter().map(&mut attach).collect()
 }
 
-/// The skill that the path is, or those in the folders directly under it.
+/// Gives the path's folder if that is a skill, and otherwise the skills directly under it.
 pub fn skill_folders(path: &Path) -> Vec<PathBuf> {
     if path.file_name().is_some_and(|name| name == SKILL_FILE) {
         return vec![path.with_file_name(".")];
@@ -66,7 +67,7 @@ pub fn skill_folders(path: &Path) -> Vec<PathBuf> {
     folders
 }
 
-/// Without what the folder's own `.gitignore` names.
+/// Reads a skill's files, except those that the folder's own `.gitignore` names.
 pub fn skill(folder: &Path, tags: &[String]) -> io::Result<Skill> {
     let top = folder.canonicalize()?;
     let mut files = Vec::new();

@@ -1,6 +1,7 @@
 //! The `abide` command line. It reaches runs and resources through the API alone.
 //!
-//! `grammar` lists the commands, `execute` hands each to its module in `commands`, and `render` formats what they print.
+//! `grammar` lists the commands, `execute` hands each to its module in `commands`, and `render` formats what they
+//! print.
 //! The binary supplies what needs the worker's own code: [`WorkerCommands`], and a [`local_stack::LocalStack`].
 
 pub mod address;

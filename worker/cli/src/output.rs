@@ -15,12 +15,12 @@ pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const NOTABLE: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
-/// A line on stdout. A reader that has left, as `head` does, ends the command quietly.
+/// Prints a line on stdout. If the reader has closed the pipe, as `head` does, the command ends quietly.
 pub fn out(line: impl Display) {
     stdout_written(writeln!(anstream::stdout(), "{line}"));
 }
 
-/// Part of a line on stdout.
+/// Prints part of a line on stdout.
 pub fn out_piece(piece: &str) {
     let mut stdout = std::io::stdout();
     stdout_written(stdout.write_all(piece.as_bytes()).and_then(|()| stdout.flush()));
@@ -37,7 +37,7 @@ pub fn stdout_written(result: std::io::Result<()>) {
     }
 }
 
-/// A line on stderr.
+/// Prints a line on stderr.
 pub fn note(line: impl Display) {
     let _ = writeln!(anstream::stderr(), "{line}");
 }
@@ -50,7 +50,7 @@ pub fn warning(message: &str) {
     note(format_args!("{NOTABLE}warning:{NOTABLE:#} {}", text(message)));
 }
 
-/// A run's answer. A pipe gets it byte for byte.
+/// Prints a run's answer. It is escaped for a terminal, and a pipe gets it byte for byte.
 pub fn answer(answer: &str) {
     out_piece(&if std::io::stdout().is_terminal() { text(answer) } else { answer.to_owned() });
     if !answer.ends_with('\n') {
@@ -58,7 +58,7 @@ pub fn answer(answer: &str) {
     }
 }
 
-/// Indented on a terminal, and one line elsewhere.
+/// Prints JSON, indented on a terminal and in one line elsewhere.
 pub fn json(value: &impl Serialize) {
     if std::io::stdout().is_terminal() {
         out_piece(&(text(&serde_json::to_string_pretty(value).expect("output serialises")) + "\n"));
@@ -75,7 +75,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     grid(header.map(Into::into).into(), rows.into_iter().map(Into::into));
 }
 
-/// A table whose columns are not known ahead.
+/// Prints a table whose columns are only known at run time.
 pub fn grid(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
@@ -83,7 +83,7 @@ pub fn grid(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) {
     out(table.trim_fmt());
 }
 
-/// Names and values in two columns, without those that have no value.
+/// Prints names and values in two columns, except the names that have no value.
 pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) {
     for (name, value) in fields {
         value.into_iter().for_each(|value| out(format_args!("{DIM}{name:8}{DIM:#} {value}")));

@@ -10,7 +10,7 @@ use crate::{
     render,
 };
 
-/// Tells a run as it happens. The model's text goes to stdout on a terminal; all else goes to stderr.
+/// Prints a run's events. The model's text goes to stdout on a terminal; all else goes to stderr.
 pub struct ProgressPrinter {
     streams_to_stdout: bool,
     /// What has been printed of the reply that is on its way.
@@ -88,7 +88,7 @@ impl ProgressPrinter {
         }
     }
 
-    /// False if no line was open.
+    /// Ends the streamed line, and gives false if none was open.
     pub fn end_line(&mut self) -> bool {
         let streamed = std::mem::take(&mut self.streamed);
         if !streamed.is_empty() && !streamed.ends_with('\n') {

@@ -1,4 +1,4 @@
-//! Asks for a decision or an answer in place.
+//! Asks the person at the terminal for a decision or an answer.
 
 use std::io::{IsTerminal, Write};
 
@@ -19,12 +19,14 @@ use crate::{
     render::{diff, form},
 };
 
+/// A person's decision on one changed file. With `for_rest` it also covers the files that follow.
 pub struct FileChoice {
     pub decision: FileDecision,
     pub for_rest: bool,
     pub comment: Option<String>,
 }
 
+/// Reads lines from stdin on a thread of its own, so that waiting for one can be cancelled.
 #[derive(Default)]
 pub struct Prompt {
     /// Nothing is read until something is asked.
@@ -41,7 +43,7 @@ impl Prompt {
         Self::default()
     }
 
-    /// The next line of a conversation that is not blank. None at the end of input, and on Ctrl-C.
+    /// Reads the next line that is not blank. It gives `None` at the end of input, and on Ctrl-C.
     pub async fn message(&mut self) -> Option<String> {
         loop {
             if Self::is_possible() {
@@ -57,7 +59,7 @@ impl Prompt {
         }
     }
 
-    /// Whether it happened. None for "later".
+    /// Asks whether the write took effect. It gives `None` if the person chooses "later".
     pub async fn resolve(&mut self, operation: &Operation) -> Option<bool> {
         self.show(render::operation(operation));
         loop {
@@ -70,7 +72,7 @@ impl Prompt {
         }
     }
 
-    /// None for "later".
+    /// Gives `None` if the person chooses "later".
     pub async fn decide(&mut self, approval: &Approval) -> Option<ApprovalDecision> {
         self.show(render::approval(approval));
         let scope = if approval.server.is_empty() { lease_scope("", &approval.tool) } else { "for this server" };
@@ -96,7 +98,7 @@ impl Prompt {
         }
     }
 
-    /// None for "later".
+    /// Gives `None` if the person chooses "later".
     pub async fn review(&mut self, change: &ShownChange, number: usize, of: usize) -> Option<FileChoice> {
         self.show(format!("\n{}", diff::change(change)));
         let choices = match change.conflict {
@@ -126,7 +128,7 @@ impl Prompt {
         }
     }
 
-    /// The form's values, or nothing if the person declines. None for "later".
+    /// Gives the form's values, `Some(None)` if the person declines, or `None` if they choose "later".
     pub async fn answer(&mut self, question: &Question) -> Option<Option<Value>> {
         self.show(render::question(question));
         let choices = match question.request {
@@ -159,7 +161,7 @@ impl Prompt {
         }
     }
 
-    /// None at the end of input.
+    /// Gives `None` at the end of input.
     pub async fn line(&mut self) -> Option<String> {
         let start = || {
             let (sender, lines) = mpsc::unbounded_channel();
@@ -184,7 +186,7 @@ impl Prompt {
     }
 }
 
-/// In lower case, and what follows it.
+/// Gives the first word in lower case, and the rest of the line.
 fn first_word(line: &str) -> (String, &str) {
     let (word, rest) = line.split_at(line.find(|c: char| !c.is_alphabetic()).unwrap_or(line.len()));
     (word.to_lowercase(), rest.trim_start_matches([',', ':']).trim())

@@ -10,7 +10,7 @@ use crate::{
     render,
 };
 
-/// Like [`report_state`], and says how to continue after an answer.
+/// Calls [`report_state`], and says how to continue if the run has completed.
 pub fn report_with_next_steps(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
     let exit = report_state(globals, run, answer_shown);
     if exit == Exit::Done && !run.artifacts.is_empty() {
@@ -36,12 +36,12 @@ pub fn report_with_next_steps(globals: &Globals, run: &Run, answer_shown: bool) 
     exit
 }
 
-/// Prints where the run stands, and gives the exit status for that.
+/// Prints the run's state, and gives the exit status for it.
 pub fn report_state(globals: &Globals, run: &Run, answer_shown: bool) -> Exit {
     let id = short(run.id);
     if globals.json {
         output::json(run);
-    } else if let Some(answer) = run.output_text().filter(|_| !answer_shown) {
+    } else if !answer_shown && let Some(answer) = run.output_text() {
         output::answer(&answer);
     }
     match (run.state, &run.reason) {

@@ -20,7 +20,7 @@ use crate::{
     inputs, output,
 };
 
-/// Files that have been read and checked here, so that a mistake costs no worker.
+/// Files that have been read and checked in this process, so that no worker is started for an invalid one.
 #[derive(Default)]
 pub struct Sources {
     files: Vec<File>,
@@ -84,7 +84,7 @@ impl Sources {
         self.warnings.extend(reading.warnings);
     }
 
-    /// What was applied, and the warnings.
+    /// Gives what was applied, and the warnings.
     pub async fn apply(self, api: &mut Api, globals: &Globals) -> Result<(Vec<Applied>, Vec<Diagnostic>)> {
         let response = api
             .apply(ApplyRequest { org: globals.org.clone(), files: self.files, skills: self.skills })
@@ -131,7 +131,7 @@ pub fn load(path: &Path) -> std::io::Result<File> {
     Ok(File { name, content, folder: folder.display().to_string() })
 }
 
-/// For files with errors.
+/// Prints the errors of invalid files, and gives the exit status for them.
 pub fn report_diagnostics(globals: &Globals, errors: &[Diagnostic]) -> Exit {
     print_diagnostics(errors);
     if globals.json {

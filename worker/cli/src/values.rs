@@ -1,4 +1,4 @@
-//! The values that a command hands over to the worker.
+//! Collects the variables that a command sends to the worker.
 
 use abide_api as api;
 use abide_api::ListVariablesRequest;
@@ -20,7 +20,7 @@ pub struct ValueArgs {
 }
 
 impl ValueArgs {
-    /// Takes from this shell only what the resource declares, and the providers' keys and addresses.
+    /// Takes from this shell only the variables that the resource declares, and the providers' keys and addresses.
     pub async fn gather(
         &self,
         globals: &Globals,

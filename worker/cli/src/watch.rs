@@ -1,4 +1,4 @@
-//! A run's updates, without gap or repeat, across the worker's death.
+//! Streams a run's updates without a gap or a repeat, even if the worker restarts.
 
 use std::time::Duration;
 
@@ -29,6 +29,7 @@ pub enum Update {
     Interrupted,
 }
 
+/// A stream of a run's updates, which reconnects and resumes after the last event that it gave.
 pub struct RunWatch {
     endpoint: ApiEndpoint,
     pub api: Api,
@@ -73,7 +74,7 @@ impl RunWatch {
         Ok(Self { endpoint: endpoint.clone(), api, request, reattach_hint, state, outage: None })
     }
 
-    /// None after the last. It is safe to drop the future and call again.
+    /// Gives `None` after the last update. It is safe to drop the future and call again.
     pub async fn next(&mut self) -> Result<Option<Update>> {
         loop {
             let State::Open(stream) = &mut self.state else {
@@ -123,7 +124,7 @@ impl RunWatch {
         }
     }
 
-    /// The first state that the run is seen in and that passes the test.
+    /// Waits for the first state of the run that passes the test.
     pub async fn until(&mut self, wanted: impl Fn(&Run) -> bool) -> Result<Run> {
         while let Some(update) = self.next().await? {
             if let Update::Run(run) = update
@@ -149,7 +150,7 @@ impl RunWatch {
         self.api = connection.api;
         match self.api.watch_run(self.request.clone()).await {
             Ok(stream) => self.state = State::Open(Box::new(stream.into_inner())),
-            // The worker that answered is the one that is leaving.
+            // The worker that answered is the one that is shutting down.
             Err(status) if is_lost_connection(&status) || status.code() == Code::Aborted => {
                 sleep(Duration::from_millis(100)).await
             }

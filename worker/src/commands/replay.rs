@@ -32,7 +32,7 @@ pub async fn replay(globals: &Globals, files: &[PathBuf]) -> Result<Exit> {
     Ok(exit)
 }
 
-/// The number of events.
+/// Gives the number of events that were replayed.
 async fn replay_file(file: &Path) -> Result<usize, (Exit, anyhow::Error)> {
     let mut piped = Vec::new();
     let bytes = if file == Path::new("-") {

@@ -1,4 +1,5 @@
-//! `abide demo`: a refund, with the worker killed in the middle of it. It has a home of its own, and leaves nothing behind.
+//! `abide demo`: a refund, with the worker killed in the middle of it. It has a home of its own, and leaves nothing
+//! behind.
 
 pub mod shop;
 

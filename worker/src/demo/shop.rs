@@ -1,4 +1,4 @@
-//! The demo's MCP server. Like most real ones, it refunds as often as it is asked to.
+//! The demo's MCP server. Like most real ones, it is not idempotent: it refunds as often as it is asked to.
 
 use std::{io::Write, path::Path, time::Duration};
 
@@ -78,8 +78,9 @@ impl Shop {
                 json!({"status": "completed", "receiptRevision": "1", "result": {"content": [{"type": "text", "text": refund.confirmation()}]}})
             }
         };
-        (receipt["version"], receipt["operationRef"], receipt["fingerprint"]) =
-            (1.into(), operation_ref.into(), fingerprint.into());
+        receipt["version"] = 1.into();
+        receipt["operationRef"] = operation_ref.into();
+        receipt["fingerprint"] = fingerprint.into();
         CallToolResult::structured(receipt)
     }
 

@@ -66,7 +66,7 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
     abide_dsl::duration::of_text(text).ok_or("give a time such as 90s, 12h or 30d")
 }
 
-/// An operator who means a service's worker would otherwise not notice that this is another.
+/// Warns before it starts a local worker, since an operator may have meant the worker of a system service.
 async fn api(globals: &Globals) -> Result<Api> {
     let endpoint = globals.endpoint()?;
     if let ApiEndpoint::Local { stack, autostart: true } = &endpoint
@@ -189,10 +189,12 @@ pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> R
     let report: Sweepings = from_json(api(globals).await?.collect_garbage(request).await?.into_inner().report_json)?;
     let runs = count(report.runs as usize, "run");
     let contents = count(report.contents as usize, "blob");
-    match () {
-        () if globals.json => output::json(&report),
-        () if dry_run => output::out(format_args!("Would remove {runs}, and {contents} that nothing needs already.")),
-        () => output::out(format_args!("Removed {runs}, and {contents} of {:.1} MB.", report.bytes as f64 / 1e6)),
+    if globals.json {
+        output::json(&report);
+    } else if dry_run {
+        output::out(format_args!("Would remove {runs}, and {contents} that nothing needs already."));
+    } else {
+        output::out(format_args!("Removed {runs}, and {contents} of {:.1} MB.", report.bytes as f64 / 1e6));
     }
     if report.awaited > 0 && !globals.json {
         let runs = count(report.awaited as usize, "old run");

@@ -81,7 +81,8 @@ pub async fn control(globals: &Globals, command: &str, run: String, message: Str
 
 pub async fn send(globals: &Globals, SendArgs { run, kind, data, with }: SendArgs) -> Result<Exit> {
     let mut event = Value::from_iter(pairs("--with", &with)?);
-    (event["type"], event["data"]) = (kind.into(), data.map(json_or_text).unwrap_or_default());
+    event["type"] = kind.into();
+    event["data"] = data.map(json_or_text).unwrap_or_default();
     let request = SendEventRequest { org: globals.org.clone(), run: run.run.clone(), event_json: event.to_string() };
     let event: Value = from_json(globals.api().await?.send_event(request).await?.into_inner().event_json)?;
     if globals.json {

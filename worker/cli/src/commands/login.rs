@@ -71,7 +71,7 @@ pub async fn login(globals: &Globals, args: LoginArgs) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-/// The query of the request that answers this login, and no other.
+/// Waits for the redirect whose `state` matches this login, and gives its query.
 async fn callback(listener: TcpListener, page: &Url) -> String {
     let state = parameter(page.query().unwrap_or_default(), "state");
     let (sender, mut queries) = mpsc::unbounded_channel();

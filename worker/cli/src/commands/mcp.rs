@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{endpoint::ApiEndpoint, exit::Exit, globals::Globals, local_stack::OpenLocalStack};
 
-/// For a worker that somebody else is to start.
+/// How long to wait for a worker if this process may not start one.
 const EXTERNAL_START_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
@@ -55,7 +55,7 @@ pub async fn serve(globals: &Globals, args: McpArgs, stopping: CancellationToken
 
 struct ThisMachine {
     open_local_stack: OpenLocalStack,
-    /// From then on it takes a worker of any build. It lives long, and would otherwise undo an upgrade.
+    /// Once it has reached a worker, it accepts any build. This process lives long, and would otherwise undo an upgrade.
     has_reached: AtomicBool,
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use crate::{exit::Exit, globals::Globals, output, render};
 
 const DEFAULT_ROWS: u64 = 25;
-/// Of records that may have 64 KiB each.
+/// The number of records to ask for at once. Each may have 64 KiB.
 const PAGE_SIZE: u64 = 200;
 
 #[derive(clap::Args)]
@@ -103,7 +103,7 @@ async fn collections(globals: &Globals, datastore: Option<String>) -> Result<Exi
     Ok(Exit::Done)
 }
 
-/// Without the times of its stamps, which would make it twice as wide.
+/// Leaves out the timestamps, which would make the table twice as wide.
 fn print_table(fields: &[String], records: &[Map<String, Value>]) {
     let shown: Vec<_> = fields.iter().filter(|field| !matches!(field.as_str(), "created_at" | "updated_at")).collect();
     let row = |record: &Map<String, Value>| {

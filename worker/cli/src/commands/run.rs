@@ -87,7 +87,7 @@ pub struct ForkArgs {
     options: RunOptions,
 }
 
-/// An agent or a workflow that is applied, and the way to its worker.
+/// An agent or a workflow that has been applied, with a connection to its worker.
 struct Target {
     globals: Globals,
     endpoint: ApiEndpoint,
@@ -130,8 +130,9 @@ pub async fn chat(globals: &Globals, args: ChatArgs) -> Result<Exit> {
     while let Some(message) = prompt.message().await {
         target.api = target.endpoint.open().await?.api;
         let run = target.start(StartRunRequest { message: Some(message), ..request.clone() }).await?;
-        (request.session, request.context_from, request.session_metadata) =
-            (Some(run.session.to_string()), None, Default::default());
+        request.session = Some(run.session.to_string());
+        request.context_from = None;
+        request.session_metadata.clear();
         request.attachments.clear();
         let Some((run, shown)) =
             follow::until_ended_or_waiting(&target.globals, &target.endpoint, run.id.to_string(), &mut prompt).await?
@@ -169,7 +170,7 @@ pub async fn recover(globals: &Globals, args: RecoverArgs) -> Result<Exit> {
 }
 
 impl Target {
-    /// A file is applied. The inner error is for one whose faults have been printed.
+    /// If `name` is a file, that is applied first. The inner error means that it is invalid, and its errors have been printed.
     async fn named(globals: &Globals, name: String, kind: Option<Kind>) -> Result<Result<Self, Exit>> {
         let sources = names_a_file(&name).then(|| Sources::read(&[name.clone().into()], &[], globals)).transpose()?;
         if let Some(sources) = sources.as_ref().filter(|sources| !sources.errors.is_empty()) {
@@ -245,7 +246,7 @@ fn names_a_file(name: &str) -> bool {
     name.contains('/') || has_document_extension(Path::new(name))
 }
 
-/// Its organisation, its slug and its kind. A workflow comes before the agents that it may call.
+/// Gives the document's organisation, slug and kind. A workflow is preferred to the agents that it may call.
 fn only_runnable_document(
     sources: &Sources,
     file: &str,
@@ -271,7 +272,7 @@ fn only_runnable_document(
 }
 
 fn message(given: Option<String>) -> Result<Option<String>> {
-    // Only where input is really being fed in. A socket that a supervisor left open might never end.
+    // Stdin is read only if it is a file or a pipe. A socket that a supervisor left open might never end.
     let piped = || std::fs::metadata("/dev/stdin").is_ok_and(|stdin| stdin.is_file() || stdin.file_type().is_fifo());
     match given {
         Some(text) if text != "-" => Ok(Some(text)),
@@ -288,7 +289,7 @@ fn message(given: Option<String>) -> Result<Option<String>> {
     }
 }
 
-/// A path on the command line starts from here, not from the agent's file.
+/// A path on the command line is relative to the working folder, and not to the agent's file.
 fn with_absolute_script(model: String) -> Result<String> {
     Ok(match model.strip_prefix("script/").filter(|file| !file.is_empty()) {
         Some(file) => format!("script/{}", std::path::absolute(file)?.display()),

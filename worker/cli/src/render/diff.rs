@@ -1,4 +1,4 @@
-//! How a change set reads.
+//! Formats a change set.
 
 use abide_proto::{
     review::{ChangeSet, Review, ShownChange},
@@ -37,7 +37,7 @@ pub fn change(change: &ShownChange) -> String {
     shown
 }
 
-/// What has changed too, and is not for deciding.
+/// Describes what has changed too, but is not part of the review.
 pub fn describe_unreviewed(set: &ChangeSet) -> impl Iterator<Item = String> {
     let entry = |label: &str, paths: String, note: &str| {
         format!("{NOTABLE}{label}{NOTABLE:#} {BOLD}{paths}{BOLD:#} {DIM}({note}){DIM:#}")
@@ -78,7 +78,7 @@ pub fn describe_unreviewed(set: &ChangeSet) -> impl Iterator<Item = String> {
     entries.into_iter()
 }
 
-/// For the inbox.
+/// Summarises a review for the inbox.
 pub fn review(Review { run, path, files, undecided, conflicts, .. }: &Review) -> String {
     let title = match conflicts.is_empty() {
         true => format!("{} changed, {undecided} to decide", count(*files as usize, "file")),

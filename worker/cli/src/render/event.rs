@@ -10,7 +10,7 @@ use abide_proto::{
 use super::{tasks, units::EXCERPT_CHARS};
 use crate::output::{BAD, BOLD, DIM, GOOD, NOTABLE, excerpt, line, short, text};
 
-/// An event in a line, or in `full`.
+/// Formats an event. Without `full`, long text is cut to one line.
 pub fn describe(event: &Event, full: bool) -> String {
     let event_text = event.text.as_deref().unwrap_or_default();
     let shown = |untrusted: &str| {

@@ -1,4 +1,4 @@
-//! How a form reads on a terminal.
+//! Formats and checks the fields of a form.
 
 pub use abide_proto::form::{fields, value};
 use abide_proto::{
@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::output::line;
 
-/// Such as `seat (one of window, aisle; required): Where to sit`.
+/// Describes a field, as in `seat (one of window, aisle; required) Where to sit`.
 pub fn describe(schema: &Value, name: &str) -> String {
     let field = &schema["properties"][name];
     let choice = |(value, title): (&Value, Option<&str>)| match title.filter(|title| value != title) {
@@ -31,7 +31,7 @@ pub fn describe(schema: &Value, name: &str) -> String {
     line(&format!("{name} ({}){about}", notes.join("; ")))
 }
 
-/// None is a field that was left empty. A costly check is left to the worker, which checks every answer.
+/// `None` stands for a field that was left empty. A costly check is left to the worker, which checks every answer.
 pub fn is_valid(schema: &Value, name: &str, value: Option<&Value>) -> bool {
     let field = &schema["properties"][name];
     match value {

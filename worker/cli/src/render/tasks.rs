@@ -1,4 +1,4 @@
-//! How a workflow's tasks read: in the log, and as a tree with a run's children.
+//! Formats a workflow's tasks: as events of the log, and as a tree with a run's children.
 
 use abide_dsl::problem::Problem;
 use abide_proto::{
@@ -10,7 +10,7 @@ use abide_proto::{
 use super::units;
 use crate::output::{BAD, BOLD, DIM, GOOD, NOTABLE, line, short};
 
-/// None for an event of another sort.
+/// Gives `None` for an event that is not about a task, a child run or a signal.
 pub fn describe(event: &EventKind) -> Option<String> {
     let named = |task: &TaskName| format!("{BOLD}{}{BOLD:#}", line(&task.name));
     Some(match event {
@@ -42,7 +42,7 @@ pub fn describe(event: &EventKind) -> Option<String> {
     })
 }
 
-/// Its lines, without the root.
+/// Gives the lines of the tree, without its root.
 pub fn tree(branch: &Branch, indent: &str) -> Vec<String> {
     let mut lines = Vec::from_iter((branch.more > 0).then(|| format!("{indent}├─ {DIM}{} more{DIM:#}", branch.more)));
     for (index, child) in branch.branches.iter().enumerate() {

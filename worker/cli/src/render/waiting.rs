@@ -88,7 +88,7 @@ pub fn waiting(waiting: &Waiting) -> impl Iterator<Item = String> {
         .chain(waiting.reviews.iter().map(diff::review))
 }
 
-/// How to settle the first thing that waits.
+/// Says which command answers the first thing that waits.
 pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
     let (verb, command, otherwise) = match (waiting.approvals.first(), waiting.questions.first()) {
         (Some(approval), _) => ("Decide", format!("approve {}", short(approval.id)), " (or reject, or skip)"),
@@ -102,7 +102,10 @@ pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
             };
             ("Answer", format!("answer {}{fields}", short(id)), " (or --decline)")
         }
-        (None, None) if let Some(review) = waiting.reviews.first().filter(|_| waiting.operations.is_empty()) => {
+        (None, None)
+            if let Some(review) = waiting.reviews.first()
+                && waiting.operations.is_empty() =>
+        {
             if !review.conflicts.is_empty() {
                 return after_conflict(globals, review.run);
             }

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{output, output::DIM};
 
-/// With the user's own git and its logins. Nothing of the repository runs: it brings no hook, and no submodule is fetched.
+/// Uses the user's own git and its logins. Nothing of the repository runs: it brings no hook, and no submodule is
+/// fetched.
 pub fn clone(url: &str, revision: Option<&str>, folder: &Path, may_be_local: bool) -> Result<PathBuf> {
     let shown = url.rsplit('@').next().unwrap_or(url);
     output::note(format_args!("{DIM}Fetching {}…{DIM:#}", output::line(shown)));

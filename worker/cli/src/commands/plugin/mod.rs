@@ -66,7 +66,7 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
     match command {
         PluginCommand::Push { source, marketplace, prefix, name, dry_run } => {
             let (zip, entry) = source::fetch(&source, marketplace.as_deref())?;
-            // Read here too, so that a mistake costs no worker.
+            // The plugin is read here too, so that no worker is started for an invalid one.
             let options = Options { prefix, name, entry };
             let read = Package::open(zip[..].into()).and_then(|package| abide_plugin::read(&package, &options));
             read.map_err(|causes| Status::failed_precondition(refusal(&causes)))?;
@@ -104,7 +104,7 @@ async fn get(globals: &Globals, name: Option<String>) -> Result<Vec<Report>> {
     Ok(reports.into_iter().map(from_json).collect::<Result<_, _>>()?)
 }
 
-/// Outlasts the worker's death.
+/// Pushes the plugin and waits for the result, even if the worker restarts.
 async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
     let endpoint = globals.endpoint()?;
     let mut api = endpoint.open().await?.api;
@@ -127,8 +127,8 @@ async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
     };
     let replaced = report.replaces.as_ref().map(|old| format!(" in place of {}", line(old))).unwrap_or_default();
     describe(&report, &format!("{summary}{replaced}"));
-    if let Some(agent) =
-        report.members.iter().find(|member| member.kind == Kind::Agent).filter(|_| report.state == State::Ready)
+    if let Some(agent) = report.members.iter().find(|member| member.kind == Kind::Agent)
+        && report.state == State::Ready
     {
         output::note(format_args!(
             "{DIM}Run it with `{}`.{DIM:#}",

@@ -1,4 +1,4 @@
-//! From what a person names to a zip: a folder, a zip, a repository, or an entry of a marketplace.
+//! Makes a zip of a plugin's source: a folder, a zip, a repository, or an entry of a marketplace.
 
 use std::{
     fs,
@@ -20,7 +20,7 @@ enum Source {
     Zip(Vec<u8>),
 }
 
-/// With the marketplace's entry.
+/// Gives the zip, and the plugin's entry if it comes from a marketplace.
 pub fn fetch(source: &str, marketplace_source: Option<&str>) -> Result<(Vec<u8>, Option<Value>)> {
     let scratch = tempfile::tempdir()?;
     let first = scratch.path().join("first");
@@ -44,7 +44,7 @@ pub fn fetch(source: &str, marketplace_source: Option<&str>) -> Result<(Vec<u8>,
     };
     let (entry, place) = marketplace::find(read, source).map_err(|why| anyhow!(why))?;
     let top = match (place.repository, &package, connection) {
-        // A stranger's list may not name this machine's own repositories.
+        // A marketplace from elsewhere may not name this machine's own repositories.
         (Some(url), ..) => clone(&url, place.revision.as_deref(), &second, Path::new(list).is_dir())?,
         (None, _, Source::Folder(top)) => top,
         (None, package, _) => {

@@ -114,7 +114,9 @@ pub async fn review(globals: &Globals, args: ReviewArgs) -> Result<Exit> {
 fn note_earlier_decisions(set: &ChangeSet) {
     let mut earlier = BTreeMap::<_, Vec<&str>>::new();
     for change in &set.changes {
-        if let (Some(decision), false) = (change.decision, change.conflict) {
+        if let Some(decision) = change.decision
+            && !change.conflict
+        {
             earlier.entry(decision).or_default().push(&change.path);
         }
     }
@@ -124,7 +126,7 @@ fn note_earlier_decisions(set: &ChangeSet) {
     }
 }
 
-/// The run itself, unless it is a descendant whose files wait.
+/// Gives the run itself, or its descendant if it is that one's files that wait for a review.
 async fn run_to_review(globals: &Globals, api: &mut Api, run: String) -> Result<String> {
     let run = fetch_run(api, globals, run).await?;
     match &run.waiting.reviews[..] {

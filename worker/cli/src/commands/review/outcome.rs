@@ -71,7 +71,7 @@ pub async fn wait_for_outcome(
     }
 }
 
-/// For a run that was cancelled or has failed. Its log is closed, so the set alone says what has happened.
+/// The log of a run that was cancelled or has failed is closed, so only the change set says what has happened.
 fn report_for_ended_run(globals: &Globals, set: &ChangeSet) -> Exit {
     let conflicts: Vec<_> = set.changes.iter().filter(|change| change.conflict).collect();
     let undecided = set.changes.iter().filter(|change| change.decision.is_none()).count();

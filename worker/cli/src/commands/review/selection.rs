@@ -11,7 +11,8 @@ use anyhow::Result;
 
 use crate::{exit::UsageError, file_review::file_decision};
 
-/// A folder stands for the files in it, or for its conflicts if the decision is for those. Of two paths that cover a file, the longer wins.
+/// A folder stands for the files in it, or for its conflicts if the decision is for those. Of two paths that cover a
+/// file, the longer wins.
 pub fn select_files(set: &ChangeSet, named: [(&Vec<String>, FileDecision); 4]) -> Result<Vec<File>, UsageError> {
     let mut chosen = BTreeMap::new();
     for (given, decision) in
