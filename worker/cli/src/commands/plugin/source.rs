@@ -32,18 +32,18 @@ pub fn fetch(source: &str, marketplace_source: Option<&str>) -> Result<(Vec<u8>,
         .iter()
         .find_map(|file| marketplace_source.strip_suffix(file))
         .map_or(marketplace_source, |top| if top.is_empty() { "." } else { top });
-    let connection = open(list, &first)?;
-    let package = if let Source::Zip(zip) = &connection {
+    let opened = open(list, &first)?;
+    let package = if let Source::Zip(zip) = &opened {
         Some(Package::open(zip[..].into()).map_err(|causes| anyhow!(refusal(&causes)))?)
     } else {
         None
     };
-    let read = |path: &str| match &connection {
+    let read = |path: &str| match &opened {
         Source::Folder(top) => read_at_most(&top.join(path), MAX_FILE_BYTES).ok(),
         Source::Zip(_) => package.as_ref()?.file(path, MAX_FILE_BYTES),
     };
     let (entry, place) = marketplace::find(read, source).map_err(|why| anyhow!(why))?;
-    let top = match (place.repository, &package, connection) {
+    let top = match (place.repository, &package, opened) {
         // A marketplace from elsewhere may not name this machine's own repositories.
         (Some(url), ..) => clone(&url, place.revision.as_deref(), &second, Path::new(list).is_dir())?,
         (None, _, Source::Folder(top)) => top,
