@@ -1,25 +1,23 @@
-//! The `abide` binary: the worker with its API, the command line, and the local stack.
+//! The `abide` binary: the serving worker, the local stack, and the commands that need either.
 
 mod api;
-mod cli;
+mod autostart;
+mod commands;
 mod demo;
-mod dial;
+
 pub mod history;
 mod local;
 mod serve;
 
+use abide_cli::{address as dial, env};
 pub use local::install::temporal_program;
 
 /// glibc's allocator is slower, and holds on to hundreds of megabytes once long runs have fragmented it.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// An error that is the user's way of asking, and so has exit status 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Misuse(String);
-
-/// The binary is also the helper that confines a command, the one that holds its network, the one that evaluates expressions, and a harness's way to its gateway.
+/// Runs the command line, or one of the helper processes that the worker starts from this binary.
+/// Those confine a command, hold its network namespace, evaluate expressions, or connect a harness to its gateway.
 pub fn main() -> std::process::ExitCode {
     match &std::env::args_os().collect::<Vec<_>>()[..] {
         #[cfg(target_os = "linux")]
@@ -27,16 +25,11 @@ pub fn main() -> std::process::ExitCode {
         [_, first, rest @ ..] if first == abide_executor::network::HELPER => abide_executor::network::main(rest),
         [_, first] if first == abide_activities::jq::HELPER => abide_activities::jq::main(),
         [_, first] if first == abide_harness::HELPER => abide_harness::bridge(),
-        _ => cli::main(),
+        _ => abide_cli::main(autostart::from_env, &commands::Commands),
     }
 }
 
-/// Differs between any two builds, also of one version.
+/// Gives an id that differs between any two builds, even of one version.
 fn build_id() -> String {
     buildid::build_id().map(hex::encode).unwrap_or_else(|| env!("CARGO_PKG_VERSION").to_owned())
-}
-
-/// A variable that is set to nothing counts as not set.
-fn env(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

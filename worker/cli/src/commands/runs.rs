@@ -1,0 +1,190 @@
+//! `abide runs`, `show`, `logs`, and `wait`.
+
+use std::time::Duration;
+
+use abide_api::{GetTreeRequest, ListRunsRequest, from_json};
+use abide_proto::{
+    event::View,
+    run::{Branch, Run, RunKind, RunState},
+};
+use anyhow::Result;
+use clap::{
+    Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use jiff::tz::TimeZone;
+use strum::VariantNames;
+use tokio::time::timeout;
+
+use crate::{
+    exit::Exit,
+    globals::Globals,
+    output,
+    output::{DIM, line, short},
+    queries::fetch_run,
+    render,
+    render::{local_time, tasks},
+    run_ref::RunRef,
+    run_report::report_with_next_steps,
+    watch::{RunWatch, Update},
+};
+
+#[derive(Args)]
+pub struct RunsArgs {
+    /// Only runs in this state
+    #[arg(long, value_parser = one_of::<RunState>())]
+    state: Option<RunState>,
+    /// Only runs of this session
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
+    /// Also those that another run has started
+    #[arg(long)]
+    all: bool,
+    /// At most this many, up to 1000
+    #[arg(long, default_value_t = 50)]
+    limit: u32,
+}
+
+#[derive(Args)]
+pub struct LogsArgs {
+    #[command(flatten)]
+    run: RunRef,
+    /// Go on until the run ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Which events to print
+    #[arg(long, default_value = "conversation", value_parser = one_of::<View>())]
+    view: View,
+}
+
+#[derive(Args)]
+pub struct WaitArgs {
+    #[command(flatten)]
+    run: RunRef,
+    /// Give up after this many seconds, with exit status 1
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
+pub async fn list(globals: &Globals, args: RunsArgs) -> Result<Exit> {
+    let RunsArgs { state, session, all: children, limit } = args;
+    let request = ListRunsRequest {
+        org: globals.org.clone(),
+        state: state.map(|state| state.to_string()),
+        session,
+        children,
+        before: None,
+        limit,
+    };
+    let runs = globals.api().await?.list_runs(request).await?.into_inner().runs;
+    let runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
+    if globals.json {
+        output::json(&runs);
+    } else if runs.is_empty() {
+        output::note("There are no such runs. Start one with `abide run`.");
+    } else {
+        let row = |run: &Run| {
+            let scripted =
+                if run.model.as_ref().is_some_and(|model| model.starts_with("script/")) { " (scripted)" } else { "" };
+            [
+                short(run.id),
+                format!("{}{scripted}", line(&run.agent)),
+                run.state.to_string(),
+                local_time(run.created_at),
+                render::dollars(run.usage.cost_micros),
+                short(run.session),
+            ]
+        };
+        output::table(["RUN", "AGENT", "STATE", "STARTED", "COST", "SESSION"], runs.iter().map(row));
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
+    let mut api = globals.api().await?;
+    let run = fetch_run(&mut api, globals, run).await?;
+    let tree: Branch = from_json(
+        api.get_tree(GetTreeRequest { org: globals.org.clone(), run: run.id.to_string() })
+            .await?
+            .into_inner()
+            .tree_json,
+    )?;
+    if globals.json {
+        output::json(&run.with_tree(&tree));
+        return Ok(Exit::Done);
+    }
+    let fields = [
+        ("run", Some(run.id.to_string())),
+        ("session", Some(run.session.to_string())),
+        (if run.kind == RunKind::Agent { "agent" } else { "workflow" }, Some(line(&run.agent))),
+        ("parent", run.parent.map(|parent| parent.to_string())),
+        ("model", run.model.as_deref().map(render::model)),
+        ("state", Some(run.state.to_string())),
+        ("reason", run.reason.as_ref().map(|reason| format!("{}: {}", reason.code, output::text(&reason.message)))),
+        ("stuck", run.stuck.clone()),
+        ("started", Some(local_time(run.created_at))),
+        ("ended", run.ended_at.map(local_time)),
+        ("usage", Some(render::usage(run.usage))),
+        (
+            "files",
+            run.artifacts
+                .iter()
+                .map(|artifact| output::line(&artifact.name))
+                .reduce(|all, name| format!("{all}, {name}")),
+        ),
+    ];
+    output::fields(fields);
+    if !tree.branches.is_empty() {
+        output::out(format_args!("\n{}\n{}", line(&tree.name), tasks::tree(&tree, "").join("\n")));
+    }
+    render::waiting(&run.waiting).for_each(|entry| output::out(format_args!("\n{entry}")));
+    run.output_text().iter().for_each(|answer| output::out(format_args!("\n{}", output::text(answer))));
+    Ok(Exit::Done)
+}
+
+pub async fn logs(globals: &Globals, args: LogsArgs) -> Result<Exit> {
+    let LogsArgs { run: RunRef { run }, follow, view } = args;
+    let mut watch = RunWatch::open(globals, &globals.endpoint()?, run, Some(view), follow).await?;
+    while let Some(update) = watch.next().await? {
+        let Update::Event(event) = update else { continue };
+        if globals.json {
+            output::json_line(&event);
+        } else if view == View::Debug {
+            let at = event.at.to_zoned_datetime(TimeZone::system());
+            output::out(format_args!(
+                "{DIM}{:3} {}{DIM:#} {}",
+                event.seq,
+                at.strftime("%H:%M:%S%.3f"),
+                render::describe(&event, true)
+            ));
+        } else {
+            output::out(render::describe(&event, true));
+        }
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn wait(globals: &Globals, args: WaitArgs) -> Result<Exit> {
+    let WaitArgs { run: RunRef { run }, timeout: limit } = args;
+    let mut watch = RunWatch::open(globals, &globals.endpoint()?, run, None, true).await?;
+    // The first state comes at once, whatever the limit.
+    let mut run = watch.until(|_| true).await?;
+    if !run.is_at_rest() {
+        run = match timeout(limit.unwrap_or(Duration::MAX), watch.until(Run::is_at_rest)).await {
+            Ok(final_run) => final_run?,
+            Err(_) => fetch_run(&mut watch.api, globals, run.id.to_string()).await.unwrap_or(run),
+        };
+    }
+    Ok(report_with_next_steps(globals, &run, false))
+}
+
+fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + std::str::FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("give a number of seconds")
+}
