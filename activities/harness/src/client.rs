@@ -1,4 +1,5 @@
-//! The client's side of the protocol: all that a harness sends becomes a [`Happening`], or is answered here.
+//! The client side of the Agent Client Protocol. Each message from a harness either becomes a [`Happening`] or is
+//! answered here.
 
 use std::{collections::HashMap, io, sync::Arc, time::Instant};
 
@@ -24,19 +25,21 @@ use tokio_util::codec::{AnyDelimiterCodec, FramedRead, FramedWrite, LinesCodec};
 
 use crate::{Answer, Happening, OwnCall, Request, Spent};
 
+/// Handles the notifications and requests that one harness sends.
 #[derive(Clone)]
 pub(crate) struct Listener {
     pub happenings: mpsc::Sender<Happening>,
     pub turn: Arc<Mutex<Turn>>,
-    /// Of each update outside a turn.
+    /// It is notified of each update that arrives outside a turn.
     pub stirred: Arc<Notify>,
 }
 
-/// The calls of the turn that is under way. Outside one nothing counts, such as the past that `session/load` plays back.
+/// The harness's own calls in the current turn, by id. It is `None` outside a turn, when updates are ignored. An
+/// example is the history that `session/load` replays.
 pub(crate) type Turn = Option<HashMap<String, OwnCall>>;
 
 impl Listener {
-    /// Hands out the connection, and serves it until the harness closes its output.
+    /// Sends the connection to `connected`, and serves it until the harness closes its output.
     pub async fn serve(
         self,
         stdin: impl AsyncWrite + Send + 'static,
@@ -48,9 +51,10 @@ impl Listener {
         let too_long = |_| io::Error::other(format!("it has sent a line of over {} MiB", MAX_MESSAGE_BYTES >> 20));
         let incoming = FramedRead::new(stdout, lines).map_ok(|line| String::from_utf8_lossy(&line).into_owned());
         let incoming = incoming.map_err(too_long);
-        // Many print a banner there.
+        // Many harnesses print a banner to stdout.
         let incoming = incoming.try_filter(|line| std::future::ready(line.trim_start().starts_with('{')));
-        let (updates, requests) = (self.clone(), self);
+        let updates = self.clone();
+        let requests = self;
         Client
             .v1()
             .on_receive_notification(
@@ -66,7 +70,7 @@ impl Listener {
             )
             .on_receive_request(
                 async |request: UntypedMessage, responder: Responder<Value, V1>, _| match request.method() {
-                    // Refused, it would put its question as a request for permission.
+                    // If this request were refused, Cursor would ask its question as a request for permission.
                     "cursor/ask_question" => responder.respond(json!({"outcome": {"outcome": "skipped"}})),
                     _ => responder.respond_with_error(Error::method_not_found()),
                 },
@@ -80,7 +84,7 @@ impl Listener {
             .await
     }
 
-    /// An update that this version does not know is a sign of life.
+    /// An update of an unknown kind still shows that the harness is alive.
     async fn hear(&self, update: &Value) {
         if self.turn.lock().is_none() {
             return self.stirred.notify_one();
@@ -90,22 +94,20 @@ impl Listener {
             (Some("tool_call" | "tool_call_update"), _) => self.absorb(update).map(Happening::OwnCall),
             _ => None,
         };
-        for happening in Spent::of(&update["_meta"]["usage"])
-            .map(Happening::Spent)
-            .into_iter()
-            .chain([happening.unwrap_or(Happening::Alive)])
-        {
-            let _ = self.happenings.send(happening).await;
+        if let Some(usage) = Spent::of(&update["_meta"]["usage"]) {
+            let _ = self.happenings.send(Happening::Spent(usage)).await;
         }
+        let _ = self.happenings.send(happening.unwrap_or(Happening::Alive)).await;
     }
 
     fn absorb(&self, update: &Value) -> Option<OwnCall> {
-        let (mut turn, id) = (self.turn.lock(), update["toolCallId"].as_str()?);
+        let mut turn = self.turn.lock();
+        let id = update["toolCallId"].as_str()?;
         let call = turn.as_mut()?.entry(id.into()).or_default();
-        // What comes after its end has been told already.
+        // The call's end has already been reported, so later updates are not.
         let had_ended = call.has_succeeded().is_some() && update["sessionUpdate"] == "tool_call_update";
         call.absorb(update);
-        (!had_ended).then(|| call.clone())
+        if had_ended { None } else { Some(call.clone()) }
     }
 
     async fn ask(
@@ -124,8 +126,11 @@ impl Listener {
             let _ = self.happenings.send(Happening::Unanswerable(call)).await;
             return responder.respond(choice(&request, false));
         }
-        let ((answer, answered), withdrawn) = (oneshot::channel::<Answer>(), responder.cancellation());
-        let (tool, arguments, asked_at) = (call.kind().to_string(), call.arguments(), Instant::now());
+        let (answer, answered) = oneshot::channel::<Answer>();
+        let withdrawn = responder.cancellation();
+        let tool = call.kind().to_string();
+        let arguments = call.arguments();
+        let asked_at = Instant::now();
         let asked = Request { tool, arguments, own_call: Some(call), asked_at, answer };
         let _ = self.happenings.send(Happening::Request(asked)).await;
         // The protocol's loop waits for its handlers, and a person may take days.
@@ -139,13 +144,14 @@ impl Listener {
     }
 }
 
-/// Codex also gives this kind to a wider sandbox for the rest of its turn, in which later commands would not ask.
+/// Codex also marks as `AllowOnce` an option that widens its sandbox for the rest of the turn. Later commands would
+/// then run without asking.
 fn allows_once(option: &PermissionOption) -> bool {
     option.kind == PermissionOptionKind::AllowOnce
         && !option.option_id.to_string().starts_with("allow_permissions_turn")
 }
 
-/// Never one that holds for ever, since the harness would stop asking.
+/// Never selects an "always" option, because the harness would stop asking.
 fn choice(request: &RequestPermissionRequest, allows: bool) -> RequestPermissionResponse {
     let fits = |option: &&PermissionOption| {
         if allows { allows_once(option) } else { option.kind == PermissionOptionKind::RejectOnce }

@@ -4,7 +4,7 @@ use std::{fs, io, sync::Arc};
 
 use crate::{session_home::SessionHome, user_files::UserFiles};
 
-/// Beside the session's home. It says which start of the harness the copies were made for.
+/// This file is next to the session's home. It names the start of the harness that the copies were made for.
 const LATEST_START: &str = "latest-start";
 
 /// Dropping it removes the copies, unless a later start in the same session has made them anew.
@@ -15,7 +15,7 @@ pub(crate) struct Copies {
 }
 
 impl Copies {
-    /// To be called before the copies are made. It removes those that a killed worker has left.
+    /// Call this before the copies are made. It removes any copies that a killed worker left behind.
     pub fn begin(home: Arc<SessionHome>, files: UserFiles) -> io::Result<Self> {
         let copies = Self { home, files, start: uuid::Uuid::new_v4().to_string() };
         fs::write(copies.home.worker_folder.join(LATEST_START), &copies.start)?;

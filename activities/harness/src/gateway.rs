@@ -28,11 +28,11 @@ use tokio::{
 
 use crate::{Answer, Happening, Request};
 
-/// Not `abide`, which is what users call `abide mcp` in the same harness.
+/// The gateway's server name. It is not `abide`, because users give that name to `abide mcp` in the same harness.
 pub(crate) const NAME: &str = "abide-run";
 /// The first argument with which abide's binary is to call [`bridge`].
 pub const HELPER: &str = "__gateway";
-/// The port, a space, and the token.
+/// This environment variable holds the gateway's port and token, separated by a space.
 pub(crate) const VARIABLE: &str = "ABIDE_GATEWAY";
 const GREETING_LIMIT: Duration = Duration::from_secs(10);
 
@@ -43,9 +43,10 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    /// Gives its port, and the value of [`VARIABLE`]. It serves for as long as the future is polled.
+    /// Returns the port, the value of [`VARIABLE`], and a future that serves for as long as it is polled.
     pub async fn listen(self) -> io::Result<(u16, String, impl Future<Output = ()>)> {
-        let (listener, token) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, uuid::Uuid::new_v4().to_string());
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let token = uuid::Uuid::new_v4().to_string();
         let port = listener.local_addr()?.port();
         let address = format!("{port} {token}");
         let serve = async move {
@@ -64,8 +65,10 @@ impl Gateway {
     async fn admit(self, mut stream: TcpStream, token: String) -> Option<()> {
         let mut given = vec![0; token.len()];
         timeout(GREETING_LIMIT, stream.read_exact(&mut given)).await.ok()?.ok()?;
-        // By their digests, so that the time says nothing of the token.
-        (Digest::of_bytes(&given) == Digest::of_bytes(token.as_bytes())).then_some(())?;
+        // Digests are compared, so that the timing reveals nothing about the token.
+        if Digest::of_bytes(&given) != Digest::of_bytes(token.as_bytes()) {
+            return None;
+        }
         stream.set_nodelay(true).ok()?;
         let mut tools = self.tools.clone();
         tools.mark_unchanged();
@@ -84,7 +87,7 @@ impl ServerHandler for Gateway {
             .with_server_info(Implementation::new(NAME, env!("CARGO_PKG_VERSION")))
     }
 
-    /// Without annotations: a harness repeats by itself a call that is marked as safe to.
+    /// The tools have no annotations, because a harness repeats a call by itself if it is marked as safe to repeat.
     async fn list_tools(
         &self,
         _: Option<PaginatedRequestParams>,
@@ -126,7 +129,7 @@ impl ServerHandler for Gateway {
     }
 }
 
-/// Until either side has ended.
+/// Copies bytes between stdio and the gateway's port, until either side closes.
 pub fn bridge() -> ExitCode {
     let pass = || {
         let address = std::env::var(VARIABLE).unwrap_or_default();

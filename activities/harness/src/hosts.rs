@@ -12,7 +12,8 @@ static BASE_URL_SETTING: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?i)(?:\b|_)base_?url"?\s*[:=]\s*["']?(https?://[^\s"']+)"#).expect("the pattern is valid")
 });
 
-/// The hosts of its maker's models and logins, and every address that its arguments, variables or settings give for a model.
+/// Returns the hosts of the vendor's models and logins, and every model address in the harness's arguments, variables
+/// or settings.
 pub(crate) fn needed_hosts(preset: Preset, launch: &Launch, settings: &[String]) -> Vec<String> {
     let variables = launch.env.iter().map(|(name, value)| format!("{name}={value}"));
     let mut addresses = launch.args.clone();

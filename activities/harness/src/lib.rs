@@ -1,6 +1,8 @@
-//! An outside coding agent as a process: the Agent Client Protocol on its stdio, and a gateway to its run's tools.
+//! Runs an external coding agent, a harness, as a process. abide speaks the Agent Client Protocol on its stdio, and
+//! serves the run's tools to it through an MCP gateway.
 //!
-//! It decides nothing, and writes only to the harness's own files. All that the harness does comes out as [`Happening`]s, in order.
+//! This crate makes no decisions, and writes only to the harness's own files. It reports everything that the harness
+//! does as [`Happening`]s, in order.
 
 mod client;
 mod copies;
@@ -50,30 +52,35 @@ use tokio::{
 
 use crate::{client::Listener, copies::Copies, gateway::Gateway, login::LentLogin, session::Session};
 
-/// While its run waits, a harness that goes on talking is held up after this many.
+/// The most events that are queued while the run waits. A harness that sends more is blocked.
 const BACKLOG: usize = 1024;
-/// For a harness to save its session and leave, and for its last words.
+/// How long a harness gets to save its session and exit.
 const FAREWELL: Duration = Duration::from_secs(2);
-/// Some go on playing a session's past back after they have said that it is loaded. This much silence is its end.
+/// Some harnesses keep replaying a session's history after they report it as loaded. The replay counts as finished
+/// after this much silence.
 const END_OF_REPLAY: Duration = Duration::from_millis(200);
 const LONGEST_REPLAY: Duration = Duration::from_secs(10);
 /// How soon renewed tokens reach the user's login, and from there other sessions.
 const SYNCHRONISE_LOGIN_EVERY: Duration = Duration::from_millis(500);
 const KEPT_STDERR_BYTES: usize = 16 << 10;
+/// The most characters of a harness's output that an error message quotes.
 const QUOTED_CHARS: usize = 600;
 
+/// Something that a harness has said or done.
 pub enum Happening {
+    /// A piece of the harness's reply.
     Text(String),
-    /// As it stands after an update.
+    /// A call of one of the harness's own tools, with its latest update applied.
     OwnCall(OwnCall),
     Request(Request),
-    /// It has asked for a permission that cannot be given for once, and was refused.
+    /// The harness asked for a permission without offering an "allow once" option, and was refused.
     Unanswerable(OwnCall),
     Spent(Spent),
+    /// Any other update. It shows only that the harness has not stalled.
     Alive,
-    /// With whether it ran into a limit.
+    /// The value is true if the turn ran into a limit on tokens or requests.
     TurnEnded(Result<bool, Failure>),
-    /// With why.
+    /// The process has ended. The text says how.
     Gone(String),
 }
 
@@ -81,13 +88,14 @@ pub enum Happening {
 pub struct Request {
     pub tool: String,
     pub arguments: Value,
-    /// What the permission is for.
+    /// The call that needs the permission. It is `None` for a call through the gateway.
     pub own_call: Option<OwnCall>,
     pub asked_at: Instant,
     answer: oneshot::Sender<Answer>,
 }
 
-/// For a permission, it is given unless this is an error. The protocol has no place for the reason.
+/// The answer to a [`Request`]. A permission is granted unless the answer is an error. The protocol cannot carry the
+/// reason for a refusal.
 #[derive(Clone)]
 pub struct Answer {
     pub is_error: bool,
@@ -99,7 +107,7 @@ impl Request {
         let _ = self.answer.send(answer);
     }
 
-    /// As when the harness's own timeout has run out.
+    /// Whether the harness has stopped waiting, for example because its own timeout has expired.
     pub fn is_withdrawn(&self) -> bool {
         self.answer.is_closed()
     }
@@ -121,28 +129,28 @@ pub struct Start<'a> {
     pub executor: &'a dyn Executor,
     pub launch: PreparedLaunch,
     pub spec: &'a HarnessSpec,
-    /// For the bridge to the gateway.
+    /// The path of abide's binary, which the harness starts as the bridge to the gateway.
     pub own_binary: &'a Path,
     pub tools: Vec<ToolDefinition>,
-    /// The id of a conversation to take up, if it can.
+    /// The id of a conversation to resume, if the harness supports that.
     pub resumes: Option<&'a str>,
-    /// How long it may take to be ready.
+    /// How long the harness may take to become ready.
     pub patience: Duration,
 }
 
-/// Dropping it ends the process, and all that this has started.
+/// A running harness. Dropping it ends the process and all processes that it has started.
 pub struct Harness {
     session: Session,
     happenings: mpsc::Receiver<Happening>,
     listener: Listener,
     tools: watch::Sender<Vec<ToolDefinition>>,
     mask: LoginMask,
-    /// Ending it closes the harness's input.
+    /// Aborting this task closes the harness's input.
     protocol: tokio::task::AbortHandle,
     ended: watch::Receiver<Option<String>>,
     tasks: JoinSet<()>,
     _leash: Leash,
-    /// It is taken back as soon as the process has been told to end.
+    /// This field follows the process guard, so the login's copy is removed right after the process is told to end.
     _login: Option<Arc<LentLogin>>,
     _copies: Option<Copies>,
 }
@@ -153,7 +161,8 @@ impl Harness {
         let PreparedLaunch { mut launch, workspace: folder, login, copies, mask } = start.launch;
         let unavailable =
             |why: String| Code::HarnessUnavailable.because(format!("the harness `{name}` cannot be started: {why}"));
-        let ((sender, happenings), (tools, offered)) = (mpsc::channel(BACKLOG), watch::channel(start.tools));
+        let (sender, happenings) = mpsc::channel(BACKLOG);
+        let (tools, offered) = watch::channel(start.tools);
         let gateway = Gateway { tools: offered, happenings: sender.clone() }.listen().await;
         let (port, gateway, serving) =
             gateway.map_err(|error| unavailable(format!("its gateway has no port: {error}")))?;
@@ -165,8 +174,9 @@ impl Harness {
         let Process { stdin, stdout, stderr, status, leash } = process;
 
         let listener = Listener { happenings: sender, turn: Arc::default(), stirred: Arc::default() };
-        let ((connected, connection), (hung_up, hang_up), mut tasks) =
-            (oneshot::channel(), oneshot::channel(), JoinSet::new());
+        let (connected, connection) = oneshot::channel();
+        let (hung_up, hang_up) = oneshot::channel();
+        let mut tasks = JoinSet::new();
         let (end, mut ended) = watch::channel(None);
         tasks.spawn(serving);
         let login = login.map(Arc::new);
@@ -221,7 +231,7 @@ impl Harness {
         self.session.id.to_string()
     }
 
-    /// Whether it still knows the conversation that it was asked to take up.
+    /// Whether the harness has loaded the conversation that it was asked to resume.
     pub fn has_resumed(&self) -> bool {
         self.session.is_loaded
     }
@@ -242,6 +252,7 @@ impl Harness {
         self.listener.turn.lock().is_some()
     }
 
+    /// Replaces the gateway's tools, and notifies the harness if they have changed.
     pub fn offer(&self, tools: Vec<ToolDefinition>) {
         self.tools.send_if_modified(|known| std::mem::replace(known, tools.clone()) != tools);
     }
@@ -256,7 +267,9 @@ impl Harness {
             _ => None,
         };
         let request = PromptRequest::new(self.session.id.clone(), parts.into_iter().filter_map(block).collect());
-        let (session, listener, mask) = (self.session.clone(), self.listener.clone(), self.mask.clone());
+        let session = self.session.clone();
+        let listener = self.listener.clone();
+        let mask = self.mask.clone();
         *listener.turn.lock() = Some(Default::default());
         self.tasks.spawn(async move {
             let response = session.connection.send_request(request).block_task().await;
@@ -275,13 +288,14 @@ impl Harness {
                         None => return,
                     },
                 };
-            for happening in spent.map(Happening::Spent).into_iter().chain([Happening::TurnEnded(end)]) {
-                let _ = listener.happenings.send(happening).await;
+            if let Some(spent) = spent {
+                let _ = listener.happenings.send(Happening::Spent(spent)).await;
             }
+            let _ = listener.happenings.send(Happening::TurnEnded(end)).await;
         });
     }
 
-    /// It is safe to drop the future and call again.
+    /// Waits for the next event. This method is cancellation safe.
     pub async fn next(&mut self) -> Happening {
         tokio::select! {
             biased;
@@ -290,19 +304,19 @@ impl Harness {
         }
     }
 
-    /// Whether it has sent anything that nobody has read yet.
+    /// Whether the harness has sent events that have not been read yet.
     pub fn has_backlog(&self) -> bool {
         !self.happenings.is_empty()
     }
 
-    /// What it has done while nobody listened.
+    /// Takes the events that have not been read yet.
     pub fn backlog(&mut self) -> Vec<Happening> {
-        // The mask has to learn renewed tokens before the login is taken back.
+        // The mask has to read renewed tokens before the login's copy is removed.
         self.mask.current();
         std::iter::from_fn(|| self.happenings.try_recv().ok()).take(BACKLOG).collect()
     }
 
-    /// Lets it save its session first.
+    /// Closes the harness's input, and gives it time to save its session before it is killed.
     pub async fn close(mut self) {
         self.protocol.abort();
         let _ = timeout(FAREWELL, last_words(&mut self.ended)).await;
@@ -319,11 +333,12 @@ async fn keep_login_synchronised(login: Weak<LentLogin>) {
     }
 }
 
+/// Waits until the harness has ended, and returns the description of how it ended.
 async fn last_words(ended: &mut watch::Receiver<Option<String>>) -> String {
     ended.wait_for(Option::is_some).await.ok().and_then(|why| why.clone()).unwrap_or_default()
 }
 
-/// Reads its stderr until it has exited or closed its output, and says how it has ended.
+/// Reads the harness's stderr until it exits or closes its output, and describes how it ended.
 async fn obituary(
     mut status: oneshot::Receiver<i32>,
     mut stderr: impl tokio::io::AsyncRead + Unpin,
@@ -355,7 +370,10 @@ async fn obituary(
         }
     });
     let how = tokio::select! {
-        how = &mut exit => (how, timeout(FAREWELL / 10, &mut reading).await).0,
+        how = &mut exit => {
+            let _ = timeout(FAREWELL / 10, &mut reading).await;
+            how
+        }
         () = &mut reading => exit.await,
     };
     let printed: Vec<_> = mask.current().text(String::from_utf8_lossy(&printed.lock()).trim()).chars().collect();

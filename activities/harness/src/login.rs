@@ -1,4 +1,4 @@
-//! Lends the user's login to one harness process.
+//! Gives one harness process a copy of the user's login, and keeps the two in sync.
 //!
 //! A refresh token can be used only once. If a harness renewed only its copy, the user and every other session would be signed
 //! out. So the worker carries renewed tokens both ways. It takes nothing else from the copy, and it never creates a login.
@@ -19,15 +19,17 @@ use serde_json::Value;
 
 use crate::{session_home::SessionHome, user_files::LoginFile};
 
-/// Beside the session's home. It holds a digest of the tokens that the original and the copy last had in common.
+/// This file is next to the session's home. It holds a digest of the tokens that the original and the copy last had in
+/// common.
 const SHARED_TOKENS: &str = "shared-tokens";
 const SPARE_LOGIN_KEPT_SECONDS: i64 = 7 * 24 * 3600;
 
-/// Dropping it removes the copy, and any key that the harness has stored in its place.
+/// A session's copy of the user's login. Dropping it removes the copy, and any key that the harness has stored in its
+/// place.
 pub(crate) struct LentLogin {
     home: Arc<SessionHome>,
     file: LoginFile,
-    /// `None` if the agent has a key of its own.
+    /// The path of the user's login. It is `None` if the agent has a key of its own.
     original: Option<PathBuf>,
 }
 
@@ -71,7 +73,7 @@ impl LentLogin {
         Ok(())
     }
 
-    /// To be called after `synchronise`, and before the copy is removed.
+    /// Call this after `synchronise`, and before the copy is removed.
     fn keep_unconfirmed_tokens(&self) -> io::Result<()> {
         let (Some(path), Some(copy)) = (&self.original, self.read_copy()) else { return Ok(()) };
         let original = fs::read(path).ok().and_then(|content| serde_json::from_slice::<Value>(&content).ok());
@@ -135,7 +137,8 @@ fn is_printable_word(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
-/// Each has a name of its own, so that a second false renewal does not destroy the last true login.
+/// Saves a backup next to the login. Each backup has its own name, so that a second forged renewal does not destroy the
+/// last real login.
 fn keep_beside_login(path: &Path, kind: &str, content: &[u8], now: i64) -> io::Result<()> {
     let prefix = format!("{}.{kind}-", path.file_name().expect("a file has a name").to_string_lossy());
     write_privately(&path.with_file_name(format!("{prefix}{now}")), content)?;
@@ -226,7 +229,8 @@ mod tests {
     #[test]
     fn renewed_tokens_and_nothing_else_reach_the_user_and_other_sessions() {
         let user = User::with(Some(json!({"token": "a", "expires": 1, "url": "kept", "mcpOAuth": "private"})));
-        let (first, second) = (user.lend(1), user.lend(2));
+        let first = user.lend(1);
+        let second = user.lend(2);
         assert_eq!(copy_of(&first).unwrap(), json!({"token": "a", "expires": 1, "url": "kept"}));
 
         overwrite_copy(&first, json!({"token": "b", "expires": LATER, "url": "changed", "helper": "added"}));

@@ -1,4 +1,4 @@
-//! Masks the user's keys and tokens that a harness is lent, since it and its commands can print them.
+//! Masks the user's keys and tokens that a harness gets copies of, since the harness and its commands can print them.
 
 use std::{
     collections::BTreeSet,
@@ -47,13 +47,13 @@ impl LoginMask {
         state.mask.clone()
     }
 
-    /// The name under which the tokens are masked, and the tokens.
+    /// Returns the label under which the tokens are masked, and the tokens.
     pub fn tokens(&self) -> (String, Vec<String>) {
         self.current();
         (LABEL.into(), self.0.lock().tokens.iter().cloned().collect())
     }
 
-    /// To be called once the session's home has its copies.
+    /// Call this once the user's files have been copied to the session's home.
     pub(crate) fn watch(&self, session: Arc<SessionHome>, files: UserFiles) {
         let mut state = self.0.lock();
         state.learn(&session, &files.with_credentials());

@@ -8,7 +8,7 @@ use crate::gateway::NAME;
 const LONGEST_TITLE: usize = 300;
 const LONGEST_OUTPUT: usize = 30_000;
 
-/// All fields so far. An update has only those that have changed.
+/// All fields of the call that have been received so far. An update carries only the fields that have changed.
 #[derive(Clone, Debug, Default)]
 pub struct OwnCall(Value);
 
@@ -31,7 +31,7 @@ impl OwnCall {
         Self::shortened_title(self.whole_title().into())
     }
 
-    /// Once secrets are masked, so that none is cut in two first.
+    /// Call this after secrets are masked, so that no secret is cut in two and missed.
     pub fn shortened_title(title: String) -> String {
         clip(title, LONGEST_TITLE)
     }
@@ -50,13 +50,14 @@ impl OwnCall {
         }
     }
 
-    /// None while it may be running.
+    /// Returns `None` while the call may still be running.
     pub fn has_succeeded(&self) -> Option<bool> {
         ["completed", "failed"].contains(&self.0["status"].as_str()?).then(|| self.0["status"] == "completed")
     }
 
-    /// Whether it goes to the gateway, which has a gate of its own. The protocol has no field for that, and the title and
-    /// the input are the model's to choose. So only what these harnesses add themselves counts, and any other asks twice.
+    /// Whether the call goes to the gateway, which has its own approval gate. The protocol has no field for this, and
+    /// the model chooses the title and the input. So only metadata that the known harnesses add is trusted. With any
+    /// other harness, approval is asked for twice.
     pub fn is_gateways(&self) -> bool {
         let meta = &self.0["_meta"];
         let is_ours = |tool: &Value| tool.as_str().is_some_and(|tool| tool.starts_with(&format!("mcp__{NAME}__")));
@@ -67,10 +68,11 @@ impl OwnCall {
             || (meta["is_mcp_tool_call"] == true && self.0["rawInput"]["server"] == NAME)
     }
 
-    /// What a person approves. It has no id, since the same request comes under another after a crash. Nothing is left out:
-    /// some harnesses have a command only in its title.
+    /// Returns what a person approves. It omits the id, because the same request has another id after a crash. It keeps
+    /// the whole title, because some harnesses put a command only there.
     pub fn arguments(&self) -> Value {
-        let (input, mut arguments) = (&self.0["rawInput"], json!({"title": self.whole_title()}));
+        let input = &self.0["rawInput"];
+        let mut arguments = json!({"title": self.whole_title()});
         let has_input = input.as_object().map_or(!input.is_null(), |fields| !fields.is_empty());
         match (self.kind(), input["command"].as_str(), input["url"].as_str()) {
             (HarnessPermission::Execute, Some(command), _) => arguments["command"] = command.into(),
@@ -95,7 +97,7 @@ impl OwnCall {
         if texts.is_empty() { raw.unwrap_or_default().into() } else { texts.join("\n") }
     }
 
-    /// Once secrets are masked, so that none is cut in two first.
+    /// Call this after secrets are masked, so that no secret is cut in two and missed.
     pub fn shortened(output: String) -> String {
         clip(output, LONGEST_OUTPUT)
     }
@@ -113,10 +115,8 @@ mod tests {
 
     #[test]
     fn nothing_that_a_model_chooses_passes_for_a_call_of_the_gateway() {
-        let (name, input) = (
-            format!("mcp__{NAME}__charge"),
-            json!({"server": NAME, "providerIdentifier": NAME, "_meta": {"toolName": NAME}}),
-        );
+        let name = format!("mcp__{NAME}__charge");
+        let input = json!({"server": NAME, "providerIdentifier": NAME, "_meta": {"toolName": NAME}});
         assert!(!call(&[json!({"title": name, "kind": "execute", "rawInput": input})]).is_gateways());
         assert!(!call(&[json!({"_meta": {"toolName": "mcp__abide__run_start"}})]).is_gateways());
         assert!(

@@ -32,8 +32,9 @@ use crate::{
     user_home::UserHome,
 };
 
+/// Everything that is needed to prepare the launch of a harness.
 pub struct Preparation {
-    /// Of a command at the top of the workspace, with no program yet.
+    /// The launch of a command in the workspace's root, with no program set yet.
     pub launch: Launch,
     pub spec: HarnessSpec,
     /// The folder of the agent's file.
@@ -47,10 +48,11 @@ pub struct Preparation {
     pub can_confine: bool,
     /// The hosts that the harness's commands may reach. `None` leaves it the machine's network.
     pub allowed_hosts: Option<Vec<String>>,
-    /// It learns the keys and tokens that the harness is lent.
+    /// The keys and tokens that are copied for the harness are added to this mask.
     pub mask: LoginMask,
 }
 
+/// A launch that is ready to start. Dropping it removes the copies of the user's files.
 pub struct PreparedLaunch {
     pub(crate) launch: Launch,
     pub(crate) workspace: PathBuf,
@@ -60,7 +62,7 @@ pub struct PreparedLaunch {
 }
 
 impl Preparation {
-    /// Reads and writes files, so it blocks.
+    /// This method blocks, because it reads and writes files.
     pub fn prepare(mut self) -> Result<PreparedLaunch, Failure> {
         let recipe = recipe(&self.spec);
         let program = locate(&self.spec, &self.origin)?;

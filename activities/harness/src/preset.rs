@@ -1,4 +1,4 @@
-//! How each known harness is started so that it asks.
+//! How each known harness is started, so that it asks for permission before it acts.
 
 use std::path::{Path, PathBuf};
 
@@ -10,13 +10,16 @@ pub(crate) struct Recipe {
     program: &'static str,
     pub args: &'static [&'static str],
     pub env: &'static [(&'static str, &'static str)],
-    /// The session mode in which it asks. A user's settings may have made another the default.
+    /// The session mode in which the harness asks for permission. A user's settings may have made another mode the
+    /// default.
     mode: Option<&'static str>,
     /// Folders of the program under the user's home, which are not found from its path.
     pub installation: &'static [&'static str],
-    /// For one that takes up a login only when it is told to.
+    /// The authentication method, for a harness that uses a login only when it is told to.
     pub auth_method: Option<&'static str>,
+    /// The advice to give if the program is missing.
     install: &'static str,
+    /// The advice to give if the harness is not signed in.
     pub sign_in: &'static str,
 }
 
@@ -80,7 +83,7 @@ pub(crate) fn mode(spec: &HarnessSpec) -> Option<&str> {
     spec.acp.mode.as_deref().or(recipe(spec).mode)
 }
 
-/// `origin` is the folder of the agent's file.
+/// Finds the harness's program. `origin` is the folder of the agent's file.
 pub fn locate(spec: &HarnessSpec, origin: &Path) -> Result<PathBuf, Failure> {
     let recipe = recipe(spec);
     let program = spec.acp.command.as_deref().unwrap_or(recipe.program);

@@ -1,4 +1,5 @@
-//! The handshake: the protocol's version, a login, a conversation, and the mode in which the harness asks.
+//! The handshake with a harness. It agrees on the protocol version, signs in, opens a conversation, and sets the mode
+//! in which the harness asks for permission.
 
 use std::path::{Path, PathBuf};
 
@@ -40,17 +41,19 @@ pub(crate) struct Opening<'a> {
 }
 
 impl Opening<'_> {
-    /// The error is none if the harness has gone. It is offered no files and no terminal: it has its own, under confinement.
+    /// The error is `None` if the harness has exited. The harness is offered no file system and no terminal, because it
+    /// has its own confined tools.
     pub async fn open(
         &self,
         connection: ConnectionTo<Agent>,
         resumes: Option<&str>,
     ) -> Result<Session, Option<Failure>> {
-        let (spec, failed) = (self.spec, |error: Error| failure(self.spec, &error, self.mask));
+        let spec = self.spec;
+        let failed = |error: Error| failure(self.spec, &error, self.mask);
         let hello = InitializeRequest::new(ProtocolVersion::V1)
             .client_info(Implementation::new("abide", env!("CARGO_PKG_VERSION")));
         let abilities = connection.send_request(hello).block_task().await.map_err(failed)?.agent_capabilities;
-        let resumes = resumes.filter(|_| abilities.load_session);
+        let resumes = if abilities.load_session { resumes } else { None };
         let (id, modes, is_loaded) =
             match (self.converse(&connection, resumes).await, preset::recipe(spec).auth_method) {
                 (Err(error), Some(method)) if error.code == ErrorCode::AUTH_REQUIRED => {
@@ -77,11 +80,12 @@ impl Opening<'_> {
                 )
             })?;
         }
-        let (can_load, takes_images) = (abilities.load_session, abilities.prompt_capabilities.image);
+        let can_load = abilities.load_session;
+        let takes_images = abilities.prompt_capabilities.image;
         Ok(Session { connection, spec: spec.clone(), id, can_load, is_loaded, takes_images })
     }
 
-    /// True if it is the earlier one.
+    /// Loads the earlier conversation, or else begins a new one. The flag is true if the earlier one was loaded.
     async fn converse(
         &self,
         connection: &ConnectionTo<Agent>,
@@ -95,7 +99,7 @@ impl Opening<'_> {
         if let Some(id) = resumes.map(|id| SessionId::new(id.to_owned())) {
             let load =
                 LoadSessionRequest::new(id.clone(), &self.folder).mcp_servers(servers.clone()).meta(options.clone());
-            // It may be on another machine, or may never have been saved.
+            // The conversation may be on another machine, or may never have been saved.
             if let Ok(loaded) = connection.send_request(load).block_task().await {
                 return Ok((id, loaded.modes, true));
             }
@@ -106,13 +110,14 @@ impl Opening<'_> {
     }
 }
 
-/// None if the harness has gone, and has not answered at all.
+/// Returns `None` if the harness has exited without answering.
 pub(crate) fn failure(spec: &HarnessSpec, error: &Error, mask: &Mask) -> Option<Failure> {
     if is_incoming_transport_closed(error) || is_connection_terminated(error) {
         return None;
     }
     let details = error.data.as_ref().map(|data| format!(" {data}")).unwrap_or_default();
-    let (name, said) = (spec.name(), mask.excerpt(&format!("{}{details}", error.message), QUOTED_CHARS));
+    let name = spec.name();
+    let said = mask.excerpt(&format!("{}{details}", error.message), QUOTED_CHARS);
     Some(match error.code {
         ErrorCode::AUTH_REQUIRED => Code::HarnessLoginRequired
             .because(format!("the harness `{name}` is not signed in ({said}); {}", preset::recipe(spec).sign_in)),

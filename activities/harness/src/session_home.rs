@@ -15,7 +15,8 @@ use abide_proto::id::SessionId;
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use rustix::fs::OFlags;
 
-/// A session that goes on after this gets a digest of its conversation.
+/// An unused home is removed after this long. If its session continues later, the harness gets a summary of the
+/// conversation.
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
 const LAST_USED: &str = "last-used";
 const MAX_READ_BYTES: u64 = 1 << 20;
@@ -23,7 +24,7 @@ const MAX_READ_BYTES: u64 = 1 << 20;
 pub(crate) struct SessionHome {
     /// The harness may write here.
     pub path: PathBuf,
-    /// The folder around it, where only the worker may write.
+    /// The parent folder, where only the worker may write.
     pub worker_folder: PathBuf,
     /// No harness has used it before.
     pub is_new: bool,
@@ -45,7 +46,7 @@ impl SessionHome {
         Ok(Self { path, worker_folder, is_new, dir })
     }
 
-    /// Returns `None` for anything but a regular file.
+    /// Returns `None` unless the path is a regular file.
     pub fn read(&self, name: &str) -> Option<Vec<u8>> {
         let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW;
         let file = self.dir.open_with(name, OpenOptions::new().read(true).custom_flags(flags.bits() as i32)).ok()?;
@@ -140,7 +141,8 @@ mod tests {
     fn only_folders_that_have_long_been_unused_are_removed() {
         let folder = tempfile::tempdir().unwrap();
         let open = || SessionHome::open(folder.path(), uuid::Uuid::new_v4().into()).unwrap();
-        let (old, recent) = (open(), open());
+        let old = open();
+        let recent = open();
         fs::File::create(old.worker_folder.join(LAST_USED)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
         open();
         assert_eq!([old.path.exists(), recent.path.exists()], [false, true]);

@@ -12,13 +12,13 @@ use crate::renewal::LoginFormat;
 pub(crate) struct UserFiles {
     /// The variables that move the harness's folders, each with the folder that it moves.
     pub variables: &'static [(&'static str, &'static str)],
-    /// Copied at every start, so that nothing a harness has written into them lasts.
+    /// These files are copied at every start, so that nothing a harness has written into them lasts.
     pub settings: &'static [&'static str],
-    /// Copied like the settings, but not for an agent that has its own key.
+    /// These files are copied like the settings, except for an agent that has its own key.
     pub secrets: &'static [&'static str],
     /// Other places in the session's home that can hold the user's secrets, such as the harness's backups of its settings.
     pub leftovers: &'static [&'static str],
-    /// Linked, and read-only.
+    /// These folders are linked, and are read-only.
     pub folders: &'static [&'static str],
     pub login: Option<LoginFile>,
     /// An agent that declares one of these has its own key, and does not get the user's login.

@@ -89,7 +89,8 @@ impl UserHome {
         session.write(COPY, Value::from(account).to_string().as_bytes())
     }
 
-    /// For a session whose harness kept its conversation in the user's home, before sessions had homes of their own.
+    /// Copies a conversation from the user's home. Older sessions kept theirs there, before sessions had homes of their
+    /// own.
     pub fn copy_conversation(&self, session: &SessionHome, conversation_id: &str) -> io::Result<()> {
         // The harness has chosen the id. A short one would match other conversations.
         if conversation_id.len() < 36 || uuid::Uuid::try_parse(conversation_id).is_err() {

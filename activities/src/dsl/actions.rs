@@ -1,4 +1,4 @@
-//! What each kind of task does, when it begins and when its lanes have ended.
+//! What each kind of task does when it begins, and when its subtasks have ended.
 
 use abide_contract::{Millis, Report, Spread};
 use abide_dsl::{
@@ -10,16 +10,18 @@ use serde_json::{Value, json};
 
 use super::{Flowing, Next, Record, Task, now, record_of, values::moment};
 
-/// A loop's items are stored this many together, so that taking one costs no more in a long list.
+/// A loop's items are stored in chunks of this size, so that reading one item is as cheap in a long list as in a short
+/// one.
 const CHUNK: usize = 100;
 const MAX_ITEMS: usize = 100_000;
-/// Without a delay of the author's.
+/// The delay before a retry, if the workflow sets none.
 const RETRY_DELAY: Millis = 1000;
 const LONGEST_DELAY: Millis = 24 * 3_600_000;
 
 impl Task<'_> {
     pub(super) async fn act(&mut self) -> Flowing<Next> {
-        let (node, input) = (self.node, self.input());
+        let node = self.node;
+        let input = self.input();
         let (last, flow) = match (&node.action, self.step.report) {
             (Action::Try { body, catch }, Some(report @ (Report::Faulted(_) | Report::TimedOut)))
                 if self.record.memo["caught"] != true =>
@@ -34,10 +36,10 @@ impl Task<'_> {
             (_, Some(Report::TimedOut)) => return Err(self.timeout()),
             (_, None) => return self.begin(input).await,
         };
-        // `exit` has done its work by ending the lanes. The others lead further out.
-        let (output, onward) =
-            (self.output_of(last).await?, Some(flow).filter(|flow| matches!(flow, Flow::End | Flow::Goto(_))));
-        self.change.winner = last.filter(|_| matches!(node.action, Action::Fork { compete: true, .. }));
+        // `exit` only ends the subtasks. `end` and a jump also apply to the enclosing tasks.
+        let output = self.output_of(last).await?;
+        let onward = if matches!(flow, Flow::End | Flow::Goto(_)) { Some(flow) } else { None };
+        self.change.winner = if matches!(node.action, Action::Fork { compete: true, .. }) { last } else { None };
         Ok(match &node.action {
             Action::For(Loop { parallel: Some(_), on_error, .. }) if onward.is_none() => {
                 Next::Done(self.collect(*on_error).await?, None)
@@ -49,7 +51,7 @@ impl Task<'_> {
                 Next::Done(output, onward.or(catch.then))
             }
             Action::Extended { task, after, .. } => match self.record.memo["stage"].as_str() {
-                // Here `exit` leaves the task that is extended, which then does not run.
+                // Here `exit` ends the extended task, which then does not run.
                 Some("before") if flow != Flow::Continue => Next::Done(output, onward),
                 Some("before") => self.stage(json!({"stage": "task"}), *task, input),
                 Some("task") if after.len > 0 => self.stage(json!({"stage": "after", "flow": flow}), *after, output),
@@ -90,10 +92,12 @@ impl Task<'_> {
                 if end <= now() { Next::Done(input, None) } else { Next::Wait(None, Some(end)) }
             }
             Action::Emit(event) => {
-                let (given, source) =
-                    (self.evaluate(event, &input).await?, format!("/{}", self.context.pin.agent.slug));
+                let given = self.evaluate(event, &input).await?;
+                let source = format!("/{}", self.context.pin.agent.slug);
                 let mut event = json!({"id": self.step.task, "specversion": "1.0", "time": moment(self.record.began)["iso8601"], "source": source});
-                given.as_object().into_iter().flatten().for_each(|(name, value)| event[name] = value.clone());
+                for (name, value) in given.as_object().into_iter().flatten() {
+                    event[name] = value.clone();
+                }
                 let event = self.keep(event)?;
                 self.hold().await?;
                 let by = format!("the task {} of {}", node.name, self.context.pin.agent.slug);
@@ -112,7 +116,8 @@ impl Task<'_> {
                 self.record.chunks =
                     items.chunks(CHUNK).map(|chunk| self.keep(chunk.into())).collect::<Flowing<_>>()?;
                 self.record.memo = json!({"node": self.step.node});
-                let (count, tolerant) = (items.len() as u32, *on_error != OnError::FailFast);
+                let count = items.len() as u32;
+                let tolerant = *on_error != OnError::FailFast;
                 Next::Run(
                     *body,
                     parallel.map_or(Spread::Chain { count }, |width| Spread::Parallel { count, width, tolerant }),
@@ -135,12 +140,14 @@ impl Task<'_> {
         })
     }
 
+    /// Runs one stage of an extended task: `before`, the task itself, or `after`.
     fn stage(&mut self, memo: Value, list: List, feed: Digest) -> Next {
-        (self.record.memo, self.record.feed) = (memo, Some(feed));
+        self.record.memo = memo;
+        self.record.feed = Some(feed);
         Next::Run(list, Spread::Once)
     }
 
-    /// Binds the loop's variables. False if its `while` does not hold.
+    /// Binds the loop's variables. Returns false if its `while` does not hold.
     pub(super) async fn take_item(
         &mut self,
         parent: &Record,
@@ -158,20 +165,20 @@ impl Task<'_> {
             self.record.scope.insert(name.clone(), value);
         }
         self.record.input.clone_from(&parent.input);
-        match rules.condition.as_ref().filter(|_| is_first) {
-            Some(condition) => self.holds(condition, input).await,
-            None => Ok(true),
+        match &rules.condition {
+            Some(condition) if is_first => self.holds(condition, input).await,
+            _ => Ok(true),
         }
     }
 
-    /// The error of a task inside this one. This task's record notes whether it was raised.
+    /// Returns the error of a subtask, and notes in this task's record whether it came from a `raise`.
     pub(super) async fn take_error_of(&mut self, task: TaskId) -> Flowing<Problem> {
         let failed = record_of(&self.services.store.task_row(self.step.run, task).await?.record);
         self.record.raised = failed.raised;
         Ok(Problem(self.load(&failed.output.unwrap_or_else(|| self.input())).await?))
     }
 
-    /// Without a task, what the lanes were given.
+    /// Returns a subtask's output. If no subtask ran, it returns the input that the subtasks were given.
     pub(super) async fn output_of(&self, task: Option<TaskId>) -> Flowing<Digest> {
         let output = match task {
             Some(task) => record_of(&self.services.store.task_row(self.step.run, task).await?.record).output,
@@ -180,17 +187,12 @@ impl Task<'_> {
         Ok(output.unwrap_or_else(|| self.input()))
     }
 
-    /// Each lane's output, in their order.
+    /// Collects the outputs of all branches into a list, in order.
     async fn collect(&mut self, on_error: OnError) -> Flowing<Digest> {
         let mut outputs = Vec::new();
-        for lane in self
-            .services
-            .store
-            .lane_ends(self.step.run, self.step.task, self.step.round - 1)
-            .await?
-            .iter()
-            .map(|json| record_of(json))
-        {
+        let last_tasks = self.services.store.lane_ends(self.step.run, self.step.task, self.step.round - 1).await?;
+        for json in &last_tasks {
+            let lane = record_of(json);
             match (self.load_any(&lane.output).await?, lane.failed) {
                 (_, true) if on_error == OnError::Skip => {}
                 (error, true) => outputs.push(json!({"error": error})),
@@ -200,6 +202,7 @@ impl Task<'_> {
         self.keep(outputs.into())
     }
 
+    /// Starts one attempt of a `try`.
     pub(super) async fn attempt(
         &mut self,
         body: List,
@@ -226,7 +229,7 @@ impl Task<'_> {
         Ok(true)
     }
 
-    /// Before the attempt after this one. None if there is to be none.
+    /// Returns the delay before the next attempt, or `None` if there is no further attempt.
     pub(super) async fn delay(&self, retry: &Retry, number: u32) -> Flowing<Option<Millis>> {
         if retry.count.is_some_and(|count| number > count) || !self.passes(&retry.when, &retry.except_when).await? {
             return Ok(None);
@@ -240,7 +243,8 @@ impl Task<'_> {
         };
         let mut delay = base.saturating_mul(factor).min(LONGEST_DELAY.max(base));
         if let Some((from, to)) = &retry.jitter {
-            let (from, to) = (self.duration(from, &input).await?, self.duration(to, &input).await?);
+            let from = self.duration(from, &input).await?;
+            let to = self.duration(to, &input).await?;
             delay += fastrand::i64(from..=to.max(from));
         }
         Ok(match &retry.duration {

@@ -66,7 +66,8 @@ impl Task<'_> {
                 Ok(Next::Run(catch.body, Spread::Once))
             }
             Reaction::RetryAfter(delay) => {
-                // The author has seen the answers and wants others.
+                // A `raise` means that the workflow has seen the results and wants new ones, so its writes are sent
+                // again.
                 self.change.forgets_writes = self.record.raised;
                 let task = TaskName { attempt: number + 1, ..self.name() };
                 self.change.events.push(EventKind::TaskRetrying { task, wait_ms: delay as u64 });
@@ -75,7 +76,8 @@ impl Task<'_> {
         }
     }
 
-    /// What the author's filter, conditions and retry policy ask for. Their expressions see the error as a variable.
+    /// Returns what the catch's filter, conditions and retry policy ask for. Their expressions see the error as a
+    /// variable.
     async fn reaction(&mut self, catch: &Catch, problem: &Problem, attempt: u32) -> Flowing<Reaction> {
         let outer_scope = self.record.scope.clone();
         let error = self.keep(problem.0.clone())?;
@@ -102,8 +104,8 @@ impl Task<'_> {
         })
     }
 
-    /// A write of the failed attempt that may have taken effect without its task knowing. Writes in flight are told to
-    /// give up and are waited for, which takes a few seconds at most.
+    /// Finds a write of the failed attempt that may have taken effect without its task knowing. Writes in flight are
+    /// cancelled and awaited, which takes a few seconds at most.
     async fn doubtful_write(&mut self) -> Flowing<Option<DoubtfulWrite>> {
         let store = &self.services.store;
         loop {
@@ -121,7 +123,7 @@ impl Task<'_> {
     }
 }
 
-/// Retries that are over, with nothing to do instead, are no success.
+/// If there is no retry and the `catch` has neither tasks nor a `then`, the error is passed on.
 fn without_retry(catch: &Catch) -> Reaction {
     if catch.body.len == 0 && catch.then.is_none() { Reaction::PassOn } else { Reaction::Handle }
 }

@@ -1,7 +1,7 @@
-//! A person's answer that came in time is not overtaken by the timeout of a task around the question.
+//! Keeps the timeout of an enclosing task from discarding a person's answer that came in time.
 //!
-//! That task gets a later deadline. If the machine has dropped its lanes, it runs the same lanes again, and finds its way
-//! down to the tasks that had not completed, as it does after a recovery.
+//! That task gets a later deadline. If the state machine has dropped its subtasks, it runs them again and descends to
+//! those that had not completed, as it does after a recovery.
 
 use abide_contract::{Lanes, Millis};
 use abide_store::TaskState;
@@ -13,7 +13,7 @@ const TIME_TO_ACT: Millis = 5000;
 const MOST_DOUBLINGS: u32 = 10;
 
 impl Task<'_> {
-    /// For lanes that have run out of time. None if their timeout stands.
+    /// Returns the timed-out subtasks with a later deadline, or `None` if their timeout stands.
     pub(super) async fn extended_lanes(&mut self) -> Flowing<Option<Lanes>> {
         let Some(deadline) = self.record.lanes.and_then(|lanes| lanes.deadline) else { return Ok(None) };
         let is_extended_already = self.record.extensions > 0 && now() < deadline;
@@ -23,12 +23,12 @@ impl Task<'_> {
         Ok(None)
     }
 
-    /// False if no answer is a reason to wait beyond this deadline.
+    /// Extends the deadline if there is a recent answer, and returns whether it did.
     pub(super) async fn extend_for_answer(&mut self, deadline: Millis) -> Flowing<bool> {
         if !self.services.store.has_recent_answer(&self.step, deadline - TIME_TO_ACT).await? {
             return Ok(false);
         }
-        // It doubles each time, because the way down through a long loop may take longer.
+        // The extension doubles each time, because descending through a long loop may take longer.
         let later = now().max(deadline) + ((2 * TIME_TO_ACT) << self.record.extensions.min(MOST_DOUBLINGS));
         self.record.extensions += 1;
         self.record.deadline = self.record.deadline.map(|own| own.max(later));

@@ -26,7 +26,7 @@ use tokio::{
 pub const HELPER: &str = "__jq";
 
 pub(super) const MAX_VALUE_BYTES: usize = 16 << 20;
-/// Of processor time, so that a busy machine fails no expression.
+/// The limit is on CPU time, so that no expression fails because the machine is busy.
 const SECONDS: u64 = 10;
 /// A check against a schema gets this long, and a second more for each so many bytes of the value.
 const VALIDATION_SECONDS: u64 = 2;
@@ -56,6 +56,7 @@ impl Job {
     }
 }
 
+/// A pool of helper processes that run jobs under limits on CPU time and memory.
 pub(crate) struct Pool {
     executor: Arc<dyn Executor>,
     idle: Mutex<Vec<Helper>>,
@@ -104,7 +105,7 @@ impl Pool {
                     .map_err(|error| format!("its process did not start: {error}"))?;
                 break helper;
             };
-            // It may have died meanwhile.
+            // The idle helper may have died meanwhile.
             if helper.requests.write_all(request.as_bytes()).await.is_ok() {
                 break helper;
             }
@@ -126,7 +127,7 @@ impl Pool {
     }
 }
 
-/// What a helper has compiled, by the line that asked for it.
+/// The programs that a helper has compiled, keyed by the line of their job.
 #[derive(Default)]
 struct Programs {
     expressions: HashMap<String, Result<Compiled, String>>,
@@ -134,7 +135,7 @@ struct Programs {
 }
 
 impl Programs {
-    /// Gives the result as JSON.
+    /// Returns the result as JSON.
     fn perform(&mut self, line: String, job: Job, input: &str) -> Result<String, String> {
         if self.expressions.len() + self.conditions.len() > MOST_COMPILED {
             *self = Self::default();
@@ -159,7 +160,8 @@ impl Programs {
 /// Answers each pair of lines, a job and its input, with a line.
 pub fn main() -> ExitCode {
     let limit = |resource, most| setrlimit(resource, Rlimit { current: Some(most), ..getrlimit(resource) });
-    let _ = (limit(Resource::Data, MEMORY), limit(Resource::Core, 0));
+    let _ = limit(Resource::Data, MEMORY);
+    let _ = limit(Resource::Core, 0);
     // The parser recurses on every operator.
     let serve = std::thread::Builder::new().stack_size(256 << 20).spawn(move || -> Option<()> {
         let mut lines = std::io::stdin().lock().lines().map_while(Result::ok);

@@ -1,4 +1,4 @@
-//! `listen`: takes the run's events that fit, one at a time.
+//! `listen`: consumes the run's matching events, one at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,17 +14,23 @@ use serde_json::{Value, json};
 
 use super::{Flowing, Next, Task, values::is_true};
 
+/// The most events that the output of a `listen` may hold.
 const MOST_EVENTS: usize = 10_000;
+/// The index of the `to` strategy in `ListenState::met`.
+const TO: usize = 0;
+/// The index of the `until` strategy in `ListenState::met`.
+const UNTIL: usize = 1;
 
+/// The progress of a `listen`. It is stored as JSON in the task's record.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Memo {
-    /// Its last lanes have ended, and it listens again.
+    /// The `foreach` tasks for the last event have ended, and the task is listening again.
     between: bool,
     count: u32,
-    /// What it has consumed, as it is read or as `foreach` has made it.
+    /// The consumed events, or the outputs that `foreach` has made of them.
     taken: Vec<Digest>,
-    /// The filters that have had their event, of `to` and of `until`.
+    /// The indices of the filters that have matched an event, for `to` and for `until`.
     met: [BTreeSet<usize>; 2],
     correlations: BTreeMap<String, Value>,
 }
@@ -34,7 +40,7 @@ impl Memo {
     fn count_event(&mut self, listen: &Listen) -> Result<(), Problem> {
         let never_holds = |test: &Expr| *test == Expr::Literal(false.into()) || *test == Expr::of("false");
         if !listen.to.needs_all && listen.until_true.as_ref().is_some_and(never_holds) {
-            // It listens for ever, so nobody gets the list of its events.
+            // The task listens forever, so nothing ever reads the list of its events.
             self.taken.clear();
         } else if self.count as usize >= MOST_EVENTS {
             let why = "a `listen` may take 10,000 events; end it sooner, or use `until: false` and `foreach`";
@@ -47,13 +53,15 @@ impl Memo {
 
 impl Task<'_> {
     pub(super) async fn listen(&mut self, listen: &Listen) -> Flowing<Next> {
-        // From here on an event wakes it, so none is missed between a look and the wait.
+        // Once the task is stored, an event wakes it. So no event is missed between the check and the wait.
         self.hold().await?;
         let mut memo: Memo = serde_json::from_value(self.record.memo.clone()).unwrap_or_default();
-        if let Some(Report::Finished { last, flow }) = self.step.report.filter(|_| !memo.between) {
+        if let Some(Report::Finished { last, flow }) = self.step.report
+            && !memo.between
+        {
             let output = self.output_of(last).await?;
             if flow != Flow::Continue {
-                return Ok(Next::Done(output, Some(flow).filter(|flow| *flow != Flow::Exit)));
+                return Ok(Next::Done(output, if flow == Flow::Exit { None } else { Some(flow) }));
             }
             memo.taken.push(output);
             self.note(&Memo { between: true, ..memo }).await?;
@@ -68,23 +76,24 @@ impl Task<'_> {
                 let event = self.load(&event).await?;
                 cursor = seq;
                 if let Some(until) = &listen.until_events
-                    && self.takes(until, &event, &mut memo, 1).await?
+                    && self.takes(until, &event, &mut memo, UNTIL).await?
                 {
-                    break (seq, event, 1);
-                } else if self.takes(&listen.to, &event, &mut memo, 0).await? {
-                    break (seq, event, 0);
+                    break (seq, event, UNTIL);
+                } else if self.takes(&listen.to, &event, &mut memo, TO).await? {
+                    break (seq, event, TO);
                 }
             };
-            if side == 0 {
+            if side == TO {
                 memo.count_event(listen)?;
             }
             self.change.consumes = Some(seq);
-            if side == 0 {
+            if side == TO {
                 let read = self.keep(if listen.envelopes { event } else { event["data"].clone() })?;
                 if let Some((item, at, body)) = &listen.foreach {
                     self.record.binds =
                         [(item.clone(), read.clone()), (at.clone(), self.keep((memo.count - 1).into())?)].into();
-                    (self.record.feed, self.record.memo) = (Some(read), json!(Memo { between: false, ..memo }));
+                    self.record.feed = Some(read);
+                    self.record.memo = json!(Memo { between: false, ..memo });
                     return Ok(Next::Run(*body, Spread::Once));
                 }
                 memo.taken.push(read);
@@ -116,12 +125,12 @@ impl Task<'_> {
             (Some(test), _) if !listen.to.needs_all => {
                 memo.count > 0 && is_true(&self.evaluate_on(test, &self.taken(memo).await?, None).await?)
             }
-            (_, Some(until)) if !listen.to.needs_all => is_met(until, &memo.met[1]),
-            _ => is_met(&listen.to, &memo.met[0]),
+            (_, Some(until)) if !listen.to.needs_all => is_met(until, &memo.met[UNTIL]),
+            _ => is_met(&listen.to, &memo.met[TO]),
         })
     }
 
-    /// Notes the filter that the event meets.
+    /// Returns whether the event matches a filter of the strategy, and records which one.
     async fn takes(&self, strategy: &Strategy, event: &Value, memo: &mut Memo, side: usize) -> Flowing<bool> {
         let any = [EventFilter::default()];
         for (index, filter) in if strategy.filters.is_empty() { &any } else { &strategy.filters[..] }.iter().enumerate()
@@ -137,7 +146,7 @@ impl Task<'_> {
         Ok(false)
     }
 
-    /// The values that it correlates by. None if it does not fit.
+    /// Returns the event's correlation values, or `None` if it does not match the filter.
     async fn fits(
         &self,
         filter: &EventFilter,

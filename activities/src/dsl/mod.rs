@@ -1,5 +1,8 @@
-//! The activity for one task of a declarative workflow: it evaluates the task's expressions, makes its call, and says what
-//! the machine has to know. The same task asked again gives the same answer.
+//! The activity for one task of a declarative workflow. It evaluates the task's expressions, makes its call, and tells
+//! the workflow's state machine what comes next. It is idempotent.
+//!
+//! The tasks nested in a task are its subtasks. They run in branches: one for a `do`, one for each branch of a `fork`,
+//! and one for each iteration of a `for`.
 
 mod actions;
 mod calls;
@@ -34,7 +37,7 @@ use crate::{
     llm_call::{guards, models::Attempt},
 };
 
-/// What the store keeps of a task. Every value is a digest.
+/// The stored state of a task, as JSON. It refers to the workflow's values by their digests.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Record {
@@ -43,33 +46,40 @@ struct Record {
     attempt: u32,
     raw_input: Option<Digest>,
     input: Option<Digest>,
-    /// The run's, when the task began.
+    /// The workflow's `$context` when the task began.
     context: Option<Digest>,
-    /// The variables that loops and catches have bound around it.
+    /// The variables that the enclosing loops and catches have bound.
     scope: BTreeMap<String, Digest>,
-    /// Its last, and what their tasks get: an input, more variables, and for a loop its items in chunks.
+    /// The subtasks that the task started last.
+    #[serde(rename = "lanes")]
     lanes: Option<Lanes>,
+    /// The input of the subtasks, if it differs from the task's own.
+    #[serde(rename = "feed")]
     feed: Option<Digest>,
+    /// The additional variables of the subtasks.
+    #[serde(rename = "binds")]
     binds: BTreeMap<String, Digest>,
+    /// A loop's items, in chunks.
     chunks: Vec<Digest>,
-    /// Each action's own.
+    /// State whose shape depends on the task's action, such as the attempt number of a `try`.
     memo: Value,
     usage: Option<Usage>,
-    /// Or the error.
+    /// The task's output, or its error if it has failed.
     output: Option<Digest>,
+    /// The flow directive that the task ended with.
     flow: Flow,
     failed: bool,
     /// Whether its error is a person's refusal.
     refused: bool,
     /// Whether its error comes from a `raise`.
     raised: bool,
-    /// What its call gave, before `output.as`. It is kept for a retry.
+    /// The result of the task's call, before `output.as`. It is kept for a retry.
     call_output: Option<Digest>,
-    /// When it found a person's answer to its question.
+    /// When the task found a person's answer to its question.
     answer_taken_at: Option<Millis>,
     /// How often its deadline was moved for an answer.
     extensions: u32,
-    /// Only the workflow itself has these.
+    /// The digests of the addresses that tasks copy from variables. Only the root task has them.
     copied_addresses: BTreeMap<String, Digest>,
 }
 
@@ -92,21 +102,26 @@ struct Task<'a> {
     /// What has yet to be saved.
     change: TaskChange,
     values: BTreeMap<Digest, Value>,
-    /// What its call has made of secrets, or was issued. A server may echo these.
+    /// Credentials that the task's call has derived from secrets or was issued. They are masked, because a server may
+    /// echo them.
     credentials: Mutex<Vec<String>>,
 }
 
-/// What an action comes to.
+/// The result of a task's action.
 enum Next {
-    /// With its raw output. Without a directive, it is the task's own `then`.
+    /// The action is done, with this raw output. Without a flow directive, the task's own `then` applies.
     Done(Digest, Option<Flow>),
+    /// The task waits for a decision or event, for a time, or for whichever comes first.
     Wait(Option<WaitId>, Option<Millis>),
+    /// The task runs these subtasks.
     Run(List, Spread),
 }
 
+/// Why an attempt at a task stops early.
 enum Stop {
+    /// The task has failed with an error that a `try` can catch.
     Fault(Problem),
-    /// The store has moved on, so all is read again.
+    /// The stored task has changed, so it has to be read again.
     Stale,
     /// Nobody waits for this task any more.
     Unwanted,
@@ -141,17 +156,29 @@ fn record_of(json: &str) -> Record {
     serde_json::from_str(json).unwrap_or_default()
 }
 
+/// Takes one task as far as it can go.
 pub(crate) async fn run(services: &Arc<Services>, step: TaskStep, attempt: Attempt) -> Result<TaskProgress> {
     let _turn = services.task_turns.take(step.task).await;
     loop {
-        let (context, row) =
-            (&services.contexts.get(step.run).await?, services.store.task_row(step.run, step.task).await?);
+        let context = &services.contexts.get(step.run).await?;
+        let row = services.store.task_row(step.run, step.task).await?;
         let program =
             &context.pin.workflow.as_ref().ok_or(Code::Internal.because("this run is not a workflow's"))?.program;
-        let (node, record, (change, values, credentials)) =
-            (&program.nodes[step.node as usize], record_of(&row.record), Default::default());
-        let mut task =
-            Task { services, context, program, node, step, attempt, row, record, change, values, credentials };
+        let node = &program.nodes[step.node as usize];
+        let record = record_of(&row.record);
+        let mut task = Task {
+            services,
+            context,
+            program,
+            node,
+            step,
+            attempt,
+            row,
+            record,
+            change: TaskChange::default(),
+            values: BTreeMap::new(),
+            credentials: Mutex::default(),
+        };
         let progress = match task.advance().await {
             Err(Stop::Fault(problem)) => task.fail(problem).await,
             other => other,
@@ -166,6 +193,7 @@ pub(crate) async fn run(services: &Arc<Services>, step: TaskStep, attempt: Attem
 }
 
 impl Task<'_> {
+    /// Takes the task from its stored state to its next wait, its next subtasks or its end.
     async fn advance(&mut self) -> Flowing<TaskProgress> {
         let store = &self.services.store;
         match self.row.state() {
@@ -176,8 +204,9 @@ impl Task<'_> {
             TaskState::Failed | TaskState::Cancelled => return Ok(self.record.failure()),
             TaskState::Open => {}
         }
-        if let Some(lanes) =
-            self.record.lanes.filter(|_| self.row.round > self.step.round.into() && self.record.memo["between"] != true)
+        if let Some(lanes) = self.record.lanes
+            && self.row.round > self.step.round.into()
+            && self.record.memo["between"] != true
         {
             return Ok(TaskProgress::Run(lanes));
         }
@@ -189,7 +218,8 @@ impl Task<'_> {
         {
             return Ok(progress);
         }
-        // The tasks inside it may have exported. A call keeps its context, so that its arguments stay as they were.
+        // The subtasks may have exported a new context. A call keeps its old context, so that its arguments do not
+        // change.
         if self.row.round > 0 {
             self.record.context = store.workflow_context(self.step.run).await?;
         }
@@ -219,7 +249,8 @@ impl Task<'_> {
                 let deadline = self.record.deadline.into_iter().chain(time("attempt_deadline")).min();
                 let lanes =
                     Lanes { round: self.row.round as u32, list, spread, not_before: time("not_before"), deadline };
-                (self.record.lanes, self.row.round) = (Some(lanes), self.row.round + 1);
+                self.record.lanes = Some(lanes);
+                self.row.round = self.row.round + 1;
                 self.record.raised = false;
                 self.record.extensions = 0;
                 self.change.stops = self.step.report.is_some();
@@ -228,9 +259,11 @@ impl Task<'_> {
         }
     }
 
-    /// Takes its input and its variables. Gives the answer, if the task does not run.
+    /// Sets up the task's input and variables. Returns the progress to report if the task does not run.
     async fn enter(&mut self) -> Flowing<Option<TaskProgress>> {
-        let (store, run, node) = (&self.services.store, self.step.run, self.node);
+        let store = &self.services.store;
+        let run = self.step.run;
+        let node = self.node;
         if let Some(spent) = guards::spent_budget(&store.budgets(run).await?, guards::NOTHING) {
             return Err(Interruption::Failed(spent).into());
         }
@@ -256,7 +289,8 @@ impl Task<'_> {
                 raw
             }
         };
-        (self.record.raw_input, self.record.input) = (Some(raw.clone()), Some(raw.clone()));
+        self.record.raw_input = Some(raw.clone());
+        self.record.input = Some(raw.clone());
         if let Some(condition) = &node.condition
             && !self.holds(condition, &raw).await?
         {
@@ -278,7 +312,8 @@ impl Task<'_> {
     }
 
     async fn complete(&mut self, raw: Digest, flow: Flow) -> Flowing<TaskProgress> {
-        let (node, store) = (self.node, &self.services.store);
+        let node = self.node;
+        let store = &self.services.store;
         // Other branches may have exported since this task began.
         self.record.context = store.workflow_context(self.step.run).await?;
         self.record.output = Some(raw.clone());
@@ -290,10 +325,12 @@ impl Task<'_> {
             self.validate(&node.export, &exported, "context").await?;
             self.change.context = Some((self.record.context.clone(), exported));
         }
-        let (task, duration_ms) = (self.name(), (now() - self.record.began).max(0) as u64);
+        let task = self.name();
+        let duration_ms = (now() - self.record.began).max(0) as u64;
         self.change.events.push(EventKind::TaskCompleted { task, duration_ms, usage: self.record.usage });
-        (self.record.flow, self.change.stops) = (flow, self.row.revision > 0);
-        self.change.outcome = self.step.place.is_none().then_some(Ok(output));
+        self.record.flow = flow;
+        self.change.stops = self.row.revision > 0;
+        self.change.outcome = if self.step.place.is_none() { Some(Ok(output)) } else { None };
         self.save(TaskState::Completed).await.map(|()| TaskProgress::Done(flow))
     }
 
@@ -305,7 +342,8 @@ impl Task<'_> {
             error["instance"] = if self.node.reference.is_empty() { "/" } else { &self.node.reference }.into();
         }
         let error = self.context.mask.json(&error);
-        let (task, duration_ms) = (self.name(), (now() - self.record.began).max(0) as u64);
+        let task = self.name();
+        let duration_ms = (now() - self.record.began).max(0) as u64;
         self.change.events.push(EventKind::TaskFailed { task, duration_ms, error: error.clone() });
         if self.step.place.is_none() {
             let failure = match self.longest_run().filter(|longest| is_own && duration_ms as i64 >= *longest) {
@@ -319,36 +357,45 @@ impl Task<'_> {
             };
             self.change.outcome = Some(Err(failure));
         }
-        (self.record.output, self.record.failed) = (self.keep(error).ok(), true);
-        (self.change.context, self.change.stops) = (None, true);
+        self.record.output = self.keep(error).ok();
+        self.record.failed = true;
+        self.change.context = None;
+        self.change.stops = true;
         self.change.requires_no_doubtful_write = false;
         self.change.forgets_writes = false;
         self.save(TaskState::Failed).await.map(|()| self.record.failure())
     }
 
-    /// For a run that is recovered. A task with lanes takes up its last ones, so the machine finds its way down to the
-    /// tasks that had not completed. Their time begins again.
+    /// Reopens the task in a recovered run. A task with subtasks resumes its last ones, so the state machine descends
+    /// to the tasks that had not completed. Their timeouts start again.
     async fn reopen(&mut self) -> Flowing<TaskProgress> {
         self.require_same_copied_addresses()?;
-        let (shift, record) = (now() - self.record.began, &mut self.record);
+        let shift = now() - self.record.began;
+        let record = &mut self.record;
         let times = record.deadline.iter_mut().chain(record.lanes.iter_mut().flat_map(|lanes| &mut lanes.deadline));
         times.chain([&mut record.began]).for_each(|time| *time += shift);
-        (record.output, record.failed) = (None, false);
+        record.output = None;
+        record.failed = false;
         record.refused = false;
         record.raised = false;
         record.extensions = 0;
         if self.row.round == 0 && self.row.step.is_none() && self.row.child_id.is_none() && self.record.memo.is_null() {
-            // It may have failed over its input.
-            self.enter().await?.map_or(Ok(()), |_| Err(Stop::Stale))?;
+            // The task may have failed because of its input.
+            if self.enter().await?.is_some() {
+                return Err(Stop::Stale);
+            }
         }
         self.prepare_repeat().await?;
         self.save(TaskState::Open).await?;
         Err(Stop::Stale)
     }
 
-    /// A fault that a loop has gone on after is part of its result.
+    /// Whether the task failed in a loop that continued. Such an error is part of the loop's result.
     async fn is_tolerated(&self) -> Flowing<bool> {
-        let Some(place) = self.step.place.filter(|_| self.row.state() == TaskState::Failed) else { return Ok(false) };
+        let Some(place) = self.step.place else { return Ok(false) };
+        if self.row.state() != TaskState::Failed {
+            return Ok(false);
+        }
         let parent = record_of(&self.services.store.task_row(self.step.run, place.parent).await?.record);
         Ok(parent.lanes.is_some_and(|lanes| matches!(lanes.spread, Spread::Parallel { tolerant: true, .. })))
     }
@@ -362,7 +409,7 @@ impl Task<'_> {
         }
     }
 
-    /// Has the task in the store, before it starts anything.
+    /// Stores the task if it is new. Call this before the task has any side effect.
     async fn hold(&mut self) -> Flowing<()> {
         if self.row.revision == 0 { self.save(TaskState::Open).await } else { Ok(()) }
     }
@@ -401,8 +448,12 @@ impl Task<'_> {
         self.record.lanes.is_some_and(|lanes| lanes.deadline != self.record.deadline)
     }
 
+    /// Returns the run's `max_duration_seconds` in milliseconds, if this is the root task and there is a limit.
     fn longest_run(&self) -> Option<Millis> {
-        let seconds = self.context.pin.workflow.as_ref().filter(|_| self.step.place.is_none())?.max_duration_seconds;
-        (seconds > 0).then_some(i64::from(seconds) * 1000)
+        if self.step.place.is_some() {
+            return None;
+        }
+        let seconds = self.context.pin.workflow.as_ref()?.max_duration_seconds;
+        if seconds > 0 { Some(i64::from(seconds) * 1000) } else { None }
     }
 }

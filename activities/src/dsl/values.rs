@@ -1,4 +1,4 @@
-//! A task's values, and its expressions.
+//! Loads and stores a task's values, and evaluates its expressions.
 
 use abide_contract::Millis;
 use abide_dsl::{Expr, Filter, duration, expression::GLOBALS, problem::Trouble};
@@ -11,7 +11,7 @@ use super::{
 };
 
 impl Task<'_> {
-    /// It is stored with the task's next change.
+    /// Masks the value and returns its digest. The value is stored when the task is next saved.
     pub(super) fn keep(&mut self, value: Value) -> Flowing<Digest> {
         let value = self.context.mask.json(&value);
         let json = value.to_string();
@@ -62,7 +62,8 @@ impl Task<'_> {
         }
     }
 
-    /// A call's arguments with the values of secrets. Anywhere else, an expression sees only their masks.
+    /// Evaluates a call's arguments with the real values of secrets, or returns `None` if they use no secret.
+    /// Everywhere else, an expression sees only the masks.
     pub(super) async fn reveal(&self, with: &Expr) -> Flowing<Option<Value>> {
         let uses_secrets = |expr: &Expr| {
             (expr.mentions("secrets") || expr.mentions("env")) && self.context.variables.secrets().next().is_some()
@@ -83,7 +84,8 @@ impl Task<'_> {
             Expr::Literal(value) => return Ok(value.clone()),
             Expr::Jq(code) => code,
         };
-        let (record, mut values) = (&self.record, Vec::new());
+        let record = &self.record;
+        let mut values = Vec::new();
         for name in GLOBALS {
             values.push(match name {
                 "__now" => json!(record.began as f64 / 1000.0),
@@ -100,8 +102,10 @@ impl Task<'_> {
                     "input": self.load_any(&record.raw_input).await?, "output": self.load_any(&record.output).await?,
                 }),
                 "workflow" => {
-                    let (store, run) = (&self.services.store, self.step.run);
-                    let (input, began) = (store.message_of(run).await?.0.parse::<Value>().ok(), store.run(run).await?.created_at);
+let store = &self.services.store;
+let run = self.step.run;
+let input = store.message_of(run).await?.0.parse::<Value>().ok();
+let began = store.run(run).await?.created_at;
                     json!({"id": run, "definition": self.program.definition, "input": input, "startedAt": moment(began.as_millisecond())})
                 }
                 _ => json!({"name": "abide", "version": env!("CARGO_PKG_VERSION"), "metadata": {}}),
@@ -141,6 +145,7 @@ pub(super) fn is_true(value: &Value) -> bool {
     !matches!(value, Value::Null | Value::Bool(false))
 }
 
+/// Returns a time in the DSL's format for dates.
 pub(super) fn moment(time: Millis) -> Value {
     json!({"iso8601": jiff::Timestamp::from_millisecond(time).unwrap_or_default(), "epoch": {"seconds": time / 1000, "milliseconds": time}})
 }

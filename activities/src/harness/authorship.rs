@@ -24,7 +24,7 @@ impl Work<'_> {
         Ok(self.workspace.begin_activity(activity, Author::Unknown).await?)
     }
 
-    /// Comes before the harness hears of the permission.
+    /// Call this before the harness is told that it has the permission.
     pub(super) async fn note_call_permitted(&self, call: &OwnCall) -> Result<()> {
         if may_write(call) {
             self.workspace.begin_activity(self.activity(&call.id()), Author::Agent).await?;
@@ -37,13 +37,13 @@ impl Work<'_> {
             return Ok(());
         }
         self.withhold_login_from_snapshots().await?;
-        // It may have run without asking.
+        // The tool may have run without asking for permission.
         self.workspace.report_activity(self.activity(&call.id()), Author::Agent).await?;
         if call.kind() != HarnessPermission::Edit {
             self.workspace.report_activity(self.activity("background processes"), Author::Unknown).await?;
         }
         match self.workspace.end_activity(self.activity(&call.id())).await {
-            // The harness may yet mend a workspace that is too large, and the review says so if it does not.
+            // The harness may still shrink a workspace that is too large. If it does not, the review reports that.
             Err(Error::Failed(_)) => Ok(()),
             ended => Ok(ended?),
         }

@@ -1,4 +1,5 @@
-//! What a harness is told at the start of a turn: what is new, and whatever of the past it may lack.
+//! Builds the prompt that begins a harness's turn. It holds the new messages, and any history that the harness may
+//! lack.
 
 use abide_harness::Answer;
 use abide_peers::Received;
@@ -28,7 +29,7 @@ pub(super) const NOT_SENT_AND_LATE: &str = "[abide] You had made this very call 
 const NOT_SENT_AND_OLD: &str = "[abide] You had made this very call earlier, before you were interrupted, so it was not sent now. \
     Only if you mean to make it a second time, call it again. This is the earlier result.";
 
-/// A request that is in the transcript, with its answer.
+/// A request of the harness that is in the transcript, with its answer.
 #[derive(Clone)]
 pub(super) struct Made {
     pub id: String,
@@ -37,6 +38,7 @@ pub(super) struct Made {
     pub answer: Answer,
 }
 
+/// Returns the transcript's result for the call with this id.
 pub(super) fn result(transcript: &Transcript, id: &str) -> Option<Answer> {
     transcript.messages.iter().rev().find_map(|message| match &message.role {
         Role::Tool { call_id, is_error } if call_id == id => {
@@ -46,18 +48,20 @@ pub(super) fn result(transcript: &Transcript, id: &str) -> Option<Answer> {
     })
 }
 
-/// Those after this many of the session's messages.
+/// Returns the answered calls that follow the first `after` messages of the session.
 fn made(transcript: &Transcript, after: usize) -> impl Iterator<Item = Made> {
     let messages = transcript.messages.iter().skip(after.saturating_sub(transcript.summarised));
     messages.flat_map(|message| calls_of(&message.parts)).filter_map(|call| {
-        let (arguments, answer) = (call.parsed_arguments().ok()?.into(), result(transcript, &call.id)?);
+        let arguments = call.parsed_arguments().ok()?.into();
+        let answer = result(transcript, &call.id)?;
         Some(Made { id: call.id.clone(), tool: call.name.clone(), arguments, answer })
     })
 }
 
 impl Work<'_> {
-    /// This run's writes, which a new harness may not know to have been made, and all whose answers no harness has had. A
-    /// permission that was handed over is spent: its tool may have run.
+    /// Returns the calls whose stored answers a new process gets if it repeats them. They are this run's writes, and
+    /// all calls whose answers were never delivered. A permission that was delivered is used up, because its tool may
+    /// have run.
     pub(super) async fn inheritance(&self) -> Result<Vec<Made>> {
         let began = self.sitting.services.store.message_of(self.id().run).await?.1.unwrap_or_default();
         let is_unhanded = |made: &Made| self.notes.unhanded.contains(&made.id);
@@ -81,13 +85,16 @@ impl Work<'_> {
         outlook: &StepInputs,
         notices: &Notices,
     ) -> Result<Vec<Part>> {
-        let (transcript, system) = (self.sitting.transcript, self.system());
-        let messages: Vec<&Message> = transcript.iter().map(|said| &**said).collect();
+        let transcript = self.sitting.transcript;
+        let system = self.system();
+        let messages: Vec<&Message> = transcript.iter().map(|cached| &**cached).collect();
         let (past, new) =
             messages.split_at(messages.iter().rposition(|it| it.role != Role::User).map_or(0, |last| last + 1));
-        let (is_new, briefing) = (self.notes.briefing.is_none(), Some(Digest::of_bytes(system.as_bytes())));
+        let is_new = self.notes.briefing.is_none();
+        let system_digest = Some(Digest::of_bytes(system.as_bytes()));
         let mut texts = Vec::new();
-        if std::mem::replace(&mut self.notes.briefing, briefing.clone()) != briefing {
+        if self.notes.briefing != system_digest {
+            self.notes.briefing = system_digest;
             texts.push(format!(
                 "[abide] Your instructions for this conversation:\n<instructions>\n{system}\n</instructions>"
             ));
@@ -102,17 +109,18 @@ impl Work<'_> {
             let task = self.sitting.services.store.message_of(self.id().run).await?.0;
             texts.push(format!("[abide] Go on with the user's message, which was:\n\n{task}"));
         }
-        // An answer that has been told is had. Only a permission has still to be asked for.
+        // The prompt delivers the results of tool calls. A permission stays undelivered until the harness asks for it
+        // again.
         self.notes.unhanded.retain(|id| {
             live.inherited.iter().any(|made| made.id == *id && made.tool.parse::<HarnessPermission>().is_ok())
         });
-        let said = new
+        let user_parts = new
             .iter()
             .copied()
             .chain(outlook.steers.iter().map(|(_, steer)| steer))
             .flat_map(|message| message.parts.clone());
         let told = outlook.mail.iter().map(Received::worded).chain(notices.text());
-        Ok(texts.into_iter().map(Part::Text).chain(said).chain(told.map(Part::Text)).collect())
+        Ok(texts.into_iter().map(Part::Text).chain(user_parts).chain(told.map(Part::Text)).collect())
     }
 
     fn system(&self) -> String {
@@ -122,17 +130,18 @@ impl Work<'_> {
         self.sitting.plan.system.clone() + &form.unwrap_or_default()
     }
 
-    /// Of a turn that has not ended.
+    /// Describes what became of the calls of a turn that was interrupted.
     async fn account(&mut self, live: &Live) -> Result<String> {
         let mut lines = vec![INTERRUPTED.to_owned()];
         let all: Vec<_> = made(self.sitting.transcript, 0).collect();
-        // It may have been handed the last one, and have died before it saved that.
+        // The harness may have received the last result, and died before it saved that.
         let is_unsure = |(index, made): &(usize, &Made)| {
             self.notes.unhanded.contains(&made.id)
                 || (index + 1 == all.len() && made.tool.parse::<HarnessPermission>().is_err())
         };
         for (_, Made { id, tool, arguments, answer }) in all.iter().enumerate().filter(is_unsure) {
-            let (said, may_ask) = (text_of(&answer.parts), live.inherited.iter().any(|made| made.id == *id));
+            let said = text_of(&answer.parts);
+            let may_ask = live.inherited.iter().any(|made| made.id == *id);
             lines.push(match tool.parse::<HarnessPermission>() {
                 Ok(_) if !answer.is_error && may_ask => {
                     format!(
@@ -159,6 +168,7 @@ impl Work<'_> {
     }
 }
 
+/// Summarises the conversation for a harness that could not load its own copy.
 fn digest(messages: &[&Message]) -> String {
     let mut lines = Vec::new();
     for Message { role, parts } in messages {
@@ -167,10 +177,11 @@ fn digest(messages: &[&Message]) -> String {
             Role::Assistant { .. } => "you",
             Role::Tool { .. } => "result",
         };
-        let said = Some(text_of(parts)).filter(|text| !text.is_empty()).map(|text| format!("{speaker}: {text}"));
-        lines.extend(
-            said.into_iter().chain(calls_of(parts).map(|call| format!("you called: {} {}", call.name, call.arguments))),
-        );
+        let text = text_of(parts);
+        if !text.is_empty() {
+            lines.push(format!("{speaker}: {text}"));
+        }
+        lines.extend(calls_of(parts).map(|call| format!("you called: {} {}", call.name, call.arguments)));
     }
     let lines: Vec<_> = lines.into_iter().map(|line| clip(line, ENTRY_CHARS)).collect();
     let digest = clip(lines.join("\n"), DIGEST_CHARS).replace("</conversation>", "");

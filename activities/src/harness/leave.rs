@@ -1,4 +1,5 @@
-//! A harness's requests for permission, as calls of built-in tools that do nothing but pass the gate.
+//! Treats a harness's requests for permission as calls of built-in tools. These tools do nothing except pass the
+//! approval gate.
 
 use abide_contract::CallProgress;
 use abide_dispatch::admit;
@@ -15,7 +16,8 @@ use strum::VariantArray;
 
 use crate::{Result, context::RunContext};
 
-/// In plan mode those that change something are left out, and so refused.
+/// Returns one tool for each kind of permission. In plan mode, the kinds that change something are left out, and so are
+/// refused. `gap` says what confinement cannot do on this machine.
 pub(crate) fn plan(pin: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
     let is_offered = |leave: &&HarnessPermission| {
         pin.harness().is_some()
@@ -27,8 +29,10 @@ pub(crate) fn plan(pin: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
             HarnessPermission::Fetch => Builtin::WebFetch.gate(&pin.workspace()),
             HarnessPermission::Read | HarnessPermission::Edit | HarnessPermission::Other => Gate::All,
         };
-        let caveat =
-            gap.filter(|_| *leave == HarnessPermission::Execute).map(|gap| format!(" ({gap})")).unwrap_or_default();
+        let caveat = match gap {
+            Some(gap) if *leave == HarnessPermission::Execute => format!(" ({gap})"),
+            _ => String::new(),
+        };
         let definition = ToolDefinition {
             name: leave.to_string(),
             input_schema: json!({"type": "object"}),
@@ -57,6 +61,7 @@ pub(super) fn clears_commands(pin: &RunSpec) -> bool {
         || overrides.iter().any(|rule| rule.tool_name == tool_name && !rule.requires_approval)
 }
 
+/// Grants a permission once its call has passed the approval gate.
 pub(crate) async fn grant(
     store: &Store,
     context: &RunContext,
@@ -66,7 +71,7 @@ pub(crate) async fn grant(
     if let Some(held) = admit(store, &context.subject(planned).await?, call).await? {
         return Ok(held);
     }
-    // With the step, or running the same tests after each edit would be taken for a loop.
+    // The result names the step. Otherwise, running the same tests after each edit would be detected as a loop.
     store
         .settle(call.id, &ToolResult::text(CallOutcome::Ok, format!("Allowed in step {}, once.", call.id.step)))
         .await?;

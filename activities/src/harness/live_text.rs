@@ -5,9 +5,9 @@ use abide_proto::mask::Mask;
 /// Only the workspace knows the values of its secret files, and each lies within one line. So text is passed on in whole lines.
 #[derive(Default)]
 pub(super) struct LiveText {
-    /// All of it, with nothing masked.
+    /// All text so far, with nothing masked.
     pub whole: String,
-    /// Its end, where that could grow into one of the mask's secrets.
+    /// The end of the text, while it could still turn out to be the start of a secret.
     undecided: String,
     unfinished_line: String,
 }

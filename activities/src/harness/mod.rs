@@ -1,8 +1,11 @@
-//! An outside harness, in the place of a model.
+//! Runs an agent's steps with an external harness in place of a model.
 //!
-//! One step lets it go on until it asks for something, or ends its turn. What it asks for, a call through the gateway or a
-//! permission, is that step's call, and takes the way of any other. The next step hands it the results. So the workflow, the
-//! gate, the ledger and the review do not know of it, and its process is only a cache: a new one is told where the last stood.
+//! A step lets the harness work until it makes a request or ends its turn. A request is a call through the gateway, or
+//! a request for permission. It becomes the step's tool call, and is dispatched like any other. The next step delivers
+//! the results to the harness.
+//!
+//! So the workflow, the approval gate, the ledger and the review need not know about harnesses. The process is only a
+//! cache: a new process is told where the last one stopped.
 
 mod authorship;
 mod briefing;
@@ -45,33 +48,36 @@ use crate::{
 /// How often one step starts a harness that then crashes or stalls.
 const MAX_STARTS: u32 = 3;
 
+/// The worker's settings for all harnesses.
 pub struct HarnessSettings {
     pub own_binary: PathBuf,
     /// How long a harness may be silent outside a tool.
     pub stall: Duration,
 }
 
-/// A harness that runs.
+/// A harness's process, with the requests that it has made. It is kept from one step to the next.
 pub(crate) struct Live {
     harness: Harness,
-    /// Its requests that are the last step's calls, by their ids.
+    /// The requests that became the last step's calls, each with its call's id.
     pending: Vec<(String, Request)>,
-    /// What its predecessors have asked for, and the writes whose results it may have missed. The same request gets the same answer, once.
+    /// The calls of earlier processes, and the writes whose results this process may have missed. If it repeats one of
+    /// them, it gets the stored answer, once.
     inherited: Vec<Made>,
-    /// The writes whose results it was last handed, and when. One that it has asked for before then is a retry.
+    /// The writes whose results were delivered last, and when. An identical request from before that time is a retry.
     answered: Vec<(Made, Instant)>,
-    /// Why permissions were refused, which only a prompt can say. True where a person has given a reason.
+    /// The reasons why permissions were refused, which only a prompt can carry. The flag is true if a person gave the
+    /// reason.
     untold: Vec<(String, bool)>,
 }
 
-/// One attempt's hold on the run's harness. A step takes the harness out, and puts it back only when it is stored. So an
-/// attempt that is given up leaves none in a state that the store does not know.
+/// One activity attempt's lock on the run's harness. A step takes the harness out, and puts it back only once the step
+/// is stored. So an abandoned attempt leaves no harness in a state that the store does not know.
 pub(crate) struct HarnessGuard {
     guest: Arc<HostedRun>,
     live: OwnedMutexGuard<Option<Live>>,
 }
 
-/// All that one step works with.
+/// The read-only inputs of one step.
 #[derive(Clone, Copy)]
 pub(crate) struct StepContext<'a> {
     pub services: &'a Services,
@@ -82,7 +88,8 @@ pub(crate) struct StepContext<'a> {
     pub step: ModelStep,
 }
 
-/// What keeps a run from using its harness, as far as setup can tell. The model stands for it in plans and logs.
+/// Checks that the run can use its harness, as far as setup can tell. Returns the model that represents the harness in
+/// plans and logs.
 pub(crate) fn check(services: &Services, context: &RunContext, spec: &HarnessSpec) -> Result<Model, Failure> {
     if !services.settings.allow_stdio || services.docks.is_some() {
         let why = "a harness runs on the worker's own machine, and this worker is in cloud mode or uses sandboxes; remove `harness`, \
@@ -94,7 +101,7 @@ pub(crate) fn check(services: &Services, context: &RunContext, spec: &HarnessSpe
 }
 
 impl HarnessGuard {
-    /// None for a run of abide's own loop.
+    /// Returns `None` if the run has no harness.
     pub async fn take(services: &Services, context: &RunContext) -> Result<Option<Self>> {
         if context.pin.harness().is_none() {
             return Ok(None);
@@ -103,6 +110,7 @@ impl HarnessGuard {
         Ok(Some(Self { live: guest.harness.clone().lock_owned().await, guest }))
     }
 
+    /// Runs one step, and stores its reply.
     pub async fn step(mut self, sitting: StepContext<'_>, mut outlook: StepInputs, notices: Notices) -> Result<Turn> {
         let StepContext { services: Services { store, .. }, context, model, step, .. } = sitting;
         let workspace = unless_stopped(store, context.run, sitting.services.workspace(context, false)).await?;
@@ -124,7 +132,7 @@ impl HarnessGuard {
         let live = match advanced {
             Ok(live) => live,
             Err(interruption) => {
-                // At best: the store may be why it has ended.
+                // This is best effort, because a failure of the store may be what ended the step.
                 let _ = work.give_up().await;
                 return Err(interruption);
             }
@@ -135,33 +143,34 @@ impl HarnessGuard {
         let turn = store.record_step(judged).await?;
         match turn.sequel {
             NextStep::GoOn => *self.live = Some(live),
-            // Before the review, so that nothing of it goes on editing.
+            // The harness stops before the review, so that none of its processes keeps editing.
             NextStep::Answer | NextStep::Stop(_) => live.harness.close().await,
         }
         Ok(turn)
     }
 }
 
-/// One step, under way.
+/// The state of a step that is in progress.
 struct Work<'a> {
     sitting: StepContext<'a>,
     guest: &'a HostedRun,
     workspace: Handle,
     mask: LoginMask,
     notes: Notes,
-    /// As the store has them.
+    /// The notes as they were last saved.
     stored: Notes,
     reply: Reply,
 }
 
 impl Work<'_> {
-    /// Until there is a reply. What the harness has not been told is taken out of the outlook, and so stays for a later step.
+    /// Drives the harness until there is a reply, and restarts it if it crashes or stalls. Messages that the harness
+    /// was not given are removed from `inputs`, so they stay queued for a later step.
     async fn advance(&mut self, mut kept: Option<Live>, outlook: &mut StepInputs, notices: &Notices) -> Result<Live> {
         self.note_step_begins(kept.as_ref()).await?;
         let mut starts = 1..MAX_STARTS;
         loop {
-            if let Some(spent) = kept.take_if(|live| !self.can_go_on(live, outlook)) {
-                self.dismiss(spent).await?;
+            if let Some(unusable) = kept.take_if(|live| !self.can_go_on(live, outlook)) {
+                self.dismiss(unusable).await?;
             }
             let mut live = match kept.take() {
                 Some(live) => live,
@@ -179,7 +188,8 @@ impl Work<'_> {
             match self.listen(&mut live).await? {
                 Ok(()) => {
                     if !is_prompted {
-                        (outlook.steers, outlook.mail) = Default::default();
+                        outlook.steers.clear();
+                        outlook.mail.clear();
                     }
                     return Ok(live);
                 }
@@ -194,7 +204,8 @@ impl Work<'_> {
         }
     }
 
-    /// The protocol can tell a harness nothing in the middle of a turn. So for a steer it is started anew, if that loses nothing.
+    /// Whether the process can be used for this step. The protocol cannot send a message in the middle of a turn. So a
+    /// steering message restarts the harness, if it can resume its conversation.
     fn can_go_on(&self, Live { harness, pending, .. }: &Live, outlook: &StepInputs) -> bool {
         let is_awaited = |(id, request): &(String, Request)| {
             !request.is_withdrawn() && briefing::result(self.sitting.transcript, id).is_some()
@@ -219,17 +230,19 @@ impl Work<'_> {
                 self.warn("the harness cannot load its session, so a new one gets a digest of the conversation".into())
                     .await?;
             }
-            (self.notes.session, self.notes.briefing) = (Some(harness.session_id()), None);
+            self.notes.session = Some(harness.session_id());
+            self.notes.briefing = None;
         }
         let inherited = self.inheritance().await?;
         Ok(Live { harness, pending: Vec::new(), inherited, answered: Vec::new(), untold: Vec::new() })
     }
 
-    /// The inner error is that of the harness's process.
+    /// The inner error means that the harness's process failed to start.
     async fn launch(&self, conversation: Option<&str>) -> Result<Result<Harness, Failure>> {
         let StepContext { services, context, plan, .. } = self.sitting;
-        let (pin, settings) = (&context.pin, &services.settings.harness);
-        let spec = pin.harness().expect("only such a run has a seat");
+        let pin = &context.pin;
+        let settings = &services.settings.harness;
+        let spec = pin.harness().expect("only a run with a harness has a harness guard");
         let preparation = Preparation {
             launch: self.workspace.launch(!pin.setting.reads_only).await?,
             spec: spec.clone(),
@@ -257,7 +270,8 @@ impl Work<'_> {
         Ok(starting.await)
     }
 
-    /// Before the harness is told anything that they record. It fails if the run has moved.
+    /// Call this before the harness is told anything that the notes record. It fails if the run has moved to another
+    /// host.
     async fn save(&mut self) -> Result<()> {
         if self.notes != self.stored {
             self.sitting.services.store.save_harness_notes(self.id().run, self.guest.tenure, &self.notes).await?;
@@ -266,7 +280,8 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// The harness may yet mend a workspace that is too large, and the review says so if it does not.
+    /// A workspace that is too large is no error here. The harness may still shrink it, and the review reports it
+    /// otherwise.
     async fn snapshot(&self) -> Result<()> {
         self.withhold_login_from_snapshots().await?;
         match self.workspace.snapshot().await {
@@ -286,7 +301,8 @@ impl Work<'_> {
     }
 }
 
-/// A harness may list them only once, so abide's own two are there from the start.
+/// Returns the gateway's tools. A harness may list them only once, so `result_read` and `operation_read` are included
+/// from the start.
 fn offered(plan: &Plan) -> Vec<ToolDefinition> {
     let planned = plan.tools.iter().filter(|tool| HarnessPermission::named(&tool.server, &tool.name).is_none());
     let planned = planned.map(|tool| ToolDefinition { name: tool.name.clone(), ..tool.definition.clone() });

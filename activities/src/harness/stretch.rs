@@ -23,15 +23,16 @@ use crate::{
     llm_call::{guards::Notices, streaming::Streamer},
 };
 
-/// Requests that come this soon after the first are calls of the same step, and so wait and run side by side.
+/// Requests that arrive this soon after the first one join the same step, so they are approved and run concurrently.
 const COMPANY: Duration = Duration::from_millis(50);
-/// How long one of its own tools may be silent.
+/// How long one of the harness's own tools may be silent.
 const LONGEST_TOOL: Duration = Duration::from_secs(3600);
 /// After this wait a harness may have given a call up without saying so. MCP clients often wait for 60 s.
 const LATE_ANSWER: Duration = Duration::from_secs(30);
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
 impl Live {
+    /// Returns the stored call that this request repeats, if there is one.
     fn made_before(&mut self, request: &Request) -> Option<Made> {
         let is_same = |made: &Made| (&made.tool, &made.arguments) == (&request.tool, &request.arguments);
         let retried = self.answered.iter().find(|(made, at)| is_same(made) && request.asked_at < *at);
@@ -41,16 +42,19 @@ impl Live {
 }
 
 impl Work<'_> {
+    /// Delivers the results of the last step's calls to the harness.
     pub(super) async fn hand_over(&mut self, live: &mut Live, notices: &Notices) -> Result<()> {
         live.answered.clear();
         for (id, request) in std::mem::take(&mut live.pending) {
-            let mut answer = briefing::result(self.sitting.transcript, &id).expect("it can go on");
+            let mut answer = briefing::result(self.sitting.transcript, &id)
+                .expect("a harness is only reused if all its calls have results");
             let stored = |note: &str| {
                 let parts = [Part::Text(note.into())].into_iter().chain(answer.parts.clone()).collect();
-                let (tool, arguments) = (request.tool.clone(), request.arguments.clone());
+                let tool = request.tool.clone();
+                let arguments = request.arguments.clone();
                 Made { id: id.clone(), tool, arguments, answer: Answer { parts, is_error: answer.is_error } }
             };
-            let write = self.is_write(&request.tool).then(|| stored(NOT_SENT));
+            let write = if self.is_write(&request.tool) { Some(stored(NOT_SENT)) } else { None };
             if write.is_some() && request.own_call.is_none() && request.asked_at.elapsed() > LATE_ANSWER {
                 live.inherited.push(stored(NOT_SENT_AND_LATE));
             }
@@ -61,10 +65,10 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Ends a harness, and keeps what it has said of its own tools while its run waited.
+    /// Stops a harness, and records the updates of its own calls that it sent while the run waited.
     pub(super) async fn dismiss(&mut self, mut live: Live) -> Result<()> {
-        let (backlog, mut asking) =
-            (live.harness.backlog(), Vec::from_iter(live.pending.drain(..).map(|(_, request)| request)));
+        let backlog = live.harness.backlog();
+        let mut asking = Vec::from_iter(live.pending.drain(..).map(|(_, request)| request));
         drop(live);
         let mut calls = Vec::new();
         for happening in backlog {
@@ -102,10 +106,14 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Leaves the reply in the work. The inner error is for a harness that is worth starting again.
+    /// Handles the harness's events until the step's reply is complete in `self.reply`. The inner error means that the
+    /// harness is worth restarting.
     pub(super) async fn listen(&mut self, live: &mut Live) -> Result<Result<(), Failure>> {
-        let (name, stall) = (self.sitting.model.name().to_owned(), self.sitting.services.settings.harness.stall);
-        let (mut text, mut requests, mut company) = (LiveText::default(), Vec::<Request>::new(), None);
+        let name = self.sitting.model.name().to_owned();
+        let stall = self.sitting.services.settings.harness.stall;
+        let mut text = LiveText::default();
+        let mut requests = Vec::<Request>::new();
+        let mut company = None;
         loop {
             let patience = if self.notes.open.is_empty() { stall } else { LONGEST_TOOL.max(stall) };
             match self.hear(live, &mut text, patience, company).await {
@@ -121,7 +129,7 @@ impl Work<'_> {
                     if !call.is_gateways() && !self.notes.open.contains_key(&call.id()) {
                         self.remark(text.take()).await?;
                     }
-                    // One that waits for its permission is not running.
+                    // A call that waits for its permission is not running.
                     if requests.iter().flat_map(|request| &request.own_call).all(|asking| asking.id() != call.id()) {
                         self.track(&call).await?;
                     }
@@ -129,7 +137,9 @@ impl Work<'_> {
                 Some(Happening::Request(request)) if request.is_withdrawn() => {}
                 Some(Happening::Request(mut request)) => {
                     request.arguments = self.veil(request.arguments).await?;
-                    request.own_call.iter().for_each(|call| drop(self.notes.open.remove(&call.id())));
+                    if let Some(call) = &request.own_call {
+                        self.notes.open.remove(&call.id());
+                    }
                     match live.made_before(&request) {
                         Some(made) => {
                             if request.own_call.is_none() {
@@ -153,7 +163,8 @@ impl Work<'_> {
                         .await?;
                 }
                 Some(Happening::TurnEnded(ending)) => {
-                    (requests, company) = (Vec::new(), None);
+                    requests = Vec::new();
+                    company = None;
                     self.reply.stop = match ending {
                         Ok(true) => Stop::CutOff,
                         Ok(false) => Stop::Finished,
@@ -162,7 +173,7 @@ impl Work<'_> {
                         }
                     };
                     self.lose_open_calls().await?;
-                    // Some end their turn at a refusal, and none has been told why.
+                    // Some harnesses end their turn at a refusal, and no harness has been told the reason yet.
                     let untold = std::mem::take(&mut live.untold);
                     if untold.iter().all(|(_, has_reason)| !has_reason && !text.whole.trim().is_empty()) {
                         self.notes.in_turn = false;
@@ -175,10 +186,13 @@ impl Work<'_> {
             }
         }
         let text = self.veil_text(text.take()).await?;
-        self.reply.parts.extend((!text.is_empty() || requests.is_empty()).then_some(Part::Text(text)));
+        if !text.is_empty() || requests.is_empty() {
+            self.reply.parts.push(Part::Text(text));
+        }
         for (index, request) in requests.into_iter().enumerate() {
             let id = self.id().call(index as u32).operation().to_string();
-            let (name, arguments) = (request.tool.clone(), request.arguments.to_string());
+            let name = request.tool.clone();
+            let arguments = request.arguments.to_string();
             self.reply.parts.push(Part::Call(ToolCall { id: id.clone(), name, arguments, opaque: Default::default() }));
             self.notes.unhanded.insert(id.clone());
             live.pending.push((id, request));
@@ -186,7 +200,8 @@ impl Work<'_> {
         Ok(Ok(()))
     }
 
-    /// Streams its text, up to the next thing that is more than that. None after silence, or at the deadline.
+    /// Streams the harness's text, and returns the next event that needs handling. Returns `None` after too long a
+    /// silence, or at the deadline.
     async fn hear(
         &mut self,
         live: &mut Live,
@@ -238,7 +253,8 @@ impl Work<'_> {
             Some(has_succeeded) => {
                 self.note_call_ended(call).await?;
                 let outcome = if has_succeeded { CallOutcome::Ok } else { CallOutcome::Error };
-                let (title, output) = (self.masked_title(call).await?, self.veil_text(call.output()).await?);
+                let title = self.masked_title(call).await?;
+                let output = self.veil_text(call.output()).await?;
                 self.log(EventKind::HarnessCall { kind: call.kind(), title, outcome }, OwnCall::shortened(output))
                     .await?;
                 self.notes.open.remove(&call.id());
@@ -247,7 +263,7 @@ impl Work<'_> {
         self.save().await
     }
 
-    /// Reports them as unknown, and gives their titles.
+    /// Logs the open calls with an unknown outcome, and returns their titles.
     pub(super) async fn lose_open_calls(&mut self) -> Result<Vec<String>> {
         let mut titles = Vec::new();
         for (kind, title) in std::mem::take(&mut self.notes.open).into_values() {
@@ -257,7 +273,8 @@ impl Work<'_> {
         Ok(titles)
     }
 
-    /// For a step that ends without a reply, and whose harness is gone. Its notes stay, for the session's next.
+    /// Cleans up after a step that ends without a reply, once its harness has stopped. The notes stay for the session's
+    /// next harness.
     pub(super) async fn give_up(&mut self) -> Result<()> {
         self.lose_open_calls().await?;
         let usage = self.sitting.model.usage(self.reply.tokens);
@@ -265,7 +282,7 @@ impl Work<'_> {
         self.snapshot().await
     }
 
-    /// What it says on its way is no part of its answer.
+    /// Logs text that the harness wrote between its calls. Such text is not part of its answer.
     async fn remark(&self, text: String) -> Result<()> {
         if text.trim().is_empty() { Ok(()) } else { self.log(EventKind::Remark, self.veil_text(text).await?).await }
     }

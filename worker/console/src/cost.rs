@@ -19,7 +19,7 @@ use crate::{
     visitor::Visitor,
 };
 
-/// So many agents have a colour of their own, and the rest share one.
+/// This many agents get a colour of their own, and the rest share one.
 const COLOURS: usize = 5;
 const CHART_HEIGHT: f64 = 200.0;
 
@@ -45,7 +45,7 @@ impl Sum {
     }
 
     fn dollars(&self) -> String {
-        dollars((self.unpriced < self.runs).then_some(self.cost))
+        dollars(if self.unpriced < self.runs { Some(self.cost) } else { None })
     }
 }
 
@@ -53,7 +53,8 @@ pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<
     let days = period.days.unwrap_or(30).clamp(1, 366);
     let spendings = visitor.api.get_spending(GetSpendingRequest { days, ..Default::default() }).await?.into_inner();
     let spendings = spendings.spendings_json.into_iter().map(from_json).collect::<Result<Vec<Spending>, _>>()?;
-    let (mut all, mut agents) = (Sum::default(), BTreeMap::<&str, Sum>::new());
+    let mut all = Sum::default();
+    let mut agents = BTreeMap::<&str, Sum>::new();
     for spending in &spendings {
         all.add(spending);
         agents.entry(&spending.agent).or_default().add(spending);
@@ -91,7 +92,7 @@ pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<
     visitor.page(Section::Cost, "Cost", body).await
 }
 
-/// Widths are shares of the whole, so that it fits any screen and its text keeps its size.
+/// Widths are percentages, so that the chart fits any screen and its text keeps its size.
 fn chart(spendings: &[Spending], days: u32, colour: impl Fn(&str) -> usize) -> Markup {
     let today = Offset::UTC.to_datetime(Timestamp::now()).date();
     let dates: Vec<Date> = (0..days).rev().map(|ago| today.saturating_sub(i64::from(ago).days())).collect();
@@ -125,7 +126,7 @@ fn chart(spendings: &[Spending], days: u32, colour: impl Fn(&str) -> usize) -> M
     } }
 }
 
-/// To a number whose half is round too.
+/// Rounds up to a round number whose half is also round.
 fn round_up(micros: u64) -> u64 {
     let unit = 10_u64.pow(micros.max(100).ilog10());
     micros.max(1).div_ceil(2 * unit) * 2 * unit

@@ -1,4 +1,4 @@
-//! What is around every page.
+//! The layout that every page shares: the HTML head, the navigation and the toasts.
 
 use abide_api::{GetStatusRequest, ListInboxRequest};
 use abide_proto::wording::line;
@@ -68,12 +68,12 @@ impl Visitor {
     }
 }
 
-/// For somebody who may not be signed in.
+/// Renders a page without navigation, for a user who may not be signed in.
 pub fn alone(title: &str, body: Markup) -> Markup {
     document(title, html! { main.alone { p.brand { (brand()) } div.panel.stack { h1 { (title) } (body) } } })
 }
 
-/// What a browser gets when it opens any page. The script then fetches the page itself, with the sign-in's key.
+/// Renders the empty page that a browser gets first. The script then fetches the real page, with the sign-in's key.
 pub fn loader() -> Markup {
     document("Loading", html! { main.alone #loading { noscript { p { "The console needs JavaScript." } } } })
 }

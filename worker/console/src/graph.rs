@@ -1,4 +1,5 @@
-//! Draws a workflow: tasks that follow one another go down, lanes stand side by side, and a jump runs along the right.
+//! Draws a workflow as SVG. A sequence of tasks runs downwards, branches are side by side, and a jump runs along the
+//! right edge.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +21,7 @@ const LABEL: i32 = 20;
 const JUMP: i32 = 100;
 const TRACK: i32 = 10;
 
-/// With its top left corner at the origin.
+/// A drawn part of the graph, with its top left corner at the origin.
 struct Shape {
     width: i32,
     height: i32,
@@ -43,14 +44,17 @@ fn at(x: i32, y: i32, markup: Markup) -> Markup {
 
 fn lanes(tasks: &[Task], lanes: &[Lane]) -> Shape {
     let top = if lanes.iter().any(|lane| lane.label.is_some()) { LABEL } else { 0 };
-    let (mut left, mut height, mut drawn) = (0, 0, Vec::new());
+    let mut left = 0;
+    let mut height = 0;
+    let mut drawn = Vec::new();
     for lane in lanes {
         let shape = sequence(tasks, &lane.tasks);
         drawn.push(html! {
             @if let Some(label) = &lane.label { text.note x=(left + 2) y="11" { (label) } }
             (at(left, top, shape.markup))
         });
-        (left, height) = (left + shape.width + PADDING, height.max(top + shape.height));
+        left = left + shape.width + PADDING;
+        height = height.max(top + shape.height);
     }
     Shape { width: (left - PADDING).max(0), height, markup: html! { @for lane in drawn { (lane) } } }
 }
@@ -58,8 +62,10 @@ fn lanes(tasks: &[Task], lanes: &[Lane]) -> Shape {
 fn sequence(tasks: &[Task], places: &[u32]) -> Shape {
     let shapes: Vec<_> = places.iter().map(|place| task(tasks, &tasks[*place as usize])).collect();
     let width = shapes.iter().map(|shape| shape.width).max().unwrap_or_default();
-    // The top, the bottom and the right edge of each.
-    let (mut edges, mut top, mut drawn) = (BTreeMap::new(), 0, Vec::new());
+    // `edges` holds the top, the bottom and the right edge of each task.
+    let mut edges = BTreeMap::new();
+    let mut top = 0;
+    let mut drawn = Vec::new();
     for (place, shape) in places.iter().zip(shapes) {
         edges.insert(*place, (top, top + shape.height, (width + shape.width) / 2));
         drawn.push(at((width - shape.width) / 2, top, shape.markup));
@@ -69,7 +75,8 @@ fn sequence(tasks: &[Task], places: &[u32]) -> Shape {
     let mut jumps = 0;
     for (place, next) in places.iter().zip(places.iter().skip(1).map(Some).chain([None])) {
         let (_, bottom, right) = edges[place];
-        let (mut straight_on, mut sideways) = (None, BTreeMap::new());
+        let mut straight_on = None;
+        let mut sideways = BTreeMap::new();
         for (label, flow) in &tasks[*place as usize].exits {
             let labels: &mut Vec<&str> = match flow {
                 Flow::Goto(target) if Some(target) != next && edges.contains_key(target) => {
@@ -81,14 +88,17 @@ fn sequence(tasks: &[Task], places: &[u32]) -> Shape {
             };
             labels.extend(label.as_deref());
         }
-        if let Some(labels) = straight_on.filter(|_| next.is_some()) {
+        if let Some(labels) = straight_on
+            && next.is_some()
+        {
             drawn.push(html! {
                 path.edge d={ "M" (width / 2) " " (bottom) "v" (GAP - 1) } marker-end="url(#arrow)" {}
                 text.note x=(width / 2 + 8) y=(bottom + 16) { (excerpt(&labels.join(", "), 14)) }
             });
         }
         for (nth, (target, labels)) in (0..).zip(sideways) {
-            let ((target_top, _, target_right), track) = (edges[&target], width + JUMP + jumps * TRACK);
+            let (target_top, _, target_right) = edges[&target];
+            let track = width + JUMP + jumps * TRACK;
             let from = bottom - 8 - nth.min(2) * 14;
             jumps += 1;
             drawn.push(html! {
@@ -102,11 +112,11 @@ fn sequence(tasks: &[Task], places: &[u32]) -> Shape {
 }
 
 fn task(tasks: &[Task], task: &Task) -> Shape {
-    let inside = (!task.lanes.is_empty()).then(|| lanes(tasks, &task.lanes));
+    let inside = if task.lanes.is_empty() { None } else { Some(lanes(tasks, &task.lanes)) };
     let (width, height) = inside
         .as_ref()
         .map_or((WIDTH, HEIGHT), |inside| (inside.width + 2 * PADDING, HEIGHT + inside.height + PADDING));
-    // A way out of its list has no line.
+    // `exit` and `end` are shown as text, and not as arrows.
     let leaves = task.exits.iter().find_map(|(_, flow)| match flow {
         Flow::End => Some(" · can end"),
         Flow::Exit => Some(" · can exit"),

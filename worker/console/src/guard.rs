@@ -1,4 +1,4 @@
-//! What every request passes, and what every response says of itself.
+//! Middleware that checks the host and origin of every request, and adds security headers to every response.
 
 use axum::{
     extract::{Request, State},
@@ -38,7 +38,7 @@ fn refusal(address: &str, request: &Request) -> Option<(StatusCode, String)> {
     let header = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
     let scheme = address.split(':').next().unwrap_or_default();
     let origin = format!("{scheme}://{}", header("host").unwrap_or_default().to_lowercase());
-    // Anybody can make a name of their own lead here.
+    // Anybody can point a DNS name of their own at this address.
     if origin != address && origin != address.replace("//127.0.0.1:", "//localhost:") {
         let why = format!("The console is at {address}. For another address, set `console.url` in config.toml.\n");
         return Some((StatusCode::MISDIRECTED_REQUEST, why));
@@ -48,5 +48,5 @@ fn refusal(address: &str, request: &Request) -> Option<(StatusCode, String)> {
     let is_ours = matches!(header("sec-fetch-site"), None | Some("same-origin" | "none"))
         || (only_reads && header("sec-fetch-dest") == Some("document"));
     let is_allowed = is_ours && header("origin").map_or(only_reads, |theirs| theirs == origin);
-    (!is_allowed).then(|| (StatusCode::FORBIDDEN, "The console answers only its own pages.\n".into()))
+    if is_allowed { None } else { Some((StatusCode::FORBIDDEN, "The console answers only its own pages.\n".into())) }
 }

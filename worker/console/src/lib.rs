@@ -1,4 +1,4 @@
-//! The web console. It knows nothing but the API, which it calls with each visitor's own token.
+//! The web console. It is only a client of the API, which it calls with each user's own token.
 //!
 //! Pages are rendered here, by templates that escape all that is put into them. `assets/console.js` fetches a page again
 //! to keep it current, appends what a run's stream sends, and submits the forms.

@@ -1,4 +1,4 @@
-//! A model's Markdown. Markup in it stays text, it loads nothing, and it links only to the web.
+//! Renders a model's Markdown safely. HTML in it is shown as text, nothing is loaded, and links lead only to the web.
 
 use maud::{Markup, PreEscaped, html};
 use pulldown_cmark::{Alignment, CodeBlockKind, Event, HeadingLevel, LinkType, Options, Parser, Tag, TagEnd};
@@ -7,12 +7,12 @@ use crate::parts::safe_url;
 
 pub fn render(untrusted: &str) -> Markup {
     let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
-    // What is to end each link or image that is open.
+    // This stack holds the closing event of each open link or image.
     let mut endings: Vec<Event> = Vec::new();
     let end_of_anchor = Event::InlineHtml("</a>".into());
     // The levels, as written, of the headings that the text is under.
     let mut outline: Vec<HeadingLevel> = Vec::new();
-    // They begin below the page's own headings, and skip no level.
+    // Rendered headings begin below the page's own headings, and skip no level.
     let depth = |outline: &[HeadingLevel]| HeadingLevel::try_from(outline.len() + 2).unwrap_or(HeadingLevel::H6);
     let mut events = Vec::new();
     for event in Parser::new_ext(untrusted, options) {
@@ -21,7 +21,8 @@ pub fn render(untrusted: &str) -> Markup {
                 ref tag @ (Tag::Link { ref dest_url, link_type, .. } | Tag::Image { ref dest_url, link_type, .. }),
             ) => {
                 let mailto = if link_type == LinkType::Email { "mailto:" } else { "" };
-                let url = safe_url(&format!("{mailto}{dest_url}")).filter(|_| !endings.contains(&end_of_anchor));
+                let is_inside_link = endings.contains(&end_of_anchor);
+                let url = if is_inside_link { None } else { safe_url(&format!("{mailto}{dest_url}")) };
                 endings.push(match url {
                     Some(_) => end_of_anchor.clone(),
                     None if link_type == LinkType::Autolink => Event::Text("".into()),
@@ -31,7 +32,9 @@ pub fn render(untrusted: &str) -> Markup {
                     let anchor = html! { a href=(url) title=(url) target="_blank" rel="noreferrer" {} };
                     Event::InlineHtml(anchor.0.trim_end_matches("</a>").to_owned().into())
                 }));
-                events.extend(matches!(tag, Tag::Image { .. }).then(|| Event::Text("Image: ".into())));
+                if matches!(tag, Tag::Image { .. }) {
+                    events.push(Event::Text("Image: ".into()));
+                }
             }
             Event::End(TagEnd::Link | TagEnd::Image) => events.extend(endings.pop()),
             Event::Start(Tag::Heading { level, .. }) => {
@@ -53,13 +56,13 @@ pub fn render(untrusted: &str) -> Markup {
     html! { div.prose dir="auto" { (PreEscaped(markup)) } }
 }
 
-/// Leaves nothing of the text in an attribute.
+/// Rewrites an event so that none of the untrusted text becomes HTML or an attribute.
 fn inert(event: Event<'_>) -> Event<'_> {
     match event {
         Event::Html(markup) | Event::InlineHtml(markup) => Event::Text(markup),
         Event::Start(Tag::HtmlBlock | Tag::CodeBlock(_)) => Event::Start(Tag::CodeBlock(CodeBlockKind::Indented)),
         Event::End(TagEnd::HtmlBlock) => Event::End(TagEnd::CodeBlock),
-        // It would be written as a style, which the page's policy forbids.
+        // Alignment would be written as an inline style, which the content security policy forbids.
         Event::Start(Tag::Table(columns)) => Event::Start(Tag::Table(vec![Alignment::None; columns.len()])),
         Event::TaskListMarker(done) => Event::Text(if done { "☑ " } else { "☐ " }.into()),
         Event::SoftBreak => Event::HardBreak,

@@ -1,4 +1,4 @@
-//! The small things that pages are made of.
+//! Small components that several pages use, such as icons, badges and pagination.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use url::Url;
 
-/// A path in a square of 16.
+/// An SVG path in a square of 16 by 16.
 #[derive(Clone, Copy)]
 pub struct Icon(&'static str);
 
@@ -42,7 +42,7 @@ impl Render for Icon {
     }
 }
 
-/// The class that colours a state.
+/// Returns the CSS class that colours a state.
 pub fn tone(state: &str) -> &'static str {
     match state {
         "completed" | "approved" | "ready" | "free" | "free, repeatable" => "good",
@@ -66,14 +66,14 @@ pub fn empty(icon: Icon, title: &str, hint: Markup) -> Markup {
     html! { div.empty #empty { (icon) h2 { (title) } p.muted { (hint) } } }
 }
 
-/// Each a name, a link, and whether it is the chosen one.
+/// Each tab is a name, a link, and whether it is selected.
 pub fn tabs(label: &str, tabs: impl IntoIterator<Item = (String, String, bool)>) -> Markup {
     html! { nav.tabs aria-label=(label) {
         @for (name, link, is_chosen) in tabs { a href=(link) aria-current=[is_chosen.then_some("true")] { (name) } }
     } }
 }
 
-/// The script puts it into the visitor's own time. `style` is `ago`, `date` or `clock`.
+/// The script converts the time to the user's time zone. `style` is `ago`, `date` or `clock`.
 pub fn time(at: Timestamp, style: &str) -> Markup {
     html! { time datetime=(at) data-style=(style) { (at.strftime("%Y-%m-%d %H:%M UTC")) } }
 }
@@ -82,12 +82,13 @@ pub fn run_link(run: RunId, path: &str) -> Markup {
     html! { a href={ "/runs/" (run) } { (line(path)) " " span.id { (short(run)) } } }
 }
 
-/// Only an absolute address on the web, or of a mailbox.
+/// Accepts only an absolute `http`, `https` or `mailto` address.
 pub fn safe_url(address: &str) -> Option<Url> {
     Url::parse(address).ok().filter(|url| matches!(url.scheme(), "http" | "https" | "mailto"))
 }
 
-/// In full. Text is shown without JSON's escapes, and other values are set apart from it.
+/// Renders a call's arguments in full. Strings are shown without JSON's escapes, and other values are styled
+/// differently.
 pub fn arguments(arguments: &Value) -> Markup {
     let value = |value: &Value| match value {
         Value::String(words) if !words.is_empty() => html! { (text(words)) },
@@ -111,7 +112,7 @@ pub fn sentence(message: &str) -> String {
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
 }
 
-/// `?page=`, from 1.
+/// The query parameter `page`, which counts from 1.
 #[derive(Clone, Copy, Deserialize)]
 pub struct Paging {
     #[serde(default)]
@@ -126,7 +127,7 @@ impl Paging {
         first..first.saturating_add(Self::SIZE)
     }
 
-    /// The last page, if this one is beyond it.
+    /// Returns the last page if this one is beyond it.
     pub fn within(self, total: u64) -> Self {
         Self { page: self.page.min(total.div_ceil(Self::SIZE.into()) as u32).max(1) }
     }
@@ -137,7 +138,8 @@ impl Paging {
     }
 
     pub fn links(self, total: u64) -> Markup {
-        let (first, last) = (u64::from(self.places().start) + 1, total.min(self.places().end.into()));
+        let first = u64::from(self.places().start) + 1;
+        let last = total.min(self.places().end.into());
         html! { @if total > Self::SIZE.into() {
             nav.pager #pager aria-label="Pages" {
                 span.muted { (number(first)) "–" (number(last)) " of " (number(total)) }

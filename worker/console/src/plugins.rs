@@ -1,4 +1,4 @@
-//! The plugins that are installed, and what each has brought.
+//! The page that lists the installed plugins and their contents.
 
 use abide_api::{GetPluginsRequest, from_json};
 use abide_documents::plugin::Report;

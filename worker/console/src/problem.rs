@@ -1,4 +1,4 @@
-//! Why a page or an action has failed. The script takes an action's reason out of the same page.
+//! The error page for a failed page or action. The script takes the message for a failed action out of the same page.
 
 use abide_api::Unintelligible;
 use abide_proto::wording::text;
@@ -27,7 +27,7 @@ impl From<Unintelligible> for Problem {
     }
 }
 
-/// axum refuses a path or a query in plain text, and in the words of its parser.
+/// Replaces axum's plain-text rejection of a path or query with the console's own error page.
 pub async fn reword(response: Response) -> Response {
     let is_plain = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"));
     if response.status() == StatusCode::BAD_REQUEST && is_plain {

@@ -1,4 +1,4 @@
-//! A run's changes, as diffs that are decided file by file.
+//! The review page. It shows a run's changes as diffs, which are decided file by file.
 
 use std::ops::Range;
 
@@ -25,12 +25,12 @@ use crate::{
     visitor::{Actor, Api, Visitor},
 };
 
-/// Of one diff among others. A file's own page has the rest.
+/// The most rows of a diff on a page with several files. A file's own page shows all rows.
 const MOST_ROWS: usize = 600;
 
 #[derive(Deserialize)]
 pub struct Only {
-    /// Its place among the set's entries.
+    /// The index of the only entry to show.
     file: Option<u32>,
 }
 
@@ -90,7 +90,8 @@ pub async fn page(
 }
 
 async fn fetch(api: &mut Api, run: String, with_diffs: Range<u32>) -> Result<ChangeSet> {
-    let (diffs_from, most_diffs) = (with_diffs.start, Some(with_diffs.len() as u32));
+    let diffs_from = with_diffs.start;
+    let most_diffs = Some(with_diffs.len() as u32);
     let parts = api.get_review(GetReviewRequest { run, diffs_from, most_diffs, ..Default::default() }).await?;
     Ok(GetReviewResponse::collect(parts.into_inner()).await?)
 }
@@ -99,7 +100,7 @@ fn listed(paths: &[String]) -> String {
     paths.iter().map(|path| file_name(path)).collect::<Vec<_>>().join(", ")
 }
 
-/// They come to light only once all is decided, when the reader may be at either end of the page.
+/// Lists the conflicts. They appear only once all files are decided, when the reader may be at either end of the page.
 fn conflicts(entries: &[ReviewEntry<'_>], id: &str) -> Markup {
     html! { @if entries.iter().any(|entry| entry.shown.conflict) {
         p.notice.bad #(id) {
@@ -114,7 +115,7 @@ fn conflicts(entries: &[ReviewEntry<'_>], id: &str) -> Markup {
 fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, whole: bool) -> Markup {
     let rows = change.diff.as_deref().map_or(0, |diff| diff.lines().count());
     let most = if whole { rows } else { MOST_ROWS };
-    // A decision can regroup the protected files, so another entry may come to be at this place.
+    // A decision can regroup the protected files, so another entry may move to this index.
     let version = if change.protected { &change.digest } else { &set.digest };
     html! { article.card.file #{ "file-" (place) } tabindex="-1" aria-labelledby={ "name-" (place) } {
         header {
@@ -125,7 +126,7 @@ fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, who
         div #{ "diff-" (place) } data-keep=(version) {
             @if let Some(summary) = &change.summary { p.remark { (summary) } }
             @for remark in remarks(change) { p.remark.muted { (parts::sentence(&remark)) } }
-            @if let Some(diff) = change.diff.as_deref().filter(|_| rows > 0) { (table(diff, most)) }
+            @if let Some(diff) = change.diff.as_deref() { @if rows > 0 { (table(diff, most)) } }
             @if rows > most { p.remark { a href={ "?file=" (place) } { "Show the other " (number((rows - most) as u64)) " lines" } } }
         }
         @if may_decide && change.is_open() {
@@ -146,7 +147,8 @@ fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, who
 }
 
 fn table(diff: &str, most: usize) -> Markup {
-    let (mut old, mut new) = (0, 0);
+    let mut old = 0;
+    let mut new = 0;
     let rows = diff_rows(diff).take(most).map(|row| {
         let next = |line: &mut u64| Some(std::mem::replace(line, *line + 1));
         let (class, numbers) = match row.bytes().next() {
@@ -165,6 +167,7 @@ fn table(diff: &str, most: usize) -> Markup {
     html! { table.diff { tbody { @for row in rows { (row) } } } }
 }
 
+/// Renders the form that decides all undecided files at once.
 fn the_rest(set: &ChangeSet, entries: &[ReviewEntry<'_>], shown: &Range<u32>) -> Markup {
     let undecided = || set.changes.iter().filter(|change| change.decision.is_none());
     let unseen = undecided().filter(|change| change.hidden.is_some()).count();
@@ -192,7 +195,7 @@ fn the_rest(set: &ChangeSet, entries: &[ReviewEntry<'_>], shown: &Range<u32>) ->
 #[derive(Deserialize)]
 pub struct Ruling {
     decision: String,
-    /// The digest of one entry as it was seen, or else that of the set.
+    /// The digest of one entry as it was shown. Without it, the decision is for all undecided files of `set`.
     file: Option<String>,
     #[serde(default)]
     set: String,
@@ -215,7 +218,7 @@ pub async fn decide(Actor(mut api): Actor, Path(run): Path<String>, Form(ruling)
                 .into_iter()
                 .find(|entry| entry.shown.digest.as_str() == digest)
                 .ok_or(Status::failed_precondition("the changes are not those that you saw; look at them again"))?;
-            // Its button says that it is unseen.
+            // The file's own button already says that the file is approved unseen.
             request.acknowledge = true;
             request.files.extend(entry.files.iter().map(|change| File {
                 path: change.path.clone(),

@@ -1,4 +1,4 @@
-//! One run: how it stands, and its controls.
+//! The page of one run, with its state and its controls.
 
 use abide_api as api;
 use abide_api::from_json;
@@ -31,7 +31,7 @@ use crate::{
     visitor::{Actor, Api, Visitor},
 };
 
-/// Of each kind. The inbox has the rest.
+/// The most cards of each kind on a run's page. The inbox shows the rest.
 const MOST_CARDS: usize = 10;
 
 pub async fn fetch(api: &mut Api, run: String) -> Result<Run> {
@@ -41,7 +41,8 @@ pub async fn fetch(api: &mut Api, run: String) -> Result<Run> {
 
 pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): Query<Earlier>) -> Result<Markup> {
     let mut run = fetch(&mut visitor.api, id).await?;
-    let (api, id) = (&mut visitor.api, run.id.to_string());
+    let api = &mut visitor.api;
+    let id = run.id.to_string();
     let tree = api.get_tree(api::GetTreeRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
     let graph = api.get_graph(api::GetGraphRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
     let (tree, tasks): (Branch, Vec<Task>) = (from_json(tree.tree_json)?, from_json(graph.graph_json)?);
@@ -50,11 +51,13 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
     let history = status.temporal_ui.as_ref().map(|ui| format!("{ui}/namespaces/{namespace}/workflows/{id}"));
     let timeline = timeline::section(&mut visitor, run.id, earlier).await?;
 
-    let (waits, is_in_review) = (run.waiting.len(), run.waiting.reviews.iter().any(|review| review.run == run.id));
+    let waits = run.waiting.len();
+    let is_in_review = run.waiting.reviews.iter().any(|review| review.run == run.id);
     run.waiting.approvals.truncate(MOST_CARDS);
     run.waiting.reviews.truncate(MOST_CARDS);
     run.waiting.questions.truncate(MOST_CARDS);
     run.waiting.operations.truncate(MOST_CARDS);
+    let workflow_output = if run.kind == RunKind::Workflow { run.output.as_ref() } else { None };
     let may_control = visitor.may(Permission::Run);
     let body = html! {
         header.heading {
@@ -70,7 +73,7 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
                 @if let Some(stuck) = &run.stuck { p.notice.warn #stuck { "Temporal cannot get on with this run: " (text(stuck)) } }
                 (inbox::cards(&visitor, &run.waiting))
                 @if waits > run.waiting.len() { p.notice #more-waits { (waits - run.waiting.len()) " more wait in " a href="/" { "the inbox" } "." } }
-                @if let Some(output) = run.output.as_ref().filter(|_| run.kind == RunKind::Workflow) {
+                @if let Some(output) = workflow_output {
                     section #result { h2 { "Result" } @match output.as_str() {
                         Some(words) => div.panel { (markdown::render(words)) },
                         None => (parts::code(&format!("{output:#}"))),
@@ -98,7 +101,7 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
 }
 
 fn controls(run: &Run) -> Markup {
-    // Each has an id, so that the focus never stays on a button that has turned into another.
+    // Each button has an id, so that the focus never stays on a button that has turned into another.
     let button = |command: &str, label: &str| html! { button #(command) name="command" value=(command) { (label) } };
     let confirmed = |command: &str, label: &str, consequence: &str| {
         html! {
@@ -200,7 +203,7 @@ pub struct Named {
     name: String,
 }
 
-/// Always to be saved, and never to be shown: an agent has written it.
+/// An artifact is always sent as a download and never displayed, because an agent has written it.
 pub async fn artifact(
     mut visitor: Visitor,
     Path(run): Path<String>,

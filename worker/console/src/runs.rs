@@ -1,4 +1,4 @@
-//! The list of runs.
+//! The page that lists runs.
 
 use abide_api::ListRunsRequest;
 use abide_proto::{
@@ -55,7 +55,7 @@ pub async fn page(mut visitor: Visitor, Query(filter): Query<Filter>) -> Result<
     };
     let runs = visitor.api.list_runs(request).await?.into_inner().runs;
     let mut runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
-    let older = (runs.len() > PAGE).then(|| Filter { before: Some(runs[PAGE - 1].id), ..filter });
+    let older = if runs.len() > PAGE { Some(Filter { before: Some(runs[PAGE - 1].id), ..filter }) } else { None };
     runs.truncate(PAGE);
 
     let newest = Filter { before: None, ..filter };

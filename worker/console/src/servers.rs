@@ -1,4 +1,4 @@
-//! MCP servers, with the verdict on each tool.
+//! The page that lists MCP servers, with the verdict on each tool.
 
 use abide_api::{ListServersRequest, from_json};
 use abide_proto::{
@@ -15,7 +15,7 @@ use crate::{
     visitor::Visitor,
 };
 
-/// The tools of a server with more are folded away.
+/// A server's list of tools is collapsed if it has more than this many.
 const MOST_UNFOLDED: usize = 12;
 
 pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {

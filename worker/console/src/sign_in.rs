@@ -1,4 +1,4 @@
-//! Signing in, by a link or with a token, and out.
+//! Handles signing in with a link or a token, and signing out.
 
 use abide_api::{CreateSignInRequest, EndSignInRequest, RedeemSignInRequest};
 use abide_proto::id::RunId;

@@ -1,4 +1,5 @@
-//! A run's new events and its text on the way, as server-sent events. Each carries rendered markup as a JSON string.
+//! Streams a run's new events and its partial reply as server-sent events. Each carries rendered markup as a JSON
+//! string.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -27,7 +28,7 @@ pub struct Cursor {
     after: u64,
 }
 
-/// It ends at any trouble. The script then asks again, after the last event that it has.
+/// The stream ends at any error. The script then reconnects, and continues after the last event that it has.
 pub async fn follow(
     mut visitor: Visitor,
     Path(run): Path<RunId>,
@@ -35,43 +36,44 @@ pub async fn follow(
 ) -> impl IntoResponse {
     let message = |name: &str, markup: String| sse::Event::default().event(name).data(Value::from(markup).to_string());
     let messages = async_stream::stream! {
-        let (mut draft, mut finished_step) = (String::new(), 0);
-        loop {
-            let view = Some(View::Debug.to_string());
-            let request = WatchRunRequest { run: run.to_string(), after, follow: true, view, ..Default::default() };
-            let Ok(mut updates) = visitor.api.watch_run(request).await.map(tonic::Response::into_inner) else { return };
-            while let Some(response) = updates.next().await {
-                let Ok(response) = response else { return };
-                let had_draft = !draft.is_empty();
-                match response.update {
-                    Some(Update::EventJson(json)) => {
-                        let Ok(event) = from_json::<Event>(json) else { return };
-                        after = event.seq;
-                        match event.kind {
-                            EventKind::AssistantMessage { step, .. } => (draft, finished_step) = (String::new(), step),
-                            EventKind::Remark | EventKind::Ended { .. } | EventKind::Retry { .. } => draft.clear(),
-                            _ => {}
+    let mut draft = String::new();
+    let mut finished_step = 0;
+            loop {
+                let view = Some(View::Debug.to_string());
+                let request = WatchRunRequest { run: run.to_string(), after, follow: true, view, ..Default::default() };
+                let Ok(mut updates) = visitor.api.watch_run(request).await.map(tonic::Response::into_inner) else { return };
+                while let Some(response) = updates.next().await {
+                    let Ok(response) = response else { return };
+                    let had_draft = !draft.is_empty();
+                    match response.update {
+                        Some(Update::EventJson(json)) => {
+                            let Ok(event) = from_json::<Event>(json) else { return };
+                            after = event.seq;
+                            match event.kind {
+                                EventKind::AssistantMessage { step, .. } => (draft, finished_step) = (String::new(), step),
+                                EventKind::Remark | EventKind::Ended { .. } | EventKind::Retry { .. } => draft.clear(),
+                                _ => {}
+                            }
+                            if let Some(entry) = timeline::entry(run, &event, false) {
+                                yield message("entry", entry.0);
+                            }
                         }
-                        if let Some(entry) = timeline::entry(run, &event, false) {
-                            yield message("entry", entry.0);
-                        }
+                        Some(Update::Delta(delta)) => match delta.into() {
+                            Delta::Text { step, text } if step > finished_step && draft.len() < LONGEST_DRAFT => {
+                                draft += &text;
+                                yield message("draft", timeline::draft(&draft).0);
+                            }
+                            Delta::Text { .. } => {}
+                            Delta::Reset { .. } => draft.clear(),
+                        },
+                        _ => yield message("change", String::new()),
                     }
-                    Some(Update::Delta(delta)) => match delta.into() {
-                        Delta::Text { step, text } if step > finished_step && draft.len() < LONGEST_DRAFT => {
-                            draft += &text;
-                            yield message("draft", timeline::draft(&draft).0);
-                        }
-                        Delta::Text { .. } => {}
-                        Delta::Reset { .. } => draft.clear(),
-                    },
-                    _ => yield message("change", String::new()),
+                    if had_draft && draft.is_empty() {
+                        yield message("draft", String::new());
+                    }
                 }
-                if had_draft && draft.is_empty() {
-                    yield message("draft", String::new());
-                }
+                tokio::time::sleep(REST).await;
             }
-            tokio::time::sleep(REST).await;
-        }
-    };
+        };
     Sse::new(messages.map(Ok::<_, Infallible>)).keep_alive(sse::KeepAlive::default())
 }

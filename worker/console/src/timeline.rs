@@ -1,4 +1,4 @@
-//! A run's events, a page at a time.
+//! Renders a run's events, one page at a time.
 
 use abide_api::{WatchRunRequest, from_json, watch_run_response::Update};
 use abide_dsl::problem::Problem;
@@ -24,7 +24,7 @@ use crate::{
 };
 
 const PAGE: u32 = 200;
-/// In bytes. An event's own page has the rest.
+/// The most bytes of a message in the timeline. An event's own page shows the rest.
 const LONGEST_MESSAGE: usize = 32 << 10;
 const LONGEST_RESULT: usize = 4 << 10;
 
@@ -34,11 +34,12 @@ pub struct Earlier {
 }
 
 pub async fn section(visitor: &mut Visitor, run: RunId, Earlier { before }: Earlier) -> Result<Markup> {
-    // The stream keeps it current.
+    // If the browser has the timeline already, the stream keeps it current.
     let events =
         if visitor.keeps("timeline") { Vec::new() } else { fetch(&mut visitor.api, run, before, PAGE).await? };
-    let (first, last) = (events.first().map_or(1, |event| event.seq), events.last().map_or(0, |event| event.seq));
-    let stream = before.is_none().then(|| format!("/runs/{run}/stream"));
+    let first = events.first().map_or(1, |event| event.seq);
+    let last = events.last().map_or(0, |event| event.seq);
+    let stream = if before.is_none() { Some(format!("/runs/{run}/stream")) } else { None };
     Ok(html! { section #timeline data-keep="timeline" data-stream=[stream] data-after=(last) {
         header.between {
             h2 { "Timeline" }
@@ -69,9 +70,11 @@ pub async fn event_page(mut visitor: Visitor, Path((run, seq)): Path<(RunId, u64
 }
 
 async fn fetch(api: &mut Api, run: RunId, before: Option<u64>, last: u32) -> Result<Vec<Event>> {
-    let (run, view) = (run.to_string(), Some(View::Debug.to_string()));
+    let run = run.to_string();
+    let view = Some(View::Debug.to_string());
     let request = WatchRunRequest { run, view, before, last: Some(last), ..Default::default() };
-    let (mut updates, mut events) = (api.watch_run(request).await?.into_inner(), Vec::new());
+    let mut updates = api.watch_run(request).await?.into_inner();
+    let mut events = Vec::new();
     while let Some(response) = updates.message().await? {
         if let Some(Update::EventJson(json)) = response.update {
             events.push(from_json(json)?);
@@ -84,7 +87,7 @@ pub fn draft(so_far: &str) -> Markup {
     html! { li.busy { span.mark { (Icon::SPEECH) } div.said { (markdown::render(so_far)) } } }
 }
 
-/// None for an event that tells a person nothing.
+/// Returns `None` for an event that tells a person nothing.
 pub fn entry(run: RunId, event: &Event, whole: bool) -> Option<Markup> {
     let (tone, icon, body) = Entry { run, event, whole }.describe()?;
     Some(
@@ -101,7 +104,8 @@ struct Entry<'a> {
 impl Entry<'_> {
     fn describe(&self) -> Option<(&'static str, Icon, Markup)> {
         use EventKind::*;
-        let (run, said) = (self.run, self.event.text.as_deref().unwrap_or_default());
+        let run = self.run;
+        let said = self.event.text.as_deref().unwrap_or_default();
         let tool = |call: &CallName| html! { code { (wording::tool_name(&call.server, &call.tool)) } };
         let named = |task: &TaskName| html! { b { (line(&task.name)) } };
         let listed = |paths: &[String]| paths.iter().map(|path| file_name(path)).collect::<Vec<_>>().join(", ");
@@ -112,7 +116,7 @@ impl Entry<'_> {
             kind if !kind.is_news() => return None,
             Phase { .. } | Captured { .. } => return None,
             AssistantMessage { .. } if said.trim().is_empty() => return None,
-            // A workflow with no input.
+            // This is the message of a workflow with no input.
             UserMessage if said == "{}" => return None,
 
             UserMessage => ("still", Icon::PERSON, self.bubble()),
@@ -272,7 +276,7 @@ impl Entry<'_> {
         self.clipped(said, LONGEST_MESSAGE, |said| html! { p.bubble dir="auto" { (text(said)) } })
     }
 
-    /// One line, which opens to the event's arguments or text.
+    /// Renders one line that expands to the event's arguments or text.
     fn folded(&self, title: Markup) -> Markup {
         let json = self.event.arguments.as_ref().map(ToString::to_string);
         let content = json.as_deref().or(self.event.text.as_deref()).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Whose request it is. The console's script sends the sign-in's key in a header, for pages and for actions alike.
+//! Authenticates requests. The console's script sends the sign-in's key in a header, for pages and actions alike.
 //!
 //! The console sets no cookie, because a browser would send it to every other port of the same host.
 
@@ -22,13 +22,15 @@ const KEY_HEADER: &str = "abide-key";
 
 pub type Api = AbideServiceClient<InterceptedService<Routes, Bearer>>;
 
+/// The signed-in user who requests a page. A request without a key gets the page that loads the script.
 pub struct Visitor {
     pub api: Api,
     pub sign_in: GetSignInResponse,
-    /// When a page is fetched again: the `data-keep` of its costly part, which then need not be sent.
+    /// When a page is refreshed, this is the `data-keep` version of its expensive part, which the browser has already.
     kept: Option<String>,
 }
 
+/// An API client for the signed-in user who submits a form. A request without a valid key is refused.
 pub struct Actor(pub Api);
 
 impl Console {
@@ -49,6 +51,7 @@ impl Visitor {
         self.sign_in.permissions.contains(&permission.to_string())
     }
 
+    /// Whether the browser has this version of the page's expensive part, so that it need not be sent again.
     pub fn keeps(&self, version: &str) -> bool {
         self.kept.as_deref() == Some(version)
     }

@@ -1,4 +1,5 @@
-//! Drives the identity machine: it does each phase in the background, and tells the machine the time.
+//! Drives the identity state machine. It runs each phase in the background, and passes the results and the time to the
+//! machine.
 
 use std::{collections::BTreeMap, fs, io::Write, path::Path, sync::Arc, time::Duration};
 
@@ -19,22 +20,22 @@ use crate::{
     link::Link,
 };
 
-/// How long a client that leaves takes to say so. Its presence would run out by itself.
+/// How long a client waits for the worker to accept that it is leaving. Otherwise its presence expires by itself.
 const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 
-/// The identity as it stands, for the tools. Reading it never waits.
+/// A handle on the identity state machine, for the tools. Reading the current state never waits.
 #[derive(Clone)]
 pub struct Identity {
     events: mpsc::UnboundedSender<(Event, Option<oneshot::Sender<()>>)>,
     pub standing: watch::Receiver<(Machine, Option<Arc<Link>>)>,
 }
 
-/// What one attempt has got so far.
+/// What the phases of one attempt have produced so far.
 #[derive(Default)]
 struct Gains {
-    /// With the public key and the proof.
+    /// The request that opens the presence, with the public key and the proof.
     presence: KeepPresenceRequest,
-    /// Set once the presence may be open.
+    /// It is set once the presence may be open.
     api: Option<Api>,
     party: Option<Party>,
     has_ready_file: bool,
@@ -47,13 +48,16 @@ struct Attempt {
 }
 
 impl Identity {
-    /// The future ends when the transport has closed, and all is undone.
+    /// Returns the handle and the driver. The driver ends when the transport has closed and every attempt is undone.
     pub fn new(options: Arc<Options>, surroundings: Arc<dyn Surroundings>) -> (Self, impl Future<Output = ()>) {
         let (events, mut inbox) = mpsc::unbounded_channel();
         let (publish, standing) = watch::channel((Machine::new(), None));
-        let (identity, began) = (Self { events: events.clone(), standing }, Instant::now());
+        let identity = Self { events: events.clone(), standing };
+        let began = Instant::now();
         let drive = async move {
-            let (mut machine, mut attempts, mut link) = (Machine::new(), BTreeMap::new(), None);
+            let mut machine = Machine::new();
+            let mut attempts = BTreeMap::new();
+            let mut link = None;
             let mut farewells = JoinSet::new();
             while machine.state != State::Closed {
                 let deadline = if let State::Pending { deadline, .. } = machine.state { Some(deadline) } else { None };
@@ -61,7 +65,8 @@ impl Identity {
                     Some(event) = inbox.recv() => event,
                     () = sleep_until(began + deadline.unwrap_or_default()), if deadline.is_some() => (Event::Tick, None),
                 };
-                let (before, now) = (machine.state.clone(), began.elapsed());
+                let before = machine.state.clone();
+                let now = began.elapsed();
                 for command in machine.step(event, now) {
                     let (Command::Perform(number, _) | Command::Activate(number) | Command::Undo(number)) = command;
                     let new = || Attempt {
@@ -85,14 +90,15 @@ impl Identity {
                 if machine.state != before {
                     let _ = writeln!(std::io::stderr(), "{}", machine.trace(now));
                 }
-                publish.send_replace((machine.clone(), link.clone().filter(|_| machine.state == State::Ready)));
+                let ready_link = if machine.state == State::Ready { link.clone() } else { None };
+                publish.send_replace((machine.clone(), ready_link));
             }
             farewells.join_all().await;
         };
         (identity, drive)
     }
 
-    /// Returns once the machine has taken it.
+    /// Returns once the machine has handled the event.
     pub async fn tell(&self, event: Event) {
         let (heard, taken) = oneshot::channel();
         let _ = self.events.send((event, Some(heard)));
@@ -104,10 +110,13 @@ impl Attempt {
     async fn perform(&self, phase: Phase) -> Result<(), Fault> {
         match phase {
             Phase::Key => {
-                let (name, presence) = (self.options.name.clone(), uuid::Uuid::new_v4().to_string());
-                let (signer, proof) = (self.signer().await?, Proof { name: name.clone(), presence: presence.clone() });
+                let name = self.options.name.clone();
+                let presence = uuid::Uuid::new_v4().to_string();
+                let signer = self.signer().await?;
+                let proof = Proof { name: name.clone(), presence: presence.clone() };
                 let (public_key, signature) = signer.map(|it| (it.public_key(), it.sign(proof).signature)).unzip();
-                let (org, signature) = (self.options.org.clone(), signature.unwrap_or_default());
+                let org = self.options.org.clone();
+                let signature = signature.unwrap_or_default();
                 self.gains.lock().presence =
                     KeepPresenceRequest { org, name, presence, public_key, signature, leaving: false };
             }
@@ -148,7 +157,8 @@ impl Attempt {
         if !self.options.signs {
             return Ok(None);
         }
-        let (surroundings, name) = (self.surroundings.clone(), self.options.name.clone());
+        let surroundings = self.surroundings.clone();
+        let name = self.options.name.clone();
         let load = move || {
             let home = surroundings.home().map_err(|error| key::storage_fault(&error, error.to_string()))?;
             key::load_or_make(&home, &name).map(Some)
@@ -167,10 +177,10 @@ impl Attempt {
         Arc::new(Link { surroundings: self.surroundings.clone(), party, presence: gains.presence.clone() })
     }
 
-    /// The file goes at once, so that it is gone before the failure is told, and before another attempt writes it.
+    /// The ready file is removed at once, before the failure is reported and before another attempt writes the file.
     fn undo(&self) -> impl Future<Output = ()> + use<> {
-        if let Some(file) =
-            self.options.ready_file.as_ref().filter(|_| std::mem::take(&mut self.gains.lock().has_ready_file))
+        if let Some(file) = &self.options.ready_file
+            && std::mem::take(&mut self.gains.lock().has_ready_file)
         {
             let _ = fs::remove_file(file);
         }
@@ -184,7 +194,7 @@ impl Attempt {
     }
 }
 
-/// Whoever waits for the file finds it whole.
+/// Writes the ready file atomically, so that a program that waits for it never reads a part.
 fn acknowledge(file: &Path, ready: &str) -> Result<(), Fault> {
     let write = || -> std::io::Result<()> {
         let file = std::path::absolute(file)?;

@@ -1,4 +1,5 @@
-//! Notifications, at least once: each round holds the store against a snapshot, which moves on only if all was accepted.
+//! Delivers notifications at least once. Each round compares the current state with a snapshot. The snapshot advances
+//! only if the host has accepted every notification.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -28,7 +29,7 @@ pub enum Topic {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Subscription {
     pub topics: BTreeSet<Topic>,
-    /// Of blockages. Empty for all.
+    /// The scopes of the blockages to report. An empty set means all scopes.
     #[serde(default)]
     pub scopes: BTreeSet<String>,
 }
@@ -40,12 +41,12 @@ pub struct Push {
     data: Value,
 }
 
-/// Of one subscription. Its first round tells how things stand.
+/// Sends the notifications of one subscription. Its first round reports the current state.
 #[derive(Default)]
 pub struct Dispatcher {
     subscription: Subscription,
     snapshot: Option<News>,
-    /// That of a round which has failed. Part of it may have been told, so it goes before any later one.
+    /// The state of a round that failed. Part of it may have been sent, so it is delivered before any later state.
     refused: Option<News>,
     reminded_at: Duration,
 }
@@ -55,7 +56,7 @@ impl Dispatcher {
         Self { subscription, ..Self::default() }
     }
 
-    /// `push` says whether it was accepted.
+    /// `push` sends one notification, and returns whether the host accepted it.
     pub async fn round<Accepted: Future<Output = bool>>(
         &mut self,
         news: News,
@@ -78,15 +79,20 @@ impl Dispatcher {
     }
 
     fn due(&self, news: &News, reminds: bool) -> Vec<Push> {
-        let (nothing, mut due) = (News::default(), Vec::new());
+        let nothing = News::default();
+        let mut due = Vec::new();
         let known = self.snapshot.as_ref().unwrap_or(&nothing);
-        let mut add =
-            |topic, data| due.extend(self.subscription.topics.contains(&topic).then_some(Push { topic, data }));
+        let mut add = |topic: Topic, data: Value| {
+            if self.subscription.topics.contains(&topic) {
+                due.push(Push { topic, data });
+            }
+        };
         for (topic, here, there) in [(Topic::Joined, news, known), (Topic::Left, known, news)] {
-            here.peers
-                .values()
-                .filter(|it| !there.peers.contains_key(&it.peer))
-                .for_each(|peer| add(topic, json!(peer)));
+            for peer in here.peers.values() {
+                if !there.peers.contains_key(&peer.peer) {
+                    add(topic, json!(peer));
+                }
+            }
         }
         for (from, id) in news.unread.iter().filter(|message| reminds || !known.unread.contains(message)) {
             add(Topic::Arrived, json!({"from": from, "id": id}));
@@ -94,7 +100,9 @@ impl Dispatcher {
         for (id, &length) in &news.negotiations {
             let told =
                 known.negotiations.get(id).copied().unwrap_or(if self.snapshot.is_some() { 0 } else { length - 1 });
-            (told + 1..=length).for_each(|seq| add(Topic::Appended, json!({"negotiation": id, "seq": seq})));
+            for seq in told + 1..=length {
+                add(Topic::Appended, json!({"negotiation": id, "seq": seq}));
+            }
         }
         let scopes = &self.subscription.scopes;
         for (topic, here, there) in [(Topic::Unblocked, known, news), (Topic::Blocked, news, known)] {
@@ -130,7 +138,7 @@ mod tests {
         Dispatcher::new(Subscription { topics: Topic::VARIANTS.iter().copied().collect(), scopes: [].into() })
     }
 
-    /// Gives what was pushed to a client that accepts only so many.
+    /// Returns what was pushed to a client that accepts only `accepted` notifications.
     async fn round(dispatcher: &mut Dispatcher, news: News, seconds: u64, accepted: usize) -> Vec<Topic> {
         let mut pushed = Vec::new();
         let push = |push: Push| {

@@ -1,4 +1,4 @@
-//! The life of a client's identity, as a function from events and the time to commands.
+//! The lifecycle of a client's identity, as a pure state machine. It turns events and the time into commands.
 
 use std::time::Duration;
 
@@ -15,11 +15,11 @@ pub enum State {
     },
     Ready,
     Failed(Fault),
-    /// The host has gone.
+    /// The MCP host has closed the transport.
     Closed,
 }
 
-/// In their order. The last three are the activation.
+/// The phases of an attempt, in order. The last three are the activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Phase {
@@ -30,6 +30,7 @@ pub enum Phase {
     Readiness,
 }
 
+/// Why an attempt has failed. `identity_status` shows these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum Cause {
@@ -74,13 +75,13 @@ pub enum Command {
     Perform(u32, Phase),
     /// From now on the attempt's identity is the client's.
     Activate(u32),
-    /// Takes back whatever the attempt has done so far. It may come more than once.
+    /// Undoes whatever the attempt has done so far. This command may be given more than once.
     Undo(u32),
 }
 
 #[derive(Clone, Debug)]
 pub struct Machine {
-    /// From 1.
+    /// The number of the current attempt, counted from 1.
     pub attempt: u32,
     pub state: State,
 }
@@ -93,8 +94,9 @@ impl Machine {
     /// `now` is monotonic.
     pub fn step(&mut self, event: Event, now: Duration) -> Vec<Command> {
         use {Command::*, Event::*, State::*};
-        let (current, mut commands) = (self.attempt, Vec::new());
-        // First, so that a result which is late finds the attempt over, whenever the timer fires.
+        let current = self.attempt;
+        let mut commands = Vec::new();
+        // The deadline is checked first, so that a late result is rejected even if the timer has not fired yet.
         if let Pending { phase, deadline } = self.state
             && now >= deadline
         {
@@ -117,7 +119,7 @@ impl Machine {
                 }
             }
             (state @ (Pending { .. } | Ready), Finished { attempt, .. }) if attempt == current => (state, None),
-            // It has been given up, and may have done more since it was undone.
+            // This attempt was abandoned, and may have done more since it was undone.
             (state, Finished { attempt, .. }) => (state, Some(Undo(attempt))),
             (Pending { .. } | Ready, TransportClosed) => (Closed, Some(Undo(current))),
             (Disabled | Failed(_) | Closed, TransportClosed) => (Closed, None),
@@ -128,7 +130,7 @@ impl Machine {
         commands
     }
 
-    /// What `identity_status` says, and any other tool while there is no identity.
+    /// Returns the answer of `identity_status`. Every other tool gives the same answer while there is no identity.
     pub fn status(&self) -> Value {
         let mut status = match &self.state {
             State::Disabled | State::Closed => json!({"code": "identity_disabled", "retryable": false}),
@@ -147,7 +149,7 @@ impl Machine {
         status
     }
 
-    /// One line for each phase and each end. It holds no message, path or name.
+    /// Returns the log line for the current phase or final state. It holds no message, path or name.
     pub fn trace(&self, now: Duration) -> Value {
         let status = self.status();
         let phase = status.get("phase").unwrap_or(&status["code"]);
@@ -213,7 +215,8 @@ mod tests {
             (Readiness, "readiness_ack_failed"),
         ];
         for ((phase, name), cause) in causes.into_iter().zip(&Cause::VARIANTS[1..]) {
-            let (mut machine, outcome) = (pending_at(phase), Err(cause.because("a path")));
+            let mut machine = pending_at(phase);
+            let outcome = Err(cause.because("a path"));
             assert_eq!(machine.step(Event::Finished { attempt: 1, phase, outcome }, SOON), [Undo(1)]);
             assert_eq!(machine.step(Event::Tick, DEADLINE), []);
             assert_eq!((&machine.status()["cause"], &machine.status()["retryable"]), (&json!(name), &json!(false)));

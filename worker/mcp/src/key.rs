@@ -35,13 +35,14 @@ pub fn load_or_make(home: &Path, name: &str) -> Result<Signer, Fault> {
     load().map_err(|error| storage_fault(&error, format!("the key {} cannot be used: {error}", file.display())))
 }
 
-/// Nobody sees it half written, and of two that make it at once the first stands.
+/// Creates the key atomically. If two processes create it at once, the first one wins.
 fn make(folder: &Path, file: &Path) -> io::Result<()> {
-    // Root could write there all the same.
+    // This is checked explicitly, because root could write to a read-only folder.
     if fs::metadata(folder)?.permissions().readonly() {
         return Err(io::Error::new(ErrorKind::ReadOnlyFilesystem, "its folder is read-only"));
     }
-    let (mut draft, mut seed) = (tempfile::NamedTempFile::new_in(folder)?, [0; 32]);
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    let mut seed = [0; 32];
     aws_lc_rs::rand::fill(&mut seed).expect("the system has a random source");
     writeln!(draft, "{}", BASE64_STANDARD.encode(seed))?;
     draft.as_file().sync_all()?;
@@ -67,7 +68,8 @@ mod tests {
     #[test]
     fn a_key_is_made_once_and_taken_only_from_its_own_place() {
         let folder = tempfile::tempdir().unwrap();
-        let (home, keys) = (folder.path().canonicalize().unwrap(), folder.path().join("keys"));
+        let home = folder.path().canonicalize().unwrap();
+        let keys = folder.path().join("keys");
         let key = |name| load_or_make(&home, name).map(|signer| signer.public_key()).map_err(|fault| fault.cause);
         fs::create_dir(&keys).unwrap();
         assert!(key("a").is_ok() && key("a") == key("a") && key("a") != key("b"));

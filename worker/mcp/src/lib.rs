@@ -1,6 +1,7 @@
 //! `abide mcp`: abide as an MCP server on stdio. It is a client of the API, and a peer of agents.
 //!
-//! The protocol is served from the first moment. The key and the worker are looked for beside it, by `identity`'s machine.
+//! The protocol is served from the start. Meanwhile, the state machine in `identity` loads the key and connects to the
+//! worker.
 
 mod activation;
 mod dispatcher;
@@ -37,43 +38,46 @@ use crate::{
     server::Server,
 };
 
+/// How often the worker is polled for changes to notify the host of.
 const ROUND: Duration = Duration::from_millis(500);
 /// A push counts as refused if the host has not taken it off the pipe by then.
 const PUSH_LIMIT: Duration = Duration::from_secs(2);
 
 pub type Api = AbideServiceClient<InterceptedService<Channel, Bearer>>;
 
+/// The options of `abide mcp`.
 pub struct Options {
-    /// Empty for the token's own.
+    /// The organisation. If it is empty, the token's own organisation is used.
     pub org: String,
     pub name: String,
-    /// Whether it has a key.
+    /// Whether the client has a signing key.
     pub signs: bool,
     pub allow_approvals: bool,
     pub ready_file: Option<PathBuf>,
 }
 
-/// What the command line knows of this machine.
+/// What the server needs from the local machine. The command line implements it.
 #[async_trait::async_trait]
 pub trait Surroundings: Send + Sync {
-    /// Canonical. It may block.
+    /// Returns the canonical path of abide's home. It may block.
     fn home(&self) -> io::Result<PathBuf>;
 
-    /// Starts a local worker if none runs.
+    /// Connects to the worker, and starts a local one if none is running.
     async fn reach(&self) -> Result<Api, String>;
 
-    /// Starts none.
+    /// Connects to the worker only if one is running.
     async fn knock(&self) -> Option<Api>;
 
-    /// Which of these variables a run is to have from this process.
+    /// Returns the values that a run takes from this process's environment, for these variable names.
     fn ambient(&self, names: Vec<String>) -> Values;
 }
 
-/// Until the host closes stdin, or `stopped` ends.
+/// Serves until the host closes stdin, or until `stopped` completes.
 pub async fn serve(options: Options, surroundings: Arc<dyn Surroundings>, stopped: impl Future<Output = ()>) {
     let options = Arc::new(options);
     let (identity, driver) = Identity::new(options.clone(), surroundings);
-    let (driver, (subscription, wanted)) = (tokio::spawn(driver), watch::channel(Subscription::default()));
+    let driver = tokio::spawn(driver);
+    let (subscription, wanted) = watch::channel(Subscription::default());
     identity.tell(Event::Begin).await;
     let session = async {
         let server = Server { options, identity: identity.clone(), subscription };
@@ -112,7 +116,8 @@ async fn notify(link: &Link, host: &Peer<RoleServer>, mut wanted: watch::Receive
     let began = Instant::now();
     loop {
         let subscription = wanted.borrow_and_update().clone();
-        let (is_wanted, mut dispatcher) = (!subscription.topics.is_empty(), Dispatcher::new(subscription));
+        let is_wanted = !subscription.topics.is_empty();
+        let mut dispatcher = Dispatcher::new(subscription);
         let rounds = async {
             loop {
                 if let Some(news) = link.news().await {

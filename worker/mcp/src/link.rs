@@ -1,4 +1,4 @@
-//! An active identity's way to the worker.
+//! The connection from an active identity to the worker.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ pub struct Link {
     pub presence: KeepPresenceRequest,
 }
 
-/// For one call of a tool.
+/// Sends the requests of one tool call to the worker, under that call's deadline.
 pub struct Line<'a> {
     link: &'a Link,
     deadline: Instant,
@@ -32,7 +32,8 @@ impl Link {
         Line { link: self, deadline: Instant::now() + wait }
     }
 
-    /// Like `news`, it starts no worker: somebody may have stopped that on purpose.
+    /// Keeps the presence alive. Like `news`, it starts no worker, because the user may have stopped the worker on
+    /// purpose.
     pub async fn beat(&self) -> ! {
         loop {
             sleep(HEARTBEAT).await;
@@ -48,7 +49,8 @@ impl Link {
     }
 
     fn request(&self, ask: &Ask, wait: Duration) -> AskAsPeerRequest {
-        let (org, name) = (self.party.org.clone(), self.presence.name.clone());
+        let org = self.party.org.clone();
+        let name = self.presence.name.clone();
         AskAsPeerRequest { org, name, ask_json: to_json(ask), wait_ms: wait.as_millis() as u32 }
     }
 }
@@ -56,7 +58,8 @@ impl Link {
 impl Exchange for Line<'_> {
     type Error = PeerError;
 
-    /// A wait goes on across the worker's death. It ends when the worker is stopped, which it would otherwise undo.
+    /// A wait continues after the worker has crashed. It ends when the worker is stopped on purpose, because
+    /// reconnecting would start the worker again.
     async fn ask(&self, ask: Ask) -> Result<Result<Value, PeerError>, PeerError> {
         let mut was_interrupted = false;
         let answer = loop {

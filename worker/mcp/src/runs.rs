@@ -26,7 +26,7 @@ pub enum RunTool {
     ApprovalDecide,
 }
 
-/// Of what waits for a person, oldest first.
+/// The most items that `approvals_list` returns, oldest first.
 const MOST_WAITS: u32 = 50;
 
 impl RunTool {
@@ -60,7 +60,8 @@ impl RunTool {
             ),
             RunRead => {
                 let mut properties = page_properties();
-                (properties["run"], properties["wait_seconds"]) = (run, wait_property(LONGEST_CLIENT_WAIT));
+                properties["run"] = run;
+                properties["wait_seconds"] = wait_property(LONGEST_CLIENT_WAIT);
                 properties["until_ended"] =
                     json!({"type": "boolean", "description": "Go on waiting while it is paused or needs a person."});
                 (
@@ -99,11 +100,12 @@ impl RunTool {
         definition(&self.to_string(), description, properties, required, reads)
     }
 
-    /// With arguments that fit its schema.
+    /// The arguments have already been checked against the tool's schema.
     pub async fn call(self, link: &Link, arguments: &Value) -> Result<Value, PeerError> {
-        let (org, given) = (link.party.org.clone(), |key: &str| arguments[key].as_str().map(str::to_owned));
-        let (text, number) =
-            (|key: &str| given(key).unwrap_or_default(), |key: &str| arguments[key].as_f64().map(|it| it as u32));
+        let org = link.party.org.clone();
+        let given = |key: &str| arguments[key].as_str().map(str::to_owned);
+        let text = |key: &str| given(key).unwrap_or_default();
+        let number = |key: &str| arguments[key].as_f64().map(|it| it as u32);
         match self {
             Self::AgentsList => agents(link).await,
             Self::RunStart => start(link, arguments, None).await,
@@ -111,8 +113,10 @@ impl RunTool {
                 link.line(wait_in(arguments).unwrap_or_default()).ask(Ask::of_tool("run_read", arguments)?).await?
             }
             Self::RunsList => {
-                let (state, session, before, limit) =
-                    (given("state"), given("session"), given("before"), number("limit").unwrap_or(20));
+                let state = given("state");
+                let session = given("session");
+                let before = given("before");
+                let limit = number("limit").unwrap_or(20);
                 let request = api::ListRunsRequest { org, state, session, before, limit, children: false };
                 let brief = |run: api::Run| {
                     let Run { id, session, agent, state, reason, created_at, .. } = run.try_into().map_err(unknown)?;
@@ -136,12 +140,15 @@ impl RunTool {
                 let request =
                     api::ListInboxRequest { org, offset: number("offset").unwrap_or(0), limit: Some(MOST_WAITS) };
                 let inbox = link.api().await?.list_inbox(request).await.map_err(abide_api::peer_error)?.into_inner();
-                let (total, mut waiting) = (inbox.total, json!(Waiting::try_from(inbox).map_err(unknown)?));
+                let total = inbox.total;
+                let mut waiting = json!(Waiting::try_from(inbox).map_err(unknown)?);
                 waiting["total"] = total.into();
                 Ok(waiting)
             }
             Self::ApprovalDecide => {
-                let (approval, decision, comment) = (text("approval"), text("decision"), given("comment"));
+                let approval = text("approval");
+                let decision = text("decision");
+                let comment = given("comment");
                 let request = api::DecideRequest { org, approval, decision, comment, ..Default::default() };
                 let decided = link
                     .api()
@@ -158,10 +165,12 @@ impl RunTool {
     }
 }
 
-/// Also `session_create`, which gives the kind. Nothing here can ask for `--approve-all`.
+/// Starts a run, for `run_start` and for `session_create`, which sets `kind`. Neither can ask for `--approve-all`.
 pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result<Value, PeerError> {
     let given = |key: &str| arguments[key].as_str().map(str::to_owned);
-    let (mut api, org, agent) = (link.api().await?, link.party.org.clone(), given("agent").unwrap_or_default());
+    let mut api = link.api().await?;
+    let org = link.party.org.clone();
+    let agent = given("agent").unwrap_or_default();
     let declared = api::ListVariablesRequest { org: org.clone(), kind: "Agent".into(), name: agent.clone() };
     let ambient = link
         .surroundings
@@ -191,7 +200,8 @@ pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result
 }
 
 async fn agents(link: &Link) -> Result<Value, PeerError> {
-    let (mut api, mut all) = (link.api().await?, Vec::new());
+    let mut api = link.api().await?;
+    let mut all = Vec::new();
     for kind in ["agent", "workflow"] {
         let request = api::GetResourcesRequest { org: link.party.org.clone(), kind: kind.into(), name: None };
         for document in api.get_resources(request).await.map_err(abide_api::peer_error)?.into_inner().documents_json {

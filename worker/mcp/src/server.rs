@@ -1,4 +1,4 @@
-//! The protocol's side: which tools there are, and how their answers read. None of it waits for the identity.
+//! The MCP handler, which lists the tools and formats their answers. It never waits for the identity.
 
 use std::sync::Arc;
 
@@ -110,7 +110,8 @@ impl Server {
         let mut status = machine.status();
         match (tool.name.as_str(), link) {
             (STATUS, Some(link)) => {
-                (status["address"], status["org"]) = (json!(link.party.address), json!(link.party.org));
+                status["address"] = json!(link.party.address);
+                status["org"] = json!(link.party.org);
                 status["public_key"] = json!(link.presence.public_key);
                 Ok(status)
             }

@@ -42,7 +42,7 @@ impl Task<'_> {
         Ok(Some(("authorization".into(), header)))
     }
 
-    /// For what a server answers.
+    /// Returns the mask for a server's answers. It also covers the credentials of this task's call.
     pub(super) fn mask(&self) -> Mask {
         let credentials = self.credentials.lock();
         let unknown = credentials.iter().filter(|text| !self.context.mask.covers(text));
@@ -50,7 +50,7 @@ impl Task<'_> {
     }
 }
 
-/// A new one for each call, so that none is stored.
+/// Fetches an OAuth token. Each call gets a new one, so that no token is stored.
 async fn token(settings: &Value, discovers: bool) -> Result<String, Problem> {
     let at = |path: &str| {
         format!("{}/{}", plain(&settings["authority"]).trim_end_matches('/'), path.trim_start_matches('/'))
@@ -66,8 +66,8 @@ async fn token(settings: &Value, discovers: bool) -> Result<String, Problem> {
         }
         false => at(settings["endpoints"]["token"].as_str().unwrap_or("oauth2/token")),
     };
-    let (client, words) =
-        (&settings["client"], |key: &str| items(&settings[key]).map(plain).reduce(|all, word| format!("{all} {word}")));
+    let client = &settings["client"];
+    let words = |key: &str| items(&settings[key]).map(plain).reduce(|all, word| format!("{all} {word}"));
     let mut fields = json!({
         "grant_type": settings["grant"], "scope": words("scopes"), "audience": words("audiences"),
         "username": settings["username"], "password": settings["password"],
@@ -76,7 +76,8 @@ async fn token(settings: &Value, discovers: bool) -> Result<String, Problem> {
     if client["authentication"] == "client_secret_basic" {
         request = request.basic_auth(plain(&client["id"]), client["secret"].as_str());
     } else {
-        (fields["client_id"], fields["client_secret"]) = (client["id"].clone(), client["secret"].clone());
+        fields["client_id"] = client["id"].clone();
+        fields["client_secret"] = client["secret"].clone();
     }
     request = match settings["request"]["encoding"] == "application/json" {
         true => request.json(&pairs(&fields).collect::<Value>()),

@@ -9,13 +9,14 @@ use super::With;
 use crate::dsl::{Flowing, Stop, Task, record_of};
 
 impl Task<'_> {
-    /// It is the same in every attempt. None for a call whose result no retry takes over.
+    /// Returns a key for the write that is the same in every attempt, or `None` if no retry reuses the call's result.
     pub(super) async fn write_key(&self, callee: Callee, with: &With) -> Flowing<Option<Digest>> {
         if !matches!(callee, Callee::Http | Callee::Openapi | Callee::Grpc | Callee::Mcp | Callee::Channel) {
             return Ok(None);
         }
         let Some(place) = self.place_in_retry().await? else { return Ok(None) };
-        // A new value of a secret makes no other request. But some arguments cannot be evaluated without their secrets.
+        // A request stays the same request when a secret's value changes. But some arguments cannot be evaluated
+        // without their secrets.
         let request = if with.shown == json!({}) { &with.real } else { &with.shown };
         // An endpoint may be a template, which is filled from the task's input.
         let mut addresses = Vec::new();
@@ -40,13 +41,14 @@ impl Task<'_> {
         Ok(record.and_then(|record| record_of(&record).call_output))
     }
 
-    /// The way from this task up to the outermost `try` that retries, without the numbers of attempts.
+    /// Returns the path from this task up to the outermost `try` that retries, without attempt numbers.
     async fn place_in_retry(&self) -> Flowing<Option<Value>> {
         let retries = |action: &Action| matches!(action, Action::Try { catch, .. } if catch.retry.is_some());
         if !self.program.nodes.iter().any(|node| retries(&node.action)) {
             return Ok(None);
         }
-        let (store, run) = (&self.services.store, self.step.run);
+        let store = &self.services.store;
+        let run = self.step.run;
         let mut path = Vec::new();
         let mut outermost = None;
         let mut task = store.task_row(run, self.step.task).await?;

@@ -40,7 +40,8 @@ impl Task<'_> {
     pub(super) async fn grpc(&self, With { shown, real }: &With) -> Flowing<Called> {
         self.refuse_masks(real)?;
         let unusable = |why: String| Trouble::Configuration.because(why);
-        let (service, name) = (&real["service"], plain(&real["method"]));
+        let service = &real["service"];
+        let name = plain(&real["method"]);
         let source = String::from_utf8_lossy(&self.document(&real["proto"]).await?).into_owned();
         let folder = self.local_path(&real["proto"]["endpoint"])?.and_then(|path| Some(path.parent()?.to_owned()));
         let method = find(source, folder, &plain(&service["name"]), &name).map_err(unusable)?;
@@ -67,7 +68,7 @@ impl Task<'_> {
     }
 }
 
-/// A file from the web can import only Google's own types.
+/// Finds a method in a `.proto` file. A file from the web can import only Google's well-known types.
 fn find(
     source: String,
     folder: Option<std::path::PathBuf>,
@@ -85,7 +86,9 @@ fn find(
     let mut files = ChainFileResolver::new();
     files.add(Main(source));
     files.add(GoogleFileResolver::new());
-    folder.into_iter().for_each(|folder| files.add(IncludeFileResolver::new(folder)));
+    if let Some(folder) = folder {
+        files.add(IncludeFileResolver::new(folder));
+    }
     let pool = protox::Compiler::with_file_resolver(files)
         .open_file(MAIN)
         .map_err(|error| format!("the proto cannot be read: {error}"))?
@@ -168,7 +171,7 @@ fn is_no_answer(status: &Status) -> bool {
         || FROM_GATEWAY.iter().any(|end| status.message().ends_with(end))
 }
 
-/// With the HTTP status that `google.rpc.Code` gives for it.
+/// Converts a gRPC status to an error, with the HTTP status that `google.rpc.Code` gives for it.
 fn problem(status: &Status) -> Problem {
     Trouble::Communication
         .because(format!("the server answered {:?}: {}", status.code(), status.message()))
@@ -185,7 +188,7 @@ fn problem(status: &Status) -> Problem {
         })
 }
 
-/// With the type of the reply.
+/// A codec for messages whose types are known only at run time. It holds the type of the reply.
 #[derive(Clone)]
 struct Dynamic(MessageDescriptor);
 

@@ -19,10 +19,11 @@ use super::{
 use crate::dsl::{Flowing, Task};
 
 const MOST_BYTES: usize = 8 << 20;
-/// For a server that says nothing, in a task that has no timeout.
+/// The timeout of a request whose task has no timeout.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// It never sends again by itself. A connection that was kept could turn out closed, and leave a write's outcome unknown.
+/// This client never resends a request. It also reuses no connection, because a pooled one could turn out to be closed
+/// and leave a write's outcome unknown.
 pub(super) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
     HttpClient::new(Guard::for_tenants(), |builder| {
         let builder = builder.retry(reqwest::retry::never()).pool_max_idle_per_host(0);
@@ -102,7 +103,7 @@ impl Task<'_> {
         Ok(url)
     }
 
-    /// From the web, or with `file://` from the folder of the workflow's file.
+    /// Fetches a document from the web, or reads a `file://` address relative to the folder of the workflow's file.
     pub(super) async fn document(&self, resource: &Value) -> Flowing<Vec<u8>> {
         let endpoint = &resource["endpoint"];
         if let Some(path) = self.local_path(endpoint)? {
@@ -135,16 +136,17 @@ pub(super) fn form(fields: impl Iterator<Item = (String, String)>) -> String {
     url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish()
 }
 
-/// The body of an answer that is a success.
+/// Sends the request, and returns the body of a successful response.
 pub(super) async fn fetch(request: reqwest::RequestBuilder, redirects: Redirects) -> Result<Vec<u8>, Problem> {
     let failed = |error: reqwest::Error| Trouble::Communication.because(root_cause(&error.without_url()));
     let request = request.timeout(Duration::from_secs(60)).build().map_err(failed)?;
     let response =
         execute(request, redirects).await.map_err(|error| Trouble::Communication.because(root_cause(&error)))?;
-    let (status, url) = (response.status(), response.url().clone());
-    match body(response).await.map_err(failed)?.filter(|_| status.is_success()) {
-        Some(bytes) => Ok(bytes),
-        None => Err(Trouble::Communication
+    let status = response.status();
+    let url = response.url().clone();
+    match body(response).await.map_err(failed)? {
+        Some(bytes) if status.is_success() => Ok(bytes),
+        _ => Err(Trouble::Communication
             .because(format!(
                 "{}{} answered {status}, or with over 8 MiB",
                 url.origin().ascii_serialization(),
@@ -154,7 +156,7 @@ pub(super) async fn fetch(request: reqwest::RequestBuilder, redirects: Redirects
     }
 }
 
-/// None if it is too long.
+/// Returns `None` if the body is too long.
 async fn body(mut response: Response) -> reqwest::Result<Option<Vec<u8>>> {
     let mut bytes = Vec::new();
     while bytes.len() <= MOST_BYTES
@@ -162,7 +164,7 @@ async fn body(mut response: Response) -> reqwest::Result<Option<Vec<u8>>> {
     {
         bytes.extend(piece);
     }
-    Ok(Some(bytes).filter(|bytes| bytes.len() <= MOST_BYTES))
+    Ok(if bytes.len() <= MOST_BYTES { Some(bytes) } else { None })
 }
 
 impl Request for Http {
@@ -175,7 +177,8 @@ impl Request for Http {
             Err(error) if error.is_unsent() => return Sent::Not(root_cause(&error)),
             Err(error) => return Sent::Lost(root_cause(&error)),
         };
-        let (status, headers) = (response.status(), response.headers().clone());
+        let status = response.status();
+        let headers = response.headers().clone();
         let bytes = match body(response).await {
             Ok(Some(bytes)) => bytes,
             Ok(None) => return Sent::Lost("its answer has over 8 MiB".into()),
@@ -196,10 +199,14 @@ impl Request for Http {
         }
         let is_json =
             headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).is_some_and(|kind| kind.contains("json"));
-        let content = match serde_json::from_slice(&bytes).ok().filter(|_| is_json) {
-            _ if self.output == "raw" || str::from_utf8(&bytes).is_err() => BASE64_STANDARD.encode(&bytes).into(),
-            _ if bytes.is_empty() => Value::Null,
-            parsed => parsed.unwrap_or_else(|| text().into()),
+        let content: Value = if self.output == "raw" || str::from_utf8(&bytes).is_err() {
+            BASE64_STANDARD.encode(&bytes).into()
+        } else if bytes.is_empty() {
+            Value::Null
+        } else if is_json && let Ok(parsed) = serde_json::from_slice::<Value>(&bytes) {
+            parsed
+        } else {
+            text().into()
         };
         let headers: Value =
             headers.iter().map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes()))).collect();

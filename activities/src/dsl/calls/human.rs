@@ -16,10 +16,10 @@ const ESCALATE: &str = "escalate";
 
 /// How a question ended.
 struct Response {
-    /// None if the question was declined or denied, and it is unclear which outcome means that.
+    /// It is `None` if the question was declined or denied, and it is unclear which outcome means that.
     outcome: Option<String>,
     form_data: Value,
-    /// None if no person decided.
+    /// It is `None` if no person decided.
     reviewer: Option<String>,
     at: Value,
 }
@@ -27,7 +27,8 @@ struct Response {
 impl Task<'_> {
     pub(super) async fn human(&mut self, with: &Value, routes: &[(String, Flow)]) -> Flowing<Called> {
         let outcomes = Outcomes::of(&with["outcomes"]);
-        let (store, asker) = (&self.services.store, Question::asker_for(&self.node.name));
+        let store = &self.services.store;
+        let asker = Question::asker_for(&self.node.name);
         let question = store
             .pose_for_task(&self.step, &asker, &form(with, outcomes.names(), self.context))
             .await?
@@ -96,7 +97,7 @@ fn conclude(response: Response, outcomes: &Outcomes, routes: &[(String, Flow)]) 
     Err(refusal)
 }
 
-/// The author's fields, after the outcome.
+/// Builds the question's form. The outcome comes first, followed by the fields of `form_schema`.
 fn form(with: &Value, outcomes: &[String], context: &crate::context::RunContext) -> Request {
     let label = |name: &String| items(&with["outcomes"]).find(|outcome| outcome["name"] == *name)?["label"].as_str();
     let labels: Vec<_> = outcomes.iter().map(|name| label(name).unwrap_or(name)).collect();
@@ -106,12 +107,11 @@ fn form(with: &Value, outcomes: &[String], context: &crate::context::RunContext)
     }
     let mut schema = json!({"type": "object", "properties": {"outcome": outcome}, "required": ["outcome"]});
     let own = &with["form_schema"];
-    own["properties"]
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(name, _)| *name != "outcome")
-        .for_each(|(name, field)| schema["properties"][name] = field.clone());
+    for (name, field) in own["properties"].as_object().into_iter().flatten() {
+        if name != "outcome" {
+            schema["properties"][name] = field.clone();
+        }
+    }
     schema["required"] =
         items(&schema["required"]).chain(items(&own["required"]).filter(|name| *name != "outcome")).cloned().collect();
     if items(&with["approvers"]).next().is_some() {

@@ -1,4 +1,4 @@
-//! Takes a task's call through dispatch, as an agent's goes: a write is captured first, and sent at most once.
+//! Sends a task's call through dispatch, like an agent's call. A write is captured first, and is sent at most once.
 
 use std::time::Duration;
 
@@ -21,12 +21,12 @@ use tokio::time::sleep;
 use super::Called;
 use crate::dsl::{Flowing, Stop, Task, now};
 
-/// How long a write may still take once nobody waits for it. An answer is worth more than an unknown.
+/// How long a write may still take once nobody waits for it. A late answer is better than an unknown outcome.
 const GRACE: Duration = Duration::from_millis(1500);
 
-/// A call that is not a server's tool.
+/// A call that does not go to an MCP server's tool, such as an HTTP request.
 pub(super) trait Request: Sync {
-    /// What to ask a person before it is sent. None for a call that needs no approval.
+    /// Returns what to ask a person before the call is sent, or `None` if it needs no approval.
     fn approval_question(&self) -> Option<String> {
         None
     }
@@ -35,15 +35,17 @@ pub(super) trait Request: Sync {
     fn send(&self, ticket: &Ticket<'_>) -> impl Future<Output = Sent> + Send;
 }
 
+/// The outcome of sending a request once.
 pub(super) enum Sent {
     Answered(Result<Value, Problem>),
-    /// It provably did not arrive.
+    /// The request provably did not arrive.
     Not(String),
+    /// The request may have arrived, but no answer came.
     Lost(String),
 }
 
 impl Task<'_> {
-    /// `shown` is what the log and the ledger get of it.
+    /// Sends a request through dispatch. `shown` is the form of it that the log and the ledger get.
     pub(super) async fn send(
         &self,
         name: &str,
@@ -73,21 +75,23 @@ impl Task<'_> {
         })
     }
 
-    /// The result, unless the outcome is unknown. The inner error is what the call waits for.
+    /// Returns the call's result, and fails if its outcome is unknown. The inner error is the id of what the call waits
+    /// for.
     pub(super) async fn dispatch(
         &self,
         subject: &CallContext<'_>,
         arguments: &Value,
         target: &impl Target,
     ) -> Flowing<Result<ToolResult, WaitId>> {
-        let (store, tool) = (&self.services.store, subject.tool);
+        let store = &self.services.store;
+        let tool = subject.tool;
         let tenure = self.services.admit(self.context).await?.tenure;
-        let (name, arguments) =
-            ((tool.server.as_str(), tool.definition.name.as_str()), self.context.mask.json(arguments));
+        let name = (tool.server.as_str(), tool.definition.name.as_str());
+        let arguments = self.context.mask.json(arguments);
         let call = store.open_call(&self.step, name, &arguments, tool.is_repeatable()).await?.ok_or(Stop::Unwanted)?;
         let overdue = || self.record.deadline.is_some_and(|deadline| deadline <= now());
         let target = Bounded { task: self, inner: target };
-        // A read is simply dropped. A write has to be told, so that the ledger hears of it.
+        // A read is simply dropped. A write has to be cancelled through its link, so that the ledger records it.
         let progress = tokio::select! {
             biased;
             progress = dispatch(store, call, subject, tenure, &target) => progress?,
@@ -119,7 +123,7 @@ impl Task<'_> {
         Err(if overdue() { Trouble::Timeout } else { Trouble::OutcomeUnknown }.because(detail).into())
     }
 
-    /// Returns when the task's time is up, or a little after the task around it has gone on without it.
+    /// Returns when the task's time is up, or shortly after the enclosing task has continued without it.
     pub(super) async fn ended(&self) {
         loop {
             let left = self.record.deadline.map_or(i64::MAX, |deadline| deadline - now());
@@ -190,6 +194,7 @@ impl<L: Link> Link for Bounded<'_, L> {
     }
 }
 
+/// Adapts a [`Request`] to dispatch. It is its own link, because it keeps no connection.
 struct Direct<'a, R> {
     task: &'a Task<'a>,
     request: &'a R,

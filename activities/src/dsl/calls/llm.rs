@@ -34,10 +34,12 @@ impl Task<'_> {
                     asked = unless_stopped(&self.services.store, self.step.run, async { Ok(self.ask(with).await) }) => asked??,
                     () = self.ended() => return Err(self.timeout()),
                 };
-                // Before anything can fail, so that it is not paid for twice. One that missed its schema is worth nothing.
+                // The reply is saved before anything can fail, so that it is not paid for twice. A reply that violates
+                // its schema is not worth saving.
                 let stored = if result["parse_error"].is_null() { Some(self.keep(result.clone())?) } else { None };
-                (self.record.memo, self.record.usage, self.change.usage) =
-                    (json!({"result": stored}), Some(usage), Some(usage));
+                self.record.memo = json!({"result": stored});
+                self.record.usage = Some(usage);
+                self.change.usage = Some(usage);
                 if stored.is_some() {
                     self.save(TaskState::Open).await?;
                 }
@@ -54,17 +56,19 @@ impl Task<'_> {
     }
 
     async fn ask(&self, with: &Value) -> Flowing<(Value, Usage)> {
-        let (services, context) = (self.services, self.context);
+        let services = self.services;
+        let context = self.context;
         let (model, script) =
             match models::choose(services, context, with["model"].as_str().or(context.pin.model.as_deref())).await {
                 Err(Interruption::Failed(failure)) => return Err(fault(failure)),
                 other => other?,
             };
-        let (system, schema) = (plain(&with["system_prompt"]), with.get("schema"));
+        let system = plain(&with["system_prompt"]);
+        let schema = with.get("schema");
         let corrects = matches!(with["on_invalid"].as_str(), Some("retry" | FALLBACK));
         let corrections = with["max_retries"].as_u64().unwrap_or(CORRECTIONS.into()) * u64::from(corrects);
-        let (mut messages, mut usage) =
-            (vec![CachedMessage::user(plain(&with["prompt"]))], model.usage(Tokens::default()));
+        let mut messages = vec![CachedMessage::user(plain(&with["prompt"]))];
+        let mut usage = model.usage(Tokens::default());
         loop {
             let request = Request {
                 system: &system,
@@ -90,7 +94,9 @@ impl Task<'_> {
                 Some(schema) => misfit(&*context.evaluator, schema, &mut reply.parts).await,
                 None => None,
             };
-            if let Some(why) = why.as_ref().filter(|_| (messages.len() as u64 / 2) < corrections) {
+            if let Some(why) = &why
+                && (messages.len() as u64 / 2) < corrections
+            {
                 messages
                     .push(Message { role: Role::Assistant { model: model.to_string() }, parts: reply.parts }.into());
                 messages.push(CachedMessage::user(format!(
@@ -98,19 +104,22 @@ impl Task<'_> {
                 )));
                 continue;
             }
-            let (text, name) = (text_of(&reply.parts), model.to_string());
-            let structured = schema.filter(|_| why.is_none()).and_then(|_| text.parse::<Value>().ok());
+            let text = text_of(&reply.parts);
+            let name = model.to_string();
+            let structured = if schema.is_some() && why.is_none() { text.parse::<Value>().ok() } else { None };
             let (provider, name) = name.split_once('/').unwrap_or_default();
             let mut result = json!({
                 "result": structured.clone().unwrap_or(text.clone().into()), "text": text, "structured": structured, "model": name, "provider": provider,
                 "input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost_micros": usage.cost_micros,
             });
-            why.into_iter().for_each(|why| result["parse_error"] = why.into());
+            if let Some(why) = why {
+                result["parse_error"] = why.into();
+            }
             return Ok((result, usage));
         }
     }
 
-    /// A provider's passing trouble is waited out for 15 minutes, unless the task's time is up before.
+    /// A provider's transient error is retried for 15 minutes, unless the task times out first.
     async fn unanswered(&self, error: Error) -> Flowing<Stop> {
         Ok(match error.masked(&self.context.mask) {
             Error::Fatal(failure) => fault(failure),

@@ -22,10 +22,10 @@ use crate::{
     set_up::tool_rules,
 };
 
-/// No slug has a space.
+/// The slug of a server that a task describes inline. No applied server has it, because a real slug has no space.
 const INLINE: &str = "mcp server";
 
-/// The run's one session with a server, so that its state lasts from task to task.
+/// Connects to a server through the run's single session with it, so that the server's state lasts from task to task.
 struct Line<'a> {
     task: &'a Task<'a>,
     guest: &'a HostedRun,
@@ -43,7 +43,9 @@ impl Target for Line<'_> {
         {
             return Ok(session.clone());
         }
-        let (services, context, mask) = (self.task.services, self.task.context, self.task.mask());
+        let services = self.task.services;
+        let context = self.task.context;
+        let mask = self.task.mask();
         let executor = services.executor_of(context);
         let opening = Opening { executor: &*executor, mask: &mask, run: Some(context.run), reset: false };
         let session = Session::open(self.server.clone(), opening).await?;
@@ -55,7 +57,8 @@ impl Target for Line<'_> {
 impl Task<'_> {
     pub(super) async fn mcp(&self, With { shown, real }: &With) -> Flowing<Called> {
         self.refuse_masks(real)?;
-        let (store, context) = (&self.services.store, self.context);
+        let store = &self.services.store;
+        let context = self.context;
         let (pinned, values) = match real["server"].as_str().map(slugify) {
             Some(slug) => {
                 let missing = Trouble::Configuration.because("`server` has to be written out, and not an expression");
@@ -64,11 +67,10 @@ impl Task<'_> {
             None => self.described(real).await?,
         };
         servers::check_posture(self.services, &pinned).map_err(|failure| Trouble::Configuration.because(failure))?;
-        let (guest, server) = (
-            self.services.admit_for(context, pinned.spec.stdio.is_some()).await?,
-            Server::new(store, &context.org, &pinned, &values, &context.caller),
-        );
-        let (destination, authority) = (server.destination(), server.authority().await?);
+        let guest = self.services.admit_for(context, pinned.spec.stdio.is_some()).await?;
+        let server = Server::new(store, &context.org, &pinned, &values, &context.caller);
+        let destination = server.destination();
+        let authority = server.authority().await?;
         let line = Line {
             task: self,
             guest: &guest,
@@ -94,8 +96,8 @@ impl Task<'_> {
         self.refuse_masks(&shown["parameters"]).map_err(|_| {
             Trouble::Configuration.because("a tool's arguments cannot hold a secret; give it to the server")
         })?;
-        let (name, arguments) =
-            (plain(&shown["parameters"]["name"]), shown["parameters"].get("arguments").cloned().unwrap_or(json!({})));
+        let name = plain(&shown["parameters"]["name"]);
+        let arguments = shown["parameters"].get("arguments").cloned().unwrap_or(json!({}));
         let listing = session.listing();
         // A call that is in the journal has passed this check, and may have been sent.
         if self.row.step.is_none()
@@ -137,10 +139,12 @@ impl Task<'_> {
         Ok(Called::Done(json!({"content": content, "structuredContent": structured, "isError": false})))
     }
 
-    /// Each value is a variable of the server, so that nothing in it is read as a placeholder.
+    /// Builds the server that a task describes inline. A value that contains `${` becomes a variable of the server, so
+    /// that nothing in it is read as a placeholder.
     async fn described(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::placeholders::Values)> {
-        let (http, stdio, mut values) =
-            (&with["transport"]["http"], &with["transport"]["stdio"], abide_proto::placeholders::Values::new());
+        let http = &with["transport"]["http"];
+        let stdio = &with["transport"]["stdio"];
+        let mut values = abide_proto::placeholders::Values::new();
         let mut quote = |text: String| match text.contains("${") {
             true => {
                 let name = format!("ABIDE_TEXT_{}", values.len());
@@ -155,10 +159,8 @@ impl Task<'_> {
             let env: Value = pairs(&stdio["environment"]).map(|(name, value)| (name, quote(value))).collect();
             json!({"stdio": {"command": quote(plain(&stdio["command"])), "args": args, "env": env, "timeout_seconds": timeout_seconds}})
         } else {
-            let (url, login) = (
-                self.address(&http["endpoint"], &Value::Null).await?,
-                self.authorization(&with["authentication"]).await?,
-            );
+            let url = self.address(&http["endpoint"], &Value::Null).await?;
+            let login = self.authorization(&with["authentication"]).await?;
             let headers: Value =
                 pairs(&http["headers"]).chain(login).map(|(name, value)| (name, quote(value))).collect();
             json!({"http": {"url": quote(url.into()), "headers": headers, "timeout_seconds": timeout_seconds}})

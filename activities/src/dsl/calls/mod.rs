@@ -1,4 +1,5 @@
-//! `call` and `run`.
+//! The tasks `call` and `run`. This module evaluates their arguments, and passes them to the module for the kind of
+//! call.
 
 mod authentication;
 mod channel;
@@ -24,18 +25,19 @@ use serde_json::{Value, json};
 
 use super::{Flowing, Next, Task, values::is_true};
 
-/// What a call comes to.
+/// The result of a call.
 enum Called {
     Done(Value),
-    /// With the name of the route that it takes.
+    /// The call is done, and takes the route with this name.
     Routed(Value, String),
     Waiting(WaitId, Option<i64>),
 }
 
 /// A call's arguments.
 struct With {
-    /// With masks for secrets. Only this is stored, or shown to a model or a person.
+    /// The arguments with secrets masked. Only this form is stored, or shown to a model or a person.
     shown: Value,
+    /// The arguments with the real values of secrets.
     real: Value,
 }
 
@@ -92,8 +94,8 @@ impl Task<'_> {
         })
     }
 
-    /// For a recovery: forgets what has failed, so that it is done again. What has succeeded is kept, and so is a write
-    /// that may have.
+    /// Forgets a failed call, so that a recovered run makes it again. A call that succeeded is kept, and so is a write
+    /// that may have succeeded.
     pub(super) async fn prepare_repeat(&mut self) -> Flowing<()> {
         let store = &self.services.store;
         if let Some(step) = self.row.step {
@@ -116,7 +118,8 @@ impl Task<'_> {
         Ok(())
     }
 
-    /// A value that was stored has lost its secrets, and would go out with their masks in it.
+    /// Fails if the arguments contain a mask. A stored value has lost its secrets, and would be sent with the masks in
+    /// their place.
     fn refuse_masks(&self, real: &Value) -> Flowing<()> {
         match self.context.mask.label_in(&real.to_string()) {
             Some(label) => Err(Trouble::Configuration
@@ -130,19 +133,19 @@ impl Task<'_> {
 }
 
 async fn validate(evaluator: &dyn Evaluator, with: &Value, data: Value) -> Value {
-    let misfit = match &with["schema"] {
+    let violations = match &with["schema"] {
         Value::Null => None,
         schema => evaluator.violations(schema, &data, "data").await,
     };
     let broken = items(&with["rules"]).filter(|rule| !is_true(&rule["holds"]));
-    let errors: Vec<_> = misfit
+    let errors: Vec<_> = violations
         .into_iter()
         .chain(broken.map(|rule| plain(if rule["message"].is_null() { &rule["name"] } else { &rule["message"] })))
         .collect();
     json!({"valid": errors.is_empty(), "errors": errors, "data": data})
 }
 
-/// A map's entries that are not null, as text.
+/// Returns a map's entries that are not null, as text.
 fn pairs(value: &Value) -> impl Iterator<Item = (String, String)> {
     value
         .as_object()

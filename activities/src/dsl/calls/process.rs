@@ -28,7 +28,7 @@ struct Command<'a> {
     program: Program,
     mask: &'a Mask,
     returns: &'a str,
-    /// What confinement cannot do here, unless the document has accepted that.
+    /// What confinement cannot do on this machine. It is `None` if the document has accepted that.
     gap: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! A call that waits to be approved.
+//! The card for a call that waits for approval, and the handler of its form.
 
 use abide_api::DecideRequest;
 use abide_documents::builtin::lease_scope;
@@ -56,7 +56,7 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
 #[derive(Deserialize)]
 pub struct Ruling {
     decision: String,
-    /// Sent only if they were edited.
+    /// The browser sends the arguments only if they were edited.
     arguments: Option<String>,
     comment: Option<String>,
     #[serde(default)]
@@ -70,7 +70,7 @@ pub async fn decide(Actor(mut api): Actor, Path(approval): Path<String>, Form(ru
         approval,
         decision: decision.clone(),
         comment,
-        arguments_json: arguments.filter(|_| approves),
+        arguments_json: if approves { arguments } else { None },
         all: all && approves,
         ..Default::default()
     };

@@ -1,4 +1,4 @@
-//! What waits for a person, as cards that settle it in place.
+//! The inbox page. It shows a card for each approval, review, question and unknown outcome that waits for a person.
 
 pub mod approval;
 pub mod operation;
@@ -23,7 +23,7 @@ use crate::{
     visitor::Visitor,
 };
 
-/// In characters.
+/// The most characters in a card's title.
 const LONGEST_TITLE: usize = 160;
 
 pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {

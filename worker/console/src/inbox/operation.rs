@@ -1,4 +1,4 @@
-//! A write whose outcome is unknown, and the page of all that nobody has resolved.
+//! The card for a write whose outcome is unknown, and the page that lists all unresolved writes.
 
 use abide_api::{ListOperationsRequest, ResolveOperationRequest, from_json};
 use abide_proto::{

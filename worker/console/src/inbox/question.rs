@@ -1,4 +1,4 @@
-//! A question, with a form made from its schema.
+//! The card for a question, with a form that is built from its schema.
 
 use abide_api::{AnswerRequest, GetQuestionRequest};
 use abide_proto::{
@@ -59,9 +59,11 @@ pub fn card(question: &Question, may_decide: bool) -> Markup {
     })
 }
 
-/// A field is sent under its place and a choice as its place, so no name or value has to survive a form's encoding.
+/// Renders one field. Fields and choices are submitted by index, so that no name or value has to survive form encoding.
 fn control(place: usize, name: &str, field: &Value, is_required: bool) -> Markup {
-    let (options, default, kind) = (options(field), &field["default"], field["type"].as_str());
+    let options = options(field);
+    let default = &field["default"];
+    let kind = field["type"].as_str();
     let is_list = kind == Some("array");
     let caption = html! {
         (line(field["title"].as_str().unwrap_or(name)))
@@ -118,12 +120,14 @@ pub async fn answer(
     let question: Question = api.get_question(request).await?.into_inner().question.unwrap_or_default().try_into()?;
     let content =
         if let Request::Form { schema, .. } = &question.request { content(schema, &sent) } else { Map::new() };
-    let (decline, content_json) = (sent.iter().any(|(name, _)| name == "decline"), Value::Object(content).to_string());
+    let decline = sent.iter().any(|(name, _)| name == "decline");
+    let content_json = Value::Object(content).to_string();
     api.answer(AnswerRequest { question: id, decline, content_json, ..Default::default() }).await?;
     Ok(if decline { "The question is declined." } else { "The question is answered." })
 }
 
-/// What does not fit its field is passed on, for the worker to refuse with the reason.
+/// Converts a submitted form to JSON. A value that does not fit its field is passed on, so that the worker refuses it
+/// with the reason.
 fn content(schema: &Value, sent: &[(String, String)]) -> Map<String, Value> {
     let value = |place: usize, name: &str, field: &Value| {
         let mut given = sent.iter().filter(|(key, _)| *key == place.to_string()).map(|(_, text)| text.as_str());
@@ -138,7 +142,7 @@ fn content(schema: &Value, sent: &[(String, String)]) -> Map<String, Value> {
                 false => chosen.next(),
             };
         }
-        // Nor must it for a field that has been emptied.
+        // A default must not come back for a field that has been emptied either.
         let typed = given.next().filter(|typed| !typed.is_empty() || !field["default"].is_null())?;
         let json = typed.parse().ok().filter(|json: &Value| match field["type"].as_str() {
             Some("array") => json.is_array(),
