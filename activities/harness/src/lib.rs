@@ -5,7 +5,6 @@
 //! does as [`Happening`]s, in order.
 
 mod client;
-mod copies;
 mod gateway;
 mod hosts;
 mod login;
@@ -18,6 +17,7 @@ mod renewal;
 mod repository_settings;
 mod session;
 mod session_home;
+mod settings_copies;
 mod unneeded_settings;
 mod user_files;
 mod user_home;
@@ -50,7 +50,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{client::Listener, copies::Copies, gateway::Gateway, login::LentLogin, session::Session};
+use crate::{client::Listener, gateway::Gateway, login::LentLogin, session::Session, settings_copies::Copies};
 
 /// The most events that are queued while the run waits. A harness that sends more is blocked.
 const BACKLOG: usize = 1024;

@@ -19,7 +19,6 @@ use abide_proto::{
 use serde_json::Value;
 
 use crate::{
-    copies::Copies,
     hosts::needed_hosts,
     login::LentLogin,
     login_mask::LoginMask,
@@ -27,6 +26,7 @@ use crate::{
     preset::{locate, recipe},
     repository_settings::{self, change_settings, set},
     session_home::SessionHome,
+    settings_copies::Copies,
     unneeded_settings,
     user_files::{UserFiles, user_files},
     user_home::UserHome,

@@ -8,7 +8,7 @@ mod actions;
 mod calls;
 mod catch;
 mod copied_addresses;
-mod extension;
+mod deadline_extension;
 pub mod jq;
 mod listen;
 mod values;

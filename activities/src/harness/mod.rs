@@ -8,10 +8,10 @@
 //! cache: a new process is told where the last one stopped.
 
 mod authorship;
-mod briefing;
-mod leave;
 mod live_text;
-mod stretch;
+mod permissions;
+mod prompt;
+mod turn_loop;
 
 use std::{
     path::PathBuf,
@@ -32,10 +32,10 @@ use abide_proto::{
 use abide_rules::plan::Plan;
 use abide_store::StepInputs;
 use abide_workspace::Handle;
-pub(crate) use leave::{grant, plan};
+pub(crate) use permissions::{grant, plan};
 use tokio::sync::OwnedMutexGuard;
 
-use self::briefing::Made;
+use self::prompt::Made;
 use crate::{
     Result, Services,
     context::RunContext,
@@ -208,7 +208,7 @@ impl Work<'_> {
     /// steering message restarts the harness, if it can resume its conversation.
     fn can_go_on(&self, Live { harness, pending, .. }: &Live, outlook: &StepInputs) -> bool {
         let is_awaited = |(id, request): &(String, Request)| {
-            !request.is_withdrawn() && briefing::result(self.sitting.transcript, id).is_some()
+            !request.is_withdrawn() && prompt::result(self.sitting.transcript, id).is_some()
         };
         let is_steered = !outlook.steers.is_empty() && harness.can_resume();
         harness.is_alive()
@@ -252,7 +252,7 @@ impl Work<'_> {
             session: context.session,
             conversation_id: conversation.map(str::to_owned),
             can_confine: services.executor.confinement_gap().await.is_none(),
-            allowed_hosts: if leave::clears_commands(pin) { Some(pin.hosts_for_commands()) } else { None },
+            allowed_hosts: if permissions::clears_commands(pin) { Some(pin.hosts_for_commands()) } else { None },
             mask: self.mask.clone(),
         };
         let prepared = tokio::task::spawn_blocking(|| preparation.prepare()).await;

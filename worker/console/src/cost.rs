@@ -14,9 +14,9 @@ use serde::Deserialize;
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon, dollars, number},
-    visitor::Visitor,
+    components::{self, Icon, dollars, number},
+    layout::Section,
+    user::Visitor,
 };
 
 /// This many agents get a colour of their own, and the rest share one.
@@ -65,9 +65,9 @@ pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<
 
     let tabs = [7, 30, 90].map(|own| (format!("{own} days"), format!("/cost?days={own}"), own == days));
     let body = html! {
-        (parts::heading("Cost", "What models have cost. A run and its children count on the day it began, in UTC.", parts::tabs("Periods", tabs)))
+        (components::heading("Cost", "What models have cost. A run and its children count on the day it began, in UTC.", components::tabs("Periods", tabs)))
         @if spendings.is_empty() {
-            (parts::empty(Icon::BARS, "Nothing was spent", html! { "No run has begun in the last " (count(days as usize, "day")) "." }))
+            (components::empty(Icon::BARS, "Nothing was spent", html! { "No run has begun in the last " (count(days as usize, "day")) "." }))
         } @else {
             div.stack #spent {
                 dl.totals {

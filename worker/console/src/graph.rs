@@ -10,7 +10,7 @@ use abide_dsl::{
 use abide_proto::wording::{excerpt, line};
 use maud::{Markup, html};
 
-use crate::parts::{number, tone};
+use crate::components::{number, tone};
 
 const WIDTH: i32 = 208;
 const HEIGHT: i32 = 48;

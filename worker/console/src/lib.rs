@@ -3,15 +3,15 @@
 //! Pages are rendered here, by templates that escape all that is put into them. `assets/console.js` fetches a page again
 //! to keep it current, appends what a run's stream sends, and submits the forms.
 
+mod components;
 mod cost;
-mod frame;
+mod error;
 mod graph;
 mod guard;
 mod inbox;
+mod layout;
 mod markdown;
-mod parts;
 mod plugins;
-mod problem;
 mod review;
 mod run;
 mod runs;
@@ -19,7 +19,7 @@ mod servers;
 mod sign_in;
 mod stream;
 mod timeline;
-mod visitor;
+mod user;
 
 use axum::{
     Router,
@@ -33,7 +33,7 @@ pub use sign_in::sign_in_link;
 use tokio::net::TcpListener;
 use tonic::{Status, service::Routes};
 
-use problem::{Problem, Result};
+use error::{Problem, Result};
 
 /// Edited arguments may have 4 MiB, and a form writes a byte as up to three.
 const LARGEST_FORM: usize = 13 << 20;
@@ -69,7 +69,7 @@ pub async fn serve(listener: TcpListener, address: String, api: Routes) -> std::
         .route("/assets/console.js", asset("text/javascript; charset=utf-8", include_str!("../assets/console.js")))
         .route("/assets/icon.svg", asset("image/svg+xml", include_str!("../assets/icon.svg")))
         .fallback(async || Problem::from(Status::not_found("there is no such page")))
-        .layer(middleware::map_response(problem::reword))
+        .layer(middleware::map_response(error::reword))
         .layer(DefaultBodyLimit::max(LARGEST_FORM))
         .layer(middleware::from_fn_with_state(console.clone(), guard::guard))
         .with_state(console);

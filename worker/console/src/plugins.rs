@@ -8,9 +8,9 @@ use maud::{Markup, html};
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon, Paging},
-    visitor::Visitor,
+    components::{self, Icon, Paging},
+    layout::Section,
+    user::Visitor,
 };
 
 pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
@@ -18,9 +18,9 @@ pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<
     let paging = paging.within(all.len() as u64);
     let plugins = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<Report>, _>>()?;
     let body = html! {
-        (parts::heading("Plugins", "Packages of agents, skills and servers.", html! {}))
+        (components::heading("Plugins", "Packages of agents, skills and servers.", html! {}))
         @if plugins.is_empty() {
-            (parts::empty(Icon::BLOCKS, "No plugins yet", html! { "Install one for Claude Code, Cursor or Codex with " code { "abide plugin push" } "." }))
+            (components::empty(Icon::BLOCKS, "No plugins yet", html! { "Install one for Claude Code, Cursor or Codex with " code { "abide plugin push" } "." }))
         }
         div.stack #plugins { @for report in &plugins { (plugin(report)) } }
         (paging.links(all.len() as u64))
@@ -31,7 +31,7 @@ pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<
 fn plugin(report: &Report) -> Markup {
     let Report { name, description, state, members, needs, warnings, failure, versions, .. } = report;
     html! { article.card #{ "plugin-" (name) } {
-        header { h2 { (line(name)) } span.id { (line(&report.label())) } (parts::badge(state)) }
+        header { h2 { (line(name)) } span.id { (line(&report.label())) } (components::badge(state)) }
         @if !description.is_empty() { p { (text(description)) } }
         @if let Some(failure) = failure { p.notice.bad { "Its last push has failed: " (text(failure)) } }
         dl.facts {
@@ -49,8 +49,8 @@ fn plugin(report: &Report) -> Markup {
             summary { (count(versions.len(), "version")) }
             ul { @for version in versions { li {
                 code { (line(version.version.as_deref().unwrap_or(&version.digest.as_str()[..8]))) }
-                " by " (line(&version.pushed_by)) ", " (parts::time(version.pushed_at, "ago"))
-                @if version.current { " " (parts::badge("current")) }
+                " by " (line(&version.pushed_by)) ", " (components::time(version.pushed_at, "ago"))
+                @if version.current { " " (components::badge("current")) }
             } } }
         } }
     } }

@@ -19,10 +19,10 @@ use tonic::Status;
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon, Paging, number},
+    components::{self, Icon, Paging, number},
+    layout::Section,
     run,
-    visitor::{Actor, Api, Visitor},
+    user::{Actor, Api, Visitor},
 };
 
 /// The most rows of a diff on a page with several files. A file's own page shows all rows.
@@ -63,7 +63,7 @@ pub async fn page(
     let body = html! {
         header.heading { div {
             p.crumbs { a href="/runs" { "Runs" } " / " a href={ "/runs/" (run.id) } { (line(&run.agent)) " " span.id { (short(run.id)) } } }
-            div.title { h1 { "Changes" } (parts::badge(set.state)) }
+            div.title { h1 { "Changes" } (components::badge(set.state)) }
             p.muted { (count(set.changes.len(), "file")) @if set.is_open() { ", " (open) " to decide. A file that you reject is taken back." } }
         } }
         div.stack #changes {
@@ -77,7 +77,7 @@ pub async fn page(
                 "What was overwritten is kept. " code { "abide download " (short(set.run)) " --overwritten -o FOLDER" } " saves " (count(set.overwritten as usize, "file")) "."
             } }
             @if !set.ignored.is_empty() { p.notice #ignored { "New and ignored, so neither reviewed nor taken back: " (listed(&set.ignored)) } }
-            @if set.changes.is_empty() { (parts::empty(Icon::FILE, "No files have changed", html! { "What the run writes in its workspace shows up here." })) }
+            @if set.changes.is_empty() { (components::empty(Icon::FILE, "No files have changed", html! { "What the run writes in its workspace shows up here." })) }
             @for (place, entry) in (0..).zip(&entries).filter(|(place, _)| places.contains(place)) {
                 (file(&set, place, &entry.shown, may_decide, only.file.is_some()))
             }
@@ -121,11 +121,11 @@ fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, who
         header {
             span.kind { (verb(change)) }
             h2.mono #{ "name-" (place) } { @if let Some(old) = &change.old_path { (file_name(old)) " → " } (file_name(&change.path)) }
-            @if change.conflict { (parts::badge("conflict")) } @else if let Some(decision) = change.decision { (parts::badge(decision)) }
+            @if change.conflict { (components::badge("conflict")) } @else if let Some(decision) = change.decision { (components::badge(decision)) }
         }
         div #{ "diff-" (place) } data-keep=(version) {
             @if let Some(summary) = &change.summary { p.remark { (summary) } }
-            @for remark in remarks(change) { p.remark.muted { (parts::sentence(&remark)) } }
+            @for remark in remarks(change) { p.remark.muted { (components::sentence(&remark)) } }
             @if let Some(diff) = change.diff.as_deref() { @if rows > 0 { (table(diff, most)) } }
             @if rows > most { p.remark { a href={ "?file=" (place) } { "Show the other " (number((rows - most) as u64)) " lines" } } }
         }

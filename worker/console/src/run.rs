@@ -23,12 +23,13 @@ use serde::Deserialize;
 
 use crate::{
     Result,
-    frame::Section,
-    graph, inbox, markdown,
-    parts::{self, Icon, number},
+    components::{self, Icon, number},
+    graph, inbox,
+    layout::Section,
+    markdown,
     runs::took,
     timeline::{self, Earlier},
-    visitor::{Actor, Api, Visitor},
+    user::{Actor, Api, Visitor},
 };
 
 /// The most cards of each kind on a run's page. The inbox shows the rest.
@@ -63,7 +64,7 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
         header.heading {
             div {
                 p.crumbs { a href="/runs" { "Runs" } " / " span.id { (short(run.id)) } }
-                div.title { h1 { (line(&run.agent)) } span #state { (parts::badge(run.state)) } }
+                div.title { h1 { (line(&run.agent)) } span #state { (components::badge(run.state)) } }
             }
             @if may_control { (controls(&run)) }
         }
@@ -76,7 +77,7 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
                 @if let Some(output) = workflow_output {
                     section #result { h2 { "Result" } @match output.as_str() {
                         Some(words) => div.panel { (markdown::render(words)) },
-                        None => (parts::code(&format!("{output:#}"))),
+                        None => (components::code(&format!("{output:#}"))),
                     } }
                 }
                 @if !tasks.is_empty() { section #graph { h2 { "Graph" } (graph::draw(&tasks)) } }
@@ -135,10 +136,10 @@ fn facts(run: &Run, history: Option<String>) -> Markup {
         h2 { "Details" }
         dl.facts {
             @if let Some(model) = &run.model { dt { "Model" } dd { (wording::model(model)) } }
-            dt { "Started" } dd { (parts::time(run.created_at, "date")) }
+            dt { "Started" } dd { (components::time(run.created_at, "date")) }
             @if let Some(took) = took(run) { dt { "Took" } dd { (took) } }
             dt { "Tokens" } dd { (number(run.usage.input_tokens)) " in, " (number(run.usage.output_tokens)) " out" }
-            dt { "Cost" } dd { (parts::dollars(run.usage.cost_micros)) }
+            dt { "Cost" } dd { (components::dollars(run.usage.cost_micros)) }
             dt { "Session" } dd { a.id href={ "/runs?session=" (run.session) } { (short(run.session)) } }
             @if let Some(parent) = run.parent { dt { "Parent" } dd { a.id href={ "/runs/" (parent) } { (short(parent)) } } }
         }
@@ -152,10 +153,10 @@ fn branches(branch: &Branch) -> Markup {
         @for inner in &branch.branches { li {
             div {
                 @match inner.run {
-                    Some(run) => (parts::run_link(run, &inner.name)),
+                    Some(run) => (components::run_link(run, &inner.name)),
                     None => span { (line(&inner.name)) },
                 }
-                (parts::badge(&inner.state))
+                (components::badge(&inner.state))
             }
             @if !inner.branches.is_empty() || inner.more > 0 { (branches(inner)) }
         } }

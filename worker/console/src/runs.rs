@@ -13,9 +13,9 @@ use serde::Deserialize;
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon},
-    visitor::Visitor,
+    components::{self, Icon},
+    layout::Section,
+    user::Visitor,
 };
 
 const PAGE: usize = 50;
@@ -65,10 +65,10 @@ pub async fn page(mut visitor: Visitor, Query(filter): Query<Filter>) -> Result<
         None => "Agents and workflows, newest first.".into(),
     };
     let body = html! {
-        (parts::heading("Runs", &about, parts::tabs("States", tabs)))
+        (components::heading("Runs", &about, components::tabs("States", tabs)))
         @if runs.is_empty() {
             @let title = filter.state.map_or("No runs yet".into(), |state| format!("No {state} runs"));
-            (parts::empty(Icon::PULSE, &title, html! { "Start one with " code { "abide run" } "." }))
+            (components::empty(Icon::PULSE, &title, html! { "Start one with " code { "abide run" } "." }))
         } @else {
             table.list #runs {
                 thead { tr { th { "Run" } th { "State" } th.wide { "Model" } th { "Started" } th.wide.figure { "Took" } th.wide.figure { "Cost" } } }
@@ -87,12 +87,12 @@ pub async fn page(mut visitor: Visitor, Query(filter): Query<Filter>) -> Result<
 
 fn row(run: &Run) -> Markup {
     html! { tr #{ "run-" (run.id) } {
-        th scope="row" { (parts::run_link(run.id, &run.agent)) }
-        td { (parts::badge(run.state)) }
+        th scope="row" { (components::run_link(run.id, &run.agent)) }
+        td { (components::badge(run.state)) }
         td.wide.muted { @if run.kind == RunKind::Workflow { "workflow" } @else { (run.model.as_deref().map(wording::model).unwrap_or_default()) } }
-        td.muted { (parts::time(run.created_at, "ago")) }
+        td.muted { (components::time(run.created_at, "ago")) }
         td.wide.figure.muted { (took(run).unwrap_or_default()) }
-        td.wide.figure { (parts::dollars(run.usage.cost_micros)) }
+        td.wide.figure { (components::dollars(run.usage.cost_micros)) }
     } }
 }
 

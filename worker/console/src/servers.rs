@@ -10,9 +10,9 @@ use maud::{Markup, html};
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon, Paging},
-    visitor::Visitor,
+    components::{self, Icon, Paging},
+    layout::Section,
+    user::Visitor,
 };
 
 /// A server's list of tools is collapsed if it has more than this many.
@@ -23,9 +23,9 @@ pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<
     let paging = paging.within(all.len() as u64);
     let servers = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<KnownServer>, _>>()?;
     let body = html! {
-        (parts::heading("Servers", "Their tools as last seen, and which of them ask first. An agent's file can overrule that.", html! {}))
+        (components::heading("Servers", "Their tools as last seen, and which of them ask first. An agent's file can overrule that.", html! {}))
         @if servers.is_empty() {
-            (parts::empty(Icon::SERVER, "No servers yet", html! { "Add those of another host with " code { "abide apply -f .mcp.json" } "." }))
+            (components::empty(Icon::SERVER, "No servers yet", html! { "Add those of another host with " code { "abide apply -f .mcp.json" } "." }))
         }
         div.stack #servers { @for known in &servers { (server(known)) } }
         (paging.links(all.len() as u64))
@@ -38,7 +38,7 @@ fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownSer
     html! { article.card #{ "server-" (name) } {
         header { h2 { (name) } @match protocol {
             Some(protocol) => span.muted { "protocol " (line(protocol)) },
-            None => (parts::badge("not connected")),
+            None => (components::badge("not connected")),
         } }
         @if !description.is_empty() { p { (text(description)) } }
         p.mono.muted { (line(reaches)) }
@@ -51,7 +51,7 @@ fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownSer
                     thead { tr { th { "Tool" } th { "Verdict" } th.wide { "Source" } } }
                     tbody { @for (tool, about) in tools { tr {
                         th scope="row" { code { (line(&tool.name)) } p.muted { (excerpt(about, 140)) } }
-                        td { (parts::badge(tool.verdict())) }
+                        td { (components::badge(tool.verdict())) }
                         td.wide.muted title=[tool.requires_approval.then(|| why_it_asks(tool.source))] { (tool.source) }
                     } } }
                 }

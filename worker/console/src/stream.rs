@@ -16,7 +16,7 @@ use futures::StreamExt;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{timeline, visitor::Visitor};
+use crate::{timeline, user::Visitor};
 
 /// How often a run that has ended is looked at again, since it can be recovered.
 const REST: Duration = Duration::from_secs(2);

@@ -1,7 +1,7 @@
 //! Renders a run's events, one page at a time.
 
 use abide_api::{WatchRunRequest, from_json, watch_run_response::Update};
-use abide_dsl::problem::Problem;
+use abide_dsl::error::Problem;
 use abide_proto::{
     event::{CallName, Event, EventKind, TaskName, View},
     id::RunId,
@@ -17,10 +17,10 @@ use tonic::Status;
 
 use crate::{
     Result,
-    frame::Section,
+    components::{self, Icon},
+    layout::Section,
     markdown,
-    parts::{self, Icon},
-    visitor::{Api, Visitor},
+    user::{Api, Visitor},
 };
 
 const PAGE: u32 = 200;
@@ -91,7 +91,7 @@ pub fn draft(so_far: &str) -> Markup {
 pub fn entry(run: RunId, event: &Event, whole: bool) -> Option<Markup> {
     let (tone, icon, body) = Entry { run, event, whole }.describe()?;
     Some(
-        html! { li.(tone) data-seq=(event.seq) { span.mark { (icon) } div.said { (body) } (parts::time(event.at, "clock")) } },
+        html! { li.(tone) data-seq=(event.seq) { span.mark { (icon) } div.said { (body) } (components::time(event.at, "clock")) } },
     )
 }
 
@@ -149,10 +149,9 @@ impl Entry<'_> {
                 aside(html! { (wording::model(model)) ", with " (count(*tools as usize, "tool")) })
             }
             Progress { message } => aside(html! { (line(message)) }),
-            Warning { message } => trouble(html! { (parts::sentence(&line(message))) }),
+            Warning { message } => trouble(html! { (components::sentence(&line(message))) }),
             Delivery { channel, recipient, outcome, reason } => {
-                let words =
-                    html! { (parts::sentence(&wording::delivery(channel, recipient, *outcome, reason.as_deref()))) };
+                let words = html! { (components::sentence(&wording::delivery(channel, recipient, *outcome, reason.as_deref()))) };
                 if reason.is_some() { trouble(words) } else { aside(words) }
             }
             Retry { wait_ms, message, .. } => {
@@ -241,7 +240,7 @@ impl Entry<'_> {
                 "good",
                 Icon::CHECK,
                 html! { p {
-                    (named(task)) " " span.muted { (length(*duration_ms)) @if let Some(usage) = usage { ", " (parts::dollars(usage.cost_micros)) } }
+                    (named(task)) " " span.muted { (length(*duration_ms)) @if let Some(usage) = usage { ", " (components::dollars(usage.cost_micros)) } }
                 } },
             ),
             TaskFailed { task, error, .. } => {
@@ -251,21 +250,25 @@ impl Entry<'_> {
                 trouble(html! { "Trying " (named(task)) " again in " (length(*wait_ms)) ", attempt " (task.attempt) })
             }
             ChildStarted { run, name } => {
-                ("still", Icon::PULSE, html! { p { (parts::run_link(*run, name)) " has started" } })
+                ("still", Icon::PULSE, html! { p { (components::run_link(*run, name)) " has started" } })
             }
-            ChildEnded { run, name, state } => {
-                ("still", Icon::PULSE, html! { p { (parts::run_link(*run, name)) " " (parts::badge(state)) } })
-            }
+            ChildEnded { run, name, state } => (
+                "still",
+                Icon::PULSE,
+                html! { p { (components::run_link(*run, name)) " " (components::badge(state)) } },
+            ),
             Signalled { event_type, by } => by_person(by, html! { "sent the event " code { (line(event_type)) } }),
 
             Paused { by } => by_person(by, html! { "paused the run" }),
             Resumed { by } => by_person(by, html! { "resumed the run" }),
             Recovered { by } => by_person(by, html! { "recovered the run" }),
             CancelRequested { by } => by_person(by, html! { "asked to cancel the run" }),
-            Forked { run, step } => aside(html! { "Forked from step " (step) " of " (parts::run_link(*run, "run")) }),
+            Forked { run, step } => {
+                aside(html! { "Forked from step " (step) " of " (components::run_link(*run, "run")) })
+            }
             Ended { state, reason } => {
-                let tone = parts::tone(&state.to_string());
-                let words = html! { p { b { "The run has ended: " (state) } @if let Some(reason) = reason { ". " (parts::sentence(&text(&reason.message))) } } };
+                let tone = components::tone(&state.to_string());
+                let words = html! { p { b { "The run has ended: " (state) } @if let Some(reason) = reason { ". " (components::sentence(&text(&reason.message))) } } };
                 (tone, if tone == "good" { Icon::CHECK } else { Icon::CROSS }, words)
             }
         })
@@ -283,8 +286,8 @@ impl Entry<'_> {
         html! { details open[self.whole] {
             summary { span { (title) } " " span.excerpt { (excerpt(content, 160)) } }
             @match &self.event.arguments {
-                Some(arguments) if self.whole || content.len() <= LONGEST_RESULT => (parts::arguments(arguments)),
-                _ => (self.clipped(content, LONGEST_RESULT, parts::code)),
+                Some(arguments) if self.whole || content.len() <= LONGEST_RESULT => (components::arguments(arguments)),
+                _ => (self.clipped(content, LONGEST_RESULT, components::code)),
             }
         } }
     }
@@ -294,7 +297,7 @@ impl Entry<'_> {
         html! {
             (show(shown))
             @if shown.len() < content.len() {
-                p { a href={ "/runs/" (self.run) "/events/" (self.event.seq) } { "Show all " (parts::number(content.len() as u64)) " bytes" } }
+                p { a href={ "/runs/" (self.run) "/events/" (self.event.seq) } { "Show all " (components::number(content.len() as u64)) " bytes" } }
             }
         }
     }

@@ -15,9 +15,9 @@ use tokio::{
 
 use crate::{
     Api, Options, Surroundings,
+    connection::Link,
     identity::{Cause, Command, Event, Fault, Machine, Phase, State},
     key,
-    link::Link,
 };
 
 /// How long a client waits for the worker to accept that it is leaving. Otherwise its presence expires by itself.

@@ -4,10 +4,10 @@
 //! worker.
 
 mod activation;
-mod dispatcher;
+mod connection;
 mod identity;
 mod key;
-mod link;
+mod notifications;
 mod runs;
 mod server;
 
@@ -32,9 +32,9 @@ use tonic::{service::interceptor::InterceptedService, transport::Channel};
 
 use crate::{
     activation::Identity,
-    dispatcher::{Dispatcher, Push, Subscription},
+    connection::Link,
     identity::Event,
-    link::Link,
+    notifications::{Dispatcher, Push, Subscription},
     server::Server,
 };
 

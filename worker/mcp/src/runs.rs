@@ -12,7 +12,7 @@ use abide_proto::{
 use serde_json::{Value, json};
 use strum::VariantNames;
 
-use crate::link::Link;
+use crate::connection::Link;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]

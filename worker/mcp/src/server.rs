@@ -20,9 +20,9 @@ use tokio::sync::watch;
 use crate::{
     Options,
     activation::Identity,
-    dispatcher::{Subscription, Topic},
+    connection::Link,
     identity::Event,
-    link::Link,
+    notifications::{Subscription, Topic},
     runs::{self, RunTool},
 };
 

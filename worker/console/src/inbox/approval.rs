@@ -11,7 +11,7 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::{Card, LONGEST_TITLE};
-use crate::{Result, parts, visitor::Actor};
+use crate::{Result, components, user::Actor};
 
 pub fn card(approval: &Approval, may_decide: bool) -> Markup {
     let Approval { id, run, path, server, tool, arguments, source, message, asked_at, .. } = approval;
@@ -27,7 +27,7 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
     card.around(html! {
         p.muted { code { (tool_name(server, tool)) } " asks because " (why_it_asks(*source)) " (" (source) ")." }
         @if message.chars().count() > LONGEST_TITLE && !server.is_empty() { p.quote { (text(message)) } }
-        (parts::arguments(arguments))
+        (components::arguments(arguments))
         @if may_decide {
             // Without `autocomplete`, going back would bring an abandoned edit back, folded away.
             form.stack method="post" autocomplete="off" action={ "/approvals/" (id) } data-keep {

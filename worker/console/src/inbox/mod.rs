@@ -18,9 +18,9 @@ use maud::{Markup, html};
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon, Paging},
-    visitor::Visitor,
+    components::{self, Icon, Paging},
+    layout::Section,
+    user::Visitor,
 };
 
 /// The most characters in a card's title.
@@ -34,9 +34,9 @@ pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<
     let request = ListInboxRequest { offset: places.start, limit: Some(places.len() as u32), ..Default::default() };
     let waiting: Waiting = visitor.api.list_inbox(request).await?.into_inner().try_into()?;
     let body = html! {
-        (parts::heading("Inbox", "What your runs wait for. They can wait as long as you need.", html! {}))
+        (components::heading("Inbox", "What your runs wait for. They can wait as long as you need.", html! {}))
         @if waiting.is_empty() {
-            (parts::empty(Icon::CHECK, "Nothing waits for you", html! { "Approvals, reviews and questions show up here as they come." }))
+            (components::empty(Icon::CHECK, "Nothing waits for you", html! { "Approvals, reviews and questions show up here as they come." }))
         }
         (cards(&visitor, &waiting))
         (paging.links(total))
@@ -72,8 +72,8 @@ impl Card<'_> {
         html! { article.card #(id) tabindex="-1" aria-labelledby={ (id) "-title" } {
             header {
                 span.kind { (kind) }
-                (parts::run_link(run, path))
-                @if let Some(since) = since { (parts::time(since, "ago")) }
+                (components::run_link(run, path))
+                @if let Some(since) = since { (components::time(since, "ago")) }
             }
             h2 #{ (id) "-title" } { (title) }
             (body)

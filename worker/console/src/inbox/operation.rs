@@ -16,9 +16,9 @@ use serde::Deserialize;
 use super::Card;
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon, Paging},
-    visitor::{Actor, Visitor},
+    components::{self, Icon, Paging},
+    layout::Section,
+    user::{Actor, Visitor},
 };
 
 pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
@@ -26,9 +26,9 @@ pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<
     let paging = paging.within(all.len() as u64);
     let operations = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
     let body = html! {
-        (parts::heading("Unknown outcomes", "Writes that were sent, and got no answer. abide does not send them again.", html! {}))
+        (components::heading("Unknown outcomes", "Writes that were sent, and got no answer. abide does not send them again.", html! {}))
         @if operations.is_empty() {
-            (parts::empty(Icon::CHECK, "Every write is accounted for", html! { "One that loses its answer, as in a crash, is listed here until it is resolved." }))
+            (components::empty(Icon::CHECK, "Every write is accounted for", html! { "One that loses its answer, as in a crash, is listed here until it is resolved." }))
         }
         div.stack #operations { @for operation in &operations { (card(operation, visitor.may(Permission::Approve))) } }
         (paging.links(all.len() as u64))
@@ -41,9 +41,9 @@ pub fn card(operation: &Operation, may_decide: bool) -> Markup {
     let title = format!("Did {} take effect?", tool_name(server, tool));
     Card { id: format!("operation-{id}"), kind: "Unknown outcome", title, run: *run, path: agent, since: Some(*captured_at) }.around(html! {
         p.muted { "It was sent, and no answer came: " (line(cause)) ". Check with the server, and say what you found." }
-        (parts::arguments(arguments))
+        (components::arguments(arguments))
         @if operation.sender_missing { p.notice.warn { "Its worker fell silent. If that is only paused, it may send the call yet." } }
-        @if let Some(reply) = &operation.late_reply { div { p.muted { "An answer came late:" } (parts::code(reply)) } }
+        @if let Some(reply) = &operation.late_reply { div { p.muted { "An answer came late:" } (components::code(reply)) } }
         @if may_decide {
             form.actions #{ "resolve-" (id) } method="post" action={ "/operations/" (id) } {
                 button name="happened" value="true" { "It happened" }

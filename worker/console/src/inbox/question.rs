@@ -15,8 +15,8 @@ use serde_json::{Map, Value};
 use super::{Card, LONGEST_TITLE};
 use crate::{
     Result,
-    parts::{self, Icon},
-    visitor::Actor,
+    components::{self, Icon},
+    user::Actor,
 };
 
 pub fn card(question: &Question, may_decide: bool) -> Markup {
@@ -33,7 +33,7 @@ pub fn card(question: &Question, may_decide: bool) -> Markup {
         @if !rest.trim().is_empty() { p.quote dir="auto" { (text(rest.trim_start_matches('\n'))) } }
         @match request {
             Request::Url { url, .. } => p.code {
-                @match parts::safe_url(url) {
+                @match components::safe_url(url) {
                     Some(url) => a href=(url) target="_blank" rel="noreferrer" { (url) (Icon::AWAY) },
                     None => (line(url)),
                 }

@@ -9,7 +9,7 @@ use axum::{
 use maud::html;
 use tonic::{Code, Status};
 
-use crate::{frame, parts, sign_in};
+use crate::{components, layout, sign_in};
 
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
 
@@ -49,9 +49,9 @@ impl IntoResponse for Problem {
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "Something went wrong"),
         };
         let body = html! {
-            p #problem { (parts::sentence(&text(self.0.message()))) }
+            p #problem { (components::sentence(&text(self.0.message()))) }
             a.button href="/" { "Go to the inbox" }
         };
-        (status, frame::alone(title, body)).into_response()
+        (status, layout::alone(title, body)).into_response()
     }
 }

@@ -15,8 +15,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Live, Work,
-    briefing::{self, Made, NOT_SENT, NOT_SENT_AND_LATE},
     live_text::LiveText,
+    prompt::{self, Made, NOT_SENT, NOT_SENT_AND_LATE},
 };
 use crate::{
     Result,
@@ -46,7 +46,7 @@ impl Work<'_> {
     pub(super) async fn hand_over(&mut self, live: &mut Live, notices: &Notices) -> Result<()> {
         live.answered.clear();
         for (id, request) in std::mem::take(&mut live.pending) {
-            let mut answer = briefing::result(self.sitting.transcript, &id)
+            let mut answer = prompt::result(self.sitting.transcript, &id)
                 .expect("a harness is only reused if all its calls have results");
             let stored = |note: &str| {
                 let parts = [Part::Text(note.into())].into_iter().chain(answer.parts.clone()).collect();

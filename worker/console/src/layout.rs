@@ -6,8 +6,8 @@ use maud::{DOCTYPE, Markup, html};
 
 use crate::{
     Result,
-    parts::{Icon, number},
-    visitor::Visitor,
+    components::{Icon, number},
+    user::Visitor,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
