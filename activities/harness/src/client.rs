@@ -1,4 +1,4 @@
-//! The client side of the Agent Client Protocol. Each message from a harness either becomes a [`Happening`] or is
+//! The client side of the Agent Client Protocol. Each message from a harness either becomes a [`HarnessEvent`] or is
 //! answered here.
 
 use std::{collections::HashMap, io, sync::Arc, time::Instant};
@@ -23,22 +23,22 @@ use tokio::{
 };
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead, FramedWrite, LinesCodec};
 
-use crate::{Answer, Happening, OwnCall, Request, Spent};
+use crate::{Answer, HarnessEvent, OwnCall, Request, TokenUsage};
 
 /// Handles the notifications and requests that one harness sends.
 #[derive(Clone)]
-pub(crate) struct Listener {
-    pub happenings: mpsc::Sender<Happening>,
+pub(crate) struct AcpClient {
+    pub events: mpsc::Sender<HarnessEvent>,
     pub turn: Arc<Mutex<Turn>>,
     /// It is notified of each update that arrives outside a turn.
-    pub stirred: Arc<Notify>,
+    pub update_outside_turn: Arc<Notify>,
 }
 
 /// The harness's own calls in the current turn, by id. It is `None` outside a turn, when updates are ignored. An
 /// example is the history that `session/load` replays.
 pub(crate) type Turn = Option<HashMap<String, OwnCall>>;
 
-impl Listener {
+impl AcpClient {
     /// Sends the connection to `connected`, and serves it until the harness closes its output.
     pub async fn serve(
         self,
@@ -59,13 +59,15 @@ impl Listener {
             .v1()
             .on_receive_notification(
                 async move |message: UntypedMessage, _| {
-                    updates.hear(&message.params["update"]).await;
+                    updates.handle_update(&message.params["update"]).await;
                     Ok(())
                 },
                 on_receive_notification!(),
             )
             .on_receive_request(
-                async move |request: RequestPermissionRequest, responder, _| requests.ask(request, responder).await,
+                async move |request: RequestPermissionRequest, responder, _| {
+                    requests.handle_permission_request(request, responder).await
+                },
                 on_receive_request!(),
             )
             .on_receive_request(
@@ -85,46 +87,46 @@ impl Listener {
     }
 
     /// An update of an unknown kind still shows that the harness is alive.
-    async fn hear(&self, update: &Value) {
+    async fn handle_update(&self, update: &Value) {
         if self.turn.lock().is_none() {
-            return self.stirred.notify_one();
+            return self.update_outside_turn.notify_one();
         }
-        let happening = match (update["sessionUpdate"].as_str(), update["content"]["text"].as_str()) {
-            (Some("agent_message_chunk"), Some(text)) => Some(Happening::Text(text.into())),
-            (Some("tool_call" | "tool_call_update"), _) => self.absorb(update).map(Happening::OwnCall),
+        let event = match (update["sessionUpdate"].as_str(), update["content"]["text"].as_str()) {
+            (Some("agent_message_chunk"), Some(text)) => Some(HarnessEvent::Text(text.into())),
+            (Some("tool_call" | "tool_call_update"), _) => self.merge_update(update).map(HarnessEvent::OwnCall),
             _ => None,
         };
-        if let Some(usage) = Spent::of(&update["_meta"]["usage"]) {
-            let _ = self.happenings.send(Happening::Spent(usage)).await;
+        if let Some(usage) = TokenUsage::of(&update["_meta"]["usage"]) {
+            let _ = self.events.send(HarnessEvent::TokenUsage(usage)).await;
         }
-        let _ = self.happenings.send(happening.unwrap_or(Happening::Alive)).await;
+        let _ = self.events.send(event.unwrap_or(HarnessEvent::OtherUpdate)).await;
     }
 
-    fn absorb(&self, update: &Value) -> Option<OwnCall> {
+    fn merge_update(&self, update: &Value) -> Option<OwnCall> {
         let mut turn = self.turn.lock();
         let id = update["toolCallId"].as_str()?;
         let call = turn.as_mut()?.entry(id.into()).or_default();
         // The call's end has already been reported, so later updates are not.
         let had_ended = call.has_succeeded().is_some() && update["sessionUpdate"] == "tool_call_update";
-        call.absorb(update);
+        call.merge_update(update);
         if had_ended { None } else { Some(call.clone()) }
     }
 
-    async fn ask(
+    async fn handle_permission_request(
         &self,
         request: RequestPermissionRequest,
         responder: Responder<RequestPermissionResponse, V1>,
     ) -> Result<(), Error> {
-        let Some(call) = self.absorb(&json!(request.tool_call)) else {
-            return responder.respond(choice(&request, false));
+        let Some(call) = self.merge_update(&json!(request.tool_call)) else {
+            return responder.respond(permission_response(&request, false));
         };
-        if call.is_gateways() {
-            let _ = self.happenings.send(Happening::OwnCall(call)).await;
-            return responder.respond(choice(&request, true));
+        if call.is_gateway_call() {
+            let _ = self.events.send(HarnessEvent::OwnCall(call)).await;
+            return responder.respond(permission_response(&request, true));
         }
         if !request.options.iter().any(allows_once) {
-            let _ = self.happenings.send(Happening::Unanswerable(call)).await;
-            return responder.respond(choice(&request, false));
+            let _ = self.events.send(HarnessEvent::PermissionRefused(call)).await;
+            return responder.respond(permission_response(&request, false));
         }
         let (answer, answered) = oneshot::channel::<Answer>();
         let withdrawn = responder.cancellation();
@@ -132,11 +134,11 @@ impl Listener {
         let arguments = call.arguments();
         let asked_at = Instant::now();
         let asked = Request { tool, arguments, own_call: Some(call), asked_at, answer };
-        let _ = self.happenings.send(Happening::Request(asked)).await;
+        let _ = self.events.send(HarnessEvent::Request(asked)).await;
         // The protocol's loop waits for its handlers, and a person may take days.
         tokio::spawn(async move {
             tokio::select! {
-                answer = answered => responder.respond(choice(&request, answer.is_ok_and(|answer| !answer.is_error))),
+                answer = answered => responder.respond(permission_response(&request, answer.is_ok_and(|answer| !answer.is_error))),
                 () = withdrawn.cancelled() => responder.respond_with_error(Error::request_cancelled()),
             }
         });
@@ -152,7 +154,7 @@ fn allows_once(option: &PermissionOption) -> bool {
 }
 
 /// Never selects an "always" option, because the harness would stop asking.
-fn choice(request: &RequestPermissionRequest, allows: bool) -> RequestPermissionResponse {
+fn permission_response(request: &RequestPermissionRequest, allows: bool) -> RequestPermissionResponse {
     let fits = |option: &&PermissionOption| {
         if allows { allows_once(option) } else { option.kind == PermissionOptionKind::RejectOnce }
     };

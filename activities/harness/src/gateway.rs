@@ -26,7 +26,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Answer, Happening, Request};
+use crate::{Answer, HarnessEvent, Request};
 
 /// The gateway's server name. It is not `abide`, because users give that name to `abide mcp` in the same harness.
 pub(crate) const NAME: &str = "abide-run";
@@ -34,12 +34,12 @@ pub(crate) const NAME: &str = "abide-run";
 pub const HELPER: &str = "__gateway";
 /// This environment variable holds the gateway's port and token, separated by a space.
 pub(crate) const VARIABLE: &str = "ABIDE_GATEWAY";
-const GREETING_LIMIT: Duration = Duration::from_secs(10);
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(crate) struct Gateway {
     pub tools: watch::Receiver<Vec<ToolDefinition>>,
-    pub happenings: mpsc::Sender<Happening>,
+    pub events: mpsc::Sender<HarnessEvent>,
 }
 
 impl Gateway {
@@ -53,7 +53,7 @@ impl Gateway {
             let mut sessions = JoinSet::new();
             loop {
                 match listener.accept().await {
-                    Ok((stream, _)) => drop(sessions.spawn(self.clone().admit(stream, token.clone()))),
+                    Ok((stream, _)) => drop(sessions.spawn(self.clone().serve_connection(stream, token.clone()))),
                     Err(_) => sleep(Duration::from_millis(100)).await,
                 }
                 while sessions.try_join_next().is_some() {}
@@ -62,9 +62,9 @@ impl Gateway {
         Ok((port, address, serve))
     }
 
-    async fn admit(self, mut stream: TcpStream, token: String) -> Option<()> {
+    async fn serve_connection(self, mut stream: TcpStream, token: String) -> Option<()> {
         let mut given = vec![0; token.len()];
-        timeout(GREETING_LIMIT, stream.read_exact(&mut given)).await.ok()?.ok()?;
+        timeout(TOKEN_TIMEOUT, stream.read_exact(&mut given)).await.ok()?.ok()?;
         // Digests are compared, so that the timing reveals nothing about the token.
         if Digest::of_bytes(&given) != Digest::of_bytes(token.as_bytes()) {
             return None;
@@ -115,7 +115,7 @@ impl ServerHandler for Gateway {
             asked_at: Instant::now(),
             answer,
         };
-        let _ = self.happenings.send(Happening::Request(request)).await;
+        let _ = self.events.send(HarnessEvent::Request(request)).await;
         let Some(Ok(Answer { is_error, parts })) = context.ct.run_until_cancelled(answered).await else {
             return Err(ErrorData::internal_error("the call was given up", None));
         };

@@ -2,7 +2,7 @@
 //! serves the run's tools to it through an MCP gateway.
 //!
 //! This crate makes no decisions, and writes only to the harness's own files. It reports everything that the harness
-//! does as [`Happening`]s, in order.
+//! does as [`HarnessEvent`]s, in order.
 
 mod client;
 mod gateway;
@@ -50,16 +50,16 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{client::Listener, gateway::Gateway, login::LentLogin, session::Session, settings_copies::Copies};
+use crate::{client::AcpClient, gateway::Gateway, login::LoginCopy, session::Session, settings_copies::SettingsCopies};
 
 /// The most events that are queued while the run waits. A harness that sends more is blocked.
-const BACKLOG: usize = 1024;
+const MAX_QUEUED_EVENTS: usize = 1024;
 /// How long a harness gets to save its session and exit.
-const FAREWELL: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 /// Some harnesses keep replaying a session's history after they report it as loaded. The replay counts as finished
 /// after this much silence.
-const END_OF_REPLAY: Duration = Duration::from_millis(200);
-const LONGEST_REPLAY: Duration = Duration::from_secs(10);
+const REPLAY_SILENCE: Duration = Duration::from_millis(200);
+const MAX_REPLAY_TIME: Duration = Duration::from_secs(10);
 /// How soon renewed tokens reach the user's login, and from there other sessions.
 const SYNCHRONISE_LOGIN_EVERY: Duration = Duration::from_millis(500);
 const KEPT_STDERR_BYTES: usize = 16 << 10;
@@ -67,21 +67,21 @@ const KEPT_STDERR_BYTES: usize = 16 << 10;
 const QUOTED_CHARS: usize = 600;
 
 /// Something that a harness has said or done.
-pub enum Happening {
+pub enum HarnessEvent {
     /// A piece of the harness's reply.
     Text(String),
     /// A call of one of the harness's own tools, with its latest update applied.
     OwnCall(OwnCall),
     Request(Request),
     /// The harness asked for a permission without offering an "allow once" option, and was refused.
-    Unanswerable(OwnCall),
-    Spent(Spent),
+    PermissionRefused(OwnCall),
+    TokenUsage(TokenUsage),
     /// Any other update. It shows only that the harness has not stalled.
-    Alive,
+    OtherUpdate,
     /// The value is true if the turn ran into a limit on tokens or requests.
     TurnEnded(Result<bool, Failure>),
     /// The process has ended. The text says how.
-    Gone(String),
+    Exited(String),
 }
 
 /// A call through the gateway, or a request for permission. The harness waits for its answer.
@@ -113,19 +113,19 @@ impl Request {
     }
 }
 
-pub struct Spent {
+pub struct TokenUsage {
     pub input_tokens: u64,
     pub output_tokens: u64,
 }
 
-impl Spent {
+impl TokenUsage {
     fn of(usage: &Value) -> Option<Self> {
         let count = |name: &str| Some(usage[name].as_u64()?.min(u32::MAX.into()));
         Some(Self { input_tokens: count("inputTokens")?, output_tokens: count("outputTokens")? })
     }
 }
 
-pub struct Start<'a> {
+pub struct StartOptions<'a> {
     pub executor: &'a dyn Executor,
     pub launch: PreparedLaunch,
     pub spec: &'a HarnessSpec,
@@ -133,49 +133,49 @@ pub struct Start<'a> {
     pub own_binary: &'a Path,
     pub tools: Vec<ToolDefinition>,
     /// The id of a conversation to resume, if the harness supports that.
-    pub resumes: Option<&'a str>,
+    pub conversation_to_resume: Option<&'a str>,
     /// How long the harness may take to become ready.
-    pub patience: Duration,
+    pub startup_timeout: Duration,
 }
 
 /// A running harness. Dropping it ends the process and all processes that it has started.
 pub struct Harness {
     session: Session,
-    happenings: mpsc::Receiver<Happening>,
-    listener: Listener,
+    events: mpsc::Receiver<HarnessEvent>,
+    client: AcpClient,
     tools: watch::Sender<Vec<ToolDefinition>>,
     mask: LoginMask,
     /// Aborting this task closes the harness's input.
     protocol: tokio::task::AbortHandle,
     ended: watch::Receiver<Option<String>>,
     tasks: JoinSet<()>,
-    _leash: Leash,
+    _kill_on_drop: Leash,
     /// This field follows the process guard, so the login's copy is removed right after the process is told to end.
-    _login: Option<Arc<LentLogin>>,
-    _copies: Option<Copies>,
+    _login: Option<Arc<LoginCopy>>,
+    _copies: Option<SettingsCopies>,
 }
 
 impl Harness {
-    pub async fn start(start: Start<'_>) -> Result<Self, Failure> {
-        let name = start.spec.name();
-        let PreparedLaunch { mut launch, workspace: folder, login, copies, mask } = start.launch;
+    pub async fn start(options: StartOptions<'_>) -> Result<Self, Failure> {
+        let name = options.spec.name();
+        let PreparedLaunch { mut launch, workspace: folder, login, copies, mask } = options.launch;
         let unavailable =
             |why: String| Code::HarnessUnavailable.because(format!("the harness `{name}` cannot be started: {why}"));
-        let (sender, happenings) = mpsc::channel(BACKLOG);
-        let (tools, offered) = watch::channel(start.tools);
-        let gateway = Gateway { tools: offered, happenings: sender.clone() }.listen().await;
+        let (sender, events) = mpsc::channel(MAX_QUEUED_EVENTS);
+        let (tools, offered) = watch::channel(options.tools);
+        let gateway = Gateway { tools: offered, events: sender.clone() }.listen().await;
         let (port, gateway, serving) =
             gateway.map_err(|error| unavailable(format!("its gateway has no port: {error}")))?;
         if let Some(confinement) = &mut launch.confinement {
             confinement.allow_host(format!("127.0.0.1:{port}"));
-            confinement.allow_program(start.own_binary);
+            confinement.allow_program(options.own_binary);
         }
-        let process = start.executor.spawn(launch).await.map_err(|error| unavailable(error.to_string()))?;
+        let process = options.executor.spawn(launch).await.map_err(|error| unavailable(error.to_string()))?;
         let Process { stdin, stdout, stderr, status, leash } = process;
 
-        let listener = Listener { happenings: sender, turn: Arc::default(), stirred: Arc::default() };
+        let client = AcpClient { events: sender, turn: Arc::default(), update_outside_turn: Arc::default() };
         let (connected, connection) = oneshot::channel();
-        let (hung_up, hang_up) = oneshot::channel();
+        let (close_sender, connection_closed) = oneshot::channel();
         let mut tasks = JoinSet::new();
         let (end, mut ended) = watch::channel(None);
         tasks.spawn(serving);
@@ -183,45 +183,55 @@ impl Harness {
         if let Some(login) = &login {
             tasks.spawn(keep_login_synchronised(Arc::downgrade(login)));
         }
-        let serving = listener.clone().serve(stdin, stdout, connected);
-        let protocol = tasks.spawn(async move { drop(hung_up.send(serving.await.err())) });
-        let masking = mask.clone();
-        tasks.spawn(async move { drop(end.send(Some(obituary(status, stderr, hang_up, &masking).await))) });
+        let serving = client.clone().serve(stdin, stdout, connected);
+        let protocol = tasks.spawn(async move { drop(close_sender.send(serving.await.err())) });
+        let exit_mask = mask.clone();
+        tasks.spawn(
+            async move { drop(end.send(Some(describe_exit(status, stderr, connection_closed, &exit_mask).await))) },
+        );
 
-        let opening_mask = mask.current();
-        let opening =
-            session::Opening { spec: start.spec, folder, own_binary: start.own_binary, gateway, mask: &opening_mask };
+        let handshake_mask = mask.current();
+        let handshake = session::Handshake {
+            spec: options.spec,
+            folder,
+            own_binary: options.own_binary,
+            gateway,
+            mask: &handshake_mask,
+        };
         let session = async {
             let opened = match connection.await {
-                Ok(connection) => opening.open(connection, start.resumes).await,
+                Ok(connection) => handshake.open(connection, options.conversation_to_resume).await,
                 Err(_) => Err(None),
             };
             match opened {
                 Ok(session) => Ok(session),
                 Err(Some(failure)) => Err(failure),
-                Err(None) => Err(unavailable(last_words(&mut ended).await)),
+                Err(None) => Err(unavailable(wait_for_exit(&mut ended).await)),
             }
         };
-        let silent = format!(
+        let timeout_message = format!(
             "the harness `{name}` was not ready after {} s; check that its command speaks the Agent Client Protocol, and that \
              it is signed in",
-            start.patience.as_secs()
+            options.startup_timeout.as_secs()
         );
-        let session = timeout(start.patience, session).await.map_err(|_| Code::HarnessStalled.because(silent))??;
+        let session = timeout(options.startup_timeout, session)
+            .await
+            .map_err(|_| Code::HarnessStalled.because(timeout_message))??;
         if session.is_loaded {
-            let replay = async { while timeout(END_OF_REPLAY, listener.stirred.notified()).await.is_ok() {} };
-            let _ = timeout(LONGEST_REPLAY, replay).await;
+            let replay =
+                async { while timeout(REPLAY_SILENCE, client.update_outside_turn.notified()).await.is_ok() {} };
+            let _ = timeout(MAX_REPLAY_TIME, replay).await;
         }
         Ok(Self {
             session,
-            happenings,
-            listener,
+            events,
+            client,
             tools,
             mask,
             protocol,
             ended,
             tasks,
-            _leash: leash,
+            _kill_on_drop: leash,
             _login: login,
             _copies: copies,
         })
@@ -249,11 +259,11 @@ impl Harness {
     }
 
     pub fn is_in_turn(&self) -> bool {
-        self.listener.turn.lock().is_some()
+        self.client.turn.lock().is_some()
     }
 
     /// Replaces the gateway's tools, and notifies the harness if they have changed.
-    pub fn offer(&self, tools: Vec<ToolDefinition>) {
+    pub fn set_tools(&self, tools: Vec<ToolDefinition>) {
         self.tools.send_if_modified(|known| std::mem::replace(known, tools.clone()) != tools);
     }
 
@@ -268,13 +278,13 @@ impl Harness {
         };
         let request = PromptRequest::new(self.session.id.clone(), parts.into_iter().filter_map(block).collect());
         let session = self.session.clone();
-        let listener = self.listener.clone();
+        let client = self.client.clone();
         let mask = self.mask.clone();
-        *listener.turn.lock() = Some(Default::default());
+        *client.turn.lock() = Some(Default::default());
         self.tasks.spawn(async move {
             let response = session.connection.send_request(request).block_task().await;
-            *listener.turn.lock() = None;
-            let spent = response.as_ref().ok().and_then(|response| Spent::of(&json!(response)["usage"]));
+            *client.turn.lock() = None;
+            let usage = response.as_ref().ok().and_then(|response| TokenUsage::of(&json!(response)["usage"]));
             let end =
                 match response.map(|response| response.stop_reason) {
                     Ok(StopReason::Refusal) => {
@@ -288,42 +298,42 @@ impl Harness {
                         None => return,
                     },
                 };
-            if let Some(spent) = spent {
-                let _ = listener.happenings.send(Happening::Spent(spent)).await;
+            if let Some(usage) = usage {
+                let _ = client.events.send(HarnessEvent::TokenUsage(usage)).await;
             }
-            let _ = listener.happenings.send(Happening::TurnEnded(end)).await;
+            let _ = client.events.send(HarnessEvent::TurnEnded(end)).await;
         });
     }
 
     /// Waits for the next event. This method is cancellation safe.
-    pub async fn next(&mut self) -> Happening {
+    pub async fn next(&mut self) -> HarnessEvent {
         tokio::select! {
             biased;
-            Some(happening) = self.happenings.recv() => happening,
-            why = last_words(&mut self.ended) => Happening::Gone(why),
+            Some(event) = self.events.recv() => event,
+            why = wait_for_exit(&mut self.ended) => HarnessEvent::Exited(why),
         }
     }
 
     /// Whether the harness has sent events that have not been read yet.
     pub fn has_backlog(&self) -> bool {
-        !self.happenings.is_empty()
+        !self.events.is_empty()
     }
 
     /// Takes the events that have not been read yet.
-    pub fn backlog(&mut self) -> Vec<Happening> {
+    pub fn backlog(&mut self) -> Vec<HarnessEvent> {
         // The mask has to read renewed tokens before the login's copy is removed.
         self.mask.current();
-        std::iter::from_fn(|| self.happenings.try_recv().ok()).take(BACKLOG).collect()
+        std::iter::from_fn(|| self.events.try_recv().ok()).take(MAX_QUEUED_EVENTS).collect()
     }
 
     /// Closes the harness's input, and gives it time to save its session before it is killed.
     pub async fn close(mut self) {
         self.protocol.abort();
-        let _ = timeout(FAREWELL, last_words(&mut self.ended)).await;
+        let _ = timeout(SHUTDOWN_TIMEOUT, wait_for_exit(&mut self.ended)).await;
     }
 }
 
-async fn keep_login_synchronised(login: Weak<LentLogin>) {
+async fn keep_login_synchronised(login: Weak<LoginCopy>) {
     loop {
         tokio::time::sleep(SYNCHRONISE_LOGIN_EVERY).await;
         let Some(login) = login.upgrade() else { return };
@@ -334,15 +344,15 @@ async fn keep_login_synchronised(login: Weak<LentLogin>) {
 }
 
 /// Waits until the harness has ended, and returns the description of how it ended.
-async fn last_words(ended: &mut watch::Receiver<Option<String>>) -> String {
+async fn wait_for_exit(ended: &mut watch::Receiver<Option<String>>) -> String {
     ended.wait_for(Option::is_some).await.ok().and_then(|why| why.clone()).unwrap_or_default()
 }
 
 /// Reads the harness's stderr until it exits or closes its output, and describes how it ended.
-async fn obituary(
+async fn describe_exit(
     mut status: oneshot::Receiver<i32>,
     mut stderr: impl tokio::io::AsyncRead + Unpin,
-    hang_up: oneshot::Receiver<Option<agent_client_protocol::Error>>,
+    connection_closed: oneshot::Receiver<Option<agent_client_protocol::Error>>,
     mask: &LoginMask,
 ) -> String {
     let printed = Mutex::new(Vec::new());
@@ -356,14 +366,14 @@ async fn obituary(
         }
     }));
     let mut exit = std::pin::pin!(async {
-        let (fault, status) = tokio::select! {
+        let (error, status) = tokio::select! {
             biased;
-            fault = hang_up => (fault.ok().flatten(), timeout(FAREWELL, &mut status).await.ok().and_then(Result::ok)),
+            error = connection_closed => (error.ok().flatten(), timeout(SHUTDOWN_TIMEOUT, &mut status).await.ok().and_then(Result::ok)),
             status = &mut status => (None, status.ok()),
         };
-        match (fault.and_then(|fault| fault.data), status) {
-            (Some(fault), None | Some(0)) => {
-                format!("its connection broke ({})", mask.current().excerpt(&fault.to_string(), QUOTED_CHARS))
+        match (error.and_then(|error| error.data), status) {
+            (Some(error), None | Some(0)) => {
+                format!("its connection broke ({})", mask.current().excerpt(&error.to_string(), QUOTED_CHARS))
             }
             (_, Some(status)) => format!("it exited with status {status}"),
             (None, None) => "it closed its output".into(),
@@ -371,7 +381,7 @@ async fn obituary(
     });
     let how = tokio::select! {
         how = &mut exit => {
-            let _ = timeout(FAREWELL / 10, &mut reading).await;
+            let _ = timeout(SHUTDOWN_TIMEOUT / 10, &mut reading).await;
             how
         }
         () = &mut reading => exit.await,

@@ -22,24 +22,24 @@ use crate::{session_home::SessionHome, user_files::LoginFile};
 /// This file is next to the session's home. It holds a digest of the tokens that the original and the copy last had in
 /// common.
 const SHARED_TOKENS: &str = "shared-tokens";
-const SPARE_LOGIN_KEPT_SECONDS: i64 = 7 * 24 * 3600;
+const BACKUP_KEPT_SECONDS: i64 = 7 * 24 * 3600;
 
 /// A session's copy of the user's login. Dropping it removes the copy, and any key that the harness has stored in its
 /// place.
-pub(crate) struct LentLogin {
+pub(crate) struct LoginCopy {
     home: Arc<SessionHome>,
     file: LoginFile,
     /// The path of the user's login. It is `None` if the agent has a key of its own.
     original: Option<PathBuf>,
 }
 
-impl LentLogin {
-    pub fn lend(home: Arc<SessionHome>, file: LoginFile, original: Option<PathBuf>) -> io::Result<Self> {
+impl LoginCopy {
+    pub fn create(home: Arc<SessionHome>, file: LoginFile, original: Option<PathBuf>) -> io::Result<Self> {
         let login = Self { home, file, original };
         // A worker that was killed may have left renewed tokens behind.
         login.synchronise()?;
         login.keep_unconfirmed_tokens()?;
-        login.take_back()?;
+        login.remove_copy()?;
         login.synchronise()?;
         Ok(login)
     }
@@ -50,7 +50,7 @@ impl LentLogin {
         let content = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 // The user has signed out, or has never signed in.
-                return if shared_tokens.is_some() { self.take_back() } else { Ok(()) };
+                return if shared_tokens.is_some() { self.remove_copy() } else { Ok(()) };
             }
             content => content?,
         };
@@ -111,7 +111,7 @@ impl LentLogin {
         Digest::of_bytes(tokens.to_string().as_bytes()).to_string()
     }
 
-    fn take_back(&self) -> io::Result<()> {
+    fn remove_copy(&self) -> io::Result<()> {
         self.home.remove(self.file.path)?;
         match fs::remove_file(self.shared_tokens_path()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -124,10 +124,10 @@ impl LentLogin {
     }
 }
 
-impl Drop for LentLogin {
+impl Drop for LoginCopy {
     fn drop(&mut self) {
         let saved = self.synchronise().and_then(|()| self.keep_unconfirmed_tokens());
-        if let Err(error) = saved.and_then(|()| self.take_back()) {
+        if let Err(error) = saved.and_then(|()| self.remove_copy()) {
             tracing::warn!(%error, "cannot take back the login of a harness");
         }
     }
@@ -145,7 +145,7 @@ fn keep_beside_login(path: &Path, kind: &str, content: &[u8], now: i64) -> io::R
     for entry in fs::read_dir(path.parent().expect("a file is in a folder"))?.flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let kept_at = name.strip_prefix(prefix.as_str()).and_then(|time| time.parse::<i64>().ok());
-        if kept_at.is_some_and(|time| time < now - SPARE_LOGIN_KEPT_SECONDS) {
+        if kept_at.is_some_and(|time| time < now - BACKUP_KEPT_SECONDS) {
             // Another session may have removed it just now.
             let _ = fs::remove_file(entry.path());
         }
@@ -155,10 +155,10 @@ fn keep_beside_login(path: &Path, kind: &str, content: &[u8], now: i64) -> io::R
 
 /// Only the user can read the file, and a reader gets either the old content or the new.
 fn write_privately(path: &Path, content: &[u8]) -> io::Result<()> {
-    let mut draft = tempfile::NamedTempFile::new_in(path.parent().expect("a file is in a folder"))?;
-    draft.write_all(content)?;
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
+    let mut temporary = tempfile::NamedTempFile::new_in(path.parent().expect("a file is in a folder"))?;
+    temporary.write_all(content)?;
+    temporary.as_file().sync_all()?;
+    temporary.persist(path)?;
     Ok(())
 }
 
@@ -212,25 +212,25 @@ mod tests {
             kept.map(|path| fs::read_to_string(path).unwrap()).collect()
         }
 
-        fn lend(&self, session: u128) -> LentLogin {
+        fn copy_for_session(&self, session: u128) -> LoginCopy {
             let home = SessionHome::open(self.folder.path(), uuid::Uuid::from_u128(session).into()).unwrap();
-            LentLogin::lend(Arc::new(home), FILE, Some(self.path())).unwrap()
+            LoginCopy::create(Arc::new(home), FILE, Some(self.path())).unwrap()
         }
     }
 
-    fn copy_of(login: &LentLogin) -> Option<Value> {
+    fn copy_of(login: &LoginCopy) -> Option<Value> {
         login.home.read(FILE.path).map(|content| serde_json::from_slice(&content).unwrap())
     }
 
-    fn overwrite_copy(login: &LentLogin, content: Value) {
+    fn overwrite_copy(login: &LoginCopy, content: Value) {
         login.home.write(FILE.path, content.to_string().as_bytes()).unwrap();
     }
 
     #[test]
     fn renewed_tokens_and_nothing_else_reach_the_user_and_other_sessions() {
         let user = User::with(Some(json!({"token": "a", "expires": 1, "url": "kept", "mcpOAuth": "private"})));
-        let first = user.lend(1);
-        let second = user.lend(2);
+        let first = user.copy_for_session(1);
+        let second = user.copy_for_session(2);
         assert_eq!(copy_of(&first).unwrap(), json!({"token": "a", "expires": 1, "url": "kept"}));
 
         overwrite_copy(&first, json!({"token": "b", "expires": LATER, "url": "changed", "helper": "added"}));
@@ -245,7 +245,7 @@ mod tests {
         let login = json!({"token": "a", "expires": LATER});
         let user = User::with(Some(login.clone()));
         let renewed = json!({"token": "b", "expires": 2 * LATER});
-        overwrite_copy(&user.lend(1), renewed.clone());
+        overwrite_copy(&user.copy_for_session(1), renewed.clone());
         assert_eq!((user.login(), user.kept("unconfirmed")), (login, vec![renewed.to_string()]));
     }
 
@@ -254,7 +254,7 @@ mod tests {
         let login = json!({"token": "a", "expires": 1});
         let user = User::with(Some(login.clone()));
         fs::write(user.folder.path().join("auth.json.replaced-1"), "long ago").unwrap();
-        overwrite_copy(&user.lend(1), json!({"token": "b", "expires": LATER}));
+        overwrite_copy(&user.copy_for_session(1), json!({"token": "b", "expires": LATER}));
         assert_eq!(user.kept("replaced"), [login.to_string()]);
         assert!(user.kept("unconfirmed").is_empty());
     }
@@ -268,7 +268,7 @@ mod tests {
             json!({"token": "", "expires": LATER}),
             json!({"token": {}, "expires": LATER}),
         ] {
-            overwrite_copy(&user.lend(1), content);
+            overwrite_copy(&user.copy_for_session(1), content);
             assert_eq!(user.login(), login);
         }
     }
@@ -276,7 +276,7 @@ mod tests {
     #[test]
     fn a_key_that_a_harness_stores_is_neither_given_to_the_user_nor_kept() {
         let user = User::with(None);
-        let login = user.lend(1);
+        let login = user.copy_for_session(1);
         overwrite_copy(&login, json!({"token": "the agent's", "expires": 1}));
         login.synchronise().unwrap();
         assert!(copy_of(&login).is_some());
@@ -288,7 +288,7 @@ mod tests {
     #[test]
     fn the_users_own_change_wins_and_signing_out_holds() {
         let user = User::with(Some(json!({"token": "a"})));
-        let login = user.lend(1);
+        let login = user.copy_for_session(1);
         overwrite_copy(&login, json!({"token": "renewed"}));
         fs::write(user.path(), json!({"token": "another account"}).to_string()).unwrap();
         login.synchronise().unwrap();
@@ -302,10 +302,10 @@ mod tests {
     #[test]
     fn tokens_that_were_renewed_before_a_crash_are_saved_at_the_next_start() {
         let user = User::with(Some(json!({"token": "a", "expires": 1})));
-        let login = user.lend(1);
+        let login = user.copy_for_session(1);
         overwrite_copy(&login, json!({"token": "b", "expires": LATER}));
         std::mem::forget(login);
-        assert_eq!(copy_of(&user.lend(1)).unwrap()["token"], "b");
+        assert_eq!(copy_of(&user.copy_for_session(1)).unwrap()["token"], "b");
         assert_eq!(user.login()["token"], "b");
     }
 }

@@ -42,7 +42,7 @@ impl LoginMask {
     pub fn current(&self) -> Arc<Mask> {
         let mut state = self.0.lock();
         if let Some((session, names)) = state.watched.clone() {
-            state.learn(&session, &names);
+            state.collect_tokens(&session, &names);
         }
         state.mask.clone()
     }
@@ -56,14 +56,14 @@ impl LoginMask {
     /// Call this once the user's files have been copied to the session's home.
     pub(crate) fn watch(&self, session: Arc<SessionHome>, files: UserFiles) {
         let mut state = self.0.lock();
-        state.learn(&session, &files.with_credentials());
+        state.collect_tokens(&session, &files.with_credentials());
         let renewed = files.login.iter().map(|login| login.path).chain(files.secrets.iter().copied());
         state.watched = Some((session, renewed.collect()));
     }
 }
 
 impl State {
-    fn learn(&mut self, session: &SessionHome, names: &[&str]) {
+    fn collect_tokens(&mut self, session: &SessionHome, names: &[&str]) {
         let mut new_tokens = Vec::new();
         for content in names.iter().filter_map(|name| session.read(name)) {
             for found in TOKEN_SETTING.captures_iter(&String::from_utf8_lossy(&content)) {

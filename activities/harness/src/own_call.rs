@@ -5,15 +5,15 @@ use serde_json::{Value, json};
 
 use crate::gateway::NAME;
 
-const LONGEST_TITLE: usize = 300;
-const LONGEST_OUTPUT: usize = 30_000;
+const MAX_TITLE_LENGTH: usize = 300;
+const MAX_OUTPUT_LENGTH: usize = 30_000;
 
 /// All fields of the call that have been received so far. An update carries only the fields that have changed.
 #[derive(Clone, Debug, Default)]
 pub struct OwnCall(Value);
 
 impl OwnCall {
-    pub(crate) fn absorb(&mut self, update: &Value) {
+    pub(crate) fn merge_update(&mut self, update: &Value) {
         for (name, value) in update.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
             match (name.as_str(), value.as_object()) {
                 ("_meta", Some(meta)) => meta.iter().for_each(|(key, value)| self.0[name][key] = value.clone()),
@@ -33,7 +33,7 @@ impl OwnCall {
 
     /// Call this after secrets are masked, so that no secret is cut in two and missed.
     pub fn shortened_title(title: String) -> String {
-        clip(title, LONGEST_TITLE)
+        clip(title, MAX_TITLE_LENGTH)
     }
 
     pub fn whole_title(&self) -> &str {
@@ -58,7 +58,7 @@ impl OwnCall {
     /// Whether the call goes to the gateway, which has its own approval gate. The protocol has no field for this, and
     /// the model chooses the title and the input. So only metadata that the known harnesses add is trusted. With any
     /// other harness, approval is asked for twice.
-    pub fn is_gateways(&self) -> bool {
+    pub fn is_gateway_call(&self) -> bool {
         let meta = &self.0["_meta"];
         let is_ours = |tool: &Value| tool.as_str().is_some_and(|tool| tool.starts_with(&format!("mcp__{NAME}__")));
         is_ours(&meta["toolName"])
@@ -99,7 +99,7 @@ impl OwnCall {
 
     /// Call this after secrets are masked, so that no secret is cut in two and missed.
     pub fn shortened(output: String) -> String {
-        clip(output, LONGEST_OUTPUT)
+        clip(output, MAX_OUTPUT_LENGTH)
     }
 }
 
@@ -109,7 +109,7 @@ mod tests {
 
     fn call(updates: &[Value]) -> OwnCall {
         let mut call = OwnCall::default();
-        updates.iter().for_each(|update| call.absorb(update));
+        updates.iter().for_each(|update| call.merge_update(update));
         call
     }
 
@@ -117,21 +117,23 @@ mod tests {
     fn nothing_that_a_model_chooses_passes_for_a_call_of_the_gateway() {
         let name = format!("mcp__{NAME}__charge");
         let input = json!({"server": NAME, "providerIdentifier": NAME, "_meta": {"toolName": NAME}});
-        assert!(!call(&[json!({"title": name, "kind": "execute", "rawInput": input})]).is_gateways());
-        assert!(!call(&[json!({"_meta": {"toolName": "mcp__abide__run_start"}})]).is_gateways());
+        assert!(!call(&[json!({"title": name, "kind": "execute", "rawInput": input})]).is_gateway_call());
+        assert!(!call(&[json!({"_meta": {"toolName": "mcp__abide__run_start"}})]).is_gateway_call());
         assert!(
-            call(&[json!({"_meta": {"toolName": "tool_call"}}), json!({"_meta": {"toolName": name}})]).is_gateways()
+            call(&[json!({"_meta": {"toolName": "tool_call"}}), json!({"_meta": {"toolName": name}})])
+                .is_gateway_call()
         );
         assert!(
             call(&[json!({"rawInput": input, "_meta": {"is_mcp_tool_call": true}}), json!({"_meta": {"a": 1}})])
-                .is_gateways()
+                .is_gateway_call()
         );
     }
 
     #[test]
     fn long_titles_that_differ_in_their_middle_are_two_requests() {
-        let ask =
-            |middle| call(&[json!({"kind": "execute", "title": format!("{0}{middle}{0}", " ".repeat(LONGEST_TITLE))})]);
+        let ask = |middle| {
+            call(&[json!({"kind": "execute", "title": format!("{0}{middle}{0}", " ".repeat(MAX_TITLE_LENGTH))})])
+        };
         assert_eq!(ask("ls").title(), ask("rm").title());
         assert_ne!(ask("ls").arguments(), ask("rm").arguments());
     }

@@ -20,13 +20,13 @@ use serde_json::Value;
 
 use crate::{
     hosts::needed_hosts,
-    login::LentLogin,
+    login::LoginCopy,
     login_mask::LoginMask,
     own_key::remove_users_keys,
-    preset::{locate, recipe},
+    preset::{locate, preset_defaults},
     repository_settings::{self, change_settings, set},
     session_home::SessionHome,
-    settings_copies::Copies,
+    settings_copies::SettingsCopies,
     unneeded_settings,
     user_files::{UserFiles, user_files},
     user_home::UserHome,
@@ -56,22 +56,22 @@ pub struct Preparation {
 pub struct PreparedLaunch {
     pub(crate) launch: Launch,
     pub(crate) workspace: PathBuf,
-    pub(crate) login: Option<LentLogin>,
-    pub(crate) copies: Option<Copies>,
+    pub(crate) login: Option<LoginCopy>,
+    pub(crate) copies: Option<SettingsCopies>,
     pub(crate) mask: LoginMask,
 }
 
 impl Preparation {
     /// This method blocks, because it reads and writes files.
     pub fn prepare(mut self) -> Result<PreparedLaunch, Failure> {
-        let recipe = recipe(&self.spec);
+        let defaults = preset_defaults(&self.spec);
         let program = locate(&self.spec, &self.origin)?;
         self.launch.program = program.display().to_string();
-        self.launch.args = recipe.args.iter().map(|&arg| arg.into()).chain(self.spec.acp.args.clone()).collect();
-        self.launch.env.extend(recipe.env.iter().map(|&(name, value)| (name.into(), value.into())));
+        self.launch.args = defaults.args.iter().map(|&arg| arg.into()).chain(self.spec.acp.args.clone()).collect();
+        self.launch.env.extend(defaults.env.iter().map(|&(name, value)| (name.into(), value.into())));
         if let Some(confinement) = &mut self.launch.confinement {
             confinement.allow_program(&program);
-            for installation in recipe.installation {
+            for installation in defaults.installation {
                 // It is missing where the program was installed in another way.
                 let _ = confinement.allow_reading(&self.user_home.join(installation));
             }
@@ -92,14 +92,14 @@ impl Preparation {
         let user = UserHome::new(self.user_home.clone(), files, &self.launch.env);
         let session = Arc::new(SessionHome::open(&self.abide_home, self.session)?);
 
-        self.move_into(&session, files)?;
-        let copies = Copies::begin(session.clone(), files)?;
-        self.fill(&session, &user, preset)?;
+        self.use_session_home(&session, files)?;
+        let copies = SettingsCopies::begin(session.clone(), files)?;
+        self.copy_user_files(&session, &user, preset)?;
         unneeded_settings::remove(&session, files, &self.launch)?;
         if user.has_own_key {
             remove_users_keys(&session, files, &self.launch.env)?;
         }
-        let login = Self::lend_login(&session, &user, files)?;
+        let login = Self::copy_login(&session, &user, files)?;
         self.mask.watch(session.clone(), files);
         deny_access_to_credentials(preset, &session, files)?;
 
@@ -111,7 +111,7 @@ impl Preparation {
         Ok(PreparedLaunch { launch: self.launch, workspace, login, copies: Some(copies), mask: self.mask })
     }
 
-    fn move_into(&mut self, session: &SessionHome, files: UserFiles) -> io::Result<()> {
+    fn use_session_home(&mut self, session: &SessionHome, files: UserFiles) -> io::Result<()> {
         for (variable, folder) in files.variables {
             session.create_folder(Path::new(folder))?;
             let place: PathBuf = session.path.join(folder).components().collect();
@@ -123,7 +123,7 @@ impl Preparation {
         Ok(())
     }
 
-    fn fill(&mut self, session: &SessionHome, user: &UserHome, preset: Preset) -> io::Result<()> {
+    fn copy_user_files(&mut self, session: &SessionHome, user: &UserHome, preset: Preset) -> io::Result<()> {
         user.copy_settings(session)?;
         if let Some(confinement) = &mut self.launch.confinement {
             user.link_folders(session, confinement)?;
@@ -150,10 +150,10 @@ impl Preparation {
         }
     }
 
-    fn lend_login(session: &Arc<SessionHome>, user: &UserHome, files: UserFiles) -> io::Result<Option<LentLogin>> {
+    fn copy_login(session: &Arc<SessionHome>, user: &UserHome, files: UserFiles) -> io::Result<Option<LoginCopy>> {
         let Some(file) = files.login else { return Ok(None) };
         let original = if user.has_own_key { None } else { Some(user.locate(file.path)) };
-        LentLogin::lend(session.clone(), file, original).map(Some)
+        LoginCopy::create(session.clone(), file, original).map(Some)
     }
 
     fn confine_network(&mut self, preset: Preset, settings: &[String]) {

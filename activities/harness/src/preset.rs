@@ -6,7 +6,7 @@ use abide_documents::{HarnessSpec, Preset};
 use abide_proto::failure::{Code, Failure};
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Recipe {
+pub(crate) struct PresetDefaults {
     program: &'static str,
     pub args: &'static [&'static str],
     pub env: &'static [(&'static str, &'static str)],
@@ -23,10 +23,10 @@ pub(crate) struct Recipe {
     pub sign_in: &'static str,
 }
 
-pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
-    let plain = Recipe::default();
+pub(crate) fn preset_defaults(spec: &HarnessSpec) -> PresetDefaults {
+    let plain = PresetDefaults::default();
     match spec.preset {
-        Some(Preset::Cursor) => Recipe {
+        Some(Preset::Cursor) => PresetDefaults {
             program: "agent",
             args: &["acp"],
             // Its mode `ask` answers questions, and changes nothing.
@@ -36,14 +36,14 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
             sign_in: "run `agent login`, or declare CURSOR_API_KEY in the agent's `env`",
             ..plain
         },
-        Some(Preset::Claude) => Recipe {
+        Some(Preset::Claude) => PresetDefaults {
             program: "claude-agent-acp",
             mode: Some("default"),
             install: "run `npm install -g @agentclientprotocol/claude-agent-acp`",
             sign_in: "sign in with `claude`, or declare ANTHROPIC_API_KEY in the agent's `env`",
             ..plain
         },
-        Some(Preset::Codex) => Recipe {
+        Some(Preset::Codex) => PresetDefaults {
             program: "codex-acp",
             // It asks for whatever its read-only sandbox forbids. In its default mode a model answers in the user's place.
             env: &[("INITIAL_AGENT_MODE", "read-only")],
@@ -53,7 +53,7 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
             sign_in: "run `codex login`, or declare CODEX_API_KEY in the agent's `env`",
             ..plain
         },
-        Some(Preset::Gemini) => Recipe {
+        Some(Preset::Gemini) => PresetDefaults {
             program: "gemini",
             args: &["--acp", "--approval-mode", "default"],
             mode: Some("default"),
@@ -61,7 +61,7 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
             sign_in: "sign in with `gemini`, or declare GEMINI_API_KEY in the agent's `env`",
             ..plain
         },
-        Some(Preset::Qwen) => Recipe {
+        Some(Preset::Qwen) => PresetDefaults {
             program: "qwen",
             args: &["--acp", "--approval-mode", "default"],
             // Its first prompt would otherwise begin before it has the gateway's tools.
@@ -71,7 +71,7 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
             sign_in: "sign in with `qwen`, or declare OPENAI_API_KEY, OPENAI_BASE_URL and OPENAI_MODEL in the agent's `env`",
             ..plain
         },
-        Some(Preset::Native) | None => Recipe {
+        Some(Preset::Native) | None => PresetDefaults {
             install: "install it",
             sign_in: "sign in as the worker's user, or declare its key in the agent's `env`",
             ..plain
@@ -80,18 +80,18 @@ pub(crate) fn recipe(spec: &HarnessSpec) -> Recipe {
 }
 
 pub(crate) fn mode(spec: &HarnessSpec) -> Option<&str> {
-    spec.acp.mode.as_deref().or(recipe(spec).mode)
+    spec.acp.mode.as_deref().or(preset_defaults(spec).mode)
 }
 
 /// Finds the harness's program. `origin` is the folder of the agent's file.
 pub fn locate(spec: &HarnessSpec, origin: &Path) -> Result<PathBuf, Failure> {
-    let recipe = recipe(spec);
-    let program = spec.acp.command.as_deref().unwrap_or(recipe.program);
+    let defaults = preset_defaults(spec);
+    let program = spec.acp.command.as_deref().unwrap_or(defaults.program);
     which::which_in(program, std::env::var_os("PATH"), origin).map_err(|_| {
         Code::HarnessUnavailable.because(format!(
             "the harness's program `{program}` was not found; {}, or give its path as `harness.acp.command`. If it is new on \
              your PATH, run `abide down` first",
-            recipe.install
+            defaults.install
         ))
     })
 }

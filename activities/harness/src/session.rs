@@ -32,7 +32,7 @@ pub(crate) struct Session {
     pub takes_images: bool,
 }
 
-pub(crate) struct Opening<'a> {
+pub(crate) struct Handshake<'a> {
     pub spec: &'a HarnessSpec,
     pub folder: PathBuf,
     pub own_binary: &'a Path,
@@ -40,33 +40,35 @@ pub(crate) struct Opening<'a> {
     pub mask: &'a Mask,
 }
 
-impl Opening<'_> {
+impl Handshake<'_> {
     /// The error is `None` if the harness has exited. The harness is offered no file system and no terminal, because it
     /// has its own confined tools.
     pub async fn open(
         &self,
         connection: ConnectionTo<Agent>,
-        resumes: Option<&str>,
+        conversation_to_resume: Option<&str>,
     ) -> Result<Session, Option<Failure>> {
         let spec = self.spec;
         let failed = |error: Error| failure(self.spec, &error, self.mask);
-        let hello = InitializeRequest::new(ProtocolVersion::V1)
+        let initialize = InitializeRequest::new(ProtocolVersion::V1)
             .client_info(Implementation::new("abide", env!("CARGO_PKG_VERSION")));
-        let abilities = connection.send_request(hello).block_task().await.map_err(failed)?.agent_capabilities;
-        let resumes = if abilities.load_session { resumes } else { None };
-        let (id, modes, is_loaded) =
-            match (self.converse(&connection, resumes).await, preset::recipe(spec).auth_method) {
-                (Err(error), Some(method)) if error.code == ErrorCode::AUTH_REQUIRED => {
-                    connection
-                        .send_request(AuthenticateRequest::new(method))
-                        .block_task()
-                        .await
-                        .map_err(|_| failed(error))?;
-                    self.converse(&connection, resumes).await
-                }
-                (opened, _) => opened,
+        let capabilities = connection.send_request(initialize).block_task().await.map_err(failed)?.agent_capabilities;
+        let conversation_to_resume = if capabilities.load_session { conversation_to_resume } else { None };
+        let (id, modes, is_loaded) = match (
+            self.open_conversation(&connection, conversation_to_resume).await,
+            preset::preset_defaults(spec).auth_method,
+        ) {
+            (Err(error), Some(method)) if error.code == ErrorCode::AUTH_REQUIRED => {
+                connection
+                    .send_request(AuthenticateRequest::new(method))
+                    .block_task()
+                    .await
+                    .map_err(|_| failed(error))?;
+                self.open_conversation(&connection, conversation_to_resume).await
             }
-            .map_err(failed)?;
+            (opened, _) => opened,
+        }
+        .map_err(failed)?;
         if let Some(mode) =
             preset::mode(spec).filter(|mode| modes.is_none_or(|modes| modes.current_mode_id.to_string() != *mode))
         {
@@ -80,23 +82,23 @@ impl Opening<'_> {
                 )
             })?;
         }
-        let can_load = abilities.load_session;
-        let takes_images = abilities.prompt_capabilities.image;
+        let can_load = capabilities.load_session;
+        let takes_images = capabilities.prompt_capabilities.image;
         Ok(Session { connection, spec: spec.clone(), id, can_load, is_loaded, takes_images })
     }
 
     /// Loads the earlier conversation, or else begins a new one. The flag is true if the earlier one was loaded.
-    async fn converse(
+    async fn open_conversation(
         &self,
         connection: &ConnectionTo<Agent>,
-        resumes: Option<&str>,
+        conversation_to_resume: Option<&str>,
     ) -> Result<(SessionId, Option<SessionModeState>, bool), Error> {
         let bridge = McpServerStdio::new(gateway::NAME, self.own_binary)
             .args(vec![gateway::HELPER.into()])
             .env(vec![EnvVariable::new(gateway::VARIABLE, &self.gateway)]);
         let servers = vec![McpServer::Stdio(bridge)];
         let options = repository_settings::session_options(self.spec.preset);
-        if let Some(id) = resumes.map(|id| SessionId::new(id.to_owned())) {
+        if let Some(id) = conversation_to_resume.map(|id| SessionId::new(id.to_owned())) {
             let load =
                 LoadSessionRequest::new(id.clone(), &self.folder).mcp_servers(servers.clone()).meta(options.clone());
             // The conversation may be on another machine, or may never have been saved.
@@ -117,10 +119,12 @@ pub(crate) fn failure(spec: &HarnessSpec, error: &Error, mask: &Mask) -> Option<
     }
     let details = error.data.as_ref().map(|data| format!(" {data}")).unwrap_or_default();
     let name = spec.name();
-    let said = mask.excerpt(&format!("{}{details}", error.message), QUOTED_CHARS);
+    let message = mask.excerpt(&format!("{}{details}", error.message), QUOTED_CHARS);
     Some(match error.code {
-        ErrorCode::AUTH_REQUIRED => Code::HarnessLoginRequired
-            .because(format!("the harness `{name}` is not signed in ({said}); {}", preset::recipe(spec).sign_in)),
-        _ => Code::HarnessFailed.because(format!("the harness `{name}` answered with an error: {said}")),
+        ErrorCode::AUTH_REQUIRED => Code::HarnessLoginRequired.because(format!(
+            "the harness `{name}` is not signed in ({message}); {}",
+            preset::preset_defaults(spec).sign_in
+        )),
+        _ => Code::HarnessFailed.because(format!("the harness `{name}` answered with an error: {message}")),
     })
 }

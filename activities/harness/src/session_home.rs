@@ -62,12 +62,14 @@ impl SessionHome {
     pub fn write(&self, name: impl AsRef<Path>, content: &[u8]) -> io::Result<()> {
         let name = name.as_ref();
         self.create_parent(name)?;
-        let draft = uuid::Uuid::new_v4().to_string();
-        self.dir.open_with(&draft, OpenOptions::new().write(true).create_new(true).mode(0o600))?.write_all(content)?;
+        let temporary = uuid::Uuid::new_v4().to_string();
+        self.dir
+            .open_with(&temporary, OpenOptions::new().write(true).create_new(true).mode(0o600))?
+            .write_all(content)?;
         if self.dir.symlink_metadata(name).is_ok_and(|existing| existing.is_dir()) {
             self.remove(name)?;
         }
-        self.dir.rename(&draft, &self.dir, name)
+        self.dir.rename(&temporary, &self.dir, name)
     }
 
     pub fn link(&self, name: &Path, target: &Path) -> io::Result<()> {

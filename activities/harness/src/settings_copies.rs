@@ -8,13 +8,13 @@ use crate::{session_home::SessionHome, user_files::UserFiles};
 const LATEST_START: &str = "latest-start";
 
 /// Dropping it removes the copies, unless a later start in the same session has made them anew.
-pub(crate) struct Copies {
+pub(crate) struct SettingsCopies {
     home: Arc<SessionHome>,
     files: UserFiles,
     start: String,
 }
 
-impl Copies {
+impl SettingsCopies {
     /// Call this before the copies are made. It removes any copies that a killed worker left behind.
     pub fn begin(home: Arc<SessionHome>, files: UserFiles) -> io::Result<Self> {
         let copies = Self { home, files, start: uuid::Uuid::new_v4().to_string() };
@@ -24,7 +24,7 @@ impl Copies {
     }
 
     fn remove(&self) {
-        for name in [self.files.settings, self.files.secrets, self.files.leftovers].concat() {
+        for name in [self.files.settings, self.files.secrets, self.files.other_secret_paths].concat() {
             if let Err(error) = self.home.remove(name) {
                 tracing::warn!(%error, file = name, "cannot remove a harness's copy of the user's file");
             }
@@ -32,7 +32,7 @@ impl Copies {
     }
 }
 
-impl Drop for Copies {
+impl Drop for SettingsCopies {
     fn drop(&mut self) {
         if fs::read_to_string(self.home.worker_folder.join(LATEST_START)).is_ok_and(|start| start == self.start) {
             self.remove();

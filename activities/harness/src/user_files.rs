@@ -17,7 +17,7 @@ pub(crate) struct UserFiles {
     /// These files are copied like the settings, except for an agent that has its own key.
     pub secrets: &'static [&'static str],
     /// Other places in the session's home that can hold the user's secrets, such as the harness's backups of its settings.
-    pub leftovers: &'static [&'static str],
+    pub other_secret_paths: &'static [&'static str],
     /// These folders are linked, and are read-only.
     pub folders: &'static [&'static str],
     pub login: Option<LoginFile>,
@@ -32,7 +32,7 @@ pub(crate) struct UserFiles {
 impl UserFiles {
     /// The places in the session's home that can hold a key or a token.
     pub fn with_credentials(&self) -> Vec<&'static str> {
-        let mut names = [self.settings, self.secrets, self.leftovers].concat();
+        let mut names = [self.settings, self.secrets, self.other_secret_paths].concat();
         names.retain(|name| !name.ends_with(".md"));
         names.extend(self.login.map(|login| login.path));
         names
@@ -57,7 +57,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
             variables: &[("CLAUDE_CONFIG_DIR", ".claude")],
             settings: &[".claude/settings.json", ".claude/CLAUDE.md"],
             secrets: &[],
-            leftovers: &[".claude/.claude.json", ".claude/.claude.json.backup", ".claude/backups"],
+            other_secret_paths: &[".claude/.claude.json", ".claude/.claude.json.backup", ".claude/backups"],
             folders: &[
                 ".claude/agents",
                 ".claude/commands",
@@ -84,7 +84,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
             variables: &[("CODEX_HOME", ".codex")],
             settings: &[".codex/config.toml", ".codex/.env", ".codex/AGENTS.md", ".codex/hooks.json"],
             secrets: &[],
-            leftovers: &[".codex/shell_snapshots"],
+            other_secret_paths: &[".codex/shell_snapshots"],
             folders: &[".codex/prompts", ".codex/rules", ".codex/skills"],
             login: Some(LoginFile {
                 path: ".codex/auth.json",
@@ -116,7 +116,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
             variables: &[("QWEN_HOME", ".qwen")],
             settings: &[".qwen/settings.json", ".qwen/.env", ".qwen/QWEN.md", ".qwen/output-language.md"],
             secrets: &[],
-            leftovers: &[".qwen/settings.json.orig"],
+            other_secret_paths: &[".qwen/settings.json.orig"],
             folders: &[".qwen/agents", ".qwen/commands", ".qwen/rules", ".qwen/skills"],
             login: Some(LoginFile {
                 path: ".qwen/oauth_creds.json",
@@ -150,7 +150,7 @@ pub(crate) fn user_files(preset: Preset) -> UserFiles {
             ],
             settings: &[".cursor/cli-config.json"],
             secrets: &[],
-            leftovers: &[],
+            other_secret_paths: &[],
             folders: &[],
             login: Some(LoginFile {
                 path: ".config/cursor/auth.json",

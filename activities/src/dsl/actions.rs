@@ -8,18 +8,18 @@ use abide_dsl::{
 use abide_proto::id::{Digest, TaskId};
 use serde_json::{Value, json};
 
-use super::{Flowing, Next, Record, Task, now, record_of, values::moment};
+use super::{ActionResult, Flowing, Task, TaskRecord, now, record_of, values::date_time};
 
 /// A loop's items are stored in chunks of this size, so that reading one item is as cheap in a long list as in a short
 /// one.
-const CHUNK: usize = 100;
+const CHUNK_SIZE: usize = 100;
 const MAX_ITEMS: usize = 100_000;
 /// The delay before a retry, if the workflow sets none.
 const RETRY_DELAY: Millis = 1000;
-const LONGEST_DELAY: Millis = 24 * 3_600_000;
+const MAX_DELAY: Millis = 24 * 3_600_000;
 
 impl Task<'_> {
-    pub(super) async fn act(&mut self) -> Flowing<Next> {
+    pub(super) async fn run_action(&mut self) -> Flowing<ActionResult> {
         let node = self.node;
         let input = self.input();
         let (last, flow) = match (&node.action, self.step.report) {
@@ -38,48 +38,48 @@ impl Task<'_> {
         };
         // `exit` only ends the subtasks. `end` and a jump also apply to the enclosing tasks.
         let output = self.output_of(last).await?;
-        let onward = if matches!(flow, Flow::End | Flow::Goto(_)) { Some(flow) } else { None };
+        let outer_flow = if matches!(flow, Flow::End | Flow::Goto(_)) { Some(flow) } else { None };
         self.change.winner = if matches!(node.action, Action::Fork { compete: true, .. }) { last } else { None };
         Ok(match &node.action {
-            Action::For(Loop { parallel: Some(_), on_error, .. }) if onward.is_none() => {
-                Next::Done(self.collect(*on_error).await?, None)
+            Action::For(Loop { parallel: Some(_), on_error, .. }) if outer_flow.is_none() => {
+                ActionResult::Done(self.collect(*on_error).await?, None)
             }
-            Action::Fork { compete: false, .. } if onward.is_none() => {
-                Next::Done(self.collect(OnError::FailFast).await?, None)
+            Action::Fork { compete: false, .. } if outer_flow.is_none() => {
+                ActionResult::Done(self.collect(OnError::FailFast).await?, None)
             }
             Action::Try { catch, .. } if self.record.memo["caught"] == true => {
-                Next::Done(output, onward.or(catch.then))
+                ActionResult::Done(output, outer_flow.or(catch.then))
             }
             Action::Extended { task, after, .. } => match self.record.memo["stage"].as_str() {
                 // Here `exit` ends the extended task, which then does not run.
-                Some("before") if flow != Flow::Continue => Next::Done(output, onward),
+                Some("before") if flow != Flow::Continue => ActionResult::Done(output, outer_flow),
                 Some("before") => self.stage(json!({"stage": "task"}), *task, input),
                 Some("task") if after.len > 0 => self.stage(json!({"stage": "after", "flow": flow}), *after, output),
-                _ => Next::Done(
+                _ => ActionResult::Done(
                     output,
-                    onward.or(serde_json::from_value(self.record.memo["flow"].clone()).ok()).or(Some(flow)),
+                    outer_flow.or(serde_json::from_value(self.record.memo["flow"].clone()).ok()).or(Some(flow)),
                 ),
             },
-            _ => Next::Done(output, onward),
+            _ => ActionResult::Done(output, outer_flow),
         })
     }
 
-    async fn begin(&mut self, input: Digest) -> Flowing<Next> {
+    async fn begin(&mut self, input: Digest) -> Flowing<ActionResult> {
         let node = self.node;
         Ok(match &node.action {
-            Action::Do(list) => Next::Run(*list, Spread::Once),
-            Action::Fork { branches, compete } => Next::Run(*branches, Spread::Branches { compete: *compete }),
+            Action::Do(list) => ActionResult::Run(*list, Spread::Once),
+            Action::Fork { branches, compete } => ActionResult::Run(*branches, Spread::Branches { compete: *compete }),
             Action::Set(value) => {
                 let value = self.evaluate(value, &input).await?;
-                Next::Done(self.keep(value)?, None)
+                ActionResult::Done(self.store_value(value)?, None)
             }
             Action::Switch(cases) => {
                 for (test, flow) in cases.iter().filter_map(|(test, flow)| Some((test.as_ref()?, flow))) {
-                    if self.holds(test, &input).await? {
-                        return Ok(Next::Done(input, Some(*flow)));
+                    if self.is_true_on(test, &input).await? {
+                        return Ok(ActionResult::Done(input, Some(*flow)));
                     }
                 }
-                Next::Done(input, cases.iter().find(|(test, _)| test.is_none()).map(|(_, flow)| *flow))
+                ActionResult::Done(input, cases.iter().find(|(test, _)| test.is_none()).map(|(_, flow)| *flow))
             }
             Action::Raise(error) => {
                 let problem = Problem(self.evaluate(error, &input).await?);
@@ -89,20 +89,20 @@ impl Task<'_> {
             Action::Wait(length) => {
                 let end = duration::end(&self.evaluate(length, &input).await?, self.record.began)
                     .map_err(|why| Trouble::Expression.because(why))?;
-                if end <= now() { Next::Done(input, None) } else { Next::Wait(None, Some(end)) }
+                if end <= now() { ActionResult::Done(input, None) } else { ActionResult::Wait(None, Some(end)) }
             }
             Action::Emit(event) => {
                 let given = self.evaluate(event, &input).await?;
                 let source = format!("/{}", self.context.pin.agent.slug);
-                let mut event = json!({"id": self.step.task, "specversion": "1.0", "time": moment(self.record.began)["iso8601"], "source": source});
+                let mut event = json!({"id": self.step.task, "specversion": "1.0", "time": date_time(self.record.began)["iso8601"], "source": source});
                 for (name, value) in given.as_object().into_iter().flatten() {
                     event[name] = value.clone();
                 }
-                let event = self.keep(event)?;
-                self.hold().await?;
+                let event = self.store_value(event)?;
+                self.ensure_stored().await?;
                 let by = format!("the task {} of {}", node.name, self.context.pin.agent.slug);
                 self.services.store.signal(self.step.run, &self.load(&event).await?, &by, true).await?;
-                Next::Done(event, None)
+                ActionResult::Done(event, None)
             }
             Action::For(Loop { items, body, parallel, on_error, .. }) => {
                 let items = match self.evaluate(items, &input).await? {
@@ -114,11 +114,11 @@ impl Task<'_> {
                     }
                 };
                 self.record.chunks =
-                    items.chunks(CHUNK).map(|chunk| self.keep(chunk.into())).collect::<Flowing<_>>()?;
+                    items.chunks(CHUNK_SIZE).map(|chunk| self.store_value(chunk.into())).collect::<Flowing<_>>()?;
                 self.record.memo = json!({"node": self.step.node});
                 let count = items.len() as u32;
                 let tolerant = *on_error != OnError::FailFast;
-                Next::Run(
+                ActionResult::Run(
                     *body,
                     parallel.map_or(Spread::Chain { count }, |width| Spread::Parallel { count, width, tolerant }),
                 )
@@ -127,11 +127,11 @@ impl Task<'_> {
             Action::Function { arguments, body } => {
                 if let Some(arguments) = arguments {
                     let arguments = self.evaluate(arguments, &input).await?;
-                    self.record.feed = Some(self.keep(arguments)?);
+                    self.record.subtask_input = Some(self.store_value(arguments)?);
                 }
-                Next::Run(*body, Spread::Once)
+                ActionResult::Run(*body, Spread::Once)
             }
-            Action::Extended { when: Some(when), task, .. } if !self.holds(when, &input).await? => {
+            Action::Extended { when: Some(when), task, .. } if !self.is_true_on(when, &input).await? => {
                 self.stage(json!({}), *task, input)
             }
             Action::Extended { before, .. } => self.stage(json!({"stage": "before"}), *before, input),
@@ -141,32 +141,33 @@ impl Task<'_> {
     }
 
     /// Runs one stage of an extended task: `before`, the task itself, or `after`.
-    fn stage(&mut self, memo: Value, list: List, feed: Digest) -> Next {
+    fn stage(&mut self, memo: Value, list: List, subtask_input: Digest) -> ActionResult {
         self.record.memo = memo;
-        self.record.feed = Some(feed);
-        Next::Run(list, Spread::Once)
+        self.record.subtask_input = Some(subtask_input);
+        ActionResult::Run(list, Spread::Once)
     }
 
     /// Binds the loop's variables. Returns false if its `while` does not hold.
-    pub(super) async fn take_item(
+    pub(super) async fn bind_loop_item(
         &mut self,
-        parent: &Record,
-        lane: u32,
+        parent: &TaskRecord,
+        branch: u32,
         is_first: bool,
         input: &Digest,
     ) -> Flowing<bool> {
-        let Action::For(rules) = &self.program.nodes[parent.memo["node"].as_u64().unwrap_or_default() as usize].action
+        let Action::For(definition) =
+            &self.program.nodes[parent.memo["node"].as_u64().unwrap_or_default() as usize].action
         else {
             return Ok(true);
         };
-        let item = self.load(&parent.chunks[lane as usize / CHUNK]).await?[lane as usize % CHUNK].take();
-        for (name, value) in [(&rules.each, item), (&rules.at, lane.into())] {
-            let value = self.keep(value)?;
+        let item = self.load(&parent.chunks[branch as usize / CHUNK_SIZE]).await?[branch as usize % CHUNK_SIZE].take();
+        for (name, value) in [(&definition.each, item), (&definition.at, branch.into())] {
+            let value = self.store_value(value)?;
             self.record.scope.insert(name.clone(), value);
         }
         self.record.input.clone_from(&parent.input);
-        match &rules.condition {
-            Some(condition) if is_first => self.holds(condition, input).await,
+        match &definition.condition {
+            Some(condition) if is_first => self.is_true_on(condition, input).await,
             _ => Ok(true),
         }
     }
@@ -182,7 +183,7 @@ impl Task<'_> {
     pub(super) async fn output_of(&self, task: Option<TaskId>) -> Flowing<Digest> {
         let output = match task {
             Some(task) => record_of(&self.services.store.task_row(self.step.run, task).await?.record).output,
-            None => self.record.feed.clone(),
+            None => self.record.subtask_input.clone(),
         };
         Ok(output.unwrap_or_else(|| self.input()))
     }
@@ -192,14 +193,14 @@ impl Task<'_> {
         let mut outputs = Vec::new();
         let last_tasks = self.services.store.lane_ends(self.step.run, self.step.task, self.step.round - 1).await?;
         for json in &last_tasks {
-            let lane = record_of(json);
-            match (self.load_any(&lane.output).await?, lane.failed) {
+            let branch = record_of(json);
+            match (self.load_any(&branch.output).await?, branch.failed) {
                 (_, true) if on_error == OnError::Skip => {}
                 (error, true) => outputs.push(json!({"error": error})),
                 (output, false) => outputs.push(output),
             }
         }
-        self.keep(outputs.into())
+        self.store_value(outputs.into())
     }
 
     /// Starts one attempt of a `try`.
@@ -209,19 +210,19 @@ impl Task<'_> {
         retry: Option<&Retry>,
         number: u32,
         not_before: Option<Millis>,
-    ) -> Flowing<Next> {
+    ) -> Flowing<ActionResult> {
         let deadline = match retry.and_then(|retry| retry.attempt_duration.as_ref()) {
             Some(length) => Some(not_before.unwrap_or_else(now) + self.duration(length, &self.input()).await?),
             None => None,
         };
         self.record.memo = json!({"attempt": number, "not_before": not_before, "attempt_deadline": deadline});
-        Ok(Next::Run(body, Spread::Once))
+        Ok(ActionResult::Run(body, Spread::Once))
     }
 
-    pub(super) async fn passes(&self, when: &Option<Expr>, except_when: &Option<Expr>) -> Flowing<bool> {
+    pub(super) async fn conditions_hold(&self, when: &Option<Expr>, except_when: &Option<Expr>) -> Flowing<bool> {
         for (test, wanted) in [(when, true), (except_when, false)] {
             if let Some(test) = test
-                && self.holds(test, &self.input()).await? != wanted
+                && self.is_true_on(test, &self.input()).await? != wanted
             {
                 return Ok(false);
             }
@@ -231,7 +232,9 @@ impl Task<'_> {
 
     /// Returns the delay before the next attempt, or `None` if there is no further attempt.
     pub(super) async fn delay(&self, retry: &Retry, number: u32) -> Flowing<Option<Millis>> {
-        if retry.count.is_some_and(|count| number > count) || !self.passes(&retry.when, &retry.except_when).await? {
+        if retry.count.is_some_and(|count| number > count)
+            || !self.conditions_hold(&retry.when, &retry.except_when).await?
+        {
             return Ok(None);
         }
         let input = self.input();
@@ -241,7 +244,7 @@ impl Task<'_> {
             Backoff::Linear => i64::from(number),
             Backoff::Exponential => 1 << (number - 1).min(40),
         };
-        let mut delay = base.saturating_mul(factor).min(LONGEST_DELAY.max(base));
+        let mut delay = base.saturating_mul(factor).min(MAX_DELAY.max(base));
         if let Some((from, to)) = &retry.jitter {
             let from = self.duration(from, &input).await?;
             let to = self.duration(to, &input).await?;

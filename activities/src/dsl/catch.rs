@@ -13,7 +13,7 @@ use abide_proto::event::{EventKind, TaskName};
 use abide_store::TaskState;
 use serde_json::json;
 
-use super::{Flowing, Next, Task, now};
+use super::{ActionResult, Flowing, Task, now};
 
 enum Reaction {
     PassOn,
@@ -22,7 +22,7 @@ enum Reaction {
 }
 
 impl Task<'_> {
-    pub(super) async fn catch(&mut self, body: List, catch: &Catch, report: Report) -> Flowing<Next> {
+    pub(super) async fn catch(&mut self, body: List, catch: &Catch, report: Report) -> Flowing<ActionResult> {
         let mut problem = match report {
             Report::Faulted(task) => self.take_error_of(task).await?,
             _ => Trouble::Timeout.because("an attempt took over its `limit.attempt.duration`"),
@@ -61,9 +61,9 @@ impl Task<'_> {
         match reaction {
             Reaction::PassOn => Err(problem.into()),
             Reaction::Handle => {
-                self.record.binds = [(catch.name.clone(), self.keep(problem.0)?)].into();
+                self.record.subtask_variables = [(catch.name.clone(), self.store_value(problem.0)?)].into();
                 self.record.memo = json!({"caught": true});
-                Ok(Next::Run(catch.body, Spread::Once))
+                Ok(ActionResult::Run(catch.body, Spread::Once))
             }
             Reaction::RetryAfter(delay) => {
                 // A `raise` means that the workflow has seen the results and wants new ones, so its writes are sent
@@ -80,7 +80,7 @@ impl Task<'_> {
     /// variable.
     async fn reaction(&mut self, catch: &Catch, problem: &Problem, attempt: u32) -> Flowing<Reaction> {
         let outer_scope = self.record.scope.clone();
-        let error = self.keep(problem.0.clone())?;
+        let error = self.store_value(problem.0.clone())?;
         self.record.scope.insert(catch.name.clone(), error);
         let reaction = self.reaction_in_scope(catch, problem, attempt).await;
         self.record.scope = outer_scope;
@@ -88,13 +88,13 @@ impl Task<'_> {
     }
 
     async fn reaction_in_scope(&self, catch: &Catch, problem: &Problem, attempt: u32) -> Flowing<Reaction> {
-        if !problem.fits(&catch.errors) || !self.passes(&catch.when, &catch.except_when).await? {
+        if !problem.fits(&catch.errors) || !self.conditions_hold(&catch.when, &catch.except_when).await? {
             return Ok(Reaction::PassOn);
         }
         let Some(retry) = &catch.retry else { return Ok(Reaction::Handle) };
         // A retry would ask the person again until they gave in, or repeat a command that has done its work.
-        for trouble in [Trouble::Refused, Trouble::OutputTooLarge] {
-            if problem.is(trouble) && !trouble.is_named_by(&catch.errors) {
+        for error_kind in [Trouble::Refused, Trouble::OutputTooLarge] {
+            if problem.is(error_kind) && !error_kind.is_named_by(&catch.errors) {
                 return Ok(without_retry(catch));
             }
         }

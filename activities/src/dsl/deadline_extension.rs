@@ -10,15 +10,15 @@ use super::{Flowing, Task, now};
 
 /// How long the tasks around a question have to act on its answer, at least.
 const TIME_TO_ACT: Millis = 5000;
-const MOST_DOUBLINGS: u32 = 10;
+const MAX_DOUBLINGS: u32 = 10;
 
 impl Task<'_> {
     /// Returns the timed-out subtasks with a later deadline, or `None` if their timeout stands.
-    pub(super) async fn extended_lanes(&mut self) -> Flowing<Option<Lanes>> {
-        let Some(deadline) = self.record.lanes.and_then(|lanes| lanes.deadline) else { return Ok(None) };
+    pub(super) async fn extended_subtasks(&mut self) -> Flowing<Option<Lanes>> {
+        let Some(deadline) = self.record.subtasks.and_then(|subtasks| subtasks.deadline) else { return Ok(None) };
         let is_extended_already = self.record.extensions > 0 && now() < deadline;
         if is_extended_already || self.extend_for_answer(deadline).await? {
-            return Ok(self.record.lanes);
+            return Ok(self.record.subtasks);
         }
         Ok(None)
     }
@@ -29,11 +29,11 @@ impl Task<'_> {
             return Ok(false);
         }
         // The extension doubles each time, because descending through a long loop may take longer.
-        let later = now().max(deadline) + ((2 * TIME_TO_ACT) << self.record.extensions.min(MOST_DOUBLINGS));
+        let later = now().max(deadline) + ((2 * TIME_TO_ACT) << self.record.extensions.min(MAX_DOUBLINGS));
         self.record.extensions += 1;
         self.record.deadline = self.record.deadline.map(|own| own.max(later));
-        if let Some(lanes) = &mut self.record.lanes {
-            lanes.deadline = Some(later);
+        if let Some(subtasks) = &mut self.record.subtasks {
+            subtasks.deadline = Some(later);
         }
         self.save(TaskState::Open).await?;
         Ok(true)

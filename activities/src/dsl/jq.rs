@@ -27,14 +27,14 @@ pub const HELPER: &str = "__jq";
 
 pub(super) const MAX_VALUE_BYTES: usize = 16 << 20;
 /// The limit is on CPU time, so that no expression fails because the machine is busy.
-const SECONDS: u64 = 10;
+const MAX_CPU_SECONDS: u64 = 10;
 /// A check against a schema gets this long, and a second more for each so many bytes of the value.
 const VALIDATION_SECONDS: u64 = 2;
-const VALIDATION_BYTES_A_SECOND: usize = 2 << 20;
-const MEMORY: u64 = 1 << 30;
-const MOST_BUSY: usize = 16;
-const MOST_IDLE: usize = 4;
-const MOST_COMPILED: usize = 500;
+const VALIDATION_BYTES_PER_SECOND: usize = 2 << 20;
+const MAX_MEMORY_BYTES: u64 = 1 << 30;
+const MAX_BUSY_HELPERS: usize = 16;
+const MAX_IDLE_HELPERS: usize = 4;
+const MAX_COMPILED_PROGRAMS: usize = 500;
 
 /// What a helper is to do with an input.
 #[derive(Serialize, Deserialize)]
@@ -50,8 +50,8 @@ pub(crate) enum Job {
 impl Job {
     fn seconds(&self, input: &str) -> u64 {
         match self {
-            Self::Expression { .. } | Self::Condition { .. } => SECONDS,
-            Self::Validation { .. } => VALIDATION_SECONDS + (input.len() / VALIDATION_BYTES_A_SECOND) as u64,
+            Self::Expression { .. } | Self::Condition { .. } => MAX_CPU_SECONDS,
+            Self::Validation { .. } => VALIDATION_SECONDS + (input.len() / VALIDATION_BYTES_PER_SECOND) as u64,
         }
     }
 }
@@ -60,13 +60,13 @@ impl Job {
 pub(crate) struct Pool {
     executor: Arc<dyn Executor>,
     idle: Mutex<Vec<Helper>>,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
 struct Helper {
     requests: Box<dyn AsyncWrite + Send + Unpin>,
     replies: BufReader<Box<dyn AsyncRead + Send + Unpin>>,
-    _leash: Leash,
+    _kill_on_drop: Leash,
 }
 
 impl Helper {
@@ -80,17 +80,17 @@ impl Helper {
             ..Default::default()
         };
         let process = executor.spawn(launch).await.map_err(|error| error.to_string())?;
-        Ok(Self { requests: process.stdin, replies: BufReader::new(process.stdout), _leash: process.leash })
+        Ok(Self { requests: process.stdin, replies: BufReader::new(process.stdout), _kill_on_drop: process.leash })
     }
 }
 
 impl Pool {
     pub fn new(executor: Arc<dyn Executor>) -> Self {
-        Self { executor, idle: Mutex::default(), turns: Semaphore::new(MOST_BUSY) }
+        Self { executor, idle: Mutex::default(), permits: Semaphore::new(MAX_BUSY_HELPERS) }
     }
 
     pub async fn run<T: DeserializeOwned>(&self, job: &Job, input: &Value) -> Result<T, String> {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.permits.acquire().await;
         let input = input.to_string();
         let seconds = job.seconds(&input);
         let request = format!("{}\n{input}\n", json!(job));
@@ -115,7 +115,7 @@ impl Pool {
         match reply.last() {
             Some(b'\n') => {
                 let mut idle = self.idle.lock();
-                if idle.len() < MOST_IDLE {
+                if idle.len() < MAX_IDLE_HELPERS {
                     idle.push(helper);
                 }
                 serde_json::from_slice(&reply)
@@ -137,7 +137,7 @@ struct Programs {
 impl Programs {
     /// Returns the result as JSON.
     fn perform(&mut self, line: String, job: Job, input: &str) -> Result<String, String> {
-        if self.expressions.len() + self.conditions.len() > MOST_COMPILED {
+        if self.expressions.len() + self.conditions.len() > MAX_COMPILED_PROGRAMS {
             *self = Self::default();
         }
         match job {
@@ -159,8 +159,8 @@ impl Programs {
 
 /// Answers each pair of lines, a job and its input, with a line.
 pub fn main() -> ExitCode {
-    let limit = |resource, most| setrlimit(resource, Rlimit { current: Some(most), ..getrlimit(resource) });
-    let _ = limit(Resource::Data, MEMORY);
+    let limit = |resource, maximum| setrlimit(resource, Rlimit { current: Some(maximum), ..getrlimit(resource) });
+    let _ = limit(Resource::Data, MAX_MEMORY_BYTES);
     let _ = limit(Resource::Core, 0);
     // The parser recurses on every operator.
     let serve = std::thread::Builder::new().stack_size(256 << 20).spawn(move || -> Option<()> {
@@ -170,7 +170,7 @@ pub fn main() -> ExitCode {
             |seconds| limit(Resource::Cpu, clock_gettime(ClockId::ProcessCPUTime).tv_sec as u64 + 1 + seconds);
         loop {
             // Reading the next job must not count against the shorter limit of the last one.
-            let _ = limit_time(SECONDS);
+            let _ = limit_time(MAX_CPU_SECONDS);
             let line = lines.next()?;
             let input = lines.next()?;
             let job: Job = serde_json::from_str(&line).ok()?;

@@ -12,10 +12,10 @@ use abide_store::TaskState;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Flowing, Next, Task, values::is_true};
+use super::{ActionResult, Flowing, Task, values::is_true};
 
 /// The most events that the output of a `listen` may hold.
-const MOST_EVENTS: usize = 10_000;
+const MAX_EVENTS: usize = 10_000;
 /// The index of the `to` strategy in `ListenState::met`.
 const TO: usize = 0;
 /// The index of the `until` strategy in `ListenState::met`.
@@ -24,7 +24,7 @@ const UNTIL: usize = 1;
 /// The progress of a `listen`. It is stored as JSON in the task's record.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Memo {
+struct ListenState {
     /// The `foreach` tasks for the last event have ended, and the task is listening again.
     between: bool,
     count: u32,
@@ -35,14 +35,14 @@ struct Memo {
     correlations: BTreeMap<String, Value>,
 }
 
-impl Memo {
+impl ListenState {
     /// Counts an event that is about to be taken, and fails if the output has no room for it.
     fn count_event(&mut self, listen: &Listen) -> Result<(), Problem> {
         let never_holds = |test: &Expr| *test == Expr::Literal(false.into()) || *test == Expr::of("false");
         if !listen.to.needs_all && listen.until_true.as_ref().is_some_and(never_holds) {
             // The task listens forever, so nothing ever reads the list of its events.
             self.taken.clear();
-        } else if self.count as usize >= MOST_EVENTS {
+        } else if self.count as usize >= MAX_EVENTS {
             let why = "a `listen` may take 10,000 events; end it sooner, or use `until: false` and `foreach`";
             return Err(Trouble::OutputTooLarge.because(why));
         }
@@ -52,94 +52,101 @@ impl Memo {
 }
 
 impl Task<'_> {
-    pub(super) async fn listen(&mut self, listen: &Listen) -> Flowing<Next> {
+    pub(super) async fn listen(&mut self, listen: &Listen) -> Flowing<ActionResult> {
         // Once the task is stored, an event wakes it. So no event is missed between the check and the wait.
-        self.hold().await?;
-        let mut memo: Memo = serde_json::from_value(self.record.memo.clone()).unwrap_or_default();
+        self.ensure_stored().await?;
+        let mut state: ListenState = serde_json::from_value(self.record.memo.clone()).unwrap_or_default();
         if let Some(Report::Finished { last, flow }) = self.step.report
-            && !memo.between
+            && !state.between
         {
             let output = self.output_of(last).await?;
             if flow != Flow::Continue {
-                return Ok(Next::Done(output, if flow == Flow::Exit { None } else { Some(flow) }));
+                return Ok(ActionResult::Done(output, if flow == Flow::Exit { None } else { Some(flow) }));
             }
-            memo.taken.push(output);
-            self.note(&Memo { between: true, ..memo }).await?;
+            state.taken.push(output);
+            self.save_listen_state(&ListenState { between: true, ..state }).await?;
             return Err(super::Stop::Stale);
         }
         let mut cursor = 0;
-        while !self.has_heard_enough(listen, &memo).await? {
+        while !self.is_listen_complete(listen, &state).await? {
             let (seq, event, side) = loop {
                 let Some((seq, event)) = self.services.store.next_signal(self.step.run, cursor).await? else {
-                    return Ok(Next::Wait(Some(self.step.task.into()), None));
+                    return Ok(ActionResult::Wait(Some(self.step.task.into()), None));
                 };
                 let event = self.load(&event).await?;
                 cursor = seq;
                 if let Some(until) = &listen.until_events
-                    && self.takes(until, &event, &mut memo, UNTIL).await?
+                    && self.matches_strategy(until, &event, &mut state, UNTIL).await?
                 {
                     break (seq, event, UNTIL);
-                } else if self.takes(&listen.to, &event, &mut memo, TO).await? {
+                } else if self.matches_strategy(&listen.to, &event, &mut state, TO).await? {
                     break (seq, event, TO);
                 }
             };
             if side == TO {
-                memo.count_event(listen)?;
+                state.count_event(listen)?;
             }
             self.change.consumes = Some(seq);
             if side == TO {
-                let read = self.keep(if listen.envelopes { event } else { event["data"].clone() })?;
+                let read = self.store_value(if listen.envelopes { event } else { event["data"].clone() })?;
                 if let Some((item, at, body)) = &listen.foreach {
-                    self.record.binds =
-                        [(item.clone(), read.clone()), (at.clone(), self.keep((memo.count - 1).into())?)].into();
-                    self.record.feed = Some(read);
-                    self.record.memo = json!(Memo { between: false, ..memo });
-                    return Ok(Next::Run(*body, Spread::Once));
+                    self.record.subtask_variables =
+                        [(item.clone(), read.clone()), (at.clone(), self.store_value((state.count - 1).into())?)]
+                            .into();
+                    self.record.subtask_input = Some(read);
+                    self.record.memo = json!(ListenState { between: false, ..state });
+                    return Ok(ActionResult::Run(*body, Spread::Once));
                 }
-                memo.taken.push(read);
+                state.taken.push(read);
             }
-            self.note(&memo).await?;
+            self.save_listen_state(&state).await?;
         }
-        let taken = self.taken(&memo).await?;
-        Ok(Next::Done(self.keep(taken)?, None))
+        let taken = self.taken(&state).await?;
+        Ok(ActionResult::Done(self.store_value(taken)?, None))
     }
 
-    async fn note(&mut self, memo: &Memo) -> Flowing<()> {
-        self.record.memo = json!(memo);
+    async fn save_listen_state(&mut self, state: &ListenState) -> Flowing<()> {
+        self.record.memo = json!(state);
         self.save(TaskState::Open).await
     }
 
-    async fn taken(&self, memo: &Memo) -> Flowing<Value> {
+    async fn taken(&self, state: &ListenState) -> Flowing<Value> {
         let mut values = Vec::new();
-        for digest in &memo.taken {
+        for digest in &state.taken {
             values.push(self.load(digest).await?);
         }
         Ok(values.into())
     }
 
-    async fn has_heard_enough(&self, listen: &Listen, memo: &Memo) -> Flowing<bool> {
+    async fn is_listen_complete(&self, listen: &Listen, state: &ListenState) -> Flowing<bool> {
         let is_met = |strategy: &Strategy, met: &BTreeSet<usize>| {
             if strategy.needs_all { met.len() == strategy.filters.len() } else { !met.is_empty() }
         };
         Ok(match (&listen.until_true, &listen.until_events) {
             (Some(test), _) if !listen.to.needs_all => {
-                memo.count > 0 && is_true(&self.evaluate_on(test, &self.taken(memo).await?, None).await?)
+                state.count > 0 && is_true(&self.evaluate_on(test, &self.taken(state).await?, None).await?)
             }
-            (_, Some(until)) if !listen.to.needs_all => is_met(until, &memo.met[UNTIL]),
-            _ => is_met(&listen.to, &memo.met[TO]),
+            (_, Some(until)) if !listen.to.needs_all => is_met(until, &state.met[UNTIL]),
+            _ => is_met(&listen.to, &state.met[TO]),
         })
     }
 
     /// Returns whether the event matches a filter of the strategy, and records which one.
-    async fn takes(&self, strategy: &Strategy, event: &Value, memo: &mut Memo, side: usize) -> Flowing<bool> {
+    async fn matches_strategy(
+        &self,
+        strategy: &Strategy,
+        event: &Value,
+        state: &mut ListenState,
+        side: usize,
+    ) -> Flowing<bool> {
         let any = [EventFilter::default()];
         for (index, filter) in if strategy.filters.is_empty() { &any } else { &strategy.filters[..] }.iter().enumerate()
         {
-            if !(strategy.needs_all && memo.met[side].contains(&index))
-                && let Some(found) = self.fits(filter, event, &memo.correlations).await?
+            if !(strategy.needs_all && state.met[side].contains(&index))
+                && let Some(found) = self.fits(filter, event, &state.correlations).await?
             {
-                memo.met[side].insert(index);
-                memo.correlations.extend(found);
+                state.met[side].insert(index);
+                state.correlations.extend(found);
                 return Ok(true);
             }
         }
@@ -197,15 +204,15 @@ mod tests {
     #[test]
     fn only_a_listen_without_an_end_takes_more_events_than_its_output_holds() {
         let until = |test: Expr| Listen { until_true: Some(test), ..Listen::default() };
-        let mut memo = Memo { count: 9_999, taken: vec![Digest::of_bytes(b"event")], ..Memo::default() };
+        let mut state = ListenState { count: 9_999, taken: vec![Digest::of_bytes(b"event")], ..ListenState::default() };
         let finite = until(Expr::of("length > 20000"));
-        memo.count_event(&finite).unwrap();
-        assert!(memo.count_event(&finite).unwrap_err().is(Trouble::OutputTooLarge));
-        assert_eq!((memo.count, memo.taken.len()), (10_000, 1));
+        state.count_event(&finite).unwrap();
+        assert!(state.count_event(&finite).unwrap_err().is(Trouble::OutputTooLarge));
+        assert_eq!((state.count, state.taken.len()), (10_000, 1));
 
         for never in [Expr::Literal(false.into()), Expr::of("false")] {
-            memo.count_event(&until(never)).unwrap();
+            state.count_event(&until(never)).unwrap();
         }
-        assert_eq!((memo.count, memo.taken.len()), (10_002, 0));
+        assert_eq!((state.count, state.taken.len()), (10_002, 0));
     }
 }

@@ -40,7 +40,7 @@ use crate::{
 /// The stored state of a task, as JSON. It refers to the workflow's values by their digests.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Record {
+struct TaskRecord {
     began: Millis,
     deadline: Option<Millis>,
     attempt: u32,
@@ -52,13 +52,13 @@ struct Record {
     scope: BTreeMap<String, Digest>,
     /// The subtasks that the task started last.
     #[serde(rename = "lanes")]
-    lanes: Option<Lanes>,
+    subtasks: Option<Lanes>,
     /// The input of the subtasks, if it differs from the task's own.
     #[serde(rename = "feed")]
-    feed: Option<Digest>,
+    subtask_input: Option<Digest>,
     /// The additional variables of the subtasks.
     #[serde(rename = "binds")]
-    binds: BTreeMap<String, Digest>,
+    subtask_variables: BTreeMap<String, Digest>,
     /// A loop's items, in chunks.
     chunks: Vec<Digest>,
     /// State whose shape depends on the task's action, such as the attempt number of a `try`.
@@ -83,7 +83,7 @@ struct Record {
     copied_addresses: BTreeMap<String, Digest>,
 }
 
-impl Record {
+impl TaskRecord {
     fn failure(&self) -> TaskProgress {
         if self.refused { TaskProgress::Refused } else { TaskProgress::Faulted }
     }
@@ -98,7 +98,7 @@ struct Task<'a> {
     step: TaskStep,
     attempt: Attempt,
     row: TaskRow,
-    record: Record,
+    record: TaskRecord,
     /// What has yet to be saved.
     change: TaskChange,
     values: BTreeMap<Digest, Value>,
@@ -108,7 +108,7 @@ struct Task<'a> {
 }
 
 /// The result of a task's action.
-enum Next {
+enum ActionResult {
     /// The action is done, with this raw output. Without a flow directive, the task's own `then` applies.
     Done(Digest, Option<Flow>),
     /// The task waits for a decision or event, for a time, or for whichever comes first.
@@ -152,13 +152,13 @@ fn now() -> Millis {
     jiff::Timestamp::now().as_millisecond()
 }
 
-fn record_of(json: &str) -> Record {
+fn record_of(json: &str) -> TaskRecord {
     serde_json::from_str(json).unwrap_or_default()
 }
 
 /// Takes one task as far as it can go.
 pub(crate) async fn run(services: &Arc<Services>, step: TaskStep, attempt: Attempt) -> Result<TaskProgress> {
-    let _turn = services.task_turns.take(step.task).await;
+    let _only_attempt = services.task_turns.take(step.task).await;
     loop {
         let context = &services.contexts.get(step.run).await?;
         let row = services.store.task_row(step.run, step.task).await?;
@@ -198,17 +198,20 @@ impl Task<'_> {
         let store = &self.services.store;
         match self.row.state() {
             TaskState::Completed | TaskState::Skipped => return Ok(TaskProgress::Done(self.record.flow)),
-            _ if self.row.revision > 0 && self.row.life < self.context.life.into() && !self.is_tolerated().await? => {
+            _ if self.row.revision > 0
+                && self.row.life < self.context.life.into()
+                && !self.is_tolerated_failure().await? =>
+            {
                 return self.reopen().await;
             }
             TaskState::Failed | TaskState::Cancelled => return Ok(self.record.failure()),
             TaskState::Open => {}
         }
-        if let Some(lanes) = self.record.lanes
+        if let Some(subtasks) = self.record.subtasks
             && self.row.round > self.step.round.into()
             && self.record.memo["between"] != true
         {
-            return Ok(TaskProgress::Run(lanes));
+            return Ok(TaskProgress::Run(subtasks));
         }
         if let Some(pause) = store.paused(self.step.run).await? {
             return Ok(TaskProgress::Waiting { wait: Some(pause), until: None });
@@ -224,37 +227,37 @@ impl Task<'_> {
             self.record.context = store.workflow_context(self.step.run).await?;
         }
         if self.step.report == Some(Report::TimedOut)
-            && let Some(lanes) = self.extended_lanes().await?
+            && let Some(subtasks) = self.extended_subtasks().await?
         {
-            return Ok(TaskProgress::Run(lanes));
+            return Ok(TaskProgress::Run(subtasks));
         }
         let next = match self.step.report {
             Some(Report::TimedOut) if !self.is_attempt_overdue() => return Err(self.timeout()),
-            _ => self.act().await?,
+            _ => self.run_action().await?,
         };
         match next {
-            Next::Done(raw, flow) => self.complete(raw, flow.unwrap_or(self.node.then)).await,
-            Next::Wait(wait, until) => {
+            ActionResult::Done(raw, flow) => self.complete(raw, flow.unwrap_or(self.node.then)).await,
+            ActionResult::Wait(wait, until) => {
                 if let Some(deadline) = self.record.deadline
                     && deadline <= now()
                     && !self.extend_for_answer(deadline).await?
                 {
                     return Err(self.timeout());
                 }
-                self.hold().await?;
+                self.ensure_stored().await?;
                 Ok(TaskProgress::Waiting { wait, until: until.into_iter().chain(self.record.deadline).min() })
             }
-            Next::Run(list, spread) => {
+            ActionResult::Run(list, spread) => {
                 let time = |key: &str| self.record.memo[key].as_i64();
                 let deadline = self.record.deadline.into_iter().chain(time("attempt_deadline")).min();
-                let lanes =
+                let subtasks =
                     Lanes { round: self.row.round as u32, list, spread, not_before: time("not_before"), deadline };
-                self.record.lanes = Some(lanes);
+                self.record.subtasks = Some(subtasks);
                 self.row.round = self.row.round + 1;
                 self.record.raised = false;
                 self.record.extensions = 0;
                 self.change.stops = self.step.report.is_some();
-                self.save(TaskState::Open).await.map(|()| TaskProgress::Run(lanes))
+                self.save(TaskState::Open).await.map(|()| TaskProgress::Run(subtasks))
             }
         }
     }
@@ -267,23 +270,29 @@ impl Task<'_> {
         if let Some(spent) = guards::spent_budget(&store.budgets(run).await?, guards::NOTHING) {
             return Err(Interruption::Failed(spent).into());
         }
-        self.record =
-            Record { began: now(), attempt: 1, context: store.workflow_context(run).await?, ..Record::default() };
+        self.record = TaskRecord {
+            began: now(),
+            attempt: 1,
+            context: store.workflow_context(run).await?,
+            ..TaskRecord::default()
+        };
         if self.step.place.is_none() {
             self.record.copied_addresses = self.copied_addresses();
         }
         let raw = match self.step.place {
-            None => self.keep(store.message_of(run).await?.0.parse().unwrap_or_default())?,
+            None => self.store_value(store.message_of(run).await?.0.parse().unwrap_or_default())?,
             Some(place) => {
                 let parent = record_of(&store.task_row(run, place.parent).await?.record);
                 let before = match place.after {
                     Some(task) => record_of(&store.task_row(run, task).await?.record).output,
-                    None => parent.feed.clone().or(parent.input.clone()),
+                    None => parent.subtask_input.clone().or(parent.input.clone()),
                 };
                 let raw = before.ok_or(Stop::Unwanted)?;
                 self.record.attempt = parent.memo["attempt"].as_u64().map_or(parent.attempt, |attempt| attempt as u32);
-                self.record.scope = parent.scope.clone().into_iter().chain(parent.binds.clone()).collect();
-                if !parent.chunks.is_empty() && !self.take_item(&parent, place.lane, place.ordinal == 0, &raw).await? {
+                self.record.scope = parent.scope.clone().into_iter().chain(parent.subtask_variables.clone()).collect();
+                if !parent.chunks.is_empty()
+                    && !self.bind_loop_item(&parent, place.lane, place.ordinal == 0, &raw).await?
+                {
                     return Ok(Some(TaskProgress::Break));
                 }
                 raw
@@ -292,7 +301,7 @@ impl Task<'_> {
         self.record.raw_input = Some(raw.clone());
         self.record.input = Some(raw.clone());
         if let Some(condition) = &node.condition
-            && !self.holds(condition, &raw).await?
+            && !self.is_true_on(condition, &raw).await?
         {
             self.record.output = Some(raw);
             self.change.events.push(EventKind::TaskSkipped { task: self.name() });
@@ -307,7 +316,7 @@ impl Task<'_> {
             None => None,
         };
         self.record.deadline =
-            timeout.into_iter().chain(self.longest_run()).min().map(|length| self.record.began + length);
+            timeout.into_iter().chain(self.max_run_duration()).min().map(|length| self.record.began + length);
         Ok(None)
     }
 
@@ -346,9 +355,9 @@ impl Task<'_> {
         let duration_ms = (now() - self.record.began).max(0) as u64;
         self.change.events.push(EventKind::TaskFailed { task, duration_ms, error: error.clone() });
         if self.step.place.is_none() {
-            let failure = match self.longest_run().filter(|longest| is_own && duration_ms as i64 >= *longest) {
-                Some(longest) => Code::BudgetExceeded
-                    .because(format!("the run took over its `max_duration_seconds` of {}", longest / 1000)),
+            let failure = match self.max_run_duration().filter(|limit| is_own && duration_ms as i64 >= *limit) {
+                Some(limit) => Code::BudgetExceeded
+                    .because(format!("the run took over its `max_duration_seconds` of {}", limit / 1000)),
                 None => Code::TaskFailed.because(format!(
                     "{}, in {}",
                     Problem(error.clone()),
@@ -357,7 +366,7 @@ impl Task<'_> {
             };
             self.change.outcome = Some(Err(failure));
         }
-        self.record.output = self.keep(error).ok();
+        self.record.output = self.store_value(error).ok();
         self.record.failed = true;
         self.change.context = None;
         self.change.stops = true;
@@ -372,7 +381,8 @@ impl Task<'_> {
         self.require_same_copied_addresses()?;
         let shift = now() - self.record.began;
         let record = &mut self.record;
-        let times = record.deadline.iter_mut().chain(record.lanes.iter_mut().flat_map(|lanes| &mut lanes.deadline));
+        let times =
+            record.deadline.iter_mut().chain(record.subtasks.iter_mut().flat_map(|subtasks| &mut subtasks.deadline));
         times.chain([&mut record.began]).for_each(|time| *time += shift);
         record.output = None;
         record.failed = false;
@@ -391,13 +401,13 @@ impl Task<'_> {
     }
 
     /// Whether the task failed in a loop that continued. Such an error is part of the loop's result.
-    async fn is_tolerated(&self) -> Flowing<bool> {
+    async fn is_tolerated_failure(&self) -> Flowing<bool> {
         let Some(place) = self.step.place else { return Ok(false) };
         if self.row.state() != TaskState::Failed {
             return Ok(false);
         }
         let parent = record_of(&self.services.store.task_row(self.step.run, place.parent).await?.record);
-        Ok(parent.lanes.is_some_and(|lanes| matches!(lanes.spread, Spread::Parallel { tolerant: true, .. })))
+        Ok(parent.subtasks.is_some_and(|subtasks| matches!(subtasks.spread, Spread::Parallel { tolerant: true, .. })))
     }
 
     async fn validate(&self, filter: &Filter, value: &Digest, what: &str) -> Flowing<()> {
@@ -410,7 +420,7 @@ impl Task<'_> {
     }
 
     /// Stores the task if it is new. Call this before the task has any side effect.
-    async fn hold(&mut self) -> Flowing<()> {
+    async fn ensure_stored(&mut self) -> Flowing<()> {
         if self.row.revision == 0 { self.save(TaskState::Open).await } else { Ok(()) }
     }
 
@@ -445,11 +455,11 @@ impl Task<'_> {
 
     /// Whether it is one attempt of a `try` that has run out of time, and not the task.
     fn is_attempt_overdue(&self) -> bool {
-        self.record.lanes.is_some_and(|lanes| lanes.deadline != self.record.deadline)
+        self.record.subtasks.is_some_and(|subtasks| subtasks.deadline != self.record.deadline)
     }
 
     /// Returns the run's `max_duration_seconds` in milliseconds, if this is the root task and there is a limit.
-    fn longest_run(&self) -> Option<Millis> {
+    fn max_run_duration(&self) -> Option<Millis> {
         if self.step.place.is_some() {
             return None;
         }

@@ -12,7 +12,7 @@ use super::{
 
 impl Task<'_> {
     /// Masks the value and returns its digest. The value is stored when the task is next saved.
-    pub(super) fn keep(&mut self, value: Value) -> Flowing<Digest> {
+    pub(super) fn store_value(&mut self, value: Value) -> Flowing<Digest> {
         let value = self.context.mask.json(&value);
         let json = value.to_string();
         if json.len() > MAX_VALUE_BYTES {
@@ -44,10 +44,10 @@ impl Task<'_> {
     pub(super) async fn transform(&mut self, filter: &Filter, value: Digest) -> Flowing<Digest> {
         let Some(expr) = &filter.expr else { return Ok(value) };
         let result = self.evaluate(expr, &value).await?;
-        self.keep(result)
+        self.store_value(result)
     }
 
-    pub(super) async fn holds(&self, test: &Expr, on: &Digest) -> Flowing<bool> {
+    pub(super) async fn is_true_on(&self, test: &Expr, on: &Digest) -> Flowing<bool> {
         Ok(is_true(&self.evaluate(test, on).await?))
     }
 
@@ -64,7 +64,7 @@ impl Task<'_> {
 
     /// Evaluates a call's arguments with the real values of secrets, or returns `None` if they use no secret.
     /// Everywhere else, an expression sees only the masks.
-    pub(super) async fn reveal(&self, with: &Expr) -> Flowing<Option<Value>> {
+    pub(super) async fn evaluate_with_secrets(&self, with: &Expr) -> Flowing<Option<Value>> {
         let uses_secrets = |expr: &Expr| {
             (expr.mentions("secrets") || expr.mentions("env")) && self.context.variables.secrets().next().is_some()
         };
@@ -97,7 +97,7 @@ impl Task<'_> {
                 "input" => self.load_any(&record.input).await?,
                 "output" => self.load_any(&record.output).await?,
                 "task" => json!({
-                    "name": self.node.name, "reference": self.node.reference, "startedAt": moment(record.began),
+                    "name": self.node.name, "reference": self.node.reference, "startedAt": date_time(record.began),
                     "definition": self.program.definition.pointer(&self.node.reference),
                     "input": self.load_any(&record.raw_input).await?, "output": self.load_any(&record.output).await?,
                 }),
@@ -106,7 +106,7 @@ let store = &self.services.store;
 let run = self.step.run;
 let input = store.message_of(run).await?.0.parse::<Value>().ok();
 let began = store.run(run).await?.created_at;
-                    json!({"id": run, "definition": self.program.definition, "input": input, "startedAt": moment(began.as_millisecond())})
+                    json!({"id": run, "definition": self.program.definition, "input": input, "startedAt": date_time(began.as_millisecond())})
                 }
                 _ => json!({"name": "abide", "version": env!("CARGO_PKG_VERSION"), "metadata": {}}),
             });
@@ -146,6 +146,6 @@ pub(super) fn is_true(value: &Value) -> bool {
 }
 
 /// Returns a time in the DSL's format for dates.
-pub(super) fn moment(time: Millis) -> Value {
+pub(super) fn date_time(time: Millis) -> Value {
     json!({"iso8601": jiff::Timestamp::from_millisecond(time).unwrap_or_default(), "epoch": {"seconds": time / 1000, "milliseconds": time}})
 }

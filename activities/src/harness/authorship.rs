@@ -8,16 +8,17 @@ use abide_harness::OwnCall;
 use abide_proto::{harness::HarnessPermission, review::Author};
 use abide_workspace::Error;
 
-use super::{Live, Work};
+use super::{Live, StepRunner};
 use crate::Result;
 
-impl Work<'_> {
+impl StepRunner<'_> {
     pub(super) async fn note_step_begins(&self, waiting: Option<&Live>) -> Result<()> {
-        if self.sitting.context.pin.setting.reads_only {
+        if self.step_context.context.pin.setting.reads_only {
             return Ok(());
         }
         let activity = self.activity("process");
-        let has_only_waited = waiting.is_some_and(|live| !live.pending.is_empty() && !live.harness.has_backlog());
+        let has_only_waited =
+            waiting.is_some_and(|running| !running.pending.is_empty() && !running.harness.has_backlog());
         if has_only_waited && self.notes.open.is_empty() {
             self.workspace.withdraw_activity(activity.clone()).await?;
         }
@@ -55,5 +56,5 @@ impl Work<'_> {
 }
 
 fn may_write(call: &OwnCall) -> bool {
-    !call.is_gateways() && !matches!(call.kind(), HarnessPermission::Read | HarnessPermission::Fetch)
+    !call.is_gateway_call() && !matches!(call.kind(), HarnessPermission::Read | HarnessPermission::Fetch)
 }

@@ -38,11 +38,11 @@ mod tests {
         let file_mask = Mask::new([("FILE", "pass word")]);
         let text = "a two\nlines b\nc pass word d\npass";
         for split in 0..text.len() {
-            let mut live = LiveText::default();
-            let lines = [&text[..split], &text[split..]].map(|piece| live.push(piece, &run_mask));
+            let mut text_stream = LiveText::default();
+            let lines = [&text[..split], &text[split..]].map(|piece| text_stream.push(piece, &run_mask));
             let seen: String = lines.iter().flatten().map(|lines| file_mask.text(lines)).collect();
             assert_eq!(seen, "a [secret RUN] b\nc [secret FILE] d\n", "split at {split}");
-            assert_eq!(live.take(), text);
+            assert_eq!(text_stream.take(), text);
         }
     }
 }

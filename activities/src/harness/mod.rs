@@ -21,7 +21,7 @@ use std::{
 
 use abide_contract::{ModelStep, NextStep, Turn};
 use abide_documents::HarnessSpec;
-use abide_harness::{Harness, LoginMask, Preparation, Request, Start};
+use abide_harness::{Harness, LoginMask, Preparation, Request, StartOptions};
 use abide_llm::{Model, Reply};
 use abide_proto::{
     failure::{Code, Failure},
@@ -35,7 +35,7 @@ use abide_workspace::Handle;
 pub(crate) use permissions::{grant, plan};
 use tokio::sync::OwnedMutexGuard;
 
-use self::prompt::Made;
+use self::prompt::AnsweredCall;
 use crate::{
     Result, Services,
     context::RunContext,
@@ -62,19 +62,19 @@ pub(crate) struct Live {
     pending: Vec<(String, Request)>,
     /// The calls of earlier processes, and the writes whose results this process may have missed. If it repeats one of
     /// them, it gets the stored answer, once.
-    inherited: Vec<Made>,
+    earlier_calls: Vec<AnsweredCall>,
     /// The writes whose results were delivered last, and when. An identical request from before that time is a retry.
-    answered: Vec<(Made, Instant)>,
+    answered: Vec<(AnsweredCall, Instant)>,
     /// The reasons why permissions were refused, which only a prompt can carry. The flag is true if a person gave the
     /// reason.
-    untold: Vec<(String, bool)>,
+    unreported_refusals: Vec<(String, bool)>,
 }
 
 /// One activity attempt's lock on the run's harness. A step takes the harness out, and puts it back only once the step
 /// is stored. So an abandoned attempt leaves no harness in a state that the store does not know.
 pub(crate) struct HarnessGuard {
-    guest: Arc<HostedRun>,
-    live: OwnedMutexGuard<Option<Live>>,
+    hosted_run: Arc<HostedRun>,
+    running: OwnedMutexGuard<Option<Live>>,
 }
 
 /// The read-only inputs of one step.
@@ -106,54 +106,60 @@ impl HarnessGuard {
         if context.pin.harness().is_none() {
             return Ok(None);
         }
-        let guest = services.admit(context).await?;
-        Ok(Some(Self { live: guest.harness.clone().lock_owned().await, guest }))
+        let hosted_run = services.admit(context).await?;
+        Ok(Some(Self { running: hosted_run.harness.clone().lock_owned().await, hosted_run }))
     }
 
     /// Runs one step, and stores its reply.
-    pub async fn step(mut self, sitting: StepContext<'_>, mut outlook: StepInputs, notices: Notices) -> Result<Turn> {
-        let StepContext { services: Services { store, .. }, context, model, step, .. } = sitting;
-        let workspace = unless_stopped(store, context.run, sitting.services.workspace(context, false)).await?;
+    pub async fn step(
+        mut self,
+        step_context: StepContext<'_>,
+        mut inputs: StepInputs,
+        notices: Notices,
+    ) -> Result<Turn> {
+        let StepContext { services: Services { store, .. }, context, model, step, .. } = step_context;
+        let workspace = unless_stopped(store, context.run, step_context.services.workspace(context, false)).await?;
         let notes = store.harness_notes(context.session).await?;
-        let mask = match &*self.live {
-            Some(live) => live.harness.mask(),
+        let mask = match &*self.running {
+            Some(running) => running.harness.mask(),
             None => LoginMask::new(context.mask.clone()),
         };
-        let mut work = Work {
-            sitting,
-            guest: &self.guest,
+        let mut runner = StepRunner {
+            step_context,
+            hosted_run: &self.hosted_run,
             workspace,
             mask,
             stored: notes.clone(),
             notes,
             reply: Reply::default(),
         };
-        let advanced = unless_stopped(store, context.run, work.advance(self.live.take(), &mut outlook, &notices)).await;
-        let live = match advanced {
-            Ok(live) => live,
+        let advanced =
+            unless_stopped(store, context.run, runner.advance(self.running.take(), &mut inputs, &notices)).await;
+        let running = match advanced {
+            Ok(running) => running,
             Err(interruption) => {
                 // This is best effort, because a failure of the store may be what ended the step.
-                let _ = work.give_up().await;
+                let _ = runner.abandon().await;
                 return Err(interruption);
             }
         };
-        work.snapshot().await?;
-        work.save().await?;
-        let judged = reply::judge(store, context, step, model, work.reply, &outlook, notices).await?;
+        runner.snapshot().await?;
+        runner.save().await?;
+        let judged = reply::judge(store, context, step, model, runner.reply, &inputs, notices).await?;
         let turn = store.record_step(judged).await?;
         match turn.sequel {
-            NextStep::GoOn => *self.live = Some(live),
+            NextStep::GoOn => *self.running = Some(running),
             // The harness stops before the review, so that none of its processes keeps editing.
-            NextStep::Answer | NextStep::Stop(_) => live.harness.close().await,
+            NextStep::Answer | NextStep::Stop(_) => running.harness.close().await,
         }
         Ok(turn)
     }
 }
 
 /// The state of a step that is in progress.
-struct Work<'a> {
-    sitting: StepContext<'a>,
-    guest: &'a HostedRun,
+struct StepRunner<'a> {
+    step_context: StepContext<'a>,
+    hosted_run: &'a HostedRun,
     workspace: Handle,
     mask: LoginMask,
     notes: Notes,
@@ -162,42 +168,47 @@ struct Work<'a> {
     reply: Reply,
 }
 
-impl Work<'_> {
+impl StepRunner<'_> {
     /// Drives the harness until there is a reply, and restarts it if it crashes or stalls. Messages that the harness
     /// was not given are removed from `inputs`, so they stay queued for a later step.
-    async fn advance(&mut self, mut kept: Option<Live>, outlook: &mut StepInputs, notices: &Notices) -> Result<Live> {
-        self.note_step_begins(kept.as_ref()).await?;
+    async fn advance(
+        &mut self,
+        mut previous: Option<Live>,
+        inputs: &mut StepInputs,
+        notices: &Notices,
+    ) -> Result<Live> {
+        self.note_step_begins(previous.as_ref()).await?;
         let mut starts = 1..MAX_STARTS;
         loop {
-            if let Some(unusable) = kept.take_if(|live| !self.can_go_on(live, outlook)) {
-                self.dismiss(unusable).await?;
+            if let Some(unusable) = previous.take_if(|running| !self.can_reuse(running, inputs)) {
+                self.stop_harness(unusable).await?;
             }
-            let mut live = match kept.take() {
-                Some(live) => live,
+            let mut running = match previous.take() {
+                Some(running) => running,
                 None => self.start().await?,
             };
-            live.harness.offer(offered(self.sitting.plan));
-            let is_prompted = live.pending.is_empty();
+            running.harness.set_tools(gateway_tools(self.step_context.plan));
+            let is_prompted = running.pending.is_empty();
             if is_prompted {
-                let prompt = self.brief(&mut live, outlook, notices).await?;
+                let prompt = self.build_prompt(&mut running, inputs, notices).await?;
                 self.save().await?;
-                live.harness.prompt(prompt);
+                running.harness.prompt(prompt);
             } else {
-                self.hand_over(&mut live, notices).await?;
+                self.deliver_results(&mut running, notices).await?;
             }
-            match self.listen(&mut live).await? {
+            match self.collect_reply(&mut running).await? {
                 Ok(()) => {
                     if !is_prompted {
-                        outlook.steers.clear();
-                        outlook.mail.clear();
+                        inputs.steers.clear();
+                        inputs.mail.clear();
                     }
-                    return Ok(live);
+                    return Ok(running);
                 }
                 Err(Failure { message, .. }) if starts.next().is_some() => {
                     self.warn(format!("{message}. It is started again")).await?
                 }
                 Err(Failure { code, message }) => {
-                    let message = self.veil_text(message).await?;
+                    let message = self.mask_text(message).await?;
                     return Err(code.because(format!("after {MAX_STARTS} starts, {message}")).into());
                 }
             }
@@ -206,11 +217,11 @@ impl Work<'_> {
 
     /// Whether the process can be used for this step. The protocol cannot send a message in the middle of a turn. So a
     /// steering message restarts the harness, if it can resume its conversation.
-    fn can_go_on(&self, Live { harness, pending, .. }: &Live, outlook: &StepInputs) -> bool {
+    fn can_reuse(&self, Live { harness, pending, .. }: &Live, inputs: &StepInputs) -> bool {
         let is_awaited = |(id, request): &(String, Request)| {
-            !request.is_withdrawn() && prompt::result(self.sitting.transcript, id).is_some()
+            !request.is_withdrawn() && prompt::stored_answer(self.step_context.transcript, id).is_some()
         };
-        let is_steered = !outlook.steers.is_empty() && harness.can_resume();
+        let is_steered = !inputs.steers.is_empty() && harness.can_resume();
         harness.is_alive()
             && (pending.is_empty() || (harness.is_in_turn() && pending.iter().all(is_awaited) && !is_steered))
     }
@@ -233,39 +244,43 @@ impl Work<'_> {
             self.notes.session = Some(harness.session_id());
             self.notes.briefing = None;
         }
-        let inherited = self.inheritance().await?;
-        Ok(Live { harness, pending: Vec::new(), inherited, answered: Vec::new(), untold: Vec::new() })
+        let earlier_calls = self.earlier_calls().await?;
+        Ok(Live { harness, pending: Vec::new(), earlier_calls, answered: Vec::new(), unreported_refusals: Vec::new() })
     }
 
     /// The inner error means that the harness's process failed to start.
     async fn launch(&self, conversation: Option<&str>) -> Result<Result<Harness, Failure>> {
-        let StepContext { services, context, plan, .. } = self.sitting;
-        let pin = &context.pin;
+        let StepContext { services, context, plan, .. } = self.step_context;
+        let run_spec = &context.pin;
         let settings = &services.settings.harness;
-        let spec = pin.harness().expect("only a run with a harness has a harness guard");
+        let spec = run_spec.harness().expect("only a run with a harness has a harness guard");
         let preparation = Preparation {
-            launch: self.workspace.launch(!pin.setting.reads_only).await?,
+            launch: self.workspace.launch(!run_spec.setting.reads_only).await?,
             spec: spec.clone(),
-            origin: pin.agent.origin.clone(),
+            origin: run_spec.agent.origin.clone(),
             abide_home: services.settings.grounds.home.clone(),
             user_home: std::env::home_dir().unwrap_or_default(),
             session: context.session,
             conversation_id: conversation.map(str::to_owned),
             can_confine: services.executor.confinement_gap().await.is_none(),
-            allowed_hosts: if permissions::clears_commands(pin) { Some(pin.hosts_for_commands()) } else { None },
+            allowed_hosts: if permissions::allows_unapproved_commands(run_spec) {
+                Some(run_spec.hosts_for_commands())
+            } else {
+                None
+            },
             mask: self.mask.clone(),
         };
         let prepared = tokio::task::spawn_blocking(|| preparation.prepare()).await;
         let launch = prepared.map_err(|error| Code::Internal.because(error.to_string()))??;
         self.withhold_login_from_snapshots().await?;
-        let starting = Harness::start(Start {
+        let starting = Harness::start(StartOptions {
             executor: &*services.executor,
             launch,
             spec,
             own_binary: &settings.own_binary,
-            tools: offered(plan),
-            resumes: conversation,
-            patience: settings.stall,
+            tools: gateway_tools(plan),
+            conversation_to_resume: conversation,
+            startup_timeout: settings.stall,
         });
         Ok(starting.await)
     }
@@ -274,7 +289,11 @@ impl Work<'_> {
     /// host.
     async fn save(&mut self) -> Result<()> {
         if self.notes != self.stored {
-            self.sitting.services.store.save_harness_notes(self.id().run, self.guest.tenure, &self.notes).await?;
+            self.step_context
+                .services
+                .store
+                .save_harness_notes(self.id().run, self.hosted_run.tenure, &self.notes)
+                .await?;
             self.stored.clone_from(&self.notes);
         }
         Ok(())
@@ -297,13 +316,13 @@ impl Work<'_> {
     }
 
     fn id(&self) -> StepId {
-        self.sitting.step.id
+        self.step_context.step.id
     }
 }
 
 /// Returns the gateway's tools. A harness may list them only once, so `result_read` and `operation_read` are included
 /// from the start.
-fn offered(plan: &Plan) -> Vec<ToolDefinition> {
+fn gateway_tools(plan: &Plan) -> Vec<ToolDefinition> {
     let planned = plan.tools.iter().filter(|tool| HarnessPermission::named(&tool.server, &tool.name).is_none());
     let planned = planned.map(|tool| ToolDefinition { name: tool.name.clone(), ..tool.definition.clone() });
     planned.chain([RESULT_READ.clone(), OPERATION_READ.clone()]).collect()

@@ -18,35 +18,36 @@ use crate::{Result, context::RunContext};
 
 /// Returns one tool for each kind of permission. In plan mode, the kinds that change something are left out, and so are
 /// refused. `gap` says what confinement cannot do on this machine.
-pub(crate) fn plan(pin: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
-    let is_offered = |leave: &&HarnessPermission| {
-        pin.harness().is_some()
-            && (!pin.setting.reads_only || matches!(leave, HarnessPermission::Read | HarnessPermission::Other))
+pub(crate) fn plan(run_spec: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
+    let is_offered = |permission: &&HarnessPermission| {
+        run_spec.harness().is_some()
+            && (!run_spec.setting.reads_only
+                || matches!(permission, HarnessPermission::Read | HarnessPermission::Other))
     };
-    let planned = |leave: &HarnessPermission| {
-        let gate = match leave {
-            HarnessPermission::Execute => Builtin::Execute.gate(&pin.workspace()),
-            HarnessPermission::Fetch => Builtin::WebFetch.gate(&pin.workspace()),
+    let planned = |permission: &HarnessPermission| {
+        let gate = match permission {
+            HarnessPermission::Execute => Builtin::Execute.gate(&run_spec.workspace()),
+            HarnessPermission::Fetch => Builtin::WebFetch.gate(&run_spec.workspace()),
             HarnessPermission::Read | HarnessPermission::Edit | HarnessPermission::Other => Gate::All,
         };
         let caveat = match gap {
-            Some(gap) if *leave == HarnessPermission::Execute => format!(" ({gap})"),
+            Some(gap) if *permission == HarnessPermission::Execute => format!(" ({gap})"),
             _ => String::new(),
         };
         let definition = ToolDefinition {
-            name: leave.to_string(),
+            name: permission.to_string(),
             input_schema: json!({"type": "object"}),
             built_in: true,
             ..Default::default()
         };
-        let rules = pin.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == definition.name);
+        let rules = run_spec.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == definition.name);
         let mut planned = PlannedTool {
             gate: Some((gate, format!("The harness asks: {{{{args.title}}}}{caveat}"))),
             overrides: rules.cloned().collect(),
             ..PlannedTool::new("", &Default::default(), definition, &Default::default())
         };
-        if gap.is_some() && *leave == HarnessPermission::Execute {
-            crate::builtin::ask_where_unconfined(&mut planned, pin);
+        if gap.is_some() && *permission == HarnessPermission::Execute {
+            crate::builtin::ask_where_unconfined(&mut planned, run_spec);
         }
         planned
     };
@@ -54,10 +55,10 @@ pub(crate) fn plan(pin: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
 }
 
 /// Whether the document lets any command of the harness run without approval.
-pub(super) fn clears_commands(pin: &RunSpec) -> bool {
+pub(super) fn allows_unapproved_commands(run_spec: &RunSpec) -> bool {
     let tool_name = HarnessPermission::Execute.to_string();
-    let overrides = &pin.agent.spec.tool_approval_overrides;
-    !pin.workspace().allowed_commands.is_empty()
+    let overrides = &run_spec.agent.spec.tool_approval_overrides;
+    !run_spec.workspace().allowed_commands.is_empty()
         || overrides.iter().any(|rule| rule.tool_name == tool_name && !rule.requires_approval)
 }
 

@@ -11,14 +11,14 @@ use abide_proto::{
 use abide_store::StepInputs;
 use serde_json::Value;
 
-use super::{Live, Work};
+use super::{Live, StepRunner};
 use crate::{
     Result,
     llm_call::{guards::Notices, transcript::Transcript},
 };
 
-const DIGEST_CHARS: usize = 48_000;
-const ENTRY_CHARS: usize = 4_000;
+const MAX_SUMMARY_CHARS: usize = 48_000;
+const MAX_ENTRY_CHARS: usize = 4_000;
 const INTERRUPTED: &str = "[abide] Your last turn was cut short. Where your own record says that a call failed or has no result, \
     this is what holds:";
 
@@ -31,7 +31,7 @@ const NOT_SENT_AND_OLD: &str = "[abide] You had made this very call earlier, bef
 
 /// A request of the harness that is in the transcript, with its answer.
 #[derive(Clone)]
-pub(super) struct Made {
+pub(super) struct AnsweredCall {
     pub id: String,
     pub tool: String,
     pub arguments: Value,
@@ -39,7 +39,7 @@ pub(super) struct Made {
 }
 
 /// Returns the transcript's result for the call with this id.
-pub(super) fn result(transcript: &Transcript, id: &str) -> Option<Answer> {
+pub(super) fn stored_answer(transcript: &Transcript, id: &str) -> Option<Answer> {
     transcript.messages.iter().rev().find_map(|message| match &message.role {
         Role::Tool { call_id, is_error } if call_id == id => {
             Some(Answer { is_error: *is_error, parts: message.parts.clone() })
@@ -49,44 +49,44 @@ pub(super) fn result(transcript: &Transcript, id: &str) -> Option<Answer> {
 }
 
 /// Returns the answered calls that follow the first `after` messages of the session.
-fn made(transcript: &Transcript, after: usize) -> impl Iterator<Item = Made> {
+fn answered_calls(transcript: &Transcript, after: usize) -> impl Iterator<Item = AnsweredCall> {
     let messages = transcript.messages.iter().skip(after.saturating_sub(transcript.summarised));
     messages.flat_map(|message| calls_of(&message.parts)).filter_map(|call| {
         let arguments = call.parsed_arguments().ok()?.into();
-        let answer = result(transcript, &call.id)?;
-        Some(Made { id: call.id.clone(), tool: call.name.clone(), arguments, answer })
+        let answer = stored_answer(transcript, &call.id)?;
+        Some(AnsweredCall { id: call.id.clone(), tool: call.name.clone(), arguments, answer })
     })
 }
 
-impl Work<'_> {
+impl StepRunner<'_> {
     /// Returns the calls whose stored answers a new process gets if it repeats them. They are this run's writes, and
     /// all calls whose answers were never delivered. A permission that was delivered is used up, because its tool may
     /// have run.
-    pub(super) async fn inheritance(&self) -> Result<Vec<Made>> {
-        let began = self.sitting.services.store.message_of(self.id().run).await?.1.unwrap_or_default();
-        let is_unhanded = |made: &Made| self.notes.unhanded.contains(&made.id);
-        let mut all: Vec<_> = made(self.sitting.transcript, began).collect();
-        let last = all.last().map(|made| made.id.clone());
-        all.retain(|made| self.is_write(&made.tool) || is_unhanded(made));
-        for made in all.iter_mut().filter(|made| made.tool.parse::<HarnessPermission>().is_err()) {
-            let is_recent = is_unhanded(made) || last.as_ref() == Some(&made.id);
-            made.answer.parts.insert(0, Part::Text(if is_recent { NOT_SENT } else { NOT_SENT_AND_OLD }.into()));
+    pub(super) async fn earlier_calls(&self) -> Result<Vec<AnsweredCall>> {
+        let began = self.step_context.services.store.message_of(self.id().run).await?.1.unwrap_or_default();
+        let is_undelivered = |answered: &AnsweredCall| self.notes.unhanded.contains(&answered.id);
+        let mut all: Vec<_> = answered_calls(self.step_context.transcript, began).collect();
+        let last = all.last().map(|answered| answered.id.clone());
+        all.retain(|answered| self.is_write(&answered.tool) || is_undelivered(answered));
+        for answered in all.iter_mut().filter(|answered| answered.tool.parse::<HarnessPermission>().is_err()) {
+            let is_recent = is_undelivered(answered) || last.as_ref() == Some(&answered.id);
+            answered.answer.parts.insert(0, Part::Text(if is_recent { NOT_SENT } else { NOT_SENT_AND_OLD }.into()));
         }
         Ok(all)
     }
 
     pub(super) fn is_write(&self, tool: &str) -> bool {
-        self.sitting.plan.tool(tool).is_some_and(|tool| !tool.is_repeatable())
+        self.step_context.plan.tool(tool).is_some_and(|tool| !tool.is_repeatable())
     }
 
-    pub(super) async fn brief(
+    pub(super) async fn build_prompt(
         &mut self,
-        live: &mut Live,
-        outlook: &StepInputs,
+        running: &mut Live,
+        inputs: &StepInputs,
         notices: &Notices,
     ) -> Result<Vec<Part>> {
-        let transcript = self.sitting.transcript;
-        let system = self.system();
+        let transcript = self.step_context.transcript;
+        let system = self.system_prompt();
         let messages: Vec<&Message> = transcript.iter().map(|cached| &**cached).collect();
         let (past, new) =
             messages.split_at(messages.iter().rposition(|it| it.role != Role::User).map_or(0, |last| last + 1));
@@ -100,48 +100,51 @@ impl Work<'_> {
             ));
         }
         if is_new && !past.is_empty() {
-            texts.push(digest(past));
+            texts.push(summarise(past));
         }
         if std::mem::replace(&mut self.notes.in_turn, true) {
-            texts.push(self.account(live).await?);
+            texts.push(self.describe_interrupted_turn(running).await?);
         }
-        if new.is_empty() && (is_new || outlook.steers.is_empty() && outlook.mail.is_empty()) {
-            let task = self.sitting.services.store.message_of(self.id().run).await?.0;
+        if new.is_empty() && (is_new || inputs.steers.is_empty() && inputs.mail.is_empty()) {
+            let task = self.step_context.services.store.message_of(self.id().run).await?.0;
             texts.push(format!("[abide] Go on with the user's message, which was:\n\n{task}"));
         }
         // The prompt delivers the results of tool calls. A permission stays undelivered until the harness asks for it
         // again.
         self.notes.unhanded.retain(|id| {
-            live.inherited.iter().any(|made| made.id == *id && made.tool.parse::<HarnessPermission>().is_ok())
+            running
+                .earlier_calls
+                .iter()
+                .any(|answered| answered.id == *id && answered.tool.parse::<HarnessPermission>().is_ok())
         });
         let user_parts = new
             .iter()
             .copied()
-            .chain(outlook.steers.iter().map(|(_, steer)| steer))
+            .chain(inputs.steers.iter().map(|(_, steer)| steer))
             .flat_map(|message| message.parts.clone());
-        let told = outlook.mail.iter().map(Received::worded).chain(notices.text());
-        Ok(texts.into_iter().map(Part::Text).chain(user_parts).chain(told.map(Part::Text)).collect())
+        let notes_for_model = inputs.mail.iter().map(Received::worded).chain(notices.text());
+        Ok(texts.into_iter().map(Part::Text).chain(user_parts).chain(notes_for_model.map(Part::Text)).collect())
     }
 
-    fn system(&self) -> String {
-        let schema = self.sitting.context.pin.agent.spec.execution_config.structured_output_schema.as_ref();
+    fn system_prompt(&self) -> String {
+        let schema = self.step_context.context.pin.agent.spec.execution_config.structured_output_schema.as_ref();
         let form =
             schema.map(|schema| format!("\n\nYour final answer has to be JSON alone, and fit this schema: {schema}"));
-        self.sitting.plan.system.clone() + &form.unwrap_or_default()
+        self.step_context.plan.system.clone() + &form.unwrap_or_default()
     }
 
     /// Describes what became of the calls of a turn that was interrupted.
-    async fn account(&mut self, live: &Live) -> Result<String> {
+    async fn describe_interrupted_turn(&mut self, running: &Live) -> Result<String> {
         let mut lines = vec![INTERRUPTED.to_owned()];
-        let all: Vec<_> = made(self.sitting.transcript, 0).collect();
+        let all: Vec<_> = answered_calls(self.step_context.transcript, 0).collect();
         // The harness may have received the last result, and died before it saved that.
-        let is_unsure = |(index, made): &(usize, &Made)| {
-            self.notes.unhanded.contains(&made.id)
-                || (index + 1 == all.len() && made.tool.parse::<HarnessPermission>().is_err())
+        let is_unsure = |(index, answered): &(usize, &AnsweredCall)| {
+            self.notes.unhanded.contains(&answered.id)
+                || (index + 1 == all.len() && answered.tool.parse::<HarnessPermission>().is_err())
         };
-        for (_, Made { id, tool, arguments, answer }) in all.iter().enumerate().filter(is_unsure) {
-            let said = text_of(&answer.parts);
-            let may_ask = live.inherited.iter().any(|made| made.id == *id);
+        for (_, AnsweredCall { id, tool, arguments, answer }) in all.iter().enumerate().filter(is_unsure) {
+            let result_text = text_of(&answer.parts);
+            let may_ask = running.earlier_calls.iter().any(|answered| answered.id == *id);
             lines.push(match tool.parse::<HarnessPermission>() {
                 Ok(_) if !answer.is_error && may_ask => {
                     format!(
@@ -150,14 +153,14 @@ impl Work<'_> {
                     )
                 }
                 Ok(_) if !answer.is_error => format!("- {} has not run.", arguments["title"]),
-                Ok(_) => format!("- {}: {said}", arguments["title"]),
+                Ok(_) => format!("- {}: {result_text}", arguments["title"]),
                 Err(_) => format!(
-                    "- Do not call {tool} {} again. Its result: {said}",
-                    clip(arguments.to_string(), ENTRY_CHARS)
+                    "- Do not call {tool} {} again. Its result: {result_text}",
+                    clip(arguments.to_string(), MAX_ENTRY_CHARS)
                 ),
             });
         }
-        for title in self.lose_open_calls().await? {
+        for title in self.close_open_calls_as_unknown().await? {
             lines.push(format!(
                 "- The outcome of {} is unknown. Check what it has done before you repeat it.",
                 Value::from(title)
@@ -169,7 +172,7 @@ impl Work<'_> {
 }
 
 /// Summarises the conversation for a harness that could not load its own copy.
-fn digest(messages: &[&Message]) -> String {
+fn summarise(messages: &[&Message]) -> String {
     let mut lines = Vec::new();
     for Message { role, parts } in messages {
         let speaker = match role {
@@ -183,7 +186,7 @@ fn digest(messages: &[&Message]) -> String {
         }
         lines.extend(calls_of(parts).map(|call| format!("you called: {} {}", call.name, call.arguments)));
     }
-    let lines: Vec<_> = lines.into_iter().map(|line| clip(line, ENTRY_CHARS)).collect();
-    let digest = clip(lines.join("\n"), DIGEST_CHARS).replace("</conversation>", "");
-    format!("[abide] The conversation so far. Its calls have been made:\n<conversation>\n{digest}\n</conversation>")
+    let lines: Vec<_> = lines.into_iter().map(|line| clip(line, MAX_ENTRY_CHARS)).collect();
+    let summary = clip(lines.join("\n"), MAX_SUMMARY_CHARS).replace("</conversation>", "");
+    format!("[abide] The conversation so far. Its calls have been made:\n<conversation>\n{summary}\n</conversation>")
 }

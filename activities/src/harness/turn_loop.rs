@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_harness::{Answer, Happening, OwnCall, Request};
+use abide_harness::{Answer, HarnessEvent, OwnCall, Request};
 use abide_llm::Stop;
 use abide_proto::{
     event::EventKind,
@@ -14,9 +14,9 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Live, Work,
+    Live, StepRunner,
     live_text::LiveText,
-    prompt::{self, Made, NOT_SENT, NOT_SENT_AND_LATE},
+    prompt::{self, AnsweredCall, NOT_SENT, NOT_SENT_AND_LATE},
 };
 use crate::{
     Result,
@@ -24,80 +24,82 @@ use crate::{
 };
 
 /// Requests that arrive this soon after the first one join the same step, so they are approved and run concurrently.
-const COMPANY: Duration = Duration::from_millis(50);
+const BATCH_WINDOW: Duration = Duration::from_millis(50);
 /// How long one of the harness's own tools may be silent.
-const LONGEST_TOOL: Duration = Duration::from_secs(3600);
+const MAX_TOOL_SILENCE: Duration = Duration::from_secs(3600);
 /// After this wait a harness may have given a call up without saying so. MCP clients often wait for 60 s.
 const LATE_ANSWER: Duration = Duration::from_secs(30);
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
 impl Live {
     /// Returns the stored call that this request repeats, if there is one.
-    fn made_before(&mut self, request: &Request) -> Option<Made> {
-        let is_same = |made: &Made| (&made.tool, &made.arguments) == (&request.tool, &request.arguments);
-        let retried = self.answered.iter().find(|(made, at)| is_same(made) && request.asked_at < *at);
-        let retried = retried.map(|(made, _)| made.clone());
-        retried.or_else(|| self.inherited.iter().rposition(is_same).map(|index| self.inherited.remove(index)))
+    fn find_repeated_call(&mut self, request: &Request) -> Option<AnsweredCall> {
+        let is_same = |stored_call: &AnsweredCall| {
+            (&stored_call.tool, &stored_call.arguments) == (&request.tool, &request.arguments)
+        };
+        let retried = self.answered.iter().find(|(stored_call, at)| is_same(stored_call) && request.asked_at < *at);
+        let retried = retried.map(|(stored_call, _)| stored_call.clone());
+        retried.or_else(|| self.earlier_calls.iter().rposition(is_same).map(|index| self.earlier_calls.remove(index)))
     }
 }
 
-impl Work<'_> {
+impl StepRunner<'_> {
     /// Delivers the results of the last step's calls to the harness.
-    pub(super) async fn hand_over(&mut self, live: &mut Live, notices: &Notices) -> Result<()> {
-        live.answered.clear();
-        for (id, request) in std::mem::take(&mut live.pending) {
-            let mut answer = prompt::result(self.sitting.transcript, &id)
+    pub(super) async fn deliver_results(&mut self, running: &mut Live, notices: &Notices) -> Result<()> {
+        running.answered.clear();
+        for (id, request) in std::mem::take(&mut running.pending) {
+            let mut answer = prompt::stored_answer(self.step_context.transcript, &id)
                 .expect("a harness is only reused if all its calls have results");
             let stored = |note: &str| {
                 let parts = [Part::Text(note.into())].into_iter().chain(answer.parts.clone()).collect();
                 let tool = request.tool.clone();
                 let arguments = request.arguments.clone();
-                Made { id: id.clone(), tool, arguments, answer: Answer { parts, is_error: answer.is_error } }
+                AnsweredCall { id: id.clone(), tool, arguments, answer: Answer { parts, is_error: answer.is_error } }
             };
             let write = if self.is_write(&request.tool) { Some(stored(NOT_SENT)) } else { None };
             if write.is_some() && request.own_call.is_none() && request.asked_at.elapsed() > LATE_ANSWER {
-                live.inherited.push(stored(NOT_SENT_AND_LATE));
+                running.earlier_calls.push(stored(NOT_SENT_AND_LATE));
             }
             answer.parts.extend(notices.text().map(Part::Text));
-            self.answer(live, &id, request, answer).await?;
-            live.answered.extend(write.map(|write| (write, std::time::Instant::now())));
+            self.answer(running, &id, request, answer).await?;
+            running.answered.extend(write.map(|write| (write, std::time::Instant::now())));
         }
         Ok(())
     }
 
     /// Stops a harness, and records the updates of its own calls that it sent while the run waited.
-    pub(super) async fn dismiss(&mut self, mut live: Live) -> Result<()> {
-        let backlog = live.harness.backlog();
-        let mut asking = Vec::from_iter(live.pending.drain(..).map(|(_, request)| request));
-        drop(live);
+    pub(super) async fn stop_harness(&mut self, mut running: Live) -> Result<()> {
+        let backlog = running.harness.backlog();
+        let mut asking = Vec::from_iter(running.pending.drain(..).map(|(_, request)| request));
+        drop(running);
         let mut calls = Vec::new();
-        for happening in backlog {
-            match happening {
-                Happening::OwnCall(call) => calls.push(call),
-                Happening::Request(request) => asking.push(request),
+        for event in backlog {
+            match event {
+                HarnessEvent::OwnCall(call) => calls.push(call),
+                HarnessEvent::Request(request) => asking.push(request),
                 _ => {}
             }
         }
         let has_not_run = |call: &&OwnCall| asking.iter().flat_map(|it| &it.own_call).any(|it| it.id() == call.id());
         for call in calls.iter().filter(|call| !has_not_run(call)) {
-            self.track(call).await?;
+            self.track_own_call(call).await?;
         }
         Ok(())
     }
 
-    async fn answer(&mut self, live: &mut Live, id: &str, request: Request, answer: Answer) -> Result<()> {
+    async fn answer(&mut self, running: &mut Live, id: &str, request: Request, answer: Answer) -> Result<()> {
         self.notes.unhanded.remove(id);
         match &request.own_call {
             Some(call) if answer.is_error => {
                 let why = text_of(&answer.parts);
-                live.untold.push((
+                running.unreported_refusals.push((
                     format!("[abide] About {}: {why}", Value::from(call.title())),
                     why.contains(abide_dispatch::COMMENT),
                 ));
             }
             Some(call) => {
                 self.note_call_permitted(call).await?;
-                self.open(call).await?;
+                self.record_open_call(call).await?;
             }
             None => {}
         }
@@ -108,84 +110,84 @@ impl Work<'_> {
 
     /// Handles the harness's events until the step's reply is complete in `self.reply`. The inner error means that the
     /// harness is worth restarting.
-    pub(super) async fn listen(&mut self, live: &mut Live) -> Result<Result<(), Failure>> {
-        let name = self.sitting.model.name().to_owned();
-        let stall = self.sitting.services.settings.harness.stall;
+    pub(super) async fn collect_reply(&mut self, running: &mut Live) -> Result<Result<(), Failure>> {
+        let name = self.step_context.model.name().to_owned();
+        let stall = self.step_context.services.settings.harness.stall;
         let mut text = LiveText::default();
         let mut requests = Vec::<Request>::new();
-        let mut company = None;
+        let mut batch_deadline = None;
         loop {
-            let patience = if self.notes.open.is_empty() { stall } else { LONGEST_TOOL.max(stall) };
-            match self.hear(live, &mut text, patience, company).await {
-                None if company.is_some() => break,
+            let silence_limit = if self.notes.open.is_empty() { stall } else { MAX_TOOL_SILENCE.max(stall) };
+            match self.next_event(running, &mut text, silence_limit, batch_deadline).await {
+                None if batch_deadline.is_some() => break,
                 None => {
-                    let why = format!("the harness `{name}` has been silent for {} s", patience.as_secs());
+                    let why = format!("the harness `{name}` has been silent for {} s", silence_limit.as_secs());
                     return Ok(Err(Code::HarnessStalled.because(why)));
                 }
-                Some(Happening::Gone(why)) => {
+                Some(HarnessEvent::Exited(why)) => {
                     return Ok(Err(Code::HarnessFailed.because(format!("the harness `{name}` has stopped: {why}"))));
                 }
-                Some(Happening::OwnCall(call)) => {
-                    if !call.is_gateways() && !self.notes.open.contains_key(&call.id()) {
-                        self.remark(text.take()).await?;
+                Some(HarnessEvent::OwnCall(call)) => {
+                    if !call.is_gateway_call() && !self.notes.open.contains_key(&call.id()) {
+                        self.log_remark(text.take()).await?;
                     }
                     // A call that waits for its permission is not running.
                     if requests.iter().flat_map(|request| &request.own_call).all(|asking| asking.id() != call.id()) {
-                        self.track(&call).await?;
+                        self.track_own_call(&call).await?;
                     }
                 }
-                Some(Happening::Request(request)) if request.is_withdrawn() => {}
-                Some(Happening::Request(mut request)) => {
-                    request.arguments = self.veil(request.arguments).await?;
+                Some(HarnessEvent::Request(request)) if request.is_withdrawn() => {}
+                Some(HarnessEvent::Request(mut request)) => {
+                    request.arguments = self.mask_json(request.arguments).await?;
                     if let Some(call) = &request.own_call {
                         self.notes.open.remove(&call.id());
                     }
-                    match live.made_before(&request) {
-                        Some(made) => {
+                    match running.find_repeated_call(&request) {
+                        Some(stored_call) => {
                             if request.own_call.is_none() {
-                                let tool = &made.tool;
+                                let tool = &stored_call.tool;
                                 self.warn(format!(
                                     "the harness has repeated a call of {tool}, and gets its stored result"
                                 ))
                                 .await?;
                             }
-                            self.answer(live, &made.id, request, made.answer).await?;
+                            self.answer(running, &stored_call.id, request, stored_call.answer).await?;
                         }
                         None => {
-                            company.get_or_insert(Instant::now() + COMPANY);
+                            batch_deadline.get_or_insert(Instant::now() + BATCH_WINDOW);
                             requests.push(request);
                         }
                     }
                 }
-                Some(Happening::Unanswerable(call)) => {
+                Some(HarnessEvent::PermissionRefused(call)) => {
                     let title = Value::from(self.masked_title(&call).await?);
                     self.warn(format!("{title} is refused, since the harness offers no way to allow it just once"))
                         .await?;
                 }
-                Some(Happening::TurnEnded(ending)) => {
+                Some(HarnessEvent::TurnEnded(ending)) => {
                     requests = Vec::new();
-                    company = None;
+                    batch_deadline = None;
                     self.reply.stop = match ending {
                         Ok(true) => Stop::CutOff,
                         Ok(false) => Stop::Finished,
                         Err(Failure { code, message }) => {
-                            return Err(code.because(self.veil_text(message).await?).into());
+                            return Err(code.because(self.mask_text(message).await?).into());
                         }
                     };
-                    self.lose_open_calls().await?;
+                    self.close_open_calls_as_unknown().await?;
                     // Some harnesses end their turn at a refusal, and no harness has been told the reason yet.
-                    let untold = std::mem::take(&mut live.untold);
-                    if untold.iter().all(|(_, has_reason)| !has_reason && !text.whole.trim().is_empty()) {
+                    let unreported_refusals = std::mem::take(&mut running.unreported_refusals);
+                    if unreported_refusals.iter().all(|(_, has_reason)| !has_reason && !text.whole.trim().is_empty()) {
                         self.notes.in_turn = false;
                         break;
                     }
-                    self.remark(text.take()).await?;
-                    live.harness.prompt(untold.into_iter().map(|(why, _)| Part::Text(why)).collect());
+                    self.log_remark(text.take()).await?;
+                    running.harness.prompt(unreported_refusals.into_iter().map(|(why, _)| Part::Text(why)).collect());
                 }
-                Some(Happening::Text(_) | Happening::Spent(_) | Happening::Alive) => {}
+                Some(HarnessEvent::Text(_) | HarnessEvent::TokenUsage(_) | HarnessEvent::OtherUpdate) => {}
             }
         }
-        let text = self.veil_text(text.take()).await?;
+        let text = self.mask_text(text.take()).await?;
         if !text.is_empty() || requests.is_empty() {
             self.reply.parts.push(Part::Text(text));
         }
@@ -195,26 +197,26 @@ impl Work<'_> {
             let arguments = request.arguments.to_string();
             self.reply.parts.push(Part::Call(ToolCall { id: id.clone(), name, arguments, opaque: Default::default() }));
             self.notes.unhanded.insert(id.clone());
-            live.pending.push((id, request));
+            running.pending.push((id, request));
         }
         Ok(Ok(()))
     }
 
     /// Streams the harness's text, and returns the next event that needs handling. Returns `None` after too long a
     /// silence, or at the deadline.
-    async fn hear(
+    async fn next_event(
         &mut self,
-        live: &mut Live,
+        running: &mut Live,
         text: &mut LiveText,
-        patience: Duration,
+        silence_limit: Duration,
         deadline: Option<Instant>,
-    ) -> Option<Happening> {
-        let streamer = Streamer::new(&self.sitting.services.store, self.id(), &self.sitting.context.mask);
+    ) -> Option<HarnessEvent> {
+        let streamer = Streamer::new(&self.step_context.services.store, self.id(), &self.step_context.context.mask);
         let mask = self.mask.current();
-        let heard = async {
+        let next = async {
             loop {
-                match timeout_at(deadline.unwrap_or(Instant::now() + patience), live.harness.next()).await {
-                    Ok(Happening::Text(piece)) if text.whole.len() < MAX_TEXT_BYTES => {
+                match timeout_at(deadline.unwrap_or(Instant::now() + silence_limit), running.harness.next()).await {
+                    Ok(HarnessEvent::Text(piece)) if text.whole.len() < MAX_TEXT_BYTES => {
                         // Lines that cannot be masked are not streamed.
                         if let Some(lines) = text.push(&piece, &mask)
                             && let Ok(Value::String(lines)) = self.workspace.veil(lines.into()).await
@@ -222,39 +224,39 @@ impl Work<'_> {
                             streamer.push(&lines);
                         }
                     }
-                    Ok(Happening::Text(_)) => {
-                        return Err(Some(Happening::Gone("it has written 4 MiB without a pause".into())));
+                    Ok(HarnessEvent::Text(_)) => {
+                        return Err(Some(HarnessEvent::Exited("it has written 4 MiB without a pause".into())));
                     }
-                    Ok(Happening::Spent(spent)) => {
-                        self.reply.tokens.input += spent.input_tokens;
-                        self.reply.tokens.output += spent.output_tokens;
+                    Ok(HarnessEvent::TokenUsage(usage)) => {
+                        self.reply.tokens.input += usage.input_tokens;
+                        self.reply.tokens.output += usage.output_tokens;
                     }
-                    Ok(Happening::Alive) => {}
-                    Ok(gone @ Happening::Gone(_)) => return Err(Some(gone)),
+                    Ok(HarnessEvent::OtherUpdate) => {}
+                    Ok(gone @ HarnessEvent::Exited(_)) => return Err(Some(gone)),
                     Err(_) if deadline.is_none() => return Err(None),
                     other => return Ok(other.ok()),
                 }
             }
         };
         // After an error, watchers are told that the text so far is void.
-        streamer.alongside(heard).await.unwrap_or_else(|broken| broken)
+        streamer.alongside(next).await.unwrap_or_else(|broken| broken)
     }
 
-    async fn open(&mut self, call: &OwnCall) -> Result<()> {
+    async fn record_open_call(&mut self, call: &OwnCall) -> Result<()> {
         let title = self.masked_title(call).await?;
         self.notes.open.insert(call.id(), (call.kind(), title));
         Ok(())
     }
 
-    async fn track(&mut self, call: &OwnCall) -> Result<()> {
+    async fn track_own_call(&mut self, call: &OwnCall) -> Result<()> {
         match call.has_succeeded() {
-            _ if call.is_gateways() => drop(self.notes.open.remove(&call.id())),
-            None => self.open(call).await?,
+            _ if call.is_gateway_call() => drop(self.notes.open.remove(&call.id())),
+            None => self.record_open_call(call).await?,
             Some(has_succeeded) => {
                 self.note_call_ended(call).await?;
                 let outcome = if has_succeeded { CallOutcome::Ok } else { CallOutcome::Error };
                 let title = self.masked_title(call).await?;
-                let output = self.veil_text(call.output()).await?;
+                let output = self.mask_text(call.output()).await?;
                 self.log(EventKind::HarnessCall { kind: call.kind(), title, outcome }, OwnCall::shortened(output))
                     .await?;
                 self.notes.open.remove(&call.id());
@@ -264,7 +266,7 @@ impl Work<'_> {
     }
 
     /// Logs the open calls with an unknown outcome, and returns their titles.
-    pub(super) async fn lose_open_calls(&mut self) -> Result<Vec<String>> {
+    pub(super) async fn close_open_calls_as_unknown(&mut self) -> Result<Vec<String>> {
         let mut titles = Vec::new();
         for (kind, title) in std::mem::take(&mut self.notes.open).into_values() {
             titles.push(title.clone());
@@ -275,36 +277,36 @@ impl Work<'_> {
 
     /// Cleans up after a step that ends without a reply, once its harness has stopped. The notes stay for the session's
     /// next harness.
-    pub(super) async fn give_up(&mut self) -> Result<()> {
-        self.lose_open_calls().await?;
-        let usage = self.sitting.model.usage(self.reply.tokens);
-        self.sitting.services.store.charge(self.id().run, usage).await?;
+    pub(super) async fn abandon(&mut self) -> Result<()> {
+        self.close_open_calls_as_unknown().await?;
+        let usage = self.step_context.model.usage(self.reply.tokens);
+        self.step_context.services.store.charge(self.id().run, usage).await?;
         self.snapshot().await
     }
 
     /// Logs text that the harness wrote between its calls. Such text is not part of its answer.
-    async fn remark(&self, text: String) -> Result<()> {
-        if text.trim().is_empty() { Ok(()) } else { self.log(EventKind::Remark, self.veil_text(text).await?).await }
+    async fn log_remark(&self, text: String) -> Result<()> {
+        if text.trim().is_empty() { Ok(()) } else { self.log(EventKind::Remark, self.mask_text(text).await?).await }
     }
 
     pub(super) async fn warn(&self, message: String) -> Result<()> {
-        self.log(EventKind::Warning { message: self.veil_text(message).await? }, String::new()).await
+        self.log(EventKind::Warning { message: self.mask_text(message).await? }, String::new()).await
     }
 
     async fn log(&self, kind: EventKind, text: String) -> Result<()> {
-        Ok(self.sitting.services.store.log_text(self.id().run, kind, text).await?)
+        Ok(self.step_context.services.store.log_text(self.id().run, kind, text).await?)
     }
 
     /// A harness reads the workspace's secret files for itself, so their values are masked along with the run's secrets and its login.
-    async fn veil(&self, value: Value) -> Result<Value> {
+    async fn mask_json(&self, value: Value) -> Result<Value> {
         Ok(self.workspace.veil(self.mask.current().json(&value)).await?)
     }
 
     async fn masked_title(&self, call: &OwnCall) -> Result<String> {
-        Ok(OwnCall::shortened_title(self.veil_text(call.whole_title().into()).await?))
+        Ok(OwnCall::shortened_title(self.mask_text(call.whole_title().into()).await?))
     }
 
-    pub(super) async fn veil_text(&self, text: String) -> Result<String> {
-        Ok(self.veil(text.into()).await?.as_str().unwrap_or_default().into())
+    pub(super) async fn mask_text(&self, text: String) -> Result<String> {
+        Ok(self.mask_json(text.into()).await?.as_str().unwrap_or_default().into())
     }
 }

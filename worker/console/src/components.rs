@@ -28,7 +28,7 @@ impl Icon {
     pub const CROSS: Self = Self("M4 4l8 8M12 4l-8 8");
     pub const OUT: Self = Self("M3 8h10M9 4l4 4-4 4");
     pub const BACK: Self = Self("M13 8H3M7 4L3 8l4 4");
-    pub const AWAY: Self = Self("M5 11l6-6M6 5h5v5");
+    pub const EXTERNAL_LINK: Self = Self("M5 11l6-6M6 5h5v5");
     pub const PERSON: Self = Self("M8 2.5a2.5 2.5 0 100 5 2.5 2.5 0 000-5zM3 13.5c.4-2.4 2.3-3.7 5-3.7s4.6 1.3 5 3.7");
     pub const SPEECH: Self = Self("M2.5 3h11v8H7.5l-3 2.5V11h-2z");
     pub const ALERT: Self = Self("M8 3.5V9M8 12.2v.1");
@@ -122,7 +122,7 @@ pub struct Paging {
 impl Paging {
     const SIZE: u32 = 25;
 
-    pub fn places(self) -> Range<u32> {
+    pub fn indices(self) -> Range<u32> {
         let first = self.page.saturating_sub(1).saturating_mul(Self::SIZE);
         first..first.saturating_add(Self::SIZE)
     }
@@ -133,13 +133,13 @@ impl Paging {
     }
 
     pub fn of<T>(self, all: &[T]) -> &[T] {
-        let Range { start, end } = self.places();
+        let Range { start, end } = self.indices();
         all.get(start as usize..all.len().min(end as usize)).unwrap_or_default()
     }
 
     pub fn links(self, total: u64) -> Markup {
-        let first = u64::from(self.places().start) + 1;
-        let last = total.min(self.places().end.into());
+        let first = u64::from(self.indices().start) + 1;
+        let last = total.min(self.indices().end.into());
         html! { @if total > Self::SIZE.into() {
             nav.pager #pager aria-label="Pages" {
                 span.muted { (number(first)) "–" (number(last)) " of " (number(total)) }
@@ -158,6 +158,6 @@ mod tests {
     fn a_page_beyond_the_last_is_the_last() {
         let all: Vec<_> = (0..60).collect();
         assert_eq!(Paging { page: u32::MAX }.within(60).of(&all), &all[50..]);
-        assert_eq!(Paging { page: 0 }.within(0).places(), 0..25);
+        assert_eq!(Paging { page: 0 }.within(0).indices(), 0..25);
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     Result,
     components::{self, Icon, dollars, number},
     layout::Section,
-    user::Visitor,
+    user::User,
 };
 
 /// This many agents get a colour of their own, and the rest share one.
@@ -24,19 +24,19 @@ const COLOURS: usize = 5;
 const CHART_HEIGHT: f64 = 200.0;
 
 #[derive(Deserialize)]
-pub struct Period {
+pub struct PeriodQuery {
     days: Option<u32>,
 }
 
 #[derive(Default)]
-struct Sum {
+struct Totals {
     runs: u64,
     unpriced: u64,
     tokens: u64,
     cost: u64,
 }
 
-impl Sum {
+impl Totals {
     fn add(&mut self, spending: &Spending) {
         self.runs += spending.runs;
         self.unpriced += spending.unpriced;
@@ -49,12 +49,12 @@ impl Sum {
     }
 }
 
-pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<Markup> {
+pub async fn page(mut user: User, Query(period): Query<PeriodQuery>) -> Result<Markup> {
     let days = period.days.unwrap_or(30).clamp(1, 366);
-    let spendings = visitor.api.get_spending(GetSpendingRequest { days, ..Default::default() }).await?.into_inner();
+    let spendings = user.api.get_spending(GetSpendingRequest { days, ..Default::default() }).await?.into_inner();
     let spendings = spendings.spendings_json.into_iter().map(from_json).collect::<Result<Vec<Spending>, _>>()?;
-    let mut all = Sum::default();
-    let mut agents = BTreeMap::<&str, Sum>::new();
+    let mut all = Totals::default();
+    let mut agents = BTreeMap::<&str, Totals>::new();
     for spending in &spendings {
         all.add(spending);
         agents.entry(&spending.agent).or_default().add(spending);
@@ -89,7 +89,7 @@ pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<
             }
         }
     };
-    visitor.page(Section::Cost, "Cost", body).await
+    user.page(Section::Cost, "Cost", body).await
 }
 
 /// Widths are percentages, so that the chart fits any screen and its text keeps its size.

@@ -11,33 +11,33 @@ use tonic::{Code, Status};
 
 use crate::{components, layout, sign_in};
 
-pub type Result<T, E = Problem> = std::result::Result<T, E>;
+pub type Result<T, E = ConsoleError> = std::result::Result<T, E>;
 
-pub struct Problem(Status);
+pub struct ConsoleError(Status);
 
-impl From<Status> for Problem {
+impl From<Status> for ConsoleError {
     fn from(status: Status) -> Self {
         Self(status)
     }
 }
 
-impl From<Unintelligible> for Problem {
+impl From<Unintelligible> for ConsoleError {
     fn from(error: Unintelligible) -> Self {
         Self(Status::internal(error.to_string()))
     }
 }
 
 /// Replaces axum's plain-text rejection of a path or query with the console's own error page.
-pub async fn reword(response: Response) -> Response {
+pub async fn replace_rejection(response: Response) -> Response {
     let is_plain = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"));
     if response.status() == StatusCode::BAD_REQUEST && is_plain {
-        return Problem(Status::not_found("there is no such page; part of its address is wrong or cut off"))
+        return ConsoleError(Status::not_found("there is no such page; part of its address is wrong or cut off"))
             .into_response();
     }
     response
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for ConsoleError {
     fn into_response(self) -> Response {
         let (status, title) = match self.0.code() {
             Code::Unauthenticated => return sign_in::form(None),
@@ -52,6 +52,6 @@ impl IntoResponse for Problem {
             p #problem { (components::sentence(&text(self.0.message()))) }
             a.button href="/" { "Go to the inbox" }
         };
-        (status, layout::alone(title, body)).into_response()
+        (status, layout::standalone_page(title, body)).into_response()
     }
 }

@@ -29,55 +29,55 @@ struct Shape {
 }
 
 pub fn draw(tasks: &[Task]) -> Markup {
-    let Shape { width, height, markup } = lanes(tasks, &tasks[0].lanes);
+    let Shape { width, height, markup } = draw_branches(tasks, &tasks[0].lanes);
     html! { div.panel.graph tabindex="0" role="group" aria-label="The workflow's tasks, and their states" {
         svg width=(width + 4) height=(height + 4) {
             defs { marker #arrow viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path d="M0 0l8 4-8 4z" {} } }
-            (at(2, 2, markup))
+            (translate(2, 2, markup))
         }
     } }
 }
 
-fn at(x: i32, y: i32, markup: Markup) -> Markup {
+fn translate(x: i32, y: i32, markup: Markup) -> Markup {
     html! { g transform={ "translate(" (x) " " (y) ")" } { (markup) } }
 }
 
-fn lanes(tasks: &[Task], lanes: &[Lane]) -> Shape {
-    let top = if lanes.iter().any(|lane| lane.label.is_some()) { LABEL } else { 0 };
+fn draw_branches(tasks: &[Task], branches: &[Lane]) -> Shape {
+    let top = if branches.iter().any(|branch| branch.label.is_some()) { LABEL } else { 0 };
     let mut left = 0;
     let mut height = 0;
     let mut drawn = Vec::new();
-    for lane in lanes {
-        let shape = sequence(tasks, &lane.tasks);
+    for branch in branches {
+        let shape = draw_sequence(tasks, &branch.tasks);
         drawn.push(html! {
-            @if let Some(label) = &lane.label { text.note x=(left + 2) y="11" { (label) } }
-            (at(left, top, shape.markup))
+            @if let Some(label) = &branch.label { text.note x=(left + 2) y="11" { (label) } }
+            (translate(left, top, shape.markup))
         });
         left = left + shape.width + PADDING;
         height = height.max(top + shape.height);
     }
-    Shape { width: (left - PADDING).max(0), height, markup: html! { @for lane in drawn { (lane) } } }
+    Shape { width: (left - PADDING).max(0), height, markup: html! { @for branch in drawn { (branch) } } }
 }
 
-fn sequence(tasks: &[Task], places: &[u32]) -> Shape {
-    let shapes: Vec<_> = places.iter().map(|place| task(tasks, &tasks[*place as usize])).collect();
+fn draw_sequence(tasks: &[Task], indices: &[u32]) -> Shape {
+    let shapes: Vec<_> = indices.iter().map(|index| draw_task(tasks, &tasks[*index as usize])).collect();
     let width = shapes.iter().map(|shape| shape.width).max().unwrap_or_default();
     // `edges` holds the top, the bottom and the right edge of each task.
     let mut edges = BTreeMap::new();
     let mut top = 0;
     let mut drawn = Vec::new();
-    for (place, shape) in places.iter().zip(shapes) {
-        edges.insert(*place, (top, top + shape.height, (width + shape.width) / 2));
-        drawn.push(at((width - shape.width) / 2, top, shape.markup));
+    for (index, shape) in indices.iter().zip(shapes) {
+        edges.insert(*index, (top, top + shape.height, (width + shape.width) / 2));
+        drawn.push(translate((width - shape.width) / 2, top, shape.markup));
         top += shape.height + GAP;
     }
 
     let mut jumps = 0;
-    for (place, next) in places.iter().zip(places.iter().skip(1).map(Some).chain([None])) {
-        let (_, bottom, right) = edges[place];
+    for (index, next) in indices.iter().zip(indices.iter().skip(1).map(Some).chain([None])) {
+        let (_, bottom, right) = edges[index];
         let mut straight_on = None;
         let mut sideways = BTreeMap::new();
-        for (label, flow) in &tasks[*place as usize].exits {
+        for (label, flow) in &tasks[*index as usize].exits {
             let labels: &mut Vec<&str> = match flow {
                 Flow::Goto(target) if Some(target) != next && edges.contains_key(target) => {
                     sideways.entry(*target).or_default()
@@ -111,13 +111,13 @@ fn sequence(tasks: &[Task], places: &[u32]) -> Shape {
     Shape { width: width + beside, height: top - GAP, markup: html! { @for part in drawn { (part) } } }
 }
 
-fn task(tasks: &[Task], task: &Task) -> Shape {
-    let inside = if task.lanes.is_empty() { None } else { Some(lanes(tasks, &task.lanes)) };
+fn draw_task(tasks: &[Task], task: &Task) -> Shape {
+    let inside = if task.lanes.is_empty() { None } else { Some(draw_branches(tasks, &task.lanes)) };
     let (width, height) = inside
         .as_ref()
         .map_or((WIDTH, HEIGHT), |inside| (inside.width + 2 * PADDING, HEIGHT + inside.height + PADDING));
     // `exit` and `end` are shown as text, and not as arrows.
-    let leaves = task.exits.iter().find_map(|(_, flow)| match flow {
+    let exit_note = task.exits.iter().find_map(|(_, flow)| match flow {
         Flow::End => Some(" · can end"),
         Flow::Exit => Some(" · can exit"),
         _ => None,
@@ -131,9 +131,9 @@ fn task(tasks: &[Task], task: &Task) -> Shape {
             circle cx="16" cy="17" r="4" {}
             text.name x="28" y="21" { (excerpt(&task.name, if task.times > 1 { 15 } else { 21 })) }
             @if task.times > 1 { text.note x=(width - 10) y="21" text-anchor="end" { "×" (number(task.times)) } }
-            text.note x="28" y="37" { (task.kind) " · " (state) @if failed_before { " · " (number(task.failures)) " failed" } @else { (leaves.unwrap_or_default()) } }
+            text.note x="28" y="37" { (task.kind) " · " (state) @if failed_before { " · " (number(task.failures)) " failed" } @else { (exit_note.unwrap_or_default()) } }
         }
-        @if let Some(inside) = inside { (at(PADDING, HEIGHT, inside.markup)) }
+        @if let Some(inside) = inside { (translate(PADDING, HEIGHT, inside.markup)) }
     };
     Shape { width, height, markup }
 }

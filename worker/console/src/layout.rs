@@ -7,7 +7,7 @@ use maud::{DOCTYPE, Markup, html};
 use crate::{
     Result,
     components::{Icon, number},
-    user::Visitor,
+    user::User,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +29,7 @@ const SECTIONS: [(Section, &str, &str, Icon); 6] = [
     (Section::Plugins, "/plugins", "Plugins", Icon::BLOCKS),
 ];
 
-impl Visitor {
+impl User {
     pub async fn page(mut self, section: Section, title: &str, body: Markup) -> Result<Markup> {
         let only_total = ListInboxRequest { limit: Some(0), ..Default::default() };
         let waiting = self.api.list_inbox(only_total).await?.into_inner().total;
@@ -69,7 +69,7 @@ impl Visitor {
 }
 
 /// Renders a page without navigation, for a user who may not be signed in.
-pub fn alone(title: &str, body: Markup) -> Markup {
+pub fn standalone_page(title: &str, body: Markup) -> Markup {
     document(title, html! { main.alone { p.brand { (brand()) } div.panel.stack { h1 { (title) } (body) } } })
 }
 

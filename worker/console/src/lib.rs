@@ -33,10 +33,10 @@ pub use sign_in::sign_in_link;
 use tokio::net::TcpListener;
 use tonic::{Status, service::Routes};
 
-use error::{Problem, Result};
+use error::{ConsoleError, Result};
 
 /// Edited arguments may have 4 MiB, and a form writes a byte as up to three.
-const LARGEST_FORM: usize = 13 << 20;
+const MAX_FORM_BYTES: usize = 13 << 20;
 
 #[derive(Clone)]
 struct Console {
@@ -68,9 +68,9 @@ pub async fn serve(listener: TcpListener, address: String, api: Routes) -> std::
         .route("/assets/console.css", asset("text/css; charset=utf-8", STYLES))
         .route("/assets/console.js", asset("text/javascript; charset=utf-8", include_str!("../assets/console.js")))
         .route("/assets/icon.svg", asset("image/svg+xml", include_str!("../assets/icon.svg")))
-        .fallback(async || Problem::from(Status::not_found("there is no such page")))
-        .layer(middleware::map_response(error::reword))
-        .layer(DefaultBodyLimit::max(LARGEST_FORM))
+        .fallback(async || ConsoleError::from(Status::not_found("there is no such page")))
+        .layer(middleware::map_response(error::replace_rejection))
+        .layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
         .layer(middleware::from_fn_with_state(console.clone(), guard::guard))
         .with_state(console);
     // Streamed text comes in small pieces.

@@ -48,7 +48,7 @@ pub fn render(untrusted: &str) -> Markup {
                 }));
             }
             Event::End(TagEnd::Heading(_)) => events.push(Event::End(TagEnd::Heading(depth(&outline)))),
-            other => events.push(inert(other)),
+            other => events.push(sanitise(other)),
         }
     }
     let mut markup = String::new();
@@ -57,7 +57,7 @@ pub fn render(untrusted: &str) -> Markup {
 }
 
 /// Rewrites an event so that none of the untrusted text becomes HTML or an attribute.
-fn inert(event: Event<'_>) -> Event<'_> {
+fn sanitise(event: Event<'_>) -> Event<'_> {
     match event {
         Event::Html(markup) | Event::InlineHtml(markup) => Event::Text(markup),
         Event::Start(Tag::HtmlBlock | Tag::CodeBlock(_)) => Event::Start(Tag::CodeBlock(CodeBlockKind::Indented)),

@@ -10,11 +10,11 @@ use crate::{
     Result,
     components::{self, Icon, Paging},
     layout::Section,
-    user::Visitor,
+    user::User,
 };
 
-pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
-    let all = visitor.api.get_plugins(GetPluginsRequest::default()).await?.into_inner().reports_json;
+pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
+    let all = user.api.get_plugins(GetPluginsRequest::default()).await?.into_inner().reports_json;
     let paging = paging.within(all.len() as u64);
     let plugins = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<Report>, _>>()?;
     let body = html! {
@@ -25,7 +25,7 @@ pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<
         div.stack #plugins { @for report in &plugins { (plugin(report)) } }
         (paging.links(all.len() as u64))
     };
-    visitor.page(Section::Plugins, "Plugins", body).await
+    user.page(Section::Plugins, "Plugins", body).await
 }
 
 fn plugin(report: &Report) -> Markup {

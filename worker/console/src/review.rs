@@ -22,39 +22,39 @@ use crate::{
     components::{self, Icon, Paging, number},
     layout::Section,
     run,
-    user::{Actor, Api, Visitor},
+    user::{Api, FormClient, User},
 };
 
 /// The most rows of a diff on a page with several files. A file's own page shows all rows.
-const MOST_ROWS: usize = 600;
+const MAX_DIFF_ROWS: usize = 600;
 
 #[derive(Deserialize)]
-pub struct Only {
+pub struct FileQuery {
     /// The index of the only entry to show.
     file: Option<u32>,
 }
 
 pub async fn page(
-    mut visitor: Visitor,
+    mut user: User,
     Path(id): Path<String>,
     Query(paging): Query<Paging>,
-    Query(only): Query<Only>,
+    Query(query): Query<FileQuery>,
 ) -> Result<Markup> {
-    let run = run::fetch(&mut visitor.api, id).await?;
-    let mut set = fetch(&mut visitor.api, run.id.to_string(), 0..0).await?;
+    let run = run::fetch(&mut user.api, id).await?;
+    let mut set = fetch(&mut user.api, run.id.to_string(), 0..0).await?;
     let entry_count = set.entries().len();
     let paging = paging.within(entry_count as u64);
-    let places = only.file.map_or(paging.places(), |place| place..place.saturating_add(1));
+    let indices = query.file.map_or(paging.indices(), |index| index..index.saturating_add(1));
     if run.kind == RunKind::Workflow && set.changes.is_empty() && set.state == ReviewState::Capturing {
         return Err(Status::not_found("this workflow has no changes to review").into());
     }
-    if only.file.is_some_and(|place| place as usize >= entry_count) {
+    if query.file.is_some_and(|index| index as usize >= entry_count) {
         return Err(Status::not_found("the changes have no such file").into());
     }
-    if !visitor.keeps(set.digest.as_str()) {
-        set = fetch(&mut visitor.api, run.id.to_string(), places.clone()).await?;
+    if !user.has_cached(set.digest.as_str()) {
+        set = fetch(&mut user.api, run.id.to_string(), indices.clone()).await?;
     }
-    let may_decide = visitor.may(Permission::Approve) && set.is_open();
+    let may_decide = user.may(Permission::Approve) && set.is_open();
     let final_secrets: Vec<String> = set.secrets.iter().filter(|path| !set.can_take_back(path)).cloned().collect();
     let open = set.changes.iter().filter(|change| change.is_open()).count();
     let entries = set.entries();
@@ -78,15 +78,15 @@ pub async fn page(
             } }
             @if !set.ignored.is_empty() { p.notice #ignored { "New and ignored, so neither reviewed nor taken back: " (listed(&set.ignored)) } }
             @if set.changes.is_empty() { (components::empty(Icon::FILE, "No files have changed", html! { "What the run writes in its workspace shows up here." })) }
-            @for (place, entry) in (0..).zip(&entries).filter(|(place, _)| places.contains(place)) {
-                (file(&set, place, &entry.shown, may_decide, only.file.is_some()))
+            @for (index, entry) in (0..).zip(&entries).filter(|(index, _)| indices.contains(index)) {
+                (file(&set, index, &entry.shown, may_decide, query.file.is_some()))
             }
-            @if only.file.is_some() { nav.pager aria-label="Pages" { a.button href="review" { "All files" } } }
-            @else { (paging.links(entry_count as u64)) @if may_decide { (the_rest(&set, &entries, &places)) } }
-            @if only.file.is_none() && entry_count > 2 { (conflicts(&entries, "conflicts-below")) }
+            @if query.file.is_some() { nav.pager aria-label="Pages" { a.button href="review" { "All files" } } }
+            @else { (paging.links(entry_count as u64)) @if may_decide { (remaining_files_form(&set, &entries, &indices)) } }
+            @if query.file.is_none() && entry_count > 2 { (conflicts(&entries, "conflicts-below")) }
         }
     };
-    visitor.page(Section::Runs, &format!("Changes of {}", line(&run.agent)), body).await
+    user.page(Section::Runs, &format!("Changes of {}", line(&run.agent)), body).await
 }
 
 async fn fetch(api: &mut Api, run: String, with_diffs: Range<u32>) -> Result<ChangeSet> {
@@ -105,32 +105,32 @@ fn conflicts(entries: &[ReviewEntry<'_>], id: &str) -> Markup {
     html! { @if entries.iter().any(|entry| entry.shown.conflict) {
         p.notice.bad #(id) {
             "Nothing has been taken back yet. You rejected these, and somebody else has changed them too:"
-            @for (place, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.shown.conflict) {
-                " " a href={ "?file=" (place) } { (file_name(&entry.shown.path)) }
+            @for (index, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.shown.conflict) {
+                " " a href={ "?file=" (index) } { (file_name(&entry.shown.path)) }
             }
         }
     } }
 }
 
-fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, whole: bool) -> Markup {
+fn file(set: &ChangeSet, index: u32, change: &ShownChange, may_decide: bool, whole: bool) -> Markup {
     let rows = change.diff.as_deref().map_or(0, |diff| diff.lines().count());
-    let most = if whole { rows } else { MOST_ROWS };
+    let limit = if whole { rows } else { MAX_DIFF_ROWS };
     // A decision can regroup the protected files, so another entry may move to this index.
     let version = if change.protected { &change.digest } else { &set.digest };
-    html! { article.card.file #{ "file-" (place) } tabindex="-1" aria-labelledby={ "name-" (place) } {
+    html! { article.card.file #{ "file-" (index) } tabindex="-1" aria-labelledby={ "name-" (index) } {
         header {
             span.kind { (verb(change)) }
-            h2.mono #{ "name-" (place) } { @if let Some(old) = &change.old_path { (file_name(old)) " → " } (file_name(&change.path)) }
+            h2.mono #{ "name-" (index) } { @if let Some(old) = &change.old_path { (file_name(old)) " → " } (file_name(&change.path)) }
             @if change.conflict { (components::badge("conflict")) } @else if let Some(decision) = change.decision { (components::badge(decision)) }
         }
-        div #{ "diff-" (place) } data-keep=(version) {
+        div #{ "diff-" (index) } data-keep=(version) {
             @if let Some(summary) = &change.summary { p.remark { (summary) } }
             @for remark in remarks(change) { p.remark.muted { (components::sentence(&remark)) } }
-            @if let Some(diff) = change.diff.as_deref() { @if rows > 0 { (table(diff, most)) } }
-            @if rows > most { p.remark { a href={ "?file=" (place) } { "Show the other " (number((rows - most) as u64)) " lines" } } }
+            @if let Some(diff) = change.diff.as_deref() { @if rows > 0 { (table(diff, limit)) } }
+            @if rows > limit { p.remark { a href={ "?file=" (index) } { "Show the other " (number((rows - limit) as u64)) " lines" } } }
         }
         @if may_decide && change.is_open() {
-            form #{ "decide-" (place) } method="post" autocomplete="off" action={ "/runs/" (set.run) "/review" } data-keep={ (change.digest) " " (change.conflict) } {
+            form #{ "decide-" (index) } method="post" autocomplete="off" action={ "/runs/" (set.run) "/review" } data-keep={ (change.digest) " " (change.conflict) } {
                 input type="hidden" name="file" value=(change.digest);
                 @if change.conflict {
                     p.muted { "Somebody else has changed it too. Keep it as it is, or overwrite it, which saves a copy first. If that edit has been undone, reject it again." }
@@ -146,10 +146,10 @@ fn file(set: &ChangeSet, place: u32, change: &ShownChange, may_decide: bool, who
     } }
 }
 
-fn table(diff: &str, most: usize) -> Markup {
+fn table(diff: &str, limit: usize) -> Markup {
     let mut old = 0;
     let mut new = 0;
-    let rows = diff_rows(diff).take(most).map(|row| {
+    let rows = diff_rows(diff).take(limit).map(|row| {
         let next = |line: &mut u64| Some(std::mem::replace(line, *line + 1));
         let (class, numbers) = match row.bytes().next() {
             Some(b'+') => ("added", [None, next(&mut new)]),
@@ -168,13 +168,13 @@ fn table(diff: &str, most: usize) -> Markup {
 }
 
 /// Renders the form that decides all undecided files at once.
-fn the_rest(set: &ChangeSet, entries: &[ReviewEntry<'_>], shown: &Range<u32>) -> Markup {
+fn remaining_files_form(set: &ChangeSet, entries: &[ReviewEntry<'_>], shown: &Range<u32>) -> Markup {
     let undecided = || set.changes.iter().filter(|change| change.decision.is_none());
     let unseen = undecided().filter(|change| change.hidden.is_some()).count();
-    let on_other_pages = (0..).zip(entries).filter(|(place, _)| !shown.contains(place));
+    let on_other_pages = (0..).zip(entries).filter(|(index, _)| !shown.contains(index));
     let elsewhere = on_other_pages.flat_map(|(_, entry)| &entry.files).filter(|file| file.decision.is_none()).count();
     let is_clipped =
-        undecided().any(|change| change.diff.as_ref().is_some_and(|diff| diff.lines().count() > MOST_ROWS));
+        undecided().any(|change| change.diff.as_ref().is_some_and(|diff| diff.lines().count() > MAX_DIFF_ROWS));
     html! { @if undecided().count() > 1 {
         form.panel.stack #the-rest method="post" autocomplete="off" action={ "/runs/" (set.run) "/review" } {
             h2 { "The " (count(undecided().count(), "file")) " with no decision" }
@@ -193,7 +193,7 @@ fn the_rest(set: &ChangeSet, entries: &[ReviewEntry<'_>], shown: &Range<u32>) ->
 }
 
 #[derive(Deserialize)]
-pub struct Ruling {
+pub struct ReviewForm {
     decision: String,
     /// The digest of one entry as it was shown. Without it, the decision is for all undecided files of `set`.
     file: Option<String>,
@@ -207,8 +207,12 @@ pub struct Ruling {
     acknowledge: bool,
 }
 
-pub async fn decide(Actor(mut api): Actor, Path(run): Path<String>, Form(ruling): Form<Ruling>) -> Result<String> {
-    let Ruling { decision, file, set, decided, comment, acknowledge } = ruling;
+pub async fn decide(
+    FormClient(mut api): FormClient,
+    Path(run): Path<String>,
+    Form(form): Form<ReviewForm>,
+) -> Result<String> {
+    let ReviewForm { decision, file, set, decided, comment, acknowledge } = form;
     let mut request = DecideReviewRequest { run: run.clone(), comment, digest: set, acknowledge, ..Default::default() };
     let what = match file {
         Some(digest) => {

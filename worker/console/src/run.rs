@@ -27,22 +27,22 @@ use crate::{
     graph, inbox,
     layout::Section,
     markdown,
-    runs::took,
-    timeline::{self, Earlier},
-    user::{Actor, Api, Visitor},
+    runs::duration,
+    timeline::{self, TimelineQuery},
+    user::{Api, FormClient, User},
 };
 
 /// The most cards of each kind on a run's page. The inbox shows the rest.
-const MOST_CARDS: usize = 10;
+const MAX_CARDS: usize = 10;
 
 pub async fn fetch(api: &mut Api, run: String) -> Result<Run> {
     let request = api::GetRunRequest { run, ..Default::default() };
     Ok(api.get_run(request).await?.into_inner().run.unwrap_or_default().try_into()?)
 }
 
-pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): Query<Earlier>) -> Result<Markup> {
-    let mut run = fetch(&mut visitor.api, id).await?;
-    let api = &mut visitor.api;
+pub async fn page(mut user: User, Path(id): Path<String>, Query(earlier): Query<TimelineQuery>) -> Result<Markup> {
+    let mut run = fetch(&mut user.api, id).await?;
+    let api = &mut user.api;
     let id = run.id.to_string();
     let tree = api.get_tree(api::GetTreeRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
     let graph = api.get_graph(api::GetGraphRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
@@ -50,16 +50,16 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
     let status = api.get_status(api::GetStatusRequest::default()).await?.into_inner();
     let namespace = utf8_percent_encode(&status.temporal_namespace, NON_ALPHANUMERIC);
     let history = status.temporal_ui.as_ref().map(|ui| format!("{ui}/namespaces/{namespace}/workflows/{id}"));
-    let timeline = timeline::section(&mut visitor, run.id, earlier).await?;
+    let timeline = timeline::section(&mut user, run.id, earlier).await?;
 
     let waits = run.waiting.len();
     let is_in_review = run.waiting.reviews.iter().any(|review| review.run == run.id);
-    run.waiting.approvals.truncate(MOST_CARDS);
-    run.waiting.reviews.truncate(MOST_CARDS);
-    run.waiting.questions.truncate(MOST_CARDS);
-    run.waiting.operations.truncate(MOST_CARDS);
+    run.waiting.approvals.truncate(MAX_CARDS);
+    run.waiting.reviews.truncate(MAX_CARDS);
+    run.waiting.questions.truncate(MAX_CARDS);
+    run.waiting.operations.truncate(MAX_CARDS);
     let workflow_output = if run.kind == RunKind::Workflow { run.output.as_ref() } else { None };
-    let may_control = visitor.may(Permission::Run);
+    let may_control = user.may(Permission::Run);
     let body = html! {
         header.heading {
             div {
@@ -72,7 +72,7 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
             div.stack.loose {
                 @if let Some(reason) = &run.reason { p.notice.bad #reason { code { (reason.code) } " " (text(&reason.message)) } }
                 @if let Some(stuck) = &run.stuck { p.notice.warn #stuck { "Temporal cannot get on with this run: " (text(stuck)) } }
-                (inbox::cards(&visitor, &run.waiting))
+                (inbox::cards(&user, &run.waiting))
                 @if waits > run.waiting.len() { p.notice #more-waits { (waits - run.waiting.len()) " more wait in " a href="/" { "the inbox" } "." } }
                 @if let Some(output) = workflow_output {
                     section #result { h2 { "Result" } @match output.as_str() {
@@ -98,7 +98,7 @@ pub async fn page(mut visitor: Visitor, Path(id): Path<String>, Query(earlier): 
             }
         }
     };
-    visitor.page(Section::Runs, &format!("{} {}", line(&run.agent), short(run.id)), body).await
+    user.page(Section::Runs, &format!("{} {}", line(&run.agent), short(run.id)), body).await
 }
 
 fn controls(run: &Run) -> Markup {
@@ -137,13 +137,13 @@ fn facts(run: &Run, history: Option<String>) -> Markup {
         dl.facts {
             @if let Some(model) = &run.model { dt { "Model" } dd { (wording::model(model)) } }
             dt { "Started" } dd { (components::time(run.created_at, "date")) }
-            @if let Some(took) = took(run) { dt { "Took" } dd { (took) } }
+            @if let Some(took) = duration(run) { dt { "Took" } dd { (took) } }
             dt { "Tokens" } dd { (number(run.usage.input_tokens)) " in, " (number(run.usage.output_tokens)) " out" }
             dt { "Cost" } dd { (components::dollars(run.usage.cost_micros)) }
             dt { "Session" } dd { a.id href={ "/runs?session=" (run.session) } { (short(run.session)) } }
             @if let Some(parent) = run.parent { dt { "Parent" } dd { a.id href={ "/runs/" (parent) } { (short(parent)) } } }
         }
-        @if let Some(history) = history { a.away #history href=(history) target="_blank" rel="noreferrer" { "History in Temporal" (Icon::AWAY) } }
+        @if let Some(history) = history { a.away #history href=(history) target="_blank" rel="noreferrer" { "History in Temporal" (Icon::EXTERNAL_LINK) } }
     } }
 }
 
@@ -174,18 +174,18 @@ fn artifacts(run: &Run) -> Markup {
 }
 
 #[derive(Deserialize)]
-pub struct Order {
+pub struct ControlForm {
     command: String,
     #[serde(default)]
     message: String,
 }
 
 pub async fn control(
-    Actor(mut api): Actor,
+    FormClient(mut api): FormClient,
     Path(run): Path<String>,
-    Form(Order { command, message }): Form<Order>,
+    Form(ControlForm { command, message }): Form<ControlForm>,
 ) -> Result<&'static str> {
-    let told = match command.as_str() {
+    let confirmation = match command.as_str() {
         "recover" => {
             api.recover_run(api::RecoverRunRequest { run, ..Default::default() }).await?;
             return Ok("The run goes on from where it failed.");
@@ -196,23 +196,22 @@ pub async fn control(
         _ => "The run has been told to stop.",
     };
     api.control_run(api::ControlRunRequest { run, command, message, ..Default::default() }).await?;
-    Ok(told)
+    Ok(confirmation)
 }
 
 #[derive(Deserialize)]
-pub struct Named {
+pub struct ArtifactQuery {
     name: String,
 }
 
 /// An artifact is always sent as a download and never displayed, because an agent has written it.
 pub async fn artifact(
-    mut visitor: Visitor,
+    mut user: User,
     Path(run): Path<String>,
-    Query(Named { name }): Query<Named>,
+    Query(ArtifactQuery { name }): Query<ArtifactQuery>,
 ) -> Result<impl IntoResponse> {
     let disposition = format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(&name, NON_ALPHANUMERIC));
-    let pieces =
-        visitor.api.get_artifact(api::GetArtifactRequest { run, name, ..Default::default() }).await?.into_inner();
+    let pieces = user.api.get_artifact(api::GetArtifactRequest { run, name, ..Default::default() }).await?.into_inner();
     let headers = [(CONTENT_TYPE, "application/octet-stream".into()), (CONTENT_DISPOSITION, disposition)];
     Ok((headers, Body::from_stream(pieces.map_ok(|response| response.piece))))
 }

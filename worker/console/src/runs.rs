@@ -15,10 +15,10 @@ use crate::{
     Result,
     components::{self, Icon},
     layout::Section,
-    user::Visitor,
+    user::User,
 };
 
-const PAGE: usize = 50;
+const PAGE_SIZE: usize = 50;
 const TABS: [(&str, Option<RunState>); 6] = [
     ("All", None),
     ("Running", Some(RunState::Running)),
@@ -45,18 +45,19 @@ impl Filter {
     }
 }
 
-pub async fn page(mut visitor: Visitor, Query(filter): Query<Filter>) -> Result<Markup> {
+pub async fn page(mut user: User, Query(filter): Query<Filter>) -> Result<Markup> {
     let request = ListRunsRequest {
         state: filter.state.map(|state| state.to_string()),
         session: filter.session.map(|session| session.to_string()),
         before: filter.before.map(|run| run.to_string()),
-        limit: PAGE as u32 + 1,
+        limit: PAGE_SIZE as u32 + 1,
         ..Default::default()
     };
-    let runs = visitor.api.list_runs(request).await?.into_inner().runs;
+    let runs = user.api.list_runs(request).await?.into_inner().runs;
     let mut runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
-    let older = if runs.len() > PAGE { Some(Filter { before: Some(runs[PAGE - 1].id), ..filter }) } else { None };
-    runs.truncate(PAGE);
+    let older =
+        if runs.len() > PAGE_SIZE { Some(Filter { before: Some(runs[PAGE_SIZE - 1].id), ..filter }) } else { None };
+    runs.truncate(PAGE_SIZE);
 
     let newest = Filter { before: None, ..filter };
     let tabs = TABS.map(|(name, state)| (name.into(), Filter { state, ..newest }.link(), state == filter.state));
@@ -82,7 +83,7 @@ pub async fn page(mut visitor: Visitor, Query(filter): Query<Filter>) -> Result<
             }
         }
     };
-    visitor.page(Section::Runs, "Runs", body).await
+    user.page(Section::Runs, "Runs", body).await
 }
 
 fn row(run: &Run) -> Markup {
@@ -91,11 +92,11 @@ fn row(run: &Run) -> Markup {
         td { (components::badge(run.state)) }
         td.wide.muted { @if run.kind == RunKind::Workflow { "workflow" } @else { (run.model.as_deref().map(wording::model).unwrap_or_default()) } }
         td.muted { (components::time(run.created_at, "ago")) }
-        td.wide.figure.muted { (took(run).unwrap_or_default()) }
+        td.wide.figure.muted { (duration(run).unwrap_or_default()) }
         td.wide.figure { (components::dollars(run.usage.cost_micros)) }
     } }
 }
 
-pub fn took(run: &Run) -> Option<String> {
+pub fn duration(run: &Run) -> Option<String> {
     run.ended_at.map(|ended| length((ended.as_millisecond() - run.created_at.as_millisecond()).max(0) as u64))
 }

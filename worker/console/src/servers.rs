@@ -12,14 +12,14 @@ use crate::{
     Result,
     components::{self, Icon, Paging},
     layout::Section,
-    user::Visitor,
+    user::User,
 };
 
 /// A server's list of tools is collapsed if it has more than this many.
-const MOST_UNFOLDED: usize = 12;
+const MAX_EXPANDED_TOOLS: usize = 12;
 
-pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
-    let all = visitor.api.list_servers(ListServersRequest::default()).await?.into_inner().servers_json;
+pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
+    let all = user.api.list_servers(ListServersRequest::default()).await?.into_inner().servers_json;
     let paging = paging.within(all.len() as u64);
     let servers = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<KnownServer>, _>>()?;
     let body = html! {
@@ -30,7 +30,7 @@ pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<
         div.stack #servers { @for known in &servers { (server(known)) } }
         (paging.links(all.len() as u64))
     };
-    visitor.page(Section::Servers, "Servers", body).await
+    user.page(Section::Servers, "Servers", body).await
 }
 
 fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownServer) -> Markup {
@@ -45,7 +45,7 @@ fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownSer
         @if protocol.is_none() {
             p.muted { "Its first run finds its tools, and so does " code { "abide connect " (name) } "." }
         } @else {
-            details.more open[tools.len() <= MOST_UNFOLDED] {
+            details.more open[tools.len() <= MAX_EXPANDED_TOOLS] {
                 summary { (count(tools.len(), "tool")) ", " (gated) " with approval" }
                 table.list.plain {
                     thead { tr { th { "Tool" } th { "Verdict" } th.wide { "Source" } } }

@@ -12,7 +12,7 @@ use maud::html;
 use serde::Deserialize;
 use tonic::{Code, Status};
 
-use crate::{Console, Result, layout, user::Actor};
+use crate::{Console, Result, layout, user::FormClient};
 
 pub fn sign_in_link(address: &str, code: &str, run: Option<RunId>) -> String {
     format!("{address}/sign-in?code={code}{}", run.map(|run| format!("&run={run}")).unwrap_or_default())
@@ -31,19 +31,20 @@ pub async fn by_link(State(console): State<Console>, Query(link): Query<Link>) -
 }
 
 #[derive(Deserialize)]
-pub struct Pasted {
+pub struct TokenForm {
     token: String,
 }
 
-pub async fn by_token(State(console): State<Console>, Form(pasted): Form<Pasted>) -> Result<Response> {
+pub async fn by_token(State(console): State<Console>, Form(submitted): Form<TokenForm>) -> Result<Response> {
     let signed_in = async {
-        let link = console.api_for(&pasted.token)?.create_sign_in(CreateSignInRequest::default()).await?.into_inner();
+        let link =
+            console.api_for(&submitted.token)?.create_sign_in(CreateSignInRequest::default()).await?.into_inner();
         redeem(&console, link.url.rsplit('=').next().unwrap_or_default(), "/").await
     };
     or_ask_again(signed_in.await, "That token is not in force, or lacks the permission to read.")
 }
 
-pub async fn sign_out(Actor(mut api): Actor) -> Result<&'static str> {
+pub async fn sign_out(FormClient(mut api): FormClient) -> Result<&'static str> {
     api.end_sign_in(EndSignInRequest::default()).await?;
     Ok("Signed out.")
 }
@@ -57,7 +58,7 @@ pub fn form(problem: Option<&str>) -> Response {
             button.primary { "Sign in" }
         }
     };
-    (StatusCode::UNAUTHORIZED, layout::alone("Sign in", body)).into_response()
+    (StatusCode::UNAUTHORIZED, layout::standalone_page("Sign in", body)).into_response()
 }
 
 async fn redeem(console: &Console, code: &str, next: &str) -> Result<Response, Status> {
@@ -66,7 +67,7 @@ async fn redeem(console: &Console, code: &str, next: &str) -> Result<Response, S
         a.button #welcome href=(next) data-key=(secrets.key) { "Go on" }
         noscript { p { "The console needs JavaScript." } }
     };
-    Ok(layout::alone("Signed in", body).into_response())
+    Ok(layout::standalone_page("Signed in", body).into_response())
 }
 
 fn or_ask_again(outcome: Result<Response, Status>, problem: &str) -> Result<Response> {

@@ -16,12 +16,12 @@ use futures::StreamExt;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{timeline, user::Visitor};
+use crate::{timeline, user::User};
 
 /// How often a run that has ended is looked at again, since it can be recovered.
-const REST: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// All of a draft is rendered again for each piece, so it stops growing here.
-const LONGEST_DRAFT: usize = 64 << 10;
+const MAX_DRAFT_BYTES: usize = 64 << 10;
 
 #[derive(Deserialize)]
 pub struct Cursor {
@@ -30,7 +30,7 @@ pub struct Cursor {
 
 /// The stream ends at any error. The script then reconnects, and continues after the last event that it has.
 pub async fn follow(
-    mut visitor: Visitor,
+    mut user: User,
     Path(run): Path<RunId>,
     Query(Cursor { mut after }): Query<Cursor>,
 ) -> impl IntoResponse {
@@ -41,7 +41,7 @@ pub async fn follow(
             loop {
                 let view = Some(View::Debug.to_string());
                 let request = WatchRunRequest { run: run.to_string(), after, follow: true, view, ..Default::default() };
-                let Ok(mut updates) = visitor.api.watch_run(request).await.map(tonic::Response::into_inner) else { return };
+                let Ok(mut updates) = user.api.watch_run(request).await.map(tonic::Response::into_inner) else { return };
                 while let Some(response) = updates.next().await {
                     let Ok(response) = response else { return };
                     let had_draft = !draft.is_empty();
@@ -54,12 +54,12 @@ pub async fn follow(
                                 EventKind::Remark | EventKind::Ended { .. } | EventKind::Retry { .. } => draft.clear(),
                                 _ => {}
                             }
-                            if let Some(entry) = timeline::entry(run, &event, false) {
+                            if let Some(entry) = timeline::render_event(run, &event, false) {
                                 yield message("entry", entry.0);
                             }
                         }
                         Some(Update::Delta(delta)) => match delta.into() {
-                            Delta::Text { step, text } if step > finished_step && draft.len() < LONGEST_DRAFT => {
+                            Delta::Text { step, text } if step > finished_step && draft.len() < MAX_DRAFT_BYTES => {
                                 draft += &text;
                                 yield message("draft", timeline::draft(&draft).0);
                             }
@@ -72,7 +72,7 @@ pub async fn follow(
                         yield message("draft", String::new());
                     }
                 }
-                tokio::time::sleep(REST).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         };
     Sse::new(messages.map(Ok::<_, Infallible>)).keep_alive(sse::KeepAlive::default())

@@ -1,7 +1,7 @@
 //! Renders a run's events, one page at a time.
 
 use abide_api::{WatchRunRequest, from_json, watch_run_response::Update};
-use abide_dsl::error::Problem;
+use abide_dsl::problem::Problem;
 use abide_proto::{
     event::{CallName, Event, EventKind, TaskName, View},
     id::RunId,
@@ -20,23 +20,23 @@ use crate::{
     components::{self, Icon},
     layout::Section,
     markdown,
-    user::{Api, Visitor},
+    user::{Api, User},
 };
 
-const PAGE: u32 = 200;
+const PAGE_SIZE: u32 = 200;
 /// The most bytes of a message in the timeline. An event's own page shows the rest.
-const LONGEST_MESSAGE: usize = 32 << 10;
-const LONGEST_RESULT: usize = 4 << 10;
+const MAX_MESSAGE_BYTES: usize = 32 << 10;
+const MAX_RESULT_BYTES: usize = 4 << 10;
 
 #[derive(Deserialize)]
-pub struct Earlier {
+pub struct TimelineQuery {
     before: Option<u64>,
 }
 
-pub async fn section(visitor: &mut Visitor, run: RunId, Earlier { before }: Earlier) -> Result<Markup> {
+pub async fn section(user: &mut User, run: RunId, TimelineQuery { before }: TimelineQuery) -> Result<Markup> {
     // If the browser has the timeline already, the stream keeps it current.
     let events =
-        if visitor.keeps("timeline") { Vec::new() } else { fetch(&mut visitor.api, run, before, PAGE).await? };
+        if user.has_cached("timeline") { Vec::new() } else { fetch(&mut user.api, run, before, PAGE_SIZE).await? };
     let first = events.first().map_or(1, |event| event.seq);
     let last = events.last().map_or(0, |event| event.seq);
     let stream = if before.is_none() { Some(format!("/runs/{run}/stream")) } else { None };
@@ -46,27 +46,27 @@ pub async fn section(visitor: &mut Visitor, run: RunId, Earlier { before }: Earl
             @if events.len() > 30 { a href="#latest" { "Jump to the end" } }
         }
         a.button #earlier href={ "?before=" (first) "#latest" } hidden[first <= 1] { "Earlier events" }
-        ol.timeline #entries { @for event in &events { @if let Some(entry) = entry(run, event, false) { (entry) } } }
+        ol.timeline #entries { @for event in &events { @if let Some(entry) = render_event(run, event, false) { (entry) } } }
         ol.timeline #draft aria-label="The reply on its way" {}
         div.pager #latest { @if before.is_some() {
-            a.button href={ "?before=" (last + 1 + u64::from(PAGE)) } hidden[before > Some(last + 1)] { "Later events" }
+            a.button href={ "?before=" (last + 1 + u64::from(PAGE_SIZE)) } hidden[before > Some(last + 1)] { "Later events" }
             a.button href={ "/runs/" (run) "#latest" } { "Latest" }
         } }
     } })
 }
 
-pub async fn event_page(mut visitor: Visitor, Path((run, seq)): Path<(RunId, u64)>) -> Result<Markup> {
-    let is_kept = visitor.keeps("event");
-    let event = fetch(&mut visitor.api, run, Some(seq.saturating_add(1)), u32::from(!is_kept)).await?.pop();
-    let entry = event.filter(|event| event.seq == seq).and_then(|event| entry(run, &event, true));
-    if entry.is_none() && !is_kept {
+pub async fn event_page(mut user: User, Path((run, seq)): Path<(RunId, u64)>) -> Result<Markup> {
+    let is_cached = user.has_cached("event");
+    let event = fetch(&mut user.api, run, Some(seq.saturating_add(1)), u32::from(!is_cached)).await?.pop();
+    let entry = event.filter(|event| event.seq == seq).and_then(|event| render_event(run, &event, true));
+    if entry.is_none() && !is_cached {
         return Err(Status::not_found(format!("run {run} has no event {seq} to show")).into());
     }
     let body = html! {
         header.heading { div { p.crumbs { a href="/runs" { "Runs" } " / " a.id href={ "/runs/" (run) } { (short(run)) } } h1 { "Event " (seq) } } }
         ol.timeline.whole data-keep="event" { (entry.unwrap_or_default()) }
     };
-    visitor.page(Section::Runs, &format!("Event {seq}"), body).await
+    user.page(Section::Runs, &format!("Event {seq}"), body).await
 }
 
 async fn fetch(api: &mut Api, run: RunId, before: Option<u64>, last: u32) -> Result<Vec<Event>> {
@@ -88,36 +88,36 @@ pub fn draft(so_far: &str) -> Markup {
 }
 
 /// Returns `None` for an event that tells a person nothing.
-pub fn entry(run: RunId, event: &Event, whole: bool) -> Option<Markup> {
-    let (tone, icon, body) = Entry { run, event, whole }.describe()?;
+pub fn render_event(run: RunId, event: &Event, whole: bool) -> Option<Markup> {
+    let (tone, icon, body) = EventView { run, event, whole }.describe()?;
     Some(
         html! { li.(tone) data-seq=(event.seq) { span.mark { (icon) } div.said { (body) } (components::time(event.at, "clock")) } },
     )
 }
 
-struct Entry<'a> {
+struct EventView<'a> {
     run: RunId,
     event: &'a Event,
     whole: bool,
 }
 
-impl Entry<'_> {
+impl EventView<'_> {
     fn describe(&self) -> Option<(&'static str, Icon, Markup)> {
         use EventKind::*;
         let run = self.run;
-        let said = self.event.text.as_deref().unwrap_or_default();
+        let content = self.event.text.as_deref().unwrap_or_default();
         let tool = |call: &CallName| html! { code { (wording::tool_name(&call.server, &call.tool)) } };
         let named = |task: &TaskName| html! { b { (line(&task.name)) } };
         let listed = |paths: &[String]| paths.iter().map(|path| file_name(path)).collect::<Vec<_>>().join(", ");
         let aside = |words: Markup| ("still", Icon::DOT, html! { p.muted { (words) } });
         let by_person = |by: &str, words: Markup| ("still", Icon::PERSON, html! { p { b { (line(by)) } " " (words) } });
-        let trouble = |words: Markup| ("warn", Icon::ALERT, html! { p { (words) } });
+        let warning = |words: Markup| ("warn", Icon::ALERT, html! { p { (words) } });
         Some(match &self.event.kind {
             kind if !kind.is_news() => return None,
             Phase { .. } | Captured { .. } => return None,
-            AssistantMessage { .. } if said.trim().is_empty() => return None,
+            AssistantMessage { .. } if content.trim().is_empty() => return None,
             // This is the message of a workflow with no input.
-            UserMessage if said == "{}" => return None,
+            UserMessage if content == "{}" => return None,
 
             UserMessage => ("still", Icon::PERSON, self.bubble()),
             Steered { by } => ("still", Icon::PERSON, html! { p.muted { (line(by)) " steers" } (self.bubble()) }),
@@ -131,45 +131,45 @@ impl Entry<'_> {
                 (
                     "still",
                     Icon::DOT,
-                    if said.is_empty() {
+                    if content.is_empty() {
                         html! { p.muted { (summary) } }
                     } else {
-                        self.folded(summary)
+                        self.collapsed(summary)
                     },
                 )
             }
             AssistantMessage { .. } | Remark => {
-                ("busy", Icon::SPEECH, self.clipped(said, LONGEST_MESSAGE, markdown::render))
+                ("busy", Icon::SPEECH, self.clipped(content, MAX_MESSAGE_BYTES, markdown::render))
             }
-            Notice => ("still", Icon::DOT, self.folded(html! { "abide tells the model" })),
+            Notice => ("still", Icon::DOT, self.collapsed(html! { "abide tells the model" })),
             Compacted { messages, .. } => {
-                ("still", Icon::DOT, self.folded(html! { "The first " (messages) " messages are summarised" }))
+                ("still", Icon::DOT, self.collapsed(html! { "The first " (messages) " messages are summarised" }))
             }
             Started { model, tools } => {
                 aside(html! { (wording::model(model)) ", with " (count(*tools as usize, "tool")) })
             }
             Progress { message } => aside(html! { (line(message)) }),
-            Warning { message } => trouble(html! { (components::sentence(&line(message))) }),
+            Warning { message } => warning(html! { (components::sentence(&line(message))) }),
             Delivery { channel, recipient, outcome, reason } => {
                 let words = html! { (components::sentence(&wording::delivery(channel, recipient, *outcome, reason.as_deref()))) };
-                if reason.is_some() { trouble(words) } else { aside(words) }
+                if reason.is_some() { warning(words) } else { aside(words) }
             }
             Retry { wait_ms, message, .. } => {
-                trouble(html! { "Trying again in " (length(*wait_ms)) ": " (line(message)) })
+                warning(html! { "Trying again in " (length(*wait_ms)) ": " (line(message)) })
             }
 
-            Call { call, .. } => ("still", Icon::OUT, self.folded(tool(call))),
-            Result { call, outcome: CallOutcome::Ok } => ("good", Icon::BACK, self.folded(tool(call))),
+            Call { call, .. } => ("still", Icon::OUT, self.collapsed(tool(call))),
+            Result { call, outcome: CallOutcome::Ok } => ("good", Icon::BACK, self.collapsed(tool(call))),
             Result { call, outcome } => {
                 let (tone, what) = match outcome {
                     CallOutcome::Unknown => ("warn", "outcome unknown".into()),
                     other => ("bad", other.to_string().replace('_', " ")),
                 };
-                (tone, Icon::BACK, self.folded(html! { (tool(call)) " " span.badge.(tone) { (what) } }))
+                (tone, Icon::BACK, self.collapsed(html! { (tool(call)) " " span.badge.(tone) { (what) } }))
             }
-            LateReply { call, .. } => ("warn", Icon::BACK, self.folded(html! { (tool(call)) " was answered late" })),
+            LateReply { call, .. } => ("warn", Icon::BACK, self.collapsed(html! { (tool(call)) " was answered late" })),
             ApprovalRequested { call, message, .. } => {
-                trouble(html! { (tool(call)) " asks for approval: " (excerpt(message, 160)) })
+                warning(html! { (tool(call)) " asks for approval: " (excerpt(message, 160)) })
             }
             ApprovalDecided { call, decision: Decision::Withdrawn, .. } => {
                 aside(html! { "The approval of " (tool(call)) " was withdrawn" })
@@ -182,11 +182,11 @@ impl Entry<'_> {
                 (
                     tone,
                     icon,
-                    html! { (words) @if self.event.arguments.is_some() { (self.folded(html! { "With other arguments" })) } },
+                    html! { (words) @if self.event.arguments.is_some() { (self.collapsed(html! { "With other arguments" })) } },
                 )
             }
             QuestionAsked { server, message, .. } => {
-                trouble(html! { "A question from " (asker(server)) ": " (excerpt(message, 160)) })
+                warning(html! { "A question from " (asker(server)) ": " (excerpt(message, 160)) })
             }
             QuestionAnswered { server, action: Action::Cancel, .. } => {
                 aside(html! { "The question of " (asker(server)) " was withdrawn" })
@@ -196,7 +196,7 @@ impl Entry<'_> {
                 html! { @if *action == Action::Accept { "answered" } @else { "declined" } " the question of " (asker(server)) },
             ),
             OperationAwaited { call, cause, .. } => {
-                trouble(html! { "Somebody has to find out what became of " (tool(call)) ": " (line(cause)) })
+                warning(html! { "Somebody has to find out what became of " (tool(call)) ": " (line(cause)) })
             }
             OperationResolved { call, happened, by, .. } => by_person(
                 by,
@@ -206,7 +206,7 @@ impl Entry<'_> {
                 aside(html! { "Command " (line(command)) " exited with status " (status) })
             }
             CommandEnded { command, status: None } => {
-                trouble(html! { "Command " (line(command)) " was lost with its worker" })
+                warning(html! { "Command " (line(command)) " was lost with its worker" })
             }
 
             Published { artifact } => {
@@ -221,13 +221,13 @@ impl Entry<'_> {
                 by,
                 html! { (decision) " " @if *files > 3 { (count(*files as usize, "file")) } @else { (listed(paths)) } },
             ),
-            ReviewConflict { paths } => trouble(html! { "Changed by somebody else meanwhile: " (listed(paths)) }),
+            ReviewConflict { paths } => warning(html! { "Changed by somebody else meanwhile: " (listed(paths)) }),
             Reconciled { approved, restored } => {
                 aside(html! { (count(*approved as usize, "file")) " approved, " (restored) " taken back" })
             }
             Pushed { url, branch, commit, left_out } => (
                 "good",
-                Icon::AWAY,
+                Icon::EXTERNAL_LINK,
                 html! { p {
                     "Pushed " code { (short(commit)) } " to " (line(branch)) " of " (line(url))
                     @if !left_out.is_empty() { ", without what holds a secret: " (listed(left_out)) }
@@ -247,7 +247,7 @@ impl Entry<'_> {
                 ("bad", Icon::CROSS, html! { p { (named(task)) " " (line(&Problem(error.clone()).to_string())) } })
             }
             TaskRetrying { task, wait_ms } => {
-                trouble(html! { "Trying " (named(task)) " again in " (length(*wait_ms)) ", attempt " (task.attempt) })
+                warning(html! { "Trying " (named(task)) " again in " (length(*wait_ms)) ", attempt " (task.attempt) })
             }
             ChildStarted { run, name } => {
                 ("still", Icon::PULSE, html! { p { (components::run_link(*run, name)) " has started" } })
@@ -275,25 +275,25 @@ impl Entry<'_> {
     }
 
     fn bubble(&self) -> Markup {
-        let said = self.event.text.as_deref().unwrap_or_default();
-        self.clipped(said, LONGEST_MESSAGE, |said| html! { p.bubble dir="auto" { (text(said)) } })
+        let content = self.event.text.as_deref().unwrap_or_default();
+        self.clipped(content, MAX_MESSAGE_BYTES, |content| html! { p.bubble dir="auto" { (text(content)) } })
     }
 
     /// Renders one line that expands to the event's arguments or text.
-    fn folded(&self, title: Markup) -> Markup {
+    fn collapsed(&self, title: Markup) -> Markup {
         let json = self.event.arguments.as_ref().map(ToString::to_string);
         let content = json.as_deref().or(self.event.text.as_deref()).unwrap_or_default();
         html! { details open[self.whole] {
             summary { span { (title) } " " span.excerpt { (excerpt(content, 160)) } }
             @match &self.event.arguments {
-                Some(arguments) if self.whole || content.len() <= LONGEST_RESULT => (components::arguments(arguments)),
-                _ => (self.clipped(content, LONGEST_RESULT, components::code)),
+                Some(arguments) if self.whole || content.len() <= MAX_RESULT_BYTES => (components::arguments(arguments)),
+                _ => (self.clipped(content, MAX_RESULT_BYTES, components::code)),
             }
         } }
     }
 
-    fn clipped(&self, content: &str, most: usize, show: impl Fn(&str) -> Markup) -> Markup {
-        let shown = if self.whole { content } else { &content[..content.floor_char_boundary(most)] };
+    fn clipped(&self, content: &str, limit: usize, show: impl Fn(&str) -> Markup) -> Markup {
+        let shown = if self.whole { content } else { &content[..content.floor_char_boundary(limit)] };
         html! {
             (show(shown))
             @if shown.len() < content.len() {

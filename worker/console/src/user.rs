@@ -16,22 +16,22 @@ use tonic::{
     service::{Routes, interceptor::InterceptedService},
 };
 
-use crate::{Console, Problem, Result, layout};
+use crate::{Console, ConsoleError, Result, layout};
 
 const KEY_HEADER: &str = "abide-key";
 
 pub type Api = AbideServiceClient<InterceptedService<Routes, Bearer>>;
 
 /// The signed-in user who requests a page. A request without a key gets the page that loads the script.
-pub struct Visitor {
+pub struct User {
     pub api: Api,
     pub sign_in: GetSignInResponse,
     /// When a page is refreshed, this is the `data-keep` version of its expensive part, which the browser has already.
-    kept: Option<String>,
+    cached_version: Option<String>,
 }
 
 /// An API client for the signed-in user who submits a form. A request without a valid key is refused.
-pub struct Actor(pub Api);
+pub struct FormClient(pub Api);
 
 impl Console {
     pub fn api_for(&self, token: &str) -> Result<Api, Status> {
@@ -46,18 +46,18 @@ impl Console {
     }
 }
 
-impl Visitor {
+impl User {
     pub fn may(&self, permission: Permission) -> bool {
         self.sign_in.permissions.contains(&permission.to_string())
     }
 
     /// Whether the browser has this version of the page's expensive part, so that it need not be sent again.
-    pub fn keeps(&self, version: &str) -> bool {
-        self.kept.as_deref() == Some(version)
+    pub fn has_cached(&self, version: &str) -> bool {
+        self.cached_version.as_deref() == Some(version)
     }
 }
 
-impl FromRequestParts<Console> for Visitor {
+impl FromRequestParts<Console> for User {
     type Rejection = Response;
 
     async fn from_request_parts(request: &mut Parts, console: &Console) -> Result<Self, Response> {
@@ -65,12 +65,12 @@ impl FromRequestParts<Console> for Visitor {
             return Err((StatusCode::UNAUTHORIZED, layout::loader()).into_response());
         };
         let (api, sign_in) = console.sign_in_of(key).await.map_err(IntoResponse::into_response)?;
-        Ok(Self { api, sign_in, kept: header(request, "abide-kept").map(Into::into) })
+        Ok(Self { api, sign_in, cached_version: header(request, "abide-kept").map(Into::into) })
     }
 }
 
-impl FromRequestParts<Console> for Actor {
-    type Rejection = Problem;
+impl FromRequestParts<Console> for FormClient {
+    type Rejection = ConsoleError;
 
     async fn from_request_parts(request: &mut Parts, console: &Console) -> Result<Self> {
         // The key is checked first, so that no stranger's form is read.

@@ -15,24 +15,24 @@ use tokio::{
 
 use crate::{
     Api, Options, Surroundings,
-    connection::Link,
-    identity::{Cause, Command, Event, Fault, Machine, Phase, State},
+    connection::Connection,
+    identity::{Cause, Command, Event, IdentityError, Machine, Phase, State},
     key,
 };
 
 /// How long a client waits for the worker to accept that it is leaving. Otherwise its presence expires by itself.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A handle on the identity state machine, for the tools. Reading the current state never waits.
 #[derive(Clone)]
 pub struct Identity {
     events: mpsc::UnboundedSender<(Event, Option<oneshot::Sender<()>>)>,
-    pub standing: watch::Receiver<(Machine, Option<Arc<Link>>)>,
+    pub current: watch::Receiver<(Machine, Option<Arc<Connection>>)>,
 }
 
 /// What the phases of one attempt have produced so far.
 #[derive(Default)]
-struct Gains {
+struct Progress {
     /// The request that opens the presence, with the public key and the proof.
     presence: KeepPresenceRequest,
     /// It is set once the presence may be open.
@@ -43,25 +43,25 @@ struct Gains {
 
 struct Attempt {
     options: Arc<Options>,
-    surroundings: Arc<dyn Surroundings>,
-    gains: Mutex<Gains>,
+    environment: Arc<dyn Surroundings>,
+    progress: Mutex<Progress>,
 }
 
 impl Identity {
     /// Returns the handle and the driver. The driver ends when the transport has closed and every attempt is undone.
-    pub fn new(options: Arc<Options>, surroundings: Arc<dyn Surroundings>) -> (Self, impl Future<Output = ()>) {
+    pub fn new(options: Arc<Options>, environment: Arc<dyn Surroundings>) -> (Self, impl Future<Output = ()>) {
         let (events, mut inbox) = mpsc::unbounded_channel();
-        let (publish, standing) = watch::channel((Machine::new(), None));
-        let identity = Self { events: events.clone(), standing };
+        let (publish, current) = watch::channel((Machine::new(), None));
+        let identity = Self { events: events.clone(), current };
         let began = Instant::now();
         let drive = async move {
             let mut machine = Machine::new();
             let mut attempts = BTreeMap::new();
-            let mut link = None;
-            let mut farewells = JoinSet::new();
+            let mut connection = None;
+            let mut cleanups = JoinSet::new();
             while machine.state != State::Closed {
                 let deadline = if let State::Pending { deadline, .. } = machine.state { Some(deadline) } else { None };
-                let (event, _heard) = tokio::select! {
+                let (event, _acknowledgement) = tokio::select! {
                     Some(event) = inbox.recv() => event,
                     () = sleep_until(began + deadline.unwrap_or_default()), if deadline.is_some() => (Event::Tick, None),
                 };
@@ -71,8 +71,8 @@ impl Identity {
                     let (Command::Perform(number, _) | Command::Activate(number) | Command::Undo(number)) = command;
                     let new = || Attempt {
                         options: options.clone(),
-                        surroundings: surroundings.clone(),
-                        gains: Mutex::default(),
+                        environment: environment.clone(),
+                        progress: Mutex::default(),
                     };
                     let attempt = Arc::clone(attempts.entry(number).or_insert_with(|| Arc::new(new())));
                     match command {
@@ -83,31 +83,31 @@ impl Identity {
                                 let _ = events.send((Event::Finished { attempt: number, phase, outcome }, None));
                             });
                         }
-                        Command::Activate(_) => link = Some(attempt.link()),
-                        Command::Undo(_) => drop(farewells.spawn(attempt.undo())),
+                        Command::Activate(_) => connection = Some(attempt.connection()),
+                        Command::Undo(_) => drop(cleanups.spawn(attempt.undo())),
                     }
                 }
                 if machine.state != before {
                     let _ = writeln!(std::io::stderr(), "{}", machine.trace(now));
                 }
-                let ready_link = if machine.state == State::Ready { link.clone() } else { None };
-                publish.send_replace((machine.clone(), ready_link));
+                let ready_connection = if machine.state == State::Ready { connection.clone() } else { None };
+                publish.send_replace((machine.clone(), ready_connection));
             }
-            farewells.join_all().await;
+            cleanups.join_all().await;
         };
         (identity, drive)
     }
 
     /// Returns once the machine has handled the event.
-    pub async fn tell(&self, event: Event) {
-        let (heard, taken) = oneshot::channel();
-        let _ = self.events.send((event, Some(heard)));
-        let _ = taken.await;
+    pub async fn send(&self, event: Event) {
+        let (acknowledgement, handled) = oneshot::channel();
+        let _ = self.events.send((event, Some(acknowledgement)));
+        let _ = handled.await;
     }
 }
 
 impl Attempt {
-    async fn perform(&self, phase: Phase) -> Result<(), Fault> {
+    async fn perform(&self, phase: Phase) -> Result<(), IdentityError> {
         match phase {
             Phase::Key => {
                 let name = self.options.name.clone();
@@ -117,12 +117,12 @@ impl Attempt {
                 let (public_key, signature) = signer.map(|it| (it.public_key(), it.sign(proof).signature)).unzip();
                 let org = self.options.org.clone();
                 let signature = signature.unwrap_or_default();
-                self.gains.lock().presence =
+                self.progress.lock().presence =
                     KeepPresenceRequest { org, name, presence, public_key, signature, leaving: false };
             }
             Phase::Worker => {
-                let api = self.surroundings.reach().await.map_err(|why| Cause::IdentityWorkerFailed.because(why))?;
-                self.gains.lock().api = Some(api);
+                let api = self.environment.reach().await.map_err(|why| Cause::IdentityWorkerFailed.because(why))?;
+                self.progress.lock().api = Some(api);
             }
             Phase::Presence => {
                 let (api, request) = self.presence();
@@ -132,55 +132,55 @@ impl Attempt {
                     _ => Cause::SessionOpenFailed.because(message),
                 })?;
                 let opened = opened.into_inner();
-                self.gains.lock().party = Some(Party { org: opened.org, address: opened.address, signer: None });
+                self.progress.lock().party = Some(Party { org: opened.org, address: opened.address, signer: None });
             }
             Phase::Signer => {
                 let signer = self.signer().await?;
-                let mut gains = self.gains.lock();
-                if signer.as_ref().map(Signer::public_key) != gains.presence.public_key {
+                let mut progress = self.progress.lock();
+                if signer.as_ref().map(Signer::public_key) != progress.presence.public_key {
                     return Err(Cause::IdentityProofFailed.because("the key has been replaced since it was shown"));
                 }
-                gains.party.as_mut().expect("the phase before has got it").signer = signer;
+                progress.party.as_mut().expect("the phase before has got it").signer = signer;
             }
             Phase::Readiness => {
                 let Some(file) = self.options.ready_file.clone() else { return Ok(()) };
-                let address = self.gains.lock().party.as_ref().map(|party| party.address.clone());
+                let address = self.progress.lock().party.as_ref().map(|party| party.address.clone());
                 let ready = json!({"address": address, "pid": std::process::id()}).to_string();
-                spawn_blocking(move || acknowledge(&file, &ready)).await.expect("writing does not panic")?;
-                self.gains.lock().has_ready_file = true;
+                spawn_blocking(move || write_ready_file(&file, &ready)).await.expect("writing does not panic")?;
+                self.progress.lock().has_ready_file = true;
             }
         }
         Ok(())
     }
 
-    async fn signer(&self) -> Result<Option<Signer>, Fault> {
+    async fn signer(&self) -> Result<Option<Signer>, IdentityError> {
         if !self.options.signs {
             return Ok(None);
         }
-        let surroundings = self.surroundings.clone();
+        let environment = self.environment.clone();
         let name = self.options.name.clone();
         let load = move || {
-            let home = surroundings.home().map_err(|error| key::storage_fault(&error, error.to_string()))?;
-            key::load_or_make(&home, &name).map(Some)
+            let home = environment.home().map_err(|error| key::storage_error(&error, error.to_string()))?;
+            key::load_or_create(&home, &name).map(Some)
         };
         spawn_blocking(load).await.expect("loading does not panic")
     }
 
     fn presence(&self) -> (Option<Api>, KeepPresenceRequest) {
-        let gains = self.gains.lock();
-        (gains.api.clone(), gains.presence.clone())
+        let progress = self.progress.lock();
+        (progress.api.clone(), progress.presence.clone())
     }
 
-    fn link(&self) -> Arc<Link> {
-        let mut gains = self.gains.lock();
-        let party = gains.party.take().expect("each phase has ended well");
-        Arc::new(Link { surroundings: self.surroundings.clone(), party, presence: gains.presence.clone() })
+    fn connection(&self) -> Arc<Connection> {
+        let mut progress = self.progress.lock();
+        let party = progress.party.take().expect("each phase has ended well");
+        Arc::new(Connection { environment: self.environment.clone(), party, presence: progress.presence.clone() })
     }
 
     /// The ready file is removed at once, before the failure is reported and before another attempt writes the file.
     fn undo(&self) -> impl Future<Output = ()> + use<> {
         if let Some(file) = &self.options.ready_file
-            && std::mem::take(&mut self.gains.lock().has_ready_file)
+            && std::mem::take(&mut self.progress.lock().has_ready_file)
         {
             let _ = fs::remove_file(file);
         }
@@ -188,19 +188,19 @@ impl Attempt {
         async move {
             if let Some(mut api) = api {
                 let _ =
-                    timeout(FAREWELL_LIMIT, api.keep_presence(KeepPresenceRequest { leaving: true, ..request })).await;
+                    timeout(LEAVE_TIMEOUT, api.keep_presence(KeepPresenceRequest { leaving: true, ..request })).await;
             }
         }
     }
 }
 
 /// Writes the ready file atomically, so that a program that waits for it never reads a part.
-fn acknowledge(file: &Path, ready: &str) -> Result<(), Fault> {
+fn write_ready_file(file: &Path, ready: &str) -> Result<(), IdentityError> {
     let write = || -> std::io::Result<()> {
         let file = std::path::absolute(file)?;
-        let mut draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(&file))?;
-        writeln!(draft, "{ready}")?;
-        Ok(draft.persist(&file).map(drop)?)
+        let mut temporary = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(&file))?;
+        writeln!(temporary, "{ready}")?;
+        Ok(temporary.persist(&file).map(drop)?)
     };
     write().map_err(|error| {
         Cause::ReadinessAckFailed.because(format!("{} cannot be written: {}", file.display(), error.kind()))

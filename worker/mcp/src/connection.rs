@@ -11,40 +11,40 @@ use crate::{Api, Surroundings};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
-pub struct Link {
-    pub surroundings: Arc<dyn Surroundings>,
+pub struct Connection {
+    pub environment: Arc<dyn Surroundings>,
     pub party: Party,
     pub presence: KeepPresenceRequest,
 }
 
 /// Sends the requests of one tool call to the worker, under that call's deadline.
-pub struct Line<'a> {
-    link: &'a Link,
+pub struct CallExchange<'a> {
+    connection: &'a Connection,
     deadline: Instant,
 }
 
-impl Link {
+impl Connection {
     pub async fn api(&self) -> Result<Api, PeerError> {
-        self.surroundings.reach().await.map_err(|why| PeerErrorCode::Unavailable.because(why))
+        self.environment.reach().await.map_err(|why| PeerErrorCode::Unavailable.because(why))
     }
 
-    pub fn line(&self, wait: Duration) -> Line<'_> {
-        Line { link: self, deadline: Instant::now() + wait }
+    pub fn exchange(&self, wait: Duration) -> CallExchange<'_> {
+        CallExchange { connection: self, deadline: Instant::now() + wait }
     }
 
     /// Keeps the presence alive. Like `news`, it starts no worker, because the user may have stopped the worker on
     /// purpose.
-    pub async fn beat(&self) -> ! {
+    pub async fn send_heartbeats(&self) -> ! {
         loop {
             sleep(HEARTBEAT).await;
-            if let Some(mut api) = self.surroundings.knock().await {
+            if let Some(mut api) = self.environment.knock().await {
                 let _ = api.keep_presence(self.presence.clone()).await;
             }
         }
     }
 
     pub async fn news(&self) -> Option<News> {
-        let answer = self.surroundings.knock().await?.ask_as_peer(self.request(&Ask::News, Duration::ZERO)).await;
+        let answer = self.environment.knock().await?.ask_as_peer(self.request(&Ask::News, Duration::ZERO)).await;
         serde_json::from_str(&answer.ok()?.into_inner().answer_json).ok()
     }
 
@@ -55,7 +55,7 @@ impl Link {
     }
 }
 
-impl Exchange for Line<'_> {
+impl Exchange for CallExchange<'_> {
     type Error = PeerError;
 
     /// A wait continues after the worker has crashed. It ends when the worker is stopped on purpose, because
@@ -63,9 +63,9 @@ impl Exchange for Line<'_> {
     async fn ask(&self, ask: Ask) -> Result<Result<Value, PeerError>, PeerError> {
         let mut was_interrupted = false;
         let answer = loop {
-            let mut api = self.link.api().await?;
+            let mut api = self.connection.api().await?;
             match api
-                .ask_as_peer(self.link.request(&ask, self.deadline.saturating_duration_since(Instant::now())))
+                .ask_as_peer(self.connection.request(&ask, self.deadline.saturating_duration_since(Instant::now())))
                 .await
             {
                 Ok(answer) => break answer.into_inner().answer_json,

@@ -14,7 +14,7 @@ pub enum State {
         deadline: Duration,
     },
     Ready,
-    Failed(Fault),
+    Failed(IdentityError),
     /// The MCP host has closed the transport.
     Closed,
 }
@@ -45,14 +45,14 @@ pub enum Cause {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
+pub struct IdentityError {
     pub cause: Cause,
     pub message: String,
 }
 
 impl Cause {
-    pub fn because(self, message: impl Into<String>) -> Fault {
-        Fault { cause: self, message: message.into() }
+    pub fn because(self, message: impl Into<String>) -> IdentityError {
+        IdentityError { cause: self, message: message.into() }
     }
 }
 
@@ -63,7 +63,7 @@ pub enum Event {
     Finished {
         attempt: u32,
         phase: Phase,
-        outcome: Result<(), Fault>,
+        outcome: Result<(), IdentityError>,
     },
     /// Only time has passed.
     Tick,
@@ -113,7 +113,7 @@ impl Machine {
                 if (attempt, phase) == (current, due) =>
             {
                 match (outcome, phase.next()) {
-                    (Err(fault), _) => (Failed(fault), Some(Undo(attempt))),
+                    (Err(error), _) => (Failed(error), Some(Undo(attempt))),
                     (Ok(()), Some(phase)) => (Pending { phase, deadline }, Some(Perform(attempt, phase))),
                     (Ok(()), None) => (Ready, Some(Activate(attempt))),
                 }
@@ -138,7 +138,7 @@ impl Machine {
                 json!({"code": "identity_pending", "retryable": true, "retryAfterMs": 250, "phase": phase.to_string()})
             }
             State::Ready => json!({"code": "identity_ready"}),
-            State::Failed(Fault { cause, message }) => json!({
+            State::Failed(IdentityError { cause, message }) => json!({
                 "code": "identity_failed",
                 "cause": cause.to_string(),
                 "retryable": false,

@@ -10,10 +10,10 @@ use std::{
 use abide_peers::signing::Signer;
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use crate::identity::{Cause, Fault};
+use crate::identity::{Cause, IdentityError};
 
 /// `home` is canonical, and `name` holds no slash.
-pub fn load_or_make(home: &Path, name: &str) -> Result<Signer, Fault> {
+pub fn load_or_create(home: &Path, name: &str) -> Result<Signer, IdentityError> {
     let folder = home.join("keys");
     let file = folder.join(format!("peer-{name}.key"));
     let load = || {
@@ -22,7 +22,7 @@ pub fn load_or_make(home: &Path, name: &str) -> Result<Signer, Fault> {
         if known.canonicalize()? != *known {
             return Err(io::Error::other("a link leads to it, and a key has to lie in the home itself"));
         } else if is_new {
-            make(&folder, &file)?;
+            create(&folder, &file)?;
         }
         let found = fs::metadata(&file)?;
         if !found.is_file() || found.permissions().mode() & 0o077 != 0 {
@@ -32,27 +32,27 @@ pub fn load_or_make(home: &Path, name: &str) -> Result<Signer, Fault> {
         seed.map(|seed| Signer::from_seed(&seed))
             .ok_or(io::Error::other("it is damaged; restore it, or use another name"))
     };
-    load().map_err(|error| storage_fault(&error, format!("the key {} cannot be used: {error}", file.display())))
+    load().map_err(|error| storage_error(&error, format!("the key {} cannot be used: {error}", file.display())))
 }
 
 /// Creates the key atomically. If two processes create it at once, the first one wins.
-fn make(folder: &Path, file: &Path) -> io::Result<()> {
+fn create(folder: &Path, file: &Path) -> io::Result<()> {
     // This is checked explicitly, because root could write to a read-only folder.
     if fs::metadata(folder)?.permissions().readonly() {
         return Err(io::Error::new(ErrorKind::ReadOnlyFilesystem, "its folder is read-only"));
     }
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    let mut temporary = tempfile::NamedTempFile::new_in(folder)?;
     let mut seed = [0; 32];
     aws_lc_rs::rand::fill(&mut seed).expect("the system has a random source");
-    writeln!(draft, "{}", BASE64_STANDARD.encode(seed))?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(file) {
+    writeln!(temporary, "{}", BASE64_STANDARD.encode(seed))?;
+    temporary.as_file().sync_all()?;
+    match temporary.persist_noclobber(file) {
         Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed.error),
         _ => fs::File::open(folder)?.sync_all(),
     }
 }
 
-pub fn storage_fault(error: &io::Error, message: String) -> Fault {
+pub fn storage_error(error: &io::Error, message: String) -> IdentityError {
     match error.kind() {
         ErrorKind::ReadOnlyFilesystem => Cause::StorageReadonly,
         ErrorKind::PermissionDenied => Cause::StoragePermissionDenied,
@@ -70,7 +70,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let home = folder.path().canonicalize().unwrap();
         let keys = folder.path().join("keys");
-        let key = |name| load_or_make(&home, name).map(|signer| signer.public_key()).map_err(|fault| fault.cause);
+        let key = |name| load_or_create(&home, name).map(|signer| signer.public_key()).map_err(|error| error.cause);
         fs::create_dir(&keys).unwrap();
         assert!(key("a").is_ok() && key("a") == key("a") && key("a") != key("b"));
         assert_eq!(fs::metadata(keys.join("peer-a.key")).unwrap().permissions().mode() & 0o777, 0o600);
@@ -80,7 +80,7 @@ mod tests {
         fs::set_permissions(keys.join("peer-a.key"), fs::Permissions::from_mode(0o644)).unwrap();
         assert_eq!(["link", "b", "a"].map(key), [const { Err(Cause::IdentityStorageFailed) }; 3]);
         assert_eq!(
-            storage_fault(&ErrorKind::PermissionDenied.into(), String::new()).cause,
+            storage_error(&ErrorKind::PermissionDenied.into(), String::new()).cause,
             Cause::StoragePermissionDenied
         );
     }

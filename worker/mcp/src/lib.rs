@@ -32,16 +32,16 @@ use tonic::{service::interceptor::InterceptedService, transport::Channel};
 
 use crate::{
     activation::Identity,
-    connection::Link,
+    connection::Connection,
     identity::Event,
     notifications::{Dispatcher, Push, Subscription},
     server::Server,
 };
 
 /// How often the worker is polled for changes to notify the host of.
-const ROUND: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A push counts as refused if the host has not taken it off the pipe by then.
-const PUSH_LIMIT: Duration = Duration::from_secs(2);
+const PUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type Api = AbideServiceClient<InterceptedService<Channel, Bearer>>;
 
@@ -73,12 +73,12 @@ pub trait Surroundings: Send + Sync {
 }
 
 /// Serves until the host closes stdin, or until `stopped` completes.
-pub async fn serve(options: Options, surroundings: Arc<dyn Surroundings>, stopped: impl Future<Output = ()>) {
+pub async fn serve(options: Options, environment: Arc<dyn Surroundings>, stopped: impl Future<Output = ()>) {
     let options = Arc::new(options);
-    let (identity, driver) = Identity::new(options.clone(), surroundings);
+    let (identity, driver) = Identity::new(options.clone(), environment);
     let driver = tokio::spawn(driver);
     let (subscription, wanted) = watch::channel(Subscription::default());
-    identity.tell(Event::Begin).await;
+    identity.send(Event::Begin).await;
     let session = async {
         let server = Server { options, identity: identity.clone(), subscription };
         let Ok(running) = server.serve(rmcp::transport::stdio()).await else { return };
@@ -91,23 +91,24 @@ pub async fn serve(options: Options, surroundings: Arc<dyn Surroundings>, stoppe
     tokio::select! {
         () = session => {}
         () = stopped => {}
-        () = async { active(&identity).await.beat().await } => {}
+        () = async { active(&identity).await.send_heartbeats().await } => {}
     }
-    identity.tell(Event::TransportClosed).await;
+    identity.send(Event::TransportClosed).await;
     let _ = driver.await;
 }
 
-async fn active(identity: &Identity) -> Arc<Link> {
-    let mut standing = identity.standing.clone();
-    let link = standing.wait_for(|(_, link)| link.is_some()).await.ok().and_then(|standing| standing.1.clone());
-    link.expect("the driver outlives the transport")
+async fn active(identity: &Identity) -> Arc<Connection> {
+    let mut current = identity.current.clone();
+    let connection =
+        current.wait_for(|(_, connection)| connection.is_some()).await.ok().and_then(|current| current.1.clone());
+    connection.expect("the driver outlives the transport")
 }
 
-async fn notify(link: &Link, host: &Peer<RoleServer>, mut wanted: watch::Receiver<Subscription>) {
+async fn notify(connection: &Connection, host: &Peer<RoleServer>, mut wanted: watch::Receiver<Subscription>) {
     let push = |push: Push| async move {
         let notification = CustomNotification::new("notifications/abide", Some(serde_json::json!(push)));
         let sent = host.send_notification(ServerNotification::CustomNotification(notification));
-        let is_accepted = matches!(timeout(PUSH_LIMIT, sent).await, Ok(Ok(())));
+        let is_accepted = matches!(timeout(PUSH_TIMEOUT, sent).await, Ok(Ok(())));
         if !is_accepted {
             let _ = writeln!(io::stderr(), "{}", serde_json::json!({"refused_push": push.topic}));
         }
@@ -120,10 +121,10 @@ async fn notify(link: &Link, host: &Peer<RoleServer>, mut wanted: watch::Receive
         let mut dispatcher = Dispatcher::new(subscription);
         let rounds = async {
             loop {
-                if let Some(news) = link.news().await {
+                if let Some(news) = connection.news().await {
                     dispatcher.round(news, began.elapsed(), push).await;
                 }
-                sleep(ROUND).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
         tokio::select! {

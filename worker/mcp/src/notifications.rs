@@ -98,9 +98,9 @@ impl Dispatcher {
             add(Topic::Arrived, json!({"from": from, "id": id}));
         }
         for (id, &length) in &news.negotiations {
-            let told =
+            let last_reported =
                 known.negotiations.get(id).copied().unwrap_or(if self.snapshot.is_some() { 0 } else { length - 1 });
-            for seq in told + 1..=length {
+            for seq in last_reported + 1..=length {
                 add(Topic::Appended, json!({"negotiation": id, "seq": seq}));
             }
         }

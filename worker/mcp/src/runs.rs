@@ -12,7 +12,7 @@ use abide_proto::{
 use serde_json::{Value, json};
 use strum::VariantNames;
 
-use crate::connection::Link;
+use crate::connection::Connection;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
@@ -27,7 +27,7 @@ pub enum RunTool {
 }
 
 /// The most items that `approvals_list` returns, oldest first.
-const MOST_WAITS: u32 = 50;
+const MAX_INBOX_ITEMS: u32 = 50;
 
 impl RunTool {
     pub fn definition(self) -> ToolDefinition {
@@ -101,16 +101,19 @@ impl RunTool {
     }
 
     /// The arguments have already been checked against the tool's schema.
-    pub async fn call(self, link: &Link, arguments: &Value) -> Result<Value, PeerError> {
-        let org = link.party.org.clone();
+    pub async fn call(self, connection: &Connection, arguments: &Value) -> Result<Value, PeerError> {
+        let org = connection.party.org.clone();
         let given = |key: &str| arguments[key].as_str().map(str::to_owned);
         let text = |key: &str| given(key).unwrap_or_default();
         let number = |key: &str| arguments[key].as_f64().map(|it| it as u32);
         match self {
-            Self::AgentsList => agents(link).await,
-            Self::RunStart => start(link, arguments, None).await,
+            Self::AgentsList => agents(connection).await,
+            Self::RunStart => start(connection, arguments, None).await,
             Self::RunRead => {
-                link.line(wait_in(arguments).unwrap_or_default()).ask(Ask::of_tool("run_read", arguments)?).await?
+                connection
+                    .exchange(wait_in(arguments).unwrap_or_default())
+                    .ask(Ask::of_tool("run_read", arguments)?)
+                    .await?
             }
             Self::RunsList => {
                 let state = given("state");
@@ -118,14 +121,16 @@ impl RunTool {
                 let before = given("before");
                 let limit = number("limit").unwrap_or(20);
                 let request = api::ListRunsRequest { org, state, session, before, limit, children: false };
-                let brief = |run: api::Run| {
-                    let Run { id, session, agent, state, reason, created_at, .. } = run.try_into().map_err(unknown)?;
+                let summary = |run: api::Run| {
+                    let Run { id, session, agent, state, reason, created_at, .. } =
+                        run.try_into().map_err(unintelligible)?;
                     Ok(
                         json!({"id": id, "session": session, "agent": agent, "state": state, "reason": reason, "created_at": created_at}),
                     )
                 };
-                let runs = link.api().await?.list_runs(request).await.map_err(abide_api::peer_error)?.into_inner().runs;
-                Ok(json!({"runs": runs.into_iter().map(brief).collect::<Result<Value, PeerError>>()?}))
+                let runs =
+                    connection.api().await?.list_runs(request).await.map_err(abide_api::peer_error)?.into_inner().runs;
+                Ok(json!({"runs": runs.into_iter().map(summary).collect::<Result<Value, PeerError>>()?}))
             }
             Self::RunControl => {
                 let request = api::ControlRunRequest {
@@ -134,14 +139,17 @@ impl RunTool {
                     command: text("command"),
                     message: text("message"),
                 };
-                shown(link.api().await?.control_run(request).await.map_err(abide_api::peer_error)?.into_inner().run)
+                run_json(
+                    connection.api().await?.control_run(request).await.map_err(abide_api::peer_error)?.into_inner().run,
+                )
             }
             Self::ApprovalsList => {
                 let request =
-                    api::ListInboxRequest { org, offset: number("offset").unwrap_or(0), limit: Some(MOST_WAITS) };
-                let inbox = link.api().await?.list_inbox(request).await.map_err(abide_api::peer_error)?.into_inner();
+                    api::ListInboxRequest { org, offset: number("offset").unwrap_or(0), limit: Some(MAX_INBOX_ITEMS) };
+                let inbox =
+                    connection.api().await?.list_inbox(request).await.map_err(abide_api::peer_error)?.into_inner();
                 let total = inbox.total;
-                let mut waiting = json!(Waiting::try_from(inbox).map_err(unknown)?);
+                let mut waiting = json!(Waiting::try_from(inbox).map_err(unintelligible)?);
                 waiting["total"] = total.into();
                 Ok(waiting)
             }
@@ -150,7 +158,7 @@ impl RunTool {
                 let decision = text("decision");
                 let comment = given("comment");
                 let request = api::DecideRequest { org, approval, decision, comment, ..Default::default() };
-                let decided = link
+                let decided = connection
                     .api()
                     .await?
                     .decide(request)
@@ -159,21 +167,23 @@ impl RunTool {
                     .into_inner()
                     .approval
                     .unwrap_or_default();
-                Ok(json!({"decision": text("decision"), "approval": Approval::try_from(decided).map_err(unknown)?}))
+                Ok(
+                    json!({"decision": text("decision"), "approval": Approval::try_from(decided).map_err(unintelligible)?}),
+                )
             }
         }
     }
 }
 
 /// Starts a run, for `run_start` and for `session_create`, which sets `kind`. Neither can ask for `--approve-all`.
-pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result<Value, PeerError> {
+pub async fn start(connection: &Connection, arguments: &Value, kind: Option<&str>) -> Result<Value, PeerError> {
     let given = |key: &str| arguments[key].as_str().map(str::to_owned);
-    let mut api = link.api().await?;
-    let org = link.party.org.clone();
+    let mut api = connection.api().await?;
+    let org = connection.party.org.clone();
     let agent = given("agent").unwrap_or_default();
     let declared = api::ListVariablesRequest { org: org.clone(), kind: "Agent".into(), name: agent.clone() };
-    let ambient = link
-        .surroundings
+    let ambient = connection
+        .environment
         .ambient(api.list_variables(declared).await.map_err(abide_api::peer_error)?.into_inner().names);
     let environments = serde_json::from_value(arguments["environments"].clone()).unwrap_or_default();
     let entry = |folder| api::WorkspaceEntry {
@@ -195,17 +205,17 @@ pub async fn start(link: &Link, arguments: &Value, kind: Option<&str>) -> Result
     let run = Run::try_from(
         api.start_run(request).await.map_err(abide_api::peer_error)?.into_inner().run.unwrap_or_default(),
     )
-    .map_err(unknown)?;
+    .map_err(unintelligible)?;
     Ok(json!({"session": run.session, "run": run.id, "state": run.state}))
 }
 
-async fn agents(link: &Link) -> Result<Value, PeerError> {
-    let mut api = link.api().await?;
+async fn agents(connection: &Connection) -> Result<Value, PeerError> {
+    let mut api = connection.api().await?;
     let mut all = Vec::new();
     for kind in ["agent", "workflow"] {
-        let request = api::GetResourcesRequest { org: link.party.org.clone(), kind: kind.into(), name: None };
+        let request = api::GetResourcesRequest { org: connection.party.org.clone(), kind: kind.into(), name: None };
         for document in api.get_resources(request).await.map_err(abide_api::peer_error)?.into_inner().documents_json {
-            let document: Value = from_json(document).map_err(unknown)?;
+            let document: Value = from_json(document).map_err(unintelligible)?;
             let about = document["spec"].get("description").unwrap_or(&document["spec"]["document"]["summary"]);
             all.push(json!({"name": document["metadata"]["slug"], "kind": kind, "description": about}));
         }
@@ -213,10 +223,10 @@ async fn agents(link: &Link) -> Result<Value, PeerError> {
     Ok(json!({"agents": all}))
 }
 
-fn shown(run: Option<api::Run>) -> Result<Value, PeerError> {
-    Ok(json!({"run": Run::try_from(run.unwrap_or_default()).map_err(unknown)?}))
+fn run_json(run: Option<api::Run>) -> Result<Value, PeerError> {
+    Ok(json!({"run": Run::try_from(run.unwrap_or_default()).map_err(unintelligible)?}))
 }
 
-fn unknown(value: Unintelligible) -> PeerError {
+fn unintelligible(value: Unintelligible) -> PeerError {
     PeerErrorCode::Refused.because(value.to_string())
 }

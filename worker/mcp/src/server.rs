@@ -20,7 +20,7 @@ use tokio::sync::watch;
 use crate::{
     Options,
     activation::Identity,
-    connection::Link,
+    connection::Connection,
     identity::Event,
     notifications::{Subscription, Topic},
     runs::{self, RunTool},
@@ -104,31 +104,31 @@ impl Server {
             return Err(PeerErrorCode::InvalidArguments.because(why).shown());
         }
         if arguments["retry"] == true {
-            self.identity.tell(Event::Begin).await;
+            self.identity.send(Event::Begin).await;
         }
-        let (machine, link) = self.identity.standing.borrow().clone();
+        let (machine, connection) = self.identity.current.borrow().clone();
         let mut status = machine.status();
-        match (tool.name.as_str(), link) {
-            (STATUS, Some(link)) => {
-                status["address"] = json!(link.party.address);
-                status["org"] = json!(link.party.org);
-                status["public_key"] = json!(link.presence.public_key);
+        match (tool.name.as_str(), connection) {
+            (STATUS, Some(connection)) => {
+                status["address"] = json!(connection.party.address);
+                status["org"] = json!(connection.party.org);
+                status["public_key"] = json!(connection.presence.public_key);
                 Ok(status)
             }
             (STATUS, None) => Ok(status),
             (_, None) => Err(status),
-            (name, Some(link)) => self.perform(&link, name, arguments).await.map_err(|rebuff| rebuff.shown()),
+            (name, Some(connection)) => self.perform(&connection, name, arguments).await.map_err(|error| error.shown()),
         }
     }
 
-    async fn perform(&self, link: &Link, name: &str, arguments: &Value) -> Result<Value, PeerError> {
+    async fn perform(&self, connection: &Connection, name: &str, arguments: &Value) -> Result<Value, PeerError> {
         match (name.parse::<RunTool>(), name.parse::<PeerTool>()) {
-            (Ok(tool), _) => tool.call(link, arguments).await,
-            (_, Ok(PeerTool::SessionCreate)) => runs::start(link, arguments, Some("Agent")).await,
+            (Ok(tool), _) => tool.call(connection, arguments).await,
+            (_, Ok(PeerTool::SessionCreate)) => runs::start(connection, arguments, Some("Agent")).await,
             (_, Ok(tool)) => {
                 abide_peers::call(
-                    &link.line(tool.wait(arguments, LONGEST_CLIENT_WAIT)),
-                    &link.party,
+                    &connection.exchange(tool.wait(arguments, LONGEST_CLIENT_WAIT)),
+                    &connection.party,
                     (tool, arguments),
                     uuid::Uuid::new_v4().to_string(),
                 )

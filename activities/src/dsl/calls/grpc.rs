@@ -135,10 +135,10 @@ impl Request for Grpc {
     async fn send(&self, _: &Ticket<'_>) -> Sent {
         let mut client = match self.connect().await {
             Ok(channel) => tonic::client::Grpc::new(channel),
-            Err(why) => return Sent::Not(why),
+            Err(why) => return Sent::NotSent(why),
         };
         if let Err(error) = client.ready().await {
-            return Sent::Not(root_cause(&error));
+            return Sent::NotSent(root_cause(&error));
         }
         let mut request = tonic::Request::new(self.message.clone());
         if let Some(header) = self.authorization.as_ref().and_then(|(_, header)| header.parse().ok()) {
@@ -146,7 +146,7 @@ impl Request for Grpc {
         }
         let path = format!("/{}/{}", self.method.parent_service().full_name(), self.method.name());
         let path = path.parse().expect("a proto's names fit into a path");
-        match client.unary(request, path, Dynamic(self.method.output())).await {
+        match client.unary(request, path, DynamicCodec(self.method.output())).await {
             Ok(reply) => {
                 let json = reply.get_ref().serialize_with_options(
                     serde_json::value::Serializer,
@@ -190,9 +190,9 @@ fn problem(status: &Status) -> Problem {
 
 /// A codec for messages whose types are known only at run time. It holds the type of the reply.
 #[derive(Clone)]
-struct Dynamic(MessageDescriptor);
+struct DynamicCodec(MessageDescriptor);
 
-impl Codec for Dynamic {
+impl Codec for DynamicCodec {
     type Encode = DynamicMessage;
     type Decode = DynamicMessage;
     type Encoder = Self;
@@ -207,7 +207,7 @@ impl Codec for Dynamic {
     }
 }
 
-impl Encoder for Dynamic {
+impl Encoder for DynamicCodec {
     type Item = DynamicMessage;
     type Error = Status;
 
@@ -216,7 +216,7 @@ impl Encoder for Dynamic {
     }
 }
 
-impl Decoder for Dynamic {
+impl Decoder for DynamicCodec {
     type Item = DynamicMessage;
     type Error = Status;
 

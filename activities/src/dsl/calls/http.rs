@@ -18,9 +18,9 @@ use super::{
 };
 use crate::dsl::{Flowing, Task};
 
-const MOST_BYTES: usize = 8 << 20;
+const MAX_BODY_BYTES: usize = 8 << 20;
 /// The timeout of a request whose task has no timeout.
-const PATIENCE: Duration = Duration::from_secs(300);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// This client never resends a request. It also reuses no connection, because a pooled one could turn out to be closed
 /// and leave a write's outcome unknown.
@@ -74,7 +74,7 @@ impl Task<'_> {
             (body, Some(kind)) if kind.contains("x-www-form-urlencoded") => request.body(form(pairs(body))),
             (body, _) => request.json(body),
         };
-        let request = if self.record.deadline.is_none() { request.timeout(PATIENCE) } else { request };
+        let request = if self.record.deadline.is_none() { request.timeout(DEFAULT_TIMEOUT) } else { request };
         let request = request.build().map_err(|error| unusable(root_cause(&error.without_url())))?;
 
         let uri = self.address(&shown["endpoint"], &shown["query"]).await.map(String::from).ok();
@@ -110,7 +110,7 @@ impl Task<'_> {
             let unreadable =
                 |why: String| Trouble::Configuration.because(format!("{} cannot be read: {why}", path.display()));
             let found = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
-            if !found.is_file() || found.len() > MOST_BYTES as u64 {
+            if !found.is_file() || found.len() > MAX_BODY_BYTES as u64 {
                 return Err(unreadable("it is not a file of at most 8 MiB".into()).into());
             }
             return Ok(tokio::fs::read(&path).await.map_err(|error| unreadable(error.to_string()))?);
@@ -159,12 +159,12 @@ pub(super) async fn fetch(request: reqwest::RequestBuilder, redirects: Redirects
 /// Returns `None` if the body is too long.
 async fn body(mut response: Response) -> reqwest::Result<Option<Vec<u8>>> {
     let mut bytes = Vec::new();
-    while bytes.len() <= MOST_BYTES
+    while bytes.len() <= MAX_BODY_BYTES
         && let Some(piece) = response.chunk().await?
     {
         bytes.extend(piece);
     }
-    Ok(if bytes.len() <= MOST_BYTES { Some(bytes) } else { None })
+    Ok(if bytes.len() <= MAX_BODY_BYTES { Some(bytes) } else { None })
 }
 
 impl Request for Http {
@@ -174,7 +174,7 @@ impl Request for Http {
             if self.takes_redirects && request.method().is_safe() { Redirects::Follow } else { Redirects::Stop };
         let response = match execute(request, redirects).await {
             Ok(response) => response,
-            Err(error) if error.is_unsent() => return Sent::Not(root_cause(&error)),
+            Err(error) if error.is_unsent() => return Sent::NotSent(root_cause(&error)),
             Err(error) => return Sent::Lost(root_cause(&error)),
         };
         let status = response.status();

@@ -10,7 +10,7 @@ use abide_store::TaskState;
 use serde_json::{Value, json};
 
 use super::{Called, items, plain};
-use crate::dsl::{Flowing, Stop, Task, now, values::moment};
+use crate::dsl::{Flowing, Stop, Task, now, values::date_time};
 
 const ESCALATE: &str = "escalate";
 
@@ -68,7 +68,7 @@ impl Task<'_> {
             }
             _ => return Err(Trouble::Timeout.because("nobody answered in time").into()),
         };
-        let at = moment(now())["iso8601"].take();
+        let at = date_time(now())["iso8601"].take();
         Ok(conclude(Response { outcome, form_data: json!({}), reviewer: None, at }, &outcomes, routes)?)
     }
 }

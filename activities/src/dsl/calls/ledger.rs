@@ -39,7 +39,7 @@ pub(super) trait Request: Sync {
 pub(super) enum Sent {
     Answered(Result<Value, Problem>),
     /// The request provably did not arrive.
-    Not(String),
+    NotSent(String),
     /// The request may have arrived, but no answer came.
     Lost(String),
 }
@@ -60,9 +60,9 @@ impl Task<'_> {
             gate: request.approval_question().map(|question| (Gate::All, question)),
             ..PlannedTool::new("", &McpServerSpec::default(), definition, &Default::default())
         };
-        let subject = self.context.subject(&tool).await?;
-        let link = Direct { task: self, request, subject: &subject };
-        Ok(match self.dispatch(&subject, &shown, &link).await? {
+        let call_context = self.context.subject(&tool).await?;
+        let link = RequestLink { task: self, request, call_context: &call_context };
+        Ok(match self.dispatch(&call_context, &shown, &link).await? {
             Err(wait) => Called::Waiting(wait, None),
             Ok(result) => match (result.outcome, text_of(&result.parts).parse::<Value>().unwrap_or_default()) {
                 (CallOutcome::Ok, output) => Called::Done(output),
@@ -79,23 +79,23 @@ impl Task<'_> {
     /// for.
     pub(super) async fn dispatch(
         &self,
-        subject: &CallContext<'_>,
+        call_context: &CallContext<'_>,
         arguments: &Value,
         target: &impl Target,
     ) -> Flowing<Result<ToolResult, WaitId>> {
         let store = &self.services.store;
-        let tool = subject.tool;
-        let tenure = self.services.admit(self.context).await?.tenure;
+        let tool = call_context.tool;
+        let epoch = self.services.admit(self.context).await?.tenure;
         let name = (tool.server.as_str(), tool.definition.name.as_str());
         let arguments = self.context.mask.json(arguments);
         let call = store.open_call(&self.step, name, &arguments, tool.is_repeatable()).await?.ok_or(Stop::Unwanted)?;
         let overdue = || self.record.deadline.is_some_and(|deadline| deadline <= now());
-        let target = Bounded { task: self, inner: target };
+        let target = UntilTaskEnds { task: self, inner: target };
         // A read is simply dropped. A write has to be cancelled through its link, so that the ledger records it.
         let progress = tokio::select! {
             biased;
-            progress = dispatch(store, call, subject, tenure, &target) => progress?,
-            () = self.ended(), if tool.is_repeatable() => return Err(if overdue() { self.timeout() } else { Stop::Unwanted }),
+            progress = dispatch(store, call, call_context, epoch, &target) => progress?,
+            () = self.until_abandoned(), if tool.is_repeatable() => return Err(if overdue() { self.timeout() } else { Stop::Unwanted }),
         };
         let result = match progress {
             None => {
@@ -124,7 +124,7 @@ impl Task<'_> {
     }
 
     /// Returns when the task's time is up, or shortly after the enclosing task has continued without it.
-    pub(super) async fn ended(&self) {
+    pub(super) async fn until_abandoned(&self) {
         loop {
             let left = self.record.deadline.map_or(i64::MAX, |deadline| deadline - now());
             if left <= 0 {
@@ -145,13 +145,13 @@ impl Task<'_> {
 }
 
 /// A target, or its link, that also gives up when the task has ended.
-struct Bounded<'a, T> {
+struct UntilTaskEnds<'a, T> {
     task: &'a Task<'a>,
     inner: T,
 }
 
-impl<'a, T: Target> Target for Bounded<'a, &T> {
-    type Link = Bounded<'a, T::Link>;
+impl<'a, T: Target> Target for UntilTaskEnds<'a, &T> {
+    type Link = UntilTaskEnds<'a, T::Link>;
 
     async fn connect(&self, fresh: bool) -> Result<Self::Link, ConnectError> {
         if self.task.record.deadline.is_some_and(|deadline| deadline <= now()) {
@@ -162,11 +162,11 @@ impl<'a, T: Target> Target for Bounded<'a, &T> {
         if !row.is_ok_and(|row| row.state() == TaskState::Open) {
             return Err(ConnectError::Down("its task ended first.".into()));
         }
-        Ok(Bounded { task: self.task, inner: self.inner.connect(fresh).await? })
+        Ok(UntilTaskEnds { task: self.task, inner: self.inner.connect(fresh).await? })
     }
 }
 
-impl<L: Link> Link for Bounded<'_, L> {
+impl<L: Link> Link for UntilTaskEnds<'_, L> {
     fn definition(&self, tool: &str) -> Option<ToolDefinition> {
         self.inner.definition(tool)
     }
@@ -179,7 +179,7 @@ impl<L: Link> Link for Bounded<'_, L> {
         let either = async {
             tokio::select! {
                 () = give_up => {}
-                () = self.task.ended() => {}
+                () = self.task.until_abandoned() => {}
             }
         };
         self.inner.send(ticket, either).await
@@ -195,13 +195,13 @@ impl<L: Link> Link for Bounded<'_, L> {
 }
 
 /// Adapts a [`Request`] to dispatch. It is its own link, because it keeps no connection.
-struct Direct<'a, R> {
+struct RequestLink<'a, R> {
     task: &'a Task<'a>,
     request: &'a R,
-    subject: &'a CallContext<'a>,
+    call_context: &'a CallContext<'a>,
 }
 
-impl<R: Request> Target for Direct<'_, R> {
+impl<R: Request> Target for RequestLink<'_, R> {
     type Link = Self;
 
     async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
@@ -209,13 +209,13 @@ impl<R: Request> Target for Direct<'_, R> {
     }
 }
 
-impl<R: Request> Link for Direct<'_, R> {
+impl<R: Request> Link for RequestLink<'_, R> {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
-        Some(self.subject.tool.definition.clone())
+        Some(self.call_context.tool.definition.clone())
     }
 
     fn authority(&self) -> &Digest {
-        &self.subject.authority
+        &self.call_context.authority
     }
 
     async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
@@ -227,7 +227,7 @@ impl<R: Request> Link for Direct<'_, R> {
             sent = self.request.send(&ticket) => match sent {
                 Sent::Answered(Ok(output)) => answered(CallOutcome::Ok, output),
                 Sent::Answered(Err(Problem(error))) => answered(CallOutcome::Error, error),
-                Sent::Not(why) => Delivery::NotSent(mask.text(&why)),
+                Sent::NotSent(why) => Delivery::NotSent(mask.text(&why)),
                 Sent::Lost(why) => Delivery::Lost(mask.text(&why)),
             },
             () = give_up => Delivery::Lost("its task ended while it was under way".into()),

@@ -31,12 +31,13 @@ impl Task<'_> {
             Ok(stored) => self.load(&stored).await?,
             Err(_) => {
                 let (result, usage) = tokio::select! {
-                    asked = unless_stopped(&self.services.store, self.step.run, async { Ok(self.ask(with).await) }) => asked??,
-                    () = self.ended() => return Err(self.timeout()),
+                    asked = unless_stopped(&self.services.store, self.step.run, async { Ok(self.ask_model(with).await) }) => asked??,
+                    () = self.until_abandoned() => return Err(self.timeout()),
                 };
                 // The reply is saved before anything can fail, so that it is not paid for twice. A reply that violates
                 // its schema is not worth saving.
-                let stored = if result["parse_error"].is_null() { Some(self.keep(result.clone())?) } else { None };
+                let stored =
+                    if result["parse_error"].is_null() { Some(self.store_value(result.clone())?) } else { None };
                 self.record.memo = json!({"result": stored});
                 self.record.usage = Some(usage);
                 self.change.usage = Some(usage);
@@ -55,7 +56,7 @@ impl Task<'_> {
         }
     }
 
-    async fn ask(&self, with: &Value) -> Flowing<(Value, Usage)> {
+    async fn ask_model(&self, with: &Value) -> Flowing<(Value, Usage)> {
         let services = self.services;
         let context = self.context;
         let (model, script) =
@@ -86,7 +87,7 @@ impl Task<'_> {
                 Ok(reply) => reply,
                 Err(error) => {
                     services.store.charge(context.run, usage + model.usage(spent)).await?;
-                    return Err(self.unanswered(error).await?);
+                    return Err(self.handle_model_error(error).await?);
                 }
             };
             usage = usage + model.usage(reply.tokens);
@@ -120,7 +121,7 @@ impl Task<'_> {
     }
 
     /// A provider's transient error is retried for 15 minutes, unless the task times out first.
-    async fn unanswered(&self, error: Error) -> Flowing<Stop> {
+    async fn handle_model_error(&self, error: Error) -> Flowing<Stop> {
         Ok(match error.masked(&self.context.mask) {
             Error::Fatal(failure) => fault(failure),
             Error::Transient { message, .. } if let Some(failure) = self.attempt.gives_up(&message) => fault(failure),
@@ -134,11 +135,11 @@ impl Task<'_> {
 }
 
 fn fault(Failure { code, message }: Failure) -> Stop {
-    let trouble = match code {
+    let error_kind = match code {
         Code::LlmAuthenticationError | Code::LlmPermissionDenied => Trouble::Authentication,
         Code::LlmUnavailable | Code::LlmQuotaExhausted => Trouble::Communication,
         Code::LlmRefused | Code::LlmContextOverflow | Code::LlmBadRequest => Trouble::Runtime,
         _ => Trouble::Configuration,
     };
-    trouble.because(format!("{code}: {message}")).into()
+    error_kind.because(format!("{code}: {message}")).into()
 }

@@ -26,18 +26,18 @@ use crate::{
 const INLINE: &str = "mcp server";
 
 /// Connects to a server through the run's single session with it, so that the server's state lasts from task to task.
-struct Line<'a> {
+struct ServerSession<'a> {
     task: &'a Task<'a>,
-    guest: &'a HostedRun,
+    hosted_run: &'a HostedRun,
     server: Server,
     key: Digest,
 }
 
-impl Target for Line<'_> {
+impl Target for ServerSession<'_> {
     type Link = Session;
 
     async fn connect(&self, fresh: bool) -> Result<Session, ConnectError> {
-        let mut sessions = self.guest.sessions.lock().await;
+        let mut sessions = self.hosted_run.sessions.lock().await;
         if let Some(session) = sessions.get(&self.key)
             && session.prepare(fresh).await?
         {
@@ -64,32 +64,32 @@ impl Task<'_> {
                 let missing = Trouble::Configuration.because("`server` has to be written out, and not an expression");
                 (context.pin.servers.get(&slug).ok_or(missing)?.clone(), context.variables.servers[&slug].clone())
             }
-            None => self.described(real).await?,
+            None => self.inline_server(real).await?,
         };
         servers::check_posture(self.services, &pinned).map_err(|failure| Trouble::Configuration.because(failure))?;
-        let guest = self.services.admit_for(context, pinned.spec.stdio.is_some()).await?;
+        let hosted_run = self.services.admit_for(context, pinned.spec.stdio.is_some()).await?;
         let server = Server::new(store, &context.org, &pinned, &values, &context.caller);
         let destination = server.destination();
         let authority = server.authority().await?;
-        let line = Line {
+        let target = ServerSession {
             task: self,
-            guest: &guest,
+            hosted_run: &hosted_run,
             server,
             key: store.keyed_digest(&json!([pinned.slug, pinned.spec, values])),
         };
         let connecting = async {
-            line.connect(false).await.map_err(|obstacle| Trouble::Communication.because(servers::failure(obstacle)))
+            target.connect(false).await.map_err(|error| Trouble::Communication.because(servers::failure(error)))
         };
         let session = tokio::select! {
             session = connecting => session?,
-            () = self.ended() => return Err(self.timeout()),
+            () = self.until_abandoned() => return Err(self.timeout()),
         };
 
         let method = plain(&real["method"]);
         if method != "tools/call" {
             return tokio::select! {
                 result = session.read(&method, &real["parameters"]) => Ok(Called::Done(result.map_err(|why| Trouble::Communication.because(why))?)),
-                () = self.ended() => Err(self.timeout()),
+                () = self.until_abandoned() => Err(self.timeout()),
             };
         }
         // A tool gets its arguments as they are stored, and as a person may have approved them.
@@ -118,8 +118,8 @@ impl Task<'_> {
         // The author has written the call, so only the server's own pins ask for an approval.
         let gate = Some((abide_documents::builtin::Gate::None, "Execute {{tool_name}}".into()));
         let tool = PlannedTool { declared_repeatable: judged.is_repeatable(), gate, ..judged };
-        let subject = context.subject_at(&tool, destination, authority);
-        let result = match self.dispatch(&subject, &arguments, &line).await? {
+        let call_context = context.subject_at(&tool, destination, authority);
+        let result = match self.dispatch(&call_context, &arguments, &target).await? {
             Ok(result) if result.outcome == CallOutcome::Ok => result,
             Ok(result) if result.outcome == CallOutcome::NotRun => {
                 return Err(Trouble::Communication.because(text_of(&result.parts)).into());
@@ -141,7 +141,7 @@ impl Task<'_> {
 
     /// Builds the server that a task describes inline. A value that contains `${` becomes a variable of the server, so
     /// that nothing in it is read as a placeholder.
-    async fn described(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::placeholders::Values)> {
+    async fn inline_server(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::placeholders::Values)> {
         let http = &with["transport"]["http"];
         let stdio = &with["transport"]["stdio"];
         let mut values = abide_proto::placeholders::Values::new();

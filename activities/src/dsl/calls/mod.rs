@@ -23,7 +23,7 @@ use abide_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{Flowing, Next, Task, values::is_true};
+use super::{ActionResult, Flowing, Task, values::is_true};
 
 /// The result of a call.
 enum Called {
@@ -42,21 +42,26 @@ struct With {
 }
 
 impl Task<'_> {
-    pub(super) async fn call(&mut self, callee: Callee, with: &Expr, routes: &[(String, Flow)]) -> Flowing<Next> {
+    pub(super) async fn call(
+        &mut self,
+        callee: Callee,
+        with: &Expr,
+        routes: &[(String, Flow)],
+    ) -> Flowing<ActionResult> {
         let shown = self.evaluate(with, &self.input()).await;
         let sends_secrets = !matches!(callee, Callee::Llm | Callee::Human | Callee::Channel | Callee::Validate);
-        let with = match (if sends_secrets { self.reveal(with).await? } else { None }, shown) {
+        let with = match (if sends_secrets { self.evaluate_with_secrets(with).await? } else { None }, shown) {
             // An expression may need a secret's own shape, as `fromjson` does.
             (Some(real), shown) => With { shown: shown.unwrap_or(json!({})), real },
             (None, shown) => shown.map(|shown| With { real: shown.clone(), shown })?,
         };
-        self.hold().await?;
+        self.ensure_stored().await?;
         let write_key = self.write_key(callee, &with).await?;
         if let Some(key) = &write_key
             && let Some(output) = self.earlier_output(key).await?
         {
             self.change.write_key = write_key;
-            return Ok(Next::Done(output, None));
+            return Ok(ActionResult::Done(output, None));
         }
         let called = match callee {
             Callee::Http => self.http(&with).await?,
@@ -80,17 +85,18 @@ impl Task<'_> {
         Ok(match called {
             Called::Done(output) => {
                 let has_taken_effect = earlier_writes::has_taken_effect(callee, &output);
-                let output = self.keep(output)?;
+                let output = self.store_value(output)?;
                 if write_key.is_some() && has_taken_effect {
                     self.change.write_key = write_key;
                     self.record.call_output = Some(output.clone());
                 }
-                Next::Done(output, None)
+                ActionResult::Done(output, None)
             }
-            Called::Routed(output, route) => {
-                Next::Done(self.keep(output)?, routes.iter().find(|(name, _)| *name == route).map(|(_, flow)| *flow))
-            }
-            Called::Waiting(wait, until) => Next::Wait(Some(wait), until),
+            Called::Routed(output, route) => ActionResult::Done(
+                self.store_value(output)?,
+                routes.iter().find(|(name, _)| *name == route).map(|(_, flow)| *flow),
+            ),
+            Called::Waiting(wait, until) => ActionResult::Wait(Some(wait), until),
         })
     }
 

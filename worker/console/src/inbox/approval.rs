@@ -10,8 +10,8 @@ use axum::{Form, extract::Path};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::{Card, LONGEST_TITLE};
-use crate::{Result, components, user::Actor};
+use super::{Card, MAX_TITLE_CHARS};
+use crate::{Result, components, user::FormClient};
 
 pub fn card(approval: &Approval, may_decide: bool) -> Markup {
     let Approval { id, run, path, server, tool, arguments, source, message, asked_at, .. } = approval;
@@ -19,14 +19,14 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
     let card = Card {
         id: format!("approval-{id}"),
         kind: "Approval",
-        title: excerpt(message, LONGEST_TITLE),
+        title: excerpt(message, MAX_TITLE_CHARS),
         run: *run,
         path,
         since: Some(*asked_at),
     };
-    card.around(html! {
+    card.render(html! {
         p.muted { code { (tool_name(server, tool)) } " asks because " (why_it_asks(*source)) " (" (source) ")." }
-        @if message.chars().count() > LONGEST_TITLE && !server.is_empty() { p.quote { (text(message)) } }
+        @if message.chars().count() > MAX_TITLE_CHARS && !server.is_empty() { p.quote { (text(message)) } }
         (components::arguments(arguments))
         @if may_decide {
             // Without `autocomplete`, going back would bring an abandoned edit back, folded away.
@@ -54,7 +54,7 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
 }
 
 #[derive(Deserialize)]
-pub struct Ruling {
+pub struct ApprovalForm {
     decision: String,
     /// The browser sends the arguments only if they were edited.
     arguments: Option<String>,
@@ -63,8 +63,12 @@ pub struct Ruling {
     all: bool,
 }
 
-pub async fn decide(Actor(mut api): Actor, Path(approval): Path<String>, Form(ruling): Form<Ruling>) -> Result<String> {
-    let Ruling { decision, arguments, comment, all } = ruling;
+pub async fn decide(
+    FormClient(mut api): FormClient,
+    Path(approval): Path<String>,
+    Form(form): Form<ApprovalForm>,
+) -> Result<String> {
+    let ApprovalForm { decision, arguments, comment, all } = form;
     let approves = decision == "approved";
     let request = DecideRequest {
         approval,

@@ -20,32 +20,32 @@ use crate::{
     Result,
     components::{self, Icon, Paging},
     layout::Section,
-    user::Visitor,
+    user::User,
 };
 
 /// The most characters in a card's title.
-const LONGEST_TITLE: usize = 160;
+const MAX_TITLE_CHARS: usize = 160;
 
-pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
+pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
     let only_total = ListInboxRequest { limit: Some(0), ..Default::default() };
-    let total = visitor.api.list_inbox(only_total).await?.into_inner().total;
+    let total = user.api.list_inbox(only_total).await?.into_inner().total;
     let paging = paging.within(total);
-    let places = paging.places();
-    let request = ListInboxRequest { offset: places.start, limit: Some(places.len() as u32), ..Default::default() };
-    let waiting: Waiting = visitor.api.list_inbox(request).await?.into_inner().try_into()?;
+    let indices = paging.indices();
+    let request = ListInboxRequest { offset: indices.start, limit: Some(indices.len() as u32), ..Default::default() };
+    let waiting: Waiting = user.api.list_inbox(request).await?.into_inner().try_into()?;
     let body = html! {
         (components::heading("Inbox", "What your runs wait for. They can wait as long as you need.", html! {}))
         @if waiting.is_empty() {
             (components::empty(Icon::CHECK, "Nothing waits for you", html! { "Approvals, reviews and questions show up here as they come." }))
         }
-        (cards(&visitor, &waiting))
+        (cards(&user, &waiting))
         (paging.links(total))
     };
-    visitor.page(Section::Inbox, "Inbox", body).await
+    user.page(Section::Inbox, "Inbox", body).await
 }
 
-pub fn cards(visitor: &Visitor, waiting: &Waiting) -> Markup {
-    let may_decide = visitor.may(Permission::Approve);
+pub fn cards(user: &User, waiting: &Waiting) -> Markup {
+    let may_decide = user.may(Permission::Approve);
     html! { @if !waiting.is_empty() {
         div.stack #waiting {
             @if !may_decide { p.notice #only-looks { "You can look. Deciding needs the permission " code { "approve" } "." } }
@@ -67,7 +67,7 @@ struct Card<'a> {
 }
 
 impl Card<'_> {
-    fn around(self, body: Markup) -> Markup {
+    fn render(self, body: Markup) -> Markup {
         let Self { id, kind, title, run, path, since } = self;
         html! { article.card #(id) tabindex="-1" aria-labelledby={ (id) "-title" } {
             header {
@@ -83,7 +83,7 @@ impl Card<'_> {
 
 fn review(Review { run, path, files, undecided, conflicts, .. }: &Review) -> Markup {
     let title = format!("{} changed, {undecided} to decide", count(*files as usize, "file"));
-    Card { id: format!("review-{run}"), kind: "Review", title, run: *run, path, since: None }.around(html! {
+    Card { id: format!("review-{run}"), kind: "Review", title, run: *run, path, since: None }.render(html! {
         @if !conflicts.is_empty() {
             p.notice.bad {
                 "Rejected files have been changed meanwhile, so nothing was taken back: "

@@ -18,11 +18,11 @@ use crate::{
     Result,
     components::{self, Icon, Paging},
     layout::Section,
-    user::{Actor, Visitor},
+    user::{FormClient, User},
 };
 
-pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
-    let all = visitor.api.list_operations(ListOperationsRequest::default()).await?.into_inner().operations_json;
+pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
+    let all = user.api.list_operations(ListOperationsRequest::default()).await?.into_inner().operations_json;
     let paging = paging.within(all.len() as u64);
     let operations = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
     let body = html! {
@@ -30,16 +30,16 @@ pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<
         @if operations.is_empty() {
             (components::empty(Icon::CHECK, "Every write is accounted for", html! { "One that loses its answer, as in a crash, is listed here until it is resolved." }))
         }
-        div.stack #operations { @for operation in &operations { (card(operation, visitor.may(Permission::Approve))) } }
+        div.stack #operations { @for operation in &operations { (card(operation, user.may(Permission::Approve))) } }
         (paging.links(all.len() as u64))
     };
-    visitor.page(Section::Operations, "Unknown outcomes", body).await
+    user.page(Section::Operations, "Unknown outcomes", body).await
 }
 
 pub fn card(operation: &Operation, may_decide: bool) -> Markup {
     let Operation { id, run, agent, server, tool, arguments, captured_at, cause, .. } = operation;
     let title = format!("Did {} take effect?", tool_name(server, tool));
-    Card { id: format!("operation-{id}"), kind: "Unknown outcome", title, run: *run, path: agent, since: Some(*captured_at) }.around(html! {
+    Card { id: format!("operation-{id}"), kind: "Unknown outcome", title, run: *run, path: agent, since: Some(*captured_at) }.render(html! {
         p.muted { "It was sent, and no answer came: " (line(cause)) ". Check with the server, and say what you found." }
         (components::arguments(arguments))
         @if operation.sender_missing { p.notice.warn { "Its worker fell silent. If that is only paused, it may send the call yet." } }
@@ -54,14 +54,14 @@ pub fn card(operation: &Operation, may_decide: bool) -> Markup {
 }
 
 #[derive(Deserialize)]
-pub struct Finding {
+pub struct ResolveForm {
     happened: bool,
 }
 
 pub async fn resolve(
-    Actor(mut api): Actor,
+    FormClient(mut api): FormClient,
     Path(operation): Path<String>,
-    Form(Finding { happened }): Form<Finding>,
+    Form(ResolveForm { happened }): Form<ResolveForm>,
 ) -> Result<&'static str> {
     api.resolve_operation(ResolveOperationRequest { operation, happened, ..Default::default() }).await?;
     Ok(if happened { "It is on record that it happened." } else { "It is on record that it did not happen." })

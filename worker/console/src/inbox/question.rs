@@ -12,11 +12,11 @@ use axum::{Form, extract::Path};
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 
-use super::{Card, LONGEST_TITLE};
+use super::{Card, MAX_TITLE_CHARS};
 use crate::{
     Result,
     components::{self, Icon},
-    user::Actor,
+    user::FormClient,
 };
 
 pub fn card(question: &Question, may_decide: bool) -> Markup {
@@ -24,17 +24,17 @@ pub fn card(question: &Question, may_decide: bool) -> Markup {
     let message = request.message().trim();
     let (first, rest) = message.split_once('\n').unwrap_or((message, ""));
     let (title, rest) = match first.chars().count() {
-        1..=LONGEST_TITLE => (line(first.trim()), rest),
+        1..=MAX_TITLE_CHARS => (line(first.trim()), rest),
         _ => (format!("A question from {}", asker(server)), message),
     };
-    Card { id: format!("question-{id}"), kind: "Question", title, run: *run, path, since: Some(*asked_at) }.around(html! {
+    Card { id: format!("question-{id}"), kind: "Question", title, run: *run, path, since: Some(*asked_at) }.render(html! {
         p.muted { "Asked by " (asker(server)) "." }
         // Markdown would change the data in it, such as a path with asterisks.
         @if !rest.trim().is_empty() { p.quote dir="auto" { (text(rest.trim_start_matches('\n'))) } }
         @match request {
             Request::Url { url, .. } => p.code {
                 @match components::safe_url(url) {
-                    Some(url) => a href=(url) target="_blank" rel="noreferrer" { (url) (Icon::AWAY) },
+                    Some(url) => a href=(url) target="_blank" rel="noreferrer" { (url) (Icon::EXTERNAL_LINK) },
                     None => (line(url)),
                 }
             },
@@ -44,7 +44,7 @@ pub fn card(question: &Question, may_decide: bool) -> Markup {
         @if may_decide {
             form.stack method="post" autocomplete="off" action={ "/questions/" (id) } data-keep {
                 @if let Request::Form { schema, .. } = request {
-                    @for (place, (name, field)) in fields(schema).enumerate() { (control(place, name, field, is_required(schema, name))) }
+                    @for (index, (name, field)) in fields(schema).enumerate() { (control(index, name, field, is_required(schema, name))) }
                 }
                 div.actions {
                     @match request {
@@ -60,7 +60,7 @@ pub fn card(question: &Question, may_decide: bool) -> Markup {
 }
 
 /// Renders one field. Fields and choices are submitted by index, so that no name or value has to survive form encoding.
-fn control(place: usize, name: &str, field: &Value, is_required: bool) -> Markup {
+fn control(index: usize, name: &str, field: &Value, is_required: bool) -> Markup {
     let options = options(field);
     let default = &field["default"];
     let kind = field["type"].as_str();
@@ -76,7 +76,7 @@ fn control(place: usize, name: &str, field: &Value, is_required: bool) -> Markup
             legend { (caption) }
             div.choices { @for (choice, (value, title)) in options.iter().enumerate() {
                 label.choice {
-                    input type=(if is_list { "checkbox" } else { "radio" }) name=(place) value=(choice)
+                    input type=(if is_list { "checkbox" } else { "radio" }) name=(index) value=(choice)
                         checked[is_default(value)] required[is_required && !is_list];
                     (line(&title.map_or_else(|| plain(value), Into::into)))
                 }
@@ -99,9 +99,9 @@ fn control(place: usize, name: &str, field: &Value, is_required: bool) -> Markup
     html! { label.field {
         span { (caption) }
         @match input {
-            Some(input) => { input type=(input) name=(place) value=(typed) placeholder=[example] required[is_required]
+            Some(input) => { input type=(input) name=(index) value=(typed) placeholder=[example] required[is_required]
                 step=[(kind == Some("number")).then_some("any")] min=[field["minimum"].as_f64()] max=[field["maximum"].as_f64()]; },
-            None => textarea name=(place) rows="1" placeholder=[example] required[is_required] { (typed) },
+            None => textarea name=(index) rows="1" placeholder=[example] required[is_required] { (typed) },
         }
     } }
 }
@@ -112,7 +112,7 @@ fn options(field: &Value) -> Vec<(&Value, Option<&str>)> {
 }
 
 pub async fn answer(
-    Actor(mut api): Actor,
+    FormClient(mut api): FormClient,
     Path(id): Path<String>,
     Form(sent): Form<Vec<(String, String)>>,
 ) -> Result<&'static str> {
@@ -129,8 +129,8 @@ pub async fn answer(
 /// Converts a submitted form to JSON. A value that does not fit its field is passed on, so that the worker refuses it
 /// with the reason.
 fn content(schema: &Value, sent: &[(String, String)]) -> Map<String, Value> {
-    let value = |place: usize, name: &str, field: &Value| {
-        let mut given = sent.iter().filter(|(key, _)| *key == place.to_string()).map(|(_, text)| text.as_str());
+    let value = |index: usize, name: &str, field: &Value| {
+        let mut given = sent.iter().filter(|(key, _)| *key == index.to_string()).map(|(_, text)| text.as_str());
         let options = options(field);
         if !options.is_empty() {
             let mut chosen = given.filter_map(|choice| Some(options.get(choice.parse::<usize>().ok()?)?.0.clone()));
@@ -151,7 +151,7 @@ fn content(schema: &Value, sent: &[(String, String)]) -> Map<String, Value> {
         Some(json.unwrap_or_else(|| form::value(field, typed)))
     };
     let named =
-        fields(schema).enumerate().map(|(place, (name, field))| Some((name.clone(), value(place, name, field)?)));
+        fields(schema).enumerate().map(|(index, (name, field))| Some((name.clone(), value(index, name, field)?)));
     named.flatten().collect()
 }
 
