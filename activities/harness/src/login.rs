@@ -10,7 +10,8 @@ use std::{
     fs,
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
 use abide_proto::id::Digest;
@@ -22,6 +23,8 @@ use crate::{session_home::SessionHome, user_files::LoginFile};
 /// This file is next to the session's home. It holds a digest of the tokens that the original and the copy last had in
 /// common.
 const SHARED_TOKENS: &str = "shared-tokens";
+/// How soon renewed tokens reach the user's login, and from there other sessions.
+const SYNCHRONISE_LOGIN_EVERY: Duration = Duration::from_millis(500);
 const BACKUP_KEPT_SECONDS: i64 = 7 * 24 * 3600;
 
 /// A session's copy of the user's login. Dropping it removes the copy, and any key that the harness has stored in its
@@ -168,6 +171,17 @@ fn without_logins_of_servers(mut login: Value) -> Value {
         fields.remove("mcpOAuth");
     }
     login
+}
+
+/// Keeps the copy and the original in sync until the copy is dropped.
+pub(crate) async fn keep_login_synchronised(login: Weak<LoginCopy>) {
+    loop {
+        tokio::time::sleep(SYNCHRONISE_LOGIN_EVERY).await;
+        let Some(login) = login.upgrade() else { return };
+        if let Err(error) = login.synchronise() {
+            tracing::warn!(%error, "cannot pass on the renewed tokens of a harness");
+        }
+    }
 }
 
 #[cfg(test)]

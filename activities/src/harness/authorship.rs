@@ -8,7 +8,7 @@ use abide_harness::OwnCall;
 use abide_proto::{harness::HarnessPermission, review::Author};
 use abide_workspace::Error;
 
-use super::{Live, StepRunner};
+use super::{running::Live, step::StepRunner};
 use crate::Result;
 
 impl StepRunner<'_> {

@@ -1,7 +1,6 @@
 //! Builds the prompt that begins a harness's turn. It holds the new messages, and any history that the harness may
 //! lack.
 
-use abide_harness::Answer;
 use abide_peers::Received;
 use abide_proto::{
     harness::HarnessPermission,
@@ -11,74 +10,19 @@ use abide_proto::{
 use abide_store::StepInputs;
 use serde_json::Value;
 
-use super::{Live, StepRunner};
-use crate::{
-    Result,
-    llm_call::{guards::Notices, transcript::Transcript},
+use super::{
+    earlier_calls::{AnsweredCall, answered_calls},
+    running::Live,
+    step::StepRunner,
 };
+use crate::{Result, llm_call::guards::Notices};
 
 const MAX_SUMMARY_CHARS: usize = 48_000;
 const MAX_ENTRY_CHARS: usize = 4_000;
 const INTERRUPTED: &str = "[abide] Your last turn was cut short. Where your own record says that a call failed or has no result, \
     this is what holds:";
 
-pub(super) const NOT_SENT: &str =
-    "[abide] You had made this very call already, so it was not sent again. This is its result.";
-pub(super) const NOT_SENT_AND_LATE: &str = "[abide] You had made this very call already, and may have missed its late result, so it \
-    was not sent now. Only if you mean to make it a second time, call it again. This is the earlier result.";
-const NOT_SENT_AND_OLD: &str = "[abide] You had made this very call earlier, before you were interrupted, so it was not sent now. \
-    Only if you mean to make it a second time, call it again. This is the earlier result.";
-
-/// A request of the harness that is in the transcript, with its answer.
-#[derive(Clone)]
-pub(super) struct AnsweredCall {
-    pub id: String,
-    pub tool: String,
-    pub arguments: Value,
-    pub answer: Answer,
-}
-
-/// Returns the transcript's result for the call with this id.
-pub(super) fn stored_answer(transcript: &Transcript, id: &str) -> Option<Answer> {
-    transcript.messages.iter().rev().find_map(|message| match &message.role {
-        Role::Tool { call_id, is_error } if call_id == id => {
-            Some(Answer { is_error: *is_error, parts: message.parts.clone() })
-        }
-        _ => None,
-    })
-}
-
-/// Returns the answered calls that follow the first `after` messages of the session.
-fn answered_calls(transcript: &Transcript, after: usize) -> impl Iterator<Item = AnsweredCall> {
-    let messages = transcript.messages.iter().skip(after.saturating_sub(transcript.summarised));
-    messages.flat_map(|message| calls_of(&message.parts)).filter_map(|call| {
-        let arguments = call.parsed_arguments().ok()?.into();
-        let answer = stored_answer(transcript, &call.id)?;
-        Some(AnsweredCall { id: call.id.clone(), tool: call.name.clone(), arguments, answer })
-    })
-}
-
 impl StepRunner<'_> {
-    /// Returns the calls whose stored answers a new process gets if it repeats them. They are this run's writes, and
-    /// all calls whose answers were never delivered. A permission that was delivered is used up, because its tool may
-    /// have run.
-    pub(super) async fn earlier_calls(&self) -> Result<Vec<AnsweredCall>> {
-        let began = self.step_context.services.store.message_of(self.id().run).await?.1.unwrap_or_default();
-        let is_undelivered = |answered: &AnsweredCall| self.notes.unhanded.contains(&answered.id);
-        let mut all: Vec<_> = answered_calls(self.step_context.transcript, began).collect();
-        let last = all.last().map(|answered| answered.id.clone());
-        all.retain(|answered| self.is_write(&answered.tool) || is_undelivered(answered));
-        for answered in all.iter_mut().filter(|answered| answered.tool.parse::<HarnessPermission>().is_err()) {
-            let is_recent = is_undelivered(answered) || last.as_ref() == Some(&answered.id);
-            answered.answer.parts.insert(0, Part::Text(if is_recent { NOT_SENT } else { NOT_SENT_AND_OLD }.into()));
-        }
-        Ok(all)
-    }
-
-    pub(super) fn is_write(&self, tool: &str) -> bool {
-        self.step_context.plan.tool(tool).is_some_and(|tool| !tool.is_repeatable())
-    }
-
     pub(super) async fn build_prompt(
         &mut self,
         running: &mut Live,

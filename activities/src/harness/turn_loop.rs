@@ -5,18 +5,18 @@ use std::time::Duration;
 use abide_harness::{Answer, HarnessEvent, OwnCall, Request};
 use abide_llm::Stop;
 use abide_proto::{
-    event::EventKind,
     failure::{Code, Failure},
     message::{Part, ToolCall, text_of},
-    run::CallOutcome,
 };
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Live, StepRunner,
+    earlier_calls,
+    earlier_calls::{AnsweredCall, NOT_SENT, NOT_SENT_AND_LATE},
     live_text::LiveText,
-    prompt::{self, AnsweredCall, NOT_SENT, NOT_SENT_AND_LATE},
+    running::Live,
+    step::StepRunner,
 };
 use crate::{
     Result,
@@ -31,24 +31,12 @@ const MAX_TOOL_SILENCE: Duration = Duration::from_secs(3600);
 const LATE_ANSWER: Duration = Duration::from_secs(30);
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
-impl Live {
-    /// Returns the stored call that this request repeats, if there is one.
-    fn find_repeated_call(&mut self, request: &Request) -> Option<AnsweredCall> {
-        let is_same = |stored_call: &AnsweredCall| {
-            (&stored_call.tool, &stored_call.arguments) == (&request.tool, &request.arguments)
-        };
-        let retried = self.answered.iter().find(|(stored_call, at)| is_same(stored_call) && request.asked_at < *at);
-        let retried = retried.map(|(stored_call, _)| stored_call.clone());
-        retried.or_else(|| self.earlier_calls.iter().rposition(is_same).map(|index| self.earlier_calls.remove(index)))
-    }
-}
-
 impl StepRunner<'_> {
     /// Delivers the results of the last step's calls to the harness.
     pub(super) async fn deliver_results(&mut self, running: &mut Live, notices: &Notices) -> Result<()> {
         running.answered.clear();
         for (id, request) in std::mem::take(&mut running.pending) {
-            let mut answer = prompt::stored_answer(self.step_context.transcript, &id)
+            let mut answer = earlier_calls::stored_answer(self.step_context.transcript, &id)
                 .expect("a harness is only reused if all its calls have results");
             let stored = |note: &str| {
                 let parts = [Part::Text(note.into())].into_iter().chain(answer.parts.clone()).collect();
@@ -242,39 +230,6 @@ impl StepRunner<'_> {
         streamer.alongside(next).await.unwrap_or_else(|broken| broken)
     }
 
-    async fn record_open_call(&mut self, call: &OwnCall) -> Result<()> {
-        let title = self.masked_title(call).await?;
-        self.notes.open.insert(call.id(), (call.kind(), title));
-        Ok(())
-    }
-
-    async fn track_own_call(&mut self, call: &OwnCall) -> Result<()> {
-        match call.has_succeeded() {
-            _ if call.is_gateway_call() => drop(self.notes.open.remove(&call.id())),
-            None => self.record_open_call(call).await?,
-            Some(has_succeeded) => {
-                self.note_call_ended(call).await?;
-                let outcome = if has_succeeded { CallOutcome::Ok } else { CallOutcome::Error };
-                let title = self.masked_title(call).await?;
-                let output = self.mask_text(call.output()).await?;
-                self.log(EventKind::HarnessCall { kind: call.kind(), title, outcome }, OwnCall::shortened(output))
-                    .await?;
-                self.notes.open.remove(&call.id());
-            }
-        }
-        self.save().await
-    }
-
-    /// Logs the open calls with an unknown outcome, and returns their titles.
-    pub(super) async fn close_open_calls_as_unknown(&mut self) -> Result<Vec<String>> {
-        let mut titles = Vec::new();
-        for (kind, title) in std::mem::take(&mut self.notes.open).into_values() {
-            titles.push(title.clone());
-            self.log(EventKind::HarnessCall { kind, title, outcome: CallOutcome::Unknown }, String::new()).await?;
-        }
-        Ok(titles)
-    }
-
     /// Cleans up after a step that ends without a reply, once its harness has stopped. The notes stay for the session's
     /// next harness.
     pub(super) async fn abandon(&mut self) -> Result<()> {
@@ -282,31 +237,5 @@ impl StepRunner<'_> {
         let usage = self.step_context.model.usage(self.reply.tokens);
         self.step_context.services.store.charge(self.id().run, usage).await?;
         self.snapshot().await
-    }
-
-    /// Logs text that the harness wrote between its calls. Such text is not part of its answer.
-    async fn log_remark(&self, text: String) -> Result<()> {
-        if text.trim().is_empty() { Ok(()) } else { self.log(EventKind::Remark, self.mask_text(text).await?).await }
-    }
-
-    pub(super) async fn warn(&self, message: String) -> Result<()> {
-        self.log(EventKind::Warning { message: self.mask_text(message).await? }, String::new()).await
-    }
-
-    async fn log(&self, kind: EventKind, text: String) -> Result<()> {
-        Ok(self.step_context.services.store.log_text(self.id().run, kind, text).await?)
-    }
-
-    /// A harness reads the workspace's secret files for itself, so their values are masked along with the run's secrets and its login.
-    async fn mask_json(&self, value: Value) -> Result<Value> {
-        Ok(self.workspace.veil(self.mask.current().json(&value)).await?)
-    }
-
-    async fn masked_title(&self, call: &OwnCall) -> Result<String> {
-        Ok(OwnCall::shortened_title(self.mask_text(call.whole_title().into()).await?))
-    }
-
-    pub(super) async fn mask_text(&self, text: String) -> Result<String> {
-        Ok(self.mask_json(text.into()).await?.as_str().unwrap_or_default().into())
     }
 }

@@ -1,0 +1,244 @@
+//! Starts a harness's process, sends it prompts, and reads its events.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use abide_documents::HarnessSpec;
+use abide_executor::{Executor, Leash, Process};
+use abide_proto::{
+    failure::{Code, Failure},
+    message::Part,
+    tool::ToolDefinition,
+};
+use agent_client_protocol::v1::schema::{ContentBlock, ImageContent, PromptRequest, StopReason, TextContent};
+use serde_json::json;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    task::JoinSet,
+    time::timeout,
+};
+
+use crate::{
+    HarnessEvent, LoginMask, PreparedLaunch, TokenUsage,
+    client::AcpClient,
+    exit::{SHUTDOWN_TIMEOUT, describe_exit, wait_for_exit},
+    gateway::Gateway,
+    login::{LoginCopy, keep_login_synchronised},
+    session,
+    session::Session,
+    settings_copies::SettingsCopies,
+};
+
+/// The most events that are queued while the run waits. A harness that sends more is blocked.
+const MAX_QUEUED_EVENTS: usize = 1024;
+/// Some harnesses keep replaying a session's history after they report it as loaded. The replay counts as finished
+/// after this much silence.
+const REPLAY_SILENCE: Duration = Duration::from_millis(200);
+const MAX_REPLAY_TIME: Duration = Duration::from_secs(10);
+
+pub struct StartOptions<'a> {
+    pub executor: &'a dyn Executor,
+    pub launch: PreparedLaunch,
+    pub spec: &'a HarnessSpec,
+    /// The path of abide's binary, which the harness starts as the bridge to the gateway.
+    pub own_binary: &'a Path,
+    pub tools: Vec<ToolDefinition>,
+    /// The id of a conversation to resume, if the harness supports that.
+    pub conversation_to_resume: Option<&'a str>,
+    /// How long the harness may take to become ready.
+    pub startup_timeout: Duration,
+}
+
+/// A running harness. Dropping it ends the process and all processes that it has started.
+pub struct Harness {
+    session: Session,
+    events: mpsc::Receiver<HarnessEvent>,
+    client: AcpClient,
+    tools: watch::Sender<Vec<ToolDefinition>>,
+    mask: LoginMask,
+    /// Aborting this task closes the harness's input.
+    protocol: tokio::task::AbortHandle,
+    ended: watch::Receiver<Option<String>>,
+    tasks: JoinSet<()>,
+    _kill_on_drop: Leash,
+    /// This field follows the process guard, so the login's copy is removed right after the process is told to end.
+    _login: Option<Arc<LoginCopy>>,
+    _copies: Option<SettingsCopies>,
+}
+
+impl Harness {
+    pub async fn start(options: StartOptions<'_>) -> Result<Self, Failure> {
+        let name = options.spec.name();
+        let PreparedLaunch { mut launch, workspace: folder, login, copies, mask } = options.launch;
+        let unavailable =
+            |why: String| Code::HarnessUnavailable.because(format!("the harness `{name}` cannot be started: {why}"));
+        let (sender, events) = mpsc::channel(MAX_QUEUED_EVENTS);
+        let (tools, offered) = watch::channel(options.tools);
+        let gateway = Gateway { tools: offered, events: sender.clone() }.listen().await;
+        let (port, gateway, serving) =
+            gateway.map_err(|error| unavailable(format!("its gateway has no port: {error}")))?;
+        if let Some(confinement) = &mut launch.confinement {
+            confinement.allow_host(format!("127.0.0.1:{port}"));
+            confinement.allow_program(options.own_binary);
+        }
+        let process = options.executor.spawn(launch).await.map_err(|error| unavailable(error.to_string()))?;
+        let Process { stdin, stdout, stderr, status, leash } = process;
+
+        let client = AcpClient { events: sender, turn: Arc::default(), update_outside_turn: Arc::default() };
+        let (connected, connection) = oneshot::channel();
+        let (close_sender, connection_closed) = oneshot::channel();
+        let mut tasks = JoinSet::new();
+        let (end, mut ended) = watch::channel(None);
+        tasks.spawn(serving);
+        let login = login.map(Arc::new);
+        if let Some(login) = &login {
+            tasks.spawn(keep_login_synchronised(Arc::downgrade(login)));
+        }
+        let serving = client.clone().serve(stdin, stdout, connected);
+        let protocol = tasks.spawn(async move { drop(close_sender.send(serving.await.err())) });
+        let exit_mask = mask.clone();
+        tasks.spawn(
+            async move { drop(end.send(Some(describe_exit(status, stderr, connection_closed, &exit_mask).await))) },
+        );
+
+        let handshake_mask = mask.current();
+        let handshake = session::Handshake {
+            spec: options.spec,
+            folder,
+            own_binary: options.own_binary,
+            gateway,
+            mask: &handshake_mask,
+        };
+        let session = async {
+            let opened = match connection.await {
+                Ok(connection) => handshake.open(connection, options.conversation_to_resume).await,
+                Err(_) => Err(None),
+            };
+            match opened {
+                Ok(session) => Ok(session),
+                Err(Some(failure)) => Err(failure),
+                Err(None) => Err(unavailable(wait_for_exit(&mut ended).await)),
+            }
+        };
+        let timeout_message = format!(
+            "the harness `{name}` was not ready after {} s; check that its command speaks the Agent Client Protocol, and that \
+             it is signed in",
+            options.startup_timeout.as_secs()
+        );
+        let session = timeout(options.startup_timeout, session)
+            .await
+            .map_err(|_| Code::HarnessStalled.because(timeout_message))??;
+        if session.is_loaded {
+            let replay =
+                async { while timeout(REPLAY_SILENCE, client.update_outside_turn.notified()).await.is_ok() {} };
+            let _ = timeout(MAX_REPLAY_TIME, replay).await;
+        }
+        Ok(Self {
+            session,
+            events,
+            client,
+            tools,
+            mask,
+            protocol,
+            ended,
+            tasks,
+            _kill_on_drop: leash,
+            _login: login,
+            _copies: copies,
+        })
+    }
+
+    pub fn session_id(&self) -> String {
+        self.session.id.to_string()
+    }
+
+    /// Whether the harness has loaded the conversation that it was asked to resume.
+    pub fn has_resumed(&self) -> bool {
+        self.session.is_loaded
+    }
+
+    pub fn mask(&self) -> LoginMask {
+        self.mask.clone()
+    }
+
+    pub fn can_resume(&self) -> bool {
+        self.session.can_load
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.ended.borrow().is_none() && !self.protocol.is_finished()
+    }
+
+    pub fn is_in_turn(&self) -> bool {
+        self.client.turn.lock().is_some()
+    }
+
+    /// Replaces the gateway's tools, and notifies the harness if they have changed.
+    pub fn set_tools(&self, tools: Vec<ToolDefinition>) {
+        self.tools.send_if_modified(|known| std::mem::replace(known, tools.clone()) != tools);
+    }
+
+    /// Begins a turn.
+    pub fn prompt(&mut self, parts: Vec<Part>) {
+        let block = |part| match part {
+            Part::Text(text) => Some(ContentBlock::Text(TextContent::new(text))),
+            Part::Image { media_type, base64 } if self.session.takes_images => {
+                Some(ContentBlock::Image(ImageContent::new(base64, media_type)))
+            }
+            _ => None,
+        };
+        let request = PromptRequest::new(self.session.id.clone(), parts.into_iter().filter_map(block).collect());
+        let session = self.session.clone();
+        let client = self.client.clone();
+        let mask = self.mask.clone();
+        *client.turn.lock() = Some(Default::default());
+        self.tasks.spawn(async move {
+            let response = session.connection.send_request(request).block_task().await;
+            *client.turn.lock() = None;
+            let usage = response.as_ref().ok().and_then(|response| TokenUsage::of(&json!(response)["usage"]));
+            let end =
+                match response.map(|response| response.stop_reason) {
+                    Ok(StopReason::Refusal) => {
+                        Err(Code::LlmRefused.because("the harness refused to answer; reword the request"))
+                    }
+                    Ok(StopReason::Cancelled) => Err(Code::HarnessFailed
+                        .because("the harness has given up its turn, though abide has not cancelled it")),
+                    Ok(reason) => Ok(matches!(reason, StopReason::MaxTokens | StopReason::MaxTurnRequests)),
+                    Err(error) => match session::failure(&session.spec, &error, &mask.current()) {
+                        Some(failure) => Err(failure),
+                        None => return,
+                    },
+                };
+            if let Some(usage) = usage {
+                let _ = client.events.send(HarnessEvent::TokenUsage(usage)).await;
+            }
+            let _ = client.events.send(HarnessEvent::TurnEnded(end)).await;
+        });
+    }
+
+    /// Waits for the next event. This method is cancellation safe.
+    pub async fn next(&mut self) -> HarnessEvent {
+        tokio::select! {
+            biased;
+            Some(event) = self.events.recv() => event,
+            why = wait_for_exit(&mut self.ended) => HarnessEvent::Exited(why),
+        }
+    }
+
+    /// Whether the harness has sent events that have not been read yet.
+    pub fn has_backlog(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    /// Takes the events that have not been read yet.
+    pub fn backlog(&mut self) -> Vec<HarnessEvent> {
+        // The mask has to read renewed tokens before the login's copy is removed.
+        self.mask.current();
+        std::iter::from_fn(|| self.events.try_recv().ok()).take(MAX_QUEUED_EVENTS).collect()
+    }
+
+    /// Closes the harness's input, and gives it time to save its session before it is killed.
+    pub async fn close(mut self) {
+        self.protocol.abort();
+        let _ = timeout(SHUTDOWN_TIMEOUT, wait_for_exit(&mut self.ended)).await;
+    }
+}

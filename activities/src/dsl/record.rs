@@ -1,0 +1,65 @@
+//! The state that the store keeps for each task.
+
+use std::collections::BTreeMap;
+
+use abide_contract::{Lanes, Millis, TaskProgress};
+use abide_dsl::Flow;
+use abide_proto::{id::Digest, run::Usage};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The stored state of a task, as JSON. It refers to the workflow's values by their digests.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct TaskRecord {
+    pub began: Millis,
+    pub deadline: Option<Millis>,
+    pub attempt: u32,
+    pub raw_input: Option<Digest>,
+    pub input: Option<Digest>,
+    /// The workflow's `$context` when the task began.
+    pub context: Option<Digest>,
+    /// The variables that the enclosing loops and catches have bound.
+    pub scope: BTreeMap<String, Digest>,
+    /// The subtasks that the task started last.
+    #[serde(rename = "lanes")]
+    pub subtasks: Option<Lanes>,
+    /// The input of the subtasks, if it differs from the task's own.
+    #[serde(rename = "feed")]
+    pub subtask_input: Option<Digest>,
+    /// The additional variables of the subtasks.
+    #[serde(rename = "binds")]
+    pub subtask_variables: BTreeMap<String, Digest>,
+    /// A loop's items, in chunks.
+    pub chunks: Vec<Digest>,
+    /// State whose shape depends on the task's action, such as the attempt number of a `try`.
+    pub memo: Value,
+    pub usage: Option<Usage>,
+    /// The task's output, or its error if it has failed.
+    pub output: Option<Digest>,
+    /// The flow directive that the task ended with.
+    pub flow: Flow,
+    pub failed: bool,
+    /// Whether its error is a person's refusal.
+    pub refused: bool,
+    /// Whether its error comes from a `raise`.
+    pub raised: bool,
+    /// The result of the task's call, before `output.as`. It is kept for a retry.
+    pub call_output: Option<Digest>,
+    /// When the task found a person's answer to its question.
+    pub answer_taken_at: Option<Millis>,
+    /// How often its deadline was moved for an answer.
+    pub extensions: u32,
+    /// The digests of the addresses that tasks copy from variables. Only the root task has them.
+    pub copied_addresses: BTreeMap<String, Digest>,
+}
+
+impl TaskRecord {
+    pub fn failure(&self) -> TaskProgress {
+        if self.refused { TaskProgress::Refused } else { TaskProgress::Faulted }
+    }
+}
+
+pub(super) fn record_of(json: &str) -> TaskRecord {
+    serde_json::from_str(json).unwrap_or_default()
+}

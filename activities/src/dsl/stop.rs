@@ -1,0 +1,36 @@
+//! The error type of an attempt at a task.
+
+use abide_dsl::problem::Problem;
+
+use crate::{Interruption, Result};
+
+/// Why an attempt at a task stops early.
+pub(super) enum Stop {
+    /// The task has failed with an error that a `try` can catch.
+    Fault(Problem),
+    /// The stored task has changed, so it has to be read again.
+    Stale,
+    /// Nobody waits for this task any more.
+    Unwanted,
+    Interrupted(Interruption),
+}
+
+pub(super) type Flowing<T> = Result<T, Stop>;
+
+impl From<Problem> for Stop {
+    fn from(problem: Problem) -> Self {
+        Self::Fault(problem)
+    }
+}
+
+impl From<Interruption> for Stop {
+    fn from(interruption: Interruption) -> Self {
+        Self::Interrupted(interruption)
+    }
+}
+
+impl From<abide_store::Error> for Stop {
+    fn from(error: abide_store::Error) -> Self {
+        Self::Interrupted(error.into())
+    }
+}
