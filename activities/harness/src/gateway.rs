@@ -26,33 +26,34 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Answer, Happening, Request};
+use crate::{Answer, HarnessEvent, Request};
 
-/// Not `abide`, which is what users call `abide mcp` in the same harness.
+/// The gateway's server name. It is not `abide`, because users give that name to `abide mcp` in the same harness.
 pub(crate) const NAME: &str = "abide-run";
 /// The first argument with which abide's binary is to call [`bridge`].
 pub const HELPER: &str = "__gateway";
-/// The port, a space, and the token.
+/// This environment variable holds the gateway's port and token, separated by a space.
 pub(crate) const VARIABLE: &str = "ABIDE_GATEWAY";
-const GREETING_LIMIT: Duration = Duration::from_secs(10);
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(crate) struct Gateway {
     pub tools: watch::Receiver<Vec<ToolDefinition>>,
-    pub happenings: mpsc::Sender<Happening>,
+    pub events: mpsc::Sender<HarnessEvent>,
 }
 
 impl Gateway {
-    /// Gives its port, and the value of [`VARIABLE`]. It serves for as long as the future is polled.
+    /// Returns the port, the value of [`VARIABLE`], and a future that serves for as long as it is polled.
     pub async fn listen(self) -> io::Result<(u16, String, impl Future<Output = ()>)> {
-        let (listener, token) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, uuid::Uuid::new_v4().to_string());
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let token = uuid::Uuid::new_v4().to_string();
         let port = listener.local_addr()?.port();
         let address = format!("{port} {token}");
         let serve = async move {
             let mut sessions = JoinSet::new();
             loop {
                 match listener.accept().await {
-                    Ok((stream, _)) => drop(sessions.spawn(self.clone().admit(stream, token.clone()))),
+                    Ok((stream, _)) => drop(sessions.spawn(self.clone().serve_connection(stream, token.clone()))),
                     Err(_) => sleep(Duration::from_millis(100)).await,
                 }
                 while sessions.try_join_next().is_some() {}
@@ -61,11 +62,13 @@ impl Gateway {
         Ok((port, address, serve))
     }
 
-    async fn admit(self, mut stream: TcpStream, token: String) -> Option<()> {
+    async fn serve_connection(self, mut stream: TcpStream, token: String) -> Option<()> {
         let mut given = vec![0; token.len()];
-        timeout(GREETING_LIMIT, stream.read_exact(&mut given)).await.ok()?.ok()?;
-        // By their digests, so that the time says nothing of the token.
-        (Digest::of_bytes(&given) == Digest::of_bytes(token.as_bytes())).then_some(())?;
+        timeout(TOKEN_TIMEOUT, stream.read_exact(&mut given)).await.ok()?.ok()?;
+        // Digests are compared, so that the timing reveals nothing about the token.
+        if Digest::of_bytes(&given) != Digest::of_bytes(token.as_bytes()) {
+            return None;
+        }
         stream.set_nodelay(true).ok()?;
         let mut tools = self.tools.clone();
         tools.mark_unchanged();
@@ -84,7 +87,7 @@ impl ServerHandler for Gateway {
             .with_server_info(Implementation::new(NAME, env!("CARGO_PKG_VERSION")))
     }
 
-    /// Without annotations: a harness repeats by itself a call that is marked as safe to.
+    /// The tools have no annotations, because a harness repeats a call by itself if it is marked as safe to repeat.
     async fn list_tools(
         &self,
         _: Option<PaginatedRequestParams>,
@@ -112,7 +115,7 @@ impl ServerHandler for Gateway {
             asked_at: Instant::now(),
             answer,
         };
-        let _ = self.happenings.send(Happening::Request(request)).await;
+        let _ = self.events.send(HarnessEvent::Request(request)).await;
         let Some(Ok(Answer { is_error, parts })) = context.ct.run_until_cancelled(answered).await else {
             return Err(ErrorData::internal_error("the call was given up", None));
         };
@@ -126,7 +129,7 @@ impl ServerHandler for Gateway {
     }
 }
 
-/// Until either side has ended.
+/// Copies bytes between stdio and the gateway's port, until either side closes.
 pub fn bridge() -> ExitCode {
     let pass = || {
         let address = std::env::var(VARIABLE).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Lends the user's login to one harness process.
+//! Gives one harness process a copy of the user's login, and keeps the two in sync.
 //!
 //! A refresh token can be used only once. If a harness renewed only its copy, the user and every other session would be signed
 //! out. So the worker carries renewed tokens both ways. It takes nothing else from the copy, and it never creates a login.
@@ -10,7 +10,8 @@ use std::{
     fs,
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
 use abide_proto::id::Digest;
@@ -19,25 +20,29 @@ use serde_json::Value;
 
 use crate::{session_home::SessionHome, user_files::LoginFile};
 
-/// Beside the session's home. It holds a digest of the tokens that the original and the copy last had in common.
+/// This file is next to the session's home. It holds a digest of the tokens that the original and the copy last had in
+/// common.
 const SHARED_TOKENS: &str = "shared-tokens";
-const SPARE_LOGIN_KEPT_SECONDS: i64 = 7 * 24 * 3600;
+/// How soon renewed tokens reach the user's login, and from there other sessions.
+const SYNCHRONISE_LOGIN_EVERY: Duration = Duration::from_millis(500);
+const BACKUP_KEPT_SECONDS: i64 = 7 * 24 * 3600;
 
-/// Dropping it removes the copy, and any key that the harness has stored in its place.
-pub(crate) struct LentLogin {
+/// A session's copy of the user's login. Dropping it removes the copy, and any key that the harness has stored in its
+/// place.
+pub(crate) struct LoginCopy {
     home: Arc<SessionHome>,
     file: LoginFile,
-    /// `None` if the agent has a key of its own.
+    /// The path of the user's login. It is `None` if the agent has a key of its own.
     original: Option<PathBuf>,
 }
 
-impl LentLogin {
-    pub fn lend(home: Arc<SessionHome>, file: LoginFile, original: Option<PathBuf>) -> io::Result<Self> {
+impl LoginCopy {
+    pub fn create(home: Arc<SessionHome>, file: LoginFile, original: Option<PathBuf>) -> io::Result<Self> {
         let login = Self { home, file, original };
         // A worker that was killed may have left renewed tokens behind.
         login.synchronise()?;
         login.keep_unconfirmed_tokens()?;
-        login.take_back()?;
+        login.remove_copy()?;
         login.synchronise()?;
         Ok(login)
     }
@@ -48,7 +53,7 @@ impl LentLogin {
         let content = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 // The user has signed out, or has never signed in.
-                return if shared_tokens.is_some() { self.take_back() } else { Ok(()) };
+                return if shared_tokens.is_some() { self.remove_copy() } else { Ok(()) };
             }
             content => content?,
         };
@@ -71,7 +76,7 @@ impl LentLogin {
         Ok(())
     }
 
-    /// To be called after `synchronise`, and before the copy is removed.
+    /// Call this after `synchronise`, and before the copy is removed.
     fn keep_unconfirmed_tokens(&self) -> io::Result<()> {
         let (Some(path), Some(copy)) = (&self.original, self.read_copy()) else { return Ok(()) };
         let original = fs::read(path).ok().and_then(|content| serde_json::from_slice::<Value>(&content).ok());
@@ -109,7 +114,7 @@ impl LentLogin {
         Digest::of_bytes(tokens.to_string().as_bytes()).to_string()
     }
 
-    fn take_back(&self) -> io::Result<()> {
+    fn remove_copy(&self) -> io::Result<()> {
         self.home.remove(self.file.path)?;
         match fs::remove_file(self.shared_tokens_path()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -122,10 +127,10 @@ impl LentLogin {
     }
 }
 
-impl Drop for LentLogin {
+impl Drop for LoginCopy {
     fn drop(&mut self) {
         let saved = self.synchronise().and_then(|()| self.keep_unconfirmed_tokens());
-        if let Err(error) = saved.and_then(|()| self.take_back()) {
+        if let Err(error) = saved.and_then(|()| self.remove_copy()) {
             tracing::warn!(%error, "cannot take back the login of a harness");
         }
     }
@@ -135,14 +140,15 @@ fn is_printable_word(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
-/// Each has a name of its own, so that a second false renewal does not destroy the last true login.
+/// Saves a backup next to the login. Each backup has its own name, so that a second forged renewal does not destroy the
+/// last real login.
 fn keep_beside_login(path: &Path, kind: &str, content: &[u8], now: i64) -> io::Result<()> {
     let prefix = format!("{}.{kind}-", path.file_name().expect("a file has a name").to_string_lossy());
     write_privately(&path.with_file_name(format!("{prefix}{now}")), content)?;
     for entry in fs::read_dir(path.parent().expect("a file is in a folder"))?.flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let kept_at = name.strip_prefix(prefix.as_str()).and_then(|time| time.parse::<i64>().ok());
-        if kept_at.is_some_and(|time| time < now - SPARE_LOGIN_KEPT_SECONDS) {
+        if kept_at.is_some_and(|time| time < now - BACKUP_KEPT_SECONDS) {
             // Another session may have removed it just now.
             let _ = fs::remove_file(entry.path());
         }
@@ -152,10 +158,10 @@ fn keep_beside_login(path: &Path, kind: &str, content: &[u8], now: i64) -> io::R
 
 /// Only the user can read the file, and a reader gets either the old content or the new.
 fn write_privately(path: &Path, content: &[u8]) -> io::Result<()> {
-    let mut draft = tempfile::NamedTempFile::new_in(path.parent().expect("a file is in a folder"))?;
-    draft.write_all(content)?;
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
+    let mut temporary = tempfile::NamedTempFile::new_in(path.parent().expect("a file is in a folder"))?;
+    temporary.write_all(content)?;
+    temporary.as_file().sync_all()?;
+    temporary.persist(path)?;
     Ok(())
 }
 
@@ -165,6 +171,17 @@ fn without_logins_of_servers(mut login: Value) -> Value {
         fields.remove("mcpOAuth");
     }
     login
+}
+
+/// Keeps the copy and the original in sync until the copy is dropped.
+pub(crate) async fn keep_login_synchronised(login: Weak<LoginCopy>) {
+    loop {
+        tokio::time::sleep(SYNCHRONISE_LOGIN_EVERY).await;
+        let Some(login) = login.upgrade() else { return };
+        if let Err(error) = login.synchronise() {
+            tracing::warn!(%error, "cannot pass on the renewed tokens of a harness");
+        }
+    }
 }
 
 #[cfg(test)]
@@ -209,24 +226,25 @@ mod tests {
             kept.map(|path| fs::read_to_string(path).unwrap()).collect()
         }
 
-        fn lend(&self, session: u128) -> LentLogin {
+        fn copy_for_session(&self, session: u128) -> LoginCopy {
             let home = SessionHome::open(self.folder.path(), uuid::Uuid::from_u128(session).into()).unwrap();
-            LentLogin::lend(Arc::new(home), FILE, Some(self.path())).unwrap()
+            LoginCopy::create(Arc::new(home), FILE, Some(self.path())).unwrap()
         }
     }
 
-    fn copy_of(login: &LentLogin) -> Option<Value> {
+    fn copy_of(login: &LoginCopy) -> Option<Value> {
         login.home.read(FILE.path).map(|content| serde_json::from_slice(&content).unwrap())
     }
 
-    fn overwrite_copy(login: &LentLogin, content: Value) {
+    fn overwrite_copy(login: &LoginCopy, content: Value) {
         login.home.write(FILE.path, content.to_string().as_bytes()).unwrap();
     }
 
     #[test]
     fn renewed_tokens_and_nothing_else_reach_the_user_and_other_sessions() {
         let user = User::with(Some(json!({"token": "a", "expires": 1, "url": "kept", "mcpOAuth": "private"})));
-        let (first, second) = (user.lend(1), user.lend(2));
+        let first = user.copy_for_session(1);
+        let second = user.copy_for_session(2);
         assert_eq!(copy_of(&first).unwrap(), json!({"token": "a", "expires": 1, "url": "kept"}));
 
         overwrite_copy(&first, json!({"token": "b", "expires": LATER, "url": "changed", "helper": "added"}));
@@ -241,7 +259,7 @@ mod tests {
         let login = json!({"token": "a", "expires": LATER});
         let user = User::with(Some(login.clone()));
         let renewed = json!({"token": "b", "expires": 2 * LATER});
-        overwrite_copy(&user.lend(1), renewed.clone());
+        overwrite_copy(&user.copy_for_session(1), renewed.clone());
         assert_eq!((user.login(), user.kept("unconfirmed")), (login, vec![renewed.to_string()]));
     }
 
@@ -250,7 +268,7 @@ mod tests {
         let login = json!({"token": "a", "expires": 1});
         let user = User::with(Some(login.clone()));
         fs::write(user.folder.path().join("auth.json.replaced-1"), "long ago").unwrap();
-        overwrite_copy(&user.lend(1), json!({"token": "b", "expires": LATER}));
+        overwrite_copy(&user.copy_for_session(1), json!({"token": "b", "expires": LATER}));
         assert_eq!(user.kept("replaced"), [login.to_string()]);
         assert!(user.kept("unconfirmed").is_empty());
     }
@@ -264,7 +282,7 @@ mod tests {
             json!({"token": "", "expires": LATER}),
             json!({"token": {}, "expires": LATER}),
         ] {
-            overwrite_copy(&user.lend(1), content);
+            overwrite_copy(&user.copy_for_session(1), content);
             assert_eq!(user.login(), login);
         }
     }
@@ -272,7 +290,7 @@ mod tests {
     #[test]
     fn a_key_that_a_harness_stores_is_neither_given_to_the_user_nor_kept() {
         let user = User::with(None);
-        let login = user.lend(1);
+        let login = user.copy_for_session(1);
         overwrite_copy(&login, json!({"token": "the agent's", "expires": 1}));
         login.synchronise().unwrap();
         assert!(copy_of(&login).is_some());
@@ -284,7 +302,7 @@ mod tests {
     #[test]
     fn the_users_own_change_wins_and_signing_out_holds() {
         let user = User::with(Some(json!({"token": "a"})));
-        let login = user.lend(1);
+        let login = user.copy_for_session(1);
         overwrite_copy(&login, json!({"token": "renewed"}));
         fs::write(user.path(), json!({"token": "another account"}).to_string()).unwrap();
         login.synchronise().unwrap();
@@ -298,10 +316,10 @@ mod tests {
     #[test]
     fn tokens_that_were_renewed_before_a_crash_are_saved_at_the_next_start() {
         let user = User::with(Some(json!({"token": "a", "expires": 1})));
-        let login = user.lend(1);
+        let login = user.copy_for_session(1);
         overwrite_copy(&login, json!({"token": "b", "expires": LATER}));
         std::mem::forget(login);
-        assert_eq!(copy_of(&user.lend(1)).unwrap()["token"], "b");
+        assert_eq!(copy_of(&user.copy_for_session(1)).unwrap()["token"], "b");
         assert_eq!(user.login()["token"], "b");
     }
 }

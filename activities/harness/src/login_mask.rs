@@ -1,4 +1,4 @@
-//! Masks the user's keys and tokens that a harness is lent, since it and its commands can print them.
+//! Masks the user's keys and tokens that a harness gets copies of, since the harness and its commands can print them.
 
 use std::{
     collections::BTreeSet,
@@ -42,28 +42,28 @@ impl LoginMask {
     pub fn current(&self) -> Arc<Mask> {
         let mut state = self.0.lock();
         if let Some((session, names)) = state.watched.clone() {
-            state.learn(&session, &names);
+            state.collect_tokens(&session, &names);
         }
         state.mask.clone()
     }
 
-    /// The name under which the tokens are masked, and the tokens.
+    /// Returns the label under which the tokens are masked, and the tokens.
     pub fn tokens(&self) -> (String, Vec<String>) {
         self.current();
         (LABEL.into(), self.0.lock().tokens.iter().cloned().collect())
     }
 
-    /// To be called once the session's home has its copies.
+    /// Call this once the user's files have been copied to the session's home.
     pub(crate) fn watch(&self, session: Arc<SessionHome>, files: UserFiles) {
         let mut state = self.0.lock();
-        state.learn(&session, &files.with_credentials());
+        state.collect_tokens(&session, &files.with_credentials());
         let renewed = files.login.iter().map(|login| login.path).chain(files.secrets.iter().copied());
         state.watched = Some((session, renewed.collect()));
     }
 }
 
 impl State {
-    fn learn(&mut self, session: &SessionHome, names: &[&str]) {
+    fn collect_tokens(&mut self, session: &SessionHome, names: &[&str]) {
         let mut new_tokens = Vec::new();
         for content in names.iter().filter_map(|name| session.read(name)) {
             for found in TOKEN_SETTING.captures_iter(&String::from_utf8_lossy(&content)) {

@@ -8,23 +8,24 @@ use abide_harness::OwnCall;
 use abide_proto::{harness::HarnessPermission, review::Author};
 use abide_workspace::Error;
 
-use super::{Live, Work};
+use super::{running::Live, step::StepRunner};
 use crate::Result;
 
-impl Work<'_> {
+impl StepRunner<'_> {
     pub(super) async fn note_step_begins(&self, waiting: Option<&Live>) -> Result<()> {
-        if self.sitting.context.pin.setting.reads_only {
+        if self.step_context.context.pin.setting.reads_only {
             return Ok(());
         }
         let activity = self.activity("process");
-        let has_only_waited = waiting.is_some_and(|live| !live.pending.is_empty() && !live.harness.has_backlog());
+        let has_only_waited =
+            waiting.is_some_and(|running| !running.pending.is_empty() && !running.harness.has_backlog());
         if has_only_waited && self.notes.open.is_empty() {
             self.workspace.withdraw_activity(activity.clone()).await?;
         }
         Ok(self.workspace.begin_activity(activity, Author::Unknown).await?)
     }
 
-    /// Comes before the harness hears of the permission.
+    /// Call this before the harness is told that it has the permission.
     pub(super) async fn note_call_permitted(&self, call: &OwnCall) -> Result<()> {
         if may_write(call) {
             self.workspace.begin_activity(self.activity(&call.id()), Author::Agent).await?;
@@ -37,13 +38,13 @@ impl Work<'_> {
             return Ok(());
         }
         self.withhold_login_from_snapshots().await?;
-        // It may have run without asking.
+        // The tool may have run without asking for permission.
         self.workspace.report_activity(self.activity(&call.id()), Author::Agent).await?;
         if call.kind() != HarnessPermission::Edit {
             self.workspace.report_activity(self.activity("background processes"), Author::Unknown).await?;
         }
         match self.workspace.end_activity(self.activity(&call.id())).await {
-            // The harness may yet mend a workspace that is too large, and the review says so if it does not.
+            // The harness may still shrink a workspace that is too large. If it does not, the review reports that.
             Err(Error::Failed(_)) => Ok(()),
             ended => Ok(ended?),
         }
@@ -55,5 +56,5 @@ impl Work<'_> {
 }
 
 fn may_write(call: &OwnCall) -> bool {
-    !call.is_gateways() && !matches!(call.kind(), HarnessPermission::Read | HarnessPermission::Fetch)
+    !call.is_gateway_call() && !matches!(call.kind(), HarnessPermission::Read | HarnessPermission::Fetch)
 }

@@ -5,9 +5,9 @@ use abide_proto::mask::Mask;
 /// Only the workspace knows the values of its secret files, and each lies within one line. So text is passed on in whole lines.
 #[derive(Default)]
 pub(super) struct LiveText {
-    /// All of it, with nothing masked.
+    /// All text so far, with nothing masked.
     pub whole: String,
-    /// Its end, where that could grow into one of the mask's secrets.
+    /// The end of the text, while it could still turn out to be the start of a secret.
     undecided: String,
     unfinished_line: String,
 }
@@ -38,11 +38,11 @@ mod tests {
         let file_mask = Mask::new([("FILE", "pass word")]);
         let text = "a two\nlines b\nc pass word d\npass";
         for split in 0..text.len() {
-            let mut live = LiveText::default();
-            let lines = [&text[..split], &text[split..]].map(|piece| live.push(piece, &run_mask));
+            let mut text_stream = LiveText::default();
+            let lines = [&text[..split], &text[split..]].map(|piece| text_stream.push(piece, &run_mask));
             let seen: String = lines.iter().flatten().map(|lines| file_mask.text(lines)).collect();
             assert_eq!(seen, "a [secret RUN] b\nc [secret FILE] d\n", "split at {split}");
-            assert_eq!(live.take(), text);
+            assert_eq!(text_stream.take(), text);
         }
     }
 }

@@ -1,77 +1,46 @@
-//! An outside harness, in the place of a model.
+//! Runs an agent's steps with an external harness in place of a model.
 //!
-//! One step lets it go on until it asks for something, or ends its turn. What it asks for, a call through the gateway or a
-//! permission, is that step's call, and takes the way of any other. The next step hands it the results. So the workflow, the
-//! gate, the ledger and the review do not know of it, and its process is only a cache: a new one is told where the last stood.
+//! A step lets the harness work until it makes a request or ends its turn. A request is a call through the gateway, or
+//! a request for permission. It becomes the step's tool call, and is dispatched like any other. The next step delivers
+//! the results to the harness.
+//!
+//! So the workflow, the approval gate, the ledger and the review need not know about harnesses. The process is only a
+//! cache: a new process is told where the last one stopped.
 
 mod authorship;
-mod briefing;
-mod leave;
+mod earlier_calls;
+mod guard;
+mod launch;
 mod live_text;
-mod stretch;
+mod logging;
+mod own_calls;
+mod permissions;
+mod prompt;
+mod running;
+mod step;
+mod turn_loop;
 
-use std::{
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{path::PathBuf, time::Duration};
 
-use abide_contract::{ModelStep, NextStep, Turn};
+use abide_contract::ModelStep;
 use abide_documents::HarnessSpec;
-use abide_harness::{Harness, LoginMask, Preparation, Request, Start};
-use abide_llm::{Model, Reply};
-use abide_proto::{
-    failure::{Code, Failure},
-    harness::{HarnessPermission, Notes},
-    id::StepId,
-    tool::ToolDefinition,
-};
+use abide_llm::Model;
+use abide_proto::failure::{Code, Failure};
 use abide_rules::plan::Plan;
-use abide_store::StepInputs;
-use abide_workspace::Handle;
-pub(crate) use leave::{grant, plan};
-use tokio::sync::OwnedMutexGuard;
+pub(crate) use guard::HarnessGuard;
+pub(crate) use permissions::{grant, plan};
+pub(crate) use running::Live;
 
-use self::briefing::Made;
-use crate::{
-    Result, Services,
-    context::RunContext,
-    hosting::hosted_run::HostedRun,
-    llm_call::{guards::Notices, reply, transcript::Transcript},
-    tool_call::own_tools::{OPERATION_READ, RESULT_READ},
-    unless_stopped,
-};
+use crate::{Result, Services, context::RunContext, llm_call::transcript::Transcript};
 
-/// How often one step starts a harness that then crashes or stalls.
-const MAX_STARTS: u32 = 3;
-
+/// The worker's settings for all harnesses.
 pub struct HarnessSettings {
     pub own_binary: PathBuf,
     /// How long a harness may be silent outside a tool.
     pub stall: Duration,
 }
 
-/// A harness that runs.
-pub(crate) struct Live {
-    harness: Harness,
-    /// Its requests that are the last step's calls, by their ids.
-    pending: Vec<(String, Request)>,
-    /// What its predecessors have asked for, and the writes whose results it may have missed. The same request gets the same answer, once.
-    inherited: Vec<Made>,
-    /// The writes whose results it was last handed, and when. One that it has asked for before then is a retry.
-    answered: Vec<(Made, Instant)>,
-    /// Why permissions were refused, which only a prompt can say. True where a person has given a reason.
-    untold: Vec<(String, bool)>,
-}
-
-/// One attempt's hold on the run's harness. A step takes the harness out, and puts it back only when it is stored. So an
-/// attempt that is given up leaves none in a state that the store does not know.
-pub(crate) struct HarnessGuard {
-    guest: Arc<HostedRun>,
-    live: OwnedMutexGuard<Option<Live>>,
-}
-
-/// All that one step works with.
+/// The read-only inputs of one step.
 #[derive(Clone, Copy)]
 pub(crate) struct StepContext<'a> {
     pub services: &'a Services,
@@ -82,7 +51,8 @@ pub(crate) struct StepContext<'a> {
     pub step: ModelStep,
 }
 
-/// What keeps a run from using its harness, as far as setup can tell. The model stands for it in plans and logs.
+/// Checks that the run can use its harness, as far as setup can tell. Returns the model that represents the harness in
+/// plans and logs.
 pub(crate) fn check(services: &Services, context: &RunContext, spec: &HarnessSpec) -> Result<Model, Failure> {
     if !services.settings.allow_stdio || services.docks.is_some() {
         let why = "a harness runs on the worker's own machine, and this worker is in cloud mode or uses sandboxes; remove `harness`, \
@@ -91,204 +61,4 @@ pub(crate) fn check(services: &Services, context: &RunContext, spec: &HarnessSpe
     }
     abide_harness::locate(spec, &context.pin.agent.origin)?;
     Ok(services.settings.registry.harness(&spec.name()))
-}
-
-impl HarnessGuard {
-    /// None for a run of abide's own loop.
-    pub async fn take(services: &Services, context: &RunContext) -> Result<Option<Self>> {
-        if context.pin.harness().is_none() {
-            return Ok(None);
-        }
-        let guest = services.admit(context).await?;
-        Ok(Some(Self { live: guest.harness.clone().lock_owned().await, guest }))
-    }
-
-    pub async fn step(mut self, sitting: StepContext<'_>, mut outlook: StepInputs, notices: Notices) -> Result<Turn> {
-        let StepContext { services: Services { store, .. }, context, model, step, .. } = sitting;
-        let workspace = unless_stopped(store, context.run, sitting.services.workspace(context, false)).await?;
-        let notes = store.harness_notes(context.session).await?;
-        let mask = match &*self.live {
-            Some(live) => live.harness.mask(),
-            None => LoginMask::new(context.mask.clone()),
-        };
-        let mut work = Work {
-            sitting,
-            guest: &self.guest,
-            workspace,
-            mask,
-            stored: notes.clone(),
-            notes,
-            reply: Reply::default(),
-        };
-        let advanced = unless_stopped(store, context.run, work.advance(self.live.take(), &mut outlook, &notices)).await;
-        let live = match advanced {
-            Ok(live) => live,
-            Err(interruption) => {
-                // At best: the store may be why it has ended.
-                let _ = work.give_up().await;
-                return Err(interruption);
-            }
-        };
-        work.snapshot().await?;
-        work.save().await?;
-        let judged = reply::judge(store, context, step, model, work.reply, &outlook, notices).await?;
-        let turn = store.record_step(judged).await?;
-        match turn.sequel {
-            NextStep::GoOn => *self.live = Some(live),
-            // Before the review, so that nothing of it goes on editing.
-            NextStep::Answer | NextStep::Stop(_) => live.harness.close().await,
-        }
-        Ok(turn)
-    }
-}
-
-/// One step, under way.
-struct Work<'a> {
-    sitting: StepContext<'a>,
-    guest: &'a HostedRun,
-    workspace: Handle,
-    mask: LoginMask,
-    notes: Notes,
-    /// As the store has them.
-    stored: Notes,
-    reply: Reply,
-}
-
-impl Work<'_> {
-    /// Until there is a reply. What the harness has not been told is taken out of the outlook, and so stays for a later step.
-    async fn advance(&mut self, mut kept: Option<Live>, outlook: &mut StepInputs, notices: &Notices) -> Result<Live> {
-        self.note_step_begins(kept.as_ref()).await?;
-        let mut starts = 1..MAX_STARTS;
-        loop {
-            if let Some(spent) = kept.take_if(|live| !self.can_go_on(live, outlook)) {
-                self.dismiss(spent).await?;
-            }
-            let mut live = match kept.take() {
-                Some(live) => live,
-                None => self.start().await?,
-            };
-            live.harness.offer(offered(self.sitting.plan));
-            let is_prompted = live.pending.is_empty();
-            if is_prompted {
-                let prompt = self.brief(&mut live, outlook, notices).await?;
-                self.save().await?;
-                live.harness.prompt(prompt);
-            } else {
-                self.hand_over(&mut live, notices).await?;
-            }
-            match self.listen(&mut live).await? {
-                Ok(()) => {
-                    if !is_prompted {
-                        (outlook.steers, outlook.mail) = Default::default();
-                    }
-                    return Ok(live);
-                }
-                Err(Failure { message, .. }) if starts.next().is_some() => {
-                    self.warn(format!("{message}. It is started again")).await?
-                }
-                Err(Failure { code, message }) => {
-                    let message = self.veil_text(message).await?;
-                    return Err(code.because(format!("after {MAX_STARTS} starts, {message}")).into());
-                }
-            }
-        }
-    }
-
-    /// The protocol can tell a harness nothing in the middle of a turn. So for a steer it is started anew, if that loses nothing.
-    fn can_go_on(&self, Live { harness, pending, .. }: &Live, outlook: &StepInputs) -> bool {
-        let is_awaited = |(id, request): &(String, Request)| {
-            !request.is_withdrawn() && briefing::result(self.sitting.transcript, id).is_some()
-        };
-        let is_steered = !outlook.steers.is_empty() && harness.can_resume();
-        harness.is_alive()
-            && (pending.is_empty() || (harness.is_in_turn() && pending.iter().all(is_awaited) && !is_steered))
-    }
-
-    async fn start(&mut self) -> Result<Live> {
-        let conversation = self.notes.session.clone();
-        let harness = match self.launch(conversation.as_deref()).await? {
-            // A harness that was killed while it saved its conversation may exit or hang when it loads that.
-            Err(failure) if conversation.is_some() && failure.code != Code::HarnessLoginRequired => {
-                tracing::warn!(code = ?failure.code, "a harness has failed to start with its earlier conversation");
-                self.launch(None).await??
-            }
-            started => started?,
-        };
-        if !harness.has_resumed() {
-            if self.notes.session.is_some() {
-                self.warn("the harness cannot load its session, so a new one gets a digest of the conversation".into())
-                    .await?;
-            }
-            (self.notes.session, self.notes.briefing) = (Some(harness.session_id()), None);
-        }
-        let inherited = self.inheritance().await?;
-        Ok(Live { harness, pending: Vec::new(), inherited, answered: Vec::new(), untold: Vec::new() })
-    }
-
-    /// The inner error is that of the harness's process.
-    async fn launch(&self, conversation: Option<&str>) -> Result<Result<Harness, Failure>> {
-        let StepContext { services, context, plan, .. } = self.sitting;
-        let (pin, settings) = (&context.pin, &services.settings.harness);
-        let spec = pin.harness().expect("only such a run has a seat");
-        let preparation = Preparation {
-            launch: self.workspace.launch(!pin.setting.reads_only).await?,
-            spec: spec.clone(),
-            origin: pin.agent.origin.clone(),
-            abide_home: services.settings.grounds.home.clone(),
-            user_home: std::env::home_dir().unwrap_or_default(),
-            session: context.session,
-            conversation_id: conversation.map(str::to_owned),
-            can_confine: services.executor.confinement_gap().await.is_none(),
-            allowed_hosts: if leave::clears_commands(pin) { Some(pin.hosts_for_commands()) } else { None },
-            mask: self.mask.clone(),
-        };
-        let prepared = tokio::task::spawn_blocking(|| preparation.prepare()).await;
-        let launch = prepared.map_err(|error| Code::Internal.because(error.to_string()))??;
-        self.withhold_login_from_snapshots().await?;
-        let starting = Harness::start(Start {
-            executor: &*services.executor,
-            launch,
-            spec,
-            own_binary: &settings.own_binary,
-            tools: offered(plan),
-            resumes: conversation,
-            patience: settings.stall,
-        });
-        Ok(starting.await)
-    }
-
-    /// Before the harness is told anything that they record. It fails if the run has moved.
-    async fn save(&mut self) -> Result<()> {
-        if self.notes != self.stored {
-            self.sitting.services.store.save_harness_notes(self.id().run, self.guest.tenure, &self.notes).await?;
-            self.stored.clone_from(&self.notes);
-        }
-        Ok(())
-    }
-
-    /// The harness may yet mend a workspace that is too large, and the review says so if it does not.
-    async fn snapshot(&self) -> Result<()> {
-        self.withhold_login_from_snapshots().await?;
-        match self.workspace.snapshot().await {
-            Err(abide_workspace::Error::Failed(_)) => Ok(()),
-            taken => Ok(taken?),
-        }
-    }
-
-    /// A command may copy the login into the workspace.
-    async fn withhold_login_from_snapshots(&self) -> Result<()> {
-        let (name, tokens) = self.mask.tokens();
-        Ok(self.workspace.add_secrets(name, tokens).await?)
-    }
-
-    fn id(&self) -> StepId {
-        self.sitting.step.id
-    }
-}
-
-/// A harness may list them only once, so abide's own two are there from the start.
-fn offered(plan: &Plan) -> Vec<ToolDefinition> {
-    let planned = plan.tools.iter().filter(|tool| HarnessPermission::named(&tool.server, &tool.name).is_none());
-    let planned = planned.map(|tool| ToolDefinition { name: tool.name.clone(), ..tool.definition.clone() });
-    planned.chain([RESULT_READ.clone(), OPERATION_READ.clone()]).collect()
 }

@@ -14,29 +14,29 @@ use serde::Deserialize;
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon, dollars, number},
-    visitor::Visitor,
+    components::{self, Icon, dollars, number},
+    layout::Section,
+    user::User,
 };
 
-/// So many agents have a colour of their own, and the rest share one.
+/// This many agents get a colour of their own, and the rest share one.
 const COLOURS: usize = 5;
 const CHART_HEIGHT: f64 = 200.0;
 
 #[derive(Deserialize)]
-pub struct Period {
+pub struct PeriodQuery {
     days: Option<u32>,
 }
 
 #[derive(Default)]
-struct Sum {
+struct Totals {
     runs: u64,
     unpriced: u64,
     tokens: u64,
     cost: u64,
 }
 
-impl Sum {
+impl Totals {
     fn add(&mut self, spending: &Spending) {
         self.runs += spending.runs;
         self.unpriced += spending.unpriced;
@@ -45,15 +45,16 @@ impl Sum {
     }
 
     fn dollars(&self) -> String {
-        dollars((self.unpriced < self.runs).then_some(self.cost))
+        dollars(if self.unpriced < self.runs { Some(self.cost) } else { None })
     }
 }
 
-pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<Markup> {
+pub async fn page(mut user: User, Query(period): Query<PeriodQuery>) -> Result<Markup> {
     let days = period.days.unwrap_or(30).clamp(1, 366);
-    let spendings = visitor.api.get_spending(GetSpendingRequest { days, ..Default::default() }).await?.into_inner();
+    let spendings = user.api.get_spending(GetSpendingRequest { days, ..Default::default() }).await?.into_inner();
     let spendings = spendings.spendings_json.into_iter().map(from_json).collect::<Result<Vec<Spending>, _>>()?;
-    let (mut all, mut agents) = (Sum::default(), BTreeMap::<&str, Sum>::new());
+    let mut all = Totals::default();
+    let mut agents = BTreeMap::<&str, Totals>::new();
     for spending in &spendings {
         all.add(spending);
         agents.entry(&spending.agent).or_default().add(spending);
@@ -64,9 +65,9 @@ pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<
 
     let tabs = [7, 30, 90].map(|own| (format!("{own} days"), format!("/cost?days={own}"), own == days));
     let body = html! {
-        (parts::heading("Cost", "What models have cost. A run and its children count on the day it began, in UTC.", parts::tabs("Periods", tabs)))
+        (components::heading("Cost", "What models have cost. A run and its children count on the day it began, in UTC.", components::tabs("Periods", tabs)))
         @if spendings.is_empty() {
-            (parts::empty(Icon::BARS, "Nothing was spent", html! { "No run has begun in the last " (count(days as usize, "day")) "." }))
+            (components::empty(Icon::BARS, "Nothing was spent", html! { "No run has begun in the last " (count(days as usize, "day")) "." }))
         } @else {
             div.stack #spent {
                 dl.totals {
@@ -88,10 +89,10 @@ pub async fn page(mut visitor: Visitor, Query(period): Query<Period>) -> Result<
             }
         }
     };
-    visitor.page(Section::Cost, "Cost", body).await
+    user.page(Section::Cost, "Cost", body).await
 }
 
-/// Widths are shares of the whole, so that it fits any screen and its text keeps its size.
+/// Widths are percentages, so that the chart fits any screen and its text keeps its size.
 fn chart(spendings: &[Spending], days: u32, colour: impl Fn(&str) -> usize) -> Markup {
     let today = Offset::UTC.to_datetime(Timestamp::now()).date();
     let dates: Vec<Date> = (0..days).rev().map(|ago| today.saturating_sub(i64::from(ago).days())).collect();
@@ -125,7 +126,7 @@ fn chart(spendings: &[Spending], days: u32, colour: impl Fn(&str) -> usize) -> M
     } }
 }
 
-/// To a number whose half is round too.
+/// Rounds up to a round number whose half is also round.
 fn round_up(micros: u64) -> u64 {
     let unit = 10_u64.pow(micros.max(100).ilog10());
     micros.max(1).div_ceil(2 * unit) * 2 * unit

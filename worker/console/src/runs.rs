@@ -1,4 +1,4 @@
-//! The list of runs.
+//! The page that lists runs.
 
 use abide_api::ListRunsRequest;
 use abide_proto::{
@@ -13,12 +13,12 @@ use serde::Deserialize;
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon},
-    visitor::Visitor,
+    components::{self, Icon},
+    layout::Section,
+    user::User,
 };
 
-const PAGE: usize = 50;
+const PAGE_SIZE: usize = 50;
 const TABS: [(&str, Option<RunState>); 6] = [
     ("All", None),
     ("Running", Some(RunState::Running)),
@@ -45,18 +45,19 @@ impl Filter {
     }
 }
 
-pub async fn page(mut visitor: Visitor, Query(filter): Query<Filter>) -> Result<Markup> {
+pub async fn page(mut user: User, Query(filter): Query<Filter>) -> Result<Markup> {
     let request = ListRunsRequest {
         state: filter.state.map(|state| state.to_string()),
         session: filter.session.map(|session| session.to_string()),
         before: filter.before.map(|run| run.to_string()),
-        limit: PAGE as u32 + 1,
+        limit: PAGE_SIZE as u32 + 1,
         ..Default::default()
     };
-    let runs = visitor.api.list_runs(request).await?.into_inner().runs;
+    let runs = user.api.list_runs(request).await?.into_inner().runs;
     let mut runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
-    let older = (runs.len() > PAGE).then(|| Filter { before: Some(runs[PAGE - 1].id), ..filter });
-    runs.truncate(PAGE);
+    let older =
+        if runs.len() > PAGE_SIZE { Some(Filter { before: Some(runs[PAGE_SIZE - 1].id), ..filter }) } else { None };
+    runs.truncate(PAGE_SIZE);
 
     let newest = Filter { before: None, ..filter };
     let tabs = TABS.map(|(name, state)| (name.into(), Filter { state, ..newest }.link(), state == filter.state));
@@ -65,10 +66,10 @@ pub async fn page(mut visitor: Visitor, Query(filter): Query<Filter>) -> Result<
         None => "Agents and workflows, newest first.".into(),
     };
     let body = html! {
-        (parts::heading("Runs", &about, parts::tabs("States", tabs)))
+        (components::heading("Runs", &about, components::tabs("States", tabs)))
         @if runs.is_empty() {
             @let title = filter.state.map_or("No runs yet".into(), |state| format!("No {state} runs"));
-            (parts::empty(Icon::PULSE, &title, html! { "Start one with " code { "abide run" } "." }))
+            (components::empty(Icon::PULSE, &title, html! { "Start one with " code { "abide run" } "." }))
         } @else {
             table.list #runs {
                 thead { tr { th { "Run" } th { "State" } th.wide { "Model" } th { "Started" } th.wide.figure { "Took" } th.wide.figure { "Cost" } } }
@@ -82,20 +83,20 @@ pub async fn page(mut visitor: Visitor, Query(filter): Query<Filter>) -> Result<
             }
         }
     };
-    visitor.page(Section::Runs, "Runs", body).await
+    user.page(Section::Runs, "Runs", body).await
 }
 
 fn row(run: &Run) -> Markup {
     html! { tr #{ "run-" (run.id) } {
-        th scope="row" { (parts::run_link(run.id, &run.agent)) }
-        td { (parts::badge(run.state)) }
+        th scope="row" { (components::run_link(run.id, &run.agent)) }
+        td { (components::badge(run.state)) }
         td.wide.muted { @if run.kind == RunKind::Workflow { "workflow" } @else { (run.model.as_deref().map(wording::model).unwrap_or_default()) } }
-        td.muted { (parts::time(run.created_at, "ago")) }
-        td.wide.figure.muted { (took(run).unwrap_or_default()) }
-        td.wide.figure { (parts::dollars(run.usage.cost_micros)) }
+        td.muted { (components::time(run.created_at, "ago")) }
+        td.wide.figure.muted { (duration(run).unwrap_or_default()) }
+        td.wide.figure { (components::dollars(run.usage.cost_micros)) }
     } }
 }
 
-pub fn took(run: &Run) -> Option<String> {
+pub fn duration(run: &Run) -> Option<String> {
     run.ended_at.map(|ended| length((ended.as_millisecond() - run.created_at.as_millisecond()).max(0) as u64))
 }

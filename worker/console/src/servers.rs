@@ -1,4 +1,4 @@
-//! MCP servers, with the verdict on each tool.
+//! The page that lists MCP servers, with the verdict on each tool.
 
 use abide_api::{ListServersRequest, from_json};
 use abide_proto::{
@@ -10,27 +10,27 @@ use maud::{Markup, html};
 
 use crate::{
     Result,
-    frame::Section,
-    parts::{self, Icon, Paging},
-    visitor::Visitor,
+    components::{self, Icon, Paging},
+    layout::Section,
+    user::User,
 };
 
-/// The tools of a server with more are folded away.
-const MOST_UNFOLDED: usize = 12;
+/// A server's list of tools is collapsed if it has more than this many.
+const MAX_EXPANDED_TOOLS: usize = 12;
 
-pub async fn page(mut visitor: Visitor, Query(paging): Query<Paging>) -> Result<Markup> {
-    let all = visitor.api.list_servers(ListServersRequest::default()).await?.into_inner().servers_json;
+pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
+    let all = user.api.list_servers(ListServersRequest::default()).await?.into_inner().servers_json;
     let paging = paging.within(all.len() as u64);
     let servers = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<KnownServer>, _>>()?;
     let body = html! {
-        (parts::heading("Servers", "Their tools as last seen, and which of them ask first. An agent's file can overrule that.", html! {}))
+        (components::heading("Servers", "Their tools as last seen, and which of them ask first. An agent's file can overrule that.", html! {}))
         @if servers.is_empty() {
-            (parts::empty(Icon::SERVER, "No servers yet", html! { "Add those of another host with " code { "abide apply -f .mcp.json" } "." }))
+            (components::empty(Icon::SERVER, "No servers yet", html! { "Add those of another host with " code { "abide apply -f .mcp.json" } "." }))
         }
         div.stack #servers { @for known in &servers { (server(known)) } }
         (paging.links(all.len() as u64))
     };
-    visitor.page(Section::Servers, "Servers", body).await
+    user.page(Section::Servers, "Servers", body).await
 }
 
 fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownServer) -> Markup {
@@ -38,20 +38,20 @@ fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownSer
     html! { article.card #{ "server-" (name) } {
         header { h2 { (name) } @match protocol {
             Some(protocol) => span.muted { "protocol " (line(protocol)) },
-            None => (parts::badge("not connected")),
+            None => (components::badge("not connected")),
         } }
         @if !description.is_empty() { p { (text(description)) } }
         p.mono.muted { (line(reaches)) }
         @if protocol.is_none() {
             p.muted { "Its first run finds its tools, and so does " code { "abide connect " (name) } "." }
         } @else {
-            details.more open[tools.len() <= MOST_UNFOLDED] {
+            details.more open[tools.len() <= MAX_EXPANDED_TOOLS] {
                 summary { (count(tools.len(), "tool")) ", " (gated) " with approval" }
                 table.list.plain {
                     thead { tr { th { "Tool" } th { "Verdict" } th.wide { "Source" } } }
                     tbody { @for (tool, about) in tools { tr {
                         th scope="row" { code { (line(&tool.name)) } p.muted { (excerpt(about, 140)) } }
-                        td { (parts::badge(tool.verdict())) }
+                        td { (components::badge(tool.verdict())) }
                         td.wide.muted title=[tool.requires_approval.then(|| why_it_asks(tool.source))] { (tool.source) }
                     } } }
                 }

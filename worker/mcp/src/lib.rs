@@ -1,12 +1,13 @@
 //! `abide mcp`: abide as an MCP server on stdio. It is a client of the API, and a peer of agents.
 //!
-//! The protocol is served from the first moment. The key and the worker are looked for beside it, by `identity`'s machine.
+//! The protocol is served from the start. Meanwhile, the state machine in `identity` loads the key and connects to the
+//! worker.
 
 mod activation;
-mod dispatcher;
+mod connection;
 mod identity;
 mod key;
-mod link;
+mod notifications;
 mod runs;
 mod server;
 
@@ -31,50 +32,53 @@ use tonic::{service::interceptor::InterceptedService, transport::Channel};
 
 use crate::{
     activation::Identity,
-    dispatcher::{Dispatcher, Push, Subscription},
+    connection::Connection,
     identity::Event,
-    link::Link,
+    notifications::{Dispatcher, Push, Subscription},
     server::Server,
 };
 
-const ROUND: Duration = Duration::from_millis(500);
+/// How often the worker is polled for changes to notify the host of.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A push counts as refused if the host has not taken it off the pipe by then.
-const PUSH_LIMIT: Duration = Duration::from_secs(2);
+const PUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type Api = AbideServiceClient<InterceptedService<Channel, Bearer>>;
 
+/// The options of `abide mcp`.
 pub struct Options {
-    /// Empty for the token's own.
+    /// The organisation. If it is empty, the token's own organisation is used.
     pub org: String,
     pub name: String,
-    /// Whether it has a key.
+    /// Whether the client has a signing key.
     pub signs: bool,
     pub allow_approvals: bool,
     pub ready_file: Option<PathBuf>,
 }
 
-/// What the command line knows of this machine.
+/// What the server needs from the local machine. The command line implements it.
 #[async_trait::async_trait]
 pub trait Surroundings: Send + Sync {
-    /// Canonical. It may block.
+    /// Returns the canonical path of abide's home. It may block.
     fn home(&self) -> io::Result<PathBuf>;
 
-    /// Starts a local worker if none runs.
+    /// Connects to the worker, and starts a local one if none is running.
     async fn reach(&self) -> Result<Api, String>;
 
-    /// Starts none.
+    /// Connects to the worker only if one is running.
     async fn knock(&self) -> Option<Api>;
 
-    /// Which of these variables a run is to have from this process.
+    /// Returns the values that a run takes from this process's environment, for these variable names.
     fn ambient(&self, names: Vec<String>) -> Values;
 }
 
-/// Until the host closes stdin, or `stopped` ends.
-pub async fn serve(options: Options, surroundings: Arc<dyn Surroundings>, stopped: impl Future<Output = ()>) {
+/// Serves until the host closes stdin, or until `stopped` completes.
+pub async fn serve(options: Options, environment: Arc<dyn Surroundings>, stopped: impl Future<Output = ()>) {
     let options = Arc::new(options);
-    let (identity, driver) = Identity::new(options.clone(), surroundings);
-    let (driver, (subscription, wanted)) = (tokio::spawn(driver), watch::channel(Subscription::default()));
-    identity.tell(Event::Begin).await;
+    let (identity, driver) = Identity::new(options.clone(), environment);
+    let driver = tokio::spawn(driver);
+    let (subscription, wanted) = watch::channel(Subscription::default());
+    identity.send(Event::Begin).await;
     let session = async {
         let server = Server { options, identity: identity.clone(), subscription };
         let Ok(running) = server.serve(rmcp::transport::stdio()).await else { return };
@@ -87,23 +91,24 @@ pub async fn serve(options: Options, surroundings: Arc<dyn Surroundings>, stoppe
     tokio::select! {
         () = session => {}
         () = stopped => {}
-        () = async { active(&identity).await.beat().await } => {}
+        () = async { active(&identity).await.send_heartbeats().await } => {}
     }
-    identity.tell(Event::TransportClosed).await;
+    identity.send(Event::TransportClosed).await;
     let _ = driver.await;
 }
 
-async fn active(identity: &Identity) -> Arc<Link> {
-    let mut standing = identity.standing.clone();
-    let link = standing.wait_for(|(_, link)| link.is_some()).await.ok().and_then(|standing| standing.1.clone());
-    link.expect("the driver outlives the transport")
+async fn active(identity: &Identity) -> Arc<Connection> {
+    let mut current = identity.current.clone();
+    let connection =
+        current.wait_for(|(_, connection)| connection.is_some()).await.ok().and_then(|current| current.1.clone());
+    connection.expect("the driver outlives the transport")
 }
 
-async fn notify(link: &Link, host: &Peer<RoleServer>, mut wanted: watch::Receiver<Subscription>) {
+async fn notify(connection: &Connection, host: &Peer<RoleServer>, mut wanted: watch::Receiver<Subscription>) {
     let push = |push: Push| async move {
         let notification = CustomNotification::new("notifications/abide", Some(serde_json::json!(push)));
         let sent = host.send_notification(ServerNotification::CustomNotification(notification));
-        let is_accepted = matches!(timeout(PUSH_LIMIT, sent).await, Ok(Ok(())));
+        let is_accepted = matches!(timeout(PUSH_TIMEOUT, sent).await, Ok(Ok(())));
         if !is_accepted {
             let _ = writeln!(io::stderr(), "{}", serde_json::json!({"refused_push": push.topic}));
         }
@@ -112,13 +117,14 @@ async fn notify(link: &Link, host: &Peer<RoleServer>, mut wanted: watch::Receive
     let began = Instant::now();
     loop {
         let subscription = wanted.borrow_and_update().clone();
-        let (is_wanted, mut dispatcher) = (!subscription.topics.is_empty(), Dispatcher::new(subscription));
+        let is_wanted = !subscription.topics.is_empty();
+        let mut dispatcher = Dispatcher::new(subscription);
         let rounds = async {
             loop {
-                if let Some(news) = link.news().await {
+                if let Some(news) = connection.news().await {
                     dispatcher.round(news, began.elapsed(), push).await;
                 }
-                sleep(ROUND).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
         tokio::select! {

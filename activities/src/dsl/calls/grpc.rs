@@ -40,7 +40,8 @@ impl Task<'_> {
     pub(super) async fn grpc(&self, With { shown, real }: &With) -> Flowing<Called> {
         self.refuse_masks(real)?;
         let unusable = |why: String| Trouble::Configuration.because(why);
-        let (service, name) = (&real["service"], plain(&real["method"]));
+        let service = &real["service"];
+        let name = plain(&real["method"]);
         let source = String::from_utf8_lossy(&self.document(&real["proto"]).await?).into_owned();
         let folder = self.local_path(&real["proto"]["endpoint"])?.and_then(|path| Some(path.parent()?.to_owned()));
         let method = find(source, folder, &plain(&service["name"]), &name).map_err(unusable)?;
@@ -67,7 +68,7 @@ impl Task<'_> {
     }
 }
 
-/// A file from the web can import only Google's own types.
+/// Finds a method in a `.proto` file. A file from the web can import only Google's well-known types.
 fn find(
     source: String,
     folder: Option<std::path::PathBuf>,
@@ -85,7 +86,9 @@ fn find(
     let mut files = ChainFileResolver::new();
     files.add(Main(source));
     files.add(GoogleFileResolver::new());
-    folder.into_iter().for_each(|folder| files.add(IncludeFileResolver::new(folder)));
+    if let Some(folder) = folder {
+        files.add(IncludeFileResolver::new(folder));
+    }
     let pool = protox::Compiler::with_file_resolver(files)
         .open_file(MAIN)
         .map_err(|error| format!("the proto cannot be read: {error}"))?
@@ -132,10 +135,10 @@ impl Request for Grpc {
     async fn send(&self, _: &Ticket<'_>) -> Sent {
         let mut client = match self.connect().await {
             Ok(channel) => tonic::client::Grpc::new(channel),
-            Err(why) => return Sent::Not(why),
+            Err(why) => return Sent::NotSent(why),
         };
         if let Err(error) = client.ready().await {
-            return Sent::Not(root_cause(&error));
+            return Sent::NotSent(root_cause(&error));
         }
         let mut request = tonic::Request::new(self.message.clone());
         if let Some(header) = self.authorization.as_ref().and_then(|(_, header)| header.parse().ok()) {
@@ -143,7 +146,7 @@ impl Request for Grpc {
         }
         let path = format!("/{}/{}", self.method.parent_service().full_name(), self.method.name());
         let path = path.parse().expect("a proto's names fit into a path");
-        match client.unary(request, path, Dynamic(self.method.output())).await {
+        match client.unary(request, path, DynamicCodec(self.method.output())).await {
             Ok(reply) => {
                 let json = reply.get_ref().serialize_with_options(
                     serde_json::value::Serializer,
@@ -168,7 +171,7 @@ fn is_no_answer(status: &Status) -> bool {
         || FROM_GATEWAY.iter().any(|end| status.message().ends_with(end))
 }
 
-/// With the HTTP status that `google.rpc.Code` gives for it.
+/// Converts a gRPC status to an error, with the HTTP status that `google.rpc.Code` gives for it.
 fn problem(status: &Status) -> Problem {
     Trouble::Communication
         .because(format!("the server answered {:?}: {}", status.code(), status.message()))
@@ -185,11 +188,11 @@ fn problem(status: &Status) -> Problem {
         })
 }
 
-/// With the type of the reply.
+/// A codec for messages whose types are known only at run time. It holds the type of the reply.
 #[derive(Clone)]
-struct Dynamic(MessageDescriptor);
+struct DynamicCodec(MessageDescriptor);
 
-impl Codec for Dynamic {
+impl Codec for DynamicCodec {
     type Encode = DynamicMessage;
     type Decode = DynamicMessage;
     type Encoder = Self;
@@ -204,7 +207,7 @@ impl Codec for Dynamic {
     }
 }
 
-impl Encoder for Dynamic {
+impl Encoder for DynamicCodec {
     type Item = DynamicMessage;
     type Error = Status;
 
@@ -213,7 +216,7 @@ impl Encoder for Dynamic {
     }
 }
 
-impl Decoder for Dynamic {
+impl Decoder for DynamicCodec {
     type Item = DynamicMessage;
     type Error = Status;
 

@@ -1,26 +1,38 @@
 //! `call: http`, and the fetching of documents that other calls need.
 
-use std::{sync::LazyLock, time::Duration};
 
 use abide_dispatch::Ticket;
-use abide_dsl::problem::{Problem, Trouble};
-use abide_egress::{Guard, HttpClient, HttpError, IdleConnections};
+use abide_dsl::problem::Problem;
+use abide_dsl::problem::Trouble;
+use abide_egress::Guard;
+use abide_egress::HttpClient;
+use abide_egress::HttpError;
+use abide_egress::IdleConnections;
 use abide_proto::failure::root_cause;
-use base64::{Engine, prelude::BASE64_STANDARD};
-use reqwest::{Method, Response, header::CONTENT_TYPE};
-use serde_json::{Value, json};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use crate::dsl::Flowing;
+use crate::dsl::Task;
+use reqwest::Method;
+use reqwest::Response;
+use reqwest::header::CONTENT_TYPE;
+use serde_json::Value;
+use serde_json::json;
+use std::sync::LazyLock;
+use std::time::Duration;
+use super::Called;
+use super::With;
+use super::expand;
+use super::items;
+use super::ledger::Request;
+use super::ledger::Sent;
+use super::pairs;
+use super::plain;
 use url::Url;
 
-use super::{
-    Called, With, expand, items,
-    ledger::{Request, Sent},
-    pairs, plain,
-};
-use crate::dsl::{Flowing, Task};
-
-const MOST_BYTES: usize = 8 << 20;
-/// For a server that says nothing, in a task that has no timeout.
-const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_BODY_BYTES: usize = 8 << 20;
+/// The timeout of a request whose task has no timeout.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) static CLIENT: LazyLock<HttpClient> = LazyLock::new(|| {
     HttpClient::never_resending(Guard::for_tenants(), IdleConnections::Close, |builder| {
@@ -71,7 +83,7 @@ impl Task<'_> {
             (body, Some(kind)) if kind.contains("x-www-form-urlencoded") => request.body(form(pairs(body))),
             (body, _) => request.json(body),
         };
-        let request = if self.record.deadline.is_none() { request.timeout(PATIENCE) } else { request };
+        let request = if self.record.deadline.is_none() { request.timeout(DEFAULT_TIMEOUT) } else { request };
         let request = request.build().map_err(|error| unusable(root_cause(&error.without_url())))?;
 
         let uri = self.address(&shown["endpoint"], &shown["query"]).await.map(String::from).ok();
@@ -100,14 +112,14 @@ impl Task<'_> {
         Ok(url)
     }
 
-    /// From the web, or with `file://` from the folder of the workflow's file.
+    /// Fetches a document from the web, or reads a `file://` address relative to the folder of the workflow's file.
     pub(super) async fn document(&self, resource: &Value) -> Flowing<Vec<u8>> {
         let endpoint = &resource["endpoint"];
         if let Some(path) = self.local_path(endpoint)? {
             let unreadable =
                 |why: String| Trouble::Configuration.because(format!("{} cannot be read: {why}", path.display()));
             let found = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
-            if !found.is_file() || found.len() > MOST_BYTES as u64 {
+            if !found.is_file() || found.len() > MAX_BODY_BYTES as u64 {
                 return Err(unreadable("it is not a file of at most 8 MiB".into()).into());
             }
             return Ok(tokio::fs::read(&path).await.map_err(|error| unreadable(error.to_string()))?);
@@ -133,16 +145,17 @@ pub(super) fn form(fields: impl Iterator<Item = (String, String)>) -> String {
     url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish()
 }
 
-/// The body of an answer that is a success.
+/// Sends the request, and returns the body of a successful response.
 pub(super) async fn fetch(request: reqwest::RequestBuilder, redirects: Redirects) -> Result<Vec<u8>, Problem> {
     let failed = |error: reqwest::Error| Trouble::Communication.because(root_cause(&error.without_url()));
     let request = request.timeout(Duration::from_secs(60)).build().map_err(failed)?;
     let response =
         execute(request, redirects).await.map_err(|error| Trouble::Communication.because(root_cause(&error)))?;
-    let (status, url) = (response.status(), response.url().clone());
-    match body(response).await.map_err(failed)?.filter(|_| status.is_success()) {
-        Some(bytes) => Ok(bytes),
-        None => Err(Trouble::Communication
+    let status = response.status();
+    let url = response.url().clone();
+    match body(response).await.map_err(failed)? {
+        Some(bytes) if status.is_success() => Ok(bytes),
+        _ => Err(Trouble::Communication
             .because(format!(
                 "{}{} answered {status}, or with over 8 MiB",
                 url.origin().ascii_serialization(),
@@ -152,15 +165,15 @@ pub(super) async fn fetch(request: reqwest::RequestBuilder, redirects: Redirects
     }
 }
 
-/// None if it is too long.
+/// Returns `None` if the body is too long.
 async fn body(mut response: Response) -> reqwest::Result<Option<Vec<u8>>> {
     let mut bytes = Vec::new();
-    while bytes.len() <= MOST_BYTES
+    while bytes.len() <= MAX_BODY_BYTES
         && let Some(piece) = response.chunk().await?
     {
         bytes.extend(piece);
     }
-    Ok(Some(bytes).filter(|bytes| bytes.len() <= MOST_BYTES))
+    Ok(if bytes.len() <= MAX_BODY_BYTES { Some(bytes) } else { None })
 }
 
 impl Request for Http {
@@ -170,10 +183,11 @@ impl Request for Http {
             if self.takes_redirects && request.method().is_safe() { Redirects::Follow } else { Redirects::Stop };
         let response = match execute(request, redirects).await {
             Ok(response) => response,
-            Err(error) if error.is_unsent() => return Sent::Not(root_cause(&error)),
+            Err(error) if error.is_unsent() => return Sent::NotSent(root_cause(&error)),
             Err(error) => return Sent::Lost(root_cause(&error)),
         };
-        let (status, headers) = (response.status(), response.headers().clone());
+        let status = response.status();
+        let headers = response.headers().clone();
         let bytes = match body(response).await {
             Ok(Some(bytes)) => bytes,
             Ok(None) => return Sent::Lost("its answer has over 8 MiB".into()),
@@ -194,10 +208,14 @@ impl Request for Http {
         }
         let is_json =
             headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).is_some_and(|kind| kind.contains("json"));
-        let content = match serde_json::from_slice(&bytes).ok().filter(|_| is_json) {
-            _ if self.output == "raw" || str::from_utf8(&bytes).is_err() => BASE64_STANDARD.encode(&bytes).into(),
-            _ if bytes.is_empty() => Value::Null,
-            parsed => parsed.unwrap_or_else(|| text().into()),
+        let content: Value = if self.output == "raw" || str::from_utf8(&bytes).is_err() {
+            BASE64_STANDARD.encode(&bytes).into()
+        } else if bytes.is_empty() {
+            Value::Null
+        } else if is_json && let Ok(parsed) = serde_json::from_slice::<Value>(&bytes) {
+            parsed
+        } else {
+            text().into()
         };
         let headers: Value =
             headers.iter().map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes()))).collect();

@@ -1,4 +1,4 @@
-//! Takes a task's call through dispatch, as an agent's goes: a write is captured first, and sent at most once.
+//! Sends a task's call through dispatch, like an agent's call. A write is captured first, and is sent at most once.
 
 use std::time::Duration;
 
@@ -21,12 +21,12 @@ use tokio::time::sleep;
 use super::Called;
 use crate::dsl::{Flowing, Stop, Task, now};
 
-/// How long a write may still take once nobody waits for it. An answer is worth more than an unknown.
+/// How long a write may still take once nobody waits for it. A late answer is better than an unknown outcome.
 const GRACE: Duration = Duration::from_millis(1500);
 
-/// A call that is not a server's tool.
+/// A call that does not go to an MCP server's tool, such as an HTTP request.
 pub(super) trait Request: Sync {
-    /// What to ask a person before it is sent. None for a call that needs no approval.
+    /// Returns what to ask a person before the call is sent, or `None` if it needs no approval.
     fn approval_question(&self) -> Option<String> {
         None
     }
@@ -35,15 +35,17 @@ pub(super) trait Request: Sync {
     fn send(&self, ticket: &Ticket<'_>) -> impl Future<Output = Sent> + Send;
 }
 
+/// The outcome of sending a request once.
 pub(super) enum Sent {
     Answered(Result<Value, Problem>),
-    /// It provably did not arrive.
-    Not(String),
+    /// The request provably did not arrive.
+    NotSent(String),
+    /// The request may have arrived, but no answer came.
     Lost(String),
 }
 
 impl Task<'_> {
-    /// `shown` is what the log and the ledger get of it.
+    /// Sends a request through dispatch. `shown` is the form of it that the log and the ledger get.
     pub(super) async fn send(
         &self,
         name: &str,
@@ -58,9 +60,9 @@ impl Task<'_> {
             gate: request.approval_question().map(|question| (Gate::All, question)),
             ..PlannedTool::new("", &McpServerSpec::default(), definition, &Default::default())
         };
-        let subject = self.context.subject(&tool).await?;
-        let link = Direct { task: self, request, subject: &subject };
-        Ok(match self.dispatch(&subject, &shown, &link).await? {
+        let call_context = self.context.subject(&tool).await?;
+        let link = RequestLink { task: self, request, call_context: &call_context };
+        Ok(match self.dispatch(&call_context, &shown, &link).await? {
             Err(wait) => Called::Waiting(wait, None),
             Ok(result) => match (result.outcome, text_of(&result.parts).parse::<Value>().unwrap_or_default()) {
                 (CallOutcome::Ok, output) => Called::Done(output),
@@ -73,25 +75,27 @@ impl Task<'_> {
         })
     }
 
-    /// The result, unless the outcome is unknown. The inner error is what the call waits for.
+    /// Returns the call's result, and fails if its outcome is unknown. The inner error is the id of what the call waits
+    /// for.
     pub(super) async fn dispatch(
         &self,
-        subject: &CallContext<'_>,
+        call_context: &CallContext<'_>,
         arguments: &Value,
         target: &impl Target,
     ) -> Flowing<Result<ToolResult, WaitId>> {
-        let (store, tool) = (&self.services.store, subject.tool);
-        let tenure = self.services.admit(self.context).await?.tenure;
-        let (name, arguments) =
-            ((tool.server.as_str(), tool.definition.name.as_str()), self.context.mask.json(arguments));
+        let store = &self.services.store;
+        let tool = call_context.tool;
+        let epoch = self.services.admit(self.context).await?.tenure;
+        let name = (tool.server.as_str(), tool.definition.name.as_str());
+        let arguments = self.context.mask.json(arguments);
         let call = store.open_call(&self.step, name, &arguments, tool.is_repeatable()).await?.ok_or(Stop::Unwanted)?;
         let overdue = || self.record.deadline.is_some_and(|deadline| deadline <= now());
-        let target = Bounded { task: self, inner: target };
-        // A read is simply dropped. A write has to be told, so that the ledger hears of it.
+        let target = UntilTaskEnds { task: self, inner: target };
+        // A read is simply dropped. A write has to be cancelled through its link, so that the ledger records it.
         let progress = tokio::select! {
             biased;
-            progress = dispatch(store, call, subject, tenure, &target) => progress?,
-            () = self.ended(), if tool.is_repeatable() => return Err(if overdue() { self.timeout() } else { Stop::Unwanted }),
+            progress = dispatch(store, call, call_context, epoch, &target) => progress?,
+            () = self.until_abandoned(), if tool.is_repeatable() => return Err(if overdue() { self.timeout() } else { Stop::Unwanted }),
         };
         let result = match progress {
             None => {
@@ -119,8 +123,8 @@ impl Task<'_> {
         Err(if overdue() { Trouble::Timeout } else { Trouble::OutcomeUnknown }.because(detail).into())
     }
 
-    /// Returns when the task's time is up, or a little after the task around it has gone on without it.
-    pub(super) async fn ended(&self) {
+    /// Returns when the task's time is up, or shortly after the enclosing task has continued without it.
+    pub(super) async fn until_abandoned(&self) {
         loop {
             let left = self.record.deadline.map_or(i64::MAX, |deadline| deadline - now());
             if left <= 0 {
@@ -141,13 +145,13 @@ impl Task<'_> {
 }
 
 /// A target, or its link, that also gives up when the task has ended.
-struct Bounded<'a, T> {
+struct UntilTaskEnds<'a, T> {
     task: &'a Task<'a>,
     inner: T,
 }
 
-impl<'a, T: Target> Target for Bounded<'a, &T> {
-    type Link = Bounded<'a, T::Link>;
+impl<'a, T: Target> Target for UntilTaskEnds<'a, &T> {
+    type Link = UntilTaskEnds<'a, T::Link>;
 
     async fn connect(&self, fresh: bool) -> Result<Self::Link, ConnectError> {
         if self.task.record.deadline.is_some_and(|deadline| deadline <= now()) {
@@ -158,11 +162,11 @@ impl<'a, T: Target> Target for Bounded<'a, &T> {
         if !row.is_ok_and(|row| row.state() == TaskState::Open) {
             return Err(ConnectError::Down("its task ended first.".into()));
         }
-        Ok(Bounded { task: self.task, inner: self.inner.connect(fresh).await? })
+        Ok(UntilTaskEnds { task: self.task, inner: self.inner.connect(fresh).await? })
     }
 }
 
-impl<L: Link> Link for Bounded<'_, L> {
+impl<L: Link> Link for UntilTaskEnds<'_, L> {
     fn definition(&self, tool: &str) -> Option<ToolDefinition> {
         self.inner.definition(tool)
     }
@@ -175,7 +179,7 @@ impl<L: Link> Link for Bounded<'_, L> {
         let either = async {
             tokio::select! {
                 () = give_up => {}
-                () = self.task.ended() => {}
+                () = self.task.until_abandoned() => {}
             }
         };
         self.inner.send(ticket, either).await
@@ -190,13 +194,14 @@ impl<L: Link> Link for Bounded<'_, L> {
     }
 }
 
-struct Direct<'a, R> {
+/// Adapts a [`Request`] to dispatch. It is its own link, because it keeps no connection.
+struct RequestLink<'a, R> {
     task: &'a Task<'a>,
     request: &'a R,
-    subject: &'a CallContext<'a>,
+    call_context: &'a CallContext<'a>,
 }
 
-impl<R: Request> Target for Direct<'_, R> {
+impl<R: Request> Target for RequestLink<'_, R> {
     type Link = Self;
 
     async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
@@ -204,13 +209,13 @@ impl<R: Request> Target for Direct<'_, R> {
     }
 }
 
-impl<R: Request> Link for Direct<'_, R> {
+impl<R: Request> Link for RequestLink<'_, R> {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
-        Some(self.subject.tool.definition.clone())
+        Some(self.call_context.tool.definition.clone())
     }
 
     fn authority(&self) -> &Digest {
-        &self.subject.authority
+        &self.call_context.authority
     }
 
     async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
@@ -222,7 +227,7 @@ impl<R: Request> Link for Direct<'_, R> {
             sent = self.request.send(&ticket) => match sent {
                 Sent::Answered(Ok(output)) => answered(CallOutcome::Ok, output),
                 Sent::Answered(Err(Problem(error))) => answered(CallOutcome::Error, error),
-                Sent::Not(why) => Delivery::NotSent(mask.text(&why)),
+                Sent::NotSent(why) => Delivery::NotSent(mask.text(&why)),
                 Sent::Lost(why) => Delivery::Lost(mask.text(&why)),
             },
             () = give_up => Delivery::Lost("its task ended while it was under way".into()),

@@ -22,28 +22,30 @@ use crate::{
     set_up::tool_rules,
 };
 
-/// No slug has a space.
+/// The slug of a server that a task describes inline. No applied server has it, because a real slug has no space.
 const INLINE: &str = "mcp server";
 
-/// The run's one session with a server, so that its state lasts from task to task.
-struct Line<'a> {
+/// Connects to a server through the run's single session with it, so that the server's state lasts from task to task.
+struct ServerSession<'a> {
     task: &'a Task<'a>,
-    guest: &'a HostedRun,
+    hosted_run: &'a HostedRun,
     server: Server,
     key: Digest,
 }
 
-impl Target for Line<'_> {
+impl Target for ServerSession<'_> {
     type Link = Session;
 
     async fn connect(&self, fresh: bool) -> Result<Session, ConnectError> {
-        let mut sessions = self.guest.sessions.lock().await;
+        let mut sessions = self.hosted_run.sessions.lock().await;
         if let Some(session) = sessions.get(&self.key)
             && session.prepare(fresh).await?
         {
             return Ok(session.clone());
         }
-        let (services, context, mask) = (self.task.services, self.task.context, self.task.mask());
+        let services = self.task.services;
+        let context = self.task.context;
+        let mask = self.task.mask();
         let executor = services.executor_of(context);
         let opening = Opening { executor: &*executor, mask: &mask, run: Some(context.run), reset: false };
         let session = Session::open(self.server.clone(), opening).await?;
@@ -55,47 +57,47 @@ impl Target for Line<'_> {
 impl Task<'_> {
     pub(super) async fn mcp(&self, With { shown, real }: &With) -> Flowing<Called> {
         self.refuse_masks(real)?;
-        let (store, context) = (&self.services.store, self.context);
+        let store = &self.services.store;
+        let context = self.context;
         let (pinned, values) = match real["server"].as_str().map(slugify) {
             Some(slug) => {
                 let missing = Trouble::Configuration.because("`server` has to be written out, and not an expression");
                 (context.pin.servers.get(&slug).ok_or(missing)?.clone(), context.variables.servers[&slug].clone())
             }
-            None => self.described(real).await?,
+            None => self.inline_server(real).await?,
         };
         servers::check_posture(self.services, &pinned).map_err(|failure| Trouble::Configuration.because(failure))?;
-        let (guest, server) = (
-            self.services.admit_for(context, pinned.spec.stdio.is_some()).await?,
-            Server::new(store, &context.org, &pinned, &values, &context.caller),
-        );
-        let (destination, authority) = (server.destination(), server.authority().await?);
-        let line = Line {
+        let hosted_run = self.services.admit_for(context, pinned.spec.stdio.is_some()).await?;
+        let server = Server::new(store, &context.org, &pinned, &values, &context.caller);
+        let destination = server.destination();
+        let authority = server.authority().await?;
+        let target = ServerSession {
             task: self,
-            guest: &guest,
+            hosted_run: &hosted_run,
             server,
             key: store.keyed_digest(&json!([pinned.slug, pinned.spec, values])),
         };
         let connecting = async {
-            line.connect(false).await.map_err(|obstacle| Trouble::Communication.because(servers::failure(obstacle)))
+            target.connect(false).await.map_err(|error| Trouble::Communication.because(servers::failure(error)))
         };
         let session = tokio::select! {
             session = connecting => session?,
-            () = self.ended() => return Err(self.timeout()),
+            () = self.until_abandoned() => return Err(self.timeout()),
         };
 
         let method = plain(&real["method"]);
         if method != "tools/call" {
             return tokio::select! {
                 result = session.read(&method, &real["parameters"]) => Ok(Called::Done(result.map_err(|why| Trouble::Communication.because(why))?)),
-                () = self.ended() => Err(self.timeout()),
+                () = self.until_abandoned() => Err(self.timeout()),
             };
         }
         // A tool gets its arguments as they are stored, and as a person may have approved them.
         self.refuse_masks(&shown["parameters"]).map_err(|_| {
             Trouble::Configuration.because("a tool's arguments cannot hold a secret; give it to the server")
         })?;
-        let (name, arguments) =
-            (plain(&shown["parameters"]["name"]), shown["parameters"].get("arguments").cloned().unwrap_or(json!({})));
+        let name = plain(&shown["parameters"]["name"]);
+        let arguments = shown["parameters"].get("arguments").cloned().unwrap_or(json!({}));
         let listing = session.listing();
         // A call that is in the journal has passed this check, and may have been sent.
         if self.row.step.is_none()
@@ -116,8 +118,8 @@ impl Task<'_> {
         // The author has written the call, so only the server's own pins ask for an approval.
         let gate = Some((abide_documents::builtin::Gate::None, "Execute {{tool_name}}".into()));
         let tool = PlannedTool { declared_repeatable: judged.is_repeatable(), gate, ..judged };
-        let subject = context.subject_at(&tool, destination, authority);
-        let result = match self.dispatch(&subject, &arguments, &line).await? {
+        let call_context = context.subject_at(&tool, destination, authority);
+        let result = match self.dispatch(&call_context, &arguments, &target).await? {
             Ok(result) if result.outcome == CallOutcome::Ok => result,
             Ok(result) if result.outcome == CallOutcome::NotRun => {
                 return Err(Trouble::Communication.because(text_of(&result.parts)).into());
@@ -137,10 +139,12 @@ impl Task<'_> {
         Ok(Called::Done(json!({"content": content, "structuredContent": structured, "isError": false})))
     }
 
-    /// Each value is a variable of the server, so that nothing in it is read as a placeholder.
-    async fn described(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::placeholders::Values)> {
-        let (http, stdio, mut values) =
-            (&with["transport"]["http"], &with["transport"]["stdio"], abide_proto::placeholders::Values::new());
+    /// Builds the server that a task describes inline. A value that contains `${` becomes a variable of the server, so
+    /// that nothing in it is read as a placeholder.
+    async fn inline_server(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::placeholders::Values)> {
+        let http = &with["transport"]["http"];
+        let stdio = &with["transport"]["stdio"];
+        let mut values = abide_proto::placeholders::Values::new();
         let mut quote = |text: String| match text.contains("${") {
             true => {
                 let name = format!("ABIDE_TEXT_{}", values.len());
@@ -155,10 +159,8 @@ impl Task<'_> {
             let env: Value = pairs(&stdio["environment"]).map(|(name, value)| (name, quote(value))).collect();
             json!({"stdio": {"command": quote(plain(&stdio["command"])), "args": args, "env": env, "timeout_seconds": timeout_seconds}})
         } else {
-            let (url, login) = (
-                self.address(&http["endpoint"], &Value::Null).await?,
-                self.authorization(&with["authentication"]).await?,
-            );
+            let url = self.address(&http["endpoint"], &Value::Null).await?;
+            let login = self.authorization(&with["authentication"]).await?;
             let headers: Value =
                 pairs(&http["headers"]).chain(login).map(|(name, value)| (name, quote(value))).collect();
             json!({"http": {"url": quote(url.into()), "headers": headers, "timeout_seconds": timeout_seconds}})

@@ -1,4 +1,4 @@
-//! A call that waits to be approved.
+//! The card for a call that waits for approval, and the handler of its form.
 
 use abide_api::DecideRequest;
 use abide_documents::builtin::lease_scope;
@@ -10,8 +10,8 @@ use axum::{Form, extract::Path};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::{Card, LONGEST_TITLE};
-use crate::{Result, parts, visitor::Actor};
+use super::{Card, MAX_TITLE_CHARS};
+use crate::{Result, components, user::FormClient};
 
 pub fn card(approval: &Approval, may_decide: bool) -> Markup {
     let Approval { id, run, path, server, tool, arguments, source, message, asked_at, .. } = approval;
@@ -19,15 +19,15 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
     let card = Card {
         id: format!("approval-{id}"),
         kind: "Approval",
-        title: excerpt(message, LONGEST_TITLE),
+        title: excerpt(message, MAX_TITLE_CHARS),
         run: *run,
         path,
         since: Some(*asked_at),
     };
-    card.around(html! {
+    card.render(html! {
         p.muted { code { (tool_name(server, tool)) } " asks because " (why_it_asks(*source)) " (" (source) ")." }
-        @if message.chars().count() > LONGEST_TITLE && !server.is_empty() { p.quote { (text(message)) } }
-        (parts::arguments(arguments))
+        @if message.chars().count() > MAX_TITLE_CHARS && !server.is_empty() { p.quote { (text(message)) } }
+        (components::arguments(arguments))
         @if may_decide {
             // Without `autocomplete`, going back would bring an abandoned edit back, folded away.
             form.stack method="post" autocomplete="off" action={ "/approvals/" (id) } data-keep {
@@ -54,23 +54,27 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
 }
 
 #[derive(Deserialize)]
-pub struct Ruling {
+pub struct ApprovalForm {
     decision: String,
-    /// Sent only if they were edited.
+    /// The browser sends the arguments only if they were edited.
     arguments: Option<String>,
     comment: Option<String>,
     #[serde(default)]
     all: bool,
 }
 
-pub async fn decide(Actor(mut api): Actor, Path(approval): Path<String>, Form(ruling): Form<Ruling>) -> Result<String> {
-    let Ruling { decision, arguments, comment, all } = ruling;
+pub async fn decide(
+    FormClient(mut api): FormClient,
+    Path(approval): Path<String>,
+    Form(form): Form<ApprovalForm>,
+) -> Result<String> {
+    let ApprovalForm { decision, arguments, comment, all } = form;
     let approves = decision == "approved";
     let request = DecideRequest {
         approval,
         decision: decision.clone(),
         comment,
-        arguments_json: arguments.filter(|_| approves),
+        arguments_json: if approves { arguments } else { None },
         all: all && approves,
         ..Default::default()
     };

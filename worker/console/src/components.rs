@@ -1,4 +1,4 @@
-//! The small things that pages are made of.
+//! Small components that several pages use, such as icons, badges and pagination.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use url::Url;
 
-/// A path in a square of 16.
+/// An SVG path in a square of 16 by 16.
 #[derive(Clone, Copy)]
 pub struct Icon(&'static str);
 
@@ -28,7 +28,7 @@ impl Icon {
     pub const CROSS: Self = Self("M4 4l8 8M12 4l-8 8");
     pub const OUT: Self = Self("M3 8h10M9 4l4 4-4 4");
     pub const BACK: Self = Self("M13 8H3M7 4L3 8l4 4");
-    pub const AWAY: Self = Self("M5 11l6-6M6 5h5v5");
+    pub const EXTERNAL_LINK: Self = Self("M5 11l6-6M6 5h5v5");
     pub const PERSON: Self = Self("M8 2.5a2.5 2.5 0 100 5 2.5 2.5 0 000-5zM3 13.5c.4-2.4 2.3-3.7 5-3.7s4.6 1.3 5 3.7");
     pub const SPEECH: Self = Self("M2.5 3h11v8H7.5l-3 2.5V11h-2z");
     pub const ALERT: Self = Self("M8 3.5V9M8 12.2v.1");
@@ -42,7 +42,7 @@ impl Render for Icon {
     }
 }
 
-/// The class that colours a state.
+/// Returns the CSS class that colours a state.
 pub fn tone(state: &str) -> &'static str {
     match state {
         "completed" | "approved" | "ready" | "free" | "free, repeatable" => "good",
@@ -66,14 +66,14 @@ pub fn empty(icon: Icon, title: &str, hint: Markup) -> Markup {
     html! { div.empty #empty { (icon) h2 { (title) } p.muted { (hint) } } }
 }
 
-/// Each a name, a link, and whether it is the chosen one.
+/// Each tab is a name, a link, and whether it is selected.
 pub fn tabs(label: &str, tabs: impl IntoIterator<Item = (String, String, bool)>) -> Markup {
     html! { nav.tabs aria-label=(label) {
         @for (name, link, is_chosen) in tabs { a href=(link) aria-current=[is_chosen.then_some("true")] { (name) } }
     } }
 }
 
-/// The script puts it into the visitor's own time. `style` is `ago`, `date` or `clock`.
+/// The script converts the time to the user's time zone. `style` is `ago`, `date` or `clock`.
 pub fn time(at: Timestamp, style: &str) -> Markup {
     html! { time datetime=(at) data-style=(style) { (at.strftime("%Y-%m-%d %H:%M UTC")) } }
 }
@@ -82,12 +82,13 @@ pub fn run_link(run: RunId, path: &str) -> Markup {
     html! { a href={ "/runs/" (run) } { (line(path)) " " span.id { (short(run)) } } }
 }
 
-/// Only an absolute address on the web, or of a mailbox.
+/// Accepts only an absolute `http`, `https` or `mailto` address.
 pub fn safe_url(address: &str) -> Option<Url> {
     Url::parse(address).ok().filter(|url| matches!(url.scheme(), "http" | "https" | "mailto"))
 }
 
-/// In full. Text is shown without JSON's escapes, and other values are set apart from it.
+/// Renders a call's arguments in full. Strings are shown without JSON's escapes, and other values are styled
+/// differently.
 pub fn arguments(arguments: &Value) -> Markup {
     let value = |value: &Value| match value {
         Value::String(words) if !words.is_empty() => html! { (text(words)) },
@@ -111,7 +112,7 @@ pub fn sentence(message: &str) -> String {
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
 }
 
-/// `?page=`, from 1.
+/// The query parameter `page`, which counts from 1.
 #[derive(Clone, Copy, Deserialize)]
 pub struct Paging {
     #[serde(default)]
@@ -121,23 +122,24 @@ pub struct Paging {
 impl Paging {
     const SIZE: u32 = 25;
 
-    pub fn places(self) -> Range<u32> {
+    pub fn indices(self) -> Range<u32> {
         let first = self.page.saturating_sub(1).saturating_mul(Self::SIZE);
         first..first.saturating_add(Self::SIZE)
     }
 
-    /// The last page, if this one is beyond it.
+    /// Returns the last page if this one is beyond it.
     pub fn within(self, total: u64) -> Self {
         Self { page: self.page.min(total.div_ceil(Self::SIZE.into()) as u32).max(1) }
     }
 
     pub fn of<T>(self, all: &[T]) -> &[T] {
-        let Range { start, end } = self.places();
+        let Range { start, end } = self.indices();
         all.get(start as usize..all.len().min(end as usize)).unwrap_or_default()
     }
 
     pub fn links(self, total: u64) -> Markup {
-        let (first, last) = (u64::from(self.places().start) + 1, total.min(self.places().end.into()));
+        let first = u64::from(self.indices().start) + 1;
+        let last = total.min(self.indices().end.into());
         html! { @if total > Self::SIZE.into() {
             nav.pager #pager aria-label="Pages" {
                 span.muted { (number(first)) "–" (number(last)) " of " (number(total)) }
@@ -156,6 +158,6 @@ mod tests {
     fn a_page_beyond_the_last_is_the_last() {
         let all: Vec<_> = (0..60).collect();
         assert_eq!(Paging { page: u32::MAX }.within(60).of(&all), &all[50..]);
-        assert_eq!(Paging { page: 0 }.within(0).places(), 0..25);
+        assert_eq!(Paging { page: 0 }.within(0).indices(), 0..25);
     }
 }

@@ -1,4 +1,4 @@
-//! Why a page or an action has failed. The script takes an action's reason out of the same page.
+//! The error page for a failed page or action. The script takes the message for a failed action out of the same page.
 
 use abide_api::Unintelligible;
 use abide_proto::wording::text;
@@ -9,35 +9,35 @@ use axum::{
 use maud::html;
 use tonic::{Code, Status};
 
-use crate::{frame, parts, sign_in};
+use crate::{components, layout, sign_in};
 
-pub type Result<T, E = Problem> = std::result::Result<T, E>;
+pub type Result<T, E = ConsoleError> = std::result::Result<T, E>;
 
-pub struct Problem(Status);
+pub struct ConsoleError(Status);
 
-impl From<Status> for Problem {
+impl From<Status> for ConsoleError {
     fn from(status: Status) -> Self {
         Self(status)
     }
 }
 
-impl From<Unintelligible> for Problem {
+impl From<Unintelligible> for ConsoleError {
     fn from(error: Unintelligible) -> Self {
         Self(Status::internal(error.to_string()))
     }
 }
 
-/// axum refuses a path or a query in plain text, and in the words of its parser.
-pub async fn reword(response: Response) -> Response {
+/// Replaces axum's plain-text rejection of a path or query with the console's own error page.
+pub async fn replace_rejection(response: Response) -> Response {
     let is_plain = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"));
     if response.status() == StatusCode::BAD_REQUEST && is_plain {
-        return Problem(Status::not_found("there is no such page; part of its address is wrong or cut off"))
+        return ConsoleError(Status::not_found("there is no such page; part of its address is wrong or cut off"))
             .into_response();
     }
     response
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for ConsoleError {
     fn into_response(self) -> Response {
         let (status, title) = match self.0.code() {
             Code::Unauthenticated => return sign_in::form(None),
@@ -49,9 +49,9 @@ impl IntoResponse for Problem {
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "Something went wrong"),
         };
         let body = html! {
-            p #problem { (parts::sentence(&text(self.0.message()))) }
+            p #problem { (components::sentence(&text(self.0.message()))) }
             a.button href="/" { "Go to the inbox" }
         };
-        (status, frame::alone(title, body)).into_response()
+        (status, layout::standalone_page(title, body)).into_response()
     }
 }

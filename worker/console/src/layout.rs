@@ -1,4 +1,4 @@
-//! What is around every page.
+//! The layout that every page shares: the HTML head, the navigation and the toasts.
 
 use abide_api::{GetStatusRequest, ListInboxRequest};
 use abide_proto::wording::line;
@@ -6,8 +6,8 @@ use maud::{DOCTYPE, Markup, html};
 
 use crate::{
     Result,
-    parts::{Icon, number},
-    visitor::Visitor,
+    components::{Icon, number},
+    user::User,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +29,7 @@ const SECTIONS: [(Section, &str, &str, Icon); 6] = [
     (Section::Plugins, "/plugins", "Plugins", Icon::BLOCKS),
 ];
 
-impl Visitor {
+impl User {
     pub async fn page(mut self, section: Section, title: &str, body: Markup) -> Result<Markup> {
         let only_total = ListInboxRequest { limit: Some(0), ..Default::default() };
         let waiting = self.api.list_inbox(only_total).await?.into_inner().total;
@@ -68,12 +68,12 @@ impl Visitor {
     }
 }
 
-/// For somebody who may not be signed in.
-pub fn alone(title: &str, body: Markup) -> Markup {
+/// Renders a page without navigation, for a user who may not be signed in.
+pub fn standalone_page(title: &str, body: Markup) -> Markup {
     document(title, html! { main.alone { p.brand { (brand()) } div.panel.stack { h1 { (title) } (body) } } })
 }
 
-/// What a browser gets when it opens any page. The script then fetches the page itself, with the sign-in's key.
+/// Renders the empty page that a browser gets first. The script then fetches the real page, with the sign-in's key.
 pub fn loader() -> Markup {
     document("Loading", html! { main.alone #loading { noscript { p { "The console needs JavaScript." } } } })
 }

@@ -1,4 +1,5 @@
-//! A harness's requests for permission, as calls of built-in tools that do nothing but pass the gate.
+//! Treats a harness's requests for permission as calls of built-in tools. These tools do nothing except pass the
+//! approval gate.
 
 use abide_contract::CallProgress;
 use abide_dispatch::admit;
@@ -15,34 +16,38 @@ use strum::VariantArray;
 
 use crate::{Result, context::RunContext};
 
-/// In plan mode those that change something are left out, and so refused.
-pub(crate) fn plan(pin: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
-    let is_offered = |leave: &&HarnessPermission| {
-        pin.harness().is_some()
-            && (!pin.setting.reads_only || matches!(leave, HarnessPermission::Read | HarnessPermission::Other))
+/// Returns one tool for each kind of permission. In plan mode, the kinds that change something are left out, and so are
+/// refused. `gap` says what confinement cannot do on this machine.
+pub(crate) fn plan(run_spec: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
+    let is_offered = |permission: &&HarnessPermission| {
+        run_spec.harness().is_some()
+            && (!run_spec.setting.reads_only
+                || matches!(permission, HarnessPermission::Read | HarnessPermission::Other))
     };
-    let planned = |leave: &HarnessPermission| {
-        let gate = match leave {
-            HarnessPermission::Execute => Builtin::Execute.gate(&pin.workspace()),
-            HarnessPermission::Fetch => Builtin::WebFetch.gate(&pin.workspace()),
+    let planned = |permission: &HarnessPermission| {
+        let gate = match permission {
+            HarnessPermission::Execute => Builtin::Execute.gate(&run_spec.workspace()),
+            HarnessPermission::Fetch => Builtin::WebFetch.gate(&run_spec.workspace()),
             HarnessPermission::Read | HarnessPermission::Edit | HarnessPermission::Other => Gate::All,
         };
-        let caveat =
-            gap.filter(|_| *leave == HarnessPermission::Execute).map(|gap| format!(" ({gap})")).unwrap_or_default();
+        let caveat = match gap {
+            Some(gap) if *permission == HarnessPermission::Execute => format!(" ({gap})"),
+            _ => String::new(),
+        };
         let definition = ToolDefinition {
-            name: leave.to_string(),
+            name: permission.to_string(),
             input_schema: json!({"type": "object"}),
             built_in: true,
             ..Default::default()
         };
-        let rules = pin.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == definition.name);
+        let rules = run_spec.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == definition.name);
         let mut planned = PlannedTool {
             gate: Some((gate, format!("The harness asks: {{{{args.title}}}}{caveat}"))),
             overrides: rules.cloned().collect(),
             ..PlannedTool::new("", &Default::default(), definition, &Default::default())
         };
-        if gap.is_some() && *leave == HarnessPermission::Execute {
-            crate::builtin::ask_where_unconfined(&mut planned, pin);
+        if gap.is_some() && *permission == HarnessPermission::Execute {
+            crate::builtin::ask_where_unconfined(&mut planned, run_spec);
         }
         planned
     };
@@ -50,13 +55,14 @@ pub(crate) fn plan(pin: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
 }
 
 /// Whether the document lets any command of the harness run without approval.
-pub(super) fn clears_commands(pin: &RunSpec) -> bool {
+pub(super) fn allows_unapproved_commands(run_spec: &RunSpec) -> bool {
     let tool_name = HarnessPermission::Execute.to_string();
-    let overrides = &pin.agent.spec.tool_approval_overrides;
-    !pin.workspace().allowed_commands.is_empty()
+    let overrides = &run_spec.agent.spec.tool_approval_overrides;
+    !run_spec.workspace().allowed_commands.is_empty()
         || overrides.iter().any(|rule| rule.tool_name == tool_name && !rule.requires_approval)
 }
 
+/// Grants a permission once its call has passed the approval gate.
 pub(crate) async fn grant(
     store: &Store,
     context: &RunContext,
@@ -66,7 +72,7 @@ pub(crate) async fn grant(
     if let Some(held) = admit(store, &context.subject(planned).await?, call).await? {
         return Ok(held);
     }
-    // With the step, or running the same tests after each edit would be taken for a loop.
+    // The result names the step. Otherwise, running the same tests after each edit would be detected as a loop.
     store
         .settle(call.id, &ToolResult::text(CallOutcome::Ok, format!("Allowed in step {}, once.", call.id.step)))
         .await?;
