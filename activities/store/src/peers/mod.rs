@@ -1,16 +1,16 @@
 //! Peers: who they are, who is present, and what blocks them.
 
-mod deeds;
+mod actions;
 mod mail;
 mod negotiations;
 mod sessions;
-mod vigils;
+mod waits;
 
 use std::collections::BTreeMap;
 
 use abide_peers::{Blockage, News, PERSON_SCOPE, PRESENCE_LIMIT, Peer, PeerErrorCode, signing::Signer};
 use abide_proto::id::SessionId;
-pub use deeds::{PeerAction, PeerActor};
+pub use actions::{PeerAction, PeerActor};
 pub use sessions::SessionInfo;
 use sqlx::types::Text;
 
