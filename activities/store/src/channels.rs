@@ -11,6 +11,7 @@ use abide_proto::{
     names::slugify,
     placeholders::Values,
 };
+use abide_rules::lifecycle::admission::require_room_for_message;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
@@ -21,8 +22,6 @@ use crate::{Error, Resource, Result, Store, sql, to_json, transaction::Tx};
 /// WhatsApp takes free text for this long after a person's last message. An older message starts no run.
 pub const WINDOW: Duration = Duration::from_secs(24 * 3600);
 const WINDOW_MS: i64 = WINDOW.as_millis() as i64;
-/// Of one sender's runs that have not ended.
-const MOST_QUEUED: i64 = 20;
 const BUSY_NOTICE: &str = "I am still busy with earlier messages, so this message was not taken, nor any that you sent \
                            right after it. Please send them again later.";
 
@@ -126,11 +125,8 @@ impl Tx<'_> {
             return Ok(Some(earlier));
         }
         let queued = sql::query_scalar::<i64>("SELECT count(*) FROM runs WHERE session_id = $1 AND ended_at IS NULL");
-        if queued.bind(Text(session)).fetch_one(self.db()).await? >= MOST_QUEUED {
-            return Err(Error::Refused(format!(
-                "{MOST_QUEUED} messages of this sender wait for their answers already"
-            )));
-        }
+        let live_runs = queued.bind(Text(session)).fetch_one(self.db()).await?;
+        require_room_for_message(live_runs).map_err(Error::Refused)?;
         self.remember_arrival(arrival, run).await?;
         Ok(None)
     }

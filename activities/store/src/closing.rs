@@ -1,19 +1,23 @@
 //! How runs end: the request to stop, and the one function that closes a run's record.
 
-use abide_contract::{Ending, MAX_FAULTY_REPLIES, RunIncarnation};
+use abide_contract::{Ending, RunIncarnation};
 use abide_proto::{
     event::EventKind,
     failure::{Code, Failure},
     id::{CallId, RunId},
-    run::{CallOutcome, RunKind, RunState},
-    tool::ToolResult,
+    run::RunState,
+};
+use abide_rules::lifecycle::{
+    control::{self, Cancellation},
+    ending::{self, OpenCall},
+    state::{Trigger, next_state, notifies_on_entering},
 };
 use sqlx::types::Text;
 
 use crate::{
     Error, OutboxMessage, Result, Store,
     content::Packed,
-    from_json, sql, to_json,
+    sql, to_json,
     transaction::{LockedRun, Tx},
 };
 
@@ -21,9 +25,7 @@ impl Store {
     /// From here on nothing new begins. A run that is still queued ends at once.
     pub async fn cancel(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        if run.state().is_final() && run.state() != RunState::Cancelled {
-            return Err(Error::Refused(format!("run {} has already ended as {}", run.id(), run.state())));
-        }
+        control::require_cancellable(&run.facts()).map_err(Error::Refused)?;
         tx.cancel(run.id(), by).await?;
         tx.commit().await
     }
@@ -31,11 +33,10 @@ impl Store {
     /// The hard stop. It needs neither the workflow nor Temporal, and returns once the run has ended.
     pub async fn terminate(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, locked) = self.begin_on(run).await?;
-        match locked.state() {
-            RunState::Terminated => return Ok(()),
-            state if state.is_final() => return Err(Error::Refused(format!("run {run} has already ended as {state}"))),
-            _ => tx.stop(&locked).await?,
+        if !control::needs_termination(&locked.facts()).map_err(Error::Refused)? {
+            return Ok(());
         }
+        tx.stop(&locked).await?;
         let reason = Code::Terminated.because(format!("{by} terminated the run"));
         sql::query("UPDATE runs SET reason = $2 WHERE id = $1")
             .bind(Text(run))
@@ -78,12 +79,12 @@ impl Store {
 
     /// Waits for a write in flight, gives every open call a truthful result, deletes the run's variables, and starts
     /// the session's next run. The first ending stands, and is the one returned.
-    pub async fn close(&self, life: RunIncarnation, ending: Ending) -> Result<RunState> {
-        let mut watch = self.watch(life.run);
+    pub async fn close(&self, incarnation: RunIncarnation, ending: Ending) -> Result<RunState> {
+        let mut watch = self.watch(incarnation.run);
         loop {
-            let (mut tx, run) = self.begin_on(life.run).await?;
-            // That life has failed, and the run has been recovered since.
-            if run.life != i64::from(life.number) {
+            let (mut tx, run) = self.begin_on(incarnation.run).await?;
+            // That incarnation has failed, and the run has been recovered since.
+            if run.life != i64::from(incarnation.number) {
                 return Ok(RunState::Failed);
             }
             let state = tx.try_close(&run, ending).await?;
@@ -101,12 +102,12 @@ impl Store {
                       AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = r.id AND message = $3) ORDER BY id LIMIT $2";
         let after = after.map(|run| run.to_string()).unwrap_or_default();
         let select = sql::query_as(select).bind(after).bind(i64::from(limit)).bind(to_json(&OutboxMessage::Start));
-        let life = |(Text(run), number, after_step): (_, i64, i64)| RunIncarnation {
+        let incarnation = |(Text(run), number, after_step): (_, i64, i64)| RunIncarnation {
             run,
             number: number as u32,
             after_step: after_step as u32,
         };
-        Ok(select.fetch_all(&self.db.read).await?.into_iter().map(life).collect())
+        Ok(select.fetch_all(&self.db.read).await?.into_iter().map(incarnation).collect())
     }
 }
 
@@ -122,38 +123,61 @@ impl Tx<'_> {
         self.withdraw_approvals(run).await
     }
 
-    /// None while a write is in flight.
-    pub async fn try_close(&mut self, run: &LockedRun, ending: Ending) -> Result<Option<RunState>> {
+    async fn cancel_children(&mut self, run: &LockedRun) -> Result<()> {
+        sql::query("DELETE FROM child_waits WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
+        let select =
+            sql::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND NOT stopping").bind(Text(run.id()));
+        for Text(child) in select.fetch_all(self.db()).await? {
+            Box::pin(self.cancel(child, "its parent")).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn cancel(&mut self, run: RunId, by: &str) -> Result<()> {
+        let run = self.lock(run).await?;
+        let requested = EventKind::CancelRequested { by: by.to_owned() };
+        match control::cancellation(&run.facts()) {
+            Cancellation::Ignore => {}
+            Cancellation::CancelWorkflow => {
+                self.log(&run, requested, None).await?;
+                self.stop(&run).await?;
+                self.post(run.id(), OutboxMessage::Cancel).await?;
+            }
+            Cancellation::CloseAtOnce => {
+                self.log(&run, requested, None).await?;
+                self.try_close(&run, Ending::Cancelled).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each open call a result. Returns false if a write is in flight, and so has none yet.
+    async fn settle_open_calls(&mut self, run: &LockedRun, final_state: RunState) -> Result<bool> {
+        let select = sql::query_as(
+            "SELECT step, ordinal, repeatable, continuation IS NOT NULL FROM calls WHERE run_id = $1 AND outcome IS NULL ORDER BY step, ordinal",
+        );
+        let open: Vec<(i64, i64, bool, bool)> = select.bind(Text(run.id())).fetch_all(self.db()).await?;
+        let mut are_all_settled = true;
+        for (step, index, is_repeatable, has_asked_for_input) in open {
+            let call = CallId { run: run.id(), step: step as u32, index: index as u32 };
+            let result = ending::result_of_open_call(OpenCall { is_repeatable, has_asked_for_input }, final_state);
+            are_all_settled &= self.settle_unsent(run, call, result.outcome, &Packed::inline(&result.parts)).await?;
+        }
+        Ok(are_all_settled)
+    }
+
+    /// Closes the run, and returns its final state. Returns `None` while a write is in flight.
+    async fn try_close(&mut self, run: &LockedRun, reported: Ending) -> Result<Option<RunState>> {
         if run.state().is_final() {
             return Ok(Some(run.state()));
         }
-        let noted: Option<Failure> = run.reason.as_ref().map(from_json).transpose()?;
-        let ending = match noted.as_ref().map(|failure| failure.code) {
-            Some(Code::Terminated) => Ending::Terminated,
-            Some(Code::StoreBehind) => Ending::Failed(Code::StoreBehind),
-            _ => ending,
-        };
-        let (state, reason) = final_state(ending, noted);
-        self.stop(run).await?;
+        let noted = run.noted_failure()?;
+        let effective = ending::effective_ending(reported, noted.as_ref());
+        let state = next_state(run.state(), Trigger::Ended(effective));
+        let reason = ending::reason(effective, noted);
 
-        let select = sql::query_as(
-            "SELECT step, ordinal, repeatable OR continuation IS NOT NULL FROM calls WHERE run_id = $1 AND outcome IS NULL ORDER BY step, ordinal",
-        );
-        let open: Vec<(i64, i64, bool)> = select.bind(Text(run.id())).fetch_all(self.db()).await?;
-        let ended = if state == RunState::Failed { "failed".into() } else { format!("was {state}") };
-        let mut in_flight = false;
-        for (step, index, may_have_begun) in open {
-            let call = CallId { run: run.id(), step: step as u32, index: index as u32 };
-            // Nothing records whether a repeatable call went out, and one that asked for input has.
-            let result = match may_have_begun {
-                true => {
-                    ToolResult::text(CallOutcome::Error, format!("This call has no result: the run {ended} first."))
-                }
-                false => ToolResult::not_run(format!("the run {ended} first.")),
-            };
-            in_flight |= !self.settle_unsent(run, call, result.outcome, &Packed::inline(&result.parts)).await?;
-        }
-        if in_flight {
+        self.stop(run).await?;
+        if !self.settle_open_calls(run, state).await? {
             return Ok(None);
         }
 
@@ -168,22 +192,20 @@ impl Tx<'_> {
         .bind(reason.as_ref().map(to_json))
         .execute(self.db())
         .await?;
-        let unheard = sql::query("SELECT 1 FROM steers WHERE run_id = $1").bind(Text(run.id()));
-        if unheard.fetch_optional(self.db()).await?.is_some() {
-            let message = format!("the run {ended} before the model got the message that it was steered with");
+        let unread_steering = sql::query("SELECT 1 FROM steers WHERE run_id = $1").bind(Text(run.id()));
+        if unread_steering.fetch_optional(self.db()).await?.is_some() {
+            let message = ending::unread_steering_warning(state);
             self.log(run, EventKind::Warning { message }, None).await?;
         }
-        if self.leave_workspace(run).await? && state != RunState::Completed && run.kind.0 == RunKind::Agent {
-            let id = &run.id().to_string()[..8];
-            let message = format!("the run's edits stay in its workspace, unreviewed; `abide review {id}` shows them");
+        let leaves_edits = self.leave_workspace(run).await?;
+        if leaves_edits && let Some(message) = ending::unreviewed_edits_warning(&run.facts(), state) {
             self.log(run, EventKind::Warning { message }, None).await?;
         }
         self.log(run, EventKind::Ended { state, reason }, None).await?;
-        if matches!(state, RunState::Completed | RunState::Failed) {
+        if notifies_on_entering(state, run.stopping) {
             self.notify(run, state).await?;
         }
-        // The sender may have had the run's answer in the time that the store has lost.
-        if ending != Ending::Failed(Code::StoreBehind) {
+        if ending::answers_sender(effective) {
             self.answer_sender(run, state).await?;
         }
         if let Some(workflow) = &run.called_by {
@@ -195,32 +217,4 @@ impl Tx<'_> {
         self.launch_next(run.session()).await?;
         Ok(Some(state))
     }
-}
-
-fn final_state(ending: Ending, noted: Option<Failure>) -> (RunState, Option<Failure>) {
-    let (state, code) = match ending {
-        Ending::Completed => return (RunState::Completed, None),
-        Ending::Failed(code) => (RunState::Failed, code),
-        Ending::Cancelled => (RunState::Cancelled, Code::Cancelled),
-        Ending::Terminated => (RunState::Terminated, Code::Terminated),
-    };
-    let message = match code {
-        Code::Cancelled => "the run was cancelled".into(),
-        Code::Terminated => "the run's workflow was terminated in Temporal".into(),
-        Code::MaxToolRounds => {
-            "the model still called tools after its last round; raise `execution_config.max_tool_rounds`, or continue the \
-             session with another message"
-                .into()
-        }
-        Code::LlmInvalidToolCalls => format!(
-            "the model made only cut-off or invalid calls, after being told so {MAX_FAULTY_REPLIES} times; `abide logs --view \
-             tools` shows them"
-        ),
-        Code::WorkflowLost => "Temporal no longer has this run's workflow".into(),
-        _ => "the run's workflow failed; the worker's log has more".into(),
-    };
-    // A workflow's duration is kept as a timeout of its outermost task.
-    let fits =
-        |failure: &Failure| failure.code == code || (code, failure.code) == (Code::TaskFailed, Code::BudgetExceeded);
-    (state, Some(noted.filter(fits).unwrap_or(Failure { code, message })))
 }

@@ -5,8 +5,8 @@ use abide_proto::{
     event::EventKind,
     id::{RunId, WaitId},
     message::Part,
-    run::RunKind,
 };
+use abide_rules::lifecycle::control::{self, Requester};
 use sqlx::types::Text;
 
 use crate::{
@@ -17,27 +17,17 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-impl LockedRun {
-    fn require_live(&self) -> Result<()> {
-        match self.state() {
-            state if state.is_final() => Err(Error::Refused(format!("run {} has already ended as {state}", self.id()))),
-            _ if self.stopping => Err(Error::Refused(format!("run {} is ending", self.id()))),
-            _ => Ok(()),
-        }
-    }
-}
-
 impl Store {
     /// What is under way finishes, and nothing new begins, in its descendants too.
     pub async fn pause(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        tx.pause(&run, by, true).await?;
+        tx.pause(&run, Requester::Person(by)).await?;
         tx.commit().await
     }
 
     pub async fn resume(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        tx.resume(&run, by, None).await?;
+        tx.resume(&run, Requester::Person(by)).await?;
         tx.commit().await
     }
 
@@ -66,11 +56,13 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// With `takes_over`, a pause that is there becomes this one's, so that the agent who began it cannot lift it.
-    pub async fn pause(&mut self, run: &LockedRun, by: &str, takes_over: bool) -> Result<()> {
-        run.require_live()?;
-        let is_news = |run: &&LockedRun| run.pause.is_none() || (takes_over && run.paused_by.as_deref() != Some(by));
-        for run in self.with_descendants(run.id()).await?.iter().filter(is_news) {
+    pub async fn pause(&mut self, run: &LockedRun, requester: Requester<'_>) -> Result<()> {
+        control::require_live(&run.facts()).map_err(Error::Refused)?;
+        let by = requester.name();
+        for run in &self.with_descendants(run.id()).await? {
+            if !control::pause_applies(&run.facts(), requester) {
+                continue;
+            }
             let update = sql::query("UPDATE runs SET pause = COALESCE(pause, $2), paused_by = $3 WHERE id = $1");
             update.bind(Text(run.id())).bind(Text(mint::<WaitId>())).bind(by).execute(self.db()).await?;
             self.log(run, EventKind::Paused { by: by.into() }, None).await?;
@@ -79,16 +71,15 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// With `only`, it lifts no pause of anybody else.
-    pub async fn resume(&mut self, run: &LockedRun, by: &str, only: Option<&str>) -> Result<()> {
-        run.require_live()?;
+    pub async fn resume(&mut self, run: &LockedRun, requester: Requester<'_>) -> Result<()> {
+        control::require_live(&run.facts()).map_err(Error::Refused)?;
         for run in self.with_descendants(run.id()).await? {
-            let Some(Text(pause)) = run.pause.filter(|_| only.is_none_or(|by| run.paused_by.as_deref() == Some(by)))
-            else {
+            let Some(Text(pause)) = run.pause else { continue };
+            if !control::resume_applies(&run.facts(), requester) {
                 continue;
-            };
+            }
             sql::query("UPDATE runs SET pause = NULL WHERE id = $1").bind(Text(run.id())).execute(self.db()).await?;
-            self.log(&run, EventKind::Resumed { by: by.into() }, None).await?;
+            self.log(&run, EventKind::Resumed { by: requester.name().into() }, None).await?;
             self.refresh_waiting(&run).await?;
             if run.launched {
                 self.post(run.id(), OutboxMessage::Decided(pause)).await?;
@@ -98,21 +89,11 @@ impl Tx<'_> {
     }
 
     pub async fn steer(&mut self, run: &LockedRun, packed: &Packed, by: &str) -> Result<()> {
-        run.require_live()?;
-        if run.kind.0 == RunKind::Workflow {
-            return Err(Error::Refused(
-                "a workflow cannot be steered; steer one of its agents, or use `abide send`".into(),
-            ));
-        }
         let last = sql::query_scalar("SELECT sequel FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1")
             .bind(Text(run.id()));
-        if last.fetch_optional(self.db()).await? == Some(to_json(&NextStep::Answer)) {
-            return Err(Error::Refused(format!(
-                "run {} has just answered; send the message with `--session {}`",
-                run.id(),
-                run.session()
-            )));
-        }
+        let has_answered = last.fetch_optional(self.db()).await? == Some(to_json(&NextStep::Answer));
+        control::require_steerable(&run.facts(), has_answered).map_err(Error::Refused)?;
+
         let content = self.put(packed).await?;
         self.log(run, EventKind::Steered { by: by.into() }, Some(&content)).await?;
         sql::query("INSERT INTO steers SELECT id, events, $2 FROM runs WHERE id = $1")

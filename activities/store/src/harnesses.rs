@@ -5,7 +5,7 @@ use abide_proto::{
     harness::Notes,
     id::{Digest, RunId, SessionId},
 };
-use abide_rules::plan::RunSpec;
+use abide_rules::{lifecycle::harness::keep_first_harness, plan::RunSpec};
 use sqlx::types::Text;
 
 use crate::{HostEpoch, Result, Store, from_json, sql, to_json};
@@ -13,15 +13,13 @@ use crate::{HostEpoch, Result, Store, from_json, sql, to_json};
 impl Store {
     pub async fn harness_notes(&self, session: SessionId) -> Result<Notes> {
         let select = sql::query_scalar("SELECT harness FROM sessions WHERE id = $1").bind(Text(session));
-        select
-            .fetch_one(&self.db.read)
-            .await
-            .and_then(|notes: Option<String>| notes.map_or(Ok(Notes::default()), from_json))
+        let notes: Option<String> = select.fetch_one(&self.db.read).await?;
+        notes.map_or(Ok(Notes::default()), from_json)
     }
 
-    pub async fn save_harness_notes(&self, run: RunId, tenure: HostEpoch, notes: &Notes) -> Result<()> {
+    pub async fn save_harness_notes(&self, run: RunId, epoch: HostEpoch, notes: &Notes) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let update = sql::query("UPDATE sessions SET harness = $2 WHERE id = $1").bind(Text(run.session()));
         update.bind(to_json(notes)).execute(tx.db()).await?;
         tx.commit().await
@@ -29,7 +27,7 @@ impl Store {
 
     /// A session keeps the harness, or the native loop, of its first run that has made a step: a harness has a memory of its
     /// own, which would lack what another has done. Gives a warning if the agent names another by now.
-    pub(crate) async fn keep_harness(&self, session: SessionId, pin: &mut RunSpec) -> Result<Option<EventKind>> {
+    pub(crate) async fn keep_harness(&self, session: SessionId, run_spec: &mut RunSpec) -> Result<Option<EventKind>> {
         let select = sql::query_scalar(
             "SELECT pin FROM runs r WHERE session_id = $1 AND EXISTS (SELECT 1 FROM steps WHERE run_id = r.id) ORDER BY turn LIMIT 1",
         );
@@ -37,13 +35,7 @@ impl Store {
             return Ok(None);
         };
         let first: RunSpec = self.content(&first).await?;
-        let differs = first.harness().map(|it| it.name()) != pin.harness().map(|it| it.name());
-        if differs {
-            pin.agent.spec.harness = first.agent.spec.harness;
-            pin.setting.entries = pin.setting.entries.take().or(first.setting.entries);
-        }
-        let message =
-            "the agent's `harness` has changed, and this session keeps its first; a new session gets the new one";
-        Ok(differs.then(|| EventKind::Warning { message: message.into() }))
+        let warning = keep_first_harness(first, run_spec);
+        Ok(warning.map(|message| EventKind::Warning { message: message.into() }))
     }
 }

@@ -1,13 +1,15 @@
-//! Notices that the store has forgotten a run's progress, as after a restore from a backup, and stops that run.
+//! Stops the runs whose progress the store has lost, as after a restore from a backup.
 //!
-//! An activity stores its result before Temporal hears of it. So whatever Temporal knows of a run, the store must know too.
+//! [`abide_rules::lifecycle::milestones`] decides when that is so.
 
 use abide_proto::{
     channel::SendOutcome,
     event::EventKind,
     failure::Code,
-    id::{CallId, Digest, RunId, StepId, TaskId, WaitId},
+    id::{CallId, Digest, RunId},
 };
+pub use abide_rules::lifecycle::milestones::Milestone;
+use abide_rules::{lifecycle::milestones::StoredProgress, tasks::TaskState};
 use sqlx::types::Text;
 
 use crate::{OutboxMessage, Result, Store, sql, to_json, transaction::Tx};
@@ -18,28 +20,11 @@ const REASON: &str = "the store has gone back in time, as after a restore from a
                       new run for what is left";
 const CAUSE: &str = "the store was restored to a time before it may have been sent";
 
-/// A point in a run's progress. Once the store has reached one, it stays reached, across recoveries too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Milestone {
-    /// The model's reply is stored.
-    Replied(StepId),
-    /// The model's reply is stored, and each of its calls has a result.
-    StepSettled(StepId),
-    CallSettled(CallId),
-    /// The task has run its inner tasks at least this often.
-    TaskRounds(TaskId, u32),
-    TaskDone(TaskId),
-    /// The run's log has at least this many events.
-    Logged(u64),
-    /// If the wait is an approval, it has a decision.
-    Decided(WaitId),
-}
-
 impl Store {
     /// Stops the run and its tree unless the store has reached all of these. True if it has.
     pub async fn confirm_milestones(&self, run: RunId, milestones: &[Milestone]) -> Result<bool> {
         for milestone in milestones {
-            if !self.has_reached_milestone(run, *milestone).await? {
+            if !milestone.is_reached(self.stored_progress(run, *milestone).await?) {
                 self.stop_as_behind(run).await?;
                 return Ok(false);
             }
@@ -47,42 +32,48 @@ impl Store {
         Ok(true)
     }
 
-    async fn has_reached_milestone(&self, run: RunId, milestone: Milestone) -> Result<bool> {
-        let of_run = |select| sql::query(select).bind(Text(run));
-        let select = match milestone {
-            Milestone::Replied(step) => {
-                of_run("SELECT 1 FROM steps WHERE run_id = $1 AND ordinal = $2").bind(i64::from(step.ordinal))
+    /// Reads the row that the milestone names, in one query.
+    async fn stored_progress(&self, run: RunId, milestone: Milestone) -> Result<Option<StoredProgress>> {
+        let run = Text(run);
+        let db = &self.db.read;
+        match milestone {
+            Milestone::Replied(step) | Milestone::StepSettled(step) => {
+                let select = "SELECT EXISTS (SELECT 1 FROM calls WHERE run_id = $1 AND step = $2 AND outcome IS NULL)
+                              FROM steps WHERE run_id = $1 AND ordinal = $2";
+                let select = sql::query_scalar(select).bind(run).bind(i64::from(step.ordinal));
+                let found: Option<bool> = select.fetch_optional(db).await?;
+                Ok(found.map(|has_open_calls| StoredProgress::Step { has_open_calls }))
             }
-            Milestone::StepSettled(step) => of_run(
-                "SELECT 1 FROM steps WHERE run_id = $1 AND ordinal = $2
-                 AND NOT EXISTS (SELECT 1 FROM calls WHERE run_id = $1 AND step = $2 AND outcome IS NULL)",
-            )
-            .bind(i64::from(step.ordinal)),
             Milestone::CallSettled(call) => {
-                of_run("SELECT 1 FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3 AND outcome IS NOT NULL")
-                    .bind(i64::from(call.step))
-                    .bind(i64::from(call.index))
+                let select = "SELECT outcome IS NOT NULL FROM calls WHERE run_id = $1 AND step = $2 AND ordinal = $3";
+                let select = sql::query_scalar(select).bind(run).bind(i64::from(call.step)).bind(i64::from(call.index));
+                let found: Option<bool> = select.fetch_optional(db).await?;
+                Ok(found.map(|has_result| StoredProgress::Call { has_result }))
             }
-            Milestone::TaskRounds(task, rounds) => of_run("SELECT 1 FROM tasks WHERE run_id = $1 AND id = $2 AND round >= $3")
-                .bind(Text(task))
-                .bind(i64::from(rounds)),
-            Milestone::TaskDone(task) => {
-                of_run("SELECT 1 FROM tasks WHERE run_id = $1 AND id = $2 AND state IN ('completed', 'skipped')")
-                    .bind(Text(task))
+            Milestone::TaskRounds(task, _) | Milestone::TaskDone(task) => {
+                let select = sql::query_as("SELECT round, state FROM tasks WHERE run_id = $1 AND id = $2");
+                let found: Option<(i64, Text<TaskState>)> =
+                    select.bind(run).bind(Text(task)).fetch_optional(db).await?;
+                Ok(found.map(|(rounds, Text(state))| StoredProgress::Task { rounds, state }))
             }
-            Milestone::Logged(events) => of_run("SELECT 1 FROM runs WHERE id = $1 AND events >= $2").bind(events as i64),
+            Milestone::Logged(_) => {
+                let select = sql::query_scalar("SELECT events FROM runs WHERE id = $1");
+                let found: Option<i64> = select.bind(run).fetch_optional(db).await?;
+                Ok(found.map(|events| StoredProgress::Log { events: events as u64 }))
+            }
             Milestone::Decided(wait) => {
-                of_run("SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND id = $2 AND decision IS NULL)")
-                    .bind(Text(wait))
+                let select =
+                    sql::query_scalar("SELECT decision IS NOT NULL FROM approvals WHERE run_id = $1 AND id = $2");
+                let found: Option<bool> = select.bind(run).bind(Text(wait)).fetch_optional(db).await?;
+                Ok(found.map(|is_decided| StoredProgress::Approval { is_decided }))
             }
-        };
-        Ok(select.fetch_optional(&self.db.read).await?.is_some())
+        }
     }
 
     /// Stops every live run of the tree, since a parent would otherwise have the run's work done again. Each then fails
     /// with `STORE_BEHIND`, and the outcome of each of its open writes is unknown.
     pub async fn stop_as_behind(&self, run: RunId) -> Result<()> {
-        // Fails for a run of another store.
+        // This fails for a run of another store.
         self.life(run).await?;
         let open_writes = self.open_writes_of_tree(run).await?;
         let (mut tx, _) = self.begin_on(run).await?;

@@ -1,17 +1,16 @@
 //! The journal of model calls.
 
 use abide_contract::{CallProgress, NextStep, Turn, TurnCall};
-use abide_documents::builtin::Builtin;
-use abide_peers::{PeerTool, Received};
+use abide_peers::Received;
 use abide_proto::{
     event::{CallName, EventKind},
     failure::Failure,
-    harness::HarnessPermission,
     id::{ApprovalId, Digest, RunId, StepId},
     message::{Part, Role},
     run::{Source, Usage},
-    tool::{ToolResult, model_facing_name},
+    tool::ToolResult,
 };
+use abide_rules::lifecycle::reply::{ReplyFacts, next_step, tool_name_for_history};
 use serde_json::Value;
 use sqlx::types::Text;
 
@@ -68,9 +67,10 @@ pub enum GateDecision {
 impl Store {
     /// The step's stored reply, with its calls as they stand now.
     pub async fn turn(&self, step: StepId) -> Result<Option<Turn>> {
-        let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
+        let run = Text(step.run);
+        let ordinal = i64::from(step.ordinal);
         let select = sql::query_as("SELECT faulty, sequel FROM steps WHERE run_id = $1 AND ordinal = $2");
-        let Some((faulty, sequel)): Option<(bool, String)> =
+        let Some((faulty, next)): Option<(bool, String)> =
             select.bind(run).bind(ordinal).fetch_optional(&self.db.read).await?
         else {
             return Ok(None);
@@ -81,11 +81,7 @@ impl Store {
         type Row = (String, String, bool, bool, Option<Text<ApprovalId>>);
         let rows: Vec<Row> = sql::query_as(select).bind(run).bind(ordinal).fetch_all(&self.db.read).await?;
         let call = |(server, tool, repeatable, settled, open): Row| TurnCall {
-            tool: if server.is_empty() && !is_abides(&tool) {
-                String::new()
-            } else {
-                model_facing_name(&server, &tool)
-            },
+            tool: tool_name_for_history(&server, &tool),
             repeatable,
             progress: if settled {
                 Some(CallProgress::Settled)
@@ -93,7 +89,7 @@ impl Store {
                 open.map(|id| CallProgress::Gated(id.0.into()))
             },
         };
-        Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty, sequel: from_json(sequel)? }))
+        Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty, sequel: from_json(next)? }))
     }
 
     /// For tokens that brought no reply.
@@ -118,7 +114,8 @@ impl Store {
         }
 
         let (mut tx, run) = self.begin_on(step.id.run).await?;
-        let (run_id, ordinal) = (Text(run.id()), i64::from(step.id.ordinal));
+        let run_id = Text(run.id());
+        let ordinal = i64::from(step.id.ordinal);
         let known = sql::query("SELECT 1 FROM steps WHERE run_id = $1 AND ordinal = $2").bind(run_id).bind(ordinal);
         tx.charge(&run, step.usage).await?;
         if known.fetch_optional(tx.db()).await?.is_some() {
@@ -146,17 +143,19 @@ impl Store {
             let update = sql::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2");
             update.bind(run_id).bind(command).execute(tx.db()).await?;
         }
-        let sequel = match &step.stop {
-            Some(failure) => NextStep::Stop(failure.code),
-            None if step.calls.is_empty()
-                && step.misfit.is_none()
-                && steers.iter().all(|(seq, _)| *seq <= step.steered_to)
-                && !tx.has_mail(&run).await? =>
-            {
-                NextStep::Answer
-            }
-            None => NextStep::GoOn,
+        let mut facts = ReplyFacts {
+            stopped_by_guard: step.stop.as_ref().map(|failure| failure.code),
+            has_tool_calls: !step.calls.is_empty(),
+            violates_output_schema: step.misfit.is_some(),
+            has_unread_steering: steers.iter().any(|(seq, _)| *seq > step.steered_to),
+            has_unread_mail: false,
         };
+        // Mail only matters to a reply that would be the answer, so the other steps save the query.
+        if next_step(facts) == NextStep::Answer {
+            facts.has_unread_mail = tx.has_mail(&run).await?;
+        }
+        let next = next_step(facts);
+
         let reply = tx.put(&reply).await?;
         let position = tx.append(&run, &Role::Assistant { model: step.model }, &reply).await?;
         let insert = sql::query("INSERT INTO steps VALUES ($1, $2, $3, $4, $5, $6, $7)")
@@ -167,12 +166,12 @@ impl Store {
             .bind(position)
             .bind(step.faulty)
             .bind(step.misfit.is_some())
-            .bind(to_json(&sequel))
+            .bind(to_json(&next))
             .execute(tx.db())
             .await?;
-        let measure = sql::query("UPDATE sessions SET context_tokens = $2, context_messages = $3 WHERE id = $1")
+        let update_size = sql::query("UPDATE sessions SET context_tokens = $2, context_messages = $3 WHERE id = $1")
             .bind(Text(run.session()));
-        measure
+        update_size
             .bind((step.usage.input_tokens + step.usage.output_tokens) as i64)
             .bind(position)
             .execute(tx.db())
@@ -182,16 +181,16 @@ impl Store {
                 .bind(run_id);
             update.bind(step.warns_of_budget).bind(step.stop.as_ref().map(to_json)).execute(tx.db()).await?;
         }
-        let said =
+        let message_event =
             EventKind::AssistantMessage { step: step.id.ordinal, calls: step.calls.len() as u32, usage: step.usage };
-        tx.log(&run, said, Some(&reply)).await?;
+        tx.log(&run, message_event, Some(&reply)).await?;
         if let Some(message) = step.warning {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
 
         tx.tell(&run, step.misfit).await?;
 
-        // All rows first: the last call of a step to be settled moves the step's results into the transcript.
+        // All rows are inserted before any is settled, since the last call of a step to be settled moves the step's results into the transcript.
         for ((index, call), arguments) in (0..).zip(&step.calls).zip(&arguments) {
             let arguments = tx.put(arguments).await?;
             sql::query(
@@ -220,7 +219,9 @@ impl Store {
         for (index, call) in (0..).zip(step.calls) {
             match call.fate {
                 GateDecision::Free(_) => {}
-                GateDecision::Gated(gating) => drop(tx.ask(&run, step.id.call(index), &gating).await?),
+                GateDecision::Gated(gating) => {
+                    tx.ask(&run, step.id.call(index), &gating).await?;
+                }
                 GateDecision::Skipped(_, result) | GateDecision::Refused(result) => {
                     tx.settle_with(&run, step.id.call(index), &result).await?
                 }
@@ -228,11 +229,6 @@ impl Store {
         }
         tx.commit().await
     }
-}
-
-/// Any other name without a server may be a model's invention, which is content.
-fn is_abides(tool: &str) -> bool {
-    tool.parse::<Builtin>().is_ok() || tool.parse::<PeerTool>().is_ok() || tool.parse::<HarnessPermission>().is_ok()
 }
 
 impl Tx<'_> {

@@ -10,6 +10,7 @@ use std::{
 };
 
 use abide_proto::{access::Sweepings, id::Digest};
+use abide_rules::retention::{ContentAction, ContentUse};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
 use sqlx::types::Text;
@@ -22,7 +23,7 @@ use crate::{
 };
 
 /// In an order that the foreign keys allow.
-const OF_A_RUN: [&str; 22] = [
+const TABLES_OF_A_RUN: [&str; 22] = [
     "vigils",
     "deliveries",
     "steers",
@@ -99,24 +100,27 @@ impl Store {
         let mut all = Vec::new();
         let select = sql::query_as("SELECT digest, condemned_at FROM contents");
         select
-            .for_each(&self.db.read, |(Text(digest), since): (Text<Digest>, Option<i64>)| all.push((digest, since)))
+            .for_each(&self.db.read, |(Text(digest), marked_at): (Text<Digest>, Option<i64>)| {
+                all.push((digest, marked_at))
+            })
             .await?;
         let stored: HashSet<_> = all.iter().map(|(digest, _)| digest.clone()).collect();
         let needed = self.needed(&stored).await?;
 
-        for (digest, since) in all {
+        for (digest, marked_at) in all {
             let is_needed = needed.contains(&digest);
-            if !dry_run && is_needed == since.is_some() {
+            let content = ContentUse { is_referenced: is_needed, marked_unused_at: marked_at };
+            if !dry_run && content.has_wrong_mark() {
                 let update = sql::query(
                     "UPDATE contents SET condemned_at = CASE WHEN $2 THEN NULL ELSE (SELECT now FROM clock) END WHERE digest = $1",
                 );
                 update.bind(Text(&digest)).bind(is_needed).execute(&self.db.write).await?;
             }
-            match since {
-                _ if is_needed => {}
-                _ if grace > 0 && since.is_none_or(|since| since + grace > began) => swept.set_aside += 1,
-                _ if dry_run => swept.contents += 1,
-                _ => self.remove_content(&digest, if grace > 0 { began - grace } else { i64::MAX }, &mut swept).await?,
+            match content.action(grace, began) {
+                ContentAction::Keep => {}
+                ContentAction::WaitForGracePeriod => swept.set_aside += 1,
+                ContentAction::Delete { .. } if dry_run => swept.contents += 1,
+                ContentAction::Delete { marked_by } => self.remove_content(&digest, marked_by, &mut swept).await?,
             }
         }
         if !dry_run {
@@ -139,7 +143,7 @@ impl Store {
         if check.fetch_optional(tx.db()).await?.is_none() {
             return Ok(0);
         }
-        let of_runs = OF_A_RUN.map(|table| format!("DELETE FROM {table} WHERE run_id IN ({runs})"));
+        let of_runs = TABLES_OF_A_RUN.map(|table| format!("DELETE FROM {table} WHERE run_id IN ({runs})"));
         let of_sessions = ["messages", "compactions", "runs"]
             .map(|table| format!("DELETE FROM {table} WHERE session_id IN ({SESSIONS})"));
         for delete in of_runs.into_iter().chain(of_sessions).chain(["DELETE FROM sessions WHERE lineage = $1".into()]) {
@@ -165,20 +169,24 @@ impl Store {
             let unreadable = |error| {
                 Error::Refused(format!("no content was deleted, since {digest} is needed, and cannot be read: {error}"))
             };
-            let named = self.named_in(&digest, stored).await.map_err(unreadable)?;
+            let named = self.references_of(&digest, stored).await.map_err(unreadable)?;
             unread.extend(named.into_iter().filter(|named| needed.insert(named.clone())));
         }
         Ok(needed)
     }
 
     /// Only JSON names other content, so of any other file only the start is fetched.
-    async fn named_in(&self, digest: &Digest, stored: &HashSet<Digest>) -> Result<Vec<Digest>> {
+    async fn references_of(&self, digest: &Digest, stored: &HashSet<Digest>) -> Result<Vec<Digest>> {
         let mut pieces = match self.stored(digest).await? {
             Stored::Inline(zstd) => stream::iter([Ok(zstd.into())]).boxed(),
             Stored::Object(object) => object.into_stream(),
         };
-        let mut scan =
-            zstd::stream::write::Decoder::new(Scan { stored, is_json: None, tail: Vec::new(), named: HashSet::new() })?;
+        let mut scan = zstd::stream::write::Decoder::new(DigestFinder {
+            stored,
+            is_json: None,
+            tail: Vec::new(),
+            named: HashSet::new(),
+        })?;
         while let Some(piece) =
             pieces.try_next().await.map_err(blob_error)?.filter(|_| scan.get_ref().is_json != Some(false))
         {
@@ -192,13 +200,12 @@ impl Store {
     }
 
     /// The object goes while the row is locked, so that a writer who brings it back comes afterwards.
-    async fn remove_content(&self, digest: &Digest, condemned_before: i64, swept: &mut Sweepings) -> Result<()> {
+    async fn remove_content(&self, digest: &Digest, marked_by: i64, swept: &mut Sweepings) -> Result<()> {
         let mut tx = self.begin().await?;
         let delete = sql::query_scalar(
             "DELETE FROM contents WHERE digest = $1 AND condemned_at <= $2 RETURNING CAST(length(zstd) AS BIGINT)",
         );
-        let Some::<Option<i64>>(inline) =
-            delete.bind(Text(digest)).bind(condemned_before).fetch_optional(tx.db()).await?
+        let Some::<Option<i64>>(inline) = delete.bind(Text(digest)).bind(marked_by).fetch_optional(tx.db()).await?
         else {
             return Ok(());
         };
@@ -252,7 +259,7 @@ impl Store {
 }
 
 /// Finds digests in content that comes in pieces.
-struct Scan<'a> {
+struct DigestFinder<'a> {
     stored: &'a HashSet<Digest>,
     is_json: Option<bool>,
     /// What may be the start of one.
@@ -260,7 +267,7 @@ struct Scan<'a> {
     named: HashSet<Digest>,
 }
 
-impl Write for Scan<'_> {
+impl Write for DigestFinder<'_> {
     fn write(&mut self, piece: &[u8]) -> io::Result<usize> {
         self.is_json = self.is_json.or(piece.first().map(|first| b"{[\"".contains(first)));
         if self.is_json == Some(true) {
@@ -290,7 +297,7 @@ mod tests {
             .filter(|table| table.contains("    run_id TEXT"));
         let unswept: Vec<_> = tables
             .filter_map(|table| table.split(' ').next())
-            .filter(|table| !super::OF_A_RUN.contains(table))
+            .filter(|table| !super::TABLES_OF_A_RUN.contains(table))
             .collect();
         assert_eq!(unswept, ["messages"]);
     }

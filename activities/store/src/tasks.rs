@@ -15,6 +15,7 @@ use abide_proto::{
     run::{CallOutcome, Source, Usage},
     tool::ToolResult,
 };
+pub use abide_rules::tasks::TaskState;
 use serde_json::Value;
 use sqlx::types::Text;
 
@@ -28,18 +29,6 @@ use crate::{
 /// A task's state, as people are told it.
 pub(crate) const SHOWN_STATE: &str =
     "CASE WHEN state <> 'open' THEN state WHEN listening OR question_id IS NOT NULL THEN 'waiting' ELSE 'running' END";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "snake_case")]
-pub enum TaskState {
-    #[default]
-    Open,
-    Completed,
-    Skipped,
-    Failed,
-    /// The task around it has ended, or has gone on without it.
-    Cancelled,
-}
 
 sql::record! {
     #[derive(Default)]

@@ -3,14 +3,17 @@
 use std::time::Instant;
 
 use abide_proto::{
+    failure::Failure,
     id::{Digest, HostId, RunId, SessionId, WaitId},
     run::{RunKind, RunState},
 };
+use abide_rules::lifecycle::RunFacts;
 use sqlx::types::Text;
 
 use crate::{
     Error, Pulse, Result, Store,
     error::unknown_run,
+    from_json,
     sql::{self, Excludes, Transaction},
 };
 
@@ -64,6 +67,26 @@ impl LockedRun {
 
     pub fn state(&self) -> RunState {
         self.state.0
+    }
+
+    pub fn facts(&self) -> RunFacts<'_> {
+        RunFacts {
+            id: self.id(),
+            session: self.session(),
+            kind: self.kind.0,
+            state: self.state(),
+            is_child: self.parent_id.is_some(),
+            is_launched: self.launched,
+            is_stopping: self.stopping,
+            was_recovered: self.life > 0,
+            has_pause: self.pause.is_some(),
+            paused_by: self.paused_by.as_deref(),
+        }
+    }
+
+    /// Returns why the run has failed, or is about to.
+    pub fn noted_failure(&self) -> Result<Option<Failure>> {
+        self.reason.as_ref().map(from_json).transpose()
     }
 
     /// A stop overrules a pause.
@@ -123,7 +146,10 @@ impl Tx<'_> {
             self.store.live.publish(run, Pulse::Changed);
         }
         for run in self.ended {
-            self.store.live.endings.get().inspect(|endings| _ = endings.send(run));
+            if let Some(endings) = self.store.live.endings.get() {
+                // The receiver is gone while the worker shuts down.
+                let _ = endings.send(run);
+            }
         }
         if self.posted {
             self.store.live.outbox.notify_one();

@@ -1,6 +1,10 @@
-//! What all four kinds of wait share: the inbox, and the state of a run that has one.
+//! What counts as a wait, and what follows from a run's waits: the inbox, and the state of a live run.
 
-use abide_proto::run::{RunState, Waiting};
+use abide_proto::{
+    id::WaitId,
+    run::{RunState, Waiting},
+};
+use abide_rules::lifecycle::state::{Conditions, Trigger, next_state, notifies_on_entering};
 use sqlx::types::Text;
 
 use crate::{
@@ -8,26 +12,51 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-const INBOX: &str = "(
-    SELECT 'approval' AS kind, id, asked_at AS since, ordinal FROM approvals WHERE org = $1 AND decision IS NULL
-    UNION ALL SELECT 'question', id, asked_at, 0 FROM questions WHERE org = $1 AND answer IS NULL
-    UNION ALL SELECT 'review', run_id, captured_at, 0 FROM change_sets WHERE org = $1 AND awaited
-    UNION ALL SELECT 'operation', o.id, o.captured_at, 0 FROM operations o JOIN runs r ON r.id = o.run_id WHERE o.awaited AND r.org || '' = $1
-) AS inbox";
+/// Selects the open waits of all four kinds that meet a condition. This is the one definition of a wait.
+///
+/// Operations take a condition of their own, since their table has no `org`.
+macro_rules! open_waits {
+    ($condition:literal, operations: $operation_condition:literal) => {
+        concat!(
+            "SELECT 'approval' AS kind, id, run_id, asked_at AS since, ordinal FROM approvals WHERE decision IS NULL AND ",
+            $condition,
+            " UNION ALL SELECT 'question', id, run_id, asked_at, 0 FROM questions WHERE answer IS NULL AND ",
+            $condition,
+            " UNION ALL SELECT 'review', id, run_id, captured_at, 0 FROM change_sets WHERE awaited AND ",
+            $condition,
+            " UNION ALL SELECT 'operation', id, run_id, captured_at, 0 FROM operations WHERE awaited AND ",
+            $operation_condition
+        )
+    };
+}
+
+/// The open waits of the organisation `$1`.
+const INBOX: &str = concat!(
+    "(",
+    open_waits!("org = $1", operations: "EXISTS (SELECT 1 FROM runs r WHERE r.id = operations.run_id AND r.org || '' = $1)"),
+    ") AS inbox"
+);
+
+/// The open waits of the run `$1`, and those that its children have reported. Each row says whether it is a review.
+const WAITS_OF_RUN: &str = concat!(
+    "SELECT id, kind = 'review' FROM (",
+    open_waits!("run_id = $1", operations: "run_id = $1"),
+    ") AS own_waits UNION ALL SELECT wait_id, is_review FROM child_waits WHERE run_id = $1"
+);
 
 impl Store {
-    /// Oldest first.
+    /// Lists what the organisation's runs wait for, the oldest first.
     pub async fn inbox(&self, org: &str, offset: u32, limit: u32) -> Result<Waiting> {
-        let select = sql::query_as("SELECT kind, id FROM ").push(INBOX).bind(org);
+        let select = sql::query_as("SELECT kind, id, run_id FROM ").push(INBOX).bind(org);
         let select = select.push_bind(" ORDER BY since, ordinal, id LIMIT ", i64::from(limit));
-        let entries: Vec<(String, String)> =
+        let waits: Vec<(String, String, String)> =
             select.push_bind(" OFFSET ", i64::from(offset)).fetch_all(&self.db.read).await?;
         let mut waiting = Waiting::default();
-        for (kind, id) in entries {
+        for (kind, id, run) in waits {
             match kind.as_str() {
                 "approval" => waiting.approvals.extend(self.approval_if_open(&id).await?),
                 "question" => waiting.questions.extend(self.question_if_open(&id).await?),
-                "review" => waiting.reviews.extend(self.review_if_open(&id).await?),
+                "review" => waiting.reviews.extend(self.review_if_open(&run).await?),
                 _ => waiting.operations.extend(self.operation_if_awaited(&id).await?),
             }
         }
@@ -36,35 +65,55 @@ impl Store {
 
     pub async fn inbox_size(&self, org: &str) -> Result<u64> {
         let select = sql::query_scalar("SELECT count(*) FROM ").push(INBOX).bind(org);
-        select.fetch_one(&self.db.read).await.map(|count: i64| count as u64)
+        let count: i64 = select.fetch_one(&self.db.read).await?;
+        Ok(count as u64)
     }
 }
 
 impl Tx<'_> {
-    /// For something new to wait for. People hear of it even if the run was waiting already.
+    /// Updates the run's state after a wait has opened. People are notified even if the run was waiting already.
     pub async fn announce_wait(&mut self, run: &LockedRun) -> Result<()> {
-        if !self.refresh_waiting(run).await? && run.state() == RunState::Waiting {
+        let has_notified = self.refresh_waiting(run).await?;
+        if !has_notified && run.state() == RunState::Waiting {
             self.notify(run, RunState::Waiting).await?;
         }
         Ok(())
     }
 
-    /// A run that is not paused is waiting exactly while it or a child has an open approval, question, review or operation. True if
-    /// it has just begun to.
+    /// Updates the run's state, and its parent, after its pause, its waits or its plan has changed.
+    ///
+    /// Returns true if the run has just begun to wait, and people have been notified.
     pub async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<bool> {
-        let update = "UPDATE runs SET state = next FROM (SELECT CASE
-                          WHEN pause IS NOT NULL THEN 'paused'
-                          WHEN EXISTS (SELECT 1 FROM approvals WHERE run_id = $1 AND decision IS NULL)
-                            OR EXISTS (SELECT 1 FROM questions WHERE run_id = $1 AND answer IS NULL)
-                            OR EXISTS (SELECT 1 FROM child_waits WHERE run_id = $1)
-                            OR EXISTS (SELECT 1 FROM change_sets WHERE run_id = $1 AND awaited)
-                            OR EXISTS (SELECT 1 FROM operations WHERE run_id = $1 AND awaited) THEN 'waiting'
-                          WHEN plan IS NULL THEN 'pending' ELSE 'running' END AS next FROM runs WHERE id = $1) AS due
-                      WHERE id = $1 AND ended_at IS NULL AND state <> next RETURNING state = 'waiting' AND NOT stopping";
+        self.update_state(run, Trigger::ConditionsChanged).await
+    }
+
+    /// Reads the run's conditions, and applies the trigger that is made from them. Returns true if people were notified.
+    pub async fn update_state(&mut self, run: &LockedRun, trigger: fn(Conditions) -> Trigger) -> Result<bool> {
         self.report_status(run, None).await?;
-        match sql::query_scalar(update).bind(Text(run.id())).fetch_optional(self.db()).await? {
-            Some(true) => self.notify(run, RunState::Waiting).await.map(|()| true),
-            _ => Ok(false),
+
+        // The row is read again, since this transaction may have changed it after locking it.
+        let select = sql::query_as("SELECT state, stopping, pause IS NOT NULL, plan IS NOT NULL, EXISTS (");
+        let select = select.push(WAITS_OF_RUN).push(") FROM runs WHERE id = $1").bind(Text(run.id()));
+        let row: (Text<RunState>, bool, bool, bool, bool) = select.fetch_one(self.db()).await?;
+        let (Text(state), is_stopping, has_pause, is_set_up, has_open_waits) = row;
+
+        let next = next_state(state, trigger(Conditions { has_pause, has_open_waits, is_set_up }));
+        if next == state {
+            return Ok(false);
         }
+
+        let update = sql::query("UPDATE runs SET state = $2 WHERE id = $1");
+        update.bind(Text(run.id())).bind(Text(next)).execute(self.db()).await?;
+        let notifies = notifies_on_entering(next, is_stopping);
+        if notifies {
+            self.notify(run, next).await?;
+        }
+        Ok(notifies)
+    }
+
+    /// Returns at most 1,000 open waits of the run and its descendants. Each says whether it is a review, and those come first.
+    pub async fn open_waits(&mut self, run: &LockedRun) -> Result<Vec<(Text<WaitId>, bool)>> {
+        let select = sql::query_as(WAITS_OF_RUN).push(" ORDER BY 2 DESC, 1 LIMIT 1000");
+        select.bind(Text(run.id())).fetch_all(self.db()).await
     }
 }

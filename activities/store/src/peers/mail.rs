@@ -1,9 +1,8 @@
 //! Messages between peers. Each is verified when it is taken in, and again when it is handed over.
 
-use abide_peers::{
-    Envelope, MAX_HOPS, MAX_MESSAGE_BYTES, PeerErrorCode, Received, check_name, check_text, signing::Signed,
-};
+use abide_peers::{Envelope, MAX_MESSAGE_BYTES, PeerErrorCode, Received, check_name, check_text, signing::Signed};
 use abide_proto::{event::EventKind, message::Part};
+use abide_rules::peers::{ReplyChain, next_hop, require_deliverable, reused_id_error};
 use serde_json::{Value, json};
 use sqlx::types::Text;
 
@@ -15,7 +14,6 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-const MAX_UNREAD: i64 = 256;
 /// How many are handed over at once, and how much text beyond the first.
 const BATCH: i64 = 20;
 const BATCH_BYTES: usize = 24 << 10;
@@ -67,18 +65,9 @@ impl Tx<'_> {
         check_name("a message's id", id)?;
         check_text("a message", text, MAX_MESSAGE_BYTES)?;
         let earlier = sql::query_scalar("SELECT signed FROM envelopes WHERE org = $1 AND sender = $2 AND id = $3");
-        match earlier.bind(org).bind(me).bind(id).fetch_optional(self.db()).await? {
-            None => {}
-            Some::<Option<String>>(Some(other)) if other != to_json(signed) => {
-                return Err(PeerErrorCode::Refused
-                    .because(format!("you have sent another message as `{id}`; use a new id"))
-                    .into());
-            }
-            Some(_) => {
-                return Err(PeerErrorCode::Replayed
-                    .because("this message was sent before, and is delivered once")
-                    .into());
-            }
+        let earlier: Option<Option<String>> = earlier.bind(org).bind(me).bind(id).fetch_optional(self.db()).await?;
+        if let Some(earlier) = earlier {
+            return Err(reused_id_error(id, &to_json(signed), earlier.as_deref()).into());
         }
         let select = concat!(
             "SELECT ",
@@ -91,19 +80,8 @@ impl Tx<'_> {
         else {
             return Err(PeerErrorCode::NotFound.because(format!("no peer has the address `{to}`")).into());
         };
-        if to == me {
-            return Err(PeerErrorCode::Refused.because("that is your own address").into());
-        } else if unread >= MAX_UNREAD {
-            return Err(PeerErrorCode::InboxFull
-                .because(format!("{to} has {MAX_UNREAD} unread messages; wait until it reads"))
-                .into());
-        }
-        let hops = 1 + self.hops_so_far(org, me, to, in_reply_to.as_deref()).await?;
-        if hops > i64::from(MAX_HOPS) {
-            let why =
-                format!("this chain of replies has had {MAX_HOPS} messages, and ends here; go on without an answer");
-            return Err(PeerErrorCode::HopLimit.because(why).into());
-        }
+        require_deliverable(me, to, unread)?;
+        let hops = next_hop(self.reply_chain(org, me, to, in_reply_to.as_deref()).await?)?;
         let insert = "INSERT INTO envelopes (org, sender, id, recipient, signed, hops, sent_at)
             VALUES ($1, $2, $3, $4, $5, $6, (SELECT now FROM clock))";
         sql::query(insert)
@@ -119,18 +97,15 @@ impl Tx<'_> {
     }
 
     /// A message counts as a reply to the last one read from its recipient, whether or not the model says so.
-    async fn hops_so_far(&mut self, org: &str, me: &str, to: &str, in_reply_to: Option<&str>) -> Result<i64> {
+    async fn reply_chain(&mut self, org: &str, me: &str, to: &str, in_reply_to: Option<&str>) -> Result<ReplyChain> {
         let select = "SELECT
             (SELECT hops FROM envelopes WHERE org = $1 AND recipient = $2 AND sender = $3 AND read_at >= COALESCE(
                 (SELECT MIN(created_at) FROM runs WHERE session_id = $2 AND ended_at IS NULL), (SELECT now FROM clock) - $5
              ) ORDER BY seq DESC LIMIT 1),
             (SELECT MAX(hops) FROM envelopes WHERE org = $1 AND recipient = $2 AND id = $4)";
         let select = sql::query_as(select).bind(org).bind(me).bind(to).bind(in_reply_to).bind(CLIENT_MEMORY_MS);
-        let (implied, named): (Option<i64>, Option<i64>) = select.fetch_one(self.db()).await?;
-        if in_reply_to.is_some() && named.is_none() {
-            return Err(PeerErrorCode::NotFound.because("you have got no message with the id in `in_reply_to`").into());
-        }
-        Ok(implied.max(named).unwrap_or(0))
+        let (hops_of_last_read, hops_of_in_reply_to) = select.fetch_one(self.db()).await?;
+        Ok(ReplyChain { hops_of_last_read, has_in_reply_to: in_reply_to.is_some(), hops_of_in_reply_to })
     }
 
     /// False if it has been read before. An agent's log gets it.

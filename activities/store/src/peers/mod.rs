@@ -157,7 +157,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    pub(crate) async fn enrol(&mut self, org: &str, session: SessionId) -> Result<()> {
+    pub(crate) async fn register_peer(&mut self, org: &str, session: SessionId) -> Result<()> {
         let insert = sql::query(
             "INSERT INTO peers VALUES ($1, $2, $3, NULL) ON CONFLICT (org, peer) DO UPDATE SET blockage = NULL",
         );

@@ -1,13 +1,13 @@
 //! Decides between a person's answer to a task and the timeouts of the tasks around it, in its own run and in the runs
 //! above. An answer after one of their deadlines is refused. An answer before them makes their timeouts wait.
 
-use abide_contract::{Lanes, Millis, TaskStep};
+use abide_contract::{Millis, TaskStep};
 use abide_proto::id::{QuestionId, RunId, TaskId};
-use serde::Deserialize;
+use abide_rules::tasks::{TaskState, TaskTimes, is_recent_answer, require_timely_answer};
 use sqlx::types::Text;
 
 use super::TaskRow;
-use crate::{Error, Result, Store, from_json, sql, timestamp, transaction::Tx};
+use crate::{Error, Result, Store, from_json, sql, transaction::Tx};
 
 /// The tasks with a closed question, among a task's latest lanes or in the runs that it has started.
 const ANSWERED_TASKS: &str = "
@@ -23,25 +23,18 @@ const ANSWERED_TASKS: &str = "
         SELECT t.state, t.record, t.question_id FROM children c CROSS JOIN ancestors a CROSS JOIN tasks t
         WHERE a.ancestor_id = c.child_id AND t.run_id = a.run_id
     )
-    SELECT t.state = 'open', t.record FROM candidates t CROSS JOIN questions q
+    SELECT t.state, t.record FROM candidates t CROSS JOIN questions q
     WHERE q.id = t.question_id AND q.answer IS NOT NULL";
-
-/// The parts of a task's record that are times.
-#[derive(Deserialize)]
-struct TaskTimes {
-    deadline: Option<Millis>,
-    lanes: Option<Lanes>,
-    answer_taken_at: Option<Millis>,
-}
 
 impl Store {
     /// Whether a task inside this one has an answer that it has not taken yet, or took after `since`.
     pub async fn has_recent_answer(&self, step: &TaskStep, since: Millis) -> Result<bool> {
         let select = sql::query_as(ANSWERED_TASKS).bind(Text(step.run)).bind(Text(step.task));
-        let tasks: Vec<(bool, String)> = select.bind(i64::from(step.round) - 1).fetch_all(&self.db.read).await?;
-        for (is_open, record) in tasks {
+        let tasks: Vec<(Text<TaskState>, String)> =
+            select.bind(i64::from(step.round) - 1).fetch_all(&self.db.read).await?;
+        for (Text(state), record) in tasks {
             let times: TaskTimes = from_json(record)?;
-            if is_open || times.answer_taken_at.is_some_and(|taken_at| taken_at > since) {
+            if is_recent_answer(state, &times, since) {
                 return Ok(true);
             }
         }
@@ -62,16 +55,7 @@ impl Tx<'_> {
             run = outer_run;
             task = self.make_step_stale(run, outer_task).await?;
             let times: TaskTimes = from_json(&task.record)?;
-            let deadline = times.lanes.map_or(times.deadline, |lanes| lanes.deadline);
-            if let Some(deadline) = deadline
-                && deadline <= now
-            {
-                return Err(Error::Refused(format!(
-                    "this answer is too late, since the time of `{}` ran out at {:.0}, and its timeout stands",
-                    task.name,
-                    timestamp(deadline)
-                )));
-            }
+            require_timely_answer(&task.name, times, now).map_err(Error::Refused)?;
         }
         Ok(())
     }

@@ -1,0 +1,36 @@
+//! When a queued run starts. A session works on one run at a time, and a run has four sub-agents at work at a time.
+
+const MAX_WORKING_SUB_AGENTS: i64 = 4;
+
+/// The oldest run of a session that has not ended. No other run of the session may start.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueHead {
+    pub is_launched: bool,
+    /// For a sub-agent, this counts its parent's sub-agents that have started and not ended. It is `None` for other runs.
+    pub working_sub_agents: Option<i64>,
+}
+
+pub fn may_launch(head: QueueHead) -> bool {
+    if head.is_launched {
+        return false;
+    }
+    head.working_sub_agents.is_none_or(|working| working < MAX_WORKING_SUB_AGENTS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_starts_while_the_session_has_a_run_at_work() {
+        assert!(may_launch(QueueHead { is_launched: false, working_sub_agents: None }));
+        assert!(!may_launch(QueueHead { is_launched: true, working_sub_agents: None }));
+        assert!(!may_launch(QueueHead { is_launched: true, working_sub_agents: Some(1) }));
+    }
+
+    #[test]
+    fn the_fifth_sub_agent_waits() {
+        assert!(may_launch(QueueHead { is_launched: false, working_sub_agents: Some(3) }));
+        assert!(!may_launch(QueueHead { is_launched: false, working_sub_agents: Some(4) }));
+    }
+}

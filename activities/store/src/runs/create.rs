@@ -1,0 +1,235 @@
+//! Creates a run, and adds it to its session's queue.
+
+use abide_documents::variables::Variables;
+use abide_proto::{
+    event::EventKind,
+    id::{Digest, RunId, SessionId},
+    message::Part,
+    placeholders::Values,
+    run::RunKind,
+};
+use abide_rules::{lifecycle::admission, plan::RunSpec};
+use sqlx::types::Text;
+
+use crate::{Arrival, Error, Fork, Parent, Result, Store, Target, mint, sql, to_json, transaction::Tx};
+
+pub struct NewRun {
+    pub org: String,
+    pub session: Option<SessionId>,
+    /// The caller's id for the request, and a digest of its input.
+    pub request: Option<(String, Digest)>,
+    pub session_metadata: Values,
+    pub session_name: Option<String>,
+    /// A digest of an earlier session, for a new one.
+    pub context: Option<String>,
+    pub fork: Option<Fork>,
+    pub parent: Option<Parent>,
+    /// The id of the resource whose schedule has started it.
+    pub schedule: Option<String>,
+    /// The id of the `abide.Run` that waits for it.
+    pub called_by: Option<String>,
+    /// The channel's message that starts it.
+    pub arrival: Option<Arrival>,
+    /// Of the span that starts it.
+    pub traceparent: Option<String>,
+    /// Empty only for a fork. For a workflow, its input as JSON.
+    pub message: String,
+    /// The images among its attachments.
+    pub images: Vec<Part>,
+    pub notify: Vec<Target>,
+    pub pin: RunSpec,
+    pub variables: Variables,
+    pub by: String,
+}
+
+impl NewRun {
+    /// Returns a run in a session of its own, with no variables.
+    pub fn plain(org: &str, run_spec: RunSpec, message: &str, by: &str) -> Self {
+        Self {
+            org: org.into(),
+            session: None,
+            request: None,
+            session_metadata: Values::new(),
+            session_name: None,
+            context: None,
+            fork: None,
+            parent: None,
+            schedule: None,
+            called_by: None,
+            arrival: None,
+            traceparent: None,
+            message: message.into(),
+            images: Vec::new(),
+            notify: Vec::new(),
+            pin: run_spec,
+            variables: Variables::default(),
+            by: by.into(),
+        }
+    }
+}
+
+/// The columns of a new run's row that the transaction has made, and not the caller.
+struct AssignedColumns<'a> {
+    id: RunId,
+    session: SessionId,
+    turn: i64,
+    message: &'a Digest,
+    run_spec: &'a Digest,
+}
+
+impl Store {
+    /// Returns the run that this request has created before, if any.
+    pub async fn requested(&self, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
+        run_of_request((&self.db.read).into(), org, request).await
+    }
+
+    /// Adds a run to its session's queue. A repeated request, child or channel message returns the earlier run instead.
+    pub async fn create_run(&self, mut new: NewRun) -> Result<RunId> {
+        let warning = match new.session {
+            Some(session) => self.keep_harness(session, &mut new.pin).await?,
+            None => None,
+        };
+        let has_message = !new.message.is_empty();
+        let mut parts = vec![Part::Text(std::mem::take(&mut new.message))];
+        parts.append(&mut new.images);
+        let context = self.pack(&new.context).await?;
+        let message = self.pack(&parts).await?;
+        let run_spec = self.pack(&new.pin).await?;
+
+        let mut tx = self.begin().await?;
+        if let Some(request) = &new.request
+            && let Some(earlier) = run_of_request(tx.db(), &new.org, request).await?
+        {
+            return Ok(earlier);
+        }
+        if let Some(parent) = &new.parent
+            && let Some(earlier) = tx.admit_child(parent).await?
+        {
+            return Ok(earlier);
+        }
+        let id: RunId = mint();
+        let session = new.session.unwrap_or_else(mint);
+        if let Some(arrival) = &new.arrival
+            && let Some(earlier) = tx.receive(arrival, id, session).await?
+        {
+            return Ok(earlier);
+        }
+
+        let context = tx.put(&context).await?;
+        let turn = tx.join_session(session, &new, &context).await?;
+        let message = tx.put(&message).await?;
+        let run_spec = tx.put(&run_spec).await?;
+        tx.insert_run(&new, AssignedColumns { id, session, turn, message: &message, run_spec: &run_spec }).await?;
+        tx.add_to_tree(id, session, &new.pin.agent.slug, new.parent.as_ref()).await?;
+        if let Some(Parent { run, task: Some((task, _)), .. }) = &new.parent {
+            let update = sql::query("UPDATE tasks SET child_id = $3 WHERE run_id = $1 AND id = $2");
+            update.bind(Text(run)).bind(Text(task)).bind(Text(id)).execute(tx.db()).await?;
+        }
+        if new.pin.is_peer() {
+            tx.register_peer(&new.org, session).await?;
+        }
+        if let Some(name) = &new.session_name {
+            tx.rename(session, name).await?;
+        }
+
+        let run = tx.lock(id).await?;
+        tx.claim_folders(&run, &new.pin).await?;
+        if let Some(fork) = &new.fork {
+            tx.copy_forked_session(&run, fork, has_message).await?;
+        }
+        if has_message {
+            tx.log(&run, EventKind::UserMessage, Some(&message)).await?;
+        }
+        if let Some(warning) = warning {
+            tx.log(&run, warning, None).await?;
+        }
+        tx.launch_next(session).await?;
+        if !tx.posted && new.parent.is_none() {
+            let message = "an earlier run of this session has not ended, so this one waits its turn".into();
+            tx.log(&run, EventKind::Warning { message }, None).await?;
+        }
+        tx.commit().await?;
+        Ok(id)
+    }
+}
+
+async fn run_of_request(db: sql::Via<'_>, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
+    let (request_id, input) = request;
+    let select = sql::query_as("SELECT id, request_digest FROM runs WHERE org = $1 AND request_id = $2");
+    let found: Option<(Text<RunId>, Text<Digest>)> = select.bind(org).bind(request_id).fetch_optional(db).await?;
+    let Some((Text(run), Text(earlier_input))) = found else { return Ok(None) };
+    admission::require_same_input(request_id, input, run, &earlier_input).map_err(Error::Refused)?;
+    Ok(Some(run))
+}
+
+impl Tx<'_> {
+    /// Locks the parent, and fails if it or its task has ended. Returns the child that it already has under this key.
+    async fn admit_child(&mut self, parent: &Parent) -> Result<Option<RunId>> {
+        let parent_run = self.lock(parent.run).await?;
+        parent_run.may_go_on()?;
+        if let Some((task, _)) = parent.task
+            && self.open_task(&parent_run, task).await?.is_none()
+        {
+            return Err(Error::Refused("its task has ended".into()));
+        }
+        let select = sql::query_scalar("SELECT id FROM runs WHERE parent_id = $1 AND parent_key = $2");
+        let child: Option<Text<RunId>> =
+            select.bind(Text(parent.run)).bind(&parent.key).fetch_optional(self.db()).await?;
+        Ok(child.map(|child| child.0))
+    }
+
+    /// Creates the session if it is new. Returns the run's place in the session's queue, counted from 1.
+    async fn join_session(&mut self, session: SessionId, new: &NewRun, context: &Digest) -> Result<i64> {
+        let agent = &new.pin.agent.slug;
+        let join = "INSERT INTO sessions (id, org, agent, creator, metadata, context, lineage, runs) VALUES ($1, $2, $3, $4, $5, $6, $1, 1)
+                    ON CONFLICT (id) DO UPDATE SET runs = sessions.runs + 1 RETURNING runs, agent";
+        let (turn, session_agent): (i64, String) = sql::query_as(join)
+            .bind(Text(session))
+            .bind(&new.org)
+            .bind(agent)
+            .bind(&new.by)
+            .bind(to_json(&new.session_metadata))
+            .bind(Text(context))
+            .fetch_one(self.db())
+            .await?;
+        admission::require_same_agent(session, &session_agent, agent).map_err(Error::Refused)?;
+        Ok(turn)
+    }
+
+    async fn insert_run(&mut self, new: &NewRun, assigned: AssignedColumns<'_>) -> Result<()> {
+        let AssignedColumns { id, session, turn, message, run_spec } = assigned;
+        let kind = if new.pin.workflow.is_some() { RunKind::Workflow } else { RunKind::Agent };
+        let config = &new.pin.agent.spec.execution_config;
+        let budget = config.budget();
+        sql::query(
+            "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
+                               created_by, unattended, approval_timeout_ms, notify, kind, schedule_id, max_cost_micros, max_tokens,
+                               called_by, traceparent, reply_to, root_id, family_id, path, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $1, $1, $3, (SELECT now FROM clock))",
+        )
+        .bind(Text(id))
+        .bind(&new.org)
+        .bind(&new.pin.agent.slug)
+        .bind(Text(session))
+        .bind(turn)
+        .bind(new.request.as_ref().map(|(id, _)| id))
+        .bind(new.request.as_ref().map(|(_, digest)| Text(digest)))
+        .bind(Text(message))
+        .bind(Text(run_spec))
+        .bind(self.store.key.seal(&id.to_string(), &new.variables))
+        .bind(&new.by)
+        .bind(new.pin.unattended)
+        .bind(config.approval_patience().map(|timeout| timeout.as_millis() as i64))
+        .bind(self.store.seal_targets(id, &new.notify))
+        .bind(Text(kind))
+        .bind(&new.schedule)
+        .bind(budget.cost_micros.map(|cost| cost as i64))
+        .bind(budget.tokens.map(|tokens| tokens as i64))
+        .bind(&new.called_by)
+        .bind(&new.traceparent)
+        .bind(new.arrival.as_ref().map(Arrival::reply_to))
+        .execute(self.db())
+        .await?;
+        Ok(())
+    }
+}
