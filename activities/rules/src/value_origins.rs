@@ -12,7 +12,7 @@ use crate::plan::RunSpec;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ValueOrigins {
-    /// Later ones win.
+    /// The slugs of the environments. A later one overrides an earlier one.
     pub environments: Vec<String>,
     /// The keys whose values the caller gave.
     pub given: BTreeSet<String>,
@@ -23,16 +23,16 @@ pub struct ValueOrigins {
 }
 
 impl ValueOrigins {
-    pub fn of(pin: &RunSpec) -> Self {
+    pub fn of(run_spec: &RunSpec) -> Self {
         Self {
-            environments: pin.environments.iter().map(|name| slugify(name)).collect(),
-            given: pin.given.iter().cloned().collect(),
-            given_explicitly: pin.given_explicitly.iter().cloned().collect(),
-            from_environments: pin.from_environments.clone().unwrap_or_default(),
+            environments: run_spec.environments.iter().map(|name| slugify(name)).collect(),
+            given: run_spec.given.iter().cloned().collect(),
+            given_explicitly: run_spec.given_explicitly.iter().cloned().collect(),
+            from_environments: run_spec.from_environments.clone().unwrap_or_default(),
         }
     }
 
-    /// The environments of a later run whose caller has named these. Each appears once, and the named ones win.
+    /// Returns the environments of a later run whose caller has named these. Each appears once, and the named ones win.
     pub fn environments_with(&self, named: &[String]) -> Vec<String> {
         let mut environments = self.environments.clone();
         for slug in named.iter().map(|name| slugify(name)) {
@@ -52,16 +52,16 @@ impl ValueOrigins {
 
     /// Checks that a later run has not lost any of these values. The error tells the caller what to give.
     ///
-    /// Keys that the later run's documents do not declare are added to its pin, in case they are declared again.
-    pub fn pass_on(&self, pin: &mut RunSpec, variables: &Variables) -> Result<(), String> {
-        let now = Self::of(pin);
-        let is_used = |key: &str| pin.declares(key) || PROVIDER_ADDRESSES.contains(&key);
+    /// Keys that the later run's documents do not declare are added to its `RunSpec`, in case they are declared again.
+    pub fn pass_on(&self, run_spec: &mut RunSpec, variables: &Variables) -> Result<(), String> {
+        let now = Self::of(run_spec);
+        let is_used = |key: &str| run_spec.declares(key) || PROVIDER_ADDRESSES.contains(&key);
         let is_given_now = |key: &str| {
             if self.given_explicitly.contains(key) {
                 return now.given_explicitly.contains(key);
             }
-            // A pin does not list an address that is also the worker's own.
-            let is_given_address = variables.provider.contains_key(key) && !pin.declares(key);
+            // A `RunSpec` does not list an address that is also the worker's own.
+            let is_given_address = variables.provider.contains_key(key) && !run_spec.declares(key);
             now.given.contains(key) || is_given_address
         };
         let rank = |slug: &String| now.environments.iter().rposition(|known| known == slug);
@@ -106,9 +106,9 @@ impl ValueOrigins {
         let unused_explicit: Vec<_> = self.given_explicitly.iter().filter(|key| !is_used(key)).cloned().collect();
         let mut unused_from_environments = self.from_environments.clone();
         unused_from_environments.retain(|key, _| !is_used(key));
-        pin.given.extend(unused_given);
-        pin.given_explicitly.extend(unused_explicit);
-        pin.from_environments.get_or_insert_default().extend(unused_from_environments);
+        run_spec.given.extend(unused_given);
+        run_spec.given_explicitly.extend(unused_explicit);
+        run_spec.from_environments.get_or_insert_default().extend(unused_from_environments);
         Ok(())
     }
 }
@@ -120,7 +120,7 @@ mod tests {
     use super::*;
 
     /// A run of an agent that declares `URL`.
-    fn pin(environments: &[&str], given: &[&str], from_environments: Value) -> RunSpec {
+    fn run_spec(environments: &[&str], given: &[&str], from_environments: Value) -> RunSpec {
         let agent =
             json!({"slug": "clerk", "version": 1, "origin": "/", "spec": {"env": {"URL": {"default": "live"}}}});
         RunSpec {
@@ -138,75 +138,77 @@ mod tests {
 
     #[test]
     fn environments_are_kept_once_each_and_those_that_are_named_win() {
-        let origins = ValueOrigins::of(&pin(&["Staging", "eu"], &[], json!({})));
+        let origins = ValueOrigins::of(&run_spec(&["Staging", "eu"], &[], json!({})));
         assert_eq!(origins.environments_with(&[]), ["staging", "eu"]);
         assert_eq!(origins.environments_with(&["Staging".into(), "debug".into()]), ["eu", "staging", "debug"]);
     }
 
     #[test]
     fn a_given_value_is_given_again_or_comes_from_an_environment_that_is_added() {
-        let earlier = pin(&["base"], &["URL"], json!({}));
-        assert!(follow(&earlier, pin(&["base"], &["URL"], json!({}))).is_ok());
-        assert!(follow(&earlier, pin(&["base", "staging"], &[], json!({"URL": "staging"}))).is_ok());
+        let earlier = run_spec(&["base"], &["URL"], json!({}));
+        assert!(follow(&earlier, run_spec(&["base"], &["URL"], json!({}))).is_ok());
+        assert!(follow(&earlier, run_spec(&["base", "staging"], &[], json!({"URL": "staging"}))).is_ok());
         for from_environments in [json!({}), json!({"URL": "base"})] {
-            let refusal = follow(&earlier, pin(&["base"], &[], from_environments)).unwrap_err();
+            let refusal = follow(&earlier, run_spec(&["base"], &[], from_environments)).unwrap_err();
             assert!(refusal.contains("was given URL"), "{refusal}");
         }
     }
 
     #[test]
     fn the_shell_does_not_replace_a_value_that_was_given_explicitly() {
-        let from_shell = pin(&[], &["URL"], json!({}));
+        let from_shell = run_spec(&[], &["URL"], json!({}));
         let explicit = RunSpec { given_explicitly: vec!["URL".into()], ..from_shell.clone() };
         assert!(follow(&from_shell, explicit.clone()).is_ok());
         assert!(follow(&explicit, explicit.clone()).is_ok());
-        assert!(follow(&explicit, pin(&["staging"], &[], json!({"URL": "staging"}))).is_ok());
+        assert!(follow(&explicit, run_spec(&["staging"], &[], json!({"URL": "staging"}))).is_ok());
         let refusal = follow(&explicit, from_shell.clone()).unwrap_err();
         assert!(refusal.contains("the shell's value does not replace"), "{refusal}");
 
-        let mut undeclared = pin(&[], &[], json!({}));
+        let mut undeclared = run_spec(&[], &[], json!({}));
         undeclared.agent.spec.env.clear();
         assert!(follow(&follow(&explicit, undeclared).unwrap(), from_shell).is_err());
 
-        let also_in_environment =
-            RunSpec { given_explicitly: vec!["URL".into()], ..pin(&["staging"], &["URL"], json!({"URL": "staging"})) };
-        let refusal = follow(&also_in_environment, pin(&["staging"], &["URL"], json!({}))).unwrap_err();
+        let also_in_environment = RunSpec {
+            given_explicitly: vec!["URL".into()],
+            ..run_spec(&["staging"], &["URL"], json!({"URL": "staging"}))
+        };
+        let refusal = follow(&also_in_environment, run_spec(&["staging"], &["URL"], json!({}))).unwrap_err();
         assert!(refusal.contains("the shell has another value"), "{refusal}");
     }
 
     #[test]
     fn a_value_that_has_left_its_environment_does_not_fall_back() {
         let environments = ["live", "staging"];
-        let earlier = pin(&environments, &[], json!({"URL": "staging"}));
+        let earlier = run_spec(&environments, &[], json!({"URL": "staging"}));
         assert!(follow(&earlier, earlier.clone()).is_ok());
-        assert!(follow(&earlier, pin(&environments, &["URL"], json!({}))).is_ok());
-        assert!(follow(&earlier, pin(&["staging", "live"], &[], json!({"URL": "live"}))).is_ok());
+        assert!(follow(&earlier, run_spec(&environments, &["URL"], json!({}))).is_ok());
+        assert!(follow(&earlier, run_spec(&["staging", "live"], &[], json!({"URL": "live"}))).is_ok());
         for from_environments in [json!({}), json!({"URL": "live"})] {
-            let refusal = follow(&earlier, pin(&environments, &[], from_environments)).unwrap_err();
+            let refusal = follow(&earlier, run_spec(&environments, &[], from_environments)).unwrap_err();
             assert!(refusal.contains("URL from the Environment `staging`"), "{refusal}");
         }
     }
 
     #[test]
     fn a_value_that_a_parent_handed_down_from_an_environment_need_not_be_given_again() {
-        let child = pin(&["staging"], &["URL"], json!({"URL": "staging"}));
-        assert!(follow(&child, pin(&["staging"], &[], json!({"URL": "staging"}))).is_ok());
+        let child = run_spec(&["staging"], &["URL"], json!({"URL": "staging"}));
+        assert!(follow(&child, run_spec(&["staging"], &[], json!({"URL": "staging"}))).is_ok());
     }
 
     #[test]
     fn a_key_is_remembered_while_nothing_declares_it() {
-        let mut undeclared = pin(&[], &[], json!({}));
+        let mut undeclared = run_spec(&[], &[], json!({}));
         undeclared.agent.spec.env.clear();
-        let second = follow(&pin(&[], &["URL"], json!({})), undeclared).unwrap();
-        assert!(follow(&second, pin(&[], &[], json!({}))).is_err());
+        let second = follow(&run_spec(&[], &["URL"], json!({})), undeclared).unwrap();
+        assert!(follow(&second, run_spec(&[], &[], json!({}))).is_err());
     }
 
     #[test]
     fn a_conversation_does_not_fall_back_on_the_default_address_of_its_provider() {
-        let origins = ValueOrigins::of(&pin(&[], &["OPENAI_BASE_URL"], json!({})));
+        let origins = ValueOrigins::of(&run_spec(&[], &["OPENAI_BASE_URL"], json!({})));
         let mut variables = Variables::default();
-        assert!(origins.pass_on(&mut pin(&[], &[], json!({})), &variables).is_err());
+        assert!(origins.pass_on(&mut run_spec(&[], &[], json!({})), &variables).is_err());
         variables.provider.insert("OPENAI_BASE_URL".into(), "http://127.0.0.1:8000/v1".into());
-        assert!(origins.pass_on(&mut pin(&[], &[], json!({})), &variables).is_ok());
+        assert!(origins.pass_on(&mut run_spec(&[], &[], json!({})), &variables).is_ok());
     }
 }

@@ -5,7 +5,7 @@ use abide_proto::access::AuditEntry;
 use crate::{Result, Store, sql, timestamp};
 
 impl Store {
-    /// Gives the entry's number.
+    /// Writes an entry, and returns its number.
     pub async fn audit(&self, org: &str, who: &str, token: Option<&str>, action: &str, subject: &str) -> Result<i64> {
         let insert = "INSERT INTO audit (org, at, who, token, action, subject) VALUES ($1, (SELECT now FROM clock), $2, $3, $4, $5) RETURNING seq";
         sql::query_scalar(insert)
@@ -18,7 +18,7 @@ impl Store {
             .await
     }
 
-    /// With a better subject, if the action has found one.
+    /// Records the action's outcome, and a more exact subject if the action has found one.
     pub async fn conclude_audit(&self, seq: i64, outcome: &str, subject: Option<&str>) -> Result<()> {
         let update = sql::query("UPDATE audit SET outcome = $2, subject = COALESCE($3, subject) WHERE seq = $1");
         update.bind(seq).bind(outcome).bind(subject).execute(&self.db.write).await.map(drop)

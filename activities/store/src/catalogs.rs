@@ -34,7 +34,7 @@ impl Store {
         rows.into_iter().map(|(fingerprint, verdict)| Ok((fingerprint.0, from_json(verdict)?))).collect()
     }
 
-    /// A definition's first real verdict stands.
+    /// Stores verdicts. An earlier verdict on a definition is replaced only if the classifier had failed.
     pub async fn save_verdicts(&self, server: &ServerKey, verdicts: &Verdicts) -> Result<()> {
         let mut tx = self.begin().await?;
         for (fingerprint, verdict) in verdicts {
@@ -53,7 +53,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// The verdicts on definitions that are gone go too.
+    /// Replaces the catalog, and deletes the verdicts on definitions that it no longer has.
     pub async fn replace_catalog(&mut self, server: &ServerKey, catalog: &Catalog, packed: &Packed) -> Result<()> {
         let content = self.put(packed).await?;
         let upsert =

@@ -25,6 +25,7 @@ const WINDOW_MS: i64 = WINDOW.as_millis() as i64;
 const BUSY_NOTICE: &str = "I am still busy with earlier messages, so this message was not taken, nor any that you sent \
                            right after it. Please send them again later.";
 
+/// An applied `AgentChannel` document.
 pub struct Channel {
     pub id: String,
     pub version: u32,
@@ -33,11 +34,11 @@ pub struct Channel {
     pub spec: ChannelSpec,
 }
 
-/// A person's message.
+/// A message that a person has sent through a channel.
 #[derive(Clone)]
 pub struct Arrival {
     pub channel_id: String,
-    /// The provider's.
+    /// The provider's id for the message.
     pub id: String,
     /// The addresses that it has come from. WhatsApp can give both a user id and a phone number.
     pub sent_from: Vec<String>,
@@ -46,6 +47,7 @@ pub struct Arrival {
     pub failure_message: String,
 }
 
+/// Where a run's answer goes, and what is sent instead if the run fails.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ReplyTo {
     pub address: Address,
@@ -64,7 +66,7 @@ impl Channel {
         Self { id, version, org: document.metadata.org.unwrap_or_default(), slug: document.metadata.slug, spec: *spec }
     }
 
-    /// What somebody has said in private is not at hand when they are answered in front of others.
+    /// Each conversation has its own session, so that what somebody has said in private is not used in front of others.
     pub fn session_of(&self, sender: &str, conversation: &str) -> SessionId {
         let whose = serde_json::json!([self.id, slugify(&self.spec.agent_ref.slug), sender, conversation]).to_string();
         Uuid::new_v5(&Uuid::NAMESPACE_OID, whose.as_bytes()).into()
@@ -80,7 +82,7 @@ impl Store {
         Ok(self.find_resource(org, Kind::AgentChannel, name).await?.map(Channel::of))
     }
 
-    /// The values of its environments as they stand, so that a new token holds at once.
+    /// Returns the current values of the channel's environments, so that a new token applies at once.
     pub async fn credentials(&self, Channel { org, spec, .. }: &Channel) -> Result<Values> {
         let mut values = Values::new();
         for reference in spec.environment_refs.iter().chain(&spec.app_ref).filter(|it| it.is_within(org)) {
@@ -119,7 +121,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// Notes that the message starts this run. If it has come before, gives the run that it started then.
+    /// Notes that the message starts this run. If it has come before, this returns the run that it started then.
     pub async fn receive(&mut self, arrival: &Arrival, run: RunId, session: SessionId) -> Result<Option<RunId>> {
         if let Some(earlier) = self.run_of_arrival(arrival).await? {
             return Ok(Some(earlier));
@@ -153,7 +155,7 @@ impl Tx<'_> {
 
     async fn remember_arrival(&mut self, arrival: &Arrival, run: RunId) -> Result<()> {
         let Arrival { channel_id, id, sent_from, sent_at, .. } = arrival;
-        // Well after a repeat would have been too old to start a run.
+        // A message is forgotten well after a repeat of it would be too old to start a run.
         let forget = sql::query("DELETE FROM arrivals WHERE sent_at < (SELECT now FROM clock) - $1");
         forget.bind(2 * WINDOW_MS).execute(self.db()).await?;
         for (index, address) in sent_from.iter().enumerate() {

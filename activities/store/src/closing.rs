@@ -1,4 +1,4 @@
-//! How runs end: the request to stop, and the one function that closes a run's record.
+//! Stops runs, and closes their records. [`abide_rules::lifecycle::ending`] decides what is recorded.
 
 use abide_contract::{Ending, RunIncarnation};
 use abide_proto::{
@@ -22,7 +22,7 @@ use crate::{
 };
 
 impl Store {
-    /// From here on nothing new begins. A run that is still queued ends at once.
+    /// Tells the run to begin nothing new. A run that is still queued ends at once.
     pub async fn cancel(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         control::require_cancellable(&run.facts()).map_err(Error::Refused)?;
@@ -30,7 +30,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// The hard stop. It needs neither the workflow nor Temporal, and returns once the run has ended.
+    /// Ends the run without the help of its workflow or of Temporal. It returns once the run has ended.
     pub async fn terminate(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, locked) = self.begin_on(run).await?;
         if !control::needs_termination(&locked.facts()).map_err(Error::Refused)? {
@@ -55,7 +55,7 @@ impl Store {
         let mut watch = self.watch(run);
         loop {
             let select = sql::query_scalar("SELECT stopping FROM runs WHERE id = $1").bind(Text(run));
-            // A store that cannot be read is no order to stop.
+            // A failed read does not mean that the run has to stop.
             if let Ok(true) = select.fetch_one(&self.db.read).await {
                 return;
             }
@@ -70,6 +70,7 @@ impl Store {
         Ok(())
     }
 
+    /// Records why the run makes no progress. `None` clears that.
     pub async fn note_stuck(&self, run: RunId, why: Option<&str>) -> Result<()> {
         let update =
             sql::query("UPDATE runs SET stuck = $2 WHERE id = $1 AND ended_at IS NULL AND stuck IS DISTINCT FROM $2");
@@ -77,8 +78,8 @@ impl Store {
         Ok(())
     }
 
-    /// Waits for a write in flight, gives every open call a truthful result, deletes the run's variables, and starts
-    /// the session's next run. The first ending stands, and is the one returned.
+    /// Waits for a write in flight, gives every open call a result, deletes the run's variables, and starts the session's next
+    /// run. If the run has ended already, this returns the state that it ended in.
     pub async fn close(&self, incarnation: RunIncarnation, ending: Ending) -> Result<RunState> {
         let mut watch = self.watch(incarnation.run);
         loop {
@@ -96,7 +97,7 @@ impl Store {
         }
     }
 
-    /// Live runs that Temporal has been told of, in the order of their ids.
+    /// Lists the live runs that Temporal has been told of, in the order of their ids.
     pub async fn runs_in_temporal(&self, after: Option<RunId>, limit: u32) -> Result<Vec<RunIncarnation>> {
         let select = "SELECT id, life, after_step FROM runs r WHERE ended_at IS NULL AND launched AND id > $1
                       AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = r.id AND message = $3) ORDER BY id LIMIT $2";
@@ -112,6 +113,7 @@ impl Store {
 }
 
 impl Tx<'_> {
+    /// Marks the run as stopping, cancels its children, and withdraws all that it has asked of people.
     pub async fn stop(&mut self, run: &LockedRun) -> Result<()> {
         if !run.stopping {
             sql::query("UPDATE runs SET stopping = TRUE WHERE id = $1").bind(Text(run.id())).execute(self.db()).await?;

@@ -13,6 +13,7 @@ use sqlx::types::Text;
 
 use crate::{Error, OutboxMessage, Result, ServerKey, Store, from_json, mint, sql, to_json};
 
+/// What the connect workflow needs to reach a server and to classify its tools.
 #[derive(Serialize, Deserialize)]
 pub struct ConnectRequest {
     pub org: String,
@@ -27,10 +28,11 @@ impl ConnectRequest {
     }
 }
 
+/// The tools that a server has listed.
 #[derive(Serialize, Deserialize)]
 pub struct Discovery {
     pub catalog: Catalog,
-    /// Fixed here, so that a batch's number means the same to every attempt.
+    /// The tools without a verdict. They are stored, so that a batch's number means the same to every attempt.
     pub unjudged: Vec<ToolDefinition>,
 }
 
@@ -65,7 +67,7 @@ impl Store {
         }
     }
 
-    /// The first stands.
+    /// Stores the discovery, unless an earlier attempt has stored one.
     pub async fn record_discovery(&self, id: ConnectId, discovery: &Discovery) -> Result<()> {
         let packed = self.pack(discovery).await?;
         let mut tx = self.begin().await?;
@@ -91,7 +93,7 @@ impl Store {
         trouble.flatten().map(from_json).transpose()
     }
 
-    /// Ends the connect, and deletes its variables. Without findings it has failed. The first ending stands.
+    /// Ends the connect, and deletes its variables. Without findings it has failed. A second call changes nothing.
     pub async fn conclude_connect(
         &self,
         id: ConnectId,
@@ -117,7 +119,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// None until it has ended.
+    /// Returns `None` until the connect has ended.
     pub async fn connect_outcome(&self, id: ConnectId) -> Result<Option<Result<Report, Failure>>> {
         let select = sql::query_scalar("SELECT report FROM connects WHERE id = $1 AND request IS NULL").bind(Text(id));
         Ok(match select.fetch_optional(&self.db.read).await? {
@@ -130,7 +132,7 @@ impl Store {
         })
     }
 
-    /// Those that have not ended, and that Temporal has been told of.
+    /// Lists some connects that have not ended, and that Temporal has been told of.
     pub async fn connects_in_temporal(&self) -> Result<Vec<ConnectId>> {
         let select = "SELECT id FROM connects c WHERE request IS NOT NULL AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = c.id) LIMIT 10";
         Ok(sql::query_scalar(select).fetch_all(&self.db.read).await?.into_iter().map(|Text(id)| id).collect())

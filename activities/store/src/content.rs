@@ -36,14 +36,14 @@ pub(crate) use with_content;
 /// Content that a transaction can take without doing slow work under the lock.
 pub(crate) struct Packed {
     digest: Digest,
-    /// None if it is in the object store already.
+    /// The compressed bytes, or `None` if they are in the object store already.
     zstd: Option<Vec<u8>>,
 }
 
 impl Packed {
-    /// For what is made inside a transaction, which cannot wait for the object store. It goes into SQL whatever its size.
+    /// Packs what is made inside a transaction, which cannot wait for the object store. It goes into SQL whatever its size.
     pub fn inline(value: &impl Serialize) -> Self {
-        let (digest, zstd) = squeeze(to_json(value).as_bytes());
+        let (digest, zstd) = compress(to_json(value).as_bytes());
         Self { digest, zstd: Some(zstd) }
     }
 }
@@ -54,12 +54,12 @@ thread_local! {
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
-fn squeeze(bytes: &[u8]) -> (Digest, Vec<u8>) {
+fn compress(bytes: &[u8]) -> (Digest, Vec<u8>) {
     let zstd = COMPRESSOR.with_borrow_mut(|compressor| compressor.compress(bytes));
     (Digest::of_bytes(bytes), zstd.expect("compressing in memory cannot fail"))
 }
 
-fn expand(zstd: &[u8]) -> io::Result<Vec<u8>> {
+fn decompress(zstd: &[u8]) -> io::Result<Vec<u8>> {
     match zstd::zstd_safe::get_frame_content_size(zstd) {
         Ok(Some(size)) if size <= LARGEST_INLINE as u64 => {
             DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress(zstd, size as usize))
@@ -68,6 +68,7 @@ fn expand(zstd: &[u8]) -> io::Result<Vec<u8>> {
     }
 }
 
+/// Compressed content, from wherever it is kept.
 pub(crate) enum Stored {
     Inline(Vec<u8>),
     Object(Box<GetResult>),
@@ -79,24 +80,24 @@ impl Store {
     }
 
     async fn pack_bytes(&self, bytes: Vec<u8>) -> Result<Packed> {
-        let (digest, zstd) = off_thread_if_large(bytes.len(), move || squeeze(&bytes)).await;
+        let (digest, zstd) = off_thread_if_large(bytes.len(), move || compress(&bytes)).await;
         if zstd.len() <= LARGEST_INLINE {
             return Ok(Packed { digest, zstd: Some(zstd) });
         }
-        self.reprieve(&digest).await?;
+        self.restart_grace_period(&digest).await?;
         self.objects.put(&object_path(&digest), zstd.into()).await.map_err(blob_error)?;
         Ok(Packed { digest, zstd: None })
     }
 
-    /// Before an object is written, so that no sweep deletes it afterwards.
-    async fn reprieve(&self, digest: &Digest) -> Result<()> {
+    /// Restarts the content's grace period before its object is written, so that no sweep deletes the new object.
+    async fn restart_grace_period(&self, digest: &Digest) -> Result<()> {
         let update = sql::query(
             "UPDATE contents SET condemned_at = (SELECT now FROM clock) WHERE digest = $1 AND condemned_at IS NOT NULL",
         );
         update.bind(Text(digest)).execute(&self.db.write).await.map(drop)
     }
 
-    /// Which of these the store has, and is going to keep. At most a few hundred at a time.
+    /// Returns those of the digests that the store has, and is going to keep. Pass at most a few hundred at a time.
     pub async fn known_blobs(&self, digests: impl IntoIterator<Item = &Digest>) -> Result<Vec<Digest>> {
         let select = sql::query_scalar("SELECT digest FROM contents WHERE condemned_at IS NULL AND digest IN (''");
         let select = digests.into_iter().fold(select, |select, digest| select.push_bind(", ", Text(digest)));
@@ -105,23 +106,25 @@ impl Store {
     }
 
     pub async fn put_blobs(&self, blobs: Vec<Vec<u8>>) -> Result<()> {
-        let mut packs = Vec::new();
+        let mut packed_blobs = Vec::new();
         for blob in blobs {
-            packs.push(self.pack_bytes(blob).await?);
+            packed_blobs.push(self.pack_bytes(blob).await?);
         }
-        self.put_packed(&packs).await
+        self.put_packed(&packed_blobs).await
     }
 
-    /// For a file of any size, from where it stands to its end. Gives its digest and its size.
+    /// Stores a file of any size, from its current position to its end. Returns its digest and its size.
     pub async fn put_file(&self, mut file: impl io::Read + Send + 'static) -> Result<(Digest, u64)> {
         let compress = move || -> io::Result<_> {
             let mut hashing = Hashing::new(zstd::Encoder::new(tempfile::tempfile()?, zstd::DEFAULT_COMPRESSION_LEVEL)?);
             io::copy(&mut file, &mut hashing)?;
-            let (digest, size, mut archive) = (hashing.digest(), hashing.size, hashing.inner.finish()?);
+            let digest = hashing.digest();
+            let size = hashing.size;
+            let mut archive = hashing.inner.finish()?;
             archive.rewind().map(|()| (digest, size, archive))
         };
         let (digest, size, archive) = spawn_blocking(compress).await.expect("the work does not panic")?;
-        self.reprieve(&digest).await?;
+        self.restart_grace_period(&digest).await?;
         let mut upload = BufWriter::new(self.objects.clone(), object_path(&digest));
         tokio::io::copy(&mut tokio::fs::File::from_std(archive), &mut upload).await?;
         upload.shutdown().await?;
@@ -129,12 +132,12 @@ impl Store {
         Ok((digest, size))
     }
 
-    async fn put_packed(&self, packs: &[Packed]) -> Result<()> {
-        if packs.is_empty() {
+    async fn put_packed(&self, packed_blobs: &[Packed]) -> Result<()> {
+        if packed_blobs.is_empty() {
             return Ok(());
         }
         let mut tx = self.begin().await?;
-        for packed in packs {
+        for packed in packed_blobs {
             tx.put(packed).await?;
         }
         tx.commit().await
@@ -144,7 +147,7 @@ impl Store {
         from_json(self.blob(digest).await?)
     }
 
-    /// For a row of a query [`with_content!`].
+    /// Decodes the content that a [`with_content!`] query has returned, or fetches it if it was too large for that.
     pub(crate) async fn content_at_hand<T: DeserializeOwned>(
         &self,
         digest: &Digest,
@@ -166,12 +169,13 @@ impl Store {
         unpack(digest, zstd).await
     }
 
-    /// For a blob of any size. It is checked by its size and digest as it is written, so the file is of use only if this succeeds.
+    /// Copies a blob of any size into a file. It is checked as it is written, so the file is of use only if this succeeds.
     pub async fn copy_blob(&self, digest: &Digest, size: u64, to: File) -> Result<File> {
         let archive: Box<dyn io::Read + Send> = match self.stored(digest).await? {
             Stored::Inline(zstd) => Box::new(io::Cursor::new(zstd)),
             Stored::Object(object) => {
-                let (mut archive, mut pieces) = (tempfile::tempfile()?, object.into_stream());
+                let mut archive = tempfile::tempfile()?;
+                let mut pieces = object.into_stream();
                 while let Some(piece) = pieces.try_next().await.map_err(blob_error)? {
                     archive.write_all(&piece)?;
                 }
@@ -181,7 +185,8 @@ impl Store {
         };
         let digest = digest.clone();
         let unpack = move || {
-            let (mut bytes, mut hashing) = (io::Read::take(zstd::Decoder::new(archive)?, size + 1), Hashing::new(to));
+            let mut bytes = io::Read::take(zstd::Decoder::new(archive)?, size + 1);
+            let mut hashing = Hashing::new(to);
             match io::copy(&mut bytes, &mut hashing) {
                 Ok(copied) if copied == size && hashing.digest() == digest => Ok(hashing.inner),
                 Err(error) if error.raw_os_error().is_some() => Err(error.into()),
@@ -208,8 +213,9 @@ impl Store {
 }
 
 async fn unpack(digest: &Digest, zstd: Vec<u8>) -> Result<Vec<u8>> {
-    let (expected, size) = (digest.clone(), zstd.len());
-    let checked = move || expand(&zstd).ok().filter(|bytes| Digest::of_bytes(bytes) == expected);
+    let expected = digest.clone();
+    let size = zstd.len();
+    let checked = move || decompress(&zstd).ok().filter(|bytes| Digest::of_bytes(bytes) == expected);
     off_thread_if_large(size, checked).await.ok_or_else(|| mismatch(digest))
 }
 
@@ -238,8 +244,8 @@ impl Tx<'_> {
 }
 
 pub(crate) fn object_path(digest: &Digest) -> Path {
-    let (fan, rest) = digest.as_str().split_at(2);
-    Path::from_iter([fan, rest])
+    let (folder, rest) = digest.as_str().split_at(2);
+    Path::from_iter([folder, rest])
 }
 
 /// Heartbeats and leases share the runtime's threads, and must not wait behind megabytes.

@@ -1,4 +1,4 @@
-//! Pausing, resuming and steering a run.
+//! Pauses, resumes and steers runs. [`abide_rules::lifecycle::control`] has the rules.
 
 use abide_contract::{NextStep, RunIncarnation};
 use abide_proto::{
@@ -18,7 +18,7 @@ use crate::{
 };
 
 impl Store {
-    /// What is under way finishes, and nothing new begins, in its descendants too.
+    /// Pauses the run and its descendants. Work that is under way finishes, and nothing new begins.
     pub async fn pause(&self, run: RunId, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         tx.pause(&run, Requester::Person(by)).await?;
@@ -31,7 +31,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// The pause that the run is in.
+    /// Returns the id of the pause that the run is in.
     pub async fn paused(&self, run: RunId) -> Result<Option<WaitId>> {
         let select = sql::query_scalar("SELECT pause FROM runs WHERE id = $1 AND NOT stopping").bind(Text(run));
         let pause: Option<Option<Text<WaitId>>> = select.fetch_optional(&self.db.read).await?;
@@ -46,7 +46,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// The run's latest.
+    /// Returns the run's latest incarnation.
     pub async fn life(&self, run: RunId) -> Result<RunIncarnation> {
         let select = sql::query_as("SELECT life, after_step FROM runs WHERE id = $1").bind(Text(run));
         let (number, after_step): (i64, i64) =

@@ -7,18 +7,18 @@ use abide_proto::{
 
 use crate::sql::DriverError;
 
-pub(crate) fn database_error(fault: impl Into<DriverError>) -> StoreError {
-    let fault = fault.into();
-    if fault.is_unstorable() {
-        return StoreError::Refused(format!("a value cannot be stored: {fault}"));
+pub(crate) fn database_error(error: impl Into<DriverError>) -> StoreError {
+    let error = error.into();
+    if error.is_unstorable() {
+        return StoreError::Refused(format!("a value cannot be stored: {error}"));
     }
-    let is_transient = fault.is_outage();
-    let advice = match fault {
+    let is_transient = error.is_outage();
+    let advice = match error {
         DriverError::Sqlite(_) if is_transient => "another process keeps it locked",
         _ if is_transient => "check that its server runs, and takes writes",
         _ => "check that its disk has room, and can be written to",
     };
-    StoreError::Database(BackendFailure { message: format!("the store failed ({fault}); {advice}"), is_transient })
+    StoreError::Database(BackendFailure { message: format!("the store failed ({error}); {advice}"), is_transient })
 }
 
 pub(crate) fn blob_error(error: object_store::Error) -> StoreError {

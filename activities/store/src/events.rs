@@ -14,11 +14,11 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-/// A shorter page is the last so far.
+/// A page with fewer events is the last so far.
 pub const EVENTS_A_PAGE: usize = 64;
 
 impl Store {
-    /// The next page after a cursor, with the content that the events refer to. Empty at the end.
+    /// Returns the next page after a cursor, with the content that the events refer to. The page is empty at the end.
     pub async fn events(&self, run: RunId, after: u64) -> Result<Vec<Event>> {
         let select = with_content!(
             "SELECT seq, at, kind, content", of "content",
@@ -52,7 +52,7 @@ impl Store {
         Ok(events)
     }
 
-    /// The `seq` of its last event.
+    /// Returns the `seq` of the run's last event.
     pub async fn event_count(&self, run: RunId) -> Result<u64> {
         let select = sql::query_scalar("SELECT events FROM runs WHERE id = $1").bind(Text(run));
         select.fetch_one(&self.db.read).await.map(|count: i64| count as u64)
@@ -63,7 +63,7 @@ impl Store {
         self.log_text(run, kind, String::new()).await
     }
 
-    /// Likewise, with a text unless that is empty.
+    /// Does the same as [`Self::log`], and attaches the text unless it is empty.
     pub async fn log_text(&self, run: RunId, kind: EventKind, text: String) -> Result<()> {
         let packed = if text.is_empty() { None } else { Some(self.pack(&[Part::Text(text)]).await?) };
         let (mut tx, run) = self.begin_on(run).await?;

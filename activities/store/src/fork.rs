@@ -1,4 +1,4 @@
-//! Begins a session with the transcript of another.
+//! Begins a session with the transcript of another. [`abide_rules::lifecycle::fork`] decides where that is cut.
 
 use abide_proto::{
     event::EventKind,
@@ -19,24 +19,25 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
+/// The run and the step that a new run is forked from.
 pub struct Fork {
     pub of: RunId,
-    /// The last model call to keep, with its results. By default the latest.
+    /// The last model call to keep, with its results. By default it is the latest.
     pub step: Option<u32>,
 }
 
 impl Tx<'_> {
-    /// Without a message of its own, the new run takes up the other's, and an answer that it would end on is left out.
+    /// Copies the transcript and the workspace. A fork without a message of its own takes over the source run's.
     pub async fn copy_forked_session(&mut self, run: &LockedRun, fork: &Fork, has_message: bool) -> Result<()> {
         let source = self.lock(fork.of).await?;
         require_complete_history(source.id(), source.noted_failure()?.as_ref()).map_err(Error::Refused)?;
         let message_position = fork::require_set_up(source.id(), source.position).map_err(Error::Refused)?;
         let source_id = Text(source.id());
-        let last: i64 = sql::query_scalar("SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1")
+        let latest_step: i64 = sql::query_scalar("SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1")
             .bind(source_id)
             .fetch_one(self.db())
             .await?;
-        let step = fork::step_to_keep(source.id(), fork.step, last).map_err(Error::Refused)?;
+        let step = fork::step_to_keep(source.id(), fork.step, latest_step).map_err(Error::Refused)?;
         let reply: Option<i64> = sql::query_scalar("SELECT position FROM steps WHERE run_id = $1 AND ordinal = $2")
             .bind(source_id)
             .bind(step)

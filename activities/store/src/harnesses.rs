@@ -1,4 +1,4 @@
-//! A session's outside harness: which it is, and where it stands.
+//! Which outside harness a session uses, and the notes that it needs to go on.
 
 use abide_proto::{
     event::EventKind,
@@ -25,8 +25,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// A session keeps the harness, or the native loop, of its first run that has made a step: a harness has a memory of its
-    /// own, which would lack what another has done. Gives a warning if the agent names another by now.
+    /// Gives `run_spec` the harness of the session's first run that has made a step. Returns a warning if that changes it.
     pub(crate) async fn keep_harness(&self, session: SessionId, run_spec: &mut RunSpec) -> Result<Option<EventKind>> {
         let select = sql::query_scalar(
             "SELECT pin FROM runs r WHERE session_id = $1 AND EXISTS (SELECT 1 FROM steps WHERE run_id = r.id) ORDER BY turn LIMIT 1",

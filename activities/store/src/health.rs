@@ -24,7 +24,8 @@ impl LastStall {
         }
     }
 
-    /// No sender can renew its lease during a stall. So a lease that has run out proves nothing until one more has passed.
+    /// No sender can renew its lease during a stall. So an expired lease proves nothing until one more lease period has
+    /// passed.
     pub fn is_recent(&self) -> bool {
         self.0.lock().is_some_and(|stall| stall.elapsed() < LEASE)
     }

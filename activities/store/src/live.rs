@@ -15,13 +15,16 @@ use crate::Store;
 /// Changes made by other processes are found by looking this often.
 const POLL: Duration = Duration::from_millis(250);
 
+/// What a run's watchers are told.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Pulse {
     /// The run may have changed.
     Changed,
+    /// A piece of a reply that is being streamed.
     Delta(Delta),
 }
 
+/// The channels that wake this process's watchers and its outbox sender.
 #[derive(Default)]
 pub(crate) struct Hub {
     runs: Mutex<HashMap<RunId, broadcast::Sender<Pulse>>>,
@@ -29,7 +32,7 @@ pub(crate) struct Hub {
     pub endings: OnceLock<mpsc::UnboundedSender<RunId>>,
     /// Set while the connection on which this worker hears the others is down.
     pub has_lost_listener: AtomicBool,
-    /// To the other workers.
+    /// This carries updates to the other workers, on PostgreSQL.
     relay: Option<mpsc::Sender<(RunId, Pulse)>>,
 }
 
@@ -42,33 +45,37 @@ impl Hub {
         Self { relay: Some(relay), ..Self::default() }
     }
 
-    pub fn publish(&self, run: RunId, pulse: Pulse) {
-        self.relay.iter().for_each(|relay| _ = relay.try_send((run, pulse.clone())));
-        self.tell_watchers(run, pulse);
+    pub fn publish(&self, run: RunId, update: Pulse) {
+        if let Some(relay) = &self.relay {
+            // If the relay is full, the other workers find the change by polling.
+            let _ = relay.try_send((run, update.clone()));
+        }
+        self.tell_watchers(run, update);
     }
 
-    pub fn tell_watchers(&self, run: RunId, pulse: Pulse) {
+    pub fn tell_watchers(&self, run: RunId, update: Pulse) {
         if let Some(watchers) = self.runs().get(&run) {
             // The last watcher may just have left.
-            let _ = watchers.send(pulse);
+            let _ = watchers.send(update);
         }
     }
 }
 
+/// A subscription to the changes of one run.
 pub struct Watch {
     run: RunId,
     hub: Arc<Hub>,
-    pulses: broadcast::Receiver<Pulse>,
+    updates: broadcast::Receiver<Pulse>,
 }
 
 impl Store {
-    /// Call it before reading what is to be watched, and no change is missed.
+    /// Subscribes to the run. A caller that does so before it reads the run misses no change.
     pub fn watch(&self, run: RunId) -> Watch {
-        let pulses = self.live.runs().entry(run).or_insert_with(|| broadcast::channel(128).0).subscribe();
-        Watch { run, hub: self.live.clone(), pulses }
+        let updates = self.live.runs().entry(run).or_insert_with(|| broadcast::channel(128).0).subscribe();
+        Watch { run, hub: self.live.clone(), updates }
     }
 
-    /// On SQLite it reaches this process's watchers only.
+    /// Sends a piece of a reply to the run's watchers. On SQLite it reaches only those of this process.
     pub fn stream(&self, run: RunId, delta: Delta) {
         self.live.publish(run, Pulse::Delta(delta));
     }
@@ -76,12 +83,13 @@ impl Store {
 
 impl Watch {
     pub async fn next(&mut self) -> Pulse {
-        // A watcher that lagged has lost deltas, which the finished message makes good.
-        tokio::time::timeout(POLL, self.pulses.recv()).await.ok().and_then(Result::ok).unwrap_or(Pulse::Changed)
+        // A watcher that lagged has lost deltas, but the finished message has their text.
+        tokio::time::timeout(POLL, self.updates.recv()).await.ok().and_then(Result::ok).unwrap_or(Pulse::Changed)
     }
 
     pub async fn changed(&mut self) {
-        let _ = tokio::time::timeout(POLL, async { while let Ok(Pulse::Delta(_)) = self.pulses.recv().await {} }).await;
+        let _ =
+            tokio::time::timeout(POLL, async { while let Ok(Pulse::Delta(_)) = self.updates.recv().await {} }).await;
     }
 }
 

@@ -1,4 +1,4 @@
-//! What telemetry reads.
+//! Reads what metrics and traces report.
 
 use abide_proto::{id::RunId, run::Descent};
 use sqlx::types::Text;
@@ -6,9 +6,9 @@ use tokio::sync::mpsc;
 
 use crate::{Result, Store, sql};
 
-/// Of the whole store. Ages are in milliseconds.
+/// The gauges of the whole store. Ages are in milliseconds.
 pub struct Census {
-    /// Of live runs: the organisation, the state, and how many.
+    /// The number of live runs for each organisation and state.
     pub runs: Vec<(String, String, i64)>,
     pub stuck_runs: i64,
     pub approvals: i64,
@@ -44,20 +44,24 @@ impl Store {
         })
     }
 
-    /// None if no trace was under way when its tree was started.
+    /// Returns the run's place in its trace, or `None` if no trace was under way when its tree was started.
     pub async fn descent(&self, run: RunId) -> Result<Option<Descent>> {
         let select = "SELECT top.traceparent, r.life, p.id, p.life FROM runs r JOIN runs top ON top.id = r.root_id
                       LEFT JOIN runs p ON p.id = r.parent_id WHERE r.id = $1 AND top.traceparent IS NOT NULL";
-        let descent =
-            |(traceparent, life, parent, parents_life): (String, i64, Option<Text<RunId>>, Option<i64>)| Descent {
-                traceparent,
-                own: (run, life as u32),
-                parent: parent.zip(parents_life).map(|(Text(parent), life)| (parent, life as u32)),
-            };
+        let descent = |(traceparent, incarnation, parent, parent_incarnation): (
+            String,
+            i64,
+            Option<Text<RunId>>,
+            Option<i64>,
+        )| Descent {
+            traceparent,
+            own: (run, incarnation as u32),
+            parent: parent.zip(parent_incarnation).map(|(Text(parent), incarnation)| (parent, incarnation as u32)),
+        };
         Ok(sql::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?.map(descent))
     }
 
-    /// The runs that this process closes from now on. Only the first to ask gets any.
+    /// Returns the runs that this process closes from now on. Only the first caller gets any.
     pub fn endings(&self) -> mpsc::UnboundedReceiver<RunId> {
         let (sender, endings) = mpsc::unbounded_channel();
         self.live.endings.get_or_init(|| sender);

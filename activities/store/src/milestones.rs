@@ -21,7 +21,7 @@ const REASON: &str = "the store has gone back in time, as after a restore from a
 const CAUSE: &str = "the store was restored to a time before it may have been sent";
 
 impl Store {
-    /// Stops the run and its tree unless the store has reached all of these. True if it has.
+    /// Returns true if the store has reached all of these. Otherwise it stops the run and its tree.
     pub async fn confirm_milestones(&self, run: RunId, milestones: &[Milestone]) -> Result<bool> {
         for milestone in milestones {
             if !milestone.is_reached(self.stored_progress(run, *milestone).await?) {
@@ -99,7 +99,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// For a store that has gone back in time together with Temporal, so that nothing shows which runs have gone on since.
+    /// Stops all runs. This is for a store that was restored together with Temporal, so that nothing shows which runs went on.
     pub async fn stop_all_as_behind(&self) -> Result<()> {
         let select = sql::query_scalar("SELECT DISTINCT root_id FROM runs WHERE ended_at IS NULL");
         for Text(root) in select.fetch_all(&self.db.read).await? {
@@ -118,7 +118,7 @@ impl Store {
         Ok(())
     }
 
-    /// Each with the digest of its arguments, as the ledger keeps it.
+    /// Returns each open write with the digest of its arguments, as the ledger keeps it.
     async fn open_writes_of_tree(&self, run: RunId) -> Result<Vec<(CallId, Digest)>> {
         let select = sql::query_as(
             "SELECT c.run_id, c.step, c.ordinal FROM ancestors a JOIN calls c ON c.run_id = a.run_id

@@ -14,7 +14,7 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-/// With its variables filled in, so it may hold secrets.
+/// Where a notification goes. Its variables are filled in, so it may hold secrets.
 #[derive(Serialize, Deserialize)]
 pub struct Target {
     pub notify: Notify,
@@ -28,7 +28,7 @@ pub struct Notification {
     pub state: RunState,
     pub at: Timestamp,
     pub target: Target,
-    /// From 1.
+    /// Attempts are counted from 1.
     pub attempt: u32,
 }
 
@@ -37,7 +37,7 @@ impl Store {
         (!targets.is_empty()).then(|| self.key.seal(&run.to_string(), &targets))
     }
 
-    /// Takes some that are due. Each is due again after `lease`, should this worker die.
+    /// Takes some notifications that are due. Each is due again after `lease`, in case this worker dies.
     pub async fn take_notifications(&self, lease: Duration) -> Result<Vec<Notification>> {
         let due = sql::query("SELECT 1 FROM notifications, clock WHERE due_at <= now LIMIT 1");
         if due.fetch_optional(&self.db.read).await?.is_none() {
@@ -61,7 +61,7 @@ impl Store {
         rows.into_iter().map(open).collect()
     }
 
-    /// Without a time to try again, it is done with.
+    /// Schedules another attempt, or deletes the notification if `again_in` is `None`.
     pub async fn put_notification_back(&self, id: &str, again_in: Option<Duration>) -> Result<()> {
         let query = match again_in {
             Some(wait) => sql::query("UPDATE notifications SET due_at = (SELECT now FROM clock) + $2 WHERE id = $1")

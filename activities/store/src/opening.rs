@@ -9,10 +9,11 @@ use uuid::Uuid;
 
 use crate::{Error, Keys, Result, Store, error::blob_error, live::Hub, relay, sql};
 
+/// Where a store keeps its data.
 pub struct Place<'a> {
     /// What is not named below is in this folder, as are the plugins that this machine has unpacked.
     pub home: &'a Path,
-    /// `postgres://…`
+    /// A `postgres://` URL. Without one, the database is SQLite.
     pub database_url: Option<&'a str>,
     /// `s3://BUCKET/PREFIX`, with the `AWS_*` variables, or `file:///FOLDER`.
     pub blob_url: Option<&'a str>,
@@ -25,7 +26,7 @@ impl<'a> Place<'a> {
 }
 
 impl Store {
-    /// Creates and migrates it, as far as that is needed.
+    /// Opens the store, and creates or migrates it if that is needed.
     pub async fn open(place: Place<'_>, keys: Keys) -> Result<Self> {
         let objects = objects(&place)?;
         let db = match place.database_url {
@@ -51,12 +52,12 @@ impl Store {
         Ok(store)
     }
 
-    /// The same for every worker that shares it.
+    /// Returns the store's id, which is the same for every worker that shares it.
     pub async fn id(&self) -> Result<String> {
         self.first_setting("id", &Uuid::new_v4().to_string()).await
     }
 
-    /// The value that the first of all workers gave it.
+    /// Sets the setting unless some worker has done so, and returns its value.
     pub(crate) async fn first_setting(&self, name: &str, value: &str) -> Result<String> {
         if let Some(known) = self.setting(name).await? {
             return Ok(known);
@@ -69,8 +70,9 @@ impl Store {
 
     /// A worker with other blobs would find content missing, and a sweep would delete another store's.
     async fn require_own_blobs(&self) -> Result<()> {
-        let (mark, id) = (object_store::path::Path::from("store"), self.id().await?);
-        // Read first, since it is set only after the mark.
+        let marker = object_store::path::Path::from("store");
+        let id = self.id().await?;
+        // This is read before the marker, since it is set only after the marker is written.
         let is_marked = self.setting("blobs_marked").await?.is_some();
         let foreign = || {
             Error::Refused(
@@ -78,14 +80,14 @@ impl Store {
                     .into(),
             )
         };
-        match self.objects.get(&mark).await {
+        match self.objects.get(&marker).await {
             Ok(found) => {
                 if found.bytes().await.map_err(blob_error)? != id.as_bytes() {
                     return Err(foreign());
                 }
             }
             Err(object_store::Error::NotFound { .. }) if !is_marked => {
-                drop(self.objects.put(&mark, id.into()).await.map_err(blob_error)?)
+                drop(self.objects.put(&marker, id.into()).await.map_err(blob_error)?)
             }
             Err(object_store::Error::NotFound { .. }) => return Err(foreign()),
             Err(error) => return Err(blob_error(error)),
@@ -100,7 +102,7 @@ fn objects(place: &Place<'_>) -> Result<Arc<dyn ObjectStore>> {
         Some(Some(("file", folder))) if folder.starts_with('/') => folder.into(),
         Some(Some(("s3", rest))) => {
             let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-            // Briefly, since an activity that fails is tried again, and says why meanwhile.
+            // The retries are brief, since an activity that fails is tried again, and reports the cause meanwhile.
             let retries =
                 RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
             return Ok(Arc::new(PrefixStore::new(

@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use crate::{Result, Store, from_json, sql, to_json, transaction::Tx};
 
+/// What a workflow is to be told, or which workflow is to be started.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OutboxMessage {
@@ -23,10 +24,11 @@ pub enum OutboxMessage {
     Child(ChildStatus),
     /// A resource's schedule has changed, or is gone.
     Schedule,
-    /// To the `abide.Run` of this id.
+    /// The run has ended, and the `abide.Run` workflow with this id waits for it.
     Ended(String),
 }
 
+/// A row of the outbox.
 #[derive(Clone, Debug)]
 pub struct Outgoing {
     id: i64,
@@ -36,17 +38,17 @@ pub struct Outgoing {
 }
 
 impl Store {
-    /// The oldest letter of each workflow, so that they can go side by side and each workflow's stay in order.
+    /// Returns the oldest message of each workflow, so that they can be sent concurrently and each workflow's stay in order.
     pub async fn outgoing(&self) -> Result<Vec<Outgoing>> {
         let select = "SELECT id, workflow_id, message FROM outbox o
                       WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = o.workflow_id AND id < o.id) ORDER BY id LIMIT 32";
         let rows: Vec<(i64, Text<Uuid>, String)> = sql::query_as(select).fetch_all(&self.db.read).await?;
         rows.into_iter()
-            .map(|(id, workflow, letter)| Ok(Outgoing { id, workflow: workflow.0, letter: from_json(letter)? }))
+            .map(|(id, workflow, message)| Ok(Outgoing { id, workflow: workflow.0, letter: from_json(message)? }))
             .collect()
     }
 
-    /// Whether Temporal has yet to hear of the run's latest life.
+    /// Whether Temporal has yet to hear of the run's latest incarnation.
     pub async fn is_starting(&self, run: RunId) -> Result<bool> {
         let select = sql::query("SELECT 1 FROM outbox WHERE workflow_id = $1 AND message = $2").bind(Text(run));
         Ok(select.bind(to_json(&OutboxMessage::Start)).fetch_optional(&self.db.read).await?.is_some())
@@ -57,16 +59,16 @@ impl Store {
         Ok(())
     }
 
-    /// Returns when this process has posted a letter, or in time to find one that a dead process left.
+    /// Returns when this process has posted a message, or after a second, in time to find one that a dead process left.
     pub async fn outbox_stirred(&self) {
         let _ = tokio::time::timeout(Duration::from_secs(1), self.live.outbox.notified()).await;
     }
 }
 
 impl Tx<'_> {
-    pub async fn post(&mut self, workflow: impl ToString, letter: OutboxMessage) -> Result<()> {
+    pub async fn post(&mut self, workflow: impl ToString, message: OutboxMessage) -> Result<()> {
         let insert = sql::query("INSERT INTO outbox (workflow_id, message) VALUES ($1, $2)");
-        insert.bind(workflow.to_string()).bind(to_json(&letter)).execute(self.db()).await?;
+        insert.bind(workflow.to_string()).bind(to_json(&message)).execute(self.db()).await?;
         self.posted = true;
         Ok(())
     }

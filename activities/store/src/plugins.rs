@@ -16,7 +16,7 @@ use uuid::Uuid;
 use crate::{Error, Push, Resource, Result, Store, from_json, sql, timestamp, to_json, transaction::Tx};
 
 sql::record! {
-    struct Head {
+    struct PluginRow {
         id: String,
         state: Text<State>,
         current: Option<i64>,
@@ -27,20 +27,20 @@ sql::record! {
 }
 
 /// What installing a bundle would do.
-struct Survey {
+struct InstallPreview {
     report: Report,
-    held: Vec<String>,
+    conflicts: Vec<String>,
     dropped: Vec<Resource>,
 }
 
 impl Store {
-    /// The report of a dry run, or why slugs are held. It writes nothing.
+    /// Returns the report of a dry run, or else the slugs that others hold, each with advice. It writes nothing.
     pub async fn survey(&self, org: &str, bundle: &Bundle) -> Result<Result<Report, Vec<String>>> {
-        let Survey { report, held, .. } = self.begin().await?.survey(org, bundle).await?;
-        Ok(if held.is_empty() { Ok(report) } else { Err(held) })
+        let InstallPreview { report, conflicts, .. } = self.begin().await?.preview_install(org, bundle).await?;
+        Ok(if conflicts.is_empty() { Ok(report) } else { Err(conflicts) })
     }
 
-    /// Keeps the version, whose files are stored already. False while it is another push's turn.
+    /// Stores the version, whose files are stored already. Returns false while another push is installing the plugin.
     pub async fn stage(&self, id: PushId, Push { org, by, .. }: &Push, bundle: &Bundle) -> Result<bool> {
         let mut tx = self.begin().await?;
         if sql::query("UPDATE pushes SET closed = closed WHERE id = $1 AND outcome IS NULL")
@@ -69,24 +69,25 @@ impl Store {
         tx.commit().await.map(|()| true)
     }
 
-    /// Judges the slugs again, since another plugin may have taken one, and settles the push either way.
+    /// Installs the staged version, and gives the push its outcome. It checks the slugs again, since another plugin may have
+    /// taken one.
     pub async fn install(&self, id: PushId, Push { org, by, .. }: &Push) -> Result<()> {
         let mut tx = self.begin().await?;
         let select =
             sql::query_as("UPDATE plugins SET state = state WHERE push_id = $1 RETURNING id, wanted").bind(Text(id));
         let Some::<(String, i64)>((plugin, number)) = select.fetch_optional(tx.db()).await? else { return Ok(()) };
         let bundle = self.bundle(&plugin, number as u32).await?;
-        let Survey { mut report, held, dropped } = tx.survey(org, &bundle).await?;
-        if !held.is_empty() {
+        let InstallPreview { mut report, conflicts, dropped } = tx.preview_install(org, &bundle).await?;
+        if !conflicts.is_empty() {
             tx.settle_push(
                 id,
-                &Err(format!("the plugin `{}` could not be installed: {}", bundle.name, held.join("; "))),
+                &Err(format!("the plugin `{}` could not be installed: {}", bundle.name, conflicts.join("; "))),
             )
             .await?;
             return tx.commit().await;
         }
         for Member { document, .. } in &bundle.members {
-            tx.upsert(org, stamped(document, org, &plugin, &bundle.digest), "", by).await?;
+            tx.upsert(org, with_plugin_labels(document, org, &plugin, &bundle.digest), "", by).await?;
         }
         for resource in &dropped {
             tx.remove(resource).await?;
@@ -139,23 +140,25 @@ impl Store {
             .await
     }
 
-    /// Its id, and how it stands, with the versions that have been installed.
+    /// Returns the plugin's id and its report, with the versions that have been installed.
     pub async fn plugin(&self, org: &str, name: &str) -> Result<(String, Report)> {
         let select =
             sql::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2").bind(org).bind(slug_of_name(name));
-        let Some::<Head>(head) = select.fetch_optional(&self.db.read).await? else {
+        let Some::<PluginRow>(plugin_row) = select.fetch_optional(&self.db.read).await? else {
             let hint = did_you_mean(name, self.plugin_names(org).await?.iter().map(String::as_str)).unwrap_or_default();
             return Err(Error::NotFound(format!("there is no plugin `{name}` in the organisation `{org}`{hint}")));
         };
         let select = "SELECT number, tag, digest, pushed_by, pushed_at, CASE WHEN number = $2 THEN report END FROM plugin_versions
                       WHERE plugin_id = $1 AND report IS NOT NULL ORDER BY turn DESC";
         type Row = (i64, Option<String>, Text<Digest>, String, i64, Option<String>);
-        let rows: Vec<Row> = sql::query_as(select).bind(&head.id).bind(head.current).fetch_all(&self.db.read).await?;
+        let rows: Vec<Row> =
+            sql::query_as(select).bind(&plugin_row.id).bind(plugin_row.current).fetch_all(&self.db.read).await?;
         let report = match rows.iter().find_map(|row| row.5.as_ref()) {
             Some(report) => from_json(report)?,
-            None => {
-                Report { members: Vec::new(), ..self.bundle(&head.id, head.wanted as u32).await?.report(State::Failed) }
-            }
+            None => Report {
+                members: Vec::new(),
+                ..self.bundle(&plugin_row.id, plugin_row.wanted as u32).await?.report(State::Failed)
+            },
         };
         let version = |(number, version, Text(digest), pushed_by, at, report): Row| Version {
             number: number as u32,
@@ -166,32 +169,33 @@ impl Store {
             pushed_at: timestamp(at),
         };
         Ok((
-            head.id,
+            plugin_row.id,
             Report {
-                state: head.state.0,
-                failure: head.failure,
+                state: plugin_row.state.0,
+                failure: plugin_row.failure,
                 versions: rows.into_iter().map(version).collect(),
                 ..report
             },
         ))
     }
 
-    /// With its members, unless something else names one. Runs that have pinned them go on.
+    /// Deletes a plugin with its members, unless another document names one. Runs that have frozen them go on.
     pub async fn delete_plugin(&self, org: &str, name: &str) -> Result<Report> {
-        let ((id, report), mut tx) = (self.plugin(org, name).await?, self.begin().await?);
-        if tx.head(org, &report.name).await?.is_some_and(|head| head.push_id.is_some()) {
+        let (id, report) = self.plugin(org, name).await?;
+        let mut tx = self.begin().await?;
+        if tx.plugin_row(org, &report.name).await?.is_some_and(|plugin_row| plugin_row.push_id.is_some()) {
             return Err(Error::Refused(format!(
                 "the plugin `{}` is being installed; try again in a moment",
                 report.name
             )));
         }
         let members = tx.members(org, &id).await?;
-        let uses = tx.uses(org, &id, &members).await?;
-        if !uses.is_empty() {
+        let outside_references = tx.outside_references(org, &id, &members).await?;
+        if !outside_references.is_empty() {
             return Err(Error::Refused(format!(
                 "the plugin `{}` stays, since {}; change or delete that first",
                 report.name,
-                uses.join(", and ")
+                outside_references.join(", and ")
             )));
         }
         for member in &members {
@@ -199,13 +203,13 @@ impl Store {
         }
         sql::query("DELETE FROM plugins WHERE id = $1").bind(&id).execute(tx.db()).await?;
         tx.commit().await?;
-        // There is none unless one of its servers has run on this machine.
+        // The folder exists only if one of the plugin's servers has run on this machine.
         let _ = tokio::fs::remove_dir_all(self.data_folder(org, &id)).await;
         Ok(Report { changed: true, dropped: report.members, members: Vec::new(), versions: Vec::new(), ..report })
     }
 }
 
-fn stamped(document: &Document, org: &str, plugin: &str, digest: &Digest) -> Document {
+fn with_plugin_labels(document: &Document, org: &str, plugin: &str, digest: &Digest) -> Document {
     let mut document = document.clone();
     document.metadata.labels.extend([(PLUGIN_LABEL.into(), plugin.into()), (VERSION_LABEL.into(), digest.to_string())]);
     document.metadata.org = Some(org.into());
@@ -228,7 +232,7 @@ impl Tx<'_> {
         sql::query_scalar("SELECT name FROM plugins WHERE id = $1").bind(id).fetch_optional(self.db()).await
     }
 
-    async fn head(&mut self, org: &str, name: &str) -> Result<Option<Head>> {
+    async fn plugin_row(&mut self, org: &str, name: &str) -> Result<Option<PluginRow>> {
         sql::query_as("SELECT * FROM plugins WHERE org = $1 AND name = $2")
             .bind(org)
             .bind(name)
@@ -236,12 +240,12 @@ impl Tx<'_> {
             .await
     }
 
-    async fn installed(&mut self, head: Option<&Head>) -> Result<Option<Report>> {
-        let Some(head) = head else { return Ok(None) };
+    async fn installed(&mut self, plugin_row: Option<&PluginRow>) -> Result<Option<Report>> {
+        let Some(plugin_row) = plugin_row else { return Ok(None) };
         let select = sql::query_scalar("SELECT report FROM plugin_versions WHERE plugin_id = $1 AND number = $2");
         select
-            .bind(&head.id)
-            .bind(head.current)
+            .bind(&plugin_row.id)
+            .bind(plugin_row.current)
             .fetch_optional(self.db())
             .await?
             .map(|json: String| from_json(json))
@@ -251,18 +255,21 @@ impl Tx<'_> {
     async fn members(&mut self, org: &str, plugin: &str) -> Result<Vec<Resource>> {
         let select =
             sql::query_as("SELECT kind, slug FROM resources WHERE plugin_id = $1 AND org = $2 ORDER BY kind, slug");
-        let (keys, mut members): (Vec<(Text<Kind>, String)>, _) =
-            (select.bind(plugin).bind(org).fetch_all(self.db()).await?, Vec::new());
+        let keys: Vec<(Text<Kind>, String)> = select.bind(plugin).bind(org).fetch_all(self.db()).await?;
+        let mut members = Vec::new();
         for (kind, slug) in keys {
             members.extend(self.resource(org, kind.0, &slug).await?);
         }
         Ok(members)
     }
 
-    /// How documents outside the plugin name these members of it.
-    async fn uses(&mut self, org: &str, plugin: &str, members: &[Resource]) -> Result<Vec<String>> {
-        let mut uses = Vec::new();
-        for kind in [Kind::Agent, Kind::Workflow, Kind::Schedule].into_iter().filter(|_| !members.is_empty()) {
+    /// Describes each reference to these members from a document outside the plugin.
+    async fn outside_references(&mut self, org: &str, plugin: &str, members: &[Resource]) -> Result<Vec<String>> {
+        if members.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut outside_references = Vec::new();
+        for kind in [Kind::Agent, Kind::Workflow, Kind::Schedule] {
             let others = self.resources(org, kind).await?.into_iter().map(|other| other.document);
             for other in others.filter(|other| other.metadata.labels.get(PLUGIN_LABEL).is_none_or(|own| own != plugin))
             {
@@ -271,7 +278,7 @@ impl Tx<'_> {
                         .iter()
                         .map(|member| &member.document)
                         .find(|member| member.is_one_of(&kinds, &reference));
-                    uses.extend(named.map(|member| {
+                    outside_references.extend(named.map(|member| {
                         format!(
                             "the {kind} `{}` uses its {} `{}`",
                             other.metadata.slug,
@@ -282,11 +289,11 @@ impl Tx<'_> {
                 }
             }
         }
-        Ok(uses)
+        Ok(outside_references)
     }
 
-    /// What an overlay names, and neither the plugin nor the organisation has.
-    async fn dangling(&mut self, org: &str, bundle: &Bundle) -> Result<Vec<Warning>> {
+    /// Warns of each reference to a resource that neither the plugin nor the organisation has.
+    async fn missing_references(&mut self, org: &str, bundle: &Bundle) -> Result<Vec<Warning>> {
         let mut warnings = Vec::new();
         for Member { path, document } in &bundle.members {
             for (kinds, reference, _) in document.spec.references() {
@@ -296,20 +303,24 @@ impl Tx<'_> {
                 for kind in &kinds {
                     exists = exists || self.resource(org, *kind, &slug).await?.is_some();
                 }
-                let message = || format!("there is no {} `{slug}`; apply it before a run", kinds[0]);
-                warnings.extend((!exists).then(|| Remark::ReferenceMissing.at(path, message())));
+                if !exists {
+                    let message = format!("there is no {} `{slug}`; apply it before a run", kinds[0]);
+                    warnings.push(Remark::ReferenceMissing.at(path, message));
+                }
             }
         }
         Ok(warnings)
     }
 
-    async fn survey(&mut self, org: &str, bundle: &Bundle) -> Result<Survey> {
-        let head = self.head(org, &bundle.name).await?;
-        let (plugin, mut held) = (head.as_ref().map(|head| head.id.as_str()), Vec::new());
-        let mut report = bundle.report(head.as_ref().map_or(State::Planned, |head| head.state.0));
+    async fn preview_install(&mut self, org: &str, bundle: &Bundle) -> Result<InstallPreview> {
+        let plugin_row = self.plugin_row(org, &bundle.name).await?;
+        let plugin = plugin_row.as_ref().map(|plugin_row| plugin_row.id.as_str());
+        let mut conflicts = Vec::new();
+        let mut report = bundle.report(plugin_row.as_ref().map_or(State::Planned, |plugin_row| plugin_row.state.0));
         let mut dropped = self.members(org, plugin.unwrap_or_default()).await?;
         for Member { path, document } in &bundle.members {
-            let (kind, slug) = (document.kind(), &document.metadata.slug);
+            let kind = document.kind();
+            let slug = &document.metadata.slug;
             let holder = self.resource(org, kind, slug).await?;
             let fix =
                 if *slug == bundle.name && kind == Kind::Agent { "push with `--name`" } else { "push with `--prefix`" };
@@ -318,29 +329,29 @@ impl Tx<'_> {
                 Claim::Adopt => report.warnings.push(
                     Remark::MemberAdopted.at(path, format!("the {kind} `{slug}` was there, and is now this plugin's")),
                 ),
-                Claim::HeldByPlugin(id) => held.push(format!(
+                Claim::HeldByPlugin(id) => conflicts.push(format!(
                     "the {kind} `{slug}` belongs to the plugin `{}`; {fix}",
                     self.plugin_name(&id).await?.unwrap_or(id)
                 )),
-                Claim::HeldUnmanaged => held.push(format!(
+                Claim::HeldUnmanaged => conflicts.push(format!(
                     "there is already the {kind} `{slug}`, of no plugin; rename or delete it first, or {fix}"
                 )),
             }
-            let mut wanted = stamped(document, org, plugin.unwrap_or_default(), &bundle.digest);
+            let mut wanted = with_plugin_labels(document, org, plugin.unwrap_or_default(), &bundle.digest);
             wanted.take_secrets();
             report.changed |= holder.as_ref().is_none_or(|holder| holder.document != wanted);
             dropped.retain(|member| holder.as_ref().is_none_or(|holder| holder.id != member.id));
         }
-        report.warnings.extend(self.dangling(org, bundle).await?);
-        for usage in self.uses(org, plugin.unwrap_or_default(), &dropped).await? {
+        report.warnings.extend(self.missing_references(org, bundle).await?);
+        for usage in self.outside_references(org, plugin.unwrap_or_default(), &dropped).await? {
             report
                 .warnings
                 .push(Remark::ReferenceMissing.at(&bundle.name, format!("{usage}, which this version lacks")));
         }
         report.replaces =
-            self.installed(head.as_ref()).await?.filter(|old| old.digest != bundle.digest).map(|old| old.label());
+            self.installed(plugin_row.as_ref()).await?.filter(|old| old.digest != bundle.digest).map(|old| old.label());
         report.dropped = dropped.iter().map(|member| Listed::of(&member.document)).collect();
         report.changed |= !dropped.is_empty();
-        Ok(Survey { report, held, dropped })
+        Ok(InstallPreview { report, conflicts, dropped })
     }
 }

@@ -10,6 +10,7 @@ use sqlx::types::Text;
 
 use crate::{Error, OutboxMessage, Result, Store, error::blob_error, from_json, mint, sql, to_json, transaction::Tx};
 
+/// A request to install a plugin.
 #[derive(Serialize, Deserialize)]
 pub struct Push {
     pub org: String,
@@ -19,11 +20,12 @@ pub struct Push {
     pub permissions: Permissions,
 }
 
+/// Where the files of a push come from.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     Upload(Options),
-    /// For a rollback.
+    /// An earlier version, which a rollback installs again.
     Version {
         plugin: String,
         number: u32,
@@ -54,7 +56,7 @@ impl Store {
         tx.commit().await.map(|()| id)
     }
 
-    /// None once it has an outcome.
+    /// Returns `None` once the push has an outcome.
     pub async fn push(&self, id: PushId) -> Result<Option<Push>> {
         let select = sql::query_scalar("SELECT request FROM pushes WHERE id = $1 AND outcome IS NULL").bind(Text(id));
         select.fetch_optional(&self.db.read).await?.map(|json: String| from_json(json)).transpose()
@@ -70,7 +72,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// One that has no outcome by now has failed.
+    /// Closes the push, and deletes its upload. A push that has no outcome by now has failed.
     pub async fn close_push(&self, id: PushId) -> Result<()> {
         self.settle_push(id, &Err("Temporal ended the push early; push it again".into())).await?;
         self.remove_object(&upload_path(id)).await?;
@@ -78,7 +80,7 @@ impl Store {
         Ok(())
     }
 
-    /// None until it is closed. After that it is given once.
+    /// Returns `None` until the push is closed. After that it returns the outcome once, and deletes the push.
     pub async fn collect_push(&self, org: &str, id: PushId) -> Result<Option<Outcome>> {
         let select =
             sql::query_as("SELECT request, CASE WHEN closed THEN outcome END FROM pushes WHERE id = $1").bind(Text(id));
@@ -94,7 +96,7 @@ impl Store {
         from_json(outcome).map(Some)
     }
 
-    /// Those that are not closed, and that Temporal has been told of.
+    /// Lists some pushes that are not closed, and that Temporal has been told of.
     pub async fn pushes_in_temporal(&self) -> Result<Vec<PushId>> {
         let select = "SELECT id FROM pushes p WHERE NOT closed AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = p.id) ORDER BY created_at LIMIT 10";
         Ok(sql::query_scalar(select).fetch_all(&self.db.read).await?.into_iter().map(|Text(id)| id).collect())
@@ -102,7 +104,8 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// The first outcome stands. A plugin that the push was installing has failed, and is free for the next.
+    /// Stores the outcome, unless there is one. A plugin that the push was still installing has failed, and is free for the
+    /// next push.
     pub async fn settle_push(&mut self, id: PushId, outcome: &Outcome) -> Result<()> {
         let update = sql::query("UPDATE pushes SET outcome = $2 WHERE id = $1 AND outcome IS NULL");
         update.bind(Text(id)).bind(to_json(outcome)).execute(self.db()).await?;

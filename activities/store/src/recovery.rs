@@ -52,7 +52,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// For a workflow that is recovered. `today` is the child as its task would start it now.
+    /// Recovers a child of a workflow that is being recovered. `today` is the child as its task would start it now.
     pub async fn revive_child(&self, child: RunId, today: NewRun) -> Result<()> {
         let recovery =
             Recovery { pin: today.pin, variables: today.variables, notify: today.notify, by: "its parent".into() };
@@ -68,7 +68,7 @@ impl Tx<'_> {
         sql::query_as(lock).bind(Text(run.session())).bind(Text(run.id())).fetch_one(self.db()).await
     }
 
-    /// Sets every column that `create_run` derives from a pin.
+    /// This has to set every column that `create_run` derives from a `RunSpec`.
     async fn begin_incarnation(&mut self, run: &LockedRun, recovery: Recovery) -> Result<()> {
         let id = run.id();
         let config = &recovery.pin.agent.spec.execution_config;

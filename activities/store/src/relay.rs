@@ -1,7 +1,7 @@
-//! Carries pulses between the workers on one PostgreSQL, by `NOTIFY`. One that is lost only makes a watcher late.
+//! Carries changes of runs between the workers on one PostgreSQL, by `NOTIFY`. A lost one only makes a watcher late.
 //!
-//! A listening connection that has gone silent looks like one with no news. So an idle worker sends an empty notification
-//! now and then, and a worker that hears nothing for too long connects anew.
+//! A listening connection that has gone silent looks like one with no news. So an idle worker sends an empty notification now
+//! and then, and a worker that hears nothing for too long connects anew.
 
 use std::{
     sync::{Arc, Weak, atomic::Ordering},
@@ -29,24 +29,25 @@ const PAUSE: Duration = Duration::from_millis(10);
 const PROBE_EVERY: Duration = Duration::from_secs(2);
 const SILENCE_LIMIT: Duration = Duration::from_secs(6);
 
-/// Its sender, its place in the batch since equal ones would be folded, and what it says.
+/// A message holds its sender, its index in the batch, and the update. Without the index PostgreSQL would merge equal ones.
 type Message = (Uuid, usize, RunId, Pulse);
 
 pub(crate) fn start(pool: Pool) -> Arc<Hub> {
-    let ((sender, pulses), me) = (mpsc::channel(BACKLOG), Uuid::new_v4());
+    let (sender, updates) = mpsc::channel(BACKLOG);
+    let worker_id = Uuid::new_v4();
     let hub = Arc::new(Hub::relaying(sender));
-    tokio::spawn(send(pool.clone(), me, pulses));
-    tokio::spawn(receive(pool.server().clone(), me, Arc::downgrade(&hub)));
+    tokio::spawn(send(pool.clone(), worker_id, updates));
+    tokio::spawn(receive(pool.server().clone(), worker_id, Arc::downgrade(&hub)));
     hub
 }
 
-async fn send(pool: Pool, me: Uuid, mut pulses: mpsc::Receiver<(RunId, Pulse)>) {
+async fn send(pool: Pool, worker_id: Uuid, mut updates: mpsc::Receiver<(RunId, Pulse)>) {
     let mut batch = Vec::new();
-    while timeout(PROBE_EVERY, pulses.recv_many(&mut batch, BACKLOG)).await != Ok(0) {
+    while timeout(PROBE_EVERY, updates.recv_many(&mut batch, BACKLOG)).await != Ok(0) {
         let messages =
-            batch.drain(..).flat_map(|(run, pulse)| pieces(pulse).into_iter().map(move |piece| (run, piece)));
+            batch.drain(..).flat_map(|(run, update)| pieces(update).into_iter().map(move |piece| (run, piece)));
         let mut payloads: Vec<_> =
-            messages.enumerate().map(|(place, (run, pulse))| to_json(&(me, place, run, pulse))).collect();
+            messages.enumerate().map(|(place, (run, update))| to_json(&(worker_id, place, run, update))).collect();
         if payloads.is_empty() {
             payloads.push(String::new());
         }
@@ -62,16 +63,16 @@ async fn notify(pool: &Pool, payloads: Vec<String>) -> sqlx::Result<()> {
     Ok(())
 }
 
-fn pieces(pulse: Pulse) -> Vec<Pulse> {
-    let Pulse::Delta(Delta::Text { step, text }) = pulse else { return vec![pulse] };
+fn pieces(update: Pulse) -> Vec<Pulse> {
+    let Pulse::Delta(Delta::Text { step, text }) = update else { return vec![update] };
     let chars: Vec<_> = text.chars().collect();
     chars.chunks(PIECE_CHARS).map(|piece| Pulse::Delta(Delta::Text { step, text: piece.iter().collect() })).collect()
 }
 
-async fn receive(server: Arc<Server>, me: Uuid, hub: Weak<Hub>) {
+async fn receive(server: Arc<Server>, worker_id: Uuid, hub: Weak<Hub>) {
     loop {
         if let Ok(Ok(listener)) = timeout(CONNECT_LIMIT, listen(&server)).await {
-            pass_on(listener, &server, me, &hub).await;
+            pass_on(listener, &server, worker_id, &hub).await;
         }
         let Some(hub) = hub.upgrade() else { return };
         hub.has_lost_listener.store(true, Ordering::Relaxed);
@@ -88,7 +89,7 @@ async fn listen(server: &Server) -> sqlx::Result<PgListener> {
 }
 
 /// Tells this worker's watchers what other workers send, until the connection fails or the store is gone.
-async fn pass_on(mut listener: PgListener, server: &Server, me: Uuid, hub: &Weak<Hub>) {
+async fn pass_on(mut listener: PgListener, server: &Server, worker_id: Uuid, hub: &Weak<Hub>) {
     loop {
         let notification = match timeout(SILENCE_LIMIT, listener.recv()).await {
             Ok(Ok(notification)) => notification,
@@ -97,10 +98,10 @@ async fn pass_on(mut listener: PgListener, server: &Server, me: Uuid, hub: &Weak
         };
         let Some(hub) = hub.upgrade() else { return };
         hub.has_lost_listener.store(false, Ordering::Relaxed);
-        if let Ok((sender, _, run, pulse)) = from_json::<Message>(notification.payload())
-            && sender != me
+        if let Ok((sender, _, run, update)) = from_json::<Message>(notification.payload())
+            && sender != worker_id
         {
-            hub.tell_watchers(run, pulse);
+            hub.tell_watchers(run, update);
         }
     }
 }

@@ -10,9 +10,9 @@ use crate::{Error, Result, ServerKey, Store, seal::DIGEST_KEY, sql};
 struct Sealed {
     table: &'static str,
     column: &'static str,
-    /// What finds a row quickly.
+    /// An indexed column that finds the row.
     key: &'static str,
-    /// Two more texts of the row, which with the key say what the value is bound to.
+    /// Two more text columns, which together with the key say what the value is bound to.
     more: &'static str,
     owner: fn([String; 3]) -> Option<String>,
 }
@@ -48,7 +48,8 @@ const SEALED: [Sealed; 9] = [
 ];
 
 impl Store {
-    /// Gives how many had another key. Workers may go on meanwhile: a value that one changes is left as that one sealed it.
+    /// Returns how many values had another key. Workers may go on meanwhile, and a value that one of them changes is left
+    /// alone.
     pub async fn reseal(&self) -> Result<u64> {
         let mut count = 0;
         for Sealed { table, column, key, more, owner } in SEALED {

@@ -17,11 +17,12 @@ pub struct Resource {
     pub id: String,
     pub version: u32,
     pub origin: PathBuf,
-    /// Without its secrets' values.
+    /// The document, without its secrets' values.
     pub document: Document,
     secrets: Vec<u8>,
 }
 
+/// What applying one document has done.
 #[derive(Debug)]
 pub struct Applied {
     pub org: String,
@@ -53,20 +54,20 @@ fn resource((id, version, origin, document, secrets): Row) -> Result<Resource> {
 impl Store {
     /// Upserts all the documents, each with the folder that it came from, or none of them.
     pub async fn apply(&self, org: &str, documents: Vec<(Document, String)>, by: &str) -> Result<Vec<Applied>> {
-        let mut vettings = Vec::new();
+        let mut record_checks = Vec::new();
         for (document, _) in &documents {
-            vettings.push(self.vet_records(document.metadata.org.as_deref().unwrap_or(org), document).await?);
+            record_checks.push(self.vet_records(document.metadata.org.as_deref().unwrap_or(org), document).await?);
         }
         let mut tx = self.begin().await?;
         let mut applied = Vec::new();
-        for ((document, origin), vetting) in documents.into_iter().zip(vettings) {
+        for ((document, origin), record_check) in documents.into_iter().zip(record_checks) {
             let own = document.metadata.org.as_deref().unwrap_or(org);
             let old = tx.resource(own, document.kind(), &document.metadata.slug).await?;
             tx.require_unmanaged(old.as_ref().map_or(&document, |old| &old.document)).await?;
             tx.require_unmanaged(&document).await?;
             let done = tx.upsert(org, document.clone(), &origin, by).await?;
             if let Spec::Datastore(spec) = &document.spec {
-                tx.reshape(&done.id, old.map(Datastore::of), spec, vetting).await?;
+                tx.reshape(&done.id, old.map(Datastore::of), spec, record_check).await?;
             }
             applied.push(done);
         }
@@ -103,7 +104,7 @@ impl Store {
         }
     }
 
-    /// Newest first.
+    /// Returns the resource's versions, the newest first.
     pub async fn versions(&self, resource: &Resource) -> Result<Vec<Document>> {
         let select =
             sql::query_scalar("SELECT document FROM resource_versions WHERE resource_id = $1 ORDER BY version DESC");
@@ -116,14 +117,14 @@ impl Store {
             .collect()
     }
 
-    /// The document with its secrets' values.
+    /// Returns the document with its secrets' values.
     pub fn reveal(&self, resource: &Resource) -> Result<Document> {
         let mut document = resource.document.clone();
         document.fill_secrets(&self.key.open(&resource.id, &resource.secrets)?);
         Ok(document)
     }
 
-    /// Runs that have pinned it go on. A server's verdicts and its login go with it.
+    /// Deletes a resource. Runs that have frozen it go on. A server's verdicts and its login are deleted with it.
     pub async fn delete_resource(&self, resource: &Resource) -> Result<()> {
         let mut tx = self.begin().await?;
         tx.require_unmanaged(&resource.document).await?;
@@ -164,7 +165,8 @@ impl Tx<'_> {
 
     pub async fn upsert(&mut self, org: &str, mut document: Document, origin: &str, by: &str) -> Result<Applied> {
         let org = document.metadata.org.get_or_insert_with(|| org.to_owned()).clone();
-        let (kind, slug) = (document.kind(), document.metadata.slug.clone());
+        let kind = document.kind();
+        let slug = document.metadata.slug.clone();
         let current = self.resource(&org, kind, &slug).await?;
         // If the key is lost, applying the secrets again is the way back.
         let kept: Option<Values> = current.as_ref().and_then(|old| self.store.key.open(&old.id, &old.secrets).ok());
@@ -182,7 +184,7 @@ impl Tx<'_> {
         }
         let secrets = document.take_secrets();
 
-        let is_timed =
+        let has_schedule =
             document.timetable().is_some() || current.as_ref().is_some_and(|old| old.document.timetable().is_some());
         let (id, version, change) = match current {
             None => (Uuid::new_v4().to_string(), 1, Change::Created),
@@ -208,7 +210,7 @@ impl Tx<'_> {
             .bind(by)
             .execute(self.db())
             .await?;
-        if is_timed {
+        if has_schedule {
             self.post(&id, OutboxMessage::Schedule).await?;
         }
         Ok(Applied { org, kind, slug, id, version, change })

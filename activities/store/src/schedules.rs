@@ -6,31 +6,31 @@ use sqlx::types::Text;
 use crate::{OutboxMessage, Result, Store, sql};
 
 impl Store {
-    /// Those that a schedule has started.
+    /// Lists the live runs that the schedule has started.
     pub async fn live_runs_of(&self, schedule: &str) -> Result<Vec<RunId>> {
         let select =
             sql::query_scalar("SELECT id FROM runs WHERE schedule_id = $1 AND ended_at IS NULL").bind(schedule);
         Ok(select.fetch_all(&self.db.read).await?.into_iter().map(|run: Text<RunId>| run.0).collect())
     }
 
-    /// Its last run, and why it could not start one since.
+    /// Returns the schedule's last run, and why it could not start one since.
     pub async fn last_of_schedule(&self, schedule: &str) -> Result<(Option<RunId>, Option<String>)> {
         let select = sql::query_scalar("SELECT id FROM runs WHERE schedule_id = $1 ORDER BY created_at DESC LIMIT 1");
         let last: Option<Text<RunId>> = select.bind(schedule).fetch_optional(&self.db.read).await?;
-        Ok((last.map(|run| run.0), self.setting(&trouble_key(schedule)).await?.filter(|why| !why.is_empty())))
+        Ok((last.map(|run| run.0), self.setting(&error_setting_name(schedule)).await?.filter(|why| !why.is_empty())))
     }
 
     pub async fn note_schedule_trouble(&self, schedule: &str, why: Option<&str>) -> Result<()> {
-        self.set_setting(&trouble_key(schedule), why.unwrap_or_default()).await
+        self.set_setting(&error_setting_name(schedule), why.unwrap_or_default()).await
     }
 
-    /// Whether Temporal has yet to hear of a change to it.
+    /// Whether Temporal has yet to hear of a change to the schedule.
     pub async fn is_unannounced(&self, schedule: &str) -> Result<bool> {
         let select = sql::query("SELECT 1 FROM outbox WHERE workflow_id = $1").bind(schedule);
         Ok(select.fetch_optional(&self.db.read).await?.is_some())
     }
 
-    /// For a Temporal that is new to this store.
+    /// Posts every schedule to the outbox, for a Temporal server that is new to this store.
     pub async fn announce_schedules(&self) -> Result<()> {
         let mut tx = self.begin().await?;
         let select = sql::query_scalar::<String>("SELECT id FROM resources WHERE kind IN ('Schedule', 'Workflow')");
@@ -41,6 +41,6 @@ impl Store {
     }
 }
 
-fn trouble_key(schedule: &str) -> String {
+fn error_setting_name(schedule: &str) -> String {
     format!("trouble/{schedule}")
 }

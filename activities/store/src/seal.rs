@@ -14,7 +14,7 @@ use crate::{Error, Result, Store, from_json, to_json};
 
 pub(crate) const DIGEST_KEY: &str = "digest_key";
 
-/// The first seals, and each opens what it has sealed.
+/// The store's encryption keys. The first one encrypts, and each decrypts what it has encrypted.
 pub struct Keys {
     all: Vec<Key>,
     digests: OnceLock<hmac::Key>,
@@ -27,14 +27,14 @@ struct Key {
 }
 
 impl Keys {
-    /// A new key, as [`Self::parse`] reads it.
+    /// Returns a new key, in the form that [`Self::parse`] reads.
     pub fn generate() -> String {
         let mut bytes = [0; 32];
         aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random source");
         BASE64_STANDARD.encode(bytes)
     }
 
-    /// None unless each is 32 bytes in base64. Commas or line breaks stand between them.
+    /// Reads keys that are separated by commas or line breaks. Returns `None` unless each is 32 bytes in base64.
     pub fn parse(text: &str) -> Option<Self> {
         let key = |text: &str| {
             let bytes = BASE64_STANDARD.decode(text.trim()).ok().filter(|bytes| bytes.len() == 32)?;
@@ -75,7 +75,7 @@ impl Keys {
         Digest::from_hash(&self.derive(bytes))
     }
 
-    /// The same for the same purpose, whichever key seals.
+    /// Derives a secret for a purpose. It stays the same when the encryption key is rotated.
     pub(crate) fn derive(&self, purpose: impl AsRef<[u8]>) -> [u8; 32] {
         let tag = hmac::sign(self.digests.get().expect("the store has set it"), purpose.as_ref());
         *tag.as_ref().first_chunk().expect("it is a SHA-256")
@@ -83,8 +83,10 @@ impl Keys {
 }
 
 impl Store {
-    /// Digests bind approvals and request ids, so their key outlives a rotation: the store keeps its first, sealed. A home
-    /// that has lost its key goes on with the new one's. A worker among others may not.
+    /// Loads the key for keyed digests. These bind approvals and request ids, so that key has to outlive a rotation, and the
+    /// store keeps its first one encrypted.
+    ///
+    /// A local store whose key is lost goes on with the new key. A worker that shares its store with others may not.
     pub(crate) async fn adopt_digest_key(&self, is_shared: bool) -> Result<()> {
         let own = &self.key.all[0].for_digests;
         let sealed = self.first_setting(DIGEST_KEY, &BASE64_STANDARD.encode(self.key.seal(DIGEST_KEY, own))).await?;
@@ -103,7 +105,8 @@ mod tests {
 
     #[test]
     fn a_seal_opens_only_with_its_key_and_for_its_owner() {
-        let (old, new) = (Keys::generate(), Keys::generate());
+        let old = Keys::generate();
+        let new = Keys::generate();
         let [ours, theirs, both] =
             [old.clone(), new.clone(), format!("{new},{old}")].map(|text| Keys::parse(&text).unwrap());
         let sealed = ours.seal("run-1", &"hunter2");

@@ -10,7 +10,8 @@ use sqlx::types::Text;
 use crate::{Error, OutboxMessage, Result, Store, sql, transaction::Tx};
 
 impl Store {
-    /// To the run and its descendants. An emitted one goes to its whole tree, and to each run of the organisation that is listening.
+    /// Sends an event to the run and its descendants. An emitted event goes to the run's whole tree, and to each run of the
+    /// organisation that is listening.
     pub async fn signal(&self, run: RunId, event: &Value, by: &str, is_emitted: bool) -> Result<()> {
         let packed = self.pack(event).await?;
         let (mut tx, from) = self.begin_on(run).await?;
@@ -25,7 +26,8 @@ impl Store {
         if targets.is_empty() && !is_emitted {
             return Err(Error::Refused(format!("run {run} has ended, or is not a workflow's, so it cannot listen")));
         }
-        let (content, key) = (tx.put(&packed).await?, format!("{} {}", event["source"], event["id"]));
+        let content = tx.put(&packed).await?;
+        let key = format!("{} {}", event["source"], event["id"]);
         for target in targets {
             let insert = "INSERT INTO signals (run_id, seq, event_id, content) VALUES ($1, (SELECT COALESCE(MAX(seq), 0) + 1 FROM signals WHERE run_id = $1), $2, $3)
                           ON CONFLICT (run_id, event_id) DO NOTHING";
@@ -34,14 +36,15 @@ impl Store {
             {
                 continue;
             }
-            let (locked, event_type) = (tx.lock(target.0).await?, event["type"].as_str().unwrap_or_default().into());
+            let locked = tx.lock(target.0).await?;
+            let event_type = event["type"].as_str().unwrap_or_default().into();
             tx.log(&locked, EventKind::Signalled { event_type, by: by.into() }, None).await?;
             tx.wake_listeners(target.0).await?;
         }
         tx.commit().await
     }
 
-    /// The first after a number that no task has consumed, with its own.
+    /// Returns the first signal after this number that no task has consumed, with its own number.
     pub async fn next_signal(&self, run: RunId, after: i64) -> Result<Option<(i64, Digest)>> {
         let select = sql::query_as(
             "SELECT seq, content FROM signals WHERE run_id = $1 AND seq > $2 AND consumed_by IS NULL ORDER BY seq LIMIT 1",
@@ -56,7 +59,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// A new child gets those that nobody under its parent has taken.
+    /// Gives a new child the signals that no run under its parent has consumed.
     pub async fn inherit_signals(&mut self, child: RunId, parent: RunId) -> Result<()> {
         let copy = "INSERT INTO signals (run_id, seq, event_id, content) SELECT $1, seq, event_id, content FROM signals s WHERE run_id = $2
                     AND NOT EXISTS (SELECT 1 FROM ancestors a JOIN signals o ON o.run_id = a.run_id
@@ -66,7 +69,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// Gives back what the branches of a race have taken that only listened, and lost.
+    /// Releases the signals that were consumed by the losing branches of a race, if those branches only listened.
     pub async fn return_signals(&mut self, run: RunId, race: TaskId, winner: TaskId) -> Result<()> {
         let update = "UPDATE signals SET consumed_by = NULL WHERE run_id = $1
                       AND consumed_by IN (SELECT id FROM tasks WHERE run_id = $1 AND parent_id = $2 AND id <> $3 AND round = 0)";

@@ -6,7 +6,7 @@ use jiff::tz::Offset;
 use crate::{Result, Store, sql, timestamp};
 
 impl Store {
-    /// For so many days in UTC, which end with today. A run counts on the day on which it began.
+    /// Returns the spending of this many days in UTC, up to today. A run counts on the day on which it began.
     pub async fn spending(&self, org: &str, days: u32) -> Result<Vec<Spending>> {
         let select = "SELECT created_at / 86400000 * 86400000, agent, count(*), count(*) - count(cost_micros),
                              CAST(sum(input_tokens) AS BIGINT), CAST(sum(output_tokens) AS BIGINT), CAST(COALESCE(sum(cost_micros), 0) AS BIGINT)

@@ -11,15 +11,16 @@ use sqlx::types::Text;
 
 use crate::{Command, Result, Store, error::unknown_run, sql};
 
+/// What a model call has to know of its run, beside the transcript.
 pub struct StepInputs {
-    /// Of the run and its ancestors.
+    /// The budgets of the run and its ancestors, each with what has been spent under it.
     pub budgets: Vec<(Budget, Usage)>,
     pub budget_warned: bool,
-    /// Whether the model has answered in this life.
+    /// Whether the model has answered in this incarnation.
     pub has_answered: bool,
-    /// How many answers of this life did not fit the output schema.
+    /// How many answers of this incarnation did not fit the output schema.
     pub misfits: u32,
-    /// Each with its number.
+    /// The steering messages that the model has not been given, each with its number.
     pub steers: Vec<(i64, Message)>,
     /// The messages of peers that enter with this step.
     pub mail: Vec<Received>,
@@ -28,7 +29,7 @@ pub struct StepInputs {
     /// The model's own count of tokens, and how many of the session's messages that covered.
     pub measured: Option<(u64, usize)>,
     pub has_unknown_outcomes: bool,
-    /// Those that have ended without the model's knowledge.
+    /// The background commands whose end the model has not been told of.
     pub commands: Vec<Command>,
 }
 
@@ -49,7 +50,7 @@ sql::record! {
 }
 
 impl Store {
-    /// It looks back for as many answers as may be corrected.
+    /// `corrections` is how many answers may be corrected, and so how far back violations of the schema are counted.
     pub async fn outlook(&self, step: StepId, corrections: u32) -> Result<StepInputs> {
         let select = "SELECT r.org, r.session_id, r.budget_warned, r.after_step, s.context_tokens, s.context_messages,
                           (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - $3 AND misfit) AS misfits,
@@ -58,7 +59,8 @@ impl Store {
                           EXISTS (SELECT 1 FROM steers WHERE run_id = r.id) AS has_steers,
                           EXISTS (SELECT 1 FROM envelopes WHERE org = r.org AND recipient = s.id AND read_at IS NULL) AS has_mail
                       FROM runs r JOIN sessions s ON s.id = r.session_id WHERE r.id = $1";
-        let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
+        let run = Text(step.run);
+        let ordinal = i64::from(step.ordinal);
         let row: Row = sql::query_as(select)
             .bind(run)
             .bind(ordinal)

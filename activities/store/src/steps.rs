@@ -1,4 +1,4 @@
-//! The journal of model calls.
+//! The journal of model calls. A step is one call of the model, with the tool calls in its reply.
 
 use abide_contract::{CallProgress, NextStep, Turn, TurnCall};
 use abide_peers::Received;
@@ -21,18 +21,19 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
+/// A reply of the model, with all that the model was given beside the transcript.
 pub struct NewStep {
     pub id: StepId,
     pub model: String,
     /// What abide told the model just before this reply.
     pub notice: Option<String>,
-    /// Whether that holds the warning of the budget.
+    /// Whether the notice holds the warning that the budget is nearly spent.
     pub warns_of_budget: bool,
-    /// The commands whose end it tells of.
+    /// The background commands whose end the notice reports.
     pub announces: Vec<String>,
     /// The number of the last steering message that the model was given.
     pub steered_to: i64,
-    /// The messages of peers that it was given after those.
+    /// The messages of peers that the model was given after the steering messages.
     pub mail: Vec<Received>,
     /// What the model is told of an answer that does not fit the output schema.
     pub misfit: Option<String>,
@@ -40,14 +41,16 @@ pub struct NewStep {
     pub stop: Option<Failure>,
     pub parts: Vec<Part>,
     pub usage: Usage,
+    /// Whether the reply had only cut-off or invalid calls.
     pub faulty: bool,
     pub calls: Vec<NewCall>,
     pub warning: Option<String>,
 }
 
+/// A tool call in a reply.
 pub struct NewCall {
     pub provider_id: String,
-    /// Empty for a built-in tool, and for one that does not exist.
+    /// The server's slug. It is empty for a built-in tool, and for a tool that does not exist.
     pub server: String,
     pub tool: String,
     pub arguments: Value,
@@ -55,17 +58,20 @@ pub struct NewCall {
     pub fate: GateDecision,
 }
 
+/// What the approval gate has decided about a call.
 pub enum GateDecision {
+    /// The call needs no approval.
     Free(Source),
+    /// The call waits for a person's approval.
     Gated(Gating),
-    /// It needs an approval, and nobody is there to ask.
+    /// The call needs an approval, and nobody is there to ask.
     Skipped(Source, ToolResult),
-    /// It never came to the gate.
+    /// The call was refused before it reached the gate.
     Refused(ToolResult),
 }
 
 impl Store {
-    /// The step's stored reply, with its calls as they stand now.
+    /// Returns the step's stored reply, with the current progress of its calls.
     pub async fn turn(&self, step: StepId) -> Result<Option<Turn>> {
         let run = Text(step.run);
         let ordinal = i64::from(step.ordinal);
@@ -92,14 +98,14 @@ impl Store {
         Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty, sequel: from_json(next)? }))
     }
 
-    /// For tokens that brought no reply.
+    /// Counts tokens that brought no reply.
     pub async fn charge(&self, run: RunId, usage: Usage) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         tx.charge(&run, usage).await?;
         tx.commit().await
     }
 
-    /// Stores a reply with its calls and their approvals. The first reply to a step stands, and is the one returned.
+    /// Stores a reply with its calls and their approvals. If the step has a reply already, that one is kept and returned.
     pub async fn record_step(&self, step: NewStep) -> Result<Turn> {
         let id = step.id;
         self.insert_step(step).await?;
@@ -232,6 +238,7 @@ impl Store {
 }
 
 impl Tx<'_> {
+    /// Adds the usage to the run and to all of its ancestors.
     pub async fn charge(&mut self, run: &LockedRun, usage: Usage) -> Result<()> {
         sql::query(
             "UPDATE runs SET input_tokens = input_tokens + $2, output_tokens = output_tokens + $3, cost_micros = cost_micros + $4
@@ -246,7 +253,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// Puts a few words of abide's own into the transcript.
+    /// Adds a notice from abide to the transcript and to the log.
     pub async fn tell(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
         let Some(text) = notice else { return Ok(()) };
         let notice = self.put(&Packed::inline(&[Part::Text(text)])).await?;

@@ -1,7 +1,7 @@
-//! Removes old runs, and the content that nothing needs.
+//! Garbage collection, which removes old runs and the content that nothing needs.
 //!
-//! Workers go on meanwhile. So content goes in two steps: one sweep condemns it, which hides it from writers who would
-//! rely on it, and a sweep after the grace deletes it, unless something has come to name it.
+//! Workers go on meanwhile, so content is deleted in two steps. The column `condemned_at` holds the mark that
+//! [`abide_rules::retention`] describes.
 
 use std::{
     collections::HashSet,
@@ -22,7 +22,7 @@ use crate::{
     sql,
 };
 
-/// In an order that the foreign keys allow.
+/// The tables with rows of a run, in an order of deletion that the foreign keys allow.
 const TABLES_OF_A_RUN: [&str; 22] = [
     "vigils",
     "deliveries",
@@ -48,8 +48,10 @@ const TABLES_OF_A_RUN: [&str; 22] = [
     "signals",
 ];
 const SESSIONS: &str = "SELECT id FROM sessions WHERE lineage = $1";
-/// A session goes with its forks and its runs' children, and not while the outcome of one of their writes is unknown.
-/// It also stays for some days after a rejection has overwritten files in a local folder, and while a message of it is queued.
+/// Selects the lineages that may be removed. A lineage is a session with its forks and its runs' children.
+///
+/// It stays while the outcome of one of its writes is unknown, while a message of it is queued, and for some days after a
+/// rejection has overwritten files in a local folder.
 const EXPIRED: &str = "SELECT s.lineage, count(*) FROM sessions s JOIN runs r ON r.session_id = s.id
                        WHERE NOT EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown' AND happened IS NULL)
                        AND s.lineage NOT IN (SELECT os.lineage FROM overwritten_files o JOIN runs r2 ON r2.id = o.run_id
@@ -58,16 +60,17 @@ const EXPIRED: &str = "SELECT s.lineage, count(*) FROM sessions s JOIN runs r ON
                            JOIN sessions ds ON ds.id = r3.session_id WHERE d.state IN ('not_sent', 'sending'))";
 const ALL_ENDED: &str =
     " GROUP BY s.lineage HAVING count(*) = count(r.ended_at) AND max(r.ended_at) <= (SELECT now FROM clock) - $1";
-/// An object is written before its row.
+/// An object is written before its row, so one without a row is left alone for this long.
 const ORPHANED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
+/// The options of one garbage collection.
 pub struct Sweep {
-    /// Whose old runs are removed. None for those of every organisation.
+    /// The organisation whose old runs are removed. `None` means every organisation.
     pub org: Option<String>,
-    /// None to keep all runs.
+    /// How long an ended run is kept. `None` keeps all runs.
     pub keep: Option<Duration>,
     pub grace: Duration,
-    /// It counts runs, and the content that is unneeded even with them.
+    /// A dry run only counts the old runs, and the content that is unused even while they are kept.
     pub dry_run: bool,
 }
 
@@ -78,7 +81,8 @@ impl Store {
         Sweep { org, keep, grace, dry_run }: Sweep,
         may_be_open: impl Fn(String) -> Answer,
     ) -> Result<Sweepings> {
-        let (mut swept, grace) = (Sweepings::default(), grace.as_millis() as i64);
+        let mut swept = Sweepings::default();
+        let grace = grace.as_millis() as i64;
         if let Some(keep) = keep.map(|keep| keep.as_millis() as i64) {
             let select = sql::query_as(EXPIRED).push(" AND s.org = COALESCE($2, s.org)").push(ALL_ENDED);
             let expired: Vec<(String, i64)> = select.bind(keep).bind(&org).fetch_all(&self.db.read).await?;
@@ -92,10 +96,10 @@ impl Store {
                 swept.runs += if dry_run { runs as u64 } else { self.remove_lineage(&lineage, keep).await? };
             }
             if !dry_run {
-                self.forget_exchanges(org.as_deref(), keep).await?;
+                self.delete_old_peer_data(org.as_deref(), keep).await?;
             }
         }
-        // Before the search, so that the grace is over when that begins.
+        // The time is read before the search, so that the grace period is over when the search begins.
         let began: i64 = sql::query_scalar("SELECT now FROM clock").fetch_one(&self.db.read).await?;
         let mut all = Vec::new();
         let select = sql::query_as("SELECT digest, condemned_at FROM contents");
@@ -135,7 +139,8 @@ impl Store {
     }
 
     async fn remove_lineage(&self, lineage: &str, keep: i64) -> Result<u64> {
-        let (mut tx, runs) = (self.begin().await?, format!("SELECT id FROM runs WHERE session_id IN ({SESSIONS})"));
+        let mut tx = self.begin().await?;
+        let runs = format!("SELECT id FROM runs WHERE session_id IN ({SESSIONS})");
         // A run may have been added or recovered since the list was made. An update that changes nothing locks.
         let lock = sql::composed::<()>(format!("UPDATE runs SET events = events WHERE id IN ({runs})"));
         let count = lock.bind(lineage).execute(tx.db()).await?.rows_affected();
@@ -187,9 +192,10 @@ impl Store {
             tail: Vec::new(),
             named: HashSet::new(),
         })?;
-        while let Some(piece) =
-            pieces.try_next().await.map_err(blob_error)?.filter(|_| scan.get_ref().is_json != Some(false))
-        {
+        while let Some(piece) = pieces.try_next().await.map_err(blob_error)? {
+            if scan.get_ref().is_json == Some(false) {
+                break;
+            }
             for part in piece.chunks(1024) {
                 scan.write_all(part)?;
                 tokio::task::yield_now().await;
@@ -199,7 +205,7 @@ impl Store {
         Ok(scan.into_inner().named.into_iter().collect())
     }
 
-    /// The object goes while the row is locked, so that a writer who brings it back comes afterwards.
+    /// The object is deleted while the row is locked, so that a writer who stores it again comes afterwards.
     async fn remove_content(&self, digest: &Digest, marked_by: i64, swept: &mut Sweepings) -> Result<()> {
         let mut tx = self.begin().await?;
         let delete = sql::query_scalar(
@@ -223,9 +229,10 @@ impl Store {
         tx.commit().await
     }
 
-    /// Objects that a crash has left without a row, and the plugins that this machine has unpacked and nothing needs.
+    /// Removes objects that a crash has left without a row, and the unpacked plugins on this machine that nothing needs.
     async fn remove_orphans(&self, stored: &HashSet<Digest>, needed: &HashSet<Digest>) -> Result<()> {
-        let (mut objects, old) = (self.objects.list(None), jiff::Timestamp::now() - ORPHANED_AFTER);
+        let mut objects = self.objects.list(None);
+        let old = jiff::Timestamp::now() - ORPHANED_AFTER;
         while let Some(object) = objects.try_next().await.map_err(blob_error)? {
             let name = object.location.as_ref();
             let is_orphan = name
@@ -262,7 +269,7 @@ impl Store {
 struct DigestFinder<'a> {
     stored: &'a HashSet<Digest>,
     is_json: Option<bool>,
-    /// What may be the start of one.
+    /// The last bytes so far, which may be the start of a digest.
     tail: Vec<u8>,
     named: HashSet<Digest>,
 }

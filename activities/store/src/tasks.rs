@@ -26,27 +26,29 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-/// A task's state, as people are told it.
+/// The SQL for a task's state, as it is shown to people.
 pub(crate) const SHOWN_STATE: &str =
     "CASE WHEN state <> 'open' THEN state WHEN listening OR question_id IS NOT NULL THEN 'waiting' ELSE 'running' END";
 
 sql::record! {
+    /// One execution of a task, as it is stored.
     #[derive(Default)]
     pub struct TaskRow {
         state: Option<Text<TaskState>>,
+        /// The incarnation of the run that last saved the task.
         pub life: i64,
-        /// 0 for a task that is not stored yet.
+        /// The revision rises with each change. It is 0 for a task that is not stored yet.
         pub revision: i64,
         pub round: i64,
         /// Its place in the program.
         pub node: i64,
-        /// None for the workflow itself.
+        /// This is `None` for the workflow itself.
         pub parent_id: Option<Text<TaskId>>,
         pub parent_round: i64,
         pub lane: i64,
         pub ordinal: i64,
         pub name: String,
-        /// The interpreter's own, as JSON.
+        /// The interpreter's state for this task, as JSON.
         pub record: String,
         pub step: Option<i64>,
         pub question_id: Option<Text<QuestionId>>,
@@ -75,24 +77,27 @@ pub struct TaskChange {
     /// The run's context as it was read, and as it is to be.
     pub context: Option<(Option<Digest>, Digest)>,
     pub usage: Option<Usage>,
+    /// The number of the signal that the task consumes.
     pub consumes: Option<i64>,
-    /// Of a race.
+    /// The branch that has won, if the task is a race.
     pub winner: Option<TaskId>,
-    /// Stops the tasks inside it, and whatever it has started.
+    /// Whether the tasks inside it are stopped, and whatever it has started.
     pub stops: bool,
-    /// For a retry. The change is stale if a task of the failed attempt has begun a write since the ledger was read.
+    /// A retry sets this. The change is then stale if a task of the failed attempt has begun a write since the ledger was
+    /// read.
     pub requires_no_doubtful_write: bool,
-    /// For a call that has succeeded inside a `try` that retries.
+    /// This is set for a call that has succeeded inside a `try` that retries.
     pub write_key: Option<Digest>,
-    /// For a retry that is to send the writes of the failed attempt again.
+    /// This is set for a retry that is to send the writes of the failed attempt again.
     pub forgets_writes: bool,
-    /// For another attempt after a recovery.
+    /// This is set for another attempt after a recovery.
     pub forgets_call: bool,
     pub forgets_question: bool,
-    /// Of the whole run.
+    /// The output or the failure of the whole run.
     pub outcome: Option<Result<Digest, Failure>>,
 }
 
+/// Whether a task's change was stored.
 #[derive(PartialEq)]
 pub enum Saved {
     Done,
@@ -109,7 +114,7 @@ impl Store {
         Ok(select.fetch_optional(&self.db.read).await?.unwrap_or_default())
     }
 
-    /// The record of the last task of each lane, in the lanes' order.
+    /// Returns the record of the last task of each lane, in the lanes' order. A lane is one branch or one iteration.
     pub async fn lane_ends(&self, run: RunId, task: TaskId, round: u32) -> Result<Vec<String>> {
         let select = "SELECT record FROM tasks t WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND NOT EXISTS (
                           SELECT 1 FROM tasks WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND lane = t.lane AND ordinal > t.ordinal
@@ -117,7 +122,7 @@ impl Store {
         sql::query_scalar(select).bind(Text(run)).bind(Text(task)).bind(i64::from(round)).fetch_all(&self.db.read).await
     }
 
-    /// Empty for an agent's run.
+    /// Returns the workflow's tasks with their progress. The list is empty for an agent's run.
     pub async fn graph(&self, run: RunId) -> Result<Vec<graph::Task>> {
         let mut graph = self.pin(run).await?.workflow.map(|workflow| workflow.program.graph()).unwrap_or_default();
         let select = sql::query_as("SELECT node, count(*), ").push(SHOWN_STATE).bind(Text(run));
@@ -127,7 +132,8 @@ impl Store {
         for (node, times, state) in rows {
             if let Some(task) = graph.get_mut(node as usize) {
                 task.failures += if state == "failed" { times as u64 } else { 0 };
-                (task.times, task.state) = (task.times + times as u64, Some(state));
+                task.times += times as u64;
+                task.state = Some(state);
             }
         }
         Ok(graph)
@@ -146,7 +152,9 @@ impl Store {
         }
         let (mut tx, run) = self.begin_on(step.run).await?;
         run.may_go_on()?;
-        let (run_id, id, place) = (Text(step.run), Text(step.task), step.place);
+        let run_id = Text(step.run);
+        let id = Text(step.task);
+        let place = step.place;
         if let Some(place) = place {
             let wanted =
                 sql::query("SELECT 1 FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open' AND round = $3 + 1");
@@ -177,10 +185,12 @@ impl Store {
             .bind(place.map(|place| Text(place.parent)))
             .bind(round)
             .bind(lane)
-            .bind(ordinal);
-        let upsert =
-            upsert.bind(&change.name).bind(&change.kind).bind(Text(change.state)).bind(run.life).bind(revision);
-        let upsert = upsert
+            .bind(ordinal)
+            .bind(&change.name)
+            .bind(&change.kind)
+            .bind(Text(change.state))
+            .bind(run.life)
+            .bind(revision)
             .bind(i64::from(change.round))
             .bind(change.listening)
             .bind(&change.record)
@@ -234,7 +244,8 @@ impl Store {
         tx.commit().await.map(|()| Saved::Done)
     }
 
-    /// Gives the task a call in the journal, so that it goes through dispatch like an agent's. None if the task has ended.
+    /// Gives the task a call in the journal, so that it goes through dispatch like an agent's. Returns `None` if the task has
+    /// ended.
     pub async fn open_call(
         &self,
         step: &TaskStep,
@@ -249,7 +260,9 @@ impl Store {
         if let Some(ordinal) = row.step {
             return Ok(call(ordinal));
         }
-        let (run_id, arguments, (server, tool)) = (Text(step.run), tx.put(&packed).await?, name);
+        let run_id = Text(step.run);
+        let arguments = tx.put(&packed).await?;
+        let (server, tool) = name;
         let insert = "INSERT INTO steps VALUES ($1, (SELECT COALESCE(MAX(ordinal), 0) + 1 FROM steps WHERE run_id = $1), $2, 0, FALSE, FALSE, $3) RETURNING ordinal";
         let ordinal: i64 = sql::query_scalar(insert)
             .bind(run_id)
@@ -284,7 +297,7 @@ impl Store {
         Ok(Some(ToolResult { outcome, parts: self.content::<Vec<Part>>(&result).await? }))
     }
 
-    /// None if the task has ended.
+    /// Asks a person the task's question, once. Returns `None` if the task has ended.
     pub async fn pose_for_task(&self, step: &TaskStep, asker: &str, request: &Request) -> Result<Option<QuestionId>> {
         let (mut tx, run) = self.begin_on(step.run).await?;
         let question = match tx.open_task(&run, step.task).await?.map(|row| row.question_id) {
@@ -314,14 +327,14 @@ impl Tx<'_> {
         select.bind(Text(run.id())).bind(Text(task)).fetch_optional(self.db()).await
     }
 
-    /// For a run that ends.
+    /// Cancels the open tasks of a run that ends.
     pub async fn cancel_tasks(&mut self, run: &LockedRun) -> Result<()> {
         let update = "UPDATE tasks SET state = 'cancelled', listening = FALSE, revision = revision + 1 WHERE run_id = $1 AND state = 'open'";
         sql::query(update).bind(Text(run.id())).execute(self.db()).await?;
         Ok(())
     }
 
-    /// A write that is in flight is left to the ledger.
+    /// Stops the task's question, child and call, and the tasks inside it. A write that is in flight is left to the ledger.
     async fn stop_within(&mut self, run: &LockedRun, task: TaskId) -> Result<()> {
         let mut tasks = vec![task];
         while let Some(task) = tasks.pop() {

@@ -10,6 +10,7 @@ use sqlx::types::Text;
 
 use crate::{Error, Result, Store, from_json, sql, timestamp, to_json};
 
+/// A request for a person's token.
 pub struct Grant {
     pub org: String,
     pub person: String,
@@ -35,25 +36,22 @@ sql::record! {
 
 impl Row {
     fn token(self) -> Result<Token> {
-        let Self { id, org, person, email, permissions, created_by, created_at, expires_at, revoked_at } = self;
-        let (created_at, expires_at, revoked_at) =
-            (timestamp(created_at), expires_at.map(timestamp), revoked_at.map(timestamp));
         Ok(Token {
-            id,
-            org,
-            person,
-            email,
-            permissions: from_json(permissions)?,
-            created_by,
-            created_at,
-            expires_at,
-            revoked_at,
+            id: self.id,
+            org: self.org,
+            person: self.person,
+            email: self.email,
+            permissions: from_json(self.permissions)?,
+            created_by: self.created_by,
+            created_at: timestamp(self.created_at),
+            expires_at: self.expires_at.map(timestamp),
+            revoked_at: self.revoked_at.map(timestamp),
         })
     }
 }
 
 impl Store {
-    /// With its secret, which is not kept.
+    /// Returns the new token and its secret. The secret is not stored.
     pub async fn create_token(&self, grant: Grant) -> Result<(Token, String)> {
         let random = || Digest::of_bytes(crate::Keys::generate().as_bytes());
         let secret = format!("abide_{}", random());
@@ -68,13 +66,14 @@ impl Store {
         Ok((row.token()?, secret))
     }
 
-    /// None unless it is in force.
+    /// Returns `None` if the token is unknown, revoked or expired.
     pub async fn token(&self, secret: &str) -> Result<Option<Token>> {
         let select = "SELECT * FROM tokens WHERE hash = $1 AND revoked_at IS NULL AND (expires_at IS NULL OR expires_at > (SELECT now FROM clock))";
         let select = sql::query_as(select).bind(Text(Digest::of_bytes(secret.as_bytes())));
         select.fetch_optional(&self.db.read).await?.map(Row::token).transpose()
     }
 
+    /// Whether the token with this id is revoked or expired.
     pub async fn has_lapsed(&self, id: &str) -> Result<bool> {
         let select = sql::query(
             "SELECT 1 FROM tokens WHERE id = $1 AND (revoked_at IS NOT NULL OR expires_at <= (SELECT now FROM clock))",
@@ -94,24 +93,27 @@ impl Store {
             .token()
     }
 
-    /// It ends with the token of the one who asks for it, if that is a person's. A run that is recovered gets another.
+    /// Returns a token for the run. It ends with the token `asker`, if that is a person's. A recovered run gets another.
     pub async fn run_token(&self, run: RunId, asker: Option<&str>) -> Result<String> {
         Ok(self.derived_token("run", &format!("{run}.{}.{}", self.life(run).await?.number, asker.unwrap_or_default())))
     }
 
-    /// With its organisation, and the id of the token that asked for it. None unless both that and the run live.
+    /// Returns the run, its organisation, and the id of the token that asked for this one. Returns `None` if the run has ended
+    /// or that token is no longer valid.
     pub async fn run_of_token(&self, secret: &str) -> Result<Option<(RunId, String, String)>> {
         let parts: Vec<_> = self.subject_of_token("run", secret).unwrap_or_default().split('.').collect();
-        let [run, life, asker] = parts[..] else { return Ok(None) };
+        let [run, incarnation, asker] = parts[..] else { return Ok(None) };
         let select =
             sql::query_as("SELECT id, org FROM runs WHERE id = $1 AND CAST(life AS TEXT) = $2 AND ended_at IS NULL");
-        let (found, has_lapsed) =
-            (select.bind(run).bind(life).fetch_optional(&self.db.read).await?, self.has_lapsed(asker).await?);
-        Ok(found.filter(|_| !has_lapsed).map(|(Text(run), org)| (run, org, asker.into())))
+        let found = select.bind(run).bind(incarnation).fetch_optional(&self.db.read).await?;
+        if self.has_lapsed(asker).await? {
+            return Ok(None);
+        }
+        Ok(found.map(|(Text(run), org)| (run, org, asker.into())))
     }
 
     pub(crate) fn derived_token(&self, kind: &str, subject: &str) -> String {
-        // No digest of a value is made from such bytes.
+        // The prefix keeps these bytes apart from those that keyed digests of values are made from.
         format!("abide_{kind}_{subject}_{}", self.key.digest(format!("token of the {kind} {subject}").as_bytes()))
     }
 

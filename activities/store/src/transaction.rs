@@ -14,14 +14,17 @@ use crate::{
     Error, Pulse, Result, Store,
     error::unknown_run,
     from_json,
-    sql::{self, Excludes, Transaction},
+    sql::{self, LockScope, Transaction},
 };
 
+/// A write transaction. It is rolled back unless it is committed.
 pub(crate) struct Tx<'a> {
     pub store: &'a Store,
     inner: Transaction,
+    /// The runs whose watchers are woken after the commit.
     pub changed: Vec<RunId>,
     pub ended: Vec<RunId>,
+    /// Whether the transaction has added a message to the outbox.
     pub posted: bool,
 }
 
@@ -42,8 +45,11 @@ sql::record! {
         pub stopping: bool,
         pub pause: Option<Text<WaitId>>,
         pub paused_by: Option<String>,
+        /// The number of the run's incarnation. The fields have the names of their columns.
         pub life: i64,
+        /// The position of the run's message in the transcript.
         pub position: Option<i64>,
+        /// For a fork without a message, this counts the messages that it inherited.
         pub began_at: Option<i64>,
         pub notify: Option<Vec<u8>>,
         pub unattended: bool,
@@ -94,6 +100,7 @@ impl LockedRun {
         self.pause.is_some() && !self.stopping
     }
 
+    /// Fails with `Stopped` if the run has been told to stop.
     pub fn may_go_on(&self) -> Result<()> {
         if self.stopping { Err(Error::Stopped) } else { Ok(()) }
     }
@@ -101,13 +108,13 @@ impl LockedRun {
 
 impl Store {
     pub(crate) async fn begin(&self) -> Result<Tx<'_>> {
-        self.begin_excluding(Excludes::Others).await
+        self.begin_with_scope(LockScope::Global).await
     }
 
-    async fn begin_excluding(&self, excludes: Excludes) -> Result<Tx<'_>> {
+    async fn begin_with_scope(&self, scope: LockScope) -> Result<Tx<'_>> {
         Ok(Tx {
             store: self,
-            inner: self.db.begin(excludes).await?,
+            inner: self.db.begin(scope).await?,
             changed: Vec::new(),
             ended: Vec::new(),
             posted: false,
@@ -118,7 +125,7 @@ impl Store {
     pub(crate) async fn begin_on(&self, run: RunId) -> Result<(Tx<'_>, LockedRun)> {
         let began = Instant::now();
         let locking = async {
-            let mut tx = self.begin_excluding(Excludes::Tree).await?;
+            let mut tx = self.begin_with_scope(LockScope::Tree).await?;
             let run = tx.lock(run).await?;
             Ok((tx, run))
         };

@@ -16,7 +16,7 @@ use crate::{
 };
 
 impl Store {
-    /// The latest summary, and how many of the session's first messages it stands for.
+    /// Returns the latest summary, and how many of the session's first messages it replaces.
     pub async fn compaction(&self, session: SessionId) -> Result<Option<(usize, String)>> {
         let select = sql::query_as(
             "SELECT position, summary FROM compactions WHERE session_id = $1 ORDER BY position DESC LIMIT 1",
@@ -30,7 +30,8 @@ impl Store {
         let packed = self.pack(&[Part::Text(summary)]).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
-        let (session, summary) = (Text(run.session()), tx.put(&packed).await?);
+        let session = Text(run.session());
+        let summary = tx.put(&packed).await?;
         let insert =
             sql::query("INSERT INTO compactions VALUES ($1, $2, $3) ON CONFLICT (session_id, position) DO NOTHING");
         insert.bind(session).bind(messages as i64).bind(Text(&summary)).execute(tx.db()).await?;
@@ -40,7 +41,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// The run's message, and its position once it is in the transcript.
+    /// Returns the run's message, and its position once it is in the transcript.
     pub async fn message_of(&self, run: RunId) -> Result<(String, Option<usize>)> {
         let select = sql::query_as("SELECT message, position FROM runs WHERE id = $1").bind(Text(run));
         let (message, position): (Text<Digest>, Option<i64>) = select.fetch_one(&self.db.read).await?;
@@ -51,7 +52,7 @@ impl Store {
         Ok(self.messages_after(session, position.saturating_sub(1), 1).await?.pop())
     }
 
-    /// All but the first `known`. Messages never change, so a reader can keep those.
+    /// Returns all messages except the first `known`. Messages never change, so a reader can cache those.
     pub async fn messages(&self, session: SessionId, known: usize) -> Result<Vec<Message>> {
         self.messages_after(session, known, i64::MAX).await
     }
@@ -72,7 +73,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// Gives the message's position, from 1.
+    /// Appends a message, and returns its position, counted from 1.
     pub async fn append(&mut self, run: &LockedRun, role: &Role, content: &Digest) -> Result<i64> {
         let count = sql::query_scalar("UPDATE sessions SET messages = messages + 1 WHERE id = $1 RETURNING messages");
         let position: i64 = count.bind(Text(run.session())).fetch_one(self.db()).await?;

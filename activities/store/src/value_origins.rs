@@ -8,13 +8,13 @@ use sqlx::types::Text;
 use crate::{Result, Store, from_json, sql};
 
 impl Store {
-    /// `pin` is the run's own.
-    pub async fn run_value_origins(&self, run: RunId, pin: &RunSpec) -> Result<ValueOrigins> {
-        let mut origins = ValueOrigins::of(pin);
-        if pin.from_environments.is_some() {
+    /// `run_spec` is the run's own.
+    pub async fn run_value_origins(&self, run: RunId, run_spec: &RunSpec) -> Result<ValueOrigins> {
+        let mut origins = ValueOrigins::of(run_spec);
+        if run_spec.from_environments.is_some() {
             return Ok(origins);
         }
-        // A pin of format 1 does not say which keys its environments supplied. Their versions of that time do.
+        // A `RunSpec` of storage format 1 does not say which keys its environments supplied. Their versions of that time do.
         let select = "SELECT v.document FROM runs r JOIN resources e ON e.org = r.org AND e.kind = $2 AND e.slug = $3
                       JOIN resource_versions v ON v.resource_id = e.id AND v.applied_at <= r.created_at
                       WHERE r.id = $1 ORDER BY v.version DESC LIMIT 1";
@@ -24,7 +24,7 @@ impl Store {
             let document: Option<Document> = document.map(from_json).transpose()?;
             let Some(Spec::Environment(environment)) = document.map(|document| document.spec) else { continue };
             for key in environment.data.into_keys() {
-                if pin.declares(&key) && !origins.given.contains(&key) {
+                if run_spec.declares(&key) && !origins.given.contains(&key) {
                     origins.from_environments.insert(key, slug.clone());
                 }
             }
@@ -32,17 +32,17 @@ impl Store {
         Ok(origins)
     }
 
-    /// What a session had been given by the run `up_to`, which is by default its latest. `pin` is that run's.
+    /// Returns what a session had been given by the run `up_to`, which is by default its latest. `run_spec` is that run's.
     pub async fn session_value_origins(
         &self,
         session: SessionId,
         up_to: Option<RunId>,
-        pin: &RunSpec,
+        run_spec: &RunSpec,
     ) -> Result<ValueOrigins> {
-        if pin.from_environments.is_some() {
-            return Ok(ValueOrigins::of(pin));
+        if run_spec.from_environments.is_some() {
+            return Ok(ValueOrigins::of(run_spec));
         }
-        // A run of format 1 took nothing over from the run before it, so each run's own pin has to be read.
+        // A run of storage format 1 took nothing over from the run before it, so each run's own `RunSpec` has to be read.
         let select = "SELECT id FROM runs WHERE session_id = $1 AND turn IN (
                           SELECT MAX(s.turn) FROM runs s WHERE s.session_id = $1
                           AND s.turn <= COALESCE((SELECT l.turn FROM runs l WHERE l.id = $2), s.turn) GROUP BY s.pin
@@ -51,8 +51,8 @@ impl Store {
         let runs: Vec<Text<RunId>> = select.fetch_all(&self.db.read).await?;
         let mut origins = ValueOrigins::default();
         for Text(run) in runs {
-            let pin = self.pin(run).await?;
-            origins.extend(self.run_value_origins(run, &pin).await?);
+            let run_spec = self.pin(run).await?;
+            origins.extend(self.run_value_origins(run, &run_spec).await?);
         }
         Ok(origins)
     }

@@ -43,7 +43,7 @@ pub struct KnownAddress {
     pub sender: String,
     /// For a user id, the account that reported it.
     pub account: Option<String>,
-    /// False once the sender is known to have stopped using it.
+    /// This is false once the sender is known to have stopped using the address.
     pub is_current: bool,
     /// When `is_current` was last known to be right. Webhooks can come late, twice and out of order.
     pub observed_at: Timestamp,
@@ -60,7 +60,7 @@ impl Addresses {
         self.user_id.iter().chain(&self.phone_number).map(String::as_str)
     }
 
-    /// The user id if there is one, since no other person can come to have it.
+    /// Returns the user id if there is one, since no other person can come to have it.
     pub fn preferred(&self) -> Option<&str> {
         self.iter().next()
     }
@@ -143,7 +143,7 @@ impl SenderDirectory {
         self.addresses.get(address).is_some_and(|known| !known.is_current)
     }
 
-    /// Where the owner of a former address can be reached now.
+    /// Returns where the owner of a former address can be reached now.
     pub fn successor_of(&self, former_address: &str) -> Option<&str> {
         let former = self.addresses.get(former_address)?;
         let current = self.addresses.iter().filter(|(_, known)| known.sender == former.sender && known.is_current);
@@ -153,7 +153,7 @@ impl SenderDirectory {
         best.map(|(address, _)| address.as_str())
     }
 
-    /// Includes those that the sender has stopped using.
+    /// Returns the sender's addresses, including those that they have stopped using.
     fn addresses_of(&self, sender: &str) -> Vec<String> {
         let own = self.addresses.iter().filter(|(_, known)| known.sender == sender);
         own.map(|(address, _)| address.clone()).collect()
@@ -220,7 +220,7 @@ impl SenderDirectory {
         }
     }
 
-    /// For a notice whose previous addresses name nobody.
+    /// Finds the sender of a notice whose previous addresses name nobody.
     fn sender_after(&self, change: &AddressChange) -> Option<String> {
         let user_id = change.current.addresses.user_id.as_ref()?;
         Some(self.sender_of(user_id).unwrap_or_else(|| user_id.clone()))

@@ -35,7 +35,7 @@ impl Store {
         self.update_senders(org, &addresses, |directory| directory.follow(change)).await
     }
 
-    /// All that is known of the sender whom this address belongs to.
+    /// Returns all that is known of the sender whom this address belongs to.
     pub async fn sender_directory(&self, org: &str, address: &str) -> Result<SenderDirectory> {
         let mut directory = SenderDirectory::default();
         load_sender(Via::from(&self.db.read), org, address, &mut directory).await?;
@@ -116,7 +116,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// When a run or a record was last created for the sender of this name.
+    /// Returns when a run or a record was last created for the sender of this name.
     async fn last_stored_under(&mut self, org: &str, channels: &[Channel], name: &str) -> Result<Option<Timestamp>> {
         let mut latest: Option<Timestamp> = None;
         for channel in channels {

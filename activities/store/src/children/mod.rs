@@ -18,14 +18,15 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
+/// The run that starts a child, and how it starts it.
 #[derive(Clone)]
 pub struct Parent {
     pub run: RunId,
     /// The same key gives the same child.
     pub key: String,
-    /// Of a workflow: the task that waits for the child, and its name.
+    /// If the parent is a workflow, this is the task that waits for the child, with its name.
     pub task: Option<(TaskId, String)>,
-    /// It shares its parent's host, workspace and leases.
+    /// A sub-agent shares its parent's host, workspace and blanket approvals.
     pub is_sub_agent: bool,
 }
 
@@ -37,7 +38,7 @@ impl Store {
         Ok(select.fetch_optional(&self.db.read).await?.map(|child: Text<RunId>| child.0))
     }
 
-    /// Of the run and of each ancestor, with what has been spent under it.
+    /// Returns the budgets of the run and of its ancestors, each with what has been spent under it.
     pub async fn budgets(&self, run: RunId) -> Result<Vec<(Budget, Usage)>> {
         let select = "SELECT r.max_cost_micros, r.max_tokens, r.input_tokens, r.output_tokens, r.cost_micros
                       FROM ancestors a JOIN runs r ON r.id = a.ancestor_id WHERE a.run_id = $1 AND COALESCE(r.max_cost_micros, r.max_tokens) IS NOT NULL";
@@ -51,7 +52,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// Gives a new run its place in a tree. A sub-agent joins its parent's family.
+    /// Records a new run's ancestors. A sub-agent also joins its parent's family: the runs that share a host and a workspace.
     pub async fn add_to_tree(
         &mut self,
         run: RunId,
@@ -81,7 +82,7 @@ impl Tx<'_> {
         self.log(&parent, EventKind::ChildStarted { run, name: name.into() }, None).await
     }
 
-    /// The run itself, and those below it that are live.
+    /// Locks the run and its descendants, except those that are stopping, and returns them.
     pub async fn with_descendants(&mut self, run: RunId) -> Result<Vec<LockedRun>> {
         let select = "SELECT r.id FROM ancestors a JOIN runs r ON r.id = a.run_id WHERE a.ancestor_id = $1 AND NOT r.stopping ORDER BY r.created_at";
         let mut runs = Vec::new();

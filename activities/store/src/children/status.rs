@@ -18,7 +18,7 @@ use crate::{
 };
 
 impl Store {
-    /// Replaces one child's entry, unless a later report has.
+    /// Replaces the stored waits of one child, unless a later report has been stored.
     pub async fn propagate(
         &self,
         run: RunId,

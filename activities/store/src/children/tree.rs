@@ -13,7 +13,7 @@ const MAX_BRANCHES_OF_A_TASK: i64 = 12;
 const MAX_BRANCHES_OF_A_TREE: usize = 300;
 
 impl Store {
-    /// Of many tasks, those come first that have not completed, and then the latest.
+    /// If there are too many tasks to show, those that have not completed are preferred, and then the latest.
     pub async fn tree(&self, run: RunId) -> Result<Branch> {
         let mut branches_left = MAX_BRANCHES_OF_A_TREE;
         self.run_branch(run, &mut branches_left).await

@@ -22,19 +22,20 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
+/// The agent or MCP client that performs an action.
 #[derive(Clone, Copy)]
 pub struct PeerActor<'a> {
     pub org: &'a str,
     pub peer: &'a str,
-    /// As logs are to name it.
+    /// The name that logs show for the actor.
     pub by: &'a str,
-    /// Set for an agent.
+    /// The tool call that asks for the action, if the actor is an agent.
     pub call: Option<CallId>,
 }
 
 pub enum PeerAction {
     Send(Signed<Envelope>),
-    /// It is stale if one of them has been read since.
+    /// Marks the messages as read. This fails if one of them has been read since it was fetched.
     Read(Vec<Received>),
     Block(Option<Blockage>),
     Append(Signed<Entry>),
@@ -45,7 +46,7 @@ pub enum PeerAction {
 }
 
 impl Store {
-    /// Gives the answer, which is null for a call that has its result already.
+    /// Performs the action, and returns its answer. That is null for a call that has its result already.
     pub async fn carry_out(&self, actor: &PeerActor<'_>, action: PeerAction) -> Result<Value> {
         // It may lock two trees of runs, so it excludes the others that may.
         let mut tx = self.begin().await?;
@@ -121,7 +122,7 @@ impl Tx<'_> {
         }
     }
 
-    /// Two agents could otherwise answer each other for ever, by steers in the place of messages.
+    /// Counts the agent's steering messages to the run, unless the run is its descendant, and enforces the limit.
     async fn limit_steering(&mut self, run: RunId, steerer: RunId, by: &str) -> Result<()> {
         let select = "SELECT count(*) FROM events WHERE run_id = $1 AND kind = $3
             AND NOT EXISTS (SELECT 1 FROM ancestors WHERE run_id = $1 AND ancestor_id = $2 AND $1 <> $2)";

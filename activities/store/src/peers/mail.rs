@@ -14,7 +14,7 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-/// How many are handed over at once, and how much text beyond the first.
+/// The most messages that are handed over at once. Beyond the first, their size is limited too.
 const BATCH: i64 = 20;
 const BATCH_BYTES: usize = 24 << 10;
 /// For this long, what a client sends counts as a reply to what it has read. For an agent it does until its run ends.
@@ -27,25 +27,27 @@ impl Store {
         select.bind(org).bind(me).fetch_one(&self.db.read).await
     }
 
-    /// The oldest that are unread, or with `again` the latest that have been read.
+    /// Returns the oldest unread messages, or with `again` the latest that have been read.
     pub async fn mail(&self, org: &str, me: &str, again: bool) -> Result<Vec<Received>> {
         let select = "SELECT seq, id, sender, hops, sent_at, signed FROM envelopes
             WHERE org = $1 AND recipient = $2 AND signed IS NOT NULL AND ";
         let which = if again { "read_at IS NOT NULL ORDER BY seq DESC" } else { "read_at IS NULL ORDER BY seq" };
         let select = sql::query_as(select).bind(org).bind(me).push(which).push_bind(" LIMIT ", BATCH);
         let rows: Vec<(i64, String, String, i64, i64, String)> = select.fetch_all(&self.db.read).await?;
-        let (mut mail, mut bytes) = (Vec::new(), 0);
+        let mut mail = Vec::new();
+        let mut bytes = 0;
         for (seq, id, from, hops, sent_at, signed) in rows {
             bytes += signed.len();
             if bytes > BATCH_BYTES && !mail.is_empty() {
                 break;
             }
             let key = public_key((&self.db.read).into(), org, &from).await?.unwrap_or_default();
-            let is_true = |signed: &Signed<Envelope>| {
-                let it = &signed.content;
-                signed.is_by(&key) && [&it.org, &it.id, &it.from, &it.to] == [org, &id, &from, me]
+            let is_authentic = |signed: &Signed<Envelope>| {
+                let envelope = &signed.content;
+                signed.is_by(&key)
+                    && [&envelope.org, &envelope.id, &envelope.from, &envelope.to] == [org, &id, &from, me]
             };
-            let text = from_json(signed).ok().filter(is_true).map(|signed| signed.content.text);
+            let text = from_json(signed).ok().filter(is_authentic).map(|signed| signed.content.text);
             mail.push(Received { seq, id, from, hops: hops as u32, sent_at: timestamp(sent_at), text });
         }
         mail.sort_by_key(|message| message.seq);
@@ -96,7 +98,7 @@ impl Tx<'_> {
         Ok(json!({"id": id, "to": to, "hops": hops, "recipient_is_present": present}))
     }
 
-    /// A message counts as a reply to the last one read from its recipient, whether or not the model says so.
+    /// Reads the hop counts of the messages that a new one replies to.
     async fn reply_chain(&mut self, org: &str, me: &str, to: &str, in_reply_to: Option<&str>) -> Result<ReplyChain> {
         let select = "SELECT
             (SELECT hops FROM envelopes WHERE org = $1 AND recipient = $2 AND sender = $3 AND read_at >= COALESCE(
@@ -108,12 +110,15 @@ impl Tx<'_> {
         Ok(ReplyChain { hops_of_last_read, has_in_reply_to: in_reply_to.is_some(), hops_of_in_reply_to })
     }
 
-    /// False if it has been read before. An agent's log gets it.
+    /// Returns false if the message has been read before. If an agent reads it, it is added to that run's log.
     pub(crate) async fn mark_read(&mut self, message: &Received, run: Option<&LockedRun>) -> Result<bool> {
         let update =
             sql::query("UPDATE envelopes SET read_at = (SELECT now FROM clock) WHERE seq = $1 AND read_at IS NULL");
         let is_new = update.bind(message.seq).execute(self.db()).await?.rows_affected() == 1;
-        let Some(run) = run.filter(|_| is_new) else { return Ok(is_new) };
+        if !is_new {
+            return Ok(false);
+        }
+        let Some(run) = run else { return Ok(true) };
         let Received { id, from, hops, text, .. } = message.clone();
         match text {
             Some(text) => {

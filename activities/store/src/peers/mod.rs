@@ -16,12 +16,12 @@ use sqlx::types::Text;
 
 use crate::{Error, Result, Store, from_json, sql, transaction::Tx};
 
-/// Of those who are present, and of the runs that wait for a person.
-const MOST_LISTED: i64 = 1000;
-/// Of one person.
+/// The most peers that are listed, and the most runs that wait for a person.
+const MAX_LISTED: i64 = 1000;
+/// The most clients' names that one person may have.
 const MAX_CLIENTS: i64 = 100;
 
-/// The condition on `peers p`.
+/// The SQL condition that the row `peers p` is present.
 macro_rules! is_present {
     () => {
         "(EXISTS (SELECT 1 FROM presences WHERE org = p.org AND peer = p.peer AND expires_at > (SELECT now FROM clock))
@@ -31,7 +31,7 @@ macro_rules! is_present {
 use is_present;
 
 impl Store {
-    /// It is derived from the store's key, so that every worker has it and nothing holds it.
+    /// Returns the session's signing key. It is derived from the store's key, so every worker has it and it is not stored.
     pub fn signer(&self, session: SessionId) -> Signer {
         Signer::from_seed(&self.key.derive(format!("signing key of the session {session}")))
     }
@@ -53,8 +53,8 @@ impl Store {
         if count > MAX_CLIENTS {
             return Err(Error::Refused(format!("a person may have {MAX_CLIENTS} clients' names; use one of those")));
         }
-        let tidy = "DELETE FROM presences WHERE org = $1 AND (expires_at < (SELECT now FROM clock) OR (peer = $2 AND id = $3))";
-        sql::query(tidy).bind(org).bind(peer).bind(id).execute(tx.db()).await?;
+        let delete_stale = "DELETE FROM presences WHERE org = $1 AND (expires_at < (SELECT now FROM clock) OR (peer = $2 AND id = $3))";
+        sql::query(delete_stale).bind(org).bind(peer).bind(id).execute(tx.db()).await?;
         let insert = sql::query("INSERT INTO presences VALUES ($1, $2, $3, (SELECT now FROM clock) + $4)");
         insert.bind(org).bind(peer).bind(id).bind(PRESENCE_LIMIT.as_millis() as i64).execute(tx.db()).await?;
         tx.commit().await
@@ -70,7 +70,7 @@ impl Store {
         Ok(select.fetch_optional(&self.db.read).await?.is_some())
     }
 
-    /// The address of a client, or of the session that the name stands for.
+    /// Returns the address of a client, or of the session that the name stands for.
     pub async fn address(&self, org: &str, me: &str, name: &str) -> Result<String> {
         if self.is_peer(org, name).await? {
             return Ok(name.into());
@@ -99,9 +99,9 @@ impl Store {
             ) AS here JOIN peers p ON p.org = $1 AND p.peer = here.peer LEFT JOIN sessions s ON s.id = p.peer
             WHERE p.peer <> $2 ORDER BY p.peer LIMIT $3";
         type Row = (String, Option<String>, Option<String>, bool, Option<String>);
-        let rows: Vec<Row> =
-            sql::query_as(select).bind(org).bind(me).bind(MOST_LISTED).fetch_all(&self.db.read).await?;
-        let (mut peers, mut blockages) = (BTreeMap::new(), self.waits_for_people(org).await?);
+        let rows: Vec<Row> = sql::query_as(select).bind(org).bind(me).bind(MAX_LISTED).fetch_all(&self.db.read).await?;
+        let mut peers = BTreeMap::new();
+        let mut blockages = self.waits_for_people(org).await?;
         blockages.remove(me);
         for (peer, agent, name, can_sign, blockage) in rows {
             blockages.extend(blockage.map(from_json).transpose()?.map(|blockage| (peer.clone(), blockage)));
@@ -116,8 +116,8 @@ impl Store {
         Ok(News { peers, blockages, unread, negotiations })
     }
 
-    /// For a sweep: old negotiations of those who are gone, the text of old messages, and what removed sessions leave.
-    pub(crate) async fn forget_exchanges(&self, org: Option<&str>, keep: i64) -> Result<()> {
+    /// Deletes old negotiations of absent peers, the text of old messages, and what is left of removed sessions.
+    pub(crate) async fn delete_old_peer_data(&self, org: Option<&str>, keep: i64) -> Result<()> {
         let old = [
             concat!(
                 "DELETE FROM negotiations WHERE org = COALESCE($2, org) AND changed_at <= (SELECT now FROM clock) - $1 AND NOT EXISTS (
@@ -143,7 +143,8 @@ impl Store {
         Ok(())
     }
 
-    /// The blockages that runs raise by themselves. They follow from the runs' states, so none can be left behind.
+    /// Returns a blockage for each run that waits for a person. These follow from the runs' states, so none can be left
+    /// behind.
     async fn waits_for_people(&self, org: &str) -> Result<BTreeMap<String, Blockage>> {
         let select = "SELECT session_id, id, agent FROM runs WHERE org = $1 AND state = 'waiting' AND family_id = id
             ORDER BY created_at LIMIT $2";
@@ -151,7 +152,7 @@ impl Store {
             let reason = format!("run {run} of {agent} waits for a person");
             (session, Blockage { scope: PERSON_SCOPE.into(), reason, needs: "a decision in `abide inbox`".into() })
         };
-        let waiting = sql::query_as(select).bind(org).bind(MOST_LISTED).fetch_all(&self.db.read).await?;
+        let waiting = sql::query_as(select).bind(org).bind(MAX_LISTED).fetch_all(&self.db.read).await?;
         Ok(waiting.into_iter().map(blockage).collect())
     }
 }

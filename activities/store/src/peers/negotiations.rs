@@ -1,4 +1,4 @@
-//! Negotiations' journals. Their rules are `abide_peers::negotiation`'s.
+//! Stores the journals of negotiations. `abide_peers::negotiation` has their rules.
 
 use abide_peers::{
     PeerErrorCode, check_name,
@@ -13,8 +13,9 @@ use sqlx::types::Text;
 use super::public_key;
 use crate::{Error, Result, Store, from_json, only, prefix_range, sql, to_json, transaction::Tx};
 
-const MOST_LISTED: i64 = 100;
+const MAX_LISTED: i64 = 100;
 
+/// A negotiation, as it is listed.
 #[derive(Serialize)]
 pub struct Summary {
     pub negotiation: String,
@@ -24,7 +25,7 @@ pub struct Summary {
 }
 
 impl Store {
-    /// Those that the peer is a party to, the last that has changed first.
+    /// Lists the negotiations that the peer is a party to, the most recently changed first.
     pub async fn negotiations(&self, org: &str, peer: &str) -> Result<Vec<Summary>> {
         let select = "SELECT n.id, n.topic, n.entries, n.settled FROM negotiation_parties p JOIN negotiations n ON n.id = p.negotiation_id
             WHERE p.peer = $2 AND n.org = $1 ORDER BY n.changed_at DESC, n.id LIMIT $3";
@@ -34,11 +35,11 @@ impl Store {
             length: length as u32,
             settled,
         };
-        let rows = sql::query_as(select).bind(org).bind(peer).bind(MOST_LISTED).fetch_all(&self.db.read).await?;
+        let rows = sql::query_as(select).bind(org).bind(peer).bind(MAX_LISTED).fetch_all(&self.db.read).await?;
         Ok(rows.into_iter().map(summary).collect())
     }
 
-    /// Only a party finds it. It has yet to be verified.
+    /// Finds a journal of which the peer is a party. The caller has to verify it.
     pub async fn journal(&self, org: &str, peer: &str, prefix: &str) -> Result<Journal> {
         let select = "SELECT n.id FROM negotiation_parties p JOIN negotiations n ON n.id = p.negotiation_id
             WHERE p.peer = $2 AND n.org = $1 AND n.id >= $3 AND n.id < $4 LIMIT 2";
@@ -48,13 +49,14 @@ impl Store {
     }
 }
 
-/// The head is kept under the store's key, so that nobody can drop the last entries and write one that fits the rest.
-fn sealed(store: &Store, head: &Digest) -> Digest {
+/// The hash of the last entry is stored as a keyed digest, so that nobody can drop entries and write a hash that fits the
+/// rest.
+fn keyed_head(store: &Store, head: &Digest) -> Digest {
     store.key.digest(format!("head of a negotiation {head}").as_bytes())
 }
 
 async fn load(store: &Store, mut db: sql::Via<'_>, org: &str, id: String) -> Result<Journal> {
-    // One statement, so that the head is that of these entries.
+    // This is one statement, so that the head belongs to these entries.
     let select =
         "SELECT n.head, e.signed FROM negotiations n LEFT JOIN negotiation_entries e ON e.negotiation_id = n.id
         WHERE n.id = $1 AND n.org = $2 ORDER BY e.seq";
@@ -66,10 +68,10 @@ async fn load(store: &Store, mut db: sql::Via<'_>, org: &str, id: String) -> Res
     // What cannot be read leaves a gap, which shows like any other change.
     let entries: Vec<Signed<Entry>> = rows.iter().filter_map(|(_, signed)| from_json(signed.as_ref()?).ok()).collect();
     let last = entries.last().map(|entry| entry.content.hash());
-    // One that does not fit stands for a head that no entry has.
+    // A stored head that does not match the last entry is replaced by one that no entry has, so verification fails.
     let head = rows
         .first()
-        .map(|(Text(kept), _)| last.filter(|last| sealed(store, last) == *kept).unwrap_or(sealed(store, kept)));
+        .map(|(Text(kept), _)| last.filter(|last| keyed_head(store, last) == *kept).unwrap_or(keyed_head(store, kept)));
     Ok(Journal { org: org.into(), id, entries, head, keys })
 }
 
@@ -81,7 +83,8 @@ impl Tx<'_> {
         }
         check_name("a negotiation's id", id)?;
         let mut journal = load(self.store, self.db(), org, id.clone()).await?;
-        let (mut negotiation, mut topic) = (journal.verify()?, "");
+        let mut negotiation = journal.verify()?;
+        let mut topic = "";
         if let Act::Open { topic: given, signers } = act {
             topic = given;
             for party in signers.iter().take(MAX_SIGNERS).chain([author]) {
@@ -97,16 +100,18 @@ impl Tx<'_> {
             .bind(org)
             .bind(topic)
             .bind(i64::from(*seq))
-            .bind(Text(sealed(self.store, &entry.hash())));
+            .bind(Text(keyed_head(self.store, &entry.hash())));
         if upsert.bind(negotiation.settled.is_some()).execute(self.db()).await?.rows_affected() == 0 {
             return Err(Error::Refused("this id is taken".into()));
         }
-        for party in negotiation.parties().into_iter().filter(|_| *seq == 1) {
-            sql::query("INSERT INTO negotiation_parties VALUES ($1, $2)")
-                .bind(id)
-                .bind(party)
-                .execute(self.db())
-                .await?;
+        if *seq == 1 {
+            for party in negotiation.parties() {
+                sql::query("INSERT INTO negotiation_parties VALUES ($1, $2)")
+                    .bind(id)
+                    .bind(party)
+                    .execute(self.db())
+                    .await?;
+            }
         }
         let insert = sql::query("INSERT INTO negotiation_entries VALUES ($1, $2, $3)").bind(id).bind(i64::from(*seq));
         insert.bind(to_json(signed)).execute(self.db()).await?;

@@ -12,12 +12,13 @@ pub struct SessionInfo {
     pub id: SessionId,
     pub agent: String,
     pub name: Option<String>,
-    /// The one whose turn it is, or else the last.
+    /// The session's current run, or else its last.
     pub run: RunId,
 }
 
 impl Store {
-    /// By its id, a run's id, its name, or the name of an agent that has one live session. Those that `me` has created come first.
+    /// Finds a session by its id, a run's id, its name, or the name of an agent that has one live session. Sessions that `me`
+    /// has created come first.
     pub async fn session_named(&self, org: &str, me: &str, name: &str) -> Result<SessionInfo> {
         let by_id = match self.find_session(org, name).await {
             Err(Error::NotFound(_)) => match self.find_run(org, name).await {
@@ -26,7 +27,9 @@ impl Store {
             },
             found => found,
         };
-        if let Some(id) = by_id.as_ref().ok().filter(|_| name.len() >= SHORT_ID) {
+        if name.len() >= SHORT_ID
+            && let Ok(id) = &by_id
+        {
             return self.session(*id).await;
         }
         let ambiguous = || Error::Refused(format!("`{name}` fits more than one session; give its id"));
@@ -66,7 +69,7 @@ impl Store {
         Ok(SessionInfo { id, agent, name, run })
     }
 
-    /// The session's run with this place in its queue, from 1.
+    /// Returns the session's run with this place in its queue, counted from 1.
     pub async fn run_in_turn(&self, session: SessionId, turn: u32) -> Result<Option<RunId>> {
         let select = sql::query_scalar("SELECT id FROM runs WHERE session_id = $1 AND turn = $2").bind(Text(session));
         Ok(select.bind(i64::from(turn)).fetch_optional(&self.db.read).await?.map(|Text(run)| run))

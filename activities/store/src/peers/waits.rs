@@ -1,4 +1,5 @@
-//! An agent's wait for a peer. The workflow waits for it as for a decision, so it costs nothing and outlives any worker.
+//! An agent's wait for a peer, which is a row of the table `vigils`. The workflow waits for it as for a decision, so it costs
+//! nothing and outlives any worker.
 
 use std::time::Duration;
 
@@ -14,8 +15,8 @@ impl Store {
         Ok(select.bind(Text(call.operation())).fetch_optional(&self.db.read).await?.is_some())
     }
 
-    /// The first attempt's deadline stands.
-    pub async fn keep_vigil(&self, call: CallId, awaited: &Awaited, patience: Duration) -> Result<WaitId> {
+    /// Begins the call's wait. If an earlier attempt has begun it, that attempt's deadline is kept.
+    pub async fn keep_vigil(&self, call: CallId, awaited: &Awaited, timeout: Duration) -> Result<WaitId> {
         let (watched, until_ended, known) = match awaited {
             Awaited::Message => (None, false, 0),
             Awaited::Run { run, until_ended } => (Some(run.to_string()), *until_ended, 0),
@@ -24,11 +25,11 @@ impl Store {
         let insert = "INSERT INTO vigils VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock) + $6, FALSE) ON CONFLICT DO NOTHING";
         let insert =
             sql::query(insert).bind(Text(call.run)).bind(Text(call.operation())).bind(watched).bind(until_ended);
-        insert.bind(i64::from(known)).bind(patience.as_millis() as i64).execute(&self.db.write).await?;
+        insert.bind(i64::from(known)).bind(timeout.as_millis() as i64).execute(&self.db.write).await?;
         Ok(call.operation().into())
     }
 
-    /// Ends those whose cause has come. It looks at how things stand, so no change can slip past a vigil that is new.
+    /// Ends the waits that are over. It reads the current state, so a wait that has just begun misses no change.
     pub async fn end_vigils(&self) -> Result<()> {
         let select = "SELECT v.run_id, v.id FROM vigils v JOIN runs r ON r.id = v.run_id WHERE NOT v.ended AND (
                 v.ends_at <= (SELECT now FROM clock) OR r.stopping

@@ -16,7 +16,7 @@ pub struct Brief {
     pub caller: Caller,
     pub context: Option<String>,
     pub session: SessionId,
-    /// The run whose workspace it works in.
+    /// The run whose workspace it works in. That is the run itself, unless it is a sub-agent.
     pub family: RunId,
     pub family_session: SessionId,
     pub pin: RunSpec,
@@ -55,13 +55,14 @@ impl Store {
         })
     }
 
-    /// Whom the session's runs act for.
+    /// Returns the identity that the session's runs act for.
     pub async fn caller(&self, session: SessionId) -> Result<Caller> {
         let select = sql::query_as("SELECT metadata, creator FROM sessions WHERE id = $1").bind(Text(session));
         let (metadata, creator): (String, String) = select.fetch_one(&self.db.read).await?;
         Ok(Caller::of_session(session, &from_json(metadata)?, &creator))
     }
 
+    /// Returns the documents that were frozen for the run.
     pub async fn pin(&self, run: RunId) -> Result<RunSpec> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE id = $1").bind(Text(run));
         let run_spec: Option<Text<Digest>> = select.fetch_optional(&self.db.read).await?;

@@ -13,6 +13,7 @@ use sqlx::types::Text;
 
 use crate::{Arrival, Error, Fork, Parent, Result, Store, Target, mint, sql, to_json, transaction::Tx};
 
+/// A request to create a run.
 pub struct NewRun {
     pub org: String,
     pub session: Option<SessionId>,
@@ -20,7 +21,7 @@ pub struct NewRun {
     pub request: Option<(String, Digest)>,
     pub session_metadata: Values,
     pub session_name: Option<String>,
-    /// A digest of an earlier session, for a new one.
+    /// A summary of an earlier session, which a new session begins with.
     pub context: Option<String>,
     pub fork: Option<Fork>,
     pub parent: Option<Parent>,
@@ -30,15 +31,16 @@ pub struct NewRun {
     pub called_by: Option<String>,
     /// The channel's message that starts it.
     pub arrival: Option<Arrival>,
-    /// Of the span that starts it.
+    /// The W3C `traceparent` of the span that starts it.
     pub traceparent: Option<String>,
-    /// Empty only for a fork. For a workflow, its input as JSON.
+    /// The user's message, which is empty only for a fork. For a workflow it is the input as JSON.
     pub message: String,
     /// The images among its attachments.
     pub images: Vec<Part>,
     pub notify: Vec<Target>,
     pub pin: RunSpec,
     pub variables: Variables,
+    /// Who asks for the run, by the name that logs show.
     pub by: String,
 }
 

@@ -11,7 +11,7 @@ use sqlx::types::Text;
 use crate::{Result, Store, error::unknown_run, sql};
 
 impl Store {
-    /// The digest of the run's plan as it stands. None until setup has finished.
+    /// Returns the digest of the run's current plan, or `None` until setup has finished.
     pub async fn plan_version(&self, run: RunId) -> Result<Option<Digest>> {
         let select = sql::query_scalar("SELECT plan FROM runs WHERE id = $1").bind(Text(run));
         let plan: Option<Option<Text<Digest>>> = select.fetch_optional(&self.db.read).await?;
@@ -52,7 +52,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// Ends setup: the run's message enters the transcript, and it is running. The first plan stands.
+    /// Ends setup: the run's message enters the transcript, and the run is running. A second plan is ignored.
     pub async fn record_plan(&self, run: RunId, plan: &Plan, events: Vec<EventKind>) -> Result<()> {
         let packed = self.pack(plan).await?;
         let (mut tx, run) = self.begin_on(run).await?;

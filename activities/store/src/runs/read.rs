@@ -14,7 +14,7 @@ pub struct RunFilter {
     pub state: Option<RunState>,
     pub session: Option<SessionId>,
     pub children: bool,
-    /// Only those that are older than this one.
+    /// If this is set, only runs that are older than that one are listed.
     pub before: Option<RunId>,
     pub limit: u32,
 }

@@ -1,4 +1,8 @@
-//! Queries and transactions, for either engine.
+//! Queries and transactions that run on both SQLite and PostgreSQL.
+//!
+//! sqlx has drivers for both, but this layer over two drivers is kept because it was measured to save CPU. sqlx hands each
+//! SQLite statement to another thread, and in a profile such handovers took a third of a step's CPU. So SQLite goes through
+//! rusqlite, on the caller's thread, and only PostgreSQL goes through sqlx. `docs/performance.md` has the current profile.
 
 mod postgres;
 pub(crate) mod postgres_pool;
@@ -13,7 +17,7 @@ pub(crate) use row::{Bind, Cell, Column, Row, record};
 
 use crate::{Result, error::database_error};
 
-/// Each one's name and text, in order from version 1. They are written for SQLite.
+/// Each migration's name and text, in order from version 1. They are written for SQLite, and translated for PostgreSQL.
 const MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("late reviews", include_str!("../../migrations/0002_late_reviews.sql")),
@@ -29,7 +33,7 @@ pub enum DriverError {
     #[error(transparent)]
     Postgres(#[from] sqlx::Error),
     #[error(transparent)]
-    Misfit(#[from] DecodeError),
+    Decode(#[from] DecodeError),
 }
 
 impl DriverError {
@@ -37,7 +41,7 @@ impl DriverError {
         match self {
             Self::Sqlite(error) => error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy),
             Self::Postgres(error) => postgres::is_outage(error),
-            Self::Misfit(_) => false,
+            Self::Decode(_) => false,
         }
     }
 
@@ -70,18 +74,18 @@ impl Pools {
         Ok(Self { read, write })
     }
 
-    pub async fn begin(&self, excludes: Excludes) -> Result<Transaction> {
+    pub async fn begin(&self, scope: LockScope) -> Result<Transaction> {
         Ok(match &self.write {
             Pool::SqliteReader(database) | Pool::SqliteWriter(database) => {
                 Transaction::Sqlite(database.begin().await.map_err(database_error)?)
             }
-            Pool::Postgres(pool) => Transaction::Postgres(Box::new(
-                Box::pin(postgres::begin(pool, excludes)).await.map_err(database_error)?,
-            )),
+            Pool::Postgres(pool) => {
+                Transaction::Postgres(Box::new(Box::pin(postgres::begin(pool, scope)).await.map_err(database_error)?))
+            }
         })
     }
 
-    /// Each with its table.
+    /// Lists every text column, as the table's name and the column's.
     pub async fn text_columns(&self) -> Result<Vec<(String, String)>> {
         let select = if let Pool::Postgres(_) = self.read { postgres::TEXT_COLUMNS } else { sqlite::TEXT_COLUMNS };
         query_as(select).fetch_all(&self.read).await
@@ -94,15 +98,16 @@ pub(crate) enum Transaction {
 }
 
 /// Which other transactions have to wait for one. On SQLite all do.
-pub(crate) enum Excludes {
-    /// Those on the same tree of runs.
+pub(crate) enum LockScope {
+    /// Transactions on the same tree of runs wait.
     Tree,
-    /// Those, and all that do not begin on a run.
-    Others,
+    /// Transactions on the same tree wait, and so do all that do not begin on a run.
+    Global,
 }
 
 impl Transaction {
-    /// Before a run's own row. Parents and children change one another, and would otherwise deadlock.
+    /// Locks the root of the run's tree, before the run's own row. Parents and children change one another, and would
+    /// otherwise deadlock.
     pub async fn lock_tree(&mut self, run: impl Bind) -> Result<()> {
         if let Self::Postgres(_) = self {
             query(postgres::LOCK_TREE).bind(run).execute(self.via()).await?;
@@ -110,7 +115,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Ends a `SELECT` whose rows no other transaction may change until this one is over.
+    /// Returns the suffix of a `SELECT` whose rows no other transaction may change until this one is over.
     pub fn for_update(&self) -> &'static str {
         if let Self::Postgres(_) = self { postgres::FOR_UPDATE } else { "" }
     }
@@ -138,7 +143,7 @@ pub(crate) enum Via<'a> {
 }
 
 impl Via<'_> {
-    /// For one of several queries.
+    /// Reborrows the pool or the transaction, so that it can run more than one query.
     pub fn again(&mut self) -> Via<'_> {
         match self {
             Self::Pool(pool) => Via::Pool(pool),
@@ -157,24 +162,24 @@ impl<'a> From<&'a Pool> for Via<'a> {
 struct Statement {
     sql: Cow<'static, str>,
     values: Vec<Value>,
-    /// Those that are wanted of each row, in this order. Empty for all.
+    /// The columns that are wanted of each row, in this order. An empty list means all.
     columns: &'static [&'static str],
 }
 
 #[derive(Default)]
-pub(crate) struct Done {
+pub(crate) struct QueryResult {
     rows: Vec<Vec<Cell>>,
     affected: u64,
 }
 
-impl Done {
+impl QueryResult {
     pub fn rows_affected(&self) -> u64 {
         self.affected
     }
 }
 
 impl Statement {
-    async fn run(self, via: Via<'_>) -> Result<Done> {
+    async fn run(self, via: Via<'_>) -> Result<QueryResult> {
         // PostgreSQL's futures are large, and would be part of every caller's.
         Ok(match via {
             Via::Pool(Pool::SqliteReader(database)) => database.read(self).await.map_err(database_error)?,
@@ -210,7 +215,8 @@ pub(crate) fn fields<T: Row>(from: &'static str) -> Query<T, T> {
     query
 }
 
-/// For a statement that names tables and columns. They have to come from this crate, or from the database's own catalogue.
+/// Takes a statement that was built at run time. Its table and column names have to come from this crate, or from the
+/// database's own catalogue.
 pub(crate) fn composed<T: Row>(sql: String) -> Query<T, T> {
     Query::new(sql.into(), |row| row)
 }
@@ -229,20 +235,20 @@ impl<R: Row, T> Query<R, T> {
         self
     }
 
-    /// More SQL. Only what is written out in this crate can become part of a statement.
+    /// Appends SQL. Only text that is written out in this crate can become part of a statement.
     pub fn push(mut self, sql: &'static str) -> Self {
         self.statement.sql.to_mut().push_str(sql);
         self
     }
 
-    /// More SQL, and then a parameter.
+    /// Appends SQL, and then a parameter.
     pub fn push_bind(self, sql: &'static str, value: impl Bind) -> Self {
         let mut query = self.push(sql).bind(value);
         *query.statement.sql.to_mut() += &format!("${}", query.statement.values.len());
         query
     }
 
-    pub async fn execute(self, via: impl Into<Via<'_>>) -> Result<Done> {
+    pub async fn execute(self, via: impl Into<Via<'_>>) -> Result<QueryResult> {
         self.statement.run(via.into()).await
     }
 
@@ -251,7 +257,7 @@ impl<R: Row, T> Query<R, T> {
         rows.into_iter().map(|cells| Ok((self.take)(R::read(cells).map_err(database_error)?))).collect()
     }
 
-    /// For a query that gives at most one row.
+    /// Runs a query that gives at most one row.
     pub async fn fetch_optional(self, via: impl Into<Via<'_>>) -> Result<Option<T>> {
         let first = self.statement.run(via.into()).await?.rows.into_iter().next();
         Ok(first.map(R::read).transpose().map_err(database_error)?.map(self.take))
@@ -261,7 +267,7 @@ impl<R: Row, T> Query<R, T> {
         self.fetch_optional(via).await?.ok_or_else(|| database_error(DecodeError::NoRow))
     }
 
-    /// For more rows than memory should hold.
+    /// Streams the rows, for a query with more than memory should hold.
     pub async fn for_each(self, pool: &Pool, mut each: impl FnMut(T)) -> Result<()> {
         let each = |cells| R::read(cells).map(self.take).map(&mut each);
         Ok(match pool {

@@ -10,7 +10,7 @@ use sqlx::{
 };
 
 use super::{
-    Cell, DecodeError, Done, DriverError, Excludes, MIGRATIONS, Statement,
+    Cell, DecodeError, DriverError, LockScope, MIGRATIONS, QueryResult, Statement,
     postgres_pool::{Connection, Pool, Server},
     row::Value,
 };
@@ -21,7 +21,8 @@ pub(super) const LOCK_TREE: &str =
 pub(super) const FOR_UPDATE: &str = " FOR NO KEY UPDATE";
 pub(super) const TEXT_COLUMNS: &str = "SELECT table_name::text, column_name::text FROM information_schema.columns WHERE table_schema = current_schema() AND data_type = 'text'";
 
-/// A migration is checked by what it is after these, so an entry here never changes. Ids are compared byte by byte.
+/// These turn SQLite's migrations into PostgreSQL's. The result is checksummed, so an entry here never changes. The collation
+/// makes ids compare byte by byte.
 const TRANSLATIONS: [(&str, &str); 5] = [
     (" WITHOUT ROWID", ""),
     ("unixepoch('subsec')", "extract(epoch FROM clock_timestamp())"),
@@ -30,7 +31,7 @@ const TRANSLATIONS: [(&str, &str); 5] = [
     (" TEXT", " TEXT COLLATE \"C\""),
 ];
 
-/// Of workers that start together one migrates, under sqlx's lock.
+/// Migrates the database, and returns two pools. If workers start together, one migrates, under sqlx's lock.
 pub(super) async fn open(url: &str) -> Result<[Pool; 2]> {
     // A pooler refuses most settings that come with the connection.
     let options = url
@@ -52,33 +53,33 @@ pub(super) async fn open(url: &str) -> Result<[Pool; 2]> {
     Ok([Pool::new(server.clone()), Pool::new(server)])
 }
 
-pub(super) async fn begin(pool: &Pool, excludes: Excludes) -> sqlx::Result<Connection> {
-    let statements = match excludes {
-        Excludes::Tree => "BEGIN",
-        Excludes::Others => "BEGIN; SELECT pg_advisory_xact_lock(418463114341)",
+pub(super) async fn begin(pool: &Pool, scope: LockScope) -> sqlx::Result<Connection> {
+    let statements = match scope {
+        LockScope::Tree => "BEGIN",
+        LockScope::Global => "BEGIN; SELECT pg_advisory_xact_lock(418463114341)",
     };
     let mut connection = pool.acquire().await?;
     connection.begin(statements).await?;
     Ok(connection)
 }
 
-pub(super) async fn run_alone(pool: &Pool, statement: Statement) -> sqlx::Result<Done> {
+pub(super) async fn run_alone(pool: &Pool, statement: Statement) -> sqlx::Result<QueryResult> {
     run(&mut pool.acquire().await?, statement).await
 }
 
-pub(super) async fn run(connection: &mut Connection, statement: Statement) -> sqlx::Result<Done> {
+pub(super) async fn run(connection: &mut Connection, statement: Statement) -> sqlx::Result<QueryResult> {
     let columns = statement.columns;
     let query = query(statement)?;
     let collect = async move |connection: &mut PgConnection| {
-        let mut done = Done::default();
+        let mut result = QueryResult::default();
         let mut answers = connection.fetch_many(query);
         while let Some(answer) = answers.try_next().await? {
             match answer {
-                Either::Left(end) => done.affected += end.rows_affected(),
-                Either::Right(row) => done.rows.push(cells(&row, columns)?),
+                Either::Left(end) => result.affected += end.rows_affected(),
+                Either::Right(row) => result.rows.push(cells(&row, columns)?),
             }
         }
-        Ok(done)
+        Ok(result)
     };
     connection.run(collect).await
 }
@@ -91,7 +92,7 @@ pub(super) async fn scan(
 ) -> Result<(), DriverError> {
     let columns = statement.columns;
     let declare = format!("DECLARE scan NO SCROLL CURSOR FOR {}", statement.sql);
-    let mut connection = begin(pool, Excludes::Tree).await?;
+    let mut connection = begin(pool, LockScope::Tree).await?;
     run(&mut connection, Statement { sql: declare.into(), ..statement }).await?;
     loop {
         // It is not prepared, since its columns differ from one cursor to the next.
@@ -112,7 +113,7 @@ fn query(statement: Statement) -> sqlx::Result<Query<'static, Postgres, PgArgume
             // Its text cannot hold a NUL, which a model may put into a tool's name. Content is stored as bytes, and keeps it.
             Value::Text(text) => arguments.add(text.map(|text| text.replace('\0', "\u{fffd}"))),
             Value::Integer(number) => arguments.add(number),
-            Value::Boolean(truth) => arguments.add(truth),
+            Value::Boolean(boolean) => arguments.add(boolean),
             Value::Bytes(bytes) => arguments.add(bytes),
         };
         added.map_err(sqlx::Error::Encode)?;

@@ -1,7 +1,7 @@
-//! Connections to PostgreSQL on which nothing waits for good.
+//! Connections to PostgreSQL on which every wait has a deadline.
 //!
 //! After a failover, an open connection can go silent without being closed. sqlx sets no deadline on a statement, and its own
-//! pool waits without limit for a connection that is handed back. So the pool here is deadpool's, and every wait has an end.
+//! pool waits without limit for a connection that is handed back. So the pool here is deadpool's.
 
 use std::{
     io,
@@ -14,16 +14,16 @@ use parking_lot::Mutex;
 use sqlx::{ConnectOptions, Connection as _, Executor, PgConnection, postgres::PgConnectOptions};
 use tokio::time::{sleep, timeout};
 
-/// For each of a worker's two pools.
+/// Each of a worker's two pools has this many connections.
 const CONNECTIONS: usize = 8;
 /// After a failover, an old connection may lead to a replica.
-const CONNECTION_LIFE: Duration = Duration::from_secs(60);
+const MAX_CONNECTION_AGE: Duration = Duration::from_secs(60);
 /// A connection that was handed out this recently needs no round trip to prove that it is alive.
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
 
 const ACQUIRE_LIMIT: Duration = Duration::from_secs(10);
 pub(crate) const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-/// For a round trip in which the server has no work to do.
+/// The limit for a round trip in which the server has no work to do.
 const PING_LIMIT: Duration = Duration::from_secs(2);
 /// How long a statement may take before the server is asked, on a new connection, whether it is still working on it.
 const STATEMENT_LIMIT: Duration = Duration::from_secs(5);
@@ -40,7 +40,7 @@ pub(crate) struct Pool(managed::Pool<Sessions>);
 
 /// A connection that is in use. It goes back to its pool when it is dropped.
 pub(crate) struct Connection {
-    /// None once it has gone silent.
+    /// This is `None` once the connection has gone silent.
     session: Option<Object<Sessions>>,
     server: Arc<Server>,
     is_in_transaction: bool,
@@ -190,7 +190,7 @@ impl managed::Manager for Sessions {
 
     async fn recycle(&self, session: &mut Session, metrics: &Metrics) -> RecycleResult<sqlx::Error> {
         let predates_silence = self.0.last_silence.lock().is_some_and(|silence| metrics.created < silence);
-        if predates_silence || metrics.age() > CONNECTION_LIFE {
+        if predates_silence || metrics.age() > MAX_CONNECTION_AGE {
             return Err(RecycleError::message("the connection is too old"));
         }
         if metrics.last_used() < TRUSTED_FOR {

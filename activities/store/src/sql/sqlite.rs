@@ -1,8 +1,8 @@
 //! All that is particular to SQLite.
 //!
 //! A lookup by key takes a few microseconds, and handing it to another thread ten times that. So statements run on the
-//! caller's thread. What may take long does not: a commit, a read that outlasts its turn, and the wait for a lock. A statement
-//! inside a transaction is never moved, so it has to find its rows by an index.
+//! caller's thread. Whatever may take long does not: a commit, a slow read, and the wait for a lock. A statement inside a
+//! transaction is never moved, so it has to find its rows by an index.
 
 use std::{
     path::Path,
@@ -24,7 +24,7 @@ use rusqlite_migration::{
 };
 use tokio::sync::{OwnedMutexGuard, mpsc};
 
-use super::{Cell, DecodeError, Done, DriverError, MIGRATIONS, Statement, row::Value};
+use super::{Cell, DecodeError, DriverError, MIGRATIONS, QueryResult, Statement, row::Value};
 use crate::{Error, error::database_error};
 
 pub(super) const TEXT_COLUMNS: &str = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.type = 'TEXT'";
@@ -36,18 +36,18 @@ const WRITER_SETTINGS: &str =
 /// How long another process may keep the database locked.
 const BUSY_LIMIT: Duration = Duration::from_secs(10);
 /// How long a read may run on its caller's thread.
-const TURN: Duration = Duration::from_millis(2);
+const INLINE_READ_LIMIT: Duration = Duration::from_millis(2);
 const IDLE_READERS: usize = 4;
 
 #[derive(Clone)]
 pub(crate) struct Database {
     file: Arc<Path>,
-    /// One, so that this process's writers queue in order.
+    /// There is one writer, so that this process's writes queue in order.
     writer: Arc<tokio::sync::Mutex<Connection>>,
     readers: Arc<Mutex<Vec<Connection>>>,
 }
 
-/// Rolled back unless it is committed.
+/// A transaction is rolled back unless it is committed.
 pub(crate) struct Transaction(OwnedMutexGuard<Connection>);
 
 impl Database {
@@ -60,7 +60,7 @@ impl Database {
             let steps = Migrations::from_iter(MIGRATIONS.iter().map(|(_, sql)| M::up(sql)));
             match steps.to_latest(&mut writer) {
                 Ok(()) | Err(MigrationDefinition(DatabaseTooFarAhead)) => {}
-                Err(RusqliteError { err, .. }) if is_misfit(&err) => {
+                Err(RusqliteError { err, .. }) if is_statement_error(&err) => {
                     return Err(Error::Migration("it has tables that no release has made; use another home".into()));
                 }
                 Err(RusqliteError { err, .. }) => return Err(database_error(err)),
@@ -73,8 +73,9 @@ impl Database {
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
-        let (began, mut writer) = (Instant::now(), self.writer.clone().lock_owned().await);
-        // One that began by reading could not wait for the write lock later.
+        let began = Instant::now();
+        let mut writer = self.writer.clone().lock_owned().await;
+        // A transaction that began by reading could not wait for the write lock later.
         while let Err(error) = command(&mut writer, "BEGIN IMMEDIATE") {
             if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || began.elapsed() > BUSY_LIMIT {
                 return Err(error);
@@ -84,20 +85,20 @@ impl Database {
         Ok(Transaction(writer))
     }
 
-    pub(super) async fn write(&self, statement: Statement) -> Result<Done> {
+    pub(super) async fn write(&self, statement: Statement) -> Result<QueryResult> {
         let mut tx = self.begin().await?;
-        let done = tx.run(&statement)?;
-        tx.commit().await.map(|()| done)
+        let result = tx.run(&statement)?;
+        tx.commit().await.map(|()| result)
     }
 
-    pub(super) async fn read(&self, statement: Statement) -> Result<Done> {
+    pub(super) async fn read(&self, statement: Statement) -> Result<QueryResult> {
         tokio::task::coop::consume_budget().await;
         // The writer's cache is the only one that outlives a commit.
         let tried = match self.writer.try_lock() {
-            Ok(mut writer) => Some(briefly(&mut writer, &statement)),
+            Ok(mut writer) => Some(read_inline(&mut writer, &statement)),
             Err(_) => self.idle_reader().map(|mut reader| {
-                let outcome = briefly(&mut reader, &statement);
-                self.keep(reader);
+                let outcome = read_inline(&mut reader, &statement);
+                self.release_reader(reader);
                 outcome
             }),
         };
@@ -106,7 +107,7 @@ impl Database {
         };
         match tried.filter(|outcome| !outcome.as_ref().is_err_and(is_slow)) {
             Some(outcome) => outcome,
-            None => self.patiently(move |reader| collect(reader, &statement)).await,
+            None => self.read_off_thread(move |reader| collect(reader, &statement)).await,
         }
     }
 
@@ -116,7 +117,8 @@ impl Database {
         mut each: impl FnMut(Vec<Cell>) -> Result<(), DecodeError>,
     ) -> Result<(), DriverError> {
         let (sender, mut rows) = mpsc::channel(256);
-        let reading = self.patiently(move |reader| run(reader, &statement, |row| sender.blocking_send(row).is_ok()));
+        let reading =
+            self.read_off_thread(move |reader| run(reader, &statement, |row| sender.blocking_send(row).is_ok()));
         let taking = async move {
             while let Some(row) = rows.recv().await {
                 each(row)?;
@@ -128,7 +130,7 @@ impl Database {
         Ok(read?)
     }
 
-    async fn patiently<T: Send + 'static>(
+    async fn read_off_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -139,7 +141,7 @@ impl Database {
             reader.busy_timeout(BUSY_LIMIT)?;
             let outcome = work(&reader);
             reader.busy_timeout(Duration::ZERO)?;
-            database.keep(reader);
+            database.release_reader(reader);
             outcome
         })
         .await
@@ -149,7 +151,7 @@ impl Database {
         self.readers.lock().pop()
     }
 
-    fn keep(&self, reader: Connection) {
+    fn release_reader(&self, reader: Connection) {
         let mut readers = self.readers.lock();
         if readers.len() < IDLE_READERS {
             readers.push(reader);
@@ -158,7 +160,7 @@ impl Database {
 }
 
 impl Transaction {
-    pub(super) fn run(&mut self, statement: &Statement) -> Result<Done> {
+    pub(super) fn run(&mut self, statement: &Statement) -> Result<QueryResult> {
         collect(&self.0, statement)
     }
 
@@ -186,13 +188,13 @@ fn connect(file: &Path, access: OpenFlags) -> Result<Connection> {
     connection.set_prepared_statement_cache_capacity(200);
     // Otherwise a statement that meets a partial index or a LIMIT is compiled anew for each set of parameters.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
-    // In KiB. What a step reads is recent, and the system's cache has the rest.
+    // The size is in KiB. What a step reads is recent, and the system's cache has the rest.
     connection.execute_batch("PRAGMA cache_size = -1024")?;
     Ok(connection)
 }
 
-/// The statement is at fault, and not the disk.
-fn is_misfit(error: &rusqlite::Error) -> bool {
+/// Whether the statement is at fault, and not the disk.
+fn is_statement_error(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_error_code(), None | Some(ErrorCode::Unknown))
 }
 
@@ -200,26 +202,26 @@ fn command(connection: &mut Connection, sql: &str) -> Result<()> {
     connection.prepare_cached(sql)?.raw_execute().map(drop)
 }
 
-/// Interrupts the read when its turn is over.
-fn briefly(connection: &mut Connection, statement: &Statement) -> Result<Done> {
+/// Runs a read on this thread, and interrupts it after [`INLINE_READ_LIMIT`].
+fn read_inline(connection: &mut Connection, statement: &Statement) -> Result<QueryResult> {
     debug_assert!(connection.prepare_cached(&statement.sql)?.readonly(), "a write has to go through the writer");
     let began = Instant::now();
-    connection.progress_handler(1000, Some(move || began.elapsed() > TURN))?;
+    connection.progress_handler(1000, Some(move || began.elapsed() > INLINE_READ_LIMIT))?;
     let outcome = collect(connection, statement);
     connection.progress_handler(0, None::<fn() -> bool>)?;
     outcome
 }
 
-fn collect(connection: &Connection, statement: &Statement) -> Result<Done> {
+fn collect(connection: &Connection, statement: &Statement) -> Result<QueryResult> {
     let mut rows = Vec::new();
     run(connection, statement, |row| {
         rows.push(row);
         true
     })?;
-    Ok(Done { rows, affected: connection.changes() })
+    Ok(QueryResult { rows, affected: connection.changes() })
 }
 
-/// Goes on for as long as `each` says so.
+/// Passes rows to `each` until that returns false.
 fn run(connection: &Connection, statement: &Statement, mut each: impl FnMut(Vec<Cell>) -> bool) -> Result<()> {
     let mut prepared = connection.prepare_cached(&statement.sql)?;
     // To SQLite `$2` is a name, whose index depends on where it first stands.
@@ -230,7 +232,7 @@ fn run(connection: &Connection, statement: &Statement, mut each: impl FnMut(Vec<
         let value = match value.ok_or_else(|| rusqlite::Error::InvalidParameterName(name.into()))? {
             Value::Text(text) => text.as_deref().map(ValueRef::from),
             Value::Integer(number) => number.map(ValueRef::Integer),
-            Value::Boolean(truth) => truth.map(|truth| ValueRef::Integer(truth.into())),
+            Value::Boolean(boolean) => boolean.map(|boolean| ValueRef::Integer(boolean.into())),
             Value::Bytes(bytes) => bytes.as_deref().map(ValueRef::Blob),
         };
         prepared.raw_bind_parameter(index, ToSqlOutput::Borrowed(value.unwrap_or(ValueRef::Null)))?;
@@ -274,7 +276,7 @@ async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static
 
 #[cfg(test)]
 mod tests {
-    use crate::sql::{Excludes, Pools, query, query_as, query_scalar};
+    use crate::sql::{LockScope, Pools, query, query_as, query_scalar};
 
     async fn pools() -> (Pools, tempfile::TempDir) {
         let folder = tempfile::tempdir().unwrap();
@@ -293,7 +295,7 @@ mod tests {
     async fn no_reader_sees_a_transaction_that_is_dropped() {
         let (pools, _folder) = pools().await;
         let count = async || query_scalar::<i64>("SELECT count(*) FROM settings").fetch_one(&pools.read).await.unwrap();
-        let mut tx = pools.begin(Excludes::Others).await.unwrap();
+        let mut tx = pools.begin(LockScope::Global).await.unwrap();
         query("INSERT INTO settings VALUES ('a', 'b')").execute(tx.via()).await.unwrap();
         assert_eq!(count().await, 0);
         drop(tx);
@@ -311,7 +313,7 @@ mod tests {
 
         let other = rusqlite::Connection::open(folder.path().join("db")).unwrap();
         other.execute_batch("BEGIN IMMEDIATE").unwrap();
-        let mut begin = Box::pin(pools.begin(Excludes::Others));
+        let mut begin = Box::pin(pools.begin(LockScope::Global));
         assert!(futures::poll!(&mut begin).is_pending());
         other.execute_batch("COMMIT").unwrap();
         begin.await.unwrap();

@@ -36,7 +36,7 @@ const SUSPECT_CALLS: &str = "
     ORDER BY c.run_id, c.step, c.ordinal";
 
 impl Store {
-    /// Of the attempt whose end this step reports.
+    /// Returns the doubtful writes of the attempt whose end this step reports.
     pub async fn doubtful_writes(&self, step: &TaskStep) -> Result<Vec<DoubtfulWrite>> {
         find((&self.db.read).into(), step).await
     }
@@ -52,19 +52,47 @@ pub(super) async fn find(mut db: sql::Via<'_>, step: &TaskStep) -> Result<Vec<Do
     for (Text(run), step, index, outcome) in suspects {
         let call = CallId { run, step: step as u32, index: index as u32 };
         let select = sql::query_as("SELECT state, happened FROM operations WHERE id = $1").bind(Text(call.operation()));
-        let entry: Option<(Text<State>, Option<bool>)> = select.fetch_optional(db.again()).await?;
+        let operation: Option<(Text<State>, Option<bool>)> = select.fetch_optional(db.again()).await?;
         // A read has no entry in the ledger, and neither has a write that never went out.
-        let Some((Text(state), happened)) = entry else { continue };
-        let status = match state {
-            State::Sending => WriteStatus::InFlight,
-            // It was in flight a moment ago, when the calls were read.
-            State::Completed if outcome.is_none() => WriteStatus::InFlight,
-            State::Completed if outcome.as_deref() == Some(&CallOutcome::Ok) => WriteStatus::AnsweredLate,
-            State::Unknown if happened == Some(false) => continue,
-            State::Unknown => WriteStatus::Unknown,
-            State::Completed | State::NotSent | State::NeedsInput => continue,
-        };
-        writes.push(DoubtfulWrite { call, status });
+        let Some((Text(state), happened)) = operation else { continue };
+        if let Some(status) = write_status(state, happened, outcome.map(|outcome| outcome.0)) {
+            writes.push(DoubtfulWrite { call, status });
+        }
     }
     Ok(writes)
+}
+
+/// Returns why a retry must not send the write again, or `None` if it may.
+///
+/// `happened` is what somebody has found out about an unknown outcome. `outcome` is that of the call's result.
+fn write_status(state: State, happened: Option<bool>, outcome: Option<CallOutcome>) -> Option<WriteStatus> {
+    match state {
+        State::Sending => Some(WriteStatus::InFlight),
+        // It was in flight a moment ago, when the calls were read.
+        State::Completed if outcome.is_none() => Some(WriteStatus::InFlight),
+        State::Completed if outcome == Some(CallOutcome::Ok) => Some(WriteStatus::AnsweredLate),
+        State::Unknown if happened == Some(false) => None,
+        State::Unknown => Some(WriteStatus::Unknown),
+        State::Completed | State::NotSent | State::NeedsInput => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_is_doubtful_unless_it_is_known_to_have_had_no_effect() {
+        for (state, happened, outcome, expected) in [
+            (State::Sending, None, None, Some(WriteStatus::InFlight)),
+            (State::Completed, None, None, Some(WriteStatus::InFlight)),
+            (State::Completed, None, Some(CallOutcome::Ok), Some(WriteStatus::AnsweredLate)),
+            (State::Unknown, None, Some(CallOutcome::Unknown), Some(WriteStatus::Unknown)),
+            (State::Unknown, Some(true), Some(CallOutcome::Unknown), Some(WriteStatus::Unknown)),
+            (State::Unknown, Some(false), Some(CallOutcome::Unknown), None),
+            (State::NotSent, None, Some(CallOutcome::NotRun), None),
+        ] {
+            assert_eq!(write_status(state, happened, outcome), expected, "{state}");
+        }
+    }
 }

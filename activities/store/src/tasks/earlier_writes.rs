@@ -17,7 +17,7 @@ const FORGET_WRITES: &str = "
     UPDATE tasks SET write_key = NULL WHERE run_id = $1 AND write_key IN (SELECT write_key FROM inside)";
 
 impl Store {
-    /// How often the task's lane has been at its node before, because a `then` led back.
+    /// Counts how often the task's lane has been at its node before, because a `then` led back.
     pub async fn earlier_visits(&self, run: RunId, task: &TaskRow) -> Result<i64> {
         let select = "SELECT count(*) FROM tasks
                       WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND lane = $4 AND ordinal < $5 AND node = $6";
@@ -25,7 +25,7 @@ impl Store {
         select.bind(task.lane).bind(task.ordinal).bind(task.node).fetch_one(&self.db.read).await
     }
 
-    /// The record of the task that sent a write with this key. A read is not found.
+    /// Returns the record of the task that sent a write with this key. A read is not found.
     pub async fn earlier_write(&self, run: RunId, key: &Digest) -> Result<Option<String>> {
         let select = "SELECT t.record FROM tasks t JOIN calls c ON c.run_id = t.run_id AND c.step = t.step
                       WHERE t.run_id = $1 AND t.write_key = $2 AND NOT c.repeatable LIMIT 1";
@@ -40,7 +40,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// For the attempt whose end this step reports.
+    /// Forgets the writes of the attempt whose end this step reports.
     pub(super) async fn forget_writes_of_attempt(&mut self, step: &TaskStep) -> Result<()> {
         let update = sql::query(FORGET_WRITES).bind(Text(step.run)).bind(Text(step.task));
         update.bind(i64::from(step.round) - 1).execute(self.db()).await?;

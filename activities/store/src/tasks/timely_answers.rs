@@ -1,5 +1,5 @@
-//! Decides between a person's answer to a task and the timeouts of the tasks around it, in its own run and in the runs
-//! above. An answer after one of their deadlines is refused. An answer before them makes their timeouts wait.
+//! Checks a person's answer to a task against the timeouts of the tasks around it, in its own run and in the runs above.
+//! [`abide_rules::tasks`] has the rules.
 
 use abide_contract::{Millis, TaskStep};
 use abide_proto::id::{QuestionId, RunId, TaskId};
@@ -68,7 +68,7 @@ impl Tx<'_> {
         select.bind(Text(run)).bind(Text(task)).fetch_one(self.db()).await
     }
 
-    /// For the workflow itself, that is the task which has started its run.
+    /// Returns the task around this one. For the workflow itself, that is the task which has started its run.
     async fn enclosing_task(&mut self, run: RunId, task: &TaskRow) -> Result<Option<(RunId, TaskId)>> {
         if let Some(Text(parent)) = task.parent_id {
             return Ok(Some((run, parent)));
