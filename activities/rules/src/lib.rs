@@ -2,7 +2,11 @@
 //!
 //! Nothing here reads a clock, a file or the database. A caller reads, decides by one of these functions, and writes.
 
+pub mod lifecycle;
+pub mod peers;
 pub mod plan;
 pub mod records;
+pub mod retention;
 pub mod senders;
+pub mod tasks;
 pub mod value_origins;
