@@ -1,17 +1,16 @@
-//! The journal of model calls.
+//! The journal of model calls. A step is one call of the model, with the tool calls in its reply.
 
 use abide_contract::{CallProgress, NextStep, Turn, TurnCall};
-use abide_documents::builtin::Builtin;
-use abide_peers::{PeerTool, Received};
+use abide_peers::Received;
 use abide_proto::{
     event::{CallName, EventKind},
     failure::Failure,
-    harness::HarnessPermission,
     id::{ApprovalId, Digest, RunId, StepId},
     message::{Part, Role},
     run::{Source, Usage},
-    tool::{ToolResult, model_facing_name},
+    tool::ToolResult,
 };
+use abide_rules::lifecycle::reply::{ReplyFacts, next_step, tool_name_for_history};
 use serde_json::Value;
 use sqlx::types::Text;
 
@@ -22,18 +21,19 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
+/// A reply of the model, with all that the model was given beside the transcript.
 pub struct NewStep {
     pub id: StepId,
     pub model: String,
     /// What abide told the model just before this reply.
     pub notice: Option<String>,
-    /// Whether that holds the warning of the budget.
+    /// Whether the notice holds the warning that the budget is nearly spent.
     pub warns_of_budget: bool,
-    /// The commands whose end it tells of.
+    /// The background commands whose end the notice reports.
     pub announces: Vec<String>,
     /// The number of the last steering message that the model was given.
     pub steered_to: i64,
-    /// The messages of peers that it was given after those.
+    /// The messages of peers that the model was given after the steering messages.
     pub mail: Vec<Received>,
     /// What the model is told of an answer that does not fit the output schema.
     pub misfit: Option<String>,
@@ -41,14 +41,16 @@ pub struct NewStep {
     pub stop: Option<Failure>,
     pub parts: Vec<Part>,
     pub usage: Usage,
+    /// Whether the reply had only cut-off or invalid calls.
     pub faulty: bool,
     pub calls: Vec<NewCall>,
     pub warning: Option<String>,
 }
 
+/// A tool call in a reply.
 pub struct NewCall {
     pub provider_id: String,
-    /// Empty for a built-in tool, and for one that does not exist.
+    /// The server's slug. It is empty for a built-in tool, and for a tool that does not exist.
     pub server: String,
     pub tool: String,
     pub arguments: Value,
@@ -56,21 +58,25 @@ pub struct NewCall {
     pub fate: GateDecision,
 }
 
+/// What the approval gate has decided about a call.
 pub enum GateDecision {
+    /// The call needs no approval.
     Free(Source),
+    /// The call waits for a person's approval.
     Gated(Gating),
-    /// It needs an approval, and nobody is there to ask.
+    /// The call needs an approval, and nobody is there to ask.
     Skipped(Source, ToolResult),
-    /// It never came to the gate.
+    /// The call was refused before it reached the gate.
     Refused(ToolResult),
 }
 
 impl Store {
-    /// The step's stored reply, with its calls as they stand now.
+    /// Returns the step's stored reply, with the current progress of its calls.
     pub async fn turn(&self, step: StepId) -> Result<Option<Turn>> {
-        let (run, ordinal) = (Text(step.run), i64::from(step.ordinal));
+        let run = Text(step.run);
+        let ordinal = i64::from(step.ordinal);
         let select = sql::query_as("SELECT faulty, sequel FROM steps WHERE run_id = $1 AND ordinal = $2");
-        let Some((faulty, sequel)): Option<(bool, String)> =
+        let Some((faulty, next)): Option<(bool, String)> =
             select.bind(run).bind(ordinal).fetch_optional(&self.db.read).await?
         else {
             return Ok(None);
@@ -81,11 +87,7 @@ impl Store {
         type Row = (String, String, bool, bool, Option<Text<ApprovalId>>);
         let rows: Vec<Row> = sql::query_as(select).bind(run).bind(ordinal).fetch_all(&self.db.read).await?;
         let call = |(server, tool, repeatable, settled, open): Row| TurnCall {
-            tool: if server.is_empty() && !is_abides(&tool) {
-                String::new()
-            } else {
-                model_facing_name(&server, &tool)
-            },
+            tool: tool_name_for_history(&server, &tool),
             repeatable,
             progress: if settled {
                 Some(CallProgress::Settled)
@@ -93,17 +95,17 @@ impl Store {
                 open.map(|id| CallProgress::Gated(id.0.into()))
             },
         };
-        Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty, sequel: from_json(sequel)? }))
+        Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty, sequel: from_json(next)? }))
     }
 
-    /// For tokens that brought no reply.
+    /// Counts tokens that brought no reply.
     pub async fn charge(&self, run: RunId, usage: Usage) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         tx.charge(&run, usage).await?;
         tx.commit().await
     }
 
-    /// Stores a reply with its calls and their approvals. The first reply to a step stands, and is the one returned.
+    /// Stores a reply with its calls and their approvals. If the step has a reply already, that one is kept and returned.
     pub async fn record_step(&self, step: NewStep) -> Result<Turn> {
         let id = step.id;
         self.insert_step(step).await?;
@@ -118,7 +120,8 @@ impl Store {
         }
 
         let (mut tx, run) = self.begin_on(step.id.run).await?;
-        let (run_id, ordinal) = (Text(run.id()), i64::from(step.id.ordinal));
+        let run_id = Text(run.id());
+        let ordinal = i64::from(step.id.ordinal);
         let known = sql::query("SELECT 1 FROM steps WHERE run_id = $1 AND ordinal = $2").bind(run_id).bind(ordinal);
         tx.charge(&run, step.usage).await?;
         if known.fetch_optional(tx.db()).await?.is_some() {
@@ -146,17 +149,19 @@ impl Store {
             let update = sql::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2");
             update.bind(run_id).bind(command).execute(tx.db()).await?;
         }
-        let sequel = match &step.stop {
-            Some(failure) => NextStep::Stop(failure.code),
-            None if step.calls.is_empty()
-                && step.misfit.is_none()
-                && steers.iter().all(|(seq, _)| *seq <= step.steered_to)
-                && !tx.has_mail(&run).await? =>
-            {
-                NextStep::Answer
-            }
-            None => NextStep::GoOn,
+        let mut facts = ReplyFacts {
+            stopped_by_guard: step.stop.as_ref().map(|failure| failure.code),
+            has_tool_calls: !step.calls.is_empty(),
+            violates_output_schema: step.misfit.is_some(),
+            has_unread_steering: steers.iter().any(|(seq, _)| *seq > step.steered_to),
+            has_unread_mail: false,
         };
+        // Mail only matters to a reply that would be the answer, so the other steps save the query.
+        if next_step(facts) == NextStep::Answer {
+            facts.has_unread_mail = tx.has_mail(&run).await?;
+        }
+        let next = next_step(facts);
+
         let reply = tx.put(&reply).await?;
         let position = tx.append(&run, &Role::Assistant { model: step.model }, &reply).await?;
         let insert = sql::query("INSERT INTO steps VALUES ($1, $2, $3, $4, $5, $6, $7)")
@@ -167,12 +172,12 @@ impl Store {
             .bind(position)
             .bind(step.faulty)
             .bind(step.misfit.is_some())
-            .bind(to_json(&sequel))
+            .bind(to_json(&next))
             .execute(tx.db())
             .await?;
-        let measure = sql::query("UPDATE sessions SET context_tokens = $2, context_messages = $3 WHERE id = $1")
+        let update_size = sql::query("UPDATE sessions SET context_tokens = $2, context_messages = $3 WHERE id = $1")
             .bind(Text(run.session()));
-        measure
+        update_size
             .bind((step.usage.input_tokens + step.usage.output_tokens) as i64)
             .bind(position)
             .execute(tx.db())
@@ -182,16 +187,16 @@ impl Store {
                 .bind(run_id);
             update.bind(step.warns_of_budget).bind(step.stop.as_ref().map(to_json)).execute(tx.db()).await?;
         }
-        let said =
+        let message_event =
             EventKind::AssistantMessage { step: step.id.ordinal, calls: step.calls.len() as u32, usage: step.usage };
-        tx.log(&run, said, Some(&reply)).await?;
+        tx.log(&run, message_event, Some(&reply)).await?;
         if let Some(message) = step.warning {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
 
         tx.tell(&run, step.misfit).await?;
 
-        // All rows first: the last call of a step to be settled moves the step's results into the transcript.
+        // All rows are inserted before any is settled, since the last call of a step to be settled moves the step's results into the transcript.
         for ((index, call), arguments) in (0..).zip(&step.calls).zip(&arguments) {
             let arguments = tx.put(arguments).await?;
             sql::query(
@@ -220,7 +225,9 @@ impl Store {
         for (index, call) in (0..).zip(step.calls) {
             match call.fate {
                 GateDecision::Free(_) => {}
-                GateDecision::Gated(gating) => drop(tx.ask(&run, step.id.call(index), &gating).await?),
+                GateDecision::Gated(gating) => {
+                    tx.ask(&run, step.id.call(index), &gating).await?;
+                }
                 GateDecision::Skipped(_, result) | GateDecision::Refused(result) => {
                     tx.settle_with(&run, step.id.call(index), &result).await?
                 }
@@ -230,12 +237,8 @@ impl Store {
     }
 }
 
-/// Any other name without a server may be a model's invention, which is content.
-fn is_abides(tool: &str) -> bool {
-    tool.parse::<Builtin>().is_ok() || tool.parse::<PeerTool>().is_ok() || tool.parse::<HarnessPermission>().is_ok()
-}
-
 impl Tx<'_> {
+    /// Adds the usage to the run and to all of its ancestors.
     pub async fn charge(&mut self, run: &LockedRun, usage: Usage) -> Result<()> {
         sql::query(
             "UPDATE runs SET input_tokens = input_tokens + $2, output_tokens = output_tokens + $3, cost_micros = cost_micros + $4
@@ -250,7 +253,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// Puts a few words of abide's own into the transcript.
+    /// Adds a notice from abide to the transcript and to the log.
     pub async fn tell(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
         let Some(text) = notice else { return Ok(()) };
         let notice = self.put(&Packed::inline(&[Part::Text(text)])).await?;

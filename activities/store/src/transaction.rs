@@ -3,22 +3,28 @@
 use std::time::Instant;
 
 use abide_proto::{
+    failure::Failure,
     id::{Digest, HostId, RunId, SessionId, WaitId},
     run::{RunKind, RunState},
 };
+use abide_rules::lifecycle::RunFacts;
 use sqlx::types::Text;
 
 use crate::{
     Error, Pulse, Result, Store,
     error::unknown_run,
-    sql::{self, Excludes, Transaction},
+    from_json,
+    sql::{self, LockScope, Transaction},
 };
 
+/// A write transaction. It is rolled back unless it is committed.
 pub(crate) struct Tx<'a> {
     pub store: &'a Store,
     inner: Transaction,
+    /// The runs whose watchers are woken after the commit.
     pub changed: Vec<RunId>,
     pub ended: Vec<RunId>,
+    /// Whether the transaction has added a message to the outbox.
     pub posted: bool,
 }
 
@@ -39,8 +45,11 @@ sql::record! {
         pub stopping: bool,
         pub pause: Option<Text<WaitId>>,
         pub paused_by: Option<String>,
+        /// The number of the run's incarnation. The fields have the names of their columns.
         pub life: i64,
+        /// The position of the run's message in the transcript.
         pub position: Option<i64>,
+        /// For a fork without a message, this counts the messages that it inherited.
         pub began_at: Option<i64>,
         pub notify: Option<Vec<u8>>,
         pub unattended: bool,
@@ -66,11 +75,32 @@ impl LockedRun {
         self.state.0
     }
 
+    pub fn facts(&self) -> RunFacts<'_> {
+        RunFacts {
+            id: self.id(),
+            session: self.session(),
+            kind: self.kind.0,
+            state: self.state(),
+            is_child: self.parent_id.is_some(),
+            is_launched: self.launched,
+            is_stopping: self.stopping,
+            was_recovered: self.life > 0,
+            has_pause: self.pause.is_some(),
+            paused_by: self.paused_by.as_deref(),
+        }
+    }
+
+    /// Returns why the run has failed, or is about to.
+    pub fn noted_failure(&self) -> Result<Option<Failure>> {
+        self.reason.as_ref().map(from_json).transpose()
+    }
+
     /// A stop overrules a pause.
     pub fn is_paused(&self) -> bool {
         self.pause.is_some() && !self.stopping
     }
 
+    /// Fails with `Stopped` if the run has been told to stop.
     pub fn may_go_on(&self) -> Result<()> {
         if self.stopping { Err(Error::Stopped) } else { Ok(()) }
     }
@@ -78,13 +108,13 @@ impl LockedRun {
 
 impl Store {
     pub(crate) async fn begin(&self) -> Result<Tx<'_>> {
-        self.begin_excluding(Excludes::Others).await
+        self.begin_with_scope(LockScope::Global).await
     }
 
-    async fn begin_excluding(&self, excludes: Excludes) -> Result<Tx<'_>> {
+    async fn begin_with_scope(&self, scope: LockScope) -> Result<Tx<'_>> {
         Ok(Tx {
             store: self,
-            inner: self.db.begin(excludes).await?,
+            inner: self.db.begin(scope).await?,
             changed: Vec::new(),
             ended: Vec::new(),
             posted: false,
@@ -95,7 +125,7 @@ impl Store {
     pub(crate) async fn begin_on(&self, run: RunId) -> Result<(Tx<'_>, LockedRun)> {
         let began = Instant::now();
         let locking = async {
-            let mut tx = self.begin_excluding(Excludes::Tree).await?;
+            let mut tx = self.begin_with_scope(LockScope::Tree).await?;
             let run = tx.lock(run).await?;
             Ok((tx, run))
         };
@@ -123,7 +153,10 @@ impl Tx<'_> {
             self.store.live.publish(run, Pulse::Changed);
         }
         for run in self.ended {
-            self.store.live.endings.get().inspect(|endings| _ = endings.send(run));
+            if let Some(endings) = self.store.live.endings.get() {
+                // The receiver is gone while the worker shuts down.
+                let _ = endings.send(run);
+            }
         }
         if self.posted {
             self.store.live.outbox.notify_one();

@@ -1,9 +1,8 @@
 //! Messages between peers. Each is verified when it is taken in, and again when it is handed over.
 
-use abide_peers::{
-    Envelope, MAX_HOPS, MAX_MESSAGE_BYTES, PeerErrorCode, Received, check_name, check_text, signing::Signed,
-};
+use abide_peers::{Envelope, MAX_MESSAGE_BYTES, PeerErrorCode, Received, check_name, check_text, signing::Signed};
 use abide_proto::{event::EventKind, message::Part};
+use abide_rules::peers::{ReplyChain, next_hop, require_deliverable, reused_id_error};
 use serde_json::{Value, json};
 use sqlx::types::Text;
 
@@ -15,8 +14,7 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-const MAX_UNREAD: i64 = 256;
-/// How many are handed over at once, and how much text beyond the first.
+/// The most messages that are handed over at once. Beyond the first, their size is limited too.
 const BATCH: i64 = 20;
 const BATCH_BYTES: usize = 24 << 10;
 /// For this long, what a client sends counts as a reply to what it has read. For an agent it does until its run ends.
@@ -29,25 +27,27 @@ impl Store {
         select.bind(org).bind(me).fetch_one(&self.db.read).await
     }
 
-    /// The oldest that are unread, or with `again` the latest that have been read.
+    /// Returns the oldest unread messages, or with `again` the latest that have been read.
     pub async fn mail(&self, org: &str, me: &str, again: bool) -> Result<Vec<Received>> {
         let select = "SELECT seq, id, sender, hops, sent_at, signed FROM envelopes
             WHERE org = $1 AND recipient = $2 AND signed IS NOT NULL AND ";
         let which = if again { "read_at IS NOT NULL ORDER BY seq DESC" } else { "read_at IS NULL ORDER BY seq" };
         let select = sql::query_as(select).bind(org).bind(me).push(which).push_bind(" LIMIT ", BATCH);
         let rows: Vec<(i64, String, String, i64, i64, String)> = select.fetch_all(&self.db.read).await?;
-        let (mut mail, mut bytes) = (Vec::new(), 0);
+        let mut mail = Vec::new();
+        let mut bytes = 0;
         for (seq, id, from, hops, sent_at, signed) in rows {
             bytes += signed.len();
             if bytes > BATCH_BYTES && !mail.is_empty() {
                 break;
             }
             let key = public_key((&self.db.read).into(), org, &from).await?.unwrap_or_default();
-            let is_true = |signed: &Signed<Envelope>| {
-                let it = &signed.content;
-                signed.is_by(&key) && [&it.org, &it.id, &it.from, &it.to] == [org, &id, &from, me]
+            let is_authentic = |signed: &Signed<Envelope>| {
+                let envelope = &signed.content;
+                signed.is_by(&key)
+                    && [&envelope.org, &envelope.id, &envelope.from, &envelope.to] == [org, &id, &from, me]
             };
-            let text = from_json(signed).ok().filter(is_true).map(|signed| signed.content.text);
+            let text = from_json(signed).ok().filter(is_authentic).map(|signed| signed.content.text);
             mail.push(Received { seq, id, from, hops: hops as u32, sent_at: timestamp(sent_at), text });
         }
         mail.sort_by_key(|message| message.seq);
@@ -67,18 +67,9 @@ impl Tx<'_> {
         check_name("a message's id", id)?;
         check_text("a message", text, MAX_MESSAGE_BYTES)?;
         let earlier = sql::query_scalar("SELECT signed FROM envelopes WHERE org = $1 AND sender = $2 AND id = $3");
-        match earlier.bind(org).bind(me).bind(id).fetch_optional(self.db()).await? {
-            None => {}
-            Some::<Option<String>>(Some(other)) if other != to_json(signed) => {
-                return Err(PeerErrorCode::Refused
-                    .because(format!("you have sent another message as `{id}`; use a new id"))
-                    .into());
-            }
-            Some(_) => {
-                return Err(PeerErrorCode::Replayed
-                    .because("this message was sent before, and is delivered once")
-                    .into());
-            }
+        let earlier: Option<Option<String>> = earlier.bind(org).bind(me).bind(id).fetch_optional(self.db()).await?;
+        if let Some(earlier) = earlier {
+            return Err(reused_id_error(id, &to_json(signed), earlier.as_deref()).into());
         }
         let select = concat!(
             "SELECT ",
@@ -91,19 +82,8 @@ impl Tx<'_> {
         else {
             return Err(PeerErrorCode::NotFound.because(format!("no peer has the address `{to}`")).into());
         };
-        if to == me {
-            return Err(PeerErrorCode::Refused.because("that is your own address").into());
-        } else if unread >= MAX_UNREAD {
-            return Err(PeerErrorCode::InboxFull
-                .because(format!("{to} has {MAX_UNREAD} unread messages; wait until it reads"))
-                .into());
-        }
-        let hops = 1 + self.hops_so_far(org, me, to, in_reply_to.as_deref()).await?;
-        if hops > i64::from(MAX_HOPS) {
-            let why =
-                format!("this chain of replies has had {MAX_HOPS} messages, and ends here; go on without an answer");
-            return Err(PeerErrorCode::HopLimit.because(why).into());
-        }
+        require_deliverable(me, to, unread)?;
+        let hops = next_hop(self.reply_chain(org, me, to, in_reply_to.as_deref()).await?)?;
         let insert = "INSERT INTO envelopes (org, sender, id, recipient, signed, hops, sent_at)
             VALUES ($1, $2, $3, $4, $5, $6, (SELECT now FROM clock))";
         sql::query(insert)
@@ -118,27 +98,27 @@ impl Tx<'_> {
         Ok(json!({"id": id, "to": to, "hops": hops, "recipient_is_present": present}))
     }
 
-    /// A message counts as a reply to the last one read from its recipient, whether or not the model says so.
-    async fn hops_so_far(&mut self, org: &str, me: &str, to: &str, in_reply_to: Option<&str>) -> Result<i64> {
+    /// Reads the hop counts of the messages that a new one replies to.
+    async fn reply_chain(&mut self, org: &str, me: &str, to: &str, in_reply_to: Option<&str>) -> Result<ReplyChain> {
         let select = "SELECT
             (SELECT hops FROM envelopes WHERE org = $1 AND recipient = $2 AND sender = $3 AND read_at >= COALESCE(
                 (SELECT MIN(created_at) FROM runs WHERE session_id = $2 AND ended_at IS NULL), (SELECT now FROM clock) - $5
              ) ORDER BY seq DESC LIMIT 1),
             (SELECT MAX(hops) FROM envelopes WHERE org = $1 AND recipient = $2 AND id = $4)";
         let select = sql::query_as(select).bind(org).bind(me).bind(to).bind(in_reply_to).bind(CLIENT_MEMORY_MS);
-        let (implied, named): (Option<i64>, Option<i64>) = select.fetch_one(self.db()).await?;
-        if in_reply_to.is_some() && named.is_none() {
-            return Err(PeerErrorCode::NotFound.because("you have got no message with the id in `in_reply_to`").into());
-        }
-        Ok(implied.max(named).unwrap_or(0))
+        let (hops_of_last_read, hops_of_in_reply_to) = select.fetch_one(self.db()).await?;
+        Ok(ReplyChain { hops_of_last_read, has_in_reply_to: in_reply_to.is_some(), hops_of_in_reply_to })
     }
 
-    /// False if it has been read before. An agent's log gets it.
+    /// Returns false if the message has been read before. If an agent reads it, it is added to that run's log.
     pub(crate) async fn mark_read(&mut self, message: &Received, run: Option<&LockedRun>) -> Result<bool> {
         let update =
             sql::query("UPDATE envelopes SET read_at = (SELECT now FROM clock) WHERE seq = $1 AND read_at IS NULL");
         let is_new = update.bind(message.seq).execute(self.db()).await?.rows_affected() == 1;
-        let Some(run) = run.filter(|_| is_new) else { return Ok(is_new) };
+        if !is_new {
+            return Ok(false);
+        }
+        let Some(run) = run else { return Ok(true) };
         let Received { id, from, hops, text, .. } = message.clone();
         match text {
             Some(text) => {

@@ -1,0 +1,11 @@
+//! Runs and their sessions: creating, starting and reading them.
+
+mod context;
+mod create;
+mod plan;
+mod queue;
+mod read;
+
+pub use context::Brief;
+pub use create::NewRun;
+pub use read::RunFilter;
