@@ -8,8 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use abide_documents::plugin::Listing;
 use abide_proto::{id::Digest, review::Leaf};
-use abide_store::{BlobGrant, Error, Result, Snapshot, Store};
-use abide_workspace::{Brief, Entry};
+use abide_store::{BlobGrant, Error, Result, Store};
+use abide_workspace::Brief;
+use abide_workspace_storage::{JournalRequest, Snapshot};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -78,7 +79,7 @@ impl ContentAccess<'_> {
     }
 
     /// Checks an entry by its form and not by its kind, so that a new kind of entry is checked too.
-    pub async fn check_entry(&self, entry: &Entry) -> Result<()> {
+    pub async fn check_entry(&self, entry: &JournalRequest) -> Result<()> {
         let entry = json!(entry);
         for payload in entry.as_object().into_iter().flat_map(|fields| fields.values()) {
             if let Ok(snapshot) = Snapshot::deserialize(payload) {

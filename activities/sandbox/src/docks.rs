@@ -7,8 +7,9 @@ use std::{
 };
 
 use abide_proto::{failure::Code, id::HostId};
+use abide_rules::sandboxes::SandboxPlacement;
 use abide_sandbox_drivers::{Blueprint, Driver};
-use abide_store::{SandboxPlacement, Store};
+use abide_store::Store;
 use abide_workspace::Result;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};

@@ -9,9 +9,9 @@ use std::{
 
 use abide_api::{dial_response::News, sandbox_service_client::SandboxServiceClient, work_request::Part, *};
 use abide_executor::{Executor, Launch, Local, Process};
-use abide_proto::{failure::chain, mask::Mask};
-use abide_store::BlobStore;
+use abide_proto::{failure::chain, mask::Mask, store_error::StoreError};
 use abide_workspace::{Brief, Error, Place, Workspace, WorkspaceDeps, WorkspaceRoot};
+use abide_workspace_storage::BlobStore;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     sync::{Mutex, mpsc, watch},
@@ -139,7 +139,7 @@ impl Sandbox {
             Err(_) => encode(Err::<(), _>(other_version())),
             Ok(Order::Open { life, brief, secrets }) => encode(self.open(life, &brief, secrets).await),
             Ok(Order::Job(life, job)) => match self.workspace_of(life).await {
-                None => encode(Err::<(), _>(abide_store::Error::Stopped)),
+                None => encode(Err::<(), _>(StoreError::Stopped)),
                 Some(workspace) if job.can_be_dropped() => tokio::select! {
                     result = workspace.perform(job) => encode(result),
                     _ = from.message() => return None,

@@ -2,8 +2,8 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use abide_rules::sandboxes::{CleanupAction, CleanupLimits};
 use abide_sandbox_drivers::State;
-use abide_store::CleanupAction;
 use tokio::time::{sleep, timeout};
 
 use crate::{SandboxRegistry, Scope, docks::Inner};
@@ -64,7 +64,8 @@ impl SandboxRegistry {
 
     async fn judge(&self, name: &str, state: State, idle: Duration) -> Result<()> {
         let Inner { store, settings, .. } = &*self.0;
-        let Some(doom) = store.doom_sandbox(name, state == State::Running, idle, KEPT_FOR).await? else {
+        let limits = CleanupLimits { stop_after: idle, remove_after: KEPT_FOR };
+        let Some(doom) = store.doom_sandbox(name, state == State::Running, limits).await? else {
             return Ok(());
         };
         let work = match doom {

@@ -8,8 +8,9 @@ use std::{
 
 use abide_api::{dial_response::News, sandbox_service_server::SandboxService, *};
 use abide_proto::id::{Digest, RunId};
-use abide_store::{Command, Error};
-use abide_workspace::{Entry, FencedJournal, Journal};
+use abide_rules::sandboxes::AdmittedInstance;
+use abide_store::{Error, FencedJournal};
+use abide_workspace_storage::{Command, Journal, JournalRequest};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -52,11 +53,17 @@ impl SandboxRegistry {
         self.content_access(name).grant(&digests).await
     }
 
-    async fn enter(&self, name: &str, tenant: FencedJournal, run: RunId, entry: Entry) -> Result<Value, Error> {
+    async fn enter(
+        &self,
+        name: &str,
+        tenant: FencedJournal,
+        run: RunId,
+        entry: JournalRequest,
+    ) -> Result<Value, Error> {
         let access = self.content_access(name);
         access.check_entry(&entry).await?;
-        let asks_for_command = matches!(entry, Entry::Command(_));
-        let answer = tenant.enter(run, entry).await?;
+        let asks_for_command = matches!(entry, JournalRequest::Command(_));
+        let answer = tenant.handle(run, entry).await?;
         if asks_for_command && let Ok(command) = serde_json::from_value::<Command>(answer.clone()) {
             access.grant(&BTreeSet::from_iter(command.output)).await?;
         }
@@ -97,14 +104,14 @@ impl SandboxService for SandboxRegistry {
             (mpsc::unbounded_channel(), tokio::sync::oneshot::channel(), self.0.clone());
         // In a task, since a sandbox that hangs up has this call dropped, and must not stay docked.
         tokio::spawn(async move {
-            let resumed = match docks.store.dock(&name, &instance, docks.host).await {
-                Ok(resumed) => resumed,
+            let admitted = match docks.store.dock(&name, &instance, docks.host).await {
+                Ok(admitted) => admitted,
                 Err(error) => return drop(docked.send(Err(status(error)))),
             };
             let (offered, lost, wanted_at, in_use) = Default::default();
             let link = Arc::new(Link { instance, confinement_gap, news, offered, lost, wanted_at, in_use });
             let _ = (
-                link.news.send(Ok(DialResponse { news: Some(News::Resumed(resumed)) })),
+                link.news.send(Ok(DialResponse { news: Some(News::Resumed(admitted == AdmittedInstance::Resumed)) })),
                 docked.send(Ok(link.lost.clone())),
             );
             docks.links.lock().insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());

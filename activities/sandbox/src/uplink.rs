@@ -7,9 +7,11 @@ use std::{
 };
 
 use abide_api::{sandbox_service_client::SandboxServiceClient, *};
-use abide_proto::id::{Digest, RunId};
-use abide_store::{BlobStore, Error, Result};
-use abide_workspace::{Entry, Journal};
+use abide_proto::{
+    id::{Digest, RunId},
+    store_error::{StoreError, StoreResult},
+};
+use abide_workspace_storage::{BlobStore, Journal, JournalRequest};
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -30,27 +32,29 @@ pub(crate) struct Uplink {
 }
 
 impl Uplink {
-    async fn call<T, F: Future<Output = Result<T, Status>>>(&self, call: impl Fn(Client) -> F) -> Result<T> {
+    async fn call<T, F: Future<Output = Result<T, Status>>>(&self, call: impl Fn(Client) -> F) -> StoreResult<T> {
         let mut client = self.client.clone();
         loop {
             let Some(current) = client.wait_for(Option::is_some).await.ok().and_then(|client| client.clone()) else {
-                return Err(Error::Stopped);
+                return Err(StoreError::Stopped);
             };
             match call(current).await {
                 Ok(answer) => return Ok(answer),
                 Err(status) if is_lost_connection(&status) => tokio::time::sleep(RETRY_AFTER).await,
-                Err(status) if status.code() == Code::DataLoss => return Err(Error::Corrupt(status.message().into())),
-                Err(status) => return Err(Error::Refused(status.message().into())),
+                Err(status) if status.code() == Code::DataLoss => {
+                    return Err(StoreError::Corrupt(status.message().into()));
+                }
+                Err(status) => return Err(StoreError::Refused(status.message().into())),
             }
         }
     }
 
-    async fn keep<T: DeserializeOwned>(&self, keeping: Keeping, blobs: Vec<Vec<u8>>) -> Result<T> {
+    async fn keep<T: DeserializeOwned>(&self, keeping: Keeping, blobs: Vec<Vec<u8>>) -> StoreResult<T> {
         let request = &KeepRequest { instance: self.instance.clone(), request_json: to_json(&keeping), blobs };
         let answer = self.call(|mut client| async move { client.keep(request.clone()).await }).await?;
         decode(&answer.into_inner().result_json).map_err(|error| match error {
             abide_workspace::Error::Store(error) => error,
-            other => Error::Refused(other.to_string()),
+            other => StoreError::Refused(other.to_string()),
         })
     }
 
@@ -60,7 +64,7 @@ impl Uplink {
         digest: &Digest,
         size: Option<u64>,
         writer: impl Fn() -> io::Result<W>,
-    ) -> Result<W> {
+    ) -> StoreResult<W> {
         let fetch = |mut client: Client| {
             let writer = writer();
             async move {
@@ -83,22 +87,22 @@ fn rewound(file: &File) -> io::Result<File> {
 
 #[async_trait::async_trait]
 impl Journal for Uplink {
-    async fn enter(&self, run: RunId, entry: Entry) -> Result<Value> {
+    async fn handle(&self, run: RunId, entry: JournalRequest) -> StoreResult<Value> {
         self.keep(Keeping::Enter(run, entry), Vec::new()).await
     }
 }
 
 #[async_trait::async_trait]
 impl BlobStore for Uplink {
-    async fn known_blobs(&self, digests: Vec<Digest>) -> Result<Vec<Digest>> {
+    async fn known_blobs(&self, digests: Vec<Digest>) -> StoreResult<Vec<Digest>> {
         self.keep(Keeping::Known(digests), Vec::new()).await
     }
 
-    async fn put_blobs(&self, blobs: Vec<Vec<u8>>) -> Result<()> {
+    async fn put_blobs(&self, blobs: Vec<Vec<u8>>) -> StoreResult<()> {
         self.keep(Keeping::Put, blobs).await
     }
 
-    async fn put_file(&self, mut file: Box<dyn Read + Send>) -> Result<(Digest, u64)> {
+    async fn put_file(&self, mut file: Box<dyn Read + Send>) -> StoreResult<(Digest, u64)> {
         // A copy, since it may have to be sent again, and a command may change the file meanwhile.
         let copy =
             move || tempfile::tempfile().and_then(|mut copy| io::copy(&mut file, &mut copy).map(|size| (copy, size)));
@@ -115,11 +119,11 @@ impl BlobStore for Uplink {
         Ok((digest.ok_or(io::Error::other("a file did not reach the worker whole"))?, size))
     }
 
-    async fn blob(&self, digest: &Digest) -> Result<Vec<u8>> {
+    async fn blob(&self, digest: &Digest) -> StoreResult<Vec<u8>> {
         self.fetch(digest, None, || Ok(Vec::new())).await
     }
 
-    async fn copy_blob(&self, digest: &Digest, size: u64, to: File) -> Result<File> {
+    async fn copy_blob(&self, digest: &Digest, size: u64, to: File) -> StoreResult<File> {
         self.fetch(digest, Some(size), || rewound(&to)).await
     }
 }

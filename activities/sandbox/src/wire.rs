@@ -6,7 +6,8 @@ use abide_proto::{
     failure::{Code, Failure},
     id::{Digest, RunId},
 };
-use abide_workspace::{Brief, Entry, Error, Job};
+use abide_workspace::{Brief, Error, Job};
+use abide_workspace_storage::JournalRequest;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// Of files and of a process's streams.
@@ -32,7 +33,7 @@ pub(crate) enum Keeping {
     Known(Vec<Digest>),
     /// The request's own blobs.
     Put,
-    Enter(RunId, Entry),
+    Enter(RunId, JournalRequest),
 }
 
 /// An error, as far as the other side has to tell it from others.

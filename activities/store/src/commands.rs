@@ -4,26 +4,11 @@ use abide_proto::{
     event::EventKind,
     id::{Digest, RunId},
 };
-use serde::{Deserialize, Serialize};
+pub use abide_workspace_storage::{Command, CommandState};
+use serde::Serialize;
 use sqlx::types::Text;
 
 use crate::{HostEpoch, Result, Store, sql};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Command {
-    pub id: String,
-    pub state: CommandState,
-    /// Of one that has exited.
-    pub output: Option<Digest>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CommandState {
-    Running,
-    Exited(i32),
-    /// Its worker stopped. It is not started again.
-    Lost,
-}
 
 type Row = (String, String, Option<i64>, Option<Text<Digest>>);
 

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use abide_proto::id::Digest;
+use abide_workspace_storage::BlobStore;
 use serde_json::Value;
 
-use crate::{BlobStore, Result, Store};
+use crate::{Result, Store};
 
 impl Store {
     /// Where an organisation's servers have a package. They may write there, as some install what they need.

@@ -1,19 +1,22 @@
 //! Change sets, and the decisions on their files.
 
-mod decisions;
 mod late;
 mod overwritten;
-mod warnings;
+mod review_store;
 
 use std::collections::BTreeMap;
 
 use abide_proto::{
     event::EventKind,
     id::{ChangeSetId, Digest, RunId},
-    message::clip,
     review::{Changes, FileDecision, FileDecisions, Review},
     run::RunState,
-    wording::short,
+};
+pub use abide_rules::file_review::{FileRuling, StoredChanges};
+use abide_rules::file_review::{
+    MAX_NAMED_PATHS,
+    decisions::{ReviewedRun, decisions_to_record},
+    warnings,
 };
 use sqlx::types::Text;
 
@@ -23,51 +26,6 @@ use crate::{
     mint, sql,
     transaction::{LockedRun, Tx},
 };
-
-/// How many paths an event or a summary names.
-const NAMED: usize = 20;
-
-pub struct StoredChanges {
-    pub id: ChangeSetId,
-    pub changes: Changes,
-    pub reconciled: bool,
-    /// It was captured after its run had been cancelled or had failed.
-    pub is_late: bool,
-    /// By path. A file without a decision has none.
-    pub rulings: BTreeMap<String, FileRuling>,
-}
-
-pub struct FileRuling {
-    pub decision: FileDecision,
-    pub by: String,
-    pub comment: Option<String>,
-    pub conflict: bool,
-}
-
-impl StoredChanges {
-    pub fn is_decided(&self) -> bool {
-        self.rulings.len() == self.changes.files.len() && self.rulings.values().all(|ruling| !ruling.conflict)
-    }
-
-    pub fn decision(&self, path: &str) -> Option<FileDecision> {
-        self.rulings.get(path).map(|ruling| ruling.decision)
-    }
-
-    /// For the model, which would otherwise take its edits to be there.
-    pub(crate) fn notice(&self) -> Option<String> {
-        let mut paths = BTreeMap::<_, Vec<&str>>::new();
-        for (path, ruling) in self.rulings.iter().filter(|(_, ruling)| ruling.decision != FileDecision::Approved) {
-            paths.entry((!ruling.decision.takes_back(), &ruling.comment)).or_default().push(path);
-        }
-        let line = |((is_kept, comment), paths): ((bool, &Option<String>), Vec<&str>)| {
-            let fate = if is_kept { "changed by hand instead" } else { "taken back" };
-            let comment = comment.as_ref().map(|comment| format!(" They said: {comment}")).unwrap_or_default();
-            format!("\nRejected, and {fate}: {}.{comment}", clip(paths.join(", "), 4000))
-        };
-        let lines: String = paths.into_iter().map(line).collect();
-        (!lines.is_empty()).then(|| format!("[abide] A person has reviewed your edits.{lines}"))
-    }
-}
 
 /// A set that was captured after its run had failed no longer counts once the run is recovered.
 const CURRENT_SET: &str =
@@ -117,11 +75,7 @@ impl Store {
         let answer = "UPDATE runs SET output = (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) WHERE id = $1";
         sql::query(answer).bind(Text(run.id())).execute(tx.db()).await?;
         tx.log(&run, EventKind::ChangesCaptured { change_set: id, files: changes.files.len() as u32 }, None).await?;
-        let mut messages = warnings::of_losses(run.id(), changes);
-        if approved_by.is_some() || changes.files.is_empty() {
-            messages.extend(warnings::in_place_of_review(changes));
-        }
-        for message in messages {
+        for message in warnings::on_capture(run.id(), changes, approved_by) {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
         tx.commit().await
@@ -144,8 +98,12 @@ impl Store {
         run.may_go_on()?;
         tx.mark_conflicts(&run, conflicts).await?;
         if !conflicts.is_empty() {
-            tx.log(&run, EventKind::ReviewConflict { paths: conflicts.iter().take(NAMED).cloned().collect() }, None)
-                .await?;
+            tx.log(
+                &run,
+                EventKind::ReviewConflict { paths: conflicts.iter().take(MAX_NAMED_PATHS).cloned().collect() },
+                None,
+            )
+            .await?;
         }
         let is_open = tx.refresh_review(&run).await?;
         tx.commit().await.map(|()| is_open)
@@ -160,16 +118,9 @@ impl Store {
         if !tx.has_change_set(&run).await? {
             return Err(Error::Refused(format!("run {} has been recovered, so nothing was decided", run.id())));
         }
-        let standing = rulings(sql::query_as(RULINGS).bind(Text(run.id())).fetch_all(tx.db()).await?);
-        let new = decisions::new_rulings(decisions, &standing).map_err(|why| {
-            Error::Refused(if has_ended { format!("{why}. Run {} has ended", short(run.id())) } else { why })
-        })?;
-        if run.stopping && !has_ended {
-            return Err(Error::Refused(format!(
-                "run {} is being stopped, so nothing was decided; try again when it has ended",
-                run.id()
-            )));
-        }
+        let earlier = rulings(sql::query_as(RULINGS).bind(Text(run.id())).fetch_all(tx.db()).await?);
+        let reviewed_run = ReviewedRun { id: run.id(), state: run.state(), is_stopping: run.stopping };
+        let new = decisions_to_record(reviewed_run, decisions, &earlier).map_err(Error::Refused)?;
         let mut recorded = BTreeMap::<_, Vec<String>>::new();
         for (path, decision) in new {
             let update = "UPDATE changed_files SET decision = $3, decided_by = $4, comment = COALESCE($5, comment), conflict = FALSE
@@ -190,7 +141,7 @@ impl Store {
         }
         for (decision, mut paths) in recorded {
             let files = paths.len() as u32;
-            paths.truncate(NAMED);
+            paths.truncate(MAX_NAMED_PATHS);
             tx.log(&run, EventKind::ReviewDecided { decision, files, paths, by: decisions.by.clone() }, None).await?;
         }
         if !tx.refresh_review(&run).await? {
@@ -209,7 +160,7 @@ impl Store {
             for event in events {
                 tx.log(&run, event, None).await?;
             }
-            tx.tell(&run, set.notice()).await?;
+            tx.tell(&run, set.notice_for_model()).await?;
         }
         tx.commit().await
     }
@@ -232,7 +183,7 @@ impl Store {
             );
             let conflicts = match conflicts {
                 0 => Vec::new(),
-                _ => select.bind(run).bind(NAMED as i64).fetch_all(&self.db.read).await?,
+                _ => select.bind(run).bind(MAX_NAMED_PATHS as i64).fetch_all(&self.db.read).await?,
             };
             let (files, undecided) = (files as u32, undecided as u32);
             reviews.push(Review { run: run.0, agent, path, change_sets: vec![id], files, undecided, conflicts });

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use abide_proto::id::{HostId, RunId, SessionId};
+use abide_rules::sandboxes::{self, AdmittedInstance, CleanupLimits, SandboxConnection, SandboxUsage};
+pub use abide_rules::sandboxes::{CleanupAction, SandboxPlacement};
 use sqlx::types::Text;
 
 use crate::{Error, HostEpoch, Result, Store, sql};
@@ -10,25 +12,14 @@ use crate::{Error, HostEpoch, Result, Store, sql};
 /// How long a sandbox stays closed if its reaper dies.
 const CLOSED_MS: i64 = 60_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SandboxPlacement {
-    At(HostId),
-    /// It is being stopped or removed.
-    Closed,
-    Adrift,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CleanupAction {
-    Stop,
-    Remove,
-}
-
-/// Its last instance, its host if that lives, and whether it is closed.
-const STANDING: &str = "SELECT s.instance, h.id, s.closed_until > (SELECT now FROM clock) FROM sandboxes s
+const SELECT_CONNECTION: &str = "SELECT s.instance, h.id, s.closed_until > (SELECT now FROM clock) FROM sandboxes s
                         LEFT JOIN hosts h ON h.id = s.host_id AND h.lease_until > (SELECT now FROM clock) WHERE s.name = $1";
 
-type Standing = (Option<String>, Option<Text<HostId>>, bool);
+type ConnectionRow = (Option<String>, Option<Text<HostId>>, bool);
+
+fn connection_from_row((last_instance, live_host, is_closed): ConnectionRow) -> SandboxConnection {
+    SandboxConnection { last_instance, live_host: live_host.map(|host| host.0), is_closed }
+}
 
 impl Store {
     pub fn sandbox_token(&self, name: &str) -> String {
@@ -51,11 +42,8 @@ impl Store {
     }
 
     pub async fn berth(&self, name: &str) -> Result<SandboxPlacement> {
-        Ok(match sql::query_as::<Standing>(STANDING).bind(name).fetch_optional(&self.db.read).await? {
-            None | Some((.., true)) => SandboxPlacement::Closed,
-            Some((_, Some(Text(host)), _)) => SandboxPlacement::At(host),
-            Some(_) => SandboxPlacement::Adrift,
-        })
+        let row = sql::query_as(SELECT_CONNECTION).bind(name).fetch_optional(&self.db.read).await?;
+        Ok(sandboxes::placement(row.map(connection_from_row).as_ref()))
     }
 
     pub async fn touch_sandbox(&self, name: &str) -> Result<()> {
@@ -63,20 +51,15 @@ impl Store {
         update.bind(name).execute(&self.db.write).await.map(drop)
     }
 
-    /// True if no other instance has been there since this one last was.
-    pub async fn dock(&self, name: &str, instance: &str, host: HostId) -> Result<bool> {
+    /// Records that an instance of the sandbox has connected to this host.
+    pub async fn dock(&self, name: &str, instance: &str, host: HostId) -> Result<AdmittedInstance> {
         self.renew_host(host).await?;
         let mut tx = self.begin().await?;
-        let standing: Option<Standing> = sql::query_as(STANDING).bind(name).fetch_optional(tx.db()).await?;
-        let resumed = match standing {
-            None | Some((.., true)) => return Err(Error::Refused("this sandbox is being stopped".into())),
-            Some((Some(last), ..)) if last == instance => true,
-            Some((_, Some(_), _)) => return Err(Error::Refused("another instance of this sandbox is at work".into())),
-            Some(_) => false,
-        };
+        let row = sql::query_as(SELECT_CONNECTION).bind(name).fetch_optional(tx.db()).await?;
+        let admitted = sandboxes::admit_instance(row.map(connection_from_row).as_ref(), instance)?;
         let update = sql::query("UPDATE sandboxes SET instance = $2, host_id = $3 WHERE name = $1");
         update.bind(name).bind(instance).bind(Text(host)).execute(tx.db()).await?;
-        tx.commit().await.map(|()| resumed)
+        tx.commit().await.map(|()| admitted)
     }
 
     pub async fn undock(&self, name: &str, instance: &str, host: HostId) -> Result<()> {
@@ -104,8 +87,7 @@ impl Store {
         &self,
         name: &str,
         is_running: bool,
-        idle: Duration,
-        kept: Duration,
+        limits: CleanupLimits,
     ) -> Result<Option<CleanupAction>> {
         let select = "SELECT (SELECT now FROM clock) - used_at, used_at, lasting,
                           EXISTS (SELECT 1 FROM runs WHERE session_id = s.owner AND ended_at IS NULL),
@@ -114,19 +96,17 @@ impl Store {
                       FROM sandboxes s WHERE name = $1";
         let found: Option<(i64, i64, bool, bool, bool)> =
             sql::query_as(select).bind(name).fetch_optional(&self.db.read).await?;
-        let Some((unused_for, used_at, lasting, has_run, has_command)) = found else {
+        let Some((unused_ms, used_at, outlives_runs, has_live_run, has_running_command)) = found else {
             return Ok(Some(CleanupAction::Remove));
         };
-        let doom = match Duration::from_millis(unused_for.max(0) as u64) {
-            unused if unused < idle || has_command => return Ok(None),
-            unused if !has_run && (!lasting || unused > kept) => CleanupAction::Remove,
-            _ if is_running => CleanupAction::Stop,
-            _ => return Ok(None),
-        };
+        let unused_for = Duration::from_millis(unused_ms.max(0) as u64);
+        let usage = SandboxUsage { unused_for, is_running, outlives_runs, has_live_run, has_running_command };
+        let Some(doom) = sandboxes::cleanup_action(usage, limits) else { return Ok(None) };
         let close = "UPDATE sandboxes SET closed_until = (SELECT now FROM clock) + $3, host_id = NULL, instance = NULL
                      WHERE name = $1 AND used_at = $2 AND closed_until < (SELECT now FROM clock)";
         let closed = sql::query(close).bind(name).bind(used_at).bind(CLOSED_MS).execute(&self.db.write).await?;
-        Ok((closed.rows_affected() == 1).then_some(doom))
+        // No row changes if the sandbox has been used meanwhile, or another worker has closed it.
+        if closed.rows_affected() == 1 { Ok(Some(doom)) } else { Ok(None) }
     }
 
     pub async fn carried_out(&self, name: &str, doom: CleanupAction) -> Result<()> {

@@ -1,16 +1,18 @@
 //! Snapshots of workspaces, who may write to a local folder, and what runs have published.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod journal;
 
 use abide_proto::{
     event::EventKind,
-    id::{Digest, OperationId, RunId, SessionId},
-    review::{Authorship, IgnoredFiles, Leaf},
-    run::RunState,
+    id::{Digest, RunId, SessionId},
     workspace::Artifact,
 };
-use abide_rules::plan::RunSpec;
-use serde::{Deserialize, Serialize};
+use abide_rules::{
+    plan::RunSpec,
+    workspaces::{self, ScanDecision},
+};
+pub use abide_workspace_storage::{Intent, Snapshot};
+pub use journal::FencedJournal;
 use sqlx::types::Text;
 
 use crate::{
@@ -20,57 +22,12 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-const MAX_ARTIFACTS: i64 = 100;
-
-/// All that another worker needs to go on with a workspace.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Snapshot {
-    /// The digest of the tree of files as they are.
-    pub head: Digest,
-    /// And of the tree that a review compares them with.
-    pub baseline: Digest,
-    pub edited: bool,
-    /// What each repository was cloned at, by its entry's name.
-    pub commits: BTreeMap<String, String>,
-    /// The paths that a file tool has written. They count even if they are ignored.
-    pub touched: BTreeSet<String>,
-    /// What was at those of them that the baseline ignores.
-    pub earlier: BTreeMap<String, Leaf>,
-    /// Of the run, and of each of its sub-agents.
-    pub intents: BTreeMap<RunId, Intent>,
-    #[serde(default)]
-    pub authorship: Authorship,
-    #[serde(default)]
-    pub ignored: IgnoredFiles,
-}
-
-impl Snapshot {
-    /// After a review: this tree is both the head and the baseline, and nothing is left to decide.
-    pub fn settled(&self, tree: Digest) -> Self {
-        Self {
-            head: tree.clone(),
-            baseline: tree,
-            edited: false,
-            commits: self.commits.clone(),
-            touched: BTreeSet::new(),
-            earlier: BTreeMap::new(),
-            intents: self.intents.clone(),
-            authorship: Authorship { author: self.authorship.author, ..Default::default() },
-            ignored: IgnoredFiles::default(),
-        }
-    }
-}
-
-/// What a file tool was last about to do. After a crash, the file tells whether it did.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Intent {
-    pub operation: OperationId,
-    pub path: String,
-    /// A keyed digest of the content. None for a deletion.
-    pub mark: Option<Digest>,
-}
-
 impl Store {
+    /// Returns the key for the digests and the encrypted copies of an organisation's secret files.
+    pub fn mark_key(&self, org: &str) -> Digest {
+        self.keyed_digest(&serde_json::json!(["marks", org]))
+    }
+
     pub async fn latest_snapshot(&self, session: SessionId) -> Result<Option<Snapshot>> {
         self.snapshot(
             "SELECT content FROM snapshots WHERE session_id = $1 ORDER BY seq DESC LIMIT 1",
@@ -103,19 +60,15 @@ impl Store {
         tx.commit().await
     }
 
-    /// For a snapshot that only says what a scan has found. It is still taken just after a run was cancelled or has
-    /// failed, since its commands are stopped only then. Without a tenure, it is taken only for such a run.
+    /// Records a snapshot that only says what a scan has found. [`workspaces::decide_scan`] says who may do so.
     pub async fn record_scan(&self, run: RunId, tenure: Option<HostEpoch>, snapshot: &Snapshot) -> Result<()> {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        if tenure.map_or(!run.state().is_final(), |tenure| tenure.epoch != run.host_epoch) {
-            return Err(Error::Fenced);
-        }
-        if run.state().is_final() {
-            let is_unreviewed = run.state() != RunState::Completed && !tx.has_change_set(&run).await?;
-            if !is_unreviewed || !tx.has_latest_snapshot(&run).await? {
-                return Err(Error::Stopped);
-            }
+        let decision = workspaces::decide_scan(run.state(), run.host_epoch, tenure.map(|writer| writer.epoch))?;
+        if decision == ScanDecision::RecordIfUnreviewed
+            && (tx.has_change_set(&run).await? || !tx.has_latest_snapshot(&run).await?)
+        {
+            return Err(Error::Stopped);
         }
         tx.append_snapshot(&run, &packed, snapshot.edited).await?;
         tx.commit().await
@@ -134,11 +87,7 @@ impl Store {
         run.may_go_on()?;
         let count = sql::query_scalar("SELECT count(*) FROM artifacts WHERE run_id = $1 AND name <> $2");
         let others: i64 = count.bind(Text(run.id())).bind(&artifact.name).fetch_one(tx.db()).await?;
-        if others >= MAX_ARTIFACTS {
-            return Err(Error::Refused(format!(
-                "a run may publish {MAX_ARTIFACTS} files; put the rest into an archive"
-            )));
-        }
+        workspaces::require_room_for_artifact(others)?;
         let upsert = "INSERT INTO artifacts VALUES ($1, $2, $3, $4)
                       ON CONFLICT (run_id, name) DO UPDATE SET sha256 = $3, size = $4 WHERE artifacts.sha256 <> $3";
         let upsert = sql::query(upsert).bind(Text(run.id())).bind(&artifact.name).bind(Text(&artifact.sha256));
@@ -157,11 +106,7 @@ impl Store {
 
 impl LockedRun {
     pub(crate) fn is_hosted_under(&self, tenure: HostEpoch) -> Result<()> {
-        match self.state() {
-            state if state.is_final() => Err(Error::Stopped),
-            _ if self.host_epoch != tenure.epoch => Err(Error::Fenced),
-            _ => Ok(()),
-        }
+        workspaces::require_current_host(self.state(), self.host_epoch, tenure.epoch)
     }
 }
 
@@ -191,8 +136,8 @@ impl Tx<'_> {
 
     /// One run writes to a folder at a time. Those of one session take turns anyway, and a child may use its ancestors'.
     pub async fn claim_folders(&mut self, run: &LockedRun, pin: &RunSpec) -> Result<()> {
-        for (_, folder) in pin.setting.folders().filter(|_| pin.edits() && pin.depth == 0) {
-            let claim = format!("{}:{}/", pin.setting.machine, folder.display());
+        for folder in workspaces::folders_to_claim(pin) {
+            let claim = workspaces::folder_claim(&pin.setting.machine, folder);
             let select =
                 "SELECT c.run_id, c.folder FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
                           AND r.id NOT IN (SELECT ancestor_id FROM ancestors WHERE run_id = $3)

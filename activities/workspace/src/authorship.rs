@@ -6,10 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use abide_proto::review::Author;
 use abide_proto::{
     id::Digest,
-    review::{LARGEST_SHOWN, Leaf, Shared},
+    review::{Author, LARGEST_SHOWN, Leaf, Shared},
 };
 use parking_lot::Mutex;
 

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use abide_proto::id::Digest;
-use abide_store::{BlobStore, Result, Store};
+use abide_proto::{id::Digest, store_error::StoreResult};
+use abide_workspace_storage::BlobStore;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -23,11 +23,6 @@ pub(crate) struct Batch<'a> {
     pending: Mutex<(BTreeMap<Digest, Vec<u8>>, usize)>,
 }
 
-/// The key for the digests and the copies of an organisation's secret files.
-pub fn mark_key(store: &Store, org: &str) -> Digest {
-    store.keyed_digest(&serde_json::json!(["marks", org]))
-}
-
 impl Blobs {
     pub fn new(store: Arc<dyn BlobStore>, mark_key: Digest) -> Self {
         Self { store, mark_key, runtime: Handle::current() }
@@ -41,7 +36,7 @@ impl Blobs {
         Batch { blobs: self, pending: Mutex::default() }
     }
 
-    pub fn put_all(&self, blobs: Vec<Vec<u8>>) -> Result<()> {
+    pub fn put_all(&self, blobs: Vec<Vec<u8>>) -> StoreResult<()> {
         let batch = self.batch();
         for bytes in blobs {
             batch.add(Digest::of_bytes(&bytes), bytes)?;
@@ -56,7 +51,7 @@ impl Blobs {
 }
 
 impl Batch<'_> {
-    pub fn add(&self, digest: Digest, bytes: Vec<u8>) -> Result<()> {
+    pub fn add(&self, digest: Digest, bytes: Vec<u8>) -> StoreResult<()> {
         let mut pending = self.pending.lock();
         pending.1 += bytes.len();
         pending.0.insert(digest, bytes);
@@ -65,7 +60,7 @@ impl Batch<'_> {
         if is_full { self.flush() } else { Ok(()) }
     }
 
-    pub fn flush(&self) -> Result<()> {
+    pub fn flush(&self) -> StoreResult<()> {
         let ((mut blobs, _), store) = (std::mem::take(&mut *self.pending.lock()), &self.blobs.store);
         if blobs.is_empty() {
             return Ok(());

@@ -10,9 +10,10 @@ use std::{
 use abide_executor::Executor;
 use abide_proto::{
     review::{Change, Changes, Leaf},
+    store_error::StoreResult,
     workspace::is_secret,
 };
-use abide_store::{Snapshot, Store};
+use abide_workspace_storage::{BlobStore, Snapshot};
 use similar::TextDiff;
 
 use crate::{
@@ -24,7 +25,7 @@ use crate::{
 
 const MOST_IGNORED: usize = 100;
 
-pub async fn of(store: &Store, snapshot: &Snapshot) -> abide_store::Result<Changes> {
+pub async fn of(store: &dyn BlobStore, snapshot: &Snapshot) -> StoreResult<Changes> {
     if !snapshot.edited && snapshot.ignored.folders.is_empty() {
         return Ok(Changes::default());
     }
@@ -113,17 +114,21 @@ fn add_authorship(changes: &mut Changes, head: &Tree, snapshot: &Snapshot) {
 }
 
 /// The hunks. None for a change that cannot be shown, or leaves the content as it was.
-pub async fn diff(store: &Store, change: &Change) -> abide_store::Result<Option<String>> {
+pub async fn diff(store: &dyn BlobStore, change: &Change) -> StoreResult<Option<String>> {
     if change.protected || change.hidden().is_some() || change.keeps_content() {
         return Ok(None);
     }
-    let content = async |leaf: &Option<Leaf>| match leaf {
+    let old = shown_content(store, change.before.as_ref()).await?;
+    let new = shown_content(store, change.after.as_ref()).await?;
+    Ok(tokio::task::spawn_blocking(move || hunks(&old, &new)).await.ok())
+}
+
+async fn shown_content(store: &dyn BlobStore, leaf: Option<&Leaf>) -> StoreResult<Vec<u8>> {
+    match leaf {
         Some(Leaf::File { sha256, .. }) => store.blob(sha256).await,
         Some(Leaf::Link { target }) => Ok(format!("{target}\n").into()),
         Some(Leaf::Secret { .. } | Leaf::Encrypted { .. }) | None => Ok(Vec::new()),
-    };
-    let (old, new) = (content(&change.before).await?, content(&change.after).await?);
-    Ok(tokio::task::spawn_blocking(move || hunks(&old, &new)).await.ok())
+    }
 }
 
 fn hunks(old: &[u8], new: &[u8]) -> String {
@@ -143,7 +148,12 @@ fn hunks(old: &[u8], new: &[u8]) -> String {
 }
 
 /// As `git apply` takes it, byte for byte. A file that is ignored or holds a secret is left out.
-pub async fn patch(store: &Store, executor: Arc<dyn Executor>, changes: &Changes, reverse: bool) -> Result<Vec<u8>> {
+pub async fn patch(
+    store: &dyn BlobStore,
+    executor: Arc<dyn Executor>,
+    changes: &Changes,
+    reverse: bool,
+) -> Result<Vec<u8>> {
     let folder = tempfile::tempdir()?;
     let [old, new] = if reverse { ["b", "a"] } else { ["a", "b"] }.map(|side| folder.path().join(side));
     [&old, &new].into_iter().try_for_each(fs::create_dir)?;

@@ -11,8 +11,9 @@ use abide_proto::{
     id::{Digest, RunId},
     mask::Mask,
     placeholders::Values,
+    store_error::StoreError,
 };
-use abide_store::{Command, CommandState};
+use abide_workspace_storage::{Command, CommandState, JournalRequest};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
@@ -23,7 +24,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Brief, Entry, Error, Page, Result, Workspace, WorkspaceRoot, access,
+    Brief, Error, Page, Result, Workspace, WorkspaceRoot, access,
     blocked::BlockWatch,
     cache::Cache,
     dependencies::UserCaches,
@@ -208,7 +209,7 @@ impl Workspace {
         let launch =
             self.launch("/bin/sh", ["-c", SHELL, "sh", line].map(Into::into).into(), confinement.clone()).await;
         let block_watch = self.watch_for_blocks(confinement).await;
-        self.journal.note(run, Entry::BeginCommand(id.into())).await?;
+        self.journal.record(run, JournalRequest::BeginCommand(id.into())).await?;
         self.begin_activity(id, abide_proto::review::Author::Agent).await?;
         let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {
             Ok(process) => process,
@@ -218,7 +219,7 @@ impl Workspace {
                 self.authors.remove(id);
                 return Ok(self
                     .journal
-                    .note(run, Entry::EndCommand { id: id.into(), status: 126, output: json!(output) })
+                    .record(run, JournalRequest::EndCommand { id: id.into(), status: 126, output: json!(output) })
                     .await?);
             }
         };
@@ -228,7 +229,7 @@ impl Workspace {
 
         let (workspace, id) = (self.clone(), id.to_owned());
         tokio::spawn(async move {
-            let (mut stopped, mask) = (workspace.journal.enter(run, Entry::Stopped), workspace.mask());
+            let (mut stopped, mask) = (workspace.journal.handle(run, JournalRequest::WaitForStop), workspace.mask());
             let _ended = running.ended.clone().drop_guard();
             let mut pumps =
                 std::pin::pin!(async { tokio::join!(pump(stdout, &running, &mask), pump(stderr, &running, &mask)) });
@@ -261,10 +262,9 @@ impl Workspace {
             running.output.lock().push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
         }
         let output = json!(*running.output.lock());
-        use abide_store::Error::{Database, Objects};
         // A full disk is waited out too. After any other error, the command counts as lost.
-        while let Err(error @ (Database(_) | Objects(_))) =
-            self.journal.note(run, Entry::EndCommand { id: id.into(), status, output: output.clone() }).await
+        while let Err(error @ (StoreError::Database(_) | StoreError::Objects(_))) =
+            self.journal.record(run, JournalRequest::EndCommand { id: id.into(), status, output: output.clone() }).await
         {
             tracing::warn!(%error, "cannot record the end of a command");
             sleep(Duration::from_secs(2)).await;
@@ -286,7 +286,7 @@ impl Workspace {
             (None, None) => Page::default(),
         };
         if command.state != CommandState::Running {
-            self.journal.note(run, Entry::WithdrawNotice(id)).await?;
+            self.journal.record(run, JournalRequest::WithdrawNotice(id)).await?;
         }
         // The mask may have learnt more since the text was printed.
         let page = Page { text: self.mask().text(&page.text), ..page };
@@ -317,7 +317,7 @@ impl Workspace {
 
     async fn command(&self, run: RunId, id: Option<&str>) -> Result<Command> {
         self.journal
-            .ask::<Option<_>>(run, Entry::Command(id.map(Into::into)))
+            .query::<Option<_>>(run, JournalRequest::Command(id.map(Into::into)))
             .await?
             .ok_or(Error::Refused("This run has no such command.".into()))
     }

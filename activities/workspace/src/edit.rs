@@ -7,7 +7,7 @@ use abide_proto::{
     review::Leaf,
     workspace::is_secret,
 };
-use abide_store::Intent;
+use abide_workspace_storage::Intent;
 use memchr::memmem;
 
 use crate::{

@@ -12,10 +12,9 @@ use std::{
     time::SystemTime,
 };
 
-use abide_proto::review::Author;
 use abide_proto::{
     id::Digest,
-    review::{JOURNAL_SUFFIXES, Leaf, Shared, is_database},
+    review::{Author, JOURNAL_SUFFIXES, Leaf, Shared, is_database},
     workspace::is_secret,
 };
 use serde::{Deserialize, Serialize};

@@ -15,14 +15,16 @@ use abide_proto::{
     mask::Mask,
     review::{Author, Change, FileDecision, Leaf, SavedFile},
     run::{Run, RunState},
+    store_error::StoreError,
     wording::short,
 };
-use abide_store::{Snapshot, Store, StoredChanges};
+use abide_rules::file_review::StoredChanges;
+use abide_workspace_storage::{ReviewStore, Snapshot};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Disk, Error, Result, State, WorkspaceRoot,
-    blobs::{Blobs, mark_key},
+    blobs::Blobs,
     changes,
     opening::lay_out,
     rescan::rescan,
@@ -37,8 +39,9 @@ const LAST_SCAN_PATIENCE: Duration = Duration::from_secs(7);
 /// Late reviews are rare, so they simply take turns.
 static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
+/// The review of one run that was cancelled or has failed.
 pub struct LateReview {
-    store: Store,
+    store: Arc<dyn ReviewStore>,
     grounds: WorkspaceRoot,
     run: Run,
     setting: RunInputs,
@@ -47,14 +50,24 @@ pub struct LateReview {
 
 impl LateReview {
     /// None unless the run was cancelled, was terminated or has failed.
-    pub async fn of(store: &Store, grounds: &WorkspaceRoot, run: RunId) -> Result<Option<Self>> {
-        let run = store.run(run).await?;
+    pub async fn of(
+        store: &(impl ReviewStore + Clone + 'static),
+        grounds: &WorkspaceRoot,
+        run: RunId,
+    ) -> Result<Option<Self>> {
+        let run = store.load_run(run).await?;
         if !run.state.is_final() || run.state == RunState::Completed {
             return Ok(None);
         }
-        let pin = store.pin(run.id).await?;
+        let pin = store.load_run_spec(run.id).await?;
         let writes_back = pin.workspace().write_back;
-        Ok(Some(Self { store: store.clone(), grounds: grounds.clone(), run, setting: pin.setting, writes_back }))
+        Ok(Some(Self {
+            store: Arc::new(store.clone()),
+            grounds: grounds.clone(),
+            run,
+            setting: pin.setting,
+            writes_back,
+        }))
     }
 
     /// Has the run's last snapshot hold what its last command did, even if its worker died before it could look.
@@ -63,7 +76,7 @@ impl LateReview {
         let ended_at = Duration::from_millis(self.run.ended_at.map_or(0, |at| at.as_millisecond() as u64));
         let ended_ago = (SystemTime::UNIX_EPOCH + ended_at).elapsed().unwrap_or_default();
         let deadline = Instant::now() + LAST_SCAN_PATIENCE.saturating_sub(ended_ago);
-        let mut watch = store.watch(self.run.id);
+        let mut watch = store.watch_run(self.run.id);
         let snapshot = loop {
             let Some(snapshot) = store.last_snapshot_of(self.run.id).await? else { return Ok(()) };
             let can_be_completed = snapshot.authorship.awaits_scan()
@@ -72,7 +85,7 @@ impl LateReview {
             if !can_be_completed {
                 return Ok(());
             }
-            if timeout_at(deadline, watch.changed()).await.is_err() {
+            if timeout_at(deadline, watch.wait_for_change()).await.is_err() {
                 break snapshot;
             }
         };
@@ -81,7 +94,7 @@ impl LateReview {
         }
         match self.scan(snapshot).await {
             // The folder is gone or too large, or the run has gone on. The review shows what is known.
-            Err(Error::Failed(_) | Error::Store(abide_store::Error::Stopped | abide_store::Error::Fenced)) => Ok(()),
+            Err(Error::Failed(_) | Error::Store(StoreError::Stopped | StoreError::Fenced)) => Ok(()),
             scanned => scanned,
         }
     }
@@ -104,7 +117,7 @@ impl LateReview {
             }
         };
         let scanned = disk.work(scan).await?;
-        Ok(self.store.record_scan(self.run.id, None, &scanned).await?)
+        Ok(self.store.record_late_scan(self.run.id, &scanned).await?)
     }
 
     /// Makes the run's edits a change set, unless it has one. It refuses if decisions could not be carried out.
@@ -114,7 +127,7 @@ impl LateReview {
         let changes = match self.store.change_set(self.run.id).await? {
             Some(set) if set.reconciled => return Ok(()),
             Some(set) => set.changes,
-            None => changes::of(&self.store, &snapshot).await?,
+            None => changes::of(&*self.store, &snapshot).await?,
         };
         if changes.files.is_empty() {
             return Ok(());
@@ -220,15 +233,15 @@ impl LateReview {
     }
 
     async fn load(&self, recorded: Snapshot) -> Result<State> {
-        let head = Tree::load(&self.store, &recorded.head, None).await?;
-        let baseline = Tree::load(&self.store, &recorded.baseline, Some(&head)).await?;
+        let head = Tree::load(&*self.store, &recorded.head, None).await?;
+        let baseline = Tree::load(&*self.store, &recorded.baseline, Some(&head)).await?;
         Ok(State { recorded, baseline, head, inventory: None })
     }
 
     /// The run's local folders, beside a managed folder that only this review uses.
     fn open_disk(&self) -> Result<Arc<Disk>> {
         let layout = lay_out(&self.grounds, &self.setting, self.grounds.take(self.run.id)?)?;
-        let blobs = Blobs::new(Arc::new(self.store.clone()), mark_key(&self.store, &self.run.org));
+        let blobs = Blobs::new(self.store.clone(), self.store.mark_key(&self.run.org));
         Ok(Disk::new(layout, blobs, Mask::new([])))
     }
 }
@@ -239,7 +252,7 @@ fn stored_version(rejection: &Rejection) -> Option<SavedFile> {
 }
 
 /// Carries out the late decisions that a worker's crash has left undone.
-pub async fn finish_interrupted_reviews(store: &Store, grounds: &WorkspaceRoot) {
+pub async fn finish_interrupted_reviews(store: &(impl ReviewStore + Clone + 'static), grounds: &WorkspaceRoot) {
     for run in store.unfinished_late_reviews().await.unwrap_or_default() {
         if let Err(error) = finish_if_here(store, grounds, run).await {
             tracing::warn!(%run, %error, "the decisions on an ended run's files cannot be carried out yet");
@@ -247,7 +260,11 @@ pub async fn finish_interrupted_reviews(store: &Store, grounds: &WorkspaceRoot) 
     }
 }
 
-async fn finish_if_here(store: &Store, grounds: &WorkspaceRoot, run: RunId) -> Result<()> {
+async fn finish_if_here(
+    store: &(impl ReviewStore + Clone + 'static),
+    grounds: &WorkspaceRoot,
+    run: RunId,
+) -> Result<()> {
     let Some(review) = LateReview::of(store, grounds, run).await? else { return Ok(()) };
     let has_local_folder = review.setting.folders().next().is_some();
     if has_local_folder && !review.is_on_this_machine() {

@@ -21,7 +21,6 @@ mod git_egress;
 mod ignored_listing;
 mod inventory;
 mod jobs;
-mod journal;
 mod late_review;
 mod layout;
 mod merge;
@@ -66,13 +65,12 @@ use abide_proto::{
     id::RunId,
     mask::Mask,
     review::Changes,
+    store_error::StoreError,
 };
-use abide_store::Snapshot;
-pub use blobs::mark_key;
+use abide_workspace_storage::{Journal, JournalRequest, Snapshot};
 pub use commands::Sighting;
 pub use edit::Edit;
 pub use jobs::{Handle, Job, Place};
-pub use journal::{Entry, FencedJournal, Journal};
 pub use late_review::{LateReview, finish_interrupted_reviews};
 pub use opening::{Brief, WorkspaceDeps};
 pub use output::Page;
@@ -123,7 +121,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Store(#[from] abide_store::Error),
+    Store(#[from] StoreError),
     /// The run cannot go on with this workspace.
     #[error(transparent)]
     Failed(#[from] Failure),
@@ -169,7 +167,7 @@ impl Workspace {
         let rescan = move |disk: &Disk| rescan::rescan(disk, &mut next, next_author).map(|failure| (next, failure));
         let (next, failure) = self.disk.work(rescan).await?;
         if next.recorded != state.recorded {
-            self.journal.note(self.run, Entry::Scan(next.recorded.clone().into())).await?;
+            self.journal.record(self.run, JournalRequest::Scan(next.recorded.clone().into())).await?;
         }
         *state = next;
         failure.map_or(Ok(()), |failure| Err(failure.into()))
@@ -191,7 +189,7 @@ impl Workspace {
 
     async fn record(&self, state: &mut State, snapshot: Snapshot) -> Result<()> {
         if snapshot != state.recorded {
-            self.journal.note(self.run, Entry::Snapshot(snapshot.clone().into())).await?;
+            self.journal.record(self.run, JournalRequest::Snapshot(snapshot.clone().into())).await?;
             state.recorded = snapshot;
         }
         Ok(())

@@ -18,12 +18,12 @@ use abide_proto::{
     workspace::INPUTS,
 };
 use abide_rules::plan::RunSpec;
-use abide_store::{BlobStore, Snapshot};
+use abide_workspace_storage::{BlobStore, Journal, JournalRequest, Snapshot};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Disk, Entry, Journal, Result, State, Workspace, WorkspaceRoot,
+    Disk, Result, State, Workspace, WorkspaceRoot,
     blobs::Blobs,
     changes,
     commands::Commands,
@@ -69,7 +69,7 @@ impl Workspace {
         let mask = means.mask.with_all(git.tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())));
         let (slot, latest) = (
             means.grounds.take(brief.session)?,
-            means.journal.ask::<Option<Snapshot>>(run, Entry::LatestSnapshot).await?,
+            means.journal.query::<Option<Snapshot>>(run, JournalRequest::LatestSnapshot).await?,
         );
 
         let commits = clone(brief, &means, &git, &slot, latest.as_ref()).await?;
@@ -88,14 +88,14 @@ impl Workspace {
             }
         }
         mount_skills(store, &brief.pin, &disk.layout.skills.path).await?;
-        means.journal.note(run, Entry::LoseCommands).await?;
+        means.journal.record(run, JournalRequest::LoseCommands).await?;
 
         let state = match latest {
             Some(recorded) if !brief.begins => State { recorded, baseline, head, inventory: None },
             latest => {
                 let unreviewed = latest.filter(|latest| latest.edited).map(|latest| (latest, baseline));
                 let state = begin(brief, &git, &disk, head, unreviewed, commits).await?;
-                means.journal.note(run, Entry::Snapshot(state.recorded.clone().into())).await?;
+                means.journal.record(run, JournalRequest::Snapshot(state.recorded.clone().into())).await?;
                 state
             }
         };
@@ -143,7 +143,7 @@ async fn clone(
             continue;
         }
         let message = format!("cloning {}", source.url);
-        means.journal.note(brief.run, Entry::Progress(message)).await?;
+        means.journal.record(brief.run, JournalRequest::Progress(message)).await?;
         [&folder, &draft].into_iter().try_for_each(|folder| empty(folder))?;
         match git.clone_into(&draft, source, known.map(String::as_str)).await {
             Ok(commit) => drop(commits.insert(name.to_owned(), commit)),
@@ -152,7 +152,7 @@ async fn clone(
                     "{} cannot be cloned again, so its files are restored without their history: {why}",
                     source.url
                 );
-                means.journal.note(brief.run, Entry::Warning(means.mask.text(&message))).await?;
+                means.journal.record(brief.run, JournalRequest::Warning(means.mask.text(&message))).await?;
                 continue;
             }
             Err(why) => {

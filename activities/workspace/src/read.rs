@@ -4,10 +4,12 @@ use std::io::Seek;
 
 use abide_proto::{
     message::{Part, clip},
+    store_error::StoreError,
     workspace::{Artifact, is_file_name, is_secret},
 };
+use abide_workspace_storage::JournalRequest;
 
-use crate::{Disk, Entry, Error, Result, Workspace, layout::text, refusal, scan, secrets::setting_in};
+use crate::{Disk, Error, Result, Workspace, layout::text, refusal, scan, secrets::setting_in};
 
 const LARGEST_READ: u64 = 32 << 20;
 const LARGEST_ARTIFACT: u64 = 1 << 30;
@@ -86,8 +88,8 @@ impl Workspace {
         let (file, name) = self.disk.work(open).await?;
         let (sha256, size) = self.disk.blobs.store.put_file(Box::new(file)).await?;
         let artifact = Artifact { name, sha256, size };
-        match self.journal.note(self.run, Entry::Publish(artifact.clone())).await {
-            Err(abide_store::Error::Refused(why)) => Err(Error::Refused(why)),
+        match self.journal.record(self.run, JournalRequest::Publish(artifact.clone())).await {
+            Err(StoreError::Refused(why)) => Err(Error::Refused(why)),
             published => Ok(published.map(|()| artifact)?),
         }
     }

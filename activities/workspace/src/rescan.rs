@@ -1,7 +1,6 @@
 //! Brings a workspace's state up to date with its folder.
 
-use abide_proto::failure::Failure;
-use abide_proto::review::Author;
+use abide_proto::{failure::Failure, review::Author};
 
 use crate::{Disk, Error, Result, State, authorship, changes, inventory, scan};
 

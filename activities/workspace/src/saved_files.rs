@@ -6,23 +6,22 @@ use abide_proto::{
     failure::Code,
     id::RunId,
     review::{Changes, FileDecision, Leaf, SavedFile},
+    store_error::StoreResult,
 };
-use abide_store::{Store, StoredChanges};
+use abide_rules::file_review::StoredChanges;
+use abide_workspace_storage::ReviewStore;
 
-use crate::{
-    Result,
-    blobs::{Blobs, mark_key},
-};
+use crate::{Result, blobs::Blobs};
 
 /// These are what a rejection has overwritten, what the person had saved in a file that the agent changed again, and
 /// the ignored or secret files that the agent has replaced. A further version of a path gets a suffix, such as `.~2~`.
 pub async fn list(
-    store: &Store,
+    store: &dyn ReviewStore,
     run: RunId,
     changes: &Changes,
     set: Option<&StoredChanges>,
-) -> abide_store::Result<Vec<SavedFile>> {
-    let mut versions = store.overwritten(run).await?;
+) -> StoreResult<Vec<SavedFile>> {
+    let mut versions = store.overwritten_files(run).await?;
     versions.extend(changes.own_versions.clone().into_iter().map(|(path, leaf)| SavedFile { path, leaf }));
     for change in changes.files.iter().filter(|change| change.protected) {
         let is_back =
@@ -50,8 +49,8 @@ pub async fn list(
 }
 
 /// A temporary file with the content in the clear. It has no name, and is at its start.
-pub async fn content(store: &Store, org: &str, leaf: Leaf) -> Result<File> {
-    let blobs = Blobs::new(Arc::new(store.clone()), mark_key(store, org));
+pub async fn content(store: &(impl ReviewStore + Clone + 'static), org: &str, leaf: Leaf) -> Result<File> {
+    let blobs = Blobs::new(Arc::new(store.clone()), store.mark_key(org));
     let read = move || -> Result<File> {
         let mut file = blobs.write_content(&leaf, tempfile::tempfile()?)?;
         file.rewind()?;

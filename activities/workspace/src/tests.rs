@@ -15,11 +15,11 @@ use abide_proto::{
     review::{Author, Changes, FileDecision, FileDecisions, RequestedDecision, Shared},
 };
 use abide_rules::plan::{Pinned, RunSpec};
-use abide_store::{HostEpoch, Hosting, Keys, NewRun, Store};
+use abide_store::{FencedJournal, HostEpoch, Hosting, Keys, NewRun, Store};
 
 use crate::{
-    Brief, Edit, FencedJournal, LateReview, Rejection, Workspace, WorkspaceDeps, WorkspaceRoot,
-    finish_interrupted_reviews, mark_key, saved_files,
+    Brief, Edit, LateReview, Rejection, Workspace, WorkspaceDeps, WorkspaceRoot, finish_interrupted_reviews,
+    saved_files,
 };
 
 struct Project {
@@ -59,7 +59,7 @@ impl StoredRun {
             run: self.id,
             pin: self.pin.clone(),
             variables: Default::default(),
-            mark_key: mark_key(&self.store, "default"),
+            mark_key: self.store.mark_key("default"),
             begins,
         };
         let means = WorkspaceDeps {

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use abide_proto::{id::Digest, review::Leaf};
-use abide_store::BlobStore;
+use abide_proto::{id::Digest, review::Leaf, store_error::StoreResult};
+use abide_workspace_storage::BlobStore;
 use serde::{Deserialize, Serialize};
 
 use crate::walk::Stamp;
@@ -64,7 +64,7 @@ impl Tree {
     }
 
     /// What it shares with `like` is not read again.
-    pub async fn load(store: &dyn BlobStore, digest: &Digest, like: Option<&Self>) -> abide_store::Result<Self> {
+    pub async fn load(store: &dyn BlobStore, digest: &Digest, like: Option<&Self>) -> StoreResult<Self> {
         if let Some(same) = like.filter(|like| like.digest() == digest) {
             return Ok(same.clone());
         }

@@ -9,12 +9,13 @@ use abide_proto::{
     failure::Code,
     review::{Change, FileDecision, Leaf, SavedFile},
 };
-use abide_store::StoredChanges;
+use abide_rules::file_review::StoredChanges;
+use abide_workspace_storage::JournalRequest;
 use rustix::fs::{Access, AtFlags, accessat, statat};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Disk, Entry, Result, State, Workspace, inventory,
+    Disk, Result, State, Workspace, inventory,
     layout::text,
     revision::Revision,
     tree::{Identity, Tree, above, join},
@@ -64,7 +65,7 @@ impl Workspace {
         match self.disk.work(move |disk| disk.plan_undo(&rejected, &mut copy)).await? {
             UndoPlan::Conflicts(paths) => Ok(paths),
             UndoPlan::Ready(undo) => {
-                self.journal.note(self.run, Entry::Overwritten(undo.overwritten.clone())).await?;
+                self.journal.record(self.run, JournalRequest::Overwritten(undo.overwritten.clone())).await?;
                 self.disk.work(move |disk| disk.undo(&undo)).await.map(|()| Vec::new())
             }
         }

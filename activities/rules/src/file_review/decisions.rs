@@ -1,27 +1,56 @@
-//! Which decisions on files take effect, given those that stand already.
+//! Which decisions on files take effect, given those that are already recorded.
 //!
 //! A request is refused if its sender could otherwise believe that a file went their way when it went the opposite way.
 
 use std::collections::BTreeMap;
 
-use abide_proto::review::{FileDecision, FileDecisions, RequestedDecision};
+use abide_proto::{
+    id::RunId,
+    review::{FileDecision, FileDecisions, RequestedDecision},
+    run::RunState,
+    wording::short,
+};
 
-use crate::FileRuling;
+use super::FileRuling;
 
-/// How many of the decisions that stand a refusal names.
-const NAMED: usize = 10;
+/// How many earlier decisions a refusal names.
+const MAX_NAMED_DECISIONS: usize = 10;
 
-/// Gives the decisions to record, or a refusal that says what stands.
-pub(super) fn new_rulings<'a>(
+/// The run whose files a request decides.
+#[derive(Clone, Copy)]
+pub struct ReviewedRun {
+    pub id: RunId,
+    pub state: RunState,
+    pub is_stopping: bool,
+}
+
+/// Returns the decisions to record, or the reason why the whole request is refused.
+pub fn decisions_to_record<'a>(
+    run: ReviewedRun,
     request: &'a FileDecisions,
-    standing: &BTreeMap<String, FileRuling>,
+    recorded: &BTreeMap<String, FileRuling>,
 ) -> Result<Vec<(&'a str, FileDecision)>, String> {
-    let has_seen_all = request.decisions_seen == Some(standing.len() as u32);
+    let has_ended = run.state.is_final();
+    match new_decisions(request, recorded) {
+        Err(why) if has_ended => Err(format!("{why}. Run {} has ended", short(run.id))),
+        Ok(_) if run.is_stopping && !has_ended => {
+            Err(format!("run {} is being stopped, so nothing was decided; try again when it has ended", run.id))
+        }
+        result => result,
+    }
+}
+
+/// The first decision on a file counts, and only a conflict allows a second one.
+fn new_decisions<'a>(
+    request: &'a FileDecisions,
+    recorded: &BTreeMap<String, FileRuling>,
+) -> Result<Vec<(&'a str, FileDecision)>, String> {
+    let has_seen_all = request.decisions_seen == Some(recorded.len() as u32);
     let mut new = Vec::new();
     let mut opposed = Vec::new();
-    let mut passed_over = Vec::new();
+    let mut skipped = Vec::new();
     for (path, &RequestedDecision { decision, is_named }) in &request.files {
-        let Some(first) = standing.get(path) else {
+        let Some(first) = recorded.get(path) else {
             if decision == FileDecision::Kept {
                 return Err(format!("`{path}` has no conflict; approve or reject it"));
             }
@@ -31,7 +60,7 @@ pub(super) fn new_rulings<'a>(
         let agrees = first.decision == decision || (decision == FileDecision::Rejected && first.decision.takes_back());
         if !is_named && has_seen_all {
             if !agrees {
-                passed_over.push((path, first));
+                skipped.push((path, first));
             }
         } else if first.conflict && decision != FileDecision::Approved {
             new.push((path.as_str(), decision));
@@ -41,26 +70,27 @@ pub(super) fn new_rulings<'a>(
             continue;
         } else if !is_named && first.by == request.by && request.decisions_seen.is_none() {
             // A person who has decided some files may go on to decide all that are left.
-            passed_over.push((path, first));
+            skipped.push((path, first));
         } else {
             opposed.push((path, first));
         }
     }
     if !opposed.is_empty() {
-        Err(what_stands(&opposed))
-    } else if new.is_empty() && !passed_over.is_empty() {
-        Err(what_stands(&passed_over))
+        Err(describe_earlier_decisions(&opposed))
+    } else if new.is_empty() && !skipped.is_empty() {
+        Err(describe_earlier_decisions(&skipped))
     } else {
         Ok(new)
     }
 }
 
-fn what_stands(rulings: &[(&String, &FileRuling)]) -> String {
-    let describe =
-        |(path, ruling): &(&String, &FileRuling)| format!("`{path}` was already {} by {}", ruling.decision, ruling.by);
-    let mut named: Vec<String> = rulings.iter().take(NAMED).map(describe).collect();
-    if rulings.len() > NAMED {
-        named.push(format!("{} more were decided otherwise too", rulings.len() - NAMED));
+fn describe_earlier_decisions(decisions: &[(&String, &FileRuling)]) -> String {
+    let describe = |(path, earlier): &(&String, &FileRuling)| {
+        format!("`{path}` was already {} by {}", earlier.decision, earlier.by)
+    };
+    let mut named: Vec<String> = decisions.iter().take(MAX_NAMED_DECISIONS).map(describe).collect();
+    if decisions.len() > MAX_NAMED_DECISIONS {
+        named.push(format!("{} more were decided otherwise too", decisions.len() - MAX_NAMED_DECISIONS));
     }
     format!(
         "{}. The first decision stands, so nothing was decided; name the files that are still open",
@@ -74,11 +104,11 @@ mod tests {
 
     use super::*;
 
-    fn standing(rulings: &[(&str, FileDecision, &str)]) -> BTreeMap<String, FileRuling> {
-        let ruling = |&(path, decision, by): &(&str, FileDecision, &str)| {
+    fn recorded(decisions: &[(&str, FileDecision, &str)]) -> BTreeMap<String, FileRuling> {
+        let earlier = |&(path, decision, by): &(&str, FileDecision, &str)| {
             (path.to_owned(), FileRuling { decision, by: by.into(), comment: None, conflict: false })
         };
-        rulings.iter().map(ruling).collect()
+        decisions.iter().map(earlier).collect()
     }
 
     /// Ada's decision on all of the files `a` and `b`.
@@ -90,38 +120,57 @@ mod tests {
     #[test]
     fn all_is_refused_when_somebody_else_has_decided_one_file_the_opposite_way() {
         for (theirs, ours) in [(Approved, Rejected), (Rejected, Approved), (Kept, Rejected), (Overwritten, Approved)] {
-            let refusal = new_rulings(&all(ours, None), &standing(&[("a", theirs, "bo")])).unwrap_err();
+            let refusal = new_decisions(&all(ours, None), &recorded(&[("a", theirs, "bo")])).unwrap_err();
             assert!(refusal.contains(&format!("`a` was already {theirs} by bo")), "{refusal}");
         }
-        assert_eq!(new_rulings(&all(Rejected, None), &standing(&[("a", Rejected, "bo")])), Ok(vec![("b", Rejected)]));
+        assert_eq!(new_decisions(&all(Rejected, None), &recorded(&[("a", Rejected, "bo")])), Ok(vec![("b", Rejected)]));
     }
 
     #[test]
-    fn all_passes_over_the_senders_own_decisions_unless_nothing_is_left() {
-        assert_eq!(new_rulings(&all(Rejected, None), &standing(&[("a", Approved, "ada")])), Ok(vec![("b", Rejected)]));
-        let decided = standing(&[("a", Approved, "ada"), ("b", Rejected, "ada")]);
-        assert!(new_rulings(&all(Rejected, None), &decided).unwrap_err().contains("`a` was already approved by ada"));
-        let repeated = standing(&[("a", Rejected, "ada"), ("b", Overwritten, "ada")]);
-        assert_eq!(new_rulings(&all(Rejected, None), &repeated), Ok(vec![]));
+    fn all_skips_the_senders_own_decisions_unless_nothing_is_left() {
+        assert_eq!(
+            new_decisions(&all(Rejected, None), &recorded(&[("a", Approved, "ada")])),
+            Ok(vec![("b", Rejected)])
+        );
+        let decided = recorded(&[("a", Approved, "ada"), ("b", Rejected, "ada")]);
+        assert!(new_decisions(&all(Rejected, None), &decided).unwrap_err().contains("`a` was already approved by ada"));
+        let repeated = recorded(&[("a", Rejected, "ada"), ("b", Overwritten, "ada")]);
+        assert_eq!(new_decisions(&all(Rejected, None), &repeated), Ok(vec![]));
     }
 
     #[test]
-    fn all_passes_over_just_the_decisions_that_the_page_showed() {
+    fn all_skips_just_the_decisions_that_the_page_showed() {
         for by in ["ada", "bo"] {
-            let standing = standing(&[("a", Approved, by)]);
-            assert_eq!(new_rulings(&all(Rejected, Some(1)), &standing), Ok(vec![("b", Rejected)]));
-            assert!(new_rulings(&all(Rejected, Some(0)), &standing).is_err());
+            let recorded = recorded(&[("a", Approved, by)]);
+            assert_eq!(new_decisions(&all(Rejected, Some(1)), &recorded), Ok(vec![("b", Rejected)]));
+            assert!(new_decisions(&all(Rejected, Some(0)), &recorded).is_err());
         }
+    }
+
+    #[test]
+    fn files_can_be_decided_before_and_after_a_stop_but_not_during_it() {
+        let request = all(Rejected, None);
+        let decide = |state, is_stopping, earlier| {
+            let run = ReviewedRun { id: uuid::Uuid::nil().into(), state, is_stopping };
+            decisions_to_record(run, &request, &recorded(earlier))
+        };
+        let both = Ok(vec![("a", Rejected), ("b", Rejected)]);
+        assert_eq!(decide(RunState::Waiting, false, &[]), both);
+        assert_eq!(decide(RunState::Cancelled, true, &[]), both);
+        assert!(decide(RunState::Waiting, true, &[]).unwrap_err().contains("is being stopped"));
+
+        let refusal = decide(RunState::Cancelled, true, &[("a", Approved, "bo")]).unwrap_err();
+        assert!(refusal.contains("already approved by bo") && refusal.ends_with("has ended"), "{refusal}");
     }
 
     #[test]
     fn a_conflict_takes_a_second_decision_except_approval() {
-        let mut standing = standing(&[("a", Rejected, "bo")]);
-        standing.get_mut("a").unwrap().conflict = true;
+        let mut recorded = recorded(&[("a", Rejected, "bo")]);
+        recorded.get_mut("a").unwrap().conflict = true;
         for decision in [Kept, Overwritten, Rejected, Approved] {
             let files = [("a".to_owned(), RequestedDecision { decision, is_named: true })].into();
             let request = FileDecisions { files, ..all(decision, None) };
-            assert_eq!(new_rulings(&request, &standing).ok(), (decision != Approved).then(|| vec![("a", decision)]));
+            assert_eq!(new_decisions(&request, &recorded).ok(), (decision != Approved).then(|| vec![("a", decision)]));
         }
     }
 }

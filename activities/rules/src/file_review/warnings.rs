@@ -8,10 +8,19 @@ use abide_proto::{
     wording::{count, short},
 };
 
-use super::NAMED;
+use super::MAX_NAMED_PATHS;
 
-/// What a person has to hear of even if nobody looks at the review.
-pub(super) fn of_losses(run: RunId, changes: &Changes) -> Vec<String> {
+/// Returns the warnings to log when a change set is captured. With `approved_by`, nobody is asked to review it.
+pub fn on_capture(run: RunId, changes: &Changes, approved_by: Option<&str>) -> Vec<String> {
+    let mut warnings = of_losses(run, changes);
+    if approved_by.is_some() || changes.files.is_empty() {
+        warnings.extend(in_place_of_review(changes));
+    }
+    warnings
+}
+
+/// A person has to hear of these even if nobody looks at the review.
+fn of_losses(run: RunId, changes: &Changes) -> Vec<String> {
     let mut copied = Vec::new();
     let mut copied_by_folder = BTreeMap::<&str, usize>::new();
     for change in changes.files.iter().filter(|change| change.protected && change.before.is_some()) {
@@ -36,11 +45,11 @@ pub(super) fn of_losses(run: RunId, changes: &Changes) -> Vec<String> {
         ),
     ];
     let lists = lists.into_iter().filter(|(_, names)| !names.is_empty());
-    lists.map(|(what, names)| format!("{what}: {}", list_first(names, NAMED))).collect()
+    lists.map(|(what, names)| format!("{what}: {}", list_first(names, MAX_NAMED_PATHS))).collect()
 }
 
 /// An ordinary build causes these, so they are only logged when no review is going to show them.
-pub(super) fn in_place_of_review(changes: &Changes) -> Vec<String> {
+fn in_place_of_review(changes: &Changes) -> Vec<String> {
     let lists = [
         (
             "files in build caches were deleted or changed, and there is no copy of them",
@@ -53,4 +62,39 @@ pub(super) fn in_place_of_review(changes: &Changes) -> Vec<String> {
     ];
     let lists = lists.into_iter().filter(|(_, folders)| !folders.is_empty());
     lists.map(|(what, folders)| format!("{what}: {folders}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use abide_proto::review::Change;
+
+    use super::*;
+
+    fn warnings(changes: &Changes, approved_by: Option<&str>) -> Vec<String> {
+        on_capture(uuid::Uuid::nil().into(), changes, approved_by)
+    }
+
+    fn one_edit() -> Changes {
+        Changes { files: vec![Change::new("main.rs".into(), None, None)], ..Default::default() }
+    }
+
+    #[test]
+    fn a_loss_is_logged_even_if_a_review_follows() {
+        assert!(warnings(&one_edit(), None).is_empty());
+        let changes = Changes { secrets: vec![".env".into()], ..one_edit() };
+        assert_eq!(
+            warnings(&changes, None),
+            ["secret files have changed, which is not reviewed and cannot be undone: .env"]
+        );
+    }
+
+    #[test]
+    fn a_partly_checked_folder_is_logged_only_if_no_review_shows_it() {
+        let mut changes = one_edit();
+        changes.folders.partly_checked.insert("build/".into());
+        assert!(warnings(&changes, None).is_empty());
+        assert!(warnings(&changes, Some("ada"))[0].ends_with("unnoticed: build/"));
+        changes.files.clear();
+        assert!(warnings(&changes, None)[0].ends_with("unnoticed: build/"));
+    }
 }

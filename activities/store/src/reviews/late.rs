@@ -7,9 +7,11 @@ use abide_proto::{
     review::Changes,
     wording::short,
 };
+use abide_rules::{file_review::StoredChanges, workspaces::folder_claim};
+use abide_workspace_storage::Snapshot;
 use sqlx::types::Text;
 
-use crate::{Error, Result, Snapshot, Store, StoredChanges, content::Packed, sql};
+use crate::{Error, Result, Store, content::Packed, sql};
 
 impl Store {
     /// The first set stands.
@@ -33,7 +35,7 @@ impl Store {
         for (_, folder) in setting.folders() {
             let select = "SELECT run_id FROM folder_claims
                           WHERE substr(folder, 1, length($1)) = $1 OR substr($1, 1, length(folder)) = folder";
-            let select = sql::query_scalar(select).bind(format!("{}:{}/", setting.machine, folder.display()));
+            let select = sql::query_scalar(select).bind(folder_claim(&setting.machine, folder));
             if let Some(Text::<RunId>(other)) = select.fetch_optional(&self.db.read).await? {
                 return Err(Error::Refused(format!(
                     "run {} is working in {}, or waits for its review; finish or cancel that run first",
@@ -80,7 +82,7 @@ impl Store {
         let update = sql::query(update).bind(Text(run.id())).bind(Text(set.id)).bind(!push_is_due);
         if update.execute(tx.db()).await?.rows_affected() == 1 && is_latest {
             tx.append_snapshot(&run, &packed, settled.edited).await?;
-            if let Some(text) = set.notice().filter(|_| !push_is_due) {
+            if !push_is_due && let Some(text) = set.notice_for_model() {
                 let notice = tx.put(&Packed::inline(&[Part::Text(text)])).await?;
                 tx.append(&run, &Role::User, &notice).await?;
             }

@@ -31,7 +31,7 @@ impl Store {
     }
 
     /// Oldest first.
-    pub async fn overwritten(&self, run: RunId) -> Result<Vec<SavedFile>> {
+    pub async fn overwritten_files(&self, run: RunId) -> Result<Vec<SavedFile>> {
         let select = sql::query_scalar("SELECT content FROM overwritten_files WHERE run_id = $1 ORDER BY kept_until");
         let lists: Vec<Text<Digest>> = select.bind(Text(run)).fetch_all(&self.db.read).await?;
         let mut files = Vec::new();

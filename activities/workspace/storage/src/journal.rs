@@ -1,23 +1,27 @@
 //! All that a workspace writes about its run, or reads of it. Beside this, a sandbox can only put and get blobs.
 
 use abide_proto::{
-    event::EventKind,
-    id::{RunId, SessionId},
+    id::RunId,
     review::SavedFile,
+    store_error::{StoreError, StoreResult},
     workspace::Artifact,
 };
-use abide_store::{Error, HostEpoch, Result, Snapshot, Store};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-/// Each may be made twice.
+use crate::Snapshot;
+
+/// Each request is idempotent. A sandbox sends these as JSON, so their serde names are fixed.
 #[derive(Serialize, Deserialize)]
-pub enum Entry {
+pub enum JournalRequest {
+    /// Asks for the session's latest snapshot.
     LatestSnapshot,
     Snapshot(Box<Snapshot>),
-    /// A snapshot that only says what a scan has found. No write depends on it, so it may follow the run's end.
+    /// Records a snapshot that only says what a scan has found. No write depends on it, so it may follow the run's end.
     Scan(Box<Snapshot>),
+    /// Records the versions of files that a rejection is about to replace or remove.
     Overwritten(Vec<SavedFile>),
+    /// Marks the commands that were running on the run's earlier host as lost.
     LoseCommands,
     BeginCommand(String),
     EndCommand {
@@ -25,10 +29,13 @@ pub enum Entry {
         status: i32,
         output: Value,
     },
+    /// Asks for the command with this id, or for the run's latest.
     Command(Option<String>),
+    /// Says that the model has seen this command's end in a result, and needs no notice of it.
     WithdrawNotice(String),
-    /// Is answered once the run has been told to stop.
-    Stopped,
+    /// The answer comes once the run has been told to stop.
+    #[serde(rename = "Stopped")]
+    WaitForStop,
     Progress(String),
     Warning(String),
     Publish(Artifact),
@@ -37,45 +44,17 @@ pub enum Entry {
 #[async_trait::async_trait]
 pub trait Journal: Send + Sync {
     /// `run` is the workspace's own, or one of its sub-agents.
-    async fn enter(&self, run: RunId, entry: Entry) -> Result<Value>;
+    async fn handle(&self, run: RunId, request: JournalRequest) -> StoreResult<Value>;
 }
 
 impl dyn Journal {
-    pub(crate) async fn note(&self, run: RunId, entry: Entry) -> Result<()> {
-        self.enter(run, entry).await.map(drop)
+    /// Makes a request that has no answer.
+    pub async fn record(&self, run: RunId, request: JournalRequest) -> StoreResult<()> {
+        self.handle(run, request).await.map(drop)
     }
 
-    pub(crate) async fn ask<T: DeserializeOwned>(&self, run: RunId, entry: Entry) -> Result<T> {
-        serde_json::from_value(self.enter(run, entry).await?).map_err(|error| Error::Corrupt(error.to_string()))
-    }
-}
-
-/// The store itself, for as long as a tenure lasts.
-pub struct FencedJournal {
-    pub store: Store,
-    pub session: SessionId,
-    pub tenure: HostEpoch,
-}
-
-#[async_trait::async_trait]
-impl Journal for FencedJournal {
-    async fn enter(&self, run: RunId, entry: Entry) -> Result<Value> {
-        let Self { store, session, tenure } = self;
-        match entry {
-            Entry::LatestSnapshot => return Ok(json!(store.latest_snapshot(*session).await?)),
-            Entry::Command(id) => return Ok(json!(store.command(run, id.as_deref()).await?)),
-            Entry::Snapshot(snapshot) => store.record_snapshot(run, *tenure, &snapshot).await?,
-            Entry::Scan(snapshot) => store.record_scan(run, Some(*tenure), &snapshot).await?,
-            Entry::Overwritten(files) => store.record_overwritten(run, &files).await?,
-            Entry::LoseCommands => store.lose_commands(run, *tenure).await?,
-            Entry::BeginCommand(id) => store.begin_command(run, *tenure, &id).await?,
-            Entry::EndCommand { id, status, output } => store.end_command(run, *tenure, &id, status, &output).await?,
-            Entry::WithdrawNotice(id) => store.withdraw_notice(run, &id).await?,
-            Entry::Stopped => store.stopped(run).await,
-            Entry::Progress(message) => store.log(run, EventKind::Progress { message }).await?,
-            Entry::Warning(message) => store.log(run, EventKind::Warning { message }).await?,
-            Entry::Publish(artifact) => store.publish(run, artifact).await?,
-        }
-        Ok(Value::Null)
+    /// Makes a request, and parses its answer.
+    pub async fn query<T: DeserializeOwned>(&self, run: RunId, request: JournalRequest) -> StoreResult<T> {
+        serde_json::from_value(self.handle(run, request).await?).map_err(|error| StoreError::Corrupt(error.to_string()))
     }
 }

@@ -1,0 +1,123 @@
+//! The review of a run's file changes: what has been decided, and what the model and the person are told about it.
+
+pub mod decisions;
+pub mod warnings;
+
+use std::collections::BTreeMap;
+
+use abide_proto::{
+    id::ChangeSetId,
+    message::clip,
+    review::{Changes, FileDecision},
+};
+
+/// How many paths an event or a summary names.
+pub const MAX_NAMED_PATHS: usize = 20;
+
+/// A run's change set, with the decisions that have been recorded on its files.
+pub struct StoredChanges {
+    pub id: ChangeSetId,
+    pub changes: Changes,
+    /// The decisions have been carried out.
+    pub reconciled: bool,
+    /// The set was captured after its run had been cancelled or had failed.
+    pub is_late: bool,
+    /// The key is a file's path. A file without a decision is absent.
+    pub rulings: BTreeMap<String, FileRuling>,
+}
+
+/// The recorded decision on one file.
+pub struct FileRuling {
+    pub decision: FileDecision,
+    pub by: String,
+    pub comment: Option<String>,
+    /// The file could not be taken back, so it needs a second decision.
+    pub conflict: bool,
+}
+
+impl StoredChanges {
+    /// Whether every file has a decision, and none is in conflict.
+    pub fn is_decided(&self) -> bool {
+        self.rulings.len() == self.changes.files.len() && self.rulings.values().all(|recorded| !recorded.conflict)
+    }
+
+    pub fn decision(&self, path: &str) -> Option<FileDecision> {
+        self.rulings.get(path).map(|recorded| recorded.decision)
+    }
+
+    /// Tells the model which edits were rejected. It would otherwise assume that they are still there.
+    pub fn notice_for_model(&self) -> Option<String> {
+        let mut groups = BTreeMap::<_, Vec<&str>>::new();
+        for (path, recorded) in &self.rulings {
+            if recorded.decision != FileDecision::Approved {
+                let is_kept = !recorded.decision.takes_back();
+                groups.entry((is_kept, &recorded.comment)).or_default().push(path);
+            }
+        }
+        if groups.is_empty() {
+            return None;
+        }
+        let mut notice = String::from("[abide] A person has reviewed your edits.");
+        for ((is_kept, comment), paths) in groups {
+            let outcome = if is_kept { "changed by hand instead" } else { "taken back" };
+            notice += &format!("\nRejected, and {outcome}: {}.", clip(paths.join(", "), 4000));
+            if let Some(comment) = comment {
+                notice += &format!(" They said: {comment}");
+            }
+        }
+        Some(notice)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use abide_proto::review::{Change, FileDecision::*};
+
+    use super::*;
+
+    /// Makes a set with one file for each path. A file may have a decision, and a comment with it.
+    fn change_set(files: &[(&str, Option<FileDecision>, Option<&str>)]) -> StoredChanges {
+        let mut changes = Changes::default();
+        let mut rulings = BTreeMap::new();
+        for &(path, decision, comment) in files {
+            changes.files.push(Change::new(path.into(), None, None));
+            if let Some(decision) = decision {
+                let recorded =
+                    FileRuling { decision, by: "ada".into(), comment: comment.map(Into::into), conflict: false };
+                rulings.insert(path.to_owned(), recorded);
+            }
+        }
+        StoredChanges { id: uuid::Uuid::nil().into(), changes, reconciled: false, is_late: false, rulings }
+    }
+
+    #[test]
+    fn a_set_is_decided_when_no_file_is_open_or_in_conflict() {
+        assert!(change_set(&[]).is_decided());
+        assert!(!change_set(&[("a", Some(Approved), None), ("b", None, None)]).is_decided());
+
+        let mut set = change_set(&[("a", Some(Approved), None), ("b", Some(Rejected), None)]);
+        assert!(set.is_decided());
+        set.rulings.get_mut("b").unwrap().conflict = true;
+        assert!(!set.is_decided());
+    }
+
+    #[test]
+    fn the_model_hears_only_of_rejections_grouped_by_outcome_and_comment() {
+        assert_eq!(change_set(&[("a", Some(Approved), Some("fine"))]).notice_for_model(), None);
+
+        let set = change_set(&[
+            ("a", Some(Approved), None),
+            ("b", Some(Kept), None),
+            ("c", Some(Rejected), Some("too long")),
+            ("d", Some(Rejected), None),
+            ("e", Some(Overwritten), None),
+        ]);
+        let expected = [
+            "[abide] A person has reviewed your edits.",
+            "Rejected, and taken back: d, e.",
+            "Rejected, and taken back: c. They said: too long",
+            "Rejected, and changed by hand instead: b.",
+        ];
+        assert_eq!(set.notice_for_model(), Some(expected.join("\n")));
+    }
+}

@@ -1,0 +1,20 @@
+//! What is recorded about a command that an agent has started.
+
+use abide_proto::id::Digest;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub id: String,
+    pub state: CommandState,
+    /// Of one that has exited.
+    pub output: Option<Digest>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CommandState {
+    Running,
+    Exited(i32),
+    /// Its worker stopped. It is not started again.
+    Lost,
+}

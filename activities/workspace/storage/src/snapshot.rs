@@ -1,0 +1,57 @@
+//! The stored state of a workspace.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use abide_proto::{
+    id::{Digest, OperationId, RunId},
+    review::{Authorship, IgnoredFiles, Leaf},
+};
+use serde::{Deserialize, Serialize};
+
+/// All that another worker needs to go on with a workspace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// The digest of the tree of files as they are.
+    pub head: Digest,
+    /// And of the tree that a review compares them with.
+    pub baseline: Digest,
+    pub edited: bool,
+    /// What each repository was cloned at, by its entry's name.
+    pub commits: BTreeMap<String, String>,
+    /// The paths that a file tool has written. They count even if they are ignored.
+    pub touched: BTreeSet<String>,
+    /// What was at those of them that the baseline ignores.
+    pub earlier: BTreeMap<String, Leaf>,
+    /// Of the run, and of each of its sub-agents.
+    pub intents: BTreeMap<RunId, Intent>,
+    #[serde(default)]
+    pub authorship: Authorship,
+    #[serde(default)]
+    pub ignored: IgnoredFiles,
+}
+
+impl Snapshot {
+    /// After a review: this tree is both the head and the baseline, and nothing is left to decide.
+    pub fn settled(&self, tree: Digest) -> Self {
+        Self {
+            head: tree.clone(),
+            baseline: tree,
+            edited: false,
+            commits: self.commits.clone(),
+            touched: BTreeSet::new(),
+            earlier: BTreeMap::new(),
+            intents: self.intents.clone(),
+            authorship: Authorship { author: self.authorship.author, ..Default::default() },
+            ignored: IgnoredFiles::default(),
+        }
+    }
+}
+
+/// What a file tool was last about to do. After a crash, the file tells whether it did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Intent {
+    pub operation: OperationId,
+    pub path: String,
+    /// A keyed digest of the content. None for a deletion.
+    pub mark: Option<Digest>,
+}
