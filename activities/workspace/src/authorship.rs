@@ -12,11 +12,7 @@ use abide_proto::{
 };
 use parking_lot::Mutex;
 
-use crate::{
-    Disk, Error, Result, State, Workspace, inventory, merge,
-    revision::Revision,
-    tree::{Tree, above},
-};
+use crate::{Disk, Error, Result, State, Workspace, inventory, merge, paths::above, revision::Revision, tree::Tree};
 
 const MOST_OWN_EDITS: usize = 100;
 

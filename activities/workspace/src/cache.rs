@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
 };
@@ -47,4 +48,12 @@ impl Cache {
         let written = io::copy(&mut content, &mut file).and_then(|_| self.dir.rename(&draft, &self.dir, path));
         written.inspect_err(|_| _ = self.dir.remove_file(&draft))
     }
+}
+
+pub(crate) fn copy_if_newer(original: &Path, cache: &Cache, path: &str) -> io::Result<()> {
+    let changed = original.metadata()?.modified()?;
+    if cache.dir.metadata(path).and_then(|copy| copy.modified()).is_ok_and(|copied| copied.into_std() >= changed) {
+        return Ok(());
+    }
+    cache.write(path, File::open(original)?)
 }

@@ -19,8 +19,8 @@ use similar::TextDiff;
 use crate::{
     Error, Result, copy_budget,
     git::Git,
-    layout::native,
-    tree::{Tree, above},
+    paths::{above, native},
+    tree::Tree,
 };
 
 const MOST_IGNORED: usize = 100;

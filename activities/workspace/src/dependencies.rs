@@ -11,7 +11,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{cache::Cache, git_dependencies::copy_git_dependency};
+use crate::{
+    cache::{Cache, copy_if_newer},
+    git_dependencies::copy_git_dependency,
+};
 
 /// How far below a workspace's root lock files are looked for.
 const DEEPEST_PROJECT: usize = 3;
@@ -117,14 +120,6 @@ fn escape_case(text: &str) -> String {
         escaped.push(letter.to_ascii_lowercase());
     }
     escaped
-}
-
-pub(crate) fn copy_if_newer(original: &Path, cache: &Cache, path: &str) -> io::Result<()> {
-    let changed = original.metadata()?.modified()?;
-    if cache.dir.metadata(path).and_then(|copy| copy.modified()).is_ok_and(|copied| copied.into_std() >= changed) {
-        return Ok(());
-    }
-    cache.write(path, File::open(original)?)
 }
 
 #[cfg(test)]

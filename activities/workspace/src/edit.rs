@@ -10,13 +10,7 @@ use abide_proto::{
 use abide_workspace_storage::Intent;
 use memchr::memmem;
 
-use crate::{
-    Disk, Error, Result, Workspace,
-    layout::SKILLS,
-    refusal,
-    restore::{DRAFT, replace},
-    scan,
-};
+use crate::{Disk, Error, Result, Workspace, layout::SKILLS, paths::DRAFT, refusal, restore::replace, scan};
 
 const LARGEST_EDITED: u64 = 16 << 20;
 

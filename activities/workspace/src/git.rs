@@ -76,7 +76,7 @@ impl Git {
             .unwrap_or_default()
             .split(|byte| *byte == 0)
             .filter(|path| !path.is_empty())
-            .map(crate::layout::text)
+            .map(crate::paths::text)
             .collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, io, path::Path};
 
-use crate::{cache::Cache, dependencies::copy_if_newer};
+use crate::cache::{Cache, copy_if_newer};
 
 /// Objects come before what refers to them. The other files can hold a login, in the address that was fetched.
 const COPIED_PARTS: [&str; 4] = ["objects", "refs", "packed-refs", "HEAD"];

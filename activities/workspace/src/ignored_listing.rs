@@ -5,7 +5,10 @@ use std::collections::VecDeque;
 use cap_std::fs::{Metadata, MetadataExt};
 use serde::{Deserialize, Serialize};
 
-use crate::{Disk, layout::text, restore::DRAFT, tree::join};
+use crate::{
+    Disk,
+    paths::{DRAFT, join, text},
+};
 
 /// In one ignored folder, the entries past this number are not looked at. Those nearest to its top come first.
 /// Its installed packages have the same number again, and so have its other caches.

@@ -22,13 +22,13 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Disk, Result, State,
     blobs::Batch,
-    copy_budget::{self, Budget, Group, LARGEST_COPY, TOTAL},
+    copy_budget,
+    copy_budget::{Budget, Group, LARGEST_COPY, TOTAL},
     file_count::FileCount,
     ignored_listing::{FileStamp, IgnoredListing},
-    layout::text,
+    paths::{join, text},
     scan,
     secrets::Source,
-    tree::join,
     walk::is_out_of_reach,
 };
 

@@ -27,9 +27,10 @@ use crate::{
     blobs::Blobs,
     changes,
     opening::lay_out,
+    paths::above,
     rescan::rescan,
     revision::Revision,
-    tree::{Tree, above},
+    tree::Tree,
     undo::{Rejection, UndoPlan},
 };
 

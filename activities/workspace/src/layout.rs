@@ -2,17 +2,20 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::OsString,
     io,
-    os::unix::ffi::{OsStrExt, OsStringExt},
+    os::unix::ffi::OsStrExt,
     path::{Component, Path, PathBuf},
 };
 
-use abide_proto::workspace::{ESCAPES, is_secret, path_bytes};
+use abide_proto::workspace::is_secret;
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use rustix::fs::OFlags;
 
-use crate::{Error, Result, slot::Slot, tree::join};
+use crate::{
+    Error, Result,
+    paths::{join, native, text},
+    slot::Slot,
+};
 
 /// Where skills are mounted. Commands have a variable of this name.
 pub(crate) const SKILLS: &str = "$SKILLS";
@@ -98,29 +101,5 @@ impl Layout {
         let file =
             root.dir.open_with(rest, OpenOptions::new().read(true).custom_flags(flags.bits() as i32))?.into_std();
         if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }
-    }
-}
-
-pub fn text(name: &[u8]) -> String {
-    let escape = |byte: &u8| char::from_u32(ESCAPES + u32::from(*byte)).expect("it is below the last character");
-    match str::from_utf8(name) {
-        Ok(plain) if memchr::memchr(0xF4, name).is_none() => plain.to_owned(),
-        _ => name.iter().map(|byte| if byte.is_ascii() { char::from(*byte) } else { escape(byte) }).collect(),
-    }
-}
-
-pub fn native(path: &str) -> OsString {
-    OsString::from_vec(path_bytes(path))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_name_comes_back_from_text_as_it_was() {
-        for name in [&b"caf\xe9"[..], "café 😀".as_bytes(), "\u{10ffe9}".as_bytes(), b"\xff\xf4"] {
-            assert_eq!(native(&text(name)).as_bytes(), name);
-        }
     }
 }

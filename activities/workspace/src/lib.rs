@@ -26,6 +26,7 @@ mod layout;
 mod merge;
 mod opening;
 mod output;
+mod paths;
 mod program;
 mod push;
 mod read;
@@ -50,8 +51,8 @@ mod walk;
 pub mod parsers {
     pub use crate::{
         edit::replaced,
-        layout::{native, text},
         output::take_text,
+        paths::{native, text},
         read::decoded,
         secrets::secret_in,
     };

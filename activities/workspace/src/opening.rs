@@ -29,11 +29,12 @@ use crate::{
     commands::Commands,
     git::{Git, TOKENS},
     layout::{Layout, Root},
+    paths::join,
     restore::{replace, unless_absent},
     scan,
     secrets::Secrets,
     slot::Slot,
-    tree::{Node, Tree, join},
+    tree::{Node, Tree},
 };
 
 /// What a workspace is told of its run.

@@ -7,8 +7,8 @@ use abide_proto::{failure::Code, mask::Mask, workspace::INPUTS};
 
 use crate::{
     Disk, Error, Result, Workspace,
-    layout::native,
     opening::{empty, lay_out},
+    paths::native,
 };
 
 impl Workspace {

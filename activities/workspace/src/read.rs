@@ -9,7 +9,7 @@ use abide_proto::{
 };
 use abide_workspace_storage::JournalRequest;
 
-use crate::{Disk, Error, Result, Workspace, layout::text, refusal, scan, secrets::setting_in};
+use crate::{Disk, Error, Result, Workspace, paths::text, refusal, scan, secrets::setting_in};
 
 const LARGEST_READ: u64 = 32 << 20;
 const LARGEST_ARTIFACT: u64 = 1 << 30;

@@ -13,13 +13,10 @@ use cap_std::fs::{Dir, OpenOptions};
 
 use crate::{
     Disk, Result,
-    layout::{native, text},
+    paths::{native, text},
     scan,
     tree::Tree,
 };
-
-/// The name under which a file is written, beside its place. Scans pass it over.
-pub(crate) const DRAFT: &str = ".abide-draft";
 
 /// Writes a file through a draft. `fill` gets it empty.
 pub(crate) fn replace<E: From<io::Error>>(
@@ -131,7 +128,7 @@ impl Disk {
 
     /// What stands where the path needs a folder.
     pub(crate) fn obstacle<'a>(&self, path: &'a str) -> Option<&'a str> {
-        crate::tree::above(path).find(|above| {
+        above(path).find(|above| {
             let (root, rest) = self.layout.locate(above);
             root.dir.symlink_metadata(rest).is_ok_and(|found| !found.is_dir())
         })

@@ -18,9 +18,9 @@ use rayon::prelude::*;
 use crate::{
     Disk, Result,
     blobs::Batch,
-    layout::text,
+    paths::{join, text},
     secrets::Source,
-    tree::{Node, Tree, join},
+    tree::{Node, Tree},
     walk::{Listing, is_out_of_reach, walk},
 };
 

@@ -1,12 +1,12 @@
 //! A snapshot's folders, each stored under the digest of what it holds. So a change costs its file and its path.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use abide_proto::{id::Digest, review::Leaf, store_error::StoreResult};
 use abide_workspace_storage::BlobStore;
 use serde::{Deserialize, Serialize};
 
-use crate::walk::Stamp;
+use crate::paths::join;
 
 #[derive(Clone)]
 pub(crate) struct Tree(Arc<(Digest, Node)>);
@@ -20,6 +20,16 @@ pub(crate) struct Node {
     /// to remove it as something that the agent has added.
     pub ignored: BTreeMap<String, Identity>,
     pub mode: u32,
+}
+
+/// A file with the same stamp has the same content.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    pub inode: u64,
+    pub size: u64,
+    /// Unlike the time of modification, no program can set this one back.
+    pub changed: Duration,
+    pub modified: i64,
 }
 
 /// An inode and a time of modification, which moving a file or a folder leaves as they are.
@@ -150,13 +160,4 @@ fn compare(path: &str, old: &Node, new: &Node, found: &mut Vec<Difference>) {
             compare(&join(path, name), was.map_or(&empty, |tree| tree), is.map_or(&empty, |tree| tree), found);
         }
     }
-}
-
-/// The folders above a path, outermost first.
-pub(crate) fn above(path: &str) -> impl DoubleEndedIterator<Item = &str> {
-    path.match_indices('/').map(|(end, _)| &path[..end])
-}
-
-pub(crate) fn join(folder: &str, name: &str) -> String {
-    if folder.is_empty() { name.to_owned() } else { format!("{folder}/{name}") }
 }

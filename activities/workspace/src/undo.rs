@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Disk, Result, State, Workspace, inventory,
-    layout::text,
+    paths::{above, join, text},
     revision::Revision,
-    tree::{Identity, Tree, above, join},
+    tree::{Identity, Tree},
     walk::identity,
 };
 

@@ -16,25 +16,15 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
 
 use crate::{
     Result,
-    layout::{Layout, Root, native, text},
-    restore::DRAFT,
+    layout::{Layout, Root},
+    paths::{DRAFT, join, native, text},
     rules::Rules,
-    tree::{Identity, Tree, join},
+    tree::{Identity, Tree},
 };
 
 const MAX_FILES: u64 = 100_000;
 const MAX_BYTES: u64 = 4 << 30;
 const MAX_DEPTH: usize = 128;
-
-/// A file with the same stamp has the same content.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp {
-    inode: u64,
-    size: u64,
-    /// Unlike the time of modification, no program can set this one back.
-    changed: Duration,
-    modified: i64,
-}
 
 /// A folder as it was listed.
 #[derive(Default)]
