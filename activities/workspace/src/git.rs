@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use abide_documents::GitSource;
 use abide_executor::{Executor, Launch};
+use abide_git::{Fetch, NO_HOOKS};
 use abide_proto::placeholders::Values;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -35,12 +36,7 @@ pub(crate) struct Invocation<'a> {
 
 impl Git {
     pub fn at<'a>(&'a self, folder: &'a Path) -> Invocation<'a> {
-        let settings = [
-            ("core.fsmonitor", "false"),
-            ("core.hooksPath", "/dev/null"),
-            ("gc.auto", "0"),
-            ("maintenance.auto", "false"),
-        ];
+        let settings = [("core.fsmonitor", "false"), NO_HOOKS, ("gc.auto", "0"), ("maintenance.auto", "false")];
         let env = [("GIT_TERMINAL_PROMPT", "0"), ("GIT_OPTIONAL_LOCKS", "0"), ("GIT_LITERAL_PATHSPECS", "1")];
         let owned = |(key, value): (&str, &str)| (key.to_owned(), value.to_owned());
         let agent = std::env::var("SSH_AUTH_SOCK").map(|socket| ("SSH_AUTH_SOCK".to_owned(), socket));
@@ -56,16 +52,22 @@ impl Git {
         }
     }
 
-    /// Into a folder that is empty. Gives the commit.
+    /// Clones into an empty folder, and returns the commit.
     pub async fn clone_into(&self, folder: &Path, source: &GitSource, commit: Option<&str>) -> Result<String, String> {
-        let wanted = commit.or(source.commit.as_deref()).or(source.branch.as_deref()).unwrap_or("HEAD");
-        let depth = Some(source.depth.unwrap_or(1)).filter(|depth| *depth > 0).map(|depth| format!("--depth={depth}"));
-        self.at(folder).run(&["init", "--quiet"]).await?;
-        self.at(folder).run(&["remote", "add", "--", "origin", &source.url]).await?;
-        let fetch: Vec<_> =
-            ["fetch", "--quiet"].into_iter().chain(depth.as_deref()).chain(["--", "origin", wanted]).collect();
-        self.at(folder).logged_in(&source.url).run(&fetch).await?;
-        self.at(folder).logged_in(&source.url).run(&["checkout", "--quiet", "--detach", "FETCH_HEAD"]).await?;
+        let fetch = Fetch {
+            url: &source.url,
+            revision: commit.or(source.commit.as_deref()).or(source.branch.as_deref()),
+            depth: source.depth.unwrap_or(1),
+            saves_remote: true,
+        };
+        for step in fetch.steps() {
+            let mut invocation = self.at(folder);
+            if step.may_connect {
+                invocation = invocation.logged_in(&source.url);
+            }
+            let args: Vec<&str> = step.args.iter().map(String::as_str).collect();
+            invocation.run(&args).await?;
+        }
         self.at(folder).line(&["rev-parse", "HEAD"]).await
     }
 
