@@ -13,7 +13,7 @@ use cap_std::fs::{Dir, OpenOptions};
 
 use crate::{
     Disk, Result,
-    paths::{native, text},
+    paths::{DRAFT, above, native, text},
     scan,
     tree::Tree,
 };

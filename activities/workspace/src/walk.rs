@@ -19,7 +19,7 @@ use crate::{
     layout::{Layout, Root},
     paths::{DRAFT, join, native, text},
     rules::Rules,
-    tree::{Identity, Tree},
+    tree::{Identity, Stamp, Tree},
 };
 
 const MAX_FILES: u64 = 100_000;
