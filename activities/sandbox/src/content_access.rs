@@ -39,11 +39,11 @@ impl ContentAccess<'_> {
     }
 
     /// Grants all that opening this workspace reads. The API has checked that the organisation owns what the run names.
-    pub async fn grant_workspace(&self, brief: &Brief) -> Result<()> {
-        let pin = &brief.pin;
-        let mut files: BTreeSet<Digest> = pin.setting.attachments.iter().map(|file| file.sha256.clone()).collect();
-        let mut packages = BTreeSet::from_iter(pin.agent.package.clone());
-        for skill in pin.skills.values().chain(pin.sub_agent_skills.values()).flatten() {
+    pub async fn grant_workspace(&self, run_info: &Brief) -> Result<()> {
+        let run_spec = &run_info.pin;
+        let mut files: BTreeSet<Digest> = run_spec.setting.attachments.iter().map(|file| file.sha256.clone()).collect();
+        let mut packages = BTreeSet::from_iter(run_spec.agent.package.clone());
+        for skill in run_spec.skills.values().chain(run_spec.sub_agent_skills.values()).flatten() {
             files.extend(files_of_listing(&skill.files));
             packages.extend(skill.package.as_ref().and_then(|package| package.digest.parse::<Digest>().ok()));
         }
@@ -51,7 +51,7 @@ impl ContentAccess<'_> {
         for package in &packages {
             self.grant_package(package).await?;
         }
-        match self.store.latest_snapshot(brief.session).await? {
+        match self.store.latest_snapshot(run_info.session).await? {
             Some(snapshot) => self.walk_snapshot(&snapshot, IfNotGranted::Grant).await,
             None => Ok(()),
         }
@@ -79,14 +79,14 @@ impl ContentAccess<'_> {
     }
 
     /// Checks an entry by its form and not by its kind, so that a new kind of entry is checked too.
-    pub async fn check_entry(&self, entry: &JournalRequest) -> Result<()> {
-        let entry = json!(entry);
-        for payload in entry.as_object().into_iter().flat_map(|fields| fields.values()) {
+    pub async fn check_journal_request(&self, request: &JournalRequest) -> Result<()> {
+        let request = json!(request);
+        for payload in request.as_object().into_iter().flat_map(|fields| fields.values()) {
             if let Ok(snapshot) = Snapshot::deserialize(payload) {
                 return self.walk_snapshot(&snapshot, IfNotGranted::Refuse).await;
             }
         }
-        self.check(&files_named_in(&entry)).await
+        self.check(&files_named_in(&request)).await
     }
 
     /// Visits everything that the snapshot refers to, except the folders that an earlier walk has finished.

@@ -10,7 +10,7 @@ use std::{
 use abide_api::{dial_response::News, sandbox_service_client::SandboxServiceClient, work_request::Part, *};
 use abide_executor::{Executor, Launch, Local, Process};
 use abide_proto::{failure::chain, mask::Mask, store_error::StoreError};
-use abide_workspace::{Brief, Error, Place, Workspace, WorkspaceDeps, WorkspaceRoot};
+use abide_workspace::{Brief, Error, JobRunner, Workspace, WorkspaceDeps, WorkspaceRoot};
 use abide_workspace_storage::BlobStore;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
@@ -23,19 +23,19 @@ use tonic::{Code, Status, Streaming, transport::Endpoint};
 use crate::{
     network_check::reachable,
     uplink::{Client, Uplink},
-    wire::{Life, Order, PIECE_BYTES, encode, other_version},
+    wire::{CHUNK_BYTES, Incarnation, WorkOrder, encode, version_mismatch},
 };
 
 const REDIAL_AFTER: Duration = Duration::from_millis(250);
 /// With no worker for this long it ends, so that none is left behind for good.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const MAX_TIME_WITHOUT_WORKER: Duration = Duration::from_secs(3600);
 
 struct Sandbox {
     uplink: Uplink,
     executor: Arc<Local>,
-    grounds: WorkspaceRoot,
+    workspace_root: WorkspaceRoot,
     /// A session has one run at a time.
-    workspace: Mutex<Option<(Life, Arc<Workspace>)>>,
+    workspace: Mutex<Option<(Incarnation, Arc<Workspace>)>>,
 }
 
 /// Tries the workers in turn. `home` is canonical. Gives the reason for which it has given up.
@@ -45,10 +45,10 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
     let sandbox = Arc::new(Sandbox {
         uplink,
         executor: Arc::new(Local::new(own_binary)),
-        grounds: WorkspaceRoot::new(home),
+        workspace_root: WorkspaceRoot::new(home),
         workspace: Mutex::default(),
     });
-    let (mut served_at, mut said) = (Instant::now(), String::new());
+    let (mut served_at, mut last_printed) = (Instant::now(), String::new());
     let mut has_checked_network = false;
     for worker in workers.iter().cycle() {
         let why = match worker.connect().await {
@@ -84,11 +84,11 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
                 }
             }
         };
-        if served_at.elapsed() > PATIENCE {
+        if served_at.elapsed() > MAX_TIME_WITHOUT_WORKER {
             return why;
-        } else if why != said {
+        } else if why != last_printed {
             eprintln!("{why}");
-            said = why;
+            last_printed = why;
         }
         sleep(REDIAL_AFTER).await;
     }
@@ -99,7 +99,7 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
 async fn find_open_address(mut client: Client) -> Result<Option<SocketAddr>, Status> {
     let listed = client.list_closed_addresses(ListClosedAddressesRequest {}).await?.into_inner().addresses;
     let addresses: Result<Vec<SocketAddr>, _> = listed.iter().map(|address| address.parse()).collect();
-    let addresses = addresses.map_err(|_| Status::invalid_argument(other_version().to_string()))?;
+    let addresses = addresses.map_err(|_| Status::invalid_argument(version_mismatch().to_string()))?;
     Ok(reachable(&addresses).await.first().copied())
 }
 
@@ -136,9 +136,11 @@ impl Sandbox {
         let mut from = client.work(ReceiverStream::new(parts)).await.ok()?.into_inner();
         let work_response::Part::OrderJson(order) = from.message().await.ok()??.part? else { return None };
         let result = match from_json(order) {
-            Err(_) => encode(Err::<(), _>(other_version())),
-            Ok(Order::Open { life, brief, secrets }) => encode(self.open(life, &brief, secrets).await),
-            Ok(Order::Job(life, job)) => match self.workspace_of(life).await {
+            Err(_) => encode(Err::<(), _>(version_mismatch())),
+            Ok(WorkOrder::Open { incarnation, run_info, secrets }) => {
+                encode(self.open(incarnation, &run_info, secrets).await)
+            }
+            Ok(WorkOrder::Job(incarnation, job)) => match self.workspace_of(incarnation).await {
                 None => encode(Err::<(), _>(StoreError::Stopped)),
                 Some(workspace) if job.can_be_dropped() => tokio::select! {
                     result = workspace.perform(job) => encode(result),
@@ -146,7 +148,7 @@ impl Sandbox {
                 },
                 Some(workspace) => encode(workspace.perform(job).await),
             },
-            Ok(Order::Spawn(launch)) => match self.spawn(launch).await {
+            Ok(WorkOrder::Spawn(launch)) => match self.spawn(launch).await {
                 Ok(process) => return relay(process, &to, from).await,
                 Err(error) => encode(Err::<(), _>(error)),
             },
@@ -156,26 +158,31 @@ impl Sandbox {
         from.message().await.ok().map(drop)
     }
 
-    async fn workspace_of(&self, life: Life) -> Option<Arc<Workspace>> {
-        self.workspace.lock().await.clone().filter(|(open, _)| *open == life).map(|(_, workspace)| workspace)
+    async fn workspace_of(&self, incarnation: Incarnation) -> Option<Arc<Workspace>> {
+        self.workspace.lock().await.clone().filter(|(open, _)| *open == incarnation).map(|(_, workspace)| workspace)
     }
 
-    async fn open(&self, life: Life, brief: &Brief, secrets: Vec<(String, String)>) -> Result<(), Error> {
-        let mut slot = self.workspace.lock().await;
-        if let Some((_, earlier)) = slot.take_if(|(open, _)| *open != life) {
+    async fn open(
+        &self,
+        incarnation: Incarnation,
+        run_info: &Brief,
+        secrets: Vec<(String, String)>,
+    ) -> Result<(), Error> {
+        let mut open_workspace = self.workspace.lock().await;
+        if let Some((_, earlier)) = open_workspace.take_if(|(open, _)| *open != incarnation) {
             earlier.stop_commands().await;
         }
-        if slot.is_none() {
+        if open_workspace.is_none() {
             let (uplink, mask) =
                 (Arc::new(self.uplink.clone()), Mask::new(secrets.iter().map(|(name, value)| (&**name, &**value))));
-            let means = WorkspaceDeps {
+            let deps = WorkspaceDeps {
                 shelf: uplink.clone(),
                 journal: uplink,
                 executor: self.executor.clone(),
-                grounds: self.grounds.clone(),
+                grounds: self.workspace_root.clone(),
                 mask,
             };
-            *slot = Some((life, Arc::new(Workspace::open(brief, means).await?)));
+            *open_workspace = Some((incarnation, Arc::new(Workspace::open(run_info, deps).await?)));
         }
         Ok(())
     }
@@ -184,12 +191,12 @@ impl Sandbox {
     async fn spawn(&self, mut launch: Launch) -> Result<Process, Error> {
         if let Some(package) = launch.package.take() {
             let own = |theirs: &Path| {
-                self.grounds
+                self.workspace_root
                     .home
                     .join("plugins")
                     .join(theirs.strip_prefix(package.root.ancestors().nth(2).unwrap_or(theirs)).unwrap_or(theirs))
             };
-            let digest = package.digest.parse().map_err(|_| other_version())?;
+            let digest = package.digest.parse().map_err(|_| version_mismatch())?;
             (&self.uplink as &dyn BlobStore).unpack(&digest, &own(&package.root)).await?;
             std::fs::create_dir_all(own(&package.data))?;
             for theirs in [&package.root, &package.data] {
@@ -218,7 +225,7 @@ async fn relay(process: Process, to: &mpsc::Sender<WorkRequest>, mut from: Strea
     let Process { stdin, stdout, stderr, status, leash: _leash } = process;
     send(to, Part::ResultJson(encode(Ok::<_, Error>(())))).await?;
     let (pieces, mut backlog) = mpsc::unbounded_channel::<Vec<u8>>();
-    let feed = async {
+    let forward_input = async {
         let mut stdin = stdin;
         while let Some(piece) = backlog.recv().await.filter(|piece| !piece.is_empty()) {
             stdin.write_all(&piece).await.ok()?;
@@ -227,7 +234,12 @@ async fn relay(process: Process, to: &mpsc::Sender<WorkRequest>, mut from: Strea
     };
     let exit = async { send(to, Part::Status(status.await.unwrap_or(-1))).await };
     let outward = async {
-        tokio::join!(feed, pump(stdout, to, Part::Stdout), pump(stderr, to, Part::Stderr), exit);
+        tokio::join!(
+            forward_input,
+            forward_output(stdout, to, Part::Stdout),
+            forward_output(stderr, to, Part::Stderr),
+            exit
+        );
         std::future::pending().await
     };
     // It is read on while the process reads nothing, or the end of the stream would not be seen.
@@ -242,14 +254,14 @@ async fn relay(process: Process, to: &mpsc::Sender<WorkRequest>, mut from: Strea
     }
 }
 
-async fn pump(
+async fn forward_output(
     mut stream: impl AsyncRead + Unpin,
     to: &mpsc::Sender<WorkRequest>,
     part: fn(Vec<u8>) -> Part,
 ) -> Option<()> {
     loop {
-        let mut piece = Vec::with_capacity(PIECE_BYTES);
-        let is_over = stream.read_buf(&mut piece).await.unwrap_or(0) == 0;
-        send(to, part(piece)).await.filter(|()| !is_over)?;
+        let mut piece = Vec::with_capacity(CHUNK_BYTES);
+        let has_ended = stream.read_buf(&mut piece).await.unwrap_or(0) == 0;
+        send(to, part(piece)).await.filter(|()| !has_ended)?;
     }
 }

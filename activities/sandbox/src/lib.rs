@@ -5,19 +5,19 @@
 //! [`inside`] and `uplink` are its side; the rest is the worker's.
 
 mod content_access;
-mod docks;
 pub mod inside;
 mod link;
 mod network_check;
 mod reaper;
+mod registry;
 mod remote;
 mod service;
 mod uplink;
 mod wire;
 
 use abide_proto::id::Digest;
-pub use docks::{Reach, SandboxRegistry, Settings};
 pub use network_check::{HostAndPort, NetworkCheck};
+pub use registry::{Reach, SandboxRegistry, Settings};
 pub use remote::Remote;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 use uuid::Uuid;
 
-use crate::wire::{Order, decode};
+use crate::wire::{WorkOrder, decode};
 
 /// How long a sandbox may take to ask for a job that it has been told of.
 const PICK_UP_LIMIT: Duration = Duration::from_secs(30);
@@ -23,16 +23,16 @@ pub(crate) struct Link {
     pub instance: String,
     pub confinement_gap: Option<String>,
     pub news: mpsc::UnboundedSender<Result<DialResponse, Status>>,
-    pub offered: Mutex<HashMap<String, oneshot::Sender<Stream>>>,
+    pub pending_jobs: Mutex<HashMap<String, oneshot::Sender<JobStream>>>,
     pub lost: CancellationToken,
     /// When the store was last told that the sandbox is wanted.
-    pub wanted_at: Mutex<Option<Instant>>,
+    pub requested_at: Mutex<Option<Instant>>,
     /// Each job under way has a clone.
     pub in_use: Arc<()>,
 }
 
 /// One call of `Work`.
-pub(crate) struct Stream {
+pub(crate) struct JobStream {
     pub to: mpsc::Sender<Result<WorkResponse, Status>>,
     pub from: Streaming<WorkRequest>,
     pub _in_use: Arc<()>,
@@ -44,9 +44,9 @@ fn lost() -> Error {
 
 impl Link {
     /// Gives the job's result, and its stream, on which a process goes on.
-    pub async fn order<T: DeserializeOwned>(&self, order: &Order) -> Result<(T, Stream)> {
+    pub async fn order<T: DeserializeOwned>(&self, order: &WorkOrder) -> Result<(T, JobStream)> {
         let ((taken, stream), job) = (oneshot::channel(), Uuid::new_v4().to_string());
-        self.offered.lock().insert(job.clone(), taken);
+        self.pending_jobs.lock().insert(job.clone(), taken);
         self.news.send(Ok(DialResponse { news: Some(News::Job(job)) })).map_err(|_| lost())?;
         let Some(Ok(Ok(mut stream))) = self.lost.run_until_cancelled(timeout(PICK_UP_LIMIT, stream)).await else {
             self.lost.cancel();

@@ -6,11 +6,11 @@ use abide_rules::sandboxes::{CleanupAction, CleanupLimits};
 use abide_sandbox_drivers::State;
 use tokio::time::{sleep, timeout};
 
-use crate::{SandboxRegistry, Scope, docks::Inner};
+use crate::{SandboxRegistry, Scope, registry::RegistryState};
 
 /// How long a session's stopped sandbox keeps what its snapshots ignore, such as build results.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
-const LONGEST_ROUND: Duration = Duration::from_secs(60);
+const MAX_INTERVAL: Duration = Duration::from_secs(60);
 /// Shorter than a doomed sandbox stays closed.
 const RUNTIME_LIMIT: Duration = Duration::from_secs(45);
 
@@ -18,11 +18,11 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 
 impl SandboxRegistry {
     pub async fn reap(&self) -> Infallible {
-        let round = (self.0.settings.idle_limit / 3).min(LONGEST_ROUND);
+        let interval = (self.0.settings.idle_limit / 3).min(MAX_INTERVAL);
         // Apart, so that a slow runtime does not have a sandbox that is at work look idle.
-        let vouch = async {
+        let keep_busy_ones_alive = async {
             loop {
-                sleep(round).await;
+                sleep(interval).await;
                 let links = self.0.links.lock().clone();
                 for (name, _) in links.iter().filter(|(_, link)| Arc::strong_count(&link.in_use) > 1) {
                     let _ = self.0.store.touch_sandbox(name).await;
@@ -31,26 +31,26 @@ impl SandboxRegistry {
         };
         let reap = async {
             loop {
-                sleep(round).await;
+                sleep(interval).await;
                 if let Err(error) = self.reap_once().await {
                     tracing::warn!(%error, "cannot look for idle sandboxes");
                 }
             }
         };
         tokio::select! {
-            never = vouch => never,
+            never = keep_busy_ones_alive => never,
             never = reap => never,
         }
     }
 
     async fn reap_once(&self) -> Result<()> {
-        let Inner { store, settings, .. } = &*self.0;
+        let RegistryState { store, settings, .. } = &*self.0;
         let mut all = timeout(RUNTIME_LIMIT, settings.driver.list()).await??;
         for name in store.idle_sandboxes(settings.idle_limit).await? {
             all.entry(name).or_insert(State::Absent);
         }
         for (name, state) in all {
-            if let Err(error) = self.judge(&name, state, settings.idle_limit).await {
+            if let Err(error) = self.clean_up_if_unused(&name, state, settings.idle_limit).await {
                 tracing::warn!(sandbox = name, %error, "cannot stop or remove a sandbox");
             }
         }
@@ -59,21 +59,21 @@ impl SandboxRegistry {
 
     /// For a connect's, as soon as it has done its work. If this fails, a later round has it.
     pub async fn dismiss(&self, scope: &Scope) {
-        let _ = self.judge(&scope.name, State::Running, Duration::ZERO).await;
+        let _ = self.clean_up_if_unused(&scope.name, State::Running, Duration::ZERO).await;
     }
 
-    async fn judge(&self, name: &str, state: State, idle: Duration) -> Result<()> {
-        let Inner { store, settings, .. } = &*self.0;
+    async fn clean_up_if_unused(&self, name: &str, state: State, idle: Duration) -> Result<()> {
+        let RegistryState { store, settings, .. } = &*self.0;
         let limits = CleanupLimits { stop_after: idle, remove_after: KEPT_FOR };
-        let Some(doom) = store.doom_sandbox(name, state == State::Running, limits).await? else {
+        let Some(action) = store.begin_sandbox_cleanup(name, state == State::Running, limits).await? else {
             return Ok(());
         };
-        let work = match doom {
+        let work = match action {
             CleanupAction::Stop => settings.driver.stop(name),
             CleanupAction::Remove => settings.driver.remove(name),
         };
         timeout(RUNTIME_LIMIT, work).await??;
-        tracing::debug!(sandbox = name, ?doom, "reaped");
-        Ok(store.carried_out(name, doom).await?)
+        tracing::debug!(sandbox = name, ?action, "reaped");
+        Ok(store.finish_sandbox_cleanup(name, action).await?)
     }
 }

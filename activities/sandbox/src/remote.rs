@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use abide_api::{WorkRequest, WorkResponse, work_request::Part, work_response};
 use abide_executor::{Executor, Launch, Process};
 use abide_proto::review::Changes;
-use abide_workspace::{Brief, Handle, Job, Place, Result};
+use abide_workspace::{Brief, Handle, Job, JobRunner, Result};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, duplex},
@@ -16,8 +16,8 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     Reach, SandboxRegistry, Scope,
     content_access::{ContentAccess, files_named_in},
-    link::{Link, Stream},
-    wire::{Life, Order, PIECE_BYTES, other_version},
+    link::{JobStream, Link},
+    wire::{CHUNK_BYTES, Incarnation, WorkOrder, version_mismatch},
 };
 
 #[derive(Clone)]
@@ -28,7 +28,7 @@ pub struct Remote {
 
 struct RemoteWorkspace {
     remote: Remote,
-    life: Life,
+    incarnation: Incarnation,
     secrets: Vec<(String, String)>,
     /// With the link on which it was last opened.
     opened: Mutex<(Brief, Weak<Link>)>,
@@ -36,12 +36,12 @@ struct RemoteWorkspace {
 
 impl Remote {
     /// `secrets` are to be masked there.
-    pub async fn workspace(self, brief: Brief, life: u32, secrets: Vec<(String, String)>) -> Result<Handle> {
+    pub async fn workspace(self, run_info: Brief, incarnation: u32, secrets: Vec<(String, String)>) -> Result<Handle> {
         let workspace = RemoteWorkspace {
             remote: self,
-            life: (brief.run, life),
+            incarnation: (run_info.run, incarnation),
             secrets,
-            opened: Mutex::new((brief, Weak::new())),
+            opened: Mutex::new((run_info, Weak::new())),
         };
         workspace.link().await?;
         Ok(Handle(Arc::new(workspace)))
@@ -61,23 +61,23 @@ impl Remote {
 
 impl RemoteWorkspace {
     async fn link(&self) -> Result<Arc<Link>> {
-        let (link, (brief, opened_on)) = (self.remote.link().await?, &mut *self.opened.lock().await);
+        let (link, (run_info, opened_on)) = (self.remote.link().await?, &mut *self.opened.lock().await);
         if !opened_on.ptr_eq(&Arc::downgrade(&link)) {
-            self.remote.content_access().grant_workspace(brief).await?;
-            link.order::<()>(&Order::Open {
-                life: self.life,
-                brief: brief.clone().into(),
+            self.remote.content_access().grant_workspace(run_info).await?;
+            link.order::<()>(&WorkOrder::Open {
+                incarnation: self.incarnation,
+                run_info: run_info.clone().into(),
                 secrets: self.secrets.clone(),
             })
             .await?;
-            (brief.begins, *opened_on) = (false, Arc::downgrade(&link));
+            (run_info.begins, *opened_on) = (false, Arc::downgrade(&link));
         }
         Ok(link)
     }
 }
 
 #[async_trait::async_trait]
-impl Place for RemoteWorkspace {
+impl JobRunner for RemoteWorkspace {
     async fn perform(&self, job: Job) -> Result<Value> {
         let link = self.link().await?;
         let access = self.remote.content_access();
@@ -85,10 +85,10 @@ impl Place for RemoteWorkspace {
             access.grant(&files_named_in(&json!(job))).await?;
         }
         let gives_changes = matches!(job, Job::FinalChanges { .. });
-        let mut answer: Value = link.order(&Order::Job(self.life, job)).await?.0;
+        let mut answer: Value = link.order(&WorkOrder::Job(self.incarnation, job)).await?.0;
         if gives_changes {
             // Serde also reads a struct from an array, in which no file would be found.
-            answer = json!(serde_json::from_value::<Changes>(answer).map_err(|_| other_version())?);
+            answer = json!(serde_json::from_value::<Changes>(answer).map_err(|_| version_mismatch())?);
         }
         access.check(&files_named_in(&answer)).await?;
         Ok(answer)
@@ -113,17 +113,18 @@ impl Executor for Remote {
             if let Some(package) = launch.package.as_ref().and_then(|package| package.digest.parse().ok()) {
                 self.content_access().grant_package(&package).await?;
             }
-            link.order::<()>(&Order::Spawn(launch)).await
+            link.order::<()>(&WorkOrder::Spawn(launch)).await
         };
-        let ((), Stream { to, mut from, _in_use }) =
+        let ((), JobStream { to, mut from, _in_use }) =
             started.await.map_err(|error| abide_executor::Error::InSandbox(error.to_string()))?;
-        let [(stdin, mut input), (stdout, mut output), (stderr, mut errors)] = [(); 3].map(|()| duplex(PIECE_BYTES));
+        let [(stdin, mut input), (stdout, mut output), (stderr, mut errors)] = [(); 3].map(|()| duplex(CHUNK_BYTES));
         let (exit, status) = oneshot::channel();
-        let feed = async move {
+        let forward_input = async move {
             loop {
-                let mut piece = Vec::with_capacity(PIECE_BYTES);
-                let is_over = input.read_buf(&mut piece).await.unwrap_or(0) == 0;
-                if to.send(Ok(WorkResponse { part: Some(work_response::Part::Stdin(piece)) })).await.is_err() || is_over
+                let mut piece = Vec::with_capacity(CHUNK_BYTES);
+                let has_ended = input.read_buf(&mut piece).await.unwrap_or(0) == 0;
+                if to.send(Ok(WorkResponse { part: Some(work_response::Part::Stdin(piece)) })).await.is_err()
+                    || has_ended
                 {
                     // The stream has to stay open, or the sandbox would end the process.
                     return std::future::pending().await;
@@ -145,14 +146,14 @@ impl Executor for Remote {
                 };
             }
         };
-        let pumps = tokio::spawn(async move {
+        let forwarding = tokio::spawn(async move {
             let _in_use = _in_use;
             tokio::select! {
-                () = feed => {}
+                () = forward_input => {}
                 () = drain => {}
             }
         });
-        let leash = Box::new(AbortOnDropHandle::new(pumps));
+        let leash = Box::new(AbortOnDropHandle::new(forwarding));
         Ok(Process { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(stderr), status, leash })
     }
 }

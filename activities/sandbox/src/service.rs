@@ -20,8 +20,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     SandboxRegistry,
-    link::{Link, Stream},
-    wire::{Keeping, PIECE_BYTES, encode, other_version},
+    link::{JobStream, Link},
+    wire::{CHUNK_BYTES, StoreRequest, encode, version_mismatch},
 };
 
 /// As much as an artifact, the largest thing that a workspace stores.
@@ -40,7 +40,7 @@ fn status(error: impl Into<Error>) -> Status {
 
 impl SandboxRegistry {
     /// With the name of the sandbox whose token the request has.
-    async fn admit<T>(&self, request: Request<T>) -> Result<(String, T), Status> {
+    async fn authenticate<T>(&self, request: Request<T>) -> Result<(String, T), Status> {
         let (metadata, _, message) = request.into_parts();
         let secret = metadata.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let name = self.0.store.sandbox_of_token(secret.unwrap_or_default()).await.map_err(status)?;
@@ -53,17 +53,17 @@ impl SandboxRegistry {
         self.content_access(name).grant(&digests).await
     }
 
-    async fn enter(
+    async fn answer_journal_request(
         &self,
         name: &str,
-        tenant: FencedJournal,
+        journal: FencedJournal,
         run: RunId,
-        entry: JournalRequest,
+        request: JournalRequest,
     ) -> Result<Value, Error> {
         let access = self.content_access(name);
-        access.check_entry(&entry).await?;
-        let asks_for_command = matches!(entry, JournalRequest::Command(_));
-        let answer = tenant.handle(run, entry).await?;
+        access.check_journal_request(&request).await?;
+        let asks_for_command = matches!(request, JournalRequest::Command(_));
+        let answer = journal.handle(run, request).await?;
         if asks_for_command && let Ok(command) = serde_json::from_value::<Command>(answer.clone()) {
             access.grant(&BTreeSet::from_iter(command.output)).await?;
         }
@@ -82,7 +82,7 @@ impl SandboxService for SandboxRegistry {
         request: Request<ListClosedAddressesRequest>,
     ) -> Reply<ListClosedAddressesResponse> {
         let dialled = request.local_addr();
-        self.admit(request).await?;
+        self.authenticate(request).await?;
         let addresses = match &self.0.settings.network_check {
             Some(check) => check.closed_addresses(dialled).await.map_err(Status::failed_precondition)?,
             None => Vec::new(),
@@ -91,7 +91,7 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn dial(&self, request: Request<DialRequest>) -> Reply<Self::DialStream> {
-        let (name, DialRequest { instance, confinement_gap, has_checked_network }) = self.admit(request).await?;
+        let (name, DialRequest { instance, confinement_gap, has_checked_network }) = self.authenticate(request).await?;
         if self.0.settings.network_check.is_some() && !has_checked_network {
             return Err(Status::failed_precondition(
                 "it has not checked that the inner network is closed to it; give `sandbox.image` the worker's version",
@@ -100,28 +100,30 @@ impl SandboxService for SandboxRegistry {
         if self.0.draining.is_cancelled() {
             return Err(Status::unavailable("this worker is stopping"));
         }
-        let ((news, stream), (docked, outcome), docks) =
+        let ((news, stream), (connected, outcome), sandboxes) =
             (mpsc::unbounded_channel(), tokio::sync::oneshot::channel(), self.0.clone());
         // In a task, since a sandbox that hangs up has this call dropped, and must not stay docked.
         tokio::spawn(async move {
-            let admitted = match docks.store.dock(&name, &instance, docks.host).await {
+            let admitted = match sandboxes.store.connect_sandbox(&name, &instance, sandboxes.host).await {
                 Ok(admitted) => admitted,
-                Err(error) => return drop(docked.send(Err(status(error)))),
+                Err(error) => return drop(connected.send(Err(status(error)))),
             };
-            let (offered, lost, wanted_at, in_use) = Default::default();
-            let link = Arc::new(Link { instance, confinement_gap, news, offered, lost, wanted_at, in_use });
+            let (pending_jobs, lost, requested_at, in_use) = Default::default();
+            let link = Arc::new(Link { instance, confinement_gap, news, pending_jobs, lost, requested_at, in_use });
             let _ = (
                 link.news.send(Ok(DialResponse { news: Some(News::Resumed(admitted == AdmittedInstance::Resumed)) })),
-                docked.send(Ok(link.lost.clone())),
+                connected.send(Ok(link.lost.clone())),
             );
-            docks.links.lock().insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());
+            sandboxes.links.lock().insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());
             link.lost.run_until_cancelled(link.news.closed()).await;
             link.lost.cancel();
-            let is_latest = || docks.links.lock().get(&name).is_some_and(|latest| Arc::ptr_eq(latest, &link));
-            while is_latest() && docks.store.undock(&name, &link.instance, docks.host).await.is_err() {
+            let is_latest = || sandboxes.links.lock().get(&name).is_some_and(|latest| Arc::ptr_eq(latest, &link));
+            while is_latest()
+                && sandboxes.store.disconnect_sandbox(&name, &link.instance, sandboxes.host).await.is_err()
+            {
                 tokio::time::sleep(abide_store::RENEW_EVERY).await;
             }
-            docks.links.lock().retain(|_, known| !Arc::ptr_eq(known, &link));
+            sandboxes.links.lock().retain(|_, known| !Arc::ptr_eq(known, &link));
         });
         let lost = outcome.await.map_err(|_| Status::unavailable("this worker is stopping"))??;
         Ok(UnboundedReceiverStream::new(stream).take_until(lost.cancelled_owned()).boxed().into())
@@ -129,26 +131,36 @@ impl SandboxService for SandboxRegistry {
 
     async fn work(&self, request: Request<Streaming<WorkRequest>>) -> Reply<Self::WorkStream> {
         let ((name, mut from), unknown) =
-            (self.admit(request).await?, || Status::not_found("this worker has no such job"));
+            (self.authenticate(request).await?, || Status::not_found("this worker has no such job"));
         let Some(WorkRequest { part: Some(work_request::Part::Job(job)) }) = from.message().await? else {
             return Err(unknown());
         };
         let (link, (to, stream)) = (self.0.links.lock().get(&name).cloned().ok_or_else(unknown)?, mpsc::channel(4));
-        let taken = link.offered.lock().remove(&job).ok_or_else(unknown)?;
-        taken.send(Stream { to, from, _in_use: link.in_use.clone() }).map_err(|_| unknown())?;
+        let taken = link.pending_jobs.lock().remove(&job).ok_or_else(unknown)?;
+        taken.send(JobStream { to, from, _in_use: link.in_use.clone() }).map_err(|_| unknown())?;
         Ok(ReceiverStream::new(stream).into())
     }
 
     async fn keep(&self, request: Request<KeepRequest>) -> Reply<KeepResponse> {
         let ((name, KeepRequest { instance, request_json, blobs }), store) =
-            (self.admit(request).await?, &self.0.store);
-        let answer = match from_json(request_json).map_err(|_| Status::invalid_argument(other_version().to_string()))? {
-            Keeping::Known(digests) => self.content_access(&name).known(digests).await.map(|known| json!(known)),
-            Keeping::Put => self.put_blobs(&name, blobs).await.map(|()| json!(())),
-            Keeping::Enter(run, entry) => match store.sandbox_tenure(&name, &instance, run).await {
+            (self.authenticate(request).await?, &self.0.store);
+        let answer = match from_json(request_json)
+            .map_err(|_| Status::invalid_argument(version_mismatch().to_string()))?
+        {
+            StoreRequest::Known(digests) => self.content_access(&name).known(digests).await.map(|known| json!(known)),
+            StoreRequest::Put => self.put_blobs(&name, blobs).await.map(|()| json!(())),
+            StoreRequest::Journal(run, request) => match store.sandbox_epoch(&name, &instance, run).await {
                 Err(error) => Err(error),
-                Ok((session, tenure)) => {
-                    match self.enter(&name, FencedJournal { store: store.clone(), session, tenure }, run, entry).await {
+                Ok((session, epoch)) => {
+                    match self
+                        .answer_journal_request(
+                            &name,
+                            FencedJournal { store: store.clone(), session, tenure: epoch },
+                            run,
+                            request,
+                        )
+                        .await
+                    {
                         // The run has moved just now, and the sandbox with it.
                         Err(Error::Fenced) => return Err(status(Error::Fenced)),
                         answer => answer,
@@ -163,7 +175,7 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn put_file(&self, request: Request<Streaming<PutFileRequest>>) -> Reply<PutFileResponse> {
-        let ((name, mut pieces), mut file) = (self.admit(request).await?, tempfile::tempfile().map_err(status)?);
+        let ((name, mut pieces), mut file) = (self.authenticate(request).await?, tempfile::tempfile().map_err(status)?);
         while let Some(PutFileRequest { piece }) = pieces.message().await? {
             if file.write_all(&piece).and_then(|()| file.stream_position()).map_err(status)? > LARGEST_FILE {
                 return Err(Status::failed_precondition("a sandbox can store files of up to 1 GiB"));
@@ -176,7 +188,7 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn get_blob(&self, request: Request<GetBlobRequest>) -> Reply<Self::GetBlobStream> {
-        let ((name, GetBlobRequest { digest, size }), store) = (self.admit(request).await?, &self.0.store);
+        let ((name, GetBlobRequest { digest, size }), store) = (self.authenticate(request).await?, &self.0.store);
         let digest: Digest = digest.parse().map_err(|_| Status::invalid_argument("this is no digest"))?;
         self.content_access(&name).check(&BTreeSet::from([digest.clone()])).await.map_err(status)?;
         let bytes: Box<dyn tokio::io::AsyncRead + Send + Unpin> = match size {
@@ -191,7 +203,7 @@ impl SandboxService for SandboxRegistry {
             }
         };
         let pieces =
-            ReaderStream::with_capacity(bytes, PIECE_BYTES).map_ok(|piece| GetBlobResponse { piece: piece.into() });
+            ReaderStream::with_capacity(bytes, CHUNK_BYTES).map_ok(|piece| GetBlobResponse { piece: piece.into() });
         Ok(pieces.map_err(status).boxed().into())
     }
 }

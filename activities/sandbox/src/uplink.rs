@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio_util::io::ReaderStream;
 use tonic::{Code, Status, service::interceptor::InterceptedService, transport::Channel};
 
-use crate::wire::{Keeping, PIECE_BYTES, decode};
+use crate::wire::{CHUNK_BYTES, StoreRequest, decode};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
@@ -49,8 +49,8 @@ impl Uplink {
         }
     }
 
-    async fn keep<T: DeserializeOwned>(&self, keeping: Keeping, blobs: Vec<Vec<u8>>) -> StoreResult<T> {
-        let request = &KeepRequest { instance: self.instance.clone(), request_json: to_json(&keeping), blobs };
+    async fn ask_store<T: DeserializeOwned>(&self, request: StoreRequest, blobs: Vec<Vec<u8>>) -> StoreResult<T> {
+        let request = &KeepRequest { instance: self.instance.clone(), request_json: to_json(&request), blobs };
         let answer = self.call(|mut client| async move { client.keep(request.clone()).await }).await?;
         decode(&answer.into_inner().result_json).map_err(|error| match error {
             abide_workspace::Error::Store(error) => error,
@@ -87,19 +87,19 @@ fn rewound(file: &File) -> io::Result<File> {
 
 #[async_trait::async_trait]
 impl Journal for Uplink {
-    async fn handle(&self, run: RunId, entry: JournalRequest) -> StoreResult<Value> {
-        self.keep(Keeping::Enter(run, entry), Vec::new()).await
+    async fn handle(&self, run: RunId, request: JournalRequest) -> StoreResult<Value> {
+        self.ask_store(StoreRequest::Journal(run, request), Vec::new()).await
     }
 }
 
 #[async_trait::async_trait]
 impl BlobStore for Uplink {
     async fn known_blobs(&self, digests: Vec<Digest>) -> StoreResult<Vec<Digest>> {
-        self.keep(Keeping::Known(digests), Vec::new()).await
+        self.ask_store(StoreRequest::Known(digests), Vec::new()).await
     }
 
     async fn put_blobs(&self, blobs: Vec<Vec<u8>>) -> StoreResult<()> {
-        self.keep(Keeping::Put, blobs).await
+        self.ask_store(StoreRequest::Put, blobs).await
     }
 
     async fn put_file(&self, mut file: Box<dyn Read + Send>) -> StoreResult<(Digest, u64)> {
@@ -110,7 +110,7 @@ impl BlobStore for Uplink {
         let send = |mut client: Client| {
             let copy = rewound(&copy);
             async move {
-                let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(copy?), PIECE_BYTES);
+                let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(copy?), CHUNK_BYTES);
                 client.put_file(pieces.map(|piece| PutFileRequest { piece: piece.unwrap_or_default().into() })).await
             }
         };

@@ -22,9 +22,9 @@ fn command((id, state, status, output): Row) -> Command {
 }
 
 impl Store {
-    pub async fn begin_command(&self, run: RunId, tenure: HostEpoch, id: &str) -> Result<()> {
+    pub async fn begin_command(&self, run: RunId, epoch: HostEpoch, id: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let insert = "INSERT INTO commands (run_id, id, seq, state) SELECT id, $2, events, 'running' FROM runs WHERE id = $1 ON CONFLICT DO NOTHING";
         sql::query(insert).bind(Text(run.id())).bind(id).execute(tx.db()).await?;
         tx.commit().await
@@ -33,14 +33,14 @@ impl Store {
     pub async fn end_command(
         &self,
         run: RunId,
-        tenure: HostEpoch,
+        epoch: HostEpoch,
         id: &str,
         status: i32,
         output: &impl Serialize,
     ) -> Result<()> {
         let packed = self.pack(output).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let output = tx.put(&packed).await?;
         let update = "UPDATE commands SET state = 'exited', status = $3, output = $4, notice = TRUE
                       WHERE run_id = $1 AND id = $2 AND state = 'running'";
@@ -52,9 +52,9 @@ impl Store {
     }
 
     /// For a host that takes a run in: it has none of its commands, nor of its sub-agents'.
-    pub async fn lose_commands(&self, run: RunId, tenure: HostEpoch) -> Result<()> {
+    pub async fn lose_commands(&self, run: RunId, epoch: HostEpoch) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let update = "UPDATE commands SET state = 'lost', notice = TRUE 
                       WHERE run_id IN (SELECT id FROM runs WHERE family_id = $1) AND state = 'running' RETURNING id";
         for command in sql::query_scalar(update).bind(Text(run.id())).fetch_all(tx.db()).await? {

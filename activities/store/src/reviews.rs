@@ -28,15 +28,15 @@ use crate::{
 };
 
 /// A set that was captured after its run had failed no longer counts once the run is recovered.
-const CURRENT_SET: &str =
+const SELECT_CURRENT_SET: &str =
     "SELECT s.id, s.content, s.reconciled, s.late_life IS NOT NULL FROM change_sets s JOIN runs r ON r.id = s.run_id
                            WHERE s.run_id = $1 AND COALESCE(s.late_life, r.life) = r.life";
-const RULINGS: &str = "SELECT path, decision, decided_by, comment, conflict FROM changed_files WHERE run_id = $1 AND decision IS NOT NULL";
+const SELECT_DECISIONS: &str = "SELECT path, decision, decided_by, comment, conflict FROM changed_files WHERE run_id = $1 AND decision IS NOT NULL";
 
-type RulingRow = (String, Text<FileDecision>, Option<String>, Option<String>, bool);
+type DecisionRow = (String, Text<FileDecision>, Option<String>, Option<String>, bool);
 
-fn rulings(rows: Vec<RulingRow>) -> BTreeMap<String, FileRuling> {
-    let ruling = |(path, Text(decision), by, comment, conflict): RulingRow| {
+fn decisions_by_path(rows: Vec<DecisionRow>) -> BTreeMap<String, FileRuling> {
+    let ruling = |(path, Text(decision), by, comment, conflict): DecisionRow| {
         (path, FileRuling { decision, by: by.unwrap_or_default(), comment, conflict })
     };
     rows.into_iter().map(ruling).collect()
@@ -63,14 +63,14 @@ impl Store {
     pub async fn capture_changes(
         &self,
         run: RunId,
-        tenure: HostEpoch,
+        epoch: HostEpoch,
         changes: &Changes,
         approved_by: Option<&str>,
     ) -> Result<()> {
         let packed = self.pack(changes).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let Some(id) = tx.insert_change_set(&run, changes, &packed, approved_by).await? else { return Ok(()) };
         let answer = "UPDATE runs SET output = (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) WHERE id = $1";
         sql::query(answer).bind(Text(run.id())).execute(tx.db()).await?;
@@ -82,13 +82,14 @@ impl Store {
     }
 
     pub async fn change_set(&self, run: RunId) -> Result<Option<StoredChanges>> {
-        let select = sql::query_as(CURRENT_SET).bind(Text(run));
+        let select = sql::query_as(SELECT_CURRENT_SET).bind(Text(run));
         let Some((Text(id), Text::<Digest>(content), reconciled, is_late)) =
             select.fetch_optional(&self.db.read).await?
         else {
             return Ok(None);
         };
-        let rulings = rulings(sql::query_as(RULINGS).bind(Text(run)).fetch_all(&self.db.read).await?);
+        let rulings =
+            decisions_by_path(sql::query_as(SELECT_DECISIONS).bind(Text(run)).fetch_all(&self.db.read).await?);
         Ok(Some(StoredChanges { id, changes: self.content(&content).await?, reconciled, is_late, rulings }))
     }
 
@@ -118,7 +119,7 @@ impl Store {
         if !tx.has_change_set(&run).await? {
             return Err(Error::Refused(format!("run {} has been recovered, so nothing was decided", run.id())));
         }
-        let earlier = rulings(sql::query_as(RULINGS).bind(Text(run.id())).fetch_all(tx.db()).await?);
+        let earlier = decisions_by_path(sql::query_as(SELECT_DECISIONS).bind(Text(run.id())).fetch_all(tx.db()).await?);
         let reviewed_run = ReviewedRun { id: run.id(), state: run.state(), is_stopping: run.stopping };
         let new = decisions_to_record(reviewed_run, decisions, &earlier).map_err(Error::Refused)?;
         let mut recorded = BTreeMap::<_, Vec<String>>::new();
@@ -194,7 +195,7 @@ impl Store {
 
 impl Tx<'_> {
     pub async fn has_change_set(&mut self, run: &LockedRun) -> Result<bool> {
-        Ok(sql::query(CURRENT_SET).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
+        Ok(sql::query(SELECT_CURRENT_SET).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
     }
 
     /// None if the run has a set already.
@@ -213,11 +214,11 @@ impl Tx<'_> {
             sql::query(delete).bind(Text(run.id())).execute(self.db()).await?;
         }
         let (id, content): (ChangeSetId, _) = (mint(), self.put(packed).await?);
-        let late_life = run.state().is_final().then_some(run.life);
+        let late_incarnation = run.state().is_final().then_some(run.life);
         let insert = "INSERT INTO change_sets (run_id, id, org, content, late_life, captured_at)
                       VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock))";
         let insert = sql::query(insert).bind(Text(run.id())).bind(Text(id)).bind(&run.org).bind(Text(content));
-        insert.bind(late_life).execute(self.db()).await?;
+        insert.bind(late_incarnation).execute(self.db()).await?;
         let decision = approved_by.map(|_| Text(FileDecision::Approved));
         for files in changes.files.chunks(100) {
             let mut insert = sql::query("INSERT INTO changed_files (run_id, decision, decided_by, path, key) VALUES ")

@@ -33,15 +33,15 @@ impl Store {
     }
 
     /// Says that the sandbox is wanted, which keeps reapers off it for a while.
-    pub async fn want_sandbox(&self, name: &str, owner: &str, lasting: bool) -> Result<SandboxPlacement> {
+    pub async fn request_sandbox(&self, name: &str, owner: &str, outlives_runs: bool) -> Result<SandboxPlacement> {
         let upsert =
             "INSERT INTO sandboxes (name, owner, lasting, used_at) VALUES ($1, $2, $3, (SELECT now FROM clock))
                       ON CONFLICT (name) DO UPDATE SET used_at = excluded.used_at";
-        sql::query(upsert).bind(name).bind(owner).bind(lasting).execute(&self.db.write).await?;
-        self.berth(name).await
+        sql::query(upsert).bind(name).bind(owner).bind(outlives_runs).execute(&self.db.write).await?;
+        self.sandbox_placement(name).await
     }
 
-    pub async fn berth(&self, name: &str) -> Result<SandboxPlacement> {
+    pub async fn sandbox_placement(&self, name: &str) -> Result<SandboxPlacement> {
         let row = sql::query_as(SELECT_CONNECTION).bind(name).fetch_optional(&self.db.read).await?;
         Ok(sandboxes::placement(row.map(connection_from_row).as_ref()))
     }
@@ -52,7 +52,7 @@ impl Store {
     }
 
     /// Records that an instance of the sandbox has connected to this host.
-    pub async fn dock(&self, name: &str, instance: &str, host: HostId) -> Result<AdmittedInstance> {
+    pub async fn connect_sandbox(&self, name: &str, instance: &str, host: HostId) -> Result<AdmittedInstance> {
         self.renew_host(host).await?;
         let mut tx = self.begin().await?;
         let row = sql::query_as(SELECT_CONNECTION).bind(name).fetch_optional(tx.db()).await?;
@@ -62,14 +62,14 @@ impl Store {
         tx.commit().await.map(|()| admitted)
     }
 
-    pub async fn undock(&self, name: &str, instance: &str, host: HostId) -> Result<()> {
+    pub async fn disconnect_sandbox(&self, name: &str, instance: &str, host: HostId) -> Result<()> {
         let update =
             sql::query("UPDATE sandboxes SET host_id = NULL WHERE name = $1 AND instance = $2 AND host_id = $3");
         update.bind(name).bind(instance).bind(Text(host)).execute(&self.db.write).await.map(drop)
     }
 
     /// What a sandbox writes under: the run's tenure as it stands, whichever worker has it. So its commands outlive a move.
-    pub async fn sandbox_tenure(&self, name: &str, instance: &str, run: RunId) -> Result<(SessionId, HostEpoch)> {
+    pub async fn sandbox_epoch(&self, name: &str, instance: &str, run: RunId) -> Result<(SessionId, HostEpoch)> {
         let select = "SELECT f.session_id, r.host_epoch FROM runs r JOIN runs f ON f.id = r.family_id JOIN sandboxes s ON s.owner = f.session_id
                       WHERE r.id = $1 AND s.name = $2 AND s.instance = $3";
         let found =
@@ -83,7 +83,7 @@ impl Store {
     }
 
     /// If it is to go, it is closed until [`Self::carried_out`]. One that the store does not know has leaked.
-    pub async fn doom_sandbox(
+    pub async fn begin_sandbox_cleanup(
         &self,
         name: &str,
         is_running: bool,
@@ -101,16 +101,16 @@ impl Store {
         };
         let unused_for = Duration::from_millis(unused_ms.max(0) as u64);
         let usage = SandboxUsage { unused_for, is_running, outlives_runs, has_live_run, has_running_command };
-        let Some(doom) = sandboxes::cleanup_action(usage, limits) else { return Ok(None) };
+        let Some(action) = sandboxes::cleanup_action(usage, limits) else { return Ok(None) };
         let close = "UPDATE sandboxes SET closed_until = (SELECT now FROM clock) + $3, host_id = NULL, instance = NULL
                      WHERE name = $1 AND used_at = $2 AND closed_until < (SELECT now FROM clock)";
         let closed = sql::query(close).bind(name).bind(used_at).bind(CLOSED_MS).execute(&self.db.write).await?;
         // No row changes if the sandbox has been used meanwhile, or another worker has closed it.
-        if closed.rows_affected() == 1 { Ok(Some(doom)) } else { Ok(None) }
+        if closed.rows_affected() == 1 { Ok(Some(action)) } else { Ok(None) }
     }
 
-    pub async fn carried_out(&self, name: &str, doom: CleanupAction) -> Result<()> {
-        let statement = match doom {
+    pub async fn finish_sandbox_cleanup(&self, name: &str, action: CleanupAction) -> Result<()> {
+        let statement = match action {
             CleanupAction::Stop => "UPDATE sandboxes SET closed_until = 0 WHERE name = $1",
             CleanupAction::Remove => "DELETE FROM sandboxes WHERE name = $1 AND closed_until > 0",
         };

@@ -52,19 +52,19 @@ impl Store {
     }
 
     /// Only the run's host may, and until the run has ended.
-    pub async fn record_snapshot(&self, run: RunId, tenure: HostEpoch, snapshot: &Snapshot) -> Result<()> {
+    pub async fn record_snapshot(&self, run: RunId, epoch: HostEpoch, snapshot: &Snapshot) -> Result<()> {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         tx.append_snapshot(&run, &packed, snapshot.edited).await?;
         tx.commit().await
     }
 
     /// Records a snapshot that only says what a scan has found. [`workspaces::decide_scan`] says who may do so.
-    pub async fn record_scan(&self, run: RunId, tenure: Option<HostEpoch>, snapshot: &Snapshot) -> Result<()> {
+    pub async fn record_scan(&self, run: RunId, epoch: Option<HostEpoch>, snapshot: &Snapshot) -> Result<()> {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        let decision = workspaces::decide_scan(run.state(), run.host_epoch, tenure.map(|writer| writer.epoch))?;
+        let decision = workspaces::decide_scan(run.state(), run.host_epoch, epoch.map(|writer| writer.epoch))?;
         if decision == ScanDecision::RecordIfUnreviewed
             && (tx.has_change_set(&run).await? || !tx.has_latest_snapshot(&run).await?)
         {
@@ -77,8 +77,8 @@ impl Store {
     /// Of the session's latest run.
     pub async fn latest_pin(&self, session: SessionId) -> Result<RunSpec> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE session_id = $1 ORDER BY turn DESC LIMIT 1");
-        let pin: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
-        self.content(&pin).await
+        let run_spec: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
+        self.content(&run_spec).await
     }
 
     /// It takes the place of an earlier one of its name.
@@ -105,8 +105,8 @@ impl Store {
 }
 
 impl LockedRun {
-    pub(crate) fn is_hosted_under(&self, tenure: HostEpoch) -> Result<()> {
-        workspaces::require_current_host(self.state(), self.host_epoch, tenure.epoch)
+    pub(crate) fn is_hosted_under(&self, host: HostEpoch) -> Result<()> {
+        workspaces::require_current_host(self.state(), self.host_epoch, host.epoch)
     }
 }
 
@@ -135,9 +135,9 @@ impl Tx<'_> {
     }
 
     /// One run writes to a folder at a time. Those of one session take turns anyway, and a child may use its ancestors'.
-    pub async fn claim_folders(&mut self, run: &LockedRun, pin: &RunSpec) -> Result<()> {
-        for folder in workspaces::folders_to_claim(pin) {
-            let claim = workspaces::folder_claim(&pin.setting.machine, folder);
+    pub async fn claim_folders(&mut self, run: &LockedRun, run_spec: &RunSpec) -> Result<()> {
+        for folder in workspaces::folders_to_claim(run_spec) {
+            let claim = workspaces::folder_claim(&run_spec.setting.machine, folder);
             let select =
                 "SELECT c.run_id, c.folder FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
                           AND r.id NOT IN (SELECT ancestor_id FROM ancestors WHERE run_id = $3)
@@ -148,7 +148,7 @@ impl Tx<'_> {
                 let other = &other[..8];
                 return Err(Error::Refused(format!(
                     "run {other} is working in {}, or waits for its review; finish that with `abide attach {other}`, cancel it, or use `--plan`",
-                    &held[pin.setting.machine.len() + 1..]
+                    &held[run_spec.setting.machine.len() + 1..]
                 )));
             }
             let insert = sql::query("INSERT INTO folder_claims VALUES ($1, $2) ON CONFLICT DO NOTHING");

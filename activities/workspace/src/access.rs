@@ -24,21 +24,21 @@ pub(crate) fn user_home() -> PathBuf {
 
 /// `own_folders` are in abide's home, and commands may write to them.
 pub(crate) fn confinement(
-    brief: &Brief,
-    grounds: &WorkspaceRoot,
+    run_info: &Brief,
+    workspace_root: &WorkspaceRoot,
     layout: &Layout,
     baseline: &Tree,
     own_folders: [PathBuf; 2],
 ) -> Result<Confinement> {
     let home = user_home();
-    let spec = brief.pin.workspace();
+    let spec = run_info.pin.workspace();
     let mut confinement = Confinement {
-        hidden: vec![grounds.home.clone()],
+        hidden: vec![workspace_root.home.clone()],
         readable: vec![layout.skills.path.clone()],
         writable: layout.roots().map(|(_, root)| root.path.clone()).chain(own_folders).collect(),
         read_only: repositories(layout, baseline),
         links: Vec::new(),
-        network: Network::private(brief.run.to_string(), brief.pin.hosts_for_commands()),
+        network: Network::private(run_info.run.to_string(), run_info.pin.hosts_for_commands()),
     };
     confinement.hide(&home);
     for folder in PRIVATE_FOLDERS {
@@ -50,7 +50,7 @@ pub(crate) fn confinement(
     }
 
     let listed = AccessRequest { network: false, read_paths: spec.readable_paths, write_paths: spec.writable_paths };
-    allow_paths(&mut confinement, grounds, &listed, ["readable_paths", "writable_paths"])
+    allow_paths(&mut confinement, workspace_root, &listed, ["readable_paths", "writable_paths"])
         .map_err(|why| Code::WorkspaceUnavailable.because(why))?;
     confinement.allow_toolchains(&home, &std::env::var_os("PATH").unwrap_or_default());
     let worktree_data = layout.roots().filter_map(|(_, root)| repository_of_worktree(&root.path));
@@ -62,25 +62,29 @@ pub(crate) fn confinement(
 }
 
 /// The request has passed the gate.
-pub(crate) fn grant(confinement: &mut Confinement, grounds: &WorkspaceRoot, request: &AccessRequest) -> Result<()> {
+pub(crate) fn grant(
+    confinement: &mut Confinement,
+    workspace_root: &WorkspaceRoot,
+    request: &AccessRequest,
+) -> Result<()> {
     if request.network {
         confinement.network = Network::Host;
     }
-    allow_paths(confinement, grounds, request, ["read_paths", "write_paths"])
+    allow_paths(confinement, workspace_root, request, ["read_paths", "write_paths"])
         .map_err(|why| Error::Refused(format!("The command was not run, since {why}.")))
 }
 
 /// The two fields are named in the error.
 fn allow_paths(
     confinement: &mut Confinement,
-    grounds: &WorkspaceRoot,
+    workspace_root: &WorkspaceRoot,
     paths: &AccessRequest,
     [read_field, write_field]: [&str; 2],
 ) -> Result<(), String> {
     for given in &paths.write_paths {
         let unusable = |why: String| format!("`{write_field}` cannot have {given}: {why}");
         let path = confinement.allow_writing(&expand_home(given)).map_err(|error| unusable(error.to_string()))?;
-        if let Some(why) = grounds.objection(&path) {
+        if let Some(why) = workspace_root.objection(&path) {
             return Err(unusable(why));
         }
     }
@@ -88,7 +92,7 @@ fn allow_paths(
         let unusable = |why: String| format!("`{read_field}` cannot have {given}: {why}");
         let path = confinement.allow_reading(&expand_home(given)).map_err(|error| unusable(error.to_string()))?;
         // A folder around abide's home may be read, since that home stays hidden inside it.
-        if path.starts_with(&grounds.home) {
+        if path.starts_with(&workspace_root.home) {
             return Err(unusable("it is in abide's home, which no agent may reach".into()));
         }
     }

@@ -12,9 +12,11 @@ use abide_proto::{
 };
 use parking_lot::Mutex;
 
-use crate::{Disk, Error, Result, State, Workspace, inventory, merge, paths::above, revision::Revision, tree::Tree};
+use crate::{
+    Disk, Error, Result, State, Workspace, inventory, merge, paths::parent_folders, revision::Revision, tree::Tree,
+};
 
-const MOST_OWN_EDITS: usize = 100;
+const MAX_OWN_EDITS: usize = 100;
 
 /// The activities that may be writing now, by name. Each has the author that it stands for.
 #[derive(Default)]
@@ -103,7 +105,7 @@ impl Workspace {
 
     pub(crate) async fn copy_ignored_files(&self, state: &mut State) -> Result<()> {
         let mut next = state.clone();
-        let next = self.disk.work(move |disk| inventory::update(disk, &mut next).map(|()| next)).await?;
+        let next = self.disk.run_blocking(move |disk| inventory::update(disk, &mut next).map(|()| next)).await?;
         self.record(state, next.recorded).await?;
         state.inventory = next.inventory;
         Ok(())
@@ -143,7 +145,7 @@ pub(crate) fn separate_own_edits(disk: &Disk, state: &mut State, scanned: &Tree)
             authorship.shared.insert(path, (Shared::Edited, new));
             continue;
         };
-        if authorship.own_edits.len() < MOST_OWN_EDITS {
+        if authorship.own_edits.len() < MAX_OWN_EDITS {
             authorship.own_edits.insert(path.clone());
         }
         match without_agents_edit {
@@ -167,7 +169,7 @@ fn new_folders_and_ignored(disk: &Disk, state: &State, scanned: &Tree) -> Vec<(S
     let authorship = &recorded.authorship;
     let is_persons = |path: &str| {
         let leads_to_edit =
-            authorship.edited_paths.iter().flat_map(|edited| above(edited)).any(|folder| folder == path);
+            authorship.edited_paths.iter().flat_map(|edited| parent_folders(edited)).any(|folder| folder == path);
         authorship.author_of(path) == Author::Person
             && !leads_to_edit
             && disk.layout.is_local(path)

@@ -45,7 +45,7 @@ impl Blobs {
     }
 
     /// A digest that tells nothing of a secret, however short.
-    pub fn mark(&self, sha256: &Digest) -> Digest {
+    pub fn keyed_digest(&self, sha256: &Digest) -> Digest {
         Digest::of_bytes(format!("{}{sha256}", self.mark_key).as_bytes())
     }
 }

@@ -12,7 +12,7 @@ use abide_executor::{
 
 use crate::access::expand_home;
 
-const MOST_NAMED: usize = 5;
+const MAX_NAMED: usize = 5;
 const WRITE_ERRORS: [&str; 5] =
     ["Permission denied", "Read-only file system", "Operation not permitted", "EACCES", "EROFS"];
 /// A pipeline can succeed although a command in it has failed.
@@ -54,7 +54,7 @@ fn explanation(
     output: &str,
 ) -> Option<String> {
     let mut sentences = Vec::new();
-    for refusal in connections.refusals.iter().take(MOST_NAMED) {
+    for refusal in connections.refusals.iter().take(MAX_NAMED) {
         sentences.push(format!("A connection was refused, since {refusal}."));
     }
     let was_denied = WRITE_ERRORS.iter().any(|error| output.contains(error));
@@ -91,7 +91,7 @@ fn explanation(
 fn hidden_paths_in<'a>(output: &'a str, confinement: &Confinement) -> Vec<&'a str> {
     let words = output.split(|c: char| c.is_whitespace() || c.is_control() || "\"'`‘’:,;()[]<>=".contains(c));
     let paths: BTreeSet<&str> = words.filter(|word| word.starts_with(['/', '~']) && word.len() < 300).collect();
-    paths.into_iter().filter(|path| confinement.hides(&expand_home(path))).take(MOST_NAMED).collect()
+    paths.into_iter().filter(|path| confinement.hides(&expand_home(path))).take(MAX_NAMED).collect()
 }
 
 #[cfg(test)]

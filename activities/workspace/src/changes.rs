@@ -19,11 +19,11 @@ use similar::TextDiff;
 use crate::{
     Error, Result, copy_budget,
     git::Git,
-    paths::{above, native},
+    paths::{native, parent_folders},
     tree::Tree,
 };
 
-const MOST_IGNORED: usize = 100;
+const MAX_IGNORED: usize = 100;
 
 pub async fn of(store: &dyn BlobStore, snapshot: &Snapshot) -> StoreResult<Changes> {
     if !snapshot.edited && snapshot.ignored.folders.is_empty() {
@@ -43,35 +43,38 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
         |path: &str, before: &Option<Leaf>| is_secret(path) || matches!(before, Some(Leaf::Secret { .. }));
     // The copy of an ignored file is older than what a file tool found there.
     sides.retain(|path, (before, _)| is_unstored(path, before) || !snapshot.ignored.changed.contains_key(path));
-    let (mut changes, mut gone, mut gone_secrets) = (Changes::default(), BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    let (mut changes, mut deleted, mut deleted_secrets) =
+        (Changes::default(), BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
     let ignored = head.all_ignored(Some(baseline)).into_iter().map(|(path, _)| path);
-    changes.ignored = ignored.filter(|path| !baseline.ignores(path)).take(MOST_IGNORED).collect();
+    changes.ignored = ignored.filter(|path| !baseline.ignores(path)).take(MAX_IGNORED).collect();
     for (path, (before, after)) in sides.into_iter().filter(|(_, (before, after))| before != after) {
         if is_unstored(&path, &before) {
             if let (Some(secret), None) = (before, after) {
-                gone_secrets.insert(secret, path.clone());
+                deleted_secrets.insert(secret, path.clone());
             }
             changes.secrets.push(path);
         } else if let (Some(leaf @ Leaf::File { size: 1.., .. }), None) = (&before, &after) {
-            gone.entry(leaf.sha256()).or_default().push(Change::new(path, before, after));
+            deleted.entry(leaf.sha256()).or_default().push(Change::new(path, before, after));
         } else {
             changes.files.push(Change::new(path, before, after));
         }
     }
     // A rename is a file whose content has gone from one place and appeared in another.
     for change in changes.files.iter_mut().filter(|change| change.before.is_none()) {
-        if let Some(old_path) = change.after.as_ref().and_then(|leaf| gone_secrets.remove(leaf)) {
+        if let Some(old_path) = change.after.as_ref().and_then(|leaf| deleted_secrets.remove(leaf)) {
             changes.secrets.retain(|path| *path != old_path);
             (change.old_path, change.before) = (Some(old_path), change.after.clone());
             continue;
         }
         let content = change.after.as_ref().filter(|leaf| leaf.size() > 0).and_then(Leaf::sha256);
-        let Some(twins) = gone.get_mut(&content).filter(|twins| !twins.is_empty()) else { continue };
-        let is_namesake = |twin: &Change| twin.path.rsplit('/').next() == change.path.rsplit('/').next();
-        let twin = twins.swap_remove(twins.iter().position(is_namesake).unwrap_or(0));
-        (change.old_path, change.before) = (Some(twin.path), twin.before);
+        let Some(same_content) = deleted.get_mut(&content).filter(|same_content| !same_content.is_empty()) else {
+            continue;
+        };
+        let has_same_name = |removed: &Change| removed.path.rsplit('/').next() == change.path.rsplit('/').next();
+        let removed = same_content.swap_remove(same_content.iter().position(has_same_name).unwrap_or(0));
+        (change.old_path, change.before) = (Some(removed.path), removed.before);
     }
-    changes.files.extend(gone.into_values().flatten());
+    changes.files.extend(deleted.into_values().flatten());
     add_ignored_files(&mut changes, baseline, head, snapshot);
     add_authorship(&mut changes, head, snapshot);
     changes.files.sort_by(|a, b| (a.protected, &a.path).cmp(&(b.protected, &b.path)));
@@ -87,7 +90,8 @@ fn add_ignored_files(changes: &mut Changes, baseline: &Tree, head: &Tree, snapsh
         changes.ignored.retain(|new| new != path);
         let mut change = Change { protected: true, ..Change::new(path.clone(), before.clone(), after.clone()) };
         if !copy_budget::has_priority(path) {
-            change.folder = above(path).find(|folder| baseline.ignores(folder) || head.ignores(folder)).map(Into::into);
+            change.folder =
+                parent_folders(path).find(|folder| baseline.ignores(folder) || head.ignores(folder)).map(Into::into);
         }
         changes.files.push(change);
     }
@@ -179,7 +183,11 @@ pub async fn patch(
         .env("GIT_CONFIG_NOSYSTEM", 1)
         .env("GIT_DIR", "none");
     let args = ["diff", "--no-index", "--binary", "--no-prefix", "--no-renames", "a", "b"];
-    unaffected.comparing().run(&args).await.map_err(|why| Error::Refused(format!("the patch cannot be made: {why}")))
+    unaffected
+        .allowing_differences()
+        .run(&args)
+        .await
+        .map_err(|why| Error::Refused(format!("the patch cannot be made: {why}")))
 }
 
 #[cfg(test)]

@@ -35,8 +35,8 @@ use crate::{
     tree::Tree,
 };
 
-const MOST_RUNNING: usize = 16;
-const INPUT_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_RUNNING: usize = 16;
+const INPUT_TIME_LIMIT: Duration = Duration::from_secs(10);
 /// The status of a command that was stopped, as a shell would give it after SIGKILL.
 const KILLED: i32 = 137;
 /// One stream keeps the order of what is printed. The line is an argument, and no part of this script.
@@ -73,21 +73,24 @@ struct Running {
 
 impl Commands {
     pub fn new(
-        brief: &Brief,
-        grounds: &WorkspaceRoot,
+        run_info: &Brief,
+        workspace_root: &WorkspaceRoot,
         layout: &Layout,
         baseline: &Tree,
         variables: Values,
     ) -> Result<Self> {
-        let cache =
-            Cache::open(grounds.home.join("cache").join(&Digest::of_bytes(brief.org.as_bytes()).as_str()[..16]))?;
-        let temp = layout.slot.path.join("tmp");
+        let cache = Cache::open(
+            workspace_root.home.join("cache").join(&Digest::of_bytes(run_info.org.as_bytes()).as_str()[..16]),
+        )?;
+        let temp = layout.locked_folder.path.join("tmp");
         fs::create_dir_all(&temp)?;
 
         let places = cache.variables();
         let places = places.chain(["TMPDIR", "TMP", "TEMP"].map(|name| (name, temp.clone())));
-        let places = places
-            .chain([("SKILLS", layout.skills.path.clone()), ("GIT_CEILING_DIRECTORIES", layout.slot.path.clone())]);
+        let places = places.chain([
+            ("SKILLS", layout.skills.path.clone()),
+            ("GIT_CEILING_DIRECTORIES", layout.locked_folder.path.clone()),
+        ]);
         let mut env: Values = places.map(|(name, path)| (name.to_owned(), path.display().to_string())).collect();
         env.extend(
             [("GIT_OPTIONAL_LOCKS", "0"), ("TERM", "dumb"), ("PAGER", "cat")]
@@ -97,7 +100,7 @@ impl Commands {
         env.insert("npm_config_update_notifier".into(), "false".into());
         env.insert("PIP_DISABLE_PIP_VERSION_CHECK".into(), "1".into());
         env.extend(TOOLCHAIN_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var(name).ok()?))));
-        if let Some(package) = &brief.pin.agent.package {
+        if let Some(package) = &run_info.pin.agent.package {
             let root = layout.skills.path.join(mount_point(package)).display().to_string();
             env.extend(ROOT_VARIABLES.map(|name| (name.into(), root.clone())));
             env.extend(DATA_VARIABLES.map(|name| (name.into(), temp.display().to_string())));
@@ -109,13 +112,14 @@ impl Commands {
         }
         env.extend(variables);
 
-        let mut confinement = access::confinement(brief, grounds, layout, baseline, [temp, cache.path.clone()])?;
+        let mut confinement =
+            access::confinement(run_info, workspace_root, layout, baseline, [temp, cache.path.clone()])?;
         let enclosing_repositories = allow_enclosing_repositories(&mut confinement, layout, &access::user_home());
         if !enclosing_repositories.is_empty() {
             // To a command, the hidden folders above the workspace are another file system.
             env.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());
         }
-        let settings_folder = layout.slot.path.join("settings");
+        let settings_folder = layout.locked_folder.path.join("settings");
         let tool_settings = ToolSettings::copy(&access::user_home(), &settings_folder)?;
         confinement.readable.push(settings_folder);
         Ok(Self {
@@ -155,7 +159,7 @@ impl Workspace {
     /// The document's confinement, widened by a request that has passed the gate.
     pub(crate) fn confinement(&self, granted: &AccessRequest) -> Result<Confinement> {
         let mut confinement = self.commands.confinement.clone();
-        access::grant(&mut confinement, &self.grounds, granted)?;
+        access::grant(&mut confinement, &self.workspace_root, granted)?;
         Ok(confinement)
     }
 
@@ -186,7 +190,7 @@ impl Workspace {
     /// A command can run without these files, and says itself what it lacks.
     async fn fill_cache(&self) {
         let cache = self.commands.cache.clone();
-        let filled = self.disk.work(move |disk| {
+        let filled = self.disk.run_blocking(move |disk| {
             let user_caches = UserCaches::of(&access::user_home());
             for (_, root) in disk.layout.roots() {
                 user_caches.copy_locked_dependencies(&root.path, &cache);
@@ -200,9 +204,9 @@ impl Workspace {
 
     /// `run` is the workspace's own, or one of its sub-agents.
     pub async fn start(self: &Arc<Self>, run: RunId, id: &str, line: &str, granted: &AccessRequest) -> Result<()> {
-        if self.commands.running.lock().len() >= MOST_RUNNING {
+        if self.commands.running.lock().len() >= MAX_RUNNING {
             return Err(Error::Refused(format!(
-                "{MOST_RUNNING} commands are running already. Wait for one, or stop one."
+                "{MAX_RUNNING} commands are running already. Wait for one, or stop one."
             )));
         }
         let confinement = self.confinement(granted)?;
@@ -211,7 +215,7 @@ impl Workspace {
         let block_watch = self.watch_for_blocks(confinement).await;
         self.journal.record(run, JournalRequest::BeginCommand(id.into())).await?;
         self.begin_activity(id, abide_proto::review::Author::Agent).await?;
-        let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {
+        let Process { stdin, stdout, stderr, status, leash: process_guard } = match self.executor.spawn(launch).await {
             Ok(process) => process,
             Err(error) => {
                 let mut output = Output::default();
@@ -231,33 +235,34 @@ impl Workspace {
         tokio::spawn(async move {
             let (mut stopped, mask) = (workspace.journal.handle(run, JournalRequest::WaitForStop), workspace.mask());
             let _ended = running.ended.clone().drop_guard();
-            let mut pumps =
-                std::pin::pin!(async { tokio::join!(pump(stdout, &running, &mask), pump(stderr, &running, &mask)) });
+            let mut collectors = std::pin::pin!(async {
+                tokio::join!(collect_output(stdout, &running, &mask), collect_output(stderr, &running, &mask))
+            });
             let (mut status, mut is_drained) = (status, false);
             let code = loop {
                 tokio::select! {
-                    _ = &mut pumps, if !is_drained => is_drained = true,
+                    _ = &mut collectors, if !is_drained => is_drained = true,
                     status = &mut status => break status.unwrap_or(KILLED),
                     () = running.stop.cancelled() => break KILLED,
                     _ = &mut stopped => break KILLED,
                 }
             };
-            drop((leash, stopped));
+            drop((process_guard, stopped));
             if !is_drained {
                 // Where descendants can get away, one may hold the pipe open.
-                if timeout(Duration::from_secs(1), pumps).await.is_err() {
+                if timeout(Duration::from_secs(1), collectors).await.is_err() {
                     workspace.authors.insert(&format!("what {id} left running"), abide_proto::review::Author::Unknown);
                 }
             }
             let printed = running.output.lock().ends();
             let blocked = block_watch.explain(code, &printed).await;
             running.output.lock().blocked = blocked.map(|text| mask.text(&text));
-            workspace.conclude(run, &id, &running, code).await;
+            workspace.record_end(run, &id, &running, code).await;
         });
         Ok(())
     }
 
-    async fn conclude(&self, run: RunId, id: &str, running: &Running, status: i32) {
+    async fn record_end(&self, run: RunId, id: &str, running: &Running, status: i32) {
         if let Err(Error::Failed(failure)) = self.end_activity(id).await {
             running.output.lock().push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
         }
@@ -272,12 +277,12 @@ impl Workspace {
         self.commands.running.lock().remove(id);
     }
 
-    /// Waits for the command's end, for at most `patience`. Without an id, it is the run's latest.
-    pub async fn look_at(&self, run: RunId, id: Option<&str>, cursor: i64, patience: Duration) -> Result<Sighting> {
+    /// Waits for the command's end, for at most `wait_limit`. Without an id, it is the run's latest.
+    pub async fn look_at(&self, run: RunId, id: Option<&str>, cursor: i64, wait_limit: Duration) -> Result<Sighting> {
         let id = self.command(run, id).await?.id;
         let running = self.commands.find(&id);
         if let Some(running) = &running {
-            let _ = timeout(patience, running.ended.cancelled()).await;
+            let _ = timeout(wait_limit, running.ended.cancelled()).await;
         }
         let command = self.command(run, Some(&id)).await?;
         let page = match (&command.output, &running) {
@@ -301,11 +306,12 @@ impl Workspace {
     pub async fn feed(&self, run: RunId, id: Option<&str>, input: &str, close: bool) -> Result<()> {
         let id = self.command(run, id).await?.id;
         let running = self.commands.find(&id).ok_or(Error::Refused(format!("Command {id} is no longer running.")))?;
-        let mut slot = running.stdin.lock().await;
-        let stdin = slot.as_mut().ok_or(Error::Refused(format!("The input of command {id} is closed.")))?;
-        match timeout(INPUT_PATIENCE, async { stdin.write_all(input.as_bytes()).await.and(stdin.flush().await) }).await
+        let mut open_stdin = running.stdin.lock().await;
+        let stdin = open_stdin.as_mut().ok_or(Error::Refused(format!("The input of command {id} is closed.")))?;
+        match timeout(INPUT_TIME_LIMIT, async { stdin.write_all(input.as_bytes()).await.and(stdin.flush().await) })
+            .await
         {
-            Ok(Ok(())) => drop(slot.take_if(|_| close)),
+            Ok(Ok(())) => drop(locked_folder.take_if(|_| close)),
             _ => {
                 return Err(Error::Refused(format!(
                     "Command {id} does not read its input, and may have got only part of this."
@@ -323,7 +329,7 @@ impl Workspace {
     }
 }
 
-async fn pump(mut from: impl AsyncRead + Unpin, running: &Running, mask: &Mask) {
+async fn collect_output(mut from: impl AsyncRead + Unpin, running: &Running, mask: &Mask) {
     let (mut bytes, mut text) = (Vec::with_capacity(64 << 10), String::new());
     while let Ok(1..) = from.read_buf(&mut bytes).await {
         text += &take_text(&mut bytes);

@@ -10,7 +10,9 @@ use abide_proto::{
 use abide_workspace_storage::Intent;
 use memchr::memmem;
 
-use crate::{Disk, Error, Result, Workspace, layout::SKILLS, paths::DRAFT, refusal, restore::replace, scan};
+use crate::{
+    Disk, Error, Result, Workspace, layout::SKILLS, path_error, paths::DRAFT_FILE_NAME, restore::replace, scan,
+};
 
 const LARGEST_EDITED: u64 = 16 << 20;
 
@@ -32,11 +34,14 @@ impl Workspace {
         let prepare = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, !matches!(edit, Edit::Delete))?;
             let (content, report) = disk.edited(&path, edit)?;
-            let earlier =
-                if baseline.ignores(&path) && !touched.contains(&path) { scan::one(disk, &path)? } else { None };
+            let earlier = if baseline.ignores(&path) && !touched.contains(&path) {
+                scan::single_file(disk, &path)?
+            } else {
+                None
+            };
             Ok((path, content, report, earlier))
         };
-        let (path, content, report, earlier) = self.disk.work(prepare).await?;
+        let (path, content, report, earlier) = self.disk.run_blocking(prepare).await?;
 
         let is_local = self.disk.layout.is_local(&path);
         let is_unstored = matches!(earlier.as_ref().or(state.baseline.leaf(&path)), Some(Leaf::Secret { .. }));
@@ -48,7 +53,7 @@ impl Workspace {
         if is_local {
             intended.authorship.edited_paths.insert(path.clone());
         }
-        let mark = content.as_ref().map(|content| self.disk.blobs.mark(&Digest::of_bytes(content)));
+        let mark = content.as_ref().map(|content| self.disk.blobs.keyed_digest(&Digest::of_bytes(content)));
         intended.touched.insert(path.clone());
         intended.earlier.extend(earlier.map(|leaf| (path.clone(), leaf)));
         intended.intents.insert(call.run, Intent { operation: call.operation(), path: path.clone(), mark });
@@ -61,9 +66,9 @@ impl Workspace {
                     file.write_all(&content).and_then(|()| file.sync_all()).map(|()| file)
                 })
             };
-            content.map_or_else(|| root.dir.remove_file(&rest), write).map_err(refusal(&path))
+            content.map_or_else(|| root.dir.remove_file(&rest), write).map_err(path_error(&path))
         };
-        self.disk.work(apply).await.map(|()| report)
+        self.disk.run_blocking(apply).await.map(|()| report)
     }
 
     /// For an edit whose worker stopped in the middle of it.
@@ -80,10 +85,10 @@ impl Workspace {
         let Some(Intent { path, mark, .. }) = intent else { return Ok(false) };
         let check = move |disk: &Disk| {
             let (root, rest) = disk.layout.locate(&path);
-            let _ = root.dir.remove_file(rest.with_file_name(DRAFT));
+            let _ = root.dir.remove_file(rest.with_file_name(DRAFT_FILE_NAME));
             Ok(disk.holds(&path, mark.map(|mark| Leaf::Secret { mark }).as_ref())?)
         };
-        self.disk.work(check).await
+        self.disk.run_blocking(check).await
     }
 }
 
@@ -93,7 +98,7 @@ impl Disk {
         let refuse = |why: &str| Err(Error::Refused(format!("`{path}` {why}")));
         let (root, rest) = self.layout.locate(path);
         let found = root.dir.symlink_metadata(rest);
-        if path.split('/').any(|part| part.eq_ignore_ascii_case(".git") || part == DRAFT || part == SKILLS) {
+        if path.split('/').any(|part| part.eq_ignore_ascii_case(".git") || part == DRAFT_FILE_NAME || part == SKILLS) {
             return refuse("is read-only.");
         } else if found.as_ref().is_ok_and(|found| found.is_dir()) {
             return refuse("is a folder. Name a file.");
@@ -104,7 +109,7 @@ impl Disk {
             return refuse("would get the mask of a secret in place of its value. Use edit_file on the other parts.");
         }
         match edit {
-            Edit::Delete => found.map(|_| (None, format!("Deleted `{path}`."))).map_err(refusal(path)),
+            Edit::Delete => found.map(|_| (None, format!("Deleted `{path}`."))).map_err(path_error(path)),
             Edit::Write { content } => {
                 let report = format!(
                     "{} `{path}`, with {} bytes.",
@@ -132,14 +137,14 @@ impl Disk {
             }
             file.take(limit).read_to_end(&mut bytes).map(|_| bytes)
         };
-        read().map_err(refusal(path))
+        read().map_err(path_error(path))
     }
 }
 
 /// The file keeps its encoding and its line ends. Also gives the number of places.
 pub fn replaced(bytes: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8>, usize), String> {
     let is_utf8 = str::from_utf8(bytes).is_ok();
-    let spell = |text: &str, crlf: bool| {
+    let encode = |text: &str, crlf: bool| {
         let text = if crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text.to_owned() };
         let latin_1 = || {
             text.chars().map(|c| u8::try_from(c).map_err(|_| format!("is in Latin-1, which has no `{c}`."))).collect()
@@ -148,7 +153,7 @@ pub fn replaced(bytes: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8
     };
     let mostly_crlf = memmem::find_iter(bytes, "\r\n").count() * 2 > memchr::memchr_iter(b'\n', bytes).count();
     for crlf in [mostly_crlf, !mostly_crlf] {
-        let (old, new): (Vec<u8>, Vec<u8>) = (spell(old, crlf)?, spell(new, crlf)?);
+        let (old, new): (Vec<u8>, Vec<u8>) = (encode(old, crlf)?, encode(new, crlf)?);
         let places: Vec<_> = memmem::find_iter(bytes, &old).collect();
         if places.len() > 1 && !all {
             return Err(format!(

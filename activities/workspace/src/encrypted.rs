@@ -98,7 +98,7 @@ impl Blobs {
             self.wait(self.store.put_file(Box::new(copy)))?;
         }
         let mode = metadata.permissions().mode() & 0o7777;
-        Ok(Leaf::Encrypted { mark: self.mark(&sha256), size, mode, blob, blob_size })
+        Ok(Leaf::Encrypted { mark: self.keyed_digest(&sha256), size, mode, blob, blob_size })
     }
 
     /// Writes a file's content, whether that is stored in the clear or encrypted. Any other leaf has none.

@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::git_egress::GitEgress;
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
-const MOST_OUTPUT: u64 = 64 << 20;
+const MAX_OUTPUT: u64 = 64 << 20;
 
 /// They serve the clone and the push, and no command gets them.
 pub(crate) const TOKENS: [&str; 2] = ["GIT_TOKEN", "GITHUB_TOKEN"];
@@ -29,7 +29,7 @@ pub(crate) struct Invocation<'a> {
     settings: Vec<(String, String)>,
     env: BTreeMap<String, String>,
     input: Vec<u8>,
-    worst_status: i32,
+    highest_ok_status: i32,
     /// The repository that it connects to, if any.
     remote: Option<String>,
 }
@@ -47,7 +47,7 @@ impl Git {
             settings: settings.map(owned).into(),
             env,
             input: Vec::new(),
-            worst_status: 0,
+            highest_ok_status: 0,
             remote: None,
         }
     }
@@ -63,7 +63,7 @@ impl Git {
         for step in fetch.steps() {
             let mut invocation = self.at(folder);
             if step.may_connect {
-                invocation = invocation.logged_in(&source.url);
+                invocation = invocation.with_login(&source.url);
             }
             let args: Vec<&str> = step.args.iter().map(String::as_str).collect();
             invocation.run(&args).await?;
@@ -72,7 +72,7 @@ impl Git {
     }
 
     /// The files that git tracks although they are ignored. None where there is no repository.
-    pub async fn tracked_though_ignored(&self, folder: &Path) -> Vec<String> {
+    pub async fn tracked_ignored_files(&self, folder: &Path) -> Vec<String> {
         let listed = self.at(folder).run(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]).await;
         listed
             .unwrap_or_default()
@@ -87,7 +87,7 @@ impl Invocation<'_> {
     /// Every run that connects to a repository needs this.
     ///
     /// The token goes in a header for this host alone, and into no file or command line.
-    pub fn logged_in(mut self, url: &str) -> Self {
+    pub fn with_login(mut self, url: &str) -> Self {
         self.remote = Some(url.to_owned());
         let Some(url) = url::Url::parse(url).ok().filter(|url| url.scheme().starts_with("http")) else { return self };
         let usable = &TOKENS[..if url.host_str() == Some("github.com") { 2 } else { 1 }];
@@ -110,8 +110,8 @@ impl Invocation<'_> {
     }
 
     /// For `git diff`, which says with status 1 that there is a difference.
-    pub fn comparing(self) -> Self {
-        Self { worst_status: 1, ..self }
+    pub fn allowing_differences(self) -> Self {
+        Self { highest_ok_status: 1, ..self }
     }
 
     pub async fn line(self, args: &[&str]) -> Result<String, String> {
@@ -119,7 +119,7 @@ impl Invocation<'_> {
     }
 
     pub async fn run(self, args: &[&str]) -> Result<Vec<u8>, String> {
-        let Self { git, folder, mut settings, mut env, input, worst_status, remote } = self;
+        let Self { git, folder, mut settings, mut env, input, highest_ok_status, remote } = self;
         let mut egress = match &remote {
             Some(remote) => GitEgress::for_remote(remote).await?,
             None => GitEgress::default(),
@@ -136,24 +136,24 @@ impl Invocation<'_> {
         let (mut stdin, stdout, stderr) = (process.stdin, process.stdout, process.stderr);
         let read = async |from: Box<dyn tokio::io::AsyncRead + Send + Unpin>| {
             let mut bytes = Vec::new();
-            from.take(MOST_OUTPUT + 1).read_to_end(&mut bytes).await.map_err(|error| error.to_string())?;
-            if bytes.len() as u64 > MOST_OUTPUT { Err("git's output is over 64 MiB".to_owned()) } else { Ok(bytes) }
+            from.take(MAX_OUTPUT + 1).read_to_end(&mut bytes).await.map_err(|error| error.to_string())?;
+            if bytes.len() as u64 > MAX_OUTPUT { Err("git's output is over 64 MiB".to_owned()) } else { Ok(bytes) }
         };
-        let feed = async move {
+        let write_input = async move {
             // Git need not read it.
             let _ = stdin.write_all(&input).await;
             Ok(())
         };
         let ended = async { Ok::<_, String>(process.status.await.unwrap_or(-1)) };
-        let work = async { tokio::try_join!(feed, read(stdout), read(stderr), ended) };
-        let ((), output, complaint, status) =
+        let work = async { tokio::try_join!(write_input, read(stdout), read(stderr), ended) };
+        let ((), output, stderr_text, status) =
             tokio::time::timeout(TIME_LIMIT, work).await.map_err(|_| "git took over 10 minutes")??;
         drop(process.leash);
-        match (0..=worst_status).contains(&status) {
+        match (0..=highest_ok_status).contains(&status) {
             true => Ok(output),
             false => {
-                let complaint = String::from_utf8_lossy(&complaint).trim().to_owned();
-                Err(abide_proto::message::clip(egress.last_error().unwrap_or(complaint), 1000))
+                let stderr_text = String::from_utf8_lossy(&stderr_text).trim().to_owned();
+                Err(abide_proto::message::clip(egress.last_error().unwrap_or(stderr_text), 1000))
             }
         }
     }

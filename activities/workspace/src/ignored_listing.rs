@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Disk,
-    paths::{DRAFT, join, text},
+    paths::{DRAFT_FILE_NAME, join, text},
 };
 
 /// In one ignored folder, the entries past this number are not looked at. Those nearest to its top come first.
 /// Its installed packages have the same number again, and so have its other caches.
-const MOST_ENTRIES: usize = if cfg!(test) { 3000 } else { 50_000 };
+const MAX_ENTRIES: usize = if cfg!(test) { 3000 } else { 50_000 };
 /// Folders that a build or an install makes anew.
 const CACHE_NAMES: [&str; 10] = [
     "node_modules",
@@ -94,7 +94,7 @@ impl Disk {
         let mode = self.metadata(top).filter(Metadata::is_dir)?.mode();
         let mut listing = IgnoredListing::default();
         let mut unread = VecDeque::from([(top.to_owned(), mode)]);
-        let mut entries_left = MOST_ENTRIES;
+        let mut entries_left = MAX_ENTRIES;
         while entries_left > 0
             && let Some((folder, mode)) = unread.pop_front()
         {
@@ -112,7 +112,7 @@ impl Disk {
                 let Ok(metadata) = entry.metadata() else { continue };
                 let path = join(&folder, &name);
                 match FileStamp::of(&metadata) {
-                    _ if name == DRAFT => {}
+                    _ if name == DRAFT_FILE_NAME => {}
                     Some(stamp) if is_cache => listing.files_in_caches.push((path, stamp)),
                     Some(stamp) => listing.files.push((path, stamp)),
                     None if is_cache || !metadata.is_dir() => {}
@@ -147,7 +147,7 @@ impl Disk {
     fn walk_caches(&self, folders: Vec<String>, skipped_names: &[&str]) -> CacheContents {
         let mut contents = CacheContents::default();
         let mut unread = VecDeque::from(folders);
-        let mut entries_left = MOST_ENTRIES;
+        let mut entries_left = MAX_ENTRIES;
         while entries_left > 0
             && let Some(folder) = unread.pop_front()
         {

@@ -29,17 +29,17 @@ use crate::{
     paths::{join, text},
     scan,
     secrets::Source,
-    walk::is_out_of_reach,
+    walk::is_inaccessible,
 };
 
 /// A file that the person keeps changing is copied before each command. This bounds what one run stores that way.
-const MOST_BYTES_IN_A_RUN: u64 = 1 << 30;
+const MAX_BYTES_IN_A_RUN: u64 = 1 << 30;
 /// Bounds the files in ignored folders that are watched one by one, without a copy.
-const MOST_WATCHED: usize = 10_000;
+const MAX_WATCHED: usize = 10_000;
 /// Bounds the watched files that appeared while a command ran in the background.
-const MOST_OF_UNKNOWN_AUTHOR: usize = 1000;
+const MAX_OF_UNKNOWN_AUTHOR: usize = 1000;
 /// For each ignored folder: so many of the folders in it come back with their modes.
-const MOST_FOLDER_MODES: usize = 500;
+const MAX_FOLDER_MODES: usize = 500;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Inventory {
@@ -88,7 +88,7 @@ impl Inventory {
     /// Starts from what the folders hold now, so that what the person has removed is not taken as lost.
     ///
     /// Only the person has written since `persons_since`. Snapshots hold the `touched` paths.
-    fn count_anew(&mut self, found: Found, persons_since: i64, touched: &BTreeSet<String>) {
+    fn recount_folders(&mut self, found: Found, persons_since: i64, touched: &BTreeSet<String>) {
         let mut earlier_counts = std::mem::take(&mut self.counts);
         self.caches.clear();
         let is_watched = |path: &String| self.files.contains_key(path) || touched.contains(path);
@@ -99,7 +99,7 @@ impl Inventory {
             count.include_since(if is_new_folder { i64::MIN } else { persons_since }, &listing);
             count.recount(&listing, is_watched);
             if is_new_folder {
-                self.folder_modes.extend(listing.folders.into_iter().take(MOST_FOLDER_MODES));
+                self.folder_modes.extend(listing.folders.into_iter().take(MAX_FOLDER_MODES));
             }
             self.counts.insert(path, count);
             self.caches.extend(listing.caches);
@@ -122,7 +122,7 @@ impl Inventory {
                 budget.bytes = budget.bytes.saturating_sub(leaf.size());
             }
         }
-        budget.bytes = budget.bytes.min(MOST_BYTES_IN_A_RUN.saturating_sub(self.copied_bytes));
+        budget.bytes = budget.bytes.min(MAX_BYTES_IN_A_RUN.saturating_sub(self.copied_bytes));
         budget
     }
 }
@@ -185,14 +185,14 @@ pub(crate) fn update(disk: &Disk, state: &mut State) -> Result<()> {
     // A file that the agent has changed first keeps its first copy, so the person's later version needs one of its own.
     for (path, (_, version)) in &mut state.recorded.authorship.shared {
         let size = disk.file_stamp(path).map_or(u64::MAX, |stamp| stamp.size);
-        let has_room = size <= LARGEST_COPY.min(MOST_BYTES_IN_A_RUN.saturating_sub(inventory.copied_bytes));
+        let has_room = size <= LARGEST_COPY.min(MAX_BYTES_IN_A_RUN.saturating_sub(inventory.copied_bytes));
         if has_room && matches!(version, Some(Leaf::Secret { .. })) && disk.holds(path, version.as_ref())? {
             inventory.copied_bytes += size;
             *version = disk.copy(path, &batch)?;
         }
     }
     batch.flush()?;
-    inventory.count_anew(found, persons_since, &state.recorded.touched);
+    inventory.recount_folders(found, persons_since, &state.recorded.touched);
     learn_secrets(disk, &inventory);
     save(disk, state, inventory)
 }
@@ -217,7 +217,7 @@ fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
             };
             let group: Group = listing.files.iter().chain(in_caches).filter(is_persons).cloned().collect();
             let uncounted = group.iter().filter(|(path, _)| !is_new_folder || copy_budget::has_priority(path));
-            found.single_files.extend(uncounted.take(MOST_WATCHED.saturating_sub(inventory.files.len())).cloned());
+            found.single_files.extend(uncounted.take(MAX_WATCHED.saturating_sub(inventory.files.len())).cloned());
             // A repository's many objects must not crowd out the files beside it.
             let (in_repositories, others): (Group, Group) =
                 group.into_iter().partition(|(path, _)| path.contains("/.git/"));
@@ -242,7 +242,7 @@ fn find(disk: &Disk, state: &State, inventory: &Inventory) -> Found {
             found.agents_folders.push((path.clone(), listing));
         }
         let group: Group = files_at(disk, path).into_iter().filter(is_persons).collect();
-        found.single_files.extend(group.iter().take(MOST_WATCHED.saturating_sub(inventory.files.len())).cloned());
+        found.single_files.extend(group.iter().take(MAX_WATCHED.saturating_sub(inventory.files.len())).cloned());
         found.groups.push(group);
     }
     found.groups.extend(by_extension.into_values());
@@ -262,7 +262,7 @@ fn watch_files_of_unknown_author(disk: &Disk, state: &State, inventory: &mut Inv
     let mut files: Group = paths.flat_map(|path| files_at(disk, path)).filter(is_of_unknown_author).collect();
     files.sort_by_key(|(path, _)| (!copy_budget::has_priority(path), path.matches('/').count()));
     let watched = inventory.files.values().filter(|file| file.original == Original::UnknownAuthor).count();
-    for (path, stamp) in files.into_iter().take(MOST_OF_UNKNOWN_AUTHOR.saturating_sub(watched)) {
+    for (path, stamp) in files.into_iter().take(MAX_OF_UNKNOWN_AUTHOR.saturating_sub(watched)) {
         inventory.files.insert(path, WatchedFile { stamp: Some(stamp), original: Original::UnknownAuthor });
     }
 }
@@ -411,11 +411,11 @@ impl Disk {
 
     /// Likewise, but it stores nothing.
     fn describe(&self, path: &str) -> Result<Option<Leaf>> {
-        self.leaf_at(path, |file| Ok(Leaf::Secret { mark: self.blobs.mark(&scan::measure(file)?.0) }))
+        self.leaf_at(path, |file| Ok(Leaf::Secret { mark: self.blobs.keyed_digest(&scan::digest_file(file)?.0) }))
     }
 
     fn leaf_at(&self, path: &str, read: impl FnOnce(std::fs::File) -> Result<Leaf>) -> Result<Option<Leaf>> {
-        if self.obstacle(path).is_some() {
+        if self.blocking_ancestor(path).is_some() {
             return Ok(None);
         }
         let (root, rest) = self.layout.locate(path);
@@ -424,7 +424,7 @@ impl Disk {
         }
         match self.layout.open(path) {
             Ok(file) => read(file).map(Some),
-            Err(error) if is_out_of_reach(&error) => Ok(None),
+            Err(error) if is_inaccessible(&error) => Ok(None),
             Err(error) => Err(error.into()),
         }
     }
@@ -435,6 +435,6 @@ impl Disk {
             return Ok(false);
         };
         let Ok(file) = self.layout.open(path) else { return Ok(false) };
-        Ok(self.blobs.mark(&scan::measure(file.take(*size))?.0) == *mark)
+        Ok(self.blobs.keyed_digest(&scan::digest_file(file.take(*size))?.0) == *mark)
     }
 }

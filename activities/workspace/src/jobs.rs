@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use crate::{Edit, Error, Grep, Program, Ran, Rejection, Result, Sighting, Workspace};
 
 #[async_trait::async_trait]
-pub trait Place: Send + Sync {
+pub trait JobRunner: Send + Sync {
     /// What comes back has none of the values in the workspace's secret files.
     async fn perform(&self, job: Job) -> Result<Value>;
 
@@ -37,13 +37,19 @@ pub trait Place: Send + Sync {
 
 /// A workspace, wherever it is. Each method is as [`Workspace`]'s of that name.
 #[derive(Clone)]
-pub struct Handle(pub Arc<dyn Place>);
+pub struct Handle(pub Arc<dyn JobRunner>);
 
+/// Defines each job once: as a variant of [`Job`], as a method of [`Handle`], and as the code that runs it.
+///
+/// A job is sent to a sandbox as JSON. So a variant or an argument that is renamed needs `serde(rename)`.
 macro_rules! jobs {
-    ($workspace:ident: $($job:ident = $method:ident($($name:ident: $type:ty),*) -> $output:ty $body:block)*) => {
+    ($workspace:ident: $(
+        $(#[$job_attribute:meta])*
+        $job:ident = fn $method:ident($($(#[$argument_attribute:meta])* $name:ident: $type:ty),*) -> $output:ty $body:block
+    )*) => {
         #[derive(Serialize, Deserialize)]
         pub enum Job {
-            $($job { $($name: $type),* },)*
+            $($(#[$job_attribute])* $job { $($(#[$argument_attribute])* $name: $type),* },)*
         }
 
         impl Handle {$(
@@ -53,56 +59,59 @@ macro_rules! jobs {
             }
         )*}
 
-        async fn carry_out($workspace: &Arc<Workspace>, job: Job) -> Result<Value> {
+        async fn run_job($workspace: &Arc<Workspace>, job: Job) -> Result<Value> {
             match job {$(
-                Job::$job { $($name),* } => Box::pin(async move { $body }).await.map(|output: $output| json!(output)),
+                Job::$job { $($name),* } => Box::run_spec(async move { $body }).await.map(|output: $output| json!(output)),
             )*}
         }
     };
 }
 
-jobs! { it:
-    Read = read(path: String, first: usize, most: usize) -> Part { it.read(&path, first, most).await }
-    TextOf = text_of(path: String) -> Option<String> { Ok(it.text_of(path).await) }
-    List = list(path: String) -> String { Ok(it.mask().text(&it.list(&path).await?)) }
-    Glob = glob(pattern: String, under: String) -> String { Ok(it.mask().text(&it.glob(&pattern, &under).await?)) }
-    Grep = grep(search: Grep) -> String { Ok(it.mask().text(&it.grep(search).await?)) }
-    Edit = edit(call: CallId, path: String, edit: Edit) -> String { Ok(it.mask().text(&it.edit(call, &path, edit).await?)) }
-    TookEffect = took_effect(call: CallId) -> bool { it.took_effect(call).await }
-    Publish = publish(path: String, name: Option<String>) -> Artifact { it.publish(&path, name.as_deref()).await }
-    Snapshot = snapshot() -> () { it.snapshot().await }
-    BeginActivity = begin_activity(name: String, author: Author) -> () { it.begin_activity(&name, author).await }
-    ReportActivity = report_activity(name: String, author: Author) -> () { it.report_activity(&name, author).await }
-    NoteBackgroundCommand = note_background_command() -> () { it.note_background_command().await }
-    EndActivity = end_activity(name: String) -> () { it.end_activity(&name).await }
-    WithdrawActivity = withdraw_activity(name: String) -> () { it.withdraw_activity(&name).await }
+jobs! { workspace:
+    Read = fn read(path: String, first: usize, most: usize) -> Part { workspace.read(&path, first, most).await }
+    TextOf = fn text_of(path: String) -> Option<String> { Ok(workspace.text_of(path).await) }
+    List = fn list(path: String) -> String { Ok(workspace.mask().text(&workspace.list(&path).await?)) }
+    Glob = fn glob(pattern: String, under: String) -> String { Ok(workspace.mask().text(&workspace.glob(&pattern, &under).await?)) }
+    Grep = fn grep(search: Grep) -> String { Ok(workspace.mask().text(&workspace.grep(search).await?)) }
+    Edit = fn edit(call: CallId, path: String, edit: Edit) -> String { Ok(workspace.mask().text(&workspace.edit(call, &path, edit).await?)) }
+    TookEffect = fn took_effect(call: CallId) -> bool { workspace.took_effect(call).await }
+    Publish = fn publish(path: String, name: Option<String>) -> Artifact { workspace.publish(&path, name.as_deref()).await }
+    Snapshot = fn snapshot() -> () { workspace.snapshot().await }
+    BeginActivity = fn begin_activity(name: String, author: Author) -> () { workspace.begin_activity(&name, author).await }
+    ReportActivity = fn report_activity(name: String, author: Author) -> () { workspace.report_activity(&name, author).await }
+    NoteBackgroundCommand = fn note_background_command() -> () { workspace.note_background_command().await }
+    EndActivity = fn end_activity(name: String) -> () { workspace.end_activity(&name).await }
+    WithdrawActivity = fn withdraw_activity(name: String) -> () { workspace.withdraw_activity(&name).await }
 
-    Start = start(run: RunId, id: String, line: String, granted: AccessRequest) -> () { it.start(run, &id, &line, &granted).await }
-    LookAt = look_at(run: RunId, id: Option<String>, cursor: i64, patience: Duration) -> Sighting { it.look_at(run, id.as_deref(), cursor, patience).await }
-    Stop = stop(run: RunId, id: Option<String>) -> () { it.stop(run, id.as_deref()).await }
-    Feed = feed(run: RunId, id: Option<String>, input: String, close: bool) -> () { it.feed(run, id.as_deref(), &input, close).await }
-    Run = run(program: Program) -> Ran { it.run(program).await }
+    Start = fn start(run: RunId, id: String, line: String, granted: AccessRequest) -> () { workspace.start(run, &id, &line, &granted).await }
+    #[serde(rename = "LookAt")]
+    WaitForCommand = fn look_at(run: RunId, id: Option<String>, cursor: i64, #[serde(rename = "patience")] wait_limit: Duration) -> Sighting { workspace.look_at(run, id.as_deref(), cursor, wait_limit).await }
+    Stop = fn stop(run: RunId, id: Option<String>) -> () { workspace.stop(run, id.as_deref()).await }
+    #[serde(rename = "Feed")]
+    WriteInput = fn feed(run: RunId, id: Option<String>, input: String, close: bool) -> () { workspace.feed(run, id.as_deref(), &input, close).await }
+    Run = fn run(program: Program) -> Ran { workspace.run(program).await }
 
-    Launch = launch(writes: bool) -> Launch { Ok(it.launch_for_harness(writes).await) }
-    Veil = veil(value: Value) -> Value { Ok(it.mask().json(&value)) }
-    AddSecrets = add_secrets(name: String, values: Vec<String>) -> () { it.disk.secrets.lock().add(&name, values); Ok(()) }
-    FinalChanges = final_changes() -> Changes { it.final_changes().await }
-    TakeBack = take_back(rejected: Vec<Rejection>) -> Vec<String> { it.take_back(rejected).await }
-    Settle = settle() -> () { it.settle().await }
-    Push = push(name: String, source: GitSource, branch: String, message: String, time: i64) -> Option<String> { it.push(&name, &source, &branch, &message, time).await }
+    Launch = fn launch(writes: bool) -> Launch { Ok(workspace.launch_for_harness(writes).await) }
+    #[serde(rename = "Veil")]
+    MaskSecrets = fn veil(value: Value) -> Value { Ok(workspace.mask().json(&value)) }
+    AddSecrets = fn add_secrets(name: String, values: Vec<String>) -> () { workspace.disk.secrets.lock().add(&name, values); Ok(()) }
+    FinalChanges = fn final_changes() -> Changes { workspace.final_changes().await }
+    TakeBack = fn take_back(rejected: Vec<Rejection>) -> Vec<String> { workspace.take_back(rejected).await }
+    Settle = fn settle() -> () { workspace.settle().await }
+    Push = fn push(name: String, source: GitSource, branch: String, message: String, time: i64) -> Option<String> { workspace.push(&name, &source, &branch, &message, time).await }
 }
 
 impl Job {
     /// Whether it ends when nobody waits for it any longer. Any other is seen through.
     pub fn can_be_dropped(&self) -> bool {
-        matches!(self, Self::LookAt { .. } | Self::Run { .. } | Self::Push { .. })
+        matches!(self, Self::WaitForCommand { .. } | Self::Run { .. } | Self::Push { .. })
     }
 }
 
 #[async_trait::async_trait]
-impl Place for Arc<Workspace> {
+impl JobRunner for Arc<Workspace> {
     async fn perform(&self, job: Job) -> Result<Value> {
-        carry_out(self, job).await.map_err(|error| match error {
+        run_job(self, job).await.map_err(|error| match error {
             Error::Refused(why) => Error::Refused(self.mask().text(&why)),
             other => other,
         })

@@ -26,8 +26,8 @@ use crate::{
     Disk, Error, Result, State, WorkspaceRoot,
     blobs::Blobs,
     changes,
-    opening::lay_out,
-    paths::above,
+    opening::create_layout,
+    paths::parent_folders,
     rescan::rescan,
     revision::Revision,
     tree::Tree,
@@ -35,7 +35,7 @@ use crate::{
 };
 
 /// How long after a run's end its host may still record what its commands did.
-const LAST_SCAN_PATIENCE: Duration = Duration::from_secs(7);
+const LAST_SCAN_WAIT_LIMIT: Duration = Duration::from_secs(7);
 
 /// Late reviews are rare, so they simply take turns.
 static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
@@ -43,9 +43,9 @@ static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(())
 /// The review of one run that was cancelled or has failed.
 pub struct LateReview {
     store: Arc<dyn ReviewStore>,
-    grounds: WorkspaceRoot,
+    workspace_root: WorkspaceRoot,
     run: Run,
-    setting: RunInputs,
+    inputs: RunInputs,
     writes_back: bool,
 }
 
@@ -53,20 +53,20 @@ impl LateReview {
     /// None unless the run was cancelled, was terminated or has failed.
     pub async fn of(
         store: &(impl ReviewStore + Clone + 'static),
-        grounds: &WorkspaceRoot,
+        workspace_root: &WorkspaceRoot,
         run: RunId,
     ) -> Result<Option<Self>> {
         let run = store.load_run(run).await?;
         if !run.state.is_final() || run.state == RunState::Completed {
             return Ok(None);
         }
-        let pin = store.load_run_spec(run.id).await?;
-        let writes_back = pin.workspace().write_back;
+        let run_spec = store.load_run_spec(run.id).await?;
+        let writes_back = run_spec.workspace().write_back;
         Ok(Some(Self {
             store: Arc::new(store.clone()),
-            grounds: grounds.clone(),
+            workspace_root: workspace_root.clone(),
             run,
-            setting: pin.setting,
+            inputs: run_spec.setting,
             writes_back,
         }))
     }
@@ -76,7 +76,7 @@ impl LateReview {
         let store = &self.store;
         let ended_at = Duration::from_millis(self.run.ended_at.map_or(0, |at| at.as_millisecond() as u64));
         let ended_ago = (SystemTime::UNIX_EPOCH + ended_at).elapsed().unwrap_or_default();
-        let deadline = Instant::now() + LAST_SCAN_PATIENCE.saturating_sub(ended_ago);
+        let deadline = Instant::now() + LAST_SCAN_WAIT_LIMIT.saturating_sub(ended_ago);
         let mut watch = store.watch_run(self.run.id);
         let snapshot = loop {
             let Some(snapshot) = store.last_snapshot_of(self.run.id).await? else { return Ok(()) };
@@ -110,14 +110,14 @@ impl LateReview {
         let scan = move |disk: &Disk| {
             // The managed part is restored first, so that the scan finds it unchanged.
             if !disk.layout.top.local {
-                disk.align(&state.head, &state.recorded.touched)?;
+                disk.restore_managed_files(&state.head, &state.recorded.touched)?;
             }
             match rescan(disk, &mut state, Author::Person)? {
                 Some(failure) => Err(failure.into()),
                 None => Ok(state.recorded),
             }
         };
-        let scanned = disk.work(scan).await?;
+        let scanned = disk.run_blocking(scan).await?;
         Ok(self.store.record_late_scan(self.run.id, &scanned).await?)
     }
 
@@ -153,11 +153,11 @@ impl LateReview {
 
         if !local.is_empty() {
             let disk = self.open_disk()?;
-            match disk.work(move |disk| disk.plan_undo(&local, &mut state)).await? {
+            match disk.run_blocking(move |disk| disk.plan_undo(&local, &mut state)).await? {
                 UndoPlan::Conflicts(paths) => return Ok(store.record_late_conflicts(run, &paths).await?),
                 UndoPlan::Ready(undo) => {
                     store.record_overwritten(run, &undo.overwritten).await?;
-                    disk.work(move |disk| disk.undo(&undo)).await?;
+                    disk.run_blocking(move |disk| disk.undo(&undo)).await?;
                 }
             }
         }
@@ -180,7 +180,7 @@ impl LateReview {
             for (path, before, after) in change.sides() {
                 let leaf = if stays { after } else { before };
                 if leaf.is_some() {
-                    for folder in above(path) {
+                    for folder in parent_folders(path) {
                         let mode = state.head.folder(folder).map_or(0o755, |folder| folder.mode);
                         revisions.push((folder.to_owned(), Revision::Folder(mode)));
                     }
@@ -203,12 +203,12 @@ impl LateReview {
         }
         if changes.iter().any(|change| self.is_local(change)) {
             if !self.is_on_this_machine() {
-                let machine = &self.setting.machine;
+                let machine = &self.inputs.machine;
                 return Err(Error::Refused(format!(
                     "the run's folder is on {machine}; decide through a worker on that machine"
                 )));
             }
-            self.store.require_free_folders(&self.setting).await?;
+            self.store.require_free_folders(&self.inputs).await?;
         }
         Ok(())
     }
@@ -222,7 +222,7 @@ impl LateReview {
     }
 
     fn is_on_this_machine(&self) -> bool {
-        self.setting.machine == self.grounds.machine
+        self.inputs.machine == self.workspace_root.machine
     }
 
     fn is_local(&self, change: &Change) -> bool {
@@ -230,7 +230,7 @@ impl LateReview {
     }
 
     fn is_local_path(&self, path: &str) -> bool {
-        self.setting.folders().any(|(name, _)| name.is_empty() || path.split('/').next() == Some(name))
+        self.inputs.folders().any(|(name, _)| name.is_empty() || path.split('/').next() == Some(name))
     }
 
     async fn load(&self, recorded: Snapshot) -> Result<State> {
@@ -241,7 +241,7 @@ impl LateReview {
 
     /// The run's local folders, beside a managed folder that only this review uses.
     fn open_disk(&self) -> Result<Arc<Disk>> {
-        let layout = lay_out(&self.grounds, &self.setting, self.grounds.take(self.run.id)?)?;
+        let layout = create_layout(&self.workspace_root, &self.inputs, self.workspace_root.lock_folder(self.run.id)?)?;
         let blobs = Blobs::new(self.store.clone(), self.store.mark_key(&self.run.org));
         Ok(Disk::new(layout, blobs, Mask::new([])))
     }
@@ -253,9 +253,9 @@ fn stored_version(rejection: &Rejection) -> Option<SavedFile> {
 }
 
 /// Carries out the late decisions that a worker's crash has left undone.
-pub async fn finish_interrupted_reviews(store: &(impl ReviewStore + Clone + 'static), grounds: &WorkspaceRoot) {
+pub async fn finish_interrupted_reviews(store: &(impl ReviewStore + Clone + 'static), workspace_root: &WorkspaceRoot) {
     for run in store.unfinished_late_reviews().await.unwrap_or_default() {
-        if let Err(error) = finish_if_here(store, grounds, run).await {
+        if let Err(error) = finish_if_here(store, workspace_root, run).await {
             tracing::warn!(%run, %error, "the decisions on an ended run's files cannot be carried out yet");
         }
     }
@@ -263,11 +263,11 @@ pub async fn finish_interrupted_reviews(store: &(impl ReviewStore + Clone + 'sta
 
 async fn finish_if_here(
     store: &(impl ReviewStore + Clone + 'static),
-    grounds: &WorkspaceRoot,
+    workspace_root: &WorkspaceRoot,
     run: RunId,
 ) -> Result<()> {
-    let Some(review) = LateReview::of(store, grounds, run).await? else { return Ok(()) };
-    let has_local_folder = review.setting.folders().next().is_some();
+    let Some(review) = LateReview::of(store, workspace_root, run).await? else { return Ok(()) };
+    let has_local_folder = review.inputs.folders().next().is_some();
     if has_local_folder && !review.is_on_this_machine() {
         return Ok(());
     }

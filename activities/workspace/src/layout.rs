@@ -14,7 +14,7 @@ use rustix::fs::OFlags;
 use crate::{
     Error, Result,
     paths::{join, native, text},
-    slot::Slot,
+    workspace_root::LockedFolder,
 };
 
 /// Where skills are mounted. Commands have a variable of this name.
@@ -25,7 +25,7 @@ pub(crate) struct Layout {
     /// The local folders among several entries. The top has a link to each, for commands.
     pub linked: BTreeMap<String, Root>,
     pub skills: Root,
-    pub slot: Slot,
+    pub locked_folder: LockedFolder,
 }
 
 pub(crate) struct Root {

@@ -18,6 +18,7 @@ mod file_count;
 mod git;
 mod git_dependencies;
 mod git_egress;
+mod ignore_rules;
 mod ignored_listing;
 mod inventory;
 mod jobs;
@@ -33,18 +34,17 @@ mod read;
 mod rescan;
 mod restore;
 mod revision;
-mod rules;
 pub mod saved_files;
 mod scan;
 mod search;
 mod secrets;
-mod slot;
 #[cfg(test)]
 mod tests;
 mod tool_settings;
 mod tree;
 mod undo;
 mod walk;
+mod workspace_root;
 
 /// For the fuzz targets.
 #[doc(hidden)]
@@ -71,15 +71,15 @@ use abide_proto::{
 use abide_workspace_storage::{Journal, JournalRequest, Snapshot};
 pub use commands::Sighting;
 pub use edit::Edit;
-pub use jobs::{Handle, Job, Place};
+pub use jobs::{Handle, Job, JobRunner};
 pub use late_review::{LateReview, finish_interrupted_reviews};
 pub use opening::{Brief, WorkspaceDeps};
 pub use output::Page;
 use parking_lot::Mutex;
 pub use program::{Program, Ran};
 pub use search::Grep;
-pub use slot::WorkspaceRoot;
 pub use undo::Rejection;
+pub use workspace_root::WorkspaceRoot;
 
 use crate::{
     authorship::Authors, blobs::Blobs, commands::Commands, git::Git, inventory::Inventory, layout::Layout,
@@ -89,7 +89,7 @@ use crate::{
 pub struct Workspace {
     journal: Arc<dyn Journal>,
     run: RunId,
-    grounds: WorkspaceRoot,
+    workspace_root: WorkspaceRoot,
     executor: Arc<dyn Executor>,
     git: Git,
     disk: Arc<Disk>,
@@ -166,7 +166,7 @@ impl Workspace {
         let next_author = self.authors.current();
         let mut next = state.clone();
         let rescan = move |disk: &Disk| rescan::rescan(disk, &mut next, next_author).map(|failure| (next, failure));
-        let (next, failure) = self.disk.work(rescan).await?;
+        let (next, failure) = self.disk.run_blocking(rescan).await?;
         if next.recorded != state.recorded {
             self.journal.record(self.run, JournalRequest::Scan(next.recorded.clone().into())).await?;
         }
@@ -204,7 +204,7 @@ impl Disk {
     }
 
     /// On a thread of its own, so that heartbeats and leases go on.
-    async fn work<T: Send + 'static>(
+    async fn run_blocking<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -221,7 +221,7 @@ impl Disk {
 }
 
 /// For a path that the model has named.
-fn refusal(path: &str) -> impl Fn(io::Error) -> Error {
+fn path_error(path: &str) -> impl Fn(io::Error) -> Error {
     move |error| {
         Error::Refused(match error.kind() {
             io::ErrorKind::NotFound => format!("`{path}` does not exist. Use ls or glob to find it."),

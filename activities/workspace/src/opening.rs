@@ -33,8 +33,8 @@ use crate::{
     restore::{replace, unless_absent},
     scan,
     secrets::Secrets,
-    slot::Slot,
     tree::{Node, Tree},
+    workspace_root::LockedFolder,
 };
 
 /// What a workspace is told of its run.
@@ -43,12 +43,14 @@ pub struct Brief {
     pub org: String,
     pub session: SessionId,
     pub run: RunId,
+    #[serde(rename = "pin")]
     pub pin: RunSpec,
     /// The agent's own.
     pub variables: Values,
     /// For the digests of secret files. It is the same for all of an organisation's runs.
     pub mark_key: Digest,
     /// The run has done nothing yet, so its baseline is taken now.
+    #[serde(rename = "begins")]
     pub begins: bool,
 }
 
@@ -62,21 +64,21 @@ pub struct WorkspaceDeps {
 }
 
 impl Workspace {
-    pub async fn open(brief: &Brief, means: WorkspaceDeps) -> Result<Self> {
-        let (run, setting, store) = (brief.run, &brief.pin.setting, &*means.shelf);
-        let (tokens, variables) = (brief.variables.clone().into_iter())
-            .partition(|(name, _)| TOKENS.contains(&name.as_str()) && setting.repositories().next().is_some());
-        let git = Git { executor: means.executor.clone(), tokens };
-        let mask = means.mask.with_all(git.tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())));
-        let (slot, latest) = (
-            means.grounds.take(brief.session)?,
-            means.journal.query::<Option<Snapshot>>(run, JournalRequest::LatestSnapshot).await?,
+    pub async fn open(run_info: &Brief, deps: WorkspaceDeps) -> Result<Self> {
+        let (run, inputs, store) = (run_info.run, &run_info.pin.setting, &*deps.shelf);
+        let (tokens, variables) = (run_info.variables.clone().into_iter())
+            .partition(|(name, _)| TOKENS.contains(&name.as_str()) && inputs.repositories().next().is_some());
+        let git = Git { executor: deps.executor.clone(), tokens };
+        let mask = deps.mask.with_all(git.tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())));
+        let (locked_folder, latest) = (
+            deps.grounds.lock_folder(run_info.session)?,
+            deps.journal.query::<Option<Snapshot>>(run, JournalRequest::LatestSnapshot).await?,
         );
 
-        let commits = clone(brief, &means, &git, &slot, latest.as_ref()).await?;
+        let commits = clone(run_info, &deps, &git, &locked_folder, latest.as_ref()).await?;
         let disk = Disk::new(
-            lay_out(&means.grounds, setting, slot)?,
-            Blobs::new(means.shelf.clone(), brief.mark_key.clone()),
+            create_layout(&deps.grounds, inputs, locked_folder)?,
+            Blobs::new(deps.shelf.clone(), run_info.mark_key.clone()),
             mask,
         );
         let (mut baseline, mut head) = Default::default();
@@ -85,34 +87,34 @@ impl Workspace {
             baseline = Tree::load(store, &latest.baseline, Some(&head)).await?;
             if !disk.layout.top.local {
                 let (target, touched) = (head.clone(), latest.touched.clone());
-                disk.work(move |disk| disk.align(&target, &touched)).await?;
+                disk.run_blocking(move |disk| disk.restore_managed_files(&target, &touched)).await?;
             }
         }
-        mount_skills(store, &brief.pin, &disk.layout.skills.path).await?;
-        means.journal.record(run, JournalRequest::LoseCommands).await?;
+        mount_skills(store, &run_info.pin, &disk.layout.skills.path).await?;
+        deps.journal.record(run, JournalRequest::LoseCommands).await?;
 
         let state = match latest {
-            Some(recorded) if !brief.begins => State { recorded, baseline, head, inventory: None },
+            Some(recorded) if !run_info.begins => State { recorded, baseline, head, inventory: None },
             latest => {
                 let unreviewed = latest.filter(|latest| latest.edited).map(|latest| (latest, baseline));
-                let state = begin(brief, &git, &disk, head, unreviewed, commits).await?;
-                means.journal.record(run, JournalRequest::Snapshot(state.recorded.clone().into())).await?;
+                let state = begin(run_info, &git, &disk, head, unreviewed, commits).await?;
+                deps.journal.record(run, JournalRequest::Snapshot(state.recorded.clone().into())).await?;
                 state
             }
         };
-        let commands = Commands::new(brief, &means.grounds, &disk.layout, &state.baseline, variables)?;
+        let commands = Commands::new(run_info, &deps.grounds, &disk.layout, &state.baseline, variables)?;
         let workspace = Self {
-            journal: means.journal,
+            journal: deps.journal,
             run,
-            grounds: means.grounds,
-            executor: means.executor,
+            workspace_root: deps.grounds,
+            executor: deps.executor,
             git,
             disk,
             commands,
             authors: Default::default(),
             state: state.into(),
         };
-        if !brief.begins {
+        if !run_info.begins {
             // This learns the secrets, and what a lost command has done to a local folder. The agent may yet mend one that is too large.
             match workspace.snapshot().await {
                 Err(crate::Error::Failed(failure)) if failure.code == Code::WorkspaceTooLarge => {}
@@ -131,21 +133,22 @@ impl Disk {
 
 /// Clones the repositories that this folder lacks, at the commits that the session began with.
 async fn clone(
-    brief: &Brief,
-    means: &WorkspaceDeps,
+    run_info: &Brief,
+    deps: &WorkspaceDeps,
     git: &Git,
-    slot: &Slot,
+    locked_folder: &LockedFolder,
     latest: Option<&Snapshot>,
 ) -> Result<BTreeMap<String, String>> {
     let mut commits = latest.map(|latest| latest.commits.clone()).unwrap_or_default();
-    for (name, source) in brief.pin.setting.repositories() {
-        let (folder, draft, known) = (slot.path.join("files").join(name), slot.path.join("clone"), commits.get(name));
+    for (name, source) in run_info.pin.setting.repositories() {
+        let (folder, draft, known) =
+            (locked_folder.path.join("files").join(name), locked_folder.path.join("clone"), commits.get(name));
         if known.is_some() && folder.exists() {
             continue;
         }
         let message = format!("cloning {}", source.url);
-        means.journal.record(brief.run, JournalRequest::Progress(message)).await?;
-        [&folder, &draft].into_iter().try_for_each(|folder| empty(folder))?;
+        deps.journal.record(run_info.run, JournalRequest::Progress(message)).await?;
+        [&folder, &draft].into_iter().try_for_each(|folder| make_empty(folder))?;
         match git.clone_into(&draft, source, known.map(String::as_str)).await {
             Ok(commit) => drop(commits.insert(name.to_owned(), commit)),
             Err(why) if known.is_some() => {
@@ -153,13 +156,13 @@ async fn clone(
                     "{} cannot be cloned again, so its files are restored without their history: {why}",
                     source.url
                 );
-                means.journal.record(brief.run, JournalRequest::Warning(means.mask.text(&message))).await?;
+                deps.journal.record(run_info.run, JournalRequest::Warning(deps.mask.text(&message))).await?;
                 continue;
             }
             Err(why) => {
                 let fix = "check the address and the branch; for a private one, declare GIT_TOKEN in the agent's `env`";
                 return Err(Code::WorkspaceUnavailable
-                    .because(means.mask.text(&format!("{} cannot be cloned; {fix}. {why}", source.url)))
+                    .because(deps.mask.text(&format!("{} cannot be cloned; {fix}. {why}", source.url)))
                     .into());
             }
         }
@@ -168,19 +171,25 @@ async fn clone(
     Ok(commits)
 }
 
-pub(crate) fn empty(folder: &Path) -> io::Result<()> {
+pub(crate) fn make_empty(folder: &Path) -> io::Result<()> {
     unless_absent(fs::remove_dir_all(folder)).and_then(|()| fs::create_dir_all(folder))
 }
 
-pub(crate) fn lay_out(grounds: &WorkspaceRoot, setting: &RunInputs, slot: Slot) -> Result<Layout> {
-    let managed =
-        |name: &str| fs::create_dir_all(slot.path.join(name)).and_then(|()| Root::open(&slot.path.join(name), false));
+pub(crate) fn create_layout(
+    workspace_root: &WorkspaceRoot,
+    inputs: &RunInputs,
+    locked_folder: LockedFolder,
+) -> Result<Layout> {
+    let managed = |name: &str| {
+        fs::create_dir_all(locked_folder.path.join(name))
+            .and_then(|()| Root::open(&locked_folder.path.join(name), false))
+    };
     let (mut top, skills, mut linked) = (managed("files")?, managed("skills")?, BTreeMap::new());
-    for (name, folder) in setting.folders() {
+    for (name, folder) in inputs.folders() {
         let unusable = |why: String| Code::WorkspaceUnavailable.because(why);
         let root = Root::open(folder, true)
             .map_err(|error| unusable(format!("the workspace {} cannot be opened: {error}", folder.display())))?;
-        grounds.objection(&root.path).map_or(Ok(()), |why| Err(unusable(why)))?;
+        workspace_root.objection(&root.path).map_or(Ok(()), |why| Err(unusable(why)))?;
         if name.is_empty() {
             top = root;
         } else {
@@ -189,17 +198,19 @@ pub(crate) fn lay_out(grounds: &WorkspaceRoot, setting: &RunInputs, slot: Slot) 
             linked.insert(name.to_owned(), root);
         }
     }
-    Ok(Layout { top, linked, skills, slot })
+    Ok(Layout { top, linked, skills, locked_folder })
 }
 
 /// A plugin's skill is a link into its whole package, so that paths such as `../shared.md` lead somewhere.
-async fn mount_skills(store: &dyn BlobStore, pin: &RunSpec, folder: &Path) -> Result<()> {
+async fn mount_skills(store: &dyn BlobStore, run_spec: &RunSpec, folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         fs::remove_dir_all(entry?.path())?;
     }
-    let skills =
-        pin.skills.iter().chain(pin.sub_agent_skills.iter().filter(|(slug, _)| !pin.skills.contains_key(*slug)));
-    let mut packages = BTreeSet::from_iter(pin.agent.package.clone());
+    let skills = run_spec
+        .skills
+        .iter()
+        .chain(run_spec.sub_agent_skills.iter().filter(|(slug, _)| !run_spec.skills.contains_key(*slug)));
+    let mut packages = BTreeSet::from_iter(run_spec.agent.package.clone());
     for (slug, skill) in skills.filter_map(|(slug, skill)| Some((slug, skill.as_ref()?))) {
         match skill.package.as_ref().and_then(|package| Some((package.digest.parse().ok()?, &package.folder))) {
             Some((package, own)) => {
@@ -217,36 +228,36 @@ async fn mount_skills(store: &dyn BlobStore, pin: &RunSpec, folder: &Path) -> Re
 
 /// Takes the run's baseline. Edits that an earlier run has left unreviewed in a managed folder join this run's.
 async fn begin(
-    brief: &Brief,
+    run_info: &Brief,
     git: &Git,
     disk: &Arc<Disk>,
     head: Tree,
     unreviewed: Option<(Snapshot, Tree)>,
     commits: BTreeMap<String, String>,
 ) -> Result<State> {
-    let (setting, mut forced) = (brief.pin.setting.clone(), BTreeSet::new());
+    let (inputs, mut forced) = (run_info.pin.setting.clone(), BTreeSet::new());
     let clones =
-        setting.repositories().filter(|(name, _)| head.folder(name).is_none_or(|folder| folder.leaves.is_empty()));
-    for name in setting.folders().map(|(name, _)| name).chain(clones.map(|(name, _)| name)) {
+        inputs.repositories().filter(|(name, _)| head.folder(name).is_none_or(|folder| folder.leaves.is_empty()));
+    for name in inputs.folders().map(|(name, _)| name).chain(clones.map(|(name, _)| name)) {
         let (root, rest) = disk.layout.locate(name);
-        forced.extend(git.tracked_though_ignored(&root.path.join(rest)).await.iter().map(|path| join(name, path)));
+        forced.extend(git.tracked_ignored_files(&root.path.join(rest)).await.iter().map(|path| join(name, path)));
     }
     let unreviewed = unreviewed.filter(|_| !disk.layout.top.local);
     let (old_baseline, earlier) = unreviewed.clone().map(|(latest, baseline)| (baseline, latest.earlier)).unzip();
     let (baseline, head) = disk
-        .work(move |disk| {
-            let attached = attach(disk, &setting)?;
+        .run_blocking(move |disk| {
+            let attached = attach(disk, &inputs)?;
             if !disk.layout.top.local {
                 forced.extend(attached);
             }
             // What the user ignores in a local folder may have changed since the session's last run.
-            let mut guide = if disk.layout.top.local { Node::default() } else { Node::clone(&head) };
-            guide.folders.retain(|name, _| !disk.layout.linked.contains_key(name));
-            let head = scan::afresh(disk, &Tree::seal(guide).0, &forced)?;
+            let mut reference_tree = if disk.layout.top.local { Node::default() } else { Node::clone(&head) };
+            reference_tree.folders.retain(|name, _| !disk.layout.linked.contains_key(name));
+            let head = scan::for_baseline(disk, &Tree::from_node(reference_tree).0, &forced)?;
             let Some(mut kept) = old_baseline.map(|old| Node::clone(&old)) else { return Ok((head.clone(), head)) };
             kept.folders
                 .extend(head.folders.clone().into_iter().filter(|(name, _)| disk.layout.linked.contains_key(name)));
-            let (baseline, bytes) = Tree::seal(kept);
+            let (baseline, bytes) = Tree::from_node(kept);
             disk.blobs.wait(disk.blobs.store.put_blobs(vec![bytes]))?;
             Ok((baseline, head))
         })
@@ -272,14 +283,14 @@ async fn begin(
 }
 
 /// Gives their paths.
-fn attach(disk: &Disk, setting: &RunInputs) -> Result<Vec<String>> {
+fn attach(disk: &Disk, inputs: &RunInputs) -> Result<Vec<String>> {
     let (top, mut paths) = (&disk.layout.top.dir, Vec::new());
-    for attachment in &setting.attachments {
-        let (path, sha256) = (setting.path_of(attachment), attachment.sha256.clone());
+    for attachment in &inputs.attachments {
+        let (path, sha256) = (inputs.path_of(attachment), attachment.sha256.clone());
         disk.put(&path, &Leaf::File { sha256, size: attachment.size, mode: 0o644, binary: false })?;
         paths.push(path);
     }
-    if !paths.is_empty() && !setting.entries().is_empty() {
+    if !paths.is_empty() && !inputs.entries().is_empty() {
         let rules = join(INPUTS, ".gitignore");
         replace(top, rules.as_ref(), |mut file| io::Write::write_all(&mut file, b"*\n").map(|()| file))?;
         paths.push(rules);

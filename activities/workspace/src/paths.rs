@@ -5,7 +5,7 @@ use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 use abide_proto::workspace::{ESCAPES, path_bytes};
 
 /// The name under which a file is written, beside its place. Scans pass it over.
-pub(crate) const DRAFT: &str = ".abide-draft";
+pub(crate) const DRAFT_FILE_NAME: &str = ".abide-draft";
 
 /// Converts any file name to text. [`native`] reverses this.
 pub fn text(name: &[u8]) -> String {
@@ -21,7 +21,7 @@ pub fn native(path: &str) -> OsString {
 }
 
 /// The folders above a path, outermost first.
-pub(crate) fn above(path: &str) -> impl DoubleEndedIterator<Item = &str> {
+pub(crate) fn parent_folders(path: &str) -> impl DoubleEndedIterator<Item = &str> {
     path.match_indices('/').map(|(end, _)| &path[..end])
 }
 

@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use crate::{Error, Result, Workspace};
 
 /// Of each of the two streams.
-const MOST_BYTES: u64 = 4 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
 /// Gives each program's activity a name of its own.
 static PROGRAMS_STARTED: AtomicU64 = AtomicU64::new(0);
@@ -45,14 +45,14 @@ impl Workspace {
         let process = spawned.map_err(|error| Error::Refused(error.to_string()))?;
         let (mut stdin, mask) = (process.stdin, self.mask());
         // It need not read it.
-        let feed = async move { drop(stdin.write_all(input.as_bytes()).await) };
+        let write_input = async move { drop(stdin.write_all(input.as_bytes()).await) };
         let wait = async {
             let code = process.status.await.unwrap_or(-1);
             drop(process.leash);
             code
         };
         let ((), stdout, stderr, code) =
-            tokio::join!(feed, read(process.stdout, &mask), read(process.stderr, &mask), wait);
+            tokio::join!(write_input, read(process.stdout, &mask), read(process.stderr, &mask), wait);
         let blocked = block_watch.explain(code, &stderr).await.map(|text| mask.text(&text));
         match self.end_activity(&activity).await {
             Err(error @ Error::Store(_)) => Err(error),
@@ -63,7 +63,7 @@ impl Workspace {
 
 async fn read(mut stream: impl AsyncRead + Unpin, mask: &Mask) -> String {
     let mut bytes = Vec::new();
-    let _ = (&mut stream).take(MOST_BYTES).read_to_end(&mut bytes).await;
+    let _ = (&mut stream).take(MAX_BYTES).read_to_end(&mut bytes).await;
     let mut text = String::from_utf8_lossy(&bytes).into_owned();
     match tokio::io::copy(&mut stream, &mut tokio::io::sink()).await {
         // What might be the start of a secret stays behind.

@@ -7,7 +7,7 @@ use abide_proto::{failure::Code, mask::Mask, workspace::INPUTS};
 
 use crate::{
     Disk, Error, Result, Workspace,
-    opening::{empty, lay_out},
+    opening::{create_layout, make_empty},
     paths::native,
 };
 
@@ -34,13 +34,16 @@ impl Workspace {
                 .because(self.mask().text(&format!("{branch} cannot be pushed to {}; {fix}. {why}", source.url)))
                 .into()
         };
-        let slot = self.grounds.take(self.run)?;
-        let (scratch, folder) = (slot.path.clone(), slot.path.join("files"));
-        empty(&folder)?;
+        let locked_folder = self.workspace_root.lock_folder(self.run)?;
+        let (scratch, folder) = (locked_folder.path.clone(), locked_folder.path.join("files"));
+        make_empty(&folder)?;
         self.git.clone_into(&folder, source, Some(base)).await.map_err(failed)?;
-        let disk =
-            Disk::new(lay_out(&self.grounds, &RunInputs::default(), slot)?, self.disk.blobs.clone(), Mask::new([]));
-        let written = disk.work(move |disk| disk.align(&files, &Default::default())).await?;
+        let disk = Disk::new(
+            create_layout(&self.workspace_root, &RunInputs::default(), locked_folder)?,
+            self.disk.blobs.clone(),
+            Mask::new([]),
+        );
+        let written = disk.run_blocking(move |disk| disk.restore_managed_files(&files, &Default::default())).await?;
 
         let git = || {
             ["AUTHOR", "COMMITTER"].into_iter().fold(self.git.at(&folder), |git, role| {
@@ -66,7 +69,7 @@ impl Workspace {
             let commit =
                 git().input(message.into()).line(&["commit-tree", "--no-gpg-sign", "-p", "HEAD", &tree]).await?;
             git()
-                .logged_in(&source.url)
+                .with_login(&source.url)
                 .run(&["push", "--quiet", "origin", &format!("{commit}:refs/heads/{branch}")])
                 .await?;
             Ok(Some(commit))

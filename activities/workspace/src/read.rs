@@ -9,17 +9,17 @@ use abide_proto::{
 };
 use abide_workspace_storage::JournalRequest;
 
-use crate::{Disk, Error, Result, Workspace, paths::text, refusal, scan, secrets::setting_in};
+use crate::{Disk, Error, Result, Workspace, path_error, paths::text, scan, secrets::setting_in};
 
 const LARGEST_READ: u64 = 32 << 20;
 const LARGEST_ARTIFACT: u64 = 1 << 30;
 const PAGE_BYTES: usize = 24_000;
 const LONGEST_LINE: usize = 4000;
-const MOST_ENTRIES: usize = 1000;
+const MAX_ENTRIES: usize = 1000;
 
 impl Workspace {
     /// Lines count from 1.
-    pub async fn read(&self, given: &str, first: usize, most: usize) -> Result<Part> {
+    pub async fn read(&self, given: &str, first: usize, limit: usize) -> Result<Part> {
         let given = given.to_owned();
         let read = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, true)?;
@@ -32,9 +32,9 @@ impl Workspace {
             }
             let (text, note) =
                 decoded(&bytes).ok_or(Error::Refused(format!("`{path}` is binary, with {} bytes.", bytes.len())))?;
-            Ok(Part::Text(page(&disk.mask().text(&text), first, most) + note))
+            Ok(Part::Text(page(&disk.mask().text(&text), first, limit) + note))
         };
-        self.disk.work(read).await
+        self.disk.run_blocking(read).await
     }
 
     /// The text of a file, if there is one that may be shown.
@@ -43,7 +43,7 @@ impl Workspace {
             let path = disk.layout.resolve(&given, true)?;
             if disk.is_secret(&path) { Ok(None) } else { disk.read_whole(&path, 1 << 20).map(Some) }
         };
-        Some(self.mask().text(&decoded(&self.disk.work(read).await.ok()??)?.0))
+        Some(self.mask().text(&decoded(&self.disk.run_blocking(read).await.ok()??)?.0))
     }
 
     pub async fn list(&self, given: &str) -> Result<String> {
@@ -51,7 +51,7 @@ impl Workspace {
         let list = move |disk: &Disk| {
             let (root, rest) = disk.layout.locate(&disk.layout.resolve(&given, true)?);
             let mut lines = Vec::new();
-            for entry in root.dir.read_dir(&rest).map_err(refusal(&given))?.flatten() {
+            for entry in root.dir.read_dir(&rest).map_err(path_error(&given))?.flatten() {
                 let (name, Ok(found)) = (text(entry.file_name().as_encoded_bytes()), entry.metadata()) else {
                     continue;
                 };
@@ -64,9 +64,9 @@ impl Workspace {
                 });
             }
             lines.sort();
-            Ok(listed(lines, MOST_ENTRIES, "The folder is empty."))
+            Ok(format_list(lines, MAX_ENTRIES, "The folder is empty."))
         };
-        self.disk.work(list).await
+        self.disk.run_blocking(list).await
     }
 
     pub async fn publish(&self, given: &str, name: Option<&str>) -> Result<Artifact> {
@@ -74,7 +74,7 @@ impl Workspace {
         let open = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, true)?;
             let name = name.unwrap_or_else(|| path.rsplit('/').next().unwrap_or_default().to_owned());
-            let mut file = disk.layout.open(&path).map_err(refusal(&path))?;
+            let mut file = disk.layout.open(&path).map_err(path_error(&path))?;
             let size = file.metadata()?.len();
             let why = match () {
                 () if !is_file_name(&name) => "its name must be one that a file can have, without `/`",
@@ -85,7 +85,7 @@ impl Workspace {
             };
             Err(Error::Refused(format!("`{path}` cannot be published, since {why}.")))
         };
-        let (file, name) = self.disk.work(open).await?;
+        let (file, name) = self.disk.run_blocking(open).await?;
         let (sha256, size) = self.disk.blobs.store.put_file(Box::new(file)).await?;
         let artifact = Artifact { name, sha256, size };
         match self.journal.record(self.run, JournalRequest::Publish(artifact.clone())).await {
@@ -97,15 +97,15 @@ impl Workspace {
 
 impl Disk {
     fn is_copy_of_secret(&self, path: &str) -> std::io::Result<bool> {
-        let (sha256, ..) = scan::measure(self.layout.open(path)?)?;
+        let (sha256, ..) = scan::digest_file(self.layout.open(path)?)?;
         Ok(self.secrets.lock().digests.contains(&sha256))
     }
 }
 
-pub(crate) fn listed(mut lines: Vec<String>, most: usize, if_none: &str) -> String {
-    if lines.len() > most {
-        lines.truncate(most);
-        lines.push(format!("[There are more than these {most}. Narrow the search.]"));
+pub(crate) fn format_list(mut lines: Vec<String>, limit: usize, if_none: &str) -> String {
+    if lines.len() > limit {
+        lines.truncate(limit);
+        lines.push(format!("[There are more than these {limit}. Narrow the search.]"));
     }
     if lines.is_empty() { if_none.into() } else { lines.join("\n") }
 }
@@ -122,9 +122,9 @@ pub fn decoded(bytes: &[u8]) -> Option<(String, &'static str)> {
     }
 }
 
-fn page(text: &str, first: usize, most: usize) -> String {
+fn page(text: &str, first: usize, limit: usize) -> String {
     let (lines, mut page, mut last) = (text.split_inclusive('\n').count(), String::new(), first.max(1) - 1);
-    for line in text.split_inclusive('\n').skip(last).take(most) {
+    for line in text.split_inclusive('\n').skip(last).take(limit) {
         if page.len() + line.len().min(LONGEST_LINE) > PAGE_BYTES {
             break;
         }

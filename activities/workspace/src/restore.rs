@@ -13,7 +13,7 @@ use cap_std::fs::{Dir, OpenOptions};
 
 use crate::{
     Disk, Result,
-    paths::{DRAFT, above, native, text},
+    paths::{DRAFT_FILE_NAME, native, parent_folders, text},
     scan,
     tree::Tree,
 };
@@ -39,7 +39,7 @@ pub(crate) fn replace<E: From<io::Error>>(
 }
 
 fn clear_draft(dir: &Dir, path: &Path) -> io::Result<std::path::PathBuf> {
-    let draft = path.with_file_name(DRAFT);
+    let draft = path.with_file_name(DRAFT_FILE_NAME);
     if let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) {
         dir.create_dir_all(parent)?;
     }
@@ -97,7 +97,7 @@ impl Disk {
     /// Whether exactly this is at the path, with no link on the way to it. A folder is no file.
     pub(crate) fn holds(&self, path: &str, leaf: Option<&Leaf>) -> io::Result<bool> {
         let (root, rest) = self.layout.locate(path);
-        let found = match self.obstacle(path) {
+        let found = match self.blocking_ancestor(path) {
             Some(_) => None,
             None => {
                 root.dir.symlink_metadata(&rest).map(Some).or_else(|error| unless_absent(Err(error)).map(|()| None))?
@@ -113,11 +113,11 @@ impl Disk {
             (Some(found), Some(leaf)) if found.is_file() => {
                 let Ok(file) = self.layout.open(path) else { return Ok(false) };
                 let (mode, (sha256, size, binary)) =
-                    (file.metadata()?.permissions().mode() & 0o7777, scan::measure(file)?);
+                    (file.metadata()?.permissions().mode() & 0o7777, scan::digest_file(file)?);
                 match leaf {
-                    Leaf::Secret { mark } => *mark == self.blobs.mark(&sha256),
+                    Leaf::Secret { mark } => *mark == self.blobs.keyed_digest(&sha256),
                     Leaf::Encrypted { mark, mode: copied_mode, .. } => {
-                        *mark == self.blobs.mark(&sha256) && *copied_mode == mode
+                        *mark == self.blobs.keyed_digest(&sha256) && *copied_mode == mode
                     }
                     Leaf::File { .. } | Leaf::Link { .. } => *leaf == Leaf::File { sha256, size, mode, binary },
                 }
@@ -127,16 +127,16 @@ impl Disk {
     }
 
     /// What stands where the path needs a folder.
-    pub(crate) fn obstacle<'a>(&self, path: &'a str) -> Option<&'a str> {
-        above(path).find(|above| {
-            let (root, rest) = self.layout.locate(above);
+    pub(crate) fn blocking_ancestor<'a>(&self, path: &'a str) -> Option<&'a str> {
+        parent_folders(path).find(|folder| {
+            let (root, rest) = self.layout.locate(folder);
             root.dir.symlink_metadata(rest).is_ok_and(|found| !found.is_dir())
         })
     }
 
     /// Makes what abide manages of the workspace as a snapshot has it. Gives the paths that it has written.
     /// The `touched` paths count even if they are ignored.
-    pub(crate) fn align(&self, target: &Tree, touched: &BTreeSet<String>) -> Result<Vec<String>> {
+    pub(crate) fn restore_managed_files(&self, target: &Tree, touched: &BTreeSet<String>) -> Result<Vec<String>> {
         let is_managed = |path: &String| !self.layout.locate(path).0.local;
         let is_secret = |leaf: &Option<Leaf>| matches!(leaf, Some(Leaf::Secret { .. }));
         let found = scan::against(self, target, &Tree::default(), touched)?;
@@ -151,12 +151,12 @@ impl Disk {
         let top = &self.layout.top.dir;
         // One that still has something in it stays.
         found
-            .folders_beyond(target)
+            .folders_missing_from(target)
             .iter()
             .rev()
             .filter(|path| is_managed(path))
             .for_each(|path| _ = top.remove_dir(native(path)));
-        for path in target.folders_beyond(&found).iter().filter(|path| is_managed(path)) {
+        for path in target.folders_missing_from(&found).iter().filter(|path| is_managed(path)) {
             self.make_folder(path, target)?;
         }
         let mut written = Vec::new();

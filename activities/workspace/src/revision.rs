@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use abide_proto::review::Leaf;
 
-use crate::tree::{Identity, Node, Tree};
+use crate::tree::{FileIdentity, Node, Tree};
 
 pub(crate) enum Revision {
     /// None removes the file.
     Leaf(Option<Leaf>),
-    Ignored(Identity),
+    Ignored(FileIdentity),
     /// Makes a folder with this mode, unless there is one.
     Folder(u32),
 }
@@ -51,7 +51,7 @@ fn revise(mut node: Node, revisions: Vec<(&str, &Revision)>, stored: &mut Vec<Ve
     node.folders.retain(|name, folder| {
         !node.leaves.contains_key(name) || folder.nodes("", None).iter().any(|(_, inner)| !inner.leaves.is_empty())
     });
-    let (tree, bytes) = Tree::seal(node);
+    let (tree, bytes) = Tree::from_node(node);
     stored.push(bytes);
     tree
 }

@@ -21,13 +21,13 @@ use crate::{
     paths::{join, text},
     secrets::Source,
     tree::{Node, Tree},
-    walk::{Listing, is_out_of_reach, walk},
+    walk::{Listing, is_inaccessible, walk},
 };
 
 /// A larger file is streamed.
 const LARGEST_IN_MEMORY: u64 = 1 << 20;
 /// As in git: a file is binary if it has a zero among its first bytes.
-const SNIFFED: u64 = 8000;
+const BINARY_CHECK_BYTES: u64 = 8000;
 
 pub(crate) struct Scan<'a> {
     disk: &'a Disk,
@@ -37,18 +37,18 @@ pub(crate) struct Scan<'a> {
 }
 
 /// The files as the user has them, for a baseline.
-pub(crate) fn afresh(disk: &Disk, guide: &Tree, forced: &BTreeSet<String>) -> Result<Tree> {
-    scan(disk, guide, &Tree::default(), forced, false)
+pub(crate) fn for_baseline(disk: &Disk, reference_tree: &Tree, forced: &BTreeSet<String>) -> Result<Tree> {
+    scan(disk, reference_tree, &Tree::default(), forced, false)
 }
 
 pub(crate) fn against(disk: &Disk, baseline: &Tree, cache: &Tree, forced: &BTreeSet<String>) -> Result<Tree> {
     scan(disk, baseline, cache, forced, true)
 }
 
-fn scan(disk: &Disk, guide: &Tree, cache: &Tree, forced: &BTreeSet<String>, guarded: bool) -> Result<Tree> {
-    let (listing, secret_paths) = walk(&disk.layout, guide, forced)?;
+fn scan(disk: &Disk, reference_tree: &Tree, cache: &Tree, forced: &BTreeSet<String>, guarded: bool) -> Result<Tree> {
+    let (listing, secret_paths) = walk(&disk.layout, reference_tree, forced)?;
     disk.secrets.lock().learn(&disk.layout, secret_paths, Source::Scan);
-    let scan = Scan { disk, batch: disk.blobs.batch(), guard: guarded.then(|| (disk.mask(), guide)) };
+    let scan = Scan { disk, batch: disk.blobs.batch(), guard: guarded.then(|| (disk.mask(), reference_tree)) };
     // The empty tree that stands for "no cache" has not been stored.
     let tree = scan.folder("", listing, Some(cache).filter(|cache| cache.digest() != Tree::default().digest()))?;
     scan.batch.flush()?;
@@ -56,7 +56,7 @@ fn scan(disk: &Disk, guide: &Tree, cache: &Tree, forced: &BTreeSet<String>, guar
 }
 
 /// Stores one file or link as it is. None if there is none.
-pub(crate) fn one(disk: &Disk, path: &str) -> Result<Option<Leaf>> {
+pub(crate) fn single_file(disk: &Disk, path: &str) -> Result<Option<Leaf>> {
     let scan = Scan { disk, batch: disk.blobs.batch(), guard: None };
     let leaf = scan.leaf(path)?;
     scan.batch.flush()?;
@@ -64,9 +64,9 @@ pub(crate) fn one(disk: &Disk, path: &str) -> Result<Option<Leaf>> {
 }
 
 /// A file's digest and size, and whether it is binary.
-pub(crate) fn measure(mut file: impl Read) -> io::Result<(Digest, u64, bool)> {
+pub(crate) fn digest_file(mut file: impl Read) -> io::Result<(Digest, u64, bool)> {
     let (mut start, mut hashing) = (Vec::new(), Hashing::new(io::sink()));
-    file.by_ref().take(SNIFFED).read_to_end(&mut start)?;
+    file.by_ref().take(BINARY_CHECK_BYTES).read_to_end(&mut start)?;
     io::copy(&mut start.as_slice().chain(file), &mut hashing)?;
     Ok((hashing.digest(), hashing.size, memchr::memchr(0, &start).is_some()))
 }
@@ -106,7 +106,7 @@ impl Scan<'_> {
                 None => drop(node.ignored.insert(name, Default::default())),
             }
         }
-        let (tree, bytes) = Tree::seal(node);
+        let (tree, bytes) = Tree::from_node(node);
         if cache.is_none_or(|cache| cache.digest() != tree.digest()) {
             self.batch.add(tree.digest().clone(), bytes)?;
         }
@@ -120,7 +120,7 @@ impl Scan<'_> {
         }
         match self.disk.layout.open(path) {
             Ok(file) => self.file(path, file).map(Some),
-            Err(error) if is_out_of_reach(&error) => Ok(None),
+            Err(error) if is_inaccessible(&error) => Ok(None),
             Err(error) => Err(error.into()),
         }
     }
@@ -131,10 +131,10 @@ impl Scan<'_> {
         file.by_ref().take(LARGEST_IN_MEMORY + 1).read_to_end(&mut bytes)?;
         let is_whole = bytes.len() as u64 <= LARGEST_IN_MEMORY;
         let rest = |file| Read::take(file, if is_whole { 0 } else { u64::MAX });
-        let (mut sha256, mut size, binary) = measure(bytes.as_slice().chain(rest(&file)))?;
+        let (mut sha256, mut size, binary) = digest_file(bytes.as_slice().chain(rest(&file)))?;
         (&file).seek(io::SeekFrom::Start(bytes.len() as u64))?;
         if self.disk.is_secret(path) || self.leaks(path, &sha256, bytes.as_slice().chain(rest(&file)))? {
-            return Ok(Leaf::Secret { mark: blobs.mark(&sha256) });
+            return Ok(Leaf::Secret { mark: blobs.keyed_digest(&sha256) });
         }
         if is_whole {
             self.batch.add(sha256.clone(), bytes)?;

@@ -8,13 +8,12 @@ use grep_searcher::{BinaryDetection, SearcherBuilder, sinks::Bytes};
 use ignore::WalkBuilder;
 
 use crate::{
-    Disk, Error, Result, Workspace,
-    read::{decoded, listed},
-    refusal,
+    Disk, Error, Result, Workspace, path_error,
+    read::{decoded, format_list},
 };
 
-const MOST_PATHS: usize = 500;
-const MOST_LINES: usize = 200;
+const MAX_PATHS: usize = 500;
+const MAX_LINES: usize = 200;
 const LONGEST_LINE: usize = 300;
 
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -28,8 +27,8 @@ pub struct Grep {
 impl Workspace {
     pub async fn glob(&self, pattern: &str, under: &str) -> Result<String> {
         let (pattern, under) = (matcher(pattern)?, under.to_owned());
-        let search = move |disk: &Disk| Ok(disk.files(&under, Some(pattern))?.take(MOST_PATHS + 1).collect());
-        Ok(listed(self.disk.work(search).await?, MOST_PATHS, "No file matches."))
+        let search = move |disk: &Disk| Ok(disk.files(&under, Some(pattern))?.take(MAX_PATHS + 1).collect());
+        Ok(format_list(self.disk.run_blocking(search).await?, MAX_PATHS, "No file matches."))
     }
 
     pub async fn grep(&self, Grep { pattern, path, glob, ignore_case }: Grep) -> Result<String> {
@@ -51,17 +50,17 @@ impl Workspace {
                 let keep = Bytes(|number, line| {
                     let line = decoded(line).unwrap_or_default().0;
                     lines.push(format!("{path}:{number}:{}", mask.excerpt(line.trim_end(), LONGEST_LINE)));
-                    io::Result::Ok(lines.len() <= MOST_LINES)
+                    io::Result::Ok(lines.len() <= MAX_LINES)
                 });
                 // A file that cannot be searched has no match.
                 let _ = disk.layout.open(&path).and_then(|file| searcher.search_file(&regex, &file, keep));
-                if lines.len() > MOST_LINES {
+                if lines.len() > MAX_LINES {
                     break;
                 }
             }
             Ok(lines)
         };
-        Ok(listed(self.disk.work(search).await?, MOST_LINES, "Nothing matches."))
+        Ok(format_list(self.disk.run_blocking(search).await?, MAX_LINES, "Nothing matches."))
     }
 }
 
@@ -78,7 +77,7 @@ impl Disk {
     fn files(&self, under: &str, pattern: Option<GlobMatcher>) -> Result<impl Iterator<Item = String>> {
         let start = self.layout.resolve(under, true)?;
         let (root, rest) = self.layout.locate(&start);
-        root.dir.metadata(&rest).map_err(refusal(under))?;
+        root.dir.metadata(&rest).map_err(path_error(under))?;
         let mut walk = WalkBuilder::new(root.path.join(rest).components().as_path());
         self.layout.linked.values().filter(|_| start.is_empty()).for_each(|root| _ = walk.add(&root.path));
         // Above a managed folder there is nothing of the project's.

@@ -11,10 +11,10 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::layout::Layout;
 
-const MOST_FILES: usize = 100;
-const MOST_VALUES: usize = 1000;
+const MAX_FILES: usize = 100;
+const MAX_VALUES: usize = 1000;
 const LARGEST_FILE: u64 = 64 << 10;
-const TELLING_WORDS: [&str; 9] = ["key", "token", "secret", "pass", "pwd", "cred", "auth", "private", "salt"];
+const SECRET_NAME_WORDS: [&str; 9] = ["key", "token", "secret", "pass", "pwd", "cred", "auth", "private", "salt"];
 
 /// What has found a secret file. Each has limits of its own, so that the certificates deep in an ignored folder leave
 /// room for the project's secrets.
@@ -62,7 +62,7 @@ impl Secrets {
         let values_known = self.known_by_source.entry(source).or_default();
         paths.sort_by_key(|path| (path.len(), path.clone()));
         let mut new = Vec::new();
-        for path in paths.iter().take(MOST_FILES) {
+        for path in paths.iter().take(MAX_FILES) {
             let mut bytes = Vec::new();
             let (root, rest) = layout.locate(path);
             let Ok(real) = root.path.join(rest).canonicalize() else { continue };
@@ -75,7 +75,7 @@ impl Secrets {
             }
             self.digests.extend((!bytes.is_empty()).then(|| Digest::of_bytes(&bytes)));
             for (name, value) in encoding_rs::UTF_8.decode(&bytes).0.lines().filter_map(secret_in) {
-                if *values_known < MOST_VALUES && self.known.insert(value.to_owned()) {
+                if *values_known < MAX_VALUES && self.known.insert(value.to_owned()) {
                     *values_known += 1;
                     new.push((name.map_or(format!("in {path}"), Into::into), value.to_owned()));
                 }
@@ -112,7 +112,7 @@ pub fn secret_in(line: &str) -> Option<(Option<&str>, &str)> {
         let word = line.split_whitespace().last().filter(|_| !line.starts_with("-----"))?;
         return looks_random(word).then_some((None, word));
     };
-    let is_named = TELLING_WORDS.iter().any(|word| name.to_lowercase().contains(word));
+    let is_named = SECRET_NAME_WORDS.iter().any(|word| name.to_lowercase().contains(word));
     let is_word = value.len() < 12 && value.chars().all(|c| c.is_ascii_lowercase());
     let password = || {
         let (login, _) = value.split_once("://")?.1.rsplit_once('@')?;

@@ -30,10 +30,10 @@ struct Project {
 struct StoredRun {
     temporary: tempfile::TempDir,
     store: Store,
-    grounds: WorkspaceRoot,
-    pin: RunSpec,
+    workspace_root: WorkspaceRoot,
+    run_spec: RunSpec,
     id: RunId,
-    tenure: HostEpoch,
+    epoch: HostEpoch,
 }
 
 fn shell(folder: &Path, script: &str) -> String {
@@ -53,23 +53,23 @@ impl StoredRun {
 
     async fn open(&self, begins: bool) -> Workspace {
         let session = self.store.run(self.id).await.unwrap().session;
-        let brief = Brief {
+        let run_info = Brief {
             org: "default".into(),
             session,
             run: self.id,
-            pin: self.pin.clone(),
+            pin: self.run_spec.clone(),
             variables: Default::default(),
             mark_key: self.store.mark_key("default"),
             begins,
         };
-        let means = WorkspaceDeps {
+        let deps = WorkspaceDeps {
             shelf: Arc::new(self.store.clone()),
-            journal: Arc::new(FencedJournal { store: self.store.clone(), session, tenure: self.tenure }),
+            journal: Arc::new(FencedJournal { store: self.store.clone(), session, tenure: self.epoch }),
             executor: Arc::new(abide_executor::Local::new(PathBuf::new())),
-            grounds: self.grounds.clone(),
+            grounds: self.workspace_root.clone(),
             mask: Mask::new([]),
         };
-        Workspace::open(&brief, means).await.unwrap()
+        Workspace::open(&run_info, deps).await.unwrap()
     }
 }
 
@@ -81,8 +81,8 @@ impl Project {
         shell(&top, &format!("mkdir home project; cd project; {script}"));
         let home = top.join("home");
         let keys = Keys::parse(&Keys::generate()).unwrap();
-        let store = Store::open(abide_store::Place::local(&home), keys).await.unwrap();
-        let grounds = WorkspaceRoot::new(home);
+        let store = Store::open(abide_store::JobRunner::local(&home), keys).await.unwrap();
+        let workspace_root = WorkspaceRoot::new(home);
         let agent = Pinned {
             slug: "coder".into(),
             version: 1,
@@ -93,13 +93,13 @@ impl Project {
         };
         let entries =
             Some(vec![WorkspaceEntry { name: String::new(), origin: EntrySource::Folder(top.join("project")) }]);
-        let setting = RunInputs { entries, machine: grounds.machine.clone(), ..Default::default() };
-        let pin = RunSpec { setting, ..RunSpec::of(agent) };
-        let id = store.create_run(NewRun::plain("default", pin.clone(), "go", "ada")).await.unwrap();
-        let Hosting::Here(tenure) = store.claim_run(id, store.new_host().await.unwrap()).await.unwrap() else {
+        let inputs = RunInputs { entries, machine: workspace_root.machine.clone(), ..Default::default() };
+        let run_spec = RunSpec { setting: inputs, ..RunSpec::of(agent) };
+        let id = store.create_run(NewRun::plain("default", run_spec.clone(), "go", "ada")).await.unwrap();
+        let Hosting::Here(epoch) = store.claim_run(id, store.new_host().await.unwrap()).await.unwrap() else {
             panic!("no other host has the run")
         };
-        let run = StoredRun { temporary, store, grounds, pin, id, tenure };
+        let run = StoredRun { temporary, store, workspace_root, run_spec, id, epoch };
         Self { workspace: run.open(true).await, run }
     }
 
@@ -240,10 +240,10 @@ async fn a_change_of_an_unknown_author_is_reviewed_but_not_overwritten() {
 #[tokio::test]
 async fn a_snapshot_that_names_no_author_makes_rejecting_later_changes_a_conflict() {
     let project = Project::with("true").await;
-    let StoredRun { store, id, tenure, .. } = &project.run;
+    let StoredRun { store, id, epoch, .. } = &project.run;
     let mut stored = serde_json::json!(store.last_snapshot_of(*id).await.unwrap());
     stored.as_object_mut().unwrap().retain(|field, _| field != "authorship" && field != "ignored");
-    store.record_snapshot(*id, *tenure, &serde_json::from_value(stored).unwrap()).await.unwrap();
+    store.record_snapshot(*id, *epoch, &serde_json::from_value(stored).unwrap()).await.unwrap();
     project.person("echo 1 > by-anybody");
     let project = project.reopened().await;
     project.command("echo 2 > by-command").await;
@@ -436,13 +436,13 @@ async fn ignored_files_are_listed_after_those_with_a_diff_and_name_their_folder(
 async fn a_late_rejection_that_a_crash_cut_short_is_finished() {
     let project = Project::with(IGNORED_FILES).await;
     let before = project.contents();
-    let StoredRun { store, grounds, id, .. } = &project.run;
+    let StoredRun { store, workspace_root, id, .. } = &project.run;
     project.workspace.begin_activity("command", Author::Agent).await.unwrap();
     store.terminate(*id, "ada").await.unwrap();
     project.person("rm -r data .gitignore; echo half > new");
     project.workspace.end_activity("command").await.unwrap();
 
-    LateReview::of(store, grounds, *id).await.unwrap().unwrap().capture().await.unwrap();
+    LateReview::of(store, workspace_root, *id).await.unwrap().unwrap().capture().await.unwrap();
     let rejected = RequestedDecision { decision: FileDecision::Rejected, is_named: true };
     let changes = store.change_set(*id).await.unwrap().unwrap().changes;
     let files = changes.files.iter().map(|change| (change.path.clone(), rejected)).collect();
@@ -450,7 +450,7 @@ async fn a_late_rejection_that_a_crash_cut_short_is_finished() {
     assert!(store.decide_files(*id, &decisions).await.unwrap());
     assert!(fs::exists(project.run.folder().join("new")).unwrap());
 
-    finish_interrupted_reviews(store, grounds).await;
+    finish_interrupted_reviews(store, workspace_root).await;
     assert_eq!(project.contents(), before);
     assert!(store.change_set(*id).await.unwrap().unwrap().reconciled);
     assert_eq!(store.unfinished_late_reviews().await.unwrap(), []);

@@ -18,7 +18,7 @@ pub(crate) struct Node {
     pub leaves: BTreeMap<String, (Leaf, Option<Stamp>)>,
     /// What was there and does not count. It stays that way whatever becomes of `.gitignore`, so no review can offer
     /// to remove it as something that the agent has added.
-    pub ignored: BTreeMap<String, Identity>,
+    pub ignored: BTreeMap<String, FileIdentity>,
     pub mode: u32,
 }
 
@@ -33,13 +33,13 @@ pub(crate) struct Stamp {
 }
 
 /// An inode and a time of modification, which moving a file or a folder leaves as they are.
-pub(crate) type Identity = (u64, i64, u32);
+pub(crate) type FileIdentity = (u64, i64, u32);
 
 #[derive(Serialize, Deserialize)]
-struct Stored<Name: Ord, D, L> {
+struct StoredFolder<Name: Ord, D, L> {
     folders: BTreeMap<Name, D>,
     leaves: BTreeMap<Name, L>,
-    ignored: BTreeMap<Name, Identity>,
+    ignored: BTreeMap<Name, FileIdentity>,
     mode: u32,
 }
 
@@ -48,7 +48,7 @@ pub(crate) type Difference = (String, Option<Leaf>, Option<Leaf>);
 
 impl Default for Tree {
     fn default() -> Self {
-        Self::seal(Node::default()).0
+        Self::from_node(Node::default()).0
     }
 }
 
@@ -62,8 +62,8 @@ impl std::ops::Deref for Tree {
 
 impl Tree {
     /// Also gives the bytes that are to be stored.
-    pub fn seal(node: Node) -> (Self, Vec<u8>) {
-        let stored = Stored {
+    pub fn from_node(node: Node) -> (Self, Vec<u8>) {
+        let stored = StoredFolder {
             folders: node.folders.iter().map(|(name, folder)| (name, folder.digest())).collect(),
             leaves: node.leaves.iter().map(|(name, (leaf, _))| (name, leaf)).collect(),
             ignored: node.ignored.iter().map(|(name, identity)| (name, *identity)).collect(),
@@ -78,11 +78,12 @@ impl Tree {
         if let Some(same) = like.filter(|like| like.digest() == digest) {
             return Ok(same.clone());
         }
-        let stored: Stored<String, Digest, Leaf> = store.content(digest).await?;
+        let stored: StoredFolder<String, Digest, Leaf> = store.content(digest).await?;
         let leaves = stored.leaves.into_iter().map(|(name, leaf)| (name, (leaf, None))).collect();
         let mut node = Node { folders: BTreeMap::new(), leaves, ignored: stored.ignored, mode: stored.mode };
         for (name, digest) in stored.folders {
-            let folder = Box::pin(Self::load(store, &digest, like.and_then(|like| like.folders.get(&name)))).await?;
+            let folder =
+                Box::run_spec(Self::load(store, &digest, like.and_then(|like| like.folders.get(&name)))).await?;
             node.folders.insert(name, folder);
         }
         Ok(Self(Arc::new((digest.clone(), node))))
@@ -123,7 +124,7 @@ impl Tree {
     }
 
     /// All that it ignores, in the folders that `like` does not have too.
-    pub fn all_ignored(&self, like: Option<&Self>) -> Vec<(String, Identity)> {
+    pub fn all_ignored(&self, like: Option<&Self>) -> Vec<(String, FileIdentity)> {
         let each = |(path, node): (String, &Self)| {
             node.ignored.iter().map(|(name, identity)| (join(&path, name), *identity)).collect::<Vec<_>>()
         };
@@ -137,7 +138,7 @@ impl Tree {
     }
 
     /// The folders that the other lacks, each before those in it.
-    pub fn folders_beyond(&self, other: &Self) -> Vec<String> {
+    pub fn folders_missing_from(&self, other: &Self) -> Vec<String> {
         self.nodes("", Some(other))
             .into_iter()
             .map(|(path, _)| path)

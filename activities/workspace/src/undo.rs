@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Disk, Result, State, Workspace, inventory,
-    paths::{above, join, text},
+    paths::{join, parent_folders, text},
     revision::Revision,
-    tree::{Identity, Tree},
+    tree::{FileIdentity, Tree},
     walk::identity,
 };
 
@@ -62,11 +62,11 @@ impl Workspace {
     pub async fn take_back(&self, rejected: Vec<Rejection>) -> Result<Vec<String>> {
         let state = self.state.lock().await;
         let mut copy = state.clone();
-        match self.disk.work(move |disk| disk.plan_undo(&rejected, &mut copy)).await? {
+        match self.disk.run_blocking(move |disk| disk.plan_undo(&rejected, &mut copy)).await? {
             UndoPlan::Conflicts(paths) => Ok(paths),
             UndoPlan::Ready(undo) => {
                 self.journal.record(self.run, JournalRequest::Overwritten(undo.overwritten.clone())).await?;
-                self.disk.work(move |disk| disk.undo(&undo)).await.map(|()| Vec::new())
+                self.disk.run_blocking(move |disk| disk.undo(&undo)).await.map(|()| Vec::new())
             }
         }
     }
@@ -89,8 +89,9 @@ impl Disk {
         let inventory = inventory::load(self, state)?;
         let baseline = &state.baseline;
         let sides = rejected.iter().flat_map(|rejection| rejection.change.sides());
-        let going: BTreeSet<_> = sides.filter(|(_, before, _)| before.is_none()).map(|(path, ..)| path).collect();
-        let mut moves = self.strays(&going, baseline);
+        let removed_paths: BTreeSet<_> =
+            sides.filter(|(_, before, _)| before.is_none()).map(|(path, ..)| path).collect();
+        let mut moves = self.moved_ignored_paths(&removed_paths, baseline);
         let mut conflicts = BTreeSet::new();
         let mut writes = Vec::new();
         // Each path with its version, if the store has that already.
@@ -104,8 +105,8 @@ impl Disk {
                 let is_as_agent_left_it = self.holds(path, after)?;
                 let may_replace = *overwrites || (is_as_agent_left_it && change.shared.is_none());
                 let is_blocked = before.is_some()
-                    && !(self.obstacle(path).is_none_or(|obstacle| going.contains(obstacle))
-                        && self.empties(path, &going));
+                    && !(self.blocking_ancestor(path).is_none_or(|ancestor| removed_paths.contains(ancestor))
+                        && self.becomes_empty(path, &removed_paths));
                 // A secret file that was renamed is moved back, so it has to be there still.
                 let is_move = matches!(before, Some(Leaf::Secret { .. }));
                 if !may_replace || is_blocked || (is_move && self.identity(&change.path).is_none()) {
@@ -139,7 +140,8 @@ impl Disk {
         }
         batch.flush()?;
 
-        let made_folders = going.iter().flat_map(|path| made(path, baseline)).map(str::to_owned).collect();
+        let made_folders =
+            removed_paths.iter().flat_map(|path| folders_made_by_agent(path, baseline)).map(str::to_owned).collect();
         let ignored_folders: Vec<_> =
             inventory.folder_modes.iter().map(|(path, mode)| (path.clone(), Revision::Folder(*mode))).collect();
         let (folders, _) = baseline.revised(&ignored_folders);
@@ -148,7 +150,7 @@ impl Disk {
 
     pub(crate) fn undo(&self, undo: &Undo) -> Result<()> {
         for (from, to) in &undo.moves {
-            self.make_way(to, &undo.folders)?;
+            self.restore_parent_folders(to, &undo.folders)?;
             let ((from_root, from), (to_root, to)) = (self.layout.locate(from), self.layout.locate(to));
             from_root.dir.rename(from, &to_root.dir, to)?;
         }
@@ -168,7 +170,7 @@ impl Disk {
             if root.dir.symlink_metadata(&rest).is_ok_and(|found| found.is_dir()) {
                 root.dir.remove_dir_all(&rest)?;
             }
-            self.make_way(path, &undo.folders)?;
+            self.restore_parent_folders(path, &undo.folders)?;
             self.put(path, leaf)?;
         }
         Ok(())
@@ -176,29 +178,35 @@ impl Disk {
 
     /// What the baseline ignored, and the agent has moved among the rejected files: where it is, and where it was. No
     /// snapshot could bring that back.
-    fn strays(&self, going: &BTreeSet<&str>, baseline: &Tree) -> BTreeMap<String, String> {
+    fn moved_ignored_paths(&self, removed_paths: &BTreeSet<&str>, baseline: &Tree) -> BTreeMap<String, String> {
         let missing = baseline.all_ignored(None).into_iter().filter(|(path, _)| self.identity(path).is_none());
-        let mut missing: BTreeMap<Identity, String> = missing.map(|(path, identity)| (identity, path)).collect();
+        let mut missing: BTreeMap<FileIdentity, String> = missing.map(|(path, identity)| (identity, path)).collect();
         if missing.is_empty() {
             return BTreeMap::new();
         }
-        let folders: BTreeSet<_> = going.iter().flat_map(|path| made(path, baseline)).collect();
+        let folders: BTreeSet<_> =
+            removed_paths.iter().flat_map(|path| folders_made_by_agent(path, baseline)).collect();
         let inside = folders.iter().flat_map(|folder| self.entries(folder).unwrap_or_default()).map(|(path, _)| path);
-        let is_stray = |path: &String| self.identity(path).is_some_and(|identity| missing.contains_key(&identity));
-        let found: BTreeSet<_> =
-            going.iter().chain(&folders).map(|path| (*path).to_owned()).chain(inside).filter(is_stray).collect();
+        let was_moved = |path: &String| self.identity(path).is_some_and(|identity| missing.contains_key(&identity));
+        let found: BTreeSet<_> = removed_paths
+            .iter()
+            .chain(&folders)
+            .map(|path| (*path).to_owned())
+            .chain(inside)
+            .filter(was_moved)
+            .collect();
 
         // It goes only where nothing that was approved is in it, or in the new folder around it.
-        let leaving = going
+        let leaving = removed_paths
             .iter()
             .copied()
             .chain(found.iter().map(String::as_str).filter(|path| !folders.contains(path)))
             .collect();
         let mut moves = BTreeMap::new();
         for path in &found {
-            let is_changed = going.contains(&**path) || folders.contains(&**path);
-            let around = if is_changed { path } else { above(path).next_back().unwrap_or(path) };
-            if self.empties(around, &leaving) && above(path).all(|folder| !moves.contains_key(folder)) {
+            let is_changed = removed_paths.contains(&**path) || folders.contains(&**path);
+            let around = if is_changed { path } else { parent_folders(path).next_back().unwrap_or(path) };
+            if self.becomes_empty(around, &leaving) && parent_folders(path).all(|folder| !moves.contains_key(folder)) {
                 moves.extend(
                     self.identity(path).and_then(|identity| missing.remove(&identity)).map(|to| (path.clone(), to)),
                 );
@@ -207,42 +215,44 @@ impl Disk {
         moves
     }
 
-    fn identity(&self, path: &str) -> Option<Identity> {
+    fn identity(&self, path: &str) -> Option<FileIdentity> {
         let (root, rest) = self.layout.locate(path);
         statat(&root.dir, rest, AtFlags::SYMLINK_NOFOLLOW)
             .ok()
-            .filter(|_| self.obstacle(path).is_none())
+            .filter(|_| self.blocking_ancestor(path).is_none())
             .map(|stat| identity(&stat))
     }
 
     fn may_write(&self, path: &str) -> bool {
-        let (root, rest) =
-            self.layout.locate(above(path).rfind(|folder| self.identity(folder).is_some()).unwrap_or_default());
-        self.obstacle(path).is_some() || accessat(&root.dir, rest, Access::WRITE_OK, AtFlags::empty()).is_ok()
+        let (root, rest) = self
+            .layout
+            .locate(parent_folders(path).rfind(|folder| self.identity(folder).is_some()).unwrap_or_default());
+        self.blocking_ancestor(path).is_some() || accessat(&root.dir, rest, Access::WRITE_OK, AtFlags::empty()).is_ok()
     }
 
     /// Brings back the folders that lead to a path, and the empty ones that went with them.
-    fn make_way(&self, path: &str, baseline: &Tree) -> io::Result<()> {
-        let Some(gone) = above(path).find(|folder| self.identity(folder).is_none()) else { return Ok(()) };
+    fn restore_parent_folders(&self, path: &str, baseline: &Tree) -> io::Result<()> {
+        let Some(gone) = parent_folders(path).find(|folder| self.identity(folder).is_none()) else { return Ok(()) };
         let nodes = baseline.folder(gone).map(|folder| folder.nodes(gone, None)).unwrap_or_default();
         let empty = nodes
             .iter()
             .filter(|(_, node)| node.leaves.is_empty() && node.folders.is_empty())
             .map(|(path, _)| format!("{path}/"));
         let leads: Vec<_> = empty.chain([path.to_owned()]).collect();
-        leads.iter().flat_map(|path| above(path)).try_for_each(|folder| self.make_folder(folder, baseline))
+        leads.iter().flat_map(|path| parent_folders(path)).try_for_each(|folder| self.make_folder(folder, baseline))
     }
 
     /// False if the path is a folder with a file in it that stays.
-    fn empties(&self, path: &str, going: &BTreeSet<&str>) -> bool {
+    fn becomes_empty(&self, path: &str, removed_paths: &BTreeSet<&str>) -> bool {
         let (root, rest) = self.layout.locate(path);
-        if self.obstacle(path).is_some() || !root.dir.symlink_metadata(&rest).is_ok_and(|found| found.is_dir()) {
+        if self.blocking_ancestor(path).is_some() || !root.dir.symlink_metadata(&rest).is_ok_and(|found| found.is_dir())
+        {
             return true;
         }
-        let goes = |(inner, is_folder): &(String, bool)| {
-            going.contains(&**inner) || (*is_folder && self.empties(inner, going))
+        let is_removed = |(inner, is_folder): &(String, bool)| {
+            removed_paths.contains(&**inner) || (*is_folder && self.becomes_empty(inner, removed_paths))
         };
-        self.entries(path).is_ok_and(|entries| entries.iter().all(goes))
+        self.entries(path).is_ok_and(|entries| entries.iter().all(is_removed))
     }
 
     /// Each with whether it is a folder.
@@ -256,6 +266,6 @@ impl Disk {
 }
 
 /// The folders above a path that the agent has made, innermost first.
-fn made<'a>(path: &'a str, baseline: &Tree) -> impl Iterator<Item = &'a str> {
-    above(path).rev().take_while(|folder| baseline.folder(folder).is_none() && !baseline.ignores(folder))
+fn folders_made_by_agent<'a>(path: &'a str, baseline: &Tree) -> impl Iterator<Item = &'a str> {
+    parent_folders(path).rev().take_while(|folder| baseline.folder(folder).is_none() && !baseline.ignores(folder))
 }

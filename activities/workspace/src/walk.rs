@@ -16,10 +16,10 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
 
 use crate::{
     Result,
+    ignore_rules::IgnoreRules,
     layout::{Layout, Root},
-    paths::{DRAFT, join, native, text},
-    rules::Rules,
-    tree::{Identity, Stamp, Tree},
+    paths::{DRAFT_FILE_NAME, join, native, text},
+    tree::{FileIdentity, Stamp, Tree},
 };
 
 const MAX_FILES: u64 = 100_000;
@@ -32,7 +32,7 @@ pub(crate) struct Listing {
     pub folders: Vec<(String, Listing)>,
     /// Files and links. One that has only just changed has no stamp, since it could change again within the clock's tick.
     pub leaves: Vec<(String, Option<Stamp>)>,
-    pub ignored: BTreeMap<String, Identity>,
+    pub ignored: BTreeMap<String, FileIdentity>,
     pub mode: u32,
 }
 
@@ -46,75 +46,92 @@ pub(crate) struct Walk<'a> {
     secrets: Mutex<Vec<String>>,
 }
 
-struct Place<'a> {
+struct FolderContext<'a> {
     path: String,
     real: &'a Path,
-    rules: Rules,
+    rules: IgnoreRules,
     /// It is ignored, and is entered only for what is forced, or what the guide has.
-    hidden: bool,
-    guide: Option<&'a Tree>,
+    is_ignored: bool,
+    reference_tree: Option<&'a Tree>,
 }
 
 /// What the guide counts or ignores stays so. Also gives the secret paths, ignored ones too.
-pub(crate) fn walk(layout: &Layout, guide: &Tree, forced: &BTreeSet<String>) -> Result<(Listing, Vec<String>)> {
+pub(crate) fn walk(
+    layout: &Layout,
+    reference_tree: &Tree,
+    forced: &BTreeSet<String>,
+) -> Result<(Listing, Vec<String>)> {
     let (files, bytes, secrets) = Default::default();
     let walk =
         Walk { layout, forced, began: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), files, bytes, secrets };
-    let mut top = walk.root("", &layout.top, Some(guide))?;
+    let mut top = walk.root("", &layout.top, Some(reference_tree))?;
     for (name, root) in &layout.linked {
-        top.folders.push((name.clone(), walk.root(name, root, guide.folders.get(name))?));
+        top.folders.push((name.clone(), walk.root(name, root, reference_tree.folders.get(name))?));
     }
     Ok((top, std::mem::take(&mut walk.secrets.lock())))
 }
 
 impl Walk<'_> {
-    fn root(&self, name: &str, root: &Root, guide: Option<&Tree>) -> Result<Listing> {
+    fn root(&self, name: &str, root: &Root, reference_tree: Option<&Tree>) -> Result<Listing> {
         let folder = open_folder(&root.dir, ".".as_ref())?;
         self.folder(
             folder,
-            Place { path: name.into(), real: &root.path, rules: Rules::around(root), hidden: false, guide },
+            FolderContext {
+                path: name.into(),
+                real: &root.path,
+                rules: IgnoreRules::around(root),
+                is_ignored: false,
+                reference_tree,
+            },
         )
     }
 
     #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
-    fn folder(&self, folder: OwnedFd, mut place: Place<'_>) -> Result<Listing> {
+    fn folder(&self, folder: OwnedFd, mut context: FolderContext<'_>) -> Result<Listing> {
         let mut entries = Vec::new();
         for entry in Dir::read_from(&folder).map_err(io::Error::from)? {
             let entry = entry.map_err(io::Error::from)?;
             let name = text(entry.file_name().to_bytes());
-            let is_link = place.path.is_empty() && self.layout.linked.contains_key(&name);
+            let is_link = context.path.is_empty() && self.layout.linked.contains_key(&name);
             // One that has gone since it was listed is not there.
-            if !matches!(&*name, "." | ".." | DRAFT)
+            if !matches!(&*name, "." | ".." | DRAFT_FILE_NAME)
                 && !is_link
                 && let Ok(stat) = statat(&folder, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW)
             {
                 if name == ".gitignore" {
-                    place.rules = place.rules.with(place.real, &read_rules(&folder).unwrap_or_default());
+                    context.rules = context.rules.with(context.real, &read_rules(&folder).unwrap_or_default());
                 }
                 entries.push((name, stat));
             }
         }
 
         let mode = rustix::fs::fstat(&folder).map_err(io::Error::from)?.st_mode as u32 & 0o7777;
-        let (mut listing, mut below) = (Listing { mode, ..Listing::default() }, BTreeMap::new());
+        let (mut listing, mut subfolders) = (Listing { mode, ..Listing::default() }, BTreeMap::new());
         let (mut files, mut bytes, mut largest) = (0, 0, (0, String::new()));
         // A folder that ignores itself would otherwise hide from a review. A tool's cache may.
         let is_cache = entries.iter().any(|(name, _)| matches!(&**name, "CACHEDIR.TAG" | "pyvenv.cfg"));
         for (name, stat) in entries {
-            let (kind, path) = (FileType::from_raw_mode(stat.st_mode), join(&place.path, &name));
-            let (is_folder, guide) = (kind == FileType::Directory, place.guide);
-            let is_known =
-                guide.is_some_and(|guide| guide.leaves.contains_key(&name) || guide.folders.contains_key(&name));
-            let is_hidden = || {
-                place.hidden
-                    || guide.is_some_and(|guide| guide.ignored.contains_key(&name))
-                    || place.rules.ignore(|| place.real.join(native(&name)), is_folder)
+            let (kind, path) = (FileType::from_raw_mode(stat.st_mode), join(&context.path, &name));
+            let (is_folder, reference_tree) = (kind == FileType::Directory, context.reference_tree);
+            let is_known = reference_tree.is_some_and(|reference_tree| {
+                reference_tree.leaves.contains_key(&name) || reference_tree.folders.contains_key(&name)
+            });
+            let matches_ignore_rules = || {
+                context.is_ignored
+                    || reference_tree.is_some_and(|reference_tree| reference_tree.ignored.contains_key(&name))
+                    || context.rules.ignore(|| context.real.join(native(&name)), is_folder)
             };
-            let is_notable = !place.hidden && !is_folder && (is_secret(&path) || (name == ".gitignore" && !is_cache));
-            let counts = name != ".git" && (is_known || is_notable || !is_hidden() || self.is_forced(&path));
-            let identity = guide.and_then(|guide| guide.ignored.get(&name).copied()).unwrap_or(identity(&stat));
+            let always_counts =
+                !context.is_ignored && !is_folder && (is_secret(&path) || (name == ".gitignore" && !is_cache));
+            let counts =
+                name != ".git" && (is_known || always_counts || !matches_ignore_rules() || self.is_forced(&path));
+            let identity = reference_tree
+                .and_then(|reference_tree| reference_tree.ignored.get(&name).copied())
+                .unwrap_or(identity(&stat));
             match kind {
-                FileType::Directory if counts => drop(below.insert(name.clone(), (path.clone(), is_hidden()))),
+                FileType::Directory if counts => {
+                    drop(subfolders.insert(name.clone(), (path.clone(), matches_ignore_rules())))
+                }
                 FileType::RegularFile | FileType::Symlink if counts => {
                     (files, bytes) = (files + 1, bytes + stat.st_size as u64);
                     if stat.st_size > largest.0 {
@@ -124,7 +141,7 @@ impl Walk<'_> {
                 }
                 _ => {
                     if is_folder && name != ".git" {
-                        self.glance(&folder, &name, &path);
+                        self.find_top_level_secrets(&folder, &name, &path);
                     }
                     listing.ignored.insert(name, identity);
                 }
@@ -133,29 +150,31 @@ impl Walk<'_> {
                 self.secrets.lock().push(path);
             }
         }
-        self.count(files, bytes, &place.path, &largest.1)?;
+        self.count(files, bytes, &context.path, &largest.1)?;
 
-        let enter = |(name, (path, hidden)): (String, (String, bool))| {
-            let (real, guide) =
-                (&place.real.join(native(&name)), place.guide.and_then(|guide| guide.folders.get(&name)));
-            let inner = Place { path, real, rules: place.rules.clone(), hidden, guide };
+        let enter = |(name, (path, is_ignored)): (String, (String, bool))| {
+            let (real, reference_tree) = (
+                &context.real.join(native(&name)),
+                context.reference_tree.and_then(|reference_tree| reference_tree.folders.get(&name)),
+            );
+            let inner = FolderContext { path, real, rules: context.rules.clone(), is_ignored, reference_tree };
             match open_folder(&folder, &native(&name)) {
                 Ok(opened) => Ok((name, Some(self.folder(opened, inner)?))),
-                Err(error) if is_out_of_reach(&error) => Ok((name, None)),
+                Err(error) if is_inaccessible(&error) => Ok((name, None)),
                 Err(error) => Err(error.into()),
             }
         };
-        for (name, inner) in below.into_par_iter().map(enter).collect::<Result<Vec<_>>>()? {
+        for (name, inner) in subfolders.into_par_iter().map(enter).collect::<Result<Vec<_>>>()? {
             match inner {
                 Some(inner) => listing.folders.push((name, inner)),
-                None => drop(listing.ignored.insert(name, Identity::default())),
+                None => drop(listing.ignored.insert(name, FileIdentity::default())),
             }
         }
         Ok(listing)
     }
 
     /// Looks for secret files at the top of an ignored folder. All of it would take too long.
-    fn glance(&self, parent: &OwnedFd, name: &str, path: &str) {
+    fn find_top_level_secrets(&self, parent: &OwnedFd, name: &str, path: &str) {
         let entries =
             open_folder(parent, &native(name)).ok().and_then(|folder| Dir::new(folder).ok()).into_iter().flatten();
         let paths =
@@ -195,12 +214,12 @@ impl Walk<'_> {
 }
 
 #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
-pub(crate) fn identity(stat: &Stat) -> Identity {
+pub(crate) fn identity(stat: &Stat) -> FileIdentity {
     (stat.st_ino as u64, stat.st_mtime as i64, stat.st_mtime_nsec as u32)
 }
 
 /// It may not be read, or is no longer what it was when it was listed.
-pub(crate) fn is_out_of_reach(error: &io::Error) -> bool {
+pub(crate) fn is_inaccessible(error: &io::Error) -> bool {
     use io::ErrorKind::*;
     matches!(error.kind(), NotFound | PermissionDenied | NotADirectory | Other)
         || error.raw_os_error() == Some(rustix::io::Errno::LOOP.raw_os_error())

@@ -20,7 +20,7 @@ pub struct Docker {
 }
 
 /// None for one of these statuses, each of which says that there was nothing to do.
-fn unless<T>(statuses: &[u16], answer: Result<T, bollard::errors::Error>) -> Result<Option<T>> {
+fn ignore_status<T>(statuses: &[u16], answer: Result<T, bollard::errors::Error>) -> Result<Option<T>> {
     match answer {
         Err(DockerResponseServerError { status_code, .. }) if statuses.contains(&status_code) => Ok(None),
         answer => Ok(Some(answer?)),
@@ -42,7 +42,7 @@ impl Docker {
     }
 
     async fn inspect(&self, name: &str) -> Result<Option<ContainerInspectResponse>> {
-        unless(&[404], self.engine.inspect_container(name, None).await)
+        ignore_status(&[404], self.engine.inspect_container(name, None).await)
     }
 
     async fn create(&self, Blueprint { name, env, token }: &Blueprint) -> Result<()> {
@@ -75,14 +75,14 @@ impl Docker {
             self.engine.create_image(Some(pull), None, None).try_for_each(async |_| Ok(())).await?;
             created = create().await;
         }
-        unless(&[409], created).map(drop)
+        ignore_status(&[409], created).map(drop)
     }
 }
 
 #[async_trait::async_trait]
 impl Driver for Docker {
-    async fn ensure(&self, blueprint: &Blueprint) -> Result<()> {
-        let found = self.inspect(&blueprint.name).await?;
+    async fn ensure(&self, spec: &Blueprint) -> Result<()> {
+        let found = self.inspect(&spec.name).await?;
         let image = found.as_ref().and_then(|found| found.config.as_ref()?.image.as_ref());
         let network = found.as_ref().and_then(|found| found.host_config.as_ref()?.network_mode.as_ref());
         let is_on_its_network = self.network.is_none() || network == self.network.as_ref();
@@ -90,10 +90,10 @@ impl Driver for Docker {
             State::Running => return Ok(()),
             State::Stopped if image == Some(&self.container.image) && is_on_its_network => {}
             // After an upgrade, or a change of network. Its workspace comes back from the snapshot.
-            State::Stopped => self.remove(&blueprint.name).await.and(self.create(blueprint).await)?,
-            State::Absent => self.create(blueprint).await?,
+            State::Stopped => self.remove(&spec.name).await.and(self.create(spec).await)?,
+            State::Absent => self.create(spec).await?,
         }
-        Ok(self.engine.start_container(&blueprint.name, None).await?)
+        Ok(self.engine.start_container(&spec.name, None).await?)
     }
 
     async fn probe(&self, name: &str) -> Result<State> {
@@ -101,12 +101,12 @@ impl Driver for Docker {
     }
 
     async fn stop(&self, name: &str) -> Result<()> {
-        unless(&[404], self.engine.stop_container(name, None).await).map(drop)
+        ignore_status(&[404], self.engine.stop_container(name, None).await).map(drop)
     }
 
     async fn remove(&self, name: &str) -> Result<()> {
         let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
-        unless(&[404, 409], self.engine.remove_container(name, Some(options)).await).map(drop)
+        ignore_status(&[404, 409], self.engine.remove_container(name, Some(options)).await).map(drop)
     }
 
     async fn list(&self) -> Result<BTreeMap<String, State>> {
@@ -120,10 +120,10 @@ impl Driver for Docker {
         Ok(found.into_iter().filter_map(|one| Some((one.labels?.remove(NAME_LABEL)?, state(one.state)))).collect())
     }
 
-    async fn complaint(&self, name: &str) -> Option<String> {
+    async fn startup_error(&self, name: &str) -> Option<String> {
         let state = self.inspect(name).await.ok()??.state?;
         let options = LogsOptions { stderr: true, tail: "1".into(), ..Default::default() };
-        let said = self
+        let last_log_line = self
             .engine
             .logs(name, Some(options))
             .next()
@@ -132,6 +132,6 @@ impl Driver for Docker {
             .map(|line| line.to_string().trim().to_owned());
         let exit =
             state.exit_code.filter(|code| *code != 0).map(|code| format!("its container exited with status {code}"));
-        state.error.filter(|error| !error.is_empty()).or(said).or(exit)
+        state.error.filter(|error| !error.is_empty()).or(last_log_line).or(exit)
     }
 }

@@ -41,7 +41,7 @@ impl<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Deb
 }
 
 /// That status says that there was nothing to do.
-fn unless<T>(code: u16, answer: kube::Result<T>) -> Result<()> {
+fn ignore_status<T>(code: u16, answer: kube::Result<T>) -> Result<()> {
     match answer {
         Err(kube::Error::Api(status)) if status.code == code => Ok(()),
         answer => Ok(answer.map(drop)?),
@@ -70,15 +70,15 @@ impl Kubernetes {
     async fn create<K: Object>(&self, name: &str, mut object: Value) -> Result<()> {
         object["metadata"] = json!({"name": name, "labels": self.container.labels(name)});
         let object: K = serde_json::from_value(object).expect("it is written for this kind");
-        unless(409, self.api().create(&Default::default(), &object).await)
+        ignore_status(409, self.api().create(&Default::default(), &object).await)
     }
 
     async fn delete<K: Object>(&self, name: &str) -> Result<()> {
-        unless(404, self.api::<K>().delete(name, &DeleteParams::background()).await)
+        ignore_status(404, self.api::<K>().delete(name, &DeleteParams::background()).await)
     }
 
     async fn change(&self, name: &str, spec: Value) -> Result<()> {
-        unless(
+        ignore_status(
             404,
             self.api::<Deployment>().patch(name, &Default::default(), &Patch::Merge(json!({"spec": spec}))).await,
         )
@@ -115,14 +115,14 @@ impl Kubernetes {
 
 #[async_trait::async_trait]
 impl Driver for Kubernetes {
-    async fn ensure(&self, blueprint: &Blueprint) -> Result<()> {
-        let name = &blueprint.name;
+    async fn ensure(&self, sandbox: &Blueprint) -> Result<()> {
+        let name = &sandbox.name;
         // Each time, since those of a sandbox that has just been removed may have been in the way the last time.
-        let data = BTreeMap::from_iter(blueprint.token.iter().map(|token| (TOKEN, token)));
+        let data = BTreeMap::from_iter(sandbox.token.iter().map(|token| (TOKEN, token)));
         self.create::<Secret>(name, json!({"stringData": data})).await?;
         let claim = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": self.storage_class, "resources": {"requests": {"storage": "10Gi"}}});
         self.create::<PersistentVolumeClaim>(name, json!({"spec": claim})).await?;
-        let mut spec = json!({"replicas": 1, "template": self.pod(blueprint)});
+        let mut spec = json!({"replicas": 1, "template": self.pod(sandbox)});
         match self.probe(name).await? {
             State::Running => Ok(()),
             State::Stopped => self.change(name, spec).await,
@@ -161,7 +161,7 @@ impl Driver for Kubernetes {
         Ok(volumes.chain(deployments).collect())
     }
 
-    async fn complaint(&self, name: &str) -> Option<String> {
+    async fn startup_error(&self, name: &str) -> Option<String> {
         let pods = self.api::<Pod>().list(&ListParams::default().labels(&format!("{NAME_LABEL}={name}"))).await.ok()?;
         let status = match pods.items.first() {
             Some(pod) => json!(pod.status),
@@ -169,11 +169,11 @@ impl Driver for Kubernetes {
         };
         let container = &status["containerStatuses"][0];
         let conditions = || status["conditions"].as_array().into_iter().flatten();
-        let troubles = conditions()
+        let problems = conditions()
             .filter(|condition| condition["type"] == "ReplicaFailure")
             .chain(conditions().filter(|condition| condition["status"] == "False"));
         let mut causes =
-            [&container["lastState"]["terminated"], &container["state"]["waiting"]].into_iter().chain(troubles);
+            [&container["lastState"]["terminated"], &container["state"]["waiting"]].into_iter().chain(problems);
         let cause = causes
             .find_map(|cause| Some(format!("{}: {}", cause["reason"].as_str()?, cause["message"].as_str()?.trim())));
         cause.or(status["phase"].as_str().map(|phase| format!("its pod is {phase}")))

@@ -17,7 +17,7 @@ pub const TOKEN: &str = "ABIDE_TOKEN";
 #[async_trait::async_trait]
 pub trait Driver: Send + Sync {
     /// Has it run, or be on its way there.
-    async fn ensure(&self, blueprint: &Blueprint) -> Result<()>;
+    async fn ensure(&self, spec: &Blueprint) -> Result<()>;
     async fn probe(&self, name: &str) -> Result<State>;
     /// Its files stay.
     async fn stop(&self, name: &str) -> Result<()>;
@@ -25,7 +25,7 @@ pub trait Driver: Send + Sync {
     /// This store's, and no other's.
     async fn list(&self) -> Result<BTreeMap<String, State>>;
     /// What the runtime knows of why it does not come up.
-    async fn complaint(&self, name: &str) -> Option<String>;
+    async fn startup_error(&self, name: &str) -> Option<String>;
 }
 
 #[derive(Clone)]

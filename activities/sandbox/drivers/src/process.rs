@@ -98,7 +98,7 @@ impl Driver for Process {
         names.map(|name| Ok((name.clone(), self.state(&name)?))).collect()
     }
 
-    async fn complaint(&self, name: &str) -> Option<String> {
+    async fn startup_error(&self, name: &str) -> Option<String> {
         Some(fs::read_to_string(self.file(name, "log")).ok()?.lines().last()?.to_owned())
     }
 }

@@ -13,7 +13,7 @@ use tokio::{
 
 use crate::{
     Confinement, Error, Executor, Launch, Network, Process,
-    confine::Means,
+    confine::Mechanism,
     network::{NetworkWatch, PrivateNetwork, PrivateNetworks},
 };
 
@@ -48,44 +48,48 @@ const GRACE: Duration = Duration::from_secs(1);
 pub struct Local {
     /// What the program name `abide` stands for.
     own_binary: PathBuf,
-    means: OnceCell<Means>,
+    mechanism: OnceCell<Mechanism>,
     networks: PrivateNetworks,
 }
 
 impl Local {
     pub fn new(own_binary: PathBuf) -> Self {
-        Self { own_binary, means: OnceCell::new(), networks: PrivateNetworks::default() }
+        Self { own_binary, mechanism: OnceCell::new(), networks: PrivateNetworks::default() }
     }
 
     /// The strongest that work here, which only a trial can tell.
-    async fn means(&self) -> Means {
+    async fn mechanism(&self) -> Mechanism {
         let trials = async {
-            for means in Means::CANDIDATES {
-                if self.works(*means).await {
-                    return *means;
+            for mechanism in Mechanism::CANDIDATES {
+                if self.works(*mechanism).await {
+                    return *mechanism;
                 }
             }
-            Means::None
+            Mechanism::None
         };
-        *self.means.get_or_init(|| trials).await
+        *self.mechanism.get_or_init(|| trials).await
     }
 
     /// Runs a command under one rule of each kind.
-    async fn works(&self, means: Means) -> bool {
+    async fn works(&self, mechanism: Mechanism) -> bool {
         let mut confinement = Confinement { read_only: vec![std::env::temp_dir()], ..Default::default() };
         confinement.hide("/usr/share".as_ref());
         let _ = confinement.allow_reading("/usr/share/doc".as_ref());
         let trial_network = Network::private("trial", vec!["example.com".into()]);
-        let Ok(network) = self.private_network(means, &trial_network).await else { return false };
-        let mut trial = means.command(&self.own_binary, &confinement, network.as_deref(), "/bin/sh".into());
+        let Ok(network) = self.private_network(mechanism, &trial_network).await else { return false };
+        let mut trial = mechanism.command(&self.own_binary, &confinement, network.as_deref(), "/bin/sh".into());
         trial.args(["-c", ":"]).env_clear().current_dir("/").stdin(Stdio::null());
         trial.output().await.is_ok_and(|output| output.status.success())
     }
 
     /// None if the process is to have the machine's network, or if this system cannot keep it from that.
-    async fn private_network(&self, means: Means, network: &Network) -> Result<Option<Arc<PrivateNetwork>>, Error> {
+    async fn private_network(
+        &self,
+        mechanism: Mechanism,
+        network: &Network,
+    ) -> Result<Option<Arc<PrivateNetwork>>, Error> {
         match network {
-            Network::Private { name, allowed_hosts } if means.confines_network() => {
+            Network::Private { name, allowed_hosts } if mechanism.confines_network() => {
                 let network = self.networks.get_or_start(&self.own_binary, name, allowed_hosts).await;
                 network.map(Some).map_err(Error::PrivateNetwork)
             }
@@ -97,11 +101,11 @@ impl Local {
 #[async_trait::async_trait]
 impl Executor for Local {
     async fn confinement_gap(&self) -> Option<String> {
-        self.means().await.gap().map(Into::into)
+        self.mechanism().await.gap().map(Into::into)
     }
 
     async fn watch_network(&self, network: &Network) -> Option<NetworkWatch> {
-        let network = self.private_network(self.means().await, network).await.ok()??;
+        let network = self.private_network(self.mechanism().await, network).await.ok()??;
         NetworkWatch::begin(network).await.ok()
     }
 
@@ -113,7 +117,7 @@ impl Executor for Local {
         if let Some(confinement) = &mut launch.confinement {
             // A harness starts abide's binary to reach its gateway.
             let _ = confinement.allow_reading(&self.own_binary);
-            network = self.private_network(self.means().await, &confinement.network).await?;
+            network = self.private_network(self.mechanism().await, &confinement.network).await?;
         }
         let failed = |source| Error::Spawn { program: launch.program.clone(), source };
         let mut sentinel = Command::new("/bin/sh");
@@ -130,7 +134,8 @@ impl Executor for Local {
         };
         let (mut command, grace) = match &launch.confinement {
             Some(confinement) => {
-                let command = self.means().await.command(&self.own_binary, confinement, network.as_deref(), program);
+                let command =
+                    self.mechanism().await.command(&self.own_binary, confinement, network.as_deref(), program);
                 (command, Duration::ZERO)
             }
             None => (Command::new(program), GRACE),
@@ -152,20 +157,21 @@ impl Executor for Local {
             }
         };
 
-        let ((leash, mut let_go), (exit, status)) = (oneshot::channel::<()>(), oneshot::channel());
+        let (guard, mut guard_dropped) = oneshot::channel::<()>();
+        let (exit, status) = oneshot::channel();
         let process = Process {
             stdin: Box::new(child.stdin.take().expect("piped")),
             stdout: Box::new(child.stdout.take().expect("piped")),
             stderr: Box::new(child.stderr.take().expect("piped")),
             status,
-            leash: Box::new(leash),
+            leash: Box::new(guard),
         };
         tokio::spawn(async move {
             tokio::select! {
-                _ = &mut let_go => {}
+                _ = &mut guard_dropped => {}
                 status = child.wait() => {
                     let _ = exit.send(status.ok().and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))).unwrap_or(-1));
-                    let _ = let_go.await;
+                    let _ = guard_dropped.await;
                 }
             }
             if timeout(grace, child.wait()).await.is_err() {
@@ -220,7 +226,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn letting_go_ends_descendants_that_ignore_sigterm() {
+    async fn dropping_the_guard_ends_descendants_that_ignore_sigterm() {
         let Process { mut stdout, leash, .. } = shell("trap '' TERM; sleep 600 & echo; wait").await;
         stdout.read_u8().await.unwrap();
         drop(leash);

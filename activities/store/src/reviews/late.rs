@@ -31,11 +31,11 @@ impl Store {
     }
 
     /// Refuses while a live run may write to one of the setting's local folders.
-    pub async fn require_free_folders(&self, setting: &RunInputs) -> Result<()> {
-        for (_, folder) in setting.folders() {
+    pub async fn require_free_folders(&self, inputs: &RunInputs) -> Result<()> {
+        for (_, folder) in inputs.folders() {
             let select = "SELECT run_id FROM folder_claims
                           WHERE substr(folder, 1, length($1)) = $1 OR substr($1, 1, length(folder)) = folder";
-            let select = sql::query_scalar(select).bind(folder_claim(&setting.machine, folder));
+            let select = sql::query_scalar(select).bind(folder_claim(&inputs.machine, folder));
             if let Some(Text::<RunId>(other)) = select.fetch_optional(&self.db.read).await? {
                 return Err(Error::Refused(format!(
                     "run {} is working in {}, or waits for its review; finish or cancel that run first",

@@ -83,7 +83,7 @@ fn restrict(confinement: &Confinement) -> Result<()> {
     let mut hidden: Vec<PathBuf> = confinement.hidden.iter().filter(|path| confinement.hides(path)).cloned().collect();
     hidden.push("/dev".into());
     let readable = confinement.readable.iter().map(PathBuf::as_path).chain([Path::new("/")]);
-    let readable = readable.flat_map(|path| all_but(path, &hidden));
+    let readable = readable.flat_map(|path| all_except(path, &hidden));
     let writable = confinement.writable.iter().map(PathBuf::as_path).chain(DEVICES.map(Path::new));
     Ruleset::default()
         // Before version 3, any file could be truncated.
@@ -107,7 +107,7 @@ fn restrict(confinement: &Confinement) -> Result<()> {
 }
 
 /// Landlock only grants. So what is hidden is left out by granting all of its neighbours, and those of its parents.
-fn all_but(path: &Path, hidden: &[PathBuf]) -> Vec<PathBuf> {
+fn all_except(path: &Path, hidden: &[PathBuf]) -> Vec<PathBuf> {
     if hidden.iter().all(|hidden| !hidden.starts_with(path)) {
         return vec![path.to_owned()];
     }
@@ -115,7 +115,7 @@ fn all_but(path: &Path, hidden: &[PathBuf]) -> Vec<PathBuf> {
         fs::read_dir(path).into_iter().flatten().flatten().filter(|_| hidden.iter().all(|hidden| hidden != path));
     // A grant follows a link, which may lead to what is hidden.
     let entries = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
-    entries.flat_map(|entry| all_but(&entry.path(), hidden)).collect()
+    entries.flat_map(|entry| all_except(&entry.path(), hidden)).collect()
 }
 
 /// Waits for the child, and reaps the orphans that fall to this process meanwhile.

@@ -26,7 +26,7 @@ use crate::network::PrivateNetwork;
 pub const HELPER: &str = "__confine";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Means {
+pub(crate) enum Mechanism {
     /// Landlock, in namespaces of its own for mounts, processes and the network.
     Namespaces,
     Landlock,
@@ -34,7 +34,7 @@ pub(crate) enum Means {
     None,
 }
 
-impl Means {
+impl Mechanism {
     pub const CANDIDATES: &[Self] =
         if cfg!(target_os = "linux") { &[Self::Namespaces, Self::Landlock] } else { &[Self::Seatbelt] };
 

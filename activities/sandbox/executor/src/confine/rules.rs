@@ -9,7 +9,7 @@ use abide_proto::hosts::ANY_HOST;
 use serde::{Deserialize, Serialize};
 
 /// Linux gives up on a path after this many links too.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 /// A process may read all that is not hidden, and write only where this says.
 ///
@@ -154,7 +154,7 @@ fn follow(mut reached: PathBuf, path: &Path, links: &mut Vec<Link>) -> Result<Pa
                     reached = next;
                     continue;
                 }
-                if links.len() == MOST_LINKS {
+                if links.len() == MAX_LINKS {
                     return Err(PathError::TooManyLinks);
                 }
                 let target = fs::read_link(&next)?;

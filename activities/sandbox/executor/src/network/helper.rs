@@ -19,7 +19,7 @@ use serde::Serialize;
 use tokio::{io::copy_bidirectional, net::TcpStream, runtime::Handle};
 use url::Host;
 
-use super::{Tally, proxy::Proxy, upstream::Upstream};
+use super::{FailureCounts, proxy::Proxy, upstream::Upstream};
 
 /// Takes the entries of `allowed_hosts`, and runs until its input is closed.
 pub fn main(arguments: &[OsString]) -> ExitCode {
@@ -31,7 +31,7 @@ pub fn main(arguments: &[OsString]) -> ExitCode {
         return ExitCode::FAILURE;
     }
     for _ in io::stdin().lines().map_while(Result::ok) {
-        if answer(&tally(&proxy)).is_err() {
+        if answer(&failure_counts(&proxy)).is_err() {
             break;
         }
     }
@@ -123,10 +123,10 @@ fn serve<F: Future<Output = ()> + Send + 'static>(
 }
 
 /// The kernel counts the failures that never reach the proxy.
-fn tally(proxy: &Proxy) -> Tally {
+fn failure_counts(proxy: &Proxy) -> FailureCounts {
     let counters = std::fs::read_to_string("/proc/thread-self/net/snmp").unwrap_or_default();
     let count = |protocol, name| counter(&counters, protocol, name).unwrap_or(0);
-    Tally {
+    FailureCounts {
         refusals: proxy.refusals(),
         // Where the machine's name server is on its loopback, a lookup ends at a closed UDP port.
         unroutable: count("Ip:", "OutNoRoutes") + count("Udp:", "NoPorts"),

@@ -4,7 +4,7 @@
 //! worker. On Linux it creates a network namespace, which the commands join. That has no route and no name server, so the
 //! proxy is the only way out.
 //!
-//! The helper prints the proxy's port when it is ready. It then answers each line of its input with a [`Tally`].
+//! The helper prints the proxy's port when it is ready. It then answers each line of its input with a [`FailureCounts`].
 
 mod helper;
 mod proxy;
@@ -52,7 +52,7 @@ pub(crate) struct PrivateNetwork {
 
 /// The connections that have failed in a network since it began.
 #[derive(Debug, Default, Serialize, Deserialize)]
-struct Tally {
+struct FailureCounts {
     /// How often the proxy has given each reason for a refusal.
     refusals: BTreeMap<String, u64>,
     unroutable: u64,
@@ -62,7 +62,7 @@ struct Tally {
 /// Notes the connections that fail from now on. Those of other commands in the same network count too.
 pub struct NetworkWatch {
     network: Arc<PrivateNetwork>,
-    before: Tally,
+    before: FailureCounts,
 }
 
 #[derive(Debug, Default)]
@@ -86,7 +86,7 @@ impl PrivateNetworks {
         let mut networks = self.0.lock().await;
         networks.retain(|_, network| network.strong_count() > 0);
         if let Some(network) = networks.get(&key).and_then(Weak::upgrade)
-            && network.tally().await.is_ok()
+            && network.failure_counts().await.is_ok()
         {
             return Ok(network);
         }
@@ -135,7 +135,7 @@ impl PrivateNetwork {
         }
     }
 
-    async fn tally(&self) -> io::Result<Tally> {
+    async fn failure_counts(&self) -> io::Result<FailureCounts> {
         let (input, output) = &mut *self.pipes.lock().await;
         input.write_all(b"\n").await?;
         read_answer(output).await
@@ -152,11 +152,11 @@ async fn read_answer<T: DeserializeOwned>(output: &mut BufReader<ChildStdout>) -
 
 impl NetworkWatch {
     pub(crate) async fn begin(network: Arc<PrivateNetwork>) -> io::Result<Self> {
-        Ok(Self { before: network.tally().await?, network })
+        Ok(Self { before: network.failure_counts().await?, network })
     }
 
     pub async fn failed_connections(&self) -> FailedConnections {
-        let Ok(now) = self.network.tally().await else { return FailedConnections::default() };
+        let Ok(now) = self.network.failure_counts().await else { return FailedConnections::default() };
         let is_new = |(reason, count): &(String, u64)| self.before.refusals.get(reason) != Some(count);
         FailedConnections {
             refusals: now.refusals.into_iter().filter(is_new).map(|(reason, _)| reason).collect(),

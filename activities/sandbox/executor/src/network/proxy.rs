@@ -24,7 +24,7 @@ use url::Host;
 use super::upstream::{ConnectError, Connection, Upstream};
 
 /// A command could otherwise fill the memory with names.
-const MOST_KEPT_REFUSALS: usize = 100;
+const MAX_KEPT_REFUSALS: usize = 100;
 const LONGEST_HOST_NAME: usize = 255;
 
 type Answer = Response<Either<Incoming, Full<Bytes>>>;
@@ -58,13 +58,13 @@ impl Proxy {
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Answer {
-        match self.pass_on(request).await {
+        match self.handle_request(request).await {
             Ok(answer) => answer,
             Err(ConnectError::Failed(reason)) => text(StatusCode::BAD_GATEWAY, format!("abide: {reason}\n")),
             Err(ConnectError::Refused(reason)) => {
                 let answer = text(StatusCode::FORBIDDEN, format!("abide: {reason}\n"));
                 let mut refusals = self.refusals.lock();
-                if refusals.len() < MOST_KEPT_REFUSALS || refusals.contains_key(&reason) {
+                if refusals.len() < MAX_KEPT_REFUSALS || refusals.contains_key(&reason) {
                     *refusals.entry(reason).or_default() += 1;
                 }
                 answer
@@ -72,7 +72,7 @@ impl Proxy {
         }
     }
 
-    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Answer, ConnectError> {
+    async fn handle_request(&self, mut request: Request<Incoming>) -> Result<Answer, ConnectError> {
         let is_tunnel = request.method() == Method::CONNECT;
         let Some((host, port)) = destination(request.uri(), is_tunnel) else {
             let usage = "abide: this proxy takes `CONNECT host:port`, or a request for a whole http:// URL\n";

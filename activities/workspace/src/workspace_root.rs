@@ -19,7 +19,7 @@ pub struct WorkspaceRoot {
 }
 
 /// A folder that this process alone uses, for as long as it holds the lock. A worker that is only suspended keeps its own.
-pub(crate) struct Slot {
+pub(crate) struct LockedFolder {
     pub path: PathBuf,
     _lock: File,
 }
@@ -40,14 +40,14 @@ impl WorkspaceRoot {
         })
     }
 
-    pub(crate) fn take(&self, owner: impl std::fmt::Display) -> io::Result<Slot> {
+    pub(crate) fn lock_folder(&self, owner: impl std::fmt::Display) -> io::Result<LockedFolder> {
         let mut number = 0;
         loop {
             let path = self.home.join(format!("workspaces/{owner}-{number}"));
             fs::create_dir_all(&path)?;
             let lock = File::create(path.join("lock"))?;
             match lock.try_lock() {
-                Ok(()) => return Ok(Slot { path, _lock: lock }),
+                Ok(()) => return Ok(LockedFolder { path, _lock: lock }),
                 Err(fs::TryLockError::WouldBlock) => number += 1,
                 Err(fs::TryLockError::Error(error)) => return Err(error),
             }
@@ -77,11 +77,13 @@ mod tests {
     #[test]
     fn only_old_folders_that_nobody_holds_are_swept() {
         let home = tempfile::tempdir().unwrap();
-        let grounds = WorkspaceRoot::new(home.path().into());
-        let [held, old, recent] = [(); 3].map(|()| grounds.take("session").unwrap());
-        [&held, &old].iter().for_each(|slot| slot._lock.set_modified(SystemTime::UNIX_EPOCH).unwrap());
-        [&old, &recent].iter().for_each(|slot| slot._lock.unlock().unwrap());
-        grounds.sweep();
-        assert_eq!([held, old, recent].map(|slot| slot.path.exists()), [true, false, true]);
+        let workspace_root = WorkspaceRoot::new(home.path().into());
+        let [held, old, recent] = [(); 3].map(|()| workspace_root.lock_folder("session").unwrap());
+        [&held, &old]
+            .iter()
+            .for_each(|locked_folder| locked_folder._lock.set_modified(SystemTime::UNIX_EPOCH).unwrap());
+        [&old, &recent].iter().for_each(|locked_folder| locked_folder._lock.unlock().unwrap());
+        workspace_root.sweep();
+        assert_eq!([held, old, recent].map(|locked_folder| locked_folder.path.exists()), [true, false, true]);
     }
 }

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{NetworkCheck, Purpose, Scope, content_access::ContentAccess, link::Link};
 
 const ENSURE_EVERY: Duration = Duration::from_secs(2);
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const POLL_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Settings {
     pub driver: Box<dyn Driver>,
@@ -31,9 +31,9 @@ pub struct Settings {
 }
 
 #[derive(Clone)]
-pub struct SandboxRegistry(pub(crate) Arc<Inner>);
+pub struct SandboxRegistry(pub(crate) Arc<RegistryState>);
 
-pub(crate) struct Inner {
+pub(crate) struct RegistryState {
     pub store: Store,
     pub host: HostId,
     pub settings: Settings,
@@ -49,7 +49,7 @@ pub enum Reach<T = ()> {
 
 impl SandboxRegistry {
     pub fn new(store: Store, host: HostId, settings: Settings, draining: CancellationToken) -> Self {
-        Self(Arc::new(Inner { store, host, settings, links: Mutex::default(), draining }))
+        Self(Arc::new(RegistryState { store, host, settings, links: Mutex::default(), draining }))
     }
 
     pub(crate) fn content_access<'a>(&'a self, sandbox: &'a str) -> ContentAccess<'a> {
@@ -69,36 +69,36 @@ impl SandboxRegistry {
     }
 
     pub(crate) async fn link(&self, Scope { name, purpose, owner }: &Scope) -> Result<Reach<Arc<Link>>> {
-        let Inner { store, host, settings, links, .. } = &*self.0;
-        let docked = || links.lock().get(name).filter(|link| !link.lost.is_cancelled()).cloned();
+        let RegistryState { store, host, settings, links, .. } = &*self.0;
+        let live_link = || links.lock().get(name).filter(|link| !link.lost.is_cancelled()).cloned();
         let is_fresh =
-            |link: &Arc<Link>| link.wanted_at.lock().is_some_and(|at| at.elapsed() < settings.idle_limit / 3);
-        if let Some(link) = docked().filter(is_fresh) {
+            |link: &Arc<Link>| link.requested_at.lock().is_some_and(|at| at.elapsed() < settings.idle_limit / 3);
+        if let Some(link) = live_link().filter(is_fresh) {
             return Ok(Reach::Here(link));
         }
-        let (began, mut wanted_at, mut ensured_at, mut trouble) =
+        let (began, mut requested_at, mut ensured_at, mut last_error) =
             (Instant::now(), None::<Instant>, None::<Instant>, None);
         while began.elapsed() < settings.dial_limit {
-            if wanted_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY.min(settings.idle_limit / 3)) {
-                wanted_at = Some(Instant::now());
-                store.want_sandbox(name, owner, *purpose == Purpose::Session).await?;
+            if requested_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY.min(settings.idle_limit / 3)) {
+                requested_at = Some(Instant::now());
+                store.request_sandbox(name, owner, *purpose == Purpose::Session).await?;
             }
-            match (store.berth(name).await?, docked()) {
+            match (store.sandbox_placement(name).await?, live_link()) {
                 (SandboxPlacement::At(other), _) if other != *host => return Ok(Reach::Elsewhere(other)),
                 (SandboxPlacement::At(_), Some(link)) => {
-                    *link.wanted_at.lock() = wanted_at;
+                    *link.requested_at.lock() = requested_at;
                     return Ok(Reach::Here(link));
                 }
                 (SandboxPlacement::Closed, _) => {}
                 // A reaper has shut it out, or this worker's lease has run out. If the sandbox lives, it dials again.
                 (_, Some(link)) if began.elapsed() > ENSURE_EVERY => link.lost.cancel(),
                 _ if ensured_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY) => {
-                    let blueprint = Blueprint {
+                    let spec = Blueprint {
                         name: name.clone(),
                         env: settings.env.clone(),
                         token: Some(store.sandbox_token(name)),
                     };
-                    trouble = match timeout(settings.dial_limit, settings.driver.ensure(&blueprint)).await {
+                    last_error = match timeout(settings.dial_limit, settings.driver.ensure(&spec)).await {
                         Ok(ensured) => ensured.err().map(|error| abide_proto::failure::chain(&error)),
                         Err(_) => Some("its runtime does not answer".into()),
                     };
@@ -106,11 +106,13 @@ impl SandboxRegistry {
                 }
                 _ => {}
             }
-            sleep(LOOK_EVERY).await;
+            sleep(POLL_EVERY).await;
         }
-        let why = match trouble {
-            Some(trouble) => trouble,
-            None => settings.driver.complaint(name).await.unwrap_or("check that it can reach `sandbox.address`".into()),
+        let why = match last_error {
+            Some(last_error) => last_error,
+            None => {
+                settings.driver.startup_error(name).await.unwrap_or("check that it can reach `sandbox.address`".into())
+            }
         };
         Err(Code::SandboxUnavailable
             .because(format!(

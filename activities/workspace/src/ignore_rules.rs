@@ -8,9 +8,9 @@ use crate::layout::Root;
 
 /// Outermost first.
 #[derive(Clone, Default)]
-pub(crate) struct Rules(Vec<Arc<Gitignore>>);
+pub(crate) struct IgnoreRules(Vec<Arc<Gitignore>>);
 
-impl Rules {
+impl IgnoreRules {
     /// Those that reach into a root from outside: the user's own, the repository's, and its folders' above the root.
     pub fn around(root: &Root) -> Self {
         let mut rules = Self::default();
@@ -19,8 +19,8 @@ impl Rules {
         }
         rules.0.extend(Some(Arc::new(Gitignore::global().0)).filter(|global| !global.is_empty()));
         let Some(repository) = root.path.ancestors().find(|folder| folder.join(".git").exists()) else { return rules };
-        let above: Vec<_> = root.path.ancestors().skip(1).filter(|folder| folder.starts_with(repository)).collect();
-        let files = above.into_iter().rev().map(|folder| (folder, ".gitignore"));
+        let parents: Vec<_> = root.path.ancestors().skip(1).filter(|folder| folder.starts_with(repository)).collect();
+        let files = parents.into_iter().rev().map(|folder| (folder, ".gitignore"));
         for (folder, file) in [(repository, ".git/info/exclude")].into_iter().chain(files) {
             rules = rules.with(folder, &std::fs::read(folder.join(file)).unwrap_or_default());
         }
