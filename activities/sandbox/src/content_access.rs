@@ -63,7 +63,7 @@ impl ContentAccess<'_> {
         self.grant(&digests).await
     }
 
-    /// Gives those that the sandbox need not upload. Any other content is unknown to it, so that it cannot test a guess.
+    /// Returns those that the sandbox need not upload. Any other content is unknown to it, so that it cannot test a guess.
     pub async fn known(&self, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         let digests = BTreeSet::from_iter(digests);
         let foreign = self.store.blobs_not_granted(self.sandbox, &digests, BlobGrant::Blob).await?;
@@ -78,7 +78,7 @@ impl ContentAccess<'_> {
         }
     }
 
-    /// Checks an entry by its form and not by its kind, so that a new kind of entry is checked too.
+    /// Checks a request by its JSON and not by its variant, so that a new variant is checked too.
     pub async fn check_journal_request(&self, request: &JournalRequest) -> Result<()> {
         let request = json!(request);
         for payload in request.as_object().into_iter().flat_map(|fields| fields.values()) {

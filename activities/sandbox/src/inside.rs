@@ -1,4 +1,4 @@
-//! `abide sandbox`: dials a worker, does its jobs, and dials another when that one is gone.
+//! Implements `abide sandbox`, which dials a worker, runs its jobs, and dials another worker when that one is gone.
 
 use std::{
     net::SocketAddr,
@@ -27,7 +27,7 @@ use crate::{
 };
 
 const REDIAL_AFTER: Duration = Duration::from_millis(250);
-/// With no worker for this long it ends, so that none is left behind for good.
+/// A sandbox exits after this long without a worker, so that an abandoned one does not run for ever.
 const MAX_TIME_WITHOUT_WORKER: Duration = Duration::from_secs(3600);
 
 struct Sandbox {
@@ -38,7 +38,7 @@ struct Sandbox {
     workspace: Mutex<Option<(Incarnation, Arc<Workspace>)>>,
 }
 
-/// Tries the workers in turn. `home` is canonical. Gives the reason for which it has given up.
+/// Tries the workers in turn, and returns the reason why it gave up. `home` must be canonical.
 pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_binary: PathBuf) -> String {
     let (dialled, client) = watch::channel(None);
     let uplink = Uplink { instance: uuid::Uuid::new_v4().to_string(), client };
@@ -95,7 +95,7 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
     "ABIDE_ADDRESS names no worker".into()
 }
 
-/// Gives an address that should be closed to this sandbox and is not.
+/// Returns an address that should be closed to this sandbox and is not.
 async fn find_open_address(mut client: Client) -> Result<Option<SocketAddr>, Status> {
     let listed = client.list_closed_addresses(ListClosedAddressesRequest {}).await?.into_inner().addresses;
     let addresses: Result<Vec<SocketAddr>, _> = listed.iter().map(|address| address.parse()).collect();
@@ -129,7 +129,7 @@ impl Sandbox {
         Ok(())
     }
 
-    /// None where the worker has gone.
+    /// Runs one job. Returns None if the worker has gone.
     async fn work(self: Arc<Self>, mut client: Client, job: String) -> Option<()> {
         let (to, parts) = mpsc::channel(4);
         send(&to, Part::Job(job)).await?;
@@ -154,7 +154,7 @@ impl Sandbox {
             },
         };
         send(&to, Part::ResultJson(result)).await?;
-        // Leaving now would reset the stream, and could take the result with it.
+        // Returning now would reset the stream, which could lose the result.
         from.message().await.ok().map(drop)
     }
 
@@ -187,7 +187,7 @@ impl Sandbox {
         Ok(())
     }
 
-    /// The worker has written its own machine's paths.
+    /// Replaces the paths of the worker's machine with the sandbox's own, and starts the process.
     async fn spawn(&self, mut launch: Launch) -> Result<Process, Error> {
         if let Some(package) = launch.package.take() {
             let own = |theirs: &Path| {
@@ -242,7 +242,7 @@ async fn relay(process: Process, to: &mpsc::Sender<WorkRequest>, mut from: Strea
         );
         std::future::pending().await
     };
-    // It is read on while the process reads nothing, or the end of the stream would not be seen.
+    // The stream is read even while the process reads nothing. Otherwise the stream's end would go unnoticed.
     let inward = async {
         while let Ok(Some(WorkResponse { part: Some(work_response::Part::Stdin(piece)) })) = from.message().await {
             let _ = pieces.send(piece);

@@ -1,8 +1,10 @@
-//! A sandbox holds the workspace, the commands and the stdio servers of one session, workflow run or connect.
+//! A sandbox holds the workspace, the commands and the stdio servers of one session, workflow run or connect workflow.
 //!
-//! It dials a worker, which then hosts its run. That worker gates, captures and journals, and hands it jobs. The sandbox reaches the
-//! store only through a worker, and there only its own session's journal, and its own content (see `content_access`).
-//! [`inside`] and `uplink` are its side; the rest is the worker's.
+//! The sandbox dials a worker, which then hosts its run. That worker approves and records each call, and sends the sandbox
+//! jobs. The sandbox reaches the store only through a worker, and only its own session's journal and its own content (see
+//! `content_access`).
+//!
+//! [`inside`] and `uplink` run in the sandbox. The other modules are the worker's side, or shared.
 
 mod content_access;
 pub mod inside;
@@ -20,6 +22,7 @@ pub use network_check::{HostAndPort, NetworkCheck};
 pub use registry::{Reach, SandboxRegistry, Settings};
 pub use remote::Remote;
 
+/// What a sandbox was started for. Only a session's sandbox outlives its runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Session,
@@ -27,12 +30,12 @@ pub enum Purpose {
     Connect,
 }
 
-/// Which sandbox.
+/// Identifies one sandbox.
 #[derive(Clone)]
 pub struct Scope {
     pub name: String,
     purpose: Purpose,
-    /// The session whose runs it may write for, or the connect.
+    /// The id of the session whose runs the sandbox may write for, or of the connect workflow.
     owner: String,
 }
 

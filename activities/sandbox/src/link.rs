@@ -1,4 +1,4 @@
-//! One call of `Dial`, on the worker that it has reached.
+//! The worker's end of a sandbox's connection. It lasts for one call of the `Dial` RPC.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -27,11 +27,11 @@ pub(crate) struct Link {
     pub lost: CancellationToken,
     /// When the store was last told that the sandbox is wanted.
     pub requested_at: Mutex<Option<Instant>>,
-    /// Each job under way has a clone.
+    /// Each running job holds a clone of this, so the reference count says whether the sandbox is busy.
     pub in_use: Arc<()>,
 }
 
-/// One call of `Work`.
+/// The two directions of one call of the `Work` RPC.
 pub(crate) struct JobStream {
     pub to: mpsc::Sender<Result<WorkResponse, Status>>,
     pub from: Streaming<WorkRequest>,
@@ -43,7 +43,7 @@ fn lost() -> Error {
 }
 
 impl Link {
-    /// Gives the job's result, and its stream, on which a process goes on.
+    /// Sends a job, and returns its result. The stream is returned too, since a spawned process keeps using it.
     pub async fn order<T: DeserializeOwned>(&self, order: &WorkOrder) -> Result<(T, JobStream)> {
         let ((taken, stream), job) = (oneshot::channel(), Uuid::new_v4().to_string());
         self.pending_jobs.lock().insert(job.clone(), taken);

@@ -89,7 +89,7 @@ async fn inner_addresses(targets: &[HostAndPort]) -> InnerAddresses {
     found
 }
 
-/// Gives those of the addresses that accept a connection. Nothing is sent to them.
+/// Returns those of the addresses that accept a connection. Nothing is sent to them.
 pub(crate) async fn reachable(addresses: &[SocketAddr]) -> Vec<SocketAddr> {
     let attempts = addresses.iter().map(|&address| async move {
         match timeout(CONNECT_LIMIT, TcpStream::connect(address)).await {

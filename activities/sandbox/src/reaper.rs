@@ -1,4 +1,4 @@
-//! Stops the sandboxes that are idle, and removes those that nothing will need again. Every worker does.
+//! Stops the sandboxes that are idle, and removes those that nothing will need again. Every worker does this.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::{SandboxRegistry, Scope, registry::RegistryState};
 /// How long a session's stopped sandbox keeps what its snapshots ignore, such as build results.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_INTERVAL: Duration = Duration::from_secs(60);
-/// Shorter than a doomed sandbox stays closed.
+/// This is shorter than the time for which the store keeps a sandbox closed during its cleanup.
 const RUNTIME_LIMIT: Duration = Duration::from_secs(45);
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -19,7 +19,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 impl SandboxRegistry {
     pub async fn reap(&self) -> Infallible {
         let interval = (self.0.settings.idle_limit / 3).min(MAX_INTERVAL);
-        // Apart, so that a slow runtime does not have a sandbox that is at work look idle.
+        // This is a separate loop, so that a slow runtime cannot make a busy sandbox look idle.
         let keep_busy_ones_alive = async {
             loop {
                 sleep(interval).await;
@@ -57,7 +57,7 @@ impl SandboxRegistry {
         Ok(())
     }
 
-    /// For a connect's, as soon as it has done its work. If this fails, a later round has it.
+    /// Cleans up a connect workflow's sandbox as soon as its work is done. If this fails, the reaper does it later.
     pub async fn dismiss(&self, scope: &Scope) {
         let _ = self.clean_up_if_unused(&scope.name, State::Running, Duration::ZERO).await;
     }

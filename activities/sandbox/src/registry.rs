@@ -1,4 +1,4 @@
-//! The sandboxes that have dialled this worker, and the way to have one do so.
+//! Keeps the connections of the sandboxes that have dialled this worker, and starts a sandbox when one is needed.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -22,7 +22,7 @@ const POLL_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Settings {
     pub driver: Box<dyn Driver>,
-    /// What tells a sandbox where to dial.
+    /// These variables tell a sandbox where to dial.
     pub env: BTreeMap<String, String>,
     pub dial_limit: Duration,
     pub idle_limit: Duration,
@@ -38,10 +38,11 @@ pub(crate) struct RegistryState {
     pub host: HostId,
     pub settings: Settings,
     pub links: Mutex<HashMap<String, Arc<Link>>>,
-    /// From then on, sandboxes have to dial another worker.
+    /// Once this is cancelled, sandboxes have to dial another worker.
     pub draining: CancellationToken,
 }
 
+/// Whether a sandbox is connected to this worker or to another one.
 pub enum Reach<T = ()> {
     Here(T),
     Elsewhere(HostId),
@@ -60,7 +61,7 @@ impl SandboxRegistry {
         self.0.links.lock().is_empty()
     }
 
-    /// Has the sandbox exist and run, and waits until it has dialled some worker.
+    /// Starts the sandbox if it is not running, and waits until it has dialled some worker.
     pub async fn reach(&self, scope: &Scope) -> Result<Reach> {
         Ok(match self.link(scope).await? {
             Reach::Here(_) => Reach::Here(()),
@@ -90,7 +91,8 @@ impl SandboxRegistry {
                     return Ok(Reach::Here(link));
                 }
                 (SandboxPlacement::Closed, _) => {}
-                // A reaper has shut it out, or this worker's lease has run out. If the sandbox lives, it dials again.
+                // A reaper has closed the sandbox, or this worker's lease has run out. If the sandbox still runs, it dials
+                // again.
                 (_, Some(link)) if began.elapsed() > ENSURE_EVERY => link.lost.cancel(),
                 _ if ensured_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY) => {
                     let spec = Blueprint {

@@ -1,4 +1,4 @@
-//! A sandbox as a worker's executor, and as the place of a workspace. Either brings it back if it is gone.
+//! Lets a worker spawn processes and run workspace jobs in a sandbox. Both restart the sandbox if it is gone.
 
 use std::sync::{Arc, Weak};
 
@@ -20,6 +20,7 @@ use crate::{
     wire::{CHUNK_BYTES, Incarnation, WorkOrder, version_mismatch},
 };
 
+/// One sandbox, as its worker uses it.
 #[derive(Clone)]
 pub struct Remote {
     pub docks: SandboxRegistry,
@@ -30,12 +31,12 @@ struct RemoteWorkspace {
     remote: Remote,
     incarnation: Incarnation,
     secrets: Vec<(String, String)>,
-    /// With the link on which it was last opened.
+    /// The link is the one on which the workspace was last opened.
     opened: Mutex<(Brief, Weak<Link>)>,
 }
 
 impl Remote {
-    /// `secrets` are to be masked there.
+    /// Opens the run's workspace in the sandbox, which masks the `secrets` in all that it returns.
     pub async fn workspace(self, run_info: Brief, incarnation: u32, secrets: Vec<(String, String)>) -> Result<Handle> {
         let workspace = RemoteWorkspace {
             remote: self,

@@ -24,7 +24,7 @@ use crate::{
     wire::{CHUNK_BYTES, StoreRequest, encode, version_mismatch},
 };
 
-/// As much as an artifact, the largest thing that a workspace stores.
+/// This is the limit for an artifact, which is the largest thing that a workspace stores.
 const LARGEST_FILE: u64 = 1 << 30;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -39,7 +39,7 @@ fn status(error: impl Into<Error>) -> Status {
 }
 
 impl SandboxRegistry {
-    /// With the name of the sandbox whose token the request has.
+    /// Returns the name of the sandbox whose token the request has, and the request's message.
     async fn authenticate<T>(&self, request: Request<T>) -> Result<(String, T), Status> {
         let (metadata, _, message) = request.into_parts();
         let secret = metadata.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
@@ -102,7 +102,7 @@ impl SandboxService for SandboxRegistry {
         }
         let ((news, stream), (connected, outcome), sandboxes) =
             (mpsc::unbounded_channel(), tokio::sync::oneshot::channel(), self.0.clone());
-        // In a task, since a sandbox that hangs up has this call dropped, and must not stay docked.
+        // This call is dropped if the sandbox hangs up. The task outlives it, and records the disconnection.
         tokio::spawn(async move {
             let admitted = match sandboxes.store.connect_sandbox(&name, &instance, sandboxes.host).await {
                 Ok(admitted) => admitted,

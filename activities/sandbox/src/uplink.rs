@@ -1,4 +1,4 @@
-//! The store as a sandbox has it: through whichever worker it has dialled. An outage is waited out.
+//! Lets a sandbox reach the store through whichever worker it has dialled. Calls are retried during an outage.
 
 use std::{
     fs::File,
@@ -103,7 +103,7 @@ impl BlobStore for Uplink {
     }
 
     async fn put_file(&self, mut file: Box<dyn Read + Send>) -> StoreResult<(Digest, u64)> {
-        // A copy, since it may have to be sent again, and a command may change the file meanwhile.
+        // The file is copied first, since it may have to be sent again, and a command may change it meanwhile.
         let copy =
             move || tempfile::tempfile().and_then(|mut copy| io::copy(&mut file, &mut copy).map(|size| (copy, size)));
         let (copy, size) = tokio::task::spawn_blocking(copy).await.map_err(io::Error::other)??;

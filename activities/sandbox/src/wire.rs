@@ -1,4 +1,4 @@
-//! The JSON inside `sandbox.proto`.
+//! The JSON inside the messages of `sandbox.proto`. Its serde names are part of the protocol, and must not change.
 
 use abide_api::to_json;
 use abide_executor::Launch;
@@ -10,15 +10,16 @@ use abide_workspace::{Brief, Error, Job};
 use abide_workspace_storage::JournalRequest;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-/// Of files and of a process's streams.
+/// Files and a process's streams are sent in chunks of this size.
 pub(crate) const CHUNK_BYTES: usize = 256 << 10;
 
-/// A run, and the number of its life.
+/// A run, and the number of its incarnation.
 pub(crate) type Incarnation = (RunId, u32);
 
+/// What a worker asks of a sandbox.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum WorkOrder {
-    /// Does nothing if that life's workspace is open.
+    /// Opens the workspace, unless it is already open for this incarnation.
     Open {
         #[serde(rename = "life")]
         incarnation: Incarnation,
@@ -30,10 +31,11 @@ pub(crate) enum WorkOrder {
     Spawn(Launch),
 }
 
+/// What a sandbox asks of the store, through a worker.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum StoreRequest {
     Known(Vec<Digest>),
-    /// The request's own blobs.
+    /// Stores the blobs that come with the request.
     Put,
     #[serde(rename = "Enter")]
     Journal(RunId, JournalRequest),

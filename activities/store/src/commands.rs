@@ -51,7 +51,8 @@ impl Store {
         tx.commit().await
     }
 
-    /// For a host that takes a run in: it has none of its commands, nor of its sub-agents'.
+    /// Marks the running commands of a run and its sub-agents as lost. A new host calls this, since it has none of their
+    /// processes.
     pub async fn lose_commands(&self, run: RunId, epoch: HostEpoch) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(epoch)?;
@@ -63,13 +64,13 @@ impl Store {
         tx.commit().await
     }
 
-    /// Without an id, the run's latest.
+    /// Returns the command with this id, or the run's latest if there is no id.
     pub async fn command(&self, run: RunId, id: Option<&str>) -> Result<Option<Command>> {
         let select = "SELECT id, state, status, output FROM commands WHERE run_id = $1 AND id = COALESCE($2, id) ORDER BY seq DESC LIMIT 1";
         Ok(sql::query_as(select).bind(Text(run)).bind(id).fetch_optional(&self.db.read).await?.map(command))
     }
 
-    /// For when the model has seen the command's end in a result.
+    /// Cancels the notice of a command's end, because the model has seen that end in a result.
     pub async fn withdraw_notice(&self, run: RunId, id: &str) -> Result<()> {
         let update = sql::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2 AND notice");
         update.bind(Text(run)).bind(id).execute(&self.db.write).await?;

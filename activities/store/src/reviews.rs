@@ -59,7 +59,7 @@ fn key(path: &str) -> String {
 }
 
 impl Store {
-    /// The first set stands. With `approved_by`, nobody is asked.
+    /// Records the run's change set, unless it has one. With `approved_by`, every file is approved and nobody is asked.
     pub async fn capture_changes(
         &self,
         run: RunId,
@@ -93,7 +93,7 @@ impl Store {
         Ok(Some(StoredChanges { id, changes: self.content(&content).await?, reconciled, is_late, rulings }))
     }
 
-    /// Has the run wait for a person, who has these conflicts to settle too. False if nothing is open.
+    /// Marks these conflicts, and makes the run wait for a person. Returns false if no file is open.
     pub async fn await_review(&self, run: RunId, conflicts: &[String]) -> Result<bool> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
@@ -110,9 +110,9 @@ impl Store {
         tx.commit().await.map(|()| is_open)
     }
 
-    /// Records all of the decisions, or none. The first on a file stands, and only a conflict asks for another.
+    /// Records all of the decisions, or none. [`decisions_to_record`] says which take effect.
     ///
-    /// True if the run was cancelled or has failed, so that the caller has to carry the decisions out.
+    /// Returns true if the run was cancelled or has failed, so that the caller has to carry the decisions out.
     pub async fn decide_files(&self, run: RunId, decisions: &FileDecisions) -> Result<bool> {
         let (mut tx, run) = self.begin_on(run).await?;
         let has_ended = run.state().is_final();
@@ -153,7 +153,7 @@ impl Store {
         tx.commit().await.map(|()| false)
     }
 
-    /// The set's notice enters the transcript, where the session's next message finds it.
+    /// Records that the decisions have been carried out, and adds the notice for the model to the transcript.
     pub async fn record_reconciled(&self, run: RunId, events: Vec<EventKind>, set: &StoredChanges) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         let update = sql::query("UPDATE change_sets SET reconciled = TRUE WHERE run_id = $1 AND NOT reconciled");
@@ -198,7 +198,7 @@ impl Tx<'_> {
         Ok(sql::query(SELECT_CURRENT_SET).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
     }
 
-    /// None if the run has a set already.
+    /// Returns None if the run already has a change set.
     pub async fn insert_change_set(
         &mut self,
         run: &LockedRun,
@@ -209,7 +209,7 @@ impl Tx<'_> {
         if self.has_change_set(run).await? {
             return Ok(None);
         }
-        // A set from before the run was recovered makes way.
+        // A set from before the run was recovered is replaced.
         for delete in ["DELETE FROM changed_files WHERE run_id = $1", "DELETE FROM change_sets WHERE run_id = $1"] {
             sql::query(delete).bind(Text(run.id())).execute(self.db()).await?;
         }
@@ -245,7 +245,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// True if a file is still open.
+    /// Updates whether the run waits for a review. Returns true if a file is still open.
     async fn refresh_review(&mut self, run: &LockedRun) -> Result<bool> {
         let update = "UPDATE change_sets SET awaited = EXISTS (SELECT 1 FROM changed_files WHERE run_id = $1 AND (decision IS NULL OR conflict))
                       WHERE run_id = $1 RETURNING awaited";

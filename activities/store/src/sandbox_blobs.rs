@@ -34,7 +34,7 @@ impl Store {
         Ok(())
     }
 
-    /// Gives those of the digests for which the sandbox lacks this grant.
+    /// Returns those of the digests for which the sandbox lacks this grant.
     pub async fn blobs_not_granted(
         &self,
         sandbox: &str,

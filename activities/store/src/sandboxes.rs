@@ -1,4 +1,4 @@
-//! Which worker each sandbox has dialled, and when one is no longer needed.
+//! Records which worker each sandbox has dialled, when it was last used, and whether it is being cleaned up.
 
 use std::time::Duration;
 
@@ -26,13 +26,13 @@ impl Store {
         self.derived_token("sandbox", name)
     }
 
-    /// None also for one that has been removed.
+    /// Returns the name of the sandbox that the token belongs to, unless that sandbox has been removed.
     pub async fn sandbox_of_token(&self, secret: &str) -> Result<Option<String>> {
         let Some(name) = self.subject_of_token("sandbox", secret) else { return Ok(None) };
         sql::query_scalar("SELECT name FROM sandboxes WHERE name = $1").bind(name).fetch_optional(&self.db.read).await
     }
 
-    /// Says that the sandbox is wanted, which keeps reapers off it for a while.
+    /// Records that the sandbox is needed now, so that it does not count as idle.
     pub async fn request_sandbox(&self, name: &str, owner: &str, outlives_runs: bool) -> Result<SandboxPlacement> {
         let upsert =
             "INSERT INTO sandboxes (name, owner, lasting, used_at) VALUES ($1, $2, $3, (SELECT now FROM clock))
@@ -68,7 +68,8 @@ impl Store {
         update.bind(name).bind(instance).bind(Text(host)).execute(&self.db.write).await.map(drop)
     }
 
-    /// What a sandbox writes under: the run's tenure as it stands, whichever worker has it. So its commands outlive a move.
+    /// Returns the run's current epoch, whichever worker hosts it. A sandbox writes under that, so its commands outlive a
+    /// move.
     pub async fn sandbox_epoch(&self, name: &str, instance: &str, run: RunId) -> Result<(SessionId, HostEpoch)> {
         let select = "SELECT f.session_id, r.host_epoch FROM runs r JOIN runs f ON f.id = r.family_id JOIN sandboxes s ON s.owner = f.session_id
                       WHERE r.id = $1 AND s.name = $2 AND s.instance = $3";
@@ -82,7 +83,9 @@ impl Store {
         select.bind(idle.as_millis() as i64).fetch_all(&self.db.read).await
     }
 
-    /// If it is to go, it is closed until [`Self::carried_out`]. One that the store does not know has leaked.
+    /// Decides whether to stop or remove a sandbox. If so, it is closed until [`Self::finish_sandbox_cleanup`].
+    ///
+    /// A sandbox that the store does not know has leaked, and is to be removed.
     pub async fn begin_sandbox_cleanup(
         &self,
         name: &str,

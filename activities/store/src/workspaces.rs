@@ -51,7 +51,7 @@ impl Store {
         }
     }
 
-    /// Only the run's host may, and until the run has ended.
+    /// Only the run's host may record a snapshot, and only until the run has ended.
     pub async fn record_snapshot(&self, run: RunId, epoch: HostEpoch, snapshot: &Snapshot) -> Result<()> {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
@@ -74,14 +74,14 @@ impl Store {
         tx.commit().await
     }
 
-    /// Of the session's latest run.
+    /// Returns the spec of the session's latest run.
     pub async fn latest_pin(&self, session: SessionId) -> Result<RunSpec> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE session_id = $1 ORDER BY turn DESC LIMIT 1");
         let run_spec: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
         self.content(&run_spec).await
     }
 
-    /// It takes the place of an earlier one of its name.
+    /// Records an artifact, which replaces an earlier one with the same name.
     pub async fn publish(&self, run: RunId, artifact: Artifact) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
@@ -123,10 +123,10 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// For a run that has ended: whether no later run of its session has taken the workspace over, or is about to.
+    /// Whether no later run of the session has taken the workspace over from this ended run, or is about to.
     pub async fn has_latest_snapshot(&mut self, run: &LockedRun) -> Result<bool> {
         let session = Text(run.session());
-        // An update that changes nothing locks, so that no run joins the session meanwhile.
+        // This update changes nothing, but locks the session's row, so that no run joins the session meanwhile.
         sql::query("UPDATE sessions SET runs = runs WHERE id = $1").bind(session).execute(self.db()).await?;
         let select = "SELECT 1 FROM snapshots WHERE session_id = $1 AND run_id = $2
                       AND seq = (SELECT MAX(seq) FROM snapshots WHERE session_id = $1)
@@ -134,7 +134,8 @@ impl Tx<'_> {
         Ok(sql::query(select).bind(session).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
     }
 
-    /// One run writes to a folder at a time. Those of one session take turns anyway, and a child may use its ancestors'.
+    /// Only one run may write to a folder at a time. A session's runs never overlap, and a child may use its ancestors'
+    /// folders.
     pub async fn claim_folders(&mut self, run: &LockedRun, run_spec: &RunSpec) -> Result<()> {
         for folder in workspaces::folders_to_claim(run_spec) {
             let claim = workspaces::folder_claim(&run_spec.setting.machine, folder);
@@ -157,7 +158,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// For a run that ends. True if it leaves edits that nobody has reviewed.
+    /// Releases the folders of a run that ends. Returns true if it leaves edits that nobody has reviewed.
     pub async fn leave_workspace(&mut self, run: &LockedRun) -> Result<bool> {
         sql::query("DELETE FROM folder_claims WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
         let select =
@@ -165,7 +166,7 @@ impl Tx<'_> {
         Ok(select.bind(Text(run.id())).fetch_optional(self.db()).await? == Some(true))
     }
 
-    /// Begins a fork's workspace as the other run's stood after a step.
+    /// Starts a fork's workspace from the other run's snapshot after a step.
     pub async fn inherit_workspace(&mut self, run: &LockedRun, of: RunId, step: i64) -> Result<()> {
         let copy = "INSERT INTO snapshots SELECT $1, 1, $2, 0, edited, content FROM snapshots
                     WHERE run_id = $3 AND step <= $4 ORDER BY step DESC, seq DESC LIMIT 1";

@@ -41,7 +41,7 @@ impl Authors {
 }
 
 impl Workspace {
-    /// Call this before something of the agent's may write. It sets the person's edits so far aside, and copies the
+    /// Call this before anything of the agent's may write. It moves the person's edits into the baseline, and copies the
     /// ignored files.
     pub async fn begin_activity(&self, name: &str, author: Author) -> Result<()> {
         if !self.disk.layout.has_local_folder() {
@@ -55,7 +55,7 @@ impl Workspace {
         Ok(())
     }
 
-    /// For an activity that is only heard of after it has begun. It takes on all that has changed since the last scan.
+    /// Records an activity that has already begun. All changes since the last scan count as its work.
     pub async fn report_activity(&self, name: &str, author: Author) -> Result<()> {
         if !self.disk.layout.has_local_folder() {
             return Ok(());
@@ -66,7 +66,7 @@ impl Workspace {
         Ok(())
     }
 
-    /// For a command that goes on after its call has returned. A new ignored file may be the person's from now on.
+    /// Records that a command keeps running after its call has returned. From now on, a new ignored file may be the person's.
     pub async fn note_background_command(&self) -> Result<()> {
         if !self.disk.layout.has_local_folder() {
             return Ok(());
@@ -84,7 +84,7 @@ impl Workspace {
         self.snapshot_locked(&mut state).await
     }
 
-    /// For an activity of an unknown author that turns out to have done nothing since the last scan.
+    /// Forgets an activity of an unknown author that has turned out to have done nothing since the last scan.
     pub async fn withdraw_activity(&self, name: &str) -> Result<()> {
         let mut state = self.state.lock().await;
         self.authors.remove(name);
@@ -95,7 +95,7 @@ impl Workspace {
         self.record(&mut state, snapshot).await
     }
 
-    /// A workspace that cannot be scanned does not stop the agent, which may be about to mend it.
+    /// A workspace that cannot be scanned does not stop the agent, which may be about to fix it.
     pub(crate) async fn scan_before_agent(&self, state: &mut State) -> Result<()> {
         match self.snapshot_locked(state).await {
             Err(Error::Failed(_)) => Ok(()),
@@ -190,7 +190,7 @@ fn new_folders_and_ignored(disk: &Disk, state: &State, scanned: &Tree) -> Vec<(S
     revisions
 }
 
-/// The person's version of a file, without what the agent had changed in it. None if the two edits overlap.
+/// Returns the person's version of a file without the agent's changes, or None if the two edits overlap.
 fn revert_agents_edit(
     disk: &Disk,
     original: &Option<Leaf>,

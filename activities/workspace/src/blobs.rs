@@ -1,4 +1,4 @@
-//! The store, for threads that block. Small blobs go to it in batches.
+//! Gives blocking threads access to the blob store. Small blobs are sent in batches.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -44,7 +44,7 @@ impl Blobs {
         batch.flush()
     }
 
-    /// A digest that tells nothing of a secret, however short.
+    /// Returns a digest that reveals nothing about a secret, however short that is. Stored types call it a `mark`.
     pub fn keyed_digest(&self, sha256: &Digest) -> Digest {
         Digest::of_bytes(format!("{}{sha256}", self.mark_key).as_bytes())
     }

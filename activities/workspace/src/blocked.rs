@@ -36,7 +36,7 @@ impl BlockWatch {
         Self { network: executor.watch_network(&confinement.network).await, confinement, enclosing_repositories }
     }
 
-    /// Whole sentences, or None if nothing points to confinement.
+    /// Returns whole sentences for the model, or None if nothing points to confinement.
     pub async fn explain(self, status: i32, output: &str) -> Option<String> {
         let connections = match &self.network {
             Some(network) => network.failed_connections().await,

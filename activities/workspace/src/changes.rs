@@ -1,4 +1,4 @@
-//! What differs between two snapshots, and how that reads. It needs the store, and no folder.
+//! Compares two snapshots, and renders the result as diffs or as a patch. This needs only the store, and no folder.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -117,7 +117,7 @@ fn add_authorship(changes: &mut Changes, head: &Tree, snapshot: &Snapshot) {
     changes.own_edits = snapshot.authorship.own_edits.iter().cloned().collect();
 }
 
-/// The hunks. None for a change that cannot be shown, or leaves the content as it was.
+/// Returns the change's hunks, or None if it cannot be shown or leaves the content as it was.
 pub async fn diff(store: &dyn BlobStore, change: &Change) -> StoreResult<Option<String>> {
     if change.protected || change.hidden().is_some() || change.keeps_content() {
         return Ok(None);
@@ -151,7 +151,7 @@ fn hunks(old: &[u8], new: &[u8]) -> String {
     config.diff_slices(&old, &new).unified_diff().to_string()
 }
 
-/// As `git apply` takes it, byte for byte. A file that is ignored or holds a secret is left out.
+/// Returns a patch for `git apply` that is exact to the byte. A file that is ignored or holds a secret is left out.
 pub async fn patch(
     store: &dyn BlobStore,
     executor: Arc<dyn Executor>,

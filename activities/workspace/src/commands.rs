@@ -39,7 +39,7 @@ const MAX_RUNNING: usize = 16;
 const INPUT_TIME_LIMIT: Duration = Duration::from_secs(10);
 /// The status of a command that was stopped, as a shell would give it after SIGKILL.
 const KILLED: i32 = 137;
-/// One stream keeps the order of what is printed. The line is an argument, and no part of this script.
+/// Merging the two streams keeps the output in order. The command line is passed as an argument, so it needs no quoting.
 const SHELL: &str = r#"exec 2>&1; command -v bash >/dev/null && exec bash -c "$1"; exec /bin/sh -c "$1""#;
 
 pub(crate) struct Commands {
@@ -49,16 +49,17 @@ pub(crate) struct Commands {
     enclosing_repositories: Vec<PathBuf>,
     tool_settings: ToolSettings,
     cache: Arc<Cache>,
-    /// Set before the first command starts.
+    /// This is set before the first command starts.
     cache_is_filled: OnceCell<()>,
     running: Mutex<BTreeMap<String, Arc<Running>>>,
 }
 
+/// A command's state, with one page of its output.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Sighting {
     pub command: Command,
     pub page: Page,
-    /// Of one that is running.
+    /// How long the command has been running. It is zero once the command has ended.
     pub age: Duration,
 }
 
@@ -67,7 +68,7 @@ struct Running {
     stdin: tokio::sync::Mutex<Option<Box<dyn AsyncWrite + Send + Unpin>>>,
     began: Instant,
     stop: CancellationToken,
-    /// Once the store has its end.
+    /// This is cancelled once the store has recorded the command's end.
     ended: CancellationToken,
 }
 
@@ -104,7 +105,7 @@ impl Commands {
             let root = layout.skills.path.join(mount_point(package)).display().to_string();
             env.extend(ROOT_VARIABLES.map(|name| (name.into(), root.clone())));
             env.extend(DATA_VARIABLES.map(|name| (name.into(), temp.display().to_string())));
-            // Last, so that a plugin replaces no program that a person has allowed by name.
+            // The plugin comes last, so that it cannot replace a program that a person has allowed by name.
             env.insert(
                 "PATH".into(),
                 format!("{}:{root}/bin", std::env::var("PATH").unwrap_or("/usr/bin:/bin".into())),
@@ -137,7 +138,7 @@ impl Commands {
         !self.running.lock().is_empty()
     }
 
-    /// They hold the workspace until they are gone.
+    /// This does not wait. Each command's task keeps the workspace alive until the command has ended.
     pub fn tell_all_to_stop(&self) {
         self.running.lock().values().for_each(|command| command.stop.cancel());
     }
@@ -167,7 +168,7 @@ impl Workspace {
         BlockWatch::begin(&*self.executor, confinement, self.commands.enclosing_repositories.clone()).await
     }
 
-    /// At the top of the workspace, and with the environment of a command.
+    /// Describes a process that starts at the top of the workspace, with the environment of a command.
     pub(crate) async fn launch(&self, program: &str, args: Vec<String>, confinement: Confinement) -> Launch {
         self.commands.cache_is_filled.get_or_init(|| self.fill_cache()).await;
         let mut env = self.commands.tool_settings.variables(&confinement);
@@ -176,7 +177,7 @@ impl Workspace {
         Launch { program: program.into(), args, folder, env, confinement: Some(confinement), package: None }
     }
 
-    /// Likewise, with no program yet. Unless it `writes`, the workspace itself is read-only.
+    /// Describes a harness's process, except for its program. Unless it `writes`, the workspace is read-only.
     pub(crate) async fn launch_for_harness(&self, writes: bool) -> Launch {
         let mut confinement = Confinement { network: Network::Host, ..self.commands.confinement.clone() };
         if !writes {
@@ -249,7 +250,7 @@ impl Workspace {
             };
             drop((process_guard, stopped));
             if !is_drained {
-                // Where descendants can get away, one may hold the pipe open.
+                // On a system where descendants can outlive the command, one may hold the pipe open.
                 if timeout(Duration::from_secs(1), collectors).await.is_err() {
                     workspace.authors.insert(&format!("what {id} left running"), abide_proto::review::Author::Unknown);
                 }

@@ -5,9 +5,9 @@ use abide_proto::{review::database_of, workspace::is_secret};
 use crate::ignored_listing::FileStamp;
 
 pub(crate) const LARGEST_COPY: u64 = 100 << 20;
-/// For all of a workspace's copies together.
+/// This limits all of a workspace's copies together.
 pub(crate) const TOTAL: Budget = Budget { files: 2000, bytes: 256 << 20 };
-/// For a group that does not fit whole.
+/// This limits a group that does not fit whole.
 const PARTIAL: Budget = Budget { files: 200, bytes: 16 << 20 };
 
 /// The files of one ignored folder, or the single ignored files that have one extension.

@@ -1,7 +1,7 @@
 //! Copies the dependencies that the user has already downloaded into the cache that commands use.
 //!
 //! So a project that builds offline for its user also builds for a command without the network. Cargo and Go need this, since
-//! they keep dependencies in the home. Only what a lock file names is copied. A copy that fails is passed over, and the
+//! they keep dependencies in the home. Only what a lock file names is copied. A copy that fails is skipped, and the
 //! command then has to ask for the network.
 
 use std::{

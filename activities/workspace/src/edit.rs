@@ -1,4 +1,4 @@
-//! `write_file`, `edit_file` and `delete_file`.
+//! Implements the tools `write_file`, `edit_file` and `delete_file`.
 
 use std::io::{self, Read, Write};
 
@@ -24,7 +24,7 @@ pub enum Edit {
 }
 
 impl Workspace {
-    /// Gives what to tell the model. The caller takes a snapshot next.
+    /// Edits a file, and returns the report for the model. The caller takes a snapshot next.
     pub async fn edit(&self, call: CallId, given: &str, edit: Edit) -> Result<String> {
         let mut state = self.state.lock().await;
         if self.disk.layout.has_local_folder() {
@@ -71,7 +71,7 @@ impl Workspace {
         self.disk.run_blocking(apply).await.map(|()| report)
     }
 
-    /// For an edit whose worker stopped in the middle of it.
+    /// Finds out whether an edit happened, after its worker stopped in the middle of it.
     pub async fn took_effect(&self, call: CallId) -> Result<bool> {
         let intent = self
             .state
@@ -93,7 +93,7 @@ impl Workspace {
 }
 
 impl Disk {
-    /// What the file is to hold, and the report of that.
+    /// Returns the file's new content, and the report for the model.
     fn edited(&self, path: &str, edit: Edit) -> Result<(Option<Vec<u8>>, String)> {
         let refuse = |why: &str| Err(Error::Refused(format!("`{path}` {why}")));
         let (root, rest) = self.layout.locate(path);
@@ -141,7 +141,7 @@ impl Disk {
     }
 }
 
-/// The file keeps its encoding and its line ends. Also gives the number of places.
+/// Returns the new content and the number of replacements. The file keeps its encoding and its line ends.
 pub fn replaced(bytes: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8>, usize), String> {
     let is_utf8 = str::from_utf8(bytes).is_ok();
     let encode = |text: &str, crlf: bool| {

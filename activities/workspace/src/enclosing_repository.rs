@@ -42,7 +42,7 @@ static LOGIN_IN_GIT_CONFIG: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?im)https?://[^/\s]*@|^[^\[=\n]*(extraheader|token|pass|helper)[^=\n]*=").expect("it is valid")
 });
 
-/// Gives the top folder of each repository of which parts were allowed.
+/// Returns the top folder of each repository of which parts were allowed.
 pub(crate) fn allow_enclosing_repositories(
     confinement: &mut Confinement,
     layout: &Layout,

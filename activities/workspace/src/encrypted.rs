@@ -38,7 +38,7 @@ impl Cipher {
         Self { key: LessSafeKey::new(key), nonce_key }
     }
 
-    /// Gives the digest and the size of what it has read.
+    /// Returns the digest and the size of what it has read.
     fn encrypt(&self, mut from: impl Read, to: &mut impl Write) -> io::Result<(Digest, u64)> {
         let mut plain = Hashing::new(io::sink());
         loop {

@@ -1,4 +1,4 @@
-//! Git itself, for all that is git's. It runs unconfined, so never on settings that an agent could have written.
+//! Runs git for a workspace. Git runs unconfined, so it must never read settings that an agent could have written.
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use crate::git_egress::GitEgress;
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 const MAX_OUTPUT: u64 = 64 << 20;
 
-/// They serve the clone and the push, and no command gets them.
+/// These variables are used for the clone and the push. No command gets them.
 pub(crate) const TOKENS: [&str; 2] = ["GIT_TOKEN", "GITHUB_TOKEN"];
 
 pub(crate) struct Git {
@@ -22,7 +22,7 @@ pub(crate) struct Git {
     pub tokens: Values,
 }
 
-/// One run of git. Its error is git's own last words.
+/// One run of git. If it fails, the error is what git has printed.
 pub(crate) struct Invocation<'a> {
     git: &'a Git,
     folder: &'a Path,
@@ -71,7 +71,7 @@ impl Git {
         self.at(folder).line(&["rev-parse", "HEAD"]).await
     }
 
-    /// The files that git tracks although they are ignored. None where there is no repository.
+    /// Lists the files that git tracks although they are ignored. The list is empty if there is no repository.
     pub async fn tracked_ignored_files(&self, folder: &Path) -> Vec<String> {
         let listed = self.at(folder).run(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]).await;
         listed
@@ -109,7 +109,7 @@ impl Invocation<'_> {
         Self { input, ..self }
     }
 
-    /// For `git diff`, which says with status 1 that there is a difference.
+    /// Accepts the status 1, with which `git diff` says that there is a difference.
     pub fn allowing_differences(self) -> Self {
         Self { highest_ok_status: 1, ..self }
     }

@@ -23,7 +23,7 @@ impl GitEgress {
             Ok(url) if matches!(url.scheme(), "http" | "https") => url,
             // Git may understand an address that the guard does not.
             Err(error) if remote.starts_with("http") => return Err(format!("Its address is not valid: {error}.")),
-            // Only a worker that lends its own programs and files accepts any other kind of remote.
+            // Only a worker that lets runs use its own programs and files accepts any other kind of remote.
             _ => return Ok(Self::default()),
         };
 

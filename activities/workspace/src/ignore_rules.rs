@@ -6,12 +6,13 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use crate::layout::Root;
 
-/// Outermost first.
+/// The rules of several ignore files, with the outermost first.
 #[derive(Clone, Default)]
 pub(crate) struct IgnoreRules(Vec<Arc<Gitignore>>);
 
 impl IgnoreRules {
-    /// Those that reach into a root from outside: the user's own, the repository's, and its folders' above the root.
+    /// Loads the rules from outside a root: the user's global ones, the repository's, and those of the folders above the
+    /// root.
     pub fn around(root: &Root) -> Self {
         let mut rules = Self::default();
         if !root.local {
@@ -29,7 +30,7 @@ impl IgnoreRules {
 
     pub fn with(&self, folder: &Path, file: &[u8]) -> Self {
         let mut builder = GitignoreBuilder::new(folder);
-        // Git passes over a faulty line too.
+        // Git skips a faulty line too.
         String::from_utf8_lossy(file)
             .trim_start_matches('\u{feff}')
             .lines()

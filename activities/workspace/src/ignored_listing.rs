@@ -13,7 +13,7 @@ use crate::{
 /// In one ignored folder, the entries past this number are not looked at. Those nearest to its top come first.
 /// Its installed packages have the same number again, and so have its other caches.
 const MAX_ENTRIES: usize = if cfg!(test) { 3000 } else { 50_000 };
-/// Folders that a build or an install makes anew.
+/// Folders that a build or an install makes again.
 const CACHE_NAMES: [&str; 10] = [
     "node_modules",
     "__pycache__",
@@ -37,12 +37,12 @@ const CACHES_AMONG_PACKAGES: [&str; 5] = ["__pycache__", ".cache", ".tmp", ".vit
 pub(crate) struct FileStamp {
     pub inode: u64,
     pub size: u64,
-    /// In nanoseconds since 1970. Unlike the time of modification, no program can set it back.
+    /// This is in nanoseconds since 1970. Unlike the time of modification, no program can set it back.
     pub changed_at: i64,
 }
 
 impl FileStamp {
-    /// None unless it is a file or a link.
+    /// Returns None unless the entry is a file or a link.
     fn of(metadata: &Metadata) -> Option<Self> {
         let changed_at = metadata.ctime().saturating_mul(1_000_000_000).saturating_add(metadata.ctime_nsec());
         (metadata.is_file() || metadata.is_symlink()).then(|| Self {
@@ -57,15 +57,15 @@ impl FileStamp {
 pub(crate) struct IgnoredListing {
     /// Those nearest to the top come first.
     pub files: Vec<(String, FileStamp)>,
-    /// Each with its mode.
+    /// Each folder comes with its mode.
     pub folders: Vec<(String, u32)>,
-    /// Each with the number of entries at its top.
+    /// Each cache comes with the number of entries at its top.
     pub caches: Vec<(String, usize)>,
-    /// The files at the top of those.
+    /// The files at the top of the caches.
     pub files_in_caches: Vec<(String, FileStamp)>,
     /// The files of installed packages, which are counted and not copied. [`Disk::list_caches`] fills it.
     pub package_files: Vec<(String, FileStamp)>,
-    /// Likewise, the files at any depth of the caches that builds rewrite.
+    /// The files at any depth of the caches that builds rewrite. [`Disk::list_caches`] fills this too.
     pub build_files: Vec<(String, FileStamp)>,
     /// There were too many entries to look at all of them.
     pub is_partial: bool,
@@ -89,7 +89,7 @@ impl Disk {
         root.dir.read_dir(rest).map_or(0, Iterator::count)
     }
 
-    /// None unless the path is a folder.
+    /// Returns None unless the path is a folder.
     pub(crate) fn list_ignored_folder(&self, top: &str) -> Option<IgnoredListing> {
         let mode = self.metadata(top).filter(Metadata::is_dir)?.mode();
         let mut listing = IgnoredListing::default();

@@ -38,17 +38,17 @@ const MAX_BYTES_IN_A_RUN: u64 = 1 << 30;
 const MAX_WATCHED: usize = 10_000;
 /// Bounds the watched files that appeared while a command ran in the background.
 const MAX_OF_UNKNOWN_AUTHOR: usize = 1000;
-/// For each ignored folder: so many of the folders in it come back with their modes.
+/// In each ignored folder, this many subfolders can be restored with their modes.
 const MAX_FOLDER_MODES: usize = 500;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Inventory {
     files: BTreeMap<String, WatchedFile>,
-    /// For each ignored folder: the files in it that are not watched one by one.
+    /// This counts, for each ignored folder, the files that are not watched one by one.
     counts: BTreeMap<String, FileCount>,
-    /// For each cache of a build tool: how many entries it has at its top.
+    /// This counts, for each cache of a build tool, the entries at its top.
     caches: BTreeMap<String, usize>,
-    /// The files that the person has changed, which the next update copies anew.
+    /// The files that the person has changed, which the next update copies again.
     outdated: BTreeSet<String>,
     pub folder_modes: BTreeMap<String, u32>,
     copied_bytes: u64,
@@ -56,7 +56,7 @@ pub(crate) struct Inventory {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct WatchedFile {
-    /// None while there is no file.
+    /// This is None while there is no file.
     stamp: Option<FileStamp>,
     original: Original,
 }
@@ -404,12 +404,12 @@ fn note_change(disk: &Disk, state: &mut State, path: &str, before: Option<&Leaf>
 }
 
 impl Disk {
-    /// Stores a file encrypted, or a link as it is. None if neither can be read at the path.
+    /// Stores a file encrypted, or a link as it is. Returns None if neither can be read at the path.
     pub(crate) fn copy(&self, path: &str, batch: &Batch<'_>) -> Result<Option<Leaf>> {
         self.leaf_at(path, |file| self.blobs.store_encrypted(file, batch))
     }
 
-    /// Likewise, but it stores nothing.
+    /// Describes a file or a link, and stores nothing.
     fn describe(&self, path: &str) -> Result<Option<Leaf>> {
         self.leaf_at(path, |file| Ok(Leaf::Secret { mark: self.blobs.keyed_digest(&scan::digest_file(file)?.0) }))
     }

@@ -1,4 +1,4 @@
-//! All that can be asked of a workspace, as data, so that it can be here or in a sandbox.
+//! Describes each request to a workspace as data, so that the workspace can be on this worker or in a sandbox.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,26 +16,27 @@ use serde_json::{Value, json};
 
 use crate::{Edit, Error, Grep, Program, Ran, Rejection, Result, Sighting, Workspace};
 
+/// Runs a workspace's jobs, on this worker or in a sandbox.
 #[async_trait::async_trait]
 pub trait JobRunner: Send + Sync {
-    /// What comes back has none of the values in the workspace's secret files.
+    /// Runs a job. The values in the workspace's secret files are masked in the result.
     async fn perform(&self, job: Job) -> Result<Value>;
 
-    /// Does all that can fail ahead of a job, so that a write is captured only once its sandbox is there.
+    /// Does all that can fail ahead of a job, so that a write enters the ledger only once its sandbox is there.
     async fn prepare(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Whether commands would end if this worker let go of it.
+    /// Whether commands would end if this worker dropped the workspace.
     fn holds_commands(&self) -> bool {
         false
     }
 
-    /// For when its run has ended or moved.
+    /// Call this when the run has ended or moved to another worker.
     fn abandon(&self) {}
 }
 
-/// A workspace, wherever it is. Each method is as [`Workspace`]'s of that name.
+/// A workspace on this worker or in a sandbox. Each method sends a [`Job`], which calls the matching method of [`Workspace`].
 #[derive(Clone)]
 pub struct Handle(pub Arc<dyn JobRunner>);
 
@@ -102,7 +103,7 @@ jobs! { workspace:
 }
 
 impl Job {
-    /// Whether it ends when nobody waits for it any longer. Any other is seen through.
+    /// Whether the job is cancelled when nobody waits for it any longer. Any other job runs to its end.
     pub fn can_be_dropped(&self) -> bool {
         matches!(self, Self::WaitForCommand { .. } | Self::Run { .. } | Self::Push { .. })
     }

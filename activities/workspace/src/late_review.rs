@@ -37,7 +37,7 @@ use crate::{
 /// How long after a run's end its host may still record what its commands did.
 const LAST_SCAN_WAIT_LIMIT: Duration = Duration::from_secs(7);
 
-/// Late reviews are rare, so they simply take turns.
+/// Late reviews are rare, so one lock serves all of them.
 static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 /// The review of one run that was cancelled or has failed.
@@ -50,7 +50,7 @@ pub struct LateReview {
 }
 
 impl LateReview {
-    /// None unless the run was cancelled, was terminated or has failed.
+    /// Returns None unless the run was cancelled, was terminated or has failed.
     pub async fn of(
         store: &(impl ReviewStore + Clone + 'static),
         workspace_root: &WorkspaceRoot,
@@ -71,7 +71,7 @@ impl LateReview {
         }))
     }
 
-    /// Has the run's last snapshot hold what its last command did, even if its worker died before it could look.
+    /// Makes sure that the run's last snapshot holds what its last command did, even if its worker died before it could scan.
     pub async fn complete_snapshot(&self) -> Result<()> {
         let store = &self.store;
         let ended_at = Duration::from_millis(self.run.ended_at.map_or(0, |at| at.as_millisecond() as u64));

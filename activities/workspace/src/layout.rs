@@ -22,17 +22,17 @@ pub(crate) const SKILLS: &str = "$SKILLS";
 
 pub(crate) struct Layout {
     pub top: Root,
-    /// The local folders among several entries. The top has a link to each, for commands.
+    /// The local folders of a workspace with several entries. The top folder has a link to each, for commands.
     pub linked: BTreeMap<String, Root>,
     pub skills: Root,
     pub locked_folder: LockedFolder,
 }
 
 pub(crate) struct Root {
-    /// Canonical.
+    /// This path is canonical.
     pub path: PathBuf,
     pub dir: Dir,
-    /// It is the user's own, and is never restored from a snapshot.
+    /// The folder is the user's own, and is never restored from a snapshot.
     pub local: bool,
 }
 
@@ -56,7 +56,7 @@ impl Layout {
         self.locate(path).0.local
     }
 
-    /// The root that a workspace's path is under, and the way from there.
+    /// Returns the root that a workspace path is under, and the path relative to that root.
     pub fn locate(&self, path: &str) -> (&Root, PathBuf) {
         let (first, rest) = path.split_once('/').unwrap_or((path, ""));
         let (root, rest) = match self.linked.get(first) {
@@ -67,7 +67,7 @@ impl Layout {
         (root, native(if rest.is_empty() { "." } else { rest }).into())
     }
 
-    /// The workspace's path of a canonical one.
+    /// Converts a canonical path on this machine to a workspace path.
     pub fn name_of(&self, real: &Path) -> Option<String> {
         self.roots().chain([(SKILLS, &self.skills)]).find_map(|(name, root)| {
             let rest = text(real.strip_prefix(&root.path).ok()?.as_os_str().as_bytes());
@@ -75,7 +75,8 @@ impl Layout {
         })
     }
 
-    /// What a path of the model's leads to, which need not exist. Without `follow`, a link at its end is meant itself.
+    /// Converts a path from the model to a workspace path, which need not exist. Without `follow`, a final link is not
+    /// followed.
     pub fn resolve(&self, given: &str, follow: bool) -> Result<String> {
         let full = match given.strip_prefix(SKILLS) {
             Some(rest) => self.skills.path.join(native(rest.trim_start_matches('/'))),
@@ -95,7 +96,7 @@ impl Layout {
         }
     }
 
-    /// Only a regular file. Opening a pipe would wait for ever.
+    /// Opens a regular file, and refuses anything else. Opening a pipe would wait for ever.
     pub fn open(&self, path: &str) -> io::Result<std::fs::File> {
         let ((root, rest), flags) = (self.locate(path), OFlags::NONBLOCK | OFlags::NOFOLLOW);
         let file =

@@ -1,6 +1,9 @@
 //! A run's files and commands, on its host.
 //!
-//! The folder is a working copy. What counts is the latest snapshot in the store, which another worker can restore.
+//! The folder is a working copy. What counts is the latest snapshot in the store, which another worker can restore. A local
+//! folder is the user's own. A managed folder is one that abide has created, such as a clone.
+//!
+//! This crate reaches the store only through the traits of `abide_workspace_storage`.
 
 mod access;
 mod authorship;
@@ -46,7 +49,7 @@ mod undo;
 mod walk;
 mod workspace_root;
 
-/// For the fuzz targets.
+/// The fuzz targets call these functions.
 #[doc(hidden)]
 pub mod parsers {
     pub use crate::{
@@ -86,6 +89,7 @@ use crate::{
     secrets::Secrets, tree::Tree,
 };
 
+/// The open workspace of one run, which its sub-agents share.
 pub struct Workspace {
     journal: Arc<dyn Journal>,
     run: RunId,
@@ -95,11 +99,11 @@ pub struct Workspace {
     disk: Arc<Disk>,
     commands: Commands,
     authors: Authors,
-    /// Held over an edit and its snapshot.
+    /// This lock is held during an edit and its snapshot.
     state: tokio::sync::Mutex<State>,
 }
 
-/// What work on another thread needs.
+/// The parts of a workspace that blocking file operations need.
 struct Disk {
     layout: Layout,
     blobs: Blobs,
@@ -108,12 +112,12 @@ struct Disk {
 
 #[derive(Clone)]
 struct State {
-    /// As the store has it.
+    /// The snapshot as the store has it.
     recorded: Snapshot,
     baseline: Tree,
-    /// From the latest scan, which spares the next one reading what has not changed.
+    /// The result of the latest scan. It lets the next scan skip the files that have not changed.
     head: Tree,
-    /// The one that `recorded` names, once it has been read.
+    /// The inventory that `recorded` names, once it has been read.
     inventory: Option<Arc<Inventory>>,
 }
 
@@ -138,12 +142,12 @@ impl From<io::Error> for Error {
 }
 
 impl Workspace {
-    /// Of the run's secrets, and of the values in the workspace's secret files.
+    /// Returns the mask for the run's secrets, and for the values in the workspace's secret files.
     pub fn mask(&self) -> Arc<Mask> {
         self.disk.mask()
     }
 
-    /// Stores what has changed since the last one.
+    /// Stores what has changed since the last snapshot.
     pub async fn snapshot(&self) -> Result<()> {
         self.snapshot_locked(&mut *self.state.lock().await).await
     }
@@ -152,7 +156,7 @@ impl Workspace {
         self.commands.stop_all().await;
     }
 
-    /// Ends the commands that still run, and gives all that differs from the baseline.
+    /// Ends the commands that still run, and returns all that differs from the baseline.
     pub async fn final_changes(&self) -> Result<Changes> {
         self.commands.stop_all().await;
         let mut state = self.state.lock().await;
@@ -174,7 +178,7 @@ impl Workspace {
         failure.map_or(Ok(()), |failure| Err(failure.into()))
     }
 
-    /// For a workspace whose run has ended or moved. Its last scan records what the agent has done until now.
+    /// Closes a workspace whose run has ended or moved. A last scan records what the agent has done until now.
     fn close(self: &Arc<Self>) {
         self.commands.tell_all_to_stop();
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
@@ -198,12 +202,12 @@ impl Workspace {
 }
 
 impl Disk {
-    /// By its name, or by that of a link to it.
+    /// A file is secret by its own name, or by the name of a link to it.
     fn is_secret(&self, path: &str) -> bool {
         abide_proto::workspace::is_secret(path) || self.secrets.lock().targets.contains(path)
     }
 
-    /// On a thread of its own, so that heartbeats and leases go on.
+    /// Runs on a blocking thread, so that heartbeats and lease renewals continue.
     async fn run_blocking<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
@@ -220,7 +224,7 @@ impl Disk {
     }
 }
 
-/// For a path that the model has named.
+/// Turns an I/O error on a path that the model has named into a refusal for the model.
 fn path_error(path: &str) -> impl Fn(io::Error) -> Error {
     move |error| {
         Error::Refused(match error.kind() {

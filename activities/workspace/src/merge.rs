@@ -11,7 +11,7 @@ struct Hunk {
     text: String,
 }
 
-/// The base with the edits of both sides. None if they change the same lines, or lines next to each other, as in git.
+/// The base with the edits of both sides. Returns None if they change the same lines, or lines next to each other, as in git.
 pub(crate) fn merge(base: &str, one: &str, other: &str) -> Option<String> {
     let base: Vec<&str> = base.split_inclusive('\n').collect();
     let mut all = hunks(&base, one);

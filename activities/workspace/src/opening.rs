@@ -1,4 +1,4 @@
-//! Brings a workspace to this worker: for a run that begins, or one that has moved here.
+//! Opens a workspace on this worker, for a run that begins or one that has moved here.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -37,7 +37,7 @@ use crate::{
     workspace_root::LockedFolder,
 };
 
-/// What a workspace is told of its run.
+/// What a workspace needs to know about its run. It is sent to a sandbox as JSON, so its serde names are fixed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Brief {
     pub org: String,
@@ -45,16 +45,16 @@ pub struct Brief {
     pub run: RunId,
     #[serde(rename = "pin")]
     pub pin: RunSpec,
-    /// The agent's own.
+    /// The variables that the agent declares.
     pub variables: Values,
-    /// For the digests of secret files. It is the same for all of an organisation's runs.
+    /// The key for the digests and the encrypted copies of secret files. All of an organisation's runs have the same.
     pub mark_key: Digest,
     /// The run has done nothing yet, so its baseline is taken now.
     #[serde(rename = "begins")]
     pub begins: bool,
 }
 
-/// What it works with, on a worker or in a sandbox.
+/// The services that a workspace uses, on a worker or in a sandbox.
 pub struct WorkspaceDeps {
     pub shelf: Arc<dyn BlobStore>,
     pub journal: Arc<dyn Journal>,
@@ -115,7 +115,8 @@ impl Workspace {
             state: state.into(),
         };
         if !run_info.begins {
-            // This learns the secrets, and what a lost command has done to a local folder. The agent may yet mend one that is too large.
+            // This scan finds the secrets, and what a lost command has done to a local folder. The agent may still fix a
+            // folder that is too large.
             match workspace.snapshot().await {
                 Err(crate::Error::Failed(failure)) if failure.code == Code::WorkspaceTooLarge => {}
                 other => other?,
@@ -282,7 +283,7 @@ async fn begin(
     Ok(State { recorded, baseline, head, inventory: None })
 }
 
-/// Gives their paths.
+/// Writes the run's attachments into the workspace, and returns their paths.
 fn attach(disk: &Disk, inputs: &RunInputs) -> Result<Vec<String>> {
     let (top, mut paths) = (&disk.layout.top.dir, Vec::new());
     for attachment in &inputs.attachments {

@@ -17,14 +17,15 @@ pub(crate) struct Output {
     pub blocked: Option<String>,
 }
 
+/// One part of a command's output.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Page {
     pub text: String,
     pub start: u64,
-    /// Where the next one begins.
+    /// Where the next page begins.
     pub cursor: u64,
     pub total: u64,
-    /// Of the total, after the first 256 KiB.
+    /// How many bytes of the total were dropped. They follow the first 256 KiB.
     pub dropped: u64,
     /// What confinement may have kept the command from. Every page has it.
     pub blocked: Option<String>,

@@ -4,7 +4,7 @@ use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 
 use abide_proto::workspace::{ESCAPES, path_bytes};
 
-/// The name under which a file is written, beside its place. Scans pass it over.
+/// A file is written under this name in its folder, and then renamed. Scans skip it.
 pub(crate) const DRAFT_FILE_NAME: &str = ".abide-draft";
 
 /// Converts any file name to text. [`native`] reverses this.

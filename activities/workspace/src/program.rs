@@ -1,4 +1,4 @@
-//! A workflow's `run: shell` and `run: script`: one confined process, from its start to its end.
+//! Runs one confined process to its end, for a workflow's `run: shell` and `run: script`.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 use crate::{Error, Result, Workspace};
 
-/// Of each of the two streams.
+/// This limit applies to stdout and stderr separately.
 const MAX_BYTES: u64 = 4 << 20;
 
 /// Gives each program's activity a name of its own.
@@ -23,6 +23,7 @@ pub struct Program {
     pub stdin: String,
 }
 
+/// The exit status and the output of a program that has ended.
 #[derive(Serialize, Deserialize)]
 pub struct Ran {
     pub code: i32,
@@ -33,7 +34,7 @@ pub struct Ran {
 }
 
 impl Workspace {
-    /// One that cannot be started is refused, or under confinement ends with the status 126.
+    /// A program that cannot be started is refused. Under confinement, it ends with the status 126 instead.
     pub(crate) async fn run(&self, Program { name, args, env, stdin: input }: Program) -> Result<Ran> {
         let confinement = self.confinement(&AccessRequest::default())?;
         let mut launch = self.launch(&name, args, confinement.clone()).await;
@@ -44,7 +45,7 @@ impl Workspace {
         let spawned = self.executor.spawn(launch).await.inspect_err(|_| self.authors.remove(&activity));
         let process = spawned.map_err(|error| Error::Refused(error.to_string()))?;
         let (mut stdin, mask) = (process.stdin, self.mask());
-        // It need not read it.
+        // The program need not read its input.
         let write_input = async move { drop(stdin.write_all(input.as_bytes()).await) };
         let wait = async {
             let code = process.status.await.unwrap_or(-1);
@@ -66,7 +67,7 @@ async fn read(mut stream: impl AsyncRead + Unpin, mask: &Mask) -> String {
     let _ = (&mut stream).take(MAX_BYTES).read_to_end(&mut bytes).await;
     let mut text = String::from_utf8_lossy(&bytes).into_owned();
     match tokio::io::copy(&mut stream, &mut tokio::io::sink()).await {
-        // What might be the start of a secret stays behind.
+        // The end of the text is withheld if it could be the start of a secret.
         Ok(dropped @ 1..) => format!("{}\n[{dropped} more bytes were dropped]", mask.drain(&mut text)),
         _ => mask.text(&text),
     }

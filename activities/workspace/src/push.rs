@@ -1,4 +1,4 @@
-//! Pushes what a review has left.
+//! Pushes the files that remain after a review to their repository.
 
 use std::os::unix::ffi::OsStringExt;
 
@@ -12,7 +12,7 @@ use crate::{
 };
 
 impl Workspace {
-    /// Pushes an entry's files as one commit, unless they are as they were cloned. Gives the commit.
+    /// Pushes an entry's files as one commit, unless they are as they were cloned. Returns the commit.
     ///
     /// It is made in a fresh clone, where nothing of the agent's can run. It depends on the files, the message and the
     /// time alone, so pushing again after a crash changes nothing.

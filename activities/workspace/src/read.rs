@@ -1,4 +1,4 @@
-//! `read_file`, `ls` and `publish_artifact`.
+//! Implements the tools `read_file`, `ls` and `publish_artifact`.
 
 use std::io::Seek;
 
@@ -110,7 +110,7 @@ pub(crate) fn format_list(mut lines: Vec<String>, limit: usize, if_none: &str) -
     if lines.is_empty() { if_none.into() } else { lines.join("\n") }
 }
 
-/// With a note for the model. None for a binary file.
+/// Returns the text with a note for the model about its encoding, or None for a binary file.
 pub fn decoded(bytes: &[u8]) -> Option<(String, &'static str)> {
     match str::from_utf8(bytes) {
         _ if memchr::memchr(0, bytes).is_some() => None,

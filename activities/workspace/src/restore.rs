@@ -18,7 +18,7 @@ use crate::{
     tree::Tree,
 };
 
-/// Writes a file through a draft. `fill` gets it empty.
+/// Writes a temporary file, and renames it to the path. `fill` gets that file empty.
 pub(crate) fn replace<E: From<io::Error>>(
     dir: &Dir,
     path: &Path,
@@ -28,7 +28,7 @@ pub(crate) fn replace<E: From<io::Error>>(
     let file = dir.open_with(&draft, OpenOptions::new().write(true).create_new(true))?.into_std();
     if let Ok(old) = dir.symlink_metadata(path) {
         use cap_std::fs::MetadataExt;
-        // Only root may, and only for root does it matter.
+        // Only root may change a file's owner, and only root needs to.
         let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
         if old.is_file() {
             file.set_permissions(Permissions::from_mode(old.mode() & 0o7777))?;
@@ -55,7 +55,7 @@ fn is_absent(error: &io::Error) -> bool {
 }
 
 impl Disk {
-    /// A secret without a copy cannot be put back, and is passed over.
+    /// A secret without a copy cannot be put back, and is skipped.
     pub(crate) fn put(&self, path: &str, leaf: &Leaf) -> Result<()> {
         let (root, rest) = self.layout.locate(path);
         match leaf {
@@ -79,7 +79,7 @@ impl Disk {
         }
     }
 
-    /// With the mode that a snapshot has for it, though its owner has to be able to fill it. One that is there stays as it is.
+    /// Creates a folder with the tree's mode for it, plus all permissions for its owner. An existing folder stays as it is.
     pub(crate) fn make_folder(&self, path: &str, tree: &Tree) -> io::Result<()> {
         let ((root, rest), mode) =
             (self.layout.locate(path), tree.folder(path).map_or(0o755, |folder| folder.mode | 0o700));
@@ -94,7 +94,7 @@ impl Disk {
         unless_absent(root.dir.remove_file(rest))
     }
 
-    /// Whether exactly this is at the path, with no link on the way to it. A folder is no file.
+    /// Whether exactly this leaf is at the path, with no link on the way to it. A folder counts as an absent file.
     pub(crate) fn holds(&self, path: &str, leaf: Option<&Leaf>) -> io::Result<bool> {
         let (root, rest) = self.layout.locate(path);
         let found = match self.blocking_ancestor(path) {
@@ -126,7 +126,7 @@ impl Disk {
         })
     }
 
-    /// What stands where the path needs a folder.
+    /// Returns the first ancestor of the path that exists and is not a folder.
     pub(crate) fn blocking_ancestor<'a>(&self, path: &'a str) -> Option<&'a str> {
         parent_folders(path).find(|folder| {
             let (root, rest) = self.layout.locate(folder);
@@ -134,14 +134,14 @@ impl Disk {
         })
     }
 
-    /// Makes what abide manages of the workspace as a snapshot has it. Gives the paths that it has written.
-    /// The `touched` paths count even if they are ignored.
+    /// Makes the managed folders match a tree, and returns the paths that it has written. The `touched` paths count even if
+    /// they are ignored.
     pub(crate) fn restore_managed_files(&self, target: &Tree, touched: &BTreeSet<String>) -> Result<Vec<String>> {
         let is_managed = |path: &String| !self.layout.locate(path).0.local;
         let is_secret = |leaf: &Option<Leaf>| matches!(leaf, Some(Leaf::Secret { .. }));
         let found = scan::against(self, target, &Tree::default(), touched)?;
         let mut differences = found.differences(target);
-        // Neither what a secret file held nor its removal is a snapshot's to say.
+        // A snapshot does not hold secret files, so they are neither written nor removed.
         differences.retain(|(path, _, wanted)| {
             is_managed(path) && !is_secret(wanted) && !abide_proto::workspace::is_secret(path)
         });
@@ -149,7 +149,7 @@ impl Disk {
             self.remove(path)?;
         }
         let top = &self.layout.top.dir;
-        // One that still has something in it stays.
+        // A folder that still has something in it stays.
         found
             .folders_missing_from(target)
             .iter()

@@ -15,7 +15,7 @@ pub(crate) enum Revision {
 }
 
 impl Tree {
-    /// Also gives the new folders' bytes, which have to be stored before the tree's digest is.
+    /// Also returns the new folders' bytes, which have to be stored before the tree's digest is.
     pub fn revised(&self, revisions: &[(String, Revision)]) -> (Self, Vec<Vec<u8>>) {
         let mut stored = Vec::new();
         let revisions = revisions.iter().map(|(path, revision)| (path.as_str(), revision)).collect();

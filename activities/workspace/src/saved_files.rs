@@ -48,7 +48,7 @@ pub async fn list(
     Ok(files)
 }
 
-/// A temporary file with the content in the clear. It has no name, and is at its start.
+/// Returns a temporary file with the decrypted content. It has no name, and is positioned at its start.
 pub async fn content(store: &(impl ReviewStore + Clone + 'static), org: &str, leaf: Leaf) -> Result<File> {
     let blobs = Blobs::new(Arc::new(store.clone()), store.mark_key(org));
     let read = move || -> Result<File> {

@@ -32,11 +32,11 @@ const BINARY_CHECK_BYTES: u64 = 8000;
 pub(crate) struct Scan<'a> {
     disk: &'a Disk,
     batch: Batch<'a>,
-    /// With the baseline: a secret that it does not have at a path must not be stored from there.
+    /// This holds the mask and the baseline. A secret is not stored from a path at which the baseline does not have it.
     guard: Option<(Arc<Mask>, &'a Tree)>,
 }
 
-/// The files as the user has them, for a baseline.
+/// Scans the files as the user has them, without looking for leaked secrets.
 pub(crate) fn for_baseline(disk: &Disk, reference_tree: &Tree, forced: &BTreeSet<String>) -> Result<Tree> {
     scan(disk, reference_tree, &Tree::default(), forced, false)
 }
@@ -55,7 +55,7 @@ fn scan(disk: &Disk, reference_tree: &Tree, cache: &Tree, forced: &BTreeSet<Stri
     Ok(tree)
 }
 
-/// Stores one file or link as it is. None if there is none.
+/// Stores one file or link as it is. Returns None if there is none.
 pub(crate) fn single_file(disk: &Disk, path: &str) -> Result<Option<Leaf>> {
     let scan = Scan { disk, batch: disk.blobs.batch(), guard: None };
     let leaf = scan.leaf(path)?;
@@ -139,7 +139,7 @@ impl Scan<'_> {
         if is_whole {
             self.batch.add(sha256.clone(), bytes)?;
         } else if blobs.wait(blobs.store.known_blobs(vec![sha256.clone()]))?.is_empty() {
-            // A command may still be writing it, so what is stored has the last word.
+            // A command may still be writing the file, so the digest and the size are taken from what is stored.
             file.rewind()?;
             (sha256, size) = blobs.wait(blobs.store.put_file(Box::new(file.take(size))))?;
         }
@@ -160,7 +160,7 @@ impl Scan<'_> {
         };
         match was {
             _ if found.is_empty() && !is_withheld => Ok(false),
-            // As after a rename. Nothing new would be stored.
+            // The content is already stored, as after a rename.
             _ if !blobs.wait(blobs.store.known_blobs(vec![content_sha256.clone()]))?.is_empty() => Ok(false),
             _ if is_withheld => Ok(true),
             Some(Leaf::File { sha256, size, .. }) => {

@@ -1,4 +1,4 @@
-//! `glob` and `grep`. Both pass over what git ignores.
+//! Implements the tools `glob` and `grep`. Both skip what git ignores.
 
 use std::{io, path::Path};
 
@@ -16,6 +16,7 @@ const MAX_PATHS: usize = 500;
 const MAX_LINES: usize = 200;
 const LONGEST_LINE: usize = 300;
 
+/// The arguments of the tool `grep`.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Grep {
     pub pattern: String,
@@ -73,7 +74,7 @@ fn matcher(pattern: &str) -> Result<GlobMatcher> {
 }
 
 impl Disk {
-    /// In order. The pattern is held against the way from `under`.
+    /// Lists files in order. The pattern is matched against the path relative to `under`.
     fn files(&self, under: &str, pattern: Option<GlobMatcher>) -> Result<impl Iterator<Item = String>> {
         let start = self.layout.resolve(under, true)?;
         let (root, rest) = self.layout.locate(&start);

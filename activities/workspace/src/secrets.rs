@@ -26,15 +26,15 @@ pub(crate) enum Source {
 
 pub(crate) struct Secrets {
     pub mask: Arc<Mask>,
-    /// It only grows: a file that is moved or removed still had its values.
+    /// This set only grows, since the values stay secret when their file is moved or removed.
     known: BTreeSet<String>,
     /// How many of those each source has added.
     known_by_source: BTreeMap<Source, usize>,
-    /// Of the files themselves, by which a copy is known.
+    /// The digests of the secret files, by which a copy is recognised.
     pub digests: BTreeSet<Digest>,
     /// The paths that a link with a secret name leads to.
     pub targets: BTreeSet<String>,
-    /// Set where the run's own secrets are no longer known, so that any new content may hold one.
+    /// This is set if the run's own secrets are no longer known, so that any new content may hold one.
     pub withholds_new_content: bool,
 }
 
@@ -50,7 +50,7 @@ impl Secrets {
         }
     }
 
-    /// For secrets from outside the workspace, such as the login of a harness.
+    /// Adds secrets from outside the workspace, such as the login of a harness.
     pub fn add(&mut self, name: &str, mut values: Vec<String>) {
         values.retain(|value| self.known.insert(value.clone()));
         if !values.is_empty() {
@@ -67,7 +67,7 @@ impl Secrets {
             let (root, rest) = layout.locate(path);
             let Ok(real) = root.path.join(rest).canonicalize() else { continue };
             self.targets.extend(layout.name_of(&real).filter(|target| target != path));
-            // Even where it leads out of the workspace, since a command would follow it too. Nothing of it is kept but the mask.
+            // A link is followed even out of the workspace, since a command would follow it too. Only the mask is kept.
             let opened =
                 rustix::fs::open(&real, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).map(std::fs::File::from);
             if let Some(file) = opened.ok().filter(|_| real.is_file()) {
@@ -87,7 +87,7 @@ impl Secrets {
     }
 }
 
-/// `NAME=value`, or `"name": "value",`.
+/// Parses a line such as `NAME=value` or `"name": "value",`.
 pub fn setting_in(line: &str) -> Option<(&str, &str)> {
     setting_at(line, "=").or_else(|| setting_at(line, ": "))
 }

@@ -103,7 +103,7 @@ impl Project {
         Self { workspace: run.open(true).await, run }
     }
 
-    /// As another worker finds it after a crash.
+    /// Opens the workspace again, as another worker does after a crash.
     async fn reopened(self) -> Self {
         let Self { workspace, run } = self;
         drop(workspace);
@@ -130,7 +130,7 @@ impl Project {
         self.workspace.final_changes().await.unwrap()
     }
 
-    /// Gives the conflicts.
+    /// Returns the conflicts.
     async fn reject(&self, changes: &Changes, decision: FileDecision) -> Vec<String> {
         let overwrites = decision == FileDecision::Overwritten;
         let rejected = changes.files.iter().map(|change| Rejection { change: change.clone(), overwrites });

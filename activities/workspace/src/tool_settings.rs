@@ -34,7 +34,7 @@ pub(crate) struct ToolSettings(Vec<SettingsCopy>);
 
 struct SettingsCopy {
     variable: &'static str,
-    /// Canonical.
+    /// This path is canonical.
     original: PathBuf,
     path: PathBuf,
 }
@@ -100,7 +100,7 @@ fn harmless_git_sections(text: &str) -> String {
     kept
 }
 
-/// For files of `name = value` lines. Comments go too, since people leave old tokens in them.
+/// Filters a file of `name = value` lines. Comments are removed too, since people leave old tokens in them.
 fn without_logins(text: &str) -> String {
     let mut kept = String::new();
     for line in text.lines() {

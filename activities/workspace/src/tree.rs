@@ -1,4 +1,4 @@
-//! A snapshot's folders, each stored under the digest of what it holds. So a change costs its file and its path.
+//! Stores a snapshot's folders as a Merkle tree. A change costs only its file and the folders above it.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -14,10 +14,10 @@ pub(crate) struct Tree(Arc<(Digest, Node)>);
 #[derive(Clone, Default)]
 pub(crate) struct Node {
     pub folders: BTreeMap<String, Tree>,
-    /// A stamp is how the file stood on this machine when it was read. It is not stored.
+    /// A stamp is the file's metadata on this machine when it was read. It is not stored.
     pub leaves: BTreeMap<String, (Leaf, Option<Stamp>)>,
-    /// What was there and does not count. It stays that way whatever becomes of `.gitignore`, so no review can offer
-    /// to remove it as something that the agent has added.
+    /// The entries that were ignored. They stay ignored however `.gitignore` changes, so no review can offer to remove one as
+    /// if the agent had added it.
     pub ignored: BTreeMap<String, FileIdentity>,
     pub mode: u32,
 }
@@ -61,7 +61,7 @@ impl std::ops::Deref for Tree {
 }
 
 impl Tree {
-    /// Also gives the bytes that are to be stored.
+    /// Also returns the bytes that are to be stored.
     pub fn from_node(node: Node) -> (Self, Vec<u8>) {
         let stored = StoredFolder {
             folders: node.folders.iter().map(|(name, folder)| (name, folder.digest())).collect(),
@@ -73,7 +73,7 @@ impl Tree {
         (Self(Arc::new((Digest::of_bytes(&bytes), node))), bytes)
     }
 
-    /// What it shares with `like` is not read again.
+    /// Loads a tree from the store. Folders that it shares with `like` are not read again.
     pub async fn load(store: &dyn BlobStore, digest: &Digest, like: Option<&Self>) -> StoreResult<Self> {
         if let Some(same) = like.filter(|like| like.digest() == digest) {
             return Ok(same.clone());
@@ -111,7 +111,7 @@ impl Tree {
         self.ignored.contains_key(name) || self.folders.get(name).is_some_and(|folder| folder.ignores(rest))
     }
 
-    /// Itself and all folders in it, each before those that it holds. Those that `like` has too are left out.
+    /// Lists this folder and all folders in it, parents first. Those that `like` has too are left out.
     pub fn nodes(&self, path: &str, like: Option<&Self>) -> Vec<(String, &Self)> {
         if like.is_some_and(|like| like.digest() == self.digest()) {
             return Vec::new();
@@ -123,7 +123,7 @@ impl Tree {
         [(path.to_owned(), self)].into_iter().chain(inner).collect()
     }
 
-    /// All that it ignores, in the folders that `like` does not have too.
+    /// Lists the ignored paths, except in folders that `like` has too.
     pub fn all_ignored(&self, like: Option<&Self>) -> Vec<(String, FileIdentity)> {
         let each = |(path, node): (String, &Self)| {
             node.ignored.iter().map(|(name, identity)| (join(&path, name), *identity)).collect::<Vec<_>>()

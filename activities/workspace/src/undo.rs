@@ -1,4 +1,4 @@
-//! Returns rejected files to their baseline. It looks first, and writes only if all of them can be.
+//! Returns rejected files to their baseline. It checks first, and writes only if all of them can be restored.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,6 +22,7 @@ use crate::{
     walk::identity,
 };
 
+/// A change that is to be taken back.
 #[derive(Serialize, Deserialize)]
 pub struct Rejection {
     pub change: Change,
@@ -47,9 +48,9 @@ pub(crate) enum UndoPlan {
 pub(crate) struct Undo {
     /// What the writes will replace or remove. It has to be recorded before they are made.
     pub overwritten: Vec<SavedFile>,
-    /// From where, and to where.
+    /// This maps a file's current path to the one that it is moved back to.
     moves: BTreeMap<String, String>,
-    /// Each path with what it is to hold.
+    /// Each path comes with the content that it is to have.
     writes: Vec<(String, Option<Leaf>)>,
     /// The folders that the agent has made for the files that go, innermost first.
     made_folders: Vec<String>,
@@ -94,7 +95,7 @@ impl Disk {
         let mut moves = self.moved_ignored_paths(&removed_paths, baseline);
         let mut conflicts = BTreeSet::new();
         let mut writes = Vec::new();
-        // Each path with its version, if the store has that already.
+        // Each path comes with its version, if the store already has that.
         let mut replaced = Vec::new();
         for Rejection { change, overwrites } in rejected {
             for (path, before, after) in change.sides() {
@@ -157,7 +158,7 @@ impl Disk {
         undo.writes.iter().filter(|(_, before)| before.is_none()).try_for_each(|(path, _)| self.remove(path))?;
         for folder in &undo.made_folders {
             let (root, rest) = self.layout.locate(folder);
-            // One that still has something in it stays.
+            // A folder that still has something in it stays.
             let _ = root.dir.remove_dir(rest);
         }
         for (path, before) in &undo.writes {
@@ -176,8 +177,8 @@ impl Disk {
         Ok(())
     }
 
-    /// What the baseline ignored, and the agent has moved among the rejected files: where it is, and where it was. No
-    /// snapshot could bring that back.
+    /// Finds the ignored paths that the agent has moved among the rejected files, and maps each to where it was. No snapshot
+    /// could restore them.
     fn moved_ignored_paths(&self, removed_paths: &BTreeSet<&str>, baseline: &Tree) -> BTreeMap<String, String> {
         let missing = baseline.all_ignored(None).into_iter().filter(|(path, _)| self.identity(path).is_none());
         let mut missing: BTreeMap<FileIdentity, String> = missing.map(|(path, identity)| (identity, path)).collect();
@@ -196,7 +197,7 @@ impl Disk {
             .filter(was_moved)
             .collect();
 
-        // It goes only where nothing that was approved is in it, or in the new folder around it.
+        // A path is moved back only if nothing that was approved is in it, or in the new folder around it.
         let leaving = removed_paths
             .iter()
             .copied()
@@ -242,7 +243,7 @@ impl Disk {
         leads.iter().flat_map(|path| parent_folders(path)).try_for_each(|folder| self.make_folder(folder, baseline))
     }
 
-    /// False if the path is a folder with a file in it that stays.
+    /// Returns false if the path is a folder with a file in it that stays.
     fn becomes_empty(&self, path: &str, removed_paths: &BTreeSet<&str>) -> bool {
         let (root, rest) = self.layout.locate(path);
         if self.blocking_ancestor(path).is_some() || !root.dir.symlink_metadata(&rest).is_ok_and(|found| found.is_dir())
@@ -255,7 +256,7 @@ impl Disk {
         self.entries(path).is_ok_and(|entries| entries.iter().all(is_removed))
     }
 
-    /// Each with whether it is a folder.
+    /// Lists a folder's entries, each with whether it is a folder.
     fn entries(&self, path: &str) -> io::Result<Vec<(String, bool)>> {
         let (root, rest) = self.layout.locate(path);
         let describe = |entry: cap_std::fs::DirEntry| {

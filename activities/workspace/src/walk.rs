@@ -38,7 +38,7 @@ pub(crate) struct Listing {
 
 pub(crate) struct Walk<'a> {
     layout: &'a Layout,
-    /// They count whatever the rules say.
+    /// These paths count even if they are ignored.
     forced: &'a BTreeSet<String>,
     began: Duration,
     files: AtomicU64,
@@ -50,12 +50,14 @@ struct FolderContext<'a> {
     path: String,
     real: &'a Path,
     rules: IgnoreRules,
-    /// It is ignored, and is entered only for what is forced, or what the guide has.
+    /// The folder is ignored, and is entered only for forced paths and for those that the reference tree has.
     is_ignored: bool,
     reference_tree: Option<&'a Tree>,
 }
 
-/// What the guide counts or ignores stays so. Also gives the secret paths, ignored ones too.
+/// Lists the workspace, and also returns its secret paths, including ignored ones.
+///
+/// A path that the reference tree counts or ignores stays that way, however `.gitignore` has changed.
 pub(crate) fn walk(
     layout: &Layout,
     reference_tree: &Tree,
@@ -93,7 +95,7 @@ impl Walk<'_> {
             let entry = entry.map_err(io::Error::from)?;
             let name = text(entry.file_name().to_bytes());
             let is_link = context.path.is_empty() && self.layout.linked.contains_key(&name);
-            // One that has gone since it was listed is not there.
+            // An entry that has gone since it was listed is skipped.
             if !matches!(&*name, "." | ".." | DRAFT_FILE_NAME)
                 && !is_link
                 && let Ok(stat) = statat(&folder, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW)
@@ -108,7 +110,7 @@ impl Walk<'_> {
         let mode = rustix::fs::fstat(&folder).map_err(io::Error::from)?.st_mode as u32 & 0o7777;
         let (mut listing, mut subfolders) = (Listing { mode, ..Listing::default() }, BTreeMap::new());
         let (mut files, mut bytes, mut largest) = (0, 0, (0, String::new()));
-        // A folder that ignores itself would otherwise hide from a review. A tool's cache may.
+        // A folder's own `.gitignore` always counts, or the folder could hide from a review. Only a tool's cache may do that.
         let is_cache = entries.iter().any(|(name, _)| matches!(&**name, "CACHEDIR.TAG" | "pyvenv.cfg"));
         for (name, stat) in entries {
             let (kind, path) = (FileType::from_raw_mode(stat.st_mode), join(&context.path, &name));
@@ -173,7 +175,7 @@ impl Walk<'_> {
         Ok(listing)
     }
 
-    /// Looks for secret files at the top of an ignored folder. All of it would take too long.
+    /// Looks for secret files at the top of an ignored folder. Searching the whole folder would take too long.
     fn find_top_level_secrets(&self, parent: &OwnedFd, name: &str, path: &str) {
         let entries =
             open_folder(parent, &native(name)).ok().and_then(|folder| Dir::new(folder).ok()).into_iter().flatten();
@@ -218,7 +220,7 @@ pub(crate) fn identity(stat: &Stat) -> FileIdentity {
     (stat.st_ino as u64, stat.st_mtime as i64, stat.st_mtime_nsec as u32)
 }
 
-/// It may not be read, or is no longer what it was when it was listed.
+/// Whether the entry may not be read, or is no longer what it was when it was listed.
 pub(crate) fn is_inaccessible(error: &io::Error) -> bool {
     use io::ErrorKind::*;
     matches!(error.kind(), NotFound | PermissionDenied | NotADirectory | Other)

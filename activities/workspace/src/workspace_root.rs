@@ -10,10 +10,10 @@ use std::{
 /// A session's folder is kept this long after its last use, for what snapshots ignore, such as build results.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// What a worker has for workspaces.
+/// Where a worker keeps its workspaces, and the name of its machine.
 #[derive(Clone)]
 pub struct WorkspaceRoot {
-    /// abide's home, which is canonical. Commands cannot read it, but for their own folders in it.
+    /// abide's home, which is canonical. Commands cannot read it, except for their own folders in it.
     pub home: PathBuf,
     pub machine: String,
 }
@@ -29,7 +29,7 @@ impl WorkspaceRoot {
         Self { home, machine: rustix::system::uname().nodename().to_string_lossy().into_owned() }
     }
 
-    /// Why a canonical folder cannot be handed to an agent.
+    /// Returns the reason why a canonical folder cannot be given to an agent, if there is one.
     pub fn objection(&self, folder: &Path) -> Option<String> {
         (self.home.starts_with(folder) || folder.starts_with(&self.home)).then(|| {
             format!(

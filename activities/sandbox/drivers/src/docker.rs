@@ -1,4 +1,4 @@
-//! A sandbox as a container, through the Engine API. So its token is in no command line.
+//! Runs a sandbox as a Docker container. It uses the Engine API, so the sandbox's token appears in no command line.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -19,7 +19,7 @@ pub struct Docker {
     network: Option<String>,
 }
 
-/// None for one of these statuses, each of which says that there was nothing to do.
+/// Returns None for these HTTP statuses, each of which means that there was nothing to do.
 fn ignore_status<T>(statuses: &[u16], answer: Result<T, bollard::errors::Error>) -> Result<Option<T>> {
     match answer {
         Err(DockerResponseServerError { status_code, .. }) if statuses.contains(&status_code) => Ok(None),
@@ -89,7 +89,7 @@ impl Driver for Docker {
         match state(found.as_ref()) {
             State::Running => return Ok(()),
             State::Stopped if image == Some(&self.container.image) && is_on_its_network => {}
-            // After an upgrade, or a change of network. Its workspace comes back from the snapshot.
+            // The image or the network has changed. The workspace is restored from its snapshot.
             State::Stopped => self.remove(&spec.name).await.and(self.create(spec).await)?,
             State::Absent => self.create(spec).await?,
         }

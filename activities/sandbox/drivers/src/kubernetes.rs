@@ -1,4 +1,4 @@
-//! A sandbox as a Deployment, with a Secret for its token and a volume for its files. It never reads a Secret.
+//! Runs a sandbox as a Deployment, with a Secret for its token and a volume for its files. This driver never reads a Secret.
 
 use std::{collections::BTreeMap, fmt::Debug};
 
@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use crate::{Blueprint, Container, Driver, HOME, NAME_LABEL, Result, State, TOKEN};
 
-/// That of the image's user.
+/// The id of the image's user.
 const USER: u32 = 10001;
 
 pub struct Kubernetes {
@@ -40,7 +40,7 @@ impl<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Deb
 {
 }
 
-/// That status says that there was nothing to do.
+/// Treats this HTTP status as success, since it means that there was nothing to do.
 fn ignore_status<T>(code: u16, answer: kube::Result<T>) -> Result<()> {
     match answer {
         Err(kube::Error::Api(status)) if status.code == code => Ok(()),
@@ -53,7 +53,7 @@ fn state(deployment: &Deployment) -> State {
 }
 
 impl Kubernetes {
-    /// By the pod's service account, or by `KUBECONFIG`. The namespace is by default theirs.
+    /// Connects with the pod's service account, or by `KUBECONFIG`. The default namespace comes from there too.
     pub async fn connect(namespace: Option<String>, container: Container) -> Result<Self> {
         Ok(Self::with(Client::try_default().await?, namespace, container))
     }
@@ -117,7 +117,7 @@ impl Kubernetes {
 impl Driver for Kubernetes {
     async fn ensure(&self, sandbox: &Blueprint) -> Result<()> {
         let name = &sandbox.name;
-        // Each time, since those of a sandbox that has just been removed may have been in the way the last time.
+        // These are created on every call. An earlier call may have collided with those of a sandbox that was being removed.
         let data = BTreeMap::from_iter(sandbox.token.iter().map(|token| (TOKEN, token)));
         self.create::<Secret>(name, json!({"stringData": data})).await?;
         let claim = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": self.storage_class, "resources": {"requests": {"storage": "10Gi"}}});

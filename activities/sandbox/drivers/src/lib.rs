@@ -1,4 +1,4 @@
-//! Where a sandbox runs. A driver stores nothing: it reads each sandbox's state from its runtime.
+//! Starts, stops and removes sandboxes. A driver stores nothing: it reads each sandbox's state from its runtime.
 
 mod docker;
 mod kubernetes;
@@ -16,22 +16,23 @@ pub const TOKEN: &str = "ABIDE_TOKEN";
 /// Each method may be called again, also by another worker at the same time.
 #[async_trait::async_trait]
 pub trait Driver: Send + Sync {
-    /// Has it run, or be on its way there.
+    /// Creates and starts the sandbox as far as needed. It may still be starting when this returns.
     async fn ensure(&self, spec: &Blueprint) -> Result<()>;
     async fn probe(&self, name: &str) -> Result<State>;
-    /// Its files stay.
+    /// Stops the sandbox, and keeps its files.
     async fn stop(&self, name: &str) -> Result<()>;
     async fn remove(&self, name: &str) -> Result<()>;
-    /// This store's, and no other's.
+    /// Lists the sandboxes that belong to this store.
     async fn list(&self) -> Result<BTreeMap<String, State>>;
-    /// What the runtime knows of why it does not come up.
+    /// Returns what the runtime knows about why the sandbox does not start.
     async fn startup_error(&self, name: &str) -> Option<String>;
 }
 
+/// What a driver needs in order to create one sandbox.
 #[derive(Clone)]
 pub struct Blueprint {
     pub name: String,
-    /// It holds no secret.
+    /// These variables hold no secret.
     pub env: BTreeMap<String, String>,
     pub token: Option<String>,
 }
@@ -43,7 +44,7 @@ pub enum State {
     Running,
 }
 
-/// What the two drivers of containers share.
+/// The settings that the Docker and Kubernetes drivers share.
 #[derive(Clone)]
 pub struct Container {
     pub image: String,
@@ -71,7 +72,7 @@ impl From<kube::Error> for Error {
 
 const STORE_LABEL: &str = "abide/store";
 const NAME_LABEL: &str = "abide/sandbox";
-/// In the image.
+/// abide's home inside the image.
 const HOME: &str = "/var/lib/abide";
 
 impl Container {

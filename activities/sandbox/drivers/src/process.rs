@@ -1,4 +1,4 @@
-//! A sandbox as a process on the worker's machine. It runs for as long as its lock is held.
+//! Runs a sandbox as a process on the worker's machine. The sandbox counts as running while its lock file is held.
 
 use std::{
     collections::BTreeMap,
@@ -55,7 +55,7 @@ impl Driver for Process {
             .envs(env)
             .envs(token.iter().map(|token| (TOKEN, token)));
         command.env("ABIDE_HOME", &self.home).current_dir("/").process_group(0);
-        // As its input, the lock passes to the child with no moment in between.
+        // The lock file becomes the child's standard input, so the lock is never released in between.
         let mut child = command
             .stdin(lock.try_clone()?)
             .stdout(Stdio::null())

@@ -1,4 +1,4 @@
-//! Where a run's processes live. All spawning goes through [`Executor`], so a sandbox can do it from afar.
+//! Starts a run's processes. All spawning goes through [`Executor`], so that it can also happen in a sandbox.
 
 pub mod confine;
 mod local;
@@ -16,28 +16,29 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub trait Executor: Send + Sync {
     async fn spawn(&self, launch: Launch) -> Result<Process, Error>;
 
-    /// What a confined process can do here that it should not. None if there is nothing.
+    /// Describes what a confined process can do here that it should not. Returns None if confinement is complete.
     async fn confinement_gap(&self) -> Option<String>;
 
-    /// Begins to note the connections that fail in a private network. None where that cannot be known.
+    /// Begins to note the connections that fail in a private network. Returns None if they cannot be known.
     async fn watch_network(&self, _network: &Network) -> Option<NetworkWatch> {
         None
     }
 }
 
+/// Describes a process that is to be started.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Launch {
     pub program: String,
     pub args: Vec<String>,
     pub folder: PathBuf,
-    /// All that the process gets, beyond a short list of harmless settings such as `PATH`.
+    /// The process gets only these variables, and a short list of harmless ones such as `PATH`.
     pub env: BTreeMap<String, String>,
-    /// For an agent's command. It is also ended at once when it is let go.
+    /// An agent's command has this. A confined process gets no grace period when its guard is dropped.
     pub confinement: Option<Confinement>,
     pub package: Option<Package>,
 }
 
-/// The plugin that a program belongs to, and where the worker's machine has it. A sandbox has places of its own for both.
+/// The plugin that a program belongs to, with its folders on the worker's machine. A sandbox uses folders of its own.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Package {
     pub digest: String,
@@ -49,7 +50,7 @@ pub struct Process {
     pub stdin: Box<dyn AsyncWrite + Send + Unpin>,
     pub stdout: Box<dyn AsyncRead + Send + Unpin>,
     pub stderr: Box<dyn AsyncRead + Send + Unpin>,
-    /// As a shell gives it: after a signal, 128 and its number.
+    /// The exit status. After a signal it is 128 plus the signal's number, as in a shell.
     pub status: tokio::sync::oneshot::Receiver<i32>,
     pub leash: Leash,
 }

@@ -39,12 +39,13 @@ const INHERITED: &[&str] = &[
     "CURL_CA_BUNDLE",
 ];
 
-/// Leads the process group and holds a pipe from the worker. The pipe closes however the worker dies.
+/// This script leads the process group and holds a pipe from the worker. The pipe closes however the worker dies.
 const SENTINEL: &str = "trap '' TERM; read _; sleep 1; kill -s TERM 0; sleep 1; kill -s KILL 0";
 
-/// How long a process has to leave after its input is closed, and again after SIGTERM.
+/// How long a process has to exit after its input is closed, and again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// The executor for this machine.
 pub struct Local {
     /// What the program name `abide` stands for.
     own_binary: PathBuf,
@@ -57,7 +58,7 @@ impl Local {
         Self { own_binary, mechanism: OnceCell::new(), networks: PrivateNetworks::default() }
     }
 
-    /// The strongest that work here, which only a trial can tell.
+    /// Returns the strongest mechanism that works on this system, which only a trial can tell.
     async fn mechanism(&self) -> Mechanism {
         let trials = async {
             for mechanism in Mechanism::CANDIDATES {
@@ -82,7 +83,7 @@ impl Local {
         trial.output().await.is_ok_and(|output| output.status.success())
     }
 
-    /// None if the process is to have the machine's network, or if this system cannot keep it from that.
+    /// Returns None if the process is to have the machine's network, or if this system cannot prevent that.
     async fn private_network(
         &self,
         mechanism: Mechanism,
@@ -185,7 +186,7 @@ impl Executor for Local {
     }
 }
 
-/// The sentinel is not reaped until after the signal, so the group's id cannot have passed to a stranger.
+/// The sentinel is reaped only after the signal, so the group's id cannot have been reused by another process.
 async fn end_group(group: Pid, mut sentinel: Child) {
     let _ = kill_process_group(group, Signal::KILL);
     let _ = sentinel.wait().await;

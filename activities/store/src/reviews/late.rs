@@ -14,7 +14,7 @@ use sqlx::types::Text;
 use crate::{Error, Result, Store, content::Packed, sql};
 
 impl Store {
-    /// The first set stands.
+    /// Records the change set of a run that has ended, unless it has one.
     pub async fn capture_late_changes(&self, run: RunId, changes: &Changes) -> Result<()> {
         let packed = self.pack(changes).await?;
         let (mut tx, run) = self.begin_on(run).await?;
@@ -30,7 +30,7 @@ impl Store {
         tx.has_latest_snapshot(&run).await
     }
 
-    /// Refuses while a live run may write to one of the setting's local folders.
+    /// Refuses while a live run may write to one of these local folders.
     pub async fn require_free_folders(&self, inputs: &RunInputs) -> Result<()> {
         for (_, folder) in inputs.folders() {
             let select = "SELECT run_id FROM folder_claims
@@ -64,7 +64,7 @@ impl Store {
     }
 
     /// Records that the decisions have been carried out. If the session has not gone on, `settled` is where its next run
-    /// starts from, and the model is told. False if the session has gone on.
+    /// starts from, and the model is told. Returns false if the session has gone on.
     ///
     /// With `push_is_due` the set stays unreconciled, so that recovering the run still pushes what was approved.
     pub async fn record_late_review(

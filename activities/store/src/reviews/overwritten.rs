@@ -30,7 +30,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// Oldest first.
+    /// Returns the saved versions, oldest first.
     pub async fn overwritten_files(&self, run: RunId) -> Result<Vec<SavedFile>> {
         let select = sql::query_scalar("SELECT content FROM overwritten_files WHERE run_id = $1 ORDER BY kept_until");
         let lists: Vec<Text<Digest>> = select.bind(Text(run)).fetch_all(&self.db.read).await?;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct Command {
     pub id: String,
     pub state: CommandState,
-    /// Of one that has exited.
+    /// Only a command that has exited has stored output.
     pub output: Option<Digest>,
 }
 
@@ -15,6 +15,6 @@ pub struct Command {
 pub enum CommandState {
     Running,
     Exited(i32),
-    /// Its worker stopped. It is not started again.
+    /// The command's worker has stopped. The command is not started again.
     Lost,
 }

@@ -13,16 +13,16 @@ use serde::{Deserialize, Serialize};
 pub struct Snapshot {
     /// The digest of the tree of files as they are.
     pub head: Digest,
-    /// And of the tree that a review compares them with.
+    /// The digest of the tree that a review compares the files with.
     pub baseline: Digest,
     pub edited: bool,
-    /// What each repository was cloned at, by its entry's name.
+    /// The commit that each repository was cloned at, by the name of its workspace entry.
     pub commits: BTreeMap<String, String>,
     /// The paths that a file tool has written. They count even if they are ignored.
     pub touched: BTreeSet<String>,
-    /// What was at those of them that the baseline ignores.
+    /// The earlier content of the touched paths that the baseline ignores.
     pub earlier: BTreeMap<String, Leaf>,
-    /// Of the run, and of each of its sub-agents.
+    /// The latest intent of the run, and of each of its sub-agents.
     pub intents: BTreeMap<RunId, Intent>,
     #[serde(default)]
     pub authorship: Authorship,
@@ -31,7 +31,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// After a review: this tree is both the head and the baseline, and nothing is left to decide.
+    /// Returns the snapshot after a review. The tree is both the head and the baseline, so nothing is left to decide.
     pub fn settled(&self, tree: Digest) -> Self {
         Self {
             head: tree.clone(),
@@ -52,6 +52,6 @@ impl Snapshot {
 pub struct Intent {
     pub operation: OperationId,
     pub path: String,
-    /// A keyed digest of the content. None for a deletion.
+    /// A keyed digest of the new content. A deletion has none.
     pub mark: Option<Digest>,
 }

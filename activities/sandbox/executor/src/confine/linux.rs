@@ -56,7 +56,7 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
         return supervise(Command::new(program).args(rest));
     }
 
-    // They are listed only in the machine's own network.
+    // The sockets can only be listed before the process leaves the machine's network.
     for socket in mounts::service_sockets() {
         if !confinement.hides(&socket) && !confinement.is_under_writable(&socket) {
             confinement.readable.retain(|path| *path != socket);
@@ -97,7 +97,7 @@ fn restrict(confinement: &Confinement) -> Result<()> {
         .add_rules(path_beneath_rules(writable, AccessFs::from_all(abi) & !(AccessFs::MakeBlock | AccessFs::MakeChar)))?
         .restrict_self()?;
 
-    // A worker that runs as root keeps only its say over files. Other powers would reach around Landlock.
+    // A worker that runs as root keeps only its capabilities over files. The others could bypass Landlock.
     let over_files = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::CHOWN;
     let kept = capabilities(None)?.permitted & over_files;
     Ok(set_capabilities(

@@ -1,4 +1,4 @@
-//! Keeps an agent's command from what is not its own.
+//! Limits the files, processes and network that an agent's command can reach.
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -25,9 +25,10 @@ use crate::network::PrivateNetwork;
 /// The first argument with which abide's binary is to call [`main`], before it starts any thread.
 pub const HELPER: &str = "__confine";
 
+/// The feature of the operating system by which commands are confined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mechanism {
-    /// Landlock, in namespaces of its own for mounts, processes and the network.
+    /// Landlock, with new namespaces for mounts, processes and the network.
     Namespaces,
     Landlock,
     Seatbelt,
@@ -54,7 +55,7 @@ impl Mechanism {
         matches!(self, Self::Namespaces | Self::Seatbelt)
     }
 
-    /// The program's arguments are still to be added. Without a private network, it has the machine's.
+    /// The caller adds the program's arguments. Without a private network, the command has the machine's.
     pub fn command(
         self,
         own_binary: &Path,
@@ -67,7 +68,7 @@ impl Mechanism {
             Self::Seatbelt => Path::new("/usr/bin/sandbox-exec"),
             Self::None => return Command::new(program),
         });
-        // Rules that cannot be written down are refused by the helper, so nothing runs.
+        // If the rules cannot be serialised, the helper refuses the empty text, so nothing runs.
         let rules = serde_json::to_string(confinement).unwrap_or_default();
         match self {
             Self::Seatbelt => command.args(seatbelt::arguments(confinement, network.map(PrivateNetwork::ports))),

@@ -23,7 +23,7 @@ use super::Confinement;
 
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
-/// Mounts the command's own `/proc`, shared memory and terminals, and gives the paths that it may write to.
+/// Mounts the command's own `/proc`, shared memory and terminals, and returns the paths that it may write to.
 ///
 /// None is needed, and a container may refuse them.
 pub(super) fn mount_own_devices() -> Vec<PathBuf> {

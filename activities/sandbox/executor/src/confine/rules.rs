@@ -18,10 +18,10 @@ const MAX_LINKS: usize = 40;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Confinement {
     pub hidden: Vec<PathBuf>,
-    /// Inside what is hidden.
+    /// These paths are readable although they lie in a hidden folder.
     pub readable: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,
-    /// Inside what is writable.
+    /// These paths are read-only although they lie in a writable folder.
     pub read_only: Vec<PathBuf>,
     /// The symbolic links by which readable and writable paths are known. They stay visible in a hidden folder.
     pub links: Vec<Link>,
@@ -36,10 +36,10 @@ pub struct Link {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Network {
-    /// All that the machine reaches, its loopback included.
+    /// The process reaches all that the machine does, including its loopback.
     #[default]
     Host,
-    /// A loopback of its own, and `allowed_hosts`. Processes with the same name and the same hosts share that loopback.
+    /// The process gets a private loopback, and `allowed_hosts`. Processes with the same name and hosts share that loopback.
     Private { name: String, allowed_hosts: Vec<String> },
 }
 
@@ -73,7 +73,7 @@ impl Confinement {
         }
     }
 
-    /// Gives the canonical path.
+    /// Returns the canonical path.
     pub fn allow_reading(&mut self, path: &Path) -> Result<PathBuf, PathError> {
         let canonical = self.resolve(path)?;
         if self.hides(&canonical) {
@@ -82,7 +82,7 @@ impl Confinement {
         Ok(canonical)
     }
 
-    /// Gives the canonical path.
+    /// Returns the canonical path.
     pub fn allow_writing(&mut self, path: &Path) -> Result<PathBuf, PathError> {
         let canonical = self.resolve(path)?;
         if self.hides(&canonical) || !self.is_under_writable(&canonical) {
@@ -114,7 +114,7 @@ impl Confinement {
         self.writable.iter().any(|writable| path.starts_with(writable))
     }
 
-    /// Gives the canonical path, and keeps the links on the way to it visible.
+    /// Returns the canonical path, and keeps the links on the way to it visible.
     ///
     /// A link that a command can change is refused. It could be pointed at any file, to have that allowed.
     pub(super) fn resolve(&mut self, path: &Path) -> Result<PathBuf, PathError> {

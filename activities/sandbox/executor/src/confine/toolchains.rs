@@ -154,7 +154,7 @@ impl Confinement {
         }
     }
 
-    /// A path that is missing, or that would uncover a whole home, is passed over.
+    /// A path that is missing, or that would uncover a whole home, is skipped.
     fn allow_toolchain(&mut self, path: &Path) {
         let Ok(toolchain) = self.resolve(path) else { return };
         if !self.hides(&toolchain) || self.holds_hidden_folder(&toolchain) {

@@ -42,7 +42,7 @@ fn answer(value: &impl Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string(value)?)
 }
 
-/// Gives the proxy's port.
+/// Returns the proxy's port.
 fn set_up(proxy: &Arc<Proxy>, loopback_rules: &[HostRule]) -> io::Result<Option<u16>> {
     #[cfg(target_os = "linux")]
     crate::confine::gain_privileges()?;

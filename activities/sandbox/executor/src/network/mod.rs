@@ -45,7 +45,7 @@ pub(crate) struct PrivateNetwork {
     _helper: Child,
     process_id: u32,
     pipes: Mutex<(ChildStdin, BufReader<ChildStdout>)>,
-    /// None if no host is allowed that needs a proxy.
+    /// This is None if no allowed host needs a proxy.
     proxy_port: Option<u16>,
     forwarded_ports: Vec<u16>,
 }

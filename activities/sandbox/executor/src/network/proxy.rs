@@ -115,7 +115,7 @@ fn destination(uri: &Uri, is_tunnel: bool) -> Option<(Host, u16)> {
     Some((Host::parse(name).ok()?, port))
 }
 
-/// The request's address and `Host` are written anew, so that the next server cannot read another host out of them.
+/// The request's address and `Host` are written again, so that the next server cannot read another host out of them.
 async fn forward(
     mut request: Request<Incoming>,
     connection: Connection,
@@ -194,7 +194,7 @@ mod tests {
         Arc::new(Proxy::new(entries.iter().map(|entry| HostRule::parse(entry).unwrap()).collect(), Upstream(upstream)))
     }
 
-    /// Gives the client's end of a connection on which this request line has been sent.
+    /// Returns the client's end of a connection on which this request line has been sent.
     async fn ask(proxy: &Arc<Proxy>, line: &str) -> TcpStream {
         let (listener, port) = listen().await;
         let mut client = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
