@@ -48,7 +48,8 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
         workspace_root: WorkspaceRoot::new(home),
         workspace: Mutex::default(),
     });
-    let (mut served_at, mut last_printed) = (Instant::now(), String::new());
+    let mut served_at = Instant::now();
+    let mut last_printed = String::new();
     let mut has_checked_network = false;
     for worker in workers.iter().cycle() {
         let why = match worker.connect().await {
@@ -173,8 +174,8 @@ impl Sandbox {
             earlier.stop_commands().await;
         }
         if open_workspace.is_none() {
-            let (uplink, mask) =
-                (Arc::new(self.uplink.clone()), Mask::new(secrets.iter().map(|(name, value)| (&**name, &**value))));
+            let uplink = Arc::new(self.uplink.clone());
+            let mask = Mask::new(secrets.iter().map(|(name, value)| (&**name, &**value)));
             let deps = WorkspaceDeps {
                 shelf: uplink.clone(),
                 journal: uplink,
@@ -262,6 +263,9 @@ async fn forward_output(
     loop {
         let mut piece = Vec::with_capacity(CHUNK_BYTES);
         let has_ended = stream.read_buf(&mut piece).await.unwrap_or(0) == 0;
-        send(to, part(piece)).await.filter(|()| !has_ended)?;
+        send(to, part(piece)).await?;
+        if has_ended {
+            return None;
+        }
     }
 }

@@ -45,7 +45,8 @@ fn lost() -> Error {
 impl Link {
     /// Sends a job, and returns its result. The stream is returned too, since a spawned process keeps using it.
     pub async fn order<T: DeserializeOwned>(&self, order: &WorkOrder) -> Result<(T, JobStream)> {
-        let ((taken, stream), job) = (oneshot::channel(), Uuid::new_v4().to_string());
+        let (taken, stream) = oneshot::channel();
+        let job = Uuid::new_v4().to_string();
         self.pending_jobs.lock().insert(job.clone(), taken);
         self.news.send(Ok(DialResponse { news: Some(News::Job(job)) })).map_err(|_| lost())?;
         let Some(Ok(Ok(mut stream))) = self.lost.run_until_cancelled(timeout(PICK_UP_LIMIT, stream)).await else {

@@ -77,8 +77,10 @@ impl SandboxRegistry {
         if let Some(link) = live_link().filter(is_fresh) {
             return Ok(Reach::Here(link));
         }
-        let (began, mut requested_at, mut ensured_at, mut last_error) =
-            (Instant::now(), None::<Instant>, None::<Instant>, None);
+        let began = Instant::now();
+        let mut requested_at = None::<Instant>;
+        let mut ensured_at = None::<Instant>;
+        let mut last_error = None;
         while began.elapsed() < settings.dial_limit {
             if requested_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY.min(settings.idle_limit / 3)) {
                 requested_at = Some(Instant::now());

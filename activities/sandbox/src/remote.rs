@@ -62,7 +62,8 @@ impl Remote {
 
 impl RemoteWorkspace {
     async fn link(&self) -> Result<Arc<Link>> {
-        let (link, (run_info, opened_on)) = (self.remote.link().await?, &mut *self.opened.lock().await);
+        let link = self.remote.link().await?;
+        let (run_info, opened_on) = &mut *self.opened.lock().await;
         if !opened_on.ptr_eq(&Arc::downgrade(&link)) {
             self.remote.content_access().grant_workspace(run_info).await?;
             link.order::<()>(&WorkOrder::Open {
@@ -71,7 +72,8 @@ impl RemoteWorkspace {
                 secrets: self.secrets.clone(),
             })
             .await?;
-            (run_info.begins, *opened_on) = (false, Arc::downgrade(&link));
+            run_info.begins = false;
+            *opened_on = Arc::downgrade(&link);
         }
         Ok(link)
     }

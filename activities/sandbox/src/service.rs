@@ -100,8 +100,9 @@ impl SandboxService for SandboxRegistry {
         if self.0.draining.is_cancelled() {
             return Err(Status::unavailable("this worker is stopping"));
         }
-        let ((news, stream), (connected, outcome), sandboxes) =
-            (mpsc::unbounded_channel(), tokio::sync::oneshot::channel(), self.0.clone());
+        let (news, stream) = mpsc::unbounded_channel();
+        let (connected, outcome) = tokio::sync::oneshot::channel();
+        let sandboxes = self.0.clone();
         // This call is dropped if the sandbox hangs up. The task outlives it, and records the disconnection.
         tokio::spawn(async move {
             let admitted = match sandboxes.store.connect_sandbox(&name, &instance, sandboxes.host).await {
@@ -110,10 +111,9 @@ impl SandboxService for SandboxRegistry {
             };
             let (pending_jobs, lost, requested_at, in_use) = Default::default();
             let link = Arc::new(Link { instance, confinement_gap, news, pending_jobs, lost, requested_at, in_use });
-            let _ = (
-                link.news.send(Ok(DialResponse { news: Some(News::Resumed(admitted == AdmittedInstance::Resumed)) })),
-                connected.send(Ok(link.lost.clone())),
-            );
+            let _ =
+                link.news.send(Ok(DialResponse { news: Some(News::Resumed(admitted == AdmittedInstance::Resumed)) }));
+            let _ = connected.send(Ok(link.lost.clone()));
             sandboxes.links.lock().insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());
             link.lost.run_until_cancelled(link.news.closed()).await;
             link.lost.cancel();
@@ -130,20 +130,21 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn work(&self, request: Request<Streaming<WorkRequest>>) -> Reply<Self::WorkStream> {
-        let ((name, mut from), unknown) =
-            (self.authenticate(request).await?, || Status::not_found("this worker has no such job"));
+        let (name, mut from) = self.authenticate(request).await?;
+        let unknown = || Status::not_found("this worker has no such job");
         let Some(WorkRequest { part: Some(work_request::Part::Job(job)) }) = from.message().await? else {
             return Err(unknown());
         };
-        let (link, (to, stream)) = (self.0.links.lock().get(&name).cloned().ok_or_else(unknown)?, mpsc::channel(4));
+        let link = self.0.links.lock().get(&name).cloned().ok_or_else(unknown)?;
+        let (to, stream) = mpsc::channel(4);
         let taken = link.pending_jobs.lock().remove(&job).ok_or_else(unknown)?;
         taken.send(JobStream { to, from, _in_use: link.in_use.clone() }).map_err(|_| unknown())?;
         Ok(ReceiverStream::new(stream).into())
     }
 
     async fn keep(&self, request: Request<KeepRequest>) -> Reply<KeepResponse> {
-        let ((name, KeepRequest { instance, request_json, blobs }), store) =
-            (self.authenticate(request).await?, &self.0.store);
+        let (name, KeepRequest { instance, request_json, blobs }) = self.authenticate(request).await?;
+        let store = &self.0.store;
         let answer = match from_json(request_json)
             .map_err(|_| Status::invalid_argument(version_mismatch().to_string()))?
         {
@@ -175,7 +176,8 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn put_file(&self, request: Request<Streaming<PutFileRequest>>) -> Reply<PutFileResponse> {
-        let ((name, mut pieces), mut file) = (self.authenticate(request).await?, tempfile::tempfile().map_err(status)?);
+        let (name, mut pieces) = self.authenticate(request).await?;
+        let mut file = tempfile::tempfile().map_err(status)?;
         while let Some(PutFileRequest { piece }) = pieces.message().await? {
             if file.write_all(&piece).and_then(|()| file.stream_position()).map_err(status)? > LARGEST_FILE {
                 return Err(Status::failed_precondition("a sandbox can store files of up to 1 GiB"));
@@ -188,7 +190,8 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn get_blob(&self, request: Request<GetBlobRequest>) -> Reply<Self::GetBlobStream> {
-        let ((name, GetBlobRequest { digest, size }), store) = (self.authenticate(request).await?, &self.0.store);
+        let (name, GetBlobRequest { digest, size }) = self.authenticate(request).await?;
+        let store = &self.0.store;
         let digest: Digest = digest.parse().map_err(|_| Status::invalid_argument("this is no digest"))?;
         self.content_access(&name).check(&BTreeSet::from([digest.clone()])).await.map_err(status)?;
         let bytes: Box<dyn tokio::io::AsyncRead + Send + Unpin> = match size {

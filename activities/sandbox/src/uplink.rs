@@ -68,8 +68,9 @@ impl Uplink {
         let fetch = |mut client: Client| {
             let writer = writer();
             async move {
-                let (mut pieces, mut to) =
-                    (client.get_blob(GetBlobRequest { digest: digest.to_string(), size }).await?.into_inner(), writer);
+                let mut pieces =
+                    client.get_blob(GetBlobRequest { digest: digest.to_string(), size }).await?.into_inner();
+                let mut to = writer;
                 while let Some(GetBlobResponse { piece }) = pieces.message().await? {
                     to = to.and_then(|mut to| to.write_all(&piece).map(|()| to));
                 }
@@ -115,8 +116,10 @@ impl BlobStore for Uplink {
             }
         };
         let stored = self.call(send).await?.into_inner();
-        let digest = stored.digest.parse().ok().filter(|_| stored.size == size);
-        Ok((digest.ok_or(io::Error::other("a file did not reach the worker whole"))?, size))
+        match stored.digest.parse() {
+            Ok(digest) if stored.size == size => Ok((digest, size)),
+            _ => Err(io::Error::other("a file did not reach the worker whole").into()),
+        }
     }
 
     async fn blob(&self, digest: &Digest) -> StoreResult<Vec<u8>> {

@@ -186,7 +186,8 @@ impl Store {
                 0 => Vec::new(),
                 _ => select.bind(run).bind(MAX_NAMED_PATHS as i64).fetch_all(&self.db.read).await?,
             };
-            let (files, undecided) = (files as u32, undecided as u32);
+            let files = files as u32;
+            let undecided = undecided as u32;
             reviews.push(Review { run: run.0, agent, path, change_sets: vec![id], files, undecided, conflicts });
         }
         Ok(reviews)
@@ -213,7 +214,8 @@ impl Tx<'_> {
         for delete in ["DELETE FROM changed_files WHERE run_id = $1", "DELETE FROM change_sets WHERE run_id = $1"] {
             sql::query(delete).bind(Text(run.id())).execute(self.db()).await?;
         }
-        let (id, content): (ChangeSetId, _) = (mint(), self.put(packed).await?);
+        let id: ChangeSetId = mint();
+        let content = self.put(packed).await?;
         let late_incarnation = run.state().is_final().then_some(run.life);
         let insert = "INSERT INTO change_sets (run_id, id, org, content, late_life, captured_at)
                       VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock))";

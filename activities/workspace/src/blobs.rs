@@ -61,7 +61,8 @@ impl Batch<'_> {
     }
 
     pub fn flush(&self) -> StoreResult<()> {
-        let ((mut blobs, _), store) = (std::mem::take(&mut *self.pending.lock()), &self.blobs.store);
+        let (mut blobs, _) = std::mem::take(&mut *self.pending.lock());
+        let store = &self.blobs.store;
         if blobs.is_empty() {
             return Ok(());
         }

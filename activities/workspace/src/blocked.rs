@@ -122,7 +122,8 @@ mod tests {
     #[test]
     fn any_failure_in_a_subfolder_of_a_hidden_repository_is_explained() {
         let confinement = Confinement { hidden: vec!["/home/ada".into()], ..Default::default() };
-        let (tops, quiet) = ([PathBuf::from("/home/ada/mono")], FailedConnections::default());
+        let tops = [PathBuf::from("/home/ada/mono")];
+        let quiet = FailedConnections::default();
         let explain = |status, output| explanation(&confinement, &tops, &quiet, status, output);
         assert!(explain(1, "Cannot find module 'sibling'").unwrap().contains("subfolder of /home/ada/mono"));
         assert!(explain(0, " D ../sibling/index.js").unwrap().contains("as deleted"));

@@ -43,8 +43,9 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
         |path: &str, before: &Option<Leaf>| is_secret(path) || matches!(before, Some(Leaf::Secret { .. }));
     // The copy of an ignored file is older than what a file tool found there.
     sides.retain(|path, (before, _)| is_unstored(path, before) || !snapshot.ignored.changed.contains_key(path));
-    let (mut changes, mut deleted, mut deleted_secrets) =
-        (Changes::default(), BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    let mut changes = Changes::default();
+    let mut deleted = BTreeMap::<_, Vec<_>>::new();
+    let mut deleted_secrets = BTreeMap::new();
     let ignored = head.all_ignored(Some(baseline)).into_iter().map(|(path, _)| path);
     changes.ignored = ignored.filter(|path| !baseline.ignores(path)).take(MAX_IGNORED).collect();
     for (path, (before, after)) in sides.into_iter().filter(|(_, (before, after))| before != after) {
@@ -63,7 +64,8 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
     for change in changes.files.iter_mut().filter(|change| change.before.is_none()) {
         if let Some(old_path) = change.after.as_ref().and_then(|leaf| deleted_secrets.remove(leaf)) {
             changes.secrets.retain(|path| *path != old_path);
-            (change.old_path, change.before) = (Some(old_path), change.after.clone());
+            change.old_path = Some(old_path);
+            change.before = change.after.clone();
             continue;
         }
         let content = change.after.as_ref().filter(|leaf| leaf.size() > 0).and_then(Leaf::sha256);
@@ -72,7 +74,8 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
         };
         let has_same_name = |removed: &Change| removed.path.rsplit('/').next() == change.path.rsplit('/').next();
         let removed = same_content.swap_remove(same_content.iter().position(has_same_name).unwrap_or(0));
-        (change.old_path, change.before) = (Some(removed.path), removed.before);
+        change.old_path = Some(removed.path);
+        change.before = removed.before;
     }
     changes.files.extend(deleted.into_values().flatten());
     add_ignored_files(&mut changes, baseline, head, snapshot);
@@ -143,9 +146,10 @@ fn hunks(old: &[u8], new: &[u8]) -> String {
         };
         bytes.split_inclusive(|byte| *byte == b'\n').map(line).collect()
     };
-    let (old, new) = (lines(old), lines(new));
-    let (old, new): (Vec<&str>, Vec<&str>) =
-        (old.iter().map(|line| &**line).collect(), new.iter().map(|line| &**line).collect());
+    let old = lines(old);
+    let new = lines(new);
+    let old: Vec<&str> = old.iter().map(|line| &**line).collect();
+    let new: Vec<&str> = new.iter().map(|line| &**line).collect();
     let mut config = TextDiff::configure();
     config.newline_terminated(true).timeout(std::time::Duration::from_secs(2));
     config.diff_slices(&old, &new).unified_diff().to_string()
@@ -164,7 +168,8 @@ pub async fn patch(
     let files = changes.files.iter().filter(|change| change.fits_in_patch());
     for (path, before, after) in files.flat_map(Change::sides) {
         for (side, leaf) in [(&old, before), (&new, after)] {
-            let (place, Some(leaf)) = (side.join(native(path)), leaf) else { continue };
+            let Some(leaf) = leaf else { continue };
+            let place = side.join(native(path));
             fs::create_dir_all(place.parent().unwrap_or(side))?;
             match leaf {
                 Leaf::File { sha256, size, mode, .. } => {

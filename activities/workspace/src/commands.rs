@@ -228,18 +228,26 @@ impl Workspace {
                     .await?);
             }
         };
-        let (output, stop, ended) = Default::default();
-        let running = Arc::new(Running { output, stdin: Some(stdin).into(), began: Instant::now(), stop, ended });
+        let running = Arc::new(Running {
+            output: Mutex::default(),
+            stdin: Some(stdin).into(),
+            began: Instant::now(),
+            stop: CancellationToken::new(),
+            ended: CancellationToken::new(),
+        });
         self.commands.running.lock().insert(id.to_owned(), running.clone());
 
-        let (workspace, id) = (self.clone(), id.to_owned());
+        let workspace = self.clone();
+        let id = id.to_owned();
         tokio::spawn(async move {
-            let (mut stopped, mask) = (workspace.journal.handle(run, JournalRequest::WaitForStop), workspace.mask());
+            let mut stopped = workspace.journal.handle(run, JournalRequest::WaitForStop);
+            let mask = workspace.mask();
             let _ended = running.ended.clone().drop_guard();
             let mut collectors = std::pin::pin!(async {
                 tokio::join!(collect_output(stdout, &running, &mask), collect_output(stderr, &running, &mask))
             });
-            let (mut status, mut is_drained) = (status, false);
+            let mut status = status;
+            let mut is_drained = false;
             let code = loop {
                 tokio::select! {
                     _ = &mut collectors, if !is_drained => is_drained = true,
@@ -312,7 +320,8 @@ impl Workspace {
         match timeout(INPUT_TIME_LIMIT, async { stdin.write_all(input.as_bytes()).await.and(stdin.flush().await) })
             .await
         {
-            Ok(Ok(())) => drop(locked_folder.take_if(|_| close)),
+            Ok(Ok(())) if close => *open_stdin = None,
+            Ok(Ok(())) => {}
             _ => {
                 return Err(Error::Refused(format!(
                     "Command {id} does not read its input, and may have got only part of this."
@@ -331,7 +340,8 @@ impl Workspace {
 }
 
 async fn collect_output(mut from: impl AsyncRead + Unpin, running: &Running, mask: &Mask) {
-    let (mut bytes, mut text) = (Vec::with_capacity(64 << 10), String::new());
+    let mut bytes = Vec::with_capacity(64 << 10);
+    let mut text = String::new();
     while let Ok(1..) = from.read_buf(&mut bytes).await {
         text += &take_text(&mut bytes);
         running.output.lock().push(&mask.drain(&mut text));

@@ -30,7 +30,9 @@ impl Workspace {
         if self.disk.layout.has_local_folder() {
             self.scan_before_agent(&mut state).await?;
         }
-        let (given, baseline, touched) = (given.to_owned(), state.baseline.clone(), state.recorded.touched.clone());
+        let given = given.to_owned();
+        let baseline = state.baseline.clone();
+        let touched = state.recorded.touched.clone();
         let prepare = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, !matches!(edit, Edit::Delete))?;
             let (content, report) = disk.edited(&path, edit)?;
@@ -131,7 +133,8 @@ impl Disk {
 
     pub(crate) fn read_whole(&self, path: &str, limit: u64) -> Result<Vec<u8>> {
         let read = || {
-            let (file, mut bytes) = (self.layout.open(path)?, Vec::new());
+            let file = self.layout.open(path)?;
+            let mut bytes = Vec::new();
             if file.metadata()?.len() > limit {
                 return Err(io::Error::other(format!("it has over {} MiB. Use grep, or a command", limit >> 20)));
             }
@@ -153,7 +156,8 @@ pub fn replaced(bytes: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8
     };
     let mostly_crlf = memmem::find_iter(bytes, "\r\n").count() * 2 > memchr::memchr_iter(b'\n', bytes).count();
     for crlf in [mostly_crlf, !mostly_crlf] {
-        let (old, new): (Vec<u8>, Vec<u8>) = (encode(old, crlf)?, encode(new, crlf)?);
+        let old: Vec<u8> = encode(old, crlf)?;
+        let new: Vec<u8> = encode(new, crlf)?;
         let places: Vec<_> = memmem::find_iter(bytes, &old).collect();
         if places.len() > 1 && !all {
             return Err(format!(

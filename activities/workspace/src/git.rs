@@ -133,7 +133,9 @@ impl Invocation<'_> {
         let args = args.iter().map(|arg| (*arg).to_owned()).collect();
         let launch = Launch { program: "git".into(), args, folder: folder.into(), env, ..Default::default() };
         let process = git.executor.spawn(launch).await.map_err(|error| error.to_string())?;
-        let (mut stdin, stdout, stderr) = (process.stdin, process.stdout, process.stderr);
+        let mut stdin = process.stdin;
+        let stdout = process.stdout;
+        let stderr = process.stderr;
         let read = async |from: Box<dyn tokio::io::AsyncRead + Send + Unpin>| {
             let mut bytes = Vec::new();
             from.take(MAX_OUTPUT + 1).read_to_end(&mut bytes).await.map_err(|error| error.to_string())?;

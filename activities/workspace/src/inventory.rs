@@ -431,9 +431,10 @@ impl Disk {
 
     /// A log that has only grown has lost nothing, and is not worth a decision.
     fn is_extended_log(&self, path: &str, before: Option<&Leaf>) -> Result<bool> {
-        let (Some(Leaf::Encrypted { mark, size, .. }), true) = (before, path.ends_with(".log")) else {
+        let Some(Leaf::Encrypted { mark, size, .. }) = before else { return Ok(false) };
+        if !path.ends_with(".log") {
             return Ok(false);
-        };
+        }
         let Ok(file) = self.layout.open(path) else { return Ok(false) };
         Ok(self.blobs.keyed_digest(&scan::digest_file(file.take(*size))?.0) == *mark)
     }

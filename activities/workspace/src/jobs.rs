@@ -62,7 +62,7 @@ macro_rules! jobs {
 
         async fn run_job($workspace: &Arc<Workspace>, job: Job) -> Result<Value> {
             match job {$(
-                Job::$job { $($name),* } => Box::run_spec(async move { $body }).await.map(|output: $output| json!(output)),
+                Job::$job { $($name),* } => Box::pin(async move { $body }).await.map(|output: $output| json!(output)),
             )*}
         }
     };

@@ -140,7 +140,8 @@ impl LateReview {
     /// Does nothing until each file has a decision. A conflict is recorded, and then nothing is written.
     pub async fn carry_out(&self) -> Result<()> {
         let _only_one = ONE_AT_A_TIME.lock().await;
-        let (store, run) = (&self.store, self.run.id);
+        let store = &self.store;
+        let run = self.run.id;
         let Some(set) = store.change_set(run).await?.filter(|set| set.is_decided() && !set.reconciled) else {
             return Ok(());
         };

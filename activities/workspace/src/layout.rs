@@ -83,7 +83,8 @@ impl Layout {
             None => self.top.path.join(native(given)),
         };
         let real = full.ancestors().skip(usize::from(!follow)).find_map(|known| {
-            let (start, rest) = (known.canonicalize().ok()?, full.strip_prefix(known).ok()?);
+            let start = known.canonicalize().ok()?;
+            let rest = full.strip_prefix(known).ok()?;
             rest.components().all(|part| matches!(part, Component::Normal(_))).then(|| start.join(rest))
         });
         match real.and_then(|real| self.name_of(&real)) {
@@ -98,7 +99,8 @@ impl Layout {
 
     /// Opens a regular file, and refuses anything else. Opening a pipe would wait for ever.
     pub fn open(&self, path: &str) -> io::Result<std::fs::File> {
-        let ((root, rest), flags) = (self.locate(path), OFlags::NONBLOCK | OFlags::NOFOLLOW);
+        let (root, rest) = self.locate(path);
+        let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW;
         let file =
             root.dir.open_with(rest, OpenOptions::new().read(true).custom_flags(flags.bits() as i32))?.into_std();
         if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }

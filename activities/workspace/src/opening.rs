@@ -50,7 +50,6 @@ pub struct Brief {
     /// The key for the digests and the encrypted copies of secret files. All of an organisation's runs have the same.
     pub mark_key: Digest,
     /// The run has done nothing yet, so its baseline is taken now.
-    #[serde(rename = "begins")]
     pub begins: bool,
 }
 
@@ -65,15 +64,15 @@ pub struct WorkspaceDeps {
 
 impl Workspace {
     pub async fn open(run_info: &Brief, deps: WorkspaceDeps) -> Result<Self> {
-        let (run, inputs, store) = (run_info.run, &run_info.pin.setting, &*deps.shelf);
+        let run = run_info.run;
+        let inputs = &run_info.pin.setting;
+        let store = &*deps.shelf;
         let (tokens, variables) = (run_info.variables.clone().into_iter())
             .partition(|(name, _)| TOKENS.contains(&name.as_str()) && inputs.repositories().next().is_some());
         let git = Git { executor: deps.executor.clone(), tokens };
         let mask = deps.mask.with_all(git.tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())));
-        let (locked_folder, latest) = (
-            deps.grounds.lock_folder(run_info.session)?,
-            deps.journal.query::<Option<Snapshot>>(run, JournalRequest::LatestSnapshot).await?,
-        );
+        let locked_folder = deps.grounds.lock_folder(run_info.session)?;
+        let latest = deps.journal.query::<Option<Snapshot>>(run, JournalRequest::LatestSnapshot).await?;
 
         let commits = clone(run_info, &deps, &git, &locked_folder, latest.as_ref()).await?;
         let disk = Disk::new(
@@ -81,12 +80,14 @@ impl Workspace {
             Blobs::new(deps.shelf.clone(), run_info.mark_key.clone()),
             mask,
         );
-        let (mut baseline, mut head) = Default::default();
+        let mut baseline = Tree::default();
+        let mut head = Tree::default();
         if let Some(latest) = &latest {
             head = Tree::load(store, &latest.head, None).await?;
             baseline = Tree::load(store, &latest.baseline, Some(&head)).await?;
             if !disk.layout.top.local {
-                let (target, touched) = (head.clone(), latest.touched.clone());
+                let target = head.clone();
+                let touched = latest.touched.clone();
                 disk.run_blocking(move |disk| disk.restore_managed_files(&target, &touched)).await?;
             }
         }
@@ -142,8 +143,9 @@ async fn clone(
 ) -> Result<BTreeMap<String, String>> {
     let mut commits = latest.map(|latest| latest.commits.clone()).unwrap_or_default();
     for (name, source) in run_info.pin.setting.repositories() {
-        let (folder, draft, known) =
-            (locked_folder.path.join("files").join(name), locked_folder.path.join("clone"), commits.get(name));
+        let folder = locked_folder.path.join("files").join(name);
+        let draft = locked_folder.path.join("clone");
+        let known = commits.get(name);
         if known.is_some() && folder.exists() {
             continue;
         }
@@ -185,7 +187,9 @@ pub(crate) fn create_layout(
         fs::create_dir_all(locked_folder.path.join(name))
             .and_then(|()| Root::open(&locked_folder.path.join(name), false))
     };
-    let (mut top, skills, mut linked) = (managed("files")?, managed("skills")?, BTreeMap::new());
+    let mut top = managed("files")?;
+    let skills = managed("skills")?;
+    let mut linked = BTreeMap::new();
     for (name, folder) in inputs.folders() {
         let unusable = |why: String| Code::WorkspaceUnavailable.because(why);
         let root = Root::open(folder, true)
@@ -236,14 +240,15 @@ async fn begin(
     unreviewed: Option<(Snapshot, Tree)>,
     commits: BTreeMap<String, String>,
 ) -> Result<State> {
-    let (inputs, mut forced) = (run_info.pin.setting.clone(), BTreeSet::new());
+    let inputs = run_info.pin.setting.clone();
+    let mut forced = BTreeSet::new();
     let clones =
         inputs.repositories().filter(|(name, _)| head.folder(name).is_none_or(|folder| folder.leaves.is_empty()));
     for name in inputs.folders().map(|(name, _)| name).chain(clones.map(|(name, _)| name)) {
         let (root, rest) = disk.layout.locate(name);
         forced.extend(git.tracked_ignored_files(&root.path.join(rest)).await.iter().map(|path| join(name, path)));
     }
-    let unreviewed = unreviewed.filter(|_| !disk.layout.top.local);
+    let unreviewed = if disk.layout.top.local { None } else { unreviewed };
     let (old_baseline, earlier) = unreviewed.clone().map(|(latest, baseline)| (baseline, latest.earlier)).unzip();
     let (baseline, head) = disk
         .run_blocking(move |disk| {
@@ -267,7 +272,8 @@ async fn begin(
     let mut touched = unreviewed.map(|(latest, _)| latest.touched).unwrap_or_default();
     touched.retain(|path| !disk.layout.locate(path).0.local);
     earlier.retain(|path, _| touched.contains(path));
-    let (head_digest, baseline_digest) = (head.digest().clone(), baseline.digest().clone());
+    let head_digest = head.digest().clone();
+    let baseline_digest = baseline.digest().clone();
     let mut recorded = Snapshot {
         head: head_digest,
         baseline: baseline_digest,
@@ -285,9 +291,11 @@ async fn begin(
 
 /// Writes the run's attachments into the workspace, and returns their paths.
 fn attach(disk: &Disk, inputs: &RunInputs) -> Result<Vec<String>> {
-    let (top, mut paths) = (&disk.layout.top.dir, Vec::new());
+    let top = &disk.layout.top.dir;
+    let mut paths = Vec::new();
     for attachment in &inputs.attachments {
-        let (path, sha256) = (inputs.path_of(attachment), attachment.sha256.clone());
+        let path = inputs.path_of(attachment);
+        let sha256 = attachment.sha256.clone();
         disk.put(&path, &Leaf::File { sha256, size: attachment.size, mode: 0o644, binary: false })?;
         paths.push(path);
     }

@@ -86,14 +86,16 @@ mod tests {
     #[test]
     fn pages_hold_the_start_and_the_end_and_split_no_character() {
         let text: String = (0..400_000).map(|n| format!("{n}é😀")).collect();
-        let (mut output, mut pending) = (Output::default(), Vec::new());
+        let mut output = Output::default();
+        let mut pending = Vec::new();
         for piece in text.as_bytes().chunks(4099) {
             pending.extend(piece);
             output.push(&take_text(&mut pending));
         }
         assert!(output.head.len() + output.tail.len() <= HEAD_BYTES + 2 * TAIL_BYTES);
 
-        let (mut cursor, mut read) = (0, 0);
+        let mut cursor = 0;
+        let mut read = 0;
         while cursor < text.len() {
             let page = output.page(cursor as i64);
             (cursor, read) = (page.cursor as usize, read + page.text.len());

@@ -44,7 +44,8 @@ impl Workspace {
         self.begin_activity(&activity, abide_proto::review::Author::Agent).await?;
         let spawned = self.executor.spawn(launch).await.inspect_err(|_| self.authors.remove(&activity));
         let process = spawned.map_err(|error| Error::Refused(error.to_string()))?;
-        let (mut stdin, mask) = (process.stdin, self.mask());
+        let mut stdin = process.stdin;
+        let mask = self.mask();
         // The program need not read its input.
         let write_input = async move { drop(stdin.write_all(input.as_bytes()).await) };
         let wait = async {

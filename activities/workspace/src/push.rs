@@ -35,7 +35,8 @@ impl Workspace {
                 .into()
         };
         let locked_folder = self.workspace_root.lock_folder(self.run)?;
-        let (scratch, folder) = (locked_folder.path.clone(), locked_folder.path.join("files"));
+        let scratch = locked_folder.path.clone();
+        let folder = locked_folder.path.join("files");
         make_empty(&folder)?;
         self.git.clone_into(&folder, source, Some(base)).await.map_err(failed)?;
         let disk = Disk::new(

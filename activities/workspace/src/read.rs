@@ -52,9 +52,8 @@ impl Workspace {
             let (root, rest) = disk.layout.locate(&disk.layout.resolve(&given, true)?);
             let mut lines = Vec::new();
             for entry in root.dir.read_dir(&rest).map_err(path_error(&given))?.flatten() {
-                let (name, Ok(found)) = (text(entry.file_name().as_encoded_bytes()), entry.metadata()) else {
-                    continue;
-                };
+                let name = text(entry.file_name().as_encoded_bytes());
+                let Ok(found) = entry.metadata() else { continue };
                 lines.push(match root.dir.read_link_contents(rest.join(entry.file_name())) {
                     Ok(target) if !disk.layout.linked.values().any(|root| root.path == target) => {
                         format!("{name} -> {}", target.display())
@@ -70,18 +69,23 @@ impl Workspace {
     }
 
     pub async fn publish(&self, given: &str, name: Option<&str>) -> Result<Artifact> {
-        let (given, name) = (given.to_owned(), name.map(str::to_owned));
+        let given = given.to_owned();
+        let name = name.map(str::to_owned);
         let open = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, true)?;
             let name = name.unwrap_or_else(|| path.rsplit('/').next().unwrap_or_default().to_owned());
             let mut file = disk.layout.open(&path).map_err(path_error(&path))?;
             let size = file.metadata()?.len();
-            let why = match () {
-                () if !is_file_name(&name) => "its name must be one that a file can have, without `/`",
-                () if size > LARGEST_ARTIFACT => "it has over 1 GiB",
-                () if disk.is_secret(&path) || is_secret(&name) => "it is a secret path",
-                () if disk.is_copy_of_secret(&path)? || !disk.mask().found_in(&file)?.is_empty() => "it holds a secret",
-                () => return Ok((file.rewind().map(|()| std::io::Read::take(file, size))?, name)),
+            let why = if !is_file_name(&name) {
+                "its name must be one that a file can have, without `/`"
+            } else if size > LARGEST_ARTIFACT {
+                "it has over 1 GiB"
+            } else if disk.is_secret(&path) || is_secret(&name) {
+                "it is a secret path"
+            } else if disk.is_copy_of_secret(&path)? || !disk.mask().found_in(&file)?.is_empty() {
+                "it holds a secret"
+            } else {
+                return Ok((file.rewind().map(|()| std::io::Read::take(file, size))?, name));
             };
             Err(Error::Refused(format!("`{path}` cannot be published, since {why}.")))
         };
@@ -123,18 +127,24 @@ pub fn decoded(bytes: &[u8]) -> Option<(String, &'static str)> {
 }
 
 fn page(text: &str, first: usize, limit: usize) -> String {
-    let (lines, mut page, mut last) = (text.split_inclusive('\n').count(), String::new(), first.max(1) - 1);
+    let lines = text.split_inclusive('\n').count();
+    let mut page = String::new();
+    let mut last = first.max(1) - 1;
     for line in text.split_inclusive('\n').skip(last).take(limit) {
         if page.len() + line.len().min(LONGEST_LINE) > PAGE_BYTES {
             break;
         }
-        (page, last) = (page + &clip(line.into(), LONGEST_LINE), last + 1);
+        page += &clip(line.into(), LONGEST_LINE);
+        last += 1;
     }
-    match () {
-        () if lines == 0 => "[The file is empty.]".into(),
-        () if page.is_empty() => format!("[The file has only {lines} lines.]"),
-        () if first <= 1 && last == lines => page,
-        () => format!("{}\n[Lines {} to {last} of {lines}.]", page.trim_end_matches('\n'), first.max(1)),
+    if lines == 0 {
+        "[The file is empty.]".into()
+    } else if page.is_empty() {
+        format!("[The file has only {lines} lines.]")
+    } else if first <= 1 && last == lines {
+        page
+    } else {
+        format!("{}\n[Lines {} to {last} of {lines}.]", page.trim_end_matches('\n'), first.max(1))
     }
 }
 

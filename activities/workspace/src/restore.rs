@@ -81,8 +81,8 @@ impl Disk {
 
     /// Creates a folder with the tree's mode for it, plus all permissions for its owner. An existing folder stays as it is.
     pub(crate) fn make_folder(&self, path: &str, tree: &Tree) -> io::Result<()> {
-        let ((root, rest), mode) =
-            (self.layout.locate(path), tree.folder(path).map_or(0o755, |folder| folder.mode | 0o700));
+        let (root, rest) = self.layout.locate(path);
+        let mode = tree.folder(path).map_or(0o755, |folder| folder.mode | 0o700);
         match root.dir.create_dir(&rest) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             made => made.and_then(|()| root.dir.set_permissions(rest, cap_std::fs::PermissionsExt::from_mode(mode))),
@@ -112,8 +112,8 @@ impl Disk {
             (Some(found), None) => found.is_file() && self.layout.open(path).is_err(),
             (Some(found), Some(leaf)) if found.is_file() => {
                 let Ok(file) = self.layout.open(path) else { return Ok(false) };
-                let (mode, (sha256, size, binary)) =
-                    (file.metadata()?.permissions().mode() & 0o7777, scan::digest_file(file)?);
+                let mode = file.metadata()?.permissions().mode() & 0o7777;
+                let (sha256, size, binary) = scan::digest_file(file)?;
                 match leaf {
                     Leaf::Secret { mark } => *mark == self.blobs.keyed_digest(&sha256),
                     Leaf::Encrypted { mark, mode: copied_mode, .. } => {

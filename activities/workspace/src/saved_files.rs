@@ -26,7 +26,7 @@ pub async fn list(
     for change in changes.files.iter().filter(|change| change.protected) {
         let is_back =
             set.is_some_and(|set| set.reconciled && set.decision(&change.path).is_some_and(FileDecision::takes_back));
-        if let (Some(leaf), false) = (&change.before, is_back) {
+        if !is_back && let Some(leaf) = &change.before {
             versions.push(SavedFile { path: change.path.clone(), leaf: leaf.clone() });
         }
     }

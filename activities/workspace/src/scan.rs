@@ -65,7 +65,8 @@ pub(crate) fn single_file(disk: &Disk, path: &str) -> Result<Option<Leaf>> {
 
 /// A file's digest and size, and whether it is binary.
 pub(crate) fn digest_file(mut file: impl Read) -> io::Result<(Digest, u64, bool)> {
-    let (mut start, mut hashing) = (Vec::new(), Hashing::new(io::sink()));
+    let mut start = Vec::new();
+    let mut hashing = Hashing::new(io::sink());
     file.by_ref().take(BINARY_CHECK_BYTES).read_to_end(&mut start)?;
     io::copy(&mut start.as_slice().chain(file), &mut hashing)?;
     Ok((hashing.digest(), hashing.size, memchr::memchr(0, &start).is_some()))
@@ -126,7 +127,8 @@ impl Scan<'_> {
     }
 
     fn file(&self, path: &str, mut file: File) -> Result<Leaf> {
-        let (blobs, mode) = (&self.disk.blobs, file.metadata()?.permissions().mode() & 0o7777);
+        let blobs = &self.disk.blobs;
+        let mode = file.metadata()?.permissions().mode() & 0o7777;
         let mut bytes = Vec::new();
         file.by_ref().take(LARGEST_IN_MEMORY + 1).read_to_end(&mut bytes)?;
         let is_whole = bytes.len() as u64 <= LARGEST_IN_MEMORY;
@@ -149,7 +151,8 @@ impl Scan<'_> {
     /// Whether the content has a secret that the baseline does not have at this path.
     fn leaks(&self, path: &str, content_sha256: &Digest, content: impl Read) -> Result<bool> {
         let Some((mask, baseline)) = &self.guard else { return Ok(false) };
-        let (blobs, was) = (&self.disk.blobs, baseline.leaf(path));
+        let blobs = &self.disk.blobs;
+        let was = baseline.leaf(path);
         if matches!(was, Some(Leaf::File { sha256, .. }) if sha256 == content_sha256) {
             return Ok(false);
         }

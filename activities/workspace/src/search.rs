@@ -27,7 +27,8 @@ pub struct Grep {
 
 impl Workspace {
     pub async fn glob(&self, pattern: &str, under: &str) -> Result<String> {
-        let (pattern, under) = (matcher(pattern)?, under.to_owned());
+        let pattern = matcher(pattern)?;
+        let under = under.to_owned();
         let search = move |disk: &Disk| Ok(disk.files(&under, Some(pattern))?.take(MAX_PATHS + 1).collect());
         Ok(format_list(self.disk.run_blocking(search).await?, MAX_PATHS, "No file matches."))
     }
@@ -44,7 +45,8 @@ impl Workspace {
                 regex.map_err(|error| Error::Refused(format!("The pattern is no regular expression: {error}")))?;
             let mut searcher =
                 SearcherBuilder::new().binary_detection(BinaryDetection::quit(0)).heap_limit(Some(32 << 20)).build();
-            let (mask, mut lines) = (disk.mask(), Vec::new());
+            let mask = disk.mask();
+            let mut lines = Vec::new();
             for path in
                 disk.files(&path, glob.as_deref().map(matcher).transpose()?)?.filter(|path| !disk.is_secret(path))
             {
@@ -80,7 +82,11 @@ impl Disk {
         let (root, rest) = self.layout.locate(&start);
         root.dir.metadata(&rest).map_err(path_error(under))?;
         let mut walk = WalkBuilder::new(root.path.join(rest).components().as_path());
-        self.layout.linked.values().filter(|_| start.is_empty()).for_each(|root| _ = walk.add(&root.path));
+        if start.is_empty() {
+            for root in self.layout.linked.values() {
+                walk.add(&root.path);
+            }
+        }
         // Above a managed folder there is nothing of the project's.
         let is_in_repository = root.path.ancestors().any(|folder| folder.join(".git").exists());
         walk.hidden(false)

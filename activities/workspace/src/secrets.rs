@@ -70,7 +70,9 @@ impl Secrets {
             // A link is followed even out of the workspace, since a command would follow it too. Only the mask is kept.
             let opened =
                 rustix::fs::open(&real, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).map(std::fs::File::from);
-            if let Some(file) = opened.ok().filter(|_| real.is_file()) {
+            if let Ok(file) = opened
+                && real.is_file()
+            {
                 let _ = file.take(LARGEST_FILE).read_to_end(&mut bytes);
             }
             self.digests.extend((!bytes.is_empty()).then(|| Digest::of_bytes(&bytes)));
@@ -94,7 +96,8 @@ pub fn setting_in(line: &str) -> Option<(&str, &str)> {
 
 fn setting_at<'a>(line: &'a str, separator: &str) -> Option<(&'a str, &'a str)> {
     let (name, value) = line.trim().trim_start_matches("export ").split_once(separator)?;
-    let (name, value) = (name.trim().trim_matches('"'), value.trim());
+    let name = name.trim().trim_matches('"');
+    let value = value.trim();
     let value = match value.chars().next().filter(|quote| "\"'".contains(*quote)) {
         Some(quote) => value[1..].rsplit_once(quote).map_or(&value[1..], |(inside, _)| inside),
         None => value.split(" #").next().unwrap_or(value).trim_end(),
@@ -109,7 +112,10 @@ fn setting_at<'a>(line: &'a str, separator: &str) -> Option<(&'a str, &'a str)> 
 /// Such files hold plain settings too. Masking `localhost` or `production` would garble the project.
 pub fn secret_in(line: &str) -> Option<(Option<&str>, &str)> {
     let Some((name, value)) = setting_in(line) else {
-        let word = line.split_whitespace().last().filter(|_| !line.starts_with("-----"))?;
+        if line.starts_with("-----") {
+            return None;
+        }
+        let word = line.split_whitespace().last()?;
         return looks_random(word).then_some((None, word));
     };
     let is_named = SECRET_NAME_WORDS.iter().any(|word| name.to_lowercase().contains(word));

@@ -81,7 +81,7 @@ impl Project {
         shell(&top, &format!("mkdir home project; cd project; {script}"));
         let home = top.join("home");
         let keys = Keys::parse(&Keys::generate()).unwrap();
-        let store = Store::open(abide_store::JobRunner::local(&home), keys).await.unwrap();
+        let store = Store::open(abide_store::Place::local(&home), keys).await.unwrap();
         let workspace_root = WorkspaceRoot::new(home);
         let agent = Pinned {
             slug: "coder".into(),

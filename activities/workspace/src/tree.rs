@@ -82,8 +82,7 @@ impl Tree {
         let leaves = stored.leaves.into_iter().map(|(name, leaf)| (name, (leaf, None))).collect();
         let mut node = Node { folders: BTreeMap::new(), leaves, ignored: stored.ignored, mode: stored.mode };
         for (name, digest) in stored.folders {
-            let folder =
-                Box::run_spec(Self::load(store, &digest, like.and_then(|like| like.folders.get(&name)))).await?;
+            let folder = Box::pin(Self::load(store, &digest, like.and_then(|like| like.folders.get(&name)))).await?;
             node.folders.insert(name, folder);
         }
         Ok(Self(Arc::new((digest.clone(), node))))

@@ -152,7 +152,8 @@ impl Disk {
     pub(crate) fn undo(&self, undo: &Undo) -> Result<()> {
         for (from, to) in &undo.moves {
             self.restore_parent_folders(to, &undo.folders)?;
-            let ((from_root, from), (to_root, to)) = (self.layout.locate(from), self.layout.locate(to));
+            let (from_root, from) = self.layout.locate(from);
+            let (to_root, to) = self.layout.locate(to);
             from_root.dir.rename(from, &to_root.dir, to)?;
         }
         undo.writes.iter().filter(|(_, before)| before.is_none()).try_for_each(|(path, _)| self.remove(path))?;
@@ -218,10 +219,11 @@ impl Disk {
 
     fn identity(&self, path: &str) -> Option<FileIdentity> {
         let (root, rest) = self.layout.locate(path);
-        statat(&root.dir, rest, AtFlags::SYMLINK_NOFOLLOW)
-            .ok()
-            .filter(|_| self.blocking_ancestor(path).is_none())
-            .map(|stat| identity(&stat))
+        let stat = statat(&root.dir, rest, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        if self.blocking_ancestor(path).is_some() {
+            return None;
+        }
+        Some(identity(&stat))
     }
 
     fn may_write(&self, path: &str) -> bool {

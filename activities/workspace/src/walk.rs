@@ -108,13 +108,18 @@ impl Walk<'_> {
         }
 
         let mode = rustix::fs::fstat(&folder).map_err(io::Error::from)?.st_mode as u32 & 0o7777;
-        let (mut listing, mut subfolders) = (Listing { mode, ..Listing::default() }, BTreeMap::new());
-        let (mut files, mut bytes, mut largest) = (0, 0, (0, String::new()));
+        let mut listing = Listing { mode, ..Listing::default() };
+        let mut subfolders = BTreeMap::new();
+        let mut files = 0;
+        let mut bytes = 0;
+        let mut largest = (0, String::new());
         // A folder's own `.gitignore` always counts, or the folder could hide from a review. Only a tool's cache may do that.
         let is_cache = entries.iter().any(|(name, _)| matches!(&**name, "CACHEDIR.TAG" | "pyvenv.cfg"));
         for (name, stat) in entries {
-            let (kind, path) = (FileType::from_raw_mode(stat.st_mode), join(&context.path, &name));
-            let (is_folder, reference_tree) = (kind == FileType::Directory, context.reference_tree);
+            let kind = FileType::from_raw_mode(stat.st_mode);
+            let path = join(&context.path, &name);
+            let is_folder = kind == FileType::Directory;
+            let reference_tree = context.reference_tree;
             let is_known = reference_tree.is_some_and(|reference_tree| {
                 reference_tree.leaves.contains_key(&name) || reference_tree.folders.contains_key(&name)
             });
@@ -135,7 +140,8 @@ impl Walk<'_> {
                     drop(subfolders.insert(name.clone(), (path.clone(), matches_ignore_rules())))
                 }
                 FileType::RegularFile | FileType::Symlink if counts => {
-                    (files, bytes) = (files + 1, bytes + stat.st_size as u64);
+                    files += 1;
+                    bytes += stat.st_size as u64;
                     if stat.st_size > largest.0 {
                         largest = (stat.st_size, path.clone());
                     }
@@ -155,10 +161,8 @@ impl Walk<'_> {
         self.count(files, bytes, &context.path, &largest.1)?;
 
         let enter = |(name, (path, is_ignored)): (String, (String, bool))| {
-            let (real, reference_tree) = (
-                &context.real.join(native(&name)),
-                context.reference_tree.and_then(|reference_tree| reference_tree.folders.get(&name)),
-            );
+            let real = &context.real.join(native(&name));
+            let reference_tree = context.reference_tree.and_then(|reference_tree| reference_tree.folders.get(&name));
             let inner = FolderContext { path, real, rules: context.rules.clone(), is_ignored, reference_tree };
             match open_folder(&folder, &native(&name)) {
                 Ok(opened) => Ok((name, Some(self.folder(opened, inner)?))),
@@ -201,13 +205,14 @@ impl Walk<'_> {
     }
 
     fn count(&self, files: u64, bytes: u64, path: &str, largest: &str) -> Result<()> {
-        let excess = match () {
-            () if self.files.fetch_add(files, Relaxed) + files > MAX_FILES => {
-                format!("over 100,000 files, with those in `./{path}`")
-            }
-            () if self.bytes.fetch_add(bytes, Relaxed) + bytes > MAX_BYTES => format!("over 4 GiB, with `{largest}`"),
-            () if path.matches('/').count() >= MAX_DEPTH => format!("folders over 128 deep, in `{path}`"),
-            () => return Ok(()),
+        let excess = if self.files.fetch_add(files, Relaxed) + files > MAX_FILES {
+            format!("over 100,000 files, with those in `./{path}`")
+        } else if self.bytes.fetch_add(bytes, Relaxed) + bytes > MAX_BYTES {
+            format!("over 4 GiB, with `{largest}`")
+        } else if path.matches('/').count() >= MAX_DEPTH {
+            format!("folders over 128 deep, in `{path}`")
+        } else {
+            return Ok(());
         };
         Err(Code::WorkspaceTooLarge
             .because(format!("the workspace has {excess}; remove some, or name them in .gitignore"))

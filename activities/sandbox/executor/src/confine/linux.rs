@@ -111,8 +111,10 @@ fn all_except(path: &Path, hidden: &[PathBuf]) -> Vec<PathBuf> {
     if hidden.iter().all(|hidden| !hidden.starts_with(path)) {
         return vec![path.to_owned()];
     }
-    let entries =
-        fs::read_dir(path).into_iter().flatten().flatten().filter(|_| hidden.iter().all(|hidden| hidden != path));
+    if hidden.iter().any(|hidden| hidden == path) {
+        return Vec::new();
+    }
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
     // A grant follows a link, which may lead to what is hidden.
     let entries = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
     entries.flat_map(|entry| all_except(&entry.path(), hidden)).collect()
