@@ -10,8 +10,9 @@ use std::{
 use abide_documents::run_inputs::{EntrySource, RunInputs, WorkspaceEntry};
 use abide_proto::mask::Mask;
 use abide_rules::plan::{Pinned, RunSpec};
+use abide_store::FencedJournal;
 use abide_store::{Hosting, Keys, NewRun, Store};
-use abide_workspace::{Brief, FencedJournal, Workspace, WorkspaceDeps, WorkspaceRoot};
+use abide_workspace::{Brief, Workspace, WorkspaceDeps, WorkspaceRoot};
 use sqlx::Connection;
 
 const ROUNDS: usize = 15;

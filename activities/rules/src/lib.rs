@@ -2,7 +2,10 @@
 //!
 //! Nothing here reads a clock, a file or the database. A caller reads, decides by one of these functions, and writes.
 
+pub mod file_review;
 pub mod plan;
 pub mod records;
+pub mod sandboxes;
 pub mod senders;
 pub mod value_origins;
+pub mod workspaces;

@@ -9,8 +9,9 @@ use std::{
 use abide_dispatch::ConnectError;
 use abide_mcp::{Opening, Session};
 use abide_proto::id::Digest;
+use abide_store::FencedJournal;
 use abide_store::HostEpoch;
-use abide_workspace::{Brief, FencedJournal, Handle, Workspace, WorkspaceDeps};
+use abide_workspace::{Brief, Handle, Workspace, WorkspaceDeps};
 use parking_lot::Mutex;
 use tokio::{
     sync::OnceCell,
@@ -55,7 +56,7 @@ impl HostedRun {
     pub async fn workspace(&self, services: &Services, context: &RunContext, begins: bool) -> crate::Result<Handle> {
         let open = async || {
             let (store, session, run) = (&services.store, context.session, context.run);
-            let mark_key = abide_workspace::mark_key(store, &context.org);
+            let mark_key = store.mark_key(&context.org);
             let brief = Brief {
                 org: context.org.clone(),
                 session,

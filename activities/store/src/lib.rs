@@ -6,6 +6,7 @@
 
 mod approvals;
 mod audit;
+mod blob_store;
 mod calls;
 mod catalogs;
 mod census;
@@ -50,7 +51,6 @@ mod sandbox_blobs;
 mod sandboxes;
 mod schedules;
 mod seal;
-mod shelf;
 mod sign_ins;
 mod signals;
 mod spending;
@@ -70,6 +70,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 use abide_proto::id::Digest;
 pub use abide_proto::store_error::{StoreError as Error, StoreResult as Result};
 pub use approvals::{Asked, Gating, Ruling, Standing};
+pub use blob_store::BlobStore;
 pub use calls::Call;
 pub use census::Census;
 pub use channels::{Arrival, Channel, WINDOW};
@@ -100,13 +101,12 @@ pub use runs::{Brief, NewRun, RunFilter};
 pub use sandbox_blobs::BlobGrant;
 pub use sandboxes::{CleanupAction, SandboxPlacement};
 pub use seal::Keys;
-pub use shelf::BlobStore;
 pub use sign_ins::{Pass, SIGN_IN_LIFETIME, SignIn};
 pub use steps::{GateDecision, NewCall, NewStep};
 pub use sweep::Sweep;
 pub use tasks::{Saved, TaskChange, TaskRow, TaskState};
 pub use tokens::Grant;
-pub use workspaces::{Intent, Snapshot};
+pub use workspaces::{FencedJournal, Intent, Snapshot};
 
 /// How long a host, or the sender of a write, counts as alive after its last renewal.
 pub const LEASE: Duration = Duration::from_secs(4);
