@@ -8,8 +8,9 @@ use std::{
 
 use abide_api::{dial_response::News, sandbox_service_server::SandboxService, *};
 use abide_proto::id::{Digest, RunId};
-use abide_store::{Command, Error};
-use abide_workspace::{Entry, FencedJournal, Journal};
+use abide_rules::sandboxes::AdmittedInstance;
+use abide_store::{Error, FencedJournal};
+use abide_workspace_storage::{Command, Journal, JournalRequest};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -19,11 +20,11 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     SandboxRegistry,
-    link::{Link, Stream},
-    wire::{Keeping, PIECE_BYTES, encode, other_version},
+    link::{JobStream, Link},
+    wire::{CHUNK_BYTES, StoreRequest, encode, version_mismatch},
 };
 
-/// As much as an artifact, the largest thing that a workspace stores.
+/// This is the limit for an artifact, which is the largest thing that a workspace stores.
 const LARGEST_FILE: u64 = 1 << 30;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -38,8 +39,8 @@ fn status(error: impl Into<Error>) -> Status {
 }
 
 impl SandboxRegistry {
-    /// With the name of the sandbox whose token the request has.
-    async fn admit<T>(&self, request: Request<T>) -> Result<(String, T), Status> {
+    /// Returns the name of the sandbox whose token the request has, and the request's message.
+    async fn authenticate<T>(&self, request: Request<T>) -> Result<(String, T), Status> {
         let (metadata, _, message) = request.into_parts();
         let secret = metadata.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let name = self.0.store.sandbox_of_token(secret.unwrap_or_default()).await.map_err(status)?;
@@ -52,11 +53,17 @@ impl SandboxRegistry {
         self.content_access(name).grant(&digests).await
     }
 
-    async fn enter(&self, name: &str, tenant: FencedJournal, run: RunId, entry: Entry) -> Result<Value, Error> {
+    async fn answer_journal_request(
+        &self,
+        name: &str,
+        journal: FencedJournal,
+        run: RunId,
+        request: JournalRequest,
+    ) -> Result<Value, Error> {
         let access = self.content_access(name);
-        access.check_entry(&entry).await?;
-        let asks_for_command = matches!(entry, Entry::Command(_));
-        let answer = tenant.enter(run, entry).await?;
+        access.check_journal_request(&request).await?;
+        let asks_for_command = matches!(request, JournalRequest::Command(_));
+        let answer = journal.handle(run, request).await?;
         if asks_for_command && let Ok(command) = serde_json::from_value::<Command>(answer.clone()) {
             access.grant(&BTreeSet::from_iter(command.output)).await?;
         }
@@ -75,7 +82,7 @@ impl SandboxService for SandboxRegistry {
         request: Request<ListClosedAddressesRequest>,
     ) -> Reply<ListClosedAddressesResponse> {
         let dialled = request.local_addr();
-        self.admit(request).await?;
+        self.authenticate(request).await?;
         let addresses = match &self.0.settings.network_check {
             Some(check) => check.closed_addresses(dialled).await.map_err(Status::failed_precondition)?,
             None => Vec::new(),
@@ -84,7 +91,7 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn dial(&self, request: Request<DialRequest>) -> Reply<Self::DialStream> {
-        let (name, DialRequest { instance, confinement_gap, has_checked_network }) = self.admit(request).await?;
+        let (name, DialRequest { instance, confinement_gap, has_checked_network }) = self.authenticate(request).await?;
         if self.0.settings.network_check.is_some() && !has_checked_network {
             return Err(Status::failed_precondition(
                 "it has not checked that the inner network is closed to it; give `sandbox.image` the worker's version",
@@ -93,55 +100,68 @@ impl SandboxService for SandboxRegistry {
         if self.0.draining.is_cancelled() {
             return Err(Status::unavailable("this worker is stopping"));
         }
-        let ((news, stream), (docked, outcome), docks) =
-            (mpsc::unbounded_channel(), tokio::sync::oneshot::channel(), self.0.clone());
-        // In a task, since a sandbox that hangs up has this call dropped, and must not stay docked.
+        let (news, stream) = mpsc::unbounded_channel();
+        let (connected, outcome) = tokio::sync::oneshot::channel();
+        let sandboxes = self.0.clone();
+        // This call is dropped if the sandbox hangs up. The task outlives it, and records the disconnection.
         tokio::spawn(async move {
-            let resumed = match docks.store.dock(&name, &instance, docks.host).await {
-                Ok(resumed) => resumed,
-                Err(error) => return drop(docked.send(Err(status(error)))),
+            let admitted = match sandboxes.store.connect_sandbox(&name, &instance, sandboxes.host).await {
+                Ok(admitted) => admitted,
+                Err(error) => return drop(connected.send(Err(status(error)))),
             };
-            let (offered, lost, wanted_at, in_use) = Default::default();
-            let link = Arc::new(Link { instance, confinement_gap, news, offered, lost, wanted_at, in_use });
-            let _ = (
-                link.news.send(Ok(DialResponse { news: Some(News::Resumed(resumed)) })),
-                docked.send(Ok(link.lost.clone())),
-            );
-            docks.links.lock().insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());
+            let (pending_jobs, lost, requested_at, in_use) = Default::default();
+            let link = Arc::new(Link { instance, confinement_gap, news, pending_jobs, lost, requested_at, in_use });
+            let _ =
+                link.news.send(Ok(DialResponse { news: Some(News::Resumed(admitted == AdmittedInstance::Resumed)) }));
+            let _ = connected.send(Ok(link.lost.clone()));
+            sandboxes.links.lock().insert(name.clone(), link.clone()).inspect(|earlier| earlier.lost.cancel());
             link.lost.run_until_cancelled(link.news.closed()).await;
             link.lost.cancel();
-            let is_latest = || docks.links.lock().get(&name).is_some_and(|latest| Arc::ptr_eq(latest, &link));
-            while is_latest() && docks.store.undock(&name, &link.instance, docks.host).await.is_err() {
+            let is_latest = || sandboxes.links.lock().get(&name).is_some_and(|latest| Arc::ptr_eq(latest, &link));
+            while is_latest()
+                && sandboxes.store.disconnect_sandbox(&name, &link.instance, sandboxes.host).await.is_err()
+            {
                 tokio::time::sleep(abide_store::RENEW_EVERY).await;
             }
-            docks.links.lock().retain(|_, known| !Arc::ptr_eq(known, &link));
+            sandboxes.links.lock().retain(|_, known| !Arc::ptr_eq(known, &link));
         });
         let lost = outcome.await.map_err(|_| Status::unavailable("this worker is stopping"))??;
         Ok(UnboundedReceiverStream::new(stream).take_until(lost.cancelled_owned()).boxed().into())
     }
 
     async fn work(&self, request: Request<Streaming<WorkRequest>>) -> Reply<Self::WorkStream> {
-        let ((name, mut from), unknown) =
-            (self.admit(request).await?, || Status::not_found("this worker has no such job"));
+        let (name, mut from) = self.authenticate(request).await?;
+        let unknown = || Status::not_found("this worker has no such job");
         let Some(WorkRequest { part: Some(work_request::Part::Job(job)) }) = from.message().await? else {
             return Err(unknown());
         };
-        let (link, (to, stream)) = (self.0.links.lock().get(&name).cloned().ok_or_else(unknown)?, mpsc::channel(4));
-        let taken = link.offered.lock().remove(&job).ok_or_else(unknown)?;
-        taken.send(Stream { to, from, _in_use: link.in_use.clone() }).map_err(|_| unknown())?;
+        let link = self.0.links.lock().get(&name).cloned().ok_or_else(unknown)?;
+        let (to, stream) = mpsc::channel(4);
+        let taken = link.pending_jobs.lock().remove(&job).ok_or_else(unknown)?;
+        taken.send(JobStream { to, from, _in_use: link.in_use.clone() }).map_err(|_| unknown())?;
         Ok(ReceiverStream::new(stream).into())
     }
 
     async fn keep(&self, request: Request<KeepRequest>) -> Reply<KeepResponse> {
-        let ((name, KeepRequest { instance, request_json, blobs }), store) =
-            (self.admit(request).await?, &self.0.store);
-        let answer = match from_json(request_json).map_err(|_| Status::invalid_argument(other_version().to_string()))? {
-            Keeping::Known(digests) => self.content_access(&name).known(digests).await.map(|known| json!(known)),
-            Keeping::Put => self.put_blobs(&name, blobs).await.map(|()| json!(())),
-            Keeping::Enter(run, entry) => match store.sandbox_tenure(&name, &instance, run).await {
+        let (name, KeepRequest { instance, request_json, blobs }) = self.authenticate(request).await?;
+        let store = &self.0.store;
+        let answer = match from_json(request_json)
+            .map_err(|_| Status::invalid_argument(version_mismatch().to_string()))?
+        {
+            StoreRequest::Known(digests) => self.content_access(&name).known(digests).await.map(|known| json!(known)),
+            StoreRequest::Put => self.put_blobs(&name, blobs).await.map(|()| json!(())),
+            StoreRequest::Journal(run, request) => match store.sandbox_epoch(&name, &instance, run).await {
                 Err(error) => Err(error),
-                Ok((session, tenure)) => {
-                    match self.enter(&name, FencedJournal { store: store.clone(), session, tenure }, run, entry).await {
+                Ok((session, epoch)) => {
+                    match self
+                        .answer_journal_request(
+                            &name,
+                            FencedJournal { store: store.clone(), session, tenure: epoch },
+                            run,
+                            request,
+                        )
+                        .await
+                    {
                         // The run has moved just now, and the sandbox with it.
                         Err(Error::Fenced) => return Err(status(Error::Fenced)),
                         answer => answer,
@@ -156,7 +176,8 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn put_file(&self, request: Request<Streaming<PutFileRequest>>) -> Reply<PutFileResponse> {
-        let ((name, mut pieces), mut file) = (self.admit(request).await?, tempfile::tempfile().map_err(status)?);
+        let (name, mut pieces) = self.authenticate(request).await?;
+        let mut file = tempfile::tempfile().map_err(status)?;
         while let Some(PutFileRequest { piece }) = pieces.message().await? {
             if file.write_all(&piece).and_then(|()| file.stream_position()).map_err(status)? > LARGEST_FILE {
                 return Err(Status::failed_precondition("a sandbox can store files of up to 1 GiB"));
@@ -169,7 +190,8 @@ impl SandboxService for SandboxRegistry {
     }
 
     async fn get_blob(&self, request: Request<GetBlobRequest>) -> Reply<Self::GetBlobStream> {
-        let ((name, GetBlobRequest { digest, size }), store) = (self.admit(request).await?, &self.0.store);
+        let (name, GetBlobRequest { digest, size }) = self.authenticate(request).await?;
+        let store = &self.0.store;
         let digest: Digest = digest.parse().map_err(|_| Status::invalid_argument("this is no digest"))?;
         self.content_access(&name).check(&BTreeSet::from([digest.clone()])).await.map_err(status)?;
         let bytes: Box<dyn tokio::io::AsyncRead + Send + Unpin> = match size {
@@ -184,7 +206,7 @@ impl SandboxService for SandboxRegistry {
             }
         };
         let pieces =
-            ReaderStream::with_capacity(bytes, PIECE_BYTES).map_ok(|piece| GetBlobResponse { piece: piece.into() });
+            ReaderStream::with_capacity(bytes, CHUNK_BYTES).map_ok(|piece| GetBlobResponse { piece: piece.into() });
         Ok(pieces.map_err(status).boxed().into())
     }
 }

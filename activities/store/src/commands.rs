@@ -4,26 +4,11 @@ use abide_proto::{
     event::EventKind,
     id::{Digest, RunId},
 };
-use serde::{Deserialize, Serialize};
+pub use abide_workspace_storage::{Command, CommandState};
+use serde::Serialize;
 use sqlx::types::Text;
 
 use crate::{HostEpoch, Result, Store, sql};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Command {
-    pub id: String,
-    pub state: CommandState,
-    /// Of one that has exited.
-    pub output: Option<Digest>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CommandState {
-    Running,
-    Exited(i32),
-    /// Its worker stopped. It is not started again.
-    Lost,
-}
 
 type Row = (String, String, Option<i64>, Option<Text<Digest>>);
 
@@ -37,9 +22,9 @@ fn command((id, state, status, output): Row) -> Command {
 }
 
 impl Store {
-    pub async fn begin_command(&self, run: RunId, tenure: HostEpoch, id: &str) -> Result<()> {
+    pub async fn begin_command(&self, run: RunId, epoch: HostEpoch, id: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let insert = "INSERT INTO commands (run_id, id, seq, state) SELECT id, $2, events, 'running' FROM runs WHERE id = $1 ON CONFLICT DO NOTHING";
         sql::query(insert).bind(Text(run.id())).bind(id).execute(tx.db()).await?;
         tx.commit().await
@@ -48,14 +33,14 @@ impl Store {
     pub async fn end_command(
         &self,
         run: RunId,
-        tenure: HostEpoch,
+        epoch: HostEpoch,
         id: &str,
         status: i32,
         output: &impl Serialize,
     ) -> Result<()> {
         let packed = self.pack(output).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let output = tx.put(&packed).await?;
         let update = "UPDATE commands SET state = 'exited', status = $3, output = $4, notice = TRUE
                       WHERE run_id = $1 AND id = $2 AND state = 'running'";
@@ -66,10 +51,11 @@ impl Store {
         tx.commit().await
     }
 
-    /// For a host that takes a run in: it has none of its commands, nor of its sub-agents'.
-    pub async fn lose_commands(&self, run: RunId, tenure: HostEpoch) -> Result<()> {
+    /// Marks the running commands of a run and its sub-agents as lost. A new host calls this, since it has none of their
+    /// processes.
+    pub async fn lose_commands(&self, run: RunId, epoch: HostEpoch) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let update = "UPDATE commands SET state = 'lost', notice = TRUE 
                       WHERE run_id IN (SELECT id FROM runs WHERE family_id = $1) AND state = 'running' RETURNING id";
         for command in sql::query_scalar(update).bind(Text(run.id())).fetch_all(tx.db()).await? {
@@ -78,13 +64,13 @@ impl Store {
         tx.commit().await
     }
 
-    /// Without an id, the run's latest.
+    /// Returns the command with this id, or the run's latest if there is no id.
     pub async fn command(&self, run: RunId, id: Option<&str>) -> Result<Option<Command>> {
         let select = "SELECT id, state, status, output FROM commands WHERE run_id = $1 AND id = COALESCE($2, id) ORDER BY seq DESC LIMIT 1";
         Ok(sql::query_as(select).bind(Text(run)).bind(id).fetch_optional(&self.db.read).await?.map(command))
     }
 
-    /// For when the model has seen the command's end in a result.
+    /// Cancels the notice of a command's end, because the model has seen that end in a result.
     pub async fn withdraw_notice(&self, run: RunId, id: &str) -> Result<()> {
         let update = sql::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2 AND notice");
         update.bind(Text(run)).bind(id).execute(&self.db.write).await?;

@@ -1,19 +1,22 @@
 //! Change sets, and the decisions on their files.
 
-mod decisions;
 mod late;
 mod overwritten;
-mod warnings;
+mod review_store;
 
 use std::collections::BTreeMap;
 
 use abide_proto::{
     event::EventKind,
     id::{ChangeSetId, Digest, RunId},
-    message::clip,
     review::{Changes, FileDecision, FileDecisions, Review},
     run::RunState,
-    wording::short,
+};
+pub use abide_rules::file_review::{FileRuling, StoredChanges};
+use abide_rules::file_review::{
+    MAX_NAMED_PATHS,
+    decisions::{ReviewedRun, decisions_to_record},
+    warnings,
 };
 use sqlx::types::Text;
 
@@ -24,61 +27,16 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-/// How many paths an event or a summary names.
-const NAMED: usize = 20;
-
-pub struct StoredChanges {
-    pub id: ChangeSetId,
-    pub changes: Changes,
-    pub reconciled: bool,
-    /// It was captured after its run had been cancelled or had failed.
-    pub is_late: bool,
-    /// By path. A file without a decision has none.
-    pub rulings: BTreeMap<String, FileRuling>,
-}
-
-pub struct FileRuling {
-    pub decision: FileDecision,
-    pub by: String,
-    pub comment: Option<String>,
-    pub conflict: bool,
-}
-
-impl StoredChanges {
-    pub fn is_decided(&self) -> bool {
-        self.rulings.len() == self.changes.files.len() && self.rulings.values().all(|ruling| !ruling.conflict)
-    }
-
-    pub fn decision(&self, path: &str) -> Option<FileDecision> {
-        self.rulings.get(path).map(|ruling| ruling.decision)
-    }
-
-    /// For the model, which would otherwise take its edits to be there.
-    pub(crate) fn notice(&self) -> Option<String> {
-        let mut paths = BTreeMap::<_, Vec<&str>>::new();
-        for (path, ruling) in self.rulings.iter().filter(|(_, ruling)| ruling.decision != FileDecision::Approved) {
-            paths.entry((!ruling.decision.takes_back(), &ruling.comment)).or_default().push(path);
-        }
-        let line = |((is_kept, comment), paths): ((bool, &Option<String>), Vec<&str>)| {
-            let fate = if is_kept { "changed by hand instead" } else { "taken back" };
-            let comment = comment.as_ref().map(|comment| format!(" They said: {comment}")).unwrap_or_default();
-            format!("\nRejected, and {fate}: {}.{comment}", clip(paths.join(", "), 4000))
-        };
-        let lines: String = paths.into_iter().map(line).collect();
-        (!lines.is_empty()).then(|| format!("[abide] A person has reviewed your edits.{lines}"))
-    }
-}
-
 /// A set that was captured after its run had failed no longer counts once the run is recovered.
-const CURRENT_SET: &str =
+const SELECT_CURRENT_SET: &str =
     "SELECT s.id, s.content, s.reconciled, s.late_life IS NOT NULL FROM change_sets s JOIN runs r ON r.id = s.run_id
                            WHERE s.run_id = $1 AND COALESCE(s.late_life, r.life) = r.life";
-const RULINGS: &str = "SELECT path, decision, decided_by, comment, conflict FROM changed_files WHERE run_id = $1 AND decision IS NOT NULL";
+const SELECT_DECISIONS: &str = "SELECT path, decision, decided_by, comment, conflict FROM changed_files WHERE run_id = $1 AND decision IS NOT NULL";
 
-type RulingRow = (String, Text<FileDecision>, Option<String>, Option<String>, bool);
+type DecisionRow = (String, Text<FileDecision>, Option<String>, Option<String>, bool);
 
-fn rulings(rows: Vec<RulingRow>) -> BTreeMap<String, FileRuling> {
-    let ruling = |(path, Text(decision), by, comment, conflict): RulingRow| {
+fn decisions_by_path(rows: Vec<DecisionRow>) -> BTreeMap<String, FileRuling> {
+    let ruling = |(path, Text(decision), by, comment, conflict): DecisionRow| {
         (path, FileRuling { decision, by: by.unwrap_or_default(), comment, conflict })
     };
     rows.into_iter().map(ruling).collect()
@@ -101,75 +59,69 @@ fn key(path: &str) -> String {
 }
 
 impl Store {
-    /// The first set stands. With `approved_by`, nobody is asked.
+    /// Records the run's change set, unless it has one. With `approved_by`, every file is approved and nobody is asked.
     pub async fn capture_changes(
         &self,
         run: RunId,
-        tenure: HostEpoch,
+        epoch: HostEpoch,
         changes: &Changes,
         approved_by: Option<&str>,
     ) -> Result<()> {
         let packed = self.pack(changes).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         let Some(id) = tx.insert_change_set(&run, changes, &packed, approved_by).await? else { return Ok(()) };
         let answer = "UPDATE runs SET output = (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) WHERE id = $1";
         sql::query(answer).bind(Text(run.id())).execute(tx.db()).await?;
         tx.log(&run, EventKind::ChangesCaptured { change_set: id, files: changes.files.len() as u32 }, None).await?;
-        let mut messages = warnings::of_losses(run.id(), changes);
-        if approved_by.is_some() || changes.files.is_empty() {
-            messages.extend(warnings::in_place_of_review(changes));
-        }
-        for message in messages {
+        for message in warnings::on_capture(run.id(), changes, approved_by) {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
         tx.commit().await
     }
 
     pub async fn change_set(&self, run: RunId) -> Result<Option<StoredChanges>> {
-        let select = sql::query_as(CURRENT_SET).bind(Text(run));
+        let select = sql::query_as(SELECT_CURRENT_SET).bind(Text(run));
         let Some((Text(id), Text::<Digest>(content), reconciled, is_late)) =
             select.fetch_optional(&self.db.read).await?
         else {
             return Ok(None);
         };
-        let rulings = rulings(sql::query_as(RULINGS).bind(Text(run)).fetch_all(&self.db.read).await?);
+        let rulings =
+            decisions_by_path(sql::query_as(SELECT_DECISIONS).bind(Text(run)).fetch_all(&self.db.read).await?);
         Ok(Some(StoredChanges { id, changes: self.content(&content).await?, reconciled, is_late, rulings }))
     }
 
-    /// Has the run wait for a person, who has these conflicts to settle too. False if nothing is open.
+    /// Marks these conflicts, and makes the run wait for a person. Returns false if no file is open.
     pub async fn await_review(&self, run: RunId, conflicts: &[String]) -> Result<bool> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
         tx.mark_conflicts(&run, conflicts).await?;
         if !conflicts.is_empty() {
-            tx.log(&run, EventKind::ReviewConflict { paths: conflicts.iter().take(NAMED).cloned().collect() }, None)
-                .await?;
+            tx.log(
+                &run,
+                EventKind::ReviewConflict { paths: conflicts.iter().take(MAX_NAMED_PATHS).cloned().collect() },
+                None,
+            )
+            .await?;
         }
         let is_open = tx.refresh_review(&run).await?;
         tx.commit().await.map(|()| is_open)
     }
 
-    /// Records all of the decisions, or none. The first on a file stands, and only a conflict asks for another.
+    /// Records all of the decisions, or none. [`decisions_to_record`] says which take effect.
     ///
-    /// True if the run was cancelled or has failed, so that the caller has to carry the decisions out.
+    /// Returns true if the run was cancelled or has failed, so that the caller has to carry the decisions out.
     pub async fn decide_files(&self, run: RunId, decisions: &FileDecisions) -> Result<bool> {
         let (mut tx, run) = self.begin_on(run).await?;
         let has_ended = run.state().is_final();
         if !tx.has_change_set(&run).await? {
             return Err(Error::Refused(format!("run {} has been recovered, so nothing was decided", run.id())));
         }
-        let standing = rulings(sql::query_as(RULINGS).bind(Text(run.id())).fetch_all(tx.db()).await?);
-        let new = decisions::new_rulings(decisions, &standing).map_err(|why| {
-            Error::Refused(if has_ended { format!("{why}. Run {} has ended", short(run.id())) } else { why })
-        })?;
-        if run.stopping && !has_ended {
-            return Err(Error::Refused(format!(
-                "run {} is being stopped, so nothing was decided; try again when it has ended",
-                run.id()
-            )));
-        }
+        let earlier = decisions_by_path(sql::query_as(SELECT_DECISIONS).bind(Text(run.id())).fetch_all(tx.db()).await?);
+        let reviewed_run = ReviewedRun { id: run.id(), state: run.state(), is_stopping: run.stopping };
+        let new = decisions_to_record(reviewed_run, decisions, &earlier).map_err(Error::Refused)?;
         let mut recorded = BTreeMap::<_, Vec<String>>::new();
         for (path, decision) in new {
             let update = "UPDATE changed_files SET decision = $3, decided_by = $4, comment = COALESCE($5, comment), conflict = FALSE
@@ -190,7 +142,7 @@ impl Store {
         }
         for (decision, mut paths) in recorded {
             let files = paths.len() as u32;
-            paths.truncate(NAMED);
+            paths.truncate(MAX_NAMED_PATHS);
             tx.log(&run, EventKind::ReviewDecided { decision, files, paths, by: decisions.by.clone() }, None).await?;
         }
         if !tx.refresh_review(&run).await? {
@@ -201,7 +153,7 @@ impl Store {
         tx.commit().await.map(|()| false)
     }
 
-    /// The set's notice enters the transcript, where the session's next message finds it.
+    /// Records that the decisions have been carried out, and adds the notice for the model to the transcript.
     pub async fn record_reconciled(&self, run: RunId, events: Vec<EventKind>, set: &StoredChanges) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         let update = sql::query("UPDATE change_sets SET reconciled = TRUE WHERE run_id = $1 AND NOT reconciled");
@@ -209,7 +161,7 @@ impl Store {
             for event in events {
                 tx.log(&run, event, None).await?;
             }
-            tx.tell(&run, set.notice()).await?;
+            tx.tell(&run, set.notice_for_model()).await?;
         }
         tx.commit().await
     }
@@ -232,9 +184,10 @@ impl Store {
             );
             let conflicts = match conflicts {
                 0 => Vec::new(),
-                _ => select.bind(run).bind(NAMED as i64).fetch_all(&self.db.read).await?,
+                _ => select.bind(run).bind(MAX_NAMED_PATHS as i64).fetch_all(&self.db.read).await?,
             };
-            let (files, undecided) = (files as u32, undecided as u32);
+            let files = files as u32;
+            let undecided = undecided as u32;
             reviews.push(Review { run: run.0, agent, path, change_sets: vec![id], files, undecided, conflicts });
         }
         Ok(reviews)
@@ -243,10 +196,10 @@ impl Store {
 
 impl Tx<'_> {
     pub async fn has_change_set(&mut self, run: &LockedRun) -> Result<bool> {
-        Ok(sql::query(CURRENT_SET).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
+        Ok(sql::query(SELECT_CURRENT_SET).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
     }
 
-    /// None if the run has a set already.
+    /// Returns None if the run already has a change set.
     pub async fn insert_change_set(
         &mut self,
         run: &LockedRun,
@@ -257,16 +210,17 @@ impl Tx<'_> {
         if self.has_change_set(run).await? {
             return Ok(None);
         }
-        // A set from before the run was recovered makes way.
+        // A set from before the run was recovered is replaced.
         for delete in ["DELETE FROM changed_files WHERE run_id = $1", "DELETE FROM change_sets WHERE run_id = $1"] {
             sql::query(delete).bind(Text(run.id())).execute(self.db()).await?;
         }
-        let (id, content): (ChangeSetId, _) = (mint(), self.put(packed).await?);
-        let late_life = run.state().is_final().then_some(run.life);
+        let id: ChangeSetId = mint();
+        let content = self.put(packed).await?;
+        let late_incarnation = run.state().is_final().then_some(run.life);
         let insert = "INSERT INTO change_sets (run_id, id, org, content, late_life, captured_at)
                       VALUES ($1, $2, $3, $4, $5, (SELECT now FROM clock))";
         let insert = sql::query(insert).bind(Text(run.id())).bind(Text(id)).bind(&run.org).bind(Text(content));
-        insert.bind(late_life).execute(self.db()).await?;
+        insert.bind(late_incarnation).execute(self.db()).await?;
         let decision = approved_by.map(|_| Text(FileDecision::Approved));
         for files in changes.files.chunks(100) {
             let mut insert = sql::query("INSERT INTO changed_files (run_id, decision, decided_by, path, key) VALUES ")
@@ -293,7 +247,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// True if a file is still open.
+    /// Updates whether the run waits for a review. Returns true if a file is still open.
     async fn refresh_review(&mut self, run: &LockedRun) -> Result<bool> {
         let update = "UPDATE change_sets SET awaited = EXISTS (SELECT 1 FROM changed_files WHERE run_id = $1 AND (decision IS NULL OR conflict))
                       WHERE run_id = $1 RETURNING awaited";

@@ -1,16 +1,18 @@
 //! Snapshots of workspaces, who may write to a local folder, and what runs have published.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod journal;
 
 use abide_proto::{
     event::EventKind,
-    id::{Digest, OperationId, RunId, SessionId},
-    review::{Authorship, IgnoredFiles, Leaf},
-    run::RunState,
+    id::{Digest, RunId, SessionId},
     workspace::Artifact,
 };
-use abide_rules::plan::RunSpec;
-use serde::{Deserialize, Serialize};
+use abide_rules::{
+    plan::RunSpec,
+    workspaces::{self, ScanDecision},
+};
+pub use abide_workspace_storage::{Intent, Snapshot};
+pub use journal::FencedJournal;
 use sqlx::types::Text;
 
 use crate::{
@@ -20,57 +22,12 @@ use crate::{
     transaction::{LockedRun, Tx},
 };
 
-const MAX_ARTIFACTS: i64 = 100;
-
-/// All that another worker needs to go on with a workspace.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Snapshot {
-    /// The digest of the tree of files as they are.
-    pub head: Digest,
-    /// And of the tree that a review compares them with.
-    pub baseline: Digest,
-    pub edited: bool,
-    /// What each repository was cloned at, by its entry's name.
-    pub commits: BTreeMap<String, String>,
-    /// The paths that a file tool has written. They count even if they are ignored.
-    pub touched: BTreeSet<String>,
-    /// What was at those of them that the baseline ignores.
-    pub earlier: BTreeMap<String, Leaf>,
-    /// Of the run, and of each of its sub-agents.
-    pub intents: BTreeMap<RunId, Intent>,
-    #[serde(default)]
-    pub authorship: Authorship,
-    #[serde(default)]
-    pub ignored: IgnoredFiles,
-}
-
-impl Snapshot {
-    /// After a review: this tree is both the head and the baseline, and nothing is left to decide.
-    pub fn settled(&self, tree: Digest) -> Self {
-        Self {
-            head: tree.clone(),
-            baseline: tree,
-            edited: false,
-            commits: self.commits.clone(),
-            touched: BTreeSet::new(),
-            earlier: BTreeMap::new(),
-            intents: self.intents.clone(),
-            authorship: Authorship { author: self.authorship.author, ..Default::default() },
-            ignored: IgnoredFiles::default(),
-        }
-    }
-}
-
-/// What a file tool was last about to do. After a crash, the file tells whether it did.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Intent {
-    pub operation: OperationId,
-    pub path: String,
-    /// A keyed digest of the content. None for a deletion.
-    pub mark: Option<Digest>,
-}
-
 impl Store {
+    /// Returns the key for the digests and the encrypted copies of an organisation's secret files.
+    pub fn mark_key(&self, org: &str) -> Digest {
+        self.keyed_digest(&serde_json::json!(["marks", org]))
+    }
+
     pub async fn latest_snapshot(&self, session: SessionId) -> Result<Option<Snapshot>> {
         self.snapshot(
             "SELECT content FROM snapshots WHERE session_id = $1 ORDER BY seq DESC LIMIT 1",
@@ -94,51 +51,43 @@ impl Store {
         }
     }
 
-    /// Only the run's host may, and until the run has ended.
-    pub async fn record_snapshot(&self, run: RunId, tenure: HostEpoch, snapshot: &Snapshot) -> Result<()> {
+    /// Only the run's host may record a snapshot, and only until the run has ended.
+    pub async fn record_snapshot(&self, run: RunId, epoch: HostEpoch, snapshot: &Snapshot) -> Result<()> {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        run.is_hosted_under(tenure)?;
+        run.is_hosted_under(epoch)?;
         tx.append_snapshot(&run, &packed, snapshot.edited).await?;
         tx.commit().await
     }
 
-    /// For a snapshot that only says what a scan has found. It is still taken just after a run was cancelled or has
-    /// failed, since its commands are stopped only then. Without a tenure, it is taken only for such a run.
-    pub async fn record_scan(&self, run: RunId, tenure: Option<HostEpoch>, snapshot: &Snapshot) -> Result<()> {
+    /// Records a snapshot that only says what a scan has found. [`workspaces::decide_scan`] says who may do so.
+    pub async fn record_scan(&self, run: RunId, epoch: Option<HostEpoch>, snapshot: &Snapshot) -> Result<()> {
         let packed = self.pack(snapshot).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        if tenure.map_or(!run.state().is_final(), |tenure| tenure.epoch != run.host_epoch) {
-            return Err(Error::Fenced);
-        }
-        if run.state().is_final() {
-            let is_unreviewed = run.state() != RunState::Completed && !tx.has_change_set(&run).await?;
-            if !is_unreviewed || !tx.has_latest_snapshot(&run).await? {
-                return Err(Error::Stopped);
-            }
+        let decision = workspaces::decide_scan(run.state(), run.host_epoch, epoch.map(|writer| writer.epoch))?;
+        if decision == ScanDecision::RecordIfUnreviewed
+            && (tx.has_change_set(&run).await? || !tx.has_latest_snapshot(&run).await?)
+        {
+            return Err(Error::Stopped);
         }
         tx.append_snapshot(&run, &packed, snapshot.edited).await?;
         tx.commit().await
     }
 
-    /// Of the session's latest run.
+    /// Returns the spec of the session's latest run.
     pub async fn latest_pin(&self, session: SessionId) -> Result<RunSpec> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE session_id = $1 ORDER BY turn DESC LIMIT 1");
-        let pin: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
-        self.content(&pin).await
+        let run_spec: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
+        self.content(&run_spec).await
     }
 
-    /// It takes the place of an earlier one of its name.
+    /// Records an artifact, which replaces an earlier one with the same name.
     pub async fn publish(&self, run: RunId, artifact: Artifact) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.may_go_on()?;
         let count = sql::query_scalar("SELECT count(*) FROM artifacts WHERE run_id = $1 AND name <> $2");
         let others: i64 = count.bind(Text(run.id())).bind(&artifact.name).fetch_one(tx.db()).await?;
-        if others >= MAX_ARTIFACTS {
-            return Err(Error::Refused(format!(
-                "a run may publish {MAX_ARTIFACTS} files; put the rest into an archive"
-            )));
-        }
+        workspaces::require_room_for_artifact(others)?;
         let upsert = "INSERT INTO artifacts VALUES ($1, $2, $3, $4)
                       ON CONFLICT (run_id, name) DO UPDATE SET sha256 = $3, size = $4 WHERE artifacts.sha256 <> $3";
         let upsert = sql::query(upsert).bind(Text(run.id())).bind(&artifact.name).bind(Text(&artifact.sha256));
@@ -156,12 +105,8 @@ impl Store {
 }
 
 impl LockedRun {
-    pub(crate) fn is_hosted_under(&self, tenure: HostEpoch) -> Result<()> {
-        match self.state() {
-            state if state.is_final() => Err(Error::Stopped),
-            _ if self.host_epoch != tenure.epoch => Err(Error::Fenced),
-            _ => Ok(()),
-        }
+    pub(crate) fn is_hosted_under(&self, host: HostEpoch) -> Result<()> {
+        workspaces::require_current_host(self.state(), self.host_epoch, host.epoch)
     }
 }
 
@@ -178,10 +123,10 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// For a run that has ended: whether no later run of its session has taken the workspace over, or is about to.
+    /// Whether no later run of the session has taken the workspace over from this ended run, or is about to.
     pub async fn has_latest_snapshot(&mut self, run: &LockedRun) -> Result<bool> {
         let session = Text(run.session());
-        // An update that changes nothing locks, so that no run joins the session meanwhile.
+        // This update changes nothing, but locks the session's row, so that no run joins the session meanwhile.
         sql::query("UPDATE sessions SET runs = runs WHERE id = $1").bind(session).execute(self.db()).await?;
         let select = "SELECT 1 FROM snapshots WHERE session_id = $1 AND run_id = $2
                       AND seq = (SELECT MAX(seq) FROM snapshots WHERE session_id = $1)
@@ -189,10 +134,11 @@ impl Tx<'_> {
         Ok(sql::query(select).bind(session).bind(Text(run.id())).fetch_optional(self.db()).await?.is_some())
     }
 
-    /// One run writes to a folder at a time. Those of one session take turns anyway, and a child may use its ancestors'.
-    pub async fn claim_folders(&mut self, run: &LockedRun, pin: &RunSpec) -> Result<()> {
-        for (_, folder) in pin.setting.folders().filter(|_| pin.edits() && pin.depth == 0) {
-            let claim = format!("{}:{}/", pin.setting.machine, folder.display());
+    /// Only one run may write to a folder at a time. A session's runs never overlap, and a child may use its ancestors'
+    /// folders.
+    pub async fn claim_folders(&mut self, run: &LockedRun, run_spec: &RunSpec) -> Result<()> {
+        for folder in workspaces::folders_to_claim(run_spec) {
+            let claim = workspaces::folder_claim(&run_spec.setting.machine, folder);
             let select =
                 "SELECT c.run_id, c.folder FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
                           AND r.id NOT IN (SELECT ancestor_id FROM ancestors WHERE run_id = $3)
@@ -203,7 +149,7 @@ impl Tx<'_> {
                 let other = &other[..8];
                 return Err(Error::Refused(format!(
                     "run {other} is working in {}, or waits for its review; finish that with `abide attach {other}`, cancel it, or use `--plan`",
-                    &held[pin.setting.machine.len() + 1..]
+                    &held[run_spec.setting.machine.len() + 1..]
                 )));
             }
             let insert = sql::query("INSERT INTO folder_claims VALUES ($1, $2) ON CONFLICT DO NOTHING");
@@ -212,7 +158,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// For a run that ends. True if it leaves edits that nobody has reviewed.
+    /// Releases the folders of a run that ends. Returns true if it leaves edits that nobody has reviewed.
     pub async fn leave_workspace(&mut self, run: &LockedRun) -> Result<bool> {
         sql::query("DELETE FROM folder_claims WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
         let select =
@@ -220,7 +166,7 @@ impl Tx<'_> {
         Ok(select.bind(Text(run.id())).fetch_optional(self.db()).await? == Some(true))
     }
 
-    /// Begins a fork's workspace as the other run's stood after a step.
+    /// Starts a fork's workspace from the other run's snapshot after a step.
     pub async fn inherit_workspace(&mut self, run: &LockedRun, of: RunId, step: i64) -> Result<()> {
         let copy = "INSERT INTO snapshots SELECT $1, 1, $2, 0, edited, content FROM snapshots
                     WHERE run_id = $3 AND step <= $4 ORDER BY step DESC, seq DESC LIMIT 1";

@@ -1,4 +1,4 @@
-//! What differs between two snapshots, and how that reads. It needs the store, and no folder.
+//! Compares two snapshots, and renders the result as diffs or as a patch. This needs only the store, and no folder.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,21 +10,22 @@ use std::{
 use abide_executor::Executor;
 use abide_proto::{
     review::{Change, Changes, Leaf},
+    store_error::StoreResult,
     workspace::is_secret,
 };
-use abide_store::{Snapshot, Store};
+use abide_workspace_storage::{BlobStore, Snapshot};
 use similar::TextDiff;
 
 use crate::{
     Error, Result, copy_budget,
     git::Git,
-    layout::native,
-    tree::{Tree, above},
+    paths::{native, parent_folders},
+    tree::Tree,
 };
 
-const MOST_IGNORED: usize = 100;
+const MAX_IGNORED: usize = 100;
 
-pub async fn of(store: &Store, snapshot: &Snapshot) -> abide_store::Result<Changes> {
+pub async fn of(store: &dyn BlobStore, snapshot: &Snapshot) -> StoreResult<Changes> {
     if !snapshot.edited && snapshot.ignored.folders.is_empty() {
         return Ok(Changes::default());
     }
@@ -42,35 +43,41 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
         |path: &str, before: &Option<Leaf>| is_secret(path) || matches!(before, Some(Leaf::Secret { .. }));
     // The copy of an ignored file is older than what a file tool found there.
     sides.retain(|path, (before, _)| is_unstored(path, before) || !snapshot.ignored.changed.contains_key(path));
-    let (mut changes, mut gone, mut gone_secrets) = (Changes::default(), BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    let mut changes = Changes::default();
+    let mut deleted = BTreeMap::<_, Vec<_>>::new();
+    let mut deleted_secrets = BTreeMap::new();
     let ignored = head.all_ignored(Some(baseline)).into_iter().map(|(path, _)| path);
-    changes.ignored = ignored.filter(|path| !baseline.ignores(path)).take(MOST_IGNORED).collect();
+    changes.ignored = ignored.filter(|path| !baseline.ignores(path)).take(MAX_IGNORED).collect();
     for (path, (before, after)) in sides.into_iter().filter(|(_, (before, after))| before != after) {
         if is_unstored(&path, &before) {
             if let (Some(secret), None) = (before, after) {
-                gone_secrets.insert(secret, path.clone());
+                deleted_secrets.insert(secret, path.clone());
             }
             changes.secrets.push(path);
         } else if let (Some(leaf @ Leaf::File { size: 1.., .. }), None) = (&before, &after) {
-            gone.entry(leaf.sha256()).or_default().push(Change::new(path, before, after));
+            deleted.entry(leaf.sha256()).or_default().push(Change::new(path, before, after));
         } else {
             changes.files.push(Change::new(path, before, after));
         }
     }
     // A rename is a file whose content has gone from one place and appeared in another.
     for change in changes.files.iter_mut().filter(|change| change.before.is_none()) {
-        if let Some(old_path) = change.after.as_ref().and_then(|leaf| gone_secrets.remove(leaf)) {
+        if let Some(old_path) = change.after.as_ref().and_then(|leaf| deleted_secrets.remove(leaf)) {
             changes.secrets.retain(|path| *path != old_path);
-            (change.old_path, change.before) = (Some(old_path), change.after.clone());
+            change.old_path = Some(old_path);
+            change.before = change.after.clone();
             continue;
         }
         let content = change.after.as_ref().filter(|leaf| leaf.size() > 0).and_then(Leaf::sha256);
-        let Some(twins) = gone.get_mut(&content).filter(|twins| !twins.is_empty()) else { continue };
-        let is_namesake = |twin: &Change| twin.path.rsplit('/').next() == change.path.rsplit('/').next();
-        let twin = twins.swap_remove(twins.iter().position(is_namesake).unwrap_or(0));
-        (change.old_path, change.before) = (Some(twin.path), twin.before);
+        let Some(same_content) = deleted.get_mut(&content).filter(|same_content| !same_content.is_empty()) else {
+            continue;
+        };
+        let has_same_name = |removed: &Change| removed.path.rsplit('/').next() == change.path.rsplit('/').next();
+        let removed = same_content.swap_remove(same_content.iter().position(has_same_name).unwrap_or(0));
+        change.old_path = Some(removed.path);
+        change.before = removed.before;
     }
-    changes.files.extend(gone.into_values().flatten());
+    changes.files.extend(deleted.into_values().flatten());
     add_ignored_files(&mut changes, baseline, head, snapshot);
     add_authorship(&mut changes, head, snapshot);
     changes.files.sort_by(|a, b| (a.protected, &a.path).cmp(&(b.protected, &b.path)));
@@ -86,7 +93,8 @@ fn add_ignored_files(changes: &mut Changes, baseline: &Tree, head: &Tree, snapsh
         changes.ignored.retain(|new| new != path);
         let mut change = Change { protected: true, ..Change::new(path.clone(), before.clone(), after.clone()) };
         if !copy_budget::has_priority(path) {
-            change.folder = above(path).find(|folder| baseline.ignores(folder) || head.ignores(folder)).map(Into::into);
+            change.folder =
+                parent_folders(path).find(|folder| baseline.ignores(folder) || head.ignores(folder)).map(Into::into);
         }
         changes.files.push(change);
     }
@@ -112,18 +120,22 @@ fn add_authorship(changes: &mut Changes, head: &Tree, snapshot: &Snapshot) {
     changes.own_edits = snapshot.authorship.own_edits.iter().cloned().collect();
 }
 
-/// The hunks. None for a change that cannot be shown, or leaves the content as it was.
-pub async fn diff(store: &Store, change: &Change) -> abide_store::Result<Option<String>> {
+/// Returns the change's hunks, or None if it cannot be shown or leaves the content as it was.
+pub async fn diff(store: &dyn BlobStore, change: &Change) -> StoreResult<Option<String>> {
     if change.protected || change.hidden().is_some() || change.keeps_content() {
         return Ok(None);
     }
-    let content = async |leaf: &Option<Leaf>| match leaf {
+    let old = shown_content(store, change.before.as_ref()).await?;
+    let new = shown_content(store, change.after.as_ref()).await?;
+    Ok(tokio::task::spawn_blocking(move || hunks(&old, &new)).await.ok())
+}
+
+async fn shown_content(store: &dyn BlobStore, leaf: Option<&Leaf>) -> StoreResult<Vec<u8>> {
+    match leaf {
         Some(Leaf::File { sha256, .. }) => store.blob(sha256).await,
         Some(Leaf::Link { target }) => Ok(format!("{target}\n").into()),
         Some(Leaf::Secret { .. } | Leaf::Encrypted { .. }) | None => Ok(Vec::new()),
-    };
-    let (old, new) = (content(&change.before).await?, content(&change.after).await?);
-    Ok(tokio::task::spawn_blocking(move || hunks(&old, &new)).await.ok())
+    }
 }
 
 fn hunks(old: &[u8], new: &[u8]) -> String {
@@ -134,23 +146,30 @@ fn hunks(old: &[u8], new: &[u8]) -> String {
         };
         bytes.split_inclusive(|byte| *byte == b'\n').map(line).collect()
     };
-    let (old, new) = (lines(old), lines(new));
-    let (old, new): (Vec<&str>, Vec<&str>) =
-        (old.iter().map(|line| &**line).collect(), new.iter().map(|line| &**line).collect());
+    let old = lines(old);
+    let new = lines(new);
+    let old: Vec<&str> = old.iter().map(|line| &**line).collect();
+    let new: Vec<&str> = new.iter().map(|line| &**line).collect();
     let mut config = TextDiff::configure();
     config.newline_terminated(true).timeout(std::time::Duration::from_secs(2));
     config.diff_slices(&old, &new).unified_diff().to_string()
 }
 
-/// As `git apply` takes it, byte for byte. A file that is ignored or holds a secret is left out.
-pub async fn patch(store: &Store, executor: Arc<dyn Executor>, changes: &Changes, reverse: bool) -> Result<Vec<u8>> {
+/// Returns a patch for `git apply` that is exact to the byte. A file that is ignored or holds a secret is left out.
+pub async fn patch(
+    store: &dyn BlobStore,
+    executor: Arc<dyn Executor>,
+    changes: &Changes,
+    reverse: bool,
+) -> Result<Vec<u8>> {
     let folder = tempfile::tempdir()?;
     let [old, new] = if reverse { ["b", "a"] } else { ["a", "b"] }.map(|side| folder.path().join(side));
     [&old, &new].into_iter().try_for_each(fs::create_dir)?;
     let files = changes.files.iter().filter(|change| change.fits_in_patch());
     for (path, before, after) in files.flat_map(Change::sides) {
         for (side, leaf) in [(&old, before), (&new, after)] {
-            let (place, Some(leaf)) = (side.join(native(path)), leaf) else { continue };
+            let Some(leaf) = leaf else { continue };
+            let place = side.join(native(path));
             fs::create_dir_all(place.parent().unwrap_or(side))?;
             match leaf {
                 Leaf::File { sha256, size, mode, .. } => {
@@ -169,7 +188,11 @@ pub async fn patch(store: &Store, executor: Arc<dyn Executor>, changes: &Changes
         .env("GIT_CONFIG_NOSYSTEM", 1)
         .env("GIT_DIR", "none");
     let args = ["diff", "--no-index", "--binary", "--no-prefix", "--no-renames", "a", "b"];
-    unaffected.comparing().run(&args).await.map_err(|why| Error::Refused(format!("the patch cannot be made: {why}")))
+    unaffected
+        .allowing_differences()
+        .run(&args)
+        .await
+        .map_err(|why| Error::Refused(format!("the patch cannot be made: {why}")))
 }
 
 #[cfg(test)]

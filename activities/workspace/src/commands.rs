@@ -11,8 +11,9 @@ use abide_proto::{
     id::{Digest, RunId},
     mask::Mask,
     placeholders::Values,
+    store_error::StoreError,
 };
-use abide_store::{Command, CommandState};
+use abide_workspace_storage::{Command, CommandState, JournalRequest};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
@@ -23,7 +24,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Brief, Entry, Error, Page, Result, Workspace, WorkspaceRoot, access,
+    Brief, Error, Page, Result, Workspace, WorkspaceRoot, access,
     blocked::BlockWatch,
     cache::Cache,
     dependencies::UserCaches,
@@ -34,11 +35,11 @@ use crate::{
     tree::Tree,
 };
 
-const MOST_RUNNING: usize = 16;
-const INPUT_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_RUNNING: usize = 16;
+const INPUT_TIME_LIMIT: Duration = Duration::from_secs(10);
 /// The status of a command that was stopped, as a shell would give it after SIGKILL.
 const KILLED: i32 = 137;
-/// One stream keeps the order of what is printed. The line is an argument, and no part of this script.
+/// Merging the two streams keeps the output in order. The command line is passed as an argument, so it needs no quoting.
 const SHELL: &str = r#"exec 2>&1; command -v bash >/dev/null && exec bash -c "$1"; exec /bin/sh -c "$1""#;
 
 pub(crate) struct Commands {
@@ -48,16 +49,17 @@ pub(crate) struct Commands {
     enclosing_repositories: Vec<PathBuf>,
     tool_settings: ToolSettings,
     cache: Arc<Cache>,
-    /// Set before the first command starts.
+    /// This is set before the first command starts.
     cache_is_filled: OnceCell<()>,
     running: Mutex<BTreeMap<String, Arc<Running>>>,
 }
 
+/// A command's state, with one page of its output.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Sighting {
     pub command: Command,
     pub page: Page,
-    /// Of one that is running.
+    /// How long the command has been running. It is zero once the command has ended.
     pub age: Duration,
 }
 
@@ -66,27 +68,30 @@ struct Running {
     stdin: tokio::sync::Mutex<Option<Box<dyn AsyncWrite + Send + Unpin>>>,
     began: Instant,
     stop: CancellationToken,
-    /// Once the store has its end.
+    /// This is cancelled once the store has recorded the command's end.
     ended: CancellationToken,
 }
 
 impl Commands {
     pub fn new(
-        brief: &Brief,
-        grounds: &WorkspaceRoot,
+        run_info: &Brief,
+        workspace_root: &WorkspaceRoot,
         layout: &Layout,
         baseline: &Tree,
         variables: Values,
     ) -> Result<Self> {
-        let cache =
-            Cache::open(grounds.home.join("cache").join(&Digest::of_bytes(brief.org.as_bytes()).as_str()[..16]))?;
-        let temp = layout.slot.path.join("tmp");
+        let cache = Cache::open(
+            workspace_root.home.join("cache").join(&Digest::of_bytes(run_info.org.as_bytes()).as_str()[..16]),
+        )?;
+        let temp = layout.locked_folder.path.join("tmp");
         fs::create_dir_all(&temp)?;
 
         let places = cache.variables();
         let places = places.chain(["TMPDIR", "TMP", "TEMP"].map(|name| (name, temp.clone())));
-        let places = places
-            .chain([("SKILLS", layout.skills.path.clone()), ("GIT_CEILING_DIRECTORIES", layout.slot.path.clone())]);
+        let places = places.chain([
+            ("SKILLS", layout.skills.path.clone()),
+            ("GIT_CEILING_DIRECTORIES", layout.locked_folder.path.clone()),
+        ]);
         let mut env: Values = places.map(|(name, path)| (name.to_owned(), path.display().to_string())).collect();
         env.extend(
             [("GIT_OPTIONAL_LOCKS", "0"), ("TERM", "dumb"), ("PAGER", "cat")]
@@ -96,11 +101,11 @@ impl Commands {
         env.insert("npm_config_update_notifier".into(), "false".into());
         env.insert("PIP_DISABLE_PIP_VERSION_CHECK".into(), "1".into());
         env.extend(TOOLCHAIN_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var(name).ok()?))));
-        if let Some(package) = &brief.pin.agent.package {
+        if let Some(package) = &run_info.pin.agent.package {
             let root = layout.skills.path.join(mount_point(package)).display().to_string();
             env.extend(ROOT_VARIABLES.map(|name| (name.into(), root.clone())));
             env.extend(DATA_VARIABLES.map(|name| (name.into(), temp.display().to_string())));
-            // Last, so that a plugin replaces no program that a person has allowed by name.
+            // The plugin comes last, so that it cannot replace a program that a person has allowed by name.
             env.insert(
                 "PATH".into(),
                 format!("{}:{root}/bin", std::env::var("PATH").unwrap_or("/usr/bin:/bin".into())),
@@ -108,13 +113,14 @@ impl Commands {
         }
         env.extend(variables);
 
-        let mut confinement = access::confinement(brief, grounds, layout, baseline, [temp, cache.path.clone()])?;
+        let mut confinement =
+            access::confinement(run_info, workspace_root, layout, baseline, [temp, cache.path.clone()])?;
         let enclosing_repositories = allow_enclosing_repositories(&mut confinement, layout, &access::user_home());
         if !enclosing_repositories.is_empty() {
             // To a command, the hidden folders above the workspace are another file system.
             env.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());
         }
-        let settings_folder = layout.slot.path.join("settings");
+        let settings_folder = layout.locked_folder.path.join("settings");
         let tool_settings = ToolSettings::copy(&access::user_home(), &settings_folder)?;
         confinement.readable.push(settings_folder);
         Ok(Self {
@@ -132,7 +138,7 @@ impl Commands {
         !self.running.lock().is_empty()
     }
 
-    /// They hold the workspace until they are gone.
+    /// This does not wait. Each command's task keeps the workspace alive until the command has ended.
     pub fn tell_all_to_stop(&self) {
         self.running.lock().values().for_each(|command| command.stop.cancel());
     }
@@ -154,7 +160,7 @@ impl Workspace {
     /// The document's confinement, widened by a request that has passed the gate.
     pub(crate) fn confinement(&self, granted: &AccessRequest) -> Result<Confinement> {
         let mut confinement = self.commands.confinement.clone();
-        access::grant(&mut confinement, &self.grounds, granted)?;
+        access::grant(&mut confinement, &self.workspace_root, granted)?;
         Ok(confinement)
     }
 
@@ -162,7 +168,7 @@ impl Workspace {
         BlockWatch::begin(&*self.executor, confinement, self.commands.enclosing_repositories.clone()).await
     }
 
-    /// At the top of the workspace, and with the environment of a command.
+    /// Describes a process that starts at the top of the workspace, with the environment of a command.
     pub(crate) async fn launch(&self, program: &str, args: Vec<String>, confinement: Confinement) -> Launch {
         self.commands.cache_is_filled.get_or_init(|| self.fill_cache()).await;
         let mut env = self.commands.tool_settings.variables(&confinement);
@@ -171,7 +177,7 @@ impl Workspace {
         Launch { program: program.into(), args, folder, env, confinement: Some(confinement), package: None }
     }
 
-    /// Likewise, with no program yet. Unless it `writes`, the workspace itself is read-only.
+    /// Describes a harness's process, except for its program. Unless it `writes`, the workspace is read-only.
     pub(crate) async fn launch_for_harness(&self, writes: bool) -> Launch {
         let mut confinement = Confinement { network: Network::Host, ..self.commands.confinement.clone() };
         if !writes {
@@ -185,7 +191,7 @@ impl Workspace {
     /// A command can run without these files, and says itself what it lacks.
     async fn fill_cache(&self) {
         let cache = self.commands.cache.clone();
-        let filled = self.disk.work(move |disk| {
+        let filled = self.disk.run_blocking(move |disk| {
             let user_caches = UserCaches::of(&access::user_home());
             for (_, root) in disk.layout.roots() {
                 user_caches.copy_locked_dependencies(&root.path, &cache);
@@ -199,18 +205,18 @@ impl Workspace {
 
     /// `run` is the workspace's own, or one of its sub-agents.
     pub async fn start(self: &Arc<Self>, run: RunId, id: &str, line: &str, granted: &AccessRequest) -> Result<()> {
-        if self.commands.running.lock().len() >= MOST_RUNNING {
+        if self.commands.running.lock().len() >= MAX_RUNNING {
             return Err(Error::Refused(format!(
-                "{MOST_RUNNING} commands are running already. Wait for one, or stop one."
+                "{MAX_RUNNING} commands are running already. Wait for one, or stop one."
             )));
         }
         let confinement = self.confinement(granted)?;
         let launch =
             self.launch("/bin/sh", ["-c", SHELL, "sh", line].map(Into::into).into(), confinement.clone()).await;
         let block_watch = self.watch_for_blocks(confinement).await;
-        self.journal.note(run, Entry::BeginCommand(id.into())).await?;
+        self.journal.record(run, JournalRequest::BeginCommand(id.into())).await?;
         self.begin_activity(id, abide_proto::review::Author::Agent).await?;
-        let Process { stdin, stdout, stderr, status, leash } = match self.executor.spawn(launch).await {
+        let Process { stdin, stdout, stderr, status, leash: process_guard } = match self.executor.spawn(launch).await {
             Ok(process) => process,
             Err(error) => {
                 let mut output = Output::default();
@@ -218,53 +224,61 @@ impl Workspace {
                 self.authors.remove(id);
                 return Ok(self
                     .journal
-                    .note(run, Entry::EndCommand { id: id.into(), status: 126, output: json!(output) })
+                    .record(run, JournalRequest::EndCommand { id: id.into(), status: 126, output: json!(output) })
                     .await?);
             }
         };
-        let (output, stop, ended) = Default::default();
-        let running = Arc::new(Running { output, stdin: Some(stdin).into(), began: Instant::now(), stop, ended });
+        let running = Arc::new(Running {
+            output: Mutex::default(),
+            stdin: Some(stdin).into(),
+            began: Instant::now(),
+            stop: CancellationToken::new(),
+            ended: CancellationToken::new(),
+        });
         self.commands.running.lock().insert(id.to_owned(), running.clone());
 
-        let (workspace, id) = (self.clone(), id.to_owned());
+        let workspace = self.clone();
+        let id = id.to_owned();
         tokio::spawn(async move {
-            let (mut stopped, mask) = (workspace.journal.enter(run, Entry::Stopped), workspace.mask());
+            let mut stopped = workspace.journal.handle(run, JournalRequest::WaitForStop);
+            let mask = workspace.mask();
             let _ended = running.ended.clone().drop_guard();
-            let mut pumps =
-                std::pin::pin!(async { tokio::join!(pump(stdout, &running, &mask), pump(stderr, &running, &mask)) });
-            let (mut status, mut is_drained) = (status, false);
+            let mut collectors = std::pin::pin!(async {
+                tokio::join!(collect_output(stdout, &running, &mask), collect_output(stderr, &running, &mask))
+            });
+            let mut status = status;
+            let mut is_drained = false;
             let code = loop {
                 tokio::select! {
-                    _ = &mut pumps, if !is_drained => is_drained = true,
+                    _ = &mut collectors, if !is_drained => is_drained = true,
                     status = &mut status => break status.unwrap_or(KILLED),
                     () = running.stop.cancelled() => break KILLED,
                     _ = &mut stopped => break KILLED,
                 }
             };
-            drop((leash, stopped));
+            drop((process_guard, stopped));
             if !is_drained {
-                // Where descendants can get away, one may hold the pipe open.
-                if timeout(Duration::from_secs(1), pumps).await.is_err() {
+                // On a system where descendants can outlive the command, one may hold the pipe open.
+                if timeout(Duration::from_secs(1), collectors).await.is_err() {
                     workspace.authors.insert(&format!("what {id} left running"), abide_proto::review::Author::Unknown);
                 }
             }
             let printed = running.output.lock().ends();
             let blocked = block_watch.explain(code, &printed).await;
             running.output.lock().blocked = blocked.map(|text| mask.text(&text));
-            workspace.conclude(run, &id, &running, code).await;
+            workspace.record_end(run, &id, &running, code).await;
         });
         Ok(())
     }
 
-    async fn conclude(&self, run: RunId, id: &str, running: &Running, status: i32) {
+    async fn record_end(&self, run: RunId, id: &str, running: &Running, status: i32) {
         if let Err(Error::Failed(failure)) = self.end_activity(id).await {
             running.output.lock().push(&format!("\n[abide: no snapshot could be taken, since {failure}.]"));
         }
         let output = json!(*running.output.lock());
-        use abide_store::Error::{Database, Objects};
         // A full disk is waited out too. After any other error, the command counts as lost.
-        while let Err(error @ (Database(_) | Objects(_))) =
-            self.journal.note(run, Entry::EndCommand { id: id.into(), status, output: output.clone() }).await
+        while let Err(error @ (StoreError::Database(_) | StoreError::Objects(_))) =
+            self.journal.record(run, JournalRequest::EndCommand { id: id.into(), status, output: output.clone() }).await
         {
             tracing::warn!(%error, "cannot record the end of a command");
             sleep(Duration::from_secs(2)).await;
@@ -272,12 +286,12 @@ impl Workspace {
         self.commands.running.lock().remove(id);
     }
 
-    /// Waits for the command's end, for at most `patience`. Without an id, it is the run's latest.
-    pub async fn look_at(&self, run: RunId, id: Option<&str>, cursor: i64, patience: Duration) -> Result<Sighting> {
+    /// Waits for the command's end, for at most `wait_limit`. Without an id, it is the run's latest.
+    pub async fn look_at(&self, run: RunId, id: Option<&str>, cursor: i64, wait_limit: Duration) -> Result<Sighting> {
         let id = self.command(run, id).await?.id;
         let running = self.commands.find(&id);
         if let Some(running) = &running {
-            let _ = timeout(patience, running.ended.cancelled()).await;
+            let _ = timeout(wait_limit, running.ended.cancelled()).await;
         }
         let command = self.command(run, Some(&id)).await?;
         let page = match (&command.output, &running) {
@@ -286,7 +300,7 @@ impl Workspace {
             (None, None) => Page::default(),
         };
         if command.state != CommandState::Running {
-            self.journal.note(run, Entry::WithdrawNotice(id)).await?;
+            self.journal.record(run, JournalRequest::WithdrawNotice(id)).await?;
         }
         // The mask may have learnt more since the text was printed.
         let page = Page { text: self.mask().text(&page.text), ..page };
@@ -301,11 +315,13 @@ impl Workspace {
     pub async fn feed(&self, run: RunId, id: Option<&str>, input: &str, close: bool) -> Result<()> {
         let id = self.command(run, id).await?.id;
         let running = self.commands.find(&id).ok_or(Error::Refused(format!("Command {id} is no longer running.")))?;
-        let mut slot = running.stdin.lock().await;
-        let stdin = slot.as_mut().ok_or(Error::Refused(format!("The input of command {id} is closed.")))?;
-        match timeout(INPUT_PATIENCE, async { stdin.write_all(input.as_bytes()).await.and(stdin.flush().await) }).await
+        let mut open_stdin = running.stdin.lock().await;
+        let stdin = open_stdin.as_mut().ok_or(Error::Refused(format!("The input of command {id} is closed.")))?;
+        match timeout(INPUT_TIME_LIMIT, async { stdin.write_all(input.as_bytes()).await.and(stdin.flush().await) })
+            .await
         {
-            Ok(Ok(())) => drop(slot.take_if(|_| close)),
+            Ok(Ok(())) if close => *open_stdin = None,
+            Ok(Ok(())) => {}
             _ => {
                 return Err(Error::Refused(format!(
                     "Command {id} does not read its input, and may have got only part of this."
@@ -317,14 +333,15 @@ impl Workspace {
 
     async fn command(&self, run: RunId, id: Option<&str>) -> Result<Command> {
         self.journal
-            .ask::<Option<_>>(run, Entry::Command(id.map(Into::into)))
+            .query::<Option<_>>(run, JournalRequest::Command(id.map(Into::into)))
             .await?
             .ok_or(Error::Refused("This run has no such command.".into()))
     }
 }
 
-async fn pump(mut from: impl AsyncRead + Unpin, running: &Running, mask: &Mask) {
-    let (mut bytes, mut text) = (Vec::with_capacity(64 << 10), String::new());
+async fn collect_output(mut from: impl AsyncRead + Unpin, running: &Running, mask: &Mask) {
+    let mut bytes = Vec::with_capacity(64 << 10);
+    let mut text = String::new();
     while let Ok(1..) = from.read_buf(&mut bytes).await {
         text += &take_text(&mut bytes);
         running.output.lock().push(&mask.drain(&mut text));

@@ -15,55 +15,69 @@ use abide_proto::{
     mask::Mask,
     review::{Author, Change, FileDecision, Leaf, SavedFile},
     run::{Run, RunState},
+    store_error::StoreError,
     wording::short,
 };
-use abide_store::{Snapshot, Store, StoredChanges};
+use abide_rules::file_review::StoredChanges;
+use abide_workspace_storage::{ReviewStore, Snapshot};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Disk, Error, Result, State, WorkspaceRoot,
-    blobs::{Blobs, mark_key},
+    blobs::Blobs,
     changes,
-    opening::lay_out,
+    opening::create_layout,
+    paths::parent_folders,
     rescan::rescan,
     revision::Revision,
-    tree::{Tree, above},
+    tree::Tree,
     undo::{Rejection, UndoPlan},
 };
 
 /// How long after a run's end its host may still record what its commands did.
-const LAST_SCAN_PATIENCE: Duration = Duration::from_secs(7);
+const LAST_SCAN_WAIT_LIMIT: Duration = Duration::from_secs(7);
 
-/// Late reviews are rare, so they simply take turns.
+/// Late reviews are rare, so one lock serves all of them.
 static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
+/// The review of one run that was cancelled or has failed.
 pub struct LateReview {
-    store: Store,
-    grounds: WorkspaceRoot,
+    store: Arc<dyn ReviewStore>,
+    workspace_root: WorkspaceRoot,
     run: Run,
-    setting: RunInputs,
+    inputs: RunInputs,
     writes_back: bool,
 }
 
 impl LateReview {
-    /// None unless the run was cancelled, was terminated or has failed.
-    pub async fn of(store: &Store, grounds: &WorkspaceRoot, run: RunId) -> Result<Option<Self>> {
-        let run = store.run(run).await?;
+    /// Returns None unless the run was cancelled, was terminated or has failed.
+    pub async fn of(
+        store: &(impl ReviewStore + Clone + 'static),
+        workspace_root: &WorkspaceRoot,
+        run: RunId,
+    ) -> Result<Option<Self>> {
+        let run = store.load_run(run).await?;
         if !run.state.is_final() || run.state == RunState::Completed {
             return Ok(None);
         }
-        let pin = store.pin(run.id).await?;
-        let writes_back = pin.workspace().write_back;
-        Ok(Some(Self { store: store.clone(), grounds: grounds.clone(), run, setting: pin.setting, writes_back }))
+        let run_spec = store.load_run_spec(run.id).await?;
+        let writes_back = run_spec.workspace().write_back;
+        Ok(Some(Self {
+            store: Arc::new(store.clone()),
+            workspace_root: workspace_root.clone(),
+            run,
+            inputs: run_spec.setting,
+            writes_back,
+        }))
     }
 
-    /// Has the run's last snapshot hold what its last command did, even if its worker died before it could look.
+    /// Makes sure that the run's last snapshot holds what its last command did, even if its worker died before it could scan.
     pub async fn complete_snapshot(&self) -> Result<()> {
         let store = &self.store;
         let ended_at = Duration::from_millis(self.run.ended_at.map_or(0, |at| at.as_millisecond() as u64));
         let ended_ago = (SystemTime::UNIX_EPOCH + ended_at).elapsed().unwrap_or_default();
-        let deadline = Instant::now() + LAST_SCAN_PATIENCE.saturating_sub(ended_ago);
-        let mut watch = store.watch(self.run.id);
+        let deadline = Instant::now() + LAST_SCAN_WAIT_LIMIT.saturating_sub(ended_ago);
+        let mut watch = store.watch_run(self.run.id);
         let snapshot = loop {
             let Some(snapshot) = store.last_snapshot_of(self.run.id).await? else { return Ok(()) };
             let can_be_completed = snapshot.authorship.awaits_scan()
@@ -72,7 +86,7 @@ impl LateReview {
             if !can_be_completed {
                 return Ok(());
             }
-            if timeout_at(deadline, watch.changed()).await.is_err() {
+            if timeout_at(deadline, watch.wait_for_change()).await.is_err() {
                 break snapshot;
             }
         };
@@ -81,7 +95,7 @@ impl LateReview {
         }
         match self.scan(snapshot).await {
             // The folder is gone or too large, or the run has gone on. The review shows what is known.
-            Err(Error::Failed(_) | Error::Store(abide_store::Error::Stopped | abide_store::Error::Fenced)) => Ok(()),
+            Err(Error::Failed(_) | Error::Store(StoreError::Stopped | StoreError::Fenced)) => Ok(()),
             scanned => scanned,
         }
     }
@@ -96,15 +110,15 @@ impl LateReview {
         let scan = move |disk: &Disk| {
             // The managed part is restored first, so that the scan finds it unchanged.
             if !disk.layout.top.local {
-                disk.align(&state.head, &state.recorded.touched)?;
+                disk.restore_managed_files(&state.head, &state.recorded.touched)?;
             }
             match rescan(disk, &mut state, Author::Person)? {
                 Some(failure) => Err(failure.into()),
                 None => Ok(state.recorded),
             }
         };
-        let scanned = disk.work(scan).await?;
-        Ok(self.store.record_scan(self.run.id, None, &scanned).await?)
+        let scanned = disk.run_blocking(scan).await?;
+        Ok(self.store.record_late_scan(self.run.id, &scanned).await?)
     }
 
     /// Makes the run's edits a change set, unless it has one. It refuses if decisions could not be carried out.
@@ -114,7 +128,7 @@ impl LateReview {
         let changes = match self.store.change_set(self.run.id).await? {
             Some(set) if set.reconciled => return Ok(()),
             Some(set) => set.changes,
-            None => changes::of(&self.store, &snapshot).await?,
+            None => changes::of(&*self.store, &snapshot).await?,
         };
         if changes.files.is_empty() {
             return Ok(());
@@ -126,7 +140,8 @@ impl LateReview {
     /// Does nothing until each file has a decision. A conflict is recorded, and then nothing is written.
     pub async fn carry_out(&self) -> Result<()> {
         let _only_one = ONE_AT_A_TIME.lock().await;
-        let (store, run) = (&self.store, self.run.id);
+        let store = &self.store;
+        let run = self.run.id;
         let Some(set) = store.change_set(run).await?.filter(|set| set.is_decided() && !set.reconciled) else {
             return Ok(());
         };
@@ -139,11 +154,11 @@ impl LateReview {
 
         if !local.is_empty() {
             let disk = self.open_disk()?;
-            match disk.work(move |disk| disk.plan_undo(&local, &mut state)).await? {
+            match disk.run_blocking(move |disk| disk.plan_undo(&local, &mut state)).await? {
                 UndoPlan::Conflicts(paths) => return Ok(store.record_late_conflicts(run, &paths).await?),
                 UndoPlan::Ready(undo) => {
                     store.record_overwritten(run, &undo.overwritten).await?;
-                    disk.work(move |disk| disk.undo(&undo)).await?;
+                    disk.run_blocking(move |disk| disk.undo(&undo)).await?;
                 }
             }
         }
@@ -166,7 +181,7 @@ impl LateReview {
             for (path, before, after) in change.sides() {
                 let leaf = if stays { after } else { before };
                 if leaf.is_some() {
-                    for folder in above(path) {
+                    for folder in parent_folders(path) {
                         let mode = state.head.folder(folder).map_or(0o755, |folder| folder.mode);
                         revisions.push((folder.to_owned(), Revision::Folder(mode)));
                     }
@@ -189,12 +204,12 @@ impl LateReview {
         }
         if changes.iter().any(|change| self.is_local(change)) {
             if !self.is_on_this_machine() {
-                let machine = &self.setting.machine;
+                let machine = &self.inputs.machine;
                 return Err(Error::Refused(format!(
                     "the run's folder is on {machine}; decide through a worker on that machine"
                 )));
             }
-            self.store.require_free_folders(&self.setting).await?;
+            self.store.require_free_folders(&self.inputs).await?;
         }
         Ok(())
     }
@@ -208,7 +223,7 @@ impl LateReview {
     }
 
     fn is_on_this_machine(&self) -> bool {
-        self.setting.machine == self.grounds.machine
+        self.inputs.machine == self.workspace_root.machine
     }
 
     fn is_local(&self, change: &Change) -> bool {
@@ -216,19 +231,19 @@ impl LateReview {
     }
 
     fn is_local_path(&self, path: &str) -> bool {
-        self.setting.folders().any(|(name, _)| name.is_empty() || path.split('/').next() == Some(name))
+        self.inputs.folders().any(|(name, _)| name.is_empty() || path.split('/').next() == Some(name))
     }
 
     async fn load(&self, recorded: Snapshot) -> Result<State> {
-        let head = Tree::load(&self.store, &recorded.head, None).await?;
-        let baseline = Tree::load(&self.store, &recorded.baseline, Some(&head)).await?;
+        let head = Tree::load(&*self.store, &recorded.head, None).await?;
+        let baseline = Tree::load(&*self.store, &recorded.baseline, Some(&head)).await?;
         Ok(State { recorded, baseline, head, inventory: None })
     }
 
     /// The run's local folders, beside a managed folder that only this review uses.
     fn open_disk(&self) -> Result<Arc<Disk>> {
-        let layout = lay_out(&self.grounds, &self.setting, self.grounds.take(self.run.id)?)?;
-        let blobs = Blobs::new(Arc::new(self.store.clone()), mark_key(&self.store, &self.run.org));
+        let layout = create_layout(&self.workspace_root, &self.inputs, self.workspace_root.lock_folder(self.run.id)?)?;
+        let blobs = Blobs::new(self.store.clone(), self.store.mark_key(&self.run.org));
         Ok(Disk::new(layout, blobs, Mask::new([])))
     }
 }
@@ -239,17 +254,21 @@ fn stored_version(rejection: &Rejection) -> Option<SavedFile> {
 }
 
 /// Carries out the late decisions that a worker's crash has left undone.
-pub async fn finish_interrupted_reviews(store: &Store, grounds: &WorkspaceRoot) {
+pub async fn finish_interrupted_reviews(store: &(impl ReviewStore + Clone + 'static), workspace_root: &WorkspaceRoot) {
     for run in store.unfinished_late_reviews().await.unwrap_or_default() {
-        if let Err(error) = finish_if_here(store, grounds, run).await {
+        if let Err(error) = finish_if_here(store, workspace_root, run).await {
             tracing::warn!(%run, %error, "the decisions on an ended run's files cannot be carried out yet");
         }
     }
 }
 
-async fn finish_if_here(store: &Store, grounds: &WorkspaceRoot, run: RunId) -> Result<()> {
-    let Some(review) = LateReview::of(store, grounds, run).await? else { return Ok(()) };
-    let has_local_folder = review.setting.folders().next().is_some();
+async fn finish_if_here(
+    store: &(impl ReviewStore + Clone + 'static),
+    workspace_root: &WorkspaceRoot,
+    run: RunId,
+) -> Result<()> {
+    let Some(review) = LateReview::of(store, workspace_root, run).await? else { return Ok(()) };
+    let has_local_folder = review.inputs.folders().next().is_some();
     if has_local_folder && !review.is_on_this_machine() {
         return Ok(());
     }

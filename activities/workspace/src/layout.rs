@@ -2,34 +2,37 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::OsString,
     io,
-    os::unix::ffi::{OsStrExt, OsStringExt},
+    os::unix::ffi::OsStrExt,
     path::{Component, Path, PathBuf},
 };
 
-use abide_proto::workspace::{ESCAPES, is_secret, path_bytes};
+use abide_proto::workspace::is_secret;
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use rustix::fs::OFlags;
 
-use crate::{Error, Result, slot::Slot, tree::join};
+use crate::{
+    Error, Result,
+    paths::{join, native, text},
+    workspace_root::LockedFolder,
+};
 
 /// Where skills are mounted. Commands have a variable of this name.
 pub(crate) const SKILLS: &str = "$SKILLS";
 
 pub(crate) struct Layout {
     pub top: Root,
-    /// The local folders among several entries. The top has a link to each, for commands.
+    /// The local folders of a workspace with several entries. The top folder has a link to each, for commands.
     pub linked: BTreeMap<String, Root>,
     pub skills: Root,
-    pub slot: Slot,
+    pub locked_folder: LockedFolder,
 }
 
 pub(crate) struct Root {
-    /// Canonical.
+    /// This path is canonical.
     pub path: PathBuf,
     pub dir: Dir,
-    /// It is the user's own, and is never restored from a snapshot.
+    /// The folder is the user's own, and is never restored from a snapshot.
     pub local: bool,
 }
 
@@ -53,7 +56,7 @@ impl Layout {
         self.locate(path).0.local
     }
 
-    /// The root that a workspace's path is under, and the way from there.
+    /// Returns the root that a workspace path is under, and the path relative to that root.
     pub fn locate(&self, path: &str) -> (&Root, PathBuf) {
         let (first, rest) = path.split_once('/').unwrap_or((path, ""));
         let (root, rest) = match self.linked.get(first) {
@@ -64,7 +67,7 @@ impl Layout {
         (root, native(if rest.is_empty() { "." } else { rest }).into())
     }
 
-    /// The workspace's path of a canonical one.
+    /// Converts a canonical path on this machine to a workspace path.
     pub fn name_of(&self, real: &Path) -> Option<String> {
         self.roots().chain([(SKILLS, &self.skills)]).find_map(|(name, root)| {
             let rest = text(real.strip_prefix(&root.path).ok()?.as_os_str().as_bytes());
@@ -72,14 +75,16 @@ impl Layout {
         })
     }
 
-    /// What a path of the model's leads to, which need not exist. Without `follow`, a link at its end is meant itself.
+    /// Converts a path from the model to a workspace path, which need not exist. Without `follow`, a final link is not
+    /// followed.
     pub fn resolve(&self, given: &str, follow: bool) -> Result<String> {
         let full = match given.strip_prefix(SKILLS) {
             Some(rest) => self.skills.path.join(native(rest.trim_start_matches('/'))),
             None => self.top.path.join(native(given)),
         };
         let real = full.ancestors().skip(usize::from(!follow)).find_map(|known| {
-            let (start, rest) = (known.canonicalize().ok()?, full.strip_prefix(known).ok()?);
+            let start = known.canonicalize().ok()?;
+            let rest = full.strip_prefix(known).ok()?;
             rest.components().all(|part| matches!(part, Component::Normal(_))).then(|| start.join(rest))
         });
         match real.and_then(|real| self.name_of(&real)) {
@@ -92,35 +97,12 @@ impl Layout {
         }
     }
 
-    /// Only a regular file. Opening a pipe would wait for ever.
+    /// Opens a regular file, and refuses anything else. Opening a pipe would wait for ever.
     pub fn open(&self, path: &str) -> io::Result<std::fs::File> {
-        let ((root, rest), flags) = (self.locate(path), OFlags::NONBLOCK | OFlags::NOFOLLOW);
+        let (root, rest) = self.locate(path);
+        let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW;
         let file =
             root.dir.open_with(rest, OpenOptions::new().read(true).custom_flags(flags.bits() as i32))?.into_std();
         if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }
-    }
-}
-
-pub fn text(name: &[u8]) -> String {
-    let escape = |byte: &u8| char::from_u32(ESCAPES + u32::from(*byte)).expect("it is below the last character");
-    match str::from_utf8(name) {
-        Ok(plain) if memchr::memchr(0xF4, name).is_none() => plain.to_owned(),
-        _ => name.iter().map(|byte| if byte.is_ascii() { char::from(*byte) } else { escape(byte) }).collect(),
-    }
-}
-
-pub fn native(path: &str) -> OsString {
-    OsString::from_vec(path_bytes(path))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_name_comes_back_from_text_as_it_was() {
-        for name in [&b"caf\xe9"[..], "café 😀".as_bytes(), "\u{10ffe9}".as_bytes(), b"\xff\xf4"] {
-            assert_eq!(native(&text(name)).as_bytes(), name);
-        }
     }
 }

@@ -1,6 +1,9 @@
 //! A run's files and commands, on its host.
 //!
-//! The folder is a working copy. What counts is the latest snapshot in the store, which another worker can restore.
+//! The folder is a working copy. What counts is the latest snapshot in the store, which another worker can restore. A local
+//! folder is the user's own. A managed folder is one that abide has created, such as a clone.
+//!
+//! This crate reaches the store only through the traits of `abide_workspace_storage`.
 
 mod access;
 mod authorship;
@@ -18,41 +21,41 @@ mod file_count;
 mod git;
 mod git_dependencies;
 mod git_egress;
+mod ignore_rules;
 mod ignored_listing;
 mod inventory;
 mod jobs;
-mod journal;
 mod late_review;
 mod layout;
 mod merge;
 mod opening;
 mod output;
+mod paths;
 mod program;
 mod push;
 mod read;
 mod rescan;
 mod restore;
 mod revision;
-mod rules;
 pub mod saved_files;
 mod scan;
 mod search;
 mod secrets;
-mod slot;
 #[cfg(test)]
 mod tests;
 mod tool_settings;
 mod tree;
 mod undo;
 mod walk;
+mod workspace_root;
 
-/// For the fuzz targets.
+/// The fuzz targets call these functions.
 #[doc(hidden)]
 pub mod parsers {
     pub use crate::{
         edit::replaced,
-        layout::{native, text},
         output::take_text,
+        paths::{native, text},
         read::decoded,
         secrets::secret_in,
     };
@@ -66,41 +69,41 @@ use abide_proto::{
     id::RunId,
     mask::Mask,
     review::Changes,
+    store_error::StoreError,
 };
-use abide_store::Snapshot;
-pub use blobs::mark_key;
+use abide_workspace_storage::{Journal, JournalRequest, Snapshot};
 pub use commands::Sighting;
 pub use edit::Edit;
-pub use jobs::{Handle, Job, Place};
-pub use journal::{Entry, FencedJournal, Journal};
+pub use jobs::{Handle, Job, JobRunner};
 pub use late_review::{LateReview, finish_interrupted_reviews};
 pub use opening::{Brief, WorkspaceDeps};
 pub use output::Page;
 use parking_lot::Mutex;
 pub use program::{Program, Ran};
 pub use search::Grep;
-pub use slot::WorkspaceRoot;
 pub use undo::Rejection;
+pub use workspace_root::WorkspaceRoot;
 
 use crate::{
     authorship::Authors, blobs::Blobs, commands::Commands, git::Git, inventory::Inventory, layout::Layout,
     secrets::Secrets, tree::Tree,
 };
 
+/// The open workspace of one run, which its sub-agents share.
 pub struct Workspace {
     journal: Arc<dyn Journal>,
     run: RunId,
-    grounds: WorkspaceRoot,
+    workspace_root: WorkspaceRoot,
     executor: Arc<dyn Executor>,
     git: Git,
     disk: Arc<Disk>,
     commands: Commands,
     authors: Authors,
-    /// Held over an edit and its snapshot.
+    /// This lock is held during an edit and its snapshot.
     state: tokio::sync::Mutex<State>,
 }
 
-/// What work on another thread needs.
+/// The parts of a workspace that blocking file operations need.
 struct Disk {
     layout: Layout,
     blobs: Blobs,
@@ -109,12 +112,12 @@ struct Disk {
 
 #[derive(Clone)]
 struct State {
-    /// As the store has it.
+    /// The snapshot as the store has it.
     recorded: Snapshot,
     baseline: Tree,
-    /// From the latest scan, which spares the next one reading what has not changed.
+    /// The result of the latest scan. It lets the next scan skip the files that have not changed.
     head: Tree,
-    /// The one that `recorded` names, once it has been read.
+    /// The inventory that `recorded` names, once it has been read.
     inventory: Option<Arc<Inventory>>,
 }
 
@@ -123,7 +126,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Store(#[from] abide_store::Error),
+    Store(#[from] StoreError),
     /// The run cannot go on with this workspace.
     #[error(transparent)]
     Failed(#[from] Failure),
@@ -139,12 +142,12 @@ impl From<io::Error> for Error {
 }
 
 impl Workspace {
-    /// Of the run's secrets, and of the values in the workspace's secret files.
+    /// Returns the mask for the run's secrets, and for the values in the workspace's secret files.
     pub fn mask(&self) -> Arc<Mask> {
         self.disk.mask()
     }
 
-    /// Stores what has changed since the last one.
+    /// Stores what has changed since the last snapshot.
     pub async fn snapshot(&self) -> Result<()> {
         self.snapshot_locked(&mut *self.state.lock().await).await
     }
@@ -153,7 +156,7 @@ impl Workspace {
         self.commands.stop_all().await;
     }
 
-    /// Ends the commands that still run, and gives all that differs from the baseline.
+    /// Ends the commands that still run, and returns all that differs from the baseline.
     pub async fn final_changes(&self) -> Result<Changes> {
         self.commands.stop_all().await;
         let mut state = self.state.lock().await;
@@ -167,15 +170,15 @@ impl Workspace {
         let next_author = self.authors.current();
         let mut next = state.clone();
         let rescan = move |disk: &Disk| rescan::rescan(disk, &mut next, next_author).map(|failure| (next, failure));
-        let (next, failure) = self.disk.work(rescan).await?;
+        let (next, failure) = self.disk.run_blocking(rescan).await?;
         if next.recorded != state.recorded {
-            self.journal.note(self.run, Entry::Scan(next.recorded.clone().into())).await?;
+            self.journal.record(self.run, JournalRequest::Scan(next.recorded.clone().into())).await?;
         }
         *state = next;
         failure.map_or(Ok(()), |failure| Err(failure.into()))
     }
 
-    /// For a workspace whose run has ended or moved. Its last scan records what the agent has done until now.
+    /// Closes a workspace whose run has ended or moved. A last scan records what the agent has done until now.
     fn close(self: &Arc<Self>) {
         self.commands.tell_all_to_stop();
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
@@ -191,7 +194,7 @@ impl Workspace {
 
     async fn record(&self, state: &mut State, snapshot: Snapshot) -> Result<()> {
         if snapshot != state.recorded {
-            self.journal.note(self.run, Entry::Snapshot(snapshot.clone().into())).await?;
+            self.journal.record(self.run, JournalRequest::Snapshot(snapshot.clone().into())).await?;
             state.recorded = snapshot;
         }
         Ok(())
@@ -199,13 +202,13 @@ impl Workspace {
 }
 
 impl Disk {
-    /// By its name, or by that of a link to it.
+    /// A file is secret by its own name, or by the name of a link to it.
     fn is_secret(&self, path: &str) -> bool {
         abide_proto::workspace::is_secret(path) || self.secrets.lock().targets.contains(path)
     }
 
-    /// On a thread of its own, so that heartbeats and leases go on.
-    async fn work<T: Send + 'static>(
+    /// Runs on a blocking thread, so that heartbeats and lease renewals continue.
+    async fn run_blocking<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -221,8 +224,8 @@ impl Disk {
     }
 }
 
-/// For a path that the model has named.
-fn refusal(path: &str) -> impl Fn(io::Error) -> Error {
+/// Turns an I/O error on a path that the model has named into a refusal for the model.
+fn path_error(path: &str) -> impl Fn(io::Error) -> Error {
     move |error| {
         Error::Refused(match error.kind() {
             io::ErrorKind::NotFound => format!("`{path}` does not exist. Use ls or glob to find it."),

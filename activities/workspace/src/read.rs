@@ -1,23 +1,25 @@
-//! `read_file`, `ls` and `publish_artifact`.
+//! Implements the tools `read_file`, `ls` and `publish_artifact`.
 
 use std::io::Seek;
 
 use abide_proto::{
     message::{Part, clip},
+    store_error::StoreError,
     workspace::{Artifact, is_file_name, is_secret},
 };
+use abide_workspace_storage::JournalRequest;
 
-use crate::{Disk, Entry, Error, Result, Workspace, layout::text, refusal, scan, secrets::setting_in};
+use crate::{Disk, Error, Result, Workspace, path_error, paths::text, scan, secrets::setting_in};
 
 const LARGEST_READ: u64 = 32 << 20;
 const LARGEST_ARTIFACT: u64 = 1 << 30;
 const PAGE_BYTES: usize = 24_000;
 const LONGEST_LINE: usize = 4000;
-const MOST_ENTRIES: usize = 1000;
+const MAX_ENTRIES: usize = 1000;
 
 impl Workspace {
     /// Lines count from 1.
-    pub async fn read(&self, given: &str, first: usize, most: usize) -> Result<Part> {
+    pub async fn read(&self, given: &str, first: usize, limit: usize) -> Result<Part> {
         let given = given.to_owned();
         let read = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, true)?;
@@ -30,9 +32,9 @@ impl Workspace {
             }
             let (text, note) =
                 decoded(&bytes).ok_or(Error::Refused(format!("`{path}` is binary, with {} bytes.", bytes.len())))?;
-            Ok(Part::Text(page(&disk.mask().text(&text), first, most) + note))
+            Ok(Part::Text(page(&disk.mask().text(&text), first, limit) + note))
         };
-        self.disk.work(read).await
+        self.disk.run_blocking(read).await
     }
 
     /// The text of a file, if there is one that may be shown.
@@ -41,7 +43,7 @@ impl Workspace {
             let path = disk.layout.resolve(&given, true)?;
             if disk.is_secret(&path) { Ok(None) } else { disk.read_whole(&path, 1 << 20).map(Some) }
         };
-        Some(self.mask().text(&decoded(&self.disk.work(read).await.ok()??)?.0))
+        Some(self.mask().text(&decoded(&self.disk.run_blocking(read).await.ok()??)?.0))
     }
 
     pub async fn list(&self, given: &str) -> Result<String> {
@@ -49,10 +51,9 @@ impl Workspace {
         let list = move |disk: &Disk| {
             let (root, rest) = disk.layout.locate(&disk.layout.resolve(&given, true)?);
             let mut lines = Vec::new();
-            for entry in root.dir.read_dir(&rest).map_err(refusal(&given))?.flatten() {
-                let (name, Ok(found)) = (text(entry.file_name().as_encoded_bytes()), entry.metadata()) else {
-                    continue;
-                };
+            for entry in root.dir.read_dir(&rest).map_err(path_error(&given))?.flatten() {
+                let name = text(entry.file_name().as_encoded_bytes());
+                let Ok(found) = entry.metadata() else { continue };
                 lines.push(match root.dir.read_link_contents(rest.join(entry.file_name())) {
                     Ok(target) if !disk.layout.linked.values().any(|root| root.path == target) => {
                         format!("{name} -> {}", target.display())
@@ -62,32 +63,37 @@ impl Workspace {
                 });
             }
             lines.sort();
-            Ok(listed(lines, MOST_ENTRIES, "The folder is empty."))
+            Ok(format_list(lines, MAX_ENTRIES, "The folder is empty."))
         };
-        self.disk.work(list).await
+        self.disk.run_blocking(list).await
     }
 
     pub async fn publish(&self, given: &str, name: Option<&str>) -> Result<Artifact> {
-        let (given, name) = (given.to_owned(), name.map(str::to_owned));
+        let given = given.to_owned();
+        let name = name.map(str::to_owned);
         let open = move |disk: &Disk| {
             let path = disk.layout.resolve(&given, true)?;
             let name = name.unwrap_or_else(|| path.rsplit('/').next().unwrap_or_default().to_owned());
-            let mut file = disk.layout.open(&path).map_err(refusal(&path))?;
+            let mut file = disk.layout.open(&path).map_err(path_error(&path))?;
             let size = file.metadata()?.len();
-            let why = match () {
-                () if !is_file_name(&name) => "its name must be one that a file can have, without `/`",
-                () if size > LARGEST_ARTIFACT => "it has over 1 GiB",
-                () if disk.is_secret(&path) || is_secret(&name) => "it is a secret path",
-                () if disk.is_copy_of_secret(&path)? || !disk.mask().found_in(&file)?.is_empty() => "it holds a secret",
-                () => return Ok((file.rewind().map(|()| std::io::Read::take(file, size))?, name)),
+            let why = if !is_file_name(&name) {
+                "its name must be one that a file can have, without `/`"
+            } else if size > LARGEST_ARTIFACT {
+                "it has over 1 GiB"
+            } else if disk.is_secret(&path) || is_secret(&name) {
+                "it is a secret path"
+            } else if disk.is_copy_of_secret(&path)? || !disk.mask().found_in(&file)?.is_empty() {
+                "it holds a secret"
+            } else {
+                return Ok((file.rewind().map(|()| std::io::Read::take(file, size))?, name));
             };
             Err(Error::Refused(format!("`{path}` cannot be published, since {why}.")))
         };
-        let (file, name) = self.disk.work(open).await?;
+        let (file, name) = self.disk.run_blocking(open).await?;
         let (sha256, size) = self.disk.blobs.store.put_file(Box::new(file)).await?;
         let artifact = Artifact { name, sha256, size };
-        match self.journal.note(self.run, Entry::Publish(artifact.clone())).await {
-            Err(abide_store::Error::Refused(why)) => Err(Error::Refused(why)),
+        match self.journal.record(self.run, JournalRequest::Publish(artifact.clone())).await {
+            Err(StoreError::Refused(why)) => Err(Error::Refused(why)),
             published => Ok(published.map(|()| artifact)?),
         }
     }
@@ -95,20 +101,20 @@ impl Workspace {
 
 impl Disk {
     fn is_copy_of_secret(&self, path: &str) -> std::io::Result<bool> {
-        let (sha256, ..) = scan::measure(self.layout.open(path)?)?;
+        let (sha256, ..) = scan::digest_file(self.layout.open(path)?)?;
         Ok(self.secrets.lock().digests.contains(&sha256))
     }
 }
 
-pub(crate) fn listed(mut lines: Vec<String>, most: usize, if_none: &str) -> String {
-    if lines.len() > most {
-        lines.truncate(most);
-        lines.push(format!("[There are more than these {most}. Narrow the search.]"));
+pub(crate) fn format_list(mut lines: Vec<String>, limit: usize, if_none: &str) -> String {
+    if lines.len() > limit {
+        lines.truncate(limit);
+        lines.push(format!("[There are more than these {limit}. Narrow the search.]"));
     }
     if lines.is_empty() { if_none.into() } else { lines.join("\n") }
 }
 
-/// With a note for the model. None for a binary file.
+/// Returns the text with a note for the model about its encoding, or None for a binary file.
 pub fn decoded(bytes: &[u8]) -> Option<(String, &'static str)> {
     match str::from_utf8(bytes) {
         _ if memchr::memchr(0, bytes).is_some() => None,
@@ -120,19 +126,25 @@ pub fn decoded(bytes: &[u8]) -> Option<(String, &'static str)> {
     }
 }
 
-fn page(text: &str, first: usize, most: usize) -> String {
-    let (lines, mut page, mut last) = (text.split_inclusive('\n').count(), String::new(), first.max(1) - 1);
-    for line in text.split_inclusive('\n').skip(last).take(most) {
+fn page(text: &str, first: usize, limit: usize) -> String {
+    let lines = text.split_inclusive('\n').count();
+    let mut page = String::new();
+    let mut last = first.max(1) - 1;
+    for line in text.split_inclusive('\n').skip(last).take(limit) {
         if page.len() + line.len().min(LONGEST_LINE) > PAGE_BYTES {
             break;
         }
-        (page, last) = (page + &clip(line.into(), LONGEST_LINE), last + 1);
+        page += &clip(line.into(), LONGEST_LINE);
+        last += 1;
     }
-    match () {
-        () if lines == 0 => "[The file is empty.]".into(),
-        () if page.is_empty() => format!("[The file has only {lines} lines.]"),
-        () if first <= 1 && last == lines => page,
-        () => format!("{}\n[Lines {} to {last} of {lines}.]", page.trim_end_matches('\n'), first.max(1)),
+    if lines == 0 {
+        "[The file is empty.]".into()
+    } else if page.is_empty() {
+        format!("[The file has only {lines} lines.]")
+    } else if first <= 1 && last == lines {
+        page
+    } else {
+        format!("{}\n[Lines {} to {last} of {lines}.]", page.trim_end_matches('\n'), first.max(1))
     }
 }
 

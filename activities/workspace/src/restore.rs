@@ -13,15 +13,12 @@ use cap_std::fs::{Dir, OpenOptions};
 
 use crate::{
     Disk, Result,
-    layout::{native, text},
+    paths::{DRAFT_FILE_NAME, native, parent_folders, text},
     scan,
     tree::Tree,
 };
 
-/// The name under which a file is written, beside its place. Scans pass it over.
-pub(crate) const DRAFT: &str = ".abide-draft";
-
-/// Writes a file through a draft. `fill` gets it empty.
+/// Writes a temporary file, and renames it to the path. `fill` gets that file empty.
 pub(crate) fn replace<E: From<io::Error>>(
     dir: &Dir,
     path: &Path,
@@ -31,7 +28,7 @@ pub(crate) fn replace<E: From<io::Error>>(
     let file = dir.open_with(&draft, OpenOptions::new().write(true).create_new(true))?.into_std();
     if let Ok(old) = dir.symlink_metadata(path) {
         use cap_std::fs::MetadataExt;
-        // Only root may, and only for root does it matter.
+        // Only root may change a file's owner, and only root needs to.
         let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
         if old.is_file() {
             file.set_permissions(Permissions::from_mode(old.mode() & 0o7777))?;
@@ -42,7 +39,7 @@ pub(crate) fn replace<E: From<io::Error>>(
 }
 
 fn clear_draft(dir: &Dir, path: &Path) -> io::Result<std::path::PathBuf> {
-    let draft = path.with_file_name(DRAFT);
+    let draft = path.with_file_name(DRAFT_FILE_NAME);
     if let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) {
         dir.create_dir_all(parent)?;
     }
@@ -58,7 +55,7 @@ fn is_absent(error: &io::Error) -> bool {
 }
 
 impl Disk {
-    /// A secret without a copy cannot be put back, and is passed over.
+    /// A secret without a copy cannot be put back, and is skipped.
     pub(crate) fn put(&self, path: &str, leaf: &Leaf) -> Result<()> {
         let (root, rest) = self.layout.locate(path);
         match leaf {
@@ -82,10 +79,10 @@ impl Disk {
         }
     }
 
-    /// With the mode that a snapshot has for it, though its owner has to be able to fill it. One that is there stays as it is.
+    /// Creates a folder with the tree's mode for it, plus all permissions for its owner. An existing folder stays as it is.
     pub(crate) fn make_folder(&self, path: &str, tree: &Tree) -> io::Result<()> {
-        let ((root, rest), mode) =
-            (self.layout.locate(path), tree.folder(path).map_or(0o755, |folder| folder.mode | 0o700));
+        let (root, rest) = self.layout.locate(path);
+        let mode = tree.folder(path).map_or(0o755, |folder| folder.mode | 0o700);
         match root.dir.create_dir(&rest) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             made => made.and_then(|()| root.dir.set_permissions(rest, cap_std::fs::PermissionsExt::from_mode(mode))),
@@ -97,10 +94,10 @@ impl Disk {
         unless_absent(root.dir.remove_file(rest))
     }
 
-    /// Whether exactly this is at the path, with no link on the way to it. A folder is no file.
+    /// Whether exactly this leaf is at the path, with no link on the way to it. A folder counts as an absent file.
     pub(crate) fn holds(&self, path: &str, leaf: Option<&Leaf>) -> io::Result<bool> {
         let (root, rest) = self.layout.locate(path);
-        let found = match self.obstacle(path) {
+        let found = match self.blocking_ancestor(path) {
             Some(_) => None,
             None => {
                 root.dir.symlink_metadata(&rest).map(Some).or_else(|error| unless_absent(Err(error)).map(|()| None))?
@@ -115,12 +112,12 @@ impl Disk {
             (Some(found), None) => found.is_file() && self.layout.open(path).is_err(),
             (Some(found), Some(leaf)) if found.is_file() => {
                 let Ok(file) = self.layout.open(path) else { return Ok(false) };
-                let (mode, (sha256, size, binary)) =
-                    (file.metadata()?.permissions().mode() & 0o7777, scan::measure(file)?);
+                let mode = file.metadata()?.permissions().mode() & 0o7777;
+                let (sha256, size, binary) = scan::digest_file(file)?;
                 match leaf {
-                    Leaf::Secret { mark } => *mark == self.blobs.mark(&sha256),
+                    Leaf::Secret { mark } => *mark == self.blobs.keyed_digest(&sha256),
                     Leaf::Encrypted { mark, mode: copied_mode, .. } => {
-                        *mark == self.blobs.mark(&sha256) && *copied_mode == mode
+                        *mark == self.blobs.keyed_digest(&sha256) && *copied_mode == mode
                     }
                     Leaf::File { .. } | Leaf::Link { .. } => *leaf == Leaf::File { sha256, size, mode, binary },
                 }
@@ -129,22 +126,22 @@ impl Disk {
         })
     }
 
-    /// What stands where the path needs a folder.
-    pub(crate) fn obstacle<'a>(&self, path: &'a str) -> Option<&'a str> {
-        crate::tree::above(path).find(|above| {
-            let (root, rest) = self.layout.locate(above);
+    /// Returns the first ancestor of the path that exists and is not a folder.
+    pub(crate) fn blocking_ancestor<'a>(&self, path: &'a str) -> Option<&'a str> {
+        parent_folders(path).find(|folder| {
+            let (root, rest) = self.layout.locate(folder);
             root.dir.symlink_metadata(rest).is_ok_and(|found| !found.is_dir())
         })
     }
 
-    /// Makes what abide manages of the workspace as a snapshot has it. Gives the paths that it has written.
-    /// The `touched` paths count even if they are ignored.
-    pub(crate) fn align(&self, target: &Tree, touched: &BTreeSet<String>) -> Result<Vec<String>> {
+    /// Makes the managed folders match a tree, and returns the paths that it has written. The `touched` paths count even if
+    /// they are ignored.
+    pub(crate) fn restore_managed_files(&self, target: &Tree, touched: &BTreeSet<String>) -> Result<Vec<String>> {
         let is_managed = |path: &String| !self.layout.locate(path).0.local;
         let is_secret = |leaf: &Option<Leaf>| matches!(leaf, Some(Leaf::Secret { .. }));
         let found = scan::against(self, target, &Tree::default(), touched)?;
         let mut differences = found.differences(target);
-        // Neither what a secret file held nor its removal is a snapshot's to say.
+        // A snapshot does not hold secret files, so they are neither written nor removed.
         differences.retain(|(path, _, wanted)| {
             is_managed(path) && !is_secret(wanted) && !abide_proto::workspace::is_secret(path)
         });
@@ -152,14 +149,14 @@ impl Disk {
             self.remove(path)?;
         }
         let top = &self.layout.top.dir;
-        // One that still has something in it stays.
+        // A folder that still has something in it stays.
         found
-            .folders_beyond(target)
+            .folders_missing_from(target)
             .iter()
             .rev()
             .filter(|path| is_managed(path))
             .for_each(|path| _ = top.remove_dir(native(path)));
-        for path in target.folders_beyond(&found).iter().filter(|path| is_managed(path)) {
+        for path in target.folders_missing_from(&found).iter().filter(|path| is_managed(path)) {
             self.make_folder(path, target)?;
         }
         let mut written = Vec::new();

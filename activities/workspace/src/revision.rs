@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 
 use abide_proto::review::Leaf;
 
-use crate::tree::{Identity, Node, Tree};
+use crate::tree::{FileIdentity, Node, Tree};
 
 pub(crate) enum Revision {
     /// None removes the file.
     Leaf(Option<Leaf>),
-    Ignored(Identity),
+    Ignored(FileIdentity),
     /// Makes a folder with this mode, unless there is one.
     Folder(u32),
 }
 
 impl Tree {
-    /// Also gives the new folders' bytes, which have to be stored before the tree's digest is.
+    /// Also returns the new folders' bytes, which have to be stored before the tree's digest is.
     pub fn revised(&self, revisions: &[(String, Revision)]) -> (Self, Vec<Vec<u8>>) {
         let mut stored = Vec::new();
         let revisions = revisions.iter().map(|(path, revision)| (path.as_str(), revision)).collect();
@@ -51,7 +51,7 @@ fn revise(mut node: Node, revisions: Vec<(&str, &Revision)>, stored: &mut Vec<Ve
     node.folders.retain(|name, folder| {
         !node.leaves.contains_key(name) || folder.nodes("", None).iter().any(|(_, inner)| !inner.leaves.is_empty())
     });
-    let (tree, bytes) = Tree::seal(node);
+    let (tree, bytes) = Tree::from_node(node);
     stored.push(bytes);
     tree
 }

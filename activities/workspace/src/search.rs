@@ -1,4 +1,4 @@
-//! `glob` and `grep`. Both pass over what git ignores.
+//! Implements the tools `glob` and `grep`. Both skip what git ignores.
 
 use std::{io, path::Path};
 
@@ -8,15 +8,15 @@ use grep_searcher::{BinaryDetection, SearcherBuilder, sinks::Bytes};
 use ignore::WalkBuilder;
 
 use crate::{
-    Disk, Error, Result, Workspace,
-    read::{decoded, listed},
-    refusal,
+    Disk, Error, Result, Workspace, path_error,
+    read::{decoded, format_list},
 };
 
-const MOST_PATHS: usize = 500;
-const MOST_LINES: usize = 200;
+const MAX_PATHS: usize = 500;
+const MAX_LINES: usize = 200;
 const LONGEST_LINE: usize = 300;
 
+/// The arguments of the tool `grep`.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Grep {
     pub pattern: String,
@@ -27,9 +27,10 @@ pub struct Grep {
 
 impl Workspace {
     pub async fn glob(&self, pattern: &str, under: &str) -> Result<String> {
-        let (pattern, under) = (matcher(pattern)?, under.to_owned());
-        let search = move |disk: &Disk| Ok(disk.files(&under, Some(pattern))?.take(MOST_PATHS + 1).collect());
-        Ok(listed(self.disk.work(search).await?, MOST_PATHS, "No file matches."))
+        let pattern = matcher(pattern)?;
+        let under = under.to_owned();
+        let search = move |disk: &Disk| Ok(disk.files(&under, Some(pattern))?.take(MAX_PATHS + 1).collect());
+        Ok(format_list(self.disk.run_blocking(search).await?, MAX_PATHS, "No file matches."))
     }
 
     pub async fn grep(&self, Grep { pattern, path, glob, ignore_case }: Grep) -> Result<String> {
@@ -44,24 +45,25 @@ impl Workspace {
                 regex.map_err(|error| Error::Refused(format!("The pattern is no regular expression: {error}")))?;
             let mut searcher =
                 SearcherBuilder::new().binary_detection(BinaryDetection::quit(0)).heap_limit(Some(32 << 20)).build();
-            let (mask, mut lines) = (disk.mask(), Vec::new());
+            let mask = disk.mask();
+            let mut lines = Vec::new();
             for path in
                 disk.files(&path, glob.as_deref().map(matcher).transpose()?)?.filter(|path| !disk.is_secret(path))
             {
                 let keep = Bytes(|number, line| {
                     let line = decoded(line).unwrap_or_default().0;
                     lines.push(format!("{path}:{number}:{}", mask.excerpt(line.trim_end(), LONGEST_LINE)));
-                    io::Result::Ok(lines.len() <= MOST_LINES)
+                    io::Result::Ok(lines.len() <= MAX_LINES)
                 });
                 // A file that cannot be searched has no match.
                 let _ = disk.layout.open(&path).and_then(|file| searcher.search_file(&regex, &file, keep));
-                if lines.len() > MOST_LINES {
+                if lines.len() > MAX_LINES {
                     break;
                 }
             }
             Ok(lines)
         };
-        Ok(listed(self.disk.work(search).await?, MOST_LINES, "Nothing matches."))
+        Ok(format_list(self.disk.run_blocking(search).await?, MAX_LINES, "Nothing matches."))
     }
 }
 
@@ -74,13 +76,17 @@ fn matcher(pattern: &str) -> Result<GlobMatcher> {
 }
 
 impl Disk {
-    /// In order. The pattern is held against the way from `under`.
+    /// Lists files in order. The pattern is matched against the path relative to `under`.
     fn files(&self, under: &str, pattern: Option<GlobMatcher>) -> Result<impl Iterator<Item = String>> {
         let start = self.layout.resolve(under, true)?;
         let (root, rest) = self.layout.locate(&start);
-        root.dir.metadata(&rest).map_err(refusal(under))?;
+        root.dir.metadata(&rest).map_err(path_error(under))?;
         let mut walk = WalkBuilder::new(root.path.join(rest).components().as_path());
-        self.layout.linked.values().filter(|_| start.is_empty()).for_each(|root| _ = walk.add(&root.path));
+        if start.is_empty() {
+            for root in self.layout.linked.values() {
+                walk.add(&root.path);
+            }
+        }
         // Above a managed folder there is nothing of the project's.
         let is_in_repository = root.path.ancestors().any(|folder| folder.join(".git").exists());
         walk.hidden(false)

@@ -11,10 +11,10 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::layout::Layout;
 
-const MOST_FILES: usize = 100;
-const MOST_VALUES: usize = 1000;
+const MAX_FILES: usize = 100;
+const MAX_VALUES: usize = 1000;
 const LARGEST_FILE: u64 = 64 << 10;
-const TELLING_WORDS: [&str; 9] = ["key", "token", "secret", "pass", "pwd", "cred", "auth", "private", "salt"];
+const SECRET_NAME_WORDS: [&str; 9] = ["key", "token", "secret", "pass", "pwd", "cred", "auth", "private", "salt"];
 
 /// What has found a secret file. Each has limits of its own, so that the certificates deep in an ignored folder leave
 /// room for the project's secrets.
@@ -26,15 +26,15 @@ pub(crate) enum Source {
 
 pub(crate) struct Secrets {
     pub mask: Arc<Mask>,
-    /// It only grows: a file that is moved or removed still had its values.
+    /// This set only grows, since the values stay secret when their file is moved or removed.
     known: BTreeSet<String>,
     /// How many of those each source has added.
     known_by_source: BTreeMap<Source, usize>,
-    /// Of the files themselves, by which a copy is known.
+    /// The digests of the secret files, by which a copy is recognised.
     pub digests: BTreeSet<Digest>,
     /// The paths that a link with a secret name leads to.
     pub targets: BTreeSet<String>,
-    /// Set where the run's own secrets are no longer known, so that any new content may hold one.
+    /// This is set if the run's own secrets are no longer known, so that any new content may hold one.
     pub withholds_new_content: bool,
 }
 
@@ -50,7 +50,7 @@ impl Secrets {
         }
     }
 
-    /// For secrets from outside the workspace, such as the login of a harness.
+    /// Adds secrets from outside the workspace, such as the login of a harness.
     pub fn add(&mut self, name: &str, mut values: Vec<String>) {
         values.retain(|value| self.known.insert(value.clone()));
         if !values.is_empty() {
@@ -62,20 +62,22 @@ impl Secrets {
         let values_known = self.known_by_source.entry(source).or_default();
         paths.sort_by_key(|path| (path.len(), path.clone()));
         let mut new = Vec::new();
-        for path in paths.iter().take(MOST_FILES) {
+        for path in paths.iter().take(MAX_FILES) {
             let mut bytes = Vec::new();
             let (root, rest) = layout.locate(path);
             let Ok(real) = root.path.join(rest).canonicalize() else { continue };
             self.targets.extend(layout.name_of(&real).filter(|target| target != path));
-            // Even where it leads out of the workspace, since a command would follow it too. Nothing of it is kept but the mask.
+            // A link is followed even out of the workspace, since a command would follow it too. Only the mask is kept.
             let opened =
                 rustix::fs::open(&real, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).map(std::fs::File::from);
-            if let Some(file) = opened.ok().filter(|_| real.is_file()) {
+            if let Ok(file) = opened
+                && real.is_file()
+            {
                 let _ = file.take(LARGEST_FILE).read_to_end(&mut bytes);
             }
             self.digests.extend((!bytes.is_empty()).then(|| Digest::of_bytes(&bytes)));
             for (name, value) in encoding_rs::UTF_8.decode(&bytes).0.lines().filter_map(secret_in) {
-                if *values_known < MOST_VALUES && self.known.insert(value.to_owned()) {
+                if *values_known < MAX_VALUES && self.known.insert(value.to_owned()) {
                     *values_known += 1;
                     new.push((name.map_or(format!("in {path}"), Into::into), value.to_owned()));
                 }
@@ -87,14 +89,15 @@ impl Secrets {
     }
 }
 
-/// `NAME=value`, or `"name": "value",`.
+/// Parses a line such as `NAME=value` or `"name": "value",`.
 pub fn setting_in(line: &str) -> Option<(&str, &str)> {
     setting_at(line, "=").or_else(|| setting_at(line, ": "))
 }
 
 fn setting_at<'a>(line: &'a str, separator: &str) -> Option<(&'a str, &'a str)> {
     let (name, value) = line.trim().trim_start_matches("export ").split_once(separator)?;
-    let (name, value) = (name.trim().trim_matches('"'), value.trim());
+    let name = name.trim().trim_matches('"');
+    let value = value.trim();
     let value = match value.chars().next().filter(|quote| "\"'".contains(*quote)) {
         Some(quote) => value[1..].rsplit_once(quote).map_or(&value[1..], |(inside, _)| inside),
         None => value.split(" #").next().unwrap_or(value).trim_end(),
@@ -109,10 +112,13 @@ fn setting_at<'a>(line: &'a str, separator: &str) -> Option<(&'a str, &'a str)> 
 /// Such files hold plain settings too. Masking `localhost` or `production` would garble the project.
 pub fn secret_in(line: &str) -> Option<(Option<&str>, &str)> {
     let Some((name, value)) = setting_in(line) else {
-        let word = line.split_whitespace().last().filter(|_| !line.starts_with("-----"))?;
+        if line.starts_with("-----") {
+            return None;
+        }
+        let word = line.split_whitespace().last()?;
         return looks_random(word).then_some((None, word));
     };
-    let is_named = TELLING_WORDS.iter().any(|word| name.to_lowercase().contains(word));
+    let is_named = SECRET_NAME_WORDS.iter().any(|word| name.to_lowercase().contains(word));
     let is_word = value.len() < 12 && value.chars().all(|c| c.is_ascii_lowercase());
     let password = || {
         let (login, _) = value.split_once("://")?.1.rsplit_once('@')?;

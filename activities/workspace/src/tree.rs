@@ -1,12 +1,12 @@
-//! A snapshot's folders, each stored under the digest of what it holds. So a change costs its file and its path.
+//! Stores a snapshot's folders as a Merkle tree. A change costs only its file and the folders above it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use abide_proto::{id::Digest, review::Leaf};
-use abide_store::BlobStore;
+use abide_proto::{id::Digest, review::Leaf, store_error::StoreResult};
+use abide_workspace_storage::BlobStore;
 use serde::{Deserialize, Serialize};
 
-use crate::walk::Stamp;
+use crate::paths::join;
 
 #[derive(Clone)]
 pub(crate) struct Tree(Arc<(Digest, Node)>);
@@ -14,22 +14,32 @@ pub(crate) struct Tree(Arc<(Digest, Node)>);
 #[derive(Clone, Default)]
 pub(crate) struct Node {
     pub folders: BTreeMap<String, Tree>,
-    /// A stamp is how the file stood on this machine when it was read. It is not stored.
+    /// A stamp is the file's metadata on this machine when it was read. It is not stored.
     pub leaves: BTreeMap<String, (Leaf, Option<Stamp>)>,
-    /// What was there and does not count. It stays that way whatever becomes of `.gitignore`, so no review can offer
-    /// to remove it as something that the agent has added.
-    pub ignored: BTreeMap<String, Identity>,
+    /// The entries that were ignored. They stay ignored however `.gitignore` changes, so no review can offer to remove one as
+    /// if the agent had added it.
+    pub ignored: BTreeMap<String, FileIdentity>,
     pub mode: u32,
 }
 
+/// A file with the same stamp has the same content.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    pub inode: u64,
+    pub size: u64,
+    /// Unlike the time of modification, no program can set this one back.
+    pub changed: Duration,
+    pub modified: i64,
+}
+
 /// An inode and a time of modification, which moving a file or a folder leaves as they are.
-pub(crate) type Identity = (u64, i64, u32);
+pub(crate) type FileIdentity = (u64, i64, u32);
 
 #[derive(Serialize, Deserialize)]
-struct Stored<Name: Ord, D, L> {
+struct StoredFolder<Name: Ord, D, L> {
     folders: BTreeMap<Name, D>,
     leaves: BTreeMap<Name, L>,
-    ignored: BTreeMap<Name, Identity>,
+    ignored: BTreeMap<Name, FileIdentity>,
     mode: u32,
 }
 
@@ -38,7 +48,7 @@ pub(crate) type Difference = (String, Option<Leaf>, Option<Leaf>);
 
 impl Default for Tree {
     fn default() -> Self {
-        Self::seal(Node::default()).0
+        Self::from_node(Node::default()).0
     }
 }
 
@@ -51,9 +61,9 @@ impl std::ops::Deref for Tree {
 }
 
 impl Tree {
-    /// Also gives the bytes that are to be stored.
-    pub fn seal(node: Node) -> (Self, Vec<u8>) {
-        let stored = Stored {
+    /// Also returns the bytes that are to be stored.
+    pub fn from_node(node: Node) -> (Self, Vec<u8>) {
+        let stored = StoredFolder {
             folders: node.folders.iter().map(|(name, folder)| (name, folder.digest())).collect(),
             leaves: node.leaves.iter().map(|(name, (leaf, _))| (name, leaf)).collect(),
             ignored: node.ignored.iter().map(|(name, identity)| (name, *identity)).collect(),
@@ -63,12 +73,12 @@ impl Tree {
         (Self(Arc::new((Digest::of_bytes(&bytes), node))), bytes)
     }
 
-    /// What it shares with `like` is not read again.
-    pub async fn load(store: &dyn BlobStore, digest: &Digest, like: Option<&Self>) -> abide_store::Result<Self> {
+    /// Loads a tree from the store. Folders that it shares with `like` are not read again.
+    pub async fn load(store: &dyn BlobStore, digest: &Digest, like: Option<&Self>) -> StoreResult<Self> {
         if let Some(same) = like.filter(|like| like.digest() == digest) {
             return Ok(same.clone());
         }
-        let stored: Stored<String, Digest, Leaf> = store.content(digest).await?;
+        let stored: StoredFolder<String, Digest, Leaf> = store.content(digest).await?;
         let leaves = stored.leaves.into_iter().map(|(name, leaf)| (name, (leaf, None))).collect();
         let mut node = Node { folders: BTreeMap::new(), leaves, ignored: stored.ignored, mode: stored.mode };
         for (name, digest) in stored.folders {
@@ -100,7 +110,7 @@ impl Tree {
         self.ignored.contains_key(name) || self.folders.get(name).is_some_and(|folder| folder.ignores(rest))
     }
 
-    /// Itself and all folders in it, each before those that it holds. Those that `like` has too are left out.
+    /// Lists this folder and all folders in it, parents first. Those that `like` has too are left out.
     pub fn nodes(&self, path: &str, like: Option<&Self>) -> Vec<(String, &Self)> {
         if like.is_some_and(|like| like.digest() == self.digest()) {
             return Vec::new();
@@ -112,8 +122,8 @@ impl Tree {
         [(path.to_owned(), self)].into_iter().chain(inner).collect()
     }
 
-    /// All that it ignores, in the folders that `like` does not have too.
-    pub fn all_ignored(&self, like: Option<&Self>) -> Vec<(String, Identity)> {
+    /// Lists the ignored paths, except in folders that `like` has too.
+    pub fn all_ignored(&self, like: Option<&Self>) -> Vec<(String, FileIdentity)> {
         let each = |(path, node): (String, &Self)| {
             node.ignored.iter().map(|(name, identity)| (join(&path, name), *identity)).collect::<Vec<_>>()
         };
@@ -127,7 +137,7 @@ impl Tree {
     }
 
     /// The folders that the other lacks, each before those in it.
-    pub fn folders_beyond(&self, other: &Self) -> Vec<String> {
+    pub fn folders_missing_from(&self, other: &Self) -> Vec<String> {
         self.nodes("", Some(other))
             .into_iter()
             .map(|(path, _)| path)
@@ -150,13 +160,4 @@ fn compare(path: &str, old: &Node, new: &Node, found: &mut Vec<Difference>) {
             compare(&join(path, name), was.map_or(&empty, |tree| tree), is.map_or(&empty, |tree| tree), found);
         }
     }
-}
-
-/// The folders above a path, outermost first.
-pub(crate) fn above(path: &str) -> impl DoubleEndedIterator<Item = &str> {
-    path.match_indices('/').map(|(end, _)| &path[..end])
-}
-
-pub(crate) fn join(folder: &str, name: &str) -> String {
-    if folder.is_empty() { name.to_owned() } else { format!("{folder}/{name}") }
 }

@@ -7,12 +7,14 @@ use abide_proto::{
     review::Changes,
     wording::short,
 };
+use abide_rules::{file_review::StoredChanges, workspaces::folder_claim};
+use abide_workspace_storage::Snapshot;
 use sqlx::types::Text;
 
-use crate::{Error, Result, Snapshot, Store, StoredChanges, content::Packed, sql};
+use crate::{Error, Result, Store, content::Packed, sql};
 
 impl Store {
-    /// The first set stands.
+    /// Records the change set of a run that has ended, unless it has one.
     pub async fn capture_late_changes(&self, run: RunId, changes: &Changes) -> Result<()> {
         let packed = self.pack(changes).await?;
         let (mut tx, run) = self.begin_on(run).await?;
@@ -28,12 +30,12 @@ impl Store {
         tx.has_latest_snapshot(&run).await
     }
 
-    /// Refuses while a live run may write to one of the setting's local folders.
-    pub async fn require_free_folders(&self, setting: &RunInputs) -> Result<()> {
-        for (_, folder) in setting.folders() {
+    /// Refuses while a live run may write to one of these local folders.
+    pub async fn require_free_folders(&self, inputs: &RunInputs) -> Result<()> {
+        for (_, folder) in inputs.folders() {
             let select = "SELECT run_id FROM folder_claims
                           WHERE substr(folder, 1, length($1)) = $1 OR substr($1, 1, length(folder)) = folder";
-            let select = sql::query_scalar(select).bind(format!("{}:{}/", setting.machine, folder.display()));
+            let select = sql::query_scalar(select).bind(folder_claim(&inputs.machine, folder));
             if let Some(Text::<RunId>(other)) = select.fetch_optional(&self.db.read).await? {
                 return Err(Error::Refused(format!(
                     "run {} is working in {}, or waits for its review; finish or cancel that run first",
@@ -62,7 +64,7 @@ impl Store {
     }
 
     /// Records that the decisions have been carried out. If the session has not gone on, `settled` is where its next run
-    /// starts from, and the model is told. False if the session has gone on.
+    /// starts from, and the model is told. Returns false if the session has gone on.
     ///
     /// With `push_is_due` the set stays unreconciled, so that recovering the run still pushes what was approved.
     pub async fn record_late_review(
@@ -80,7 +82,7 @@ impl Store {
         let update = sql::query(update).bind(Text(run.id())).bind(Text(set.id)).bind(!push_is_due);
         if update.execute(tx.db()).await?.rows_affected() == 1 && is_latest {
             tx.append_snapshot(&run, &packed, settled.edited).await?;
-            if let Some(text) = set.notice().filter(|_| !push_is_due) {
+            if !push_is_due && let Some(text) = set.notice_for_model() {
                 let notice = tx.put(&Packed::inline(&[Part::Text(text)])).await?;
                 tx.append(&run, &Role::User, &notice).await?;
             }

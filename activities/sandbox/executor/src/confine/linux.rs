@@ -56,7 +56,7 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
         return supervise(Command::new(program).args(rest));
     }
 
-    // They are listed only in the machine's own network.
+    // The sockets can only be listed before the process leaves the machine's network.
     for socket in mounts::service_sockets() {
         if !confinement.hides(&socket) && !confinement.is_under_writable(&socket) {
             confinement.readable.retain(|path| *path != socket);
@@ -83,7 +83,7 @@ fn restrict(confinement: &Confinement) -> Result<()> {
     let mut hidden: Vec<PathBuf> = confinement.hidden.iter().filter(|path| confinement.hides(path)).cloned().collect();
     hidden.push("/dev".into());
     let readable = confinement.readable.iter().map(PathBuf::as_path).chain([Path::new("/")]);
-    let readable = readable.flat_map(|path| all_but(path, &hidden));
+    let readable = readable.flat_map(|path| all_except(path, &hidden));
     let writable = confinement.writable.iter().map(PathBuf::as_path).chain(DEVICES.map(Path::new));
     Ruleset::default()
         // Before version 3, any file could be truncated.
@@ -97,7 +97,7 @@ fn restrict(confinement: &Confinement) -> Result<()> {
         .add_rules(path_beneath_rules(writable, AccessFs::from_all(abi) & !(AccessFs::MakeBlock | AccessFs::MakeChar)))?
         .restrict_self()?;
 
-    // A worker that runs as root keeps only its say over files. Other powers would reach around Landlock.
+    // A worker that runs as root keeps only its capabilities over files. The others could bypass Landlock.
     let over_files = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::CHOWN;
     let kept = capabilities(None)?.permitted & over_files;
     Ok(set_capabilities(
@@ -107,15 +107,17 @@ fn restrict(confinement: &Confinement) -> Result<()> {
 }
 
 /// Landlock only grants. So what is hidden is left out by granting all of its neighbours, and those of its parents.
-fn all_but(path: &Path, hidden: &[PathBuf]) -> Vec<PathBuf> {
+fn all_except(path: &Path, hidden: &[PathBuf]) -> Vec<PathBuf> {
     if hidden.iter().all(|hidden| !hidden.starts_with(path)) {
         return vec![path.to_owned()];
     }
-    let entries =
-        fs::read_dir(path).into_iter().flatten().flatten().filter(|_| hidden.iter().all(|hidden| hidden != path));
+    if hidden.iter().any(|hidden| hidden == path) {
+        return Vec::new();
+    }
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
     // A grant follows a link, which may lead to what is hidden.
     let entries = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
-    entries.flat_map(|entry| all_but(&entry.path(), hidden)).collect()
+    entries.flat_map(|entry| all_except(&entry.path(), hidden)).collect()
 }
 
 /// Waits for the child, and reaps the orphans that fall to this process meanwhile.
