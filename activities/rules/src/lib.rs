@@ -13,5 +13,3 @@ pub mod senders;
 pub mod tasks;
 pub mod value_origins;
 pub mod workspaces;
-
-

@@ -1,6 +1,15 @@
 //! `call: http`, and the fetching of documents that other calls need.
 
-
+use super::Called;
+use super::With;
+use super::expand;
+use super::items;
+use super::ledger::Request;
+use super::ledger::Sent;
+use super::pairs;
+use super::plain;
+use crate::dsl::Flowing;
+use crate::dsl::Task;
 use abide_dispatch::Ticket;
 use abide_dsl::problem::Problem;
 use abide_dsl::problem::Trouble;
@@ -11,8 +20,6 @@ use abide_egress::IdleConnections;
 use abide_proto::failure::root_cause;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use crate::dsl::Flowing;
-use crate::dsl::Task;
 use reqwest::Method;
 use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
@@ -20,14 +27,6 @@ use serde_json::Value;
 use serde_json::json;
 use std::sync::LazyLock;
 use std::time::Duration;
-use super::Called;
-use super::With;
-use super::expand;
-use super::items;
-use super::ledger::Request;
-use super::ledger::Sent;
-use super::pairs;
-use super::plain;
 use url::Url;
 
 const MAX_BODY_BYTES: usize = 8 << 20;
