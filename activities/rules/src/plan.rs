@@ -1,4 +1,4 @@
-//! What a run fixes at its start, so that later edits touch only new runs.
+//! What a run freezes at its start, so that later edits touch only new runs.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
@@ -22,14 +22,14 @@ use strum::VariantArray;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {
     pub agent: Pinned<AgentSpec>,
-    /// By slug. A server that the agent names and that did not exist is absent.
+    /// These are keyed by slug. A server that the agent names and that did not exist is absent.
     pub servers: BTreeMap<String, Pinned<McpServerSpec>>,
-    /// By slug: the session's and the agent's. None for one that did not exist.
+    /// The session's skills and the agent's, keyed by slug. A skill that did not exist is None.
     pub skills: BTreeMap<String, Option<SkillSpec>>,
-    /// Those that only its sub-agents have.
+    /// The skills that only its sub-agents have.
     pub sub_agent_skills: BTreeMap<String, Option<SkillSpec>>,
     pub setting: RunInputs,
-    /// Set for a workflow's run. `agent` then holds what the two have in common.
+    /// This is set for a workflow's run. `agent` then holds what the two have in common.
     pub workflow: Option<Arc<PinnedWorkflow>>,
     /// How many sub-agents lie between the run and the agent that a person or a workflow started.
     pub depth: u32,
@@ -42,19 +42,19 @@ pub struct RunSpec {
     pub unattended: bool,
     /// The channel on which its answer goes to its caller.
     pub answers_on: Option<String>,
-    /// For the session's next run, a recovery or a fork, which resolve the variables anew.
+    /// This and the next three fields are for the session's next run, a recovery or a fork, which resolve the variables anew.
     pub environments: Vec<String>,
-    /// Likewise: the declared keys whose values the caller gave.
+    /// The declared keys whose values the caller gave.
     pub given: Vec<String>,
-    /// Likewise: the keys that the caller set explicitly, as with `--env`, and did not just have in their shell.
+    /// The keys that the caller set explicitly, as with `--env`, and did not just have in their shell.
     #[serde(default)]
     pub given_explicitly: Vec<String>,
-    /// Likewise: the keys whose values an environment gave, each with its slug. A pin of format 1 has None.
+    /// The keys whose values an environment gave, each with its slug. This is None in format 1.
     #[serde(default)]
     pub from_environments: Option<BTreeMap<String, String>>,
 }
 
-/// Compiled when the run is asked for, so that a later build numbers its tasks alike.
+/// A run's workflow. It is compiled when the run is asked for, so that a later build numbers its tasks alike.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PinnedWorkflow {
     pub program: Program,
@@ -69,25 +69,23 @@ pub struct PinnedWorkflow {
 pub const MAX_SUB_AGENT_DEPTH: u32 = 3;
 
 impl RunSpec {
-    /// With nothing but the agent.
+    /// Makes a spec that has only the agent.
     pub fn of(agent: Pinned<AgentSpec>) -> Self {
-        let (servers, skills, setting, model, approve_all, unattended, environments, given) = Default::default();
-        let (sub_agent_skills, workflow, depth, corrections, answers_on) = Default::default();
         Self {
             agent,
-            sub_agent_skills,
-            workflow,
-            depth,
-            corrections,
-            servers,
-            skills,
-            setting,
-            model,
-            approve_all,
-            unattended,
-            answers_on,
-            environments,
-            given,
+            servers: BTreeMap::new(),
+            skills: BTreeMap::new(),
+            sub_agent_skills: BTreeMap::new(),
+            setting: RunInputs::default(),
+            workflow: None,
+            depth: 0,
+            corrections: None,
+            model: None,
+            approve_all: false,
+            unattended: false,
+            answers_on: None,
+            environments: Vec::new(),
+            given: Vec::new(),
             given_explicitly: Vec::new(),
             from_environments: Some(BTreeMap::new()),
         }
@@ -154,20 +152,21 @@ impl RunSpec {
     }
 }
 
+/// One version of a document, frozen for a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pinned<Spec> {
     pub slug: String,
     pub version: u32,
     /// The folder of the file that it came from, where its relative paths start.
     pub origin: PathBuf,
-    /// Of a plugin's member: its files, which take the place of that folder.
+    /// A plugin's member has the digest of its files, which take the place of that folder.
     pub package: Option<Digest>,
-    /// Likewise: its plugin's id, which names the folder that outlives upgrades.
+    /// A plugin's member has its plugin's id, which names the folder that outlives upgrades.
     pub plugin: Option<String>,
     pub spec: Spec,
 }
 
-/// What setup made of the pin. It changes only when a tool does, so providers' caches hit.
+/// What setup made of the run's spec. It changes only when a tool does, so providers' caches hit.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
     /// `provider/name`. Empty for a workflow.
@@ -177,6 +176,7 @@ pub struct Plan {
     pub tools: Vec<PlannedTool>,
 }
 
+/// A tool of a run, with all the rules that bear on its calls.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PlannedTool {
     /// The name that the model sees.
@@ -189,7 +189,7 @@ pub struct PlannedTool {
     pub declared_repeatable: bool,
     /// The tool that can say what became of a call of this one.
     pub observer: Option<String>,
-    /// Of a built-in tool, with what to ask.
+    /// Which calls of a built-in tool need approval, and what to ask.
     pub gate: Option<(Gate, String)>,
     pub pins: Vec<ToolPin>,
     pub overrides: Vec<ToolApprovalOverride>,
@@ -213,7 +213,7 @@ impl PlannedTool {
         }
     }
 
-    /// Whether it may be sent again. Short of the author's word, that takes the classifier's and the server's together.
+    /// Whether it may be sent again. Unless the document says so, both the classifier and the server must say that it only reads.
     pub fn is_repeatable(&self) -> bool {
         let reads = self.verdict == Some(Verdict::Cleared) && self.definition.read_only == Some(true);
         let doubted = self.definition.is_marked_as_writing()
@@ -236,7 +236,7 @@ impl RunSpec {
     pub fn hosts_for_commands(&self) -> Vec<String> {
         match &self.agent.spec.workspace {
             Some(workspace) => workspace.allowed_hosts.clone(),
-            // Only version 0.1 pinned a workflow's commands without a workspace. Such a run keeps the network that it began with.
+            // Only version 0.1 froze a workflow's commands without a workspace. Such a run keeps the network that it began with.
             None if self.workflow.is_some() => vec![ANY_HOST.into()],
             None => Vec::new(),
         }

@@ -1,79 +1,125 @@
-//! The layers of the approval policy, as a pure function.
+//! The layers of the approval policy, and their order.
 
 use abide_proto::{
     catalog::{Change, ReportedTool, Verdict},
     run::Source,
 };
-use abide_rules::plan::PlannedTool;
 use serde_json::Value;
 
-/// What holds beside the tool's own rules.
+use crate::plan::PlannedTool;
+
+/// Each layer that applies to a call overrules those before it. All that depends on the order reads it from here.
+const LAYERS: [Source; 12] = [
+    Source::Unclassified,
+    Source::Classifier,
+    Source::Annotation,
+    Source::Builtin,
+    Source::Workflow,
+    Source::Pinned,
+    Source::Override,
+    Source::Lease,
+    Source::Access,
+    Source::Drift,
+    Source::ApproveAll,
+    Source::UnknownOutcome,
+];
+
+pub(super) fn overrules(layer: Source, other: Source) -> bool {
+    let position = |source| LAYERS.iter().position(|listed| *listed == source).expect("every layer is listed");
+    position(layer) > position(other)
+}
+
+/// What has happened in the run that bears on a call, apart from the tool's own rules.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Circumstances {
+    /// A blanket approval covers the tool.
     pub leased: bool,
     /// The tool has changed during the run, and nobody has approved a call of it since.
     pub drifted: bool,
+    /// The run was started with `--approve-all`.
     pub approve_all: bool,
+    /// The call may repeat a write whose outcome is unknown.
     pub unknown_outcome: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Judgement {
+pub struct PolicyDecision {
+    /// The last layer that applied.
     pub source: Source,
     pub gated: bool,
     /// What to ask, with its placeholders still in it.
     pub template: String,
 }
 
-/// Each layer that applies overrules those before it. Without arguments, this tells whether any call could be gated.
-/// A rule that still has a condition gates, so the rules for a call come from [`crate::evaluate_rules`].
-pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circumstances) -> Judgement {
-    let mut layers = vec![match &tool.verdict {
-        None | Some(Verdict::Failed) => (Source::Unclassified, true, None),
-        Some(Verdict::Cleared) => (Source::Classifier, false, None),
-        Some(Verdict::Gated { message }) => (Source::Classifier, true, Some(message)),
-    }];
-    layers.extend(tool.definition.is_marked_as_writing().then_some((Source::Annotation, true, None)));
-    layers.extend(tool.definition.built_in.then_some((Source::Builtin, false, None)));
-    layers.extend(tool.gate.iter().map(|(gate, message)| (Source::Builtin, gate.stops(arguments), Some(message))));
-    for pin in &tool.pins {
-        layers.push((Source::Pinned, true, pin.message.as_ref()));
-    }
-    let mut failed = false;
-    for rule in &tool.overrides {
-        failed |= rule.when.is_some();
-        layers.push((Source::Override, rule.requires_approval || failed, rule.message.as_ref()));
-    }
-    let Circumstances { leased, drifted, approve_all, unknown_outcome } = circumstances;
-    let access_question = tool.gate.as_ref().and_then(|(gate, _)| gate.access_question(arguments?));
-    let later = [
-        (leased, Source::Lease, false),
-        (access_question.is_some(), Source::Access, true),
-        (drifted, Source::Drift, true),
-        (approve_all, Source::ApproveAll, false),
-        (unknown_outcome, Source::UnknownOutcome, true),
-    ];
-    layers.extend(later.into_iter().filter(|(applies, ..)| *applies).map(|(_, source, gated)| (source, gated, None)));
-
-    let (source, gated, _) = *layers.last().expect("the first layer always applies");
-    let template = layers.iter().rev().find_map(|(.., message)| message.filter(|message| !message.is_empty()));
-    let template = template.map_or("Execute {{tool_name}}", String::as_str);
-    // It comes first, so that a long command cannot push it out of sight.
-    Judgement { source, gated, template: access_question.unwrap_or_default() + template }
+/// One rule that applies to a call.
+struct AppliedRule<'a> {
+    source: Source,
+    gated: bool,
+    message: Option<&'a str>,
 }
 
-/// How a tool stands outside any run.
+/// Decides whether a call needs approval. Without arguments, this tells whether any call of the tool could.
+///
+/// A rule that still has a condition gates, so the caller evaluates the conditions first.
+pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circumstances) -> PolicyDecision {
+    let access_question = tool.gate.as_ref().and_then(|(gate, _)| gate.access_question(arguments?));
+    let mut rules = Vec::new();
+    for source in LAYERS {
+        let mut apply = |gated, message| rules.push(AppliedRule { source, gated, message });
+        match source {
+            Source::Unclassified => apply(true, None),
+            Source::Classifier => match &tool.verdict {
+                Some(Verdict::Cleared) => apply(false, None),
+                Some(Verdict::Gated { message }) => apply(true, Some(message.as_str())),
+                Some(Verdict::Failed) | None => {}
+            },
+            Source::Annotation if tool.definition.is_marked_as_writing() => apply(true, None),
+            Source::Builtin => match &tool.gate {
+                Some((gate, message)) => apply(gate.stops(arguments), Some(message.as_str())),
+                None if tool.definition.built_in => apply(false, None),
+                None => {}
+            },
+            Source::Pinned => {
+                for pin in &tool.pins {
+                    apply(true, pin.message.as_deref());
+                }
+            }
+            Source::Override => {
+                let mut has_failed_condition = false;
+                for rule in &tool.overrides {
+                    has_failed_condition |= rule.when.is_some();
+                    apply(rule.requires_approval || has_failed_condition, rule.message.as_deref());
+                }
+            }
+            Source::Lease if circumstances.leased => apply(false, None),
+            Source::Access if access_question.is_some() => apply(true, None),
+            Source::Drift if circumstances.drifted => apply(true, None),
+            Source::ApproveAll if circumstances.approve_all => apply(false, None),
+            Source::UnknownOutcome if circumstances.unknown_outcome => apply(true, None),
+            _ => {}
+        }
+    }
+
+    let last = rules.last().expect("the first layer always applies");
+    let message = rules.iter().rev().filter_map(|rule| rule.message).find(|message| !message.is_empty());
+    // The request for access comes first, so that a long command cannot push it out of sight.
+    let template = access_question.unwrap_or_default() + message.unwrap_or("Execute {{tool_name}}");
+    PolicyDecision { source: last.source, gated: last.gated, template }
+}
+
+/// Describes how the policy treats a tool outside any run.
 pub fn report(tool: &PlannedTool, change: Change) -> ReportedTool {
-    let (definition, judgement) = (&tool.definition, judge(tool, None, Circumstances::default()));
+    let definition = &tool.definition;
+    let decision = judge(tool, None, Circumstances::default());
     let verdict = tool.verdict.as_ref().filter(|verdict| **verdict != Verdict::Failed);
     ReportedTool {
         name: definition.name.clone(),
-        requires_approval: judgement.gated,
-        source: judgement.source,
-        from_destructive_hint: judgement.source == Source::Annotation && definition.destructive == Some(true),
+        requires_approval: decision.gated,
+        source: decision.source,
+        from_destructive_hint: decision.source == Source::Annotation && definition.destructive == Some(true),
         classifier_gates: verdict.map(|verdict| *verdict != Verdict::Cleared),
         repeatable: tool.is_repeatable(),
-        message: judgement.gated.then(|| judgement.template.replace("{{tool_name}}", &definition.name)),
+        message: decision.gated.then(|| decision.template.replace("{{tool_name}}", &definition.name)),
         change,
     }
 }
@@ -110,8 +156,8 @@ mod tests {
         PlannedTool::new("shop", &Default::default(), ToolDefinition::default(), &Default::default())
     }
 
-    fn word(tool: &PlannedTool, arguments: Value, circumstances: Circumstances) -> (Source, bool) {
-        let Judgement { source, gated, .. } = judge(tool, Some(&arguments), circumstances);
+    fn decide(tool: &PlannedTool, arguments: Value, circumstances: Circumstances) -> (Source, bool) {
+        let PolicyDecision { source, gated, .. } = judge(tool, Some(&arguments), circumstances);
         (source, gated)
     }
 
@@ -140,7 +186,7 @@ mod tests {
                 apply(&mut tool, &mut now);
                 expected = (*source, *gated);
             }
-            assert_eq!(word(&tool, json!({}), now), expected, "{subset:b}");
+            assert_eq!(decide(&tool, json!({}), now), expected, "{subset:b}");
         }
     }
 
@@ -151,25 +197,26 @@ mod tests {
         tool.overrides = from_value(json!([{"tool_name": "", "requires_approval": false}])).unwrap();
         let leased = Circumstances { leased: true, ..Default::default() };
         let nothing = json!({"command": "make", "network": false, "read_paths": []});
-        assert_eq!(word(&tool, nothing, leased), (Source::Lease, false));
+        assert_eq!(decide(&tool, nothing, leased), (Source::Lease, false));
         for (name, value, question) in [
             ("network", json!(true), "With the whole network: Run it"),
             ("read_paths", json!(["~/a"]), r#"With permission to read ["~/a"]: Run it"#),
             ("write_paths", json!(["/b"]), r#"With permission to write ["/b"]: Run it"#),
         ] {
             let arguments = json!({"command": "make", name: value});
-            let Judgement { source, gated, template } = judge(&tool, Some(&arguments), leased);
+            let PolicyDecision { source, gated, template } = judge(&tool, Some(&arguments), leased);
             assert_eq!((source, gated, fill(&template, "", &arguments).as_str()), (Source::Access, true, question));
             let approve_all = Circumstances { approve_all: true, ..leased };
-            assert_eq!(word(&tool, arguments, approve_all), (Source::ApproveAll, false));
+            assert_eq!(decide(&tool, arguments, approve_all), (Source::ApproveAll, false));
         }
     }
 
     #[test]
     fn annotations_clear_nothing() {
         let mut tool = tool();
-        (tool.definition.read_only, tool.definition.destructive) = (Some(true), Some(false));
-        assert_eq!(word(&tool, json!({}), Circumstances::default()), (Source::Unclassified, true));
+        tool.definition.read_only = Some(true);
+        tool.definition.destructive = Some(false);
+        assert_eq!(decide(&tool, json!({}), Circumstances::default()), (Source::Unclassified, true));
         assert!(!tool.is_repeatable());
     }
 

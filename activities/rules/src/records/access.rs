@@ -10,6 +10,7 @@ use abide_documents::{
 use abide_proto::{caller::Caller, channel::Provider};
 use serde_json::{Map, Value};
 
+/// One caller's rights in one datastore.
 pub struct Access<'a> {
     pub datastore: &'a DatastoreSpec,
     pub role: Option<&'a str>,
@@ -22,14 +23,15 @@ pub struct Access<'a> {
 impl<'a> Access<'a> {
     pub fn of(datastore: &'a DatastoreSpec, caller: &Caller) -> Self {
         let owners: Vec<_> = caller.identities().map(|(kind, value)| owner(kind, value)).collect();
-        let (owner, rules) = (owners.first().cloned(), &datastore.authorization);
+        let owner = owners.first().cloned();
+        let rules = &datastore.authorization;
         let is_caller = |subject: &BoundSubject| match (&subject.channel_sender, &subject.principal) {
             (Some(sender), _) => owners.contains(&self::owner(&sender.sender_kind, &sender.value)),
             (None, principal) => principal.as_ref().is_some_and(|principal| caller.is_person(&principal.id)),
         };
         let bound = rules.bindings.iter().find(|binding| is_caller(&binding.subject)).map(|binding| &binding.role);
         // Callers without a name would share their own rows.
-        let role = bound.or(rules.default_role.as_ref()).filter(|_| owner.is_some());
+        let role = if owner.is_some() { bound.or(rules.default_role.as_ref()) } else { None };
         Self { datastore, role: role.map(String::as_str), owner: owner.unwrap_or_default(), owners }
     }
 
@@ -39,7 +41,7 @@ impl<'a> Access<'a> {
         grant.ok_or_else(|| format!("this caller's role, `{role}`, may not {verb} in `{}`", collection.name))
     }
 
-    /// What every search for this verb has to be narrowed by.
+    /// Returns the filters that every search for this verb has to be narrowed by.
     pub fn reach(&self, collection: &Collection, verb: Verb) -> Result<Vec<Filter>, String> {
         if self.grant(collection, verb)?.scope == Scope::All {
             return Ok(Vec::new());

@@ -10,9 +10,9 @@ use abide_documents::{
 };
 
 /// How many other records one constraint may look at. Other writes wait meanwhile.
-pub const MOST_CANDIDATES: u32 = 5000;
+pub const MAX_CANDIDATES: u32 = 5000;
 
-/// Compiled, and in the order in which they are judged.
+/// A collection's constraints, compiled, in the order in which they are checked.
 pub struct Constraints<'a> {
     pub collection: &'a Collection,
     datastore: &'a DatastoreSpec,
@@ -39,8 +39,8 @@ pub struct Search<'a> {
     constraint: &'a Constraint<'a>,
 }
 
-/// One record, being judged.
-pub struct Trial<'a> {
+/// The check of one record against the constraints.
+pub struct RecordCheck<'a> {
     constraints: &'a Constraints<'a>,
     record: &'a Record,
 }
@@ -70,9 +70,10 @@ impl<'a> Constraints<'a> {
         self.all.is_empty()
     }
 
-    /// Without those that the collection had before, whatever their names and messages were.
+    /// Drops the constraints that the collection had before, whatever their names and messages were.
     pub fn new_since(mut self, before: &DatastoreSpec) -> Self {
-        let (now, Ok(old)) = (self.collection, before.collection(&self.collection.name)) else { return self };
+        let now = self.collection;
+        let Ok(old) = before.collection(&now.name) else { return self };
         let keeps_types = |old: &Collection| {
             let retyped = |field: &Field| old.field(&field.name).is_ok_and(|old| old.kind != field.kind);
             !self.datastore.collection(&old.name).is_ok_and(|new| new.fields.iter().any(retyped))
@@ -95,20 +96,24 @@ impl<'a> Constraints<'a> {
         let in_cel = (checks.map(|check| &check.name))
             .chain(relations(&now.exists, &old.exists))
             .chain(relations(&now.not_exists, &old.not_exists));
-        let had: Vec<_> = in_cel.filter(|_| means_the_same).chain(uniques.map(|unique| &unique.name)).collect();
+        let mut had: Vec<_> = uniques.map(|unique| &unique.name).collect();
+        if means_the_same {
+            had.extend(in_cel);
+        }
         self.all.retain(|constraint| had.iter().all(|name| *name != constraint.name));
         self
     }
 
-    pub fn trial(&'a self, record: &'a Record) -> Trial<'a> {
-        Trial { constraints: self, record }
+    pub fn check(&'a self, record: &'a Record) -> RecordCheck<'a> {
+        RecordCheck { constraints: self, record }
     }
 }
 
-impl<'a> Trial<'a> {
-    /// Judges what the record alone decides, and gives what is left. An error is for the model, in the author's words.
+impl<'a> RecordCheck<'a> {
+    /// Checks what the record alone decides, and returns the searches for the rest. An error is for the model, in the author's words.
     pub fn searches(&self) -> Result<Vec<Search<'a>>, String> {
-        let (scene, mut searches) = (self.scene(), Vec::new());
+        let scene = self.scene();
+        let mut searches = Vec::new();
         for constraint in &self.constraints.all {
             let holds = |rule: &Rule| rule.holds(&scene, None).map_err(|why| constraint.undecided(&why));
             if !constraint.when.as_ref().map_or(Ok(true), holds)? {
@@ -118,7 +123,7 @@ impl<'a> Trial<'a> {
                 Test::Check(rule) if holds(rule)? => continue,
                 Test::Check(_) => return Err(constraint.message.into()),
                 Test::Relation { that, fits, .. } => (*that, fits.narrowing(&scene, that)),
-                Test::Unique(unique) => match self.twins(unique) {
+                Test::Unique(unique) => match self.duplicate_filters(unique) {
                     Some(filters) => (self.constraints.collection, filters),
                     None => continue,
                 },
@@ -130,12 +135,14 @@ impl<'a> Trial<'a> {
 
     /// `found` are up to [`Search::limit`] of the records that pass its filters.
     pub fn conclude(&self, search: &Search<'_>, found: Vec<Record>) -> Result<(), String> {
-        let (constraint, mut others) = (search.constraint, found.iter().filter(|other| other.id() != self.record.id()));
+        let constraint = search.constraint;
+        let mut others = found.iter().filter(|other| other.id() != self.record.id());
         let Test::Relation { that, fits, wanted } = &constraint.test else {
             return others.next().map_or(Ok(()), |_| Err(constraint.message.into()));
         };
-        let too_many = || format!("it would have to look at over {MOST_CANDIDATES} records");
-        let (scene, mut doubt) = (self.scene(), (found.len() >= search.limit() as usize).then(too_many));
+        let too_many = || format!("it would have to look at over {MAX_CANDIDATES} records");
+        let scene = self.scene();
+        let mut doubt = (found.len() >= search.limit() as usize).then(too_many);
         // As in CEL's own `exists`, one record that fits settles it, whatever the others are.
         let is_found = others.any(|other| {
             fits.holds(&scene, Some((that, other))).unwrap_or_else(|why| {
@@ -143,10 +150,10 @@ impl<'a> Trial<'a> {
                 false
             })
         });
-        match doubt.filter(|_| !is_found) {
-            Some(why) => Err(constraint.undecided(&why)),
-            None if is_found == *wanted => Ok(()),
-            None => Err(constraint.message.into()),
+        match doubt {
+            Some(why) if !is_found => Err(constraint.undecided(&why)),
+            _ if is_found == *wanted => Ok(()),
+            _ => Err(constraint.message.into()),
         }
     }
 
@@ -154,8 +161,8 @@ impl<'a> Trial<'a> {
         Scene::new(self.constraints.collection, self.record, self.constraints.datastore.zone())
     }
 
-    /// What finds the records that it would clash with. None if the constraint does not apply to it.
-    fn twins(&self, Unique { fields, among, .. }: &Unique) -> Option<Vec<Filter>> {
+    /// Returns the filters that find the records it would duplicate, or None if the constraint does not apply to it.
+    fn duplicate_filters(&self, Unique { fields, among, .. }: &Unique) -> Option<Vec<Filter>> {
         let same = |field: &str| {
             Some(self.record.get(field)).filter(|value| !value.is_null()).map(|value| Filter::new(field, Op::Eq, value))
         };
@@ -171,7 +178,7 @@ impl<'a> Trial<'a> {
 impl Search<'_> {
     pub fn limit(&self) -> u32 {
         // The record itself may be among them.
-        if let Test::Unique(_) = self.constraint.test { 2 } else { MOST_CANDIDATES + 1 }
+        if let Test::Unique(_) = self.constraint.test { 2 } else { MAX_CANDIDATES + 1 }
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, from_value, json};
 
 use super::{
     access::Access,
-    constraint::{Constraints, MOST_CANDIDATES},
+    constraint::{Constraints, MAX_CANDIDATES},
 };
 
 fn datastore(more: Value) -> DatastoreSpec {
@@ -152,13 +152,13 @@ fn a_relation_that_cannot_be_judged_refuses_and_quotes_nobody() {
     let constraints = Constraints::of(&datastore, &datastore.collections[0]).unwrap();
     let [this, fitting, unfitting, faulty] = [("a", true), ("b", true), ("c", false), ("secret", true)]
         .map(|(name, truth)| record(json!({"a_string": name, "a_json": {&name[..1]: truth}})).unwrap());
-    let trial = constraints.trial(&this);
+    let check = constraints.check(&this);
     let conclude =
-        |found: Vec<&Record>| trial.conclude(&trial.searches().unwrap()[0], found.into_iter().cloned().collect());
+        |found: Vec<&Record>| check.conclude(&check.searches().unwrap()[0], found.into_iter().cloned().collect());
     assert_eq!(conclude(vec![&this, &unfitting]), Ok(()));
     assert_eq!(conclude(vec![&faulty, &fitting]), Err("clash".into()));
     assert!(conclude(vec![&faulty]).is_err_and(|why| why.contains("cannot be judged") && !why.contains("secret")));
-    assert!(conclude(vec![&unfitting; MOST_CANDIDATES as usize + 1]).is_err_and(|why| why.contains("over 5000")));
+    assert!(conclude(vec![&unfitting; MAX_CANDIDATES as usize + 1]).is_err_and(|why| why.contains("over 5000")));
 }
 
 #[test]

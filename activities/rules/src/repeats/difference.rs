@@ -63,7 +63,7 @@ const IDENTIFIER_WORDS: [&str; 20] = [
 ];
 
 /// Whether the arguments of a later call show that it is not a repeat of the earlier one.
-pub(crate) fn are_clearly_different(earlier: &Value, later: &Value) -> bool {
+pub(super) fn are_clearly_different(earlier: &Value, later: &Value) -> bool {
     let mut comparison = Comparison { remaining: MAX_COMPARISONS };
     comparison.differs(Role::Unknown, earlier, later)
 }

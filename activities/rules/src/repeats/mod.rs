@@ -1,12 +1,64 @@
 //! Decides whether a call may repeat an earlier write whose outcome the model does not know.
 
+mod difference;
+
 use abide_documents::builtin::Builtin;
-use abide_proto::{attached::AttachedTool, id::Digest};
-use abide_rules::plan::PlannedTool;
-use abide_store::{Doubt, UnknownOperation};
+use abide_proto::{
+    attached::AttachedTool,
+    id::{Digest, OperationId},
+    run::CallOutcome,
+};
+use difference::are_clearly_different;
 use serde_json::Value;
 
-use crate::difference::are_clearly_different;
+use crate::{ledger::State, plan::PlannedTool};
+
+/// An earlier write whose outcome the model does not know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnknownOperation {
+    pub id: OperationId,
+    pub server: String,
+    /// A digest of where it was sent.
+    pub destination: Digest,
+    pub arguments: Value,
+    pub doubt: Doubt,
+}
+
+/// Why the model may repeat a write by mistake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    /// No answer came, and nobody has found out whether the write took effect.
+    Unresolved,
+    /// The write took effect, which came out after the model had been told otherwise.
+    TookEffect,
+    /// A fork, or the session that this one was forked from, is sending it.
+    InFlight,
+}
+
+/// What is recorded of a write in this session, or in one that shares a beginning with it.
+#[derive(Clone, Copy, Debug)]
+pub struct EarlierWrite {
+    pub state: State,
+    /// Whether it took effect, once its unknown outcome has been resolved.
+    pub happened: Option<bool>,
+    /// The outcome that the model was told.
+    pub reported_outcome: Option<CallOutcome>,
+    /// Whether its run is in the same tree as one of this session's runs.
+    pub is_of_this_session: bool,
+}
+
+impl EarlierWrite {
+    /// Returns None if the model cannot repeat the write by mistake.
+    pub fn doubt(&self) -> Option<Doubt> {
+        let was_misreported = matches!(self.reported_outcome, Some(CallOutcome::Unknown | CallOutcome::NotRun));
+        match (self.state, self.happened) {
+            (State::Sending, _) if !self.is_of_this_session => Some(Doubt::InFlight),
+            (State::Unknown, None) => Some(Doubt::Unresolved),
+            (State::Unknown, Some(true)) if was_misreported => Some(Doubt::TookEffect),
+            _ => None,
+        }
+    }
+}
 
 /// A call that is about to meet the gate.
 pub(crate) struct LaterCall<'a> {
@@ -40,7 +92,7 @@ pub(crate) fn may_repeat(later: &LaterCall<'_>, earlier: &UnknownOperation) -> b
     !are_clearly_different(&earlier.arguments, arguments)
 }
 
-/// For abide's own tools: whether two calls have the same command, or else the same arguments.
+/// Whether two calls of one of abide's own tools have the same command, or else the same arguments.
 fn has_same_content(earlier: &Value, later: &Value) -> bool {
     match (earlier["command"].as_str(), later["command"].as_str()) {
         (Some(earlier), Some(later)) => earlier.split_whitespace().eq(later.split_whitespace()),
@@ -57,7 +109,7 @@ mod tests {
 
     const ID: &str = "00000000-0000-0000-0000-000000000000";
 
-    /// A later call, and the earlier one that it is held against. Each server is its name and its address.
+    /// A later call, and the earlier one that it is compared with. Each server is its name and its address.
     struct Case {
         tool: &'static str,
         earlier_server: (&'static str, &'static str),
@@ -102,6 +154,27 @@ mod tests {
             };
             may_repeat(&later, &earlier)
         }
+    }
+
+    #[test]
+    fn an_unknown_write_is_in_doubt_until_it_had_no_effect_or_the_model_knows_that_it_had() {
+        let doubt = |happened, outcome| {
+            EarlierWrite { state: State::Unknown, happened, reported_outcome: Some(outcome), is_of_this_session: true }
+                .doubt()
+        };
+        assert_eq!(doubt(None, CallOutcome::Unknown), Some(Doubt::Unresolved));
+        assert_eq!(doubt(Some(true), CallOutcome::Unknown), Some(Doubt::TookEffect));
+        assert_eq!(doubt(Some(true), CallOutcome::NotRun), Some(Doubt::TookEffect));
+        assert_eq!(doubt(Some(true), CallOutcome::Ok), None);
+        assert_eq!(doubt(Some(false), CallOutcome::Unknown), None);
+    }
+
+    #[test]
+    fn a_write_in_flight_is_in_doubt_only_for_another_session() {
+        let own =
+            EarlierWrite { state: State::Sending, happened: None, reported_outcome: None, is_of_this_session: true };
+        assert_eq!(own.doubt(), None);
+        assert_eq!(EarlierWrite { is_of_this_session: false, ..own }.doubt(), Some(Doubt::InFlight));
     }
 
     #[test]

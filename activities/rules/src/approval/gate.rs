@@ -1,0 +1,257 @@
+//! Decides whether one call may run now, and otherwise words what a person or the model is told.
+
+use abide_proto::{
+    attached::AttachedTool,
+    id::Digest,
+    run::{CallOutcome, Decision, Source},
+    tool::ToolResult,
+    wording::tool_name,
+};
+use serde_json::{Value, json};
+
+use super::{
+    ApprovalRecord, Gating, PriorApprovals,
+    policy::{Circumstances, PolicyDecision, fill, judge},
+};
+use crate::{
+    plan::PlannedTool,
+    repeats::{Doubt, LaterCall, UnknownOperation, may_repeat},
+};
+
+const UNATTENDED: &str = "This call needs a person's approval, and this run is unattended, so it was skipped. Do not try \
+                          to work around that: go on without it, and say what was left undone.";
+
+/// This text precedes a person's reason, in the result of a call that they have declined.
+pub const COMMENT: &str = " They said: ";
+
+pub enum GateDecision {
+    /// The call needs no approval.
+    Free(Source),
+    /// The call waits for an approval.
+    Gated(Gating),
+    /// The call needs an approval, and nobody is there to ask.
+    Skipped(Source, ToolResult),
+    /// The call cannot run, so the policy was not applied.
+    Refused(ToolResult),
+}
+
+/// Everything that the decision on one call depends on.
+#[derive(Clone, Copy)]
+pub struct GateInputs<'a> {
+    /// The tool, with the conditions of its rules evaluated for these arguments.
+    pub tool: &'a PlannedTool,
+    /// Why a condition could not be evaluated.
+    pub condition_failure: Option<&'a str>,
+    pub arguments: &'a Value,
+    /// The digest of the tool's definition.
+    pub definition: &'a Digest,
+    /// A digest of where the call goes.
+    pub destination: &'a Digest,
+    /// A digest of whose credentials it carries.
+    pub authority: &'a Digest,
+    pub approve_all: bool,
+    pub unattended: bool,
+    pub prior_approvals: &'a PriorApprovals,
+    /// The earlier writes by tools of this name whose outcome the model does not know, oldest first.
+    pub unknown_writes: &'a [UnknownOperation],
+}
+
+pub fn decide(inputs: GateInputs<'_>) -> GateDecision {
+    let GateInputs { tool, arguments, destination, approve_all, .. } = inputs;
+    let name = &tool.definition.name;
+    let later = LaterCall { tool, arguments, destination, approve_all };
+    let repeated: Vec<_> = inputs.unknown_writes.iter().filter(|earlier| may_repeat(&later, earlier)).collect();
+    // No attached tool waits for a person, so a call that may be a repeat is refused.
+    if let Some(earlier) = repeated.last()
+        && AttachedTool::named(&tool.server, name).is_some()
+    {
+        let why = format!("it may repeat operation {}, which got no answer and may have taken effect.", earlier.id);
+        return GateDecision::Refused(ToolResult::not_run(why));
+    }
+
+    let change_shown_at = inputs.prior_approvals.change_shown_at();
+    let blanket_approval_at = inputs.prior_approvals.blanket_approval_at;
+    let unseen_change = if change_shown_at.is_none() { tool.drift.as_ref() } else { None };
+    let circumstances = Circumstances {
+        // A blanket approval from before a change does not cover the changed tool.
+        leased: blanket_approval_at.is_some() && (tool.drift.is_none() || blanket_approval_at >= change_shown_at),
+        drifted: unseen_change.is_some(),
+        approve_all,
+        unknown_outcome: !repeated.is_empty(),
+    };
+    let PolicyDecision { source, gated, template } = judge(tool, Some(arguments), circumstances);
+    if !gated {
+        return GateDecision::Free(source);
+    }
+    if inputs.unattended {
+        return GateDecision::Skipped(source, ToolResult::text(CallOutcome::Skipped, UNATTENDED));
+    }
+
+    let mut message = fill(&template, name, arguments);
+    if let Some(failure) = inputs.condition_failure {
+        message += &format!(" ({failure})");
+    }
+    if let Some(difference) = unseen_change {
+        message += &format!(" (this tool is not as it was when the run began: {difference})");
+    }
+    if let Some(earlier) = repeated.last() {
+        message += &repeat_warning(tool, earlier);
+    }
+    let binding = Digest::of_json(&json!({
+        "definition": inputs.definition,
+        "destination": destination,
+        "authority": inputs.authority,
+        // A person who approved before an outcome turned out unknown has not considered it.
+        "unknown": repeated.iter().map(|operation| operation.id).collect::<Vec<_>>(),
+    }));
+    GateDecision::Gated(Gating { source, message, fingerprint: inputs.definition.clone(), binding })
+}
+
+fn repeat_warning(tool: &PlannedTool, earlier: &UnknownOperation) -> String {
+    let doubt = match earlier.doubt {
+        Doubt::Unresolved => "got no answer and may have taken effect",
+        Doubt::TookEffect => "may have been the same write and took effect",
+        Doubt::InFlight => "may be the same write and is being sent by another run",
+    };
+    let earlier_tool = if earlier.server == tool.server {
+        "this tool".into()
+    } else {
+        tool_name(&earlier.server, &tool.definition.name)
+    };
+    format!(" (an earlier call of {earlier_tool}, operation {}, {doubt})", earlier.id)
+}
+
+/// The result of a call that a person has declined, or that nobody approved in time.
+pub fn declined_result(approval: &ApprovalRecord) -> Option<ToolResult> {
+    let (outcome, text) = match approval.decision? {
+        Decision::Rejected => {
+            (CallOutcome::Rejected, "A person rejected this call, so it was not run. Do not try to work around that.")
+        }
+        Decision::Skipped if approval.timed_out => (
+            CallOutcome::Skipped,
+            "Nobody approved this call in time, so it was not run. Do not try to work around that.",
+        ),
+        Decision::Skipped => (CallOutcome::Skipped, "A person skipped this call, so it was not run. Go on without it."),
+        Decision::Approved | Decision::Withdrawn => return None,
+    };
+    let comment = approval.comment.as_ref().map(|comment| format!("{COMMENT}{comment}")).unwrap_or_default();
+    Some(ToolResult::text(outcome, format!("{text}{comment}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use abide_proto::{catalog::Verdict, message::text_of, tool::ToolDefinition};
+    use uuid::Uuid;
+
+    use super::*;
+
+    /// A call of a tool that has no verdict, and so needs approval.
+    struct Case {
+        tool: PlannedTool,
+        unattended: bool,
+        prior_approvals: PriorApprovals,
+        unknown_writes: Vec<UnknownOperation>,
+    }
+
+    fn digest() -> Digest {
+        Digest::of_bytes(b"")
+    }
+
+    impl Case {
+        fn new() -> Self {
+            let definition = ToolDefinition { name: "charge".into(), ..Default::default() };
+            let tool = PlannedTool::new("shop", &Default::default(), definition, &Default::default());
+            Self { tool, unattended: false, prior_approvals: PriorApprovals::default(), unknown_writes: Vec::new() }
+        }
+
+        fn decide(&self) -> GateDecision {
+            decide(GateInputs {
+                tool: &self.tool,
+                condition_failure: None,
+                arguments: &json!({"order": 7}),
+                definition: &digest(),
+                destination: &digest(),
+                authority: &digest(),
+                approve_all: false,
+                unattended: self.unattended,
+                prior_approvals: &self.prior_approvals,
+                unknown_writes: &self.unknown_writes,
+            })
+        }
+
+        #[track_caller]
+        fn gating(&self) -> Gating {
+            let GateDecision::Gated(gating) = self.decide() else { panic!("the call is not gated") };
+            gating
+        }
+    }
+
+    fn approval(gating: &Gating, decision: Decision) -> ApprovalRecord {
+        ApprovalRecord {
+            id: Uuid::nil().into(),
+            arguments: digest(),
+            binding: gating.binding.clone(),
+            decision: Some(decision),
+            comment: None,
+            timed_out: false,
+        }
+    }
+
+    #[test]
+    fn an_unattended_run_skips_only_what_is_gated() {
+        let mut case = Case { unattended: true, ..Case::new() };
+        let GateDecision::Skipped(_, result) = case.decide() else { panic!("the call is not skipped") };
+        assert_eq!(result.outcome, CallOutcome::Skipped);
+        assert!(text_of(&result.parts).contains("Do not try to work around"));
+
+        case.tool.verdict = Some(Verdict::Cleared);
+        assert!(matches!(case.decide(), GateDecision::Free(Source::Classifier)));
+    }
+
+    #[test]
+    fn a_blanket_approval_from_before_a_change_does_not_cover_the_changed_tool() {
+        let mut case = Case::new();
+        case.prior_approvals.blanket_approval_at = Some(10);
+        assert!(matches!(case.decide(), GateDecision::Free(Source::Lease)));
+
+        case.tool.drift = Some("its description changed".into());
+        assert_eq!(case.gating().source, Source::Drift);
+        assert!(case.gating().message.contains("its description changed"));
+
+        case.prior_approvals.first_asked_at.push((Source::Drift, 20));
+        assert_eq!(case.gating().source, Source::Unclassified);
+
+        case.prior_approvals.blanket_approval_at = Some(30);
+        assert!(matches!(case.decide(), GateDecision::Free(Source::Lease)));
+    }
+
+    #[test]
+    fn an_approval_from_before_an_unknown_outcome_does_not_count() {
+        let mut case = Case::new();
+        let approved = approval(&case.gating(), Decision::Approved);
+        assert!(approved.approves(&case.gating()));
+
+        case.unknown_writes.push(UnknownOperation {
+            id: Uuid::nil().into(),
+            server: "shop".into(),
+            destination: digest(),
+            arguments: json!({"order": 7}),
+            doubt: Doubt::Unresolved,
+        });
+        let gating = case.gating();
+        assert_eq!(gating.source, Source::UnknownOutcome);
+        assert!(!approved.approves(&gating) && !approved.asks(&gating));
+    }
+
+    #[test]
+    fn the_model_is_told_why_a_call_was_declined() {
+        let gating = Case::new().gating();
+        let text = |approval: ApprovalRecord| declined_result(&approval).map(|result| text_of(&result.parts));
+        let rejected = ApprovalRecord { comment: Some("too much".into()), ..approval(&gating, Decision::Rejected) };
+        assert!(text(rejected).unwrap().ends_with("They said: too much"));
+        let expired = ApprovalRecord { timed_out: true, ..approval(&gating, Decision::Skipped) };
+        assert!(text(expired).unwrap().starts_with("Nobody approved this call in time"));
+        assert_eq!(text(approval(&gating, Decision::Approved)), None);
+        assert_eq!(text(approval(&gating, Decision::Withdrawn)), None);
+    }
+}
