@@ -6,15 +6,21 @@ use std::sync::{
 };
 
 use abide_contract::CallProgress;
-use abide_dispatch::{CallContext, ConnectError, Delivery, Link, Target, Ticket, assess, dispatch};
+use abide_dispatch::{
+    CallContext, Capture, ConnectError, Delivery, Hold, Link, Settlement, Target, Ticket, assess, dispatch,
+};
 use abide_proto::{
     event::EventKind,
     id::{CallId, Digest, StepId},
-    run::{CallOutcome, Decision, Usage},
+    run::{CallOutcome, Decision, Source, Usage},
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::plan::{Pinned, PlannedTool, RunSpec};
-use abide_store::{Capture, Error, HostEpoch, Hosting, NewCall, NewRun, NewStep, Ruling, Settlement, Store};
+use abide_rules::{
+    approval::{Ruling, gate::GateDecision},
+    hosting::{HostEpoch, Hosting},
+    plan::{Pinned, PlannedTool, RunSpec},
+};
+use abide_store::{Error, NewCall, NewRun, NewStep, Store};
 use serde_json::{Value, json};
 
 /// Counts what it is sent.
@@ -55,11 +61,11 @@ fn definition() -> ToolDefinition {
 }
 
 /// A run whose model has asked for one write.
-struct Setting {
+struct Fixture {
     store: Store,
     call: CallId,
     tool: PlannedTool,
-    tenure: HostEpoch,
+    epoch: HostEpoch,
     host: abide_proto::id::HostId,
     approve_all: bool,
     destination: &'static str,
@@ -67,7 +73,7 @@ struct Setting {
     stack: abide_tests::Stack,
 }
 
-impl Setting {
+impl Fixture {
     async fn new(approve_all: bool) -> Self {
         Self::calling_with(&json!({}), approve_all).await
     }
@@ -86,15 +92,15 @@ impl Setting {
         let run = NewRun::plain("o", RunSpec { approve_all, ..RunSpec::of(agent) }, "hi", "ada");
         let step = StepId { run: store.create_run(run).await.unwrap(), ordinal: 1 };
         let host = store.new_host().await.unwrap();
-        let Hosting::Here(tenure) = store.claim_run(step.run, host).await.unwrap() else {
+        let Hosting::Here(epoch) = store.claim_run(step.run, host).await.unwrap() else {
             panic!("nobody else hosts it")
         };
         let tool = PlannedTool::new("shop", &Default::default(), definition(), &Default::default());
-        let setting = Self {
+        let fixture = Self {
             store,
             call: step.call(0),
             tool,
-            tenure,
+            epoch,
             host,
             approve_all,
             destination: "here",
@@ -102,7 +108,7 @@ impl Setting {
             stack,
         };
 
-        let fate = assess(&setting.store, &setting.subject().await, arguments).await.unwrap();
+        let fate = assess(&fixture.store, &fixture.context().await, arguments).await.unwrap();
         let call = NewCall {
             provider_id: "c".into(),
             server: "shop".into(),
@@ -127,11 +133,11 @@ impl Setting {
             calls: vec![call],
             warning: None,
         };
-        setting.store.record_step(step).await.unwrap();
-        setting
+        fixture.store.record_step(step).await.unwrap();
+        fixture
     }
 
-    async fn subject(&self) -> CallContext<'_> {
+    async fn context(&self) -> CallContext<'_> {
         let (session, destination) =
             (self.store.run(self.call.run).await.unwrap().session, Digest::of_bytes(self.destination.as_bytes()));
         CallContext {
@@ -149,17 +155,17 @@ impl Setting {
     }
 
     async fn dispatch(&self) -> Result<Option<CallProgress>, Error> {
-        dispatch(&self.store, self.call, &self.subject().await, self.tenure, &self.server).await
+        dispatch(&self.store, self.call, &self.context().await, self.epoch, &self.server).await
     }
 
     /// What an attempt has done that dies or hangs right after its capture.
-    async fn capture(&self) -> Option<abide_store::Hold> {
+    async fn capture(&self) -> Option<Hold> {
         let digest = || Digest::of_bytes(b"");
         self.store
             .capture(
                 self.call,
                 &Capture { arguments: digest(), destination: digest(), authority: digest(), observer: None, round: 0 },
-                self.tenure,
+                self.epoch,
             )
             .await
             .unwrap()
@@ -176,34 +182,34 @@ impl Setting {
 
 #[tokio::test]
 async fn of_twenty_racing_attempts_one_sends() {
-    let setting = Setting::new(true).await;
-    for attempt in futures::future::join_all((0..20).map(|_| setting.dispatch())).await {
+    let fixture = Fixture::new(true).await;
+    for attempt in futures::future::join_all((0..20).map(|_| fixture.dispatch())).await {
         assert_eq!(attempt.unwrap(), Some(CallProgress::Settled));
     }
-    assert_eq!((setting.server.calls(), setting.outcomes().await), (1, vec![CallOutcome::Ok]));
+    assert_eq!((fixture.server.calls(), fixture.outcomes().await), (1, vec![CallOutcome::Ok]));
 }
 
 #[tokio::test]
 async fn a_captured_write_is_nobody_elses_to_send_or_to_settle() {
-    let setting = Setting::new(true).await;
-    let hold = setting.capture().await.unwrap();
-    assert!(setting.capture().await.is_none());
-    assert!(!setting.store.settle(setting.call, &ToolResult::not_run("no")).await.unwrap());
+    let fixture = Fixture::new(true).await;
+    let hold = fixture.capture().await.unwrap();
+    assert!(fixture.capture().await.is_none());
+    assert!(!fixture.store.settle(fixture.call, &ToolResult::not_run("no")).await.unwrap());
 
     // This returns when the lease has run out.
-    assert_eq!(setting.dispatch().await.unwrap(), Some(CallProgress::Settled));
+    assert_eq!(fixture.dispatch().await.unwrap(), Some(CallProgress::Settled));
 
-    assert!(!setting.store.may_send(&hold).await.unwrap());
-    setting.store.release(&hold, &Settlement::Completed(ToolResult::text(CallOutcome::Ok, "late"))).await.unwrap();
-    let operation = setting.store.operation(setting.call).await.unwrap();
+    assert!(!fixture.store.may_send(&hold).await.unwrap());
+    fixture.store.release(&hold, &Settlement::Completed(ToolResult::text(CallOutcome::Ok, "late"))).await.unwrap();
+    let operation = fixture.store.operation(fixture.call).await.unwrap();
     assert_eq!((operation.late_reply.as_deref(), operation.resolution.unwrap().happened), (Some("late"), true));
-    assert_eq!((setting.server.calls(), setting.outcomes().await), (0, vec![CallOutcome::Unknown]));
+    assert_eq!((fixture.server.calls(), fixture.outcomes().await), (0, vec![CallOutcome::Unknown]));
 }
 
 #[tokio::test]
 async fn an_attempt_that_gives_up_waits_for_another_that_is_sending() {
     /// It is down, and the other attempt captures the call during the last try.
-    struct Overtaken<'a>(&'a Setting, AtomicU32);
+    struct Overtaken<'a>(&'a Fixture, AtomicU32);
 
     impl Target for Overtaken<'_> {
         type Link = Server;
@@ -216,50 +222,50 @@ async fn an_attempt_that_gives_up_waits_for_another_that_is_sending() {
         }
     }
 
-    let setting = Setting::new(true).await;
-    let (subject, target) = (setting.subject().await, Overtaken(&setting, AtomicU32::new(0)));
-    let progress = dispatch(&setting.store, setting.call, &subject, setting.tenure, &target).await.unwrap();
-    assert_eq!((progress, setting.outcomes().await), (Some(CallProgress::Settled), vec![CallOutcome::Unknown]));
+    let fixture = Fixture::new(true).await;
+    let (context, target) = (fixture.context().await, Overtaken(&fixture, AtomicU32::new(0)));
+    let progress = dispatch(&fixture.store, fixture.call, &context, fixture.epoch, &target).await.unwrap();
+    assert_eq!((progress, fixture.outcomes().await), (Some(CallProgress::Settled), vec![CallOutcome::Unknown]));
 }
 
 #[tokio::test]
 async fn a_host_that_has_lost_its_run_captures_nothing() {
-    let setting = Setting::new(true).await;
-    setting.store.retire_host(setting.host).await.unwrap();
-    let successor = setting.store.new_host().await.unwrap();
-    assert!(matches!(setting.store.claim_run(setting.call.run, successor).await.unwrap(), Hosting::Here(_)));
+    let fixture = Fixture::new(true).await;
+    fixture.store.retire_host(fixture.host).await.unwrap();
+    let successor = fixture.store.new_host().await.unwrap();
+    assert!(matches!(fixture.store.claim_run(fixture.call.run, successor).await.unwrap(), Hosting::Here(_)));
 
-    assert!(matches!(setting.dispatch().await, Err(Error::Fenced)));
-    assert_eq!(setting.server.calls(), 0);
+    assert!(matches!(fixture.dispatch().await, Err(Error::Fenced)));
+    assert_eq!(fixture.server.calls(), 0);
 }
 
 #[tokio::test]
 async fn nothing_is_sent_once_the_run_is_cancelled() {
-    let setting = Setting::new(true).await;
-    let hold = setting.capture().await.unwrap();
-    setting.store.cancel(setting.call.run, "ada").await.unwrap();
-    assert!(!setting.store.may_send(&hold).await.unwrap());
-    setting.store.release(&hold, &Settlement::NotSent).await.unwrap();
+    let fixture = Fixture::new(true).await;
+    let hold = fixture.capture().await.unwrap();
+    fixture.store.cancel(fixture.call.run, "ada").await.unwrap();
+    assert!(!fixture.store.may_send(&hold).await.unwrap());
+    fixture.store.release(&hold, &Settlement::NotSent).await.unwrap();
 
-    assert!(matches!(setting.dispatch().await, Err(Error::Stopped)));
-    assert_eq!(setting.server.calls(), 0);
+    assert!(matches!(fixture.dispatch().await, Err(Error::Stopped)));
+    assert_eq!(fixture.server.calls(), 0);
 }
 
 #[tokio::test]
 async fn a_pause_holds_no_call_that_has_its_result_or_whose_run_is_cancelled() {
     for cancels in [false, true] {
-        let setting = Setting::new(true).await;
-        let (store, call) = (&setting.store, setting.call);
+        let fixture = Fixture::new(true).await;
+        let (store, call) = (&fixture.store, fixture.call);
         store.pause(call.run, "ada").await.unwrap();
-        assert_eq!(setting.dispatch().await.unwrap(), store.paused(call.run).await.unwrap().map(CallProgress::Gated));
+        assert_eq!(fixture.dispatch().await.unwrap(), store.paused(call.run).await.unwrap().map(CallProgress::Gated));
         if cancels {
             store.cancel(call.run, "ada").await.unwrap();
-            assert!(matches!(setting.dispatch().await, Err(Error::Stopped)));
+            assert!(matches!(fixture.dispatch().await, Err(Error::Stopped)));
         } else {
             store.settle(call, &ToolResult::not_run("no")).await.unwrap();
-            assert_eq!(setting.dispatch().await.unwrap(), Some(CallProgress::Settled));
+            assert_eq!(fixture.dispatch().await.unwrap(), Some(CallProgress::Settled));
         }
-        assert_eq!(setting.server.calls(), 0);
+        assert_eq!(fixture.server.calls(), 0);
     }
 }
 
@@ -269,30 +275,44 @@ async fn arguments_of_any_size_come_back_whole() {
     let mut rng = fastrand::Rng::with_seed(1);
     for length in [100, 100_000, 1_000_000] {
         let arguments = json!({"text": (0..length).map(|_| rng.alphanumeric()).collect::<String>()});
-        let setting = Setting::calling_with(&arguments, true).await;
-        assert!(setting.store.call(setting.call).await.unwrap().arguments == arguments, "{length}");
-        let events = setting.store.events(setting.call.run, 0).await.unwrap();
+        let fixture = Fixture::calling_with(&arguments, true).await;
+        assert!(fixture.store.call(fixture.call).await.unwrap().arguments == arguments, "{length}");
+        let events = fixture.store.events(fixture.call.run, 0).await.unwrap();
         assert!(events.last().unwrap().arguments == Some(arguments), "{length}");
     }
 }
 
 #[tokio::test]
 async fn arguments_that_were_changed_in_the_database_are_not_sent() {
-    let setting = Setting::calling_with(&json!({"cents": 1}), true).await;
+    let fixture = Fixture::calling_with(&json!({"cents": 1}), true).await;
     let change = sqlx::query("UPDATE contents SET zstd = $1 WHERE digest = (SELECT arguments FROM calls)");
     let others = zstd::bulk::compress(br#"{"cents":9}"#, 0).unwrap();
-    change.bind(others).execute(&mut setting.stack.database().await).await.unwrap();
+    change.bind(others).execute(&mut fixture.stack.database().await).await.unwrap();
 
-    assert!(matches!(setting.dispatch().await, Err(Error::Corrupt(_))));
-    assert_eq!(setting.server.calls(), 0);
+    assert!(matches!(fixture.dispatch().await, Err(Error::Corrupt(_))));
+    assert_eq!(fixture.server.calls(), 0);
+}
+
+#[tokio::test]
+async fn a_blanket_approval_does_not_reach_another_server() {
+    let mut fixture = Fixture::new(false).await;
+    let approval = fixture.store.inbox("o", 0, 1).await.unwrap().approvals.remove(0);
+    let approve_all = Ruling { decision: Decision::Approved, by: "ada", comment: None, arguments: None, lease: true };
+    fixture.store.decide(&approval, approve_all).await.unwrap();
+    let same_server = assess(&fixture.store, &fixture.context().await, &json!({})).await.unwrap();
+    assert!(matches!(same_server, GateDecision::Free(Source::Lease)));
+
+    fixture.tool.server = "till".into();
+    let other_server = assess(&fixture.store, &fixture.context().await, &json!({})).await.unwrap();
+    assert!(matches!(other_server, GateDecision::Gated(_)));
 }
 
 #[tokio::test]
 async fn an_approval_is_good_for_one_destination() {
-    let mut setting = Setting::new(false).await;
-    let approval = setting.store.inbox("o", 0, 1).await.unwrap().approvals.remove(0);
-    assert_eq!(setting.dispatch().await.unwrap(), Some(CallProgress::Gated(approval.id.into())));
-    setting
+    let mut fixture = Fixture::new(false).await;
+    let approval = fixture.store.inbox("o", 0, 1).await.unwrap().approvals.remove(0);
+    assert_eq!(fixture.dispatch().await.unwrap(), Some(CallProgress::Gated(approval.id.into())));
+    fixture
         .store
         .decide(
             &approval,
@@ -301,26 +321,26 @@ async fn an_approval_is_good_for_one_destination() {
         .await
         .unwrap();
 
-    setting.destination = "elsewhere";
+    fixture.destination = "elsewhere";
     assert!(
-        matches!(setting.dispatch().await.unwrap(), Some(CallProgress::Gated(again)) if again != approval.id.into())
+        matches!(fixture.dispatch().await.unwrap(), Some(CallProgress::Gated(again)) if again != approval.id.into())
     );
-    assert_eq!(setting.server.calls(), 0);
+    assert_eq!(fixture.server.calls(), 0);
 }
 
 #[tokio::test]
 async fn nothing_is_sent_under_another_login_than_the_one_that_was_judged() {
-    let mut setting = Setting::new(true).await;
-    setting.server.1 = Digest::of_bytes(b"somebody else");
-    assert_eq!((setting.dispatch().await.unwrap(), setting.server.calls()), (None, 0));
+    let mut fixture = Fixture::new(true).await;
+    fixture.server.1 = Digest::of_bytes(b"somebody else");
+    assert_eq!((fixture.dispatch().await.unwrap(), fixture.server.calls()), (None, 0));
 }
 
 #[tokio::test]
 async fn a_lease_that_ran_out_while_the_store_was_locked_does_not_make_a_write_unknown() {
-    let setting = Setting::new(true).await;
-    let hold = setting.capture().await.unwrap();
-    let mut database = setting.stack.database().await;
-    let is_shared = setting.stack.env.contains_key("ABIDE_DATABASE_URL");
+    let fixture = Fixture::new(true).await;
+    let hold = fixture.capture().await.unwrap();
+    let mut database = fixture.stack.database().await;
+    let is_shared = fixture.stack.env.contains_key("ABIDE_DATABASE_URL");
     let lock = if is_shared { "BEGIN; LOCK TABLE runs IN EXCLUSIVE MODE" } else { "BEGIN IMMEDIATE" };
     let mut lock = sqlx::Connection::begin_with(&mut database, lock).await.unwrap();
     let unlock = async {
@@ -333,23 +353,23 @@ async fn a_lease_that_ran_out_while_the_store_was_locked_does_not_make_a_write_u
     };
     // Another attempt is first in line when the store comes back.
     let given_up = ToolResult::not_run("the run was cancelled.");
-    let (is_settled, ()) = tokio::join!(setting.store.settle(setting.call, &given_up), unlock);
+    let (is_settled, ()) = tokio::join!(fixture.store.settle(fixture.call, &given_up), unlock);
     assert!(!is_settled.unwrap());
 
     let answer = Settlement::Completed(ToolResult::text(CallOutcome::Ok, "charged"));
-    setting.store.release(&hold, &answer).await.unwrap();
-    assert_eq!(setting.outcomes().await, [CallOutcome::Ok]);
+    fixture.store.release(&hold, &answer).await.unwrap();
+    assert_eq!(fixture.outcomes().await, [CallOutcome::Ok]);
 }
 
 #[tokio::test]
 async fn a_write_whose_capture_was_lost_in_a_failover_is_not_sent_again() {
-    let setting = Setting::new(true).await;
-    let hold = setting.capture().await.unwrap();
-    sqlx::query("DELETE FROM operations").execute(&mut setting.stack.database().await).await.unwrap();
+    let fixture = Fixture::new(true).await;
+    let hold = fixture.capture().await.unwrap();
+    sqlx::query("DELETE FROM operations").execute(&mut fixture.stack.database().await).await.unwrap();
     let answer = Settlement::Completed(ToolResult::text(CallOutcome::Ok, "charged"));
-    assert!(matches!(setting.store.release(&hold, &answer).await, Err(Error::Stopped)));
+    assert!(matches!(fixture.store.release(&hold, &answer).await, Err(Error::Stopped)));
 
-    let _ = setting.dispatch().await;
-    assert_eq!(setting.server.calls(), 0);
-    assert_eq!(setting.store.operations("o", false).await.unwrap().len(), 1);
+    let _ = fixture.dispatch().await;
+    assert_eq!(fixture.server.calls(), 0);
+    assert_eq!(fixture.store.operations("o", false).await.unwrap().len(), 1);
 }

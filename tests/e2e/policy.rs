@@ -1,4 +1,5 @@
-//! Conditions, leases, edits, timeouts and unattended runs.
+//! The parts of approvals that need the binary: its flags and settings, the helper process that evaluates a condition, and
+//! the timer that skips an approval. The rules are tested in `abide_rules::approval`.
 
 use abide_tests::Play;
 use serde_json::json;
@@ -28,19 +29,6 @@ async fn approve_all_clears_one_server_for_one_run() {
     shop.completed(&run).await;
     assert_eq!(shop.logged(&run, "call", "source").await, ["pinned", "pinned", "lease"]);
     assert_eq!((shop.approvals(&other).await.len(), shop.tools.charges()), (2, vec![1, 2, 3]));
-}
-
-#[tokio::test]
-async fn a_lease_does_not_reach_another_server() {
-    let shop = Shop::playing([]).await;
-    let till =
-        format!("kind: McpServer\nmetadata: {{name: till}}\nspec: {{http: {{url: '{}'}}}}\n---\n", shop.tools.url);
-    shop.apply(&(till + &shop.yaml(Transport::Http) + "    - till\n")).await;
-    let call = |tool| format!("{{calls: [{{tool: {tool}, arguments: {{n: 1}}}}]}}");
-    shop.write("replies.yaml", format!("replies: [{}, {}]", call("shop__charge"), call("till__charge")));
-    let run = shop.run(&["--model", "script/replies.yaml"]).await;
-    shop.abide(&["approve", &shop.approvals(&run).await[0], "--all"]).await.exits(0);
-    assert_eq!(shop.awaited(&run, "approvals").await.1["server"], "till");
 }
 
 #[tokio::test]

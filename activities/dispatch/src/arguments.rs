@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::Evaluator;
 
-/// The arguments, or what to tell the model about them.
+/// Returns the arguments, or what to tell the model about them.
 pub async fn check_arguments(
     evaluator: &dyn Evaluator,
     definition: &ToolDefinition,

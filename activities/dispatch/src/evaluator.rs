@@ -1,4 +1,4 @@
-//! The work on a call's arguments that somebody else has programmed: a rule's `when`, and a tool's schema.
+//! Evaluates code that abide does not control against a call's arguments: a rule's `when`, and a tool's schema.
 
 use std::{borrow::Cow, pin::Pin};
 
@@ -76,10 +76,10 @@ async fn may_apply(
 mod tests {
     use abide_dsl::condition;
     use abide_proto::{catalog::Verdict, run::Source, tool::ToolDefinition};
+    use abide_rules::approval::policy::judge;
     use serde_json::{from_value, json};
 
     use super::*;
-    use crate::policy::judge;
 
     struct InProcess;
 
@@ -121,5 +121,16 @@ mod tests {
         assert_eq!(decision(&tool, json!({"n": 99})).await, (Source::Override, true));
         let failure = evaluate_rules(&InProcess, &tool, &json!({"n": 99})).await.failure.unwrap();
         assert!(failure.contains("`.to.trusted == true`") && failure.contains("missing"), "{failure}");
+    }
+
+    #[tokio::test]
+    async fn a_condition_on_the_arguments_decides_each_call() {
+        let mut tool = PlannedTool::new("shop", &Default::default(), ToolDefinition::default(), &Default::default());
+        tool.pins = from_value(json!([{"tool_name": ""}])).unwrap();
+        let rule = json!({"tool_name": "", "requires_approval": false, "when": ".n <= 50 and .to.bank == null"});
+        tool.overrides = from_value(json!([rule])).unwrap();
+        assert_eq!(decision(&tool, json!({"n": 5})).await, (Source::Override, false));
+        assert_eq!(decision(&tool, json!({"n": 60})).await, (Source::Pinned, true));
+        assert_eq!(decision(&tool, json!({"n": 6, "to": 7})).await, (Source::Override, true));
     }
 }

@@ -7,14 +7,15 @@ use abide_proto::{
     message::Part,
     question::Answer,
     run::CallOutcome,
+    store_error::StoreResult as Result,
     tool::ToolResult,
 };
-use abide_store::{Call, Capture, Hold, HostEpoch, Result, Settlement};
+use abide_rules::hosting::HostEpoch;
 use serde_json::Value;
 
-use crate::{Delivery, DispatchStore, Link, gate::Permit, telemetry::traced};
+use crate::{Call, Capture, Delivery, DispatchStore, Hold, Link, Settlement, gate::Permit, telemetry::traced};
 
-/// By the server's own keys.
+/// A person's answers, keyed by the names that the server gave its questions.
 pub type Answers = BTreeMap<String, Answer>;
 
 /// How long a write in flight may still take once its run is cancelled. An answer is worth more than an unknown.
@@ -23,7 +24,7 @@ const CANCEL_GRACE: Duration = Duration::from_millis(1500);
 /// How often an answer is offered to a store that does not take it.
 const STORE_RETRY: Duration = Duration::from_secs(1);
 
-/// Leave to send one call, once.
+/// Permission to send one call, once.
 pub struct Ticket<'a> {
     call: &'a Call,
     answers: &'a Answers,
@@ -39,7 +40,7 @@ impl Ticket<'_> {
         &self.call.arguments
     }
 
-    /// For a server that has asked for input: its own state, and the answers.
+    /// Returns the state of a server that has asked for input, and the answers.
     pub fn continuation(&self) -> (Option<&str>, &Answers) {
         (self.call.continuation.state.as_deref(), self.answers)
     }
@@ -60,8 +61,8 @@ pub(crate) enum Attempt {
 }
 
 /// A write whose ledger row this attempt holds.
-pub(crate) struct Captured<'a, B> {
-    store: &'a B,
+pub(crate) struct Captured<'a, S> {
+    store: &'a S,
     call: &'a Call,
     arguments: Digest,
     hold: Hold,
@@ -73,10 +74,10 @@ pub(crate) async fn send_repeatable(
     answers: &Answers,
     link: &impl Link,
 ) -> Result<Attempt> {
-    assert!(permit.subject().tool.is_repeatable(), "only a repeatable call may pass the ledger by");
+    assert!(permit.context().tool.is_repeatable(), "only a repeatable call may bypass the ledger");
     let call = permit.call();
     Ok(match traced(call, link.send(Ticket { call, answers, operation: None }, store.stopped(call.id.run))).await {
-        Delivery::Answered(result) => Attempt::Result(as_run(call, result)),
+        Delivery::Answered(result) => Attempt::Result(with_edit_notice(call, result)),
         Delivery::NeedsInput(needed) => {
             store.await_input(call.id, &needed, call.continuation.round + 1).await?;
             Attempt::Recorded
@@ -89,28 +90,29 @@ pub(crate) async fn send_repeatable(
 }
 
 /// The transcript keeps the model's own arguments, so the result has to say what really ran.
-pub(crate) fn as_run(call: &Call, mut result: ToolResult) -> ToolResult {
+pub(crate) fn with_edit_notice(call: &Call, mut result: ToolResult) -> ToolResult {
     if call.edited {
         result.parts.insert(0, Part::Text(format!("[A person changed the arguments to {}.]", call.arguments)));
     }
     result
 }
 
-/// None if another attempt was first.
-pub(crate) async fn capture<'a, B: DispatchStore>(
-    store: &'a B,
+/// Returns None if another attempt was first.
+pub(crate) async fn capture<'a, S: DispatchStore>(
+    store: &'a S,
     permit: Permit<'a>,
-    tenure: HostEpoch,
-) -> Result<Option<Captured<'a, B>>> {
-    let (call, subject) = (permit.call(), permit.subject());
+    epoch: HostEpoch,
+) -> Result<Option<Captured<'a, S>>> {
+    let call = permit.call();
+    let context = permit.context();
     let capture = Capture {
         arguments: Digest::of_json(&call.arguments),
-        destination: subject.destination.clone(),
-        authority: subject.authority.clone(),
-        observer: subject.tool.observer.clone(),
+        destination: context.destination.clone(),
+        authority: context.authority.clone(),
+        observer: context.tool.observer.clone(),
         round: call.continuation.round,
     };
-    let hold = store.capture(call.id, &capture, tenure).await?;
+    let hold = store.capture(call.id, &capture, epoch).await?;
     Ok(hold.map(|hold| Captured { store, call, arguments: capture.arguments, hold }))
 }
 
@@ -131,11 +133,13 @@ pub async fn insist<F: Future<Output = Result<()>>>(store: &impl DispatchStore, 
     }
 }
 
-impl<B: DispatchStore> Captured<'_, B> {
+impl<S: DispatchStore> Captured<'_, S> {
     pub async fn send(self, answers: &Answers, link: &impl Link) -> Result<Attempt> {
-        let _renewals = self.store.keep(&self.hold);
+        let _renewals = self.store.keep_renewing(&self.hold);
         let (settlement, attempt) = match self.deliver(answers, link).await {
-            Delivery::Answered(result) => (Settlement::Completed(as_run(self.call, result)), Attempt::Recorded),
+            Delivery::Answered(result) => {
+                (Settlement::Completed(with_edit_notice(self.call, result)), Attempt::Recorded)
+            }
             Delivery::NeedsInput(needed) => {
                 (Settlement::NeedsInput(needed, self.call.continuation.round + 1), Attempt::Recorded)
             }

@@ -1,17 +1,27 @@
 //! The one way that a tool call goes: gate, ledger, send.
 //!
-//! The types hold the order. A [`Link`] sends only a [`Ticket`]. Only the ledger makes a ticket for a write, and only
-//! from a permit, which only the gate makes.
+//! 1. The gate applies the approval policy, and gives a `Permit` or asks a person.
+//! 2. For a write, the ledger takes the permit and records durably that the call is about to be sent. That is a capture.
+//! 3. A [`Link`] sends the call. It takes a [`Ticket`], and only a capture makes a ticket for a write.
+//! 4. The ledger records what came of it. If no answer came, `recovery` asks an observer or a person.
+//!
+//! The decisions are in `abide_rules`, and the store is reached only through [`DispatchStore`].
+//!
+//! # Writes without a ticket
+//!
+//! - A datastore's record is in abide's own database. It is written in one transaction with its ledger row and its
+//!   result, so there is no send whose outcome could be unknown. See the store's `records/write.rs`.
+//! - A channel's queued message is sent after its call or its run has ended, when the run's ledger sends nothing more. It
+//!   follows the same table of transitions in a table of its own. See the store's `deliveries.rs`.
 
 mod arguments;
-mod books;
-mod difference;
+mod call;
 mod evaluator;
 mod gate;
 mod ledger;
-pub mod policy;
+pub mod mcp_store;
 mod recovery;
-mod repeats;
+mod store;
 mod telemetry;
 
 use std::{sync::Arc, time::Duration};
@@ -20,19 +30,21 @@ use abide_contract::CallProgress;
 use abide_proto::{
     id::{CallId, Digest, QuestionId, RunId, SessionId},
     run::CallOutcome,
+    store_error::{StoreError, StoreResult as Result},
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::plan::PlannedTool;
-use abide_store::{Call, Error, HostEpoch, InputNeeded, LoginNeeded, LoginWait, Result};
+pub use abide_rules::approval::{gate::COMMENT, policy};
+use abide_rules::{hosting::HostEpoch, plan::PlannedTool};
 pub use arguments::check_arguments;
-pub use books::DispatchStore;
+pub use call::{Call, Continuation, InputNeeded, LoginNeeded, LoginWait, UnknownOutcome};
 pub use evaluator::{EvaluatedRules, Evaluation, Evaluator, evaluate_rules};
-use gate::Passage;
-pub use gate::{COMMENT, admit, assess};
+use gate::GateOutcome;
+pub use gate::{admit, assess};
 use ledger::Attempt;
 pub use ledger::{Answers, Ticket, insist};
 pub use recovery::{Observation, observe};
 use serde_json::Value;
+pub use store::{Capture, DispatchStore, Hold, Settlement};
 use tokio::time::Instant;
 
 /// How often one call may be sent back for more input.
@@ -43,7 +55,7 @@ const BACKOFF: [Duration; 4] =
 /// No new try begins after this, so a call that times out does not do so five times.
 const RETRY_WINDOW: Duration = Duration::from_secs(60);
 
-/// A tool, in the setting of one run.
+/// A tool, with what dispatch needs to know of the run that calls it.
 pub struct CallContext<'a> {
     pub tool: &'a PlannedTool,
     pub run: RunId,
@@ -54,9 +66,9 @@ pub struct CallContext<'a> {
     pub ask_on_unknown: bool,
     /// A workflow's author has written the call, and says by a retry policy when it is repeated.
     pub authored: bool,
-    /// Of where calls go.
+    /// A digest of where calls go.
     pub destination: Digest,
-    /// Of whose credentials they carry.
+    /// A digest of whose credentials they carry.
     pub authority: Digest,
     pub evaluator: Arc<dyn Evaluator>,
 }
@@ -75,10 +87,11 @@ pub enum ConnectError {
     Login(LoginNeeded),
 }
 
+/// An open connection to a [`Target`].
 pub trait Link: Send + Sync {
     fn definition(&self, tool: &str) -> Option<ToolDefinition>;
 
-    /// Of whose credentials it carries.
+    /// A digest of whose credentials it carries.
     fn authority(&self) -> &Digest;
 
     /// Sends once, and never again of its own accord. It stops waiting for the answer when `give_up` resolves.
@@ -99,6 +112,7 @@ pub trait Link: Send + Sync {
     }
 }
 
+/// What came of sending a call once.
 #[derive(Clone, Debug)]
 pub enum Delivery {
     Answered(ToolResult),
@@ -106,40 +120,41 @@ pub enum Delivery {
     NeedsInput(InputNeeded),
     /// The server provably did not run the call.
     NotSent(String),
-    /// Anything else.
+    /// No answer came, and the server may have run the call.
     Lost(String),
 }
 
 /// Takes a call as far as it can go: to its result, or to a person. Any number of attempts may run, at any time.
 ///
-/// None if the subject is out of date, since the tool or the login has changed. Nothing was sent.
+/// Returns None if the context is out of date, since the tool or the login has changed. Nothing was sent.
 pub async fn dispatch(
     store: &impl DispatchStore,
     id: CallId,
-    subject: &CallContext<'_>,
-    tenure: HostEpoch,
+    context: &CallContext<'_>,
+    epoch: HostEpoch,
     target: &impl Target,
 ) -> Result<Option<CallProgress>> {
-    let (mut backoff, began) = (BACKOFF.into_iter(), Instant::now());
+    let mut backoff = BACKOFF.into_iter();
+    let began = Instant::now();
     loop {
         let call = store.call_at_rest(id).await?;
         if let Some(pause) = call.pause {
             return Ok(Some(CallProgress::Gated(pause)));
         }
         if let Some(lost) = &call.lost {
-            match recovery::recover(store, &call, lost, subject, target).await? {
+            match recovery::recover(store, &call, lost, context, target).await? {
                 None => continue,
                 waiting => return Ok(waiting),
             }
         }
-        let permit = match gate::pass(store, subject, &call).await? {
-            Passage::Settled => return Ok(Some(CallProgress::Settled)),
-            Passage::Waiting(approval) => return Ok(Some(CallProgress::Gated(approval.into()))),
-            Passage::Declined(result) => {
+        let permit = match gate::check(store, context, &call).await? {
+            GateOutcome::Settled => return Ok(Some(CallProgress::Settled)),
+            GateOutcome::Waiting(approval) => return Ok(Some(CallProgress::Gated(approval.into()))),
+            GateOutcome::Declined(result) => {
                 store.settle(id, &result).await?;
                 continue;
             }
-            Passage::Permitted(permit) => permit,
+            GateOutcome::Permitted(permit) => permit,
         };
         let answers = match answers(store, &call).await? {
             Ok(answers) => answers,
@@ -157,16 +172,16 @@ pub async fn dispatch(
                 }
                 LoginWait::Over => continue,
             },
-            Ok(link) if link.definition(&call.tool).as_ref() != Some(&subject.tool.definition) => return Ok(None),
-            Ok(link) if *link.authority() != subject.authority => return Ok(None),
+            Ok(link) if link.definition(&call.tool).as_ref() != Some(&context.tool.definition) => return Ok(None),
+            Ok(link) if *link.authority() != context.authority => return Ok(None),
             Ok(_) if call.continuation.round > MAX_INPUT_ROUNDS => {
                 let why = format!(
                     "The server still wanted more input after {MAX_INPUT_ROUNDS} rounds, so this call was given up."
                 );
                 Attempt::Result(ToolResult::text(CallOutcome::Error, why))
             }
-            Ok(link) if subject.tool.is_repeatable() => ledger::send_repeatable(store, permit, &answers, &link).await?,
-            Ok(link) => match ledger::capture(store, permit, tenure).await? {
+            Ok(link) if context.tool.is_repeatable() => ledger::send_repeatable(store, permit, &answers, &link).await?,
+            Ok(link) => match ledger::capture(store, permit, epoch).await? {
                 Some(captured) => captured.send(&answers, &link).await?,
                 None => continue,
             },
@@ -174,7 +189,10 @@ pub async fn dispatch(
 
         match attempt {
             Attempt::Recorded => {}
-            Attempt::Failed(_) if let Some(wait) = backoff.next().filter(|_| began.elapsed() < RETRY_WINDOW) => {
+            Attempt::Failed(_)
+                if began.elapsed() < RETRY_WINDOW
+                    && let Some(wait) = backoff.next() =>
+            {
                 unless_stopped(store, id, store.sleep(wait)).await?;
             }
             Attempt::Failed(result) | Attempt::Result(result) => {
@@ -186,7 +204,7 @@ pub async fn dispatch(
     }
 }
 
-/// The answers to the questions of the call's last round, or one that is still open.
+/// Returns the answers to the questions of the call's last round, or a question that is still open.
 async fn answers(store: &impl DispatchStore, call: &Call) -> Result<Result<Answers, QuestionId>> {
     let mut answers = Answers::new();
     for (key, question) in &call.continuation.questions {
@@ -202,6 +220,6 @@ async fn unless_stopped<T>(store: &impl DispatchStore, id: CallId, work: impl Fu
     tokio::select! {
         biased;
         done = work => Ok(done),
-        () = store.stopped(id.run) => Err(Error::Stopped),
+        () = store.stopped(id.run) => Err(StoreError::Stopped),
     }
 }

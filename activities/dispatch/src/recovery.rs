@@ -3,42 +3,47 @@
 use std::time::Duration;
 
 use abide_contract::CallProgress;
-use abide_proto::{operation, operation::Receipt, tool::ToolResult};
-use abide_store::{Call, Lost, Result};
+use abide_proto::{operation, operation::Receipt, store_error::StoreResult as Result, tool::ToolResult};
 
-use crate::{BACKOFF, CallContext, ConnectError, DispatchStore, Link, Target, ledger::as_run, unless_stopped};
+use crate::{
+    BACKOFF, Call, CallContext, ConnectError, DispatchStore, Link, Target, UnknownOutcome, ledger::with_edit_notice,
+    unless_stopped,
+};
 
 /// How long after the loss an observer may go on saying `pending`.
 const PENDING_LIMIT: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
+/// What an observer has said of a write whose outcome is unknown.
 #[derive(Debug, PartialEq)]
 pub enum Observation {
     /// The store has the result.
     Confirmed,
     Pending,
     Conflict,
-    /// With the reason.
+    /// The observer cannot tell, for this reason.
     Nothing(String),
     /// Another try may do better.
     Unreachable(String),
 }
 
-/// None if the call has its result now.
+/// Returns None if the call has its result now.
 pub(crate) async fn recover(
-    books: &impl DispatchStore,
+    store: &impl DispatchStore,
     call: &Call,
-    lost: &Lost,
-    subject: &CallContext<'_>,
+    unknown: &UnknownOutcome,
+    context: &CallContext<'_>,
     target: &impl Target,
 ) -> Result<Option<CallProgress>> {
     let waiting = Some(CallProgress::Gated(call.id.operation().into()));
-    if lost.awaited {
+    if unknown.awaited {
         return Ok(waiting);
     }
-    let (mut retries, mut since, mut pause) = (BACKOFF.into_iter(), lost.since, Duration::from_millis(500));
+    let mut retries = BACKOFF.into_iter();
+    let mut since = unknown.since;
+    let mut pause = Duration::from_millis(500);
     let (finding, conflict) = loop {
-        let wait = match unless_stopped(books, call.id, observe(books, call, lost, subject, target)).await?? {
+        let wait = match unless_stopped(store, call.id, observe(store, call, unknown, context, target)).await?? {
             Observation::Confirmed => return Ok(None),
             Observation::Pending if since < PENDING_LIMIT => {
                 pause = (pause * 2).min(LONGEST_PAUSE);
@@ -51,34 +56,37 @@ pub(crate) async fn recover(
             }
             Observation::Nothing(why) | Observation::Unreachable(why) => break (why, false),
         };
-        unless_stopped(books, call.id, books.sleep(wait)).await?;
+        unless_stopped(store, call.id, store.sleep(wait)).await?;
         since += wait;
     };
-    let cause =
-        if lost.captured.observer.is_some() { format!("{}; {finding}", lost.cause) } else { lost.cause.clone() };
-    if (conflict || subject.ask_on_unknown) && !subject.unattended {
-        return Ok(if books.await_resolution(call.id, &cause).await? { waiting } else { None });
+    let cause = if unknown.captured.observer.is_some() {
+        format!("{}; {finding}", unknown.cause)
+    } else {
+        unknown.cause.clone()
+    };
+    if (conflict || context.ask_on_unknown) && !context.unattended {
+        return Ok(if store.await_resolution(call.id, &cause).await? { waiting } else { None });
     }
-    books.settle(call.id, &as_run(call, ToolResult::unknown(call.id.operation(), &cause))).await.map(|_| None)
+    store.settle(call.id, &with_edit_notice(call, ToolResult::unknown(call.id.operation(), &cause))).await.map(|_| None)
 }
 
 /// Asks the observer once. Only the one that was named at the capture is believed, and only on the same server and login.
 pub async fn observe(
-    books: &impl DispatchStore,
+    store: &impl DispatchStore,
     call: &Call,
-    lost: &Lost,
-    subject: &CallContext<'_>,
+    unknown: &UnknownOutcome,
+    context: &CallContext<'_>,
     target: &impl Target,
 ) -> Result<Observation> {
-    let (captured, elsewhere) = (&lost.captured, || {
-        Observation::Nothing("its observer is no longer the same one, at the same place and login".into())
-    });
+    let captured = &unknown.captured;
+    let observer_changed =
+        || Observation::Nothing("its observer is no longer the same one, at the same place and login".into());
     let Some(observer) = &captured.observer else { return Ok(Observation::Nothing("its tool has no observer".into())) };
-    if subject.tool.observer != captured.observer || subject.destination != captured.destination {
-        return Ok(elsewhere());
+    if context.tool.observer != captured.observer || context.destination != captured.destination {
+        return Ok(observer_changed());
     }
     let connect = async || match target.connect(false).await {
-        Ok(link) if *link.authority() != captured.authority => Err(elsewhere()),
+        Ok(link) if *link.authority() != captured.authority => Err(observer_changed()),
         Ok(link) if link.definition(observer).is_some_and(|tool| tool.is_marked_as_writing()) => {
             Err(Observation::Nothing("its observer is marked as writing, so it was not called".into()))
         }
@@ -101,7 +109,7 @@ pub async fn observe(
         }
     };
     match observed.await {
-        Ok(result) => books.confirm(call.id, &as_run(call, result)).await.map(|()| Observation::Confirmed),
+        Ok(result) => store.confirm(call.id, &with_edit_notice(call, result)).await.map(|()| Observation::Confirmed),
         Err(other) => Ok(other),
     }
 }

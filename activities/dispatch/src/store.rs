@@ -1,72 +1,127 @@
-//! What dispatch needs of a store, and of time. The simulator keeps such books in memory.
+//! What dispatch needs of a store and of a clock. The SQL store implements it, and so does the simulator, in memory.
 
 use std::time::Duration;
 
 use abide_proto::{
     id::{ApprovalId, CallId, Digest, QuestionId, RunId, SessionId},
     question::Answer,
+    store_error::StoreResult as Result,
     tool::ToolResult,
 };
-use abide_store::{
-    Call, Capture, Gating, Hold, HostEpoch, InputNeeded, LoginNeeded, LoginWait, RENEW_EVERY, Result, Settlement,
-    Standing, Store, UnknownOperation,
+use abide_rules::{
+    approval::{Gating, PriorApprovals},
+    hosting::HostEpoch,
+    ledger::State,
+    repeats::UnknownOperation,
 };
-use tokio_util::task::AbortOnDropHandle;
 
-macro_rules! books {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {
-        /// [`Store`] says what each method does.
-        pub trait DispatchStore: Sync {
-            $(fn $name(&self, $($argument: $kind),*) -> impl Future<Output = $output> + Send;)*
+use crate::{Call, InputNeeded, LoginNeeded, LoginWait};
 
-            /// Renews the hold's lease until the value is dropped.
-            fn keep(&self, hold: &Hold) -> impl Send;
+/// Each method that writes is one transaction.
+pub trait DispatchStore: Sync {
+    /// Returns the call once no attempt is sending it.
+    fn call_at_rest(&self, id: CallId) -> impl Future<Output = Result<Call>> + Send;
 
-            fn sleep(&self, time: Duration) -> impl Future<Output = ()> + Send;
-        }
+    /// Gives a call a result that does not come from the ledger. Returns false if an attempt is sending the call.
+    fn settle(&self, call: CallId, result: &ToolResult) -> impl Future<Output = Result<bool>> + Send;
 
-        impl DispatchStore for Store {
-            $(fn $name(&self, $($argument: $kind),*) -> impl Future<Output = $output> + Send {
-                Store::$name(self, $($argument),*)
-            })*
+    /// Resolves once the run has been told to stop.
+    fn stopped(&self, run: RunId) -> impl Future<Output = ()> + Send;
 
-            fn keep(&self, hold: &Hold) -> impl Send {
-                // A task of its own. Polled beside the sending, a renewal could be left holding the database.
-                AbortOnDropHandle::new(tokio::spawn(renew(self.clone(), hold.clone())))
-            }
+    /// `scope` is what a blanket approval of the tool would cover, and `definition` is the digest of its definition.
+    fn prior_approvals(
+        &self,
+        run: RunId,
+        scope: &str,
+        definition: &Digest,
+    ) -> impl Future<Output = Result<PriorApprovals>> + Send;
 
-            fn sleep(&self, time: Duration) -> impl Future<Output = ()> + Send {
-                tokio::time::sleep(time)
-            }
-        }
-    };
+    /// Returns the writes by tools of this name whose outcome the session's model does not know, oldest first.
+    fn unknown_operations(
+        &self,
+        session: SessionId,
+        tool: &str,
+    ) -> impl Future<Output = Result<Vec<UnknownOperation>>> + Send;
+
+    /// Opens an approval, unless the call has one with the same binding. Returns None if the call has its result.
+    fn ask(&self, call: CallId, gating: &Gating) -> impl Future<Output = Result<Option<ApprovalId>>> + Send;
+
+    /// Returns None while the question is open.
+    fn answer_to(&self, question: QuestionId) -> impl Future<Output = Result<Option<Answer>>> + Send;
+
+    /// Opens the questions that a server has asked about a repeatable call.
+    fn await_input(&self, call: CallId, needed: &InputNeeded, round: u32) -> impl Future<Output = Result<()>> + Send;
+
+    /// Asks a person for a login.
+    fn await_login(
+        &self,
+        run: RunId,
+        server: &str,
+        needed: &LoginNeeded,
+    ) -> impl Future<Output = Result<LoginWait>> + Send;
+
+    /// Records durably that a write is about to be sent. Returns None if this attempt may not send it.
+    fn capture(
+        &self,
+        call: CallId,
+        capture: &Capture,
+        epoch: HostEpoch,
+    ) -> impl Future<Output = Result<Option<Hold>>> + Send;
+
+    /// Whether the attempt still holds the write, and the run is not stopping.
+    fn may_send(&self, hold: &Hold) -> impl Future<Output = Result<bool>> + Send;
+
+    /// Records what came of sending a write.
+    fn release(&self, hold: &Hold, settlement: &Settlement) -> impl Future<Output = Result<()>> + Send;
+
+    /// Resolves an unknown outcome with the result that an observer has found.
+    fn confirm(&self, call: CallId, result: &ToolResult) -> impl Future<Output = Result<()>> + Send;
+
+    /// Makes the run wait for a person to resolve an unknown outcome. Returns false if the call has its result.
+    fn await_resolution(&self, call: CallId, cause: &str) -> impl Future<Output = Result<bool>> + Send;
+
+    /// Renews the hold's lease until the returned value is dropped.
+    fn keep_renewing(&self, hold: &Hold) -> impl Send;
+
+    fn sleep(&self, time: Duration) -> impl Future<Output = ()> + Send;
 }
 
-books! {
-    fn call_at_rest(id: CallId) -> Result<Call>;
-    fn settle(call: CallId, result: &ToolResult) -> Result<bool>;
-    fn stopped(run: RunId) -> ();
-
-    fn standing(run: RunId, scope: &str, definition: &Digest) -> Result<Standing>;
-    fn unknown_operations(session: SessionId, tool: &str) -> Result<Vec<UnknownOperation>>;
-    fn ask(call: CallId, gating: &Gating) -> Result<Option<ApprovalId>>;
-
-    fn answer_to(question: QuestionId) -> Result<Option<Answer>>;
-    fn await_input(call: CallId, needed: &InputNeeded, round: u32) -> Result<()>;
-    fn await_login(run: RunId, server: &str, needed: &LoginNeeded) -> Result<LoginWait>;
-
-    fn capture(call: CallId, capture: &Capture, tenure: HostEpoch) -> Result<Option<Hold>>;
-    fn may_send(hold: &Hold) -> Result<bool>;
-    fn release(hold: &Hold, settlement: &Settlement) -> Result<()>;
-    fn confirm(call: CallId, result: &ToolResult) -> Result<()>;
-    fn await_resolution(call: CallId, cause: &str) -> Result<bool>;
+/// What the ledger records of a write before it is sent.
+#[derive(Clone, Debug)]
+pub struct Capture {
+    pub arguments: Digest,
+    pub destination: Digest,
+    pub authority: Digest,
+    pub observer: Option<String>,
+    /// The round of input that the attempt has read. An attempt that has missed a later round must not send.
+    pub round: u32,
 }
 
-async fn renew(store: Store, hold: Hold) {
-    loop {
-        tokio::time::sleep(RENEW_EVERY).await;
-        if let Err(error) = store.renew_hold(&hold).await {
-            tracing::warn!(%error, "cannot renew the lease on a write");
+/// One attempt's exclusive claim on a ledger row in `sending`.
+#[derive(Clone, Debug)]
+pub struct Hold {
+    pub call: CallId,
+    pub holder: String,
+}
+
+/// What came of sending a write.
+pub enum Settlement {
+    Completed(ToolResult),
+    /// The server provably did not run it.
+    NotSent,
+    /// The server has asked for input. The number counts the call's sends so far.
+    NeedsInput(InputNeeded, u32),
+    /// No answer came, for this cause.
+    Unknown(String),
+}
+
+impl Settlement {
+    pub fn state(&self) -> State {
+        match self {
+            Self::Completed(_) => State::Completed,
+            Self::NotSent => State::NotSent,
+            Self::NeedsInput(..) => State::NeedsInput,
+            Self::Unknown(_) => State::Unknown,
         }
     }
 }

@@ -1,15 +1,15 @@
-//! One span and one measurement for each time that a call is really sent.
+//! Records one span and one measurement for each time that a call is really sent.
 
 use std::time::Instant;
 
 use abide_proto::{message::text_of, run::CallOutcome};
-use abide_store::Call;
 use abide_telemetry::{Span, SpanKind, metrics::STEP_SECONDS};
 
-use crate::Delivery;
+use crate::{Call, Delivery};
 
 pub(crate) async fn traced(call: &Call, sending: impl Future<Output = Delivery>) -> Delivery {
-    let (span, began) = (Span::inner(SpanKind::Internal, || format!("execute_tool {}", call.tool)), Instant::now());
+    let span = Span::inner(SpanKind::Internal, || format!("execute_tool {}", call.tool));
+    let began = Instant::now();
     span.set("gen_ai.operation.name", "execute_tool").set("gen_ai.tool.name", call.tool.clone());
     span.set("gen_ai.tool.call.id", call.id.operation().to_string()).set("abide.tool.server", call.server.clone());
     span.set_content("gen_ai.tool.call.arguments", || call.arguments.clone());

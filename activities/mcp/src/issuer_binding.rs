@@ -8,11 +8,11 @@
 //!
 //! `auth.issuer` is the owner's own choice, and replaces both records.
 
-use abide_proto::id::Digest;
+use abide_proto::{id::Digest, store_error::StoreResult};
 use rmcp::transport::{AuthError, auth::AuthorizationMetadata};
 use serde_json::json;
 
-use crate::keyring::{Keyring, Saved};
+use crate::keyring::Keyring;
 
 impl Keyring {
     /// This has to succeed before the secret, or an assertion that is signed with the private key, is sent.
@@ -35,7 +35,7 @@ impl Keyring {
     }
 
     /// Gives the issuer that the secret is bound to, which is `named` if nothing speaks against that.
-    async fn bind_issuer(&self, secret: &str, named: &str) -> abide_store::Result<String> {
+    async fn bind_issuer(&self, secret: &str, named: &str) -> StoreResult<String> {
         let records = self.issuer_records(secret);
         if self.auth.issuer.is_some() {
             // Discovery has already failed if the server named any other.
@@ -72,8 +72,8 @@ impl Keyring {
     }
 
     /// A login from before issuers were recorded still says which one issued it.
-    async fn issuer_of_stored_login(&self, secret: &str) -> abide_store::Result<Option<String>> {
-        let Some(saved) = self.store.login::<Saved>(&self.key).await?.login else { return Ok(None) };
+    async fn issuer_of_stored_login(&self, secret: &str) -> StoreResult<Option<String>> {
+        let Some(saved) = self.load().await?.login else { return Ok(None) };
         let [url, client_id, proofs] = [0, 1, 2].map(|index| &saved.binding[index]);
         let is_same_client = *url == self.url && *client_id == json!(self.auth.client_id);
         let is_same_secret =

@@ -1,14 +1,20 @@
 //! A server's OAuth token: from the store, and renewed by one worker at a time.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use abide_dispatch::ConnectError;
+use abide_dispatch::{
+    ConnectError, LoginNeeded,
+    mcp_store::{LoginStore, ServerKey, StoredLogin},
+};
 use abide_documents::{DEFAULT_ORG, Grant, OAuth, SigningAlgorithm};
 use abide_proto::{
     failure::chain,
     placeholders::{Values, expand},
+    store_error::{StoreError, StoreResult},
 };
-use abide_store::{LoginNeeded, ServerKey, Store, StoredLogin};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use rmcp::transport::{
     AuthError, AuthorizationManager, ClientCredentialsConfig, CredentialStore, InMemoryCredentialStore,
@@ -21,15 +27,16 @@ use serde_json::{Value, json};
 use crate::oauth_http::{OAUTH_CLIENT, authorization_manager};
 
 const DISCOVERY_LIMIT: Duration = Duration::from_secs(10);
-/// Below the store's lease on a refresh.
+/// This is shorter than the store's lease on a refresh.
 const RENEWAL_LIMIT: Duration = Duration::from_secs(30);
 
+/// Gets and renews the OAuth token of one server.
 #[derive(Clone)]
 pub(crate) struct Keyring {
-    pub store: Store,
+    pub store: Arc<dyn LoginStore>,
     pub key: ServerKey,
     pub url: String,
-    /// With its variables filled in.
+    /// Its variables are filled in.
     pub auth: OAuth,
     /// Whether the server's file has `auth`.
     pub declared: bool,
@@ -37,12 +44,12 @@ pub(crate) struct Keyring {
 
 /// What a login leaves in the store.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Saved {
+pub(crate) struct SavedLogin {
     /// What it was given for. It is of no use to another address, or another client.
     pub binding: Value,
     pub identity: String,
     pub client_secret: Option<String>,
-    /// Without a token, once the authorization server has refused to renew it.
+    /// These have no token once the authorization server has refused to renew it.
     pub credentials: StoredCredentials,
 }
 
@@ -61,12 +68,13 @@ pub(crate) struct Refusal {
 }
 
 impl Keyring {
-    pub fn new(store: &Store, key: &ServerKey, url: &str, auth: Option<&OAuth>, values: &Values) -> Self {
-        let (declared, mut auth) = (auth.is_some(), auth.cloned().unwrap_or_default());
+    pub fn new(store: Arc<dyn LoginStore>, key: &ServerKey, url: &str, auth: Option<&OAuth>, values: &Values) -> Self {
+        let declared = auth.is_some();
+        let mut auth = auth.cloned().unwrap_or_default();
         for template in [&mut auth.client_id, &mut auth.client_secret, &mut auth.private_key].into_iter().flatten() {
             *template = expand(template, values);
         }
-        Self { store: store.clone(), key: key.clone(), url: url.to_owned(), auth, declared }
+        Self { store, key: key.clone(), url: url.to_owned(), auth, declared }
     }
 
     /// A token that was got with a secret serves only those who have that secret.
@@ -76,32 +84,45 @@ impl Keyring {
         json!([self.url, client_id, proof])
     }
 
-    pub async fn stored(&self) -> abide_store::Result<StoredLogin<Saved>> {
-        let mut stored = self.store.login::<Saved>(&self.key).await?;
+    /// Returns the server's stored login, whichever address and client it was given for.
+    pub async fn load(&self) -> StoreResult<StoredLogin<SavedLogin>> {
+        let StoredLogin { login, version, challenge } = self.store.login(&self.key).await?;
+        let login = login.map(serde_json::from_value).transpose();
+        let login = login.map_err(|_| StoreError::Corrupt("not a login".into()))?;
+        Ok(StoredLogin { login, version, challenge })
+    }
+
+    pub async fn save(&self, login: &SavedLogin, by: &str) -> Result<(), String> {
+        self.store.save_login(&self.key, &json!(login), by).await.map_err(|error| error.to_string())
+    }
+
+    /// Returns the stored login if it was given for this address and this client.
+    pub async fn stored(&self) -> StoreResult<StoredLogin<SavedLogin>> {
+        let mut stored = self.load().await?;
         stored.login.take_if(|saved| saved.binding != self.binding());
         Ok(stored)
     }
 
-    pub async fn identity(&self) -> abide_store::Result<Option<String>> {
+    pub async fn identity(&self) -> StoreResult<Option<String>> {
         match self.auth.grant {
             Grant::ClientCredentials => Ok(self.auth.client_id.clone()),
             Grant::AuthorizationCode => Ok(self.stored().await?.login.map(|saved| saved.identity)),
         }
     }
 
-    /// A token that is worth trying. None while nothing says that the server wants one.
+    /// Returns a token that is worth trying, or None while nothing says that the server wants one.
     pub async fn token(&self, refusal: Option<Refusal>) -> Result<Option<Token>, ConnectError> {
-        let down = |error: abide_store::Error| ConnectError::Down(error.to_string());
+        let down = |error: StoreError| ConnectError::Down(error.to_string());
         if let Some(challenge) = refusal.as_ref().and_then(|refusal| refusal.challenge.as_ref()) {
             self.store.note_challenge(&self.key, challenge).await.map_err(down)?;
         }
         let mut first_seen = None;
         loop {
             let StoredLogin { login, version, challenge } = self.stored().await.map_err(down)?;
-            let token = login.as_ref().and_then(Saved::token);
+            let token = login.as_ref().and_then(SavedLogin::token);
             let secret = token.as_ref().map(|token| token.secret.clone());
             let refused = refusal.as_ref().filter(|refusal| refusal.token == secret);
-            // One that was issued meanwhile is taken however short its life.
+            // A token that was issued meanwhile is taken however soon it expires.
             let is_new = *first_seen.get_or_insert(token.clone()) != token;
             match (&login, self.auth.grant) {
                 (Some(saved), _) if token.is_some() && refused.is_none() && (is_new || !saved.is_expiring()) => {
@@ -119,7 +140,7 @@ impl Keyring {
                 _ => {}
             }
             if self.store.claim_refresh(&self.key, version).await.map_err(down)? {
-                // A task of its own: a refresh token that was spent, and its successor not stored, would end the login.
+                // This is a task of its own, since the login would end if a refresh token were spent and the next not stored.
                 let renewal = tokio::spawn(self.clone().renew(login, version, challenge));
                 renewal.await.map_err(|panic| ConnectError::Down(panic.to_string()))?.map_err(ConnectError::Down)?;
             } else {
@@ -137,22 +158,25 @@ impl Keyring {
         })
     }
 
-    async fn renew(self, login: Option<Saved>, version: i64, challenge: Option<String>) -> Result<(), String> {
+    async fn renew(self, login: Option<SavedLogin>, version: i64, challenge: Option<String>) -> Result<(), String> {
         let renewal = async {
-            match login.filter(|_| self.auth.grant == Grant::AuthorizationCode) {
-                Some(saved) => self.refresh(saved, challenge.as_deref()).await,
-                None => self.exchange_client_credentials(challenge.as_deref()).await,
+            match login {
+                Some(saved) if self.auth.grant == Grant::AuthorizationCode => {
+                    self.refresh(saved, challenge.as_deref()).await
+                }
+                _ => self.exchange_client_credentials(challenge.as_deref()).await,
             }
         };
         let renewed = match tokio::time::timeout(RENEWAL_LIMIT, renewal).await {
             Ok(renewed) => renewed.map_err(|error| chain(&error)),
             Err(_) => Err("its authorization server did not answer".into()),
         };
-        self.store.end_refresh(&self.key, version, renewed.as_ref().ok()).await.map_err(|error| error.to_string())?;
+        let new_login = renewed.as_ref().ok().map(|login| json!(login));
+        self.store.end_refresh(&self.key, version, new_login.as_ref()).await.map_err(|error| error.to_string())?;
         renewed.map(drop).map_err(|why| format!("cannot get a token: {why}"))
     }
 
-    async fn refresh(&self, mut saved: Saved, challenge: Option<&str>) -> Result<Saved, AuthError> {
+    async fn refresh(&self, mut saved: SavedLogin, challenge: Option<&str>) -> Result<SavedLogin, AuthError> {
         let (mut manager, _, credentials) = self.manager(challenge).await?;
         let mut client = OAuthClientConfig::new(&saved.credentials.client_id, "http://127.0.0.1/");
         client.client_secret = saved.client_secret.clone();
@@ -179,13 +203,14 @@ impl Keyring {
         }
     }
 
-    pub fn demands(&self, challenge: &str) -> Option<WWWAuthenticateParams> {
+    pub fn parse_challenge(&self, challenge: &str) -> Option<WWWAuthenticateParams> {
         Some(WWWAuthenticateParams::parse(challenge, &self.url.parse().ok()?))
     }
 
-    pub async fn exchange_client_credentials(&self, challenge: Option<&str>) -> Result<Saved, AuthError> {
+    pub async fn exchange_client_credentials(&self, challenge: Option<&str>) -> Result<SavedLogin, AuthError> {
         let (mut manager, metadata, credentials) = self.manager(challenge).await?;
-        let (client_id, resource) = (self.auth.client_id.clone().unwrap_or_default(), Some(self.url.clone()));
+        let client_id = self.auth.client_id.clone().unwrap_or_default();
+        let resource = Some(self.url.clone());
         let scopes = self.first_scopes(&mut manager).await;
         let identity = client_id.clone();
         let config = match self.auth.private_key.clone() {
@@ -213,7 +238,7 @@ impl Keyring {
         let exchange = move || tokio::runtime::Handle::current().block_on(manager.exchange_client_credentials(&config));
         tokio::task::spawn_blocking(exchange).await.map_err(|panic| AuthError::InternalError(panic.to_string()))??;
         let credentials = credentials.load().await?.ok_or(AuthError::AuthorizationRequired)?;
-        Ok(Saved { binding: self.binding(), identity, client_secret: None, credentials })
+        Ok(SavedLogin { binding: self.binding(), identity, client_secret: None, credentials })
     }
 
     /// Finds the authorization server anew, so that a token never goes to one that did not issue it.
@@ -221,14 +246,15 @@ impl Keyring {
         &self,
         challenge: Option<&str>,
     ) -> Result<(AuthorizationManager, AuthorizationMetadata, InMemoryCredentialStore), AuthError> {
-        let (mut manager, credentials) = (authorization_manager(&self.url).await?, InMemoryCredentialStore::new());
+        let mut manager = authorization_manager(&self.url).await?;
+        let credentials = InMemoryCredentialStore::new();
         manager.set_credential_store(credentials.clone());
         if let Some(issuer) = &self.auth.issuer {
             manager.set_expected_issuer(issuer)?;
         }
         // Only the call that met a demand for more scope knows of it. Any other challenge may be out of date.
         let live = if challenge
-            .is_some_and(|known| self.demands(known).is_some_and(|demands| demands.is_insufficient_scope()))
+            .is_some_and(|known| self.parse_challenge(known).is_some_and(|parsed| parsed.is_insufficient_scope()))
         {
             None
         } else {
@@ -263,7 +289,7 @@ impl Keyring {
         urls.iter().all(|url| origin(url).as_ref() == Some(&own)).then_some(metadata)
     }
 
-    /// What the server says to a request without a token. rmcp would ask with a GET, which some keep open for ever.
+    /// Returns what the server says to a request without a token. rmcp would ask with a GET, which some keep open for ever.
     async fn challenge(&self) -> Option<String> {
         let ping = OAUTH_CLIENT.post(&self.url).header("accept", "application/json, text/event-stream");
         let ping = ping.json(&json!({"jsonrpc": "2.0", "id": 0, "method": "ping"})).timeout(DISCOVERY_LIMIT);
@@ -272,21 +298,22 @@ impl Keyring {
     }
 }
 
-impl Saved {
+impl SavedLogin {
     fn token(&self) -> Option<Token> {
         let secret = json!(self.credentials.token_response)["access_token"].as_str()?.to_owned();
         Some(Token { secret, identity: self.identity.clone() })
     }
 
     fn is_expiring(&self) -> bool {
-        let life = json!(self.credentials.token_response)["expires_in"].as_u64();
+        let lifetime = json!(self.credentials.token_response)["expires_in"].as_u64();
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        life.zip(self.credentials.token_received_at)
-            .is_some_and(|(life, since)| now.saturating_sub(since) + (life / 2).min(30) >= life)
+        lifetime
+            .zip(self.credentials.token_received_at)
+            .is_some_and(|(lifetime, since)| now.saturating_sub(since) + (lifetime / 2).min(30) >= lifetime)
     }
 }
 
-/// The issuer and the subject. Where the tokens name no subject, each login counts as somebody new.
+/// Returns the issuer and the subject. Where the tokens name no subject, each login counts as somebody new.
 pub(crate) fn identity(credentials: &StoredCredentials, login: &str) -> String {
     let tokens = json!(credentials.token_response);
     // They came straight from the token endpoint, so their signatures would add nothing.

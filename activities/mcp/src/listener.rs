@@ -1,13 +1,14 @@
-//! What a server sends unasked: progress, news of its tools, and questions for a person.
+//! Handles what a server sends unasked: progress, changes to its tools, and questions for a person.
 
 use std::{collections::HashMap, sync::Arc};
 
+use abide_dispatch::mcp_store::QuestionStore;
 use abide_proto::{
     id::RunId,
     mask::Mask,
     question::{Action, Answer, Request},
+    store_error::StoreResult,
 };
-use abide_store::Store;
 use parking_lot::Mutex;
 use rmcp::{
     ClientHandler, ErrorData, RoleClient,
@@ -28,11 +29,11 @@ const MAX_QUESTION_BYTES: usize = 64 << 10;
 pub(crate) struct Listener(Arc<Inner>);
 
 pub(crate) struct Inner {
-    store: Store,
-    /// None for a connect, which has nobody to ask.
+    store: Arc<dyn QuestionStore>,
+    /// This is None for a connect, which has nobody to ask.
     run: Option<RunId>,
     server: String,
-    /// It grows with each token.
+    /// Each new OAuth token is added to the mask.
     pub mask: Mutex<Arc<Mask>>,
     /// Whether the tools have changed since they were listed.
     pub stale: watch::Sender<bool>,
@@ -64,9 +65,16 @@ impl std::ops::Deref for Listener {
 }
 
 impl Listener {
-    pub fn new(store: Store, run: Option<RunId>, server: String, mask: Mask) -> Self {
-        let (stale, questions, calls) = Default::default();
-        Self(Arc::new(Inner { store, run, server, mask: Mutex::new(Arc::new(mask)), stale, questions, calls }))
+    pub fn new(store: Arc<dyn QuestionStore>, run: Option<RunId>, server: String, mask: Mask) -> Self {
+        Self(Arc::new(Inner {
+            store,
+            run,
+            server,
+            mask: Mutex::new(Arc::new(mask)),
+            stale: Default::default(),
+            questions: Default::default(),
+            calls: Default::default(),
+        }))
     }
 
     pub fn mask(&self) -> Arc<Mask> {
@@ -81,27 +89,18 @@ impl Listener {
 
     /// Logs what a person should see of a long call, without holding the call up.
     pub fn report(&self, tool: &str, progress: &str) {
-        let (store, message) =
-            (self.store.clone(), format!("{}/{tool}: {}", self.server, self.mask().excerpt(progress, 200)));
-        if let Some(run) = self.run {
-            tokio::spawn(async move { store.log(run, abide_proto::event::EventKind::Progress { message }).await });
-        }
+        let Some(run) = self.run else { return };
+        let store = self.store.clone();
+        let message = format!("{}/{tool}: {}", self.server, self.mask().excerpt(progress, 200));
+        tokio::spawn(async move { store.log_progress(run, message).await });
     }
 
-    async fn ask(&self, request: Request, withdrawn: impl Future<Output = ()>) -> abide_store::Result<Answer> {
+    async fn ask(&self, request: Request, withdrawn: impl Future<Output = ()>) -> StoreResult<Answer> {
         let Some(run) = self.run else { return Ok(Action::Decline.into()) };
-        let (question, mut watch) = (self.store.pose(run, &self.server, &request).await?, self.store.watch(run));
-        let answered = async {
-            loop {
-                match self.store.answer_to(question).await {
-                    Ok(Some(answer)) => break answer,
-                    _ => watch.changed().await,
-                }
-            }
-        };
+        let question = self.store.open_question(run, &self.server, &request).await?;
         let mut calls = self.calls.subscribe();
         let answer = tokio::select! {
-            answer = answered => answer,
+            answer = self.store.wait_for_answer(run, question) => answer,
             () = withdrawn => Action::Cancel.into(),
             () = async { drop(calls.wait_for(HashMap::is_empty).await) } => Action::Cancel.into(),
         };
@@ -118,9 +117,12 @@ impl Drop for Underway<'_> {
     }
 }
 
-/// The parameters of `elicitation/create`. None if they are too large to show, or their form is past the limits of a schema.
+/// Reads the parameters of `elicitation/create`. Returns None if they are too large to show, or their form is past the limits of a schema.
 pub(crate) fn question(params: &Value, mask: &Mask) -> Option<Request> {
-    let params = Some(mask.json(params)).filter(|params| params.to_string().len() <= MAX_QUESTION_BYTES)?;
+    let params = mask.json(params);
+    if params.to_string().len() > MAX_QUESTION_BYTES {
+        return None;
+    }
     let message = params["message"].as_str()?.to_owned();
     Some(match params["url"].as_str() {
         Some(url) => Request::Url { message, url: url.to_owned() },

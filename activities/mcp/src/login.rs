@@ -9,7 +9,7 @@ use rmcp::transport::{
 
 use crate::{
     Server,
-    keyring::{Keyring, Saved, identity},
+    keyring::{Keyring, SavedLogin, identity},
     server::Endpoint,
 };
 
@@ -23,7 +23,7 @@ pub struct Login {
 }
 
 impl Login {
-    /// None if the grant needs no person, and the login is finished.
+    /// Returns None if the grant needs no person, and the login is finished.
     pub async fn begin(server: &Server, redirect_uri: &str, by: &str) -> Result<Option<Self>, String> {
         let keyring = match &server.endpoint {
             Endpoint::Stdio(_) => {
@@ -36,12 +36,8 @@ impl Login {
         let stored = keyring.stored().await.map_err(|error| error.to_string())?;
         if keyring.auth.grant == Grant::ClientCredentials {
             let saved = keyring.exchange_client_credentials(stored.challenge.as_deref()).await.map_err(explain)?;
-            return keyring
-                .store
-                .save_login(&keyring.key, &saved, by)
-                .await
-                .map(|()| None)
-                .map_err(|error| error.to_string());
+            keyring.save(&saved, by).await?;
+            return Ok(None);
         }
 
         let (mut manager, metadata, credentials) =
@@ -50,7 +46,7 @@ impl Login {
         let mut scopes = keyring.first_scopes(&mut manager).await;
         // A login for more scope keeps what the last one had.
         let last = stored.login.map(|saved| saved.credentials).filter(|last| last.issuer == metadata.issuer);
-        let demanded = stored.challenge.as_deref().and_then(|challenge| keyring.demands(challenge)?.scope);
+        let demanded = stored.challenge.as_deref().and_then(|challenge| keyring.parse_challenge(challenge)?.scope);
         scopes.extend(
             last.into_iter()
                 .flat_map(|last| last.granted_scopes)
@@ -62,16 +58,16 @@ impl Login {
 
         let takes_documents =
             metadata.additional_fields.get("client_id_metadata_document_supported").is_some_and(|flag| flag == true);
-        let client_secret =
-            match auth.client_id.as_ref().or(auth.client_metadata_url.as_ref().filter(|_| takes_documents)) {
-                Some(id) => {
-                    let mut client = OAuthClientConfig::new(id, redirect_uri);
-                    client.client_secret = auth.client_secret.clone();
-                    manager.configure_client(client).map_err(explain)?;
-                    auth.client_secret.clone()
-                }
-                None => manager.register_client("abide", redirect_uri, &scopes).await.map_err(explain)?.client_secret,
-            };
+        let metadata_url = if takes_documents { auth.client_metadata_url.as_ref() } else { None };
+        let client_secret = match auth.client_id.as_ref().or(metadata_url) {
+            Some(id) => {
+                let mut client = OAuthClientConfig::new(id, redirect_uri);
+                client.client_secret = auth.client_secret.clone();
+                manager.configure_client(client).map_err(explain)?;
+                auth.client_secret.clone()
+            }
+            None => manager.register_client("abide", redirect_uri, &scopes).await.map_err(explain)?.client_secret,
+        };
         let authorization_url = manager.get_authorization_url(&scopes).await.map_err(explain)?;
         Ok(Some(Self { authorization_url, keyring: keyring.clone(), manager, credentials, client_secret }))
     }
@@ -86,13 +82,13 @@ impl Login {
             .map_err(explain)?;
         let credentials = self.credentials.load().await.map_err(explain)?.ok_or("no token was issued")?;
         let Self { keyring, client_secret, .. } = self;
-        let saved = Saved {
+        let saved = SavedLogin {
             binding: keyring.binding(),
             identity: identity(&credentials, &csrf_token),
             client_secret,
             credentials,
         };
-        keyring.store.save_login(&keyring.key, &saved, by).await.map_err(|error| error.to_string())
+        keyring.save(&saved, by).await
     }
 }
 

@@ -1,7 +1,8 @@
 //! A server's settings, with its variables filled in.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use abide_dispatch::mcp_store::{McpStore, ServerKey};
 use abide_documents::{
     McpServerSpec, OAuth,
     plugin::{DATA_VARIABLES, ROOT_VARIABLES},
@@ -11,9 +12,9 @@ use abide_proto::{
     caller::Caller,
     id::Digest,
     placeholders::{Values, expand, placeholders},
+    store_error::StoreResult,
 };
 use abide_rules::plan::Pinned;
-use abide_store::{ServerKey, Store};
 use serde_json::json;
 
 use crate::keyring::Keyring;
@@ -21,11 +22,11 @@ use crate::keyring::Keyring;
 #[derive(Clone)]
 pub struct Server {
     pub key: ServerKey,
-    pub(crate) store: Store,
+    pub(crate) store: Arc<dyn McpStore>,
     pub(crate) endpoint: Endpoint,
     pub(crate) call_timeout: Duration,
     pub handshake_limit: Duration,
-    /// Of a plugin: its files, and the folder for its data.
+    /// A plugin's server has the digest of its files, and the folder for its data.
     package: Option<(Digest, PathBuf)>,
 }
 
@@ -35,19 +36,27 @@ pub(crate) enum Endpoint {
     Http(Box<Site>),
 }
 
+/// The address and the credentials of an HTTP server.
 #[derive(Clone)]
 pub(crate) struct Site {
     pub url: String,
     pub query: Values,
-    /// Not filled in yet, since a token may be among their values.
+    /// These are not filled in yet, since a token may be among their values.
     headers: Values,
     values: Values,
-    /// None if the settings bring a credential of their own.
+    /// This is None if the settings bring a credential of their own.
     pub keyring: Option<Keyring>,
 }
 
 impl Server {
-    pub fn new(store: &Store, org: &str, pinned: &Pinned<McpServerSpec>, values: &Values, caller: &Caller) -> Self {
+    pub fn new(
+        store: &(impl McpStore + Clone + 'static),
+        org: &str,
+        pinned: &Pinned<McpServerSpec>,
+        values: &Values,
+        caller: &Caller,
+    ) -> Self {
+        let store: Arc<dyn McpStore> = Arc::new(store.clone());
         let Pinned { slug, spec, origin, package, plugin, .. } = pinned;
         let data = store.data_folder(org, plugin.as_deref().unwrap_or_default());
         let origin = &package.as_ref().map_or(origin.clone(), |package| store.package_folder(org, package));
@@ -56,7 +65,8 @@ impl Server {
         let declared = caller.values().filter(|(name, _)| spec.env.contains_key(*name));
         values.extend(declared.map(|(name, value)| (name.to_owned(), value.to_owned())));
         if package.is_some() {
-            let (root, data) = (origin.display().to_string(), data.display().to_string());
+            let root = origin.display().to_string();
+            let data = data.display().to_string();
             values.extend(
                 ROOT_VARIABLES
                     .map(|name| (name.into(), root.clone()))
@@ -100,7 +110,7 @@ impl Server {
                     None => http.headers.keys().any(|name| name.eq_ignore_ascii_case("authorization")),
                 };
                 let keyring =
-                    (!has_own_credential).then(|| Keyring::new(store, &key, &url, spec.auth.as_ref(), &values));
+                    (!has_own_credential).then(|| Keyring::new(store.clone(), &key, &url, spec.auth.as_ref(), &values));
                 let site = Site {
                     query: fill(&http.query_params, &values),
                     url,
@@ -114,7 +124,7 @@ impl Server {
         };
         Self {
             key,
-            store: store.clone(),
+            store,
             endpoint,
             call_timeout: seconds(call_timeout, 300),
             handshake_limit,
@@ -123,15 +133,15 @@ impl Server {
     }
 
     /// Brings the files of a plugin's program to this machine.
-    pub(crate) async fn mount(&self) -> abide_store::Result<()> {
+    pub(crate) async fn mount(&self) -> StoreResult<()> {
         if let (Some((package, data)), Endpoint::Stdio(_)) = (&self.package, &self.endpoint) {
-            self.store.mount(&self.key.org, package).await?;
+            self.store.unpack_package(&self.key.org, package).await?;
             std::fs::create_dir_all(data)?;
         }
         Ok(())
     }
 
-    /// Of where calls go.
+    /// Returns a digest of where calls go.
     pub fn destination(&self) -> Digest {
         self.store.keyed_digest(&match &self.endpoint {
             Endpoint::Stdio(launch) => {
@@ -141,8 +151,8 @@ impl Server {
         })
     }
 
-    /// Of what the server knows the caller by. A refreshed token leaves it as it was.
-    pub async fn authority(&self) -> abide_store::Result<Digest> {
+    /// Returns a digest of what the server knows the caller by. A refreshed token leaves it as it was.
+    pub async fn authority(&self) -> StoreResult<Digest> {
         let identity = match self.keyring() {
             Some(keyring) => keyring.identity().await?,
             None => None,
@@ -169,8 +179,10 @@ impl Site {
     pub fn headers(&self, token: Option<&str>) -> Values {
         let target = self.keyring.as_ref().and_then(|keyring| keyring.auth.target_env_var.as_ref());
         let takes_token = |template: &String| placeholders(template).iter().any(|(name, _)| Some(name) == target);
-        let (mut templates, mut values) = (self.headers.clone(), self.values.clone());
-        match (token, target.filter(|_| self.headers.values().any(takes_token))) {
+        let mut templates = self.headers.clone();
+        let mut values = self.values.clone();
+        let used_target = if self.headers.values().any(takes_token) { target } else { None };
+        match (token, used_target) {
             (None, _) => templates.retain(|_, template| !takes_token(template)),
             (Some(token), Some(target)) => drop(values.insert(target.clone(), token.into())),
             (Some(token), None) => {

@@ -1,4 +1,6 @@
-//! Questions to a person about calls, and their decisions.
+//! Approvals of calls, their decisions, and blanket approvals. `abide_rules::approval` has the rules.
+//!
+//! Blanket approvals are stored in the table `leases`.
 
 use abide_documents::builtin::lease_scope;
 use abide_proto::{
@@ -6,72 +8,40 @@ use abide_proto::{
     id::{ApprovalId, CallId, Digest, RunId},
     run::{Approval, Decision, Source},
 };
-use serde_json::Value;
+use abide_rules::approval::{
+    ApprovalRecord, Gating, PriorApprovals, Ruling, blanket_approval_covers, late::LateDecision,
+};
 use sqlx::types::Text;
 
 use crate::{
-    Error, OutboxMessage, Result, Store,
-    late_decisions::Mismatch,
-    mint, only, prefix_range, sql, timestamp,
+    Error, OutboxMessage, Result, Store, mint, only, prefix_range, sql, timestamp,
     transaction::{LockedRun, Tx},
 };
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gating {
-    pub source: Source,
-    pub message: String,
-    pub fingerprint: Digest,
-    /// A digest of all that an approval would be good for, beside the arguments.
-    pub binding: Digest,
-}
-
-/// A person's decision on an approval.
-pub struct Ruling<'a> {
-    pub decision: Decision,
-    pub by: &'a str,
-    pub comment: Option<&'a str>,
-    /// To run in place of the model's.
-    pub arguments: Option<&'a Value>,
-    /// Also clears the server's tools, or the built-in's category, for the rest of the run.
-    pub lease: bool,
-}
-
-/// What people have allowed in a run, that bears on one tool.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Standing {
-    pub leased_at: Option<i64>,
-    /// When a person was first shown this very definition as a change, in a call that they approved.
-    pub seen_at: Option<i64>,
-}
-
-/// An approval as the gate sees it.
-#[derive(Clone, Debug)]
-pub struct Asked {
-    pub id: ApprovalId,
-    pub arguments: Digest,
-    pub binding: Digest,
-    pub decision: Option<Decision>,
-    pub comment: Option<String>,
-    pub timed_out: bool,
-}
-
-/// Who skips an approval whose time is up.
+/// Who is recorded as having skipped an approval whose time is up.
 const TIMEOUT: &str = "approval_timeout";
 
-impl Asked {
-    pub(crate) async fn load<'e>(db: impl Into<sql::Via<'e>>, id: &str) -> Result<Self> {
-        let select = "SELECT id, arguments, binding, decision, comment, decided_by FROM approvals WHERE id = $1";
-        let (Text(id), Text(arguments), Text(binding), decision, comment, by): (
-            _,
-            _,
-            _,
-            Option<Text<Decision>>,
-            _,
-            Option<String>,
-        ) = sql::query_as(select).bind(id).fetch_one(db).await?;
-        let timed_out = by.as_deref() == Some(TIMEOUT);
-        Ok(Self { id, arguments, binding, decision: decision.map(|decision| decision.0), comment, timed_out })
+sql::record! {
+    struct DecisionRow {
+        id: Text<ApprovalId>,
+        arguments: Text<Digest>,
+        binding: Text<Digest>,
+        decision: Option<Text<Decision>>,
+        comment: Option<String>,
+        decided_by: Option<String>,
     }
+}
+
+pub(crate) async fn load_approval<'e>(db: impl Into<sql::Via<'e>>, id: &str) -> Result<ApprovalRecord> {
+    let row: DecisionRow = sql::fields("FROM approvals WHERE id = $1").bind(id).fetch_one(db).await?;
+    Ok(ApprovalRecord {
+        id: row.id.0,
+        arguments: row.arguments.0,
+        binding: row.binding.0,
+        decision: row.decision.map(|decision| decision.0),
+        comment: row.comment,
+        timed_out: row.decided_by.as_deref() == Some(TIMEOUT),
+    })
 }
 
 sql::record! {
@@ -107,13 +77,22 @@ impl Store {
         self.approvals(approvals_where!("a.id = $1 AND a.decision IS NULL"), id).await
     }
 
-    pub async fn standing(&self, run: RunId, scope: &str, fingerprint: &Digest) -> Result<Standing> {
+    pub async fn prior_approvals(&self, run: RunId, scope: &str, fingerprint: &Digest) -> Result<PriorApprovals> {
+        // The join with `clock` gives one row even if no call of this definition has been approved.
         let select = "SELECT (SELECT granted_at FROM leases WHERE run_id = (SELECT family_id FROM runs WHERE id = $1) AND scope = $2),
-                             (SELECT MIN(asked_at) FROM approvals WHERE run_id = $1 AND decision = 'approved' AND fingerprint = $3
-                                                                  AND source IN ('drift', 'unknown_outcome'))";
-        let (leased_at, seen_at) =
-            sql::query_as(select).bind(Text(run)).bind(scope).bind(Text(fingerprint)).fetch_one(&self.db.read).await?;
-        Ok(Standing { leased_at, seen_at })
+                             a.source, MIN(a.asked_at)
+                      FROM clock LEFT JOIN approvals a ON a.run_id = $1 AND a.decision = 'approved' AND a.fingerprint = $3
+                      GROUP BY a.source";
+        let rows: Vec<(Option<i64>, Option<Text<Source>>, Option<i64>)> =
+            sql::query_as(select).bind(Text(run)).bind(scope).bind(Text(fingerprint)).fetch_all(&self.db.read).await?;
+        let mut prior = PriorApprovals::default();
+        for (granted_at, source, asked_at) in rows {
+            prior.blanket_approval_at = granted_at;
+            if let (Some(Text(source)), Some(asked_at)) = (source, asked_at) {
+                prior.first_asked_at.push((source, asked_at));
+            }
+        }
+        Ok(prior)
     }
 
     /// Skips the approvals whose time is up.
@@ -121,7 +100,7 @@ impl Store {
         let select = "SELECT DISTINCT run_id FROM approvals WHERE decision IS NULL AND expires_at <= (SELECT now FROM clock) LIMIT 100";
         for Text(run) in sql::query_scalar(select).fetch_all(&self.db.read).await? {
             let (mut tx, run) = self.begin_on(run).await?;
-            tx.expire(&run).await?;
+            tx.expire_approvals(&run).await?;
             tx.commit().await?;
         }
         Ok(())
@@ -148,47 +127,43 @@ impl Store {
         Ok(approval)
     }
 
-    /// The first decision stands. A later one succeeds only if it is the same in every part.
+    /// The first decision is final. A later one succeeds only if it is the same in every part.
     pub async fn decide(&self, approval: &Approval, ruling: Ruling<'_>) -> Result<()> {
         let edited = match ruling.arguments {
             Some(arguments) => Some(self.pack(arguments).await?),
             None => None,
         };
         let (mut tx, run) = self.begin_on(approval.run).await?;
-        tx.expire(&run).await?;
+        tx.expire_approvals(&run).await?;
         let id = approval.id.to_string();
         let scope = lease_scope(&approval.server, &approval.tool);
-        let asked = Asked::load(tx.db(), &id).await?;
+        let stored = load_approval(tx.db(), &id).await?;
         let edited = match &edited {
             Some(packed) => Some(tx.put(packed).await?),
             None => None,
         };
-        if asked.decision.is_none() {
-            if let Some(arguments) = edited.filter(|arguments| *arguments != asked.arguments) {
+        if stored.decision.is_none() {
+            if let Some(arguments) = edited.filter(|arguments| *arguments != stored.arguments) {
                 tx.replace_arguments(&run, &id, &arguments).await?;
             }
             tx.settle_approval(&run, &id, ruling.decision, ruling.by, ruling.comment).await?;
             if ruling.lease {
-                tx.lease(&run, scope, ruling.by).await?;
+                tx.grant_blanket_approval(&run, scope, ruling.by).await?;
             }
             return tx.commit().await;
         }
 
-        let closed = tx.closed_approval(approval).await?;
-        let mut mismatch = closed.mismatch(&ruling, edited.as_ref());
-        // Granting a lease a second time would extend it to tools that have changed since the first.
-        if mismatch.is_none() && ruling.lease && !tx.has_lease(&run, scope).await? {
-            if run.stopping {
-                mismatch = Some(Mismatch::TooLateForAll);
-            } else {
-                tx.lease(&run, scope, ruling.by).await?;
-            }
+        let closed = tx.closed_approval(&run, approval).await?;
+        let late_decision = closed.judge(&ruling, edited.as_ref());
+        if late_decision == LateDecision::AddsBlanketApproval {
+            tx.grant_blanket_approval(&run, scope, ruling.by).await?;
         }
         tx.commit().await?;
-        match mismatch {
-            Some(mismatch) => Err(Error::Refused(self.explain_decision(&closed, mismatch).await?)),
-            None => Ok(()),
+        if let LateDecision::Refused(mismatch) = late_decision {
+            let arguments = self.content(&closed.arguments).await?;
+            return Err(Error::Refused(closed.explain(mismatch, &arguments)));
         }
+        Ok(())
     }
 
     async fn approvals(&self, select: &'static str, key: &str) -> Result<Vec<Approval>> {
@@ -218,14 +193,16 @@ impl Tx<'_> {
             return Ok(None);
         }
         if let Some(earlier) = &row.approval_id {
-            let asked = Asked::load(self.db(), earlier).await?;
-            if asked.binding == gating.binding && asked.decision != Some(Decision::Withdrawn) {
-                return Ok(Some(asked.id));
+            let stored = load_approval(self.db(), earlier).await?;
+            if stored.asks(gating) {
+                return Ok(Some(stored.id));
             }
             self.close_approval(run, earlier, Decision::Withdrawn, "abide", None).await?;
         }
         let id: ApprovalId = mint();
-        let (run_id, step, index) = (Text(call.run), i64::from(call.step), i64::from(call.index));
+        let run_id = Text(call.run);
+        let step = i64::from(call.step);
+        let index = i64::from(call.index);
         sql::query(
             "INSERT INTO approvals (id, org, run_id, step, ordinal, binding, source, message, arguments, fingerprint, expires_at, asked_at)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, (SELECT now FROM clock) + $11, (SELECT now FROM clock))",
@@ -245,10 +222,14 @@ impl Tx<'_> {
         .await?;
         let update = sql::query("UPDATE calls SET approval_id = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3");
         update.bind(run_id).bind(step).bind(index).bind(Text(id)).execute(self.db()).await?;
-        let (source, message) = (gating.source, gating.message.clone());
         self.log(
             run,
-            EventKind::ApprovalRequested { call: row.name(), approval: id, source, message },
+            EventKind::ApprovalRequested {
+                call: row.name(),
+                approval: id,
+                source: gating.source,
+                message: gating.message.clone(),
+            },
             Some(&row.arguments),
         )
         .await?;
@@ -256,7 +237,7 @@ impl Tx<'_> {
         Ok(Some(id))
     }
 
-    /// False if it was closed before.
+    /// Returns false if it was closed before.
     pub async fn close_approval(
         &mut self,
         run: &LockedRun,
@@ -272,8 +253,13 @@ impl Tx<'_> {
             sql::query_as(close).bind(id).bind(Text(decision)).bind(by).bind(comment).fetch_optional(self.db()).await?;
         let Some((Text(approval), step, index)) = closed else { return Ok(false) };
         let call = self.call(CallId { run: run.id(), step: step as u32, index: index as u32 }).await?;
-        let (by, comment) = (by.to_owned(), comment.map(str::to_owned));
-        let decided = EventKind::ApprovalDecided { call: call.name(), approval, decision, by, comment };
+        let decided = EventKind::ApprovalDecided {
+            call: call.name(),
+            approval,
+            decision,
+            by: by.to_owned(),
+            comment: comment.map(str::to_owned),
+        };
         self.log(run, decided, call.edited.then_some(&call.arguments.0)).await?;
         self.refresh_waiting(run).await?;
         Ok(true)
@@ -307,31 +293,29 @@ impl Tx<'_> {
         Ok(())
     }
 
-    async fn has_lease(&mut self, run: &LockedRun, scope: &str) -> Result<bool> {
-        let select = sql::query("SELECT 1 FROM leases WHERE run_id = $1 AND scope = $2");
-        Ok(select.bind(run.family_id).bind(scope).fetch_optional(self.db()).await?.is_some())
-    }
-
-    /// It holds for the run's whole family. Also approves what is open in its scope, except where the person has something new to weigh.
-    async fn lease(&mut self, run: &LockedRun, scope: &str, by: &str) -> Result<()> {
+    /// The blanket approval holds for the run and its sub-agents. This also approves the open calls that it covers.
+    async fn grant_blanket_approval(&mut self, run: &LockedRun, scope: &str, by: &str) -> Result<()> {
         let insert = sql::query(
             "INSERT INTO leases VALUES ($1, $2, (SELECT now FROM clock)) ON CONFLICT (run_id, scope) DO UPDATE SET granted_at = excluded.granted_at",
         );
         insert.bind(run.family_id).bind(scope).execute(self.db()).await?;
-        let select = "SELECT a.run_id, a.id, c.server, c.tool FROM runs r JOIN approvals a ON a.run_id = r.id
+        let select = "SELECT a.run_id, a.id, c.server, c.tool, a.source FROM runs r JOIN approvals a ON a.run_id = r.id
                       JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
-                      WHERE r.family_id = $1 AND a.decision IS NULL AND a.source NOT IN ('access', 'drift', 'unknown_outcome') ORDER BY a.ordinal";
-        let open: Vec<(Text<RunId>, String, String, String)> =
+                      WHERE r.family_id = $1 AND a.decision IS NULL ORDER BY a.ordinal";
+        let open: Vec<(Text<RunId>, String, String, String, Text<Source>)> =
             sql::query_as(select).bind(run.family_id).fetch_all(self.db()).await?;
-        for (Text(member), id, ..) in open.into_iter().filter(|(.., server, tool)| lease_scope(server, tool) == scope) {
+        for (Text(member), id, server, tool, Text(source)) in open {
+            if !blanket_approval_covers(scope, &server, &tool, source) {
+                continue;
+            }
             let member = self.lock(member).await?;
-            self.expire(&member).await?;
+            self.expire_approvals(&member).await?;
             self.settle_approval(&member, &id, Decision::Approved, by, None).await?;
         }
         Ok(())
     }
 
-    async fn expire(&mut self, run: &LockedRun) -> Result<()> {
+    async fn expire_approvals(&mut self, run: &LockedRun) -> Result<()> {
         let select = "SELECT id FROM approvals WHERE run_id = $1 AND decision IS NULL AND expires_at <= (SELECT now FROM clock) ORDER BY ordinal";
         let due: Vec<String> = sql::query_scalar(select).bind(Text(run.id())).fetch_all(self.db()).await?;
         self.settle_approvals(run, due, Decision::Skipped, TIMEOUT).await

@@ -1,5 +1,6 @@
-//! The journal of tool calls. Each gets one result, and the first stands.
+//! The journal of tool calls. Each call gets one result, and the first to be committed is final.
 
+use abide_dispatch::{Call, Continuation};
 use abide_proto::{
     event::{CallName, EventKind},
     id::{CallId, Digest, RunId, WaitId},
@@ -7,34 +8,17 @@ use abide_proto::{
     run::{CallOutcome, Decision},
     tool::ToolResult,
 };
-use serde_json::Value;
+use abide_rules::ledger::State;
 use sqlx::types::Text;
 
 use crate::{
-    Asked, Continuation, Error, Lost, OutboxMessage, Result, Store,
+    Error, OutboxMessage, Result, Store,
+    approvals::load_approval,
     content::{Packed, with_content},
-    entry::State,
+    operations::load_unknown_outcome,
     sql,
     transaction::{LockedRun, Tx},
 };
-
-#[derive(Clone, Debug)]
-pub struct Call {
-    pub id: CallId,
-    pub server: String,
-    pub tool: String,
-    pub arguments: Value,
-    /// Whether a person put these arguments in place of the model's.
-    pub edited: bool,
-    pub continuation: Continuation,
-    pub settled: bool,
-    /// The latest approval that was asked for.
-    pub asked: Option<Asked>,
-    /// Set if it was sent, and no answer came.
-    pub lost: Option<Lost>,
-    /// The pause that its run is in.
-    pub pause: Option<WaitId>,
-}
 
 sql::record! {
     pub(crate) struct CallRow {
@@ -61,7 +45,7 @@ impl CallRow {
     }
 
     pub fn continuation(&self, store: &Store, call: CallId) -> Result<Continuation> {
-        unsealed(store, call, self.continuation.as_deref())
+        decrypt_continuation(store, call, self.continuation.as_deref())
     }
 
     pub fn is_settled(&self) -> bool {
@@ -69,7 +53,7 @@ impl CallRow {
     }
 }
 
-fn unsealed(store: &Store, call: CallId, continuation: Option<&[u8]>) -> Result<Continuation> {
+fn decrypt_continuation(store: &Store, call: CallId, continuation: Option<&[u8]>) -> Result<Continuation> {
     continuation.map_or(Ok(Continuation::default()), |sealed| store.key.open(&call.operation().to_string(), sealed))
 }
 
@@ -78,8 +62,8 @@ fn unknown_call(call: CallId) -> Error {
 }
 
 sql::record! {
-    /// A call with its arguments, its state in the ledger and its run's pause, all of one moment.
-    struct Glance {
+    /// A call with its arguments, its state in the ledger and its run's pause, read by one statement.
+    struct CallWithState {
         server: String,
         tool: String,
         arguments: Text<Digest>,
@@ -95,13 +79,13 @@ sql::record! {
 
 impl Store {
     pub async fn call(&self, id: CallId) -> Result<Call> {
-        self.call_from(id, self.glance(id).await?).await
+        self.call_from(id, self.call_with_state(id).await?).await
     }
 
-    /// The call, once no attempt is sending it.
+    /// Returns the call once no attempt is sending it.
     pub async fn call_at_rest(&self, id: CallId) -> Result<Call> {
         loop {
-            let row = self.glance(id).await?;
+            let row = self.call_with_state(id).await?;
             if row.state.as_deref() != Some(&State::Sending) {
                 return self.call_from(id, row).await;
             }
@@ -109,7 +93,7 @@ impl Store {
         }
     }
 
-    async fn glance(&self, id: CallId) -> Result<Glance> {
+    async fn call_with_state(&self, id: CallId) -> Result<CallWithState> {
         let select = with_content!(
             "SELECT server, tool, arguments, approval_id, outcome IS NOT NULL AS settled, edited, continuation,
                     (SELECT state FROM operations WHERE id = $4) AS state,
@@ -120,24 +104,27 @@ impl Store {
         select.bind(Text(id.operation())).fetch_optional(&self.db.read).await?.ok_or_else(|| unknown_call(id))
     }
 
-    async fn call_from(&self, id: CallId, row: Glance) -> Result<Call> {
-        let asked = match &row.approval_id {
-            Some(approval) => Some(Asked::load(&self.db.read, approval).await?),
+    async fn call_from(&self, id: CallId, row: CallWithState) -> Result<Call> {
+        let mut asked = match &row.approval_id {
+            Some(approval) => Some(load_approval(&self.db.read, approval).await?),
             None => None,
         };
         // An edit may have come between the two reads. Its approval does not cover the arguments that were read.
-        let asked = asked
-            .map(|asked| Asked { decision: asked.decision.filter(|_| asked.arguments == row.arguments.0), ..asked });
-        let is_lost = !row.settled && row.state.as_deref() == Some(&State::Unknown);
+        if let Some(approval) = &mut asked
+            && approval.arguments != row.arguments.0
+        {
+            approval.decision = None;
+        }
+        let is_unknown = !row.settled && row.state.as_deref() == Some(&State::Unknown);
         Ok(Call {
             id,
-            lost: if is_lost { Lost::load(&self.db.read, id).await? } else { None },
-            pause: row.pause.filter(|_| !row.settled).map(|pause| pause.0),
+            lost: if is_unknown { load_unknown_outcome(&self.db.read, id).await? } else { None },
+            pause: if row.settled { None } else { row.pause.map(|pause| pause.0) },
             server: row.server,
             tool: row.tool,
             arguments: self.content_at_hand(&row.arguments, row.zstd).await?,
             edited: row.edited,
-            continuation: unsealed(self, id, row.continuation.as_deref())?,
+            continuation: decrypt_continuation(self, id, row.continuation.as_deref())?,
             settled: row.settled,
             asked,
         })
@@ -167,7 +154,7 @@ impl Tx<'_> {
         select.fetch_optional(self.db()).await?.ok_or_else(|| unknown_call(call))
     }
 
-    /// A write that got no answer can have no result here but that its outcome is unknown.
+    /// Returns false if an attempt is sending the call. A write that got no answer is always settled as unknown.
     pub async fn settle_unsent(
         &mut self,
         run: &LockedRun,
@@ -178,14 +165,16 @@ impl Tx<'_> {
         if self.is_sending(run, call).await? {
             return Ok(false);
         }
-        match Lost::load(self.db(), call).await?.filter(|_| outcome != CallOutcome::Unknown) {
-            Some(lost) => self.settle_with(run, call, &ToolResult::unknown(call.operation(), &lost.cause)).await?,
-            None => self.settle(run, call, outcome, result).await?,
+        match load_unknown_outcome(self.db(), call).await? {
+            Some(unknown) if outcome != CallOutcome::Unknown => {
+                self.settle_with(run, call, &ToolResult::unknown(call.operation(), &unknown.cause)).await?
+            }
+            _ => self.settle(run, call, outcome, result).await?,
         }
         Ok(true)
     }
 
-    /// For results that abide words itself, which are short.
+    /// Settles a call with a result that abide has worded itself, and that is therefore short.
     pub async fn settle_with(&mut self, run: &LockedRun, call: CallId, result: &ToolResult) -> Result<()> {
         let packed = Packed::inline(&result.parts);
         self.settle(run, call, result.outcome, &packed).await
@@ -210,7 +199,8 @@ impl Tx<'_> {
             self.post(run.id(), OutboxMessage::Decided(call.operation().into())).await?;
         }
         let result = self.put(result).await?;
-        let (run_id, step) = (Text(call.run), i64::from(call.step));
+        let run_id = Text(call.run);
+        let step = i64::from(call.step);
         let update =
             sql::query("UPDATE calls SET outcome = $4, result = $5 WHERE run_id = $1 AND step = $2 AND ordinal = $3");
         update

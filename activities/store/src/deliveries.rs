@@ -1,4 +1,8 @@
-//! Messages that go out beside their run, or after it. Each piece of one is sent at most once, by the rules of `entry`.
+//! A channel's queued messages: answers to a sender, and messages that a provider has deferred.
+//!
+//! These are sent without dispatch's `Ticket`. A ticket belongs to an open call of a live run, and these messages outlive
+//! their call or their run. Each piece is still sent at most once, since the table `deliveries` follows the ledger's
+//! transitions. `abide_rules::deliveries` has the other rules.
 
 mod accepted;
 
@@ -11,22 +15,23 @@ use abide_proto::{
     message::{Part, text_of},
     run::RunState,
 };
+use abide_rules::{
+    deliveries::{EarlierTries, MessageOrigin, Progress, reason_to_give_up, update_after},
+    ledger::{self, LedgerRow, State, Transition},
+};
 use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{
-    OutboxMessage, Result, Store, WINDOW,
+    OutboxMessage, Result, Store,
     channels::ReplyTo,
     content::Packed,
-    entry::{self, Entry, Move, State},
     from_json, mint, sql,
     transaction::{LockedRun, Tx},
 };
 
-/// How soon to look again at one that another attempt is sending, or that waits for an earlier one.
-const SOON: i64 = 500;
-/// How long an answer stays queued. A token that expires before a weekend can be renewed after it.
-const LONGEST_QUEUED_ANSWER: Duration = Duration::from_secs(7 * 24 * 3600);
+/// How soon to look again at a message that another attempt is sending, or that waits for an earlier one.
+const RECHECK_AFTER_MS: i64 = 500;
 
 /// A message that has yet to be sent.
 pub struct PendingMessage {
@@ -37,27 +42,18 @@ pub struct PendingMessage {
     pub is_answer: bool,
     pub content: Content,
     pub pieces_sent: usize,
-    /// How often the provider has turned it away.
+    /// How often the provider has deferred it.
     pub refusals: u32,
     /// Why it is not to be sent any more.
     pub lapsed: Option<&'static str>,
     holder: String,
 }
 
+/// When a message is to be sent next.
 pub enum Turn {
     Now(Box<PendingMessage>),
     After(Duration),
     Over,
-}
-
-/// What has come of one piece.
-pub enum Progress {
-    /// It was accepted, and more follow.
-    Partly,
-    /// With the reason, and the time to wait.
-    Deferred(String, Duration),
-    /// With the reason, unless it was accepted.
-    Ended(SendOutcome, Option<String>),
 }
 
 sql::record! {
@@ -86,13 +82,13 @@ impl Row {
         sql::query_as("SELECT * FROM deliveries, clock WHERE id = $1").bind(Text(id)).fetch_optional(db).await
     }
 
-    fn entry(&self) -> Entry {
-        Entry { state: self.state.0, holder: self.holder.clone(), lease_until: self.lease_until }
+    fn ledger_row(&self) -> LedgerRow {
+        LedgerRow { state: self.state.0, holder: self.holder.clone(), lease_until: self.lease_until }
     }
 }
 
 impl Store {
-    /// It takes the id of the operation that has tried it first. So it is queued once, and goes no further if that operation
+    /// The message takes the id of the operation that has tried it first. So it is queued once, and goes no further if that operation
     /// is found not to have happened.
     pub async fn queue_message(
         &self,
@@ -101,7 +97,8 @@ impl Store {
         content: &Content,
         wait: Duration,
     ) -> Result<()> {
-        let (id, (mut tx, run)) = (operation.into(), self.begin_on(run).await?);
+        let id = operation.into();
+        let (mut tx, run) = self.begin_on(run).await?;
         if Row::load(tx.db(), id).await?.is_none() {
             let content = tx.put(&Packed::inline(content)).await?;
             tx.queue(id, &run, to, false, &content, wait).await?;
@@ -109,10 +106,10 @@ impl Store {
         tx.commit().await
     }
 
-    /// Messages to one recipient go in their order. One whose sender has fallen silent ends here, as unknown.
+    /// Messages to one recipient go in their order. One whose sender has stopped renewing its lease ends here, as unknown.
     pub async fn next_turn(&self, id: DeliveryId) -> Result<Turn> {
         let Some(row) = Row::load((&self.db.read).into(), id).await? else { return Ok(Turn::Over) };
-        let after = |due: i64| Ok(Turn::After(Duration::from_millis((due - row.now).max(SOON) as u64)));
+        let after = |due: i64| Ok(Turn::After(Duration::from_millis((due - row.now).max(RECHECK_AFTER_MS) as u64)));
         match row.state.0 {
             State::NotSent if row.due_at > row.now => return after(row.due_at),
             State::NotSent => {}
@@ -131,23 +128,19 @@ impl Store {
         if let Some(due) = ahead.fetch_optional(&self.db.read).await? {
             return after(due);
         }
-        let content = match row.is_answer {
-            true => Content::Text(text_of(&self.content::<Vec<Part>>(&row.content).await?)),
-            false => self.content(&row.content).await?,
+        let content = if row.is_answer {
+            Content::Text(text_of(&self.content::<Vec<Part>>(&row.content).await?))
+        } else {
+            self.content(&row.content).await?
         };
-        let undone = sql::query("SELECT 1 FROM operations WHERE id = $1 AND NOT happened").bind(Text(id));
+        let origin = if row.is_answer {
+            MessageOrigin::Answer
+        } else {
+            let select = sql::query("SELECT 1 FROM operations WHERE id = $1 AND NOT happened").bind(Text(id));
+            let is_resolved_as_not_sent = select.fetch_optional(&self.db.read).await?.is_some();
+            MessageOrigin::Call { run_state: self.run(row.run_id.0).await?.state, is_resolved_as_not_sent }
+        };
         let age = Duration::from_millis((row.now - row.created_at).max(0) as u64);
-        let lapsed = match () {
-            () if age >= LONGEST_QUEUED_ANSWER => Some("it could not be sent for a week"),
-            () if row.is_answer => None,
-            () if age >= WINDOW => Some("it could not be sent for a day"),
-            () if matches!(self.run(row.run_id.0).await?.state, RunState::Cancelled | RunState::Terminated) => {
-                Some("its run was stopped")
-            }
-            () => {
-                undone.fetch_optional(&self.db.read).await?.map(|_| "its operation was resolved as not having happened")
-            }
-        };
         Ok(Turn::Now(Box::new(PendingMessage {
             id,
             run: row.run_id.0,
@@ -157,63 +150,56 @@ impl Store {
             content,
             pieces_sent: row.pieces_sent as usize,
             refusals: row.refusals as u32,
-            lapsed,
+            lapsed: reason_to_give_up(origin, age),
             holder: Uuid::new_v4().to_string(),
         })))
     }
 
     /// Records durably that its next piece is about to be sent. False if another attempt has been first.
-    pub async fn hold_parcel(&self, parcel: &PendingMessage) -> Result<bool> {
-        let (mut tx, _) = self.begin_on(parcel.run).await?;
-        let is_current = |row: Row| row.pieces_sent == parcel.pieces_sent as i64;
-        let held = Row::load(tx.db(), parcel.id).await?.is_some_and(is_current)
-            && tx.move_delivery(parcel.id, Move::Claim(&parcel.holder)).await?;
+    pub async fn hold_parcel(&self, message: &PendingMessage) -> Result<bool> {
+        let (mut tx, _) = self.begin_on(message.run).await?;
+        let is_current = |row: Row| row.pieces_sent == message.pieces_sent as i64;
+        let held = Row::load(tx.db(), message.id).await?.is_some_and(is_current)
+            && tx.apply_delivery_transition(message.id, Transition::Claim(&message.holder)).await?;
         tx.commit().await.map(|()| held)
     }
 
-    pub async fn renew_parcel(&self, parcel: &PendingMessage) -> Result<()> {
-        let (mut tx, _) = self.begin_on(parcel.run).await?;
-        tx.move_delivery(parcel.id, Move::Renew(&parcel.holder)).await?;
+    pub async fn renew_parcel(&self, message: &PendingMessage) -> Result<()> {
+        let (mut tx, _) = self.begin_on(message.run).await?;
+        tx.apply_delivery_transition(message.id, Transition::Renew(&message.holder)).await?;
         tx.commit().await
     }
 
-    /// What a sender has to say after it has lost its hold is logged all the same.
+    /// Records what came of sending a piece. It is logged even if the sender has lost its lease.
     ///
     /// `accepted` has the provider's id of the piece, and the piece, if the provider can still report that it has failed.
     pub async fn release_parcel(
         &self,
-        parcel: &PendingMessage,
+        message: &PendingMessage,
         progress: &Progress,
         accepted: Option<(&str, &Content)>,
     ) -> Result<()> {
-        let (state, pieces, refusals, wait, told) = match progress {
-            Progress::Partly => (State::NotSent, 1, 0, Duration::ZERO, None),
-            Progress::Deferred(why, wait) => {
-                let is_news = parcel.is_answer && parcel.refusals == 0;
-                (State::NotSent, 0, 1, *wait, is_news.then(|| (SendOutcome::Queued, Some(why.clone()))))
-            }
-            Progress::Ended(outcome, why) => {
-                let state = if *outcome == SendOutcome::Unknown { State::Unknown } else { State::Completed };
-                (state, 0, 0, Duration::ZERO, Some((*outcome, why.clone())))
-            }
-        };
-        let (mut tx, run) = self.begin_on(parcel.run).await?;
-        if tx.move_delivery(parcel.id, Move::Release(&parcel.holder, state)).await? {
+        let change = update_after(progress, EarlierTries { is_answer: message.is_answer, refusals: message.refusals });
+        let (mut tx, run) = self.begin_on(message.run).await?;
+        if tx.apply_delivery_transition(message.id, Transition::Release(&message.holder, change.state)).await? {
             let update = "UPDATE deliveries SET pieces_sent = pieces_sent + $2, refusals = refusals + $3,
                           due_at = (SELECT now FROM clock) + $4 WHERE id = $1";
-            let update = sql::query(update).bind(Text(parcel.id)).bind(pieces as i64).bind(refusals as i64);
-            update.bind(wait.as_millis() as i64).execute(tx.db()).await?;
+            let update = sql::query(update)
+                .bind(Text(message.id))
+                .bind(i64::from(change.added_pieces))
+                .bind(i64::from(change.added_refusals));
+            update.bind(change.wait.as_millis() as i64).execute(tx.db()).await?;
         }
         if let Some((provider_id, piece)) = accepted {
-            tx.keep_accepted_piece(parcel, provider_id, piece).await?;
+            tx.keep_accepted_piece(message, provider_id, piece).await?;
         }
-        if let Some((outcome, why)) = told {
-            tx.log(&run, event(&parcel.address.channel, &parcel.address.recipient, outcome, why), None).await?;
+        if let Some((outcome, why)) = change.logged {
+            tx.log(&run, event(&message.address.channel, &message.address.recipient, outcome, why), None).await?;
         }
         tx.commit().await
     }
 
-    /// Those that Temporal has been told of, that wait for no other, and whose time has come.
+    /// Returns the deliveries that Temporal has been told of, that wait for no other, and whose time has come.
     pub async fn deliveries_in_temporal(&self) -> Result<Vec<DeliveryId>> {
         let select = "SELECT id FROM deliveries d, clock WHERE state IN ('not_sent', 'sending') AND due_at < now
                       AND NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = d.id)
@@ -223,12 +209,13 @@ impl Store {
         Ok(sql::query_scalar(select).fetch_all(&self.db.read).await?.into_iter().map(|Text(id)| id).collect())
     }
 
-    /// For one whose workflow is over, so that the next to its recipient can go.
+    /// Ends a delivery whose workflow is over, so that the next message to its recipient can go.
     pub async fn abandon_delivery(&self, id: DeliveryId) -> Result<()> {
         let Some(row) = Row::load((&self.db.read).into(), id).await? else { return Ok(()) };
         let (mut tx, run) = self.begin_on(row.run_id.0).await?;
-        if !tx.expire_delivery(&run, id, &row).await? && tx.move_delivery(id, Move::Claim("")).await? {
-            tx.move_delivery(id, Move::Release("", State::Completed)).await?;
+        if !tx.expire_delivery(&run, id, &row).await? && tx.apply_delivery_transition(id, Transition::Claim("")).await?
+        {
+            tx.apply_delivery_transition(id, Transition::Release("", State::Completed)).await?;
             let why = Some("its workflow ended before it was sent".into());
             tx.log(&run, event(&row.channel, &row.recipient, SendOutcome::Refused, why), None).await?;
         }
@@ -237,7 +224,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// With the end of a run that a channel's message has started.
+    /// Queues the answer, at the end of a run that a channel's message has started.
     pub async fn answer_sender(&mut self, run: &LockedRun, state: RunState) -> Result<()> {
         let Some(ReplyTo { address, failure_message }) = run.reply_to.as_ref().map(from_json).transpose()? else {
             return Ok(());
@@ -299,9 +286,10 @@ impl Tx<'_> {
         self.post(id, OutboxMessage::Deliver).await
     }
 
-    /// False unless its sender has fallen silent.
+    /// Returns false unless the sender's lease has run out.
     async fn expire_delivery(&mut self, run: &LockedRun, id: DeliveryId, row: &Row) -> Result<bool> {
-        let expired = !self.store.last_stall.is_recent() && self.move_delivery(id, Move::Expire).await?;
+        let expired =
+            !self.store.last_stall.is_recent() && self.apply_delivery_transition(id, Transition::Expire).await?;
         if expired {
             let why = Some("the worker that was sending it stopped".into());
             self.log(run, event(&row.channel, &row.recipient, SendOutcome::Unknown, why), None).await?;
@@ -309,16 +297,18 @@ impl Tx<'_> {
         Ok(expired)
     }
 
-    /// Under its run's lock. False if the rules do not allow the move.
-    async fn move_delivery(&mut self, id: DeliveryId, step: Move<'_>) -> Result<bool> {
+    /// The caller holds the run's lock. Returns false if the ledger's rules do not allow the transition.
+    async fn apply_delivery_transition(&mut self, id: DeliveryId, transition: Transition<'_>) -> Result<bool> {
         let row = Row::load(self.db(), id).await?;
-        let Some(entry) = row.and_then(|row| entry::after(Some(&row.entry()), step, row.now)) else { return Ok(false) };
+        let Some(changed) = row.and_then(|row| ledger::apply(Some(&row.ledger_row()), transition, row.now)) else {
+            return Ok(false);
+        };
         let update = sql::query("UPDATE deliveries SET state = $2, holder = $3, lease_until = $4 WHERE id = $1");
         update
             .bind(Text(id))
-            .bind(Text(entry.state))
-            .bind(entry.holder)
-            .bind(entry.lease_until)
+            .bind(Text(changed.state))
+            .bind(changed.holder)
+            .bind(changed.lease_until)
             .execute(self.db())
             .await?;
         Ok(true)

@@ -1,89 +1,51 @@
-//! The ledger: one row for each write, which one attempt at a time may hold. `entry` has the rules.
+//! The ledger: one row for each write, which one attempt at a time may hold. `abide_rules::ledger` has the transitions.
 
+use abide_dispatch::{Capture, Hold, Settlement};
 use abide_proto::{
     event::EventKind,
     id::{CallId, Digest},
-    tool::ToolResult,
+};
+use abide_rules::{
+    hosting::HostEpoch,
+    ledger::{self, LedgerRow, State, Transition},
 };
 use sqlx::types::Text;
 use uuid::Uuid;
 
 use crate::{
-    Error, HostEpoch, InputNeeded, Result, Store,
-    entry::{self, Entry, Move, State},
-    sql,
+    Error, Result, Store, sql,
     transaction::{LockedRun, Tx},
 };
 
-#[derive(Clone, Debug)]
-pub struct Capture {
-    pub arguments: Digest,
-    pub destination: Digest,
-    pub authority: Digest,
-    pub observer: Option<String>,
-    /// The round of input that the attempt has read. One that has missed a later round must not send.
-    pub round: u32,
-}
-
-/// One attempt's hold on a row in `sending`.
-#[derive(Clone, Debug)]
-pub struct Hold {
-    pub call: CallId,
-    pub holder: String,
-}
-
-pub enum Settlement {
-    Completed(ToolResult),
-    /// The server provably did not run it.
-    NotSent,
-    /// With the number of this send.
-    NeedsInput(InputNeeded, u32),
-    /// With the cause.
-    Unknown(String),
-}
-
-impl Settlement {
-    pub fn state(&self) -> State {
-        match self {
-            Self::Completed(_) => State::Completed,
-            Self::NotSent => State::NotSent,
-            Self::NeedsInput(..) => State::NeedsInput,
-            Self::Unknown(_) => State::Unknown,
-        }
-    }
-}
-
-/// The call's entry, and the time.
-async fn read<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<(Option<Entry>, i64)> {
+/// Returns the call's ledger row, and the time.
+async fn read<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<(Option<LedgerRow>, i64)> {
     let select = sql::query_as("SELECT state, holder, lease_until, now FROM clock LEFT JOIN operations ON id = $1");
     let (state, holder, lease_until, now): (Option<Text<State>>, Option<String>, Option<i64>, i64) =
         select.bind(Text(call.operation())).fetch_one(db).await?;
-    Ok((
-        state.zip(holder).zip(lease_until).map(|((Text(state), holder), lease_until)| Entry {
-            state,
-            holder,
-            lease_until,
-        }),
-        now,
-    ))
+    let row = match (state, holder, lease_until) {
+        (Some(Text(state)), Some(holder), Some(lease_until)) => Some(LedgerRow { state, holder, lease_until }),
+        _ => None,
+    };
+    Ok((row, now))
 }
 
 impl Store {
     /// Records durably that the call is about to be sent. None if it has a result, another attempt holds it, or the run
     /// is paused.
-    pub async fn capture(&self, call: CallId, capture: &Capture, tenure: HostEpoch) -> Result<Option<Hold>> {
+    pub async fn capture(&self, call: CallId, capture: &Capture, epoch: HostEpoch) -> Result<Option<Hold>> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         let row = tx.call(call).await?;
         if row.is_settled() || run.is_paused() || row.continuation(self, call)?.round != capture.round {
             return Ok(None);
         }
         run.may_go_on()?;
-        if run.host_epoch != tenure.epoch {
+        if run.host_epoch != epoch.epoch {
             return Err(Error::Fenced);
         }
-        let (holder, (known, now)) = (Uuid::new_v4().to_string(), read(tx.db(), call).await?);
-        let Some(claimed) = entry::after(known.as_ref(), Move::Claim(&holder), now) else { return Ok(None) };
-        tx.enter(&run, call, capture, &claimed, now).await?;
+        let holder = Uuid::new_v4().to_string();
+        let (known, now) = read(tx.db(), call).await?;
+        let Some(claimed) = ledger::apply(known.as_ref(), Transition::Claim(&holder), now) else { return Ok(None) };
+        tx.write_ledger_row(&run, call, capture, &claimed, now).await?;
         tx.commit().await?;
         Ok(Some(Hold { call, holder }))
     }
@@ -94,17 +56,17 @@ impl Store {
             .bind(Text(hold.call.run))
             .fetch_one(&self.db.read)
             .await?;
-        let (entry, now) = read(&self.db.read, hold.call).await?;
-        Ok(!stopping && entry.is_some_and(|entry| entry.lets_send(&hold.holder, now)))
+        let (row, now) = read(&self.db.read, hold.call).await?;
+        Ok(!stopping && row.is_some_and(|row| row.lets_send(&hold.holder, now)))
     }
 
     pub async fn renew_hold(&self, hold: &Hold) -> Result<()> {
         let (mut tx, _) = self.begin_on(hold.call.run).await?;
-        tx.make(hold.call, Move::Renew(&hold.holder)).await?;
+        tx.apply_transition(hold.call, Transition::Renew(&hold.holder)).await?;
         tx.commit().await
     }
 
-    /// Moves the row on, and gives a completed call its result. What a sender has to say after it has lost its hold is
+    /// Moves the row on, and gives a completed call its result. What a sender reports after it has lost its hold is
     /// kept beside the unknown outcome.
     pub async fn release(&self, hold: &Hold, settlement: &Settlement) -> Result<()> {
         let result = match settlement {
@@ -112,7 +74,7 @@ impl Store {
             _ => None,
         };
         let (mut tx, run) = self.begin_on(hold.call.run).await?;
-        let is_released = tx.make(hold.call, Move::Release(&hold.holder, settlement.state())).await?;
+        let is_released = tx.apply_transition(hold.call, Transition::Release(&hold.holder, settlement.state())).await?;
         // The capture was committed, so the database has gone back in time, as in a failover to a replica that lagged.
         if !is_released && read(tx.db(), hold.call).await?.0.is_none() {
             drop(tx);
@@ -120,10 +82,10 @@ impl Store {
             return Err(Error::Stopped);
         }
         match (is_released, settlement, result) {
-            (false, _, result) => tx.hear_late(&run, hold, settlement.state(), result).await?,
+            (false, _, result) => tx.record_late_report(&run, hold, settlement.state(), result).await?,
             (true, _, Some((outcome, parts))) => tx.settle(&run, hold.call, outcome, &parts).await?,
             (true, Settlement::NeedsInput(needed, round), _) => tx.await_input(&run, hold.call, needed, *round).await?,
-            (true, Settlement::Unknown(cause), _) => tx.lose(hold.call, cause, false).await?,
+            (true, Settlement::Unknown(cause), _) => tx.record_unknown_outcome(hold.call, cause, false).await?,
             (true, ..) => {}
         }
         tx.changed.push(run.id());
@@ -133,8 +95,8 @@ impl Store {
     /// Waits while an attempt is sending the call and renews its lease. A slow call is not a lost one.
     pub(crate) async fn await_sender(&self, call: CallId) -> Result<()> {
         let mut watch = self.watch(call.run);
-        while let (Some(entry @ Entry { state: State::Sending, .. }), now) = read(&self.db.read, call).await? {
-            if entry::after(Some(&entry), Move::Expire, now).is_some() {
+        while let (Some(row @ LedgerRow { state: State::Sending, .. }), now) = read(&self.db.read, call).await? {
+            if ledger::apply(Some(&row), Transition::Expire, now).is_some() {
                 let (mut tx, run) = self.begin_on(call.run).await?;
                 let is_sending = tx.is_sending(&run, call).await?;
                 tx.commit().await?;
@@ -149,14 +111,14 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// For a write to this very database, in this transaction. It is never `sending`, so its outcome is never unknown.
-    pub async fn enter_as_completed(&mut self, run: &LockedRun, call: CallId, capture: &Capture) -> Result<()> {
+    /// Records a write to this very database, in this transaction. It is never `sending`, so its outcome is never unknown.
+    pub async fn record_completed_write(&mut self, run: &LockedRun, call: CallId, capture: &Capture) -> Result<()> {
         let (_, now) = read(self.db(), call).await?;
-        let entry = Entry { state: State::Completed, holder: String::new(), lease_until: now };
-        self.enter(run, call, capture, &entry, now).await
+        let row = LedgerRow { state: State::Completed, holder: String::new(), lease_until: now };
+        self.write_ledger_row(run, call, capture, &row, now).await
     }
 
-    /// For a write that may have been sent, though the store has no capture of it.
+    /// Records a write that may have been sent, though the store has no capture of it.
     pub async fn enter_as_unknown(
         &mut self,
         run: &LockedRun,
@@ -165,18 +127,26 @@ impl Tx<'_> {
         cause: &str,
     ) -> Result<()> {
         let (known, now) = read(self.db(), call).await?;
-        if entry::after(known.as_ref(), Move::Claim(""), now).is_none() {
+        if ledger::apply(known.as_ref(), Transition::Claim(""), now).is_none() {
             return Ok(());
         }
-        let nowhere = Digest::of_bytes(&[]);
-        let capture = Capture { arguments, destination: nowhere.clone(), authority: nowhere, observer: None, round: 0 };
-        let entry = Entry { state: State::Unknown, holder: String::new(), lease_until: now };
-        self.enter(run, call, &capture, &entry, now).await?;
-        self.lose(call, cause, false).await
+        let empty = Digest::of_bytes(&[]);
+        let capture = Capture { arguments, destination: empty.clone(), authority: empty, observer: None, round: 0 };
+        let row = LedgerRow { state: State::Unknown, holder: String::new(), lease_until: now };
+        self.write_ledger_row(run, call, &capture, &row, now).await?;
+        self.record_unknown_outcome(call, cause, false).await
     }
 
-    async fn enter(&mut self, run: &LockedRun, call: CallId, capture: &Capture, entry: &Entry, now: i64) -> Result<()> {
-        let (operation, name) = (call.operation(), self.call(call).await?.name());
+    async fn write_ledger_row(
+        &mut self,
+        run: &LockedRun,
+        call: CallId,
+        capture: &Capture,
+        row: &LedgerRow,
+        now: i64,
+    ) -> Result<()> {
+        let operation = call.operation();
+        let name = self.call(call).await?.name();
         sql::query(
             "INSERT INTO operations (id, lineage, run_id, step, ordinal, server, tool, arguments_digest, destination_digest,
                                      authority_digest, state, holder, lease_until, captured_at, observer)
@@ -194,9 +164,9 @@ impl Tx<'_> {
         .bind(Text(&capture.arguments))
         .bind(Text(&capture.destination))
         .bind(Text(&capture.authority))
-        .bind(Text(entry.state))
-        .bind(&entry.holder)
-        .bind(entry.lease_until)
+        .bind(Text(row.state))
+        .bind(&row.holder)
+        .bind(row.lease_until)
         .bind(now)
         .bind(&capture.observer)
         .execute(self.db())
@@ -206,22 +176,22 @@ impl Tx<'_> {
 
     /// If the sender's lease has run out, the outcome becomes unknown here.
     pub async fn is_sending(&mut self, _locked: &LockedRun, call: CallId) -> Result<bool> {
-        if !self.store.last_stall.is_recent() && self.make(call, Move::Expire).await? {
-            self.lose(call, "the worker that was sending it stopped", true).await?;
+        if !self.store.last_stall.is_recent() && self.apply_transition(call, Transition::Expire).await? {
+            self.record_unknown_outcome(call, "the worker that was sending it stopped", true).await?;
         }
-        Ok(read(self.db(), call).await?.0.is_some_and(|entry| entry.state == State::Sending))
+        Ok(read(self.db(), call).await?.0.is_some_and(|row| row.state == State::Sending))
     }
 
-    /// False if the rules do not allow the move.
-    async fn make(&mut self, call: CallId, step: Move<'_>) -> Result<bool> {
+    /// Returns false if the ledger's rules do not allow the transition.
+    async fn apply_transition(&mut self, call: CallId, transition: Transition<'_>) -> Result<bool> {
         let (known, now) = read(self.db(), call).await?;
-        let Some(entry) = entry::after(known.as_ref(), step, now) else { return Ok(false) };
+        let Some(row) = ledger::apply(known.as_ref(), transition, now) else { return Ok(false) };
         let update = sql::query("UPDATE operations SET state = $2, lease_until = $3 WHERE id = $1");
-        update.bind(Text(call.operation())).bind(Text(entry.state)).bind(entry.lease_until).execute(self.db()).await?;
+        update.bind(Text(call.operation())).bind(Text(row.state)).bind(row.lease_until).execute(self.db()).await?;
         Ok(true)
     }
 
-    async fn lose(&mut self, call: CallId, cause: &str, sender_missing: bool) -> Result<()> {
+    async fn record_unknown_outcome(&mut self, call: CallId, cause: &str, sender_missing: bool) -> Result<()> {
         let update = sql::query(
             "UPDATE operations SET cause = $2, sender_missing = $3, lost_at = (SELECT now FROM clock) WHERE id = $1",
         );

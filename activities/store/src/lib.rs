@@ -17,7 +17,7 @@ mod connects;
 mod content;
 mod control;
 mod deliveries;
-pub mod entry;
+mod dispatch_store;
 mod error;
 mod events;
 mod fork;
@@ -28,6 +28,7 @@ mod late_decisions;
 mod ledger;
 mod live;
 mod logins;
+mod mcp_store;
 mod milestones;
 mod notifications;
 mod opening;
@@ -65,33 +66,35 @@ mod value_origins;
 mod waiting;
 mod workspaces;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc};
 
+pub use abide_dispatch::{Call, Capture, Hold, InputNeeded, LoginNeeded, LoginWait, Settlement, mcp_store::ServerKey};
 use abide_proto::id::Digest;
 pub use abide_proto::store_error::{StoreError as Error, StoreResult as Result};
-pub use approvals::{Asked, Gating, Ruling, Standing};
-pub use calls::Call;
+pub use abide_rules::{
+    approval::{Gating, Ruling, gate::GateDecision},
+    deliveries::Progress,
+    hosting::{HostEpoch, Hosting},
+    lease::{LEASE, RENEW_EVERY},
+    ledger as entry,
+    repeats::{Doubt, UnknownOperation},
+};
 pub use census::Census;
 pub use channels::{Arrival, Channel, WINDOW};
 pub use children::{MAX_DEPTH, Parent};
 pub use commands::{Command, CommandState};
 pub use connects::{ConnectRequest, Discovery};
-pub use deliveries::{PendingMessage, Progress, Turn};
+pub use deliveries::{PendingMessage, Turn};
 pub use events::EVENTS_A_PAGE;
 pub use fork::Fork;
-pub use hosts::{HostEpoch, Hosting};
-pub use ledger::{Capture, Hold, Settlement};
 pub use live::{Pulse, Watch};
-pub use logins::{LoginNeeded, LoginWait, ServerKey, StoredLogin};
 pub use milestones::Milestone;
 pub use notifications::{Notification, Target};
 pub use opening::Place;
-pub use operations::{Doubt, Lost, UnknownOperation};
 pub use outbox::{OutboxMessage, Outgoing};
 pub use outlook::StepInputs;
 pub use peers::{PeerAction, PeerActor, SessionInfo};
 pub use pushes::{Origin, Push};
-pub use questions::{Continuation, InputNeeded};
 pub use records::{Datastore, RecordChange};
 pub use recovery::Recovery;
 pub use resources::{Applied, Change, Resource};
@@ -102,16 +105,11 @@ pub use sandboxes::{CleanupAction, SandboxPlacement};
 pub use seal::Keys;
 pub use shelf::BlobStore;
 pub use sign_ins::{Pass, SIGN_IN_LIFETIME, SignIn};
-pub use steps::{GateDecision, NewCall, NewStep};
+pub use steps::{NewCall, NewStep};
 pub use sweep::Sweep;
 pub use tasks::{Saved, TaskChange, TaskRow, TaskState};
 pub use tokens::Grant;
 pub use workspaces::{Intent, Snapshot};
-
-/// How long a host, or the sender of a write, counts as alive after its last renewal.
-pub const LEASE: Duration = Duration::from_secs(4);
-pub const RENEW_EVERY: Duration = Duration::from_millis(750);
-const LEASE_MS: i64 = LEASE.as_millis() as i64;
 
 #[derive(Clone)]
 pub struct Store {
@@ -125,7 +123,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// A digest that cannot be checked against guesses without the store's key.
+    /// Returns a digest that cannot be checked against guesses without the store's key.
     pub fn keyed_digest(&self, value: &serde_json::Value) -> Digest {
         self.key.digest(Digest::of_json(value).as_str().as_bytes())
     }
@@ -157,7 +155,7 @@ fn timestamp(milliseconds: i64) -> jiff::Timestamp {
     jiff::Timestamp::from_millisecond(milliseconds).unwrap_or_default()
 }
 
-/// The one id among those that a prefix matched.
+/// Returns the only id among those that a prefix matched.
 fn only<Id: std::fmt::Display>(what: &str, prefix: &str, mut matches: Vec<sqlx::types::Text<Id>>) -> Result<Id> {
     match matches.len() {
         1 if !prefix.is_empty() => Ok(matches.remove(0).0),

@@ -1,58 +1,51 @@
 //! OAuth logins, encrypted, and the lease that allows one refresh at a time.
 
+use abide_dispatch::{
+    LoginNeeded, LoginWait,
+    mcp_store::{LoginStore, ServerKey, StoredLogin},
+};
 use abide_proto::{
     id::{Digest, QuestionId, RunId},
     question::{Action, Request},
 };
-use serde::{Serialize, de::DeserializeOwned};
+use async_trait::async_trait;
+use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{OutboxMessage, Result, Store, sql};
 
-/// Longer than a refresh may take, so that only a dead worker loses its turn.
+/// This is longer than a refresh may take, so that only a dead worker loses its lease.
 const REFRESH_LEASE_MS: i64 = 40_000;
-
-/// A server within its organisation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ServerKey {
-    pub org: String,
-    pub slug: String,
-}
-
-pub struct StoredLogin<T> {
-    pub login: Option<T>,
-    /// Rises with every save.
-    pub version: i64,
-    /// The last `WWW-Authenticate` that a run or a connect met, which says what a login has to ask for.
-    pub challenge: Option<String>,
-}
-
-/// A server wants a login that is newer than this version.
-#[derive(Clone, Debug)]
-pub struct LoginNeeded {
-    pub message: String,
-    pub version: i64,
-}
-
-pub enum LoginWait {
-    Open(QuestionId),
-    Declined,
-    /// There is a newer one already.
-    Over,
-}
-
-impl ServerKey {
-    pub(crate) fn owner(&self) -> String {
-        format!("the login to {}/{}", self.org, self.slug)
-    }
-}
 
 fn issuer_setting(client: &Digest) -> String {
     format!("OAuth issuer: {client}")
 }
 
 impl Store {
-    pub async fn login<T: DeserializeOwned>(&self, server: &ServerKey) -> Result<StoredLogin<T>> {
+    /// Puts the need for a login into the inbox.
+    pub async fn await_login(&self, run: RunId, server: &str, needed: &LoginNeeded) -> Result<LoginWait> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.may_go_on()?;
+        let newer = sql::query("SELECT 1 FROM logins WHERE org = $1 AND server = $2 AND version > $3");
+        if newer.bind(&run.org).bind(server).bind(needed.version).fetch_optional(tx.db()).await?.is_some() {
+            return Ok(LoginWait::Over);
+        }
+        let question =
+            tx.find_or_open_question(&run, server, &Request::Login { message: needed.message.clone() }).await?;
+        let answered = sql::query_scalar("SELECT answer IS NOT NULL FROM questions WHERE id = $1").bind(Text(question));
+        let wait = if answered.fetch_one(tx.db()).await? { LoginWait::Declined } else { LoginWait::Open(question) };
+        tx.commit().await?;
+        Ok(wait)
+    }
+}
+
+#[async_trait]
+impl LoginStore for Store {
+    fn keyed_digest(&self, value: &Value) -> Digest {
+        Store::keyed_digest(self, value)
+    }
+
+    async fn login(&self, server: &ServerKey) -> Result<StoredLogin<Value>> {
         let select = sql::query_as("SELECT sealed, version, challenge FROM logins WHERE org = $1 AND server = $2");
         let row: Option<(Option<Vec<u8>>, i64, Option<String>)> =
             select.bind(&server.org).bind(&server.slug).fetch_optional(&self.db.read).await?;
@@ -64,28 +57,25 @@ impl Store {
         })
     }
 
-    /// The authorization server that an OAuth client is bound to. `client` is a keyed digest, which reveals no secret.
-    pub async fn oauth_issuer(&self, client: &Digest) -> Result<Option<String>> {
+    async fn oauth_issuer(&self, client: &Digest) -> Result<Option<String>> {
         self.setting(&issuer_setting(client)).await
     }
 
-    /// Binds the client unless it is bound already, and gives the issuer that stands.
-    pub async fn bind_oauth_issuer(&self, client: &Digest, issuer: &str) -> Result<String> {
+    async fn bind_oauth_issuer(&self, client: &Digest, issuer: &str) -> Result<String> {
         self.first_setting(&issuer_setting(client), issuer).await
     }
 
-    pub async fn replace_oauth_issuer(&self, client: &Digest, issuer: &str) -> Result<()> {
+    async fn replace_oauth_issuer(&self, client: &Digest, issuer: &str) -> Result<()> {
         self.set_setting(&issuer_setting(client), issuer).await
     }
 
-    pub async fn note_challenge(&self, server: &ServerKey, challenge: &str) -> Result<()> {
+    async fn note_challenge(&self, server: &ServerKey, challenge: &str) -> Result<()> {
         let upsert = "INSERT INTO logins (org, server, challenge) VALUES ($1, $2, $3) ON CONFLICT (org, server) DO UPDATE SET challenge = $3";
         sql::query(upsert).bind(&server.org).bind(&server.slug).bind(challenge).execute(&self.db.write).await?;
         Ok(())
     }
 
-    /// True for the one caller that may refresh this version.
-    pub async fn claim_refresh(&self, server: &ServerKey, version: i64) -> Result<bool> {
+    async fn claim_refresh(&self, server: &ServerKey, version: i64) -> Result<bool> {
         let claim = "INSERT INTO logins (org, server, refreshing_until) VALUES ($1, $2, (SELECT now FROM clock) + $4)
                      ON CONFLICT (org, server) DO UPDATE SET refreshing_until = excluded.refreshing_until
                      WHERE logins.version = $3 AND logins.refreshing_until < (SELECT now FROM clock)";
@@ -93,8 +83,7 @@ impl Store {
         Ok(claim.execute(&self.db.write).await?.rows_affected() == 1)
     }
 
-    /// Ends a refresh, with what came of it. A login that was made meanwhile stands.
-    pub async fn end_refresh(&self, server: &ServerKey, version: i64, login: Option<&impl Serialize>) -> Result<()> {
+    async fn end_refresh(&self, server: &ServerKey, version: i64, login: Option<&Value>) -> Result<()> {
         let update = "UPDATE logins SET sealed = COALESCE($4, sealed), version = version + 1, refreshing_until = 0
                       WHERE org = $1 AND server = $2 AND version = $3";
         let sealed = login.map(|login| self.key.seal(&server.owner(), login));
@@ -108,23 +97,7 @@ impl Store {
         Ok(())
     }
 
-    /// Puts the need for a login into the inbox.
-    pub async fn await_login(&self, run: RunId, server: &str, needed: &LoginNeeded) -> Result<LoginWait> {
-        let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
-        let newer = sql::query("SELECT 1 FROM logins WHERE org = $1 AND server = $2 AND version > $3");
-        if newer.bind(&run.org).bind(server).bind(needed.version).fetch_optional(tx.db()).await?.is_some() {
-            return Ok(LoginWait::Over);
-        }
-        let question = tx.pose_once(&run, server, &Request::Login { message: needed.message.clone() }).await?;
-        let answered = sql::query_scalar("SELECT answer IS NOT NULL FROM questions WHERE id = $1").bind(Text(question));
-        let wait = if answered.fetch_one(tx.db()).await? { LoginWait::Declined } else { LoginWait::Open(question) };
-        tx.commit().await?;
-        Ok(wait)
-    }
-
-    /// Stores a new login, and wakes every run that waits for one.
-    pub async fn save_login(&self, server: &ServerKey, login: &impl Serialize, by: &str) -> Result<()> {
+    async fn save_login(&self, server: &ServerKey, login: &Value, by: &str) -> Result<()> {
         let mut tx = self.begin().await?;
         let upsert =
             "INSERT INTO logins (org, server, sealed, version) VALUES ($1, $2, $3, 1) ON CONFLICT (org, server)

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use abide_dispatch::{Capture, Hold, UnknownOutcome};
 use abide_proto::{
     event::EventKind,
     id::{CallId, Digest, OperationId, RunId, SessionId},
@@ -10,59 +11,48 @@ use abide_proto::{
     run::CallOutcome,
     tool::ToolResult,
 };
-use serde_json::Value;
+use abide_rules::{
+    ledger::State,
+    repeats::{EarlierWrite, UnknownOperation},
+};
 use sqlx::types::Text;
 
 use crate::{
-    Capture, Error, Hold, Result, Store,
+    Error, Result, Store,
     content::Packed,
-    entry::State,
     only, prefix_range, sql, timestamp,
     transaction::{LockedRun, Tx},
 };
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct UnknownOperation {
-    pub id: OperationId,
-    pub server: String,
-    /// A digest of where it was sent.
-    pub destination: Digest,
-    pub arguments: Value,
-    pub doubt: Doubt,
-}
-
-/// Why the model may repeat a write by mistake.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
-    Unresolved,
-    /// That came out after the model had been told otherwise.
-    TookEffect,
-    /// A fork, or the session that this one was forked from, is sending it.
-    InFlight,
-}
-
-/// An unknown outcome, as dispatch sees it.
-#[derive(Clone, Debug)]
-pub struct Lost {
-    pub cause: String,
-    pub captured: Capture,
-    pub since: Duration,
-    pub awaited: bool,
-}
-
-impl Lost {
-    pub(crate) async fn load<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<Option<Self>> {
-        let select =
-            "SELECT cause, arguments_digest, destination_digest, authority_digest, observer, now - lost_at, awaited
-                      FROM operations, clock WHERE id = $1 AND state = 'unknown'";
-        type Row = (String, Text<Digest>, Text<Digest>, Text<Digest>, Option<String>, i64, bool);
-        let row: Option<Row> = sql::query_as(select).bind(Text(call.operation())).fetch_optional(db).await?;
-        Ok(row.map(|(cause, Text(arguments), Text(destination), Text(authority), observer, since, awaited)| Self {
+pub(crate) async fn load_unknown_outcome<'e>(
+    db: impl Into<sql::Via<'e>>,
+    call: CallId,
+) -> Result<Option<UnknownOutcome>> {
+    let select =
+        "SELECT cause, arguments_digest, destination_digest, authority_digest, observer, now - lost_at, awaited
+                  FROM operations, clock WHERE id = $1 AND state = 'unknown'";
+    type Row = (String, Text<Digest>, Text<Digest>, Text<Digest>, Option<String>, i64, bool);
+    let row: Option<Row> = sql::query_as(select).bind(Text(call.operation())).fetch_optional(db).await?;
+    Ok(row.map(|(cause, Text(arguments), Text(destination), Text(authority), observer, since, awaited)| {
+        UnknownOutcome {
             cause,
             captured: Capture { arguments, destination, authority, observer, round: 0 },
             since: Duration::from_millis(since.max(0) as u64),
             awaited,
-        }))
+        }
+    }))
+}
+
+sql::record! {
+    struct EarlierWriteRow {
+        id: Text<OperationId>,
+        server: String,
+        destination_digest: Text<Digest>,
+        arguments: Text<Digest>,
+        state: Text<State>,
+        happened: Option<bool>,
+        outcome: Option<Text<CallOutcome>>,
+        is_of_this_session: bool,
     }
 }
 
@@ -97,27 +87,33 @@ macro_rules! operations_where {
 }
 
 impl Store {
-    /// The writes whose outcome the model does not know, in this session and those that it shares a beginning with.
+    /// Returns the writes whose outcome the model does not know, in this session and those that it shares a beginning with.
     /// They are those of every server's tool of this name, since one server can have several names and addresses.
     pub async fn unknown_operations(&self, session: SessionId, tool: &str) -> Result<Vec<UnknownOperation>> {
-        let select = "SELECT o.id, o.server, o.destination_digest, c.arguments, o.happened, o.state = 'sending'
+        let select = "SELECT o.id, o.server, o.destination_digest, c.arguments, o.state, o.happened, c.outcome,
+                             r.root_id IN (SELECT root_id FROM runs WHERE session_id = $1) AS is_of_this_session
                       FROM (SELECT * FROM operations WHERE state = 'unknown' UNION ALL SELECT * FROM operations WHERE state = 'sending') o
                       JOIN calls c ON c.run_id = o.run_id AND c.step = o.step AND c.ordinal = o.ordinal JOIN runs r ON r.id = o.run_id
                       WHERE o.lineage = (SELECT lineage FROM sessions WHERE id = $1) AND o.tool = $2
-                      AND CASE o.state WHEN 'sending' THEN r.root_id NOT IN (SELECT root_id FROM runs WHERE session_id = $1)
-                          ELSE o.happened IS NULL OR (o.happened AND c.outcome IN ('unknown', 'not_run')) END
                       ORDER BY o.captured_at, o.id";
-        type Row = (Text<OperationId>, String, Text<Digest>, Text<Digest>, Option<bool>, bool);
-        let rows: Vec<Row> = sql::query_as(select).bind(Text(session)).bind(tool).fetch_all(&self.db.read).await?;
+        let rows: Vec<EarlierWriteRow> =
+            sql::query_as(select).bind(Text(session)).bind(tool).fetch_all(&self.db.read).await?;
         let mut operations = Vec::new();
-        for (Text(id), server, Text(destination), Text(arguments), happened, is_sending) in rows {
-            let doubt = match happened {
-                Some(_) => Doubt::TookEffect,
-                None if is_sending => Doubt::InFlight,
-                None => Doubt::Unresolved,
+        for row in rows {
+            let write = EarlierWrite {
+                state: row.state.0,
+                happened: row.happened,
+                reported_outcome: row.outcome.map(|outcome| outcome.0),
+                is_of_this_session: row.is_of_this_session,
             };
-            let arguments = self.content(&arguments).await?;
-            operations.push(UnknownOperation { id, server, destination, arguments, doubt });
+            let Some(doubt) = write.doubt() else { continue };
+            operations.push(UnknownOperation {
+                id: row.id.0,
+                server: row.server,
+                destination: row.destination_digest.0,
+                arguments: self.content(&row.arguments).await?,
+                doubt,
+            });
         }
         Ok(operations)
     }
@@ -145,15 +141,15 @@ impl Store {
         .await
     }
 
-    pub async fn lost(&self, call: CallId) -> Result<Option<Lost>> {
-        Lost::load(&self.db.read, call).await
+    pub async fn lost(&self, call: CallId) -> Result<Option<UnknownOutcome>> {
+        load_unknown_outcome(&self.db.read, call).await
     }
 
     pub async fn operation(&self, call: CallId) -> Result<Operation> {
         Ok(self.operations_of(operations_where!("o.id = $1"), &call.operation().to_string()).await?.remove(0))
     }
 
-    /// The result that an observer or a late reply has brought.
+    /// Returns the result that an observer or a late reply has brought.
     pub async fn recovered_result(&self, call: CallId) -> Result<Option<Vec<Part>>> {
         let select = sql::query_scalar("SELECT COALESCE(result, late_reply) FROM operations WHERE id = $1")
             .bind(Text(call.operation()));
@@ -163,7 +159,7 @@ impl Store {
         }
     }
 
-    /// With a session, only among those of its lineage.
+    /// With a session, this searches only that session and those that it shares a beginning with.
     pub async fn find_operation(&self, org: &str, session: Option<SessionId>, prefix: &str) -> Result<CallId> {
         let select = "SELECT o.id, o.run_id, o.step, o.ordinal FROM operations o JOIN runs r ON r.id = o.run_id
                       WHERE o.id >= $1 AND o.id < $2 AND o.state = 'unknown' AND r.org || '' = $3
@@ -180,7 +176,7 @@ impl Store {
         Ok(CallId { run: rows[0].1.0, step: rows[0].2 as u32, index: rows[0].3 as u32 })
     }
 
-    /// Has the run wait for a person. False if the call has its result.
+    /// Makes the run wait for a person. Returns false if the call has its result.
     pub async fn await_resolution(&self, call: CallId, cause: &str) -> Result<bool> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         let row = tx.call(call).await?;
@@ -201,7 +197,7 @@ impl Store {
         tx.commit().await.map(|()| true)
     }
 
-    /// A person's word. The first resolution stands; the same one again succeeds, and another is refused.
+    /// Records a person's resolution. The first is final: the same one again succeeds, and another is refused.
     pub async fn resolve(&self, call: CallId, happened: bool, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         tx.resolve(&run, call, happened, by, None).await?;
@@ -218,7 +214,7 @@ impl Store {
         }
     }
 
-    /// An observer's receipt. The first is final.
+    /// Records an observer's receipt. The first is final.
     pub async fn confirm(&self, call: CallId, result: &ToolResult) -> Result<()> {
         let packed = self.pack(&result.parts).await?;
         let (mut tx, run) = self.begin_on(call.run).await?;
@@ -252,8 +248,8 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// The sender is back, after its outcome was given up as unknown.
-    pub async fn hear_late(
+    /// Records what a sender reports after its write was given up as unknown.
+    pub async fn record_late_report(
         &mut self,
         run: &LockedRun,
         hold: &Hold,
@@ -282,7 +278,7 @@ impl Tx<'_> {
         }
     }
 
-    /// Gives the call its result too, if it has none yet.
+    /// Records a resolution, and gives the call its result if it has none yet.
     async fn resolve(
         &mut self,
         run: &LockedRun,
@@ -298,7 +294,8 @@ impl Tx<'_> {
         let update = sql::query(
             "UPDATE operations SET happened = $2, resolved_by = $3, result = $4 WHERE id = $1 AND happened IS NULL",
         );
-        let (operation, name) = (call.operation(), self.call(call).await?.name());
+        let operation = call.operation();
+        let name = self.call(call).await?.name();
         if update.bind(Text(operation)).bind(happened).bind(by).bind(stored).execute(self.db()).await?.rows_affected()
             == 0
         {

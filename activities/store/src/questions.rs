@@ -2,34 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use abide_dispatch::{Continuation, InputNeeded, mcp_store::QuestionStore};
 use abide_proto::{
     event::EventKind,
     id::{CallId, QuestionId, RunId},
     question::{Action, Answer, Question, Request},
 };
-use serde::{Deserialize, Serialize};
+use async_trait::async_trait;
 use sqlx::types::Text;
 
 use crate::{
     OutboxMessage, Result, Store, from_json, mint, only, prefix_range, sql, timestamp, to_json,
     transaction::{LockedRun, Tx},
 };
-
-/// A server's `input_required`.
-#[derive(Clone, Debug, Default)]
-pub struct InputNeeded {
-    pub requests: BTreeMap<String, Request>,
-    /// The server's own, to go back as it is.
-    pub state: Option<String>,
-}
-
-/// How far a call has got with a server that needs input.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Continuation {
-    pub round: u32,
-    pub state: Option<String>,
-    pub questions: BTreeMap<String, QuestionId>,
-}
 
 macro_rules! questions_where {
     ($condition:literal) => {
@@ -58,38 +43,20 @@ impl Store {
         Ok(self.questions(questions_where!("q.id = $1"), &id.to_string()).await?.remove(0))
     }
 
-    /// Opens a question, unless the run has the same one open, or answered and not yet passed on. So a call that is made
-    /// again after a crash finds the question that the person has seen.
-    pub async fn pose(&self, run: RunId, server: &str, request: &Request) -> Result<QuestionId> {
-        let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
-        let id = tx.pose_once(&run, server, request).await?;
-        tx.commit().await?;
-        Ok(id)
-    }
-
-    /// None while it is open.
+    /// Returns None while the question is open.
     pub async fn answer_to(&self, question: QuestionId) -> Result<Option<Answer>> {
         let select = sql::query_scalar("SELECT answer FROM questions WHERE id = $1").bind(Text(question));
         let sealed: Option<Vec<u8>> = select.fetch_one(&self.db.read).await?;
         sealed.map(|sealed| self.key.open(&question.to_string(), &sealed)).transpose()
     }
 
-    /// Who has closed it, and when.
+    /// Returns who has closed the question, and when.
     pub async fn answerer(&self, question: QuestionId) -> Result<(String, jiff::Timestamp)> {
         let select = sql::query_as("SELECT answered_by, answered_at FROM questions WHERE id = $1").bind(Text(question));
         select.fetch_one(&self.db.read).await.map(|(by, at)| (by, timestamp(at)))
     }
 
-    /// Ends a question's use. If it is still open, nobody can answer it any more.
-    pub async fn retire_question(&self, run: RunId, question: QuestionId) -> Result<()> {
-        let (mut tx, run) = self.begin_on(run).await?;
-        tx.close_question(&run, question, &Action::Cancel.into(), "abide").await?;
-        sql::query("UPDATE questions SET reusable = FALSE WHERE id = $1").bind(Text(question)).execute(tx.db()).await?;
-        tx.commit().await
-    }
-
-    /// The first answer stands. The same one again succeeds, and another is refused.
+    /// The first answer is final. The same one again succeeds, and another is refused.
     pub async fn answer(&self, question: &Question, answer: &Answer, by: &str) -> Result<()> {
         let (mut tx, run) = self.begin_on(question.run).await?;
         if tx.close_question(&run, question.id, answer, by).await? {
@@ -101,7 +68,7 @@ impl Store {
         self.check_late_answer(question, answer).await
     }
 
-    /// For a repeatable call. A write's `input_required` is a settlement in the ledger.
+    /// Opens the questions about a repeatable call. A write's `input_required` is a settlement in the ledger.
     pub async fn await_input(&self, call: CallId, needed: &InputNeeded, round: u32) -> Result<()> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         tx.await_input(&run, call, needed, round).await?;
@@ -118,16 +85,50 @@ impl Store {
     }
 }
 
+#[async_trait]
+impl QuestionStore for Store {
+    async fn open_question(&self, run: RunId, server: &str, request: &Request) -> Result<QuestionId> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        run.may_go_on()?;
+        let id = tx.find_or_open_question(&run, server, request).await?;
+        tx.commit().await?;
+        Ok(id)
+    }
+
+    async fn wait_for_answer(&self, run: RunId, question: QuestionId) -> Answer {
+        let mut watch = self.watch(run);
+        loop {
+            if let Ok(Some(answer)) = self.answer_to(question).await {
+                return answer;
+            }
+            watch.changed().await;
+        }
+    }
+
+    async fn retire_question(&self, run: RunId, question: QuestionId) -> Result<()> {
+        let (mut tx, run) = self.begin_on(run).await?;
+        tx.close_question(&run, question, &Action::Cancel.into(), "abide").await?;
+        sql::query("UPDATE questions SET reusable = FALSE WHERE id = $1").bind(Text(question)).execute(tx.db()).await?;
+        tx.commit().await
+    }
+
+    async fn log_progress(&self, run: RunId, message: String) -> Result<()> {
+        self.log(run, EventKind::Progress { message }).await
+    }
+}
+
 impl Tx<'_> {
-    /// `round` counts the call's sends so far. Of two attempts that report the same one, the first stands.
+    /// `round` counts the call's sends so far. Of two attempts that report the same one, the first counts.
     pub async fn await_input(&mut self, run: &LockedRun, call: CallId, needed: &InputNeeded, round: u32) -> Result<()> {
         let row = self.call(call).await?;
         if row.is_settled() || row.continuation(self.store, call)?.round >= round {
             return Ok(());
         }
         let mut continuation = Continuation { round, state: needed.state.clone(), questions: BTreeMap::new() };
-        for (key, request) in needed.requests.iter().filter(|_| !run.stopping) {
-            continuation.questions.insert(key.clone(), self.pose(run, &row.server, request, false).await?);
+        if !run.stopping {
+            for (key, request) in &needed.requests {
+                continuation.questions.insert(key.clone(), self.pose(run, &row.server, request, false).await?);
+            }
         }
         sql::query("UPDATE calls SET continuation = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3")
             .bind(Text(call.run))
@@ -139,7 +140,12 @@ impl Tx<'_> {
         Ok(())
     }
 
-    pub async fn pose_once(&mut self, run: &LockedRun, server: &str, request: &Request) -> Result<QuestionId> {
+    pub async fn find_or_open_question(
+        &mut self,
+        run: &LockedRun,
+        server: &str,
+        request: &Request,
+    ) -> Result<QuestionId> {
         let select = "SELECT id FROM questions WHERE run_id = $1 AND server = $2 AND request = $3 AND reusable";
         let select = sql::query_scalar(select).bind(Text(run.id())).bind(server).bind(to_json(request));
         match select.fetch_optional(self.db()).await? {
@@ -182,7 +188,7 @@ impl Tx<'_> {
         Ok(question)
     }
 
-    /// False if it was closed before.
+    /// Returns false if it was closed before.
     pub async fn close_question(
         &mut self,
         run: &LockedRun,
@@ -203,7 +209,7 @@ impl Tx<'_> {
         Ok(true)
     }
 
-    /// For when no call to this server, or to any, is left that could use an answer.
+    /// Withdraws the questions of one server, or of all, once no call is left that could use an answer.
     pub async fn withdraw_questions(&mut self, run: &LockedRun, server: Option<&str>) -> Result<()> {
         let retire = "UPDATE questions SET reusable = FALSE
                       WHERE run_id = $1 AND server = COALESCE($2, server) AND (reusable OR answer IS NULL) RETURNING id";

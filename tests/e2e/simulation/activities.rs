@@ -11,14 +11,13 @@ use abide_proto::{
     run::{CallOutcome, RunState, Usage},
     tool::ToolDefinition,
 };
-use abide_rules::plan::PlannedTool;
-use abide_store::{GateDecision, HostEpoch};
+use abide_rules::{approval::gate::GateDecision, hosting::HostEpoch, plan::PlannedTool};
 use abide_workflows::execute_agent::{Command, Event};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::{
-    books::Server,
+    store::Server,
     world::{Access, Kind, Row, Sabotage, World},
 };
 
@@ -42,8 +41,8 @@ fn tool(kind: Kind, access: &Access) -> PlannedTool {
     }
 }
 
-fn subject<'a>(tool: &'a PlannedTool, access: &Access) -> CallContext<'a> {
-    let (destination, authority, ask_on_unknown) = (DIGEST.clone(), DIGEST.clone(), access.now().ask_on_unknown);
+fn context<'a>(tool: &'a PlannedTool, access: &Access) -> CallContext<'a> {
+    let ask_on_unknown = access.now().ask_on_unknown;
     CallContext {
         tool,
         authored: false,
@@ -52,8 +51,8 @@ fn subject<'a>(tool: &'a PlannedTool, access: &Access) -> CallContext<'a> {
         approve_all: false,
         unattended: false,
         ask_on_unknown,
-        destination,
-        authority,
+        destination: DIGEST.clone(),
+        authority: DIGEST.clone(),
         evaluator: Arc::new(abide_tests::InProcessEvaluator),
     }
 }
@@ -71,7 +70,7 @@ pub async fn attempt(access: Access, command: Command) -> Event {
             let kind = access.now().row(id).kind;
             let (tool, server) =
                 (tool(kind, &access), Server { access: access.clone(), call: id, definition: definition(kind) });
-            match dispatch(&access, id, &subject(&tool, &access), HostEpoch { epoch: 0 }, &server).await {
+            match dispatch(&access, id, &context(&tool, &access), HostEpoch { epoch: 0 }, &server).await {
                 Ok(progress) => Event::Called { index: id.index, progress: progress.expect("no tool changes") },
                 Err(_) => Event::Cancelled,
             }
@@ -100,7 +99,7 @@ async fn call_model(access: &Access, step: StepId) -> Event {
     let mut calls = Vec::new();
     for (index, kind) in (0..).zip(access.step(reply).await) {
         let (id, tool) = (step.call(index), tool(kind, access));
-        calls.push((id, kind, assess(access, &subject(&tool, access), &arguments(id)).await.unwrap()));
+        calls.push((id, kind, assess(access, &context(&tool, access), &arguments(id)).await.unwrap()));
     }
     access
         .step(|world| {
@@ -120,24 +119,22 @@ async fn call_model(access: &Access, step: StepId) -> Event {
                 } else {
                     NextStep::GoOn
                 });
-                for (id, kind, fate) in calls {
-                    let (results, asked, entry, captured, lost_at, awaited, resolved, approved, arrivals, effects) =
-                        Default::default();
+                for (id, kind, decision) in calls {
                     world.calls.push(Row {
                         id,
                         kind,
-                        results,
-                        asked,
-                        entry,
-                        captured,
-                        lost_at,
-                        awaited,
-                        resolved,
-                        approved,
-                        arrivals,
-                        effects,
+                        results: Vec::new(),
+                        asked: None,
+                        ledger_row: None,
+                        captured: None,
+                        lost_at: 0,
+                        awaited: false,
+                        resolved: false,
+                        approved: false,
+                        arrivals: 0,
+                        effects: 0,
                     });
-                    if let GateDecision::Gated(gating) = fate {
+                    if let GateDecision::Gated(gating) = decision {
                         world.ask(id, &gating);
                     }
                 }

@@ -4,9 +4,9 @@
 //! `SEED=n cargo test --workspace --test e2e one_seed` runs one again.
 
 mod activities;
-mod books;
 mod forest;
 mod scheduler;
+mod store;
 mod trees;
 mod world;
 

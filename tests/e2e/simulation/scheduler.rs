@@ -8,7 +8,7 @@ use std::{
 
 use abide_contract::RunIncarnation;
 use abide_proto::{guard::Budget, run::Decision};
-use abide_store::entry::Move;
+use abide_rules::ledger::Transition;
 use abide_workflows::execute_agent::{Command, Event, Machine};
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
     world::{Access, Sabotage, World},
 };
 
-const STORM: u32 = 1_200;
+const MOVES_WITH_FAULTS: u32 = 1_200;
 const LIVELOCK: u32 = 50_000;
 
 struct Attempt {
@@ -42,13 +42,13 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (now, usage, steps, calls, pause, stopping, ended, outbox, kept, overspent) = Default::default();
+        let (now, usage, steps, calls, pause, stopping, ended, outbox, renewals, overspent) = Default::default();
         let budget = Budget { tokens: Some(rng.u64(1..12)), cost_micros: None };
         let (has_observer, ask_on_unknown) = (rng.bool(), rng.bool());
         let world = World {
             rng: rng.fork(),
             sabotage,
-            stormy: true,
+            injects_faults: true,
             now,
             has_observer,
             ask_on_unknown,
@@ -60,7 +60,7 @@ impl Scheduler {
             stopping,
             ended,
             outbox,
-            kept,
+            renewals,
             overspent,
         };
         let (activities, attempts, completions, cancel_untold, closed) = Default::default();
@@ -82,15 +82,15 @@ impl Scheduler {
     pub fn run(mut self) -> Result<String, String> {
         self.feed(Event::Started);
         for moves in 0..LIVELOCK {
-            let stormy = moves < STORM;
-            self.access.now().stormy = stormy;
-            match self.rng.u32(..if stormy { 1000 } else { 960 }) {
-                0..700 => self.poll(stormy),
+            let injects_faults = moves < MOVES_WITH_FAULTS;
+            self.access.now().injects_faults = injects_faults;
+            match self.rng.u32(..if injects_faults { 1000 } else { 960 }) {
+                0..700 => self.poll(injects_faults),
                 700..780 => self.start(false),
                 780..830 => self.complete(),
                 830..880 => self.signal(),
                 880..920 => self.tick(),
-                920..960 if !self.person_leaves || moves < STORM / 8 => self.person(),
+                920..960 if !self.person_leaves || moves < MOVES_WITH_FAULTS / 8 => self.person(),
                 920..960 => {}
                 _ => self.fault(),
             }
@@ -103,7 +103,7 @@ impl Scheduler {
             match (world.ended, world.waits_for()) {
                 _ if !is_quiet => {}
                 (Some(ending), _) if self.closed => return Ok(format!("{ending:?}")),
-                (None, Some(what)) if self.person_leaves && moves >= STORM / 8 => {
+                (None, Some(what)) if self.person_leaves && moves >= MOVES_WITH_FAULTS / 8 => {
                     return Ok(format!("waits for {what}"));
                 }
                 (None, Some(_)) => {}
@@ -150,7 +150,7 @@ impl Scheduler {
         }
     }
 
-    fn poll(&mut self, stormy: bool) {
+    fn poll(&mut self, injects_faults: bool) {
         let now = self.access.now().now;
         let Some(index) = self.pick(self.attempts.len()).filter(|index| self.attempts[*index].suspended_until <= now)
         else {
@@ -158,7 +158,7 @@ impl Scheduler {
         };
         if let Poll::Ready(event) = self.attempts[index].work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             let activity = self.attempts.remove(index).activity;
-            if !stormy || self.rng.u8(..8) > 0 {
+            if !injects_faults || self.rng.u8(..8) > 0 {
                 self.completions.push((activity, event));
             }
         }
@@ -173,7 +173,7 @@ impl Scheduler {
         }
     }
 
-    /// A letter may stay in the outbox, and come again.
+    /// A message may stay in the outbox, and come again.
     fn signal(&mut self) {
         if std::mem::take(&mut self.cancel_untold) {
             return self.feed(Event::Cancelled);
@@ -188,9 +188,9 @@ impl Scheduler {
     fn tick(&mut self) {
         let mut world = self.access.now();
         world.now += self.rng.i64(0..1500);
-        for (holder, (call, id)) in world.kept.clone() {
+        for (holder, (call, id)) in world.renewals.clone() {
             if self.attempts.iter().any(|attempt| attempt.id == id && attempt.suspended_until <= world.now) {
-                world.make(call, Move::Renew(&holder));
+                world.apply_transition(call, Transition::Renew(&holder));
             }
         }
     }
@@ -220,7 +220,7 @@ impl Scheduler {
             }
         }
         // The person looks at the server's record, and heeds the warning about a sender that may only be paused.
-        if awaited && world.kept.values().all(|(call, _)| *call != id) {
+        if awaited && world.renewals.values().all(|(call, _)| *call != id) {
             world.resolve(id, happened);
         }
     }

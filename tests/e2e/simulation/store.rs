@@ -1,18 +1,23 @@
-//! What the real dispatch runs on here: books in memory, and a tool server that fails in every way.
+//! What the real dispatch runs on here: a store in memory, and a tool server that fails in every way.
 
 use std::time::Duration;
 
-use abide_dispatch::{ConnectError, Delivery, DispatchStore, Link, Target, Ticket};
+use abide_dispatch::{
+    Call, Capture, ConnectError, Delivery, DispatchStore, Hold, InputNeeded, Link, LoginNeeded, LoginWait, Settlement,
+    Target, Ticket, UnknownOutcome,
+};
 use abide_proto::{
     id::{ApprovalId, CallId, Digest, QuestionId, RunId, SessionId},
     question::Answer,
     run::CallOutcome,
+    store_error::{StoreError, StoreResult as Result},
     tool::{ToolDefinition, ToolResult},
 };
-use abide_store::{
-    Call, Capture, Doubt, Error, Gating, Hold, HostEpoch, InputNeeded, LoginNeeded, LoginWait, Lost, Result,
-    Settlement, Standing, UnknownOperation,
-    entry::{Move, State},
+use abide_rules::{
+    approval::{Gating, PriorApprovals},
+    hosting::HostEpoch,
+    ledger::{State, Transition},
+    repeats::{Doubt, UnknownOperation},
 };
 use serde_json::{Value, json};
 
@@ -21,16 +26,16 @@ use super::{
     world::{Access, Row},
 };
 
-struct Kept(Access, String);
+struct Renewal(Access, String);
 
-impl Drop for Kept {
+impl Drop for Renewal {
     fn drop(&mut self) {
-        self.0.now().kept.remove(&self.1);
+        self.0.now().renewals.remove(&self.1);
     }
 }
 
 fn is_unknown(row: &Row) -> bool {
-    row.entry.as_ref().is_some_and(|entry| entry.state == State::Unknown)
+    row.ledger_row.as_ref().is_some_and(|ledger_row| ledger_row.state == State::Unknown)
 }
 
 impl DispatchStore for Access {
@@ -40,7 +45,7 @@ impl DispatchStore for Access {
             let (now, pause) = (world.now, world.pause.filter(|_| !world.stopping));
             let row = world.row(id);
             let settled = !row.results.is_empty();
-            let lost = row.captured.clone().filter(|_| is_unknown(row) && !settled).map(|captured| Lost {
+            let lost = row.captured.clone().filter(|_| is_unknown(row) && !settled).map(|captured| UnknownOutcome {
                 cause: String::new(),
                 captured,
                 since: Duration::from_millis((now - row.lost_at) as u64),
@@ -72,8 +77,8 @@ impl DispatchStore for Access {
         self.until(|world| world.stopping).await
     }
 
-    async fn standing(&self, _: RunId, _: &str, _: &Digest) -> Result<Standing> {
-        Ok(Standing::default())
+    async fn prior_approvals(&self, _: RunId, _: &str, _: &Digest) -> Result<PriorApprovals> {
+        Ok(PriorApprovals::default())
     }
 
     async fn unknown_operations(&self, _: SessionId, tool: &str) -> Result<Vec<UnknownOperation>> {
@@ -89,7 +94,7 @@ impl DispatchStore for Access {
     }
 
     async fn ask(&self, call: CallId, gating: &Gating) -> Result<Option<ApprovalId>> {
-        self.step(|world| if world.stopping { Err(Error::Stopped) } else { Ok(world.ask(call, gating)) }).await
+        self.step(|world| if world.stopping { Err(StoreError::Stopped) } else { Ok(world.ask(call, gating)) }).await
     }
 
     async fn answer_to(&self, _: QuestionId) -> Result<Option<Answer>> {
@@ -109,8 +114,8 @@ impl DispatchStore for Access {
             let holder = world.rng.u64(..).to_string();
             match () {
                 () if !world.row(call).results.is_empty() || world.pause.is_some() && !world.stopping => Ok(None),
-                () if world.stopping => Err(Error::Stopped),
-                () => Ok(world.make(call, Move::Claim(&holder)).then(|| {
+                () if world.stopping => Err(StoreError::Stopped),
+                () => Ok(world.apply_transition(call, Transition::Claim(&holder)).then(|| {
                     world.row(call).captured = Some(capture.clone());
                     Hold { call, holder }
                 })),
@@ -122,18 +127,26 @@ impl DispatchStore for Access {
     async fn may_send(&self, hold: &Hold) -> Result<bool> {
         self.step(|world| {
             let (now, stopping) = (world.now, world.stopping);
-            Ok(!stopping && world.row(hold.call).entry.as_ref().is_some_and(|entry| entry.lets_send(&hold.holder, now)))
+            Ok(!stopping
+                && world
+                    .row(hold.call)
+                    .ledger_row
+                    .as_ref()
+                    .is_some_and(|ledger_row| ledger_row.lets_send(&hold.holder, now)))
         })
         .await
     }
 
     async fn release(&self, hold: &Hold, settlement: &Settlement) -> Result<()> {
-        self.step(|world| match (world.make(hold.call, Move::Release(&hold.holder, settlement.state())), settlement) {
-            (true, Settlement::Completed(result)) => world.settle(hold.call, result.outcome),
-            (false, Settlement::Completed(_) | Settlement::NotSent) if is_unknown(world.row(hold.call)) => {
-                world.resolve(hold.call, settlement.state() == State::Completed);
+        self.step(|world| {
+            match (world.apply_transition(hold.call, Transition::Release(&hold.holder, settlement.state())), settlement)
+            {
+                (true, Settlement::Completed(result)) => world.settle(hold.call, result.outcome),
+                (false, Settlement::Completed(_) | Settlement::NotSent) if is_unknown(world.row(hold.call)) => {
+                    world.resolve(hold.call, settlement.state() == State::Completed);
+                }
+                _ => {}
             }
-            _ => {}
         })
         .await;
         Ok(())
@@ -148,14 +161,14 @@ impl DispatchStore for Access {
         self.step(|world| {
             let (stopping, row) = (world.stopping, world.row(call));
             row.awaited = row.results.is_empty() && !stopping;
-            if stopping && row.results.is_empty() { Err(Error::Stopped) } else { Ok(row.awaited) }
+            if stopping && row.results.is_empty() { Err(StoreError::Stopped) } else { Ok(row.awaited) }
         })
         .await
     }
 
-    fn keep(&self, hold: &Hold) -> impl Send {
-        self.now().kept.insert(hold.holder.clone(), (hold.call, self.attempt));
-        Kept(self.clone(), hold.holder.clone())
+    fn keep_renewing(&self, hold: &Hold) -> impl Send {
+        self.now().renewals.insert(hold.holder.clone(), (hold.call, self.attempt));
+        Renewal(self.clone(), hold.holder.clone())
     }
 
     async fn sleep(&self, time: Duration) {
@@ -173,7 +186,7 @@ pub struct Server {
 
 impl Server {
     async fn fails(&self, one_in: u8) -> bool {
-        self.access.step(|world| world.stormy && world.rng.u8(..one_in) == 0).await
+        self.access.step(|world| world.injects_faults && world.rng.u8(..one_in) == 0).await
     }
 }
 

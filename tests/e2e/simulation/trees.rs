@@ -93,7 +93,7 @@ pub fn simulate(seed: u64, refuses_late_reports: bool) -> Result<String, String>
 }
 
 impl Temporal {
-    /// Starts the run, or brings it its oldest letter, which may come again.
+    /// Starts the run, or brings it its oldest outbox message, which may come again.
     fn deliver(&mut self, run: RunId, again: bool) {
         if !self.machines.contains_key(&run) {
             let life = RunIncarnation { run, number: 0, after_step: 0 };

@@ -7,14 +7,15 @@ use std::{
 };
 
 use abide_contract::{Ending, NextStep};
+use abide_dispatch::Capture;
 use abide_proto::{
     guard::{Budget, Level},
     id::{ApprovalId, CallId, WaitId},
     run::{CallOutcome, Decision, Usage},
 };
-use abide_store::{
-    Asked, Capture, Gating,
-    entry::{self, Entry, Move, State},
+use abide_rules::{
+    approval::{ApprovalRecord, Gating},
+    ledger::{self, LedgerRow, State, Transition},
 };
 use uuid::Uuid;
 
@@ -39,13 +40,13 @@ pub struct Row {
     pub id: CallId,
     pub kind: Kind,
     pub results: Vec<CallOutcome>,
-    pub asked: Option<Asked>,
-    pub entry: Option<Entry>,
+    pub asked: Option<ApprovalRecord>,
+    pub ledger_row: Option<LedgerRow>,
     pub captured: Option<Capture>,
     pub lost_at: i64,
     pub awaited: bool,
     pub resolved: bool,
-    /// By the person's own memory, and the server's own journal.
+    /// These three are what the person and the server know, and not what the store says.
     pub approved: bool,
     pub arrivals: u32,
     pub effects: u32,
@@ -55,7 +56,7 @@ pub struct World {
     pub rng: fastrand::Rng,
     pub sabotage: Option<Sabotage>,
     /// Whether faults are still being injected.
-    pub stormy: bool,
+    pub injects_faults: bool,
     pub now: i64,
     pub has_observer: bool,
     pub ask_on_unknown: bool,
@@ -68,7 +69,7 @@ pub struct World {
     pub ended: Option<Ending>,
     pub outbox: Vec<WaitId>,
     /// The holds whose leases are being renewed, each with its attempt.
-    pub kept: BTreeMap<String, (CallId, u64)>,
+    pub renewals: BTreeMap<String, (CallId, u64)>,
     /// The steps by whose reply the budget was spent.
     pub overspent: BTreeSet<u32>,
 }
@@ -113,22 +114,22 @@ impl World {
     }
 
     /// False if the ledger's rules do not allow it.
-    pub fn make(&mut self, id: CallId, step: Move<'_>) -> bool {
+    pub fn apply_transition(&mut self, id: CallId, step: Transition<'_>) -> bool {
         let (now, unguarded) = (self.now, self.sabotage == Some(Sabotage::Ledger));
         let row = self.row(id);
-        let known = row.entry.as_ref().filter(|_| !(unguarded && matches!(step, Move::Claim(_))));
-        let Some(entry) = entry::after(known, step, now) else { return false };
-        if entry.state == State::Unknown {
+        let known = row.ledger_row.as_ref().filter(|_| !(unguarded && matches!(step, Transition::Claim(_))));
+        let Some(ledger_row) = ledger::apply(known, step, now) else { return false };
+        if ledger_row.state == State::Unknown {
             row.lost_at = now;
         }
-        row.entry = Some(entry);
+        row.ledger_row = Some(ledger_row);
         true
     }
 
     /// After a lease that has run out is noticed.
     pub fn state(&mut self, id: CallId) -> Option<State> {
-        self.make(id, Move::Expire);
-        self.row(id).entry.as_ref().map(|entry| entry.state)
+        self.apply_transition(id, Transition::Expire);
+        self.row(id).ledger_row.as_ref().map(|ledger_row| ledger_row.state)
     }
 
     pub fn settle(&mut self, id: CallId, outcome: CallOutcome) {
@@ -169,8 +170,14 @@ impl World {
             .is_none_or(|asked| asked.binding != gating.binding || asked.decision == Some(Decision::Withdrawn))
         {
             let (binding, decision) = (gating.binding.clone(), unguarded.then_some(Decision::Approved));
-            row.asked =
-                Some(Asked { id: new, arguments: binding.clone(), binding, decision, comment: None, timed_out: false });
+            row.asked = Some(ApprovalRecord {
+                id: new,
+                arguments: binding.clone(),
+                binding,
+                decision,
+                comment: None,
+                timed_out: false,
+            });
         }
         row.asked.as_ref().map(|asked| asked.id)
     }

@@ -5,13 +5,16 @@ use abide_proto::{
     id::{DeliveryId, Digest, OperationId, RunId},
     message::Part,
 };
+use abide_rules::{
+    deliveries::{AfterFailureReport, after_failure_report},
+    ledger::State,
+};
 use sqlx::types::Text;
 
 use super::{PendingMessage, event};
 use crate::{
     Channel, Error, Result, Store,
     content::Packed,
-    entry::State,
     mint, sql,
     transaction::{LockedRun, Tx},
 };
@@ -32,7 +35,7 @@ const INSERT: &str = "INSERT INTO accepted_messages
     (run_id, provider_id, attempt_id, content, channel, recipient, is_answer, refusals, written_at) ";
 
 impl Store {
-    /// For a message that was accepted on its first try, which goes through the ledger.
+    /// Records a message that was accepted on its first try, which goes through the ledger.
     pub async fn keep_accepted_message(
         &self,
         (run, operation): (RunId, OperationId),
@@ -55,7 +58,7 @@ impl Store {
         tx.commit().await
     }
 
-    /// Logs the failure, and queues the message again if its cause can pass. A repeated report changes nothing.
+    /// Logs the failure, and queues the message again if its cause is transient. A repeated report changes nothing.
     ///
     /// The report can overtake the answer to the send. It is then refused, so that WhatsApp brings it again.
     pub async fn note_undelivered(&self, channel: &Channel, report: &FailureReport) -> Result<()> {
@@ -76,15 +79,13 @@ impl Store {
             Some(accepted) => {
                 let select = sql::query_scalar::<Text<State>>("SELECT state FROM operations WHERE id = $1");
                 let operation = select.bind(&accepted.attempt_id).fetch_optional(tx.db()).await?;
-                match operation.map(|state| state.0) {
-                    Some(State::Sending) => return Err(still_sending()),
-                    // Whoever resolves the operation decides whether the message is sent again.
-                    Some(State::Unknown) => {}
-                    _ if report.can_be_retried => {
+                match after_failure_report(operation.map(|state| state.0), report.can_be_retried) {
+                    AfterFailureReport::TooEarly => return Err(still_sending()),
+                    AfterFailureReport::QueueAgain => {
                         tx.queue_again(&run, channel, accepted).await?;
                         outcome = SendOutcome::Queued;
                     }
-                    _ => {}
+                    AfterFailureReport::GiveUp => {}
                 }
                 sql::query("UPDATE accepted_messages SET has_failed = TRUE WHERE run_id = $1 AND provider_id = $2")
                     .bind(Text(report.run))
@@ -101,12 +102,12 @@ impl Store {
 impl Tx<'_> {
     pub(super) async fn keep_accepted_piece(
         &mut self,
-        parcel: &PendingMessage,
+        message: &PendingMessage,
         provider_id: &str,
         piece: &Content,
     ) -> Result<()> {
         let packed = match piece {
-            Content::Text(text) if parcel.is_answer => Packed::inline(&[Part::Text(text.clone())]),
+            Content::Text(text) if message.is_answer => Packed::inline(&[Part::Text(text.clone())]),
             content => Packed::inline(content),
         };
         let content = self.put(&packed).await?;
@@ -115,7 +116,7 @@ impl Tx<'_> {
                 "SELECT run_id, $2, id, $3, channel, recipient, is_answer, refusals, created_at FROM deliveries WHERE id = $1
                  ON CONFLICT DO NOTHING",
             )
-            .bind(Text(parcel.id))
+            .bind(Text(message.id))
             .bind(provider_id)
             .bind(Text(content))
             .execute(self.db())

@@ -1,6 +1,6 @@
 //! Datastores' records. The writes to one datastore are serial, so a constraint holds of all that it has looked at.
 
-mod reshape;
+mod schema_change;
 mod search;
 mod write;
 
@@ -14,7 +14,7 @@ pub use write::RecordChange;
 
 use crate::{Resource, Result, Store, sql, sql::Via, timestamp, transaction::Tx};
 
-/// As it stands. No run pins it, since its records have to fit today's rules.
+/// A datastore's current version. No run freezes it, since its records have to fit today's rules.
 pub struct Datastore {
     id: String,
     version: u32,
@@ -28,7 +28,7 @@ impl Datastore {
         Self { id: resource.id, version: resource.version, slug: resource.document.metadata.slug, spec }
     }
 
-    /// One that has never been stored has an id that no record has.
+    /// A collection that has never been stored has an id that no record has.
     async fn collection_id(&self, db: Via<'_>, name: &str) -> Result<i64> {
         let select = sql::query_scalar("SELECT id FROM collections WHERE datastore_id = $1 AND name = $2");
         Ok(select.bind(&self.id).bind(name).fetch_optional(db).await?.unwrap_or(0))
@@ -40,7 +40,7 @@ impl Store {
         Ok(self.find_resource(org, Kind::Datastore, name).await?.map(Datastore::of))
     }
 
-    /// One page, and how many fit in all.
+    /// Returns one page, and how many records match in all.
     pub async fn find_records(&self, datastore: &Datastore, name: &str, query: &Query) -> Result<(Vec<Record>, u64)> {
         let mut db = Via::from(&self.db.read);
         let collection = datastore.collection_id(db.again(), name).await?;
@@ -57,7 +57,7 @@ impl Store {
         Selection::of(db.again(), collection, &[]).await?.count(db).await
     }
 
-    /// Newest first, each with its place. The next page is before the last of those.
+    /// Returns the newest first, each with its sequence number. The next page is before the last of those numbers.
     pub async fn list_records(
         &self,
         datastore: &Datastore,
@@ -70,7 +70,7 @@ impl Store {
         Selection::of(db.again(), collection, &[]).await?.before(before).page(db, None, limit, 0).await
     }
 
-    /// In small transactions, so that runs go on meanwhile. Gives how many there were.
+    /// Deletes in small transactions, so that runs go on meanwhile. Returns how many records there were.
     pub async fn clear_records(&self, datastore: &Datastore, name: &str) -> Result<u64> {
         let mut cleared = 0;
         loop {
@@ -92,7 +92,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// Gives its version, unless it is gone, and the time.
+    /// Returns the datastore's version, unless it is gone, and the time.
     async fn lock_datastore(&mut self, id: &str) -> Result<(Option<u32>, Timestamp)> {
         let lock = sql::query_scalar("UPDATE resources SET version = version WHERE id = $1 RETURNING version");
         let version: Option<i64> = lock.bind(id).fetch_optional(self.db()).await?;

@@ -1,6 +1,6 @@
 //! Changes of schema. One that stored records would violate is refused.
 //!
-//! To judge them all can take minutes, and no lock may be held that long. So they are judged first without one, and then
+//! To check them all can take minutes, and no lock may be held that long. So they are checked first without one, and then
 //! under it those that have been written meanwhile.
 
 use abide_documents::{Collection, DatastoreSpec, Document, Field, Spec, records::query::Filter};
@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::{
     Datastore,
-    search::{Selection, judge},
+    search::{Selection, check_constraints},
 };
 use crate::{
     Error, Resource, Result, Store,
@@ -17,20 +17,20 @@ use crate::{
     transaction::Tx,
 };
 
-/// The records were judged that were written before this time, under this version.
-pub(crate) struct Vetting {
+/// Says that the records which were written before this time have been checked, under this version of the datastore.
+pub(crate) struct EarlierCheck {
     version: u32,
     began: Timestamp,
 }
 
 impl Store {
-    /// None unless the document changes a datastore.
-    pub(crate) async fn vet_records(&self, org: &str, document: &Document) -> Result<Option<Vetting>> {
+    /// Checks the stored records without a lock. Returns None unless the document changes a datastore.
+    pub(crate) async fn vet_records(&self, org: &str, document: &Document) -> Result<Option<EarlierCheck>> {
         let Spec::Datastore(new) = &document.spec else { return Ok(None) };
         let Some(old) = self.datastore(org, &document.metadata.slug).await? else { return Ok(None) };
         let (_, began) = self.begin().await?.lock_datastore(&old.id).await?;
-        judge_stored((&self.db.read).into(), &old, new, &[]).await?;
-        Ok(Some(Vetting { version: old.version, began }))
+        check_stored_records((&self.db.read).into(), &old, new, &[]).await?;
+        Ok(Some(EarlierCheck { version: old.version, began }))
     }
 }
 
@@ -40,13 +40,14 @@ impl Tx<'_> {
         id: &str,
         old: Option<Datastore>,
         new: &DatastoreSpec,
-        vetting: Option<Vetting>,
+        earlier_check: Option<EarlierCheck>,
     ) -> Result<()> {
         self.lock_datastore(id).await?;
         if let Some(old) = old {
-            let vetting = vetting.filter(|vetting| vetting.version == old.version);
-            let unjudged = Vec::from_iter(vetting.map(|vetting| Filter::written_since(vetting.began)));
-            judge_stored(self.db(), &old, new, &unjudged).await?;
+            let earlier_check = earlier_check.filter(|earlier_check| earlier_check.version == old.version);
+            let unchecked =
+                Vec::from_iter(earlier_check.map(|earlier_check| Filter::written_since(earlier_check.began)));
+            check_stored_records(self.db(), &old, new, &unchecked).await?;
             for gone in old.spec.collections.iter().filter(|old| new.collection(&old.name).is_err()) {
                 let delete = sql::query("DELETE FROM collections WHERE datastore_id = $1 AND name = $2");
                 delete.bind(id).bind(&gone.name).execute(self.db()).await?;
@@ -69,24 +70,26 @@ impl Tx<'_> {
     }
 }
 
-async fn judge_stored(mut db: Via<'_>, old: &Datastore, new: &DatastoreSpec, filters: &[Filter]) -> Result<()> {
-    for was in &old.spec.collections {
-        let (slug, name, place) = (&old.slug, &was.name, old.collection_id(db.again(), &was.name).await?);
+async fn check_stored_records(mut db: Via<'_>, old: &Datastore, new: &DatastoreSpec, filters: &[Filter]) -> Result<()> {
+    for old_collection in &old.spec.collections {
+        let slug = &old.slug;
+        let name = &old_collection.name;
+        let collection_id = old.collection_id(db.again(), name).await?;
         let Ok(collection) = new.collection(name) else {
-            match Selection::of(db.again(), place, &[]).await?.page(db.again(), None, 1, 0).await?.is_empty() {
+            match Selection::of(db.again(), collection_id, &[]).await?.page(db.again(), None, 1, 0).await?.is_empty() {
                 true => continue,
                 false => return Err(has_records(slug, name)),
             }
         };
         let constraints = Constraints::of(new, collection).map_err(Error::Refused)?.new_since(&old.spec);
-        let mut next = (!constraints.is_empty() || !only_widens(was, collection)).then_some(i64::MAX);
+        let mut next = (!constraints.is_empty() || !only_widens(old_collection, collection)).then_some(i64::MAX);
         while let Some(before) = next {
-            let selection = Selection::of(db.again(), place, filters).await?.before(before);
+            let selection = Selection::of(db.again(), collection_id, filters).await?.before(before);
             let page = selection.page(db.again(), None, 200, 0).await?;
             for (_, record) in &page {
                 let verdict = match record.conforms(collection) {
-                    Ok(()) => judge(db.again(), old, &constraints, record).await?,
-                    misfit => misfit,
+                    Ok(()) => check_constraints(db.again(), old, &constraints, record).await?,
+                    violation => violation,
                 };
                 verdict.map_err(|why| {
                     Error::Refused(format!(

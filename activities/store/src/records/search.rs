@@ -1,10 +1,10 @@
-//! From filters to a statement. Its text comes from this file alone: fields and keys are parameters.
+//! Turns filters into a statement. Its text comes from this file alone: fields and keys are parameters.
 
 use abide_documents::records::{
     Record,
     query::{Direction, Filter, Op, OrderBy},
 };
-use abide_rules::records::constraint::{Constraints, MOST_CANDIDATES};
+use abide_rules::records::constraint::{Constraints, MAX_CANDIDATES};
 
 use super::Datastore;
 use crate::{
@@ -28,15 +28,19 @@ impl<'a> Selection<'a> {
         candidates.sort_by_key(|filter| (filter.op != Op::Eq, filter.field == "created_by", &filter.field));
         candidates.dedup_by_key(|filter| &filter.field);
         let lead = candidates.first().map(|filter| filter.field.as_str());
-        let (mut selection, mut fewest) =
-            (Self { collection, filters, lead, before: None }, i64::from(MOST_CANDIDATES));
-        for Filter { field, .. } in candidates.iter().filter(|_| candidates.len() > 1) {
+        let mut selection = Self { collection, filters, lead, before: None };
+        if candidates.len() <= 1 {
+            return Ok(selection);
+        }
+        let mut fewest = i64::from(MAX_CANDIDATES);
+        for Filter { field, .. } in candidates {
             let probe =
                 sql::query_scalar("SELECT count(*) FROM (SELECT 1 FROM record_keys k WHERE k.collection_id = $1");
             let probe = selection.keys_of(probe.bind(collection), field).push_bind(" LIMIT ", fewest).push(") probe");
             let count: i64 = probe.fetch_one(db.again()).await?;
             if count < fewest {
-                (selection.lead, fewest) = (Some(field.as_str()), count);
+                selection.lead = Some(field.as_str());
+                fewest = count;
             }
             if fewest <= 1 {
                 break;
@@ -121,14 +125,14 @@ fn compare<R: Row, T>(select: Query<R, T>, Filter { op, keys, .. }: &Filter) -> 
 }
 
 /// The inner error says which constraint the record breaks.
-pub(super) async fn judge(
+pub(super) async fn check_constraints(
     mut db: Via<'_>,
     datastore: &Datastore,
     constraints: &Constraints<'_>,
     record: &Record,
 ) -> Result<Result<(), String>> {
-    let trial = constraints.trial(record);
-    let searches = match trial.searches() {
+    let check = constraints.check(record);
+    let searches = match check.searches() {
         Ok(searches) => searches,
         Err(why) => return Ok(Err(why)),
     };
@@ -136,7 +140,7 @@ pub(super) async fn judge(
         let collection = datastore.collection_id(db.again(), &search.collection.name).await?;
         let selection = Selection::of(db.again(), collection, &search.filters).await?;
         let found = selection.page(db.again(), None, search.limit(), 0).await?;
-        if let broken @ Err(_) = trial.conclude(&search, found.into_iter().map(|(_, record)| record).collect()) {
+        if let broken @ Err(_) = check.conclude(&search, found.into_iter().map(|(_, record)| record).collect()) {
             return Ok(broken);
         }
     }

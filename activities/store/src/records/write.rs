@@ -1,5 +1,9 @@
 //! A call that writes a record. The record, the call's ledger row and its result are one transaction.
+//!
+//! So this write needs no `Ticket` from dispatch. A ticket guards a send whose answer can be lost, and here the commit is
+//! both the write and its answer.
 
+use abide_dispatch::{Call, Capture};
 use abide_documents::{
     Collection, Verb,
     records::{
@@ -15,9 +19,9 @@ use uuid::Uuid;
 
 use super::{
     Datastore,
-    search::{Selection, judge},
+    search::{Selection, check_constraints},
 };
-use crate::{Call, Capture, Result, Store, sql, to_json, transaction::Tx};
+use crate::{Result, Store, sql, to_json, transaction::Tx};
 
 #[derive(Clone, Copy)]
 pub enum RecordChange<'a> {
@@ -38,7 +42,8 @@ impl Store {
         change: RecordChange<'_>,
         answer: impl FnOnce(Result<Record, String>) -> ToolResult,
     ) -> Result<()> {
-        let (id, (mut tx, run)) = (call.id, self.begin_on(call.id.run).await?);
+        let id = call.id;
+        let (mut tx, run) = self.begin_on(id.run).await?;
         if tx.call(id).await?.is_settled() || run.is_paused() {
             return Ok(());
         }
@@ -56,7 +61,7 @@ impl Store {
                 observer: None,
                 round: 0,
             };
-            tx.enter_as_completed(&run, id, &capture).await?;
+            tx.record_completed_write(&run, id, &capture).await?;
         }
         tx.settle_with(&run, id, &answer(outcome)).await?;
         tx.commit().await
@@ -73,42 +78,46 @@ impl Tx<'_> {
         now: Timestamp,
     ) -> Result<Result<Record, String>> {
         let collection = constraints.collection;
-        let place = datastore.collection_id(self.db(), &collection.name).await?;
+        let collection_id = datastore.collection_id(self.db(), &collection.name).await?;
         let draft = match change {
             RecordChange::Insert(given) => {
                 let next = sql::query_scalar("SELECT COALESCE(MAX(seq), 0) + 1 FROM records WHERE collection_id = $1");
-                let seq = next.bind(place).fetch_one(self.db()).await?;
+                let seq = next.bind(collection_id).fetch_one(self.db()).await?;
                 let new = |_| Record::new(collection, given, Uuid::new_v4().to_string(), &access.owner, now);
                 access.grant(collection, Verb::Insert).and_then(new).map(|record| (seq, record))
             }
-            RecordChange::Update(id, given) => (self.reach(place, access, collection, Verb::Update, id).await?)
-                .and_then(|(seq, old)| Ok((seq, old.merged(collection, given, now)?))),
-            RecordChange::Delete(id) => self.reach(place, access, collection, Verb::Delete, id).await?,
+            RecordChange::Update(id, given) => {
+                (self.find_record_to_change(collection_id, access, collection, Verb::Update, id).await?)
+                    .and_then(|(seq, old)| Ok((seq, old.merged(collection, given, now)?)))
+            }
+            RecordChange::Delete(id) => {
+                self.find_record_to_change(collection_id, access, collection, Verb::Delete, id).await?
+            }
         };
         let (seq, record) = match draft {
             Ok(draft) => draft,
             Err(why) => return Ok(Err(why)),
         };
         if let RecordChange::Delete(_) = change {
-            return self.erase_record(place, seq).await.map(|()| Ok(record));
+            return self.erase_record(collection_id, seq).await.map(|()| Ok(record));
         }
-        if let Err(why) = judge(self.db(), datastore, constraints, &record).await? {
+        if let Err(why) = check_constraints(self.db(), datastore, constraints, &record).await? {
             return Ok(Err(why));
         }
-        self.erase_record(place, seq).await?;
+        self.erase_record(collection_id, seq).await?;
         let insert = sql::query("INSERT INTO records VALUES ($1, $2, $3)");
-        insert.bind(place).bind(seq).bind(to_json(&record)).execute(self.db()).await?;
+        insert.bind(collection_id).bind(seq).bind(to_json(&record)).execute(self.db()).await?;
         for (field, value) in record.fields() {
             let insert = sql::query("INSERT INTO record_keys VALUES ($1, $2, $3, $4)");
-            insert.bind(place).bind(field).bind(key(value)).bind(seq).execute(self.db()).await?;
+            insert.bind(collection_id).bind(field).bind(key(value)).bind(seq).execute(self.db()).await?;
         }
         Ok(Ok(record))
     }
 
-    /// Somebody else's record is answered for as one that does not exist.
-    async fn reach(
+    /// A record that the caller may not change is reported as one that does not exist.
+    async fn find_record_to_change(
         &mut self,
-        place: i64,
+        collection_id: i64,
         access: &Access<'_>,
         collection: &Collection,
         verb: Verb,
@@ -118,16 +127,16 @@ impl Tx<'_> {
             Ok(filters) => [filters, vec![Filter::new("id", Op::Eq, &id.into())]].concat(),
             Err(why) => return Ok(Err(why)),
         };
-        let found = Selection::of(self.db(), place, &filters).await?.page(self.db(), None, 1, 0).await?.pop();
+        let found = Selection::of(self.db(), collection_id, &filters).await?.page(self.db(), None, 1, 0).await?.pop();
         Ok(found.ok_or_else(|| format!("`{}` has no record with this id that this caller may {verb}", collection.name)))
     }
 
-    pub(super) async fn erase_record(&mut self, place: i64, seq: i64) -> Result<()> {
+    pub(super) async fn erase_record(&mut self, collection_id: i64, seq: i64) -> Result<()> {
         for delete in [
             "DELETE FROM record_keys WHERE collection_id = $1 AND seq = $2",
             "DELETE FROM records WHERE collection_id = $1 AND seq = $2",
         ] {
-            sql::query(delete).bind(place).bind(seq).execute(self.db()).await?;
+            sql::query(delete).bind(collection_id).bind(seq).execute(self.db()).await?;
         }
         Ok(())
     }

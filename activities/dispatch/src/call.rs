@@ -1,0 +1,74 @@
+//! A tool call as the store has it, and what a call can wait for.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use abide_proto::{
+    id::{CallId, QuestionId, WaitId},
+    question::Request,
+};
+use abide_rules::approval::ApprovalRecord;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Capture;
+
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub id: CallId,
+    pub server: String,
+    pub tool: String,
+    pub arguments: Value,
+    /// Whether a person put these arguments in place of the model's.
+    pub edited: bool,
+    pub continuation: Continuation,
+    /// Whether the call has its result.
+    pub settled: bool,
+    /// The latest approval that was asked for.
+    pub asked: Option<ApprovalRecord>,
+    /// This is set if the call was sent, and no answer came.
+    pub lost: Option<UnknownOutcome>,
+    /// The pause that its run is in.
+    pub pause: Option<WaitId>,
+}
+
+/// What is known of a write that was sent and got no answer.
+#[derive(Clone, Debug)]
+pub struct UnknownOutcome {
+    pub cause: String,
+    pub captured: Capture,
+    /// How long ago the outcome became unknown.
+    pub since: Duration,
+    /// Whether the run waits for a person to resolve it.
+    pub awaited: bool,
+}
+
+/// A server's `input_required`.
+#[derive(Clone, Debug, Default)]
+pub struct InputNeeded {
+    pub requests: BTreeMap<String, Request>,
+    /// The server's own state, which is sent back unchanged.
+    pub state: Option<String>,
+}
+
+/// How far a call has got with a server that needs input.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Continuation {
+    pub round: u32,
+    pub state: Option<String>,
+    pub questions: BTreeMap<String, QuestionId>,
+}
+
+/// A server wants a login that is newer than this version.
+#[derive(Clone, Debug)]
+pub struct LoginNeeded {
+    pub message: String,
+    pub version: i64,
+}
+
+/// What has come of asking a person for a login.
+pub enum LoginWait {
+    Open(QuestionId),
+    Declined,
+    /// There is a newer login already.
+    Over,
+}
