@@ -1,6 +1,6 @@
 //! Reads what came back from a call: a result, proof that it did not run, or neither.
 
-use abide_dispatch::Delivery;
+use abide_dispatch::{Delivery, InputNeeded};
 use abide_proto::{
     failure::{chain, root_cause},
     mask::Mask,
@@ -8,7 +8,6 @@ use abide_proto::{
     run::CallOutcome,
     tool::ToolResult,
 };
-use abide_store::InputNeeded;
 use rmcp::{
     ErrorData, ServiceError,
     model::{CallToolResult, ContentBlock, CustomResult, ServerResult},

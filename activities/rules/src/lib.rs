@@ -2,7 +2,13 @@
 //!
 //! Nothing here reads a clock, a file or the database. A caller reads, decides by one of these functions, and writes.
 
+pub mod approval;
+pub mod deliveries;
+pub mod hosting;
+pub mod lease;
+pub mod ledger;
 pub mod plan;
 pub mod records;
+pub mod repeats;
 pub mod senders;
 pub mod value_origins;

@@ -69,7 +69,7 @@ impl Tx<'_> {
                 Some(Text(result)) => result,
                 None => {
                     let call = CallId { run: fork.of, step: step as u32, index: index as u32 };
-                    let lost = crate::Lost::load(self.db(), call).await?;
+                    let lost = crate::operations::load_unknown_outcome(self.db(), call).await?;
                     let result = lost.map_or(ToolResult::text(CallOutcome::Unknown, INHERITED), |lost| {
                         ToolResult::unknown(call.operation(), &lost.cause)
                     });

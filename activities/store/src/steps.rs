@@ -9,14 +9,14 @@ use abide_proto::{
     harness::HarnessPermission,
     id::{ApprovalId, Digest, RunId, StepId},
     message::{Part, Role},
-    run::{Source, Usage},
-    tool::{ToolResult, model_facing_name},
+    run::Usage,
+    tool::model_facing_name,
 };
 use serde_json::Value;
 use sqlx::types::Text;
 
 use crate::{
-    Gating, Result, Store,
+    GateDecision, Gating, Result, Store,
     content::Packed,
     from_json, sql, to_json,
     transaction::{LockedRun, Tx},
@@ -54,15 +54,6 @@ pub struct NewCall {
     pub arguments: Value,
     pub repeatable: bool,
     pub fate: GateDecision,
-}
-
-pub enum GateDecision {
-    Free(Source),
-    Gated(Gating),
-    /// It needs an approval, and nobody is there to ask.
-    Skipped(Source, ToolResult),
-    /// It never came to the gate.
-    Refused(ToolResult),
 }
 
 impl Store {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use abide_proto::{
-    id::{Digest, HostId, RunId, SessionId, WaitId},
+    id::{Digest, RunId, SessionId, WaitId},
     run::{RunKind, RunState},
 };
 use sqlx::types::Text;
@@ -48,7 +48,6 @@ sql::record! {
         pub message: Text<Digest>,
         pub plan: Option<Text<Digest>>,
         pub reason: Option<String>,
-        pub host_id: Option<Text<HostId>>,
         pub host_epoch: i64,
     }
 }
