@@ -2,11 +2,17 @@
 //!
 //! Nothing here reads a clock, a file or the database. A caller reads, decides by one of these functions, and writes.
 
+pub mod approval;
+pub mod deliveries;
 pub mod file_review;
+pub mod hosting;
+pub mod lease;
+pub mod ledger;
 pub mod lifecycle;
 pub mod peers;
 pub mod plan;
 pub mod records;
+pub mod repeats;
 pub mod retention;
 pub mod sandboxes;
 pub mod senders;

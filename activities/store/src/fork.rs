@@ -6,10 +6,7 @@ use abide_proto::{
     message::Role,
     run::CallOutcome,
 };
-use abide_rules::lifecycle::{
-    fork::{self, ForkPoint},
-    milestones::require_complete_history,
-};
+use abide_rules::lifecycle::{fork, fork::ForkPoint, milestones::require_complete_history};
 use sqlx::types::Text;
 
 use crate::{
@@ -71,7 +68,7 @@ impl Tx<'_> {
                 Some(Text(result)) => result,
                 None => {
                     let call = CallId { run: fork.of, step: step as u32, index: index as u32 };
-                    let lost = crate::Lost::load(self.db(), call).await?;
+                    let lost = crate::operations::load_unknown_outcome(self.db(), call).await?;
                     let cause = lost.as_ref().map(|lost| lost.cause.as_str());
                     let result = fork::result_of_open_call(call.operation(), cause);
                     self.put(&Packed::inline(&result.parts)).await?

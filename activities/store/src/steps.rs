@@ -1,25 +1,36 @@
 //! The journal of model calls. A step is one call of the model, with the tool calls in its reply.
 
-use abide_contract::{CallProgress, NextStep, Turn, TurnCall};
+
+use abide_contract::CallProgress;
+use abide_contract::NextStep;
+use abide_contract::Turn;
+use abide_contract::TurnCall;
 use abide_peers::Received;
-use abide_proto::{
-    event::{CallName, EventKind},
-    failure::Failure,
-    id::{ApprovalId, Digest, RunId, StepId},
-    message::{Part, Role},
-    run::{Source, Usage},
-    tool::ToolResult,
-};
-use abide_rules::lifecycle::reply::{ReplyFacts, next_step, tool_name_for_history};
+use abide_proto::event::CallName;
+use abide_proto::event::EventKind;
+use abide_proto::failure::Failure;
+use abide_proto::id::ApprovalId;
+use abide_proto::id::Digest;
+use abide_proto::id::RunId;
+use abide_proto::id::StepId;
+use abide_proto::message::Part;
+use abide_proto::message::Role;
+use abide_proto::run::Usage;
+use abide_rules::lifecycle::reply::ReplyFacts;
+use abide_rules::lifecycle::reply::next_step;
+use abide_rules::lifecycle::reply::tool_name_for_history;
+use crate::GateDecision;
+use crate::Gating;
+use crate::Result;
+use crate::Store;
+use crate::content::Packed;
+use crate::from_json;
+use crate::sql;
+use crate::to_json;
+use crate::transaction::LockedRun;
+use crate::transaction::Tx;
 use serde_json::Value;
 use sqlx::types::Text;
-
-use crate::{
-    Gating, Result, Store,
-    content::Packed,
-    from_json, sql, to_json,
-    transaction::{LockedRun, Tx},
-};
 
 /// A reply of the model, with all that the model was given beside the transcript.
 pub struct NewStep {
@@ -56,18 +67,6 @@ pub struct NewCall {
     pub arguments: Value,
     pub repeatable: bool,
     pub fate: GateDecision,
-}
-
-/// What the approval gate has decided about a call.
-pub enum GateDecision {
-    /// The call needs no approval.
-    Free(Source),
-    /// The call waits for a person's approval.
-    Gated(Gating),
-    /// The call needs an approval, and nobody is there to ask.
-    Skipped(Source, ToolResult),
-    /// The call was refused before it reached the gate.
-    Refused(ToolResult),
 }
 
 impl Store {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use abide_proto::{
     failure::Failure,
-    id::{Digest, HostId, RunId, SessionId, WaitId},
+    id::{Digest, RunId, SessionId, WaitId},
     run::{RunKind, RunState},
 };
 use abide_rules::lifecycle::RunFacts;
@@ -13,8 +13,8 @@ use sqlx::types::Text;
 use crate::{
     Error, Pulse, Result, Store,
     error::unknown_run,
-    from_json,
-    sql::{self, LockScope, Transaction},
+    from_json, sql,
+    sql::{LockScope, Transaction},
 };
 
 /// A write transaction. It is rolled back unless it is committed.
@@ -57,7 +57,6 @@ sql::record! {
         pub message: Text<Digest>,
         pub plan: Option<Text<Digest>>,
         pub reason: Option<String>,
-        pub host_id: Option<Text<HostId>>,
         pub host_epoch: i64,
     }
 }
