@@ -1,8 +1,7 @@
-//! A run's workspace, attachments and skills: from its caller, its session and its agent, in this order.
+//! Resolves a run's workspace, attachments and skills. The caller's win over the session's, and those over the agent's.
 
 use std::{collections::BTreeMap, path::Path};
 
-use abide_api::{NamedFile, StartRunRequest, workspace_entry};
 use abide_documents::{
     AgentSpec, EntrySpec, GitSource, Kind, Reference, SkillSpec, Spec,
     builtin::Builtin,
@@ -15,79 +14,119 @@ use abide_proto::{
     workspace::{Artifact, MAX_ATTACHMENT_BYTES, is_file_name, is_secret},
 };
 use abide_rules::plan::{Pinned, RunSpec};
-use tonic::Status;
 
-use super::{Api, Result};
+use crate::{Error, Result, Runs};
 
 const MAX_ATTACHMENTS: usize = 100;
-/// Of a digest that names a skill's version.
+/// A prefix of a digest needs this many characters to name a skill's version.
 const SHORTEST_DIGEST: usize = 8;
 
-impl Api {
-    /// `inherited` is what the session has, or the run that is forked.
-    pub(super) async fn setting(&self, request: &StartRunRequest, inherited: RunInputs) -> Result<RunInputs> {
-        let given = request.workspace.iter().map(|entry| self.entry(entry)).collect::<Result<Vec<_>, _>>()?;
+/// What a person asks a run to work with. None of it has been checked.
+pub struct RequestedInputs {
+    pub workspace: Vec<RequestedEntry>,
+    pub attachments: Vec<Attachment>,
+    /// Each is `NAME` or `NAME@VERSION`.
+    pub skills: Vec<String>,
+    /// In plan mode nothing may be changed.
+    pub plan_mode: bool,
+}
+
+/// One part of a requested workspace.
+pub struct RequestedEntry {
+    pub name: String,
+    pub source: Option<RequestedSource>,
+}
+
+pub enum RequestedSource {
+    Folder(String),
+    Git { url: String, branch: Option<String> },
+}
+
+pub struct Attachment {
+    pub name: String,
+    pub content: Vec<u8>,
+}
+
+impl Runs {
+    /// Checks the request, stores its attachments, and adds it to what the session or the forked run has.
+    pub(crate) async fn resolve_inputs(&self, request: &RequestedInputs, inherited: RunInputs) -> Result<RunInputs> {
+        let given = request.workspace.iter().map(|entry| self.check_entry(entry)).collect::<Result<Vec<_>>>()?;
         let is_named = |(index, entry): (usize, &WorkspaceEntry)| {
             is_file_name(&entry.name) && given[..index].iter().all(|other| other.name != entry.name)
         };
         if !matches!(&given[..], [WorkspaceEntry { name, .. }] if name.is_empty())
             && !given.iter().enumerate().all(is_named)
         {
-            return Err(Status::invalid_argument(
+            return Err(Error::invalid(
                 "give each part of the workspace a name of its own, as in `--workspace api=../api`",
-            )
-            .into());
+            ));
         }
-        let mut setting = RunInputs { reads_only: request.plan, ..inherited };
+        let mut inputs = RunInputs { reads_only: request.plan_mode, ..inherited };
         if !given.is_empty() {
-            if setting.entries.as_ref().is_some_and(|own| *own != given) {
-                return Err(Status::failed_precondition("this conversation has another workspace, and keeps it; leave `--workspace` out, or begin a new session").into());
+            if inputs.entries.as_ref().is_some_and(|own| *own != given) {
+                return Err(Error::refused(
+                    "this conversation has another workspace, and keeps it; leave `--workspace` out, or begin a new session",
+                ));
             }
-            (setting.entries, setting.machine) = (Some(given), self.grounds.machine.clone());
+            inputs.entries = Some(given);
+            inputs.machine.clone_from(&self.workspace_root.machine);
         }
         for skill in &request.skills {
             let (name, version) =
                 skill.split_once('@').map_or((&**skill, None), |(name, version)| (name, Some(version.into())));
-            setting.skills.retain(|known| known.slug != slugify(name));
-            setting.skills.push(Reference { slug: slugify(name), kind: None, org: None, version });
+            inputs.skills.retain(|known| known.slug != slugify(name));
+            inputs.skills.push(Reference { slug: slugify(name), kind: None, org: None, version });
         }
-        setting.attachments.extend(attachments(&request.attachments)?);
+        inputs.attachments.extend(check_attachments(&request.attachments)?);
         self.store.put_blobs(request.attachments.iter().map(|file| file.content.clone()).collect()).await?;
-        Ok(setting)
+        Ok(inputs)
     }
 
     /// Adds what the agent's own document says.
-    pub(super) async fn furnish(&self, org: &str, pin: &mut RunSpec, mut setting: RunInputs) -> Result<()> {
-        if setting.entries.is_none() {
-            let own = self.own_entries(&pin.agent)?;
-            setting.entries = own.or((!setting.attachments.is_empty()).then(Vec::new));
-            setting.machine.clone_from(&self.grounds.machine);
+    pub(crate) async fn complete_inputs(&self, org: &str, run_spec: &mut RunSpec, mut inputs: RunInputs) -> Result<()> {
+        if inputs.entries.is_none() {
+            let own = self.entries_of_document(&run_spec.agent)?;
+            inputs.entries = own.or((!inputs.attachments.is_empty()).then(Vec::new));
+            inputs.machine.clone_from(&self.workspace_root.machine);
         }
-        pin.setting = setting;
+        run_spec.setting = inputs;
         let mut skills = BTreeMap::new();
-        if pin.setting.entries.is_some() && pin.builtins().contains(&Builtin::LoadSkill) {
+        if run_spec.setting.entries.is_some() && run_spec.builtins().contains(&Builtin::LoadSkill) {
             skills.extend(default_skills().clone().into_iter().map(|(slug, skill)| (slug, Some(skill))));
         }
-        skills.extend(self.skills(org, pin.agent.spec.skill_refs.iter().chain(&pin.setting.skills).collect()).await?);
-        pin.skills = skills;
-        pin.sub_agent_skills =
-            self.skills(org, pin.agent.spec.sub_agents.iter().flat_map(|helper| &helper.skill_refs).collect()).await?;
+        skills.extend(
+            self.freeze_skills(org, run_spec.agent.spec.skill_refs.iter().chain(&run_spec.setting.skills).collect())
+                .await?,
+        );
+        run_spec.skills = skills;
+        run_spec.sub_agent_skills = self
+            .freeze_skills(
+                org,
+                run_spec.agent.spec.sub_agents.iter().flat_map(|sub_agent| &sub_agent.skill_refs).collect(),
+            )
+            .await?;
         Ok(())
     }
 
-    async fn skills(&self, org: &str, references: Vec<&Reference>) -> Result<BTreeMap<String, Option<SkillSpec>>> {
+    async fn freeze_skills(
+        &self,
+        org: &str,
+        references: Vec<&Reference>,
+    ) -> Result<BTreeMap<String, Option<SkillSpec>>> {
         let mut skills = BTreeMap::new();
         for reference in references {
             let slug = slugify(&reference.slug);
-            let default = || default_skills().get(&slug).filter(|_| reference.version().is_none()).cloned();
-            let skill = self.skill(org, reference).await?.or_else(default);
+            let mut skill = self.find_skill(org, reference).await?;
+            if skill.is_none() && reference.version().is_none() {
+                skill = default_skills().get(&slug).cloned();
+            }
             skills.insert(slug, skill);
         }
         Ok(skills)
     }
 
-    /// None for an agent that has no workspace of its own.
-    pub(super) fn own_entries(&self, agent: &Pinned<AgentSpec>) -> Result<Option<Vec<WorkspaceEntry>>, Status> {
+    /// Returns None for an agent that has no workspace of its own.
+    pub(crate) fn entries_of_document(&self, agent: &Pinned<AgentSpec>) -> Result<Option<Vec<WorkspaceEntry>>> {
         let Some(workspace) = &agent.spec.workspace else {
             let needs_one = agent.spec.builtin_tools.iter().flatten().any(|tool| tool.needs_workspace());
             return Ok((needs_one || agent.spec.outside_harness().is_some()).then(Vec::new));
@@ -99,39 +138,33 @@ impl Api {
                     EntrySource::Git(GitSource { url: agent.origin.join(&git.url).display().to_string(), ..git })
                 }
                 Some(git) => EntrySource::Git(git),
-                None => self.folder(&agent.origin.join(path.unwrap_or_default()))?,
+                None => self.check_folder(&agent.origin.join(path.unwrap_or_default()))?,
             };
             Ok(WorkspaceEntry { name, origin })
         };
         whole.into_iter().chain(workspace.entries.clone()).map(entry).collect::<Result<_, _>>().map(Some)
     }
 
-    fn entry(
-        &self,
-        abide_api::WorkspaceEntry { name, origin, branch }: &abide_api::WorkspaceEntry,
-    ) -> Result<WorkspaceEntry, Status> {
-        let origin = match origin {
-            Some(workspace_entry::Origin::Folder(folder)) if folder.starts_with('/') => {
-                self.folder(Path::new(folder))?
-            }
-            Some(workspace_entry::Origin::GitUrl(url)) => {
+    fn check_entry(&self, RequestedEntry { name, source }: &RequestedEntry) -> Result<WorkspaceEntry> {
+        let origin = match source {
+            Some(RequestedSource::Folder(folder)) if folder.starts_with('/') => self.check_folder(Path::new(folder))?,
+            Some(RequestedSource::Git { url, branch }) => {
                 let source = GitSource { url: url.clone(), branch: branch.clone(), ..Default::default() };
-                source.fault().map_or(Ok(EntrySource::Git(source)), |(_, why)| {
-                    Err(Status::invalid_argument(format!("--workspace: {why}")))
-                })?
+                if let Some((_, why)) = source.fault() {
+                    return Err(Error::invalid(format!("--workspace: {why}")));
+                }
+                EntrySource::Git(source)
             }
             _ => {
-                return Err(Status::invalid_argument(
-                    "a workspace needs an absolute folder, or the address of a repository",
-                ));
+                return Err(Error::invalid("a workspace needs an absolute folder, or the address of a repository"));
             }
         };
         Ok(WorkspaceEntry { name: name.clone(), origin })
     }
 
-    pub(super) fn folder(&self, given: &Path) -> Result<EntrySource, Status> {
-        if !self.allow_commands {
-            return Err(Status::failed_precondition(
+    pub(crate) fn check_folder(&self, given: &Path) -> Result<EntrySource> {
+        if !self.allows_local_access {
+            return Err(Error::refused(
                 "a worker in cloud mode works in no folder of its own; give a repository that it can clone over HTTP, or attach the files",
             ));
         }
@@ -139,17 +172,21 @@ impl Api {
         let missing = || {
             format!("the workspace {} is no folder on the worker's machine, or its path is not UTF-8", given.display())
         };
-        let folder = folder.ok_or_else(|| Status::invalid_argument(missing()))?;
-        self.grounds.objection(&folder).map_or(Ok(EntrySource::Folder(folder)), |why| {
-            Err(Status::invalid_argument(format!("the workspace {why}")))
-        })
+        let folder = folder.ok_or_else(|| Error::invalid(missing()))?;
+        if let Some(why) = self.workspace_root.objection(&folder) {
+            return Err(Error::invalid(format!("the workspace {why}")));
+        }
+        Ok(EntrySource::Folder(folder))
     }
 
-    /// The newest version that has the tag or the digest.
-    async fn skill(&self, org: &str, reference: &Reference) -> Result<Option<SkillSpec>> {
-        let found =
-            self.store.find_resource(org, Kind::Skill, &reference.slug).await?.filter(|_| reference.is_within(org));
-        let Some(resource) = found else { return Ok(None) };
+    /// Returns the newest version that has the tag or the digest.
+    async fn find_skill(&self, org: &str, reference: &Reference) -> Result<Option<SkillSpec>> {
+        if !reference.is_within(org) {
+            return Ok(None);
+        }
+        let Some(resource) = self.store.find_resource(org, Kind::Skill, &reference.slug).await? else {
+            return Ok(None);
+        };
         let versions = match reference.version() {
             Some(_) => self.store.versions(&resource).await?,
             None => vec![resource.document],
@@ -166,38 +203,41 @@ impl Api {
 }
 
 /// A fork never rewinds the user's own folder. It works on a copy, which lacks the attachments as it lacks all that is ignored.
-pub(super) fn forked(mut setting: RunInputs) -> RunInputs {
-    if setting.folders().next().is_none() {
-        setting.attachments.clear();
+pub(crate) fn inputs_of_fork(mut inputs: RunInputs) -> RunInputs {
+    if inputs.folders().next().is_none() {
+        inputs.attachments.clear();
     }
-    for entry in setting.entries.iter_mut().flatten().filter(|entry| matches!(entry.origin, EntrySource::Folder(_))) {
+    for entry in inputs.entries.iter_mut().flatten().filter(|entry| matches!(entry.origin, EntrySource::Folder(_))) {
         entry.origin = EntrySource::Copy;
     }
-    setting
+    inputs
 }
 
-fn attachments(files: &[NamedFile]) -> Result<Vec<Artifact>, Status> {
+fn check_attachments(files: &[Attachment]) -> Result<Vec<Artifact>> {
     if files.len() > MAX_ATTACHMENTS
         || files.iter().map(|file| file.content.len()).sum::<usize>() > MAX_ATTACHMENT_BYTES
     {
-        return Err(Status::invalid_argument(
+        return Err(Error::invalid(
             "a run takes at most 100 attachments, and 64 MiB; put more into a folder, and use `--workspace`",
         ));
     }
-    let attachment = |(index, NamedFile { path: name, content, .. }): (usize, &NamedFile)| {
-        let why = match () {
-            () if !is_file_name(name) => "its name cannot be used; rename it",
-            () if is_secret(name) => "it is a secret file, which is never stored; declare its values in `env`",
-            () if files[..index].iter().any(|earlier| earlier.path == *name) => "another has the same name; rename one",
-            () => {
-                return Ok(Artifact {
-                    name: name.clone(),
-                    sha256: Digest::of_bytes(content),
-                    size: content.len() as u64,
-                });
-            }
+    let mut artifacts: Vec<Artifact> = Vec::new();
+    for Attachment { name, content } in files {
+        let why = if !is_file_name(name) {
+            "its name cannot be used; rename it"
+        } else if is_secret(name) {
+            "it is a secret file, which is never stored; declare its values in `env`"
+        } else if artifacts.iter().any(|earlier| earlier.name == *name) {
+            "another has the same name; rename one"
+        } else {
+            artifacts.push(Artifact {
+                name: name.clone(),
+                sha256: Digest::of_bytes(content),
+                size: content.len() as u64,
+            });
+            continue;
         };
-        Err(Status::invalid_argument(format!("`{name}` cannot be attached, since {why}")))
-    };
-    files.iter().enumerate().map(attachment).collect()
+        return Err(Error::invalid(format!("`{name}` cannot be attached, since {why}")));
+    }
+    Ok(artifacts)
 }

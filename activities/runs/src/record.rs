@@ -1,10 +1,6 @@
-//! Makes a recording of a run from its log, and tests an agent against one.
+//! Makes a recording of a run from its log.
 
-use abide_api::{TestAgentRequest, TestAgentResponse};
-use abide_documents::{
-    Kind,
-    recording::{RecordedCall, RecordedReply, RecordedTool, Recording},
-};
+use abide_documents::recording::{RecordedCall, RecordedReply, RecordedTool, Recording};
 use abide_proto::{
     catalog::Verdict,
     event::{CallName, EventKind},
@@ -13,22 +9,23 @@ use abide_proto::{
     run::CallOutcome,
     tool::model_facing_name,
 };
-use tonic::Status;
 
-use super::{Api, Result, start::require_own_agent};
+use crate::{Error, Result, Runs, start::require_top_level_agent};
 
-impl Api {
-    pub(super) async fn record(&self, run: RunId) -> Result<Recording> {
-        let (store, ended) = (&self.store, self.store.run(run).await?.state.is_final());
-        let Some(version) = store.plan_version(run).await?.filter(|_| ended) else {
-            return Err(Status::failed_precondition(
-                "only a run that has got through its setup, and has ended, can be recorded",
-            )
-            .into());
+impl Runs {
+    pub async fn record(&self, run: RunId) -> Result<Recording> {
+        let store = &self.store;
+        let has_ended = store.run(run).await?.state.is_final();
+        let (Some(version), true) = (store.plan_version(run).await?, has_ended) else {
+            return Err(Error::refused("only a run that has got through its setup, and has ended, can be recorded"));
         };
-        let (pin, plan) = (store.pin(run).await?, store.plan(&version).await?);
-        require_own_agent(&pin, "recorded")?;
-        let (mut replies, mut told, mut cursor) = (Vec::<RecordedReply>::new(), Vec::new(), 0);
+        let run_spec = store.pin(run).await?;
+        let plan = store.plan(&version).await?;
+        require_top_level_agent(&run_spec, "recorded")?;
+        let mut replies = Vec::<RecordedReply>::new();
+        // These are the messages that the model got since its last reply.
+        let mut told = Vec::new();
+        let mut cursor = 0;
         while let page @ [.., last] = &store.events(run, cursor).await?[..] {
             cursor = last.seq;
             for event in page {
@@ -52,13 +49,13 @@ impl Api {
                         });
                     }),
                     EventKind::ApprovalDecided { call, decision, .. }
-                        if let Some(recorded) = find(&mut replies, call) =>
+                        if let Some(recorded) = find_call(&mut replies, call) =>
                     {
                         recorded.decision = Some(*decision);
                     }
-                    EventKind::Result { call, outcome } if let Some(recorded) = find(&mut replies, call) => {
-                        (recorded.outcome, recorded.result) =
-                            (*outcome, clip(text, pin.agent.spec.execution_config.tool_result_chars()));
+                    EventKind::Result { call, outcome } if let Some(recorded) = find_call(&mut replies, call) => {
+                        recorded.outcome = *outcome;
+                        recorded.result = clip(text, run_spec.agent.spec.execution_config.tool_result_chars());
                     }
                     _ => {}
                 }
@@ -73,33 +70,15 @@ impl Api {
             definition: tool.definition,
         });
         Ok(Recording {
-            agent: pin.agent.slug,
+            agent: run_spec.agent.slug,
             message: store.message_of(run).await?.0,
-            approve_all: pin.approve_all,
+            approve_all: run_spec.approve_all,
             replies,
             tools: tools.collect(),
         })
     }
-
-    pub(super) async fn test(&self, request: TestAgentRequest) -> Result<TestAgentResponse> {
-        let recording: Recording = serde_json::from_str(&request.recording_json)
-            .map_err(|error| Status::invalid_argument(format!("this is no recording: {error}")))?;
-        let org = request.org.as_str();
-        let (pin, variables) = self
-            .pin(
-                org,
-                &self.store.resource(org, Kind::Agent, &recording.agent).await?,
-                request.model,
-                request.values.unwrap_or_default(),
-                Default::default(),
-            )
-            .await?;
-        let rehearsal = self.activities.rehearse(org, &pin, &recording, request.live_model.then_some(&variables)).await;
-        let rehearsal = rehearsal.map_err(|failure| Status::failed_precondition(failure.message))?;
-        Ok(TestAgentResponse { expected: rehearsal.expected, actual: rehearsal.actual })
-    }
 }
 
-fn find<'a>(replies: &'a mut [RecordedReply], call: &CallName) -> Option<&'a mut RecordedCall> {
+fn find_call<'a>(replies: &'a mut [RecordedReply], call: &CallName) -> Option<&'a mut RecordedCall> {
     replies.get_mut(call.step as usize - 1)?.calls.get_mut(call.index as usize)
 }

@@ -1,73 +1,84 @@
-//! Prepares a person's recovery of a run. The store decides what the run takes from it.
+//! Recovers a run that has failed, for a person or for the workflow that started it.
+//!
+//! The run is prepared as it would start today. The store decides what it takes from that, and what it keeps.
 
-use abide_api::RecoverRunRequest;
-use abide_documents::{ApprovalMode, Kind, run_inputs::RunInputs};
+use abide_documents::{Kind, run_inputs::RunInputs};
 use abide_proto::{
-    access::Permission,
     id::{RunId, SessionId},
+    run::Run,
 };
 use abide_rules::plan::RunSpec;
-use abide_store::Recovery;
-use tonic::Status;
+use abide_store::{NewRun, Recovery};
 
-use super::{Api, Result};
+use crate::{
+    Error, GivenValues, ParentRun, Result, RunLimits, Runs, WorkflowCall,
+    prepare::{RunOptions, is_unattended_by_document},
+};
 
-impl Api {
-    pub(super) async fn recover(&self, request: RecoverRunRequest) -> Result<RunId> {
-        let store = &self.store;
-        let org = request.org.as_str();
-        let run = store.run(store.find_run(org, &request.run).await?).await?;
+impl Runs {
+    /// Finds a run that a person may ask to recover. A child is recovered only through its parent.
+    pub async fn find_run_to_recover(&self, org: &str, prefix: &str) -> Result<Run> {
+        let run = self.store.run(self.store.find_run(org, prefix).await?).await?;
         if let Some(parent) = run.parent {
-            let message = format!("this run is part of run {parent}; recover that one, and it goes on too");
-            return Err(Status::failed_precondition(message).into());
+            return Err(Error::refused(format!(
+                "this run is part of run {parent}; recover that one, and it goes on too"
+            )));
         }
-        self.require_identity(&store.caller(run.session).await?, "recovering somebody else's run")?;
-        let earlier = store.pin(run.id).await?;
-        if earlier.approve_all {
-            self.bearer.require(Permission::Approve, "recovering a run that has --approve-all")?;
-        }
+        Ok(run)
+    }
 
-        let mut values = request.values.unwrap_or_default();
-        values.environments = store.run_value_origins(run.id, &earlier).await?.environments_with(&values.environments);
+    /// Recovers a run with the flags that it was started with. `earlier` is its stored `RunSpec`.
+    pub async fn recover(&self, run: &Run, earlier: &RunSpec, mut values: GivenValues, by: &str) -> Result<()> {
+        let store = &self.store;
+        values.environments = store.run_value_origins(run.id, earlier).await?.environments_with(&values.environments);
         let kind = if earlier.workflow.is_some() { Kind::Workflow } else { Kind::Agent };
-        let resource = store.resource(org, kind, &earlier.agent.slug).await?;
-        let setting = self.setting_to_recover(run.session, &earlier).await?;
-        let (mut pin, variables) = self.pin(org, &resource, model_of_caller(&earlier), values, setting).await?;
+        let resource = store.resource(&run.org, kind, &earlier.agent.slug).await?;
+        let channel = match &earlier.answers_on {
+            Some(name) => store.channel(&run.org, name).await?,
+            None => None,
+        };
+        let options = RunOptions {
+            model: model_of_caller(earlier),
+            values,
+            inputs: self.inputs_to_recover(run.session, earlier).await?,
+            approve_all: earlier.approve_all,
+            unattended: is_unattended_by_caller(earlier),
+            answers_on: earlier.answers_on.clone(),
+            limits: channel.as_ref().map(RunLimits::of_channel).unwrap_or_default(),
+            ..RunOptions::default()
+        };
+        let today = self.prepare(&run.org, &resource, options).await?;
+        self.recover_as(run.id, today, by).await
+    }
 
-        pin.approve_all = earlier.approve_all;
-        pin.unattended = is_unattended_by_caller(&earlier) || is_unattended_by_document(&pin);
-        pin.answers_on = earlier.answers_on;
-        if let Some(name) = &pin.answers_on
-            && let Some(channel) = store.channel(org, name).await?
-        {
-            channel.spec.run_config.limit(&mut pin.agent.spec.execution_config);
-        }
-        let notify = self.targets(&pin, &variables)?;
-        store.recover(run.id, Recovery { pin, variables, notify, by: self.bearer.name.clone() }).await?;
-        Ok(run.id)
+    /// Recovers the child of a workflow that is being recovered, as its task would start it now.
+    pub async fn recover_workflow_child(&self, child: RunId, parent: ParentRun<'_>, call: WorkflowCall) -> Result<()> {
+        let today = self.prepare_workflow_child(parent, call).await?;
+        self.recover_as(child, today, "its parent").await
+    }
+
+    async fn recover_as(&self, run: RunId, today: NewRun, by: &str) -> Result<()> {
+        let recovery = Recovery { pin: today.pin, variables: today.variables, notify: today.notify, by: by.into() };
+        Ok(self.store.recover(run, recovery).await?)
     }
 
     /// A repository that the agent's document named, and that could never be cloned, may have been corrected there.
-    async fn setting_to_recover(&self, session: SessionId, earlier: &RunSpec) -> Result<RunInputs> {
-        let mut setting = earlier.setting.clone();
-        let is_from_document = self.own_entries(&earlier.agent).is_ok_and(|own| own == setting.entries);
+    async fn inputs_to_recover(&self, session: SessionId, earlier: &RunSpec) -> Result<RunInputs> {
+        let mut inputs = earlier.setting.clone();
+        let is_from_document = self.entries_of_document(&earlier.agent).is_ok_and(|own| own == inputs.entries);
         if is_from_document && self.store.latest_snapshot(session).await?.is_none() {
-            setting.entries = None;
+            inputs.entries = None;
         }
-        Ok(setting)
+        Ok(inputs)
     }
 }
 
-/// None if the run took its document's model.
-fn model_of_caller(pin: &RunSpec) -> Option<String> {
-    if pin.model.as_deref() == pin.agent.spec.chosen_model() { None } else { pin.model.clone() }
-}
-
-fn is_unattended_by_document(pin: &RunSpec) -> bool {
-    pin.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended
+/// Returns None if the run took its document's model.
+fn model_of_caller(run_spec: &RunSpec) -> Option<String> {
+    if run_spec.model.as_deref() == run_spec.agent.spec.chosen_model() { None } else { run_spec.model.clone() }
 }
 
 /// Whether `--unattended` or a channel made the run unattended, which a change of its document does not undo.
-fn is_unattended_by_caller(pin: &RunSpec) -> bool {
-    pin.answers_on.is_some() || (pin.unattended && !is_unattended_by_document(pin))
+fn is_unattended_by_caller(run_spec: &RunSpec) -> bool {
+    run_spec.answers_on.is_some() || (run_spec.unattended && !is_unattended_by_document(run_spec))
 }

@@ -1,230 +1,167 @@
-//! Starts a run: in a new session, in one that goes on, or as a fork.
+//! Starts the run that a person asks for: in a new session, in one that goes on, or as a fork.
 
-use abide_api as api;
-use abide_api::StartRunRequest;
-use abide_documents::{ApprovalMode, Kind, run_inputs::RunInputs, variables::Variables};
+use abide_documents::{Kind, run_inputs::RunInputs};
 use abide_proto::{
-    access::Permission,
-    caller::Caller,
-    id::{Digest, RunId},
+    id::{Digest, RunId, SessionId},
     message::{Part, Role, clip, text_of},
-    names::slugify,
+    placeholders::Values,
 };
 use abide_rules::{plan::RunSpec, value_origins::ValueOrigins};
-use abide_store::{Error, Fork, NewRun};
-use prost::Message;
-use serde_json::{Value, json};
-use tonic::Status;
+use abide_store::{Fork, NewRun};
+use serde_json::Value;
 
-use super::{Api, Result, kind, setting::forked};
+use crate::{Error, GivenValues, RequestedInputs, Result, Runs, inputs::inputs_of_fork, prepare::RunOptions};
 
-pub(super) const MAX_INPUT_BYTES: usize = 4 << 20;
-const MAX_METADATA_BYTES: usize = 16 << 10;
-const MAX_REQUEST_ID_BYTES: usize = 256;
-const MAX_DIGEST_CHARS: usize = 12_000;
-const DEFAULT_MESSAGE: &str = "Follow your instructions.";
+const MAX_CONTEXT_CHARS: usize = 12_000;
 
-impl Api {
-    pub(super) async fn start(&self, request: StartRunRequest) -> Result<RunId> {
-        check(&request)?;
-        if request.approve_all {
-            self.bearer.require(Permission::Approve, "--approve-all")?;
-        }
-        if Caller::is_claimed_in(&request.session_metadata) {
-            self.bearer.require(Permission::Channel, "metadata that names a channel's sender")?;
-        }
-        let StartRunRequest { agent, message, model, approve_all, unattended, session_metadata, context_from, .. } =
-            request.clone();
-        let (store, org, values) = (&self.store, request.org.as_str(), request.values.clone().unwrap_or_default());
-        let session = match &request.session {
-            Some(prefix) => Some(store.find_session(org, prefix).await?),
-            None => None,
-        };
-        let fork = match &request.fork {
-            Some(fork) => Some(Fork { of: store.find_run(org, &fork.run).await?, step: fork.step }),
-            None => None,
-        };
-        if let Some(session) = session {
-            self.require_identity(&store.caller(session).await?, "going on with somebody else's session")?;
-        }
-        // A fork is its maker's, but keeps the sender.
-        if let Some(fork) = &fork
-            && store.caller(store.run(fork.of).await?.session).await?.sender().is_some()
-        {
-            self.bearer.require(Permission::Channel, "forking the run of a channel's sender")?;
-        }
-        let input = || {
-            let attached: Vec<_> =
-                request.attachments.iter().map(|file| (&file.path, Digest::of_bytes(&file.content))).collect();
-            let workspace: Vec<_> = request.workspace.iter().map(|entry| hex::encode(entry.encode_to_vec())).collect();
-            let flags = json!([
-                model,
-                values.environments,
-                values.explicit,
-                approve_all,
-                unattended,
-                session_metadata,
-                context_from,
-                workspace,
-                attached,
-                request.skills,
-                request.plan,
-                request.kind
-            ]);
-            store.keyed_digest(&json!([
-                slugify(&agent),
-                message,
-                session,
-                flags,
-                fork.as_ref().map(|fork| (fork.of, fork.step))
-            ]))
-        };
-        let key = request.request_id.clone().map(|id| (id, input()));
-        // Before anything is looked up, since the agent may be gone by now.
-        if let Some(key) = &key
-            && let Some(run) = store.requested(org, key).await?
+pub struct StartRequest {
+    pub org: String,
+    /// The name of an agent or a workflow.
+    pub name: String,
+    pub conversation: Conversation,
+    /// The caller's id for the request, and a digest of its input. Repeating both returns the same run.
+    pub idempotency_key: Option<(String, Digest)>,
+    pub message: Option<String>,
+    pub model: Option<String>,
+    pub values: GivenValues,
+    pub inputs: RequestedInputs,
+    pub approve_all: bool,
+    pub unattended: bool,
+    pub session_name: Option<String>,
+    pub session_metadata: Values,
+    /// A prefix of the id of a run or a session, whose messages the new session is told of.
+    pub context_from: Option<String>,
+    pub by: String,
+}
+
+/// The conversation that a run belongs to.
+pub enum Conversation {
+    /// Without a `kind`, the run is of whichever agent or workflow has the name.
+    New {
+        kind: Option<Kind>,
+    },
+    Continued(SessionId),
+    Forked(Fork),
+}
+
+/// What a run takes over from the earlier runs of its conversation.
+#[derive(Default)]
+struct CarriedOver {
+    inputs: RunInputs,
+    model: Option<String>,
+    value_origins: Option<ValueOrigins>,
+}
+
+impl Runs {
+    pub async fn start(&self, request: StartRequest) -> Result<RunId> {
+        let org = request.org.as_str();
+        // This comes before any document is looked up, since the agent may be gone by now.
+        if let Some(key) = &request.idempotency_key
+            && let Some(run) = self.store.requested(org, key).await?
         {
             return Ok(run);
         }
 
-        let (pin, variables) = match (&fork, session) {
-            (Some(fork), _) => {
-                let source = store.pin(fork.of).await?;
-                require_own_agent(&source, "forked")?;
-                let source_session = store.run(fork.of).await?.session;
-                let origins = store.session_value_origins(source_session, Some(fork.of), &source).await?;
-                let setting = self.setting(&request, forked(source.setting)).await?;
-                self.pin_again(org, &agent, &origins, model.or(source.model), values, setting).await?
-            }
-            (None, Some(session)) => {
-                let last = store.latest_pin(session).await?;
-                require_own_agent(&last, "continued")?;
-                let origins = store.session_value_origins(session, None, &last).await?;
-                let setting = self.setting(&request, RunInputs { attachments: Vec::new(), ..last.setting }).await?;
-                self.pin_again(org, &agent, &origins, model, values, setting).await?
-            }
-            (None, None) => {
-                let wanted = request.kind.as_deref().map(kind).transpose()?;
-                let resource = self.runnable(org, wanted, &agent).await?;
-                self.pin(org, &resource, model, values, self.setting(&request, RunInputs::default()).await?).await?
-            }
+        let (kind, carried_over) = match &request.conversation {
+            Conversation::New { kind } => (*kind, CarriedOver::default()),
+            Conversation::Continued(session) => (Some(Kind::Agent), self.carry_over_from_session(*session).await?),
+            Conversation::Forked(fork) => (Some(Kind::Agent), self.carry_over_to_fork(fork.of).await?),
         };
-        if pin.workflow.is_some()
-            && (context_from.is_some() || request.plan || !request.attachments.is_empty() || !request.skills.is_empty())
+        let resource = self.find_runnable(org, kind, &request.name).await?;
+        let is_workflow = resource.document.kind() == Kind::Workflow;
+        let has_message = request.message.is_some();
+        let input = request
+            .message
+            .map(|text| if is_workflow && let Ok(json) = text.parse::<Value>() { json } else { Value::String(text) });
+        let options = RunOptions {
+            by: request.by,
+            input,
+            model: request.model.or(carried_over.model),
+            values: request.values,
+            inputs: self.resolve_inputs(&request.inputs, carried_over.inputs).await?,
+            approve_all: request.approve_all,
+            unattended: request.unattended,
+            earlier_values: carried_over.value_origins,
+            ..RunOptions::default()
+        };
+        let mut run = self.prepare(org, &resource, options).await?;
+
+        let RequestedInputs { attachments, skills, plan_mode, .. } = &request.inputs;
+        if is_workflow
+            && (request.context_from.is_some() || *plan_mode || !attachments.is_empty() || !skills.is_empty())
         {
-            return Err(Status::invalid_argument(
+            return Err(Error::invalid(
                 "--attach, --skill, --plan and --context-from are for an agent; a workflow takes its input",
-            )
-            .into());
+            ));
         }
-        let unattended = unattended || pin.agent.spec.execution_config.approval_mode == ApprovalMode::Unattended;
-        let context = match context_from {
-            Some(prefix) => Some(self.digest(org, &prefix).await?),
+        match request.conversation {
+            Conversation::New { .. } => {}
+            Conversation::Continued(session) => run.session = Some(session),
+            Conversation::Forked(fork) => {
+                run.fork = Some(fork);
+                // Without a message, a fork goes on from where it was cut.
+                if !has_message {
+                    run.message.clear();
+                }
+            }
+        }
+        let context = match &request.context_from {
+            Some(prefix) => Some(self.context_from(org, prefix).await?),
             None => None,
         };
-        let input =
-            message.map(|text| text.parse().ok().filter(|_| pin.workflow.is_some()).unwrap_or(Value::String(text)));
-        let message =
-            if input.is_none() && fork.is_some() { String::new() } else { self.message(&pin, &variables, input) };
-        let notify = self.targets(&pin, &variables)?;
-        let (org, pin, by) = (org.into(), RunSpec { approve_all, unattended, ..pin }, self.bearer.name.clone());
-        Ok(store
-            .create_run(NewRun {
-                org,
-                session,
-                request: key,
-                images: request.attachments.iter().filter_map(|file| Part::image(&file.content)).collect(),
-                session_metadata,
-                session_name: request.session_name.clone(),
-                context,
-                fork,
-                message,
-                notify,
-                pin,
-                variables,
-                by,
-                parent: None,
-                schedule: None,
-                called_by: None,
-                arrival: None,
-                traceparent: abide_telemetry::traceparent(),
-            })
-            .await?)
+        let run = NewRun {
+            request: request.idempotency_key,
+            images: attachments.iter().filter_map(|file| Part::image(&file.content)).collect(),
+            session_metadata: request.session_metadata,
+            session_name: request.session_name,
+            context,
+            ..run
+        };
+        Ok(self.store.create_run(run).await?)
     }
 
-    /// As it is stored: for an agent text, and for a workflow JSON.
-    pub(super) fn message(&self, pin: &RunSpec, variables: &Variables, input: Option<Value>) -> String {
-        match (input.map(|input| variables.mask(&self.providers.values).json(&input)), &pin.workflow) {
-            (Some(Value::String(text)), None) if !text.trim().is_empty() => text,
-            (None | Some(Value::Null | Value::String(_)), None) => DEFAULT_MESSAGE.into(),
-            (input, _) => input.unwrap_or(json!({})).to_string(),
-        }
+    async fn carry_over_from_session(&self, session: SessionId) -> Result<CarriedOver> {
+        let last = self.store.latest_pin(session).await?;
+        require_top_level_agent(&last, "continued")?;
+        let origins = self.store.session_value_origins(session, None, &last).await?;
+        let inputs = RunInputs { attachments: Vec::new(), ..last.setting };
+        Ok(CarriedOver { inputs, model: None, value_origins: Some(origins) })
     }
 
-    /// Pins an agent for a conversation that goes on, with the environments that it has had.
-    async fn pin_again(
-        &self,
-        org: &str,
-        agent: &str,
-        origins: &ValueOrigins,
-        model: Option<String>,
-        mut values: api::Values,
-        setting: RunInputs,
-    ) -> Result<(RunSpec, Variables)> {
-        values.environments = origins.environments_with(&values.environments);
-        let resource = self.store.resource(org, Kind::Agent, agent).await?;
-        let (mut pin, variables) = self.pin(org, &resource, model, values, setting).await?;
-        origins.pass_on(&mut pin, &variables).map_err(Status::failed_precondition)?;
-        Ok((pin, variables))
+    async fn carry_over_to_fork(&self, forked: RunId) -> Result<CarriedOver> {
+        let source = self.store.pin(forked).await?;
+        require_top_level_agent(&source, "forked")?;
+        let session = self.store.run(forked).await?.session;
+        let origins = self.store.session_value_origins(session, Some(forked), &source).await?;
+        Ok(CarriedOver { inputs: inputs_of_fork(source.setting), model: source.model, value_origins: Some(origins) })
     }
 
-    /// What was said in a session, without its calls.
-    async fn digest(&self, org: &str, session_or_run: &str) -> Result<String> {
+    /// Returns what was said in a session, without its tool calls.
+    async fn context_from(&self, org: &str, session_or_run: &str) -> Result<String> {
         let session = match self.store.find_run(org, session_or_run).await {
-            Err(Error::NotFound(_)) => self.store.find_session(org, session_or_run).await?,
+            Err(abide_store::Error::NotFound(_)) => self.store.find_session(org, session_or_run).await?,
             run => self.store.run(run?).await?.session,
         };
-        let (summarised, mut digest) = self.store.compaction(session).await?.unwrap_or_default();
+        let (summarised, mut context) = self.store.compaction(session).await?.unwrap_or_default();
         for message in self.store.messages(session, summarised).await? {
-            match (&message.role, clip(text_of(&message.parts), MAX_DIGEST_CHARS / 4)) {
-                (Role::User, text) => digest += &format!("\nuser: {text}"),
-                (Role::Assistant { .. }, text) if !text.is_empty() => digest += &format!("\nassistant: {text}"),
+            match (&message.role, clip(text_of(&message.parts), MAX_CONTEXT_CHARS / 4)) {
+                (Role::User, text) => context += &format!("\nuser: {text}"),
+                (Role::Assistant { .. }, text) if !text.is_empty() => context += &format!("\nassistant: {text}"),
                 _ => {}
             }
         }
-        Ok(clip(digest.trim().replace("</earlier_session>", ""), MAX_DIGEST_CHARS))
+        Ok(clip(context.trim().replace("</earlier_session>", ""), MAX_CONTEXT_CHARS))
     }
 }
 
-pub(super) fn require_own_agent(pin: &RunSpec, done: &str) -> Result<(), Status> {
-    let whose = if pin.workflow.is_some() {
+/// `done` completes "the run cannot be …".
+pub(crate) fn require_top_level_agent(run_spec: &RunSpec, done: &str) -> Result<()> {
+    let whose = if run_spec.workflow.is_some() {
         "a workflow"
-    } else if pin.depth > 0 {
+    } else if run_spec.depth > 0 {
         "a sub-agent"
     } else {
         return Ok(());
     };
-    Err(Status::failed_precondition(format!("the run of {whose} cannot be {done}; only an agent's own can")))
-}
-
-fn check(request: &StartRunRequest) -> Result<(), Status> {
-    let metadata_bytes: usize = request.session_metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
-    let is_bare_fork = request.fork.is_some() && request.message.is_none();
-    let beginnings =
-        [request.session.is_some(), request.fork.is_some(), request.context_from.is_some() || metadata_bytes > 0];
-    let fault = match () {
-        () if request.message.as_ref().is_some_and(|text| text.trim().is_empty() || text.len() > MAX_INPUT_BYTES) => {
-            "the message must hold some text, and at most 4 MiB"
-        }
-        () if request.request_id.as_ref().is_some_and(|id| id.is_empty() || id.len() > MAX_REQUEST_ID_BYTES) => {
-            "a request id must have 1 to 256 bytes"
-        }
-        () if metadata_bytes > MAX_METADATA_BYTES => "a session's metadata may have at most 16 KiB",
-        () if is_bare_fork && !request.attachments.is_empty() => "a fork takes attachments only with a message",
-        () if beginnings.iter().filter(|given| **given).count() > 1 => {
-            "only a new session that is no fork takes metadata, or the context of another"
-        }
-        () => return Ok(()),
-    };
-    Err(Status::invalid_argument(fault))
+    Err(Error::refused(format!("the run of {whose} cannot be {done}; only an agent's own can")))
 }

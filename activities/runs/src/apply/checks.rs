@@ -1,100 +1,21 @@
-//! Applies files.
+//! Checks a document against what its organisation has in the store.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use abide_api::{Applied, ApplyRequest, ApplyResponse};
 use abide_documents::{
-    API_VERSION, Diagnostic, Document, Kind, Located, Severity, Spec, default_skills,
-    plugin::RESERVED_LABELS,
+    Diagnostic, Document, Kind, Located, Severity, Spec, default_skills,
     variables::{Providers, Variables, missing},
 };
 use abide_proto::{
-    access::Permission,
-    id::Digest,
     names::{did_you_mean, slugify},
     placeholders::Values,
-    workspace::is_secret,
 };
-use abide_store::{Resource, Store};
-use serde_json::json;
+use abide_store::Store;
 
-use super::{Api, Result, former_numbers::added_former_numbers};
+use crate::Result;
 
-pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyResponse> {
-    let (store, bearer, org) = (&api.store, &api.bearer, request.org.as_str());
-    let (mut documents, mut folders, mut diagnostics) = (Vec::new(), Vec::new(), Vec::new());
-    let mut warnings = Vec::new();
-    let files =
-        request.files.iter().map(|file| (abide_documents::read(&file.name, &file.content), file.folder.as_str()));
-    // A skill has no path that could be relative, so it is the same from whichever folder it comes.
-    for (reading, folder) in files.chain(request.skills.iter().map(|skill| (skill.read(), ""))) {
-        folders.extend(reading.documents.iter().map(|_| folder.to_owned()));
-        documents.extend(reading.documents);
-        diagnostics.extend(reading.errors);
-        warnings.extend(reading.warnings);
-    }
-    diagnostics.extend(abide_documents::duplicates(&documents, org));
-    for Document { metadata, .. } in documents.iter().map(|located| &located.document) {
-        bearer.require_org(metadata.org.as_deref().unwrap_or(org))?;
-        if let Some(label) = metadata.labels.keys().find(|label| label.starts_with(RESERVED_LABELS)) {
-            bearer.require(Permission::ReservedLabels, &format!("the label `{label}` of `{}`", metadata.slug))?;
-        }
-    }
-
-    if diagnostics.is_empty() {
-        let blobs: Vec<_> = request
-            .skills
-            .into_iter()
-            .flat_map(|skill| skill.files)
-            .filter(|file| !is_secret(&file.path))
-            .map(|file| file.content)
-            .collect();
-        let uploaded = blobs.iter().map(|blob| Digest::of_bytes(blob).to_string()).collect();
-        store.put_blobs(blobs).await?;
-        for located in &documents {
-            let org = located.document.metadata.org.as_deref().unwrap_or(org);
-            diagnostics.extend(foreign_content(store, org, located, &uploaded).await?);
-            diagnostics.extend(unsourced(store, org, &documents, located).await?);
-            diagnostics.extend(added_former_numbers(store, org, located).await?);
-        }
-    }
-
-    let mut applied = Vec::new();
-    if diagnostics.is_empty() {
-        let stored = documents.iter().map(|located| located.document.clone()).zip(folders);
-        applied = store.apply(org, stored.collect(), &bearer.name).await?;
-        diagnostics = warnings;
-        for (located, applied) in documents.iter().zip(&applied) {
-            diagnostics.extend(absent_references(store, &applied.org, located).await?);
-            diagnostics.extend(api.channel_warnings(&applied.org, located).await?);
-        }
-    }
-    let mut told = BTreeMap::<_, Vec<_>>::new();
-    applied.iter().for_each(|it| {
-        told.entry(it.org.as_str())
-            .or_default()
-            .push(format!("{} {} {} (version {})", it.kind, it.slug, it.change, it.version))
-    });
-    bearer.acts_on(told.remove(org).map_or("nothing in this organisation".into(), |told| told.join(", ")));
-    // Only the owner reaches others.
-    for (other, told) in told {
-        store
-            .conclude_audit(store.audit(other, &bearer.name, None, "Apply", &told.join(", ")).await?, "done", None)
-            .await?;
-    }
-    let applied = applied.into_iter().map(|applied| Applied {
-        org: applied.org,
-        kind: applied.kind.to_string(),
-        slug: applied.slug,
-        id: applied.id,
-        version: applied.version,
-        change: applied.change.to_string(),
-    });
-    Ok(ApplyResponse { applied: applied.collect(), diagnostics: diagnostics.into_iter().map(Into::into).collect() })
-}
-
-/// A digest gives its content, so a document may name only what has come with it, or what its organisation has already.
-async fn foreign_content(
+/// Whoever names a digest can read its content, so a document may name only what has come with it, or what its organisation has already.
+pub(super) async fn foreign_content(
     store: &Store,
     org: &str,
     located: &Located,
@@ -134,8 +55,13 @@ async fn foreign_content(
     Ok((!wanted.is_empty()).then(|| located.diagnose(Severity::Error, "/spec/files", message)))
 }
 
-/// Nobody is there to give a scheduled run its variables.
-async fn unsourced(store: &Store, org: &str, batch: &[Located], located: &Located) -> Result<Option<Diagnostic>> {
+/// Refuses a schedule whose runs would lack a required variable, since nobody is there to give it.
+pub(super) async fn missing_scheduled_values(
+    store: &Store,
+    org: &str,
+    batch: &[Located],
+    located: &Located,
+) -> Result<Option<Diagnostic>> {
     let Some(schedule) = located.document.timetable() else { return Ok(None) };
     let find = async |kind: Kind, name: &str| -> Result<Option<Spec>> {
         let is_it = |new: &&Document| {
@@ -153,7 +79,9 @@ async fn unsourced(store: &Store, org: &str, batch: &[Located], located: &Locate
                 .map(|old| old.spec),
         })
     };
-    let (mut given, mut target, mut servers) = (Values::new(), None, Vec::new());
+    let mut given = Values::new();
+    let mut target = None;
+    let mut servers = Vec::new();
     if let Some(name) = &schedule.environment {
         let Some(Spec::Environment(environment)) = find(Kind::Environment, name).await? else {
             return Ok(Some(located.diagnose(
@@ -186,7 +114,7 @@ async fn unsourced(store: &Store, org: &str, batch: &[Located], located: &Locate
     }))
 }
 
-async fn absent_references(store: &Store, org: &str, located: &Located) -> Result<Vec<Diagnostic>> {
+pub(super) async fn absent_references(store: &Store, org: &str, located: &Located) -> Result<Vec<Diagnostic>> {
     let mut warnings = Vec::new();
     for (kinds, reference, at) in located.document.spec.references() {
         let slug = slugify(&reference.slug);
@@ -213,15 +141,4 @@ async fn absent_references(store: &Store, org: &str, located: &Located) -> Resul
         warnings.push(located.diagnose(Severity::Warning, &format!("/spec{at}"), message));
     }
     Ok(warnings)
-}
-
-/// The resource as a document that can be applied again.
-pub(super) fn as_applied(Resource { id, version, mut document, .. }: Resource) -> String {
-    (document.metadata.id, document.metadata.version) = (Some(id), Some(version.into()));
-    if let Spec::Skill(skill) = &document.spec {
-        document.metadata.annotations.insert("digest".into(), skill.digest().to_string());
-    }
-    let fields = json!(document);
-    json!({"apiVersion": API_VERSION, "kind": fields["kind"], "metadata": fields["metadata"], "spec": fields["spec"]})
-        .to_string()
 }

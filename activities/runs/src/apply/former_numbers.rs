@@ -8,13 +8,13 @@ use abide_proto::channel::{Provider, is_phone_number};
 use abide_rules::senders::SenderDirectory;
 use abide_store::Store;
 
-use super::Result;
+use crate::Result;
 
 /// An entry of `staff`, or a role binding, that names a phone number.
 struct NumberEntry {
     pointer: String,
     number: String,
-    /// None for an entry of `staff`.
+    /// It is None for an entry of `staff`.
     role: Option<String>,
 }
 

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use abide_proto::review::{Change, FileDecision, RequestedDecision, database_of};
-use tonic::Status;
+
+use crate::{Error, Result};
 
 /// Extends an approval or a rejection of one of those files to the others. Opposite decisions are refused.
 pub(super) fn decide_with_database(
     changes: &[Change],
     decisions: &mut BTreeMap<String, RequestedDecision>,
-) -> Result<(), Status> {
+) -> Result<()> {
     let mut by_database = BTreeMap::<&str, Vec<&String>>::new();
     for change in changes.iter().filter(|change| change.protected) {
         if let Some(database) = database_of(&change.path) {
@@ -25,7 +26,7 @@ pub(super) fn decide_with_database(
             (true, false) => FileDecision::Approved,
             (false, true) => FileDecision::Rejected,
             (true, true) => {
-                return Err(Status::invalid_argument(format!(
+                return Err(Error::invalid(format!(
                     "`{database}` is only consistent together with its journals, so approve or reject them all; nothing was decided"
                 )));
             }
@@ -43,7 +44,7 @@ mod tests {
 
     use super::*;
 
-    fn decide(named: &[(&str, FileDecision)]) -> Result<Vec<String>, Status> {
+    fn decide(named: &[(&str, FileDecision)]) -> Result<Vec<String>> {
         let changes = ["a.db", "a.db-shm", "a.db-wal", "b.db"]
             .map(|path| Change { protected: true, ..Change::new(path.into(), None, None) });
         let mut decisions = BTreeMap::new();
@@ -58,6 +59,6 @@ mod tests {
     fn a_database_and_its_journals_get_one_decision() {
         assert_eq!(decide(&[("a.db", Rejected)]).unwrap(), ["a.db rejected", "a.db-shm rejected", "a.db-wal rejected"]);
         let refusal = decide(&[("a.db", Rejected), ("a.db-wal", Approved)]).unwrap_err();
-        assert!(refusal.message().contains("`a.db` is only consistent"), "{refusal}");
+        assert!(refusal.to_string().contains("`a.db` is only consistent"), "{refusal}");
     }
 }

@@ -1,0 +1,70 @@
+//! Applies documents. Either all of a batch are stored, or none is.
+
+mod channel_warnings;
+mod checks;
+mod former_numbers;
+
+use abide_documents::{Diagnostic, Located};
+use abide_proto::id::Digest;
+use abide_store::Applied;
+
+use self::{
+    channel_warnings::channel_warnings,
+    checks::{absent_references, foreign_content, missing_scheduled_values},
+    former_numbers::added_former_numbers,
+};
+use crate::{Result, Runs};
+
+/// What has been read from the files of one request.
+#[derive(Default)]
+pub struct DocumentBatch {
+    pub documents: Vec<Located>,
+    /// For each document, the folder where its relative paths start.
+    pub folders: Vec<String>,
+    /// The contents of the skills' files.
+    pub blobs: Vec<Vec<u8>>,
+    pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+pub struct ApplyOutcome {
+    /// It is empty if the diagnostics are errors.
+    pub applied: Vec<Applied>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+impl Runs {
+    /// `org` is for the documents that name none. `receives_webhooks` says whether a channel's messages can arrive.
+    pub async fn apply(
+        &self,
+        org: &str,
+        batch: DocumentBatch,
+        by: &str,
+        receives_webhooks: bool,
+    ) -> Result<ApplyOutcome> {
+        let store = &self.store;
+        let DocumentBatch { documents, folders, blobs, mut errors, mut warnings } = batch;
+        errors.extend(abide_documents::duplicates(&documents, org));
+        if errors.is_empty() {
+            let uploaded = blobs.iter().map(|blob| Digest::of_bytes(blob).to_string()).collect();
+            store.put_blobs(blobs).await?;
+            for located in &documents {
+                let org = located.document.metadata.org.as_deref().unwrap_or(org);
+                errors.extend(foreign_content(store, org, located, &uploaded).await?);
+                errors.extend(missing_scheduled_values(store, org, &documents, located).await?);
+                errors.extend(added_former_numbers(store, org, located).await?);
+            }
+        }
+        if !errors.is_empty() {
+            return Ok(ApplyOutcome { applied: Vec::new(), diagnostics: errors });
+        }
+
+        let stored = documents.iter().map(|located| located.document.clone()).zip(folders);
+        let applied = store.apply(org, stored.collect(), by).await?;
+        for (located, applied) in documents.iter().zip(&applied) {
+            warnings.extend(absent_references(store, &applied.org, located).await?);
+            warnings.extend(channel_warnings(store, &applied.org, located, receives_webhooks).await?);
+        }
+        Ok(ApplyOutcome { applied, diagnostics: warnings })
+    }
+}

@@ -1,0 +1,87 @@
+//! Starts the child of a workflow's task, for `call: agent` and `run: workflow`.
+
+use abide_documents::{Kind, run_inputs::WorkspaceEntry};
+use abide_proto::{
+    id::{RunId, TaskId},
+    placeholders::Values,
+};
+use abide_store::{MAX_DEPTH, NewRun, Parent};
+use serde_json::Value;
+
+use super::ParentRun;
+use crate::{
+    Error, Result, RunLimits, Runs,
+    prepare::{RunOptions, RunTarget},
+};
+
+/// What a task says about its child, once its expressions have been evaluated.
+pub struct WorkflowCall {
+    pub task: TaskId,
+    pub task_name: String,
+    /// A child that is not awaited is a run of its own, which the workflow does not stop either.
+    pub is_awaited: bool,
+    pub kind: Kind,
+    pub name: String,
+    /// A workflow's `document.version`.
+    pub version: Option<String>,
+    pub input: Value,
+    pub model: Option<String>,
+    /// They come after the parent's, and so win over them.
+    pub environments: Vec<String>,
+    pub env: Values,
+    /// If there are none, the child gets the parent's.
+    pub workspace_entries: Vec<WorkspaceEntry>,
+    pub approve_all: bool,
+    pub unattended: bool,
+    pub limits: RunLimits,
+    pub answer_schema: Option<Value>,
+    /// How often an answer that misses its schema is asked for again.
+    pub corrections: Option<u32>,
+}
+
+impl Runs {
+    /// The same task gives the same child.
+    pub async fn start_workflow_child(&self, parent: ParentRun<'_>, call: WorkflowCall) -> Result<RunId> {
+        let key = call.task.to_string();
+        let task = Some((call.task, call.task_name.clone()));
+        let is_awaited = call.is_awaited;
+        let mut run = self.prepare_workflow_child(parent, call).await?;
+        if is_awaited {
+            run.parent = Some(Parent { run: parent.id, key, task, is_sub_agent: false });
+        } else {
+            run.request = Some((key, self.store.keyed_digest(&Value::Null)));
+        }
+        Ok(self.store.create_run(run).await?)
+    }
+
+    pub(crate) async fn prepare_workflow_child(&self, parent: ParentRun<'_>, call: WorkflowCall) -> Result<NewRun> {
+        let parent_spec = parent.run_spec;
+        let generation = parent_spec.workflow.as_ref().map_or(0, |workflow| workflow.generation + 1);
+        let mut options = RunOptions {
+            input: Some(call.input),
+            model: call.model.or(parent_spec.model.clone()),
+            approve_all: parent_spec.approve_all || call.approve_all,
+            limits: call.limits,
+            answer_schema: call.answer_schema,
+            corrections: call.corrections,
+            generation,
+            mutes_notifications: call.is_awaited,
+            ..parent.inherited_options()
+        };
+        options.unattended |= call.unattended;
+        options.values.environments.extend(call.environments);
+        options.values.explicit = call.env;
+        if !call.workspace_entries.is_empty() {
+            options.inputs.entries = Some(call.workspace_entries);
+        } else if !parent_spec.setting.entries().is_empty() {
+            options.inputs.entries = Some(parent_spec.setting.entries().to_vec());
+        }
+
+        let target = RunTarget { kind: Some(call.kind), name: &call.name, version: call.version.as_deref() };
+        let run = self.prepare_by_name(parent.org, target, options).await?;
+        if i64::from(generation) > MAX_DEPTH {
+            return Err(Error::refused(format!("runs may start one another {MAX_DEPTH} deep")));
+        }
+        Ok(run)
+    }
+}
