@@ -17,8 +17,8 @@ mod file_review;
 mod harness;
 mod hosting;
 mod keyed_mutex;
-mod launcher;
 mod llm_call;
+mod new_runs;
 mod peers;
 mod plugin_push;
 mod rehearsal;
@@ -27,10 +27,7 @@ mod run_workflow;
 mod set_up;
 mod tool_call;
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use abide_contract::Outcome;
 use abide_executor::Executor;
@@ -39,6 +36,7 @@ use abide_proto::{
     id::{CallId, ConnectId, HostId, PushId, RunId, TaskId},
     placeholders::Values,
 };
+use abide_runs::Runs;
 use abide_sandbox::SandboxRegistry;
 use abide_store::Store;
 use abide_telemetry::Span;
@@ -53,7 +51,6 @@ use crate::{context::Contexts, hosting::Host, keyed_mutex::KeyedMutex, restored_
 pub use crate::{
     dsl::jq,
     harness::HarnessSettings,
-    launcher::{Launcher, Order},
     peers::Client,
     rehearsal::Rehearsal,
     restored_store::{WORKER_IDENTITY, milestones_in_history},
@@ -76,7 +73,7 @@ pub struct Settings {
     /// Whether it may run programs, and work in its machine's folders.
     pub allow_stdio: bool,
     pub grounds: abide_workspace::WorkspaceRoot,
-    /// Programs then run there, whatever `allow_stdio` says.
+    /// If this is set, programs run in sandboxes, whatever `allow_stdio` says.
     pub sandboxes: Option<abide_sandbox::Settings>,
     /// Whether a sandbox sees the worker's folders.
     pub shares_folders: bool,
@@ -92,13 +89,14 @@ enum Owner {
     Connect(ConnectId),
     Schedule(Uuid),
     Push(PushId),
-    /// Its caller is told.
+    /// No record keeps it, and only the caller is told.
     Caller,
 }
 
 /// What the activities of one worker share.
 struct Services {
     store: Store,
+    runs: Runs,
     settings: Settings,
     executor: Arc<dyn Executor>,
     host: Host,
@@ -110,11 +108,10 @@ struct Services {
     calls: TaskTracker,
     call_turns: KeyedMutex<CallId>,
     task_turns: KeyedMutex<TaskId>,
-    store_trouble: watch::Sender<Option<String>>,
-    /// A permit for each that has begun.
+    store_outage: watch::Sender<Option<String>>,
+    /// It gains a permit for each attempt that begins.
     attempts: Semaphore,
     quitting: CancellationToken,
-    launcher: OnceLock<Box<dyn Launcher>>,
     jq: Arc<jq::Pool>,
     templates: channels::Templates,
 }
@@ -124,7 +121,7 @@ enum Interruption {
     Elsewhere(HostId),
     Failed(Failure),
     Stopped,
-    /// As when the disk is full. The activity is tried until that is over.
+    /// The store cannot be used, as when the disk is full. The activity is tried until that is over.
     StoreDown(String),
     /// Temporal is to try again. The label goes into history, so it is fixed text.
     Retry {
@@ -174,11 +171,12 @@ impl From<abide_workspace::Error> for Interruption {
 
 impl Activities {
     pub async fn new(
-        store: Store,
+        runs: Runs,
         executor: Arc<dyn Executor>,
         models: abide_llm::Client,
         mut settings: Settings,
     ) -> abide_store::Result<Self> {
+        let store = runs.store.clone();
         let host = Host::new(store.clone()).await?;
         let quitting = CancellationToken::new();
         let docks = settings
@@ -189,6 +187,7 @@ impl Activities {
         let contexts = Contexts::new(store.clone(), settings.providers.clone(), jq.clone());
         Ok(Self(Arc::new(Services {
             store,
+            runs,
             settings,
             executor,
             host,
@@ -199,18 +198,12 @@ impl Activities {
             calls: TaskTracker::new(),
             call_turns: KeyedMutex::new(),
             task_turns: KeyedMutex::new(),
-            store_trouble: watch::Sender::new(None),
+            store_outage: watch::Sender::new(None),
             attempts: Semaphore::new(0),
             quitting,
-            launcher: OnceLock::new(),
             jq,
             templates: channels::Templates::default(),
         })))
-    }
-
-    /// Once, before the first activity.
-    pub fn launch_with(&self, launcher: impl Launcher + 'static) {
-        self.0.launcher.get_or_init(|| Box::new(launcher));
     }
 
     pub fn host(&self) -> HostId {
@@ -219,21 +212,21 @@ impl Activities {
 
     /// Renews this host's lease and closes sessions that are no longer needed, for as long as it is polled.
     pub async fn keep_hosting(&self) -> std::convert::Infallible {
-        self.0.host.keep(&self.0.settings.grounds, self.docks()).await
+        self.0.host.keep(&self.0.settings.grounds, self.sandboxes()).await
     }
 
-    /// None unless this worker uses sandboxes.
-    pub fn docks(&self) -> Option<&SandboxRegistry> {
+    /// Returns None unless this worker uses sandboxes.
+    pub fn sandboxes(&self) -> Option<&SandboxRegistry> {
         self.0.docks.as_ref()
     }
 
-    /// Why activities wait for the store, whenever that changes.
-    pub fn store_trouble(&self) -> watch::Receiver<Option<String>> {
-        self.0.store_trouble.subscribe()
+    /// The value says why activities wait for the store, and is None while they do not.
+    pub fn store_outages(&self) -> watch::Receiver<Option<String>> {
+        self.0.store_outage.subscribe()
     }
 
     /// Returns once so many attempts have begun since it last returned. Its caller sleeps through those before.
-    pub async fn have_begun(&self, attempts: u32) {
+    pub async fn wait_for_attempts(&self, attempts: u32) {
         self.0.attempts.acquire_many(attempts).await.expect("it is never closed").forget();
         self.0.attempts.forget_permits(usize::MAX);
     }
@@ -254,7 +247,7 @@ impl Activities {
         self.0.host.retire().await
     }
 
-    /// In a task of its own, so that a missed heartbeat does not turn a slow write into an unknown one. Only the store
+    /// Runs the work in a task of its own, so that a missed heartbeat does not turn a slow write into an unknown one. Only the store
     /// can stop it.
     fn detached<T: Send + 'static>(
         &self,
@@ -337,10 +330,10 @@ impl Activities {
             () = tokio::time::sleep(LOCAL_LIMIT), if is_local => return Ok(Outcome::Unfinished),
             never = heartbeats => never,
         };
-        let trouble =
+        let outage =
             if let Err(Interruption::StoreDown(why)) = &result { Some(format!("waits, since {why}")) } else { None };
-        if self.0.store_trouble.send_if_modified(|known| std::mem::replace(known, trouble.clone()) != trouble) {
-            tracing::warn!("the worker {}", trouble.as_deref().unwrap_or("can use its store again"));
+        if self.0.store_outage.send_if_modified(|known| std::mem::replace(known, outage.clone()) != outage) {
+            tracing::warn!("the worker {}", outage.as_deref().unwrap_or("can use its store again"));
         }
         let retry = |label: &'static str, after| {
             Err(ActivityError::application(

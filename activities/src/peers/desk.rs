@@ -14,6 +14,7 @@ pub(super) struct PeerRequestHandler<'a> {
     pub reach: Reach<'a>,
 }
 
+/// Who the peer is, which decides the sessions that it may read and control.
 #[derive(Clone, Copy)]
 pub(super) enum Reach<'a> {
     /// Its token's permissions have been checked.
@@ -23,13 +24,14 @@ pub(super) enum Reach<'a> {
 }
 
 impl PeerRequestHandler<'_> {
-    /// With what a wait would be for, if there is more to come.
+    /// Returns the answer. If more is to come, it also returns what the peer could wait for.
     pub async fn answer(&self, ask: Ask) -> Result<(Value, Option<Awaited>)> {
-        let (store, PeerActor { org, peer: me, .. }) = (&self.services.store, self.doer);
-        let now = |answer| Ok((answer, None));
-        let deed = match ask {
-            Ask::Address { name } => return now(store.address(org, me, &name).await?.into()),
-            Ask::News => return now(json!(store.news(org, me).await?)),
+        let store = &self.services.store;
+        let PeerActor { org, peer: me, .. } = self.doer;
+        let complete = |answer| Ok((answer, None));
+        let action = match ask {
+            Ask::Address { name } => return complete(store.address(org, me, &name).await?.into()),
+            Ask::News => return complete(json!(store.news(org, me).await?)),
             Ask::PeersList => {
                 let news = store.news(org, me).await?;
                 let peers = news.peers.values().map(|peer| {
@@ -37,17 +39,21 @@ impl PeerRequestHandler<'_> {
                     shown["blockage"] = json!(news.blockages.get(&peer.peer));
                     shown
                 });
-                return now(json!({"you": me, "peers": peers.collect::<Value>()}));
+                return complete(json!({"you": me, "peers": peers.collect::<Value>()}));
             }
             Ask::InboxRead { again } => return self.read_inbox(again).await,
-            Ask::Journal { negotiation } => return now(json!(store.journal(org, me, &negotiation).await?)),
+            Ask::Journal { negotiation } => return complete(json!(store.journal(org, me, &negotiation).await?)),
             Ask::NegotiationRead { negotiation: None, .. } => {
-                return now(json!({"negotiations": store.negotiations(org, me).await?}));
+                return complete(json!({"negotiations": store.negotiations(org, me).await?}));
             }
             Ask::NegotiationRead { negotiation: Some(id), after } => {
-                let (it, after) = (store.journal(org, me, &id).await?.verify()?, after as u32);
-                let is_quiet = it.settled.is_none() && it.length() <= after;
-                return Ok((it.shown(after), is_quiet.then_some(Awaited::Entry { negotiation: it.id, after })));
+                let negotiation = store.journal(org, me, &id).await?.verify()?;
+                let after = after as u32;
+                let is_quiet = negotiation.settled.is_none() && negotiation.length() <= after;
+                return Ok((
+                    negotiation.shown(after),
+                    is_quiet.then_some(Awaited::Entry { negotiation: negotiation.id, after }),
+                ));
             }
             Ask::SessionWait { session, until_ended } => {
                 let session = self.session(&session).await?;
@@ -55,16 +61,19 @@ impl PeerRequestHandler<'_> {
                 return Ok((json!({"name": session.name, "run": run}), awaited(&run, until_ended)));
             }
             Ask::SessionEvents { session, page } => {
-                return now(pages::of_session(store, self.session(&session).await?.id, page).await?);
+                return complete(pages::of_session(store, self.session(&session).await?.id, page).await?);
             }
             Ask::RunRead { run, until_ended, page } => {
                 // Its state is read first, so that the events which led to it are there.
                 let mut run = store.run(store.find_run(org, &run).await?).await?;
                 self.session(&run.session.to_string()).await?;
                 let mut answer = pages::of_run(store, run.id, page).await?;
-                let awaited = awaited(&run, until_ended).filter(|_| answer["more"] == false);
-                // It may be long, so only the last page has it.
-                run.output = run.output.filter(|_| answer["more"] == false);
+                let is_last_page = answer["more"] == false;
+                let awaited = if is_last_page { awaited(&run, until_ended) } else { None };
+                // The output may be long, so only the last page has it.
+                if !is_last_page {
+                    run.output = None;
+                }
                 answer["run"] = json!(run);
                 return Ok((answer, awaited));
             }
@@ -80,7 +89,7 @@ impl PeerRequestHandler<'_> {
             Ask::SessionResume { session } => PeerAction::Resume(self.session(&session).await?.run),
             Ask::SessionRename { session: Some(session), name } => {
                 let session = self.session(&session).await?;
-                self.require_say(&session, "renaming").await?;
+                self.require_control(&session, "renaming").await?;
                 PeerAction::Rename(session.id, name)
             }
             Ask::SessionRename { session: None, name } => PeerAction::Rename(
@@ -88,7 +97,7 @@ impl PeerRequestHandler<'_> {
                 name,
             ),
         };
-        now(store.carry_out(&self.doer, deed).await?)
+        complete(store.carry_out(&self.doer, action).await?)
     }
 
     async fn read_inbox(&self, again: bool) -> Result<(Value, Option<Awaited>)> {
@@ -102,7 +111,7 @@ impl PeerRequestHandler<'_> {
                 return Ok((abide_peers::inbox(mail), (!again).then_some(Awaited::Message)));
             }
             match store.carry_out(&self.doer, PeerAction::Read(mail)).await {
-                Err(Error::Rebuffed(rebuff)) if rebuff.why == PeerErrorCode::Stale => {}
+                Err(Error::Rebuffed(error)) if error.why == PeerErrorCode::Stale => {}
                 answer => return Ok((answer?, None)),
             }
         }
@@ -111,13 +120,13 @@ impl PeerRequestHandler<'_> {
     async fn session(&self, name: &str) -> Result<SessionInfo> {
         let store = &self.services.store;
         let session = store.session_named(self.doer.org, self.doer.peer, name).await?;
-        if matches!(self.reach, Reach::Agent(_)) && !self.speaks_for(&session).await? {
+        if matches!(self.reach, Reach::Agent(_)) && !self.acts_for_same_caller(&session).await? {
             return Err(Error::Refused("that session acts for somebody else; you can only send it a message".into()));
         }
         Ok(session)
     }
 
-    async fn speaks_for(&self, session: &SessionInfo) -> Result<bool> {
+    async fn acts_for_same_caller(&self, session: &SessionInfo) -> Result<bool> {
         let caller = self.services.store.caller(session.id).await?;
         Ok(match self.reach {
             Reach::Client { person, steers_any } => steers_any || caller.is_person(person),
@@ -125,9 +134,9 @@ impl PeerRequestHandler<'_> {
         })
     }
 
-    async fn require_say(&self, session: &SessionInfo, deed: &str) -> Result<()> {
-        let refusal = || format!("{deed} a session that acts for somebody else needs the permission `channel`");
-        self.speaks_for(session).await?.then_some(()).ok_or_else(|| Error::Refused(refusal()))
+    async fn require_control(&self, session: &SessionInfo, action: &str) -> Result<()> {
+        let refusal = || format!("{action} a session that acts for somebody else needs the permission `channel`");
+        self.acts_for_same_caller(session).await?.then_some(()).ok_or_else(|| Error::Refused(refusal()))
     }
 
     /// No person stands between such a run's model and its writes.
@@ -139,10 +148,10 @@ impl PeerRequestHandler<'_> {
     async fn check_recipient(&self, to: &str) -> Result<()> {
         let store = &self.services.store;
         let Some(id) = session_of(to) else { return Ok(()) };
-        // The sending says so if there is none.
+        // If there is no such peer, sending reports that.
         if store.is_peer(self.doer.org, to).await? {
             let session = store.session(id).await?;
-            if self.approves_all(&session).await? && !self.speaks_for(&session).await? {
+            if self.approves_all(&session).await? && !self.acts_for_same_caller(&session).await? {
                 let why =
                     "that session acts for somebody else and asks for no approvals, so it takes no message from you";
                 return Err(Error::Refused(why.into()));
@@ -153,7 +162,7 @@ impl PeerRequestHandler<'_> {
 
     async fn steering(&self, session: SessionInfo, message: String) -> Result<PeerAction> {
         check_text("a message", &message, MAX_MESSAGE_BYTES)?;
-        self.require_say(&session, "steering").await?;
+        self.require_control(&session, "steering").await?;
         let brief = match self.services.store.brief(session.run).await {
             Err(Error::Stopped) => return Err(Error::Refused("that session's last run has ended".into())),
             brief => brief?,
