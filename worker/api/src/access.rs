@@ -25,25 +25,25 @@ const LONGEST_SUBJECT: usize = 4000;
 /// Whoever has made a call.
 #[derive(Clone)]
 pub struct Bearer {
-    /// As decisions, sessions and the audit log have it.
+    /// This is the name in decisions, sessions and the audit log.
     pub name: String,
-    standing: Standing,
-    /// For a call of the console's.
+    principal: Principal,
+    /// It is set for a call from the console.
     pub sign_in: Option<(SignIn, Pass)>,
     /// What the call has turned out to be about, for the audit log.
     subject: Arc<OnceLock<String>>,
 }
 
 #[derive(Clone)]
-enum Standing {
-    /// Has the home's own token, and so may do everything everywhere.
+enum Principal {
+    /// The owner has the home's own token, and so may do everything everywhere.
     Owner,
     Person {
         token: String,
         org: String,
         permissions: BTreeSet<Permission>,
     },
-    /// With the id of the token that asked for it, which is empty for the owner.
+    /// A run's own token. `token` is the id of the token that asked for it, and is empty for the owner.
     Run {
         run: RunId,
         org: String,
@@ -53,14 +53,14 @@ enum Standing {
 
 impl Bearer {
     pub fn owner(name: String) -> Self {
-        Self { name, standing: Standing::Owner, sign_in: None, subject: Arc::default() }
+        Self { name, principal: Principal::Owner, sign_in: None, subject: Arc::default() }
     }
 
     pub fn may(&self, wanted: Permission) -> bool {
-        match &self.standing {
-            Standing::Owner => true,
-            Standing::Person { permissions, .. } => permissions.iter().any(|held| held.includes(wanted)),
-            Standing::Run { .. } => false,
+        match &self.principal {
+            Principal::Owner => true,
+            Principal::Person { permissions, .. } => permissions.iter().any(|held| held.includes(wanted)),
+            Principal::Run { .. } => false,
         }
     }
 
@@ -80,22 +80,23 @@ impl Bearer {
         }
     }
 
-    pub fn acts_on(&self, subject: String) {
+    /// Replaces the subject in the call's audit entry by a more exact one.
+    pub fn set_audit_subject(&self, subject: String) {
         self.subject.get_or_init(|| clip(subject, LONGEST_SUBJECT));
     }
 
-    /// None for the owner.
+    /// Returns the token's id, or None for the owner.
     pub fn token(&self) -> Option<&str> {
-        match &self.standing {
-            Standing::Owner => None,
-            Standing::Person { token, .. } | Standing::Run { token, .. } => {
+        match &self.principal {
+            Principal::Owner => None,
+            Principal::Person { token, .. } | Principal::Run { token, .. } => {
                 Some(token.as_str()).filter(|token| !token.is_empty())
             }
         }
     }
 
-    /// For a call that lasts.
-    pub async fn has_lapsed(&self, store: &Store) -> abide_store::Result<bool> {
+    /// Whether the token or the sign-in is no longer in force. A long call asks this from time to time.
+    pub async fn has_expired(&self, store: &Store) -> abide_store::Result<bool> {
         match (&self.sign_in, self.token()) {
             (Some((sign_in, pass)), _) => Ok(store.sign_in(&sign_in.id, *pass).await?.is_none()),
             (None, Some(token)) => store.has_lapsed(token).await,
@@ -104,21 +105,21 @@ impl Bearer {
     }
 
     fn org(&self) -> Option<&str> {
-        match &self.standing {
-            Standing::Owner => None,
-            Standing::Person { org, .. } | Standing::Run { org, .. } => Some(org),
+        match &self.principal {
+            Principal::Owner => None,
+            Principal::Person { org, .. } | Principal::Run { org, .. } => Some(org),
         }
     }
 
     fn admit<R: Guarded>(&self, request: &mut R) -> Result<(), Status> {
         self.require_org(request.org())?;
-        match (&self.standing, R::NEEDS) {
+        match (&self.principal, R::NEEDS) {
             (_, Needs::SignIn(passes)) => match &self.sign_in {
                 Some((_, pass)) if passes.contains(pass) => Ok(()),
                 _ => Err(Status::permission_denied(format!("{} is for the console's own tokens", R::RPC))),
             },
-            (Standing::Owner, _) | (_, Needs::AnyToken) => Ok(()),
-            (Standing::Run { run, .. }, _) => {
+            (Principal::Owner, _) | (_, Needs::AnyToken) => Ok(()),
+            (Principal::Run { run, .. }, _) => {
                 let named = request
                     .run()
                     .filter(|named| !named.is_empty() && run.to_string().starts_with(&named.to_lowercase()));
@@ -136,6 +137,7 @@ impl Bearer {
     }
 }
 
+/// What a token needs in order to make a call.
 #[derive(Clone, Copy)]
 pub enum Needs {
     AnyToken,
@@ -144,18 +146,19 @@ pub enum Needs {
     SignIn(&'static [Pass]),
 }
 
+/// The access rule of one RPC, implemented for its request.
 pub trait Guarded {
     const RPC: &str;
     const NEEDS: Needs;
 
     fn org(&mut self) -> &mut String;
 
-    /// Where a run's own token is enough: the field that names the run.
+    /// Returns the field that names the run, if that run's own token is enough for the call.
     fn run(&mut self) -> Option<&mut String> {
         None
     }
 
-    /// Where the call is audited: what it is about. It holds names and ids, and no value.
+    /// Returns what the call is about, if it is audited. The text holds names and ids, and no value.
     fn subject(&self) -> Option<String> {
         None
     }
@@ -258,13 +261,13 @@ guards! {
 }
 
 /// The service. It has its [`Api`] only through [`Self::guarded`].
-pub struct Gate {
+pub struct GuardedService {
     api: Api,
-    /// None on TCP, and for the console.
+    /// It is None on TCP, and for the console.
     owners_token: Option<String>,
 }
 
-impl Gate {
+impl GuardedService {
     pub fn new(api: Api, owners_token: Option<String>) -> Self {
         Self { api, owners_token }
     }
@@ -311,7 +314,7 @@ impl Gate {
             }
             _ => {}
         }
-        // One who knocks at another organisation is on record in their own.
+        // An attempt on another organisation is audited in the caller's own.
         let org = bearer.org().unwrap_or(request.org()).to_owned();
         let entry = match request.subject() {
             Some(subject) => Some(
@@ -339,30 +342,31 @@ impl Gate {
     }
 
     async fn bearer(&self, secret: &str) -> Result<Bearer, Status> {
-        let (store, is_it) = (&self.api.store, |token: &String| {
+        let store = &self.api.store;
+        let matches_secret = |token: &String| {
             aws_lc_rs::constant_time::verify_slices_are_equal(secret.as_bytes(), token.as_bytes()).is_ok()
-        });
+        };
         let sign_in = store.sign_in_of(secret).await.map_err(status)?;
-        let (name, standing) = if self.owners_token.as_ref().is_some_and(is_it) {
-            (self.api.bearer.name.clone(), Standing::Owner)
+        let (name, principal) = if self.owners_token.as_ref().is_some_and(matches_secret) {
+            (self.api.bearer.name.clone(), Principal::Owner)
         } else if let Some((SignIn { org, person, token, permissions, .. }, pass)) = sign_in.clone() {
             let permissions = match pass {
                 Pass::Link => BTreeSet::new(),
                 Pass::Key => permissions,
             };
-            (person, Standing::Person { token, org, permissions })
+            (person, Principal::Person { token, org, permissions })
         } else if let Some((run, org, token)) = store.run_of_token(secret).await.map_err(status)? {
-            (format!("run {run}"), Standing::Run { run, org, token })
+            (format!("run {run}"), Principal::Run { run, org, token })
         } else if let Some(token) = store.token(secret).await.map_err(status)? {
             (
                 token.email.unwrap_or(token.person),
-                Standing::Person { token: token.id, org: token.org, permissions: token.permissions },
+                Principal::Person { token: token.id, org: token.org, permissions: token.permissions },
             )
         } else {
             return Err(Status::unauthenticated(
                 "the worker refused the token; set ABIDE_TOKEN to one from `abide token create` that is still in force",
             ));
         };
-        Ok(Bearer { name, standing, sign_in, subject: Arc::default() })
+        Ok(Bearer { name, principal, sign_in, subject: Arc::default() })
     }
 }

@@ -1,4 +1,4 @@
-//! Tokens, the audit log, and the upkeep of the store.
+//! Creates tokens, pages through the audit log, and collects the store's garbage.
 
 use std::{sync::OnceLock, time::Duration};
 
@@ -17,7 +17,7 @@ fn duration(seconds: u64) -> Duration {
 }
 
 impl Api {
-    pub(super) async fn grant(&self, request: CreateTokenRequest) -> Result<CreateTokenResponse> {
+    pub(super) async fn create_token(&self, request: CreateTokenRequest) -> Result<CreateTokenResponse> {
         let CreateTokenRequest { org, person, email, permissions, lifetime_seconds } = request;
         let is_name = |name: &String| {
             !name.is_empty() && name.len() <= LONGEST_NAME && name.trim() == name && !name.contains(char::is_control)
@@ -38,7 +38,7 @@ impl Api {
             by: self.bearer.name.clone(),
         };
         let (token, secret) = self.store.create_token(grant).await?;
-        self.bearer.acts_on(format!("{} for {}: {}", token.id, token.person, to_json(&token.permissions)));
+        self.bearer.set_audit_subject(format!("{} for {}: {}", token.id, token.person, to_json(&token.permissions)));
         Ok(CreateTokenResponse { secret, token_json: to_json(&token) })
     }
 
@@ -60,18 +60,18 @@ impl Api {
             .collect())
     }
 
-    pub(super) async fn collect(&self, request: CollectGarbageRequest) -> Result<String> {
+    pub(super) async fn collect_garbage(&self, request: CollectGarbageRequest) -> Result<String> {
         let sweep = Sweep {
             org: if request.all_orgs { None } else { Some(request.org) },
             keep: request.keep_seconds.map(duration),
             grace: duration(request.grace_seconds),
             dry_run: request.dry_run,
         };
-        // Each question to a Temporal that hangs would take seconds.
+        // After one error Temporal is not asked again, since each request to one that hangs takes seconds.
         let error = &OnceLock::new();
         let may_be_open = |workflow| async move {
             error.get().is_some()
-                || self.temporal.is_open(workflow).await.unwrap_or_else(|status| {
+                || self.temporal.is_workflow_open(workflow).await.unwrap_or_else(|status| {
                     error.get_or_init(|| status.message().to_owned());
                     true
                 })

@@ -1,92 +1,82 @@
-//! The gRPC service. It answers from the store, and leaves Temporal to the outbox, but for schedules and histories.
+//! The gRPC service. A handler checks access, converts its request, and calls a use case of `abide-runs` or reads the store.
+//!
+//! Changes reach Temporal through the store's outbox. Only schedules, histories and garbage collection ask it directly.
 
 mod access;
 mod admin;
 mod apply;
-mod channels;
-mod documents;
-mod former_numbers;
 mod inbox;
-mod launcher;
 mod peers;
 mod plugins;
 mod recording;
 mod records;
-mod recovery;
 mod review;
 mod runs;
 mod schedules;
 mod servers;
 mod service;
-mod setting;
 mod sign_ins;
 mod start;
 mod watch;
+mod worker;
 
 use std::{str::FromStr, sync::Arc};
 
-use abide_api::GetStatusResponse;
-use abide_documents::{Kind, Notify, variables};
+use abide_documents::Kind;
 use abide_proto::{access::Permission, caller::Caller};
+use abide_runs::{GivenValues, Runs};
 use abide_store::Store;
-pub use access::{Bearer, Gate};
+pub use access::{Bearer, GuardedService};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
+pub use worker::{HistoriesAsJson, ScheduleState, TemporalAccess, WorkerInfo};
 
-use crate::{
-    local::{dev_server::DevServer, home::Home},
-    serve::{ConsoleConfig, Temporal},
-};
-
+/// What a handler works with. Each call gets a copy with its own `bearer`.
 #[derive(Clone)]
 pub struct Api {
     pub store: Store,
-    pub temporal: Temporal,
-    pub home: Home,
-    pub bearer: Bearer,
-    pub providers: variables::Providers,
-    /// The worker's own, beside each agent's.
-    pub notify: Option<Notify>,
-    pub allow_commands: bool,
-    pub executor: Arc<dyn abide_executor::Executor>,
-    pub grounds: abide_workspace::WorkspaceRoot,
+    pub runs: Runs,
     pub activities: abide_activities::Activities,
+    pub temporal: Arc<dyn TemporalAccess>,
+    pub worker: Arc<dyn WorkerInfo>,
+    pub bearer: Bearer,
+    pub executor: Arc<dyn abide_executor::Executor>,
     pub logins: Arc<servers::Logins>,
-    pub background: bool,
-    pub api_address: Option<String>,
-    pub metrics_address: Option<String>,
-    pub webhooks_address: Option<String>,
-    pub console: Arc<ConsoleConfig>,
-    pub temporal_ui: Option<String>,
     pub stopping: CancellationToken,
 }
 
-/// What `?` makes of a status, and of the store's errors.
-enum Refusal {
-    Status(Status),
-    Store(abide_store::Error),
-}
+/// Why a handler has failed. It lets `?` take a status, an error of the store, or an error of a use case.
+struct HandlerError(Status);
 
-type Result<T, E = Refusal> = std::result::Result<T, E>;
+type Result<T, E = HandlerError> = std::result::Result<T, E>;
 
-impl From<abide_store::Error> for Refusal {
+impl From<abide_store::Error> for HandlerError {
     fn from(error: abide_store::Error) -> Self {
-        Self::Store(error)
+        Self(status(error))
     }
 }
 
-impl From<Status> for Refusal {
+impl From<abide_runs::Error> for HandlerError {
+    fn from(error: abide_runs::Error) -> Self {
+        Self(match error {
+            abide_runs::Error::Invalid(message) => Status::invalid_argument(message),
+            abide_runs::Error::Refused(message) => Status::failed_precondition(message),
+            abide_runs::Error::NotFound(message) => Status::not_found(message),
+            abide_runs::Error::Internal(message) => Status::internal(message),
+            abide_runs::Error::Store(error) => status(error),
+        })
+    }
+}
+
+impl From<Status> for HandlerError {
     fn from(status: Status) -> Self {
-        Self::Status(status)
+        Self(status)
     }
 }
 
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Status(status) => status,
-            Refusal::Store(error) => status(error),
-        }
+impl From<HandlerError> for Status {
+    fn from(error: HandlerError) -> Self {
+        error.0
     }
 }
 
@@ -94,8 +84,8 @@ fn status(error: abide_store::Error) -> Status {
     match error {
         abide_store::Error::NotFound(message) => Status::not_found(message),
         abide_store::Error::Refused(message) => Status::failed_precondition(message),
-        abide_store::Error::Rebuffed(rebuff) => abide_api::status_of_peer_error(rebuff),
-        passing if passing.is_transient() => Status::unavailable(passing.to_string()),
+        abide_store::Error::Rebuffed(error) => abide_api::status_of_peer_error(error),
+        transient if transient.is_transient() => Status::unavailable(transient.to_string()),
         other => Status::internal(other.to_string()),
     }
 }
@@ -109,37 +99,23 @@ fn kind(text: &str) -> Result<Kind, Status> {
 }
 
 fn page_size(limit: u32) -> Result<u32, Status> {
-    Some(limit)
-        .filter(|limit| (1..=1000).contains(limit))
-        .ok_or(Status::invalid_argument("the limit must be from 1 to 1000"))
+    if !(1..=1000).contains(&limit) {
+        return Err(Status::invalid_argument("the limit must be from 1 to 1000"));
+    }
+    Ok(limit)
+}
+
+fn given_values(values: Option<abide_api::Values>) -> GivenValues {
+    let abide_api::Values { environments, ambient, explicit } = values.unwrap_or_default();
+    GivenValues { environments, ambient, explicit, inherited: None }
 }
 
 impl Api {
-    fn unreachable(&self, cause: &Status) -> Status {
-        Status::aborted(format!("cannot read from Temporal at {}: {}", self.temporal.address, cause.message()))
+    fn temporal_unreachable(&self, cause: &Status) -> Status {
+        Status::aborted(format!("cannot read from Temporal at {}: {}", self.temporal.address(), cause.message()))
     }
 
-    fn status(&self) -> GetStatusResponse {
-        let dev_server = DevServer(&self.home).running().ok().flatten().filter(|_| self.temporal.is_dev_server());
-        GetStatusResponse {
-            pid: std::process::id(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            build: crate::build_id(),
-            temporal_address: self.temporal.address.clone(),
-            temporal_namespace: self.temporal.namespace.clone(),
-            temporal_ui: (self.temporal_ui.clone())
-                .or(dev_server.map(|server| format!("http://127.0.0.1:{}", server.ui_port))),
-            dev_server_pid: dev_server.map(|server| server.pid),
-            outage: self.temporal.outages().borrow().clone().or(self.activities.store_trouble().borrow().clone()),
-            background: self.background,
-            api_address: self.api_address.clone(),
-            metrics_address: self.metrics_address.clone(),
-            webhooks_address: self.webhooks_address.clone(),
-            console_address: self.console.address(&self.home),
-        }
-    }
-
-    /// MCP servers take a run for the one whose session it is.
+    /// MCP servers take a run for the person whose session it is, so acting in another's session needs a permission.
     fn require_identity(&self, caller: &Caller, what: &str) -> Result<(), Status> {
         if caller.is_person(&self.bearer.name) { Ok(()) } else { self.bearer.require(Permission::Channel, what) }
     }

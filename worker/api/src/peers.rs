@@ -1,4 +1,4 @@
-//! MCP clients, as peers. A client's address begins with its token's person, so nobody can speak for another's.
+//! Lets MCP clients act as peers. A client's address begins with its token's person, so nobody can speak for another's.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use tonic::Status;
 use super::{Api, Result};
 
 impl Api {
-    pub(super) async fn presence(&self, request: KeepPresenceRequest) -> Result<KeepPresenceResponse> {
+    pub(super) async fn keep_presence(&self, request: KeepPresenceRequest) -> Result<KeepPresenceResponse> {
         let KeepPresenceRequest { org, name, presence, public_key, signature, leaving } = request;
         let address = self.address(&name)?;
         check_name("a presence's id", &presence).map_err(abide_api::status_of_peer_error)?;
@@ -30,9 +30,10 @@ impl Api {
     }
 
     pub(super) async fn answer_peer(&self, request: AskAsPeerRequest) -> Result<AskAsPeerResponse> {
-        let (org, address) = (request.org, self.address(&request.name)?);
+        let org = request.org;
+        let address = self.address(&request.name)?;
         let ask: Ask = serde_json::from_str(&request.ask_json)
-            .map_err(|misfit| Status::invalid_argument(format!("`ask_json` cannot be read: {misfit}")))?;
+            .map_err(|error| Status::invalid_argument(format!("`ask_json` cannot be read: {error}")))?;
         let wait = Duration::from_millis(request.wait_ms.into());
         if ask.acts() {
             self.bearer.require(Permission::Run, "this")?;
@@ -42,7 +43,8 @@ impl Api {
         } else if !self.store.is_peer(&org, &address).await? {
             return Err(Status::failed_precondition(format!("`{address}` has never opened a presence")).into());
         }
-        let (person, steers_any) = (self.bearer.name.clone(), self.bearer.may(Permission::Channel));
+        let person = self.bearer.name.clone();
+        let steers_any = self.bearer.may(Permission::Channel);
         let answer = self.activities.answer_client(Client { org, address, person, steers_any }, ask, wait);
         let answer =
             self.stopping.run_until_cancelled(answer).await.ok_or(Status::aborted("the worker is stopping"))?;

@@ -1,4 +1,4 @@
-//! Pushes and rollbacks, which are handed to their workflow.
+//! Lists plugins, and hands pushes and rollbacks to their workflow.
 
 use abide_api::{AwaitPushRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source};
 use abide_documents::plugin::{Options, Permissions, Report};
@@ -16,7 +16,7 @@ const MAX_ENTRY_BYTES: usize = 1 << 20;
 
 impl Api {
     pub(super) async fn begin_push(&self, request: PushPluginRequest) -> Result<PushId> {
-        let PushPluginRequest { org: given, source, name, entry_json, prefix, dry_run } = request;
+        let PushPluginRequest { org, source, name, entry_json, prefix, dry_run } = request;
         let (origin, zip) = match source {
             Some(Source::Zip(zip))
                 if zip.len() <= abide_plugin::MAX_PACKED_BYTES
@@ -28,9 +28,7 @@ impl Api {
                     .map_err(|_| Status::invalid_argument("the entry is not JSON"))?;
                 (Origin::Upload(Options { prefix, name, entry }), Some(zip))
             }
-            Some(Source::Earlier(wanted)) => {
-                (self.earlier(given.as_str(), &name.unwrap_or_default(), &wanted).await?, None)
-            }
+            Some(Source::Earlier(wanted)) => (self.find_version(&org, &name.unwrap_or_default(), &wanted).await?, None),
             _ => {
                 return Err(Status::invalid_argument(
                     "a push needs a zip of at most 100 MiB, and its entry may have 1 MiB",
@@ -39,17 +37,17 @@ impl Api {
             }
         };
         let permissions = Permissions { writes_reserved_labels: self.bearer.may(Permission::ReservedLabels) };
-        let push = Push { org: given.as_str().into(), origin, dry_run, by: self.bearer.name.clone(), permissions };
+        let push = Push { org, origin, dry_run, by: self.bearer.name.clone(), permissions };
         if let Some(zip) = &zip {
-            self.bearer.acts_on(format!("a zip with the SHA-256 {}", Digest::of_bytes(zip)));
+            self.bearer.set_audit_subject(format!("a zip with the SHA-256 {}", Digest::of_bytes(zip)));
         }
         Ok(self.store.create_push(&push, zip).await?)
     }
 
-    pub(super) async fn pushed(&self, request: AwaitPushRequest) -> Result<Report> {
+    pub(super) async fn await_push(&self, request: AwaitPushRequest) -> Result<Report> {
         let id = parse("push", &request.push)?;
         Ok(self
-            .outcome(|| self.store.collect_push(request.org.as_str(), id))
+            .await_outcome(|| self.store.collect_push(request.org.as_str(), id))
             .await?
             .map_err(Status::failed_precondition)?)
     }
@@ -66,7 +64,7 @@ impl Api {
         Ok(reports)
     }
 
-    async fn earlier(&self, org: &str, name: &str, wanted: &str) -> Result<Origin> {
+    async fn find_version(&self, org: &str, name: &str, wanted: &str) -> Result<Origin> {
         let (plugin, Report { versions, .. }) = self.store.plugin(org, name).await?;
         let found = match wanted {
             "" => versions.iter().skip_while(|version| !version.current).nth(1),

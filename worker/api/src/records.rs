@@ -1,4 +1,4 @@
-//! A datastore's records, for whoever may write its rules. No grant limits them.
+//! Lists and clears a datastore's records, for whoever may write its rules. No grant limits them.
 
 use abide_api::{
     ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, ListRecordsResponse,
@@ -29,8 +29,8 @@ impl Api {
     pub(super) async fn records(&self, request: ListRecordsRequest) -> Result<ListRecordsResponse> {
         let ListRecordsRequest { org, datastore, collection, limit, cursor } = request;
         let datastore = Datastore::of(self.store.resource(&org, Kind::Datastore, &datastore).await?);
-        let (columns, limit) =
-            (datastore.spec.collection(&collection).map_err(Status::not_found)?.columns(), page_size(limit)?);
+        let columns = datastore.spec.collection(&collection).map_err(Status::not_found)?.columns();
+        let limit = page_size(limit)?;
         let mut page = self.store.list_records(&datastore, &collection, cursor.unwrap_or(i64::MAX), limit + 1).await?;
         let has_more = page.len() > limit as usize;
         page.truncate(limit as usize);
@@ -44,7 +44,7 @@ impl Api {
         })
     }
 
-    pub(super) async fn clear(&self, request: ClearRecordsRequest) -> Result<u64> {
+    pub(super) async fn clear_records(&self, request: ClearRecordsRequest) -> Result<u64> {
         let datastore = Datastore::of(self.store.resource(&request.org, Kind::Datastore, &request.datastore).await?);
         datastore.spec.collection(&request.collection).map_err(Status::not_found)?;
         Ok(self.store.clear_records(&datastore, &request.collection).await?)

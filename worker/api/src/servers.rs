@@ -3,11 +3,10 @@
 use std::{collections::HashMap, time::Duration};
 
 use abide_api::{
-    BeginLoginRequest, BeginLoginResponse, ConnectServerRequest, FinishLoginRequest, Values,
-    connect_server_response::Outcome,
+    BeginLoginRequest, BeginLoginResponse, ConnectServerRequest, FinishLoginRequest, connect_server_response::Outcome,
 };
 use abide_dispatch::policy;
-use abide_documents::{Kind, McpServerSpec, Spec, plugin::Listed, variables::Variables};
+use abide_documents::{Kind, Spec, plugin::Listed};
 use abide_mcp::{Login, Server};
 use abide_proto::{
     caller::Caller,
@@ -15,13 +14,13 @@ use abide_proto::{
     mask::Mask,
     tool::ToolDefinition,
 };
-use abide_rules::plan::{Pinned, PlannedTool};
+use abide_rules::plan::PlannedTool;
 use abide_store::{ConnectRequest, ServerKey};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
-use super::{Api, Result, documents};
+use super::{Api, Result, given_values};
 
 const LOGIN_LIMIT: Duration = Duration::from_secs(600);
 const OUTAGE_LIMIT: Duration = Duration::from_secs(15);
@@ -37,7 +36,8 @@ impl Api {
             let Spec::McpServer(spec) = &resource.document.spec else { unreachable!("it was found by its kind") };
             let Listed { slug, reaches, .. } = Listed::of(&resource.document);
             let key = ServerKey { org: org.into(), slug };
-            let (catalog, verdicts) = (self.store.catalog(&key).await?, self.store.verdicts(&key).await?);
+            let catalog = self.store.catalog(&key).await?;
+            let verdicts = self.store.verdicts(&key).await?;
             let (protocol, tools) = catalog.map(|catalog| (catalog.protocol, catalog.tools)).unzip();
             let judged = |definition: ToolDefinition| {
                 let tool = PlannedTool::new(&key.slug, spec, definition, &verdicts);
@@ -56,22 +56,22 @@ impl Api {
 
     pub(super) async fn connect(&self, request: ConnectServerRequest) -> Result<Outcome> {
         let org = request.org.as_str().to_owned();
-        let (server, variables) = self.server(&org, &request.server, request.values).await?;
+        let (server, variables) = self.runs.freeze_server(&org, &request.server, given_values(request.values)).await?;
         let id = self.store.create_connect(&ConnectRequest { org, server, variables, model: request.model }).await?;
-        Ok(match self.outcome(|| self.store.connect_outcome(id)).await? {
+        Ok(match self.await_outcome(|| self.store.connect_outcome(id)).await? {
             Ok(report) => Outcome::ReportJson(abide_api::to_json(&report)),
             Err(failure) => Outcome::Failure(failure.into()),
         })
     }
 
-    /// Of a short workflow, once the store has it.
-    pub(super) async fn outcome<T, Look: Future<Output = abide_store::Result<Option<T>>>>(
+    /// Polls the store until it has the outcome of a short workflow.
+    pub(super) async fn await_outcome<T, Lookup: Future<Output = abide_store::Result<Option<T>>>>(
         &self,
-        look: impl Fn() -> Look,
+        look_up: impl Fn() -> Lookup,
     ) -> Result<T> {
         let mut reachable_at = Instant::now();
         loop {
-            match look().await? {
+            match look_up().await? {
                 Some(outcome) => return Ok(outcome),
                 None if self.stopping.is_cancelled() => return Err(Status::aborted("the worker is stopping").into()),
                 None => sleep(Duration::from_millis(25)).await,
@@ -86,15 +86,16 @@ impl Api {
         }
     }
 
-    pub(super) async fn begin(&self, request: BeginLoginRequest) -> Result<BeginLoginResponse> {
+    pub(super) async fn begin_login(&self, request: BeginLoginRequest) -> Result<BeginLoginResponse> {
         let org = request.org.as_str();
-        let (pinned, variables) = self.server(org, &request.server, request.values).await?;
-        let (values, mask) = (&variables.servers[&pinned.slug], variables.mask(&self.providers.values));
+        let (frozen, variables) = self.runs.freeze_server(org, &request.server, given_values(request.values)).await?;
+        let values = &variables.servers[&frozen.slug];
+        let mask = variables.mask(&self.runs.providers.values);
         let refuse = |why: String| {
-            Status::failed_precondition(format!("cannot log in to `{}`: {}", pinned.slug, mask.excerpt(&why, 500)))
+            Status::failed_precondition(format!("cannot log in to `{}`: {}", frozen.slug, mask.excerpt(&why, 500)))
         };
-        if let missing @ [_, ..] = &pinned.spec.missing(values)[..]
-            && pinned.spec.http.is_some()
+        if let missing @ [_, ..] = &frozen.spec.missing(values)[..]
+            && frozen.spec.http.is_some()
         {
             return Err(refuse(format!(
                 "it needs {}; export what is missing, or pass `--env KEY=VALUE`",
@@ -102,7 +103,7 @@ impl Api {
             ))
             .into());
         }
-        let server = Server::new(&self.store, org, &pinned, values, &Caller::anonymous());
+        let server = Server::new(&self.store, org, &frozen, values, &Caller::anonymous());
         let Some(login) = Login::begin(&server, &request.redirect_uri, &self.bearer.name).await.map_err(refuse)? else {
             return Ok(BeginLoginResponse::default());
         };
@@ -114,7 +115,7 @@ impl Api {
         Ok(response)
     }
 
-    pub(super) async fn finish(&self, request: FinishLoginRequest) -> Result<()> {
+    pub(super) async fn finish_login(&self, request: FinishLoginRequest) -> Result<()> {
         let open = self.open_logins().remove(&(request.org, request.login));
         let (login, mask, _) =
             open.ok_or(Status::not_found("the worker no longer knows this login; run `abide login` again"))?;
@@ -127,17 +128,5 @@ impl Api {
         let mut logins = self.logins.lock();
         logins.retain(|_, (.., began)| began.elapsed() < LOGIN_LIMIT);
         logins
-    }
-
-    async fn server(
-        &self,
-        org: &str,
-        name: &str,
-        values: Option<Values>,
-    ) -> Result<(Pinned<McpServerSpec>, Variables)> {
-        let (server, env) =
-            documents::pin_server(&self.store, &self.store.resource(org, Kind::McpServer, name).await?)?;
-        let variables = self.resolve_for_server(org, &server.slug, &env, values.unwrap_or_default()).await?;
-        Ok((server, variables))
     }
 }

@@ -1,15 +1,15 @@
-//! Each RPC, as tonic calls it. In each, the request's `org` has been filled in and checked.
+//! Routes each RPC through the access check to its handler. A handler gets a request whose `org` is filled in and checked.
 
 use abide_api::{abide_service_server::AbideService, *};
 use futures::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
-use super::{Gate, apply, documents, kind, page_size, watch};
+use super::{GuardedService, apply, kind, page_size, watch};
 
 type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl AbideService for Gate {
+impl AbideService for GuardedService {
     type WatchRunStream = BoxStream<'static, Result<WatchRunResponse, Status>>;
     type GetHistoryStream = BoxStream<'static, Result<GetHistoryResponse, Status>>;
     type GetReviewStream = BoxStream<'static, Result<GetReviewResponse, Status>>;
@@ -53,10 +53,9 @@ impl AbideService for Gate {
     }
 
     async fn clear_records(&self, request: Request<ClearRecordsRequest>) -> Reply<ClearRecordsResponse> {
-        self.guarded(
-            request,
-            |api, request| async move { Ok(ClearRecordsResponse { records: api.clear(request).await? }) },
-        )
+        self.guarded(request, |api, request| async move {
+            Ok(ClearRecordsResponse { records: api.clear_records(request).await? })
+        })
         .await
     }
 
@@ -75,12 +74,15 @@ impl AbideService for Gate {
     }
 
     async fn begin_login(&self, request: Request<BeginLoginRequest>) -> Reply<BeginLoginResponse> {
-        self.guarded(request, |api, request| async move { api.begin(request).await }).await
+        self.guarded(request, |api, request| async move { api.begin_login(request).await }).await
     }
 
     async fn finish_login(&self, request: Request<FinishLoginRequest>) -> Reply<FinishLoginResponse> {
-        self.guarded(request, |api, request| async move { api.finish(request).await.map(|()| FinishLoginResponse {}) })
-            .await
+        self.guarded(
+            request,
+            |api, request| async move { api.finish_login(request).await.map(|()| FinishLoginResponse {}) },
+        )
+        .await
     }
 
     async fn push_plugin(&self, request: Request<PushPluginRequest>) -> Reply<PushPluginResponse> {
@@ -92,7 +94,7 @@ impl AbideService for Gate {
 
     async fn await_push(&self, request: Request<AwaitPushRequest>) -> Reply<AwaitPushResponse> {
         self.guarded(request, |api, request| async move {
-            Ok(AwaitPushResponse { report_json: to_json(&api.pushed(request).await?) })
+            Ok(AwaitPushResponse { report_json: to_json(&api.await_push(request).await?) })
         })
         .await
     }
@@ -115,14 +117,8 @@ impl AbideService for Gate {
 
     async fn list_variables(&self, request: Request<ListVariablesRequest>) -> Reply<ListVariablesResponse> {
         self.guarded(request, |api, request| async move {
-            let names = documents::variables(
-                &api.store,
-                &request.org,
-                kind(&request.kind)?,
-                &request.name,
-                &api.providers.names,
-            );
-            Ok(ListVariablesResponse { names: names.await? })
+            let names = api.runs.variable_names(&request.org, kind(&request.kind)?, &request.name).await?;
+            Ok(ListVariablesResponse { names })
         })
         .await
     }
@@ -175,7 +171,7 @@ impl AbideService for Gate {
     async fn list_schedules(&self, request: Request<ListSchedulesRequest>) -> Reply<ListSchedulesResponse> {
         self.guarded(request, |api, request| async move {
             Ok(ListSchedulesResponse {
-                schedules_json: api.timetables(&request.org).await?.iter().map(to_json).collect(),
+                schedules_json: api.list_schedules(&request.org).await?.iter().map(to_json).collect(),
             })
         })
         .await
@@ -183,14 +179,17 @@ impl AbideService for Gate {
 
     async fn control_schedule(&self, request: Request<ControlScheduleRequest>) -> Reply<ControlScheduleResponse> {
         self.guarded(request, |api, request| async move {
-            Ok(ControlScheduleResponse { run: api.steer_schedule(request).await?.map(|run| run.to_string()) })
+            Ok(ControlScheduleResponse { run: api.control_schedule(request).await?.map(|run| run.to_string()) })
         })
         .await
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
-        self.guarded(request, |api, request| async move { Ok(ListRunsResponse { runs: api.runs(request).await? }) })
-            .await
+        self.guarded(
+            request,
+            |api, request| async move { Ok(ListRunsResponse { runs: api.list_runs(request).await? }) },
+        )
+        .await
     }
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Reply<Self::WatchRunStream> {
@@ -214,13 +213,13 @@ impl AbideService for Gate {
     async fn record_run(&self, request: Request<RecordRunRequest>) -> Reply<RecordRunResponse> {
         self.guarded(request, |api, request| async move {
             let run = api.store.find_run(&request.org, &request.run).await?;
-            Ok(RecordRunResponse { recording_json: to_json(&api.record(run).await?) })
+            Ok(RecordRunResponse { recording_json: to_json(&api.runs.record(run).await?) })
         })
         .await
     }
 
     async fn test_agent(&self, request: Request<TestAgentRequest>) -> Reply<TestAgentResponse> {
-        self.guarded(request, |api, request| async move { api.test(request).await }).await
+        self.guarded(request, |api, request| async move { api.test_agent(request).await }).await
     }
 
     async fn list_operations(&self, request: Request<ListOperationsRequest>) -> Reply<ListOperationsResponse> {
@@ -299,7 +298,7 @@ impl AbideService for Gate {
     }
 
     async fn keep_presence(&self, request: Request<KeepPresenceRequest>) -> Reply<KeepPresenceResponse> {
-        self.guarded(request, |api, request| async move { api.presence(request).await }).await
+        self.guarded(request, |api, request| async move { api.keep_presence(request).await }).await
     }
 
     async fn ask_as_peer(&self, request: Request<AskAsPeerRequest>) -> Reply<AskAsPeerResponse> {
@@ -307,7 +306,7 @@ impl AbideService for Gate {
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
-        self.guarded(request, |api, request| async move { api.grant(request).await }).await
+        self.guarded(request, |api, request| async move { api.create_token(request).await }).await
     }
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
@@ -343,7 +342,7 @@ impl AbideService for Gate {
     }
 
     async fn get_sign_in(&self, request: Request<GetSignInRequest>) -> Reply<GetSignInResponse> {
-        self.guarded(request, |api, _| async move { Ok(api.signed_in()) }).await
+        self.guarded(request, |api, _| async move { Ok(api.describe_sign_in()) }).await
     }
 
     async fn end_sign_in(&self, request: Request<EndSignInRequest>) -> Reply<EndSignInResponse> {
@@ -359,7 +358,7 @@ impl AbideService for Gate {
 
     async fn collect_garbage(&self, request: Request<CollectGarbageRequest>) -> Reply<CollectGarbageResponse> {
         self.guarded(request, |api, request| async move {
-            Ok(CollectGarbageResponse { report_json: api.collect(request).await? })
+            Ok(CollectGarbageResponse { report_json: api.collect_garbage(request).await? })
         })
         .await
     }
@@ -369,6 +368,6 @@ impl AbideService for Gate {
     }
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
-        self.guarded(request, |api, _| async move { Ok(api.status()) }).await
+        self.guarded(request, |api, _| async move { Ok(api.worker.status()) }).await
     }
 }

@@ -7,8 +7,9 @@ use tonic::Status;
 
 use super::{Api, Result};
 
-/// All that the console has a use for.
-const HANDED_ON: [Permission; 4] = [Permission::Read, Permission::Run, Permission::Approve, Permission::Channel];
+/// A sign-in gets at most these, since the console has no use for others.
+const CONSOLE_PERMISSIONS: [Permission; 4] =
+    [Permission::Read, Permission::Run, Permission::Approve, Permission::Channel];
 
 impl Api {
     pub(super) async fn sign_in_link(&self, CreateSignInRequest { org, run }: CreateSignInRequest) -> Result<String> {
@@ -19,7 +20,7 @@ impl Api {
             Some(run) => Some(self.store.find_run(&org, &run).await?),
             None => None,
         };
-        let address = self.console.address(&self.home).ok_or(Status::failed_precondition(
+        let address = self.worker.console_address().ok_or(Status::failed_precondition(
             "this worker serves no console; in cloud mode that needs `listen` and `url` under `[console]` in its config.toml",
         ))?;
         let sign_in = SignIn {
@@ -27,7 +28,7 @@ impl Api {
             org,
             person: self.bearer.name.clone(),
             token: self.bearer.token().unwrap_or_default().into(),
-            permissions: HANDED_ON.into_iter().filter(|permission| self.bearer.may(*permission)).collect(),
+            permissions: CONSOLE_PERMISSIONS.into_iter().filter(|permission| self.bearer.may(*permission)).collect(),
         };
         Ok(abide_console::sign_in_link(&address, &self.store.create_sign_in(&sign_in).await?, run))
     }
@@ -38,7 +39,7 @@ impl Api {
         Ok(RedeemSignInResponse { key, lifetime_seconds: SIGN_IN_LIFETIME.as_secs() })
     }
 
-    pub(super) fn signed_in(&self) -> GetSignInResponse {
+    pub(super) fn describe_sign_in(&self) -> GetSignInResponse {
         let SignIn { person, org, permissions, .. } = self.own_sign_in().clone();
         GetSignInResponse { person, org, permissions: permissions.iter().map(ToString::to_string).collect() }
     }

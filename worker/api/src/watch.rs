@@ -13,7 +13,7 @@ use super::{Api, Result, parse, status};
 /// How soon a watcher whose token has been revoked is cut off.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
-enum Wake {
+enum WakeReason {
     Pulse(Pulse),
     Outage,
     Stopping,
@@ -34,20 +34,23 @@ pub(super) async fn watch(
         None => request.after,
     };
     let updates = async_stream::try_stream! {
-        let (mut watch, mut outages) = (api.store.watch(id), api.temporal.outages());
-        let mut troubles = api.activities.store_trouble();
+        let mut watch = api.store.watch(id);
+        let mut outages = api.temporal.outages();
+        let mut store_outages = api.activities.store_outages();
         outages.mark_changed();
-        let (mut cursor, mut last_told, mut checked_at) = (after, None, Instant::now());
+        let mut cursor = after;
+        let mut last_sent = None;
+        let mut checked_at = Instant::now();
         loop {
             if checked_at.elapsed() > CHECK_EVERY {
                 checked_at = Instant::now();
-                if api.bearer.has_lapsed(&api.store).await.map_err(status)? {
+                if api.bearer.has_expired(&api.store).await.map_err(status)? {
                     Err(Status::unauthenticated("the token is no longer in force"))?;
                 }
             }
             // The state is read first, so that all the events that led to it go out ahead of it.
             let run = api.store.run(id).await.map_err(status)?;
-            while let Some(view) = view.filter(|_| cursor < end) {
+            while cursor < end && let Some(view) = view {
                 let page = api.store.events(id, cursor).await.map_err(status)?;
                 cursor = page.last().map_or(cursor, |last| last.seq);
                 for event in page.iter().filter(|event| event.seq <= end && view.shows(event)) {
@@ -58,9 +61,9 @@ pub(super) async fn watch(
                 }
             }
             let ended = run.state.is_final();
-            let standing = Some((run.state, run.waiting.clone(), run.stuck.clone()));
-            if standing != last_told {
-                last_told = standing;
+            let summary = Some((run.state, run.waiting.clone(), run.stuck.clone()));
+            if summary != last_sent {
+                last_sent = summary;
                 yield Update::Run(run.into());
             }
             if ended || !request.follow {
@@ -68,19 +71,19 @@ pub(super) async fn watch(
             }
             loop {
                 let wake = tokio::select! {
-                    pulse = watch.next() => Wake::Pulse(pulse),
-                    _ = outages.changed() => Wake::Outage,
-                    _ = troubles.changed() => Wake::Outage,
-                    () = api.stopping.cancelled() => Wake::Stopping,
+                    pulse = watch.next() => WakeReason::Pulse(pulse),
+                    _ = outages.changed() => WakeReason::Outage,
+                    _ = store_outages.changed() => WakeReason::Outage,
+                    () = api.stopping.cancelled() => WakeReason::Stopping,
                 };
                 match wake {
-                    Wake::Pulse(Pulse::Changed) => break,
-                    Wake::Pulse(Pulse::Delta(delta)) => yield Update::Delta(delta.into()),
-                    Wake::Outage => {
-                        let outage = outages.borrow().clone().or(troubles.borrow().clone());
+                    WakeReason::Pulse(Pulse::Changed) => break,
+                    WakeReason::Pulse(Pulse::Delta(delta)) => yield Update::Delta(delta.into()),
+                    WakeReason::Outage => {
+                        let outage = outages.borrow().clone().or(store_outages.borrow().clone());
                         yield Update::Outage(outage.unwrap_or_default());
                     }
-                    Wake::Stopping => Err(stopped())?,
+                    WakeReason::Stopping => Err(stopped())?,
                 }
             }
         }

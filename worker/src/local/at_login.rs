@@ -20,7 +20,7 @@ const KEPT: [&str; 4] = ["PATH", "ABIDE_CACHE", "ABIDE_CONFIG", "ABIDE_TEMPORAL_
 const NOT_KEPT: [&str; 5] =
     ["TEMPORAL_ADDRESS", "TEMPORAL_PROFILE", "ABIDE_DATABASE_URL", "ABIDE_BLOB_URL", "ABIDE_SECRET_KEY"];
 
-/// Gives the file that it has written.
+/// Returns the file that it has written.
 pub fn enable(home: &Home) -> Result<PathBuf> {
     let lost = NOT_KEPT.into_iter().find(|name| env(name).is_some());
     ensure!(
@@ -29,7 +29,7 @@ pub fn enable(home: &Home) -> Result<PathBuf> {
         lost.unwrap_or_default()
     );
     let program = std::env::current_exe()?.display().to_string();
-    let kept = KEPT.into_iter().filter_map(|name| Some((name, from_anywhere(name, env(name)?))));
+    let kept = KEPT.into_iter().filter_map(|name| Some((name, made_absolute(name, env(name)?))));
     let settings: Settings = kept.chain([("ABIDE_HOME", home.path().display().to_string())]).collect();
     let mut texts = settings.iter().map(|(_, value)| value).chain([&program]);
     ensure!(
@@ -37,7 +37,7 @@ pub fn enable(home: &Home) -> Result<PathBuf> {
         "--at-login cannot keep a path with a control character in it"
     );
 
-    let (file, link) = places(home)?;
+    let (file, link) = unit_paths(home)?;
     let text = if link.is_some() {
         systemd_unit(&program, &settings)
     } else {
@@ -53,13 +53,13 @@ pub fn enable(home: &Home) -> Result<PathBuf> {
 }
 
 /// At login the worker starts in another folder.
-fn from_anywhere(name: &str, value: String) -> String {
+fn made_absolute(name: &str, value: String) -> String {
     let is_searched = name == "PATH" || (name == "ABIDE_TEMPORAL_BIN" && !value.contains('/'));
     std::path::absolute(&value).ok().filter(|_| !is_searched).map_or(value, |path| path.display().to_string())
 }
 
 pub fn disable(home: &Home) -> Result<()> {
-    let (file, link) = places(home)?;
+    let (file, link) = unit_paths(home)?;
     link.iter()
         .chain([&file])
         .try_for_each(|path| remove(path).with_context(|| format!("cannot remove {}", path.display())))
@@ -73,8 +73,8 @@ fn name(home: &Home) -> String {
     format!("abide-{}", &Digest::of_bytes(home.path().as_os_str().as_encoded_bytes()).as_str()[..8])
 }
 
-/// The file, and for systemd the link that `systemctl enable` would make.
-fn places(home: &Home) -> Result<(PathBuf, Option<PathBuf>)> {
+/// Returns the file, and for systemd the link that `systemctl enable` would make.
+fn unit_paths(home: &Home) -> Result<(PathBuf, Option<PathBuf>)> {
     let (name, missing) = (name(home), "there is no home folder; set HOME");
     if cfg!(target_os = "macos") {
         return Ok((dirs::home_dir().context(missing)?.join(format!("Library/LaunchAgents/{name}.plist")), None));

@@ -1,4 +1,4 @@
-//! The worker in the background.
+//! Starts and stops the worker that runs in the background.
 
 use std::{
     fs,
@@ -11,13 +11,13 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{
     Lock,
-    dev_server::DevServer,
+    config::Config,
+    dev_server::{DevServer, joins_a_cluster},
     home::{Home, log_since},
     install::temporal_program,
 };
-use crate::serve::{Config, joins_a_cluster};
 
-/// Held by the worker that serves the home's socket, whose process id is in the file.
+/// This lock is held by the worker that serves the home's socket, whose process id is in the file.
 pub fn worker_lock(home: &Home) -> Lock {
     home.lock("worker")
 }
@@ -88,21 +88,26 @@ impl Starting {
     }
 }
 
-/// Lets the worker finish its writes, and waits until it is gone. False if none was running.
+/// Lets the worker finish its writes, and waits until it is gone. Returns false if none was running.
 pub async fn stop(home: &Home) -> Result<bool> {
-    match end(home, Signal::TERM, Config::load(home).unwrap_or_default().drain_limit() + Duration::from_secs(15)).await
+    match signal_and_wait(
+        home,
+        Signal::TERM,
+        Config::load(home).unwrap_or_default().drain_limit() + Duration::from_secs(15),
+    )
+    .await
     {
         Ok(stopped) => Ok(stopped.is_some()),
         Err(_) => Ok(kill(home).await?.is_some()),
     }
 }
 
-/// SIGKILL. Gives the id of the process, if one was running.
+/// Sends SIGKILL. Returns the id of the process, if one was running.
 pub async fn kill(home: &Home) -> Result<Option<i32>> {
-    end(home, Signal::KILL, Duration::from_secs(10)).await
+    signal_and_wait(home, Signal::KILL, Duration::from_secs(10)).await
 }
 
-async fn end(home: &Home, signal: Signal, limit: Duration) -> Result<Option<i32>> {
+async fn signal_and_wait(home: &Home, signal: Signal, limit: Duration) -> Result<Option<i32>> {
     let lock = worker_lock(home);
     let holder = || Pid::from_raw(fs::read_to_string(&lock.0).ok()?.trim().parse().ok()?);
     // A worker that has just taken the lock needs a moment to write its id over its predecessor's.

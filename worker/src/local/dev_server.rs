@@ -22,11 +22,11 @@ use super::{
     install::temporal_program,
 };
 
-/// Below the ports that kernels hand to outgoing connections, so that a restart finds its own still free.
+/// These lie below the ports that kernels hand to outgoing connections, so that a restart finds its own still free.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
 const START_LIMIT: Duration = Duration::from_secs(60);
 
-/// As it comes, the server takes 100 ms for an activity, and asks the internet for its latest version.
+/// Without these, the server takes 100 ms for an activity, and asks the internet for its latest version.
 const SETTINGS: [&str; 3] = [
     "system.enableActivityEagerExecution=true",
     "history.transferProcessorMaxPollRPS=1000",
@@ -40,13 +40,18 @@ pub struct Running {
     pub ui_port: u16,
 }
 
+/// Whether the environment names a Temporal cluster, which is then used in place of the dev server.
+pub fn joins_a_cluster() -> bool {
+    crate::env("TEMPORAL_ADDRESS").or(crate::env("TEMPORAL_PROFILE")).is_some()
+}
+
 pub struct DevServer<'a>(pub &'a Home);
 
 impl DevServer<'_> {
     /// Starts it unless it runs, and returns once it listens.
     pub async fn ensure(&self) -> Result<Running> {
-        let _turn = self.0.lock("dev-server-turn").take().await?;
-        if self.life().is_held()? {
+        let _only_controller = self.0.lock("dev-server-turn").take().await?;
+        if self.running_lock().is_held()? {
             return self.recorded().context("a dev server runs for this home, but its record is gone; stop it by hand");
         }
         // Somebody can take a port between our choosing it and the server's binding it.
@@ -62,7 +67,8 @@ impl DevServer<'_> {
     async fn start(&self) -> Result<Running> {
         let program = temporal_program().await?;
         let last = self.recorded();
-        let (port, ui_port) = (free_port(last.map(|last| last.port))?, free_port(last.map(|last| last.ui_port))?);
+        let port = free_port(last.map(|last| last.port))?;
+        let ui_port = free_port(last.map(|last| last.ui_port))?;
         let log = self.0.open_log("temporal")?;
         let offset = log.metadata()?.len();
 
@@ -73,9 +79,9 @@ impl DevServer<'_> {
         command.args(["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"]);
         command.args(SETTINGS.iter().flat_map(|setting| ["--dynamic-config-value", setting]));
         command.env_clear().envs(["PATH", "HOME"].into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        // The server never reads its input, so the lock can ride there for as long as it lives.
-        let life: File = self.life().take().await?;
-        command.current_dir("/").process_group(0).stdin(life).stdout(log.try_clone()?).stderr(log);
+        // The server never reads its input, so it can hold the locked file open as its stdin.
+        let lock: File = self.running_lock().take().await?;
+        command.current_dir("/").process_group(0).stdin(lock).stdout(log.try_clone()?).stderr(log);
         let mut child = command.spawn().with_context(|| format!("cannot start {}", program.display()))?;
         drop(command);
         let running = Running { pid: child.id(), port, ui_port };
@@ -84,9 +90,9 @@ impl DevServer<'_> {
 
         let deadline = Instant::now() + START_LIMIT;
         while tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.is_err() {
-            if !self.life().is_held()? || Instant::now() > deadline {
-                let said = log_since(&self.0.log_path("temporal"), offset);
-                let last_line = said.lines().last().unwrap_or("it printed nothing");
+            if !self.running_lock().is_held()? || Instant::now() > deadline {
+                let output = log_since(&self.0.log_path("temporal"), offset);
+                let last_line = output.lines().last().unwrap_or("it printed nothing");
                 bail!(
                     "Temporal's dev server ({}) did not start: {last_line}; see {}",
                     program.display(),
@@ -99,26 +105,27 @@ impl DevServer<'_> {
     }
 
     pub fn running(&self) -> Result<Option<Running>> {
-        Ok(if self.life().is_held()? { self.recorded() } else { None })
+        Ok(if self.running_lock().is_held()? { self.recorded() } else { None })
     }
 
-    /// False if it was not running.
+    /// Returns false if it was not running.
     pub async fn stop(&self) -> Result<bool> {
-        let _turn = self.0.lock("dev-server-turn").take().await?;
+        let _only_controller = self.0.lock("dev-server-turn").take().await?;
         let Some(group) = self.running()?.and_then(|running| Pid::from_raw(running.pid as i32)) else {
             return Ok(false);
         };
         // It commits before it acknowledges, so it loses nothing by not being waited for.
         for (signal, limit) in [(Signal::TERM, Duration::from_secs(2)), (Signal::KILL, Duration::from_secs(10))] {
             let _ = kill_process_group(group, signal);
-            if self.life().released_within(limit).await? {
+            if self.running_lock().released_within(limit).await? {
                 return Ok(true);
             }
         }
         bail!("the dev server (process {}) does not stop", group.as_raw_nonzero())
     }
 
-    fn life(&self) -> Lock {
+    /// The server holds this lock for as long as it runs.
+    fn running_lock(&self) -> Lock {
         self.0.lock("dev-server")
     }
 

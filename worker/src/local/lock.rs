@@ -32,7 +32,7 @@ impl Lock {
         Ok(self.attempt(File::try_lock_shared)?.is_none())
     }
 
-    /// False if it is still held after the limit.
+    /// Returns false if it is still held after the limit.
     pub async fn released_within(&self, limit: Duration) -> Result<bool> {
         let deadline = Instant::now() + limit;
         while self.is_held()? {

@@ -4,6 +4,7 @@
 //! is no stale state to clean up, and a process id is believed only while its lock is held.
 
 pub mod at_login;
+pub mod config;
 pub mod daemon;
 pub mod dev_server;
 pub mod home;

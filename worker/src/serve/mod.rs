@@ -1,6 +1,6 @@
 //! The worker process: Temporal's workers, the API, and the loops between the store and Temporal.
 
-mod config;
+mod api_access;
 mod console;
 mod listeners;
 mod monitor;
@@ -9,7 +9,6 @@ mod outbox;
 mod pairing;
 mod pollers;
 mod reconciler;
-mod sandboxes;
 mod schedules;
 mod temporal;
 mod webhooks;
@@ -18,14 +17,15 @@ use std::{fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use abide_activities::Activities;
 use abide_documents::variables::Providers;
+use abide_runs::Runs;
+use abide_service::{Api, Bearer};
 use abide_store::{Keys, Place, Store};
 use abide_telemetry::Exporter;
 use abide_workspace::WorkspaceRoot;
 use anyhow::{Context, Result, anyhow, ensure};
-pub use config::Config;
-pub use console::ConsoleConfig;
+use api_access::ThisWorker;
 use listeners::{bind_socket, serve_socket};
-pub use temporal::{Temporal, joins_a_cluster};
+use temporal::Temporal;
 use tokio::{
     signal::unix::{SignalKind, signal},
     task::JoinSet,
@@ -34,9 +34,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    api::{Api, Bearer},
     env,
     local::{
+        config::Config,
         daemon::worker_lock,
         dev_server::DevServer,
         home::{Home, read_or_create},
@@ -52,14 +52,14 @@ pub struct Options {
 
 pub async fn run(home: Home, options: Options) -> Result<()> {
     if options.background {
-        // Out of reach of the terminal's Ctrl-C and hang-up.
+        // A new session is out of reach of the terminal's Ctrl-C and hang-up.
         rustix::process::setsid()?;
     }
     monitor::start_logging()?;
     let stopping = on_stop_signals()?;
 
     // Those who only ask whether a worker runs hold the lock for an instant.
-    let lock = timeout(Duration::from_millis(500), lead(&home)).await.ok().transpose()?;
+    let lock = timeout(Duration::from_millis(500), become_leader(&home)).await.ok().transpose()?;
     if lock.is_none() && options.background {
         return Ok(());
     }
@@ -70,22 +70,25 @@ pub async fn run(home: Home, options: Options) -> Result<()> {
         exporter.finish().await;
     }
     drop(member);
-    // The last one out turns off the dev server.
+    // The last worker of a home stops the dev server.
     if let Some(_alone) = home.lock("workers").try_take()? {
         DevServer(&home).stop().await?;
     }
     served
 }
 
-async fn serve(home: &Home, options: &Options, leads: bool, stopping: &CancellationToken) -> Result<()> {
+async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &CancellationToken) -> Result<()> {
     let config = Config::load(home)?;
     config.install_egress_guard()?;
-    let (notify, tcp) = (config.notify()?, config.api.bind(home.path()).await?);
-    let (console, temporal_ui) = (Arc::new(config.console()?), config.temporal_ui()?);
-    let pages = if leads { console.bind(home).await? } else { None };
+    let notify = config.notify()?;
+    let tcp = config.api.bind(home.path()).await?;
+    let console = Arc::new(config.console()?);
+    let temporal_ui = config.temporal_ui()?;
+    let console_listener = if is_leader { console.bind(home).await? } else { None };
     let webhooks = webhooks::Listener::bind(config.webhooks_listen).await?;
     let store = open_store(home).await?;
-    let (mut settings, mut endings) = (config.settings(home, &store).await?, store.endings());
+    let mut settings = config.settings(home, &store).await?;
+    let mut endings = store.endings();
     let (monitor, telemetry) = match config.metrics_listen {
         Some(address) => Some(monitor::Monitor::bind(address).await?),
         None => None,
@@ -98,10 +101,15 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         sandboxes.network_check = config.sandbox_network_check(&temporal.address).await?;
     }
     let executor = Arc::new(abide_executor::Local::new(std::env::current_exe()?));
-    let (providers, allow_commands) =
-        (Providers { names: settings.registry.variables(), values: settings.providers.clone() }, settings.allow_stdio);
+    let runs = Runs {
+        store: store.clone(),
+        providers: Providers { names: settings.registry.variables(), values: settings.providers.clone() },
+        notify: notify.clone(),
+        allows_local_access: settings.allow_stdio,
+        workspace_root: WorkspaceRoot::new(home.path().into()),
+    };
     let activities =
-        Activities::new(store.clone(), executor.clone(), abide_llm::Client::new(config.stall()), settings).await?;
+        Activities::new(runs.clone(), executor.clone(), abide_llm::Client::new(config.stall()), settings).await?;
     let workers = pollers::Pollers::new(
         temporal.client.clone(),
         activities.clone(),
@@ -113,12 +121,12 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
     let mut tasks: JoinSet<Result<()>> = JoinSet::new();
     let hosting = activities.clone();
     tasks.spawn(async move { match hosting.keep_hosting().await {} });
-    if let Some(docks) = activities.docks().cloned() {
-        tasks.spawn(async move { match docks.reap().await {} });
+    if let Some(sandboxes) = activities.sandboxes().cloned() {
+        tasks.spawn(async move { match sandboxes.reap().await {} });
     }
     tasks.spawn(outbox::deliver(store.clone(), temporal.clone()));
     tasks.spawn(reconciler::run(store.clone(), temporal.clone()));
-    tasks.spawn(temporal.clone().look_after(home.clone()));
+    tasks.spawn(temporal.clone().supervise(home.clone()));
 
     let run_url = config.run_url.clone().or(console.address(home).map(|address| address + "/runs/{run}"));
     let workers_webhook = notify.as_ref().and_then(|notify| notify.webhook.clone());
@@ -126,58 +134,59 @@ async fn serve(home: &Home, options: &Options, leads: bool, stopping: &Cancellat
         .spawn(notifier::Notifier { store: store.clone(), executor: executor.clone(), run_url, workers_webhook }.run());
 
     let token = read_or_create(&home.token_file(), Keys::generate)?;
-    let api = Api {
-        store: store.clone(),
-        temporal: temporal.clone(),
+    let worker = ThisWorker {
         home: home.clone(),
-        bearer: Bearer::owner(config.owner()),
+        temporal: temporal.clone(),
+        activities: activities.clone(),
+        background: options.background,
         api_address: tcp.as_ref().map(|tcp| tcp.url.clone()),
         metrics_address: monitor.as_ref().map(|monitor| monitor.url.clone()),
         webhooks_address: webhooks.as_ref().map(|listener| listener.url.clone()),
-        console,
+        console: console.clone(),
         temporal_ui,
-        providers,
-        notify,
-        allow_commands,
-        executor,
-        grounds: WorkspaceRoot::new(home.path().into()),
-        activities: activities.clone(),
-        logins: Arc::default(),
-        background: options.background,
-        stopping: stopping.clone(),
     };
-    activities.launch_with(api.clone());
     let ready = serde_json::json!({
         "running": true, "pid": std::process::id(), "temporal_address": temporal.address,
-        "api_address": api.api_address, "metrics_address": api.metrics_address, "webhooks_address": api.webhooks_address,
+        "api_address": worker.api_address, "metrics_address": worker.metrics_address, "webhooks_address": worker.webhooks_address,
     });
+    let api = Api {
+        store: store.clone(),
+        runs: runs.clone(),
+        activities: activities.clone(),
+        temporal: Arc::new(temporal.clone()),
+        worker: Arc::new(worker),
+        bearer: Bearer::owner(config.owner()),
+        executor,
+        logins: Arc::default(),
+        stopping: stopping.clone(),
+    };
     if let Some(tcp) = tcp {
-        if allow_commands {
+        if runs.allows_local_access {
             tracing::warn!(
                 "whoever may apply or run can use this machine's files and programs; for others than yourself, set `mode = \"cloud\"` in config.toml"
             );
         }
         tracing::info!(address = tcp.url, "the API listens");
-        tasks.spawn(tcp.serve(api.clone()));
+        tasks.spawn(listeners::serve_tcp(tcp, api.clone()));
     }
     if let Some(monitor) = monitor {
         tasks.spawn(monitor.serve(api.clone()));
     }
     if let Some(webhooks) = webhooks {
-        tasks.spawn(webhooks.serve(api.clone()));
+        tasks.spawn(webhooks.serve(runs));
     }
     if let Some(path) = &options.listen {
         tasks.spawn(serve_socket(listeners::bind_own_socket(path).await?, api.clone(), token.clone()));
     }
-    if leads {
-        tasks.spawn(console::serve(pages, api.clone()));
+    if is_leader {
+        tasks.spawn(console::serve(console_listener, api.clone()));
         tasks.spawn(serve_socket(bind_socket(&home.socket()?)?, api, token));
     } else {
         tracing::info!("another worker serves this home's socket; this one takes over when that one is gone");
         let home = home.clone();
         tasks.spawn(async move {
-            let _lock = lead(&home).await?;
-            let pages = console::serve(api.console.bind(&home).await?, api.clone());
+            let _lock = become_leader(&home).await?;
+            let pages = console::serve(console.bind(&home).await?, api.clone());
             tokio::try_join!(pages, serve_socket(bind_socket(&home.socket()?)?, api, token)).map(drop)
         });
     }
@@ -218,13 +227,13 @@ async fn work_until_stopped(
     let _ = timeout(Duration::from_secs(5), activities.drained()).await;
     tasks.shutdown().await;
     activities.retire().await?;
-    // Sessions say goodbye in tasks of their own.
+    // MCP sessions close in tasks of their own.
     sleep(Duration::from_millis(50)).await;
     outcome
 }
 
 /// Becomes the worker that serves the home's socket.
-async fn lead(home: &Home) -> Result<File> {
+async fn become_leader(home: &Home) -> Result<File> {
     let mut lock = worker_lock(home).take().await?;
     lock.set_len(0)?;
     write!(lock, "{}", std::process::id())?;
@@ -232,7 +241,8 @@ async fn lead(home: &Home) -> Result<File> {
 }
 
 async fn open_store(home: &Home) -> Result<Store> {
-    let (database_url, blob_url) = (env("ABIDE_DATABASE_URL"), env("ABIDE_BLOB_URL"));
+    let database_url = env("ABIDE_DATABASE_URL");
+    let blob_url = env("ABIDE_BLOB_URL");
     if let Some(url) = &database_url {
         ensure!(url.starts_with("postgres"), "ABIDE_DATABASE_URL must be like postgres://USER:PASSWORD@HOST/DATABASE");
         let lacking = ["ABIDE_BLOB_URL", "ABIDE_SECRET_KEY"].into_iter().find(|name| env(name).is_none());
@@ -260,7 +270,8 @@ pub fn on_stop_signals() -> Result<CancellationToken> {
     let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     let stopping = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
-        let (mut signals, stopping) = (signal(kind)?, stopping.clone());
+        let mut signals = signal(kind)?;
+        let stopping = stopping.clone();
         tokio::spawn(async move {
             signals.recv().await;
             stopping.cancel();

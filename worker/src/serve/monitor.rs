@@ -3,6 +3,7 @@
 use std::{io::IsTerminal, net::SocketAddr, time::Duration};
 
 use abide_proto::id::RunId;
+use abide_service::Api;
 use abide_store::Store;
 use abide_telemetry::{
     Span,
@@ -16,7 +17,7 @@ use temporalio_common::telemetry::{
 use tokio::{net::TcpListener, sync::mpsc::UnboundedReceiver, time::timeout};
 use tracing_subscriber::EnvFilter;
 
-use crate::{api::Api, env};
+use crate::env;
 
 /// The libraries are quiet by default. They would log every retried poll, and rmcp logs text that nobody has masked.
 const DEFAULT_LOG: &str = "abide=info,temporalio_sdk_core::worker::workflow=warn";
@@ -46,7 +47,7 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// With what the SDK needs to count for it.
+    /// Also returns the options with which the SDK exports its own metrics.
     pub async fn bind(address: SocketAddr) -> Result<(Self, TelemetryOptions)> {
         let listener = TcpListener::bind(address)
             .await
@@ -67,8 +68,8 @@ impl Monitor {
             .get(format!("http://{}/metrics", self.sdk));
         let sdk = std::sync::Arc::new(sdk);
         let metrics = async move |State(api): State<Api>| {
-            let theirs = async { sdk.try_clone()?.send().await.ok()?.text().await.ok() };
-            metrics(&api).await + &theirs.await.unwrap_or_default()
+            let sdk_metrics = async { sdk.try_clone()?.send().await.ok()?.text().await.ok() };
+            metrics(&api).await + &sdk_metrics.await.unwrap_or_default()
         };
         let routes = Router::new()
             .route("/metrics", get(metrics))
@@ -97,7 +98,7 @@ async fn metrics(api: &Api) -> String {
     let scrape = Scrape::default();
     let (census, is_healthy) = tokio::join!(timeout(STORE_LIMIT, api.store.census()), is_healthy(&api.store));
     let census = census.ok().and_then(Result::ok);
-    let is_up = is_healthy && census.is_some() && api.activities.store_trouble().borrow().is_none();
+    let is_up = is_healthy && census.is_some() && api.activities.store_outages().borrow().is_none();
     scrape.gauge("abide_store_up", "Whether this worker can use its database and its blobs", f64::from(is_up));
     scrape.gauge(
         "abide_temporal_up",

@@ -33,7 +33,7 @@ static AGENTS_CLIENT: LazyLock<HttpClient> = LazyLock::new(|| HttpClient::new(Gu
 pub struct Notifier {
     pub store: Store,
     pub executor: Arc<dyn Executor>,
-    /// With `{run}` for the id.
+    /// In it, `{run}` stands for the run's id.
     pub run_url: Option<String>,
     /// The webhook in `config.toml`. The operator chose it, so the egress guard does not apply to it.
     pub workers_webhook: Option<String>,
@@ -67,7 +67,7 @@ impl Notifier {
         let link = self.run_url.as_ref().map(|url| url.replace("{run}", &run.id.to_string()));
         let text = format!(
             "{}{}",
-            for_slack(&line(&run, *state)),
+            for_slack(&summary(&run, *state)),
             link.as_ref().map(|link| format!(" {link}")).unwrap_or_default()
         );
         let (approvals, questions) = (
@@ -128,7 +128,7 @@ impl Notifier {
     }
 }
 
-fn line(run: &Run, state: RunState) -> String {
+fn summary(run: &Run, state: RunState) -> String {
     let waiting = &run.waiting;
     let approval = waiting.approvals.first().map(|approval| approval.message.as_str());
     let question = waiting.questions.first().map(|question| question.request.message());

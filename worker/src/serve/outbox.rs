@@ -1,4 +1,4 @@
-//! Tells Temporal what the store has recorded. Any letter may arrive twice, and that is harmless.
+//! Tells Temporal what the store has recorded. Any message may arrive twice, and that is harmless.
 
 use std::time::Duration;
 
@@ -32,12 +32,12 @@ const WORKFLOW_TASK_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub async fn deliver(store: Store, temporal: Temporal) -> Result<()> {
     loop {
-        let letters = store
+        let pending = store
             .outgoing()
             .await
             .inspect_err(|error| tracing::warn!(%error, "cannot read the outbox"))
             .unwrap_or_default();
-        let deliveries = letters.into_iter().map(|outgoing| deliver_one(&store, &temporal, outgoing));
+        let deliveries = pending.into_iter().map(|outgoing| deliver_one(&store, &temporal, outgoing));
         if !futures::future::join_all(deliveries).await.contains(&true) {
             store.outbox_stirred().await;
         }
@@ -52,8 +52,12 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> 
             return Ok(());
         }
         // The workflow of a run that has just been recovered is closed too, until its start is delivered.
-        let life = store.life(outgoing.workflow.into()).await?;
-        if store.is_starting(life.run).await? { Ok(()) } else { reconciler::reconcile(store, temporal, life).await }
+        let incarnation = store.life(outgoing.workflow.into()).await?;
+        if store.is_starting(incarnation.run).await? {
+            Ok(())
+        } else {
+            reconciler::reconcile(store, temporal, incarnation).await
+        }
     };
     delivered
         .await
@@ -63,11 +67,11 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> 
         .is_ok()
 }
 
-/// False if the workflow is closed or gone.
+/// Returns false if the workflow is closed or gone.
 async fn send(
     store: &Store,
     temporal: &Temporal,
-    &Outgoing { workflow: id, ref letter, .. }: &Outgoing,
+    &Outgoing { workflow: id, letter: ref message, .. }: &Outgoing,
 ) -> Result<bool> {
     // Both kinds of run take the same signals.
     let workflow = temporal.client.get_workflow_handle::<ExecuteAgent>(id.to_string());
@@ -78,7 +82,7 @@ async fn send(
             .static_summary(summary)
             .build()
     };
-    let sent = match letter {
+    let sent = match message {
         OutboxMessage::Start => return start_run(store, temporal, id.into(), options).await,
         OutboxMessage::Ended(caller) => {
             let caller = temporal.client.get_workflow_handle::<RunWorkflow>(caller);
@@ -100,7 +104,7 @@ async fn send(
             let options = options("channel message".into());
             return started(temporal.client.start_workflow(Deliver::run, id.into(), options).await);
         }
-        OutboxMessage::Schedule => return temporal.follow_timetable(store, id).await.map(|()| true),
+        OutboxMessage::Schedule => return temporal.sync_schedule(store, id).await.map(|()| true),
         OutboxMessage::Decided(wait) => {
             workflow.signal(ExecuteAgent::decided, RawValue::new(vec![payload(wait)]), Default::default()).await
         }
@@ -123,12 +127,13 @@ async fn start_run(
     id: RunId,
     options: impl Fn(String) -> WorkflowStartOptions,
 ) -> Result<bool> {
-    let (life, run) = (store.life(id).await?, store.run(id).await?);
+    let incarnation = store.life(id).await?;
+    let run = store.run(id).await?;
     let mut options = options(run.agent.clone());
-    if life.number > 0 {
+    if incarnation.number > 0 {
         // The store may have forgotten an earlier recovery. The run is then stopped, and the new workflow only ends it.
         reconciler::compare_history(store, temporal, id).await?;
-        // The last life's execution may not have closed yet. If it is this one's, the journal makes a restart harmless.
+        // The last incarnation's execution may not have closed yet. If it is this one's, the journal makes a restart harmless.
         options.id_reuse_policy = WorkflowIdReusePolicy::AllowDuplicate;
         options.id_conflict_policy = WorkflowIdConflictPolicy::TerminateExisting;
     }
@@ -139,11 +144,11 @@ async fn start_run(
             Some(SearchAttributes::new(values.map(|(name, value)| SearchAttributeKey::keyword(name).value_set(value))));
     }
     match run.kind {
-        RunKind::Agent => {
-            started(temporal.client.start_workflow(ExecuteAgent::run, execute_agent::Machine::new(life), options).await)
-        }
+        RunKind::Agent => started(
+            temporal.client.start_workflow(ExecuteAgent::run, execute_agent::Machine::new(incarnation), options).await,
+        ),
         RunKind::Workflow => {
-            started(temporal.client.start_workflow(ExecuteWorkflow::run, dsl::Machine::new(life), options).await)
+            started(temporal.client.start_workflow(ExecuteWorkflow::run, dsl::Machine::new(incarnation), options).await)
         }
     }
 }

@@ -41,7 +41,7 @@ pub async fn refuse_to_strand_runs(store: &Store, place: &str, namespace_id: &st
             env("ABIDE_DATABASE_URL").is_none() || env("ABIDE_MOVE_TEMPORAL").is_some(),
             "this database's workers use {last_place}, and not {place}; check TEMPORAL_ADDRESS and TEMPORAL_NAMESPACE. To move them, stop all, and start one with ABIDE_MOVE_TEMPORAL=1"
         );
-        if let Some(run) = store.runs_in_temporal(None, 1).await?.first().map(|life| life.run) {
+        if let Some(run) = store.runs_in_temporal(None, 1).await?.first().map(|incarnation| incarnation.run) {
             bail!(
                 "this home has live runs, such as {run}, on {last_place}; finish or cancel them there, or give {place} another ABIDE_HOME"
             );

@@ -53,7 +53,7 @@ impl Pollers {
         Ok(Self { runtime, client, activities, deployment })
     }
 
-    /// To be polled on one thread. Old workers take no new task, and finish those that they have.
+    /// This has to be polled on one thread. Old workers take no new task, and finish those that they have.
     pub async fn run(self, renew_after: u32, stopping: CancellationToken) -> Result<()> {
         let mut generations = FuturesUnordered::new();
         while !stopping.is_cancelled() {
@@ -62,7 +62,7 @@ impl Pollers {
             loop {
                 tokio::select! {
                     Some(ended) = generations.next() => ended?,
-                    () = self.activities.have_begun(renew_after) => break tracing::debug!("the SDK's workers are renewed"),
+                    () = self.activities.wait_for_attempts(renew_after) => break tracing::debug!("the SDK's workers are renewed"),
                     () = stopping.cancelled() => break,
                 }
             }
@@ -72,7 +72,7 @@ impl Pollers {
         generations.collect::<Vec<_>>().await.into_iter().collect()
     }
 
-    /// Also gives the function that has them stop taking tasks.
+    /// Also returns the function that has them stop taking tasks.
     fn generation(&self) -> Result<(LocalBoxFuture<'static, Result<()>>, impl Fn() + use<>)> {
         // The SDK's own build id is a checksum, for which it reads the whole program.
         let unversioned = || WorkerDeploymentOptions::from_build_id(crate::build_id());

@@ -1,7 +1,7 @@
-//! Settles what nobody else will: approvals whose time is up, agents' waits for peers, and workflows that Temporal closed behind our back.
+//! Settles what nobody else will: approvals whose time is up, agents' waits for peers, and workflows that Temporal has closed without the store knowing.
 //!
 //! A run that waits has no activity that would notice a restored store. A restore needs a restart or an outage, so after either
-//! one the reconciler holds each live run's history against the store.
+//! one the reconciler compares each live run's history with the store.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use temporalio_common::protos::temporal::api::enums::v1::WorkflowExecutionStatus
 use super::{Temporal, temporal::proves_absence};
 
 /// Live runs are looked at in turn, so the cost does not grow with their number.
-const RUNS_A_ROUND: u32 = 10;
+const RUNS_PER_ROUND: u32 = 10;
 const ROUND: Duration = Duration::from_secs(1);
 /// A crash costs a workflow task one attempt. More than this many mean that it fails by itself.
 const STUCK_AFTER_ATTEMPTS: i32 = 2;
@@ -32,24 +32,24 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
         if let Err(error) = store.end_vigils().await {
             tracing::warn!(%error, "cannot wake the agents that wait for peers");
         }
-        if let Err(error) = reconcile_errands(&store, &temporal).await {
+        if let Err(error) = reconcile_short_workflows(&store, &temporal).await {
             tracing::debug!(%error, "connects, pushes and messages are not reconciled in this round");
         }
-        let Ok(runs) = store.runs_in_temporal(cursor, RUNS_A_ROUND).await else {
+        let Ok(runs) = store.runs_in_temporal(cursor, RUNS_PER_ROUND).await else {
             cursor = None;
             may_be_restored = true;
             continue;
         };
-        for life in &runs {
-            if may_be_restored && let Err(error) = compare_history(&store, &temporal, life.run).await {
-                tracing::debug!(run = %life.run, %error, "not compared with its history in this round");
+        for incarnation in &runs {
+            if may_be_restored && let Err(error) = compare_history(&store, &temporal, incarnation.run).await {
+                tracing::debug!(run = %incarnation.run, %error, "not compared with its history in this round");
                 has_missed_one = true;
             }
-            if let Err(error) = reconcile(&store, &temporal, *life).await {
-                tracing::debug!(run = %life.run, %error, "not reconciled in this round");
+            if let Err(error) = reconcile(&store, &temporal, *incarnation).await {
+                tracing::debug!(run = %incarnation.run, %error, "not reconciled in this round");
             }
         }
-        cursor = runs.get(RUNS_A_ROUND as usize - 1).map(|life| life.run);
+        cursor = runs.get(RUNS_PER_ROUND as usize - 1).map(|incarnation| incarnation.run);
         if cursor.is_none() {
             may_be_restored = std::mem::take(&mut has_missed_one);
         }
@@ -69,7 +69,7 @@ pub async fn compare_history(store: &Store, temporal: &Temporal, run: RunId) -> 
 pub async fn reconcile(
     store: &Store,
     temporal: &Temporal,
-    life @ RunIncarnation { run, .. }: RunIncarnation,
+    incarnation @ RunIncarnation { run, .. }: RunIncarnation,
 ) -> Result<()> {
     use WorkflowExecutionStatus::*;
     let description = temporal.describe(run).await?;
@@ -89,18 +89,18 @@ pub async fn reconcile(
             return Ok(store.note_stuck(run, (attempts > STUCK_AFTER_ATTEMPTS).then_some(stuck)).await?);
         }
     };
-    if store.life(run).await? == life && !store.run(run).await?.state.is_final() {
+    if store.life(run).await? == incarnation && !store.run(run).await?.state.is_final() {
         match status {
             // Only the store's word that the run has completed lets a workflow complete.
             Some(Completed) => store.stop_as_behind(run).await?,
             _ => compare_history(store, temporal, run).await?,
         }
     }
-    store.close(life, ending).await?;
+    store.close(incarnation, ending).await?;
     Ok(())
 }
 
-async fn reconcile_errands(store: &Store, temporal: &Temporal) -> Result<()> {
+async fn reconcile_short_workflows(store: &Store, temporal: &Temporal) -> Result<()> {
     for connect in store.connects_in_temporal().await? {
         if !temporal.is_open(connect).await? {
             store.conclude_connect(connect, None).await?;

@@ -1,4 +1,4 @@
-//! Keeps a Temporal Schedule for each document that has a timetable.
+//! Keeps a Temporal Schedule for each document that has a schedule.
 
 use std::time::Duration;
 
@@ -7,7 +7,6 @@ use abide_documents::{Overlap, ScheduleSpec};
 use abide_dsl::duration;
 use abide_store::Store;
 use anyhow::Result;
-use jiff::Timestamp;
 use temporalio_common::protos::temporal::api::{
     common::v1::{Payloads, WorkflowType},
     enums::v1::ScheduleOverlapPolicy,
@@ -27,7 +26,7 @@ use uuid::Uuid;
 
 use super::{
     Temporal,
-    temporal::{limited, payload},
+    temporal::{payload, with_timeout},
 };
 
 /// Temporal takes no shorter one.
@@ -35,30 +34,32 @@ const SHORTEST_CATCH_UP: i64 = 10_000;
 
 impl Temporal {
     /// Creates, updates or deletes the resource's schedule. One that is paused stays so.
-    pub(super) async fn follow_timetable(&self, store: &Store, resource: Uuid) -> Result<()> {
-        let (mut service, id) = (self.client.connection().workflow_service(), resource.to_string());
-        let (namespace, schedule_id, request_id) =
-            (self.namespace.clone(), schedule_id(&id), Uuid::new_v4().to_string());
+    pub(super) async fn sync_schedule(&self, store: &Store, resource: Uuid) -> Result<()> {
+        let mut service = self.client.connection().workflow_service();
+        let id = resource.to_string();
+        let namespace = self.namespace.clone();
+        let schedule_id = schedule_id(&id);
+        let request_id = Uuid::new_v4().to_string();
         let wanted = store.resource_by_id(resource).await?.and_then(|found| found.document.timetable());
-        let told = match (wanted.map(|spec| schedule(resource, &spec)), self.describe_schedule(&id).await?) {
+        let outcome = match (wanted.map(|spec| schedule(resource, &spec)), self.describe_schedule(&id).await?) {
             (None, None) => Ok(()),
             (None, Some(_)) => service
-                .delete_schedule(limited(DeleteScheduleRequest { namespace, schedule_id, ..Default::default() }))
+                .delete_schedule(with_timeout(DeleteScheduleRequest { namespace, schedule_id, ..Default::default() }))
                 .await
                 .map(drop),
             (schedule, None) => {
                 let request =
                     CreateScheduleRequest { namespace, schedule_id, schedule, request_id, ..Default::default() };
-                service.create_schedule(limited(request)).await.map(drop)
+                service.create_schedule(with_timeout(request)).await.map(drop)
             }
             (Some(new), Some(old)) => {
                 let schedule = Some(Schedule { state: old.schedule.and_then(|old| old.state), ..new });
                 let request =
                     UpdateScheduleRequest { namespace, schedule_id, schedule, request_id, ..Default::default() };
-                service.update_schedule(limited(request)).await.map(drop)
+                service.update_schedule(with_timeout(request)).await.map(drop)
             }
         };
-        let refusal = match told {
+        let refusal = match outcome {
             Err(status) if status.code() == Code::InvalidArgument => {
                 Some(format!("Temporal has refused it: {}", status.message()))
             }
@@ -67,17 +68,7 @@ impl Temporal {
         Ok(store.note_schedule_trouble(&id, refusal.as_deref()).await?)
     }
 
-    /// Whether it is paused, and its next time. None if Temporal does not have it.
-    pub async fn schedule_state(&self, resource: &str) -> Result<Option<(bool, Option<Timestamp>)>, Status> {
-        Ok(self.describe_schedule(resource).await?.map(|found| {
-            let paused = found.schedule.and_then(|schedule| schedule.state).is_some_and(|state| state.paused);
-            let next =
-                found.info.and_then(|info| Timestamp::from_second(info.future_action_times.first()?.seconds).ok());
-            (paused, next.filter(|_| !paused))
-        }))
-    }
-
-    pub async fn pause_schedule(&self, resource: &str, paused: bool, by: &str) -> Result<(), Status> {
+    pub(super) async fn pause_schedule(&self, resource: &str, paused: bool, by: &str) -> Result<(), Status> {
         let note = |wanted: bool| if wanted == paused { format!("by {by}") } else { String::new() };
         let request = PatchScheduleRequest {
             namespace: self.namespace.clone(),
@@ -86,12 +77,12 @@ impl Temporal {
             request_id: Uuid::new_v4().to_string(),
             ..Default::default()
         };
-        self.client.connection().workflow_service().patch_schedule(limited(request)).await.map(drop)
+        self.client.connection().workflow_service().patch_schedule(with_timeout(request)).await.map(drop)
     }
 
-    async fn describe_schedule(&self, resource: &str) -> Result<Option<DescribeScheduleResponse>, Status> {
+    pub(super) async fn describe_schedule(&self, resource: &str) -> Result<Option<DescribeScheduleResponse>, Status> {
         let request = DescribeScheduleRequest { namespace: self.namespace.clone(), schedule_id: schedule_id(resource) };
-        match self.client.connection().workflow_service().describe_schedule(limited(request)).await {
+        match self.client.connection().workflow_service().describe_schedule(with_timeout(request)).await {
             Err(status) if super::temporal::proves_absence(&status) => Ok(None),
             found => found.map(|found| Some(found.into_inner())),
         }

@@ -32,7 +32,11 @@ use tonic::{Code, Request, Status};
 use super::pairing;
 use crate::{
     env,
-    local::{dev_server::DevServer, home::Home, start_count},
+    local::{
+        dev_server::{DevServer, joins_a_cluster},
+        home::Home,
+        start_count,
+    },
 };
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
@@ -41,10 +45,6 @@ const DEV_SERVER_CONNECT_LIMIT: Duration = Duration::from_secs(60);
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
 const ATTRIBUTES_KNOWN_FOR: Duration = Duration::from_secs(60);
 const DEV_SERVER: &str = "this home's dev server";
-
-pub fn joins_a_cluster() -> bool {
-    env("TEMPORAL_ADDRESS").or(env("TEMPORAL_PROFILE")).is_some()
-}
 
 fn on_loopback(port: u16) -> Result<url::Url> {
     Ok(format!("http://127.0.0.1:{port}").parse()?)
@@ -56,7 +56,8 @@ pub struct Temporal {
     pub address: String,
     pub namespace: String,
     dev_port: Option<u16>,
-    outage: Arc<watch::Sender<Option<String>>>,
+    /// Why Temporal cannot be reached, or None while it can.
+    pub(super) outage: Arc<watch::Sender<Option<String>>>,
     /// Whether the namespace has the search attributes, and when that was found.
     attributes: Arc<Mutex<Option<(bool, Instant)>>>,
 }
@@ -114,7 +115,8 @@ impl Temporal {
                 rustix::system::uname().nodename().to_string_lossy()
             ),
         };
-        let (client, outage) = (Client::new(connection, options)?, Arc::new(watch::Sender::new(None)));
+        let client = Client::new(connection, options)?;
+        let outage = Arc::new(watch::Sender::new(None));
         let temporal = Self { client, address, namespace, dev_port, outage, attributes: Arc::default() };
         if dev_port.is_none() {
             pairing::refuse_foreign_runs(&temporal, store).await?;
@@ -126,7 +128,7 @@ impl Temporal {
         Ok(temporal)
     }
 
-    /// Asked by a query, since Temporal Cloud does not let a worker list them.
+    /// Whether the namespace has the search attributes. A query finds that out, since Temporal Cloud does not let a worker list them.
     pub async fn has_attributes(&self) -> bool {
         let mut known = self.attributes.lock().await;
         if known.is_none_or(|(_, found_at)| found_at.elapsed() > ATTRIBUTES_KNOWN_FOR) {
@@ -138,9 +140,9 @@ impl Temporal {
         known.is_some_and(|(has, _)| has)
     }
 
-    /// The ids of the first workflows that fit.
+    /// Returns the ids of the first workflows that match.
     pub(super) async fn list(&self, query: String, page_size: i32) -> Result<Vec<String>, Status> {
-        let request = limited(ListWorkflowExecutionsRequest {
+        let request = with_timeout(ListWorkflowExecutionsRequest {
             namespace: self.namespace.clone(),
             query,
             page_size,
@@ -161,13 +163,8 @@ impl Temporal {
         self.dev_port.is_some()
     }
 
-    /// Why Temporal cannot be reached, whenever that changes.
-    pub fn outages(&self) -> watch::Receiver<Option<String>> {
-        self.outage.subscribe()
-    }
-
     /// Restarts a dev server that has died, and notices outages.
-    pub async fn look_after(self, home: Home) -> Result<()> {
+    pub async fn supervise(self, home: Home) -> Result<()> {
         loop {
             sleep(Duration::from_millis(500)).await;
             if let Some(port) = self.dev_port
@@ -181,7 +178,7 @@ impl Temporal {
                 .client
                 .connection()
                 .workflow_service()
-                .get_system_info(limited(GetSystemInfoRequest::default()))
+                .get_system_info(with_timeout(GetSystemInfoRequest::default()))
                 .await;
             let outage = answer.is_err().then(|| format!("cannot reach Temporal at {}", self.address));
             if *self.outage.borrow() != outage {
@@ -191,10 +188,10 @@ impl Temporal {
         }
     }
 
-    /// None if Temporal has no such workflow.
+    /// Returns None if Temporal has no such workflow.
     pub async fn describe(&self, workflow: impl ToString) -> Result<Option<DescribeWorkflowExecutionResponse>, Status> {
         let execution = Some(WorkflowExecution { workflow_id: workflow.to_string(), run_id: String::new() });
-        let request = limited(DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution });
+        let request = with_timeout(DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution });
         match self.client.connection().workflow_service().describe_workflow_execution(request).await {
             Ok(description) => Ok(Some(description.into_inner())),
             Err(status) if proves_absence(&status) => Ok(None),
@@ -208,7 +205,7 @@ impl Temporal {
         Ok(info.is_some_and(|info| info.close_time.is_none()))
     }
 
-    /// Of each execution that Temporal still has, oldest first.
+    /// Returns the history of each execution that Temporal still has, oldest first.
     pub async fn histories(&self, run: RunId) -> Result<Vec<History>, Status> {
         let mut histories = Vec::new();
         let mut execution = String::new();
@@ -236,9 +233,10 @@ impl Temporal {
             execution: Some(WorkflowExecution { workflow_id: run.to_string(), run_id: execution }),
             ..Default::default()
         };
-        let (mut service, mut events) = (self.client.connection().workflow_service(), Vec::new());
+        let mut service = self.client.connection().workflow_service();
+        let mut events = Vec::new();
         loop {
-            let page = service.get_workflow_execution_history(limited(request.clone())).await?.into_inner();
+            let page = service.get_workflow_execution_history(with_timeout(request.clone())).await?.into_inner();
             events.extend(page.history.unwrap_or_default().events);
             if page.next_page_token.is_empty() {
                 return Ok(History { events });
@@ -267,16 +265,16 @@ pub(super) fn payload(value: &impl serde::Serialize) -> Payload {
     Payload { metadata, data: abide_api::to_json(value).into(), ..Default::default() }
 }
 
-pub(super) fn limited<T>(message: T) -> Request<T> {
+pub(super) fn with_timeout<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.set_timeout(REQUEST_LIMIT);
     request
 }
 
-/// Gives the namespace's id too, which is the same under any address.
+/// Returns the namespace's id too, which is the same under any address.
 async fn reach(options: ConnectionOptions, namespace: &str) -> Result<(Connection, String)> {
     let connection = Connection::connect(options).await?;
-    let request = limited(DescribeNamespaceRequest { namespace: namespace.to_owned(), ..Default::default() });
+    let request = with_timeout(DescribeNamespaceRequest { namespace: namespace.to_owned(), ..Default::default() });
     let described =
         connection.workflow_service().describe_namespace(request).await.map_err(|status| match status.code() {
             Code::NotFound => anyhow!("it has no namespace `{namespace}` (TEMPORAL_NAMESPACE)"),

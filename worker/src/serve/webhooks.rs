@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use abide_channel::{Incoming, Line, Rejection};
+use abide_runs::Runs;
 use abide_store::{Channel, Store};
 use anyhow::{Context, Result};
 use axum::{
@@ -16,10 +17,8 @@ use axum::{
 use jiff::Timestamp;
 use tokio::net::TcpListener;
 
-use crate::api::Api;
-
 /// The most that WhatsApp sends.
-const MOST_BYTES: usize = 3 << 20;
+const MAX_BODY_BYTES: usize = 3 << 20;
 
 pub struct Listener {
     listener: TcpListener,
@@ -27,10 +26,10 @@ pub struct Listener {
 }
 
 /// Both providers try again after any answer but a success.
-enum Refusal {
-    Absent,
+enum WebhookError {
+    NoSuchChannel,
     Rejected(Rejection),
-    Later(String),
+    TryLater(String),
 }
 
 impl Listener {
@@ -42,40 +41,46 @@ impl Listener {
         Ok(Some(Self { url: format!("http://{}", listener.local_addr()?), listener }))
     }
 
-    pub async fn serve(self, api: Api) -> Result<()> {
+    pub async fn serve(self, runs: Runs) -> Result<()> {
         let routes = Router::new().route("/channels/{org}/{name}", get(subscribe).post(receive));
-        Ok(axum::serve(self.listener, routes.layer(DefaultBodyLimit::max(MOST_BYTES)).with_state(api)).await?)
+        Ok(axum::serve(self.listener, routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(runs)).await?)
     }
 }
 
 async fn subscribe(
-    State(api): State<Api>,
+    State(runs): State<Runs>,
     Path((org, name)): Path<(String, String)>,
     RawQuery(query): RawQuery,
 ) -> Response {
     let echo = async {
-        Ok(line(&api.store, &named(&api.store, &org, &name).await?).await?.subscribe(&query.unwrap_or_default())?)
+        Ok(line(&runs.store, &find_channel(&runs.store, &org, &name).await?)
+            .await?
+            .subscribe(&query.unwrap_or_default())?)
     };
     respond(&name, echo.await)
 }
 
 async fn receive(
-    State(api): State<Api>,
+    State(runs): State<Runs>,
     Path((org, name)): Path<(String, String)>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    respond(&name, take(&api, &org, &name, &headers, &body).await)
+    respond(&name, accept(&runs, &org, &name, &headers, &body).await)
 }
 
-/// It answers once the runs are in the store. Gives what to echo.
-async fn take(api: &Api, org: &str, name: &str, headers: &HeaderMap, body: &[u8]) -> Result<String, Refusal> {
-    let (store, now) = (&api.store, Timestamp::now());
-    let channel = named(store, org, name).await?;
+/// Returns what to echo, once the runs are in the store.
+async fn accept(runs: &Runs, org: &str, name: &str, headers: &HeaderMap, body: &[u8]) -> Result<String, WebhookError> {
+    let store = &runs.store;
+    let now = Timestamp::now();
+    let channel = find_channel(store, org, name).await?;
     let incoming = line(store, &channel).await?.receive(headers, body, now)?;
     let number = |channel: &Channel| channel.spec.whatsapp.as_ref().map(|whatsapp| whatsapp.phone_number_id.clone());
     let is_whatsapp = channel.spec.whatsapp.is_some();
-    let mut numbers = BTreeSet::from_iter(number(&channel).filter(|_| channel.spec.enabled));
+    let mut numbers = BTreeSet::new();
+    if channel.spec.enabled {
+        numbers.extend(number(&channel));
+    }
     let mut batches = vec![(channel, incoming)];
     // Whatever has to wait holds up no other message.
     let mut answer = Ok(String::new());
@@ -100,9 +105,12 @@ async fn take(api: &Api, org: &str, name: &str, headers: &HeaderMap, body: &[u8]
                     store.follow_address_change(org, &change).await.map_err(|error| error.to_string())
                 }
                 _ if !channel.spec.enabled => Ok(()),
-                Incoming::Message(message) => api.hear(&channel, message).await,
+                Incoming::Message(message) => {
+                    runs.start_for_message(&channel, message).await.map_err(|error| error.to_string())
+                }
                 Incoming::Undelivered(report) => {
-                    let (run, why) = (report.run, &report.reason);
+                    let run = report.run;
+                    let why = &report.reason;
                     tracing::warn!(%run, channel = channel.slug, why, "WhatsApp has not delivered a message");
                     match store.note_undelivered(&channel, &report).await {
                         Ok(()) | Err(abide_store::Error::NotFound(_)) => Ok(()),
@@ -111,41 +119,41 @@ async fn take(api: &Api, org: &str, name: &str, headers: &HeaderMap, body: &[u8]
                 }
             };
             if let Err(why) = taken {
-                answer = Err(Refusal::Later(why));
+                answer = Err(WebhookError::TryLater(why));
             }
         }
     }
     answer
 }
 
-async fn named(store: &Store, org: &str, name: &str) -> Result<Channel, Refusal> {
-    store.channel(org, name).await?.filter(|channel| channel.slug == name).ok_or(Refusal::Absent)
+async fn find_channel(store: &Store, org: &str, name: &str) -> Result<Channel, WebhookError> {
+    store.channel(org, name).await?.filter(|channel| channel.slug == name).ok_or(WebhookError::NoSuchChannel)
 }
 
-async fn line(store: &Store, channel: &Channel) -> Result<Line, Refusal> {
+async fn line(store: &Store, channel: &Channel) -> Result<Line, WebhookError> {
     Ok(Line::new(channel.spec.clone(), store.credentials(channel).await?))
 }
 
-fn respond(channel: &str, answer: Result<String, Refusal>) -> Response {
+fn respond(channel: &str, answer: Result<String, WebhookError>) -> Response {
     let (status, why) = match answer {
         Ok(echo) => return ([("x-content-type-options", "nosniff")], echo).into_response(),
-        Err(Refusal::Absent) => return StatusCode::NOT_FOUND.into_response(),
-        Err(Refusal::Rejected(Rejection::Unsigned(why))) => (StatusCode::UNAUTHORIZED, why),
-        Err(Refusal::Rejected(Rejection::Malformed)) => (StatusCode::BAD_REQUEST, "it is not JSON".into()),
-        Err(Refusal::Later(why)) => (StatusCode::SERVICE_UNAVAILABLE, why),
+        Err(WebhookError::NoSuchChannel) => return StatusCode::NOT_FOUND.into_response(),
+        Err(WebhookError::Rejected(Rejection::Unsigned(why))) => (StatusCode::UNAUTHORIZED, why),
+        Err(WebhookError::Rejected(Rejection::Malformed)) => (StatusCode::BAD_REQUEST, "it is not JSON".into()),
+        Err(WebhookError::TryLater(why)) => (StatusCode::SERVICE_UNAVAILABLE, why),
     };
     tracing::warn!(channel, why, "a webhook was refused");
     status.into_response()
 }
 
-impl From<Rejection> for Refusal {
+impl From<Rejection> for WebhookError {
     fn from(rejection: Rejection) -> Self {
         Self::Rejected(rejection)
     }
 }
 
-impl From<abide_store::Error> for Refusal {
+impl From<abide_store::Error> for WebhookError {
     fn from(error: abide_store::Error) -> Self {
-        Self::Later(error.to_string())
+        Self::TryLater(error.to_string())
     }
 }

@@ -14,21 +14,21 @@ use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tokio_util::io::ReaderStream;
 use tonic::Status;
 
-use crate::api::{Api, Refusal, Result};
+use crate::{Api, HandlerError, Result};
 
 const PIECE_BYTES: usize = 1 << 20;
 
 impl Api {
-    pub(in crate::api) async fn overwritten_files(
+    pub(crate) async fn overwritten_files(
         &self,
         request: GetOverwrittenFilesRequest,
     ) -> Result<BoxStream<'static, Result<GetOverwrittenFilesResponse, Status>>> {
         let run = self.store.find_run(request.org.as_str(), &request.run).await?;
-        self.complete_snapshot(run).await?;
-        let (changes, set) = self.changes(run).await?;
+        self.runs.complete_snapshot(run).await?;
+        let (changes, set) = self.runs.changes(run).await?;
         let mut files = saved_files::list(&self.store, run, &changes, set.as_ref()).await?;
-        if let Some(stray) = request.paths.iter().find(|path| !files.iter().any(|file| is_under(file, path))) {
-            return Err(Status::not_found(format!("run {} has kept no version of `{stray}`", short(run))).into());
+        if let Some(unknown) = request.paths.iter().find(|path| !files.iter().any(|file| is_under(file, path))) {
+            return Err(Status::not_found(format!("run {} has kept no version of `{unknown}`", short(run))).into());
         }
         files.retain(|file| request.paths.is_empty() || request.paths.iter().any(|path| is_under(file, path)));
 
@@ -46,7 +46,7 @@ impl Api {
                     }
                 };
                 let content = saved_files::content(&store, &request.org, leaf).await;
-                let content = content.map_err(|error| Status::from(Refusal::from(error)))?;
+                let content = content.map_err(|error| Status::from(HandlerError::from(abide_runs::Error::from(error))))?;
                 yield Part::File(File { path, mode, link_target });
                 let mut pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(content), PIECE_BYTES);
                 while let Some(piece) = pieces.next().await {

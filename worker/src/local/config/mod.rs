@@ -1,5 +1,9 @@
 //! `config.toml` and `models.toml` in the home, or where `ABIDE_CONFIG` says. A worker reads them when it starts.
 
+mod api;
+mod console;
+mod sandboxes;
+
 use std::{
     collections::BTreeMap,
     net::SocketAddr,
@@ -18,11 +22,11 @@ use abide_store::Store;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-use super::{
-    ConsoleConfig,
-    listeners::ApiConfig,
+use self::{
+    api::ApiConfig,
     sandboxes::{Kind, SandboxConfig},
 };
+pub use self::{api::BoundApi, console::ConsoleConfig};
 use crate::{env, local::home::Home};
 
 #[derive(Default, Deserialize)]
@@ -48,7 +52,7 @@ pub struct Config {
     temporal_ui: Option<String>,
     pub metrics_listen: Option<SocketAddr>,
     sandbox: Option<SandboxConfig>,
-    /// With `{run}` for the id.
+    /// In it, `{run}` stands for the run's id.
     pub run_url: Option<String>,
 }
 
@@ -110,12 +114,12 @@ impl Config {
         Duration::from_secs(self.drain_seconds.map_or(30, |seconds| seconds.get().into()))
     }
 
-    /// In activities.
+    /// Returns after how many activities the SDK's workers are replaced.
     pub fn renewal(&self) -> u32 {
         self.renew_pollers_after.map_or(5_000, NonZeroU32::get)
     }
 
-    /// With `${NAME}` filled in from the worker's environment.
+    /// Returns the worker's notification target, with `${NAME}` filled in from the worker's environment.
     pub fn notify(&self) -> Result<Option<Notify>> {
         let Some(notify) = &self.notify else { return Ok(None) };
         let used: Vec<_> = notify.templates().flat_map(|template| placeholders(template)).collect();
@@ -189,7 +193,7 @@ impl Config {
     }
 }
 
-/// That of `config.toml`.
+/// Returns the folder of `config.toml`.
 fn folder(home: &Home) -> PathBuf {
     env("ABIDE_CONFIG").and_then(|file| Path::new(&file).parent().map(Into::into)).unwrap_or(home.path().into())
 }

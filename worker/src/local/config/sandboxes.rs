@@ -20,7 +20,7 @@ use crate::{dial, env, local::home::Home};
 #[serde(deny_unknown_fields)]
 pub struct SandboxConfig {
     pub driver: Kind,
-    /// Where sandboxes dial. Commas stand between several.
+    /// The addresses that sandboxes connect to, separated by commas.
     address: Option<String>,
     ca_file: Option<PathBuf>,
     image: Option<String>,
@@ -67,8 +67,8 @@ impl SandboxConfig {
                 let kubernetes = Kubernetes::connect(self.namespace.clone(), container()?).await;
                 let mut kubernetes =
                     kubernetes.context("the sandboxes' cluster is not known; run in a pod, or set KUBECONFIG")?;
-                (kubernetes.storage_class, kubernetes.runtime_class) =
-                    (self.storage_class.clone(), self.runtime_class.clone());
+                kubernetes.storage_class.clone_from(&self.storage_class);
+                kubernetes.runtime_class.clone_from(&self.runtime_class);
                 kubernetes.pull_secret.clone_from(&self.pull_secret);
                 Box::new(kubernetes)
             }

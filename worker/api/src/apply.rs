@@ -1,0 +1,73 @@
+//! Reads the files of an `Apply` request, checks that the caller may apply them, and audits what has changed.
+
+use std::collections::BTreeMap;
+
+use abide_api::{Applied, ApplyRequest, ApplyResponse};
+use abide_documents::{API_VERSION, Document, Spec, plugin::RESERVED_LABELS};
+use abide_proto::{access::Permission, workspace::is_secret};
+use abide_runs::{ApplyOutcome, DocumentBatch};
+use abide_store::Resource;
+use serde_json::json;
+
+use super::{Api, Result};
+
+pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyResponse> {
+    let bearer = &api.bearer;
+    let org = request.org.as_str();
+    let mut batch = DocumentBatch::default();
+    let files =
+        request.files.iter().map(|file| (abide_documents::read(&file.name, &file.content), file.folder.as_str()));
+    // A skill has no path that could be relative, so it is the same from whichever folder it comes.
+    for (reading, folder) in files.chain(request.skills.iter().map(|skill| (skill.read(), ""))) {
+        batch.folders.extend(reading.documents.iter().map(|_| folder.to_owned()));
+        batch.documents.extend(reading.documents);
+        batch.errors.extend(reading.errors);
+        batch.warnings.extend(reading.warnings);
+    }
+    let skill_files = request.skills.into_iter().flat_map(|skill| skill.files);
+    batch.blobs = skill_files.filter(|file| !is_secret(&file.path)).map(|file| file.content).collect();
+    for Document { metadata, .. } in batch.documents.iter().map(|located| &located.document) {
+        bearer.require_org(metadata.org.as_deref().unwrap_or(org))?;
+        if let Some(label) = metadata.labels.keys().find(|label| label.starts_with(RESERVED_LABELS)) {
+            bearer.require(Permission::ReservedLabels, &format!("the label `{label}` of `{}`", metadata.slug))?;
+        }
+    }
+
+    let receives_webhooks = api.worker.receives_webhooks();
+    let ApplyOutcome { applied, diagnostics } = api.runs.apply(org, batch, &bearer.name, receives_webhooks).await?;
+
+    let mut changes_by_org = BTreeMap::<_, Vec<_>>::new();
+    for resource in &applied {
+        let change = format!("{} {} {} (version {})", resource.kind, resource.slug, resource.change, resource.version);
+        changes_by_org.entry(resource.org.as_str()).or_default().push(change);
+    }
+    bearer.set_audit_subject(
+        changes_by_org.remove(org).map_or("nothing in this organisation".into(), |changes| changes.join(", ")),
+    );
+    // Only the owner can apply to other organisations.
+    for (other, changes) in changes_by_org {
+        let entry = api.store.audit(other, &bearer.name, None, "Apply", &changes.join(", ")).await?;
+        api.store.conclude_audit(entry, "done", None).await?;
+    }
+    let applied = applied.into_iter().map(|applied| Applied {
+        org: applied.org,
+        kind: applied.kind.to_string(),
+        slug: applied.slug,
+        id: applied.id,
+        version: applied.version,
+        change: applied.change.to_string(),
+    });
+    Ok(ApplyResponse { applied: applied.collect(), diagnostics: diagnostics.into_iter().map(Into::into).collect() })
+}
+
+/// Returns the resource as a document that can be applied again.
+pub(super) fn as_applied(Resource { id, version, mut document, .. }: Resource) -> String {
+    document.metadata.id = Some(id);
+    document.metadata.version = Some(version.into());
+    if let Spec::Skill(skill) = &document.spec {
+        document.metadata.annotations.insert("digest".into(), skill.digest().to_string());
+    }
+    let fields = json!(document);
+    json!({"apiVersion": API_VERSION, "kind": fields["kind"], "metadata": fields["metadata"], "spec": fields["spec"]})
+        .to_string()
+}
