@@ -17,9 +17,9 @@ use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
 use crate::{
-    Activities, Interruption, Owner, channels, discovery, dsl, file_review, launcher, llm_call,
+    Activities, Interruption, Owner, channels, discovery, dsl, file_review, llm_call,
     llm_call::models,
-    plugin_push,
+    new_runs, plugin_push,
     restored_store::{before_model_call, before_task, before_tool_call, require_progress},
     run_workflow, set_up, tool_call,
 };
@@ -121,7 +121,7 @@ impl Activities {
     ) -> Result<Outcome<()>, ActivityError> {
         // Temporal puts the time into the workflow's id.
         let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
-        self.attempt(&ctx, Owner::Schedule(resource), launcher::on_schedule(&self.0, resource, occasion)).await
+        self.attempt(&ctx, Owner::Schedule(resource), new_runs::on_schedule(&self.0, resource, occasion)).await
     }
 
     #[activity(definition = abide_contract::SendDelivery)]

@@ -80,3 +80,12 @@ fn front_ends_touch_neither_the_store_nor_temporal() {
         );
     }
 }
+
+#[test]
+fn the_use_cases_know_neither_grpc_nor_temporal_and_the_api_does_not_know_the_worker() {
+    let forbidden = ["tonic", "temporalio", "abide-api", "abide-activities"];
+    for name in dependencies("activities/runs") {
+        assert!(!forbidden.iter().any(|prefix| name.starts_with(prefix)), "{name}");
+    }
+    assert!(!dependencies("worker/api").contains(&"abide".into()));
+}

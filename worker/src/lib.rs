@@ -1,6 +1,5 @@
 //! The `abide` binary: the worker with its API, the command line, and the local stack.
 
-mod api;
 mod cli;
 mod demo;
 mod dial;

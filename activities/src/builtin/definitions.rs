@@ -134,7 +134,7 @@ fn definition(tool: Builtin, pin: &RunSpec) -> ToolDefinition {
             &["name"],
         ),
         Task => {
-            let helpers = super::delegation::helpers(pin);
+            let helpers = abide_runs::available_sub_agents(pin);
             let about: Vec<_> =
                 helpers.iter().map(|helper| format!("{}: {}", helper.name, helper.description)).collect();
             let names: Vec<_> = helpers.iter().map(|helper| &helper.name).collect();

@@ -2,17 +2,16 @@
 
 use abide_contract::CallProgress;
 use abide_dispatch::admit;
-use abide_documents::Kind;
 use abide_peers::{Ask, Awaited, Exchange, LONGEST_AGENT_WAIT, Party, PeerError, PeerErrorCode, PeerTool};
 use abide_proto::{run::CallOutcome, tool::ToolResult};
 use abide_rules::plan::{PlannedTool, RunSpec};
-use abide_store::{Call, Error, NewRun, Parent, PeerActor};
+use abide_store::{Call, Error, PeerActor};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
 use super::desk::{PeerRequestHandler, Reach};
-use crate::{Interruption, Order, Result, Services, context::RunContext};
+use crate::{Interruption, Result, Services, context::RunContext};
 
 /// Of one run, at a time.
 const MAX_SESSIONS: i64 = 16;
@@ -106,7 +105,7 @@ impl Exchange for Line<'_> {
 
 /// A child with its own agent's tools and workspace. `--approve-all` does not reach it, since a model has chosen it.
 async fn create(services: &Services, context: &RunContext, call: &Call) -> Result<Value, Setback> {
-    let (store, parent, key) = (&services.store, &context.pin, format!("{}/{:04}", call.id.step, call.id.index));
+    let (store, parent, key) = (&services.store, context.as_parent(), format!("{}/{:04}", call.id.step, call.id.index));
     let given = |name: &str| call.arguments[name].as_str().map(str::to_owned);
     let child = match store.child(context.run, &key).await? {
         Some(child) => child,
@@ -116,28 +115,13 @@ async fn create(services: &Services, context: &RunContext, call: &Call) -> Resul
                 .into());
         }
         None => {
-            let order = Order {
-                org: context.org.clone(),
-                kind: Some(Kind::Agent),
-                name: given("agent").unwrap_or_default(),
-                input: Some(call.arguments["message"].clone()),
-                environments: parent.environments.clone(),
-                values: context.variables.for_children().into_iter().chain(context.variables.agent.clone()).collect(),
-                by: format!("the agent {}", parent.agent.slug),
-                ..Order::default()
-            };
-            let prepared = services.prepare(order).await.map_err(Setback::Interruption)?;
-            let mut new = prepared.map_err(|why| PeerErrorCode::Refused.because(why))?;
-            // A stranger on a channel has been given this one agent to talk to.
-            if context.caller.sender().is_some() && new.pin.agent.slug != parent.agent.slug {
-                return Err(PeerErrorCode::Refused
-                    .because("a run for a channel's sender can start no agent but its own")
-                    .into());
+            let agent = given("agent").unwrap_or_default();
+            let message = call.arguments["message"].clone();
+            match services.runs.start_peer(parent, &context.caller, key, &agent, message, given("name")).await {
+                Ok(child) => child,
+                Err(abide_runs::Error::Store(error)) => return Err(error.into()),
+                Err(refusal) => return Err(PeerErrorCode::Refused.because(refusal.to_string()).into()),
             }
-            new.variables.inherit(&context.variables);
-            new.pin.unattended |= parent.unattended;
-            let parent = Some(Parent { run: context.run, key, task: None, is_sub_agent: false });
-            store.create_run(NewRun { parent, session_name: given("name"), notify: Vec::new(), ..new }).await?
         }
     };
     Ok(json!({"session": store.run(child).await?.session, "run": child}))
