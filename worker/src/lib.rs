@@ -1,15 +1,14 @@
 //! The `abide` binary: the serving worker, the local stack, and the commands that need either.
 
-mod api;
 mod autostart;
 mod commands;
 mod demo;
-
-pub mod history;
 mod local;
 mod serve;
+pub mod history;
 
-use abide_cli::{address as dial, env};
+use abide_cli::address as dial;
+use abide_cli::env;
 pub use local::install::temporal_program;
 
 /// glibc's allocator is slower, and holds on to hundreds of megabytes once long runs have fragmented it.

@@ -1,0 +1,144 @@
+//! Checks a document against what its organisation has in the store.
+
+use std::collections::BTreeSet;
+
+use abide_documents::{
+    Diagnostic, Document, Kind, Located, Severity, Spec, default_skills,
+    variables::{Providers, Variables, missing},
+};
+use abide_proto::{
+    names::{did_you_mean, slugify},
+    placeholders::Values,
+};
+use abide_store::Store;
+
+use crate::Result;
+
+/// Whoever names a digest can read its content, so a document may name only what has come with it, or what its organisation has already.
+pub(super) async fn foreign_content(
+    store: &Store,
+    org: &str,
+    located: &Located,
+    uploaded: &BTreeSet<String>,
+) -> Result<Option<Diagnostic>> {
+    let skill = if let Spec::Skill(skill) = &located.document.spec { Some(skill) } else { None };
+    let packages = [
+        ("/metadata/labels", located.document.package().map(|digest| digest.to_string())),
+        ("/spec/package", skill.and_then(|skill| Some(skill.package.as_ref()?.digest.clone()))),
+    ];
+    for (at, package) in packages {
+        if let Some(package) = package
+            && !store.has_package(org, &package).await?
+        {
+            return Ok(Some(located.diagnose(
+                Severity::Error,
+                at,
+                "no plugin of this organisation has these files; push the plugin".into(),
+            )));
+        }
+    }
+    let mut wanted: BTreeSet<_> = skill
+        .iter()
+        .flat_map(|skill| skill.files.values())
+        .map(|file| &file.sha256)
+        .filter(|sha256| !uploaded.contains(*sha256))
+        .collect();
+    if !wanted.is_empty() {
+        for resource in store.resources(org, Kind::Skill).await? {
+            for document in store.versions(&resource).await? {
+                let Spec::Skill(known) = document.spec else { continue };
+                known.files.values().for_each(|file| _ = wanted.remove(&file.sha256));
+            }
+        }
+    }
+    let message = "this organisation does not have these files; apply the skill's folder".into();
+    Ok((!wanted.is_empty()).then(|| located.diagnose(Severity::Error, "/spec/files", message)))
+}
+
+/// Refuses a schedule whose runs would lack a required variable, since nobody is there to give it.
+pub(super) async fn missing_scheduled_values(
+    store: &Store,
+    org: &str,
+    batch: &[Located],
+    located: &Located,
+) -> Result<Option<Diagnostic>> {
+    let Some(schedule) = located.document.timetable() else { return Ok(None) };
+    let find = async |kind: Kind, name: &str| -> Result<Option<Spec>> {
+        let is_it = |new: &&Document| {
+            new.kind() == kind
+                && new.metadata.slug == slugify(name)
+                && new.metadata.org.as_deref().is_none_or(|own| own == org)
+        };
+        Ok(match batch.iter().map(|located| &located.document).find(is_it) {
+            Some(new) => Some(new.spec.clone()),
+            None => store
+                .find_resource(org, kind, name)
+                .await?
+                .map(|old| store.reveal(&old))
+                .transpose()?
+                .map(|old| old.spec),
+        })
+    };
+    let mut given = Values::new();
+    let mut target = None;
+    let mut servers = Vec::new();
+    if let Some(name) = &schedule.environment {
+        let Some(Spec::Environment(environment)) = find(Kind::Environment, name).await? else {
+            return Ok(Some(located.diagnose(
+                Severity::Error,
+                "/spec/environment",
+                format!("there is no Environment `{name}`; apply it first"),
+            )));
+        };
+        given.extend(environment.data.into_keys().map(|key| (key, "given".into())));
+    }
+    for kind in schedule.target_kinds() {
+        target = target.or(find(kind, &schedule.target.slug).await?.and_then(|spec| spec.as_agent()));
+    }
+    let Some(target) = target else { return Ok(None) };
+    for usage in target.mcp_server_usages.iter().filter(|usage| !usage.optional) {
+        if let Some(Spec::McpServer(server)) = find(Kind::McpServer, &usage.slug()).await? {
+            servers.push((usage.slug(), server));
+        }
+    }
+    let declared = servers.iter().map(|(slug, server)| (slug.as_str(), &server.env));
+    let variables = Variables::resolve(&target.env, declared, &[], &given, &Providers::default());
+    let of_servers = servers.iter().flat_map(|(slug, server)| server.missing(&variables.servers[slug]));
+    let lacking: BTreeSet<_> = missing(&target.env, &variables.agent).into_iter().chain(of_servers).collect();
+    let (at, fix) = match located.document.kind() {
+        Kind::Schedule => ("/spec/target", "name an Environment that has it in `environment`"),
+        _ => ("/spec/schedule", "give it a `default`, or write a Schedule document with an `environment`"),
+    };
+    Ok(lacking.first().map(|key| {
+        located.diagnose(Severity::Error, at, format!("a scheduled run would have no value for `{key}`; {fix}"))
+    }))
+}
+
+pub(super) async fn absent_references(store: &Store, org: &str, located: &Located) -> Result<Vec<Diagnostic>> {
+    let mut warnings = Vec::new();
+    for (kinds, reference, at) in located.document.spec.references() {
+        let slug = slugify(&reference.slug);
+        let mut exists = kinds == [Kind::Skill] && default_skills().contains_key(&slug);
+        for kind in &kinds {
+            exists |= store.find_resource(org, *kind, &slug).await?.is_some();
+        }
+        let message = if !reference.is_within(org) {
+            format!(
+                "a reference cannot reach into another organisation; apply `{slug}` in `{org}`, and remove `org` here"
+            )
+        } else if exists {
+            continue;
+        } else {
+            let known = store.resources(org, kinds[0]).await?;
+            let user = located.document.kind().to_string().to_lowercase().replace("agentchannel", "channel");
+            let hint = did_you_mean(&slug, known.iter().map(|known| known.document.metadata.slug.as_str()));
+            let kinds = kinds.iter().map(Kind::to_string).collect::<Vec<_>>().join(" or ");
+            format!(
+                "there is no {kinds} `{slug}` in the organisation `{org}`{}",
+                hint.unwrap_or(format!("; apply it before running this {user}"))
+            )
+        };
+        warnings.push(located.diagnose(Severity::Warning, &format!("/spec{at}"), message));
+    }
+    Ok(warnings)
+}

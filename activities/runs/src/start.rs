@@ -1,0 +1,167 @@
+//! Starts the run that a person asks for: in a new session, in one that goes on, or as a fork.
+
+use abide_documents::{Kind, run_inputs::RunInputs};
+use abide_proto::{
+    id::{Digest, RunId, SessionId},
+    message::{Part, Role, clip, text_of},
+    placeholders::Values,
+};
+use abide_rules::{plan::RunSpec, value_origins::ValueOrigins};
+use abide_store::{Fork, NewRun};
+use serde_json::Value;
+
+use crate::{Error, GivenValues, RequestedInputs, Result, Runs, inputs::inputs_of_fork, prepare::RunOptions};
+
+const MAX_CONTEXT_CHARS: usize = 12_000;
+
+pub struct StartRequest {
+    pub org: String,
+    /// The name of an agent or a workflow.
+    pub name: String,
+    pub conversation: Conversation,
+    /// The caller's id for the request, and a digest of its input. Repeating both returns the same run.
+    pub idempotency_key: Option<(String, Digest)>,
+    pub message: Option<String>,
+    pub model: Option<String>,
+    pub values: GivenValues,
+    pub inputs: RequestedInputs,
+    pub approve_all: bool,
+    pub unattended: bool,
+    pub session_name: Option<String>,
+    pub session_metadata: Values,
+    /// A prefix of the id of a run or a session, whose messages the new session is told of.
+    pub context_from: Option<String>,
+    pub by: String,
+}
+
+/// The conversation that a run belongs to.
+pub enum Conversation {
+    /// Without a `kind`, the run is of whichever agent or workflow has the name.
+    New {
+        kind: Option<Kind>,
+    },
+    Continued(SessionId),
+    Forked(Fork),
+}
+
+/// What a run takes over from the earlier runs of its conversation.
+#[derive(Default)]
+struct CarriedOver {
+    inputs: RunInputs,
+    model: Option<String>,
+    value_origins: Option<ValueOrigins>,
+}
+
+impl Runs {
+    pub async fn start(&self, request: StartRequest) -> Result<RunId> {
+        let org = request.org.as_str();
+        // This comes before any document is looked up, since the agent may be gone by now.
+        if let Some(key) = &request.idempotency_key
+            && let Some(run) = self.store.requested(org, key).await?
+        {
+            return Ok(run);
+        }
+
+        let (kind, carried_over) = match &request.conversation {
+            Conversation::New { kind } => (*kind, CarriedOver::default()),
+            Conversation::Continued(session) => (Some(Kind::Agent), self.carry_over_from_session(*session).await?),
+            Conversation::Forked(fork) => (Some(Kind::Agent), self.carry_over_to_fork(fork.of).await?),
+        };
+        let resource = self.find_runnable(org, kind, &request.name).await?;
+        let is_workflow = resource.document.kind() == Kind::Workflow;
+        let has_message = request.message.is_some();
+        let input = request
+            .message
+            .map(|text| if is_workflow && let Ok(json) = text.parse::<Value>() { json } else { Value::String(text) });
+        let options = RunOptions {
+            by: request.by,
+            input,
+            model: request.model.or(carried_over.model),
+            values: request.values,
+            inputs: self.resolve_inputs(&request.inputs, carried_over.inputs).await?,
+            approve_all: request.approve_all,
+            unattended: request.unattended,
+            earlier_values: carried_over.value_origins,
+            ..RunOptions::default()
+        };
+        let mut run = self.prepare(org, &resource, options).await?;
+
+        let RequestedInputs { attachments, skills, plan_mode, .. } = &request.inputs;
+        if is_workflow
+            && (request.context_from.is_some() || *plan_mode || !attachments.is_empty() || !skills.is_empty())
+        {
+            return Err(Error::invalid(
+                "--attach, --skill, --plan and --context-from are for an agent; a workflow takes its input",
+            ));
+        }
+        match request.conversation {
+            Conversation::New { .. } => {}
+            Conversation::Continued(session) => run.session = Some(session),
+            Conversation::Forked(fork) => {
+                run.fork = Some(fork);
+                // Without a message, a fork goes on from where it was cut.
+                if !has_message {
+                    run.message.clear();
+                }
+            }
+        }
+        let context = match &request.context_from {
+            Some(prefix) => Some(self.context_from(org, prefix).await?),
+            None => None,
+        };
+        let run = NewRun {
+            request: request.idempotency_key,
+            images: attachments.iter().filter_map(|file| Part::image(&file.content)).collect(),
+            session_metadata: request.session_metadata,
+            session_name: request.session_name,
+            context,
+            ..run
+        };
+        Ok(self.store.create_run(run).await?)
+    }
+
+    async fn carry_over_from_session(&self, session: SessionId) -> Result<CarriedOver> {
+        let last = self.store.latest_pin(session).await?;
+        require_top_level_agent(&last, "continued")?;
+        let origins = self.store.session_value_origins(session, None, &last).await?;
+        let inputs = RunInputs { attachments: Vec::new(), ..last.setting };
+        Ok(CarriedOver { inputs, model: None, value_origins: Some(origins) })
+    }
+
+    async fn carry_over_to_fork(&self, forked: RunId) -> Result<CarriedOver> {
+        let source = self.store.pin(forked).await?;
+        require_top_level_agent(&source, "forked")?;
+        let session = self.store.run(forked).await?.session;
+        let origins = self.store.session_value_origins(session, Some(forked), &source).await?;
+        Ok(CarriedOver { inputs: inputs_of_fork(source.setting), model: source.model, value_origins: Some(origins) })
+    }
+
+    /// Returns what was said in a session, without its tool calls.
+    async fn context_from(&self, org: &str, session_or_run: &str) -> Result<String> {
+        let session = match self.store.find_run(org, session_or_run).await {
+            Err(abide_store::Error::NotFound(_)) => self.store.find_session(org, session_or_run).await?,
+            run => self.store.run(run?).await?.session,
+        };
+        let (summarised, mut context) = self.store.compaction(session).await?.unwrap_or_default();
+        for message in self.store.messages(session, summarised).await? {
+            match (&message.role, clip(text_of(&message.parts), MAX_CONTEXT_CHARS / 4)) {
+                (Role::User, text) => context += &format!("\nuser: {text}"),
+                (Role::Assistant { .. }, text) if !text.is_empty() => context += &format!("\nassistant: {text}"),
+                _ => {}
+            }
+        }
+        Ok(clip(context.trim().replace("</earlier_session>", ""), MAX_CONTEXT_CHARS))
+    }
+}
+
+/// `done` completes "the run cannot be …".
+pub(crate) fn require_top_level_agent(run_spec: &RunSpec, done: &str) -> Result<()> {
+    let whose = if run_spec.workflow.is_some() {
+        "a workflow"
+    } else if run_spec.depth > 0 {
+        "a sub-agent"
+    } else {
+        return Ok(());
+    };
+    Err(Error::refused(format!("the run of {whose} cannot be {done}; only an agent's own can")))
+}

@@ -1,0 +1,81 @@
+//! Lists plugins, and hands pushes and rollbacks to their workflow.
+
+use abide_api::{AwaitPushRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source};
+use abide_documents::plugin::{Options, Permissions, Report};
+use abide_proto::{
+    access::Permission,
+    id::{Digest, PushId},
+};
+use abide_store::{Origin, Push};
+use tonic::Status;
+
+use super::{Api, Result, parse};
+
+const SHORTEST_DIGEST: usize = 8;
+const MAX_ENTRY_BYTES: usize = 1 << 20;
+
+impl Api {
+    pub(super) async fn begin_push(&self, request: PushPluginRequest) -> Result<PushId> {
+        let PushPluginRequest { org, source, name, entry_json, prefix, dry_run } = request;
+        let (origin, zip) = match source {
+            Some(Source::Zip(zip))
+                if zip.len() <= abide_plugin::MAX_PACKED_BYTES
+                    && entry_json.iter().all(|json| json.len() <= MAX_ENTRY_BYTES) =>
+            {
+                let entry = entry_json
+                    .map(from_json)
+                    .transpose()
+                    .map_err(|_| Status::invalid_argument("the entry is not JSON"))?;
+                (Origin::Upload(Options { prefix, name, entry }), Some(zip))
+            }
+            Some(Source::Earlier(wanted)) => (self.find_version(&org, &name.unwrap_or_default(), &wanted).await?, None),
+            _ => {
+                return Err(Status::invalid_argument(
+                    "a push needs a zip of at most 100 MiB, and its entry may have 1 MiB",
+                )
+                .into());
+            }
+        };
+        let permissions = Permissions { writes_reserved_labels: self.bearer.may(Permission::ReservedLabels) };
+        let push = Push { org, origin, dry_run, by: self.bearer.name.clone(), permissions };
+        if let Some(zip) = &zip {
+            self.bearer.set_audit_subject(format!("a zip with the SHA-256 {}", Digest::of_bytes(zip)));
+        }
+        Ok(self.store.create_push(&push, zip).await?)
+    }
+
+    pub(super) async fn await_push(&self, request: AwaitPushRequest) -> Result<Report> {
+        let id = parse("push", &request.push)?;
+        Ok(self
+            .await_outcome(|| self.store.collect_push(request.org.as_str(), id))
+            .await?
+            .map_err(Status::failed_precondition)?)
+    }
+
+    pub(super) async fn plugins(&self, GetPluginsRequest { org, name }: GetPluginsRequest) -> Result<Vec<Report>> {
+        let names = match name {
+            Some(name) => vec![name],
+            None => self.store.plugin_names(&org).await?,
+        };
+        let mut reports = Vec::new();
+        for name in names {
+            reports.push(self.store.plugin(&org, &name).await?.1);
+        }
+        Ok(reports)
+    }
+
+    async fn find_version(&self, org: &str, name: &str, wanted: &str) -> Result<Origin> {
+        let (plugin, Report { versions, .. }) = self.store.plugin(org, name).await?;
+        let found = match wanted {
+            "" => versions.iter().skip_while(|version| !version.current).nth(1),
+            _ => versions.iter().find(|version| {
+                version.version.as_deref() == Some(wanted)
+                    || (wanted.len() >= SHORTEST_DIGEST && version.digest.as_str().starts_with(wanted))
+            }),
+        };
+        let which = if wanted.is_empty() { "earlier version".into() } else { format!("version `{wanted}`") };
+        let missing =
+            Status::not_found(format!("the plugin `{name}` has no {which}; `abide plugin show {name}` lists them"));
+        Ok(Origin::Version { plugin, number: found.ok_or(missing)?.number })
+    }
+}

@@ -1,0 +1,97 @@
+//! Streams a run: its stored events from a cursor, its state, and its text as it comes.
+
+use std::time::{Duration, Instant};
+
+use abide_api::{WatchRunRequest, WatchRunResponse, watch_run_response::Update};
+use abide_proto::event::View;
+use abide_store::{EVENTS_A_PAGE, Pulse};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use tonic::Status;
+
+use super::{Api, Result, parse, status};
+
+/// How soon a watcher whose token has been revoked is cut off.
+const CHECK_EVERY: Duration = Duration::from_secs(2);
+
+enum WakeReason {
+    Pulse(Pulse),
+    Outage,
+    Stopping,
+}
+
+pub(super) async fn watch(
+    api: Api,
+    request: WatchRunRequest,
+) -> Result<BoxStream<'static, Result<WatchRunResponse, Status>>> {
+    if api.stopping.is_cancelled() {
+        return Err(stopped().into());
+    }
+    let id = api.store.find_run(request.org.as_str(), &request.run).await?;
+    let view = request.view.as_deref().map(|view| parse::<View>("view", view)).transpose()?;
+    let end = request.before.map_or(u64::MAX, |before| before.saturating_sub(1));
+    let after = match request.last {
+        Some(last) => request.after.max(api.store.event_count(id).await?.min(end).saturating_sub(last.into())),
+        None => request.after,
+    };
+    let updates = async_stream::try_stream! {
+        let mut watch = api.store.watch(id);
+        let mut outages = api.temporal.outages();
+        let mut store_outages = api.activities.store_outages();
+        outages.mark_changed();
+        let mut cursor = after;
+        let mut last_sent = None;
+        let mut checked_at = Instant::now();
+        loop {
+            if checked_at.elapsed() > CHECK_EVERY {
+                checked_at = Instant::now();
+                if api.bearer.has_expired(&api.store).await.map_err(status)? {
+                    Err(Status::unauthenticated("the token is no longer in force"))?;
+                }
+            }
+            // The state is read first, so that all the events that led to it go out ahead of it.
+            let run = api.store.run(id).await.map_err(status)?;
+            while cursor < end && let Some(view) = view {
+                let page = api.store.events(id, cursor).await.map_err(status)?;
+                cursor = page.last().map_or(cursor, |last| last.seq);
+                for event in page.iter().filter(|event| event.seq <= end && view.shows(event)) {
+                    yield Update::EventJson(serde_json::to_string(event).expect("events serialise"));
+                }
+                if page.len() < EVENTS_A_PAGE {
+                    break;
+                }
+            }
+            let ended = run.state.is_final();
+            let summary = Some((run.state, run.waiting.clone(), run.stuck.clone()));
+            if summary != last_sent {
+                last_sent = summary;
+                yield Update::Run(run.into());
+            }
+            if ended || !request.follow {
+                break;
+            }
+            loop {
+                let wake = tokio::select! {
+                    pulse = watch.next() => WakeReason::Pulse(pulse),
+                    _ = outages.changed() => WakeReason::Outage,
+                    _ = store_outages.changed() => WakeReason::Outage,
+                    () = api.stopping.cancelled() => WakeReason::Stopping,
+                };
+                match wake {
+                    WakeReason::Pulse(Pulse::Changed) => break,
+                    WakeReason::Pulse(Pulse::Delta(delta)) => yield Update::Delta(delta.into()),
+                    WakeReason::Outage => {
+                        let outage = outages.borrow().clone().or(store_outages.borrow().clone());
+                        yield Update::Outage(outage.unwrap_or_default());
+                    }
+                    WakeReason::Stopping => Err(stopped())?,
+                }
+            }
+        }
+    };
+    Ok(updates.map_ok(|update| WatchRunResponse { update: Some(update) }).boxed())
+}
+
+/// It has a code of its own, so that a follower does not start again what somebody has just stopped.
+fn stopped() -> Status {
+    Status::aborted("the worker is stopping")
+}
