@@ -1,9 +1,6 @@
 //! Runs an agent against a recording, with the real policy and no real tool.
 
-use abide_dispatch::{
-    Evaluator, check_arguments, evaluate_rules,
-    policy::{Circumstances, judge},
-};
+use abide_dispatch::{Evaluator, check_arguments, evaluate_rules, mcp_store::ServerKey};
 use abide_documents::{
     recording::{RecordedCall, RecordedReply, Recording},
     variables::Variables,
@@ -16,8 +13,10 @@ use abide_proto::{
     message::{Message, Part, Role, ToolCall, calls_of},
     run::{CallOutcome, Source},
 };
-use abide_rules::plan::{PlannedTool, RunSpec};
-use abide_store::ServerKey;
+use abide_rules::{
+    approval::policy::{Circumstances, judge},
+    plan::{PlannedTool, RunSpec},
+};
 use serde_json::Value;
 
 use crate::{Activities, Services, builtin, discovery::selection, tool_call::own_tools};

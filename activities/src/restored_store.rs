@@ -10,7 +10,7 @@ use abide_contract::{
     CallModel, CallProgress, CallTool, ModelStep, Outcome, Readiness, RunTask, TaskProgress, TaskStep, Turn,
 };
 use abide_proto::id::{CallId, RunId, StepId};
-use abide_store::Milestone;
+use abide_rules::lifecycle::milestones::Milestone;
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;

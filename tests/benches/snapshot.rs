@@ -9,9 +9,11 @@ use std::{
 
 use abide_documents::run_inputs::{EntrySource, RunInputs, WorkspaceEntry};
 use abide_proto::mask::Mask;
-use abide_rules::plan::{Pinned, RunSpec};
-use abide_store::FencedJournal;
-use abide_store::{Hosting, Keys, NewRun, Store};
+use abide_rules::{
+    hosting::Hosting,
+    plan::{Pinned, RunSpec},
+};
+use abide_store::{FencedJournal, Keys, NewRun, Store};
 use abide_workspace::{Brief, Workspace, WorkspaceDeps, WorkspaceRoot};
 use sqlx::Connection;
 

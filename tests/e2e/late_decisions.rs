@@ -2,7 +2,8 @@
 
 use abide_contract::TaskStep;
 use abide_proto::question::Action;
-use abide_store::{Saved, TaskChange, TaskState};
+use abide_rules::tasks::TaskState;
+use abide_store::{Saved, TaskChange};
 use abide_tests::{Host, eventually};
 use serde_json::{Value, json};
 

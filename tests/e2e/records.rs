@@ -195,7 +195,7 @@ async fn fifty_senders_race_for_one_slot() {
 async fn racing_and_repeated_attempts_leave_one_record() {
     let stack = stack().await;
     let registrar = Registrar::new(stack.store().await, &Clinic::yaml()).await;
-    let race = async |calls: Vec<abide_store::Call>| {
+    let race = async |calls: Vec<abide_dispatch::Call>| {
         let attempt = |call| {
             let registrar = registrar.clone();
             tokio::spawn(async move { registrar.insert(&registrar.datastore().await, &call).await.unwrap() })

@@ -1,5 +1,6 @@
 //! A datastore on a real store with no worker, for races and sizes that a test of the whole binary cannot aim at.
 
+use abide_dispatch::Call;
 use abide_documents::Spec;
 use abide_proto::{
     caller::Caller,
@@ -9,10 +10,11 @@ use abide_proto::{
     tool::ToolResult,
 };
 use abide_rules::{
+    approval::gate::GateDecision,
     plan::{Pinned, RunSpec},
     records::{access::Access, constraint::Constraints},
 };
-use abide_store::{Call, Datastore, GateDecision, NewCall, NewRun, NewStep, RecordChange, Store};
+use abide_store::{Datastore, NewCall, NewRun, NewStep, RecordChange, Store};
 use serde_json::{Value, json};
 
 #[derive(Clone)]

@@ -3,11 +3,10 @@
 mod autostart;
 mod commands;
 mod demo;
+pub mod history;
 mod local;
 mod serve;
-pub mod history;
 
-use abide_cli::address as dial;
 use abide_cli::env;
 pub use local::install::temporal_program;
 

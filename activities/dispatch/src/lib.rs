@@ -33,7 +33,6 @@ use abide_proto::{
     store_error::{StoreError, StoreResult as Result},
     tool::{ToolDefinition, ToolResult},
 };
-pub use abide_rules::approval::{gate::COMMENT, policy};
 use abide_rules::{hosting::HostEpoch, plan::PlannedTool};
 pub use arguments::check_arguments;
 pub use call::{Call, Continuation, InputNeeded, LoginNeeded, LoginWait, UnknownOutcome};

@@ -1,23 +1,16 @@
 //! What follows an unknown outcome: the observer is asked, and failing that a person or the model is told.
 
+use std::time::Duration;
 
 use abide_contract::CallProgress;
-use abide_proto::backoff::ExponentialBackoff;
-use abide_proto::operation;
-use abide_proto::operation::Receipt;
-use abide_proto::store_error::StoreResult as Result;
-use abide_proto::tool::ToolResult;
-use crate::BACKOFF;
-use crate::Call;
-use crate::CallContext;
-use crate::ConnectError;
-use crate::DispatchStore;
-use crate::Link;
-use crate::Target;
-use crate::UnknownOutcome;
-use crate::ledger::with_edit_notice;
-use crate::unless_stopped;
-use std::time::Duration;
+use abide_proto::{
+    backoff::ExponentialBackoff, operation, operation::Receipt, store_error::StoreResult as Result, tool::ToolResult,
+};
+
+use crate::{
+    BACKOFF, Call, CallContext, ConnectError, DispatchStore, Link, Target, UnknownOutcome, ledger::with_edit_notice,
+    unless_stopped,
+};
 
 /// How long after the loss an observer may go on saying `pending`.
 const PENDING_LIMIT: Duration = Duration::from_secs(120);

@@ -1,6 +1,6 @@
 //! The four dialects of a manifest, and a marketplace's entry beside or in place of one.
 
-use abide_documents::{MAX_FILE_BYTES, VariableSpec, read_as, variables::Declarations};
+use abide_documents::{MAX_FILE_BYTES, VariableSpec, declarations::Declarations, read_as};
 use serde_json::{Value, json};
 
 /// Each manifest, with its dialect's file of servers. The first that is there names the plugin.

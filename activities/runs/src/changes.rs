@@ -1,7 +1,7 @@
 //! Finds what a run has changed in its workspace.
 
 use abide_proto::{id::RunId, review::Changes};
-use abide_store::StoredChanges;
+use abide_rules::file_review::StoredChanges;
 use abide_workspace::{LateReview, changes};
 
 use crate::{Result, Runs};

@@ -6,7 +6,7 @@ use abide_proto::{
     run::{Approval, Decision},
     tool::model_facing_name,
 };
-use abide_store::Ruling;
+use abide_rules::approval::Ruling;
 use serde_json::Value;
 
 use crate::{

@@ -7,8 +7,9 @@ use std::{
 
 use abide_documents::{
     AgentSpec, Kind, McpServerSpec, Spec, WorkflowSpec,
+    declarations::Declarations,
     run_inputs::RunInputs,
-    variables::{DESCENDANTS, Declarations, Variables},
+    variables::{DESCENDANTS, Variables},
 };
 use abide_proto::names::did_you_mean;
 use abide_rules::plan::{Pinned, PinnedWorkflow, RunSpec};

@@ -121,7 +121,7 @@ impl SandboxService for SandboxRegistry {
             while is_latest()
                 && sandboxes.store.disconnect_sandbox(&name, &link.instance, sandboxes.host).await.is_err()
             {
-                tokio::time::sleep(abide_store::RENEW_EVERY).await;
+                tokio::time::sleep(abide_rules::lease::RENEW_EVERY).await;
             }
             sandboxes.links.lock().retain(|_, known| !Arc::ptr_eq(known, &link));
         });

@@ -5,9 +5,9 @@ mod discovery;
 mod records;
 
 use abide_contract::CallProgress;
+use abide_dispatch::Call;
 use abide_proto::attached::AttachedTool;
 use abide_rules::plan::PlannedTool;
-use abide_store::Call;
 pub(crate) use discovery::discover;
 
 use crate::{Result, Services, channels::sending, context::RunContext};

@@ -1,12 +1,13 @@
 //! The five record tools. Who the caller is comes from the session, and from no argument.
 
+use abide_dispatch::Call;
 use abide_documents::{
     Collection, Verb,
     records::query::{Condition, OrderBy, Query, USUAL_ROWS},
 };
 use abide_proto::{attached::AttachedTool, run::CallOutcome, tool::ToolResult};
 use abide_rules::records::{access::Access, constraint::Constraints};
-use abide_store::{Call, Datastore, RecordChange, Store};
+use abide_store::{Datastore, RecordChange, Store};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 

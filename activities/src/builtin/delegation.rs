@@ -1,14 +1,13 @@
 //! The built-in tool `task`, which starts a sub-agent and returns its answer.
 
 use abide_contract::CallProgress;
-use abide_dispatch::admit;
+use abide_dispatch::{Call, admit};
 use abide_proto::{
     run::{CallOutcome, RunState},
     tool::ToolResult,
 };
 use abide_rules::plan::PlannedTool;
 use abide_runs::available_sub_agents;
-use abide_store::Call;
 
 use crate::{Result, Services, context::RunContext};
 

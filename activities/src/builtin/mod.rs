@@ -8,7 +8,7 @@ mod unconfined;
 mod web;
 
 use abide_contract::CallProgress;
-use abide_dispatch::{ConnectError, Delivery, Link, Target, Ticket, dispatch};
+use abide_dispatch::{Call, ConnectError, Delivery, Link, Target, Ticket, dispatch};
 use abide_documents::{
     OnUnknownOutcome,
     builtin::{Builtin, access::AccessRequest},
@@ -19,7 +19,6 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
 };
 use abide_rules::plan::PlannedTool;
-use abide_store::Call;
 use abide_workspace::{Error, Handle};
 pub(crate) use definitions::plan;
 pub(crate) use perform::describe_state;

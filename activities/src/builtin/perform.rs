@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use abide_dispatch::{Delivery, Ticket};
+use abide_dispatch::{Delivery, InputNeeded, Ticket};
 use abide_documents::builtin::Builtin::*;
 use abide_proto::{
     question::{Action, Request},
     run::CallOutcome,
     tool::ToolResult,
 };
-use abide_store::{CommandState, InputNeeded};
 use abide_workspace::{Edit, Error, Page, Result, Sighting};
+use abide_workspace_storage::CommandState;
 use serde_json::{Value, json};
 
 use super::{Desk, web};

@@ -8,7 +8,8 @@ use abide_proto::{
     channel::{Address, Content, SendOutcome, retry_delay},
     id::DeliveryId,
 };
-use abide_store::{Channel, PendingMessage, Progress, RENEW_EVERY, Store, Turn};
+use abide_rules::{deliveries::Progress, lease::RENEW_EVERY};
+use abide_store::{Channel, PendingMessage, Store, Turn};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 

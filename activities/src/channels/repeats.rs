@@ -6,8 +6,10 @@ use abide_proto::{
     channel::{Provider, is_phone_number},
     json::plain,
 };
-use abide_rules::senders::SenderDirectory;
-use abide_store::{Doubt, UnknownOperation};
+use abide_rules::{
+    repeats::{Doubt, UnknownOperation},
+    senders::SenderDirectory,
+};
 use serde_json::Value;
 
 /// Whether a message with these arguments may repeat the earlier one. `directory` has all addresses of its `recipient`.

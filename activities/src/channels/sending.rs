@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use abide_channel::{Line, OUTSIDE_WINDOW, Unsent, fill};
 use abide_contract::CallProgress;
-use abide_dispatch::{CallContext, ConnectError, Delivery, Link, Target, Ticket, dispatch, insist};
+use abide_dispatch::{Call, CallContext, ConnectError, Delivery, Link, Target, Ticket, dispatch, insist};
 use abide_proto::{
     channel::{Address, Content, MOST_TEXT_CHARS, Provider, SendOutcome},
     id::{Digest, RunId},
@@ -13,8 +13,8 @@ use abide_proto::{
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::plan::PlannedTool;
-use abide_store::{Call, Channel, Error, Store, UnknownOperation};
+use abide_rules::{plan::PlannedTool, repeats::UnknownOperation};
+use abide_store::{Channel, Error, Store};
 use serde_json::{Value, json};
 
 use super::{recipients::current_address, repeats::may_repeat};

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use abide_dispatch::mcp_store::ServerKey;
 use abide_documents::variables::Variables;
 use abide_llm::{CachedMessage, Endpoint, Error, Model, Request};
 use abide_proto::{
@@ -12,7 +13,6 @@ use abide_proto::{
     message::text_of,
     tool::ToolDefinition,
 };
-use abide_store::ServerKey;
 use serde_json::json;
 
 use crate::{Result, Services};

@@ -6,7 +6,6 @@ pub(crate) mod servers;
 
 use std::time::Duration;
 
-use abide_dispatch::policy;
 use abide_llm::Error;
 use abide_mcp::{Opening, Server, Session};
 use abide_proto::{
@@ -16,7 +15,7 @@ use abide_proto::{
     id::ConnectId,
     tool::ToolDefinition,
 };
-use abide_rules::plan::PlannedTool;
+use abide_rules::{approval::policy, plan::PlannedTool};
 use abide_sandbox::{Purpose, Reach, Remote, Scope};
 use abide_store::Discovery;
 

@@ -1,6 +1,6 @@
 //! Which of a server's tools a run gets, and with which verdicts and rules.
 
-use abide_dispatch::policy::judge;
+use abide_dispatch::mcp_store::ServerKey;
 use abide_documents::{AgentSpec, McpServerSpec, McpServerUsage};
 use abide_llm::Model;
 use abide_mcp::Listing;
@@ -9,8 +9,7 @@ use abide_proto::{
     event::EventKind,
     tool::ToolDefinition,
 };
-use abide_rules::plan::PlannedTool;
-use abide_store::ServerKey;
+use abide_rules::{approval::policy::judge, plan::PlannedTool};
 use futures::{StreamExt, TryStreamExt};
 
 use crate::{Result, Services, classification::Classifier, context::RunContext};

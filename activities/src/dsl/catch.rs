@@ -10,7 +10,7 @@ use abide_dsl::{
     problem::{Problem, Trouble},
 };
 use abide_proto::event::{EventKind, TaskName};
-use abide_store::TaskState;
+use abide_rules::tasks::TaskState;
 use serde_json::json;
 
 use super::{ActionResult, Flowing, Task, now};

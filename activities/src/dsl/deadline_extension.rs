@@ -4,7 +4,7 @@
 //! those that had not completed, as it does after a recovery.
 
 use abide_contract::{Lanes, Millis};
-use abide_store::TaskState;
+use abide_rules::tasks::TaskState;
 
 use super::{Flowing, Task, now};
 

@@ -11,7 +11,8 @@ use abide_proto::{
     failure::Code,
     id::Digest,
 };
-use abide_store::{Saved, TaskChange, TaskState};
+use abide_rules::tasks::TaskState;
+use abide_store::{Saved, TaskChange};
 use serde_json::json;
 
 use super::{ActionResult, Flowing, Stop, Task, TaskRecord, now, record_of};

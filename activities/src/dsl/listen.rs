@@ -8,7 +8,7 @@ use abide_dsl::{
     problem::{Problem, Trouble},
 };
 use abide_proto::id::Digest;
-use abide_store::TaskState;
+use abide_rules::tasks::TaskState;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

@@ -6,7 +6,7 @@ use abide_proto::{
     id::{CallId, RunId},
     review::{Author, FileDecision, Leaf},
 };
-use abide_store::StoredChanges;
+use abide_rules::file_review::StoredChanges;
 use abide_workspace::{Error, Handle, Rejection};
 
 use crate::{Result, Services, context::RunContext, unless_stopped};

@@ -2,7 +2,7 @@
 //! approval gate.
 
 use abide_contract::CallProgress;
-use abide_dispatch::admit;
+use abide_dispatch::{Call, admit};
 use abide_documents::builtin::{Builtin, Gate};
 use abide_proto::{
     harness::HarnessPermission,
@@ -10,7 +10,7 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
 };
 use abide_rules::plan::{PlannedTool, RunSpec};
-use abide_store::{Call, Store};
+use abide_store::Store;
 use serde_json::json;
 use strum::VariantArray;
 

@@ -82,7 +82,7 @@ impl StepRunner<'_> {
                 let why = text_of(&answer.parts);
                 running.unreported_refusals.push((
                     format!("[abide] About {}: {why}", Value::from(call.title())),
-                    why.contains(abide_dispatch::COMMENT),
+                    why.contains(abide_rules::approval::gate::COMMENT),
                 ));
             }
             Some(call) => {

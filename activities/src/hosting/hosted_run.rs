@@ -9,8 +9,8 @@ use std::{
 use abide_dispatch::ConnectError;
 use abide_mcp::{Opening, Session};
 use abide_proto::id::Digest;
+use abide_rules::hosting::HostEpoch;
 use abide_store::FencedJournal;
-use abide_store::HostEpoch;
 use abide_workspace::{Brief, Handle, Workspace, WorkspaceDeps};
 use parking_lot::Mutex;
 use tokio::{

@@ -9,8 +9,9 @@ use abide_proto::{
     id::{HostId, RunId},
     run::RunState,
 };
+use abide_rules::{hosting::Hosting, lease::RENEW_EVERY};
 use abide_sandbox::SandboxRegistry;
-use abide_store::{Hosting, RENEW_EVERY, Store};
+use abide_store::Store;
 use abide_workspace::WorkspaceRoot;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};

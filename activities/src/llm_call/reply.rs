@@ -10,7 +10,8 @@ use abide_proto::{
     run::Source,
     tool::ToolResult,
 };
-use abide_store::{GateDecision, NewCall, NewStep, StepInputs, Store};
+use abide_rules::approval::gate::GateDecision;
+use abide_store::{NewCall, NewStep, StepInputs, Store};
 use serde_json::Value;
 
 use crate::{

@@ -1,17 +1,20 @@
 //! An agent's call of a tool of peers. It is signed with its session's key, which its model never has.
 
 use abide_contract::CallProgress;
-use abide_dispatch::admit;
+use abide_dispatch::{Call, admit};
 use abide_peers::{Ask, Awaited, Exchange, LONGEST_AGENT_WAIT, Party, PeerError, PeerErrorCode, PeerTool};
 use abide_proto::{run::CallOutcome, tool::ToolResult};
 use abide_rules::plan::{PlannedTool, RunSpec};
-use abide_store::{Call, Error, PeerActor};
+use abide_store::{Error, PeerActor};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
-use super::desk::{PeerRequestHandler, Reach};
-use crate::{Interruption, Result, Services, context::RunContext};
+use crate::{
+    Interruption, Result, Services,
+    context::RunContext,
+    peers::request_handler::{PeerRequestHandler, Reach},
+};
 
 /// Of one run, at a time.
 const MAX_SESSIONS: i64 = 16;

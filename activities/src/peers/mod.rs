@@ -1,8 +1,8 @@
 //! The worker's side of the tools of peers: for an agent's calls, and for MCP clients through the API.
 
 mod agent;
-mod desk;
 mod pages;
+mod request_handler;
 
 use std::time::Duration;
 
@@ -12,8 +12,10 @@ pub(crate) use agent::{call, plan};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use self::desk::{PeerRequestHandler, Reach};
-use crate::Activities;
+use crate::{
+    Activities,
+    peers::request_handler::{PeerRequestHandler, Reach},
+};
 
 /// How often a client's wait looks at the store.
 const POLL: Duration = Duration::from_millis(100);

@@ -5,8 +5,7 @@ pub(crate) mod tool_rules;
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::{Limits, Readiness};
-use abide_dispatch::ConnectError;
-use abide_documents::variables;
+use abide_dispatch::{ConnectError, LoginWait};
 use abide_mcp::{Listing, Session};
 use abide_proto::{
     event::EventKind,
@@ -14,7 +13,6 @@ use abide_proto::{
     id::{QuestionId, RunId},
 };
 use abide_rules::plan::{Plan, RunSpec};
-use abide_store::LoginWait;
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
@@ -187,7 +185,7 @@ impl Log {
 /// The servers that have all they need, and the optional ones that do not.
 fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, Vec<String>), Failure> {
     let RunContext { pin, variables, .. } = context;
-    let own = variables::missing(&pin.agent.spec.env, &variables.agent);
+    let own = abide_documents::declarations::missing(&pin.agent.spec.env, &variables.agent);
     let mut lacks =
         Vec::from_iter((!own.is_empty()).then(|| format!("the agent `{}` needs {}", pin.agent.slug, own.join(", "))));
     let (mut usable, mut left_out) = (Vec::new(), Vec::new());

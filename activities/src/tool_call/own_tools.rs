@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, LazyLock};
 
-use abide_dispatch::{Observation, observe};
+use abide_dispatch::{Call, Observation, observe};
 use abide_proto::{
     message::{Part, Role, text_of},
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult, model_facing_name},
 };
-use abide_store::{Call, Error};
+use abide_store::Error;
 use serde_json::{Value, json};
 
 use crate::{Result, Services, context::RunContext, tool_call::McpTarget};

@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read};
 
 use abide_proto::id::Digest;
-pub use abide_workspace_storage::BlobStore;
+use abide_workspace_storage::BlobStore;
 
 use crate::{Result, Store};
 

@@ -1,12 +1,13 @@
 //! What is known of each server: its tools as last seen, and the classifier's verdicts.
 
+use abide_dispatch::mcp_store::ServerKey;
 use abide_proto::{
     catalog::{Catalog, Verdicts},
     id::Digest,
 };
 use sqlx::types::Text;
 
-use crate::{Result, ServerKey, Store, content::Packed, from_json, sql, to_json, transaction::Tx};
+use crate::{Result, Store, content::Packed, from_json, sql, to_json, transaction::Tx};
 
 impl Store {
     pub async fn catalog(&self, server: &ServerKey) -> Result<Option<Catalog>> {

@@ -4,11 +4,12 @@ use abide_proto::{
     event::EventKind,
     id::{Digest, RunId},
 };
-pub use abide_workspace_storage::{Command, CommandState};
+use abide_rules::hosting::HostEpoch;
+use abide_workspace_storage::{Command, CommandState};
 use serde::Serialize;
 use sqlx::types::Text;
 
-use crate::{HostEpoch, Result, Store, sql};
+use crate::{Result, Store, sql};
 
 type Row = (String, String, Option<i64>, Option<Text<Digest>>);
 

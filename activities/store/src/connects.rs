@@ -1,5 +1,6 @@
 //! The journal of the connect workflow.
 
+use abide_dispatch::mcp_store::ServerKey;
 use abide_documents::{McpServerSpec, variables::Variables};
 use abide_proto::{
     catalog::{Catalog, Report},
@@ -11,7 +12,7 @@ use abide_rules::plan::Pinned;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
-use crate::{Error, OutboxMessage, Result, ServerKey, Store, from_json, mint, sql, to_json};
+use crate::{Error, OutboxMessage, Result, Store, from_json, mint, sql, to_json};
 
 /// What the connect workflow needs to reach a server and to classify its tools.
 #[derive(Serialize, Deserialize)]

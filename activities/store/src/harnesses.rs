@@ -5,10 +5,10 @@ use abide_proto::{
     harness::Notes,
     id::{Digest, RunId, SessionId},
 };
-use abide_rules::{lifecycle::harness::keep_first_harness, plan::RunSpec};
+use abide_rules::{hosting::HostEpoch, lifecycle::harness::keep_first_harness, plan::RunSpec};
 use sqlx::types::Text;
 
-use crate::{HostEpoch, Result, Store, from_json, sql, to_json};
+use crate::{Result, Store, from_json, sql, to_json};
 
 impl Store {
     pub async fn harness_notes(&self, session: SessionId) -> Result<Notes> {

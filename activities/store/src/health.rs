@@ -5,9 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use abide_rules::lease::LEASE;
 use parking_lot::Mutex;
 
-use crate::{Error, LEASE, Result, Store, sql};
+use crate::{Error, Result, Store, sql};
 
 /// A transaction that waits this long to begin shows that a lease could have run out while its holder was alive.
 const STALL: Duration = LEASE.checked_div(2).unwrap();

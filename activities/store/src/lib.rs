@@ -68,28 +68,16 @@ mod workspaces;
 
 use std::{path::Path, sync::Arc};
 
-pub use abide_dispatch::{Call, Capture, Hold, InputNeeded, LoginNeeded, LoginWait, Settlement, mcp_store::ServerKey};
 use abide_proto::id::Digest;
 pub use abide_proto::store_error::{StoreError as Error, StoreResult as Result};
-pub use abide_rules::{
-    approval::{Gating, Ruling, gate::GateDecision},
-    deliveries::Progress,
-    hosting::{HostEpoch, Hosting},
-    lease::{LEASE, RENEW_EVERY},
-    ledger as entry,
-    repeats::{Doubt, UnknownOperation},
-};
-pub use blob_store::BlobStore;
 pub use channels::{Arrival, Channel, WINDOW};
-pub use children::{MAX_DEPTH, Parent};
-pub use commands::{Command, CommandState};
+pub use children::Parent;
 pub use connects::{ConnectRequest, Discovery};
 pub use deliveries::{PendingMessage, Turn};
 pub use events::EVENTS_A_PAGE;
 pub use fork::Fork;
 pub use live::{Pulse, Watch};
 pub use metrics::Census;
-pub use milestones::Milestone;
 pub use notifications::{Notification, Target};
 pub use opening::Place;
 pub use outbox::{OutboxMessage, Outgoing};
@@ -98,18 +86,16 @@ pub use pushes::{Origin, Push};
 pub use records::{Datastore, RecordChange};
 pub use recovery::Recovery;
 pub use resources::{Applied, Change, Resource};
-pub use reviews::{FileRuling, StoredChanges};
 pub use runs::{Brief, NewRun, RunFilter};
 pub use sandbox_blobs::BlobGrant;
-pub use sandboxes::{CleanupAction, SandboxPlacement};
 pub use seal::Keys;
 pub use sign_ins::{Pass, SIGN_IN_LIFETIME, SignIn};
 pub use step_inputs::StepInputs;
 pub use steps::{NewCall, NewStep};
 pub use sweep::Sweep;
-pub use tasks::{Saved, TaskChange, TaskRow, TaskState};
+pub use tasks::{Saved, TaskChange, TaskRow};
 pub use tokens::Grant;
-pub use workspaces::{FencedJournal, Intent, Snapshot};
+pub use workspaces::FencedJournal;
 
 #[derive(Clone)]
 pub struct Store {

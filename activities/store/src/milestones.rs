@@ -8,8 +8,10 @@ use abide_proto::{
     failure::Code,
     id::{CallId, Digest, RunId},
 };
-pub use abide_rules::lifecycle::milestones::Milestone;
-use abide_rules::{lifecycle::milestones::StoredProgress, tasks::TaskState};
+use abide_rules::{
+    lifecycle::milestones::{Milestone, StoredProgress},
+    tasks::TaskState,
+};
 use sqlx::types::Text;
 
 use crate::{OutboxMessage, Result, Store, sql, to_json, transaction::Tx};

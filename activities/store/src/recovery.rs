@@ -51,13 +51,6 @@ impl Store {
         }
         tx.commit().await
     }
-
-    /// Recovers a child of a workflow that is being recovered. `today` is the child as its task would start it now.
-    pub async fn revive_child(&self, child: RunId, today: NewRun) -> Result<()> {
-        let recovery =
-            Recovery { pin: today.pin, variables: today.variables, notify: today.notify, by: "its parent".into() };
-        self.recover(child, recovery).await
-    }
 }
 
 impl Tx<'_> {

@@ -1,10 +1,11 @@
 //! Rotates the key: every secret at rest is encrypted anew with the first.
 
+use abide_dispatch::mcp_store::ServerKey;
 use abide_proto::id::CallId;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use crate::{Error, Result, ServerKey, Store, seal::DIGEST_KEY, sql};
+use crate::{Error, Result, Store, seal::DIGEST_KEY, sql};
 
 /// A column of sealed values.
 struct Sealed {

@@ -12,16 +12,18 @@ use abide_proto::{
     review::{Changes, FileDecision, FileDecisions, Review},
     run::RunState,
 };
-pub use abide_rules::file_review::{FileRuling, StoredChanges};
-use abide_rules::file_review::{
-    MAX_NAMED_PATHS,
-    decisions::{ReviewedRun, decisions_to_record},
-    warnings,
+use abide_rules::{
+    file_review::{
+        FileRuling, MAX_NAMED_PATHS, StoredChanges,
+        decisions::{ReviewedRun, decisions_to_record},
+        warnings,
+    },
+    hosting::HostEpoch,
 };
 use sqlx::types::Text;
 
 use crate::{
-    Error, HostEpoch, OutboxMessage, Result, Store,
+    Error, OutboxMessage, Result, Store,
     content::Packed,
     mint, sql,
     transaction::{LockedRun, Tx},

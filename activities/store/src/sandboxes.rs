@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use abide_proto::id::{HostId, RunId, SessionId};
-use abide_rules::sandboxes::{self, AdmittedInstance, CleanupLimits, SandboxConnection, SandboxUsage};
-pub use abide_rules::sandboxes::{CleanupAction, SandboxPlacement};
+use abide_rules::{
+    hosting::HostEpoch,
+    sandboxes::{
+        self, AdmittedInstance, CleanupAction, CleanupLimits, SandboxConnection, SandboxPlacement, SandboxUsage,
+    },
+};
 use sqlx::types::Text;
 
-use crate::{Error, HostEpoch, Result, Store, sql};
+use crate::{Error, Result, Store, sql};
 
 /// How long a sandbox stays closed if its reaper dies.
 const CLOSED_MS: i64 = 60_000;

@@ -7,9 +7,10 @@ use abide_proto::{
     message::{Message, Role},
     run::Usage,
 };
+use abide_workspace_storage::Command;
 use sqlx::types::Text;
 
-use crate::{Command, Result, Store, error::unknown_run, sql};
+use crate::{Result, Store, error::unknown_run, sql};
 
 /// What a model call has to know of its run, beside the transcript.
 pub struct StepInputs {

@@ -1,36 +1,27 @@
 //! The journal of model calls. A step is one call of the model, with the tool calls in its reply.
 
-
-use abide_contract::CallProgress;
-use abide_contract::NextStep;
-use abide_contract::Turn;
-use abide_contract::TurnCall;
+use abide_contract::{CallProgress, NextStep, Turn, TurnCall};
 use abide_peers::Received;
-use abide_proto::event::CallName;
-use abide_proto::event::EventKind;
-use abide_proto::failure::Failure;
-use abide_proto::id::ApprovalId;
-use abide_proto::id::Digest;
-use abide_proto::id::RunId;
-use abide_proto::id::StepId;
-use abide_proto::message::Part;
-use abide_proto::message::Role;
-use abide_proto::run::Usage;
-use abide_rules::lifecycle::reply::ReplyFacts;
-use abide_rules::lifecycle::reply::next_step;
-use abide_rules::lifecycle::reply::tool_name_for_history;
-use crate::GateDecision;
-use crate::Gating;
-use crate::Result;
-use crate::Store;
-use crate::content::Packed;
-use crate::from_json;
-use crate::sql;
-use crate::to_json;
-use crate::transaction::LockedRun;
-use crate::transaction::Tx;
+use abide_proto::{
+    event::{CallName, EventKind},
+    failure::Failure,
+    id::{ApprovalId, Digest, RunId, StepId},
+    message::{Part, Role},
+    run::Usage,
+};
+use abide_rules::{
+    approval::{Gating, gate::GateDecision},
+    lifecycle::reply::{ReplyFacts, next_step, tool_name_for_history},
+};
 use serde_json::Value;
 use sqlx::types::Text;
+
+use crate::{
+    Result, Store,
+    content::Packed,
+    from_json, sql, to_json,
+    transaction::{LockedRun, Tx},
+};
 
 /// A reply of the model, with all that the model was given beside the transcript.
 pub struct NewStep {

@@ -15,7 +15,7 @@ use abide_proto::{
     run::{CallOutcome, Source, Usage},
     tool::ToolResult,
 };
-pub use abide_rules::tasks::TaskState;
+use abide_rules::tasks::TaskState;
 use serde_json::Value;
 use sqlx::types::Text;
 

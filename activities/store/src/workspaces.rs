@@ -8,15 +8,16 @@ use abide_proto::{
     workspace::Artifact,
 };
 use abide_rules::{
+    hosting::HostEpoch,
     plan::RunSpec,
     workspaces::{self, ScanDecision},
 };
-pub use abide_workspace_storage::{Intent, Snapshot};
+use abide_workspace_storage::Snapshot;
 pub use journal::FencedJournal;
 use sqlx::types::Text;
 
 use crate::{
-    Error, HostEpoch, Result, Store,
+    Error, Result, Store,
     content::Packed,
     sql,
     transaction::{LockedRun, Tx},

@@ -14,8 +14,11 @@ use abide_proto::{
     mask::Mask,
     review::{Author, Changes, FileDecision, FileDecisions, RequestedDecision, Shared},
 };
-use abide_rules::plan::{Pinned, RunSpec};
-use abide_store::{FencedJournal, HostEpoch, Hosting, Keys, NewRun, Store};
+use abide_rules::{
+    hosting::{HostEpoch, Hosting},
+    plan::{Pinned, RunSpec},
+};
+use abide_store::{FencedJournal, Keys, NewRun, Store};
 
 use crate::{
     Brief, Edit, LateReview, Rejection, Workspace, WorkspaceDeps, WorkspaceRoot, finish_interrupted_reviews,

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use abide_proto::{caller::RESERVED_KEYS, mask::Mask, placeholders::Values};
 use serde::{Deserialize, Serialize};
 
-pub use crate::declarations::{Declarations, missing};
-use crate::{declarations::VariableSpec, environment::EnvironmentSpec};
+use crate::{
+    declarations::{Declarations, VariableSpec},
+    environment::EnvironmentSpec,
+};
 
 /// This takes the place of a server's slug, for the keys that a workflow's agents and workflows declare.
 pub const DESCENDANTS: &str = "(descendants)";

@@ -12,7 +12,7 @@ use std::{
     sync::LazyLock,
 };
 
-use abide_documents::{FrontMatter, builtin, recording::Recording, script::Script};
+use abide_documents::{FrontMatter, recording::Recording, script::Script};
 use abide_dsl::{condition, duration, expression, request};
 use abide_llm::{Format, Model, Registry, Tokens};
 use abide_plugin::{Package, marketplace};
@@ -112,9 +112,14 @@ fn texts(bytes: &[u8]) {
         abide_proto::placeholders::placeholders(text).into_iter().map(|(name, _)| (name, other.clone())).collect();
     let _ = (
         abide_proto::placeholders::expand(text, &values),
-        abide_dispatch::policy::fill(text, "tool", &json!({"a": other})),
+        abide_rules::approval::policy::fill(text, "tool", &json!({"a": other})),
     );
-    let _ = (expression::whole(text), condition::check(text), duration::of_text(text), builtin::plain_words(text));
+    let _ = (
+        expression::whole(text),
+        condition::check(text),
+        duration::of_text(text),
+        abide_documents::shell_words::plain_words(text),
+    );
     let _ = (workspace::is_secret(text), marketplace::repository(text), request::expand(text, &json!({"a": other})));
     assert!(
         abide_plugin::resolve("a", text)

@@ -12,8 +12,8 @@ use abide_proto::{
     review::{Change, ChangeSet, Leaf, ReviewState, ShownChange},
     run::RunState,
 };
+use abide_rules::file_review::StoredChanges;
 use abide_runs::{FileReview, ReviewedFile};
-use abide_store::StoredChanges;
 use abide_workspace::{changes, saved_files};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tokio_util::io::ReaderStream;

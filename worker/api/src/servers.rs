@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use abide_api::{
     BeginLoginRequest, BeginLoginResponse, ConnectServerRequest, FinishLoginRequest, connect_server_response::Outcome,
 };
-use abide_dispatch::policy;
+use abide_dispatch::mcp_store::ServerKey;
 use abide_documents::{Kind, Spec, plugin::Listed};
 use abide_mcp::{Login, Server};
 use abide_proto::{
@@ -14,8 +14,8 @@ use abide_proto::{
     mask::Mask,
     tool::ToolDefinition,
 };
-use abide_rules::plan::PlannedTool;
-use abide_store::{ConnectRequest, ServerKey};
+use abide_rules::{approval::policy, plan::PlannedTool};
+use abide_store::ConnectRequest;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep};
 use tonic::Status;

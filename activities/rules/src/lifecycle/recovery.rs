@@ -5,10 +5,7 @@
 
 use std::sync::Arc;
 
-use abide_documents::{
-    McpServerSpec,
-    variables::{Variables, missing},
-};
+use abide_documents::{McpServerSpec, declarations::missing, variables::Variables};
 use abide_proto::{id::RunId, run::RunState};
 
 use super::RunFacts;

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 
 use abide_documents::{
-    Diagnostic, Document, Kind, Located, Severity, Spec, default_skills,
-    variables::{Providers, Variables, missing},
+    Diagnostic, Document, Kind, Located, Severity, Spec,
+    declarations::missing,
+    default_skills,
+    variables::{Providers, Variables},
 };
 use abide_proto::{
     names::{did_you_mean, slugify},

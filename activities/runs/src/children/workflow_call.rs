@@ -5,7 +5,8 @@ use abide_proto::{
     id::{RunId, TaskId},
     placeholders::Values,
 };
-use abide_store::{MAX_DEPTH, NewRun, Parent};
+use abide_rules::lifecycle::admission::MAX_DEPTH;
+use abide_store::{NewRun, Parent};
 use serde_json::Value;
 
 use super::ParentRun;

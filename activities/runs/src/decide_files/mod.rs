@@ -8,7 +8,7 @@ use abide_proto::{
     id::RunId,
     review::{FileDecision, FileDecisions, RequestedDecision},
 };
-use abide_store::StoredChanges;
+use abide_rules::file_review::StoredChanges;
 use abide_workspace::LateReview;
 
 use crate::{Error, Result, Runs, limits::checked_comment};

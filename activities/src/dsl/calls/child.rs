@@ -14,8 +14,8 @@ use abide_proto::{
     run::{Run, RunState},
     workspace::is_file_name,
 };
+use abide_rules::tasks::TaskState;
 use abide_runs::{RunLimits, WorkflowCall};
-use abide_store::TaskState;
 use serde_json::{Value, json};
 
 use super::{Called, With, items, pairs, plain};

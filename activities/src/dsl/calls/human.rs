@@ -6,7 +6,7 @@ use abide_dsl::{
     problem::{Problem, Trouble},
 };
 use abide_proto::question::{Action, Question, Request};
-use abide_store::TaskState;
+use abide_rules::tasks::TaskState;
 use serde_json::{Value, json};
 
 use super::{Called, items, plain};

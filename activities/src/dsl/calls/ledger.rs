@@ -13,8 +13,7 @@ use abide_proto::{
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::plan::PlannedTool;
-use abide_store::TaskState;
+use abide_rules::{plan::PlannedTool, tasks::TaskState};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 

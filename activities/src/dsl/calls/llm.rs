@@ -8,7 +8,7 @@ use abide_proto::{
     message::{Message, Role, text_of},
     run::Usage,
 };
-use abide_store::TaskState;
+use abide_rules::tasks::TaskState;
 use serde_json::{Value, json};
 
 use super::{Called, plain};

@@ -1,6 +1,6 @@
 //! `call: mcp`, to an applied server or to one that the task describes.
 
-use abide_dispatch::{ConnectError, Link, Target};
+use abide_dispatch::{ConnectError, Link, Target, mcp_store::ServerKey};
 use abide_documents::McpServerSpec;
 use abide_dsl::{duration, problem::Trouble};
 use abide_mcp::{Opening, Server, Session};
@@ -11,7 +11,6 @@ use abide_proto::{
     run::CallOutcome,
 };
 use abide_rules::plan::{Pinned, PlannedTool};
-use abide_store::ServerKey;
 use serde_json::{Value, json};
 
 use super::{Called, With, items, pairs, plain};

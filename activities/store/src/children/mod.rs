@@ -9,7 +9,6 @@ use abide_proto::{
     id::{RunId, SessionId, TaskId},
     run::Usage,
 };
-pub use abide_rules::lifecycle::admission::MAX_DEPTH;
 use abide_rules::lifecycle::admission::require_allowed_depth;
 use sqlx::types::Text;
 

@@ -6,9 +6,10 @@ use abide_proto::{
     id::{CallId, RunId},
     run::CallOutcome,
 };
+use abide_rules::ledger::State;
 use sqlx::types::Text;
 
-use crate::{Result, Store, entry::State, sql};
+use crate::{Result, Store, sql};
 
 /// The calls of an attempt that lack a clear result, and those that succeeded for a task that was given up. They may be
 /// in tasks at any depth, and in the runs that those have started. An agent was given up at its last step.

@@ -4,10 +4,11 @@ use abide_proto::{
     event::EventKind,
     id::{RunId, SessionId},
 };
+use abide_rules::hosting::HostEpoch;
 use abide_workspace_storage::{Journal, JournalRequest};
 use serde_json::{Value, json};
 
-use crate::{HostEpoch, Result, Store};
+use crate::{Result, Store};
 
 /// The journal of a run's host. Its snapshots and commands are refused once the run has moved to another worker.
 pub struct FencedJournal {

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::access::AccessRequest;
-pub use crate::shell_words::plain_words;
-use crate::workspace::WorkspaceSpec;
+use crate::{shell_words::plain_words, workspace::WorkspaceSpec};
 
 #[derive(
     Clone,

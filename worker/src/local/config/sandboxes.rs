@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use abide_cli::address;
 use abide_sandbox::{HostAndPort, NetworkCheck, Settings};
 use abide_sandbox_drivers::{Container, Docker, Driver, Kubernetes, Process};
 use abide_store::Store;
@@ -14,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use url::Url;
 
-use crate::{dial, env, local::home::Home};
+use crate::{env, local::home::Home};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -54,7 +55,7 @@ impl SandboxConfig {
         let read =
             |path: &PathBuf| std::fs::read_to_string(home.path().join(path)).context("cannot read `sandbox.ca_file`");
         let authority = self.ca_file.as_ref().map(read).transpose()?;
-        dial::endpoints(&address, authority.as_deref()).context("`sandbox.address` cannot be used")?;
+        address::endpoints(&address, authority.as_deref()).context("`sandbox.address` cannot be used")?;
         let store = store.id().await?;
         let container = || anyhow::Ok(Container { image: self.image.clone().with_context(|| needs("image"))?, store });
         let driver: Box<dyn Driver> = match self.driver {
