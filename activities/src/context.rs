@@ -41,7 +41,7 @@ pub(crate) struct RunContext {
     /// A digest of an earlier session.
     pub earlier: Option<String>,
     pub session: SessionId,
-    pub pin: RunSpec,
+    pub run_spec: RunSpec,
     pub variables: Variables,
     pub mask: Mask,
     pub evaluator: Arc<dyn Evaluator>,
@@ -56,22 +56,23 @@ impl Contexts {
 
     pub async fn get(&self, run: RunId) -> Result<Arc<RunContext>> {
         // A recovery brings other variables.
-        let life = self.store.life(run).await?.number;
+        let life = self.store.incarnation(run).await?.number;
         if let Some(context) = self.cache.lock().get(&run).filter(|context| context.life == life) {
             return Ok(context.clone());
         }
-        let mut brief = self.store.brief(run).await?;
+        let mut brief = self.store.run_context(run).await?;
         // A script of replies, and a workflow's files, are found from there.
-        if let Some(package) = brief.pin.agent.package.as_ref().filter(|_| {
-            brief.pin.workflow.is_some() || brief.pin.model.as_ref().is_some_and(|model| model.starts_with("script/"))
+        if let Some(package) = brief.run_spec.agent.package.as_ref().filter(|_| {
+            brief.run_spec.workflow.is_some()
+                || brief.run_spec.model.as_ref().is_some_and(|model| model.starts_with("script/"))
         }) {
-            brief.pin.agent.origin = self.store.mount(&brief.org, package).await?;
+            brief.run_spec.agent.origin = self.store.mount(&brief.org, package).await?;
         }
         let context = Arc::new(RunContext {
             store: self.store.clone(),
             run,
             session: brief.session,
-            pin: brief.pin,
+            run_spec: brief.run_spec,
             mask: brief.variables.mask(&self.provider_settings),
             variables: brief.variables,
             evaluator: self.evaluator.clone(),
@@ -112,14 +113,19 @@ impl RunContext {
     pub async fn transcript(&self) -> Result<Transcript> {
         let mut transcript = self.transcript.lock().clone();
         transcript
-            .catch_up(&self.store, self.session, self.run, self.pin.agent.spec.execution_config.tool_result_chars())
+            .catch_up(
+                &self.store,
+                self.session,
+                self.run,
+                self.run_spec.agent.spec.execution_config.tool_result_chars(),
+            )
             .await?;
         self.transcript.lock().clone_from(&transcript);
         Ok(transcript)
     }
 
     pub fn usage(&self, slug: &str) -> &McpServerUsage {
-        self.pin
+        self.run_spec
             .agent
             .spec
             .mcp_server_usages
@@ -129,10 +135,10 @@ impl RunContext {
     }
 
     pub fn server(&self, slug: &str) -> Server {
-        Server::new(&self.store, &self.org, &self.pin.servers[slug], &self.variables.servers[slug], &self.caller)
+        Server::new(&self.store, &self.org, &self.run_spec.servers[slug], &self.variables.servers[slug], &self.caller)
     }
 
-    pub async fn subject<'a>(&self, tool: &'a PlannedTool) -> Result<CallContext<'a>> {
+    pub async fn call_context<'a>(&self, tool: &'a PlannedTool) -> Result<CallContext<'a>> {
         let (destination, authority) = match tool.server.as_str() {
             "" => (Digest::of_bytes(self.session.to_string().as_bytes()), Digest::of_bytes(&[])),
             slug => {
@@ -148,10 +154,10 @@ impl RunContext {
             tool,
             run: self.run,
             session: self.session,
-            approve_all: self.pin.approve_all,
-            unattended: self.pin.unattended,
-            authored: self.pin.workflow.is_some(),
-            ask_on_unknown: self.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::Ask,
+            approve_all: self.run_spec.approve_all,
+            unattended: self.run_spec.unattended,
+            is_from_workflow: self.run_spec.workflow.is_some(),
+            ask_on_unknown: self.run_spec.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::Ask,
             destination,
             authority,
             evaluator: self.evaluator.clone(),

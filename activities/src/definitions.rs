@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use abide_contract::{
-    CallProgress, ChildWaits, Ending, Limits, ModelStep, Outcome, Readiness, RunIncarnation, TaskProgress, TaskStep,
-    Turn,
+    ActivityOutcome, CallProgress, ChildWaits, ModelStep, Readiness, ReplySummary, RunEnding, RunIncarnation,
+    RunLimits, TaskProgress, TaskStep,
 };
 use abide_proto::{
     failure::Code,
@@ -31,7 +31,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         run: RunId,
-    ) -> Result<Outcome<Readiness<Limits>>, ActivityError> {
+    ) -> Result<ActivityOutcome<Readiness<RunLimits>>, ActivityError> {
         // Its history has just begun.
         self.0.checked_runs.insert(run);
         self.attempt(&ctx, Owner::Run(run), set_up::run(&self.0, run)).await
@@ -42,7 +42,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         step: ModelStep,
-    ) -> Result<Outcome<Readiness<Turn>>, ActivityError> {
+    ) -> Result<ActivityOutcome<Readiness<ReplySummary>>, ActivityError> {
         let attempt = models::Attempt::of(&ctx);
         let work = async {
             require_progress(&self.0, &ctx, step.id.run, before_model_call(step)).await?;
@@ -56,7 +56,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         call: CallId,
-    ) -> Result<Outcome<CallProgress>, ActivityError> {
+    ) -> Result<ActivityOutcome<CallProgress>, ActivityError> {
         let (services, is_local) = (self.0.clone(), ctx.info().is_local);
         let work = async {
             require_progress(&self.0, &ctx, call.run, before_tool_call(call)).await?;
@@ -70,7 +70,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         run: RunId,
-    ) -> Result<Outcome<Readiness<()>>, ActivityError> {
+    ) -> Result<ActivityOutcome<Readiness<()>>, ActivityError> {
         let services = self.0.clone();
         let work = async {
             require_progress(&self.0, &ctx, run, Vec::new()).await?;
@@ -84,7 +84,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         step: TaskStep,
-    ) -> Result<Outcome<TaskProgress>, ActivityError> {
+    ) -> Result<ActivityOutcome<TaskProgress>, ActivityError> {
         let (services, attempt) = (self.0.clone(), models::Attempt::of(&ctx));
         let work = async {
             require_progress(&self.0, &ctx, step.run, before_task(step)).await?;
@@ -98,7 +98,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         input: (RunId, ChildWaits),
-    ) -> Result<Outcome<()>, ActivityError> {
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Run(input.0), async { Ok(self.0.store.propagate(input.0, false, input.1).await?) })
             .await
     }
@@ -108,7 +108,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         input: (RunId, ChildWaits),
-    ) -> Result<Outcome<()>, ActivityError> {
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Run(input.0), async { Ok(self.0.store.propagate(input.0, true, input.1).await?) })
             .await
     }
@@ -118,7 +118,7 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         resource: Uuid,
-    ) -> Result<Outcome<()>, ActivityError> {
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         // Temporal puts the time into the workflow's id.
         let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
         self.attempt(&ctx, Owner::Schedule(resource), new_runs::on_schedule(&self.0, resource, occasion)).await
@@ -129,35 +129,35 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         id: DeliveryId,
-    ) -> Result<Outcome<()>, ActivityError> {
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Caller, self.detached(channels::delivery::run(self.0.store.clone(), id))).await
     }
 
-    #[activity(definition = abide_contract::StartCalled)]
+    #[activity(definition = abide_contract::StartCallerRun)]
     pub async fn start_called(
         self: Arc<Self>,
         ctx: ActivityContext,
         input: (Value, String),
-    ) -> Result<Outcome<Result<RunId, String>>, ActivityError> {
+    ) -> Result<ActivityOutcome<Result<RunId, String>>, ActivityError> {
         let workflow = ctx.info().workflow_id.clone().unwrap_or_default();
         self.attempt(&ctx, Owner::Caller, run_workflow::start(&self.0, input.0, workflow, input.1)).await
     }
 
-    #[activity(definition = abide_contract::CancelCalled)]
+    #[activity(definition = abide_contract::CancelCallerRun)]
     pub async fn cancel_called(
         self: Arc<Self>,
         ctx: ActivityContext,
         run: RunId,
-    ) -> Result<Outcome<()>, ActivityError> {
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Run(run), run_workflow::cancel(&self.0, run)).await
     }
 
-    #[activity(definition = abide_contract::ReportCalled)]
+    #[activity(definition = abide_contract::ReportCallerRun)]
     pub async fn report_called(
         self: Arc<Self>,
         ctx: ActivityContext,
         run: RunId,
-    ) -> Result<Outcome<Option<Value>>, ActivityError> {
+    ) -> Result<ActivityOutcome<Option<Value>>, ActivityError> {
         self.attempt(&ctx, Owner::Run(run), run_workflow::report(&self.0, run)).await
     }
 
@@ -165,13 +165,13 @@ impl Activities {
     pub async fn finish(
         self: Arc<Self>,
         ctx: ActivityContext,
-        input: (RunIncarnation, Ending),
-    ) -> Result<Outcome<RunState>, ActivityError> {
+        input: (RunIncarnation, RunEnding),
+    ) -> Result<ActivityOutcome<RunState>, ActivityError> {
         let (life @ RunIncarnation { run, .. }, ending) = input;
         let services = self.0.clone();
         let close = async move {
             // First, so that the session's next run finds the workspace's folder free.
-            if services.store.life(run).await? == life {
+            if services.store.incarnation(run).await? == life {
                 services.host.release(run);
             }
             let state = services.store.close(life, ending).await?;
@@ -189,27 +189,47 @@ impl Activities {
     }
 
     #[activity(definition = abide_contract::PlanPush)]
-    pub async fn plan_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<bool>, ActivityError> {
+    pub async fn plan_push(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        id: PushId,
+    ) -> Result<ActivityOutcome<bool>, ActivityError> {
         self.attempt(&ctx, Owner::Push(id), plugin_push::plan(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::StagePush)]
-    pub async fn stage_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
+    pub async fn stage_push(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        id: PushId,
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Push(id), plugin_push::stage(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::InstallPush)]
-    pub async fn install_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
+    pub async fn install_push(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        id: PushId,
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Push(id), plugin_push::install(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::ClosePush)]
-    pub async fn close_push(self: Arc<Self>, ctx: ActivityContext, id: PushId) -> Result<Outcome<()>, ActivityError> {
+    pub async fn close_push(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        id: PushId,
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         self.attempt(&ctx, Owner::Push(id), async { Ok(self.0.store.close_push(id).await?) }).await
     }
 
     #[activity(definition = abide_contract::Discover)]
-    pub async fn discover(self: Arc<Self>, ctx: ActivityContext, id: ConnectId) -> Result<Outcome<u32>, ActivityError> {
+    pub async fn discover(
+        self: Arc<Self>,
+        ctx: ActivityContext,
+        id: ConnectId,
+    ) -> Result<ActivityOutcome<u32>, ActivityError> {
         self.attempt(&ctx, Owner::Connect(id), discovery::discover(&self.0, id)).await
     }
 
@@ -218,17 +238,17 @@ impl Activities {
         self: Arc<Self>,
         ctx: ActivityContext,
         input: (ConnectId, u32),
-    ) -> Result<Outcome<()>, ActivityError> {
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         let (id, batch) = input;
         self.attempt(&ctx, Owner::Connect(id), discovery::classify(&self.0, id, batch, ctx.info().attempt)).await
     }
 
-    #[activity(definition = abide_contract::Conclude)]
+    #[activity(definition = abide_contract::FinishConnect)]
     pub async fn conclude(
         self: Arc<Self>,
         ctx: ActivityContext,
         input: (ConnectId, Option<Code>),
-    ) -> Result<Outcome<()>, ActivityError> {
+    ) -> Result<ActivityOutcome<()>, ActivityError> {
         let (id, failure) = input;
         self.attempt(&ctx, Owner::Connect(id), discovery::conclude(&self.0, id, failure.is_some())).await
     }

@@ -29,7 +29,7 @@ mod tool_call;
 
 use std::{sync::Arc, time::Duration};
 
-use abide_contract::Outcome;
+use abide_contract::ActivityOutcome;
 use abide_executor::Executor;
 use abide_proto::{
     failure::{Code, Failure},
@@ -72,7 +72,7 @@ pub struct Settings {
     pub classifier_model: Option<String>,
     /// Whether it may run programs, and work in its machine's folders.
     pub allow_stdio: bool,
-    pub grounds: abide_workspace::WorkspaceRoot,
+    pub workspace_root: abide_workspace::WorkspaceRoot,
     /// If this is set, programs run in sandboxes, whatever `allow_stdio` says.
     pub sandboxes: Option<abide_sandbox::Settings>,
     /// Whether a sandbox sees the worker's folders.
@@ -100,14 +100,14 @@ struct Services {
     settings: Settings,
     executor: Arc<dyn Executor>,
     host: Host,
-    docks: Option<SandboxRegistry>,
+    sandboxes: Option<SandboxRegistry>,
     contexts: Contexts,
     checked_runs: CheckedRuns,
     models: abide_llm::Client,
     /// Tool calls under way, which outlive the attempts that began them.
     calls: TaskTracker,
-    call_turns: KeyedMutex<CallId>,
-    task_turns: KeyedMutex<TaskId>,
+    call_locks: KeyedMutex<CallId>,
+    task_locks: KeyedMutex<TaskId>,
     store_outage: watch::Sender<Option<String>>,
     /// It gains a permit for each attempt that begins.
     attempts: Semaphore,
@@ -152,7 +152,7 @@ impl From<abide_store::Error> for Interruption {
             Corrupt(_) | WrongKey => {
                 Self::Failed(Code::StoreDamaged.because(format!("{error}, and then run `abide recover`")))
             }
-            Refused(_) | Rebuffed(_) | Migration(_) => Self::Failed(Code::Internal.because(error.to_string())),
+            Refused(_) | Peer(_) | Migration(_) => Self::Failed(Code::Internal.because(error.to_string())),
             Unreachable(_) => Self::Retry { label: "SANDBOX_LOST", after: Duration::from_millis(200) },
             Database(_) | Objects(_) | Copy(_) => Self::StoreDown(error.to_string()),
         }
@@ -191,13 +191,13 @@ impl Activities {
             settings,
             executor,
             host,
-            docks,
+            sandboxes: docks,
             contexts,
             checked_runs: CheckedRuns::new(),
             models,
             calls: TaskTracker::new(),
-            call_turns: KeyedMutex::new(),
-            task_turns: KeyedMutex::new(),
+            call_locks: KeyedMutex::new(),
+            task_locks: KeyedMutex::new(),
             store_outage: watch::Sender::new(None),
             attempts: Semaphore::new(0),
             quitting,
@@ -212,12 +212,12 @@ impl Activities {
 
     /// Renews this host's lease and closes sessions that are no longer needed, for as long as it is polled.
     pub async fn keep_hosting(&self) -> std::convert::Infallible {
-        self.0.host.keep(&self.0.settings.grounds, self.sandboxes()).await
+        self.0.host.keep(&self.0.settings.workspace_root, self.sandboxes()).await
     }
 
     /// Returns None unless this worker uses sandboxes.
     pub fn sandboxes(&self) -> Option<&SandboxRegistry> {
-        self.0.docks.as_ref()
+        self.0.sandboxes.as_ref()
     }
 
     /// The value says why activities wait for the store, and is None while they do not.
@@ -255,7 +255,7 @@ impl Activities {
     ) -> impl Future<Output = Result<T>> {
         let work = Box::pin(work);
         let panicked = |_| Err(Code::Internal.because("the worker panicked; its log has more").into());
-        async move { self.0.calls.spawn(abide_telemetry::carried(work)).await.unwrap_or_else(panicked) }
+        async move { self.0.calls.spawn(abide_telemetry::with_current_span(work)).await.unwrap_or_else(panicked) }
     }
 
     async fn span(&self, ctx: &ActivityContext, owner: Owner) -> Result<Span> {
@@ -263,7 +263,7 @@ impl Activities {
         let span = match owner {
             _ if !abide_telemetry::is_tracing() => return Ok(Span::default()),
             Owner::Run(run) => {
-                self.0.store.descent(run).await?.map(|descent| Span::in_run(&descent, name)).unwrap_or_default()
+                self.0.store.trace_ancestry(run).await?.map(|descent| Span::in_run(&descent, name)).unwrap_or_default()
             }
             _ => Span::serving(None, name),
         };
@@ -277,7 +277,7 @@ impl Activities {
         ctx: &'a ActivityContext,
         owner: Owner,
         work: impl Future<Output = Result<T>> + Send + 'a,
-    ) -> impl Future<Output = Result<Outcome<T>, ActivityError>> + 'a {
+    ) -> impl Future<Output = Result<ActivityOutcome<T>, ActivityError>> + 'a {
         // It is large, and each future around it would hold a copy.
         self.supervise(ctx, owner, Box::pin(work))
     }
@@ -287,7 +287,7 @@ impl Activities {
         ctx: &ActivityContext,
         owner: Owner,
         work: BoxFuture<'_, Result<T>>,
-    ) -> Result<Outcome<T>, ActivityError> {
+    ) -> Result<ActivityOutcome<T>, ActivityError> {
         self.0.attempts.add_permits(1);
         let is_local = ctx.info().is_local;
         let heartbeats = async {
@@ -310,11 +310,11 @@ impl Activities {
                     span.fail(failure.code.to_string());
                     match owner {
                         Owner::Run(run) => self.0.store.note_failure(run, &failure).await?,
-                        Owner::Connect(id) => self.0.store.note_connect_trouble(id, &failure).await?,
+                        Owner::Connect(id) => self.0.store.note_connect_failure(id, &failure).await?,
                         Owner::Push(id) => self.0.store.settle_push(id, &Err(failure.message.clone())).await?,
                         Owner::Caller => {}
                         Owner::Schedule(id) => {
-                            self.0.store.note_schedule_trouble(&id.to_string(), Some(&failure.message)).await?
+                            self.0.store.note_schedule_error(&id.to_string(), Some(&failure.message)).await?
                         }
                     }
                     Err(Interruption::Failed(failure))
@@ -327,7 +327,7 @@ impl Activities {
             result = work => result,
             () = ctx.cancelled() => return Err(ActivityError::cancelled()),
             () = self.0.quitting.cancelled() => Err(stopping),
-            () = tokio::time::sleep(LOCAL_LIMIT), if is_local => return Ok(Outcome::Unfinished),
+            () = tokio::time::sleep(LOCAL_LIMIT), if is_local => return Ok(ActivityOutcome::Unfinished),
             never = heartbeats => never,
         };
         let outage =
@@ -341,11 +341,11 @@ impl Activities {
             ))
         };
         match result {
-            Ok(value) => Ok(Outcome::Done(value)),
-            Err(Interruption::Elsewhere(host)) => Ok(Outcome::Elsewhere(host)),
-            Err(Interruption::Failed(failure)) => Ok(Outcome::Failed(failure.code)),
-            Err(Interruption::Stopped) => Ok(Outcome::Stopped),
-            Err(_) if is_local => Ok(Outcome::Unfinished),
+            Ok(value) => Ok(ActivityOutcome::Done(value)),
+            Err(Interruption::Elsewhere(host)) => Ok(ActivityOutcome::Elsewhere(host)),
+            Err(Interruption::Failed(failure)) => Ok(ActivityOutcome::Failed(failure.code)),
+            Err(Interruption::Stopped) => Ok(ActivityOutcome::Stopped),
+            Err(_) if is_local => Ok(ActivityOutcome::Unfinished),
             Err(Interruption::StoreDown(_)) => retry("STORE_UNAVAILABLE", STORE_RETRY),
             Err(Interruption::Retry { label, after }) => retry(label, after),
         }

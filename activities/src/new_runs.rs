@@ -10,7 +10,7 @@ use crate::{Interruption, Result, Services, context::RunContext};
 
 impl RunContext {
     pub(crate) fn as_parent(&self) -> ParentRun<'_> {
-        ParentRun { id: self.run, org: &self.org, run_spec: &self.pin, variables: &self.variables }
+        ParentRun { id: self.run, org: &self.org, run_spec: &self.run_spec, variables: &self.variables }
     }
 }
 

@@ -11,7 +11,7 @@ use abide_proto::{
     catalog::Verdict,
     failure::{Code, Failure},
     message::{Message, Part, Role, ToolCall, calls_of},
-    run::{CallOutcome, Source},
+    run::{CallOutcome, PolicySource},
 };
 use abide_rules::{
     approval::policy::{Circumstances, judge},
@@ -103,7 +103,7 @@ async fn tools(
     let had = recorded.filter_map(|tool| tool.definition.name.parse().ok());
     builtins.extend(had.filter(|tool| listed.is_none() && !pin.builtins().contains(tool)));
     let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, pin, None)).collect();
-    tools.extend(crate::peers::plan(pin).into_iter().chain(crate::harness::plan(pin, None)));
+    tools.extend(crate::peers::plan(pin).into_iter().chain(crate::harness::permission_tools(pin, None)));
     // A channel is a document beside the agent, and need not be at hand here.
     let is_kept = |tool| tool == AttachedTool::SendChannelMessage || !pin.agent.spec.datastore_usages.is_empty();
     let attached = recording
@@ -160,7 +160,7 @@ async fn ask(
     if model.script().is_some() {
         return Err(Code::ScriptError.because("a scripted model is not a live one; name another with `--model`"));
     }
-    let offered = tools.iter().filter(|tool| model.objection(&tool.definition.input_schema).is_none());
+    let offered = tools.iter().filter(|tool| model.rejection_reason(&tool.definition.input_schema).is_none());
     let request = Request {
         system: pin.agent.spec.instructions.trim(),
         tools: offered
@@ -204,10 +204,10 @@ async fn gate(
         recorded.is_some_and(|recorded| recorded.source == Some(source))
     });
     let circumstances = Circumstances {
-        leased: was(Source::Lease),
-        drifted: was(Source::Drift),
+        has_blanket_approval: was(PolicySource::BlanketApproval),
+        drifted: was(PolicySource::Drift),
         approve_all: recording.approve_all,
-        unknown_outcome: was(Source::UnknownOutcome),
+        unknown_outcome: was(PolicySource::UnknownOutcome),
     };
     let arguments = check_arguments(evaluator, &tool.definition, call).await.ok()?;
     let rules = evaluate_rules(evaluator, tool, &arguments).await;

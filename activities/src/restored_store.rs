@@ -7,7 +7,8 @@
 use std::{collections::HashMap, num::NonZeroUsize, time::Duration};
 
 use abide_contract::{
-    CallModel, CallProgress, CallTool, ModelStep, Outcome, Readiness, RunTask, TaskProgress, TaskStep, Turn,
+    ActivityOutcome, CallModel, CallProgress, CallTool, ModelStep, Readiness, ReplySummary, RunTask, TaskProgress,
+    TaskStep,
 };
 use abide_proto::id::{CallId, RunId, StepId};
 use abide_rules::lifecycle::milestones::Milestone;
@@ -160,22 +161,22 @@ fn milestones_of(
     let name = scheduled.activity_type.as_ref()?.name.as_str();
     if name == CallModel.name() {
         let step: ModelStep = decode(&scheduled.input)?;
-        return Some(match decode::<Outcome<Readiness<Turn>>>(result) {
-            Some(Outcome::Done(Readiness::Ready(_))) => vec![Milestone::Replied(step.id)],
+        return Some(match decode::<ActivityOutcome<Readiness<ReplySummary>>>(result) {
+            Some(ActivityOutcome::Done(Readiness::Ready(_))) => vec![Milestone::Replied(step.id)],
             _ => before_model_call(step),
         });
     }
     if name == CallTool.name() {
         let call: CallId = decode(&scheduled.input)?;
         return Some(match decode(result) {
-            Some(Outcome::Done(CallProgress::Settled)) => vec![Milestone::CallSettled(call)],
+            Some(ActivityOutcome::Done(CallProgress::Settled)) => vec![Milestone::CallSettled(call)],
             _ => before_tool_call(call),
         });
     }
     if name == RunTask.name() {
         let step: TaskStep = decode(&scheduled.input)?;
         return Some(match decode(result) {
-            Some(Outcome::Done(TaskProgress::Done(_))) => vec![Milestone::TaskDone(step.task)],
+            Some(ActivityOutcome::Done(TaskProgress::Done(_))) => vec![Milestone::TaskDone(step.task)],
             _ => before_task(step),
         });
     }

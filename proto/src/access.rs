@@ -71,7 +71,7 @@ pub struct AuditEntry {
 
 /// What `abide gc` has removed, or would.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Sweepings {
+pub struct GarbageReport {
     pub runs: u64,
     pub contents: u64,
     pub bytes: u64,

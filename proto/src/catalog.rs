@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{id::Digest, run::Source, tool::ToolDefinition};
+use crate::{id::Digest, run::PolicySource, tool::ToolDefinition};
 
 /// The classifier sees this many tools at a time.
-pub const BATCH: usize = 40;
+pub const CLASSIFIER_BATCH_SIZE: usize = 40;
 
 /// What a server has listed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub type Verdicts = BTreeMap<Digest, Verdict>;
 
 /// What `abide connect` prints.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct ConnectReport {
     pub server: String,
     pub fingerprint: Digest,
     pub protocol: String,
@@ -56,13 +56,13 @@ pub struct Report {
 pub struct ReportedTool {
     pub name: String,
     pub requires_approval: bool,
-    pub source: Source,
+    pub source: PolicySource,
     pub from_destructive_hint: bool,
     /// Whether the classifier asked for approval, even if a rule overruled it. `None` means no verdict.
     pub classifier_gates: Option<bool>,
     pub repeatable: bool,
     pub message: Option<String>,
-    pub change: Change,
+    pub change: ToolChange,
 }
 
 impl ReportedTool {
@@ -82,7 +82,7 @@ pub struct KnownServer {
     pub description: String,
     /// Its address, or the command that starts it.
     #[serde(rename = "reaches")]
-    pub reaches: String,
+    pub endpoint: String,
     /// None if it has never been reached.
     pub protocol: Option<String>,
     /// Each tool comes with its description.
@@ -92,7 +92,7 @@ pub struct KnownServer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Change {
+pub enum ToolChange {
     New,
     Changed,
     Unchanged,
@@ -110,18 +110,18 @@ impl Catalog {
     }
 
     /// The tools that the classifier has not seen, and with `retry` those that it failed on.
-    pub fn unjudged(&self, verdicts: &Verdicts, retry: bool) -> Vec<ToolDefinition> {
+    pub fn unclassified_tools(&self, verdicts: &Verdicts, retry: bool) -> Vec<ToolDefinition> {
         let open = |tool: &&ToolDefinition| {
             verdicts.get(&tool.fingerprint()).is_none_or(|verdict| retry && *verdict == Verdict::Failed)
         };
         self.tools.iter().filter(open).cloned().collect()
     }
 
-    pub fn change_of(&self, tool: &ToolDefinition) -> Change {
+    pub fn change_of(&self, tool: &ToolDefinition) -> ToolChange {
         match self.tools.binary_search_by(|known| known.name.cmp(&tool.name)) {
-            Ok(at) if self.tools[at] == *tool => Change::Unchanged,
-            Ok(_) => Change::Changed,
-            Err(_) => Change::New,
+            Ok(at) if self.tools[at] == *tool => ToolChange::Unchanged,
+            Ok(_) => ToolChange::Changed,
+            Err(_) => ToolChange::New,
         }
     }
 }
@@ -139,7 +139,7 @@ pub fn reply_schema() -> Value {
 
 /// Reads the classifier's reply about the `asked` tools, and fails closed: a tool is cleared only if it has an entry,
 /// and all of its entries say so. Other names are ignored.
-pub fn reconcile(asked: &[ToolDefinition], reply: &str) -> Verdicts {
+pub fn verdicts_from_reply(asked: &[ToolDefinition], reply: &str) -> Verdicts {
     // Servers without structured output tend to wrap the JSON in a code fence.
     let json = reply.trim().trim_start_matches("```json").trim_matches('`');
     let reply: Value = json.parse().unwrap_or_default();
@@ -173,7 +173,7 @@ mod tests {
             entry("read", false.into()), entry("read", false.into()), entry("write", true.into()), entry("invented", false.into()),
             entry("disputed", false.into()), entry("disputed", true.into()), entry("vague", "false".into()),
         ]});
-        let verdicts = reconcile(&asked, &reply.to_string());
+        let verdicts = verdicts_from_reply(&asked, &reply.to_string());
         let gated = Verdict::Gated { message: "Write it".into() };
         assert_eq!(verdicts.len(), 5);
         assert_eq!(
@@ -181,7 +181,10 @@ mod tests {
             [&Verdict::Cleared, &gated, &Verdict::Failed, &Verdict::Failed, &Verdict::Failed]
         );
         for garbage in ["", "All fine!", "[]", r#"{"tools": [{"name": "read", "requires_approval": false"#] {
-            assert!(reconcile(&asked, garbage).values().all(|verdict| *verdict == Verdict::Failed), "{garbage}");
+            assert!(
+                verdicts_from_reply(&asked, garbage).values().all(|verdict| *verdict == Verdict::Failed),
+                "{garbage}"
+            );
         }
     }
 }

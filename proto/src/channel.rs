@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{backoff::ExponentialBackoff, id::RunId};
 
 /// The length of one message that both providers accept.
-pub const MOST_TEXT_CHARS: usize = 4000;
+pub const MAX_TEXT_CHARS: usize = 4000;
 const RETRY_BACKOFF: ExponentialBackoff =
     ExponentialBackoff { first_delay: Duration::from_secs(1), max_delay: Duration::from_secs(300) };
 

@@ -4,12 +4,12 @@ use serde::{Deserialize, Serialize};
 
 /// A range of consecutive tasks in a compiled workflow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct List {
+pub struct NodeRange {
     pub first: u32,
     pub len: u32,
 }
 
-impl List {
+impl NodeRange {
     pub fn has(self, node: u32) -> bool {
         (self.first..self.first + self.len).contains(&node)
     }
@@ -18,7 +18,7 @@ impl List {
 /// The DSL's flow directive, which says where the workflow continues after a task.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Flow {
+pub enum FlowDirective {
     #[default]
     Continue,
     Exit,

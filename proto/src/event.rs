@@ -11,7 +11,7 @@ use crate::{
     id::{ApprovalId, ChangeSetId, OperationId, QuestionId, RunId},
     question::Action,
     review::FileDecision,
-    run::{CallOutcome, Decision, RunState, Source, Usage},
+    run::{CallOutcome, Decision, PolicySource, RunState, Usage},
     workspace::Artifact,
 };
 
@@ -75,12 +75,12 @@ pub enum EventKind {
     /// `source` is absent for a call that was refused before the gate.
     Call {
         call: CallName,
-        source: Option<Source>,
+        source: Option<PolicySource>,
     },
     ApprovalRequested {
         call: CallName,
         approval: ApprovalId,
-        source: Source,
+        source: PolicySource,
         message: String,
     },
     ApprovalDecided {
@@ -246,7 +246,7 @@ pub enum EventKind {
 impl EventKind {
     /// Whether to show this to somebody who follows the run. It is false for tasks that only group others, for the
     /// start of an instant task, and for an error that is only passed up.
-    pub fn is_news(&self) -> bool {
+    pub fn is_worth_showing(&self) -> bool {
         let takes_time =
             |task: &TaskName| ["call ", "run ", "listen", "wait"].iter().any(|kind| task.kind.starts_with(kind));
         match self {

@@ -10,7 +10,7 @@ pub struct Budget {
 
 /// What a guard wants done about a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
+pub enum GuardLevel {
     Fine,
     Warn,
     Stop,
@@ -18,11 +18,11 @@ pub enum Level {
 
 impl Budget {
     /// The warning begins at 80% of a limit.
-    pub fn level(self, usage: Usage) -> Level {
+    pub fn level(self, usage: Usage) -> GuardLevel {
         let level = |used: u64, limit: Option<u64>| match limit {
-            Some(limit) if used >= limit => Level::Stop,
-            Some(limit) if used >= limit - limit / 5 => Level::Warn,
-            _ => Level::Fine,
+            Some(limit) if used >= limit => GuardLevel::Stop,
+            Some(limit) if used >= limit - limit / 5 => GuardLevel::Warn,
+            _ => GuardLevel::Fine,
         };
         level(usage.cost_micros.unwrap_or(0), self.cost_micros)
             .max(level(usage.input_tokens + usage.output_tokens, self.tokens))
@@ -33,19 +33,19 @@ const LONGEST_CYCLE: usize = 4;
 pub const WARN_AT_CYCLES: usize = 5;
 pub const STOP_AT_CYCLES: usize = 10;
 /// How many rounds [`looping`] needs to see.
-pub const LOOP_MEMORY: usize = LONGEST_CYCLE * STOP_AT_CYCLES;
+pub const LOOP_WINDOW: usize = LONGEST_CYCLE * STOP_AT_CYCLES;
 
 /// Detects rounds that repeat, and warns once for each loop. A round is its calls and results. The newest is last.
-pub fn looping<Round: PartialEq>(rounds: &[Round]) -> Level {
+pub fn detect_loop<Round: PartialEq>(rounds: &[Round]) -> GuardLevel {
     let level = |cycle: usize| {
         let repeated = rounds.iter().rev().zip(rounds.iter().rev().skip(cycle)).take_while(|(a, b)| a == b).count();
         (repeated >= cycle * (WARN_AT_CYCLES - 1)).then_some(match repeated + cycle {
-            length if length >= cycle * STOP_AT_CYCLES => Level::Stop,
-            length if length == cycle * WARN_AT_CYCLES => Level::Warn,
-            _ => Level::Fine,
+            length if length >= cycle * STOP_AT_CYCLES => GuardLevel::Stop,
+            length if length == cycle * WARN_AT_CYCLES => GuardLevel::Warn,
+            _ => GuardLevel::Fine,
         })
     };
-    (1..=LONGEST_CYCLE).find_map(level).unwrap_or(Level::Fine)
+    (1..=LONGEST_CYCLE).find_map(level).unwrap_or(GuardLevel::Fine)
 }
 
 #[cfg(test)]
@@ -56,9 +56,9 @@ mod tests {
     fn a_cycle_of_up_to_four_is_warned_of_once_and_then_stopped() {
         for cycle in 1..=5 {
             let rounds: Vec<_> = [9].into_iter().chain((0..cycle).cycle().take(50)).collect();
-            let at = |level| (0..50).filter(|count| looping(&rounds[..=*count]) == level).collect::<Vec<_>>();
+            let at = |level| (0..50).filter(|count| detect_loop(&rounds[..=*count]) == level).collect::<Vec<_>>();
             let expected = if cycle <= 4 { (vec![5 * cycle], Some(10 * cycle)) } else { (vec![], None) };
-            assert_eq!((at(Level::Warn), at(Level::Stop).first().copied()), expected);
+            assert_eq!((at(GuardLevel::Warn), at(GuardLevel::Stop).first().copied()), expected);
         }
     }
 
@@ -69,7 +69,7 @@ mod tests {
             |cost, tokens| budget.level(Usage { input_tokens: tokens, output_tokens: 1, cost_micros: Some(cost) });
         assert_eq!(
             [level(79, 798), level(80, 0), level(0, 799), level(100, 0), level(0, 999)],
-            [Level::Fine, Level::Warn, Level::Warn, Level::Stop, Level::Stop]
+            [GuardLevel::Fine, GuardLevel::Warn, GuardLevel::Warn, GuardLevel::Stop, GuardLevel::Stop]
         );
     }
 }

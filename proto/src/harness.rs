@@ -37,17 +37,17 @@ impl HarnessPermission {
 
 /// What is stored of a session's harness, so that a new process can continue its conversation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Notes {
+pub struct HarnessSessionState {
     /// The harness's own id of the conversation.
     pub session: Option<String>,
     /// The digest of the system prompt that the harness has been given.
     #[serde(rename = "briefing")]
-    pub briefing: Option<Digest>,
+    pub system_prompt_digest: Option<Digest>,
     /// The harness has been prompted, and has not answered.
     pub in_turn: bool,
     /// The ids of the calls whose results the harness has not received.
     #[serde(rename = "unhanded")]
-    pub unhanded: BTreeSet<String>,
+    pub undelivered_results: BTreeSet<String>,
     /// The harness's own tool calls that may be running, with their titles, keyed by its ids.
     pub open: BTreeMap<String, (HarnessPermission, String)>,
 }

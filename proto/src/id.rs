@@ -150,13 +150,13 @@ impl Digest {
 }
 
 /// A writer that hashes and counts the bytes that pass through it.
-pub struct Hashing<W> {
+pub struct HashingWriter<W> {
     pub inner: W,
     hash: Sha256,
     pub size: u64,
 }
 
-impl<W> Hashing<W> {
+impl<W> HashingWriter<W> {
     pub fn new(inner: W) -> Self {
         Self { inner, hash: Sha256::new(), size: 0 }
     }
@@ -166,7 +166,7 @@ impl<W> Hashing<W> {
     }
 }
 
-impl<W: io::Write> io::Write for Hashing<W> {
+impl<W: io::Write> io::Write for HashingWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.inner.write(bytes)?;
         self.hash.update(&bytes[..written]);

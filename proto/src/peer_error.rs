@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct PeerError {
-    pub why: PeerErrorCode,
+    pub code: PeerErrorCode,
     pub message: String,
 }
 
@@ -31,14 +31,14 @@ pub enum PeerErrorCode {
 
 impl PeerErrorCode {
     pub fn because(self, message: impl Into<String>) -> PeerError {
-        PeerError { why: self, message: message.into() }
+        PeerError { code: self, message: message.into() }
     }
 }
 
 impl PeerError {
     pub fn shown(&self) -> Value {
         let retryable =
-            matches!(self.why, PeerErrorCode::Unavailable | PeerErrorCode::InboxFull | PeerErrorCode::Stale);
-        json!({"code": self.why.to_string(), "message": self.message, "retryable": retryable})
+            matches!(self.code, PeerErrorCode::Unavailable | PeerErrorCode::InboxFull | PeerErrorCode::Stale);
+        json!({"code": self.code.to_string(), "message": self.message, "retryable": retryable})
     }
 }

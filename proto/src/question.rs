@@ -26,7 +26,7 @@ impl Question {
     }
 
     /// Whether it comes from `call: human`, and so has an `outcome`.
-    pub fn is_a_tasks(&self) -> bool {
+    pub fn is_from_task(&self) -> bool {
         self.server.starts_with(&Self::asker_for(""))
     }
 }

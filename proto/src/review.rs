@@ -33,7 +33,7 @@ pub fn list_first(names: Vec<String>, most: usize) -> String {
 /// A file in a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Leaf {
+pub enum SnapshotFile {
     File {
         sha256: Digest,
         size: u64,
@@ -57,7 +57,7 @@ pub enum Leaf {
     },
 }
 
-impl Leaf {
+impl SnapshotFile {
     pub fn sha256(&self) -> Option<Digest> {
         match self {
             Self::File { sha256, .. } => Some(sha256.clone()),
@@ -79,12 +79,12 @@ impl Leaf {
         }
     }
 
-    fn hidden(&self) -> Option<Hidden> {
+    fn hidden(&self) -> Option<HiddenReason> {
         match self {
-            Self::File { binary: true, .. } => Some(Hidden::Binary),
-            Self::File { size, .. } => (*size > LARGEST_SHOWN).then_some(Hidden::TooLarge),
+            Self::File { binary: true, .. } => Some(HiddenReason::Binary),
+            Self::File { size, .. } => (*size > LARGEST_SHOWN).then_some(HiddenReason::TooLarge),
             Self::Link { .. } => None,
-            Self::Secret { .. } | Self::Encrypted { .. } => Some(Hidden::HoldsSecret),
+            Self::Secret { .. } | Self::Encrypted { .. } => Some(HiddenReason::HoldsSecret),
         }
     }
 }
@@ -94,14 +94,14 @@ pub struct Change {
     pub path: String,
     /// Only a renamed file has this.
     pub old_path: Option<String>,
-    pub before: Option<Leaf>,
-    pub after: Option<Leaf>,
+    pub before: Option<SnapshotFile>,
+    pub after: Option<SnapshotFile>,
     /// The file is ignored or secret. It can be taken back, but its content is never shown.
     // These three fields are left out while they are unset, since a change's digest covers its JSON.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub protected: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub shared: Option<Shared>,
+    pub shared: Option<SharedEditReason>,
     /// The ignored folder with whose other files it is shown as one entry. A secret file or a database has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,
@@ -110,7 +110,7 @@ pub struct Change {
 /// Why a change may hold a person's work as well as the agent's. Rejecting it is a conflict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
-pub enum Shared {
+pub enum SharedEditReason {
     #[strum(to_string = "you changed it too, and your edit cannot be separated from the agent's")]
     Edited,
     #[strum(to_string = "it changed while no tool of the agent was known to run, so the edit may be yours")]
@@ -121,7 +121,7 @@ pub enum Shared {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedFile {
     pub path: String,
-    pub leaf: Leaf,
+    pub leaf: SnapshotFile,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
@@ -139,7 +139,7 @@ pub enum ChangeKind {
 /// Why a change cannot be shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
-pub enum Hidden {
+pub enum HiddenReason {
     #[strum(to_string = "it is binary")]
     Binary,
     #[strum(to_string = "it has over 1 MiB")]
@@ -149,7 +149,7 @@ pub enum Hidden {
 }
 
 impl Change {
-    pub fn new(path: String, before: Option<Leaf>, after: Option<Leaf>) -> Self {
+    pub fn new(path: String, before: Option<SnapshotFile>, after: Option<SnapshotFile>) -> Self {
         Self { path, old_path: None, before, after, protected: false, shared: None, folder: None }
     }
 
@@ -157,7 +157,7 @@ impl Change {
         match (&self.before, &self.after) {
             _ if self.old_path.is_some() => ChangeKind::Rename,
             _ if self.keeps_content() => ChangeKind::Mode,
-            _ if self.hidden() == Some(Hidden::Binary) => ChangeKind::Binary,
+            _ if self.hidden() == Some(HiddenReason::Binary) => ChangeKind::Binary,
             (None, _) => ChangeKind::Add,
             (_, None) => ChangeKind::Delete,
             _ => ChangeKind::Modify,
@@ -166,22 +166,22 @@ impl Change {
 
     pub fn keeps_content(&self) -> bool {
         match (&self.before, &self.after) {
-            (Some(Leaf::File { sha256: old, .. }), Some(Leaf::File { sha256: new, .. })) => old == new,
+            (Some(SnapshotFile::File { sha256: old, .. }), Some(SnapshotFile::File { sha256: new, .. })) => old == new,
             (old, new) => old == new,
         }
     }
 
     /// Why approving it has to be acknowledged. A protected file needs no such thing, since its copy stays.
-    pub fn hidden(&self) -> Option<Hidden> {
+    pub fn hidden(&self) -> Option<HiddenReason> {
         if self.protected || self.keeps_content() {
             return None;
         }
-        self.after.iter().chain(&self.before).find_map(Leaf::hidden)
+        self.after.iter().chain(&self.before).find_map(SnapshotFile::hidden)
     }
 
     /// False if the content of one of its sides is not stored in the clear.
     pub fn fits_in_patch(&self) -> bool {
-        !self.protected && !matches!(self.after, Some(Leaf::Secret { .. }))
+        !self.protected && !matches!(self.after, Some(SnapshotFile::Secret { .. }))
     }
 
     /// It covers the diff too, which follows from the two hashes.
@@ -190,7 +190,7 @@ impl Change {
     }
 
     /// Each path that it touches, with what was there and what is.
-    pub fn sides(&self) -> Vec<(&str, Option<&Leaf>, Option<&Leaf>)> {
+    pub fn sides(&self) -> Vec<(&str, Option<&SnapshotFile>, Option<&SnapshotFile>)> {
         let (before, after) = (self.before.as_ref(), self.after.as_ref());
         match &self.old_path {
             Some(old_path) => vec![(old_path, before, None), (&self.path, None, after)],
@@ -217,7 +217,7 @@ pub struct Changes {
     pub own_edits: Vec<String>,
     /// What a person had saved in shared files that the agent then changed again.
     #[serde(default)]
-    pub own_versions: BTreeMap<String, Leaf>,
+    pub own_versions: BTreeMap<String, SnapshotFile>,
 }
 
 impl Changes {
@@ -248,7 +248,7 @@ pub enum FileDecision {
 }
 
 impl FileDecision {
-    pub fn takes_back(self) -> bool {
+    pub fn reverts(self) -> bool {
         matches!(self, Self::Rejected | Self::Overwritten)
     }
 }
@@ -311,7 +311,7 @@ impl ChangeSet {
             && self.changes.iter().any(ShownChange::is_open)
     }
 
-    pub fn can_take_back(&self, path: &str) -> bool {
+    pub fn can_revert(&self, path: &str) -> bool {
         self.changes.iter().any(|change| change.path == path)
     }
 }
@@ -327,11 +327,11 @@ pub struct ShownChange {
     pub old_mode: Option<String>,
     /// The hunks of a unified diff. A byte that is not UTF-8 is written `\xNN`.
     pub diff: Option<String>,
-    pub hidden: Option<Hidden>,
+    pub hidden: Option<HiddenReason>,
     #[serde(default)]
     pub protected: bool,
     #[serde(default)]
-    pub shared: Option<Shared>,
+    pub shared: Option<SharedEditReason>,
     #[serde(default)]
     pub folder: Option<String>,
     /// Only for a change that stands for the several files of a [`ReviewEntry`]: their counts and first names.

@@ -49,7 +49,7 @@ pub enum RunKind {
 
 impl Run {
     /// As `abide show --json` prints it.
-    pub fn with_tree(&self, tree: &Branch) -> serde_json::Value {
+    pub fn with_tree(&self, tree: &RunTreeNode) -> serde_json::Value {
         let mut shown = serde_json::json!(self);
         shown["tree"] = serde_json::json!(tree.branches);
         shown
@@ -58,7 +58,7 @@ impl Run {
 
 /// What links a run's spans to those of its ancestors.
 #[derive(Clone, Debug)]
-pub struct Descent {
+pub struct TraceAncestry {
     /// The `traceparent` of the span that started the root run.
     pub traceparent: String,
     /// The run and the number of its incarnation. `parent` has the same form.
@@ -68,12 +68,12 @@ pub struct Descent {
 
 /// A task or a child run, in the tree of a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Branch {
+pub struct RunTreeNode {
     pub name: String,
     pub kind: String,
     pub state: String,
     pub run: Option<RunId>,
-    pub branches: Vec<Branch>,
+    pub branches: Vec<RunTreeNode>,
     /// How many more branches are left out.
     pub more: u32,
 }
@@ -85,7 +85,7 @@ impl Run {
     }
 
     /// Whether nothing more will happen without a person.
-    pub fn is_at_rest(&self) -> bool {
+    pub fn is_ended_or_blocked(&self) -> bool {
         self.state.is_final() || self.state == RunState::Paused || !self.waiting.is_empty()
     }
 }
@@ -174,7 +174,7 @@ pub struct Approval {
     pub server: String,
     pub tool: String,
     pub arguments: Value,
-    pub source: Source,
+    pub source: PolicySource,
     pub message: String,
     pub asked_at: Timestamp,
 }
@@ -183,7 +183,7 @@ pub struct Approval {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Source {
+pub enum PolicySource {
     Unclassified,
     Classifier,
     Annotation,
@@ -194,7 +194,7 @@ pub enum Source {
     Override,
     #[serde(rename = "lease")]
     #[strum(serialize = "lease")]
-    Lease,
+    BlanketApproval,
     /// A command asks for the network or a path.
     Access,
     Drift,
@@ -231,7 +231,7 @@ pub enum CallOutcome {
 
 /// The current status of a schedule.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Timetable {
+pub struct ScheduleStatus {
     pub name: String,
     /// The agent or the workflow that it runs.
     pub target: String,
@@ -241,5 +241,5 @@ pub struct Timetable {
     pub last_run: Option<RunId>,
     /// Why it could not start its last run.
     #[serde(rename = "trouble")]
-    pub trouble: Option<String>,
+    pub last_error: Option<String>,
 }

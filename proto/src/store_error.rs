@@ -15,7 +15,7 @@ pub enum StoreError {
     Refused(String),
     /// A peer's request cannot be met.
     #[error(transparent)]
-    Rebuffed(#[from] PeerError),
+    Peer(#[from] PeerError),
     #[error("the run was told to stop")]
     Stopped,
     #[error("the run has moved to another worker")]

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use crate::{
     channel::SendOutcome,
     review::{ChangeKind, ShownChange},
-    run::Source,
+    run::PolicySource,
     workspace::escaped_byte,
 };
 
@@ -85,19 +85,19 @@ pub fn length(millis: u64) -> String {
     )
 }
 
-pub fn why_it_asks(source: Source) -> &'static str {
+pub fn approval_reason(source: PolicySource) -> &'static str {
     match source {
-        Source::Unclassified => "the classifier has given no verdict on this tool",
-        Source::Classifier => "the classifier found that this tool changes something",
-        Source::Annotation => "its server marks this tool as writing",
-        Source::Builtin => "this built-in tool needs approval for such a call",
-        Source::Workflow => "the workflow has this call",
-        Source::Access => "the command asks for more than its confinement allows",
-        Source::Drift => "this tool has changed during the run",
-        Source::Pinned => "the server's file pins this tool",
-        Source::Override => "the agent's file asks for it",
-        Source::UnknownOutcome => "an earlier call of this tool may have happened",
-        Source::Lease | Source::ApproveAll => "all calls are approved",
+        PolicySource::Unclassified => "the classifier has given no verdict on this tool",
+        PolicySource::Classifier => "the classifier found that this tool changes something",
+        PolicySource::Annotation => "its server marks this tool as writing",
+        PolicySource::Builtin => "this built-in tool needs approval for such a call",
+        PolicySource::Workflow => "the workflow has this call",
+        PolicySource::Access => "the command asks for more than its confinement allows",
+        PolicySource::Drift => "this tool has changed during the run",
+        PolicySource::Pinned => "the server's file pins this tool",
+        PolicySource::Override => "the agent's file asks for it",
+        PolicySource::UnknownOutcome => "an earlier call of this tool may have happened",
+        PolicySource::BlanketApproval | PolicySource::ApproveAll => "all calls are approved",
     }
 }
 
@@ -117,7 +117,7 @@ pub fn verb(change: &ShownChange) -> ChangeKind {
 }
 
 /// Notes on what the change's diff does not show.
-pub fn remarks(ShownChange { mode, old_mode, diff, hidden, protected, shared, .. }: &ShownChange) -> Vec<String> {
+pub fn change_notes(ShownChange { mode, old_mode, diff, hidden, protected, shared, .. }: &ShownChange) -> Vec<String> {
     let file_mode = |git_mode: &str| match git_mode {
         "120000" => "a link".into(),
         _ => format!("mode {}", git_mode[2..].trim_start_matches('0')),

@@ -11,10 +11,10 @@ use abide_documents::run_inputs::{EntrySource, RunInputs, WorkspaceEntry};
 use abide_proto::mask::Mask;
 use abide_rules::{
     hosting::Hosting,
-    plan::{Pinned, RunSpec},
+    plan::{Frozen, RunSpec},
 };
 use abide_store::{FencedJournal, Keys, NewRun, Store};
-use abide_workspace::{Brief, Workspace, WorkspaceDeps, WorkspaceRoot};
+use abide_workspace::{Workspace, WorkspaceDeps, WorkspaceRoot, WorkspaceRunInfo};
 use sqlx::Connection;
 
 const ROUNDS: usize = 15;
@@ -40,9 +40,10 @@ async fn main() {
 
     fs::create_dir(&home).unwrap();
     let database = home.join("abide.db");
-    let store = Store::open(abide_store::Place::local(&home), Keys::parse(&Keys::generate()).unwrap()).await.unwrap();
+    let store =
+        Store::open(abide_store::StoreLocation::local(&home), Keys::parse(&Keys::generate()).unwrap()).await.unwrap();
     let entries = Some(vec![WorkspaceEntry { name: String::new(), origin: EntrySource::Folder(repo.clone()) }]);
-    let agent = Pinned {
+    let agent = Frozen {
         slug: "coder".into(),
         version: 1,
         origin: "/".into(),
@@ -50,20 +51,27 @@ async fn main() {
         plugin: None,
         spec: Default::default(),
     };
-    let pin = RunSpec { setting: RunInputs { entries, ..Default::default() }, ..RunSpec::of(agent) };
+    let pin = RunSpec { inputs: RunInputs { entries, ..Default::default() }, ..RunSpec::of(agent) };
     let run = store.create_run(NewRun::plain("default", pin.clone(), "go", "ada")).await.unwrap();
     let Hosting::Here(tenure) = store.claim_run(run, store.new_host().await.unwrap()).await.unwrap() else { panic!() };
 
     let began = Instant::now();
     let session = store.run(run).await.unwrap().session;
     let mark_key = store.keyed_digest(&"marks".into());
-    let brief =
-        Brief { org: "default".into(), session, run, pin, variables: Default::default(), mark_key, begins: true };
+    let brief = WorkspaceRunInfo {
+        org: "default".into(),
+        session,
+        run,
+        run_spec: pin,
+        variables: Default::default(),
+        mark_key,
+        begins: true,
+    };
     let means = WorkspaceDeps {
-        shelf: Arc::new(store.clone()),
-        journal: Arc::new(FencedJournal { store, session, tenure }),
-        executor: Arc::new(abide_executor::Local::new(Default::default())),
-        grounds: WorkspaceRoot::new(home.clone()),
+        blob_store: Arc::new(store.clone()),
+        journal: Arc::new(FencedJournal { store, session, epoch: tenure }),
+        executor: Arc::new(abide_executor::LocalExecutor::new(Default::default())),
+        workspace_root: WorkspaceRoot::new(home.clone()),
         mask: Mask::new([("KEY", "a secret to look for")]),
     };
     let workspace = Workspace::open(&brief, means).await.unwrap();

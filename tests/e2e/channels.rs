@@ -280,12 +280,12 @@ async fn answers_wait_for_a_new_token_and_are_counted_for_the_alert() {
     }
     clinic.abide(&["gc", "--keep", "0s"]).await.exits(0);
     let store = clinic.store().await;
-    assert_eq!(store.census().await.unwrap().queued_messages, 2);
+    assert_eq!(store.gauges().await.unwrap().queued_messages, 2);
 
     clinic.apply(&clinic.messenger.yaml("receptionist")).await;
     clinic.delivery(&on_whatsapp, "accepted").await;
     clinic.delivery(&on_slack, "accepted").await;
-    assert_eq!((clinic.messenger.sent().len(), store.census().await.unwrap().queued_messages), (2, 0));
+    assert_eq!((clinic.messenger.sent().len(), store.gauges().await.unwrap().queued_messages), (2, 0));
 }
 
 #[tokio::test]

@@ -7,18 +7,19 @@ use std::sync::{
 
 use abide_contract::CallProgress;
 use abide_dispatch::{
-    CallContext, Capture, ConnectError, Delivery, Hold, Link, Settlement, Target, Ticket, assess, dispatch,
+    CallContext, CallTarget, Capture, ConnectError, Delivery, Hold, Settlement, Ticket, ToolConnection, assess,
+    dispatch,
 };
 use abide_proto::{
     event::EventKind,
     id::{CallId, Digest, StepId},
-    run::{CallOutcome, Decision, Source, Usage},
+    run::{CallOutcome, Decision, PolicySource, Usage},
     tool::{ToolDefinition, ToolResult},
 };
 use abide_rules::{
-    approval::{Ruling, gate::GateDecision},
+    approval::{ApprovalDecision, gate::GateDecision},
     hosting::{HostEpoch, Hosting},
-    plan::{Pinned, PlannedTool, RunSpec},
+    plan::{Frozen, PlannedTool, RunSpec},
 };
 use abide_store::{Error, NewCall, NewRun, NewStep, Store};
 use serde_json::{Value, json};
@@ -33,7 +34,7 @@ impl Server {
     }
 }
 
-impl Target for Server {
+impl CallTarget for Server {
     type Link = Self;
 
     async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
@@ -41,7 +42,7 @@ impl Target for Server {
     }
 }
 
-impl Link for Server {
+impl ToolConnection for Server {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
         Some(definition())
     }
@@ -81,7 +82,7 @@ impl Fixture {
     async fn calling_with(arguments: &Value, approve_all: bool) -> Self {
         let stack = crate::shop::stack().await;
         let store = stack.store().await;
-        let agent = Pinned {
+        let agent = Frozen {
             slug: "clerk".into(),
             version: 1,
             origin: "/".into(),
@@ -115,7 +116,7 @@ impl Fixture {
             tool: "charge".into(),
             arguments: arguments.clone(),
             repeatable: false,
-            fate,
+            gate_decision: fate,
         };
         let step = NewStep {
             announces: Vec::new(),
@@ -125,7 +126,7 @@ impl Fixture {
             warns_of_budget: false,
             steered_to: 0,
             mail: Vec::new(),
-            misfit: None,
+            schema_violation: None,
             stop: None,
             parts: Vec::new(),
             usage: Usage::default(),
@@ -143,7 +144,7 @@ impl Fixture {
         CallContext {
             tool: &self.tool,
             run: self.call.run,
-            authored: false,
+            is_from_workflow: false,
             ask_on_unknown: false,
             unattended: false,
             session,
@@ -211,7 +212,7 @@ async fn an_attempt_that_gives_up_waits_for_another_that_is_sending() {
     /// It is down, and the other attempt captures the call during the last try.
     struct Overtaken<'a>(&'a Fixture, AtomicU32);
 
-    impl Target for Overtaken<'_> {
+    impl CallTarget for Overtaken<'_> {
         type Link = Server;
 
         async fn connect(&self, _: bool) -> Result<Server, ConnectError> {
@@ -297,10 +298,16 @@ async fn arguments_that_were_changed_in_the_database_are_not_sent() {
 async fn a_blanket_approval_does_not_reach_another_server() {
     let mut fixture = Fixture::new(false).await;
     let approval = fixture.store.inbox("o", 0, 1).await.unwrap().approvals.remove(0);
-    let approve_all = Ruling { decision: Decision::Approved, by: "ada", comment: None, arguments: None, lease: true };
+    let approve_all = ApprovalDecision {
+        decision: Decision::Approved,
+        by: "ada",
+        comment: None,
+        arguments: None,
+        grants_blanket_approval: true,
+    };
     fixture.store.decide(&approval, approve_all).await.unwrap();
     let same_server = assess(&fixture.store, &fixture.context().await, &json!({})).await.unwrap();
-    assert!(matches!(same_server, GateDecision::Free(Source::Lease)));
+    assert!(matches!(same_server, GateDecision::Free(PolicySource::BlanketApproval)));
 
     fixture.tool.server = "till".into();
     let other_server = assess(&fixture.store, &fixture.context().await, &json!({})).await.unwrap();
@@ -316,7 +323,13 @@ async fn an_approval_is_good_for_one_destination() {
         .store
         .decide(
             &approval,
-            Ruling { decision: Decision::Approved, by: "ada", comment: None, arguments: None, lease: false },
+            ApprovalDecision {
+                decision: Decision::Approved,
+                by: "ada",
+                comment: None,
+                arguments: None,
+                grants_blanket_approval: false,
+            },
         )
         .await
         .unwrap();

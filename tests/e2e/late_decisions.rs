@@ -3,7 +3,7 @@
 use abide_contract::TaskStep;
 use abide_proto::question::Action;
 use abide_rules::tasks::TaskState;
-use abide_store::{Saved, TaskChange};
+use abide_store::{SaveOutcome, TaskChange};
 use abide_tests::{Host, eventually};
 use serde_json::{Value, json};
 
@@ -94,7 +94,7 @@ async fn a_late_answer_to_a_task_is_told_the_outcome_and_a_timeout_cannot_overta
     let step =
         TaskStep { run: question.run, task: task.parse().unwrap(), node: 1, place: None, round: 0, report: None };
     let timeout = TaskChange { state: TaskState::Completed, stops: true, ..TaskChange::default() };
-    assert!(store.save_task(&step, revision, timeout).await.unwrap() == Saved::Stale);
+    assert!(store.save_task(&step, revision, timeout).await.unwrap() == SaveOutcome::Stale);
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! What an agent or a workflow sends of its own accord.
 
-use abide_store::Turn;
+use abide_store::NextSend;
 use abide_tests::{Messenger, Wire};
 use serde_json::{Value, json};
 
@@ -200,13 +200,13 @@ async fn make_due(clinic: &Clinic) {
 async fn lapsed(clinic: &Clinic) -> Option<&'static str> {
     clinic.abide(&["down"]).await.exits(0);
     make_due(clinic).await;
-    let turn = clinic.store().await.next_turn(queued(clinic).await.parse().unwrap()).await.unwrap();
-    let Turn::Now(parcel) = turn else { panic!("it is due") };
+    let turn = clinic.store().await.next_send(queued(clinic).await.parse().unwrap()).await.unwrap();
+    let NextSend::Now(parcel) = turn else { panic!("it is due") };
     sqlx::query("UPDATE deliveries SET due_at = created_at + 3600000")
         .execute(&mut clinic.database().await)
         .await
         .unwrap();
-    parcel.lapsed
+    parcel.reason_to_give_up
 }
 
 #[tokio::test]

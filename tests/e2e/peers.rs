@@ -179,7 +179,7 @@ async fn a_forged_sender_a_replay_and_a_changed_entry_are_each_refused() {
     let send = async |message| {
         let doer = PeerActor { org: "default", peer: "bo/cli", by: "bo", call: None };
         match store.carry_out(&doer, PeerAction::Send(message)).await {
-            Err(Error::Rebuffed(rebuff)) => Some(rebuff.why),
+            Err(Error::Peer(rebuff)) => Some(rebuff.code),
             sent => sent.map(|_| None).unwrap(),
         }
     };

@@ -54,7 +54,7 @@ async fn a_session_of_format_1_gets_back_the_environment_that_its_second_run_dro
     shop.abide(&["down"]).await.exits(0);
 
     let store = shop.store().await;
-    let pin = RunSpec { from_environments: None, ..store.pin(text(&first["id"]).parse().unwrap()).await.unwrap() };
+    let pin = RunSpec { from_environments: None, ..store.run_spec(text(&first["id"]).parse().unwrap()).await.unwrap() };
     let session = SessionId::from(uuid::Uuid::from_u128(1));
     for environments in [vec!["staging".to_owned()], Vec::new()] {
         let run = NewRun::plain("default", RunSpec { environments, ..pin.clone() }, "hi", "ada");

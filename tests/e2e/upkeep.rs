@@ -1,7 +1,7 @@
 //! `abide gc` and `abide reseal`.
 
 use abide_proto::id::Digest;
-use abide_store::{Keys, Sweep};
+use abide_store::{Keys, SweepOptions};
 use abide_tests::{Model, Play};
 use serde_json::json;
 
@@ -129,7 +129,7 @@ async fn content_that_is_stored_again_within_its_grace_stays() {
     let (store, blobs) = (stack.store().await, vec![small, (0..400_000).map(|_| rng.u8(..)).collect()]);
     let digests: Vec<_> = blobs.iter().map(|blob| Digest::of_bytes(blob)).collect();
     let sweep = async || {
-        let sweep = Sweep { org: None, keep: None, grace: std::time::Duration::from_millis(1), dry_run: false };
+        let sweep = SweepOptions { org: None, keep: None, grace: std::time::Duration::from_millis(1), dry_run: false };
         store.sweep(sweep, |_| async { false }).await.unwrap()
     };
     store.put_blobs(blobs.clone()).await.unwrap();

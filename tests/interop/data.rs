@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use abide_llm::{Registry, Stop, decode};
+use abide_llm::{Registry, StopReason, decode};
 use abide_proto::message::{calls_of, text_of};
 use abide_tests::{Model, Output, Play, labels};
 use futures::StreamExt;
@@ -99,7 +99,7 @@ async fn every_recorded_stream_is_read_rightly_wherever_it_is_split() {
         let whole @ (reply, streamed) = &read(vec![&bytes]).await;
         let (text, first_call) = (text_of(&reply.parts), calls_of(&reply.parts).next());
         let is_cut = file.to_str().unwrap().contains("prose-then-call");
-        assert_eq!((reply.stop == Stop::CutOff, streamed), (is_cut, &text), "{name}");
+        assert_eq!((reply.stop == StopReason::CutOff, streamed), (is_cut, &text), "{name}");
         match first_call {
             Some(call) => assert_eq!(
                 (call.name.as_str(), call.arguments.as_str()),

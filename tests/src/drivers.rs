@@ -1,6 +1,6 @@
 //! What every sandbox driver has to do, whatever its runtime.
 
-use abide_sandbox_drivers::{Blueprint, Container, Driver, State};
+use abide_sandbox_drivers::{Container, Driver, SandboxSpec, State};
 
 use crate::eventually;
 
@@ -9,9 +9,9 @@ pub fn container(image: &str) -> Container {
 }
 
 /// Its worker never answers.
-pub fn blueprint(token: Option<&str>) -> Blueprint {
+pub fn blueprint(token: Option<&str>) -> SandboxSpec {
     let env = [("ABIDE_ADDRESS".into(), "unix:/nonexistent".into())].into();
-    Blueprint {
+    SandboxSpec {
         name: format!("sbx-ses-{}", &uuid::Uuid::new_v4().simple().to_string()[..12]),
         env,
         token: token.map(Into::into),

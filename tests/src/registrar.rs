@@ -6,12 +6,12 @@ use abide_proto::{
     caller::Caller,
     id::StepId,
     message::text_of,
-    run::{CallOutcome, Source, Usage},
+    run::{CallOutcome, PolicySource, Usage},
     tool::ToolResult,
 };
 use abide_rules::{
     approval::gate::GateDecision,
-    plan::{Pinned, RunSpec},
+    plan::{Frozen, RunSpec},
     records::{access::Access, constraint::Constraints},
 };
 use abide_store::{Datastore, NewCall, NewRun, NewStep, RecordChange, Store};
@@ -41,13 +41,14 @@ impl Registrar {
     /// The first call of a new run.
     pub async fn call(&self, record: Value) -> Call {
         let (origin, spec) = ("/".into(), Default::default());
-        let agent = Pinned { slug: "clerk".into(), version: 1, origin, package: None, plugin: None, spec };
+        let agent = Frozen { slug: "clerk".into(), version: 1, origin, package: None, plugin: None, spec };
         let run = self.store.create_run(NewRun::plain("o", RunSpec::of(agent), "hi", "ada")).await.unwrap();
-        let (id, fate) = (StepId { run, ordinal: 1 }, GateDecision::Free(Source::Builtin));
+        let (id, fate) = (StepId { run, ordinal: 1 }, GateDecision::Free(PolicySource::Builtin));
         let (provider_id, server, tool) = ("c".into(), String::new(), "insert_record".into());
         let (announces, model, notice, warns_of_budget, steered_to, misfit, stop, parts, faulty, warning) =
             Default::default();
-        let calls = vec![NewCall { provider_id, server, tool, arguments: record, repeatable: false, fate }];
+        let calls =
+            vec![NewCall { provider_id, server, tool, arguments: record, repeatable: false, gate_decision: fate }];
         let usage = Usage::default();
         let step = NewStep {
             mail: Vec::new(),
@@ -57,7 +58,7 @@ impl Registrar {
             notice,
             warns_of_budget,
             steered_to,
-            misfit,
+            schema_violation: misfit,
             stop,
             parts,
             usage,

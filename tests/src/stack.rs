@@ -7,7 +7,7 @@ use std::{
     process::Stdio,
 };
 
-use abide_store::{Keys, Place, Store};
+use abide_store::{Keys, Store, StoreLocation};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use sqlx::{AnyConnection, Connection};
@@ -85,7 +85,7 @@ impl Stack {
     pub async fn store(&self) -> Store {
         fs::create_dir_all(self.home()).unwrap();
         let setting = |name: &str| self.env.get(name).map(String::as_str);
-        let place = Place {
+        let place = StoreLocation {
             home: self.home(),
             database_url: setting("ABIDE_DATABASE_URL"),
             blob_url: setting("ABIDE_BLOB_URL"),

@@ -18,7 +18,7 @@ use tonic::transport::Endpoint;
 
 use crate::local::{
     daemon,
-    daemon::{Inheritance, Starting},
+    daemon::{Inheritance, StartingWorker},
     home::Home,
 };
 
@@ -73,14 +73,14 @@ impl LocalStack for Autostart {
     }
 
     async fn start_and_wait(&self) -> Result<Connection> {
-        let mut started: Option<(Starting, Instant)> = None;
+        let mut started: Option<(StartingWorker, Instant)> = None;
         // The lock is kept until the worker answers, so that commands which start together start only one worker.
         let mut start_lock = None;
         let mut notice = WaitNotice::start();
         loop {
             if let Some(connection) = self.try_connect().await? {
                 if let Some((process, _)) = started {
-                    process.let_go();
+                    process.reap_in_background();
                 }
                 return Ok(connection);
             }

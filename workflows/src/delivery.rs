@@ -11,10 +11,10 @@ use crate::scheduler::Scheduler;
 
 #[workflow]
 #[derive(Default)]
-pub struct Deliver;
+pub struct DeliverMessage;
 
 #[workflow_methods]
-impl Deliver {
+impl DeliverMessage {
     #[run(name = "abide.Deliver")]
     pub async fn run(ctx: &mut WorkflowContext<Self>, id: DeliveryId) -> WorkflowResult<()> {
         let sent = Scheduler::new(ctx).run(SendDelivery, id, "send".into()).await;

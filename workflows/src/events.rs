@@ -15,7 +15,7 @@ use temporalio_workflow::{
 };
 
 use crate::{
-    call_agent_status::{Propagation, Topic},
+    call_agent_status::{Propagation, WaitCategory},
     scheduler::Scheduler,
 };
 
@@ -24,13 +24,13 @@ const CONTINUE_AT_EVENTS: u32 = 2_000;
 
 /// The events that both machines take.
 #[derive(Clone, Debug, PartialEq)]
-pub enum News {
+pub enum CommonEvent {
     /// A signal claims that this wait is over. Only the store knows whether it is, and how it was decided.
     Decided(WaitId),
     Child(ChildStatus),
     /// The activity that stores this change of a child's status has finished.
     Propagated {
-        topic: Topic,
+        topic: WaitCategory,
         child: RunId,
         seq: u32,
     },
@@ -41,7 +41,7 @@ pub enum News {
 /// The signals that the machine has not seen yet. They arrive as raw bytes, because a signal that the SDK fails to
 /// decode would block the run forever.
 #[derive(Default)]
-pub struct SignalQueue(VecDeque<News>);
+pub struct SignalQueue(VecDeque<CommonEvent>);
 
 impl SignalQueue {
     pub fn has_signal(&self) -> bool {
@@ -50,12 +50,16 @@ impl SignalQueue {
 
     pub fn decided(&mut self, signal: RawValue) {
         let id = |data: &[u8]| str::from_utf8(data).ok()?.trim_matches('"').parse().ok();
-        self.0.extend(signal.payloads.first().and_then(|payload| id(&payload.data)).map(News::Decided));
+        self.0.extend(signal.payloads.first().and_then(|payload| id(&payload.data)).map(CommonEvent::Decided));
     }
 
     pub fn child(&mut self, signal: RawValue) {
         self.0.extend(
-            signal.payloads.first().and_then(|payload| serde_json::from_slice(&payload.data).ok()).map(News::Child),
+            signal
+                .payloads
+                .first()
+                .and_then(|payload| serde_json::from_slice(&payload.data).ok())
+                .map(CommonEvent::Child),
         );
     }
 }
@@ -74,19 +78,21 @@ pub struct EventSource<'a, W, E> {
     reported_long_history: bool,
 }
 
-impl<'a, W: HasSignals + 'static, E: From<News> + 'a> EventSource<'a, W, E> {
+impl<'a, W: HasSignals + 'static, E: From<CommonEvent> + 'a> EventSource<'a, W, E> {
     pub fn new(ctx: &'a WorkflowContext<W>) -> Self {
         Self { ctx, in_flight: Vec::new(), reported_cancellation: false, reported_long_history: false }
     }
 
     /// Schedules the activity that stores a child's change. The run continues even if that activity fails.
     pub fn propagate(&mut self, scheduler: &'a Scheduler<'a, W>, run: RunId, Propagation(topic, waits): Propagation) {
-        let done = News::Propagated { topic, child: waits.child, seq: waits.seq };
+        let done = CommonEvent::Propagated { topic, child: waits.child, seq: waits.seq };
         let activity = match topic {
-            Topic::Approvals => {
+            WaitCategory::Approvals => {
                 scheduler.run(PropagateApprovals, (run, waits), "a child's approvals".into()).boxed_local()
             }
-            Topic::Reviews => scheduler.run(PropagateReviews, (run, waits), "a child's reviews".into()).boxed_local(),
+            WaitCategory::Reviews => {
+                scheduler.run(PropagateReviews, (run, waits), "a child's reviews".into()).boxed_local()
+            }
         };
         self.in_flight.push(activity.map(|_| done.into()).boxed_local());
     }
@@ -103,7 +109,7 @@ impl<'a, W: HasSignals + 'static, E: From<News> + 'a> EventSource<'a, W, E> {
         poll_fn(|task| {
             if !self.reported_cancellation && cancelled.as_mut().poll(task).is_ready() {
                 self.reported_cancellation = true;
-                return Poll::Ready(News::Cancelled.into());
+                return Poll::Ready(CommonEvent::Cancelled.into());
             }
             if signalled.as_mut().poll(task).is_ready() {
                 return Poll::Ready(
@@ -114,7 +120,7 @@ impl<'a, W: HasSignals + 'static, E: From<News> + 'a> EventSource<'a, W, E> {
                 && (ctx.continue_as_new_suggested() || ctx.history_length() >= CONTINUE_AT_EVENTS)
             {
                 self.reported_long_history = true;
-                return Poll::Ready(News::HistoryIsLong.into());
+                return Poll::Ready(CommonEvent::HistoryIsLong.into());
             }
             for index in 0..self.in_flight.len() {
                 if let Poll::Ready(event) = self.in_flight[index].poll_unpin(task) {

@@ -22,7 +22,7 @@ mod scheduler;
 #[cfg(test)]
 mod stored_json_tests;
 
-pub use events::News;
+pub use events::CommonEvent;
 
 /// Registers every workflow with a worker or a replayer, so that replay knows all that a worker can run. It is a macro
 /// because their builders share no trait.
@@ -33,9 +33,9 @@ macro_rules! register_all {
             .register_workflow::<$crate::execute_agent::ExecuteAgent>()?
             .register_workflow::<$crate::dsl::ExecuteWorkflow>()?
             .register_workflow::<$crate::run_workflow::RunWorkflow>()?
-            .register_workflow::<$crate::connect_mcp_server::Connect>()?
-            .register_workflow::<$crate::delivery::Deliver>()?
+            .register_workflow::<$crate::connect_mcp_server::ConnectMcpServer>()?
+            .register_workflow::<$crate::delivery::DeliverMessage>()?
             .register_workflow::<$crate::plugin_push::PushPlugin>()?
-            .register_workflow::<$crate::scheduled::Scheduled>()?
+            .register_workflow::<$crate::scheduled::StartScheduledRun>()?
     };
 }

@@ -1,7 +1,7 @@
 //! The workflow `abide.Run`, through which a user's own Temporal code runs an agent or a workflow. Its input and result
 //! are plain JSON, so that any SDK can call it.
 
-use abide_contract::{CancelCalled, ReportCalled, StartCalled};
+use abide_contract::{CancelCallerRun, ReportCallerRun, StartCallerRun};
 use serde_json::Value;
 use temporalio_common::{data_converters::RawValue, error::ApplicationFailure};
 use temporalio_macros::{workflow, workflow_methods};
@@ -29,12 +29,12 @@ impl RunWorkflow {
         let input =
             input.payloads.first().and_then(|payload| serde_json::from_slice(&payload.data).ok()).unwrap_or_default();
         let started =
-            scheduler.run(StartCalled, (input, execution), "start the run".into()).await.map_err(worker_failure)?;
+            scheduler.run(StartCallerRun, (input, execution), "start the run".into()).await.map_err(worker_failure)?;
         let run = started.map_err(ApplicationFailure::non_retryable)?;
         let mut is_cancelled = false;
         loop {
             ctx.state_mut(|state| state.has_signal = false);
-            match scheduler.run(ReportCalled, run, "look at the run".into()).await.map_err(worker_failure)? {
+            match scheduler.run(ReportCallerRun, run, "look at the run".into()).await.map_err(worker_failure)? {
                 Some(report) if is_cancelled && report["state"] == "cancelled" => {
                     return Err(WorkflowTermination::cancelled());
                 }
@@ -46,7 +46,7 @@ impl RunWorkflow {
                 }
                 None if ctx.wait_condition(|state| state.has_signal).await.is_err() => {
                     is_cancelled = true;
-                    scheduler.run(CancelCalled, run, "cancel the run".into()).await.map_err(worker_failure)?;
+                    scheduler.run(CancelCallerRun, run, "cancel the run".into()).await.map_err(worker_failure)?;
                 }
                 None => {}
             }

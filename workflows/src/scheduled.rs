@@ -11,10 +11,10 @@ use crate::scheduler::Scheduler;
 
 #[workflow]
 #[derive(Default)]
-pub struct Scheduled;
+pub struct StartScheduledRun;
 
 #[workflow_methods]
-impl Scheduled {
+impl StartScheduledRun {
     /// Takes the id of the resource that has the schedule.
     #[run(name = "abide.Scheduled")]
     pub async fn run(ctx: &mut WorkflowContext<Self>, resource: Uuid) -> WorkflowResult<()> {

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use abide_contract::{Activity, Outcome, host_queue};
+use abide_contract::{Activity, ActivityOutcome, host_queue};
 use abide_proto::{failure::Code, id::HostId};
 use temporalio_common::{RetryPolicy, data_converters::TemporalDeserializable};
 use temporalio_workflow::{ActivityOptions, LocalActivityOptions, WorkflowCancellationToken, WorkflowContext};
@@ -54,9 +54,9 @@ impl<'a, W> Scheduler<'a, W> {
 
     pub async fn run<A, T>(&self, activity: A, input: A::Input, summary: String) -> Result<T, ActivityError>
     where
-        A: Activity<Output = Outcome<T>>,
+        A: Activity<Output = ActivityOutcome<T>>,
         A::Input: Clone,
-        Outcome<T>: TemporalDeserializable,
+        ActivityOutcome<T>: TemporalDeserializable,
     {
         self.run_as(ActivityMode::Regular, activity, input, summary).await
     }
@@ -69,9 +69,9 @@ impl<'a, W> Scheduler<'a, W> {
         summary: String,
     ) -> Result<T, ActivityError>
     where
-        A: Activity<Output = Outcome<T>>,
+        A: Activity<Output = ActivityOutcome<T>>,
         A::Input: Clone,
-        Outcome<T>: TemporalDeserializable,
+        ActivityOutcome<T>: TemporalDeserializable,
     {
         // A model call needs the host only if a harness answers it. The activity then returns `Elsewhere`.
         let mut needs_host = A::NEEDS_HOST;
@@ -82,19 +82,22 @@ impl<'a, W> Scheduler<'a, W> {
             mode = ActivityMode::Regular;
             let outcome = if runs_locally {
                 let options = self.local_options(summary.clone());
-                self.ctx.execute_local_activity(activity, input.clone(), options).await.or(Ok(Outcome::Unfinished))
+                self.ctx
+                    .execute_local_activity(activity, input.clone(), options)
+                    .await
+                    .or(Ok(ActivityOutcome::Unfinished))
             } else {
                 self.ctx.execute_activity(activity, input.clone(), self.options(host, summary.clone())).await
             };
             match outcome {
-                Ok(Outcome::Done(value)) => return Ok(value),
-                Ok(Outcome::Failed(code)) => return Err(ActivityError::Failed(code)),
-                Ok(Outcome::Stopped) => return Err(ActivityError::Stopped),
-                Ok(Outcome::Elsewhere(host)) => {
+                Ok(ActivityOutcome::Done(value)) => return Ok(value),
+                Ok(ActivityOutcome::Failed(code)) => return Err(ActivityError::Failed(code)),
+                Ok(ActivityOutcome::Stopped) => return Err(ActivityError::Stopped),
+                Ok(ActivityOutcome::Elsewhere(host)) => {
                     self.host.set(Some(host));
                     needs_host = true;
                 }
-                Ok(Outcome::Unfinished) => {}
+                Ok(ActivityOutcome::Unfinished) => {}
                 Err(_) if host.is_some() => self.host.set(None),
                 Err(_) => return Err(ActivityError::Failed(Code::Internal)),
             }

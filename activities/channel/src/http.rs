@@ -10,7 +10,7 @@ use abide_proto::failure::{retry_after, root_cause};
 use reqwest::{RequestBuilder, StatusCode};
 use serde_json::Value;
 
-use crate::Unsent;
+use crate::SendError;
 
 const MAX_RESPONSE_BYTES: usize = 8 << 20;
 
@@ -27,7 +27,7 @@ pub(crate) struct ProviderResponse {
     pub body: Value,
 }
 
-pub(crate) async fn exchange(request: RequestBuilder) -> Result<ProviderResponse, Unsent> {
+pub(crate) async fn exchange(request: RequestBuilder) -> Result<ProviderResponse, SendError> {
     let mut response = CLIENT.send(request).await.map_err(send_error)?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(send_error)? {
@@ -43,26 +43,26 @@ pub(crate) async fn exchange(request: RequestBuilder) -> Result<ProviderResponse
     })
 }
 
-fn send_error(error: impl Into<HttpError>) -> Unsent {
+fn send_error(error: impl Into<HttpError>) -> SendError {
     let error: HttpError = error.into();
     let why = root_cause(&error);
     if error.is_permanent() {
-        Unsent::Refused(format!("the channel's token or address cannot be used: {why}"))
+        SendError::Refused(format!("the channel's token or address cannot be used: {why}"))
     } else if error.is_unsent() {
-        Unsent::Deferred(format!("the provider cannot be reached: {why}"), None)
+        SendError::Deferred(format!("the provider cannot be reached: {why}"), None)
     } else {
-        Unsent::Lost(why)
+        SendError::Lost(why)
     }
 }
 
 impl ProviderResponse {
     /// Classifies a response that is not in the provider's format, such as a proxy's.
-    pub fn error_from_status(&self) -> Unsent {
+    pub fn error_from_status(&self) -> SendError {
         let why = format!("the provider answered {}", self.status);
         match self.status.as_u16() {
-            429 => Unsent::Deferred(why, self.retry_after),
-            300..500 => Unsent::Refused(why),
-            _ => Unsent::Lost(why),
+            429 => SendError::Deferred(why, self.retry_after),
+            300..500 => SendError::Refused(why),
+            _ => SendError::Lost(why),
         }
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use abide_documents::ChannelSpec;
 use abide_proto::{
-    channel::{Address, Content, FailureReport, MOST_TEXT_CHARS, Provider},
+    channel::{Address, Content, FailureReport, MAX_TEXT_CHARS, Provider},
     id::RunId,
     json::items,
     mask::Mask,
@@ -23,7 +23,7 @@ use abide_rules::senders::{AddressChange, Contact};
 use aws_lc_rs::hmac;
 use jiff::Timestamp;
 use reqwest::header::HeaderMap;
-pub use template::{Template, fill};
+pub use template::{Template, fill_template};
 
 /// How many messages a long answer may take.
 const MAX_MESSAGES_PER_REPLY: usize = 5;
@@ -33,14 +33,14 @@ pub const OUTSIDE_WINDOW: &str = "WhatsApp takes free text only within 24 hours 
                                   approved template instead";
 
 /// A channel with its credentials.
-pub struct Line {
+pub struct ChannelClient {
     spec: ChannelSpec,
     credentials: Values,
 }
 
 /// Why a message is not known to have been accepted.
 #[derive(Debug, PartialEq)]
-pub enum Unsent {
+pub enum SendError {
     /// It was not sent, and may be sent later. The duration is the delay that the provider asks for.
     Deferred(String, Option<Duration>),
     /// It was not sent, and another try would not help.
@@ -51,17 +51,17 @@ pub enum Unsent {
 
 /// What a webhook brings.
 #[derive(Debug, PartialEq)]
-pub enum Incoming {
+pub enum WebhookEvent {
     /// The response must echo this, as proof that the address is the channel's.
     Challenge(String),
-    Message(Message),
+    Message(IncomingMessage),
     AddressChange(AddressChange),
     Undelivered(FailureReport),
 }
 
 /// A message that a person has sent to the channel.
 #[derive(Debug, PartialEq)]
-pub struct Message {
+pub struct IncomingMessage {
     pub id: String,
     pub sender: String,
     /// On WhatsApp, the addresses by which the store tells who the sender is.
@@ -75,40 +75,40 @@ pub struct Message {
 
 /// Why a webhook is rejected.
 #[derive(Debug, PartialEq)]
-pub enum Rejection {
+pub enum WebhookRejection {
     /// The text is for the operator. The webhook's sender is told nothing.
     Unsigned(String),
     Malformed,
 }
 
-impl Line {
+impl ChannelClient {
     pub fn new(spec: ChannelSpec, credentials: Values) -> Self {
         Self { spec, credentials }
     }
 
     /// Lists the credentials that the channel needs and has no value for.
-    pub fn lacks(&self) -> Vec<&'static str> {
+    pub fn missing_credentials(&self) -> Vec<&'static str> {
         self.keys().iter().copied().filter(|key| self.credential(key).is_err()).collect()
     }
 
     /// Says why the channel cannot send at all, if that is so.
-    pub fn impediment(&self) -> Option<String> {
+    pub fn why_it_cannot_send(&self) -> Option<String> {
         self.credential(self.keys()[0]).err()
     }
 
     /// Sends once. What the provider reports later names `run`, and the id that this returns. Slack reports nothing later.
-    pub async fn send(&self, to: &Address, content: &Content, run: RunId) -> Result<Option<String>, Unsent> {
+    pub async fn send(&self, to: &Address, content: &Content, run: RunId) -> Result<Option<String>, SendError> {
         let sent = match (self.spec.provider(), content) {
             (Provider::WhatsApp, _) => whatsapp::send(self, to, content, run).await.map(Some),
             (Provider::Slack, Content::Text(text)) => slack::send(self, to, text).await.map(|()| None),
             (Provider::Slack, Content::Template(_)) => {
-                Err(Unsent::Refused("Slack has no templates; send `text`".into()))
+                Err(SendError::Refused("Slack has no templates; send `text`".into()))
             }
         };
         sent.map_err(|send_error| match send_error {
-            Unsent::Deferred(why, wait) => Unsent::Deferred(self.masked(&why), wait),
-            Unsent::Refused(why) => Unsent::Refused(self.masked(&why)),
-            Unsent::Lost(why) => Unsent::Lost(self.masked(&why)),
+            SendError::Deferred(why, wait) => SendError::Deferred(self.masked(&why), wait),
+            SendError::Refused(why) => SendError::Refused(self.masked(&why)),
+            SendError::Lost(why) => SendError::Lost(self.masked(&why)),
         })
     }
 
@@ -124,7 +124,12 @@ impl Line {
     }
 
     /// Nothing of the body is read before its signature has been checked.
-    pub fn receive(&self, headers: &HeaderMap, body: &[u8], now: Timestamp) -> Result<Vec<Incoming>, Rejection> {
+    pub fn receive(
+        &self,
+        headers: &HeaderMap,
+        body: &[u8],
+        now: Timestamp,
+    ) -> Result<Vec<WebhookEvent>, WebhookRejection> {
         match self.spec.provider() {
             Provider::WhatsApp => whatsapp::receive(self, headers, body),
             Provider::Slack => slack::receive(self, headers, body, now),
@@ -132,7 +137,7 @@ impl Line {
     }
 
     /// Returns what to echo to WhatsApp's check of the address, which is a GET.
-    pub fn subscribe(&self, query: &str) -> Result<String, Rejection> {
+    pub fn subscribe(&self, query: &str) -> Result<String, WebhookRejection> {
         whatsapp::subscribe(self, query)
     }
 
@@ -150,11 +155,11 @@ impl Line {
     }
 
     /// A message waits for a token that is missing or malformed, as it does for one that has expired.
-    fn token(&self) -> Result<&str, Unsent> {
+    fn token(&self) -> Result<&str, SendError> {
         let key = self.keys()[0];
-        let token = self.credential(key).map_err(|why| Unsent::Deferred(why, None))?;
+        let token = self.credential(key).map_err(|why| SendError::Deferred(why, None))?;
         if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(Unsent::Deferred(format!("the channel's {key} has characters that no token has"), None));
+            return Err(SendError::Deferred(format!("the channel's {key} has characters that no token has"), None));
         }
         Ok(token)
     }
@@ -164,21 +169,22 @@ impl Line {
     }
 
     /// Checks an HMAC-SHA256 signature that is written in hex.
-    fn verify(&self, key: &str, signed: &[u8], signature: Option<&str>) -> Result<(), Rejection> {
-        let secret = hmac::Key::new(hmac::HMAC_SHA256, self.credential(key).map_err(Rejection::Unsigned)?.as_bytes());
+    fn verify(&self, key: &str, signed: &[u8], signature: Option<&str>) -> Result<(), WebhookRejection> {
+        let secret =
+            hmac::Key::new(hmac::HMAC_SHA256, self.credential(key).map_err(WebhookRejection::Unsigned)?.as_bytes());
         let signature = signature.and_then(|hex| hex::decode(hex).ok()).unwrap_or_default();
         hmac::verify(&secret, signed, &signature)
-            .map_err(|_| Rejection::Unsigned(format!("it is not signed with {key}")))
+            .map_err(|_| WebhookRejection::Unsigned(format!("it is not signed with {key}")))
     }
 }
 
 /// Splits a text into messages, at the ends of lines or words where that can be done. What does not fit the last is left out.
-pub fn pieces(text: &str) -> Vec<String> {
+pub fn split_into_messages(text: &str) -> Vec<String> {
     let mut pieces = Vec::new();
     let mut rest = text.trim();
     // The length is counted in bytes, since the providers do not say how they count.
-    while rest.len() > MOST_TEXT_CHARS {
-        let room = &rest[..rest.floor_char_boundary(MOST_TEXT_CHARS - 4)];
+    while rest.len() > MAX_TEXT_CHARS {
+        let room = &rest[..rest.floor_char_boundary(MAX_TEXT_CHARS - 4)];
         let late = |mark| room.rfind(mark).filter(|at| *at > room.len() / 2);
         let (piece, tail) = rest.split_at(late('\n').or_else(|| late(' ')).unwrap_or(room.len()));
         if pieces.len() + 1 == MAX_MESSAGES_PER_REPLY {
@@ -193,9 +199,9 @@ pub fn pieces(text: &str) -> Vec<String> {
 }
 
 /// Classifies a response that is not in the provider's format. If it refuses the credentials, the message waits.
-fn error_from_status(answer: &http::ProviderResponse) -> Unsent {
+fn error_from_status(answer: &http::ProviderResponse) -> SendError {
     match answer.error_from_status() {
-        Unsent::Refused(why) if matches!(answer.status.as_u16(), 401 | 403 | 407) => Unsent::Deferred(why, None),
+        SendError::Refused(why) if matches!(answer.status.as_u16(), 401 | 403 | 407) => SendError::Deferred(why, None),
         other => other,
     }
 }

@@ -6,7 +6,7 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use crate::{
-    Incoming, Line, Message, Rejection, Unsent, error_from_status, header,
+    ChannelClient, IncomingMessage, SendError, WebhookEvent, WebhookRejection, error_from_status, header,
     http::{CLIENT, ProviderResponse, exchange},
     items, text,
 };
@@ -39,7 +39,7 @@ const TOKEN_ERRORS: &[&str] = &[
 ];
 const ENTITIES: [(&str, &str); 3] = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;")];
 
-pub(crate) async fn send(client: &Line, to: &Address, message_text: &str) -> Result<(), Unsent> {
+pub(crate) async fn send(client: &ChannelClient, to: &Address, message_text: &str) -> Result<(), SendError> {
     // Otherwise `<!channel>` would be a mention, and Slack would fetch whatever address a model writes.
     let message_text = ENTITIES
         .iter()
@@ -55,43 +55,45 @@ pub(crate) async fn send(client: &Line, to: &Address, message_text: &str) -> Res
     outcome(&answer)
 }
 
-pub(crate) fn outcome(answer: &ProviderResponse) -> Result<(), Unsent> {
+pub(crate) fn outcome(answer: &ProviderResponse) -> Result<(), SendError> {
     let error = text(&answer.body["error"]);
     let why = format!("Slack answered `{error}`");
     Err(match error {
         _ if answer.body["ok"] == true => return Ok(()),
         "" => error_from_status(answer),
-        _ if TRANSIENT_ERRORS.contains(&error) => Unsent::Deferred(why, answer.retry_after),
-        _ if TOKEN_ERRORS.contains(&error) => Unsent::Deferred(format!("{why}; check the channel's {BOT_TOKEN}"), None),
+        _ if TRANSIENT_ERRORS.contains(&error) => SendError::Deferred(why, answer.retry_after),
+        _ if TOKEN_ERRORS.contains(&error) => {
+            SendError::Deferred(format!("{why}; check the channel's {BOT_TOKEN}"), None)
+        }
         // Slack says of the first two that the message may have been posted.
-        "internal_error" | "fatal_error" | "service_unavailable" => Unsent::Lost(why),
-        _ if answer.status.is_server_error() => Unsent::Lost(why),
-        _ => Unsent::Refused(why),
+        "internal_error" | "fatal_error" | "service_unavailable" => SendError::Lost(why),
+        _ if answer.status.is_server_error() => SendError::Lost(why),
+        _ => SendError::Refused(why),
     })
 }
 
 pub(crate) fn receive(
-    client: &Line,
+    client: &ChannelClient,
     headers: &HeaderMap,
     body: &[u8],
     now: Timestamp,
-) -> Result<Vec<Incoming>, Rejection> {
+) -> Result<Vec<WebhookEvent>, WebhookRejection> {
     let signed_at = header(headers, "x-slack-request-timestamp").unwrap_or_default();
     let signature = header(headers, "x-slack-signature").and_then(|signature| signature.strip_prefix("v0="));
     client.verify(SIGNING_SECRET, &[format!("v0:{signed_at}:").as_bytes(), body].concat(), signature)?;
     if !signed_at.parse().is_ok_and(|at: i64| at.abs_diff(now.as_second()) <= MAX_SIGNATURE_AGE_SECONDS) {
-        return Err(Rejection::Unsigned("its time is over 5 minutes from this machine's".into()));
+        return Err(WebhookRejection::Unsigned("its time is over 5 minutes from this machine's".into()));
     }
-    let envelope: Value = serde_json::from_slice(body).map_err(|_| Rejection::Malformed)?;
+    let envelope: Value = serde_json::from_slice(body).map_err(|_| WebhookRejection::Malformed)?;
     Ok(Vec::from_iter(match text(&envelope["type"]) {
-        "url_verification" => Some(Incoming::Challenge(text(&envelope["challenge"]).into())),
-        "event_callback" => message(&envelope).map(Incoming::Message),
+        "url_verification" => Some(WebhookEvent::Challenge(text(&envelope["challenge"]).into())),
+        "event_callback" => message(&envelope).map(WebhookEvent::Message),
         _ => None,
     }))
 }
 
 /// Reads a person's direct message, or their mention of the app. Bots are ignored, since two could answer each other forever.
-fn message(envelope: &Value) -> Option<Message> {
+fn message(envelope: &Value) -> Option<IncomingMessage> {
     let event = &envelope["event"];
     let is_direct = event["type"] == "message" && event["channel_type"] == "im";
     let is_from_a_person =
@@ -110,7 +112,7 @@ fn message(envelope: &Value) -> Option<Message> {
     if items(&event["files"]).next().is_some() {
         message_text += "\n[The sender has attached a file, which you cannot open.]";
     }
-    Some(Message {
+    Some(IncomingMessage {
         // An edit that keeps its mention comes as another event, and is the same message.
         id: format!("{conversation}/{ts}"),
         sender: event["user"].as_str()?.into(),

@@ -76,7 +76,7 @@ impl Template {
 }
 
 /// Fills in a send's `template`, which is a name or a map. If the list could not be read, only WhatsApp checks the result.
-pub fn fill(asked: &Value, approved: Result<Vec<Template>, String>) -> Result<FilledTemplate, String> {
+pub fn fill_template(asked: &Value, approved: Result<Vec<Template>, String>) -> Result<FilledTemplate, String> {
     let parameters: BTreeMap<_, _> = match &asked["parameters"] {
         Value::Object(named) => named.iter().map(|(key, value)| (key.clone(), plain(value))).collect(),
         list => (1..).zip(items(list)).map(|(position, value)| (format!("{position}"), plain(value))).collect(),

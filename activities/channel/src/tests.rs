@@ -1,10 +1,11 @@
-use abide_proto::channel::MOST_TEXT_CHARS;
+use abide_proto::channel::MAX_TEXT_CHARS;
 use abide_rules::senders::Addresses;
 use jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 
 use crate::{
-    Incoming, Line, MAX_MESSAGES_PER_REPLY, Template, Unsent, fill, http::ProviderResponse, pieces, slack, whatsapp,
+    ChannelClient, MAX_MESSAGES_PER_REPLY, SendError, Template, WebhookEvent, fill_template, http::ProviderResponse,
+    slack, split_into_messages, whatsapp,
 };
 
 /// The signatures are from Python's `hmac`.
@@ -15,7 +16,7 @@ fn signatures_are_checked_as_each_provider_makes_them() {
         let spec = json!({"agent_ref": {"slug": "a"}, provider: {"phone_number_id": "1"}});
         let secrets = ["SLACK_SIGNING_SECRET", "WHATSAPP_APP_SECRET"].map(|key| (key.into(), "secret\n".into()));
         let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        Line::new(from_value(spec).unwrap(), secrets.into()).receive(
+        ChannelClient::new(from_value(spec).unwrap(), secrets.into()).receive(
             &headers,
             body.as_bytes(),
             Timestamp::from_second(now).unwrap(),
@@ -25,7 +26,7 @@ fn signatures_are_checked_as_each_provider_makes_them() {
         ("x-slack-request-timestamp", "1800000000"),
         ("x-slack-signature", "v0=9031c26317e9ecf0dfebc4572a7aef3046783aaec6284418c6b3bb615b3280cb"),
     ];
-    assert_eq!(receive("slack", &slack, 1_800_000_300), Ok(vec![Incoming::Challenge("é".into())]));
+    assert_eq!(receive("slack", &slack, 1_800_000_300), Ok(vec![WebhookEvent::Challenge("é".into())]));
     assert!(receive("slack", &slack, 1_800_000_301).is_err());
     let whatsapp = "sha256=8d1cdd91185dbda7968704a2a2d8c015bc5aa200bd0e0e5886a31ff28ba00d0f";
     assert_eq!(receive("whatsapp", &[("x-hub-signature-256", whatsapp)], 0), Ok(Vec::new()));
@@ -34,14 +35,14 @@ fn signatures_are_checked_as_each_provider_makes_them() {
 
 #[test]
 fn a_long_text_is_cut_into_pieces_that_fit() {
-    assert_eq!(pieces(" \n"), [] as [&str; 0]);
+    assert_eq!(split_into_messages(" \n"), [] as [&str; 0]);
     for unit in ["a", "😀", "word ", "a line\n"] {
         let text = unit.repeat(10_000 / unit.len());
-        let cut = pieces(&text);
-        assert!(cut.len() == 3 && cut.iter().all(|piece| piece.len() <= MOST_TEXT_CHARS));
+        let cut = split_into_messages(&text);
+        assert!(cut.len() == 3 && cut.iter().all(|piece| piece.len() <= MAX_TEXT_CHARS));
         assert_eq!(cut.join(&unit[unit.trim_end().len()..]), text.trim());
-        let cut = pieces(&text.repeat(3));
-        assert!(cut.len() == MAX_MESSAGES_PER_REPLY && cut[4].ends_with('…') && cut[4].len() <= MOST_TEXT_CHARS);
+        let cut = split_into_messages(&text.repeat(3));
+        assert!(cut.len() == MAX_MESSAGES_PER_REPLY && cut[4].ends_with('…') && cut[4].len() <= MAX_TEXT_CHARS);
     }
 }
 
@@ -54,7 +55,7 @@ fn a_template_that_needs_more_than_a_send_can_give_is_unsupported() {
     };
     let buttons = |button: Value| json!({"type": "BUTTONS", "buttons": [{"type": "QUICK_REPLY"}, button]});
     let fixed = buttons(json!({"type": "URL", "url": "https://a.example/"}));
-    assert!(fill(&json!("t"), Ok(vec![read("UTILITY", fixed.clone())])).is_ok());
+    assert!(fill_template(&json!("t"), Ok(vec![read("UTILITY", fixed.clone())])).is_ok());
     for template in [
         read("AUTHENTICATION", fixed),
         read("UTILITY", buttons(json!({"type": "URL", "url": "https://a.example/{{1}}"}))),
@@ -63,10 +64,12 @@ fn a_template_that_needs_more_than_a_send_can_give_is_unsupported() {
         read("UTILITY", json!({"type": "HEADER", "format": "TEXT", "text": "For {{1}}"})),
         read("UTILITY", json!({"type": "header", "format": "document"})),
     ] {
-        assert!(fill(&json!("t"), Ok(vec![template])).unwrap_err().contains("cannot be sent from here"));
+        assert!(fill_template(&json!("t"), Ok(vec![template])).unwrap_err().contains("cannot be sent from here"));
     }
     for value in ["", "a\nb", "a     b"] {
-        assert!(fill(&json!({"name": "t", "language": "en", "parameters": [value]}), Err(String::new())).is_err());
+        assert!(
+            fill_template(&json!({"name": "t", "language": "en", "parameters": [value]}), Err(String::new())).is_err()
+        );
     }
 }
 
@@ -74,18 +77,18 @@ fn answer(status: u16, body: Value) -> ProviderResponse {
     ProviderResponse { status: status.try_into().unwrap(), retry_after: None, body }
 }
 
-fn outcome_name<T>(outcome: Result<T, Unsent>) -> &'static str {
+fn outcome_name<T>(outcome: Result<T, SendError>) -> &'static str {
     match outcome {
         Ok(_) => "accepted",
-        Err(Unsent::Deferred(..)) => "queued",
-        Err(Unsent::Refused(_)) => "refused",
-        Err(Unsent::Lost(_)) => "unknown",
+        Err(SendError::Deferred(..)) => "queued",
+        Err(SendError::Refused(_)) => "refused",
+        Err(SendError::Lost(_)) => "unknown",
     }
 }
 
-fn read_whatsapp(value: Value) -> Vec<Incoming> {
+fn read_whatsapp(value: Value) -> Vec<WebhookEvent> {
     let spec = from_value(json!({"agent_ref": {"slug": "a"}, "whatsapp": {"phone_number_id": "1"}})).unwrap();
-    whatsapp::read_change(&Line::new(spec, Default::default()), "2", &value)
+    whatsapp::read_change(&ChannelClient::new(spec, Default::default()), "2", &value)
 }
 
 #[test]
@@ -107,7 +110,9 @@ fn whatsapp_errors_are_queued_only_if_nothing_was_sent_and_the_cause_can_pass() 
                 "id": "wamid.1", "status": "failed", "recipient_user_id": "IN.1", "errors": [{"code": code}],
                 "biz_opaque_callback_data": "00000000-0000-0000-0000-000000000001",
             });
-            let [Incoming::Undelivered(report)] = &read_whatsapp(json!({"statuses": [status]}))[..] else { panic!() };
+            let [WebhookEvent::Undelivered(report)] = &read_whatsapp(json!({"statuses": [status]}))[..] else {
+                panic!()
+            };
             assert_eq!(report.can_be_retried, expected == "queued", "{code}");
         }
     }
@@ -150,7 +155,7 @@ fn each_form_of_notice_gives_the_previous_and_the_current_addresses() {
     ];
     let listed = |addresses: &Addresses| addresses.iter().collect::<Vec<_>>().join(" ");
     for (value, previous, current) in cases {
-        let [Incoming::AddressChange(change)] = &read_whatsapp(value)[..] else { panic!("{previous}") };
+        let [WebhookEvent::AddressChange(change)] = &read_whatsapp(value)[..] else { panic!("{previous}") };
         assert_eq!([listed(&change.previous), listed(&change.current.addresses)], [previous, current]);
     }
     // This says that another device has the account, and gives no address.
@@ -162,6 +167,6 @@ fn a_user_id_is_taken_from_the_message_or_from_its_contact() {
     let message = json!({"id": "1", "from": "9100001", "timestamp": "1", "type": "text", "text": {"body": "hi"}});
     let contacts = json!([{"wa_id": "9100002", "user_id": "IN.2"}, {"wa_id": "9100001", "user_id": "IN.1"}]);
     let incoming = read_whatsapp(json!({"messages": [message], "contacts": contacts}));
-    let [Incoming::Message(message)] = &incoming[..] else { panic!() };
+    let [WebhookEvent::Message(message)] = &incoming[..] else { panic!() };
     assert_eq!(message.conversation, "IN.1");
 }

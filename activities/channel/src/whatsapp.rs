@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::{
-    Incoming, Line, Message, OUTSIDE_WINDOW, Rejection, Template, Unsent, error_from_status, header,
+    ChannelClient, IncomingMessage, OUTSIDE_WINDOW, SendError, Template, WebhookEvent, WebhookRejection,
+    error_from_status, header,
     http::{CLIENT, ProviderResponse, exchange},
     items, text, whatsapp_addresses,
 };
@@ -42,15 +43,20 @@ fn can_be_retried(code: u64) -> bool {
     TRANSIENT_ERRORS.contains(&code) || ACCOUNT_ERRORS.contains(&code) || is_token_error(code)
 }
 
-fn spec(client: &Line) -> &WhatsAppSpec {
+fn spec(client: &ChannelClient) -> &WhatsAppSpec {
     client.spec.whatsapp.as_ref().expect("this is a WhatsApp channel")
 }
 
-fn url(client: &Line, path: &str) -> String {
+fn url(client: &ChannelClient, path: &str) -> String {
     format!("{}/{path}", spec(client).base_url.as_deref().unwrap_or(BASE_URL).trim_end_matches('/'))
 }
 
-pub(crate) async fn send(client: &Line, to: &Address, content: &Content, run: RunId) -> Result<String, Unsent> {
+pub(crate) async fn send(
+    client: &ChannelClient,
+    to: &Address,
+    content: &Content,
+    run: RunId,
+) -> Result<String, SendError> {
     let (kind, content) = match content {
         Content::Text(message_text) => ("text", json!({"body": message_text, "preview_url": false})),
         Content::Template(filled) => ("template", template(filled)),
@@ -66,18 +72,18 @@ pub(crate) async fn send(client: &Line, to: &Address, content: &Content, run: Ru
 }
 
 /// Returns WhatsApp's id of a message that it has accepted.
-pub(crate) fn outcome(answer: &ProviderResponse) -> Result<String, Unsent> {
+pub(crate) fn outcome(answer: &ProviderResponse) -> Result<String, SendError> {
     let error = &answer.body["error"];
     Err(match error["code"].as_u64() {
         None => match answer.body["messages"][0]["id"].as_str() {
             Some(id) if answer.status.is_success() => return Ok(id.into()),
             _ => error_from_status(answer),
         },
-        Some(code) if can_be_retried(code) => Unsent::Deferred(reason(error), answer.retry_after),
+        Some(code) if can_be_retried(code) => SendError::Deferred(reason(error), answer.retry_after),
         Some(code) if UNKNOWN_OUTCOME_ERRORS.contains(&code) || answer.status.is_server_error() => {
-            Unsent::Lost(reason(error))
+            SendError::Lost(reason(error))
         }
-        Some(_) => Unsent::Refused(reason(error)),
+        Some(_) => SendError::Refused(reason(error)),
     })
 }
 
@@ -107,7 +113,7 @@ fn reason(error: &Value) -> String {
     reason
 }
 
-pub(crate) async fn templates(client: &Line) -> Result<Vec<Template>, String> {
+pub(crate) async fn templates(client: &ChannelClient) -> Result<Vec<Template>, String> {
     let account = match &spec(client).business_account_id {
         Some(account) => account.clone(),
         None => {
@@ -135,37 +141,41 @@ pub(crate) async fn templates(client: &Line) -> Result<Vec<Template>, String> {
     Err(format!("the account has over {MAX_TEMPLATE_PAGES}00 templates"))
 }
 
-async fn get(client: &Line, path: &str, query: &[(&str, &str)]) -> Result<Value, String> {
+async fn get(client: &ChannelClient, path: &str, query: &[(&str, &str)]) -> Result<Value, String> {
     let url = Url::parse_with_params(&url(client, path), query).map_err(|error| error.to_string())?;
     match exchange(CLIENT.get(url).bearer_auth(client.credential(ACCESS_TOKEN)?)).await {
         Ok(answer) if answer.status.is_success() => Ok(answer.body),
         Ok(answer) if answer.body["error"].is_object() => Err(reason(&answer.body["error"])),
         Ok(answer) => Err(format!("WhatsApp answered {}", answer.status)),
-        Err(Unsent::Deferred(why, _) | Unsent::Refused(why) | Unsent::Lost(why)) => Err(why),
+        Err(SendError::Deferred(why, _) | SendError::Refused(why) | SendError::Lost(why)) => Err(why),
     }
 }
 
-pub(crate) fn subscribe(client: &Line, query: &str) -> Result<String, Rejection> {
+pub(crate) fn subscribe(client: &ChannelClient, query: &str) -> Result<String, WebhookRejection> {
     let field = |name: &str| {
         url::form_urlencoded::parse(query.as_bytes())
             .find(|(key, _)| key == name)
             .map(|(_, value)| value)
             .unwrap_or_default()
     };
-    let token = client.credential(VERIFY_TOKEN).map_err(Rejection::Unsigned)?;
+    let token = client.credential(VERIFY_TOKEN).map_err(WebhookRejection::Unsigned)?;
     let is_ours =
         aws_lc_rs::constant_time::verify_slices_are_equal(token.as_bytes(), field("hub.verify_token").as_bytes());
     match is_ours.is_ok() && field("hub.mode") == "subscribe" {
         true => Ok(field("hub.challenge").into()),
-        false => Err(Rejection::Unsigned(format!("it does not have the {VERIFY_TOKEN}"))),
+        false => Err(WebhookRejection::Unsigned(format!("it does not have the {VERIFY_TOKEN}"))),
     }
 }
 
 /// An app has one webhook for all its numbers. This takes what is for this channel's number.
-pub(crate) fn receive(client: &Line, headers: &HeaderMap, body: &[u8]) -> Result<Vec<Incoming>, Rejection> {
+pub(crate) fn receive(
+    client: &ChannelClient,
+    headers: &HeaderMap,
+    body: &[u8],
+) -> Result<Vec<WebhookEvent>, WebhookRejection> {
     let signature = header(headers, "x-hub-signature-256").and_then(|signature| signature.strip_prefix("sha256="));
     client.verify(APP_SECRET, body, signature)?;
-    let payload: Value = serde_json::from_slice(body).map_err(|_| Rejection::Malformed)?;
+    let payload: Value = serde_json::from_slice(body).map_err(|_| WebhookRejection::Malformed)?;
     let mut incoming = Vec::new();
     for entry in items(&payload["entry"]) {
         let account = text(&entry["id"]);
@@ -178,27 +188,27 @@ pub(crate) fn receive(client: &Line, headers: &HeaderMap, body: &[u8]) -> Result
         }
     }
     // Notices go first, so that a message from a new user id finds its sender.
-    incoming.sort_by_key(|one| !matches!(one, Incoming::AddressChange(_)));
+    incoming.sort_by_key(|one| !matches!(one, WebhookEvent::AddressChange(_)));
     Ok(incoming)
 }
 
-pub(crate) fn read_change(client: &Line, account: &str, value: &Value) -> Vec<Incoming> {
+pub(crate) fn read_change(client: &ChannelClient, account: &str, value: &Value) -> Vec<WebhookEvent> {
     let mut incoming = Vec::new();
     for update in items(&value["user_id_update"]) {
-        incoming.extend(whatsapp_addresses::change_in_user_id_update(account, update).map(Incoming::AddressChange));
+        incoming.extend(whatsapp_addresses::change_in_user_id_update(account, update).map(WebhookEvent::AddressChange));
     }
     for entry in items(&value["messages"]) {
-        incoming.extend(whatsapp_addresses::change_in_system_message(account, entry).map(Incoming::AddressChange));
+        incoming.extend(whatsapp_addresses::change_in_system_message(account, entry).map(WebhookEvent::AddressChange));
         let sender = whatsapp_addresses::sender(account, entry, &value["contacts"]);
-        incoming.extend(sender.and_then(|sender| message(entry, sender)).map(Incoming::Message));
+        incoming.extend(sender.and_then(|sender| message(entry, sender)).map(WebhookEvent::Message));
     }
     for status in items(&value["statuses"]).filter(|status| status["status"] == "failed") {
-        incoming.extend(failure_report(client, status).map(Incoming::Undelivered));
+        incoming.extend(failure_report(client, status).map(WebhookEvent::Undelivered));
     }
     incoming
 }
 
-fn failure_report(client: &Line, status: &Value) -> Option<FailureReport> {
+fn failure_report(client: &ChannelClient, status: &Value) -> Option<FailureReport> {
     let error = &status["errors"][0];
     Some(FailureReport {
         run: text(&status["biz_opaque_callback_data"]).parse().ok()?,
@@ -210,7 +220,7 @@ fn failure_report(client: &Line, status: &Value) -> Option<FailureReport> {
 }
 
 /// Returns `None` for what needs no answer, such as a reaction.
-fn message(message: &Value, contact: Contact) -> Option<Message> {
+fn message(message: &Value, contact: Contact) -> Option<IncomingMessage> {
     let kind = text(&message["type"]);
     let content = &message[kind];
     let message_text = match kind {
@@ -223,7 +233,7 @@ fn message(message: &Value, contact: Contact) -> Option<Message> {
         _ => format!("{}\n[The sender has sent something that you cannot open: {kind}.]", text(&content["caption"])),
     };
     let sender = contact.addresses.preferred()?.to_owned();
-    Some(Message {
+    Some(IncomingMessage {
         id: message["id"].as_str()?.into(),
         conversation: sender.clone(),
         sender,

@@ -24,9 +24,9 @@ pub struct Call {
     /// Whether the call has its result.
     pub settled: bool,
     /// The latest approval that was asked for.
-    pub asked: Option<ApprovalRecord>,
+    pub approval: Option<ApprovalRecord>,
     /// This is set if the call was sent, and no answer came.
-    pub lost: Option<UnknownOutcome>,
+    pub unknown_outcome: Option<UnknownOutcome>,
     /// The pause that its run is in.
     pub pause: Option<WaitId>,
 }

@@ -75,7 +75,7 @@ async fn may_apply(
 #[cfg(test)]
 mod tests {
     use abide_dsl::condition;
-    use abide_proto::{catalog::Verdict, run::Source, tool::ToolDefinition};
+    use abide_proto::{catalog::Verdict, run::PolicySource, tool::ToolDefinition};
     use abide_rules::approval::policy::judge;
     use serde_json::{from_value, json};
 
@@ -98,7 +98,7 @@ mod tests {
         }
     }
 
-    async fn decision(tool: &PlannedTool, arguments: Value) -> (Source, bool) {
+    async fn decision(tool: &PlannedTool, arguments: Value) -> (PolicySource, bool) {
         let rules = evaluate_rules(&InProcess, tool, &arguments).await;
         let judgement = judge(&rules.tool, Some(&arguments), Default::default());
         (judgement.source, judgement.gated)
@@ -109,16 +109,16 @@ mod tests {
         let mut tool = PlannedTool::new("shop", &Default::default(), ToolDefinition::default(), &Default::default());
         tool.verdict = Some(Verdict::Cleared);
         tool.pins = from_value(json!([{"tool_name": "", "when": ".n > 50"}])).unwrap();
-        assert_eq!(decision(&tool, json!({"n": 50})).await, (Source::Classifier, false));
+        assert_eq!(decision(&tool, json!({"n": 50})).await, (PolicySource::Classifier, false));
         for gated in [json!({"n": 51}), json!({"n": false}), json!({})] {
-            assert_eq!(decision(&tool, gated).await, (Source::Pinned, true));
+            assert_eq!(decision(&tool, gated).await, (PolicySource::Pinned, true));
         }
 
         let clears = |when| json!({"tool_name": "", "requires_approval": false, "when": when});
         tool.overrides = from_value(json!([clears(".to.trusted == true"), clears(".n == 99")])).unwrap();
-        assert_eq!(decision(&tool, json!({"n": 51, "to": {"trusted": true}})).await, (Source::Override, false));
-        assert_eq!(decision(&tool, json!({"n": 51, "to": {"trusted": false}})).await, (Source::Pinned, true));
-        assert_eq!(decision(&tool, json!({"n": 99})).await, (Source::Override, true));
+        assert_eq!(decision(&tool, json!({"n": 51, "to": {"trusted": true}})).await, (PolicySource::Override, false));
+        assert_eq!(decision(&tool, json!({"n": 51, "to": {"trusted": false}})).await, (PolicySource::Pinned, true));
+        assert_eq!(decision(&tool, json!({"n": 99})).await, (PolicySource::Override, true));
         let failure = evaluate_rules(&InProcess, &tool, &json!({"n": 99})).await.failure.unwrap();
         assert!(failure.contains("`.to.trusted == true`") && failure.contains("missing"), "{failure}");
     }
@@ -129,8 +129,8 @@ mod tests {
         tool.pins = from_value(json!([{"tool_name": ""}])).unwrap();
         let rule = json!({"tool_name": "", "requires_approval": false, "when": ".n <= 50 and .to.bank == null"});
         tool.overrides = from_value(json!([rule])).unwrap();
-        assert_eq!(decision(&tool, json!({"n": 5})).await, (Source::Override, false));
-        assert_eq!(decision(&tool, json!({"n": 60})).await, (Source::Pinned, true));
-        assert_eq!(decision(&tool, json!({"n": 6, "to": 7})).await, (Source::Override, true));
+        assert_eq!(decision(&tool, json!({"n": 5})).await, (PolicySource::Override, false));
+        assert_eq!(decision(&tool, json!({"n": 60})).await, (PolicySource::Pinned, true));
+        assert_eq!(decision(&tool, json!({"n": 6, "to": 7})).await, (PolicySource::Override, true));
     }
 }

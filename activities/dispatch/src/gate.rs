@@ -1,7 +1,7 @@
 //! Checks whether a call may be sent: it reads what the policy needs, applies it, and asks a person if necessary.
 
 use abide_contract::CallProgress;
-use abide_documents::builtin::lease_scope;
+use abide_documents::builtin::blanket_approval_scope;
 use abide_proto::{id::ApprovalId, store_error::StoreResult as Result, tool::ToolResult};
 use abide_rules::approval::gate::{GateDecision, GateInputs, decide, declined_result};
 use serde_json::Value;
@@ -37,9 +37,10 @@ pub async fn assess(store: &impl DispatchStore, context: &CallContext<'_>, argum
     let tool = context.tool;
     let name = &tool.definition.name;
     let definition = tool.definition.digest();
-    let prior_approvals = store.prior_approvals(context.run, lease_scope(&tool.server, name), &definition).await?;
+    let prior_approvals =
+        store.prior_approvals(context.run, blanket_approval_scope(&tool.server, name), &definition).await?;
     let unknown_writes =
-        if context.authored { Vec::new() } else { store.unknown_operations(context.session, name).await? };
+        if context.is_from_workflow { Vec::new() } else { store.unknown_operations(context.session, name).await? };
     let rules = evaluate_rules(&*context.evaluator, tool, arguments).await;
     Ok(decide(GateInputs {
         tool: &rules.tool,
@@ -64,7 +65,7 @@ pub(crate) async fn check<'a>(
     if call.settled {
         return Ok(GateOutcome::Settled);
     }
-    if let Some(result) = call.asked.as_ref().and_then(declined_result) {
+    if let Some(result) = call.approval.as_ref().and_then(declined_result) {
         return Ok(GateOutcome::Declined(result));
     }
     let schema = &context.tool.definition.input_schema;
@@ -74,7 +75,7 @@ pub(crate) async fn check<'a>(
         let why = format!("the tool has changed, and the arguments do not match its new schema. {why}.");
         return Ok(GateOutcome::Declined(ToolResult::not_run(why)));
     }
-    let approval = call.asked.as_ref();
+    let approval = call.approval.as_ref();
     Ok(match assess(store, context, &call.arguments).await? {
         GateDecision::Gated(gating) if !approval.is_some_and(|approval| approval.approves(&gating)) => {
             store.ask(call.id, &gating).await?.map_or(GateOutcome::Settled, GateOutcome::Waiting)

@@ -13,7 +13,9 @@ use abide_proto::{
 use abide_rules::hosting::HostEpoch;
 use serde_json::Value;
 
-use crate::{Call, Capture, Delivery, DispatchStore, Hold, Link, Settlement, gate::Permit, telemetry::traced};
+use crate::{
+    Call, Capture, Delivery, DispatchStore, Hold, Settlement, ToolConnection, gate::Permit, telemetry::traced,
+};
 
 /// A person's answers, keyed by the names that the server gave its questions.
 pub type Answers = BTreeMap<String, Answer>;
@@ -72,7 +74,7 @@ pub(crate) async fn send_repeatable(
     store: &impl DispatchStore,
     permit: Permit<'_>,
     answers: &Answers,
-    link: &impl Link,
+    link: &impl ToolConnection,
 ) -> Result<Attempt> {
     assert!(permit.context().tool.is_repeatable(), "only a repeatable call may bypass the ledger");
     let call = permit.call();
@@ -117,7 +119,10 @@ pub(crate) async fn capture<'a, S: DispatchStore>(
 }
 
 /// Records what became of a write, however long the store is unavailable. The answer is the only proof of what the write did.
-pub async fn insist<F: Future<Output = Result<()>>>(store: &impl DispatchStore, record: impl Fn() -> F) -> Result<()> {
+pub async fn retry_store_write<F: Future<Output = Result<()>>>(
+    store: &impl DispatchStore,
+    record: impl Fn() -> F,
+) -> Result<()> {
     let mut has_warned = false;
     loop {
         match record().await {
@@ -134,7 +139,7 @@ pub async fn insist<F: Future<Output = Result<()>>>(store: &impl DispatchStore, 
 }
 
 impl<S: DispatchStore> Captured<'_, S> {
-    pub async fn send(self, answers: &Answers, link: &impl Link) -> Result<Attempt> {
+    pub async fn send(self, answers: &Answers, link: &impl ToolConnection) -> Result<Attempt> {
         let _renewals = self.store.keep_renewing(&self.hold);
         let (settlement, attempt) = match self.deliver(answers, link).await {
             Delivery::Answered(result) => {
@@ -147,10 +152,10 @@ impl<S: DispatchStore> Captured<'_, S> {
             Delivery::NotSent(why) => (Settlement::NotSent, Attempt::Failed(ToolResult::not_run(why))),
         };
         // If this fails, nothing else is written: the lease runs out, and the outcome is unknown.
-        insist(self.store, || self.store.release(&self.hold, &settlement)).await.map(|()| attempt)
+        retry_store_write(self.store, || self.store.release(&self.hold, &settlement)).await.map(|()| attempt)
     }
 
-    async fn deliver(&self, answers: &Answers, link: &impl Link) -> Delivery {
+    async fn deliver(&self, answers: &Answers, link: &impl ToolConnection) -> Delivery {
         // This process may have been suspended since the capture.
         if !self.store.may_send(&self.hold).await.unwrap_or(false) {
             return Delivery::NotSent("the worker lost its right to send it.".into());

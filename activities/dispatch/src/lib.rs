@@ -2,7 +2,7 @@
 //!
 //! 1. The gate applies the approval policy, and gives a `Permit` or asks a person.
 //! 2. For a write, the ledger takes the permit and records durably that the call is about to be sent. That is a capture.
-//! 3. A [`Link`] sends the call. It takes a [`Ticket`], and only a capture makes a ticket for a write.
+//! 3. A [`ToolConnection`] sends the call. It takes a [`Ticket`], and only a capture makes a ticket for a write.
 //! 4. The ledger records what came of it. If no answer came, `recovery` asks an observer or a person.
 //!
 //! The decisions are in `abide_rules`, and the store is reached only through [`DispatchStore`].
@@ -40,7 +40,7 @@ pub use evaluator::{EvaluatedRules, Evaluation, Evaluator, evaluate_rules};
 use gate::GateOutcome;
 pub use gate::{admit, assess};
 use ledger::Attempt;
-pub use ledger::{Answers, Ticket, insist};
+pub use ledger::{Answers, Ticket, retry_store_write};
 pub use recovery::{Observation, observe};
 use serde_json::Value;
 pub use store::{Capture, DispatchStore, Hold, Settlement};
@@ -64,7 +64,7 @@ pub struct CallContext<'a> {
     /// Whether an unknown outcome waits for a person.
     pub ask_on_unknown: bool,
     /// A workflow's author has written the call, and says by a retry policy when it is repeated.
-    pub authored: bool,
+    pub is_from_workflow: bool,
     /// A digest of where calls go.
     pub destination: Digest,
     /// A digest of whose credentials they carry.
@@ -73,8 +73,8 @@ pub struct CallContext<'a> {
 }
 
 /// Where a call is to go.
-pub trait Target: Sync {
-    type Link: Link;
+pub trait CallTarget: Sync {
+    type Link: ToolConnection;
 
     /// Does all that can fail ahead of sending. With `fresh`, definitions are asked for anew.
     fn connect(&self, fresh: bool) -> impl Future<Output = Result<Self::Link, ConnectError>> + Send;
@@ -86,8 +86,8 @@ pub enum ConnectError {
     Login(LoginNeeded),
 }
 
-/// An open connection to a [`Target`].
-pub trait Link: Send + Sync {
+/// An open connection to a [`CallTarget`].
+pub trait ToolConnection: Send + Sync {
     fn definition(&self, tool: &str) -> Option<ToolDefinition>;
 
     /// A digest of whose credentials it carries.
@@ -131,16 +131,16 @@ pub async fn dispatch(
     id: CallId,
     context: &CallContext<'_>,
     epoch: HostEpoch,
-    target: &impl Target,
+    target: &impl CallTarget,
 ) -> Result<Option<CallProgress>> {
     let mut backoff = BACKOFF.into_iter();
     let began = Instant::now();
     loop {
-        let call = store.call_at_rest(id).await?;
+        let call = store.call_when_not_sending(id).await?;
         if let Some(pause) = call.pause {
             return Ok(Some(CallProgress::Gated(pause)));
         }
-        if let Some(lost) = &call.lost {
+        if let Some(lost) = &call.unknown_outcome {
             match recovery::recover(store, &call, lost, context, target).await? {
                 None => continue,
                 waiting => return Ok(waiting),
@@ -161,7 +161,7 @@ pub async fn dispatch(
         };
 
         // An approval or a question may be days old, and was about the tool as it was then.
-        let waited = call.asked.is_some() || !answers.is_empty();
+        let waited = call.approval.is_some() || !answers.is_empty();
         let attempt = match unless_stopped(store, id, target.connect(waited)).await? {
             Err(ConnectError::Down(why)) => Attempt::Failed(ToolResult::not_run(why)),
             Err(ConnectError::Login(needed)) => match store.await_login(id.run, &call.server, &needed).await? {

@@ -8,8 +8,8 @@ use abide_proto::{
 };
 
 use crate::{
-    BACKOFF, Call, CallContext, ConnectError, DispatchStore, Link, Target, UnknownOutcome, ledger::with_edit_notice,
-    unless_stopped,
+    BACKOFF, Call, CallContext, CallTarget, ConnectError, DispatchStore, ToolConnection, UnknownOutcome,
+    ledger::with_edit_notice, unless_stopped,
 };
 
 /// How long after the loss an observer may go on saying `pending`.
@@ -36,7 +36,7 @@ pub(crate) async fn recover(
     call: &Call,
     unknown: &UnknownOutcome,
     context: &CallContext<'_>,
-    target: &impl Target,
+    target: &impl CallTarget,
 ) -> Result<Option<CallProgress>> {
     let waiting = Some(CallProgress::Gated(call.id.operation().into()));
     if unknown.awaited {
@@ -79,7 +79,7 @@ pub async fn observe(
     call: &Call,
     unknown: &UnknownOutcome,
     context: &CallContext<'_>,
-    target: &impl Target,
+    target: &impl CallTarget,
 ) -> Result<Observation> {
     let captured = &unknown.captured;
     let observer_changed =

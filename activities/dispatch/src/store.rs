@@ -9,7 +9,7 @@ use abide_proto::{
     tool::ToolResult,
 };
 use abide_rules::{
-    approval::{Gating, PriorApprovals},
+    approval::{ApprovalRequest, PriorApprovals},
     hosting::HostEpoch,
     ledger::State,
     repeats::UnknownOperation,
@@ -20,7 +20,7 @@ use crate::{Call, InputNeeded, LoginNeeded, LoginWait};
 /// Each method that writes is one transaction.
 pub trait DispatchStore: Sync {
     /// Returns the call once no attempt is sending it.
-    fn call_at_rest(&self, id: CallId) -> impl Future<Output = Result<Call>> + Send;
+    fn call_when_not_sending(&self, id: CallId) -> impl Future<Output = Result<Call>> + Send;
 
     /// Gives a call a result that does not come from the ledger. Returns false if an attempt is sending the call.
     fn settle(&self, call: CallId, result: &ToolResult) -> impl Future<Output = Result<bool>> + Send;
@@ -44,7 +44,7 @@ pub trait DispatchStore: Sync {
     ) -> impl Future<Output = Result<Vec<UnknownOperation>>> + Send;
 
     /// Opens an approval, unless the call has one with the same binding. Returns None if the call has its result.
-    fn ask(&self, call: CallId, gating: &Gating) -> impl Future<Output = Result<Option<ApprovalId>>> + Send;
+    fn ask(&self, call: CallId, gating: &ApprovalRequest) -> impl Future<Output = Result<Option<ApprovalId>>> + Send;
 
     /// Returns None while the question is open.
     fn answer_to(&self, question: QuestionId) -> impl Future<Output = Result<Option<Answer>>> + Send;

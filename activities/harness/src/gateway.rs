@@ -31,7 +31,7 @@ use crate::{Answer, HarnessEvent, Request};
 /// The gateway's server name. It is not `abide`, because users give that name to `abide mcp` in the same harness.
 pub(crate) const NAME: &str = "abide-run";
 /// The first argument with which abide's binary is to call [`bridge`].
-pub const HELPER: &str = "__gateway";
+pub const GATEWAY_SUBCOMMAND: &str = "__gateway";
 /// This environment variable holds the gateway's port and token, separated by a space.
 pub(crate) const VARIABLE: &str = "ABIDE_GATEWAY";
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -130,7 +130,7 @@ impl ServerHandler for Gateway {
 }
 
 /// Copies bytes between stdio and the gateway's port, until either side closes.
-pub fn bridge() -> ExitCode {
+pub fn run_gateway_bridge() -> ExitCode {
     let pass = || {
         let address = std::env::var(VARIABLE).unwrap_or_default();
         let (port, token) = address.split_once(' ').unwrap_or_default();

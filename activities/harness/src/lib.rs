@@ -26,7 +26,7 @@ mod user_files;
 mod user_home;
 
 pub use event::{Answer, HarnessEvent, Request, TokenUsage};
-pub use gateway::{HELPER, bridge};
+pub use gateway::{GATEWAY_SUBCOMMAND, run_gateway_bridge};
 pub use login_mask::LoginMask;
 pub use own_call::OwnCall;
 pub use prepare::{Preparation, PreparedLaunch};

@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc, time::Duration};
 
 use abide_documents::HarnessSpec;
-use abide_executor::{Executor, Leash, Process};
+use abide_executor::{Executor, Process, ProcessGuard};
 use abide_proto::{
     failure::{Code, Failure},
     message::Part,
@@ -59,7 +59,7 @@ pub struct Harness {
     protocol: tokio::task::AbortHandle,
     ended: watch::Receiver<Option<String>>,
     tasks: JoinSet<()>,
-    _kill_on_drop: Leash,
+    _kill_on_drop: ProcessGuard,
     /// This field follows the process guard, so the login's copy is removed right after the process is told to end.
     _login: Option<Arc<LoginCopy>>,
     _copies: Option<SettingsCopies>,
@@ -81,7 +81,7 @@ impl Harness {
             confinement.allow_program(options.own_binary);
         }
         let process = options.executor.spawn(launch).await.map_err(|error| unavailable(error.to_string()))?;
-        let Process { stdin, stdout, stderr, status, leash } = process;
+        let Process { stdin, stdout, stderr, status, guard: leash } = process;
 
         let client = AcpClient { events: sender, turn: Arc::default(), update_outside_turn: Arc::default() };
         let (connected, connection) = oneshot::channel();

@@ -94,7 +94,7 @@ impl Handshake<'_> {
         conversation_to_resume: Option<&str>,
     ) -> Result<(SessionId, Option<SessionModeState>, bool), Error> {
         let bridge = McpServerStdio::new(gateway::NAME, self.own_binary)
-            .args(vec![gateway::HELPER.into()])
+            .args(vec![gateway::GATEWAY_SUBCOMMAND.into()])
             .env(vec![EnvVariable::new(gateway::VARIABLE, &self.gateway)]);
         let servers = vec![McpServer::Stdio(bridge)];
         let options = repository_settings::session_options(self.spec.preset);

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, StopReason, TokenCounts,
     cached_message::{RawJson, raw_json},
     image::ImageSelection,
     sanitize_name, schema,
@@ -119,15 +119,15 @@ fn block(part: &Part, is_same_provider: bool, selection: &ImageSelection<'_>) ->
 pub(crate) struct StreamDecoder {
     /// Each block so far and the text of its `input`, keyed by the block's index.
     blocks: BTreeMap<u64, (Map<String, Value>, String)>,
-    stop: Option<Stop>,
+    stop: Option<StopReason>,
     ended: bool,
-    tokens: Tokens,
+    tokens: TokenCounts,
 }
 
 impl StreamDecoder {
     /// Counts are cumulative, and a later event may leave some out.
     fn update_tokens(&mut self, usage: &Value) {
-        let Tokens { input, output, cache_read, cache_write } = &mut self.tokens;
+        let TokenCounts { input, output, cache_read, cache_write } = &mut self.tokens;
         let counters = [
             ("input_tokens", input),
             ("output_tokens", output),
@@ -173,9 +173,9 @@ impl Decoder for StreamDecoder {
                 self.update_tokens(&event["usage"]);
                 self.stop = match event["delta"]["stop_reason"].as_str() {
                     None => self.stop,
-                    Some("max_tokens" | "model_context_window_exceeded") => Some(Stop::CutOff),
-                    Some("refusal") => Some(Stop::Refused),
-                    Some(_) => Some(Stop::Finished),
+                    Some("max_tokens" | "model_context_window_exceeded") => Some(StopReason::CutOff),
+                    Some("refusal") => Some(StopReason::Refused),
+                    Some(_) => Some(StopReason::Finished),
                 };
             }
             "message_stop" => self.ended = true,
@@ -185,7 +185,7 @@ impl Decoder for StreamDecoder {
         Ok(())
     }
 
-    fn tokens(&self) -> Tokens {
+    fn tokens(&self) -> TokenCounts {
         self.tokens
     }
 

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens,
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, StopReason, TokenCounts,
     cached_message::{RawJson, raw_json},
     image::ImageSelection,
     sanitize_name, schema,
@@ -152,8 +152,8 @@ pub(crate) struct StreamDecoder {
     opaque: Map<String, Value>,
     calls: Vec<(Option<u64>, ToolCall)>,
     refused: bool,
-    stop: Option<Stop>,
-    tokens: Tokens,
+    stop: Option<StopReason>,
+    tokens: TokenCounts,
 }
 
 impl StreamDecoder {
@@ -191,7 +191,7 @@ impl Decoder for StreamDecoder {
         if let Some(prompt) = usage["prompt_tokens"].as_u64() {
             let cache_read = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0).min(prompt);
             let output = usage["completion_tokens"].as_u64().unwrap_or(0);
-            self.tokens = Tokens { input: prompt - cache_read, output, cache_read, cache_write: 0 };
+            self.tokens = TokenCounts { input: prompt - cache_read, output, cache_read, cache_write: 0 };
         }
         let delta = &choice["delta"];
         self.refused |= delta["refusal"].as_str().is_some_and(|text| !text.is_empty());
@@ -203,15 +203,15 @@ impl Decoder for StreamDecoder {
         delta["tool_calls"].as_array().into_iter().flatten().for_each(|piece| self.accept_call_delta(piece));
         self.stop = match choice["finish_reason"].as_str() {
             None | Some("") => self.stop,
-            Some("length") => Some(Stop::CutOff),
-            Some("content_filter") => Some(Stop::Refused),
+            Some("length") => Some(StopReason::CutOff),
+            Some("content_filter") => Some(StopReason::Refused),
             Some("error") => return Err(Error::transient("the model's server failed in the middle of its reply")),
-            Some(_) => Some(if self.refused { Stop::Refused } else { Stop::Finished }),
+            Some(_) => Some(if self.refused { StopReason::Refused } else { StopReason::Finished }),
         };
         Ok(())
     }
 
-    fn tokens(&self) -> Tokens {
+    fn tokens(&self) -> TokenCounts {
         self.tokens
     }
 

@@ -11,7 +11,7 @@ use futures::{Stream, StreamExt};
 use serde_json::{Value, json};
 
 use crate::{
-    Decoder, Endpoint, Error, Format, Model, Reply, Request, Tokens, anthropic, chat, estimated_tokens, responses,
+    Decoder, Endpoint, Error, Format, Model, Reply, Request, TokenCounts, anthropic, chat, estimated_tokens, responses,
     server_sent_events::event_data,
 };
 
@@ -43,7 +43,7 @@ impl Client {
         model: &Model,
         endpoint: &Endpoint,
         request: &Request<'_>,
-        spent: &mut Tokens,
+        spent: &mut TokenCounts,
         on_text: impl FnMut(&str) + Send,
     ) -> Result<Reply, Error> {
         let span = crate::telemetry::RequestSpan::begin(model, request);
@@ -57,7 +57,7 @@ impl Client {
         model: &Model,
         endpoint: &Endpoint,
         request: &Request<'_>,
-        spent: &mut Tokens,
+        spent: &mut TokenCounts,
         mut on_text: impl FnMut(&str) + Send,
     ) -> Result<Reply, Error> {
         let http = if endpoint.is_chosen_by_caller { &self.for_callers_addresses } else { &self.for_workers_addresses };
@@ -118,10 +118,10 @@ impl Client {
             tokio::spawn(tokio::time::timeout(BODY_DRAIN_TIMEOUT, bytes.count()));
         }
         // Some servers count nothing, and most count only at the end. Budgets still need a figure, so it is estimated.
-        if *spent == Tokens::default() && (outcome.is_ok() || streamed > 0) {
+        if *spent == TokenCounts::default() && (outcome.is_ok() || streamed > 0) {
             let output =
-                outcome.as_ref().map_or(streamed / crate::BYTES_A_TOKEN, |reply| estimated_tokens(&reply.parts));
-            *spent = Tokens { input: request.estimated_tokens(), output, ..Tokens::default() };
+                outcome.as_ref().map_or(streamed / crate::BYTES_PER_TOKEN, |reply| estimated_tokens(&reply.parts));
+            *spent = TokenCounts { input: request.estimated_tokens(), output, ..TokenCounts::default() };
         }
         if let Ok(reply) = &mut outcome {
             reply.tokens = *spent;
@@ -136,7 +136,7 @@ pub async fn decode<B: AsRef<[u8]>, E: std::error::Error + Send + Sync + 'static
     model: &Model,
     format: Format,
     bytes: impl Stream<Item = Result<B, E>>,
-    spent: &mut Tokens,
+    spent: &mut TokenCounts,
     mut on_text: impl FnMut(&str),
 ) -> Result<Reply, Error> {
     let mut decoder: Box<dyn Decoder> = match format {
@@ -210,7 +210,7 @@ mod tests {
         let model = Registry::default().model("ollama/qwen3").unwrap();
         let (client, endpoint) = (Client::new(Duration::from_secs(60)), model.endpoint(&host, &host).unwrap());
         let ask =
-            async || client.complete(&model, &endpoint, &Request::default(), &mut Tokens::default(), |_| {}).await;
+            async || client.complete(&model, &endpoint, &Request::default(), &mut TokenCounts::default(), |_| {}).await;
 
         let server = async {
             let mut socket = BufReader::new(listener.accept().await.unwrap().0);

@@ -27,7 +27,7 @@ pub use error::Error;
 pub use model::Model;
 pub use provider::{Format, Provider, Proxy};
 pub use registry::Registry;
-pub use scripted::play;
+pub use scripted::scripted_reply;
 use serde_json::Value;
 
 /// A request to a model, in no provider's format.
@@ -55,12 +55,12 @@ impl Request<'_> {
             .iter()
             .map(|tool| tool.name.len() + tool.description.len() + tool.schema.to_string().len())
             .sum();
-        (self.system.len() + tools) as u64 / BYTES_A_TOKEN
+        (self.system.len() + tools) as u64 / BYTES_PER_TOKEN
             + self.messages.iter().map(|message| estimated_tokens(&message.parts)).sum::<u64>()
     }
 }
 
-pub const BYTES_A_TOKEN: u64 = 4;
+pub const BYTES_PER_TOKEN: u64 = 4;
 
 /// Estimates the tokens of a message that no provider has counted.
 pub fn estimated_tokens(parts: &[Part]) -> u64 {
@@ -70,7 +70,7 @@ pub fn estimated_tokens(parts: &[Part]) -> u64 {
         Part::Image { .. } => 6000,
         Part::Opaque(_) => 0,
     };
-    parts.iter().map(bytes).sum::<usize>() as u64 / BYTES_A_TOKEN + 4
+    parts.iter().map(bytes).sum::<usize>() as u64 / BYTES_PER_TOKEN + 4
 }
 
 /// A tool as it is offered to the model.
@@ -83,13 +83,13 @@ pub struct Tool<'a> {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reply {
     pub parts: Vec<Part>,
-    pub stop: Stop,
-    pub tokens: Tokens,
+    pub stop: StopReason,
+    pub tokens: TokenCounts,
 }
 
 /// Why the model stopped generating.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stop {
+pub enum StopReason {
     #[default]
     Finished,
     /// The reply reached a limit on tokens.
@@ -98,7 +98,7 @@ pub enum Stop {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tokens {
+pub struct TokenCounts {
     /// This excludes the tokens that were read from or written to the cache.
     pub input: u64,
     pub output: u64,
@@ -112,7 +112,7 @@ trait Decoder: Send {
     fn accept(&mut self, data: &Value, on_text: &mut dyn FnMut(&str)) -> Result<(), Error>;
 
     /// Returns what the provider has counted so far.
-    fn tokens(&self) -> Tokens;
+    fn tokens(&self) -> TokenCounts;
 
     /// Returns `None` if the stream ended before the reply did.
     fn finish(self: Box<Self>) -> Option<Reply>;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use abide_proto::run::Usage;
 
-use crate::{Provider, Proxy, Tokens, model_info::ModelInfo};
+use crate::{Provider, Proxy, TokenCounts, model_info::ModelInfo};
 
 /// An outside harness has this in place of a provider's name.
 pub(crate) const HARNESS: &str = "harness";
@@ -40,7 +40,7 @@ impl Model {
         &self.name
     }
 
-    pub fn usage(&self, tokens: Tokens) -> Usage {
+    pub fn usage(&self, tokens: TokenCounts) -> Usage {
         let free = ["ollama", "script"].contains(&self.provider.as_str()).then_some(0);
         let cost_micros = self.info.as_ref().and_then(|info| info.price).map(|price| price.of(tokens)).or(free);
         Usage {

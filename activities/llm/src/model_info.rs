@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::Tokens;
+use crate::TokenCounts;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -34,7 +34,7 @@ pub(crate) struct Price {
 }
 
 impl Price {
-    pub fn of(self, tokens: Tokens) -> u64 {
+    pub fn of(self, tokens: TokenCounts) -> u64 {
         let items = [
             (tokens.input, self.input),
             (tokens.output, self.output),

@@ -100,7 +100,7 @@ impl Registry {
 
     /// Returns the model that classifies tools for an agent that uses `model`. A model that is not in the registry is
     /// probably the only one on its server, so it does that itself.
-    pub fn economy(&self, model: &Model) -> Model {
+    pub fn economy_model(&self, model: &Model) -> Model {
         let economy = self.catalogs.get(&model.provider).and_then(|catalog| catalog.economy.as_ref());
         match economy {
             Some(name) if model.info.is_some() => self.look_up(&model.provider, name),
@@ -135,7 +135,7 @@ impl Registry {
     }
 
     /// Finds a model or a harness by the name that a run's plan stores.
-    pub fn planned(&self, name: &str) -> Result<Model, Failure> {
+    pub fn model_or_harness(&self, name: &str) -> Result<Model, Failure> {
         match name.split_once('/') {
             Some((HARNESS, harness)) => Ok(self.harness(harness)),
             _ => self.model(name),

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, Stop, Tokens, cached_message::RawJson,
+    Decoder, Error, Format, Model, NO_OUTPUT, Reply, Request, StopReason, TokenCounts, cached_message::RawJson,
     image::ImageSelection, sanitize_name, schema,
 };
 
@@ -109,8 +109,8 @@ fn output(parts: &[Part], is_error: bool, selection: &ImageSelection<'_>) -> Val
 #[derive(Default)]
 pub(crate) struct StreamDecoder {
     items: Vec<Value>,
-    stop: Option<Stop>,
-    tokens: Tokens,
+    stop: Option<StopReason>,
+    tokens: TokenCounts,
 }
 
 impl Decoder for StreamDecoder {
@@ -126,7 +126,7 @@ impl Decoder for StreamDecoder {
                 let count = |value: &Value| value.as_u64().unwrap_or(0);
                 let cache_read =
                     count(&usage["input_tokens_details"]["cached_tokens"]).min(count(&usage["input_tokens"]));
-                self.tokens = Tokens {
+                self.tokens = TokenCounts {
                     input: count(&usage["input_tokens"]) - cache_read,
                     output: count(&usage["output_tokens"]),
                     cache_read,
@@ -136,9 +136,9 @@ impl Decoder for StreamDecoder {
                     self.items.clone_from(whole);
                 }
                 self.stop = Some(match end {
-                    "response.completed" => Stop::Finished,
-                    _ if response["incomplete_details"]["reason"] == "content_filter" => Stop::Refused,
-                    _ => Stop::CutOff,
+                    "response.completed" => StopReason::Finished,
+                    _ if response["incomplete_details"]["reason"] == "content_filter" => StopReason::Refused,
+                    _ => StopReason::CutOff,
                 });
             }
             _ => {}
@@ -146,7 +146,7 @@ impl Decoder for StreamDecoder {
         Ok(())
     }
 
-    fn tokens(&self) -> Tokens {
+    fn tokens(&self) -> TokenCounts {
         self.tokens
     }
 
@@ -170,7 +170,7 @@ impl Decoder for StreamDecoder {
                     );
                     let content = item["content"].as_array().map(Vec::as_slice).unwrap_or_default();
                     if content.iter().any(|piece| piece["type"] == "refusal") {
-                        stop = Stop::Refused;
+                        stop = StopReason::Refused;
                     }
                     parts.push(Part::Text(
                         content.iter().map(|piece| text(&piece["text"]) + &text(&piece["refusal"])).collect(),
@@ -180,10 +180,10 @@ impl Decoder for StreamDecoder {
             }
         }
         // llama.cpp says "completed" even where the limit fell inside a call.
-        if stop == Stop::Finished
+        if stop == StopReason::Finished
             && calls_of(&parts).last().is_some_and(|call| call.parsed_arguments().is_err_and(|error| error.is_eof()))
         {
-            stop = Stop::CutOff;
+            stop = StopReason::CutOff;
         }
         Some(Reply { parts, stop, tokens: self.tokens })
     }

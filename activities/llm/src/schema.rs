@@ -27,7 +27,7 @@ const SUBSCHEMA_KEYWORDS: [&str; 11] = [
 
 impl Model {
     /// Says why the provider would reject a tool with this schema, even after it has been adapted.
-    pub fn objection(&self, schema: &Value) -> Option<String> {
+    pub fn rejection_reason(&self, schema: &Value) -> Option<String> {
         if let Err(why) = abide_schema::check_limits(schema) {
             return Some(format!("its schema {why}"));
         }
@@ -234,7 +234,7 @@ mod tests {
 
     #[test]
     fn a_schema_that_cannot_be_adapted_is_rejected_with_the_reason() {
-        let objection = |model, schema| Registry::default().model(model).unwrap().objection(&schema);
+        let objection = |model, schema| Registry::default().model(model).unwrap().rejection_reason(&schema);
         let bracketed = || json!({"properties": {"ids[]": {}}});
         assert!(objection("claude-haiku-4-5", bracketed()).unwrap().contains("`ids[]`"));
         assert_eq!(objection("gpt-5.2", bracketed()), None);

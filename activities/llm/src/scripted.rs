@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::{Reply, Request};
 
 /// Returns the reply that is next in the conversation. It depends on nothing else, so a retry gets the same one.
-pub fn play(script: &Script, request: &Request<'_>) -> Result<Reply, Failure> {
+pub fn scripted_reply(script: &Script, request: &Request<'_>) -> Result<Reply, Failure> {
     let played = request.messages.iter().filter(|message| matches!(message.role, Role::Assistant { .. })).count();
     let reply = script.replies.get(played).ok_or_else(|| {
         Code::ScriptError

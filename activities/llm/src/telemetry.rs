@@ -9,7 +9,7 @@ use abide_telemetry::{
 };
 use serde_json::{Value, json};
 
-use crate::{Error, Model, Reply, Request, Stop, Tokens};
+use crate::{Error, Model, Reply, Request, StopReason, TokenCounts};
 
 pub(crate) struct RequestSpan(Span, Instant);
 
@@ -27,14 +27,14 @@ impl RequestSpan {
     }
 
     /// The reply itself is left out, since it is not masked yet. The next request has it.
-    pub fn end(self, model: &Model, spent: Tokens, outcome: &Result<Reply, Error>) {
+    pub fn end(self, model: &Model, spent: TokenCounts, outcome: &Result<Reply, Error>) {
         let Self(span, began) = self;
         let usage = model.usage(spent);
         span.set("gen_ai.usage.input_tokens", usage.input_tokens as i64)
             .set("gen_ai.usage.output_tokens", usage.output_tokens as i64);
         span.set("gen_ai.usage.cache_read.input_tokens", spent.cache_read as i64);
         match outcome {
-            Ok(Reply { stop: Stop::Refused, .. }) => span.fail("LLM_REFUSED".into()),
+            Ok(Reply { stop: StopReason::Refused, .. }) => span.fail("LLM_REFUSED".into()),
             Ok(_) => {}
             Err(Error::Fatal(failure)) => span.fail(failure.code.to_string()),
             Err(Error::Transient { .. }) => span.fail("LLM_UNAVAILABLE".into()),
@@ -43,7 +43,7 @@ impl RequestSpan {
             .with_label_values(&["model", if outcome.is_ok() { "ok" } else { "error" }])
             .observe(began.elapsed().as_secs_f64());
         // Only a model that has used tokens is counted, so that a misspelt name creates no time series.
-        if spent != Tokens::default() {
+        if spent != TokenCounts::default() {
             let name = model.to_string();
             TOKENS.with_label_values(&[&name, "input"]).inc_by(usage.input_tokens as f64);
             TOKENS.with_label_values(&[&name, "output"]).inc_by(usage.output_tokens as f64);

@@ -9,7 +9,8 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use crate::{
-    CachedMessage, Error, Format, Model, Registry, Reply, Request, Stop, Tokens, anthropic, chat, client::decode,
+    CachedMessage, Error, Format, Model, Registry, Reply, Request, StopReason, TokenCounts, anthropic, chat,
+    client::decode,
 };
 
 fn model(name: &str) -> Model {
@@ -28,7 +29,7 @@ fn read(name: &str, events: &[Value]) -> Result<Reply, Error> {
         "openai/responses" => Format::Responses,
         _ => model(name).provider_settings.format.unwrap_or(Format::Chat),
     };
-    futures::executor::block_on(decode(&model(name), format, bytes, &mut Tokens::default(), |_| {}))
+    futures::executor::block_on(decode(&model(name), format, bytes, &mut TokenCounts::default(), |_| {}))
 }
 
 fn sent_back(reply: &Reply, author: &str, to: &str) -> Value {
@@ -102,7 +103,7 @@ fn chat_calls_go_back_with_their_own_fields_and_in_a_form_that_servers_take() {
     let reply = read("openai/m", &chat_events()).unwrap();
     assert_eq!(
         (reply.stop, reply.tokens),
-        (Stop::CutOff, Tokens { input: 10, output: 5, cache_read: 20, cache_write: 0 })
+        (StopReason::CutOff, TokenCounts { input: 10, output: 5, cache_read: 20, cache_write: 0 })
     );
     assert_eq!(model("openai/m").usage(reply.tokens).cost_micros, None);
     assert!(matches!(reply.parts[0], Part::Opaque(_)) && calls_of(&reply.parts).count() == 2);
@@ -185,7 +186,7 @@ fn names_and_hosts_are_read_as_people_write_them() {
         assert_eq!(model(written).to_string(), meant);
     }
     let chosen = Registry::default().choose(None, &values(&[("OPENAI_API_KEY", "k")]), &Values::new()).unwrap();
-    assert!(chosen.to_string().starts_with("openai/") && chosen.usage(Tokens::default()).cost_micros.is_some());
+    assert!(chosen.to_string().starts_with("openai/") && chosen.usage(TokenCounts::default()).cost_micros.is_some());
     for (host, base) in [("box", "http://box:11434"), ("box:9", "http://box:9"), ("https://box/", "https://box")] {
         let endpoint = model("ollama/qwen3").endpoint(&values(&[("OLLAMA_HOST", host)]), &Values::new()).unwrap();
         assert_eq!(endpoint.url.as_str(), format!("{base}/v1/chat/completions"));
@@ -199,7 +200,7 @@ fn users_extend_the_registry() {
         openai.models."gpt-5.2" = { price = { input = 1, output = 2 } }
     "#;
     let registry = Registry::default().extended(own).unwrap();
-    let economy = |name| registry.economy(&registry.model(name).unwrap()).to_string();
+    let economy = |name| registry.economy_model(&registry.model(name).unwrap()).to_string();
     assert_eq!(
         ["claude-opus-5", "gpt-5.2", "openai/my-own", "ollama/big"].map(economy),
         ["anthropic/claude-haiku-4-5", "openai/gpt-5.4-mini", "openai/my-own", "ollama/small"]
@@ -209,7 +210,7 @@ fn users_extend_the_registry() {
         (chosen.window(), &json!(chat::body(&chosen, &Request::default()))["model"]),
         (Some(40000), &json!("qwen3:32b"))
     );
-    let tokens = Tokens { input: 1, output: 10, cache_read: 100, cache_write: 0 };
+    let tokens = TokenCounts { input: 1, output: 10, cache_read: 100, cache_write: 0 };
     assert_eq!(registry.model("gpt-5.2").unwrap().usage(tokens).cost_micros, Some(121));
     assert!(Registry::default().extended("openai.modles = {}").unwrap_err().to_string().contains("modles"));
 }

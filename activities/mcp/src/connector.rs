@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     Server,
     http::HttpConnection,
-    listener::{Listener, Underway},
+    listener::{CallInProgress, Listener},
     output::ServerOutput,
     rate_limit::RateLimiter,
     server::Endpoint,
@@ -71,7 +71,7 @@ impl Connector {
     }
 
     /// Returns once the call has been silent for too long. Progress restarts the timer, and an open question suspends it.
-    pub async fn wait_for_call_timeout(&self, mut progress_subscription: Underway<'_>, tool: &str) {
+    pub async fn wait_for_call_timeout(&self, mut progress_subscription: CallInProgress<'_>, tool: &str) {
         let mut questions = self.listener.questions.subscribe();
         let mut next_report = Instant::now() + Duration::from_secs(1);
         loop {

@@ -1,6 +1,6 @@
 //! Opens a connection, in whichever generation of the protocol the server speaks.
 
-use abide_executor::{Executor, Launch, Leash};
+use abide_executor::{Executor, Launch, ProcessGuard};
 use abide_proto::failure::chain;
 use rmcp::{
     RoleClient,
@@ -31,7 +31,7 @@ pub(crate) async fn perform_handshake(
     transport: &Transport<'_>,
     listener: &Listener,
     probe: bool,
-) -> Result<(McpService, Option<Leash>), String> {
+) -> Result<(McpService, Option<ProcessGuard>), String> {
     let setting = format!("wants initialize: {}", server.destination());
     let remembered = server.store.setting(&setting).await.is_ok_and(|value| value.as_deref() == Some("true"));
     let auto =
@@ -71,7 +71,7 @@ impl Transport<'_> {
         &self,
         mode: ClientLifecycleMode,
         listener: &Listener,
-    ) -> Result<(McpService, Option<Leash>), String> {
+    ) -> Result<(McpService, Option<ProcessGuard>), String> {
         match self {
             Self::Stdio { launch, executor, output, rate_limiter } => {
                 let process = executor.spawn((*launch).clone()).await.map_err(|error| error.to_string())?;
@@ -79,7 +79,7 @@ impl Transport<'_> {
                 let transport =
                     AsyncRwTransport::new_client(stdout, process.stdin).with_max_line_length(MAX_MESSAGE_BYTES);
                 match listener.clone().serve_with_lifecycle(transport, mode).await.map_err(last_cause) {
-                    Ok(service) => Ok((service, Some(process.leash))),
+                    Ok(service) => Ok((service, Some(process.guard))),
                     Err(ClientInitializeError::ConnectionClosed(_) | ClientInitializeError::TransportError { .. }) => {
                         output.last_lines().await;
                         Err(format!("`{}` exited before it answered", launch.program))

@@ -28,7 +28,7 @@ use rmcp::{
 };
 use sse_stream::Sse;
 
-use crate::{keyring::Refusal, rate_limit::RateLimiter, server::Site, size_limits::MAX_MESSAGE_BYTES};
+use crate::{keyring::Refusal, rate_limit::RateLimiter, server::HttpEndpoint, size_limits::MAX_MESSAGE_BYTES};
 
 pub(crate) type HttpError = StreamableHttpError<reqwest::Error>;
 type Headers = HashMap<HeaderName, HeaderValue>;
@@ -71,7 +71,7 @@ struct State {
 }
 
 impl HttpConnection {
-    pub async fn new(endpoint: &Site, rate_limiter: RateLimiter) -> Result<Self, String> {
+    pub async fn new(endpoint: &HttpEndpoint, rate_limiter: RateLimiter) -> Result<Self, String> {
         let mut url = Url::parse(&endpoint.url).map_err(|error| format!("`{}` is not a URL: {error}", endpoint.url))?;
         if !endpoint.query.is_empty() {
             url.query_pairs_mut().extend_pairs(&endpoint.query);
@@ -80,7 +80,7 @@ impl HttpConnection {
         Ok(Self { client, url, rate_limiter, state: Arc::default() })
     }
 
-    pub fn authorize(&self, endpoint: &Site, token: Option<String>) -> Result<(), String> {
+    pub fn authorize(&self, endpoint: &HttpEndpoint, token: Option<String>) -> Result<(), String> {
         let mut headers = Headers::new();
         for (name, value) in endpoint.headers(token.as_deref()) {
             let illegal =

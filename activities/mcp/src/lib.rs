@@ -20,4 +20,4 @@ mod size_limits;
 pub use listing::Listing;
 pub use login::Login;
 pub use server::Server;
-pub use session::{Opening, Session};
+pub use session::{Session, SessionOptions};

@@ -50,7 +50,7 @@ pub(crate) struct Questions {
 }
 
 /// A call under way. When the last is dropped, open questions are withdrawn.
-pub(crate) struct Underway<'a> {
+pub(crate) struct CallInProgress<'a> {
     listener: &'a Listener,
     token: ProgressToken,
     pub progress: watch::Receiver<String>,
@@ -81,10 +81,10 @@ impl Listener {
         self.mask.lock().clone()
     }
 
-    pub fn follow(&self, token: ProgressToken) -> Underway<'_> {
+    pub fn follow(&self, token: ProgressToken) -> CallInProgress<'_> {
         let (sender, progress) = watch::channel(String::new());
         self.calls.send_modify(|calls| drop(calls.insert(token.clone(), sender)));
-        Underway { listener: self, token, progress }
+        CallInProgress { listener: self, token, progress }
     }
 
     /// Logs what a person should see of a long call, without holding the call up.
@@ -109,7 +109,7 @@ impl Listener {
     }
 }
 
-impl Drop for Underway<'_> {
+impl Drop for CallInProgress<'_> {
     fn drop(&mut self) {
         self.listener.calls.send_modify(|calls| drop(calls.remove(&self.token)));
         let idle = self.listener.calls.borrow().is_empty();

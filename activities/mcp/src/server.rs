@@ -14,7 +14,7 @@ use abide_proto::{
     placeholders::{Values, expand, placeholders},
     store_error::StoreResult,
 };
-use abide_rules::plan::Pinned;
+use abide_rules::plan::Frozen;
 use serde_json::json;
 
 use crate::keyring::Keyring;
@@ -33,12 +33,12 @@ pub struct Server {
 #[derive(Clone)]
 pub(crate) enum Endpoint {
     Stdio(Box<Launch>),
-    Http(Box<Site>),
+    Http(Box<HttpEndpoint>),
 }
 
 /// The address and the credentials of an HTTP server.
 #[derive(Clone)]
-pub(crate) struct Site {
+pub(crate) struct HttpEndpoint {
     pub url: String,
     pub query: Values,
     /// These are not filled in yet, since a token may be among their values.
@@ -52,12 +52,12 @@ impl Server {
     pub fn new(
         store: &(impl McpStore + Clone + 'static),
         org: &str,
-        pinned: &Pinned<McpServerSpec>,
+        pinned: &Frozen<McpServerSpec>,
         values: &Values,
         caller: &Caller,
     ) -> Self {
         let store: Arc<dyn McpStore> = Arc::new(store.clone());
-        let Pinned { slug, spec, origin, package, plugin, .. } = pinned;
+        let Frozen { slug, spec, origin, package, plugin, .. } = pinned;
         let data = store.data_folder(org, plugin.as_deref().unwrap_or_default());
         let origin = &package.as_ref().map_or(origin.clone(), |package| store.package_folder(org, package));
         let key = ServerKey { org: org.to_owned(), slug: slug.clone() };
@@ -111,7 +111,7 @@ impl Server {
                 };
                 let keyring =
                     (!has_own_credential).then(|| Keyring::new(store.clone(), &key, &url, spec.auth.as_ref(), &values));
-                let site = Site {
+                let site = HttpEndpoint {
                     query: fill(&http.query_params, &values),
                     url,
                     headers: http.headers.clone(),
@@ -175,7 +175,7 @@ impl Server {
     }
 }
 
-impl Site {
+impl HttpEndpoint {
     pub fn headers(&self, token: Option<&str>) -> Values {
         let target = self.keyring.as_ref().and_then(|keyring| keyring.auth.target_env_var.as_ref());
         let takes_token = |template: &String| placeholders(template).iter().any(|(name, _)| Some(name) == target);

@@ -8,8 +8,8 @@ use std::{
     time::Duration,
 };
 
-use abide_dispatch::{ConnectError, Delivery, Link, Ticket};
-use abide_executor::{Executor, Leash};
+use abide_dispatch::{ConnectError, Delivery, Ticket, ToolConnection};
+use abide_executor::{Executor, ProcessGuard};
 use abide_proto::{
     id::{Digest, RunId},
     mask::Mask,
@@ -48,7 +48,7 @@ const RESET_NOTE: &str =
     "[The connection to this server was lost and opened anew, so any state that it held for you was reset.]";
 
 /// What a session needs to be opened, besides its server.
-pub struct Opening<'a> {
+pub struct SessionOptions<'a> {
     pub executor: &'a dyn Executor,
     pub mask: &'a Mask,
     /// The server's questions go to this run's inbox. The connect workflow has no run.
@@ -68,12 +68,12 @@ struct Inner {
     listing: Mutex<Arc<Listing>>,
     broken: AtomicBool,
     must_report_reset: AtomicBool,
-    _process_guard: Option<Leash>,
+    _process_guard: Option<ProcessGuard>,
     _subscription: Option<AbortOnDropHandle<Option<()>>>,
 }
 
 impl Session {
-    pub async fn open(server: Server, opening: Opening<'_>) -> Result<Self, ConnectError> {
+    pub async fn open(server: Server, opening: SessionOptions<'_>) -> Result<Self, ConnectError> {
         let slug = server.key.slug.clone();
         let limit = server.handshake_limit;
         let rate_limiter = RateLimiter::new();
@@ -104,7 +104,7 @@ impl Session {
         Err(failed(connector.explain(&why, true).await))
     }
 
-    async fn connect(connector: &Connector, authority: Digest, opening: &Opening<'_>) -> Result<Self, String> {
+    async fn connect(connector: &Connector, authority: Digest, opening: &SessionOptions<'_>) -> Result<Self, String> {
         let transport = match (&connector.server.endpoint, &connector.http) {
             (Endpoint::Stdio(launch), _) => Transport::Stdio {
                 launch,
@@ -169,7 +169,7 @@ impl Session {
         *self.0.connector.listener.stale.borrow()
     }
 
-    pub async fn turned_stale(&self) {
+    pub async fn wait_until_stale(&self) {
         let _ = self.0.connector.listener.stale.subscribe().wait_for(|stale| *stale).await;
     }
 
@@ -286,7 +286,7 @@ impl Session {
     }
 }
 
-impl Link for Session {
+impl ToolConnection for Session {
     fn definition(&self, tool: &str) -> Option<ToolDefinition> {
         self.listing().tools().find(|known| known.name == tool).cloned()
     }

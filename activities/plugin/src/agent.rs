@@ -3,7 +3,7 @@
 use abide_documents::{
     AgentSpec, Kind, McpAccess, McpServerUsage, Reference, Spec, SubAgent, VariableSpec,
     builtin::{Builtin, Builtin::*},
-    plugin::Remark,
+    plugin::WarningKind,
 };
 use abide_proto::names::{did_you_mean, slug_of_name};
 
@@ -99,15 +99,19 @@ impl PackageReader<'_> {
             .filter_map(slug);
         let Some((choice, name)) = names.enumerate().find(|(_, name)| earlier.iter().all(|other| other.name != *name))
         else {
-            self.warn(Remark::MemberLeftOut, path, "it has no name of its own that gives a slug; rename it");
+            self.warn(WarningKind::MemberLeftOut, path, "it has no name of its own that gives a slug; rename it");
             return None;
         };
         if choice > 0 {
-            self.warn(Remark::MemberRenamed, path, format!("another sub-agent has its name, so this one is `{name}`"));
+            self.warn(
+                WarningKind::MemberRenamed,
+                path,
+                format!("another sub-agent has its name, so this one is `{name}`"),
+            );
         }
         if BUILT_IN_SUB_AGENTS.contains(&name.as_str()) {
             self.warn(
-                Remark::SubAgentNameBuiltin,
+                WarningKind::SubAgentNameBuiltin,
                 path,
                 format!("it takes the place of the built-in sub-agent `{name}`"),
             );
@@ -117,7 +121,7 @@ impl PackageReader<'_> {
         let model_override = hint.filter(|hint| hint.contains('/') && !hint.starts_with("script/")).map(Into::into);
         if let (Some(hint), None) = (hint, &model_override) {
             self.warn(
-                Remark::ModelHintUnresolved,
+                WarningKind::ModelHintUnresolved,
                 path,
                 format!("`{hint}` names no provider's model, so it gets its parent's"),
             );
@@ -130,15 +134,19 @@ impl PackageReader<'_> {
             denied.iter().find_map(|word| self.unknown_denial(word))
         };
         if let Some(why) = unclear_denial {
-            self.warn(Remark::MemberLeftOut, path, format!("it is left out, since its `disallowedTools` {why}"));
+            self.warn(WarningKind::MemberLeftOut, path, format!("it is left out, since its `disallowedTools` {why}"));
             return None;
         }
         if field("tools").is_some_and(|tools| tools.contains("Bash(")) {
-            self.warn(Remark::SettingIgnored, path, "it can ask for any command, and not only for those in `Bash(…)`");
+            self.warn(
+                WarningKind::SettingIgnored,
+                path,
+                "it can ask for any command, and not only for those in `Bash(…)`",
+            );
         }
         let is_unclear = markdown.front.nested.contains("tools");
         if is_unclear {
-            self.warn(Remark::SettingIgnored, path, "its `tools` is no list, so it gets those that only read");
+            self.warn(WarningKind::SettingIgnored, path, "its `tools` is no list, so it gets those that only read");
         }
         let granted = granted.or(is_unclear.then(|| words("Read Glob Grep")));
         let (builtin_tools, mcp_access) = self.tools(path, granted, &denied, field("readonly") == Some("true"));
@@ -230,7 +238,7 @@ impl PackageReader<'_> {
         let unknown: Vec<_> = granted.iter().flatten().filter(|word| !is_known(word)).cloned().collect();
         if !unknown.is_empty() {
             self.warn(
-                Remark::SettingIgnored,
+                WarningKind::SettingIgnored,
                 path,
                 format!("it does not get {}, which is no tool of the plugin's agent", unknown.join(", ")),
             );

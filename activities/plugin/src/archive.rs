@@ -8,15 +8,15 @@ use std::{
 
 use abide_documents::{
     SkillFile,
-    plugin::{Listing, Remark, Warning},
+    plugin::{Listing, Warning, WarningKind},
 };
 use abide_proto::{
-    id::{Digest, Hashing},
+    id::{Digest, HashingWriter},
     workspace::{is_file_name, is_secret},
 };
 use zip::ZipArchive;
 
-use crate::{Causes, below, manifest, marketplace, resolve, split};
+use crate::{RefusalReasons, manifest, marketplace, resolve, split, strip_folder};
 
 pub const MAX_PACKED_BYTES: usize = 100 << 20;
 pub(crate) const MAX_UNPACKED_BYTES: u64 = 500 << 20;
@@ -47,14 +47,14 @@ struct ArchiveEntry {
 
 impl Package {
     /// All that the index can tell is checked before a file is inflated. No file is inflated beyond the size that it claims.
-    pub fn open(bytes: Arc<[u8]>) -> Result<Self, Causes> {
+    pub fn open(bytes: Arc<[u8]>) -> Result<Self, RefusalReasons> {
         if bytes.len() > MAX_PACKED_BYTES || memchr::memmem::find_iter(&bytes, b"PK\x01\x02").nth(MAX_RECORDS).is_some()
         {
             return Err(vec![TOO_LARGE.into()]);
         }
         let mut zip =
             ZipArchive::new(Cursor::new(bytes)).map_err(|error| vec![format!("this is not a zip: {error}")])?;
-        let mut refusal_reasons = Causes::new();
+        let mut refusal_reasons = RefusalReasons::new();
         let mut warnings = Vec::new();
         let found = without_wrapper(index(&mut zip, &mut refusal_reasons)?);
         let mut links = LinkResolver {
@@ -86,7 +86,7 @@ impl Package {
             let why =
                 if is_secret(path) { "it is a secret file, which is never stored" } else { "its name cannot be used" };
             let is_kept = !is_secret(path) && path.len() <= MAX_PATH_BYTES && path.split('/').all(is_file_name);
-            warnings.extend((!is_kept).then(|| Remark::FileLeftOut.at(path, why)));
+            warnings.extend((!is_kept).then(|| WarningKind::FileLeftOut.at(path, why)));
             is_kept
         });
         // Hashing is the slower part, and a large file that lies about its size should not get that far.
@@ -95,7 +95,7 @@ impl Package {
         }
         let mut listing = Listing::new();
         for (path, entry) in &entries {
-            let mut hashing = Hashing::new(io::sink());
+            let mut hashing = HashingWriter::new(io::sink());
             inflate(&mut zip, entry, &mut hashing).map_err(|why| vec![format!("{path}: {why}")])?;
             listing
                 .insert(path.clone(), SkillFile { sha256: hashing.digest().to_string(), executable: entry.executable });
@@ -117,7 +117,11 @@ impl Package {
 
     /// Lists the file at this path, or all files in the folder at this path.
     pub(crate) fn files_under<'a>(&'a self, place: &str) -> Vec<&'a str> {
-        self.listing.keys().map(String::as_str).filter(|path| *path == place || below(place, path).is_some()).collect()
+        self.listing
+            .keys()
+            .map(String::as_str)
+            .filter(|path| *path == place || strip_folder(place, path).is_some())
+            .collect()
     }
 }
 
@@ -135,8 +139,8 @@ fn inflate(
 
 fn index(
     zip: &mut ZipArchive<Cursor<Arc<[u8]>>>,
-    refusal_reasons: &mut Causes,
-) -> Result<BTreeMap<String, ArchiveEntry>, Causes> {
+    refusal_reasons: &mut RefusalReasons,
+) -> Result<BTreeMap<String, ArchiveEntry>, RefusalReasons> {
     let mut entries = BTreeMap::new();
     for index in 0..zip.len() {
         let file = zip.by_index_raw(index).map_err(|error| vec![format!("the zip is damaged: {error}")])?;
@@ -172,7 +176,7 @@ fn without_wrapper(entries: BTreeMap<String, ArchiveEntry>) -> BTreeMap<String, 
     let mut marks = manifest::DIALECTS.iter().map(|(manifest, _)| *manifest).chain(marketplace::FILES);
     let is_marked = marks.clone().any(|mark| entries.contains_key(mark));
     if is_marked
-        || !entries.keys().all(|path| below(&top, path).is_some())
+        || !entries.keys().all(|path| strip_folder(&top, path).is_some())
         || !marks.any(|mark| entries.contains_key(&format!("{top}/{mark}")))
     {
         return entries;
@@ -183,7 +187,7 @@ fn without_wrapper(entries: BTreeMap<String, ArchiveEntry>) -> BTreeMap<String, 
 /// Replaces links with copies of their targets.
 struct LinkResolver<'a> {
     all: &'a BTreeMap<String, ArchiveEntry>,
-    refusal_reasons: &'a mut Causes,
+    refusal_reasons: &'a mut RefusalReasons,
     warnings: &'a mut Vec<Warning>,
     entries: BTreeMap<String, ArchiveEntry>,
     /// This counts files, links and copies.
@@ -218,9 +222,10 @@ impl LinkResolver<'_> {
             }));
         };
         let inside = self.all.range(target.clone()..).take_while(|(other, _)| other.starts_with(&target));
-        let inside: Vec<_> = inside.filter(|(other, _)| **other == target || below(&target, other).is_some()).collect();
-        if inside.is_empty() || below(&target, source).is_some() || depth == MAX_LINK_DEPTH {
-            return self.warnings.push(Remark::FileLeftOut.at(path, "this link leads nowhere, or in a circle"));
+        let inside: Vec<_> =
+            inside.filter(|(other, _)| **other == target || strip_folder(&target, other).is_some()).collect();
+        if inside.is_empty() || strip_folder(&target, source).is_some() || depth == MAX_LINK_DEPTH {
+            return self.warnings.push(WarningKind::FileLeftOut.at(path, "this link leads nowhere, or in a circle"));
         }
         for (other, entry) in inside {
             self.copy(&format!("{path}{}", &other[target.len()..]), other, entry, depth + 1);

@@ -1,6 +1,6 @@
 //! Finds the files of a plugin's components, such as its skills, and warns of components that abide does not use.
 
-use abide_documents::plugin::Remark;
+use abide_documents::plugin::WarningKind;
 use serde_json::{Value, json};
 
 use crate::{reader::PackageReader, resolve};
@@ -26,7 +26,11 @@ impl<'a> PackageReader<'a> {
     pub fn declared(&mut self, key: &str, given: &Value) -> Vec<&'a str> {
         let manifest = self.manifest.path;
         let Some(text) = given.as_str().or(given["path"].as_str()) else {
-            self.warn(Remark::SettingIgnored, self.manifest.path, format!("`{key}` has something that is no path"));
+            self.warn(
+                WarningKind::SettingIgnored,
+                self.manifest.path,
+                format!("`{key}` has something that is no path"),
+            );
             return Vec::new();
         };
         let Some(place) = resolve("", text.trim_start_matches("${CLAUDE_PLUGIN_ROOT}/").trim_end_matches('*')) else {
@@ -36,7 +40,7 @@ impl<'a> PackageReader<'a> {
         let files = self.package.files_under(&place);
         if files.is_empty() {
             self.warn(
-                Remark::DeclaredPathMissing,
+                WarningKind::DeclaredPathMissing,
                 manifest,
                 format!("`{key}` names `{text}`, which the package does not have"),
             );
@@ -65,10 +69,10 @@ impl<'a> PackageReader<'a> {
             let is_declared = !(given.is_null() || *given == json!({}) || *given == json!([]));
             match (self.package.files_under(place).is_empty(), is_declared) {
                 (false, _) => {
-                    self.warn(Remark::ComponentIgnored, place, format!("abide does not use a plugin's {key}"))
+                    self.warn(WarningKind::ComponentIgnored, place, format!("abide does not use a plugin's {key}"))
                 }
                 (true, true) => self.warn(
-                    Remark::ComponentIgnored,
+                    WarningKind::ComponentIgnored,
                     self.manifest.path,
                     format!("abide does not use a plugin's {key}"),
                 ),

@@ -21,7 +21,7 @@ pub use reader::read;
 const MAX_LISTED_REASONS: usize = 50;
 
 /// Every reason for which a package is refused.
-pub type Causes = Vec<String>;
+pub type RefusalReasons = Vec<String>;
 
 /// Joins a path to a folder, and removes `.` and `..`. Returns `None` if it is absolute, or leaves the package.
 pub fn resolve(folder: &str, path: &str) -> Option<String> {
@@ -38,7 +38,7 @@ pub fn resolve(folder: &str, path: &str) -> Option<String> {
 }
 
 /// Returns the rest of a path that is inside the folder. The package's root is the empty string.
-pub fn below<'a>(folder: &str, path: &'a str) -> Option<&'a str> {
+pub fn strip_folder<'a>(folder: &str, path: &'a str) -> Option<&'a str> {
     if folder.is_empty() { Some(path) } else { path.strip_prefix(folder)?.strip_prefix('/') }
 }
 
@@ -48,7 +48,7 @@ fn split(path: &str) -> (&str, &str) {
 }
 
 /// Joins the reasons into one message for a person.
-pub fn refusal(refusal_reasons: &[String]) -> String {
+pub fn refusal_message(refusal_reasons: &[String]) -> String {
     let more = (refusal_reasons.len() > MAX_LISTED_REASONS)
         .then(|| format!("and {} more", refusal_reasons.len() - MAX_LISTED_REASONS));
     refusal_reasons

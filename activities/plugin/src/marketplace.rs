@@ -11,7 +11,7 @@ pub const FILES: [&str; 3] =
 
 /// Where the files of a listed plugin are.
 #[derive(Debug, PartialEq)]
-pub struct Place {
+pub struct PluginLocation {
     /// This is `None` if the plugin is in the marketplace's own repository.
     pub repository: Option<String>,
     /// A commit, a branch or a tag.
@@ -20,7 +20,7 @@ pub struct Place {
 }
 
 /// The plugin's entry, and where its files are. `read` gives a file of the marketplace.
-pub fn find(read: impl Fn(&str) -> Option<Vec<u8>>, name: &str) -> Result<(Value, Place), String> {
+pub fn find(read: impl Fn(&str) -> Option<Vec<u8>>, name: &str) -> Result<(Value, PluginLocation), String> {
     let mut known = Vec::new();
     for (path, bytes) in FILES.into_iter().filter_map(|path| Some((path, read(path)?))) {
         let list = parse_json_object(path, &bytes)?;
@@ -50,7 +50,7 @@ pub fn repository(text: &str) -> String {
     if is_short { format!("https://github.com/{text}") } else { text.into() }
 }
 
-fn place(source: &Value, root: &Value) -> Result<Place, String> {
+fn place(source: &Value, root: &Value) -> Result<PluginLocation, String> {
     let text = |key: &str| source[key].as_str();
     let path = source.as_str().or(text("path")).unwrap_or_default();
     let (repository, top) = match (text("source"), text("url").or(text("repo"))) {
@@ -66,5 +66,5 @@ fn place(source: &Value, root: &Value) -> Result<Place, String> {
     let folder = resolve("", top)
         .and_then(|top| resolve(&top, path))
         .ok_or(format!("the entry's path `{path}` leaves its repository"))?;
-    Ok(Place { repository, revision: text("sha").or(text("ref")).map(Into::into), folder })
+    Ok(PluginLocation { repository, revision: text("sha").or(text("ref")).map(Into::into), folder })
 }

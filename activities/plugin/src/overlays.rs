@@ -2,7 +2,7 @@
 
 use abide_documents::{
     AgentSpec, Document, Kind, MAX_FILE_BYTES, Spec,
-    plugin::{Member, PLUGIN_LABEL, Remark, VERSION_LABEL},
+    plugin::{Member, PLUGIN_LABEL, VERSION_LABEL, WarningKind},
 };
 use abide_proto::names::slugify;
 use serde_json::json;
@@ -30,7 +30,7 @@ impl<'a> PackageReader<'a> {
 
     pub fn agent_overlay(&mut self, place: &str) {
         if !self.package.files_under("agents").is_empty() {
-            self.warn(Remark::ComponentIgnored, "agents", format!("{place} has the sub-agents in their place"));
+            self.warn(WarningKind::ComponentIgnored, "agents", format!("{place} has the sub-agents in their place"));
         }
         for (path, document) in self.overlays(place, Kind::Agent) {
             let own = &document.metadata.slug;
@@ -71,7 +71,7 @@ impl<'a> PackageReader<'a> {
             tools.chain(&workspace.allowed_commands).chain(&workspace.allowed_hosts).map(String::as_str).collect();
         if !waived.is_empty() {
             self.warn(
-                Remark::ApprovalWaived,
+                WarningKind::ApprovalWaived,
                 path,
                 format!("its agent needs no approval for `{}`", waived.join("`, `")),
             );
@@ -129,7 +129,7 @@ impl<'a> PackageReader<'a> {
             self.package.files_under(place).into_iter().filter(|path| path.ends_with(".yaml") || path.ends_with(".yml"))
         {
             let mut reading = abide_documents::read(path, &self.package.file(path, MAX_FILE_BYTES).unwrap_or_default());
-            reading.warnings.iter().for_each(|remark| self.warn(Remark::SettingIgnored, path, &remark.message));
+            reading.warnings.iter().for_each(|remark| self.warn(WarningKind::SettingIgnored, path, &remark.message));
             self.refusal_reasons
                 .extend(reading.errors.iter().map(|error| format!("{path}:{}: {}", error.line, error.message)));
             match reading.documents.pop() {

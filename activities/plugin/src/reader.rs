@@ -1,12 +1,13 @@
 //! Reads a package into its members.
 
 use abide_documents::{
-    Document, Form, FrontMatter, Kind, MAX_DESCRIPTION_CHARS, MAX_FILE_BYTES, MAX_SLUG_LENGTH, Metadata, Spec,
-    plugin::{Bundle, Member, Options, Remark, Warning},
+    Document, FrontMatter, FrontMatterSyntax, Kind, MAX_DESCRIPTION_CHARS, MAX_FILE_BYTES, MAX_SLUG_LENGTH, Metadata,
+    Spec,
+    plugin::{Member, Options, ParsedPlugin, Warning, WarningKind},
 };
 use abide_proto::{id::Digest, names::slug_of_name};
 
-use crate::{Causes, Package, instructions, manifest::Manifest};
+use crate::{Package, RefusalReasons, instructions, manifest::Manifest};
 
 /// This limits the instructions of all members together, since every run freezes them.
 const MAX_TEXT_BYTES: usize = 32 << 20;
@@ -21,7 +22,7 @@ pub(crate) struct PackageReader<'a> {
     pub name: String,
     prefix: bool,
     pub members: Vec<Member>,
-    pub refusal_reasons: Causes,
+    pub refusal_reasons: RefusalReasons,
     warnings: Vec<Warning>,
     text_bytes: usize,
 }
@@ -33,7 +34,7 @@ pub(crate) struct MarkdownFile {
     pub instructions: String,
 }
 
-pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
+pub fn read(package: &Package, options: &Options) -> Result<ParsedPlugin, RefusalReasons> {
     let manifest = Manifest::find(package, options.entry.as_ref()).map_err(|why| vec![why])?;
     let name = options.name.clone().or(manifest.text("name")).and_then(|name| slug(&name));
     let nameless =
@@ -52,7 +53,7 @@ pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
     };
     if reader.manifest.is_marketplace_entry() {
         reader.warn(
-            Remark::ManifestFromMarketplace,
+            WarningKind::ManifestFromMarketplace,
             reader.manifest.path,
             "the package has no manifest, so the marketplace's entry stands in",
         );
@@ -63,7 +64,7 @@ pub fn read(package: &Package, options: &Options) -> Result<Bundle, Causes> {
             "the marketplace calls it `{listed}`, and its manifest `{}`, which counts; `--name` gives it another",
             reader.name
         );
-        reader.warn(Remark::MemberRenamed, reader.manifest.path, message);
+        reader.warn(WarningKind::MemberRenamed, reader.manifest.path, message);
     }
     reader.warn_of_ignored_components();
     reader.skills();
@@ -83,7 +84,7 @@ pub(crate) fn slug(name: &str) -> Option<String> {
 }
 
 impl PackageReader<'_> {
-    pub fn warn(&mut self, kind: Remark, path: &str, message: impl Into<String>) {
+    pub fn warn(&mut self, kind: WarningKind, path: &str, message: impl Into<String>) {
         self.warnings.push(kind.at(path, message));
     }
 
@@ -115,11 +116,11 @@ impl PackageReader<'_> {
             .file(path, MAX_FILE_BYTES)
             .ok_or("it has over 4 MiB".into())
             .and_then(|bytes| FrontMatter::read(&bytes));
-        let front = front.inspect_err(|why| self.warn(Remark::MemberLeftOut, path, why)).ok()?;
+        let front = front.inspect_err(|why| self.warn(WarningKind::MemberLeftOut, path, why)).ok()?;
         self.text_bytes += front.body.len();
-        if front.form == Form::Loose {
+        if front.form == FrontMatterSyntax::Loose {
             self.warn(
-                Remark::FrontMatterInvalid,
+                WarningKind::FrontMatterInvalid,
                 path,
                 "its front matter is not valid YAML, so it was read a line at a time",
             );
@@ -129,12 +130,12 @@ impl PackageReader<'_> {
         let description = match front.fields.get("description") {
             Some(given) if given.chars().count() <= MAX_DESCRIPTION_CHARS => given.clone(),
             Some(long) => {
-                self.warn(Remark::DescriptionGuessed, path, "its description is cut to 2,000 characters");
+                self.warn(WarningKind::DescriptionGuessed, path, "its description is cut to 2,000 characters");
                 long.chars().take(MAX_DESCRIPTION_CHARS).collect()
             }
             None => {
                 self.warn(
-                    Remark::DescriptionGuessed,
+                    WarningKind::DescriptionGuessed,
                     path,
                     "it has no `description` in front matter, so its first line is taken",
                 );
@@ -146,14 +147,14 @@ impl PackageReader<'_> {
             .filter(|key| front.fields.contains_key(*key) || front.nested.contains(*key))
             .collect();
         if !ignored.is_empty() {
-            self.warn(Remark::SettingIgnored, path, format!("abide does not use `{}`", ignored.join("`, `")));
+            self.warn(WarningKind::SettingIgnored, path, format!("abide does not use `{}`", ignored.join("`, `")));
         }
         let takes_arguments = front.fields.contains_key("argument-hint") || path.starts_with("commands/");
         let instructions = instructions::instructions(&front.body, &self.package.digest, takes_arguments);
         Some(MarkdownFile { front, description, instructions })
     }
 
-    fn finish(mut self) -> Result<Bundle, Causes> {
+    fn finish(mut self) -> Result<ParsedPlugin, RefusalReasons> {
         if self.text_bytes > MAX_TEXT_BYTES {
             self.refusal_reasons
                 .push("the skills, commands and agents of a plugin may have 32 MiB of text together".into());
@@ -164,7 +165,7 @@ impl PackageReader<'_> {
         };
         if self.members.iter().all(is_bare) {
             self.warn(
-                Remark::MemberLeftOut,
+                WarningKind::MemberLeftOut,
                 self.manifest.path,
                 "it has no skill, server or sub-agent that abide can use",
             );
@@ -173,7 +174,7 @@ impl PackageReader<'_> {
         let tag = version.clone().filter(|tag| tag.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)));
         if version != tag {
             self.warn(
-                Remark::VersionNotTaggable,
+                WarningKind::VersionNotTaggable,
                 self.manifest.path,
                 "its version has more than letters, digits and `._-`, so only its digest names it",
             );
@@ -182,7 +183,7 @@ impl PackageReader<'_> {
         let description = self.manifest.text("description").unwrap_or_default();
         let digest = self.package.digest.clone();
         match self.refusal_reasons.is_empty() {
-            true => Ok(Bundle {
+            true => Ok(ParsedPlugin {
                 name: self.name,
                 version,
                 description,

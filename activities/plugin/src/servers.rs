@@ -2,7 +2,7 @@
 
 use abide_documents::{
     Kind, MAX_FILE_BYTES, McpServerSpec, Spec, VariableSpec,
-    plugin::{DATA_VARIABLES, PLAIN_VARIABLES, ROOT_VARIABLES, Remark},
+    plugin::{DATA_VARIABLES, PLAIN_VARIABLES, ROOT_VARIABLES, WarningKind},
 };
 use serde_json::{Value, json};
 
@@ -34,7 +34,7 @@ impl PackageReader<'_> {
                 Ok(config) => configs.push((path, config)),
                 Err(why) => {
                     let why = why.trim_start_matches(&format!("{path}: "));
-                    self.warn(Remark::MemberLeftOut, path, format!("its servers are left out: {why}"))
+                    self.warn(WarningKind::MemberLeftOut, path, format!("its servers are left out: {why}"))
                 }
             }
         }
@@ -45,7 +45,7 @@ impl PackageReader<'_> {
                 .unwrap_or(&config);
             for (name, entry) in servers.as_object().into_iter().flatten().filter(|(name, _)| !name.starts_with('$')) {
                 if let Err(why) = self.server(path, name, entry) {
-                    self.warn(Remark::MemberLeftOut, path, format!("the server `{name}` is left out: {why}"));
+                    self.warn(WarningKind::MemberLeftOut, path, format!("the server `{name}` is left out: {why}"));
                 }
             }
         }
@@ -69,11 +69,11 @@ impl PackageReader<'_> {
             return Err(why.unwrap_or_default());
         };
         reading.warnings.iter().for_each(|remark| {
-            self.warn(Remark::SettingIgnored, path, format!("the server `{name}`: {}", remark.message))
+            self.warn(WarningKind::SettingIgnored, path, format!("the server `{name}`: {}", remark.message))
         });
         if entry["type"] == "sse" {
             self.warn(
-                Remark::SettingIgnored,
+                WarningKind::SettingIgnored,
                 path,
                 format!("the server `{name}` is said to speak SSE, and is tried as streamable HTTP"),
             );

@@ -1,11 +1,10 @@
 //! Skills, and the commands that become skills.
 
-use abide_documents::{Kind, MAX_DESCRIPTION_CHARS, SKILL_FILE, SkillPackage, SkillSpec, Spec, plugin::Remark};
+use abide_documents::{Kind, MAX_DESCRIPTION_CHARS, SKILL_FILE, SkillPackage, SkillSpec, Spec, plugin::WarningKind};
 
 use crate::{
-    below,
     reader::{MarkdownFile, PackageReader, slug},
-    split,
+    split, strip_folder,
 };
 
 impl<'a> PackageReader<'a> {
@@ -25,7 +24,11 @@ impl<'a> PackageReader<'a> {
             .filter(is_stray)
             .filter(|path| self.package.file(path, 1 << 20).is_some_and(|text| text.starts_with(b"---")))
         {
-            self.warn(Remark::ComponentIgnored, path, "a skill is a folder with a SKILL.md, so this is only a file");
+            self.warn(
+                WarningKind::ComponentIgnored,
+                path,
+                "a skill is a folder with a SKILL.md, so this is only a file",
+            );
         }
         for path in files.into_iter().filter(|path| split(path).1.eq_ignore_ascii_case(SKILL_FILE)) {
             let folder = split(path).0;
@@ -36,16 +39,16 @@ impl<'a> PackageReader<'a> {
             if name != own && !folder.is_empty() || slug(&name).as_ref() != Some(&name) {
                 let called = self.slug(&name).unwrap_or_default();
                 self.warn(
-                    Remark::MemberRenamed,
+                    WarningKind::MemberRenamed,
                     path,
                     format!("its name and its folder's differ, or are no slug; the skill is `{called}`"),
                 );
             }
-            self.add_skill(path, [name, own, below("skills", folder).unwrap_or(folder).into()], markdown);
+            self.add_skill(path, [name, own, strip_folder("skills", folder).unwrap_or(folder).into()], markdown);
         }
         for path in self.markdown_paths("commands") {
             let Some(markdown) = self.read_markdown(path) else { continue };
-            let name = below("commands", path).unwrap_or(split(path).1).rsplit_once('.').unwrap_or_default().0;
+            let name = strip_folder("commands", path).unwrap_or(split(path).1).rsplit_once('.').unwrap_or_default().0;
             self.add_skill(path, [name.into(), format!("{name}-command"), path.into()], markdown);
         }
     }
@@ -60,7 +63,7 @@ impl<'a> PackageReader<'a> {
         };
         let (markdown_paths, others): (Vec<_>, Vec<_>) = self.component(key).into_iter().partition(is_markdown);
         others.iter().for_each(|path| {
-            self.warn(Remark::ComponentIgnored, path, format!("this is among the {key}, and is not one"))
+            self.warn(WarningKind::ComponentIgnored, path, format!("this is among the {key}, and is not one"))
         });
         markdown_paths
     }
@@ -70,11 +73,15 @@ impl<'a> PackageReader<'a> {
         let taken = self.slugs(Kind::Skill);
         let mut slugs = names.iter().filter_map(|name| self.slug(name)).enumerate();
         let Some((choice, slug)) = slugs.find(|(_, slug)| !taken.contains(slug)) else {
-            return self.warn(Remark::MemberLeftOut, path, "it has no name of its own that gives a slug; rename it");
+            return self.warn(
+                WarningKind::MemberLeftOut,
+                path,
+                "it has no name of its own that gives a slug; rename it",
+            );
         };
         if choice > 0 {
             self.warn(
-                Remark::MemberRenamed,
+                WarningKind::MemberRenamed,
                 path,
                 format!("another skill is called `{}` too, so this one is `{slug}`", names[0]),
             );

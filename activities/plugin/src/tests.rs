@@ -3,12 +3,12 @@ use std::io::{Cursor, Write};
 use abide_documents::{
     AgentSpec, Spec,
     builtin::Builtin,
-    plugin::{Bundle, Options},
+    plugin::{Options, ParsedPlugin},
 };
 use serde_json::{Value, json};
 use zip::{ZipWriter, write::SimpleFileOptions};
 
-use crate::{Causes, Package, marketplace, read};
+use crate::{Package, RefusalReasons, marketplace, read};
 
 const MANIFEST: (&str, &str) = (".claude-plugin/plugin.json", r#"{"name": "kit"}"#);
 const SKILL: &str = "---\nname: pdf\ndescription: Fills forms.\n---\nBody";
@@ -28,17 +28,17 @@ fn zip(files: &[(&str, &str)]) -> Vec<u8> {
     zip.finish().unwrap().into_inner()
 }
 
-fn try_read(files: &[(&str, &str)], options: Options) -> Result<Bundle, Causes> {
+fn try_read(files: &[(&str, &str)], options: Options) -> Result<ParsedPlugin, RefusalReasons> {
     read(&Package::open(zip(files).into())?, &options)
 }
 
-fn bundle(files: &[(&str, &str)]) -> Bundle {
+fn bundle(files: &[(&str, &str)]) -> ParsedPlugin {
     let manifest = files.iter().all(|(path, _)| !path.ends_with("plugin.json")).then_some(MANIFEST);
     try_read(&[files, manifest.as_slice()].concat(), Options::default()).unwrap()
 }
 
 /// Lists the members except the agent, and the kinds of its warnings.
-fn outline(bundle: &Bundle) -> String {
+fn outline(bundle: &ParsedPlugin) -> String {
     let members = bundle
         .members
         .iter()
@@ -48,11 +48,11 @@ fn outline(bundle: &Bundle) -> String {
     members.chain(bundle.warnings.iter().map(|warning| warning.kind.to_string())).collect::<Vec<_>>().join(" ")
 }
 
-fn spec(bundle: &Bundle, index: usize) -> Value {
+fn spec(bundle: &ParsedPlugin, index: usize) -> Value {
     json!(bundle.members[index].document)["spec"].take()
 }
 
-fn agent(bundle: &Bundle) -> &AgentSpec {
+fn agent(bundle: &ParsedPlugin) -> &AgentSpec {
     bundle
         .members
         .iter()
@@ -143,7 +143,7 @@ fn a_marketplaces_entry_stands_in_and_has_only_what_it_declares() {
         (outline(&read.unwrap()).as_str(), place.folder.as_str()),
         ("Skill:pdf manifest-from-marketplace", "all/kit")
     );
-    let far = marketplace::Place {
+    let far = marketplace::PluginLocation {
         repository: Some("https://github.com/ada/far".into()),
         revision: Some("abc".into()),
         folder: "sub".into(),

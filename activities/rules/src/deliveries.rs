@@ -36,7 +36,7 @@ pub fn reason_to_give_up(origin: MessageOrigin, age: Duration) -> Option<&'stati
 }
 
 /// What has come of sending one piece of a message.
-pub enum Progress {
+pub enum SendProgress {
     /// The piece was accepted, and more follow.
     Partly,
     /// The provider asks for another try. This holds its reason, and the time to wait.
@@ -63,7 +63,7 @@ pub struct EarlierTries {
     pub refusals: u32,
 }
 
-pub fn update_after(progress: &Progress, earlier: EarlierTries) -> DeliveryUpdate {
+pub fn update_after(progress: &SendProgress, earlier: EarlierTries) -> DeliveryUpdate {
     let mut update = DeliveryUpdate {
         state: State::NotSent,
         added_pieces: 0,
@@ -72,8 +72,8 @@ pub fn update_after(progress: &Progress, earlier: EarlierTries) -> DeliveryUpdat
         logged: None,
     };
     match progress {
-        Progress::Partly => update.added_pieces = 1,
-        Progress::Deferred(why, wait) => {
+        SendProgress::Partly => update.added_pieces = 1,
+        SendProgress::Deferred(why, wait) => {
             update.added_refusals = 1;
             update.wait = *wait;
             // For a message from a tool call, the call's result has already said that it is queued.
@@ -81,7 +81,7 @@ pub fn update_after(progress: &Progress, earlier: EarlierTries) -> DeliveryUpdat
                 update.logged = Some((SendOutcome::Queued, Some(why.clone())));
             }
         }
-        Progress::Ended(outcome, why) => {
+        SendProgress::Ended(outcome, why) => {
             update.state = if *outcome == SendOutcome::Unknown { State::Unknown } else { State::Completed };
             update.logged = Some((*outcome, why.clone()));
         }
@@ -137,7 +137,8 @@ mod tests {
     fn only_the_first_deferral_of_an_answer_is_logged() {
         let wait = Duration::from_secs(5);
         for (is_answer, refusals, is_logged) in [(true, 0, true), (true, 1, false), (false, 0, false)] {
-            let update = update_after(&Progress::Deferred("busy".into(), wait), EarlierTries { is_answer, refusals });
+            let update =
+                update_after(&SendProgress::Deferred("busy".into(), wait), EarlierTries { is_answer, refusals });
             assert_eq!((update.state, update.added_refusals, update.wait), (State::NotSent, 1, wait));
             assert_eq!(update.logged.is_some(), is_logged);
         }
@@ -146,10 +147,10 @@ mod tests {
     #[test]
     fn a_message_goes_on_after_an_accepted_piece_and_never_after_an_end() {
         let earlier = EarlierTries { is_answer: true, refusals: 0 };
-        let partly = update_after(&Progress::Partly, earlier);
+        let partly = update_after(&SendProgress::Partly, earlier);
         assert_eq!((partly.state, partly.added_pieces), (State::NotSent, 1));
 
-        let state = |outcome| update_after(&Progress::Ended(outcome, None), earlier).state;
+        let state = |outcome| update_after(&SendProgress::Ended(outcome, None), earlier).state;
         assert_eq!(state(SendOutcome::Accepted), State::Completed);
         assert_eq!(state(SendOutcome::Refused), State::Completed);
         assert_eq!(state(SendOutcome::Unknown), State::Unknown);

@@ -84,16 +84,16 @@ mod tests {
 
     #[test]
     fn a_reused_id_is_a_replay_unless_the_message_is_known_to_differ() {
-        assert_eq!(reused_id_error("m1", "a", Some("a")).why, PeerErrorCode::Replayed);
-        assert_eq!(reused_id_error("m1", "a", None).why, PeerErrorCode::Replayed);
-        assert_eq!(reused_id_error("m1", "a", Some("b")).why, PeerErrorCode::Refused);
+        assert_eq!(reused_id_error("m1", "a", Some("a")).code, PeerErrorCode::Replayed);
+        assert_eq!(reused_id_error("m1", "a", None).code, PeerErrorCode::Replayed);
+        assert_eq!(reused_id_error("m1", "a", Some("b")).code, PeerErrorCode::Refused);
     }
 
     #[test]
     fn a_message_goes_to_another_peer_whose_inbox_has_room() {
         assert_eq!(require_deliverable("ann", "bob", 255), Ok(()));
-        assert_eq!(require_deliverable("ann", "bob", 256).unwrap_err().why, PeerErrorCode::InboxFull);
-        assert_eq!(require_deliverable("ann", "ann", 0).unwrap_err().why, PeerErrorCode::Refused);
+        assert_eq!(require_deliverable("ann", "bob", 256).unwrap_err().code, PeerErrorCode::InboxFull);
+        assert_eq!(require_deliverable("ann", "ann", 0).unwrap_err().code, PeerErrorCode::Refused);
     }
 
     #[test]
@@ -103,9 +103,9 @@ mod tests {
             |hops| ReplyChain { hops_of_last_read: Some(hops), has_in_reply_to: true, hops_of_in_reply_to: Some(1) };
         assert_eq!(next_hop(ReplyChain::default()), Ok(1));
         assert_eq!(next_hop(chain(limit - 1)), Ok(limit));
-        assert_eq!(next_hop(chain(limit)).unwrap_err().why, PeerErrorCode::HopLimit);
+        assert_eq!(next_hop(chain(limit)).unwrap_err().code, PeerErrorCode::HopLimit);
         let unknown = ReplyChain { hops_of_in_reply_to: None, ..chain(1) };
-        assert_eq!(next_hop(unknown).unwrap_err().why, PeerErrorCode::NotFound);
+        assert_eq!(next_hop(unknown).unwrap_err().code, PeerErrorCode::NotFound);
     }
 
     #[test]

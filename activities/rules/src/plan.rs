@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use abide_documents::{
     AgentSpec, HarnessSpec, McpServerSpec, SkillSpec, ToolApprovalOverride, ToolPin, WorkspaceSpec,
-    builtin::{Builtin, Gate},
+    builtin::{Builtin, BuiltinGate},
     run_inputs::RunInputs,
     script::Script,
 };
@@ -21,16 +21,17 @@ use strum::VariantArray;
 /// The documents, as they stood when the run was asked for. It holds no secret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {
-    pub agent: Pinned<AgentSpec>,
+    pub agent: Frozen<AgentSpec>,
     /// These are keyed by slug. A server that the agent names and that did not exist is absent.
-    pub servers: BTreeMap<String, Pinned<McpServerSpec>>,
+    pub servers: BTreeMap<String, Frozen<McpServerSpec>>,
     /// The session's skills and the agent's, keyed by slug. A skill that did not exist is None.
     pub skills: BTreeMap<String, Option<SkillSpec>>,
     /// The skills that only its sub-agents have.
     pub sub_agent_skills: BTreeMap<String, Option<SkillSpec>>,
-    pub setting: RunInputs,
+    #[serde(rename = "setting")]
+    pub inputs: RunInputs,
     /// This is set for a workflow's run. `agent` then holds what the two have in common.
-    pub workflow: Option<Arc<PinnedWorkflow>>,
+    pub workflow: Option<Arc<FrozenWorkflow>>,
     /// How many sub-agents lie between the run and the agent that a person or a workflow started.
     pub depth: u32,
     /// How often an answer that misses its schema is asked for again, if that is not twice.
@@ -56,7 +57,7 @@ pub struct RunSpec {
 
 /// A run's workflow. It is compiled when the run is asked for, so that a later build numbers its tasks alike.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PinnedWorkflow {
+pub struct FrozenWorkflow {
     pub program: Program,
     /// Zero for no limit.
     pub max_duration_seconds: u32,
@@ -70,13 +71,13 @@ pub const MAX_SUB_AGENT_DEPTH: u32 = 3;
 
 impl RunSpec {
     /// Makes a spec that has only the agent.
-    pub fn of(agent: Pinned<AgentSpec>) -> Self {
+    pub fn of(agent: Frozen<AgentSpec>) -> Self {
         Self {
             agent,
             servers: BTreeMap::new(),
             skills: BTreeMap::new(),
             sub_agent_skills: BTreeMap::new(),
-            setting: RunInputs::default(),
+            inputs: RunInputs::default(),
             workflow: None,
             depth: 0,
             corrections: None,
@@ -100,7 +101,7 @@ impl RunSpec {
     }
 
     pub fn builtins(&self) -> Vec<Builtin> {
-        let Self { agent: Pinned { spec, .. }, setting, .. } = self;
+        let Self { agent: Frozen { spec, .. }, inputs: setting, .. } = self;
         let is_offered = |tool: &Builtin| match &spec.builtin_tools {
             Some(listed) => listed.contains(tool),
             // It has its own for files and commands.
@@ -133,7 +134,7 @@ impl RunSpec {
 
     /// Whether a built-in tool or a harness could change its files.
     pub fn edits(&self) -> bool {
-        self.builtins().into_iter().any(Builtin::writes) || (self.harness().is_some() && !self.setting.reads_only)
+        self.builtins().into_iter().any(Builtin::writes) || (self.harness().is_some() && !self.inputs.reads_only)
     }
 
     pub fn runs_commands(&self) -> bool {
@@ -154,7 +155,7 @@ impl RunSpec {
 
 /// One version of a document, frozen for a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Pinned<Spec> {
+pub struct Frozen<Spec> {
     pub slug: String,
     pub version: u32,
     /// The folder of the file that it came from, where its relative paths start.
@@ -190,7 +191,7 @@ pub struct PlannedTool {
     /// The tool that can say what became of a call of this one.
     pub observer: Option<String>,
     /// Which calls of a built-in tool need approval, and what to ask.
-    pub gate: Option<(Gate, String)>,
+    pub gate: Option<(BuiltinGate, String)>,
     pub pins: Vec<ToolPin>,
     pub overrides: Vec<ToolApprovalOverride>,
     /// How the definition differs from the one that the run began with.

@@ -3,7 +3,7 @@
 //! An answer that comes after the deadline of an enclosing task is refused. An answer that comes before it makes the
 //! timeout wait.
 
-use abide_contract::{Lanes, Millis};
+use abide_contract::{Lanes, UnixMillis};
 use jiff::Timestamp;
 use serde::Deserialize;
 
@@ -22,13 +22,13 @@ pub enum TaskState {
 /// The parts of a task's stored record that are times.
 #[derive(Deserialize)]
 pub struct TaskTimes {
-    deadline: Option<Millis>,
+    deadline: Option<UnixMillis>,
     lanes: Option<Lanes>,
-    answer_taken_at: Option<Millis>,
+    answer_taken_at: Option<UnixMillis>,
 }
 
 /// Refuses an answer that is too late for this task, which encloses the one that asked.
-pub fn require_timely_answer(task_name: &str, times: TaskTimes, now: Millis) -> Result<(), String> {
+pub fn require_timely_answer(task_name: &str, times: TaskTimes, now: UnixMillis) -> Result<(), String> {
     let deadline = match times.lanes {
         Some(lanes) => lanes.deadline,
         None => times.deadline,
@@ -43,7 +43,7 @@ pub fn require_timely_answer(task_name: &str, times: TaskTimes, now: Millis) -> 
 }
 
 /// Whether a task whose question is closed has not taken its answer yet, or took it after `since`.
-pub fn is_recent_answer(state: TaskState, times: &TaskTimes, since: Millis) -> bool {
+pub fn is_recent_answer(state: TaskState, times: &TaskTimes, since: UnixMillis) -> bool {
     state == TaskState::Open || times.answer_taken_at.is_some_and(|taken_at| taken_at > since)
 }
 

@@ -52,7 +52,7 @@ pub fn decide_scan(state: RunState, run_epoch: i64, writer_epoch: Option<i64>) -
 pub fn folders_to_claim(run_spec: &RunSpec) -> Vec<&Path> {
     let mut folders: Vec<&Path> = Vec::new();
     if run_spec.edits() && run_spec.depth == 0 {
-        for (_, folder) in run_spec.setting.folders() {
+        for (_, folder) in run_spec.inputs.folders() {
             folders.push(folder);
         }
     }

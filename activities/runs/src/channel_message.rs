@@ -1,13 +1,13 @@
 //! Starts an unattended run for a channel's message, in its sender's session. A sender's identity comes from here.
 
-use abide_channel::Message;
+use abide_channel::IncomingMessage;
 use abide_documents::Kind;
 use abide_proto::{
     caller::Caller,
     channel::{Address, Provider},
 };
 use abide_rules::senders::Contact;
-use abide_store::{Arrival, Channel, NewRun, WINDOW};
+use abide_store::{Channel, InboundMessage, NewRun, REPLY_WINDOW};
 use jiff::Timestamp;
 
 use crate::{
@@ -17,14 +17,14 @@ use crate::{
 
 impl Runs {
     /// An error means that the provider should deliver the message again. A repeated message starts no second run.
-    pub async fn start_for_message(&self, channel: &Channel, message: Message) -> Result<()> {
+    pub async fn start_for_message(&self, channel: &Channel, message: IncomingMessage) -> Result<()> {
         // Repeats are known for only so long, and WhatsApp would take no answer.
-        if message.sent_at < Timestamp::now() - WINDOW {
+        if message.sent_at < Timestamp::now() - REPLY_WINDOW {
             tracing::warn!(channel = channel.slug, id = message.id, "a message of over 24 hours ago starts no run");
             return Ok(());
         }
         let Channel { id, org, slug, spec, .. } = channel;
-        let Message { sender, contact, conversation, thread, sent_at, text, .. } = message;
+        let IncomingMessage { sender, contact, conversation, thread, sent_at, text, .. } = message;
         if !spec.agent_ref.is_within(org) {
             return Err(Error::refused("the channel's agent is in another organisation"));
         }
@@ -51,7 +51,7 @@ impl Runs {
             None => (sender.clone(), channel.session_of(&sender, &conversation), vec![sender]),
         };
         let session_metadata = Caller::claim(spec.provider().sender_kind(&name), &name);
-        let arrival = Arrival {
+        let arrival = InboundMessage {
             channel_id: id.clone(),
             id: message.id,
             sent_from,

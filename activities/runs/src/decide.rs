@@ -6,7 +6,7 @@ use abide_proto::{
     run::{Approval, Decision},
     tool::model_facing_name,
 };
-use abide_rules::approval::Ruling;
+use abide_rules::approval::ApprovalDecision;
 use serde_json::Value;
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     limits::{checked_comment, parse_object},
 };
 
-pub struct ApprovalDecision {
+pub struct DecisionRequest {
     decision: Decision,
     /// Whether it also approves all calls like this one, for the rest of the run.
     is_blanket_approval: bool,
@@ -23,7 +23,7 @@ pub struct ApprovalDecision {
     comment: Option<String>,
 }
 
-impl ApprovalDecision {
+impl DecisionRequest {
     pub fn new(
         decision: Decision,
         is_blanket_approval: bool,
@@ -56,7 +56,7 @@ impl Runs {
         &self,
         evaluator: &dyn Evaluator,
         mut approval: Approval,
-        request: ApprovalDecision,
+        request: DecisionRequest,
         by: &str,
     ) -> Result<Approval> {
         let mask = self.mask_of(approval.run).await?;
@@ -73,12 +73,12 @@ impl Runs {
             }
             self.check_edit(evaluator, &approval, arguments).await?;
         }
-        let ruling = Ruling {
+        let ruling = ApprovalDecision {
             decision: request.decision,
             by,
             comment: comment.as_deref(),
             arguments: arguments.as_ref(),
-            lease: request.is_blanket_approval,
+            grants_blanket_approval: request.is_blanket_approval,
         };
         self.store.decide(&approval, ruling).await?;
         approval.arguments = arguments.unwrap_or(approval.arguments);

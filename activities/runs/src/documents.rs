@@ -12,7 +12,7 @@ use abide_documents::{
     variables::{DESCENDANTS, Variables},
 };
 use abide_proto::names::did_you_mean;
-use abide_rules::plan::{Pinned, PinnedWorkflow, RunSpec};
+use abide_rules::plan::{Frozen, FrozenWorkflow, RunSpec};
 use abide_store::{Resource, Store};
 
 use crate::{Error, GivenValues, Result, Runs};
@@ -69,7 +69,7 @@ impl Runs {
         let mut frozen_workflow = None;
         if let Some(workflow) = workflow {
             let passed_on = declared_by_descendants(&self.store, org, Some(&workflow)).await?;
-            frozen_workflow = Some(Arc::new(PinnedWorkflow {
+            frozen_workflow = Some(Arc::new(FrozenWorkflow {
                 program: workflow.program(),
                 max_duration_seconds: workflow.budget.max_duration_seconds,
                 passes_on: passed_on.keys().cloned().collect(),
@@ -111,7 +111,7 @@ impl Runs {
         org: &str,
         name: &str,
         values: GivenValues,
-    ) -> Result<(Pinned<McpServerSpec>, Variables)> {
+    ) -> Result<(Frozen<McpServerSpec>, Variables)> {
         let resource = self.store.resource(org, Kind::McpServer, name).await?;
         let (server, declared) = load_server(&self.store, &resource)?;
         values.refuse_misspelt_keys(declared.keys().map(String::as_str).collect(), &[], &self.providers.names)?;
@@ -164,7 +164,7 @@ async fn declared_by_descendants(store: &Store, org: &str, workflow: Option<&Wor
 }
 
 /// Also returns the server's `env` with its secret defaults, which the frozen document lacks.
-fn load_server(store: &Store, resource: &Resource) -> Result<(Pinned<McpServerSpec>, Declarations)> {
+fn load_server(store: &Store, resource: &Resource) -> Result<(Frozen<McpServerSpec>, Declarations)> {
     let (Spec::McpServer(spec), Spec::McpServer(revealed)) = (&resource.document.spec, store.reveal(resource)?.spec)
     else {
         unreachable!("it was found by its kind")
@@ -174,9 +174,9 @@ fn load_server(store: &Store, resource: &Resource) -> Result<(Pinned<McpServerSp
 
 /// An agent and its servers as they are now. Only the `env` fields here hold the defaults that are secret.
 struct Documents {
-    agent: Pinned<AgentSpec>,
+    agent: Frozen<AgentSpec>,
     agent_env: Declarations,
-    servers: BTreeMap<String, Pinned<McpServerSpec>>,
+    servers: BTreeMap<String, Frozen<McpServerSpec>>,
     server_env: BTreeMap<String, Declarations>,
     /// If this is set, `agent` holds what a workflow has in common with an agent.
     workflow: Option<WorkflowSpec>,
@@ -208,8 +208,8 @@ impl Documents {
     }
 }
 
-fn frozen<Spec: Clone>(resource: &Resource, spec: &Spec) -> Pinned<Spec> {
-    Pinned {
+fn frozen<Spec: Clone>(resource: &Resource, spec: &Spec) -> Frozen<Spec> {
+    Frozen {
         slug: resource.document.metadata.slug.clone(),
         version: resource.version,
         origin: resource.origin.clone(),

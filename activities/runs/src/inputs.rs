@@ -13,7 +13,7 @@ use abide_proto::{
     names::slugify,
     workspace::{Artifact, MAX_ATTACHMENT_BYTES, is_file_name, is_secret},
 };
-use abide_rules::plan::{Pinned, RunSpec};
+use abide_rules::plan::{Frozen, RunSpec};
 
 use crate::{Error, Result, Runs};
 
@@ -89,13 +89,13 @@ impl Runs {
             inputs.entries = own.or((!inputs.attachments.is_empty()).then(Vec::new));
             inputs.machine.clone_from(&self.workspace_root.machine);
         }
-        run_spec.setting = inputs;
+        run_spec.inputs = inputs;
         let mut skills = BTreeMap::new();
-        if run_spec.setting.entries.is_some() && run_spec.builtins().contains(&Builtin::LoadSkill) {
+        if run_spec.inputs.entries.is_some() && run_spec.builtins().contains(&Builtin::LoadSkill) {
             skills.extend(default_skills().clone().into_iter().map(|(slug, skill)| (slug, Some(skill))));
         }
         skills.extend(
-            self.freeze_skills(org, run_spec.agent.spec.skill_refs.iter().chain(&run_spec.setting.skills).collect())
+            self.freeze_skills(org, run_spec.agent.spec.skill_refs.iter().chain(&run_spec.inputs.skills).collect())
                 .await?,
         );
         run_spec.skills = skills;
@@ -126,7 +126,7 @@ impl Runs {
     }
 
     /// Returns None for an agent that has no workspace of its own.
-    pub(crate) fn entries_of_document(&self, agent: &Pinned<AgentSpec>) -> Result<Option<Vec<WorkspaceEntry>>> {
+    pub(crate) fn entries_of_document(&self, agent: &Frozen<AgentSpec>) -> Result<Option<Vec<WorkspaceEntry>>> {
         let Some(workspace) = &agent.spec.workspace else {
             let needs_one = agent.spec.builtin_tools.iter().flatten().any(|tool| tool.needs_workspace());
             return Ok((needs_one || agent.spec.outside_harness().is_some()).then(Vec::new));
@@ -173,7 +173,7 @@ impl Runs {
             format!("the workspace {} is no folder on the worker's machine, or its path is not UTF-8", given.display())
         };
         let folder = folder.ok_or_else(|| Error::invalid(missing()))?;
-        if let Some(why) = self.workspace_root.objection(&folder) {
+        if let Some(why) = self.workspace_root.reason_to_refuse(&folder) {
             return Err(Error::invalid(format!("the workspace {why}")));
         }
         Ok(EntrySource::Folder(folder))

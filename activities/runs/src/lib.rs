@@ -35,7 +35,7 @@ pub use crate::{
     answer::Reply,
     apply::{ApplyOutcome, DocumentBatch},
     children::{ParentRun, WorkflowCall, available_sub_agents},
-    decide::ApprovalDecision,
+    decide::DecisionRequest,
     decide_files::{FileReview, ReviewedFile},
     error::{Error, Result},
     inputs::{Attachment, RequestedEntry, RequestedInputs, RequestedSource},
@@ -61,7 +61,7 @@ pub struct Runs {
 impl Runs {
     /// Returns the mask for a run's secrets. A run that has ended has none, since its variables are deleted.
     async fn mask_of(&self, run: RunId) -> Result<Option<Mask>> {
-        match self.store.brief(run).await {
+        match self.store.run_context(run).await {
             Err(abide_store::Error::Stopped) => Ok(None),
             brief => Ok(Some(brief?.variables.mask(&self.providers.values))),
         }

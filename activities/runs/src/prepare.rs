@@ -11,7 +11,7 @@ use abide_documents::{
     variables::Variables,
 };
 use abide_rules::{plan::RunSpec, value_origins::ValueOrigins};
-use abide_store::{Channel, NewRun, Resource, Target};
+use abide_store::{Channel, NewRun, NotificationTarget, Resource};
 use serde_json::{Value, json};
 
 use crate::{Error, GivenValues, MAX_INPUT_BYTES, Result, Runs};
@@ -154,17 +154,17 @@ impl Runs {
     }
 
     /// Returns the agent's target, and then the worker's.
-    fn notification_targets(&self, run_spec: &RunSpec, variables: &Variables) -> Result<Vec<Target>> {
+    fn notification_targets(&self, run_spec: &RunSpec, variables: &Variables) -> Result<Vec<NotificationTarget>> {
         let mut targets = Vec::new();
         if let Some(notify) = &run_spec.agent.spec.notify {
             let notify = notify.filled(&variables.agent);
             if !notify.command.is_empty() && !self.allows_local_access {
                 return Err(Error::refused("a worker in cloud mode runs no agent's `notify.command`; use a webhook"));
             }
-            targets.push(Target { notify, folder: run_spec.agent.origin.clone() });
+            targets.push(NotificationTarget { notify, folder: run_spec.agent.origin.clone() });
         }
         if let Some(notify) = &self.notify {
-            targets.push(Target { notify: notify.clone(), folder: self.workspace_root.home.clone() });
+            targets.push(NotificationTarget { notify: notify.clone(), folder: self.workspace_root.home.clone() });
         }
         Ok(targets)
     }

@@ -19,7 +19,7 @@ impl Runs {
         let (Some(version), true) = (store.plan_version(run).await?, has_ended) else {
             return Err(Error::refused("only a run that has got through its setup, and has ended, can be recorded"));
         };
-        let run_spec = store.pin(run).await?;
+        let run_spec = store.run_spec(run).await?;
         let plan = store.plan(&version).await?;
         require_top_level_agent(&run_spec, "recorded")?;
         let mut replies = Vec::<RecordedReply>::new();
@@ -32,7 +32,9 @@ impl Runs {
                 let text = event.text.clone().unwrap_or_default();
                 match &event.kind {
                     EventKind::Steered { .. } | EventKind::Notice => told.push(text),
-                    EventKind::PeerMessage { from, id, .. } => told.push(abide_peers::worded(from, id, Some(&text))),
+                    EventKind::PeerMessage { from, id, .. } => {
+                        told.push(abide_peers::format_for_model(from, id, Some(&text)))
+                    }
                     EventKind::AssistantMessage { .. } => {
                         replies.push(RecordedReply { told: std::mem::take(&mut told), text, calls: Vec::new() })
                     }

@@ -58,13 +58,14 @@ impl Runs {
     }
 
     async fn recover_as(&self, run: RunId, today: NewRun, by: &str) -> Result<()> {
-        let recovery = Recovery { pin: today.pin, variables: today.variables, notify: today.notify, by: by.into() };
+        let recovery =
+            Recovery { run_spec: today.run_spec, variables: today.variables, notify: today.notify, by: by.into() };
         Ok(self.store.recover(run, recovery).await?)
     }
 
     /// A repository that the agent's document named, and that could never be cloned, may have been corrected there.
     async fn inputs_to_recover(&self, session: SessionId, earlier: &RunSpec) -> Result<RunInputs> {
-        let mut inputs = earlier.setting.clone();
+        let mut inputs = earlier.inputs.clone();
         let is_from_document = self.entries_of_document(&earlier.agent).is_ok_and(|own| own == inputs.entries);
         if is_from_document && self.store.latest_snapshot(session).await?.is_none() {
             inputs.entries = None;

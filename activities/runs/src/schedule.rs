@@ -26,7 +26,7 @@ impl Runs {
         let metadata = &resource.document.metadata;
         let org = metadata.org.as_deref().unwrap_or_default();
         let request = (occasion, store.keyed_digest(&resource.id.as_str().into()));
-        if store.requested(org, &request).await?.is_some() {
+        if store.run_of_request(org, &request).await?.is_some() {
             return Ok(ScheduledStart::Done);
         }
         if let Some(&live) = store.live_runs_of(&resource.id).await?.first() {
@@ -43,7 +43,7 @@ impl Runs {
         }
         let run = self.prepare_scheduled(org, schedule, format!("the schedule {}", metadata.slug)).await?;
         store.create_run(NewRun { request: Some(request), schedule: Some(resource.id), ..run }).await?;
-        store.note_schedule_trouble(&schedule_id.to_string(), None).await?;
+        store.note_schedule_error(&schedule_id.to_string(), None).await?;
         Ok(ScheduledStart::Done)
     }
 

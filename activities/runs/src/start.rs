@@ -57,7 +57,7 @@ impl Runs {
         let org = request.org.as_str();
         // This comes before any document is looked up, since the agent may be gone by now.
         if let Some(key) = &request.idempotency_key
-            && let Some(run) = self.store.requested(org, key).await?
+            && let Some(run) = self.store.run_of_request(org, key).await?
         {
             return Ok(run);
         }
@@ -121,19 +121,19 @@ impl Runs {
     }
 
     async fn carry_over_from_session(&self, session: SessionId) -> Result<CarriedOver> {
-        let last = self.store.latest_pin(session).await?;
+        let last = self.store.latest_run_spec(session).await?;
         require_top_level_agent(&last, "continued")?;
         let origins = self.store.session_value_origins(session, None, &last).await?;
-        let inputs = RunInputs { attachments: Vec::new(), ..last.setting };
+        let inputs = RunInputs { attachments: Vec::new(), ..last.inputs };
         Ok(CarriedOver { inputs, model: None, value_origins: Some(origins) })
     }
 
     async fn carry_over_to_fork(&self, forked: RunId) -> Result<CarriedOver> {
-        let source = self.store.pin(forked).await?;
+        let source = self.store.run_spec(forked).await?;
         require_top_level_agent(&source, "forked")?;
         let session = self.store.run(forked).await?.session;
         let origins = self.store.session_value_origins(session, Some(forked), &source).await?;
-        Ok(CarriedOver { inputs: inputs_of_fork(source.setting), model: source.model, value_origins: Some(origins) })
+        Ok(CarriedOver { inputs: inputs_of_fork(source.inputs), model: source.model, value_origins: Some(origins) })
     }
 
     /// Returns what was said in a session, without its tool calls.

@@ -42,7 +42,7 @@ impl Runs {
             )));
         }
         let request = (format!("abide.Run {execution}"), self.store.keyed_digest(&given));
-        if let Some(run) = self.store.requested(&org, &request).await? {
+        if let Some(run) = self.store.run_of_request(&org, &request).await? {
             return Ok(run);
         }
         let options = RunOptions {

@@ -13,7 +13,7 @@ impl Runs {
 
     /// Returns whom a run acts for, which decides who may steer it. A run that has ended is refused.
     pub async fn caller_of_live_run(&self, run: RunId) -> Result<Caller> {
-        match self.store.brief(run).await {
+        match self.store.run_context(run).await {
             Err(abide_store::Error::Stopped) => Err(has_ended(run)),
             brief => Ok(brief?.caller),
         }

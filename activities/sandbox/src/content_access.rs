@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use abide_documents::plugin::Listing;
-use abide_proto::{id::Digest, review::Leaf};
+use abide_proto::{id::Digest, review::SnapshotFile};
 use abide_store::{BlobGrant, Error, Result, Store};
-use abide_workspace::Brief;
+use abide_workspace::WorkspaceRunInfo;
 use abide_workspace_storage::{JournalRequest, Snapshot};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ pub(crate) struct ContentAccess<'a> {
 #[derive(Deserialize)]
 struct Folder {
     folders: BTreeMap<String, Digest>,
-    leaves: BTreeMap<String, Leaf>,
+    leaves: BTreeMap<String, SnapshotFile>,
 }
 
 /// What to do with content that the sandbox cannot read yet.
@@ -39,9 +39,9 @@ impl ContentAccess<'_> {
     }
 
     /// Grants all that opening this workspace reads. The API has checked that the organisation owns what the run names.
-    pub async fn grant_workspace(&self, run_info: &Brief) -> Result<()> {
-        let run_spec = &run_info.pin;
-        let mut files: BTreeSet<Digest> = run_spec.setting.attachments.iter().map(|file| file.sha256.clone()).collect();
+    pub async fn grant_workspace(&self, run_info: &WorkspaceRunInfo) -> Result<()> {
+        let run_spec = &run_info.run_spec;
+        let mut files: BTreeSet<Digest> = run_spec.inputs.attachments.iter().map(|file| file.sha256.clone()).collect();
         let mut packages = BTreeSet::from_iter(run_spec.agent.package.clone());
         for skill in run_spec.skills.values().chain(run_spec.sub_agent_skills.values()).flatten() {
             files.extend(files_of_listing(&skill.files));

@@ -8,9 +8,9 @@ use std::{
 };
 
 use abide_api::{dial_response::News, sandbox_service_client::SandboxServiceClient, work_request::Part, *};
-use abide_executor::{Executor, Launch, Local, Process};
+use abide_executor::{Executor, Launch, LocalExecutor, Process};
 use abide_proto::{failure::chain, mask::Mask, store_error::StoreError};
-use abide_workspace::{Brief, Error, JobRunner, Workspace, WorkspaceDeps, WorkspaceRoot};
+use abide_workspace::{Error, JobRunner, Workspace, WorkspaceDeps, WorkspaceRoot, WorkspaceRunInfo};
 use abide_workspace_storage::BlobStore;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
@@ -32,7 +32,7 @@ const MAX_TIME_WITHOUT_WORKER: Duration = Duration::from_secs(3600);
 
 struct Sandbox {
     uplink: Uplink,
-    executor: Arc<Local>,
+    executor: Arc<LocalExecutor>,
     workspace_root: WorkspaceRoot,
     /// A session has one run at a time.
     workspace: Mutex<Option<(Incarnation, Arc<Workspace>)>>,
@@ -44,7 +44,7 @@ pub async fn run(workers: Vec<Endpoint>, bearer: Bearer, home: PathBuf, own_bina
     let uplink = Uplink { instance: uuid::Uuid::new_v4().to_string(), client };
     let sandbox = Arc::new(Sandbox {
         uplink,
-        executor: Arc::new(Local::new(own_binary)),
+        executor: Arc::new(LocalExecutor::new(own_binary)),
         workspace_root: WorkspaceRoot::new(home),
         workspace: Mutex::default(),
     });
@@ -166,7 +166,7 @@ impl Sandbox {
     async fn open(
         &self,
         incarnation: Incarnation,
-        run_info: &Brief,
+        run_info: &WorkspaceRunInfo,
         secrets: Vec<(String, String)>,
     ) -> Result<(), Error> {
         let mut open_workspace = self.workspace.lock().await;
@@ -177,10 +177,10 @@ impl Sandbox {
             let uplink = Arc::new(self.uplink.clone());
             let mask = Mask::new(secrets.iter().map(|(name, value)| (&**name, &**value)));
             let deps = WorkspaceDeps {
-                shelf: uplink.clone(),
+                blob_store: uplink.clone(),
                 journal: uplink,
                 executor: self.executor.clone(),
-                grounds: self.workspace_root.clone(),
+                workspace_root: self.workspace_root.clone(),
                 mask,
             };
             *open_workspace = Some((incarnation, Arc::new(Workspace::open(run_info, deps).await?)));
@@ -223,7 +223,7 @@ async fn send(to: &mpsc::Sender<WorkRequest>, part: Part) -> Option<()> {
 
 /// The process ends with its stream, since the other half of an MCP session is in the worker.
 async fn relay(process: Process, to: &mpsc::Sender<WorkRequest>, mut from: Streaming<WorkResponse>) -> Option<()> {
-    let Process { stdin, stdout, stderr, status, leash: _leash } = process;
+    let Process { stdin, stdout, stderr, status, guard: _leash } = process;
     send(to, Part::ResultJson(encode(Ok::<_, Error>(())))).await?;
     let (pieces, mut backlog) = mpsc::unbounded_channel::<Vec<u8>>();
     let forward_input = async {

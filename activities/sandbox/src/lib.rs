@@ -19,12 +19,12 @@ mod wire;
 
 use abide_proto::id::Digest;
 pub use network_check::{HostAndPort, NetworkCheck};
-pub use registry::{Reach, SandboxRegistry, Settings};
-pub use remote::Remote;
+pub use registry::{SandboxLocation, SandboxRegistry, Settings};
+pub use remote::RemoteSandbox;
 
 /// What a sandbox was started for. Only a session's sandbox outlives its runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+pub enum SandboxPurpose {
     Session,
     Workflow,
     Connect,
@@ -32,19 +32,19 @@ pub enum Purpose {
 
 /// Identifies one sandbox.
 #[derive(Clone)]
-pub struct Scope {
+pub struct SandboxScope {
     pub name: String,
-    purpose: Purpose,
+    purpose: SandboxPurpose,
     /// The id of the session whose runs the sandbox may write for, or of the connect workflow.
     owner: String,
 }
 
-impl Scope {
-    pub fn new(purpose: Purpose, id: impl ToString, owner: impl ToString) -> Self {
+impl SandboxScope {
+    pub fn new(purpose: SandboxPurpose, id: impl ToString, owner: impl ToString) -> Self {
         let kind = match purpose {
-            Purpose::Session => "ses",
-            Purpose::Workflow => "wfx",
-            Purpose::Connect => "mcp",
+            SandboxPurpose::Session => "ses",
+            SandboxPurpose::Workflow => "wfx",
+            SandboxPurpose::Connect => "mcp",
         };
         let name = format!("sbx-{kind}-{}", &Digest::of_bytes(id.to_string().as_bytes()).as_str()[..12]);
         Self { name, purpose, owner: owner.to_string() }

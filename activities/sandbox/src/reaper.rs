@@ -6,7 +6,7 @@ use abide_rules::sandboxes::{CleanupAction, CleanupLimits};
 use abide_sandbox_drivers::State;
 use tokio::time::{sleep, timeout};
 
-use crate::{SandboxRegistry, Scope, registry::RegistryState};
+use crate::{SandboxRegistry, SandboxScope, registry::RegistryState};
 
 /// How long a session's stopped sandbox keeps what its snapshots ignore, such as build results.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -58,7 +58,7 @@ impl SandboxRegistry {
     }
 
     /// Cleans up a connect workflow's sandbox as soon as its work is done. If this fails, the reaper does it later.
-    pub async fn dismiss(&self, scope: &Scope) {
+    pub async fn clean_up_now(&self, scope: &SandboxScope) {
         let _ = self.clean_up_if_unused(&scope.name, State::Running, Duration::ZERO).await;
     }
 

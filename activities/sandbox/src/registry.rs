@@ -8,14 +8,14 @@ use std::{
 
 use abide_proto::{failure::Code, id::HostId};
 use abide_rules::sandboxes::SandboxPlacement;
-use abide_sandbox_drivers::{Blueprint, Driver};
+use abide_sandbox_drivers::{Driver, SandboxSpec};
 use abide_store::Store;
 use abide_workspace::Result;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{NetworkCheck, Purpose, Scope, content_access::ContentAccess, link::Link};
+use crate::{NetworkCheck, SandboxPurpose, SandboxScope, content_access::ContentAccess, link::Link};
 
 const ENSURE_EVERY: Duration = Duration::from_secs(2);
 const POLL_EVERY: Duration = Duration::from_millis(50);
@@ -43,7 +43,7 @@ pub(crate) struct RegistryState {
 }
 
 /// Whether a sandbox is connected to this worker or to another one.
-pub enum Reach<T = ()> {
+pub enum SandboxLocation<T = ()> {
     Here(T),
     Elsewhere(HostId),
 }
@@ -62,20 +62,23 @@ impl SandboxRegistry {
     }
 
     /// Starts the sandbox if it is not running, and waits until it has dialled some worker.
-    pub async fn reach(&self, scope: &Scope) -> Result<Reach> {
+    pub async fn ensure_connected(&self, scope: &SandboxScope) -> Result<SandboxLocation> {
         Ok(match self.link(scope).await? {
-            Reach::Here(_) => Reach::Here(()),
-            Reach::Elsewhere(host) => Reach::Elsewhere(host),
+            SandboxLocation::Here(_) => SandboxLocation::Here(()),
+            SandboxLocation::Elsewhere(host) => SandboxLocation::Elsewhere(host),
         })
     }
 
-    pub(crate) async fn link(&self, Scope { name, purpose, owner }: &Scope) -> Result<Reach<Arc<Link>>> {
+    pub(crate) async fn link(
+        &self,
+        SandboxScope { name, purpose, owner }: &SandboxScope,
+    ) -> Result<SandboxLocation<Arc<Link>>> {
         let RegistryState { store, host, settings, links, .. } = &*self.0;
         let live_link = || links.lock().get(name).filter(|link| !link.lost.is_cancelled()).cloned();
         let is_fresh =
             |link: &Arc<Link>| link.requested_at.lock().is_some_and(|at| at.elapsed() < settings.idle_limit / 3);
         if let Some(link) = live_link().filter(is_fresh) {
-            return Ok(Reach::Here(link));
+            return Ok(SandboxLocation::Here(link));
         }
         let began = Instant::now();
         let mut requested_at = None::<Instant>;
@@ -84,20 +87,20 @@ impl SandboxRegistry {
         while began.elapsed() < settings.dial_limit {
             if requested_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY.min(settings.idle_limit / 3)) {
                 requested_at = Some(Instant::now());
-                store.request_sandbox(name, owner, *purpose == Purpose::Session).await?;
+                store.request_sandbox(name, owner, *purpose == SandboxPurpose::Session).await?;
             }
             match (store.sandbox_placement(name).await?, live_link()) {
-                (SandboxPlacement::At(other), _) if other != *host => return Ok(Reach::Elsewhere(other)),
+                (SandboxPlacement::At(other), _) if other != *host => return Ok(SandboxLocation::Elsewhere(other)),
                 (SandboxPlacement::At(_), Some(link)) => {
                     *link.requested_at.lock() = requested_at;
-                    return Ok(Reach::Here(link));
+                    return Ok(SandboxLocation::Here(link));
                 }
                 (SandboxPlacement::Closed, _) => {}
                 // A reaper has closed the sandbox, or this worker's lease has run out. If the sandbox still runs, it dials
                 // again.
                 (_, Some(link)) if began.elapsed() > ENSURE_EVERY => link.lost.cancel(),
                 _ if ensured_at.is_none_or(|at| at.elapsed() > ENSURE_EVERY) => {
-                    let spec = Blueprint {
+                    let spec = SandboxSpec {
                         name: name.clone(),
                         env: settings.env.clone(),
                         token: Some(store.sandbox_token(name)),

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use abide_api::{WorkRequest, WorkResponse, work_request::Part, work_response};
 use abide_executor::{Executor, Launch, Process};
 use abide_proto::review::Changes;
-use abide_workspace::{Brief, Handle, Job, JobRunner, Result};
+use abide_workspace::{Job, JobRunner, Result, WorkspaceHandle, WorkspaceRunInfo};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, duplex},
@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Reach, SandboxRegistry, Scope,
+    SandboxLocation, SandboxRegistry, SandboxScope,
     content_access::{ContentAccess, files_named_in},
     link::{JobStream, Link},
     wire::{CHUNK_BYTES, Incarnation, WorkOrder, version_mismatch},
@@ -22,22 +22,27 @@ use crate::{
 
 /// One sandbox, as its worker uses it.
 #[derive(Clone)]
-pub struct Remote {
-    pub docks: SandboxRegistry,
-    pub scope: Scope,
+pub struct RemoteSandbox {
+    pub sandboxes: SandboxRegistry,
+    pub scope: SandboxScope,
 }
 
 struct RemoteWorkspace {
-    remote: Remote,
+    remote: RemoteSandbox,
     incarnation: Incarnation,
     secrets: Vec<(String, String)>,
     /// The link is the one on which the workspace was last opened.
-    opened: Mutex<(Brief, Weak<Link>)>,
+    opened: Mutex<(WorkspaceRunInfo, Weak<Link>)>,
 }
 
-impl Remote {
+impl RemoteSandbox {
     /// Opens the run's workspace in the sandbox, which masks the `secrets` in all that it returns.
-    pub async fn workspace(self, run_info: Brief, incarnation: u32, secrets: Vec<(String, String)>) -> Result<Handle> {
+    pub async fn workspace(
+        self,
+        run_info: WorkspaceRunInfo,
+        incarnation: u32,
+        secrets: Vec<(String, String)>,
+    ) -> Result<WorkspaceHandle> {
         let workspace = RemoteWorkspace {
             remote: self,
             incarnation: (run_info.run, incarnation),
@@ -45,17 +50,17 @@ impl Remote {
             opened: Mutex::new((run_info, Weak::new())),
         };
         workspace.link().await?;
-        Ok(Handle(Arc::new(workspace)))
+        Ok(WorkspaceHandle(Arc::new(workspace)))
     }
 
     fn content_access(&self) -> ContentAccess<'_> {
-        self.docks.content_access(&self.scope.name)
+        self.sandboxes.content_access(&self.scope.name)
     }
 
     async fn link(&self) -> Result<Arc<Link>> {
-        match self.docks.link(&self.scope).await? {
-            Reach::Here(link) => Ok(link),
-            Reach::Elsewhere(_) => Err(abide_store::Error::Fenced.into()),
+        match self.sandboxes.link(&self.scope).await? {
+            SandboxLocation::Here(link) => Ok(link),
+            SandboxLocation::Elsewhere(_) => Err(abide_store::Error::Fenced.into()),
         }
     }
 }
@@ -103,7 +108,7 @@ impl JobRunner for RemoteWorkspace {
 }
 
 #[async_trait::async_trait]
-impl Executor for Remote {
+impl Executor for RemoteSandbox {
     async fn confinement_gap(&self) -> Option<String> {
         self.link().await.map_or(Some("its sandbox has not said whether it can confine the command".into()), |link| {
             link.confinement_gap.clone()
@@ -157,6 +162,6 @@ impl Executor for Remote {
             }
         });
         let leash = Box::new(AbortOnDropHandle::new(forwarding));
-        Ok(Process { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(stderr), status, leash })
+        Ok(Process { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(stderr), status, guard: leash })
     }
 }

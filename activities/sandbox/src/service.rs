@@ -156,7 +156,7 @@ impl SandboxService for SandboxRegistry {
                     match self
                         .answer_journal_request(
                             &name,
-                            FencedJournal { store: store.clone(), session, tenure: epoch },
+                            FencedJournal { store: store.clone(), session, epoch },
                             run,
                             request,
                         )

@@ -6,7 +6,7 @@ use abide_proto::{
     failure::{Code, Failure},
     id::{Digest, RunId},
 };
-use abide_workspace::{Brief, Error, Job};
+use abide_workspace::{Error, Job, WorkspaceRunInfo};
 use abide_workspace_storage::JournalRequest;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -24,7 +24,7 @@ pub(crate) enum WorkOrder {
         #[serde(rename = "life")]
         incarnation: Incarnation,
         #[serde(rename = "brief")]
-        run_info: Box<Brief>,
+        run_info: Box<WorkspaceRunInfo>,
         secrets: Vec<(String, String)>,
     },
     Job(Incarnation, Job),

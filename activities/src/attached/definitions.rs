@@ -2,11 +2,11 @@
 
 use abide_documents::{
     McpServerSpec,
-    records::query::{MOST_CONDITIONS, MOST_ROWS, MOST_VALUES, Op, USUAL_ROWS},
+    records::query::{DEFAULT_ROWS, MAX_CONDITIONS, MAX_ROWS, MAX_VALUES, Op},
 };
 use abide_proto::{
     attached::{AttachedTool, AttachedTool::*},
-    channel::MOST_TEXT_CHARS,
+    channel::MAX_TEXT_CHARS,
     tool::ToolDefinition,
 };
 use abide_rules::plan::PlannedTool;
@@ -29,16 +29,16 @@ pub(super) fn plan(tool: AttachedTool, places: &[&str]) -> PlannedTool {
                 "field": text,
                 "op": {"type": "string", "enum": Op::VARIANTS},
                 "value": scalar,
-                "values": {"type": "array", "items": scalar, "maxItems": MOST_VALUES, "description": "For `in` and `not_in`."},
+                "values": {"type": "array", "items": scalar, "maxItems": MAX_VALUES, "description": "For `in` and `not_in`."},
             });
             let order = json!({"field": text, "direction": {"type": "string", "enum": ["asc", "desc"]}});
             (
                 "Find the records that meet all conditions, newest first, and their total.",
                 json!({
                     "collection": text,
-                    "conditions": {"type": "array", "items": object(condition, &["field", "op"]), "maxItems": MOST_CONDITIONS},
+                    "conditions": {"type": "array", "items": object(condition, &["field", "op"]), "maxItems": MAX_CONDITIONS},
                     "order_by": object(order, &["field"]),
-                    "limit": {"type": "integer", "minimum": 1, "maximum": MOST_ROWS, "description": format!("Default {USUAL_ROWS}.")},
+                    "limit": {"type": "integer", "minimum": 1, "maximum": MAX_ROWS, "description": format!("Default {DEFAULT_ROWS}.")},
                     "offset": {"type": "integer", "minimum": 0, "maximum": u32::MAX},
                 }),
                 vec!["collection"],
@@ -70,7 +70,7 @@ pub(super) fn plan(tool: AttachedTool, places: &[&str]) -> PlannedTool {
                  and you must not send it again.",
                 json!({
                     "recipient": {"type": "string", "description": "A phone number with its country code, or the id of a Slack user or conversation."},
-                    "text": {"type": "string", "minLength": 1, "maxLength": MOST_TEXT_CHARS},
+                    "text": {"type": "string", "minLength": 1, "maxLength": MAX_TEXT_CHARS},
                     "template": object(template, &["name"]),
                 }),
                 vec!["recipient"],

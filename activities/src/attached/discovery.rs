@@ -24,14 +24,18 @@ pub(crate) async fn discover(services: &Services, context: &RunContext) -> Resul
     let mut attached = Attached::default();
     attached.add_datastores(&services.store, context).await?;
     // A sub-agent's name is no Agent's.
-    if context.pin.depth == 0 && !context.pin.setting.reads_only {
+    if context.run_spec.depth == 0 && !context.run_spec.inputs.reads_only {
         attached.add_channels(services, context).await?;
     }
     Ok(attached)
 }
 
 impl Attached {
-    async fn add_datastores(&mut self, store: &Store, RunContext { org, pin, .. }: &RunContext) -> Result<()> {
+    async fn add_datastores(
+        &mut self,
+        store: &Store,
+        RunContext { org, run_spec: pin, .. }: &RunContext,
+    ) -> Result<()> {
         let mut found: Vec<abide_store::Datastore> = Vec::new();
         for usage in &pin.agent.spec.datastore_usages {
             let slug = usage.slug();
@@ -47,7 +51,7 @@ impl Attached {
             return Ok(());
         }
         let slugs: Vec<_> = found.iter().map(|datastore| datastore.slug.as_str()).collect();
-        let tools = AttachedTool::OF_RECORDS.into_iter().filter(|tool| !(tool.writes() && pin.setting.reads_only));
+        let tools = AttachedTool::OF_RECORDS.into_iter().filter(|tool| !(tool.writes() && pin.inputs.reads_only));
         self.tools.extend(tools.map(|tool| plan(tool, &slugs)));
         let entries = found.iter().map(|datastore| {
             let collections: Vec<_> = datastore.spec.collections.iter().map(|collection| &collection.name).collect();
@@ -61,7 +65,7 @@ impl Attached {
     async fn add_channels(
         &mut self,
         Services { store, templates, .. }: &Services,
-        RunContext { org, pin, .. }: &RunContext,
+        RunContext { org, run_spec: pin, .. }: &RunContext,
     ) -> Result<()> {
         let mut lines = Vec::new();
         for channel in sending::channels(store, org, Some(&pin.agent.slug)).await? {

@@ -3,7 +3,7 @@
 use abide_dispatch::Call;
 use abide_documents::{
     Collection, Verb,
-    records::query::{Condition, OrderBy, Query, USUAL_ROWS},
+    records::query::{Condition, DEFAULT_ROWS, OrderBy, Query},
 };
 use abide_proto::{attached::AttachedTool, run::CallOutcome, tool::ToolResult};
 use abide_rules::records::{access::Access, constraint::Constraints};
@@ -91,7 +91,7 @@ async fn find(
             filters.push(condition.filter(&visible)?);
         }
         let order = order_by.map(|order| order.checked(&visible)).transpose()?;
-        Ok(Query { filters, order, limit: limit.map_or(USUAL_ROWS, |limit| limit as u32), offset: offset as u32 })
+        Ok(Query { filters, order, limit: limit.map_or(DEFAULT_ROWS, |limit| limit as u32), offset: offset as u32 })
     });
     let (records, total) = match query {
         Ok(query) => store.find_records(datastore, &collection.name, &query).await?,

@@ -21,12 +21,12 @@ pub(super) async fn call(
     let store = &services.store;
     let key = format!("{}/{:04}", call.id.step, call.id.index);
     let Some(child) = store.child(context.run, &key).await? else {
-        if let held @ Some(_) = admit(store, &context.subject(planned).await?, call).await? {
+        if let held @ Some(_) = admit(store, &context.call_context(planned).await?, call).await? {
             return Ok(held);
         }
         let text = |key: &str| call.arguments[key].as_str().unwrap_or_default();
         let sub_agent =
-            available_sub_agents(&context.pin).into_iter().find(|known| known.name == text("subagent_type"));
+            available_sub_agents(&context.run_spec).into_iter().find(|known| known.name == text("subagent_type"));
         let sub_agent = sub_agent.expect("the tool's schema lists them");
         let plan = context.plan().await?;
         let started =

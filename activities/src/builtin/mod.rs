@@ -8,7 +8,7 @@ mod unconfined;
 mod web;
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, ConnectError, Delivery, Link, Target, Ticket, dispatch};
+use abide_dispatch::{Call, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch};
 use abide_documents::{
     OnUnknownOutcome,
     builtin::{Builtin, access::AccessRequest},
@@ -19,7 +19,7 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
 };
 use abide_rules::plan::PlannedTool;
-use abide_workspace::{Error, Handle};
+use abide_workspace::{Error, WorkspaceHandle};
 pub(crate) use definitions::plan;
 pub(crate) use perform::describe_state;
 pub(crate) use unconfined::{allows_whole_network, ask_where_unconfined};
@@ -38,7 +38,7 @@ pub(crate) async fn call(
         return delegation::call(services, context, call, planned).await;
     }
     let (store, guest) = (&services.store, services.admit(context).await?);
-    let workspace = match context.pin.setting.entries {
+    let workspace = match context.run_spec.inputs.entries {
         Some(_) => Some(unless_stopped(store, context.run, services.workspace(context, false)).await?),
         None => None,
     };
@@ -48,10 +48,10 @@ pub(crate) async fn call(
         && let Some(gap) = services.executor_of(context).confinement_gap().await
     {
         unconfined =
-            Some(PlannedTool { definition: planned.definition.clone(), ..plan(tool, &context.pin, Some(&gap)) });
+            Some(PlannedTool { definition: planned.definition.clone(), ..plan(tool, &context.run_spec, Some(&gap)) });
     }
     let planned = unconfined.as_ref().unwrap_or(planned);
-    let subject = context.subject(planned).await?;
+    let subject = context.call_context(planned).await?;
     let desk = Desk {
         services,
         context,
@@ -60,12 +60,12 @@ pub(crate) async fn call(
         tool,
         planned,
         authority: &subject.authority,
-        was_put_to_a_person: call.asked.is_some(),
+        was_put_to_a_person: call.approval.is_some(),
     };
-    if call.lost.is_some() && desk.account_for_loss().await? {
+    if call.unknown_outcome.is_some() && desk.account_for_loss().await? {
         return Ok(None);
     }
-    Ok(dispatch(store, call.id, &subject, guest.tenure, &desk).await?)
+    Ok(dispatch(store, call.id, &subject, guest.epoch, &desk).await?)
 }
 
 /// What one call of a built-in tool works with.
@@ -73,7 +73,7 @@ pub(crate) async fn call(
 struct Desk<'a> {
     services: &'a Services,
     context: &'a RunContext,
-    workspace: Option<&'a Handle>,
+    workspace: Option<&'a WorkspaceHandle>,
     id: CallId,
     tool: Builtin,
     planned: &'a PlannedTool,
@@ -86,10 +86,11 @@ impl Desk<'_> {
     async fn account_for_loss(&self) -> Result<bool> {
         let (store, Some(workspace)) = (&self.services.store, self.workspace) else { return Ok(false) };
         let tells_model =
-            self.context.pin.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::TellModel;
+            self.context.run_spec.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::TellModel;
         match self.tool {
             Builtin::Execute if tells_model => {
-                let Ok(sighting) = workspace.look_at(self.id.run, Some(self.command_id()), 0, Default::default()).await
+                let Ok(sighting) =
+                    workspace.wait_for_command(self.id.run, Some(self.command_id()), 0, Default::default()).await
                 else {
                     return Ok(false);
                 };
@@ -120,7 +121,7 @@ impl Desk<'_> {
         }
         // A run that version 0.1 planned cannot ask for the network. An approval included it then, and still does.
         if self.planned.definition.input_schema["properties"]["network"].is_null() {
-            granted.network = self.was_put_to_a_person || self.context.pin.approve_all;
+            granted.network = self.was_put_to_a_person || self.context.run_spec.approve_all;
         }
         Ok(granted)
     }
@@ -130,7 +131,7 @@ impl Desk<'_> {
     }
 }
 
-impl Target for Desk<'_> {
+impl CallTarget for Desk<'_> {
     type Link = Self;
 
     async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
@@ -138,7 +139,7 @@ impl Target for Desk<'_> {
     }
 }
 
-impl Link for Desk<'_> {
+impl ToolConnection for Desk<'_> {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
         Some(self.planned.definition.clone())
     }

@@ -9,7 +9,7 @@ use abide_proto::{
     run::CallOutcome,
     tool::ToolResult,
 };
-use abide_workspace::{Edit, Error, Page, Result, Sighting};
+use abide_workspace::{CommandReport, Edit, Error, OutputPage, Result};
 use abide_workspace_storage::CommandState;
 use serde_json::{Value, json};
 
@@ -64,7 +64,7 @@ impl Desk<'_> {
             Execute => {
                 let id = self.command_id();
                 workspace()?.start(run, id.clone(), text("command"), self.granted_access(arguments)?).await?;
-                let sighting = workspace()?.look_at(run, Some(id), 0, millis("yield_time_ms", 10_000)).await?;
+                let sighting = workspace()?.wait_for_command(run, Some(id), 0, millis("yield_time_ms", 10_000)).await?;
                 if sighting.command.state == CommandState::Running {
                     workspace()?.note_background_command().await?;
                 }
@@ -78,7 +78,7 @@ impl Desk<'_> {
                 let cursor = if self.tool == CommandStop { -2000 } else { cursor };
                 ToolResult {
                     outcome: CallOutcome::Ok,
-                    ..report(workspace()?.look_at(run, command, cursor, patience).await?)
+                    ..report(workspace()?.wait_for_command(run, command, cursor, patience).await?)
                 }
             }
             CommandInput => {
@@ -92,9 +92,11 @@ impl Desk<'_> {
             WriteTodos => ok(todos(&arguments["todos"])),
             Task | Sessions => unreachable!("it is no call that is sent"),
             AskUser => return Ok(ask(ticket)),
-            LoadSkill => ok(skills::load(&self.services.store, &self.context.pin, &text("name"), given("file")).await?),
+            LoadSkill => {
+                ok(skills::load(&self.services.store, &self.context.run_spec, &text("name"), given("file")).await?)
+            }
             WebFetch => {
-                let allowed = self.context.pin.workspace().allowed_hosts;
+                let allowed = self.context.run_spec.workspace().allowed_hosts;
                 ok(web::fetch(&text("url"), &allowed, &web::CLIENT).await.map_err(Error::Refused)?)
             }
         }))
@@ -113,7 +115,7 @@ pub(crate) fn describe_state(id: &str, state: CommandState) -> String {
 }
 
 pub(super) fn report(
-    Sighting { command, page: Page { text, start, cursor, total, dropped, blocked }, age }: Sighting,
+    CommandReport { command, page: OutputPage { text, start, cursor, total, dropped, blocked }, age }: CommandReport,
 ) -> ToolResult {
     let mut head = describe_state(&command.id, command.state);
     // With its age, so that waiting for a silent command is not taken for a loop.

@@ -66,7 +66,8 @@ pub(crate) async fn load(store: &Store, pin: &RunSpec, name: &str, file: Option<
             _ => Err(Error::Refused(format!("`{path}` is not text in UTF-8 or UTF-16."))),
         };
     }
-    let files = listing.keys().filter_map(|path| abide_plugin::below(folder, path)).filter(|path| *path != SKILL_FILE);
+    let files =
+        listing.keys().filter_map(|path| abide_plugin::strip_folder(folder, path)).filter(|path| *path != SKILL_FILE);
     let files: Vec<_> = files.take(MOST_FILES_NAMED).collect();
     let place = match pin.builtins().contains(&Builtin::Execute) {
         true => format!("They are at $SKILLS/{slug}/, read-only, for commands and read_file"),

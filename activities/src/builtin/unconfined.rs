@@ -1,6 +1,6 @@
 //! The approval rules for commands on a system that cannot confine them.
 
-use abide_documents::builtin::Gate;
+use abide_documents::builtin::BuiltinGate;
 use abide_proto::hosts::ANY_HOST;
 use abide_rules::plan::{PlannedTool, RunSpec};
 
@@ -12,7 +12,7 @@ pub(crate) fn allows_whole_network(pin: &RunSpec) -> bool {
 /// Whoever cleared a command in the document counted on its confinement. So `allowed_commands` no longer clears one, and
 /// an override does only where the document allows the whole network anyway.
 pub(crate) fn ask_where_unconfined(tool: &mut PlannedTool, pin: &RunSpec) {
-    if let Some((Gate::CommandsExcept(allowed), _)) = &mut tool.gate {
+    if let Some((BuiltinGate::CommandsExcept(allowed), _)) = &mut tool.gate {
         allowed.clear();
     }
     if !allows_whole_network(pin) {

@@ -7,7 +7,7 @@ use abide_proto::{
     json::plain,
 };
 use abide_rules::{
-    repeats::{Doubt, UnknownOperation},
+    repeats::{RepeatRisk, UnknownOperation},
     senders::SenderDirectory,
 };
 use serde_json::Value;
@@ -24,7 +24,7 @@ pub(super) fn may_repeat(
     let has_same_content =
         arguments["text"] == earlier.arguments["text"] && arguments["template"] == earlier.arguments["template"];
     if earlier_recipient == recipient || directory.addresses.contains_key(&earlier_recipient) {
-        return has_same_content || earlier.doubt != Doubt::TookEffect;
+        return has_same_content || earlier.doubt != RepeatRisk::TookEffect;
     }
     has_same_content && may_be_unknown_alias(provider, directory, recipient, &earlier_recipient)
 }
@@ -57,7 +57,7 @@ mod tests {
 
     const NUMBER: &str = "+919800000001";
 
-    fn message_to(recipient: &str, doubt: Doubt) -> UnknownOperation {
+    fn message_to(recipient: &str, doubt: RepeatRisk) -> UnknownOperation {
         UnknownOperation {
             id: "00000000-0000-0000-0000-000000000000".parse().unwrap(),
             server: String::new(),
@@ -73,23 +73,23 @@ mod tests {
         for address in [NUMBER, "IN.old", "IN.1234"] {
             directory.addresses.insert(address.into(), KnownAddress::in_use_by(NUMBER, Default::default()));
         }
-        let is_held = |earlier_recipient: &str, doubt: Doubt, text: &str| {
+        let is_held = |earlier_recipient: &str, doubt: RepeatRisk, text: &str| {
             let earlier = message_to(earlier_recipient, doubt);
             may_repeat(Provider::WhatsApp, &directory, "IN.1234", &json!({"text": text}), &earlier)
         };
         for address in ["+91 98000 00001", "IN.old"] {
-            assert!(is_held(address, Doubt::Unresolved, "See you at ten."));
-            assert!(is_held(address, Doubt::TookEffect, "At ten."));
-            assert!(!is_held(address, Doubt::TookEffect, "Bring your card."));
+            assert!(is_held(address, RepeatRisk::Unresolved, "See you at ten."));
+            assert!(is_held(address, RepeatRisk::TookEffect, "At ten."));
+            assert!(!is_held(address, RepeatRisk::TookEffect, "Bring your card."));
         }
-        assert!(!is_held("+919800000002", Doubt::Unresolved, "At ten."));
-        assert!(!is_held("IN.other", Doubt::Unresolved, "At ten."));
+        assert!(!is_held("+919800000002", RepeatRisk::Unresolved, "At ten."));
+        assert!(!is_held("IN.other", RepeatRisk::Unresolved, "At ten."));
     }
 
     #[test]
     fn the_same_text_is_held_where_two_addresses_may_be_one_recipient() {
         let is_held = |provider: Provider, earlier_recipient: &str, recipient: &str| {
-            let earlier = message_to(earlier_recipient, Doubt::Unresolved);
+            let earlier = message_to(earlier_recipient, RepeatRisk::Unresolved);
             may_repeat(provider, &SenderDirectory::default(), recipient, &json!({"text": "At ten."}), &earlier)
         };
         assert!(is_held(Provider::WhatsApp, NUMBER, "IN.1234"));

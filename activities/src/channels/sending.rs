@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use abide_channel::{Line, OUTSIDE_WINDOW, Unsent, fill};
+use abide_channel::{ChannelClient, OUTSIDE_WINDOW, SendError, fill_template};
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, CallContext, ConnectError, Delivery, Link, Target, Ticket, dispatch, insist};
+use abide_dispatch::{
+    Call, CallContext, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch, retry_store_write,
+};
 use abide_proto::{
-    channel::{Address, Content, MOST_TEXT_CHARS, Provider, SendOutcome},
+    channel::{Address, Content, MAX_TEXT_CHARS, Provider, SendOutcome},
     id::{Digest, RunId},
     json::plain,
     names::slugify,
@@ -26,7 +28,7 @@ pub(crate) struct Message<'a> {
     run: RunId,
     provider: Provider,
     to: Address,
-    line: Line,
+    line: ChannelClient,
     /// Or why it is refused.
     content: Result<Content, String>,
 }
@@ -39,12 +41,12 @@ pub(crate) async fn channels(store: &Store, org: &str, agent: Option<&str>) -> R
 }
 
 /// The inner error says why it cannot send.
-pub(crate) async fn line(store: &Store, channel: &Channel) -> Result<Result<Line, String>> {
+pub(crate) async fn line(store: &Store, channel: &Channel) -> Result<Result<ChannelClient, String>> {
     let line = match store.credentials(channel).await {
         Err(unreadable @ (Error::WrongKey | Error::Corrupt(_))) => return Ok(Err(unreadable.to_string())),
-        credentials => Line::new(channel.spec.clone(), credentials?),
+        credentials => ChannelClient::new(channel.spec.clone(), credentials?),
     };
-    Ok(line.impediment().map_or(Ok(line), Err))
+    Ok(line.why_it_cannot_send().map_or(Ok(line), Err))
 }
 
 /// Whether the provider takes this for the recipient now.
@@ -60,7 +62,7 @@ impl<'a> Message<'a> {
         context: &RunContext,
         arguments: &Value,
     ) -> Result<Result<Self, String>> {
-        let agent = context.pin.workflow.is_none().then_some(context.pin.agent.slug.as_str());
+        let agent = context.run_spec.workflow.is_none().then_some(context.run_spec.agent.slug.as_str());
         let channel = match choose(channels(store, &context.org, agent).await?, &plain(&arguments["channel"])) {
             Ok(channel) => channel,
             Err(why) => return Ok(Err(why)),
@@ -74,7 +76,7 @@ impl<'a> Message<'a> {
         let caller = store.with_known_addresses(&context.org, &context.caller).await?;
         let recipient = provider.address(&written).and_then(|recipient| {
             let why = "in a run for this sender, messages may go only to them and to the channel's `staff`";
-            channel.spec.lets_reach(&caller, &recipient).then_some(recipient).ok_or(why.into())
+            channel.spec.allows_recipient(&caller, &recipient).then_some(recipient).ok_or(why.into())
         });
         let recipient = match recipient {
             Ok(recipient) => current_address(store, &channel, &caller, &recipient).await?,
@@ -83,12 +85,12 @@ impl<'a> Message<'a> {
         let content = match &arguments["template"] {
             _ if let Err(why) = &recipient => Err(why.clone()),
             template if template.is_null() == text.trim().is_empty() => Err("give either `text` or `template`".into()),
-            Value::Null if text.chars().count() > MOST_TEXT_CHARS => {
-                Err(format!("a message may have {MOST_TEXT_CHARS} characters"))
+            Value::Null if text.chars().count() > MAX_TEXT_CHARS => {
+                Err(format!("a message may have {MAX_TEXT_CHARS} characters"))
             }
             Value::Null => Ok(Content::Text(text)),
             _ if provider == Provider::Slack => Err("Slack has no templates; send `text`".into()),
-            template => fill(template, templates.of(&channel, &line).await).map(Content::Template),
+            template => fill_template(template, templates.of(&channel, &line).await).map(Content::Template),
         };
         let recipient = recipient.unwrap_or(written);
         let content = match content {
@@ -135,18 +137,19 @@ impl<'a> Message<'a> {
             Ok(None) => answer(SendOutcome::Accepted, None),
             Ok(Some(provider_id)) => {
                 let keep = || self.store.keep_accepted_message((self.run, *operation), &provider_id, &self.to, content);
-                if let Err(error) = insist(self.store, keep).await {
+                if let Err(error) = retry_store_write(self.store, keep).await {
                     tracing::warn!(run = %self.run, %error, "a message cannot be queued again if WhatsApp fails to send it");
                 }
                 answer(SendOutcome::Accepted, None)
             }
-            Err(Unsent::Refused(why)) => answer(SendOutcome::Refused, Some(why)),
-            Err(Unsent::Lost(why)) => Err(why),
-            Err(Unsent::Deferred(why, wait)) => {
+            Err(SendError::Refused(why)) => answer(SendOutcome::Refused, Some(why)),
+            Err(SendError::Lost(why)) => Err(why),
+            Err(SendError::Deferred(why, wait)) => {
                 tracing::warn!(run = %self.run, channel = self.to.channel, why, "a message is queued");
                 let wait = wait.unwrap_or(Duration::from_secs(1));
-                let queued =
-                    insist(self.store, || self.store.queue_message((self.run, *operation), &self.to, content, wait));
+                let queued = retry_store_write(self.store, || {
+                    self.store.queue_message((self.run, *operation), &self.to, content, wait)
+                });
                 queued.await.map_err(|error| error.to_string())?;
                 answer(SendOutcome::Queued, Some(why))
             }
@@ -176,8 +179,8 @@ pub(crate) async fn call(
     call: &Call,
     planned: &PlannedTool,
 ) -> Result<Option<CallProgress>> {
-    let (store, tenure) = (&services.store, services.admit(context).await?.tenure);
-    let subject = context.subject(planned).await?;
+    let (store, tenure) = (&services.store, services.admit(context).await?.epoch);
+    let subject = context.call_context(planned).await?;
     let mut message = Message::prepare(services, context, &call.arguments).await?;
     if let Ok(message) = &mut message {
         let unknown = store.unknown_operations(subject.session, &planned.definition.name).await?;
@@ -192,7 +195,7 @@ struct Tool<'a> {
     message: &'a Result<Message<'a>, String>,
 }
 
-impl Target for Tool<'_> {
+impl CallTarget for Tool<'_> {
     type Link = Self;
 
     async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
@@ -200,7 +203,7 @@ impl Target for Tool<'_> {
     }
 }
 
-impl Link for Tool<'_> {
+impl ToolConnection for Tool<'_> {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
         Some(self.subject.tool.definition.clone())
     }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use abide_channel::{Line, Template};
+use abide_channel::{ChannelClient, Template};
 use abide_store::Channel;
 use parking_lot::Mutex;
 
@@ -19,7 +19,7 @@ pub(crate) struct Templates(Mutex<HashMap<Key, (Instant, Vec<Template>)>>);
 
 impl Templates {
     /// A failure is not kept.
-    pub async fn of(&self, channel: &Channel, line: &Line) -> Result<Vec<Template>, String> {
+    pub async fn of(&self, channel: &Channel, line: &ChannelClient) -> Result<Vec<Template>, String> {
         let key = (channel.id.clone(), channel.version);
         self.0.lock().retain(|_, (read_at, _)| read_at.elapsed() < FRESH_FOR);
         if let Some((_, known)) = self.0.lock().get(&key) {

@@ -55,8 +55,8 @@ impl Classifier {
         let (caller, worker) = (&variables.provider, &variables.worker_settings(&settings.providers));
         let model = match (named.or(settings.classifier_model.as_deref()), beside) {
             (Some(name), _) => settings.registry.model(name)?,
-            (None, Some(model)) => settings.registry.economy(model),
-            (None, None) => settings.registry.economy(&settings.registry.choose(None, caller, worker)?),
+            (None, Some(model)) => settings.registry.economy_model(model),
+            (None, None) => settings.registry.economy_model(&settings.registry.choose(None, caller, worker)?),
         };
         if model.script().is_some() {
             return Err(Code::ScriptError.because("a scripted model cannot classify tools"));
@@ -78,7 +78,7 @@ impl Classifier {
                 return Ok(Err(Code::LlmUnavailable.because(format!("{} took over 10 minutes", self.model)).into()));
             }
         };
-        let mut verdicts = catalog::reconcile(batch, &reply);
+        let mut verdicts = catalog::verdicts_from_reply(batch, &reply);
         for verdict in verdicts.values_mut() {
             if let Verdict::Gated { message } = verdict {
                 *message = self.mask.text(message);

@@ -16,15 +16,16 @@ pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str
     while !listing.compared.load(Relaxed) {
         // Setup takes the tools as it finds them.
         let Some((version, plan)) = context.versioned_plan().await? else { break };
-        let model = services.settings.registry.planned(&plan.model)?;
+        let model = services.settings.registry.model_or_harness(&plan.model)?;
         let planned: BTreeMap<_, _> =
             plan.tools.iter().filter(|tool| tool.server == slug).map(|tool| (&tool.definition.name, tool)).collect();
         let live: BTreeMap<_, _> = selection::enabled(context, slug, listing).map(|tool| (&tool.name, tool)).collect();
         // In plan mode, what the plan lacks was left out on purpose.
-        let room = if context.pin.setting.reads_only { 0 } else { model.max_tools().saturating_sub(plan.tools.len()) };
+        let room =
+            if context.run_spec.inputs.reads_only { 0 } else { model.max_tools().saturating_sub(plan.tools.len()) };
         let new = live
             .values()
-            .filter(|tool| !planned.contains_key(&tool.name) && model.objection(&tool.input_schema).is_none())
+            .filter(|tool| !planned.contains_key(&tool.name) && model.rejection_reason(&tool.input_schema).is_none())
             .take(room);
         let mut changes: Vec<_> = new.map(|tool| (tool.name.clone(), "it is new".to_owned())).collect();
         for (name, tool) in planned {
@@ -67,7 +68,7 @@ pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str
 /// While a pin or an override names a tool that has gone, any tool that is new or changed may be that one under another
 /// name. Each of them is pinned. Gives a warning that names the rules.
 fn gate_possible_renames(context: &RunContext, slug: &str, listing: &Listing, plan: &mut Plan) -> Option<String> {
-    let mut rules = tool_rules::of_agent(&context.pin, slug);
+    let mut rules = tool_rules::of_agent(&context.run_spec, slug);
     rules.retain(|rule| rule.can_gate);
     let unmatched = tool_rules::unmatched(slug, &listing.catalog, rules)?;
     for tool in plan.tools.iter_mut().filter(|tool| tool.server == slug && tool.drift.is_some()) {

@@ -7,16 +7,16 @@ pub(crate) mod servers;
 use std::time::Duration;
 
 use abide_llm::Error;
-use abide_mcp::{Opening, Server, Session};
+use abide_mcp::{Server, Session, SessionOptions};
 use abide_proto::{
     caller::Caller,
-    catalog::{BATCH, Catalog, Report},
+    catalog::{CLASSIFIER_BATCH_SIZE, Catalog, ConnectReport},
     failure::Code,
     id::ConnectId,
     tool::ToolDefinition,
 };
 use abide_rules::{approval::policy, plan::PlannedTool};
-use abide_sandbox::{Purpose, Reach, Remote, Scope};
+use abide_sandbox::{RemoteSandbox, SandboxLocation, SandboxPurpose, SandboxScope};
 use abide_store::Discovery;
 
 use crate::{Interruption, Result, Services, classification::Classifier, set_up::tool_rules};
@@ -37,34 +37,41 @@ pub(crate) async fn discover(services: &Services, id: ConnectId) -> Result<u32> 
         let server = Server::new(store, &request.org, pinned, values, &Caller::anonymous());
         let mask = request.variables.mask(&services.settings.providers);
         let sandbox = services
-            .docks
+            .sandboxes
             .clone()
             .filter(|_| pinned.spec.stdio.is_some())
-            .map(|docks| Remote { docks, scope: Scope::new(Purpose::Connect, id, id) });
-        if let Some(Remote { docks, scope }) = &sandbox
-            && let Reach::Elsewhere(host) = docks.reach(scope).await?
+            .map(|docks| RemoteSandbox { sandboxes: docks, scope: SandboxScope::new(SandboxPurpose::Connect, id, id) });
+        if let Some(RemoteSandbox { sandboxes: docks, scope }) = &sandbox
+            && let SandboxLocation::Elsewhere(host) = docks.ensure_connected(scope).await?
         {
             return Err(Interruption::Elsewhere(host));
         }
         let executor = sandbox.as_ref().map_or(&*services.executor, |sandbox| sandbox);
-        let listing = Session::open(server, Opening { executor, mask: &mask, run: None, reset: false })
+        let listing = Session::open(server, SessionOptions { executor, mask: &mask, run: None, reset: false })
             .await
             .map(|session| session.listing());
-        if let Some(Remote { docks, scope }) = &sandbox {
-            docks.dismiss(scope).await;
+        if let Some(RemoteSandbox { sandboxes: docks, scope }) = &sandbox {
+            docks.clean_up_now(scope).await;
         }
         let catalog = listing.map_err(servers::failure)?.catalog.clone();
-        let unjudged = catalog.unjudged(&store.verdicts(&request.key()).await?, true);
+        let unjudged = catalog.unclassified_tools(&store.verdicts(&request.key()).await?, true);
         store.record_discovery(id, &Discovery { catalog, unjudged }).await?;
     }
-    Ok(discovery(services, id).await?.unjudged.len().div_ceil(BATCH) as u32)
+    Ok(discovery(services, id).await?.unjudged.len().div_ceil(CLASSIFIER_BATCH_SIZE) as u32)
 }
 
 pub(crate) async fn classify(services: &Services, id: ConnectId, batch: u32, attempt: u32) -> Result<()> {
     let request = services.store.connect_request(id).await?;
-    let tools = discovery(services, id).await?.unjudged.chunks(BATCH).nth(batch as usize).unwrap_or_default().to_vec();
+    let tools = discovery(services, id)
+        .await?
+        .unjudged
+        .chunks(CLASSIFIER_BATCH_SIZE)
+        .nth(batch as usize)
+        .unwrap_or_default()
+        .to_vec();
     // An earlier attempt may have stored its verdicts and died.
-    let tools = Catalog { tools, ..Catalog::default() }.unjudged(&services.store.verdicts(&request.key()).await?, true);
+    let tools = Catalog { tools, ..Catalog::default() }
+        .unclassified_tools(&services.store.verdicts(&request.key()).await?, true);
     if tools.is_empty() {
         return Ok(());
     }
@@ -103,14 +110,14 @@ pub(crate) async fn conclude(services: &Services, id: ConnectId, failed: bool) -
     warnings.extend(catalog.left_out.clone());
     let without_verdict = tools.iter().filter(|tool| tool.classifier_gates.is_none()).count();
     if without_verdict > 0 {
-        let why = store.connect_trouble(id).await?.map_or("the classifier failed".into(), |trouble| trouble.message);
+        let why = store.connect_failure(id).await?.map_or("the classifier failed".into(), |trouble| trouble.message);
         warnings.push(format!(
             "{without_verdict} of the tools got no verdict, so each needs approval until a connect gets one: {why}"
         ));
     }
     let gone =
         last.tools.iter().filter(|tool| catalog.tools.binary_search_by(|live| live.name.cmp(&tool.name)).is_err());
-    let report = Report {
+    let report = ConnectReport {
         server: key.slug.clone(),
         fingerprint: catalog.fingerprint(),
         protocol: catalog.protocol.clone(),

@@ -5,7 +5,7 @@ use abide_documents::{AgentSpec, McpServerSpec, McpServerUsage};
 use abide_llm::Model;
 use abide_mcp::Listing;
 use abide_proto::{
-    catalog::{BATCH, Verdicts},
+    catalog::{CLASSIFIER_BATCH_SIZE, Verdicts},
     event::EventKind,
     tool::ToolDefinition,
 };
@@ -30,18 +30,18 @@ pub(crate) async fn select(
     slug: &str,
     listing: &Listing,
 ) -> Result<Selection> {
-    let (usage, server) = (context.usage(slug), &context.pin.servers[slug].spec);
+    let (usage, server) = (context.usage(slug), &context.run_spec.servers[slug].spec);
     let mut warnings: Vec<_> = listing.catalog.left_out.iter().map(|why| format!("{slug}: {why}")).collect();
     let verdicts = backfill(services, context, model, slug, listing, &mut warnings).await?;
     let mut tools = Vec::new();
     for definition in enabled(context, slug, listing) {
-        if let Some(why) = model.objection(&definition.input_schema) {
+        if let Some(why) = model.rejection_reason(&definition.input_schema) {
             warnings.push(format!("the tool {slug}/{} is left out: {why}", definition.name));
             continue;
         }
-        tools.push(plan(&context.pin.agent.spec, usage, server, definition.clone(), &verdicts));
+        tools.push(plan(&context.run_spec.agent.spec, usage, server, definition.clone(), &verdicts));
     }
-    if context.pin.setting.reads_only {
+    if context.run_spec.inputs.reads_only {
         tools.retain(|tool| {
             tool.is_repeatable()
                 && !tool.definition.is_marked_as_writing()
@@ -56,7 +56,7 @@ pub(crate) fn enabled<'a>(
     slug: &str,
     listing: &'a Listing,
 ) -> impl Iterator<Item = &'a ToolDefinition> + use<'a> {
-    let (server, usage) = (&context.pin.servers[slug].spec, context.usage(slug));
+    let (server, usage) = (&context.run_spec.servers[slug].spec, context.usage(slug));
     listing.tools().filter(move |tool| is_enabled(server, usage, tool))
 }
 
@@ -91,7 +91,7 @@ async fn backfill(
         store.backfill_catalog(key, &listing.catalog).await?;
     }
     let verdicts = store.verdicts(key).await?;
-    let unjudged = listing.catalog.unjudged(&verdicts, false);
+    let unjudged = listing.catalog.unclassified_tools(&verdicts, false);
     if unjudged.is_empty() || (model.script().is_some() && services.settings.classifier_model.is_none()) {
         return Ok(verdicts);
     }
@@ -102,8 +102,10 @@ async fn backfill(
                 let message =
                     format!("classifying {} of the tools of `{slug}` with {}", unjudged.len(), classifier.model);
                 store.log(context.run, EventKind::Progress { message }).await?;
-                let batches: Vec<_> =
-                    unjudged.chunks(BATCH).map(|batch| classifier.judge(services, key, batch)).collect();
+                let batches: Vec<_> = unjudged
+                    .chunks(CLASSIFIER_BATCH_SIZE)
+                    .map(|batch| classifier.judge(services, key, batch))
+                    .collect();
                 let outcomes: Vec<_> =
                     futures::stream::iter(batches).buffer_unordered(PARALLEL_BATCHES).try_collect().await?;
                 outcomes.into_iter().find_map(|outcome| Some(outcome.err()?.to_string()))

@@ -6,11 +6,11 @@ use abide_proto::{
     failure::{Code, Failure},
     placeholders::Values,
 };
-use abide_rules::plan::Pinned;
+use abide_rules::plan::Frozen;
 
 use crate::Services;
 
-pub(crate) fn check_posture(services: &Services, server: &Pinned<McpServerSpec>) -> Result<(), Failure> {
+pub(crate) fn check_posture(services: &Services, server: &Frozen<McpServerSpec>) -> Result<(), Failure> {
     if server.spec.stdio.is_none() || services.runs_programs() {
         return Ok(());
     }
@@ -21,7 +21,7 @@ pub(crate) fn check_posture(services: &Services, server: &Pinned<McpServerSpec>)
     )))
 }
 
-pub(crate) fn lack(server: &Pinned<McpServerSpec>, values: &Values) -> Option<String> {
+pub(crate) fn lack(server: &Frozen<McpServerSpec>, values: &Values) -> Option<String> {
     let keys = server.spec.missing(values);
     (!keys.is_empty()).then(|| format!("the server `{}` needs {}", server.slug, keys.join(", ")))
 }

@@ -1,44 +1,44 @@
 //! What each kind of task does when it begins, and when its subtasks have ended.
 
-use abide_contract::{Millis, Report, Spread};
+use abide_contract::{LaneMode, LanesOutcome, UnixMillis};
 use abide_dsl::{
-    Action, Backoff, Expr, Flow, List, Loop, OnError, Retry, duration,
-    problem::{Problem, Trouble},
+    Action, Backoff, Expr, FlowDirective, Loop, NodeRange, OnError, Retry, duration,
+    problem::{Problem, ProblemType},
 };
 use abide_proto::id::{Digest, TaskId};
 use serde_json::{Value, json};
 
-use super::{ActionResult, Flowing, Task, TaskRecord, now, record_of, values::date_time};
+use super::{ActionResult, Task, TaskRecord, TaskResult, now, parse_record, values::date_time};
 
 /// A loop's items are stored in chunks of this size, so that reading one item is as cheap in a long list as in a short
 /// one.
 const CHUNK_SIZE: usize = 100;
 const MAX_ITEMS: usize = 100_000;
 /// The delay before a retry, if the workflow sets none.
-const RETRY_DELAY: Millis = 1000;
-const MAX_DELAY: Millis = 24 * 3_600_000;
+const RETRY_DELAY: UnixMillis = 1000;
+const MAX_DELAY: UnixMillis = 24 * 3_600_000;
 
 impl Task<'_> {
-    pub(super) async fn run_action(&mut self) -> Flowing<ActionResult> {
+    pub(super) async fn run_action(&mut self) -> TaskResult<ActionResult> {
         let node = self.node;
         let input = self.input();
         let (last, flow) = match (&node.action, self.step.report) {
-            (Action::Try { body, catch }, Some(report @ (Report::Faulted(_) | Report::TimedOut)))
+            (Action::Try { body, catch }, Some(report @ (LanesOutcome::Faulted(_) | LanesOutcome::TimedOut)))
                 if self.record.memo["caught"] != true =>
             {
                 return self.catch(*body, catch, report).await;
             }
-            (_, Some(Report::Faulted(task))) => {
+            (_, Some(LanesOutcome::Faulted(task))) => {
                 return Err(self.take_error_of(task).await?.into());
             }
             (Action::Listen(listen), _) => return self.listen(listen).await,
-            (_, Some(Report::Finished { last, flow })) => (last, flow),
-            (_, Some(Report::TimedOut)) => return Err(self.timeout()),
+            (_, Some(LanesOutcome::Finished { last, flow })) => (last, flow),
+            (_, Some(LanesOutcome::TimedOut)) => return Err(self.timeout()),
             (_, None) => return self.begin(input).await,
         };
         // `exit` only ends the subtasks. `end` and a jump also apply to the enclosing tasks.
         let output = self.output_of(last).await?;
-        let outer_flow = if matches!(flow, Flow::End | Flow::Goto(_)) { Some(flow) } else { None };
+        let outer_flow = if matches!(flow, FlowDirective::End | FlowDirective::Goto(_)) { Some(flow) } else { None };
         self.change.winner = if matches!(node.action, Action::Fork { compete: true, .. }) { last } else { None };
         Ok(match &node.action {
             Action::For(Loop { parallel: Some(_), on_error, .. }) if outer_flow.is_none() => {
@@ -52,7 +52,7 @@ impl Task<'_> {
             }
             Action::Extended { task, after, .. } => match self.record.memo["stage"].as_str() {
                 // Here `exit` ends the extended task, which then does not run.
-                Some("before") if flow != Flow::Continue => ActionResult::Done(output, outer_flow),
+                Some("before") if flow != FlowDirective::Continue => ActionResult::Done(output, outer_flow),
                 Some("before") => self.stage(json!({"stage": "task"}), *task, input),
                 Some("task") if after.len > 0 => self.stage(json!({"stage": "after", "flow": flow}), *after, output),
                 _ => ActionResult::Done(
@@ -64,11 +64,13 @@ impl Task<'_> {
         })
     }
 
-    async fn begin(&mut self, input: Digest) -> Flowing<ActionResult> {
+    async fn begin(&mut self, input: Digest) -> TaskResult<ActionResult> {
         let node = self.node;
         Ok(match &node.action {
-            Action::Do(list) => ActionResult::Run(*list, Spread::Once),
-            Action::Fork { branches, compete } => ActionResult::Run(*branches, Spread::Branches { compete: *compete }),
+            Action::Do(list) => ActionResult::Run(*list, LaneMode::Once),
+            Action::Fork { branches, compete } => {
+                ActionResult::Run(*branches, LaneMode::Branches { compete: *compete })
+            }
             Action::Set(value) => {
                 let value = self.evaluate(value, &input).await?;
                 ActionResult::Done(self.store_value(value)?, None)
@@ -88,19 +90,19 @@ impl Task<'_> {
             }
             Action::Wait(length) => {
                 let end = duration::end(&self.evaluate(length, &input).await?, self.record.began)
-                    .map_err(|why| Trouble::Expression.because(why))?;
+                    .map_err(|why| ProblemType::Expression.because(why))?;
                 if end <= now() { ActionResult::Done(input, None) } else { ActionResult::Wait(None, Some(end)) }
             }
             Action::Emit(event) => {
                 let given = self.evaluate(event, &input).await?;
-                let source = format!("/{}", self.context.pin.agent.slug);
+                let source = format!("/{}", self.context.run_spec.agent.slug);
                 let mut event = json!({"id": self.step.task, "specversion": "1.0", "time": date_time(self.record.began)["iso8601"], "source": source});
                 for (name, value) in given.as_object().into_iter().flatten() {
                     event[name] = value.clone();
                 }
                 let event = self.store_value(event)?;
                 self.ensure_stored().await?;
-                let by = format!("the task {} of {}", node.name, self.context.pin.agent.slug);
+                let by = format!("the task {} of {}", node.name, self.context.run_spec.agent.slug);
                 self.services.store.signal(self.step.run, &self.load(&event).await?, &by, true).await?;
                 ActionResult::Done(event, None)
             }
@@ -108,19 +110,19 @@ impl Task<'_> {
                 let items = match self.evaluate(items, &input).await? {
                     Value::Array(items) if items.len() <= MAX_ITEMS => items,
                     _ => {
-                        return Err(Trouble::Expression
+                        return Err(ProblemType::Expression
                             .because("`for.in` has to give a list, of at most 100,000 items")
                             .into());
                     }
                 };
                 self.record.chunks =
-                    items.chunks(CHUNK_SIZE).map(|chunk| self.store_value(chunk.into())).collect::<Flowing<_>>()?;
+                    items.chunks(CHUNK_SIZE).map(|chunk| self.store_value(chunk.into())).collect::<TaskResult<_>>()?;
                 self.record.memo = json!({"node": self.step.node});
                 let count = items.len() as u32;
                 let tolerant = *on_error != OnError::FailFast;
                 ActionResult::Run(
                     *body,
-                    parallel.map_or(Spread::Chain { count }, |width| Spread::Parallel { count, width, tolerant }),
+                    parallel.map_or(LaneMode::Chain { count }, |width| LaneMode::Parallel { count, width, tolerant }),
                 )
             }
             Action::Try { body, catch } => self.attempt(*body, catch.retry.as_ref(), 1, None).await?,
@@ -129,7 +131,7 @@ impl Task<'_> {
                     let arguments = self.evaluate(arguments, &input).await?;
                     self.record.subtask_input = Some(self.store_value(arguments)?);
                 }
-                ActionResult::Run(*body, Spread::Once)
+                ActionResult::Run(*body, LaneMode::Once)
             }
             Action::Extended { when: Some(when), task, .. } if !self.is_true_on(when, &input).await? => {
                 self.stage(json!({}), *task, input)
@@ -141,10 +143,10 @@ impl Task<'_> {
     }
 
     /// Runs one stage of an extended task: `before`, the task itself, or `after`.
-    fn stage(&mut self, memo: Value, list: List, subtask_input: Digest) -> ActionResult {
+    fn stage(&mut self, memo: Value, list: NodeRange, subtask_input: Digest) -> ActionResult {
         self.record.memo = memo;
         self.record.subtask_input = Some(subtask_input);
-        ActionResult::Run(list, Spread::Once)
+        ActionResult::Run(list, LaneMode::Once)
     }
 
     /// Binds the loop's variables. Returns false if its `while` does not hold.
@@ -154,7 +156,7 @@ impl Task<'_> {
         branch: u32,
         is_first: bool,
         input: &Digest,
-    ) -> Flowing<bool> {
+    ) -> TaskResult<bool> {
         let Action::For(definition) =
             &self.program.nodes[parent.memo["node"].as_u64().unwrap_or_default() as usize].action
         else {
@@ -173,27 +175,28 @@ impl Task<'_> {
     }
 
     /// Returns the error of a subtask, and notes in this task's record whether it came from a `raise`.
-    pub(super) async fn take_error_of(&mut self, task: TaskId) -> Flowing<Problem> {
-        let failed = record_of(&self.services.store.task_row(self.step.run, task).await?.record);
+    pub(super) async fn take_error_of(&mut self, task: TaskId) -> TaskResult<Problem> {
+        let failed = parse_record(&self.services.store.task_row(self.step.run, task).await?.record);
         self.record.raised = failed.raised;
         Ok(Problem(self.load(&failed.output.unwrap_or_else(|| self.input())).await?))
     }
 
     /// Returns a subtask's output. If no subtask ran, it returns the input that the subtasks were given.
-    pub(super) async fn output_of(&self, task: Option<TaskId>) -> Flowing<Digest> {
+    pub(super) async fn output_of(&self, task: Option<TaskId>) -> TaskResult<Digest> {
         let output = match task {
-            Some(task) => record_of(&self.services.store.task_row(self.step.run, task).await?.record).output,
+            Some(task) => parse_record(&self.services.store.task_row(self.step.run, task).await?.record).output,
             None => self.record.subtask_input.clone(),
         };
         Ok(output.unwrap_or_else(|| self.input()))
     }
 
     /// Collects the outputs of all branches into a list, in order.
-    async fn collect(&mut self, on_error: OnError) -> Flowing<Digest> {
+    async fn collect(&mut self, on_error: OnError) -> TaskResult<Digest> {
         let mut outputs = Vec::new();
-        let last_tasks = self.services.store.lane_ends(self.step.run, self.step.task, self.step.round - 1).await?;
+        let last_tasks =
+            self.services.store.last_task_of_each_lane(self.step.run, self.step.task, self.step.round - 1).await?;
         for json in &last_tasks {
-            let branch = record_of(json);
+            let branch = parse_record(json);
             match (self.load_any(&branch.output).await?, branch.failed) {
                 (_, true) if on_error == OnError::Skip => {}
                 (error, true) => outputs.push(json!({"error": error})),
@@ -206,20 +209,20 @@ impl Task<'_> {
     /// Starts one attempt of a `try`.
     pub(super) async fn attempt(
         &mut self,
-        body: List,
+        body: NodeRange,
         retry: Option<&Retry>,
         number: u32,
-        not_before: Option<Millis>,
-    ) -> Flowing<ActionResult> {
+        not_before: Option<UnixMillis>,
+    ) -> TaskResult<ActionResult> {
         let deadline = match retry.and_then(|retry| retry.attempt_duration.as_ref()) {
             Some(length) => Some(not_before.unwrap_or_else(now) + self.duration(length, &self.input()).await?),
             None => None,
         };
         self.record.memo = json!({"attempt": number, "not_before": not_before, "attempt_deadline": deadline});
-        Ok(ActionResult::Run(body, Spread::Once))
+        Ok(ActionResult::Run(body, LaneMode::Once))
     }
 
-    pub(super) async fn conditions_hold(&self, when: &Option<Expr>, except_when: &Option<Expr>) -> Flowing<bool> {
+    pub(super) async fn conditions_hold(&self, when: &Option<Expr>, except_when: &Option<Expr>) -> TaskResult<bool> {
         for (test, wanted) in [(when, true), (except_when, false)] {
             if let Some(test) = test
                 && self.is_true_on(test, &self.input()).await? != wanted
@@ -231,7 +234,7 @@ impl Task<'_> {
     }
 
     /// Returns the delay before the next attempt, or `None` if there is no further attempt.
-    pub(super) async fn delay(&self, retry: &Retry, number: u32) -> Flowing<Option<Millis>> {
+    pub(super) async fn delay(&self, retry: &Retry, number: u32) -> TaskResult<Option<UnixMillis>> {
         if retry.count.is_some_and(|count| number > count)
             || !self.conditions_hold(&retry.when, &retry.except_when).await?
         {

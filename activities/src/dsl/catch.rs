@@ -3,37 +3,42 @@
 //! Whether a retry is safe does not depend on the error. An inner `catch`, a timeout further out, another branch or a
 //! child run can each hide a write of unknown outcome behind another error. So the ledger is asked about the whole attempt.
 
-use abide_contract::{Millis, Report, Spread};
+use abide_contract::{LaneMode, LanesOutcome, UnixMillis};
 use abide_dsl::{
-    Catch, List,
-    doubtful_write::{DoubtfulWrite, WriteStatus},
-    problem::{Problem, Trouble},
+    Catch, NodeRange,
+    doubtful_write::{UnconfirmedWrite, WriteStatus},
+    problem::{Problem, ProblemType},
 };
 use abide_proto::event::{EventKind, TaskName};
 use abide_rules::tasks::TaskState;
 use serde_json::json;
 
-use super::{ActionResult, Flowing, Task, now};
+use super::{ActionResult, Task, TaskResult, now};
 
 enum Reaction {
     PassOn,
     Handle,
-    RetryAfter(Millis),
+    RetryAfter(UnixMillis),
 }
 
 impl Task<'_> {
-    pub(super) async fn catch(&mut self, body: List, catch: &Catch, report: Report) -> Flowing<ActionResult> {
+    pub(super) async fn catch(
+        &mut self,
+        body: NodeRange,
+        catch: &Catch,
+        report: LanesOutcome,
+    ) -> TaskResult<ActionResult> {
         let mut problem = match report {
-            Report::Faulted(task) => self.take_error_of(task).await?,
-            _ => Trouble::Timeout.because("an attempt took over its `limit.attempt.duration`"),
+            LanesOutcome::Faulted(task) => self.take_error_of(task).await?,
+            _ => ProblemType::Timeout.because("an attempt took over its `limit.attempt.duration`"),
         };
         // The filter that names an unknown outcome also catches a write that timed out.
-        let names_unknown_outcome = Trouble::OutcomeUnknown.is_named_by(&catch.errors);
+        let names_unknown_outcome = ProblemType::OutcomeUnknown.is_named_by(&catch.errors);
         if names_unknown_outcome
-            && problem.is(Trouble::Timeout)
+            && problem.is(ProblemType::Timeout)
             && let Some(write) = self.doubtful_write().await?
         {
-            let mut unknown = Trouble::OutcomeUnknown.because(write);
+            let mut unknown = ProblemType::OutcomeUnknown.because(write);
             unknown.0["instance"] = problem.0["instance"].clone();
             if unknown.fits(&catch.errors) {
                 problem = unknown;
@@ -63,7 +68,7 @@ impl Task<'_> {
             Reaction::Handle => {
                 self.record.subtask_variables = [(catch.name.clone(), self.store_value(problem.0)?)].into();
                 self.record.memo = json!({"caught": true});
-                Ok(ActionResult::Run(catch.body, Spread::Once))
+                Ok(ActionResult::Run(catch.body, LaneMode::Once))
             }
             Reaction::RetryAfter(delay) => {
                 // A `raise` means that the workflow has seen the results and wants new ones, so its writes are sent
@@ -78,7 +83,7 @@ impl Task<'_> {
 
     /// Returns what the catch's filter, conditions and retry policy ask for. Their expressions see the error as a
     /// variable.
-    async fn reaction(&mut self, catch: &Catch, problem: &Problem, attempt: u32) -> Flowing<Reaction> {
+    async fn reaction(&mut self, catch: &Catch, problem: &Problem, attempt: u32) -> TaskResult<Reaction> {
         let outer_scope = self.record.scope.clone();
         let error = self.store_value(problem.0.clone())?;
         self.record.scope.insert(catch.name.clone(), error);
@@ -87,13 +92,13 @@ impl Task<'_> {
         reaction
     }
 
-    async fn reaction_in_scope(&self, catch: &Catch, problem: &Problem, attempt: u32) -> Flowing<Reaction> {
+    async fn reaction_in_scope(&self, catch: &Catch, problem: &Problem, attempt: u32) -> TaskResult<Reaction> {
         if !problem.fits(&catch.errors) || !self.conditions_hold(&catch.when, &catch.except_when).await? {
             return Ok(Reaction::PassOn);
         }
         let Some(retry) = &catch.retry else { return Ok(Reaction::Handle) };
         // A retry would ask the person again until they gave in, or repeat a command that has done its work.
-        for error_kind in [Trouble::Refused, Trouble::OutputTooLarge] {
+        for error_kind in [ProblemType::Refused, ProblemType::OutputTooLarge] {
             if problem.is(error_kind) && !error_kind.is_named_by(&catch.errors) {
                 return Ok(without_retry(catch));
             }
@@ -106,7 +111,7 @@ impl Task<'_> {
 
     /// Finds a write of the failed attempt that may have taken effect without its task knowing. Writes in flight are
     /// cancelled and awaited, which takes a few seconds at most.
-    async fn doubtful_write(&mut self) -> Flowing<Option<DoubtfulWrite>> {
+    async fn doubtful_write(&mut self) -> TaskResult<Option<UnconfirmedWrite>> {
         let store = &self.services.store;
         loop {
             let writes = store.doubtful_writes(&self.step).await?;
@@ -117,7 +122,7 @@ impl Task<'_> {
             self.change.stops = true;
             self.save(TaskState::Open).await?;
             for write in in_flight {
-                store.call_at_rest(write.call).await?;
+                store.call_when_not_sending(write.call).await?;
             }
         }
     }

@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use abide_dsl::problem::Trouble;
+use abide_dsl::problem::ProblemType;
 use abide_proto::id::Digest;
 use serde_json::json;
 
-use super::{Flowing, Task};
+use super::{Task, TaskResult};
 
 impl Task<'_> {
     /// The variables that hold a URL and that a task copies, each with a keyed digest of its value.
@@ -24,7 +24,7 @@ impl Task<'_> {
         addresses
     }
 
-    pub(super) fn require_same_copied_addresses(&self) -> Flowing<()> {
+    pub(super) fn require_same_copied_addresses(&self) -> TaskResult<()> {
         if self.record.copied_addresses.is_empty() {
             return Ok(());
         }
@@ -35,7 +35,7 @@ impl Task<'_> {
                     "the variable {name} has changed, and the run's data may still hold its earlier address; put it back, \
                      or start a new run"
                 );
-                return Err(Trouble::Configuration.because(why).into());
+                return Err(ProblemType::Configuration.because(why).into());
             }
         }
         Ok(())

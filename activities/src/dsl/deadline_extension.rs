@@ -3,18 +3,18 @@
 //! That task gets a later deadline. If the state machine has dropped its subtasks, it runs them again and descends to
 //! those that had not completed, as it does after a recovery.
 
-use abide_contract::{Lanes, Millis};
+use abide_contract::{Lanes, UnixMillis};
 use abide_rules::tasks::TaskState;
 
-use super::{Flowing, Task, now};
+use super::{Task, TaskResult, now};
 
 /// How long the tasks around a question have to act on its answer, at least.
-const TIME_TO_ACT: Millis = 5000;
+const TIME_TO_ACT: UnixMillis = 5000;
 const MAX_DOUBLINGS: u32 = 10;
 
 impl Task<'_> {
     /// Returns the timed-out subtasks with a later deadline, or `None` if their timeout stands.
-    pub(super) async fn extended_subtasks(&mut self) -> Flowing<Option<Lanes>> {
+    pub(super) async fn extended_subtasks(&mut self) -> TaskResult<Option<Lanes>> {
         let Some(deadline) = self.record.subtasks.and_then(|subtasks| subtasks.deadline) else { return Ok(None) };
         let is_extended_already = self.record.extensions > 0 && now() < deadline;
         if is_extended_already || self.extend_for_answer(deadline).await? {
@@ -24,7 +24,7 @@ impl Task<'_> {
     }
 
     /// Extends the deadline if there is a recent answer, and returns whether it did.
-    pub(super) async fn extend_for_answer(&mut self, deadline: Millis) -> Flowing<bool> {
+    pub(super) async fn extend_for_answer(&mut self, deadline: UnixMillis) -> TaskResult<bool> {
         if !self.services.store.has_recent_answer(&self.step, deadline - TIME_TO_ACT).await? {
             return Ok(false);
         }

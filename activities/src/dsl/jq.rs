@@ -9,7 +9,7 @@ use std::{
 };
 
 use abide_dsl::{condition, condition::Condition, expression, expression::Compiled};
-use abide_executor::{Executor, Launch, Leash};
+use abide_executor::{Executor, Launch, ProcessGuard};
 use parking_lot::Mutex;
 use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
@@ -66,7 +66,7 @@ pub(crate) struct Pool {
 struct Helper {
     requests: Box<dyn AsyncWrite + Send + Unpin>,
     replies: BufReader<Box<dyn AsyncRead + Send + Unpin>>,
-    _kill_on_drop: Leash,
+    _kill_on_drop: ProcessGuard,
 }
 
 impl Helper {
@@ -80,7 +80,7 @@ impl Helper {
             ..Default::default()
         };
         let process = executor.spawn(launch).await.map_err(|error| error.to_string())?;
-        Ok(Self { requests: process.stdin, replies: BufReader::new(process.stdout), _kill_on_drop: process.leash })
+        Ok(Self { requests: process.stdin, replies: BufReader::new(process.stdout), _kill_on_drop: process.guard })
     }
 }
 

@@ -1,10 +1,10 @@
 //! The lifecycle that all kinds of task share: a task begins, runs its action, and completes or fails. A recovery
 //! reopens it.
 
-use abide_contract::{Lanes, Millis, Report, Spread, TaskProgress};
+use abide_contract::{LaneMode, Lanes, LanesOutcome, TaskProgress, UnixMillis};
 use abide_dsl::{
-    Action, Filter, Flow, Node,
-    problem::{Problem, Trouble},
+    Action, Filter, FlowDirective, Node,
+    problem::{Problem, ProblemType},
 };
 use abide_proto::{
     event::{EventKind, TaskName},
@@ -12,15 +12,15 @@ use abide_proto::{
     id::Digest,
 };
 use abide_rules::tasks::TaskState;
-use abide_store::{Saved, TaskChange};
+use abide_store::{SaveOutcome, TaskChange};
 use serde_json::json;
 
-use super::{ActionResult, Flowing, Stop, Task, TaskRecord, now, record_of};
+use super::{ActionResult, Task, TaskError, TaskRecord, TaskResult, now, parse_record};
 use crate::{Interruption, llm_call::guards};
 
 impl Task<'_> {
     /// Takes the task from its stored state to its next wait, its next subtasks or its end.
-    pub(super) async fn advance(&mut self) -> Flowing<TaskProgress> {
+    pub(super) async fn advance(&mut self) -> TaskResult<TaskProgress> {
         let store = &self.services.store;
         match self.row.state() {
             TaskState::Completed | TaskState::Skipped => return Ok(TaskProgress::Done(self.record.flow)),
@@ -52,13 +52,13 @@ impl Task<'_> {
         if self.row.round > 0 {
             self.record.context = store.workflow_context(self.step.run).await?;
         }
-        if self.step.report == Some(Report::TimedOut)
+        if self.step.report == Some(LanesOutcome::TimedOut)
             && let Some(subtasks) = self.extended_subtasks().await?
         {
             return Ok(TaskProgress::Run(subtasks));
         }
         let next = match self.step.report {
-            Some(Report::TimedOut) if !self.is_attempt_overdue() => return Err(self.timeout()),
+            Some(LanesOutcome::TimedOut) if !self.is_attempt_overdue() => return Err(self.timeout()),
             _ => self.run_action().await?,
         };
         match next {
@@ -89,7 +89,7 @@ impl Task<'_> {
     }
 
     /// Sets up the task's input and variables. Returns the progress to report if the task does not run.
-    async fn enter(&mut self) -> Flowing<Option<TaskProgress>> {
+    async fn enter(&mut self) -> TaskResult<Option<TaskProgress>> {
         let store = &self.services.store;
         let run = self.step.run;
         let node = self.node;
@@ -108,12 +108,12 @@ impl Task<'_> {
         let raw = match self.step.place {
             None => self.store_value(store.message_of(run).await?.0.parse().unwrap_or_default())?,
             Some(place) => {
-                let parent = record_of(&store.task_row(run, place.parent).await?.record);
+                let parent = parse_record(&store.task_row(run, place.parent).await?.record);
                 let before = match place.after {
-                    Some(task) => record_of(&store.task_row(run, task).await?.record).output,
+                    Some(task) => parse_record(&store.task_row(run, task).await?.record).output,
                     None => parent.subtask_input.clone().or(parent.input.clone()),
                 };
-                let raw = before.ok_or(Stop::Unwanted)?;
+                let raw = before.ok_or(TaskError::Unwanted)?;
                 self.record.attempt = parent.memo["attempt"].as_u64().map_or(parent.attempt, |attempt| attempt as u32);
                 self.record.scope = parent.scope.clone().into_iter().chain(parent.subtask_variables.clone()).collect();
                 if !parent.chunks.is_empty()
@@ -131,7 +131,7 @@ impl Task<'_> {
         {
             self.record.output = Some(raw);
             self.change.events.push(EventKind::TaskSkipped { task: self.name() });
-            return self.save(TaskState::Skipped).await.map(|()| Some(TaskProgress::Done(Flow::Continue)));
+            return self.save(TaskState::Skipped).await.map(|()| Some(TaskProgress::Done(FlowDirective::Continue)));
         }
         self.change.events.push(EventKind::TaskStarted { task: self.name() });
         self.validate(&node.input, &raw, "input").await?;
@@ -146,7 +146,7 @@ impl Task<'_> {
         Ok(None)
     }
 
-    async fn complete(&mut self, raw: Digest, flow: Flow) -> Flowing<TaskProgress> {
+    async fn complete(&mut self, raw: Digest, flow: FlowDirective) -> TaskResult<TaskProgress> {
         let node = self.node;
         let store = &self.services.store;
         // Other branches may have exported since this task began.
@@ -169,8 +169,8 @@ impl Task<'_> {
         self.save(TaskState::Completed).await.map(|()| TaskProgress::Done(flow))
     }
 
-    pub(super) async fn fail(&mut self, problem: Problem) -> Flowing<TaskProgress> {
-        self.record.refused = problem.is(Trouble::Refused);
+    pub(super) async fn fail(&mut self, problem: Problem) -> TaskResult<TaskProgress> {
+        self.record.refused = problem.is(ProblemType::Refused);
         let Problem(mut error) = problem;
         let is_own = error["instance"].is_null();
         if is_own {
@@ -203,7 +203,7 @@ impl Task<'_> {
 
     /// Reopens the task in a recovered run. A task with subtasks resumes its last ones, so the state machine descends
     /// to the tasks that had not completed. Their timeouts start again.
-    async fn reopen(&mut self) -> Flowing<TaskProgress> {
+    async fn reopen(&mut self) -> TaskResult<TaskProgress> {
         self.require_same_copied_addresses()?;
         let shift = now() - self.record.began;
         let record = &mut self.record;
@@ -218,39 +218,39 @@ impl Task<'_> {
         if self.row.round == 0 && self.row.step.is_none() && self.row.child_id.is_none() && self.record.memo.is_null() {
             // The task may have failed because of its input.
             if self.enter().await?.is_some() {
-                return Err(Stop::Stale);
+                return Err(TaskError::Stale);
             }
         }
         self.prepare_repeat().await?;
         self.save(TaskState::Open).await?;
-        Err(Stop::Stale)
+        Err(TaskError::Stale)
     }
 
     /// Whether the task failed in a loop that continued. Such an error is part of the loop's result.
-    async fn is_tolerated_failure(&self) -> Flowing<bool> {
+    async fn is_tolerated_failure(&self) -> TaskResult<bool> {
         let Some(place) = self.step.place else { return Ok(false) };
         if self.row.state() != TaskState::Failed {
             return Ok(false);
         }
-        let parent = record_of(&self.services.store.task_row(self.step.run, place.parent).await?.record);
-        Ok(parent.subtasks.is_some_and(|subtasks| matches!(subtasks.spread, Spread::Parallel { tolerant: true, .. })))
+        let parent = parse_record(&self.services.store.task_row(self.step.run, place.parent).await?.record);
+        Ok(parent.subtasks.is_some_and(|subtasks| matches!(subtasks.spread, LaneMode::Parallel { tolerant: true, .. })))
     }
 
-    async fn validate(&self, filter: &Filter, value: &Digest, what: &str) -> Flowing<()> {
+    async fn validate(&self, filter: &Filter, value: &Digest, what: &str) -> TaskResult<()> {
         let Some(schema) = &filter.schema else { return Ok(()) };
         let value = self.load(value).await?;
         match self.context.evaluator.violations(schema, &value, what).await {
-            Some(why) => Err(Trouble::Validation.because(why).into()),
+            Some(why) => Err(ProblemType::Validation.because(why).into()),
             None => Ok(()),
         }
     }
 
     /// Stores the task if it is new. Call this before the task has any side effect.
-    pub(super) async fn ensure_stored(&mut self) -> Flowing<()> {
+    pub(super) async fn ensure_stored(&mut self) -> TaskResult<()> {
         if self.row.revision == 0 { self.save(TaskState::Open).await } else { Ok(()) }
     }
 
-    pub(super) async fn save(&mut self, state: TaskState) -> Flowing<()> {
+    pub(super) async fn save(&mut self, state: TaskState) -> TaskResult<()> {
         let change = TaskChange {
             name: self.node.name.clone(),
             kind: self.node.kind.clone(),
@@ -262,9 +262,9 @@ impl Task<'_> {
             ..std::mem::take(&mut self.change)
         };
         match self.services.store.save_task(&self.step, self.row.revision, change).await? {
-            Saved::Done => self.row.revision += 1,
-            Saved::Stale => return Err(Stop::Stale),
-            Saved::Unwanted => return Err(Stop::Unwanted),
+            SaveOutcome::Done => self.row.revision += 1,
+            SaveOutcome::Stale => return Err(TaskError::Stale),
+            SaveOutcome::Unwanted => return Err(TaskError::Unwanted),
         }
         Ok(())
     }
@@ -274,9 +274,9 @@ impl Task<'_> {
         TaskName { name: name.clone(), reference: reference.clone(), kind: kind.clone(), attempt: self.record.attempt }
     }
 
-    pub(super) fn timeout(&self) -> Stop {
+    pub(super) fn timeout(&self) -> TaskError {
         let seconds = (self.record.deadline.unwrap_or_else(now) - self.record.began) as f64 / 1000.0;
-        Trouble::Timeout.because(format!("`{}` took over {seconds} s", self.node.name)).into()
+        ProblemType::Timeout.because(format!("`{}` took over {seconds} s", self.node.name)).into()
     }
 
     /// Whether it is one attempt of a `try` that has run out of time, and not the task.
@@ -285,11 +285,11 @@ impl Task<'_> {
     }
 
     /// Returns the run's `max_duration_seconds` in milliseconds, if this is the root task and there is a limit.
-    fn max_run_duration(&self) -> Option<Millis> {
+    fn max_run_duration(&self) -> Option<UnixMillis> {
         if self.step.place.is_some() {
             return None;
         }
-        let seconds = self.context.pin.workflow.as_ref()?.max_duration_seconds;
+        let seconds = self.context.run_spec.workflow.as_ref()?.max_duration_seconds;
         if seconds > 0 { Some(i64::from(seconds) * 1000) } else { None }
     }
 }

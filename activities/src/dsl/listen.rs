@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use abide_contract::{Report, Spread};
+use abide_contract::{LaneMode, LanesOutcome};
 use abide_dsl::{
-    EventFilter, Expr, Flow, Listen, Strategy,
-    problem::{Problem, Trouble},
+    EventFilter, Expr, FlowDirective, Listen, Strategy,
+    problem::{Problem, ProblemType},
 };
 use abide_proto::id::Digest;
 use abide_rules::tasks::TaskState;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{ActionResult, Flowing, Task, values::is_true};
+use super::{ActionResult, Task, TaskResult, values::is_true};
 
 /// The most events that the output of a `listen` may hold.
 const MAX_EVENTS: usize = 10_000;
@@ -44,7 +44,7 @@ impl ListenState {
             self.taken.clear();
         } else if self.count as usize >= MAX_EVENTS {
             let why = "a `listen` may take 10,000 events; end it sooner, or use `until: false` and `foreach`";
-            return Err(Trouble::OutputTooLarge.because(why));
+            return Err(ProblemType::OutputTooLarge.because(why));
         }
         self.count += 1;
         Ok(())
@@ -52,20 +52,20 @@ impl ListenState {
 }
 
 impl Task<'_> {
-    pub(super) async fn listen(&mut self, listen: &Listen) -> Flowing<ActionResult> {
+    pub(super) async fn listen(&mut self, listen: &Listen) -> TaskResult<ActionResult> {
         // Once the task is stored, an event wakes it. So no event is missed between the check and the wait.
         self.ensure_stored().await?;
         let mut state: ListenState = serde_json::from_value(self.record.memo.clone()).unwrap_or_default();
-        if let Some(Report::Finished { last, flow }) = self.step.report
+        if let Some(LanesOutcome::Finished { last, flow }) = self.step.report
             && !state.between
         {
             let output = self.output_of(last).await?;
-            if flow != Flow::Continue {
-                return Ok(ActionResult::Done(output, if flow == Flow::Exit { None } else { Some(flow) }));
+            if flow != FlowDirective::Continue {
+                return Ok(ActionResult::Done(output, if flow == FlowDirective::Exit { None } else { Some(flow) }));
             }
             state.taken.push(output);
             self.save_listen_state(&ListenState { between: true, ..state }).await?;
-            return Err(super::Stop::Stale);
+            return Err(super::TaskError::Stale);
         }
         let mut cursor = 0;
         while !self.is_listen_complete(listen, &state).await? {
@@ -95,7 +95,7 @@ impl Task<'_> {
                             .into();
                     self.record.subtask_input = Some(read);
                     self.record.memo = json!(ListenState { between: false, ..state });
-                    return Ok(ActionResult::Run(*body, Spread::Once));
+                    return Ok(ActionResult::Run(*body, LaneMode::Once));
                 }
                 state.taken.push(read);
             }
@@ -105,12 +105,12 @@ impl Task<'_> {
         Ok(ActionResult::Done(self.store_value(taken)?, None))
     }
 
-    async fn save_listen_state(&mut self, state: &ListenState) -> Flowing<()> {
+    async fn save_listen_state(&mut self, state: &ListenState) -> TaskResult<()> {
         self.record.memo = json!(state);
         self.save(TaskState::Open).await
     }
 
-    async fn taken(&self, state: &ListenState) -> Flowing<Value> {
+    async fn taken(&self, state: &ListenState) -> TaskResult<Value> {
         let mut values = Vec::new();
         for digest in &state.taken {
             values.push(self.load(digest).await?);
@@ -118,7 +118,7 @@ impl Task<'_> {
         Ok(values.into())
     }
 
-    async fn is_listen_complete(&self, listen: &Listen, state: &ListenState) -> Flowing<bool> {
+    async fn is_listen_complete(&self, listen: &Listen, state: &ListenState) -> TaskResult<bool> {
         let is_met = |strategy: &Strategy, met: &BTreeSet<usize>| {
             if strategy.needs_all { met.len() == strategy.filters.len() } else { !met.is_empty() }
         };
@@ -138,7 +138,7 @@ impl Task<'_> {
         event: &Value,
         state: &mut ListenState,
         side: usize,
-    ) -> Flowing<bool> {
+    ) -> TaskResult<bool> {
         let any = [EventFilter::default()];
         for (index, filter) in if strategy.filters.is_empty() { &any } else { &strategy.filters[..] }.iter().enumerate()
         {
@@ -159,7 +159,7 @@ impl Task<'_> {
         filter: &EventFilter,
         event: &Value,
         known: &BTreeMap<String, Value>,
-    ) -> Flowing<Option<Vec<(String, Value)>>> {
+    ) -> TaskResult<Option<Vec<(String, Value)>>> {
         for (attribute, wanted) in &filter.with {
             let found = &event[attribute];
             let fits = match wanted {
@@ -170,7 +170,7 @@ impl Task<'_> {
                 Expr::Literal(value) => value == found,
                 // Anybody may send an event of any shape, and that must not fail the run.
                 test => match self.evaluate_on(test, found, None).await {
-                    Err(super::Stop::Fault(_)) => false,
+                    Err(super::TaskError::Fault(_)) => false,
                     result => result.map(|result| result == true || (result == *found && !result.is_boolean()))?,
                 },
             };
@@ -181,7 +181,7 @@ impl Task<'_> {
         let mut found = Vec::new();
         for (name, from, expect) in &filter.correlate {
             let value = match self.evaluate_on(from, event, None).await {
-                Err(super::Stop::Fault(_)) => return Ok(None),
+                Err(super::TaskError::Fault(_)) => return Ok(None),
                 other => other?,
             };
             let expected = match expect {
@@ -207,7 +207,7 @@ mod tests {
         let mut state = ListenState { count: 9_999, taken: vec![Digest::of_bytes(b"event")], ..ListenState::default() };
         let finite = until(Expr::of("length > 20000"));
         state.count_event(&finite).unwrap();
-        assert!(state.count_event(&finite).unwrap_err().is(Trouble::OutputTooLarge));
+        assert!(state.count_event(&finite).unwrap_err().is(ProblemType::OutputTooLarge));
         assert_eq!((state.count, state.taken.len()), (10_000, 1));
 
         for never in [Expr::Literal(false.into()), Expr::of("false")] {

@@ -18,8 +18,8 @@ mod values;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use abide_contract::{Millis, Spread, TaskProgress, TaskStep};
-use abide_dsl::{Flow, List, Node, Program};
+use abide_contract::{LaneMode, TaskProgress, TaskStep, UnixMillis};
+use abide_dsl::{FlowDirective, Node, NodeRange, Program};
 use abide_proto::{
     failure::Code,
     id::{Digest, WaitId},
@@ -29,8 +29,8 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use self::{
-    record::{TaskRecord, record_of},
-    stop::{Flowing, Stop},
+    record::{TaskRecord, parse_record},
+    stop::{TaskError, TaskResult},
 };
 use crate::{Result, Services, context::RunContext, llm_call::models::Attempt};
 
@@ -55,27 +55,27 @@ struct Task<'a> {
 /// The result of a task's action.
 enum ActionResult {
     /// The action is done, with this raw output. Without a flow directive, the task's own `then` applies.
-    Done(Digest, Option<Flow>),
+    Done(Digest, Option<FlowDirective>),
     /// The task waits for a decision or event, for a time, or for whichever comes first.
-    Wait(Option<WaitId>, Option<Millis>),
+    Wait(Option<WaitId>, Option<UnixMillis>),
     /// The task runs these subtasks.
-    Run(List, Spread),
+    Run(NodeRange, LaneMode),
 }
 
-fn now() -> Millis {
+fn now() -> UnixMillis {
     jiff::Timestamp::now().as_millisecond()
 }
 
 /// Takes one task as far as it can go.
 pub(crate) async fn run(services: &Arc<Services>, step: TaskStep, attempt: Attempt) -> Result<TaskProgress> {
-    let _only_attempt = services.task_turns.take(step.task).await;
+    let _only_attempt = services.task_locks.take(step.task).await;
     loop {
         let context = &services.contexts.get(step.run).await?;
         let row = services.store.task_row(step.run, step.task).await?;
         let program =
-            &context.pin.workflow.as_ref().ok_or(Code::Internal.because("this run is not a workflow's"))?.program;
+            &context.run_spec.workflow.as_ref().ok_or(Code::Internal.because("this run is not a workflow's"))?.program;
         let node = &program.nodes[step.node as usize];
-        let record = record_of(&row.record);
+        let record = parse_record(&row.record);
         let mut task = Task {
             services,
             context,
@@ -90,14 +90,14 @@ pub(crate) async fn run(services: &Arc<Services>, step: TaskStep, attempt: Attem
             credentials: Mutex::default(),
         };
         let progress = match task.advance().await {
-            Err(Stop::Fault(problem)) => task.fail(problem).await,
+            Err(TaskError::Fault(problem)) => task.fail(problem).await,
             other => other,
         };
         match progress {
             Ok(progress) => return Ok(progress),
-            Err(Stop::Stale) => {}
-            Err(Stop::Unwanted | Stop::Fault(_)) => return Ok(TaskProgress::Faulted),
-            Err(Stop::Interrupted(interruption)) => return Err(interruption),
+            Err(TaskError::Stale) => {}
+            Err(TaskError::Unwanted | TaskError::Fault(_)) => return Ok(TaskProgress::Faulted),
+            Err(TaskError::Interrupted(interruption)) => return Err(interruption),
         }
     }
 }

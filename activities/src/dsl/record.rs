@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use abide_contract::{Lanes, Millis, TaskProgress};
-use abide_dsl::Flow;
+use abide_contract::{Lanes, TaskProgress, UnixMillis};
+use abide_dsl::FlowDirective;
 use abide_proto::{id::Digest, run::Usage};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -12,8 +12,8 @@ use serde_json::Value;
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct TaskRecord {
-    pub began: Millis,
-    pub deadline: Option<Millis>,
+    pub began: UnixMillis,
+    pub deadline: Option<UnixMillis>,
     pub attempt: u32,
     pub raw_input: Option<Digest>,
     pub input: Option<Digest>,
@@ -38,7 +38,7 @@ pub(super) struct TaskRecord {
     /// The task's output, or its error if it has failed.
     pub output: Option<Digest>,
     /// The flow directive that the task ended with.
-    pub flow: Flow,
+    pub flow: FlowDirective,
     pub failed: bool,
     /// Whether its error is a person's refusal.
     pub refused: bool,
@@ -47,7 +47,7 @@ pub(super) struct TaskRecord {
     /// The result of the task's call, before `output.as`. It is kept for a retry.
     pub call_output: Option<Digest>,
     /// When the task found a person's answer to its question.
-    pub answer_taken_at: Option<Millis>,
+    pub answer_taken_at: Option<UnixMillis>,
     /// How often its deadline was moved for an answer.
     pub extensions: u32,
     /// The digests of the addresses that tasks copy from variables. Only the root task has them.
@@ -60,6 +60,6 @@ impl TaskRecord {
     }
 }
 
-pub(super) fn record_of(json: &str) -> TaskRecord {
+pub(super) fn parse_record(json: &str) -> TaskRecord {
     serde_json::from_str(json).unwrap_or_default()
 }

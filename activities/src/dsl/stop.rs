@@ -5,7 +5,7 @@ use abide_dsl::problem::Problem;
 use crate::{Interruption, Result};
 
 /// Why an attempt at a task stops early.
-pub(super) enum Stop {
+pub(super) enum TaskError {
     /// The task has failed with an error that a `try` can catch.
     Fault(Problem),
     /// The stored task has changed, so it has to be read again.
@@ -15,21 +15,21 @@ pub(super) enum Stop {
     Interrupted(Interruption),
 }
 
-pub(super) type Flowing<T> = Result<T, Stop>;
+pub(super) type TaskResult<T> = Result<T, TaskError>;
 
-impl From<Problem> for Stop {
+impl From<Problem> for TaskError {
     fn from(problem: Problem) -> Self {
         Self::Fault(problem)
     }
 }
 
-impl From<Interruption> for Stop {
+impl From<Interruption> for TaskError {
     fn from(interruption: Interruption) -> Self {
         Self::Interrupted(interruption)
     }
 }
 
-impl From<abide_store::Error> for Stop {
+impl From<abide_store::Error> for TaskError {
     fn from(error: abide_store::Error) -> Self {
         Self::Interrupted(error.into())
     }

@@ -1,36 +1,36 @@
 //! Loads and stores a task's values, and evaluates its expressions.
 
-use abide_contract::Millis;
-use abide_dsl::{Expr, Filter, duration, expression::GLOBALS, problem::Trouble};
+use abide_contract::UnixMillis;
+use abide_dsl::{Expr, Filter, duration, expression::GLOBALS, problem::ProblemType};
 use abide_proto::id::Digest;
 use serde_json::{Value, json};
 
 use super::{
-    Flowing, Task,
+    Task, TaskResult,
     jq::{Job, MAX_VALUE_BYTES},
 };
 
 impl Task<'_> {
     /// Masks the value and returns its digest. The value is stored when the task is next saved.
-    pub(super) fn store_value(&mut self, value: Value) -> Flowing<Digest> {
+    pub(super) fn store_value(&mut self, value: Value) -> TaskResult<Digest> {
         let value = self.context.mask.json(&value);
         let json = value.to_string();
         if json.len() > MAX_VALUE_BYTES {
-            return Err(Trouble::Runtime.because("a value may have 16 MiB").into());
+            return Err(ProblemType::Runtime.because("a value may have 16 MiB").into());
         }
         let digest = Digest::of_bytes(json.as_bytes());
         self.values.insert(digest.clone(), value);
         Ok(digest)
     }
 
-    pub(super) async fn load(&self, digest: &Digest) -> Flowing<Value> {
+    pub(super) async fn load(&self, digest: &Digest) -> TaskResult<Value> {
         match self.values.get(digest) {
             Some(value) => Ok(value.clone()),
             None => Ok(self.services.store.content(digest).await?),
         }
     }
 
-    pub(super) async fn load_any(&self, digest: &Option<Digest>) -> Flowing<Value> {
+    pub(super) async fn load_any(&self, digest: &Option<Digest>) -> TaskResult<Value> {
         match digest {
             Some(digest) => self.load(digest).await,
             None => Ok(Value::Null),
@@ -41,21 +41,21 @@ impl Task<'_> {
         self.record.input.clone().expect("a task that has begun has an input")
     }
 
-    pub(super) async fn transform(&mut self, filter: &Filter, value: Digest) -> Flowing<Digest> {
+    pub(super) async fn transform(&mut self, filter: &Filter, value: Digest) -> TaskResult<Digest> {
         let Some(expr) = &filter.expr else { return Ok(value) };
         let result = self.evaluate(expr, &value).await?;
         self.store_value(result)
     }
 
-    pub(super) async fn is_true_on(&self, test: &Expr, on: &Digest) -> Flowing<bool> {
+    pub(super) async fn is_true_on(&self, test: &Expr, on: &Digest) -> TaskResult<bool> {
         Ok(is_true(&self.evaluate(test, on).await?))
     }
 
-    pub(super) async fn duration(&self, length: &Expr, on: &Digest) -> Flowing<Millis> {
-        Ok(duration::millis(&self.evaluate(length, on).await?).map_err(|why| Trouble::Expression.because(why))?)
+    pub(super) async fn duration(&self, length: &Expr, on: &Digest) -> TaskResult<UnixMillis> {
+        Ok(duration::millis(&self.evaluate(length, on).await?).map_err(|why| ProblemType::Expression.because(why))?)
     }
 
-    pub(super) async fn evaluate(&self, expr: &Expr, on: &Digest) -> Flowing<Value> {
+    pub(super) async fn evaluate(&self, expr: &Expr, on: &Digest) -> TaskResult<Value> {
         match expr {
             Expr::Literal(value) => Ok(value.clone()),
             Expr::Jq(_) => self.evaluate_on(expr, &self.load(on).await?, None).await,
@@ -64,7 +64,7 @@ impl Task<'_> {
 
     /// Evaluates a call's arguments with the real values of secrets, or returns `None` if they use no secret.
     /// Everywhere else, an expression sees only the masks.
-    pub(super) async fn evaluate_with_secrets(&self, with: &Expr) -> Flowing<Option<Value>> {
+    pub(super) async fn evaluate_with_secrets(&self, with: &Expr) -> TaskResult<Option<Value>> {
         let uses_secrets = |expr: &Expr| {
             (expr.mentions("secrets") || expr.mentions("env")) && self.context.variables.secrets().next().is_some()
         };
@@ -79,7 +79,7 @@ impl Task<'_> {
     }
 
     /// `revealed` is the task's input, for an evaluation that has the secrets. Only what the code names is loaded.
-    pub(super) async fn evaluate_on(&self, expr: &Expr, input: &Value, revealed: Option<&Value>) -> Flowing<Value> {
+    pub(super) async fn evaluate_on(&self, expr: &Expr, input: &Value, revealed: Option<&Value>) -> TaskResult<Value> {
         let code = match expr {
             Expr::Literal(value) => return Ok(value.clone()),
             Expr::Jq(code) => code,
@@ -120,7 +120,7 @@ let began = store.run(run).await?.created_at;
         let result = self.services.jq.run::<Value>(&job, &json!([input, values])).await;
         // An error quotes values, and one that was computed from a secret would not be masked.
         Ok(result.map_err(|why| {
-            Trouble::Expression.because(if revealed.is_some() {
+            ProblemType::Expression.because(if revealed.is_some() {
                 "it failed on the value of a secret".into()
             } else {
                 why
@@ -146,6 +146,6 @@ pub(super) fn is_true(value: &Value) -> bool {
 }
 
 /// Returns a time in the DSL's format for dates.
-pub(super) fn date_time(time: Millis) -> Value {
+pub(super) fn date_time(time: UnixMillis) -> Value {
     json!({"iso8601": jiff::Timestamp::from_millisecond(time).unwrap_or_default(), "epoch": {"seconds": time / 1000, "milliseconds": time}})
 }

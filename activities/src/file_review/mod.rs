@@ -4,10 +4,10 @@ use abide_contract::Readiness;
 use abide_proto::{
     event::EventKind,
     id::{CallId, RunId},
-    review::{Author, FileDecision, Leaf},
+    review::{Author, FileDecision, SnapshotFile},
 };
 use abide_rules::file_review::StoredChanges;
-use abide_workspace::{Error, Handle, Rejection};
+use abide_workspace::{Error, Rejection, WorkspaceHandle};
 
 use crate::{Result, Services, context::RunContext, unless_stopped};
 
@@ -18,8 +18,8 @@ pub(crate) async fn as_agent_activity<T>(
     call: CallId,
     work: impl Future<Output = T>,
 ) -> Result<T> {
-    let has_local_folder = context.pin.setting.folders().next().is_some();
-    if !has_local_folder || !services.contexts.get(context.family).await?.pin.edits() {
+    let has_local_folder = context.run_spec.inputs.folders().next().is_some();
+    if !has_local_folder || !services.contexts.get(context.family).await?.run_spec.edits() {
         return Ok(work.await);
     }
     let workspace = unless_stopped(&services.store, context.run, services.workspace(context, false)).await?;
@@ -58,21 +58,26 @@ pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>
             return Ok(Readiness::Ready(()));
         }
         let approved_by = match () {
-            () if context.pin.approve_all => Some("--approve-all"),
-            () => (!context.pin.workspace().reviews()).then_some("`review: false`"),
+            () if context.run_spec.approve_all => Some("--approve-all"),
+            () => (!context.run_spec.workspace().reviews()).then_some("`review: false`"),
         };
-        store.capture_changes(run, guest.tenure, &changes, approved_by).await?;
+        store.capture_changes(run, guest.epoch, &changes, approved_by).await?;
     }
 }
 
-async fn reconcile(services: &Services, context: &RunContext, workspace: &Handle, set: StoredChanges) -> Result<()> {
+async fn reconcile(
+    services: &Services,
+    context: &RunContext,
+    workspace: &WorkspaceHandle,
+    set: StoredChanges,
+) -> Result<()> {
     let (store, run) = (&services.store, context.run);
     let approved: Vec<_> =
         set.changes.files.iter().filter(|change| set.decision(&change.path) == Some(FileDecision::Approved)).collect();
     let rejected = Rejection::all_of(&set);
     let mut events = vec![EventKind::Reconciled { approved: approved.len() as u32, restored: rejected.len() as u32 }];
     let withheld =
-        approved.iter().filter(|change| !change.protected && matches!(change.after, Some(Leaf::Secret { .. })));
+        approved.iter().filter(|change| !change.protected && matches!(change.after, Some(SnapshotFile::Secret { .. })));
     let left_out: Vec<_> =
         withheld.map(|change| change.path.clone()).chain(set.changes.secrets.clone()).take(20).collect();
     let conflicts = workspace.take_back(rejected).await?;
@@ -81,16 +86,19 @@ async fn reconcile(services: &Services, context: &RunContext, workspace: &Handle
     }
     match workspace.settle().await {
         // The user's own folder may have grown since. Its next run takes a baseline anew.
-        Err(Error::Failed(_)) if context.pin.setting.repositories().next().is_none() => {}
+        Err(Error::Failed(_)) if context.run_spec.inputs.repositories().next().is_none() => {}
         other => other?,
     }
-    for (name, source) in
-        context.pin.setting.repositories().filter(|_| !approved.is_empty() && context.pin.workspace().write_back)
+    for (name, source) in context
+        .run_spec
+        .inputs
+        .repositories()
+        .filter(|_| !approved.is_empty() && context.run_spec.workspace().write_back)
     {
         let (branch, task) = (format!("abide/{run}"), store.message_of(run).await?.0);
         let subject: String =
             task.trim().lines().next().unwrap_or_default().chars().filter(|c| !c.is_control()).take(72).collect();
-        let message = format!("{subject}\n\nBy the agent {}, in run {run}.\n", context.pin.agent.slug);
+        let message = format!("{subject}\n\nBy the agent {}, in run {run}.\n", context.run_spec.agent.slug);
         let time = store.run(run).await?.created_at.as_second();
         let push = async { Ok(workspace.push(name.into(), source.clone(), branch.clone(), message, time).await?) };
         let commit = unless_stopped(store, run, push).await?;

@@ -8,12 +8,12 @@ use abide_harness::OwnCall;
 use abide_proto::{harness::HarnessPermission, review::Author};
 use abide_workspace::Error;
 
-use super::{running::Live, step::StepRunner};
+use super::{running::RunningHarness, step::StepRunner};
 use crate::Result;
 
 impl StepRunner<'_> {
-    pub(super) async fn note_step_begins(&self, waiting: Option<&Live>) -> Result<()> {
-        if self.step_context.context.pin.setting.reads_only {
+    pub(super) async fn note_step_begins(&self, waiting: Option<&RunningHarness>) -> Result<()> {
+        if self.step_context.context.run_spec.inputs.reads_only {
             return Ok(());
         }
         let activity = self.activity("process");

@@ -53,7 +53,7 @@ impl StepRunner<'_> {
     /// have run.
     pub(super) async fn earlier_calls(&self) -> Result<Vec<AnsweredCall>> {
         let began = self.step_context.services.store.message_of(self.id().run).await?.1.unwrap_or_default();
-        let is_undelivered = |answered: &AnsweredCall| self.notes.unhanded.contains(&answered.id);
+        let is_undelivered = |answered: &AnsweredCall| self.notes.undelivered_results.contains(&answered.id);
         let mut all: Vec<_> = answered_calls(self.step_context.transcript, began).collect();
         let last = all.last().map(|answered| answered.id.clone());
         all.retain(|answered| self.is_write(&answered.tool) || is_undelivered(answered));

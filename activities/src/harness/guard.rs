@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use abide_contract::{NextStep, Turn};
+use abide_contract::{NextStep, ReplySummary};
 use abide_harness::LoginMask;
 use abide_llm::Reply;
 use abide_store::StepInputs;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{StepContext, running::Live, step::StepRunner};
+use super::{StepContext, running::RunningHarness, step::StepRunner};
 use crate::{
     Result, Services,
     context::RunContext,
@@ -21,13 +21,13 @@ use crate::{
 /// is stored. So an abandoned attempt leaves no harness in a state that the store does not know.
 pub(crate) struct HarnessGuard {
     hosted_run: Arc<HostedRun>,
-    running: OwnedMutexGuard<Option<Live>>,
+    running: OwnedMutexGuard<Option<RunningHarness>>,
 }
 
 impl HarnessGuard {
     /// Returns `None` if the run has no harness.
     pub async fn take(services: &Services, context: &RunContext) -> Result<Option<Self>> {
-        if context.pin.harness().is_none() {
+        if context.run_spec.harness().is_none() {
             return Ok(None);
         }
         let hosted_run = services.admit(context).await?;
@@ -40,7 +40,7 @@ impl HarnessGuard {
         step_context: StepContext<'_>,
         mut inputs: StepInputs,
         notices: Notices,
-    ) -> Result<Turn> {
+    ) -> Result<ReplySummary> {
         let StepContext { services: Services { store, .. }, context, model, step, .. } = step_context;
         let workspace = unless_stopped(store, context.run, step_context.services.workspace(context, false)).await?;
         let notes = store.harness_notes(context.session).await?;
@@ -71,8 +71,8 @@ impl HarnessGuard {
         runner.save().await?;
         let judged = reply::judge(store, context, step, model, runner.reply, &inputs, notices).await?;
         let turn = store.record_step(judged).await?;
-        match turn.sequel {
-            NextStep::GoOn => *self.running = Some(running),
+        match turn.next_step {
+            NextStep::Continue => *self.running = Some(running),
             // The harness stops before the review, so that none of its processes keeps editing.
             NextStep::Answer | NextStep::Stop(_) => running.harness.close().await,
         }

@@ -5,13 +5,13 @@ use abide_proto::failure::{Code, Failure};
 
 use super::{
     StepContext, permissions,
-    running::Live,
+    running::RunningHarness,
     step::{StepRunner, gateway_tools},
 };
 use crate::Result;
 
 impl StepRunner<'_> {
-    pub(super) async fn start(&mut self) -> Result<Live> {
+    pub(super) async fn start(&mut self) -> Result<RunningHarness> {
         let conversation = self.notes.session.clone();
         let harness = match self.launch(conversation.as_deref()).await? {
             // A harness that was killed while it saved its conversation may exit or hang when it loads that.
@@ -27,23 +27,29 @@ impl StepRunner<'_> {
                     .await?;
             }
             self.notes.session = Some(harness.session_id());
-            self.notes.briefing = None;
+            self.notes.system_prompt_digest = None;
         }
         let earlier_calls = self.earlier_calls().await?;
-        Ok(Live { harness, pending: Vec::new(), earlier_calls, answered: Vec::new(), unreported_refusals: Vec::new() })
+        Ok(RunningHarness {
+            harness,
+            pending: Vec::new(),
+            earlier_calls,
+            answered: Vec::new(),
+            unreported_refusals: Vec::new(),
+        })
     }
 
     /// The inner error means that the harness's process failed to start.
     async fn launch(&self, conversation: Option<&str>) -> Result<Result<Harness, Failure>> {
         let StepContext { services, context, plan, .. } = self.step_context;
-        let run_spec = &context.pin;
+        let run_spec = &context.run_spec;
         let settings = &services.settings.harness;
         let spec = run_spec.harness().expect("only a run with a harness has a harness guard");
         let preparation = Preparation {
-            launch: self.workspace.launch(!run_spec.setting.reads_only).await?,
+            launch: self.workspace.launch(!run_spec.inputs.reads_only).await?,
             spec: spec.clone(),
             origin: run_spec.agent.origin.clone(),
-            abide_home: services.settings.grounds.home.clone(),
+            abide_home: services.settings.workspace_root.home.clone(),
             user_home: std::env::home_dir().unwrap_or_default(),
             session: context.session,
             conversation_id: conversation.map(str::to_owned),

@@ -23,7 +23,7 @@ impl StepRunner<'_> {
 
     /// A harness reads the workspace's secret files for itself, so their values are masked along with the run's secrets and its login.
     pub(super) async fn mask_json(&self, value: Value) -> Result<Value> {
-        Ok(self.workspace.veil(self.mask.current().json(&value)).await?)
+        Ok(self.workspace.mask_secrets(self.mask.current().json(&value)).await?)
     }
 
     pub(super) async fn masked_title(&self, call: &OwnCall) -> Result<String> {

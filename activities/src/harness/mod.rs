@@ -28,8 +28,8 @@ use abide_llm::Model;
 use abide_proto::failure::{Code, Failure};
 use abide_rules::plan::Plan;
 pub(crate) use guard::HarnessGuard;
-pub(crate) use permissions::{grant, plan};
-pub(crate) use running::Live;
+pub(crate) use permissions::{grant_permission, permission_tools};
+pub(crate) use running::RunningHarness;
 
 use crate::{Result, Services, context::RunContext, llm_call::transcript::Transcript};
 
@@ -53,12 +53,12 @@ pub(crate) struct StepContext<'a> {
 
 /// Checks that the run can use its harness, as far as setup can tell. Returns the model that represents the harness in
 /// plans and logs.
-pub(crate) fn check(services: &Services, context: &RunContext, spec: &HarnessSpec) -> Result<Model, Failure> {
-    if !services.settings.allow_stdio || services.docks.is_some() {
+pub(crate) fn check_available(services: &Services, context: &RunContext, spec: &HarnessSpec) -> Result<Model, Failure> {
+    if !services.settings.allow_stdio || services.sandboxes.is_some() {
         let why = "a harness runs on the worker's own machine, and this worker is in cloud mode or uses sandboxes; remove `harness`, \
             or use a worker with `allow_stdio = true` and no `sandbox`";
         return Err(Code::HarnessUnavailable.because(why));
     }
-    abide_harness::locate(spec, &context.pin.agent.origin)?;
+    abide_harness::locate(spec, &context.run_spec.agent.origin)?;
     Ok(services.settings.registry.harness(&spec.name()))
 }

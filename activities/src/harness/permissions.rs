@@ -3,7 +3,7 @@
 
 use abide_contract::CallProgress;
 use abide_dispatch::{Call, admit};
-use abide_documents::builtin::{Builtin, Gate};
+use abide_documents::builtin::{Builtin, BuiltinGate};
 use abide_proto::{
     harness::HarnessPermission,
     run::CallOutcome,
@@ -18,17 +18,16 @@ use crate::{Result, context::RunContext};
 
 /// Returns one tool for each kind of permission. In plan mode, the kinds that change something are left out, and so are
 /// refused. `gap` says what confinement cannot do on this machine.
-pub(crate) fn plan(run_spec: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
+pub(crate) fn permission_tools(run_spec: &RunSpec, gap: Option<&str>) -> Vec<PlannedTool> {
     let is_offered = |permission: &&HarnessPermission| {
         run_spec.harness().is_some()
-            && (!run_spec.setting.reads_only
-                || matches!(permission, HarnessPermission::Read | HarnessPermission::Other))
+            && (!run_spec.inputs.reads_only || matches!(permission, HarnessPermission::Read | HarnessPermission::Other))
     };
     let planned = |permission: &HarnessPermission| {
         let gate = match permission {
             HarnessPermission::Execute => Builtin::Execute.gate(&run_spec.workspace()),
             HarnessPermission::Fetch => Builtin::WebFetch.gate(&run_spec.workspace()),
-            HarnessPermission::Read | HarnessPermission::Edit | HarnessPermission::Other => Gate::All,
+            HarnessPermission::Read | HarnessPermission::Edit | HarnessPermission::Other => BuiltinGate::All,
         };
         let caveat = match gap {
             Some(gap) if *permission == HarnessPermission::Execute => format!(" ({gap})"),
@@ -63,13 +62,13 @@ pub(super) fn allows_unapproved_commands(run_spec: &RunSpec) -> bool {
 }
 
 /// Grants a permission once its call has passed the approval gate.
-pub(crate) async fn grant(
+pub(crate) async fn grant_permission(
     store: &Store,
     context: &RunContext,
     call: &Call,
     planned: &PlannedTool,
 ) -> Result<CallProgress> {
-    if let Some(held) = admit(store, &context.subject(planned).await?, call).await? {
+    if let Some(held) = admit(store, &context.call_context(planned).await?, call).await? {
         return Ok(held);
     }
     // The result names the step. Otherwise, running the same tests after each edit would be detected as a loop.

@@ -1,7 +1,7 @@
 //! Builds the prompt that begins a harness's turn. It holds the new messages, and any history that the harness may
 //! lack.
 
-use abide_peers::Received;
+use abide_peers::ReceivedMessage;
 use abide_proto::{
     harness::HarnessPermission,
     id::Digest,
@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{
     earlier_calls::{AnsweredCall, answered_calls},
-    running::Live,
+    running::RunningHarness,
     step::StepRunner,
 };
 use crate::{Result, llm_call::guards::Notices};
@@ -25,7 +25,7 @@ const INTERRUPTED: &str = "[abide] Your last turn was cut short. Where your own 
 impl StepRunner<'_> {
     pub(super) async fn build_prompt(
         &mut self,
-        running: &mut Live,
+        running: &mut RunningHarness,
         inputs: &StepInputs,
         notices: &Notices,
     ) -> Result<Vec<Part>> {
@@ -34,11 +34,11 @@ impl StepRunner<'_> {
         let messages: Vec<&Message> = transcript.iter().map(|cached| &**cached).collect();
         let (past, new) =
             messages.split_at(messages.iter().rposition(|it| it.role != Role::User).map_or(0, |last| last + 1));
-        let is_new = self.notes.briefing.is_none();
+        let is_new = self.notes.system_prompt_digest.is_none();
         let system_digest = Some(Digest::of_bytes(system.as_bytes()));
         let mut texts = Vec::new();
-        if self.notes.briefing != system_digest {
-            self.notes.briefing = system_digest;
+        if self.notes.system_prompt_digest != system_digest {
+            self.notes.system_prompt_digest = system_digest;
             texts.push(format!(
                 "[abide] Your instructions for this conversation:\n<instructions>\n{system}\n</instructions>"
             ));
@@ -55,7 +55,7 @@ impl StepRunner<'_> {
         }
         // The prompt delivers the results of tool calls. A permission stays undelivered until the harness asks for it
         // again.
-        self.notes.unhanded.retain(|id| {
+        self.notes.undelivered_results.retain(|id| {
             running
                 .earlier_calls
                 .iter()
@@ -66,24 +66,24 @@ impl StepRunner<'_> {
             .copied()
             .chain(inputs.steers.iter().map(|(_, steer)| steer))
             .flat_map(|message| message.parts.clone());
-        let notes_for_model = inputs.mail.iter().map(Received::worded).chain(notices.text());
+        let notes_for_model = inputs.mail.iter().map(ReceivedMessage::worded).chain(notices.text());
         Ok(texts.into_iter().map(Part::Text).chain(user_parts).chain(notes_for_model.map(Part::Text)).collect())
     }
 
     fn system_prompt(&self) -> String {
-        let schema = self.step_context.context.pin.agent.spec.execution_config.structured_output_schema.as_ref();
+        let schema = self.step_context.context.run_spec.agent.spec.execution_config.structured_output_schema.as_ref();
         let form =
             schema.map(|schema| format!("\n\nYour final answer has to be JSON alone, and fit this schema: {schema}"));
         self.step_context.plan.system.clone() + &form.unwrap_or_default()
     }
 
     /// Describes what became of the calls of a turn that was interrupted.
-    async fn describe_interrupted_turn(&mut self, running: &Live) -> Result<String> {
+    async fn describe_interrupted_turn(&mut self, running: &RunningHarness) -> Result<String> {
         let mut lines = vec![INTERRUPTED.to_owned()];
         let all: Vec<_> = answered_calls(self.step_context.transcript, 0).collect();
         // The harness may have received the last result, and died before it saved that.
         let is_unsure = |(index, answered): &(usize, &AnsweredCall)| {
-            self.notes.unhanded.contains(&answered.id)
+            self.notes.undelivered_results.contains(&answered.id)
                 || (index + 1 == all.len() && answered.tool.parse::<HarnessPermission>().is_err())
         };
         for (_, AnsweredCall { id, tool, arguments, answer }) in all.iter().enumerate().filter(is_unsure) {

@@ -7,7 +7,7 @@ use abide_harness::{Harness, Request};
 use super::earlier_calls::AnsweredCall;
 
 /// A harness's process, with the requests that it has made. It is kept from one step to the next.
-pub(crate) struct Live {
+pub(crate) struct RunningHarness {
     pub(super) harness: Harness,
     /// The requests that became the last step's calls, each with its call's id.
     pub(super) pending: Vec<(String, Request)>,
@@ -21,7 +21,7 @@ pub(crate) struct Live {
     pub(super) unreported_refusals: Vec<(String, bool)>,
 }
 
-impl Live {
+impl RunningHarness {
     /// Returns the stored call that this request repeats, if there is one.
     pub(super) fn find_repeated_call(&mut self, request: &Request) -> Option<AnsweredCall> {
         let is_same = |stored_call: &AnsweredCall| {

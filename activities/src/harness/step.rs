@@ -4,15 +4,15 @@ use abide_harness::{LoginMask, Request};
 use abide_llm::Reply;
 use abide_proto::{
     failure::Failure,
-    harness::{HarnessPermission, Notes},
+    harness::{HarnessPermission, HarnessSessionState},
     id::StepId,
     tool::ToolDefinition,
 };
 use abide_rules::plan::Plan;
 use abide_store::StepInputs;
-use abide_workspace::Handle;
+use abide_workspace::WorkspaceHandle;
 
-use super::{StepContext, earlier_calls, running::Live};
+use super::{StepContext, earlier_calls, running::RunningHarness};
 use crate::{
     Result,
     hosting::hosted_run::HostedRun,
@@ -27,11 +27,11 @@ const MAX_STARTS: u32 = 3;
 pub(super) struct StepRunner<'a> {
     pub step_context: StepContext<'a>,
     pub hosted_run: &'a HostedRun,
-    pub workspace: Handle,
+    pub workspace: WorkspaceHandle,
     pub mask: LoginMask,
-    pub notes: Notes,
+    pub notes: HarnessSessionState,
     /// The notes as they were last saved.
-    pub stored: Notes,
+    pub stored: HarnessSessionState,
     pub reply: Reply,
 }
 
@@ -40,10 +40,10 @@ impl StepRunner<'_> {
     /// was not given are removed from `inputs`, so they stay queued for a later step.
     pub(super) async fn advance(
         &mut self,
-        mut previous: Option<Live>,
+        mut previous: Option<RunningHarness>,
         inputs: &mut StepInputs,
         notices: &Notices,
-    ) -> Result<Live> {
+    ) -> Result<RunningHarness> {
         self.note_step_begins(previous.as_ref()).await?;
         let mut starts = 1..MAX_STARTS;
         loop {
@@ -84,7 +84,7 @@ impl StepRunner<'_> {
 
     /// Whether the process can be used for this step. The protocol cannot send a message in the middle of a turn. So a
     /// steering message restarts the harness, if it can resume its conversation.
-    fn can_reuse(&self, Live { harness, pending, .. }: &Live, inputs: &StepInputs) -> bool {
+    fn can_reuse(&self, RunningHarness { harness, pending, .. }: &RunningHarness, inputs: &StepInputs) -> bool {
         let is_awaited = |(id, request): &(String, Request)| {
             !request.is_withdrawn() && earlier_calls::stored_answer(self.step_context.transcript, id).is_some()
         };
@@ -100,7 +100,7 @@ impl StepRunner<'_> {
             self.step_context
                 .services
                 .store
-                .save_harness_notes(self.id().run, self.hosted_run.tenure, &self.notes)
+                .save_harness_notes(self.id().run, self.hosted_run.epoch, &self.notes)
                 .await?;
             self.stored.clone_from(&self.notes);
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_harness::{Answer, HarnessEvent, OwnCall, Request};
-use abide_llm::Stop;
+use abide_llm::StopReason;
 use abide_proto::{
     failure::{Code, Failure},
     message::{Part, ToolCall, text_of},
@@ -15,7 +15,7 @@ use super::{
     earlier_calls,
     earlier_calls::{AnsweredCall, NOT_SENT, NOT_SENT_AND_LATE},
     live_text::LiveText,
-    running::Live,
+    running::RunningHarness,
     step::StepRunner,
 };
 use crate::{
@@ -33,7 +33,7 @@ const MAX_TEXT_BYTES: usize = 4 << 20;
 
 impl StepRunner<'_> {
     /// Delivers the results of the last step's calls to the harness.
-    pub(super) async fn deliver_results(&mut self, running: &mut Live, notices: &Notices) -> Result<()> {
+    pub(super) async fn deliver_results(&mut self, running: &mut RunningHarness, notices: &Notices) -> Result<()> {
         running.answered.clear();
         for (id, request) in std::mem::take(&mut running.pending) {
             let mut answer = earlier_calls::stored_answer(self.step_context.transcript, &id)
@@ -56,7 +56,7 @@ impl StepRunner<'_> {
     }
 
     /// Stops a harness, and records the updates of its own calls that it sent while the run waited.
-    pub(super) async fn stop_harness(&mut self, mut running: Live) -> Result<()> {
+    pub(super) async fn stop_harness(&mut self, mut running: RunningHarness) -> Result<()> {
         let backlog = running.harness.backlog();
         let mut asking = Vec::from_iter(running.pending.drain(..).map(|(_, request)| request));
         drop(running);
@@ -75,14 +75,14 @@ impl StepRunner<'_> {
         Ok(())
     }
 
-    async fn answer(&mut self, running: &mut Live, id: &str, request: Request, answer: Answer) -> Result<()> {
-        self.notes.unhanded.remove(id);
+    async fn answer(&mut self, running: &mut RunningHarness, id: &str, request: Request, answer: Answer) -> Result<()> {
+        self.notes.undelivered_results.remove(id);
         match &request.own_call {
             Some(call) if answer.is_error => {
                 let why = text_of(&answer.parts);
                 running.unreported_refusals.push((
                     format!("[abide] About {}: {why}", Value::from(call.title())),
-                    why.contains(abide_rules::approval::gate::COMMENT),
+                    why.contains(abide_rules::approval::gate::COMMENT_PREFIX),
                 ));
             }
             Some(call) => {
@@ -98,7 +98,7 @@ impl StepRunner<'_> {
 
     /// Handles the harness's events until the step's reply is complete in `self.reply`. The inner error means that the
     /// harness is worth restarting.
-    pub(super) async fn collect_reply(&mut self, running: &mut Live) -> Result<Result<(), Failure>> {
+    pub(super) async fn collect_reply(&mut self, running: &mut RunningHarness) -> Result<Result<(), Failure>> {
         let name = self.step_context.model.name().to_owned();
         let stall = self.step_context.services.settings.harness.stall;
         let mut text = LiveText::default();
@@ -156,8 +156,8 @@ impl StepRunner<'_> {
                     requests = Vec::new();
                     batch_deadline = None;
                     self.reply.stop = match ending {
-                        Ok(true) => Stop::CutOff,
-                        Ok(false) => Stop::Finished,
+                        Ok(true) => StopReason::CutOff,
+                        Ok(false) => StopReason::Finished,
                         Err(Failure { code, message }) => {
                             return Err(code.because(self.mask_text(message).await?).into());
                         }
@@ -184,7 +184,7 @@ impl StepRunner<'_> {
             let name = request.tool.clone();
             let arguments = request.arguments.to_string();
             self.reply.parts.push(Part::Call(ToolCall { id: id.clone(), name, arguments, opaque: Default::default() }));
-            self.notes.unhanded.insert(id.clone());
+            self.notes.undelivered_results.insert(id.clone());
             running.pending.push((id, request));
         }
         Ok(Ok(()))
@@ -194,7 +194,7 @@ impl StepRunner<'_> {
     /// silence, or at the deadline.
     async fn next_event(
         &mut self,
-        running: &mut Live,
+        running: &mut RunningHarness,
         text: &mut LiveText,
         silence_limit: Duration,
         deadline: Option<Instant>,
@@ -207,7 +207,7 @@ impl StepRunner<'_> {
                     Ok(HarnessEvent::Text(piece)) if text.whole.len() < MAX_TEXT_BYTES => {
                         // Lines that cannot be masked are not streamed.
                         if let Some(lines) = text.push(&piece, &mask)
-                            && let Ok(Value::String(lines)) = self.workspace.veil(lines.into()).await
+                            && let Ok(Value::String(lines)) = self.workspace.mask_secrets(lines.into()).await
                         {
                             streamer.push(&lines);
                         }

@@ -7,11 +7,11 @@ use std::{
 };
 
 use abide_dispatch::ConnectError;
-use abide_mcp::{Opening, Session};
+use abide_mcp::{Session, SessionOptions};
 use abide_proto::id::Digest;
 use abide_rules::hosting::HostEpoch;
 use abide_store::FencedJournal;
-use abide_workspace::{Brief, Handle, Workspace, WorkspaceDeps};
+use abide_workspace::{Workspace, WorkspaceDeps, WorkspaceHandle, WorkspaceRunInfo};
 use parking_lot::Mutex;
 use tokio::{
     sync::OnceCell,
@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Services, context::RunContext, discovery::drift, harness::Live};
+use crate::{Services, context::RunContext, discovery::drift, harness::RunningHarness};
 
 /// However often a server says that its tools have changed, it is not asked for them more often than this.
 const NEWS_PAUSE: Duration = Duration::from_secs(1);
@@ -27,12 +27,12 @@ const NEWS_PAUSE: Duration = Duration::from_secs(1);
 const MOST_NEWS: usize = 5;
 
 pub(crate) struct HostedRun {
-    pub tenure: HostEpoch,
+    pub epoch: HostEpoch,
     pub last_used: Mutex<Instant>,
     /// By server. Calls that start together take turns at the slot, and so share one session.
     slots: Mutex<HashMap<String, Arc<Slot>>>,
-    workspace: OnceCell<Handle>,
-    pub harness: Arc<tokio::sync::Mutex<Option<Live>>>,
+    workspace: OnceCell<WorkspaceHandle>,
+    pub harness: Arc<tokio::sync::Mutex<Option<RunningHarness>>>,
     /// A workflow's, by where they lead.
     pub sessions: tokio::sync::Mutex<HashMap<Digest, Session>>,
 }
@@ -43,7 +43,7 @@ type Slot = tokio::sync::Mutex<Option<(Session, AbortOnDropHandle<()>)>>;
 impl HostedRun {
     pub fn new(tenure: HostEpoch) -> Self {
         Self {
-            tenure,
+            epoch: tenure,
             last_used: Mutex::new(Instant::now()),
             slots: Mutex::default(),
             workspace: OnceCell::new(),
@@ -53,30 +53,35 @@ impl HostedRun {
     }
 
     /// Restored from its snapshot, if the run is new here. `begins` is for setup, which takes the baseline.
-    pub async fn workspace(&self, services: &Services, context: &RunContext, begins: bool) -> crate::Result<Handle> {
+    pub async fn workspace(
+        &self,
+        services: &Services,
+        context: &RunContext,
+        begins: bool,
+    ) -> crate::Result<WorkspaceHandle> {
         let open = async || {
             let (store, session, run) = (&services.store, context.session, context.run);
             let mark_key = store.mark_key(&context.org);
-            let brief = Brief {
+            let brief = WorkspaceRunInfo {
                 org: context.org.clone(),
                 session,
                 run,
-                pin: context.pin.clone(),
+                run_spec: context.run_spec.clone(),
                 variables: context.variables.agent.clone(),
                 mark_key,
                 begins,
             };
             if let Some(sandbox) = services.sandbox(context) {
-                return sandbox.workspace(brief, context.life, context.variables.agents_secrets()).await;
+                return sandbox.workspace(brief, context.life, context.variables.command_secrets()).await;
             }
             let means = WorkspaceDeps {
-                shelf: Arc::new(store.clone()),
-                journal: Arc::new(FencedJournal { store: store.clone(), session, tenure: self.tenure }),
+                blob_store: Arc::new(store.clone()),
+                journal: Arc::new(FencedJournal { store: store.clone(), session, epoch: self.epoch }),
                 executor: services.executor.clone(),
-                grounds: services.settings.grounds.clone(),
+                workspace_root: services.settings.workspace_root.clone(),
                 mask: context.mask.clone(),
             };
-            Ok(Handle(Arc::new(Arc::new(Workspace::open(&brief, means).await?))))
+            Ok(WorkspaceHandle(Arc::new(Arc::new(Workspace::open(&brief, means).await?))))
         };
         Ok(self.workspace.get_or_try_init(open).await?.clone())
     }
@@ -101,7 +106,8 @@ impl HostedRun {
                 *held = None;
                 let reset = services.store.has_reached(context.run, slug).await.unwrap_or(true);
                 let executor = services.executor_of(context);
-                let opening = Opening { executor: &*executor, mask: &context.mask, run: Some(context.run), reset };
+                let opening =
+                    SessionOptions { executor: &*executor, mask: &context.mask, run: Some(context.run), reset };
                 let session = Session::open(context.server(slug), opening).await?;
                 let news = follow_news(
                     services.clone(),
@@ -142,7 +148,7 @@ async fn follow_news(
     slot: Weak<Slot>,
 ) {
     for _ in 0..MOST_NEWS {
-        session.turned_stale().await;
+        session.wait_until_stale().await;
         match slot.upgrade() {
             Some(slot) if heed_news(&services, &context, &slug, &slot).await => {}
             _ => return,

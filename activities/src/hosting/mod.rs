@@ -40,7 +40,7 @@ impl Host {
     pub async fn admit(&self, run: RunId, seizes: bool) -> Result<Arc<HostedRun>> {
         let tenure = loop {
             match if seizes {
-                self.store.seize_run(run, self.id).await?
+                self.store.force_claim_run(run, self.id).await?
             } else {
                 self.store.claim_run(run, self.id).await?
             } {
@@ -53,7 +53,7 @@ impl Host {
         // Sessions from before the run was away would hold stale state.
         let guest = guests
             .get(&run)
-            .filter(|guest| guest.tenure == tenure)
+            .filter(|guest| guest.epoch == tenure)
             .cloned()
             .unwrap_or_else(|| Arc::new(HostedRun::new(tenure)));
         *guest.last_used.lock() = Instant::now();
@@ -104,12 +104,12 @@ impl Host {
 
     /// Lets go of runs that have ended, moved, or waited too long.
     async fn sweep(&self) {
-        let guests: Vec<_> = self.guests.lock().iter().map(|(run, guest)| (*run, guest.tenure)).collect();
+        let guests: Vec<_> = self.guests.lock().iter().map(|(run, guest)| (*run, guest.epoch)).collect();
         let mut waiting = Vec::new();
         for (run, tenure) in guests {
             let state = self.store.state_here(run, tenure).await;
             let mut guests = self.guests.lock();
-            let Some(guest) = guests.get(&run).filter(|guest| guest.tenure == tenure) else { continue };
+            let Some(guest) = guests.get(&run).filter(|guest| guest.epoch == tenure) else { continue };
             if Arc::strong_count(guest) > 1 || guest.has_commands() {
                 *guest.last_used.lock() = Instant::now();
             }

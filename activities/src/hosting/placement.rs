@@ -9,41 +9,43 @@ use abide_documents::{
 use abide_executor::Executor;
 use abide_proto::failure::{Code, Failure};
 use abide_rules::plan::RunSpec;
-use abide_sandbox::{Purpose, Reach, Remote, Scope};
-use abide_workspace::Handle;
+use abide_sandbox::{RemoteSandbox, SandboxLocation, SandboxPurpose, SandboxScope};
+use abide_workspace::WorkspaceHandle;
 
 use crate::{Interruption, Result, Services, context::RunContext, hosting::hosted_run::HostedRun, unless_stopped};
 
 impl Services {
     pub(crate) async fn admit(&self, context: &RunContext) -> Result<Arc<HostedRun>> {
-        let pin = &context.pin;
+        let pin = &context.run_spec;
         self.admit_for(
             context,
-            pin.setting.entries.is_some() || pin.servers.values().any(|server| server.spec.stdio.is_some()),
+            pin.inputs.entries.is_some() || pin.servers.values().any(|server| server.spec.stdio.is_some()),
         )
         .await
     }
 
     /// A run in a local folder is left to a worker on that folder's machine, and one with programs to the worker that its sandbox has dialled.
     pub(crate) async fn admit_for(&self, context: &RunContext, has_programs: bool) -> Result<Arc<HostedRun>> {
-        let setting = &context.pin.setting;
-        if self.has_folders() && setting.folders().next().is_some() && setting.machine != self.settings.grounds.machine
+        let setting = &context.run_spec.inputs;
+        if self.has_folders()
+            && setting.folders().next().is_some()
+            && setting.machine != self.settings.workspace_root.machine
         {
             return Err(Interruption::Retry { label: "FOLDER_ON_ANOTHER_MACHINE", after: Duration::from_millis(200) });
         }
-        let Some(Remote { docks, scope }) = self.sandbox(context).filter(|_| has_programs) else {
+        let Some(RemoteSandbox { sandboxes: docks, scope }) = self.sandbox(context).filter(|_| has_programs) else {
             return self.host.admit(context.run, false).await;
         };
-        match unless_stopped(&self.store, context.run, async { Ok(docks.reach(&scope).await?) }).await? {
-            Reach::Here(()) => self.host.admit(context.run, true).await,
-            Reach::Elsewhere(host) => Err(Interruption::Elsewhere(host)),
+        match unless_stopped(&self.store, context.run, async { Ok(docks.ensure_connected(&scope).await?) }).await? {
+            SandboxLocation::Here(()) => self.host.admit(context.run, true).await,
+            SandboxLocation::Elsewhere(host) => Err(Interruption::Elsewhere(host)),
         }
     }
 
     /// A sub-agent's is that of the run at the head of its family, which has the same host.
-    pub(crate) async fn workspace(&self, context: &RunContext, begins: bool) -> Result<Handle> {
+    pub(crate) async fn workspace(&self, context: &RunContext, begins: bool) -> Result<WorkspaceHandle> {
         let head = self.contexts.get(context.family).await?;
-        check_workspace_posture(self, &head.pin)?;
+        check_workspace_posture(self, &head.run_spec)?;
         let workspace =
             self.admit_for(&head, true).await?.workspace(self, &head, begins && context.family == context.run).await?;
         workspace.0.prepare().await?;
@@ -55,17 +57,17 @@ impl Services {
         self.sandbox(context).map_or(self.executor.clone(), |remote| Arc::new(remote))
     }
 
-    pub(crate) fn sandbox(&self, context: &RunContext) -> Option<Remote> {
-        let (docks, session) = (self.docks.clone()?, context.family_session);
-        let scope = match context.pin.workflow {
-            Some(_) => Scope::new(Purpose::Workflow, context.run, session),
-            None => Scope::new(Purpose::Session, session, session),
+    pub(crate) fn sandbox(&self, context: &RunContext) -> Option<RemoteSandbox> {
+        let (docks, session) = (self.sandboxes.clone()?, context.family_session);
+        let scope = match context.run_spec.workflow {
+            Some(_) => SandboxScope::new(SandboxPurpose::Workflow, context.run, session),
+            None => SandboxScope::new(SandboxPurpose::Session, session, session),
         };
-        Some(Remote { docks, scope })
+        Some(RemoteSandbox { sandboxes: docks, scope })
     }
 
     pub(crate) fn runs_programs(&self) -> bool {
-        self.settings.allow_stdio || self.docks.is_some()
+        self.settings.allow_stdio || self.sandboxes.is_some()
     }
 
     /// Whether a run may work in a folder of this machine.
@@ -83,7 +85,7 @@ fn check_workspace_posture(services: &Services, pin: &RunSpec) -> Result<(), Fai
     let names_paths = !pin.workspace().readable_paths.is_empty() || !pin.workspace().writable_paths.is_empty();
     let why = if !services.has_folders() && names_paths {
         "a worker in cloud mode, or with sandboxes in containers, has no `writable_paths` and no `readable_paths`; remove them"
-    } else if !services.has_folders() && !pin.setting.entries().iter().all(is_remote) {
+    } else if !services.has_folders() && !pin.inputs.entries().iter().all(is_remote) {
         "a worker in cloud mode, or with sandboxes in containers, works only in repositories that it clones over HTTP; give one of those, or attach the files"
     } else if !services.runs_programs() && pin.builtins().contains(&Builtin::Execute) {
         "a worker in cloud mode runs no command; leave `execute` out of `builtin_tools`, or set `sandbox.driver` or `allow_stdio = true` in the worker's config.toml"

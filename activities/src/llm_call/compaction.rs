@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use abide_llm::{BYTES_A_TOKEN, CachedMessage, Error, Reply, Request, estimated_tokens};
+use abide_llm::{BYTES_PER_TOKEN, CachedMessage, Error, Reply, Request, estimated_tokens};
 use abide_proto::{
     failure::{Code, Failure},
     message::{Message, Part, Role, clip, text_of},
@@ -38,7 +38,7 @@ where
         let Some(cut) = boundary(&transcript.messages, room) else { return Ok(None) };
         let part = clip(
             transcript.messages[..cut].iter().map(|message| render(message)).collect(),
-            ((room + room / 4) * BYTES_A_TOKEN) as usize + 200,
+            ((room + room / 4) * BYTES_PER_TOKEN) as usize + 200,
         );
         let earlier = if transcript.summary.is_empty() {
             String::new()

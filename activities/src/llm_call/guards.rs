@@ -1,10 +1,10 @@
 //! The guards around a model call: what the model is warned of, and what stops the run.
 
-use abide_contract::{ModelStep, Rounds};
+use abide_contract::{ModelStep, RemainingRounds};
 use abide_proto::{
     failure::{Code, Failure},
     guard,
-    guard::{Budget, Level, STOP_AT_CYCLES, WARN_AT_CYCLES},
+    guard::{Budget, GuardLevel, STOP_AT_CYCLES, WARN_AT_CYCLES},
     run::Usage,
     wording::dollars,
 };
@@ -30,25 +30,27 @@ pub(crate) fn before(step: ModelStep, outlook: &StepInputs) -> Result<Notices, F
         return Err(spent);
     }
     let mut lines = Vec::from_iter(match step.rounds {
-        Rounds::Enough => None,
-        Rounds::Few { left } => {
+        RemainingRounds::Enough => None,
+        RemainingRounds::Few { left } => {
             Some(format!("Rounds of tool calls left in this run: {left}. Plan to finish within them."))
         }
-        Rounds::Spent => Some("This run has no rounds of tool calls left. Answer now, with what you have.".into()),
+        RemainingRounds::Spent => {
+            Some("This run has no rounds of tool calls left. Answer now, with what you have.".into())
+        }
     });
-    match guard::looping(&outlook.rounds) {
-        Level::Fine => {}
-        Level::Warn => lines.push(format!(
+    match guard::detect_loop(&outlook.rounds) {
+        GuardLevel::Fine => {}
+        GuardLevel::Warn => lines.push(format!(
             "You have made the same calls with the same results {WARN_AT_CYCLES} times. Do something else, or answer: at {STOP_AT_CYCLES} the run is stopped."
         )),
-        Level::Stop => {
+        GuardLevel::Stop => {
             return Err(Code::LoopDetected.because(format!(
                 "the model made the same calls with the same results {STOP_AT_CYCLES} times; continue the session with a message that tells it what to do"
             )));
         }
     }
-    let warns_of_budget =
-        !outlook.budget_warned && outlook.budgets.iter().any(|(budget, usage)| budget.level(*usage) == Level::Warn);
+    let warns_of_budget = !outlook.budget_warned
+        && outlook.budgets.iter().any(|(budget, usage)| budget.level(*usage) == GuardLevel::Warn);
     lines.extend(warns_of_budget.then(|| "This run has used 80% of its budget. Finish soon.".into()));
     lines.extend(outlook.commands.iter().map(|command| {
         let hint = if command.output.is_some() { "; command_read has its output" } else { "" };
@@ -60,7 +62,7 @@ pub(crate) fn before(step: ModelStep, outlook: &StepInputs) -> Result<Notices, F
 /// One budget covers a run and all of its descendants. `more` has not been charged yet.
 pub(crate) fn spent_budget(budgets: &[(Budget, Usage)], more: Usage) -> Option<Failure> {
     let mut totals = budgets.iter().map(|(budget, usage)| (budget, *usage + more));
-    let (_, usage) = totals.find(|(budget, usage)| budget.level(*usage) == Level::Stop)?;
+    let (_, usage) = totals.find(|(budget, usage)| budget.level(*usage) == GuardLevel::Stop)?;
     let cost = usage.cost_micros.map(|micros| format!(" and {}", dollars(Some(micros)))).unwrap_or_default();
     Some(Code::BudgetExceeded.because(format!(
         "the run has used its budget, with {} tokens{cost}; continue the session with another message, or raise \

@@ -8,9 +8,9 @@ pub(crate) mod reply;
 pub(crate) mod streaming;
 pub(crate) mod transcript;
 
-use abide_contract::{ModelStep, Readiness, Turn};
-use abide_llm::{CachedMessage, Error, Model, Reply, Request, Tokens, Tool, estimated_tokens};
-use abide_peers::Received;
+use abide_contract::{ModelStep, Readiness, ReplySummary};
+use abide_llm::{CachedMessage, Error, Model, Reply, Request, TokenCounts, Tool, estimated_tokens};
+use abide_peers::ReceivedMessage;
 use abide_proto::{
     failure::{Code, Failure},
     id::StepId,
@@ -39,7 +39,7 @@ const MAX_COMPACTIONS: u32 = 12;
 const TOO_LONG: &str = "the request is too long, and no summary can shorten it further; send less, offer fewer tools, or \
                         use a model with a larger window";
 
-pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) -> Result<Readiness<Turn>> {
+pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) -> Result<Readiness<ReplySummary>> {
     let (store, run) = (&services.store, step.id.run);
     let (mut compactions, mut overflow) = (0..MAX_COMPACTIONS, None);
     loop {
@@ -53,14 +53,14 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         let seat = HarnessGuard::take(services, &context).await?;
         let (plan, mut outlook, transcript) = (
             context.plan().await?,
-            store.outlook(step.id, context.pin.corrections.unwrap_or(reply::CORRECTIONS)).await?,
+            store.step_inputs(step.id, context.run_spec.corrections.unwrap_or(reply::CORRECTIONS)).await?,
             context.transcript().await?,
         );
         // An attempt that was given up may have stored the reply during those reads, which then ran ahead of this step.
         if let Some(turn) = store.turn(step.id).await? {
             return Ok(Readiness::Ready(turn));
         }
-        let model = services.settings.registry.planned(&plan.model)?;
+        let model = services.settings.registry.model_or_harness(&plan.model)?;
         let asker = Asker { services, context: &context, plan: &plan, model: &model, step: step.id };
         let notices = guards::before(step, &outlook)?;
         outlook.mail = outlook.mail.into_iter().map(|message| message.masked(&context.mask)).collect();
@@ -71,7 +71,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         }
         let steers = outlook.steers.iter().map(|(_, steer)| CachedMessage::from(steer.clone()));
         let told: Vec<_> = steers
-            .chain(outlook.mail.iter().map(Received::worded).chain(notices.text()).map(CachedMessage::user))
+            .chain(outlook.mail.iter().map(ReceivedMessage::worded).chain(notices.text()).map(CachedMessage::user))
             .collect();
         let request = asker.request(&transcript, &outlook, &told);
 
@@ -162,7 +162,7 @@ impl<'a> Asker<'a> {
             system: &self.plan.system,
             tools: planned.chain(own).map(tool).collect(),
             messages: transcript.iter().chain(told).collect(),
-            reply_schema: self.context.pin.agent.spec.execution_config.structured_output_schema.as_ref(),
+            reply_schema: self.context.run_spec.agent.spec.execution_config.structured_output_schema.as_ref(),
             run: Some(self.step.run),
             cache_key: Some(self.context.session.to_string()),
             ..Request::default()
@@ -172,7 +172,7 @@ impl<'a> Asker<'a> {
     /// What comes back is masked. What a failure has cost is charged to the run here.
     async fn ask(&self, request: &Request<'_>, watched: bool) -> Result<Reply, Error> {
         let Self { services, context, model, step, .. } = self;
-        let mut spent = Tokens::default();
+        let mut spent = TokenCounts::default();
         let streamer = Streamer::new(&services.store, *step, &context.mask);
         let on_text = |text: &str| streamer.push(if watched { text } else { "" });
         let reply =
@@ -184,7 +184,7 @@ impl<'a> Asker<'a> {
             }
             Err(error) => error,
         };
-        if spent != Tokens::default()
+        if spent != TokenCounts::default()
             && let Err(error) = services.store.charge(step.run, model.usage(spent)).await
         {
             tracing::warn!(%error, "cannot charge a run for a failed model call");

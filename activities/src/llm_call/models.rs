@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_documents::script::Script;
-use abide_llm::{Error, Model, Reply, Request, Stop, Tokens};
+use abide_llm::{Error, Model, Reply, Request, StopReason, TokenCounts};
 use abide_proto::{
     backoff::ExponentialBackoff,
     event::EventKind,
@@ -54,10 +54,10 @@ pub(crate) async fn choose(
         model.endpoint(caller, worker)?;
         return Ok((model, None));
     };
-    let path = context.pin.agent.origin.join(file);
+    let path = context.run_spec.agent.origin.join(file);
     let unreadable =
         |why: String| Code::ScriptError.because(format!("cannot read the script {}: {why}", path.display()));
-    let is_packaged = context.pin.agent.package.is_some() && abide_plugin::resolve("", file).is_some();
+    let is_packaged = context.run_spec.agent.package.is_some() && abide_plugin::resolve("", file).is_some();
     if !services.settings.allow_stdio && !is_packaged {
         return Err(Code::ScriptError
             .because("a worker in cloud mode reads no script from its disk; use a provider's model")
@@ -95,11 +95,11 @@ pub(crate) async fn complete(
     context: &RunContext,
     (model, script): (&Model, Option<&Script>),
     request: &Request<'_>,
-    spent: &mut Tokens,
+    spent: &mut TokenCounts,
     on_text: impl FnMut(&str) + Send,
 ) -> Result<Reply, Error> {
     let reply = match script {
-        Some(script) => abide_llm::play(script, request)?,
+        Some(script) => abide_llm::scripted_reply(script, request)?,
         None => {
             let variables = &context.variables;
             let endpoint =
@@ -107,7 +107,7 @@ pub(crate) async fn complete(
             services.models.complete(model, &endpoint, request, spent, on_text).await?
         }
     };
-    if reply.stop == Stop::Refused {
+    if reply.stop == StopReason::Refused {
         let why = format!("the provider refused to answer; reword the request. {}", text_of(&reply.parts));
         return Err(Code::LlmRefused.because(why.trim_end()).into());
     }

@@ -3,7 +3,7 @@
 use abide_documents::run_inputs::EntrySource;
 use abide_proto::message::clip;
 use abide_rules::plan::RunSpec;
-use abide_workspace::Handle;
+use abide_workspace::WorkspaceHandle;
 
 use crate::{builtin::skills, context::RunContext};
 
@@ -12,12 +12,12 @@ const MOST_GUIDANCE_CHARS: usize = 32_000;
 /// `left_out` are the servers that the run has to do without.
 pub(crate) async fn system(
     context: &RunContext,
-    workspace: Option<&Handle>,
+    workspace: Option<&WorkspaceHandle>,
     message: &str,
     left_out: &[String],
     of_attached_tools: &[String],
 ) -> String {
-    let (pin, setting) = (&context.pin, &context.pin.setting);
+    let (pin, setting) = (&context.run_spec, &context.run_spec.inputs);
     let plan_mode = (setting.reads_only && pin.depth == 0)
         .then(|| "This run is in plan mode: change nothing. Find out what you need, and answer with a plan.".into());
     let workspace = match workspace {
@@ -47,9 +47,9 @@ pub(crate) async fn system(
         .text(&sections.into_iter().flatten().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n"))
 }
 
-async fn describe(pin: &RunSpec, workspace: &Handle) -> String {
+async fn describe(pin: &RunSpec, workspace: &WorkspaceHandle) -> String {
     let mut lines = vec!["You have a folder to work in. Give paths from its top.".to_owned()];
-    for entry in pin.setting.entries() {
+    for entry in pin.inputs.entries() {
         let place = if entry.name.is_empty() { "It".into() } else { format!("`{}/`", entry.name) };
         lines.push(match &entry.origin {
             EntrySource::Folder(folder) => format!(
@@ -81,7 +81,7 @@ async fn describe(pin: &RunSpec, workspace: &Handle) -> String {
         );
     }
     let folders =
-        pin.setting.entries().iter().filter(|entry| !entry.name.is_empty()).map(|entry| format!("{}/", entry.name));
+        pin.inputs.entries().iter().filter(|entry| !entry.name.is_empty()).map(|entry| format!("{}/", entry.name));
     for folder in [String::new()].into_iter().chain(folders) {
         for path in ["AGENTS.md", "CLAUDE.md"].map(|name| format!("{folder}{name}")) {
             if let Ok(Some(text)) = workspace.text_of(path.clone()).await {

@@ -1,13 +1,13 @@
 //! Gives each call in a reply its fate: refused, gated or free.
 
-use abide_contract::{ModelStep, Rounds};
+use abide_contract::{ModelStep, RemainingRounds};
 use abide_dispatch::{Evaluator, assess, check_arguments};
-use abide_llm::{Model, Reply, Stop};
+use abide_llm::{Model, Reply, StopReason};
 use abide_proto::{
     failure::Code,
     message::{Part, calls_of, text_of},
     names::did_you_mean,
-    run::Source,
+    run::PolicySource,
     tool::ToolResult,
 };
 use abide_rules::approval::gate::GateDecision;
@@ -34,17 +34,17 @@ pub(crate) async fn judge(
     notices: Notices,
 ) -> Result<NewStep> {
     let (plan, usage) = (context.plan().await?, model.usage(reply.tokens));
-    let schema = context.pin.agent.spec.execution_config.structured_output_schema.as_ref();
+    let schema = context.run_spec.agent.spec.execution_config.structured_output_schema.as_ref();
     let is_answer = calls_of(&reply.parts).next().is_none();
     let misfit = match schema {
         Some(schema) if is_answer => misfit(&*context.evaluator, schema, &mut reply.parts).await,
         _ => None,
     };
     let stop = match &misfit {
-        Some(why) if outlook.misfits >= context.pin.corrections.unwrap_or(CORRECTIONS) => {
+        Some(why) if outlook.schema_violations >= context.run_spec.corrections.unwrap_or(CORRECTIONS) => {
             Some(Code::LlmSchemaValidation.because(format!(
                 "the answer did not fit `structured_output_schema`, after {} corrections: {why}",
-                outlook.misfits
+                outlook.schema_violations
             )))
         }
         None if is_answer => None,
@@ -56,9 +56,9 @@ pub(crate) async fn judge(
         let definition = tool.map(|tool| &tool.definition).or(own_tools::named(&call.name));
         let checked = match definition {
             _ if stop.is_some() => Err("the run has used its budget.".to_owned()),
-            _ if step.rounds == Rounds::Spent => Err("the run has no rounds of tool calls left.".to_owned()),
+            _ if step.rounds == RemainingRounds::Spent => Err("the run has no rounds of tool calls left.".to_owned()),
             // Arguments that were cut off can still be valid JSON, and a reply's calls may depend on one another.
-            _ if reply.stop == Stop::CutOff => {
+            _ if reply.stop == StopReason::CutOff => {
                 Err("your reply was cut off at the token limit. Make it shorter.".to_owned())
             }
             // The call would go out with the label in place of the value.
@@ -73,9 +73,9 @@ pub(crate) async fn judge(
         };
         let (fate, arguments) = match checked {
             Ok(arguments) if let Some(tool) = tool => {
-                (assess(store, &context.subject(tool).await?, &arguments).await?, arguments)
+                (assess(store, &context.call_context(tool).await?, &arguments).await?, arguments)
             }
-            Ok(arguments) => (GateDecision::Free(Source::Builtin), arguments),
+            Ok(arguments) => (GateDecision::Free(PolicySource::Builtin), arguments),
             Err(why) => {
                 let as_written = call.parsed_arguments().map_or_else(|_| call.arguments.clone().into(), Into::into);
                 (GateDecision::Refused(ToolResult::not_run(why)), as_written)
@@ -87,7 +87,7 @@ pub(crate) async fn judge(
             tool: tool.map_or(&call.name, |tool| &tool.definition.name).clone(),
             arguments,
             repeatable: tool.map_or(definition.is_some(), |tool| tool.is_repeatable()),
-            fate,
+            gate_decision: fate,
         });
     }
     let correction = |why| {
@@ -105,11 +105,11 @@ pub(crate) async fn judge(
         announces: outlook.commands.iter().map(|command| command.id.clone()).collect(),
         steered_to: outlook.steers.last().map_or(0, |(number, _)| *number),
         mail: outlook.mail.clone(),
-        misfit: misfit.map(correction),
+        schema_violation: misfit.map(correction),
         stop,
         usage,
-        faulty: !calls.is_empty() && calls.iter().all(|call| matches!(call.fate, GateDecision::Refused(_))),
-        warning: (calls.is_empty() && reply.stop == Stop::CutOff)
+        faulty: !calls.is_empty() && calls.iter().all(|call| matches!(call.gate_decision, GateDecision::Refused(_))),
+        warning: (calls.is_empty() && reply.stop == StopReason::CutOff)
             .then(|| "the answer was cut off at the model's token limit".into()),
         parts: reply.parts,
         calls,

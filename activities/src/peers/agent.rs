@@ -2,7 +2,9 @@
 
 use abide_contract::CallProgress;
 use abide_dispatch::{Call, admit};
-use abide_peers::{Ask, Awaited, Exchange, LONGEST_AGENT_WAIT, Party, PeerError, PeerErrorCode, PeerTool};
+use abide_peers::{
+    Awaited, LONGEST_AGENT_WAIT, PeerError, PeerErrorCode, PeerIdentity, PeerRequest, PeerTool, PeerTransport,
+};
 use abide_proto::{run::CallOutcome, tool::ToolResult};
 use abide_rules::plan::{PlannedTool, RunSpec};
 use abide_store::{Error, PeerActor};
@@ -13,14 +15,14 @@ use strum::VariantArray;
 use crate::{
     Interruption, Result, Services,
     context::RunContext,
-    peers::request_handler::{PeerRequestHandler, Reach},
+    peers::request_handler::{PeerAccess, PeerRequestHandler},
 };
 
 /// Of one run, at a time.
 const MAX_SESSIONS: i64 = 16;
 
 pub(crate) fn plan(pin: &RunSpec) -> Vec<PlannedTool> {
-    let is_offered = |tool: &&PeerTool| pin.is_peer() && (tool.only_reads() || !pin.setting.reads_only);
+    let is_offered = |tool: &&PeerTool| pin.is_peer() && (tool.only_reads() || !pin.inputs.reads_only);
     let rules = &pin.agent.spec.tool_approval_overrides;
     let planned = |tool: &PeerTool| PlannedTool {
         overrides: rules.iter().filter(|rule| rule.tool_name == tool.to_string()).cloned().collect(),
@@ -37,23 +39,31 @@ pub(crate) async fn call(
     planned: &PlannedTool,
 ) -> Result<CallProgress> {
     let store = &services.store;
-    if let Some(held) = admit(store, &context.subject(planned).await?, call).await? {
+    if let Some(held) = admit(store, &context.call_context(planned).await?, call).await? {
         return Ok(held);
     }
     // Before the answer is read, which would otherwise be from before the wait's end.
-    let has_waited = store.vigil_has_ended(call.id).await?;
+    let has_waited = store.peer_wait_has_ended(call.id).await?;
     let (address, patience) = (context.session.to_string(), tool.wait(&call.arguments, LONGEST_AGENT_WAIT));
-    let by = format!("the agent {} in session {}", context.pin.agent.slug, &address[..8]);
+    let by = format!("the agent {} in session {}", context.run_spec.agent.slug, &address[..8]);
     let doer = PeerActor { org: &context.org, peer: &address, by: &by, call: Some(call.id) };
-    let line =
-        Line { desk: PeerRequestHandler { services, doer, reach: Reach::Agent(context) }, awaited: Mutex::default() };
-    let me = Party { org: context.org.clone(), address: address.clone(), signer: Some(store.signer(context.session)) };
+    let line = Line {
+        desk: PeerRequestHandler { services, actor: doer, reach: PeerAccess::Agent(context) },
+        awaited: Mutex::default(),
+    };
+    let me = PeerIdentity {
+        org: context.org.clone(),
+        address: address.clone(),
+        signer: Some(store.signer(context.session)),
+    };
     let answer = match tool {
         PeerTool::SessionCreate => create(services, context, call).await,
         _ => abide_peers::call(&line, &me, (tool, &call.arguments), call.id.operation().to_string()).await,
     };
     let result = match (answer, line.awaited.into_inner().filter(|_| !has_waited && !patience.is_zero())) {
-        (Ok(_), Some(awaited)) => return Ok(CallProgress::Gated(store.keep_vigil(call.id, &awaited, patience).await?)),
+        (Ok(_), Some(awaited)) => {
+            return Ok(CallProgress::Gated(store.begin_peer_wait(call.id, &awaited, patience).await?));
+        }
         (Ok(answer), None) => ToolResult::text(CallOutcome::Ok, context.mask.json(&answer).to_string()),
         (Err(Setback::Rebuff(rebuff)), _) => ToolResult::text(CallOutcome::Error, rebuff.shown().to_string()),
         (Err(Setback::Interruption(interruption)), _) => return Err(interruption),
@@ -77,7 +87,7 @@ impl From<PeerError> for Setback {
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
         match error {
-            Error::Rebuffed(rebuff) => rebuff.into(),
+            Error::Peer(rebuff) => rebuff.into(),
             Error::NotFound(why) => PeerErrorCode::NotFound.because(why).into(),
             Error::Refused(why) => PeerErrorCode::Refused.because(why).into(),
             other => Self::Interruption(other.into()),
@@ -91,10 +101,10 @@ struct Line<'a> {
     awaited: Mutex<Option<Awaited>>,
 }
 
-impl Exchange for Line<'_> {
+impl PeerTransport for Line<'_> {
     type Error = Setback;
 
-    async fn ask(&self, ask: Ask) -> Result<Result<Value, PeerError>, Setback> {
+    async fn ask(&self, ask: PeerRequest) -> Result<Result<Value, PeerError>, Setback> {
         match self.desk.answer(ask).await.map_err(Setback::from) {
             Ok((answer, awaited)) => {
                 *self.awaited.lock() = awaited;

@@ -6,7 +6,7 @@ mod request_handler;
 
 use std::time::Duration;
 
-use abide_peers::Ask;
+use abide_peers::PeerRequest;
 use abide_store::PeerActor;
 pub(crate) use agent::{call, plan};
 use serde_json::Value;
@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Activities,
-    peers::request_handler::{PeerRequestHandler, Reach},
+    peers::request_handler::{PeerAccess, PeerRequestHandler},
 };
 
 /// How often a client's wait looks at the store.
@@ -29,11 +29,14 @@ pub struct Client {
 }
 
 impl Activities {
-    pub async fn answer_client(&self, client: Client, ask: Ask, wait: Duration) -> abide_store::Result<Value> {
+    pub async fn answer_client(&self, client: Client, ask: PeerRequest, wait: Duration) -> abide_store::Result<Value> {
         let Client { org, address, person, steers_any } = &client;
         let doer = PeerActor { org, peer: address, by: address, call: None };
-        let desk =
-            PeerRequestHandler { services: &self.0, doer, reach: Reach::Client { person, steers_any: *steers_any } };
+        let desk = PeerRequestHandler {
+            services: &self.0,
+            actor: doer,
+            reach: PeerAccess::Client { person, steers_any: *steers_any },
+        };
         // A message that was there before is no news, or a client that leaves one unread could never wait.
         let (deadline, unread) = (Instant::now() + wait, self.0.store.unread_count(org, address).await?);
         loop {

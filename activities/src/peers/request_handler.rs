@@ -1,6 +1,6 @@
 //! Answers one request of a peer, as far as that peer may reach.
 
-use abide_peers::{Ask, Awaited, MAX_MESSAGE_BYTES, PeerErrorCode, check_text, session_of};
+use abide_peers::{Awaited, MAX_MESSAGE_BYTES, PeerErrorCode, PeerRequest, check_text, session_of};
 use abide_proto::run::Run;
 use abide_store::{Error, PeerAction, PeerActor, Result, SessionInfo};
 use serde_json::{Value, json};
@@ -10,13 +10,13 @@ use crate::{Services, context::RunContext};
 
 pub(super) struct PeerRequestHandler<'a> {
     pub services: &'a Services,
-    pub doer: PeerActor<'a>,
-    pub reach: Reach<'a>,
+    pub actor: PeerActor<'a>,
+    pub reach: PeerAccess<'a>,
 }
 
 /// Who the peer is, which decides the sessions that it may read and control.
 #[derive(Clone, Copy)]
-pub(super) enum Reach<'a> {
+pub(super) enum PeerAccess<'a> {
     /// Its token's permissions have been checked.
     Client { person: &'a str, steers_any: bool },
     /// It reads and controls only the sessions that act for its own caller.
@@ -25,14 +25,14 @@ pub(super) enum Reach<'a> {
 
 impl PeerRequestHandler<'_> {
     /// Returns the answer. If more is to come, it also returns what the peer could wait for.
-    pub async fn answer(&self, ask: Ask) -> Result<(Value, Option<Awaited>)> {
+    pub async fn answer(&self, ask: PeerRequest) -> Result<(Value, Option<Awaited>)> {
         let store = &self.services.store;
-        let PeerActor { org, peer: me, .. } = self.doer;
+        let PeerActor { org, peer: me, .. } = self.actor;
         let complete = |answer| Ok((answer, None));
         let action = match ask {
-            Ask::Address { name } => return complete(store.address(org, me, &name).await?.into()),
-            Ask::News => return complete(json!(store.news(org, me).await?)),
-            Ask::PeersList => {
+            PeerRequest::Address { name } => return complete(store.address(org, me, &name).await?.into()),
+            PeerRequest::News => return complete(json!(store.news(org, me).await?)),
+            PeerRequest::PeersList => {
                 let news = store.news(org, me).await?;
                 let peers = news.peers.values().map(|peer| {
                     let mut shown = json!(peer);
@@ -41,12 +41,14 @@ impl PeerRequestHandler<'_> {
                 });
                 return complete(json!({"you": me, "peers": peers.collect::<Value>()}));
             }
-            Ask::InboxRead { again } => return self.read_inbox(again).await,
-            Ask::Journal { negotiation } => return complete(json!(store.journal(org, me, &negotiation).await?)),
-            Ask::NegotiationRead { negotiation: None, .. } => {
+            PeerRequest::InboxRead { again } => return self.read_inbox(again).await,
+            PeerRequest::Journal { negotiation } => {
+                return complete(json!(store.journal(org, me, &negotiation).await?));
+            }
+            PeerRequest::NegotiationRead { negotiation: None, .. } => {
                 return complete(json!({"negotiations": store.negotiations(org, me).await?}));
             }
-            Ask::NegotiationRead { negotiation: Some(id), after } => {
+            PeerRequest::NegotiationRead { negotiation: Some(id), after } => {
                 let negotiation = store.journal(org, me, &id).await?.verify()?;
                 let after = after as u32;
                 let is_quiet = negotiation.settled.is_none() && negotiation.length() <= after;
@@ -55,15 +57,15 @@ impl PeerRequestHandler<'_> {
                     is_quiet.then_some(Awaited::Entry { negotiation: negotiation.id, after }),
                 ));
             }
-            Ask::SessionWait { session, until_ended } => {
+            PeerRequest::SessionWait { session, until_ended } => {
                 let session = self.session(&session).await?;
                 let run = store.run(session.run).await?;
                 return Ok((json!({"name": session.name, "run": run}), awaited(&run, until_ended)));
             }
-            Ask::SessionEvents { session, page } => {
+            PeerRequest::SessionEvents { session, page } => {
                 return complete(pages::of_session(store, self.session(&session).await?.id, page).await?);
             }
-            Ask::RunRead { run, until_ended, page } => {
+            PeerRequest::RunRead { run, until_ended, page } => {
                 // Its state is read first, so that the events which led to it are there.
                 let mut run = store.run(store.find_run(org, &run).await?).await?;
                 self.session(&run.session.to_string()).await?;
@@ -77,41 +79,43 @@ impl PeerRequestHandler<'_> {
                 answer["run"] = json!(run);
                 return Ok((answer, awaited));
             }
-            Ask::Send { message } => {
+            PeerRequest::Send { message } => {
                 self.check_recipient(&message.content.to).await?;
                 PeerAction::Send(message)
             }
-            Ask::Append { entry } => PeerAction::Append(entry),
-            Ask::BlockageRaise(blockage) => PeerAction::Block(Some(blockage)),
-            Ask::BlockageResolve => PeerAction::Block(None),
-            Ask::SessionSteer { session, message } => self.steering(self.session(&session).await?, message).await?,
-            Ask::SessionPause { session } => PeerAction::Pause(self.session(&session).await?.run),
-            Ask::SessionResume { session } => PeerAction::Resume(self.session(&session).await?.run),
-            Ask::SessionRename { session: Some(session), name } => {
+            PeerRequest::Append { entry } => PeerAction::Append(entry),
+            PeerRequest::BlockageRaise(blockage) => PeerAction::Block(Some(blockage)),
+            PeerRequest::BlockageResolve => PeerAction::Block(None),
+            PeerRequest::SessionSteer { session, message } => {
+                self.steering(self.session(&session).await?, message).await?
+            }
+            PeerRequest::SessionPause { session } => PeerAction::Pause(self.session(&session).await?.run),
+            PeerRequest::SessionResume { session } => PeerAction::Resume(self.session(&session).await?.run),
+            PeerRequest::SessionRename { session: Some(session), name } => {
                 let session = self.session(&session).await?;
                 self.require_control(&session, "renaming").await?;
                 PeerAction::Rename(session.id, name)
             }
-            Ask::SessionRename { session: None, name } => PeerAction::Rename(
+            PeerRequest::SessionRename { session: None, name } => PeerAction::Rename(
                 session_of(me).ok_or(PeerErrorCode::InvalidArguments.because("a client has to give `session`"))?,
                 name,
             ),
         };
-        complete(store.carry_out(&self.doer, action).await?)
+        complete(store.carry_out(&self.actor, action).await?)
     }
 
     async fn read_inbox(&self, again: bool) -> Result<(Value, Option<Awaited>)> {
         let store = &self.services.store;
         loop {
-            let mut mail = store.mail(self.doer.org, self.doer.peer, again).await?;
-            if let Reach::Agent(context) = self.reach {
+            let mut mail = store.mail(self.actor.org, self.actor.peer, again).await?;
+            if let PeerAccess::Agent(context) = self.reach {
                 mail = mail.into_iter().map(|message| message.masked(&context.mask)).collect();
             }
             if again || mail.is_empty() {
                 return Ok((abide_peers::inbox(mail), (!again).then_some(Awaited::Message)));
             }
-            match store.carry_out(&self.doer, PeerAction::Read(mail)).await {
-                Err(Error::Rebuffed(error)) if error.why == PeerErrorCode::Stale => {}
+            match store.carry_out(&self.actor, PeerAction::Read(mail)).await {
+                Err(Error::Peer(error)) if error.code == PeerErrorCode::Stale => {}
                 answer => return Ok((answer?, None)),
             }
         }
@@ -119,8 +123,8 @@ impl PeerRequestHandler<'_> {
 
     async fn session(&self, name: &str) -> Result<SessionInfo> {
         let store = &self.services.store;
-        let session = store.session_named(self.doer.org, self.doer.peer, name).await?;
-        if matches!(self.reach, Reach::Agent(_)) && !self.acts_for_same_caller(&session).await? {
+        let session = store.session_named(self.actor.org, self.actor.peer, name).await?;
+        if matches!(self.reach, PeerAccess::Agent(_)) && !self.acts_for_same_caller(&session).await? {
             return Err(Error::Refused("that session acts for somebody else; you can only send it a message".into()));
         }
         Ok(session)
@@ -129,8 +133,8 @@ impl PeerRequestHandler<'_> {
     async fn acts_for_same_caller(&self, session: &SessionInfo) -> Result<bool> {
         let caller = self.services.store.caller(session.id).await?;
         Ok(match self.reach {
-            Reach::Client { person, steers_any } => steers_any || caller.is_person(person),
-            Reach::Agent(own) => caller.identity() == own.caller.identity(),
+            PeerAccess::Client { person, steers_any } => steers_any || caller.is_person(person),
+            PeerAccess::Agent(own) => caller.identity() == own.caller.identity(),
         })
     }
 
@@ -142,14 +146,14 @@ impl PeerRequestHandler<'_> {
     /// No person stands between such a run's model and its writes.
     async fn approves_all(&self, session: &SessionInfo) -> Result<bool> {
         let store = &self.services.store;
-        Ok(!store.run(session.run).await?.state.is_final() && store.pin(session.run).await?.approve_all)
+        Ok(!store.run(session.run).await?.state.is_final() && store.run_spec(session.run).await?.approve_all)
     }
 
     async fn check_recipient(&self, to: &str) -> Result<()> {
         let store = &self.services.store;
         let Some(id) = session_of(to) else { return Ok(()) };
         // If there is no such peer, sending reports that.
-        if store.is_peer(self.doer.org, to).await? {
+        if store.is_peer(self.actor.org, to).await? {
             let session = store.session(id).await?;
             if self.approves_all(&session).await? && !self.acts_for_same_caller(&session).await? {
                 let why =
@@ -163,22 +167,24 @@ impl PeerRequestHandler<'_> {
     async fn steering(&self, session: SessionInfo, message: String) -> Result<PeerAction> {
         check_text("a message", &message, MAX_MESSAGE_BYTES)?;
         self.require_control(&session, "steering").await?;
-        let brief = match self.services.store.brief(session.run).await {
+        let brief = match self.services.store.run_context(session.run).await {
             Err(Error::Stopped) => return Err(Error::Refused("that session's last run has ended".into())),
             brief => brief?,
         };
         let message = match self.reach {
-            Reach::Client { .. } => message,
-            Reach::Agent(own) if brief.pin.approve_all && !own.pin.approve_all => {
+            PeerAccess::Client { .. } => message,
+            PeerAccess::Agent(own) if brief.run_spec.approve_all && !own.run_spec.approve_all => {
                 return Err(Error::Refused("that run asks for no approvals and yours does; send it a message".into()));
             }
-            Reach::Agent(_) => format!("[abide] This comes from {}, and not from the user:\n{message}", self.doer.by),
+            PeerAccess::Agent(_) => {
+                format!("[abide] This comes from {}, and not from the user:\n{message}", self.actor.by)
+            }
         };
         Ok(PeerAction::Steer(session.run, brief.variables.mask(&self.services.settings.providers).text(&message)))
     }
 }
 
 fn awaited(run: &Run, until_ended: bool) -> Option<Awaited> {
-    let is_over = if until_ended { run.state.is_final() } else { run.is_at_rest() };
+    let is_over = if until_ended { run.state.is_final() } else { run.is_ended_or_blocked() };
     (!is_over).then_some(Awaited::Run { run: run.id, until_ended })
 }

@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use abide_documents::plugin::{Bundle, Options, Report, State};
-use abide_plugin::{Causes, Package, refusal};
+use abide_documents::plugin::{Options, ParsedPlugin, Report, State};
+use abide_plugin::{Package, RefusalReasons, refusal_message};
 use abide_proto::id::PushId;
-use abide_store::{Origin, Push, Store};
+use abide_store::{Push, PushSource, Store};
 use tokio::task::spawn_blocking;
 
 use crate::Result;
@@ -19,9 +19,9 @@ pub(crate) async fn plan(store: &Store, id: PushId) -> Result<bool> {
     let Some(push) = store.push(id).await? else { return Ok(false) };
     let judged = match read(store, id, &push).await? {
         Ok((bundle, _)) => {
-            let objections: Causes =
-                bundle.members.iter().flat_map(|member| push.permissions.objections(member)).collect();
-            match store.survey(&push.org, &bundle).await? {
+            let objections: RefusalReasons =
+                bundle.members.iter().flat_map(|member| push.permissions.refusal_reasons(member)).collect();
+            match store.preview_plugin_install(&push.org, &bundle).await? {
                 Ok(report) if objections.is_empty() => Ok(report),
                 other => Err([objections, other.err().unwrap_or_default()].concat()),
             }
@@ -32,7 +32,7 @@ pub(crate) async fn plan(store: &Store, id: PushId) -> Result<bool> {
         Ok(report) if push.dry_run => Ok(Report { state: State::Planned, ..report }),
         Ok(report) if report.changed || report.state != State::Ready => return Ok(true),
         Ok(converged) => Ok(converged),
-        Err(causes) => Err(refusal(&causes)),
+        Err(causes) => Err(refusal_message(&causes)),
     };
     store.settle_push(id, &outcome).await?;
     Ok(false)
@@ -42,7 +42,7 @@ pub(crate) async fn stage(store: &Store, id: PushId) -> Result<()> {
     let Some(push) = store.push(id).await? else { return Ok(()) };
     let (bundle, package) = match read(store, id, &push).await? {
         Ok(read) => read,
-        Err(causes) => return Ok(store.settle_push(id, &Err(refusal(&causes))).await?),
+        Err(causes) => return Ok(store.settle_push(id, &Err(refusal_message(&causes))).await?),
     };
     if let Some(package) = package {
         keep(store, package).await?;
@@ -58,10 +58,14 @@ pub(crate) async fn install(store: &Store, id: PushId) -> Result<()> {
     Ok(store.install(id, &push).await?)
 }
 
-async fn read(store: &Store, id: PushId, push: &Push) -> Result<Result<(Bundle, Option<Package>), Causes>> {
+async fn read(
+    store: &Store,
+    id: PushId,
+    push: &Push,
+) -> Result<Result<(ParsedPlugin, Option<Package>), RefusalReasons>> {
     Ok(match &push.origin {
-        Origin::Version { plugin, number } => Ok((store.bundle(plugin, *number).await?, None)),
-        Origin::Upload(options) => {
+        PushSource::Version { plugin, number } => Ok((store.bundle(plugin, *number).await?, None)),
+        PushSource::Upload(options) => {
             let read = unpack(store.upload(id).await?, options.clone()).await;
             match &read {
                 Ok((bundle, _)) if !bundle.prefixed && store.is_prefixed(&push.org, &bundle.name).await? => {
@@ -73,7 +77,7 @@ async fn read(store: &Store, id: PushId, push: &Push) -> Result<Result<(Bundle, 
     })
 }
 
-async fn unpack(zip: Arc<[u8]>, options: Options) -> Result<(Bundle, Option<Package>), Causes> {
+async fn unpack(zip: Arc<[u8]>, options: Options) -> Result<(ParsedPlugin, Option<Package>), RefusalReasons> {
     let read =
         move || Package::open(zip).and_then(|package| Ok((abide_plugin::read(&package, &options)?, Some(package))));
     spawn_blocking(read).await.unwrap_or_else(|_| Err(vec!["reading it broke off; the worker's log has more".into()]))

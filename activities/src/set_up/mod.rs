@@ -4,7 +4,7 @@ pub(crate) mod tool_rules;
 
 use std::{sync::Arc, time::Duration};
 
-use abide_contract::{Limits, Readiness};
+use abide_contract::{Readiness, RunLimits};
 use abide_dispatch::{ConnectError, LoginWait};
 use abide_mcp::{Listing, Session};
 use abide_proto::{
@@ -29,7 +29,7 @@ use crate::{
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
 const SLOW_SERVER: Duration = Duration::from_secs(10);
 
-pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readiness<Limits>> {
+pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readiness<RunLimits>> {
     let store = &services.store;
     if store.plan_version(run).await?.is_none() {
         if let Some(pause) = store.paused(run).await? {
@@ -41,8 +41,8 @@ pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readines
             Err(login) => return Ok(Readiness::Waiting(login.into())),
         }
     }
-    let pin = store.pin(run).await?;
-    Ok(Readiness::Ready(Limits {
+    let pin = store.run_spec(run).await?;
+    Ok(Readiness::Ready(RunLimits {
         max_tool_rounds: pin.agent.spec.execution_config.tool_rounds(),
         edits: pin.edits() && pin.depth == 0,
     }))
@@ -55,25 +55,25 @@ async fn plan(
 ) -> Result<Result<(Plan, Vec<EventKind>), QuestionId>> {
     let mut log = Log { events: Vec::new(), phase_began: Instant::now() };
     let (slugs, mut left_out) = usable_servers(context, &mut log)?;
-    slugs.iter().try_for_each(|slug| servers::check_posture(services, &context.pin.servers[slug]))?;
-    if context.pin.workflow.is_some() {
-        if context.pin.edits() {
+    slugs.iter().try_for_each(|slug| servers::check_posture(services, &context.run_spec.servers[slug]))?;
+    if context.run_spec.workflow.is_some() {
+        if context.run_spec.edits() {
             services.workspace(context, true).await?;
             services.executor_of(context).confinement_gap().await.into_iter().for_each(|gap| log.warn(gap));
         }
         return Ok(Ok((Plan::default(), log.events)));
     }
-    let (model, script) = match context.pin.harness() {
+    let (model, script) = match context.run_spec.harness() {
         Some(spec) => {
-            if let Some(model) = context.pin.model.as_ref().filter(|_| context.pin.depth == 0) {
+            if let Some(model) = context.run_spec.model.as_ref().filter(|_| context.run_spec.depth == 0) {
                 log.warn(format!("a harness chooses its own model, so `{model}` is not used"));
             }
-            let model = harness::check(services, context, spec)?;
+            let model = harness::check_available(services, context, spec)?;
             models::check_price(services, context, &model).await.map(|()| (model, None))?
         }
-        None => models::choose(services, context, context.pin.model.as_deref()).await?,
+        None => models::choose(services, context, context.run_spec.model.as_deref()).await?,
     };
-    if let Some((slug, _)) = context.pin.skills.iter().find(|(_, skill)| skill.is_none()) {
+    if let Some((slug, _)) = context.run_spec.skills.iter().find(|(_, skill)| skill.is_none()) {
         let fix = "apply its folder, or check the `version` that is asked for";
         return Err(Code::ReferenceNotFound
             .because(format!("the run uses the Skill `{slug}`, which was not found in its organisation; {fix}"))
@@ -81,10 +81,10 @@ async fn plan(
     }
     log.end_phase("variables");
 
-    let (builtins, mut workspace, mut gap) = (context.pin.builtins(), None, None);
-    if context.pin.setting.entries.is_some() {
+    let (builtins, mut workspace, mut gap) = (context.run_spec.builtins(), None, None);
+    if context.run_spec.inputs.entries.is_some() {
         workspace = Some(services.workspace(context, true).await?);
-        if context.pin.runs_commands() {
+        if context.run_spec.runs_commands() {
             gap = services.executor_of(context).confinement_gap().await;
             gap.iter().for_each(|gap| log.warn(gap.clone()));
         }
@@ -92,8 +92,10 @@ async fn plan(
     }
 
     let mut tools: Vec<_> =
-        builtins.into_iter().map(|tool| builtin::plan(tool, &context.pin, gap.as_deref())).collect();
-    tools.extend(peers::plan(&context.pin).into_iter().chain(harness::plan(&context.pin, gap.as_deref())));
+        builtins.into_iter().map(|tool| builtin::plan(tool, &context.run_spec, gap.as_deref())).collect();
+    tools.extend(
+        peers::plan(&context.run_spec).into_iter().chain(harness::permission_tools(&context.run_spec, gap.as_deref())),
+    );
     // Ahead of the servers' tools, which are left out first if the model takes too few.
     let attached = Box::pin(attached::discover(services, context)).await?;
     tools.extend(attached.tools);
@@ -101,7 +103,7 @@ async fn plan(
     if !slugs.is_empty() {
         let guest = services.admit(context).await?;
         let is_optional = |slug: &str| {
-            context.pin.agent.spec.mcp_server_usages.iter().any(|usage| usage.optional && usage.slug() == slug)
+            context.run_spec.agent.spec.mcp_server_usages.iter().any(|usage| usage.optional && usage.slug() == slug)
         };
         let attempt = async |slug| match connect(services, context, &guest, slug).await {
             Err(Interruption::Failed(failure)) if is_optional(slug) => Ok(Err(failure)),
@@ -112,7 +114,7 @@ async fn plan(
             let listing = match session {
                 Ok(Ok(session)) => {
                     let listing = session.listing();
-                    check_rules(&context.pin, slug, &listing, &mut log).map(|()| listing)
+                    check_rules(&context.run_spec, slug, &listing, &mut log).map(|()| listing)
                 }
                 Ok(Err(login)) => return Ok(Err(login)),
                 Err(failure) => Err(failure),
@@ -142,7 +144,7 @@ async fn plan(
         log.end_phase("servers");
     }
 
-    tool_rules::check_own_overrides(&context.pin, &tools)?;
+    tool_rules::check_own_overrides(&context.run_spec, &tools)?;
 
     let message = services.store.message_of(context.run).await?.0;
     let system = prompt::system(context, workspace.as_ref(), &message, &left_out, &attached.sections).await;
@@ -184,7 +186,7 @@ impl Log {
 
 /// The servers that have all they need, and the optional ones that do not.
 fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, Vec<String>), Failure> {
-    let RunContext { pin, variables, .. } = context;
+    let RunContext { run_spec: pin, variables, .. } = context;
     let own = abide_documents::declarations::missing(&pin.agent.spec.env, &variables.agent);
     let mut lacks =
         Vec::from_iter((!own.is_empty()).then(|| format!("the agent `{}` needs {}", pin.agent.slug, own.join(", "))));

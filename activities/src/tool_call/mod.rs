@@ -5,7 +5,7 @@ pub(crate) mod own_tools;
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::CallProgress;
-use abide_dispatch::{ConnectError, Target, dispatch};
+use abide_dispatch::{CallTarget, ConnectError, dispatch};
 use abide_mcp::Session;
 use abide_peers::PeerTool;
 use abide_proto::{
@@ -24,10 +24,10 @@ use crate::{
 const MAX_JUDGEMENTS: usize = 4;
 
 pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) -> Result<CallProgress> {
-    let (store, _turn) = (&services.store, services.call_turns.take(id).await);
+    let (store, _turn) = (&services.store, services.call_locks.take(id).await);
     for judgements in 0.. {
         // What an earlier attempt did is known from the store alone, on any worker.
-        let call = store.call_at_rest(id).await?;
+        let call = store.call_when_not_sending(id).await?;
         if call.settled {
             break;
         }
@@ -54,13 +54,13 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
             return Box::pin(peers::call(services, &context, &call, tool, planned)).await;
         }
         if let Some((planned, _)) = plan.tool(&call.tool).zip(HarnessPermission::named(&call.server, &call.tool)) {
-            return Box::pin(harness::grant(store, &context, &call, planned)).await;
+            return Box::pin(harness::grant_permission(store, &context, &call, planned)).await;
         }
         if call.server.is_empty() {
             store.settle(id, &own_tools::run(services, &context, &call).await?).await?;
             break;
         }
-        servers::check_posture(services, &context.pin.servers[&call.server])?;
+        servers::check_posture(services, &context.run_spec.servers[&call.server])?;
         let why = match plan.tool(&model_facing_name(&call.server, &call.tool)) {
             None => "the server no longer has this tool.",
             Some(_) if judgements >= MAX_JUDGEMENTS => "the server keeps changing this tool.",
@@ -70,8 +70,8 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
             Some(tool) => {
                 let guest = services.admit(&context).await?;
                 let target = McpTarget { services, guest: &guest, context: &context, server: &call.server };
-                let subject = context.subject(tool).await?;
-                let sending = Box::pin(dispatch(store, id, &subject, guest.tenure, &target));
+                let subject = context.call_context(tool).await?;
+                let sending = Box::pin(dispatch(store, id, &subject, guest.epoch, &target));
                 let Some(progress) = crate::file_review::as_agent_activity(services, &context, id, sending).await??
                 else {
                     continue;
@@ -93,7 +93,7 @@ pub(crate) struct McpTarget<'a> {
     pub server: &'a str,
 }
 
-impl Target for McpTarget<'_> {
+impl CallTarget for McpTarget<'_> {
     type Link = Session;
 
     async fn connect(&self, fresh: bool) -> Result<Session, ConnectError> {

@@ -59,7 +59,7 @@ pub(crate) async fn run(services: &Arc<Services>, context: &Arc<RunContext>, cal
         return Ok(ToolResult::text(CallOutcome::Error, "No result has this handle."));
     };
     // With room for the note, so that a page is not itself cut short.
-    let size = context.pin.agent.spec.execution_config.tool_result_chars().saturating_sub(100).clamp(1, PAGE);
+    let size = context.run_spec.agent.spec.execution_config.tool_result_chars().saturating_sub(100).clamp(1, PAGE);
     let text = text_of(&message.parts);
     Ok(ToolResult::text(
         CallOutcome::Ok,
@@ -105,7 +105,7 @@ async fn read_operation(services: &Arc<Services>, context: &Arc<RunContext>, id:
     {
         let guest = services.admit(context).await?;
         let target = McpTarget { services, guest: &guest, context, server: &call.server };
-        finding = match observe(store, &call, &lost, &context.subject(tool).await?, &target).await? {
+        finding = match observe(store, &call, &lost, &context.call_context(tool).await?, &target).await? {
             Observation::Confirmed => String::new(),
             Observation::Pending => "its observer says that it is still under way".into(),
             Observation::Conflict => "the server's record contradicts abide's, and a person has to decide".into(),

@@ -2,14 +2,14 @@
 //!
 //! Blanket approvals are stored in the table `leases`.
 
-use abide_documents::builtin::lease_scope;
+use abide_documents::builtin::blanket_approval_scope;
 use abide_proto::{
     event::EventKind,
     id::{ApprovalId, CallId, Digest, RunId},
-    run::{Approval, Decision, Source},
+    run::{Approval, Decision, PolicySource},
 };
 use abide_rules::approval::{
-    ApprovalRecord, Gating, PriorApprovals, Ruling, blanket_approval_covers, late::LateDecision,
+    ApprovalDecision, ApprovalRecord, ApprovalRequest, PriorApprovals, blanket_approval_covers, late::LateDecision,
 };
 use sqlx::types::Text;
 
@@ -32,7 +32,7 @@ sql::record! {
     }
 }
 
-pub(crate) async fn load_approval<'e>(db: impl Into<sql::Via<'e>>, id: &str) -> Result<ApprovalRecord> {
+pub(crate) async fn load_approval<'e>(db: impl Into<sql::QueryTarget<'e>>, id: &str) -> Result<ApprovalRecord> {
     let row: DecisionRow = sql::fields("FROM approvals WHERE id = $1").bind(id).fetch_one(db).await?;
     Ok(ApprovalRecord {
         id: row.id.0,
@@ -53,7 +53,7 @@ sql::record! {
         server: String,
         tool: String,
         arguments: Text<Digest>,
-        source: Text<Source>,
+        source: Text<PolicySource>,
         message: String,
         asked_at: i64,
     }
@@ -83,7 +83,7 @@ impl Store {
                              a.source, MIN(a.asked_at)
                       FROM clock LEFT JOIN approvals a ON a.run_id = $1 AND a.decision = 'approved' AND a.fingerprint = $3
                       GROUP BY a.source";
-        let rows: Vec<(Option<i64>, Option<Text<Source>>, Option<i64>)> =
+        let rows: Vec<(Option<i64>, Option<Text<PolicySource>>, Option<i64>)> =
             sql::query_as(select).bind(Text(run)).bind(scope).bind(Text(fingerprint)).fetch_all(&self.db.read).await?;
         let mut prior = PriorApprovals::default();
         for (granted_at, source, asked_at) in rows {
@@ -119,16 +119,16 @@ impl Store {
     }
 
     /// Opens an approval for a call, unless it has one for the same binding. None if the call has its result.
-    pub async fn ask(&self, call: CallId, gating: &Gating) -> Result<Option<ApprovalId>> {
+    pub async fn ask(&self, call: CallId, gating: &ApprovalRequest) -> Result<Option<ApprovalId>> {
         let (mut tx, run) = self.begin_on(call.run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let approval = tx.ask(&run, call, gating).await?;
         tx.commit().await?;
         Ok(approval)
     }
 
     /// The first decision is final. A later one succeeds only if it is the same in every part.
-    pub async fn decide(&self, approval: &Approval, ruling: Ruling<'_>) -> Result<()> {
+    pub async fn decide(&self, approval: &Approval, ruling: ApprovalDecision<'_>) -> Result<()> {
         let edited = match ruling.arguments {
             Some(arguments) => Some(self.pack(arguments).await?),
             None => None,
@@ -136,7 +136,7 @@ impl Store {
         let (mut tx, run) = self.begin_on(approval.run).await?;
         tx.expire_approvals(&run).await?;
         let id = approval.id.to_string();
-        let scope = lease_scope(&approval.server, &approval.tool);
+        let scope = blanket_approval_scope(&approval.server, &approval.tool);
         let stored = load_approval(tx.db(), &id).await?;
         let edited = match &edited {
             Some(packed) => Some(tx.put(packed).await?),
@@ -147,7 +147,7 @@ impl Store {
                 tx.replace_arguments(&run, &id, &arguments).await?;
             }
             tx.settle_approval(&run, &id, ruling.decision, ruling.by, ruling.comment).await?;
-            if ruling.lease {
+            if ruling.grants_blanket_approval {
                 tx.grant_blanket_approval(&run, scope, ruling.by).await?;
             }
             return tx.commit().await;
@@ -187,7 +187,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    pub async fn ask(&mut self, run: &LockedRun, call: CallId, gating: &Gating) -> Result<Option<ApprovalId>> {
+    pub async fn ask(&mut self, run: &LockedRun, call: CallId, gating: &ApprovalRequest) -> Result<Option<ApprovalId>> {
         let row = self.call(call).await?;
         if row.is_settled() {
             return Ok(None);
@@ -261,7 +261,7 @@ impl Tx<'_> {
             comment: comment.map(str::to_owned),
         };
         self.log(run, decided, call.edited.then_some(&call.arguments.0)).await?;
-        self.refresh_waiting(run).await?;
+        self.refresh_state(run).await?;
         Ok(true)
     }
 
@@ -276,7 +276,7 @@ impl Tx<'_> {
     }
 
     /// Withdraws the open approvals of a tool that has changed.
-    pub async fn lapse(&mut self, run: &LockedRun, server: &str, tool: &str) -> Result<()> {
+    pub async fn withdraw_approvals_of_tool(&mut self, run: &LockedRun, server: &str, tool: &str) -> Result<()> {
         let select = "SELECT a.id FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
                       WHERE a.run_id = $1 AND a.decision IS NULL AND c.server = $2 AND c.tool = $3";
         let open: Vec<String> =
@@ -302,7 +302,7 @@ impl Tx<'_> {
         let select = "SELECT a.run_id, a.id, c.server, c.tool, a.source FROM runs r JOIN approvals a ON a.run_id = r.id
                       JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
                       WHERE r.family_id = $1 AND a.decision IS NULL ORDER BY a.ordinal";
-        let open: Vec<(Text<RunId>, String, String, String, Text<Source>)> =
+        let open: Vec<(Text<RunId>, String, String, String, Text<PolicySource>)> =
             sql::query_as(select).bind(run.family_id).fetch_all(self.db()).await?;
         for (Text(member), id, server, tool, Text(source)) in open {
             if !blanket_approval_covers(scope, &server, &tool, source) {

@@ -83,7 +83,7 @@ impl Store {
     }
 
     /// Returns the call once no attempt is sending it.
-    pub async fn call_at_rest(&self, id: CallId) -> Result<Call> {
+    pub async fn call_when_not_sending(&self, id: CallId) -> Result<Call> {
         loop {
             let row = self.call_with_state(id).await?;
             if row.state.as_deref() != Some(&State::Sending) {
@@ -118,15 +118,15 @@ impl Store {
         let is_unknown = !row.settled && row.state.as_deref() == Some(&State::Unknown);
         Ok(Call {
             id,
-            lost: if is_unknown { load_unknown_outcome(&self.db.read, id).await? } else { None },
+            unknown_outcome: if is_unknown { load_unknown_outcome(&self.db.read, id).await? } else { None },
             pause: if row.settled { None } else { row.pause.map(|pause| pause.0) },
             server: row.server,
             tool: row.tool,
-            arguments: self.content_at_hand(&row.arguments, row.zstd).await?,
+            arguments: self.decode_or_fetch_content(&row.arguments, row.zstd).await?,
             edited: row.edited,
             continuation: decrypt_continuation(self, id, row.continuation.as_deref())?,
             settled: row.settled,
-            asked,
+            approval: asked,
         })
     }
 
@@ -195,7 +195,7 @@ impl Tx<'_> {
         let awaited =
             sql::query("UPDATE operations SET awaited = FALSE WHERE id = $1 AND awaited").bind(Text(call.operation()));
         if awaited.execute(self.db()).await?.rows_affected() == 1 {
-            self.refresh_waiting(run).await?;
+            self.refresh_state(run).await?;
             self.post(run.id(), OutboxMessage::Decided(call.operation().into())).await?;
         }
         let result = self.put(result).await?;

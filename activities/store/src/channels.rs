@@ -20,8 +20,8 @@ use uuid::Uuid;
 use crate::{Error, Resource, Result, Store, sql, to_json, transaction::Tx};
 
 /// WhatsApp takes free text for this long after a person's last message. An older message starts no run.
-pub const WINDOW: Duration = Duration::from_secs(24 * 3600);
-const WINDOW_MS: i64 = WINDOW.as_millis() as i64;
+pub const REPLY_WINDOW: Duration = Duration::from_secs(24 * 3600);
+const WINDOW_MS: i64 = REPLY_WINDOW.as_millis() as i64;
 const BUSY_NOTICE: &str = "I am still busy with earlier messages, so this message was not taken, nor any that you sent \
                            right after it. Please send them again later.";
 
@@ -36,7 +36,7 @@ pub struct Channel {
 
 /// A message that a person has sent through a channel.
 #[derive(Clone)]
-pub struct Arrival {
+pub struct InboundMessage {
     pub channel_id: String,
     /// The provider's id for the message.
     pub id: String,
@@ -54,7 +54,7 @@ pub(crate) struct ReplyTo {
     pub failure_message: String,
 }
 
-impl Arrival {
+impl InboundMessage {
     pub(crate) fn reply_to(&self) -> String {
         to_json(&ReplyTo { address: self.answer_to.clone(), failure_message: self.failure_message.clone() })
     }
@@ -98,7 +98,12 @@ impl Store {
     /// Tells the sender that their message has started no run, and remembers it, so that a repeat starts none either.
     ///
     /// The notice belongs to the run that keeps the agent busy. Returns false, and does nothing, if there is no such run.
-    pub async fn decline_message(&self, channel: &Channel, session: SessionId, arrival: &Arrival) -> Result<bool> {
+    pub async fn decline_message(
+        &self,
+        channel: &Channel,
+        session: SessionId,
+        arrival: &InboundMessage,
+    ) -> Result<bool> {
         let mut tx = self.begin().await?;
         if tx.run_of_arrival(arrival).await?.is_some() {
             return Ok(true);
@@ -111,7 +116,7 @@ impl Store {
         Ok(true)
     }
 
-    /// Whether this person has written within the [`WINDOW`].
+    /// Whether this person has written within the [`REPLY_WINDOW`].
     pub async fn has_heard_from(&self, channel: &Channel, sender: &str) -> Result<bool> {
         let select =
             "SELECT 1 FROM arrivals, clock WHERE channel_id = $1 AND sender = $2 AND sent_at > now - $3 LIMIT 1";
@@ -122,7 +127,7 @@ impl Store {
 
 impl Tx<'_> {
     /// Notes that the message starts this run. If it has come before, this returns the run that it started then.
-    pub async fn receive(&mut self, arrival: &Arrival, run: RunId, session: SessionId) -> Result<Option<RunId>> {
+    pub async fn receive(&mut self, arrival: &InboundMessage, run: RunId, session: SessionId) -> Result<Option<RunId>> {
         if let Some(earlier) = self.run_of_arrival(arrival).await? {
             return Ok(Some(earlier));
         }
@@ -133,7 +138,7 @@ impl Tx<'_> {
         Ok(None)
     }
 
-    async fn run_of_arrival(&mut self, arrival: &Arrival) -> Result<Option<RunId>> {
+    async fn run_of_arrival(&mut self, arrival: &InboundMessage) -> Result<Option<RunId>> {
         let select = sql::query_scalar::<Text<RunId>>("SELECT started FROM arrivals WHERE channel_id = $1 AND id = $2");
         let known = select.bind(&arrival.channel_id).bind(&arrival.id).fetch_optional(self.db()).await?;
         Ok(known.map(|Text(run)| run))
@@ -153,8 +158,8 @@ impl Tx<'_> {
         Ok(select.fetch_optional(self.db()).await?.map(|Text(run)| run))
     }
 
-    async fn remember_arrival(&mut self, arrival: &Arrival, run: RunId) -> Result<()> {
-        let Arrival { channel_id, id, sent_from, sent_at, .. } = arrival;
+    async fn remember_arrival(&mut self, arrival: &InboundMessage, run: RunId) -> Result<()> {
+        let InboundMessage { channel_id, id, sent_from, sent_at, .. } = arrival;
         // A message is forgotten well after a repeat of it would be too old to start a run.
         let forget = sql::query("DELETE FROM arrivals WHERE sent_at < (SELECT now FROM clock) - $1");
         forget.bind(2 * WINDOW_MS).execute(self.db()).await?;

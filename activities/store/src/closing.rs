@@ -1,6 +1,6 @@
 //! Stops runs, and closes their records. [`abide_rules::lifecycle::ending`] decides what is recorded.
 
-use abide_contract::{Ending, RunIncarnation};
+use abide_contract::{RunEnding, RunIncarnation};
 use abide_proto::{
     event::EventKind,
     failure::{Code, Failure},
@@ -47,7 +47,7 @@ impl Store {
             tx.post(run, OutboxMessage::Terminate).await?;
         }
         tx.commit().await?;
-        self.close(self.life(run).await?, Ending::Terminated).await.map(drop)
+        self.close(self.incarnation(run).await?, RunEnding::Terminated).await.map(drop)
     }
 
     /// Returns once the run has been told to stop.
@@ -80,7 +80,7 @@ impl Store {
 
     /// Waits for a write in flight, gives every open call a result, deletes the run's variables, and starts the session's next
     /// run. If the run has ended already, this returns the state that it ended in.
-    pub async fn close(&self, incarnation: RunIncarnation, ending: Ending) -> Result<RunState> {
+    pub async fn close(&self, incarnation: RunIncarnation, ending: RunEnding) -> Result<RunState> {
         let mut watch = self.watch(incarnation.run);
         loop {
             let (mut tx, run) = self.begin_on(incarnation.run).await?;
@@ -147,7 +147,7 @@ impl Tx<'_> {
             }
             Cancellation::CloseAtOnce => {
                 self.log(&run, requested, None).await?;
-                self.try_close(&run, Ending::Cancelled).await?;
+                self.try_close(&run, RunEnding::Cancelled).await?;
             }
         }
         Ok(())
@@ -169,7 +169,7 @@ impl Tx<'_> {
     }
 
     /// Closes the run, and returns its final state. Returns `None` while a write is in flight.
-    async fn try_close(&mut self, run: &LockedRun, reported: Ending) -> Result<Option<RunState>> {
+    async fn try_close(&mut self, run: &LockedRun, reported: RunEnding) -> Result<Option<RunState>> {
         if run.state().is_final() {
             return Ok(Some(run.state()));
         }
@@ -199,7 +199,7 @@ impl Tx<'_> {
             let message = ending::unread_steering_warning(state);
             self.log(run, EventKind::Warning { message }, None).await?;
         }
-        let leaves_edits = self.leave_workspace(run).await?;
+        let leaves_edits = self.release_workspace(run).await?;
         if leaves_edits && let Some(message) = ending::unreviewed_edits_warning(&run.facts(), state) {
             self.log(run, EventKind::Warning { message }, None).await?;
         }

@@ -3,12 +3,12 @@
 use abide_dispatch::mcp_store::ServerKey;
 use abide_documents::{McpServerSpec, variables::Variables};
 use abide_proto::{
-    catalog::{Catalog, Report},
+    catalog::{Catalog, ConnectReport},
     failure::{Code, Failure},
     id::{ConnectId, Digest},
     tool::ToolDefinition,
 };
-use abide_rules::plan::Pinned;
+use abide_rules::plan::Frozen;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 
@@ -18,7 +18,7 @@ use crate::{Error, OutboxMessage, Result, Store, from_json, mint, sql, to_json};
 #[derive(Serialize, Deserialize)]
 pub struct ConnectRequest {
     pub org: String,
-    pub server: Pinned<McpServerSpec>,
+    pub server: Frozen<McpServerSpec>,
     pub variables: Variables,
     pub model: Option<String>,
 }
@@ -82,13 +82,13 @@ impl Store {
     }
 
     /// Keeps what went wrong, for the conclusion: why discovery failed, or why a batch has no verdicts.
-    pub async fn note_connect_trouble(&self, id: ConnectId, failure: &Failure) -> Result<()> {
+    pub async fn note_connect_failure(&self, id: ConnectId, failure: &Failure) -> Result<()> {
         let update = sql::query("UPDATE connects SET trouble = $2 WHERE id = $1 AND request IS NOT NULL");
         update.bind(Text(id)).bind(to_json(failure)).execute(&self.db.write).await?;
         Ok(())
     }
 
-    pub async fn connect_trouble(&self, id: ConnectId) -> Result<Option<Failure>> {
+    pub async fn connect_failure(&self, id: ConnectId) -> Result<Option<Failure>> {
         let select = sql::query_scalar("SELECT trouble FROM connects WHERE id = $1").bind(Text(id));
         let trouble: Option<Option<String>> = select.fetch_optional(&self.db.read).await?;
         trouble.flatten().map(from_json).transpose()
@@ -98,7 +98,7 @@ impl Store {
     pub async fn conclude_connect(
         &self,
         id: ConnectId,
-        findings: Option<(&ServerKey, &Catalog, &Report)>,
+        findings: Option<(&ServerKey, &Catalog, &ConnectReport)>,
     ) -> Result<()> {
         let packed = match findings {
             Some((_, catalog, report)) => Some((self.pack(catalog).await?, self.pack(report).await?)),
@@ -121,13 +121,13 @@ impl Store {
     }
 
     /// Returns `None` until the connect has ended.
-    pub async fn connect_outcome(&self, id: ConnectId) -> Result<Option<Result<Report, Failure>>> {
+    pub async fn connect_outcome(&self, id: ConnectId) -> Result<Option<Result<ConnectReport, Failure>>> {
         let select = sql::query_scalar("SELECT report FROM connects WHERE id = $1 AND request IS NULL").bind(Text(id));
         Ok(match select.fetch_optional(&self.db.read).await? {
             None => None,
             Some(Some(Text::<Digest>(report))) => Some(Ok(self.content(&report).await?)),
             Some(None) => Some(Err(self
-                .connect_trouble(id)
+                .connect_failure(id)
                 .await?
                 .unwrap_or(Code::Internal.because("Temporal ended the connect early")))),
         })

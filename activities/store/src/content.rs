@@ -6,7 +6,7 @@ use std::{
     io::{self, Seek, Write},
 };
 
-use abide_proto::id::{Digest, Hashing};
+use abide_proto::id::{Digest, HashingWriter};
 use futures::TryStreamExt;
 use object_store::{GetResult, ObjectStoreExt, buffered::BufWriter, path::Path};
 use serde::{Serialize, de::DeserializeOwned};
@@ -116,7 +116,8 @@ impl Store {
     /// Stores a file of any size, from its current position to its end. Returns its digest and its size.
     pub async fn put_file(&self, mut file: impl io::Read + Send + 'static) -> Result<(Digest, u64)> {
         let compress = move || -> io::Result<_> {
-            let mut hashing = Hashing::new(zstd::Encoder::new(tempfile::tempfile()?, zstd::DEFAULT_COMPRESSION_LEVEL)?);
+            let mut hashing =
+                HashingWriter::new(zstd::Encoder::new(tempfile::tempfile()?, zstd::DEFAULT_COMPRESSION_LEVEL)?);
             io::copy(&mut file, &mut hashing)?;
             let digest = hashing.digest();
             let size = hashing.size;
@@ -148,7 +149,7 @@ impl Store {
     }
 
     /// Decodes the content that a [`with_content!`] query has returned, or fetches it if it was too large for that.
-    pub(crate) async fn content_at_hand<T: DeserializeOwned>(
+    pub(crate) async fn decode_or_fetch_content<T: DeserializeOwned>(
         &self,
         digest: &Digest,
         zstd: Option<Vec<u8>>,
@@ -186,7 +187,7 @@ impl Store {
         let digest = digest.clone();
         let unpack = move || {
             let mut bytes = io::Read::take(zstd::Decoder::new(archive)?, size + 1);
-            let mut hashing = Hashing::new(to);
+            let mut hashing = HashingWriter::new(to);
             match io::copy(&mut bytes, &mut hashing) {
                 Ok(copied) if copied == size && hashing.digest() == digest => Ok(hashing.inner),
                 Err(error) if error.raw_os_error().is_some() => Err(error.into()),

@@ -47,7 +47,7 @@ impl Store {
     }
 
     /// Returns the run's latest incarnation.
-    pub async fn life(&self, run: RunId) -> Result<RunIncarnation> {
+    pub async fn incarnation(&self, run: RunId) -> Result<RunIncarnation> {
         let select = sql::query_as("SELECT life, after_step FROM runs WHERE id = $1").bind(Text(run));
         let (number, after_step): (i64, i64) =
             select.fetch_optional(&self.db.read).await?.ok_or_else(|| unknown_run(run))?;
@@ -66,7 +66,7 @@ impl Tx<'_> {
             let update = sql::query("UPDATE runs SET pause = COALESCE(pause, $2), paused_by = $3 WHERE id = $1");
             update.bind(Text(run.id())).bind(Text(mint::<WaitId>())).bind(by).execute(self.db()).await?;
             self.log(run, EventKind::Paused { by: by.into() }, None).await?;
-            self.refresh_waiting(run).await?;
+            self.refresh_state(run).await?;
         }
         Ok(())
     }
@@ -80,7 +80,7 @@ impl Tx<'_> {
             }
             sql::query("UPDATE runs SET pause = NULL WHERE id = $1").bind(Text(run.id())).execute(self.db()).await?;
             self.log(&run, EventKind::Resumed { by: requester.name().into() }, None).await?;
-            self.refresh_waiting(&run).await?;
+            self.refresh_state(&run).await?;
             if run.launched {
                 self.post(run.id(), OutboxMessage::Decided(pause)).await?;
             }

@@ -16,7 +16,7 @@ use abide_proto::{
     run::RunState,
 };
 use abide_rules::{
-    deliveries::{EarlierTries, MessageOrigin, Progress, reason_to_give_up, update_after},
+    deliveries::{EarlierTries, MessageOrigin, SendProgress, reason_to_give_up, update_after},
     ledger::{self, LedgerRow, State, Transition},
 };
 use sqlx::types::Text;
@@ -45,12 +45,12 @@ pub struct PendingMessage {
     /// How often the provider has deferred it.
     pub refusals: u32,
     /// Why it is not to be sent any more.
-    pub lapsed: Option<&'static str>,
+    pub reason_to_give_up: Option<&'static str>,
     holder: String,
 }
 
 /// When a message is to be sent next.
-pub enum Turn {
+pub enum NextSend {
     Now(Box<PendingMessage>),
     After(Duration),
     Over,
@@ -78,7 +78,7 @@ sql::record! {
 }
 
 impl Row {
-    async fn load(db: sql::Via<'_>, id: DeliveryId) -> Result<Option<Self>> {
+    async fn load(db: sql::QueryTarget<'_>, id: DeliveryId) -> Result<Option<Self>> {
         sql::query_as("SELECT * FROM deliveries, clock WHERE id = $1").bind(Text(id)).fetch_optional(db).await
     }
 
@@ -107,9 +107,9 @@ impl Store {
     }
 
     /// Messages to one recipient go in their order. One whose sender has stopped renewing its lease ends here, as unknown.
-    pub async fn next_turn(&self, id: DeliveryId) -> Result<Turn> {
-        let Some(row) = Row::load((&self.db.read).into(), id).await? else { return Ok(Turn::Over) };
-        let after = |due: i64| Ok(Turn::After(Duration::from_millis((due - row.now).max(RECHECK_AFTER_MS) as u64)));
+    pub async fn next_send(&self, id: DeliveryId) -> Result<NextSend> {
+        let Some(row) = Row::load((&self.db.read).into(), id).await? else { return Ok(NextSend::Over) };
+        let after = |due: i64| Ok(NextSend::After(Duration::from_millis((due - row.now).max(RECHECK_AFTER_MS) as u64)));
         match row.state.0 {
             State::NotSent if row.due_at > row.now => return after(row.due_at),
             State::NotSent => {}
@@ -118,9 +118,9 @@ impl Store {
                 if !tx.expire_delivery(&run, id, &row).await? {
                     return after(0);
                 }
-                return tx.commit().await.map(|()| Turn::Over);
+                return tx.commit().await.map(|()| NextSend::Over);
             }
-            _ => return Ok(Turn::Over),
+            _ => return Ok(NextSend::Over),
         }
         let ahead = "SELECT due_at FROM deliveries WHERE state IN ('not_sent', 'sending')
                      AND channel = $1 AND recipient = $2 AND seq < $3 AND org = $4 ORDER BY seq LIMIT 1";
@@ -141,7 +141,7 @@ impl Store {
             MessageOrigin::Call { run_state: self.run(row.run_id.0).await?.state, is_resolved_as_not_sent }
         };
         let age = Duration::from_millis((row.now - row.created_at).max(0) as u64);
-        Ok(Turn::Now(Box::new(PendingMessage {
+        Ok(NextSend::Now(Box::new(PendingMessage {
             id,
             run: row.run_id.0,
             org: row.org,
@@ -150,13 +150,13 @@ impl Store {
             content,
             pieces_sent: row.pieces_sent as usize,
             refusals: row.refusals as u32,
-            lapsed: reason_to_give_up(origin, age),
+            reason_to_give_up: reason_to_give_up(origin, age),
             holder: Uuid::new_v4().to_string(),
         })))
     }
 
     /// Records durably that its next piece is about to be sent. False if another attempt has been first.
-    pub async fn hold_parcel(&self, message: &PendingMessage) -> Result<bool> {
+    pub async fn claim_message(&self, message: &PendingMessage) -> Result<bool> {
         let (mut tx, _) = self.begin_on(message.run).await?;
         let is_current = |row: Row| row.pieces_sent == message.pieces_sent as i64;
         let held = Row::load(tx.db(), message.id).await?.is_some_and(is_current)
@@ -164,7 +164,7 @@ impl Store {
         tx.commit().await.map(|()| held)
     }
 
-    pub async fn renew_parcel(&self, message: &PendingMessage) -> Result<()> {
+    pub async fn renew_message(&self, message: &PendingMessage) -> Result<()> {
         let (mut tx, _) = self.begin_on(message.run).await?;
         tx.apply_delivery_transition(message.id, Transition::Renew(&message.holder)).await?;
         tx.commit().await
@@ -173,10 +173,10 @@ impl Store {
     /// Records what came of sending a piece. It is logged even if the sender has lost its lease.
     ///
     /// `accepted` has the provider's id of the piece, and the piece, if the provider can still report that it has failed.
-    pub async fn release_parcel(
+    pub async fn release_message(
         &self,
         message: &PendingMessage,
-        progress: &Progress,
+        progress: &SendProgress,
         accepted: Option<(&str, &Content)>,
     ) -> Result<()> {
         let change = update_after(progress, EarlierTries { is_answer: message.is_answer, refusals: message.refusals });

@@ -9,7 +9,7 @@ use abide_proto::{
     tool::ToolResult,
 };
 use abide_rules::{
-    approval::{Gating, PriorApprovals},
+    approval::{ApprovalRequest, PriorApprovals},
     hosting::HostEpoch,
     lease::RENEW_EVERY,
     repeats::UnknownOperation,
@@ -19,8 +19,8 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{Result, Store};
 
 impl DispatchStore for Store {
-    fn call_at_rest(&self, id: CallId) -> impl Future<Output = Result<Call>> + Send {
-        Store::call_at_rest(self, id)
+    fn call_when_not_sending(&self, id: CallId) -> impl Future<Output = Result<Call>> + Send {
+        Store::call_when_not_sending(self, id)
     }
 
     fn settle(&self, call: CallId, result: &ToolResult) -> impl Future<Output = Result<bool>> + Send {
@@ -48,7 +48,7 @@ impl DispatchStore for Store {
         Store::unknown_operations(self, session, tool)
     }
 
-    fn ask(&self, call: CallId, gating: &Gating) -> impl Future<Output = Result<Option<ApprovalId>>> + Send {
+    fn ask(&self, call: CallId, gating: &ApprovalRequest) -> impl Future<Output = Result<Option<ApprovalId>>> + Send {
         Store::ask(self, call, gating)
     }
 

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A page with fewer events is the last so far.
-pub const EVENTS_A_PAGE: usize = 64;
+pub const EVENTS_PER_PAGE: usize = 64;
 
 impl Store {
     /// Returns the next page after a cursor, with the content that the events refer to. The page is empty at the end.
@@ -28,7 +28,7 @@ impl Store {
         let rows: Vec<(i64, i64, String, Option<Text<Digest>>, _)> = sql::query_as(select)
             .bind(Text(run))
             .bind(after)
-            .bind(EVENTS_A_PAGE as i64)
+            .bind(EVENTS_PER_PAGE as i64)
             .fetch_all(&self.db.read)
             .await?;
         let mut events = Vec::new();
@@ -41,10 +41,10 @@ impl Store {
                     EventKind::Call { .. } | EventKind::ApprovalRequested { .. } | EventKind::ApprovalDecided { .. },
                     Some(digest),
                 ) => {
-                    event.arguments = Some(self.content_at_hand(&digest, zstd).await?);
+                    event.arguments = Some(self.decode_or_fetch_content(&digest, zstd).await?);
                 }
                 (_, Some(digest)) => {
-                    event.text = Some(text_of(&self.content_at_hand::<Vec<Part>>(&digest, zstd).await?))
+                    event.text = Some(text_of(&self.decode_or_fetch_content::<Vec<Part>>(&digest, zstd).await?))
                 }
             }
             events.push(event);

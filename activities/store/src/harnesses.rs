@@ -2,7 +2,7 @@
 
 use abide_proto::{
     event::EventKind,
-    harness::Notes,
+    harness::HarnessSessionState,
     id::{Digest, RunId, SessionId},
 };
 use abide_rules::{hosting::HostEpoch, lifecycle::harness::keep_first_harness, plan::RunSpec};
@@ -11,13 +11,13 @@ use sqlx::types::Text;
 use crate::{Result, Store, from_json, sql, to_json};
 
 impl Store {
-    pub async fn harness_notes(&self, session: SessionId) -> Result<Notes> {
+    pub async fn harness_notes(&self, session: SessionId) -> Result<HarnessSessionState> {
         let select = sql::query_scalar("SELECT harness FROM sessions WHERE id = $1").bind(Text(session));
         let notes: Option<String> = select.fetch_one(&self.db.read).await?;
-        notes.map_or(Ok(Notes::default()), from_json)
+        notes.map_or(Ok(HarnessSessionState::default()), from_json)
     }
 
-    pub async fn save_harness_notes(&self, run: RunId, epoch: HostEpoch, notes: &Notes) -> Result<()> {
+    pub async fn save_harness_notes(&self, run: RunId, epoch: HostEpoch, notes: &HarnessSessionState) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
         run.is_hosted_under(epoch)?;
         let update = sql::query("UPDATE sessions SET harness = $2 WHERE id = $1").bind(Text(run.session()));

@@ -16,7 +16,7 @@ const RENEW: &str = "INSERT INTO hosts VALUES ($1, (SELECT now FROM clock) + $2)
                      ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until";
 
 /// Reads the run's host. This fails if the run has been told to stop.
-async fn current_host(db: sql::Via<'_>, run: RunId) -> Result<CurrentHost> {
+async fn current_host(db: sql::QueryTarget<'_>, run: RunId) -> Result<CurrentHost> {
     let select = "SELECT r.host_id, r.host_epoch, r.stopping, COALESCE(h.lease_until - (SELECT now FROM clock), 0)
                   FROM runs r LEFT JOIN hosts h ON h.id = r.host_id WHERE r.id = $1";
     let row: Option<(Option<Text<HostId>>, i64, bool, i64)> =
@@ -54,7 +54,7 @@ impl Store {
     }
 
     /// Takes the run whatever another's lease says. The worker that the run's sandbox has connected to does this.
-    pub async fn seize_run(&self, run: RunId, claimant: HostId) -> Result<Hosting> {
+    pub async fn force_claim_run(&self, run: RunId, claimant: HostId) -> Result<Hosting> {
         self.claim(run, claimant, Claim::Forced).await
     }
 

@@ -2,7 +2,7 @@
 //!
 //! `abide_rules::approval::late` has the rules.
 
-use abide_documents::builtin::lease_scope;
+use abide_documents::builtin::blanket_approval_scope;
 use abide_proto::{
     id::Digest,
     question::{Action, Answer, Question},
@@ -43,7 +43,7 @@ impl Tx<'_> {
         let select = sql::query_as(select).bind(Text(approval.id)).bind(format!("%{}%", approval.id));
         let row: ClosedApprovalRow = select.fetch_one(self.db()).await?;
 
-        let scope = lease_scope(&approval.server, &approval.tool);
+        let scope = blanket_approval_scope(&approval.server, &approval.tool);
         let select =
             sql::query("SELECT 1 FROM leases WHERE run_id = $1 AND scope = $2").bind(run.family_id).bind(scope);
         let has_blanket_approval = select.fetch_optional(self.db()).await?.is_some();

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Returns the call's ledger row, and the time.
-async fn read<'e>(db: impl Into<sql::Via<'e>>, call: CallId) -> Result<(Option<LedgerRow>, i64)> {
+async fn read<'e>(db: impl Into<sql::QueryTarget<'e>>, call: CallId) -> Result<(Option<LedgerRow>, i64)> {
     let select = sql::query_as("SELECT state, holder, lease_until, now FROM clock LEFT JOIN operations ON id = $1");
     let (state, holder, lease_until, now): (Option<Text<State>>, Option<String>, Option<i64>, i64) =
         select.bind(Text(call.operation())).fetch_one(db).await?;
@@ -38,7 +38,7 @@ impl Store {
         if row.is_settled() || run.is_paused() || row.continuation(self, call)?.round != capture.round {
             return Ok(None);
         }
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         if run.host_epoch != epoch.epoch {
             return Err(Error::Fenced);
         }
@@ -119,7 +119,7 @@ impl Tx<'_> {
     }
 
     /// Records a write that may have been sent, though the store has no capture of it.
-    pub async fn enter_as_unknown(
+    pub async fn record_uncaptured_write(
         &mut self,
         run: &LockedRun,
         call: CallId,

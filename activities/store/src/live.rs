@@ -17,7 +17,7 @@ const POLL: Duration = Duration::from_millis(250);
 
 /// What a run's watchers are told.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub enum Pulse {
+pub enum RunUpdate {
     /// The run may have changed.
     Changed,
     /// A piece of a reply that is being streamed.
@@ -27,25 +27,25 @@ pub enum Pulse {
 /// The channels that wake this process's watchers and its outbox sender.
 #[derive(Default)]
 pub(crate) struct Hub {
-    runs: Mutex<HashMap<RunId, broadcast::Sender<Pulse>>>,
+    runs: Mutex<HashMap<RunId, broadcast::Sender<RunUpdate>>>,
     pub outbox: Notify,
     pub endings: OnceLock<mpsc::UnboundedSender<RunId>>,
     /// Set while the connection on which this worker hears the others is down.
     pub has_lost_listener: AtomicBool,
     /// This carries updates to the other workers, on PostgreSQL.
-    relay: Option<mpsc::Sender<(RunId, Pulse)>>,
+    relay: Option<mpsc::Sender<(RunId, RunUpdate)>>,
 }
 
 impl Hub {
-    fn runs(&self) -> MutexGuard<'_, HashMap<RunId, broadcast::Sender<Pulse>>> {
+    fn runs(&self) -> MutexGuard<'_, HashMap<RunId, broadcast::Sender<RunUpdate>>> {
         self.runs.lock()
     }
 
-    pub fn relaying(relay: mpsc::Sender<(RunId, Pulse)>) -> Self {
+    pub fn relaying(relay: mpsc::Sender<(RunId, RunUpdate)>) -> Self {
         Self { relay: Some(relay), ..Self::default() }
     }
 
-    pub fn publish(&self, run: RunId, update: Pulse) {
+    pub fn publish(&self, run: RunId, update: RunUpdate) {
         if let Some(relay) = &self.relay {
             // If the relay is full, the other workers find the change by polling.
             let _ = relay.try_send((run, update.clone()));
@@ -53,7 +53,7 @@ impl Hub {
         self.tell_watchers(run, update);
     }
 
-    pub fn tell_watchers(&self, run: RunId, update: Pulse) {
+    pub fn tell_watchers(&self, run: RunId, update: RunUpdate) {
         if let Some(watchers) = self.runs().get(&run) {
             // The last watcher may just have left.
             let _ = watchers.send(update);
@@ -65,7 +65,7 @@ impl Hub {
 pub struct Watch {
     run: RunId,
     hub: Arc<Hub>,
-    updates: broadcast::Receiver<Pulse>,
+    updates: broadcast::Receiver<RunUpdate>,
 }
 
 impl Store {
@@ -77,19 +77,19 @@ impl Store {
 
     /// Sends a piece of a reply to the run's watchers. On SQLite it reaches only those of this process.
     pub fn stream(&self, run: RunId, delta: Delta) {
-        self.live.publish(run, Pulse::Delta(delta));
+        self.live.publish(run, RunUpdate::Delta(delta));
     }
 }
 
 impl Watch {
-    pub async fn next(&mut self) -> Pulse {
+    pub async fn next(&mut self) -> RunUpdate {
         // A watcher that lagged has lost deltas, but the finished message has their text.
-        tokio::time::timeout(POLL, self.updates.recv()).await.ok().and_then(Result::ok).unwrap_or(Pulse::Changed)
+        tokio::time::timeout(POLL, self.updates.recv()).await.ok().and_then(Result::ok).unwrap_or(RunUpdate::Changed)
     }
 
     pub async fn changed(&mut self) {
-        let _ =
-            tokio::time::timeout(POLL, async { while let Ok(Pulse::Delta(_)) = self.updates.recv().await {} }).await;
+        let _ = tokio::time::timeout(POLL, async { while let Ok(RunUpdate::Delta(_)) = self.updates.recv().await {} })
+            .await;
     }
 }
 

@@ -25,7 +25,7 @@ impl Store {
     /// Puts the need for a login into the inbox.
     pub async fn await_login(&self, run: RunId, server: &str, needed: &LoginNeeded) -> Result<LoginWait> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let newer = sql::query("SELECT 1 FROM logins WHERE org = $1 AND server = $2 AND version > $3");
         if newer.bind(&run.org).bind(server).bind(needed.version).fetch_optional(tx.db()).await?.is_some() {
             return Ok(LoginWait::Over);

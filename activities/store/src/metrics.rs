@@ -1,13 +1,13 @@
 //! Reads what metrics and traces report.
 
-use abide_proto::{id::RunId, run::Descent};
+use abide_proto::{id::RunId, run::TraceAncestry};
 use sqlx::types::Text;
 use tokio::sync::mpsc;
 
 use crate::{Result, Store, sql};
 
 /// The gauges of the whole store. Ages are in milliseconds.
-pub struct Census {
+pub struct StoreGauges {
     /// The number of live runs for each organisation and state.
     pub runs: Vec<(String, String, i64)>,
     pub stuck_runs: i64,
@@ -21,7 +21,7 @@ pub struct Census {
 }
 
 impl Store {
-    pub async fn census(&self) -> Result<Census> {
+    pub async fn gauges(&self) -> Result<StoreGauges> {
         let runs = sql::query_as("SELECT org || '', state, count(*) FROM runs WHERE ended_at IS NULL GROUP BY 1, 2");
         let counts = "SELECT (SELECT count(*) FROM runs WHERE ended_at IS NULL AND stuck IS NOT NULL),
                           count(*), COALESCE((SELECT now FROM clock) - min(asked_at), 0),
@@ -32,7 +32,7 @@ impl Store {
         let queued = "SELECT count(*), COALESCE((SELECT now FROM clock) - min(created_at), 0) FROM deliveries
                       WHERE state IN ('not_sent', 'sending') AND (refusals > 0 OR NOT is_answer)";
         let (queued_messages, oldest_queued_message) = sql::query_as(queued).fetch_one(&self.db.read).await?;
-        Ok(Census {
+        Ok(StoreGauges {
             runs: runs.fetch_all(&self.db.read).await?,
             stuck_runs,
             approvals,
@@ -45,7 +45,7 @@ impl Store {
     }
 
     /// Returns the run's place in its trace, or `None` if no trace was under way when its tree was started.
-    pub async fn descent(&self, run: RunId) -> Result<Option<Descent>> {
+    pub async fn trace_ancestry(&self, run: RunId) -> Result<Option<TraceAncestry>> {
         let select = "SELECT top.traceparent, r.life, p.id, p.life FROM runs r JOIN runs top ON top.id = r.root_id
                       LEFT JOIN runs p ON p.id = r.parent_id WHERE r.id = $1 AND top.traceparent IS NOT NULL";
         let descent = |(traceparent, incarnation, parent, parent_incarnation): (
@@ -53,7 +53,7 @@ impl Store {
             i64,
             Option<Text<RunId>>,
             Option<i64>,
-        )| Descent {
+        )| TraceAncestry {
             traceparent,
             own: (run, incarnation as u32),
             parent: parent.zip(parent_incarnation).map(|(Text(parent), incarnation)| (parent, incarnation as u32)),

@@ -76,13 +76,13 @@ impl Store {
     /// with `STORE_BEHIND`, and the outcome of each of its open writes is unknown.
     pub async fn stop_as_behind(&self, run: RunId) -> Result<()> {
         // This fails for a run of another store.
-        self.life(run).await?;
+        self.incarnation(run).await?;
         let open_writes = self.open_writes_of_tree(run).await?;
         let (mut tx, _) = self.begin_on(run).await?;
         for (call, arguments) in open_writes {
             let owner = tx.lock(call.run).await?;
             if !tx.call(call).await?.is_settled() {
-                tx.enter_as_unknown(&owner, call, arguments, CAUSE).await?;
+                tx.record_uncaptured_write(&owner, call, arguments, CAUSE).await?;
             }
         }
         let select = sql::query_scalar(

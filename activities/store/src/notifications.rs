@@ -16,7 +16,7 @@ use crate::{
 
 /// Where a notification goes. Its variables are filled in, so it may hold secrets.
 #[derive(Serialize, Deserialize)]
-pub struct Target {
+pub struct NotificationTarget {
     pub notify: Notify,
     /// Where a command runs.
     pub folder: PathBuf,
@@ -27,13 +27,13 @@ pub struct Notification {
     pub run: RunId,
     pub state: RunState,
     pub at: Timestamp,
-    pub target: Target,
+    pub target: NotificationTarget,
     /// Attempts are counted from 1.
     pub attempt: u32,
 }
 
 impl Store {
-    pub(crate) fn seal_targets(&self, run: RunId, targets: &[Target]) -> Option<Vec<u8>> {
+    pub(crate) fn seal_targets(&self, run: RunId, targets: &[NotificationTarget]) -> Option<Vec<u8>> {
         (!targets.is_empty()).then(|| self.key.seal(&run.to_string(), &targets))
     }
 
@@ -80,7 +80,7 @@ impl Tx<'_> {
         let targets = run
             .notify
             .as_ref()
-            .and_then(|sealed| self.store.key.open::<Vec<Target>>(&run.id().to_string(), sealed).ok());
+            .and_then(|sealed| self.store.key.open::<Vec<NotificationTarget>>(&run.id().to_string(), sealed).ok());
         for target in targets.unwrap_or_default() {
             let id = Uuid::new_v4().to_string();
             let insert = sql::query("INSERT INTO notifications SELECT $1, $2, $3, $4, 0, now, now FROM clock");

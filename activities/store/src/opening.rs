@@ -10,7 +10,7 @@ use uuid::Uuid;
 use crate::{Error, Keys, Result, Store, error::blob_error, live::Hub, relay, sql};
 
 /// Where a store keeps its data.
-pub struct Place<'a> {
+pub struct StoreLocation<'a> {
     /// What is not named below is in this folder, as are the plugins that this machine has unpacked.
     pub home: &'a Path,
     /// A `postgres://` URL. Without one, the database is SQLite.
@@ -19,7 +19,7 @@ pub struct Place<'a> {
     pub blob_url: Option<&'a str>,
 }
 
-impl<'a> Place<'a> {
+impl<'a> StoreLocation<'a> {
     pub fn local(home: &'a Path) -> Self {
         Self { home, database_url: None, blob_url: None }
     }
@@ -27,7 +27,7 @@ impl<'a> Place<'a> {
 
 impl Store {
     /// Opens the store, and creates or migrates it if that is needed.
-    pub async fn open(place: Place<'_>, keys: Keys) -> Result<Self> {
+    pub async fn open(place: StoreLocation<'_>, keys: Keys) -> Result<Self> {
         let objects = objects(&place)?;
         let db = match place.database_url {
             Some(url) => sql::Pools::postgres(url).await?,
@@ -96,7 +96,7 @@ impl Store {
     }
 }
 
-fn objects(place: &Place<'_>) -> Result<Arc<dyn ObjectStore>> {
+fn objects(place: &StoreLocation<'_>) -> Result<Arc<dyn ObjectStore>> {
     let folder = match place.blob_url.map(|url| url.split_once("://")) {
         None => place.home.join("blobs"),
         Some(Some(("file", folder))) if folder.starts_with('/') => folder.into(),

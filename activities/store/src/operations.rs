@@ -25,7 +25,7 @@ use crate::{
 };
 
 pub(crate) async fn load_unknown_outcome<'e>(
-    db: impl Into<sql::Via<'e>>,
+    db: impl Into<sql::QueryTarget<'e>>,
     call: CallId,
 ) -> Result<Option<UnknownOutcome>> {
     let select =
@@ -183,7 +183,7 @@ impl Store {
         if row.is_settled() {
             return Ok(false);
         }
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let update = sql::query("UPDATE operations SET awaited = TRUE, cause = $2 WHERE id = $1 AND NOT awaited");
         if update.bind(Text(call.operation())).bind(cause).execute(tx.db()).await?.rows_affected() == 1 {
             tx.log(

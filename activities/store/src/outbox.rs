@@ -30,21 +30,21 @@ pub enum OutboxMessage {
 
 /// A row of the outbox.
 #[derive(Clone, Debug)]
-pub struct Outgoing {
+pub struct OutboxRow {
     id: i64,
     /// The id of a run, a connect, a push, a delivery or a resource.
     pub workflow: Uuid,
-    pub letter: OutboxMessage,
+    pub message: OutboxMessage,
 }
 
 impl Store {
     /// Returns the oldest message of each workflow, so that they can be sent concurrently and each workflow's stay in order.
-    pub async fn outgoing(&self) -> Result<Vec<Outgoing>> {
+    pub async fn outgoing(&self) -> Result<Vec<OutboxRow>> {
         let select = "SELECT id, workflow_id, message FROM outbox o
                       WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE workflow_id = o.workflow_id AND id < o.id) ORDER BY id LIMIT 32";
         let rows: Vec<(i64, Text<Uuid>, String)> = sql::query_as(select).fetch_all(&self.db.read).await?;
         rows.into_iter()
-            .map(|(id, workflow, message)| Ok(Outgoing { id, workflow: workflow.0, letter: from_json(message)? }))
+            .map(|(id, workflow, message)| Ok(OutboxRow { id, workflow: workflow.0, message: from_json(message)? }))
             .collect()
     }
 
@@ -54,13 +54,13 @@ impl Store {
         Ok(select.bind(to_json(&OutboxMessage::Start)).fetch_optional(&self.db.read).await?.is_some())
     }
 
-    pub async fn delivered(&self, outgoing: &Outgoing) -> Result<()> {
+    pub async fn delivered(&self, outgoing: &OutboxRow) -> Result<()> {
         sql::query("DELETE FROM outbox WHERE id = $1").bind(outgoing.id).execute(&self.db.write).await?;
         Ok(())
     }
 
     /// Returns when this process has posted a message, or after a second, in time to find one that a dead process left.
-    pub async fn outbox_stirred(&self) {
+    pub async fn wait_for_outbox(&self) {
         let _ = tokio::time::timeout(Duration::from_secs(1), self.live.outbox.notified()).await;
     }
 }

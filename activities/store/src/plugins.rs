@@ -3,7 +3,8 @@
 use abide_documents::{
     Document, Kind, default_skills,
     plugin::{
-        Bundle, Claim, Listed, Member, PLUGIN_LABEL, Remark, Report, State, VERSION_LABEL, Version, Warning, judge,
+        Member, MemberSummary, PLUGIN_LABEL, ParsedPlugin, Report, SlugClaim, State, VERSION_LABEL, Version, Warning,
+        WarningKind, check_slug_claim,
     },
 };
 use abide_proto::{
@@ -35,13 +36,17 @@ struct InstallPreview {
 
 impl Store {
     /// Returns the report of a dry run, or else the slugs that others hold, each with advice. It writes nothing.
-    pub async fn survey(&self, org: &str, bundle: &Bundle) -> Result<Result<Report, Vec<String>>> {
+    pub async fn preview_plugin_install(
+        &self,
+        org: &str,
+        bundle: &ParsedPlugin,
+    ) -> Result<Result<Report, Vec<String>>> {
         let InstallPreview { report, conflicts, .. } = self.begin().await?.preview_install(org, bundle).await?;
         Ok(if conflicts.is_empty() { Ok(report) } else { Err(conflicts) })
     }
 
     /// Stores the version, whose files are stored already. Returns false while another push is installing the plugin.
-    pub async fn stage(&self, id: PushId, Push { org, by, .. }: &Push, bundle: &Bundle) -> Result<bool> {
+    pub async fn stage(&self, id: PushId, Push { org, by, .. }: &Push, bundle: &ParsedPlugin) -> Result<bool> {
         let mut tx = self.begin().await?;
         if sql::query("UPDATE pushes SET closed = closed WHERE id = $1 AND outcome IS NULL")
             .bind(Text(id))
@@ -107,7 +112,7 @@ impl Store {
         tx.commit().await
     }
 
-    pub async fn bundle(&self, plugin: &str, number: u32) -> Result<Bundle> {
+    pub async fn bundle(&self, plugin: &str, number: u32) -> Result<ParsedPlugin> {
         let select =
             sql::query_scalar("SELECT bundle FROM plugin_versions WHERE plugin_id = $1 AND number = $2").bind(plugin);
         let sealed: Option<Vec<u8>> = select.bind(i64::from(number)).fetch_optional(&self.db.read).await?;
@@ -293,7 +298,7 @@ impl Tx<'_> {
     }
 
     /// Warns of each reference to a resource that neither the plugin nor the organisation has.
-    async fn missing_references(&mut self, org: &str, bundle: &Bundle) -> Result<Vec<Warning>> {
+    async fn missing_references(&mut self, org: &str, bundle: &ParsedPlugin) -> Result<Vec<Warning>> {
         let mut warnings = Vec::new();
         for Member { path, document } in &bundle.members {
             for (kinds, reference, _) in document.spec.references() {
@@ -305,14 +310,14 @@ impl Tx<'_> {
                 }
                 if !exists {
                     let message = format!("there is no {} `{slug}`; apply it before a run", kinds[0]);
-                    warnings.push(Remark::ReferenceMissing.at(path, message));
+                    warnings.push(WarningKind::ReferenceMissing.at(path, message));
                 }
             }
         }
         Ok(warnings)
     }
 
-    async fn preview_install(&mut self, org: &str, bundle: &Bundle) -> Result<InstallPreview> {
+    async fn preview_install(&mut self, org: &str, bundle: &ParsedPlugin) -> Result<InstallPreview> {
         let plugin_row = self.plugin_row(org, &bundle.name).await?;
         let plugin = plugin_row.as_ref().map(|plugin_row| plugin_row.id.as_str());
         let mut conflicts = Vec::new();
@@ -324,16 +329,17 @@ impl Tx<'_> {
             let holder = self.resource(org, kind, slug).await?;
             let fix =
                 if *slug == bundle.name && kind == Kind::Agent { "push with `--name`" } else { "push with `--prefix`" };
-            match judge(plugin, document, holder.as_ref().map(|holder| &holder.document.metadata)) {
-                Claim::Free | Claim::Ours => {}
-                Claim::Adopt => report.warnings.push(
-                    Remark::MemberAdopted.at(path, format!("the {kind} `{slug}` was there, and is now this plugin's")),
+            match check_slug_claim(plugin, document, holder.as_ref().map(|holder| &holder.document.metadata)) {
+                SlugClaim::Free | SlugClaim::Ours => {}
+                SlugClaim::Adopt => report.warnings.push(
+                    WarningKind::MemberAdopted
+                        .at(path, format!("the {kind} `{slug}` was there, and is now this plugin's")),
                 ),
-                Claim::HeldByPlugin(id) => conflicts.push(format!(
+                SlugClaim::HeldByPlugin(id) => conflicts.push(format!(
                     "the {kind} `{slug}` belongs to the plugin `{}`; {fix}",
                     self.plugin_name(&id).await?.unwrap_or(id)
                 )),
-                Claim::HeldUnmanaged => conflicts.push(format!(
+                SlugClaim::HeldUnmanaged => conflicts.push(format!(
                     "there is already the {kind} `{slug}`, of no plugin; rename or delete it first, or {fix}"
                 )),
             }
@@ -346,11 +352,11 @@ impl Tx<'_> {
         for usage in self.outside_references(org, plugin.unwrap_or_default(), &dropped).await? {
             report
                 .warnings
-                .push(Remark::ReferenceMissing.at(&bundle.name, format!("{usage}, which this version lacks")));
+                .push(WarningKind::ReferenceMissing.at(&bundle.name, format!("{usage}, which this version lacks")));
         }
         report.replaces =
             self.installed(plugin_row.as_ref()).await?.filter(|old| old.digest != bundle.digest).map(|old| old.label());
-        report.dropped = dropped.iter().map(|member| Listed::of(&member.document)).collect();
+        report.dropped = dropped.iter().map(|member| MemberSummary::of(&member.document)).collect();
         report.changed |= !dropped.is_empty();
         Ok(InstallPreview { report, conflicts, dropped })
     }

@@ -14,7 +14,7 @@ use crate::{Error, OutboxMessage, Result, Store, error::blob_error, from_json, m
 #[derive(Serialize, Deserialize)]
 pub struct Push {
     pub org: String,
-    pub origin: Origin,
+    pub origin: PushSource,
     pub dry_run: bool,
     pub by: String,
     pub permissions: Permissions,
@@ -23,7 +23,7 @@ pub struct Push {
 /// Where the files of a push come from.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Origin {
+pub enum PushSource {
     Upload(Options),
     /// An earlier version, which a rollback installs again.
     Version {

@@ -89,7 +89,7 @@ impl Store {
 impl QuestionStore for Store {
     async fn open_question(&self, run: RunId, server: &str, request: &Request) -> Result<QuestionId> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let id = tx.find_or_open_question(&run, server, request).await?;
         tx.commit().await?;
         Ok(id)
@@ -127,7 +127,9 @@ impl Tx<'_> {
         let mut continuation = Continuation { round, state: needed.state.clone(), questions: BTreeMap::new() };
         if !run.stopping {
             for (key, request) in &needed.requests {
-                continuation.questions.insert(key.clone(), self.pose(run, &row.server, request, false).await?);
+                continuation
+                    .questions
+                    .insert(key.clone(), self.insert_question(run, &row.server, request, false).await?);
             }
         }
         sql::query("UPDATE calls SET continuation = $4 WHERE run_id = $1 AND step = $2 AND ordinal = $3")
@@ -150,11 +152,11 @@ impl Tx<'_> {
         let select = sql::query_scalar(select).bind(Text(run.id())).bind(server).bind(to_json(request));
         match select.fetch_optional(self.db()).await? {
             Some(Text(id)) => Ok(id),
-            None => self.pose(run, server, request, true).await,
+            None => self.insert_question(run, server, request, true).await,
         }
     }
 
-    pub async fn pose(
+    pub async fn insert_question(
         &mut self,
         run: &LockedRun,
         server: &str,
@@ -205,7 +207,7 @@ impl Tx<'_> {
         let Some(server) = close.fetch_optional(self.db()).await? else { return Ok(false) };
         self.log(run, EventKind::QuestionAnswered { server, question, action: answer.action, by: by.into() }, None)
             .await?;
-        self.refresh_waiting(run).await?;
+        self.refresh_state(run).await?;
         Ok(true)
     }
 

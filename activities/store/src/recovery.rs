@@ -14,7 +14,7 @@ use abide_rules::{
 use sqlx::types::Text;
 
 use crate::{
-    Error, NewRun, OutboxMessage, Result, Store, Target,
+    Error, NotificationTarget, OutboxMessage, Result, Store,
     content::Packed,
     sql, to_json,
     transaction::{LockedRun, Tx},
@@ -22,18 +22,18 @@ use crate::{
 
 /// A run as it would be started today, with the flags that it was first started with.
 pub struct Recovery {
-    pub pin: RunSpec,
+    pub run_spec: RunSpec,
     pub variables: Variables,
-    pub notify: Vec<Target>,
+    pub notify: Vec<NotificationTarget>,
     pub by: String,
 }
 
 impl Store {
     /// A run that is live again already is left as it is, and so is a child that has completed.
     pub async fn recover(&self, run: RunId, mut recovery: Recovery) -> Result<()> {
-        let run_spec = self.pin(run).await?;
+        let run_spec = self.run_spec(run).await?;
         let value_origins = self.run_value_origins(run, &run_spec).await?;
-        let warning = self.keep_harness(self.run(run).await?.session, &mut recovery.pin).await?;
+        let warning = self.keep_harness(self.run(run).await?.session, &mut recovery.run_spec).await?;
 
         let (mut tx, run) = self.begin_on(run).await?;
         if !needs_recovery(&run.facts()).map_err(Error::Refused)? {
@@ -43,7 +43,8 @@ impl Store {
         let (turn, runs_of_session) = tx.lock_session_of(&run).await?;
         require_last_of_session(run.id(), turn, runs_of_session).map_err(Error::Refused)?;
         let earlier = EarlierRun { run_spec, value_origins, has_finished_setup: run.plan.is_some() };
-        recovery.pin = recovered_run_spec(earlier, recovery.pin, &recovery.variables).map_err(Error::Refused)?;
+        recovery.run_spec =
+            recovered_run_spec(earlier, recovery.run_spec, &recovery.variables).map_err(Error::Refused)?;
 
         tx.begin_incarnation(&run, recovery).await?;
         if let Some(warning) = warning {
@@ -64,10 +65,10 @@ impl Tx<'_> {
     /// This has to set every column that `create_run` derives from a `RunSpec`.
     async fn begin_incarnation(&mut self, run: &LockedRun, recovery: Recovery) -> Result<()> {
         let id = run.id();
-        let config = &recovery.pin.agent.spec.execution_config;
+        let config = &recovery.run_spec.agent.spec.execution_config;
         let budget = config.budget();
-        self.claim_folders(run, &recovery.pin).await?;
-        let run_spec = self.put(&Packed::inline(&recovery.pin)).await?;
+        self.claim_folders(run, &recovery.run_spec).await?;
+        let run_spec = self.put(&Packed::inline(&recovery.run_spec)).await?;
         sql::query(
             "UPDATE runs SET life = life + 1, launched = TRUE, status = NULL, max_cost_micros = $6, max_tokens = $7,
                  unattended = $8, approval_timeout_ms = $9,
@@ -83,8 +84,8 @@ impl Tx<'_> {
         .bind(to_json(&NextStep::Answer))
         .bind(budget.cost_micros.map(|cost| cost as i64))
         .bind(budget.tokens.map(|tokens| tokens as i64))
-        .bind(recovery.pin.unattended)
-        .bind(config.approval_patience().map(|timeout| timeout.as_millis() as i64))
+        .bind(recovery.run_spec.unattended)
+        .bind(config.parsed_approval_timeout().map(|timeout| timeout.as_millis() as i64))
         .execute(self.db())
         .await?;
         self.log(run, EventKind::Recovered { by: recovery.by }, None).await?;

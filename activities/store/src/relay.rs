@@ -14,7 +14,7 @@ use tokio::{sync::mpsc, time::timeout};
 use uuid::Uuid;
 
 use crate::{
-    Pulse, from_json,
+    RunUpdate, from_json,
     live::Hub,
     sql::postgres_pool::{CONNECT_LIMIT, Pool, Server},
     to_json,
@@ -30,7 +30,7 @@ const PROBE_EVERY: Duration = Duration::from_secs(2);
 const SILENCE_LIMIT: Duration = Duration::from_secs(6);
 
 /// A message holds its sender, its index in the batch, and the update. Without the index PostgreSQL would merge equal ones.
-type Message = (Uuid, usize, RunId, Pulse);
+type Message = (Uuid, usize, RunId, RunUpdate);
 
 pub(crate) fn start(pool: Pool) -> Arc<Hub> {
     let (sender, updates) = mpsc::channel(BACKLOG);
@@ -41,7 +41,7 @@ pub(crate) fn start(pool: Pool) -> Arc<Hub> {
     hub
 }
 
-async fn send(pool: Pool, worker_id: Uuid, mut updates: mpsc::Receiver<(RunId, Pulse)>) {
+async fn send(pool: Pool, worker_id: Uuid, mut updates: mpsc::Receiver<(RunId, RunUpdate)>) {
     let mut batch = Vec::new();
     while timeout(PROBE_EVERY, updates.recv_many(&mut batch, BACKLOG)).await != Ok(0) {
         let messages =
@@ -63,10 +63,13 @@ async fn notify(pool: &Pool, payloads: Vec<String>) -> sqlx::Result<()> {
     Ok(())
 }
 
-fn pieces(update: Pulse) -> Vec<Pulse> {
-    let Pulse::Delta(Delta::Text { step, text }) = update else { return vec![update] };
+fn pieces(update: RunUpdate) -> Vec<RunUpdate> {
+    let RunUpdate::Delta(Delta::Text { step, text }) = update else { return vec![update] };
     let chars: Vec<_> = text.chars().collect();
-    chars.chunks(PIECE_CHARS).map(|piece| Pulse::Delta(Delta::Text { step, text: piece.iter().collect() })).collect()
+    chars
+        .chunks(PIECE_CHARS)
+        .map(|piece| RunUpdate::Delta(Delta::Text { step, text: piece.iter().collect() }))
+        .collect()
 }
 
 async fn receive(server: Arc<Server>, worker_id: Uuid, hub: Weak<Hub>) {

@@ -56,7 +56,9 @@ impl Store {
     pub async fn apply(&self, org: &str, documents: Vec<(Document, String)>, by: &str) -> Result<Vec<Applied>> {
         let mut record_checks = Vec::new();
         for (document, _) in &documents {
-            record_checks.push(self.vet_records(document.metadata.org.as_deref().unwrap_or(org), document).await?);
+            record_checks.push(
+                self.check_records_without_lock(document.metadata.org.as_deref().unwrap_or(org), document).await?,
+            );
         }
         let mut tx = self.begin().await?;
         let mut applied = Vec::new();
@@ -67,7 +69,7 @@ impl Store {
             tx.require_unmanaged(&document).await?;
             let done = tx.upsert(org, document.clone(), &origin, by).await?;
             if let Spec::Datastore(spec) = &document.spec {
-                tx.reshape(&done.id, old.map(Datastore::of), spec, record_check).await?;
+                tx.change_schema(&done.id, old.map(Datastore::of), spec, record_check).await?;
             }
             applied.push(done);
         }

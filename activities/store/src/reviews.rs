@@ -14,7 +14,7 @@ use abide_proto::{
 };
 use abide_rules::{
     file_review::{
-        FileRuling, MAX_NAMED_PATHS, StoredChanges,
+        MAX_NAMED_PATHS, RecordedDecision, StoredChanges,
         decisions::{ReviewedRun, decisions_to_record},
         warnings,
     },
@@ -37,9 +37,9 @@ const SELECT_DECISIONS: &str = "SELECT path, decision, decided_by, comment, conf
 
 type DecisionRow = (String, Text<FileDecision>, Option<String>, Option<String>, bool);
 
-fn decisions_by_path(rows: Vec<DecisionRow>) -> BTreeMap<String, FileRuling> {
+fn decisions_by_path(rows: Vec<DecisionRow>) -> BTreeMap<String, RecordedDecision> {
     let ruling = |(path, Text(decision), by, comment, conflict): DecisionRow| {
-        (path, FileRuling { decision, by: by.unwrap_or_default(), comment, conflict })
+        (path, RecordedDecision { decision, by: by.unwrap_or_default(), comment, conflict })
     };
     rows.into_iter().map(ruling).collect()
 }
@@ -71,7 +71,7 @@ impl Store {
     ) -> Result<()> {
         let packed = self.pack(changes).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         run.is_hosted_under(epoch)?;
         let Some(id) = tx.insert_change_set(&run, changes, &packed, approved_by).await? else { return Ok(()) };
         let answer = "UPDATE runs SET output = (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) WHERE id = $1";
@@ -92,13 +92,13 @@ impl Store {
         };
         let rulings =
             decisions_by_path(sql::query_as(SELECT_DECISIONS).bind(Text(run)).fetch_all(&self.db.read).await?);
-        Ok(Some(StoredChanges { id, changes: self.content(&content).await?, reconciled, is_late, rulings }))
+        Ok(Some(StoredChanges { id, changes: self.content(&content).await?, reconciled, is_late, decisions: rulings }))
     }
 
     /// Marks these conflicts, and makes the run wait for a person. Returns false if no file is open.
     pub async fn await_review(&self, run: RunId, conflicts: &[String]) -> Result<bool> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         tx.mark_conflicts(&run, conflicts).await?;
         if !conflicts.is_empty() {
             tx.log(
@@ -255,13 +255,13 @@ impl Tx<'_> {
                       WHERE run_id = $1 RETURNING awaited";
         let is_open = sql::query_scalar(update).bind(Text(run.id())).fetch_one(self.db()).await?;
         self.changed.push(run.id());
-        self.refresh_waiting(run).await.map(|_| is_open)
+        self.refresh_state(run).await.map(|_| is_open)
     }
 
     pub async fn withdraw_review(&mut self, run: &LockedRun) -> Result<()> {
         let update = sql::query("UPDATE change_sets SET awaited = FALSE WHERE run_id = $1 AND awaited");
         if update.bind(Text(run.id())).execute(self.db()).await?.rows_affected() == 1 {
-            self.refresh_waiting(run).await?;
+            self.refresh_state(run).await?;
         }
         Ok(())
     }

@@ -20,7 +20,7 @@ impl Store {
         Ok((last.map(|run| run.0), self.setting(&error_setting_name(schedule)).await?.filter(|why| !why.is_empty())))
     }
 
-    pub async fn note_schedule_trouble(&self, schedule: &str, why: Option<&str>) -> Result<()> {
+    pub async fn note_schedule_error(&self, schedule: &str, why: Option<&str>) -> Result<()> {
         self.set_setting(&error_setting_name(schedule), why.unwrap_or_default()).await
     }
 

@@ -23,7 +23,7 @@ pub struct SignIn {
 /// The two secrets of a sign-in.
 #[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum Pass {
+pub enum SignInSecret {
     /// The secret in the sign-in link. It is exchanged for the key, once.
     Link,
     /// A browser keeps it in local storage. A cookie would be sent to every port of the console's host.
@@ -37,7 +37,7 @@ impl Store {
         let insert = sql::query("INSERT INTO sign_ins SELECT $1, $2, $3, $4, $5, FALSE, now + $6 FROM clock");
         let insert = insert.bind(&new.id).bind(&new.org).bind(&new.person).bind(&new.token);
         insert.bind(to_json(&new.permissions)).bind(LINK_LIFETIME.as_millis() as i64).execute(&self.db.write).await?;
-        Ok(self.derived_token(Pass::Link.into(), &new.id))
+        Ok(self.derived_token(SignInSecret::Link.into(), &new.id))
     }
 
     /// Returns the sign-in's key the first time, and `None` afterwards.
@@ -45,12 +45,12 @@ impl Store {
         let update = "UPDATE sign_ins SET redeemed = TRUE, expires_at = (SELECT now FROM clock) + $2 WHERE id = $1 AND NOT redeemed";
         let done =
             sql::query(update).bind(id).bind(SIGN_IN_LIFETIME.as_millis() as i64).execute(&self.db.write).await?;
-        Ok((done.rows_affected() == 1).then(|| self.derived_token(Pass::Key.into(), id)))
+        Ok((done.rows_affected() == 1).then(|| self.derived_token(SignInSecret::Key.into(), id)))
     }
 
     /// Returns `None` unless the secret is valid.
-    pub async fn sign_in_of(&self, secret: &str) -> Result<Option<(SignIn, Pass)>> {
-        let mut secret_kinds = [Pass::Link, Pass::Key].into_iter();
+    pub async fn sign_in_of(&self, secret: &str) -> Result<Option<(SignIn, SignInSecret)>> {
+        let mut secret_kinds = [SignInSecret::Link, SignInSecret::Key].into_iter();
         match secret_kinds
             .find_map(|secret_kind| Some((self.subject_of_token(secret_kind.into(), secret)?, secret_kind)))
         {
@@ -60,10 +60,13 @@ impl Store {
     }
 
     /// Returns `None` unless this secret of the sign-in is valid.
-    pub async fn sign_in(&self, id: &str, secret_kind: Pass) -> Result<Option<SignIn>> {
+    pub async fn sign_in(&self, id: &str, secret_kind: SignInSecret) -> Result<Option<SignIn>> {
         let select = "SELECT org, person, token, permissions FROM sign_ins WHERE id = $1 AND redeemed = $2 AND expires_at > (SELECT now FROM clock)";
-        let found: Option<(String, String, String, String)> =
-            sql::query_as(select).bind(id).bind(secret_kind != Pass::Link).fetch_optional(&self.db.read).await?;
+        let found: Option<(String, String, String, String)> = sql::query_as(select)
+            .bind(id)
+            .bind(secret_kind != SignInSecret::Link)
+            .fetch_optional(&self.db.read)
+            .await?;
         Ok(match found {
             Some((org, person, token, permissions)) if !self.has_lapsed(&token).await? => {
                 Some(SignIn { id: id.into(), org, person, token, permissions: from_json(permissions)? })

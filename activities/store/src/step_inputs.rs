@@ -1,8 +1,8 @@
 //! What a model call has to know of its run, beside the transcript.
 
-use abide_peers::Received;
+use abide_peers::ReceivedMessage;
 use abide_proto::{
-    guard::{Budget, LOOP_MEMORY},
+    guard::{Budget, LOOP_WINDOW},
     id::{Digest, RunId, StepId},
     message::{Message, Role},
     run::Usage,
@@ -20,11 +20,11 @@ pub struct StepInputs {
     /// Whether the model has answered in this incarnation.
     pub has_answered: bool,
     /// How many answers of this incarnation did not fit the output schema.
-    pub misfits: u32,
+    pub schema_violations: u32,
     /// The steering messages that the model has not been given, each with its number.
     pub steers: Vec<(i64, Message)>,
     /// The messages of peers that enter with this step.
-    pub mail: Vec<Received>,
+    pub mail: Vec<ReceivedMessage>,
     /// The calls and results of each of the latest steps, oldest first.
     pub rounds: Vec<String>,
     /// The model's own count of tokens, and how many of the session's messages that covered.
@@ -52,7 +52,7 @@ sql::record! {
 
 impl Store {
     /// `corrections` is how many answers may be corrected, and so how far back violations of the schema are counted.
-    pub async fn outlook(&self, step: StepId, corrections: u32) -> Result<StepInputs> {
+    pub async fn step_inputs(&self, step: StepId, corrections: u32) -> Result<StepInputs> {
         let select = "SELECT r.org, r.session_id, r.budget_warned, r.after_step, s.context_tokens, s.context_messages,
                           (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - $3 AND misfit) AS misfits,
                           EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown') AS has_unknown_outcomes,
@@ -72,14 +72,14 @@ impl Store {
         let select = "SELECT step, server || '/' || tool || arguments || COALESCE(result, '') FROM calls WHERE run_id = $1 AND step > $2 ORDER BY step, ordinal";
         let calls: Vec<(i64, String)> = sql::query_as(select)
             .bind(run)
-            .bind(row.after_step.max(ordinal - 1 - LOOP_MEMORY as i64))
+            .bind(row.after_step.max(ordinal - 1 - LOOP_WINDOW as i64))
             .fetch_all(&self.db.read)
             .await?;
         Ok(StepInputs {
             budgets: self.budgets(step.run).await?,
             budget_warned: row.budget_warned,
             has_answered: ordinal > row.after_step + 1,
-            misfits: row.misfits as u32,
+            schema_violations: row.misfits as u32,
             steers: if row.has_steers { self.steers(step.run).await? } else { Vec::new() },
             mail: if row.has_mail { self.mail(&row.org, &row.session_id, false).await? } else { Vec::new() },
             rounds: calls

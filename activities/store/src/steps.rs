@@ -1,7 +1,7 @@
 //! The journal of model calls. A step is one call of the model, with the tool calls in its reply.
 
-use abide_contract::{CallProgress, NextStep, Turn, TurnCall};
-use abide_peers::Received;
+use abide_contract::{CallProgress, CallSummary, NextStep, ReplySummary};
+use abide_peers::ReceivedMessage;
 use abide_proto::{
     event::{CallName, EventKind},
     failure::Failure,
@@ -10,7 +10,7 @@ use abide_proto::{
     run::Usage,
 };
 use abide_rules::{
-    approval::{Gating, gate::GateDecision},
+    approval::{ApprovalRequest, gate::GateDecision},
     lifecycle::reply::{ReplyFacts, next_step, tool_name_for_history},
 };
 use serde_json::Value;
@@ -36,9 +36,9 @@ pub struct NewStep {
     /// The number of the last steering message that the model was given.
     pub steered_to: i64,
     /// The messages of peers that the model was given after the steering messages.
-    pub mail: Vec<Received>,
+    pub mail: Vec<ReceivedMessage>,
     /// What the model is told of an answer that does not fit the output schema.
-    pub misfit: Option<String>,
+    pub schema_violation: Option<String>,
     /// Why a guard stops the run after this reply.
     pub stop: Option<Failure>,
     pub parts: Vec<Part>,
@@ -57,12 +57,12 @@ pub struct NewCall {
     pub tool: String,
     pub arguments: Value,
     pub repeatable: bool,
-    pub fate: GateDecision,
+    pub gate_decision: GateDecision,
 }
 
 impl Store {
     /// Returns the step's stored reply, with the current progress of its calls.
-    pub async fn turn(&self, step: StepId) -> Result<Option<Turn>> {
+    pub async fn turn(&self, step: StepId) -> Result<Option<ReplySummary>> {
         let run = Text(step.run);
         let ordinal = i64::from(step.ordinal);
         let select = sql::query_as("SELECT faulty, sequel FROM steps WHERE run_id = $1 AND ordinal = $2");
@@ -76,7 +76,7 @@ impl Store {
                       WHERE c.run_id = $1 AND c.step = $2 ORDER BY c.ordinal";
         type Row = (String, String, bool, bool, Option<Text<ApprovalId>>);
         let rows: Vec<Row> = sql::query_as(select).bind(run).bind(ordinal).fetch_all(&self.db.read).await?;
-        let call = |(server, tool, repeatable, settled, open): Row| TurnCall {
+        let call = |(server, tool, repeatable, settled, open): Row| CallSummary {
             tool: tool_name_for_history(&server, &tool),
             repeatable,
             progress: if settled {
@@ -85,7 +85,7 @@ impl Store {
                 open.map(|id| CallProgress::Gated(id.0.into()))
             },
         };
-        Ok(Some(Turn { calls: rows.into_iter().map(call).collect(), faulty, sequel: from_json(next)? }))
+        Ok(Some(ReplySummary { calls: rows.into_iter().map(call).collect(), faulty, next_step: from_json(next)? }))
     }
 
     /// Counts tokens that brought no reply.
@@ -96,7 +96,7 @@ impl Store {
     }
 
     /// Stores a reply with its calls and their approvals. If the step has a reply already, that one is kept and returned.
-    pub async fn record_step(&self, step: NewStep) -> Result<Turn> {
+    pub async fn record_step(&self, step: NewStep) -> Result<ReplySummary> {
         let id = step.id;
         self.insert_step(step).await?;
         Ok(self.turn(id).await?.expect("the step is stored"))
@@ -117,7 +117,7 @@ impl Store {
         if known.fetch_optional(tx.db()).await?.is_some() {
             return tx.commit().await;
         }
-        run.may_go_on()?;
+        run.require_not_stopping()?;
 
         let select = sql::query_as("SELECT seq, content FROM steers WHERE run_id = $1 ORDER BY seq").bind(run_id);
         let steers: Vec<(i64, Text<Digest>)> = select.fetch_all(tx.db()).await?;
@@ -142,7 +142,7 @@ impl Store {
         let mut facts = ReplyFacts {
             stopped_by_guard: step.stop.as_ref().map(|failure| failure.code),
             has_tool_calls: !step.calls.is_empty(),
-            violates_output_schema: step.misfit.is_some(),
+            violates_output_schema: step.schema_violation.is_some(),
             has_unread_steering: steers.iter().any(|(seq, _)| *seq > step.steered_to),
             has_unread_mail: false,
         };
@@ -161,7 +161,7 @@ impl Store {
         insert
             .bind(position)
             .bind(step.faulty)
-            .bind(step.misfit.is_some())
+            .bind(step.schema_violation.is_some())
             .bind(to_json(&next))
             .execute(tx.db())
             .await?;
@@ -184,7 +184,7 @@ impl Store {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
 
-        tx.tell(&run, step.misfit).await?;
+        tx.tell(&run, step.schema_violation).await?;
 
         // All rows are inserted before any is settled, since the last call of a step to be settled moves the step's results into the transcript.
         for ((index, call), arguments) in (0..).zip(&step.calls).zip(&arguments) {
@@ -203,17 +203,17 @@ impl Store {
             .bind(call.repeatable)
             .execute(tx.db())
             .await?;
-            let source = match &call.fate {
+            let source = match &call.gate_decision {
                 GateDecision::Free(source)
                 | GateDecision::Skipped(source, _)
-                | GateDecision::Gated(Gating { source, .. }) => Some(*source),
+                | GateDecision::Gated(ApprovalRequest { source, .. }) => Some(*source),
                 GateDecision::Refused(_) => None,
             };
             let call = CallName { step: step.id.ordinal, index, server: call.server.clone(), tool: call.tool.clone() };
             tx.log(&run, EventKind::Call { call, source }, Some(&arguments)).await?;
         }
         for (index, call) in (0..).zip(step.calls) {
-            match call.fate {
+            match call.gate_decision {
                 GateDecision::Free(_) => {}
                 GateDecision::Gated(gating) => {
                     tx.ask(&run, step.id.call(index), &gating).await?;

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use abide_proto::{access::Sweepings, id::Digest};
+use abide_proto::{access::GarbageReport, id::Digest};
 use abide_rules::retention::{ContentAction, ContentUse};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
@@ -64,7 +64,7 @@ const ALL_ENDED: &str =
 const ORPHANED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// The options of one garbage collection.
-pub struct Sweep {
+pub struct SweepOptions {
     /// The organisation whose old runs are removed. `None` means every organisation.
     pub org: Option<String>,
     /// How long an ended run is kept. `None` keeps all runs.
@@ -78,10 +78,10 @@ impl Store {
     /// `may_be_open` is asked about each `abide.Run` that started one of the old runs, since it may yet have to read it.
     pub async fn sweep<Answer: Future<Output = bool>>(
         &self,
-        Sweep { org, keep, grace, dry_run }: Sweep,
+        SweepOptions { org, keep, grace, dry_run }: SweepOptions,
         may_be_open: impl Fn(String) -> Answer,
-    ) -> Result<Sweepings> {
-        let mut swept = Sweepings::default();
+    ) -> Result<GarbageReport> {
+        let mut swept = GarbageReport::default();
         let grace = grace.as_millis() as i64;
         if let Some(keep) = keep.map(|keep| keep.as_millis() as i64) {
             let select = sql::query_as(EXPIRED).push(" AND s.org = COALESCE($2, s.org)").push(ALL_ENDED);
@@ -206,7 +206,7 @@ impl Store {
     }
 
     /// The object is deleted while the row is locked, so that a writer who stores it again comes afterwards.
-    async fn remove_content(&self, digest: &Digest, marked_by: i64, swept: &mut Sweepings) -> Result<()> {
+    async fn remove_content(&self, digest: &Digest, marked_by: i64, swept: &mut GarbageReport) -> Result<()> {
         let mut tx = self.begin().await?;
         let delete = sql::query_scalar(
             "DELETE FROM contents WHERE digest = $1 AND condemned_at <= $2 RETURNING CAST(length(zstd) AS BIGINT)",

@@ -12,7 +12,7 @@ use abide_proto::{
     id::{CallId, Digest, QuestionId, RunId, TaskId},
     message::Part,
     question::{Action, Request},
-    run::{CallOutcome, Source, Usage},
+    run::{CallOutcome, PolicySource, Usage},
     tool::ToolResult,
 };
 use abide_rules::tasks::TaskState;
@@ -99,7 +99,7 @@ pub struct TaskChange {
 
 /// Whether a task's change was stored.
 #[derive(PartialEq)]
-pub enum Saved {
+pub enum SaveOutcome {
     Done,
     /// The task or the context has changed since it was read.
     Stale,
@@ -115,7 +115,7 @@ impl Store {
     }
 
     /// Returns the record of the last task of each lane, in the lanes' order. A lane is one branch or one iteration.
-    pub async fn lane_ends(&self, run: RunId, task: TaskId, round: u32) -> Result<Vec<String>> {
+    pub async fn last_task_of_each_lane(&self, run: RunId, task: TaskId, round: u32) -> Result<Vec<String>> {
         let select = "SELECT record FROM tasks t WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND NOT EXISTS (
                           SELECT 1 FROM tasks WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3 AND lane = t.lane AND ordinal > t.ordinal
                       ) ORDER BY lane";
@@ -124,7 +124,7 @@ impl Store {
 
     /// Returns the workflow's tasks with their progress. The list is empty for an agent's run.
     pub async fn graph(&self, run: RunId) -> Result<Vec<graph::Task>> {
-        let mut graph = self.pin(run).await?.workflow.map(|workflow| workflow.program.graph()).unwrap_or_default();
+        let mut graph = self.run_spec(run).await?.workflow.map(|workflow| workflow.program.graph()).unwrap_or_default();
         let select = sql::query_as("SELECT node, count(*), ").push(SHOWN_STATE).bind(Text(run));
         let select =
             select.push(" FROM tasks WHERE run_id = $1 GROUP BY 1, 3, state ORDER BY state = 'open', max(seq)");
@@ -145,13 +145,13 @@ impl Store {
     }
 
     /// `revision` is that of the row as it was read.
-    pub async fn save_task(&self, step: &TaskStep, revision: i64, change: TaskChange) -> Result<Saved> {
+    pub async fn save_task(&self, step: &TaskStep, revision: i64, change: TaskChange) -> Result<SaveOutcome> {
         let mut packs = Vec::new();
         for value in &change.values {
             packs.push(self.pack(value).await?);
         }
         let (mut tx, run) = self.begin_on(step.run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let run_id = Text(step.run);
         let id = Text(step.task);
         let place = step.place;
@@ -166,7 +166,7 @@ impl Store {
                 .await?
                 .is_none()
             {
-                return Ok(Saved::Unwanted);
+                return Ok(SaveOutcome::Unwanted);
             }
         }
         for packed in &packs {
@@ -213,7 +213,7 @@ impl Store {
             is_current &= doubtful_writes::find(tx.db(), step).await?.is_empty();
         }
         if !is_current {
-            return Ok(Saved::Stale);
+            return Ok(SaveOutcome::Stale);
         }
         if let Some(key) = &change.write_key {
             tx.set_write_key(step, key).await?;
@@ -241,7 +241,7 @@ impl Store {
         for event in change.events {
             tx.log(&run, event, None).await?;
         }
-        tx.commit().await.map(|()| Saved::Done)
+        tx.commit().await.map(|()| SaveOutcome::Done)
     }
 
     /// Gives the task a call in the journal, so that it goes through dispatch like an agent's. Returns `None` if the task has
@@ -267,7 +267,7 @@ impl Store {
         let ordinal: i64 = sql::query_scalar(insert)
             .bind(run_id)
             .bind(Text(&arguments))
-            .bind(to_json(&NextStep::GoOn))
+            .bind(to_json(&NextStep::Continue))
             .fetch_one(tx.db())
             .await?;
         let insert = "INSERT INTO calls (run_id, step, ordinal, provider_id, server, tool, arguments, repeatable) VALUES ($1, $2, 0, '', $3, $4, $5, $6)";
@@ -283,7 +283,7 @@ impl Store {
         let update = sql::query("UPDATE tasks SET step = $3 WHERE run_id = $1 AND id = $2");
         update.bind(run_id).bind(Text(step.task)).bind(ordinal).execute(tx.db()).await?;
         let name = CallName { step: ordinal as u32, index: 0, server: server.into(), tool: tool.into() };
-        tx.log(&run, EventKind::Call { call: name, source: Some(Source::Workflow) }, Some(&arguments)).await?;
+        tx.log(&run, EventKind::Call { call: name, source: Some(PolicySource::Workflow) }, Some(&arguments)).await?;
         tx.commit().await.map(|()| call(ordinal))
     }
 
@@ -298,10 +298,10 @@ impl Store {
     }
 
     /// Asks a person the task's question, once. Returns `None` if the task has ended.
-    pub async fn pose_for_task(&self, step: &TaskStep, asker: &str, request: &Request) -> Result<Option<QuestionId>> {
+    pub async fn ask_for_task(&self, step: &TaskStep, asker: &str, request: &Request) -> Result<Option<QuestionId>> {
         let (mut tx, run) = self.begin_on(step.run).await?;
         let question = match tx.open_task(&run, step.task).await?.map(|row| row.question_id) {
-            Some(None) => tx.pose(&run, asker, request, false).await?,
+            Some(None) => tx.insert_question(&run, asker, request, false).await?,
             known => return Ok(known.flatten().map(|question| question.0)),
         };
         let update = sql::query("UPDATE tasks SET question_id = $3 WHERE run_id = $1 AND id = $2");
@@ -322,7 +322,7 @@ impl Store {
 
 impl Tx<'_> {
     pub async fn open_task(&mut self, run: &LockedRun, task: TaskId) -> Result<Option<TaskRow>> {
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let select = sql::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2 AND state = 'open'");
         select.bind(Text(run.id())).bind(Text(task)).fetch_optional(self.db()).await
     }

@@ -11,7 +11,7 @@ use sqlx::types::Text;
 use crate::{Error, Result, Store, from_json, sql, timestamp, to_json};
 
 /// A request for a person's token.
-pub struct Grant {
+pub struct NewToken {
     pub org: String,
     pub person: String,
     pub email: Option<String>,
@@ -52,7 +52,7 @@ impl Row {
 
 impl Store {
     /// Returns the new token and its secret. The secret is not stored.
-    pub async fn create_token(&self, grant: Grant) -> Result<(Token, String)> {
+    pub async fn create_token(&self, grant: NewToken) -> Result<(Token, String)> {
         let random = || Digest::of_bytes(crate::Keys::generate().as_bytes());
         let secret = format!("abide_{}", random());
         let insert = sql::query_as(
@@ -95,7 +95,10 @@ impl Store {
 
     /// Returns a token for the run. It ends with the token `asker`, if that is a person's. A recovered run gets another.
     pub async fn run_token(&self, run: RunId, asker: Option<&str>) -> Result<String> {
-        Ok(self.derived_token("run", &format!("{run}.{}.{}", self.life(run).await?.number, asker.unwrap_or_default())))
+        Ok(self.derived_token(
+            "run",
+            &format!("{run}.{}.{}", self.incarnation(run).await?.number, asker.unwrap_or_default()),
+        ))
     }
 
     /// Returns the run, its organisation, and the id of the token that asked for this one. Returns `None` if the run has ended

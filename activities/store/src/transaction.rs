@@ -11,7 +11,7 @@ use abide_rules::lifecycle::RunFacts;
 use sqlx::types::Text;
 
 use crate::{
-    Error, Pulse, Result, Store,
+    Error, Result, RunUpdate, Store,
     error::unknown_run,
     from_json, sql,
     sql::{LockScope, Transaction},
@@ -100,7 +100,7 @@ impl LockedRun {
     }
 
     /// Fails with `Stopped` if the run has been told to stop.
-    pub fn may_go_on(&self) -> Result<()> {
+    pub fn require_not_stopping(&self) -> Result<()> {
         if self.stopping { Err(Error::Stopped) } else { Ok(()) }
     }
 }
@@ -135,7 +135,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    pub fn db(&mut self) -> sql::Via<'_> {
+    pub fn db(&mut self) -> sql::QueryTarget<'_> {
         self.inner.via()
     }
 
@@ -149,7 +149,7 @@ impl Tx<'_> {
     pub async fn commit(self) -> Result<()> {
         self.inner.commit().await?;
         for run in self.changed {
-            self.store.live.publish(run, Pulse::Changed);
+            self.store.live.publish(run, RunUpdate::Changed);
         }
         for run in self.ended {
             if let Some(endings) = self.store.live.endings.get() {

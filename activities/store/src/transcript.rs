@@ -29,7 +29,7 @@ impl Store {
     pub async fn compact(&self, run: RunId, messages: usize, summary: String, usage: Usage) -> Result<()> {
         let packed = self.pack(&[Part::Text(summary)]).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let session = Text(run.session());
         let summary = tx.put(&packed).await?;
         let insert =
@@ -66,7 +66,8 @@ impl Store {
             sql::query_as(select).bind(Text(session)).bind(known as i64).bind(limit).fetch_all(&self.db.read).await?;
         let mut messages = Vec::new();
         for (role, content, zstd) in rows {
-            messages.push(Message { role: from_json(role)?, parts: self.content_at_hand(&content, zstd).await? });
+            messages
+                .push(Message { role: from_json(role)?, parts: self.decode_or_fetch_content(&content, zstd).await? });
         }
         Ok(messages)
     }

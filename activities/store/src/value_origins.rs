@@ -51,7 +51,7 @@ impl Store {
         let runs: Vec<Text<RunId>> = select.fetch_all(&self.db.read).await?;
         let mut origins = ValueOrigins::default();
         for Text(run) in runs {
-            let run_spec = self.pin(run).await?;
+            let run_spec = self.run_spec(run).await?;
             origins.extend(self.run_value_origins(run, &run_spec).await?);
         }
         Ok(origins)

@@ -73,7 +73,7 @@ impl Store {
 impl Tx<'_> {
     /// Updates the run's state after a wait has opened. People are notified even if the run was waiting already.
     pub async fn announce_wait(&mut self, run: &LockedRun) -> Result<()> {
-        let has_notified = self.refresh_waiting(run).await?;
+        let has_notified = self.refresh_state(run).await?;
         if !has_notified && run.state() == RunState::Waiting {
             self.notify(run, RunState::Waiting).await?;
         }
@@ -83,7 +83,7 @@ impl Tx<'_> {
     /// Updates the run's state, and its parent, after its pause, its waits or its plan has changed.
     ///
     /// Returns true if the run has just begun to wait, and people have been notified.
-    pub async fn refresh_waiting(&mut self, run: &LockedRun) -> Result<bool> {
+    pub async fn refresh_state(&mut self, run: &LockedRun) -> Result<bool> {
         self.update_state(run, Trigger::ConditionsChanged).await
     }
 

@@ -76,7 +76,7 @@ impl Store {
     }
 
     /// Returns the spec of the session's latest run.
-    pub async fn latest_pin(&self, session: SessionId) -> Result<RunSpec> {
+    pub async fn latest_run_spec(&self, session: SessionId) -> Result<RunSpec> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE session_id = $1 ORDER BY turn DESC LIMIT 1");
         let run_spec: Text<Digest> = select.bind(Text(session)).fetch_one(&self.db.read).await?;
         self.content(&run_spec).await
@@ -85,7 +85,7 @@ impl Store {
     /// Records an artifact, which replaces an earlier one with the same name.
     pub async fn publish(&self, run: RunId, artifact: Artifact) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let count = sql::query_scalar("SELECT count(*) FROM artifacts WHERE run_id = $1 AND name <> $2");
         let others: i64 = count.bind(Text(run.id())).bind(&artifact.name).fetch_one(tx.db()).await?;
         workspaces::require_room_for_artifact(others)?;
@@ -139,7 +139,7 @@ impl Tx<'_> {
     /// folders.
     pub async fn claim_folders(&mut self, run: &LockedRun, run_spec: &RunSpec) -> Result<()> {
         for folder in workspaces::folders_to_claim(run_spec) {
-            let claim = workspaces::folder_claim(&run_spec.setting.machine, folder);
+            let claim = workspaces::folder_claim(&run_spec.inputs.machine, folder);
             let select =
                 "SELECT c.run_id, c.folder FROM folder_claims c JOIN runs r ON r.id = c.run_id WHERE r.session_id <> $1
                           AND r.id NOT IN (SELECT ancestor_id FROM ancestors WHERE run_id = $3)
@@ -150,7 +150,7 @@ impl Tx<'_> {
                 let other = &other[..8];
                 return Err(Error::Refused(format!(
                     "run {other} is working in {}, or waits for its review; finish that with `abide attach {other}`, cancel it, or use `--plan`",
-                    &held[run_spec.setting.machine.len() + 1..]
+                    &held[run_spec.inputs.machine.len() + 1..]
                 )));
             }
             let insert = sql::query("INSERT INTO folder_claims VALUES ($1, $2) ON CONFLICT DO NOTHING");
@@ -160,7 +160,7 @@ impl Tx<'_> {
     }
 
     /// Releases the folders of a run that ends. Returns true if it leaves edits that nobody has reviewed.
-    pub async fn leave_workspace(&mut self, run: &LockedRun) -> Result<bool> {
+    pub async fn release_workspace(&mut self, run: &LockedRun) -> Result<bool> {
         sql::query("DELETE FROM folder_claims WHERE run_id = $1").bind(Text(run.id())).execute(self.db()).await?;
         let select =
             sql::query_scalar("SELECT edited FROM snapshots WHERE run_id = $1 ORDER BY step DESC, seq DESC LIMIT 1");

@@ -8,5 +8,5 @@ mod span;
 mod tracer;
 
 pub use opentelemetry::trace::SpanKind;
-pub use span::{Span, carried, traceparent};
+pub use span::{Span, traceparent, with_current_span};
 pub use tracer::{Exporter, is_tracing};

@@ -7,7 +7,7 @@ use std::{
 
 use abide_proto::{
     id::{Digest, RunId},
-    run::{Descent, Run, RunKind},
+    run::{Run, RunKind, TraceAncestry},
 };
 use opentelemetry::{
     Context, KeyValue, SpanId, Value,
@@ -44,12 +44,12 @@ impl Span {
         )
     }
 
-    pub fn in_run(descent: &Descent, name: &str) -> Self {
+    pub fn in_run(descent: &TraceAncestry, name: &str) -> Self {
         Self::start(&run_context(descent, descent.own), SpanBuilder::from_name(name.to_owned()))
     }
 
     /// Sends the span of a run that has ended.
-    pub fn of_ended(descent: &Descent, run: &Run) {
+    pub fn record_ended_run(descent: &TraceAncestry, run: &Run) {
         let (operation, key) = match run.kind {
             RunKind::Agent => ("invoke_agent", "gen_ai.agent.name"),
             RunKind::Workflow => ("invoke_workflow", "gen_ai.workflow.name"),
@@ -120,7 +120,7 @@ impl Drop for Span {
 }
 
 /// Keeps the current span for a future that moves to another task.
-pub fn carried<F: Future>(work: F) -> impl Future<Output = F::Output> {
+pub fn with_current_span<F: Future>(work: F) -> impl Future<Output = F::Output> {
     work.with_current_context()
 }
 
@@ -136,7 +136,7 @@ fn remote_context(traceparent: &str) -> Context {
         .extract_with_context(&Context::new(), &HashMap::from([(HEADER.to_owned(), traceparent.to_owned())]))
 }
 
-fn run_context(descent: &Descent, run: (RunId, u32)) -> Context {
+fn run_context(descent: &TraceAncestry, run: (RunId, u32)) -> Context {
     let top = remote_context(&descent.traceparent).span().span_context().clone();
     Context::new().with_remote_span_context(SpanContext::new(
         top.trace_id(),

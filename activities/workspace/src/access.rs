@@ -9,7 +9,7 @@ use abide_documents::builtin::access::AccessRequest;
 use abide_executor::{Confinement, Network};
 use abide_proto::{failure::Code, workspace::SECRET_FOLDERS};
 
-use crate::{Brief, Error, Result, WorkspaceRoot, layout::Layout, tree::Tree};
+use crate::{Error, Result, WorkspaceRoot, WorkspaceRunInfo, layout::Layout, tree::Tree};
 
 /// Other people's homes, and where the system keeps the logins of sessions and containers.
 const PRIVATE_FOLDERS: [&str; 5] = ["/home", "/root", "/Users", "/run/user", "/run/secrets"];
@@ -24,21 +24,21 @@ pub(crate) fn user_home() -> PathBuf {
 
 /// `own_folders` are in abide's home, and commands may write to them.
 pub(crate) fn confinement(
-    run_info: &Brief,
+    run_info: &WorkspaceRunInfo,
     workspace_root: &WorkspaceRoot,
     layout: &Layout,
     baseline: &Tree,
     own_folders: [PathBuf; 2],
 ) -> Result<Confinement> {
     let home = user_home();
-    let spec = run_info.pin.workspace();
+    let spec = run_info.run_spec.workspace();
     let mut confinement = Confinement {
         hidden: vec![workspace_root.home.clone()],
         readable: vec![layout.skills.path.clone()],
         writable: layout.roots().map(|(_, root)| root.path.clone()).chain(own_folders).collect(),
         read_only: repositories(layout, baseline),
         links: Vec::new(),
-        network: Network::private(run_info.run.to_string(), run_info.pin.hosts_for_commands()),
+        network: Network::private(run_info.run.to_string(), run_info.run_spec.hosts_for_commands()),
     };
     confinement.hide(&home);
     for folder in PRIVATE_FOLDERS {
@@ -84,7 +84,7 @@ fn allow_paths(
     for given in &paths.write_paths {
         let unusable = |why: String| format!("`{write_field}` cannot have {given}: {why}");
         let path = confinement.allow_writing(&expand_home(given)).map_err(|error| unusable(error.to_string()))?;
-        if let Some(why) = workspace_root.objection(&path) {
+        if let Some(why) = workspace_root.reason_to_refuse(&path) {
             return Err(unusable(why));
         }
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use abide_proto::{
     id::Digest,
-    review::{Author, LARGEST_SHOWN, Leaf, Shared},
+    review::{Author, LARGEST_SHOWN, SharedEditReason, SnapshotFile},
 };
 use parking_lot::Mutex;
 
@@ -133,7 +133,7 @@ pub(crate) fn separate_own_edits(disk: &Disk, state: &mut State, scanned: &Tree)
             continue;
         }
         if author == Author::Unknown {
-            authorship.shared.insert(path, (Shared::UnknownAuthor, new));
+            authorship.shared.insert(path, (SharedEditReason::UnknownAuthor, new));
             continue;
         }
         let without_agents_edit = if old == original {
@@ -142,7 +142,7 @@ pub(crate) fn separate_own_edits(disk: &Disk, state: &mut State, scanned: &Tree)
         } else if let Some(merged) = revert_agents_edit(disk, &original, &old, &new)? {
             Some(merged)
         } else {
-            authorship.shared.insert(path, (Shared::Edited, new));
+            authorship.shared.insert(path, (SharedEditReason::Edited, new));
             continue;
         };
         if authorship.own_edits.len() < MAX_OWN_EDITS {
@@ -193,14 +193,14 @@ fn new_folders_and_ignored(disk: &Disk, state: &State, scanned: &Tree) -> Vec<(S
 /// Returns the person's version of a file without the agent's changes, or None if the two edits overlap.
 fn revert_agents_edit(
     disk: &Disk,
-    original: &Option<Leaf>,
-    agents: &Option<Leaf>,
-    persons: &Option<Leaf>,
-) -> Result<Option<Leaf>> {
+    original: &Option<SnapshotFile>,
+    agents: &Option<SnapshotFile>,
+    persons: &Option<SnapshotFile>,
+) -> Result<Option<SnapshotFile>> {
     let mut versions = Vec::new();
     for leaf in [original, agents, persons] {
         match leaf {
-            Some(Leaf::File { sha256, size, mode, binary: false }) if *size <= LARGEST_SHOWN => {
+            Some(SnapshotFile::File { sha256, size, mode, binary: false }) if *size <= LARGEST_SHOWN => {
                 let Ok(text) = String::from_utf8(disk.blobs.wait(disk.blobs.store.blob(sha256))?) else {
                     return Ok(None);
                 };
@@ -213,7 +213,7 @@ fn revert_agents_edit(
         return Ok(None);
     };
     let Some(merged) = merge::merge(agents, original, persons) else { return Ok(None) };
-    let leaf = Leaf::File {
+    let leaf = SnapshotFile::File {
         sha256: Digest::of_bytes(merged.as_bytes()),
         size: merged.len() as u64,
         mode: if persons_mode == agents_mode { *original_mode } else { *persons_mode },

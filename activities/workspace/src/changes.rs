@@ -9,7 +9,7 @@ use std::{
 
 use abide_executor::Executor;
 use abide_proto::{
-    review::{Change, Changes, Leaf},
+    review::{Change, Changes, SnapshotFile},
     store_error::StoreResult,
     workspace::is_secret,
 };
@@ -39,8 +39,9 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
     let mut sides: BTreeMap<_, _> =
         baseline.differences(head).into_iter().map(|(path, old, new)| (path, (old, new))).collect();
     sides.extend(earlier.iter().map(|(path, leaf)| (path.clone(), (Some(leaf.clone()), head.leaf(path).cloned()))));
-    let is_unstored =
-        |path: &str, before: &Option<Leaf>| is_secret(path) || matches!(before, Some(Leaf::Secret { .. }));
+    let is_unstored = |path: &str, before: &Option<SnapshotFile>| {
+        is_secret(path) || matches!(before, Some(SnapshotFile::Secret { .. }))
+    };
     // The copy of an ignored file is older than what a file tool found there.
     sides.retain(|path, (before, _)| is_unstored(path, before) || !snapshot.ignored.changed.contains_key(path));
     let mut changes = Changes::default();
@@ -54,7 +55,7 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
                 deleted_secrets.insert(secret, path.clone());
             }
             changes.secrets.push(path);
-        } else if let (Some(leaf @ Leaf::File { size: 1.., .. }), None) = (&before, &after) {
+        } else if let (Some(leaf @ SnapshotFile::File { size: 1.., .. }), None) = (&before, &after) {
             deleted.entry(leaf.sha256()).or_default().push(Change::new(path, before, after));
         } else {
             changes.files.push(Change::new(path, before, after));
@@ -68,7 +69,7 @@ pub(crate) fn between(baseline: &Tree, head: &Tree, snapshot: &Snapshot) -> Chan
             change.before = change.after.clone();
             continue;
         }
-        let content = change.after.as_ref().filter(|leaf| leaf.size() > 0).and_then(Leaf::sha256);
+        let content = change.after.as_ref().filter(|leaf| leaf.size() > 0).and_then(SnapshotFile::sha256);
         let Some(same_content) = deleted.get_mut(&content).filter(|same_content| !same_content.is_empty()) else {
             continue;
         };
@@ -111,8 +112,9 @@ fn add_authorship(changes: &mut Changes, head: &Tree, snapshot: &Snapshot) {
     for (path, (_, version)) in shared {
         let current = snapshot.ignored.changed.get(path).map_or(head.leaf(path), |(_, after)| after.as_ref());
         match (version, current) {
-            (None | Some(Leaf::Secret { .. }), _) => {}
-            (Some(Leaf::Encrypted { mark, .. }), Some(Leaf::Secret { mark: current })) if mark == current => {}
+            (None | Some(SnapshotFile::Secret { .. }), _) => {}
+            (Some(SnapshotFile::Encrypted { mark, .. }), Some(SnapshotFile::Secret { mark: current }))
+                if mark == current => {}
             (Some(version), current) if Some(version) == current => {}
             (Some(version), _) => drop(changes.own_versions.insert(path.clone(), version.clone())),
         }
@@ -130,11 +132,11 @@ pub async fn diff(store: &dyn BlobStore, change: &Change) -> StoreResult<Option<
     Ok(tokio::task::spawn_blocking(move || hunks(&old, &new)).await.ok())
 }
 
-async fn shown_content(store: &dyn BlobStore, leaf: Option<&Leaf>) -> StoreResult<Vec<u8>> {
+async fn shown_content(store: &dyn BlobStore, leaf: Option<&SnapshotFile>) -> StoreResult<Vec<u8>> {
     match leaf {
-        Some(Leaf::File { sha256, .. }) => store.blob(sha256).await,
-        Some(Leaf::Link { target }) => Ok(format!("{target}\n").into()),
-        Some(Leaf::Secret { .. } | Leaf::Encrypted { .. }) | None => Ok(Vec::new()),
+        Some(SnapshotFile::File { sha256, .. }) => store.blob(sha256).await,
+        Some(SnapshotFile::Link { target }) => Ok(format!("{target}\n").into()),
+        Some(SnapshotFile::Secret { .. } | SnapshotFile::Encrypted { .. }) | None => Ok(Vec::new()),
     }
 }
 
@@ -172,12 +174,12 @@ pub async fn patch(
             let place = side.join(native(path));
             fs::create_dir_all(place.parent().unwrap_or(side))?;
             match leaf {
-                Leaf::File { sha256, size, mode, .. } => {
+                SnapshotFile::File { sha256, size, mode, .. } => {
                     let file = store.copy_blob(sha256, *size, fs::File::create_new(place)?).await?;
                     file.set_permissions(fs::Permissions::from_mode(mode & 0o777 | 0o400))?;
                 }
-                Leaf::Link { target } => std::os::unix::fs::symlink(native(target), place)?,
-                Leaf::Secret { .. } | Leaf::Encrypted { .. } => {}
+                SnapshotFile::Link { target } => std::os::unix::fs::symlink(native(target), place)?,
+                SnapshotFile::Secret { .. } | SnapshotFile::Encrypted { .. } => {}
             }
         }
     }

@@ -24,7 +24,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Brief, Error, Page, Result, Workspace, WorkspaceRoot, access,
+    Error, OutputPage, Result, Workspace, WorkspaceRoot, WorkspaceRunInfo, access,
     blocked::BlockWatch,
     cache::Cache,
     dependencies::UserCaches,
@@ -56,9 +56,9 @@ pub(crate) struct Commands {
 
 /// A command's state, with one page of its output.
 #[derive(serde::Serialize, serde::Deserialize)]
-pub struct Sighting {
+pub struct CommandReport {
     pub command: Command,
-    pub page: Page,
+    pub page: OutputPage,
     /// How long the command has been running. It is zero once the command has ended.
     pub age: Duration,
 }
@@ -74,7 +74,7 @@ struct Running {
 
 impl Commands {
     pub fn new(
-        run_info: &Brief,
+        run_info: &WorkspaceRunInfo,
         workspace_root: &WorkspaceRoot,
         layout: &Layout,
         baseline: &Tree,
@@ -101,7 +101,7 @@ impl Commands {
         env.insert("npm_config_update_notifier".into(), "false".into());
         env.insert("PIP_DISABLE_PIP_VERSION_CHECK".into(), "1".into());
         env.extend(TOOLCHAIN_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var(name).ok()?))));
-        if let Some(package) = &run_info.pin.agent.package {
+        if let Some(package) = &run_info.run_spec.agent.package {
             let root = layout.skills.path.join(mount_point(package)).display().to_string();
             env.extend(ROOT_VARIABLES.map(|name| (name.into(), root.clone())));
             env.extend(DATA_VARIABLES.map(|name| (name.into(), temp.display().to_string())));
@@ -216,7 +216,7 @@ impl Workspace {
         let block_watch = self.watch_for_blocks(confinement).await;
         self.journal.record(run, JournalRequest::BeginCommand(id.into())).await?;
         self.begin_activity(id, abide_proto::review::Author::Agent).await?;
-        let Process { stdin, stdout, stderr, status, leash: process_guard } = match self.executor.spawn(launch).await {
+        let Process { stdin, stdout, stderr, status, guard: process_guard } = match self.executor.spawn(launch).await {
             Ok(process) => process,
             Err(error) => {
                 let mut output = Output::default();
@@ -287,7 +287,13 @@ impl Workspace {
     }
 
     /// Waits for the command's end, for at most `wait_limit`. Without an id, it is the run's latest.
-    pub async fn look_at(&self, run: RunId, id: Option<&str>, cursor: i64, wait_limit: Duration) -> Result<Sighting> {
+    pub async fn wait_for_command(
+        &self,
+        run: RunId,
+        id: Option<&str>,
+        cursor: i64,
+        wait_limit: Duration,
+    ) -> Result<CommandReport> {
         let id = self.command(run, id).await?.id;
         let running = self.commands.find(&id);
         if let Some(running) = &running {
@@ -297,14 +303,14 @@ impl Workspace {
         let page = match (&command.output, &running) {
             (Some(output), _) => self.disk.blobs.store.content::<Output>(output).await?.page(cursor),
             (None, Some(running)) => running.output.lock().page(cursor),
-            (None, None) => Page::default(),
+            (None, None) => OutputPage::default(),
         };
         if command.state != CommandState::Running {
             self.journal.record(run, JournalRequest::WithdrawNotice(id)).await?;
         }
         // The mask may have learnt more since the text was printed.
-        let page = Page { text: self.mask().text(&page.text), ..page };
-        Ok(Sighting { command, page, age: running.map(|running| running.began.elapsed()).unwrap_or_default() })
+        let page = OutputPage { text: self.mask().text(&page.text), ..page };
+        Ok(CommandReport { command, page, age: running.map(|running| running.began.elapsed()).unwrap_or_default() })
     }
 
     pub async fn stop(&self, run: RunId, id: Option<&str>) -> Result<()> {

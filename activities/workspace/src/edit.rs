@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 
 use abide_proto::{
     id::{CallId, Digest},
-    review::Leaf,
+    review::SnapshotFile,
     workspace::is_secret,
 };
 use abide_workspace_storage::Intent;
@@ -46,7 +46,7 @@ impl Workspace {
         let (path, content, report, earlier) = self.disk.run_blocking(prepare).await?;
 
         let is_local = self.disk.layout.is_local(&path);
-        let is_unstored = matches!(earlier.as_ref().or(state.baseline.leaf(&path)), Some(Leaf::Secret { .. }));
+        let is_unstored = matches!(earlier.as_ref().or(state.baseline.leaf(&path)), Some(SnapshotFile::Secret { .. }));
         if is_local && is_unstored {
             self.copy_ignored_files(&mut state).await?;
         }
@@ -88,7 +88,7 @@ impl Workspace {
         let check = move |disk: &Disk| {
             let (root, rest) = disk.layout.locate(&path);
             let _ = root.dir.remove_file(rest.with_file_name(DRAFT_FILE_NAME));
-            Ok(disk.holds(&path, mark.map(|mark| Leaf::Secret { mark }).as_ref())?)
+            Ok(disk.holds(&path, mark.map(|mark| SnapshotFile::Secret { mark }).as_ref())?)
         };
         self.disk.run_blocking(check).await
     }

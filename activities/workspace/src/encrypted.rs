@@ -10,8 +10,8 @@ use std::{
 };
 
 use abide_proto::{
-    id::{Digest, Hashing},
-    review::Leaf,
+    id::{Digest, HashingWriter},
+    review::SnapshotFile,
 };
 use aws_lc_rs::{
     aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
@@ -40,7 +40,7 @@ impl Cipher {
 
     /// Returns the digest and the size of what it has read.
     fn encrypt(&self, mut from: impl Read, to: &mut impl Write) -> io::Result<(Digest, u64)> {
-        let mut plain = Hashing::new(io::sink());
+        let mut plain = HashingWriter::new(io::sink());
         loop {
             let mut piece = Vec::new();
             if from.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut piece)? == 0 {
@@ -82,9 +82,9 @@ impl Cipher {
 
 impl Blobs {
     /// The copy is in the store once the batch has been flushed.
-    pub fn store_encrypted(&self, file: File, batch: &Batch<'_>) -> Result<Leaf> {
+    pub fn store_encrypted(&self, file: File, batch: &Batch<'_>) -> Result<SnapshotFile> {
         let metadata = file.metadata()?;
-        let mut copy = Hashing::new(tempfile::spooled_tempfile(PIECE_BYTES));
+        let mut copy = HashingWriter::new(tempfile::spooled_tempfile(PIECE_BYTES));
         let (sha256, size) = Cipher::new(&self.mark_key).encrypt(file.take(metadata.len()), &mut copy)?;
         let blob = copy.digest();
         let blob_size = copy.size;
@@ -98,20 +98,20 @@ impl Blobs {
             self.wait(self.store.put_file(Box::new(copy)))?;
         }
         let mode = metadata.permissions().mode() & 0o7777;
-        Ok(Leaf::Encrypted { mark: self.keyed_digest(&sha256), size, mode, blob, blob_size })
+        Ok(SnapshotFile::Encrypted { mark: self.keyed_digest(&sha256), size, mode, blob, blob_size })
     }
 
     /// Writes a file's content, whether that is stored in the clear or encrypted. Any other leaf has none.
-    pub fn write_content(&self, leaf: &Leaf, mut to: File) -> Result<File> {
+    pub fn write_content(&self, leaf: &SnapshotFile, mut to: File) -> Result<File> {
         match leaf {
-            Leaf::File { sha256, size, .. } => Ok(self.wait(self.store.copy_blob(sha256, *size, to))?),
-            Leaf::Encrypted { size, blob, blob_size, .. } => {
+            SnapshotFile::File { sha256, size, .. } => Ok(self.wait(self.store.copy_blob(sha256, *size, to))?),
+            SnapshotFile::Encrypted { size, blob, blob_size, .. } => {
                 let mut copy = self.wait(self.store.copy_blob(blob, *blob_size, tempfile::tempfile()?))?;
                 copy.rewind()?;
                 Cipher::new(&self.mark_key).decrypt(copy, *size, &mut to)?;
                 Ok(to)
             }
-            Leaf::Link { .. } | Leaf::Secret { .. } => Ok(to),
+            SnapshotFile::Link { .. } | SnapshotFile::Secret { .. } => Ok(to),
         }
     }
 }

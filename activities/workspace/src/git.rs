@@ -150,7 +150,7 @@ impl Invocation<'_> {
         let work = async { tokio::try_join!(write_input, read(stdout), read(stderr), ended) };
         let ((), output, stderr_text, status) =
             tokio::time::timeout(TIME_LIMIT, work).await.map_err(|_| "git took over 10 minutes")??;
-        drop(process.leash);
+        drop(process.guard);
         match (0..=highest_ok_status).contains(&status) {
             true => Ok(output),
             false => {

@@ -14,7 +14,7 @@ use std::{
 
 use abide_proto::{
     id::Digest,
-    review::{Author, JOURNAL_SUFFIXES, Leaf, Shared, is_database},
+    review::{Author, JOURNAL_SUFFIXES, SharedEditReason, SnapshotFile, is_database},
     workspace::is_secret,
 };
 use serde::{Deserialize, Serialize};
@@ -64,7 +64,7 @@ struct WatchedFile {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Original {
-    Copied(Leaf),
+    Copied(SnapshotFile),
     NotCopied,
     /// It appeared while a command ran in the background. That command may go on writing it, so it only counts as lost
     /// when it is deleted or shrinks.
@@ -186,7 +186,7 @@ pub(crate) fn update(disk: &Disk, state: &mut State) -> Result<()> {
     for (path, (_, version)) in &mut state.recorded.authorship.shared {
         let size = disk.file_stamp(path).map_or(u64::MAX, |stamp| stamp.size);
         let has_room = size <= LARGEST_COPY.min(MAX_BYTES_IN_A_RUN.saturating_sub(inventory.copied_bytes));
-        if has_room && matches!(version, Some(Leaf::Secret { .. })) && disk.holds(path, version.as_ref())? {
+        if has_room && matches!(version, Some(SnapshotFile::Secret { .. })) && disk.holds(path, version.as_ref())? {
             inventory.copied_bytes += size;
             *version = disk.copy(path, &batch)?;
         }
@@ -292,7 +292,7 @@ fn paths_outside_snapshots(disk: &Disk, state: &State) -> Vec<String> {
         // No command can write to a repository.
         paths.extend(node.ignored.keys().filter(|name| *name != ".git").map(|name| join(&folder, name)));
         for (name, (leaf, _)) in &node.leaves {
-            if matches!(leaf, Leaf::Secret { .. }) && state.head.leaf(&join(&folder, name)) == Some(leaf) {
+            if matches!(leaf, SnapshotFile::Secret { .. }) && state.head.leaf(&join(&folder, name)) == Some(leaf) {
                 paths.push(join(&folder, name));
             }
         }
@@ -316,7 +316,7 @@ pub(crate) fn compare(disk: &Disk, state: &mut State, next_author: Author) -> Re
         }
         let recorded = &state.recorded;
         let is_persons = recorded.authorship.author_of(path) == Author::Person;
-        let is_unstored = is_secret(path) || matches!(state.baseline.leaf(path), Some(Leaf::Secret { .. }));
+        let is_unstored = is_secret(path) || matches!(state.baseline.leaf(path), Some(SnapshotFile::Secret { .. }));
         // Snapshots hold an ignored file once a file tool has written it.
         let is_in_snapshots = recorded.touched.contains(path) && !is_unstored;
         if (is_persons || is_in_snapshots) && !recorded.ignored.changed.contains_key(path) {
@@ -384,7 +384,7 @@ fn compare_counts(disk: &Disk, state: &mut State, inventory: &mut Inventory) {
     }
 }
 
-fn note_change(disk: &Disk, state: &mut State, path: &str, before: Option<&Leaf>) -> Result<()> {
+fn note_change(disk: &Disk, state: &mut State, path: &str, before: Option<&SnapshotFile>) -> Result<()> {
     let recorded = &mut state.recorded;
     if disk.holds(path, before)? || disk.is_extended_log(path, before)? {
         recorded.ignored.changed.remove(path);
@@ -395,8 +395,8 @@ fn note_change(disk: &Disk, state: &mut State, path: &str, before: Option<&Leaf>
     if recorded.ignored.changed.insert(path.to_owned(), change.clone()) != Some(change) {
         let why = match recorded.authorship.author_of(path) {
             Author::Agent => return Ok(()),
-            Author::Unknown => Shared::UnknownAuthor,
-            Author::Person => Shared::Edited,
+            Author::Unknown => SharedEditReason::UnknownAuthor,
+            Author::Person => SharedEditReason::Edited,
         };
         recorded.authorship.shared.insert(path.to_owned(), (why, after));
     }
@@ -405,22 +405,28 @@ fn note_change(disk: &Disk, state: &mut State, path: &str, before: Option<&Leaf>
 
 impl Disk {
     /// Stores a file encrypted, or a link as it is. Returns None if neither can be read at the path.
-    pub(crate) fn copy(&self, path: &str, batch: &Batch<'_>) -> Result<Option<Leaf>> {
+    pub(crate) fn copy(&self, path: &str, batch: &Batch<'_>) -> Result<Option<SnapshotFile>> {
         self.leaf_at(path, |file| self.blobs.store_encrypted(file, batch))
     }
 
     /// Describes a file or a link, and stores nothing.
-    fn describe(&self, path: &str) -> Result<Option<Leaf>> {
-        self.leaf_at(path, |file| Ok(Leaf::Secret { mark: self.blobs.keyed_digest(&scan::digest_file(file)?.0) }))
+    fn describe(&self, path: &str) -> Result<Option<SnapshotFile>> {
+        self.leaf_at(path, |file| {
+            Ok(SnapshotFile::Secret { mark: self.blobs.keyed_digest(&scan::digest_file(file)?.0) })
+        })
     }
 
-    fn leaf_at(&self, path: &str, read: impl FnOnce(std::fs::File) -> Result<Leaf>) -> Result<Option<Leaf>> {
+    fn leaf_at(
+        &self,
+        path: &str,
+        read: impl FnOnce(std::fs::File) -> Result<SnapshotFile>,
+    ) -> Result<Option<SnapshotFile>> {
         if self.blocking_ancestor(path).is_some() {
             return Ok(None);
         }
         let (root, rest) = self.layout.locate(path);
         if let Ok(target) = root.dir.read_link_contents(rest) {
-            return Ok(Some(Leaf::Link { target: text(target.as_os_str().as_bytes()) }));
+            return Ok(Some(SnapshotFile::Link { target: text(target.as_os_str().as_bytes()) }));
         }
         match self.layout.open(path) {
             Ok(file) => read(file).map(Some),
@@ -430,8 +436,8 @@ impl Disk {
     }
 
     /// A log that has only grown has lost nothing, and is not worth a decision.
-    fn is_extended_log(&self, path: &str, before: Option<&Leaf>) -> Result<bool> {
-        let Some(Leaf::Encrypted { mark, size, .. }) = before else { return Ok(false) };
+    fn is_extended_log(&self, path: &str, before: Option<&SnapshotFile>) -> Result<bool> {
+        let Some(SnapshotFile::Encrypted { mark, size, .. }) = before else { return Ok(false) };
         if !path.ends_with(".log") {
             return Ok(false);
         }

@@ -14,7 +14,7 @@ use abide_proto::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Edit, Error, Grep, Program, Ran, Rejection, Result, Sighting, Workspace};
+use crate::{CommandReport, Edit, Error, Grep, Program, ProgramOutput, Rejection, Result, Workspace};
 
 /// Runs a workspace's jobs, on this worker or in a sandbox.
 #[async_trait::async_trait]
@@ -38,9 +38,9 @@ pub trait JobRunner: Send + Sync {
 
 /// A workspace on this worker or in a sandbox. Each method sends a [`Job`], which calls the matching method of [`Workspace`].
 #[derive(Clone)]
-pub struct Handle(pub Arc<dyn JobRunner>);
+pub struct WorkspaceHandle(pub Arc<dyn JobRunner>);
 
-/// Defines each job once: as a variant of [`Job`], as a method of [`Handle`], and as the code that runs it.
+/// Defines each job once: as a variant of [`Job`], as a method of [`WorkspaceHandle`], and as the code that runs it.
 ///
 /// A job is sent to a sandbox as JSON. So a variant or an argument that is renamed needs `serde(rename)`.
 macro_rules! jobs {
@@ -53,7 +53,7 @@ macro_rules! jobs {
             $($(#[$job_attribute])* $job { $($(#[$argument_attribute])* $name: $type),* },)*
         }
 
-        impl Handle {$(
+        impl WorkspaceHandle {$(
             pub async fn $method(&self, $($name: $type),*) -> Result<$output> {
                 let answer = self.0.perform(Job::$job { $($name),* }).await?;
                 serde_json::from_value(answer).map_err(|error| Code::Internal.because(format!("a workspace's answer cannot be read: {error}")).into())
@@ -86,15 +86,15 @@ jobs! { workspace:
 
     Start = fn start(run: RunId, id: String, line: String, granted: AccessRequest) -> () { workspace.start(run, &id, &line, &granted).await }
     #[serde(rename = "LookAt")]
-    WaitForCommand = fn look_at(run: RunId, id: Option<String>, cursor: i64, #[serde(rename = "patience")] wait_limit: Duration) -> Sighting { workspace.look_at(run, id.as_deref(), cursor, wait_limit).await }
+    WaitForCommand = fn wait_for_command(run: RunId, id: Option<String>, cursor: i64, #[serde(rename = "patience")] wait_limit: Duration) -> CommandReport { workspace.wait_for_command(run, id.as_deref(), cursor, wait_limit).await }
     Stop = fn stop(run: RunId, id: Option<String>) -> () { workspace.stop(run, id.as_deref()).await }
     #[serde(rename = "Feed")]
     WriteInput = fn feed(run: RunId, id: Option<String>, input: String, close: bool) -> () { workspace.feed(run, id.as_deref(), &input, close).await }
-    Run = fn run(program: Program) -> Ran { workspace.run(program).await }
+    Run = fn run(program: Program) -> ProgramOutput { workspace.run(program).await }
 
     Launch = fn launch(writes: bool) -> Launch { Ok(workspace.launch_for_harness(writes).await) }
     #[serde(rename = "Veil")]
-    MaskSecrets = fn veil(value: Value) -> Value { Ok(workspace.mask().json(&value)) }
+    MaskSecrets = fn mask_secrets(value: Value) -> Value { Ok(workspace.mask().json(&value)) }
     AddSecrets = fn add_secrets(name: String, values: Vec<String>) -> () { workspace.disk.secrets.lock().add(&name, values); Ok(()) }
     FinalChanges = fn final_changes() -> Changes { workspace.final_changes().await }
     TakeBack = fn take_back(rejected: Vec<Rejection>) -> Vec<String> { workspace.take_back(rejected).await }

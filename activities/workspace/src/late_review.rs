@@ -13,7 +13,7 @@ use abide_documents::run_inputs::RunInputs;
 use abide_proto::{
     id::RunId,
     mask::Mask,
-    review::{Author, Change, FileDecision, Leaf, SavedFile},
+    review::{Author, Change, FileDecision, SavedFile, SnapshotFile},
     run::{Run, RunState},
     store_error::StoreError,
     wording::short,
@@ -66,7 +66,7 @@ impl LateReview {
             store: Arc::new(store.clone()),
             workspace_root: workspace_root.clone(),
             run,
-            inputs: run_spec.setting,
+            inputs: run_spec.inputs,
             writes_back,
         }))
     }
@@ -165,7 +165,7 @@ impl LateReview {
         let overwritten: Vec<_> = managed.iter().filter_map(stored_version).collect();
         store.record_overwritten(run, &overwritten).await?;
 
-        let has_approved = set.rulings.values().any(|ruling| ruling.decision == FileDecision::Approved);
+        let has_approved = set.decisions.values().any(|ruling| ruling.decision == FileDecision::Approved);
         let push_is_due = self.writes_back && has_approved && !set.is_late && self.run.state == RunState::Failed;
         if !store.record_late_review(run, &set, &settled, push_is_due).await? && !managed.is_empty() {
             return Err(self.taken_over());
@@ -177,7 +177,7 @@ impl LateReview {
     async fn settled_snapshot(&self, state: &State, set: &StoredChanges) -> Result<Snapshot> {
         let mut revisions = Vec::new();
         for change in set.changes.files.iter().filter(|change| !change.protected) {
-            let stays = !set.decision(&change.path).is_some_and(FileDecision::takes_back);
+            let stays = !set.decision(&change.path).is_some_and(FileDecision::reverts);
             for (path, before, after) in change.sides() {
                 let leaf = if stays { after } else { before };
                 if leaf.is_some() {
@@ -249,7 +249,7 @@ impl LateReview {
 }
 
 fn stored_version(rejection: &Rejection) -> Option<SavedFile> {
-    let leaf = rejection.change.after.clone().filter(|leaf| !matches!(leaf, Leaf::Secret { .. }))?;
+    let leaf = rejection.change.after.clone().filter(|leaf| !matches!(leaf, SnapshotFile::Secret { .. }))?;
     Some(SavedFile { path: rejection.change.path.clone(), leaf })
 }
 

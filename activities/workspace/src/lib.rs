@@ -72,14 +72,14 @@ use abide_proto::{
     store_error::StoreError,
 };
 use abide_workspace_storage::{Journal, JournalRequest, Snapshot};
-pub use commands::Sighting;
+pub use commands::CommandReport;
 pub use edit::Edit;
-pub use jobs::{Handle, Job, JobRunner};
+pub use jobs::{Job, JobRunner, WorkspaceHandle};
 pub use late_review::{LateReview, finish_interrupted_reviews};
-pub use opening::{Brief, WorkspaceDeps};
-pub use output::Page;
+pub use opening::{WorkspaceDeps, WorkspaceRunInfo};
+pub use output::OutputPage;
 use parking_lot::Mutex;
-pub use program::{Program, Ran};
+pub use program::{Program, ProgramOutput};
 pub use search::Grep;
 pub use undo::Rejection;
 pub use workspace_root::WorkspaceRoot;

@@ -14,7 +14,7 @@ use abide_proto::{
     id::{Digest, RunId, SessionId},
     mask::Mask,
     placeholders::Values,
-    review::{Author, Authorship, Leaf},
+    review::{Author, Authorship, SnapshotFile},
     workspace::INPUTS,
 };
 use abide_rules::plan::RunSpec;
@@ -39,12 +39,12 @@ use crate::{
 
 /// What a workspace needs to know about its run. It is sent to a sandbox as JSON, so its serde names are fixed.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Brief {
+pub struct WorkspaceRunInfo {
     pub org: String,
     pub session: SessionId,
     pub run: RunId,
     #[serde(rename = "pin")]
-    pub pin: RunSpec,
+    pub run_spec: RunSpec,
     /// The variables that the agent declares.
     pub variables: Values,
     /// The key for the digests and the encrypted copies of secret files. All of an organisation's runs have the same.
@@ -55,29 +55,29 @@ pub struct Brief {
 
 /// The services that a workspace uses, on a worker or in a sandbox.
 pub struct WorkspaceDeps {
-    pub shelf: Arc<dyn BlobStore>,
+    pub blob_store: Arc<dyn BlobStore>,
     pub journal: Arc<dyn Journal>,
     pub executor: Arc<dyn Executor>,
-    pub grounds: WorkspaceRoot,
+    pub workspace_root: WorkspaceRoot,
     pub mask: Mask,
 }
 
 impl Workspace {
-    pub async fn open(run_info: &Brief, deps: WorkspaceDeps) -> Result<Self> {
+    pub async fn open(run_info: &WorkspaceRunInfo, deps: WorkspaceDeps) -> Result<Self> {
         let run = run_info.run;
-        let inputs = &run_info.pin.setting;
-        let store = &*deps.shelf;
+        let inputs = &run_info.run_spec.inputs;
+        let store = &*deps.blob_store;
         let (tokens, variables) = (run_info.variables.clone().into_iter())
             .partition(|(name, _)| TOKENS.contains(&name.as_str()) && inputs.repositories().next().is_some());
         let git = Git { executor: deps.executor.clone(), tokens };
         let mask = deps.mask.with_all(git.tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())));
-        let locked_folder = deps.grounds.lock_folder(run_info.session)?;
+        let locked_folder = deps.workspace_root.lock_folder(run_info.session)?;
         let latest = deps.journal.query::<Option<Snapshot>>(run, JournalRequest::LatestSnapshot).await?;
 
         let commits = clone(run_info, &deps, &git, &locked_folder, latest.as_ref()).await?;
         let disk = Disk::new(
-            create_layout(&deps.grounds, inputs, locked_folder)?,
-            Blobs::new(deps.shelf.clone(), run_info.mark_key.clone()),
+            create_layout(&deps.workspace_root, inputs, locked_folder)?,
+            Blobs::new(deps.blob_store.clone(), run_info.mark_key.clone()),
             mask,
         );
         let mut baseline = Tree::default();
@@ -91,7 +91,7 @@ impl Workspace {
                 disk.run_blocking(move |disk| disk.restore_managed_files(&target, &touched)).await?;
             }
         }
-        mount_skills(store, &run_info.pin, &disk.layout.skills.path).await?;
+        mount_skills(store, &run_info.run_spec, &disk.layout.skills.path).await?;
         deps.journal.record(run, JournalRequest::LoseCommands).await?;
 
         let state = match latest {
@@ -103,11 +103,11 @@ impl Workspace {
                 state
             }
         };
-        let commands = Commands::new(run_info, &deps.grounds, &disk.layout, &state.baseline, variables)?;
+        let commands = Commands::new(run_info, &deps.workspace_root, &disk.layout, &state.baseline, variables)?;
         let workspace = Self {
             journal: deps.journal,
             run,
-            workspace_root: deps.grounds,
+            workspace_root: deps.workspace_root,
             executor: deps.executor,
             git,
             disk,
@@ -135,14 +135,14 @@ impl Disk {
 
 /// Clones the repositories that this folder lacks, at the commits that the session began with.
 async fn clone(
-    run_info: &Brief,
+    run_info: &WorkspaceRunInfo,
     deps: &WorkspaceDeps,
     git: &Git,
     locked_folder: &LockedFolder,
     latest: Option<&Snapshot>,
 ) -> Result<BTreeMap<String, String>> {
     let mut commits = latest.map(|latest| latest.commits.clone()).unwrap_or_default();
-    for (name, source) in run_info.pin.setting.repositories() {
+    for (name, source) in run_info.run_spec.inputs.repositories() {
         let folder = locked_folder.path.join("files").join(name);
         let draft = locked_folder.path.join("clone");
         let known = commits.get(name);
@@ -194,7 +194,7 @@ pub(crate) fn create_layout(
         let unusable = |why: String| Code::WorkspaceUnavailable.because(why);
         let root = Root::open(folder, true)
             .map_err(|error| unusable(format!("the workspace {} cannot be opened: {error}", folder.display())))?;
-        workspace_root.objection(&root.path).map_or(Ok(()), |why| Err(unusable(why)))?;
+        workspace_root.reason_to_refuse(&root.path).map_or(Ok(()), |why| Err(unusable(why)))?;
         if name.is_empty() {
             top = root;
         } else {
@@ -233,14 +233,14 @@ async fn mount_skills(store: &dyn BlobStore, run_spec: &RunSpec, folder: &Path) 
 
 /// Takes the run's baseline. Edits that an earlier run has left unreviewed in a managed folder join this run's.
 async fn begin(
-    run_info: &Brief,
+    run_info: &WorkspaceRunInfo,
     git: &Git,
     disk: &Arc<Disk>,
     head: Tree,
     unreviewed: Option<(Snapshot, Tree)>,
     commits: BTreeMap<String, String>,
 ) -> Result<State> {
-    let inputs = run_info.pin.setting.clone();
+    let inputs = run_info.run_spec.inputs.clone();
     let mut forced = BTreeSet::new();
     let clones =
         inputs.repositories().filter(|(name, _)| head.folder(name).is_none_or(|folder| folder.leaves.is_empty()));
@@ -268,7 +268,7 @@ async fn begin(
             Ok((baseline, head))
         })
         .await?;
-    let mut earlier: BTreeMap<String, Leaf> = earlier.unwrap_or_default();
+    let mut earlier: BTreeMap<String, SnapshotFile> = earlier.unwrap_or_default();
     let mut touched = unreviewed.map(|(latest, _)| latest.touched).unwrap_or_default();
     touched.retain(|path| !disk.layout.locate(path).0.local);
     earlier.retain(|path, _| touched.contains(path));
@@ -296,7 +296,7 @@ fn attach(disk: &Disk, inputs: &RunInputs) -> Result<Vec<String>> {
     for attachment in &inputs.attachments {
         let path = inputs.path_of(attachment);
         let sha256 = attachment.sha256.clone();
-        disk.put(&path, &Leaf::File { sha256, size: attachment.size, mode: 0o644, binary: false })?;
+        disk.put(&path, &SnapshotFile::File { sha256, size: attachment.size, mode: 0o644, binary: false })?;
         paths.push(path);
     }
     if !paths.is_empty() && !inputs.entries().is_empty() {

@@ -19,7 +19,7 @@ pub(crate) struct Output {
 
 /// One part of a command's output.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Page {
+pub struct OutputPage {
     pub text: String,
     pub start: u64,
     /// Where the next page begins.
@@ -49,14 +49,14 @@ impl Output {
     }
 
     /// A cursor below zero counts from the end. One in what was dropped moves on to what follows that.
-    pub fn page(&self, cursor: i64) -> Page {
+    pub fn page(&self, cursor: i64) -> OutputPage {
         let tail_start = self.head.len() as u64 + self.dropped;
         let total = tail_start + self.tail.len() as u64;
         let cursor = u64::try_from(cursor).unwrap_or(total.saturating_sub(cursor.unsigned_abs())).min(total);
         let (part, start) = if cursor < self.head.len() as u64 { (&self.head, 0) } else { (&self.tail, tail_start) };
         let from = part.ceil_char_boundary(cursor.saturating_sub(start) as usize);
         let to = part.floor_char_boundary(from + PAGE_BYTES);
-        Page {
+        OutputPage {
             text: part[from..to].into(),
             start: start + from as u64,
             cursor: start + to as u64,

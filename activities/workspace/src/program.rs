@@ -25,7 +25,7 @@ pub struct Program {
 
 /// The exit status and the output of a program that has ended.
 #[derive(Serialize, Deserialize)]
-pub struct Ran {
+pub struct ProgramOutput {
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
@@ -35,7 +35,7 @@ pub struct Ran {
 
 impl Workspace {
     /// A program that cannot be started is refused. Under confinement, it ends with the status 126 instead.
-    pub(crate) async fn run(&self, Program { name, args, env, stdin: input }: Program) -> Result<Ran> {
+    pub(crate) async fn run(&self, Program { name, args, env, stdin: input }: Program) -> Result<ProgramOutput> {
         let confinement = self.confinement(&AccessRequest::default())?;
         let mut launch = self.launch(&name, args, confinement.clone()).await;
         let block_watch = self.watch_for_blocks(confinement).await;
@@ -50,7 +50,7 @@ impl Workspace {
         let write_input = async move { drop(stdin.write_all(input.as_bytes()).await) };
         let wait = async {
             let code = process.status.await.unwrap_or(-1);
-            drop(process.leash);
+            drop(process.guard);
             code
         };
         let ((), stdout, stderr, code) =
@@ -58,7 +58,7 @@ impl Workspace {
         let blocked = block_watch.explain(code, &stderr).await.map(|text| mask.text(&text));
         match self.end_activity(&activity).await {
             Err(error @ Error::Store(_)) => Err(error),
-            _ => Ok(Ran { code, stdout, stderr, blocked }),
+            _ => Ok(ProgramOutput { code, stdout, stderr, blocked }),
         }
     }
 }

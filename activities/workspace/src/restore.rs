@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use abide_proto::review::Leaf;
+use abide_proto::review::SnapshotFile;
 use cap_std::fs::{Dir, OpenOptions};
 
 use crate::{
@@ -56,26 +56,28 @@ fn is_absent(error: &io::Error) -> bool {
 
 impl Disk {
     /// A secret without a copy cannot be put back, and is skipped.
-    pub(crate) fn put(&self, path: &str, leaf: &Leaf) -> Result<()> {
+    pub(crate) fn put(&self, path: &str, leaf: &SnapshotFile) -> Result<()> {
         let (root, rest) = self.layout.locate(path);
         match leaf {
-            Leaf::File { mode, .. } | Leaf::Encrypted { mode, .. } => replace(&root.dir, &rest, |file| {
-                // Nobody else may read a private file while it is written.
-                file.set_permissions(Permissions::from_mode(0o600))?;
-                let file = self.blobs.write_content(leaf, file)?;
-                file.set_permissions(Permissions::from_mode(*mode))?;
-                // A managed folder can be restored again.
-                if root.local {
-                    file.sync_all()?;
-                }
-                Ok(file)
-            }),
-            Leaf::Link { target } => {
+            SnapshotFile::File { mode, .. } | SnapshotFile::Encrypted { mode, .. } => {
+                replace(&root.dir, &rest, |file| {
+                    // Nobody else may read a private file while it is written.
+                    file.set_permissions(Permissions::from_mode(0o600))?;
+                    let file = self.blobs.write_content(leaf, file)?;
+                    file.set_permissions(Permissions::from_mode(*mode))?;
+                    // A managed folder can be restored again.
+                    if root.local {
+                        file.sync_all()?;
+                    }
+                    Ok(file)
+                })
+            }
+            SnapshotFile::Link { target } => {
                 let draft = clear_draft(&root.dir, &rest)?;
                 root.dir.symlink_contents(native(target), &draft)?;
                 Ok(root.dir.rename(&draft, &root.dir, &rest)?)
             }
-            Leaf::Secret { .. } => Ok(()),
+            SnapshotFile::Secret { .. } => Ok(()),
         }
     }
 
@@ -95,7 +97,7 @@ impl Disk {
     }
 
     /// Whether exactly this leaf is at the path, with no link on the way to it. A folder counts as an absent file.
-    pub(crate) fn holds(&self, path: &str, leaf: Option<&Leaf>) -> io::Result<bool> {
+    pub(crate) fn holds(&self, path: &str, leaf: Option<&SnapshotFile>) -> io::Result<bool> {
         let (root, rest) = self.layout.locate(path);
         let found = match self.blocking_ancestor(path) {
             Some(_) => None,
@@ -105,7 +107,7 @@ impl Disk {
         };
         Ok(match (found.filter(|found| !found.is_dir()), leaf) {
             (None, leaf) => leaf.is_none(),
-            (Some(found), Some(Leaf::Link { target })) if found.is_symlink() => {
+            (Some(found), Some(SnapshotFile::Link { target })) if found.is_symlink() => {
                 text(root.dir.read_link_contents(&rest)?.as_os_str().as_bytes()) == *target
             }
             // A scan takes what it cannot read as absent.
@@ -115,11 +117,13 @@ impl Disk {
                 let mode = file.metadata()?.permissions().mode() & 0o7777;
                 let (sha256, size, binary) = scan::digest_file(file)?;
                 match leaf {
-                    Leaf::Secret { mark } => *mark == self.blobs.keyed_digest(&sha256),
-                    Leaf::Encrypted { mark, mode: copied_mode, .. } => {
+                    SnapshotFile::Secret { mark } => *mark == self.blobs.keyed_digest(&sha256),
+                    SnapshotFile::Encrypted { mark, mode: copied_mode, .. } => {
                         *mark == self.blobs.keyed_digest(&sha256) && *copied_mode == mode
                     }
-                    Leaf::File { .. } | Leaf::Link { .. } => *leaf == Leaf::File { sha256, size, mode, binary },
+                    SnapshotFile::File { .. } | SnapshotFile::Link { .. } => {
+                        *leaf == SnapshotFile::File { sha256, size, mode, binary }
+                    }
                 }
             }
             (Some(_), _) => false,
@@ -138,7 +142,7 @@ impl Disk {
     /// they are ignored.
     pub(crate) fn restore_managed_files(&self, target: &Tree, touched: &BTreeSet<String>) -> Result<Vec<String>> {
         let is_managed = |path: &String| !self.layout.locate(path).0.local;
-        let is_secret = |leaf: &Option<Leaf>| matches!(leaf, Some(Leaf::Secret { .. }));
+        let is_secret = |leaf: &Option<SnapshotFile>| matches!(leaf, Some(SnapshotFile::Secret { .. }));
         let found = scan::against(self, target, &Tree::default(), touched)?;
         let mut differences = found.differences(target);
         // A snapshot does not hold secret files, so they are neither written nor removed.

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use abide_proto::review::Leaf;
+use abide_proto::review::SnapshotFile;
 
 use crate::tree::{FileIdentity, Node, Tree};
 
 pub(crate) enum Revision {
     /// None removes the file.
-    Leaf(Option<Leaf>),
+    Leaf(Option<SnapshotFile>),
     Ignored(FileIdentity),
     /// Makes a folder with this mode, unless there is one.
     Folder(u32),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs::File, io::Seek, sync::Arc};
 use abide_proto::{
     failure::Code,
     id::RunId,
-    review::{Changes, FileDecision, Leaf, SavedFile},
+    review::{Changes, FileDecision, SavedFile, SnapshotFile},
     store_error::StoreResult,
 };
 use abide_rules::file_review::StoredChanges;
@@ -25,13 +25,13 @@ pub async fn list(
     versions.extend(changes.own_versions.clone().into_iter().map(|(path, leaf)| SavedFile { path, leaf }));
     for change in changes.files.iter().filter(|change| change.protected) {
         let is_back =
-            set.is_some_and(|set| set.reconciled && set.decision(&change.path).is_some_and(FileDecision::takes_back));
+            set.is_some_and(|set| set.reconciled && set.decision(&change.path).is_some_and(FileDecision::reverts));
         if !is_back && let Some(leaf) = &change.before {
             versions.push(SavedFile { path: change.path.clone(), leaf: leaf.clone() });
         }
     }
 
-    let mut by_path = BTreeMap::<String, Vec<Leaf>>::new();
+    let mut by_path = BTreeMap::<String, Vec<SnapshotFile>>::new();
     for SavedFile { path, leaf } in versions {
         let leaves = by_path.entry(path).or_default();
         if !leaves.contains(&leaf) {
@@ -49,7 +49,7 @@ pub async fn list(
 }
 
 /// Returns a temporary file with the decrypted content. It has no name, and is positioned at its start.
-pub async fn content(store: &(impl ReviewStore + Clone + 'static), org: &str, leaf: Leaf) -> Result<File> {
+pub async fn content(store: &(impl ReviewStore + Clone + 'static), org: &str, leaf: SnapshotFile) -> Result<File> {
     let blobs = Blobs::new(Arc::new(store.clone()), store.mark_key(org));
     let read = move || -> Result<File> {
         let mut file = blobs.write_content(&leaf, tempfile::tempfile()?)?;

@@ -9,9 +9,9 @@ use std::{
 };
 
 use abide_proto::{
-    id::{Digest, Hashing},
+    id::{Digest, HashingWriter},
     mask::Mask,
-    review::Leaf,
+    review::SnapshotFile,
 };
 use rayon::prelude::*;
 
@@ -56,7 +56,7 @@ fn scan(disk: &Disk, reference_tree: &Tree, cache: &Tree, forced: &BTreeSet<Stri
 }
 
 /// Stores one file or link as it is. Returns None if there is none.
-pub(crate) fn single_file(disk: &Disk, path: &str) -> Result<Option<Leaf>> {
+pub(crate) fn single_file(disk: &Disk, path: &str) -> Result<Option<SnapshotFile>> {
     let scan = Scan { disk, batch: disk.blobs.batch(), guard: None };
     let leaf = scan.leaf(path)?;
     scan.batch.flush()?;
@@ -66,7 +66,7 @@ pub(crate) fn single_file(disk: &Disk, path: &str) -> Result<Option<Leaf>> {
 /// A file's digest and size, and whether it is binary.
 pub(crate) fn digest_file(mut file: impl Read) -> io::Result<(Digest, u64, bool)> {
     let mut start = Vec::new();
-    let mut hashing = Hashing::new(io::sink());
+    let mut hashing = HashingWriter::new(io::sink());
     file.by_ref().take(BINARY_CHECK_BYTES).read_to_end(&mut start)?;
     io::copy(&mut start.as_slice().chain(file), &mut hashing)?;
     Ok((hashing.digest(), hashing.size, memchr::memchr(0, &start).is_some()))
@@ -114,10 +114,10 @@ impl Scan<'_> {
         Ok(tree)
     }
 
-    fn leaf(&self, path: &str) -> Result<Option<Leaf>> {
+    fn leaf(&self, path: &str) -> Result<Option<SnapshotFile>> {
         let (root, rest) = self.disk.layout.locate(path);
         if let Ok(target) = root.dir.read_link_contents(rest) {
-            return Ok(Some(Leaf::Link { target: text(target.as_os_str().as_bytes()) }));
+            return Ok(Some(SnapshotFile::Link { target: text(target.as_os_str().as_bytes()) }));
         }
         match self.disk.layout.open(path) {
             Ok(file) => self.file(path, file).map(Some),
@@ -126,7 +126,7 @@ impl Scan<'_> {
         }
     }
 
-    fn file(&self, path: &str, mut file: File) -> Result<Leaf> {
+    fn file(&self, path: &str, mut file: File) -> Result<SnapshotFile> {
         let blobs = &self.disk.blobs;
         let mode = file.metadata()?.permissions().mode() & 0o7777;
         let mut bytes = Vec::new();
@@ -136,7 +136,7 @@ impl Scan<'_> {
         let (mut sha256, mut size, binary) = digest_file(bytes.as_slice().chain(rest(&file)))?;
         (&file).seek(io::SeekFrom::Start(bytes.len() as u64))?;
         if self.disk.is_secret(path) || self.leaks(path, &sha256, bytes.as_slice().chain(rest(&file)))? {
-            return Ok(Leaf::Secret { mark: blobs.keyed_digest(&sha256) });
+            return Ok(SnapshotFile::Secret { mark: blobs.keyed_digest(&sha256) });
         }
         if is_whole {
             self.batch.add(sha256.clone(), bytes)?;
@@ -145,7 +145,7 @@ impl Scan<'_> {
             file.rewind()?;
             (sha256, size) = blobs.wait(blobs.store.put_file(Box::new(file.take(size))))?;
         }
-        Ok(Leaf::File { sha256, size, mode, binary })
+        Ok(SnapshotFile::File { sha256, size, mode, binary })
     }
 
     /// Whether the content has a secret that the baseline does not have at this path.
@@ -153,7 +153,7 @@ impl Scan<'_> {
         let Some((mask, baseline)) = &self.guard else { return Ok(false) };
         let blobs = &self.disk.blobs;
         let was = baseline.leaf(path);
-        if matches!(was, Some(Leaf::File { sha256, .. }) if sha256 == content_sha256) {
+        if matches!(was, Some(SnapshotFile::File { sha256, .. }) if sha256 == content_sha256) {
             return Ok(false);
         }
         let found = mask.found_in(content)?;
@@ -166,7 +166,7 @@ impl Scan<'_> {
             // The content is already stored, as after a rename.
             _ if !blobs.wait(blobs.store.known_blobs(vec![content_sha256.clone()]))?.is_empty() => Ok(false),
             _ if is_withheld => Ok(true),
-            Some(Leaf::File { sha256, size, .. }) => {
+            Some(SnapshotFile::File { sha256, size, .. }) => {
                 let mut old = blobs.wait(blobs.store.copy_blob(sha256, *size, tempfile::tempfile()?))?;
                 old.rewind()?;
                 Ok(!found.is_subset(&mask.found_in(old)?))

@@ -12,16 +12,16 @@ use abide_documents::run_inputs::{EntrySource, RunInputs, WorkspaceEntry};
 use abide_proto::{
     id::{CallId, RunId},
     mask::Mask,
-    review::{Author, Changes, FileDecision, FileDecisions, RequestedDecision, Shared},
+    review::{Author, Changes, FileDecision, FileDecisions, RequestedDecision, SharedEditReason},
 };
 use abide_rules::{
     hosting::{HostEpoch, Hosting},
-    plan::{Pinned, RunSpec},
+    plan::{Frozen, RunSpec},
 };
 use abide_store::{FencedJournal, Keys, NewRun, Store};
 
 use crate::{
-    Brief, Edit, LateReview, Rejection, Workspace, WorkspaceDeps, WorkspaceRoot, finish_interrupted_reviews,
+    Edit, LateReview, Rejection, Workspace, WorkspaceDeps, WorkspaceRoot, WorkspaceRunInfo, finish_interrupted_reviews,
     saved_files,
 };
 
@@ -56,20 +56,20 @@ impl StoredRun {
 
     async fn open(&self, begins: bool) -> Workspace {
         let session = self.store.run(self.id).await.unwrap().session;
-        let run_info = Brief {
+        let run_info = WorkspaceRunInfo {
             org: "default".into(),
             session,
             run: self.id,
-            pin: self.run_spec.clone(),
+            run_spec: self.run_spec.clone(),
             variables: Default::default(),
             mark_key: self.store.mark_key("default"),
             begins,
         };
         let deps = WorkspaceDeps {
-            shelf: Arc::new(self.store.clone()),
-            journal: Arc::new(FencedJournal { store: self.store.clone(), session, tenure: self.epoch }),
-            executor: Arc::new(abide_executor::Local::new(PathBuf::new())),
-            grounds: self.workspace_root.clone(),
+            blob_store: Arc::new(self.store.clone()),
+            journal: Arc::new(FencedJournal { store: self.store.clone(), session, epoch: self.epoch }),
+            executor: Arc::new(abide_executor::LocalExecutor::new(PathBuf::new())),
+            workspace_root: self.workspace_root.clone(),
             mask: Mask::new([]),
         };
         Workspace::open(&run_info, deps).await.unwrap()
@@ -84,9 +84,9 @@ impl Project {
         shell(&top, &format!("mkdir home project; cd project; {script}"));
         let home = top.join("home");
         let keys = Keys::parse(&Keys::generate()).unwrap();
-        let store = Store::open(abide_store::Place::local(&home), keys).await.unwrap();
+        let store = Store::open(abide_store::StoreLocation::local(&home), keys).await.unwrap();
         let workspace_root = WorkspaceRoot::new(home);
-        let agent = Pinned {
+        let agent = Frozen {
             slug: "coder".into(),
             version: 1,
             origin: "/".into(),
@@ -97,7 +97,7 @@ impl Project {
         let entries =
             Some(vec![WorkspaceEntry { name: String::new(), origin: EntrySource::Folder(top.join("project")) }]);
         let inputs = RunInputs { entries, machine: workspace_root.machine.clone(), ..Default::default() };
-        let run_spec = RunSpec { setting: inputs, ..RunSpec::of(agent) };
+        let run_spec = RunSpec { inputs, ..RunSpec::of(agent) };
         let id = store.create_run(NewRun::plain("default", run_spec.clone(), "go", "ada")).await.unwrap();
         let Hosting::Here(epoch) = store.claim_run(id, store.new_host().await.unwrap()).await.unwrap() else {
             panic!("no other host has the run")
@@ -197,7 +197,7 @@ async fn edits_that_overlap_are_a_conflict_and_every_version_can_be_got_back() {
 
     let changes = project.changes().await;
     let shared: Vec<_> = changes.files.iter().map(|change| change.shared).collect();
-    assert_eq!(shared, [Some(Shared::Edited), Some(Shared::Edited), None]);
+    assert_eq!(shared, [Some(SharedEditReason::Edited), Some(SharedEditReason::Edited), None]);
     assert_eq!(project.reject(&changes, FileDecision::Rejected).await, ["a", "b"]);
     assert_eq!(project.person("cat a b c"), "mine\nagent again\nagent\n");
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use abide_proto::{id::Digest, review::Leaf, store_error::StoreResult};
+use abide_proto::{id::Digest, review::SnapshotFile, store_error::StoreResult};
 use abide_workspace_storage::BlobStore;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ pub(crate) struct Tree(Arc<(Digest, Node)>);
 pub(crate) struct Node {
     pub folders: BTreeMap<String, Tree>,
     /// A stamp is the file's metadata on this machine when it was read. It is not stored.
-    pub leaves: BTreeMap<String, (Leaf, Option<Stamp>)>,
+    pub leaves: BTreeMap<String, (SnapshotFile, Option<Stamp>)>,
     /// The entries that were ignored. They stay ignored however `.gitignore` changes, so no review can offer to remove one as
     /// if the agent had added it.
     pub ignored: BTreeMap<String, FileIdentity>,
@@ -44,7 +44,7 @@ struct StoredFolder<Name: Ord, D, L> {
 }
 
 /// A path, what one tree has there, and what another has.
-pub(crate) type Difference = (String, Option<Leaf>, Option<Leaf>);
+pub(crate) type Difference = (String, Option<SnapshotFile>, Option<SnapshotFile>);
 
 impl Default for Tree {
     fn default() -> Self {
@@ -78,7 +78,7 @@ impl Tree {
         if let Some(same) = like.filter(|like| like.digest() == digest) {
             return Ok(same.clone());
         }
-        let stored: StoredFolder<String, Digest, Leaf> = store.content(digest).await?;
+        let stored: StoredFolder<String, Digest, SnapshotFile> = store.content(digest).await?;
         let leaves = stored.leaves.into_iter().map(|(name, leaf)| (name, (leaf, None))).collect();
         let mut node = Node { folders: BTreeMap::new(), leaves, ignored: stored.ignored, mode: stored.mode };
         for (name, digest) in stored.folders {
@@ -100,7 +100,7 @@ impl Tree {
         path.split('/').filter(|name| !name.is_empty()).try_fold(self, |tree, name| tree.folders.get(name))
     }
 
-    pub fn leaf(&self, path: &str) -> Option<&Leaf> {
+    pub fn leaf(&self, path: &str) -> Option<&SnapshotFile> {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
         Some(&self.folder(folder)?.leaves.get(name)?.0)
     }

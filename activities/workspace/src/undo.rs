@@ -7,7 +7,7 @@ use std::{
 
 use abide_proto::{
     failure::Code,
-    review::{Change, FileDecision, Leaf, SavedFile},
+    review::{Change, FileDecision, SavedFile, SnapshotFile},
 };
 use abide_rules::file_review::StoredChanges;
 use abide_workspace_storage::JournalRequest;
@@ -33,7 +33,7 @@ pub struct Rejection {
 impl Rejection {
     pub fn all_of(set: &StoredChanges) -> Vec<Self> {
         let rejection = |change: &Change| {
-            let decision = set.decision(&change.path).filter(|decision| decision.takes_back())?;
+            let decision = set.decision(&change.path).filter(|decision| decision.reverts())?;
             Some(Self { change: change.clone(), overwrites: decision == FileDecision::Overwritten })
         };
         set.changes.files.iter().filter_map(rejection).collect()
@@ -51,7 +51,7 @@ pub(crate) struct Undo {
     /// This maps a file's current path to the one that it is moved back to.
     moves: BTreeMap<String, String>,
     /// Each path comes with the content that it is to have.
-    writes: Vec<(String, Option<Leaf>)>,
+    writes: Vec<(String, Option<SnapshotFile>)>,
     /// The folders that the agent has made for the files that go, innermost first.
     made_folders: Vec<String>,
     /// The baseline with the ignored folders too, for the modes of those that have to come back.
@@ -109,12 +109,15 @@ impl Disk {
                     && !(self.blocking_ancestor(path).is_none_or(|ancestor| removed_paths.contains(ancestor))
                         && self.becomes_empty(path, &removed_paths));
                 // A secret file that was renamed is moved back, so it has to be there still.
-                let is_move = matches!(before, Some(Leaf::Secret { .. }));
+                let is_move = matches!(before, Some(SnapshotFile::Secret { .. }));
                 if !may_replace || is_blocked || (is_move && self.identity(&change.path).is_none()) {
                     conflicts.insert(change.path.clone());
                     continue;
                 }
-                replaced.push((path, after.filter(|leaf| is_as_agent_left_it && !matches!(leaf, Leaf::Secret { .. }))));
+                replaced.push((
+                    path,
+                    after.filter(|leaf| is_as_agent_left_it && !matches!(leaf, SnapshotFile::Secret { .. })),
+                ));
                 if is_move {
                     moves.insert(change.path.clone(), path.to_owned());
                 } else {
@@ -165,7 +168,7 @@ impl Disk {
         for (path, before) in &undo.writes {
             let Some(leaf) = before else { continue };
             // A move may have brought an ignored file back already.
-            if matches!(leaf, Leaf::Encrypted { .. }) && self.holds(path, Some(leaf))? {
+            if matches!(leaf, SnapshotFile::Encrypted { .. }) && self.holds(path, Some(leaf))? {
                 continue;
             }
             let (root, rest) = self.layout.locate(path);

@@ -30,7 +30,7 @@ impl WorkspaceRoot {
     }
 
     /// Returns the reason why a canonical folder cannot be given to an agent, if there is one.
-    pub fn objection(&self, folder: &Path) -> Option<String> {
+    pub fn reason_to_refuse(&self, folder: &Path) -> Option<String> {
         (self.home.starts_with(folder) || folder.starts_with(&self.home)).then(|| {
             format!(
                 "{} overlaps abide's home, {}, which no agent may reach; choose another folder",

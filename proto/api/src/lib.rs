@@ -50,10 +50,10 @@ pub fn is_lost_connection(status: &Status) -> bool {
 /// The other side sent a value that this build does not know.
 #[derive(Debug, thiserror::Error)]
 #[error("the worker sent `{0}`, which this build of abide does not understand; use the same version on both sides")]
-pub struct Unintelligible(String);
+pub struct UnknownApiValue(String);
 
-fn parse<T: std::str::FromStr>(text: String) -> Result<T, Unintelligible> {
-    text.parse().map_err(|_| Unintelligible(text))
+fn parse<T: std::str::FromStr>(text: String) -> Result<T, UnknownApiValue> {
+    text.parse().map_err(|_| UnknownApiValue(text))
 }
 
 /// Serialises a value for one of the fields that hold JSON.
@@ -61,8 +61,8 @@ pub fn to_json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("what crosses the API serialises")
 }
 
-pub fn from_json<T: serde::de::DeserializeOwned>(json: String) -> Result<T, Unintelligible> {
-    serde_json::from_str(&json).map_err(|_| Unintelligible(json))
+pub fn from_json<T: serde::de::DeserializeOwned>(json: String) -> Result<T, UnknownApiValue> {
+    serde_json::from_str(&json).map_err(|_| UnknownApiValue(json))
 }
 
 impl GetReviewResponse {
@@ -71,7 +71,7 @@ impl GetReviewResponse {
         use get_review_response::Part;
         let mut set = None;
         let mut changes = Vec::new();
-        let internal = |error: Unintelligible| Status::internal(error.to_string());
+        let internal = |error: UnknownApiValue| Status::internal(error.to_string());
         while let Some(response) = parts.message().await? {
             match response.part {
                 Some(Part::ChangeSetJson(json)) => set = Some(from_json(json).map_err(internal)?),
@@ -83,8 +83,8 @@ impl GetReviewResponse {
     }
 }
 
-fn time(milliseconds: i64) -> Result<Timestamp, Unintelligible> {
-    Timestamp::from_millisecond(milliseconds).map_err(|_| Unintelligible(milliseconds.to_string()))
+fn time(milliseconds: i64) -> Result<Timestamp, UnknownApiValue> {
+    Timestamp::from_millisecond(milliseconds).map_err(|_| UnknownApiValue(milliseconds.to_string()))
 }
 
 impl From<run::Run> for Run {
@@ -117,9 +117,9 @@ impl From<run::Run> for Run {
 }
 
 impl TryFrom<Run> for run::Run {
-    type Error = Unintelligible;
+    type Error = UnknownApiValue;
 
-    fn try_from(run: Run) -> Result<Self, Unintelligible> {
+    fn try_from(run: Run) -> Result<Self, UnknownApiValue> {
         let reason = run.reason.map(|reason| Ok(Failure { code: parse(reason.code)?, message: reason.message }));
         Ok(Self {
             id: parse(run.id)?,
@@ -167,7 +167,7 @@ impl From<run::Waiting> for ListInboxResponse {
 
 impl apply_request::Skill {
     /// Reads the skill's folder into a document, and sets the document's tags.
-    pub fn read(&self) -> abide_documents::Reading {
+    pub fn read(&self) -> abide_documents::ReadResult {
         let files: Vec<_> = (self.files.iter())
             .map(|file| abide_documents::FolderFile {
                 path: &file.path,
@@ -188,9 +188,9 @@ impl From<Failure> for Reason {
 }
 
 impl TryFrom<ListInboxResponse> for run::Waiting {
-    type Error = Unintelligible;
+    type Error = UnknownApiValue;
 
-    fn try_from(inbox: ListInboxResponse) -> Result<Self, Unintelligible> {
+    fn try_from(inbox: ListInboxResponse) -> Result<Self, UnknownApiValue> {
         Ok(Self {
             approvals: inbox.approvals.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             reviews: inbox.reviews_json.into_iter().map(from_json).collect::<Result<_, _>>()?,
@@ -215,9 +215,9 @@ impl From<question::Question> for Question {
 }
 
 impl TryFrom<Question> for question::Question {
-    type Error = Unintelligible;
+    type Error = UnknownApiValue;
 
-    fn try_from(question: Question) -> Result<Self, Unintelligible> {
+    fn try_from(question: Question) -> Result<Self, UnknownApiValue> {
         Ok(Self {
             id: parse(question.id)?,
             run: parse(question.run)?,
@@ -248,9 +248,9 @@ impl From<run::Approval> for Approval {
 }
 
 impl TryFrom<Approval> for run::Approval {
-    type Error = Unintelligible;
+    type Error = UnknownApiValue;
 
-    fn try_from(approval: Approval) -> Result<Self, Unintelligible> {
+    fn try_from(approval: Approval) -> Result<Self, UnknownApiValue> {
         Ok(Self {
             id: parse(approval.id)?,
             run: parse(approval.run)?,
@@ -300,7 +300,7 @@ const PEER_ERROR_HEADER: &str = "abide-code";
 
 pub fn status_of_peer_error(error: PeerError) -> Status {
     let mut status = Status::failed_precondition(error.message);
-    status.metadata_mut().insert(PEER_ERROR_HEADER, error.why.to_string().parse().expect("a code is ASCII"));
+    status.metadata_mut().insert(PEER_ERROR_HEADER, error.code.to_string().parse().expect("a code is ASCII"));
     status
 }
 

@@ -11,7 +11,7 @@
 mod stored_json_tests;
 
 use abide_proto::{
-    control_flow::{Flow, List},
+    control_flow::{FlowDirective, NodeRange},
     failure::Code,
     id::{CallId, ConnectId, DeliveryId, HostId, PushId, RunId, StepId, TaskId, WaitId},
     run::RunState,
@@ -65,57 +65,57 @@ macro_rules! activities {
 
 activities! {
     /// Checks the variables, connects to the servers, and stores the run's plan.
-    SetUp = "abide.SetUp", hosted: true, RunId => Outcome<Readiness<Limits>>;
+    SetUp = "abide.SetUp", hosted: true, RunId => ActivityOutcome<Readiness<RunLimits>>;
     /// Makes one model call, and stores its reply with the calls that it asks for.
-    CallModel = "abide.CallModel", hosted: false, ModelStep => Outcome<Readiness<Turn>>;
+    CallModel = "abide.CallModel", hosted: false, ModelStep => ActivityOutcome<Readiness<ReplySummary>>;
     /// Takes one call through the gate and the ledger.
-    CallTool = "abide.CallTool", hosted: true, CallId => Outcome<CallProgress>;
+    CallTool = "abide.CallTool", hosted: true, CallId => ActivityOutcome<CallProgress>;
     /// Captures the run's change set. Once a person has decided on it, restores the rejected files.
-    Review = "abide.Review", hosted: true, RunId => Outcome<Readiness<()>>;
+    Review = "abide.Review", hosted: true, RunId => ActivityOutcome<Readiness<()>>;
     /// Gives every open call a result, and closes the run's record.
-    Finish = "abide.Finish", hosted: false, (RunIncarnation, Ending) => Outcome<RunState>;
+    Finish = "abide.Finish", hosted: false, (RunIncarnation, RunEnding) => ActivityOutcome<RunState>;
 
     /// Takes one task of a declarative workflow as far as it can go by itself.
-    RunTask = "abide.RunTask", hosted: true, TaskStep => Outcome<TaskProgress>;
+    RunTask = "abide.RunTask", hosted: true, TaskStep => ActivityOutcome<TaskProgress>;
     /// Stores which approvals, questions and unknown outcomes a child waits for, with its parent's status.
-    PropagateApprovals = "abide.PropagateApprovals", hosted: false, (RunId, ChildWaits) => Outcome<()>;
+    PropagateApprovals = "abide.PropagateApprovals", hosted: false, (RunId, ChildWaits) => ActivityOutcome<()>;
     /// Stores which change sets a child waits for, with its parent's status.
-    PropagateReviews = "abide.PropagateReviews", hosted: false, (RunId, ChildWaits) => Outcome<()>;
+    PropagateReviews = "abide.PropagateReviews", hosted: false, (RunId, ChildWaits) => ActivityOutcome<()>;
     /// Starts a schedule's run, unless the schedule's overlap policy forbids that now.
-    StartScheduled = "abide.StartScheduled", hosted: false, Uuid => Outcome<()>;
+    StartScheduled = "abide.StartScheduled", hosted: false, Uuid => ActivityOutcome<()>;
     /// Sends a message through its channel. It is retried until the provider accepts or refuses the message.
-    SendDelivery = "abide.SendDelivery", hosted: false, DeliveryId => Outcome<()>;
+    SendDelivery = "abide.SendDelivery", hosted: false, DeliveryId => ActivityOutcome<()>;
 
     /// Starts the run of an `abide.Run` workflow. It takes the caller's input, and the id of that workflow's first
     /// execution. The error says why the input was refused.
-    StartCalled = "abide.StartCalled", hosted: false, (serde_json::Value, String) => Outcome<Result<RunId, String>>;
+    StartCallerRun = "abide.StartCalled", hosted: false, (serde_json::Value, String) => ActivityOutcome<Result<RunId, String>>;
     /// Cancels the run of an `abide.Run` workflow.
-    CancelCalled = "abide.CancelCalled", hosted: false, RunId => Outcome<()>;
+    CancelCallerRun = "abide.CancelCalled", hosted: false, RunId => ActivityOutcome<()>;
     /// Gives the result of an `abide.Run` workflow, or `None` until its run has ended.
-    ReportCalled = "abide.ReportCalled", hosted: false, RunId => Outcome<Option<serde_json::Value>>;
+    ReportCallerRun = "abide.ReportCalled", hosted: false, RunId => ActivityOutcome<Option<serde_json::Value>>;
 
     /// Reads a package, and checks who owns its slugs. It gives false if there is nothing to install: the push is
     /// refused, is a dry run, or changes nothing.
-    PlanPush = "abide.PlanPush", hosted: false, PushId => Outcome<bool>;
+    PlanPush = "abide.PlanPush", hosted: false, PushId => ActivityOutcome<bool>;
     /// Waits for other pushes of the plugin, stores the files and the version, and marks the plugin as installing.
-    StagePush = "abide.StagePush", hosted: false, PushId => Outcome<()>;
+    StagePush = "abide.StagePush", hosted: false, PushId => ActivityOutcome<()>;
     /// Writes and drops the members in one transaction, which also makes the plugin ready.
-    InstallPush = "abide.InstallPush", hosted: false, PushId => Outcome<()>;
+    InstallPush = "abide.InstallPush", hosted: false, PushId => ActivityOutcome<()>;
     /// Marks a plugin that is still installing as failed, and deletes the upload.
-    ClosePush = "abide.ClosePush", hosted: false, PushId => Outcome<()>;
+    ClosePush = "abide.ClosePush", hosted: false, PushId => ActivityOutcome<()>;
 
     /// Lists a server's tools, and gives the number of batches that need a verdict.
-    Discover = "abide.Discover", hosted: true, ConnectId => Outcome<u32>;
+    Discover = "abide.Discover", hosted: true, ConnectId => ActivityOutcome<u32>;
     /// Asks the classifier about one batch, and stores its verdicts.
-    Classify = "abide.Classify", hosted: false, (ConnectId, u32) => Outcome<()>;
+    Classify = "abide.Classify", hosted: false, (ConnectId, u32) => ActivityOutcome<()>;
     /// Stores the catalog and the report, or the failure.
-    Conclude = "abide.Conclude", hosted: false, (ConnectId, Option<Code>) => Outcome<()>;
+    FinishConnect = "abide.Conclude", hosted: false, (ConnectId, Option<Code>) => ActivityOutcome<()>;
 }
 
 /// What every activity returns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome<T> {
+pub enum ActivityOutcome<T> {
     Done(T),
     /// The run's sessions live on this other host, whose lease holds. Nothing was done.
     Elsewhere(HostId),
@@ -148,7 +148,7 @@ pub struct RunIncarnation {
 
 /// What the agent machine needs to know of the run's settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Limits {
+pub struct RunLimits {
     /// Zero means no limit.
     pub max_tool_rounds: u32,
     /// Whether the run may change files, which are then reviewed after its answer.
@@ -160,13 +160,13 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModelStep {
     pub id: StepId,
-    pub rounds: Rounds,
+    pub rounds: RemainingRounds,
 }
 
 /// What the model is to be told about `max_tool_rounds` at this step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Rounds {
+pub enum RemainingRounds {
     Enough,
     /// The model is warned.
     Few {
@@ -178,12 +178,12 @@ pub enum Rounds {
 
 /// What the workflow learns of a model's reply. The content is in the store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Turn {
-    pub calls: Vec<TurnCall>,
+pub struct ReplySummary {
+    pub calls: Vec<CallSummary>,
     /// Every call was cut off, malformed or to no known tool.
     pub faulty: bool,
     #[serde(rename = "sequel")]
-    pub sequel: NextStep,
+    pub next_step: NextStep,
 }
 
 /// What follows a model's reply.
@@ -192,7 +192,7 @@ pub struct Turn {
 pub enum NextStep {
     /// The reply's calls run, if it has any, and the model is called again.
     #[serde(rename = "go_on")]
-    GoOn,
+    Continue,
     /// The reply is the run's answer.
     Answer,
     /// A guard has stopped the run.
@@ -201,7 +201,7 @@ pub enum NextStep {
 
 /// What the workflow learns of one tool call in a reply.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TurnCall {
+pub struct CallSummary {
     /// This is empty for a name that the model made up, since such a name is content.
     pub tool: String,
     pub repeatable: bool,
@@ -222,7 +222,7 @@ pub enum CallProgress {
 /// How a run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Ending {
+pub enum RunEnding {
     Completed,
     Failed(Code),
     Cancelled,
@@ -256,16 +256,16 @@ pub struct TaskStep {
     /// The task's index in the compiled program.
     pub node: u32,
     /// This is `None` for the root task, which is the workflow itself.
-    pub place: Option<Place>,
+    pub place: Option<TaskPosition>,
     /// How many times the task has had its [`Lanes`] run. A retry, for example, is another round.
     pub round: u32,
     /// The outcome of the last round.
-    pub report: Option<Report>,
+    pub report: Option<LanesOutcome>,
 }
 
 /// Where a task is inside its parent task. The task's id is derived from this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct TaskPosition {
     pub parent: TaskId,
     pub round: u32,
     pub lane: u32,
@@ -278,11 +278,11 @@ pub struct Place {
 /// The outcome of one round of a task's [`Lanes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Report {
+pub enum LanesOutcome {
     /// `last` is the task that ran last, or won the race. `flow` is the directive that ended the lanes.
     Finished {
         last: Option<TaskId>,
-        flow: Flow,
+        flow: FlowDirective,
     },
     /// This inner task has failed.
     Faulted(TaskId),
@@ -293,7 +293,7 @@ pub enum Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TaskProgress {
-    Done(Flow),
+    Done(FlowDirective),
     /// The task has failed. The error is in the store.
     Faulted,
     /// A person has refused the task. Unlike other errors, this also ends a race that other branches could still win.
@@ -303,30 +303,30 @@ pub enum TaskProgress {
     /// The activity has to run again when the wait is over, or at that time, whichever comes first.
     Waiting {
         wait: Option<WaitId>,
-        until: Option<Millis>,
+        until: Option<UnixMillis>,
     },
     /// The workflow has to run the tasks inside this task, and then this activity again.
     Run(Lanes),
 }
 
 /// A time, in milliseconds since the Unix epoch.
-pub type Millis = i64;
+pub type UnixMillis = i64;
 
 /// The tasks inside a task, and how to run them. A *lane* is a sequence of tasks that run one after another, such as
 /// one iteration of a loop or one branch of a fork.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lanes {
     pub round: u32,
-    pub list: List,
-    pub spread: Spread,
-    pub not_before: Option<Millis>,
-    pub deadline: Option<Millis>,
+    pub list: NodeRange,
+    pub spread: LaneMode,
+    pub not_before: Option<UnixMillis>,
+    pub deadline: Option<UnixMillis>,
 }
 
 /// How many lanes a list of tasks runs in, and whether they run in parallel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Spread {
+pub enum LaneMode {
     /// One lane goes through the list.
     Once,
     /// The lanes go through the list one after another, and each takes the previous one's output.

@@ -45,16 +45,16 @@ fn activities_keep_their_names() {
     assert_eq!(ActivityDefinition::name(&PropagateReviews), "abide.PropagateReviews");
     assert_eq!(ActivityDefinition::name(&StartScheduled), "abide.StartScheduled");
     assert_eq!(ActivityDefinition::name(&SendDelivery), "abide.SendDelivery");
-    assert_eq!(ActivityDefinition::name(&StartCalled), "abide.StartCalled");
-    assert_eq!(ActivityDefinition::name(&CancelCalled), "abide.CancelCalled");
-    assert_eq!(ActivityDefinition::name(&ReportCalled), "abide.ReportCalled");
+    assert_eq!(ActivityDefinition::name(&StartCallerRun), "abide.StartCalled");
+    assert_eq!(ActivityDefinition::name(&CancelCallerRun), "abide.CancelCalled");
+    assert_eq!(ActivityDefinition::name(&ReportCallerRun), "abide.ReportCalled");
     assert_eq!(ActivityDefinition::name(&PlanPush), "abide.PlanPush");
     assert_eq!(ActivityDefinition::name(&StagePush), "abide.StagePush");
     assert_eq!(ActivityDefinition::name(&InstallPush), "abide.InstallPush");
     assert_eq!(ActivityDefinition::name(&ClosePush), "abide.ClosePush");
     assert_eq!(ActivityDefinition::name(&Discover), "abide.Discover");
     assert_eq!(ActivityDefinition::name(&Classify), "abide.Classify");
-    assert_eq!(ActivityDefinition::name(&Conclude), "abide.Conclude");
+    assert_eq!(ActivityDefinition::name(&FinishConnect), "abide.Conclude");
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn failure_codes_keep_their_json() {
 
 #[test]
 fn what_every_activity_returns_keeps_its_json() {
-    assert_round_trips::<Outcome<()>>(&[
+    assert_round_trips::<ActivityOutcome<()>>(&[
         json!({"done": null}),
         json!({"elsewhere": ID}),
         json!({"failed": "INTERNAL"}),
@@ -121,8 +121,8 @@ fn what_every_activity_returns_keeps_its_json() {
 #[test]
 fn the_start_and_the_end_of_a_run_keep_their_json() {
     assert_round_trips::<RunIncarnation>(&[json!({"run": ID, "number": 1, "after_step": 2})]);
-    assert_round_trips::<Limits>(&[json!({"max_tool_rounds": 7, "edits": true})]);
-    assert_round_trips::<Ending>(&[
+    assert_round_trips::<RunLimits>(&[json!({"max_tool_rounds": 7, "edits": true})]);
+    assert_round_trips::<RunEnding>(&[
         json!("completed"),
         json!({"failed": "TASK_FAILED"}),
         json!("cancelled"),
@@ -135,8 +135,8 @@ fn the_start_and_the_end_of_a_run_keep_their_json() {
 #[test]
 fn a_model_call_keeps_its_json() {
     assert_round_trips::<ModelStep>(&[json!({"id": {"run": ID, "ordinal": 1}, "rounds": "enough"})]);
-    assert_round_trips::<Rounds>(&[json!("enough"), json!({"few": {"left": 2}}), json!("spent")]);
-    assert_round_trips::<Turn>(&[json!({
+    assert_round_trips::<RemainingRounds>(&[json!("enough"), json!({"few": {"left": 2}}), json!("spent")]);
+    assert_round_trips::<ReplySummary>(&[json!({
         "calls": [
             {"tool": "shop__find", "repeatable": true, "progress": null},
             {"tool": "shop__refund", "repeatable": false, "progress": {"gated": ID}},
@@ -169,7 +169,7 @@ fn the_input_of_a_task_keeps_its_json() {
             "report": "timed_out",
         }),
     ]);
-    assert_round_trips::<Report>(&[
+    assert_round_trips::<LanesOutcome>(&[
         json!({"finished": {"last": ID, "flow": "continue"}}),
         json!({"faulted": ID}),
         json!("timed_out"),
@@ -195,7 +195,7 @@ fn the_progress_of_a_task_keeps_its_json() {
             "deadline": 2000,
         }}),
     ]);
-    assert_round_trips::<Spread>(&[
+    assert_round_trips::<LaneMode>(&[
         json!("once"),
         json!({"chain": {"count": 2}}),
         json!({"parallel": {"count": 3, "width": 2, "tolerant": true}}),

@@ -1,6 +1,6 @@
 //! `kind: Agent`: an agent's instructions, model, tools and limits.
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use abide_proto::{guard::Budget, names::slugify, placeholders::placeholders};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -168,7 +168,7 @@ impl ExecutionConfig {
     }
 
     /// The parsed `approval_timeout`, or `None` if it is absent or invalid. A bare number means seconds.
-    pub fn approval_patience(&self) -> Option<std::time::Duration> {
+    pub fn parsed_approval_timeout(&self) -> Option<std::time::Duration> {
         abide_dsl::duration::of_text(self.approval_timeout.as_ref()?).filter(|timeout| !timeout.is_zero())
     }
 
@@ -209,10 +209,10 @@ impl AgentSpec {
         if versioned { vec!["mcp_server_usages[].mcp_server_ref.version"] } else { Vec::new() }
     }
 
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let mut faults = check_variable_names("/env", self.env.keys());
         if self.model.is_some() && self.execution_config.model_name.is_some() {
-            faults.push(Fault::new(
+            faults.push(ValidationError::new(
                 "/execution_config/model_name",
                 "`model` names the model already; keep one of the two",
             ));
@@ -220,20 +220,23 @@ impl AgentSpec {
         for (index, usage) in self.mcp_server_usages.iter().enumerate() {
             let at = format!("/mcp_server_usages/{index}");
             if self.mcp_server_usages[..index].iter().any(|earlier| earlier.slug() == usage.slug()) {
-                faults.push(Fault::new(&at, format!("the server `{}` is listed twice; merge the two", usage.slug())));
+                faults.push(ValidationError::new(
+                    &at,
+                    format!("the server `{}` is listed twice; merge the two", usage.slug()),
+                ));
             }
             faults.extend(check_overrides(&at, &usage.tool_approval_overrides));
         }
         faults.extend(check_overrides("", &self.tool_approval_overrides));
         for (index, rule) in self.tool_approval_overrides.iter().enumerate() {
             if let Some(message) = own_override_fault(&rule.tool_name) {
-                faults.push(Fault::new(format!("/tool_approval_overrides/{index}/tool_name"), message));
+                faults.push(ValidationError::new(format!("/tool_approval_overrides/{index}/tool_name"), message));
             }
         }
         for (index, sub_agent) in self.sub_agents.iter().enumerate() {
             let is_taken = self.sub_agents[..index].iter().any(|earlier| earlier.name == sub_agent.name);
             if is_taken || sub_agent.name.trim().is_empty() || sub_agent.name.len() > 64 {
-                faults.push(Fault::new(
+                faults.push(ValidationError::new(
                     format!("/sub_agents/{index}/name"),
                     "give each sub-agent a name of its own, of 1 to 64 bytes",
                 ));
@@ -244,16 +247,19 @@ impl AgentSpec {
                         "a sub-agent has at most its parent's tools; add `{}` to `mcp_server_usages`",
                         access.mcp_server
                     );
-                    faults.push(Fault::new(format!("/sub_agents/{index}/mcp_access/{place}/mcp_server"), message));
+                    faults.push(ValidationError::new(
+                        format!("/sub_agents/{index}/mcp_access/{place}/mcp_server"),
+                        message,
+                    ));
                 }
             }
         }
         faults.extend(self.harness.as_ref().and_then(HarnessSpec::check));
         faults.extend(self.workspace.iter().flat_map(WorkspaceSpec::check));
         if let Some(notify) = &self.notify {
-            faults.extend(notify.fault().map(|why| Fault::new("/notify", why)));
+            faults.extend(notify.fault().map(|why| ValidationError::new("/notify", why)));
             if notify.secret.as_ref().is_some_and(|secret| !secret.starts_with("${")) {
-                faults.push(Fault::new(
+                faults.push(ValidationError::new(
                     "/notify/secret",
                     "this would be stored in the clear; write `${NAME}`, and declare NAME in `env` as a secret",
                 ));
@@ -262,22 +268,21 @@ impl AgentSpec {
                 .templates()
                 .flat_map(|template| placeholders(template))
                 .filter(|(name, default)| !default && !self.env.contains_key(name));
-            faults.extend(
-                undeclared.map(|(name, _)| {
-                    Fault::new("/notify", format!("`{name}` is not declared in this document's `env`"))
-                }),
-            );
+            faults.extend(undeclared.map(|(name, _)| {
+                ValidationError::new("/notify", format!("`{name}` is not declared in this document's `env`"))
+            }));
         }
         if self.execution_config.max_cost_usd.is_some_and(|dollars| dollars < 0.0) {
-            faults.push(Fault::new("/execution_config/max_cost_usd", "a budget cannot be below zero"));
+            faults.push(ValidationError::new("/execution_config/max_cost_usd", "a budget cannot be below zero"));
         }
         if let Some(schema) = &self.execution_config.structured_output_schema
             && let Err(why) = abide_schema::check_authored(schema)
         {
-            faults.push(Fault::new("/execution_config/structured_output_schema", why));
+            faults.push(ValidationError::new("/execution_config/structured_output_schema", why));
         }
-        if self.execution_config.approval_timeout.is_some() && self.execution_config.approval_patience().is_none() {
-            faults.push(Fault::new(
+        if self.execution_config.approval_timeout.is_some() && self.execution_config.parsed_approval_timeout().is_none()
+        {
+            faults.push(ValidationError::new(
                 "/execution_config/approval_timeout",
                 "give a length of time, such as `90s`, `30m`, `2h` or `7d`",
             ));
@@ -286,12 +291,12 @@ impl AgentSpec {
     }
 }
 
-fn check_overrides(owner: &str, rules: &[ToolApprovalOverride]) -> Vec<Fault> {
+fn check_overrides(owner: &str, rules: &[ToolApprovalOverride]) -> Vec<ValidationError> {
     let mut faults = Vec::new();
     for (index, rule) in rules.iter().enumerate() {
         let at = format!("{owner}/tool_approval_overrides/{index}");
         if rules[..index].iter().any(|earlier| earlier.tool_name == rule.tool_name && earlier.when == rule.when) {
-            faults.push(Fault::new(
+            faults.push(ValidationError::new(
                 format!("{at}/tool_name"),
                 format!("`{}` has an override already; keep one of the two", rule.tool_name),
             ));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use abide_proto::{
     caller::Caller,
     channel::{Provider, is_phone_number},
@@ -97,7 +97,7 @@ impl ChannelSpec {
     }
 
     /// Whether a run may write to this address for its caller. A stranger must not be able to speak as the business.
-    pub fn lets_reach(&self, caller: &Caller, recipient: &str) -> bool {
+    pub fn allows_recipient(&self, caller: &Caller, recipient: &str) -> bool {
         if caller.sender().is_none() || self.is_staff(self.provider(), recipient) {
             return true;
         }
@@ -124,11 +124,16 @@ impl ChannelSpec {
         self.failure_message.as_deref().unwrap_or(default)
     }
 
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let (at, base_url) = match (&self.whatsapp, &self.slack) {
             (Some(whatsapp), None) => ("/whatsapp", &whatsapp.base_url),
             (None, Some(slack)) => ("/slack", &slack.base_url),
-            _ => return vec![Fault::new("", "a channel needs either `whatsapp: {phone_number_id: …}` or `slack: {}`")],
+            _ => {
+                return vec![ValidationError::new(
+                    "",
+                    "a channel needs either `whatsapp: {phone_number_id: …}` or `slack: {}`",
+                )];
+            }
         };
         let mut faults = Vec::new();
         let is_safe = |url: url::Url| {
@@ -138,7 +143,7 @@ impl ChannelSpec {
         };
         if base_url.as_ref().is_some_and(|url| !url.parse().is_ok_and(is_safe)) {
             let message = "give an address like https://HOST/PATH; only localhost may do without TLS";
-            faults.push(Fault::new(format!("{at}/base_url"), message));
+            faults.push(ValidationError::new(format!("{at}/base_url"), message));
         }
         if let Some(WhatsAppSpec { phone_number_id, business_account_id, confirmed_numbers, .. }) = &self.whatsapp {
             for (number, user_id) in confirmed_numbers {
@@ -150,7 +155,7 @@ impl ChannelSpec {
                         "`{number}: {user_id}` has to be a phone number and a user id that no other entry has, such as \
                          `\"+919800000001\": IN.1234`"
                     );
-                    faults.push(Fault::new(format!("{at}/confirmed_numbers"), message));
+                    faults.push(ValidationError::new(format!("{at}/confirmed_numbers"), message));
                 }
             }
             let ids =
@@ -158,18 +163,18 @@ impl ChannelSpec {
             for (key, id) in ids {
                 if id.is_some_and(|id| id.is_empty() || !id.bytes().all(|byte| byte.is_ascii_digit())) {
                     let message = "this is an id of digits from the app's WhatsApp settings, and not the phone number";
-                    faults.push(Fault::new(format!("{at}/{key}"), message));
+                    faults.push(ValidationError::new(format!("{at}/{key}"), message));
                 }
             }
         }
         for (index, one) in self.staff.iter().enumerate() {
             if Provider::WhatsApp.address(one).or(Provider::Slack.address(one)).is_err() {
                 let message = "give a phone number with its country code, a Slack id, or a Slack channel's `#name`";
-                faults.push(Fault::new(format!("/staff/{index}"), message));
+                faults.push(ValidationError::new(format!("/staff/{index}"), message));
             }
         }
         if self.run_config.max_cost_usd.is_some_and(|dollars| dollars < 0.0) {
-            faults.push(Fault::new("/run_config/max_cost_usd", "a budget cannot be below zero"));
+            faults.push(ValidationError::new("/run_config/max_cost_usd", "a budget cannot be below zero"));
         }
         faults
     }

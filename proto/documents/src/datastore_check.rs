@@ -1,6 +1,6 @@
 //! Checks what a schema cannot say about a `Datastore` document: its names, references, limits and expressions.
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 
 use crate::{
     datastore::{
@@ -9,8 +9,8 @@ use crate::{
     },
     fields::zone_fault,
     records::{
-        STAMPS,
-        rule::{Rule, Sight},
+        SYSTEM_FIELDS,
+        rule::{Rule, RuleScope},
     },
 };
 
@@ -19,9 +19,9 @@ const MOST_FIELDS: usize = 100;
 const MOST_CONSTRAINTS: usize = 80;
 
 impl DatastoreSpec {
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let mut faults = Faults::default();
-        faults.0.extend(zone_fault(self.timezone.as_deref()).map(|why| Fault::new("/timezone", why)));
+        faults.0.extend(zone_fault(self.timezone.as_deref()).map(|why| ValidationError::new("/timezone", why)));
         let Authorization { roles, bindings, default_role } = &self.authorization;
         faults
             .names(roles.iter().enumerate().map(|(index, role)| (format!("/authorization/roles/{index}"), &role.name)));
@@ -62,12 +62,12 @@ impl DatastoreSpec {
             }
             if let Some(Equality { field, equals }) = among {
                 let field = this.field(field).and_then(Field::comparable);
-                faults.add_if_error(format!("{at}/where"), field.and_then(|field| field.authored(equals)));
+                faults.add_if_error(format!("{at}/where"), field.and_then(|field| field.normalize_yaml_value(equals)));
             }
             names.push((at, name));
         }
         let mut rule = |at: String, source: Option<&String>, that| {
-            faults.add_if_error(at, source.map(|source| Rule::compile(source, Sight { this, that })).transpose());
+            faults.add_if_error(at, source.map(|source| Rule::compile(source, RuleScope { this, that })).transpose());
         };
         for (index, Check { name, expression, when, .. }) in this.checks.iter().enumerate() {
             let at = format!("{at}/checks/{index}");
@@ -81,7 +81,7 @@ impl DatastoreSpec {
                 let at = format!("{at}/{list}/{index}");
                 match self.collection(collection) {
                     Ok(that) => rule(format!("{at}/where"), Some(fits), Some(that)),
-                    Err(why) => unknown_collections.push(Fault::new(format!("{at}/collection"), why)),
+                    Err(why) => unknown_collections.push(ValidationError::new(format!("{at}/collection"), why)),
                 }
                 rule(format!("{at}/when"), when.as_ref(), None);
                 names.push((at, name));
@@ -102,7 +102,9 @@ impl DatastoreSpec {
             if !read_fields.is_empty() && !verbs.contains(&Verb::Read) {
                 faults.add(format!("{at}/read_fields"), "`read_fields` belongs to the grant that has `read`");
             }
-            for (index, name) in read_fields.iter().enumerate().filter(|(_, name)| !STAMPS.contains(&name.as_str())) {
+            for (index, name) in
+                read_fields.iter().enumerate().filter(|(_, name)| !SYSTEM_FIELDS.contains(&name.as_str()))
+            {
                 faults.add_if_error(format!("{at}/read_fields/{index}"), collection.field(name));
             }
         }
@@ -132,29 +134,29 @@ impl Collection {
             || self.fields.iter().enumerate().map(|(index, field)| (format!("{at}/fields/{index}"), field));
         faults.names(with_pointers().map(|(at, field)| (at, &field.name)));
         for (at, field) in with_pointers() {
-            if STAMPS.contains(&field.name.as_str()) {
+            if SYSTEM_FIELDS.contains(&field.name.as_str()) {
                 faults.add(format!("{at}/name"), format!("every record gets its own `{}`; remove this", field.name));
             }
             if !field.enum_values.is_empty() && field.kind != FieldType::String {
                 faults.add(format!("{at}/enum_values"), "only a `string` has `enum_values`");
             }
             if !field.default.is_null() {
-                faults.add_if_error(format!("{at}/default"), field.authored(&field.default));
+                faults.add_if_error(format!("{at}/default"), field.normalize_yaml_value(&field.default));
             }
         }
     }
 }
 
 #[derive(Default)]
-struct Faults(Vec<Fault>);
+struct Faults(Vec<ValidationError>);
 
 impl Faults {
     fn add(&mut self, at: impl Into<String>, message: impl Into<String>) {
-        self.0.push(Fault::new(at, message));
+        self.0.push(ValidationError::new(at, message));
     }
 
     fn add_if_error<T>(&mut self, at: impl Into<String>, outcome: Result<T, String>) {
-        self.0.extend(outcome.err().map(|why| Fault::new(at, why)));
+        self.0.extend(outcome.err().map(|why| ValidationError::new(at, why)));
     }
 
     /// Checks that the names are legal and unique. Each comes with the pointer to its owner.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use abide_proto::{caller::RESERVED_KEYS, placeholders::Values};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -34,8 +34,10 @@ pub fn missing<'a>(declared: &'a Declarations, values: &Values) -> Vec<&'a str> 
     lacking.map(|(key, _)| key.as_str()).collect()
 }
 
-pub(super) fn check_variable_names<'a>(at: &str, names: impl Iterator<Item = &'a String>) -> Vec<Fault> {
+pub(super) fn check_variable_names<'a>(at: &str, names: impl Iterator<Item = &'a String>) -> Vec<ValidationError> {
     let rule = "use letters, digits and underscores, with no digit first";
     let illegal = names.filter(|name| !abide_proto::placeholders::is_name(name));
-    illegal.map(|name| Fault::new(format!("{at}/{name}"), format!("`{name}` cannot name a variable; {rule}"))).collect()
+    illegal
+        .map(|name| ValidationError::new(format!("{at}/{name}"), format!("`{name}` cannot name a variable; {rule}")))
+        .collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -32,10 +32,10 @@ pub struct EnvironmentValue {
 }
 
 impl EnvironmentSpec {
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let mut faults = check_variable_names("/data", self.data.keys());
         for (key, _) in self.data.iter().filter(|(_, entry)| entry.value.is_none() && !entry.is_secret) {
-            faults.push(Fault::new(format!("/data/{key}"), format!("`{key}` has no `value`")));
+            faults.push(ValidationError::new(format!("/data/{key}"), format!("`{key}` has no `value`")));
         }
         faults
     }

@@ -1,9 +1,9 @@
 //! Helpers for fields that several kinds of document have.
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 
-pub(crate) fn check_condition(rule: String, when: Option<&str>) -> Option<Fault> {
-    abide_dsl::condition::check(when?).err().map(|why| Fault::new(rule + "/when", why))
+pub(crate) fn check_condition(rule: String, when: Option<&str>) -> Option<ValidationError> {
+    abide_dsl::condition::check(when?).err().map(|why| ValidationError::new(rule + "/when", why))
 }
 
 pub(crate) fn zone_fault(zone: Option<&str>) -> Option<String> {

@@ -14,12 +14,12 @@ pub struct FrontMatter {
     /// The keys of the fields that hold a map.
     pub nested: BTreeSet<String>,
     pub body: String,
-    pub form: Form,
+    pub form: FrontMatterSyntax,
 }
 
 /// How the front matter was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum FrontMatterSyntax {
     Absent,
     Yaml,
     /// It is not valid YAML, and was read line by line.
@@ -36,7 +36,7 @@ impl FrontMatter {
                 fields: BTreeMap::new(),
                 nested: BTreeSet::new(),
                 body: text.trim().into(),
-                form: Form::Absent,
+                form: FrontMatterSyntax::Absent,
             });
         };
         let length = rest.split_inclusive('\n').take_while(|line| !is_fence(line)).map(str::len).sum();
@@ -55,10 +55,10 @@ impl FrontMatter {
                 );
                 (
                     entries.iter().filter_map(|entry| Some((entry.key.clone(), plain(&entry.value)?))).collect(),
-                    Form::Yaml,
+                    FrontMatterSyntax::Yaml,
                 )
             }
-            _ => (by_line(head), Form::Loose),
+            _ => (by_line(head), FrontMatterSyntax::Loose),
         };
         let fields = fields.into_iter().map(|(key, value)| (key, value.trim().to_owned()));
         Ok(Self {
@@ -126,7 +126,7 @@ mod tests {
                     fields: [("description".into(), said.clone())].into(),
                     nested: BTreeSet::new(),
                     body: "body".into(),
-                    form: Form::Yaml,
+                    form: FrontMatterSyntax::Yaml,
                 };
                 assert_eq!(FrontMatter::read(file.as_bytes()), Ok(expected), "seed {seed}");
             }

@@ -1,6 +1,6 @@
 //! `harness`: an outside coding agent, which takes the place of abide's own loop.
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -52,14 +52,14 @@ impl HarnessSpec {
         self.preset.map_or(program.into(), |preset| preset.to_string())
     }
 
-    pub(super) fn check(&self) -> Option<Fault> {
+    pub(super) fn check(&self) -> Option<ValidationError> {
         match self.preset {
-            None if self.name().is_empty() => Some(Fault::new(
+            None if self.name().is_empty() => Some(ValidationError::new(
                 "/harness",
                 "name a harness (cursor, claude, codex, gemini or qwen), or give `acp.command`",
             )),
             Some(Preset::Native) if !is_default(&self.acp) => {
-                Some(Fault::new("/harness/acp", "`native` starts no program; keep one of the two"))
+                Some(ValidationError::new("/harness/acp", "`native` starts no program; keep one of the two"))
             }
             _ => None,
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use abide_proto::names::did_you_mean;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -176,16 +176,20 @@ impl McpServerSpec {
         declarations::missing(&self.env, values).into_iter().filter(|key| Some(*key) != token).collect()
     }
 
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let mut faults = check_variable_names("/env", self.env.keys());
         match (&self.stdio, &self.http) {
-            (None, None) => faults.push(Fault::new("", "a server needs `stdio: {command: …}` or `http: {url: …}`")),
-            (Some(_), Some(_)) => faults.push(Fault::new("/http", "a server has `stdio` or `http`, not both")),
+            (None, None) => {
+                faults.push(ValidationError::new("", "a server needs `stdio: {command: …}` or `http: {url: …}`"))
+            }
+            (Some(_), Some(_)) => {
+                faults.push(ValidationError::new("/http", "a server has `stdio` or `http`, not both"))
+            }
             (Some(stdio), None) if stdio.command.trim().is_empty() => {
-                faults.push(Fault::new("/stdio/command", "the command is empty; name the program to start"));
+                faults.push(ValidationError::new("/stdio/command", "the command is empty; name the program to start"));
             }
             (None, Some(http)) if !["http://", "https://", "${"].iter().any(|start| http.url.starts_with(start)) => {
-                faults.push(Fault::new("/http/url", "the URL must start with http:// or https://"));
+                faults.push(ValidationError::new("/http/url", "the URL must start with http:// or https://"));
             }
             _ => {}
         }
@@ -197,7 +201,8 @@ impl McpServerSpec {
                 let hint = did_you_mean(&name, self.env.keys().map(String::as_str));
                 let hint =
                     hint.unwrap_or_else(|| format!("; add `{name}: {{}}` there, with `is_secret: true` if it is one"));
-                faults.push(Fault::new(&at, format!("`{name}` is not declared in this server's `env`{hint}")));
+                faults
+                    .push(ValidationError::new(&at, format!("`{name}` is not declared in this server's `env`{hint}")));
             }
         }
         for (index, pin) in self.pinned_tool_approvals.iter().enumerate() {
@@ -211,7 +216,7 @@ impl McpServerSpec {
                 let why = format!(
                     "an observer is called without approval, so it must only read; `{observer_tool}` is pinned or has an observer itself"
                 );
-                faults.push(Fault::new(format!("/operation_recovery/{tool}"), why));
+                faults.push(ValidationError::new(format!("/operation_recovery/{tool}"), why));
             }
         }
         faults
@@ -246,23 +251,25 @@ impl McpServerSpec {
 }
 
 impl OAuth {
-    fn check(&self) -> Vec<Fault> {
+    fn check(&self) -> Vec<ValidationError> {
         let mut faults = Vec::new();
         for (name, value) in [("client_secret", &self.client_secret), ("private_key", &self.private_key)] {
             if value.as_ref().is_some_and(|value| !value.starts_with("${")) {
                 let message = format!(
                     "`{name}` would be stored in the clear; write `${{NAME}}`, and declare NAME in `env` as a secret"
                 );
-                faults.push(Fault::new(format!("/auth/{name}"), message));
+                faults.push(ValidationError::new(format!("/auth/{name}"), message));
             }
         }
         let proof = self.client_secret.is_some() || self.private_key.is_some();
         if self.grant == Grant::ClientCredentials && !(proof && self.client_id.is_some()) {
-            faults
-                .push(Fault::new("/auth/grant", "this grant needs `client_id`, and `client_secret` or `private_key`"));
+            faults.push(ValidationError::new(
+                "/auth/grant",
+                "this grant needs `client_id`, and `client_secret` or `private_key`",
+            ));
         }
         if self.callback_port > u16::MAX.into() {
-            faults.push(Fault::new("/auth/callback_port", "a port is at most 65535"));
+            faults.push(ValidationError::new("/auth/callback_port", "a port is at most 65535"));
         }
         faults
     }

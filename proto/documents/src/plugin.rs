@@ -50,7 +50,7 @@ pub struct Options {
 
 /// One version of a plugin, after its package has been read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Bundle {
+pub struct ParsedPlugin {
     pub name: String,
     pub version: Option<String>,
     pub description: String,
@@ -70,7 +70,7 @@ pub struct Member {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Warning {
-    pub kind: Remark,
+    pub kind: WarningKind,
     pub path: String,
     pub message: String,
 }
@@ -78,7 +78,7 @@ pub struct Warning {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum Remark {
+pub enum WarningKind {
     ApprovalWaived,
     ComponentIgnored,
     DeclaredPathMissing,
@@ -96,7 +96,7 @@ pub enum Remark {
     VersionNotTaggable,
 }
 
-impl Remark {
+impl WarningKind {
     pub fn at(self, path: &str, message: impl Into<String>) -> Warning {
         Warning { kind: self, path: path.into(), message: message.into() }
     }
@@ -125,8 +125,8 @@ pub struct Report {
     pub changed: bool,
     /// The version whose place a push takes, or the start of its digest.
     pub replaces: Option<String>,
-    pub members: Vec<Listed>,
-    pub dropped: Vec<Listed>,
+    pub members: Vec<MemberSummary>,
+    pub dropped: Vec<MemberSummary>,
     /// The keys that its members need a value for.
     pub needs: BTreeSet<String>,
     pub warnings: Vec<Warning>,
@@ -138,12 +138,12 @@ pub struct Report {
 
 /// A member, as a report lists it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Listed {
+pub struct MemberSummary {
     pub kind: Kind,
     pub slug: String,
     /// A server's address, or the command that starts it.
     #[serde(rename = "reaches", default, skip_serializing_if = "Option::is_none")]
-    pub reaches: Option<String>,
+    pub endpoint: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -173,18 +173,18 @@ impl Document {
     }
 }
 
-impl Listed {
+impl MemberSummary {
     pub fn of(document: &Document) -> Self {
         let server = if let Spec::McpServer(server) = &document.spec { Some(server) } else { None };
         let command = |stdio: &StdioServer| [std::slice::from_ref(&stdio.command), &stdio.args].concat().join(" ");
         let reaches = server.and_then(|server| {
             server.stdio.as_ref().map(command).or(server.http.as_ref().map(|http| http.url.clone()))
         });
-        Self { kind: document.kind(), slug: document.metadata.slug.clone(), reaches }
+        Self { kind: document.kind(), slug: document.metadata.slug.clone(), endpoint: reaches }
     }
 }
 
-impl Bundle {
+impl ParsedPlugin {
     pub fn report(&self, state: State) -> Report {
         let documents = || self.members.iter().map(|member| &member.document);
         let declared = documents().filter_map(|document| document.spec.env()).flatten();
@@ -196,7 +196,7 @@ impl Bundle {
             state,
             changed: false,
             replaces: None,
-            members: documents().map(Listed::of).collect(),
+            members: documents().map(MemberSummary::of).collect(),
             dropped: Vec::new(),
             needs: declared
                 .filter(|(key, spec)| {
@@ -219,7 +219,7 @@ pub struct Permissions {
 
 impl Permissions {
     /// Why this member may not be written.
-    pub fn objections(&self, Member { path, document }: &Member) -> Vec<String> {
+    pub fn refusal_reasons(&self, Member { path, document }: &Member) -> Vec<String> {
         let reserved = document
             .metadata
             .labels
@@ -233,7 +233,7 @@ impl Permissions {
 
 /// Whether a plugin may take a slug.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Claim {
+pub enum SlugClaim {
     Free,
     Ours,
     /// Another plugin, with this id, has the slug.
@@ -246,14 +246,16 @@ pub enum Claim {
 
 /// Decides whether `candidate` may take a slug from its `holder`. `plugin` is the id of the candidate's plugin, if that
 /// has one yet.
-pub fn judge(plugin: Option<&str>, candidate: &Document, holder: Option<&Metadata>) -> Claim {
+pub fn check_slug_claim(plugin: Option<&str>, candidate: &Document, holder: Option<&Metadata>) -> SlugClaim {
     let is_system = |metadata: &Metadata| metadata.labels.get(SYSTEM_LABEL).is_some_and(|marker| marker == "true");
-    let Some(holder) = holder else { return Claim::Free };
+    let Some(holder) = holder else { return SlugClaim::Free };
     match holder.labels.get(PLUGIN_LABEL) {
-        Some(owner) if Some(owner.as_str()) == plugin => Claim::Ours,
-        Some(owner) => Claim::HeldByPlugin(owner.clone()),
-        None if is_system(holder) && is_system(&candidate.metadata) && candidate.kind() != Kind::Skill => Claim::Adopt,
-        None => Claim::HeldUnmanaged,
+        Some(owner) if Some(owner.as_str()) == plugin => SlugClaim::Ours,
+        Some(owner) => SlugClaim::HeldByPlugin(owner.clone()),
+        None if is_system(holder) && is_system(&candidate.metadata) && candidate.kind() != Kind::Skill => {
+            SlugClaim::Adopt
+        }
+        None => SlugClaim::HeldUnmanaged,
     }
 }
 
@@ -271,22 +273,26 @@ mod tests {
     fn the_first_row_that_fits_decides() {
         let (system, plain) = (json!({SYSTEM_LABEL: "true"}), json!({}));
         for (kind, candidate, holder, verdict) in [
-            ("Agent", &plain, None, Claim::Free),
-            ("Agent", &plain, Some(json!({PLUGIN_LABEL: "us"})), Claim::Ours),
+            ("Agent", &plain, None, SlugClaim::Free),
+            ("Agent", &plain, Some(json!({PLUGIN_LABEL: "us"})), SlugClaim::Ours),
             (
                 "Agent",
                 &system,
                 Some(json!({PLUGIN_LABEL: "them", SYSTEM_LABEL: "true"})),
-                Claim::HeldByPlugin("them".into()),
+                SlugClaim::HeldByPlugin("them".into()),
             ),
-            ("Agent", &system, Some(system.clone()), Claim::Adopt),
-            ("Skill", &system, Some(system.clone()), Claim::HeldUnmanaged),
-            ("Agent", &plain, Some(system.clone()), Claim::HeldUnmanaged),
-            ("Agent", &system, Some(plain.clone()), Claim::HeldUnmanaged),
-            ("Agent", &system, Some(json!({SYSTEM_LABEL: "yes"})), Claim::HeldUnmanaged),
+            ("Agent", &system, Some(system.clone()), SlugClaim::Adopt),
+            ("Skill", &system, Some(system.clone()), SlugClaim::HeldUnmanaged),
+            ("Agent", &plain, Some(system.clone()), SlugClaim::HeldUnmanaged),
+            ("Agent", &system, Some(plain.clone()), SlugClaim::HeldUnmanaged),
+            ("Agent", &system, Some(json!({SYSTEM_LABEL: "yes"})), SlugClaim::HeldUnmanaged),
         ] {
             let holder = holder.map(|labels| document(kind, labels).metadata);
-            assert_eq!(judge(Some("us"), &document(kind, candidate.clone()), holder.as_ref()), verdict, "{holder:?}");
+            assert_eq!(
+                check_slug_claim(Some("us"), &document(kind, candidate.clone()), holder.as_ref()),
+                verdict,
+                "{holder:?}"
+            );
         }
     }
 
@@ -294,8 +300,8 @@ mod tests {
     fn a_reserved_label_needs_its_permission() {
         let member =
             Member { path: "a.yaml".into(), document: document("Agent", json!({SYSTEM_LABEL: "true", "team": "x"})) };
-        assert_eq!(Permissions { writes_reserved_labels: true }.objections(&member), [""; 0]);
-        let objections = Permissions { writes_reserved_labels: false }.objections(&member);
+        assert_eq!(Permissions { writes_reserved_labels: true }.refusal_reasons(&member), [""; 0]);
+        let objections = Permissions { writes_reserved_labels: false }.refusal_reasons(&member);
         assert!(matches!(&objections[..], [label] if label.contains(SYSTEM_LABEL)));
     }
 }

@@ -1,7 +1,7 @@
 //! The file that `abide record` writes and `abide test` reads.
 
 use abide_proto::{
-    run::{CallOutcome, Decision, Source},
+    run::{CallOutcome, Decision, PolicySource},
     tool::ToolDefinition,
 };
 use schemars::JsonSchema;
@@ -39,7 +39,7 @@ pub struct RecordedCall {
     pub arguments: Value,
     /// Absent for a call that was refused before the gate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub source: Option<Source>,
+    pub source: Option<PolicySource>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decision: Option<Decision>,
     pub outcome: CallOutcome,

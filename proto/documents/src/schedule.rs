@@ -1,6 +1,6 @@
 //! `kind: Schedule`: when to start an agent or a workflow.
 
-use abide_dsl::{Fault, duration};
+use abide_dsl::{ValidationError, duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -94,34 +94,36 @@ impl ScheduleSpec {
         }
     }
 
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let mut faults = Vec::new();
         if self.cron.is_some() == self.every.is_some() {
-            faults.push(Fault::new("", "a schedule needs either `cron` or `every`"));
+            faults.push(ValidationError::new("", "a schedule needs either `cron` or `every`"));
         }
         if self.message.is_some() && self.input.is_some() {
-            faults.push(Fault::new("/input", "give `message` or `input`, not both"));
+            faults.push(ValidationError::new("/input", "give `message` or `input`, not both"));
         }
         if self.cron.as_deref().is_some_and(|cron| !is_cron(cron)) {
             let message =
                 "give the minute, hour, day, month and weekday of a time that comes, such as `30 9 * * mon-fri`";
-            faults.push(Fault::new("/cron", message));
+            faults.push(ValidationError::new("/cron", message));
         }
         match self.every.as_ref().map(duration::millis) {
-            Some(Err(why)) => faults.push(Fault::new("/every", why)),
-            Some(Ok(millis)) if millis < 1000 => faults.push(Fault::new("/every", "the shortest is a second")),
+            Some(Err(why)) => faults.push(ValidationError::new("/every", why)),
+            Some(Ok(millis)) if millis < 1000 => {
+                faults.push(ValidationError::new("/every", "the shortest is a second"))
+            }
             _ => {}
         }
         if let Err(why) = self.catch_up_millis() {
-            faults.push(Fault::new("/catch_up", why));
+            faults.push(ValidationError::new("/catch_up", why));
         }
         if let Some(why) = zone_fault(self.timezone.as_deref()) {
-            faults.push(Fault::new("/timezone", why));
+            faults.push(ValidationError::new("/timezone", why));
         }
         if let Some(kind) = &self.target.kind
             && !matches!(kind.parse(), Ok(Kind::Agent | Kind::Workflow))
         {
-            faults.push(Fault::new("/target/kind", "a target is an Agent or a Workflow"));
+            faults.push(ValidationError::new("/target/kind", "a target is an Agent or a Workflow"));
         }
         faults
     }

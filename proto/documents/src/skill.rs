@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use abide_proto::{
     id::Digest,
     workspace::{is_file_name, is_secret},
@@ -49,23 +49,24 @@ impl SkillSpec {
         Digest::of_json(&json!(self))
     }
 
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let mut faults = Vec::new();
         if self.description.trim().is_empty() || self.description.chars().count() > MAX_DESCRIPTION_CHARS {
-            faults.push(Fault::new("/description", "a skill's `description` must have 1 to 2,000 characters"));
+            faults
+                .push(ValidationError::new("/description", "a skill's `description` must have 1 to 2,000 characters"));
         }
         let is_valid = |package: &SkillPackage| {
             package.digest.parse::<Digest>().is_ok() && package.folder.split_terminator('/').all(is_file_name)
         };
         if !self.package.iter().all(is_valid) {
-            faults.push(Fault::new(
+            faults.push(ValidationError::new(
                 "/package",
                 "this names no folder of a package; leave `package` to `abide plugin push`",
             ));
         }
         for (path, file) in &self.files {
             if !path.split('/').all(is_file_name) || is_secret(path) || file.sha256.parse::<Digest>().is_err() {
-                faults.push(Fault::new(
+                faults.push(ValidationError::new(
                     format!("/files/{path}"),
                     format!("`{path}` cannot be a file of a skill; apply the skill's folder"),
                 ));

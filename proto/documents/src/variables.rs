@@ -105,7 +105,7 @@ impl Variables {
     }
 
     /// The secrets that a workspace's commands get. A sandbox has to mask them, and is told of no others.
-    pub fn agents_secrets(&self) -> Vec<(String, String)> {
+    pub fn command_secrets(&self) -> Vec<(String, String)> {
         self.secrets.iter().filter(|(name, value)| self.agent.get(name) == Some(value)).cloned().collect()
     }
 
@@ -147,7 +147,7 @@ mod tests {
             json!(variables.servers["shop"]),
             json!({"A": "server", "B": "agent", "C": "second", "D": "caller"})
         );
-        assert_eq!(missing(&server, &variables.servers["shop"]), ["E"]);
+        assert_eq!(crate::declarations::missing(&server, &variables.servers["shop"]), ["E"]);
         assert_eq!(variables.mask(&Values::new()).text("second caller"), "[secret C] caller");
         assert!(!json!(variables).to_string().contains("stray"));
     }

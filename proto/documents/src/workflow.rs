@@ -1,6 +1,6 @@
 //! `kind: Workflow`, which is also what a plain document of the Open Workflow DSL is read as.
 
-use abide_dsl::{Action, Callee, Fault, Program, expression};
+use abide_dsl::{Action, Callee, Program, ValidationError, expression};
 use abide_proto::channel::Provider;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -120,7 +120,7 @@ impl WorkflowSpec {
         (!self.schedule.is_null()).then(|| ScheduleSpec { cron, every, ..ScheduleSpec::of(target) })
     }
 
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let (program, mut faults) = self.compile(true);
         let agent = AgentSpec { mcp_server_usages: Vec::new(), ..self.as_agent(&program) };
         // The names in `use.secrets` are variables too, and the compiler has checked those.
@@ -135,19 +135,19 @@ impl WorkflowSpec {
             .as_object()
             .and_then(|schedule| schedule.keys().find(|key| !matches!(key.as_str(), "cron" | "every")))
         {
-            Some(key) => faults.push(Fault::new(
+            Some(key) => faults.push(ValidationError::new(
                 format!("/schedule/{key}"),
                 format!("abide does not support `schedule.{key}`; it has `cron` and `every`"),
             )),
             None => {
                 let own = self.timetable("").into_iter().flat_map(|schedule| schedule.check());
-                faults.extend(own.map(|fault| Fault::new(format!("/schedule{}", fault.at), fault.message)));
+                faults.extend(own.map(|fault| ValidationError::new(format!("/schedule{}", fault.at), fault.message)));
             }
         }
         faults
     }
 
-    fn compile(&self, checks_code: bool) -> (Program, Vec<Fault>) {
+    fn compile(&self, checks_code: bool) -> (Program, Vec<ValidationError>) {
         // Only the names of `env` are kept, since a default may be a secret.
         let names: Value = self.env.keys().map(|name| (name.clone(), json!({}))).collect();
         let mut definition = json!(Self {
@@ -162,10 +162,10 @@ impl WorkflowSpec {
             return abide_dsl::compile(&definition, checks_code, false);
         }
         let (body, origins, mut faults) = abide_dsl::lower(&self.tasks, checks_code);
-        faults.extend((!self.body.is_null()).then(|| Fault::new("/tasks", "give `tasks` or `do`, not both")));
+        faults.extend((!self.body.is_null()).then(|| ValidationError::new("/tasks", "give `tasks` or `do`, not both")));
         definition["do"] = body;
         let (program, more) = abide_dsl::compile(&definition, false, true);
-        let in_source = |fault: Fault| Fault::new(in_source(&origins, fault.at), fault.message);
+        let in_source = |fault: ValidationError| ValidationError::new(in_source(&origins, fault.at), fault.message);
         // After a fault of its own, the lowering's output says nothing new.
         (program, if faults.is_empty() { more.into_iter().map(in_source).collect() } else { faults })
     }

@@ -1,6 +1,6 @@
 //! An agent's `workspace`: where its files come from, and what its commands may reach.
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use abide_proto::{hosts::HostRule, workspace::is_file_name};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -113,9 +113,10 @@ impl WorkspaceSpec {
         self.review.unwrap_or(true)
     }
 
-    pub(super) fn check(&self) -> Vec<Fault> {
+    pub(super) fn check(&self) -> Vec<ValidationError> {
         let mut faults = Vec::new();
-        let mut fault = |at: String, message: &str| faults.push(Fault::new(format!("/workspace/{at}"), message));
+        let mut fault =
+            |at: String, message: &str| faults.push(ValidationError::new(format!("/workspace/{at}"), message));
         if self.git.is_some() && !self.entries.is_empty() {
             fault("git".into(), "give `git` or `entries`, not both");
         }

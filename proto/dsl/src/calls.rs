@@ -5,12 +5,12 @@ use heck::ToSnakeCase;
 use serde_json::{Map, Value};
 
 use super::{
-    Action, Callee, Expr, FALLBACK, Flow,
+    Action, Callee, Expr, FALLBACK, FlowDirective,
     compile::Compiler,
     fields::JsonCursor,
     outcomes::{HOW_TO_NAME_A_REFUSAL, Outcomes},
 };
-use crate::Fault;
+use crate::ValidationError;
 
 const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
 const INTERPOLATED_KEYS: &[&str] = &["prompt", "system_prompt", "message", "text"];
@@ -204,7 +204,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// A refusal that abide does not recognise, such as `hold`, would otherwise go on like an approval.
-    fn check_choice_has_effect(&mut self, listed: &JsonCursor<'_>, routes: &[(String, Flow)]) {
+    fn check_choice_has_effect(&mut self, listed: &JsonCursor<'_>, routes: &[(String, FlowDirective)]) {
         let outcomes = Outcomes::of(listed.value);
         let going_on = outcomes.going_on(routes);
         if let [_, .., last] = going_on[..] {
@@ -213,7 +213,7 @@ impl<'a> Compiler<'a> {
                  go on a `then`, as in `{{name: {last}, then: end}}`, or read `.outcome` in a later task",
                 going_on.join("`, `")
             );
-            self.choices_without_effect.push(Fault::new(&listed.pointer, message));
+            self.choices_without_effect.push(ValidationError::new(&listed.pointer, message));
         }
     }
 

@@ -4,11 +4,11 @@ use abide_proto::names::did_you_mean;
 use serde_json::Value;
 
 use super::{
-    Action, Backoff, Catch, EventFilter, Expr, Filter, Flow, List, Listen, Loop, MAX_WIDTH, Node, OnError, Program,
-    Retry, Strategy,
+    Action, Backoff, Catch, EventFilter, Expr, Filter, FlowDirective, Listen, Loop, MAX_WIDTH, Node, NodeRange,
+    OnError, Program, Retry, Strategy,
     fields::{JsonCursor, Reader},
 };
-use crate::Fault;
+use crate::ValidationError;
 
 const MAX_NODES: usize = 5000;
 const MAX_FUNCTION_DEPTH: usize = 8;
@@ -27,10 +27,10 @@ pub(super) struct Compiler<'a> {
     functions: Vec<String>,
     in_extension: bool,
     /// Questions whose outcomes lead to the same place. They are faults unless an expression reads the outcome.
-    pub choices_without_effect: Vec<Fault>,
+    pub choices_without_effect: Vec<ValidationError>,
 }
 
-pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) -> (Program, Vec<Fault>) {
+pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) -> (Program, Vec<ValidationError>) {
     let root = JsonCursor { value: definition, pointer: String::new() };
     let reader = Reader::new(checks_code);
     let nodes = vec![Node::default()];
@@ -110,7 +110,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// The branches of a fork cannot jump to one another.
-    fn list(&mut self, at: &JsonCursor<'a>, has_jumps: bool) -> List {
+    fn list(&mut self, at: &JsonCursor<'a>, has_jumps: bool) -> NodeRange {
         let tasks = self.named(at);
         let list = self.reserve(at, tasks.len());
         let names: Vec<_> = tasks.iter().zip(list.first..).map(|((name, _), node)| ((*name).clone(), node)).collect();
@@ -127,21 +127,21 @@ impl<'a> Compiler<'a> {
         list
     }
 
-    fn reserve(&mut self, at: &JsonCursor<'_>, count: usize) -> List {
+    fn reserve(&mut self, at: &JsonCursor<'_>, count: usize) -> NodeRange {
         if self.nodes.len() + count > MAX_NODES {
             let whole = self.root.get("do");
             self.reader.fault(
                 if self.nodes.len() == 1 { at } else { &whole },
                 "a workflow may have 5,000 tasks, with each use of a function or an extension counted",
             );
-            return List::default();
+            return NodeRange::default();
         }
         let first = self.nodes.len() as u32;
         self.nodes.resize_with(self.nodes.len() + count, Node::default);
-        List { first, len: count as u32 }
+        NodeRange { first, len: count as u32 }
     }
 
-    fn single(&mut self, at: &JsonCursor<'_>, make: impl FnOnce(&mut Self) -> Node) -> List {
+    fn single(&mut self, at: &JsonCursor<'_>, make: impl FnOnce(&mut Self) -> Node) -> NodeRange {
         let list = self.reserve(at, 1);
         if list.len == 1 {
             self.nodes[list.first as usize] = make(self);
@@ -157,19 +157,19 @@ impl<'a> Compiler<'a> {
         read
     }
 
-    pub fn flow(&mut self, at: &JsonCursor<'_>) -> Option<Flow> {
+    pub fn flow(&mut self, at: &JsonCursor<'_>) -> Option<FlowDirective> {
         let lists = self.lists.iter().rev().take(if self.allows_outer_jumps { usize::MAX } else { 1 });
         let names = || lists.clone().flatten();
         Some(match at.given()?.text().unwrap_or_default() {
-            "continue" => Flow::Continue,
-            "exit" => Flow::Exit,
-            "end" => Flow::End,
-            name if let Some((_, node)) = names().find(|(known, _)| known == name) => Flow::Goto(*node),
+            "continue" => FlowDirective::Continue,
+            "exit" => FlowDirective::Exit,
+            "end" => FlowDirective::End,
+            name if let Some((_, node)) = names().find(|(known, _)| known == name) => FlowDirective::Goto(*node),
             name => {
                 let hint = did_you_mean(name, names().map(|(known, _)| known.as_str()));
                 let hint = hint.unwrap_or("; give a task of the same list, or continue, exit or end".into());
                 self.reader.fault(at, format!("there is no task `{name}` to go on with{hint}"));
-                Flow::Continue
+                FlowDirective::Continue
             }
         })
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use abide_proto::id::CallId;
 
 #[derive(Clone, Copy, Debug)]
-pub struct DoubtfulWrite {
+pub struct UnconfirmedWrite {
     pub call: CallId,
     pub status: WriteStatus,
 }
@@ -19,7 +19,7 @@ pub enum WriteStatus {
     AnsweredLate,
 }
 
-impl fmt::Display for DoubtfulWrite {
+impl fmt::Display for UnconfirmedWrite {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let what_happened = match self.status {
             WriteStatus::InFlight => "is still being sent",

@@ -9,7 +9,7 @@ use super::{
     expression::{self, Piece, pieces, whole},
     outcomes::reads_outcome,
 };
-use crate::Fault;
+use crate::ValidationError;
 
 /// A JSON value, and the pointer to it. An absent value is null.
 #[derive(Clone)]
@@ -62,7 +62,7 @@ impl<'a> JsonCursor<'a> {
 }
 
 pub(super) struct Reader {
-    pub faults: Vec<Fault>,
+    pub faults: Vec<ValidationError>,
     /// The variables that loops and catches have bound around this place.
     pub scope: Vec<String>,
     /// This is false for a document that has been checked before.
@@ -77,7 +77,7 @@ impl Reader {
     }
 
     pub fn fault(&mut self, at: &JsonCursor<'_>, message: impl Into<String>) {
-        self.faults.push(Fault::new(&at.pointer, message));
+        self.faults.push(ValidationError::new(&at.pointer, message));
     }
 
     pub fn unsupported(&mut self, at: &JsonCursor<'_>, what: &str) {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Flow, List, Node, Program};
+use super::{Action, FlowDirective, Node, NodeRange, Program};
 
 /// Tasks name one another by their places in the graph, which are those in the [`Program`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -12,7 +12,7 @@ pub struct Task {
     /// The tasks inside it. Lanes stand side by side.
     pub lanes: Vec<Lane>,
     /// Where it can go on, each with the case or the outcome that leads there.
-    pub exits: Vec<(Option<String>, Flow)>,
+    pub exits: Vec<(Option<String>, FlowDirective)>,
     /// This is `None` until the task has begun. If it has run several times, this is the state of an unfinished
     /// execution, or else of the last one.
     pub state: Option<String>,
@@ -42,7 +42,7 @@ impl Program {
         self.nodes.iter().map(task).collect()
     }
 
-    fn exits(&self, node: &Node) -> Vec<(Option<String>, Flow)> {
+    fn exits(&self, node: &Node) -> Vec<(Option<String>, FlowDirective)> {
         let case_name = |place: usize| {
             self.definition.pointer(&format!("{}/switch/{place}", node.reference))?.as_object()?.keys().next().cloned()
         };
@@ -65,8 +65,8 @@ impl Program {
 }
 
 fn lanes(action: &Action) -> Vec<Lane> {
-    let nodes = |list: &List| list.first..list.first + list.len;
-    let lane = |label: Option<&str>, lists: &[&List]| Lane {
+    let nodes = |list: &NodeRange| list.first..list.first + list.len;
+    let lane = |label: Option<&str>, lists: &[&NodeRange]| Lane {
         label: label.map(Into::into),
         tasks: lists.iter().flat_map(|list| nodes(list)).collect(),
     };

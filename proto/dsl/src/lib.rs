@@ -19,9 +19,9 @@ pub mod outcomes;
 pub mod problem;
 pub mod request;
 
-pub use abide_proto::control_flow::{Flow, List};
+pub use abide_proto::control_flow::{FlowDirective, NodeRange};
 pub use compile::compile;
-pub use fault::Fault;
+pub use fault::ValidationError;
 pub use lower::lower;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -52,7 +52,7 @@ pub struct Node {
     pub output: Filter,
     pub export: Filter,
     pub timeout: Option<Expr>,
-    pub then: Flow,
+    pub then: FlowDirective,
     pub action: Action,
 }
 
@@ -67,39 +67,39 @@ pub struct Filter {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
-    Do(List),
+    Do(NodeRange),
     Set(Expr),
-    Switch(Vec<(Option<Expr>, Flow)>),
+    Switch(Vec<(Option<Expr>, FlowDirective)>),
     Raise(Expr),
     Wait(Expr),
     Emit(Expr),
     For(Loop),
     Fork {
-        branches: List,
+        branches: NodeRange,
         compete: bool,
     },
     Try {
-        body: List,
+        body: NodeRange,
         catch: Box<Catch>,
     },
     Listen(Box<Listen>),
     Function {
         arguments: Option<Expr>,
-        body: List,
+        body: NodeRange,
     },
     /// A task between the `before` and the `after` of an extension.
     Extended {
         when: Option<Expr>,
-        before: List,
-        task: List,
-        after: List,
+        before: NodeRange,
+        task: NodeRange,
+        after: NodeRange,
     },
     /// `routes` say where to continue after each outcome that a person can choose. The route named [`FALLBACK`] is for
     /// a model's answer that does not fit its schema.
     Call {
         callee: Callee,
         with: Expr,
-        routes: Vec<(String, Flow)>,
+        routes: Vec<(String, FlowDirective)>,
     },
 }
 
@@ -107,7 +107,7 @@ pub const FALLBACK: &str = "fallback";
 
 impl Default for Action {
     fn default() -> Self {
-        Self::Do(List::default())
+        Self::Do(NodeRange::default())
     }
 }
 
@@ -136,7 +136,7 @@ pub struct Loop {
     pub at: String,
     pub items: Expr,
     pub condition: Option<Expr>,
-    pub body: List,
+    pub body: NodeRange,
     /// If this is set, each iteration gets the loop's input, and the loop's output is the list of their outputs.
     pub parallel: Option<u32>,
     pub on_error: OnError,
@@ -159,8 +159,8 @@ pub struct Catch {
     pub when: Option<Expr>,
     pub except_when: Option<Expr>,
     pub retry: Option<Retry>,
-    pub body: List,
-    pub then: Option<Flow>,
+    pub body: NodeRange,
+    pub then: Option<FlowDirective>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -192,7 +192,7 @@ pub struct Listen {
     pub until_events: Option<Strategy>,
     pub envelopes: bool,
     /// The names of its item and its index, and its task.
-    pub foreach: Option<(String, String, List)>,
+    pub foreach: Option<(String, String, NodeRange)>,
 }
 
 /// The DSL's event consumption strategy: which events a `listen` task waits for.

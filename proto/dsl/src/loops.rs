@@ -1,12 +1,12 @@
 //! Finds out whether the `then`s after a `catch` can lead back to its `try`, which is a retry by another name.
 
-use super::{Action, Flow, List, Program};
+use super::{Action, FlowDirective, NodeRange, Program};
 
 /// A point that a run may get to.
 #[derive(Clone, Copy)]
 enum Point {
     Starts(u32),
-    Ends(u32, Flow),
+    Ends(u32, FlowDirective),
 }
 
 impl Program {
@@ -36,7 +36,7 @@ impl Program {
     }
 
     /// For each node, the node that it is in, and its list there.
-    fn parents(&self) -> Vec<Option<(u32, List)>> {
+    fn parents(&self) -> Vec<Option<(u32, NodeRange)>> {
         let mut parents = vec![None; self.nodes.len()];
         for (parent, node) in self.nodes.iter().enumerate() {
             for list in sequences(&node.action) {
@@ -50,7 +50,7 @@ impl Program {
         let node = &self.nodes[index as usize];
         let mut flows = vec![node.then];
         if node.condition.is_some() {
-            flows.push(Flow::Continue);
+            flows.push(FlowDirective::Continue);
         }
         match &node.action {
             Action::Switch(cases) => flows.extend(cases.iter().map(|(_, flow)| *flow)),
@@ -63,13 +63,13 @@ impl Program {
         flows.into_iter().map(|flow| Point::Ends(index, flow)).chain(inner).collect()
     }
 
-    fn point_after_end(&self, index: u32, flow: Flow, parent: Option<(u32, List)>) -> Option<Point> {
+    fn point_after_end(&self, index: u32, flow: FlowDirective, parent: Option<(u32, NodeRange)>) -> Option<Point> {
         let (parent, list) = parent?;
         match flow {
-            Flow::End => None,
-            Flow::Goto(target) => Some(Point::Starts(target)),
-            Flow::Continue if list.has(index + 1) => Some(Point::Starts(index + 1)),
-            Flow::Continue | Flow::Exit => {
+            FlowDirective::End => None,
+            FlowDirective::Goto(target) => Some(Point::Starts(target)),
+            FlowDirective::Continue if list.has(index + 1) => Some(Point::Starts(index + 1)),
+            FlowDirective::Continue | FlowDirective::Exit => {
                 let node = &self.nodes[parent as usize];
                 let onward = match &node.action {
                     Action::Try { catch, .. } if catch.body == list => catch.then.unwrap_or(node.then),
@@ -82,12 +82,12 @@ impl Program {
 }
 
 /// The lists of tasks inside a task. Each branch of a fork is a list of its own.
-fn sequences(action: &Action) -> Vec<List> {
+fn sequences(action: &Action) -> Vec<NodeRange> {
     match action {
         Action::Do(body) | Action::Function { body, .. } => vec![*body],
         Action::For(each) => vec![each.body],
         Action::Fork { branches, .. } => {
-            (branches.first..branches.first + branches.len).map(|first| List { first, len: 1 }).collect()
+            (branches.first..branches.first + branches.len).map(|first| NodeRange { first, len: 1 }).collect()
         }
         Action::Try { body, catch } => vec![*body, catch.body],
         Action::Listen(listen) => listen.foreach.iter().map(|(_, _, body)| *body).collect(),

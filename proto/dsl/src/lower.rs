@@ -8,7 +8,7 @@ use super::{
     expression::{outside_strings, whole},
     fields::{JsonCursor, Reader, interpolation, without_nulls},
 };
-use crate::Fault;
+use crate::ValidationError;
 
 const KINDS: &str = "set_vars http_call grpc_call switch_case for_each fork try_catch listen wait raise_error transform validate eval \
                      emit_event notification agent_call llm_call human_input run_workflow";
@@ -22,7 +22,7 @@ struct Lowering {
 }
 
 /// Returns the list for `do`, the pointer to each task there and in the source, and the errors.
-pub fn lower(tasks: &Value, checks_code: bool) -> (Value, Vec<(String, String)>, Vec<Fault>) {
+pub fn lower(tasks: &Value, checks_code: bool) -> (Value, Vec<(String, String)>, Vec<ValidationError>) {
     let mut lowering = Lowering { reader: Reader::new(checks_code), names: Vec::new(), origins: Vec::new() };
     let list = lowering.list(&JsonCursor { value: tasks, pointer: "/tasks".into() }, "/do");
     (list, lowering.origins, lowering.reader.faults)
@@ -309,7 +309,7 @@ impl Lowering {
                 Value::Null
             }
             _ => {
-                let error = super::problem::Trouble::Validation.because(code(why).as_str().unwrap_or_default());
+                let error = super::problem::ProblemType::Validation.because(code(why).as_str().unwrap_or_default());
                 json!({"if": fails, "raise": {"error": error.0}})
             }
         };

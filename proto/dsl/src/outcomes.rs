@@ -4,7 +4,7 @@ use abide_proto::json::{items, plain};
 use heck::ToSnakeCase;
 use serde_json::Value;
 
-use super::Flow;
+use super::FlowDirective;
 
 /// An outcome with one of these names is the one that refuses.
 const REFUSALS: [&str; 8] = ["reject", "rejected", "deny", "denied", "decline", "declined", "refuse", "refused"];
@@ -67,7 +67,7 @@ impl Outcomes {
     }
 
     /// The outcomes after which the workflow simply goes on. `routes` are those that have a `then`.
-    pub(super) fn going_on(&self, routes: &[(String, Flow)]) -> Vec<&str> {
+    pub(super) fn going_on(&self, routes: &[(String, FlowDirective)]) -> Vec<&str> {
         let has_route = |name: &str| routes.iter().any(|(routed, _)| routed == name);
         self.names
             .iter()

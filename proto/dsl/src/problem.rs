@@ -16,7 +16,7 @@ pub struct Problem(pub Value);
 /// The `type` of a problem: one of the DSL's standard types, or one of abide's own.
 #[derive(Clone, Copy, strum::Display)]
 #[strum(serialize_all = "snake_case")]
-pub enum Trouble {
+pub enum ProblemType {
     Configuration,
     Validation,
     Expression,
@@ -31,7 +31,7 @@ pub enum Trouble {
     OutputTooLarge,
 }
 
-impl Trouble {
+impl ProblemType {
     pub fn because(self, detail: impl ToString) -> Problem {
         let (status, title) = match self {
             Self::Configuration => (400, "Configuration Error"),
@@ -70,7 +70,7 @@ impl Problem {
         self
     }
 
-    pub fn is(&self, problem_type: Trouble) -> bool {
+    pub fn is(&self, problem_type: ProblemType) -> bool {
         self.fits(&json!({"type": problem_type.type_uri()}))
     }
 

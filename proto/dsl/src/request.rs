@@ -5,7 +5,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 use url::Url;
 
-use super::problem::{Problem, Trouble};
+use super::problem::{Problem, ProblemType};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 /// These bound what an OpenAPI document can multiply by naming one of its parts many times.
@@ -23,8 +23,9 @@ pub fn expand(template: &str, values: &Value) -> Result<String, Problem> {
         let value =
             values.get(name).filter(|value| !value.is_null() && !value.is_array() && !value.is_object()).map(plain);
         let value = value.filter(|value| !matches!(&**value, "." | ".."));
-        let value = value
-            .ok_or_else(|| Trouble::Expression.because(format!("the address needs `{name}`, as text or a number")))?;
+        let value = value.ok_or_else(|| {
+            ProblemType::Expression.because(format!("the address needs `{name}`, as text or a number"))
+        })?;
         filled = format!("{filled}{before}{}", utf8_percent_encode(&value, RESERVED));
         rest = tail;
     }
@@ -34,7 +35,7 @@ pub fn expand(template: &str, values: &Value) -> Result<String, Problem> {
 /// Finds the operation in a document of version 2 or 3, and gives the arguments of the same call as `call: http`.
 pub fn of_openapi(api: &Value, source: Option<&Url>, with: &Value) -> Result<Value, Problem> {
     let id = &with["operation_id"];
-    let unusable = |why: String| Trouble::Configuration.because(why);
+    let unusable = |why: String| ProblemType::Configuration.because(why);
     let found = api["paths"].as_object().into_iter().flatten().find_map(|(path, item)| {
         let (method, operation) = item.as_object()?.iter().find(|(_, operation)| operation["operationId"] == *id)?;
         Some((path, item, method, operation))

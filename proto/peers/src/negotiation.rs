@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     PeerError, PeerErrorCode, check_text,
-    signing::{Purposed, Signed},
+    signing::{Signable, Signed},
 };
 
 pub const MAX_SIGNERS: usize = 16;
@@ -18,7 +18,7 @@ const MAX_TOPIC_BYTES: usize = 1 << 10;
 const MAX_TERMS_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct NegotiationEntry {
     pub org: String,
     pub negotiation: String,
     /// From 1.
@@ -26,22 +26,22 @@ pub struct Entry {
     pub previous: Option<Digest>,
     pub author: String,
     #[serde(flatten)]
-    pub act: Act,
+    pub act: NegotiationAction,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum Act {
+pub enum NegotiationAction {
     Open { topic: String, signers: BTreeSet<String> },
     Offer { terms: String },
     Sign { offer: Digest },
 }
 
-impl Purposed for Entry {
+impl Signable for NegotiationEntry {
     const PURPOSE: &str = "abide/negotiation/1";
 }
 
-impl Entry {
+impl NegotiationEntry {
     pub fn hash(&self) -> Digest {
         Digest::of_json(&json!(self))
     }
@@ -52,7 +52,7 @@ impl Entry {
 pub struct Journal {
     pub org: String,
     pub id: String,
-    pub entries: Vec<Signed<Entry>>,
+    pub entries: Vec<Signed<NegotiationEntry>>,
     /// The hash of the last entry. It is stored separately, so that a truncated journal is detected.
     pub head: Option<Digest>,
     /// The public keys of its parties.
@@ -64,7 +64,7 @@ pub struct Journal {
 pub struct Negotiation {
     org: String,
     pub id: String,
-    entries: Vec<Entry>,
+    entries: Vec<NegotiationEntry>,
     signers: BTreeSet<String>,
     /// The offers by hash, each with the peers who have signed it.
     offers: BTreeMap<Digest, BTreeSet<String>>,
@@ -93,7 +93,7 @@ impl Negotiation {
     }
 
     fn head(&self) -> Option<Digest> {
-        self.entries.last().map(Entry::hash)
+        self.entries.last().map(NegotiationEntry::hash)
     }
 
     /// Who has opened it, and who has to sign.
@@ -102,10 +102,10 @@ impl Negotiation {
     }
 
     /// The entry that would come next.
-    pub fn draft(&self, author: &str, act: Act) -> Entry {
+    pub fn draft(&self, author: &str, act: NegotiationAction) -> NegotiationEntry {
         let org = self.org.clone();
         let negotiation = self.id.clone();
-        Entry { org, negotiation, seq: self.length() + 1, previous: self.head(), author: author.into(), act }
+        NegotiationEntry { org, negotiation, seq: self.length() + 1, previous: self.head(), author: author.into(), act }
     }
 
     /// The whole hash of the one offer whose hash starts so.
@@ -116,8 +116,12 @@ impl Negotiation {
         }
     }
 
-    pub fn append(&mut self, signed: &Signed<Entry>, keys: &BTreeMap<String, String>) -> Result<(), PeerError> {
-        let entry @ Entry { author, act, .. } = &signed.content;
+    pub fn append(
+        &mut self,
+        signed: &Signed<NegotiationEntry>,
+        keys: &BTreeMap<String, String>,
+    ) -> Result<(), PeerError> {
+        let entry @ NegotiationEntry { author, act, .. } = &signed.content;
         let refuse = |why: &str| Err(PeerErrorCode::Refused.because(why));
         if !self.entries.is_empty() && !self.parties().contains(author) {
             return refuse("you are no party to this negotiation");
@@ -131,7 +135,7 @@ impl Negotiation {
             );
         }
         match (act, self.entries.len()) {
-            (Act::Open { topic, signers }, 0) => {
+            (NegotiationAction::Open { topic, signers }, 0) => {
                 check_text("a topic", topic, MAX_TOPIC_BYTES)?;
                 if !(1..=MAX_SIGNERS).contains(&signers.len()) {
                     return refuse(&format!("a negotiation takes 1 to {MAX_SIGNERS} signers"));
@@ -140,16 +144,20 @@ impl Negotiation {
                 }
                 self.signers.clone_from(signers);
             }
-            (Act::Open { .. }, _) | (_, 0) => return refuse("a negotiation is opened once, by its first entry"),
-            (Act::Offer { .. }, MAX_ENTRIES..) => {
+            (NegotiationAction::Open { .. }, _) | (_, 0) => {
+                return refuse("a negotiation is opened once, by its first entry");
+            }
+            (NegotiationAction::Offer { .. }, MAX_ENTRIES..) => {
                 return refuse(&format!("after {MAX_ENTRIES} entries no offer is taken; sign one that has been made"));
             }
-            (Act::Offer { terms }, _) => {
+            (NegotiationAction::Offer { terms }, _) => {
                 check_text("an offer", terms, MAX_TERMS_BYTES)?;
                 self.offers.insert(entry.hash(), BTreeSet::new());
             }
-            (Act::Sign { .. }, _) if !self.signers.contains(author) => return refuse("you are not among its signers"),
-            (Act::Sign { offer }, _) => {
+            (NegotiationAction::Sign { .. }, _) if !self.signers.contains(author) => {
+                return refuse("you are not among its signers");
+            }
+            (NegotiationAction::Sign { offer }, _) => {
                 let Some(signed_by) = self.offers.get_mut(offer) else { return refuse("no offer has this hash") };
                 if !signed_by.insert(author.clone()) {
                     return refuse("you have signed this offer already");
@@ -163,7 +171,7 @@ impl Negotiation {
 
     /// The negotiation as a tool shows it, without its first `after` entries.
     pub fn shown(&self, after: u32) -> Value {
-        let shown = |entry: &Entry| {
+        let shown = |entry: &NegotiationEntry| {
             let mut shown = json!(entry.act);
             shown["seq"] = entry.seq.into();
             shown["author"] = json!(entry.author);
@@ -192,21 +200,27 @@ mod tests {
         Signer::from_seed(&[name.as_bytes()[0]; 32])
     }
 
-    fn add(journal: &mut Journal, author: &str, act: Act) -> Result<Digest, PeerErrorCode> {
+    fn add(journal: &mut Journal, author: &str, act: NegotiationAction) -> Result<Digest, PeerErrorCode> {
         let mut negotiation = journal.verify().unwrap();
         let entry = signer(author).sign(negotiation.draft(author, act));
-        negotiation.append(&entry, &journal.keys).map_err(|error| error.why)?;
+        negotiation.append(&entry, &journal.keys).map_err(|error| error.code)?;
         journal.entries.push(entry.clone());
         Ok(journal.head.insert(entry.content.hash()).clone())
     }
 
     /// Opened by `c`, for `a` and `b` to sign, with an offer of each.
-    fn with_two_offers() -> (Journal, [Act; 2]) {
+    fn with_two_offers() -> (Journal, [NegotiationAction; 2]) {
         let keys = ["a", "b", "c", "d"].map(|name| (name.into(), signer(name).public_key())).into();
         let mut journal = Journal { keys, ..Default::default() };
-        add(&mut journal, "c", Act::Open { topic: "price".into(), signers: ["a".into(), "b".into()].into() }).unwrap();
-        let signs = ["a", "b"]
-            .map(|author| Act::Sign { offer: add(&mut journal, author, Act::Offer { terms: "10".into() }).unwrap() });
+        add(
+            &mut journal,
+            "c",
+            NegotiationAction::Open { topic: "price".into(), signers: ["a".into(), "b".into()].into() },
+        )
+        .unwrap();
+        let signs = ["a", "b"].map(|author| NegotiationAction::Sign {
+            offer: add(&mut journal, author, NegotiationAction::Offer { terms: "10".into() }).unwrap(),
+        });
         (journal, signs)
     }
 
@@ -218,19 +232,22 @@ mod tests {
         for author in ["a", "c", "d"] {
             assert_eq!(add(&mut journal, author, first.clone()), Err(PeerErrorCode::Refused), "{author}");
         }
-        assert_eq!(add(&mut journal, "d", Act::Offer { terms: "1".into() }), Err(PeerErrorCode::Refused));
+        assert_eq!(add(&mut journal, "d", NegotiationAction::Offer { terms: "1".into() }), Err(PeerErrorCode::Refused));
         assert_eq!(journal.verify().unwrap().settled, None);
         add(&mut journal, "b", first.clone()).unwrap();
-        assert_eq!(Act::Sign { offer: journal.verify().unwrap().settled.unwrap() }, first);
+        assert_eq!(NegotiationAction::Sign { offer: journal.verify().unwrap().settled.unwrap() }, first);
         assert_eq!(add(&mut journal, "a", second), Err(PeerErrorCode::Settled));
     }
 
     #[test]
     fn any_change_to_a_journal_shows() {
         let changes: [fn(&mut Journal); 6] = [
-            |journal| journal.entries[1].content.act = Act::Offer { terms: "1".into() },
+            |journal| journal.entries[1].content.act = NegotiationAction::Offer { terms: "1".into() },
             |journal| {
-                let entry = Entry { act: Act::Offer { terms: "1".into() }, ..journal.entries[1].content.clone() };
+                let entry = NegotiationEntry {
+                    act: NegotiationAction::Offer { terms: "1".into() },
+                    ..journal.entries[1].content.clone()
+                };
                 journal.entries[1] = signer("a").sign(entry);
             },
             |journal| journal.entries[2] = signer("a").sign(journal.entries[2].content.clone()),
@@ -241,7 +258,7 @@ mod tests {
         for change in changes {
             let (mut journal, _) = with_two_offers();
             change(&mut journal);
-            assert_eq!(journal.verify().err().map(|error| error.why), Some(PeerErrorCode::JournalAltered));
+            assert_eq!(journal.verify().err().map(|error| error.code), Some(PeerErrorCode::JournalAltered));
         }
     }
 }

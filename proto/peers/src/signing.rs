@@ -5,7 +5,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 
 /// A value that can be signed. A signature for one purpose is valid for no other.
-pub trait Purposed: Serialize {
+pub trait Signable: Serialize {
     const PURPOSE: &str;
 }
 
@@ -29,12 +29,12 @@ impl Signer {
         BASE64_STANDARD.encode(self.0.public_key())
     }
 
-    pub fn sign<T: Purposed>(&self, content: T) -> Signed<T> {
+    pub fn sign<T: Signable>(&self, content: T) -> Signed<T> {
         Signed { signature: BASE64_STANDARD.encode(self.0.sign(&bytes(&content))), content }
     }
 }
 
-impl<T: Purposed> Signed<T> {
+impl<T: Signable> Signed<T> {
     pub fn is_by(&self, public_key: &str) -> bool {
         let [key, signature] =
             [public_key, &self.signature].map(|text| BASE64_STANDARD.decode(text).unwrap_or_default());
@@ -42,7 +42,7 @@ impl<T: Purposed> Signed<T> {
     }
 }
 
-fn bytes<T: Purposed>(content: &T) -> Vec<u8> {
+fn bytes<T: Signable>(content: &T) -> Vec<u8> {
     let json = serde_json_canonicalizer::to_vec(content).expect("what is signed has a canonical form");
     [T::PURPOSE.as_bytes(), b"\n", &json].concat()
 }
@@ -50,23 +50,23 @@ fn bytes<T: Purposed>(content: &T) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Proof;
+    use crate::PresenceProof;
 
     #[derive(Serialize)]
-    struct Other(Proof);
+    struct Other(PresenceProof);
 
-    impl Purposed for Other {
+    impl Signable for Other {
         const PURPOSE: &str = "other";
     }
 
     #[test]
     fn a_signature_is_good_for_one_key_one_content_and_one_purpose() {
-        let (signer, proof) = (Signer::from_seed(&[1; 32]), Proof { presence: "é".into(), name: "a".into() });
+        let (signer, proof) = (Signer::from_seed(&[1; 32]), PresenceProof { presence: "é".into(), name: "a".into() });
         assert_eq!(bytes(&proof), "abide/presence/1\n{\"name\":\"a\",\"presence\":\"é\"}".as_bytes());
         let (signed, key) = (signer.sign(proof.clone()), signer.public_key());
         assert!(signed.is_by(&key));
         assert!(!signed.is_by(&Signer::from_seed(&[2; 32]).public_key()) && !signed.is_by(""));
-        assert!(!Signed { content: Proof { name: "b".into(), ..proof.clone() }, ..signed.clone() }.is_by(&key));
+        assert!(!Signed { content: PresenceProof { name: "b".into(), ..proof.clone() }, ..signed.clone() }.is_by(&key));
         assert!(!Signed { content: Other(proof), signature: signed.signature }.is_by(&key));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FolderLosses, Leaf, Shared};
+use super::{FolderLosses, SharedEditReason, SnapshotFile};
 use crate::id::Digest;
 
 /// Who a change in a local folder is attributed to. A later variant overrules an earlier one.
@@ -25,7 +25,7 @@ pub struct Authorship {
     /// The paths that a file tool is writing. A change to one is the agent's, whatever `author` says.
     pub edited_paths: BTreeSet<String>,
     /// The files in which a person's edit could not be separated, each with the version that they saved.
-    pub shared: BTreeMap<String, (Shared, Option<Leaf>)>,
+    pub shared: BTreeMap<String, (SharedEditReason, Option<SnapshotFile>)>,
     /// The first paths whose edits were moved into the baseline.
     pub own_edits: BTreeSet<String>,
 }
@@ -51,7 +51,7 @@ pub struct IgnoredFiles {
     /// From this time to `listed_until` a command ran in the background, so a new file may be a person's or the agent's.
     pub background_since: Option<i64>,
     /// By path: what was there, and what is.
-    pub changed: BTreeMap<String, (Option<Leaf>, Option<Leaf>)>,
+    pub changed: BTreeMap<String, (Option<SnapshotFile>, Option<SnapshotFile>)>,
     /// The paths that were deleted or changed, and have no copy.
     pub lost: BTreeSet<String>,
     #[serde(default)]

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use abide_contract::{CallProgress, Ending, Limits, NextStep, Readiness, Turn, TurnCall};
+use abide_contract::{CallProgress, CallSummary, NextStep, Readiness, ReplySummary, RunEnding, RunLimits};
 use abide_dispatch::{CallContext, assess, dispatch};
 use abide_proto::{
     catalog::Verdict,
@@ -45,7 +45,7 @@ fn context<'a>(tool: &'a PlannedTool, access: &Access) -> CallContext<'a> {
     let ask_on_unknown = access.now().ask_on_unknown;
     CallContext {
         tool,
-        authored: false,
+        is_from_workflow: false,
         run: Uuid::nil().into(),
         session: Uuid::nil().into(),
         approve_all: false,
@@ -63,7 +63,7 @@ pub async fn attempt(access: Access, command: Command) -> Event {
             access
                 .step(|world| world.pause)
                 .await
-                .map_or(Readiness::Ready(Limits { max_tool_rounds: 0, edits: false }), Readiness::Waiting),
+                .map_or(Readiness::Ready(RunLimits { max_tool_rounds: 0, edits: false }), Readiness::Waiting),
         ),
         Command::CallModel(step) => call_model(&access, step.id).await,
         Command::CallTool { id, .. } => {
@@ -117,7 +117,7 @@ async fn call_model(access: &Access, step: StepId) -> Event {
                 } else if stops {
                     NextStep::Stop(Code::BudgetExceeded)
                 } else {
-                    NextStep::GoOn
+                    NextStep::Continue
                 });
                 for (id, kind, decision) in calls {
                     world.calls.push(Row {
@@ -151,18 +151,22 @@ fn turn(world: &World, step: StepId) -> Event {
             .as_ref()
             .filter(|asked| asked.decision.is_none())
             .map(|asked| CallProgress::Gated(asked.id.into()));
-        TurnCall {
+        CallSummary {
             tool: String::new(),
             repeatable: row.kind == Kind::Read,
             progress: row.results.first().map(|_| CallProgress::Settled).or(open),
         }
     };
     let calls = world.calls.iter().filter(|row| row.id.step == step.ordinal).map(call).collect();
-    Event::Replied(Readiness::Ready(Turn { calls, faulty: false, sequel: world.steps[step.ordinal as usize - 1] }))
+    Event::Replied(Readiness::Ready(ReplySummary {
+        calls,
+        faulty: false,
+        next_step: world.steps[step.ordinal as usize - 1],
+    }))
 }
 
 /// False while a write is in flight.
-fn close(world: &mut World, ending: Ending) -> bool {
+fn close(world: &mut World, ending: RunEnding) -> bool {
     world.stopping = true;
     let open: Vec<_> = world.calls.iter().filter(|row| row.results.is_empty()).map(|row| row.id).collect();
     let in_flight = open.into_iter().filter(|call| !world.settle_unsent(*call, CallOutcome::NotRun)).count();

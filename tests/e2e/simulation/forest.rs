@@ -4,14 +4,14 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use abide_contract::{
-    CallProgress, ChildStatus, ChildWaits, Ending, Lanes, NextStep, Readiness, Report, Spread, TaskProgress, TaskStep,
-    Turn, TurnCall,
+    CallProgress, CallSummary, ChildStatus, ChildWaits, LaneMode, Lanes, LanesOutcome, NextStep, Readiness,
+    ReplySummary, RunEnding, TaskProgress, TaskStep,
 };
-use abide_dsl::{Flow, List};
+use abide_dsl::{FlowDirective, NodeRange};
 use abide_proto::id::{RunId, TaskId, WaitId};
 use abide_workflows::{
-    News,
-    call_agent_status::{Propagation, Topic},
+    CommonEvent,
+    call_agent_status::{Propagation, WaitCategory},
 };
 use uuid::Uuid;
 
@@ -20,12 +20,12 @@ pub struct Run {
     pub parent: Option<RunId>,
     pub depth: u32,
     pub is_workflow: bool,
-    pub ended: Option<Ending>,
+    pub ended: Option<RunEnding>,
     /// Its own that are open.
-    pub waits: BTreeSet<(Topic, WaitId)>,
+    pub waits: BTreeSet<(WaitCategory, WaitId)>,
     /// What it has stored of each child, with that report's number.
-    pub entries: BTreeMap<(RunId, Topic), (u32, Vec<WaitId>)>,
-    pub outbox: VecDeque<News>,
+    pub entries: BTreeMap<(RunId, WaitCategory), (u32, Vec<WaitId>)>,
+    pub outbox: VecDeque<CommonEvent>,
     stopping: bool,
     seq: u32,
     /// What each call, task or review waits for.
@@ -52,7 +52,7 @@ pub struct Forest {
 
 impl Run {
     /// Its own waits, and those that it has stored of its children.
-    pub fn shown(&self) -> BTreeSet<(Topic, WaitId)> {
+    pub fn shown(&self) -> BTreeSet<(WaitCategory, WaitId)> {
         let stored = self.entries.iter().flat_map(|((_, topic), (_, waits))| waits.iter().map(|wait| (*topic, *wait)));
         stored.chain(self.waits.clone()).collect()
     }
@@ -72,14 +72,14 @@ impl Forest {
     }
 
     /// What the run and its descendants really wait for.
-    pub fn truth(&self, id: RunId) -> BTreeSet<(Topic, WaitId)> {
+    pub fn truth(&self, id: RunId) -> BTreeSet<(WaitCategory, WaitId)> {
         let children = self.runs.iter().filter(|(_, run)| run.parent == Some(id));
         children.flat_map(|(child, _)| self.truth(*child)).chain(self.runs[&id].waits.clone()).collect()
     }
 
-    pub fn decide(&mut self, id: RunId, wait: (Topic, WaitId)) {
+    pub fn decide(&mut self, id: RunId, wait: (WaitCategory, WaitId)) {
         self.run(id).waits.remove(&wait);
-        self.run(id).outbox.push_back(News::Decided(wait.1));
+        self.run(id).outbox.push_back(CommonEvent::Decided(wait.1));
         self.report(id);
     }
 
@@ -87,14 +87,14 @@ impl Forest {
         if !std::mem::replace(&mut self.run(id).stopping, true) {
             let run = self.run(id);
             (run.waits, run.entries) = Default::default();
-            run.outbox.push_back(News::Cancelled);
+            run.outbox.push_back(CommonEvent::Cancelled);
             let children: Vec<_> =
                 self.runs.iter().filter(|(_, run)| run.parent == Some(id)).map(|(child, _)| *child).collect();
             children.into_iter().for_each(|child| self.cancel(child));
         }
     }
 
-    pub fn finish(&mut self, id: RunId, ending: Ending) {
+    pub fn finish(&mut self, id: RunId, ending: RunEnding) {
         self.cancel(id);
         self.run(id).ended.get_or_insert(ending);
         self.report(id);
@@ -104,13 +104,17 @@ impl Forest {
         self.runs[&id].stopping
     }
 
-    pub fn propagate(&mut self, id: RunId, Propagation(topic, ChildWaits { child, seq, waits }): Propagation) -> News {
+    pub fn propagate(
+        &mut self,
+        id: RunId,
+        Propagation(topic, ChildWaits { child, seq, waits }): Propagation,
+    ) -> CommonEvent {
         let (guarded, run) = (self.refuses_late_reports, self.run(id));
         if !run.stopping && run.entries.get(&(child, topic)).is_none_or(|(known, _)| *known < seq || !guarded) {
             run.entries.insert((child, topic), (seq, waits));
             self.report(id);
         }
-        News::Propagated { topic, child, seq }
+        CommonEvent::Propagated { topic, child, seq }
     }
 
     fn report(&mut self, child: RunId) {
@@ -120,18 +124,20 @@ impl Forest {
         let status = ChildStatus {
             child,
             seq: run.seq,
-            approvals: of(Topic::Approvals),
-            reviews: of(Topic::Reviews),
+            approvals: of(WaitCategory::Approvals),
+            reviews: of(WaitCategory::Reviews),
             ended: run.ended.is_some(),
         };
-        run.parent.into_iter().for_each(|parent| self.run(parent).outbox.push_back(News::Child(status.clone())));
+        run.parent.into_iter().for_each(|parent| self.run(parent).outbox.push_back(CommonEvent::Child(status.clone())));
     }
 
     /// Has it wait for a person, or now and then for a new child. None once that is over.
-    pub fn wait(&mut self, id: RunId, key: String, topic: Topic) -> Option<WaitId> {
+    pub fn wait(&mut self, id: RunId, key: String, topic: WaitCategory) -> Option<WaitId> {
         if !self.run(id).awaited.contains_key(&key) {
-            let delegates =
-                topic == Topic::Approvals && self.runs[&id].depth < 3 && self.runs.len() < 8 && self.rng.u8(..3) > 0;
+            let delegates = topic == WaitCategory::Approvals
+                && self.runs[&id].depth < 3
+                && self.runs.len() < 8
+                && self.rng.u8(..3) > 0;
             let wait = if delegates { self.plant(Some(id)).into() } else { Uuid::from_u128(self.rng.u128(..)).into() };
             self.run(id).awaited.insert(key.clone(), wait);
             self.run(id).waits.extend((!delegates).then_some((topic, wait)));
@@ -142,14 +148,14 @@ impl Forest {
         Some(wait).filter(|_| is_live_child || self.runs[&id].waits.contains(&(topic, wait)))
     }
 
-    pub fn reply(&mut self, id: RunId, step: u32) -> Readiness<Turn> {
+    pub fn reply(&mut self, id: RunId, step: u32) -> Readiness<ReplySummary> {
         let fresh = self.rng.usize(1..4);
         let count = if step == 1 { *self.run(id).calls.get_or_insert(fresh) } else { 0 };
-        let calls = vec![TurnCall { tool: String::new(), repeatable: true, progress: None::<CallProgress> }; count];
-        Readiness::Ready(Turn {
+        let calls = vec![CallSummary { tool: String::new(), repeatable: true, progress: None::<CallProgress> }; count];
+        Readiness::Ready(ReplySummary {
             calls,
             faulty: false,
-            sequel: if step == 1 { NextStep::GoOn } else { NextStep::Answer },
+            next_step: if step == 1 { NextStep::Continue } else { NextStep::Answer },
         })
     }
 
@@ -164,34 +170,34 @@ impl Forest {
         let outcome = match (task, step.report) {
             (Task { outcome: Some(outcome), .. }, _) => return outcome,
             (Task { lanes: Some(lanes), .. }, None) => return TaskProgress::Run(lanes),
-            (Task { lanes: Some(lanes), .. }, Some(Report::Finished { .. })) => {
+            (Task { lanes: Some(lanes), .. }, Some(LanesOutcome::Finished { .. })) => {
                 let inner = self.runs[&id]
                     .tasks
                     .values()
                     .filter(|inner| inner.step.place.is_some_and(|place| place.parent == step.task));
                 let wanted = match lanes.spread {
-                    Spread::Branches { compete: true } => 1,
-                    Spread::Once | Spread::Branches { .. } => lanes.list.len,
-                    Spread::Chain { count } | Spread::Parallel { count, .. } => count * lanes.list.len,
+                    LaneMode::Branches { compete: true } => 1,
+                    LaneMode::Once | LaneMode::Branches { .. } => lanes.list.len,
+                    LaneMode::Chain { count } | LaneMode::Parallel { count, .. } => count * lanes.list.len,
                 };
-                if inner.filter(|inner| inner.outcome == Some(TaskProgress::Done(Flow::Continue))).count()
+                if inner.filter(|inner| inner.outcome == Some(TaskProgress::Done(FlowDirective::Continue))).count()
                     < wanted as usize
                 {
                     self.fault = Some(format!("{lanes:?} are said to have finished, and have not"));
                 }
-                TaskProgress::Done(Flow::Continue)
+                TaskProgress::Done(FlowDirective::Continue)
             }
             (_, Some(_)) => TaskProgress::Faulted,
             (Task { until: Some(until), .. }, None) if until > self.now => {
                 return TaskProgress::Waiting { wait: None, until: Some(until) };
             }
             (Task { until: None, .. }, None)
-                if let wait @ Some(_) = self.wait(id, step.task.to_string(), Topic::Approvals) =>
+                if let wait @ Some(_) = self.wait(id, step.task.to_string(), WaitCategory::Approvals) =>
             {
                 return TaskProgress::Waiting { wait, until: None };
             }
             _ if self.rng.u8(..20) == 0 => TaskProgress::Faulted,
-            _ => TaskProgress::Done(Flow::Continue),
+            _ => TaskProgress::Done(FlowDirective::Continue),
         };
         self.end_task(id, step.task, outcome);
         outcome
@@ -205,9 +211,9 @@ impl Forest {
                 task.outcome.is_none() && task.step.place.is_some_and(|other| other.parent == place.parent)
             });
             let width = match lanes.spread {
-                Spread::Once | Spread::Chain { .. } => 1,
-                Spread::Parallel { width, .. } => width,
-                Spread::Branches { .. } => lanes.list.len,
+                LaneMode::Once | LaneMode::Chain { .. } => 1,
+                LaneMode::Parallel { width, .. } => width,
+                LaneMode::Branches { .. } => lanes.list.len,
             };
             if open.count() >= width as usize || lanes.not_before > Some(self.now) {
                 self.fault = Some(format!("a task of {lanes:?} began before its turn"));
@@ -215,15 +221,15 @@ impl Forest {
         }
         let (rng, now) = (&mut self.rng, self.now);
         let spreads = [
-            Spread::Once,
-            Spread::Chain { count: 2 },
-            Spread::Parallel { count: 3, width: 2, tolerant: false },
-            Spread::Branches { compete: rng.bool() },
+            LaneMode::Once,
+            LaneMode::Chain { count: 2 },
+            LaneMode::Parallel { count: 3, width: 2, tolerant: false },
+            LaneMode::Branches { compete: rng.bool() },
         ];
         // A node's number is its depth, in tens.
         let lanes = (step.node == 0 || (step.node < 20 && rng.u8(..4) == 0)).then(|| Lanes {
             round: 0,
-            list: List { first: step.node / 10 * 10 + 10, len: rng.u32(1..3) },
+            list: NodeRange { first: step.node / 10 * 10 + 10, len: rng.u32(1..3) },
             spread: spreads[rng.usize(..4)],
             not_before: (rng.u8(..6) == 0).then_some(now + 50),
             deadline: (rng.u8(..8) == 0).then_some(now + 400),
@@ -244,7 +250,7 @@ impl Forest {
             .map(|inner| inner.step.task)
             .collect();
         if let Some(wait) = run.awaited.get(&task.to_string()).copied() {
-            run.waits.remove(&(Topic::Approvals, wait));
+            run.waits.remove(&(WaitCategory::Approvals, wait));
             self.report(id);
             self.runs
                 .keys()

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use abide_dispatch::{
-    Call, Capture, ConnectError, Delivery, DispatchStore, Hold, InputNeeded, Link, LoginNeeded, LoginWait, Settlement,
-    Target, Ticket, UnknownOutcome,
+    Call, CallTarget, Capture, ConnectError, Delivery, DispatchStore, Hold, InputNeeded, LoginNeeded, LoginWait,
+    Settlement, Ticket, ToolConnection, UnknownOutcome,
 };
 use abide_proto::{
     id::{ApprovalId, CallId, Digest, QuestionId, RunId, SessionId},
@@ -14,10 +14,10 @@ use abide_proto::{
     tool::{ToolDefinition, ToolResult},
 };
 use abide_rules::{
-    approval::{Gating, PriorApprovals},
+    approval::{ApprovalRequest, PriorApprovals},
     hosting::HostEpoch,
     ledger::{State, Transition},
-    repeats::{Doubt, UnknownOperation},
+    repeats::{RepeatRisk, UnknownOperation},
 };
 use serde_json::{Value, json};
 
@@ -39,7 +39,7 @@ fn is_unknown(row: &Row) -> bool {
 }
 
 impl DispatchStore for Access {
-    async fn call_at_rest(&self, id: CallId) -> Result<Call> {
+    async fn call_when_not_sending(&self, id: CallId) -> Result<Call> {
         self.until(|world| world.state(id) != Some(State::Sending)).await;
         self.step(|world| {
             let (now, pause) = (world.now, world.pause.filter(|_| !world.stopping));
@@ -61,8 +61,8 @@ impl DispatchStore for Access {
                 edited: false,
                 continuation: Default::default(),
                 settled,
-                asked,
-                lost,
+                approval: asked,
+                unknown_outcome: lost,
                 pause,
             })
         })
@@ -88,12 +88,12 @@ impl DispatchStore for Access {
             server: "s".into(),
             destination: DIGEST.clone(),
             arguments: arguments(row.id),
-            doubt: Doubt::Unresolved,
+            doubt: RepeatRisk::Unresolved,
         };
         Ok(self.step(|world| world.calls.iter().filter(open).map(operation).collect()).await)
     }
 
-    async fn ask(&self, call: CallId, gating: &Gating) -> Result<Option<ApprovalId>> {
+    async fn ask(&self, call: CallId, gating: &ApprovalRequest) -> Result<Option<ApprovalId>> {
         self.step(|world| if world.stopping { Err(StoreError::Stopped) } else { Ok(world.ask(call, gating)) }).await
     }
 
@@ -190,7 +190,7 @@ impl Server {
     }
 }
 
-impl Target for Server {
+impl CallTarget for Server {
     type Link = Self;
 
     async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
@@ -198,7 +198,7 @@ impl Target for Server {
     }
 }
 
-impl Link for Server {
+impl ToolConnection for Server {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
         Some(self.definition.clone())
     }

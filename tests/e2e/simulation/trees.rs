@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use abide_contract::{CallProgress, Limits, Readiness, RunIncarnation};
+use abide_contract::{CallProgress, Readiness, RunIncarnation, RunLimits};
 use abide_proto::{id::RunId, run::RunState};
-use abide_workflows::{News, call_agent_status::Topic, dsl, execute_agent};
+use abide_workflows::{CommonEvent, call_agent_status::WaitCategory, dsl, execute_agent};
 
 use super::forest::Forest;
 
@@ -64,7 +64,7 @@ pub fn simulate(seed: u64, refuses_late_reports: bool) -> Result<String, String>
             (930..960, Some(index)) => {
                 temporal.work.push(Work { awaited: false, result: None, ..temporal.work[index].clone() })
             }
-            (960..999, _) => temporal.tell(run, News::HistoryIsLong),
+            (960..999, _) => temporal.tell(run, CommonEvent::HistoryIsLong),
             (999, _) => temporal.forest.cancel(run),
             _ => {}
         }
@@ -124,7 +124,7 @@ impl Temporal {
         self.feed(run, started);
         // Temporal carries a request to cancel over continue-as-new.
         if self.forest.is_stopping(run) {
-            self.tell(run, News::Cancelled);
+            self.tell(run, CommonEvent::Cancelled);
         }
     }
 
@@ -132,7 +132,7 @@ impl Temporal {
         self.work.iter_mut().filter(|work| work.run == run).for_each(|work| work.awaited = false);
     }
 
-    fn tell(&mut self, run: RunId, news: News) {
+    fn tell(&mut self, run: RunId, news: CommonEvent) {
         let is_workflow = self.forest.run(run).is_workflow;
         self.feed(run, if is_workflow { Either::Workflow(news.into()) } else { Either::Agent(news.into()) });
     }
@@ -191,20 +191,23 @@ fn attempt(forest: &mut Forest, run: RunId, command: Command) -> Option<Event> {
                 execute_agent::Event::Finished(RunState::Completed)
             }
             _ if stopping => execute_agent::Event::Cancelled,
-            execute_agent::Command::SetUp(_) => {
-                execute_agent::Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 0, edits: forest.rng.bool() }))
-            }
+            execute_agent::Command::SetUp(_) => execute_agent::Event::SetUp(Readiness::Ready(RunLimits {
+                max_tool_rounds: 0,
+                edits: forest.rng.bool(),
+            })),
             execute_agent::Command::CallModel(step) => {
                 execute_agent::Event::Replied(forest.reply(run, step.id.ordinal))
             }
             execute_agent::Command::CallTool { id, .. } => {
                 let progress = forest
-                    .wait(run, id.index.to_string(), Topic::Approvals)
+                    .wait(run, id.index.to_string(), WaitCategory::Approvals)
                     .map_or(CallProgress::Settled, CallProgress::Gated);
                 execute_agent::Event::Called { index: id.index, progress }
             }
             _ => execute_agent::Event::Reviewed(
-                forest.wait(run, "review".into(), Topic::Reviews).map_or(Readiness::Ready(()), Readiness::Waiting),
+                forest
+                    .wait(run, "review".into(), WaitCategory::Reviews)
+                    .map_or(Readiness::Ready(()), Readiness::Waiting),
             ),
         }),
         Either::Workflow(command) => Either::Workflow(match command {
@@ -214,8 +217,8 @@ fn attempt(forest: &mut Forest, run: RunId, command: Command) -> Option<Event> {
                 dsl::Event::Finished(RunState::Completed)
             }
             dsl::Command::Wake(time) => dsl::Event::Time(Some(time).filter(|time| *time <= forest.now)?),
-            dsl::Command::Grace => dsl::Event::GraceIsOver,
-            _ if stopping => News::Cancelled.into(),
+            dsl::Command::StartDrainTimer => dsl::Event::DrainTimerFired,
+            _ if stopping => CommonEvent::Cancelled.into(),
             dsl::Command::RunTask(step) => dsl::Event::Progressed(step.task, forest.task(step)),
             _ => dsl::Event::SetUp(Readiness::Ready(())),
         }),

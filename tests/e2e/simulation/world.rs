@@ -6,15 +6,15 @@ use std::{
     task::Poll,
 };
 
-use abide_contract::{Ending, NextStep};
+use abide_contract::{NextStep, RunEnding};
 use abide_dispatch::Capture;
 use abide_proto::{
-    guard::{Budget, Level},
+    guard::{Budget, GuardLevel},
     id::{ApprovalId, CallId, WaitId},
     run::{CallOutcome, Decision, Usage},
 };
 use abide_rules::{
-    approval::{ApprovalRecord, Gating},
+    approval::{ApprovalRecord, ApprovalRequest},
     ledger::{self, LedgerRow, State, Transition},
 };
 use uuid::Uuid;
@@ -66,7 +66,7 @@ pub struct World {
     pub calls: Vec<Row>,
     pub pause: Option<WaitId>,
     pub stopping: bool,
-    pub ended: Option<Ending>,
+    pub ended: Option<RunEnding>,
     pub outbox: Vec<WaitId>,
     /// The holds whose leases are being renewed, each with its attempt.
     pub renewals: BTreeMap<String, (CallId, u64)>,
@@ -161,7 +161,7 @@ impl World {
         }
     }
 
-    pub fn ask(&mut self, id: CallId, gating: &Gating) -> Option<ApprovalId> {
+    pub fn ask(&mut self, id: CallId, gating: &ApprovalRequest) -> Option<ApprovalId> {
         let (new, unguarded) = (self.mint(), self.sabotage == Some(Sabotage::Gate));
         let row = Some(self.row(id)).filter(|row| row.results.is_empty())?;
         if row
@@ -189,7 +189,7 @@ impl World {
     }
 
     pub fn is_spent(&self) -> bool {
-        self.budget.level(self.usage) == Level::Stop
+        self.budget.level(self.usage) == GuardLevel::Stop
     }
 
     /// What a person would find in the inbox.

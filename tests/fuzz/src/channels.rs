@@ -1,7 +1,7 @@
 //! What WhatsApp and Slack say, and what a model asks to send there.
 
-use abide_channel::{Line, Rejection, Template, fill, pieces};
-use abide_proto::channel::{MOST_TEXT_CHARS, Provider};
+use abide_channel::{ChannelClient, Template, WebhookRejection, fill_template, split_into_messages};
+use abide_proto::channel::{MAX_TEXT_CHARS, Provider};
 use aws_lc_rs::hmac;
 use serde_json::{Value, from_value, json};
 
@@ -16,12 +16,12 @@ pub fn channels(bytes: &[u8]) {
             assert_eq!(provider.address(&address), Ok(address));
         }
     }
-    let answer = given[0].repeat(3 * MOST_TEXT_CHARS / given[0].len().max(1));
-    assert!(pieces(&answer).iter().all(|piece| (1..=MOST_TEXT_CHARS).contains(&piece.len())));
+    let answer = given[0].repeat(3 * MAX_TEXT_CHARS / given[0].len().max(1));
+    assert!(split_into_messages(&answer).iter().all(|piece| (1..=MAX_TEXT_CHARS).contains(&piece.len())));
 
     let [listed, asked] = [&given[0], &given[given.len() - 1]].map(|text| text.parse::<Value>().unwrap_or_default());
     let template = Template::read(&listed);
-    if let Ok(filled) = fill(&asked, Ok(vec![template.clone()])) {
+    if let Ok(filled) = fill_template(&asked, Ok(vec![template.clone()])) {
         assert!(template.parameters.iter().all(|name| filled.parameters.contains_key(name)));
     }
 }
@@ -39,7 +39,7 @@ fn webhook(body: &[u8]) {
     for provider in ["whatsapp", "slack"] {
         let spec = from_value(json!({"agent_ref": {"slug": "a"}, provider: {"phone_number_id": "1"}})).unwrap();
         let secrets = ["WHATSAPP_APP_SECRET", "SLACK_SIGNING_SECRET"].map(|name| (name.into(), SECRET.into()));
-        let received = Line::new(spec, secrets.into()).receive(&headers, body, Default::default());
-        assert!(!matches!(received, Err(Rejection::Unsigned(_))));
+        let received = ChannelClient::new(spec, secrets.into()).receive(&headers, body, Default::default());
+        assert!(!matches!(received, Err(WebhookRejection::Unsigned(_))));
     }
 }

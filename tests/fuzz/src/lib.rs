@@ -14,7 +14,7 @@ use std::{
 
 use abide_documents::{FrontMatter, recording::Recording, script::Script};
 use abide_dsl::{condition, duration, expression, request};
-use abide_llm::{Format, Model, Registry, Tokens};
+use abide_llm::{Format, Model, Registry, TokenCounts};
 use abide_plugin::{Package, marketplace};
 use abide_proto::{
     catalog,
@@ -81,7 +81,8 @@ fn streams(bytes: &[u8]) {
     for format in [Format::Anthropic, Format::Chat, Format::Responses] {
         let decode = |size| {
             let pieces = futures::stream::iter(bytes.chunks(size).map(Ok::<_, Infallible>));
-            futures::executor::block_on(abide_llm::decode(&MODEL, format, pieces, &mut Tokens::default(), |_| {})).ok()
+            futures::executor::block_on(abide_llm::decode(&MODEL, format, pieces, &mut TokenCounts::default(), |_| {}))
+                .ok()
         };
         if let Some((whole, split)) = decode(usize::MAX).zip(decode(7)) {
             assert_eq!(whole, split);
@@ -93,10 +94,10 @@ fn streams(bytes: &[u8]) {
 fn json(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let tool = ToolDefinition { name: "find".into(), ..Default::default() };
-    assert_eq!(catalog::reconcile(&[tool], &text).len(), 1);
+    assert_eq!(catalog::verdicts_from_reply(&[tool], &text).len(), 1);
     let Ok(value) = text.parse::<Value>() else { return };
     let _ = (
-        MODEL.objection(&value),
+        MODEL.rejection_reason(&value),
         duration::millis(&value),
         duration::end(&value, 0),
         Receipt::read(&value, value.clone()),

@@ -7,7 +7,7 @@ use abide_documents::{
     records::{
         Record, key,
         query::{Filter, Op},
-        rule::{Rule, Scene, Sight},
+        rule::{Rule, RuleContext, RuleScope},
     },
 };
 use serde_json::{from_str, from_value, json};
@@ -22,9 +22,9 @@ static COLLECTION: LazyLock<Collection> = LazyLock::new(|| {
 pub fn records(bytes: &[u8]) {
     let [source, this, that] = &crate::inputs(bytes)[..] else { return };
     let (Some(this), Some(that)) = (record(this), record(that)) else { return };
-    let Ok(rule) = Rule::compile(source, Sight { this: &COLLECTION, that: Some(&COLLECTION) }) else { return };
-    let scene = Scene::new(&COLLECTION, &this, "America/New_York");
-    let filters = rule.narrowing(&scene, &COLLECTION);
+    let Ok(rule) = Rule::compile(source, RuleScope { this: &COLLECTION, that: Some(&COLLECTION) }) else { return };
+    let scene = RuleContext::new(&COLLECTION, &this, "America/New_York");
+    let filters = rule.index_filters(&scene, &COLLECTION);
     if rule.holds(&scene, Some((&COLLECTION, &that))) == Ok(true) {
         assert!(filters.iter().all(|filter| passes(&that, filter)), "{filters:?} leave out {that:?}");
     }

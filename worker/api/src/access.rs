@@ -7,13 +7,13 @@ use std::{
 
 use abide_api::*;
 use abide_documents::DEFAULT_ORG;
-use abide_peers::Ask;
+use abide_peers::PeerRequest;
 use abide_proto::{
     access::{Permission, Permission::*},
     id::RunId,
     message::clip,
 };
-use abide_store::{Pass, SignIn, Store};
+use abide_store::{SignIn, SignInSecret, Store};
 use abide_telemetry::{Span, metrics::API_CALLS};
 use tonic::{Code, Request, Response, Status};
 
@@ -29,7 +29,7 @@ pub struct Bearer {
     pub name: String,
     principal: Principal,
     /// It is set for a call from the console.
-    pub sign_in: Option<(SignIn, Pass)>,
+    pub sign_in: Option<(SignIn, SignInSecret)>,
     /// What the call has turned out to be about, for the audit log.
     subject: Arc<OnceLock<String>>,
 }
@@ -143,7 +143,7 @@ pub enum Needs {
     AnyToken,
     OneOf(&'static [Permission]),
     Owner,
-    SignIn(&'static [Pass]),
+    SignIn(&'static [SignInSecret]),
 }
 
 /// The access rule of one RPC, implemented for its request.
@@ -224,7 +224,7 @@ guards! {
     GetRunTokenRequest: RUN, audits |it| it.run.clone();
     TestAgentRequest: RUN;
     KeepPresenceRequest: READ;
-    AskAsPeerRequest: READ, audits |it| serde_json::from_str(&it.ask_json).ok().as_ref().and_then(Ask::control);
+    AskAsPeerRequest: READ, audits |it| serde_json::from_str(&it.ask_json).ok().as_ref().and_then(PeerRequest::control);
 
     DecideRequest: APPROVE, audits |it| format!("{} {}", it.decision, it.approval);
     AnswerRequest: APPROVE, audits |it| format!("{} {}", if it.decline { "declined" } else { "answered" }, it.question);
@@ -252,9 +252,9 @@ guards! {
     ListAuditRequest: ADMIN;
 
     CreateSignInRequest: READ;
-    RedeemSignInRequest: Needs::SignIn(&[Pass::Link]), audits |_| "the console".to_owned();
-    GetSignInRequest: Needs::SignIn(&[Pass::Key]);
-    EndSignInRequest: Needs::SignIn(&[Pass::Key]);
+    RedeemSignInRequest: Needs::SignIn(&[SignInSecret::Link]), audits |_| "the console".to_owned();
+    GetSignInRequest: Needs::SignIn(&[SignInSecret::Key]);
+    EndSignInRequest: Needs::SignIn(&[SignInSecret::Key]);
 
     CollectGarbageRequest: Needs::Owner, audits |it| (!it.dry_run).then(|| it.keep_seconds.map_or("content".into(), |keep| format!("runs older than {keep} s{}", if it.all_orgs { " in all organisations" } else { "" })));
     ResealRequest: Needs::Owner, audits |_| "all secrets".to_owned();
@@ -351,8 +351,8 @@ impl GuardedService {
             (self.api.bearer.name.clone(), Principal::Owner)
         } else if let Some((SignIn { org, person, token, permissions, .. }, pass)) = sign_in.clone() {
             let permissions = match pass {
-                Pass::Link => BTreeSet::new(),
-                Pass::Key => permissions,
+                SignInSecret::Link => BTreeSet::new(),
+                SignInSecret::Key => permissions,
             };
             (person, Principal::Person { token, org, permissions })
         } else if let Some((run, org, token)) = store.run_of_token(secret).await.map_err(status)? {

@@ -3,8 +3,8 @@
 use std::{sync::OnceLock, time::Duration};
 
 use abide_api::*;
-use abide_proto::access::Sweepings;
-use abide_store::{Grant, Sweep};
+use abide_proto::access::GarbageReport;
+use abide_store::{NewToken, SweepOptions};
 use tonic::Status;
 
 use super::{Api, Result, page_size, parse};
@@ -29,7 +29,7 @@ impl Api {
             .into());
         }
         let permissions = permissions.iter().map(|name| parse("permission", name)).collect::<Result<_, _>>()?;
-        let grant = Grant {
+        let grant = NewToken {
             org,
             person,
             email,
@@ -61,7 +61,7 @@ impl Api {
     }
 
     pub(super) async fn collect_garbage(&self, request: CollectGarbageRequest) -> Result<String> {
-        let sweep = Sweep {
+        let sweep = SweepOptions {
             org: if request.all_orgs { None } else { Some(request.org) },
             keep: request.keep_seconds.map(duration),
             grace: duration(request.grace_seconds),
@@ -77,6 +77,6 @@ impl Api {
                 })
         };
         let swept = self.store.sweep(sweep, may_be_open).await?;
-        Ok(to_json(&Sweepings { temporal_error: error.get().cloned(), ..swept }))
+        Ok(to_json(&GarbageReport { temporal_error: error.get().cloned(), ..swept }))
     }
 }

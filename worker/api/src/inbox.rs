@@ -5,7 +5,7 @@ use abide_proto::{
     question::Question,
     run::{Approval, Decision},
 };
-use abide_runs::{ApprovalDecision, Reply};
+use abide_runs::{DecisionRequest, Reply};
 use serde_json::Value;
 use tonic::Status;
 
@@ -27,7 +27,7 @@ impl Api {
         let decision = request.decision.parse().ok().filter(|decision| *decision != Decision::Withdrawn);
         let decision =
             decision.ok_or(Status::invalid_argument("the decision must be approved, rejected or skipped"))?;
-        let decision = ApprovalDecision::new(decision, request.all, request.arguments_json, request.comment)?;
+        let decision = DecisionRequest::new(decision, request.all, request.arguments_json, request.comment)?;
         let approval = self.store.find_approval(&request.org, &request.approval).await?;
         self.bearer.set_audit_subject(decision.describe(&approval));
         Ok(self.runs.decide(self.activities.evaluator(), approval, decision, &self.bearer.name).await?)

@@ -84,7 +84,7 @@ fn status(error: abide_store::Error) -> Status {
     match error {
         abide_store::Error::NotFound(message) => Status::not_found(message),
         abide_store::Error::Refused(message) => Status::failed_precondition(message),
-        abide_store::Error::Rebuffed(error) => abide_api::status_of_peer_error(error),
+        abide_store::Error::Peer(error) => abide_api::status_of_peer_error(error),
         transient if transient.is_transient() => Status::unavailable(transient.to_string()),
         other => Status::internal(other.to_string()),
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use abide_activities::Client;
 use abide_api::{AskAsPeerRequest, AskAsPeerResponse, KeepPresenceRequest, KeepPresenceResponse};
-use abide_peers::{Ask, LONGEST_CLIENT_WAIT, PeerErrorCode, Proof, check_name, signing::Signed};
+use abide_peers::{LONGEST_CLIENT_WAIT, PeerErrorCode, PeerRequest, PresenceProof, check_name, signing::Signed};
 use abide_proto::access::Permission;
 use tonic::Status;
 
@@ -15,7 +15,7 @@ impl Api {
         let KeepPresenceRequest { org, name, presence, public_key, signature, leaving } = request;
         let address = self.address(&name)?;
         check_name("a presence's id", &presence).map_err(abide_api::status_of_peer_error)?;
-        let proof = Signed { content: Proof { name, presence: presence.clone() }, signature };
+        let proof = Signed { content: PresenceProof { name, presence: presence.clone() }, signature };
         if public_key.as_ref().is_some_and(|key| !proof.is_by(key)) {
             return Err(abide_api::status_of_peer_error(
                 PeerErrorCode::BadSignature.because("the client has not shown that it holds its key"),
@@ -32,7 +32,7 @@ impl Api {
     pub(super) async fn answer_peer(&self, request: AskAsPeerRequest) -> Result<AskAsPeerResponse> {
         let org = request.org;
         let address = self.address(&request.name)?;
-        let ask: Ask = serde_json::from_str(&request.ask_json)
+        let ask: PeerRequest = serde_json::from_str(&request.ask_json)
             .map_err(|error| Status::invalid_argument(format!("`ask_json` cannot be read: {error}")))?;
         let wait = Duration::from_millis(request.wait_ms.into());
         if ask.acts() {

@@ -6,7 +6,7 @@ use abide_proto::{
     access::Permission,
     id::{Digest, PushId},
 };
-use abide_store::{Origin, Push};
+use abide_store::{Push, PushSource};
 use tonic::Status;
 
 use super::{Api, Result, parse};
@@ -26,7 +26,7 @@ impl Api {
                     .map(from_json)
                     .transpose()
                     .map_err(|_| Status::invalid_argument("the entry is not JSON"))?;
-                (Origin::Upload(Options { prefix, name, entry }), Some(zip))
+                (PushSource::Upload(Options { prefix, name, entry }), Some(zip))
             }
             Some(Source::Earlier(wanted)) => (self.find_version(&org, &name.unwrap_or_default(), &wanted).await?, None),
             _ => {
@@ -64,7 +64,7 @@ impl Api {
         Ok(reports)
     }
 
-    async fn find_version(&self, org: &str, name: &str, wanted: &str) -> Result<Origin> {
+    async fn find_version(&self, org: &str, name: &str, wanted: &str) -> Result<PushSource> {
         let (plugin, Report { versions, .. }) = self.store.plugin(org, name).await?;
         let found = match wanted {
             "" => versions.iter().skip_while(|version| !version.current).nth(1),
@@ -76,6 +76,6 @@ impl Api {
         let which = if wanted.is_empty() { "earlier version".into() } else { format!("version `{wanted}`") };
         let missing =
             Status::not_found(format!("the plugin `{name}` has no {which}; `abide plugin show {name}` lists them"));
-        Ok(Origin::Version { plugin, number: found.ok_or(missing)?.number })
+        Ok(PushSource::Version { plugin, number: found.ok_or(missing)?.number })
     }
 }

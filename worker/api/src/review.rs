@@ -9,7 +9,7 @@ use abide_api::{
     GetReviewResponse, get_review_response::Part, to_json,
 };
 use abide_proto::{
-    review::{Change, ChangeSet, Leaf, ReviewState, ShownChange},
+    review::{Change, ChangeSet, ReviewState, ShownChange, SnapshotFile},
     run::RunState,
 };
 use abide_rules::file_review::StoredChanges;
@@ -120,13 +120,13 @@ impl Api {
 }
 
 fn shown(change: Change, diff: Option<String>, set: Option<&StoredChanges>) -> ShownChange {
-    let ruling = set.and_then(|set| set.rulings.get(&change.path));
+    let ruling = set.and_then(|set| set.decisions.get(&change.path));
     ShownChange {
         kind: change.kind(),
-        sha256: change.after.as_ref().and_then(Leaf::sha256),
-        old_sha256: change.before.as_ref().and_then(Leaf::sha256),
-        mode: change.after.as_ref().and_then(Leaf::mode),
-        old_mode: change.before.as_ref().and_then(Leaf::mode),
+        sha256: change.after.as_ref().and_then(SnapshotFile::sha256),
+        old_sha256: change.before.as_ref().and_then(SnapshotFile::sha256),
+        mode: change.after.as_ref().and_then(SnapshotFile::mode),
+        old_mode: change.before.as_ref().and_then(SnapshotFile::mode),
         diff,
         hidden: change.hidden(),
         protected: change.protected,

@@ -2,14 +2,14 @@
 
 use abide_api::ControlScheduleRequest;
 use abide_documents::{Kind, ScheduleSpec};
-use abide_proto::{id::RunId, run::Timetable};
+use abide_proto::{id::RunId, run::ScheduleStatus};
 use abide_store::Resource;
 use tonic::Status;
 
 use super::{Api, Result, ScheduleState};
 
 impl Api {
-    pub(super) async fn list_schedules(&self, org: &str) -> Result<Vec<Timetable>> {
+    pub(super) async fn list_schedules(&self, org: &str) -> Result<Vec<ScheduleStatus>> {
         let mut timetables = Vec::new();
         for resource in self
             .store
@@ -27,14 +27,14 @@ impl Api {
                 .map_err(|cause| self.temporal_unreachable(&cause))?
                 .unwrap_or_default();
             let (last_run, trouble) = self.store.last_of_schedule(&resource.id).await?;
-            timetables.push(Timetable {
+            timetables.push(ScheduleStatus {
                 name: resource.document.metadata.slug,
                 when: when(&spec),
                 target: spec.target.slug,
                 paused,
                 next_at,
                 last_run,
-                trouble,
+                last_error: trouble,
             });
         }
         Ok(timetables)

@@ -6,11 +6,11 @@ use abide_api::{
     BeginLoginRequest, BeginLoginResponse, ConnectServerRequest, FinishLoginRequest, connect_server_response::Outcome,
 };
 use abide_dispatch::mcp_store::ServerKey;
-use abide_documents::{Kind, Spec, plugin::Listed};
+use abide_documents::{Kind, Spec, plugin::MemberSummary};
 use abide_mcp::{Login, Server};
 use abide_proto::{
     caller::Caller,
-    catalog::{Change, KnownServer},
+    catalog::{KnownServer, ToolChange},
     mask::Mask,
     tool::ToolDefinition,
 };
@@ -34,20 +34,20 @@ impl Api {
         let mut servers = Vec::new();
         for resource in self.store.resources(org, Kind::McpServer).await? {
             let Spec::McpServer(spec) = &resource.document.spec else { unreachable!("it was found by its kind") };
-            let Listed { slug, reaches, .. } = Listed::of(&resource.document);
+            let MemberSummary { slug, endpoint: reaches, .. } = MemberSummary::of(&resource.document);
             let key = ServerKey { org: org.into(), slug };
             let catalog = self.store.catalog(&key).await?;
             let verdicts = self.store.verdicts(&key).await?;
             let (protocol, tools) = catalog.map(|catalog| (catalog.protocol, catalog.tools)).unzip();
             let judged = |definition: ToolDefinition| {
                 let tool = PlannedTool::new(&key.slug, spec, definition, &verdicts);
-                (policy::report(&tool, Change::Unchanged), tool.definition.description)
+                (policy::report(&tool, ToolChange::Unchanged), tool.definition.description)
             };
             servers.push(KnownServer {
                 tools: tools.into_iter().flatten().map(judged).collect(),
                 name: key.slug,
                 description: spec.description.clone(),
-                reaches: reaches.unwrap_or_default(),
+                endpoint: reaches.unwrap_or_default(),
                 protocol,
             });
         }

@@ -85,7 +85,7 @@ impl Api {
     pub(super) async fn recover(&self, request: RecoverRunRequest) -> Result<RunId> {
         let run = self.runs.find_run_to_recover(&request.org, &request.run).await?;
         self.require_identity(&self.store.caller(run.session).await?, "recovering somebody else's run")?;
-        let run_spec = self.store.pin(run.id).await?;
+        let run_spec = self.store.run_spec(run.id).await?;
         if run_spec.approve_all {
             self.bearer.require(Permission::Approve, "recovering a run that has --approve-all")?;
         }

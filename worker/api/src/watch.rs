@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use abide_api::{WatchRunRequest, WatchRunResponse, watch_run_response::Update};
 use abide_proto::event::View;
-use abide_store::{EVENTS_A_PAGE, Pulse};
+use abide_store::{EVENTS_PER_PAGE, RunUpdate};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::Status;
 
@@ -14,7 +14,7 @@ use super::{Api, Result, parse, status};
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
 enum WakeReason {
-    Pulse(Pulse),
+    Pulse(RunUpdate),
     Outage,
     Stopping,
 }
@@ -56,7 +56,7 @@ pub(super) async fn watch(
                 for event in page.iter().filter(|event| event.seq <= end && view.shows(event)) {
                     yield Update::EventJson(serde_json::to_string(event).expect("events serialise"));
                 }
-                if page.len() < EVENTS_A_PAGE {
+                if page.len() < EVENTS_PER_PAGE {
                     break;
                 }
             }
@@ -77,8 +77,8 @@ pub(super) async fn watch(
                     () = api.stopping.cancelled() => WakeReason::Stopping,
                 };
                 match wake {
-                    WakeReason::Pulse(Pulse::Changed) => break,
-                    WakeReason::Pulse(Pulse::Delta(delta)) => yield Update::Delta(delta.into()),
+                    WakeReason::Pulse(RunUpdate::Changed) => break,
+                    WakeReason::Pulse(RunUpdate::Delta(delta)) => yield Update::Delta(delta.into()),
                     WakeReason::Outage => {
                         let outage = outages.borrow().clone().or(store_outages.borrow().clone());
                         yield Update::Outage(outage.unwrap_or_default());

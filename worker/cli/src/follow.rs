@@ -69,7 +69,9 @@ async fn follow(
     // What was answered here may still be listed as waiting in an update that was sent earlier.
     let mut answered_here = BTreeSet::new();
     loop {
-        if let Some(run) = latest.as_ref().filter(|run| run.state.is_final() || (run.is_at_rest() && !interactive)) {
+        if let Some(run) =
+            latest.as_ref().filter(|run| run.state.is_final() || (run.is_ended_or_blocked() && !interactive))
+        {
             return Ok(run.clone());
         }
         let Some((run, id)) = latest

@@ -65,7 +65,7 @@ impl ProgressPrinter {
             | EventKind::ReviewConflict { .. }
             | EventKind::CommandEnded { .. }
             | EventKind::Ended { .. } => {}
-            other if !other.is_news() => {}
+            other if !other.is_worth_showing() => {}
             _ => {
                 self.end_line();
                 output::note(render::describe(event, false));

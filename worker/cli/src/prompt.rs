@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 
-use abide_documents::builtin::lease_scope;
+use abide_documents::builtin::blanket_approval_scope;
 use abide_proto::{
     operation::Operation,
     question::{Question, Request},
@@ -75,7 +75,8 @@ impl Prompt {
     /// Gives `None` if the person chooses "later".
     pub async fn decide(&mut self, approval: &Approval) -> Option<ApprovalDecision> {
         self.show(render::approval(approval));
-        let scope = if approval.server.is_empty() { lease_scope("", &approval.tool) } else { "for this server" };
+        let scope =
+            if approval.server.is_empty() { blanket_approval_scope("", &approval.tool) } else { "for this server" };
         loop {
             let line = self
                 .ask(&format!("Approve? y = yes, a = all {scope}, e JSON = edit, n [reason] = no, s = skip, l = later"))

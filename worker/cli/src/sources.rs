@@ -9,7 +9,7 @@ use abide_api::{
     Applied, ApplyRequest,
     apply_request::{File, Skill},
 };
-use abide_documents::{Diagnostic, Located, MAX_FILE_BYTES, Reading, Severity};
+use abide_documents::{Diagnostic, LocatedDocument, MAX_FILE_BYTES, ReadResult, Severity};
 use anyhow::{Result, bail};
 use serde_json::json;
 
@@ -25,7 +25,7 @@ use crate::{
 pub struct Sources {
     files: Vec<File>,
     skills: Vec<Skill>,
-    pub documents: Vec<Located>,
+    pub documents: Vec<LocatedDocument>,
     pub errors: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
 }
@@ -78,7 +78,7 @@ impl Sources {
         }
     }
 
-    fn add(&mut self, reading: Reading) {
+    fn add(&mut self, reading: ReadResult) {
         self.documents.extend(reading.documents);
         self.errors.extend(reading.errors);
         self.warnings.extend(reading.warnings);

@@ -1,6 +1,6 @@
 //! The error page for a failed page or action. The script takes the message for a failed action out of the same page.
 
-use abide_api::Unintelligible;
+use abide_api::UnknownApiValue;
 use abide_proto::wording::text;
 use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
@@ -21,8 +21,8 @@ impl From<Status> for ConsoleError {
     }
 }
 
-impl From<Unintelligible> for ConsoleError {
-    fn from(error: Unintelligible) -> Self {
+impl From<UnknownApiValue> for ConsoleError {
+    fn from(error: UnknownApiValue) -> Self {
         Self(Status::internal(error.to_string()))
     }
 }

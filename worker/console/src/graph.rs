@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use abide_dsl::{
-    Flow,
+    FlowDirective,
     graph::{Lane, Task},
 };
 use abide_proto::wording::{excerpt, line};
@@ -79,12 +79,12 @@ fn draw_sequence(tasks: &[Task], indices: &[u32]) -> Shape {
         let mut sideways = BTreeMap::new();
         for (label, flow) in &tasks[*index as usize].exits {
             let labels: &mut Vec<&str> = match flow {
-                Flow::Goto(target) if Some(target) != next && edges.contains_key(target) => {
+                FlowDirective::Goto(target) if Some(target) != next && edges.contains_key(target) => {
                     sideways.entry(*target).or_default()
                 }
-                Flow::Goto(target) if Some(target) != next => continue,
-                Flow::Goto(_) | Flow::Continue => straight_on.get_or_insert_default(),
-                Flow::Exit | Flow::End => continue,
+                FlowDirective::Goto(target) if Some(target) != next => continue,
+                FlowDirective::Goto(_) | FlowDirective::Continue => straight_on.get_or_insert_default(),
+                FlowDirective::Exit | FlowDirective::End => continue,
             };
             labels.extend(label.as_deref());
         }
@@ -118,8 +118,8 @@ fn draw_task(tasks: &[Task], task: &Task) -> Shape {
         .map_or((WIDTH, HEIGHT), |inside| (inside.width + 2 * PADDING, HEIGHT + inside.height + PADDING));
     // `exit` and `end` are shown as text, and not as arrows.
     let exit_note = task.exits.iter().find_map(|(_, flow)| match flow {
-        Flow::End => Some(" · can end"),
-        Flow::Exit => Some(" · can exit"),
+        FlowDirective::End => Some(" · can end"),
+        FlowDirective::Exit => Some(" · can exit"),
         _ => None,
     });
     let state = task.state.as_deref().unwrap_or("not begun");

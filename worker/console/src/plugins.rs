@@ -37,7 +37,7 @@ fn plugin(report: &Report) -> Markup {
         dl.facts {
             @for member in members {
                 dt { (member.kind) }
-                dd { (member.slug) @if let Some(reaches) = &member.reaches { " " span.mono.muted { (line(reaches)) } } }
+                dd { (member.slug) @if let Some(reaches) = &member.endpoint { " " span.mono.muted { (line(reaches)) } } }
             }
             @if !needs.is_empty() { dt { "Needs" } dd { @for key in needs { code { (line(key)) } " " } } }
         }

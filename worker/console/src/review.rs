@@ -7,7 +7,7 @@ use abide_proto::{
     access::Permission,
     review::{ChangeSet, ReviewEntry, ReviewState, ShownChange},
     run::RunKind,
-    wording::{count, diff_rows, file_name, line, remarks, short, verb},
+    wording::{change_notes, count, diff_rows, file_name, line, short, verb},
 };
 use axum::{
     Form,
@@ -55,7 +55,7 @@ pub async fn page(
         set = fetch(&mut user.api, run.id.to_string(), indices.clone()).await?;
     }
     let may_decide = user.may(Permission::Approve) && set.is_open();
-    let final_secrets: Vec<String> = set.secrets.iter().filter(|path| !set.can_take_back(path)).cloned().collect();
+    let final_secrets: Vec<String> = set.secrets.iter().filter(|path| !set.can_revert(path)).cloned().collect();
     let open = set.changes.iter().filter(|change| change.is_open()).count();
     let entries = set.entries();
     let caches = set.folders.describe_caches(&set.lost);
@@ -125,7 +125,7 @@ fn file(set: &ChangeSet, index: u32, change: &ShownChange, may_decide: bool, who
         }
         div #{ "diff-" (index) } data-keep=(version) {
             @if let Some(summary) = &change.summary { p.remark { (summary) } }
-            @for remark in remarks(change) { p.remark.muted { (components::sentence(&remark)) } }
+            @for remark in change_notes(change) { p.remark.muted { (components::sentence(&remark)) } }
             @if let Some(diff) = change.diff.as_deref() { @if rows > 0 { (table(diff, limit)) } }
             @if rows > limit { p.remark { a href={ "?file=" (index) } { "Show the other " (number((rows - limit) as u64)) " lines" } } }
         }

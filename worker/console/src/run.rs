@@ -5,7 +5,7 @@ use abide_api::from_json;
 use abide_dsl::graph::Task;
 use abide_proto::{
     access::Permission,
-    run::{Branch, Run, RunKind, RunState},
+    run::{Run, RunKind, RunState, RunTreeNode},
     wording,
     wording::{line, short, text},
 };
@@ -46,7 +46,7 @@ pub async fn page(mut user: User, Path(id): Path<String>, Query(earlier): Query<
     let id = run.id.to_string();
     let tree = api.get_tree(api::GetTreeRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
     let graph = api.get_graph(api::GetGraphRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
-    let (tree, tasks): (Branch, Vec<Task>) = (from_json(tree.tree_json)?, from_json(graph.graph_json)?);
+    let (tree, tasks): (RunTreeNode, Vec<Task>) = (from_json(tree.tree_json)?, from_json(graph.graph_json)?);
     let status = api.get_status(api::GetStatusRequest::default()).await?.into_inner();
     let namespace = utf8_percent_encode(&status.temporal_namespace, NON_ALPHANUMERIC);
     let history = status.temporal_ui.as_ref().map(|ui| format!("{ui}/namespaces/{namespace}/workflows/{id}"));
@@ -147,7 +147,7 @@ fn facts(run: &Run, history: Option<String>) -> Markup {
     } }
 }
 
-fn branches(branch: &Branch) -> Markup {
+fn branches(branch: &RunTreeNode) -> Markup {
     html! { ul.tree {
         @if branch.more > 0 { li.muted { (number(branch.more.into())) " more" } }
         @for inner in &branch.branches { li {

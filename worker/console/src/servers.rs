@@ -3,7 +3,7 @@
 use abide_api::{ListServersRequest, from_json};
 use abide_proto::{
     catalog::KnownServer,
-    wording::{count, excerpt, line, text, why_it_asks},
+    wording::{approval_reason, count, excerpt, line, text},
 };
 use axum::extract::Query;
 use maud::{Markup, html};
@@ -33,7 +33,7 @@ pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup
     user.page(Section::Servers, "Servers", body).await
 }
 
-fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownServer) -> Markup {
+fn server(KnownServer { name, description, endpoint: reaches, protocol, tools }: &KnownServer) -> Markup {
     let gated = tools.iter().filter(|(tool, _)| tool.requires_approval).count();
     html! { article.card #{ "server-" (name) } {
         header { h2 { (name) } @match protocol {
@@ -52,7 +52,7 @@ fn server(KnownServer { name, description, reaches, protocol, tools }: &KnownSer
                     tbody { @for (tool, about) in tools { tr {
                         th scope="row" { code { (line(&tool.name)) } p.muted { (excerpt(about, 140)) } }
                         td { (components::badge(tool.verdict())) }
-                        td.wide.muted title=[tool.requires_approval.then(|| why_it_asks(tool.source))] { (tool.source) }
+                        td.wide.muted title=[tool.requires_approval.then(|| approval_reason(tool.source))] { (tool.source) }
                     } } }
                 }
             }

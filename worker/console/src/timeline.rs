@@ -113,7 +113,7 @@ impl EventView<'_> {
         let by_person = |by: &str, words: Markup| ("still", Icon::PERSON, html! { p { b { (line(by)) } " " (words) } });
         let warning = |words: Markup| ("warn", Icon::ALERT, html! { p { (words) } });
         Some(match &self.event.kind {
-            kind if !kind.is_news() => return None,
+            kind if !kind.is_worth_showing() => return None,
             Phase { .. } | Captured { .. } => return None,
             AssistantMessage { .. } if content.trim().is_empty() => return None,
             // This is the message of a workflow with no input.

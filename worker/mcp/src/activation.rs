@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, fs, io::Write, path::Path, sync::Arc, time::Duration};
 
 use abide_api::KeepPresenceRequest;
-use abide_peers::{Party, PeerError, PeerErrorCode, Proof, signing::Signer};
+use abide_peers::{PeerError, PeerErrorCode, PeerIdentity, PresenceProof, signing::Signer};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use crate::{
-    Api, Options, Surroundings,
+    Api, ClientEnvironment, Options,
     connection::Connection,
     identity::{Cause, Command, Event, IdentityError, Machine, Phase, State},
     key,
@@ -37,19 +37,19 @@ struct Progress {
     presence: KeepPresenceRequest,
     /// It is set once the presence may be open.
     api: Option<Api>,
-    party: Option<Party>,
+    party: Option<PeerIdentity>,
     has_ready_file: bool,
 }
 
 struct Attempt {
     options: Arc<Options>,
-    environment: Arc<dyn Surroundings>,
+    environment: Arc<dyn ClientEnvironment>,
     progress: Mutex<Progress>,
 }
 
 impl Identity {
     /// Returns the handle and the driver. The driver ends when the transport has closed and every attempt is undone.
-    pub fn new(options: Arc<Options>, environment: Arc<dyn Surroundings>) -> (Self, impl Future<Output = ()>) {
+    pub fn new(options: Arc<Options>, environment: Arc<dyn ClientEnvironment>) -> (Self, impl Future<Output = ()>) {
         let (events, mut inbox) = mpsc::unbounded_channel();
         let (publish, current) = watch::channel((Machine::new(), None));
         let identity = Self { events: events.clone(), current };
@@ -113,7 +113,7 @@ impl Attempt {
                 let name = self.options.name.clone();
                 let presence = uuid::Uuid::new_v4().to_string();
                 let signer = self.signer().await?;
-                let proof = Proof { name: name.clone(), presence: presence.clone() };
+                let proof = PresenceProof { name: name.clone(), presence: presence.clone() };
                 let (public_key, signature) = signer.map(|it| (it.public_key(), it.sign(proof).signature)).unzip();
                 let org = self.options.org.clone();
                 let signature = signature.unwrap_or_default();
@@ -127,12 +127,14 @@ impl Attempt {
             Phase::Presence => {
                 let (api, request) = self.presence();
                 let opened = api.expect("the phase before has got it").keep_presence(request).await;
-                let opened = opened.map_err(abide_api::peer_error).map_err(|PeerError { why, message }| match why {
-                    PeerErrorCode::BadSignature => Cause::IdentityProofFailed.because(message),
-                    _ => Cause::SessionOpenFailed.because(message),
-                })?;
+                let opened =
+                    opened.map_err(abide_api::peer_error).map_err(|PeerError { code: why, message }| match why {
+                        PeerErrorCode::BadSignature => Cause::IdentityProofFailed.because(message),
+                        _ => Cause::SessionOpenFailed.because(message),
+                    })?;
                 let opened = opened.into_inner();
-                self.progress.lock().party = Some(Party { org: opened.org, address: opened.address, signer: None });
+                self.progress.lock().party =
+                    Some(PeerIdentity { org: opened.org, address: opened.address, signer: None });
             }
             Phase::Signer => {
                 let signer = self.signer().await?;

@@ -3,17 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_api::{AskAsPeerRequest, KeepPresenceRequest, is_lost_connection, to_json};
-use abide_peers::{Ask, Exchange, HEARTBEAT, News, Party, PeerError, PeerErrorCode};
+use abide_peers::{HEARTBEAT, PeerError, PeerErrorCode, PeerIdentity, PeerRequest, PeerSnapshot, PeerTransport};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::{Api, Surroundings};
+use crate::{Api, ClientEnvironment};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Connection {
-    pub environment: Arc<dyn Surroundings>,
-    pub party: Party,
+    pub environment: Arc<dyn ClientEnvironment>,
+    pub party: PeerIdentity,
     pub presence: KeepPresenceRequest,
 }
 
@@ -37,30 +37,35 @@ impl Connection {
     pub async fn send_heartbeats(&self) -> ! {
         loop {
             sleep(HEARTBEAT).await;
-            if let Some(mut api) = self.environment.knock().await {
+            if let Some(mut api) = self.environment.connect_if_running().await {
                 let _ = api.keep_presence(self.presence.clone()).await;
             }
         }
     }
 
-    pub async fn news(&self) -> Option<News> {
-        let answer = self.environment.knock().await?.ask_as_peer(self.request(&Ask::News, Duration::ZERO)).await;
+    pub async fn news(&self) -> Option<PeerSnapshot> {
+        let answer = self
+            .environment
+            .connect_if_running()
+            .await?
+            .ask_as_peer(self.request(&PeerRequest::News, Duration::ZERO))
+            .await;
         serde_json::from_str(&answer.ok()?.into_inner().answer_json).ok()
     }
 
-    fn request(&self, ask: &Ask, wait: Duration) -> AskAsPeerRequest {
+    fn request(&self, ask: &PeerRequest, wait: Duration) -> AskAsPeerRequest {
         let org = self.party.org.clone();
         let name = self.presence.name.clone();
         AskAsPeerRequest { org, name, ask_json: to_json(ask), wait_ms: wait.as_millis() as u32 }
     }
 }
 
-impl Exchange for CallExchange<'_> {
+impl PeerTransport for CallExchange<'_> {
     type Error = PeerError;
 
     /// A wait continues after the worker has crashed. It ends when the worker is stopped on purpose, because
     /// reconnecting would start the worker again.
-    async fn ask(&self, ask: Ask) -> Result<Result<Value, PeerError>, PeerError> {
+    async fn ask(&self, ask: PeerRequest) -> Result<Result<Value, PeerError>, PeerError> {
         let mut was_interrupted = false;
         let answer = loop {
             let mut api = self.connection.api().await?;
@@ -76,7 +81,7 @@ impl Exchange for CallExchange<'_> {
         };
         let mut answer: Value =
             answer.parse().map_err(|_| PeerErrorCode::Refused.because("the worker's answer is no JSON"))?;
-        if was_interrupted && matches!(ask, Ask::InboxRead { again: false }) {
+        if was_interrupted && matches!(ask, PeerRequest::InboxRead { again: false }) {
             answer["interrupted"] =
                 "The worker was away meanwhile. Should it have lost an answer, `again` has those messages.".into();
         }

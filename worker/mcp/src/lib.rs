@@ -58,7 +58,7 @@ pub struct Options {
 
 /// What the server needs from the local machine. The command line implements it.
 #[async_trait::async_trait]
-pub trait Surroundings: Send + Sync {
+pub trait ClientEnvironment: Send + Sync {
     /// Returns the canonical path of abide's home. It may block.
     fn home(&self) -> io::Result<PathBuf>;
 
@@ -66,14 +66,14 @@ pub trait Surroundings: Send + Sync {
     async fn reach(&self) -> Result<Api, String>;
 
     /// Connects to the worker only if one is running.
-    async fn knock(&self) -> Option<Api>;
+    async fn connect_if_running(&self) -> Option<Api>;
 
     /// Returns the values that a run takes from this process's environment, for these variable names.
     fn ambient(&self, names: Vec<String>) -> Values;
 }
 
 /// Serves until the host closes stdin, or until `stopped` completes.
-pub async fn serve(options: Options, environment: Arc<dyn Surroundings>, stopped: impl Future<Output = ()>) {
+pub async fn serve(options: Options, environment: Arc<dyn ClientEnvironment>, stopped: impl Future<Output = ()>) {
     let options = Arc::new(options);
     let (identity, driver) = Identity::new(options.clone(), environment);
     let driver = tokio::spawn(driver);

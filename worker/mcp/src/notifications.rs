@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use abide_peers::{Blockage, News};
+use abide_peers::{Blockage, PeerSnapshot};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -45,9 +45,9 @@ pub struct Push {
 #[derive(Default)]
 pub struct Dispatcher {
     subscription: Subscription,
-    snapshot: Option<News>,
+    snapshot: Option<PeerSnapshot>,
     /// The state of a round that failed. Part of it may have been sent, so it is delivered before any later state.
-    refused: Option<News>,
+    refused: Option<PeerSnapshot>,
     reminded_at: Duration,
 }
 
@@ -59,7 +59,7 @@ impl Dispatcher {
     /// `push` sends one notification, and returns whether the host accepted it.
     pub async fn round<Accepted: Future<Output = bool>>(
         &mut self,
-        news: News,
+        news: PeerSnapshot,
         now: Duration,
         mut push: impl FnMut(Push) -> Accepted,
     ) {
@@ -78,8 +78,8 @@ impl Dispatcher {
         }
     }
 
-    fn due(&self, news: &News, reminds: bool) -> Vec<Push> {
-        let nothing = News::default();
+    fn due(&self, news: &PeerSnapshot, reminds: bool) -> Vec<Push> {
+        let nothing = PeerSnapshot::default();
         let mut due = Vec::new();
         let known = self.snapshot.as_ref().unwrap_or(&nothing);
         let mut add = |topic: Topic, data: Value| {
@@ -123,10 +123,10 @@ mod tests {
 
     use super::{Topic::*, *};
 
-    fn busy() -> News {
+    fn busy() -> PeerSnapshot {
         let blocked =
             |scope: &str| (scope.into(), Blockage { scope: scope.into(), reason: "r".into(), needs: "n".into() });
-        News {
+        PeerSnapshot {
             peers: [("b".into(), Peer { peer: "b".into(), agent: None, name: None, can_sign: true })].into(),
             blockages: ["deploy", "person"].map(blocked).into(),
             unread: vec![("b".into(), "1".into())],
@@ -139,7 +139,7 @@ mod tests {
     }
 
     /// Returns what was pushed to a client that accepts only `accepted` notifications.
-    async fn round(dispatcher: &mut Dispatcher, news: News, seconds: u64, accepted: usize) -> Vec<Topic> {
+    async fn round(dispatcher: &mut Dispatcher, news: PeerSnapshot, seconds: u64, accepted: usize) -> Vec<Topic> {
         let mut pushed = Vec::new();
         let push = |push: Push| {
             pushed.push(push.topic);
@@ -154,11 +154,11 @@ mod tests {
         let all = [Joined, Arrived, Appended, Appended, Blocked, Blocked];
         for accepted in 0..all.len() {
             let mut dispatcher = of_all();
-            assert_eq!(round(&mut dispatcher, News::default(), 0, 0).await, []);
+            assert_eq!(round(&mut dispatcher, PeerSnapshot::default(), 0, 0).await, []);
             assert_eq!(round(&mut dispatcher, busy(), 1, accepted).await, all[..=accepted]);
             assert_eq!(round(&mut dispatcher, busy(), 2, 9).await, all);
             assert_eq!(round(&mut dispatcher, busy(), 3, 9).await, []);
-            assert_eq!(round(&mut dispatcher, News::default(), 4, 9).await, [Left, Unblocked, Unblocked]);
+            assert_eq!(round(&mut dispatcher, PeerSnapshot::default(), 4, 9).await, [Left, Unblocked, Unblocked]);
         }
     }
 
@@ -166,7 +166,7 @@ mod tests {
     async fn what_a_refused_round_has_told_is_taken_back_when_it_no_longer_holds() {
         let mut dispatcher = Dispatcher::new(Subscription { topics: [Joined, Left].into(), scopes: [].into() });
         assert_eq!(round(&mut dispatcher, busy(), 0, 0).await, [Joined]);
-        assert_eq!(round(&mut dispatcher, News::default(), 1, 9).await, [Joined, Left]);
+        assert_eq!(round(&mut dispatcher, PeerSnapshot::default(), 1, 9).await, [Joined, Left]);
     }
 
     #[tokio::test]

@@ -1,9 +1,10 @@
 //! The tools for runs and approvals. Each is a call of the API, with the client's token.
 
 use abide_api as api;
-use abide_api::{Unintelligible, from_json};
+use abide_api::{UnknownApiValue, from_json};
 use abide_peers::{
-    Ask, Exchange, LONGEST_CLIENT_WAIT, PeerError, PeerErrorCode, definition, page_properties, wait_in, wait_property,
+    LONGEST_CLIENT_WAIT, PeerError, PeerErrorCode, PeerRequest, PeerTransport, definition, page_properties, wait_in,
+    wait_property,
 };
 use abide_proto::{
     run::{Approval, Run, RunState, Waiting},
@@ -112,7 +113,7 @@ impl RunTool {
             Self::RunRead => {
                 connection
                     .exchange(wait_in(arguments).unwrap_or_default())
-                    .ask(Ask::of_tool("run_read", arguments)?)
+                    .ask(PeerRequest::of_tool("run_read", arguments)?)
                     .await?
             }
             Self::RunsList => {
@@ -227,6 +228,6 @@ fn run_json(run: Option<api::Run>) -> Result<Value, PeerError> {
     Ok(json!({"run": Run::try_from(run.unwrap_or_default()).map_err(unintelligible)?}))
 }
 
-fn unintelligible(value: Unintelligible) -> PeerError {
+fn unintelligible(value: UnknownApiValue) -> PeerError {
     PeerErrorCode::Refused.because(value.to_string())
 }

@@ -33,13 +33,13 @@ pub enum Inheritance {
 }
 
 /// A worker that has been started, and may yet fail to come up.
-pub struct Starting {
+pub struct StartingWorker {
     child: Child,
     home: Home,
     log_offset: u64,
 }
 
-pub async fn start(home: &Home, settings: Inheritance) -> Result<Starting> {
+pub async fn start(home: &Home, settings: Inheritance) -> Result<StartingWorker> {
     let alone = settings == Inheritance::NoProvidersOrCluster;
     if (alone || !joins_a_cluster()) && DevServer(home).running()?.is_none() {
         // Here, where a person can see the progress.
@@ -68,10 +68,10 @@ pub async fn start(home: &Home, settings: Inheritance) -> Result<Starting> {
     }
     let child =
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().context("cannot start the worker")?;
-    Ok(Starting { child, home: home.clone(), log_offset })
+    Ok(StartingWorker { child, home: home.clone(), log_offset })
 }
 
-impl Starting {
+impl StartingWorker {
     /// Fails, with the worker's own words, once it has exited.
     pub fn check(&mut self) -> Result<()> {
         let Some(status) = self.child.try_wait()?.filter(|status| !status.success()) else { return Ok(()) };
@@ -83,7 +83,7 @@ impl Starting {
     }
 
     /// Reaps it, should it end before this process does.
-    pub fn let_go(mut self) {
+    pub fn reap_in_background(mut self) {
         std::thread::spawn(move || self.child.wait());
     }
 }

@@ -19,7 +19,7 @@ use abide_activities::Activities;
 use abide_documents::variables::Providers;
 use abide_runs::Runs;
 use abide_service::{Api, Bearer};
-use abide_store::{Keys, Place, Store};
+use abide_store::{Keys, Store, StoreLocation};
 use abide_telemetry::Exporter;
 use abide_workspace::WorkspaceRoot;
 use anyhow::{Context, Result, anyhow, ensure};
@@ -100,7 +100,7 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
     if let Some(sandboxes) = &mut settings.sandboxes {
         sandboxes.network_check = config.sandbox_network_check(&temporal.address).await?;
     }
-    let executor = Arc::new(abide_executor::Local::new(std::env::current_exe()?));
+    let executor = Arc::new(abide_executor::LocalExecutor::new(std::env::current_exe()?));
     let runs = Runs {
         store: store.clone(),
         providers: Providers { names: settings.registry.variables(), values: settings.providers.clone() },
@@ -261,7 +261,8 @@ async fn open_store(home: &Home) -> Result<Store> {
     } else {
         home.database().display().to_string()
     };
-    let place = Place { home: home.path(), database_url: database_url.as_deref(), blob_url: blob_url.as_deref() };
+    let place =
+        StoreLocation { home: home.path(), database_url: database_url.as_deref(), blob_url: blob_url.as_deref() };
     Store::open(place, keys).await.with_context(|| format!("cannot open {name}"))
 }
 

@@ -96,7 +96,7 @@ async fn is_healthy(store: &Store) -> bool {
 
 async fn metrics(api: &Api) -> String {
     let scrape = Scrape::default();
-    let (census, is_healthy) = tokio::join!(timeout(STORE_LIMIT, api.store.census()), is_healthy(&api.store));
+    let (census, is_healthy) = tokio::join!(timeout(STORE_LIMIT, api.store.gauges()), is_healthy(&api.store));
     let census = census.ok().and_then(Result::ok);
     let is_up = is_healthy && census.is_some() && api.activities.store_outages().borrow().is_none();
     scrape.gauge("abide_store_up", "Whether this worker can use its database and its blobs", f64::from(is_up));
@@ -142,9 +142,9 @@ pub async fn report_endings(store: &Store, endings: &mut UnboundedReceiver<RunId
         RUNS_ENDED.with_label_values(&[run.state.to_string()]).inc();
         tracing::info!(run = %run.id, state = %run.state, code = run.reason.as_ref().map(|reason| reason.code.to_string()), "a run has ended");
         if abide_telemetry::is_tracing()
-            && let Ok(Some(descent)) = store.descent(run.id).await
+            && let Ok(Some(descent)) = store.trace_ancestry(run.id).await
         {
-            Span::of_ended(&descent, &run);
+            Span::record_ended_run(&descent, &run);
         }
     }
 }

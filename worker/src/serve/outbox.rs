@@ -7,9 +7,9 @@ use abide_proto::{
     id::RunId,
     run::{RunKind, RunState},
 };
-use abide_store::{OutboxMessage, Outgoing, Store};
+use abide_store::{OutboxMessage, OutboxRow, Store};
 use abide_workflows::{
-    connect_mcp_server::Connect, delivery::Deliver, dsl, dsl::ExecuteWorkflow, execute_agent,
+    connect_mcp_server::ConnectMcpServer, delivery::DeliverMessage, dsl, dsl::ExecuteWorkflow, execute_agent,
     execute_agent::ExecuteAgent, plugin_push::PushPlugin, run_workflow::RunWorkflow,
 };
 use anyhow::Result;
@@ -39,12 +39,12 @@ pub async fn deliver(store: Store, temporal: Temporal) -> Result<()> {
             .unwrap_or_default();
         let deliveries = pending.into_iter().map(|outgoing| deliver_one(&store, &temporal, outgoing));
         if !futures::future::join_all(deliveries).await.contains(&true) {
-            store.outbox_stirred().await;
+            store.wait_for_outbox().await;
         }
     }
 }
 
-async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> bool {
+async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: OutboxRow) -> bool {
     let delivered = async {
         let found = send(store, temporal, &outgoing).await?;
         store.delivered(&outgoing).await?;
@@ -52,7 +52,7 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> 
             return Ok(());
         }
         // The workflow of a run that has just been recovered is closed too, until its start is delivered.
-        let incarnation = store.life(outgoing.workflow.into()).await?;
+        let incarnation = store.incarnation(outgoing.workflow.into()).await?;
         if store.is_starting(incarnation.run).await? {
             Ok(())
         } else {
@@ -62,7 +62,7 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> 
     delivered
         .await
         .inspect_err(
-            |error| tracing::warn!(workflow = %outgoing.workflow, letter = ?outgoing.letter, %error, "not delivered yet"),
+            |error| tracing::warn!(workflow = %outgoing.workflow, letter = ?outgoing.message, %error, "not delivered yet"),
         )
         .is_ok()
 }
@@ -71,7 +71,7 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: Outgoing) -> 
 async fn send(
     store: &Store,
     temporal: &Temporal,
-    &Outgoing { workflow: id, letter: ref message, .. }: &Outgoing,
+    &OutboxRow { workflow: id, message: ref message, .. }: &OutboxRow,
 ) -> Result<bool> {
     // Both kinds of run take the same signals.
     let workflow = temporal.client.get_workflow_handle::<ExecuteAgent>(id.to_string());
@@ -93,7 +93,9 @@ async fn send(
             };
         }
         OutboxMessage::Connect => {
-            return started(temporal.client.start_workflow(Connect::run, id.into(), options("connect".into())).await);
+            return started(
+                temporal.client.start_workflow(ConnectMcpServer::run, id.into(), options("connect".into())).await,
+            );
         }
         OutboxMessage::Push => {
             return started(
@@ -102,7 +104,7 @@ async fn send(
         }
         OutboxMessage::Deliver => {
             let options = options("channel message".into());
-            return started(temporal.client.start_workflow(Deliver::run, id.into(), options).await);
+            return started(temporal.client.start_workflow(DeliverMessage::run, id.into(), options).await);
         }
         OutboxMessage::Schedule => return temporal.sync_schedule(store, id).await.map(|()| true),
         OutboxMessage::Decided(wait) => {
@@ -127,7 +129,7 @@ async fn start_run(
     id: RunId,
     options: impl Fn(String) -> WorkflowStartOptions,
 ) -> Result<bool> {
-    let incarnation = store.life(id).await?;
+    let incarnation = store.incarnation(id).await?;
     let run = store.run(id).await?;
     let mut options = options(run.agent.clone());
     if incarnation.number > 0 {

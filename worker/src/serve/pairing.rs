@@ -18,7 +18,7 @@ pub async fn refuse_foreign_runs(temporal: &Temporal, store: &Store) -> Result<(
         .await
         .inspect_err(|status| tracing::warn!("cannot check whose runs the queue has: {}", status.message()));
     for run in live.unwrap_or_default().iter().filter_map(|id| id.parse::<RunId>().ok()) {
-        let Err(abide_store::Error::NotFound(_)) = store.life(run).await else { continue };
+        let Err(abide_store::Error::NotFound(_)) = store.incarnation(run).await else { continue };
         // The list may lag.
         ensure!(
             !temporal.is_open(run).await?,

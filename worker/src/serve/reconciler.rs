@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use abide_activities::milestones_in_history;
-use abide_contract::{Ending, RunIncarnation};
+use abide_contract::{RunEnding, RunIncarnation};
 use abide_proto::{failure::Code, id::RunId};
 use abide_store::Store;
 use anyhow::Result;
@@ -29,7 +29,7 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
         if let Err(error) = store.expire_approvals().await {
             tracing::warn!(%error, "cannot skip the approvals whose time is up");
         }
-        if let Err(error) = store.end_vigils().await {
+        if let Err(error) = store.end_due_peer_waits().await {
             tracing::warn!(%error, "cannot wake the agents that wait for peers");
         }
         if let Err(error) = reconcile_short_workflows(&store, &temporal).await {
@@ -77,11 +77,11 @@ pub async fn reconcile(
         .as_ref()
         .map(|found| found.workflow_execution_info.as_ref().map_or(Unspecified, |info| info.status()));
     let ending = match status {
-        None => Ending::Failed(Code::WorkflowLost),
-        Some(Terminated) => Ending::Terminated,
-        Some(Canceled) => Ending::Cancelled,
+        None => RunEnding::Failed(Code::WorkflowLost),
+        Some(Terminated) => RunEnding::Terminated,
+        Some(Canceled) => RunEnding::Cancelled,
         // A workflow that ends in order has closed the record first, and the first ending stands.
-        Some(Completed | Failed | TimedOut) => Ending::Failed(Code::Internal),
+        Some(Completed | Failed | TimedOut) => RunEnding::Failed(Code::Internal),
         Some(_) => {
             let attempts = description.and_then(|found| found.pending_workflow_task).map_or(0, |task| task.attempt);
             let stuck = "a task of its workflow keeps failing, most likely because the worker's build cannot replay its history; \
@@ -89,7 +89,7 @@ pub async fn reconcile(
             return Ok(store.note_stuck(run, (attempts > STUCK_AFTER_ATTEMPTS).then_some(stuck)).await?);
         }
     };
-    if store.life(run).await? == incarnation && !store.run(run).await?.state.is_final() {
+    if store.incarnation(run).await? == incarnation && !store.run(run).await?.state.is_final() {
         match status {
             // Only the store's word that the run has completed lets a workflow complete.
             Some(Completed) => store.stop_as_behind(run).await?,

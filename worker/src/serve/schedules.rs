@@ -65,7 +65,7 @@ impl Temporal {
             }
             other => other.map(|()| None)?,
         };
-        Ok(store.note_schedule_trouble(&id, refusal.as_deref()).await?)
+        Ok(store.note_schedule_error(&id, refusal.as_deref()).await?)
     }
 
     pub(super) async fn pause_schedule(&self, resource: &str, paused: bool, by: &str) -> Result<(), Status> {

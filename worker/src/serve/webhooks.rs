@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use abide_channel::{Incoming, Line, Rejection};
+use abide_channel::{ChannelClient, WebhookEvent, WebhookRejection};
 use abide_runs::Runs;
 use abide_store::{Channel, Store};
 use anyhow::{Context, Result};
@@ -28,7 +28,7 @@ pub struct Listener {
 /// Both providers try again after any answer but a success.
 enum WebhookError {
     NoSuchChannel,
-    Rejected(Rejection),
+    Rejected(WebhookRejection),
     TryLater(String),
 }
 
@@ -99,16 +99,16 @@ async fn accept(runs: &Runs, org: &str, name: &str, headers: &HeaderMap, body: &
     for (channel, incoming) in batches {
         for one in incoming {
             let taken = match one {
-                Incoming::Challenge(echo) => return Ok(echo),
+                WebhookEvent::Challenge(echo) => return Ok(echo),
                 // Even while the channel is off, since the notice does not come again.
-                Incoming::AddressChange(change) => {
+                WebhookEvent::AddressChange(change) => {
                     store.follow_address_change(org, &change).await.map_err(|error| error.to_string())
                 }
                 _ if !channel.spec.enabled => Ok(()),
-                Incoming::Message(message) => {
+                WebhookEvent::Message(message) => {
                     runs.start_for_message(&channel, message).await.map_err(|error| error.to_string())
                 }
-                Incoming::Undelivered(report) => {
+                WebhookEvent::Undelivered(report) => {
                     let run = report.run;
                     let why = &report.reason;
                     tracing::warn!(%run, channel = channel.slug, why, "WhatsApp has not delivered a message");
@@ -130,24 +130,24 @@ async fn find_channel(store: &Store, org: &str, name: &str) -> Result<Channel, W
     store.channel(org, name).await?.filter(|channel| channel.slug == name).ok_or(WebhookError::NoSuchChannel)
 }
 
-async fn line(store: &Store, channel: &Channel) -> Result<Line, WebhookError> {
-    Ok(Line::new(channel.spec.clone(), store.credentials(channel).await?))
+async fn line(store: &Store, channel: &Channel) -> Result<ChannelClient, WebhookError> {
+    Ok(ChannelClient::new(channel.spec.clone(), store.credentials(channel).await?))
 }
 
 fn respond(channel: &str, answer: Result<String, WebhookError>) -> Response {
     let (status, why) = match answer {
         Ok(echo) => return ([("x-content-type-options", "nosniff")], echo).into_response(),
         Err(WebhookError::NoSuchChannel) => return StatusCode::NOT_FOUND.into_response(),
-        Err(WebhookError::Rejected(Rejection::Unsigned(why))) => (StatusCode::UNAUTHORIZED, why),
-        Err(WebhookError::Rejected(Rejection::Malformed)) => (StatusCode::BAD_REQUEST, "it is not JSON".into()),
+        Err(WebhookError::Rejected(WebhookRejection::Unsigned(why))) => (StatusCode::UNAUTHORIZED, why),
+        Err(WebhookError::Rejected(WebhookRejection::Malformed)) => (StatusCode::BAD_REQUEST, "it is not JSON".into()),
         Err(WebhookError::TryLater(why)) => (StatusCode::SERVICE_UNAVAILABLE, why),
     };
     tracing::warn!(channel, why, "a webhook was refused");
     status.into_response()
 }
 
-impl From<Rejection> for WebhookError {
-    fn from(rejection: Rejection) -> Self {
+impl From<WebhookRejection> for WebhookError {
+    fn from(rejection: WebhookRejection) -> Self {
         Self::Rejected(rejection)
     }
 }

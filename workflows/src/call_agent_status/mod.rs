@@ -22,13 +22,13 @@ struct ChildState {
     approvals: Vec<WaitId>,
     reviews: Vec<WaitId>,
     /// The topics whose latest change the store may not have.
-    unsaved: BTreeSet<(Topic, u32)>,
+    unsaved: BTreeSet<(WaitCategory, u32)>,
 }
 
 /// The part of a child's status that one activity stores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Topic {
+pub enum WaitCategory {
     /// This includes questions and writes whose outcome is unknown.
     Approvals,
     Reviews,
@@ -36,7 +36,7 @@ pub enum Topic {
 
 /// A change of one topic of one child, which an activity has to store.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Propagation(pub Topic, pub ChildWaits);
+pub struct Propagation(pub WaitCategory, pub ChildWaits);
 
 impl Children {
     /// Replaces that child's entry, and returns the changes to store. A late or repeated status is ignored.
@@ -49,9 +49,10 @@ impl Children {
         let entry = self.entries.entry(child).or_default();
         let mut due = Vec::new();
         entry.seq = seq;
-        for (topic, current, waits) in
-            [(Topic::Approvals, &mut entry.approvals, approvals), (Topic::Reviews, &mut entry.reviews, reviews)]
-        {
+        for (topic, current, waits) in [
+            (WaitCategory::Approvals, &mut entry.approvals, approvals),
+            (WaitCategory::Reviews, &mut entry.reviews, reviews),
+        ] {
             let waits = if ended { Vec::new() } else { waits };
             if *current != waits {
                 current.clone_from(&waits);
@@ -65,7 +66,7 @@ impl Children {
     }
 
     /// Records that the activity for this change has finished.
-    pub fn mark_saved(&mut self, topic: Topic, child: RunId, seq: u32) {
+    pub fn mark_saved(&mut self, topic: WaitCategory, child: RunId, seq: u32) {
         if let Some(entry) = self.entries.get_mut(&child) {
             entry.unsaved.remove(&(topic, seq));
         }
@@ -78,8 +79,8 @@ impl Children {
         for (&child, entry) in &self.entries {
             for &(topic, seq) in &entry.unsaved {
                 let waits = match topic {
-                    Topic::Approvals => entry.approvals.clone(),
-                    Topic::Reviews => entry.reviews.clone(),
+                    WaitCategory::Approvals => entry.approvals.clone(),
+                    WaitCategory::Reviews => entry.reviews.clone(),
                 };
                 due.push(Propagation(topic, ChildWaits { child, seq, waits }));
             }
@@ -109,22 +110,25 @@ mod tests {
         ChildStatus { child: id(child), seq, approvals: ids(approvals), reviews: ids(reviews), ended: false }
     }
 
-    fn due(topic: Topic, child: u32, seq: u32, waits: &[u32]) -> Propagation {
+    fn due(topic: WaitCategory, child: u32, seq: u32, waits: &[u32]) -> Propagation {
         Propagation(topic, ChildWaits { child: id(child), seq, waits: waits.iter().map(|n| id(*n)).collect() })
     }
 
     #[test]
     fn a_report_changes_only_its_own_childs_entry_and_only_what_differs() {
         let mut children = Children::default();
-        assert_eq!(children.apply_status(status(1, 1, &[7], &[])), [due(Topic::Approvals, 1, 1, &[7])]);
+        assert_eq!(children.apply_status(status(1, 1, &[7], &[])), [due(WaitCategory::Approvals, 1, 1, &[7])]);
         assert_eq!(
             children.apply_status(status(2, 1, &[8], &[9])),
-            [due(Topic::Approvals, 2, 1, &[8]), due(Topic::Reviews, 2, 1, &[9])]
+            [due(WaitCategory::Approvals, 2, 1, &[8]), due(WaitCategory::Reviews, 2, 1, &[9])]
         );
-        assert_eq!(children.apply_status(status(2, 2, &[], &[9])), [due(Topic::Approvals, 2, 2, &[])]);
-        children.mark_saved(Topic::Approvals, id(2), 1);
-        children.mark_saved(Topic::Reviews, id(2), 1);
-        assert_eq!(children.unsaved(), [due(Topic::Approvals, 1, 1, &[7]), due(Topic::Approvals, 2, 2, &[])]);
+        assert_eq!(children.apply_status(status(2, 2, &[], &[9])), [due(WaitCategory::Approvals, 2, 2, &[])]);
+        children.mark_saved(WaitCategory::Approvals, id(2), 1);
+        children.mark_saved(WaitCategory::Reviews, id(2), 1);
+        assert_eq!(
+            children.unsaved(),
+            [due(WaitCategory::Approvals, 1, 1, &[7]), due(WaitCategory::Approvals, 2, 2, &[])]
+        );
     }
 
     #[test]
@@ -136,9 +140,9 @@ mod tests {
         }
         assert_eq!(
             children.apply_status(ChildStatus { ended: true, ..status(1, 4, &[7], &[]) }),
-            [due(Topic::Approvals, 1, 4, &[])]
+            [due(WaitCategory::Approvals, 1, 4, &[])]
         );
-        children.mark_saved(Topic::Approvals, id(1), 4);
+        children.mark_saved(WaitCategory::Approvals, id(1), 4);
         assert_eq!((children.apply_status(status(1, 3, &[7], &[])), children.entries.len()), (vec![], 0));
     }
 }

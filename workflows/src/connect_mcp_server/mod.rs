@@ -1,6 +1,6 @@
 //! The workflow that connects an MCP server. It lists the server's tools, has them classified, and stores the result.
 
-use abide_contract::{Classify, Conclude, Discover};
+use abide_contract::{Classify, Discover, FinishConnect};
 use abide_proto::{failure::Code, id::ConnectId};
 use temporalio_common::error::ApplicationFailure;
 use temporalio_macros::{workflow, workflow_methods};
@@ -13,10 +13,10 @@ const PARALLEL_BATCHES: usize = 8;
 
 #[workflow]
 #[derive(Default)]
-pub struct Connect;
+pub struct ConnectMcpServer;
 
 #[workflow_methods]
-impl Connect {
+impl ConnectMcpServer {
     #[run(name = "abide.Connect")]
     pub async fn run(ctx: &mut WorkflowContext<Self>, id: ConnectId) -> WorkflowResult<()> {
         let scheduler = Scheduler::new(ctx);
@@ -36,7 +36,7 @@ impl Connect {
             Err(ActivityError::Failed(code)) => Some(code),
             Err(ActivityError::Stopped) => Some(Code::Internal),
         };
-        let concluded = scheduler.run(Conclude, (id, failure), "conclude".into()).await;
+        let concluded = scheduler.run(FinishConnect, (id, failure), "conclude".into()).await;
         match failure.or(concluded.err().map(|_| Code::Internal)) {
             None => Ok(()),
             Some(code) => Err(ApplicationFailure::non_retryable(code.to_string()).into()),

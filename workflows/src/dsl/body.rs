@@ -1,7 +1,7 @@
 //! Decides which of the tasks inside one task begins next, and when they have all ended.
 
-use abide_contract::{Lanes, Place, Report, Spread, TaskProgress};
-use abide_proto::{control_flow::Flow, id::TaskId};
+use abide_contract::{LaneMode, Lanes, LanesOutcome, TaskPosition, TaskProgress};
+use abide_proto::{control_flow::FlowDirective, id::TaskId};
 use serde::{Deserialize, Serialize};
 
 /// The progress of one round of a task's [`Lanes`].
@@ -18,11 +18,11 @@ pub(super) struct Body {
 /// What follows when a task in a lane has ended.
 pub(super) enum LaneStep {
     /// The lane goes on with this node.
-    Next(u32, Place),
+    Next(u32, TaskPosition),
     /// The lane has ended, so another one may begin.
     LaneEnded,
     /// The whole body has ended.
-    Over(Report),
+    Over(LanesOutcome),
 }
 
 impl Body {
@@ -34,16 +34,16 @@ impl Body {
     fn size(&self) -> (u32, u32) {
         match self.lanes.spread {
             _ if self.lanes.list.len == 0 => (0, 0),
-            Spread::Once => (1, 1),
-            Spread::Chain { count } => (count, 1),
-            Spread::Parallel { count, width, .. } => (count, width),
-            Spread::Branches { .. } => (self.lanes.list.len, self.lanes.list.len),
+            LaneMode::Once => (1, 1),
+            LaneMode::Chain { count } => (count, 1),
+            LaneMode::Parallel { count, width, .. } => (count, width),
+            LaneMode::Branches { .. } => (self.lanes.list.len, self.lanes.list.len),
         }
     }
 
     /// Begins the next lane if it may begin, and returns its first task. Without `has_room`, a lane begins only if no
     /// other is open.
-    pub fn begin(&mut self, parent: TaskId, has_room: bool) -> Option<(u32, Place)> {
+    pub fn begin(&mut self, parent: TaskId, has_room: bool) -> Option<(u32, TaskPosition)> {
         let (count, width) = self.size();
         let lane = self.begun;
         if lane == count || self.open == width || (self.open > 0 && !has_room) || self.lanes.not_before.is_some() {
@@ -52,44 +52,47 @@ impl Body {
         self.begun += 1;
         self.open += 1;
         let node = match self.lanes.spread {
-            Spread::Branches { .. } => self.lanes.list.first + lane,
+            LaneMode::Branches { .. } => self.lanes.list.first + lane,
             _ => self.lanes.list.first,
         };
         let after = match self.lanes.spread {
-            Spread::Chain { .. } => self.last,
+            LaneMode::Chain { .. } => self.last,
             _ => None,
         };
-        Some((node, Place { parent, round: self.lanes.round, lane, ordinal: 0, after }))
+        Some((node, TaskPosition { parent, round: self.lanes.round, lane, ordinal: 0, after }))
     }
 
     /// The body's outcome, once all of its lanes have ended.
-    pub fn report(&self) -> Option<Report> {
+    pub fn report(&self) -> Option<LanesOutcome> {
         let is_over = self.begun == self.size().0 && self.open == 0 && self.lanes.not_before.is_none();
-        is_over.then_some(Report::Finished { last: self.last, flow: Flow::Continue })
+        is_over.then_some(LanesOutcome::Finished { last: self.last, flow: FlowDirective::Continue })
     }
 
     /// Decides what follows now that one of the body's tasks has ended.
-    pub fn on_task_ended(&mut self, task: TaskId, node: u32, place: Place, ending: TaskProgress) -> LaneStep {
+    pub fn on_task_ended(&mut self, task: TaskId, node: u32, place: TaskPosition, ending: TaskProgress) -> LaneStep {
         let Lanes { list, spread, .. } = self.lanes;
-        let is_branch = matches!(spread, Spread::Branches { .. });
-        let next = |node| LaneStep::Next(node, Place { ordinal: place.ordinal + 1, after: Some(task), ..place });
-        let finished = |flow| LaneStep::Over(Report::Finished { last: Some(task), flow });
+        let is_branch = matches!(spread, LaneMode::Branches { .. });
+        let next = |node| LaneStep::Next(node, TaskPosition { ordinal: place.ordinal + 1, after: Some(task), ..place });
+        let finished = |flow| LaneStep::Over(LanesOutcome::Finished { last: Some(task), flow });
         match (ending, spread) {
-            (TaskProgress::Done(Flow::Continue), _) if !is_branch && list.has(node + 1) => return next(node + 1),
-            (TaskProgress::Done(Flow::Goto(node)), _) if !is_branch && list.has(node) => return next(node),
-            (TaskProgress::Done(flow @ (Flow::End | Flow::Goto(_))), _) => return finished(flow),
-            (TaskProgress::Done(flow), Spread::Once | Spread::Branches { compete: true }) => return finished(flow),
+            (TaskProgress::Done(FlowDirective::Continue), _) if !is_branch && list.has(node + 1) => {
+                return next(node + 1);
+            }
+            (TaskProgress::Done(FlowDirective::Goto(node)), _) if !is_branch && list.has(node) => return next(node),
+            (TaskProgress::Done(flow @ (FlowDirective::End | FlowDirective::Goto(_))), _) => return finished(flow),
+            (TaskProgress::Done(flow), LaneMode::Once | LaneMode::Branches { compete: true }) => return finished(flow),
             // A loop takes no more items, and lets those finish that have begun.
-            (TaskProgress::Done(Flow::Exit), Spread::Chain { .. } | Spread::Parallel { .. }) => {
+            (TaskProgress::Done(FlowDirective::Exit), LaneMode::Chain { .. } | LaneMode::Parallel { .. }) => {
                 self.begun = self.size().0;
                 self.last = Some(task);
             }
             (TaskProgress::Break, _) => self.begun = self.size().0,
             (TaskProgress::Done(_), _) => self.last = Some(task),
-            (_, Spread::Parallel { tolerant: true, .. }) => {}
+            (_, LaneMode::Parallel { tolerant: true, .. }) => {}
             // A race fails only when all of its branches have failed.
-            (TaskProgress::Faulted, Spread::Branches { compete: true }) if self.open > 1 || self.begun < list.len => {}
-            _ => return LaneStep::Over(Report::Faulted(task)),
+            (TaskProgress::Faulted, LaneMode::Branches { compete: true }) if self.open > 1 || self.begun < list.len => {
+            }
+            _ => return LaneStep::Over(LanesOutcome::Faulted(task)),
         }
         self.open -= 1;
         LaneStep::LaneEnded

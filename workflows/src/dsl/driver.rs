@@ -11,7 +11,7 @@ use temporalio_workflow::{ContinueAsNewOptions, SyncWorkflowContext, WorkflowCon
 
 use super::{Command, Event, Machine};
 use crate::{
-    News,
+    CommonEvent,
     events::{EventSource, HasSignals, SignalQueue, close},
     scheduler::{ActivityError, Scheduler},
 };
@@ -60,7 +60,7 @@ async fn drive(ctx: &WorkflowContext<ExecuteWorkflow>, mut machine: Machine) -> 
     let mut event = Event::Started;
     let on_error = |error| match error {
         ActivityError::Failed(code) => Event::Failed(code),
-        ActivityError::Stopped => News::Cancelled.into(),
+        ActivityError::Stopped => CommonEvent::Cancelled.into(),
     };
     loop {
         for command in machine.step(event) {
@@ -88,7 +88,7 @@ async fn drive(ctx: &WorkflowContext<ExecuteWorkflow>, mut machine: Machine) -> 
                     let length = Duration::from_millis(time.max(0) as u64).saturating_sub(now).max(SHORTEST_TIMER);
                     ctx.timer(length).map(move |_| Event::Time(time)).boxed_local()
                 }
-                Command::Grace => ctx.timer(DRAIN_TIMEOUT).map(|_| Event::GraceIsOver).boxed_local(),
+                Command::StartDrainTimer => ctx.timer(DRAIN_TIMEOUT).map(|_| Event::DrainTimerFired).boxed_local(),
                 Command::Propagate(run, propagation) => {
                     events.propagate(&scheduler, run, propagation);
                     continue;

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use abide_contract::{Ending, Millis, Place, Readiness, Report, RunIncarnation, TaskProgress, TaskStep};
+use abide_contract::{
+    LanesOutcome, Readiness, RunEnding, RunIncarnation, TaskPosition, TaskProgress, TaskStep, UnixMillis,
+};
 use abide_proto::{
     failure::Code,
     id::{RunId, TaskId, WaitId},
@@ -12,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::body::{Body, LaneStep};
 use crate::{
-    News,
+    CommonEvent,
     call_agent_status::{Children, Propagation},
 };
 
@@ -39,7 +41,7 @@ pub struct Machine {
     #[serde(skip)]
     in_flight: BTreeMap<TaskId, BTreeSet<WaitId>>,
     #[serde(skip)]
-    timers: BTreeSet<Millis>,
+    timers: BTreeSet<UnixMillis>,
     /// This is set while activities get a moment to finish before continue-as-new.
     #[serde(skip)]
     draining: bool,
@@ -69,7 +71,7 @@ enum TaskState {
     Due,
     Waiting {
         wait: Option<WaitId>,
-        until: Option<Millis>,
+        until: Option<UnixMillis>,
     },
     /// The tasks inside it are running.
     Open(Body),
@@ -83,11 +85,11 @@ pub enum Event {
     SetUp(Readiness<()>),
     Progressed(TaskId, TaskProgress),
     /// The timer for this time has fired.
-    Time(Millis),
-    GraceIsOver,
+    Time(UnixMillis),
+    DrainTimerFired,
     Failed(Code),
     Finished(RunState),
-    News(News),
+    Common(CommonEvent),
 }
 
 /// What the machine tells the driver to do.
@@ -96,20 +98,20 @@ pub enum Command {
     SetUp(RunId),
     RunTask(TaskStep),
     /// Starts a timer that fires at this time.
-    Wake(Millis),
+    Wake(UnixMillis),
     Propagate(RunId, Propagation),
     /// Closes the run. The workflow stops waiting for the activities in flight, and the store stops them.
-    Finish(RunIncarnation, Ending),
+    Finish(RunIncarnation, RunEnding),
     /// Starts the timer that limits how long activities may drain, since a command may run for hours. An activity that
     /// is scheduled again after continue-as-new joins the attempt in flight.
-    Grace,
+    StartDrainTimer,
     ContinueAsNew(Box<Machine>),
     Close(RunState),
 }
 
-impl From<News> for Event {
-    fn from(news: News) -> Self {
-        Self::News(news)
+impl From<CommonEvent> for Event {
+    fn from(news: CommonEvent) -> Self {
+        Self::Common(news)
     }
 }
 
@@ -140,16 +142,16 @@ impl Machine {
             }
             // Once the run is ending, no later event changes how it ends.
             (Phase::Finishing | Phase::Over, _) => return Vec::new(),
-            (_, Event::News(News::Cancelled)) => return self.finish(Ending::Cancelled),
-            (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
-            (_, Event::News(News::HistoryIsLong)) => {
+            (_, Event::Common(CommonEvent::Cancelled)) => return self.finish(RunEnding::Cancelled),
+            (_, Event::Failed(code)) => return self.finish(RunEnding::Failed(code)),
+            (_, Event::Common(CommonEvent::HistoryIsLong)) => {
                 self.draining = true;
-                commands.push(Command::Grace);
+                commands.push(Command::StartDrainTimer);
             }
-            (_, Event::GraceIsOver) => return self.continue_as_new(),
+            (_, Event::DrainTimerFired) => return self.continue_as_new(),
 
             (Phase::SettingUp(_), Event::Started) => return vec![Command::SetUp(run)],
-            (Phase::SettingUp(decided_waits), Event::News(News::Decided(wait))) => {
+            (Phase::SettingUp(decided_waits), Event::Common(CommonEvent::Decided(wait))) => {
                 decided_waits.insert(wait);
             }
             (Phase::SettingUp(decided_waits), Event::SetUp(Readiness::Waiting(wait))) => {
@@ -158,7 +160,7 @@ impl Machine {
                 }
                 self.phase = Phase::AwaitingSetUp(wait);
             }
-            (Phase::AwaitingSetUp(awaited), Event::News(News::Decided(wait))) if *awaited == wait => {
+            (Phase::AwaitingSetUp(awaited), Event::Common(CommonEvent::Decided(wait))) if *awaited == wait => {
                 self.phase = Phase::SettingUp(BTreeSet::new());
                 return vec![Command::SetUp(run)];
             }
@@ -178,14 +180,16 @@ impl Machine {
                 }
             }
             (_, Event::Time(now)) => self.on_timer(now),
-            (_, Event::News(News::Decided(wait))) => self.on_decided(wait),
-            (_, Event::News(News::Child(status))) => {
+            (_, Event::Common(CommonEvent::Decided(wait))) => self.on_decided(wait),
+            (_, Event::Common(CommonEvent::Child(status))) => {
                 if status.ended {
                     self.on_decided(status.child.into());
                 }
                 commands.extend(propagate(self.children.apply_status(status)));
             }
-            (_, Event::News(News::Propagated { topic, child, seq })) => self.children.mark_saved(topic, child, seq),
+            (_, Event::Common(CommonEvent::Propagated { topic, child, seq })) => {
+                self.children.mark_saved(topic, child, seq)
+            }
             (_, Event::SetUp(_) | Event::Finished(_)) => {}
         }
         self.advance(commands)
@@ -219,13 +223,13 @@ impl Machine {
         commands
     }
 
-    fn add(&mut self, id: TaskId, node: u32, place: Option<Place>) {
+    fn add(&mut self, id: TaskId, node: u32, place: Option<TaskPosition>) {
         let step = TaskStep { run: self.incarnation.run, task: id, node, place, round: 0, report: None };
         self.tasks.insert(id, Task { step, state: TaskState::Due });
         self.queue.push_back(id);
     }
 
-    fn add_inner(&mut self, node: u32, place: Place) {
+    fn add_inner(&mut self, node: u32, place: TaskPosition) {
         self.add(place.parent.child(place.round, place.lane, place.ordinal), node, Some(place));
     }
 
@@ -235,7 +239,7 @@ impl Machine {
     }
 
     /// Applies the result of a task's activity. It returns the run's ending if the root task has ended.
-    fn on_progress(&mut self, id: TaskId, progress: TaskProgress) -> Option<Ending> {
+    fn on_progress(&mut self, id: TaskId, progress: TaskProgress) -> Option<RunEnding> {
         let decided_waits = self.in_flight.remove(&id)?;
         // A task that has lost a race, or whose time is up, is no longer waited for.
         let task = self.tasks.get_mut(&id)?;
@@ -250,9 +254,9 @@ impl Machine {
                 let TaskStep { node, place, .. } = self.tasks.remove(&id)?.step;
                 let Some(place) = place else {
                     return Some(if matches!(progress, TaskProgress::Faulted | TaskProgress::Refused) {
-                        Ending::Failed(Code::TaskFailed)
+                        RunEnding::Failed(Code::TaskFailed)
                     } else {
-                        Ending::Completed
+                        RunEnding::Completed
                     });
                 };
                 match self.body(place.parent)?.on_task_ended(id, node, place, progress) {
@@ -281,7 +285,7 @@ impl Machine {
     }
 
     /// Drops what is left inside the task, and tells its activity what came of its lanes.
-    fn close_lanes(&mut self, id: TaskId, report: Report) {
+    fn close_lanes(&mut self, id: TaskId, report: LanesOutcome) {
         let Some(round) = self.body(id).map(|body| body.lanes.round + 1) else { return };
         let mut emptied = BTreeSet::from([id]);
         while !emptied.is_empty() {
@@ -308,13 +312,15 @@ impl Machine {
         }
     }
 
-    fn on_timer(&mut self, now: Millis) {
+    fn on_timer(&mut self, now: UnixMillis) {
         self.timers.retain(|time| *time > now);
-        let has_come = |time: Option<Millis>| time.is_some_and(|time| time <= now);
+        let has_come = |time: Option<UnixMillis>| time.is_some_and(|time| time <= now);
         for id in self.tasks.keys().copied().collect::<Vec<_>>() {
             match self.tasks.get_mut(&id).map(|task| &mut task.state) {
                 Some(TaskState::Waiting { until, .. }) if has_come(*until) => self.reschedule(id),
-                Some(TaskState::Open(body)) if has_come(body.lanes.deadline) => self.close_lanes(id, Report::TimedOut),
+                Some(TaskState::Open(body)) if has_come(body.lanes.deadline) => {
+                    self.close_lanes(id, LanesOutcome::TimedOut)
+                }
                 Some(TaskState::Open(body)) if has_come(body.lanes.not_before) => {
                     body.lanes.not_before = None;
                     self.start_lanes(id);
@@ -336,7 +342,7 @@ impl Machine {
         vec![Command::ContinueAsNew(Box::new(next_input))]
     }
 
-    fn finish(&mut self, ending: Ending) -> Vec<Command> {
+    fn finish(&mut self, ending: RunEnding) -> Vec<Command> {
         self.phase = Phase::Finishing;
         vec![Command::Finish(self.incarnation, ending)]
     }

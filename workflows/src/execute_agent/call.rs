@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use abide_contract::{CallProgress, TurnCall};
+use abide_contract::{CallProgress, CallSummary};
 use abide_proto::id::WaitId;
 use serde::{Deserialize, Serialize};
 
@@ -65,8 +65,8 @@ pub(super) struct CallBatch(Vec<Call>);
 
 impl CallBatch {
     /// `decided_waits` are the decisions that arrived before the reply.
-    pub fn new(calls: Vec<TurnCall>, decided_waits: &BTreeSet<WaitId>) -> Self {
-        let call = |TurnCall { tool, repeatable, progress }| {
+    pub fn new(calls: Vec<CallSummary>, decided_waits: &BTreeSet<WaitId>) -> Self {
+        let call = |CallSummary { tool, repeatable, progress }| {
             let state = progress.map_or(CallState::Ready, |progress| {
                 CallState::Running(decided_waits.clone()).on(CallEvent::Reported(progress))
             });

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use abide_contract::{
-    CallProgress, ChildStatus, Ending, Limits, MAX_FAULTY_REPLIES, ModelStep, NextStep, Readiness, Rounds,
-    RunIncarnation, Turn,
+    CallProgress, ChildStatus, MAX_FAULTY_REPLIES, ModelStep, NextStep, Readiness, RemainingRounds, ReplySummary,
+    RunEnding, RunIncarnation, RunLimits,
 };
 use abide_proto::{
     failure::Code,
@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::call::CallBatch;
 use crate::{
-    News,
-    call_agent_status::{Children, Propagation, Topic},
+    CommonEvent,
+    call_agent_status::{Children, Propagation, WaitCategory},
 };
 
 /// All that the workflow knows. It is also the workflow's input, so it passes whole through continue-as-new.
@@ -68,8 +68,8 @@ enum Phase {
 pub enum Event {
     /// An execution begins: the first, or a continuation.
     Started,
-    SetUp(Readiness<Limits>),
-    Replied(Readiness<Turn>),
+    SetUp(Readiness<RunLimits>),
+    Replied(Readiness<ReplySummary>),
     Called {
         index: u32,
         progress: CallProgress,
@@ -79,7 +79,7 @@ pub enum Event {
     Decided(WaitId),
     Child(ChildStatus),
     Propagated {
-        topic: Topic,
+        topic: WaitCategory,
         child: RunId,
         seq: u32,
     },
@@ -103,19 +103,19 @@ pub enum Command {
     Propagate(RunId, Propagation),
     /// Stops waiting for the activities in flight. `Finish` gives their calls a result.
     Abandon,
-    Finish(RunIncarnation, Ending),
+    Finish(RunIncarnation, RunEnding),
     ContinueAsNew(Box<Machine>),
     Close(RunState),
 }
 
-impl From<News> for Event {
-    fn from(news: News) -> Self {
+impl From<CommonEvent> for Event {
+    fn from(news: CommonEvent) -> Self {
         match news {
-            News::Decided(wait) => Self::Decided(wait),
-            News::Child(status) => Self::Child(status),
-            News::Propagated { topic, child, seq } => Self::Propagated { topic, child, seq },
-            News::Cancelled => Self::Cancelled,
-            News::HistoryIsLong => Self::HistoryIsLong,
+            CommonEvent::Decided(wait) => Self::Decided(wait),
+            CommonEvent::Child(status) => Self::Child(status),
+            CommonEvent::Propagated { topic, child, seq } => Self::Propagated { topic, child, seq },
+            CommonEvent::Cancelled => Self::Cancelled,
+            CommonEvent::HistoryIsLong => Self::HistoryIsLong,
         }
     }
 }
@@ -159,8 +159,8 @@ impl Machine {
             }
             // Once the run is ending, no later event changes how it ends.
             (Phase::Finishing | Phase::Over, _) => return Vec::new(),
-            (_, Event::Cancelled) => return self.finish(Ending::Cancelled),
-            (_, Event::Failed(code)) => return self.finish(Ending::Failed(code)),
+            (_, Event::Cancelled) => return self.finish(RunEnding::Cancelled),
+            (_, Event::Failed(code)) => return self.finish(RunEnding::Failed(code)),
 
             (Phase::SettingUp, Event::SetUp(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingSetUp(wait),
             (Phase::SettingUp, Event::SetUp(Readiness::Ready(limits))) => {
@@ -175,7 +175,7 @@ impl Machine {
             (Phase::CallingModel, Event::Replied(Readiness::Ready(reply))) => {
                 self.phase = Phase::BetweenSteps;
                 match self.ending_after(&reply) {
-                    Some(Ending::Completed) if self.edits => self.phase = Phase::Answered,
+                    Some(RunEnding::Completed) if self.edits => self.phase = Phase::Answered,
                     Some(ending) => return self.finish(ending),
                     None => self.phase = Phase::CallingTools(CallBatch::new(reply.calls, &self.early_decisions)),
                 }
@@ -183,7 +183,7 @@ impl Machine {
             (Phase::Reviewing, Event::Reviewed(Readiness::Waiting(wait))) => self.phase = Phase::AwaitingReview(wait),
             (Phase::Reviewing, Event::Reviewed(Readiness::Ready(()))) => {
                 self.phase = Phase::Answered;
-                return self.finish(Ending::Completed);
+                return self.finish(RunEnding::Completed);
             }
             (Phase::CallingTools(batch), Event::Called { index, progress }) => batch.report(index, progress),
             (Phase::CallingTools(batch), Event::Decided(wait)) => batch.on_decided(wait),
@@ -258,36 +258,36 @@ impl Machine {
         }
     }
 
-    fn ending_after(&mut self, reply: &Turn) -> Option<Ending> {
+    fn ending_after(&mut self, reply: &ReplySummary) -> Option<RunEnding> {
         self.faulty_replies = if reply.faulty { self.faulty_replies + 1 } else { 0 };
-        match reply.sequel {
-            NextStep::Answer => Some(Ending::Completed),
-            NextStep::Stop(code) => Some(Ending::Failed(code)),
-            NextStep::GoOn if !reply.calls.is_empty() && self.rounds() == Rounds::Spent => {
-                Some(Ending::Failed(Code::MaxToolRounds))
+        match reply.next_step {
+            NextStep::Answer => Some(RunEnding::Completed),
+            NextStep::Stop(code) => Some(RunEnding::Failed(code)),
+            NextStep::Continue if !reply.calls.is_empty() && self.rounds() == RemainingRounds::Spent => {
+                Some(RunEnding::Failed(Code::MaxToolRounds))
             }
-            NextStep::GoOn => {
-                (self.faulty_replies > MAX_FAULTY_REPLIES).then_some(Ending::Failed(Code::LlmInvalidToolCalls))
+            NextStep::Continue => {
+                (self.faulty_replies > MAX_FAULTY_REPLIES).then_some(RunEnding::Failed(Code::LlmInvalidToolCalls))
             }
         }
     }
 
-    fn finish(&mut self, ending: Ending) -> Vec<Command> {
+    fn finish(&mut self, ending: RunEnding) -> Vec<Command> {
         let abandon = self.is_busy().then_some(Command::Abandon);
         self.phase = Phase::Finishing;
         abandon.into_iter().chain([Command::Finish(self.incarnation, ending)]).collect()
     }
 
     /// The model is warned once, when 80% of its rounds are used.
-    fn rounds(&self) -> Rounds {
+    fn rounds(&self) -> RemainingRounds {
         let used = self.step - 1 - self.incarnation.after_step;
         let max = self.max_tool_rounds;
         let left_at_warning = max.div_ceil(5);
         match max.saturating_sub(used) {
-            _ if max == 0 => Rounds::Enough,
-            0 => Rounds::Spent,
-            left if left == left_at_warning && used > 0 => Rounds::Few { left },
-            _ => Rounds::Enough,
+            _ if max == 0 => RemainingRounds::Enough,
+            0 => RemainingRounds::Spent,
+            left if left == left_at_warning && used > 0 => RemainingRounds::Few { left },
+            _ => RemainingRounds::Enough,
         }
     }
 

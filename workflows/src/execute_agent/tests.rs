@@ -1,5 +1,6 @@
 use abide_contract::{
-    CallProgress, Ending, Limits, ModelStep, NextStep, Readiness, Rounds, RunIncarnation, Turn, TurnCall,
+    CallProgress, CallSummary, ModelStep, NextStep, Readiness, RemainingRounds, ReplySummary, RunEnding,
+    RunIncarnation, RunLimits,
 };
 use abide_proto::{
     failure::Code,
@@ -21,7 +22,7 @@ fn approval(n: u8) -> WaitId {
     format!("00000000-0000-4000-8000-{n:012}").parse().unwrap()
 }
 
-fn model(ordinal: u32, rounds: Rounds) -> Command {
+fn model(ordinal: u32, rounds: RemainingRounds) -> Command {
     Command::CallModel(ModelStep { id: StepId { run: run(), ordinal }, rounds })
 }
 
@@ -33,22 +34,22 @@ fn lookup(step: u32, index: u32) -> Command {
     Command::CallTool { id: CallId { run: run(), step, index }, tool: "t".into(), repeatable: true }
 }
 
-fn read() -> TurnCall {
-    TurnCall { tool: "t".into(), repeatable: true, progress: None }
+fn read() -> CallSummary {
+    CallSummary { tool: "t".into(), repeatable: true, progress: None }
 }
 
-fn write() -> TurnCall {
-    TurnCall { repeatable: false, ..read() }
+fn write() -> CallSummary {
+    CallSummary { repeatable: false, ..read() }
 }
 
-fn gated(n: u8) -> TurnCall {
-    TurnCall { progress: Some(CallProgress::Gated(approval(n))), ..write() }
+fn gated(n: u8) -> CallSummary {
+    CallSummary { progress: Some(CallProgress::Gated(approval(n))), ..write() }
 }
 
-fn reply(calls: impl Into<Vec<TurnCall>>) -> Event {
+fn reply(calls: impl Into<Vec<CallSummary>>) -> Event {
     let calls = calls.into();
-    let sequel = if calls.is_empty() { NextStep::Answer } else { NextStep::GoOn };
-    Event::Replied(Readiness::Ready(Turn { calls, faulty: false, sequel }))
+    let sequel = if calls.is_empty() { NextStep::Answer } else { NextStep::Continue };
+    Event::Replied(Readiness::Ready(ReplySummary { calls, faulty: false, next_step: sequel }))
 }
 
 fn settled(index: u32) -> Event {
@@ -60,8 +61,8 @@ fn started(max_tool_rounds: u32) -> Machine {
     let mut machine = Machine::new(incarnation());
     assert_eq!(machine.step(Event::Started), [Command::SetUp(run())]);
     assert_eq!(
-        machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds, edits: false }))),
-        [model(1, Rounds::Enough)]
+        machine.step(Event::SetUp(Readiness::Ready(RunLimits { max_tool_rounds, edits: false }))),
+        [model(1, RemainingRounds::Enough)]
     );
     machine
 }
@@ -69,7 +70,7 @@ fn started(max_tool_rounds: u32) -> Machine {
 #[test]
 fn an_answer_completes_the_run() {
     let mut machine = started(0);
-    assert_eq!(machine.step(reply([])), [Command::Finish(incarnation(), Ending::Completed)]);
+    assert_eq!(machine.step(reply([])), [Command::Finish(incarnation(), RunEnding::Completed)]);
     assert_eq!(machine.step(Event::Cancelled), []);
     assert_eq!(machine.step(Event::Finished(RunState::Completed)), [Command::Close(RunState::Completed)]);
 }
@@ -81,7 +82,7 @@ fn reads_run_together_and_writes_in_order() {
     assert_eq!(machine.step(settled(1)), []);
     assert_eq!(machine.step(settled(0)), [tool(1, 2)]);
     assert_eq!(machine.step(settled(2)), []);
-    assert_eq!(machine.step(settled(3)), [model(2, Rounds::Enough)]);
+    assert_eq!(machine.step(settled(3)), [model(2, RemainingRounds::Enough)]);
 }
 
 #[test]
@@ -119,33 +120,44 @@ fn a_decision_that_overtakes_its_approval_is_kept() {
 #[test]
 fn the_model_is_warned_and_then_stopped() {
     let mut machine = started(5);
-    for (step, rounds) in
-        (1..).zip([Rounds::Enough, Rounds::Enough, Rounds::Enough, Rounds::Few { left: 1 }, Rounds::Spent])
-    {
+    for (step, rounds) in (1..).zip([
+        RemainingRounds::Enough,
+        RemainingRounds::Enough,
+        RemainingRounds::Enough,
+        RemainingRounds::Few { left: 1 },
+        RemainingRounds::Spent,
+    ]) {
         assert_eq!(machine.step(reply([read()])), [lookup(step, 0)]);
         assert_eq!(machine.step(settled(0)), [model(step + 1, rounds)]);
     }
-    assert_eq!(machine.clone().step(reply([])), [Command::Finish(incarnation(), Ending::Completed)]);
-    assert_eq!(machine.step(reply([read()])), [Command::Finish(incarnation(), Ending::Failed(Code::MaxToolRounds))]);
+    assert_eq!(machine.clone().step(reply([])), [Command::Finish(incarnation(), RunEnding::Completed)]);
+    assert_eq!(machine.step(reply([read()])), [Command::Finish(incarnation(), RunEnding::Failed(Code::MaxToolRounds))]);
 }
 
 #[test]
 fn faulty_replies_are_answered_three_times_in_a_row() {
-    let calls = vec![TurnCall { progress: Some(CallProgress::Settled), ..write() }];
-    let faulty = Event::Replied(Readiness::Ready(Turn { calls: calls.clone(), faulty: true, sequel: NextStep::GoOn }));
+    let calls = vec![CallSummary { progress: Some(CallProgress::Settled), ..write() }];
+    let faulty = Event::Replied(Readiness::Ready(ReplySummary {
+        calls: calls.clone(),
+        faulty: true,
+        next_step: NextStep::Continue,
+    }));
     let mut machine = started(0);
     let events = [faulty.clone(), reply(calls), faulty.clone(), faulty.clone(), faulty.clone()];
     for (next, event) in (2..).zip(events) {
-        assert_eq!(machine.step(event), [model(next, Rounds::Enough)]);
+        assert_eq!(machine.step(event), [model(next, RemainingRounds::Enough)]);
     }
-    assert_eq!(machine.step(faulty), [Command::Finish(incarnation(), Ending::Failed(Code::LlmInvalidToolCalls))]);
+    assert_eq!(machine.step(faulty), [Command::Finish(incarnation(), RunEnding::Failed(Code::LlmInvalidToolCalls))]);
 }
 
 #[test]
 fn cancelling_starts_nothing_more() {
     let mut machine = started(0);
     machine.step(reply([write(), write(), gated(1)]));
-    assert_eq!(machine.step(Event::Cancelled), [Command::Abandon, Command::Finish(incarnation(), Ending::Cancelled)]);
+    assert_eq!(
+        machine.step(Event::Cancelled),
+        [Command::Abandon, Command::Finish(incarnation(), RunEnding::Cancelled)]
+    );
     assert_eq!(machine.step(settled(0)), []);
     assert_eq!(machine.step(Event::Decided(approval(1))), []);
 }
@@ -190,9 +202,12 @@ fn one_resume_frees_every_call_and_the_same_model_step() {
     assert_eq!([machine.step(held(0)), machine.step(held(1))], [[], []]);
     assert_eq!(machine.step(Event::Decided(approval(1))), [lookup(1, 0), lookup(1, 1)]);
     assert_eq!(machine.step(held(2)), [lookup(1, 2)]);
-    assert_eq!((0..3).flat_map(|index| machine.step(settled(index))).collect::<Vec<_>>(), [model(2, Rounds::Enough)]);
+    assert_eq!(
+        (0..3).flat_map(|index| machine.step(settled(index))).collect::<Vec<_>>(),
+        [model(2, RemainingRounds::Enough)]
+    );
     assert_eq!(machine.step(Event::Replied(Readiness::Waiting(approval(2)))), []);
-    assert_eq!(machine.step(Event::Decided(approval(2))), [model(2, Rounds::Enough)]);
+    assert_eq!(machine.step(Event::Decided(approval(2))), [model(2, RemainingRounds::Enough)]);
 }
 
 #[test]
@@ -200,8 +215,8 @@ fn a_recovered_run_goes_on_after_its_last_step_with_new_rounds() {
     let mut machine = Machine::new(RunIncarnation { number: 1, after_step: 7, ..incarnation() });
     machine.step(Event::Started);
     assert_eq!(
-        machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 5, edits: false }))),
-        [model(8, Rounds::Enough)]
+        machine.step(Event::SetUp(Readiness::Ready(RunLimits { max_tool_rounds: 5, edits: false }))),
+        [model(8, RemainingRounds::Enough)]
     );
 }
 
@@ -209,11 +224,11 @@ fn a_recovered_run_goes_on_after_its_last_step_with_new_rounds() {
 fn edits_are_reviewed_after_the_answer_for_as_long_as_that_takes() {
     let mut machine = Machine::new(incarnation());
     machine.step(Event::Started);
-    machine.step(Event::SetUp(Readiness::Ready(Limits { max_tool_rounds: 0, edits: true })));
+    machine.step(Event::SetUp(Readiness::Ready(RunLimits { max_tool_rounds: 0, edits: true })));
     let (review, waiting) = ([Command::Review(run())], Event::Reviewed(Readiness::Waiting(approval(1))));
     assert_eq!(machine.step(reply([])), review);
     assert_eq!(machine.step(waiting.clone()), []);
-    assert_eq!(machine.clone().step(Event::Cancelled), [Command::Finish(incarnation(), Ending::Cancelled)]);
+    assert_eq!(machine.clone().step(Event::Cancelled), [Command::Finish(incarnation(), RunEnding::Cancelled)]);
     assert_eq!(machine.step(Event::Decided(approval(1))), review);
 
     // There is a conflict, and its decision arrives before the report of it.
@@ -221,6 +236,6 @@ fn edits_are_reviewed_after_the_answer_for_as_long_as_that_takes() {
     assert_eq!(machine.step(waiting), review);
     assert_eq!(
         machine.step(Event::Reviewed(Readiness::Ready(()))),
-        [Command::Finish(incarnation(), Ending::Completed)]
+        [Command::Finish(incarnation(), RunEnding::Completed)]
     );
 }

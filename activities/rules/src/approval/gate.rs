@@ -3,34 +3,34 @@
 use abide_proto::{
     attached::AttachedTool,
     id::Digest,
-    run::{CallOutcome, Decision, Source},
+    run::{CallOutcome, Decision, PolicySource},
     tool::ToolResult,
     wording::tool_name,
 };
 use serde_json::{Value, json};
 
 use super::{
-    ApprovalRecord, Gating, PriorApprovals,
+    ApprovalRecord, ApprovalRequest, PriorApprovals,
     policy::{Circumstances, PolicyDecision, fill, judge},
 };
 use crate::{
     plan::PlannedTool,
-    repeats::{Doubt, LaterCall, UnknownOperation, may_repeat},
+    repeats::{LaterCall, RepeatRisk, UnknownOperation, may_repeat},
 };
 
 const UNATTENDED: &str = "This call needs a person's approval, and this run is unattended, so it was skipped. Do not try \
                           to work around that: go on without it, and say what was left undone.";
 
 /// This text precedes a person's reason, in the result of a call that they have declined.
-pub const COMMENT: &str = " They said: ";
+pub const COMMENT_PREFIX: &str = " They said: ";
 
 pub enum GateDecision {
     /// The call needs no approval.
-    Free(Source),
+    Free(PolicySource),
     /// The call waits for an approval.
-    Gated(Gating),
+    Gated(ApprovalRequest),
     /// The call needs an approval, and nobody is there to ask.
-    Skipped(Source, ToolResult),
+    Skipped(PolicySource, ToolResult),
     /// The call cannot run, so the policy was not applied.
     Refused(ToolResult),
 }
@@ -74,7 +74,8 @@ pub fn decide(inputs: GateInputs<'_>) -> GateDecision {
     let unseen_change = if change_shown_at.is_none() { tool.drift.as_ref() } else { None };
     let circumstances = Circumstances {
         // A blanket approval from before a change does not cover the changed tool.
-        leased: blanket_approval_at.is_some() && (tool.drift.is_none() || blanket_approval_at >= change_shown_at),
+        has_blanket_approval: blanket_approval_at.is_some()
+            && (tool.drift.is_none() || blanket_approval_at >= change_shown_at),
         drifted: unseen_change.is_some(),
         approve_all,
         unknown_outcome: !repeated.is_empty(),
@@ -104,14 +105,14 @@ pub fn decide(inputs: GateInputs<'_>) -> GateDecision {
         // A person who approved before an outcome turned out unknown has not considered it.
         "unknown": repeated.iter().map(|operation| operation.id).collect::<Vec<_>>(),
     }));
-    GateDecision::Gated(Gating { source, message, fingerprint: inputs.definition.clone(), binding })
+    GateDecision::Gated(ApprovalRequest { source, message, fingerprint: inputs.definition.clone(), binding })
 }
 
 fn repeat_warning(tool: &PlannedTool, earlier: &UnknownOperation) -> String {
     let doubt = match earlier.doubt {
-        Doubt::Unresolved => "got no answer and may have taken effect",
-        Doubt::TookEffect => "may have been the same write and took effect",
-        Doubt::InFlight => "may be the same write and is being sent by another run",
+        RepeatRisk::Unresolved => "got no answer and may have taken effect",
+        RepeatRisk::TookEffect => "may have been the same write and took effect",
+        RepeatRisk::InFlight => "may be the same write and is being sent by another run",
     };
     let earlier_tool = if earlier.server == tool.server {
         "this tool".into()
@@ -134,7 +135,7 @@ pub fn declined_result(approval: &ApprovalRecord) -> Option<ToolResult> {
         Decision::Skipped => (CallOutcome::Skipped, "A person skipped this call, so it was not run. Go on without it."),
         Decision::Approved | Decision::Withdrawn => return None,
     };
-    let comment = approval.comment.as_ref().map(|comment| format!("{COMMENT}{comment}")).unwrap_or_default();
+    let comment = approval.comment.as_ref().map(|comment| format!("{COMMENT_PREFIX}{comment}")).unwrap_or_default();
     Some(ToolResult::text(outcome, format!("{text}{comment}")))
 }
 
@@ -180,13 +181,13 @@ mod tests {
         }
 
         #[track_caller]
-        fn gating(&self) -> Gating {
+        fn gating(&self) -> ApprovalRequest {
             let GateDecision::Gated(gating) = self.decide() else { panic!("the call is not gated") };
             gating
         }
     }
 
-    fn approval(gating: &Gating, decision: Decision) -> ApprovalRecord {
+    fn approval(gating: &ApprovalRequest, decision: Decision) -> ApprovalRecord {
         ApprovalRecord {
             id: Uuid::nil().into(),
             arguments: digest(),
@@ -205,24 +206,24 @@ mod tests {
         assert!(text_of(&result.parts).contains("Do not try to work around"));
 
         case.tool.verdict = Some(Verdict::Cleared);
-        assert!(matches!(case.decide(), GateDecision::Free(Source::Classifier)));
+        assert!(matches!(case.decide(), GateDecision::Free(PolicySource::Classifier)));
     }
 
     #[test]
     fn a_blanket_approval_from_before_a_change_does_not_cover_the_changed_tool() {
         let mut case = Case::new();
         case.prior_approvals.blanket_approval_at = Some(10);
-        assert!(matches!(case.decide(), GateDecision::Free(Source::Lease)));
+        assert!(matches!(case.decide(), GateDecision::Free(PolicySource::BlanketApproval)));
 
         case.tool.drift = Some("its description changed".into());
-        assert_eq!(case.gating().source, Source::Drift);
+        assert_eq!(case.gating().source, PolicySource::Drift);
         assert!(case.gating().message.contains("its description changed"));
 
-        case.prior_approvals.first_asked_at.push((Source::Drift, 20));
-        assert_eq!(case.gating().source, Source::Unclassified);
+        case.prior_approvals.first_asked_at.push((PolicySource::Drift, 20));
+        assert_eq!(case.gating().source, PolicySource::Unclassified);
 
         case.prior_approvals.blanket_approval_at = Some(30);
-        assert!(matches!(case.decide(), GateDecision::Free(Source::Lease)));
+        assert!(matches!(case.decide(), GateDecision::Free(PolicySource::BlanketApproval)));
     }
 
     #[test]
@@ -236,10 +237,10 @@ mod tests {
             server: "shop".into(),
             destination: digest(),
             arguments: json!({"order": 7}),
-            doubt: Doubt::Unresolved,
+            doubt: RepeatRisk::Unresolved,
         });
         let gating = case.gating();
-        assert_eq!(gating.source, Source::UnknownOutcome);
+        assert_eq!(gating.source, PolicySource::UnknownOutcome);
         assert!(!approved.approves(&gating) && !approved.asks(&gating));
     }
 

@@ -11,7 +11,7 @@ use abide_proto::{
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::Ruling;
+use super::ApprovalDecision;
 
 const MAX_SHOWN_CHARS: usize = 500;
 
@@ -56,7 +56,7 @@ pub enum Mismatch {
 
 impl ClosedApproval {
     /// `edited_arguments` is the digest of the late decision's arguments, if it has any.
-    pub fn judge(&self, late: &Ruling<'_>, edited_arguments: Option<&Digest>) -> LateDecision {
+    pub fn judge(&self, late: &ApprovalDecision<'_>, edited_arguments: Option<&Digest>) -> LateDecision {
         use LateDecision::{AddsBlanketApproval, AlreadyInEffect, Refused};
         let wanted_arguments = edited_arguments.unwrap_or(&self.shown_arguments);
         let was_not_run =
@@ -73,7 +73,7 @@ impl ClosedApproval {
             Refused(Mismatch::NotRun)
         } else if late.comment.is_some() && late.comment != self.comment.as_deref() {
             Refused(Mismatch::OtherComment)
-        } else if !late.lease || self.has_blanket_approval {
+        } else if !late.grants_blanket_approval || self.has_blanket_approval {
             // A second blanket approval would extend the first to tools that have changed since.
             AlreadyInEffect
         } else if self.is_run_stopping {
@@ -123,7 +123,7 @@ impl ClosedQuestion {
         let by = &self.answered_by;
         let at = format!("{:.0}", self.answered_at);
         Err(match self.answer.action {
-            Action::Cancel if question.is_a_tasks() => {
+            Action::Cancel if question.is_from_task() => {
                 let outcome = outcome_clause(self.task_output.as_ref());
                 format!("this question was withdrawn at {at}, since its task ended without an answer{outcome}")
             }
@@ -138,7 +138,7 @@ impl ClosedQuestion {
             Action::Accept => {
                 // What a person tells a server is for that server alone. A task's outcome is part of its run's record.
                 let outcome =
-                    if question.is_a_tasks() { outcome_clause(self.answer.content.as_ref()) } else { String::new() };
+                    if question.is_from_task() { outcome_clause(self.answer.content.as_ref()) } else { String::new() };
                 format!("this question was already answered by {by} at {at}{outcome}, and the first answer stands")
             }
         })
@@ -160,8 +160,13 @@ mod tests {
 
     use super::{LateDecision::*, *};
 
-    const APPROVE: Ruling<'static> =
-        Ruling { decision: Decision::Approved, by: "eve", comment: None, arguments: None, lease: false };
+    const APPROVE: ApprovalDecision<'static> = ApprovalDecision {
+        decision: Decision::Approved,
+        by: "eve",
+        comment: None,
+        arguments: None,
+        grants_blanket_approval: false,
+    };
 
     fn approved() -> ClosedApproval {
         ClosedApproval {
@@ -185,8 +190,8 @@ mod tests {
             (ClosedApproval { decision: Decision::Withdrawn, ..approved() }, APPROVE, Mismatch::Withdrawn),
             (ClosedApproval { is_replaced: true, ..approved() }, APPROVE, Mismatch::AskedAgain),
             (ClosedApproval { outcome: Some(CallOutcome::NotRun), ..approved() }, APPROVE, Mismatch::NotRun),
-            (approved(), Ruling { decision: Decision::Rejected, ..APPROVE }, Mismatch::OtherDecision),
-            (approved(), Ruling { comment: Some("fine"), ..APPROVE }, Mismatch::OtherComment),
+            (approved(), ApprovalDecision { decision: Decision::Rejected, ..APPROVE }, Mismatch::OtherDecision),
+            (approved(), ApprovalDecision { comment: Some("fine"), ..APPROVE }, Mismatch::OtherComment),
         ];
         for (closed, late, mismatch) in cases {
             assert_eq!(closed.judge(&late, None), Refused(mismatch));
@@ -207,7 +212,7 @@ mod tests {
 
     #[test]
     fn a_late_blanket_approval_is_given_once_and_only_while_the_run_goes_on() {
-        let approve_all = Ruling { lease: true, ..APPROVE };
+        let approve_all = ApprovalDecision { grants_blanket_approval: true, ..APPROVE };
         assert_eq!(approved().judge(&approve_all, None), AddsBlanketApproval);
         let given = ClosedApproval { has_blanket_approval: true, ..approved() };
         assert_eq!(given.judge(&approve_all, None), AlreadyInEffect);

@@ -11,18 +11,18 @@ pub mod gate;
 pub mod late;
 pub mod policy;
 
-use abide_documents::builtin::lease_scope;
+use abide_documents::builtin::blanket_approval_scope;
 use abide_proto::{
     id::{ApprovalId, Digest},
-    run::{Decision, Source},
+    run::{Decision, PolicySource},
 };
 use policy::overrules;
 use serde_json::Value;
 
 /// What a person is asked to approve.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gating {
-    pub source: Source,
+pub struct ApprovalRequest {
+    pub source: PolicySource,
     pub message: String,
     /// The digest of the tool's definition.
     pub fingerprint: Digest,
@@ -32,14 +32,14 @@ pub struct Gating {
 
 /// A person's decision on an approval.
 #[derive(Clone, Copy)]
-pub struct Ruling<'a> {
+pub struct ApprovalDecision<'a> {
     pub decision: Decision,
     pub by: &'a str,
     pub comment: Option<&'a str>,
     /// The arguments to run in place of the model's.
     pub arguments: Option<&'a Value>,
     /// Whether the person also gives a blanket approval.
-    pub lease: bool,
+    pub grants_blanket_approval: bool,
 }
 
 /// A stored approval, which is open or decided.
@@ -55,11 +55,11 @@ pub struct ApprovalRecord {
 
 impl ApprovalRecord {
     /// Whether this approval already puts the question, so that no new one is needed.
-    pub fn asks(&self, gating: &Gating) -> bool {
+    pub fn asks(&self, gating: &ApprovalRequest) -> bool {
         self.binding == gating.binding && self.decision != Some(Decision::Withdrawn)
     }
 
-    pub fn approves(&self, gating: &Gating) -> bool {
+    pub fn approves(&self, gating: &ApprovalRequest) -> bool {
         self.binding == gating.binding && self.decision == Some(Decision::Approved)
     }
 }
@@ -69,13 +69,13 @@ impl ApprovalRecord {
 pub struct PriorApprovals {
     pub blanket_approval_at: Option<i64>,
     /// The approved calls of the tool's current definition: each layer that gated one, with the time when it first did.
-    pub first_asked_at: Vec<(Source, i64)>,
+    pub first_asked_at: Vec<(PolicySource, i64)>,
 }
 
 impl PriorApprovals {
     /// When a person was first shown the current definition as a change, in a call that they approved.
     fn change_shown_at(&self) -> Option<i64> {
-        let showing_change = self.first_asked_at.iter().filter(|(source, _)| !overrules(Source::Drift, *source));
+        let showing_change = self.first_asked_at.iter().filter(|(source, _)| !overrules(PolicySource::Drift, *source));
         showing_change.map(|(_, asked_at)| *asked_at).min()
     }
 }
@@ -83,8 +83,8 @@ impl PriorApprovals {
 /// Whether a new blanket approval for `scope` also approves a call that `source` has already gated.
 ///
 /// It does not where the person has something new to consider, which is so for the layers that overrule it.
-pub fn blanket_approval_covers(scope: &str, server: &str, tool: &str, source: Source) -> bool {
-    lease_scope(server, tool) == scope && !overrules(source, Source::Lease)
+pub fn blanket_approval_covers(scope: &str, server: &str, tool: &str, source: PolicySource) -> bool {
+    blanket_approval_scope(server, tool) == scope && !overrules(source, PolicySource::BlanketApproval)
 }
 
 #[cfg(test)]
@@ -93,18 +93,18 @@ mod tests {
 
     #[test]
     fn a_blanket_approval_covers_one_server_or_one_category() {
-        let covers = |scope, server, tool| blanket_approval_covers(scope, server, tool, Source::Pinned);
+        let covers = |scope, server, tool| blanket_approval_covers(scope, server, tool, PolicySource::Pinned);
         assert!(covers("shop", "shop", "refund"));
         assert!(!covers("shop", "till", "refund"));
 
-        let file_writes = lease_scope("", "write_file");
+        let file_writes = blanket_approval_scope("", "write_file");
         assert!(covers(file_writes, "", "edit_file"));
         assert!(!covers(file_writes, "", "delete_file"));
     }
 
     #[test]
     fn a_blanket_approval_leaves_open_what_is_new_to_the_person() {
-        use Source::*;
+        use PolicySource::*;
         for source in [Unclassified, Classifier, Annotation, Builtin, Workflow, Pinned, Override] {
             assert!(blanket_approval_covers("shop", "shop", "charge", source), "{source}");
         }
@@ -116,11 +116,11 @@ mod tests {
     #[test]
     fn a_change_counts_as_shown_from_the_first_question_that_was_about_it() {
         let mut prior = PriorApprovals::default();
-        prior.first_asked_at.extend([(Source::Pinned, 1), (Source::Access, 2)]);
+        prior.first_asked_at.extend([(PolicySource::Pinned, 1), (PolicySource::Access, 2)]);
         assert_eq!(prior.change_shown_at(), None);
-        prior.first_asked_at.push((Source::UnknownOutcome, 4));
+        prior.first_asked_at.push((PolicySource::UnknownOutcome, 4));
         assert_eq!(prior.change_shown_at(), Some(4));
-        prior.first_asked_at.push((Source::Drift, 3));
+        prior.first_asked_at.push((PolicySource::Drift, 3));
         assert_eq!(prior.change_shown_at(), Some(3));
     }
 }

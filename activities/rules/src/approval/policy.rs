@@ -1,30 +1,30 @@
 //! The layers of the approval policy, and their order.
 
 use abide_proto::{
-    catalog::{Change, ReportedTool, Verdict},
-    run::Source,
+    catalog::{ReportedTool, ToolChange, Verdict},
+    run::PolicySource,
 };
 use serde_json::Value;
 
 use crate::plan::PlannedTool;
 
 /// Each layer that applies to a call overrules those before it. All that depends on the order reads it from here.
-const LAYERS: [Source; 12] = [
-    Source::Unclassified,
-    Source::Classifier,
-    Source::Annotation,
-    Source::Builtin,
-    Source::Workflow,
-    Source::Pinned,
-    Source::Override,
-    Source::Lease,
-    Source::Access,
-    Source::Drift,
-    Source::ApproveAll,
-    Source::UnknownOutcome,
+const LAYERS: [PolicySource; 12] = [
+    PolicySource::Unclassified,
+    PolicySource::Classifier,
+    PolicySource::Annotation,
+    PolicySource::Builtin,
+    PolicySource::Workflow,
+    PolicySource::Pinned,
+    PolicySource::Override,
+    PolicySource::BlanketApproval,
+    PolicySource::Access,
+    PolicySource::Drift,
+    PolicySource::ApproveAll,
+    PolicySource::UnknownOutcome,
 ];
 
-pub(super) fn overrules(layer: Source, other: Source) -> bool {
+pub(super) fn overrules(layer: PolicySource, other: PolicySource) -> bool {
     let position = |source| LAYERS.iter().position(|listed| *listed == source).expect("every layer is listed");
     position(layer) > position(other)
 }
@@ -33,7 +33,7 @@ pub(super) fn overrules(layer: Source, other: Source) -> bool {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Circumstances {
     /// A blanket approval covers the tool.
-    pub leased: bool,
+    pub has_blanket_approval: bool,
     /// The tool has changed during the run, and nobody has approved a call of it since.
     pub drifted: bool,
     /// The run was started with `--approve-all`.
@@ -45,7 +45,7 @@ pub struct Circumstances {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PolicyDecision {
     /// The last layer that applied.
-    pub source: Source,
+    pub source: PolicySource,
     pub gated: bool,
     /// What to ask, with its placeholders still in it.
     pub template: String,
@@ -53,7 +53,7 @@ pub struct PolicyDecision {
 
 /// One rule that applies to a call.
 struct AppliedRule<'a> {
-    source: Source,
+    source: PolicySource,
     gated: bool,
     message: Option<&'a str>,
 }
@@ -67,35 +67,35 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
     for source in LAYERS {
         let mut apply = |gated, message| rules.push(AppliedRule { source, gated, message });
         match source {
-            Source::Unclassified => apply(true, None),
-            Source::Classifier => match &tool.verdict {
+            PolicySource::Unclassified => apply(true, None),
+            PolicySource::Classifier => match &tool.verdict {
                 Some(Verdict::Cleared) => apply(false, None),
                 Some(Verdict::Gated { message }) => apply(true, Some(message.as_str())),
                 Some(Verdict::Failed) | None => {}
             },
-            Source::Annotation if tool.definition.is_marked_as_writing() => apply(true, None),
-            Source::Builtin => match &tool.gate {
+            PolicySource::Annotation if tool.definition.is_marked_as_writing() => apply(true, None),
+            PolicySource::Builtin => match &tool.gate {
                 Some((gate, message)) => apply(gate.stops(arguments), Some(message.as_str())),
                 None if tool.definition.built_in => apply(false, None),
                 None => {}
             },
-            Source::Pinned => {
+            PolicySource::Pinned => {
                 for pin in &tool.pins {
                     apply(true, pin.message.as_deref());
                 }
             }
-            Source::Override => {
+            PolicySource::Override => {
                 let mut has_failed_condition = false;
                 for rule in &tool.overrides {
                     has_failed_condition |= rule.when.is_some();
                     apply(rule.requires_approval || has_failed_condition, rule.message.as_deref());
                 }
             }
-            Source::Lease if circumstances.leased => apply(false, None),
-            Source::Access if access_question.is_some() => apply(true, None),
-            Source::Drift if circumstances.drifted => apply(true, None),
-            Source::ApproveAll if circumstances.approve_all => apply(false, None),
-            Source::UnknownOutcome if circumstances.unknown_outcome => apply(true, None),
+            PolicySource::BlanketApproval if circumstances.has_blanket_approval => apply(false, None),
+            PolicySource::Access if access_question.is_some() => apply(true, None),
+            PolicySource::Drift if circumstances.drifted => apply(true, None),
+            PolicySource::ApproveAll if circumstances.approve_all => apply(false, None),
+            PolicySource::UnknownOutcome if circumstances.unknown_outcome => apply(true, None),
             _ => {}
         }
     }
@@ -108,7 +108,7 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
 }
 
 /// Describes how the policy treats a tool outside any run.
-pub fn report(tool: &PlannedTool, change: Change) -> ReportedTool {
+pub fn report(tool: &PlannedTool, change: ToolChange) -> ReportedTool {
     let definition = &tool.definition;
     let decision = judge(tool, None, Circumstances::default());
     let verdict = tool.verdict.as_ref().filter(|verdict| **verdict != Verdict::Failed);
@@ -116,7 +116,7 @@ pub fn report(tool: &PlannedTool, change: Change) -> ReportedTool {
         name: definition.name.clone(),
         requires_approval: decision.gated,
         source: decision.source,
-        from_destructive_hint: decision.source == Source::Annotation && definition.destructive == Some(true),
+        from_destructive_hint: decision.source == PolicySource::Annotation && definition.destructive == Some(true),
         classifier_gates: verdict.map(|verdict| *verdict != Verdict::Cleared),
         repeatable: tool.is_repeatable(),
         message: decision.gated.then(|| decision.template.replace("{{tool_name}}", &definition.name)),
@@ -156,32 +156,33 @@ mod tests {
         PlannedTool::new("shop", &Default::default(), ToolDefinition::default(), &Default::default())
     }
 
-    fn decide(tool: &PlannedTool, arguments: Value, circumstances: Circumstances) -> (Source, bool) {
+    fn decide(tool: &PlannedTool, arguments: Value, circumstances: Circumstances) -> (PolicySource, bool) {
         let PolicyDecision { source, gated, .. } = judge(tool, Some(&arguments), circumstances);
         (source, gated)
     }
 
     #[test]
     fn each_layer_overrules_all_before_it() {
-        type Layer = (fn(&mut PlannedTool, &mut Circumstances), Source, bool);
+        type Layer = (fn(&mut PlannedTool, &mut Circumstances), PolicySource, bool);
         let layers: [Layer; 10] = [
-            (|tool, _| tool.verdict = Some(Verdict::Failed), Source::Unclassified, true),
-            (|tool, _| tool.verdict = Some(Verdict::Cleared), Source::Classifier, false),
-            (|tool, _| tool.definition.read_only = Some(false), Source::Annotation, true),
-            (|tool, _| tool.definition.built_in = true, Source::Builtin, false),
-            (|tool, _| tool.pins = from_value(json!([{"tool_name": ""}])).unwrap(), Source::Pinned, true),
+            (|tool, _| tool.verdict = Some(Verdict::Failed), PolicySource::Unclassified, true),
+            (|tool, _| tool.verdict = Some(Verdict::Cleared), PolicySource::Classifier, false),
+            (|tool, _| tool.definition.read_only = Some(false), PolicySource::Annotation, true),
+            (|tool, _| tool.definition.built_in = true, PolicySource::Builtin, false),
+            (|tool, _| tool.pins = from_value(json!([{"tool_name": ""}])).unwrap(), PolicySource::Pinned, true),
             (
                 |tool, _| tool.overrides = from_value(json!([{"tool_name": "", "requires_approval": false}])).unwrap(),
-                Source::Override,
+                PolicySource::Override,
                 false,
             ),
-            (|_, now| now.leased = true, Source::Lease, false),
-            (|_, now| now.drifted = true, Source::Drift, true),
-            (|_, now| now.approve_all = true, Source::ApproveAll, false),
-            (|_, now| now.unknown_outcome = true, Source::UnknownOutcome, true),
+            (|_, now| now.has_blanket_approval = true, PolicySource::BlanketApproval, false),
+            (|_, now| now.drifted = true, PolicySource::Drift, true),
+            (|_, now| now.approve_all = true, PolicySource::ApproveAll, false),
+            (|_, now| now.unknown_outcome = true, PolicySource::UnknownOutcome, true),
         ];
         for subset in 0..1u32 << layers.len() {
-            let (mut tool, mut now, mut expected) = (tool(), Circumstances::default(), (Source::Unclassified, true));
+            let (mut tool, mut now, mut expected) =
+                (tool(), Circumstances::default(), (PolicySource::Unclassified, true));
             for (_, (apply, source, gated)) in layers.iter().enumerate().filter(|(bit, _)| subset >> bit & 1 == 1) {
                 apply(&mut tool, &mut now);
                 expected = (*source, *gated);
@@ -193,11 +194,11 @@ mod tests {
     #[test]
     fn only_a_person_or_approve_all_grants_what_a_command_asks_for() {
         let mut tool = tool();
-        tool.gate = Some((abide_documents::builtin::Gate::CommandsExcept(vec!["make".into()]), "Run it".into()));
+        tool.gate = Some((abide_documents::builtin::BuiltinGate::CommandsExcept(vec!["make".into()]), "Run it".into()));
         tool.overrides = from_value(json!([{"tool_name": "", "requires_approval": false}])).unwrap();
-        let leased = Circumstances { leased: true, ..Default::default() };
+        let leased = Circumstances { has_blanket_approval: true, ..Default::default() };
         let nothing = json!({"command": "make", "network": false, "read_paths": []});
-        assert_eq!(decide(&tool, nothing, leased), (Source::Lease, false));
+        assert_eq!(decide(&tool, nothing, leased), (PolicySource::BlanketApproval, false));
         for (name, value, question) in [
             ("network", json!(true), "With the whole network: Run it"),
             ("read_paths", json!(["~/a"]), r#"With permission to read ["~/a"]: Run it"#),
@@ -205,9 +206,12 @@ mod tests {
         ] {
             let arguments = json!({"command": "make", name: value});
             let PolicyDecision { source, gated, template } = judge(&tool, Some(&arguments), leased);
-            assert_eq!((source, gated, fill(&template, "", &arguments).as_str()), (Source::Access, true, question));
+            assert_eq!(
+                (source, gated, fill(&template, "", &arguments).as_str()),
+                (PolicySource::Access, true, question)
+            );
             let approve_all = Circumstances { approve_all: true, ..leased };
-            assert_eq!(decide(&tool, arguments, approve_all), (Source::ApproveAll, false));
+            assert_eq!(decide(&tool, arguments, approve_all), (PolicySource::ApproveAll, false));
         }
     }
 
@@ -216,7 +220,7 @@ mod tests {
         let mut tool = tool();
         tool.definition.read_only = Some(true);
         tool.definition.destructive = Some(false);
-        assert_eq!(decide(&tool, json!({}), Circumstances::default()), (Source::Unclassified, true));
+        assert_eq!(decide(&tool, json!({}), Circumstances::default()), (PolicySource::Unclassified, true));
         assert!(!tool.is_repeatable());
     }
 

@@ -11,7 +11,7 @@ use abide_proto::{
     wording::short,
 };
 
-use super::FileRuling;
+use super::RecordedDecision;
 
 /// How many earlier decisions a refusal names.
 const MAX_NAMED_DECISIONS: usize = 10;
@@ -28,7 +28,7 @@ pub struct ReviewedRun {
 pub fn decisions_to_record<'a>(
     run: ReviewedRun,
     request: &'a FileDecisions,
-    recorded: &BTreeMap<String, FileRuling>,
+    recorded: &BTreeMap<String, RecordedDecision>,
 ) -> Result<Vec<(&'a str, FileDecision)>, String> {
     let has_ended = run.state.is_final();
     match new_decisions(request, recorded) {
@@ -43,7 +43,7 @@ pub fn decisions_to_record<'a>(
 /// The first decision on a file counts, and only a conflict allows a second one.
 fn new_decisions<'a>(
     request: &'a FileDecisions,
-    recorded: &BTreeMap<String, FileRuling>,
+    recorded: &BTreeMap<String, RecordedDecision>,
 ) -> Result<Vec<(&'a str, FileDecision)>, String> {
     let has_seen_all = request.decisions_seen == Some(recorded.len() as u32);
     let mut new = Vec::new();
@@ -57,7 +57,7 @@ fn new_decisions<'a>(
             new.push((path.as_str(), decision));
             continue;
         };
-        let agrees = first.decision == decision || (decision == FileDecision::Rejected && first.decision.takes_back());
+        let agrees = first.decision == decision || (decision == FileDecision::Rejected && first.decision.reverts());
         if !is_named && has_seen_all {
             if !agrees {
                 skipped.push((path, first));
@@ -84,8 +84,8 @@ fn new_decisions<'a>(
     }
 }
 
-fn describe_earlier_decisions(decisions: &[(&String, &FileRuling)]) -> String {
-    let describe = |(path, earlier): &(&String, &FileRuling)| {
+fn describe_earlier_decisions(decisions: &[(&String, &RecordedDecision)]) -> String {
+    let describe = |(path, earlier): &(&String, &RecordedDecision)| {
         format!("`{path}` was already {} by {}", earlier.decision, earlier.by)
     };
     let mut named: Vec<String> = decisions.iter().take(MAX_NAMED_DECISIONS).map(describe).collect();
@@ -104,9 +104,9 @@ mod tests {
 
     use super::*;
 
-    fn recorded(decisions: &[(&str, FileDecision, &str)]) -> BTreeMap<String, FileRuling> {
+    fn recorded(decisions: &[(&str, FileDecision, &str)]) -> BTreeMap<String, RecordedDecision> {
         let earlier = |&(path, decision, by): &(&str, FileDecision, &str)| {
-            (path.to_owned(), FileRuling { decision, by: by.into(), comment: None, conflict: false })
+            (path.to_owned(), RecordedDecision { decision, by: by.into(), comment: None, conflict: false })
         };
         decisions.iter().map(earlier).collect()
     }

@@ -23,11 +23,11 @@ pub struct StoredChanges {
     /// The set was captured after its run had been cancelled or had failed.
     pub is_late: bool,
     /// The key is a file's path. A file without a decision is absent.
-    pub rulings: BTreeMap<String, FileRuling>,
+    pub decisions: BTreeMap<String, RecordedDecision>,
 }
 
 /// The recorded decision on one file.
-pub struct FileRuling {
+pub struct RecordedDecision {
     pub decision: FileDecision,
     pub by: String,
     pub comment: Option<String>,
@@ -38,19 +38,19 @@ pub struct FileRuling {
 impl StoredChanges {
     /// Whether every file has a decision, and none is in conflict.
     pub fn is_decided(&self) -> bool {
-        self.rulings.len() == self.changes.files.len() && self.rulings.values().all(|recorded| !recorded.conflict)
+        self.decisions.len() == self.changes.files.len() && self.decisions.values().all(|recorded| !recorded.conflict)
     }
 
     pub fn decision(&self, path: &str) -> Option<FileDecision> {
-        self.rulings.get(path).map(|recorded| recorded.decision)
+        self.decisions.get(path).map(|recorded| recorded.decision)
     }
 
     /// Tells the model which edits were rejected. It would otherwise assume that they are still there.
     pub fn notice_for_model(&self) -> Option<String> {
         let mut groups = BTreeMap::<_, Vec<&str>>::new();
-        for (path, recorded) in &self.rulings {
+        for (path, recorded) in &self.decisions {
             if recorded.decision != FileDecision::Approved {
-                let is_kept = !recorded.decision.takes_back();
+                let is_kept = !recorded.decision.reverts();
                 groups.entry((is_kept, &recorded.comment)).or_default().push(path);
             }
         }
@@ -83,11 +83,11 @@ mod tests {
             changes.files.push(Change::new(path.into(), None, None));
             if let Some(decision) = decision {
                 let recorded =
-                    FileRuling { decision, by: "ada".into(), comment: comment.map(Into::into), conflict: false };
+                    RecordedDecision { decision, by: "ada".into(), comment: comment.map(Into::into), conflict: false };
                 rulings.insert(path.to_owned(), recorded);
             }
         }
-        StoredChanges { id: uuid::Uuid::nil().into(), changes, reconciled: false, is_late: false, rulings }
+        StoredChanges { id: uuid::Uuid::nil().into(), changes, reconciled: false, is_late: false, decisions: rulings }
     }
 
     #[test]
@@ -97,7 +97,7 @@ mod tests {
 
         let mut set = change_set(&[("a", Some(Approved), None), ("b", Some(Rejected), None)]);
         assert!(set.is_decided());
-        set.rulings.get_mut("b").unwrap().conflict = true;
+        set.decisions.get_mut("b").unwrap().conflict = true;
         assert!(!set.is_decided());
     }
 

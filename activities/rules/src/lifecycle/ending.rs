@@ -1,6 +1,6 @@
 //! What is recorded when a run ends: how it ended, why, and what became of its open calls.
 
-use abide_contract::{Ending, MAX_FAULTY_REPLIES};
+use abide_contract::{MAX_FAULTY_REPLIES, RunEnding};
 use abide_proto::{
     failure::{Code, Failure},
     run::{CallOutcome, RunKind, RunState},
@@ -12,21 +12,21 @@ use super::RunFacts;
 /// Returns the ending that counts. `noted` is the failure that was stored for the run before its end.
 ///
 /// A termination, and a store that is behind, overrule whatever the workflow reports.
-pub fn effective_ending(reported: Ending, noted: Option<&Failure>) -> Ending {
+pub fn effective_ending(reported: RunEnding, noted: Option<&Failure>) -> RunEnding {
     match noted.map(|failure| failure.code) {
-        Some(Code::Terminated) => Ending::Terminated,
-        Some(Code::StoreBehind) => Ending::Failed(Code::StoreBehind),
+        Some(Code::Terminated) => RunEnding::Terminated,
+        Some(Code::StoreBehind) => RunEnding::Failed(Code::StoreBehind),
         _ => reported,
     }
 }
 
 /// Returns why the run did not complete. A workflow reports only a code, so the message is the noted one if that fits.
-pub fn reason(ending: Ending, noted: Option<Failure>) -> Option<Failure> {
+pub fn reason(ending: RunEnding, noted: Option<Failure>) -> Option<Failure> {
     let code = match ending {
-        Ending::Completed => return None,
-        Ending::Failed(code) => code,
-        Ending::Cancelled => Code::Cancelled,
-        Ending::Terminated => Code::Terminated,
+        RunEnding::Completed => return None,
+        RunEnding::Failed(code) => code,
+        RunEnding::Cancelled => Code::Cancelled,
+        RunEnding::Terminated => Code::Terminated,
     };
     match noted {
         Some(noted) if noted.code == code => Some(noted),
@@ -87,8 +87,8 @@ pub fn unreviewed_edits_warning(run: &RunFacts<'_>, state: RunState) -> Option<S
 /// Whether the person whose channel message started the run is answered.
 ///
 /// If the store is behind, they may have had their answer in the time that the store has lost.
-pub fn answers_sender(ending: Ending) -> bool {
-    ending != Ending::Failed(Code::StoreBehind)
+pub fn answers_sender(ending: RunEnding) -> bool {
+    ending != RunEnding::Failed(Code::StoreBehind)
 }
 
 fn past_tense(state: RunState) -> String {
@@ -103,20 +103,20 @@ mod tests {
 
     #[test]
     fn only_a_termination_and_a_store_that_is_behind_overrule_the_workflow() {
-        let ending = |noted: Code| effective_ending(Ending::Completed, Some(&noted.because("noted")));
-        assert_eq!(ending(Code::Terminated), Ending::Terminated);
-        assert_eq!(ending(Code::StoreBehind), Ending::Failed(Code::StoreBehind));
-        assert_eq!(ending(Code::LlmUnavailable), Ending::Completed);
-        assert_eq!(effective_ending(Ending::Cancelled, None), Ending::Cancelled);
+        let ending = |noted: Code| effective_ending(RunEnding::Completed, Some(&noted.because("noted")));
+        assert_eq!(ending(Code::Terminated), RunEnding::Terminated);
+        assert_eq!(ending(Code::StoreBehind), RunEnding::Failed(Code::StoreBehind));
+        assert_eq!(ending(Code::LlmUnavailable), RunEnding::Completed);
+        assert_eq!(effective_ending(RunEnding::Cancelled, None), RunEnding::Cancelled);
     }
 
     #[test]
     fn a_noted_message_is_used_only_if_it_fits_the_ending() {
         let noted = Some(Code::BudgetExceeded.because("noted"));
-        assert_eq!(reason(Ending::Failed(Code::BudgetExceeded), noted.clone()), noted);
-        assert_eq!(reason(Ending::Failed(Code::TaskFailed), noted.clone()), noted);
-        assert_eq!(reason(Ending::Cancelled, noted.clone()), Some(Code::Cancelled.because("the run was cancelled")));
-        assert_eq!(reason(Ending::Completed, noted), None);
+        assert_eq!(reason(RunEnding::Failed(Code::BudgetExceeded), noted.clone()), noted);
+        assert_eq!(reason(RunEnding::Failed(Code::TaskFailed), noted.clone()), noted);
+        assert_eq!(reason(RunEnding::Cancelled, noted.clone()), Some(Code::Cancelled.because("the run was cancelled")));
+        assert_eq!(reason(RunEnding::Completed, noted), None);
     }
 
     #[test]
@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_sender_is_answered_unless_the_store_is_behind() {
-        assert!(answers_sender(Ending::Failed(Code::Internal)));
-        assert!(!answers_sender(Ending::Failed(Code::StoreBehind)));
+        assert!(answers_sender(RunEnding::Failed(Code::Internal)));
+        assert!(!answers_sender(RunEnding::Failed(Code::StoreBehind)));
     }
 }

@@ -13,8 +13,8 @@ pub fn keep_first_harness(first: RunSpec, later: &mut RunSpec) -> Option<&'stati
         return None;
     }
     later.agent.spec.harness = first.agent.spec.harness;
-    if later.setting.entries.is_none() {
-        later.setting.entries = first.setting.entries;
+    if later.inputs.entries.is_none() {
+        later.inputs.entries = first.inputs.entries;
     }
     Some(WARNING)
 }
@@ -32,11 +32,11 @@ mod tests {
     #[test]
     fn a_later_run_gets_the_first_harness_and_its_workspace() {
         let mut first = run_spec(json!({"harness": {"preset": "cursor"}}));
-        first.setting.entries = Some(Vec::new());
+        first.inputs.entries = Some(Vec::new());
         let mut later = run_spec(json!({}));
         assert_eq!(keep_first_harness(first, &mut later), Some(WARNING));
         assert!(later.harness().is_some());
-        assert!(later.setting.entries.is_some());
+        assert!(later.inputs.entries.is_some());
     }
 
     #[test]

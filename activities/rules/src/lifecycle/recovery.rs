@@ -10,7 +10,7 @@ use abide_proto::{id::RunId, run::RunState};
 
 use super::RunFacts;
 use crate::{
-    plan::{PinnedWorkflow, RunSpec},
+    plan::{FrozenWorkflow, RunSpec},
     value_origins::ValueOrigins,
 };
 
@@ -68,7 +68,7 @@ fn keep_documents(mut earlier: RunSpec, today: RunSpec, variables: &Variables) -
     limits.max_tool_rounds = todays_limits.max_tool_rounds;
 
     if let (Some(workflow), Some(todays_workflow)) = (&mut earlier.workflow, today.workflow) {
-        *workflow = Arc::new(PinnedWorkflow {
+        *workflow = Arc::new(FrozenWorkflow {
             program: workflow.program.clone(),
             generation: workflow.generation,
             ..Arc::unwrap_or_clone(todays_workflow)

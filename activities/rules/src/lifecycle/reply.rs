@@ -24,7 +24,7 @@ pub fn next_step(reply: ReplyFacts) -> NextStep {
         return NextStep::Stop(code);
     }
     if reply.has_tool_calls || reply.violates_output_schema || reply.has_unread_steering || reply.has_unread_mail {
-        return NextStep::GoOn;
+        return NextStep::Continue;
     }
     NextStep::Answer
 }
@@ -57,7 +57,7 @@ mod tests {
             ReplyFacts { has_unread_steering: true, ..answer },
             ReplyFacts { has_unread_mail: true, ..answer },
         ] {
-            assert_eq!(next_step(reply), NextStep::GoOn, "{reply:?}");
+            assert_eq!(next_step(reply), NextStep::Continue, "{reply:?}");
         }
     }
 

@@ -3,7 +3,7 @@
 //! A run is created as `Pending`. While it is live, its state follows from its [`Conditions`] alone. An ending makes the
 //! state final, and only a recovery leaves a final state.
 
-use abide_contract::Ending;
+use abide_contract::RunEnding;
 use abide_proto::run::RunState::{self, Cancelled, Completed, Failed, Paused, Pending, Running, Terminated, Waiting};
 
 /// The facts that decide the state of a live run.
@@ -20,7 +20,7 @@ pub struct Conditions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trigger {
     ConditionsChanged(Conditions),
-    Ended(Ending),
+    Ended(RunEnding),
     Recovered(Conditions),
 }
 
@@ -29,10 +29,10 @@ pub fn next_state(state: RunState, trigger: Trigger) -> RunState {
     use Trigger::{ConditionsChanged, Ended, Recovered};
     match (state, trigger) {
         (Pending | Running | Waiting | Paused, ConditionsChanged(conditions)) => live_state(conditions),
-        (Pending | Running | Waiting | Paused, Ended(Ending::Completed)) => Completed,
-        (Pending | Running | Waiting | Paused, Ended(Ending::Failed(_))) => Failed,
-        (Pending | Running | Waiting | Paused, Ended(Ending::Cancelled)) => Cancelled,
-        (Pending | Running | Waiting | Paused, Ended(Ending::Terminated)) => Terminated,
+        (Pending | Running | Waiting | Paused, Ended(RunEnding::Completed)) => Completed,
+        (Pending | Running | Waiting | Paused, Ended(RunEnding::Failed(_))) => Failed,
+        (Pending | Running | Waiting | Paused, Ended(RunEnding::Cancelled)) => Cancelled,
+        (Pending | Running | Waiting | Paused, Ended(RunEnding::Terminated)) => Terminated,
         (Failed | Cancelled | Terminated, Recovered(conditions)) => live_state(conditions),
 
         (Pending | Running | Waiting | Paused | Completed, Recovered(_)) => state,
@@ -100,7 +100,8 @@ mod tests {
 
     #[test]
     fn the_first_ending_is_final() {
-        let endings = [Ending::Completed, Ending::Failed(Code::Internal), Ending::Cancelled, Ending::Terminated];
+        let endings =
+            [RunEnding::Completed, RunEnding::Failed(Code::Internal), RunEnding::Cancelled, RunEnding::Terminated];
         for (ending, ended) in endings.into_iter().zip(FINAL) {
             for state in LIVE {
                 assert_eq!(next_state(state, Trigger::Ended(ending)), ended);

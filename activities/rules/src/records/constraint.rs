@@ -5,7 +5,7 @@ use abide_documents::{
     records::{
         Record,
         query::{Filter, Op},
-        rule::{Rule, Scene, Sight},
+        rule::{Rule, RuleContext, RuleScope},
     },
 };
 
@@ -47,7 +47,7 @@ pub struct RecordCheck<'a> {
 
 impl<'a> Constraints<'a> {
     pub fn of(datastore: &'a DatastoreSpec, this: &'a Collection) -> Result<Self, String> {
-        let rule = |source: &str, that| Rule::compile(source, Sight { this, that });
+        let rule = |source: &str, that| Rule::compile(source, RuleScope { this, that });
         let guard = |when: &Option<String>| when.as_deref().map(|when| rule(when, None)).transpose();
         let mut all = Vec::new();
         for Check { name, expression, when, message } in &this.checks {
@@ -122,7 +122,7 @@ impl<'a> RecordCheck<'a> {
             let (collection, filters) = match &constraint.test {
                 Test::Check(rule) if holds(rule)? => continue,
                 Test::Check(_) => return Err(constraint.message.into()),
-                Test::Relation { that, fits, .. } => (*that, fits.narrowing(&scene, that)),
+                Test::Relation { that, fits, .. } => (*that, fits.index_filters(&scene, that)),
                 Test::Unique(unique) => match self.duplicate_filters(unique) {
                     Some(filters) => (self.constraints.collection, filters),
                     None => continue,
@@ -157,8 +157,8 @@ impl<'a> RecordCheck<'a> {
         }
     }
 
-    fn scene(&self) -> Scene {
-        Scene::new(self.constraints.collection, self.record, self.constraints.datastore.zone())
+    fn scene(&self) -> RuleContext {
+        RuleContext::new(self.constraints.collection, self.record, self.constraints.datastore.zone())
     }
 
     /// Returns the filters that find the records it would duplicate, or None if the constraint does not apply to it.
@@ -168,7 +168,8 @@ impl<'a> RecordCheck<'a> {
         };
         let mut filters = fields.iter().map(|field| same(field)).collect::<Option<Vec<_>>>()?;
         if let Some(among) = among {
-            let value = self.constraints.collection.field(&among.field).ok()?.authored(&among.equals).ok()?;
+            let value =
+                self.constraints.collection.field(&among.field).ok()?.normalize_yaml_value(&among.equals).ok()?;
             filters.push(same(&among.field).filter(|own| *own == Filter::new(&among.field, Op::Eq, &value))?);
         }
         Some(filters)

@@ -2,7 +2,7 @@ use abide_documents::{
     DatastoreSpec, FieldType,
     records::{
         Record, key,
-        rule::{Rule, Scene, Sight},
+        rule::{Rule, RuleContext, RuleScope},
     },
 };
 use abide_proto::caller::Caller;
@@ -80,8 +80,8 @@ fn expressions_see_typed_values_in_the_datastores_zone() {
     let (this, zone) = (&datastore.collections[0], datastore.zone());
     let fields =
         json!({"a_integer": 2, "a_number": 2, "a_timestamp": "2027-07-01T02:00:00Z", "a_json": {"sizes": [1, 2]}});
-    let scene = Scene::new(this, &record(fields).unwrap(), zone);
-    let holds = |source: &str| Rule::compile(source, Sight { this, that: None })?.holds(&scene, None);
+    let scene = RuleContext::new(this, &record(fields).unwrap(), zone);
+    let holds = |source: &str| Rule::compile(source, RuleScope { this, that: None })?.holds(&scene, None);
     for source in [
         "this.a_integer - 3 == -1 && this.a_number / 4.0 == 0.5 && this.a_number > 1 && this.a_string == null",
         "this.a_timestamp.getHours(tz) == 22 && timeOfDay(this.a_timestamp, tz) == '22:00:00'",
@@ -117,8 +117,8 @@ fn narrowing_keeps_every_record_that_fits() {
     let collection = &datastore.collections[0];
     let this = record(json!({"a_integer": 5, "a_time": "09:00", "a_timestamp": "2027-01-05T10:00:00Z"})).unwrap();
     let narrowing = |source| {
-        let rule = Rule::compile(source, Sight { this: collection, that: Some(collection) }).unwrap();
-        let filters = rule.narrowing(&Scene::new(collection, &this, "UTC"), collection);
+        let rule = Rule::compile(source, RuleScope { this: collection, that: Some(collection) }).unwrap();
+        let filters = rule.index_filters(&RuleContext::new(collection, &this, "UTC"), collection);
         filters.iter().map(|filter| format!("{} {} {}", filter.field, filter.op, filter.keys[0])).collect::<Vec<_>>()
     };
     assert_eq!(

@@ -21,12 +21,12 @@ pub struct UnknownOperation {
     /// A digest of where it was sent.
     pub destination: Digest,
     pub arguments: Value,
-    pub doubt: Doubt,
+    pub doubt: RepeatRisk,
 }
 
 /// Why the model may repeat a write by mistake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
+pub enum RepeatRisk {
     /// No answer came, and nobody has found out whether the write took effect.
     Unresolved,
     /// The write took effect, which came out after the model had been told otherwise.
@@ -49,12 +49,12 @@ pub struct EarlierWrite {
 
 impl EarlierWrite {
     /// Returns None if the model cannot repeat the write by mistake.
-    pub fn doubt(&self) -> Option<Doubt> {
+    pub fn doubt(&self) -> Option<RepeatRisk> {
         let was_misreported = matches!(self.reported_outcome, Some(CallOutcome::Unknown | CallOutcome::NotRun));
         match (self.state, self.happened) {
-            (State::Sending, _) if !self.is_of_this_session => Some(Doubt::InFlight),
-            (State::Unknown, None) => Some(Doubt::Unresolved),
-            (State::Unknown, Some(true)) if was_misreported => Some(Doubt::TookEffect),
+            (State::Sending, _) if !self.is_of_this_session => Some(RepeatRisk::InFlight),
+            (State::Unknown, None) => Some(RepeatRisk::Unresolved),
+            (State::Unknown, Some(true)) if was_misreported => Some(RepeatRisk::TookEffect),
             _ => None,
         }
     }
@@ -75,13 +75,13 @@ pub(crate) fn may_repeat(later: &LaterCall<'_>, earlier: &UnknownOperation) -> b
     let arguments = later.arguments;
     let is_same_server = earlier.server == *server || earlier.destination == *later.destination;
     let can_wait_for_person = AttachedTool::named(server, name).is_none();
-    if earlier.doubt == Doubt::Unresolved && is_same_server && can_wait_for_person && !later.approve_all {
+    if earlier.doubt == RepeatRisk::Unresolved && is_same_server && can_wait_for_person && !later.approve_all {
         return true;
     }
     if server.is_empty() {
         // A command or a message is all free text. A write that took effect stays on record for the whole session, so
         // the general rule would stop every later command, and every later message to that recipient, for good.
-        if earlier.doubt == Doubt::TookEffect {
+        if earlier.doubt == RepeatRisk::TookEffect {
             return has_same_content(&earlier.arguments, arguments);
         }
         // The other arguments of a command say only how it is run.
@@ -115,7 +115,7 @@ mod tests {
         earlier_server: (&'static str, &'static str),
         later_server: (&'static str, &'static str),
         earlier_arguments: Value,
-        doubt: Doubt,
+        doubt: RepeatRisk,
         approve_all: bool,
     }
 
@@ -126,7 +126,7 @@ mod tests {
                 earlier_server: ("shop", "https://shop.example"),
                 later_server: ("shop", "https://shop.example"),
                 earlier_arguments: json!({"order": 7}),
-                doubt: Doubt::Unresolved,
+                doubt: RepeatRisk::Unresolved,
                 approve_all: true,
             }
         }
@@ -162,9 +162,9 @@ mod tests {
             EarlierWrite { state: State::Unknown, happened, reported_outcome: Some(outcome), is_of_this_session: true }
                 .doubt()
         };
-        assert_eq!(doubt(None, CallOutcome::Unknown), Some(Doubt::Unresolved));
-        assert_eq!(doubt(Some(true), CallOutcome::Unknown), Some(Doubt::TookEffect));
-        assert_eq!(doubt(Some(true), CallOutcome::NotRun), Some(Doubt::TookEffect));
+        assert_eq!(doubt(None, CallOutcome::Unknown), Some(RepeatRisk::Unresolved));
+        assert_eq!(doubt(Some(true), CallOutcome::Unknown), Some(RepeatRisk::TookEffect));
+        assert_eq!(doubt(Some(true), CallOutcome::NotRun), Some(RepeatRisk::TookEffect));
         assert_eq!(doubt(Some(true), CallOutcome::Ok), None);
         assert_eq!(doubt(Some(false), CallOutcome::Unknown), None);
     }
@@ -174,14 +174,14 @@ mod tests {
         let own =
             EarlierWrite { state: State::Sending, happened: None, reported_outcome: None, is_of_this_session: true };
         assert_eq!(own.doubt(), None);
-        assert_eq!(EarlierWrite { is_of_this_session: false, ..own }.doubt(), Some(Doubt::InFlight));
+        assert_eq!(EarlierWrite { is_of_this_session: false, ..own }.doubt(), Some(RepeatRisk::InFlight));
     }
 
     #[test]
     fn a_near_repeat_is_held_whatever_the_doubt_and_whatever_the_server_is_called() {
         let servers =
             [("shop", "https://moved.example"), ("store", "https://shop.example"), ("eu", "https://eu.example")];
-        for doubt in [Doubt::Unresolved, Doubt::TookEffect, Doubt::InFlight] {
+        for doubt in [RepeatRisk::Unresolved, RepeatRisk::TookEffect, RepeatRisk::InFlight] {
             for later_server in servers {
                 let case = Case { doubt, later_server, ..Case::charge() };
                 assert!(case.is_held(json!({"order": "7", "note": "again"})), "{doubt:?} {later_server:?}");
@@ -204,7 +204,7 @@ mod tests {
         let unresolved = Case::own_tool("execute", json!({"command": "make deploy", "yield_time_ms": 1000}));
         assert!(unresolved.is_held(json!({"command": "make -j2 deploy", "yield_time_ms": 5000})));
 
-        let took_effect = Case { doubt: Doubt::TookEffect, ..unresolved };
+        let took_effect = Case { doubt: RepeatRisk::TookEffect, ..unresolved };
         assert!(took_effect.is_held(json!({"command": "make  deploy", "yield_time_ms": 5000})));
         assert!(!took_effect.is_held(json!({"command": "make test"})));
     }
@@ -217,7 +217,7 @@ mod tests {
         assert!(unresolved.is_held(message("C1", "See you at ten.")));
         assert!(!unresolved.is_held(message("C2", "At ten.")));
 
-        let took_effect = Case { doubt: Doubt::TookEffect, ..unresolved };
+        let took_effect = Case { doubt: RepeatRisk::TookEffect, ..unresolved };
         assert!(took_effect.is_held(message("C1", "At ten.")));
         assert!(!took_effect.is_held(message("C1", "Bring your card.")));
     }

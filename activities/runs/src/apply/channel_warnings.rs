@@ -1,7 +1,7 @@
 //! Warns of what keeps a channel that has just been applied from working.
 
-use abide_channel::Line;
-use abide_documents::{Diagnostic, Kind, Located, Severity, Spec, WorkspaceSpec};
+use abide_channel::ChannelClient;
+use abide_documents::{Diagnostic, Kind, LocatedDocument, Severity, Spec, WorkspaceSpec};
 use abide_store::Store;
 
 use crate::Result;
@@ -9,7 +9,7 @@ use crate::Result;
 pub(super) async fn channel_warnings(
     store: &Store,
     org: &str,
-    located: &Located,
+    located: &LocatedDocument,
     receives_webhooks: bool,
 ) -> Result<Vec<Diagnostic>> {
     let Spec::AgentChannel(_) = located.document.spec else { return Ok(Vec::new()) };
@@ -20,7 +20,8 @@ pub(super) async fn channel_warnings(
     if !channel.spec.enabled {
         return Ok(vec![warning("/spec/enabled", "this channel is off; add `enabled: true` to use it".into())]);
     }
-    let lacks = Line::new(channel.spec.clone(), store.credentials(&channel).await?).lacks().join(", ");
+    let lacks =
+        ChannelClient::new(channel.spec.clone(), store.credentials(&channel).await?).missing_credentials().join(", ");
     let lacking = format!("this channel needs {lacks}, in an Environment that `app_ref` or `environment_refs` names");
     let no_listener = "no message reaches this channel until config.toml has `webhooks_listen`";
     let agent = store.find_resource(org, Kind::Agent, &channel.spec.agent_ref.slug).await?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use abide_documents::{
-    Diagnostic, Document, Kind, Located, Severity, Spec,
+    Diagnostic, Document, Kind, LocatedDocument, Severity, Spec,
     declarations::missing,
     default_skills,
     variables::{Providers, Variables},
@@ -20,7 +20,7 @@ use crate::Result;
 pub(super) async fn foreign_content(
     store: &Store,
     org: &str,
-    located: &Located,
+    located: &LocatedDocument,
     uploaded: &BTreeSet<String>,
 ) -> Result<Option<Diagnostic>> {
     let skill = if let Spec::Skill(skill) = &located.document.spec { Some(skill) } else { None };
@@ -61,8 +61,8 @@ pub(super) async fn foreign_content(
 pub(super) async fn missing_scheduled_values(
     store: &Store,
     org: &str,
-    batch: &[Located],
-    located: &Located,
+    batch: &[LocatedDocument],
+    located: &LocatedDocument,
 ) -> Result<Option<Diagnostic>> {
     let Some(schedule) = located.document.timetable() else { return Ok(None) };
     let find = async |kind: Kind, name: &str| -> Result<Option<Spec>> {
@@ -116,7 +116,7 @@ pub(super) async fn missing_scheduled_values(
     }))
 }
 
-pub(super) async fn absent_references(store: &Store, org: &str, located: &Located) -> Result<Vec<Diagnostic>> {
+pub(super) async fn absent_references(store: &Store, org: &str, located: &LocatedDocument) -> Result<Vec<Diagnostic>> {
     let mut warnings = Vec::new();
     for (kinds, reference, at) in located.document.spec.references() {
         let slug = slugify(&reference.slug);

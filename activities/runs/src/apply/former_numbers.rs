@@ -3,7 +3,7 @@
 //! A number belongs for good to its first sender. Whoever adds it later probably means its next owner, and would give
 //! the access to the earlier one. An entry that is stored already keeps meaning the person for whom it was written.
 
-use abide_documents::{Diagnostic, Located, Severity, Spec};
+use abide_documents::{Diagnostic, LocatedDocument, Severity, Spec};
 use abide_proto::channel::{Provider, is_phone_number};
 use abide_rules::senders::SenderDirectory;
 use abide_store::Store;
@@ -19,7 +19,11 @@ struct NumberEntry {
 }
 
 /// Returns an error for each entry that this document adds, and that names a number which its sender has left.
-pub(super) async fn added_former_numbers(store: &Store, org: &str, located: &Located) -> Result<Vec<Diagnostic>> {
+pub(super) async fn added_former_numbers(
+    store: &Store,
+    org: &str,
+    located: &LocatedDocument,
+) -> Result<Vec<Diagnostic>> {
     let document = &located.document;
     let entries = number_entries(&document.spec);
     if entries.is_empty() {

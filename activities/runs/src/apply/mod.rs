@@ -4,7 +4,7 @@ mod channel_warnings;
 mod checks;
 mod former_numbers;
 
-use abide_documents::{Diagnostic, Located};
+use abide_documents::{Diagnostic, LocatedDocument};
 use abide_proto::id::Digest;
 use abide_store::Applied;
 
@@ -18,7 +18,7 @@ use crate::{Result, Runs};
 /// What has been read from the files of one request.
 #[derive(Default)]
 pub struct DocumentBatch {
-    pub documents: Vec<Located>,
+    pub documents: Vec<LocatedDocument>,
     /// For each document, the folder where its relative paths start.
     pub folders: Vec<String>,
     /// The contents of the skills' files.

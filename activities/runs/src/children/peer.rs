@@ -26,7 +26,7 @@ impl Runs {
         let options = RunOptions { input: Some(message), ..parent.inherited_options() };
         let run = self.prepare_by_name(parent.org, target, options).await?;
         // A channel's sender has been given this one agent to talk to.
-        if caller.sender().is_some() && run.pin.agent.slug != parent.run_spec.agent.slug {
+        if caller.sender().is_some() && run.run_spec.agent.slug != parent.run_spec.agent.slug {
             return Err(Error::refused("a run for a channel's sender can start no agent but its own"));
         }
         let parent = Some(Parent { run: parent.id, key, task: None, is_sub_agent: false });

@@ -2,7 +2,7 @@
 
 use abide_documents::{AgentSpec, ExecutionConfig, McpServerUsage, SubAgent, builtin::Builtin};
 use abide_proto::{id::RunId, names::slugify};
-use abide_rules::plan::{Pinned, RunSpec};
+use abide_rules::plan::{Frozen, RunSpec};
 use abide_store::{NewRun, Parent};
 
 use super::ParentRun;
@@ -98,7 +98,7 @@ fn narrowed(parent: &RunSpec, sub_agent: SubAgent, model: &str) -> RunSpec {
         run_spec.skills =
             slugs.map(|slug| (slug.clone(), parent.sub_agent_skills.get(&slug).cloned().flatten())).collect();
     }
-    run_spec.agent = Pinned {
+    run_spec.agent = Frozen {
         slug: sub_agent.name.clone(),
         spec: AgentSpec {
             instructions: if built_in == Some("general-purpose") {
@@ -125,6 +125,6 @@ fn narrowed(parent: &RunSpec, sub_agent: SubAgent, model: &str) -> RunSpec {
         },
         ..run_spec.agent
     };
-    run_spec.setting.reads_only |= built_in == Some("explore");
+    run_spec.inputs.reads_only |= built_in == Some("explore");
     RunSpec { model: Some(sub_agent.model_override.unwrap_or(model.into())), depth: parent.depth + 1, ..run_spec }
 }

@@ -1,6 +1,6 @@
 use abide_documents::{Kind, variables::Providers};
 use abide_proto::placeholders::Values;
-use abide_store::{Keys, NewRun, Place, Store};
+use abide_store::{Keys, NewRun, Store, StoreLocation};
 use abide_workspace::WorkspaceRoot;
 use serde_json::json;
 use uuid::Uuid;
@@ -33,7 +33,7 @@ async fn prepare_child(parent_values: &[(&str, &str)], task_env: &[(&str, &str)]
     let home = tempfile::tempdir().unwrap();
     let keys = Keys::parse(&Keys::generate()).unwrap();
     let runs = Runs {
-        store: Store::open(Place::local(home.path()), keys).await.unwrap(),
+        store: Store::open(StoreLocation::local(home.path()), keys).await.unwrap(),
         providers: Providers::default(),
         notify: None,
         allows_local_access: false,
@@ -52,7 +52,8 @@ async fn prepare_child(parent_values: &[(&str, &str)], task_env: &[(&str, &str)]
     };
     let resource = runs.find_runnable(ORG, None, "parent").await.unwrap();
     let parent = runs.prepare(ORG, &resource, options).await.unwrap();
-    let parent = ParentRun { id: Uuid::new_v4().into(), org: ORG, run_spec: &parent.pin, variables: &parent.variables };
+    let parent =
+        ParentRun { id: Uuid::new_v4().into(), org: ORG, run_spec: &parent.run_spec, variables: &parent.variables };
     let call = WorkflowCall {
         task: Uuid::new_v4().into(),
         task_name: "refund".into(),
@@ -78,7 +79,7 @@ async fn prepare_child(parent_values: &[(&str, &str)], task_env: &[(&str, &str)]
 async fn a_child_inherits_its_parents_values_and_the_tasks_own_win() {
     let child = prepare_child(&[("REGION", "us")], &[("SHOP_URL", "staging")]).await.unwrap();
     assert_eq!(child.variables.agent, values(&[("REGION", "us"), ("SHOP_URL", "staging")]));
-    assert!(child.pin.unattended && !child.pin.approve_all);
+    assert!(child.run_spec.unattended && !child.run_spec.approve_all);
 
     let child = prepare_child(&[("REGION", "us")], &[("REGION", "ap")]).await.unwrap();
     assert_eq!(child.variables.agent["REGION"], "ap");

@@ -74,8 +74,8 @@ impl Runs {
         options.values.explicit = call.env;
         if !call.workspace_entries.is_empty() {
             options.inputs.entries = Some(call.workspace_entries);
-        } else if !parent_spec.setting.entries().is_empty() {
-            options.inputs.entries = Some(parent_spec.setting.entries().to_vec());
+        } else if !parent_spec.inputs.entries().is_empty() {
+            options.inputs.entries = Some(parent_spec.inputs.entries().to_vec());
         }
 
         let target = RunTarget { kind: Some(call.kind), name: &call.name, version: call.version.as_deref() };

@@ -11,7 +11,7 @@ use bollard::{
 };
 use futures::{StreamExt, TryStreamExt};
 
-use crate::{Blueprint, Container, Driver, HOME, NAME_LABEL, Result, State, TOKEN};
+use crate::{Container, Driver, HOME, NAME_LABEL, Result, SandboxSpec, State, TOKEN};
 
 pub struct Docker {
     engine: bollard::Docker,
@@ -45,7 +45,7 @@ impl Docker {
         ignore_status(&[404], self.engine.inspect_container(name, None).await)
     }
 
-    async fn create(&self, Blueprint { name, env, token }: &Blueprint) -> Result<()> {
+    async fn create(&self, SandboxSpec { name, env, token }: &SandboxSpec) -> Result<()> {
         let env = env.iter().map(|(key, value)| format!("{key}={value}")).chain([format!("ABIDE_HOME={HOME}")]);
         let body = ContainerCreateBody {
             image: Some(self.container.image.clone()),
@@ -81,7 +81,7 @@ impl Docker {
 
 #[async_trait::async_trait]
 impl Driver for Docker {
-    async fn ensure(&self, spec: &Blueprint) -> Result<()> {
+    async fn ensure(&self, spec: &SandboxSpec) -> Result<()> {
         let found = self.inspect(&spec.name).await?;
         let image = found.as_ref().and_then(|found| found.config.as_ref()?.image.as_ref());
         let network = found.as_ref().and_then(|found| found.host_config.as_ref()?.network_mode.as_ref());

@@ -16,7 +16,7 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{Blueprint, Container, Driver, HOME, NAME_LABEL, Result, State, TOKEN};
+use crate::{Container, Driver, HOME, NAME_LABEL, Result, SandboxSpec, State, TOKEN};
 
 /// The id of the image's user.
 const USER: u32 = 10001;
@@ -84,7 +84,7 @@ impl Kubernetes {
         )
     }
 
-    fn pod(&self, Blueprint { name, env, token }: &Blueprint) -> Value {
+    fn pod(&self, SandboxSpec { name, env, token }: &SandboxSpec) -> Value {
         let plain = env.iter().map(|(key, value)| (key.as_str(), value.as_str())).chain([("ABIDE_HOME", HOME)]);
         let token =
             token.as_ref().map(|_| json!({"name": TOKEN, "valueFrom": {"secretKeyRef": {"name": name, "key": TOKEN}}}));
@@ -115,7 +115,7 @@ impl Kubernetes {
 
 #[async_trait::async_trait]
 impl Driver for Kubernetes {
-    async fn ensure(&self, sandbox: &Blueprint) -> Result<()> {
+    async fn ensure(&self, sandbox: &SandboxSpec) -> Result<()> {
         let name = &sandbox.name;
         // These are created on every call. An earlier call may have collided with those of a sandbox that was being removed.
         let data = BTreeMap::from_iter(sandbox.token.iter().map(|token| (TOKEN, token)));

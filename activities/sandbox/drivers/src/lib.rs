@@ -17,7 +17,7 @@ pub const TOKEN: &str = "ABIDE_TOKEN";
 #[async_trait::async_trait]
 pub trait Driver: Send + Sync {
     /// Creates and starts the sandbox as far as needed. It may still be starting when this returns.
-    async fn ensure(&self, spec: &Blueprint) -> Result<()>;
+    async fn ensure(&self, spec: &SandboxSpec) -> Result<()>;
     async fn probe(&self, name: &str) -> Result<State>;
     /// Stops the sandbox, and keeps its files.
     async fn stop(&self, name: &str) -> Result<()>;
@@ -30,7 +30,7 @@ pub trait Driver: Send + Sync {
 
 /// What a driver needs in order to create one sandbox.
 #[derive(Clone)]
-pub struct Blueprint {
+pub struct SandboxSpec {
     pub name: String,
     /// These variables hold no secret.
     pub env: BTreeMap<String, String>,

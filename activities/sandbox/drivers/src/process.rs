@@ -12,7 +12,7 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::{Instant, sleep};
 
-use crate::{Blueprint, Driver, Result, State, TOKEN};
+use crate::{Driver, Result, SandboxSpec, State, TOKEN};
 
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -40,7 +40,7 @@ impl Process {
 
 #[async_trait::async_trait]
 impl Driver for Process {
-    async fn ensure(&self, Blueprint { name, env, token }: &Blueprint) -> Result<()> {
+    async fn ensure(&self, SandboxSpec { name, env, token }: &SandboxSpec) -> Result<()> {
         fs::create_dir_all(self.home.join("sandboxes"))?;
         let mut lock = File::options().create(true).append(true).read(true).open(self.file(name, "lock"))?;
         match lock.try_lock() {

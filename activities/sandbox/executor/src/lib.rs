@@ -7,7 +7,7 @@ pub mod network;
 use std::{collections::BTreeMap, path::PathBuf};
 
 pub use confine::{Confinement, Network};
-pub use local::{Local, inherited};
+pub use local::{LocalExecutor, inherited};
 use network::NetworkWatch;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -52,11 +52,11 @@ pub struct Process {
     pub stderr: Box<dyn AsyncRead + Send + Unpin>,
     /// The exit status. After a signal it is 128 plus the signal's number, as in a shell.
     pub status: tokio::sync::oneshot::Receiver<i32>,
-    pub leash: Leash,
+    pub guard: ProcessGuard,
 }
 
 /// Dropping it ends the process and its descendants. So does the worker's death, by any signal.
-pub type Leash = Box<dyn Send + Sync>;
+pub type ProcessGuard = Box<dyn Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

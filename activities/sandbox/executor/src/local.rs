@@ -46,14 +46,14 @@ const SENTINEL: &str = "trap '' TERM; read _; sleep 1; kill -s TERM 0; sleep 1; 
 const GRACE: Duration = Duration::from_secs(1);
 
 /// The executor for this machine.
-pub struct Local {
+pub struct LocalExecutor {
     /// What the program name `abide` stands for.
     own_binary: PathBuf,
     mechanism: OnceCell<Mechanism>,
     networks: PrivateNetworks,
 }
 
-impl Local {
+impl LocalExecutor {
     pub fn new(own_binary: PathBuf) -> Self {
         Self { own_binary, mechanism: OnceCell::new(), networks: PrivateNetworks::default() }
     }
@@ -100,7 +100,7 @@ impl Local {
 }
 
 #[async_trait::async_trait]
-impl Executor for Local {
+impl Executor for LocalExecutor {
     async fn confinement_gap(&self) -> Option<String> {
         self.mechanism().await.gap().map(Into::into)
     }
@@ -165,7 +165,7 @@ impl Executor for Local {
             stdout: Box::new(child.stdout.take().expect("piped")),
             stderr: Box::new(child.stderr.take().expect("piped")),
             status,
-            leash: Box::new(guard),
+            guard: Box::new(guard),
         };
         tokio::spawn(async move {
             tokio::select! {
@@ -215,7 +215,7 @@ mod tests {
             env,
             ..Default::default()
         };
-        Local::new(PathBuf::new()).spawn(launch).await.unwrap()
+        LocalExecutor::new(PathBuf::new()).spawn(launch).await.unwrap()
     }
 
     #[tokio::test]
@@ -228,7 +228,7 @@ mod tests {
 
     #[tokio::test]
     async fn dropping_the_guard_ends_descendants_that_ignore_sigterm() {
-        let Process { mut stdout, leash, .. } = shell("trap '' TERM; sleep 600 & echo; wait").await;
+        let Process { mut stdout, guard: leash, .. } = shell("trap '' TERM; sleep 600 & echo; wait").await;
         stdout.read_u8().await.unwrap();
         drop(leash);
         // The pipe closes only when the shell and its child, who both hold it, are gone.

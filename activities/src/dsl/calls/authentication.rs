@@ -1,6 +1,6 @@
 //! The DSL's authentication policies, each as one `Authorization` header.
 
-use abide_dsl::problem::{Problem, Trouble};
+use abide_dsl::problem::{Problem, ProblemType};
 use abide_proto::mask::Mask;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use reqwest::header::CONTENT_TYPE;
@@ -10,10 +10,10 @@ use super::{
     http::{CLIENT, Redirects, fetch, form},
     items, pairs, plain,
 };
-use crate::dsl::{Flowing, Task};
+use crate::dsl::{Task, TaskResult};
 
 impl Task<'_> {
-    pub(super) async fn authorization(&self, policy: &Value) -> Flowing<Option<(String, String)>> {
+    pub(super) async fn authorization(&self, policy: &Value) -> TaskResult<Option<(String, String)>> {
         let Some((scheme, settings)) = policy.as_object().and_then(|policy| policy.iter().next()) else {
             return Ok(None);
         };
@@ -30,7 +30,7 @@ impl Task<'_> {
             ("bearer", None) => format!("Bearer {}", plain(&settings["token"])),
             _ => {
                 let refused = |problem: Problem| {
-                    Trouble::Authentication.because(format!("no token was issued: {}", plain(&problem.0["detail"])))
+                    ProblemType::Authentication.because(format!("no token was issued: {}", plain(&problem.0["detail"])))
                 };
                 format!("Bearer {}", token(settings, scheme == "oidc").await.map_err(refused)?)
             }
@@ -57,7 +57,7 @@ async fn token(settings: &Value, discovers: bool) -> Result<String, Problem> {
     };
     let field = |body: Vec<u8>, name: &str| {
         let found = serde_json::from_slice::<Value>(&body).ok().and_then(|body| Some(body[name].as_str()?.to_owned()));
-        found.ok_or_else(|| Trouble::Authentication.because(format!("the answer has no `{name}`")))
+        found.ok_or_else(|| ProblemType::Authentication.because(format!("the answer has no `{name}`")))
     };
     let endpoint = match discovers {
         true => {

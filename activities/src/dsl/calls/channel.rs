@@ -1,25 +1,27 @@
 //! `call: channel`: one message to one recipient.
 
 use abide_dispatch::Ticket;
-use abide_dsl::problem::Trouble;
+use abide_dsl::problem::ProblemType;
 use abide_proto::channel::SendOutcome;
 use serde_json::Value;
 
 use super::{
-    Called,
+    CallResult,
     ledger::{Request, Sent},
 };
 use crate::{
     channels::sending::Message,
-    dsl::{Flowing, Task},
+    dsl::{Task, TaskResult},
 };
 
 impl Task<'_> {
-    pub(super) async fn channel(&self, with: &Value) -> Flowing<Called> {
+    pub(super) async fn channel(&self, with: &Value) -> TaskResult<CallResult> {
         let message = Message::prepare(self.services, self.context, with).await?;
         Ok(match (self.send("channel", with.clone(), false, &message).await?, &message) {
             // No answer came, and a person has confirmed that it was sent.
-            (Called::Done(Value::Null), Ok(message)) => Called::Done(message.answer(SendOutcome::Accepted, None)),
+            (CallResult::Done(Value::Null), Ok(message)) => {
+                CallResult::Done(message.answer(SendOutcome::Accepted, None))
+            }
             (called, _) => called,
         })
     }
@@ -29,7 +31,7 @@ impl Request for Result<Message<'_>, String> {
     async fn send(&self, ticket: &Ticket<'_>) -> Sent {
         match self {
             Ok(message) => message.send(ticket).await.map_or_else(Sent::Lost, |answer| Sent::Answered(Ok(answer))),
-            Err(why) => Sent::Answered(Err(Trouble::Configuration.because(why))),
+            Err(why) => Sent::Answered(Err(ProblemType::Configuration.because(why))),
         }
     }
 }

@@ -6,7 +6,7 @@ use abide_documents::{
 };
 use abide_dsl::{
     Callee, FALLBACK,
-    problem::{Problem, Trouble},
+    problem::{Problem, ProblemType},
 };
 use abide_proto::{
     failure::Code,
@@ -18,14 +18,14 @@ use abide_rules::tasks::TaskState;
 use abide_runs::{RunLimits, WorkflowCall};
 use serde_json::{Value, json};
 
-use super::{Called, With, items, pairs, plain};
+use super::{CallArguments, CallResult, items, pairs, plain};
 use crate::{
-    dsl::{Flowing, Stop, Task, record_of},
+    dsl::{Task, TaskError, TaskResult, parse_record},
     llm_call::guards,
 };
 
 impl Task<'_> {
-    pub(super) async fn child(&mut self, callee: Callee, with: &With) -> Flowing<Called> {
+    pub(super) async fn child(&mut self, callee: Callee, with: &CallArguments) -> TaskResult<CallResult> {
         let store = &self.services.store;
         let runs = &self.services.runs;
         let child = match self.row.child_id {
@@ -42,7 +42,7 @@ impl Task<'_> {
                 let is_awaited = call.is_awaited;
                 let child = runs.start_workflow_child(self.context.as_parent(), call).await.map_err(refusal)?;
                 if !is_awaited {
-                    return Ok(Called::Done(json!({"id": child})));
+                    return Ok(CallResult::Done(json!({"id": child})));
                 }
                 child
             }
@@ -53,32 +53,35 @@ impl Task<'_> {
         let code = reason.as_ref().map(|reason| reason.code);
         let summary = |structured: Option<Value>| json!({"final_text": output, "structured": structured, "agent_execution_id": id, "usage_summary": usage});
         Ok(match state {
-            _ if !state.is_final() => Called::Waiting(id.into(), None),
-            RunState::Completed if callee == Callee::Workflow => Called::Done(output),
+            _ if !state.is_final() => CallResult::Waiting(id.into(), None),
+            RunState::Completed if callee == Callee::Workflow => CallResult::Done(output),
             RunState::Completed => {
-                Called::Done(summary(with.shown.get("schema").and_then(|_| plain(&output).parse().ok())))
+                CallResult::Done(summary(with.shown.get("schema").and_then(|_| plain(&output).parse().ok())))
             }
             _ if code == Some(Code::LlmSchemaValidation) && with.shown["on_invalid"] == FALLBACK => {
-                Called::Routed(summary(None), FALLBACK.into())
+                CallResult::Routed(summary(None), FALLBACK.into())
             }
             // A spent budget ends the workflow too, so that no `catch` can spend more.
             _ if let Some(spent) = guards::spent_budget(&store.budgets(self.step.run).await?, guards::NOTHING)
                 .filter(|_| code == Some(Code::BudgetExceeded)) =>
             {
-                return Err(Stop::Interrupted(spent.into()));
+                return Err(TaskError::Interrupted(spent.into()));
             }
             // The error keeps its type and status, so that no retry takes a write's unknown outcome for something else.
             _ if code == Some(Code::TaskFailed) => {
                 let mut error =
-                    self.load_any(&record_of(&store.task_row(id, id.root_task()).await?.record).output).await?;
+                    self.load_any(&parse_record(&store.task_row(id, id.root_task()).await?.record).output).await?;
                 let place = format!("in {} of {name}, run {}", plain(&error["instance"].take()), &id.to_string()[..8]);
                 error["detail"] =
                     clip(format!("{} ({place})", plain(&error["detail"])).trim_start().to_owned(), 4000).into();
                 return Err(Problem(error).into());
             }
             _ => {
-                let trouble =
-                    if code == Some(Code::LlmSchemaValidation) { Trouble::Validation } else { Trouble::Runtime };
+                let trouble = if code == Some(Code::LlmSchemaValidation) {
+                    ProblemType::Validation
+                } else {
+                    ProblemType::Runtime
+                };
                 let why = reason.map(|reason| format!(" ({}): {}", reason.code, reason.message)).unwrap_or_default();
                 return Err(trouble
                     .because(format!("run {} of {name} ended as {state}{why}", &id.to_string()[..8]))
@@ -87,7 +90,11 @@ impl Task<'_> {
         })
     }
 
-    async fn workflow_call(&self, callee: Callee, With { shown, real }: &With) -> Flowing<WorkflowCall> {
+    async fn workflow_call(
+        &self,
+        callee: Callee,
+        CallArguments { shown, real }: &CallArguments,
+    ) -> TaskResult<WorkflowCall> {
         let (kind, name_field, input_field) =
             if callee == Callee::Agent { (Kind::Agent, "agent", "message") } else { (Kind::Workflow, "name", "input") };
         let input = match shown.get(input_field) {
@@ -122,7 +129,7 @@ impl Task<'_> {
         })
     }
 
-    fn workspace_entries(&self, entries: &Value) -> Flowing<Vec<WorkspaceEntry>> {
+    fn workspace_entries(&self, entries: &Value) -> TaskResult<Vec<WorkspaceEntry>> {
         let entry = |entry: &Value| {
             let name = plain(&entry["name"]);
             let git = &entry["git"];
@@ -131,7 +138,7 @@ impl Task<'_> {
             let origin = match (source, entry["path"].as_str()) {
                 (Ok(source), None) if source.fault().is_none() => EntrySource::Git(source),
                 (Err(_), Some(path)) => {
-                    EntrySource::Folder(self.context.pin.agent.origin.join(path).canonicalize().ok()?)
+                    EntrySource::Folder(self.context.run_spec.agent.origin.join(path).canonicalize().ok()?)
                 }
                 _ => return None,
             };
@@ -139,15 +146,15 @@ impl Task<'_> {
                 .then_some(WorkspaceEntry { name, origin })
         };
         let unusable = || {
-            Trouble::Configuration.because("each of `workspace_entries` needs a `git` without a login or a `path` that exists, and among several a `name`")
+            ProblemType::Configuration.because("each of `workspace_entries` needs a `git` without a login or a `path` that exists, and among several a `name`")
         };
         Ok(items(entries).map(entry).collect::<Option<Vec<_>>>().ok_or_else(unusable)?)
     }
 }
 
-fn refusal(error: abide_runs::Error) -> Stop {
+fn refusal(error: abide_runs::Error) -> TaskError {
     match error.into_refusal() {
-        Ok(why) => Trouble::Configuration.because(why).into(),
+        Ok(why) => ProblemType::Configuration.because(why).into(),
         Err(error) => error.into(),
     }
 }

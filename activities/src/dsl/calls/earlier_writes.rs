@@ -5,12 +5,12 @@ use abide_dsl::{Action, Callee};
 use abide_proto::{channel::SendOutcome, id::Digest};
 use serde_json::{Value, json};
 
-use super::With;
-use crate::dsl::{Flowing, Stop, Task, record_of};
+use super::CallArguments;
+use crate::dsl::{Task, TaskError, TaskResult, parse_record};
 
 impl Task<'_> {
     /// Returns a key for the write that is the same in every attempt, or `None` if no retry reuses the call's result.
-    pub(super) async fn write_key(&self, callee: Callee, with: &With) -> Flowing<Option<Digest>> {
+    pub(super) async fn write_key(&self, callee: Callee, with: &CallArguments) -> TaskResult<Option<Digest>> {
         if !matches!(callee, Callee::Http | Callee::Openapi | Callee::Grpc | Callee::Mcp | Callee::Channel) {
             return Ok(None);
         }
@@ -25,7 +25,7 @@ impl Task<'_> {
         {
             match self.address(endpoint, &Value::Null).await {
                 Ok(address) => addresses.push(String::from(address)),
-                Err(Stop::Fault(_)) => {}
+                Err(TaskError::Fault(_)) => {}
                 Err(stop) => return Err(stop),
             }
         }
@@ -33,16 +33,16 @@ impl Task<'_> {
     }
 
     /// The output of the write that an earlier attempt has sent with this key.
-    pub(super) async fn earlier_output(&self, key: &Digest) -> Flowing<Option<Digest>> {
+    pub(super) async fn earlier_output(&self, key: &Digest) -> TaskResult<Option<Digest>> {
         if self.row.step.is_some() {
             return Ok(None);
         }
         let record = self.services.store.earlier_write(self.step.run, key).await?;
-        Ok(record.and_then(|record| record_of(&record).call_output))
+        Ok(record.and_then(|record| parse_record(&record).call_output))
     }
 
     /// Returns the path from this task up to the outermost `try` that retries, without attempt numbers.
-    async fn place_in_retry(&self) -> Flowing<Option<Value>> {
+    async fn place_in_retry(&self) -> TaskResult<Option<Value>> {
         let retries = |action: &Action| matches!(action, Action::Try { catch, .. } if catch.retry.is_some());
         if !self.program.nodes.iter().any(|node| retries(&node.action)) {
             return Ok(None);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_dispatch::Ticket;
-use abide_dsl::problem::{Problem, Trouble};
+use abide_dsl::problem::{Problem, ProblemType};
 use abide_egress::Guard;
 use abide_proto::failure::root_cause;
 use prost::Message;
@@ -17,11 +17,11 @@ use tonic::{
 };
 
 use super::{
-    Called, With,
+    CallArguments, CallResult,
     ledger::{Request, Sent},
     plain,
 };
-use crate::dsl::{Flowing, Task};
+use crate::dsl::{Task, TaskResult};
 
 const MAIN: &str = "main.proto";
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
@@ -37,9 +37,9 @@ struct Grpc {
 }
 
 impl Task<'_> {
-    pub(super) async fn grpc(&self, With { shown, real }: &With) -> Flowing<Called> {
+    pub(super) async fn grpc(&self, CallArguments { shown, real }: &CallArguments) -> TaskResult<CallResult> {
         self.refuse_masks(real)?;
-        let unusable = |why: String| Trouble::Configuration.because(why);
+        let unusable = |why: String| ProblemType::Configuration.because(why);
         let service = &real["service"];
         let name = plain(&real["method"]);
         let source = String::from_utf8_lossy(&self.document(&real["proto"]).await?).into_owned();
@@ -47,7 +47,7 @@ impl Task<'_> {
         let method = find(source, folder, &plain(&service["name"]), &name).map_err(unusable)?;
         let arguments = if real["arguments"].is_null() { json!({}) } else { real["arguments"].clone() };
         let message = DynamicMessage::deserialize(method.input(), arguments)
-            .map_err(|error| Trouble::Validation.because(format!("`arguments`: {error}")))?;
+            .map_err(|error| ProblemType::Validation.because(format!("`arguments`: {error}")))?;
 
         let port = service["port"].as_u64().unwrap_or(TLS_PORT.into());
         let scheme = if port == u64::from(TLS_PORT) { "https" } else { "http" };
@@ -152,7 +152,7 @@ impl Request for Grpc {
                     serde_json::value::Serializer,
                     &SerializeOptions::new().skip_default_fields(false),
                 );
-                Sent::Answered(json.map_err(|error| Trouble::Runtime.because(error)))
+                Sent::Answered(json.map_err(|error| ProblemType::Runtime.because(error)))
             }
             Err(status) if is_no_answer(&status) => Sent::Lost(root_cause(&status)),
             Err(status) => Sent::Answered(Err(problem(&status))),
@@ -173,7 +173,7 @@ fn is_no_answer(status: &Status) -> bool {
 
 /// Converts a gRPC status to an error, with the HTTP status that `google.rpc.Code` gives for it.
 fn problem(status: &Status) -> Problem {
-    Trouble::Communication
+    ProblemType::Communication
         .because(format!("the server answered {:?}: {}", status.code(), status.message()))
         .with_status(match status.code() {
             Code::InvalidArgument | Code::FailedPrecondition | Code::OutOfRange => 400,

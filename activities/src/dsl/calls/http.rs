@@ -1,33 +1,22 @@
 //! `call: http`, and the fetching of documents that other calls need.
 
-use super::Called;
-use super::With;
-use super::expand;
-use super::items;
-use super::ledger::Request;
-use super::ledger::Sent;
-use super::pairs;
-use super::plain;
-use crate::dsl::Flowing;
-use crate::dsl::Task;
+use std::{sync::LazyLock, time::Duration};
+
 use abide_dispatch::Ticket;
-use abide_dsl::problem::Problem;
-use abide_dsl::problem::Trouble;
-use abide_egress::Guard;
-use abide_egress::HttpClient;
-use abide_egress::HttpError;
-use abide_egress::IdleConnections;
+use abide_dsl::problem::{Problem, ProblemType};
+use abide_egress::{Guard, HttpClient, HttpError, IdleConnections};
 use abide_proto::failure::root_cause;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use reqwest::Method;
-use reqwest::Response;
-use reqwest::header::CONTENT_TYPE;
-use serde_json::Value;
-use serde_json::json;
-use std::sync::LazyLock;
-use std::time::Duration;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use reqwest::{Method, Response, header::CONTENT_TYPE};
+use serde_json::{Value, json};
 use url::Url;
+
+use super::{
+    CallArguments, CallResult, expand, items,
+    ledger::{Request, Sent},
+    pairs, plain,
+};
+use crate::dsl::{Task, TaskResult};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// The timeout of a request whose task has no timeout.
@@ -61,9 +50,9 @@ struct Http {
 }
 
 impl Task<'_> {
-    pub(super) async fn http(&self, With { shown, real }: &With) -> Flowing<Called> {
+    pub(super) async fn http(&self, CallArguments { shown, real }: &CallArguments) -> TaskResult<CallResult> {
         self.refuse_masks(real)?;
-        let unusable = |why: String| Trouble::Configuration.because(why);
+        let unusable = |why: String| ProblemType::Configuration.because(why);
         let method = Method::from_bytes(plain(&real["method"]).to_uppercase().as_bytes())
             .map_err(|_| unusable("`method` is no HTTP method".into()))?;
         let mut request = CLIENT.request(method.clone(), self.address(&real["endpoint"], &real["query"]).await?);
@@ -95,7 +84,7 @@ impl Task<'_> {
     }
 
     /// `{name}` stands for that field of the task's input, and cannot reach beyond its place in the address.
-    pub(super) async fn address(&self, endpoint: &Value, query: &Value) -> Flowing<Url> {
+    pub(super) async fn address(&self, endpoint: &Value, query: &Value) -> TaskResult<Url> {
         let template = plain(endpoint.get("uri").unwrap_or(endpoint));
         // Only what the author has written is a template. What an expression gives is data.
         let task = self.program.definition.pointer(&self.node.reference);
@@ -103,7 +92,7 @@ impl Task<'_> {
             template.contains('{') && task.is_some_and(|task| task.to_string().contains(&json!(template).to_string()));
         let address = if is_template { expand(&template, &self.load(&self.input()).await?)? } else { template };
         let url = Url::parse(&address).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let mut url = url.ok_or(Trouble::Configuration.because("the endpoint is not an http or https address"))?;
+        let mut url = url.ok_or(ProblemType::Configuration.because("the endpoint is not an http or https address"))?;
         for (name, value) in query.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
             let values = if value.is_array() { items(value).collect() } else { vec![value] };
             url.query_pairs_mut().extend_pairs(values.into_iter().map(|value| (name, plain(value))));
@@ -112,11 +101,11 @@ impl Task<'_> {
     }
 
     /// Fetches a document from the web, or reads a `file://` address relative to the folder of the workflow's file.
-    pub(super) async fn document(&self, resource: &Value) -> Flowing<Vec<u8>> {
+    pub(super) async fn document(&self, resource: &Value) -> TaskResult<Vec<u8>> {
         let endpoint = &resource["endpoint"];
         if let Some(path) = self.local_path(endpoint)? {
             let unreadable =
-                |why: String| Trouble::Configuration.because(format!("{} cannot be read: {why}", path.display()));
+                |why: String| ProblemType::Configuration.because(format!("{} cannot be read: {why}", path.display()));
             let found = tokio::fs::metadata(&path).await.map_err(|error| unreadable(error.to_string()))?;
             if !found.is_file() || found.len() > MAX_BODY_BYTES as u64 {
                 return Err(unreadable("it is not a file of at most 8 MiB".into()).into());
@@ -130,12 +119,12 @@ impl Task<'_> {
         Ok(fetch(request, Redirects::Follow).await?)
     }
 
-    pub(super) fn local_path(&self, endpoint: &Value) -> Flowing<Option<std::path::PathBuf>> {
+    pub(super) fn local_path(&self, endpoint: &Value) -> TaskResult<Option<std::path::PathBuf>> {
         match plain(endpoint.get("uri").unwrap_or(endpoint)).strip_prefix("file://") {
             Some(_) if !self.services.settings.allow_stdio => {
-                Err(Trouble::Configuration.because("a worker in cloud mode reads no file").into())
+                Err(ProblemType::Configuration.because("a worker in cloud mode reads no file").into())
             }
-            path => Ok(path.map(|path| self.context.pin.agent.origin.join(path))),
+            path => Ok(path.map(|path| self.context.run_spec.agent.origin.join(path))),
         }
     }
 }
@@ -146,15 +135,15 @@ pub(super) fn form(fields: impl Iterator<Item = (String, String)>) -> String {
 
 /// Sends the request, and returns the body of a successful response.
 pub(super) async fn fetch(request: reqwest::RequestBuilder, redirects: Redirects) -> Result<Vec<u8>, Problem> {
-    let failed = |error: reqwest::Error| Trouble::Communication.because(root_cause(&error.without_url()));
+    let failed = |error: reqwest::Error| ProblemType::Communication.because(root_cause(&error.without_url()));
     let request = request.timeout(Duration::from_secs(60)).build().map_err(failed)?;
     let response =
-        execute(request, redirects).await.map_err(|error| Trouble::Communication.because(root_cause(&error)))?;
+        execute(request, redirects).await.map_err(|error| ProblemType::Communication.because(root_cause(&error)))?;
     let status = response.status();
     let url = response.url().clone();
     match body(response).await.map_err(failed)? {
         Some(bytes) if status.is_success() => Ok(bytes),
-        _ => Err(Trouble::Communication
+        _ => Err(ProblemType::Communication
             .because(format!(
                 "{}{} answered {status}, or with over 8 MiB",
                 url.origin().ascii_serialization(),
@@ -201,7 +190,7 @@ impl Request for Http {
             return Sent::Lost(format!("the server answered {status}"));
         }
         if !(status.is_success() || (status.is_redirection() && self.takes_redirects) || (is_write && status == 303)) {
-            return Sent::Answered(Err(Trouble::Communication
+            return Sent::Answered(Err(ProblemType::Communication
                 .because(format!("the server answered {status}: {}", text()))
                 .with_status(status.as_u16())));
         }

@@ -1,16 +1,16 @@
 //! `call: human`: a question in the inbox, whose answer has an outcome.
 
 use abide_dsl::{
-    Flow, duration,
+    FlowDirective, duration,
     outcomes::Outcomes,
-    problem::{Problem, Trouble},
+    problem::{Problem, ProblemType},
 };
 use abide_proto::question::{Action, Question, Request};
 use abide_rules::tasks::TaskState;
 use serde_json::{Value, json};
 
-use super::{Called, items, plain};
-use crate::dsl::{Flowing, Stop, Task, now, values::date_time};
+use super::{CallResult, items, plain};
+use crate::dsl::{Task, TaskError, TaskResult, now, values::date_time};
 
 const ESCALATE: &str = "escalate";
 
@@ -25,14 +25,14 @@ struct Response {
 }
 
 impl Task<'_> {
-    pub(super) async fn human(&mut self, with: &Value, routes: &[(String, Flow)]) -> Flowing<Called> {
+    pub(super) async fn human(&mut self, with: &Value, routes: &[(String, FlowDirective)]) -> TaskResult<CallResult> {
         let outcomes = Outcomes::of(&with["outcomes"]);
         let store = &self.services.store;
         let asker = Question::asker_for(&self.node.name);
         let question = store
-            .pose_for_task(&self.step, &asker, &form(with, outcomes.names(), self.context))
+            .ask_for_task(&self.step, &asker, &form(with, outcomes.names(), self.context))
             .await?
-            .ok_or(Stop::Unwanted)?;
+            .ok_or(TaskError::Unwanted)?;
         if let Some(answer) = store.answer_to(question).await? {
             let (by, at) = store.answerer(question).await?;
             let mut form_data = answer.content.unwrap_or(json!({}));
@@ -41,7 +41,7 @@ impl Task<'_> {
                 Some(chosen) if answer.action == Action::Accept => Some(plain(&chosen)),
                 _ => outcomes.refusal().cloned(),
             };
-            let reviewer = if self.context.pin.unattended { None } else { Some(by) };
+            let reviewer = if self.context.run_spec.unattended { None } else { Some(by) };
             if reviewer.is_some() {
                 self.record.answer_taken_at = Some(now());
             }
@@ -52,9 +52,9 @@ impl Task<'_> {
         let until = timeout
             .map(|timeout| duration::end(timeout, self.record.began))
             .transpose()
-            .map_err(|why| Trouble::Expression.because(why))?;
+            .map_err(|why| ProblemType::Expression.because(why))?;
         if until.is_none_or(|until| now() < until) {
-            return Ok(Called::Waiting(question.into(), until));
+            return Ok(CallResult::Waiting(question.into(), until));
         }
         let outcome = match with["on_timeout"].as_str() {
             Some("approve") => outcomes.approval().cloned(),
@@ -64,35 +64,39 @@ impl Task<'_> {
             Some(ESCALATE) => {
                 store.remind(self.step.run).await?;
                 self.record.memo = json!({"escalated": true});
-                return self.save(TaskState::Open).await.map(|()| Called::Waiting(question.into(), None));
+                return self.save(TaskState::Open).await.map(|()| CallResult::Waiting(question.into(), None));
             }
-            _ => return Err(Trouble::Timeout.because("nobody answered in time").into()),
+            _ => return Err(ProblemType::Timeout.because("nobody answered in time").into()),
         };
         let at = date_time(now())["iso8601"].take();
         Ok(conclude(Response { outcome, form_data: json!({}), reviewer: None, at }, &outcomes, routes)?)
     }
 }
 
-fn has_route(routes: &[(String, Flow)], outcome: &str) -> bool {
+fn has_route(routes: &[(String, FlowDirective)], outcome: &str) -> bool {
     routes.iter().any(|(name, _)| name == outcome)
 }
 
 /// A refusal is an error unless its outcome has a `then`. The error carries what the output would have had.
-fn conclude(response: Response, outcomes: &Outcomes, routes: &[(String, Flow)]) -> Result<Called, Problem> {
+fn conclude(
+    response: Response,
+    outcomes: &Outcomes,
+    routes: &[(String, FlowDirective)],
+) -> Result<CallResult, Problem> {
     let Response { outcome, form_data, reviewer, at } = response;
     let output = json!({
         "outcome": outcome, "form_data": form_data, "reviewer": reviewer, "responded_at": at, "auto_resolved": reviewer.is_none(),
     });
     let detail = match (outcome, reviewer) {
         (Some(outcome), _) if has_route(routes, &outcome) || !outcomes.stops_the_workflow(&outcome) => {
-            return Ok(Called::Routed(output, outcome));
+            return Ok(CallResult::Routed(output, outcome));
         }
         (Some(outcome), Some(reviewer)) => format!("{reviewer} answered `{outcome}`, and that outcome has no `then`"),
         (Some(outcome), None) => format!("nobody answered, which means `{outcome}`, and that outcome has no `then`"),
         (None, Some(reviewer)) => format!("the question was declined by {reviewer}"),
         (None, None) => "the question was declined, because nobody answered it".to_owned(),
     };
-    let mut refusal = Trouble::Refused.because(detail);
+    let mut refusal = ProblemType::Refused.because(detail);
     refusal.0["response"] = output;
     Err(refusal)
 }

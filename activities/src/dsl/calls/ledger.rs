@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use abide_contract::CallProgress;
-use abide_dispatch::{CallContext, ConnectError, Delivery, Link, Target, Ticket, dispatch};
-use abide_documents::{McpServerSpec, builtin::Gate};
-use abide_dsl::problem::{Problem, Trouble};
+use abide_dispatch::{CallContext, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch};
+use abide_documents::{McpServerSpec, builtin::BuiltinGate};
+use abide_dsl::problem::{Problem, ProblemType};
 use abide_proto::{
     catalog::Verdict,
     id::{Digest, WaitId},
@@ -17,8 +17,8 @@ use abide_rules::{plan::PlannedTool, tasks::TaskState};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::Called;
-use crate::dsl::{Flowing, Stop, Task, now};
+use super::CallResult;
+use crate::dsl::{Task, TaskError, TaskResult, now};
 
 /// How long a write may still take once nobody waits for it. A late answer is better than an unknown outcome.
 const GRACE: Duration = Duration::from_millis(1500);
@@ -51,25 +51,25 @@ impl Task<'_> {
         shown: Value,
         repeatable: bool,
         request: &impl Request,
-    ) -> Flowing<Called> {
+    ) -> TaskResult<CallResult> {
         let definition = ToolDefinition { name: name.into(), ..Default::default() };
         let tool = PlannedTool {
             verdict: Some(Verdict::Cleared),
             declared_repeatable: repeatable,
-            gate: request.approval_question().map(|question| (Gate::All, question)),
+            gate: request.approval_question().map(|question| (BuiltinGate::All, question)),
             ..PlannedTool::new("", &McpServerSpec::default(), definition, &Default::default())
         };
-        let call_context = self.context.subject(&tool).await?;
+        let call_context = self.context.call_context(&tool).await?;
         let link = RequestLink { task: self, request, call_context: &call_context };
         Ok(match self.dispatch(&call_context, &shown, &link).await? {
-            Err(wait) => Called::Waiting(wait, None),
+            Err(wait) => CallResult::Waiting(wait, None),
             Ok(result) => match (result.outcome, text_of(&result.parts).parse::<Value>().unwrap_or_default()) {
-                (CallOutcome::Ok, output) => Called::Done(output),
+                (CallOutcome::Ok, output) => CallResult::Done(output),
                 (_, error @ Value::Object(_)) => return Err(Problem(error).into()),
                 (CallOutcome::Rejected | CallOutcome::Skipped, _) => {
-                    return Err(Trouble::Refused.because(text_of(&result.parts)).into());
+                    return Err(ProblemType::Refused.because(text_of(&result.parts)).into());
                 }
-                _ => return Err(Trouble::Communication.because(text_of(&result.parts)).into()),
+                _ => return Err(ProblemType::Communication.because(text_of(&result.parts)).into()),
             },
         })
     }
@@ -80,30 +80,31 @@ impl Task<'_> {
         &self,
         call_context: &CallContext<'_>,
         arguments: &Value,
-        target: &impl Target,
-    ) -> Flowing<Result<ToolResult, WaitId>> {
+        target: &impl CallTarget,
+    ) -> TaskResult<Result<ToolResult, WaitId>> {
         let store = &self.services.store;
         let tool = call_context.tool;
-        let epoch = self.services.admit(self.context).await?.tenure;
+        let epoch = self.services.admit(self.context).await?.epoch;
         let name = (tool.server.as_str(), tool.definition.name.as_str());
         let arguments = self.context.mask.json(arguments);
-        let call = store.open_call(&self.step, name, &arguments, tool.is_repeatable()).await?.ok_or(Stop::Unwanted)?;
+        let call =
+            store.open_call(&self.step, name, &arguments, tool.is_repeatable()).await?.ok_or(TaskError::Unwanted)?;
         let overdue = || self.record.deadline.is_some_and(|deadline| deadline <= now());
         let target = UntilTaskEnds { task: self, inner: target };
         // A read is simply dropped. A write has to be cancelled through its link, so that the ledger records it.
         let progress = tokio::select! {
             biased;
             progress = dispatch(store, call, call_context, epoch, &target) => progress?,
-            () = self.until_abandoned(), if tool.is_repeatable() => return Err(if overdue() { self.timeout() } else { Stop::Unwanted }),
+            () = self.until_abandoned(), if tool.is_repeatable() => return Err(if overdue() { self.timeout() } else { TaskError::Unwanted }),
         };
         let result = match progress {
             None => {
-                return Err(Trouble::Communication
+                return Err(ProblemType::Communication
                     .because("the server changed this tool, or its login, while it was called")
                     .into());
             }
             Some(CallProgress::Gated(wait)) => return Ok(Err(wait)),
-            Some(CallProgress::Settled) => store.call_result(call).await?.ok_or(Stop::Stale)?,
+            Some(CallProgress::Settled) => store.call_result(call).await?.ok_or(TaskError::Stale)?,
         };
         if result.outcome != CallOutcome::Unknown {
             return if result.outcome != CallOutcome::Ok && overdue() { Err(self.timeout()) } else { Ok(Ok(result)) };
@@ -119,7 +120,7 @@ impl Task<'_> {
             "operation {} got no answer ({}), and may have taken effect; settle it with `abide resolve`",
             operation.id, operation.cause
         );
-        Err(if overdue() { Trouble::Timeout } else { Trouble::OutcomeUnknown }.because(detail).into())
+        Err(if overdue() { ProblemType::Timeout } else { ProblemType::OutcomeUnknown }.because(detail).into())
     }
 
     /// Returns when the task's time is up, or shortly after the enclosing task has continued without it.
@@ -149,7 +150,7 @@ struct UntilTaskEnds<'a, T> {
     inner: T,
 }
 
-impl<'a, T: Target> Target for UntilTaskEnds<'a, &T> {
+impl<'a, T: CallTarget> CallTarget for UntilTaskEnds<'a, &T> {
     type Link = UntilTaskEnds<'a, T::Link>;
 
     async fn connect(&self, fresh: bool) -> Result<Self::Link, ConnectError> {
@@ -165,7 +166,7 @@ impl<'a, T: Target> Target for UntilTaskEnds<'a, &T> {
     }
 }
 
-impl<L: Link> Link for UntilTaskEnds<'_, L> {
+impl<L: ToolConnection> ToolConnection for UntilTaskEnds<'_, L> {
     fn definition(&self, tool: &str) -> Option<ToolDefinition> {
         self.inner.definition(tool)
     }
@@ -200,7 +201,7 @@ struct RequestLink<'a, R> {
     call_context: &'a CallContext<'a>,
 }
 
-impl<R: Request> Target for RequestLink<'_, R> {
+impl<R: Request> CallTarget for RequestLink<'_, R> {
     type Link = Self;
 
     async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
@@ -208,7 +209,7 @@ impl<R: Request> Target for RequestLink<'_, R> {
     }
 }
 
-impl<R: Request> Link for RequestLink<'_, R> {
+impl<R: Request> ToolConnection for RequestLink<'_, R> {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
         Some(self.call_context.tool.definition.clone())
     }

@@ -1,7 +1,7 @@
 //! `call: llm`: one reply of a model, with no tools.
 
-use abide_dsl::{FALLBACK, problem::Trouble};
-use abide_llm::{CachedMessage, Error, Request, Tokens};
+use abide_dsl::{FALLBACK, problem::ProblemType};
+use abide_llm::{CachedMessage, Error, Request, TokenCounts};
 use abide_proto::{
     failure::{Code, Failure},
     id::StepId,
@@ -11,10 +11,10 @@ use abide_proto::{
 use abide_rules::tasks::TaskState;
 use serde_json::{Value, json};
 
-use super::{Called, plain};
+use super::{CallResult, plain};
 use crate::{
     Interruption,
-    dsl::{Flowing, Stop, Task},
+    dsl::{Task, TaskError, TaskResult},
     llm_call::{
         models,
         models::retry,
@@ -26,7 +26,7 @@ use crate::{
 const MAX_TOKENS: u64 = 4096;
 
 impl Task<'_> {
-    pub(super) async fn llm(&mut self, with: &Value) -> Flowing<Called> {
+    pub(super) async fn llm(&mut self, with: &Value) -> TaskResult<CallResult> {
         let result = match serde_json::from_value(self.record.memo["result"].clone()) {
             Ok(stored) => self.load(&stored).await?,
             Err(_) => {
@@ -48,19 +48,20 @@ impl Task<'_> {
             }
         };
         match (result["parse_error"].as_str(), with["on_invalid"].as_str()) {
-            (None, _) | (_, None) => Ok(Called::Done(result)),
-            (_, Some(FALLBACK)) => Ok(Called::Routed(result, FALLBACK.into())),
-            (Some(why), _) => Err(Trouble::Validation
+            (None, _) | (_, None) => Ok(CallResult::Done(result)),
+            (_, Some(FALLBACK)) => Ok(CallResult::Routed(result, FALLBACK.into())),
+            (Some(why), _) => Err(ProblemType::Validation
                 .because(format!("{}: the reply does not fit `response_schema`: {why}", Code::LlmSchemaValidation))
                 .into()),
         }
     }
 
-    async fn ask_model(&self, with: &Value) -> Flowing<(Value, Usage)> {
+    async fn ask_model(&self, with: &Value) -> TaskResult<(Value, Usage)> {
         let services = self.services;
         let context = self.context;
         let (model, script) =
-            match models::choose(services, context, with["model"].as_str().or(context.pin.model.as_deref())).await {
+            match models::choose(services, context, with["model"].as_str().or(context.run_spec.model.as_deref())).await
+            {
                 Err(Interruption::Failed(failure)) => return Err(fault(failure)),
                 other => other?,
             };
@@ -69,7 +70,7 @@ impl Task<'_> {
         let corrects = matches!(with["on_invalid"].as_str(), Some("retry" | FALLBACK));
         let corrections = with["max_retries"].as_u64().unwrap_or(CORRECTIONS.into()) * u64::from(corrects);
         let mut messages = vec![CachedMessage::user(plain(&with["prompt"]))];
-        let mut usage = model.usage(Tokens::default());
+        let mut usage = model.usage(TokenCounts::default());
         loop {
             let request = Request {
                 system: &system,
@@ -80,7 +81,7 @@ impl Task<'_> {
                 run: Some(context.run),
                 ..Request::default()
             };
-            let mut spent = Tokens::default();
+            let mut spent = TokenCounts::default();
             let reply =
                 models::complete(services, context, (&model, script.as_ref()), &request, &mut spent, |_| {}).await;
             let mut reply = match reply {
@@ -121,7 +122,7 @@ impl Task<'_> {
     }
 
     /// A provider's transient error is retried for 15 minutes, unless the task times out first.
-    async fn handle_model_error(&self, error: Error) -> Flowing<Stop> {
+    async fn handle_model_error(&self, error: Error) -> TaskResult<TaskError> {
         Ok(match error.masked(&self.context.mask) {
             Error::Fatal(failure) => fault(failure),
             Error::Transient { message, .. } if let Some(failure) = self.attempt.gives_up(&message) => fault(failure),
@@ -134,12 +135,12 @@ impl Task<'_> {
     }
 }
 
-fn fault(Failure { code, message }: Failure) -> Stop {
+fn fault(Failure { code, message }: Failure) -> TaskError {
     let error_kind = match code {
-        Code::LlmAuthenticationError | Code::LlmPermissionDenied => Trouble::Authentication,
-        Code::LlmUnavailable | Code::LlmQuotaExhausted => Trouble::Communication,
-        Code::LlmRefused | Code::LlmContextOverflow | Code::LlmBadRequest => Trouble::Runtime,
-        _ => Trouble::Configuration,
+        Code::LlmAuthenticationError | Code::LlmPermissionDenied => ProblemType::Authentication,
+        Code::LlmUnavailable | Code::LlmQuotaExhausted => ProblemType::Communication,
+        Code::LlmRefused | Code::LlmContextOverflow | Code::LlmBadRequest => ProblemType::Runtime,
+        _ => ProblemType::Configuration,
     };
     error_kind.because(format!("{code}: {message}")).into()
 }

@@ -1,22 +1,22 @@
 //! `call: mcp`, to an applied server or to one that the task describes.
 
-use abide_dispatch::{ConnectError, Link, Target, mcp_store::ServerKey};
+use abide_dispatch::{CallTarget, ConnectError, ToolConnection, mcp_store::ServerKey};
 use abide_documents::McpServerSpec;
-use abide_dsl::{duration, problem::Trouble};
-use abide_mcp::{Opening, Server, Session};
+use abide_dsl::{duration, problem::ProblemType};
+use abide_mcp::{Server, Session, SessionOptions};
 use abide_proto::{
     id::Digest,
     message::{Part, text_of},
     names::{did_you_mean, slugify},
     run::CallOutcome,
 };
-use abide_rules::plan::{Pinned, PlannedTool};
+use abide_rules::plan::{Frozen, PlannedTool};
 use serde_json::{Value, json};
 
-use super::{Called, With, items, pairs, plain};
+use super::{CallArguments, CallResult, items, pairs, plain};
 use crate::{
     discovery::servers,
-    dsl::{Flowing, Task},
+    dsl::{Task, TaskResult},
     hosting::hosted_run::HostedRun,
     set_up::tool_rules,
 };
@@ -32,7 +32,7 @@ struct ServerSession<'a> {
     key: Digest,
 }
 
-impl Target for ServerSession<'_> {
+impl CallTarget for ServerSession<'_> {
     type Link = Session;
 
     async fn connect(&self, fresh: bool) -> Result<Session, ConnectError> {
@@ -46,7 +46,7 @@ impl Target for ServerSession<'_> {
         let context = self.task.context;
         let mask = self.task.mask();
         let executor = services.executor_of(context);
-        let opening = Opening { executor: &*executor, mask: &mask, run: Some(context.run), reset: false };
+        let opening = SessionOptions { executor: &*executor, mask: &mask, run: Some(context.run), reset: false };
         let session = Session::open(self.server.clone(), opening).await?;
         sessions.insert(self.key.clone(), session.clone());
         Ok(session)
@@ -54,18 +54,20 @@ impl Target for ServerSession<'_> {
 }
 
 impl Task<'_> {
-    pub(super) async fn mcp(&self, With { shown, real }: &With) -> Flowing<Called> {
+    pub(super) async fn mcp(&self, CallArguments { shown, real }: &CallArguments) -> TaskResult<CallResult> {
         self.refuse_masks(real)?;
         let store = &self.services.store;
         let context = self.context;
         let (pinned, values) = match real["server"].as_str().map(slugify) {
             Some(slug) => {
-                let missing = Trouble::Configuration.because("`server` has to be written out, and not an expression");
-                (context.pin.servers.get(&slug).ok_or(missing)?.clone(), context.variables.servers[&slug].clone())
+                let missing =
+                    ProblemType::Configuration.because("`server` has to be written out, and not an expression");
+                (context.run_spec.servers.get(&slug).ok_or(missing)?.clone(), context.variables.servers[&slug].clone())
             }
             None => self.inline_server(real).await?,
         };
-        servers::check_posture(self.services, &pinned).map_err(|failure| Trouble::Configuration.because(failure))?;
+        servers::check_posture(self.services, &pinned)
+            .map_err(|failure| ProblemType::Configuration.because(failure))?;
         let hosted_run = self.services.admit_for(context, pinned.spec.stdio.is_some()).await?;
         let server = Server::new(store, &context.org, &pinned, &values, &context.caller);
         let destination = server.destination();
@@ -77,7 +79,7 @@ impl Task<'_> {
             key: store.keyed_digest(&json!([pinned.slug, pinned.spec, values])),
         };
         let connecting = async {
-            target.connect(false).await.map_err(|error| Trouble::Communication.because(servers::failure(error)))
+            target.connect(false).await.map_err(|error| ProblemType::Communication.because(servers::failure(error)))
         };
         let session = tokio::select! {
             session = connecting => session?,
@@ -87,13 +89,13 @@ impl Task<'_> {
         let method = plain(&real["method"]);
         if method != "tools/call" {
             return tokio::select! {
-                result = session.read(&method, &real["parameters"]) => Ok(Called::Done(result.map_err(|why| Trouble::Communication.because(why))?)),
+                result = session.read(&method, &real["parameters"]) => Ok(CallResult::Done(result.map_err(|why| ProblemType::Communication.because(why))?)),
                 () = self.until_abandoned() => Err(self.timeout()),
             };
         }
         // A tool gets its arguments as they are stored, and as a person may have approved them.
         self.refuse_masks(&shown["parameters"]).map_err(|_| {
-            Trouble::Configuration.because("a tool's arguments cannot hold a secret; give it to the server")
+            ProblemType::Configuration.because("a tool's arguments cannot hold a secret; give it to the server")
         })?;
         let name = plain(&shown["parameters"]["name"]);
         let arguments = shown["parameters"].get("arguments").cloned().unwrap_or(json!({}));
@@ -103,31 +105,31 @@ impl Task<'_> {
             && let Some(unmatched) =
                 tool_rules::unmatched(&pinned.slug, &listing.catalog, tool_rules::of_server(&pinned.spec))
         {
-            return Err(Trouble::Configuration.because(unmatched).into());
+            return Err(ProblemType::Configuration.because(unmatched).into());
         }
         let definition = session.definition(&name).ok_or_else(|| {
             let hint = did_you_mean(&name, listing.tools().map(|tool| tool.name.as_str())).unwrap_or_default();
-            Trouble::Configuration.because(format!("the server has no tool `{name}`{hint}"))
+            ProblemType::Configuration.because(format!("the server has no tool `{name}`{hint}"))
         })?;
         if let Some(why) = context.evaluator.violations(&definition.input_schema, &arguments, "arguments").await {
-            return Err(Trouble::Validation.because(why).into());
+            return Err(ProblemType::Validation.because(why).into());
         }
         let verdicts = store.verdicts(&ServerKey { org: context.org.clone(), slug: pinned.slug.clone() }).await?;
         let judged = PlannedTool::new(&pinned.slug, &pinned.spec, definition, &verdicts);
         // The author has written the call, so only the server's own pins ask for an approval.
-        let gate = Some((abide_documents::builtin::Gate::None, "Execute {{tool_name}}".into()));
+        let gate = Some((abide_documents::builtin::BuiltinGate::None, "Execute {{tool_name}}".into()));
         let tool = PlannedTool { declared_repeatable: judged.is_repeatable(), gate, ..judged };
         let call_context = context.subject_at(&tool, destination, authority);
         let result = match self.dispatch(&call_context, &arguments, &target).await? {
             Ok(result) if result.outcome == CallOutcome::Ok => result,
             Ok(result) if result.outcome == CallOutcome::NotRun => {
-                return Err(Trouble::Communication.because(text_of(&result.parts)).into());
+                return Err(ProblemType::Communication.because(text_of(&result.parts)).into());
             }
             Ok(result) if matches!(result.outcome, CallOutcome::Rejected | CallOutcome::Skipped) => {
-                return Err(Trouble::Refused.because(text_of(&result.parts)).into());
+                return Err(ProblemType::Refused.because(text_of(&result.parts)).into());
             }
-            Ok(result) => return Err(Trouble::Runtime.because(text_of(&result.parts)).into()),
-            Err(wait) => return Ok(Called::Waiting(wait, None)),
+            Ok(result) => return Err(ProblemType::Runtime.because(text_of(&result.parts)).into()),
+            Err(wait) => return Ok(CallResult::Waiting(wait, None)),
         };
         let block = |part: &Part| match part {
             Part::Image { media_type, base64 } => json!({"type": "image", "mimeType": media_type, "data": base64}),
@@ -135,12 +137,15 @@ impl Task<'_> {
         };
         let content: Vec<_> = result.parts.iter().map(block).collect();
         let structured = content.iter().rev().find_map(|block| block["text"].as_str()?.parse::<Value>().ok());
-        Ok(Called::Done(json!({"content": content, "structuredContent": structured, "isError": false})))
+        Ok(CallResult::Done(json!({"content": content, "structuredContent": structured, "isError": false})))
     }
 
     /// Builds the server that a task describes inline. A value that contains `${` becomes a variable of the server, so
     /// that nothing in it is read as a placeholder.
-    async fn inline_server(&self, with: &Value) -> Flowing<(Pinned<McpServerSpec>, abide_proto::placeholders::Values)> {
+    async fn inline_server(
+        &self,
+        with: &Value,
+    ) -> TaskResult<(Frozen<McpServerSpec>, abide_proto::placeholders::Values)> {
         let http = &with["transport"]["http"];
         let stdio = &with["transport"]["stdio"];
         let mut values = abide_proto::placeholders::Values::new();
@@ -164,10 +169,10 @@ impl Task<'_> {
                 pairs(&http["headers"]).chain(login).map(|(name, value)| (name, quote(value))).collect();
             json!({"http": {"url": quote(url.into()), "headers": headers, "timeout_seconds": timeout_seconds}})
         };
-        let spec = serde_json::from_value(spec).map_err(|error| Trouble::Configuration.because(error))?;
-        let workflow = &self.context.pin.agent;
+        let spec = serde_json::from_value(spec).map_err(|error| ProblemType::Configuration.because(error))?;
+        let workflow = &self.context.run_spec.agent;
         Ok((
-            Pinned {
+            Frozen {
                 slug: INLINE.into(),
                 version: 0,
                 origin: workflow.origin.clone(),

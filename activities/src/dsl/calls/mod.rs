@@ -15,7 +15,7 @@ mod openapi;
 mod process;
 
 use abide_dispatch::Evaluator;
-use abide_dsl::{Callee, Expr, Flow, problem::Trouble, request::expand};
+use abide_dsl::{Callee, Expr, FlowDirective, problem::ProblemType, request::expand};
 use abide_proto::{
     id::{CallId, WaitId},
     json::{items, plain},
@@ -23,10 +23,10 @@ use abide_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{ActionResult, Flowing, Task, values::is_true};
+use super::{ActionResult, Task, TaskResult, values::is_true};
 
 /// The result of a call.
-enum Called {
+enum CallResult {
     Done(Value),
     /// The call is done, and takes the route with this name.
     Routed(Value, String),
@@ -34,7 +34,7 @@ enum Called {
 }
 
 /// A call's arguments.
-struct With {
+struct CallArguments {
     /// The arguments with secrets masked. Only this form is stored, or shown to a model or a person.
     shown: Value,
     /// The arguments with the real values of secrets.
@@ -46,14 +46,14 @@ impl Task<'_> {
         &mut self,
         callee: Callee,
         with: &Expr,
-        routes: &[(String, Flow)],
-    ) -> Flowing<ActionResult> {
+        routes: &[(String, FlowDirective)],
+    ) -> TaskResult<ActionResult> {
         let shown = self.evaluate(with, &self.input()).await;
         let sends_secrets = !matches!(callee, Callee::Llm | Callee::Human | Callee::Channel | Callee::Validate);
         let with = match (if sends_secrets { self.evaluate_with_secrets(with).await? } else { None }, shown) {
             // An expression may need a secret's own shape, as `fromjson` does.
-            (Some(real), shown) => With { shown: shown.unwrap_or(json!({})), real },
-            (None, shown) => shown.map(|shown| With { real: shown.clone(), shown })?,
+            (Some(real), shown) => CallArguments { shown: shown.unwrap_or(json!({})), real },
+            (None, shown) => shown.map(|shown| CallArguments { real: shown.clone(), shown })?,
         };
         self.ensure_stored().await?;
         let write_key = self.write_key(callee, &with).await?;
@@ -79,11 +79,11 @@ impl Task<'_> {
                 } else {
                     self.load(&self.input()).await?
                 };
-                Called::Done(validate(&*self.context.evaluator, &with.shown, data).await)
+                CallResult::Done(validate(&*self.context.evaluator, &with.shown, data).await)
             }
         };
         Ok(match called {
-            Called::Done(output) => {
+            CallResult::Done(output) => {
                 let has_taken_effect = earlier_writes::has_taken_effect(callee, &output);
                 let output = self.store_value(output)?;
                 if write_key.is_some() && has_taken_effect {
@@ -92,17 +92,17 @@ impl Task<'_> {
                 }
                 ActionResult::Done(output, None)
             }
-            Called::Routed(output, route) => ActionResult::Done(
+            CallResult::Routed(output, route) => ActionResult::Done(
                 self.store_value(output)?,
                 routes.iter().find(|(name, _)| *name == route).map(|(_, flow)| *flow),
             ),
-            Called::Waiting(wait, until) => ActionResult::Wait(Some(wait), until),
+            CallResult::Waiting(wait, until) => ActionResult::Wait(Some(wait), until),
         })
     }
 
     /// Forgets a failed call, so that a recovered run makes it again. A call that succeeded is kept, and so is a write
     /// that may have succeeded.
-    pub(super) async fn prepare_repeat(&mut self) -> Flowing<()> {
+    pub(super) async fn prepare_repeat(&mut self) -> TaskResult<()> {
         let store = &self.services.store;
         if let Some(step) = self.row.step {
             let call = CallId { run: self.step.run, step: step as u32, index: 0 };
@@ -126,9 +126,9 @@ impl Task<'_> {
 
     /// Fails if the arguments contain a mask. A stored value has lost its secrets, and would be sent with the masks in
     /// their place.
-    fn refuse_masks(&self, real: &Value) -> Flowing<()> {
+    fn refuse_masks(&self, real: &Value) -> TaskResult<()> {
         match self.context.mask.label_in(&real.to_string()) {
-            Some(label) => Err(Trouble::Configuration
+            Some(label) => Err(ProblemType::Configuration
                 .because(format!(
                     "its arguments hold {label}, the mask of a secret; name `$secrets` in the call itself"
                 ))

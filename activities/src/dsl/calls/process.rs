@@ -1,19 +1,19 @@
 //! `run: shell` and `run: script`, confined in the run's workspace like an agent's commands.
 
 use abide_dispatch::Ticket;
-use abide_dsl::problem::Trouble;
+use abide_dsl::problem::ProblemType;
 use abide_proto::mask::Mask;
-use abide_workspace::{Error, Handle, Program, Ran};
+use abide_workspace::{Error, Program, ProgramOutput, WorkspaceHandle};
 use serde_json::{Value, json};
 
 use super::{
-    Called, With, items,
+    CallArguments, CallResult, items,
     ledger::{Request, Sent},
     pairs, plain,
 };
 use crate::{
     builtin::allows_whole_network,
-    dsl::{Flowing, Task},
+    dsl::{Task, TaskResult},
 };
 
 /// The arguments follow the command's text, and are no part of it.
@@ -24,7 +24,7 @@ const TOO_MUCH_OUTPUT: &str = "the command has run, and printed over 4 MiB; have
                                `none` if its output is not needed";
 
 struct Command<'a> {
-    workspace: Handle,
+    workspace: WorkspaceHandle,
     program: Program,
     mask: &'a Mask,
     returns: &'a str,
@@ -33,7 +33,7 @@ struct Command<'a> {
 }
 
 impl Task<'_> {
-    pub(super) async fn process(&self, With { shown, real }: &With) -> Flowing<Called> {
+    pub(super) async fn process(&self, CallArguments { shown, real }: &CallArguments) -> TaskResult<CallResult> {
         self.refuse_masks(real)?;
         let code = match real.get("source") {
             Some(source) => String::from_utf8_lossy(&self.document(source).await?).into_owned(),
@@ -60,16 +60,16 @@ impl Task<'_> {
         let logged =
             json!({"command": shown.get("command").unwrap_or(&shown["language"]), "arguments": shown["arguments"]});
         let mut gap = None;
-        if !allows_whole_network(&self.context.pin) {
+        if !allows_whole_network(&self.context.run_spec) {
             gap = self.services.executor_of(self.context).confinement_gap().await;
         }
         let command = Command { workspace, program, mask: &self.context.mask, returns, gap };
         let called = self.send(name, logged, false, &command).await?;
         // The ledger has the command as a success, so a recovery does not run it again.
-        if let Called::Done(output) = &called
+        if let CallResult::Done(output) = &called
             && [output, &output["stdout"], &output["stderr"]].into_iter().filter_map(Value::as_str).any(was_cut_off)
         {
-            return Err(Trouble::OutputTooLarge.because(TOO_MUCH_OUTPUT).into());
+            return Err(ProblemType::OutputTooLarge.because(TOO_MUCH_OUTPUT).into());
         }
         Ok(called)
     }
@@ -88,11 +88,11 @@ impl Request for Command<'_> {
 
     async fn send(&self, _: &Ticket<'_>) -> Sent {
         let (code, stdout, stderr, blocked) = match self.workspace.run(self.program.clone()).await {
-            Ok(Ran { code, stdout, stderr, blocked }) => {
+            Ok(ProgramOutput { code, stdout, stderr, blocked }) => {
                 (code, self.mask.text(&stdout), self.mask.text(&stderr), blocked)
             }
             Err(Error::Store(error)) => return Sent::Lost(error.to_string()),
-            Err(error) => return Sent::Answered(Err(Trouble::Configuration.because(error))),
+            Err(error) => return Sent::Answered(Err(ProblemType::Configuration.because(error))),
         };
         Sent::Answered(match self.returns {
             "all" => Ok(json!({"code": code, "stdout": stdout, "stderr": stderr})),
@@ -102,7 +102,7 @@ impl Request for Command<'_> {
                 if let Some(blocked) = blocked {
                     detail += &format!("\n{} {HOW_TO_ALLOW}", self.mask.text(&blocked));
                 }
-                Err(Trouble::Runtime.because(detail))
+                Err(ProblemType::Runtime.because(detail))
             }
             "stderr" => Ok(stderr.into()),
             "none" => Ok(Value::Null),

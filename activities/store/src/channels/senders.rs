@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use sqlx::types::Text;
 
 use super::Channel;
-use crate::{Result, Store, from_json, sql, sql::Via, timestamp, transaction::Tx};
+use crate::{Result, Store, from_json, sql, sql::QueryTarget, timestamp, transaction::Tx};
 
 impl Store {
     /// Returns the name of the sender, and whether the contact's number belongs to somebody else.
@@ -38,7 +38,7 @@ impl Store {
     /// Returns all that is known of the sender whom this address belongs to.
     pub async fn sender_directory(&self, org: &str, address: &str) -> Result<SenderDirectory> {
         let mut directory = SenderDirectory::default();
-        load_sender(Via::from(&self.db.read), org, address, &mut directory).await?;
+        load_sender(QueryTarget::from(&self.db.read), org, address, &mut directory).await?;
         Ok(directory)
     }
 
@@ -87,7 +87,7 @@ impl Store {
     }
 }
 
-async fn load_sender(db: Via<'_>, org: &str, address: &str, directory: &mut SenderDirectory) -> Result<()> {
+async fn load_sender(db: QueryTarget<'_>, org: &str, address: &str, directory: &mut SenderDirectory) -> Result<()> {
     let select = "SELECT address, sender, account, is_current, observed_at FROM sender_addresses
                   WHERE org = $1 AND sender = (SELECT sender FROM sender_addresses WHERE org = $1 AND address = $2)";
     let rows: Vec<(String, String, Option<String>, bool, i64)> =

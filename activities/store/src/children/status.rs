@@ -47,7 +47,7 @@ impl Store {
         if has_new_wait(&known, &waits) {
             tx.announce_wait(&run).await?;
         } else {
-            tx.refresh_waiting(&run).await?;
+            tx.refresh_state(&run).await?;
         }
         tx.changed.push(run.id());
         tx.commit().await

@@ -2,7 +2,7 @@
 
 use abide_proto::{
     id::{RunId, TaskId},
-    run::Branch,
+    run::RunTreeNode,
 };
 use sqlx::types::Text;
 
@@ -14,15 +14,15 @@ const MAX_BRANCHES_OF_A_TREE: usize = 300;
 
 impl Store {
     /// If there are too many tasks to show, those that have not completed are preferred, and then the latest.
-    pub async fn tree(&self, run: RunId) -> Result<Branch> {
+    pub async fn tree(&self, run: RunId) -> Result<RunTreeNode> {
         let mut branches_left = MAX_BRANCHES_OF_A_TREE;
         self.run_branch(run, &mut branches_left).await
     }
 
-    async fn run_branch(&self, run: RunId, branches_left: &mut usize) -> Result<Branch> {
+    async fn run_branch(&self, run: RunId, branches_left: &mut usize) -> Result<RunTreeNode> {
         let select = sql::query_as("SELECT agent, kind, state FROM runs WHERE id = $1").bind(Text(run));
         let (name, kind, state): (_, String, _) = select.fetch_one(&self.db.read).await?;
-        let mut branch = Branch { name, kind, state, run: Some(run), branches: Vec::new(), more: 0 };
+        let mut branch = RunTreeNode { name, kind, state, run: Some(run), branches: Vec::new(), more: 0 };
         if branch.kind == "workflow" {
             Box::pin(self.add_inner_tasks(&mut branch, run, run.root_task(), branches_left)).await?;
             return Ok(branch);
@@ -42,7 +42,7 @@ impl Store {
 
     async fn add_inner_tasks(
         &self,
-        branch: &mut Branch,
+        branch: &mut RunTreeNode,
         run: RunId,
         task: TaskId,
         branches_left: &mut usize,
@@ -60,7 +60,7 @@ impl Store {
         *branches_left -= rows.len();
         branch.more = total as u32 - rows.len() as u32;
         for (_, lane, _, Text(id), name, kind, state, child, _) in rows {
-            let mut inner = Branch {
+            let mut inner = RunTreeNode {
                 name: if branch.kind == "for" { format!("{name} [{lane}]") } else { name },
                 kind,
                 state,

@@ -1,6 +1,8 @@
 //! All that a peer can change. For an agent, the change and its call's result are one transaction, so it is made once.
 
-use abide_peers::{Blockage, Envelope, PeerErrorCode, Received, inbox, negotiation::Entry, signing::Signed};
+use abide_peers::{
+    Blockage, Envelope, PeerErrorCode, ReceivedMessage, inbox, negotiation::NegotiationEntry, signing::Signed,
+};
 use abide_proto::{
     event::EventKind,
     id::{CallId, RunId, SessionId},
@@ -36,9 +38,9 @@ pub struct PeerActor<'a> {
 pub enum PeerAction {
     Send(Signed<Envelope>),
     /// Marks the messages as read. This fails if one of them has been read since it was fetched.
-    Read(Vec<Received>),
+    Read(Vec<ReceivedMessage>),
     Block(Option<Blockage>),
-    Append(Signed<Entry>),
+    Append(Signed<NegotiationEntry>),
     Steer(RunId, String),
     Pause(RunId),
     Resume(RunId),
@@ -58,7 +60,7 @@ impl Store {
         if tx.call(call).await?.is_settled() {
             return Ok(Value::Null);
         }
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let answer = tx.carry_out(actor, Some(&run), action).await?;
         tx.settle_with(&run, call, &ToolResult::text(CallOutcome::Ok, answer.to_string())).await?;
         tx.commit().await.map(|()| answer)

@@ -1,6 +1,8 @@
 //! Messages between peers. Each is verified when it is taken in, and again when it is handed over.
 
-use abide_peers::{Envelope, MAX_MESSAGE_BYTES, PeerErrorCode, Received, check_name, check_text, signing::Signed};
+use abide_peers::{
+    Envelope, MAX_MESSAGE_BYTES, PeerErrorCode, ReceivedMessage, check_name, check_text, signing::Signed,
+};
 use abide_proto::{event::EventKind, message::Part};
 use abide_rules::peers::{ReplyChain, next_hop, require_deliverable, reused_id_error};
 use serde_json::{Value, json};
@@ -28,7 +30,7 @@ impl Store {
     }
 
     /// Returns the oldest unread messages, or with `again` the latest that have been read.
-    pub async fn mail(&self, org: &str, me: &str, again: bool) -> Result<Vec<Received>> {
+    pub async fn mail(&self, org: &str, me: &str, again: bool) -> Result<Vec<ReceivedMessage>> {
         let select = "SELECT seq, id, sender, hops, sent_at, signed FROM envelopes
             WHERE org = $1 AND recipient = $2 AND signed IS NOT NULL AND ";
         let which = if again { "read_at IS NOT NULL ORDER BY seq DESC" } else { "read_at IS NULL ORDER BY seq" };
@@ -48,7 +50,7 @@ impl Store {
                     && [&envelope.org, &envelope.id, &envelope.from, &envelope.to] == [org, &id, &from, me]
             };
             let text = from_json(signed).ok().filter(is_authentic).map(|signed| signed.content.text);
-            mail.push(Received { seq, id, from, hops: hops as u32, sent_at: timestamp(sent_at), text });
+            mail.push(ReceivedMessage { seq, id, from, hops: hops as u32, sent_at: timestamp(sent_at), text });
         }
         mail.sort_by_key(|message| message.seq);
         Ok(mail)
@@ -111,7 +113,7 @@ impl Tx<'_> {
     }
 
     /// Returns false if the message has been read before. If an agent reads it, it is added to that run's log.
-    pub(crate) async fn mark_read(&mut self, message: &Received, run: Option<&LockedRun>) -> Result<bool> {
+    pub(crate) async fn mark_read(&mut self, message: &ReceivedMessage, run: Option<&LockedRun>) -> Result<bool> {
         let update =
             sql::query("UPDATE envelopes SET read_at = (SELECT now FROM clock) WHERE seq = $1 AND read_at IS NULL");
         let is_new = update.bind(message.seq).execute(self.db()).await?.rows_affected() == 1;
@@ -119,7 +121,7 @@ impl Tx<'_> {
             return Ok(false);
         }
         let Some(run) = run else { return Ok(true) };
-        let Received { id, from, hops, text, .. } = message.clone();
+        let ReceivedMessage { id, from, hops, text, .. } = message.clone();
         match text {
             Some(text) => {
                 let text = self.put(&Packed::inline(&[Part::Text(text)])).await?;

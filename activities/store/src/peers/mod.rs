@@ -8,7 +8,7 @@ mod waits;
 
 use std::collections::BTreeMap;
 
-use abide_peers::{Blockage, News, PERSON_SCOPE, PRESENCE_LIMIT, Peer, PeerErrorCode, signing::Signer};
+use abide_peers::{Blockage, PERSON_SCOPE, PRESENCE_LIMIT, Peer, PeerErrorCode, PeerSnapshot, signing::Signer};
 use abide_proto::id::SessionId;
 pub use actions::{PeerAction, PeerActor};
 pub use sessions::SessionInfo;
@@ -92,7 +92,7 @@ impl Store {
         }
     }
 
-    pub async fn news(&self, org: &str, me: &str) -> Result<News> {
+    pub async fn news(&self, org: &str, me: &str) -> Result<PeerSnapshot> {
         let select = "SELECT p.peer, s.agent, s.name, p.public_key IS NOT NULL, p.blockage FROM (
                 SELECT peer FROM presences WHERE org = $1 AND expires_at > (SELECT now FROM clock)
                 UNION SELECT session_id FROM runs WHERE org = $1 AND state IN ('pending', 'running', 'waiting', 'paused')
@@ -113,7 +113,7 @@ impl Store {
         let unread = select.bind(org).bind(me).fetch_all(&self.db.read).await?;
         let negotiations =
             self.negotiations(org, me).await?.into_iter().map(|it| (it.negotiation, it.length)).collect();
-        Ok(News { peers, blockages, unread, negotiations })
+        Ok(PeerSnapshot { peers, blockages, unread, negotiations })
     }
 
     /// Deletes old negotiations of absent peers, the text of old messages, and what is left of removed sessions.
@@ -172,7 +172,7 @@ impl Tx<'_> {
     }
 }
 
-async fn public_key(db: sql::Via<'_>, org: &str, peer: &str) -> Result<Option<String>> {
+async fn public_key(db: sql::QueryTarget<'_>, org: &str, peer: &str) -> Result<Option<String>> {
     let select = sql::query_scalar("SELECT public_key FROM peers WHERE org = $1 AND peer = $2").bind(org).bind(peer);
     select.fetch_optional(db).await.map(Option::flatten)
 }

@@ -2,7 +2,7 @@
 
 use abide_peers::{
     PeerErrorCode, check_name,
-    negotiation::{Act, Entry, Journal, MAX_SIGNERS},
+    negotiation::{Journal, MAX_SIGNERS, NegotiationAction, NegotiationEntry},
     signing::Signed,
 };
 use abide_proto::id::Digest;
@@ -55,7 +55,7 @@ fn keyed_head(store: &Store, head: &Digest) -> Digest {
     store.key.digest(format!("head of a negotiation {head}").as_bytes())
 }
 
-async fn load(store: &Store, mut db: sql::Via<'_>, org: &str, id: String) -> Result<Journal> {
+async fn load(store: &Store, mut db: sql::QueryTarget<'_>, org: &str, id: String) -> Result<Journal> {
     // This is one statement, so that the head belongs to these entries.
     let select =
         "SELECT n.head, e.signed FROM negotiations n LEFT JOIN negotiation_entries e ON e.negotiation_id = n.id
@@ -66,7 +66,8 @@ async fn load(store: &Store, mut db: sql::Via<'_>, org: &str, id: String) -> Res
         WHERE p.negotiation_id = $1 AND k.public_key IS NOT NULL";
     let keys = sql::query_as(select).bind(&id).bind(org).fetch_all(db).await?.into_iter().collect();
     // What cannot be read leaves a gap, which shows like any other change.
-    let entries: Vec<Signed<Entry>> = rows.iter().filter_map(|(_, signed)| from_json(signed.as_ref()?).ok()).collect();
+    let entries: Vec<Signed<NegotiationEntry>> =
+        rows.iter().filter_map(|(_, signed)| from_json(signed.as_ref()?).ok()).collect();
     let last = entries.last().map(|entry| entry.content.hash());
     // A stored head that does not match the last entry is replaced by one that no entry has, so verification fails.
     let head = rows
@@ -76,8 +77,13 @@ async fn load(store: &Store, mut db: sql::Via<'_>, org: &str, id: String) -> Res
 }
 
 impl Tx<'_> {
-    pub(super) async fn append_entry(&mut self, org: &str, me: &str, signed: &Signed<Entry>) -> Result<Value> {
-        let entry @ Entry { negotiation: id, seq, author, act, .. } = &signed.content;
+    pub(super) async fn append_entry(
+        &mut self,
+        org: &str,
+        me: &str,
+        signed: &Signed<NegotiationEntry>,
+    ) -> Result<Value> {
+        let entry @ NegotiationEntry { negotiation: id, seq, author, act, .. } = &signed.content;
         if author != me {
             return Err(PeerErrorCode::BadSignature.because(format!("the entry is not by {me}")).into());
         }
@@ -85,7 +91,7 @@ impl Tx<'_> {
         let mut journal = load(self.store, self.db(), org, id.clone()).await?;
         let mut negotiation = journal.verify()?;
         let mut topic = "";
-        if let Act::Open { topic: given, signers } = act {
+        if let NegotiationAction::Open { topic: given, signers } = act {
             topic = given;
             for party in signers.iter().take(MAX_SIGNERS).chain([author]) {
                 journal.keys.extend(public_key(self.db(), org, party).await?.map(|key| (party.clone(), key)));

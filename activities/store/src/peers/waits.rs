@@ -10,13 +10,13 @@ use sqlx::types::Text;
 use crate::{OutboxMessage, Result, Store, sql};
 
 impl Store {
-    pub async fn vigil_has_ended(&self, call: CallId) -> Result<bool> {
+    pub async fn peer_wait_has_ended(&self, call: CallId) -> Result<bool> {
         let select = sql::query("SELECT 1 FROM vigils WHERE run_id = $1 AND id = $2 AND ended").bind(Text(call.run));
         Ok(select.bind(Text(call.operation())).fetch_optional(&self.db.read).await?.is_some())
     }
 
     /// Begins the call's wait. If an earlier attempt has begun it, that attempt's deadline is kept.
-    pub async fn keep_vigil(&self, call: CallId, awaited: &Awaited, timeout: Duration) -> Result<WaitId> {
+    pub async fn begin_peer_wait(&self, call: CallId, awaited: &Awaited, timeout: Duration) -> Result<WaitId> {
         let (watched, until_ended, known) = match awaited {
             Awaited::Message => (None, false, 0),
             Awaited::Run { run, until_ended } => (Some(run.to_string()), *until_ended, 0),
@@ -30,7 +30,7 @@ impl Store {
     }
 
     /// Ends the waits that are over. It reads the current state, so a wait that has just begun misses no change.
-    pub async fn end_vigils(&self) -> Result<()> {
+    pub async fn end_due_peer_waits(&self) -> Result<()> {
         let select = "SELECT v.run_id, v.id FROM vigils v JOIN runs r ON r.id = v.run_id WHERE NOT v.ended AND (
                 v.ends_at <= (SELECT now FROM clock) OR r.stopping
                 OR EXISTS (SELECT 1 FROM envelopes WHERE org = r.org AND recipient = r.session_id AND read_at IS NULL)

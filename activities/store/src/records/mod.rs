@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use search::Selection;
 pub use write::RecordChange;
 
-use crate::{Resource, Result, Store, sql, sql::Via, timestamp, transaction::Tx};
+use crate::{Resource, Result, Store, sql, sql::QueryTarget, timestamp, transaction::Tx};
 
 /// A datastore's current version. No run freezes it, since its records have to fit today's rules.
 pub struct Datastore {
@@ -29,7 +29,7 @@ impl Datastore {
     }
 
     /// A collection that has never been stored has an id that no record has.
-    async fn collection_id(&self, db: Via<'_>, name: &str) -> Result<i64> {
+    async fn collection_id(&self, db: QueryTarget<'_>, name: &str) -> Result<i64> {
         let select = sql::query_scalar("SELECT id FROM collections WHERE datastore_id = $1 AND name = $2");
         Ok(select.bind(&self.id).bind(name).fetch_optional(db).await?.unwrap_or(0))
     }
@@ -42,7 +42,7 @@ impl Store {
 
     /// Returns one page, and how many records match in all.
     pub async fn find_records(&self, datastore: &Datastore, name: &str, query: &Query) -> Result<(Vec<Record>, u64)> {
-        let mut db = Via::from(&self.db.read);
+        let mut db = QueryTarget::from(&self.db.read);
         let collection = datastore.collection_id(db.again(), name).await?;
         let selection = Selection::of(db.again(), collection, &query.filters).await?;
         let page = selection.page(db.again(), query.order.as_ref(), query.limit, query.offset).await?;
@@ -52,7 +52,7 @@ impl Store {
     }
 
     pub async fn count_records(&self, datastore: &Datastore, name: &str) -> Result<u64> {
-        let mut db = Via::from(&self.db.read);
+        let mut db = QueryTarget::from(&self.db.read);
         let collection = datastore.collection_id(db.again(), name).await?;
         Selection::of(db.again(), collection, &[]).await?.count(db).await
     }
@@ -65,7 +65,7 @@ impl Store {
         before: i64,
         limit: u32,
     ) -> Result<Vec<(i64, Record)>> {
-        let mut db = Via::from(&self.db.read);
+        let mut db = QueryTarget::from(&self.db.read);
         let collection = datastore.collection_id(db.again(), name).await?;
         Selection::of(db.again(), collection, &[]).await?.before(before).page(db, None, limit, 0).await
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, Resource, Result, Store,
-    sql::{self, Via},
+    sql::{self, QueryTarget},
     transaction::Tx,
 };
 
@@ -25,7 +25,11 @@ pub(crate) struct EarlierCheck {
 
 impl Store {
     /// Checks the stored records without a lock. Returns None unless the document changes a datastore.
-    pub(crate) async fn vet_records(&self, org: &str, document: &Document) -> Result<Option<EarlierCheck>> {
+    pub(crate) async fn check_records_without_lock(
+        &self,
+        org: &str,
+        document: &Document,
+    ) -> Result<Option<EarlierCheck>> {
         let Spec::Datastore(new) = &document.spec else { return Ok(None) };
         let Some(old) = self.datastore(org, &document.metadata.slug).await? else { return Ok(None) };
         let (_, began) = self.begin().await?.lock_datastore(&old.id).await?;
@@ -35,7 +39,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    pub(crate) async fn reshape(
+    pub(crate) async fn change_schema(
         &mut self,
         id: &str,
         old: Option<Datastore>,
@@ -70,7 +74,12 @@ impl Tx<'_> {
     }
 }
 
-async fn check_stored_records(mut db: Via<'_>, old: &Datastore, new: &DatastoreSpec, filters: &[Filter]) -> Result<()> {
+async fn check_stored_records(
+    mut db: QueryTarget<'_>,
+    old: &Datastore,
+    new: &DatastoreSpec,
+    filters: &[Filter],
+) -> Result<()> {
     for old_collection in &old.spec.collections {
         let slug = &old.slug;
         let name = &old_collection.name;

@@ -9,7 +9,7 @@ use abide_rules::records::constraint::{Constraints, MAX_CANDIDATES};
 use super::Datastore;
 use crate::{
     Result, from_json,
-    sql::{self, Query, Row, Via},
+    sql::{self, Query, QueryTarget, Row},
 };
 
 /// The records of one collection that pass some filters.
@@ -23,7 +23,7 @@ pub(super) struct Selection<'a> {
 
 impl<'a> Selection<'a> {
     /// No engine's statistics know one field from another here. So each field's filters are tried, and the narrowest leads.
-    pub async fn of(mut db: Via<'_>, collection: i64, filters: &'a [Filter]) -> Result<Self> {
+    pub async fn of(mut db: QueryTarget<'_>, collection: i64, filters: &'a [Filter]) -> Result<Self> {
         let mut candidates: Vec<_> = filters.iter().filter(|filter| needs_a_value(filter)).collect();
         candidates.sort_by_key(|filter| (filter.op != Op::Eq, filter.field == "created_by", &filter.field));
         candidates.dedup_by_key(|filter| &filter.field);
@@ -53,13 +53,13 @@ impl<'a> Selection<'a> {
         Self { before: Some(seq), ..self }
     }
 
-    pub async fn count(&self, db: Via<'_>) -> Result<u64> {
+    pub async fn count(&self, db: QueryTarget<'_>) -> Result<u64> {
         Ok(self.narrow(sql::query_scalar::<i64>("SELECT count(*)")).fetch_one(db).await? as u64)
     }
 
     pub async fn page(
         &self,
-        db: Via<'_>,
+        db: QueryTarget<'_>,
         order: Option<&OrderBy>,
         limit: u32,
         offset: u32,
@@ -126,7 +126,7 @@ fn compare<R: Row, T>(select: Query<R, T>, Filter { op, keys, .. }: &Filter) -> 
 
 /// The inner error says which constraint the record breaks.
 pub(super) async fn check_constraints(
-    mut db: Via<'_>,
+    mut db: QueryTarget<'_>,
     datastore: &Datastore,
     constraints: &Constraints<'_>,
     record: &Record,

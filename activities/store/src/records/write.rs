@@ -47,7 +47,7 @@ impl Store {
         if tx.call(id).await?.is_settled() || run.is_paused() {
             return Ok(());
         }
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let (version, now) = tx.lock_datastore(&datastore.id).await?;
         if version != Some(datastore.version) {
             return Ok(());

@@ -19,7 +19,7 @@ impl Store {
         if files.is_empty() {
             return Ok(());
         }
-        let has_local_folder = self.pin(run).await?.setting.folders().next().is_some();
+        let has_local_folder = self.run_spec(run).await?.inputs.folders().next().is_some();
         let kept_for = if has_local_folder { KEPT_AT_LEAST.as_millis() as i64 } else { 0 };
         let packed = self.pack(&files).await?;
         let (mut tx, run) = self.begin_on(run).await?;

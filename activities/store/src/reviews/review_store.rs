@@ -26,7 +26,7 @@ impl ReviewStore for Store {
     }
 
     async fn load_run_spec(&self, run: RunId) -> Result<RunSpec> {
-        self.pin(run).await
+        self.run_spec(run).await
     }
 
     async fn last_snapshot_of(&self, run: RunId) -> Result<Option<Snapshot>> {

@@ -11,7 +11,7 @@ use sqlx::types::Text;
 use crate::{Error, Result, Store, error::unknown_run, from_json, sql};
 
 /// What an activity has to know to work for a run.
-pub struct Brief {
+pub struct StoredRunContext {
     pub org: String,
     pub caller: Caller,
     pub context: Option<String>,
@@ -19,12 +19,12 @@ pub struct Brief {
     /// The run whose workspace it works in. That is the run itself, unless it is a sub-agent.
     pub family: RunId,
     pub family_session: SessionId,
-    pub pin: RunSpec,
+    pub run_spec: RunSpec,
     pub variables: Variables,
 }
 
 impl Store {
-    pub async fn brief(&self, run: RunId) -> Result<Brief> {
+    pub async fn run_context(&self, run: RunId) -> Result<StoredRunContext> {
         let select = "SELECT r.org, s.id, s.creator, s.metadata, s.context, r.pin, r.variables, r.family_id, f.session_id
                       FROM runs r JOIN sessions s ON s.id = r.session_id JOIN runs f ON f.id = r.family_id WHERE r.id = $1";
         type Row = (
@@ -43,14 +43,14 @@ impl Store {
             row.ok_or_else(|| unknown_run(run))?;
         let caller = Caller::of_session(session.0, &from_json(metadata)?, &creator);
         let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
-        Ok(Brief {
+        Ok(StoredRunContext {
             org,
             caller,
             family,
             family_session,
             context: self.content(&context).await?,
             session: session.0,
-            pin: self.content(&run_spec).await?,
+            run_spec: self.content(&run_spec).await?,
             variables,
         })
     }
@@ -63,7 +63,7 @@ impl Store {
     }
 
     /// Returns the documents that were frozen for the run.
-    pub async fn pin(&self, run: RunId) -> Result<RunSpec> {
+    pub async fn run_spec(&self, run: RunId) -> Result<RunSpec> {
         let select = sql::query_scalar("SELECT pin FROM runs WHERE id = $1").bind(Text(run));
         let run_spec: Option<Text<Digest>> = select.fetch_optional(&self.db.read).await?;
         self.content(&run_spec.ok_or_else(|| unknown_run(run))?.0).await

@@ -11,7 +11,9 @@ use abide_proto::{
 use abide_rules::{lifecycle::admission, plan::RunSpec};
 use sqlx::types::Text;
 
-use crate::{Arrival, Error, Fork, Parent, Result, Store, Target, mint, sql, to_json, transaction::Tx};
+use crate::{
+    Error, Fork, InboundMessage, NotificationTarget, Parent, Result, Store, mint, sql, to_json, transaction::Tx,
+};
 
 /// A request to create a run.
 pub struct NewRun {
@@ -30,15 +32,15 @@ pub struct NewRun {
     /// The id of the `abide.Run` that waits for it.
     pub called_by: Option<String>,
     /// The channel's message that starts it.
-    pub arrival: Option<Arrival>,
+    pub arrival: Option<InboundMessage>,
     /// The W3C `traceparent` of the span that starts it.
     pub traceparent: Option<String>,
     /// The user's message, which is empty only for a fork. For a workflow it is the input as JSON.
     pub message: String,
     /// The images among its attachments.
     pub images: Vec<Part>,
-    pub notify: Vec<Target>,
-    pub pin: RunSpec,
+    pub notify: Vec<NotificationTarget>,
+    pub run_spec: RunSpec,
     pub variables: Variables,
     /// Who asks for the run, by the name that logs show.
     pub by: String,
@@ -63,7 +65,7 @@ impl NewRun {
             message: message.into(),
             images: Vec::new(),
             notify: Vec::new(),
-            pin: run_spec,
+            run_spec: run_spec,
             variables: Variables::default(),
             by: by.into(),
         }
@@ -81,14 +83,14 @@ struct AssignedColumns<'a> {
 
 impl Store {
     /// Returns the run that this request has created before, if any.
-    pub async fn requested(&self, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
+    pub async fn run_of_request(&self, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
         run_of_request((&self.db.read).into(), org, request).await
     }
 
     /// Adds a run to its session's queue. A repeated request, child or channel message returns the earlier run instead.
     pub async fn create_run(&self, mut new: NewRun) -> Result<RunId> {
         let warning = match new.session {
-            Some(session) => self.keep_harness(session, &mut new.pin).await?,
+            Some(session) => self.keep_harness(session, &mut new.run_spec).await?,
             None => None,
         };
         let has_message = !new.message.is_empty();
@@ -96,7 +98,7 @@ impl Store {
         parts.append(&mut new.images);
         let context = self.pack(&new.context).await?;
         let message = self.pack(&parts).await?;
-        let run_spec = self.pack(&new.pin).await?;
+        let run_spec = self.pack(&new.run_spec).await?;
 
         let mut tx = self.begin().await?;
         if let Some(request) = &new.request
@@ -122,12 +124,12 @@ impl Store {
         let message = tx.put(&message).await?;
         let run_spec = tx.put(&run_spec).await?;
         tx.insert_run(&new, AssignedColumns { id, session, turn, message: &message, run_spec: &run_spec }).await?;
-        tx.add_to_tree(id, session, &new.pin.agent.slug, new.parent.as_ref()).await?;
+        tx.add_to_tree(id, session, &new.run_spec.agent.slug, new.parent.as_ref()).await?;
         if let Some(Parent { run, task: Some((task, _)), .. }) = &new.parent {
             let update = sql::query("UPDATE tasks SET child_id = $3 WHERE run_id = $1 AND id = $2");
             update.bind(Text(run)).bind(Text(task)).bind(Text(id)).execute(tx.db()).await?;
         }
-        if new.pin.is_peer() {
+        if new.run_spec.is_peer() {
             tx.register_peer(&new.org, session).await?;
         }
         if let Some(name) = &new.session_name {
@@ -135,7 +137,7 @@ impl Store {
         }
 
         let run = tx.lock(id).await?;
-        tx.claim_folders(&run, &new.pin).await?;
+        tx.claim_folders(&run, &new.run_spec).await?;
         if let Some(fork) = &new.fork {
             tx.copy_forked_session(&run, fork, has_message).await?;
         }
@@ -155,7 +157,7 @@ impl Store {
     }
 }
 
-async fn run_of_request(db: sql::Via<'_>, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
+async fn run_of_request(db: sql::QueryTarget<'_>, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
     let (request_id, input) = request;
     let select = sql::query_as("SELECT id, request_digest FROM runs WHERE org = $1 AND request_id = $2");
     let found: Option<(Text<RunId>, Text<Digest>)> = select.bind(org).bind(request_id).fetch_optional(db).await?;
@@ -168,7 +170,7 @@ impl Tx<'_> {
     /// Locks the parent, and fails if it or its task has ended. Returns the child that it already has under this key.
     async fn admit_child(&mut self, parent: &Parent) -> Result<Option<RunId>> {
         let parent_run = self.lock(parent.run).await?;
-        parent_run.may_go_on()?;
+        parent_run.require_not_stopping()?;
         if let Some((task, _)) = parent.task
             && self.open_task(&parent_run, task).await?.is_none()
         {
@@ -182,7 +184,7 @@ impl Tx<'_> {
 
     /// Creates the session if it is new. Returns the run's place in the session's queue, counted from 1.
     async fn join_session(&mut self, session: SessionId, new: &NewRun, context: &Digest) -> Result<i64> {
-        let agent = &new.pin.agent.slug;
+        let agent = &new.run_spec.agent.slug;
         let join = "INSERT INTO sessions (id, org, agent, creator, metadata, context, lineage, runs) VALUES ($1, $2, $3, $4, $5, $6, $1, 1)
                     ON CONFLICT (id) DO UPDATE SET runs = sessions.runs + 1 RETURNING runs, agent";
         let (turn, session_agent): (i64, String) = sql::query_as(join)
@@ -200,8 +202,8 @@ impl Tx<'_> {
 
     async fn insert_run(&mut self, new: &NewRun, assigned: AssignedColumns<'_>) -> Result<()> {
         let AssignedColumns { id, session, turn, message, run_spec } = assigned;
-        let kind = if new.pin.workflow.is_some() { RunKind::Workflow } else { RunKind::Agent };
-        let config = &new.pin.agent.spec.execution_config;
+        let kind = if new.run_spec.workflow.is_some() { RunKind::Workflow } else { RunKind::Agent };
+        let config = &new.run_spec.agent.spec.execution_config;
         let budget = config.budget();
         sql::query(
             "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
@@ -211,7 +213,7 @@ impl Tx<'_> {
         )
         .bind(Text(id))
         .bind(&new.org)
-        .bind(&new.pin.agent.slug)
+        .bind(&new.run_spec.agent.slug)
         .bind(Text(session))
         .bind(turn)
         .bind(new.request.as_ref().map(|(id, _)| id))
@@ -220,8 +222,8 @@ impl Tx<'_> {
         .bind(Text(run_spec))
         .bind(self.store.key.seal(&id.to_string(), &new.variables))
         .bind(&new.by)
-        .bind(new.pin.unattended)
-        .bind(config.approval_patience().map(|timeout| timeout.as_millis() as i64))
+        .bind(new.run_spec.unattended)
+        .bind(config.parsed_approval_timeout().map(|timeout| timeout.as_millis() as i64))
         .bind(self.store.seal_targets(id, &new.notify))
         .bind(Text(kind))
         .bind(&new.schedule)
@@ -229,7 +231,7 @@ impl Tx<'_> {
         .bind(budget.tokens.map(|tokens| tokens as i64))
         .bind(&new.called_by)
         .bind(&new.traceparent)
-        .bind(new.arrival.as_ref().map(Arrival::reply_to))
+        .bind(new.arrival.as_ref().map(InboundMessage::reply_to))
         .execute(self.db())
         .await?;
         Ok(())

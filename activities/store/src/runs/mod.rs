@@ -6,6 +6,6 @@ mod plan;
 mod queue;
 mod read;
 
-pub use context::Brief;
+pub use context::StoredRunContext;
 pub use create::NewRun;
 pub use read::RunFilter;

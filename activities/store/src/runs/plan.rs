@@ -34,7 +34,7 @@ impl Store {
     ) -> Result<()> {
         let packed = self.pack(plan).await?;
         let (mut tx, run) = self.begin_on(run).await?;
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         if run.plan.as_deref() != Some(from) {
             return Ok(());
         }
@@ -47,7 +47,7 @@ impl Store {
         for (tool, difference) in changes {
             let message = format!("the tool {server}/{tool} is not as it was: {difference}");
             tx.log(&run, EventKind::Warning { message }, None).await?;
-            tx.lapse(&run, server, tool).await?;
+            tx.withdraw_approvals_of_tool(&run, server, tool).await?;
         }
         tx.commit().await
     }
@@ -59,7 +59,7 @@ impl Store {
         if run.plan.is_some() {
             return Ok(());
         }
-        run.may_go_on()?;
+        run.require_not_stopping()?;
         let digest = tx.put(&packed).await?;
         let position = match run.position {
             Some(inherited) => inherited,
@@ -67,7 +67,7 @@ impl Store {
         };
         let update = sql::query("UPDATE runs SET plan = $2, model = NULLIF($3, ''), position = $4 WHERE id = $1");
         update.bind(Text(run.id())).bind(Text(digest)).bind(&plan.model).bind(position).execute(tx.db()).await?;
-        tx.refresh_waiting(&run).await?;
+        tx.refresh_state(&run).await?;
         for event in events {
             tx.log(&run, event, None).await?;
         }

@@ -120,10 +120,10 @@ impl Transaction {
         if let Self::Postgres(_) = self { postgres::FOR_UPDATE } else { "" }
     }
 
-    pub fn via(&mut self) -> Via<'_> {
+    pub fn via(&mut self) -> QueryTarget<'_> {
         match self {
-            Self::Sqlite(tx) => Via::Sqlite(tx),
-            Self::Postgres(tx) => Via::Postgres(tx),
+            Self::Sqlite(tx) => QueryTarget::Sqlite(tx),
+            Self::Postgres(tx) => QueryTarget::Postgres(tx),
         }
     }
 
@@ -136,24 +136,24 @@ impl Transaction {
 }
 
 /// What a query runs on.
-pub(crate) enum Via<'a> {
+pub(crate) enum QueryTarget<'a> {
     Pool(&'a Pool),
     Sqlite(&'a mut sqlite::Transaction),
     Postgres(&'a mut postgres_pool::Connection),
 }
 
-impl Via<'_> {
+impl QueryTarget<'_> {
     /// Reborrows the pool or the transaction, so that it can run more than one query.
-    pub fn again(&mut self) -> Via<'_> {
+    pub fn again(&mut self) -> QueryTarget<'_> {
         match self {
-            Self::Pool(pool) => Via::Pool(pool),
-            Self::Sqlite(tx) => Via::Sqlite(tx),
-            Self::Postgres(connection) => Via::Postgres(connection),
+            Self::Pool(pool) => QueryTarget::Pool(pool),
+            Self::Sqlite(tx) => QueryTarget::Sqlite(tx),
+            Self::Postgres(connection) => QueryTarget::Postgres(connection),
         }
     }
 }
 
-impl<'a> From<&'a Pool> for Via<'a> {
+impl<'a> From<&'a Pool> for QueryTarget<'a> {
     fn from(pool: &'a Pool) -> Self {
         Self::Pool(pool)
     }
@@ -179,16 +179,18 @@ impl QueryResult {
 }
 
 impl Statement {
-    async fn run(self, via: Via<'_>) -> Result<QueryResult> {
+    async fn run(self, via: QueryTarget<'_>) -> Result<QueryResult> {
         // PostgreSQL's futures are large, and would be part of every caller's.
         Ok(match via {
-            Via::Pool(Pool::SqliteReader(database)) => database.read(self).await.map_err(database_error)?,
-            Via::Pool(Pool::SqliteWriter(database)) => database.write(self).await.map_err(database_error)?,
-            Via::Sqlite(tx) => tx.run(&self).map_err(database_error)?,
-            Via::Pool(Pool::Postgres(pool)) => {
+            QueryTarget::Pool(Pool::SqliteReader(database)) => database.read(self).await.map_err(database_error)?,
+            QueryTarget::Pool(Pool::SqliteWriter(database)) => database.write(self).await.map_err(database_error)?,
+            QueryTarget::Sqlite(tx) => tx.run(&self).map_err(database_error)?,
+            QueryTarget::Pool(Pool::Postgres(pool)) => {
                 Box::pin(postgres::run_alone(pool, self)).await.map_err(database_error)?
             }
-            Via::Postgres(connection) => Box::pin(postgres::run(connection, self)).await.map_err(database_error)?,
+            QueryTarget::Postgres(connection) => {
+                Box::pin(postgres::run(connection, self)).await.map_err(database_error)?
+            }
         })
     }
 }
@@ -248,22 +250,22 @@ impl<R: Row, T> Query<R, T> {
         query
     }
 
-    pub async fn execute(self, via: impl Into<Via<'_>>) -> Result<QueryResult> {
+    pub async fn execute(self, via: impl Into<QueryTarget<'_>>) -> Result<QueryResult> {
         self.statement.run(via.into()).await
     }
 
-    pub async fn fetch_all(self, via: impl Into<Via<'_>>) -> Result<Vec<T>> {
+    pub async fn fetch_all(self, via: impl Into<QueryTarget<'_>>) -> Result<Vec<T>> {
         let rows = self.statement.run(via.into()).await?.rows;
         rows.into_iter().map(|cells| Ok((self.take)(R::read(cells).map_err(database_error)?))).collect()
     }
 
     /// Runs a query that gives at most one row.
-    pub async fn fetch_optional(self, via: impl Into<Via<'_>>) -> Result<Option<T>> {
+    pub async fn fetch_optional(self, via: impl Into<QueryTarget<'_>>) -> Result<Option<T>> {
         let first = self.statement.run(via.into()).await?.rows.into_iter().next();
         Ok(first.map(R::read).transpose().map_err(database_error)?.map(self.take))
     }
 
-    pub async fn fetch_one(self, via: impl Into<Via<'_>>) -> Result<T> {
+    pub async fn fetch_one(self, via: impl Into<QueryTarget<'_>>) -> Result<T> {
         self.fetch_optional(via).await?.ok_or_else(|| database_error(DecodeError::NoRow))
     }
 

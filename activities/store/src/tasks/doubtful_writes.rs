@@ -1,7 +1,7 @@
 //! The writes of one attempt of a workflow's `try` that a retry must not send again.
 
 use abide_contract::TaskStep;
-use abide_dsl::doubtful_write::{DoubtfulWrite, WriteStatus};
+use abide_dsl::doubtful_write::{UnconfirmedWrite, WriteStatus};
 use abide_proto::{
     id::{CallId, RunId},
     run::CallOutcome,
@@ -38,12 +38,12 @@ const SUSPECT_CALLS: &str = "
 
 impl Store {
     /// Returns the doubtful writes of the attempt whose end this step reports.
-    pub async fn doubtful_writes(&self, step: &TaskStep) -> Result<Vec<DoubtfulWrite>> {
+    pub async fn doubtful_writes(&self, step: &TaskStep) -> Result<Vec<UnconfirmedWrite>> {
         find((&self.db.read).into(), step).await
     }
 }
 
-pub(super) async fn find(mut db: sql::Via<'_>, step: &TaskStep) -> Result<Vec<DoubtfulWrite>> {
+pub(super) async fn find(mut db: sql::QueryTarget<'_>, step: &TaskStep) -> Result<Vec<UnconfirmedWrite>> {
     let round = i64::from(step.round) - 1;
     let select = sql::query_as(SUSPECT_CALLS).bind(Text(step.run)).bind(Text(step.task)).bind(round);
     type Row = (Text<RunId>, i64, i64, Option<Text<CallOutcome>>);
@@ -57,7 +57,7 @@ pub(super) async fn find(mut db: sql::Via<'_>, step: &TaskStep) -> Result<Vec<Do
         // A read has no entry in the ledger, and neither has a write that never went out.
         let Some((Text(state), happened)) = operation else { continue };
         if let Some(status) = write_status(state, happened, outcome.map(|outcome| outcome.0)) {
-            writes.push(DoubtfulWrite { call, status });
+            writes.push(UnconfirmedWrite { call, status });
         }
     }
     Ok(writes)

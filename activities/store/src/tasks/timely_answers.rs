@@ -1,7 +1,7 @@
 //! Checks a person's answer to a task against the timeouts of the tasks around it, in its own run and in the runs above.
 //! [`abide_rules::tasks`] has the rules.
 
-use abide_contract::{Millis, TaskStep};
+use abide_contract::{TaskStep, UnixMillis};
 use abide_proto::id::{QuestionId, RunId, TaskId};
 use abide_rules::tasks::{TaskState, TaskTimes, is_recent_answer, require_timely_answer};
 use sqlx::types::Text;
@@ -28,7 +28,7 @@ const ANSWERED_TASKS: &str = "
 
 impl Store {
     /// Whether a task inside this one has an answer that it has not taken yet, or took after `since`.
-    pub async fn has_recent_answer(&self, step: &TaskStep, since: Millis) -> Result<bool> {
+    pub async fn has_recent_answer(&self, step: &TaskStep, since: UnixMillis) -> Result<bool> {
         let select = sql::query_as(ANSWERED_TASKS).bind(Text(step.run)).bind(Text(step.task));
         let tasks: Vec<(Text<TaskState>, String)> =
             select.bind(i64::from(step.round) - 1).fetch_all(&self.db.read).await?;
@@ -48,7 +48,7 @@ impl Tx<'_> {
         let select = sql::query_scalar("SELECT id FROM tasks WHERE run_id = $1 AND question_id = $2");
         let asker: Option<Text<TaskId>> = select.bind(Text(run)).bind(Text(question)).fetch_optional(self.db()).await?;
         let Some(Text(asker)) = asker else { return Ok(()) };
-        let now: Millis = sql::query_scalar("SELECT now FROM clock").fetch_one(self.db()).await?;
+        let now: UnixMillis = sql::query_scalar("SELECT now FROM clock").fetch_one(self.db()).await?;
 
         let mut task = self.make_step_stale(run, asker).await?;
         while let Some((outer_run, outer_task)) = self.enclosing_task(run, &task).await? {

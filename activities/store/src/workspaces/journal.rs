@@ -14,13 +14,13 @@ use crate::{Result, Store};
 pub struct FencedJournal {
     pub store: Store,
     pub session: SessionId,
-    pub tenure: HostEpoch,
+    pub epoch: HostEpoch,
 }
 
 #[async_trait::async_trait]
 impl Journal for FencedJournal {
     async fn handle(&self, run: RunId, request: JournalRequest) -> Result<Value> {
-        let Self { store, session, tenure: epoch } = self;
+        let Self { store, session, epoch } = self;
         match request {
             JournalRequest::LatestSnapshot => return Ok(json!(store.latest_snapshot(*session).await?)),
             JournalRequest::Command(id) => return Ok(json!(store.command(run, id.as_deref()).await?)),

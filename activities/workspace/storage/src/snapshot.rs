@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use abide_proto::{
     id::{Digest, OperationId, RunId},
-    review::{Authorship, IgnoredFiles, Leaf},
+    review::{Authorship, IgnoredFiles, SnapshotFile},
 };
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +21,7 @@ pub struct Snapshot {
     /// The paths that a file tool has written. They count even if they are ignored.
     pub touched: BTreeSet<String>,
     /// The earlier content of the touched paths that the baseline ignores.
-    pub earlier: BTreeMap<String, Leaf>,
+    pub earlier: BTreeMap<String, SnapshotFile>,
     /// The latest intent of the run, and of each of its sub-agents.
     pub intents: BTreeMap<RunId, Intent>,
     #[serde(default)]

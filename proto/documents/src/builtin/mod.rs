@@ -50,7 +50,7 @@ pub enum Builtin {
 /// Which calls of a built-in tool need approval.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Gate {
+pub enum BuiltinGate {
     None,
     All,
     SecretPaths,
@@ -83,25 +83,25 @@ impl Builtin {
         }
     }
 
-    pub fn gate(self, workspace: &WorkspaceSpec) -> Gate {
+    pub fn gate(self, workspace: &WorkspaceSpec) -> BuiltinGate {
         match self {
-            Self::WriteFile | Self::EditFile | Self::DeleteFile if !workspace.reviews() => Gate::All,
-            Self::ReadFile | Self::WriteFile | Self::EditFile | Self::DeleteFile => Gate::SecretPaths,
-            Self::Execute => Gate::CommandsExcept(workspace.allowed_commands.clone()),
-            Self::CommandInput => Gate::All,
-            Self::WebFetch => Gate::HostsExcept(workspace.allowed_hosts.clone()),
-            _ => Gate::None,
+            Self::WriteFile | Self::EditFile | Self::DeleteFile if !workspace.reviews() => BuiltinGate::All,
+            Self::ReadFile | Self::WriteFile | Self::EditFile | Self::DeleteFile => BuiltinGate::SecretPaths,
+            Self::Execute => BuiltinGate::CommandsExcept(workspace.allowed_commands.clone()),
+            Self::CommandInput => BuiltinGate::All,
+            Self::WebFetch => BuiltinGate::HostsExcept(workspace.allowed_hosts.clone()),
+            _ => BuiltinGate::None,
         }
     }
 }
 
 /// What a blanket approval of this tool covers: its server, or a built-in tool's category. For any other tool of
 /// abide's own, it covers only that tool. These cannot collide, since no slug has a space or an underscore.
-pub fn lease_scope<'a>(server: &'a str, tool: &'a str) -> &'a str {
+pub fn blanket_approval_scope<'a>(server: &'a str, tool: &'a str) -> &'a str {
     if server.is_empty() { tool.parse().map_or(tool, |tool: Builtin| tool.category()) } else { server }
 }
 
-impl Gate {
+impl BuiltinGate {
     /// The start of the question, if the call is a command that asks for more than its confinement allows.
     pub fn access_question(&self, arguments: &Value) -> Option<String> {
         match self {
@@ -143,11 +143,11 @@ pub fn allows_host(allowed: &[String], url: &url::Url) -> bool {
 mod tests {
     use serde_json::json;
 
-    use super::Gate;
+    use super::BuiltinGate;
 
     #[test]
     fn an_allowed_command_is_its_words_and_nothing_that_a_shell_adds() {
-        let gate = Gate::CommandsExcept(vec!["cargo test".into(), "git status".into()]);
+        let gate = BuiltinGate::CommandsExcept(vec!["cargo test".into(), "git status".into()]);
         let stops = |line: &str| gate.stops(Some(&json!({"command": line})));
         for line in ["cargo test", " cargo\ttest -p 'my crate'", "git status --short"] {
             assert!(!stops(line), "{line}");
@@ -163,7 +163,7 @@ mod tests {
 
     #[test]
     fn an_allowed_host_is_the_one_that_would_be_asked() {
-        let gate = Gate::HostsExcept(vec!["Docs.example".into(), "*.wiki.example".into()]);
+        let gate = BuiltinGate::HostsExcept(vec!["Docs.example".into(), "*.wiki.example".into()]);
         let stops = |url: &str| gate.stops(Some(&json!({"url": url})));
         assert!(!stops("https://DOCS.example/a") && !stops("http://en.wiki.example"));
         for url in [

@@ -5,7 +5,7 @@ mod property_tests;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use abide_dsl::Fault;
+use abide_dsl::ValidationError;
 use abide_proto::names::{nearest, slug_of_name, slugify};
 use heck::ToSnakeCase;
 use serde::de::DeserializeOwned;
@@ -38,21 +38,21 @@ const MAX_DIAGNOSTICS: usize = 50;
 
 /// The valid documents of a file, and what is wrong with the others.
 #[derive(Debug, Default)]
-pub struct Reading {
-    pub documents: Vec<Located>,
+pub struct ReadResult {
+    pub documents: Vec<LocatedDocument>,
     pub errors: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
 }
 
 /// A document, with the positions of its values in its file.
 #[derive(Debug)]
-pub struct Located {
+pub struct LocatedDocument {
     pub document: Document,
     file: Arc<SourceFile>,
     spans: BTreeMap<String, Span>,
 }
 
-impl Located {
+impl LocatedDocument {
     /// A diagnostic about the value at a JSON pointer, or else about the nearest thing around it.
     pub fn diagnose(&self, severity: Severity, pointer: &str, message: String) -> Diagnostic {
         self.file.diagnose(severity, (span_of(&self.spans, pointer), message))
@@ -74,7 +74,7 @@ impl Located {
 }
 
 /// An error for each document that names the same resource as an earlier one.
-pub fn duplicates(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
+pub fn duplicates(documents: &[LocatedDocument], default_org: &str) -> Vec<Diagnostic> {
     let mut seen = BTreeMap::new();
     let repeated = documents.iter().filter_map(|located| {
         let kind = located.document.kind();
@@ -88,9 +88,9 @@ pub fn duplicates(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
 }
 
 /// A warning for each reference that names none of these documents, but nearly one. Only a store can judge the others.
-pub fn misspelt_references(documents: &[Located], default_org: &str) -> Vec<Diagnostic> {
+pub fn misspelt_references(documents: &[LocatedDocument], default_org: &str) -> Vec<Diagnostic> {
     let mut warnings = Vec::new();
-    for located @ Located { document: user, .. } in documents {
+    for located @ LocatedDocument { document: user, .. } in documents {
         let org = user.metadata.org.as_deref().unwrap_or(default_org);
         let of_org = documents
             .iter()
@@ -113,7 +113,7 @@ pub fn misspelt_references(documents: &[Located], default_org: &str) -> Vec<Diag
     warnings
 }
 
-pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
+pub fn read(file_name: &str, bytes: &[u8]) -> ReadResult {
     let (file, roots, mut findings) = open(file_name, bytes);
     let file = Arc::new(file);
     let mut documents = Vec::new();
@@ -122,7 +122,7 @@ pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
         if let Some(document) = document
             && checker.findings.is_empty()
         {
-            documents.push(Located { document, file: file.clone(), spans: checker.spans });
+            documents.push(LocatedDocument { document, file: file.clone(), spans: checker.spans });
         }
         findings.extend(checker.findings);
     };
@@ -151,20 +151,20 @@ pub fn read(file_name: &str, bytes: &[u8]) -> Reading {
         }
     }
     let warnings = notes.into_iter().take(MAX_DIAGNOSTICS).map(|note| file.diagnose(Severity::Warning, note));
-    let warnings = warnings.chain(documents.iter().flat_map(Located::unsupported)).collect();
-    Reading { documents, errors: diagnose(&file, findings), warnings }
+    let warnings = warnings.chain(documents.iter().flat_map(LocatedDocument::unsupported)).collect();
+    ReadResult { documents, errors: diagnose(&file, findings), warnings }
 }
 
 /// Reads a skill's folder. `name` is the path of its SKILL.md, as diagnostics are to show it.
-pub fn read_folder(name: &str, folder: &str, files: &[FolderFile<'_>]) -> Reading {
+pub fn read_folder(name: &str, folder: &str, files: &[FolderFile<'_>]) -> ReadResult {
     let main = files.iter().find(|file| file.path == SKILL_FILE).map(|file| file.content).unwrap_or_default();
     let text = tree::decode(main).unwrap_or_else(|(text, _)| text);
     let file = Arc::new(SourceFile { name: name.to_owned(), text });
     match read_skill(folder, files) {
-        Err(why) => Reading { errors: diagnose(&file, vec![(0..0, why)]), ..Default::default() },
-        Ok((document, notes)) => Reading {
+        Err(why) => ReadResult { errors: diagnose(&file, vec![(0..0, why)]), ..Default::default() },
+        Ok((document, notes)) => ReadResult {
             warnings: notes.into_iter().map(|note| file.diagnose(Severity::Warning, (0..0, note))).collect(),
-            documents: vec![Located { document, file, spans: BTreeMap::new() }],
+            documents: vec![LocatedDocument { document, file, spans: BTreeMap::new() }],
             errors: Vec::new(),
         },
     }
@@ -206,8 +206,9 @@ fn client_server(entry: &tree::MapEntry, checker: &mut SchemaChecker, notes: &mu
         return None;
     }
     let spec = server.into_spec(&slug);
-    let reword =
-        |fault: Fault| if fault.at.is_empty() { "a server needs `command` or `url`".into() } else { fault.message };
+    let reword = |fault: ValidationError| {
+        if fault.at.is_empty() { "a server needs `command` or `url`".into() } else { fault.message }
+    };
     checker.findings.extend(spec.check().into_iter().map(|fault| (place(), reword(fault))));
     checker.spans.insert(String::new(), place());
     Some(Document {
@@ -297,21 +298,26 @@ fn document(root: &Node, checker: &mut SchemaChecker) -> Option<Document> {
     };
     let place = span_of(&checker.spans, "/spec");
     let (spec_faults, spec) = checked.map_err(|error| checker.findings.push(unreadable(&place, &error))).ok()?;
-    let mut faults: Vec<_> =
-        spec_faults.into_iter().map(|fault| Fault::new(format!("/spec{}", fault.at), fault.message)).collect();
+    let mut faults: Vec<_> = spec_faults
+        .into_iter()
+        .map(|fault| ValidationError::new(format!("/spec{}", fault.at), fault.message))
+        .collect();
 
     if api_version.is_some_and(|version| version != API_VERSION) {
-        faults.push(Fault::new("/api_version", format!("unknown apiVersion; use `{API_VERSION}`, or leave it out")));
+        faults.push(ValidationError::new(
+            "/api_version",
+            format!("unknown apiVersion; use `{API_VERSION}`, or leave it out"),
+        ));
     }
     let (at, slug) = match metadata.slug.as_str() {
         "" => ("/metadata/name", slugify(&metadata.name)),
         given => ("/metadata/slug", given.to_owned()),
     };
     if metadata.name.is_empty() && slug.is_empty() {
-        faults.push(Fault::new(at, "`metadata` needs `name`"));
+        faults.push(ValidationError::new(at, "`metadata` needs `name`"));
     } else if slug.is_empty() || slug != slugify(&slug) || slug.starts_with('-') || slug.len() > MAX_SLUG_LENGTH {
         let rule = format!("1 to {MAX_SLUG_LENGTH} of a-z, 0-9 and `-`, with no `-` first");
-        faults.push(Fault::new(at, format!("this gives no usable slug; set `metadata.slug` to {rule}")));
+        faults.push(ValidationError::new(at, format!("this gives no usable slug; set `metadata.slug` to {rule}")));
     }
     if metadata.name.is_empty() {
         metadata.name = slug.clone();
@@ -355,9 +361,9 @@ fn kind_of(root: &Node) -> Result<Kind, Finding> {
 
 fn checked<T: DeserializeOwned>(
     spec: Value,
-    check: fn(&T) -> Vec<Fault>,
+    check: fn(&T) -> Vec<ValidationError>,
     wrap: fn(T) -> Spec,
-) -> serde_json::Result<(Vec<Fault>, Spec)> {
+) -> serde_json::Result<(Vec<ValidationError>, Spec)> {
     let spec = serde_json::from_value(spec)?;
     Ok((check(&spec), wrap(spec)))
 }

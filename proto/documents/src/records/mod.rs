@@ -12,7 +12,7 @@ pub use value::key;
 use crate::datastore::{Collection, Field, FieldType};
 
 /// The fields that every record gets.
-pub const STAMPS: [&str; 4] = ["id", "created_at", "updated_at", "created_by"];
+pub const SYSTEM_FIELDS: [&str; 4] = ["id", "created_at", "updated_at", "created_by"];
 const MOST_BYTES: usize = 64 << 10;
 
 /// A record as it is stored: it has its system fields, every value is normalized, and no value is null.
@@ -30,7 +30,7 @@ impl Record {
         let system_fields = [("id", id.into()), ("created_at", value::instant(now)), ("created_by", owner.into())];
         let mut record = Self(system_fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect());
         for field in collection.fields.iter().filter(|field| !field.default.is_null()) {
-            record.0.insert(field.name.clone(), field.authored(&field.default)?);
+            record.0.insert(field.name.clone(), field.normalize_yaml_value(&field.default)?);
         }
         record.merged(collection, given, now)
     }
@@ -43,7 +43,7 @@ impl Record {
         now: Timestamp,
     ) -> Result<Self, String> {
         for (name, value) in given {
-            if STAMPS.contains(&name.as_str()) {
+            if SYSTEM_FIELDS.contains(&name.as_str()) {
                 return Err(format!("`{name}` is set by the datastore; leave it out"));
             }
             match (collection.field(name)?, value) {
@@ -60,7 +60,7 @@ impl Record {
 
     /// Checks that the record could be stored unchanged in this collection.
     pub fn conforms(&self, collection: &Collection) -> Result<(), String> {
-        for (name, value) in self.fields().filter(|(name, _)| !STAMPS.contains(name)) {
+        for (name, value) in self.fields().filter(|(name, _)| !SYSTEM_FIELDS.contains(name)) {
             let field = collection.field(name).map_err(|_| format!("it has a value for `{name}`, which is gone"))?;
             if field.admit(value)? != *value {
                 return Err(format!("`{name}` is not written as its type is stored"));
@@ -101,7 +101,7 @@ impl Record {
 impl Collection {
     /// The collection's own fields and the system fields, in the order in which they are shown.
     pub fn columns(&self) -> Vec<Field> {
-        let [id, system_fields @ ..] = STAMPS.map(|name| Field {
+        let [id, system_fields @ ..] = SYSTEM_FIELDS.map(|name| Field {
             name: name.into(),
             kind: if name.ends_with("_at") { FieldType::Timestamp } else { FieldType::String },
             required: true,

@@ -7,10 +7,10 @@ use serde_json::Value;
 use super::key;
 use crate::datastore::Field;
 
-pub const USUAL_ROWS: u32 = 25;
-pub const MOST_ROWS: u32 = 100;
-pub const MOST_CONDITIONS: usize = 20;
-pub const MOST_VALUES: usize = 100;
+pub const DEFAULT_ROWS: u32 = 25;
+pub const MAX_ROWS: u32 = 100;
+pub const MAX_CONDITIONS: usize = 20;
+pub const MAX_VALUES: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display, strum::VariantNames)]
 #[serde(rename_all = "snake_case")]

@@ -35,7 +35,7 @@ const FUNCTIONS: &str = "timeOfDay localDate size contains startsWith endsWith m
 
 /// The collections whose records an expression can name, as `this` and `that`.
 #[derive(Clone, Copy)]
-pub struct Sight<'a> {
+pub struct RuleScope<'a> {
     pub this: &'a Collection,
     pub that: Option<&'a Collection>,
 }
@@ -44,11 +44,11 @@ pub struct Sight<'a> {
 pub struct Rule(IdedExpr);
 
 /// The CEL context for the record that is being checked.
-pub struct Scene(Context<'static, 'static>);
+pub struct RuleContext(Context<'static, 'static>);
 
 impl Rule {
     /// The crate has no type checker, so names are checked here: a misspelt one would otherwise refuse every write.
-    pub fn compile(source: &str, collections: Sight<'_>) -> Result<Self, String> {
+    pub fn compile(source: &str, collections: RuleScope<'_>) -> Result<Self, String> {
         if source.len() > MOST_BYTES {
             return Err(format!("an expression may have {MOST_BYTES} bytes; split the constraint"));
         }
@@ -71,7 +71,11 @@ impl Rule {
     }
 
     /// The error names no value, since that could be somebody else's.
-    pub fn holds(&self, Scene(context): &Scene, that: Option<(&Collection, &Record)>) -> Result<bool, String> {
+    pub fn holds(
+        &self,
+        RuleContext(context): &RuleContext,
+        that: Option<(&Collection, &Record)>,
+    ) -> Result<bool, String> {
         let mut scope = context.new_inner_scope();
         if let Some((collection, record)) = that {
             scope.add_variable_from_value("that", as_cel(collection, record));
@@ -86,7 +90,7 @@ impl Rule {
 
     /// Filters that every fitting record passes: those of the conditions joined by `&&` that compare one of its fields with
     /// something known. They let an index find the few records that have to be looked at.
-    pub fn narrowing(&self, Scene(context): &Scene, that: &Collection) -> Vec<Filter> {
+    pub fn index_filters(&self, RuleContext(context): &RuleContext, that: &Collection) -> Vec<Filter> {
         let columns = that.columns();
         let filter = |field: &IdedExpr, op, operand: &IdedExpr| {
             let name = field_of(field, "that")?;
@@ -129,7 +133,7 @@ impl Rule {
     }
 }
 
-impl Scene {
+impl RuleContext {
     pub fn new(collection: &Collection, this: &Record, zone: &str) -> Self {
         let mut context = Context::with_env(STANDARD_LIBRARY.clone());
         context.add_variable_from_value("this", as_cel(collection, this));
@@ -191,7 +195,7 @@ fn too_deep() -> String {
 }
 
 /// `bound` are the variables of the macros around this place.
-fn check_names(expression: &IdedExpr, collections: Sight<'_>, bound: &[&str], depth: usize) -> Result<(), String> {
+fn check_names(expression: &IdedExpr, collections: RuleScope<'_>, bound: &[&str], depth: usize) -> Result<(), String> {
     if depth > MOST_DEPTH {
         return Err(too_deep());
     }
@@ -214,7 +218,7 @@ fn check_names(expression: &IdedExpr, collections: Sight<'_>, bound: &[&str], de
         Expr::Select(select) => {
             if let Expr::Ident(name) = &select.operand.expr
                 && let Some(collection) = collection(name)
-                && !super::STAMPS.contains(&select.field.as_str())
+                && !super::SYSTEM_FIELDS.contains(&select.field.as_str())
             {
                 collection.field(&select.field)?;
                 if select.test {

@@ -94,7 +94,7 @@ impl Field {
     }
 
     /// Does the same for a value from YAML, where `1` may well mean text.
-    pub fn authored(&self, value: &Value) -> Result<Value, String> {
+    pub fn normalize_yaml_value(&self, value: &Value) -> Result<Value, String> {
         match (self.kind, value) {
             (FieldType::String, Value::Number(_) | Value::Bool(_)) => self.admit(&value.to_string().into()),
             _ => self.admit(value),

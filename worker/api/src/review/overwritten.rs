@@ -6,7 +6,7 @@ use abide_api::{
 };
 use abide_proto::{
     access::Permission,
-    review::{Leaf, SavedFile},
+    review::{SavedFile, SnapshotFile},
     wording::short,
 };
 use abide_workspace::saved_files;
@@ -37,10 +37,10 @@ impl Api {
         let parts = async_stream::try_stream! {
             for SavedFile { path, leaf } in files {
                 let (mode, link_target) = match &leaf {
-                    Leaf::File { mode, .. } => (*mode, None),
-                    Leaf::Encrypted { mode, .. } if may_read_secrets => (*mode, None),
-                    Leaf::Link { target } => (0o777, Some(target.clone())),
-                    Leaf::Encrypted { .. } | Leaf::Secret { .. } => {
+                    SnapshotFile::File { mode, .. } => (*mode, None),
+                    SnapshotFile::Encrypted { mode, .. } if may_read_secrets => (*mode, None),
+                    SnapshotFile::Link { target } => (0o777, Some(target.clone())),
+                    SnapshotFile::Encrypted { .. } | SnapshotFile::Secret { .. } => {
                         yield Part::Withheld(path);
                         continue;
                     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use abide_api::*;
 use abide_proto::{
-    access::{AuditEntry, Permission, Sweepings, Token},
+    access::{AuditEntry, GarbageReport, Permission, Token},
     wording::count,
 };
 use anyhow::Result;
@@ -186,7 +186,8 @@ pub async fn gc(globals: &Globals, GcArgs { keep, grace, dry_run }: GcArgs) -> R
         dry_run,
         all_orgs: globals.org.is_empty(),
     };
-    let report: Sweepings = from_json(api(globals).await?.collect_garbage(request).await?.into_inner().report_json)?;
+    let report: GarbageReport =
+        from_json(api(globals).await?.collect_garbage(request).await?.into_inner().report_json)?;
     let runs = count(report.runs as usize, "run");
     let contents = count(report.contents as usize, "blob");
     if globals.json {

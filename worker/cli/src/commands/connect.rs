@@ -3,7 +3,7 @@
 use abide_api::{ConnectServerRequest, connect_server_response::Outcome};
 use abide_documents::Kind;
 use abide_proto::{
-    catalog::{Change, Report, ReportedTool},
+    catalog::{ConnectReport, ReportedTool, ToolChange},
     wording::count,
 };
 use anyhow::{Context, Result};
@@ -38,7 +38,7 @@ pub async fn connect(globals: &Globals, args: ConnectArgs) -> Result<Exit> {
     let response = api.connect_server(ConnectServerRequest { org: globals.org.clone(), server, values, model }).await;
     spinner.finish_and_clear();
 
-    let report: Report =
+    let report: ConnectReport =
         match response?.into_inner().outcome.context("the worker is of another version than this command")? {
             Outcome::ReportJson(json) => serde_json::from_str(&json)?,
             Outcome::Failure(reason) => {
@@ -60,9 +60,9 @@ pub async fn connect(globals: &Globals, args: ConnectArgs) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
-fn print(report: &Report) {
+fn print(report: &ConnectReport) {
     let row = |tool: &ReportedTool| {
-        let change = if tool.change == Change::Unchanged { String::new() } else { tool.change.to_string() };
+        let change = if tool.change == ToolChange::Unchanged { String::new() } else { tool.change.to_string() };
         [
             line(&tool.name),
             tool.verdict().into(),
@@ -80,7 +80,7 @@ fn print(report: &Report) {
         .for_each(|template| output::out(format_args!("{DIM}resource template{DIM:#} {}", line(template))));
 
     let gated = report.tools.iter().filter(|tool| tool.requires_approval).count();
-    let unchanged = report.removed.is_empty() && report.tools.iter().all(|tool| tool.change == Change::Unchanged);
+    let unchanged = report.removed.is_empty() && report.tools.iter().all(|tool| tool.change == ToolChange::Unchanged);
     let classified = match report.classified {
         0 => "No model was asked".into(),
         classified => format!("{classified} went to the classifier"),

@@ -1,7 +1,7 @@
 //! `abide inbox`, the decisions, and `abide answer`.
 
 use abide_api::{AnswerRequest, GetQuestionRequest, ListInboxRequest};
-use abide_documents::builtin::lease_scope;
+use abide_documents::builtin::blanket_approval_scope;
 use abide_proto::{
     question::{Action, Question, Request},
     run::{Approval, Decision, Waiting},
@@ -105,7 +105,7 @@ async fn decide(globals: &Globals, approval: String, approval_decision: Approval
     } else {
         let attach = globals.suggest(format_args!("attach {}", short(approval.run)));
         let others = match approval.server.as_str() {
-            "" => lease_scope("", &approval.tool).to_owned(),
+            "" => blanket_approval_scope("", &approval.tool).to_owned(),
             server => format!("calls to {server}"),
         };
         let blanket_approval = if all {
@@ -130,7 +130,7 @@ pub async fn answer(globals: &Globals, args: AnswerArgs) -> Result<Exit> {
                 api.get_question(request).await?.into_inner().question.unwrap_or_default().try_into()?;
             let schema = if let Request::Form { schema, .. } = &question.request { schema } else { &Value::Null };
             let typed = match (&form::fields(schema).collect::<Vec<_>>()[..], fields) {
-                (_, [outcome, rest @ ..]) if question.is_a_tasks() && !outcome.contains('=') => {
+                (_, [outcome, rest @ ..]) if question.is_from_task() && !outcome.contains('=') => {
                     pairs("`abide answer`", &[&[format!("outcome={outcome}")], rest].concat())?
                 }
                 ([(name, _)], [text])

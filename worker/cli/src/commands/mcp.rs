@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use abide_mcp_server::{Api, Options, Surroundings};
+use abide_mcp_server::{Api, ClientEnvironment, Options};
 use abide_peers::check_name;
 use abide_proto::{failure::chain, placeholders::Values};
 use anyhow::{Context, Result};
@@ -81,7 +81,7 @@ impl ThisMachine {
 }
 
 #[async_trait::async_trait]
-impl Surroundings for ThisMachine {
+impl ClientEnvironment for ThisMachine {
     fn home(&self) -> io::Result<PathBuf> {
         (self.open_local_stack)().map(|stack| stack.home().into()).map_err(|error| {
             io::Error::new(error.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind), chain(error.as_ref()))
@@ -95,7 +95,7 @@ impl Surroundings for ThisMachine {
         })
     }
 
-    async fn knock(&self) -> Option<Api> {
+    async fn connect_if_running(&self) -> Option<Api> {
         Some(self.endpoint().ok()?.try_connect().await.ok()??.api)
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use abide_api::{GetTreeRequest, ListRunsRequest, from_json};
 use abide_proto::{
     event::View,
-    run::{Branch, Run, RunKind, RunState},
+    run::{Run, RunKind, RunState, RunTreeNode},
 };
 use anyhow::Result;
 use clap::{
@@ -103,7 +103,7 @@ pub async fn list(globals: &Globals, args: RunsArgs) -> Result<Exit> {
 pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
     let mut api = globals.api().await?;
     let run = fetch_run(&mut api, globals, run).await?;
-    let tree: Branch = from_json(
+    let tree: RunTreeNode = from_json(
         api.get_tree(GetTreeRequest { org: globals.org.clone(), run: run.id.to_string() })
             .await?
             .into_inner()
@@ -169,8 +169,8 @@ pub async fn wait(globals: &Globals, args: WaitArgs) -> Result<Exit> {
     let mut watch = RunWatch::open(globals, &globals.endpoint()?, run, None, true).await?;
     // The first state comes at once, whatever the limit.
     let mut run = watch.until(|_| true).await?;
-    if !run.is_at_rest() {
-        run = match timeout(limit.unwrap_or(Duration::MAX), watch.until(Run::is_at_rest)).await {
+    if !run.is_ended_or_blocked() {
+        run = match timeout(limit.unwrap_or(Duration::MAX), watch.until(Run::is_ended_or_blocked)).await {
             Ok(final_run) => final_run?,
             Err(_) => fetch_run(&mut watch.api, globals, run.id.to_string()).await.unwrap_or(run),
         };

@@ -1,7 +1,7 @@
 //! `abide schedule`.
 
 use abide_api::{ControlScheduleRequest, ListSchedulesRequest, from_json};
-use abide_proto::run::Timetable;
+use abide_proto::run::ScheduleStatus;
 use anyhow::Result;
 use clap::Subcommand;
 use serde_json::json;
@@ -45,18 +45,18 @@ pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Re
 async fn list(globals: &Globals) -> Result<Exit> {
     let listed =
         globals.api().await?.list_schedules(ListSchedulesRequest { org: globals.org.clone() }).await?.into_inner();
-    let schedules = listed.schedules_json.into_iter().map(from_json).collect::<Result<Vec<Timetable>, _>>()?;
+    let schedules = listed.schedules_json.into_iter().map(from_json).collect::<Result<Vec<ScheduleStatus>, _>>()?;
     if globals.json {
         output::json(&schedules);
     } else if schedules.is_empty() {
         output::note("There is no schedule yet. Apply a Schedule, or a workflow that has a `schedule`.");
     } else {
-        let row = |Timetable { name, target, when, paused, next_at, last_run, .. }: &Timetable| {
+        let row = |ScheduleStatus { name, target, when, paused, next_at, last_run, .. }: &ScheduleStatus| {
             let next = if *paused { "paused".into() } else { next_at.map(local_time).unwrap_or_default() };
             [name.clone(), line(target), line(when), next, last_run.map(short).unwrap_or_default()]
         };
         output::table(["NAME", "RUNS", "WHEN", "NEXT", "LAST RUN"], schedules.iter().map(row));
-        for Timetable { name, trouble, .. } in &schedules {
+        for ScheduleStatus { name, last_error: trouble, .. } in &schedules {
             trouble.iter().for_each(|why| output::warning(&format!("{name} could not start a run: {why}")));
         }
     }

@@ -2,7 +2,7 @@
 
 use abide_proto::{
     review::{ChangeSet, Review, ShownChange},
-    wording::{count, diff_rows, file_name as name, remarks, verb},
+    wording::{change_notes, count, diff_rows, file_name as name, verb},
 };
 use anstyle::{AnsiColor, Style};
 
@@ -14,7 +14,7 @@ const HUNK: Style = AnsiColor::Cyan.on_default();
 pub fn change(change: &ShownChange) -> String {
     let ShownChange { path, old_path, diff, decision, conflict, .. } = change;
     let verb = verb(change);
-    let mut notes = remarks(change);
+    let mut notes = change_notes(change);
     if let Some(summary) = &change.summary {
         notes.insert(0, summary.clone());
     }
@@ -44,7 +44,7 @@ pub fn describe_unreviewed(set: &ChangeSet) -> impl Iterator<Item = String> {
     };
     let mut entries = Vec::new();
     for path in &set.secrets {
-        let note = if set.can_take_back(path) {
+        let note = if set.can_revert(path) {
             "changed; never shown"
         } else {
             "changed; never shown, and cannot be taken back"

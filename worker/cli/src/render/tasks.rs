@@ -3,7 +3,7 @@
 use abide_dsl::problem::Problem;
 use abide_proto::{
     event::{EventKind, TaskName},
-    run::Branch,
+    run::RunTreeNode,
     wording::length,
 };
 
@@ -43,7 +43,7 @@ pub fn describe(event: &EventKind) -> Option<String> {
 }
 
 /// Gives the lines of the tree, without its root.
-pub fn tree(branch: &Branch, indent: &str) -> Vec<String> {
+pub fn tree(branch: &RunTreeNode, indent: &str) -> Vec<String> {
     let mut lines = Vec::from_iter((branch.more > 0).then(|| format!("{indent}├─ {DIM}{} more{DIM:#}", branch.more)));
     for (index, child) in branch.branches.iter().enumerate() {
         let (connector, child_indent) =

@@ -5,7 +5,7 @@ use abide_proto::{
     operation::{Operation, Resolution},
     question::{Question, Request},
     run::{Approval, Waiting},
-    wording::{asker, tool_name, why_it_asks},
+    wording::{approval_reason, asker, tool_name},
 };
 
 use super::{
@@ -19,7 +19,7 @@ use crate::{
 
 /// The arguments are always there in full, since they are what will run.
 pub fn approval(approval: &Approval) -> String {
-    let why = why_it_asks(approval.source);
+    let why = approval_reason(approval.source);
     let Approval { id, run, path, server, tool, arguments, source, message, .. } = approval;
     format!(
         "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {} {}\n  why   {why} ({source})\n  run   {} of {}",
@@ -42,8 +42,11 @@ pub fn question(question: &Question) -> String {
         Request::Login { .. } => String::new(),
     };
     // What a workflow shows a person may be a whole draft.
-    let message =
-        if question.is_a_tasks() { text(request.message()).replace('\n', "\n  │ ") } else { line(request.message()) };
+    let message = if question.is_from_task() {
+        text(request.message()).replace('\n', "\n  │ ")
+    } else {
+        line(request.message())
+    };
     format!(
         "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {}{details}\n  run   {} of {}",
         short(id),
@@ -96,7 +99,7 @@ pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
         (_, Some(question @ Question { request, id, server, .. })) => {
             let fields = match request {
                 Request::Form { .. } if server.is_empty() => " \"…\"",
-                Request::Form { .. } if question.is_a_tasks() => " OUTCOME",
+                Request::Form { .. } if question.is_from_task() => " OUTCOME",
                 Request::Form { .. } => " FIELD=VALUE",
                 _ => "",
             };

@@ -1,10 +1,10 @@
 //! The card for a call that waits for approval, and the handler of its form.
 
 use abide_api::DecideRequest;
-use abide_documents::builtin::lease_scope;
+use abide_documents::builtin::blanket_approval_scope;
 use abide_proto::{
     run::Approval,
-    wording::{excerpt, text, tool_name, why_it_asks},
+    wording::{approval_reason, excerpt, text, tool_name},
 };
 use axum::{Form, extract::Path};
 use maud::{Markup, html};
@@ -15,7 +15,8 @@ use crate::{Result, components, user::FormClient};
 
 pub fn card(approval: &Approval, may_decide: bool) -> Markup {
     let Approval { id, run, path, server, tool, arguments, source, message, asked_at, .. } = approval;
-    let others = if server.is_empty() { lease_scope("", tool).to_string() } else { format!("calls to {server}") };
+    let others =
+        if server.is_empty() { blanket_approval_scope("", tool).to_string() } else { format!("calls to {server}") };
     let card = Card {
         id: format!("approval-{id}"),
         kind: "Approval",
@@ -25,7 +26,7 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
         since: Some(*asked_at),
     };
     card.render(html! {
-        p.muted { code { (tool_name(server, tool)) } " asks because " (why_it_asks(*source)) " (" (source) ")." }
+        p.muted { code { (tool_name(server, tool)) } " asks because " (approval_reason(*source)) " (" (source) ")." }
         @if message.chars().count() > MAX_TITLE_CHARS && !server.is_empty() { p.quote { (text(message)) } }
         (components::arguments(arguments))
         @if may_decide {

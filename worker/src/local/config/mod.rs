@@ -188,7 +188,7 @@ impl Config {
             registry,
             classifier_model: self.classifier_model.clone(),
             allow_stdio: self.mode == Mode::Local || self.allow_stdio,
-            grounds: abide_workspace::WorkspaceRoot::new(home.path().into()),
+            workspace_root: abide_workspace::WorkspaceRoot::new(home.path().into()),
         })
     }
 }

@@ -7,7 +7,7 @@ use std::{fs, io::Write, os::unix::fs::PermissionsExt, path::Path};
 
 use abide_api::GetArtifactRequest;
 use abide_proto::{
-    id::Hashing,
+    id::HashingWriter,
     workspace::{Artifact, is_file_name},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -57,7 +57,7 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
         let temporary = fs::create_dir_all(&folder).and_then(|()| {
             tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(&folder)
         });
-        let mut temporary = Hashing::new(temporary.with_context(unwritable)?);
+        let mut temporary = HashingWriter::new(temporary.with_context(unwritable)?);
         while let Some(response) = pieces.message().await? {
             temporary.write_all(&response.piece).with_context(unwritable)?;
         }
@@ -81,7 +81,7 @@ pub async fn download(globals: &Globals, args: DownloadArgs) -> Result<Exit> {
 }
 
 fn has_content_of(path: &Path, artifact: &Artifact) -> bool {
-    let mut hashing = Hashing::new(std::io::sink());
+    let mut hashing = HashingWriter::new(std::io::sink());
     path.is_file()
         && fs::File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hashing)).is_ok()
         && hashing.digest() == artifact.sha256

@@ -8,9 +8,9 @@ use abide_api::{
 };
 use abide_documents::{
     Kind,
-    plugin::{Listed, Options, Report, State},
+    plugin::{MemberSummary, Options, Report, State},
 };
-use abide_plugin::{Package, refusal};
+use abide_plugin::{Package, refusal_message};
 use abide_proto::wording::count;
 use anyhow::Result;
 use clap::Subcommand;
@@ -69,7 +69,7 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
             // The plugin is read here too, so that no worker is started for an invalid one.
             let options = Options { prefix, name, entry };
             let read = Package::open(zip[..].into()).and_then(|package| abide_plugin::read(&package, &options));
-            read.map_err(|causes| Status::failed_precondition(refusal(&causes)))?;
+            read.map_err(|causes| Status::failed_precondition(refusal_message(&causes)))?;
             let name = options.name;
             let entry_json = options.entry.map(|entry| entry.to_string());
             push(globals, PushPluginRequest { org, source: Some(Source::Zip(zip)), name, entry_json, prefix, dry_run })
@@ -145,11 +145,13 @@ fn describe(report: &Report, summary: &str) {
     });
     let version = version.as_ref().map(|version| format!(" {}", line(version))).unwrap_or_default();
     output::out(format_args!("Plugin {BOLD}{name}{BOLD:#}{version} ({}) {summary}", short(digest)));
-    for Listed { kind, slug, reaches } in members {
+    for MemberSummary { kind, slug, endpoint: reaches } in members {
         let reaches = reaches.as_ref().map(|reaches| format!("  {DIM}{}{DIM:#}", line(reaches))).unwrap_or_default();
         output::out(format_args!("  {kind:9} {slug}{reaches}"));
     }
-    dropped.iter().for_each(|Listed { kind, slug, .. }| output::out(format_args!("  {kind:9} {slug} is dropped")));
+    dropped
+        .iter()
+        .for_each(|MemberSummary { kind, slug, .. }| output::out(format_args!("  {kind:9} {slug} is dropped")));
     if !needs.is_empty() {
         output::out(format_args!(
             "It needs {}: from the shell, `--env` or `--environment`.",

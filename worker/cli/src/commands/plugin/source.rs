@@ -8,7 +8,7 @@ use std::{
 };
 
 use abide_documents::MAX_FILE_BYTES;
-use abide_plugin::{MAX_PACKED_BYTES, Package, below, marketplace, pack, refusal};
+use abide_plugin::{MAX_PACKED_BYTES, Package, marketplace, pack, refusal_message, strip_folder};
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
@@ -34,7 +34,7 @@ pub fn fetch(source: &str, marketplace_source: Option<&str>) -> Result<(Vec<u8>,
         .map_or(marketplace_source, |top| if top.is_empty() { "." } else { top });
     let opened = open(list, &first)?;
     let package = if let Source::Zip(zip) = &opened {
-        Some(Package::open(zip[..].into()).map_err(|causes| anyhow!(refusal(&causes)))?)
+        Some(Package::open(zip[..].into()).map_err(|causes| anyhow!(refusal_message(&causes)))?)
     } else {
         None
     };
@@ -51,7 +51,7 @@ pub fn fetch(source: &str, marketplace_source: Option<&str>) -> Result<(Vec<u8>,
             for (path, file) in package
                 .iter()
                 .flat_map(|package| &package.listing)
-                .filter(|(path, _)| below(&place.folder, path).is_some())
+                .filter(|(path, _)| strip_folder(&place.folder, path).is_some())
             {
                 let to = second.join(path);
                 fs::create_dir_all(to.parent().unwrap_or(&second))?;

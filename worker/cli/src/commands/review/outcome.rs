@@ -41,7 +41,7 @@ pub async fn wait_for_outcome(
             Update::Event(event) if matches!(event.kind, EventKind::Reconciled { .. } | EventKind::Pushed { .. }) => {
                 output::note(render::describe(&event, true));
             }
-            Update::Run(run) if run.is_at_rest() => break run,
+            Update::Run(run) if run.is_ended_or_blocked() => break run,
             _ => {}
         }
     };
@@ -78,8 +78,7 @@ fn report_for_ended_run(globals: &Globals, set: &ChangeSet) -> Exit {
     let again = globals.suggest(format_args!("review {}", short(set.run)));
     if set.state == ReviewState::Reconciled {
         let approved = set.changes.iter().filter(|change| change.decision == Some(FileDecision::Approved)).count();
-        let taken_back =
-            set.changes.iter().filter(|change| change.decision.is_some_and(FileDecision::takes_back)).count();
+        let taken_back = set.changes.iter().filter(|change| change.decision.is_some_and(FileDecision::reverts)).count();
         output::note(format_args!("{} approved, {taken_back} taken back", count(approved, "file")));
         Exit::Done
     } else if !conflicts.is_empty() {
