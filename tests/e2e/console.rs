@@ -1,6 +1,8 @@
 //! Whom the console lets in. Its pages are tested in a browser, in interop.
 
-use abide_tests::Stack;
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use abide_tests::{Stack, eventually};
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use serde_json::json;
 
@@ -98,7 +100,16 @@ async fn nothing_works_without_a_sign_in_from_elsewhere_or_under_another_name() 
 #[tokio::test]
 async fn a_link_signs_in_once_and_a_sign_in_outlives_the_worker_until_it_is_ended() {
     let shop = Shop::playing([]).await;
-    let link = shop.abide(&["console", "--no-browser"]).await.exits(0).stdout;
+    let browser = shop.script("browser", "echo \"$@\" > arguments.tmp && mv arguments.tmp arguments");
+    let link = shop.abide_with(&[("BROWSER", browser.to_str().unwrap())], &["console"]).await.exits(0).stdout;
+
+    // The browser's only argument is a private file, which holds the link.
+    let arguments = shop.folder().join("arguments");
+    eventually("the browser", async || arguments.exists()).await;
+    let redirect_file = fs::read_to_string(&arguments).unwrap().trim().to_owned();
+    assert_eq!(fs::metadata(&redirect_file).unwrap().permissions().mode() & 0o777, 0o600);
+    has(&fs::read_to_string(&redirect_file).unwrap(), &[&format!("0;url={}", link.trim())]);
+
     let visit = Visit::by(Client::new().get(link.trim())).await.unwrap();
     let again = reqwest::get(link.trim()).await.unwrap();
     assert_eq!(again.status(), StatusCode::UNAUTHORIZED);

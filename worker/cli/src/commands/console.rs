@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::json;
 use url::Url;
 
-use crate::{browser::open_browser, exit::Exit, globals::Globals, output};
+use crate::{browser::open_browser_privately, exit::Exit, globals::Globals, output};
 
 #[derive(Args)]
 pub struct ConsoleArgs {
@@ -29,7 +29,12 @@ pub async fn open(globals: &Globals, args: ConsoleArgs) -> Result<Exit> {
     output::out(&link);
     output::note("This link signs one browser in as you, within 10 minutes.");
     if !no_browser {
-        open_browser(&link);
+        match open_browser_privately(&link) {
+            Ok(()) => output::note(
+                "If your browser does not open, or cannot read the file that it is given, paste the link into it.",
+            ),
+            Err(error) => output::note(format!("The browser was not opened ({error}), so paste the link into it.")),
+        }
     }
     Ok(Exit::Done)
 }
