@@ -1,6 +1,9 @@
 //! What a command reaches of the network and of the user's home, and how it asks for more.
 
-use std::{net::TcpListener, os::unix::net::UnixListener};
+use std::{
+    net::TcpListener,
+    os::unix::{fs::MetadataExt, net::UnixListener},
+};
 
 use abide_tests::{Output, Play, serve};
 use axum::{Router, routing::get};
@@ -47,7 +50,15 @@ async fn a_command_reads_only_toolchains_and_listed_paths_of_the_home() {
         CREDENTIALS.join(" ")
     );
     let ordinary = "set -e; cat ~/.nvm/nvm.sh ~/notes/listed; ~/.cargo/bin/tool; git config user.name; git status";
-    let coder = Coder::playing(in_turn([sh(&read_all), sh(ordinary)])).await;
+    let outside_home = tempfile::NamedTempFile::new().unwrap();
+    let change_readable = format!(
+        "for path in ~/.cargo/bin/tool ~/notes/listed {}; do chmod 0 $path; touch -d @1 $path; done",
+        outside_home.path().display()
+    );
+    let change_writable =
+        "set -e; for path in own $TMPDIR/own /dev/shm/own; do echo a > $path; chmod 700 $path; rm $path; done
+        echo a > /dev/null; head -c 1 /dev/urandom /proc/self/status > /dev/null; exec 3<> /dev/ptmx";
+    let coder = Coder::playing(in_turn([sh(&read_all), sh(ordinary), sh(&change_readable), sh(change_writable)])).await;
     for name in CREDENTIALS {
         coder.write(name, format!("_authToken={CANARY}\nfund=false\n"));
     }
@@ -62,6 +73,14 @@ async fn a_command_reads_only_toolchains_and_listed_paths_of_the_home() {
     assert!(!results[0].contains(CANARY), "{}", results[0]);
     has(&results[0], &["fund=false", "Confinement may have blocked", "`read_paths`"]);
     has(&results[1], &["status 0", "toolchain\nlisted\nran\nAda\n"]);
+    has(&results[2], &["Read-only file system"]);
+    let home = coder.folder();
+    for path in [home.join(".cargo/bin/tool"), home.join("notes/listed"), outside_home.path().to_owned()] {
+        let metadata = path.metadata().unwrap();
+        assert_ne!(metadata.mode() & 0o777, 0, "{}", path.display());
+        assert_ne!(metadata.mtime(), 1, "{}", path.display());
+    }
+    has(&results[3], &["status 0"]);
 }
 
 #[tokio::test]

@@ -1,9 +1,9 @@
 //! The helper process that confines a command on Linux.
 //!
 //! Landlock says what may be read and written, and keeps the command from other processes' memory, signals and sockets.
-//! It cannot take back part of what it grants, so mounts make `.git` read-only and cover what is hidden. A namespace for
-//! processes ends all of the command's descendants with it, even those that have left its process group. A command without
-//! the machine's network joins the namespace of its [private one](crate::network).
+//! It cannot take back part of what it grants, so mounts cover what is hidden, and make `.git` and all that is not writable read-only.
+//! A namespace for processes ends all of the command's descendants with it, even those that have left its process group.
+//! A command without the machine's network joins the namespace of its [private one](crate::network).
 
 use std::{
     error::Error,
@@ -18,7 +18,7 @@ use landlock::{
     ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules,
 };
 use rustix::{
-    process::{WaitOptions, wait},
+    process::{DumpableBehavior, WaitOptions, set_dumpable_behavior, wait},
     thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities},
 };
 
@@ -53,6 +53,8 @@ fn run(arguments: &[OsString]) -> Result<ExitCode> {
         let tops = hidden_repository_tops(&confinement);
         confinement.readable.extend(tops);
         restrict(&confinement)?;
+        // `/proc/1/exe` would otherwise lead the command to abide's binary, on a mount that is not read-only.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         return supervise(Command::new(program).args(rest));
     }
 

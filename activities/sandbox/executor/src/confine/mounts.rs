@@ -2,6 +2,8 @@
 //!
 //! A hidden folder is covered by an empty one, into which its readable and writable parts are mounted again. So a tool that
 //! looks for its settings in the home finds none, which it expects. Many tools fail if they find a file that they may not read.
+//!
+//! All that is not writable becomes a read-only mount, since Landlock does not cover a file's mode, owner, times or attributes.
 
 use std::{
     collections::BTreeSet,
@@ -19,7 +21,7 @@ use rustix::{
     },
 };
 
-use super::Confinement;
+use super::{Confinement, mount_table};
 
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -62,17 +64,13 @@ pub(super) fn apply(confinement: &Confinement) -> io::Result<()> {
         changes.push((path, metadata.is_dir(), original));
     }
 
-    let mut covers = Vec::new();
     for (path, is_folder, original) in changes {
         match original {
             Some(original) => {
                 create_mount_point(path, is_folder)?;
                 move_mount(original, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
             }
-            None if is_folder => {
-                mount("hidden", path, "tmpfs", PLAIN, c"mode=0755")?;
-                covers.push(path);
-            }
+            None if is_folder => mount("hidden", path, "tmpfs", PLAIN, c"mode=0755")?,
             None => match mount_bind("/dev/null", path) {
                 // A socket goes away with its server.
                 Ok(()) | Err(rustix::io::Errno::NOENT) => {}
@@ -88,12 +86,10 @@ pub(super) fn apply(confinement: &Confinement) -> io::Result<()> {
         create_parent(&link.path)?;
         symlink(&link.target, &link.path)?;
     }
-    for cover in covers {
-        mount_remount(cover, PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?;
-    }
     for path in confinement.read_only.iter().filter(|path| path.exists()) {
         make_read_only(path)?;
     }
+    make_the_rest_read_only(confinement)?;
     // The old working folder is beneath a cover, where `..` would lead to the hidden files.
     std::env::set_current_dir(working_folder)
 }
@@ -130,4 +126,27 @@ fn make_read_only(path: &Path) -> io::Result<()> {
     let locked = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     let kept = MountFlags::from_bits_truncate(rustix::fs::statvfs(path)?.f_flag.bits() as _) & locked;
     Ok(mount_remount(path, kept | MountFlags::BIND | MountFlags::RDONLY, "")?)
+}
+
+/// Makes each mount read-only, unless it lies in a writable path and is not hidden. Devices can still be written to.
+///
+/// `mount_setattr` would do that for a whole tree, but neither rustix nor nix offers it.
+fn make_the_rest_read_only(confinement: &Confinement) -> io::Result<()> {
+    let writable: BTreeSet<PathBuf> = confinement.writable.iter().filter_map(|path| path.canonicalize().ok()).collect();
+    let is_writable = |path: &Path| writable.iter().any(|top| path.starts_with(top));
+
+    // Only the outermost paths get mounts of their own, since a file cannot be renamed from one mount to another.
+    for path in &writable {
+        if path.parent().is_some_and(|parent| !is_writable(parent)) {
+            mount_bind_recursive(path, path)?;
+        }
+    }
+    for mount in mount_table::read()? {
+        let stays_writable = is_writable(&mount.path) && !confinement.hides(&mount.path);
+        if stays_writable || mount.flags.contains(MountFlags::RDONLY) || !mount.is_reachable()? {
+            continue;
+        }
+        mount_remount(&mount.path, mount.flags | MountFlags::BIND | MountFlags::RDONLY, "")?;
+    }
+    Ok(())
 }
