@@ -73,14 +73,14 @@ impl Runs {
             }
             self.check_edit(evaluator, &approval, arguments).await?;
         }
-        let ruling = ApprovalDecision {
+        let decision = ApprovalDecision {
             decision: request.decision,
             by,
             comment: comment.as_deref(),
             arguments: arguments.as_ref(),
             grants_blanket_approval: request.is_blanket_approval,
         };
-        self.store.decide(&approval, ruling).await?;
+        self.store.decide(&approval, decision).await?;
         approval.arguments = arguments.unwrap_or(approval.arguments);
         Ok(approval)
     }

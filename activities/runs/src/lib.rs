@@ -63,7 +63,7 @@ impl Runs {
     async fn mask_of(&self, run: RunId) -> Result<Option<Mask>> {
         match self.store.run_context(run).await {
             Err(abide_store::Error::Stopped) => Ok(None),
-            brief => Ok(Some(brief?.variables.mask(&self.providers.values))),
+            context => Ok(Some(context?.variables.mask(&self.providers.values))),
         }
     }
 }

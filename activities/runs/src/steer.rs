@@ -15,7 +15,7 @@ impl Runs {
     pub async fn caller_of_live_run(&self, run: RunId) -> Result<Caller> {
         match self.store.run_context(run).await {
             Err(abide_store::Error::Stopped) => Err(has_ended(run)),
-            brief => Ok(brief?.caller),
+            context => Ok(context?.caller),
         }
     }
 }

@@ -128,8 +128,8 @@ impl Store {
     }
 
     /// The first decision is final. A later one succeeds only if it is the same in every part.
-    pub async fn decide(&self, approval: &Approval, ruling: ApprovalDecision<'_>) -> Result<()> {
-        let edited = match ruling.arguments {
+    pub async fn decide(&self, approval: &Approval, decision: ApprovalDecision<'_>) -> Result<()> {
+        let edited = match decision.arguments {
             Some(arguments) => Some(self.pack(arguments).await?),
             None => None,
         };
@@ -146,17 +146,17 @@ impl Store {
             if let Some(arguments) = edited.filter(|arguments| *arguments != stored.arguments) {
                 tx.replace_arguments(&run, &id, &arguments).await?;
             }
-            tx.settle_approval(&run, &id, ruling.decision, ruling.by, ruling.comment).await?;
-            if ruling.grants_blanket_approval {
-                tx.grant_blanket_approval(&run, scope, ruling.by).await?;
+            tx.settle_approval(&run, &id, decision.decision, decision.by, decision.comment).await?;
+            if decision.grants_blanket_approval {
+                tx.grant_blanket_approval(&run, scope, decision.by).await?;
             }
             return tx.commit().await;
         }
 
         let closed = tx.closed_approval(&run, approval).await?;
-        let late_decision = closed.judge(&ruling, edited.as_ref());
+        let late_decision = closed.judge(&decision, edited.as_ref());
         if late_decision == LateDecision::AddsBlanketApproval {
-            tx.grant_blanket_approval(&run, scope, ruling.by).await?;
+            tx.grant_blanket_approval(&run, scope, decision.by).await?;
         }
         tx.commit().await?;
         if let LateDecision::Refused(mismatch) = late_decision {

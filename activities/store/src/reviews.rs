@@ -38,10 +38,10 @@ const SELECT_DECISIONS: &str = "SELECT path, decision, decided_by, comment, conf
 type DecisionRow = (String, Text<FileDecision>, Option<String>, Option<String>, bool);
 
 fn decisions_by_path(rows: Vec<DecisionRow>) -> BTreeMap<String, RecordedDecision> {
-    let ruling = |(path, Text(decision), by, comment, conflict): DecisionRow| {
+    let recorded_decision = |(path, Text(decision), by, comment, conflict): DecisionRow| {
         (path, RecordedDecision { decision, by: by.unwrap_or_default(), comment, conflict })
     };
-    rows.into_iter().map(ruling).collect()
+    rows.into_iter().map(recorded_decision).collect()
 }
 
 macro_rules! reviews_where {
@@ -90,9 +90,9 @@ impl Store {
         else {
             return Ok(None);
         };
-        let rulings =
+        let decisions =
             decisions_by_path(sql::query_as(SELECT_DECISIONS).bind(Text(run)).fetch_all(&self.db.read).await?);
-        Ok(Some(StoredChanges { id, changes: self.content(&content).await?, reconciled, is_late, decisions: rulings }))
+        Ok(Some(StoredChanges { id, changes: self.content(&content).await?, reconciled, is_late, decisions }))
     }
 
     /// Marks these conflicts, and makes the run wait for a person. Returns false if no file is open.

@@ -165,7 +165,7 @@ impl LateReview {
         let overwritten: Vec<_> = managed.iter().filter_map(stored_version).collect();
         store.record_overwritten(run, &overwritten).await?;
 
-        let has_approved = set.decisions.values().any(|ruling| ruling.decision == FileDecision::Approved);
+        let has_approved = set.decisions.values().any(|recorded| recorded.decision == FileDecision::Approved);
         let push_is_due = self.writes_back && has_approved && !set.is_late && self.run.state == RunState::Failed;
         if !store.record_late_review(run, &set, &settled, push_is_due).await? && !managed.is_empty() {
             return Err(self.taken_over());

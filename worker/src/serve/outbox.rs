@@ -71,7 +71,7 @@ async fn deliver_one(store: &Store, temporal: &Temporal, outgoing: OutboxRow) ->
 async fn send(
     store: &Store,
     temporal: &Temporal,
-    &OutboxRow { workflow: id, message: ref message, .. }: &OutboxRow,
+    &OutboxRow { workflow: id, ref message, .. }: &OutboxRow,
 ) -> Result<bool> {
     // Both kinds of run take the same signals.
     let workflow = temporal.client.get_workflow_handle::<ExecuteAgent>(id.to_string());
