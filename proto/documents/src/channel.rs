@@ -11,7 +11,7 @@ use abide_proto::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{agent::ExecutionConfig, fields::is_default, reference::Reference};
+use crate::{fields::is_default, reference::Reference};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ChannelSpec {
@@ -75,13 +75,6 @@ pub struct SlackSpec {
     /// Of the Web API.
     #[serde(default, skip_serializing_if = "is_default")]
     pub base_url: Option<String>,
-}
-
-impl ChannelRunConfig {
-    pub fn limit(&self, limits: &mut ExecutionConfig) {
-        limits.max_cost_usd = self.max_cost_usd.or(limits.max_cost_usd);
-        limits.max_tool_rounds = self.max_tool_rounds.or(limits.max_tool_rounds);
-    }
 }
 
 impl ChannelSpec {
