@@ -14,6 +14,7 @@ pub mod failure;
 pub mod form;
 pub mod guard;
 pub mod harness;
+pub mod history;
 pub mod hosts;
 pub mod id;
 pub mod json;

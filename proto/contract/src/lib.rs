@@ -10,8 +10,9 @@
 #[cfg(test)]
 mod stored_json_tests;
 
+pub use abide_proto::history::{ChildStatus, LaneMode, Lanes, MAX_FAULTY_REPLIES, NextStep, RunEnding, UnixMillis};
 use abide_proto::{
-    control_flow::{FlowDirective, NodeRange},
+    control_flow::FlowDirective,
     failure::Code,
     id::{CallId, ConnectId, DeliveryId, HostId, PushId, RunId, StepId, TaskId, WaitId},
     run::RunState,
@@ -32,9 +33,6 @@ pub fn host_queue(host: HostId) -> String {
 pub const AGENT_ATTRIBUTE: &str = "AbideAgent";
 pub const ORG_ATTRIBUTE: &str = "AbideOrg";
 pub const STATE_ATTRIBUTE: &str = "AbideState";
-
-/// How many replies in a row may hold nothing but unusable calls before the run fails.
-pub const MAX_FAULTY_REPLIES: u32 = 3;
 
 /// An activity of abide's, with what the scheduler needs to route it.
 pub trait Activity: ActivityDefinition + Copy {
@@ -186,19 +184,6 @@ pub struct ReplySummary {
     pub next_step: NextStep,
 }
 
-/// What follows a model's reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum NextStep {
-    /// The reply's calls run, if it has any, and the model is called again.
-    #[serde(rename = "go_on")]
-    Continue,
-    /// The reply is the run's answer.
-    Answer,
-    /// A guard has stopped the run.
-    Stop(Code),
-}
-
 /// What the workflow learns of one tool call in a reply.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallSummary {
@@ -217,27 +202,6 @@ pub enum CallProgress {
     Gated(WaitId),
     /// The call has its result.
     Settled,
-}
-
-/// How a run ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum RunEnding {
-    Completed,
-    Failed(Code),
-    Cancelled,
-    Terminated,
-}
-
-/// What a child tells its parent whenever that changes. It covers the child's own descendants.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ChildStatus {
-    pub child: RunId,
-    /// This number rises with each status that the child sends.
-    pub seq: u32,
-    pub approvals: Vec<WaitId>,
-    pub reviews: Vec<WaitId>,
-    pub ended: bool,
 }
 
 /// Either the approvals or the reviews of a child's status. They replace those that are stored with its parent.
@@ -307,32 +271,4 @@ pub enum TaskProgress {
     },
     /// The workflow has to run the tasks inside this task, and then this activity again.
     Run(Lanes),
-}
-
-/// A time, in milliseconds since the Unix epoch.
-pub type UnixMillis = i64;
-
-/// The tasks inside a task, and how to run them. A *lane* is a sequence of tasks that run one after another, such as
-/// one iteration of a loop or one branch of a fork.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lanes {
-    pub round: u32,
-    pub list: NodeRange,
-    pub spread: LaneMode,
-    pub not_before: Option<UnixMillis>,
-    pub deadline: Option<UnixMillis>,
-}
-
-/// How many lanes a list of tasks runs in, and whether they run in parallel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum LaneMode {
-    /// One lane goes through the list.
-    Once,
-    /// The lanes go through the list one after another, and each takes the previous one's output.
-    Chain { count: u32 },
-    /// Up to `width` lanes run at a time. If `tolerant` is set, the others continue when one fails.
-    Parallel { count: u32, width: u32, tolerant: bool },
-    /// Each task of the list is a lane. If `compete` is set, the first to finish wins.
-    Branches { compete: bool },
 }

@@ -1,7 +1,7 @@
 //! What a child run tells its parent: what it and its descendants wait for, and whether it has ended.
 
-use abide_contract::ChildStatus;
 use abide_proto::{
+    history::ChildStatus,
     id::{Digest, RunId, WaitId},
     run::RunState,
 };

@@ -1,9 +1,8 @@
 //! What the workflow is told of a model's reply: whether it ends the run, and which tools it calls.
 
-use abide_contract::NextStep;
 use abide_documents::builtin::Builtin;
 use abide_peers::PeerTool;
-use abide_proto::{failure::Code, harness::HarnessPermission, tool::model_facing_name};
+use abide_proto::{failure::Code, harness::HarnessPermission, history::NextStep, tool::model_facing_name};
 
 /// The facts that decide what follows a reply.
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,8 +3,10 @@
 //! A run is created as `Pending`. While it is live, its state follows from its [`Conditions`] alone. An ending makes the
 //! state final, and only a recovery leaves a final state.
 
-use abide_contract::RunEnding;
-use abide_proto::run::RunState::{self, Cancelled, Completed, Failed, Paused, Pending, Running, Terminated, Waiting};
+use abide_proto::{
+    history::RunEnding,
+    run::RunState::{self, Cancelled, Completed, Failed, Paused, Pending, Running, Terminated, Waiting},
+};
 
 /// The facts that decide the state of a live run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
