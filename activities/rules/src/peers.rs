@@ -1,9 +1,13 @@
-//! The limits on what peers send to one another, and on the names that they use.
+//! The limits on what peers send to one another, and on the names that they use, and when a wait for a peer is over.
 
 use abide_peers::{Blockage, MAX_HOPS, check_name, check_text};
-use abide_proto::peer_error::{PeerError, PeerErrorCode};
+use abide_proto::{
+    peer_error::{PeerError, PeerErrorCode},
+    run::RunState,
+};
 
 const MAX_UNREAD: i64 = 256;
+const MAX_CLIENT_NAMES: i64 = 100;
 const MAX_SESSION_NAME_BYTES: usize = 80;
 const MAX_BLOCKAGE_BYTES: usize = 2000;
 
@@ -78,6 +82,43 @@ pub fn check_session_name(name: &str) -> Result<(), PeerError> {
     Ok(())
 }
 
+/// `count` is the number of names that one person's clients have, with the one that is asked for.
+pub fn check_client_name_count(count: i64) -> Result<(), String> {
+    if count > MAX_CLIENT_NAMES {
+        return Err(format!("a person may have {MAX_CLIENT_NAMES} clients' names; use one of those"));
+    }
+    Ok(())
+}
+
+/// What is known of an agent's wait for a message, for another run, or for a negotiation.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PeerWait {
+    pub has_timed_out: bool,
+    /// The waiting run has been told to stop.
+    pub is_stopping: bool,
+    pub has_unread_message: bool,
+    pub has_unread_steering: bool,
+    /// The awaited negotiation has an entry that the agent does not know.
+    pub has_new_entry: bool,
+    /// The state of the awaited run, if the wait is for one.
+    pub awaited_state: Option<RunState>,
+    /// The agent waits for that run's end, and not for it to wait or to be paused.
+    pub until_ended: bool,
+}
+
+impl PeerWait {
+    /// A message or steering ends any wait, so that the agent can answer.
+    pub fn is_over(&self) -> bool {
+        let is_interrupted = self.is_stopping || self.has_unread_message || self.has_unread_steering;
+        let has_run_got_there = match self.awaited_state {
+            Some(RunState::Waiting | RunState::Paused) => !self.until_ended,
+            Some(state) => state.is_final(),
+            None => false,
+        };
+        self.has_timed_out || is_interrupted || self.has_new_entry || has_run_got_there
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -119,6 +160,41 @@ mod tests {
         assert_eq!(check_session_name("release notes"), Ok(()));
         for name in ["ann/editor", "two\nlines", &"x".repeat(81)] {
             assert!(check_session_name(name).is_err(), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_person_has_up_to_a_hundred_client_names() {
+        assert_eq!(check_client_name_count(100), Ok(()));
+        assert!(check_client_name_count(101).is_err());
+    }
+
+    #[test]
+    fn a_timeout_a_stop_or_any_news_ends_a_wait() {
+        let open = PeerWait::default();
+        assert!(!open.is_over());
+        for wait in [
+            PeerWait { has_timed_out: true, ..open },
+            PeerWait { is_stopping: true, ..open },
+            PeerWait { has_unread_message: true, ..open },
+            PeerWait { has_unread_steering: true, ..open },
+            PeerWait { has_new_entry: true, ..open },
+        ] {
+            assert!(wait.is_over(), "{wait:?}");
+        }
+    }
+
+    #[test]
+    fn a_run_that_waits_ends_a_wait_unless_that_is_for_its_end() {
+        for (state, ends_any_wait, ends_wait_for_end) in [
+            (RunState::Running, false, false),
+            (RunState::Waiting, true, false),
+            (RunState::Paused, true, false),
+            (RunState::Failed, true, true),
+        ] {
+            let wait = PeerWait { awaited_state: Some(state), ..Default::default() };
+            assert_eq!(wait.is_over(), ends_any_wait, "{state}");
+            assert_eq!(PeerWait { until_ended: true, ..wait }.is_over(), ends_wait_for_end, "{state}");
         }
     }
 }

@@ -9,7 +9,7 @@ use abide_proto::{
 };
 use abide_rules::lifecycle::{
     control::{self, Cancellation},
-    ending::{self, OpenCall},
+    ending::{self, OpenCall, OutputSource},
     state::{Trigger, next_state, notifies_on_entering},
 };
 use sqlx::types::Text;
@@ -20,6 +20,18 @@ use crate::{
     sql, to_json,
     transaction::{LockedRun, Tx},
 };
+
+/// The statement that closes a run, and sets its output to the given SQL expression.
+macro_rules! close_with_output {
+    ($output:literal) => {
+        concat!(
+            "UPDATE runs SET state = $2, reason = $3, variables = NULL, notify = NULL, pause = NULL, stuck = NULL,
+                 ended_at = (SELECT now FROM clock), output = ",
+            $output,
+            " WHERE id = $1"
+        )
+    };
+}
 
 impl Store {
     /// Tells the run to begin nothing new. A run that is still queued ends at once.
@@ -183,17 +195,19 @@ impl Tx<'_> {
             return Ok(None);
         }
 
-        sql::query(
-            "UPDATE runs SET state = $2, reason = $3, variables = NULL, notify = NULL, pause = NULL, stuck = NULL, ended_at = (SELECT now FROM clock),
-                 output = CASE WHEN $2 <> 'completed' THEN NULL WHEN kind = 'workflow' THEN output
-                     ELSE (SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1) END
-             WHERE id = $1",
-        )
-        .bind(Text(run.id()))
-        .bind(Text(state))
-        .bind(reason.as_ref().map(to_json))
-        .execute(self.db())
-        .await?;
+        let update = match ending::output_source(run.kind.0, state) {
+            OutputSource::Nothing => close_with_output!("NULL"),
+            OutputSource::RootTask => close_with_output!("output"),
+            OutputSource::LastReply => {
+                close_with_output!("(SELECT reply FROM steps WHERE run_id = $1 ORDER BY ordinal DESC LIMIT 1)")
+            }
+        };
+        sql::query(update)
+            .bind(Text(run.id()))
+            .bind(Text(state))
+            .bind(reason.as_ref().map(to_json))
+            .execute(self.db())
+            .await?;
         let unread_steering = sql::query("SELECT 1 FROM steers WHERE run_id = $1").bind(Text(run.id()));
         if unread_steering.fetch_optional(self.db()).await?.is_some() {
             let message = ending::unread_steering_warning(state);

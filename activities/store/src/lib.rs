@@ -85,7 +85,7 @@ pub use peers::{PeerAction, PeerActor, SessionInfo};
 pub use pushes::{Push, PushSource};
 pub use records::{Datastore, RecordChange};
 pub use recovery::Recovery;
-pub use resources::{Applied, Change, Resource};
+pub use resources::{Applied, Resource};
 pub use runs::{NewRun, RunFilter, StoredRunContext};
 pub use sandbox_blobs::BlobGrant;
 pub use seal::Keys;

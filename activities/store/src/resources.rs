@@ -1,12 +1,13 @@
 //! Applied documents and their versions.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use abide_documents::{Document, Kind, Spec, plugin::PLUGIN_LABEL};
 use abide_proto::{
     names::{did_you_mean, slugify},
     placeholders::Values,
 };
+use abide_rules::resources::{Change, VersionContent, next_version};
 use sqlx::types::Text;
 use uuid::Uuid;
 
@@ -31,14 +32,6 @@ pub struct Applied {
     pub id: String,
     pub version: u32,
     pub change: Change,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
-#[strum(serialize_all = "snake_case")]
-pub enum Change {
-    Created,
-    Updated,
-    Unchanged,
 }
 
 type Row = (String, i64, String, String, Vec<u8>);
@@ -188,13 +181,15 @@ impl Tx<'_> {
 
         let has_schedule =
             document.timetable().is_some() || current.as_ref().is_some_and(|old| old.document.timetable().is_some());
-        let (id, version, change) = match current {
-            None => (Uuid::new_v4().to_string(), 1, Change::Created),
-            Some(old) if old.document == document && old.origin == *origin && kept.as_ref() == Some(&secrets) => {
-                return Ok(Applied { org, kind, slug, id: old.id, version: old.version, change: Change::Unchanged });
-            }
-            Some(old) => (old.id, old.version + 1, Change::Updated),
-        };
+        let current_version = current.as_ref().map(|old| {
+            (old.version, VersionContent { document: &old.document, origin: &old.origin, secrets: kept.as_ref() })
+        });
+        let applied = VersionContent { document: &document, origin: Path::new(origin), secrets: Some(&secrets) };
+        let (version, change) = next_version(current_version, applied);
+        let id = current.map_or_else(|| Uuid::new_v4().to_string(), |old| old.id);
+        if change == Change::Unchanged {
+            return Ok(Applied { org, kind, slug, id, version, change });
+        }
         sql::query("INSERT INTO resources VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO UPDATE SET version = $5, secrets = $6, plugin_id = $7")
             .bind(&id)
             .bind(&org)

@@ -4,12 +4,12 @@ use std::{sync::OnceLock, time::Duration};
 
 use abide_api::*;
 use abide_proto::access::GarbageReport;
+use abide_rules::tokens::check_new_token;
 use abide_store::{NewToken, SweepOptions};
 use tonic::Status;
 
 use super::{Api, Result, page_size, parse};
 
-const LONGEST_NAME: usize = 256;
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 fn duration(seconds: u64) -> Duration {
@@ -19,15 +19,7 @@ fn duration(seconds: u64) -> Duration {
 impl Api {
     pub(super) async fn create_token(&self, request: CreateTokenRequest) -> Result<CreateTokenResponse> {
         let CreateTokenRequest { org, person, email, permissions, lifetime_seconds } = request;
-        let is_name = |name: &String| {
-            !name.is_empty() && name.len() <= LONGEST_NAME && name.trim() == name && !name.contains(char::is_control)
-        };
-        if !is_name(&person) || !email.iter().all(is_name) || permissions.is_empty() {
-            return Err(Status::invalid_argument(
-                "a token needs a permission, and a person's id; that and the email are 1 to 256 bytes of plain text",
-            )
-            .into());
-        }
+        check_new_token(&person, email.as_deref(), &permissions).map_err(Status::invalid_argument)?;
         let permissions = permissions.iter().map(|name| parse("permission", name)).collect::<Result<_, _>>()?;
         let grant = NewToken {
             org,

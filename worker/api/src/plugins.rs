@@ -6,12 +6,12 @@ use abide_proto::{
     access::Permission,
     id::{Digest, PushId},
 };
+use abide_rules::plugins::rollback_version;
 use abide_store::{Push, PushSource};
 use tonic::Status;
 
 use super::{Api, Result, parse};
 
-const SHORTEST_DIGEST: usize = 8;
 const MAX_ENTRY_BYTES: usize = 1 << 20;
 
 impl Api {
@@ -66,13 +66,7 @@ impl Api {
 
     async fn find_version(&self, org: &str, name: &str, wanted: &str) -> Result<PushSource> {
         let (plugin, Report { versions, .. }) = self.store.plugin(org, name).await?;
-        let found = match wanted {
-            "" => versions.iter().skip_while(|version| !version.current).nth(1),
-            _ => versions.iter().find(|version| {
-                version.version.as_deref() == Some(wanted)
-                    || (wanted.len() >= SHORTEST_DIGEST && version.digest.as_str().starts_with(wanted))
-            }),
-        };
+        let found = rollback_version(&versions, wanted);
         let which = if wanted.is_empty() { "earlier version".into() } else { format!("version `{wanted}`") };
         let missing =
             Status::not_found(format!("the plugin `{name}` has no {which}; `abide plugin show {name}` lists them"));

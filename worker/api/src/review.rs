@@ -8,11 +8,8 @@ use abide_api::{
     DecideReviewRequest, GetArtifactRequest, GetArtifactResponse, GetPatchRequest, GetPatchResponse, GetReviewRequest,
     GetReviewResponse, get_review_response::Part, to_json,
 };
-use abide_proto::{
-    review::{Change, ChangeSet, ReviewState, ShownChange, SnapshotFile},
-    run::RunState,
-};
-use abide_rules::file_review::StoredChanges;
+use abide_proto::review::{Change, ChangeSet, ShownChange, SnapshotFile};
+use abide_rules::file_review::{StoredChanges, displayed_state};
 use abide_runs::{FileReview, ReviewedFile};
 use abide_workspace::{changes, saved_files};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -30,14 +27,7 @@ impl Api {
         self.runs.complete_snapshot(run).await?;
         let run_state = self.store.run(run).await?.state;
         let (changes, stored) = self.runs.changes(run).await?;
-        let state = match &stored {
-            Some(set) if set.reconciled => ReviewState::Reconciled,
-            _ if run_state == RunState::Completed => ReviewState::Reconciled,
-            _ if run_state.is_final() => ReviewState::Failed,
-            Some(set) if set.is_decided() => ReviewState::Decided,
-            Some(_) => ReviewState::AwaitingReview,
-            None => ReviewState::Capturing,
-        };
+        let state = displayed_state(stored.as_ref(), run_state);
         let id = stored.as_ref().map(|set| set.id);
         let digest = changes.digest();
         let overwritten = saved_files::list(&self.store, run, &changes, stored.as_ref()).await?.len() as u32;
@@ -120,7 +110,7 @@ impl Api {
 }
 
 fn shown(change: Change, diff: Option<String>, set: Option<&StoredChanges>) -> ShownChange {
-    let ruling = set.and_then(|set| set.decisions.get(&change.path));
+    let recorded = set.and_then(|set| set.decisions.get(&change.path));
     ShownChange {
         kind: change.kind(),
         sha256: change.after.as_ref().and_then(SnapshotFile::sha256),
@@ -132,8 +122,8 @@ fn shown(change: Change, diff: Option<String>, set: Option<&StoredChanges>) -> S
         protected: change.protected,
         shared: change.shared,
         digest: change.digest(),
-        decision: ruling.map(|ruling| ruling.decision),
-        conflict: ruling.is_some_and(|ruling| ruling.conflict),
+        decision: recorded.map(|recorded| recorded.decision),
+        conflict: recorded.is_some_and(|recorded| recorded.conflict),
         path: change.path,
         old_path: change.old_path,
         folder: change.folder,

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use abide_proto::{
     id::ChangeSetId,
     message::clip,
-    review::{Changes, FileDecision},
+    review::{Changes, FileDecision, ReviewState},
+    run::RunState,
 };
 
 /// How many paths an event or a summary names.
@@ -69,6 +70,18 @@ impl StoredChanges {
     }
 }
 
+/// Returns the state of a run's review, as people see it. `stored` is `None` until a change set has been captured.
+pub fn displayed_state(stored: Option<&StoredChanges>, run_state: RunState) -> ReviewState {
+    match stored {
+        Some(set) if set.reconciled => ReviewState::Reconciled,
+        _ if run_state == RunState::Completed => ReviewState::Reconciled,
+        _ if run_state.is_final() => ReviewState::Failed,
+        Some(set) if set.is_decided() => ReviewState::Decided,
+        Some(_) => ReviewState::AwaitingReview,
+        None => ReviewState::Capturing,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use abide_proto::review::{Change, FileDecision::*};
@@ -78,16 +91,16 @@ mod tests {
     /// Makes a set with one file for each path. A file may have a decision, and a comment with it.
     fn change_set(files: &[(&str, Option<FileDecision>, Option<&str>)]) -> StoredChanges {
         let mut changes = Changes::default();
-        let mut rulings = BTreeMap::new();
+        let mut decisions = BTreeMap::new();
         for &(path, decision, comment) in files {
             changes.files.push(Change::new(path.into(), None, None));
             if let Some(decision) = decision {
                 let recorded =
                     RecordedDecision { decision, by: "ada".into(), comment: comment.map(Into::into), conflict: false };
-                rulings.insert(path.to_owned(), recorded);
+                decisions.insert(path.to_owned(), recorded);
             }
         }
-        StoredChanges { id: uuid::Uuid::nil().into(), changes, reconciled: false, is_late: false, decisions: rulings }
+        StoredChanges { id: uuid::Uuid::nil().into(), changes, reconciled: false, is_late: false, decisions }
     }
 
     #[test]
@@ -119,5 +132,18 @@ mod tests {
             "Rejected, and changed by hand instead: b.",
         ];
         assert_eq!(set.notice_for_model(), Some(expected.join("\n")));
+    }
+
+    #[test]
+    fn the_displayed_state_follows_the_decisions_until_the_run_ends() {
+        let open = change_set(&[("a", None, None)]);
+        let mut decided = change_set(&[("a", Some(Approved), None)]);
+        assert_eq!(displayed_state(None, RunState::Running), ReviewState::Capturing);
+        assert_eq!(displayed_state(Some(&open), RunState::Waiting), ReviewState::AwaitingReview);
+        assert_eq!(displayed_state(Some(&decided), RunState::Running), ReviewState::Decided);
+        assert_eq!(displayed_state(None, RunState::Completed), ReviewState::Reconciled);
+        assert_eq!(displayed_state(Some(&decided), RunState::Cancelled), ReviewState::Failed);
+        decided.reconciled = true;
+        assert_eq!(displayed_state(Some(&decided), RunState::Cancelled), ReviewState::Reconciled);
     }
 }

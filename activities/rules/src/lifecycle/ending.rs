@@ -1,8 +1,8 @@
 //! What is recorded when a run ends: how it ended, why, and what became of its open calls.
 
-use abide_contract::{MAX_FAULTY_REPLIES, RunEnding};
 use abide_proto::{
     failure::{Code, Failure},
+    history::{MAX_FAULTY_REPLIES, RunEnding},
     run::{CallOutcome, RunKind, RunState},
     tool::ToolResult,
 };
@@ -95,6 +95,25 @@ fn past_tense(state: RunState) -> String {
     if state == RunState::Failed { "failed".into() } else { format!("was {state}") }
 }
 
+/// Where the output of a run that has ended comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutputSource {
+    Nothing,
+    /// The output that the workflow's root task has stored.
+    RootTask,
+    /// The model's last reply.
+    LastReply,
+}
+
+/// `state` is the run's final state.
+pub fn output_source(kind: RunKind, state: RunState) -> OutputSource {
+    match (state, kind) {
+        (RunState::Completed, RunKind::Workflow) => OutputSource::RootTask,
+        (RunState::Completed, _) => OutputSource::LastReply,
+        _ => OutputSource::Nothing,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use abide_proto::message::text_of;
@@ -145,5 +164,13 @@ mod tests {
     fn a_sender_is_answered_unless_the_store_is_behind() {
         assert!(answers_sender(RunEnding::Failed(Code::Internal)));
         assert!(!answers_sender(RunEnding::Failed(Code::StoreBehind)));
+    }
+
+    #[test]
+    fn only_a_completed_run_has_an_output() {
+        assert_eq!(output_source(RunKind::Agent, RunState::Completed), OutputSource::LastReply);
+        assert_eq!(output_source(RunKind::Workflow, RunState::Completed), OutputSource::RootTask);
+        assert_eq!(output_source(RunKind::Agent, RunState::Cancelled), OutputSource::Nothing);
+        assert_eq!(output_source(RunKind::Workflow, RunState::Failed), OutputSource::Nothing);
     }
 }

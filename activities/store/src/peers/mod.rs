@@ -18,8 +18,6 @@ use crate::{Error, Result, Store, from_json, sql, transaction::Tx};
 
 /// The most peers that are listed, and the most runs that wait for a person.
 const MAX_LISTED: i64 = 1000;
-/// The most clients' names that one person may have.
-const MAX_CLIENTS: i64 = 100;
 
 /// The SQL condition that the row `peers p` is present.
 macro_rules! is_present {
@@ -50,9 +48,7 @@ impl Store {
         let person = peer.trim_end_matches(|c| c != '/');
         let count = sql::query_scalar("SELECT count(*) FROM peers WHERE org = $1 AND peer > $2 AND peer < $2 || '~'");
         let count: i64 = count.bind(org).bind(person).fetch_one(tx.db()).await?;
-        if count > MAX_CLIENTS {
-            return Err(Error::Refused(format!("a person may have {MAX_CLIENTS} clients' names; use one of those")));
-        }
+        abide_rules::peers::check_client_name_count(count).map_err(Error::Refused)?;
         let delete_stale = "DELETE FROM presences WHERE org = $1 AND (expires_at < (SELECT now FROM clock) OR (peer = $2 AND id = $3))";
         sql::query(delete_stale).bind(org).bind(peer).bind(id).execute(tx.db()).await?;
         let insert = sql::query("INSERT INTO presences VALUES ($1, $2, $3, (SELECT now FROM clock) + $4)");

@@ -4,10 +4,20 @@
 use std::time::Duration;
 
 use abide_peers::Awaited;
-use abide_proto::id::{CallId, RunId, WaitId};
+use abide_proto::{
+    id::{CallId, RunId, WaitId},
+    run::RunState,
+};
+use abide_rules::peers::PeerWait;
 use sqlx::types::Text;
 
 use crate::{OutboxMessage, Result, Store, sql};
+
+/// The most waits that are ended in one go.
+const MAX_ENDED_AT_ONCE: usize = 1000;
+
+/// A wait's run and id, and then the fields of [`PeerWait`] in their order.
+type OpenWaitRow = (Text<RunId>, Text<WaitId>, bool, bool, bool, bool, bool, Option<Text<RunState>>, bool);
 
 impl Store {
     pub async fn peer_wait_has_ended(&self, call: CallId) -> Result<bool> {
@@ -31,16 +41,7 @@ impl Store {
 
     /// Ends the waits that are over. It reads the current state, so a wait that has just begun misses no change.
     pub async fn end_due_peer_waits(&self) -> Result<()> {
-        let select = "SELECT v.run_id, v.id FROM vigils v JOIN runs r ON r.id = v.run_id WHERE NOT v.ended AND (
-                v.ends_at <= (SELECT now FROM clock) OR r.stopping
-                OR EXISTS (SELECT 1 FROM envelopes WHERE org = r.org AND recipient = r.session_id AND read_at IS NULL)
-                OR EXISTS (SELECT 1 FROM steers WHERE run_id = r.id)
-                OR EXISTS (SELECT 1 FROM negotiations WHERE id = v.watched AND entries > v.known_entries)
-                OR EXISTS (SELECT 1 FROM runs WHERE id = v.watched
-                    AND (ended_at IS NOT NULL OR (NOT v.until_ended AND state IN ('waiting', 'paused'))))
-            ) LIMIT 1000";
-        let due: Vec<(Text<RunId>, Text<WaitId>)> = sql::query_as(select).fetch_all(&self.db.read).await?;
-        for (Text(run), Text(id)) in due {
+        for (run, id) in self.due_peer_waits().await?.into_iter().take(MAX_ENDED_AT_ONCE) {
             let (mut tx, locked) = self.begin_on(run).await?;
             let update = sql::query("UPDATE vigils SET ended = TRUE WHERE run_id = $1 AND id = $2 AND NOT ended");
             if update.bind(Text(run)).bind(Text(id)).execute(tx.db()).await?.rows_affected() == 1 && !locked.stopping {
@@ -49,5 +50,42 @@ impl Store {
             tx.commit().await?;
         }
         Ok(())
+    }
+
+    async fn due_peer_waits(&self) -> Result<Vec<(RunId, WaitId)>> {
+        let select = "SELECT v.run_id, v.id, v.ends_at <= (SELECT now FROM clock), r.stopping,
+                EXISTS (SELECT 1 FROM envelopes WHERE org = r.org AND recipient = r.session_id AND read_at IS NULL),
+                EXISTS (SELECT 1 FROM steers WHERE run_id = r.id),
+                EXISTS (SELECT 1 FROM negotiations WHERE id = v.watched AND entries > v.known_entries),
+                (SELECT state FROM runs WHERE id = v.watched), v.until_ended
+            FROM vigils v JOIN runs r ON r.id = v.run_id WHERE NOT v.ended";
+        let rows: Vec<OpenWaitRow> = sql::query_as(select).fetch_all(&self.db.read).await?;
+        let mut due = Vec::new();
+        for (
+            run,
+            id,
+            has_timed_out,
+            is_stopping,
+            has_unread_message,
+            has_unread_steering,
+            has_new_entry,
+            state,
+            until_ended,
+        ) in rows
+        {
+            let wait = PeerWait {
+                has_timed_out,
+                is_stopping,
+                has_unread_message,
+                has_unread_steering,
+                has_new_entry,
+                awaited_state: state.map(|state| state.0),
+                until_ended,
+            };
+            if wait.is_over() {
+                due.push((run.0, id.0));
+            }
+        }
+        Ok(due)
     }
 }
