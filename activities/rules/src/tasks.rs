@@ -3,7 +3,7 @@
 //! An answer that comes after the deadline of an enclosing task is refused. An answer that comes before it makes the
 //! timeout wait.
 
-use abide_contract::{Lanes, UnixMillis};
+use abide_proto::history::{Lanes, UnixMillis};
 use jiff::Timestamp;
 use serde::Deserialize;
 
