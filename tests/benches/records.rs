@@ -6,7 +6,8 @@ use abide_documents::records::{
     Record, key,
     query::{Filter, Op, Query},
 };
-use abide_tests::{Registrar, Stack};
+use abide_store_tests::RecordWriter;
+use abide_tests::Stack;
 use serde_json::json;
 use sqlx::{AssertSqlSafe, Connection};
 
@@ -21,20 +22,20 @@ async fn main() {
     let mut stores = Vec::new();
     for size in [1000, large] {
         let stack = Stack::new(env!("CARGO_BIN_EXE_abide-under-test")).await;
-        let registrar = Registrar::new(stack.store().await, DATASTORE).await;
-        fill(&stack, &registrar, size).await;
-        stores.push((size, registrar.datastore().await, registrar, stack));
+        let writer = RecordWriter::new(stack.store().await, DATASTORE).await;
+        fill(&stack, &writer, size).await;
+        stores.push((size, writer.datastore().await, writer, stack));
     }
     let mut random = fastrand::Rng::with_seed(1);
     for (name, is_own) in [("by email", false), ("by email, with scope `own`", true)] {
         let mut times = [Vec::new(), Vec::new()];
         // In turns, so that both meet the same machine.
         for turn in 0..2 * LOOKUPS {
-            let (size, datastore, registrar, _) = &stores[turn % 2];
+            let (size, datastore, writer, _) = &stores[turn % 2];
             let mut filters = vec![Filter::new("email", Op::Eq, &email(random.usize(..size)).into())];
             filters.extend(is_own.then(|| Filter::new("created_by", Op::Eq, &"stigmer_user:ada".into())));
             let (query, began) = (Query { filters, order: None, limit: 25, offset: 0 }, Instant::now());
-            let (_, total) = registrar.store.find_records(datastore, "customers", &query).await.unwrap();
+            let (_, total) = writer.store.find_records(datastore, "customers", &query).await.unwrap();
             times[turn % 2].push(began.elapsed());
             assert_eq!(total, 1);
         }
@@ -42,9 +43,9 @@ async fn main() {
     }
     let mut times = [Vec::new(), Vec::new()];
     for turn in 0..400 {
-        let (_, datastore, registrar, _) = &stores[turn % 2];
-        let (call, began) = (registrar.call(json!({"email": email(large + turn)})).await, Instant::now());
-        assert_ne!(registrar.insert(datastore, &call).await.unwrap(), "taken");
+        let (_, datastore, writer, _) = &stores[turn % 2];
+        let (call, began) = (writer.call(json!({"email": email(large + turn)})).await, Instant::now());
+        assert_ne!(writer.insert(datastore, &call).await.unwrap(), "taken");
         times[turn % 2].push(began.elapsed());
     }
     report("an insert", times, large);
@@ -66,8 +67,8 @@ fn email(n: usize) -> String {
 }
 
 /// Writes the rows that inserts would, without their million commits.
-async fn fill(stack: &Stack, registrar: &Registrar, size: usize) {
-    let (datastore, mut database) = (registrar.datastore().await, stack.database().await);
+async fn fill(stack: &Stack, writer: &RecordWriter, size: usize) {
+    let (datastore, mut database) = (writer.datastore().await, stack.database().await);
     for first in (0..size).step_by(50_000) {
         let mut tx = database.begin().await.unwrap();
         for batch in (first..size.min(first + 50_000)).step_by(500) {

@@ -1,12 +1,13 @@
 //! Three workers on one Temporal, PostgreSQL and SeaweedFS.
 
 use abide_api::{Bearer, WatchRunRequest, abide_service_client::AbideServiceClient, watch_run_response::Update};
+use abide_store_tests::{SHARED_STORE, new_store};
 use abide_tests::{
     Cable, Gate, Model, Play, Stack,
     chaos::{Storm, weather},
     eventually,
     fleet::Fleet,
-    services::{SHARED_STORE, SharedStore, new_store},
+    services::SharedStore,
     within,
 };
 use serde_json::json;

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::{
+    evaluator::InProcessEvaluator,
     store::Server,
     world::{Access, Kind, Row, Sabotage, World},
 };
@@ -53,7 +54,7 @@ fn context<'a>(tool: &'a PlannedTool, access: &Access) -> CallContext<'a> {
         ask_on_unknown,
         destination: DIGEST.clone(),
         authority: DIGEST.clone(),
-        evaluator: Arc::new(abide_tests::InProcessEvaluator),
+        evaluator: Arc::new(InProcessEvaluator),
     }
 }
 

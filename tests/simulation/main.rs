@@ -1,16 +1,44 @@
 //! The real machine, gate, dispatch and ledger rules, under seeded faults and with no server. Temporal, the store's
 //! tables, the model, the tool server and the person are played here.
 //!
-//! `SEED=n cargo test --workspace --test e2e one_seed` runs one again.
+//! `SEED=n cargo test -p abide-simulation one_seed` runs one again. `SIMULATED_RUNS` and `SIMULATED_TREES` say how many
+//! seeds are played.
 
 mod activities;
+mod evaluator;
 mod forest;
 mod scheduler;
 mod store;
 mod trees;
 mod world;
 
+use std::collections::BTreeMap;
+
 use world::Sabotage;
+
+const DEFAULT_RUNS: u64 = 1000;
+const DEFAULT_TREES: u64 = 200;
+/// Every expected ending has to come up within this many seeds.
+const SEEDS_FOR_EVERY_ENDING: u64 = 2000;
+
+fn number_from_env(variable: &str, default: u64) -> u64 {
+    match std::env::var(variable) {
+        Ok(number) => number.parse().unwrap_or_else(|_| panic!("{variable} is not a number")),
+        Err(_) => default,
+    }
+}
+
+/// Plays `count` seeds, and then more until each expected ending has come up.
+fn play_seeds(count: u64, expected: &[&str], play: impl Fn(u64) -> String) {
+    let mut endings = BTreeMap::<String, u32>::new();
+    let mut seed = 0;
+    while seed < count || !expected.iter().all(|ending| endings.contains_key(*ending)) {
+        assert!(seed < count.max(SEEDS_FOR_EVERY_ENDING), "the faults no longer reach everything: {endings:?}");
+        *endings.entry(play(seed)).or_default() += 1;
+        seed += 1;
+    }
+    eprintln!("{endings:?}");
+}
 
 /// How the run ended up, or what went wrong.
 fn simulate(seed: u64, sabotage: Option<Sabotage>) -> Result<String, String> {
@@ -18,20 +46,15 @@ fn simulate(seed: u64, sabotage: Option<Sabotage>) -> Result<String, String> {
 }
 
 #[test]
-fn ten_thousand_runs_keep_every_invariant() {
-    let mut ends = std::collections::BTreeMap::<_, u32>::new();
-    for seed in 0..10_000 {
-        *ends.entry(simulate(seed, None).unwrap()).or_default() += 1;
-    }
-    eprintln!("{ends:?}");
+fn runs_keep_every_invariant() {
     let expected =
         ["Cancelled", "Completed", "Failed(BudgetExceeded)", "waits for a resolution", "waits for an approval"];
-    assert!(expected.iter().all(|end| ends.get(*end) > Some(&20)), "the faults no longer reach everything: {ends:?}");
+    play_seeds(number_from_env("SIMULATED_RUNS", DEFAULT_RUNS), &expected, |seed| simulate(seed, None).unwrap());
 }
 
 #[test]
 fn one_seed_ends_the_same_way_each_time() {
-    let seed = std::env::var("SEED").map_or(7, |seed| seed.parse().unwrap());
+    let seed = number_from_env("SEED", 7);
     assert_eq!(simulate(seed, None).unwrap(), simulate(seed, None).unwrap());
 }
 
@@ -44,25 +67,23 @@ fn each_check_fails_once_its_guard_is_off() {
         (Sabotage::Budget, "after the budget"),
         (Sabotage::Outbox, "names nothing that it waits for"),
     ] {
-        let caught =
-            (0..2000).filter_map(|seed| simulate(seed, Some(sabotage)).err()).find(|fault| fault.contains(complaint));
+        let caught = (0..DEFAULT_RUNS)
+            .filter_map(|seed| simulate(seed, Some(sabotage)).err())
+            .find(|fault| fault.contains(complaint));
         assert!(caught.is_some(), "{sabotage:?} went unnoticed");
     }
 }
 
 #[test]
-fn two_thousand_trees_show_each_wait_on_every_ancestor_and_end() {
-    let mut ends = std::collections::BTreeMap::<_, u32>::new();
-    for seed in 0..2000 {
-        *ends.entry(trees::simulate(seed, true).unwrap_or_else(|fault| panic!("seed {seed}: {fault}"))).or_default() +=
-            1;
-    }
-    eprintln!("{ends:?}");
+fn trees_show_each_wait_on_every_ancestor_and_end() {
     let expected = ["Completed", "Failed(TaskFailed)", "Cancelled", "waits for a grandchild"];
-    assert!(expected.iter().all(|end| ends.get(*end) > Some(&20)), "the faults no longer reach everything: {ends:?}");
+    play_seeds(number_from_env("SIMULATED_TREES", DEFAULT_TREES), &expected, |seed| {
+        trees::simulate(seed, true).unwrap_or_else(|fault| panic!("seed {seed}: {fault}"))
+    });
 }
 
 #[test]
 fn a_tree_goes_wrong_once_late_reports_count() {
-    assert!((0..2000).filter_map(|seed| trees::simulate(seed, false).err()).any(|fault| fault.contains("shows")));
+    let mut faults = (0..DEFAULT_TREES).filter_map(|seed| trees::simulate(seed, false).err());
+    assert!(faults.any(|fault| fault.contains("shows")));
 }

@@ -22,7 +22,10 @@ use abide_rules::{
     plan::{Frozen, PlannedTool, RunSpec},
 };
 use abide_store::{Error, NewCall, NewRun, NewStep, Store};
+use abide_store_tests::{TestHome, eventually};
 use serde_json::{Value, json};
+
+use crate::evaluator::InProcessEvaluator;
 
 /// Counts what it is sent.
 #[derive(Clone)]
@@ -71,7 +74,7 @@ struct Fixture {
     approve_all: bool,
     destination: &'static str,
     server: Server,
-    stack: abide_tests::Stack,
+    home: TestHome,
 }
 
 impl Fixture {
@@ -80,8 +83,8 @@ impl Fixture {
     }
 
     async fn calling_with(arguments: &Value, approve_all: bool) -> Self {
-        let stack = crate::shop::stack().await;
-        let store = stack.store().await;
+        let home = TestHome::new().await;
+        let store = home.store().await;
         let agent = Frozen {
             slug: "clerk".into(),
             version: 1,
@@ -106,17 +109,17 @@ impl Fixture {
             approve_all,
             destination: "here",
             server: Server(Arc::default(), Digest::of_bytes(b"")),
-            stack,
+            home,
         };
 
-        let fate = assess(&fixture.store, &fixture.context().await, arguments).await.unwrap();
+        let gate_decision = assess(&fixture.store, &fixture.context().await, arguments).await.unwrap();
         let call = NewCall {
             provider_id: "c".into(),
             server: "shop".into(),
             tool: "charge".into(),
             arguments: arguments.clone(),
             repeatable: false,
-            gate_decision: fate,
+            gate_decision,
         };
         let step = NewStep {
             announces: Vec::new(),
@@ -151,7 +154,7 @@ impl Fixture {
             approve_all: self.approve_all,
             destination,
             authority: Digest::of_bytes(b""),
-            evaluator: std::sync::Arc::new(abide_tests::InProcessEvaluator),
+            evaluator: std::sync::Arc::new(InProcessEvaluator),
         }
     }
 
@@ -288,7 +291,7 @@ async fn arguments_that_were_changed_in_the_database_are_not_sent() {
     let fixture = Fixture::calling_with(&json!({"cents": 1}), true).await;
     let change = sqlx::query("UPDATE contents SET zstd = $1 WHERE digest = (SELECT arguments FROM calls)");
     let others = zstd::bulk::compress(br#"{"cents":9}"#, 0).unwrap();
-    change.bind(others).execute(&mut fixture.stack.database().await).await.unwrap();
+    change.bind(others).execute(&mut fixture.home.database().await).await.unwrap();
 
     assert!(matches!(fixture.dispatch().await, Err(Error::Corrupt(_))));
     assert_eq!(fixture.server.calls(), 0);
@@ -352,16 +355,13 @@ async fn nothing_is_sent_under_another_login_than_the_one_that_was_judged() {
 async fn a_lease_that_ran_out_while_the_store_was_locked_does_not_make_a_write_unknown() {
     let fixture = Fixture::new(true).await;
     let hold = fixture.capture().await.unwrap();
-    let mut database = fixture.stack.database().await;
-    let is_shared = fixture.stack.env.contains_key("ABIDE_DATABASE_URL");
+    let mut database = fixture.home.database().await;
+    let is_shared = fixture.home.is_on_postgres();
     let lock = if is_shared { "BEGIN; LOCK TABLE runs IN EXCLUSIVE MODE" } else { "BEGIN IMMEDIATE" };
     let mut lock = sqlx::Connection::begin_with(&mut database, lock).await.unwrap();
     let unlock = async {
         let expired = || sqlx::query("SELECT 1 FROM operations, clock WHERE lease_until < now");
-        abide_tests::eventually("the lease's end", async || {
-            expired().fetch_optional(&mut *lock).await.unwrap().is_some()
-        })
-        .await;
+        eventually("the lease's end", async || expired().fetch_optional(&mut *lock).await.unwrap().is_some()).await;
         lock.rollback().await.unwrap();
     };
     // Another attempt is first in line when the store comes back.
@@ -378,7 +378,7 @@ async fn a_lease_that_ran_out_while_the_store_was_locked_does_not_make_a_write_u
 async fn a_write_whose_capture_was_lost_in_a_failover_is_not_sent_again() {
     let fixture = Fixture::new(true).await;
     let hold = fixture.capture().await.unwrap();
-    sqlx::query("DELETE FROM operations").execute(&mut fixture.stack.database().await).await.unwrap();
+    sqlx::query("DELETE FROM operations").execute(&mut fixture.home.database().await).await.unwrap();
     let answer = Settlement::Completed(ToolResult::text(CallOutcome::Ok, "charged"));
     assert!(matches!(fixture.store.release(&hold, &answer).await, Err(Error::Stopped)));
 

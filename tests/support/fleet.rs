@@ -1,11 +1,12 @@
 //! Several workers on one store, and a client that is served by whichever answers.
 
+use abide_store_tests::new_store;
 use rustix::process::Signal;
 use tokio::process::Child;
 
 use crate::{
     Model, Stack, eventually, send_signal,
-    services::{SharedStore, Temporal, new_store},
+    services::{SharedStore, Temporal},
     within,
 };
 

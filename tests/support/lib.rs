@@ -3,7 +3,6 @@
 mod cable;
 pub mod chaos;
 pub mod drivers;
-mod evaluator;
 pub mod fleet;
 mod gate;
 mod host;
@@ -11,7 +10,6 @@ mod issuer;
 pub mod labels;
 mod messengers;
 mod model;
-mod registrar;
 pub mod services;
 mod shared_temporal;
 mod stack;
@@ -20,38 +18,18 @@ mod tools;
 mod web;
 mod wire;
 
-use std::time::Duration;
-
+pub use abide_store_tests::{eventually, within};
 pub use cable::Cable;
-pub use evaluator::InProcessEvaluator;
 pub use gate::Gate;
 pub use host::Host;
 pub use issuer::Issuer;
 pub use messengers::{Messenger, Posting};
 pub use model::{Asked, Model, Play};
-pub use registrar::Registrar;
 pub use stack::{Output, Stack, is_alive, send_signal};
 pub use tls::Authority;
 pub use tools::{Reply, Tools, tool};
 pub use web::{Visit, Web};
 pub use wire::Wire;
-
-/// No test should come near this. It only turns a hang into a failure with a name.
-const HANG: Duration = Duration::from_secs(300);
-
-pub async fn within<T>(what: &str, work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(HANG, work).await.unwrap_or_else(|_| panic!("{what} did not happen"))
-}
-
-/// For what announces itself in no other way, such as the end of a stranger's process.
-pub async fn eventually(what: &str, mut happened: impl AsyncFnMut() -> bool) {
-    within(what, async {
-        while !happened().await {
-            tokio::time::sleep(Duration::from_millis(25)).await;
-        }
-    })
-    .await;
-}
 
 /// Serves until the test's runtime ends, and gives the base URL.
 pub async fn serve(router: axum::Router) -> String {
@@ -73,4 +51,12 @@ pub fn closed_port() -> (tokio::net::TcpSocket, String) {
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap().to_string();
     (socket, address)
+}
+
+/// The size of a test's input. It is small by default, and the environment variable makes a measurement of it.
+pub fn size_from_env(variable: &str, default: usize) -> usize {
+    match std::env::var(variable) {
+        Ok(size) => size.parse().unwrap_or_else(|_| panic!("{variable} is not a number")),
+        Err(_) => default,
+    }
 }

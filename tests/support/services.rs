@@ -9,15 +9,14 @@ use std::{
     sync::atomic::{AtomicU16, Ordering},
 };
 
+use abide_store_tests::SHARED_STORE;
 use object_store::{ObjectStoreExt, RetryConfig, aws::AmazonS3Builder};
 use rustix::process::Signal;
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use sqlx::{Connection, PgConnection};
 use tempfile::TempDir;
 
 use crate::{Stack, eventually, send_signal};
 
-/// With it set, every [`Stack`] gets a database on that server, and a prefix in the bucket of the `AWS_*` variables.
-pub const SHARED_STORE: &str = "TEST_POSTGRES";
 const NOBODY: u32 = 65534;
 
 pub fn installed(path: &str) -> String {
@@ -180,23 +179,6 @@ impl SharedStore {
             .unwrap();
         self.seaweed.until("SeaweedFS's start", async || bucket.put(&"ready".into(), "yes".into()).await.is_ok()).await;
     }
-}
-
-/// The settings of a worker for a new, empty store on the servers that these variables name.
-pub async fn new_store(env: &BTreeMap<String, String>) -> BTreeMap<String, String> {
-    let (server, name) = (&env[SHARED_STORE], format!("test_{}", uuid::Uuid::new_v4().simple()));
-    let mut connection = PgConnection::connect(&format!("{server}/postgres")).await.unwrap();
-    sqlx::query(AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&mut connection).await.unwrap();
-    let own = [
-        ("ABIDE_DATABASE_URL", format!("{server}/{name}")),
-        ("ABIDE_BLOB_URL", format!("s3://abide/{name}")),
-        ("ABIDE_SECRET_KEY", abide_store::Keys::generate()),
-    ];
-    env.clone()
-        .into_iter()
-        .filter(|(name, _)| name.starts_with("AWS_"))
-        .chain(own.map(|(name, value)| (name.into(), value)))
-        .collect()
 }
 
 fn postgres(port: u16) -> Daemon {

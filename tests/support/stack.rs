@@ -7,7 +7,7 @@ use std::{
     process::Stdio,
 };
 
-use abide_store::{Keys, Store, StoreLocation};
+use abide_store::Store;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use sqlx::{AnyConnection, Connection};
@@ -17,7 +17,7 @@ use tokio::{
     process::{Child, Command},
 };
 
-use crate::{Model, eventually, services, shared_temporal::Namespace, within};
+use crate::{Model, eventually, shared_temporal::Namespace, within};
 
 pub struct Stack {
     pub binary: PathBuf,
@@ -65,9 +65,7 @@ impl Stack {
             ("TZ", "UTC".into()),
         ];
         let mut env = BTreeMap::from(env.map(|(name, value)| (name.to_owned(), value)));
-        if std::env::var_os(services::SHARED_STORE).is_some() {
-            env.extend(services::new_store(&std::env::vars().collect()).await);
-        }
+        env.extend(abide_store_tests::store_settings().await);
         Self { binary: binary.into(), env, folder, shared_temporal: None }
     }
 
@@ -83,29 +81,11 @@ impl Stack {
 
     /// The store itself, for what no command shows. Its key is a new one, unless the stack's settings have one.
     pub async fn store(&self) -> Store {
-        fs::create_dir_all(self.home()).unwrap();
-        let setting = |name: &str| self.env.get(name).map(String::as_str);
-        let place = StoreLocation {
-            home: self.home(),
-            database_url: setting("ABIDE_DATABASE_URL"),
-            blob_url: setting("ABIDE_BLOB_URL"),
-        };
-        let own = fs::read_to_string(self.home().join("keys/secret.key")).unwrap_or_else(|_| Keys::generate());
-        Store::open(place, Keys::parse(setting("ABIDE_SECRET_KEY").unwrap_or(&own)).unwrap()).await.unwrap()
+        abide_store_tests::open_store(&self.home(), &self.env).await
     }
 
     pub async fn database(&self) -> AnyConnection {
-        sqlx::any::install_default_drivers();
-        let url = self
-            .env
-            .get("ABIDE_DATABASE_URL")
-            .cloned()
-            .unwrap_or(format!("sqlite://{}/abide.db", self.home().display()));
-        let mut connection = AnyConnection::connect(&url).await.unwrap();
-        if url.starts_with("postgres") {
-            sqlx::query("SET default_transaction_isolation = 'read committed'").execute(&mut connection).await.unwrap();
-        }
-        connection
+        abide_store_tests::connect_to_database(&self.home(), &self.env).await
     }
 
     /// SIGSTOP. SQLite has one writer, so there it must not come inside a transaction.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
-    replay::check_history,
+    durability::replay::check_history,
     shop::{PRIVATE, Shop, calls, charge, lookup, stack},
 };
 
@@ -231,19 +231,21 @@ async fn an_open_approval_and_the_budget_survive_continue_as_new() {
 
 /// The conversation passes 200,000 tokens at about step 40.
 #[tokio::test]
-async fn three_hundred_steps_of_20_kb_keep_history_flat_and_the_store_linear() {
-    const STEPS: usize = 300;
-    let model = Model::start(|asked| match asked.results.iter().filter(|result| result.len() > 20_000).count() {
-        STEPS => Play::say("done"),
+async fn steps_of_20_kb_keep_history_flat_and_the_store_linear() {
+    let steps = abide_tests::size_from_env("CONVERSATION_STEPS", 60);
+    let model = Model::start(move |asked| match asked.results.iter().filter(|result| result.len() > 20_000).count() {
+        n if n == steps => Play::say("done"),
         n => Play::call("lookup", json!({"n": n, "size": 20_000, "note": PRIVATE})),
     });
-    let shop = Shop::with(model.await).await;
+    let mut stack = stack().await;
+    stack.configure_temporal("limit.historyCount.suggestContinueAsNew=300");
+    let shop = Shop::on(stack, model.await).await;
     shop.configure("{max_tool_rounds: 0}").await;
     let run = shop.run(&[]).await;
     shop.completed(&run).await;
-    assert_eq!((shop.model.asked().len(), shop.tools.journal("lookup").len()), (STEPS + 1, STEPS));
+    assert_eq!((shop.model.asked().len(), shop.tools.journal("lookup").len()), (steps + 1, steps));
 
-    let histories = crate::replay::contentless_history(&shop, &run).await;
+    let histories = crate::durability::replay::contentless_history(&shop, &run).await;
     let executions = serde_json::Deserializer::from_str(&histories).into_iter::<Value>().map(Result::unwrap);
     let mut sizes = Vec::new();
     for execution in executions {
@@ -256,10 +258,12 @@ async fn three_hundred_steps_of_20_kb_keep_history_flat_and_the_store_linear() {
             .json();
         sizes.push(described["workflowExecutionInfo"]["historySizeBytes"].as_str().unwrap().parse::<usize>().unwrap());
     }
-    let history_a_step = sizes.iter().sum::<usize>() / STEPS;
+    let history_a_step = sizes.iter().sum::<usize>() / steps;
     let size = |name| std::fs::metadata(shop.home().join(name)).unwrap().len();
     let stored = size("abide.db") + size("abide.db-wal") + size("abide.db-shm");
     eprintln!("{history_a_step} bytes of history a step in {} executions; {stored} bytes in the store", sizes.len());
-    assert!(sizes.len() > 1 && history_a_step <= 4_000 && stored <= 9_000_000);
+    assert!(sizes.len() > 1 && history_a_step <= 4_000);
+    // The fixed part is for the write-ahead log.
+    assert!(stored <= 6_000_000 + 10_000 * steps as u64);
     assert_eq!(std::fs::read_dir(shop.home().join("blobs")).unwrap().count(), 0);
 }

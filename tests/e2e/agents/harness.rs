@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{
     coder::{has, is_running, own_seconds},
+    durability::replay::{check_history, contentless_history},
     flows::text,
-    replay::{check_history, contentless_history},
     shop::{PRIVATE, Shop, Transport, calls, charge},
 };
 

@@ -4,7 +4,7 @@ use abide_tests::{Gate, Output, Play, Wire, eventually};
 use serde_json::json;
 
 use crate::{
-    replay::check_history,
+    durability::replay::check_history,
     shop::{PRIVATE, Shop, Transport, calls, charge, lookup},
 };
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     clinic::{ASHA, BALA, Clinic, STAFF, book, find},
-    replay::check_history,
+    durability::replay::check_history,
     shop::PRIVATE,
 };
 

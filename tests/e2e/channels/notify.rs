@@ -9,7 +9,7 @@ use axum::{
 use serde_json::{Value, json};
 
 use crate::{
-    secrets::places_holding,
+    security::secrets::places_holding,
     shop::{Shop, Transport, charge},
 };
 

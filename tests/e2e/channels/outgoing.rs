@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     clinic::{ASHA, BALA, Clinic, STAFF},
-    replay::contentless_history,
+    durability::replay::contentless_history,
     shop::PRIVATE,
 };
 

@@ -6,7 +6,7 @@ use abide_tests::{Cable, Gate, Model, Output, Play, Wire, eventually, is_alive, 
 use rustix::process::Signal;
 
 use crate::{
-    replay::check_history,
+    durability::replay::check_history,
     shop::{PRIVATE, Shop, Transport, calls, charge, lookup, own_temporal, stack},
 };
 

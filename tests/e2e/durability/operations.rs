@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{
-    replay::check_history,
+    durability::replay::check_history,
     shop::{Shop, Transport, calls, charge},
 };
 

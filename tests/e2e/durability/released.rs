@@ -1,6 +1,6 @@
 //! What a released build has stored opens whole in this one, and its runs in flight finish.
 
-#[path = "../released/stand_ins.rs"]
+#[path = "../../released/stand_ins.rs"]
 mod stand_ins;
 
 use std::{fs, path::Path};

@@ -32,8 +32,8 @@ async fn the_demo_refunds_once_and_leaves_nothing_behind() {
 async fn the_example_runs_from_any_folder() {
     let _temporal = own_temporal();
     let stack = stack().await;
-    stack.write("copy/refund.yaml", include_str!("../../examples/refund.yaml"));
-    stack.write("copy/scripts/refund.yaml", include_str!("../../examples/scripts/refund.yaml"));
+    stack.write("copy/refund.yaml", include_str!("../../../examples/refund.yaml"));
+    stack.write("copy/scripts/refund.yaml", include_str!("../../../examples/scripts/refund.yaml"));
     let output = stack.abide(&["run", "copy/refund.yaml", "--approve-all"]).await.exits(0);
     assert!(output.stdout.starts_with("Your $42") && output.stderr.contains("(scripted)"), "{output:?}");
     assert_eq!(std::fs::read_to_string(stack.folder().join("copy/refunds.jsonl")).unwrap().lines().count(), 1);

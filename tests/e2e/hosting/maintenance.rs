@@ -1,7 +1,6 @@
 //! `abide gc` and `abide reseal`.
 
-use abide_proto::id::Digest;
-use abide_store::{Keys, SweepOptions};
+use abide_store::Keys;
 use abide_tests::{Model, Play};
 use serde_json::json;
 
@@ -121,24 +120,6 @@ async fn gc_says_what_it_keeps_because_temporal_does_not_answer() {
     let kept = shop.abide(&["gc", "--keep", "0s"]).await.exits(0);
     has(&kept.stdout, &["Removed 0 runs"]);
     has(&kept.stderr, &["Kept 1 old run", "since Temporal does not answer"]);
-}
-
-#[tokio::test]
-async fn content_that_is_stored_again_within_its_grace_stays() {
-    let (stack, small, mut rng) = (stack().await, b"small".to_vec(), fastrand::Rng::with_seed(1));
-    let (store, blobs) = (stack.store().await, vec![small, (0..400_000).map(|_| rng.u8(..)).collect()]);
-    let digests: Vec<_> = blobs.iter().map(|blob| Digest::of_bytes(blob)).collect();
-    let sweep = async || {
-        let sweep = SweepOptions { org: None, keep: None, grace: std::time::Duration::from_millis(1), dry_run: false };
-        store.sweep(sweep, |_| async { false }).await.unwrap()
-    };
-    store.put_blobs(blobs.clone()).await.unwrap();
-    assert_eq!((sweep().await.set_aside, store.known_blobs(&digests).await.unwrap().len()), (2, 0));
-
-    store.put_blobs(blobs.clone()).await.unwrap();
-    assert_eq!((sweep().await.contents, store.blob(&digests[1]).await.unwrap()), (0, blobs[1].clone()));
-    abide_tests::eventually("their removal", async || sweep().await.set_aside == 0).await;
-    assert!(store.blob(&digests[1]).await.is_err());
 }
 
 #[tokio::test]

@@ -19,8 +19,8 @@ use serde_json::json;
 
 use crate::{
     coder::{has, paths_under},
+    durability::replay::contentless_history,
     flows::text,
-    replay::contentless_history,
     shop::{PRIVATE, Shop, Transport, calls, charge, stack},
 };
 
@@ -180,9 +180,9 @@ async fn every_metric_that_is_named_exists_and_a_secret_is_nowhere() {
     );
     assert_eq!(get("healthz").await + &get("readyz").await, "ok\nok\n");
     let named = [
-        include_str!("../../deploy/dashboard.json"),
-        include_str!("../../deploy/alerts.yaml"),
-        include_str!("../../docs/telemetry.md"),
+        include_str!("../../../deploy/dashboard.json"),
+        include_str!("../../../deploy/alerts.yaml"),
+        include_str!("../../../docs/telemetry.md"),
     ]
     .concat();
     let is_metric = |word: &&str| word.starts_with("abide_") || word.starts_with("temporal_");

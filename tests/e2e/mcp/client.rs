@@ -7,7 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 use crate::{
-    replay::contentless_history,
+    durability::replay::contentless_history,
     shop::{Shop, Transport, calls, charge, lookup},
 };
 

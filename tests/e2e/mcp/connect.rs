@@ -4,7 +4,7 @@ use abide_tests::{Output, Play, Reply, tool};
 use serde_json::{Value, json};
 
 use crate::{
-    replay::check_history,
+    durability::replay::check_history,
     shop::{Shop, Transport, calls, charge, lookup},
 };
 

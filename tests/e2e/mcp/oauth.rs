@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::{
     coder::has,
-    secrets::places_holding,
+    security::secrets::places_holding,
     shop::{Shop, Transport, calls, charge, lookup},
 };
 

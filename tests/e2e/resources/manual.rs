@@ -12,13 +12,14 @@ use crate::{
 };
 
 /// These build abide, or test it. `scripts/check-install` runs the first.
-const OF_THE_PROJECT: [&str; 8] = [
+const OF_THE_PROJECT: [&str; 9] = [
     "cargo install",
     "cargo test",
     "cargo bench",
     "tests/rig/",
     "tests/fuzz/",
     "SEED=",
+    "SIMULATED_RUNS=",
     "RECORD_HISTORIES=",
     "INTEROP_TOOLS=",
 ];
@@ -318,7 +319,7 @@ async fn every_command_and_flag_in_the_running_text_exists() {
 async fn a_worker_starts_with_all_the_settings_in_the_manual() {
     let _temporal = own_temporal();
     let mut stack = crate::shop::stack().await;
-    let (_engine, host) = crate::docker::start_engine(&stack);
+    let (_engine, host) = crate::workspaces::docker::start_engine(&stack);
     stack.set("DOCKER_HOST", host);
     Authority::generate().install(&stack);
     let (mut config, mut models) = (toml::Table::new(), toml::Table::new());

@@ -9,8 +9,8 @@ use sqlx::AssertSqlSafe;
 
 use crate::{
     coder::{in_turn, read, sh},
+    durability::replay::check_history,
     flows::text,
-    replay::check_history,
     shop::Shop,
 };
 

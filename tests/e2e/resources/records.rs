@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use abide_documents::records::query::{Condition, OrderBy, Query};
-use abide_tests::{Asked, Model, Play, Posting, Registrar, eventually};
-use futures::future::{join_all, try_join_all};
-use serde_json::{Value, from_value, json};
+use abide_tests::{Asked, Model, Play, Posting, eventually};
+use futures::future::join_all;
+use serde_json::{Value, json};
 
 use crate::{
     clinic::{ASHA, BALA, Clinic, STAFF, TAKEN, book, find},
-    replay::contentless_history,
-    shop::{PRIVATE, stack},
+    durability::replay::contentless_history,
+    shop::PRIVATE,
 };
 
 fn update(id: &Value, fields: Value) -> Value {
@@ -169,53 +168,26 @@ async fn a_sender_reaches_no_row_of_another_whatever_the_arguments() {
     assert_says(&clinic.results(ASHA, [find(json!({}))]).await[0], "no role");
 }
 
+/// The store's own tests race fifty transactions.
 #[tokio::test]
-async fn fifty_senders_race_for_one_slot() {
+async fn ten_senders_race_for_one_slot() {
     let clinic = Clinic::with_channels().await;
     let (url, message) = (clinic.webhook("wa").await, json!([book("10:00", "me")]).to_string());
     let posting = |n| {
         Posting::whatsapp("messages", Posting::text_message(&format!("{n}"), &format!("9198000001{n:02}"), &message, 0))
     };
-    let postings: Vec<_> = (0..50).map(posting).collect();
+    let postings: Vec<_> = (0..10).map(posting).collect();
     assert!(join_all(postings.iter().map(|posting| posting.to(&url))).await.iter().all(|(status, _)| *status == 200));
-    clinic.messenger.await_sent(50).await;
+    clinic.messenger.await_sent(10).await;
 
     let select = "SELECT outcome, count(*), count(DISTINCT result) FROM calls GROUP BY outcome ORDER BY outcome";
     let outcomes: Vec<(String, i64, i64)> =
         sqlx::query_as(select).fetch_all(&mut clinic.database().await).await.unwrap();
-    assert_eq!(outcomes, [("error".into(), 49, 1), ("ok".into(), 1, 1)]);
+    assert_eq!(outcomes, [("error".into(), 9, 1), ("ok".into(), 1, 1)]);
     let runs = clinic.runs().await;
     let told = [0, 1].map(|index| clinic.results_of(runs[index]["id"].as_str().unwrap()));
     assert!(join_all(told).await.contains(&vec![json!(TAKEN)]));
     assert_eq!(clinic.bookings().await.len(), 1);
-}
-
-/// With nothing between them and the store, so that their transactions do meet.
-#[tokio::test(flavor = "multi_thread")]
-async fn racing_and_repeated_attempts_leave_one_record() {
-    let stack = stack().await;
-    let registrar = Registrar::new(stack.store().await, &Clinic::yaml()).await;
-    let race = async |calls: Vec<abide_dispatch::Call>| {
-        let attempt = |call| {
-            let registrar = registrar.clone();
-            tokio::spawn(async move { registrar.insert(&registrar.datastore().await, &call).await.unwrap() })
-        };
-        try_join_all(calls.into_iter().map(attempt)).await.unwrap()
-    };
-    let slot = book("10:00", "me")[1]["record"].take();
-    let told = race(join_all((0..50).map(|_| registrar.call(slot.clone()))).await).await;
-    assert_eq!(told.iter().filter(|result| *result == TAKEN).count(), 49);
-
-    // No constraint stands in the way of this one, so only the journal does.
-    let cancelled = json!({"slot": slot["slot"], "patient_name": "me", "status": "cancelled"});
-    let told = race(vec![registrar.call(cancelled.clone()).await; 10]).await;
-    assert!(told.iter().all(|result| *result == told[0] && result.contains("cancelled")));
-
-    // Nor does a call write under rules that have been replaced since it read them.
-    let (stale, call) = (registrar.datastore().await, registrar.call(cancelled).await);
-    Registrar::new(registrar.store.clone(), &Clinic::yaml().replace("half an hour", "30 minutes")).await;
-    assert_eq!(registrar.insert(&stale, &call).await, None);
-    assert_eq!(registrar.store.count_records(&stale, "bookings").await.unwrap(), 2);
 }
 
 #[tokio::test]
@@ -251,84 +223,14 @@ async fn a_killed_worker_neither_doubles_nor_loses_a_record() {
 }
 
 #[tokio::test]
-async fn searches_agree_with_a_plain_filter() {
-    let stack = stack().await;
-    let yaml =
-        "{kind: Datastore, metadata: {name: d}, spec: {authorization: {roles: [r], default_role: r}, collections: [
-        {name: c, fields: [{name: n, type: number}, {name: s, type: string}], grants: [{role: r, verbs: [insert]}]}]}}";
-    let (registrar, mut random) = (Registrar::new(stack.store().await, yaml).await, fastrand::Rng::with_seed(11));
-    let datastore = registrar.datastore().await;
-    let choices =
-        [("n", json!([-1e300, -2, -0.5, 0, 0.25, 2, 10, 1e300])), ("s", json!(["", "B", "a", "a b", "ab", "é", "😀"]))];
-    let draw =
-        |random: &mut fastrand::Rng, field: usize| random.choice(choices[field].1.as_array().unwrap()).unwrap().clone();
-    let mut all = Vec::new();
-    for _ in 0..40 {
-        let [n, s] = [0, 1].map(|field| Some(draw(&mut random, field)).filter(|_| random.u8(..5) > 0));
-        let stored = registrar.insert(&datastore, &registrar.call(json!({"n": n, "s": s})).await).await;
-        all.insert(0, stored.unwrap().parse::<Value>().unwrap());
-    }
-    let order = |a: &Value, b: &Value| (a.as_f64(), a.as_str()).partial_cmp(&(b.as_f64(), b.as_str())).unwrap();
-    for _ in 0..300 {
-        let (mut expected, mut filters) = (all.clone(), Vec::new());
-        for _ in 0..random.u8(..4) {
-            let (index, op) = (
-                random.usize(..2),
-                random
-                    .choice("eq neq gt gte lt lte in not_in is_null not_null".split(' ').collect::<Vec<_>>())
-                    .unwrap(),
-            );
-            let (field, values) = (choices[index].0, [draw(&mut random, index), draw(&mut random, index)]);
-            expected.retain(|record| match (op, &record[field]) {
-                (_, Value::Null) => ["neq", "not_in", "is_null"].contains(&op),
-                ("in" | "not_in", value) => values.contains(value) == (op == "in"),
-                ("is_null" | "not_null", _) => op == "not_null",
-                (_, value) => match order(value, &values[0]) {
-                    std::cmp::Ordering::Less => ["neq", "lt", "lte"].contains(&op),
-                    std::cmp::Ordering::Equal => ["eq", "gte", "lte"].contains(&op),
-                    std::cmp::Ordering::Greater => ["neq", "gt", "gte"].contains(&op),
-                },
-            });
-            let condition: Condition =
-                from_value(json!({"field": field, "op": op, "value": values[0], "values": values})).unwrap();
-            filters.push(condition.filter(&datastore.spec.collections[0].fields).unwrap());
-        }
-        let by = random.choice([None, Some(("n", "asc")), Some(("s", "desc"))]).unwrap();
-        if let Some((field, direction)) = by {
-            expected.sort_by(|a, b| {
-                let (a, b) = (&a[field], &b[field]);
-                a.is_null().cmp(&b.is_null()).then(if direction == "asc" { order(a, b) } else { order(b, a) })
-            });
-        }
-        let order = by
-            .map(|(field, direction)| from_value::<OrderBy>(json!({"field": field, "direction": direction})).unwrap());
-        let query = Query { filters, order, limit: random.u32(1..30), offset: random.u32(..3) };
-        let page: Value = expected.iter().skip(query.offset as usize).take(query.limit as usize).cloned().collect();
-        let found = registrar.store.find_records(&datastore, "c", &query).await.unwrap();
-        assert_eq!(json!(found), json!([page, expected.len()]), "{query:?}");
-    }
-}
-
-#[tokio::test]
 async fn no_change_of_schema_breaks_a_stored_record() {
     let clinic = Clinic::new().await;
     clinic.results(ASHA, [book("10:00", "Asha"), book("16:30", "Asha")]).await;
     let name = "        - {name: patient_name, type: string, required: true}\n";
-    let breaking = [
-        (name, "", "`patient_name`, which is gone"),
-        (name, &format!("{name}        - {{name: age, type: integer, required: true}}\n"), "`age` is required"),
-        ("patient_name, type: string", "patient_name, type: integer", "must be a whole number"),
-        ("fields: [slot]", "fields: [patient_name]", TAKEN),
-        ("< \"17:00:00\"", "< \"16:00:00\"", "Monday to Saturday"),
-        ("Asia/Kolkata", "UTC", "Monday to Saturday"),
-        ("not_exists:", "exists:", "closed on that day"),
-        ("- name: bookings", "- name: visits", "abide records clinic bookings --clear"),
-    ];
-    for (old, new, why) in breaking {
-        clinic.write("new.yaml", Clinic::yaml().replace(old, new));
-        let refusal = clinic.abide(&["apply", "-f", "new.yaml"]).await.exits(1).stderr;
-        assert!(refusal.contains(why), "{refusal}");
-    }
+    // The store's own tests have each kind of change that is refused.
+    clinic.write("new.yaml", Clinic::yaml().replace(name, ""));
+    let refusal = clinic.abide(&["apply", "-f", "new.yaml"]).await.exits(1).stderr;
+    assert!(refusal.contains("`patient_name`, which is gone"), "{refusal}");
     assert_eq!(clinic.json(0, &["get", "datastore", "clinic"]).await["metadata"]["version"], 1);
 
     let wider = Clinic::yaml().replace(name, &format!("{name}        - {{name: age, type: integer}}\n"));

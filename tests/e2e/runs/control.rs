@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
 use crate::{
-    replay::check_history,
+    durability::replay::check_history,
     shop::{PRIVATE, Shop, Transport, calls, charge, lookup},
 };
 

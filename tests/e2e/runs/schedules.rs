@@ -4,8 +4,8 @@ use abide_tests::eventually;
 use serde_json::{Value, json};
 
 use crate::{
+    durability::replay::check_history,
     flows::{Flows, text},
-    replay::check_history,
 };
 
 async fn runs(flows: &Flows) -> Vec<Value> {

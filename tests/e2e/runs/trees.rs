@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use crate::{
     coder::{read, write},
+    durability::replay::check_history,
     flows::{Flows, text},
-    replay::check_history,
     shop::{PRIVATE, Shop, Transport, calls, charge, lookup, stack},
 };
 

@@ -56,6 +56,7 @@ async fn a_workflows_calls_reach_only_what_the_operator_allows() {
         "grpc, with: {proto: {endpoint: 'PROTO/a.proto'}, service: {name: Inner, host: 127.0.0.1, port: PORT}, method: Ask}",
         "mcp, with: {method: tools/list, transport: {http: {endpoint: 'INNER/mcp'}}}",
     ];
+    let mut runs = Vec::new();
     for call in calls {
         let tasks = format!("do: [aim: {{call: {call}}}]")
             .replace("INNER", &inner.url)
@@ -63,7 +64,10 @@ async fn a_workflows_calls_reach_only_what_the_operator_allows() {
             .replace("REDIRECTOR", &redirector)
             .replace("ALLOWED", &allowed.url)
             .replace("PROTO", &proto_server);
-        has(&flows.fault(&tasks).await.to_string(), &REFUSAL);
+        runs.push(flows.begin(&tasks, &[]).await);
+    }
+    for run in runs {
+        has(&flows.error(&run).await.to_string(), &REFUSAL);
     }
     let message = "do: [aim: {call: channel, with: {channel: team, recipient: C123456, text: hello}}]";
     let run = flows.begin(message, &["--approve-all"]).await;

@@ -59,7 +59,7 @@ async fn a_secret_reaches_its_server_and_nothing_else() {
             shown,
             told.body.to_string(),
             json!(shop.events(&run).await).to_string(),
-            crate::replay::contentless_history(&shop, &run).await,
+            crate::durability::replay::contentless_history(&shop, &run).await,
         ];
         assert!(everywhere.iter().all(|text| !text.contains(SECRET)));
         assert_eq!(places_holding(&shop, SECRET).await, [""; 0]);

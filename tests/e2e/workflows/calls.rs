@@ -6,8 +6,8 @@ use abide_tests::{Model, Play, Wire};
 use serde_json::json;
 
 use crate::{
+    durability::replay::check_history,
     flows::{Flows, kind, text},
-    replay::check_history,
     shop::{PRIVATE, calls, charge, own_temporal},
 };
 
@@ -209,7 +209,7 @@ async fn a_person_chooses_an_outcome_or_time_does() {
 #[tokio::test]
 async fn the_examples_work() {
     let flows = Flows::with(Model::start(|asked| Play::Say(format!("reply {}", asked.number))).await).await;
-    let watch = include_str!("../../examples/watch-site.yaml");
+    let watch = include_str!("../../../examples/watch-site.yaml");
     flows.write(
         "watch.yaml",
         watch
@@ -227,7 +227,7 @@ async fn the_examples_work() {
 
     let history = "git init -q repo; cd repo; for name in old new; do git -c user.name=a -c user.email=a@b commit -q --allow-empty -m $name-work; git tag $name; done";
     assert!(flows.program("bash", &["-ec", history]).status().await.unwrap().success());
-    flows.write("notes.yaml", include_str!("../../examples/release-notes.yaml"));
+    flows.write("notes.yaml", include_str!("../../../examples/release-notes.yaml"));
     let run = flows.start(&["notes.yaml", "--workspace", "repo", "--input", "since=old"]).await;
     for answer in [&["revise", "feedback=shorter"][..], &["publish"]] {
         flows.abide(&[&["answer", &flows.awaited(&run, "questions").await.0], answer].concat()).await.exits(0);

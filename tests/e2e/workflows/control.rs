@@ -4,8 +4,8 @@ use abide_tests::{Model, Play, Wire, eventually};
 use serde_json::json;
 
 use crate::{
+    durability::replay::check_history,
     flows::{Flows, text},
-    replay::check_history,
     shop::{calls, charge, lookup},
 };
 

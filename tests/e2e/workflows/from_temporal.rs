@@ -80,6 +80,6 @@ async fn a_caller_gets_what_show_prints_or_a_refusal_and_can_cancel() {
 
     for id in ["done", "cancelled"] {
         let history = shop.temporal(&["workflow", "show", "--workflow-id", id, "-o", "json"]).await.stdout;
-        crate::replay::keep_history(&shop, &history, &format!("called_{id}")).await;
+        crate::durability::replay::keep_history(&shop, &history, &format!("called_{id}")).await;
     }
 }

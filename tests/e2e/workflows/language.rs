@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use crate::{
+    durability::replay::check_history,
     flows::{Flows, kind, text},
-    replay::check_history,
     shop::{PRIVATE, stack},
 };
 

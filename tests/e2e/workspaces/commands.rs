@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::{
     coder::{Coder, background, edit, has, in_turn, is_running, own_seconds, paths_under, read, sh, write},
-    replay::contentless_history,
+    durability::replay::contentless_history,
 };
 
 #[tokio::test]
@@ -26,7 +26,7 @@ async fn cargo_test_works_under_confinement() {
         "pub fn sum(a: u8, b: u8) -> u8 { a - b }\n#[test] fn sums() { assert_eq!(sum(2, 1), 3) }\n",
     );
     coder.write("repo/.gitignore", "target\nCargo.lock\n");
-    coder.apply(include_str!("../../examples/coder.yaml")).await;
+    coder.apply(include_str!("../../../examples/coder.yaml")).await;
     let run = coder.run_in_repo().await;
     assert_eq!(coder.changes(&run).await.keys().collect::<Vec<_>>(), ["src/lib.rs"]);
     has(&coder.results()[0], &["status 101", "1 failed"]);
@@ -230,17 +230,21 @@ async fn cancelling_ends_a_command_and_all_that_it_started() {
 }
 
 #[tokio::test]
-async fn a_gigabyte_of_output_keeps_its_start_and_its_end() {
+async fn a_flood_of_output_keeps_its_start_and_its_end() {
+    let megabytes = abide_tests::size_from_env("OUTPUT_MEGABYTES", 30);
+    // Each line has three bytes.
+    let bytes = (megabytes * 1_000_000).next_multiple_of(3);
+    let command = format!("echo start; yes é | head -c {bytes}; echo the end");
     let tail = ("!command_read", json!({"cursor": -9}));
-    let coder = Coder::playing(in_turn([sh("echo start; yes é | head -c 1000000002; echo the end"), tail])).await;
+    let coder = Coder::playing(in_turn([sh(&command), tail])).await;
     coder.completed(&coder.run(&[]).await).await;
-    println!("the worker has {} MB after 1 GB of output", coder.worker_memory().await / 1000);
+    println!("the worker has {} MB after {megabytes} MB of output", coder.worker_memory().await / 1000);
     let results = coder.results();
     has(
         &results[0],
         &[
             "status 0",
-            "from byte 0 of 1000000016; the next cursor is 16383",
+            &format!("from byte 0 of {}; the next cursor is 16383", bytes + "start\nthe end\n".len()),
             "bytes after the first 256 KiB were dropped",
             "start\né",
         ],

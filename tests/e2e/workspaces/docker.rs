@@ -25,8 +25,8 @@ use tokio::process::{Child, Command};
 
 use crate::{
     coder::{has, in_turn, sh},
-    sandboxes::{answer, ask},
     shop::stack,
+    workspaces::sandboxes::{answer, ask},
 };
 
 #[derive(Default)]

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{
     coder::{Coder, background, edit, has, in_turn, is_running, own_seconds, read, sh, write},
-    replay::check_history,
+    durability::replay::check_history,
 };
 
 #[tokio::test]

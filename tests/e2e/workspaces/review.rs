@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     coder::{Call, Coder, background, edit, has, in_turn, sh, write},
-    replay::check_history,
+    durability::replay::check_history,
     shop::{Shop, calls, lookup},
 };
 

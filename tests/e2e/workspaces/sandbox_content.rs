@@ -8,7 +8,7 @@ use tonic::transport::Endpoint;
 
 use crate::{
     coder::{Coder, has, in_turn, write},
-    sandboxes::{ask, use_sandboxes},
+    workspaces::sandboxes::{ask, use_sandboxes},
 };
 
 const REFUSAL: &str = "is not this sandbox's own";
@@ -65,6 +65,6 @@ async fn a_sandbox_can_read_and_name_only_its_own_content() {
     coder.abide(&["down"]).await.exits(0);
     sqlx::query("DELETE FROM sandbox_blobs").execute(&mut coder.database().await).await.unwrap();
     std::fs::remove_dir_all(coder.home().join("workspaces")).unwrap();
-    crate::sandboxes::answer(&coder, &run).await;
+    crate::workspaces::sandboxes::answer(&coder, &run).await;
     assert_eq!(coder.changes(&run).await.into_keys().collect::<Vec<_>>(), ["inner/a"]);
 }

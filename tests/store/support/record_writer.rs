@@ -17,13 +17,14 @@ use abide_rules::{
 use abide_store::{Datastore, NewCall, NewRun, NewStep, RecordChange, Store};
 use serde_json::{Value, json};
 
+/// Applies a Datastore document, and inserts records as the tool `insert_record` does.
 #[derive(Clone)]
-pub struct Registrar {
+pub struct RecordWriter {
     pub store: Store,
     slug: String,
 }
 
-impl Registrar {
+impl RecordWriter {
     pub async fn new(store: Store, yaml: &str) -> Self {
         let reading = abide_documents::read("datastore.yaml", yaml.as_bytes());
         assert!(reading.errors.is_empty(), "{:#?}", reading.errors);
@@ -43,12 +44,11 @@ impl Registrar {
         let (origin, spec) = ("/".into(), Default::default());
         let agent = Frozen { slug: "clerk".into(), version: 1, origin, package: None, plugin: None, spec };
         let run = self.store.create_run(NewRun::plain("o", RunSpec::of(agent), "hi", "ada")).await.unwrap();
-        let (id, fate) = (StepId { run, ordinal: 1 }, GateDecision::Free(PolicySource::Builtin));
+        let (id, gate_decision) = (StepId { run, ordinal: 1 }, GateDecision::Free(PolicySource::Builtin));
         let (provider_id, server, tool) = ("c".into(), String::new(), "insert_record".into());
-        let (announces, model, notice, warns_of_budget, steered_to, misfit, stop, parts, faulty, warning) =
+        let (announces, model, notice, warns_of_budget, steered_to, schema_violation, stop, parts, faulty, warning) =
             Default::default();
-        let calls =
-            vec![NewCall { provider_id, server, tool, arguments: record, repeatable: false, gate_decision: fate }];
+        let calls = vec![NewCall { provider_id, server, tool, arguments: record, repeatable: false, gate_decision }];
         let usage = Usage::default();
         let step = NewStep {
             mail: Vec::new(),
@@ -58,7 +58,7 @@ impl Registrar {
             notice,
             warns_of_budget,
             steered_to,
-            schema_violation: misfit,
+            schema_violation,
             stop,
             parts,
             usage,

@@ -1,0 +1,7 @@
+//! What a run asks of a person, and what the answer does.
+
+mod decisions;
+mod late_decisions;
+mod policy;
+mod questions;
+mod tool_rules;

@@ -1,0 +1,5 @@
+//! Messages to and from people: WhatsApp, Slack and notifications.
+
+mod incoming;
+mod notify;
+mod outgoing;

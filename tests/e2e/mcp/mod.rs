@@ -1,0 +1,9 @@
+//! abide as a client of MCP servers, and as a server.
+
+mod client;
+mod connect;
+mod drift;
+mod hostile;
+mod identity;
+mod oauth;
+mod server;

@@ -1,0 +1,6 @@
+//! Runs of the workflow language, and runs that other Temporal code starts.
+
+mod calls;
+mod control;
+mod from_temporal;
+mod language;

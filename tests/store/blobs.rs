@@ -1,0 +1,25 @@
+//! The removal of content that nothing refers to.
+
+use abide_proto::id::Digest;
+use abide_store::SweepOptions;
+use abide_store_tests::{TestHome, eventually};
+
+#[tokio::test]
+async fn content_that_is_stored_again_within_its_grace_stays() {
+    let home = TestHome::new().await;
+    let store = home.store().await;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let blobs = vec![b"small".to_vec(), (0..400_000).map(|_| rng.u8(..)).collect()];
+    let digests: Vec<_> = blobs.iter().map(|blob| Digest::of_bytes(blob)).collect();
+    let sweep = async || {
+        let sweep = SweepOptions { org: None, keep: None, grace: std::time::Duration::from_millis(1), dry_run: false };
+        store.sweep(sweep, |_| async { false }).await.unwrap()
+    };
+    store.put_blobs(blobs.clone()).await.unwrap();
+    assert_eq!((sweep().await.set_aside, store.known_blobs(&digests).await.unwrap().len()), (2, 0));
+
+    store.put_blobs(blobs.clone()).await.unwrap();
+    assert_eq!((sweep().await.contents, store.blob(&digests[1]).await.unwrap()), (0, blobs[1].clone()));
+    eventually("their removal", async || sweep().await.set_aside == 0).await;
+    assert!(store.blob(&digests[1]).await.is_err());
+}

@@ -1,0 +1,7 @@
+//! Tests that need a store but no worker. They run on SQLite, and under `with-shared-store` on PostgreSQL and a bucket.
+
+mod blobs;
+mod dispatch;
+#[path = "../simulation/evaluator.rs"]
+mod evaluator;
+mod records;
