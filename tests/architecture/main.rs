@@ -1,115 +1,130 @@
-//! What `docs/architecture.md` says is absent.
+//! Holds the crates to the layout in `docs/architecture.md`. It reads their manifests, and builds none of them.
 
-use std::path::Path;
+mod manifests;
 
-fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
-}
+use manifests::{Workspace, rust_sources};
 
-fn dependencies(member: &str) -> Vec<String> {
-    let manifest = std::fs::read_to_string(root().join(member).join("Cargo.toml")).unwrap();
-    let (_, section) = manifest.split_once("[dependencies]").unwrap();
-    let lines = section.lines().take_while(|line| !line.starts_with('['));
-    lines.filter_map(|line| Some(line.split_once(['.', ' '])?.0.to_owned())).collect()
-}
-
-#[test]
-fn workflows_and_activities_meet_only_in_proto() {
-    assert_eq!(
-        dependencies("workflows"),
-        [
-            "abide-proto",
-            "futures",
-            "serde",
-            "serde_json",
-            "temporalio-common-wasm",
-            "temporalio-macros",
-            "temporalio-workflow",
-            "uuid"
-        ]
-    );
-    assert!(!dependencies("activities").contains(&"abide-workflows".into()));
-    assert!(!dependencies("proto").iter().any(|name| name.starts_with("abide") || name == "tokio"));
-}
+/// A crate may depend on those of its own layer and of earlier ones.
+const LAYERS: [&[&str]; 7] = [
+    &["abide-proto", "abide-api", "abide-contract", "abide-documents", "abide-dsl", "abide-peers", "abide-schema"],
+    &["abide-rules"],
+    &["abide-dispatch"],
+    &["abide-store"],
+    &["abide-runs"],
+    &["abide-activities", "abide-service"],
+    &["abide"],
+];
 
 #[test]
-fn the_crates_under_activities_do_not_know_temporal() {
-    for member in [
-        "acp",
-        "channel",
-        "dispatch",
-        "egress",
-        "executor",
-        "llm",
-        "mcp",
-        "plugin",
-        "runtimes",
-        "sandbox",
-        "store",
-        "telemetry",
-        "workspace",
-    ] {
-        let found = dependencies(&format!("activities/{member}"));
-        assert!(
-            !found.is_empty() && !found.iter().any(|name| name.starts_with("temporalio") || name == "abide-workflows"),
-            "{member}"
-        );
+fn dependencies_point_one_way() {
+    let workspace = Workspace::read();
+    for (index, layer) in LAYERS.iter().enumerate() {
+        let later_layers = LAYERS[index + 1..].concat();
+        for name in *layer {
+            workspace.assert_never_reaches(name, &later_layers);
+        }
     }
 }
 
 #[test]
-fn front_ends_touch_neither_the_store_nor_temporal() {
-    for front_end in ["worker/console", "worker/mcp"] {
-        let mut ours = dependencies(front_end);
-        ours.retain(|name| name.starts_with("abide") || name.starts_with("temporalio"));
-        assert_eq!(ours, ["abide-proto"]);
+fn proto_depends_on_no_other_folder() {
+    let workspace = Workspace::read();
+    let in_proto = workspace.crates_under("proto");
+    for name in &in_proto {
+        workspace.assert_own_dependencies_are_among(name, &in_proto);
     }
 }
 
 #[test]
-fn the_command_line_sees_only_the_api_and_the_documents() {
-    let mut ours = dependencies("worker/cli");
-    ours.retain(|name| name.starts_with("abide") || name.starts_with("temporalio"));
-    assert_eq!(
-        ours,
-        [
-            "abide-api",
-            "abide-documents",
-            "abide-dsl",
-            "abide-mcp-server",
-            "abide-peers",
-            "abide-plugin",
-            "abide-proto",
-            "abide-schema"
-        ]
-    );
+fn the_base_types_are_small_and_quick_to_build() {
+    let workspace = Workspace::read();
+    workspace.assert_own_dependencies_are_among("abide-proto", &[]);
+    workspace.assert_never_reaches("abide-proto", &["jaq-*", "cel", "tonic*", "temporalio-*", "tokio"]);
+
+    let lines: usize = rust_sources("proto/src").iter().map(|(_, text)| text.lines().count()).sum();
+    assert!(lines < 4000, "proto/src has {lines} lines, and every crate waits for it");
+}
+
+#[test]
+fn dispatch_the_mcp_client_and_the_workspace_do_not_know_the_store() {
+    let workspace = Workspace::read();
+    for name in ["abide-dispatch", "abide-mcp", "abide-workspace"] {
+        workspace.assert_never_reaches(name, &["abide-store", "sqlx", "rusqlite"]);
+    }
+}
+
+#[test]
+fn workflows_see_only_the_base_types_and_the_contract() {
+    let workspace = Workspace::read();
+    let mut allowed = workspace.crates_under("workflows");
+    allowed.extend(["abide-proto", "abide-contract"]);
+    for name in workspace.crates_under("workflows") {
+        workspace.assert_own_dependencies_are_among(name, &allowed);
+        workspace.assert_never_reaches(name, &["tokio", "fastrand", "reqwest", "temporalio-client", "temporalio-sdk"]);
+    }
+}
+
+#[test]
+fn activities_know_neither_the_workflows_nor_the_worker() {
+    let workspace = Workspace::read();
+    let mut forbidden = workspace.crates_under("worker");
+    forbidden.push("abide-workflows");
+    for name in workspace.crates_under("activities") {
+        workspace.assert_never_reaches(name, &forbidden);
+        if name != "abide-activities" {
+            workspace.assert_never_reaches(name, &["abide-activities"]);
+        }
+    }
+}
+
+#[test]
+fn only_the_contract_the_workflows_their_activities_and_the_worker_name_temporal() {
+    let workspace = Workspace::read();
+    for folder in ["proto", "workflows", "activities", "worker"] {
+        for name in workspace.crates_under(folder) {
+            if !["abide-contract", "abide-workflows", "abide-activities", "abide"].contains(&name) {
+                workspace.assert_never_names(name, &["temporalio-*"]);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_use_cases_do_not_know_grpc() {
+    Workspace::read().assert_never_names("abide-runs", &["tonic*", "abide-api"]);
+}
+
+#[test]
+fn front_ends_see_only_the_api_and_the_documents() {
+    let workspace = Workspace::read();
+    let mut allowed = workspace.crates_under("proto");
+    for name in ["abide-console", "abide-mcp-server"] {
+        workspace.assert_own_dependencies_are_among(name, &allowed);
+    }
+    // The command line also starts `abide mcp`, and fetches and reads the plugins that it pushes.
+    allowed.extend(["abide-mcp-server", "abide-git", "abide-plugin"]);
+    workspace.assert_own_dependencies_are_among("abide-cli", &allowed);
+
+    for name in ["abide-cli", "abide-console", "abide-mcp-server"] {
+        workspace.assert_never_reaches(name, &["abide-store", "temporalio-*"]);
+    }
 }
 
 /// These are in the worker's crate, so no manifest keeps them from the store.
 #[test]
 fn the_commands_in_the_workers_crate_touch_neither_the_store_nor_temporal() {
-    let mut unread = Vec::from(["autostart.rs", "commands", "demo"].map(|path| root().join("worker/src").join(path)));
-    while let Some(file) = unread.pop() {
-        if file.is_dir() {
-            unread.extend(std::fs::read_dir(file).unwrap().map(|entry| entry.unwrap().path()));
-            continue;
+    for path in ["worker/src/autostart.rs", "worker/src/commands", "worker/src/demo"] {
+        for (file, text) in rust_sources(path) {
+            for name in ["abide_store", "abide_runs", "abide_activities", "abide_workspace", "temporalio_"] {
+                assert!(!text.contains(name), "{} names {name}", file.display());
+            }
         }
-        let source = std::fs::read_to_string(&file).unwrap();
-        assert!(
-            !["abide_store", "abide_activities", "abide_workspace", "temporalio_"]
-                .iter()
-                .any(|name| source.contains(name)),
-            "{}",
-            file.display()
-        );
     }
 }
 
 #[test]
-fn the_use_cases_know_neither_grpc_nor_temporal_and_the_api_does_not_know_the_worker() {
-    let forbidden = ["tonic", "temporalio", "abide-api", "abide-activities"];
-    for name in dependencies("activities/runs") {
-        assert!(!forbidden.iter().any(|prefix| name.starts_with(prefix)), "{name}");
-    }
-    assert!(!dependencies("worker/api").contains(&"abide".into()));
+fn the_tests_that_need_no_binary_build_without_the_worker() {
+    let workspace = Workspace::read();
+    workspace.assert_never_reaches("abide-simulation", &["abide", "abide-activities", "abide-store"]);
+    workspace.assert_never_reaches("abide-store-tests", &["abide", "abide-activities"]);
 }
