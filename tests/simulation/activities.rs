@@ -1,0 +1,178 @@
+//! One attempt of each activity.
+
+use std::sync::{Arc, LazyLock};
+
+use abide_contract::{CallProgress, CallSummary, NextStep, Readiness, ReplySummary, RunEnding, RunLimits};
+use abide_dispatch::{CallContext, assess, dispatch};
+use abide_proto::{
+    catalog::Verdict,
+    failure::Code,
+    id::{CallId, Digest, StepId},
+    run::{CallOutcome, RunState, Usage},
+    tool::ToolDefinition,
+};
+use abide_rules::{approval::gate::GateDecision, hosting::HostEpoch, plan::PlannedTool};
+use abide_workflows::execute_agent::{Command, Event};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::{
+    evaluator::InProcessEvaluator,
+    store::Server,
+    world::{Access, Kind, Row, Sabotage, World},
+};
+
+pub static DIGEST: LazyLock<Digest> = LazyLock::new(|| Digest::of_bytes(b""));
+
+pub fn definition(kind: Kind) -> ToolDefinition {
+    ToolDefinition { name: format!("{kind:?}"), read_only: (kind == Kind::Read).then_some(true), ..Default::default() }
+}
+
+pub fn arguments(call: CallId) -> Value {
+    json!([call.step, call.index])
+}
+
+fn tool(kind: Kind, access: &Access) -> PlannedTool {
+    let verdict = (kind != Kind::GatedWrite).then_some(Verdict::Cleared);
+    let observer = access.now().has_observer.then(|| "status".into());
+    PlannedTool {
+        verdict,
+        observer,
+        ..PlannedTool::new("s", &Default::default(), definition(kind), &Default::default())
+    }
+}
+
+fn context<'a>(tool: &'a PlannedTool, access: &Access) -> CallContext<'a> {
+    let ask_on_unknown = access.now().ask_on_unknown;
+    CallContext {
+        tool,
+        is_from_workflow: false,
+        run: Uuid::nil().into(),
+        session: Uuid::nil().into(),
+        approve_all: false,
+        unattended: false,
+        ask_on_unknown,
+        destination: DIGEST.clone(),
+        authority: DIGEST.clone(),
+        evaluator: Arc::new(InProcessEvaluator),
+    }
+}
+
+pub async fn attempt(access: Access, command: Command) -> Event {
+    match command {
+        Command::SetUp(_) => Event::SetUp(
+            access
+                .step(|world| world.pause)
+                .await
+                .map_or(Readiness::Ready(RunLimits { max_tool_rounds: 0, edits: false }), Readiness::Waiting),
+        ),
+        Command::CallModel(step) => call_model(&access, step.id).await,
+        Command::CallTool { id, .. } => {
+            let kind = access.now().row(id).kind;
+            let (tool, server) =
+                (tool(kind, &access), Server { access: access.clone(), call: id, definition: definition(kind) });
+            match dispatch(&access, id, &context(&tool, &access), HostEpoch { epoch: 0 }, &server).await {
+                Ok(progress) => Event::Called { index: id.index, progress: progress.expect("no tool changes") },
+                Err(_) => Event::Cancelled,
+            }
+        }
+        Command::Finish(_, ending) => {
+            access.until(|world| close(world, ending)).await;
+            Event::Finished(RunState::Completed)
+        }
+        other => unreachable!("{other:?} is no activity"),
+    }
+}
+
+async fn call_model(access: &Access, step: StepId) -> Event {
+    let is_stored = |world: &World| world.steps.len() >= step.ordinal as usize;
+    match access.step(|world| (is_stored(world), world.stopping, world.pause)).await {
+        (true, ..) => return access.step(|world| turn(world, step)).await,
+        (_, true, _) => return Event::Cancelled,
+        (.., Some(pause)) => return Event::Replied(Readiness::Waiting(pause)),
+        _ => {}
+    }
+    // Each attempt gets another reply, as from a real model.
+    let reply = |world: &mut World| -> Vec<Kind> {
+        let count = if world.rng.u32(1..5) < step.ordinal { 0 } else { world.rng.usize(1..4) };
+        (0..count).map(|_| [Kind::Read, Kind::FreeWrite, Kind::GatedWrite][world.rng.usize(..3)]).collect()
+    };
+    let mut calls = Vec::new();
+    for (index, kind) in (0..).zip(access.step(reply).await) {
+        let (id, tool) = (step.call(index), tool(kind, access));
+        calls.push((id, kind, assess(access, &context(&tool, access), &arguments(id)).await.unwrap()));
+    }
+    access
+        .step(|world| {
+            if world.stopping && !is_stored(world) {
+                return Event::Cancelled;
+            }
+            if !is_stored(world) {
+                world.usage = world.usage + Usage { input_tokens: 1, ..Usage::default() };
+                if world.is_spent() {
+                    world.overspent.insert(step.ordinal);
+                }
+                let stops = world.is_spent() && world.sabotage != Some(Sabotage::Budget);
+                world.steps.push(if calls.is_empty() {
+                    NextStep::Answer
+                } else if stops {
+                    NextStep::Stop(Code::BudgetExceeded)
+                } else {
+                    NextStep::Continue
+                });
+                for (id, kind, decision) in calls {
+                    world.calls.push(Row {
+                        id,
+                        kind,
+                        results: Vec::new(),
+                        asked: None,
+                        ledger_row: None,
+                        captured: None,
+                        lost_at: 0,
+                        awaited: false,
+                        resolved: false,
+                        approved: false,
+                        arrivals: 0,
+                        effects: 0,
+                    });
+                    if let GateDecision::Gated(gating) = decision {
+                        world.ask(id, &gating);
+                    }
+                }
+            }
+            turn(world, step)
+        })
+        .await
+}
+
+fn turn(world: &World, step: StepId) -> Event {
+    let call = |row: &Row| {
+        let open = row
+            .asked
+            .as_ref()
+            .filter(|asked| asked.decision.is_none())
+            .map(|asked| CallProgress::Gated(asked.id.into()));
+        CallSummary {
+            tool: String::new(),
+            repeatable: row.kind == Kind::Read,
+            progress: row.results.first().map(|_| CallProgress::Settled).or(open),
+        }
+    };
+    let calls = world.calls.iter().filter(|row| row.id.step == step.ordinal).map(call).collect();
+    Event::Replied(Readiness::Ready(ReplySummary {
+        calls,
+        faulty: false,
+        next_step: world.steps[step.ordinal as usize - 1],
+    }))
+}
+
+/// False while a write is in flight.
+fn close(world: &mut World, ending: RunEnding) -> bool {
+    world.stopping = true;
+    let open: Vec<_> = world.calls.iter().filter(|row| row.results.is_empty()).map(|row| row.id).collect();
+    let in_flight = open.into_iter().filter(|call| !world.settle_unsent(*call, CallOutcome::NotRun)).count();
+    if in_flight == 0 {
+        world.ended.get_or_insert(ending);
+    }
+    in_flight == 0
+}
