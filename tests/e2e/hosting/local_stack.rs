@@ -149,6 +149,7 @@ async fn bare_machine(tools: &[&str]) -> (Stack, String) {
 
 #[tokio::test]
 async fn temporal_is_downloaded_once_for_all_homes() {
+    let _temporal = own_temporal();
     let (mut stack, program) = bare_machine(&[]).await;
     let mut tar = tar::Builder::new(Vec::new());
     for (name, content) in [("LICENSE", "text"), ("temporal", program.as_str())] {
@@ -180,6 +181,7 @@ async fn temporal_is_downloaded_once_for_all_homes() {
 
 #[tokio::test]
 async fn conda_is_used_where_there_is_one() {
+    let _temporal = own_temporal();
     let (stack, program) = bare_machine(&["mkdir", "cp"]).await;
     let package = stack.write("package", program);
     let create = format!(
