@@ -5,12 +5,12 @@ use heck::ToSnakeCase;
 use serde_json::{Map, Value};
 
 use super::{
-    Action, Callee, Expr, FALLBACK, FlowDirective,
+    Action, Callee, Expr, FALLBACK,
+    choices::Choice,
     compile::Compiler,
     fields::JsonCursor,
     outcomes::{HOW_TO_NAME_A_REFUSAL, Outcomes},
 };
-use crate::ValidationError;
 
 const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "human", "channel", "validate"];
 const INTERPOLATED_KEYS: &[&str] = &["prompt", "system_prompt", "message", "text"];
@@ -154,7 +154,9 @@ impl<'a> Compiler<'a> {
                             .map(|flow| (outcome.get("name").text().unwrap_or_default().into(), flow)),
                     );
                 }
-                self.check_choice_has_effect(&with.get("outcomes"), &routes);
+                let listed = with.get("outcomes");
+                let choice = Choice { outcomes: Outcomes::of(listed.value), pointer: listed.pointer };
+                self.choices.insert(task.pointer.clone(), choice);
             }
             Callee::Channel => {
                 let template = with.get("template");
@@ -201,20 +203,6 @@ impl<'a> Compiler<'a> {
         arguments.set_text("return", self.reader.choice(&at.get("return"), "stdout stderr code all none"));
         arguments.set("await", Some(Expr::Literal(waits.into())));
         Action::Call { callee, with: arguments.into_expr(), routes: Vec::new() }
-    }
-
-    /// A refusal that abide does not recognise, such as `hold`, would otherwise go on like an approval.
-    fn check_choice_has_effect(&mut self, listed: &JsonCursor<'_>, routes: &[(String, FlowDirective)]) {
-        let outcomes = Outcomes::of(listed.value);
-        let going_on = outcomes.going_on(routes);
-        if let [_, .., last] = going_on[..] {
-            let message = format!(
-                "the outcomes `{}` lead to the same place, so the person's choice has no effect; give each that must not \
-                 go on a `then`, as in `{{name: {last}, then: end}}`, or read `.outcome` in a later task",
-                going_on.join("`, `")
-            );
-            self.choices_without_effect.push(ValidationError::new(&listed.pointer, message));
-        }
     }
 
     fn check_timeout_outcome(&mut self, with: &JsonCursor<'_>, on_timeout: Option<&str>) {

@@ -1,11 +1,14 @@
 //! Compiles a definition in the Open Workflow DSL into a program.
 
+use std::collections::BTreeMap;
+
 use abide_proto::names::did_you_mean;
 use serde_json::Value;
 
 use super::{
     Action, Backoff, Catch, EventFilter, Expr, Filter, FlowDirective, Listen, Loop, MAX_WIDTH, Node, NodeRange,
     OnError, Program, Retry, Strategy,
+    choices::Choice,
     fields::{JsonCursor, Reader},
 };
 use crate::ValidationError;
@@ -26,8 +29,8 @@ pub(super) struct Compiler<'a> {
     allows_outer_jumps: bool,
     functions: Vec<String>,
     in_extension: bool,
-    /// Questions whose outcomes lead to the same place. They are faults unless an expression reads the outcome.
-    pub choices_without_effect: Vec<ValidationError>,
+    /// The outcomes of each question, by its task's reference.
+    pub choices: BTreeMap<String, Choice>,
 }
 
 pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) -> (Program, Vec<ValidationError>) {
@@ -42,20 +45,19 @@ pub fn compile(definition: &Value, checks_code: bool, allows_outer_jumps: bool) 
         allows_outer_jumps,
         functions: Vec::new(),
         in_extension: false,
-        choices_without_effect: Vec::new(),
+        choices: BTreeMap::new(),
     };
     compiler.header();
     let name = root.get("document").get("name").text().unwrap_or("workflow").into();
     let body = compiler.list(&root.get("do"), true);
     compiler.nodes[0] = Node { name, kind: "workflow".into(), action: Action::Do(body), ..compiler.common(&root) };
     let mut faults = compiler.reader.faults;
-    if !compiler.reader.has_read_outcome {
-        faults.extend(compiler.choices_without_effect);
-    }
+    let program = Program { nodes: compiler.nodes, definition: definition.clone() };
+    faults.extend(program.choices_without_effect(&compiler.choices));
     // A function or an extension is read wherever it is used.
     let mut seen = std::collections::BTreeSet::new();
     faults.retain(|fault| seen.insert((fault.at.clone(), fault.message.clone())));
-    (Program { nodes: compiler.nodes, definition: definition.clone() }, faults)
+    (program, faults)
 }
 
 impl<'a> Compiler<'a> {

@@ -7,7 +7,6 @@ use serde_json::{Map, Value};
 use super::{
     Expr, duration,
     expression::{self, Piece, pieces, whole},
-    outcomes::reads_outcome,
 };
 use crate::ValidationError;
 
@@ -67,13 +66,11 @@ pub(super) struct Reader {
     pub scope: Vec<String>,
     /// This is false for a document that has been checked before.
     pub checks_code: bool,
-    /// Whether any expression so far reads a field called `outcome`.
-    pub has_read_outcome: bool,
 }
 
 impl Reader {
     pub fn new(checks_code: bool) -> Self {
-        Self { faults: Vec::new(), scope: Vec::new(), checks_code, has_read_outcome: false }
+        Self { faults: Vec::new(), scope: Vec::new(), checks_code }
     }
 
     pub fn fault(&mut self, at: &JsonCursor<'_>, message: impl Into<String>) {
@@ -158,7 +155,6 @@ impl Reader {
     }
 
     pub fn check(&mut self, at: &JsonCursor<'_>, code: &str) {
-        self.has_read_outcome |= reads_outcome(code);
         if self.checks_code
             && let Err(why) = expression::check(code, &self.scope)
         {

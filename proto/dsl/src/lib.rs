@@ -4,6 +4,7 @@
 //! jq program. Stigmer's task format is first translated into that DSL by [`lower()`].
 
 mod calls;
+mod choices;
 mod compile;
 pub mod condition;
 mod destinations;
@@ -15,6 +16,7 @@ mod fields;
 pub mod graph;
 mod loops;
 mod lower;
+mod outcome_reads;
 pub mod outcomes;
 pub mod problem;
 pub mod request;

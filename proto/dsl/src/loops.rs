@@ -4,7 +4,7 @@ use super::{Action, FlowDirective, NodeRange, Program};
 
 /// A point that a run may get to.
 #[derive(Clone, Copy)]
-enum Point {
+pub(super) enum Point {
     Starts(u32),
     Ends(u32, FlowDirective),
 }
@@ -36,7 +36,7 @@ impl Program {
     }
 
     /// For each node, the node that it is in, and its list there.
-    fn parents(&self) -> Vec<Option<(u32, NodeRange)>> {
+    pub(super) fn parents(&self) -> Vec<Option<(u32, NodeRange)>> {
         let mut parents = vec![None; self.nodes.len()];
         for (parent, node) in self.nodes.iter().enumerate() {
             for list in sequences(&node.action) {
@@ -46,7 +46,7 @@ impl Program {
         parents
     }
 
-    fn points_after_start(&self, index: u32) -> Vec<Point> {
+    pub(super) fn points_after_start(&self, index: u32) -> Vec<Point> {
         let node = &self.nodes[index as usize];
         let mut flows = vec![node.then];
         if node.condition.is_some() {
@@ -63,7 +63,12 @@ impl Program {
         flows.into_iter().map(|flow| Point::Ends(index, flow)).chain(inner).collect()
     }
 
-    fn point_after_end(&self, index: u32, flow: FlowDirective, parent: Option<(u32, NodeRange)>) -> Option<Point> {
+    pub(super) fn point_after_end(
+        &self,
+        index: u32,
+        flow: FlowDirective,
+        parent: Option<(u32, NodeRange)>,
+    ) -> Option<Point> {
         let (parent, list) = parent?;
         match flow {
             FlowDirective::End => None,

@@ -77,25 +77,6 @@ impl Outcomes {
     }
 }
 
-/// Whether this jq code reads a field called `outcome`. `{outcome: 1}` only makes one.
-pub(super) fn reads_outcome(code: &str) -> bool {
-    let is_part_of_name = |character: char| character.is_alphanumeric() || character == '_';
-    code.match_indices("outcome").any(|(start, word)| {
-        let before = &code[..start];
-        let after = &code[start + word.len()..];
-        if before.ends_with(is_part_of_name) || after.starts_with(is_part_of_name) {
-            return false;
-        }
-        if before.ends_with('.') || before.ends_with('"') {
-            return true;
-        }
-        // What is left is a key: `{outcome}` copies the field, and `{outcome: $name}` may bind it.
-        let is_key = before.trim_end().ends_with(['{', ',']);
-        let value = after.trim_start().strip_prefix(':');
-        is_key && value.is_none_or(|value| value.trim_start().starts_with('$'))
-    })
-}
-
 /// A wrong yes only stops a workflow, while a wrong no runs what a person has refused. So one word is enough.
 fn reads_as_refusal(text: &str) -> bool {
     let snake_case = text.replace(['\'', '’'], "").to_snake_case();
