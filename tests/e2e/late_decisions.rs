@@ -95,6 +95,15 @@ async fn a_late_answer_to_a_task_is_told_the_outcome_and_a_timeout_cannot_overta
         TaskStep { run: question.run, task: task.parse().unwrap(), node: 1, place: None, round: 0, report: None };
     let timeout = TaskChange { state: TaskState::Completed, stops: true, ..TaskChange::default() };
     assert!(store.save_task(&step, revision, timeout).await.unwrap() == SaveOutcome::Stale);
+
+    // This stands in for a race around the task, which another branch wins before the answer is taken.
+    let root = TaskStep { task: question.run.root_task(), node: 0, ..step };
+    let row = store.task_row(root.run, root.task).await.unwrap();
+    let stop = TaskChange { record: row.record, stops: true, ..TaskChange::default() };
+    assert!(store.save_task(&root, row.revision, stop).await.unwrap() == SaveOutcome::Done);
+    let select = sqlx::query_scalar("SELECT kind FROM events WHERE run_id = $1").bind(&run);
+    let events: Vec<String> = select.fetch_all(&mut flows.database().await).await.unwrap();
+    assert!(events.iter().any(|event| event.contains("the answer of ada came too late")), "{events:?}");
 }
 
 #[tokio::test]

@@ -1,11 +1,16 @@
-//! The states of a DSL workflow's tasks, and whether a person's answer or a task's timeout comes first.
+//! The states of a DSL workflow's tasks, which of their writes may be sent again, and whether
+//! a person's answer or a task's timeout comes first.
 //!
 //! An answer that comes after the deadline of an enclosing task is refused. An answer that comes before it makes the
 //! timeout wait.
 
 use abide_contract::{Lanes, UnixMillis};
+use abide_dsl::doubtful_write::WriteStatus;
+use abide_proto::run::CallOutcome;
 use jiff::Timestamp;
 use serde::Deserialize;
+
+use crate::ledger::State;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
@@ -47,9 +52,48 @@ pub fn is_recent_answer(state: TaskState, times: &TaskTimes, since: UnixMillis) 
     state == TaskState::Open || times.answer_taken_at.is_some_and(|taken_at| taken_at > since)
 }
 
+/// Returns why a retry must not send the write again, or `None` if it may.
+///
+/// `happened` is what somebody has found out about an unknown outcome. `outcome` is that of the call's result.
+pub fn write_status(state: State, happened: Option<bool>, outcome: Option<CallOutcome>) -> Option<WriteStatus> {
+    match state {
+        State::Sending => Some(WriteStatus::InFlight),
+        // It was in flight a moment ago, when the calls were read.
+        State::Completed if outcome.is_none() => Some(WriteStatus::InFlight),
+        State::Completed if outcome == Some(CallOutcome::Ok) => Some(WriteStatus::AnsweredLate),
+        State::Unknown if happened == Some(false) => None,
+        State::Unknown => Some(WriteStatus::Unknown),
+        State::Completed | State::NotSent | State::NeedsInput => None,
+    }
+}
+
+/// Returns why another task must not send the same request, or `None` if it may. Any resolution allows it.
+pub fn identical_write_status(
+    state: State,
+    happened: Option<bool>,
+    outcome: Option<CallOutcome>,
+) -> Option<WriteStatus> {
+    if happened.is_some() { None } else { write_status(state, happened, outcome) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_write_is_doubtful_unless_it_is_known_to_have_had_no_effect() {
+        for (state, happened, outcome, expected) in [
+            (State::Sending, None, None, Some(WriteStatus::InFlight)),
+            (State::Completed, None, None, Some(WriteStatus::InFlight)),
+            (State::Completed, None, Some(CallOutcome::Ok), Some(WriteStatus::AnsweredLate)),
+            (State::Unknown, None, Some(CallOutcome::Unknown), Some(WriteStatus::Unknown)),
+            (State::Unknown, Some(true), Some(CallOutcome::Unknown), Some(WriteStatus::Unknown)),
+            (State::Unknown, Some(false), Some(CallOutcome::Unknown), None),
+            (State::NotSent, None, Some(CallOutcome::NotRun), None),
+        ] {
+            assert_eq!(write_status(state, happened, outcome), expected, "{state}");
+        }
+    }
 
     #[test]
     fn an_answer_is_refused_from_the_deadline_on() {

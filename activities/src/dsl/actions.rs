@@ -50,6 +50,10 @@ impl Task<'_> {
             Action::Try { catch, .. } if self.record.memo["caught"] == true => {
                 ActionResult::Done(output, outer_flow.or(catch.then))
             }
+            Action::Try { .. } if self.program.catch_leads_back(self.step.node) => {
+                self.change.is_failed_try = Some(false);
+                ActionResult::Done(output, outer_flow)
+            }
             Action::Extended { task, after, .. } => match self.record.memo["stage"].as_str() {
                 // Here `exit` ends the extended task, which then does not run.
                 Some("before") if flow != FlowDirective::Continue => ActionResult::Done(output, outer_flow),
@@ -178,6 +182,7 @@ impl Task<'_> {
     pub(super) async fn take_error_of(&mut self, task: TaskId) -> TaskResult<Problem> {
         let failed = parse_record(&self.services.store.task_row(self.step.run, task).await?.record);
         self.record.raised = failed.raised;
+        self.record.raised_in_child = failed.raised_in_child;
         Ok(Problem(self.load(&failed.output.unwrap_or_else(|| self.input())).await?))
     }
 

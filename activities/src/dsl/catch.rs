@@ -53,19 +53,20 @@ impl Task<'_> {
             Reaction::Handle => leads_back,
             Reaction::RetryAfter(_) => true,
         };
-        if may_run_again && !names_unknown_outcome {
-            match self.doubtful_write().await? {
-                Some(write) => {
-                    problem.add_to_detail(&format!("it was not retried, because {write}"));
-                    reaction = if leads_back { Reaction::PassOn } else { without_retry(catch) };
-                }
-                None => self.change.requires_no_doubtful_write = true,
-            }
+        if may_run_again && let Some(reason) = self.reason_against_retry(catch, &problem).await? {
+            problem.add_to_detail(&format!("it was not retried, because {reason}"));
+            reaction = if leads_back { Reaction::PassOn } else { without_retry(catch) };
+        } else {
+            self.change.requires_no_doubtful_write = may_run_again && !names_unknown_outcome;
         }
+        self.change.allows_repeats = names_unknown_outcome;
 
         match reaction {
             Reaction::PassOn => Err(problem.into()),
             Reaction::Handle => {
+                if leads_back {
+                    self.change.is_failed_try = Some(!self.record.raised);
+                }
                 self.record.subtask_variables = [(catch.name.clone(), self.store_value(problem.0)?)].into();
                 self.record.memo = json!({"caught": true});
                 Ok(ActionResult::Run(catch.body, LaneMode::Once))
@@ -79,6 +80,27 @@ impl Task<'_> {
                 self.attempt(body, catch.retry.as_ref(), number + 1, Some(now() + delay)).await
             }
         }
+    }
+
+    /// Returns why the `try` must not run again after this error, or `None` if it may.
+    async fn reason_against_retry(&mut self, catch: &Catch, problem: &Problem) -> TaskResult<Option<String>> {
+        let is_raised = self.record.raised || self.record.raised_in_child;
+        if !ProblemType::OutcomeUnknown.is_named_by(&catch.errors) {
+            if let Some(write) = self.doubtful_write().await? {
+                return Ok(Some(write.to_string()));
+            }
+            // The attempt was kept from repeating a write from outside it, and the next one would be too.
+            if problem.is(ProblemType::OutcomeUnknown) && !is_raised {
+                return Ok(Some("the filter does not name this error".into()));
+            }
+        }
+        if is_raised {
+            return Ok(None);
+        }
+        let write = self.services.store.write_of_unfinished_child(&self.step).await?;
+        Ok(write.map(|call| {
+            format!("operation {} of a child run took effect, and a new child would repeat it", call.operation())
+        }))
     }
 
     /// Returns what the catch's filter, conditions and retry policy ask for. Their expressions see the error as a

@@ -81,6 +81,7 @@ impl Task<'_> {
                 self.record.subtasks = Some(subtasks);
                 self.row.round = self.row.round + 1;
                 self.record.raised = false;
+                self.record.raised_in_child = false;
                 self.record.extensions = 0;
                 self.change.stops = self.step.report.is_some();
                 self.save(TaskState::Open).await.map(|()| TaskProgress::Run(subtasks))
@@ -171,6 +172,7 @@ impl Task<'_> {
 
     pub(super) async fn fail(&mut self, problem: Problem) -> TaskResult<TaskProgress> {
         self.record.refused = problem.is(ProblemType::Refused);
+        self.change.has_timed_out = problem.is(ProblemType::Timeout);
         let Problem(mut error) = problem;
         let is_own = error["instance"].is_null();
         if is_own {
@@ -198,6 +200,8 @@ impl Task<'_> {
         self.change.stops = true;
         self.change.requires_no_doubtful_write = false;
         self.change.forgets_writes = false;
+        self.change.allows_repeats = false;
+        self.change.is_failed_try = None;
         self.save(TaskState::Failed).await.map(|()| self.record.failure())
     }
 
@@ -214,6 +218,7 @@ impl Task<'_> {
         record.failed = false;
         record.refused = false;
         record.raised = false;
+        record.raised_in_child = false;
         record.extensions = 0;
         if self.row.round == 0 && self.row.step.is_none() && self.row.child_id.is_none() && self.record.memo.is_null() {
             // The task may have failed because of its input.

@@ -44,6 +44,8 @@ pub(super) struct TaskRecord {
     pub refused: bool,
     /// Whether its error comes from a `raise`.
     pub raised: bool,
+    /// Whether its error comes from a `raise` in a child run.
+    pub raised_in_child: bool,
     /// The result of the task's call, before `output.as`. It is kept for a retry.
     pub call_output: Option<Digest>,
     /// When the task found a person's answer to its question.

@@ -2,7 +2,9 @@
 
 mod doubtful_writes;
 mod earlier_writes;
+mod identical_writes;
 mod timely_answers;
+mod unused_decisions;
 
 use abide_contract::{NextStep, TaskStep};
 use abide_dsl::graph;
@@ -90,6 +92,14 @@ pub struct TaskChange {
     pub write_key: Option<Digest>,
     /// This is set for a retry that is to send the writes of the failed attempt again.
     pub forgets_writes: bool,
+    /// This is set before a call that may be a write.
+    pub request_key: Option<Digest>,
+    /// This is set when a filter that names an unknown outcome has caught the failed attempt's error.
+    pub allows_repeats: bool,
+    /// For a `try` that a `then` may start again, this says whether that will be another attempt at the same work.
+    pub is_failed_try: Option<bool>,
+    /// Whether the task fails because its time is up.
+    pub has_timed_out: bool,
     /// This is set for another attempt after a recovery.
     pub forgets_call: bool,
     pub forgets_question: bool,
@@ -221,6 +231,20 @@ impl Store {
         if change.forgets_writes {
             tx.forget_writes_of_attempt(step).await?;
         }
+        if let Some(key) = &change.request_key {
+            tx.set_request_key(step, key).await?;
+        }
+        if change.allows_repeats {
+            tx.allow_repeats_of_attempt(step).await?;
+        }
+        if let Some(has_failed) = change.is_failed_try {
+            tx.mark_failed_try(step, has_failed).await?;
+        }
+        if change.has_timed_out {
+            let select = sql::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2");
+            let row: TaskRow = select.bind(run_id).bind(id).fetch_one(tx.db()).await?;
+            tx.log_unused_decisions(&run, &row).await?;
+        }
         if let Some(usage) = change.usage {
             tx.charge(&run, usage).await?;
         }
@@ -228,6 +252,7 @@ impl Store {
             tx.stop_within(&run, step.task).await?;
         }
         if let Some(winner) = change.winner {
+            tx.log_answers_that_lost(&run, step.task, winner).await?;
             tx.return_signals(step.run, step.task, winner).await?;
         }
         if let Some(outcome) = change.outcome {
@@ -335,13 +360,16 @@ impl Tx<'_> {
     }
 
     /// Stops the task's question, child and call, and the tasks inside it. A write that is in flight is left to the ledger.
-    async fn stop_within(&mut self, run: &LockedRun, task: TaskId) -> Result<()> {
-        let mut tasks = vec![task];
+    async fn stop_within(&mut self, run: &LockedRun, outermost: TaskId) -> Result<()> {
+        let mut tasks = vec![outermost];
         while let Some(task) = tasks.pop() {
             let select = sql::query_as("SELECT * FROM tasks WHERE run_id = $1 AND id = $2")
                 .bind(Text(run.id()))
                 .bind(Text(task));
             let row: TaskRow = select.fetch_one(self.db()).await?;
+            if task != outermost {
+                self.log_unused_decisions(run, &row).await?;
+            }
             if let Some(Text(question)) = row.question_id {
                 self.close_question(run, question, &Action::Cancel.into(), "abide").await?;
             }

@@ -69,6 +69,21 @@ async fn no_error_hides_a_write_of_unknown_outcome_from_a_retry() {
     assert_each_stops_at_one_unknown_write(&flows, &tasks).await;
     assert_eq!(flows.web.visits("/status/504").len(), 7);
     assert!(flows.web.visits("/held").iter().all(|visit| visit.earlier == 0));
+
+    // Neither a loop nor a `catch.do` repeats the request, and a loop still goes on to other items.
+    let item = "call: http, with: {method: post, endpoint: WEB/status/502, body: {item: '${ $item }'}}";
+    let each = format!("for: {{in: '[1, 1, 2]'}}, do: [pay: {{{}}}]", attempt(item, "do: [note: {set: 1}]"));
+    flows.completed(&begin(&flows, &each).await).await;
+    assert_eq!(flows.web.visits("/status/502").len(), 2);
+
+    let run = begin(&flows, &attempt(&lost, &format!("do: [again: {{{lost}}}]"))).await;
+    let error = flows.error(&run).await;
+    let operation = flows.logged(&run, "captured", "operation").await.remove(0);
+    assert_eq!(kind(&error), "outcome-unknown");
+    assert!(text(&error["detail"]).contains(&format!("an earlier one, and operation {}", text(&operation))), "{error}");
+    flows.abide(&["resolve", text(&operation), "--happened"]).await.exits(0);
+    flows.abide(&["recover", &run]).await.exits(0);
+    assert_eq!(flows.web.visits("/status/504").len(), 8);
 }
 
 #[tokio::test]
@@ -151,6 +166,28 @@ async fn a_write_is_retried_if_it_failed_or_changed_or_the_author_asks_for_it() 
     let run = begin(&flows, &attempt(&format!("do: [{}]", tasks.join(", ")), RETRY)).await;
     assert_eq!(flows.completed(&run).await["output"], "/pass");
     assert_eq!(["/read", "/item", "/pass", "/fails/1"].map(|path| flows.web.visits(path).len()), [2; 4]);
+
+    // A `then` that leads back after an error is a retry. One that leads back after a success begins a new pass.
+    let both = format!("do: [pay: {{{}}}, ship: {{{}}}]", post("/back"), post("/fails/3"));
+    let tasks = [
+        format!("guard: {{{}}}", attempt(&both, "then: guard")),
+        "count: {set: 1, export: {as: '{passes: ($context.passes + 1)}'}}".to_owned(),
+        "again: {switch: [more: {when: '$context.passes < 2', then: guard}]}".to_owned(),
+    ];
+    flows.completed(&begin(&flows, &format!("do: [{}]", tasks.join(", "))).await).await;
+    assert_eq!(["/back", "/fails/3"].map(|path| flows.web.visits(path).len()), [2, 5]);
+
+    // A child that has written is not started again, whether it has completed or failed.
+    flows.define("pays", &format!("do: [pay: {{{}}}]", post("/child"))).await;
+    let half = format!("do: [pay: {{{}}}, ship: {{{}}}]", post("/half"), post("/status/500"));
+    flows.define("half", &half).await;
+    let children = format!(
+        "do: [pay: {{run: {{workflow: {{name: pays}}}}}}, ship: {{{}}}, half: {{run: {{workflow: {{name: half}}}}}}]",
+        post("/fails/4")
+    );
+    let error = flows.error(&begin(&flows, &attempt(&children, RETRY)).await).await;
+    assert!(text(&error["detail"]).contains("a new child would repeat it"), "{error}");
+    assert_eq!(["/child", "/half"].map(|path| flows.web.visits(path).len()), [1, 1]);
 
     let once_more = "retry: {delay: PT0.01S, limit: {attempt: {count: 1}}}";
     let judged =

@@ -69,8 +69,9 @@ impl Task<'_> {
             }
             // The error keeps its type and status, so that no retry takes a write's unknown outcome for something else.
             _ if code == Some(Code::TaskFailed) => {
-                let mut error =
-                    self.load_any(&parse_record(&store.task_row(id, id.root_task()).await?.record).output).await?;
+                let root = parse_record(&store.task_row(id, id.root_task()).await?.record);
+                self.record.raised_in_child = root.raised || root.raised_in_child;
+                let mut error = self.load_any(&root.output).await?;
                 let place = format!("in {} of {name}, run {}", plain(&error["instance"].take()), &id.to_string()[..8]);
                 error["detail"] =
                     clip(format!("{} ({place})", plain(&error["detail"])).trim_start().to_owned(), 4000).into();

@@ -1,5 +1,5 @@
 //! A retry does not send a write again that has succeeded in an earlier attempt, at the same place and with the same
-//! request. The write's task takes over the earlier output.
+//! request. The write's task takes over the earlier output. A child run that has written counts as one write.
 
 use abide_dsl::{Action, Callee};
 use abide_proto::{channel::SendOutcome, id::Digest};
@@ -11,67 +11,97 @@ use crate::dsl::{Task, TaskError, TaskResult, parse_record};
 impl Task<'_> {
     /// Returns a key for the write that is the same in every attempt, or `None` if no retry reuses the call's result.
     pub(super) async fn write_key(&self, callee: Callee, with: &CallArguments) -> TaskResult<Option<Digest>> {
-        if !matches!(callee, Callee::Http | Callee::Openapi | Callee::Grpc | Callee::Mcp | Callee::Channel) {
+        if matches!(callee, Callee::Shell | Callee::Script | Callee::Llm | Callee::Human | Callee::Validate) {
             return Ok(None);
         }
         let Some(place) = self.place_in_retry().await? else { return Ok(None) };
+        let request = self.request_identity(callee, with).await?;
+        Ok(Some(self.services.store.keyed_digest(&json!([place, request]))))
+    }
+
+    /// Returns a value that is equal for two calls if they make the same request.
+    pub(super) async fn request_identity(&self, callee: Callee, with: &CallArguments) -> TaskResult<Value> {
         // A request stays the same request when a secret's value changes. But some arguments cannot be evaluated
         // without their secrets.
-        let request = if with.shown == json!({}) { &with.real } else { &with.shown };
+        let mut request = if with.shown == json!({}) { with.real.clone() } else { with.shown.clone() };
         // An endpoint may be a template, which is filled from the task's input.
-        let mut addresses = Vec::new();
-        for endpoint in
-            [&request["endpoint"], &request["document"]["endpoint"], &request["transport"]["http"]["endpoint"]]
-        {
+        for pointer in ["/endpoint", "/document/endpoint", "/transport/http/endpoint"] {
+            let Some(endpoint) = request.pointer_mut(pointer) else { continue };
             match self.address(endpoint, &Value::Null).await {
-                Ok(address) => addresses.push(String::from(address)),
+                Ok(address) => *endpoint = String::from(address).into(),
                 Err(TaskError::Fault(_)) => {}
                 Err(stop) => return Err(stop),
             }
         }
-        Ok(Some(self.services.store.keyed_digest(&json!([place, request, addresses]))))
+        if let Some(fields) = request.as_object_mut() {
+            // This only says which part of the answer the task wants.
+            fields.shift_remove("output");
+            if callee == Callee::Workflow && !fields.contains_key("input") {
+                fields.insert("input".into(), json!(self.input()));
+            }
+        }
+        request.sort_all_objects();
+        Ok(json!([callee, request]))
     }
 
     /// The output of the write that an earlier attempt has sent with this key.
     pub(super) async fn earlier_output(&self, key: &Digest) -> TaskResult<Option<Digest>> {
-        if self.row.step.is_some() {
+        if self.row.step.is_some() || self.row.child_id.is_some() {
             return Ok(None);
         }
         let record = self.services.store.earlier_write(self.step.run, key).await?;
         Ok(record.and_then(|record| parse_record(&record).call_output))
     }
 
-    /// Returns the path from this task up to the outermost `try` that retries, without attempt numbers.
+    /// Whether a call that has given this output must not be made again by a retry.
+    pub(super) async fn has_taken_effect(
+        &self,
+        callee: Callee,
+        with: &CallArguments,
+        output: &Value,
+    ) -> TaskResult<bool> {
+        Ok(match callee {
+            // A message that its provider has refused is an output and no error, but it was not sent.
+            Callee::Channel => output["outcome"] != json!(SendOutcome::Refused),
+            Callee::Agent | Callee::Workflow => {
+                with.shown["await"] == false || self.services.store.child_has_written(&self.step).await?
+            }
+            _ => true,
+        })
+    }
+
+    /// Returns this task's path in the run, without attempt numbers, or `None` if no `try` around it is retried.
     async fn place_in_retry(&self) -> TaskResult<Option<Value>> {
-        let retries = |action: &Action| matches!(action, Action::Try { catch, .. } if catch.retry.is_some());
-        if !self.program.nodes.iter().any(|node| retries(&node.action)) {
+        if !self.program.nodes.iter().any(|node| matches!(node.action, Action::Try { .. })) {
             return Ok(None);
         }
         let store = &self.services.store;
         let run = self.step.run;
         let mut path = Vec::new();
-        let mut outermost = None;
+        let mut has_retry = false;
+        // These are the nodes of the `try` tasks that a `then` may start again.
+        let mut reentered = Vec::new();
         let mut task = store.task_row(run, self.step.task).await?;
         while let Some(parent_id) = task.parent_id {
             let parent = store.task_row(run, parent_id.0).await?;
-            let action = &self.program.nodes[parent.node as usize].action;
-            let round = if matches!(action, Action::Try { .. }) { 0 } else { task.parent_round };
-            path.push((task, round));
-            if retries(action) {
-                outermost = Some((parent_id.0, path.len()));
+            let mut round = task.parent_round;
+            if let Action::Try { body, catch } = &self.program.nodes[parent.node as usize].action {
+                round = 0;
+                has_retry |= catch.retry.is_some();
+                if body.has(task.node as u32) && self.program.catch_leads_back(parent.node as u32) {
+                    reentered.push(parent.node);
+                }
             }
+            path.push((task, round));
             task = parent;
         }
-        let Some((try_task, depth)) = outermost else { return Ok(None) };
-        let mut place = Vec::new();
-        for (task, round) in &path[..depth] {
-            place.push([task.node, *round, task.lane, store.earlier_visits(run, task).await?]);
+        if !has_retry && reentered.is_empty() {
+            return Ok(None);
         }
-        Ok(Some(json!([try_task, place])))
+        let mut place = Vec::new();
+        for (task, round) in &path {
+            place.push([task.node, *round, task.lane, store.earlier_visits(run, task, &reentered).await?]);
+        }
+        Ok(Some(json!(place)))
     }
-}
-
-/// A message that its provider has refused is an output and no error, but it was not sent.
-pub(super) fn has_taken_effect(callee: Callee, output: &Value) -> bool {
-    callee != Callee::Channel || output["outcome"] != json!(SendOutcome::Refused)
 }

@@ -82,6 +82,9 @@ impl Task<'_> {
         arguments: &Value,
         target: &impl CallTarget,
     ) -> TaskResult<Result<ToolResult, WaitId>> {
+        if let Some(result) = self.result_of_identical_write().await? {
+            return Ok(Ok(result));
+        }
         let store = &self.services.store;
         let tool = call_context.tool;
         let epoch = self.services.admit(self.context).await?.epoch;

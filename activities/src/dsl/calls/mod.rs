@@ -8,6 +8,7 @@ mod earlier_writes;
 mod grpc;
 mod http;
 mod human;
+mod identical_writes;
 mod ledger;
 mod llm;
 mod mcp;
@@ -55,13 +56,17 @@ impl Task<'_> {
             (Some(real), shown) => CallArguments { shown: shown.unwrap_or(json!({})), real },
             (None, shown) => shown.map(|shown| CallArguments { real: shown.clone(), shown })?,
         };
-        self.ensure_stored().await?;
+        let request_key = self.store_request_key(callee, &with).await?;
         let write_key = self.write_key(callee, &with).await?;
         if let Some(key) = &write_key
             && let Some(output) = self.earlier_output(key).await?
         {
             self.change.write_key = write_key;
+            self.record.call_output = Some(output.clone());
             return Ok(ActionResult::Done(output, None));
+        }
+        if let Some(key) = &request_key {
+            self.refuse_identical_write(key).await?;
         }
         let called = match callee {
             Callee::Http => self.http(&with).await?,
@@ -84,9 +89,9 @@ impl Task<'_> {
         };
         Ok(match called {
             CallResult::Done(output) => {
-                let has_taken_effect = earlier_writes::has_taken_effect(callee, &output);
+                let has_taken_effect = write_key.is_some() && self.has_taken_effect(callee, &with, &output).await?;
                 let output = self.store_value(output)?;
-                if write_key.is_some() && has_taken_effect {
+                if has_taken_effect {
                     self.change.write_key = write_key;
                     self.record.call_output = Some(output.clone());
                 }

@@ -1,12 +1,12 @@
 //! The writes of one attempt of a workflow's `try` that a retry must not send again.
 
 use abide_contract::TaskStep;
-use abide_dsl::doubtful_write::{UnconfirmedWrite, WriteStatus};
+use abide_dsl::doubtful_write::UnconfirmedWrite;
 use abide_proto::{
     id::{CallId, RunId},
     run::CallOutcome,
 };
-use abide_rules::ledger::State;
+use abide_rules::{ledger::State, tasks::write_status};
 use sqlx::types::Text;
 
 use crate::{Result, Store, sql};
@@ -61,39 +61,4 @@ pub(super) async fn find(mut db: sql::QueryTarget<'_>, step: &TaskStep) -> Resul
         }
     }
     Ok(writes)
-}
-
-/// Returns why a retry must not send the write again, or `None` if it may.
-///
-/// `happened` is what somebody has found out about an unknown outcome. `outcome` is that of the call's result.
-fn write_status(state: State, happened: Option<bool>, outcome: Option<CallOutcome>) -> Option<WriteStatus> {
-    match state {
-        State::Sending => Some(WriteStatus::InFlight),
-        // It was in flight a moment ago, when the calls were read.
-        State::Completed if outcome.is_none() => Some(WriteStatus::InFlight),
-        State::Completed if outcome == Some(CallOutcome::Ok) => Some(WriteStatus::AnsweredLate),
-        State::Unknown if happened == Some(false) => None,
-        State::Unknown => Some(WriteStatus::Unknown),
-        State::Completed | State::NotSent | State::NeedsInput => None,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_write_is_doubtful_unless_it_is_known_to_have_had_no_effect() {
-        for (state, happened, outcome, expected) in [
-            (State::Sending, None, None, Some(WriteStatus::InFlight)),
-            (State::Completed, None, None, Some(WriteStatus::InFlight)),
-            (State::Completed, None, Some(CallOutcome::Ok), Some(WriteStatus::AnsweredLate)),
-            (State::Unknown, None, Some(CallOutcome::Unknown), Some(WriteStatus::Unknown)),
-            (State::Unknown, Some(true), Some(CallOutcome::Unknown), Some(WriteStatus::Unknown)),
-            (State::Unknown, Some(false), Some(CallOutcome::Unknown), None),
-            (State::NotSent, None, Some(CallOutcome::NotRun), None),
-        ] {
-            assert_eq!(write_status(state, happened, outcome), expected, "{state}");
-        }
-    }
 }

@@ -1,0 +1,70 @@
+//! Finds the writes of unknown outcome that have the same request as a write which a task is about to send.
+
+use abide_contract::TaskStep;
+use abide_dsl::doubtful_write::UnconfirmedWrite;
+use abide_proto::{
+    id::{CallId, Digest, RunId},
+    run::CallOutcome,
+};
+use abide_rules::{ledger::State, tasks::identical_write_status};
+use sqlx::types::Text;
+
+use crate::{Result, Store, sql, transaction::Tx};
+
+const IDENTICAL_WRITES: &str = "
+    SELECT t.run_id, t.step, t.state = 'cancelled' OR (t.state = 'open' AND r.stopping), o.state, o.happened, c.outcome
+    FROM tasks t CROSS JOIN runs r CROSS JOIN calls c CROSS JOIN operations o
+    WHERE t.request_key = $2 AND t.state <> 'completed'
+      AND r.id = t.run_id AND r.root_id = (SELECT root_id FROM runs WHERE id = $1)
+      AND c.run_id = t.run_id AND c.step = t.step AND (c.outcome IS NULL OR c.outcome <> 'error')
+      AND o.run_id = t.run_id AND o.step = t.step
+    ORDER BY t.run_id, t.step";
+
+/// A task that was kept from sending has the same key as the task that sent the write, so both lose it.
+const ALLOW_REPEATS: &str = "
+    WITH RECURSIVE inside AS (
+        SELECT run_id, id, child_id, request_key FROM tasks WHERE run_id = $1 AND parent_id = $2 AND parent_round = $3
+        UNION ALL
+        SELECT t.run_id, t.id, t.child_id, t.request_key
+        FROM inside i CROSS JOIN tasks t WHERE t.run_id = i.run_id AND t.parent_id = i.id
+    )
+    UPDATE tasks SET request_key = NULL
+    WHERE state <> 'completed' AND request_key IN (
+        SELECT request_key FROM inside
+        UNION ALL
+        SELECT t.request_key FROM inside i CROSS JOIN ancestors a CROSS JOIN tasks t
+        WHERE a.ancestor_id = i.child_id AND t.run_id = a.run_id
+    ) AND (SELECT root_id FROM runs WHERE id = tasks.run_id) = (SELECT root_id FROM runs WHERE id = $1)";
+
+impl Store {
+    /// Returns a write in the run's tree that has this request key and must not be repeated.
+    pub async fn identical_write(&self, run: RunId, key: &Digest) -> Result<Option<UnconfirmedWrite>> {
+        type Row = (Text<RunId>, i64, bool, Text<State>, Option<bool>, Option<Text<CallOutcome>>);
+        let select = sql::query_as(IDENTICAL_WRITES).bind(Text(run)).bind(Text(key));
+        let rows: Vec<Row> = select.fetch_all(&self.db.read).await?;
+        for (Text(run), step, is_abandoned, Text(state), happened, outcome) in rows {
+            if !is_abandoned && state != State::Unknown {
+                continue;
+            }
+            if let Some(status) = identical_write_status(state, happened, outcome.map(|outcome| outcome.0)) {
+                return Ok(Some(UnconfirmedWrite { call: CallId { run, step: step as u32, index: 0 }, status }));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Tx<'_> {
+    pub(super) async fn set_request_key(&mut self, step: &TaskStep, key: &Digest) -> Result<()> {
+        let update = sql::query("UPDATE tasks SET request_key = $3 WHERE run_id = $1 AND id = $2");
+        update.bind(Text(step.run)).bind(Text(step.task)).bind(Text(key)).execute(self.db()).await?;
+        Ok(())
+    }
+
+    /// Lets later tasks repeat the requests of the attempt whose end this step reports.
+    pub(super) async fn allow_repeats_of_attempt(&mut self, step: &TaskStep) -> Result<()> {
+        let update = sql::query(ALLOW_REPEATS).bind(Text(step.run)).bind(Text(step.task));
+        update.bind(i64::from(step.round) - 1).execute(self.db()).await?;
+        Ok(())
+    }
+}
