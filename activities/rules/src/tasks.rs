@@ -4,12 +4,11 @@
 //! An answer that comes after the deadline of an enclosing task is refused. An answer that comes before it makes the
 //! timeout wait.
 
-
+use crate::ledger::State;
 use abide_dsl::doubtful_write::WriteStatus;
 use abide_proto::history::Lanes;
 use abide_proto::history::UnixMillis;
 use abide_proto::run::CallOutcome;
-use crate::ledger::State;
 use jiff::Timestamp;
 use serde::Deserialize;
 

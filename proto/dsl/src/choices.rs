@@ -41,11 +41,15 @@ impl Program {
             let Some(Choice { outcomes, pointer }) = choices.get(&node.reference) else { continue };
             let onward = self.next_place(index, node.then, &parents);
             let going_on = outcomes.going_on(routes);
-            // The first outcome that is not a refusal may go on without saying so.
-            let Some(&unclear) = going_on.iter().rfind(|name| outcomes.approval().is_none_or(|first| first != **name))
-            else {
-                continue;
-            };
+            // The first outcome that is not a refusal may go on without saying so, unless another one jumps to that task.
+            let another_jumps_onward = routes.iter().any(|(name, flow)| {
+                matches!(flow, FlowDirective::Goto(_))
+                    && !outcomes.stops_the_workflow(name)
+                    && self.next_place(index, *flow, &parents) == onward
+            });
+            let may_go_on =
+                |name: &str| !another_jumps_onward && outcomes.approval().is_some_and(|first| first == name);
+            let Some(&unclear) = going_on.iter().rfind(|name| !may_go_on(name)) else { continue };
             let mut alike = Vec::new();
             for (name, flow) in routes {
                 if onward != NextPlace::EndOfWorkflow && self.next_place(index, *flow, &parents) == onward {
@@ -137,7 +141,9 @@ mod tests {
 
     #[test]
     fn an_outcome_without_a_then_may_not_land_where_another_does() {
-        for outcomes in ["[{name: pay, then: pay}, hold]", "[{name: pay, then: continue}, hold]"] {
+        for outcomes in
+            ["[{name: pay, then: pay}, hold]", "[hold, {name: pay, then: pay}]", "[{name: pay, then: continue}, hold]"]
+        {
             assert!(is_refused(outcomes, ""), "{outcomes}");
         }
         for outcomes in
