@@ -16,13 +16,24 @@ use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
-use crate::{
-    Activities, Interruption, Owner, channels, discovery, dsl, file_review, llm_call,
-    llm_call::models,
-    new_runs, plugin_push,
-    restored_store::{before_model_call, before_task, before_tool_call, require_progress},
-    run_workflow, set_up, tool_call,
-};
+use crate::Activities;
+use crate::Interruption;
+use crate::Owner;
+use abide_tools::channels;
+use crate::discovery;
+use crate::dsl;
+use crate::file_review;
+use crate::llm_call;
+use crate::llm_call::models;
+use crate::run_starts::schedule;
+use crate::plugin_push;
+use crate::restored_store::before_model_call;
+use crate::restored_store::before_task;
+use crate::restored_store::before_tool_call;
+use crate::restored_store::require_progress;
+use crate::run_starts::caller_workflow;
+use crate::set_up;
+use crate::tool_call;
 
 #[activities]
 impl Activities {
@@ -121,7 +132,7 @@ impl Activities {
     ) -> Result<ActivityOutcome<()>, ActivityError> {
         // Temporal puts the time into the workflow's id.
         let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
-        self.attempt(&ctx, Owner::Schedule(resource), new_runs::on_schedule(&self.0, resource, occasion)).await
+        self.attempt(&ctx, Owner::Schedule(resource), schedule::on_schedule(&self.0, resource, occasion)).await
     }
 
     #[activity(definition = abide_contract::SendDelivery)]
@@ -140,7 +151,7 @@ impl Activities {
         input: (Value, String),
     ) -> Result<ActivityOutcome<Result<RunId, String>>, ActivityError> {
         let workflow = ctx.info().workflow_id.clone().unwrap_or_default();
-        self.attempt(&ctx, Owner::Caller, run_workflow::start(&self.0, input.0, workflow, input.1)).await
+        self.attempt(&ctx, Owner::Caller, caller_workflow::start(&self.0, input.0, workflow, input.1)).await
     }
 
     #[activity(definition = abide_contract::CancelCallerRun)]
@@ -149,7 +160,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(run), run_workflow::cancel(&self.0, run)).await
+        self.attempt(&ctx, Owner::Run(run), caller_workflow::cancel(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::ReportCallerRun)]
@@ -158,7 +169,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<ActivityOutcome<Option<Value>>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(run), run_workflow::report(&self.0, run)).await
+        self.attempt(&ctx, Owner::Run(run), caller_workflow::report(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::Finish)]

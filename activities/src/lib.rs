@@ -4,9 +4,6 @@
 //! Every activity looks in the store's journal first, and writes its result there before it returns. So a retry, or a
 //! reset, finds what was done and does not do it again.
 
-mod attached;
-mod builtin;
-mod channels;
 mod classification;
 mod context;
 mod definitions;
@@ -18,12 +15,8 @@ mod harness;
 mod hosting;
 mod keyed_mutex;
 mod llm_call;
-mod new_runs;
-mod peers;
 mod plugin_push;
-mod rehearsal;
 mod restored_store;
-mod run_workflow;
 mod set_up;
 mod tool_call;
 
@@ -48,13 +41,12 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use uuid::Uuid;
 
 use crate::{context::Contexts, hosting::Host, keyed_mutex::KeyedMutex, restored_store::CheckedRuns};
-pub use crate::{
-    dsl::jq,
-    harness::HarnessSettings,
-    peers::Client,
-    rehearsal::Rehearsal,
-    restored_store::{WORKER_IDENTITY, milestones_in_history},
-};
+pub use crate::dsl::jq;
+pub use crate::harness::HarnessSettings;
+pub use abide_tools::peers::Client;
+pub use crate::api_requests::agent_test::Rehearsal;
+pub use crate::restored_store::WORKER_IDENTITY;
+pub use crate::restored_store::milestones_in_history;
 
 const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
 /// A local activity holds up its workflow, so after this long a regular one takes over.

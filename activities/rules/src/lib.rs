@@ -2,6 +2,9 @@
 //!
 //! Nothing here reads a clock, a file or the database. A caller reads, decides by one of these functions, and writes.
 
+pub mod guards;
+pub mod tool_rules;
+pub mod unconfined;
 pub mod approval;
 pub mod deliveries;
 pub mod file_review;

@@ -7,7 +7,11 @@ use abide_mcp::Listing;
 use abide_proto::{event::EventKind, message::clip};
 use abide_rules::plan::{Plan, PlannedTool};
 
-use crate::{Result, Services, context::RunContext, discovery::selection, set_up::tool_rules};
+use crate::Result;
+use crate::Services;
+use crate::context::RunContext;
+use crate::discovery::selection;
+use abide_rules::tool_rules;
 
 const MAX_DIFFERENCE_CHARS: usize = 20_000;
 

@@ -19,7 +19,11 @@ use abide_rules::{approval::policy, plan::PlannedTool};
 use abide_sandbox::{RemoteSandbox, SandboxLocation, SandboxPurpose, SandboxScope};
 use abide_store::Discovery;
 
-use crate::{Interruption, Result, Services, classification::Classifier, set_up::tool_rules};
+use crate::Interruption;
+use crate::Result;
+use crate::Services;
+use crate::classification::Classifier;
+use abide_rules::tool_rules;
 
 /// How often a batch is tried while its provider is busy or down.
 const ATTEMPTS: u32 = 3;

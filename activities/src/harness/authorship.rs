@@ -8,7 +8,8 @@ use abide_harness::OwnCall;
 use abide_proto::{harness::HarnessPermission, review::Author};
 use abide_workspace::Error;
 
-use super::{running::RunningHarness, step::StepRunner};
+use crate::hosting::running_harness::RunningHarness;
+use super::step::StepRunner;
 use crate::Result;
 
 impl StepRunner<'_> {

@@ -8,14 +8,16 @@ use abide_llm::Reply;
 use abide_store::StepInputs;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{StepContext, running::RunningHarness, step::StepRunner};
-use crate::{
-    Result, Services,
-    context::RunContext,
-    hosting::hosted_run::HostedRun,
-    llm_call::{guards::Notices, reply},
-    unless_stopped,
-};
+use super::StepContext;
+use crate::hosting::running_harness::RunningHarness;
+use super::step::StepRunner;
+use crate::Result;
+use crate::Services;
+use crate::context::RunContext;
+use crate::hosting::hosted_run::HostedRun;
+use abide_rules::guards::Notices;
+use crate::llm_call::reply;
+use crate::unless_stopped;
 
 /// One activity attempt's lock on the run's harness. A step takes the harness out, and puts it back only once the step
 /// is stored. So an abandoned attempt leaves no harness in a state that the store does not know.

@@ -3,11 +3,11 @@
 use abide_harness::{Harness, Preparation, StartOptions};
 use abide_proto::failure::{Code, Failure};
 
-use super::{
-    StepContext, permissions,
-    running::RunningHarness,
-    step::{StepRunner, gateway_tools},
-};
+use super::StepContext;
+use super::permissions;
+use crate::hosting::running_harness::RunningHarness;
+use super::step::StepRunner;
+use super::step::gateway_tools;
 use crate::Result;
 
 impl StepRunner<'_> {

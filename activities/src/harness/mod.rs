@@ -16,7 +16,6 @@ mod logging;
 mod own_calls;
 mod permissions;
 mod prompt;
-mod running;
 mod step;
 mod turn_loop;
 

@@ -46,7 +46,7 @@ pub(crate) fn permission_tools(run_spec: &RunSpec, gap: Option<&str>) -> Vec<Pla
             ..PlannedTool::new("", &Default::default(), definition, &Default::default())
         };
         if gap.is_some() && *permission == HarnessPermission::Execute {
-            crate::builtin::ask_where_unconfined(&mut planned, run_spec);
+            abide_rules::unconfined::ask_where_unconfined(&mut planned, run_spec);
         }
         planned
     };

@@ -10,12 +10,12 @@ use abide_proto::{
 use abide_store::StepInputs;
 use serde_json::Value;
 
-use super::{
-    earlier_calls::{AnsweredCall, answered_calls},
-    running::RunningHarness,
-    step::StepRunner,
-};
-use crate::{Result, llm_call::guards::Notices};
+use crate::hosting::running_harness::AnsweredCall;
+use super::earlier_calls::answered_calls;
+use crate::hosting::running_harness::RunningHarness;
+use super::step::StepRunner;
+use crate::Result;
+use abide_rules::guards::Notices;
 
 const MAX_SUMMARY_CHARS: usize = 48_000;
 const MAX_ENTRY_CHARS: usize = 4_000;

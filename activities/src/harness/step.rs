@@ -12,13 +12,14 @@ use abide_rules::plan::Plan;
 use abide_store::StepInputs;
 use abide_workspace::WorkspaceHandle;
 
-use super::{StepContext, earlier_calls, running::RunningHarness};
-use crate::{
-    Result,
-    hosting::hosted_run::HostedRun,
-    llm_call::guards::Notices,
-    tool_call::own_tools::{OPERATION_READ, RESULT_READ},
-};
+use super::StepContext;
+use super::earlier_calls;
+use crate::hosting::running_harness::RunningHarness;
+use crate::Result;
+use crate::hosting::hosted_run::HostedRun;
+use abide_rules::guards::Notices;
+use abide_tools::own_tools::OPERATION_READ;
+use abide_tools::own_tools::RESULT_READ;
 
 /// How often one step starts a harness that then crashes or stalls.
 const MAX_STARTS: u32 = 3;

@@ -11,17 +11,16 @@ use abide_proto::{
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::{
-    earlier_calls,
-    earlier_calls::{AnsweredCall, NOT_SENT, NOT_SENT_AND_LATE},
-    live_text::LiveText,
-    running::RunningHarness,
-    step::StepRunner,
-};
-use crate::{
-    Result,
-    llm_call::{guards::Notices, streaming::Streamer},
-};
+use super::earlier_calls;
+use crate::hosting::running_harness::AnsweredCall;
+use super::earlier_calls::NOT_SENT;
+use super::earlier_calls::NOT_SENT_AND_LATE;
+use super::live_text::LiveText;
+use crate::hosting::running_harness::RunningHarness;
+use super::step::StepRunner;
+use crate::Result;
+use abide_rules::guards::Notices;
+use crate::llm_call::streaming::Streamer;
 
 /// Requests that arrive this soon after the first one join the same step, so they are approved and run concurrently.
 const BATCH_WINDOW: Duration = Duration::from_millis(50);

@@ -19,7 +19,10 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Services, context::RunContext, discovery::drift, harness::RunningHarness};
+use crate::Services;
+use crate::context::RunContext;
+use crate::discovery::drift;
+use crate::hosting::running_harness::RunningHarness;
 
 /// However often a server says that its tools have changed, it is not asked for them more often than this.
 const NEWS_PAUSE: Duration = Duration::from_secs(1);

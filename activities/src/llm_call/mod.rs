@@ -1,7 +1,6 @@
 //! The activity for one model call.
 
 pub(crate) mod compaction;
-pub(crate) mod guards;
 pub(crate) mod models;
 pub(crate) mod prompt;
 pub(crate) mod reply;
@@ -21,18 +20,18 @@ use abide_rules::plan::Plan;
 use abide_store::StepInputs;
 use futures::FutureExt;
 
-use crate::{
-    Result, Services,
-    context::RunContext,
-    harness::{HarnessGuard, StepContext},
-    llm_call::{
-        models::{Attempt, retry},
-        streaming::Streamer,
-        transcript::Transcript,
-    },
-    tool_call::own_tools::{OPERATION_READ, RESULT_READ},
-    unless_stopped,
-};
+use crate::Result;
+use crate::Services;
+use crate::context::RunContext;
+use crate::harness::HarnessGuard;
+use crate::harness::StepContext;
+use crate::llm_call::models::Attempt;
+use crate::llm_call::models::retry;
+use crate::llm_call::streaming::Streamer;
+use crate::llm_call::transcript::Transcript;
+use abide_tools::own_tools::OPERATION_READ;
+use abide_tools::own_tools::RESULT_READ;
+use crate::unless_stopped;
 
 /// How many summaries one attempt may make before its request has to fit.
 const MAX_COMPACTIONS: u32 = 12;

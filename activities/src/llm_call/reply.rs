@@ -14,12 +14,11 @@ use abide_rules::approval::gate::GateDecision;
 use abide_store::{NewCall, NewStep, StepInputs, Store};
 use serde_json::Value;
 
-use crate::{
-    Result,
-    context::RunContext,
-    llm_call::{guards, guards::Notices},
-    tool_call::own_tools,
-};
+use crate::Result;
+use crate::context::RunContext;
+use abide_rules::guards;
+use abide_rules::guards::Notices;
+use abide_tools::own_tools;
 
 /// How often an answer that does not fit the output schema is asked for again.
 pub(crate) const CORRECTIONS: u32 = 2;

@@ -1,6 +1,5 @@
 //! The activity that turns a run's pinned documents into its plan.
 
-pub(crate) mod tool_rules;
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,15 +15,20 @@ use abide_rules::plan::{Plan, RunSpec};
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
-use crate::{
-    Interruption, Result, Services, attached, builtin,
-    context::RunContext,
-    discovery::{selection::select, servers},
-    harness,
-    hosting::hosted_run::HostedRun,
-    llm_call::{models, prompt},
-    peers, unless_stopped,
-};
+use crate::Interruption;
+use crate::Result;
+use crate::Services;
+use abide_tools::attached;
+use abide_tools::builtin;
+use crate::context::RunContext;
+use crate::discovery::selection::select;
+use crate::discovery::servers;
+use crate::harness;
+use crate::hosting::hosted_run::HostedRun;
+use crate::llm_call::models;
+use crate::llm_call::prompt;
+use abide_tools::peers;
+use crate::unless_stopped;
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
 const SLOW_SERVER: Duration = Duration::from_secs(10);
@@ -94,7 +98,7 @@ async fn plan(
     let mut tools: Vec<_> =
         builtins.into_iter().map(|tool| builtin::plan(tool, &context.run_spec, gap.as_deref())).collect();
     tools.extend(
-        peers::plan(&context.run_spec).into_iter().chain(harness::permission_tools(&context.run_spec, gap.as_deref())),
+        abide_rules::tool_selection::peer_tools(&context.run_spec).into_iter().chain(abide_rules::tool_selection::harness_permission_tools(&context.run_spec, gap.as_deref())),
     );
     // Ahead of the servers' tools, which are left out first if the model takes too few.
     let attached = Box::pin(attached::discover(services, context)).await?;

@@ -1,6 +1,5 @@
 //! The activity for one tool call.
 
-pub(crate) mod own_tools;
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,10 +14,16 @@ use abide_proto::{
     tool::{ToolResult, model_facing_name},
 };
 
-use crate::{
-    Interruption, Result, Services, attached, builtin, context::RunContext, discovery::servers, harness,
-    hosting::hosted_run::HostedRun, peers,
-};
+use crate::Interruption;
+use crate::Result;
+use crate::Services;
+use abide_tools::attached;
+use abide_tools::builtin;
+use crate::context::RunContext;
+use crate::discovery::servers;
+use crate::harness;
+use crate::hosting::hosted_run::HostedRun;
+use abide_tools::peers;
 
 /// How often a call is judged anew because its tool or its login changed under it.
 const MAX_JUDGEMENTS: usize = 4;

@@ -4,7 +4,6 @@ mod definitions;
 mod delegation;
 mod perform;
 pub(crate) mod skills;
-mod unconfined;
 mod web;
 
 use abide_contract::CallProgress;
@@ -24,7 +23,10 @@ pub(crate) use definitions::plan;
 pub(crate) use perform::describe_state;
 pub(crate) use unconfined::{allows_whole_network, ask_where_unconfined};
 
-use crate::{Result, Services, context::RunContext, unless_stopped};
+use abide_activities::Result;
+use abide_activities::Services;
+use abide_activities::context::RunContext;
+use abide_activities::unless_stopped;
 
 /// None if the call has to be looked at again.
 pub(crate) async fn call(

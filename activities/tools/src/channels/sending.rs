@@ -20,7 +20,9 @@ use abide_store::{Channel, Error, Store};
 use serde_json::{Value, json};
 
 use super::{recipients::current_address, repeats::may_repeat};
-use crate::{Result, Services, context::RunContext};
+use abide_activities::Result;
+use abide_activities::Services;
+use abide_activities::context::RunContext;
 
 /// With all that can be done ahead of the capture done.
 pub(crate) struct Message<'a> {

@@ -9,7 +9,9 @@ use abide_proto::{
 use abide_rules::plan::PlannedTool;
 use abide_runs::available_sub_agents;
 
-use crate::{Result, Services, context::RunContext};
+use abide_activities::Result;
+use abide_activities::Services;
+use abide_activities::context::RunContext;
 
 /// The call waits for its child as it would for a person. None means that the call has to be dispatched again.
 pub(super) async fn call(

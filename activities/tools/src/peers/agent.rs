@@ -12,11 +12,12 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
-use crate::{
-    Interruption, Result, Services,
-    context::RunContext,
-    peers::request_handler::{PeerAccess, PeerRequestHandler},
-};
+use abide_activities::Interruption;
+use abide_activities::Result;
+use abide_activities::Services;
+use abide_activities::context::RunContext;
+use crate::peers::request_handler::PeerAccess;
+use crate::peers::request_handler::PeerRequestHandler;
 
 /// Of one run, at a time.
 const MAX_SESSIONS: i64 = 16;

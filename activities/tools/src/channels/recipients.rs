@@ -6,7 +6,7 @@ use abide_proto::{
 };
 use abide_store::{Channel, Store};
 
-use crate::Result;
+use abide_activities::Result;
 
 /// Returns where a message to this recipient goes now. The inner error says why it can go nowhere.
 ///

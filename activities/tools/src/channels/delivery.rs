@@ -17,7 +17,8 @@ use super::{
     recipients::current_address,
     sending::{is_in_time, line},
 };
-use crate::{Interruption, Result};
+use abide_activities::Interruption;
+use abide_activities::Result;
 
 pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
     loop {

@@ -12,7 +12,8 @@ use abide_proto::{
     harness::HarnessPermission,
     names::{did_you_mean, slugify},
 };
-use abide_rules::plan::{PlannedTool, RunSpec};
+use crate::plan::PlannedTool;
+use crate::plan::RunSpec;
 
 /// The search for a near name reads the whole catalog, so a message lists only this many rules.
 const MAX_LISTED_RULES: usize = 10;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use abide_harness::{Harness, Request};
 
-use super::earlier_calls::AnsweredCall;
+use crate::hosting::running_harness::AnsweredCall;
 
 /// A harness's process, with the requests that it has made. It is kept from one step to the next.
 pub(crate) struct RunningHarness {

@@ -10,7 +10,7 @@ use abide_proto::{
 };
 use abide_store::StepInputs;
 
-use crate::builtin::describe_state;
+use abide_tools::builtin::describe_state;
 
 pub(crate) const NOTHING: Usage = Usage { input_tokens: 0, output_tokens: 0, cost_micros: Some(0) };
 

@@ -10,7 +10,10 @@ use abide_proto::attached::AttachedTool;
 use abide_rules::plan::PlannedTool;
 pub(crate) use discovery::discover;
 
-use crate::{Result, Services, channels::sending, context::RunContext};
+use abide_activities::Result;
+use abide_activities::Services;
+use crate::channels::sending;
+use abide_activities::context::RunContext;
 
 /// None if the call has to be looked at again.
 pub(crate) async fn call(

@@ -12,10 +12,9 @@ pub(crate) use agent::{call, plan};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::{
-    Activities,
-    peers::request_handler::{PeerAccess, PeerRequestHandler},
-};
+use abide_activities::Activities;
+use crate::peers::request_handler::PeerAccess;
+use crate::peers::request_handler::PeerRequestHandler;
 
 /// How often a client's wait looks at the store.
 const POLL: Duration = Duration::from_millis(100);

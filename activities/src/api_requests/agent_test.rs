@@ -19,7 +19,11 @@ use abide_rules::{
 };
 use serde_json::Value;
 
-use crate::{Activities, Services, builtin, discovery::selection, tool_call::own_tools};
+use crate::Activities;
+use crate::Services;
+use abide_tools::builtin;
+use crate::discovery::selection;
+use abide_tools::own_tools;
 
 /// The calls and their gates, a line each.
 pub struct Rehearsal {
@@ -103,7 +107,7 @@ async fn tools(
     let had = recorded.filter_map(|tool| tool.definition.name.parse().ok());
     builtins.extend(had.filter(|tool| listed.is_none() && !pin.builtins().contains(tool)));
     let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, pin, None)).collect();
-    tools.extend(crate::peers::plan(pin).into_iter().chain(crate::harness::permission_tools(pin, None)));
+    tools.extend(abide_rules::tool_selection::peer_tools(pin).into_iter().chain(abide_rules::tool_selection::harness_permission_tools(pin, None)));
     // A channel is a document beside the agent, and need not be at hand here.
     let is_kept = |tool| tool == AttachedTool::SendChannelMessage || !pin.agent.spec.datastore_usages.is_empty();
     let attached = recording

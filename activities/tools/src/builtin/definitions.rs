@@ -33,7 +33,7 @@ pub(crate) fn plan(tool: Builtin, pin: &RunSpec, gap: Option<&str>) -> PlannedTo
         ..PlannedTool::new("", &McpServerSpec::default(), definition(tool, pin), &Default::default())
     };
     if !caveat.is_empty() {
-        super::ask_where_unconfined(&mut planned, pin);
+        abide_rules::unconfined::ask_where_unconfined(&mut planned, pin);
     }
     planned
 }

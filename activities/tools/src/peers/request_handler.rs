@@ -6,7 +6,8 @@ use abide_store::{Error, PeerAction, PeerActor, Result, SessionInfo};
 use serde_json::{Value, json};
 
 use super::pages;
-use crate::{Services, context::RunContext};
+use abide_activities::Services;
+use abide_activities::context::RunContext;
 
 pub(super) struct PeerRequestHandler<'a> {
     pub services: &'a Services,

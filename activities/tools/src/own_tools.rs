@@ -11,7 +11,10 @@ use abide_proto::{
 use abide_store::Error;
 use serde_json::{Value, json};
 
-use crate::{Result, Services, context::RunContext, tool_call::McpTarget};
+use abide_activities::Result;
+use abide_activities::Services;
+use abide_activities::context::RunContext;
+use abide_activities::tool_call::McpTarget;
 
 const PAGE: usize = 20_000;
 const MAX_MATCHES: usize = 50;

@@ -11,7 +11,8 @@ use abide_store::{Datastore, RecordChange, Store};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Result, context::RunContext};
+use abide_activities::Result;
+use abide_activities::context::RunContext;
 
 /// Of all five. Each tool's schema has said which it needs.
 #[derive(Default, Deserialize)]

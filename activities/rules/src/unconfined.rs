@@ -2,7 +2,8 @@
 
 use abide_documents::builtin::BuiltinGate;
 use abide_proto::hosts::ANY_HOST;
-use abide_rules::plan::{PlannedTool, RunSpec};
+use crate::plan::PlannedTool;
+use crate::plan::RunSpec;
 
 /// Whether the document has accepted that its commands can reach anything.
 pub(crate) fn allows_whole_network(pin: &RunSpec) -> bool {

@@ -8,7 +8,10 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::definitions::plan;
-use crate::{Result, Services, channels::sending, context::RunContext};
+use abide_activities::Result;
+use abide_activities::Services;
+use crate::channels::sending;
+use abide_activities::context::RunContext;
 
 const MOST_TEMPLATES: usize = 30;
 
