@@ -12,7 +12,11 @@ use abide_proto::{
     mask::Mask,
     placeholders::Values,
 };
-use abide_rules::plan::{Plan, PlannedTool, RunSpec};
+use abide_rules::{
+    plan::{Plan, PlannedTool, RunSpec},
+    tool_kind::ToolKind,
+};
+use abide_runs::ParentRun;
 use abide_store::Store;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -99,7 +103,7 @@ impl RunContext {
         Ok(self.versioned_plan().await?.ok_or(Code::Internal.because("a step ran before the run's setup"))?.1)
     }
 
-    /// As it stands, since drift revises it. None until setup has finished.
+    /// Returns the current plan, since drift revises it. Returns None until setup has finished.
     pub async fn versioned_plan(&self) -> Result<Option<(Digest, Arc<Plan>)>> {
         let Some(version) = self.store.plan_version(self.run).await? else { return Ok(None) };
         let cached = self.plan.lock().clone().filter(|(known, _)| *known == version);
@@ -139,12 +143,12 @@ impl RunContext {
     }
 
     pub async fn call_context<'a>(&self, tool: &'a PlannedTool) -> Result<CallContext<'a>> {
-        let (destination, authority) = match tool.server.as_str() {
-            "" => (Digest::of_bytes(self.session.to_string().as_bytes()), Digest::of_bytes(&[])),
-            slug => {
-                let server = self.server(slug);
+        let (destination, authority) = match tool.kind() {
+            ToolKind::Mcp => {
+                let server = self.server(&tool.server);
                 (server.destination(), server.authority().await?)
             }
+            _ => (Digest::of_bytes(self.session.to_string().as_bytes()), Digest::of_bytes(&[])),
         };
         Ok(self.subject_at(tool, destination, authority))
     }
@@ -162,5 +166,9 @@ impl RunContext {
             authority,
             evaluator: self.evaluator.clone(),
         }
+    }
+
+    pub fn as_parent(&self) -> ParentRun<'_> {
+        ParentRun { id: self.run, org: &self.org, run_spec: &self.run_spec, variables: &self.variables }
     }
 }

@@ -11,29 +11,20 @@ use abide_proto::{
     id::{CallId, ConnectId, DeliveryId, PushId, RunId},
     run::RunState,
 };
+use abide_tools::channels::delivery::{DeliveryProgress, send_due_messages};
 use serde_json::Value;
 use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
-use crate::Activities;
-use crate::Interruption;
-use crate::Owner;
-use abide_tools::channels;
-use crate::discovery;
-use crate::dsl;
-use crate::file_review;
-use crate::llm_call;
-use crate::llm_call::models;
-use crate::run_starts::schedule;
-use crate::plugin_push;
-use crate::restored_store::before_model_call;
-use crate::restored_store::before_task;
-use crate::restored_store::before_tool_call;
-use crate::restored_store::require_progress;
-use crate::run_starts::caller_workflow;
-use crate::set_up;
-use crate::tool_call;
+use crate::{
+    Activities, Interruption, Owner, discovery, dsl, file_review, llm_call,
+    llm_call::models,
+    plugin_push,
+    restored_store::{before_model_call, before_task, before_tool_call, require_progress},
+    run_starts::{caller_workflow, schedule},
+    set_up, tool_call,
+};
 
 #[activities]
 impl Activities {
@@ -141,7 +132,14 @@ impl Activities {
         ctx: ActivityContext,
         id: DeliveryId,
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Caller, self.detached(channels::delivery::run(self.0.store.clone(), id))).await
+        let store = self.0.store.clone();
+        let send = async move {
+            match send_due_messages(store, id).await? {
+                DeliveryProgress::Finished => Ok(()),
+                DeliveryProgress::DueIn(after) => Err(Interruption::Retry { label: "NOT_YET", after }),
+            }
+        };
+        self.attempt(&ctx, Owner::Caller, self.detached(send)).await
     }
 
     #[activity(definition = abide_contract::StartCallerRun)]

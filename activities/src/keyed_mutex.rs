@@ -12,12 +12,12 @@ impl<K: Ord> KeyedMutex<K> {
         Self(Mutex::default())
     }
 
-    pub async fn take(&self, step: K) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = self.0.lock();
-            turns.retain(|_, turn| Arc::strong_count(turn) > 1);
-            turns.entry(step).or_default().clone()
+    pub async fn lock(&self, step: K) -> OwnedMutexGuard<()> {
+        let mutex = {
+            let mut mutexes = self.0.lock();
+            mutexes.retain(|_, mutex| Arc::strong_count(mutex) > 1);
+            mutexes.entry(step).or_default().clone()
         };
-        turn.lock_owned().await
+        mutex.lock_owned().await
     }
 }

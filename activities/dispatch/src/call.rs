@@ -6,7 +6,7 @@ use abide_proto::{
     id::{CallId, QuestionId, WaitId},
     question::Request,
 };
-use abide_rules::approval::ApprovalRecord;
+use abide_rules::{approval::ApprovalRecord, tool_kind::ToolKind};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -29,6 +29,12 @@ pub struct Call {
     pub unknown_outcome: Option<UnknownOutcome>,
     /// The pause that its run is in.
     pub pause: Option<WaitId>,
+}
+
+impl Call {
+    pub fn kind(&self) -> ToolKind {
+        ToolKind::of(&self.server, &self.tool)
+    }
 }
 
 /// What is known of a write that was sent and got no answer.

@@ -125,7 +125,8 @@ pub enum Delivery {
 
 /// Takes a call as far as it can go: to its result, or to a person. Any number of attempts may run, at any time.
 ///
-/// Returns None if the context is out of date, since the tool or the login has changed. Nothing was sent.
+/// Returns None if the context is out of date, since the tool or the login has changed. Nothing was sent then.
+/// Dispatch never changes a plan, so the caller has to bring the context up to date before it tries again.
 pub async fn dispatch(
     store: &impl DispatchStore,
     id: CallId,

@@ -1,6 +1,6 @@
 //! The guards around a model call: what the model is warned of, and what stops the run.
 
-use abide_contract::{ModelStep, RemainingRounds};
+use abide_contract::RemainingRounds;
 use abide_proto::{
     failure::{Code, Failure},
     guard,
@@ -8,28 +8,41 @@ use abide_proto::{
     run::Usage,
     wording::dollars,
 };
-use abide_store::StepInputs;
 
-use abide_tools::builtin::describe_state;
+pub const NOTHING: Usage = Usage { input_tokens: 0, output_tokens: 0, cost_micros: Some(0) };
 
-pub(crate) const NOTHING: Usage = Usage { input_tokens: 0, output_tokens: 0, cost_micros: Some(0) };
-
-pub(crate) struct Notices {
+/// What abide tells the model along with a request.
+pub struct Notices {
     lines: Vec<String>,
     pub warns_of_budget: bool,
 }
 
 impl Notices {
+    pub fn push(&mut self, line: String) {
+        self.lines.push(line);
+    }
+
     pub fn text(&self) -> Option<String> {
         (!self.lines.is_empty()).then(|| format!("[abide] {}", self.lines.join(" ")))
     }
 }
 
-pub(crate) fn before(step: ModelStep, outlook: &StepInputs) -> Result<Notices, Failure> {
-    if let Some(spent) = spent_budget(&outlook.budgets, NOTHING) {
+/// What the guards know of a run before a model call.
+pub struct GuardInputs<'a> {
+    pub remaining_rounds: RemainingRounds,
+    /// The budgets of the run and its ancestors, each with what has been spent under it.
+    pub budgets: &'a [(Budget, Usage)],
+    pub budget_warned: bool,
+    /// The calls and results of each of the latest steps, oldest first.
+    pub rounds: &'a [String],
+}
+
+/// Returns what the model is to be warned of, or the failure that stops the run.
+pub fn before_model_call(inputs: &GuardInputs<'_>) -> Result<Notices, Failure> {
+    if let Some(spent) = spent_budget(inputs.budgets, NOTHING) {
         return Err(spent);
     }
-    let mut lines = Vec::from_iter(match step.rounds {
+    let mut lines = Vec::from_iter(match inputs.remaining_rounds {
         RemainingRounds::Enough => None,
         RemainingRounds::Few { left } => {
             Some(format!("Rounds of tool calls left in this run: {left}. Plan to finish within them."))
@@ -38,7 +51,7 @@ pub(crate) fn before(step: ModelStep, outlook: &StepInputs) -> Result<Notices, F
             Some("This run has no rounds of tool calls left. Answer now, with what you have.".into())
         }
     });
-    match guard::detect_loop(&outlook.rounds) {
+    match guard::detect_loop(inputs.rounds) {
         GuardLevel::Fine => {}
         GuardLevel::Warn => lines.push(format!(
             "You have made the same calls with the same results {WARN_AT_CYCLES} times. Do something else, or answer: at {STOP_AT_CYCLES} the run is stopped."
@@ -52,15 +65,11 @@ pub(crate) fn before(step: ModelStep, outlook: &StepInputs) -> Result<Notices, F
     let warns_of_budget = !outlook.budget_warned
         && outlook.budgets.iter().any(|(budget, usage)| budget.level(*usage) == GuardLevel::Warn);
     lines.extend(warns_of_budget.then(|| "This run has used 80% of its budget. Finish soon.".into()));
-    lines.extend(outlook.commands.iter().map(|command| {
-        let hint = if command.output.is_some() { "; command_read has its output" } else { "" };
-        format!("{}{hint}.", describe_state(&command.id, command.state))
-    }));
     Ok(Notices { lines, warns_of_budget })
 }
 
 /// One budget covers a run and all of its descendants. `more` has not been charged yet.
-pub(crate) fn spent_budget(budgets: &[(Budget, Usage)], more: Usage) -> Option<Failure> {
+pub fn spent_budget(budgets: &[(Budget, Usage)], more: Usage) -> Option<Failure> {
     let mut totals = budgets.iter().map(|(budget, usage)| (budget, *usage + more));
     let (_, usage) = totals.find(|(budget, usage)| budget.level(*usage) == GuardLevel::Stop)?;
     let cost = usage.cost_micros.map(|micros| format!(" and {}", dollars(Some(micros)))).unwrap_or_default();
@@ -69,4 +78,20 @@ pub(crate) fn spent_budget(budgets: &[(Budget, Usage)], more: Usage) -> Option<F
          `max_cost_usd` or `max_total_tokens` and recover it",
         usage.input_tokens + usage.output_tokens
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_model_is_warned_only_when_its_rounds_run_out() {
+        let notice = |remaining_rounds| {
+            let inputs = GuardInputs { remaining_rounds, budgets: &[], budget_warned: false, rounds: &[] };
+            before_model_call(&inputs).unwrap().text()
+        };
+        assert_eq!(notice(RemainingRounds::Enough), None);
+        assert!(notice(RemainingRounds::Few { left: 2 }).unwrap().contains("left in this run: 2"));
+        assert!(notice(RemainingRounds::Spent).unwrap().contains("Answer now"));
+    }
 }

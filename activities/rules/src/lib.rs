@@ -2,12 +2,11 @@
 //!
 //! Nothing here reads a clock, a file or the database. A caller reads, decides by one of these functions, and writes.
 
-pub mod guards;
-pub mod tool_rules;
-pub mod unconfined;
 pub mod approval;
+pub mod call_refusal;
 pub mod deliveries;
 pub mod file_review;
+pub mod guards;
 pub mod hosting;
 pub mod lease;
 pub mod ledger;
@@ -20,5 +19,9 @@ pub mod retention;
 pub mod sandboxes;
 pub mod senders;
 pub mod tasks;
+pub mod tool_kind;
+pub mod tool_rules;
+pub mod tool_selection;
+pub mod unconfined;
 pub mod value_origins;
 pub mod workspaces;

@@ -18,6 +18,8 @@ use abide_proto::{
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
+use crate::tool_kind::ToolKind;
+
 /// The documents, as they stood when the run was asked for. It holds no secret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {
@@ -182,7 +184,7 @@ pub struct Plan {
 pub struct PlannedTool {
     /// The name that the model sees.
     pub name: String,
-    /// Empty for a built-in tool.
+    /// The slug of its MCP server. This is empty for a tool that abide provides.
     pub server: String,
     pub definition: ToolDefinition,
     pub verdict: Option<Verdict>,
@@ -212,6 +214,10 @@ impl PlannedTool {
             gate: None,
             definition,
         }
+    }
+
+    pub fn kind(&self) -> ToolKind {
+        ToolKind::of(&self.server, &self.definition.name)
     }
 
     /// Whether it may be sent again. Unless the document says so, both the classifier and the server must say that it only reads.

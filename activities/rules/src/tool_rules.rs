@@ -12,15 +12,18 @@ use abide_proto::{
     harness::HarnessPermission,
     names::{did_you_mean, slugify},
 };
-use crate::plan::PlannedTool;
-use crate::plan::RunSpec;
+
+use crate::{
+    plan::{PlannedTool, RunSpec},
+    tool_kind::ToolKind,
+};
 
 /// The search for a near name reads the whole catalog, so a message lists only this many rules.
 const MAX_LISTED_RULES: usize = 10;
 
 /// One place where a document names a server's tool.
 #[derive(Clone, Copy)]
-pub(crate) struct ToolRule<'a> {
+pub struct ToolRule<'a> {
     field: &'static str,
     tool: &'a str,
     /// Whether the rule can make a call wait for approval.
@@ -34,7 +37,7 @@ impl<'a> ToolRule<'a> {
 }
 
 /// The rules of a server's own document that hold for every caller, workflows included.
-pub(crate) fn of_server(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
+pub fn of_server(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
     let mut rules = Vec::new();
     for pin in &server.pinned_tool_approvals {
         rules.push(ToolRule { field: "pinned_tool_approvals", tool: &pin.tool_name, can_gate: true });
@@ -47,12 +50,12 @@ pub(crate) fn of_server(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
     rules
 }
 
-pub(crate) fn of_default_tools(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
+pub fn of_default_tools(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
     server.default_enabled_tools.iter().map(|tool| ToolRule::new("default_enabled_tools", tool)).collect()
 }
 
 /// The rules that hold for an agent's use of one of its servers.
-pub(crate) fn of_agent<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
+pub fn of_agent<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
     let server = &pin.servers[slug].spec;
     let mut rules = of_server(server);
     for usage in pin.agent.spec.mcp_server_usages.iter().filter(|usage| usage.slug() == slug) {
@@ -72,7 +75,7 @@ pub(crate) fn of_agent<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
 }
 
 /// The tools of this server that the agent grants to its sub-agents.
-pub(crate) fn of_sub_agents<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
+pub fn of_sub_agents<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
     if pin.depth > 0 {
         return Vec::new();
     }
@@ -87,18 +90,14 @@ fn can_gate(rule: &ToolApprovalOverride) -> bool {
 }
 
 /// Rules that name tools which their server does not list. Its text says which, and suggests the nearest names.
-pub(crate) struct UnmatchedRules<'a> {
+pub struct UnmatchedRules<'a> {
     slug: &'a str,
     catalog: &'a Catalog,
     rules: Vec<ToolRule<'a>>,
 }
 
-/// None if every rule names a tool.
-pub(crate) fn unmatched<'a>(
-    slug: &'a str,
-    catalog: &'a Catalog,
-    mut rules: Vec<ToolRule<'a>>,
-) -> Option<UnmatchedRules<'a>> {
+/// Returns None if every rule names a tool.
+pub fn unmatched<'a>(slug: &'a str, catalog: &'a Catalog, mut rules: Vec<ToolRule<'a>>) -> Option<UnmatchedRules<'a>> {
     // A server has the tools for resources only while it has a resource, but their names cannot be a mistake.
     rules.retain(|rule| !catalog.lists(rule.tool) && !RESOURCE_TOOLS.contains(&rule.tool));
     if rules.is_empty() { None } else { Some(UnmatchedRules { slug, catalog, rules }) }
@@ -123,7 +122,7 @@ impl fmt::Display for UnmatchedRules<'_> {
 ///
 /// An override may name a built-in tool that this run lacks, as when it has no workspace. That is harmless, unless the
 /// override gates and the run has another tool that its author may have meant.
-pub(crate) fn check_own_overrides(pin: &RunSpec, tools: &[PlannedTool]) -> Result<(), Failure> {
+pub fn check_own_overrides(pin: &RunSpec, tools: &[PlannedTool]) -> Result<(), Failure> {
     if pin.depth > 0 {
         return Ok(());
     }
@@ -138,7 +137,9 @@ pub(crate) fn check_own_overrides(pin: &RunSpec, tools: &[PlannedTool]) -> Resul
             continue;
         }
         let why = match likely_meant(pin, name, tools) {
-            Some(tool) if tool.server.is_empty() => format!("this run has no such tool; did you mean `{}`?", tool.name),
+            Some(tool) if tool.kind() != ToolKind::Mcp => {
+                format!("this run has no such tool; did you mean `{}`?", tool.name)
+            }
             Some(tool) => {
                 format!("that is a tool of the server `{}`, so move the override into its usage", tool.server)
             }
@@ -170,7 +171,7 @@ fn likely_meant<'a>(pin: &RunSpec, name: &str, tools: &'a [PlannedTool]) -> Opti
         }
     }
     tools.iter().filter(|tool| tool.overrides.is_empty()).find(|tool| {
-        if tool.server.is_empty() {
+        if tool.kind() != ToolKind::Mcp {
             counterparts.contains(&tool.name)
         } else {
             tool.definition.name == name || tool.name == name

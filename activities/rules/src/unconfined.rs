@@ -2,17 +2,17 @@
 
 use abide_documents::builtin::BuiltinGate;
 use abide_proto::hosts::ANY_HOST;
-use crate::plan::PlannedTool;
-use crate::plan::RunSpec;
+
+use crate::plan::{PlannedTool, RunSpec};
 
 /// Whether the document has accepted that its commands can reach anything.
-pub(crate) fn allows_whole_network(pin: &RunSpec) -> bool {
+pub fn allows_whole_network(pin: &RunSpec) -> bool {
     pin.hosts_for_commands().iter().any(|host| host == ANY_HOST)
 }
 
 /// Whoever cleared a command in the document counted on its confinement. So `allowed_commands` no longer clears one, and
 /// an override does only where the document allows the whole network anyway.
-pub(crate) fn ask_where_unconfined(tool: &mut PlannedTool, pin: &RunSpec) {
+pub fn ask_where_unconfined(tool: &mut PlannedTool, pin: &RunSpec) {
     if let Some((BuiltinGate::CommandsExcept(allowed), _)) = &mut tool.gate {
         allowed.clear();
     }

@@ -16,16 +16,15 @@ use abide_proto::{
 use abide_rules::{
     approval::policy::{Circumstances, judge},
     plan::{PlannedTool, RunSpec},
+    tool_kind::ToolKind,
+    tool_selection,
 };
+use abide_tools::builtin;
 use serde_json::Value;
 
-use crate::Activities;
-use crate::Services;
-use abide_tools::builtin;
-use crate::discovery::selection;
-use abide_tools::own_tools;
+use crate::{Activities, Services};
 
-/// The calls and their gates, a line each.
+/// The calls of the recording and of the test, a line each, with whether they need approval.
 pub struct Rehearsal {
     pub expected: String,
     pub actual: String,
@@ -101,19 +100,22 @@ async fn tools(
     recording: &Recording,
 ) -> abide_store::Result<Vec<PlannedTool>> {
     // Whether the run had a workspace was the caller's choice too.
-    let (listed, recorded) =
-        (&pin.agent.spec.builtin_tools, recording.tools.iter().filter(|tool| tool.server.is_empty()));
+    let listed = &pin.agent.spec.builtin_tools;
     let mut builtins = pin.builtins();
-    let had = recorded.filter_map(|tool| tool.definition.name.parse().ok());
+    let had = recording.tools.iter().filter_map(|tool| match ToolKind::of(&tool.server, &tool.definition.name) {
+        ToolKind::Builtin(builtin) => Some(builtin),
+        _ => None,
+    });
     builtins.extend(had.filter(|tool| listed.is_none() && !pin.builtins().contains(tool)));
     let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, pin, None)).collect();
-    tools.extend(abide_rules::tool_selection::peer_tools(pin).into_iter().chain(abide_rules::tool_selection::harness_permission_tools(pin, None)));
+    tools
+        .extend(tool_selection::peer_tools(pin).into_iter().chain(tool_selection::harness_permission_tools(pin, None)));
     // A channel is a document beside the agent, and need not be at hand here.
     let is_kept = |tool| tool == AttachedTool::SendChannelMessage || !pin.agent.spec.datastore_usages.is_empty();
     let attached = recording
         .tools
         .iter()
-        .filter(|tool| AttachedTool::named(&tool.server, &tool.definition.name).is_some_and(is_kept));
+        .filter(|tool| matches!(ToolKind::of(&tool.server, &tool.definition.name), ToolKind::Attached(attached) if is_kept(attached)));
     tools.extend(
         attached.map(|tool| PlannedTool::new("", &Default::default(), tool.definition.clone(), &Default::default())),
     );
@@ -133,8 +135,10 @@ async fn tools(
         let kept: Vec<_> =
             recorded().map(|tool| tool.definition.clone()).filter(|tool| tool.built_in || catalog.is_none()).collect();
         let definitions = catalog.unwrap_or_default().tools.into_iter().chain(kept);
-        let enabled = definitions.filter(|tool| selection::is_enabled(&server.spec, usage, tool));
-        tools.extend(enabled.map(|tool| selection::plan(&pin.agent.spec, usage, &server.spec, tool, &verdicts)));
+        let enabled = definitions.filter(|tool| tool_selection::is_enabled(&server.spec, usage, tool));
+        tools.extend(
+            enabled.map(|tool| tool_selection::server_tool(&pin.agent.spec, usage, &server.spec, tool, &verdicts)),
+        );
     }
     Ok(tools)
 }
@@ -201,7 +205,7 @@ async fn gate(
     if recorded.is_some_and(|recorded| recorded.source.is_none()) {
         return None;
     }
-    if own_tools::named(&call.name).is_some() {
+    if matches!(ToolKind::of("", &call.name), ToolKind::Own(_)) {
         return Some(false);
     }
     let (tool, was) = (tools.iter().find(|tool| tool.name == call.name)?, |source| {

@@ -1,21 +1,25 @@
-//! Holds a server's live tools against the run's plan, and revises the plan where they differ.
+//! Compares a server's live tools with the run's plan, and revises the plan where they differ.
 
 use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
 use abide_documents::ToolPin;
 use abide_mcp::Listing;
 use abide_proto::{event::EventKind, message::clip};
-use abide_rules::plan::{Plan, PlannedTool};
+use abide_rules::{
+    plan::{Plan, PlannedTool},
+    tool_rules,
+};
 
-use crate::Result;
-use crate::Services;
-use crate::context::RunContext;
-use crate::discovery::selection;
-use abide_rules::tool_rules;
+use crate::{Result, Services, context::RunContext, discovery::selection};
 
 const MAX_DIFFERENCE_CHARS: usize = 20_000;
 
-pub(crate) async fn absorb(services: &Services, context: &RunContext, slug: &str, listing: &Listing) -> Result<()> {
+pub(crate) async fn revise_plan(
+    services: &Services,
+    context: &RunContext,
+    slug: &str,
+    listing: &Listing,
+) -> Result<()> {
     // Another server's drift may revise the plan first, so this goes on until nothing differs.
     while !listing.compared.load(Relaxed) {
         // Setup takes the tools as it finds them.

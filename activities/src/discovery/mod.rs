@@ -1,6 +1,7 @@
 //! The activities of the connect workflow.
 
 pub(crate) mod drift;
+pub(crate) mod run_server;
 pub(crate) mod selection;
 pub(crate) mod servers;
 
@@ -15,15 +16,11 @@ use abide_proto::{
     id::ConnectId,
     tool::ToolDefinition,
 };
-use abide_rules::{approval::policy, plan::PlannedTool};
+use abide_rules::{approval::policy, plan::PlannedTool, tool_rules};
 use abide_sandbox::{RemoteSandbox, SandboxLocation, SandboxPurpose, SandboxScope};
 use abide_store::Discovery;
 
-use crate::Interruption;
-use crate::Result;
-use crate::Services;
-use crate::classification::Classifier;
-use abide_rules::tool_rules;
+use crate::{Interruption, Result, Services, classification::Classifier};
 
 /// How often a batch is tried while its provider is busy or down.
 const ATTEMPTS: u32 = 3;

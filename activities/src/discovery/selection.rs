@@ -1,7 +1,6 @@
 //! Which of a server's tools a run gets, and with which verdicts and rules.
 
 use abide_dispatch::mcp_store::ServerKey;
-use abide_documents::{AgentSpec, McpServerSpec, McpServerUsage};
 use abide_llm::Model;
 use abide_mcp::Listing;
 use abide_proto::{
@@ -9,7 +8,10 @@ use abide_proto::{
     event::EventKind,
     tool::ToolDefinition,
 };
-use abide_rules::{approval::policy::judge, plan::PlannedTool};
+use abide_rules::{
+    plan::PlannedTool,
+    tool_selection::{is_allowed_in_plan_mode, is_enabled, server_tool},
+};
 use futures::{StreamExt, TryStreamExt};
 
 use crate::{Result, Services, classification::Classifier, context::RunContext};
@@ -22,7 +24,7 @@ pub(crate) struct Selection {
     pub warnings: Vec<String>,
 }
 
-/// Tools that the classifier has never seen go to it first. That is the backfill of a server that nobody has connected.
+/// Tools that the classifier has never seen go to it first. So a run can use a server that nobody has connected.
 pub(crate) async fn select(
     services: &Services,
     context: &RunContext,
@@ -39,14 +41,10 @@ pub(crate) async fn select(
             warnings.push(format!("the tool {slug}/{} is left out: {why}", definition.name));
             continue;
         }
-        tools.push(plan(&context.run_spec.agent.spec, usage, server, definition.clone(), &verdicts));
+        tools.push(server_tool(&context.run_spec.agent.spec, usage, server, definition.clone(), &verdicts));
     }
     if context.run_spec.inputs.reads_only {
-        tools.retain(|tool| {
-            tool.is_repeatable()
-                && !tool.definition.is_marked_as_writing()
-                && !judge(tool, None, Default::default()).gated
-        });
+        tools.retain(is_allowed_in_plan_mode);
     }
     Ok(Selection { tools, warnings })
 }
@@ -58,24 +56,6 @@ pub(crate) fn enabled<'a>(
 ) -> impl Iterator<Item = &'a ToolDefinition> + use<'a> {
     let (server, usage) = (&context.run_spec.servers[slug].spec, context.usage(slug));
     listing.tools().filter(move |tool| is_enabled(server, usage, tool))
-}
-
-pub(crate) fn is_enabled(server: &McpServerSpec, usage: &McpServerUsage, tool: &ToolDefinition) -> bool {
-    let names = if usage.enabled_tools.is_empty() { &server.default_enabled_tools } else { &usage.enabled_tools };
-    names.is_empty() || names.contains(&tool.name)
-}
-
-pub(crate) fn plan(
-    agent: &AgentSpec,
-    usage: &McpServerUsage,
-    server: &McpServerSpec,
-    definition: ToolDefinition,
-    verdicts: &Verdicts,
-) -> PlannedTool {
-    let rules =
-        agent.tool_approval_overrides.iter().filter(|_| definition.built_in).chain(&usage.tool_approval_overrides);
-    let overrides = rules.filter(|rule| rule.tool_name == definition.name).cloned().collect();
-    PlannedTool { overrides, ..PlannedTool::new(&usage.slug(), server, definition, verdicts) }
 }
 
 async fn backfill(

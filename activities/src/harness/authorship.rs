@@ -8,9 +8,9 @@ use abide_harness::OwnCall;
 use abide_proto::{harness::HarnessPermission, review::Author};
 use abide_workspace::Error;
 
-use crate::hosting::running_harness::RunningHarness;
 use super::step::StepRunner;
 use crate::Result;
+use crate::hosting::running_harness::RunningHarness;
 
 impl StepRunner<'_> {
     pub(super) async fn note_step_begins(&self, waiting: Option<&RunningHarness>) -> Result<()> {

@@ -6,10 +6,9 @@ use abide_proto::{
     harness::HarnessPermission,
     message::{Part, Role, calls_of},
 };
-use serde_json::Value;
 
 use super::step::StepRunner;
-use crate::{Result, llm_call::transcript::Transcript};
+use crate::{Result, hosting::running_harness::AnsweredCall, llm_call::transcript::Transcript};
 
 pub(super) const NOT_SENT: &str =
     "[abide] You had made this very call already, so it was not sent again. This is its result.";
@@ -17,15 +16,6 @@ pub(super) const NOT_SENT_AND_LATE: &str = "[abide] You had made this very call 
     was not sent now. Only if you mean to make it a second time, call it again. This is the earlier result.";
 const NOT_SENT_AND_OLD: &str = "[abide] You had made this very call earlier, before you were interrupted, so it was not sent now. \
     Only if you mean to make it a second time, call it again. This is the earlier result.";
-
-/// A request of the harness that is in the transcript, with its answer.
-#[derive(Clone)]
-pub(super) struct AnsweredCall {
-    pub id: String,
-    pub tool: String,
-    pub arguments: Value,
-    pub answer: Answer,
-}
 
 /// Returns the transcript's result for the call with this id.
 pub(super) fn stored_answer(transcript: &Transcript, id: &str) -> Option<Answer> {

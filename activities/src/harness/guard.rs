@@ -9,15 +9,15 @@ use abide_store::StepInputs;
 use tokio::sync::OwnedMutexGuard;
 
 use super::StepContext;
-use crate::hosting::running_harness::RunningHarness;
 use super::step::StepRunner;
 use crate::Result;
 use crate::Services;
 use crate::context::RunContext;
 use crate::hosting::hosted_run::HostedRun;
-use abide_rules::guards::Notices;
+use crate::hosting::running_harness::RunningHarness;
 use crate::llm_call::reply;
 use crate::unless_stopped;
+use abide_rules::guards::Notices;
 
 /// One activity attempt's lock on the run's harness. A step takes the harness out, and puts it back only once the step
 /// is stored. So an abandoned attempt leaves no harness in a state that the store does not know.

@@ -5,10 +5,10 @@ use abide_proto::failure::{Code, Failure};
 
 use super::StepContext;
 use super::permissions;
-use crate::hosting::running_harness::RunningHarness;
 use super::step::StepRunner;
 use super::step::gateway_tools;
 use crate::Result;
+use crate::hosting::running_harness::RunningHarness;
 
 impl StepRunner<'_> {
     pub(super) async fn start(&mut self) -> Result<RunningHarness> {

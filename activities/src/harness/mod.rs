@@ -27,8 +27,7 @@ use abide_llm::Model;
 use abide_proto::failure::{Code, Failure};
 use abide_rules::plan::Plan;
 pub(crate) use guard::HarnessGuard;
-pub(crate) use permissions::{grant_permission, permission_tools};
-pub(crate) use running::RunningHarness;
+pub(crate) use permissions::grant_permission;
 
 use crate::{Result, Services, context::RunContext, llm_call::transcript::Transcript};
 

@@ -10,11 +10,11 @@ use abide_proto::{
 use abide_store::StepInputs;
 use serde_json::Value;
 
-use crate::hosting::running_harness::AnsweredCall;
 use super::earlier_calls::answered_calls;
-use crate::hosting::running_harness::RunningHarness;
 use super::step::StepRunner;
 use crate::Result;
+use crate::hosting::running_harness::AnsweredCall;
+use crate::hosting::running_harness::RunningHarness;
 use abide_rules::guards::Notices;
 
 const MAX_SUMMARY_CHARS: usize = 48_000;

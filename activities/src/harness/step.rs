@@ -2,24 +2,17 @@
 
 use abide_harness::{LoginMask, Request};
 use abide_llm::Reply;
-use abide_proto::{
-    failure::Failure,
-    harness::{HarnessPermission, HarnessSessionState},
-    id::StepId,
-    tool::ToolDefinition,
-};
-use abide_rules::plan::Plan;
+use abide_proto::{failure::Failure, harness::HarnessSessionState, id::StepId, tool::ToolDefinition};
+use abide_rules::{guards::Notices, plan::Plan, tool_kind::ToolKind};
 use abide_store::StepInputs;
+use abide_tools::own_tools::{OPERATION_READ, RESULT_READ};
 use abide_workspace::WorkspaceHandle;
 
-use super::StepContext;
-use super::earlier_calls;
-use crate::hosting::running_harness::RunningHarness;
-use crate::Result;
-use crate::hosting::hosted_run::HostedRun;
-use abide_rules::guards::Notices;
-use abide_tools::own_tools::OPERATION_READ;
-use abide_tools::own_tools::RESULT_READ;
+use super::{StepContext, earlier_calls};
+use crate::{
+    Result,
+    hosting::{hosted_run::HostedRun, running_harness::RunningHarness},
+};
 
 /// How often one step starts a harness that then crashes or stalls.
 const MAX_STARTS: u32 = 3;
@@ -132,7 +125,7 @@ impl StepRunner<'_> {
 /// Returns the gateway's tools. A harness may list them only once, so `result_read` and `operation_read` are included
 /// from the start.
 pub(super) fn gateway_tools(plan: &Plan) -> Vec<ToolDefinition> {
-    let planned = plan.tools.iter().filter(|tool| HarnessPermission::named(&tool.server, &tool.name).is_none());
+    let planned = plan.tools.iter().filter(|tool| !matches!(tool.kind(), ToolKind::HarnessPermission(_)));
     let planned = planned.map(|tool| ToolDefinition { name: tool.name.clone(), ..tool.definition.clone() });
     planned.chain([RESULT_READ.clone(), OPERATION_READ.clone()]).collect()
 }

@@ -12,15 +12,15 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::earlier_calls;
-use crate::hosting::running_harness::AnsweredCall;
 use super::earlier_calls::NOT_SENT;
 use super::earlier_calls::NOT_SENT_AND_LATE;
 use super::live_text::LiveText;
-use crate::hosting::running_harness::RunningHarness;
 use super::step::StepRunner;
 use crate::Result;
-use abide_rules::guards::Notices;
+use crate::hosting::running_harness::AnsweredCall;
+use crate::hosting::running_harness::RunningHarness;
 use crate::llm_call::streaming::Streamer;
+use abide_rules::guards::Notices;
 
 /// Requests that arrive this soon after the first one join the same step, so they are approved and run concurrently.
 const BATCH_WINDOW: Duration = Duration::from_millis(50);

@@ -1,8 +1,8 @@
 //! This worker as a host: the runs whose MCP sessions and workspaces live here, and the lease that keeps them here.
 
-pub(crate) mod running_harness;
 pub(crate) mod hosted_run;
 pub(crate) mod placement;
+pub(crate) mod running_harness;
 
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 

@@ -2,28 +2,27 @@
 
 use std::time::Instant;
 
-use abide_harness::{Harness, Request};
-
-use crate::hosting::running_harness::AnsweredCall;
+use abide_harness::{Answer, Harness, Request};
+use serde_json::Value;
 
 /// A harness's process, with the requests that it has made. It is kept from one step to the next.
 pub(crate) struct RunningHarness {
-    pub(super) harness: Harness,
+    pub harness: Harness,
     /// The requests that became the last step's calls, each with its call's id.
-    pub(super) pending: Vec<(String, Request)>,
+    pub pending: Vec<(String, Request)>,
     /// The calls of earlier processes, and the writes whose results this process may have missed. If it repeats one of
     /// them, it gets the stored answer, once.
-    pub(super) earlier_calls: Vec<AnsweredCall>,
+    pub earlier_calls: Vec<AnsweredCall>,
     /// The writes whose results were delivered last, and when. An identical request from before that time is a retry.
-    pub(super) answered: Vec<(AnsweredCall, Instant)>,
+    pub answered: Vec<(AnsweredCall, Instant)>,
     /// The reasons why permissions were refused, which only a prompt can carry. The flag is true if a person gave the
     /// reason.
-    pub(super) unreported_refusals: Vec<(String, bool)>,
+    pub unreported_refusals: Vec<(String, bool)>,
 }
 
 impl RunningHarness {
     /// Returns the stored call that this request repeats, if there is one.
-    pub(super) fn find_repeated_call(&mut self, request: &Request) -> Option<AnsweredCall> {
+    pub fn find_repeated_call(&mut self, request: &Request) -> Option<AnsweredCall> {
         let is_same = |stored_call: &AnsweredCall| {
             (&stored_call.tool, &stored_call.arguments) == (&request.tool, &request.arguments)
         };
@@ -31,4 +30,13 @@ impl RunningHarness {
         let retried = retried.map(|(stored_call, _)| stored_call.clone());
         retried.or_else(|| self.earlier_calls.iter().rposition(is_same).map(|index| self.earlier_calls.remove(index)))
     }
+}
+
+/// A request of the harness that is in the transcript, with its answer.
+#[derive(Clone)]
+pub(crate) struct AnsweredCall {
+    pub id: String,
+    pub tool: String,
+    pub arguments: Value,
+    pub answer: Answer,
 }

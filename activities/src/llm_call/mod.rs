@@ -16,22 +16,28 @@ use abide_proto::{
     message::text_of,
     tool::ToolDefinition,
 };
-use abide_rules::plan::Plan;
+use abide_rules::{
+    guards::{self, GuardInputs, Notices},
+    plan::Plan,
+};
 use abide_store::StepInputs;
+use abide_tools::{
+    builtin::describe_state,
+    own_tools::{OPERATION_READ, RESULT_READ},
+};
 use futures::FutureExt;
 
-use crate::Result;
-use crate::Services;
-use crate::context::RunContext;
-use crate::harness::HarnessGuard;
-use crate::harness::StepContext;
-use crate::llm_call::models::Attempt;
-use crate::llm_call::models::retry;
-use crate::llm_call::streaming::Streamer;
-use crate::llm_call::transcript::Transcript;
-use abide_tools::own_tools::OPERATION_READ;
-use abide_tools::own_tools::RESULT_READ;
-use crate::unless_stopped;
+use crate::{
+    Result, Services,
+    context::RunContext,
+    harness::{HarnessGuard, StepContext},
+    llm_call::{
+        models::{Attempt, retry},
+        streaming::Streamer,
+        transcript::Transcript,
+    },
+    unless_stopped,
+};
 
 /// How many summaries one attempt may make before its request has to fit.
 const MAX_COMPACTIONS: u32 = 12;
@@ -39,8 +45,10 @@ const TOO_LONG: &str = "the request is too long, and no summary can shorten it f
                         use a model with a larger window";
 
 pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) -> Result<Readiness<ReplySummary>> {
-    let (store, run) = (&services.store, step.id.run);
-    let (mut compactions, mut overflow) = (0..MAX_COMPACTIONS, None);
+    let store = &services.store;
+    let run = step.id.run;
+    let mut compactions = 0..MAX_COMPACTIONS;
+    let mut overflow = None;
     loop {
         if let Some(turn) = store.turn(step.id).await? {
             return Ok(Readiness::Ready(turn));
@@ -50,18 +58,17 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         }
         let context = services.contexts.get(run).await?;
         let seat = HarnessGuard::take(services, &context).await?;
-        let (plan, mut outlook, transcript) = (
-            context.plan().await?,
-            store.step_inputs(step.id, context.run_spec.corrections.unwrap_or(reply::CORRECTIONS)).await?,
-            context.transcript().await?,
-        );
+        let plan = context.plan().await?;
+        let mut outlook =
+            store.step_inputs(step.id, context.run_spec.corrections.unwrap_or(reply::CORRECTIONS)).await?;
+        let transcript = context.transcript().await?;
         // An attempt that was given up may have stored the reply during those reads, which then ran ahead of this step.
         if let Some(turn) = store.turn(step.id).await? {
             return Ok(Readiness::Ready(turn));
         }
         let model = services.settings.registry.model_or_harness(&plan.model)?;
         let asker = Asker { services, context: &context, plan: &plan, model: &model, step: step.id };
-        let notices = guards::before(step, &outlook)?;
+        let notices = notices(step, &outlook)?;
         outlook.mail = outlook.mail.into_iter().map(|message| message.masked(&context.mask)).collect();
         if let Some(seat) = seat {
             let sitting =
@@ -120,14 +127,29 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
     }
 }
 
+/// Applies the guards, and adds the background commands that have ended.
+fn notices(step: ModelStep, inputs: &StepInputs) -> Result<Notices, Failure> {
+    let mut notices = guards::before_model_call(&GuardInputs {
+        remaining_rounds: step.rounds,
+        budgets: &inputs.budgets,
+        budget_warned: inputs.budget_warned,
+        rounds: &inputs.rounds,
+    })?;
+    for command in &inputs.commands {
+        let hint = if command.output.is_some() { "; command_read has its output" } else { "" };
+        notices.push(format!("{}{hint}.", describe_state(&command.id, command.state)));
+    }
+    Ok(notices)
+}
+
 enum Progress {
     Reply(Reply),
-    /// Of this many of the session's messages.
+    /// A summary of this many of the session's messages.
     Summary(usize, Reply),
     Overflow(String),
 }
 
-/// At 90% of the window, by the model's own last count and an estimate of what has come since.
+/// Whether the request fills 90% of the window, by the model's own last count and an estimate of what has come since.
 fn is_nearly_full(model: &Model, request: &Request<'_>, transcript: &Transcript, outlook: &StepInputs) -> bool {
     let since = |(tokens, counted): (u64, usize)| {
         let new = transcript.messages.get(counted.checked_sub(transcript.summarised)?..)?;

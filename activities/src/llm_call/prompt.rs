@@ -5,8 +5,8 @@ use abide_proto::message::clip;
 use abide_rules::plan::RunSpec;
 use abide_workspace::WorkspaceHandle;
 
-use abide_tools::builtin::skills;
 use crate::context::RunContext;
+use abide_tools::builtin::skills;
 
 const MOST_GUIDANCE_CHARS: usize = 32_000;
 

@@ -1,24 +1,22 @@
-//! Gives each call in a reply its fate: refused, gated or free.
+//! Turns a model's reply into a step, in which each call is refused, gated or free.
 
-use abide_contract::{ModelStep, RemainingRounds};
+use abide_contract::ModelStep;
 use abide_dispatch::{Evaluator, assess, check_arguments};
 use abide_llm::{Model, Reply, StopReason};
 use abide_proto::{
     failure::Code,
     message::{Part, calls_of, text_of},
-    names::did_you_mean,
     run::PolicySource,
     tool::ToolResult,
 };
-use abide_rules::approval::gate::GateDecision;
+use abide_rules::{
+    approval::gate::GateDecision, call_refusal, call_refusal::ReplyLimits, guards, guards::Notices, tool_kind::ToolKind,
+};
 use abide_store::{NewCall, NewStep, StepInputs, Store};
+use abide_tools::own_tools;
 use serde_json::Value;
 
-use crate::Result;
-use crate::context::RunContext;
-use abide_rules::guards;
-use abide_rules::guards::Notices;
-use abide_tools::own_tools;
+use crate::{Result, context::RunContext};
 
 /// How often an answer that does not fit the output schema is asked for again.
 pub(crate) const CORRECTIONS: u32 = 2;
@@ -32,7 +30,8 @@ pub(crate) async fn judge(
     outlook: &StepInputs,
     notices: Notices,
 ) -> Result<NewStep> {
-    let (plan, usage) = (context.plan().await?, model.usage(reply.tokens));
+    let plan = context.plan().await?;
+    let usage = model.usage(reply.tokens);
     let schema = context.run_spec.agent.spec.execution_config.structured_output_schema.as_ref();
     let is_answer = calls_of(&reply.parts).next().is_none();
     let misfit = match schema {
@@ -49,26 +48,24 @@ pub(crate) async fn judge(
         None if is_answer => None,
         _ => guards::spent_budget(&outlook.budgets, usage),
     };
+    let limits = ReplyLimits {
+        has_spent_budget: stop.is_some(),
+        remaining_rounds: step.rounds,
+        is_cut_off: reply.stop == StopReason::CutOff,
+    };
     let mut calls = Vec::new();
     for call in calls_of(&reply.parts) {
         let tool = plan.tool(&call.name);
-        let definition = tool.map(|tool| &tool.definition).or(own_tools::named(&call.name));
-        let checked = match definition {
-            _ if stop.is_some() => Err("the run has used its budget.".to_owned()),
-            _ if step.rounds == RemainingRounds::Spent => Err("the run has no rounds of tool calls left.".to_owned()),
-            // Arguments that were cut off can still be valid JSON, and a reply's calls may depend on one another.
-            _ if reply.stop == StopReason::CutOff => {
-                Err("your reply was cut off at the token limit. Make it shorter.".to_owned())
-            }
-            // The call would go out with the label in place of the value.
-            _ if let Some(label) = context.mask.label_in(&call.arguments) => Err(format!(
-                "its arguments hold {label}. A secret's value is masked, so it cannot be passed to a tool."
-            )),
-            Some(definition) => check_arguments(&*context.evaluator, definition, call).await,
-            None => {
-                let hint = did_you_mean(&call.name, plan.tools.iter().map(|tool| tool.name.as_str()));
-                Err(format!("there is no tool `{}`{}", call.name, hint.unwrap_or(".".into())))
-            }
+        let definition = match (tool, ToolKind::of("", &call.name)) {
+            (Some(tool), _) => Some(&tool.definition),
+            (None, ToolKind::Own(own_tool)) => Some(own_tools::definition_of(own_tool)),
+            (None, _) => None,
+        };
+        let secret_label = context.mask.label_in(&call.arguments);
+        let checked = match (call_refusal::refusal(limits, secret_label), definition) {
+            (Some(why), _) => Err(why),
+            (None, Some(definition)) => check_arguments(&*context.evaluator, definition, call).await,
+            (None, None) => Err(call_refusal::unknown_tool(&plan, &call.name)),
         };
         let (fate, arguments) = match checked {
             Ok(arguments) if let Some(tool) = tool => {
@@ -115,7 +112,7 @@ pub(crate) async fn judge(
     })
 }
 
-/// Why the answer does not fit. One that does is left as bare JSON, without the code fence that some models put around it.
+/// Returns why the answer does not fit. One that does is left as bare JSON, without the code fence that some models put around it.
 pub(crate) async fn misfit(evaluator: &dyn Evaluator, schema: &Value, parts: &mut Vec<Part>) -> Option<String> {
     let text = text_of(parts);
     let json = text.trim().trim_start_matches("```json").trim_matches('`').trim();

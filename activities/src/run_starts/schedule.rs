@@ -1,18 +1,12 @@
-//! Connects the activities to the use cases that start runs.
+//! The activity that starts a run when its schedule is due.
 
 use std::time::Duration;
 
 use abide_proto::failure::Code;
-use abide_runs::{ParentRun, ScheduledStart};
+use abide_runs::ScheduledStart;
 use uuid::Uuid;
 
-use crate::{Interruption, Result, Services, context::RunContext};
-
-impl RunContext {
-    pub(crate) fn as_parent(&self) -> ParentRun<'_> {
-        ParentRun { id: self.run, org: &self.org, run_spec: &self.run_spec, variables: &self.variables }
-    }
-}
+use crate::{Interruption, Result, Services};
 
 pub(crate) async fn on_schedule(services: &Services, schedule_id: Uuid, occasion: String) -> Result<()> {
     match services.runs.start_scheduled(schedule_id, occasion).await {

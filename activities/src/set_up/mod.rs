@@ -1,34 +1,32 @@
-//! The activity that turns a run's pinned documents into its plan.
-
+//! The activity that turns a run's frozen documents into its plan.
 
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::{Readiness, RunLimits};
-use abide_dispatch::{ConnectError, LoginWait};
+use abide_dispatch::{CallTarget, ConnectError, LoginWait};
 use abide_mcp::{Listing, Session};
 use abide_proto::{
     event::EventKind,
     failure::{Code, Failure},
     id::{QuestionId, RunId},
 };
-use abide_rules::plan::{Plan, RunSpec};
+use abide_rules::{
+    plan::{Plan, RunSpec},
+    tool_rules, tool_selection,
+};
+use abide_tools::{attached, builtin};
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
-use crate::Interruption;
-use crate::Result;
-use crate::Services;
-use abide_tools::attached;
-use abide_tools::builtin;
-use crate::context::RunContext;
-use crate::discovery::selection::select;
-use crate::discovery::servers;
-use crate::harness;
-use crate::hosting::hosted_run::HostedRun;
-use crate::llm_call::models;
-use crate::llm_call::prompt;
-use abide_tools::peers;
-use crate::unless_stopped;
+use crate::{
+    Interruption, Result, Services,
+    context::RunContext,
+    discovery::{run_server::RunServer, selection::select, servers},
+    harness,
+    hosting::hosted_run::HostedRun,
+    llm_call::{models, prompt},
+    unless_stopped,
+};
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
 const SLOW_SERVER: Duration = Duration::from_secs(10);
@@ -85,7 +83,9 @@ async fn plan(
     }
     log.end_phase("variables");
 
-    let (builtins, mut workspace, mut gap) = (context.run_spec.builtins(), None, None);
+    let builtins = context.run_spec.builtins();
+    let mut workspace = None;
+    let mut gap = None;
     if context.run_spec.inputs.entries.is_some() {
         workspace = Some(services.workspace(context, true).await?);
         if context.run_spec.runs_commands() {
@@ -98,10 +98,12 @@ async fn plan(
     let mut tools: Vec<_> =
         builtins.into_iter().map(|tool| builtin::plan(tool, &context.run_spec, gap.as_deref())).collect();
     tools.extend(
-        abide_rules::tool_selection::peer_tools(&context.run_spec).into_iter().chain(abide_rules::tool_selection::harness_permission_tools(&context.run_spec, gap.as_deref())),
+        tool_selection::peer_tools(&context.run_spec)
+            .into_iter()
+            .chain(tool_selection::harness_permission_tools(&context.run_spec, gap.as_deref())),
     );
-    // Ahead of the servers' tools, which are left out first if the model takes too few.
-    let attached = Box::pin(attached::discover(services, context)).await?;
+    // These come before the servers' tools, which are left out first if the model takes too few.
+    let attached = Box::pin(attached::discover(&services.tool_context(context))).await?;
     tools.extend(attached.tools);
     attached.warnings.into_iter().for_each(|warning| log.warn(warning));
     if !slugs.is_empty() {
@@ -235,14 +237,17 @@ async fn connect(
     guest: &HostedRun,
     slug: &str,
 ) -> Result<Result<Session, QuestionId>> {
-    let (store, run, limit) = (services.store.clone(), context.run, context.server(slug).handshake_limit.as_secs());
+    let store = services.store.clone();
+    let run = context.run;
+    let limit = context.server(slug).handshake_limit.as_secs();
     let message = format!("the server `{slug}` has not answered yet; it has {limit} s to do so");
     let _warning = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
         tokio::time::sleep(SLOW_SERVER).await;
         store.log(run, EventKind::Warning { message }).await
     }));
+    let server = RunServer { services, context, hosted_run, slug };
     loop {
-        match guest.session(services, context, slug, false).await {
+        match server.connect(false).await {
             Ok(session) => return Ok(Ok(session)),
             Err(ConnectError::Login(needed)) if needed.version > 0 => {
                 match services.store.await_login(run, slug, &needed).await? {

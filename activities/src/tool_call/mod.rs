@@ -1,107 +1,100 @@
-//! The activity for one tool call.
+//! The activity for one tool call. It reads the call from the store, and passes it on by its tool's kind.
 
+mod builtin;
+mod mcp;
+mod operation_read;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use abide_contract::CallProgress;
-use abide_dispatch::{CallTarget, ConnectError, dispatch};
-use abide_mcp::Session;
-use abide_peers::PeerTool;
+use abide_dispatch::Call;
 use abide_proto::{
     attached::AttachedTool,
-    harness::HarnessPermission,
     id::CallId,
     tool::{ToolResult, model_facing_name},
 };
+use abide_rules::{
+    call_refusal,
+    tool_kind::{OwnTool, ToolKind},
+};
+use abide_store::Store;
+use abide_tools::{attached::records, channels::sending, own_tools, peers};
 
-use crate::Interruption;
-use crate::Result;
-use crate::Services;
-use abide_tools::attached;
-use abide_tools::builtin;
-use crate::context::RunContext;
-use crate::discovery::servers;
-use crate::harness;
-use crate::hosting::hosted_run::HostedRun;
-use abide_tools::peers;
+use crate::{Result, Services, context::RunContext, harness};
 
-/// How often a call is judged anew because its tool or its login changed under it.
-const MAX_JUDGEMENTS: usize = 4;
+/// What an attempt knows about itself when it takes a call up.
+#[derive(Clone, Copy)]
+struct CallAttempt {
+    /// Whether this is a local activity, which may send only repeatable calls.
+    is_local: bool,
+    /// How often this attempt has taken the call up before.
+    earlier_rounds: usize,
+}
 
 pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) -> Result<CallProgress> {
-    let (store, _turn) = (&services.store, services.call_locks.take(id).await);
-    for judgements in 0.. {
+    let _only_attempt = services.call_locks.lock(id).await;
+    let mut attempt = CallAttempt { is_local, earlier_rounds: 0 };
+    loop {
         // What an earlier attempt did is known from the store alone, on any worker.
-        let call = store.call_when_not_sending(id).await?;
+        let call = services.store.call_when_not_sending(id).await?;
         if call.settled {
-            break;
+            return Ok(CallProgress::Settled);
         }
         let context = services.contexts.get(id.run).await?;
         if let Some(pause) = call.pause {
             return Ok(CallProgress::Gated(pause));
         }
-        let plan = context.plan().await?;
-        if let Some((planned, tool)) =
-            plan.tool(&call.tool).zip(call.tool.parse().ok()).filter(|_| call.server.is_empty())
-        {
-            match builtin::call(services, &context, &call, tool, planned).await? {
-                Some(progress) => return Ok(progress),
-                None => continue,
-            }
+        if let Some(progress) = Box::pin(call_by_kind(services, &context, &call, attempt)).await? {
+            return Ok(progress);
         }
-        if let Some((planned, tool)) = plan.tool(&call.tool).zip(AttachedTool::named(&call.server, &call.tool)) {
-            match Box::pin(attached::call(services, &context, &call, tool, planned)).await? {
-                Some(progress) => return Ok(progress),
-                None => continue,
-            }
-        }
-        if let Some((planned, tool)) = plan.tool(&call.tool).zip(PeerTool::named(&call.server, &call.tool)) {
-            return Box::pin(peers::call(services, &context, &call, tool, planned)).await;
-        }
-        if let Some((planned, _)) = plan.tool(&call.tool).zip(HarnessPermission::named(&call.server, &call.tool)) {
-            return Box::pin(harness::grant_permission(store, &context, &call, planned)).await;
-        }
-        if call.server.is_empty() {
-            store.settle(id, &own_tools::run(services, &context, &call).await?).await?;
-            break;
-        }
-        servers::check_posture(services, &context.run_spec.servers[&call.server])?;
-        let why = match plan.tool(&model_facing_name(&call.server, &call.tool)) {
-            None => "the server no longer has this tool.",
-            Some(_) if judgements >= MAX_JUDGEMENTS => "the server keeps changing this tool.",
-            Some(tool) if is_local && !tool.is_repeatable() => {
-                return Err(Interruption::Retry { label: "NOW_A_WRITE", after: Duration::ZERO });
-            }
-            Some(tool) => {
-                let guest = services.admit(&context).await?;
-                let target = McpTarget { services, guest: &guest, context: &context, server: &call.server };
-                let subject = context.call_context(tool).await?;
-                let sending = Box::pin(dispatch(store, id, &subject, guest.epoch, &target));
-                let Some(progress) = crate::file_review::as_agent_activity(services, &context, id, sending).await??
-                else {
-                    continue;
-                };
-                // A call can bring new tools about, which the model's next turn should have.
-                guest.heed_news(services, &context, &call.server).await;
-                return Ok(progress);
-            }
-        };
-        store.settle(id, &ToolResult::not_run(why)).await?;
+        attempt.earlier_rounds += 1;
     }
-    Ok(CallProgress::Settled)
 }
 
-pub(crate) struct McpTarget<'a> {
-    pub services: &'a Arc<Services>,
-    pub guest: &'a HostedRun,
-    pub context: &'a Arc<RunContext>,
-    pub server: &'a str,
+/// Returns None if the call or the plan has changed in the store, so that both have to be read again.
+async fn call_by_kind(
+    services: &Arc<Services>,
+    context: &Arc<RunContext>,
+    call: &Call,
+    attempt: CallAttempt,
+) -> Result<Option<CallProgress>> {
+    let store = &services.store;
+    let tool_context = services.tool_context(context);
+    let plan = context.plan().await?;
+    let planned = plan.tool(&model_facing_name(&call.server, &call.tool));
+    match (call.kind(), planned) {
+        (ToolKind::Mcp, planned) => mcp::call(services, context, call, planned, attempt).await,
+        (ToolKind::Builtin(tool), Some(planned)) => builtin::call(services, context, call, tool, planned).await,
+        (ToolKind::Attached(AttachedTool::SendChannelMessage), Some(planned)) => {
+            let epoch = services.admit(context).await?.epoch;
+            let call_context = context.call_context(planned).await?;
+            Ok(Box::pin(sending::call(&tool_context, call, &call_context, epoch)).await?)
+        }
+        (ToolKind::Attached(tool), Some(planned)) => {
+            Box::pin(records::call(&tool_context, call, tool, planned)).await?;
+            Ok(None)
+        }
+        (ToolKind::Peer(tool), Some(planned)) => {
+            let call_context = context.call_context(planned).await?;
+            Ok(Some(Box::pin(peers::call(&tool_context, call, tool, &call_context)).await?))
+        }
+        (ToolKind::HarnessPermission(_), Some(planned)) => {
+            let call_context = context.call_context(planned).await?;
+            Ok(Some(Box::pin(harness::grant_permission(store, &call_context, call)).await?))
+        }
+        (ToolKind::Own(OwnTool::ResultRead), _) => {
+            settle(store, call, own_tools::read_result(&tool_context, call).await?).await
+        }
+        (ToolKind::Own(OwnTool::OperationRead), _) => {
+            settle(store, call, operation_read::call(services, context, call).await?).await
+        }
+        (ToolKind::Unknown, _) | (_, None) => {
+            settle(store, call, ToolResult::not_run(call_refusal::unknown_tool(&plan, &call.tool))).await
+        }
+    }
 }
 
-impl CallTarget for McpTarget<'_> {
-    type Link = Session;
-
-    async fn connect(&self, fresh: bool) -> Result<Session, ConnectError> {
-        self.guest.session(self.services, self.context, self.server, fresh).await
-    }
+async fn settle(store: &Store, call: &Call, result: ToolResult) -> Result<Option<CallProgress>> {
+    store.settle(call.id, &result).await?;
+    Ok(Some(CallProgress::Settled))
 }

@@ -3,11 +3,11 @@
 //! This crate does not know Temporal, or on which worker a run is hosted. Its caller finds those out, and passes a
 //! [`ToolContext`].
 
-pub mod own_tools;
-pub mod channels;
-pub mod peers;
 pub mod attached;
 pub mod builtin;
+pub mod channels;
 mod context;
+pub mod own_tools;
+pub mod peers;
 
 pub use context::ToolContext;

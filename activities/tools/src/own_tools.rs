@@ -1,42 +1,45 @@
 //! abide's own tools. They only read, so they are free, and each is offered only once there is something for it to read.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
-use abide_dispatch::{Call, Observation, observe};
+use abide_dispatch::{Call, Observation};
 use abide_proto::{
     message::{Part, Role, text_of},
     run::CallOutcome,
-    tool::{ToolDefinition, ToolResult, model_facing_name},
+    tool::{ToolDefinition, ToolResult},
 };
-use abide_store::Error;
+use abide_rules::tool_kind::OwnTool;
+use abide_store::{Error, Result, Store};
 use serde_json::{Value, json};
 
-use abide_activities::Result;
-use abide_activities::Services;
-use abide_activities::context::RunContext;
-use abide_activities::tool_call::McpTarget;
+use crate::ToolContext;
 
 const PAGE: usize = 20_000;
 const MAX_MATCHES: usize = 50;
 
-pub(crate) static RESULT_READ: LazyLock<ToolDefinition> = LazyLock::new(|| {
+pub static RESULT_READ: LazyLock<ToolDefinition> = LazyLock::new(|| {
     let properties = json!({
         "handle": {"type": "integer", "minimum": 1},
         "offset": {"type": "integer", "minimum": 0, "description": "The character to start at."},
         "search": {"type": "string", "minLength": 1, "description": "Give the places where this text occurs, in place of a page."},
     });
-    definition("result_read", "Read or search a result that was too long to be shown whole.", properties, "handle")
+    definition(
+        OwnTool::ResultRead,
+        "Read or search a result that was too long to be shown whole.",
+        properties,
+        "handle",
+    )
 });
 
-pub(crate) static OPERATION_READ: LazyLock<ToolDefinition> = LazyLock::new(|| {
+pub static OPERATION_READ: LazyLock<ToolDefinition> = LazyLock::new(|| {
     let description = "Find out what became of a call whose outcome was unknown. It never repeats the call.";
-    definition("operation_read", description, json!({"operation_id": {"type": "string"}}), "operation_id")
+    definition(OwnTool::OperationRead, description, json!({"operation_id": {"type": "string"}}), "operation_id")
 });
 
-fn definition(name: &str, description: &str, properties: Value, required: &str) -> ToolDefinition {
+fn definition(tool: OwnTool, description: &str, properties: Value, required: &str) -> ToolDefinition {
     let input_schema = json!({"type": "object", "properties": properties, "required": [required]});
     ToolDefinition {
-        name: name.into(),
+        name: tool.to_string(),
         description: description.into(),
         input_schema,
         built_in: true,
@@ -44,16 +47,17 @@ fn definition(name: &str, description: &str, properties: Value, required: &str) 
     }
 }
 
-pub(crate) fn named(name: &str) -> Option<&'static ToolDefinition> {
-    [&*RESULT_READ, &*OPERATION_READ].into_iter().find(|tool| tool.name == name)
+pub fn definition_of(tool: OwnTool) -> &'static ToolDefinition {
+    match tool {
+        OwnTool::ResultRead => &RESULT_READ,
+        OwnTool::OperationRead => &OPERATION_READ,
+    }
 }
 
-pub(crate) async fn run(services: &Arc<Services>, context: &Arc<RunContext>, call: &Call) -> Result<ToolResult> {
-    if call.tool == OPERATION_READ.name {
-        return read_operation(services, context, call.arguments["operation_id"].as_str().unwrap_or_default()).await;
-    }
+/// Carries out a call of `result_read`.
+pub async fn read_result(context: &ToolContext<'_>, call: &Call) -> Result<ToolResult> {
     let number = |name: &str| call.arguments[name].as_f64().unwrap_or(0.0) as usize;
-    let Some(message) = services
+    let Some(message) = context
         .store
         .message(context.session, number("handle"))
         .await?
@@ -61,7 +65,7 @@ pub(crate) async fn run(services: &Arc<Services>, context: &Arc<RunContext>, cal
     else {
         return Ok(ToolResult::text(CallOutcome::Error, "No result has this handle."));
     };
-    // With room for the note, so that a page is not itself cut short.
+    // This leaves room for the note, so that a page is not itself cut short.
     let size = context.run_spec.agent.spec.execution_config.tool_result_chars().saturating_sub(100).clamp(1, PAGE);
     let text = text_of(&message.parts);
     Ok(ToolResult::text(
@@ -95,26 +99,24 @@ fn search(text: &str, wanted: &str, offset: usize, size: usize) -> String {
     if found.is_empty() { "It does not occur.".into() } else { found }
 }
 
-async fn read_operation(services: &Arc<Services>, context: &Arc<RunContext>, id: &str) -> Result<ToolResult> {
-    let store = &services.store;
-    let call = match store.find_operation(&context.org, Some(context.session), id).await {
-        Err(Error::NotFound(why) | Error::Refused(why)) => return Ok(ToolResult::text(CallOutcome::Error, why)),
-        found => store.call(found?).await?,
-    };
-    let (plan, mut finding) = (context.plan().await?, "this run does not have its tool".to_owned());
-    if store.operation(call.id).await?.resolution.is_none()
-        && let Some((tool, lost)) =
-            plan.tool(&model_facing_name(&call.server, &call.tool)).zip(store.lost(call.id).await?)
-    {
-        let guest = services.admit(context).await?;
-        let target = McpTarget { services, guest: &guest, context, server: &call.server };
-        finding = match observe(store, &call, &lost, &context.call_context(tool).await?, &target).await? {
-            Observation::Confirmed => String::new(),
-            Observation::Pending => "its observer says that it is still under way".into(),
-            Observation::Conflict => "the server's record contradicts abide's, and a person has to decide".into(),
-            Observation::Nothing(why) | Observation::Unreachable(why) => why,
-        };
+/// Finds the call that a call of `operation_read` asks about. The inner error is the result for the model.
+pub async fn find_operation(context: &ToolContext<'_>, call: &Call) -> Result<Result<Call, ToolResult>> {
+    let id = call.arguments["operation_id"].as_str().unwrap_or_default();
+    match context.store.find_operation(context.org, Some(context.session), id).await {
+        Err(Error::NotFound(why) | Error::Refused(why)) => Ok(Err(ToolResult::text(CallOutcome::Error, why))),
+        found => Ok(Ok(context.store.call(found?).await?)),
     }
+}
+
+/// Returns the result of `operation_read` about this earlier call. `observation` is None if no observer could be asked.
+pub async fn describe_operation(store: &Store, call: &Call, observation: Option<Observation>) -> Result<ToolResult> {
+    let finding = match observation {
+        None => "this run does not have its tool".to_owned(),
+        Some(Observation::Confirmed) => String::new(),
+        Some(Observation::Pending) => "its observer says that it is still under way".into(),
+        Some(Observation::Conflict) => "the server's record contradicts abide's, and a person has to decide".into(),
+        Some(Observation::Nothing(why) | Observation::Unreachable(why)) => why,
+    };
     let (text, result) = match store.operation(call.id).await?.resolution {
         None => (format!("The outcome is still unknown: {finding}. Do not repeat the call."), None),
         Some(resolution) if resolution.happened => {

@@ -1,44 +1,39 @@
-//! What a run's setup finds of them. What cannot be found costs a warning, and the prompt says nothing of it.
+//! Finds a run's datastores and channels during its setup. One that is missing causes a warning, and is left out.
 
 use abide_channel::Template;
 use abide_proto::attached::AttachedTool;
 use abide_rules::plan::PlannedTool;
-use abide_store::Store;
+use abide_store::Result;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::definitions::plan;
-use abide_activities::Result;
-use abide_activities::Services;
-use crate::channels::sending;
-use abide_activities::context::RunContext;
+use crate::{ToolContext, channels::sending};
 
 const MOST_TEMPLATES: usize = 30;
 
+/// What a run's datastores and channels add to its plan.
 #[derive(Default)]
-pub(crate) struct Attached {
+pub struct Attached {
     pub tools: Vec<PlannedTool>,
-    /// Of the system prompt.
+    /// Sections of the system prompt.
     pub sections: Vec<String>,
     pub warnings: Vec<String>,
 }
 
-pub(crate) async fn discover(services: &Services, context: &RunContext) -> Result<Attached> {
+pub async fn discover(context: &ToolContext<'_>) -> Result<Attached> {
     let mut attached = Attached::default();
-    attached.add_datastores(&services.store, context).await?;
-    // A sub-agent's name is no Agent's.
+    attached.add_datastores(context).await?;
+    // A channel names the Agents that may send through it, and a sub-agent is not one of those.
     if context.run_spec.depth == 0 && !context.run_spec.inputs.reads_only {
-        attached.add_channels(services, context).await?;
+        attached.add_channels(context).await?;
     }
     Ok(attached)
 }
 
 impl Attached {
-    async fn add_datastores(
-        &mut self,
-        store: &Store,
-        RunContext { org, run_spec: pin, .. }: &RunContext,
-    ) -> Result<()> {
+    async fn add_datastores(&mut self, context: &ToolContext<'_>) -> Result<()> {
+        let ToolContext { store, org, run_spec, .. } = *context;
         let mut found: Vec<abide_store::Datastore> = Vec::new();
         for usage in &pin.agent.spec.datastore_usages {
             let slug = usage.slug();
@@ -65,27 +60,24 @@ impl Attached {
         Ok(())
     }
 
-    async fn add_channels(
-        &mut self,
-        Services { store, templates, .. }: &Services,
-        RunContext { org, run_spec: pin, .. }: &RunContext,
-    ) -> Result<()> {
-        let mut lines = Vec::new();
+    async fn add_channels(&mut self, context: &ToolContext<'_>) -> Result<()> {
+        let ToolContext { store, templates, org, run_spec, .. } = *context;
+        let mut clients = Vec::new();
         for channel in sending::channels(store, org, Some(&pin.agent.slug)).await? {
             match sending::line(store, &channel).await? {
-                Ok(line) => lines.push((channel, line)),
+                Ok(line) => clients.push((channel, line)),
                 Err(why) => self.warnings.push(format!("the channel `{}` is left out: {why}", channel.slug)),
             }
         }
-        if lines.is_empty() {
+        if clients.is_empty() {
             return Ok(());
         }
-        let slugs: Vec<_> = lines.iter().map(|(channel, _)| channel.slug.as_str()).collect();
+        let slugs: Vec<_> = clients.iter().map(|(channel, _)| channel.slug.as_str()).collect();
         self.tools.push(plan(AttachedTool::SendChannelMessage, &slugs));
 
         let mut sendable: Vec<(&str, Template)> = Vec::new();
         for (slug, read) in
-            slugs.iter().zip(join_all(lines.iter().map(|(channel, line)| templates.of(channel, line))).await)
+            slugs.iter().zip(join_all(clients.iter().map(|(channel, line)| templates.of(channel, line))).await)
         {
             match read {
                 Ok(all) => {

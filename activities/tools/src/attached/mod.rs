@@ -2,29 +2,6 @@
 
 mod definitions;
 mod discovery;
-mod records;
+pub mod records;
 
-use abide_contract::CallProgress;
-use abide_dispatch::Call;
-use abide_proto::attached::AttachedTool;
-use abide_rules::plan::PlannedTool;
-pub(crate) use discovery::discover;
-
-use abide_activities::Result;
-use abide_activities::Services;
-use crate::channels::sending;
-use abide_activities::context::RunContext;
-
-/// None if the call has to be looked at again.
-pub(crate) async fn call(
-    services: &Services,
-    context: &RunContext,
-    call: &Call,
-    tool: AttachedTool,
-    planned: &PlannedTool,
-) -> Result<Option<CallProgress>> {
-    match tool {
-        AttachedTool::SendChannelMessage => sending::call(services, context, call, planned).await,
-        _ => records::call(&services.store, context, call, tool).await.map(|()| None),
-    }
-}
+pub use discovery::{Attached, discover};

@@ -6,15 +6,17 @@ use abide_documents::{
     records::query::{Condition, DEFAULT_ROWS, OrderBy, Query},
 };
 use abide_proto::{attached::AttachedTool, run::CallOutcome, tool::ToolResult};
-use abide_rules::records::{access::Access, constraint::Constraints};
-use abide_store::{Datastore, RecordChange, Store};
+use abide_rules::{
+    plan::PlannedTool,
+    records::{access::Access, constraint::Constraints},
+};
+use abide_store::{Datastore, RecordChange, Result, Store};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use abide_activities::Result;
-use abide_activities::context::RunContext;
+use crate::ToolContext;
 
-/// Of all five. Each tool's schema has said which it needs.
+/// The arguments of all five tools. Each tool's schema has said which it needs.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Arguments {
@@ -30,21 +32,22 @@ struct Arguments {
     fields: Map<String, Value>,
 }
 
-/// Gives the call its result, unless it has to be looked at again.
-pub(super) async fn call(store: &Store, context: &RunContext, call: &Call, tool: AttachedTool) -> Result<()> {
+/// Gives the call its result, unless the caller has to read the call again.
+pub async fn call(context: &ToolContext<'_>, call: &Call, tool: AttachedTool, planned: &PlannedTool) -> Result<()> {
+    let store = context.store;
     let result = |answer: Result<Value, String>| match answer {
         Ok(value) => ToolResult::text(CallOutcome::Ok, context.mask.json(&value).to_string()),
         Err(why) => ToolResult::text(CallOutcome::Error, context.mask.text(&why)),
     };
-    let settle = async |answer| Ok(store.settle(call.id, &result(answer)).await.map(drop)?);
+    let settle = async |answer| store.settle(call.id, &result(answer)).await.map(drop);
     let arguments = match Arguments::deserialize(&call.arguments) {
         Ok(arguments) => arguments,
-        Err(misfit) => return settle(Err(misfit.to_string())).await,
+        Err(error) => return settle(Err(error.to_string())).await,
     };
-    let Some(datastore) = attached(store, context, call, arguments.datastore.as_deref()).await? else {
+    let Some(datastore) = chosen_datastore(context, planned, arguments.datastore.as_deref()).await? else {
         return settle(Err("this datastore no longer exists".into())).await;
     };
-    let caller = store.with_known_addresses(&context.org, &context.caller).await?;
+    let caller = store.with_known_addresses(context.org, context.caller).await?;
     let access = Access::of(&datastore.spec, &caller);
     if tool == AttachedTool::DescribeDatastore {
         return settle(Ok(describe(&datastore, &access))).await;
@@ -64,17 +67,18 @@ pub(super) async fn call(store: &Store, context: &RunContext, call: &Call, tool:
         Err(why) => return settle(Err(why)).await,
     };
     let answer = |written: Result<_, String>| result(written.map(|record| access.shown(collection, &record).into()));
-    Ok(store.write_record(call, &datastore, &access, &constraints, change, answer).await?)
+    store.write_record(call, &datastore, &access, &constraints, change, answer).await
 }
 
-/// One of those that the tool was planned with. If that is only one, the call need not name it.
-async fn attached(store: &Store, context: &RunContext, call: &Call, name: Option<&str>) -> Result<Option<Datastore>> {
-    let plan = context.plan().await?;
-    let offered = plan
-        .tool(&call.tool)
-        .and_then(|tool| tool.definition.input_schema["properties"]["datastore"]["enum"].as_array());
+/// Returns one of the datastores that the tool was planned with. If there is only one, the call need not name it.
+async fn chosen_datastore(
+    context: &ToolContext<'_>,
+    planned: &PlannedTool,
+    name: Option<&str>,
+) -> Result<Option<Datastore>> {
+    let offered = planned.definition.input_schema["properties"]["datastore"]["enum"].as_array();
     match offered.into_iter().flatten().filter_map(Value::as_str).find(|slug| name.is_none_or(|name| name == *slug)) {
-        Some(slug) => Ok(store.datastore(&context.org, slug).await?),
+        Some(slug) => context.store.datastore(context.org, slug).await,
         None => Ok(None),
     }
 }
@@ -102,7 +106,7 @@ async fn find(
     Ok(Ok(json!({"total": total, "records": records})))
 }
 
-/// Without the bindings, which name other people.
+/// Describes a datastore without its bindings, which name other people.
 fn describe(Datastore { slug, spec, .. }: &Datastore, access: &Access<'_>) -> Value {
     let collection = |collection: &Collection| {
         let verbs = [Verb::Read, Verb::Insert, Verb::Update, Verb::Delete].into_iter();

@@ -8,8 +8,8 @@ use abide_proto::tool::ToolDefinition;
 use abide_rules::plan::{PlannedTool, RunSpec};
 use serde_json::{Value, json};
 
-/// `gap` is what confinement cannot do here, which whoever approves a command has to know.
-pub(crate) fn plan(tool: Builtin, pin: &RunSpec, gap: Option<&str>) -> PlannedTool {
+/// Returns the tool with its approval rules. `gap` is what confinement cannot do here, which whoever approves a command has to know.
+pub fn plan(tool: Builtin, pin: &RunSpec, gap: Option<&str>) -> PlannedTool {
     let question = match tool {
         ReadFile => "Read the names in the secret file {{args.path}}",
         WriteFile => "Write {{args.path}}",

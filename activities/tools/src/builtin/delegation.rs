@@ -1,38 +1,36 @@
 //! The built-in tool `task`, which starts a sub-agent and returns its answer.
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, admit};
+use abide_dispatch::{Call, CallContext, admit};
 use abide_proto::{
     run::{CallOutcome, RunState},
     tool::ToolResult,
 };
-use abide_rules::plan::PlannedTool;
 use abide_runs::available_sub_agents;
+use abide_store::Result;
 
-use abide_activities::Result;
-use abide_activities::Services;
-use abide_activities::context::RunContext;
+use crate::{ToolContext, context::child_key};
 
 /// The call waits for its child as it would for a person. None means that the call has to be dispatched again.
-pub(super) async fn call(
-    services: &Services,
-    context: &RunContext,
+pub async fn call(
+    context: &ToolContext<'_>,
     call: &Call,
-    planned: &PlannedTool,
+    call_context: &CallContext<'_>,
+    parent_model: &str,
 ) -> Result<Option<CallProgress>> {
-    let store = &services.store;
-    let key = format!("{}/{:04}", call.id.step, call.id.index);
+    let store = context.store;
+    let key = child_key(call.id);
     let Some(child) = store.child(context.run, &key).await? else {
-        if let held @ Some(_) = admit(store, &context.call_context(planned).await?, call).await? {
+        if let held @ Some(_) = admit(store, call_context, call).await? {
             return Ok(held);
         }
         let text = |key: &str| call.arguments[key].as_str().unwrap_or_default();
         let sub_agent =
-            available_sub_agents(&context.run_spec).into_iter().find(|known| known.name == text("subagent_type"));
+            available_sub_agents(context.run_spec).into_iter().find(|known| known.name == text("subagent_type"));
         let sub_agent = sub_agent.expect("the tool's schema lists them");
-        let plan = context.plan().await?;
+
         let started =
-            services.runs.start_sub_agent(context.as_parent(), &plan.model, key, sub_agent, text("prompt")).await;
+            context.runs.start_sub_agent(context.as_parent(), parent_model, key, sub_agent, text("prompt")).await;
         if let Err(error) = started {
             store.settle(call.id, &ToolResult::not_run(error.into_refusal()?)).await?;
         }

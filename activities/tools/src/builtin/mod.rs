@@ -1,13 +1,13 @@
 //! The built-in tools. They go through dispatch like a server's: the same gate, and for writes the same ledger.
 
 mod definitions;
-mod delegation;
+pub mod delegation;
 mod perform;
-pub(crate) mod skills;
+pub mod skills;
 mod web;
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch};
+use abide_dispatch::{Call, CallContext, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch};
 use abide_documents::{
     OnUnknownOutcome,
     builtin::{Builtin, access::AccessRequest},
@@ -17,65 +17,53 @@ use abide_proto::{
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::plan::PlannedTool;
+use abide_rules::{hosting::HostEpoch, plan::PlannedTool};
 use abide_workspace::{Error, WorkspaceHandle};
-pub(crate) use definitions::plan;
-pub(crate) use perform::describe_state;
-pub(crate) use unconfined::{allows_whole_network, ask_where_unconfined};
+pub use definitions::plan;
+pub use perform::describe_state;
+pub use unconfined::{allows_whole_network, ask_where_unconfined};
 
-use abide_activities::Result;
-use abide_activities::Services;
-use abide_activities::context::RunContext;
-use abide_activities::unless_stopped;
+use crate::ToolContext;
 
-/// None if the call has to be looked at again.
-pub(crate) async fn call(
-    services: &Services,
-    context: &RunContext,
+/// Where a built-in tool runs.
+pub struct BuiltinHost<'a> {
+    pub epoch: HostEpoch,
+    /// This is None if the run has no workspace.
+    pub workspace: Option<&'a WorkspaceHandle>,
+    /// Whether a command may be granted paths of the worker's machine.
+    pub grants_paths: bool,
+}
+
+/// Dispatches a call of any built-in tool except `task`. Returns None if the caller has to read the call again.
+pub async fn call(
+    context: &ToolContext<'_>,
+    call_context: &CallContext<'_>,
     call: &Call,
     tool: Builtin,
-    planned: &PlannedTool,
-) -> Result<Option<CallProgress>> {
-    if tool == Builtin::Task {
-        return delegation::call(services, context, call, planned).await;
-    }
-    let (store, guest) = (&services.store, services.admit(context).await?);
-    let workspace = match context.run_spec.inputs.entries {
-        Some(_) => Some(unless_stopped(store, context.run, services.workspace(context, false)).await?),
-        None => None,
-    };
-    // The run may have moved to another system since it was planned.
-    let mut unconfined = None;
-    if tool == Builtin::Execute
-        && let Some(gap) = services.executor_of(context).confinement_gap().await
-    {
-        unconfined =
-            Some(PlannedTool { definition: planned.definition.clone(), ..plan(tool, &context.run_spec, Some(&gap)) });
-    }
-    let planned = unconfined.as_ref().unwrap_or(planned);
-    let subject = context.call_context(planned).await?;
-    let desk = Desk {
-        services,
+    host: BuiltinHost<'_>,
+) -> Result<Option<CallProgress>, Error> {
+    let builtin_call = BuiltinCall {
         context,
-        workspace: workspace.as_ref(),
+        workspace: host.workspace,
+        grants_paths: host.grants_paths,
         id: call.id,
         tool,
-        planned,
-        authority: &subject.authority,
+        planned: call_context.tool,
+        authority: &call_context.authority,
         was_put_to_a_person: call.approval.is_some(),
     };
-    if call.unknown_outcome.is_some() && desk.account_for_loss().await? {
+    if call.unknown_outcome.is_some() && builtin_call.resolve_unknown_outcome().await? {
         return Ok(None);
     }
-    Ok(dispatch(store, call.id, &subject, guest.epoch, &desk).await?)
+    Ok(dispatch(context.store, call.id, call_context, host.epoch, &builtin_call).await?)
 }
 
 /// What one call of a built-in tool works with.
 #[derive(Clone, Copy)]
-struct Desk<'a> {
-    services: &'a Services,
-    context: &'a RunContext,
+struct BuiltinCall<'a> {
+    context: &'a ToolContext<'a>,
     workspace: Option<&'a WorkspaceHandle>,
+    grants_paths: bool,
     id: CallId,
     tool: Builtin,
     planned: &'a PlannedTool,
@@ -84,9 +72,10 @@ struct Desk<'a> {
 }
 
 impl Desk<'_> {
-    /// For a write whose worker stopped. A file shows whether it was written. True if the call has its result now.
-    async fn account_for_loss(&self) -> Result<bool> {
-        let (store, Some(workspace)) = (&self.services.store, self.workspace) else { return Ok(false) };
+    /// Asks the workspace what became of a write whose worker stopped. Returns true if the outcome is now known.
+    async fn resolve_unknown_outcome(&self) -> Result<bool, Error> {
+        let store = self.context.store;
+        let Some(workspace) = self.workspace else { return Ok(false) };
         let tells_model =
             self.context.run_spec.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::TellModel;
         match self.tool {
@@ -111,11 +100,11 @@ impl Desk<'_> {
         Ok(true)
     }
 
-    /// What a command gets beyond its confinement. Its arguments have passed the gate.
+    /// Returns what a command gets beyond its confinement. Its arguments have passed the gate.
     fn granted_access(&self, arguments: &serde_json::Value) -> Result<AccessRequest, Error> {
         let mut granted = AccessRequest::in_arguments(arguments);
         let names_paths = !granted.read_paths.is_empty() || !granted.write_paths.is_empty();
-        if names_paths && !self.services.has_folders() {
+        if names_paths && !self.grants_paths {
             return Err(Error::Refused(
                 "The command was not run: a worker in cloud mode, or with sandboxes in containers, grants no paths."
                     .into(),
@@ -151,7 +140,7 @@ impl ToolConnection for Desk<'_> {
     }
 
     async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {
-        // A write is seen through. A command ends by itself when its run is stopped.
+        // A write always runs to its end. A command ends by itself when its run is stopped.
         let outcome = tokio::select! {
             outcome = self.perform(&ticket) => outcome,
             () = give_up, if !self.tool.writes() => return Delivery::Lost("the run was stopped".into()),

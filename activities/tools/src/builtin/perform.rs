@@ -93,7 +93,7 @@ impl Desk<'_> {
             Task | Sessions => unreachable!("it is no call that is sent"),
             AskUser => return Ok(ask(ticket)),
             LoadSkill => {
-                ok(skills::load(&self.services.store, &self.context.run_spec, &text("name"), given("file")).await?)
+                ok(skills::load(self.context.store, self.context.run_spec, &text("name"), given("file")).await?)
             }
             WebFetch => {
                 let allowed = self.context.run_spec.workspace().allowed_hosts;
@@ -103,7 +103,7 @@ impl Desk<'_> {
     }
 }
 
-pub(crate) fn describe_state(id: &str, state: CommandState) -> String {
+pub fn describe_state(id: &str, state: CommandState) -> String {
     match state {
         CommandState::Running => format!("Command {id} is running"),
         CommandState::Exited(status) => format!("Command {id} exited with status {status}"),
@@ -145,7 +145,7 @@ fn todos(todos: &Value) -> String {
     format!("Your list:{}", todos.as_array().into_iter().flatten().map(line).collect::<String>())
 }
 
-/// As a server would ask, so the question waits in the same inbox.
+/// Asks as an MCP server would, so that the question waits in the same inbox.
 fn ask(ticket: &Ticket<'_>) -> Delivery {
     let Some(answer) = ticket.continuation().1.get("answer") else {
         let (arguments, mut field) = (ticket.arguments(), json!({"type": "string"}));

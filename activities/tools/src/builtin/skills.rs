@@ -7,7 +7,7 @@ use abide_store::Store;
 use abide_workspace::{Error, Result};
 use bm25::{Language, SearchEngineBuilder};
 
-/// From this many, only those that have to do with the message are described.
+/// With this many skills or more, the prompt describes only those that match the message.
 const RANKED_FROM: usize = 8;
 const MOST_FILES_NAMED: usize = 100;
 
@@ -15,7 +15,7 @@ fn present(pin: &RunSpec) -> impl Iterator<Item = (&str, &SkillSpec)> {
     pin.skills.iter().filter_map(|(slug, skill)| Some((slug.as_str(), skill.as_ref()?)))
 }
 
-pub(crate) fn section(pin: &RunSpec, message: &str) -> Option<String> {
+pub fn section(pin: &RunSpec, message: &str) -> Option<String> {
     let (mut described, mut others): (Vec<_>, Vec<_>) =
         present(pin).partition(|(slug, _)| default_skills().contains_key(*slug));
     if described.len() + others.len() < RANKED_FROM {
@@ -43,7 +43,7 @@ pub(crate) fn section(pin: &RunSpec, message: &str) -> Option<String> {
     })
 }
 
-pub(crate) async fn load(store: &Store, pin: &RunSpec, name: &str, file: Option<&str>) -> Result<String> {
+pub async fn load(store: &Store, pin: &RunSpec, name: &str, file: Option<&str>) -> Result<String> {
     // A plugin's texts say `plugin:skill`, and know nothing of a prefix.
     let (whole, own) = (slug_of_name(name), slug_of_name(name.rsplit(':').next().unwrap_or(name)));
     let found = present(pin).find(|(slug, _)| *slug == whole).or(present(pin).find(|(slug, _)| *slug == own));

@@ -1,6 +1,6 @@
-//! The activity that sends an answer to a channel's sender, or a message that was queued.
+//! Sends an answer to a channel's sender, or a message that was queued.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use abide_channel::{ChannelClient, OUTSIDE_WINDOW, SendError, split_into_messages};
 use abide_dispatch::retry_store_write;
@@ -9,7 +9,7 @@ use abide_proto::{
     id::DeliveryId,
 };
 use abide_rules::{deliveries::SendProgress, lease::RENEW_EVERY};
-use abide_store::{Channel, NextSend, PendingMessage, Store};
+use abide_store::{Channel, NextSend, PendingMessage, Result, Store};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -17,15 +17,21 @@ use super::{
     recipients::current_address,
     sending::{is_in_time, line},
 };
-use abide_activities::Interruption;
-use abide_activities::Result;
 
-pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
+/// How far a delivery has got.
+pub enum DeliveryProgress {
+    Finished,
+    /// The next message is due after this time.
+    DueIn(Duration),
+}
+
+/// Sends the delivery's messages that are due.
+pub async fn send_due_messages(store: Store, id: DeliveryId) -> Result<DeliveryProgress> {
     loop {
         let parcel: Arc<PendingMessage> = match store.next_send(id).await? {
             NextSend::Now(parcel) => parcel.into(),
-            NextSend::After(after) => return Err(Interruption::Retry { label: "NOT_YET", after }),
-            NextSend::Over => return Ok(()),
+            NextSend::After(after) => return Ok(DeliveryProgress::DueIn(after)),
+            NextSend::Over => return Ok(DeliveryProgress::Finished),
         };
         let rest = match &parcel.content {
             Content::Text(text) => {
@@ -64,7 +70,7 @@ pub(crate) async fn run(store: Store, id: DeliveryId) -> Result<()> {
     }
 }
 
-/// Returns the line and the address to send to. The channel and the recipient may have changed since the message was written.
+/// Returns the client and the address to send to. The channel and the recipient may have changed since the message was written.
 async fn way(
     store: &Store,
     parcel: &PendingMessage,

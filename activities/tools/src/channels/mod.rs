@@ -1,9 +1,9 @@
 //! What goes out through WhatsApp and Slack: a run's own messages, and its answer.
 
-pub(crate) mod delivery;
+pub mod delivery;
 mod recipients;
 mod repeats;
-pub(crate) mod sending;
+pub mod sending;
 mod templates;
 
-pub(crate) use templates::Templates;
+pub use templates::Templates;

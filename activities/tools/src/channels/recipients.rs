@@ -4,9 +4,7 @@ use abide_proto::{
     caller::Caller,
     channel::{Provider, is_phone_number},
 };
-use abide_store::{Channel, Store};
-
-use abide_activities::Result;
+use abide_store::{Channel, Result, Store};
 
 /// Returns where a message to this recipient goes now. The inner error says why it can go nowhere.
 ///

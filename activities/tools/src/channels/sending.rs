@@ -15,35 +15,33 @@ use abide_proto::{
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::{plan::PlannedTool, repeats::UnknownOperation};
-use abide_store::{Channel, Error, Store};
+use abide_rules::{hosting::HostEpoch, repeats::UnknownOperation};
+use abide_store::{Channel, Error, Result, Store};
 use serde_json::{Value, json};
 
 use super::{recipients::current_address, repeats::may_repeat};
-use abide_activities::Result;
-use abide_activities::Services;
-use abide_activities::context::RunContext;
+use crate::ToolContext;
 
-/// With all that can be done ahead of the capture done.
-pub(crate) struct Message<'a> {
+/// A message that is ready to send. Everything that can fail before the ledger captures it has been done.
+pub struct Message<'a> {
     store: &'a Store,
     run: RunId,
     provider: Provider,
     to: Address,
     line: ChannelClient,
-    /// Or why it is refused.
+    /// The error says why the message is refused.
     content: Result<Content, String>,
 }
 
-/// Those that this agent may send through, or with none a workflow.
-pub(crate) async fn channels(store: &Store, org: &str, agent: Option<&str>) -> Result<Vec<Channel>> {
+/// Returns the channels that this agent may send through. A workflow passes no agent.
+pub async fn channels(store: &Store, org: &str, agent: Option<&str>) -> Result<Vec<Channel>> {
     let mut all = store.channels(org).await?;
     all.retain(|channel| channel.spec.lets_send(org, agent));
     Ok(all)
 }
 
-/// The inner error says why it cannot send.
-pub(crate) async fn line(store: &Store, channel: &Channel) -> Result<Result<ChannelClient, String>> {
+/// Returns the channel's client. The inner error says why the channel cannot send.
+pub async fn line(store: &Store, channel: &Channel) -> Result<Result<ChannelClient, String>> {
     let line = match store.credentials(channel).await {
         Err(unreadable @ (Error::WrongKey | Error::Corrupt(_))) => return Ok(Err(unreadable.to_string())),
         credentials => ChannelClient::new(channel.spec.clone(), credentials?),
@@ -59,13 +57,10 @@ pub(super) async fn is_in_time(store: &Store, channel: &Channel, recipient: &str
 
 impl<'a> Message<'a> {
     /// The inner error says why there is no channel for it.
-    pub async fn prepare(
-        Services { store, templates, .. }: &'a Services,
-        context: &RunContext,
-        arguments: &Value,
-    ) -> Result<Result<Self, String>> {
+    pub async fn prepare(context: &ToolContext<'a>, arguments: &Value) -> Result<Result<Self, String>> {
+        let ToolContext { store, templates, .. } = *context;
         let agent = context.run_spec.workflow.is_none().then_some(context.run_spec.agent.slug.as_str());
-        let channel = match choose(channels(store, &context.org, agent).await?, &plain(&arguments["channel"])) {
+        let channel = match choose(channels(store, context.org, agent).await?, &plain(&arguments["channel"])) {
             Ok(channel) => channel,
             Err(why) => return Ok(Err(why)),
         };
@@ -73,9 +68,10 @@ impl<'a> Message<'a> {
             Ok(line) => line,
             Err(why) => return Ok(Err(why)),
         };
-        let (provider, written, text) =
-            (channel.spec.provider(), plain(&arguments["recipient"]), plain(&arguments["text"]));
-        let caller = store.with_known_addresses(&context.org, &context.caller).await?;
+        let provider = channel.spec.provider();
+        let written = plain(&arguments["recipient"]);
+        let text = plain(&arguments["text"]);
+        let caller = store.with_known_addresses(context.org, context.caller).await?;
         let recipient = provider.address(&written).and_then(|recipient| {
             let why = "in a run for this sender, messages may go only to them and to the channel's `staff`";
             channel.spec.allows_recipient(&caller, &recipient).then_some(recipient).ok_or(why.into())
@@ -159,7 +155,7 @@ impl<'a> Message<'a> {
     }
 }
 
-/// By its name, or as the only one of a provider, or as the only one of all.
+/// Chooses a channel by its name, or as the only one of a provider, or as the only one of all.
 fn choose(mut open: Vec<Channel>, name: &str) -> Result<Channel, String> {
     if let Some(named) = open.iter().position(|channel| channel.slug == slugify(name)) {
         return Ok(open.swap_remove(named));
@@ -174,21 +170,20 @@ fn choose(mut open: Vec<Channel>, name: &str) -> Result<Channel, String> {
     }
 }
 
-/// `send_channel_message`.
-pub(crate) async fn call(
-    services: &Services,
-    context: &RunContext,
+/// Dispatches a call of `send_channel_message`. Returns None if the caller has to read the call again.
+pub async fn call(
+    context: &ToolContext<'_>,
     call: &Call,
-    planned: &PlannedTool,
+    call_context: &CallContext<'_>,
+    epoch: HostEpoch,
 ) -> Result<Option<CallProgress>> {
-    let (store, tenure) = (&services.store, services.admit(context).await?.epoch);
-    let subject = context.call_context(planned).await?;
-    let mut message = Message::prepare(services, context, &call.arguments).await?;
+    let store = context.store;
+    let mut message = Message::prepare(context, &call.arguments).await?;
     if let Ok(message) = &mut message {
-        let unknown = store.unknown_operations(subject.session, &planned.definition.name).await?;
-        message.refuse_if_repeat(&context.org, &call.arguments, &unknown).await?;
+        let unknown = store.unknown_operations(context.session, &call_context.tool.definition.name).await?;
+        message.refuse_if_repeat(context.org, &call.arguments, &unknown).await?;
     }
-    Ok(dispatch(store, call.id, &subject, tenure, &Tool { subject: &subject, message: &message }).await?)
+    dispatch(store, call.id, call_context, epoch, &Tool { call_context, message: &message }).await
 }
 
 #[derive(Clone, Copy)]

@@ -15,7 +15,7 @@ const FRESH_FOR: Duration = Duration::from_secs(60);
 type Key = (String, u32);
 
 #[derive(Default)]
-pub(crate) struct Templates(Mutex<HashMap<Key, (Instant, Vec<Template>)>>);
+pub struct Templates(Mutex<HashMap<Key, (Instant, Vec<Template>)>>);
 
 impl Templates {
     /// A failure is not kept.

@@ -1,82 +1,76 @@
 //! An agent's call of a tool of peers. It is signed with its session's key, which its model never has.
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, admit};
+use abide_dispatch::{Call, CallContext, admit};
 use abide_peers::{
     Awaited, LONGEST_AGENT_WAIT, PeerError, PeerErrorCode, PeerIdentity, PeerRequest, PeerTool, PeerTransport,
 };
 use abide_proto::{run::CallOutcome, tool::ToolResult};
-use abide_rules::plan::{PlannedTool, RunSpec};
-use abide_store::{Error, PeerActor};
+use abide_store::{Error, PeerActor, Result};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use strum::VariantArray;
 
-use abide_activities::Interruption;
-use abide_activities::Result;
-use abide_activities::Services;
-use abide_activities::context::RunContext;
-use crate::peers::request_handler::PeerAccess;
-use crate::peers::request_handler::PeerRequestHandler;
+use crate::{
+    ToolContext,
+    context::child_key,
+    peers::request_handler::{PeerAccess, PeerRequestHandler},
+};
 
-/// Of one run, at a time.
+/// How many live sessions one run may have started.
 const MAX_SESSIONS: i64 = 16;
 
-pub(crate) fn plan(pin: &RunSpec) -> Vec<PlannedTool> {
-    let is_offered = |tool: &&PeerTool| pin.is_peer() && (tool.only_reads() || !pin.inputs.reads_only);
-    let rules = &pin.agent.spec.tool_approval_overrides;
-    let planned = |tool: &PeerTool| PlannedTool {
-        overrides: rules.iter().filter(|rule| rule.tool_name == tool.to_string()).cloned().collect(),
-        ..PlannedTool::new("", &Default::default(), tool.definition(LONGEST_AGENT_WAIT), &Default::default())
-    };
-    PeerTool::VARIANTS.iter().filter(is_offered).map(planned).collect()
-}
-
-pub(crate) async fn call(
-    services: &Services,
-    context: &RunContext,
+pub async fn call(
+    context: &ToolContext<'_>,
     call: &Call,
     tool: PeerTool,
-    planned: &PlannedTool,
+    call_context: &CallContext<'_>,
 ) -> Result<CallProgress> {
-    let store = &services.store;
-    if let Some(held) = admit(store, &context.call_context(planned).await?, call).await? {
+    let store = context.store;
+    if let Some(held) = admit(store, call_context, call).await? {
         return Ok(held);
     }
-    // Before the answer is read, which would otherwise be from before the wait's end.
+    // This is read first, so that the answer cannot date from before the wait's end.
     let has_waited = store.peer_wait_has_ended(call.id).await?;
-    let (address, patience) = (context.session.to_string(), tool.wait(&call.arguments, LONGEST_AGENT_WAIT));
+    let address = context.session.to_string();
+    let patience = tool.wait(&call.arguments, LONGEST_AGENT_WAIT);
     let by = format!("the agent {} in session {}", context.run_spec.agent.slug, &address[..8]);
-    let doer = PeerActor { org: &context.org, peer: &address, by: &by, call: Some(call.id) };
+    let doer = PeerActor { org: context.org, peer: &address, by: &by, call: Some(call.id) };
     let line = Line {
-        desk: PeerRequestHandler { services, actor: doer, reach: PeerAccess::Agent(context) },
+        desk: PeerRequestHandler {
+            store,
+            provider_settings: context.provider_settings,
+            actor,
+            access: PeerAccess::Agent(context),
+        },
         awaited: Mutex::default(),
     };
     let me = PeerIdentity {
-        org: context.org.clone(),
+        org: context.org.to_owned(),
         address: address.clone(),
         signer: Some(store.signer(context.session)),
     };
     let answer = match tool {
-        PeerTool::SessionCreate => create(services, context, call).await,
+        PeerTool::SessionCreate => create(context, call).await,
         _ => abide_peers::call(&line, &me, (tool, &call.arguments), call.id.operation().to_string()).await,
     };
-    let result = match (answer, line.awaited.into_inner().filter(|_| !has_waited && !patience.is_zero())) {
-        (Ok(_), Some(awaited)) => {
+    let may_wait = !has_waited && !patience.is_zero();
+    let result = match (answer, line.awaited.into_inner()) {
+        (Ok(_), Some(awaited)) if may_wait => {
             return Ok(CallProgress::Gated(store.begin_peer_wait(call.id, &awaited, patience).await?));
         }
-        (Ok(answer), None) => ToolResult::text(CallOutcome::Ok, context.mask.json(&answer).to_string()),
+        (Ok(answer), _) => ToolResult::text(CallOutcome::Ok, context.mask.json(&answer).to_string()),
         (Err(Setback::Rebuff(rebuff)), _) => ToolResult::text(CallOutcome::Error, rebuff.shown().to_string()),
-        (Err(Setback::Interruption(interruption)), _) => return Err(interruption),
+        (Err(Setback::Store(error)), _) => return Err(error),
     };
-    // A deed has settled it already, and the first result stands.
+    // An action has already settled its call, and the first result stands.
     store.settle(call.id, &result).await?;
     Ok(CallProgress::Settled)
 }
 
+/// Why a call has no answer. The model is told of a refusal, and an error of the store ends the attempt.
 enum Setback {
     Rebuff(PeerError),
-    Interruption(Interruption),
+    Store(Error),
 }
 
 impl From<PeerError> for Setback {
@@ -91,11 +85,12 @@ impl From<Error> for Setback {
             Error::Peer(rebuff) => rebuff.into(),
             Error::NotFound(why) => PeerErrorCode::NotFound.because(why).into(),
             Error::Refused(why) => PeerErrorCode::Refused.because(why).into(),
-            other => Self::Interruption(other.into()),
+            other => Self::Store(other),
         }
     }
 }
 
+/// Takes an agent's requests straight to the handler, where a client's go through the API.
 struct Line<'a> {
     desk: PeerRequestHandler<'a>,
     /// What the last answer has left to wait for.
@@ -117,9 +112,11 @@ impl PeerTransport for Line<'_> {
     }
 }
 
-/// A child with its own agent's tools and workspace. `--approve-all` does not reach it, since a model has chosen it.
-async fn create(services: &Services, context: &RunContext, call: &Call) -> Result<Value, Setback> {
-    let (store, parent, key) = (&services.store, context.as_parent(), format!("{}/{:04}", call.id.step, call.id.index));
+/// Starts a child with its own agent's tools and workspace. `--approve-all` does not reach it, since a model has chosen it.
+async fn create(context: &ToolContext<'_>, call: &Call) -> Result<Value, Setback> {
+    let store = context.store;
+    let parent = context.as_parent();
+    let key = child_key(call.id);
     let given = |name: &str| call.arguments[name].as_str().map(str::to_owned);
     let child = match store.child(context.run, &key).await? {
         Some(child) => child,
@@ -131,7 +128,7 @@ async fn create(services: &Services, context: &RunContext, call: &Call) -> Resul
         None => {
             let agent = given("agent").unwrap_or_default();
             let message = call.arguments["message"].clone();
-            match services.runs.start_peer(parent, &context.caller, key, &agent, message, given("name")).await {
+            match context.runs.start_peer(parent, context.caller, key, &agent, message, given("name")).await {
                 Ok(child) => child,
                 Err(abide_runs::Error::Store(error)) => return Err(error.into()),
                 Err(refusal) => return Err(PeerErrorCode::Refused.because(refusal.to_string()).into()),

@@ -7,44 +7,50 @@ mod request_handler;
 use std::time::Duration;
 
 use abide_peers::PeerRequest;
-use abide_store::PeerActor;
-pub(crate) use agent::{call, plan};
+use abide_proto::placeholders::Values;
+use abide_store::{PeerActor, Result, Store};
+pub use agent::call;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use abide_activities::Activities;
-use crate::peers::request_handler::PeerAccess;
-use crate::peers::request_handler::PeerRequestHandler;
+use crate::peers::request_handler::{PeerAccess, PeerRequestHandler};
 
 /// How often a client's wait looks at the store.
 const POLL: Duration = Duration::from_millis(100);
 
+/// An MCP client that acts as a peer through the API.
 pub struct Client {
     pub org: String,
     pub address: String,
     pub person: String,
-    /// Also the runs that act for somebody else.
+    /// Whether it may also steer the runs that act for somebody else.
     pub steers_any: bool,
 }
 
-impl Activities {
-    pub async fn answer_client(&self, client: Client, ask: PeerRequest, wait: Duration) -> abide_store::Result<Value> {
-        let Client { org, address, person, steers_any } = &client;
-        let doer = PeerActor { org, peer: address, by: address, call: None };
-        let desk = PeerRequestHandler {
-            services: &self.0,
-            actor: doer,
-            reach: PeerAccess::Client { person, steers_any: *steers_any },
-        };
-        // A message that was there before is no news, or a client that leaves one unread could never wait.
-        let (deadline, unread) = (Instant::now() + wait, self.0.store.unread_count(org, address).await?);
-        loop {
-            let is_over = Instant::now() >= deadline || self.0.store.unread_count(org, address).await? > unread;
-            let (answer, awaited) = desk.answer(ask.clone()).await?;
-            if is_over || awaited.is_none() {
-                return Ok(answer);
-            }
-            sleep(POLL).await;
+/// Answers a client's request. If the answer is not final, this waits up to `wait` for one that is.
+pub async fn answer_client(
+    store: &Store,
+    provider_settings: &Values,
+    client: Client,
+    request: PeerRequest,
+    wait: Duration,
+) -> Result<Value> {
+    let Client { org, address, person, steers_any } = &client;
+    let handler = PeerRequestHandler {
+        store,
+        provider_settings,
+        actor: PeerActor { org, peer: address, by: address, call: None },
+        access: PeerAccess::Client { person, steers_any: *steers_any },
+    };
+    let deadline = Instant::now() + wait;
+    // Only a new message ends the wait. Otherwise a client that leaves one unread could never wait.
+    let unread = store.unread_count(org, address).await?;
+    loop {
+        let is_over = Instant::now() >= deadline || store.unread_count(org, address).await? > unread;
+        let (answer, awaited) = handler.answer(request.clone()).await?;
+        if is_over || awaited.is_none() {
+            return Ok(answer);
         }
+        sleep(POLL).await;
     }
 }

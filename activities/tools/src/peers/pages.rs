@@ -9,7 +9,7 @@ use abide_proto::{
 use abide_store::{Result, Store};
 use serde_json::{Value, json};
 
-/// Of the events, as JSON.
+/// The limit on a page's events, as JSON.
 const PAGE_BYTES: usize = 16 << 10;
 
 struct Page {
@@ -52,7 +52,7 @@ impl Page {
         Ok(Self { view, events: Vec::new(), bytes: "[]".len() })
     }
 
-    /// Moves the cursor on. True if the page is full before the log's end.
+    /// Moves the cursor on. Returns true if the page is full before the log's end.
     async fn fill(&mut self, store: &Store, run: RunId, seq: &mut u64) -> Result<bool> {
         while let events @ [_, ..] = &store.events(run, *seq).await?[..] {
             for event in events {
@@ -71,7 +71,7 @@ impl Page {
     }
 }
 
-/// With its size. One that would not fit a page loses the middle of its long fields.
+/// Returns the event as JSON, with its size. One that would not fit a page loses the middle of its long fields.
 fn fitted(event: &Event) -> (Value, usize) {
     let (mut shown, mut chars) = (json!(event), PAGE_BYTES);
     loop {

@@ -1,18 +1,18 @@
 //! Answers one request of a peer, as far as that peer may reach.
 
 use abide_peers::{Awaited, MAX_MESSAGE_BYTES, PeerErrorCode, PeerRequest, check_text, session_of};
-use abide_proto::run::Run;
-use abide_store::{Error, PeerAction, PeerActor, Result, SessionInfo};
+use abide_proto::{placeholders::Values, run::Run};
+use abide_store::{Error, PeerAction, PeerActor, Result, SessionInfo, Store};
 use serde_json::{Value, json};
 
 use super::pages;
-use abide_activities::Services;
-use abide_activities::context::RunContext;
+use crate::ToolContext;
 
 pub(super) struct PeerRequestHandler<'a> {
-    pub services: &'a Services,
+    pub store: &'a Store,
+    pub provider_settings: &'a Values,
     pub actor: PeerActor<'a>,
-    pub reach: PeerAccess<'a>,
+    pub access: PeerAccess<'a>,
 }
 
 /// Who the peer is, which decides the sessions that it may read and control.
@@ -21,13 +21,13 @@ pub(super) enum PeerAccess<'a> {
     /// Its token's permissions have been checked.
     Client { person: &'a str, steers_any: bool },
     /// It reads and controls only the sessions that act for its own caller.
-    Agent(&'a RunContext),
+    Agent(&'a ToolContext<'a>),
 }
 
 impl PeerRequestHandler<'_> {
     /// Returns the answer. If more is to come, it also returns what the peer could wait for.
     pub async fn answer(&self, ask: PeerRequest) -> Result<(Value, Option<Awaited>)> {
-        let store = &self.services.store;
+        let store = self.store;
         let PeerActor { org, peer: me, .. } = self.actor;
         let complete = |answer| Ok((answer, None));
         let action = match ask {
@@ -106,11 +106,11 @@ impl PeerRequestHandler<'_> {
     }
 
     async fn read_inbox(&self, again: bool) -> Result<(Value, Option<Awaited>)> {
-        let store = &self.services.store;
+        let store = self.store;
         loop {
             let mut mail = store.mail(self.actor.org, self.actor.peer, again).await?;
-            if let PeerAccess::Agent(context) = self.reach {
-                mail = mail.into_iter().map(|message| message.masked(&context.mask)).collect();
+            if let PeerAccess::Agent(context) = self.access {
+                mail = mail.into_iter().map(|message| message.masked(context.mask)).collect();
             }
             if again || mail.is_empty() {
                 return Ok((abide_peers::inbox(mail), (!again).then_some(Awaited::Message)));
@@ -123,17 +123,17 @@ impl PeerRequestHandler<'_> {
     }
 
     async fn session(&self, name: &str) -> Result<SessionInfo> {
-        let store = &self.services.store;
+        let store = self.store;
         let session = store.session_named(self.actor.org, self.actor.peer, name).await?;
-        if matches!(self.reach, PeerAccess::Agent(_)) && !self.acts_for_same_caller(&session).await? {
+        if matches!(self.access, PeerAccess::Agent(_)) && !self.acts_for_same_caller(&session).await? {
             return Err(Error::Refused("that session acts for somebody else; you can only send it a message".into()));
         }
         Ok(session)
     }
 
     async fn acts_for_same_caller(&self, session: &SessionInfo) -> Result<bool> {
-        let caller = self.services.store.caller(session.id).await?;
-        Ok(match self.reach {
+        let caller = self.store.caller(session.id).await?;
+        Ok(match self.access {
             PeerAccess::Client { person, steers_any } => steers_any || caller.is_person(person),
             PeerAccess::Agent(own) => caller.identity() == own.caller.identity(),
         })
@@ -144,14 +144,14 @@ impl PeerRequestHandler<'_> {
         self.acts_for_same_caller(session).await?.then_some(()).ok_or_else(|| Error::Refused(refusal()))
     }
 
-    /// No person stands between such a run's model and its writes.
+    /// Whether the session's run is live, and writes without asking anybody.
     async fn approves_all(&self, session: &SessionInfo) -> Result<bool> {
-        let store = &self.services.store;
+        let store = self.store;
         Ok(!store.run(session.run).await?.state.is_final() && store.run_spec(session.run).await?.approve_all)
     }
 
     async fn check_recipient(&self, to: &str) -> Result<()> {
-        let store = &self.services.store;
+        let store = self.store;
         let Some(id) = session_of(to) else { return Ok(()) };
         // If there is no such peer, sending reports that.
         if store.is_peer(self.actor.org, to).await? {
@@ -168,11 +168,11 @@ impl PeerRequestHandler<'_> {
     async fn steering(&self, session: SessionInfo, message: String) -> Result<PeerAction> {
         check_text("a message", &message, MAX_MESSAGE_BYTES)?;
         self.require_control(&session, "steering").await?;
-        let brief = match self.services.store.run_context(session.run).await {
+        let brief = match self.store.run_context(session.run).await {
             Err(Error::Stopped) => return Err(Error::Refused("that session's last run has ended".into())),
             brief => brief?,
         };
-        let message = match self.reach {
+        let message = match self.access {
             PeerAccess::Client { .. } => message,
             PeerAccess::Agent(own) if brief.run_spec.approve_all && !own.run_spec.approve_all => {
                 return Err(Error::Refused("that run asks for no approvals and yours does; send it a message".into()));
@@ -181,7 +181,7 @@ impl PeerRequestHandler<'_> {
                 format!("[abide] This comes from {}, and not from the user:\n{message}", self.actor.by)
             }
         };
-        Ok(PeerAction::Steer(session.run, brief.variables.mask(&self.services.settings.providers).text(&message)))
+        Ok(PeerAction::Steer(session.run, brief.variables.mask(self.provider_settings).text(&message)))
     }
 }
 
