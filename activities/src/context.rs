@@ -37,7 +37,7 @@ pub(crate) struct RunContext {
     store: Store,
     pub run: RunId,
     pub org: String,
-    pub life: u32,
+    pub incarnation: u32,
     /// The run whose workspace it works in.
     pub family: RunId,
     pub family_session: SessionId,
@@ -60,33 +60,33 @@ impl Contexts {
 
     pub async fn get(&self, run: RunId) -> Result<Arc<RunContext>> {
         // A recovery brings other variables.
-        let life = self.store.incarnation(run).await?.number;
-        if let Some(context) = self.cache.lock().get(&run).filter(|context| context.life == life) {
+        let incarnation = self.store.incarnation(run).await?.number;
+        if let Some(context) = self.cache.lock().get(&run).filter(|context| context.incarnation == incarnation) {
             return Ok(context.clone());
         }
-        let mut brief = self.store.run_context(run).await?;
+        let mut run_info = self.store.run_context(run).await?;
         // A script of replies, and a workflow's files, are found from there.
-        if let Some(package) = brief.run_spec.agent.package.as_ref().filter(|_| {
-            brief.run_spec.workflow.is_some()
-                || brief.run_spec.model.as_ref().is_some_and(|model| model.starts_with("script/"))
+        if let Some(package) = run_info.run_spec.agent.package.as_ref().filter(|_| {
+            run_info.run_spec.workflow.is_some()
+                || run_info.run_spec.model.as_ref().is_some_and(|model| model.starts_with("script/"))
         }) {
-            brief.run_spec.agent.origin = self.store.mount(&brief.org, package).await?;
+            run_info.run_spec.agent.origin = self.store.mount(&run_info.org, package).await?;
         }
         let context = Arc::new(RunContext {
             store: self.store.clone(),
             run,
-            session: brief.session,
-            run_spec: brief.run_spec,
-            mask: brief.variables.mask(&self.provider_settings),
-            variables: brief.variables,
+            session: run_info.session,
+            run_spec: run_info.run_spec,
+            mask: run_info.variables.mask(&self.provider_settings),
+            variables: run_info.variables,
             evaluator: self.evaluator.clone(),
             plan: Mutex::default(),
-            org: brief.org,
-            caller: brief.caller,
-            life,
-            family: brief.family,
-            family_session: brief.family_session,
-            earlier: brief.context,
+            org: run_info.org,
+            caller: run_info.caller,
+            incarnation,
+            family: run_info.family,
+            family_session: run_info.family_session,
+            earlier: run_info.context,
             transcript: Mutex::default(),
         });
         self.cache.lock().put(run, context.clone());
@@ -150,10 +150,15 @@ impl RunContext {
             }
             _ => (Digest::of_bytes(self.session.to_string().as_bytes()), Digest::of_bytes(&[])),
         };
-        Ok(self.subject_at(tool, destination, authority))
+        Ok(self.call_context_at(tool, destination, authority))
     }
 
-    pub fn subject_at<'a>(&self, tool: &'a PlannedTool, destination: Digest, authority: Digest) -> CallContext<'a> {
+    pub fn call_context_at<'a>(
+        &self,
+        tool: &'a PlannedTool,
+        destination: Digest,
+        authority: Digest,
+    ) -> CallContext<'a> {
         CallContext {
             tool,
             run: self.run,

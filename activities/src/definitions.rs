@@ -176,14 +176,14 @@ impl Activities {
         ctx: ActivityContext,
         input: (RunIncarnation, RunEnding),
     ) -> Result<ActivityOutcome<RunState>, ActivityError> {
-        let (life @ RunIncarnation { run, .. }, ending) = input;
+        let (incarnation @ RunIncarnation { run, .. }, ending) = input;
         let services = self.0.clone();
         let close = async move {
             // First, so that the session's next run finds the workspace's folder free.
-            if services.store.incarnation(run).await? == life {
+            if services.store.incarnation(run).await? == incarnation {
                 services.host.release(run);
             }
-            let state = services.store.close(life, ending).await?;
+            let state = services.store.close(incarnation, ending).await?;
             services.contexts.forget(run);
             Ok(state)
         };

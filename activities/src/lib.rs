@@ -37,7 +37,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use crate::{
-    api_requests::agent_test::Rehearsal,
+    api_requests::agent_test::AgentTestReport,
     dsl::jq,
     harness::HarnessSettings,
     restored_store::{WORKER_IDENTITY, milestones_in_history},
@@ -66,7 +66,7 @@ impl Activities {
         let store = runs.store.clone();
         let host = Host::new(store.clone()).await?;
         let quitting = CancellationToken::new();
-        let docks = settings
+        let sandboxes = settings
             .sandboxes
             .take()
             .map(|sandboxes| SandboxRegistry::new(store.clone(), host.id, sandboxes, quitting.clone()));
@@ -78,7 +78,7 @@ impl Activities {
             settings,
             executor,
             host,
-            sandboxes: docks,
+            sandboxes,
             contexts,
             checked_runs: CheckedRuns::new(),
             models,

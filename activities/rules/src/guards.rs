@@ -62,8 +62,8 @@ pub fn before_model_call(inputs: &GuardInputs<'_>) -> Result<Notices, Failure> {
             )));
         }
     }
-    let warns_of_budget = !outlook.budget_warned
-        && outlook.budgets.iter().any(|(budget, usage)| budget.level(*usage) == GuardLevel::Warn);
+    let warns_of_budget =
+        !inputs.budget_warned && inputs.budgets.iter().any(|(budget, usage)| budget.level(*usage) == GuardLevel::Warn);
     lines.extend(warns_of_budget.then(|| "This run has used 80% of its budget. Finish soon.".into()));
     Ok(Notices { lines, warns_of_budget })
 }

@@ -103,14 +103,14 @@ impl RunSpec {
     }
 
     pub fn builtins(&self) -> Vec<Builtin> {
-        let Self { agent: Frozen { spec, .. }, inputs: setting, .. } = self;
+        let Self { agent: Frozen { spec, .. }, inputs, .. } = self;
         let is_offered = |tool: &Builtin| match &spec.builtin_tools {
             Some(listed) => listed.contains(tool),
             // It has its own for files and commands.
             None if self.harness().is_some() => matches!(tool, Builtin::AskUser | Builtin::PublishArtifact),
-            None if spec.workspace.is_some() || !setting.entries().is_empty() => *tool != Builtin::WebFetch,
+            None if spec.workspace.is_some() || !inputs.entries().is_empty() => *tool != Builtin::WebFetch,
             // An attachment is no reason to hand out a shell.
-            None => setting.entries.is_some() && Builtin::BROWSING.contains(tool),
+            None => inputs.entries.is_some() && Builtin::BROWSING.contains(tool),
         };
         let is_needed = |tool: &Builtin| match tool {
             Builtin::LoadSkill => !self.skills.is_empty(),
@@ -118,7 +118,7 @@ impl RunSpec {
             _ => false,
         };
         let is_barred = |tool: &Builtin| {
-            (setting.reads_only && (tool.writes() || *tool == Builtin::WebFetch))
+            (inputs.reads_only && (tool.writes() || *tool == Builtin::WebFetch))
                 || *tool == Builtin::Sessions
                 || (*tool == Builtin::Task && self.depth >= MAX_SUB_AGENT_DEPTH)
         };

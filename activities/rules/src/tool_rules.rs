@@ -39,8 +39,8 @@ impl<'a> ToolRule<'a> {
 /// The rules of a server's own document that hold for every caller, workflows included.
 pub fn of_server(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
     let mut rules = Vec::new();
-    for pin in &server.pinned_tool_approvals {
-        rules.push(ToolRule { field: "pinned_tool_approvals", tool: &pin.tool_name, can_gate: true });
+    for approval in &server.pinned_tool_approvals {
+        rules.push(ToolRule { field: "pinned_tool_approvals", tool: &approval.tool_name, can_gate: true });
     }
     rules.extend(server.repeatable_tools.iter().map(|tool| ToolRule::new("repeatable_tools", tool)));
     for (tool, recovery) in &server.operation_recovery {
@@ -55,15 +55,15 @@ pub fn of_default_tools(server: &McpServerSpec) -> Vec<ToolRule<'_>> {
 }
 
 /// The rules that hold for an agent's use of one of its servers.
-pub fn of_agent<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
-    let server = &pin.servers[slug].spec;
+pub fn of_agent<'a>(run_spec: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
+    let server = &run_spec.servers[slug].spec;
     let mut rules = of_server(server);
-    for usage in pin.agent.spec.mcp_server_usages.iter().filter(|usage| usage.slug() == slug) {
+    for usage in run_spec.agent.spec.mcp_server_usages.iter().filter(|usage| usage.slug() == slug) {
         for rule in &usage.tool_approval_overrides {
             rules.push(ToolRule { field: "tool_approval_overrides", tool: &rule.tool_name, can_gate: can_gate(rule) });
         }
         // A sub-agent's list is derived from lists that were checked when the first agent was set up.
-        if pin.depth > 0 {
+        if run_spec.depth > 0 {
             continue;
         }
         if usage.enabled_tools.is_empty() {
@@ -75,11 +75,11 @@ pub fn of_agent<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
 }
 
 /// The tools of this server that the agent grants to its sub-agents.
-pub fn of_sub_agents<'a>(pin: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
-    if pin.depth > 0 {
+pub fn of_sub_agents<'a>(run_spec: &'a RunSpec, slug: &str) -> Vec<ToolRule<'a>> {
+    if run_spec.depth > 0 {
         return Vec::new();
     }
-    let grants = pin.agent.spec.sub_agents.iter().flat_map(|sub_agent| &sub_agent.mcp_access);
+    let grants = run_spec.agent.spec.sub_agents.iter().flat_map(|sub_agent| &sub_agent.mcp_access);
     let tools = grants.filter(|grant| slugify(&grant.mcp_server) == slug).flat_map(|grant| &grant.enabled_tools);
     tools.map(|tool| ToolRule::new("sub_agents[].mcp_access[].enabled_tools", tool)).collect()
 }
@@ -122,11 +122,11 @@ impl fmt::Display for UnmatchedRules<'_> {
 ///
 /// An override may name a built-in tool that this run lacks, as when it has no workspace. That is harmless, unless the
 /// override gates and the run has another tool that its author may have meant.
-pub fn check_own_overrides(pin: &RunSpec, tools: &[PlannedTool]) -> Result<(), Failure> {
-    if pin.depth > 0 {
+pub fn check_own_overrides(run_spec: &RunSpec, tools: &[PlannedTool]) -> Result<(), Failure> {
+    if run_spec.depth > 0 {
         return Ok(());
     }
-    for rule in &pin.agent.spec.tool_approval_overrides {
+    for rule in &run_spec.agent.spec.tool_approval_overrides {
         let name = &rule.tool_name;
         if tools.iter().any(|tool| tool.definition.built_in && tool.definition.name == *name) {
             continue;
@@ -136,7 +136,7 @@ pub fn check_own_overrides(pin: &RunSpec, tools: &[PlannedTool]) -> Result<(), F
         if fault.is_none() && !can_gate(rule) {
             continue;
         }
-        let why = match likely_meant(pin, name, tools) {
+        let why = match likely_meant(run_spec, name, tools) {
             Some(tool) if tool.kind() != ToolKind::Mcp => {
                 format!("this run has no such tool; did you mean `{}`?", tool.name)
             }
@@ -153,7 +153,7 @@ pub fn check_own_overrides(pin: &RunSpec, tools: &[PlannedTool]) -> Result<(), F
 }
 
 /// The tool of this run that does what `name` stands for, and that has no override of its own.
-fn likely_meant<'a>(pin: &RunSpec, name: &str, tools: &'a [PlannedTool]) -> Option<&'a PlannedTool> {
+fn likely_meant<'a>(run_spec: &RunSpec, name: &str, tools: &'a [PlannedTool]) -> Option<&'a PlannedTool> {
     const COUNTERPARTS: [(Builtin, HarnessPermission); 6] = [
         (Builtin::Execute, HarnessPermission::Execute),
         (Builtin::WebFetch, HarnessPermission::Fetch),
@@ -163,10 +163,10 @@ fn likely_meant<'a>(pin: &RunSpec, name: &str, tools: &'a [PlannedTool]) -> Opti
         (Builtin::DeleteFile, HarnessPermission::Edit),
     ];
     let mut counterparts = Vec::new();
-    for (builtin, leave) in COUNTERPARTS {
-        if pin.harness().is_some() && builtin.to_string() == name {
-            counterparts.push(leave.to_string());
-        } else if pin.harness().is_none() && leave.to_string() == name {
+    for (builtin, permission) in COUNTERPARTS {
+        if run_spec.harness().is_some() && builtin.to_string() == name {
+            counterparts.push(permission.to_string());
+        } else if run_spec.harness().is_none() && permission.to_string() == name {
             counterparts.push(builtin.to_string());
         }
     }
@@ -190,24 +190,24 @@ mod tests {
         ToolDefinition { name: name.into(), ..Default::default() }
     }
 
-    fn pin(agent: Value, server: Value) -> RunSpec {
-        let pinned = |slug, spec| json!({"slug": slug, "version": 1, "origin": "/", "spec": spec});
-        let mut pin = RunSpec::of(from_value(pinned("clerk", agent)).unwrap());
-        pin.servers.insert("shop".into(), from_value(pinned("shop", server)).unwrap());
-        pin
+    fn run_spec(agent: Value, server: Value) -> RunSpec {
+        let frozen = |slug, spec| json!({"slug": slug, "version": 1, "origin": "/", "spec": spec});
+        let mut run_spec = RunSpec::of(from_value(frozen("clerk", agent)).unwrap());
+        run_spec.servers.insert("shop".into(), from_value(frozen("shop", server)).unwrap());
+        run_spec
     }
 
     /// What is said of an agent whose server has `refund` and `status`, and an unusable tool `broken`.
     fn complaint(mut usage: Value, server: Value, grants: &[&str]) -> Option<String> {
         usage["mcp_server_ref"] = json!({"slug": "shop"});
         let sub_agent = json!({"name": "helper", "mcp_access": [{"mcp_server": "shop", "enabled_tools": grants}]});
-        let pin = pin(json!({"mcp_server_usages": [usage], "sub_agents": [sub_agent]}), server);
+        let run_spec = run_spec(json!({"mcp_server_usages": [usage], "sub_agents": [sub_agent]}), server);
         let catalog = Catalog {
             tools: vec![definition("refund"), definition("status")],
             left_out: vec!["the tool `broken` is left out: its definition is not valid".into()],
             ..Default::default()
         };
-        let rules = [of_agent(&pin, "shop"), of_sub_agents(&pin, "shop")].concat();
+        let rules = [of_agent(&run_spec, "shop"), of_sub_agents(&run_spec, "shop")].concat();
         unmatched("shop", &catalog, rules).map(|unmatched| unmatched.to_string())
     }
 
@@ -252,7 +252,7 @@ mod tests {
             |server, definition| PlannedTool::new(server, &Default::default(), definition, &Default::default());
         let mut tools = vec![planned("shop", definition("read_file")), planned("shop", definition("refund"))];
         tools.extend(own_tools.iter().map(|name| planned("", ToolDefinition { built_in: true, ..definition(name) })));
-        check_own_overrides(&pin(agent, json!({})), &tools).err().map(|failure| failure.message)
+        check_own_overrides(&run_spec(agent, json!({})), &tools).err().map(|failure| failure.message)
     }
 
     #[test]

@@ -41,9 +41,9 @@ pub fn is_allowed_in_plan_mode(tool: &PlannedTool) -> bool {
 }
 
 /// Returns the tools by which the run works with its peers, if it is one.
-pub fn peer_tools(pin: &RunSpec) -> Vec<PlannedTool> {
-    let is_offered = |tool: &&PeerTool| pin.is_peer() && (tool.only_reads() || !pin.inputs.reads_only);
-    let rules = &pin.agent.spec.tool_approval_overrides;
+pub fn peer_tools(run_spec: &RunSpec) -> Vec<PlannedTool> {
+    let is_offered = |tool: &&PeerTool| run_spec.is_peer() && (tool.only_reads() || !run_spec.inputs.reads_only);
+    let rules = &run_spec.agent.spec.tool_approval_overrides;
     let planned = |tool: &PeerTool| PlannedTool {
         overrides: rules.iter().filter(|rule| rule.tool_name == tool.to_string()).cloned().collect(),
         ..PlannedTool::new("", &Default::default(), tool.definition(LONGEST_AGENT_WAIT), &Default::default())

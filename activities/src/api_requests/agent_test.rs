@@ -25,7 +25,7 @@ use serde_json::Value;
 use crate::{Activities, Services};
 
 /// The calls of the recording and of the test, a line each, with whether they need approval.
-pub struct Rehearsal {
+pub struct AgentTestReport {
     pub expected: String,
     pub actual: String,
 }
@@ -35,18 +35,19 @@ impl Activities {
     pub async fn rehearse(
         &self,
         org: &str,
-        pin: &RunSpec,
+        run_spec: &RunSpec,
         recording: &Recording,
         live: Option<&Variables>,
-    ) -> Result<Rehearsal, Failure> {
-        let tools =
-            tools(&self.0, org, pin, recording).await.map_err(|error| Code::Internal.because(error.to_string()))?;
+    ) -> Result<AgentTestReport, Failure> {
+        let tools = tools(&self.0, org, run_spec, recording)
+            .await
+            .map_err(|error| Code::Internal.because(error.to_string()))?;
         let mut messages = vec![CachedMessage::user(&recording.message)];
         let (mut expected, mut actual) = (String::new(), String::new());
         for (step, recorded) in (1..).zip(&recording.replies) {
             messages.extend(recorded.told.iter().map(CachedMessage::user));
             let reply = match live {
-                Some(variables) => ask(&self.0, pin, variables, &tools, &messages).await?,
+                Some(variables) => ask(&self.0, run_spec, variables, &tools, &messages).await?,
                 None => replay(step, recorded),
             };
             let was = lines(
@@ -81,14 +82,14 @@ impl Activities {
                     self.0
                         .settings
                         .registry
-                        .choose(pin.model.as_deref(), &variables.provider, &self.0.settings.providers)
+                        .choose(run_spec.model.as_deref(), &variables.provider, &self.0.settings.providers)
                         .ok()
                 })
                 .map(|model| model.to_string());
             messages.push(Message { role: Role::Assistant { model: model.unwrap_or_default() }, parts: reply }.into());
             messages.extend(results.into_iter().map(CachedMessage::from));
         }
-        Ok(Rehearsal { expected, actual })
+        Ok(AgentTestReport { expected, actual })
     }
 }
 
@@ -96,22 +97,25 @@ impl Activities {
 async fn tools(
     services: &Services,
     org: &str,
-    pin: &RunSpec,
+    run_spec: &RunSpec,
     recording: &Recording,
 ) -> abide_store::Result<Vec<PlannedTool>> {
     // Whether the run had a workspace was the caller's choice too.
-    let listed = &pin.agent.spec.builtin_tools;
-    let mut builtins = pin.builtins();
+    let listed = &run_spec.agent.spec.builtin_tools;
+    let mut builtins = run_spec.builtins();
     let had = recording.tools.iter().filter_map(|tool| match ToolKind::of(&tool.server, &tool.definition.name) {
         ToolKind::Builtin(builtin) => Some(builtin),
         _ => None,
     });
-    builtins.extend(had.filter(|tool| listed.is_none() && !pin.builtins().contains(tool)));
-    let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, pin, None)).collect();
-    tools
-        .extend(tool_selection::peer_tools(pin).into_iter().chain(tool_selection::harness_permission_tools(pin, None)));
+    builtins.extend(had.filter(|tool| listed.is_none() && !run_spec.builtins().contains(tool)));
+    let mut tools: Vec<_> = builtins.into_iter().map(|tool| builtin::plan(tool, run_spec, None)).collect();
+    tools.extend(
+        tool_selection::peer_tools(run_spec)
+            .into_iter()
+            .chain(tool_selection::harness_permission_tools(run_spec, None)),
+    );
     // A channel is a document beside the agent, and need not be at hand here.
-    let is_kept = |tool| tool == AttachedTool::SendChannelMessage || !pin.agent.spec.datastore_usages.is_empty();
+    let is_kept = |tool| tool == AttachedTool::SendChannelMessage || !run_spec.agent.spec.datastore_usages.is_empty();
     let attached = recording
         .tools
         .iter()
@@ -119,8 +123,12 @@ async fn tools(
     tools.extend(
         attached.map(|tool| PlannedTool::new("", &Default::default(), tool.definition.clone(), &Default::default())),
     );
-    for (usage, server) in
-        pin.agent.spec.mcp_server_usages.iter().filter_map(|usage| Some((usage, pin.servers.get(&usage.slug())?)))
+    for (usage, server) in run_spec
+        .agent
+        .spec
+        .mcp_server_usages
+        .iter()
+        .filter_map(|usage| Some((usage, run_spec.servers.get(&usage.slug())?)))
     {
         let key = ServerKey { org: org.into(), slug: server.slug.clone() };
         let recorded = || recording.tools.iter().filter(|tool| tool.server == server.slug);
@@ -137,7 +145,7 @@ async fn tools(
         let definitions = catalog.unwrap_or_default().tools.into_iter().chain(kept);
         let enabled = definitions.filter(|tool| tool_selection::is_enabled(&server.spec, usage, tool));
         tools.extend(
-            enabled.map(|tool| tool_selection::server_tool(&pin.agent.spec, usage, &server.spec, tool, &verdicts)),
+            enabled.map(|tool| tool_selection::server_tool(&run_spec.agent.spec, usage, &server.spec, tool, &verdicts)),
         );
     }
     Ok(tools)
@@ -158,19 +166,19 @@ fn replay(step: u32, recorded: &RecordedReply) -> Vec<Part> {
 
 async fn ask(
     services: &Services,
-    pin: &RunSpec,
+    run_spec: &RunSpec,
     variables: &Variables,
     tools: &[PlannedTool],
     messages: &[CachedMessage],
 ) -> Result<Vec<Part>, Failure> {
     let worker = &services.settings.providers;
-    let model = services.settings.registry.choose(pin.model.as_deref(), &variables.provider, worker)?;
+    let model = services.settings.registry.choose(run_spec.model.as_deref(), &variables.provider, worker)?;
     if model.script().is_some() {
         return Err(Code::ScriptError.because("a scripted model is not a live one; name another with `--model`"));
     }
     let offered = tools.iter().filter(|tool| model.rejection_reason(&tool.definition.input_schema).is_none());
     let request = Request {
-        system: pin.agent.spec.instructions.trim(),
+        system: run_spec.agent.spec.instructions.trim(),
         tools: offered
             .map(|tool| Tool {
                 name: &tool.name,
@@ -179,7 +187,7 @@ async fn ask(
             })
             .collect(),
         messages: messages.iter().collect(),
-        reply_schema: pin.agent.spec.execution_config.structured_output_schema.as_ref(),
+        reply_schema: run_spec.agent.spec.execution_config.structured_output_schema.as_ref(),
         temperature: Some(0.into()),
         ..Request::default()
     };

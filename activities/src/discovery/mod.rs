@@ -30,20 +30,20 @@ pub(crate) async fn discover(services: &Services, id: ConnectId) -> Result<u32> 
     let store = &services.store;
     if store.discovery(id).await?.is_none() {
         let request = store.connect_request(id).await?;
-        let (pinned, values) = (&request.server, &request.variables.servers[&request.server.slug]);
-        servers::check_posture(services, pinned)?;
-        if let Some(lack) = servers::lack(pinned, values) {
+        let (frozen, values) = (&request.server, &request.variables.servers[&request.server.slug]);
+        servers::check_stdio_allowed(services, frozen)?;
+        if let Some(lack) = servers::lack(frozen, values) {
             return Err(servers::missing_variables(&[lack]).into());
         }
-        let server = Server::new(store, &request.org, pinned, values, &Caller::anonymous());
+        let server = Server::new(store, &request.org, frozen, values, &Caller::anonymous());
         let mask = request.variables.mask(&services.settings.providers);
         let sandbox = services
             .sandboxes
             .clone()
-            .filter(|_| pinned.spec.stdio.is_some())
-            .map(|docks| RemoteSandbox { sandboxes: docks, scope: SandboxScope::new(SandboxPurpose::Connect, id, id) });
-        if let Some(RemoteSandbox { sandboxes: docks, scope }) = &sandbox
-            && let SandboxLocation::Elsewhere(host) = docks.ensure_connected(scope).await?
+            .filter(|_| frozen.spec.stdio.is_some())
+            .map(|sandboxes| RemoteSandbox { sandboxes, scope: SandboxScope::new(SandboxPurpose::Connect, id, id) });
+        if let Some(RemoteSandbox { sandboxes, scope }) = &sandbox
+            && let SandboxLocation::Elsewhere(host) = sandboxes.ensure_connected(scope).await?
         {
             return Err(Interruption::Elsewhere(host));
         }
@@ -51,8 +51,8 @@ pub(crate) async fn discover(services: &Services, id: ConnectId) -> Result<u32> 
         let listing = Session::open(server, SessionOptions { executor, mask: &mask, run: None, reset: false })
             .await
             .map(|session| session.listing());
-        if let Some(RemoteSandbox { sandboxes: docks, scope }) = &sandbox {
-            docks.clean_up_now(scope).await;
+        if let Some(RemoteSandbox { sandboxes, scope }) = &sandbox {
+            sandboxes.clean_up_now(scope).await;
         }
         let catalog = listing.map_err(servers::failure)?.catalog.clone();
         let unjudged = catalog.unclassified_tools(&store.verdicts(&request.key()).await?, true);
@@ -111,7 +111,7 @@ pub(crate) async fn conclude(services: &Services, id: ConnectId, failed: bool) -
     warnings.extend(catalog.left_out.clone());
     let without_verdict = tools.iter().filter(|tool| tool.classifier_gates.is_none()).count();
     if without_verdict > 0 {
-        let why = store.connect_failure(id).await?.map_or("the classifier failed".into(), |trouble| trouble.message);
+        let why = store.connect_failure(id).await?.map_or("the classifier failed".into(), |cause| cause.message);
         warnings.push(format!(
             "{without_verdict} of the tools got no verdict, so each needs approval until a connect gets one: {why}"
         ));

@@ -75,7 +75,7 @@ async fn backfill(
     if unjudged.is_empty() || (model.script().is_some() && services.settings.classifier_model.is_none()) {
         return Ok(verdicts);
     }
-    let trouble =
+    let cause =
         match Classifier::new(services, None, Some(model).filter(|model| !model.is_harness()), &context.variables) {
             Err(failure) => Some(failure.message),
             Ok(classifier) => {
@@ -91,7 +91,7 @@ async fn backfill(
                 outcomes.into_iter().find_map(|outcome| Some(outcome.err()?.to_string()))
             }
         };
-    warnings.extend(trouble.map(|why| {
+    warnings.extend(cause.map(|why| {
         format!("tools of `{slug}` got no verdict, so each needs approval until `abide connect {slug}` gets one: {why}")
     }));
     Ok(store.verdicts(key).await?)

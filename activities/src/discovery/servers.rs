@@ -10,7 +10,7 @@ use abide_rules::plan::Frozen;
 
 use crate::Services;
 
-pub(crate) fn check_posture(services: &Services, server: &Frozen<McpServerSpec>) -> Result<(), Failure> {
+pub(crate) fn check_stdio_allowed(services: &Services, server: &Frozen<McpServerSpec>) -> Result<(), Failure> {
     if server.spec.stdio.is_none() || services.runs_programs() {
         return Ok(());
     }
@@ -31,8 +31,8 @@ pub(crate) fn missing_variables(lacks: &[String]) -> Failure {
     Code::MissingVariable.because(format!("{}; {fix}", lacks.join(", and ")))
 }
 
-pub(crate) fn failure(obstacle: ConnectError) -> Failure {
-    match obstacle {
+pub(crate) fn failure(error: ConnectError) -> Failure {
+    match error {
         ConnectError::Down(why) => Code::McpConnectFailed.because(why),
         ConnectError::Login(needed) => Code::McpLoginRequired.because(needed.message),
     }

@@ -47,7 +47,7 @@ pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>
             continue;
         }
         let context = services.contexts.get(run).await?;
-        let guest = services.admit(&context).await?;
+        let hosted_run = services.admit(&context).await?;
         let workspace = unless_stopped(store, run, services.workspace(&context, false)).await?;
         if let Some(set) = set {
             reconcile(services, &context, &workspace, set).await?;
@@ -61,7 +61,7 @@ pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>
             () if context.run_spec.approve_all => Some("--approve-all"),
             () => (!context.run_spec.workspace().reviews()).then_some("`review: false`"),
         };
-        store.capture_changes(run, guest.epoch, &changes, approved_by).await?;
+        store.capture_changes(run, hosted_run.epoch, &changes, approved_by).await?;
     }
 }
 

@@ -28,9 +28,9 @@ pub(crate) struct HostedRun {
 pub(crate) type SessionSlot = tokio::sync::Mutex<Option<(Session, AbortOnDropHandle<()>)>>;
 
 impl HostedRun {
-    pub fn new(tenure: HostEpoch) -> Self {
+    pub fn new(epoch: HostEpoch) -> Self {
         Self {
-            epoch: tenure,
+            epoch,
             last_used: Mutex::new(Instant::now()),
             slots: Mutex::default(),
             workspace: OnceCell::new(),
@@ -50,7 +50,7 @@ impl HostedRun {
             let store = &services.store;
             let RunContext { session, run, .. } = *context;
             let mark_key = store.mark_key(&context.org);
-            let brief = WorkspaceRunInfo {
+            let run_info = WorkspaceRunInfo {
                 org: context.org.clone(),
                 session,
                 run,
@@ -60,16 +60,16 @@ impl HostedRun {
                 begins,
             };
             if let Some(sandbox) = services.sandbox(context) {
-                return sandbox.workspace(brief, context.life, context.variables.command_secrets()).await;
+                return sandbox.workspace(run_info, context.incarnation, context.variables.command_secrets()).await;
             }
-            let means = WorkspaceDeps {
+            let deps = WorkspaceDeps {
                 blob_store: Arc::new(store.clone()),
                 journal: Arc::new(FencedJournal { store: store.clone(), session, epoch: self.epoch }),
                 executor: services.executor.clone(),
                 workspace_root: services.settings.workspace_root.clone(),
                 mask: context.mask.clone(),
             };
-            Ok(WorkspaceHandle(Arc::new(Arc::new(Workspace::open(&brief, means).await?))))
+            Ok(WorkspaceHandle(Arc::new(Arc::new(Workspace::open(&run_info, deps).await?))))
         };
         Ok(self.workspace.get_or_try_init(open).await?.clone())
     }

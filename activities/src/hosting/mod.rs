@@ -22,61 +22,61 @@ use crate::{Interruption, Result, hosting::hosted_run::HostedRun};
 /// A run that has waited this long for a person holds nothing on any worker, unless a command of its runs.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
 /// Nor do those that have waited longest, beyond this many.
-const MOST_IDLE: usize = 256;
+const MAX_IDLE: usize = 256;
 const TIDY_EVERY: Duration = Duration::from_secs(3600);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Host {
     pub id: HostId,
     store: Store,
-    guests: Mutex<HashMap<RunId, Arc<HostedRun>>>,
+    hosted_runs: Mutex<HashMap<RunId, Arc<HostedRun>>>,
 }
 
 impl Host {
     pub async fn new(store: Store) -> abide_store::Result<Self> {
-        Ok(Self { id: store.new_host().await?, store, guests: Mutex::default() })
+        Ok(Self { id: store.new_host().await?, store, hosted_runs: Mutex::default() })
     }
 
-    /// Takes the run in, unless it lives on another host. With `seizes`, even then.
-    pub async fn admit(&self, run: RunId, seizes: bool) -> Result<Arc<HostedRun>> {
-        let tenure = loop {
-            match if seizes {
+    /// Takes the run in, unless it lives on another host. With `force`, even then.
+    pub async fn admit(&self, run: RunId, force: bool) -> Result<Arc<HostedRun>> {
+        let epoch = loop {
+            match if force {
                 self.store.force_claim_run(run, self.id).await?
             } else {
                 self.store.claim_run(run, self.id).await?
             } {
-                Hosting::Here(tenure) => break tenure,
+                Hosting::Here(epoch) => break epoch,
                 Hosting::Elsewhere(host) => return Err(Interruption::Elsewhere(host)),
                 Hosting::Doubtful => sleep(Duration::from_millis(100)).await,
             }
         };
-        let mut guests = self.guests.lock();
+        let mut hosted_runs = self.hosted_runs.lock();
         // Sessions from before the run was away would hold stale state.
-        let guest = guests
+        let hosted_run = hosted_runs
             .get(&run)
-            .filter(|guest| guest.epoch == tenure)
+            .filter(|hosted_run| hosted_run.epoch == epoch)
             .cloned()
-            .unwrap_or_else(|| Arc::new(HostedRun::new(tenure)));
-        *guest.last_used.lock() = Instant::now();
-        guests.insert(run, guest.clone());
-        Ok(guest)
+            .unwrap_or_else(|| Arc::new(HostedRun::new(epoch)));
+        *hosted_run.last_used.lock() = Instant::now();
+        hosted_runs.insert(run, hosted_run.clone());
+        Ok(hosted_run)
     }
 
     pub fn release(&self, run: RunId) {
-        self.guests.lock().remove(&run);
+        self.hosted_runs.lock().remove(&run);
     }
 
     pub async fn retire(&self) -> abide_store::Result<()> {
-        self.guests.lock().clear();
+        self.hosted_runs.lock().clear();
         self.store.retire_host(self.id).await
     }
 
-    pub async fn keep(&self, grounds: &WorkspaceRoot, docks: Option<&SandboxRegistry>) -> Infallible {
+    pub async fn keep(&self, workspace_root: &WorkspaceRoot, sandboxes: Option<&SandboxRegistry>) -> Infallible {
         let renew = async {
             loop {
                 sleep(RENEW_EVERY).await;
                 // An idle worker leaves the disk alone.
-                let idle = self.guests.lock().is_empty() && docks.is_none_or(SandboxRegistry::are_empty);
+                let idle = self.hosted_runs.lock().is_empty() && sandboxes.is_none_or(SandboxRegistry::are_empty);
                 if !idle && let Err(error) = self.store.renew_host(self.id).await {
                     tracing::warn!(%error, "cannot renew this host's lease");
                 }
@@ -90,9 +90,9 @@ impl Host {
         };
         let tidy = async {
             loop {
-                abide_workspace::finish_interrupted_reviews(&self.store, grounds).await;
-                let grounds = grounds.clone();
-                let _ = tokio::task::spawn_blocking(move || grounds.sweep()).await;
+                abide_workspace::finish_interrupted_reviews(&self.store, workspace_root).await;
+                let workspace_root = workspace_root.clone();
+                let _ = tokio::task::spawn_blocking(move || workspace_root.sweep()).await;
                 sleep(TIDY_EVERY).await;
             }
         };
@@ -105,19 +105,22 @@ impl Host {
 
     /// Lets go of runs that have ended, moved, or waited too long.
     async fn sweep(&self) {
-        let guests: Vec<_> = self.guests.lock().iter().map(|(run, guest)| (*run, guest.epoch)).collect();
+        let hosted_runs: Vec<_> =
+            self.hosted_runs.lock().iter().map(|(run, hosted_run)| (*run, hosted_run.epoch)).collect();
         let mut waiting = Vec::new();
-        for (run, tenure) in guests {
-            let state = self.store.state_here(run, tenure).await;
-            let mut guests = self.guests.lock();
-            let Some(guest) = guests.get(&run).filter(|guest| guest.epoch == tenure) else { continue };
-            if Arc::strong_count(guest) > 1 || guest.has_commands() {
-                *guest.last_used.lock() = Instant::now();
+        for (run, epoch) in hosted_runs {
+            let state = self.store.state_here(run, epoch).await;
+            let mut hosted_runs = self.hosted_runs.lock();
+            let Some(hosted_run) = hosted_runs.get(&run).filter(|hosted_run| hosted_run.epoch == epoch) else {
+                continue;
+            };
+            if Arc::strong_count(hosted_run) > 1 || hosted_run.has_commands() {
+                *hosted_run.last_used.lock() = Instant::now();
             }
-            let last_used = *guest.last_used.lock();
+            let last_used = *hosted_run.last_used.lock();
             match state {
-                Ok(None) => drop(guests.remove(&run)),
-                _ if last_used.elapsed() > IDLE_LIMIT => drop(guests.remove(&run)),
+                Ok(None) => drop(hosted_runs.remove(&run)),
+                _ if last_used.elapsed() > IDLE_LIMIT => drop(hosted_runs.remove(&run)),
                 Ok(Some(RunState::Waiting | RunState::Paused)) if last_used.elapsed() > SWEEP_EVERY => {
                     waiting.push((last_used, run))
                 }
@@ -125,10 +128,10 @@ impl Host {
             }
         }
         waiting.sort();
-        let mut guests = self.guests.lock();
-        for (last_used, run) in waiting.iter().rev().skip(MOST_IDLE) {
-            if guests.get(run).is_some_and(|guest| *guest.last_used.lock() == *last_used) {
-                guests.remove(run);
+        let mut hosted_runs = self.hosted_runs.lock();
+        for (last_used, run) in waiting.iter().rev().skip(MAX_IDLE) {
+            if hosted_runs.get(run).is_some_and(|hosted_run| *hosted_run.last_used.lock() == *last_used) {
+                hosted_runs.remove(run);
             }
         }
     }

@@ -16,27 +16,27 @@ use crate::{Interruption, Result, Services, context::RunContext, hosting::hosted
 
 impl Services {
     pub(crate) async fn admit(&self, context: &RunContext) -> Result<Arc<HostedRun>> {
-        let pin = &context.run_spec;
+        let run_spec = &context.run_spec;
         self.admit_for(
             context,
-            pin.inputs.entries.is_some() || pin.servers.values().any(|server| server.spec.stdio.is_some()),
+            run_spec.inputs.entries.is_some() || run_spec.servers.values().any(|server| server.spec.stdio.is_some()),
         )
         .await
     }
 
     /// A run in a local folder is left to a worker on that folder's machine, and one with programs to the worker that its sandbox has dialled.
     pub(crate) async fn admit_for(&self, context: &RunContext, has_programs: bool) -> Result<Arc<HostedRun>> {
-        let setting = &context.run_spec.inputs;
+        let inputs = &context.run_spec.inputs;
         if self.has_folders()
-            && setting.folders().next().is_some()
-            && setting.machine != self.settings.workspace_root.machine
+            && inputs.folders().next().is_some()
+            && inputs.machine != self.settings.workspace_root.machine
         {
             return Err(Interruption::Retry { label: "FOLDER_ON_ANOTHER_MACHINE", after: Duration::from_millis(200) });
         }
-        let Some(RemoteSandbox { sandboxes: docks, scope }) = self.sandbox(context).filter(|_| has_programs) else {
+        let Some(RemoteSandbox { sandboxes, scope }) = self.sandbox(context).filter(|_| has_programs) else {
             return self.host.admit(context.run, false).await;
         };
-        match unless_stopped(&self.store, context.run, async { Ok(docks.ensure_connected(&scope).await?) }).await? {
+        match unless_stopped(&self.store, context.run, async { Ok(sandboxes.ensure_connected(&scope).await?) }).await? {
             SandboxLocation::Here(()) => self.host.admit(context.run, true).await,
             SandboxLocation::Elsewhere(host) => Err(Interruption::Elsewhere(host)),
         }
@@ -45,7 +45,7 @@ impl Services {
     /// A sub-agent's is that of the run at the head of its family, which has the same host.
     pub(crate) async fn workspace(&self, context: &RunContext, begins: bool) -> Result<WorkspaceHandle> {
         let head = self.contexts.get(context.family).await?;
-        check_workspace_posture(self, &head.run_spec)?;
+        check_workspace_allowed(self, &head.run_spec)?;
         let workspace =
             self.admit_for(&head, true).await?.workspace(self, &head, begins && context.family == context.run).await?;
         workspace.0.prepare().await?;
@@ -58,12 +58,12 @@ impl Services {
     }
 
     pub(crate) fn sandbox(&self, context: &RunContext) -> Option<RemoteSandbox> {
-        let (docks, session) = (self.sandboxes.clone()?, context.family_session);
+        let (sandboxes, session) = (self.sandboxes.clone()?, context.family_session);
         let scope = match context.run_spec.workflow {
             Some(_) => SandboxScope::new(SandboxPurpose::Workflow, context.run, session),
             None => SandboxScope::new(SandboxPurpose::Session, session, session),
         };
-        Some(RemoteSandbox { sandboxes: docks, scope })
+        Some(RemoteSandbox { sandboxes, scope })
     }
 
     pub(crate) fn runs_programs(&self) -> bool {
@@ -76,18 +76,19 @@ impl Services {
     }
 }
 
-fn check_workspace_posture(services: &Services, pin: &RunSpec) -> Result<(), Failure> {
+fn check_workspace_allowed(services: &Services, run_spec: &RunSpec) -> Result<(), Failure> {
     let is_remote = |entry: &WorkspaceEntry| match &entry.origin {
         EntrySource::Git(source) => source.url.starts_with("https://") || source.url.starts_with("http://"),
         EntrySource::Folder(_) => false,
         EntrySource::Copy => true,
     };
-    let names_paths = !pin.workspace().readable_paths.is_empty() || !pin.workspace().writable_paths.is_empty();
+    let names_paths =
+        !run_spec.workspace().readable_paths.is_empty() || !run_spec.workspace().writable_paths.is_empty();
     let why = if !services.has_folders() && names_paths {
         "a worker in cloud mode, or with sandboxes in containers, has no `writable_paths` and no `readable_paths`; remove them"
-    } else if !services.has_folders() && !pin.inputs.entries().iter().all(is_remote) {
+    } else if !services.has_folders() && !run_spec.inputs.entries().iter().all(is_remote) {
         "a worker in cloud mode, or with sandboxes in containers, works only in repositories that it clones over HTTP; give one of those, or attach the files"
-    } else if !services.runs_programs() && pin.builtins().contains(&Builtin::Execute) {
+    } else if !services.runs_programs() && run_spec.builtins().contains(&Builtin::Execute) {
         "a worker in cloud mode runs no command; leave `execute` out of `builtin_tools`, or set `sandbox.driver` or `allow_stdio = true` in the worker's config.toml"
     } else {
         return Ok(());

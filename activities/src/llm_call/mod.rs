@@ -57,37 +57,36 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
             return Ok(Readiness::Waiting(pause));
         }
         let context = services.contexts.get(run).await?;
-        let seat = HarnessGuard::take(services, &context).await?;
+        let harness_guard = HarnessGuard::take(services, &context).await?;
         let plan = context.plan().await?;
-        let mut outlook =
-            store.step_inputs(step.id, context.run_spec.corrections.unwrap_or(reply::CORRECTIONS)).await?;
+        let mut inputs = store.step_inputs(step.id, context.run_spec.corrections.unwrap_or(reply::CORRECTIONS)).await?;
         let transcript = context.transcript().await?;
         // An attempt that was given up may have stored the reply during those reads, which then ran ahead of this step.
         if let Some(turn) = store.turn(step.id).await? {
             return Ok(Readiness::Ready(turn));
         }
         let model = services.settings.registry.model_or_harness(&plan.model)?;
-        let asker = Asker { services, context: &context, plan: &plan, model: &model, step: step.id };
-        let notices = notices(step, &outlook)?;
-        outlook.mail = outlook.mail.into_iter().map(|message| message.masked(&context.mask)).collect();
-        if let Some(seat) = seat {
-            let sitting =
+        let model_caller = ModelCaller { services, context: &context, plan: &plan, model: &model, step: step.id };
+        let notices = notices(step, &inputs)?;
+        inputs.mail = inputs.mail.into_iter().map(|message| message.masked(&context.mask)).collect();
+        if let Some(harness_guard) = harness_guard {
+            let step_context =
                 StepContext { services, context: &context, plan: &plan, model: &model, transcript: &transcript, step };
-            return Box::pin(seat.step(sitting, outlook, notices)).await.map(Readiness::Ready);
+            return Box::pin(harness_guard.step(step_context, inputs, notices)).await.map(Readiness::Ready);
         }
-        let steers = outlook.steers.iter().map(|(_, steer)| CachedMessage::from(steer.clone()));
+        let steers = inputs.steers.iter().map(|(_, steer)| CachedMessage::from(steer.clone()));
         let told: Vec<_> = steers
-            .chain(outlook.mail.iter().map(ReceivedMessage::worded).chain(notices.text()).map(CachedMessage::user))
+            .chain(inputs.mail.iter().map(ReceivedMessage::worded).chain(notices.text()).map(CachedMessage::user))
             .collect();
-        let request = asker.request(&transcript, &outlook, &told);
+        let request = model_caller.request(&transcript, &inputs, &told);
 
         let progress = async {
-            if (overflow.is_some() || is_nearly_full(&model, &request, &transcript, &outlook))
+            if (overflow.is_some() || is_nearly_full(&model, &request, &transcript, &inputs))
                 && compactions.next().is_some()
             {
-                let (asker, window) = (&asker, model.window());
+                let (model_caller, window) = (&model_caller, model.window());
                 let ask = move |part: CachedMessage| async move {
-                    asker.ask(&Request { run: Some(run), ..compaction::request(&part, window) }, false).await
+                    model_caller.ask(&Request { run: Some(run), ..compaction::request(&part, window) }, false).await
                 };
                 if let Some((messages, reply)) = compaction::summarise(&transcript, window, ask).await? {
                     return Ok(Progress::Summary(messages, reply));
@@ -95,7 +94,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
             }
             match overflow.take() {
                 Some(why) => Err(Code::LlmContextOverflow.because(format!("{TOO_LONG} ({why})")).into()),
-                None => match asker.ask(&request, true).await {
+                None => match model_caller.ask(&request, true).await {
                     Err(Error::Fatal(Failure { code: Code::LlmContextOverflow, message })) => {
                         Ok(Progress::Overflow(message))
                     }
@@ -109,13 +108,13 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
                 overflow = None;
             }
             Ok(Progress::Reply(reply)) => {
-                let judged = reply::judge(store, &context, step, &model, reply, &outlook, notices).await?;
+                let judged = reply::judge(store, &context, step, &model, reply, &inputs, notices).await?;
                 return Ok(Readiness::Ready(store.record_step(judged).await?));
             }
             Ok(Progress::Overflow(why)) => overflow = Some(why),
             Err(Error::Fatal(failure)) => return Err(failure.into()),
             Err(Error::Transient { message, .. })
-                if !outlook.has_answered
+                if !inputs.has_answered
                     && let Some(failure) = attempt.gives_up(&message) =>
             {
                 return Err(failure.into());
@@ -150,17 +149,17 @@ enum Progress {
 }
 
 /// Whether the request fills 90% of the window, by the model's own last count and an estimate of what has come since.
-fn is_nearly_full(model: &Model, request: &Request<'_>, transcript: &Transcript, outlook: &StepInputs) -> bool {
+fn is_nearly_full(model: &Model, request: &Request<'_>, transcript: &Transcript, inputs: &StepInputs) -> bool {
     let since = |(tokens, counted): (u64, usize)| {
         let new = transcript.messages.get(counted.checked_sub(transcript.summarised)?..)?;
         Some(tokens + new.iter().map(|message| estimated_tokens(&message.parts)).sum::<u64>())
     };
     model.window().is_some_and(|window| {
-        outlook.measured.and_then(since).unwrap_or_else(|| request.estimated_tokens()) * 10 >= u64::from(window) * 9
+        inputs.measured.and_then(since).unwrap_or_else(|| request.estimated_tokens()) * 10 >= u64::from(window) * 9
     })
 }
 
-struct Asker<'a> {
+struct ModelCaller<'a> {
     services: &'a Services,
     context: &'a RunContext,
     plan: &'a Plan,
@@ -168,9 +167,9 @@ struct Asker<'a> {
     step: StepId,
 }
 
-impl<'a> Asker<'a> {
-    fn request(&self, transcript: &'a Transcript, outlook: &StepInputs, told: &'a [CachedMessage]) -> Request<'a> {
-        let own = [(transcript.has_handles, &*RESULT_READ), (outlook.has_unknown_outcomes, &*OPERATION_READ)];
+impl<'a> ModelCaller<'a> {
+    fn request(&self, transcript: &'a Transcript, inputs: &StepInputs, told: &'a [CachedMessage]) -> Request<'a> {
+        let own = [(transcript.has_handles, &*RESULT_READ), (inputs.has_unknown_outcomes, &*OPERATION_READ)];
         let own: Vec<_> = own.into_iter().filter(|(needed, _)| *needed).map(|(_, tool)| (&tool.name, tool)).collect();
         let planned =
             self.plan.tools.iter().map(|tool| (&tool.name, &tool.definition)).take(self.model.max_tools() - own.len());

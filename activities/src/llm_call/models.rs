@@ -15,7 +15,7 @@ use abide_proto::{
 use crate::{Interruption, Result, Services, context::RunContext};
 
 /// How long a provider is tried. One that has answered an agent's run is tried for ever: laptops sleep.
-const PATIENCE: Duration = Duration::from_secs(15 * 60);
+const RETRY_LIMIT: Duration = Duration::from_secs(15 * 60);
 const BACKOFF: ExponentialBackoff =
     ExponentialBackoff { first_delay: Duration::from_secs(1), max_delay: Duration::from_secs(30) };
 
@@ -33,9 +33,9 @@ impl Attempt {
     }
 
     /// Why it is not to be tried again, if so.
-    pub fn gives_up(self, trouble: &str) -> Option<Failure> {
-        (self.number > 1 && self.failing_for > PATIENCE).then(|| {
-            Code::LlmUnavailable.because(format!("gave up after {} minutes: {trouble}", PATIENCE.as_secs() / 60))
+    pub fn gives_up(self, cause: &str) -> Option<Failure> {
+        (self.number > 1 && self.failing_for > RETRY_LIMIT).then(|| {
+            Code::LlmUnavailable.because(format!("gave up after {} minutes: {cause}", RETRY_LIMIT.as_secs() / 60))
         })
     }
 }

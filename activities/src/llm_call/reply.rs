@@ -27,7 +27,7 @@ pub(crate) async fn judge(
     step: ModelStep,
     model: &Model,
     mut reply: Reply,
-    outlook: &StepInputs,
+    inputs: &StepInputs,
     notices: Notices,
 ) -> Result<NewStep> {
     let plan = context.plan().await?;
@@ -39,14 +39,14 @@ pub(crate) async fn judge(
         _ => None,
     };
     let stop = match &misfit {
-        Some(why) if outlook.schema_violations >= context.run_spec.corrections.unwrap_or(CORRECTIONS) => {
+        Some(why) if inputs.schema_violations >= context.run_spec.corrections.unwrap_or(CORRECTIONS) => {
             Some(Code::LlmSchemaValidation.because(format!(
                 "the answer did not fit `structured_output_schema`, after {} corrections: {why}",
-                outlook.schema_violations
+                inputs.schema_violations
             )))
         }
         None if is_answer => None,
-        _ => guards::spent_budget(&outlook.budgets, usage),
+        _ => guards::spent_budget(&inputs.budgets, usage),
     };
     let limits = ReplyLimits {
         has_spent_budget: stop.is_some(),
@@ -67,7 +67,7 @@ pub(crate) async fn judge(
             (None, Some(definition)) => check_arguments(&*context.evaluator, definition, call).await,
             (None, None) => Err(call_refusal::unknown_tool(&plan, &call.name)),
         };
-        let (fate, arguments) = match checked {
+        let (gate_decision, arguments) = match checked {
             Ok(arguments) if let Some(tool) = tool => {
                 (assess(store, &context.call_context(tool).await?, &arguments).await?, arguments)
             }
@@ -83,7 +83,7 @@ pub(crate) async fn judge(
             tool: tool.map_or(&call.name, |tool| &tool.definition.name).clone(),
             arguments,
             repeatable: tool.map_or(definition.is_some(), |tool| tool.is_repeatable()),
-            gate_decision: fate,
+            gate_decision,
         });
     }
     let correction = |why| {
@@ -98,9 +98,9 @@ pub(crate) async fn judge(
         model: model.to_string(),
         notice: notices.text(),
         warns_of_budget: notices.warns_of_budget,
-        announces: outlook.commands.iter().map(|command| command.id.clone()).collect(),
-        steered_to: outlook.steers.last().map_or(0, |(number, _)| *number),
-        mail: outlook.mail.clone(),
+        announces: inputs.commands.iter().map(|command| command.id.clone()).collect(),
+        steered_to: inputs.steers.last().map_or(0, |(number, _)| *number),
+        mail: inputs.mail.clone(),
         schema_violation: misfit.map(correction),
         stop,
         usage,

@@ -43,10 +43,10 @@ pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readines
             Err(login) => return Ok(Readiness::Waiting(login.into())),
         }
     }
-    let pin = store.run_spec(run).await?;
+    let run_spec = store.run_spec(run).await?;
     Ok(Readiness::Ready(RunLimits {
-        max_tool_rounds: pin.agent.spec.execution_config.tool_rounds(),
-        edits: pin.edits() && pin.depth == 0,
+        max_tool_rounds: run_spec.agent.spec.execution_config.tool_rounds(),
+        edits: run_spec.edits() && run_spec.depth == 0,
     }))
 }
 
@@ -57,7 +57,7 @@ async fn plan(
 ) -> Result<Result<(Plan, Vec<EventKind>), QuestionId>> {
     let mut log = Log { events: Vec::new(), phase_began: Instant::now() };
     let (slugs, mut left_out) = usable_servers(context, &mut log)?;
-    slugs.iter().try_for_each(|slug| servers::check_posture(services, &context.run_spec.servers[slug]))?;
+    slugs.iter().try_for_each(|slug| servers::check_stdio_allowed(services, &context.run_spec.servers[slug]))?;
     if context.run_spec.workflow.is_some() {
         if context.run_spec.edits() {
             services.workspace(context, true).await?;
@@ -107,11 +107,11 @@ async fn plan(
     tools.extend(attached.tools);
     attached.warnings.into_iter().for_each(|warning| log.warn(warning));
     if !slugs.is_empty() {
-        let guest = services.admit(context).await?;
+        let hosted_run = services.admit(context).await?;
         let is_optional = |slug: &str| {
             context.run_spec.agent.spec.mcp_server_usages.iter().any(|usage| usage.optional && usage.slug() == slug)
         };
-        let attempt = async |slug| match connect(services, context, &guest, slug).await {
+        let attempt = async |slug| match connect(services, context, &hosted_run, slug).await {
             Err(Interruption::Failed(failure)) if is_optional(slug) => Ok(Err(failure)),
             other => other.map(Ok),
         };
@@ -159,10 +159,10 @@ async fn plan(
 }
 
 /// Refuses a server if a rule names a tool that it does not have.
-fn check_rules(pin: &RunSpec, slug: &str, listing: &Listing, log: &mut Log) -> Result<(), Failure> {
-    let mut rules = tool_rules::of_agent(pin, slug);
-    let grants = tool_rules::of_sub_agents(pin, slug);
-    if pin.agent.plugin.is_none() {
+fn check_rules(run_spec: &RunSpec, slug: &str, listing: &Listing, log: &mut Log) -> Result<(), Failure> {
+    let mut rules = tool_rules::of_agent(run_spec, slug);
+    let grants = tool_rules::of_sub_agents(run_spec, slug);
+    if run_spec.agent.plugin.is_none() {
         rules.extend(grants);
     } else if let Some(unmatched) = tool_rules::unmatched(slug, &listing.catalog, grants) {
         // Whoever has installed a plugin cannot mend its files, and a grant of no tool grants nothing.
@@ -192,18 +192,19 @@ impl Log {
 
 /// The servers that have all they need, and the optional ones that do not.
 fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, Vec<String>), Failure> {
-    let RunContext { run_spec: pin, variables, .. } = context;
-    let own = abide_documents::declarations::missing(&pin.agent.spec.env, &variables.agent);
-    let mut lacks =
-        Vec::from_iter((!own.is_empty()).then(|| format!("the agent `{}` needs {}", pin.agent.slug, own.join(", "))));
+    let RunContext { run_spec, variables, .. } = context;
+    let own = abide_documents::declarations::missing(&run_spec.agent.spec.env, &variables.agent);
+    let mut lacks = Vec::from_iter(
+        (!own.is_empty()).then(|| format!("the agent `{}` needs {}", run_spec.agent.slug, own.join(", "))),
+    );
     let (mut usable, mut left_out) = (Vec::new(), Vec::new());
-    for usage in &pin.agent.spec.mcp_server_usages {
+    for usage in &run_spec.agent.spec.mcp_server_usages {
         let slug = usage.slug();
-        let lack = match pin.servers.get(&slug) {
+        let lack = match run_spec.servers.get(&slug) {
             Some(server) => servers::lack(server, &variables.servers[&slug]),
             None if usage.optional => Some(format!("there is no McpServer `{slug}`")),
             None => {
-                let agent = &pin.agent.slug;
+                let agent = &run_spec.agent.slug;
                 let message = format!(
                     "the agent `{agent}` uses the McpServer `{slug}`, which does not exist in its organisation; apply it"
                 );
@@ -234,7 +235,7 @@ fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, V
 async fn connect(
     services: &Arc<Services>,
     context: &Arc<RunContext>,
-    guest: &HostedRun,
+    hosted_run: &HostedRun,
     slug: &str,
 ) -> Result<Result<Session, QuestionId>> {
     let store = services.store.clone();
@@ -256,7 +257,7 @@ async fn connect(
                     LoginWait::Over => {}
                 }
             }
-            Err(obstacle) => return Err(servers::failure(obstacle).into()),
+            Err(error) => return Err(servers::failure(error).into()),
         }
     }
 }

@@ -38,7 +38,7 @@ pub(super) async fn call(
         store.settle(call.id, &ToolResult::not_run(why)).await?;
         Ok(None)
     };
-    servers::check_posture(services, &context.run_spec.servers[&call.server])?;
+    servers::check_stdio_allowed(services, &context.run_spec.servers[&call.server])?;
     let Some(tool) = planned else { return refuse("the server no longer has this tool.").await };
     if attempt.earlier_rounds >= MAX_JUDGEMENTS {
         return refuse("the server keeps changing this tool.").await;

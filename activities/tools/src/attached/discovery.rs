@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::definitions::plan;
 use crate::{ToolContext, channels::sending};
 
-const MOST_TEMPLATES: usize = 30;
+const MAX_TEMPLATES: usize = 30;
 
 /// What a run's datastores and channels add to its plan.
 #[derive(Default)]
@@ -35,7 +35,7 @@ impl Attached {
     async fn add_datastores(&mut self, context: &ToolContext<'_>) -> Result<()> {
         let ToolContext { store, org, run_spec, .. } = *context;
         let mut found: Vec<abide_store::Datastore> = Vec::new();
-        for usage in &pin.agent.spec.datastore_usages {
+        for usage in &run_spec.agent.spec.datastore_usages {
             let slug = usage.slug();
             match store.datastore(org, &slug).await?.filter(|_| usage.datastore_ref.is_within(org)) {
                 Some(_) if found.iter().any(|known| known.slug == slug) => {}
@@ -49,7 +49,7 @@ impl Attached {
             return Ok(());
         }
         let slugs: Vec<_> = found.iter().map(|datastore| datastore.slug.as_str()).collect();
-        let tools = AttachedTool::OF_RECORDS.into_iter().filter(|tool| !(tool.writes() && pin.inputs.reads_only));
+        let tools = AttachedTool::OF_RECORDS.into_iter().filter(|tool| !(tool.writes() && run_spec.inputs.reads_only));
         self.tools.extend(tools.map(|tool| plan(tool, &slugs)));
         let entries = found.iter().map(|datastore| {
             let collections: Vec<_> = datastore.spec.collections.iter().map(|collection| &collection.name).collect();
@@ -63,9 +63,9 @@ impl Attached {
     async fn add_channels(&mut self, context: &ToolContext<'_>) -> Result<()> {
         let ToolContext { store, templates, org, run_spec, .. } = *context;
         let mut clients = Vec::new();
-        for channel in sending::channels(store, org, Some(&pin.agent.slug)).await? {
-            match sending::line(store, &channel).await? {
-                Ok(line) => clients.push((channel, line)),
+        for channel in sending::channels(store, org, Some(&run_spec.agent.slug)).await? {
+            match sending::client(store, &channel).await? {
+                Ok(client) => clients.push((channel, client)),
                 Err(why) => self.warnings.push(format!("the channel `{}` is left out: {why}", channel.slug)),
             }
         }
@@ -77,7 +77,7 @@ impl Attached {
 
         let mut sendable: Vec<(&str, Template)> = Vec::new();
         for (slug, read) in
-            slugs.iter().zip(join_all(clients.iter().map(|(channel, line)| templates.of(channel, line))).await)
+            slugs.iter().zip(join_all(clients.iter().map(|(channel, client)| templates.of(channel, client))).await)
         {
             match read {
                 Ok(all) => {
@@ -88,12 +88,12 @@ impl Attached {
         }
         if !sendable.is_empty() {
             sendable.sort_by(|(_, a), (_, b)| (&a.name, &a.language).cmp(&(&b.name, &b.language)));
-            let entries = sendable.iter().take(MOST_TEMPLATES).map(|(slug, template)| {
+            let entries = sendable.iter().take(MAX_TEMPLATES).map(|(slug, template)| {
                 let mut entry = json!(template);
                 entry["channel"] = json!(slug);
                 entry
             });
-            let rest = match sendable.len().saturating_sub(MOST_TEMPLATES) {
+            let rest = match sendable.len().saturating_sub(MAX_TEMPLATES) {
                 0 => String::new(),
                 more => format!(" {more} more are approved, and not shown."),
             };

@@ -9,7 +9,7 @@ use abide_rules::plan::{PlannedTool, RunSpec};
 use serde_json::{Value, json};
 
 /// Returns the tool with its approval rules. `gap` is what confinement cannot do here, which whoever approves a command has to know.
-pub fn plan(tool: Builtin, pin: &RunSpec, gap: Option<&str>) -> PlannedTool {
+pub fn plan(tool: Builtin, run_spec: &RunSpec, gap: Option<&str>) -> PlannedTool {
     let question = match tool {
         ReadFile => "Read the names in the secret file {{args.path}}",
         WriteFile => "Write {{args.path}}",
@@ -22,23 +22,23 @@ pub fn plan(tool: Builtin, pin: &RunSpec, gap: Option<&str>) -> PlannedTool {
     };
     let caveat =
         gap.filter(|_| matches!(tool, Execute | CommandInput)).map(|gap| format!(" ({gap})")).unwrap_or_default();
-    let rules = pin.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == tool.to_string());
+    let rules = run_spec.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == tool.to_string());
     let with_caveat = |mut rule: abide_documents::ToolApprovalOverride| {
         rule.message = rule.message.map(|message| message + &caveat);
         rule
     };
     let mut planned = PlannedTool {
-        gate: Some((tool.gate(&pin.workspace()), format!("{question}{caveat}"))),
+        gate: Some((tool.gate(&run_spec.workspace()), format!("{question}{caveat}"))),
         overrides: rules.cloned().map(with_caveat).collect(),
-        ..PlannedTool::new("", &McpServerSpec::default(), definition(tool, pin), &Default::default())
+        ..PlannedTool::new("", &McpServerSpec::default(), definition(tool, run_spec), &Default::default())
     };
     if !caveat.is_empty() {
-        abide_rules::unconfined::ask_where_unconfined(&mut planned, pin);
+        abide_rules::unconfined::ask_where_unconfined(&mut planned, run_spec);
     }
     planned
 }
 
-fn definition(tool: Builtin, pin: &RunSpec) -> ToolDefinition {
+fn definition(tool: Builtin, run_spec: &RunSpec) -> ToolDefinition {
     let text = |about: &str| json!({"type": "string", "description": about});
     let flag = |about: &str| json!({"type": "boolean", "description": about});
     let number = |least: u32, most: u32, about: &str| json!({"type": "integer", "minimum": least, "maximum": most, "description": about});
@@ -134,7 +134,7 @@ fn definition(tool: Builtin, pin: &RunSpec) -> ToolDefinition {
             &["name"],
         ),
         Task => {
-            let helpers = abide_runs::available_sub_agents(pin);
+            let helpers = abide_runs::available_sub_agents(run_spec);
             let about: Vec<_> =
                 helpers.iter().map(|helper| format!("{}: {}", helper.name, helper.description)).collect();
             let names: Vec<_> = helpers.iter().map(|helper| &helper.name).collect();

@@ -21,7 +21,6 @@ use abide_rules::{hosting::HostEpoch, plan::PlannedTool};
 use abide_workspace::{Error, WorkspaceHandle};
 pub use definitions::plan;
 pub use perform::describe_state;
-pub use unconfined::{allows_whole_network, ask_where_unconfined};
 
 use crate::ToolContext;
 
@@ -71,7 +70,7 @@ struct BuiltinCall<'a> {
     was_put_to_a_person: bool,
 }
 
-impl Desk<'_> {
+impl BuiltinCall<'_> {
     /// Asks the workspace what became of a write whose worker stopped. Returns true if the outcome is now known.
     async fn resolve_unknown_outcome(&self) -> Result<bool, Error> {
         let store = self.context.store;
@@ -80,12 +79,12 @@ impl Desk<'_> {
             self.context.run_spec.agent.spec.execution_config.on_unknown_outcome == OnUnknownOutcome::TellModel;
         match self.tool {
             Builtin::Execute if tells_model => {
-                let Ok(sighting) =
+                let Ok(command_report) =
                     workspace.wait_for_command(self.id.run, Some(self.command_id()), 0, Default::default()).await
                 else {
                     return Ok(false);
                 };
-                let result = perform::report(sighting);
+                let result = perform::report(command_report);
                 match result.outcome {
                     CallOutcome::Unknown => drop(store.settle(self.id, &result).await?),
                     _ => store.confirm(self.id, &result).await?,
@@ -122,7 +121,7 @@ impl Desk<'_> {
     }
 }
 
-impl CallTarget for Desk<'_> {
+impl CallTarget for BuiltinCall<'_> {
     type Link = Self;
 
     async fn connect(&self, _: bool) -> Result<Self, ConnectError> {
@@ -130,7 +129,7 @@ impl CallTarget for Desk<'_> {
     }
 }
 
-impl ToolConnection for Desk<'_> {
+impl ToolConnection for BuiltinCall<'_> {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
         Some(self.planned.definition.clone())
     }

@@ -13,13 +13,13 @@ use abide_workspace::{CommandReport, Edit, Error, OutputPage, Result};
 use abide_workspace_storage::CommandState;
 use serde_json::{Value, json};
 
-use super::{Desk, web};
+use super::{BuiltinCall, web};
 use crate::builtin::skills;
 
 const HOW_TO_ASK: &str =
     "If it needs that, run it again with `network`, `read_paths` or `write_paths`, which asks a person.";
 
-impl Desk<'_> {
+impl BuiltinCall<'_> {
     pub(super) async fn perform(&self, ticket: &Ticket<'_>) -> Result<Delivery> {
         let (run, arguments) = (self.id.run, ticket.arguments());
         let (given, flag) = (|name: &str| arguments[name].as_str(), |name: &str| arguments[name] == true);
@@ -64,21 +64,22 @@ impl Desk<'_> {
             Execute => {
                 let id = self.command_id();
                 workspace()?.start(run, id.clone(), text("command"), self.granted_access(arguments)?).await?;
-                let sighting = workspace()?.wait_for_command(run, Some(id), 0, millis("yield_time_ms", 10_000)).await?;
-                if sighting.command.state == CommandState::Running {
+                let command_report =
+                    workspace()?.wait_for_command(run, Some(id), 0, millis("yield_time_ms", 10_000)).await?;
+                if command_report.command.state == CommandState::Running {
                     workspace()?.note_background_command().await?;
                 }
-                report(sighting)
+                report(command_report)
             }
             CommandRead | CommandWait | CommandStop => {
                 if self.tool == CommandStop {
                     workspace()?.stop(run, command.clone()).await?;
                 }
-                let patience = if self.tool == CommandRead { Duration::ZERO } else { millis("timeout_ms", 45_000) };
+                let max_wait = if self.tool == CommandRead { Duration::ZERO } else { millis("timeout_ms", 45_000) };
                 let cursor = if self.tool == CommandStop { -2000 } else { cursor };
                 ToolResult {
                     outcome: CallOutcome::Ok,
-                    ..report(workspace()?.wait_for_command(run, command, cursor, patience).await?)
+                    ..report(workspace()?.wait_for_command(run, command, cursor, max_wait).await?)
                 }
             }
             CommandInput => {

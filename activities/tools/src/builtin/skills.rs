@@ -9,15 +9,15 @@ use bm25::{Language, SearchEngineBuilder};
 
 /// With this many skills or more, the prompt describes only those that match the message.
 const RANKED_FROM: usize = 8;
-const MOST_FILES_NAMED: usize = 100;
+const MAX_FILES_NAMED: usize = 100;
 
-fn present(pin: &RunSpec) -> impl Iterator<Item = (&str, &SkillSpec)> {
-    pin.skills.iter().filter_map(|(slug, skill)| Some((slug.as_str(), skill.as_ref()?)))
+fn present(run_spec: &RunSpec) -> impl Iterator<Item = (&str, &SkillSpec)> {
+    run_spec.skills.iter().filter_map(|(slug, skill)| Some((slug.as_str(), skill.as_ref()?)))
 }
 
-pub fn section(pin: &RunSpec, message: &str) -> Option<String> {
+pub fn section(run_spec: &RunSpec, message: &str) -> Option<String> {
     let (mut described, mut others): (Vec<_>, Vec<_>) =
-        present(pin).partition(|(slug, _)| default_skills().contains_key(*slug));
+        present(run_spec).partition(|(slug, _)| default_skills().contains_key(*slug));
     if described.len() + others.len() < RANKED_FROM {
         described.append(&mut others);
     } else {
@@ -43,13 +43,14 @@ pub fn section(pin: &RunSpec, message: &str) -> Option<String> {
     })
 }
 
-pub async fn load(store: &Store, pin: &RunSpec, name: &str, file: Option<&str>) -> Result<String> {
+pub async fn load(store: &Store, run_spec: &RunSpec, name: &str, file: Option<&str>) -> Result<String> {
     // A plugin's texts say `plugin:skill`, and know nothing of a prefix.
     let (whole, own) = (slug_of_name(name), slug_of_name(name.rsplit(':').next().unwrap_or(name)));
-    let found = present(pin).find(|(slug, _)| *slug == whole).or(present(pin).find(|(slug, _)| *slug == own));
-    let prefixed = || present(pin).find(|(slug, skill)| skill.package.is_some() && slug.ends_with(&format!("-{own}")));
+    let found = present(run_spec).find(|(slug, _)| *slug == whole).or(present(run_spec).find(|(slug, _)| *slug == own));
+    let prefixed =
+        || present(run_spec).find(|(slug, skill)| skill.package.is_some() && slug.ends_with(&format!("-{own}")));
     let Some((slug, skill)) = found.or_else(prefixed) else {
-        let hint = did_you_mean(name, present(pin).map(|(slug, _)| slug));
+        let hint = did_you_mean(name, present(run_spec).map(|(slug, _)| slug));
         return Err(Error::Refused(format!("There is no skill `{name}`{}", hint.unwrap_or(".".into()))));
     };
     let (listing, folder): (Listing, _) =
@@ -68,8 +69,8 @@ pub async fn load(store: &Store, pin: &RunSpec, name: &str, file: Option<&str>) 
     }
     let files =
         listing.keys().filter_map(|path| abide_plugin::strip_folder(folder, path)).filter(|path| *path != SKILL_FILE);
-    let files: Vec<_> = files.take(MOST_FILES_NAMED).collect();
-    let place = match pin.builtins().contains(&Builtin::Execute) {
+    let files: Vec<_> = files.take(MAX_FILES_NAMED).collect();
+    let place = match run_spec.builtins().contains(&Builtin::Execute) {
         true => format!("They are at $SKILLS/{slug}/, read-only, for commands and read_file"),
         false => "Get one with load_skill and `file`".into(),
     };

@@ -11,8 +11,8 @@ use reqwest::{
 };
 use url::Url;
 
-const MOST_BYTES: usize = 2 << 20;
-const MOST_REDIRECTS: usize = 5;
+const MAX_BYTES: usize = 2 << 20;
+const MAX_REDIRECTS: usize = 5;
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 pub(super) static CLIENT: LazyLock<HttpClient> =
@@ -26,7 +26,7 @@ pub(super) async fn fetch(url: &str, allowed: &[String], client: &HttpClient) ->
             return Err("Only http and https can be fetched.".into());
         }
         let mut url = first.clone();
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             if url.host() != first.host() && !allows_host(allowed, &url) {
                 return Ok(format!("[This redirects to another host: {url}. Fetch that, if you want it.]"));
             }
@@ -41,7 +41,7 @@ pub(super) async fn fetch(url: &str, allowed: &[String], client: &HttpClient) ->
                 _ => return read(response).await,
             }
         }
-        Err(format!("The page redirects more than {MOST_REDIRECTS} times."))
+        Err(format!("The page redirects more than {MAX_REDIRECTS} times."))
     };
     tokio::time::timeout(TIME_LIMIT, work).await.unwrap_or(Err("The page did not come within 30 s.".into()))
 }
@@ -49,13 +49,13 @@ pub(super) async fn fetch(url: &str, allowed: &[String], client: &HttpClient) ->
 async fn read(mut response: Response) -> Result<String, String> {
     let kind = response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default().to_owned();
     let (status, mut bytes) = (response.status(), Vec::new());
-    while bytes.len() <= MOST_BYTES
+    while bytes.len() <= MAX_BYTES
         && let Some(piece) = response.chunk().await.map_err(failed)?
     {
         bytes.extend(piece);
     }
-    let note = if bytes.len() > MOST_BYTES { "\n[The page is cut here, at 2 MiB.]" } else { "" };
-    bytes.truncate(MOST_BYTES);
+    let note = if bytes.len() > MAX_BYTES { "\n[The page is cut here, at 2 MiB.]" } else { "" };
+    bytes.truncate(MAX_BYTES);
     if bytes.contains(&0) {
         return Err(format!("The page is not text ({kind})."));
     }
@@ -88,7 +88,7 @@ mod tests {
         let port = listener.local_addr().unwrap().port();
         let router = Router::new()
             .route("/page", get(async || Html("<script>hidden()</script><p>Fish &amp; chips</p>")))
-            .route("/huge", get(async || "x".repeat(2 * MOST_BYTES)))
+            .route("/huge", get(async || "x".repeat(2 * MAX_BYTES)))
             .route("/loop", get(async || Redirect::to("/loop")))
             .route(
                 "/to/{host}",

@@ -28,7 +28,7 @@ pub struct Message<'a> {
     run: RunId,
     provider: Provider,
     to: Address,
-    line: ChannelClient,
+    client: ChannelClient,
     /// The error says why the message is refused.
     content: Result<Content, String>,
 }
@@ -41,16 +41,21 @@ pub async fn channels(store: &Store, org: &str, agent: Option<&str>) -> Result<V
 }
 
 /// Returns the channel's client. The inner error says why the channel cannot send.
-pub async fn line(store: &Store, channel: &Channel) -> Result<Result<ChannelClient, String>> {
-    let line = match store.credentials(channel).await {
+pub async fn client(store: &Store, channel: &Channel) -> Result<Result<ChannelClient, String>> {
+    let client = match store.credentials(channel).await {
         Err(unreadable @ (Error::WrongKey | Error::Corrupt(_))) => return Ok(Err(unreadable.to_string())),
         credentials => ChannelClient::new(channel.spec.clone(), credentials?),
     };
-    Ok(line.why_it_cannot_send().map_or(Ok(line), Err))
+    Ok(client.why_it_cannot_send().map_or(Ok(client), Err))
 }
 
 /// Whether the provider takes this for the recipient now.
-pub(super) async fn is_in_time(store: &Store, channel: &Channel, recipient: &str, content: &Content) -> Result<bool> {
+pub(super) async fn is_within_window(
+    store: &Store,
+    channel: &Channel,
+    recipient: &str,
+    content: &Content,
+) -> Result<bool> {
     let needs_window = channel.spec.provider() == Provider::WhatsApp && matches!(content, Content::Text(_));
     Ok(!needs_window || store.has_heard_from(channel, recipient).await?)
 }
@@ -64,8 +69,8 @@ impl<'a> Message<'a> {
             Ok(channel) => channel,
             Err(why) => return Ok(Err(why)),
         };
-        let line = match line(store, &channel).await? {
-            Ok(line) => line,
+        let client = match client(store, &channel).await? {
+            Ok(client) => client,
             Err(why) => return Ok(Err(why)),
         };
         let provider = channel.spec.provider();
@@ -88,15 +93,17 @@ impl<'a> Message<'a> {
             }
             Value::Null => Ok(Content::Text(text)),
             _ if provider == Provider::Slack => Err("Slack has no templates; send `text`".into()),
-            template => fill_template(template, templates.of(&channel, &line).await).map(Content::Template),
+            template => fill_template(template, templates.of(&channel, &client).await).map(Content::Template),
         };
         let recipient = recipient.unwrap_or(written);
         let content = match content {
-            Ok(content) if !is_in_time(store, &channel, &recipient, &content).await? => Err(OUTSIDE_WINDOW.into()),
+            Ok(content) if !is_within_window(store, &channel, &recipient, &content).await? => {
+                Err(OUTSIDE_WINDOW.into())
+            }
             other => other,
         };
         let to = Address { channel: channel.slug, recipient, thread: None };
-        Ok(Ok(Self { store, run: context.run, provider, to, line, content }))
+        Ok(Ok(Self { store, run: context.run, provider, to, client, content }))
     }
 
     /// Refuses this message if one of the session's unknown messages may have gone to the same person.
@@ -131,7 +138,7 @@ impl<'a> Message<'a> {
             Err(why) => return answer(SendOutcome::Refused, Some(why.clone())),
         };
         let (operation, _) = ticket.operation().expect("a message is a write");
-        match self.line.send(&self.to, content, self.run).await {
+        match self.client.send(&self.to, content, self.run).await {
             Ok(None) => answer(SendOutcome::Accepted, None),
             Ok(Some(provider_id)) => {
                 let keep = || self.store.keep_accepted_message((self.run, *operation), &provider_id, &self.to, content);
@@ -188,7 +195,7 @@ pub async fn call(
 
 #[derive(Clone, Copy)]
 struct Tool<'a> {
-    subject: &'a CallContext<'a>,
+    call_context: &'a CallContext<'a>,
     message: &'a Result<Message<'a>, String>,
 }
 
@@ -202,11 +209,11 @@ impl CallTarget for Tool<'_> {
 
 impl ToolConnection for Tool<'_> {
     fn definition(&self, _: &str) -> Option<ToolDefinition> {
-        Some(self.subject.tool.definition.clone())
+        Some(self.call_context.tool.definition.clone())
     }
 
     fn authority(&self) -> &Digest {
-        &self.subject.authority
+        &self.call_context.authority
     }
 
     async fn send(&self, ticket: Ticket<'_>, give_up: impl Future<Output = ()> + Send) -> Delivery {

@@ -19,13 +19,13 @@ pub struct Templates(Mutex<HashMap<Key, (Instant, Vec<Template>)>>);
 
 impl Templates {
     /// A failure is not kept.
-    pub async fn of(&self, channel: &Channel, line: &ChannelClient) -> Result<Vec<Template>, String> {
+    pub async fn of(&self, channel: &Channel, client: &ChannelClient) -> Result<Vec<Template>, String> {
         let key = (channel.id.clone(), channel.version);
         self.0.lock().retain(|_, (read_at, _)| read_at.elapsed() < FRESH_FOR);
         if let Some((_, known)) = self.0.lock().get(&key) {
             return Ok(known.clone());
         }
-        let read = line.templates().await?;
+        let read = client.templates().await?;
         self.0.lock().insert(key, (Instant::now(), read.clone()));
         Ok(read)
     }

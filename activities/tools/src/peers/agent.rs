@@ -32,11 +32,11 @@ pub async fn call(
     // This is read first, so that the answer cannot date from before the wait's end.
     let has_waited = store.peer_wait_has_ended(call.id).await?;
     let address = context.session.to_string();
-    let patience = tool.wait(&call.arguments, LONGEST_AGENT_WAIT);
+    let max_wait = tool.wait(&call.arguments, LONGEST_AGENT_WAIT);
     let by = format!("the agent {} in session {}", context.run_spec.agent.slug, &address[..8]);
-    let doer = PeerActor { org: context.org, peer: &address, by: &by, call: Some(call.id) };
-    let line = Line {
-        desk: PeerRequestHandler {
+    let actor = PeerActor { org: context.org, peer: &address, by: &by, call: Some(call.id) };
+    let transport = DirectTransport {
+        handler: PeerRequestHandler {
             store,
             provider_settings: context.provider_settings,
             actor,
@@ -51,16 +51,16 @@ pub async fn call(
     };
     let answer = match tool {
         PeerTool::SessionCreate => create(context, call).await,
-        _ => abide_peers::call(&line, &me, (tool, &call.arguments), call.id.operation().to_string()).await,
+        _ => abide_peers::call(&transport, &me, (tool, &call.arguments), call.id.operation().to_string()).await,
     };
-    let may_wait = !has_waited && !patience.is_zero();
-    let result = match (answer, line.awaited.into_inner()) {
+    let may_wait = !has_waited && !max_wait.is_zero();
+    let result = match (answer, transport.awaited.into_inner()) {
         (Ok(_), Some(awaited)) if may_wait => {
-            return Ok(CallProgress::Gated(store.begin_peer_wait(call.id, &awaited, patience).await?));
+            return Ok(CallProgress::Gated(store.begin_peer_wait(call.id, &awaited, max_wait).await?));
         }
         (Ok(answer), _) => ToolResult::text(CallOutcome::Ok, context.mask.json(&answer).to_string()),
-        (Err(Setback::Rebuff(rebuff)), _) => ToolResult::text(CallOutcome::Error, rebuff.shown().to_string()),
-        (Err(Setback::Store(error)), _) => return Err(error),
+        (Err(PeerCallError::Refused(refusal)), _) => ToolResult::text(CallOutcome::Error, refusal.shown().to_string()),
+        (Err(PeerCallError::Store(error)), _) => return Err(error),
     };
     // An action has already settled its call, and the first result stands.
     store.settle(call.id, &result).await?;
@@ -68,21 +68,21 @@ pub async fn call(
 }
 
 /// Why a call has no answer. The model is told of a refusal, and an error of the store ends the attempt.
-enum Setback {
-    Rebuff(PeerError),
+enum PeerCallError {
+    Refused(PeerError),
     Store(Error),
 }
 
-impl From<PeerError> for Setback {
-    fn from(rebuff: PeerError) -> Self {
-        Self::Rebuff(rebuff)
+impl From<PeerError> for PeerCallError {
+    fn from(refusal: PeerError) -> Self {
+        Self::Refused(refusal)
     }
 }
 
-impl From<Error> for Setback {
+impl From<Error> for PeerCallError {
     fn from(error: Error) -> Self {
         match error {
-            Error::Peer(rebuff) => rebuff.into(),
+            Error::Peer(refusal) => refusal.into(),
             Error::NotFound(why) => PeerErrorCode::NotFound.because(why).into(),
             Error::Refused(why) => PeerErrorCode::Refused.because(why).into(),
             other => Self::Store(other),
@@ -91,29 +91,29 @@ impl From<Error> for Setback {
 }
 
 /// Takes an agent's requests straight to the handler, where a client's go through the API.
-struct Line<'a> {
-    desk: PeerRequestHandler<'a>,
+struct DirectTransport<'a> {
+    handler: PeerRequestHandler<'a>,
     /// What the last answer has left to wait for.
     awaited: Mutex<Option<Awaited>>,
 }
 
-impl PeerTransport for Line<'_> {
-    type Error = Setback;
+impl PeerTransport for DirectTransport<'_> {
+    type Error = PeerCallError;
 
-    async fn ask(&self, ask: PeerRequest) -> Result<Result<Value, PeerError>, Setback> {
-        match self.desk.answer(ask).await.map_err(Setback::from) {
+    async fn ask(&self, ask: PeerRequest) -> Result<Result<Value, PeerError>, PeerCallError> {
+        match self.handler.answer(ask).await.map_err(PeerCallError::from) {
             Ok((answer, awaited)) => {
                 *self.awaited.lock() = awaited;
                 Ok(Ok(answer))
             }
-            Err(Setback::Rebuff(rebuff)) => Ok(Err(rebuff)),
+            Err(PeerCallError::Refused(refusal)) => Ok(Err(refusal)),
             Err(other) => Err(other),
         }
     }
 }
 
 /// Starts a child with its own agent's tools and workspace. `--approve-all` does not reach it, since a model has chosen it.
-async fn create(context: &ToolContext<'_>, call: &Call) -> Result<Value, Setback> {
+async fn create(context: &ToolContext<'_>, call: &Call) -> Result<Value, PeerCallError> {
     let store = context.store;
     let parent = context.as_parent();
     let key = child_key(call.id);

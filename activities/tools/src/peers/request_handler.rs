@@ -168,20 +168,20 @@ impl PeerRequestHandler<'_> {
     async fn steering(&self, session: SessionInfo, message: String) -> Result<PeerAction> {
         check_text("a message", &message, MAX_MESSAGE_BYTES)?;
         self.require_control(&session, "steering").await?;
-        let brief = match self.store.run_context(session.run).await {
+        let run_info = match self.store.run_context(session.run).await {
             Err(Error::Stopped) => return Err(Error::Refused("that session's last run has ended".into())),
-            brief => brief?,
+            run_info => run_info?,
         };
         let message = match self.access {
             PeerAccess::Client { .. } => message,
-            PeerAccess::Agent(own) if brief.run_spec.approve_all && !own.run_spec.approve_all => {
+            PeerAccess::Agent(own) if run_info.run_spec.approve_all && !own.run_spec.approve_all => {
                 return Err(Error::Refused("that run asks for no approvals and yours does; send it a message".into()));
             }
             PeerAccess::Agent(_) => {
                 format!("[abide] This comes from {}, and not from the user:\n{message}", self.actor.by)
             }
         };
-        Ok(PeerAction::Steer(session.run, brief.variables.mask(self.provider_settings).text(&message)))
+        Ok(PeerAction::Steer(session.run, run_info.variables.mask(self.provider_settings).text(&message)))
     }
 }
 
