@@ -11,12 +11,12 @@ use abide_proto::{
     failure::Code,
     id::Digest,
 };
-use abide_rules::tasks::TaskState;
+use abide_rules::{guards, tasks::TaskState};
 use abide_store::{SaveOutcome, TaskChange};
 use serde_json::json;
 
 use super::{ActionResult, Task, TaskError, TaskRecord, TaskResult, now, parse_record};
-use crate::{Interruption, llm_call::guards};
+use crate::Interruption;
 
 impl Task<'_> {
     /// Takes the task from its stored state to its next wait, its next subtasks or its end.
@@ -25,7 +25,7 @@ impl Task<'_> {
         match self.row.state() {
             TaskState::Completed | TaskState::Skipped => return Ok(TaskProgress::Done(self.record.flow)),
             _ if self.row.revision > 0
-                && self.row.life < self.context.life.into()
+                && self.row.life < self.context.incarnation.into()
                 && !self.is_tolerated_failure().await? =>
             {
                 return self.reopen().await;

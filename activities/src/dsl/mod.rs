@@ -68,7 +68,7 @@ fn now() -> UnixMillis {
 
 /// Takes one task as far as it can go.
 pub(crate) async fn run(services: &Arc<Services>, step: TaskStep, attempt: Attempt) -> Result<TaskProgress> {
-    let _only_attempt = services.task_locks.take(step.task).await;
+    let _only_attempt = services.task_locks.lock(step.task).await;
     loop {
         let context = &services.contexts.get(step.run).await?;
         let row = services.store.task_row(step.run, step.task).await?;

@@ -3,20 +3,18 @@
 use abide_dispatch::Ticket;
 use abide_dsl::problem::ProblemType;
 use abide_proto::channel::SendOutcome;
+use abide_tools::channels::sending::Message;
 use serde_json::Value;
 
 use super::{
     CallResult,
     ledger::{Request, Sent},
 };
-use crate::{
-    channels::sending::Message,
-    dsl::{Task, TaskResult},
-};
+use crate::dsl::{Task, TaskResult};
 
 impl Task<'_> {
     pub(super) async fn channel(&self, with: &Value) -> TaskResult<CallResult> {
-        let message = Message::prepare(self.services, self.context, with).await?;
+        let message = Message::prepare(&self.services.tool_context(self.context), with).await?;
         Ok(match (self.send("channel", with.clone(), false, &message).await?, &message) {
             // No answer came, and a person has confirmed that it was sent.
             (CallResult::Done(Value::Null), Ok(message)) => {

@@ -14,15 +14,12 @@ use abide_proto::{
     run::{Run, RunState},
     workspace::is_file_name,
 };
-use abide_rules::tasks::TaskState;
+use abide_rules::{guards, tasks::TaskState};
 use abide_runs::{RunLimits, WorkflowCall};
 use serde_json::{Value, json};
 
 use super::{CallArguments, CallResult, items, pairs, plain};
-use crate::{
-    dsl::{Task, TaskError, TaskResult, parse_record},
-    llm_call::guards,
-};
+use crate::dsl::{Task, TaskError, TaskResult, parse_record};
 
 impl Task<'_> {
     pub(super) async fn child(&mut self, callee: Callee, with: &CallArguments) -> TaskResult<CallResult> {

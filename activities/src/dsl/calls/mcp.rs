@@ -10,7 +10,10 @@ use abide_proto::{
     names::{did_you_mean, slugify},
     run::CallOutcome,
 };
-use abide_rules::plan::{Frozen, PlannedTool};
+use abide_rules::{
+    plan::{Frozen, PlannedTool},
+    tool_rules,
+};
 use serde_json::{Value, json};
 
 use super::{CallArguments, CallResult, items, pairs, plain};
@@ -18,7 +21,6 @@ use crate::{
     discovery::servers,
     dsl::{Task, TaskResult},
     hosting::hosted_run::HostedRun,
-    set_up::tool_rules,
 };
 
 /// The slug of a server that a task describes inline. No applied server has it, because a real slug has no space.
@@ -66,7 +68,7 @@ impl Task<'_> {
             }
             None => self.inline_server(real).await?,
         };
-        servers::check_posture(self.services, &pinned)
+        servers::check_stdio_allowed(self.services, &pinned)
             .map_err(|failure| ProblemType::Configuration.because(failure))?;
         let hosted_run = self.services.admit_for(context, pinned.spec.stdio.is_some()).await?;
         let server = Server::new(store, &context.org, &pinned, &values, &context.caller);
@@ -119,7 +121,7 @@ impl Task<'_> {
         // The author has written the call, so only the server's own pins ask for an approval.
         let gate = Some((abide_documents::builtin::BuiltinGate::None, "Execute {{tool_name}}".into()));
         let tool = PlannedTool { declared_repeatable: judged.is_repeatable(), gate, ..judged };
-        let call_context = context.subject_at(&tool, destination, authority);
+        let call_context = context.call_context_at(&tool, destination, authority);
         let result = match self.dispatch(&call_context, &arguments, &target).await? {
             Ok(result) if result.outcome == CallOutcome::Ok => result,
             Ok(result) if result.outcome == CallOutcome::NotRun => {

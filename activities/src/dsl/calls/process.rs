@@ -3,6 +3,7 @@
 use abide_dispatch::Ticket;
 use abide_dsl::problem::ProblemType;
 use abide_proto::mask::Mask;
+use abide_rules::unconfined::allows_whole_network;
 use abide_workspace::{Error, Program, ProgramOutput, WorkspaceHandle};
 use serde_json::{Value, json};
 
@@ -11,10 +12,7 @@ use super::{
     ledger::{Request, Sent},
     pairs, plain,
 };
-use crate::{
-    builtin::allows_whole_network,
-    dsl::{Task, TaskResult},
-};
+use crate::dsl::{Task, TaskResult};
 
 /// The arguments follow the command's text, and are no part of it.
 const SHELL: &str = r#"command -v bash >/dev/null && exec bash -c "$@"; exec /bin/sh -c "$@""#;
