@@ -12,7 +12,11 @@ use abide_proto::{
     mask::Mask,
     placeholders::Values,
 };
-use abide_rules::plan::{Plan, PlannedTool, RunSpec};
+use abide_rules::{
+    plan::{Plan, PlannedTool, RunSpec},
+    tool_kind::ToolKind,
+};
+use abide_runs::ParentRun;
 use abide_store::Store;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -33,7 +37,7 @@ pub(crate) struct RunContext {
     store: Store,
     pub run: RunId,
     pub org: String,
-    pub life: u32,
+    pub incarnation: u32,
     /// The run whose workspace it works in.
     pub family: RunId,
     pub family_session: SessionId,
@@ -56,33 +60,33 @@ impl Contexts {
 
     pub async fn get(&self, run: RunId) -> Result<Arc<RunContext>> {
         // A recovery brings other variables.
-        let life = self.store.incarnation(run).await?.number;
-        if let Some(context) = self.cache.lock().get(&run).filter(|context| context.life == life) {
+        let incarnation = self.store.incarnation(run).await?.number;
+        if let Some(context) = self.cache.lock().get(&run).filter(|context| context.incarnation == incarnation) {
             return Ok(context.clone());
         }
-        let mut brief = self.store.run_context(run).await?;
+        let mut run_info = self.store.run_context(run).await?;
         // A script of replies, and a workflow's files, are found from there.
-        if let Some(package) = brief.run_spec.agent.package.as_ref().filter(|_| {
-            brief.run_spec.workflow.is_some()
-                || brief.run_spec.model.as_ref().is_some_and(|model| model.starts_with("script/"))
+        if let Some(package) = run_info.run_spec.agent.package.as_ref().filter(|_| {
+            run_info.run_spec.workflow.is_some()
+                || run_info.run_spec.model.as_ref().is_some_and(|model| model.starts_with("script/"))
         }) {
-            brief.run_spec.agent.origin = self.store.mount(&brief.org, package).await?;
+            run_info.run_spec.agent.origin = self.store.mount(&run_info.org, package).await?;
         }
         let context = Arc::new(RunContext {
             store: self.store.clone(),
             run,
-            session: brief.session,
-            run_spec: brief.run_spec,
-            mask: brief.variables.mask(&self.provider_settings),
-            variables: brief.variables,
+            session: run_info.session,
+            run_spec: run_info.run_spec,
+            mask: run_info.variables.mask(&self.provider_settings),
+            variables: run_info.variables,
             evaluator: self.evaluator.clone(),
             plan: Mutex::default(),
-            org: brief.org,
-            caller: brief.caller,
-            life,
-            family: brief.family,
-            family_session: brief.family_session,
-            earlier: brief.context,
+            org: run_info.org,
+            caller: run_info.caller,
+            incarnation,
+            family: run_info.family,
+            family_session: run_info.family_session,
+            earlier: run_info.context,
             transcript: Mutex::default(),
         });
         self.cache.lock().put(run, context.clone());
@@ -99,7 +103,7 @@ impl RunContext {
         Ok(self.versioned_plan().await?.ok_or(Code::Internal.because("a step ran before the run's setup"))?.1)
     }
 
-    /// As it stands, since drift revises it. None until setup has finished.
+    /// Returns the current plan, since drift revises it. Returns None until setup has finished.
     pub async fn versioned_plan(&self) -> Result<Option<(Digest, Arc<Plan>)>> {
         let Some(version) = self.store.plan_version(self.run).await? else { return Ok(None) };
         let cached = self.plan.lock().clone().filter(|(known, _)| *known == version);
@@ -139,17 +143,22 @@ impl RunContext {
     }
 
     pub async fn call_context<'a>(&self, tool: &'a PlannedTool) -> Result<CallContext<'a>> {
-        let (destination, authority) = match tool.server.as_str() {
-            "" => (Digest::of_bytes(self.session.to_string().as_bytes()), Digest::of_bytes(&[])),
-            slug => {
-                let server = self.server(slug);
+        let (destination, authority) = match tool.kind() {
+            ToolKind::Mcp => {
+                let server = self.server(&tool.server);
                 (server.destination(), server.authority().await?)
             }
+            _ => (Digest::of_bytes(self.session.to_string().as_bytes()), Digest::of_bytes(&[])),
         };
-        Ok(self.subject_at(tool, destination, authority))
+        Ok(self.call_context_at(tool, destination, authority))
     }
 
-    pub fn subject_at<'a>(&self, tool: &'a PlannedTool, destination: Digest, authority: Digest) -> CallContext<'a> {
+    pub fn call_context_at<'a>(
+        &self,
+        tool: &'a PlannedTool,
+        destination: Digest,
+        authority: Digest,
+    ) -> CallContext<'a> {
         CallContext {
             tool,
             run: self.run,
@@ -162,5 +171,9 @@ impl RunContext {
             authority,
             evaluator: self.evaluator.clone(),
         }
+    }
+
+    pub fn as_parent(&self) -> ParentRun<'_> {
+        ParentRun { id: self.run, org: &self.org, run_spec: &self.run_spec, variables: &self.variables }
     }
 }

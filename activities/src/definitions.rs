@@ -11,17 +11,19 @@ use abide_proto::{
     id::{CallId, ConnectId, DeliveryId, PushId, RunId},
     run::RunState,
 };
+use abide_tools::channels::delivery::{DeliveryProgress, send_due_messages};
 use serde_json::Value;
 use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
 use crate::{
-    Activities, Interruption, Owner, channels, discovery, dsl, file_review, llm_call,
+    Activities, Interruption, Owner, discovery, dsl, file_review, llm_call,
     llm_call::models,
-    new_runs, plugin_push,
+    plugin_push,
     restored_store::{before_model_call, before_task, before_tool_call, require_progress},
-    run_workflow, set_up, tool_call,
+    run_starts::{caller_workflow, schedule},
+    set_up, tool_call,
 };
 
 #[activities]
@@ -121,7 +123,7 @@ impl Activities {
     ) -> Result<ActivityOutcome<()>, ActivityError> {
         // Temporal puts the time into the workflow's id.
         let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
-        self.attempt(&ctx, Owner::Schedule(resource), new_runs::on_schedule(&self.0, resource, occasion)).await
+        self.attempt(&ctx, Owner::Schedule(resource), schedule::on_schedule(&self.0, resource, occasion)).await
     }
 
     #[activity(definition = abide_contract::SendDelivery)]
@@ -130,7 +132,14 @@ impl Activities {
         ctx: ActivityContext,
         id: DeliveryId,
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Caller, self.detached(channels::delivery::run(self.0.store.clone(), id))).await
+        let store = self.0.store.clone();
+        let send = async move {
+            match send_due_messages(store, id).await? {
+                DeliveryProgress::Finished => Ok(()),
+                DeliveryProgress::DueIn(after) => Err(Interruption::Retry { label: "NOT_YET", after }),
+            }
+        };
+        self.attempt(&ctx, Owner::Caller, self.detached(send)).await
     }
 
     #[activity(definition = abide_contract::StartCallerRun)]
@@ -140,7 +149,7 @@ impl Activities {
         input: (Value, String),
     ) -> Result<ActivityOutcome<Result<RunId, String>>, ActivityError> {
         let workflow = ctx.info().workflow_id.clone().unwrap_or_default();
-        self.attempt(&ctx, Owner::Caller, run_workflow::start(&self.0, input.0, workflow, input.1)).await
+        self.attempt(&ctx, Owner::Caller, caller_workflow::start(&self.0, input.0, workflow, input.1)).await
     }
 
     #[activity(definition = abide_contract::CancelCallerRun)]
@@ -149,7 +158,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(run), run_workflow::cancel(&self.0, run)).await
+        self.attempt(&ctx, Owner::Run(run), caller_workflow::cancel(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::ReportCallerRun)]
@@ -158,7 +167,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<ActivityOutcome<Option<Value>>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(run), run_workflow::report(&self.0, run)).await
+        self.attempt(&ctx, Owner::Run(run), caller_workflow::report(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::Finish)]
@@ -167,14 +176,14 @@ impl Activities {
         ctx: ActivityContext,
         input: (RunIncarnation, RunEnding),
     ) -> Result<ActivityOutcome<RunState>, ActivityError> {
-        let (life @ RunIncarnation { run, .. }, ending) = input;
+        let (incarnation @ RunIncarnation { run, .. }, ending) = input;
         let services = self.0.clone();
         let close = async move {
             // First, so that the session's next run finds the workspace's folder free.
-            if services.store.incarnation(run).await? == life {
+            if services.store.incarnation(run).await? == incarnation {
                 services.host.release(run);
             }
-            let state = services.store.close(life, ending).await?;
+            let state = services.store.close(incarnation, ending).await?;
             services.contexts.forget(run);
             Ok(state)
         };

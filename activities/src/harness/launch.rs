@@ -3,12 +3,12 @@
 use abide_harness::{Harness, Preparation, StartOptions};
 use abide_proto::failure::{Code, Failure};
 
-use super::{
-    StepContext, permissions,
-    running::RunningHarness,
-    step::{StepRunner, gateway_tools},
-};
+use super::StepContext;
+use super::permissions;
+use super::step::StepRunner;
+use super::step::gateway_tools;
 use crate::Result;
+use crate::hosting::running_harness::RunningHarness;
 
 impl StepRunner<'_> {
     pub(super) async fn start(&mut self) -> Result<RunningHarness> {

@@ -2,22 +2,16 @@
 
 use abide_harness::{LoginMask, Request};
 use abide_llm::Reply;
-use abide_proto::{
-    failure::Failure,
-    harness::{HarnessPermission, HarnessSessionState},
-    id::StepId,
-    tool::ToolDefinition,
-};
-use abide_rules::plan::Plan;
+use abide_proto::{failure::Failure, harness::HarnessSessionState, id::StepId, tool::ToolDefinition};
+use abide_rules::{guards::Notices, plan::Plan, tool_kind::ToolKind};
 use abide_store::StepInputs;
+use abide_tools::own_tools::{OPERATION_READ, RESULT_READ};
 use abide_workspace::WorkspaceHandle;
 
-use super::{StepContext, earlier_calls, running::RunningHarness};
+use super::{StepContext, earlier_calls};
 use crate::{
     Result,
-    hosting::hosted_run::HostedRun,
-    llm_call::guards::Notices,
-    tool_call::own_tools::{OPERATION_READ, RESULT_READ},
+    hosting::{hosted_run::HostedRun, running_harness::RunningHarness},
 };
 
 /// How often one step starts a harness that then crashes or stalls.
@@ -131,7 +125,7 @@ impl StepRunner<'_> {
 /// Returns the gateway's tools. A harness may list them only once, so `result_read` and `operation_read` are included
 /// from the start.
 pub(super) fn gateway_tools(plan: &Plan) -> Vec<ToolDefinition> {
-    let planned = plan.tools.iter().filter(|tool| HarnessPermission::named(&tool.server, &tool.name).is_none());
+    let planned = plan.tools.iter().filter(|tool| !matches!(tool.kind(), ToolKind::HarnessPermission(_)));
     let planned = planned.map(|tool| ToolDefinition { name: tool.name.clone(), ..tool.definition.clone() });
     planned.chain([RESULT_READ.clone(), OPERATION_READ.clone()]).collect()
 }

@@ -1,29 +1,31 @@
-//! The activity that turns a run's pinned documents into its plan.
-
-pub(crate) mod tool_rules;
+//! The activity that turns a run's frozen documents into its plan.
 
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::{Readiness, RunLimits};
-use abide_dispatch::{ConnectError, LoginWait};
+use abide_dispatch::{CallTarget, ConnectError, LoginWait};
 use abide_mcp::{Listing, Session};
 use abide_proto::{
     event::EventKind,
     failure::{Code, Failure},
     id::{QuestionId, RunId},
 };
-use abide_rules::plan::{Plan, RunSpec};
+use abide_rules::{
+    plan::{Plan, RunSpec},
+    tool_rules, tool_selection,
+};
+use abide_tools::{attached, builtin};
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::{
-    Interruption, Result, Services, attached, builtin,
+    Interruption, Result, Services,
     context::RunContext,
-    discovery::{selection::select, servers},
+    discovery::{run_server::RunServer, selection::select, servers},
     harness,
     hosting::hosted_run::HostedRun,
     llm_call::{models, prompt},
-    peers, unless_stopped,
+    unless_stopped,
 };
 
 /// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
@@ -41,10 +43,10 @@ pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readines
             Err(login) => return Ok(Readiness::Waiting(login.into())),
         }
     }
-    let pin = store.run_spec(run).await?;
+    let run_spec = store.run_spec(run).await?;
     Ok(Readiness::Ready(RunLimits {
-        max_tool_rounds: pin.agent.spec.execution_config.tool_rounds(),
-        edits: pin.edits() && pin.depth == 0,
+        max_tool_rounds: run_spec.agent.spec.execution_config.tool_rounds(),
+        edits: run_spec.edits() && run_spec.depth == 0,
     }))
 }
 
@@ -55,7 +57,7 @@ async fn plan(
 ) -> Result<Result<(Plan, Vec<EventKind>), QuestionId>> {
     let mut log = Log { events: Vec::new(), phase_began: Instant::now() };
     let (slugs, mut left_out) = usable_servers(context, &mut log)?;
-    slugs.iter().try_for_each(|slug| servers::check_posture(services, &context.run_spec.servers[slug]))?;
+    slugs.iter().try_for_each(|slug| servers::check_stdio_allowed(services, &context.run_spec.servers[slug]))?;
     if context.run_spec.workflow.is_some() {
         if context.run_spec.edits() {
             services.workspace(context, true).await?;
@@ -81,7 +83,9 @@ async fn plan(
     }
     log.end_phase("variables");
 
-    let (builtins, mut workspace, mut gap) = (context.run_spec.builtins(), None, None);
+    let builtins = context.run_spec.builtins();
+    let mut workspace = None;
+    let mut gap = None;
     if context.run_spec.inputs.entries.is_some() {
         workspace = Some(services.workspace(context, true).await?);
         if context.run_spec.runs_commands() {
@@ -94,18 +98,20 @@ async fn plan(
     let mut tools: Vec<_> =
         builtins.into_iter().map(|tool| builtin::plan(tool, &context.run_spec, gap.as_deref())).collect();
     tools.extend(
-        peers::plan(&context.run_spec).into_iter().chain(harness::permission_tools(&context.run_spec, gap.as_deref())),
+        tool_selection::peer_tools(&context.run_spec)
+            .into_iter()
+            .chain(tool_selection::harness_permission_tools(&context.run_spec, gap.as_deref())),
     );
-    // Ahead of the servers' tools, which are left out first if the model takes too few.
-    let attached = Box::pin(attached::discover(services, context)).await?;
+    // These come before the servers' tools, which are left out first if the model takes too few.
+    let attached = Box::pin(attached::discover(&services.tool_context(context))).await?;
     tools.extend(attached.tools);
     attached.warnings.into_iter().for_each(|warning| log.warn(warning));
     if !slugs.is_empty() {
-        let guest = services.admit(context).await?;
+        let hosted_run = services.admit(context).await?;
         let is_optional = |slug: &str| {
             context.run_spec.agent.spec.mcp_server_usages.iter().any(|usage| usage.optional && usage.slug() == slug)
         };
-        let attempt = async |slug| match connect(services, context, &guest, slug).await {
+        let attempt = async |slug| match connect(services, context, &hosted_run, slug).await {
             Err(Interruption::Failed(failure)) if is_optional(slug) => Ok(Err(failure)),
             other => other.map(Ok),
         };
@@ -153,10 +159,10 @@ async fn plan(
 }
 
 /// Refuses a server if a rule names a tool that it does not have.
-fn check_rules(pin: &RunSpec, slug: &str, listing: &Listing, log: &mut Log) -> Result<(), Failure> {
-    let mut rules = tool_rules::of_agent(pin, slug);
-    let grants = tool_rules::of_sub_agents(pin, slug);
-    if pin.agent.plugin.is_none() {
+fn check_rules(run_spec: &RunSpec, slug: &str, listing: &Listing, log: &mut Log) -> Result<(), Failure> {
+    let mut rules = tool_rules::of_agent(run_spec, slug);
+    let grants = tool_rules::of_sub_agents(run_spec, slug);
+    if run_spec.agent.plugin.is_none() {
         rules.extend(grants);
     } else if let Some(unmatched) = tool_rules::unmatched(slug, &listing.catalog, grants) {
         // Whoever has installed a plugin cannot mend its files, and a grant of no tool grants nothing.
@@ -186,18 +192,19 @@ impl Log {
 
 /// The servers that have all they need, and the optional ones that do not.
 fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, Vec<String>), Failure> {
-    let RunContext { run_spec: pin, variables, .. } = context;
-    let own = abide_documents::declarations::missing(&pin.agent.spec.env, &variables.agent);
-    let mut lacks =
-        Vec::from_iter((!own.is_empty()).then(|| format!("the agent `{}` needs {}", pin.agent.slug, own.join(", "))));
+    let RunContext { run_spec, variables, .. } = context;
+    let own = abide_documents::declarations::missing(&run_spec.agent.spec.env, &variables.agent);
+    let mut lacks = Vec::from_iter(
+        (!own.is_empty()).then(|| format!("the agent `{}` needs {}", run_spec.agent.slug, own.join(", "))),
+    );
     let (mut usable, mut left_out) = (Vec::new(), Vec::new());
-    for usage in &pin.agent.spec.mcp_server_usages {
+    for usage in &run_spec.agent.spec.mcp_server_usages {
         let slug = usage.slug();
-        let lack = match pin.servers.get(&slug) {
+        let lack = match run_spec.servers.get(&slug) {
             Some(server) => servers::lack(server, &variables.servers[&slug]),
             None if usage.optional => Some(format!("there is no McpServer `{slug}`")),
             None => {
-                let agent = &pin.agent.slug;
+                let agent = &run_spec.agent.slug;
                 let message = format!(
                     "the agent `{agent}` uses the McpServer `{slug}`, which does not exist in its organisation; apply it"
                 );
@@ -228,17 +235,20 @@ fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, V
 async fn connect(
     services: &Arc<Services>,
     context: &Arc<RunContext>,
-    guest: &HostedRun,
+    hosted_run: &HostedRun,
     slug: &str,
 ) -> Result<Result<Session, QuestionId>> {
-    let (store, run, limit) = (services.store.clone(), context.run, context.server(slug).handshake_limit.as_secs());
+    let store = services.store.clone();
+    let run = context.run;
+    let limit = context.server(slug).handshake_limit.as_secs();
     let message = format!("the server `{slug}` has not answered yet; it has {limit} s to do so");
     let _warning = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
         tokio::time::sleep(SLOW_SERVER).await;
         store.log(run, EventKind::Warning { message }).await
     }));
+    let server = RunServer { services, context, hosted_run, slug };
     loop {
-        match guest.session(services, context, slug, false).await {
+        match server.connect(false).await {
             Ok(session) => return Ok(Ok(session)),
             Err(ConnectError::Login(needed)) if needed.version > 0 => {
                 match services.store.await_login(run, slug, &needed).await? {
@@ -247,7 +257,7 @@ async fn connect(
                     LoginWait::Over => {}
                 }
             }
-            Err(obstacle) => return Err(servers::failure(obstacle).into()),
+            Err(error) => return Err(servers::failure(error).into()),
         }
     }
 }

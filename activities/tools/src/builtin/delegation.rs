@@ -1,0 +1,53 @@
+//! The built-in tool `task`, which starts a sub-agent and returns its answer.
+
+use abide_contract::CallProgress;
+use abide_dispatch::{Call, CallContext, admit};
+use abide_proto::{
+    run::{CallOutcome, RunState},
+    tool::ToolResult,
+};
+use abide_runs::available_sub_agents;
+use abide_store::Result;
+
+use crate::{ToolContext, context::child_key};
+
+/// The call waits for its child as it would for a person. None means that the call has to be dispatched again.
+pub async fn call(
+    context: &ToolContext<'_>,
+    call: &Call,
+    call_context: &CallContext<'_>,
+    parent_model: &str,
+) -> Result<Option<CallProgress>> {
+    let store = context.store;
+    let key = child_key(call.id);
+    let Some(child) = store.child(context.run, &key).await? else {
+        if let held @ Some(_) = admit(store, call_context, call).await? {
+            return Ok(held);
+        }
+        let text = |key: &str| call.arguments[key].as_str().unwrap_or_default();
+        let sub_agent =
+            available_sub_agents(context.run_spec).into_iter().find(|known| known.name == text("subagent_type"));
+        let sub_agent = sub_agent.expect("the tool's schema lists them");
+
+        let started =
+            context.runs.start_sub_agent(context.as_parent(), parent_model, key, sub_agent, text("prompt")).await;
+        if let Err(error) = started {
+            store.settle(call.id, &ToolResult::not_run(error.into_refusal()?)).await?;
+        }
+        return Ok(None);
+    };
+    let child = store.run(child).await?;
+    let result = match (child.state, &child.reason) {
+        (state, _) if !state.is_final() => return Ok(Some(CallProgress::Gated(child.id.into()))),
+        (RunState::Completed, _) => ToolResult::text(CallOutcome::Ok, child.output_text().unwrap_or_default()),
+        (state, reason) => {
+            let why = reason.as_ref().map(|reason| reason.message.as_str()).unwrap_or_default();
+            ToolResult::text(
+                CallOutcome::Error,
+                format!("The sub-agent ended as {state}: {why}. It may have done part of its task."),
+            )
+        }
+    };
+    store.settle(call.id, &result).await?;
+    Ok(Some(CallProgress::Settled))
+}

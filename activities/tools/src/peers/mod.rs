@@ -1,0 +1,56 @@
+//! The worker's side of the tools of peers: for an agent's calls, and for MCP clients through the API.
+
+mod agent;
+mod pages;
+mod request_handler;
+
+use std::time::Duration;
+
+use abide_peers::PeerRequest;
+use abide_proto::placeholders::Values;
+use abide_store::{PeerActor, Result, Store};
+pub use agent::call;
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use crate::peers::request_handler::{PeerAccess, PeerRequestHandler};
+
+/// How often a client's wait looks at the store.
+const POLL: Duration = Duration::from_millis(100);
+
+/// An MCP client that acts as a peer through the API.
+pub struct Client {
+    pub org: String,
+    pub address: String,
+    pub person: String,
+    /// Whether it may also steer the runs that act for somebody else.
+    pub steers_any: bool,
+}
+
+/// Answers a client's request. If the answer is not final, this waits up to `wait` for one that is.
+pub async fn answer_client(
+    store: &Store,
+    provider_settings: &Values,
+    client: Client,
+    request: PeerRequest,
+    wait: Duration,
+) -> Result<Value> {
+    let Client { org, address, person, steers_any } = &client;
+    let handler = PeerRequestHandler {
+        store,
+        provider_settings,
+        actor: PeerActor { org, peer: address, by: address, call: None },
+        access: PeerAccess::Client { person, steers_any: *steers_any },
+    };
+    let deadline = Instant::now() + wait;
+    // Only a new message ends the wait. Otherwise a client that leaves one unread could never wait.
+    let unread = store.unread_count(org, address).await?;
+    loop {
+        let is_over = Instant::now() >= deadline || store.unread_count(org, address).await? > unread;
+        let (answer, awaited) = handler.answer(request.clone()).await?;
+        if is_over || awaited.is_none() {
+            return Ok(answer);
+        }
+        sleep(POLL).await;
+    }
+}
